@@ -1,0 +1,263 @@
+//! Check `workloads`. It only reads: its conditions live in the store, not in the cluster.
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::apps::v1::{DaemonSet, Deployment, StatefulSet},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use kube::ResourceExt;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Check, When};
+use crate::{
+    config::text::{Mistake, SelectorText, Text},
+    domain::health::Reading,
+    k8s::{
+        access::Permission,
+        error::ApiError,
+        pods,
+        reader::{Filter, Object, Reader},
+    },
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct WorkloadsCheck {
+    /// The component's name in `why` and in metrics. Default: the namespace.
+    name: Option<Text>,
+    namespace: Text,
+    #[serde(default)]
+    daemon_sets: Vec<Text>,
+    #[serde(default)]
+    deployments: Vec<Text>,
+    #[serde(default)]
+    stateful_sets: Vec<Text>,
+    /// Adds every DaemonSet, Deployment and StatefulSet of the namespace that has these labels.
+    selector: Option<SelectorText>,
+    /// When the check gates an upgrade. Default: always.
+    when: Option<Vec<When>>,
+}
+
+/// Enough to see what is wrong with a workload, however many pods it has.
+const PODS_NAMED: usize = 3;
+
+impl WorkloadsCheck {
+    fn kinds(&self) -> [(&'static str, &'static str, &[Text]); 3] {
+        [
+            ("daemonSets", "daemonsets", &self.daemon_sets),
+            ("deployments", "deployments", &self.deployments),
+            ("statefulSets", "statefulsets", &self.stateful_sets),
+        ]
+    }
+
+    /// Adds one kind to `reading`, and says whether the selector found any of it.
+    async fn read_kind<K: Workload>(
+        &self,
+        names: &[Text],
+        reader: &mut Reader,
+        reading: &mut Reading,
+    ) -> Result<bool, ApiError> {
+        let (kind, namespace) = (K::kind(&()), &self.namespace);
+        let mut workloads = match &self.selector {
+            Some(selector) => reader.list::<K>(namespace, Filter::Labels(selector.to_string())).await?,
+            None => Vec::new(),
+        };
+        let selected = !workloads.is_empty();
+        for name in names {
+            match reader.get::<K>(namespace, name).await? {
+                Some(workload) if workloads.iter().any(|known| known.uid() == workload.uid()) => {}
+                Some(workload) => workloads.push(workload),
+                None => reading.failing.push(format!("{kind} {namespace}/{name} does not exist")),
+            }
+        }
+        for workload in workloads {
+            let title = format!("{kind} {namespace}/{}", workload.name_any());
+            let counts = workload.counts();
+            let Some(lack) = counts.lack(workload.meta().generation) else { continue };
+            // Pods are read only now, so that dead ones left beside a healthy workload do no harm.
+            let pods = pods::selected(reader, namespace, &counts.selector).await?;
+            let faults = pods.iter().filter_map(|pod| {
+                let overdue = || format!("pod {} has been unready for longer than its probes explain", pod.name_any());
+                pods::fault(pod).or_else(|| pods::is_overdue(pod, Timestamp::now()).then(overdue))
+            });
+            let faults: Vec<_> =
+                faults.take(PODS_NAMED).chain(counts.stalled).map(|fault| format!("{title}: {fault}")).collect();
+            if faults.is_empty() {
+                reading.progressing.push(format!("{title}: {lack}"));
+            }
+            reading.failing.extend(faults);
+        }
+        Ok(selected)
+    }
+
+    async fn try_read(&self, reader: &mut Reader) -> Result<Reading, ApiError> {
+        let mut reading = Reading::default();
+        let selected = self.read_kind::<DaemonSet>(&self.daemon_sets, reader, &mut reading).await?
+            | self.read_kind::<Deployment>(&self.deployments, reader, &mut reading).await?
+            | self.read_kind::<StatefulSet>(&self.stateful_sets, reader, &mut reading).await?;
+        if let Some(selector) = self.selector.as_ref().filter(|_| !selected) {
+            reading.failing.push(format!("no workload in namespace {} matches {selector}", self.namespace));
+        }
+        Ok(reading)
+    }
+}
+
+#[async_trait(?Send)]
+impl Check for WorkloadsCheck {
+    fn name(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.namespace)
+    }
+
+    fn when(&self) -> Option<&[When]> {
+        self.when.as_deref()
+    }
+
+    fn validate(&self) -> Result<(), Mistake> {
+        self.namespace.require_name("namespace")?;
+        for (key, _, names) in self.kinds() {
+            names.iter().try_for_each(|name| name.require_name(key))?;
+        }
+        if self.selector.is_none() && self.kinds().iter().all(|(_, _, names)| names.is_empty()) {
+            return Err(Mistake::at(
+                "namespace",
+                "this check names no workload; add daemonSets, deployments, statefulSets or selector",
+            ));
+        }
+        Ok(())
+    }
+
+    fn permissions(&self) -> Vec<Permission> {
+        let read = |group, resource| Permission::each(&["list", "watch"], group, resource, &self.namespace);
+        let used = self.kinds().into_iter().filter(|(_, _, names)| self.selector.is_some() || !names.is_empty());
+        used.flat_map(|(_, resource, _)| read("apps", resource)).chain(read("", "pods")).collect()
+    }
+
+    async fn read(&self, reader: &mut Reader) -> Reading {
+        self.try_read(reader).await.unwrap_or_else(|error| Reading::unknown(error.wait()))
+    }
+}
+
+/// The three kinds of status, in one shape.
+#[derive(Default)]
+struct Counts {
+    selector: LabelSelector,
+    observed_generation: Option<i64>,
+    desired: i32,
+    available: i32,
+    /// Pods that the controller has yet to replace by itself.
+    outdated: i32,
+    stalled: Option<String>,
+}
+
+impl Counts {
+    fn lack(&self, generation: Option<i64>) -> Option<String> {
+        // First, because until then the counters describe the old spec.
+        if self.observed_generation.is_none() || self.observed_generation < generation {
+            Some("its controller has not yet seen the latest change".into())
+        } else if self.available < self.desired {
+            Some(format!("{} of {} pods are available", self.available, self.desired))
+        } else if self.outdated > 0 {
+            Some(format!("{} pods have yet to be updated", self.outdated))
+        } else {
+            self.stalled.clone()
+        }
+    }
+}
+
+trait Workload: Object {
+    fn counts(&self) -> Counts;
+}
+
+impl Workload for DaemonSet {
+    fn counts(&self) -> Counts {
+        let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
+        let on_delete = spec.update_strategy.is_some_and(|strategy| strategy.type_.as_deref() == Some("OnDelete"));
+        let desired = status.desired_number_scheduled;
+        Counts {
+            selector: spec.selector,
+            observed_generation: status.observed_generation,
+            desired,
+            available: status.number_available.unwrap_or(0),
+            outdated: if on_delete { 0 } else { desired.saturating_sub(status.updated_number_scheduled.unwrap_or(0)) },
+            stalled: None,
+        }
+    }
+}
+
+impl Workload for Deployment {
+    fn counts(&self) -> Counts {
+        let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
+        let desired = spec.replicas.unwrap_or(1);
+        let current = status.observed_generation >= self.metadata.generation;
+        let timed_out = status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+        Counts {
+            selector: spec.selector,
+            observed_generation: status.observed_generation,
+            desired,
+            available: status.available_replicas.unwrap_or(0),
+            outdated: status.replicas.unwrap_or(0).max(desired).saturating_sub(status.updated_replicas.unwrap_or(0)),
+            stalled: (current && timed_out).then(|| "its rollout has exceeded its progress deadline".into()),
+        }
+    }
+}
+
+impl Workload for StatefulSet {
+    fn counts(&self) -> Counts {
+        let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
+        let (desired, strategy) = (spec.replicas.unwrap_or(1), spec.update_strategy.unwrap_or_default());
+        // `currentReplicas` is no use: under OnDelete it ends at 0.
+        let rolled = match strategy.type_.as_deref() {
+            Some("OnDelete") => 0,
+            _ => desired.saturating_sub(strategy.rolling_update.and_then(|rolling| rolling.partition).unwrap_or(0)),
+        };
+        Counts {
+            selector: spec.selector,
+            observed_generation: status.observed_generation,
+            desired,
+            available: status.available_replicas.unwrap_or(0),
+            outdated: rolled.saturating_sub(status.updated_replicas.unwrap_or(0)),
+            stalled: None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn is_fine<K: Workload>(spec: Value, status: Value) -> bool {
+        let workload: K = serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": status})).unwrap();
+        workload.counts().lack(Some(2)).is_none()
+    }
+
+    #[test]
+    fn counters_mean_nothing_until_the_generation_is_observed() {
+        let status =
+            |generation| json!({"observedGeneration": generation, "availableReplicas": 1, "updatedReplicas": 1});
+        assert!(is_fine::<Deployment>(json!({}), status(2)));
+        assert!(!is_fine::<Deployment>(json!({}), status(1)));
+    }
+
+    #[test]
+    fn nothing_desired_is_fine() {
+        assert!(is_fine::<Deployment>(json!({"replicas": 0}), json!({"observedGeneration": 2})));
+        assert!(is_fine::<DaemonSet>(json!({}), json!({"observedGeneration": 2})));
+    }
+
+    #[test]
+    fn old_pods_are_progress_only_where_the_controller_replaces_them() {
+        let status = || json!({"observedGeneration": 2, "availableReplicas": 1, "desiredNumberScheduled": 1, "numberAvailable": 1});
+        let on_delete = || json!({"updateStrategy": {"type": "OnDelete"}});
+        assert!(!is_fine::<Deployment>(json!({}), status()));
+        assert!(!is_fine::<DaemonSet>(json!({}), status()) && is_fine::<DaemonSet>(on_delete(), status()));
+        assert!(!is_fine::<StatefulSet>(json!({}), status()) && is_fine::<StatefulSet>(on_delete(), status()));
+    }
+}

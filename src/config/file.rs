@@ -1,0 +1,123 @@
+//! The fleet file as it is written. The comments on keys become the descriptions in its JSON Schema.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    scalars::{Parsed, not_blank},
+    text::SelectorText,
+};
+use crate::{
+    checks::CheckSpec,
+    domain::{quota::Quota, version::Version},
+    drivers::DriverSpec,
+};
+
+/// A fleet of Kubernetes clusters, and the versions that it should run.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct FleetFile {
+    pub api_version: Option<ApiVersion>,
+    #[serde(default)]
+    pub clusters: Vec<ClusterEntry>,
+    /// More clusters, looked up again at each probe interval.
+    #[serde(default)]
+    pub discovery: Vec<DiscoveryEntry>,
+    #[serde(default)]
+    pub rollouts: Vec<RolloutEntry>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+pub enum ApiVersion {
+    #[serde(rename = "fleetup/v1")]
+    V1,
+}
+
+/// YAML would make a number of `1` and a boolean of `true`; they are read as text.
+#[derive(JsonSchema)]
+#[schemars(inline, extend("additionalProperties" = {"type": ["string", "number", "boolean"]}))]
+struct LabelsSchema {}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct ClusterEntry {
+    /// Unique in the fleet; also the value of the label `name`.
+    pub name: String,
+    /// Default: the files that kubectl would read.
+    pub kubeconfig: Option<PathBuf>,
+    /// Default: the name.
+    pub context: Option<String>,
+    #[serde(default)]
+    #[schemars(with = "Option<LabelsSchema>")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum DiscoveryEntry {
+    /// A cluster for each context.
+    Kubeconfig(KubeconfigDiscovery),
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct KubeconfigDiscovery {
+    /// A file or a glob. Default: the files that kubectl would read.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub path: Option<String>,
+    /// A regular expression for the whole name of a context. Named groups become labels.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub contexts: Option<String>,
+    /// Labels for every cluster found.
+    #[serde(default)]
+    #[schemars(with = "Option<LabelsSchema>")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct RolloutEntry {
+    pub name: String,
+    /// Any change starts a new run.
+    pub version: Parsed<Version>,
+    /// Which clusters. Default: all.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub selector: Option<SelectorText>,
+    pub driver: DriverSpec,
+    /// Nothing starts before this time.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub upgrade_at: Option<Parsed<Timestamp>>,
+    /// An upgrade that has not started this long after `upgradeAt` fails with WindowBreached.
+    pub start_within: Option<Parsed<Duration>>,
+    /// Lets nothing start, and stops an upgrade before its next pod.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub paused: Option<bool>,
+    /// Also moves targets that are on a later version. Default: false.
+    pub allow_downgrade: Option<bool>,
+    /// The longest time without progress. Default: the driver's.
+    pub progress_deadline: Option<Parsed<Duration>>,
+    /// How long success must hold before it counts. Default: 30s.
+    pub stable_for: Option<Parsed<Duration>>,
+    /// How long a new pod must look broken before the upgrade fails. Default: 20s.
+    pub faulty_for: Option<Parsed<Duration>>,
+    /// Default: manual, since an old version may not read the new one's data.
+    pub rollback: Option<Rollback>,
+    /// Upgrades in flight at once. Default: 1.
+    pub max_concurrent: Option<Parsed<Quota>>,
+    /// Failures that do not yet halt the run. Default: 0.
+    pub max_failures: Option<Parsed<Quota>>,
+    /// How long `run --once` waits for a cluster that is unreachable or unhealthy. Default: 30m.
+    pub defer_after: Option<Parsed<Duration>>,
+    #[serde(default)]
+    pub checks: Vec<CheckSpec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Rollback {
+    Auto,
+    Manual,
+}

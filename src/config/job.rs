@@ -1,0 +1,53 @@
+//! A rollout's driver and checks, for one cluster.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::text::Mistake;
+use crate::{
+    checks::CheckSpec,
+    domain::{
+        template::{self, Values},
+        wait::{Reason, Wait},
+    },
+    drivers::DriverSpec,
+    k8s::kubeconfig::Endpoint,
+};
+
+/// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub endpoint: Endpoint,
+    pub driver: DriverSpec,
+    pub checks: Vec<CheckSpec>,
+}
+
+fn fill(value: &mut Value, values: Values<'_>) -> Result<(), String> {
+    match value {
+        Value::String(text) => *text = template::render(text, values)?,
+        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, values))?,
+        Value::Object(fields) => fields.values_mut().try_for_each(|field| fill(field, values))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn rendered<T>(spec: &T, values: Values<'_>, validate: impl Fn(&T) -> Result<(), Mistake>) -> Result<T, Wait>
+where
+    T: Serialize + for<'de> Deserialize<'de>,
+{
+    let invalid = |message: String| Wait::new(Reason::Invalid, message);
+    let mut value = json!(spec);
+    fill(&mut value, values).map_err(invalid)?;
+    let spec = serde_json::from_value(value).map_err(|error| invalid(error.to_string()))?;
+    validate(&spec).map_err(|mistake| invalid(format!("{}: {}", mistake.key.unwrap_or("version"), mistake.message)))?;
+    Ok(spec)
+}
+
+pub fn render_driver(spec: &DriverSpec, values: Values<'_>) -> Result<DriverSpec, Wait> {
+    rendered(spec, values, |spec| spec.driver().validate(values.to))
+}
+
+pub fn render_check(spec: &CheckSpec, values: Values<'_>) -> Result<CheckSpec, Wait> {
+    rendered(spec, values, |spec| spec.check().validate())
+}

@@ -1,0 +1,17 @@
+//! The fleet file and the daemon's settings.
+
+mod discovery;
+pub mod file;
+pub mod fleet;
+pub mod job;
+mod load;
+pub mod problem;
+mod scalars;
+pub mod settings;
+pub mod stamp;
+#[cfg(test)]
+mod tests;
+pub mod text;
+mod yaml;
+
+pub use load::load;

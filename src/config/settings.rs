@@ -1,0 +1,118 @@
+//! The daemon's and the CLI's settings: defaults, then a TOML file, then `FLEETUP_*`, then flags.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use config::{Config, ConfigError, Environment, File, FileFormat};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::{discovery::resolve, scalars::FromText};
+
+/// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
+const KEYS: [&str; 8] = ["fleet", "listen", "state", "probe_interval", "log_format", "tokens", "server", "token_file"];
+
+const PATH_KEYS: [&str; 3] = ["fleet", "state", "token_file"];
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub fleet: PathBuf,
+    #[serde(deserialize_with = "address")]
+    pub listen: SocketAddr,
+    state: Option<PathBuf>,
+    #[serde(deserialize_with = "interval")]
+    pub probe_interval: Duration,
+    pub log_format: LogFormat,
+    #[serde(default)]
+    pub tokens: Vec<TokenSetting>,
+    pub server: Option<String>,
+    pub token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// A named API token. The secret itself is in a file or a variable.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenSetting {
+    pub name: String,
+    pub role: Role,
+    pub file: Option<PathBuf>,
+    pub env: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Viewer,
+    Operator,
+}
+
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    found.ok_or_else(|| D::Error::custom(format!("{text:?} is not an address such as 127.0.0.1:9480")))
+}
+
+fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let interval = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
+    if interval < Duration::from_millis(100) {
+        Err(D::Error::custom("the shortest interval is 100ms"))
+    } else {
+        Ok(interval)
+    }
+}
+
+impl Settings {
+    pub fn load(file: Option<&Path>, flags: &[(&str, Option<&str>)]) -> Result<Self, ConfigError> {
+        let mut layers = Config::builder()
+            .set_default("fleet", "fleet.yaml")?
+            .set_default("listen", "127.0.0.1:9480")?
+            .set_default("probe_interval", "60s")?
+            .set_default("log_format", "text")?;
+        let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
+        if let Some(file) = file {
+            let mut from_file = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
+            let written = from_file.build_cloned()?;
+            for (key, path) in PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?))) {
+                from_file =
+                    from_file.set_override(key, resolve(folder, Path::new(&path)).to_string_lossy().as_ref())?;
+            }
+            layers = layers.add_source(from_file.build()?);
+        }
+        let names = KEYS.map(|key| format!("FLEETUP_{}", key.to_uppercase()));
+        let variables = names.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
+        layers = layers.add_source(Environment::with_prefix("FLEETUP").ignore_empty(true).source(Some(variables)));
+        for (key, value) in flags {
+            layers = layers.set_override_option(key, *value)?;
+        }
+
+        let mut settings: Self = layers.build()?.try_deserialize()?;
+        if settings.state().to_string_lossy().contains("://") {
+            return Err(ConfigError::Message("`state` must be a folder".into()));
+        }
+        settings
+            .tokens
+            .iter_mut()
+            .filter_map(|token| token.file.as_mut())
+            .for_each(|path| *path = resolve(folder, path));
+        Ok(settings)
+    }
+
+    pub fn state(&self) -> &Path {
+        self.state.as_deref().unwrap_or(Path::new(".fleetup"))
+    }
+
+    /// Whether the user chose the state folder.
+    pub fn names_state(&self) -> bool {
+        self.state.is_some()
+    }
+}

@@ -1,0 +1,137 @@
+use std::{fs, time::Duration};
+
+use super::{fleet::Fleet, load, problem::Problems};
+
+const KUBECONFIG: &str = r#"
+clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
+users: [{name: u, user: {token: s3cret}}]
+contexts:
+  - {name: dev-1, context: {cluster: c, user: u}}
+  - {name: prod-1, context: {cluster: c, user: u}}
+  - {name: "arn:aws:eks:eu-west-1:1:cluster/shop", context: {cluster: c, user: u}}
+"#;
+
+const FLEET: &str = "\
+clusters:
+  - name: dev-1
+    kubeconfig: kubeconfig
+    labels: {env: dev, canary: true, tier: 1, k8s: 1.30}
+rollouts:
+  - name: cart
+    version: 1.30
+    selector: {canary: true, tier: 1, k8s: 1.30}
+    stableFor: 1h30m
+    rollback: auto
+    driver:
+      statefulSet: {namespace: \"{{ cluster.labels.env }}\", name: cart}
+";
+
+fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Problems> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
+    fs::write(folder.path().join("fleet.yaml"), text).unwrap();
+    load(&folder.path().join("fleet.yaml"))
+}
+
+fn refusal(text: impl AsRef<[u8]>) -> String {
+    let message = loaded(text).unwrap_err().to_string();
+    message.split_once("fleet.yaml").unwrap().1.to_owned()
+}
+
+#[test]
+fn values_are_read_as_they_were_written() {
+    let fleet = loaded(FLEET).unwrap();
+    let rollout = &fleet.rollouts[0];
+    assert_eq!(rollout.rules.version.as_str(), "1.30");
+    assert_eq!(rollout.rules.terms.stable_for, Duration::from_mins(90));
+    assert_eq!(fleet.clusters[0].labels["k8s"], "1.30");
+    assert_eq!(rollout.members[0].id.target.as_str(), "statefulset/dev/cart");
+}
+
+#[test]
+fn other_spellings_of_a_file_mean_the_same() {
+    let json = r#"{"clusters": [{"name": "dev-1", "kubeconfig": "kubeconfig", "labels": {"env": "dev", "canary": true, "tier": 1, "k8s": 1.30}}],
+        "rollouts": [{"name": "cart", "version": 1.30, "selector": "canary=true,k8s=1.30,tier=1", "stableFor": "90m", "rollback": "auto",
+                      "driver": {"statefulSet": {"namespace": "{{ cluster.labels.env }}", "name": "cart"}}}]}"#;
+    let merged = FLEET
+        .replace(
+            "labels: {env: dev, canary: true, tier: 1, k8s: 1.30}",
+            "labels: {env: dev, <<: &shared {canary: true, tier: 1, k8s: 1.30}}",
+        )
+        .replace("selector: {canary: true, tier: 1, k8s: 1.30}", "selector: *shared");
+    let documents = format!("---\n# nothing\n---\n{}---\n", FLEET.replace("rollouts:", "---\nrollouts:"));
+    for text in [format!("\u{feff}{FLEET}"), FLEET.replace('\n', "\r\n"), json.into(), merged, documents] {
+        assert_eq!(loaded(&text).unwrap().rollouts, loaded(FLEET).unwrap().rollouts, "{text}");
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
+    for (right, wrong, place, fix) in [
+        ("stableFor", "stabelFor", ":9: rollouts[0].stabelFor:", "did you mean `stableFor`?"),
+        ("1h30m", "90", ":9: rollouts[0].stableFor:", "write it with a unit"),
+        ("statefulSet", "statefulset", ":12: rollouts[0].driver.statefulset:", "did you mean `statefulSet`?"),
+        ("{canary: true, tier: 1, k8s: 1.30}", "env in (dev", ":8: rollouts[0].selector:", "`env in (a, b)`"),
+        ("{canary: true, tier: 1, k8s: 1.30}", "", ":8: rollouts[0].selector:", "take the key out"),
+        ("name: dev-1", "name: dev-2", ":2: clusters[0].name:", "did you mean `dev-1`?"),
+        ("kubeconfig: kubeconfig", "kubeconfig: gone", ":3: clusters[0].kubeconfig:", "cannot read"),
+        (
+            "rollouts:",
+            "  - {name: dev-1, kubeconfig: kubeconfig}\nrollouts:",
+            ":5: clusters[1].name:",
+            "fleet.yaml:2; rename",
+        ),
+        ("version: 1.30", "version: 1.30+k3s1", ":7: rollouts[0].version:", "cannot be an image tag"),
+        ("    version: 1.30\n", "", " rollouts[0].version:", "is missing"),
+        (", name: cart}", "}", " rollouts[0].driver.statefulSet.name:", "is missing"),
+        ("labels.env", "label.env", ":12: rollouts[0].driver.statefulSet.namespace:", "cluster.labels.KEY"),
+        ("name: cart}", "name: ../cart}", ":12: rollouts[0].driver.statefulSet.name:", "not a Kubernetes name"),
+        ("rollback: auto", "maxConcurrent: 0", ":10: rollouts[0].maxConcurrent:", "paused: true"),
+        ("rollback: auto", "upgradeAt: 2027-01-12 22:00", ":10: rollouts[0].upgradeAt:", "with a zone"),
+        ("rollback: auto", "version: 2", ":10:", "duplicate"),
+    ] {
+        let message = refusal(FLEET.replace(right, wrong));
+        assert!(message.contains(place) && message.contains(fix), "{wrong}: {message}");
+    }
+}
+
+#[test]
+fn discovery_makes_labels_and_safe_names_and_yields_to_listed_clusters() {
+    let discovery = "discovery:\n  - kubeconfig: {path: 'kube*', contexts: '(?<env>[a-z]+)-1|arn.*'}\n";
+    let fleet = loaded(format!("{FLEET}{discovery}")).unwrap();
+    let found: Vec<_> = fleet
+        .clusters
+        .iter()
+        .map(|cluster| (cluster.name.as_str(), cluster.labels.get("env").map(String::as_str)))
+        .collect();
+    assert_eq!(
+        found,
+        [("dev-1", Some("dev")), ("prod-1", Some("prod")), ("arn-aws-eks-eu-west-1-1-cluster-shop", None)]
+    );
+}
+
+#[test]
+fn a_broken_kubeconfig_is_not_quoted() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("kubeconfig"), "users: [{name: u, user: {token: s3cret]").unwrap();
+    fs::write(folder.path().join("fleet.yaml"), FLEET).unwrap();
+    let message = load(folder.path()).unwrap_err().to_string();
+    assert!(message.contains("not a valid kubeconfig") && !message.contains("s3cret"), "{message}");
+}
+
+#[test]
+fn files_past_the_limits_are_refused() {
+    let levels =
+        (1..12).map(|level| format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(",")));
+    assert!(
+        refusal(format!("a0: &a0 [x]\n{}", levels.collect::<String>())).contains("over the limit of 2000000 values")
+    );
+    assert!(refusal(vec![b'#'; 33 << 20]).contains("over the limit of 32 MiB"));
+}
+
+#[test]
+fn fifty_thousand_clusters_are_within_the_limits() {
+    let mut text = "clusters:\n- &first {name: c, kubeconfig: kubeconfig, context: dev-1, labels: {a: a, b: b, c: c, d: d, e: e, f: f, g: g, h: h, i: i, j: j}}\n".to_owned();
+    text.extend((0..50_000).map(|index| format!("- {{<<: *first, name: c{index}}}\n")));
+    assert_eq!(loaded(text).unwrap().clusters.len(), 50_001);
+}

@@ -1,0 +1,167 @@
+//! An attempt: one try at moving one target. It carries all that it needs to be resumed.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    names::AttemptId,
+    rollout::Terms,
+    version::{Stream, Version},
+    wait::Wait,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub kind: Kind,
+    pub from: Version,
+    pub to: Version,
+    pub target_uid: String,
+    pub terms: Terms,
+    /// The connection, driver settings and checks that it began with.
+    pub job: Value,
+    /// The driver's plan and its undo.
+    pub saved: Value,
+    /// Unready parts may be replaced, rather than waited for.
+    pub repair: bool,
+    pub started_at: Timestamp,
+    pub stage: Stage,
+    pub opening: Opening,
+    pub progress: Progress,
+    /// The write last intended, in words.
+    pub last_write: Option<String>,
+    pub fault: Option<Wait>,
+    pub result: Option<Outcome>,
+    pub completed_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Upgrade,
+    /// Back to the recorded previous version, because the fleet file asks for it again.
+    Revert,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Forward,
+    /// The automatic rollback.
+    Back,
+    /// It failed, and then seemed to finish by itself: watch that hold, and write nothing.
+    Recheck,
+    /// The outcome is known; what was changed along the way is being put back.
+    Tidying(Outcome),
+    Ended,
+}
+
+/// How far the write that opens a stage has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Opening {
+    Unsent,
+    /// It may or may not have landed; only a read can tell.
+    Sent,
+    Landed,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::EnumIter,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    RolledBack,
+    RollbackFailed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub done: u32,
+    pub total: u32,
+}
+
+impl Progress {
+    pub fn ratio(self) -> f64 {
+        f64::from(self.done) / f64::from(self.total.max(1))
+    }
+}
+
+/// What the Upgrader tells its Cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Waiting(Wait),
+    Progressed(Progress),
+    /// A write is about to be sent.
+    Intent(String),
+    Landed,
+    /// The stage's goal was observed, and has held.
+    Reached,
+    /// A fault or a missed deadline, confirmed by a fresh read.
+    Fault(Wait),
+    /// The target is no longer as this attempt left it, so nothing is rolled back.
+    Lost(Wait),
+    Ended {
+        running: Option<Version>,
+        held: Option<String>,
+    },
+    /// The opening write never landed, so this was no attempt.
+    Withdrawn(Wait),
+}
+
+impl Attempt {
+    pub fn stream(&self) -> Stream {
+        self.from.stream_to(&self.to)
+    }
+
+    pub fn duration(&self) -> Option<Duration> {
+        // An adopted attempt starts on the cluster's clock, which may be ahead of ours.
+        Some(self.completed_at?.duration_since(self.started_at).try_into().unwrap_or_default())
+    }
+
+    /// Nothing in the cluster is known to have changed yet.
+    pub fn is_starting(&self) -> bool {
+        self.stage == Stage::Forward && self.opening != Opening::Landed
+    }
+
+    pub(super) fn reach(&mut self) {
+        self.stage = Stage::Tidying(match (self.stage, self.kind) {
+            (Stage::Back, _) | (_, Kind::Revert) => Outcome::RolledBack,
+            _ => Outcome::Succeeded,
+        });
+    }
+
+    pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
+        let landed = self.opening == Opening::Landed;
+        if self.stage == Stage::Recheck {
+            self.stage = Stage::Tidying(Outcome::Failed);
+        } else if let (Stage::Back, Some(first)) = (self.stage, &self.fault) {
+            let message = format!("{}; the rollback began after {first}", fault.message);
+            self.fault = Some(Wait::new(fault.reason, message));
+            self.stage = Stage::Tidying(Outcome::RollbackFailed);
+        } else {
+            self.fault = Some(fault);
+            if self.kind == Kind::Revert {
+                self.stage = Stage::Tidying(Outcome::RollbackFailed);
+            } else if may_roll_back && landed && self.terms.auto_rollback {
+                (self.stage, self.opening, self.progress) = (Stage::Back, Opening::Unsent, Progress::default());
+            } else {
+                self.stage = Stage::Tidying(Outcome::Failed);
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! What goes into the store. A transition is a list of changes, committed as one.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    attempt::Outcome,
+    health::{Condition, Truth},
+    names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
+    run::Run,
+    state::ClusterState,
+    upgrade::Upgrade,
+    version::{Stream, Version},
+    wait::Wait,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Run(Run),
+    Cluster(Arc<ClusterState>),
+    Upgrade(Arc<Upgrade>),
+    /// Takes back an attempt whose write never landed.
+    Withdraw(AttemptId),
+    Version(VersionSeen),
+    Count(Tally),
+    Event(Event),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VersionSeen {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub id: UpgradeId,
+    pub version: Version,
+}
+
+/// Results of one kind whose durations fall into one bucket.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tally {
+    pub kind: ResultKind,
+    /// The bucket's upper bound in seconds, or `u32::MAX`.
+    pub bucket: u32,
+    pub count: u64,
+    pub total: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ResultKind {
+    pub rollout: RolloutName,
+    pub driver: String,
+    pub stream: Stream,
+    pub result: Outcome,
+}
+
+/// Upper bounds in seconds, from one quick pod to a day of draining nodes.
+pub const DURATION_BUCKETS: [u32; 14] = [5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 28800, 86400];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Timestamp,
+    pub rollout: Option<RolloutName>,
+    pub run: Option<RunNumber>,
+    pub cluster: Option<ClusterName>,
+    pub target: Option<TargetName>,
+    /// The phase entered, `Write`, `Reachable`, `Unreachable` or `Health`.
+    pub kind: String,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Event {
+    pub fn new(at: Timestamp, kind: impl ToString, wait: Option<&Wait>) -> Self {
+        Self {
+            at,
+            rollout: None,
+            run: None,
+            cluster: None,
+            target: None,
+            kind: kind.to_string(),
+            reason: wait.map(|wait| wait.reason.to_string()).unwrap_or_default(),
+            message: wait.map(|wait| wait.message.clone()).unwrap_or_default(),
+        }
+    }
+
+    fn of(self, upgrade: &Upgrade) -> Change {
+        let UpgradeId { rollout, cluster, target } = upgrade.id.clone();
+        Change::Event(Self {
+            rollout: Some(rollout),
+            run: Some(upgrade.run),
+            cluster: Some(cluster),
+            target: Some(target),
+            ..self
+        })
+    }
+}
+
+/// All that follows from an upgrade's change, and nothing if there is none. Gives `after` its revision.
+pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) -> Vec<Change> {
+    after.revision = before.revision;
+    if before == after && before.revision > 0 {
+        return Vec::new();
+    }
+    after.revision += 1;
+    let mut changes = vec![Change::Upgrade(Arc::new(after.clone()))];
+    if (before.phase, before.reason()) != (after.phase, after.reason()) {
+        changes.push(Event::new(now, after.phase, after.waits.first()).of(after));
+    }
+    if let Some(version) = after.running.clone().filter(|_| before.running != after.running) {
+        changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
+    }
+    match (&before.attempt, &after.attempt) {
+        (Some(old), None) if old.result.is_none() => changes.push(Change::Withdraw(old.id.clone())),
+        (Some(old), Some(new)) if old.id == new.id => {
+            if let Some(message) = new.last_write.clone().filter(|_| old.last_write != new.last_write) {
+                changes.push(Event { message, ..Event::new(now, "Write", None) }.of(after));
+            }
+            if let (None, Some(result), Some(total)) = (old.result, new.result, new.duration()) {
+                let (rollout, driver) = (after.id.rollout.clone(), new.terms.driver.clone());
+                let bucket = DURATION_BUCKETS.into_iter().find(|bound| total.as_secs_f64() <= f64::from(*bound));
+                let kind = ResultKind { rollout, driver, stream: new.stream(), result };
+                changes.push(Change::Count(Tally { kind, bucket: bucket.unwrap_or(u32::MAX), count: 1, total }));
+            }
+        }
+        _ => {}
+    }
+    changes
+}
+
+pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Change> {
+    if before == Some(after) {
+        return Vec::new();
+    }
+    let mut changes = vec![Change::Run(after.clone())];
+    let headline = |run: &Run| (run.number, run.phase, run.wait.as_ref().map(|wait| wait.reason));
+    if before.map(headline) != Some(headline(after)) {
+        let mut event = Event::new(now, after.phase, after.wait.as_ref());
+        if event.message.is_empty() {
+            event.message = format!("version {}", after.version);
+        }
+        changes.push(Change::Event(Event { rollout: Some(after.rollout.clone()), run: Some(after.number), ..event }));
+    }
+    changes
+}
+
+pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now: Timestamp) -> Vec<Change> {
+    if before == Some(after) {
+        return Vec::new();
+    }
+    let mut events = Vec::new();
+    if let Some(reachable) = after.reachable.filter(|_| before.and_then(|old| old.reachable) != after.reachable) {
+        let kind = if reachable { "Reachable" } else { "Unreachable" };
+        events.push(Event { message: after.message.clone(), ..Event::new(now, kind, None) });
+    }
+    for (name, conditions) in &after.components {
+        let old = before.and_then(|old| old.components.get(name)).map(Vec::as_slice).unwrap_or_default();
+        let turned = |new: &&Condition| {
+            new.status == Truth::True && !old.iter().any(|old| (old.kind, old.status) == (new.kind, new.status))
+        };
+        events.extend(conditions.iter().filter(turned).map(|condition| Event {
+            reason: condition.kind.to_string(),
+            message: format!("{name}: {}", condition.message),
+            ..Event::new(now, "Health", None)
+        }));
+    }
+    let events = events.into_iter().map(|event| Change::Event(Event { cluster: Some(after.name.clone()), ..event }));
+    [Change::Cluster(Arc::new(after.clone()))].into_iter().chain(events).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::{
+        attempt::Report,
+        fixtures::{at, ended, upgrading},
+    };
+
+    #[test]
+    fn an_attempt_counts_once_and_no_change_writes_nothing() {
+        let mut upgrade = Upgrade { revision: 1, ..upgrading("a") };
+        let mut counts = Vec::new();
+        for report in [Report::Landed, Report::Reached, ended(), ended()] {
+            let before = upgrade.clone();
+            upgrade.apply(report, at(40));
+            counts.extend(upgrade_changes(&before, &mut upgrade, at(40)).into_iter().filter_map(
+                |change| match change {
+                    Change::Count(tally) => Some((tally.kind.stream, tally.bucket, tally.total.as_secs())),
+                    _ => None,
+                },
+            ));
+        }
+        assert_eq!(counts, [(Stream::Y, 60, 40)]);
+        assert_eq!(upgrade_changes(&upgrade.clone(), &mut upgrade, at(50)), []);
+    }
+}

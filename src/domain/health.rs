@@ -1,0 +1,137 @@
+//! A component's conditions, from what its check read.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::wait::{Reason, Wait, one_line};
+
+/// One look at a component. With nothing listed, it is healthy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub progressing: Vec<String>,
+    pub failing: Vec<String>,
+    /// Why it could not be read.
+    pub unknown: Option<Wait>,
+}
+
+impl Reading {
+    pub fn unknown(why: Wait) -> Self {
+        Self { unknown: Some(why), ..Self::default() }
+    }
+
+    /// What a gate on this component waits for.
+    pub fn blocker(&self, component: &str) -> Option<Wait> {
+        if let Some(why) = &self.unknown {
+            return Some(Wait::new(why.reason, format!("check {component}: {}", why.message)));
+        }
+        let problems = if self.failing.is_empty() { &self.progressing } else { &self.failing };
+        (!problems.is_empty()).then(|| Wait::new(Reason::Unhealthy, format!("check {component}: {}", lines(problems))))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+pub enum ConditionType {
+    Available,
+    Progressing,
+    Degraded,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+pub enum Truth {
+    True,
+    False,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: ConditionType,
+    pub status: Truth,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: Timestamp,
+}
+
+/// Sorted, so that the same problems always give the same text.
+fn lines(problems: &[String]) -> String {
+    let mut sorted = problems.to_vec();
+    sorted.sort();
+    one_line(&sorted.join("; "))
+}
+
+/// The three conditions. One keeps its transition time for as long as it keeps its status.
+pub fn conditions(
+    reading: &Reading,
+    failed_upgrades: &[String],
+    before: &[Condition],
+    now: Timestamp,
+) -> Vec<Condition> {
+    use ConditionType::{Available, Degraded, Progressing};
+
+    let cause = if !reading.failing.is_empty() {
+        Some((Degraded, "WorkloadFailing", lines(&reading.failing)))
+    } else if !failed_upgrades.is_empty() {
+        Some((Degraded, "UpgradeFailed", lines(failed_upgrades)))
+    } else if !reading.progressing.is_empty() {
+        Some((Progressing, "WorkloadNotReady", lines(&reading.progressing)))
+    } else {
+        None
+    };
+    let (holds, reason, message) = cause.unwrap_or((Available, "AllAvailable", "all workloads are available".into()));
+    let condition = |kind| {
+        let (status, reason, message) = match &reading.unknown {
+            _ if kind == holds && kind == Degraded => (Truth::True, reason.to_owned(), message.clone()),
+            Some(why) => (Truth::Unknown, why.reason.to_string(), why.message.clone()),
+            None if kind == holds => (Truth::True, reason.to_owned(), message.clone()),
+            None => (Truth::False, reason.to_owned(), String::new()),
+        };
+        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        Condition {
+            kind,
+            status,
+            reason,
+            message,
+            last_transition_time: unchanged.map_or(now, |old| old.last_transition_time),
+        }
+    };
+    [Available, Progressing, Degraded].map(condition).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Truth::*, *};
+    use crate::domain::fixtures::at;
+
+    fn statuses(reading: &Reading, failed: &[String]) -> Vec<Truth> {
+        conditions(reading, failed, &[], at(0)).iter().map(|condition| condition.status).collect()
+    }
+
+    #[test]
+    fn a_failed_read_is_neither_available_nor_degraded() {
+        let reading = Reading::unknown(Wait::new(Reason::Unreachable, "refused"));
+        assert_eq!(statuses(&reading, &[]), [Unknown, Unknown, Unknown]);
+        assert!(reading.blocker("calico").is_some());
+    }
+
+    #[test]
+    fn a_failed_upgrade_degrades_healthy_workloads() {
+        assert_eq!(statuses(&Reading::default(), &[]), [True, False, False]);
+        assert_eq!(statuses(&Reading::default(), &["it failed".into()]), [False, False, True]);
+    }
+
+    #[test]
+    fn only_a_new_status_moves_the_transition_time() {
+        let progressing = |problems: &[&str]| Reading {
+            progressing: problems.iter().map(|p| p.to_string()).collect(),
+            ..Reading::default()
+        };
+        let first = conditions(&progressing(&["a", "b"]), &[], &[], at(0));
+        assert_eq!(conditions(&progressing(&["b", "a"]), &[], &first, at(5)), first);
+        assert_eq!(conditions(&progressing(&["c"]), &[], &first, at(5))[1].last_transition_time, at(0));
+        let times: Vec<_> =
+            conditions(&Reading::default(), &[], &first, at(9)).iter().map(|c| c.last_transition_time).collect();
+        assert_eq!(times, [at(9), at(9), at(0)]);
+    }
+}

@@ -1,0 +1,45 @@
+//! A count of clusters, or a share of them.
+
+use std::str::FromStr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quota {
+    Count(usize),
+    Percent(usize),
+}
+
+impl Quota {
+    /// Percentages round down.
+    pub fn of(self, total: usize) -> usize {
+        match self {
+            Self::Count(count) => count,
+            Self::Percent(percent) => total * percent / 100,
+        }
+    }
+}
+
+impl FromStr for Quota {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let quota = match text.trim().strip_suffix('%') {
+            Some(percent) => percent.trim().parse().ok().filter(|percent| *percent <= 100).map(Self::Percent),
+            None => text.trim().parse().ok().map(Self::Count),
+        };
+        quota.ok_or_else(|| format!("{text:?} is not a count or a percentage; write a whole number such as 3, or 25%"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentages_round_down() {
+        assert_eq!("25%".parse::<Quota>().unwrap().of(7), 1);
+        assert_eq!("3".parse::<Quota>().unwrap().of(1), 3);
+        for text in ["2.6", "-1", "101%", "many"] {
+            assert!(text.parse::<Quota>().is_err(), "{text}");
+        }
+    }
+}

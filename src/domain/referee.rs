@@ -1,0 +1,204 @@
+//! The clocks of an attempt: its deadline, `stableFor` and `faultyFor`, on observed time only.
+
+use std::time::Duration;
+
+use super::{
+    attempt::Progress,
+    rollout::Terms,
+    wait::{Reason, Wait},
+};
+
+/// How a target stands, by its driver and its checks.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    Working(Wait),
+    /// It looks broken, which one reading does not prove.
+    Faulty(Wait),
+    /// At the goal. A new `proof` means that something restarted, perhaps unseen.
+    Done {
+        proof: String,
+    },
+    /// Someone else has changed the target.
+    Lost(Wait),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ruling {
+    /// Look again when something changes, and after `within` at the latest.
+    Continue {
+        wait: Wait,
+        within: Duration,
+    },
+    /// A verdict is due, but only a fresh read may give it.
+    Confirm,
+    Reached,
+    Fault(Wait),
+    Lost(Wait),
+}
+
+/// Lease renewals are closer together than this, so a longer gap means that the process stood still.
+const LONGEST_GAP: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub struct Referee {
+    terms: Terms,
+    /// When the cluster was last heard from, unless sight was lost since.
+    heard_at: Option<Duration>,
+    most_done: u32,
+    stalled: Duration,
+    /// Time since the first sign of a fault; a crashing container also shows as running.
+    suspected: Option<Duration>,
+    stable: Option<(String, Duration)>,
+}
+
+impl Referee {
+    pub fn new(terms: Terms) -> Self {
+        Self { terms, heard_at: None, most_done: 0, stalled: Duration::ZERO, suspected: None, stable: None }
+    }
+
+    /// The time from the last reading to the next will not count.
+    pub fn suspend(&mut self) {
+        self.heard_at = None;
+    }
+
+    /// Takes a reading. `now` is on any steady clock, and the cluster must just have answered.
+    pub fn rule(&mut self, standing: Standing, progress: Progress, fresh: bool, now: Duration) -> Ruling {
+        self.credit(now);
+        // Only a new high is progress, or a flapping pod would put the deadline off for ever.
+        if progress.done > self.most_done {
+            (self.most_done, self.stalled, self.suspected) = (progress.done, Duration::ZERO, None);
+        }
+        match self.judge(standing) {
+            ruling @ Ruling::Continue { .. } => ruling,
+            verdict if fresh => verdict,
+            _ => Ruling::Confirm,
+        }
+    }
+
+    fn credit(&mut self, now: Duration) {
+        let gap = self.heard_at.replace(now).map(|then| now.saturating_sub(then));
+        let Some(gap) = gap.filter(|gap| *gap <= LONGEST_GAP) else { return };
+        match &mut self.stable {
+            Some((_, held)) => *held += gap,
+            None => self.stalled += gap,
+        }
+        if let Some(suspected) = &mut self.suspected {
+            *suspected += gap;
+        }
+    }
+
+    fn judge(&mut self, standing: Standing) -> Ruling {
+        let until_deadline = self.terms.progress_deadline.saturating_sub(self.stalled);
+        let stable = self.stable.take();
+        match standing {
+            Standing::Lost(wait) => Ruling::Lost(wait),
+            Standing::Done { proof } => {
+                self.suspected = None;
+                let held = stable.filter(|(seen, _)| *seen == proof).map_or(Duration::ZERO, |(_, held)| held);
+                self.stable = Some((proof, held));
+                match self.terms.stable_for.saturating_sub(held) {
+                    Duration::ZERO => Ruling::Reached,
+                    within => {
+                        let stable_for = humantime::format_duration(self.terms.stable_for);
+                        let wait = Wait::new(
+                            Reason::Stabilizing,
+                            format!("all is in place, and must stay so for {stable_for}"),
+                        );
+                        Ruling::Continue { wait, within }
+                    }
+                }
+            }
+            Standing::Faulty(wait) => {
+                let suspected = *self.suspected.get_or_insert(Duration::ZERO);
+                match self.terms.faulty_for.saturating_sub(suspected).min(until_deadline) {
+                    Duration::ZERO => Ruling::Fault(wait),
+                    within => Ruling::Continue { wait, within },
+                }
+            }
+            Standing::Working(wait) if until_deadline.is_zero() => {
+                let deadline = humantime::format_duration(self.terms.progress_deadline);
+                Ruling::Fault(Wait::new(
+                    Reason::ProgressDeadlineExceeded,
+                    format!("no progress for {deadline}: {}", wait.message),
+                ))
+            }
+            Standing::Working(wait) => Ruling::Continue { wait, within: until_deadline },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::fixtures::{fault, rules};
+
+    /// A deadline of 60 s, `stableFor` 30 s and `faultyFor` 20 s.
+    fn referee() -> Referee {
+        Referee::new(rules("2.0").terms)
+    }
+
+    fn read(referee: &mut Referee, standing: Standing, done: u32, second: u64) -> Ruling {
+        referee.rule(standing, Progress { done, total: 3 }, true, Duration::from_secs(second))
+    }
+
+    fn working() -> Standing {
+        Standing::Working(Wait::new(Reason::InProgress, "pod is starting"))
+    }
+
+    fn done(proof: &str) -> Standing {
+        Standing::Done { proof: proof.into() }
+    }
+
+    fn left(ruling: Ruling) -> u64 {
+        match ruling {
+            Ruling::Continue { within, .. } => within.as_secs(),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn unobserved_time_does_not_count() {
+        let mut referee = referee();
+        read(&mut referee, working(), 0, 0);
+        assert_eq!(left(read(&mut referee, working(), 0, 20)), 40);
+        referee.suspend();
+        assert_eq!(left(read(&mut referee, working(), 0, 45)), 40);
+        assert_eq!(left(read(&mut referee, working(), 0, 4000)), 40, "the process stood still");
+    }
+
+    #[test]
+    fn a_flapping_pod_does_not_put_the_deadline_off() {
+        let mut referee = referee();
+        for (done, second) in [(1, 0), (0, 20), (1, 40)] {
+            read(&mut referee, working(), done, second);
+        }
+        let ruling = read(&mut referee, working(), 0, 60);
+        assert!(matches!(ruling, Ruling::Fault(wait) if wait.reason == Reason::ProgressDeadlineExceeded));
+    }
+
+    #[test]
+    fn success_must_hold_without_a_restart() {
+        let mut referee = referee();
+        read(&mut referee, done("a"), 3, 0);
+        assert_eq!(left(read(&mut referee, done("b"), 3, 25)), 30);
+        read(&mut referee, working(), 2, 30);
+        assert_eq!(left(read(&mut referee, done("b"), 3, 31)), 30);
+        assert_eq!(read(&mut referee, done("b"), 3, 61), Ruling::Reached);
+    }
+
+    #[test]
+    fn a_crash_loop_is_a_fault_but_one_crash_is_not() {
+        let mut referee = referee();
+        assert_eq!(left(read(&mut referee, Standing::Faulty(fault()), 0, 0)), 20);
+        assert_eq!(left(read(&mut referee, working(), 0, 25)), 35);
+        assert_eq!(read(&mut referee, Standing::Faulty(fault()), 0, 26), Ruling::Fault(fault()));
+    }
+
+    #[test]
+    fn a_verdict_needs_a_fresh_read() {
+        let mut referee = referee();
+        read(&mut referee, done("a"), 3, 0);
+        let progress = Progress { done: 3, total: 3 };
+        assert_eq!(referee.rule(done("a"), progress, false, Duration::from_secs(30)), Ruling::Confirm);
+    }
+}

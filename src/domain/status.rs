@@ -1,0 +1,218 @@
+//! The JSON of `status` and `history`. Fields may be added, and never renamed or taken away.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    attempt::{Outcome, Progress},
+    change::{Event, VersionSeen},
+    health::Condition,
+    names::{AttemptId, ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
+    run::{Run, RunPhase, WaveState},
+    state::{ClusterState, State},
+    upgrade::{Phase, Upgrade},
+    version::{Stream, Version},
+    wait::Wait,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub clusters: Vec<ClusterStatus>,
+    pub rollouts: Vec<RolloutStatus>,
+    /// Why the fleet file on disk is not the one in force.
+    pub fleet_error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterStatus {
+    pub name: ClusterName,
+    pub labels: Labels,
+    pub reachable: bool,
+    pub message: String,
+    pub kubernetes_version: Option<String>,
+    pub components: Vec<Component>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Component {
+    pub name: String,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RolloutStatus {
+    pub name: RolloutName,
+    pub run: RunNumber,
+    pub version: Version,
+    pub phase: RunPhase,
+    pub reason: String,
+    pub message: String,
+    pub waves: Vec<WaveState>,
+    pub upgrades: Vec<UpgradeStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UpgradeStatus {
+    pub cluster: ClusterName,
+    pub target: TargetName,
+    /// Lower than the rollout's while an attempt of an earlier run is followed to its end.
+    pub run: RunNumber,
+    pub wave: WaveName,
+    pub phase: Phase,
+    pub reason: String,
+    pub message: String,
+    pub blockers: Vec<Wait>,
+    pub from: String,
+    pub to: Version,
+    pub running: Option<Version>,
+    pub path: Vec<Version>,
+    pub stream: Stream,
+    pub progress: Option<Progress>,
+    pub held: Option<String>,
+    pub started_at: Option<Timestamp>,
+    pub completed_at: Option<Timestamp>,
+    pub expected_start: Option<Timestamp>,
+    pub expected_end: Option<Timestamp>,
+}
+
+fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
+    wait.map(|wait| (wait.reason.to_string(), wait.message.clone())).unwrap_or_default()
+}
+
+impl Status {
+    pub fn of(state: &State) -> Self {
+        let rollout = |run: &Run| {
+            let shown = state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown());
+            let upgrades: Vec<_> = shown.map(|upgrade| UpgradeStatus::of(upgrade)).collect();
+            let (reason, message) = reason_and_message(run.wait.as_ref());
+            (run.listed || !upgrades.is_empty()).then(|| RolloutStatus {
+                name: run.rollout.clone(),
+                run: run.number,
+                version: run.version.clone(),
+                phase: run.phase,
+                reason,
+                message,
+                waves: run.waves.clone(),
+                upgrades,
+            })
+        };
+        Self {
+            clusters: state
+                .clusters
+                .values()
+                .filter(|cluster| cluster.listed)
+                .map(|cluster| ClusterStatus::of(cluster))
+                .collect(),
+            rollouts: state.runs.values().filter_map(rollout).collect(),
+            fleet_error: None,
+        }
+    }
+
+    pub fn upgrades(&self) -> impl Iterator<Item = (&RolloutStatus, &UpgradeStatus)> {
+        self.rollouts.iter().flat_map(|rollout| rollout.upgrades.iter().map(move |upgrade| (rollout, upgrade)))
+    }
+}
+
+impl ClusterStatus {
+    fn of(cluster: &ClusterState) -> Self {
+        let component = |(name, conditions): (&String, &Vec<Condition>)| Component {
+            name: name.clone(),
+            conditions: conditions.clone(),
+        };
+        Self {
+            name: cluster.name.clone(),
+            labels: cluster.labels.clone(),
+            reachable: cluster.reachable == Some(true),
+            message: if cluster.reachable.is_some() { cluster.message.clone() } else { "not probed yet".into() },
+            kubernetes_version: cluster.kubernetes_version.clone(),
+            components: cluster.components.iter().map(component).collect(),
+        }
+    }
+}
+
+impl UpgradeStatus {
+    pub fn of(upgrade: &Upgrade) -> Self {
+        let (reason, message) = reason_and_message(upgrade.waits.first());
+        let attempt = upgrade.attempt.as_ref();
+        Self {
+            cluster: upgrade.id.cluster.clone(),
+            target: upgrade.id.target.clone(),
+            run: upgrade.run,
+            wave: upgrade.wave.clone(),
+            phase: upgrade.phase,
+            reason,
+            message,
+            blockers: upgrade.waits.clone(),
+            from: upgrade.from.as_ref().map(Version::to_string).unwrap_or_default(),
+            to: upgrade.to.clone(),
+            running: upgrade.running.clone(),
+            path: vec![upgrade.to.clone()],
+            stream: upgrade.stream(),
+            progress: upgrade.in_flight().map(|attempt| attempt.progress),
+            held: upgrade.held.clone(),
+            started_at: attempt.map(|attempt| attempt.started_at),
+            completed_at: attempt.and_then(|attempt| attempt.completed_at),
+            expected_start: None,
+            expected_end: None,
+        }
+    }
+}
+
+/// The latest entries of each kind, oldest first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    pub attempts: Vec<AttemptSummary>,
+    pub versions: Vec<VersionSeen>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HistoryQuery {
+    pub cluster: Option<String>,
+    pub rollout: Option<String>,
+    pub limit: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AttemptSummary {
+    pub id: AttemptId,
+    #[serde(flatten)]
+    pub upgrade: UpgradeId,
+    pub run: RunNumber,
+    pub driver: String,
+    pub from: Version,
+    pub to: Version,
+    pub stream: Stream,
+    pub result: Option<Outcome>,
+    pub reason: String,
+    pub message: String,
+    pub started_at: Timestamp,
+    pub completed_at: Option<Timestamp>,
+}
+
+impl AttemptSummary {
+    pub fn of(upgrade: &Upgrade) -> Option<Self> {
+        let attempt = upgrade.attempt.as_ref()?;
+        let (reason, message) = reason_and_message(attempt.fault.as_ref());
+        Some(Self {
+            id: attempt.id.clone(),
+            upgrade: upgrade.id.clone(),
+            run: upgrade.run,
+            driver: attempt.terms.driver.clone(),
+            from: attempt.from.clone(),
+            to: attempt.to.clone(),
+            stream: attempt.stream(),
+            result: attempt.result,
+            reason,
+            message,
+            started_at: attempt.started_at,
+            completed_at: attempt.completed_at,
+        })
+    }
+}

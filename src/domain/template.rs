@@ -1,0 +1,98 @@
+//! `{{ … }}` in the strings of drivers and checks. Values are put in once and never read again.
+
+use super::{
+    names::{ClusterName, Labels, some_of},
+    version::Version,
+};
+
+#[derive(Clone, Copy)]
+pub struct Values<'a> {
+    pub cluster: &'a ClusterName,
+    pub labels: &'a Labels,
+    /// Unknown until the target has been read.
+    pub from: Option<&'a Version>,
+    pub to: &'a Version,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Variable<'a> {
+    Cluster,
+    Label(&'a str),
+    From,
+    To,
+}
+
+fn expand(text: &str, mut value: impl FnMut(Variable<'_>) -> Result<String, String>) -> Result<String, String> {
+    let mut out = String::new();
+    let mut rest = text;
+    while let Some((before, open)) = rest.split_once("{{") {
+        let (name, after) = open.split_once("}}").ok_or_else(|| format!("{text:?} opens `{{{{` and has no `}}}}`"))?;
+        let variable = match name.trim() {
+            "cluster.name" => Variable::Cluster,
+            "from" => Variable::From,
+            "to" => Variable::To,
+            name => name.strip_prefix("cluster.labels.").map(Variable::Label).ok_or_else(|| {
+                format!("unknown variable {name:?}; use cluster.name, cluster.labels.KEY, from or to")
+            })?,
+        };
+        out.push_str(before);
+        out.push_str(&value(variable)?);
+        rest = after;
+    }
+    Ok(out + rest)
+}
+
+pub fn render(text: &str, values: Values<'_>) -> Result<String, String> {
+    expand(text, |variable| match variable {
+        Variable::Cluster => Ok(values.cluster.to_string()),
+        Variable::To => Ok(values.to.to_string()),
+        Variable::From => values.from.map(Version::to_string).ok_or_else(|| "`from` is not known yet".to_owned()),
+        Variable::Label(key) => values.labels.get(key).cloned().ok_or_else(|| {
+            format!(
+                "{text:?} needs the label {key:?}, but cluster {} has only: {}; add it in the fleet file",
+                values.cluster,
+                some_of(values.labels.keys())
+            )
+        }),
+    })
+}
+
+/// The text with a harmless value for each variable, so that it can be checked without a cluster.
+pub fn sample(text: &str) -> Result<String, String> {
+    expand(text, |_| Ok("x".to_owned()))
+}
+
+pub fn uses_from(text: &str) -> bool {
+    let mut found = false;
+    let expanded = expand(text, |variable| {
+        found |= variable == Variable::From;
+        Ok(String::new())
+    });
+    expanded.is_ok() && found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rendered(text: &str) -> Result<String, String> {
+        let labels = Labels::from([("a.io/team".into(), "shop".into())]);
+        render(
+            text,
+            Values { cluster: &"eu-1".into(), labels: &labels, from: Some(&"{{ to }}".into()), to: &"2".into() },
+        )
+    }
+
+    #[test]
+    fn values_stay_text() {
+        let text = "{{cluster.name}}/{{ cluster.labels.a.io/team }}/{{ from }}/{{ to }}";
+        assert_eq!(rendered(text).unwrap(), "eu-1/shop/{{ to }}/2");
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        assert!(rendered("{{ cluster.labels.env }}").unwrap_err().contains("needs the label \"env\""));
+        assert!(rendered("{{ name }}").unwrap_err().contains("unknown variable"));
+        assert!(rendered("{{ to").unwrap_err().contains("has no `}}`"));
+    }
+}

@@ -1,0 +1,270 @@
+//! An upgrade: one run on one target, and how reports from its attempt move it on.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
+    names::{RunNumber, UpgradeId, WaveName},
+    version::{Stream, Version},
+    wait::{Reason, Wait},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+pub enum Phase {
+    New,
+    Pending,
+    UpToDate,
+    Upgrading,
+    Upgraded,
+    Skipped,
+    Cancelled,
+    Failed,
+    RollingBack,
+    RolledBack,
+    RollbackFailed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Upgrade {
+    pub id: UpgradeId,
+    pub run: RunNumber,
+    /// Goes up by one with each commit; the store refuses any other number.
+    pub revision: u32,
+    /// Whether the fleet file selects this target.
+    pub listed: bool,
+    pub wave: WaveName,
+    pub phase: Phase,
+    /// Everything that it waits for, or why it ended. The first is its reason.
+    pub waits: Vec<Wait>,
+    pub from: Option<Version>,
+    pub to: Version,
+    pub running: Option<Version>,
+    /// A change of fleetup's that could not be put back yet.
+    pub held: Option<String>,
+    /// The latest attempt of this run.
+    pub attempt: Option<Attempt>,
+    /// The three below are the target's memory, and pass from run to run.
+    pub last_move: Option<Move>,
+    pub last_result: Option<LastResult>,
+    pub rollback_failed: bool,
+}
+
+/// A move that was not taken back. Going to its `from` is a rollback, and no downgrade.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub from: Version,
+    pub to: Version,
+    pub saved: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastResult {
+    pub from: Version,
+    pub to: Version,
+    pub succeeded: bool,
+}
+
+impl Upgrade {
+    pub fn new(id: UpgradeId, run: RunNumber, wave: WaveName, to: Version, earlier: Option<&Self>) -> Self {
+        Self {
+            id,
+            run,
+            revision: 0,
+            listed: true,
+            wave,
+            phase: Phase::New,
+            waits: Vec::new(),
+            from: None,
+            to,
+            running: earlier.and_then(|earlier| earlier.running.clone()),
+            held: earlier.and_then(|earlier| earlier.held.clone()),
+            attempt: None,
+            last_move: earlier.and_then(|earlier| earlier.last_move.clone()),
+            last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
+            rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),
+        }
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        self.waits.first().map(|wait| wait.reason)
+    }
+
+    pub fn stream(&self) -> Stream {
+        self.from.as_ref().map_or(Stream::Unknown, |from| from.stream_to(&self.to))
+    }
+
+    /// The attempt that holds a slot.
+    pub fn in_flight(&self) -> Option<&Attempt> {
+        self.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Ended)
+    }
+
+    pub fn is_shown(&self) -> bool {
+        self.listed || self.in_flight().is_some()
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.phase, Phase::New | Phase::Pending)
+    }
+
+    pub fn is_proven(&self) -> bool {
+        matches!(self.phase, Phase::Upgraded | Phase::UpToDate)
+    }
+
+    pub fn is_ahead(&self) -> bool {
+        self.phase == Phase::Skipped && self.reason() == Some(Reason::AheadOfTarget)
+    }
+
+    /// True from the moment a fault is confirmed, so that nothing starts during the rollback.
+    pub fn spends_budget(&self) -> bool {
+        match self.phase {
+            Phase::Failed => self.reason() != Some(Reason::WindowBreached),
+            Phase::RolledBack | Phase::RollbackFailed => true,
+            _ => self.in_flight().is_some_and(|attempt| attempt.fault.is_some()),
+        }
+    }
+
+    pub fn enter(&mut self, phase: Phase, waits: impl IntoIterator<Item = Wait>) {
+        self.phase = phase;
+        self.waits = waits.into_iter().collect();
+    }
+
+    pub fn begin(&mut self, attempt: Attempt) {
+        let phase = if attempt.kind == Kind::Revert { Phase::RollingBack } else { Phase::Upgrading };
+        let message = format!("moving from {} to {}", attempt.from, attempt.to);
+        self.enter(phase, [Wait::new(Reason::InProgress, message)]);
+        self.from = Some(attempt.from.clone());
+        self.attempt = Some(attempt);
+    }
+
+    pub fn cancel(&mut self, reason: Reason, message: &str) {
+        if self.is_waiting() {
+            self.enter(Phase::Cancelled, [Wait::new(reason, message)]);
+        }
+    }
+
+    pub fn apply(&mut self, report: Report, now: Timestamp) {
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.stage != Stage::Ended) else {
+            return;
+        };
+        match report {
+            Report::Waiting(wait) => self.explain(Some(wait)),
+            Report::Progressed(progress) => attempt.progress = progress,
+            Report::Intent(write) => {
+                attempt.last_write = Some(write);
+                if attempt.opening == Opening::Unsent {
+                    attempt.opening = Opening::Sent;
+                }
+            }
+            Report::Landed => {
+                attempt.opening = Opening::Landed;
+                if attempt.kind == Kind::Upgrade {
+                    let (from, to) = (attempt.from.clone(), attempt.to.clone());
+                    self.last_move = Some(Move { from, to, saved: attempt.saved.clone() });
+                }
+            }
+            Report::Reached => attempt.reach(),
+            Report::Fault(fault) => {
+                attempt.fail(fault, true);
+                if attempt.stage == Stage::Back {
+                    self.phase = Phase::RollingBack;
+                }
+                self.explain(None);
+            }
+            Report::Lost(fault) => {
+                attempt.fail(fault, false);
+                self.explain(None);
+            }
+            Report::Ended { running, held } => {
+                self.running = running.or(self.running.take());
+                self.held = held;
+                self.end(now);
+            }
+            Report::Withdrawn(wait) => {
+                self.attempt = None;
+                self.enter(Phase::Pending, [wait]);
+            }
+        }
+    }
+
+    /// Once there is a fault it stays the reason, with the present wait after it.
+    fn explain(&mut self, wait: Option<Wait>) {
+        let fault = self.attempt.as_ref().and_then(|attempt| attempt.fault.clone());
+        self.waits = fault.into_iter().chain(wait).collect();
+    }
+
+    fn end(&mut self, now: Timestamp) {
+        let Some(attempt) = &mut self.attempt else { return };
+        let Stage::Tidying(outcome) = attempt.stage else { return };
+        attempt.stage = Stage::Ended;
+        // An attempt that is looked at again keeps its one result.
+        attempt.result.get_or_insert(outcome);
+        attempt.completed_at.get_or_insert(now);
+        let (phase, fault) = match (outcome, attempt.kind) {
+            (Outcome::Succeeded, _) => (Phase::Upgraded, None),
+            // This run asked for the older version, and has it.
+            (Outcome::RolledBack, Kind::Revert) => (Phase::UpToDate, None),
+            (Outcome::RolledBack, Kind::Upgrade) => (Phase::RolledBack, attempt.fault.clone()),
+            (Outcome::Failed, _) => (Phase::Failed, attempt.fault.clone()),
+            (Outcome::RollbackFailed, _) => (Phase::RollbackFailed, attempt.fault.clone()),
+        };
+        let (from, to) = (attempt.from.clone(), attempt.to.clone());
+        self.last_result = Some(LastResult { from, to, succeeded: fault.is_none() });
+        self.rollback_failed = outcome == Outcome::RollbackFailed;
+        if outcome == Outcome::RolledBack {
+            self.last_move = None;
+        }
+        self.enter(phase, fault);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::fixtures::{at, ended, fault, upgrading};
+
+    fn after(auto_rollback: bool, reports: impl IntoIterator<Item = Report>) -> Upgrade {
+        let mut upgrade = upgrading("a");
+        upgrade.attempt.as_mut().unwrap().terms.auto_rollback = auto_rollback;
+        for report in reports {
+            upgrade.apply(report, at(9));
+        }
+        upgrade
+    }
+
+    #[test]
+    fn a_fault_spends_budget_before_the_rollback_ends() {
+        let upgrade = after(true, [Report::Landed, Report::Fault(fault())]);
+        assert_eq!(upgrade.phase, Phase::RollingBack);
+        assert!(upgrade.spends_budget() && upgrade.in_flight().is_some());
+    }
+
+    #[test]
+    fn each_path_ends_in_its_phase() {
+        let (landed, failed) = (|| Report::Landed, || Report::Fault(fault()));
+        for (auto, reports, phase) in [
+            (true, vec![landed(), Report::Reached], Phase::Upgraded),
+            (false, vec![landed(), failed()], Phase::Failed),
+            (true, vec![failed()], Phase::Failed),
+            (true, vec![landed(), Report::Lost(fault())], Phase::Failed),
+            (true, vec![landed(), failed(), Report::Reached], Phase::RolledBack),
+            (true, vec![landed(), failed(), failed()], Phase::RollbackFailed),
+        ] {
+            let upgrade = after(auto, reports.into_iter().chain([ended()]));
+            assert_eq!(upgrade.phase, phase);
+            assert_eq!(upgrade.rollback_failed, phase == Phase::RollbackFailed);
+            assert!(upgrade.in_flight().is_none());
+        }
+    }
+
+    #[test]
+    fn a_late_finish_adds_no_second_result() {
+        let mut upgrade = after(false, [Report::Landed, Report::Fault(fault()), ended()]);
+        upgrade.attempt.as_mut().unwrap().stage = Stage::Recheck;
+        upgrade.apply(Report::Reached, at(20));
+        upgrade.apply(ended(), at(20));
+        assert_eq!(upgrade.phase, Phase::Upgraded);
+        assert_eq!(upgrade.attempt.unwrap().result, Some(Outcome::Failed));
+    }
+}

@@ -1,0 +1,190 @@
+//! Versions as vendors write them: their order, and the stream of a move between two.
+
+use std::{cmp::Ordering, fmt};
+
+use serde::{Deserialize, Serialize};
+
+/// A version as written. Equality is of the text, because an image tag matches exactly.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version(String);
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::EnumIter,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Stream {
+    X,
+    Y,
+    Z,
+    Unknown,
+}
+
+impl Version {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// `None` where there is no order: commit hashes, or two flavours of one release.
+    pub fn order(&self, other: &Self) -> Option<Ordering> {
+        let (a, b) = (Parts::parse(&self.0)?, Parts::parse(&other.0)?);
+        let release = a.numbers.cmp(&b.numbers).then_with(|| match (a.pre_release, b.pre_release) {
+            (true, true) => a.suffix.cmp(&b.suffix),
+            (a, b) => b.cmp(&a),
+        });
+        if release.is_ne() { Some(release) } else { build_order(&a.suffix, &b.suffix) }
+    }
+
+    pub fn is_after(&self, other: &Self) -> bool {
+        self.order(other) == Some(Ordering::Greater)
+    }
+
+    pub fn stream_to(&self, to: &Self) -> Stream {
+        match (Parts::parse(&self.0), Parts::parse(&to.0)) {
+            (Some(a), Some(b)) if a.numbers[0] != b.numbers[0] => Stream::X,
+            (Some(a), Some(b)) if a.numbers[1] != b.numbers[1] => Stream::Y,
+            (Some(_), Some(_)) => Stream::Z,
+            _ => Stream::Unknown,
+        }
+    }
+}
+
+impl From<&str> for Version {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+struct Parts {
+    numbers: [u64; 4],
+    pre_release: bool,
+    suffix: Vec<Token>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Token {
+    Number(u64),
+    Word(String),
+}
+
+const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
+
+/// Git abbreviates a commit to seven characters, which are sometimes all digits.
+const HASH_LENGTH: usize = 7;
+
+impl Parts {
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.strip_prefix(['v', 'V']).unwrap_or(text);
+        let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+        let (core, rest) = text.split_at(end);
+        let looks_like_hash = text.len() >= HASH_LENGTH && text.chars().all(|c| c.is_ascii_hexdigit());
+        if looks_like_hash || (!core.contains('.') && core.len() >= HASH_LENGTH) {
+            return None;
+        }
+        let mut numbers = [0; 4];
+        for (index, part) in core.trim_end_matches('.').split('.').enumerate() {
+            *numbers.get_mut(index)? = part.parse().ok()?;
+        }
+        let suffix = tokens(rest);
+        let first_word = suffix.iter().find(|token| **token != Token::Number(0));
+        let pre_release = !rest.starts_with('+')
+            && matches!(first_word, Some(Token::Word(word)) if PRE_RELEASES.contains(&word.as_str()));
+        let delimited = rest.is_empty() || rest.starts_with(['-', '+', '_']);
+        (delimited || pre_release || core.contains('.')).then_some(Self { numbers, pre_release, suffix })
+    }
+}
+
+fn tokens(text: &str) -> Vec<Token> {
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+        .flat_map(|word| word.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()))
+        .map(|chunk| String::from_utf8_lossy(chunk).to_ascii_lowercase())
+        .map(|chunk| chunk.parse().map_or(Token::Word(chunk), Token::Number))
+        .collect()
+}
+
+/// Builds are ordered by their numbers, if the words around them are the same.
+fn build_order(a: &[Token], b: &[Token]) -> Option<Ordering> {
+    if a == b {
+        return Some(Ordering::Equal);
+    }
+    let alike = |pair| matches!(pair, (&Token::Number(_), &Token::Number(_))) || pair.0 == pair.1;
+    // What follows `eks` is a commit hash.
+    let hashed = matches!(a.first(), Some(Token::Word(word)) if word == "eks");
+    (a.len() == b.len() && a.iter().zip(b).all(alike) && !hashed).then(|| a.cmp(b))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(a: &str, b: &str) -> Option<Ordering> {
+        Version::from(a).order(&b.into())
+    }
+
+    #[test]
+    fn later_versions_follow_earlier_ones() {
+        for (earlier, later) in [
+            ("1.9.0", "v1.10.0"),
+            ("1.3", "1.30"),
+            ("16", "17"),
+            ("1.30.2+k3s1", "1.30.2+k3s2"),
+            ("v1.30.2+rke2r9", "v1.30.2+rke2r10"),
+            ("1.30.2-gke.1234000", "1.30.2-gke.1500000"),
+            ("1.2.0-rc.1", "1.2.0"),
+            ("1.2.0-rc.2", "1.2.0-rc.10"),
+            ("1.2.0-beta.3", "1.2.0-rc.1"),
+            ("1.2.0-rc.1", "1.2.0-alpine"),
+            ("17beta1", "17"),
+            ("4.19.0-0.nightly-2026", "4.19.0"),
+            ("7.4.1.1", "7.4.1.2"),
+        ] {
+            assert_eq!(order(earlier, later), Some(Ordering::Less), "{earlier} {later}");
+            assert_eq!(order(later, earlier), Some(Ordering::Greater), "{earlier} {later}");
+        }
+    }
+
+    #[test]
+    fn flavours_and_hashes_have_no_order() {
+        for (a, b) in [
+            ("1.2.0-alpine", "1.2.0"),
+            ("1.30.2-eks-1234567", "1.30.2-eks-7654321"),
+            ("3fa9c1d", "1.0.0"),
+            ("1234567", "7654321"),
+            ("12ec345", "13ec345"),
+            ("latest", "1.0"),
+            ("", "1"),
+        ] {
+            assert_eq!(order(a, b), None, "{a} {b}");
+        }
+    }
+
+    #[test]
+    fn the_stream_is_the_first_part_that_differs() {
+        for (from, to, stream) in [
+            ("1.2.3", "2.0.0", Stream::X),
+            ("v1.2.3", "1.3", Stream::Y),
+            ("1.2.3", "1.2.4-alpine", Stream::Z),
+            ("1.2.3+k3s1", "1.2.3+k3s2", Stream::Z),
+            ("1.2.3", "3fa9c1d", Stream::Unknown),
+        ] {
+            assert_eq!(Version::from(from).stream_to(&to.into()), stream, "{from} {to}");
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Annotations on a target. They outlive the store, and tell whether a write has landed.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value, json};
+
+use super::Goal;
+use crate::domain::{
+    names::{AttemptId, StoreId},
+    survey::FailureMark,
+};
+
+pub const UNFINISHED: &str = "fleetup.io/upgrade";
+const FAILED: &str = "fleetup.io/failed";
+
+/// There for as long as a change of fleetup's is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Unfinished<S> {
+    pub store: StoreId,
+    pub attempt: AttemptId,
+    pub started_at: Timestamp,
+    pub back: bool,
+    /// The driver's plan and its undo.
+    pub saved: S,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Marks<S> {
+    pub unfinished: Option<Unfinished<S>>,
+    /// The last failed version of each part, such as a container.
+    pub failed: BTreeMap<String, FailureMark>,
+}
+
+impl<S: Serialize + DeserializeOwned> Marks<S> {
+    /// A mark that cannot be read may hide a failed version or an undo, so that is an error.
+    pub fn read(metadata: &ObjectMeta) -> Result<Self, String> {
+        fn parse<T: DeserializeOwned>(metadata: &ObjectMeta, key: &str) -> Result<Option<T>, String> {
+            let text = metadata.annotations.as_ref().and_then(|annotations| annotations.get(key));
+            text.map(|text| serde_json::from_str(text))
+                .transpose()
+                .map_err(|error| format!("the annotation {key} cannot be read ({error}); remove it"))
+        }
+        Ok(Self { unfinished: parse(metadata, UNFINISHED)?, failed: parse(metadata, FAILED)?.unwrap_or_default() })
+    }
+
+    pub fn shows(&self, goal: &Goal<'_>) -> bool {
+        self.unfinished.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt && mark.back == goal.back)
+    }
+
+    pub fn open(&mut self, goal: &Goal<'_>, saved: S) {
+        let (store, attempt) = (goal.store.clone(), goal.attempt.clone());
+        self.unfinished = Some(Unfinished { store, attempt, started_at: goal.started_at, back: goal.back, saved });
+    }
+
+    pub fn set_failed(&mut self, part: &str, goal: &Goal<'_>, failed: bool) {
+        if failed {
+            let (store, rollout) = (goal.store.clone(), goal.rollout.clone());
+            self.failed
+                .insert(part.to_owned(), FailureMark { version: goal.to.clone(), store, rollout, run: goal.run });
+        } else if self.failed.get(part).is_some_and(|mark| mark.version == *goal.to) {
+            self.failed.remove(part);
+        }
+    }
+
+    /// The annotations of a merge patch, where null removes.
+    pub fn annotations(&self) -> Value {
+        let unfinished = self.unfinished.as_ref().map(|mark| json!(mark).to_string());
+        let failed = (!self.failed.is_empty()).then(|| json!(self.failed).to_string());
+        Value::Object(Map::from_iter([(UNFINISHED.into(), json!(unfinished)), (FAILED.into(), json!(failed))]))
+    }
+}
+
+/// The field manager that owns the field at `path`, in the notation of `managedFields`.
+pub fn manager_of(metadata: &ObjectMeta, path: &[&str]) -> Option<String> {
+    let owners = metadata.managed_fields.iter().flatten().filter(|entry| {
+        entry.fields_v1.as_ref().and_then(|fields| path.iter().try_fold(&fields.0, |node, key| node.get(key))).is_some()
+    });
+    owners.max_by_key(|entry| entry.time.as_ref().map(|time| time.0))?.manager.clone()
+}

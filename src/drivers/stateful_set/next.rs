@@ -1,0 +1,144 @@
+//! The next step of an attempt on a StatefulSet, and the last one.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    Saved,
+    view::{View, partition, revision},
+};
+use crate::{
+    domain::{
+        attempt::Progress,
+        referee::Standing,
+        wait::{Reason, Wait},
+    },
+    drivers::{Goal, Step},
+    k8s::{pods, write::Write},
+};
+
+fn saved(view: &View, goal: &Goal<'_>) -> Result<Saved, String> {
+    if view.set.metadata.uid.as_deref() != Some(goal.target_uid) {
+        return Err(format!("{} was deleted and created again", view.title));
+    }
+    Saved::deserialize(goal.saved).map_err(|error| format!("the stored plan cannot be read: {error}"))
+}
+
+pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
+    let total = view.replicas().unsigned_abs();
+    let saved = match saved(view, goal) {
+        Ok(saved) => saved,
+        Err(why) => return (Step::Gone(Wait::new(Reason::Invalid, why)), Progress { done: 0, total }),
+    };
+    let (leaving, wanted) =
+        if goal.back { (&saved.image, &saved.previous_image) } else { (&saved.previous_image, &saved.image) };
+    let opened = goal.landed || view.marks.shows(goal);
+    let in_our_hands = view.image == *wanted || (!opened && (!goal.back || view.image == *leaving));
+    let step = if !in_our_hands {
+        reverted(view, view.image_manager(), &format!("the image to {}", view.image))
+    } else if !opened {
+        Step::Open(open(view, goal, &saved, wanted))
+    } else {
+        let is_there = |pod: &Pod| {
+            view.is_updated(pod) || (goal.back && revision(pod).is_some_and(|hash| saved.revisions.contains(hash)))
+        };
+        let done = view.pods.values().filter(|pod| is_there(pod) && pods::is_ready(pod)).count();
+        let done = u32::try_from(done).unwrap_or(total).min(total);
+        return (replace_pods(view, goal, is_there), Progress { done, total });
+    };
+    (step, Progress { done: 0, total })
+}
+
+fn reverted(view: &View, manager: Option<String>, what: &str) -> Step {
+    let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
+    let message =
+        format!("{who} set {what} on {}; fleetup does not fight over it, so change it at its source", view.title);
+    Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, message)))
+}
+
+/// One patch holds the pods back, changes the image and leaves the undo in the cluster.
+fn open(view: &View, goal: &Goal<'_>, saved: &Saved, image: &str) -> Write {
+    let mut marks = view.marks.clone();
+    marks.open(goal, saved.clone());
+    if goal.back {
+        marks.set_failed(&view.container, goal, true);
+    }
+    let body = json!({
+        "metadata": {"annotations": marks.annotations()},
+        "spec": {
+            "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
+            "template": {"spec": {view.container_list: [{"name": view.container, "image": image}]}},
+        },
+    });
+    Write::patch(view.set.as_ref(), body, format!("set container {} to {image}, under OnDelete", view.container))
+}
+
+fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -> Step {
+    let working =
+        |why: &str| Step::Stand(Standing::Working(Wait::new(Reason::InProgress, format!("{}: {why}", view.title))));
+    if view.update_revision().is_none() {
+        return working(&view.unrest().unwrap_or_default());
+    }
+    let outdated = || view.pods.iter().rev().filter(|(_, pod)| !is_there(pod));
+
+    // A broken pod uses up the budget that its eviction needs, and the controller never replaces it by itself.
+    let broken = outdated().find(|(_, pod)| !pods::is_ready(pod) && !pods::is_terminating(pod));
+    if let Some((_, pod)) = broken.filter(|_| goal.back || goal.repair) {
+        return Step::Write(Write::delete(pod, format!("delete pod {}, which is not ready", pod.name_any())));
+    }
+    if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::fault(pod)) {
+        return Step::Stand(Standing::Faulty(Wait::new(Reason::PodFaulty, format!("{}: {fault}", view.title))));
+    }
+    if let Some(why) = view.unrest() {
+        return working(&why);
+    }
+    let Some((ordinal, pod)) = outdated().next() else {
+        return Step::Stand(Standing::Done { proof: proof(view) });
+    };
+    if view.controller_replaces(*ordinal, &view.strategy) {
+        working(&format!("its controller is about to replace pod {}", pod.name_any()))
+    } else if partition(&view.strategy).is_some() {
+        // Below a partition an evicted pod would only come back as it was.
+        reverted(view, view.strategy_manager(), "a RollingUpdate partition")
+    } else if let Some(wait) = view.budgets.refuse_now(pod) {
+        Step::Stand(Standing::Working(wait))
+    } else {
+        Step::Write(Write::evict(pod, format!("evict pod {}", pod.name_any())))
+    }
+}
+
+/// Changes whenever a pod is replaced, restarts, or loses and regains readiness.
+fn proof(view: &View) -> String {
+    let life = |pod: &Pod| {
+        let restarts: i64 = pods::container_statuses(pod).map(|container| i64::from(container.restart_count)).sum();
+        json!([pod.uid(), restarts, pods::condition(pod, "Ready").map(|ready| &ready.last_transition_time)]).to_string()
+    };
+    view.pods.values().map(|pod| life(pod)).collect()
+}
+
+pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
+    saved(view, goal).ok()?;
+    let mut marks = view.marks.clone();
+    marks.set_failed(&view.container, goal, failed);
+    let ours = marks.unfinished.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt);
+    let displaced = view.displaced_strategy().filter(|_| ours);
+    let restored = displaced.filter(|found| !view.would_move(found));
+    if ours && displaced == restored {
+        marks.unfinished = None;
+    }
+    if marks == view.marks {
+        return None;
+    }
+    let mut body = json!({"metadata": {"annotations": marks.annotations()}});
+    let description = match restored {
+        Some(strategy) => {
+            body["spec"] = json!({"updateStrategy": strategy});
+            "put the update strategy back".to_owned()
+        }
+        None if failed => format!("mark version {} as failed", goal.to),
+        None => "remove fleetup's marks".to_owned(),
+    };
+    Some(Write::patch(view.set.as_ref(), body, description))
+}

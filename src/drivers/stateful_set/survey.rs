@@ -1,0 +1,115 @@
+//! Where a StatefulSet stands before an attempt, and the plan for moving it.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    Saved,
+    view::{View, revision},
+};
+use crate::{
+    domain::{
+        survey::{Held, Position, Survey},
+        upgrade::Move,
+        version::Version,
+        wait::{Reason, Wait},
+    },
+    drivers::{image, marks::UNFINISHED},
+};
+
+pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+    let uid = view.set.uid().ok_or_else(|| Wait::new(Reason::Invalid, format!("{} has no UID", view.title)))?;
+    let wanted = |found: &str| {
+        image::version(found) == *to
+            && view.repository.as_ref().is_none_or(|repository| image::repository(found) == repository)
+    };
+    let set_there = wanted(&view.image);
+    // Admission webhooks rewrite images in pods, so the revision counts first.
+    let is_behind = |pod: &Pod| !(set_there && (view.is_updated(pod) || view.image_of(pod).is_some_and(wanted)));
+    let behind: Vec<_> = view.pods.iter().filter(|(_, pod)| is_behind(pod)).collect();
+
+    let mark = view.marks.unfinished.as_ref();
+    let unfinished = mark.filter(|mark| mark.saved.container == view.container && mark.saved.image == view.image);
+    let returns = unfinished.is_some_and(|mark| wanted(&mark.saved.previous_image));
+    let previous_image = match unfinished {
+        Some(mark) if !returns => mark.saved.previous_image.as_str(),
+        _ if set_there => behind.first().and_then(|(_, pod)| view.image_of(pod)).unwrap_or(&view.image),
+        _ => &view.image,
+    };
+    // Going back restores the image exactly, digest and all.
+    let recorded = last_move.and_then(|last| serde_json::from_value::<Saved>(last.saved.clone()).ok());
+    let earlier = unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(|saved| saved.image == view.image);
+    let image = match earlier.map(|saved| &saved.previous_image).filter(|image| wanted(image)) {
+        _ if set_there => view.image.clone(),
+        Some(image) => image.clone(),
+        None => format!("{}:{to}", view.repository.as_deref().unwrap_or(image::repository(&view.image))),
+    };
+
+    let created = view.pods.values().filter(|pod| view.is_updated(pod)).filter_map(|pod| pod.creation_timestamp());
+    let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
+    let position = if !set_there {
+        Position::Elsewhere
+    } else if behind.is_empty() {
+        Position::Arrived
+    } else if behind.iter().all(|(ordinal, _)| view.controller_replaces(**ordinal, &view.strategy)) {
+        Position::Moving { since }
+    } else {
+        Position::Partway { since }
+    };
+
+    let oldest = view.pods.values().find(|pod| !view.is_updated(pod)).and_then(|pod| view.image_of(pod));
+    let failed_pod = |pod: &Pod| unfinished.is_some() && view.is_updated(pod);
+    let revisions: BTreeSet<_> =
+        behind.iter().filter(|(_, pod)| !failed_pod(pod)).filter_map(|(_, pod)| revision(pod).cloned()).collect();
+    Ok(Survey {
+        uid,
+        position,
+        from: image::version(previous_image),
+        running: image::version(oldest.unwrap_or(&view.image)),
+        set_by: view.image_manager(),
+        returns,
+        blockers: behind
+            .iter()
+            .find_map(|(_, pod)| view.budgets.never_allow(pod, view.replicas()))
+            .into_iter()
+            .chain(other_container(view))
+            .collect(),
+        unhealthy: view.unrest().map(|why| Wait::new(Reason::Unhealthy, format!("{}: {why}", view.title))),
+        failed: view.marks.failed.get(&view.container).cloned(),
+        held: held(view),
+        saved: json!(Saved {
+            container: view.container.clone(),
+            previous_image: previous_image.to_owned(),
+            image,
+            strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
+            revisions: revisions.into_iter().collect(),
+        }),
+    })
+}
+
+/// Replacing pods for this container would also spread another container's failed image.
+fn other_container(view: &View) -> Option<Wait> {
+    let other = &view.marks.unfinished.as_ref()?.saved.container;
+    (*other != view.container).then(|| {
+        let message =
+            format!("{} has an unfinished upgrade of container {other}; finish that or go back first", view.title);
+        Wait::new(Reason::Unhealthy, message)
+    })
+}
+
+fn held(view: &View) -> Option<Held> {
+    view.marks.unfinished.as_ref().filter(|mark| mark.saved.container == view.container)?;
+    Some(match view.displaced_strategy() {
+        Some(found) => Held {
+            message: format!(
+                "{} is left on OnDelete, because RollingUpdate would move its other pods to {}; a pod that is deleted comes back on that image",
+                view.title, view.image
+            ),
+            releasable: !view.would_move(found),
+        },
+        None => Held { message: format!("{} still has the annotation {UNFINISHED}", view.title), releasable: true },
+    })
+}

@@ -1,0 +1,185 @@
+//! A StatefulSet and its pods, as read.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use k8s_openapi::api::{
+    apps::v1::{StatefulSet, StatefulSetUpdateStrategy},
+    core::v1::{Container, Pod, PodSpec},
+};
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{Saved, StatefulSetDriver};
+use crate::{
+    domain::names::some_of,
+    drivers::{
+        budgets::Budgets,
+        marks::{Marks, manager_of},
+    },
+    k8s::pods,
+};
+
+pub struct View {
+    pub set: Arc<StatefulSet>,
+    /// `StatefulSet shop/cart`, for messages.
+    pub title: String,
+    pub container: String,
+    /// `containers` or `initContainers`.
+    pub container_list: &'static str,
+    /// The container's image in the pod template.
+    pub image: String,
+    pub repository: Option<String>,
+    pub strategy: StatefulSetUpdateStrategy,
+    pub ordinals: Range<i64>,
+    /// By ordinal, and only those that the set owns.
+    pub pods: BTreeMap<i64, Arc<Pod>>,
+    pub budgets: Budgets,
+    pub marks: Marks<Saved>,
+}
+
+fn containers(spec: Option<&PodSpec>) -> impl Iterator<Item = (&'static str, &Container)> {
+    let main = spec.into_iter().flat_map(|spec| &spec.containers).map(|container| ("containers", container));
+    main.chain(
+        spec.into_iter()
+            .flat_map(|spec| spec.init_containers.iter().flatten())
+            .map(|container| ("initContainers", container)),
+    )
+}
+
+pub fn revision(pod: &Pod) -> Option<&String> {
+    pod.labels().get("controller-revision-hash")
+}
+
+/// The first position that the controller updates by itself, or `None` under `OnDelete`.
+pub fn partition(strategy: &StatefulSetUpdateStrategy) -> Option<i64> {
+    let partition = strategy.rolling_update.as_ref().and_then(|rolling| rolling.partition).unwrap_or(0);
+    (strategy.type_.as_deref() != Some("OnDelete")).then_some(partition.into())
+}
+
+impl View {
+    pub fn new(
+        driver: &StatefulSetDriver,
+        set: Arc<StatefulSet>,
+        pods: Vec<Arc<Pod>>,
+        budgets: Budgets,
+    ) -> Result<Self, String> {
+        let title = format!("StatefulSet {}/{}", driver.namespace, driver.name);
+        let spec = set.spec.as_ref().ok_or(format!("{title} has no spec"))?;
+        if set.metadata.deletion_timestamp.is_some() {
+            return Err(format!("{title} is being deleted"));
+        }
+        let strategy = spec.update_strategy.clone().unwrap_or_default();
+        if let Some(other) = strategy.type_.as_deref().filter(|kind| !matches!(*kind, "RollingUpdate" | "OnDelete")) {
+            return Err(format!(
+                "{title} has the update strategy {other}; only RollingUpdate and OnDelete are supported"
+            ));
+        }
+
+        let template = spec.template.spec.as_ref();
+        let found = match &driver.container {
+            Some(name) => containers(template)
+                .find(|(_, container)| container.name == **name)
+                .ok_or(format!("has no container {name}")),
+            None => containers(template)
+                .next()
+                .filter(|_| template.is_some_and(|spec| spec.containers.len() == 1))
+                .ok_or("has several containers".to_owned()),
+        };
+        let (container_list, container) = found.map_err(|problem| {
+            format!(
+                "{title} {problem}; set `container` to one of: {}",
+                some_of(containers(template).map(|(_, container)| &container.name))
+            )
+        })?;
+
+        let ordinal = |pod: &Pod| {
+            let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
+            pod.name_any().rsplit_once('-').filter(|_| owned)?.1.parse().ok()
+        };
+        let first = i64::from(spec.ordinals.as_ref().and_then(|ordinals| ordinals.start).unwrap_or(0));
+        Ok(Self {
+            container: container.name.clone(),
+            container_list,
+            image: container.image.clone().unwrap_or_default(),
+            repository: driver.repository.as_ref().map(ToString::to_string),
+            strategy,
+            ordinals: first..first + i64::from(spec.replicas.unwrap_or(1)),
+            pods: pods.into_iter().filter_map(|pod| Some((ordinal(&pod)?, pod))).collect(),
+            budgets,
+            marks: Marks::read(&set.metadata).map_err(|problem| format!("{title}: {problem}"))?,
+            title,
+            set,
+        })
+    }
+
+    pub fn replicas(&self) -> i32 {
+        self.set.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1)
+    }
+
+    pub fn image_of<'a>(&self, pod: &'a Pod) -> Option<&'a str> {
+        containers(pod.spec.as_ref()).find(|(_, container)| container.name == self.container)?.1.image.as_deref()
+    }
+
+    /// The revision that new pods get, once the controller has seen the present spec.
+    pub fn update_revision(&self) -> Option<&String> {
+        let status = self.set.status.as_ref()?;
+        status.update_revision.as_ref().filter(|_| status.observed_generation >= self.set.metadata.generation)
+    }
+
+    pub fn is_updated(&self, pod: &Pod) -> bool {
+        self.update_revision().is_some_and(|wanted| revision(pod) == Some(wanted))
+    }
+
+    pub fn controller_replaces(&self, ordinal: i64, strategy: &StatefulSetUpdateStrategy) -> bool {
+        partition(strategy).is_some_and(|partition| ordinal - self.ordinals.start >= partition)
+    }
+
+    /// Whether going back to `strategy` could make the controller replace a pod.
+    pub fn would_move(&self, strategy: &StatefulSetUpdateStrategy) -> bool {
+        self.pods.iter().any(|(ordinal, pod)| self.controller_replaces(*ordinal, strategy) && !self.is_updated(pod))
+    }
+
+    /// The strategy that we replaced, while ours is still in force.
+    pub fn displaced_strategy(&self) -> Option<&StatefulSetUpdateStrategy> {
+        let found = &self.marks.unfinished.as_ref()?.saved.strategy;
+        (partition(&self.strategy).is_none() && partition(found).is_some()).then_some(found)
+    }
+
+    /// Why the set cannot spare a pod now.
+    pub fn unrest(&self) -> Option<String> {
+        let name = self.set.name_any();
+        if self.update_revision().is_none() {
+            return Some("its controller has not yet seen the latest change".into());
+        }
+        if self.ordinals.is_empty() {
+            return Some("it is scaled to 0, so no pod can prove a version".into());
+        }
+        let unready = self.pods.iter().rev().find_map(|(ordinal, pod)| match self.ordinals.contains(ordinal) {
+            true => (!pods::is_ready(pod)).then(|| pods::delay(pod)),
+            false => Some(format!("pod {name}-{ordinal} is being scaled away")),
+        });
+        let missing = || self.ordinals.clone().find(|ordinal| !self.pods.contains_key(ordinal));
+        unready
+            .or_else(|| missing().map(|ordinal| format!("pod {name}-{ordinal} does not exist yet")))
+            .or_else(|| self.warming_up())
+    }
+
+    /// `minReadySeconds` is on the cluster's clock, so the controller's count decides, once it covers every updated pod.
+    fn warming_up(&self) -> Option<String> {
+        let seconds = self.set.spec.as_ref()?.min_ready_seconds.filter(|seconds| *seconds > 0)?;
+        let status = self.set.status.as_ref()?;
+        let updated = self.pods.values().filter(|pod| self.is_updated(pod)).count();
+        let counted = usize::try_from(status.updated_replicas.unwrap_or(0)).is_ok_and(|count| count >= updated);
+        (!counted || status.available_replicas.unwrap_or(0) < self.replicas())
+            .then(|| format!("not every pod has been ready for minReadySeconds ({seconds})"))
+    }
+
+    pub fn image_manager(&self) -> Option<String> {
+        let (list, item) = (format!("f:{}", self.container_list), format!("k:{}", json!({"name": self.container})));
+        manager_of(&self.set.metadata, &["f:spec", "f:template", "f:spec", &list, &item, "f:image"])
+    }
+
+    pub fn strategy_manager(&self) -> Option<String> {
+        manager_of(&self.set.metadata, &["f:spec", "f:updateStrategy", "f:type"])
+    }
+}

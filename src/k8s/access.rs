@@ -1,0 +1,97 @@
+//! Asks a cluster whether we may do what an upgrade will need.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, ResourceRule, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SelfSubjectRulesReview,
+    SelfSubjectRulesReviewSpec,
+};
+use kube::{Api, api::PostParams};
+
+use super::{client::Client, error::ApiError};
+use crate::domain::wait::{Reason, Wait};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Permission {
+    pub namespace: String,
+    pub group: &'static str,
+    /// With its subresource, as in `pods/eviction`.
+    pub resource: &'static str,
+    pub verb: &'static str,
+    /// Set where a grant for this one object is enough.
+    pub name: Option<String>,
+}
+
+impl Permission {
+    pub fn each(verbs: &[&'static str], group: &'static str, resource: &'static str, namespace: &str) -> Vec<Self> {
+        verbs.iter().map(|verb| Self { namespace: namespace.to_owned(), group, resource, verb, name: None }).collect()
+    }
+
+    fn is_granted_by(&self, rule: &ResourceRule) -> bool {
+        let has = |list: &[String], wanted: &str| list.iter().any(|item| item == wanted || item == "*");
+        has(&rule.verbs, self.verb)
+            && has(rule.api_groups.as_deref().unwrap_or_default(), self.group)
+            && has(rule.resources.as_deref().unwrap_or_default(), self.resource)
+            && rule.resource_names.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    async fn is_allowed(&self, client: &Client) -> Result<bool, ApiError> {
+        let (resource, subresource) = self.resource.split_once('/').unwrap_or((self.resource, ""));
+        let attributes = ResourceAttributes {
+            namespace: Some(self.namespace.clone()),
+            group: Some(self.group.into()),
+            resource: Some(resource.into()),
+            subresource: Some(subresource.into()),
+            verb: Some(self.verb.into()),
+            name: self.name.clone(),
+            ..ResourceAttributes::default()
+        };
+        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        let answer = client
+            .call("create", "an access review", Api::all(client.kube()).create(&PostParams::default(), &review))
+            .await?;
+        Ok(answer.status.is_some_and(|status| status.allowed))
+    }
+}
+
+/// Names every permission that is missing.
+pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wait>, ApiError> {
+    let mut sorted: Vec<_> = needed.iter().collect();
+    sorted.sort();
+    sorted.dedup();
+    let mut denied = BTreeMap::<_, Vec<_>>::new();
+    for group in sorted.chunk_by(|a, b| a.namespace == b.namespace) {
+        // One request shows most grants. Webhook authorizers list none, so the rest are asked for one by one.
+        let rules = rules(client, &group[0].namespace).await?;
+        let unsure: Vec<_> =
+            group.iter().filter(|needed| !rules.iter().any(|rule| needed.is_granted_by(rule))).collect();
+        let answers = try_join_all(unsure.iter().map(|needed| needed.is_allowed(client))).await?;
+        for (needed, _) in unsure.into_iter().zip(answers).filter(|(_, allowed)| !allowed) {
+            denied.entry((&needed.namespace, needed.resource, needed.group)).or_default().push(needed.verb);
+        }
+    }
+    let phrases: Vec<_> = denied
+        .into_iter()
+        .map(|((namespace, resource, group), verbs)| {
+            let dot = if group.is_empty() { "" } else { "." };
+            format!("{} {resource}{dot}{group} in namespace {namespace}", verbs.join(", "))
+        })
+        .collect();
+    Ok((!phrases.is_empty()).then(|| {
+        Wait::new(
+            Reason::Forbidden,
+            format!("the kubeconfig's user may not {}; grant that in a Role", phrases.join("; nor ")),
+        )
+    }))
+}
+
+async fn rules(client: &Client, namespace: &str) -> Result<Vec<ResourceRule>, ApiError> {
+    let spec = SelfSubjectRulesReviewSpec { namespace: Some(namespace.to_owned()) };
+    let review = SelfSubjectRulesReview { spec, ..Default::default() };
+    let answer = client
+        .call("create", "a rules review", Api::all(client.kube()).create(&PostParams::default(), &review))
+        .await?;
+    Ok(answer.status.map(|status| status.resource_rules).unwrap_or_default())
+}

@@ -1,0 +1,58 @@
+//! The way to one cluster: it hands out a client, and builds a new one when that has gone stale.
+
+use super::{
+    client::{CALL_DEADLINE, Client},
+    credentials,
+    error::{ApiError, root_cause},
+    kubeconfig::{Endpoint, Kubeconfigs},
+};
+use crate::metrics::daemon::DaemonMetrics;
+
+#[derive(Clone)]
+pub struct Connection {
+    endpoint: Endpoint,
+    metrics: DaemonMetrics,
+    client: Option<Client>,
+}
+
+impl Connection {
+    pub fn new(endpoint: Endpoint, metrics: DaemonMetrics) -> Self {
+        Self { endpoint, metrics, client: None }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub async fn client(&mut self) -> Result<Client, ApiError> {
+        if let Some(client) = self.client.as_ref().filter(|client| client.is_usable()) {
+            return Ok(client.clone());
+        }
+        self.client = None;
+        let doing = format!("connect with context {}", self.endpoint.context);
+        let client = self.connect().await.map_err(|cause| ApiError::unavailable(&doing, cause))?;
+        Ok(self.client.insert(client).clone())
+    }
+
+    async fn connect(&self) -> Result<Client, String> {
+        let endpoint = self.endpoint.clone();
+        let mut config = blocking(move || {
+            let kubeconfig = Kubeconfigs::read(&endpoint.kubeconfigs)?.select(&endpoint.context)?;
+            kube::Config::try_from(kubeconfig).map_err(|error| error.to_string())
+        })
+        .await?;
+        let expires_at = credentials::resolve(&mut config.auth_info).await?;
+        // kube would retry a 429 for minutes, and that is how a disruption budget says no.
+        config.default_retry = false;
+        config.connect_timeout = Some(CALL_DEADLINE);
+        let kube = blocking(move || kube::Client::try_from(config).map_err(|error| root_cause(&error))).await?;
+        Ok(Client::new(kube, expires_at, self.metrics.clone()))
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
+    match tokio::time::timeout(3 * CALL_DEADLINE, tokio::task::spawn_blocking(work)).await {
+        Ok(finished) => finished.map_err(|error| error.to_string())?,
+        Err(_) => Err("reading the kubeconfig and its credentials takes too long".to_owned()),
+    }
+}

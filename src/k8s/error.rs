@@ -1,0 +1,75 @@
+//! What can go wrong in a call to a cluster. Any of it is worth another try, sooner or later.
+
+use std::error::Error;
+
+use crate::domain::wait::{Reason, Wait};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot {doing}: {cause}")]
+pub struct ApiError {
+    pub kind: ErrorKind,
+    doing: String,
+    cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// No usable answer. A write may have landed all the same.
+    Unavailable,
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    /// The object is no longer the one that was read.
+    Conflict,
+    DisruptionBudget,
+    /// Validation or an admission webhook said no.
+    Refused,
+}
+
+impl ApiError {
+    pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
+        Self { kind: ErrorKind::Unavailable, doing: doing.to_owned(), cause: cause.to_string() }
+    }
+
+    pub fn new(doing: &str, error: &kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::from_status(doing, status),
+            other => Self::unavailable(doing, root_cause(other)),
+        }
+    }
+
+    pub fn from_status(doing: &str, status: &kube::core::Status) -> Self {
+        let causes = || status.details.iter().flat_map(|details| &details.causes);
+        let kind = match status.code {
+            401 => ErrorKind::Unauthorized,
+            403 => ErrorKind::Forbidden,
+            404 => ErrorKind::NotFound,
+            409 => ErrorKind::Conflict,
+            400 | 422 => ErrorKind::Refused,
+            429 if causes().any(|cause| cause.reason == "DisruptionBudget") => ErrorKind::DisruptionBudget,
+            _ => ErrorKind::Unavailable,
+        };
+        let cause = match kind {
+            ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
+            _ => format!("{} ({})", status.message.trim(), status.code),
+        };
+        Self { kind, doing: doing.to_owned(), cause }
+    }
+
+    pub fn wait(&self) -> Wait {
+        let reason = match self.kind {
+            ErrorKind::Unavailable | ErrorKind::Unauthorized => Reason::Unreachable,
+            ErrorKind::Forbidden => Reason::Forbidden,
+            ErrorKind::NotFound => Reason::Invalid,
+            ErrorKind::Conflict => Reason::InProgress,
+            ErrorKind::DisruptionBudget => Reason::DisruptionBudget,
+            ErrorKind::Refused => Reason::Refused,
+        };
+        Wait::new(reason, self.to_string())
+    }
+}
+
+/// The outer layers say only "client error (Connect)".
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

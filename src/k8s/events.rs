@@ -1,0 +1,65 @@
+//! Kubernetes Events on the target, for whoever looks at it with kubectl.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::{core::v1::ObjectReference, events::v1::Event},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{
+    Api,
+    api::{ObjectMeta, PostParams},
+};
+
+use super::{MANAGER, client::Client, error::ErrorKind};
+use crate::domain::{names::AttemptId, wait::one_line};
+
+/// An Event is a courtesy, and must not hold an upgrade up for long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Milestone {
+    UpgradeStarted,
+    UpgradeSucceeded,
+    UpgradeFailed,
+    RollbackStarted,
+    RolledBack,
+    RollbackFailed,
+}
+
+pub async fn publish(
+    client: &Client,
+    regarding: ObjectReference,
+    attempt: &AttemptId,
+    milestone: Milestone,
+    note: &str,
+) {
+    let warning = matches!(milestone, Milestone::UpgradeFailed | Milestone::RollbackFailed);
+    let api = Api::<Event>::namespaced(client.kube(), regarding.namespace.as_deref().unwrap_or("default"));
+    let event = Event {
+        // Named for its attempt: a restart cannot repeat it, and a later attempt cannot collide with it.
+        metadata: ObjectMeta {
+            name: Some(format!("{MANAGER}.{attempt}.{milestone}").to_lowercase()),
+            ..ObjectMeta::default()
+        },
+        event_time: Some(MicroTime(Timestamp::now())),
+        type_: Some(if warning { "Warning" } else { "Normal" }.into()),
+        reason: Some(milestone.to_string()),
+        action: Some("Upgrade".into()),
+        note: Some(one_line(note)),
+        regarding: Some(regarding),
+        reporting_controller: Some(MANAGER.into()),
+        reporting_instance: Some(attempt.to_string()),
+        ..Event::default()
+    };
+    match tokio::time::timeout(PATIENCE, client.call("create", "an Event", api.create(&PostParams::default(), &event)))
+        .await
+    {
+        Ok(Err(error)) if error.kind != ErrorKind::Conflict => {
+            tracing::warn!(%error, %milestone, "no Event was recorded")
+        }
+        Err(_) => tracing::warn!(%milestone, "recording an Event took too long"),
+        Ok(_) => {}
+    }
+}

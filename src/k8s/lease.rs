@@ -1,0 +1,166 @@
+//! The Lease that keeps a second driver off a target. Every change to it is a compare-and-swap.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, ObjectMeta, PostParams, Preconditions},
+};
+use tokio::time::Instant;
+
+use super::{
+    access::Permission,
+    client::Client,
+    error::{ApiError, ErrorKind},
+};
+use crate::domain::wait::{Reason, Wait};
+
+const DURATION_SECONDS: i32 = 30;
+
+/// No write is sent later than this after a renewal, so each has ended, by its deadline, before the Lease has.
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+
+/// One target's Lease, as this process has seen it.
+pub struct TargetLease {
+    namespace: String,
+    name: String,
+    /// Another holder's resourceVersion, and since when it has stayed the same. Their clock is not trusted.
+    foreign: Option<(Option<String>, Instant)>,
+    ours: Option<(Lease, Instant)>,
+}
+
+impl TargetLease {
+    pub fn new(namespace: &str, name: String) -> Self {
+        Self { namespace: namespace.to_owned(), name, foreign: None, ours: None }
+    }
+
+    pub fn permissions(&self) -> Vec<Permission> {
+        Permission::each(&["get", "create", "update", "delete"], "coordination.k8s.io", "leases", &self.namespace)
+    }
+
+    /// A copy that knows for how long the Lease has been seen abandoned.
+    pub fn sighting(&self) -> Self {
+        Self { foreign: self.foreign.clone(), ..Self::new(&self.namespace, self.name.clone()) }
+    }
+
+    fn api(&self, client: &Client) -> (Api<Lease>, String) {
+        (Api::namespaced(client.kube(), &self.namespace), format!("Lease {}/{}", self.namespace, self.name))
+    }
+
+    async fn read(&self, client: &Client) -> Result<Option<Lease>, ApiError> {
+        let (api, object) = self.api(client);
+        client.call("get", &object, api.get_opt(&self.name)).await
+    }
+
+    fn obstacle(&mut self, lease: Option<&Lease>, us: &str) -> Option<Wait> {
+        let before = self.foreign.take();
+        let (lease, spec) = lease.and_then(|lease| Some((lease, lease.spec.as_ref()?)))?;
+        let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != us)?;
+        let since =
+            before.filter(|(version, _)| *version == lease.resource_version()).map_or_else(Instant::now, |(_, at)| at);
+        self.foreign = Some((lease.resource_version(), since));
+        let duration = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
+        (since.elapsed().as_secs() < u64::from(duration)).then(|| {
+            let message = format!(
+                "Lease {}/{} is held by {holder}: another fleetup is upgrading this target, or the cluster is listed twice",
+                self.namespace, self.name
+            );
+            Wait::new(Reason::Locked, message)
+        })
+    }
+
+    /// Reads only, and says who is in the way.
+    pub async fn inspect(&mut self, client: &Client) -> Result<Option<Wait>, ApiError> {
+        let lease = self.read(client).await?;
+        Ok(self.obstacle(lease.as_ref(), ""))
+    }
+
+    pub fn renewal_due(&self) -> Instant {
+        self.ours.as_ref().map_or_else(Instant::now, |(_, sent_at)| *sent_at + RENEW_EVERY)
+    }
+
+    /// Takes the Lease, or renews it when that is due. Nothing may be written unless this succeeds.
+    pub async fn hold(&mut self, client: &Client, us: &str) -> Result<(), Wait> {
+        if self.ours.is_some() && Instant::now() < self.renewal_due() {
+            return Ok(());
+        }
+        let known = match self.ours.take() {
+            Some((lease, _)) => Some(lease),
+            None => self.read(client).await.map_err(|error| error.wait())?,
+        };
+        if let Some(wait) = self.obstacle(known.as_ref(), us) {
+            return Err(wait);
+        }
+        let now = Some(MicroTime(Timestamp::now()));
+        let kept = known
+            .as_ref()
+            .and_then(|lease| lease.spec.as_ref())
+            .filter(|spec| spec.holder_identity.as_deref() == Some(us));
+        let spec = Some(LeaseSpec {
+            holder_identity: Some(us.to_owned()),
+            lease_duration_seconds: Some(DURATION_SECONDS),
+            acquire_time: kept.map_or(now.clone(), |spec| spec.acquire_time.clone()),
+            renew_time: now,
+            ..LeaseSpec::default()
+        });
+        let ((api, object), params, sent_at) = (self.api(client), PostParams::default(), Instant::now());
+        let written = match known {
+            Some(lease) => {
+                client.call("update", &object, api.replace(&self.name, &params, &Lease { spec, ..lease })).await
+            }
+            None => {
+                let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
+                client.call("create", &object, api.create(&params, &Lease { metadata, spec })).await
+            }
+        };
+        let lease = written.map_err(|error| match error.kind {
+            ErrorKind::Conflict => Wait::new(Reason::Locked, format!("someone else has just taken {object}")),
+            _ => error.wait(),
+        })?;
+        self.ours = Some((lease, sent_at));
+        Ok(())
+    }
+
+    /// Deletes the Lease if it is ours. One that is left behind runs out by itself.
+    pub async fn release(&mut self, client: &Client) {
+        let Some((lease, _)) = self.ours.take() else { return };
+        let (api, object) = self.api(client);
+        let params = DeleteParams::default()
+            .preconditions(Preconditions { uid: lease.uid(), resource_version: lease.resource_version() });
+        if let Err(error) = client.call("delete", &object, api.delete(&self.name, &params)).await {
+            tracing::warn!(%error, "the Lease is left to run out");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn held(version: &str) -> Lease {
+        let spec = LeaseSpec {
+            holder_identity: Some("them".into()),
+            lease_duration_seconds: Some(30),
+            ..LeaseSpec::default()
+        };
+        Lease {
+            metadata: ObjectMeta { resource_version: Some(version.into()), ..ObjectMeta::default() },
+            spec: Some(spec),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_is_free_only_after_staying_unchanged_for_its_whole_duration() {
+        let mut lease = TargetLease::new("shop", "cart".into());
+        for (wait, version, locked) in [(0, "1", true), (29, "2", true), (29, "2", true), (1, "2", false)] {
+            tokio::time::advance(Duration::from_secs(wait)).await;
+            assert_eq!(lease.obstacle(Some(&held(version)), "us").is_some(), locked);
+        }
+        assert!(lease.obstacle(Some(&held("3")), "them").is_none(), "its holder resumes at once");
+    }
+}

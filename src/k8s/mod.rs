@@ -1,0 +1,16 @@
+//! Talking to Kubernetes: connections, reads, writes, Leases and Events.
+
+pub mod access;
+pub mod client;
+pub mod connection;
+mod credentials;
+pub mod error;
+pub mod events;
+pub mod kubeconfig;
+pub mod lease;
+pub mod pods;
+pub mod reader;
+pub mod write;
+
+/// The field manager of our writes, and the controller named in our Events.
+pub const MANAGER: &str = "fleetup";

@@ -1,0 +1,96 @@
+//! The daemon's metrics about itself.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use prometheus::{
+    Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, core::Collector, proto::MetricFamily,
+};
+use strum::IntoEnumIterator;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum ActorKind {
+    Supervisor,
+    Cluster,
+    Scheduler,
+    Validator,
+    Upgrader,
+    Admission,
+    ResultMetrics,
+    FleetMetrics,
+}
+
+const VERBS: [&str; 7] = ["get", "list", "create", "update", "patch", "delete", "evict"];
+const OUTCOMES: [&str; 3] = ["ok", "refused", "unavailable"];
+
+#[derive(Clone)]
+pub struct DaemonMetrics {
+    registry: Registry,
+    restarts: IntCounterVec,
+    requests: IntCounterVec,
+    latency: HistogramVec,
+    reload_succeeded: IntGauge,
+    reloaded_at: Gauge,
+}
+
+impl DaemonMetrics {
+    pub fn new() -> prometheus::Result<Self> {
+        fn add<C: Collector + Clone + 'static>(
+            registry: &Registry,
+            collector: prometheus::Result<C>,
+        ) -> prometheus::Result<C> {
+            collector.and_then(|collector| registry.register(Box::new(collector.clone())).map(|()| collector))
+        }
+        let registry = Registry::new();
+        #[cfg(target_os = "linux")]
+        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
+        let build = Opts::new("fleetup_build_info", "The version of fleetup.")
+            .const_label("version", env!("CARGO_PKG_VERSION"));
+        add(&registry, IntGauge::with_opts(build))?.set(1);
+        let restarts = Opts::new("fleetup_actor_restarts_total", "Actors rebuilt after a panic or a failed commit.");
+        let requests = Opts::new("fleetup_api_requests_total", "Requests to clusters, watches aside.");
+        let latency = HistogramOpts::new("fleetup_api_request_duration_seconds", "Time until a cluster answered.");
+        let metrics = Self {
+            restarts: add(&registry, IntCounterVec::new(restarts, &["actor"]))?,
+            requests: add(&registry, IntCounterVec::new(requests, &["verb", "outcome"]))?,
+            latency: add(&registry, HistogramVec::new(latency, &["verb"]))?,
+            reload_succeeded: add(
+                &registry,
+                IntGauge::new("fleetup_last_reload_successful", "1 if the fleet file was good when last read."),
+            )?,
+            reloaded_at: add(
+                &registry,
+                Gauge::new("fleetup_last_reload_success_timestamp_seconds", "When a good fleet file was last read."),
+            )?,
+            registry,
+        };
+        for actor in ActorKind::iter() {
+            metrics.restarts.with_label_values(&[<&str>::from(actor)]);
+        }
+        for verb in VERBS {
+            OUTCOMES.iter().for_each(|outcome| drop(metrics.requests.with_label_values(&[verb, outcome])));
+        }
+        Ok(metrics)
+    }
+
+    pub fn actor_restarted(&self, actor: ActorKind) {
+        self.restarts.with_label_values(&[<&str>::from(actor)]).inc();
+    }
+
+    pub fn api_request(&self, verb: &str, outcome: &str, took: Duration) {
+        self.requests.with_label_values(&[verb, outcome]).inc();
+        self.latency.with_label_values(&[verb]).observe(took.as_secs_f64());
+    }
+
+    pub fn reloaded(&self, succeeded: bool) {
+        self.reload_succeeded.set(succeeded.into());
+        if succeeded {
+            self.reloaded_at.set(super::family::seconds(Timestamp::now()));
+        }
+    }
+
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        self.registry.gather()
+    }
+}

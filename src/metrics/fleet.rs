@@ -1,0 +1,83 @@
+//! Gauges for the state of clusters, upgrades and runs.
+
+use std::collections::HashMap;
+
+use prometheus::proto::MetricFamily;
+use strum::IntoEnumIterator;
+
+use super::family::{Family, finish, seconds};
+use crate::domain::{health::Truth, state::State, upgrade::Phase};
+
+pub fn families(state: &State) -> Vec<MetricFamily> {
+    [clusters(state), upgrades(state), runs(state)].into_iter().flatten().collect()
+}
+
+fn clusters(state: &State) -> Vec<MetricFamily> {
+    let mut up = Family::gauge("cluster_up", &["cluster"], "1 if the last probe reached the cluster.");
+    let mut health =
+        Family::gauge("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
+    for cluster in state.clusters.values().filter(|cluster| cluster.listed) {
+        let name = cluster.name.as_str();
+        cluster.reachable.into_iter().for_each(|reachable| up.set(&[name], reachable));
+        for (component, conditions) in &cluster.components {
+            for condition in conditions {
+                health.set(&[name, component, &condition.kind.to_string()], condition.status == Truth::True);
+            }
+        }
+    }
+    finish([up, health])
+}
+
+fn upgrades(state: &State) -> Vec<MetricFamily> {
+    let gauge = |name, more: &[&'static str], help| {
+        Family::gauge(name, &[&["cluster", "rollout", "target"], more].concat(), help)
+    };
+    let mut phase = gauge("upgrade_phase", &["phase", "reason"], "1, with the upgrade's phase and its reason.");
+    let mut result = gauge(
+        "upgrade_result",
+        &["preceding_version", "version", "stream", "alerts"],
+        "The target's latest attempt: 1 if it was clean.",
+    );
+    let mut start = gauge("upgrade_start_timestamp_seconds", &[], "When the attempt in flight started.");
+    let mut progress = gauge("upgrade_progress_ratio", &[], "How far the attempt in flight has come.");
+    let mut invalid = gauge("validation_failed", &[], "1 if preflight keeps the upgrade from starting.");
+    let mut version = gauge("version_info", &["version"], "1, with the version that the target runs.");
+    for upgrade in state.upgrades.values().filter(|upgrade| upgrade.is_shown()) {
+        let id = [upgrade.id.cluster.as_str(), upgrade.id.rollout.as_str(), upgrade.id.target.as_str()];
+        let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
+        phase.set(&[&id[..], &[&upgrade.phase.to_string(), &reason]].concat(), 1);
+        invalid.set(&id, upgrade.attempt.is_none() && upgrade.waits.iter().any(|wait| wait.reason.fails_validation()));
+        if let Some(last) = &upgrade.last_result {
+            let stream = last.from.stream_to(&last.to).to_string();
+            result.set(&[&id[..], &[last.from.as_str(), last.to.as_str(), &stream, ""]].concat(), last.succeeded);
+        }
+        if let Some(attempt) = upgrade.in_flight() {
+            start.set(&id, seconds(attempt.started_at));
+            progress.set(&id, attempt.progress.ratio());
+        }
+        if let Some(running) = &upgrade.running {
+            version.set(&[&id[..], &[running.as_str()]].concat(), 1);
+        }
+    }
+    finish([phase, result, start, progress, invalid, version])
+}
+
+fn runs(state: &State) -> Vec<MetricFamily> {
+    let mut phase =
+        Family::gauge("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
+    let mut upgrades = Family::gauge("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
+    for run in state.runs.values().filter(|run| run.listed) {
+        phase.set(&[run.rollout.as_str(), &run.phase.to_string()], 1);
+        let mut counts = HashMap::<_, u32>::new();
+        for upgrade in state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()) {
+            *counts.entry((&upgrade.wave, upgrade.phase)).or_default() += 1;
+        }
+        for (wave, each) in run.waves.iter().flat_map(|wave| Phase::iter().map(move |each| (&wave.name, each))) {
+            upgrades.set(
+                &[run.rollout.as_str(), wave.as_str(), &each.to_string()],
+                counts.get(&(wave, each)).copied().unwrap_or(0),
+            );
+        }
+    }
+    finish([phase, upgrades])
+}

@@ -1,0 +1,97 @@
+//! Reading the present and the past.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::de::DeserializeOwned;
+use sqlx::{QueryBuilder, Sqlite};
+
+use super::{Store, StoreError};
+use crate::domain::{
+    change::{Change, ResultKind, Tally},
+    names::ClusterName,
+    state::State,
+    status::{History, HistoryQuery},
+};
+
+const DEFAULT_LIMIT: u32 = 50;
+const MAX_LIMIT: u32 = 10_000;
+
+impl Store {
+    async fn bodies<T: DeserializeOwned>(&mut self, mut query: QueryBuilder<Sqlite>) -> Result<Vec<T>, StoreError> {
+        let rows: Vec<String> = query.build_query_scalar().fetch_all(&mut self.connection).await?;
+        Ok(rows.iter().map(|body| serde_json::from_str(body)).collect::<Result<_, _>>()?)
+    }
+
+    /// The whole present, or one cluster's part of it.
+    pub async fn state(&mut self, cluster: Option<&ClusterName>) -> Result<State, StoreError> {
+        let mut clusters = QueryBuilder::new("SELECT body FROM clusters");
+        let mut upgrades = QueryBuilder::new(
+            "SELECT body FROM upgrades u WHERE run =
+             (SELECT MAX(run) FROM upgrades WHERE cluster = u.cluster AND rollout = u.rollout AND target = u.target)",
+        );
+        let mut changes = Vec::new();
+        if let Some(name) = cluster {
+            clusters.push(" WHERE name = ").push_bind(name.as_str());
+            upgrades.push(" AND cluster = ").push_bind(name.as_str());
+        } else {
+            let runs = QueryBuilder::new(
+                "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)",
+            );
+            changes.extend(self.bodies(runs).await?.into_iter().map(Change::Run));
+        }
+        changes.extend(self.bodies(clusters).await?.into_iter().map(Arc::new).map(Change::Cluster));
+        changes.extend(self.bodies(upgrades).await?.into_iter().map(Arc::new).map(Change::Upgrade));
+        let mut state = State::default();
+        changes.iter().for_each(|change| state.apply(change));
+        Ok(state)
+    }
+
+    pub async fn totals(&mut self) -> Result<Vec<Tally>, StoreError> {
+        let rows: Vec<(String, String, String, String, i64, i64, i64)> =
+            sqlx::query_as("SELECT rollout, driver, stream, result, bucket, count, milliseconds FROM totals")
+                .fetch_all(&mut self.connection)
+                .await?;
+        let tallies = rows.into_iter().map(|(rollout, driver, stream, result, bucket, count, milliseconds)| {
+            Some(Tally {
+                kind: ResultKind {
+                    rollout: rollout.as_str().into(),
+                    driver,
+                    stream: stream.parse().ok()?,
+                    result: result.parse().ok()?,
+                },
+                bucket: bucket.try_into().ok()?,
+                count: count.try_into().ok()?,
+                total: Duration::from_millis(milliseconds.try_into().ok()?),
+            })
+        });
+        tallies.collect::<Option<_>>().ok_or_else(|| StoreError::Corrupt("a row of totals".into()))
+    }
+
+    async fn latest<T: DeserializeOwned>(
+        &mut self,
+        table: &'static str,
+        filter: &HistoryQuery,
+    ) -> Result<Vec<T>, StoreError> {
+        let mut query = QueryBuilder::new(format!("SELECT body FROM {table} WHERE TRUE"));
+        if let Some(cluster) = &filter.cluster {
+            query.push(" AND cluster = ").push_bind(cluster);
+        }
+        if let Some(rollout) = &filter.rollout {
+            query.push(" AND rollout = ").push_bind(rollout);
+        }
+        query
+            .push(" ORDER BY seq DESC LIMIT ")
+            .push_bind(i64::from(filter.limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT)));
+        let mut rows = self.bodies(query).await?;
+        rows.reverse();
+        Ok(rows)
+    }
+
+    pub async fn history(&mut self, filter: &HistoryQuery) -> Result<History, StoreError> {
+        Ok(History {
+            attempts: self.latest("attempts", filter).await?,
+            versions: self.latest("versions", filter).await?,
+            events: self.latest("events", filter).await?,
+        })
+    }
+}
