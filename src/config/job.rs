@@ -11,7 +11,7 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::DriverSpec,
-    k8s::kubeconfig::Endpoint,
+    k8s::{access::Permission, kubeconfig::Endpoint},
 };
 
 /// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
@@ -20,6 +20,14 @@ pub struct Job {
     pub endpoint: Endpoint,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
+}
+
+impl Job {
+    pub fn permissions(&self) -> Vec<Permission> {
+        let driver = self.driver.driver();
+        let checks = self.checks.iter().flat_map(|spec| spec.check().permissions());
+        driver.permissions().into_iter().chain(driver.target().lease().permissions()).chain(checks).collect()
+    }
 }
 
 fn fill(value: &mut Value, values: Values<'_>) -> Result<(), String> {

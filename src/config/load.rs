@@ -3,6 +3,8 @@
 mod clusters;
 mod rollouts;
 
+pub use rollouts::DEFER_AFTER;
+
 use std::path::{Path, PathBuf};
 
 use super::{

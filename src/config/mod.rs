@@ -14,4 +14,8 @@ mod tests;
 pub mod text;
 mod yaml;
 
-pub use load::load;
+pub use load::{DEFER_AFTER, load};
+
+pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
+    scalars::FromText::from_text(text)
+}

@@ -84,6 +84,15 @@ impl Event {
         }
     }
 
+    pub fn is_bad_news(&self) -> bool {
+        let kinds = ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable"];
+        kinds.contains(&self.kind.as_str()) || self.reason == "Degraded"
+    }
+
+    fn or_version(self, version: &Version) -> Self {
+        if self.message.is_empty() { Self { message: format!("version {version}"), ..self } } else { self }
+    }
+
     fn of(self, upgrade: &Upgrade) -> Change {
         let UpgradeId { rollout, cluster, target } = upgrade.id.clone();
         Change::Event(Self {
@@ -105,7 +114,7 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     after.revision += 1;
     let mut changes = vec![Change::Upgrade(Arc::new(after.clone()))];
     if (before.phase, before.reason()) != (after.phase, after.reason()) {
-        changes.push(Event::new(now, after.phase, after.waits.first()).of(after));
+        changes.push(Event::new(now, after.phase, after.waits.first()).or_version(&after.to).of(after));
     }
     if let Some(version) = after.running.clone().filter(|_| before.running != after.running) {
         changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
@@ -135,10 +144,7 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     let mut changes = vec![Change::Run(after.clone())];
     let headline = |run: &Run| (run.number, run.phase, run.wait.as_ref().map(|wait| wait.reason));
     if before.map(headline) != Some(headline(after)) {
-        let mut event = Event::new(now, after.phase, after.wait.as_ref());
-        if event.message.is_empty() {
-            event.message = format!("version {}", after.version);
-        }
+        let event = Event::new(now, after.phase, after.wait.as_ref()).or_version(&after.version);
         changes.push(Change::Event(Event { rollout: Some(after.rollout.clone()), run: Some(after.number), ..event }));
     }
     changes

@@ -19,6 +19,13 @@ impl Reading {
         Self { unknown: Some(why), ..Self::default() }
     }
 
+    /// Several rollouts may name one component; it is as bad as their worst reading.
+    pub fn merge(&mut self, other: Self) {
+        self.progressing.extend(other.progressing);
+        self.failing.extend(other.failing);
+        self.unknown = self.unknown.take().or(other.unknown);
+    }
+
     /// What a gate on this component waits for.
     pub fn blocker(&self, component: &str) -> Option<Wait> {
         if let Some(why) = &self.unknown {
@@ -58,6 +65,7 @@ pub struct Condition {
 fn lines(problems: &[String]) -> String {
     let mut sorted = problems.to_vec();
     sorted.sort();
+    sorted.dedup();
     one_line(&sorted.join("; "))
 }
 

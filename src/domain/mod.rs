@@ -3,6 +3,7 @@
 pub mod attempt;
 pub mod backoff;
 pub mod change;
+pub mod docket;
 pub mod health;
 pub mod ledger;
 pub mod names;

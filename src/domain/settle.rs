@@ -32,6 +32,14 @@ impl Finding {
     pub fn blocked(wait: Wait) -> Self {
         Self { blockers: vec![wait], ..Self::default() }
     }
+
+    /// Takes the review of permissions, which names all that is missing, in place of the first read that was refused.
+    pub fn deny(&mut self, review: Option<Wait>) {
+        if let Some(wait) = review {
+            self.blockers.retain(|blocker| blocker.reason != wait.reason);
+            self.blockers.insert(0, wait);
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -32,6 +32,12 @@ pub struct Survey {
     pub saved: Value,
 }
 
+impl Survey {
+    pub fn has_arrived(&self) -> bool {
+        self.position == Position::Arrived
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
     /// Set to another version.

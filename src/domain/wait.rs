@@ -49,6 +49,11 @@ impl Reason {
         self.is_mistake() || matches!(self, Self::Unhealthy | Self::FailedBefore)
     }
 
+    /// Nothing tells the daemon when this wait is over, so it has to keep looking.
+    pub fn ends_unannounced(self) -> bool {
+        self.fails_validation() || matches!(self, Self::Unreachable | Self::Locked | Self::FleetFileStale)
+    }
+
     /// Only a person can end a wait before the start for this reason.
     pub fn needs_person(self) -> bool {
         self.is_mistake() || matches!(self, Self::Paused | Self::Halted | Self::Stopping | Self::NoCanary)

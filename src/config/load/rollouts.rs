@@ -26,7 +26,7 @@ use crate::{
 const STABLE_FOR: Duration = Duration::from_secs(30);
 /// The kubelet tries a pull or a start again after 10 s, so this sees it fail twice.
 const FAULTY_FOR: Duration = Duration::from_secs(20);
-const DEFER_AFTER: Duration = Duration::from_mins(30);
+pub const DEFER_AFTER: Duration = Duration::from_mins(30);
 
 pub(super) fn resolve(
     documents: &[Document<'_>],

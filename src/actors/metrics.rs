@@ -1,0 +1,86 @@
+//! The metrics actors. Each follows the journal, so a scrape shows what is stored and never waits for a cluster.
+
+use actix::{Actor, Addr, Context, Handler, Message, MessageResult};
+use prometheus::proto::MetricFamily;
+
+use crate::{
+    domain::{change::Change, state::State},
+    metrics::results::Results,
+    store::{
+        StoreError,
+        journal::{Committed, Journal},
+    },
+};
+
+/// Counts results, and their durations, by stream.
+pub struct ResultMetrics(Results);
+
+#[derive(Message)]
+#[rtype("Vec<MetricFamily>")]
+pub struct Gather;
+
+impl ResultMetrics {
+    pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
+        let (state, totals) = journal.follow(address.recipient()).await?;
+        let mut results = Results::default();
+        let changes = state.runs.into_values().map(Change::Run).chain(totals.into_iter().map(Change::Count));
+        changes.for_each(|change| results.apply(&change));
+        Ok(Self(results))
+    }
+}
+
+impl Actor for ResultMetrics {
+    type Context = Context<Self>;
+}
+
+impl Handler<Committed> for ResultMetrics {
+    type Result = ();
+
+    fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
+        fail::fail_point!("result_metrics");
+        changes.iter().for_each(|change| self.0.apply(change));
+    }
+}
+
+impl Handler<Gather> for ResultMetrics {
+    type Result = MessageResult<Gather>;
+
+    fn handle(&mut self, _: Gather, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.0.families())
+    }
+}
+
+/// Keeps the fleet's present, from which gauges and the status are drawn.
+pub struct FleetMetrics(State);
+
+/// The records are shared, so the copy is cheap, and the asker does the formatting on its own thread.
+#[derive(Message)]
+#[rtype("State")]
+pub struct Snapshot;
+
+impl FleetMetrics {
+    pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
+        Ok(Self(journal.follow(address.recipient()).await?.0))
+    }
+}
+
+impl Actor for FleetMetrics {
+    type Context = Context<Self>;
+}
+
+impl Handler<Committed> for FleetMetrics {
+    type Result = ();
+
+    fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
+        fail::fail_point!("fleet_metrics");
+        changes.iter().for_each(|change| self.0.apply(change));
+    }
+}
+
+impl Handler<Snapshot> for FleetMetrics {
+    type Result = MessageResult<Snapshot>;
+
+    fn handle(&mut self, _: Snapshot, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.0.clone())
+    }
+}

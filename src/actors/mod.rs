@@ -1,0 +1,88 @@
+//! The daemon's actors. They run on one thread, exchange typed messages, and keep nothing that is not in the store.
+
+mod admission;
+mod child;
+mod cluster;
+mod metrics;
+mod orders;
+mod scheduler;
+pub mod supervisor;
+mod upgrader;
+mod validator;
+
+use std::{path::PathBuf, time::Duration};
+
+use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
+
+pub use self::child::{Child, Link};
+use crate::{
+    domain::{change::{Change, Event}, names::UpgradeId},
+    metrics::daemon::DaemonMetrics,
+    store::journal::Journal,
+};
+
+/// What every actor may use.
+pub struct Services {
+    pub journal: Journal,
+    pub metrics: DaemonMetrics,
+    pub fleet_path: PathBuf,
+    pub probe_interval: Duration,
+}
+
+/// The change is not known to be stored, so its actor stops, to be rebuilt from what is.
+#[derive(Debug)]
+struct Unsaved;
+
+impl Services {
+    /// Queues the commit at once. Spawn or return the future.
+    fn save<A>(&self, changes: Vec<Change>) -> ResponseActFuture<A, Result<(), Unsaved>>
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        let events = changes.iter().filter_map(|change| if let Change::Event(event) = change { Some(event) } else { None });
+        let events: Vec<_> = events.cloned().collect();
+        let commit = actix::fut::wrap_future::<_, A>(self.journal.commit(changes));
+        Box::pin(commit.map(move |result, _, ctx: &mut Context<A>| match result {
+            Ok(()) => {
+                events.iter().for_each(log);
+                Ok(())
+            }
+            Err(error) => {
+                tracing::error!(%error, "a change was not stored");
+                ctx.stop();
+                Err(Unsaved)
+            }
+        }))
+    }
+
+    fn save_later<A>(&self, changes: Vec<Change>, ctx: &mut Context<A>)
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        if !changes.is_empty() {
+            actix::AsyncContext::spawn(ctx, self.save(changes).map(|_, _, _| ()));
+        }
+    }
+}
+
+fn log(event: &Event) {
+    let _span = tracing::error_span!(
+        parent: None,
+        "fleet",
+        cluster = event.cluster.as_ref().map(|name| name.as_str()),
+        rollout = event.rollout.as_ref().map(|name| name.as_str()),
+        target = event.target.as_ref().map(|name| name.as_str()),
+    )
+    .entered();
+    let (kind, reason) = (event.kind.as_str(), Some(event.reason.as_str()).filter(|reason| !reason.is_empty()));
+    if event.is_bad_news() {
+        tracing::warn!(target: "fleetup::events", kind, reason, "{}", event.message);
+    } else {
+        tracing::info!(target: "fleetup::events", kind, reason, "{}", event.message);
+    }
+}
+
+/// At the highest level, so that no filter takes the names off a warning.
+fn span(id: &UpgradeId) -> tracing::Span {
+    tracing::error_span!("fleet", cluster = %id.cluster, rollout = %id.rollout, target = %id.target)
+}

@@ -1,0 +1,203 @@
+//! The loop around a driver: connect, hold the Lease, observe, take a step, wait.
+
+use std::time::Duration;
+
+use actix::Addr;
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{
+    milestones,
+    reporter::{Dismissed, Reporter},
+};
+use crate::{
+    actors::{
+        Services,
+        cluster::{Assignment, Cluster},
+    },
+    config::job::Job,
+    domain::{
+        attempt::{Opening, Report},
+        backoff::Backoff,
+        names::StoreId,
+        referee::{Referee, Standing},
+        wait::{Reason, Wait},
+    },
+    k8s::{
+        client::Client,
+        connection::Connection,
+        error::ApiError,
+        events::{self, Milestone},
+        lease::TargetLease,
+        reader::Reader,
+        write::Write,
+    },
+};
+
+/// A quiet watch proves nothing, so everything is read again at least this often.
+pub const REREAD_EVERY: Duration = Duration::from_secs(10);
+
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+
+/// How often a paused attempt asks whether it may go on. No request to the cluster is involved.
+const PAUSE_POLL: Duration = Duration::from_millis(250);
+
+pub struct Drive<'a> {
+    pub store: &'a StoreId,
+    pub job: &'a Job,
+    pub reporter: Reporter,
+    pub lease: TargetLease,
+    pub referee: Referee,
+    pub began: Instant,
+    /// Whether preflight is recent enough for the opening write to rest on it.
+    pub may_open: bool,
+    connection: Connection,
+    retries: Backoff,
+    announced: Vec<Milestone>,
+}
+
+/// One read of the cluster, kept current by watches.
+pub struct Sight {
+    pub reader: Reader,
+    /// Nothing has happened since the read, so a verdict may rest on it.
+    pub fresh: bool,
+    pub seen_at: Instant,
+    /// The last write and how it went. The watches lag behind it, so the driver may ask for it again.
+    pub sent: Option<(Write, Standing, Duration)>,
+}
+
+pub enum Flow {
+    /// Take the next step on what is known.
+    Proceed,
+    /// Wait for a change, and read again if none comes within this time.
+    Await(Duration),
+    Paused,
+    Reread,
+    End(Report),
+}
+
+pub enum Interruption {
+    /// The target cannot be seen or held. That stops the clocks and fails nothing.
+    Blind(Wait),
+    Dismissed,
+}
+
+impl From<ApiError> for Interruption {
+    fn from(error: ApiError) -> Self {
+        Self::Blind(error.wait())
+    }
+}
+
+impl From<Dismissed> for Interruption {
+    fn from(_: Dismissed) -> Self {
+        Self::Dismissed
+    }
+}
+
+pub async fn drive(services: &Services, cluster: Addr<Cluster>, assignment: Assignment) -> Result<(), Dismissed> {
+    let Assignment { upgrade, connection, lease } = assignment;
+    let mut reporter = Reporter::new(cluster, upgrade.as_ref().clone())?;
+    let job = match Job::deserialize(&reporter.attempt.job) {
+        Ok(job) => job,
+        Err(error) => {
+            let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
+            reporter.record(Report::Lost(wait)).await?;
+            return reporter.record(Report::Ended { running: None, held: None }).await;
+        }
+    };
+    let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
+    let drive = Drive {
+        store: services.journal.id(),
+        job: &job,
+        may_open: lease.is_some(),
+        lease: lease.unwrap_or_else(|| job.driver.driver().target().lease()),
+        referee: Referee::new(reporter.attempt.terms.clone()),
+        reporter,
+        began: Instant::now(),
+        connection: connection.unwrap_or_else(|| Connection::new(job.endpoint.clone(), services.metrics.clone())),
+        retries: RETRIES,
+        announced: Vec::new(),
+    };
+    drive.run().await
+}
+
+impl Drive<'_> {
+    async fn run(mut self) -> Result<(), Dismissed> {
+        let last = loop {
+            match self.follow().await {
+                Ok(None) => {}
+                Ok(Some(report)) => break report,
+                Err(Interruption::Dismissed) => return Err(Dismissed),
+                Err(Interruption::Blind(wait)) => {
+                    let attempt = &self.reporter.attempt;
+                    if attempt.is_starting() && attempt.opening == Opening::Unsent {
+                        break Report::Withdrawn(wait);
+                    }
+                    self.may_open = false;
+                    self.referee.suspend();
+                    self.reporter.note(Report::Waiting(wait));
+                    sleep(self.retries.next(fastrand::f64())).await;
+                }
+            }
+        };
+        // Before the last report: after it, nobody would come back for the Lease.
+        if let Ok(client) = self.connection.client().await {
+            self.lease.release(&client).await;
+        }
+        self.reporter.record(last).await
+    }
+
+    /// Follows one read, until another is due or the attempt has its last report.
+    async fn follow(&mut self) -> Result<Option<Report>, Interruption> {
+        let client = self.connection.client().await?;
+        let read_at = Instant::now();
+        let mut sight = Sight { reader: Reader::new(client.clone()), fresh: true, seen_at: read_at, sent: None };
+        loop {
+            self.hold_lease(&client).await?;
+            let observation = self.job.driver.driver().observe(&mut sight.reader).await?;
+            sight.seen_at = Instant::now();
+            let flow = self.step(observation.as_ref(), &mut sight).await?;
+            self.announce(&client).await;
+            let (within, paused) = match flow {
+                Flow::Proceed => continue,
+                Flow::Reread => return Ok(None),
+                Flow::End(report) => return Ok(Some(report)),
+                Flow::Await(within) => (within, false),
+                Flow::Paused => (REREAD_EVERY, true),
+            };
+            tokio::select! {
+                biased;
+                () = sleep_until((Instant::now() + within).min(read_at + REREAD_EVERY)) => {
+                    self.retries.reset();
+                    return Ok(None);
+                }
+                changed = sight.reader.changed() => changed?,
+                resumed = self.resumed(), if paused => return resumed.map(|()| None).map_err(Into::into),
+            }
+            sight.fresh = false;
+        }
+    }
+
+    pub async fn hold_lease(&mut self, client: &Client) -> Result<(), Interruption> {
+        let holder = format!("{}/{}", self.store, self.reporter.attempt.id);
+        self.lease.hold(client, &holder).await.map_err(Interruption::Blind)
+    }
+
+    async fn resumed(&self) -> Result<(), Dismissed> {
+        while self.reporter.obstacle().await?.is_some() {
+            sleep(PAUSE_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn announce(&mut self, client: &Client) {
+        let attempt = self.reporter.attempt.clone();
+        for (milestone, note) in milestones::reached(&attempt) {
+            if !self.announced.contains(&milestone) {
+                self.announced.push(milestone);
+                let target = self.job.driver.driver().target().reference(&attempt.target_uid);
+                events::publish(client, target, &attempt.id, milestone, &note).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+use config::ConfigError;
+
+use crate::config::{parse_duration, settings::Settings};
+
+/// Upgrades fleets of Kubernetes clusters, and the workloads on them, safely and unattended.
+#[derive(Debug, Parser)]
+#[command(name = "fleetup", version)]
+#[command(after_help = "Example:\n  fleetup run -f fleet.yaml\n\n\
+    Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub flags: SettingFlags,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run the daemon
+    #[command(after_help = "Examples:\n  fleetup run -f fleet.yaml\n  fleetup run --once --timeout 2h -o json")]
+    Run(RunArgs),
+    /// Check a fleet file, without touching a cluster
+    #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
+    Check(Format),
+    /// Show where every upgrade stands
+    #[command(after_help = "Example:\n  fleetup status --watch")]
+    Status {
+        /// Keep showing it as it changes
+        #[arg(long, short)]
+        watch: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say all that one cluster waits for
+    #[command(after_help = "Example:\n  fleetup why prod-eu-1")]
+    Why {
+        cluster: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List attempts, versions seen and events
+    #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
+    History(HistoryArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct RunArgs {
+    /// Show progress, and end when nothing more can happen without a person
+    #[arg(long)]
+    pub once: bool,
+    /// After this long start nothing more, finish what is in flight, and end
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct HistoryArgs {
+    /// Only this cluster
+    #[arg(long)]
+    pub cluster: Option<String>,
+    /// Only this rollout
+    #[arg(long)]
+    pub rollout: Option<String>,
+    /// The latest so many of each kind [default: 50]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub limit: Option<u32>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub struct Format {
+    /// How to print the result
+    #[arg(long, short, value_enum, default_value_t)]
+    pub output: Output,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Output {
+    #[default]
+    #[value(alias = "table")]
+    Text,
+    Json,
+}
+
+/// Each is also a key of the settings file, and a `FLEETUP_*` variable.
+#[derive(Debug, Default, Args)]
+#[command(next_help_heading = "Settings (also FLEETUP_* variables)")]
+pub struct SettingFlags {
+    /// A TOML file of settings
+    #[arg(long, global = true, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// The fleet file, or a folder of them [default: fleet.yaml]
+    #[arg(long, short, global = true, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    fleet: Option<String>,
+    /// The folder for the store [default: .fleetup]
+    #[arg(long, global = true, value_name = "FOLDER", value_hint = ValueHint::DirPath)]
+    state: Option<String>,
+    /// Where the daemon serves metrics and its API [default: 127.0.0.1:9480]
+    #[arg(long, global = true, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// How often an idle cluster is looked at [default: 60s]
+    #[arg(long, global = true, value_name = "DURATION")]
+    probe_interval: Option<String>,
+    /// How to write logs [default: text]
+    #[arg(long, global = true, value_parser = ["text", "json"], value_name = "FORMAT")]
+    log_format: Option<String>,
+    /// The daemon to ask, and no other
+    #[arg(long, global = true, value_name = "URL")]
+    server: Option<String>,
+    /// A file with the token to ask it with
+    #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    token_file: Option<String>,
+}
+
+impl SettingFlags {
+    pub fn load(&self) -> Result<Settings, ConfigError> {
+        let flags = [
+            ("fleet", &self.fleet),
+            ("state", &self.state),
+            ("listen", &self.listen),
+            ("probe_interval", &self.probe_interval),
+            ("log_format", &self.log_format),
+            ("server", &self.server),
+            ("token_file", &self.token_file),
+        ];
+        Settings::load(self.settings.as_deref(), &flags.map(|(key, value)| (key, value.as_deref())))
+    }
+}

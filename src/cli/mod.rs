@@ -1,0 +1,75 @@
+//! The commands. Results go to stdout; progress, notes and logs go to stderr.
+
+mod args;
+mod check;
+mod logging;
+mod output;
+mod progress;
+mod read;
+mod render;
+mod run;
+mod signals;
+mod source;
+
+use std::{io, process::ExitCode};
+
+use clap::Parser;
+
+use self::args::{Cli, Command};
+use crate::domain::outlook::Ending;
+
+enum Failure {
+    /// Bad usage or a bad file.
+    Usage(anyhow::Error),
+    Other(anyhow::Error),
+}
+
+impl Failure {
+    fn usage(error: impl Into<anyhow::Error>) -> Self {
+        Self::Usage(error.into())
+    }
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+type Outcome = Result<Ending, Failure>;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // Only test builds have fail points.
+    let _scenario = fail::has_failpoints().then(fail::FailScenario::setup);
+    rustls::crypto::ring::default_provider().install_default().ok();
+    let system = actix::System::new();
+    let outcome = system.block_on(dispatch(cli));
+    // Dropping the runtime would wait for any read that hangs on a dead mount.
+    std::mem::forget(system);
+
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    let (code, error) = match outcome {
+        Ok(Ending::Done) => (0, None),
+        Ok(Ending::Failed) => (1, None),
+        Ok(Ending::Waiting) => (3, None),
+        Err(Failure::Other(error)) if error.downcast_ref().is_some_and(is_closed_pipe) => (0, None),
+        Err(Failure::Other(error)) => (1, Some(error)),
+        Err(Failure::Usage(error)) => (2, Some(error)),
+    };
+    if let Some(error) = error {
+        format!("{error:#}").lines().for_each(|line| output::note(format_args!("error: {line}")));
+    }
+    ExitCode::from(code)
+}
+
+async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
+    let settings = || flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")));
+    match command {
+        Command::Run(args) => run::run(&settings()?, &args).await,
+        Command::Check(format) => check::check(&settings()?, format.output),
+        Command::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
+        Command::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,
+        Command::History(args) => read::history(&settings()?, args).await,
+    }
+}

@@ -1,0 +1,79 @@
+//! `fleetup status`, `why` and `history`.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::anyhow;
+
+use super::{
+    Failure, Outcome,
+    args::{HistoryArgs, Output},
+    output, render,
+    source::Source,
+};
+use crate::{
+    config::{problem::suggest, settings::Settings},
+    domain::{outlook::Ending, status::HistoryQuery},
+};
+
+const WATCH_EVERY: Duration = Duration::from_millis(500);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub async fn status(settings: &Settings, watch: bool, format: Output) -> Outcome {
+    let source = Source::find(settings)?;
+    let first = source.status().await?;
+    if !watch {
+        output::note(&source);
+        output::result(format, &first, render::status)?;
+        return Ok(Ending::Done);
+    }
+    let (mut shown, mut next) = (None, (source.to_string(), Some(first)));
+    loop {
+        if shown.as_ref() != Some(&next) {
+            if format == Output::Text && io::stdout().is_terminal() {
+                output::print(CLEAR_SCREEN)?;
+            }
+            output::note(&next.0);
+            match (&next.1, format) {
+                (Some(status), Output::Text) => output::print(render::status(status))?,
+                (Some(status), Output::Json) => output::print(serde_json::to_string(status)?)?,
+                (None, _) => {}
+            }
+            shown = Some(next);
+        }
+        tokio::time::sleep(WATCH_EVERY).await;
+        // The daemon may stop, or start again somewhere else.
+        let source = Source::find(settings)?;
+        next = match source.status().await {
+            Ok(status) => (source.to_string(), Some(status)),
+            Err(error) => (format!("{error:#}; still trying"), None),
+        };
+    }
+}
+
+pub async fn why(settings: &Settings, cluster: &str, format: Output) -> Outcome {
+    let source = Source::find(settings)?;
+    let mut status = source.status().await?;
+    let known: Vec<_> = status.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
+    if !known.contains(&cluster) {
+        return Err(Failure::usage(anyhow!("there is no cluster {cluster:?}; {}", suggest(cluster, &known))));
+    }
+    status.clusters.retain(|it| it.name.as_str() == cluster);
+    status.rollouts.retain_mut(|rollout| {
+        rollout.upgrades.retain(|upgrade| upgrade.cluster.as_str() == cluster);
+        !rollout.upgrades.is_empty()
+    });
+    output::note(&source);
+    output::result(format, &status, render::why)?;
+    Ok(Ending::Done)
+}
+
+pub async fn history(settings: &Settings, HistoryArgs { cluster, rollout, limit, format }: HistoryArgs) -> Outcome {
+    let source = Source::find(settings)?;
+    let history = source.history(&HistoryQuery { cluster, rollout, limit }).await?;
+    output::note(&source);
+    output::result(format.output, &history, render::history)?;
+    Ok(Ending::Done)
+}

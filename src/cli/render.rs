@@ -1,0 +1,159 @@
+//! Status, history and events as text. Every piece passes through `one_line`, since clusters wrote some of it.
+
+use std::time::Duration;
+
+use comfy_table::Table;
+use jiff::Timestamp;
+use strum::IntoEnumIterator;
+
+use crate::domain::{
+    change::Event,
+    health::Truth,
+    status::{AttemptSummary, ClusterStatus, History, RolloutStatus, Status, UpgradeStatus},
+    upgrade::Phase,
+    wait::one_line,
+};
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn time(at: Timestamp) -> String {
+    format!("{at:.0}")
+}
+
+fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+fn joined<const N: usize>(parts: [&str; N], separator: &str) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).map(one_line).collect::<Vec<_>>().join(separator)
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+fn heading(rollout: &RolloutStatus) -> String {
+    let RolloutStatus { name, run, version, phase, message, .. } = rollout;
+    joined([&format!("Rollout {name} to {version} (run {run}): {phase}"), message], ": ")
+}
+
+fn fleet_error(status: &Status) -> Option<String> {
+    let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
+    Some(format!("The fleet file cannot be loaded, and the last good one is in force:{}", lines.collect::<String>()))
+}
+
+fn phase(upgrade: &UpgradeStatus) -> String {
+    let progress = upgrade.progress.filter(|progress| progress.total > 0);
+    joined([&upgrade.phase.to_string(), &or_blank(progress.map(|it| format!("{}/{}", it.done, it.total)))], " ")
+}
+
+fn rollout(rollout: &RolloutStatus) -> String {
+    let upgrades = &rollout.upgrades;
+    let rows = upgrades.iter().map(|upgrade| {
+        let moves = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
+        [
+            upgrade.cluster.to_string(),
+            upgrade.target.to_string(),
+            phase(upgrade),
+            upgrade.from.clone(),
+            upgrade.to.to_string(),
+            or_blank(moves.then_some(upgrade.stream)),
+            joined([&upgrade.reason, &upgrade.message], ": "),
+        ]
+    });
+    let counts = Phase::iter().map(|phase| (upgrades.iter().filter(|upgrade| upgrade.phase == phase).count(), phase));
+    let counts: Vec<_> = counts.filter(|(count, _)| *count > 0).map(|(count, phase)| format!("{count} {phase}")).collect();
+    let mut lines = vec![heading(rollout)];
+    if !upgrades.is_empty() {
+        lines.extend([table(["CLUSTER", "TARGET", "PHASE", "FROM", "TO", "STREAM", "REASON"], rows), counts.join(", ")]);
+    }
+    lines.extend(upgrades.iter().filter_map(|it| Some(one_line(&format!("Held in {}: {}", it.cluster, it.held.as_ref()?)))));
+    lines.join("\n")
+}
+
+pub fn status(status: &Status) -> String {
+    let down: Vec<_> = status.clusters.iter().filter(|cluster| !cluster.reachable).collect();
+    let total = count(status.clusters.len(), "cluster");
+    let mut clusters = format!("{total}, {} reachable", status.clusters.len() - down.len());
+    clusters.extend(down.iter().map(|it| format!("\n  {}", joined([it.name.as_str(), &it.message], ": "))));
+    let blocks = fleet_error(status).into_iter().chain(status.rollouts.iter().map(rollout)).chain([clusters]);
+    blocks.collect::<Vec<_>>().join("\n\n")
+}
+
+fn cluster(cluster: &ClusterStatus) -> Vec<String> {
+    let state = match cluster.reachable {
+        true => format!("is reachable, on Kubernetes {}", cluster.kubernetes_version.as_deref().unwrap_or_default()),
+        false => format!("is unreachable: {}", cluster.message),
+    };
+    let labels: Vec<_> = cluster.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let mut blocks = vec![joined([&format!("Cluster {} {state}", cluster.name), &labels.join(", ")], "\n  ")];
+    blocks.extend(cluster.components.iter().map(|component| {
+        let rows = component.conditions.iter().map(|it| {
+            let detail = if it.status == Truth::False { String::new() } else { joined([&it.reason, &it.message], ": ") };
+            [it.kind.to_string(), it.status.to_string(), time(it.last_transition_time), detail]
+        });
+        format!("Component {}\n{}", one_line(&component.name), table(["CONDITION", "STATUS", "SINCE", "REASON"], rows))
+    }));
+    blocks
+}
+
+/// For a status that has been narrowed to one cluster.
+pub fn why(status: &Status) -> String {
+    let upgrades = status.upgrades().map(|(rollout, upgrade)| {
+        let running = upgrade.running.as_ref().map(|version| format!("it runs {version}"));
+        let mut lines = vec![heading(rollout), joined([&format!("{} is {}", upgrade.target, phase(upgrade)), &or_blank(running)], "; ")];
+        lines.extend(upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, upgrade.to)));
+        lines.extend(upgrade.completed_at.map(|at| format!("Ended at {}", time(at))));
+        lines.extend(upgrade.blockers.iter().map(ToString::to_string));
+        lines.extend(upgrade.held.as_ref().map(|held| format!("Held: {held}")));
+        lines.iter().map(|line| one_line(line)).collect::<Vec<_>>().join("\n  ")
+    });
+    let mut blocks: Vec<_> = status.clusters.iter().flat_map(cluster).chain(upgrades).chain(fleet_error(status)).collect();
+    if status.rollouts.is_empty() {
+        blocks.push("No rollout selects this cluster.".into());
+    }
+    blocks.join("\n\n")
+}
+
+pub fn event(event: &Event) -> String {
+    let subject = joined([&or_blank(event.rollout.as_ref()), &or_blank(event.cluster.as_ref())], " on ");
+    let what = joined([&subject, &event.kind, &event.reason, &event.message], ": ");
+    format!("{} {what}", time(event.at))
+}
+
+fn attempt(attempt: &AttemptSummary) -> [String; 9] {
+    let took = attempt.completed_at.map(|end| end.duration_since(attempt.started_at).as_secs().max(0).unsigned_abs());
+    [
+        time(attempt.started_at),
+        attempt.upgrade.cluster.to_string(),
+        attempt.upgrade.rollout.to_string(),
+        attempt.from.to_string(),
+        attempt.to.to_string(),
+        attempt.stream.to_string(),
+        attempt.result.map_or("in flight".into(), |result| result.to_string()),
+        or_blank(took.map(|seconds| humantime::format_duration(Duration::from_secs(seconds)))),
+        joined([&attempt.reason, &attempt.message], ": "),
+    ]
+}
+
+pub fn history(History { attempts, versions, events }: &History) -> String {
+    let mut blocks = Vec::new();
+    if !attempts.is_empty() {
+        let header = ["STARTED", "CLUSTER", "ROLLOUT", "FROM", "TO", "STREAM", "RESULT", "TOOK", "REASON"];
+        blocks.push(format!("Attempts\n{}", table(header, attempts.iter().map(attempt))));
+    }
+    if !versions.is_empty() {
+        let rows = versions.iter().map(|it| [time(it.at), it.id.cluster.to_string(), it.id.target.to_string(), it.version.to_string()]);
+        blocks.push(format!("Versions\n{}", table(["SEEN", "CLUSTER", "TARGET", "VERSION"], rows)));
+    }
+    if !events.is_empty() {
+        blocks.push(format!("Events\n{}", events.iter().map(event).collect::<Vec<_>>().join("\n")));
+    }
+    if blocks.is_empty() { "Nothing is recorded for that.".into() } else { blocks.join("\n\n") }
+}

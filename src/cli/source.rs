@@ -1,0 +1,118 @@
+//! Where reading commands get their answers: a daemon, or the store when none runs.
+
+use std::{fmt, net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use reqwest::{Client, RequestBuilder, Url};
+use serde::de::DeserializeOwned;
+
+use super::Failure;
+use crate::{
+    config::settings::Settings,
+    daemon::reachable,
+    domain::{
+        status::{History, HistoryQuery, Status},
+        wait::one_line,
+    },
+    http::access::{is_local, read_token, secret},
+    k8s::error::root_cause,
+    store::{Store, folder::StateFolder},
+};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+
+pub enum Source {
+    Daemon(Remote),
+    Store(PathBuf),
+}
+
+pub struct Remote {
+    url: Url,
+    client: Client,
+    token: Option<String>,
+    /// What to add when it does not answer.
+    hint: String,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Daemon(remote) => write!(f, "From the daemon at {}", remote.url),
+            Self::Store(file) => write!(f, "From the store {}, as last written: no daemon runs on it", file.display()),
+        }
+    }
+}
+
+impl Source {
+    pub fn find(settings: &Settings) -> Result<Self, Failure> {
+        let folder = StateFolder::new(settings.state());
+        let local = |address: SocketAddr| format!("http://{}", reachable(address));
+        let nothing_stored = format!("there is no store in {}", folder.path().display());
+        let (server, hint) = match (&settings.server, folder.daemon()) {
+            (Some(server), _) => (server.clone(), String::new()),
+            (None, Some(address)) => (local(address), String::new()),
+            (None, None) if folder.database().exists() => return Ok(Self::Store(folder.database())),
+            (None, None) if settings.names_state() => return Err(anyhow!(nothing_stored).into()),
+            (None, None) => (local(settings.listen), format!(", and {nothing_stored}; give --server or --state")),
+        };
+        Remote::new(&server, settings, &folder, hint).map(Self::Daemon).map_err(Failure::usage)
+    }
+
+    pub async fn status(&self) -> anyhow::Result<Status> {
+        match self {
+            Self::Daemon(remote) => remote.fetch(remote.get("status")?).await,
+            Self::Store(file) => Ok(Status::of(&Store::open_to_read(file).await?.state(None).await?)),
+        }
+    }
+
+    pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
+        match self {
+            Self::Daemon(remote) => remote.fetch(remote.get("history")?.query(query)).await,
+            Self::Store(file) => Ok(Store::open_to_read(file).await?.history(query).await?),
+        }
+    }
+}
+
+impl Remote {
+    fn new(server: &str, settings: &Settings, folder: &StateFolder, hint: String) -> anyhow::Result<Self> {
+        let scheme = if server.contains("://") { "" } else { "http://" };
+        let url = Url::parse(&format!("{scheme}{}/", server.trim_end_matches('/'))).ok();
+        let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
+        let url = url.context("`server` must be a URL such as http://127.0.0.1:9480, with no password in it")?;
+        let is_here = settings.server.is_none() || url.host_str().is_some_and(is_local);
+        let token = match &settings.token_file {
+            Some(file) => Some(read_token(file)?),
+            // This machine's tokens are not offered to another unless the user has named both.
+            None if is_here || settings.names_state() => {
+                settings.tokens.iter().find_map(|token| secret(token).ok()).or_else(|| read_token(&folder.token()).ok())
+            }
+            None => None,
+        };
+        let mut client = Client::builder().timeout(DEADLINE).redirect(reqwest::redirect::Policy::none());
+        if is_here {
+            client = client.no_proxy();
+        }
+        if url.scheme() == "http" {
+            // A bare image has no root certificates to load.
+            client = client.tls_certs_only([]);
+        }
+        Ok(Self { url, client: client.build()?, token, hint })
+    }
+
+    fn get(&self, route: &str) -> anyhow::Result<RequestBuilder> {
+        let request = self.client.get(self.url.join("api/v1/")?.join(route)?);
+        Ok(self.token.iter().fold(request, RequestBuilder::bearer_auth))
+    }
+
+    async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
+        let Self { url, hint, .. } = self;
+        let silent = |error| anyhow!("no daemon answers at {url} ({}){hint}", root_cause(&error));
+        let response = request.send().await.map_err(silent)?;
+        let code = response.status();
+        if !code.is_success() {
+            let body: serde_json::Value = response.json().await.unwrap_or_default();
+            bail!("{url} answers {code}: {}", one_line(body["error"].as_str().unwrap_or("is it a fleetup daemon?")));
+        }
+        response.json().await.map_err(|error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error))))
+    }
+}
