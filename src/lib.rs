@@ -11,4 +11,15 @@ mod drivers;
 mod http;
 mod k8s;
 mod metrics;
+pub mod sim;
 mod store;
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
+fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// Call it before making any TLS client.
+pub fn install_tls() {
+    cryptography().install_default().ok();
+}

@@ -16,7 +16,10 @@ use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
 
 pub use self::child::{Child, Link};
 use crate::{
-    domain::{change::{Change, Event}, names::UpgradeId},
+    domain::{
+        change::{Change, Event},
+        names::UpgradeId,
+    },
     metrics::daemon::DaemonMetrics,
     store::journal::Journal,
 };
@@ -39,7 +42,8 @@ impl Services {
     where
         A: Actor<Context = Context<A>>,
     {
-        let events = changes.iter().filter_map(|change| if let Change::Event(event) = change { Some(event) } else { None });
+        let events =
+            changes.iter().filter_map(|change| if let Change::Event(event) = change { Some(event) } else { None });
         let events: Vec<_> = events.cloned().collect();
         let commit = actix::fut::wrap_future::<_, A>(self.journal.commit(changes));
         Box::pin(commit.map(move |result, _, ctx: &mut Context<A>| match result {

@@ -15,14 +15,7 @@ use crate::{
         fleet::{Cluster, Rollout},
         job::{Job, render_check, render_driver},
     },
-    domain::{
-        health::Reading,
-        names::UpgradeId,
-        settle::Finding,
-        survey::Survey,
-        upgrade::Upgrade,
-        wait::Wait,
-    },
+    domain::{health::Reading, names::UpgradeId, settle::Finding, survey::Survey, upgrade::Upgrade, wait::Wait},
     drivers::DriverSpec,
     k8s::{access, client::Client, lease::TargetLease, reader::Reader},
 };

@@ -55,7 +55,8 @@ pub fn check(settings: &Settings, format: Output) -> Outcome {
     });
     let summary = Summary { clusters: clusters.collect(), rollouts: rollouts.collect(), warnings: &fleet.warnings };
     output::result(format, &summary, |Summary { clusters, rollouts, .. }| {
-        let (file, sizes) = (settings.fleet.display(), [count(clusters.len(), "cluster"), count(rollouts.len(), "rollout")]);
+        let (file, sizes) =
+            (settings.fleet.display(), [count(clusters.len(), "cluster"), count(rollouts.len(), "rollout")]);
         let lines = rollouts.iter().map(|RolloutSummary { name, version, driver, paused, clusters, .. }| {
             let paused = if *paused { " (paused)" } else { "" };
             format!("\n  {name}{paused}: {driver} to {version} on {}", some_of(clusters))

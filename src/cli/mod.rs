@@ -42,7 +42,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // Only test builds have fail points.
     let _scenario = fail::has_failpoints().then(fail::FailScenario::setup);
-    rustls::crypto::ring::default_provider().install_default().ok();
+    crate::install_tls();
     let system = actix::System::new();
     let outcome = system.block_on(dispatch(cli));
     // Dropping the runtime would wait for any read that hangs on a dead mount.

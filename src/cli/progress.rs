@@ -73,7 +73,8 @@ impl Display {
         for run in self.state.runs.values().filter(|run| run.listed) {
             let all = || self.state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown());
             let ended = all().filter(|upgrade| !upgrade.is_waiting() && upgrade.in_flight().is_none()).count();
-            let bar = self.rollouts.entry(run.rollout.clone()).or_insert_with(|| BARS.add(bar(run.rollout.to_string())));
+            let bar =
+                self.rollouts.entry(run.rollout.clone()).or_insert_with(|| BARS.add(bar(run.rollout.to_string())));
             show(bar, ended as u64, all().count() as u64, &format!("{} to {}", run.phase, run.version));
         }
         let flying = |upgrade: &Upgrade| upgrade.in_flight().map(|attempt| attempt.progress);

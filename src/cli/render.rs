@@ -68,12 +68,16 @@ fn rollout(rollout: &RolloutStatus) -> String {
         ]
     });
     let counts = Phase::iter().map(|phase| (upgrades.iter().filter(|upgrade| upgrade.phase == phase).count(), phase));
-    let counts: Vec<_> = counts.filter(|(count, _)| *count > 0).map(|(count, phase)| format!("{count} {phase}")).collect();
+    let counts: Vec<_> =
+        counts.filter(|(count, _)| *count > 0).map(|(count, phase)| format!("{count} {phase}")).collect();
     let mut lines = vec![heading(rollout)];
     if !upgrades.is_empty() {
-        lines.extend([table(["CLUSTER", "TARGET", "PHASE", "FROM", "TO", "STREAM", "REASON"], rows), counts.join(", ")]);
+        lines
+            .extend([table(["CLUSTER", "TARGET", "PHASE", "FROM", "TO", "STREAM", "REASON"], rows), counts.join(", ")]);
     }
-    lines.extend(upgrades.iter().filter_map(|it| Some(one_line(&format!("Held in {}: {}", it.cluster, it.held.as_ref()?)))));
+    lines.extend(
+        upgrades.iter().filter_map(|it| Some(one_line(&format!("Held in {}: {}", it.cluster, it.held.as_ref()?)))),
+    );
     lines.join("\n")
 }
 
@@ -95,7 +99,8 @@ fn cluster(cluster: &ClusterStatus) -> Vec<String> {
     let mut blocks = vec![joined([&format!("Cluster {} {state}", cluster.name), &labels.join(", ")], "\n  ")];
     blocks.extend(cluster.components.iter().map(|component| {
         let rows = component.conditions.iter().map(|it| {
-            let detail = if it.status == Truth::False { String::new() } else { joined([&it.reason, &it.message], ": ") };
+            let detail =
+                if it.status == Truth::False { String::new() } else { joined([&it.reason, &it.message], ": ") };
             [it.kind.to_string(), it.status.to_string(), time(it.last_transition_time), detail]
         });
         format!("Component {}\n{}", one_line(&component.name), table(["CONDITION", "STATUS", "SINCE", "REASON"], rows))
@@ -107,14 +112,20 @@ fn cluster(cluster: &ClusterStatus) -> Vec<String> {
 pub fn why(status: &Status) -> String {
     let upgrades = status.upgrades().map(|(rollout, upgrade)| {
         let running = upgrade.running.as_ref().map(|version| format!("it runs {version}"));
-        let mut lines = vec![heading(rollout), joined([&format!("{} is {}", upgrade.target, phase(upgrade)), &or_blank(running)], "; ")];
-        lines.extend(upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, upgrade.to)));
+        let mut lines = vec![
+            heading(rollout),
+            joined([&format!("{} is {}", upgrade.target, phase(upgrade)), &or_blank(running)], "; "),
+        ];
+        lines.extend(
+            upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, upgrade.to)),
+        );
         lines.extend(upgrade.completed_at.map(|at| format!("Ended at {}", time(at))));
         lines.extend(upgrade.blockers.iter().map(ToString::to_string));
         lines.extend(upgrade.held.as_ref().map(|held| format!("Held: {held}")));
         lines.iter().map(|line| one_line(line)).collect::<Vec<_>>().join("\n  ")
     });
-    let mut blocks: Vec<_> = status.clusters.iter().flat_map(cluster).chain(upgrades).chain(fleet_error(status)).collect();
+    let mut blocks: Vec<_> =
+        status.clusters.iter().flat_map(cluster).chain(upgrades).chain(fleet_error(status)).collect();
     if status.rollouts.is_empty() {
         blocks.push("No rollout selects this cluster.".into());
     }
@@ -149,7 +160,9 @@ pub fn history(History { attempts, versions, events }: &History) -> String {
         blocks.push(format!("Attempts\n{}", table(header, attempts.iter().map(attempt))));
     }
     if !versions.is_empty() {
-        let rows = versions.iter().map(|it| [time(it.at), it.id.cluster.to_string(), it.id.target.to_string(), it.version.to_string()]);
+        let rows = versions
+            .iter()
+            .map(|it| [time(it.at), it.id.cluster.to_string(), it.id.target.to_string(), it.version.to_string()]);
         blocks.push(format!("Versions\n{}", table(["SEEN", "CLUSTER", "TARGET", "VERSION"], rows)));
     }
     if !events.is_empty() {

@@ -113,6 +113,9 @@ impl Remote {
             let body: serde_json::Value = response.json().await.unwrap_or_default();
             bail!("{url} answers {code}: {}", one_line(body["error"].as_str().unwrap_or("is it a fleetup daemon?")));
         }
-        response.json().await.map_err(|error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error))))
+        response
+            .json()
+            .await
+            .map_err(|error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error))))
     }
 }

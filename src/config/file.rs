@@ -20,6 +20,7 @@ use crate::{
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct FleetFile {
+    #[expect(dead_code, reason = "there is one version, and reading it refuses any other")]
     pub api_version: Option<ApiVersion>,
     #[serde(default)]
     pub clusters: Vec<ClusterEntry>,

@@ -128,6 +128,8 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
             if let (None, Some(result), Some(total)) = (old.result, new.result, new.duration()) {
                 let (rollout, driver) = (after.id.rollout.clone(), new.terms.driver.clone());
                 let bucket = DURATION_BUCKETS.into_iter().find(|bound| total.as_secs_f64() <= f64::from(*bound));
+                // As the store keeps it, so that a restart does not make a sum go down.
+                let total = Duration::new(total.as_secs(), total.subsec_millis() * 1_000_000);
                 let kind = ResultKind { rollout, driver, stream: new.stream(), result };
                 changes.push(Change::Count(Tally { kind, bucket: bucket.unwrap_or(u32::MAX), count: 1, total }));
             }

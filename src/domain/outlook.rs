@@ -72,7 +72,7 @@ impl Outlook {
         let (alive, stuck) = if upgrade.in_flight().is_some() {
             (
                 !any(|reason| reason == Reason::Paused),
-                any(|reason| matches!(reason, Reason::Unreachable | Reason::Forbidden)),
+                any(|reason| matches!(reason, Reason::Unreachable | Reason::Forbidden | Reason::StaleStatus)),
             )
         } else {
             let stuck =

@@ -12,6 +12,8 @@ use super::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
     Working(Wait),
+    /// Its status is older than its spec, and so says nothing.
+    Stale(String),
     /// It looks broken, which one reading does not prove.
     Faulty(Wait),
     /// At the goal. A new `proof` means that something restarted, perhaps unseen.
@@ -39,6 +41,9 @@ pub enum Ruling {
 /// Lease renewals are closer together than this, so a longer gap means that the process stood still.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 
+/// Every write leaves a status stale for a moment, which is no news.
+const USUAL_LAG: Duration = Duration::from_secs(2);
+
 #[derive(Debug)]
 pub struct Referee {
     terms: Terms,
@@ -49,11 +54,20 @@ pub struct Referee {
     /// Time since the first sign of a fault; a crashing container also shows as running.
     suspected: Option<Duration>,
     stable: Option<(String, Duration)>,
+    stale_since: Option<Duration>,
 }
 
 impl Referee {
     pub fn new(terms: Terms) -> Self {
-        Self { terms, heard_at: None, most_done: 0, stalled: Duration::ZERO, suspected: None, stable: None }
+        Self {
+            terms,
+            heard_at: None,
+            most_done: 0,
+            stalled: Duration::ZERO,
+            suspected: None,
+            stable: None,
+            stale_since: None,
+        }
     }
 
     /// The time from the last reading to the next will not count.
@@ -68,7 +82,7 @@ impl Referee {
         if progress.done > self.most_done {
             (self.most_done, self.stalled, self.suspected) = (progress.done, Duration::ZERO, None);
         }
-        match self.judge(standing) {
+        match self.judge(standing, now) {
             ruling @ Ruling::Continue { .. } => ruling,
             verdict if fresh => verdict,
             _ => Ruling::Confirm,
@@ -87,10 +101,20 @@ impl Referee {
         }
     }
 
-    fn judge(&mut self, standing: Standing) -> Ruling {
+    fn judge(&mut self, standing: Standing, now: Duration) -> Ruling {
         let until_deadline = self.terms.progress_deadline.saturating_sub(self.stalled);
         let stable = self.stable.take();
+        let stale_since = self.stale_since.take();
         match standing {
+            Standing::Stale(message) => {
+                self.suspend();
+                let lag = now.saturating_sub(*self.stale_since.insert(stale_since.unwrap_or(now)));
+                let (reason, within) = match USUAL_LAG.saturating_sub(lag) {
+                    Duration::ZERO => (Reason::StaleStatus, LONGEST_GAP),
+                    within => (Reason::InProgress, within),
+                };
+                Ruling::Continue { wait: Wait::new(reason, message), within }
+            }
             Standing::Lost(wait) => Ruling::Lost(wait),
             Standing::Done { proof } => {
                 self.suspected = None;

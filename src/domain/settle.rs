@@ -29,10 +29,6 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn blocked(wait: Wait) -> Self {
-        Self { blockers: vec![wait], ..Self::default() }
-    }
-
     /// Takes the review of permissions, which names all that is missing, in place of the first read that was refused.
     pub fn deny(&mut self, review: Option<Wait>) {
         if let Some(wait) = review {

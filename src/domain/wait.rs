@@ -26,6 +26,7 @@ pub enum Reason {
     // Under way.
     InProgress,
     Stabilizing,
+    StaleStatus,
     // How it ended.
     PodFaulty,
     ProgressDeadlineExceeded,

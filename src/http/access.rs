@@ -47,8 +47,9 @@ pub fn read_token(file: &Path) -> anyhow::Result<String> {
 pub fn secret(setting: &TokenSetting) -> anyhow::Result<String> {
     let secret = match (&setting.file, &setting.env) {
         (Some(file), None) => read_token(file),
-        (None, Some(name)) => checked(&std::env::var(name).unwrap_or_default())
-            .with_context(|| format!("cannot use the variable {name}")),
+        (None, Some(name)) => {
+            checked(&std::env::var(name).unwrap_or_default()).with_context(|| format!("cannot use the variable {name}"))
+        }
         _ => bail!("token {:?} needs either `file` or `env`", setting.name),
     };
     secret.with_context(|| format!("{} token {:?}", setting.role, setting.name))
@@ -71,7 +72,8 @@ impl Access {
     /// The Host must be local too, or a web page could read the API by pointing its own name at 127.0.0.1.
     fn may_read(&self, host: Option<&str>, authorization: Option<&str>) -> bool {
         let bearer = authorization.and_then(|value| value.split_once(' '));
-        let offered = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest(it.trim()));
+        let offered =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest(it.trim()));
         let host = host.and_then(|host| host.parse::<Authority>().ok());
         (self.on_loopback && host.is_some_and(|host| is_local(host.host())))
             || offered.is_some_and(|offered| self.digests.iter().any(|known| known.ct_eq(&offered).into()))
@@ -79,7 +81,8 @@ impl Access {
 }
 
 pub fn is_local(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 pub(super) async fn guard(

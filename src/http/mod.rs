@@ -73,7 +73,8 @@ pub fn serve(listener: TcpListener, backend: Backend) -> io::Result<Server> {
             .service(web::resource("/readyz").get(readyz))
             .service(api)
             .default_service(web::to(|| async {
-                let message = "no such route; there are /metrics, /healthz, /readyz, /api/v1/status and /api/v1/history";
+                let message =
+                    "no such route; there are /metrics, /healthz, /readyz, /api/v1/status and /api/v1/history";
                 problem(StatusCode::NOT_FOUND, message).error_response()
             }))
     };

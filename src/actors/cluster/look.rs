@@ -78,7 +78,12 @@ impl Cluster {
             let client = probe.clone().map(|(_, client)| client);
             let inspection = validator.ask(Inspect { cluster, client, upgrades }).await?;
             let clearances = scheduler.ask(Consider(waiting)).await??;
-            Ok::<_, MailboxError>(Sight { connection, probe: probe.map(|(version, _)| version), inspection, clearances })
+            Ok::<_, MailboxError>(Sight {
+                connection,
+                probe: probe.map(|(version, _)| version),
+                inspection,
+                clearances,
+            })
         };
         self.looking = Some(ctx.spawn(sight.into_actor(self).map(|sight, this, ctx| {
             this.looking = None;
@@ -156,7 +161,10 @@ impl Cluster {
         changes: &mut Vec<Change>,
     ) -> Next {
         let busy = busy_with.map(|other| {
-            Wait::new(Reason::ClusterBusy, format!("rollout {} is moving {} in this cluster", other.rollout, other.target))
+            Wait::new(
+                Reason::ClusterBusy,
+                format!("rollout {} is moving {} in this cluster", other.rollout, other.target),
+            )
         });
         // Ahead of the other gates, so that it is not called for a slot that it cannot use.
         gates.splice(..0, busy.clone());

@@ -5,8 +5,8 @@ mod look;
 use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
 use actix::{
-    Actor, ActorFutureExt, Addr, Context, Handler, MailboxError, Message, ResponseActFuture, SpawnHandle,
-    WrapFuture, fut,
+    Actor, ActorFutureExt, Addr, Context, Handler, MailboxError, Message, ResponseActFuture, SpawnHandle, WrapFuture,
+    fut,
 };
 use jiff::Timestamp;
 
@@ -144,7 +144,8 @@ impl Cluster {
     fn update_health(&mut self, now: Timestamp) -> Vec<Change> {
         let health = self.components.iter().map(|(name, component)| {
             let failed = component.guards.iter().filter_map(|id| self.docket.get(id)).filter(|it| it.spends_budget());
-            let failed: Vec<_> = failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
+            let failed: Vec<_> =
+                failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
             let before = self.docket.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
             (name.clone(), conditions(&component.reading, &failed, before, now))
         });
@@ -225,7 +226,9 @@ impl Handler<Clear> for Cluster {
         let Some(upgrade) = self.flying(&attempt) else { return Box::pin(fut::ready(Err(MailboxError::Closed))) };
         let task = self.orders.as_ref().and_then(|orders| orders.task(&upgrade.id));
         let permit = match task.filter(|task| task.entry.run == upgrade.run) {
-            _ if upgrade.in_flight().is_some_and(|it| !it.is_starting()) => Permit::Continue(upgrade.id.rollout.clone()),
+            _ if upgrade.in_flight().is_some_and(|it| !it.is_starting()) => {
+                Permit::Continue(upgrade.id.rollout.clone())
+            }
             Some(task) => Permit::Open(task.clone()),
             None => {
                 let wait = Wait::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade");

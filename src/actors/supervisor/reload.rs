@@ -78,7 +78,11 @@ impl Supervisor {
             }
             Ok(fleet) if fleet != *self.mandate.borrow().fleet => {
                 fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                tracing::info!(clusters = fleet.clusters.len(), rollouts = fleet.rollouts.len(), "the fleet has changed");
+                tracing::info!(
+                    clusters = fleet.clusters.len(),
+                    rollouts = fleet.rollouts.len(),
+                    "the fleet has changed"
+                );
                 self.mandate.borrow_mut().fleet = Arc::new(fleet);
                 self.hand_down();
             }

@@ -25,7 +25,9 @@ pub fn reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
             Outcome::Succeeded => (Milestone::UpgradeSucceeded, format!("Upgraded from {from} to {to}")),
             Outcome::Failed => failed,
             Outcome::RolledBack => (Milestone::RolledBack, format!("Rolled back to {back_to}")),
-            Outcome::RollbackFailed => (Milestone::RollbackFailed, format!("The rollback to {back_to} failed. {fault}")),
+            Outcome::RollbackFailed => {
+                (Milestone::RollbackFailed, format!("The rollback to {back_to} failed. {fault}"))
+            }
         }],
         _ => Vec::new(),
     }

@@ -79,7 +79,7 @@ fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -
     let working =
         |why: &str| Step::Stand(Standing::Working(Wait::new(Reason::InProgress, format!("{}: {why}", view.title))));
     if view.update_revision().is_none() {
-        return working(&view.unrest().unwrap_or_default());
+        return Step::Stand(Standing::Stale(format!("{}: {}", view.title, view.unrest().unwrap_or_default())));
     }
     let outdated = || view.pods.iter().rev().filter(|(_, pod)| !is_there(pod));
 

@@ -69,6 +69,7 @@ fn step(set: Value, pods: Vec<Value>) -> String {
     match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
         Step::Write(write) | Step::Open(write) => write.description,
         Step::Stand(Standing::Done { .. }) => "done".into(),
+        Step::Stand(Standing::Stale(message)) => message,
         Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait)) | Step::Gone(wait) => {
             wait.to_string()
         }

@@ -1,0 +1,151 @@
+//! From an HTTP request to the object store, and back.
+
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Bytes, Frame};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::SelectorExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Cluster, kinds,
+    objects::{Key, Objects, Query, Refusal, check},
+    patch,
+};
+use crate::domain::names::Labels;
+
+pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+pub fn reply(result: Result<Value, Refusal>) -> Reply {
+    let (code, body) = result.map_or_else(|refusal| (refusal.code, refusal.status()), |body| (200, body));
+    let mut reply = as_json(Full::from(body.to_string()).boxed_unsync());
+    *reply.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    reply
+}
+
+fn as_json(body: UnsyncBoxBody<Bytes, Infallible>) -> Reply {
+    let mut reply = Response::new(body);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
+}
+
+fn stream(events: impl Stream<Item = Value> + Send + 'static) -> Reply {
+    as_json(StreamBody::new(events.map(|event| Ok(Frame::data(format!("{event}\n").into())))).boxed_unsync())
+}
+
+pub fn bad_request(message: impl ToString) -> Refusal {
+    Refusal { code: 400, reason: "BadRequest", message: message.to_string() }
+}
+
+fn unknown(head: &Parts) -> Refusal {
+    Refusal {
+        code: 404,
+        reason: "NotFound",
+        message: format!("the simulator has no {} {}", head.method, head.uri.path()),
+    }
+}
+
+pub fn answer(cluster: &Cluster, head: &Parts, body: &[u8]) -> Reply {
+    route(cluster, head, body).unwrap_or_else(|refusal| reply(Err(refusal)))
+}
+
+fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal> {
+    let found = |value| Ok(reply(Ok(value)));
+    let path: Vec<_> = head.uri.path().split('/').filter(|step| !step.is_empty()).collect();
+    let (api_version, rest) = match path[..] {
+        ["version"] => return found(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.0+simulated"})),
+        ["api"] => return found(json!({"kind": "APIVersions", "versions": ["v1"]})),
+        ["apis"] => return found(kinds::groups()),
+        ["apis", "authorization.k8s.io", _, "selfsubjectrulesreviews"] => {
+            let rules = [json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"]})];
+            return found(json!({"status": {"resourceRules": rules, "nonResourceRules": [], "incomplete": false}}));
+        }
+        ["api", version, ref rest @ ..] => (version.to_owned(), rest),
+        ["apis", group, version, ref rest @ ..] => (format!("{group}/{version}"), rest),
+        _ => return Err(unknown(head)),
+    };
+    let (namespace, plural, rest) = match *rest {
+        [] => return found(kinds::resources(&api_version)),
+        ["namespaces", namespace, plural, ref rest @ ..] => (namespace, plural, rest),
+        [plural, ref rest @ ..] => ("", plural, rest),
+    };
+    let kind = kinds::find(&api_version, plural).ok_or_else(|| unknown(head))?;
+    let key = Key { kind, namespace: namespace.to_owned(), name: rest.first().copied().unwrap_or_default().to_owned() };
+    let parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    let parameters: HashMap<_, _> = parameters.into_owned().filter(|(_, value)| !value.is_empty()).collect();
+    let body = if body.is_empty() { Value::Null } else { serde_json::from_slice(body).map_err(bad_request)? };
+    if parameters.contains_key("dryRun") || !body["dryRun"].is_null() {
+        return Err(bad_request("the simulator has no dry run"));
+    }
+
+    let mut objects = cluster.objects();
+    let object = match (head.method.as_str(), rest) {
+        ("GET", []) => return list(&mut objects, key, &parameters),
+        ("GET", [_] | [_, "status"]) => objects.get(&key)?,
+        ("POST", []) => {
+            let name = body["metadata"]["name"].as_str().filter(|name| !name.is_empty());
+            objects.create(Key { name: name.ok_or_else(|| bad_request("a name is required"))?.into(), ..key }, body)?
+        }
+        ("PUT", [_] | [_, "status"]) => objects.update(key, body, rest.len() > 1)?,
+        ("PATCH", [_] | [_, "status"]) => {
+            let mut object = Arc::unwrap_or_clone(objects.get(&key)?);
+            let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+            patch::apply(content_type.unwrap_or_default(), &mut object, body).map_err(bad_request)?;
+            objects.update(key, object, rest.len() > 1)?
+        }
+        ("DELETE", [_]) => objects.delete(key, &body)?,
+        ("POST", [_, "eviction"]) if kind == kinds::POD => {
+            evict(&mut objects, key, &body["deleteOptions"])?;
+            return found(json!({"apiVersion": "v1", "kind": "Status", "status": "Success", "code": 201}));
+        }
+        _ => return Err(unknown(head)),
+    };
+    found(Arc::unwrap_or_clone(object))
+}
+
+fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String>) -> Result<Reply, Refusal> {
+    if let Some(fields) = parameters.get("fieldSelector") {
+        let name = fields.strip_prefix("metadata.name=").filter(|name| !name.contains(','));
+        key.name = name.ok_or_else(|| bad_request("the simulator selects by no field but metadata.name"))?.into();
+    }
+    let labels = parameters.get("labelSelector").map(|text| text.parse()).transpose().map_err(bad_request)?;
+    let number = |name| parameters.get(name).map(|text| text.parse::<u64>()).transpose().map_err(bad_request);
+    let query = Query { key, labels };
+    if parameters.get("watch").is_some_and(|watch| watch == "true" || watch == "1") {
+        let timeout = Duration::from_secs(number("timeoutSeconds")?.unwrap_or(1800));
+        let events = objects.watch(query, number("resourceVersion")?.filter(|version| *version > 0));
+        return Ok(stream(events.take_until(tokio::time::sleep(timeout))));
+    }
+    Ok(reply(Ok(json!({
+        "apiVersion": query.key.kind.api_version,
+        "kind": format!("{}List", query.key.kind.name),
+        "metadata": {"resourceVersion": objects.version.to_string()},
+        "items": objects.list(&query).map(|(_, object)| object).collect::<Vec<_>>(),
+    }))))
+}
+
+fn evict(objects: &mut Objects, key: Key, options: &Value) -> Result<(), Refusal> {
+    let pod = objects.get(&key)?;
+    check(&key, &pod, &options["preconditions"])?;
+    let labels = Labels::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
+    let covers = |budget: &Value| {
+        let selector = LabelSelector::deserialize(&budget["spec"]["selector"]).ok();
+        selector.and_then(|it| kube::core::Selector::try_from(it).ok()).is_some_and(|it| it.matches(&labels))
+    };
+    let budgets = Query { key: Key { kind: kinds::BUDGET, name: String::new(), ..key.clone() }, labels: None };
+    let budget = objects.list(&budgets).find(|(_, budget)| covers(budget));
+    let is_running = pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
+    if let Some((budget_key, mut budget)) =
+        budget.filter(|_| is_running).map(|(key, it)| (key.clone(), Value::clone(it)))
+    {
+        let allowed = budget["status"]["disruptionsAllowed"].as_u64().and_then(|allowed| allowed.checked_sub(1));
+        let left = allowed.ok_or_else(|| key.refuse(429, "DisruptionBudget", "is needed by its disruption budget"))?;
+        budget["status"]["disruptionsAllowed"] = json!(left);
+        objects.update(budget_key, budget, true)?;
+    }
+    objects.delete(key, options).map(drop)
+}

@@ -1,0 +1,28 @@
+//! What can be made to go wrong in a cluster, and how fast it works.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+/// The default is a cluster with nothing wrong, whose pods start and stop at once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Faults {
+    /// Requests and watches from outside are cut off with no answer.
+    pub down: bool,
+    pub latency_ms: u32,
+    /// The share of requests, from 0 to 1, that get a 503 and have no effect.
+    pub error_rate: f64,
+    /// The share of requests that take effect, and whose answer is then lost.
+    pub lost_reply_rate: f64,
+    /// The workload controllers stand still, so statuses go stale.
+    pub stalled: bool,
+    pub pod_start_ms: u32,
+    pub pod_stop_ms: u32,
+    /// Image tags whose new pods crash.
+    pub crashing: BTreeSet<String>,
+    /// Image tags whose new pods run and never turn ready.
+    pub hanging: BTreeSet<String>,
+    /// Pods, by name, that crash even though they were ready.
+    pub broken_pods: BTreeSet<String>,
+}

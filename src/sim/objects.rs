@@ -1,0 +1,198 @@
+//! One cluster's objects, with resource versions and watches.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::kinds::Kind;
+use crate::domain::{names::Labels, selector::Selector};
+
+/// A watch that starts further back than this is told to list again, as after a compaction.
+const HISTORY: usize = 128;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: &'static Kind,
+    pub namespace: String,
+    pub name: String,
+}
+
+/// An empty namespace or name matches any.
+pub struct Query {
+    pub key: Key,
+    pub labels: Option<Selector>,
+}
+
+/// What becomes a `Status` with that code.
+#[derive(Debug)]
+pub struct Refusal {
+    pub code: u16,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+struct Revision {
+    number: u64,
+    key: Key,
+    before: Option<Arc<Value>>,
+    after: Option<Arc<Value>>,
+}
+
+#[derive(Default)]
+pub struct Objects {
+    stored: BTreeMap<Key, Arc<Value>>,
+    pub version: u64,
+    history: VecDeque<Revision>,
+    watches: Vec<(Query, UnboundedSender<Value>)>,
+}
+
+impl Key {
+    pub fn refuse(&self, code: u16, reason: &'static str, what: &str) -> Refusal {
+        Refusal { code, reason, message: format!("{} {:?} {what}", self.kind.plural, self.name) }
+    }
+}
+
+impl Query {
+    fn matches(&self, key: &Key, object: &Value) -> bool {
+        let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
+        let labels = || Labels::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
+        self.key.kind == key.kind
+            && fits(&self.key.namespace, &key.namespace)
+            && fits(&self.key.name, &key.name)
+            && self.labels.as_ref().is_none_or(|selector| selector.matches(&labels()))
+    }
+
+    fn event(&self, revision: &Revision) -> Option<Value> {
+        let seen = |object: &Option<Arc<Value>>| object.clone().filter(|object| self.matches(&revision.key, object));
+        let (kind, object) = match (seen(&revision.before), seen(&revision.after)) {
+            (None, Some(object)) => ("ADDED", object),
+            (Some(_), Some(object)) => ("MODIFIED", object),
+            (Some(object), None) => ("DELETED", object),
+            (None, None) => return None,
+        };
+        let mut event = json!({"type": kind, "object": object});
+        event["object"]["metadata"]["resourceVersion"] = json!(revision.number.to_string());
+        Some(event)
+    }
+}
+
+impl Objects {
+    pub fn get(&self, key: &Key) -> Result<Arc<Value>, Refusal> {
+        self.stored.get(key).cloned().ok_or_else(|| key.refuse(404, "NotFound", "not found"))
+    }
+
+    pub fn list<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
+        self.stored.iter().filter(|(key, object)| query.matches(key, object))
+    }
+
+    /// Without a version to start from, it begins with what there is.
+    pub fn watch(&mut self, query: Query, since: Option<u64>) -> UnboundedReceiver<Value> {
+        let (sender, receiver) = unbounded();
+        let send = |event| drop(sender.unbounded_send(event));
+        match since {
+            None => self.list(&query).for_each(|(_, object)| send(json!({"type": "ADDED", "object": object}))),
+            Some(since) if self.history.front().is_some_and(|oldest| oldest.number - 1 > since) => {
+                let expired = Refusal { code: 410, reason: "Expired", message: "too old resource version".into() };
+                send(json!({"type": "ERROR", "object": expired.status()}));
+                return receiver;
+            }
+            Some(since) => {
+                self.history.iter().filter(|it| it.number > since).filter_map(|it| query.event(it)).for_each(send)
+            }
+        }
+        self.watches.retain(|(_, sender)| !sender.is_closed());
+        self.watches.push((query, sender));
+        receiver
+    }
+
+    pub fn create(&mut self, key: Key, mut object: Value) -> Result<Arc<Value>, Refusal> {
+        if self.stored.contains_key(&key) {
+            return Err(key.refuse(409, "AlreadyExists", "already exists"));
+        }
+        let namespace = Some(&key.namespace).filter(|namespace| !namespace.is_empty());
+        let (uid, now) = (uuid::Uuid::new_v4(), format!("{:.0}", Timestamp::now()));
+        let metadata = json!({"namespace": namespace, "uid": uid, "creationTimestamp": now, "generation": 1});
+        let given =
+            json!({"apiVersion": key.kind.api_version, "kind": key.kind.name, "metadata": metadata, "status": null});
+        json_patch::merge(&mut object, &given);
+        Ok(self.put(key, object))
+    }
+
+    /// Writes either the status or all the rest, as the two routes of a real server do.
+    pub fn update(&mut self, key: Key, mut wanted: Value, status_only: bool) -> Result<Arc<Value>, Refusal> {
+        let stored = self.get(&key)?;
+        check(&key, &stored, &wanted["metadata"])?;
+        let (mut object, status) = match status_only {
+            true => (Value::clone(&stored), wanted.get_mut("status").map(Value::take)),
+            false => (wanted, stored.get("status").cloned()),
+        };
+        let generation =
+            stored["metadata"]["generation"].as_u64().unwrap_or(0) + u64::from(object["spec"] != stored["spec"]);
+        let mut kept = json!({"metadata": {"generation": generation}, "status": null});
+        for field in ["name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "resourceVersion"] {
+            kept["metadata"][field] = stored["metadata"][field].clone();
+        }
+        json_patch::merge(&mut object, &kept);
+        json_patch::merge(&mut object, &json!({"status": status}));
+        Ok(if object == *stored { stored } else { self.put(key, object) })
+    }
+
+    /// A pod on a node is only marked, until its kubelet deletes it with no grace.
+    pub fn delete(&mut self, key: Key, options: &Value) -> Result<Arc<Value>, Refusal> {
+        let stored = self.get(&key)?;
+        check(&key, &stored, &options["preconditions"])?;
+        if !stored["spec"]["nodeName"].is_string() || options["gracePeriodSeconds"] == 0 {
+            let before = self.stored.remove(&key);
+            self.publish(key, before, None);
+        } else if stored["metadata"]["deletionTimestamp"].is_null() {
+            let mut object = Value::clone(&stored);
+            object["metadata"]["deletionTimestamp"] = json!(format!("{:.0}", Timestamp::now()));
+            return Ok(self.put(key, object));
+        }
+        Ok(stored)
+    }
+
+    fn put(&mut self, key: Key, mut object: Value) -> Arc<Value> {
+        object["metadata"]["resourceVersion"] = json!((self.version + 1).to_string());
+        let object = Arc::new(object);
+        let before = self.stored.insert(key.clone(), object.clone());
+        self.publish(key, before, Some(object.clone()));
+        object
+    }
+
+    fn publish(&mut self, key: Key, before: Option<Arc<Value>>, after: Option<Arc<Value>>) {
+        self.version += 1;
+        let revision = Revision { number: self.version, key, before, after };
+        self.watches
+            .retain(|(query, sender)| query.event(&revision).is_none_or(|it| sender.unbounded_send(it).is_ok()));
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back(revision);
+    }
+}
+
+pub fn check(key: &Key, stored: &Value, preconditions: &Value) -> Result<(), Refusal> {
+    let differs = |field: &&str| !preconditions[field].is_null() && preconditions[field] != stored["metadata"][field];
+    match ["uid", "resourceVersion"].into_iter().find(differs) {
+        Some(field) => Err(key.refuse(409, "Conflict", &format!("has another {field} by now"))),
+        None => Ok(()),
+    }
+}
+
+impl Refusal {
+    pub fn status(&self) -> Value {
+        let Self { code, reason, message } = self;
+        let causes = [json!({"reason": reason, "message": message})];
+        json!({
+            "apiVersion": "v1", "kind": "Status", "status": "Failure",
+            "code": code, "reason": reason, "message": message, "details": {"causes": causes},
+        })
+    }
+}

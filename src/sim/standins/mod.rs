@@ -1,0 +1,108 @@
+//! Stand-ins for the kubelet and the workload controllers. They are ordinary API clients, so they
+//! work the same against the simulator and against a real API server.
+
+mod disruption;
+mod kubelet;
+mod stateful_set;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::{self, BoxStream},
+};
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod, policy::v1::PodDisruptionBudget};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    runtime::{WatchStreamExt, reflector, watcher},
+};
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::Instant};
+
+use super::Faults;
+use crate::k8s::reader::Object;
+
+const AFTER_ERROR: Duration = Duration::from_millis(200);
+const IDLE: Duration = Duration::from_secs(3600);
+
+/// Each has a precondition, so one that rests on a stale view does no harm.
+type Action = BoxFuture<'static, kube::Result<()>>;
+
+pub struct StandIns {
+    pub client: Client,
+    /// `None` for all.
+    pub namespace: Option<String>,
+    /// False where a real controller manager runs, and only the kubelet is missing.
+    pub controllers: bool,
+    pub faults: watch::Receiver<Faults>,
+}
+
+impl StandIns {
+    /// It never returns.
+    pub async fn run(mut self) {
+        let (pods, pod_changes) = self.follow::<Pod>();
+        let (sets, set_changes) = self.follow::<StatefulSet>();
+        let (budgets, budget_changes) = self.follow::<PodDisruptionBudget>();
+        let others = [set_changes, budget_changes].into_iter().filter(|_| self.controllers);
+        let mut changes = stream::select_all(others.chain([pod_changes])).ready_chunks(1024);
+        let (mut kubelet, mut controller) = (kubelet::Kubelet::default(), stateful_set::Controller::default());
+        let mut wake_at = Instant::now();
+        loop {
+            tokio::select! {
+                _ = changes.next() => {}
+                Ok(()) = self.faults.changed() => {}
+                () = tokio::time::sleep_until(wake_at) => {}
+            }
+            let faults = self.faults.borrow_and_update().clone();
+            let (mut actions, due) = kubelet.reconcile(&self.client, &pods.state(), &faults);
+            if self.controllers && !faults.stalled && pods.wait_until_ready().now_or_never().is_some() {
+                let (pods, sets) = (pods.state(), sets.state());
+                actions.extend(sets.iter().flat_map(|set| controller.reconcile(&self.client, set, &pods)));
+                let budgets = budgets.state().into_iter();
+                actions.extend(budgets.filter_map(|budget| disruption::reconcile(&self.client, &budget, &sets, &pods)));
+            }
+            let failed = join_all(actions).await.iter().any(Result::is_err);
+            let pause = Instant::now() + if failed { AFTER_ERROR } else { IDLE };
+            wake_at = due.map_or(pause, |due| due.min(pause));
+        }
+    }
+
+    fn follow<K: Object>(&self) -> (reflector::Store<K>, BoxStream<'static, ()>) {
+        let client = self.client.clone();
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        let (store, writer) = reflector::store();
+        (store, watcher(api, watcher::Config::default()).default_backoff().reflect(writer).map(drop).boxed())
+    }
+}
+
+fn api_of<K: Object>(client: &Client, object: &K) -> Api<K> {
+    Api::namespaced(client.clone(), &object.namespace().unwrap_or_default())
+}
+
+fn set_status<K: Object>(client: &Client, object: &K, status: Value) -> Action {
+    let (api, name) = (api_of(client, object), object.name_any());
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version()}, "status": status}));
+    async move { api.patch_status(&name, &PatchParams::default(), &patch).await.map(drop) }.boxed()
+}
+
+/// Writes only when one of the fields given differs. Servers leave zeroes out.
+fn update_status<K: Object>(client: &Client, object: &K, found: &Value, status: Value) -> Option<Action> {
+    let differs = |(name, value): (&String, &Value)| found[name] != *value && !(found[name].is_null() && *value == 0);
+    status.as_object()?.iter().any(differs).then(|| set_status(client, object, status))
+}
+
+fn delete(client: &Client, pod: &Pod, grace_period_seconds: Option<u32>) -> Action {
+    let (api, name) = (api_of(client, pod), pod.name_any());
+    let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
+    let params = DeleteParams { grace_period_seconds, preconditions, ..DeleteParams::default() };
+    async move { api.delete(&name, &params).await.map(drop) }.boxed()
+}
+
+fn is_owned_by(pod: &Arc<Pod>, set: &StatefulSet) -> bool {
+    pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref())
+}

@@ -1,0 +1,65 @@
+//! What every driver must do, on real API servers and on the simulator alike.
+//!
+//! A new driver joins with a [`Fixture`] and one `conformance!` line.
+
+mod scenarios;
+mod stateful_set;
+
+use serde_json::Value;
+
+use crate::support::member::Member;
+
+pub trait Fixture {
+    const FROM: &str;
+    const TO: &str;
+    /// The method, and a part of the path, of the write that sets the target moving.
+    const OPENING_WRITE: (&str, &str);
+    /// If false, `rollback: auto` must be refused in the fleet file.
+    const ROLLS_BACK: bool;
+
+    /// The rollout's `driver`.
+    fn driver() -> Value;
+
+    /// Creates the target, healthy on this version.
+    async fn install(member: &Member, version: &str);
+
+    /// The version that all of the target runs, read without fleetup.
+    async fn running(member: &Member) -> Option<String>;
+
+    /// Makes `TO` fail in a way that shows.
+    fn make_faulty(member: &Member);
+
+    /// Makes `TO` never finish and never fail, or lets it go on.
+    fn make_stuck(member: &Member, stuck: bool);
+
+    /// Keeps the target's status from following its spec, or lets it go on.
+    fn make_stale(member: &Member, stale: bool);
+}
+
+macro_rules! conformance {
+    ($name:ident, $fixture:ty) => {
+        mod $name {
+            conformance!(@on real, $fixture, A, Bare);
+            conformance!(@on simulated, $fixture, Simulated, Simulated);
+        }
+    };
+    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
+        mod $name {
+            conformance!(@each $fixture, $stallable, stale_status_is_neither_success_nor_failure);
+            conformance!(@each $fixture, $usual,
+                succeeds, leaves_what_is_already_there, fails_on_a_fault, fails_at_the_deadline,
+                resumes_after_a_kill_before_the_write, resumes_after_a_kill_after_the_write,
+                outlasts_an_outage, rolls_back_or_refuses_to);
+        }
+    };
+    (@each $fixture:ty, $backend:ident, $($scenario:ident),*) => {
+        $(
+            #[tokio::test]
+            async fn $scenario() {
+                $crate::conformance::scenarios::$scenario::<$fixture>($crate::support::member::Backend::$backend).await;
+            }
+        )*
+    };
+}
+
+conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet);

@@ -1,0 +1,142 @@
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::Fixture;
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    tap::{Moment, Tap},
+    until,
+};
+
+async fn prepare<F: Fixture>(backend: Backend, installed: &str, settings: Value) -> (Member, Tap, Lab) {
+    let mut member = Member::empty(backend, "one").await;
+    F::install(&member, installed).await;
+    let tap = member.tap().await;
+    let mut rollout = rollout(F::TO, settings);
+    rollout["driver"] = F::driver();
+    let lab = Lab::new(&[&member], rollout);
+    (member, tap, lab)
+}
+
+fn rollback<F: Fixture>() -> &'static str {
+    if F::ROLLS_BACK { "auto" } else { "manual" }
+}
+
+async fn assert_one_attempt<F: Fixture>(lab: &Lab, result: &str) {
+    assert_eq!(lab.attempts().await, [format!("{} {} {result}", F::FROM, F::TO)]);
+}
+
+async fn assert_upgraded<F: Fixture>(member: &Member, lab: &Lab) {
+    assert_one_attempt::<F>(lab, "succeeded").await;
+    assert_eq!(F::running(member).await.as_deref(), Some(F::TO));
+    assert_eq!(member.leases().await, [Value::Null; 0]);
+}
+
+pub async fn succeeds<F: Fixture>(backend: Backend) {
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, json!({})).await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_upgraded::<F>(&member, &lab).await;
+
+    let writes = tap.writes();
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(tap.writes(), writes, "a second run has nothing to do");
+}
+
+pub async fn leaves_what_is_already_there<F: Fixture>(backend: Backend) {
+    let (_member, tap, lab) = prepare::<F>(backend, F::TO, json!({})).await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+    assert_eq!((tap.writes(), lab.attempts().await), (vec![], vec![]));
+}
+
+pub async fn stale_status_is_neither_success_nor_failure<F: Fixture>(backend: Backend) {
+    // A status is called stale only after longer than this deadline.
+    let settings = json!({"stableFor": "0s", "progressDeadline": "1500ms", "rollback": rollback::<F>()});
+    let (member, _tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
+    F::make_stale(&member, true);
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    assert_one_attempt::<F>(&lab, "-").await;
+    F::make_stale(&member, false);
+    daemon.sees("one", "Upgraded").await;
+    assert_upgraded::<F>(&member, &lab).await;
+}
+
+pub async fn fails_on_a_fault<F: Fixture>(backend: Backend) {
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, json!({})).await;
+    F::make_faulty(&member);
+    let failed = upgrade(&lab.once(1).await, "one");
+    assert!(failed["phase"] == "Failed" && failed["reason"] != "ProgressDeadlineExceeded", "{failed}");
+
+    let writes = tap.writes();
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), standing(&failed));
+    assert_eq!(tap.writes(), writes, "nothing failed is tried again by itself");
+    assert_one_attempt::<F>(&lab, "failed").await;
+}
+
+pub async fn fails_at_the_deadline<F: Fixture>(backend: Backend) {
+    let (member, _tap, lab) = prepare::<F>(backend, F::FROM, json!({"progressDeadline": "1s"})).await;
+    F::make_stuck(&member, true);
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed ProgressDeadlineExceeded");
+    assert_one_attempt::<F>(&lab, "failed").await;
+}
+
+async fn resumes<F: Fixture>(backend: Backend, moment: Moment) {
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, json!({})).await;
+    let sprung = tap.trap(F::OPENING_WRITE, moment);
+    let daemon = lab.start(&[]).await;
+    sprung.await;
+    daemon.kill().await;
+
+    let status = lab.once(0).await;
+    assert_eq!(upgrade(&status, "one")["from"], F::FROM);
+    assert_upgraded::<F>(&member, &lab).await;
+    let events = lab.json(&["history", "--limit", "1000"], 0).await["events"].to_string();
+    assert!(!events.contains("Locked"), "a restart does not wait for its own Lease: {events}");
+    assert_eq!(events.contains("nothing was written"), moment == Moment::Before, "{events}");
+}
+
+pub async fn resumes_after_a_kill_before_the_write<F: Fixture>(backend: Backend) {
+    resumes::<F>(backend, Moment::Before).await;
+}
+
+pub async fn resumes_after_a_kill_after_the_write<F: Fixture>(backend: Backend) {
+    resumes::<F>(backend, Moment::After).await;
+}
+
+pub async fn outlasts_an_outage<F: Fixture>(backend: Backend) {
+    const DEADLINE: Duration = Duration::from_secs(5);
+    let settings = json!({"progressDeadline": format!("{}s", DEADLINE.as_secs()), "rollback": rollback::<F>()});
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
+    F::make_stuck(&member, true);
+    let daemon = lab.start(&[]).await;
+    until(async || F::running(&member).await, |running| running.as_deref() != Some(F::FROM)).await;
+    tap.cut(true);
+    daemon.sees("one", "Upgrading Unreachable").await;
+
+    // The outage lasts until the daemon has tried again after the deadline would have passed.
+    let cut_at = Instant::now();
+    let (_, tries) = until(async || (cut_at.elapsed(), tap.requests().len()), |(lasted, _)| *lasted > DEADLINE).await;
+    until(async || tap.requests().len(), |now| *now > tries).await;
+    assert_eq!(standing(&upgrade(&daemon.status().await, "one")), "Upgrading Unreachable");
+    F::make_stuck(&member, false);
+    tap.cut(false);
+    daemon.sees("one", "Upgraded").await;
+    assert_upgraded::<F>(&member, &lab).await;
+}
+
+pub async fn rolls_back_or_refuses_to<F: Fixture>(backend: Backend) {
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, json!({"rollback": "auto"})).await;
+    F::make_faulty(&member);
+    if F::ROLLS_BACK {
+        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        assert_one_attempt::<F>(&lab, "rolled_back").await;
+    } else {
+        let refused = lab.run(&["run", "--once"]).await;
+        assert_eq!((refused.code, tap.writes()), (2, vec![]));
+        assert_mentions(refused.stderr, &["rollouts[0].rollback"]);
+    }
+    assert_eq!(F::running(&member).await.as_deref(), Some(F::FROM));
+}

@@ -1,0 +1,40 @@
+use fleetup::sim::workload;
+use serde_json::{Value, json};
+
+use super::Fixture;
+use crate::support::member::Member;
+
+pub struct StatefulSet;
+
+impl Fixture for StatefulSet {
+    const FROM: &str = "1.0.0";
+    const TO: &str = "1.1.0";
+    const OPENING_WRITE: (&str, &str) = ("PATCH", "/statefulsets/cart");
+    const ROLLS_BACK: bool = true;
+
+    fn driver() -> Value {
+        json!({"statefulSet": {"namespace": "{{ cluster.labels.namespace }}", "name": "cart"}})
+    }
+
+    async fn install(member: &Member, version: &str) {
+        member.deploy(workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await;
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        let versions = member.versions().await;
+        versions.first().filter(|first| versions == [first.as_str(); 3]).cloned()
+    }
+
+    fn make_faulty(member: &Member) {
+        member.inject(|faults| faults.crashing = [Self::TO.into()].into());
+    }
+
+    fn make_stuck(member: &Member, stuck: bool) {
+        member.inject(|faults| faults.hanging = stuck.then(|| Self::TO.into()).into_iter().collect());
+    }
+
+    fn make_stale(member: &Member, stale: bool) {
+        member.inject(|faults| faults.stalled = stale);
+    }
+}

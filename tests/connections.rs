@@ -1,0 +1,136 @@
+//! The ways in which a kubeconfig leads to a cluster.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+use crate::support::{
+    Task, assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    plane::{ADMIN_TOKEN, kubeconfig},
+};
+
+async fn up_to_date() -> Member {
+    Member::running(Backend::A, "one", "1.0.0").await
+}
+
+fn lab_for(member: &Member) -> Lab {
+    Lab::new(&[member], rollout("1.0.0", json!({"deferAfter": "0s"})))
+}
+
+/// Prints the file `credential`, and counts its runs.
+fn install_plugin(lab: &Lab) {
+    lab.write("plugin", "#!/bin/sh\necho \"$GREETING $1\" >> runs\ncat credential\n");
+    fs::set_permissions(lab.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+fn plugin_user() -> Value {
+    let env = [json!({"name": "GREETING", "value": "hello"})];
+    json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "./plugin", "args": ["there"], "env": env}})
+}
+
+fn issue(lab: &Lab, status: Value) {
+    lab.write(
+        "credential",
+        json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status})
+            .to_string(),
+    );
+}
+
+#[tokio::test]
+async fn certificates_token_files_and_plugins_all_get_in() {
+    let mut member = up_to_date().await;
+    let (certificate, key) = Backend::A.plane().await.certificate();
+    for user in [
+        json!({"client-certificate": "user.crt", "client-key": "user.key"}),
+        json!({"tokenFile": "token"}),
+        plugin_user(),
+    ] {
+        member.user = user;
+        let lab = lab_for(&member);
+        lab.write("user.crt", &certificate);
+        lab.write("user.key", &key);
+        lab.write("token", format!("{ADMIN_TOKEN}\n"));
+        install_plugin(&lab);
+        issue(&lab, json!({"clientCertificateData": certificate, "clientKeyData": key}));
+        assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate", "{}", member.user);
+    }
+}
+
+#[tokio::test]
+async fn credentials_are_fetched_again_after_a_401_or_an_expiry_and_never_shown() {
+    let mut member = up_to_date().await;
+    member.user = plugin_user();
+    let lab = lab_for(&member);
+    install_plugin(&lab);
+    issue(&lab, json!({"token": "revoked-secret"}));
+    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
+    assert_mentions(&daemon.sees("one", "Pending Unreachable").await["message"], &["401"]);
+
+    issue(&lab, json!({"token": ADMIN_TOKEN, "expirationTimestamp": "2020-01-01T00:00:00Z"}));
+    daemon.sees("one", "UpToDate").await;
+    let runs = lab.read("runs").lines().count();
+    crate::support::until(async || lab.read("runs"), |now| now.lines().count() > runs).await;
+    assert_eq!(lab.read("runs").lines().next(), Some("hello there"));
+
+    daemon.kill().await;
+    let mut files: Vec<_> = fs::read_dir(lab.path(".fleetup")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.push(lab.path("daemon.log"));
+    assert!(files.iter().all(|file| !String::from_utf8_lossy(&fs::read(file).unwrap()).contains("-secret")));
+}
+
+#[tokio::test]
+async fn a_server_with_an_unknown_certificate_is_not_trusted() {
+    let mut member = up_to_date().await;
+    member.cluster["certificate-authority-data"] =
+        Backend::B.plane().await.cluster()["certificate-authority-data"].take();
+    assert_mentions(&upgrade(&lab_for(&member).once(3).await, "one")["message"], &["certificate"]);
+}
+
+#[tokio::test]
+async fn a_context_may_be_spread_over_the_files_of_kubeconfig() {
+    let member = up_to_date().await;
+    let mut lab = Lab::empty();
+    let whole = kubeconfig("one", &member.cluster, &member.user);
+    lab.write("a", json!({"contexts": whole["contexts"], "users": whole["users"]}).to_string());
+    lab.write("b", kubeconfig("one", &member.cluster, &json!({"token": "loses-to-the-first-file"})).to_string());
+    lab.variables.push(("KUBECONFIG", "a:missing:b".into()));
+    let cluster = json!({"name": "one", "labels": {"namespace": member.namespace}});
+    lab.write(
+        "fleet.yaml",
+        json!({"clusters": [cluster], "rollouts": [rollout("1.0.0", json!({"deferAfter": "0s"}))]}).to_string(),
+    );
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+}
+
+#[tokio::test]
+async fn a_proxy_is_used() {
+    let mut member = up_to_date().await;
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Backend::A.plane().await.port);
+    member.cluster["proxy-url"] = json!(format!("http://{}", listener.local_addr().unwrap()));
+    let asked = Arc::new(Mutex::new(String::new()));
+    let notes = asked.clone();
+    let _proxy = Task::spawn(async move {
+        let mut tunnels = JoinSet::new();
+        while let Ok((socket, _)) = listener.accept().await {
+            let (mut client, mut head) = (BufReader::new(socket), String::new());
+            while client.read_line(&mut head).await.unwrap() > 2 {}
+            *notes.lock().unwrap() = head;
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            let mut server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            tunnels.spawn(async move { copy_bidirectional(&mut client, &mut server).await });
+        }
+    });
+    lab_for(&member).once(0).await;
+    assert_mentions(asked.lock().unwrap(), &[&format!("CONNECT 127.0.0.1:{port}")]);
+}

@@ -1,0 +1,195 @@
+//! Several clusters and rollouts at once: slots, budgets, pauses, Leases and changes to the file.
+
+use std::net::TcpListener;
+
+use fleetup::sim::workload;
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    until,
+};
+
+async fn stuck_on(backend: Backend, name: &str, version: &str) -> Member {
+    let member = Member::running(backend, name, "1.0.0").await;
+    member.inject(|faults| faults.hanging.extend([version.into()]));
+    member
+}
+
+async fn has_a_pod_on(member: &Member, version: &str) {
+    until(async || member.versions().await, |versions| versions.iter().any(|found| found == version)).await;
+}
+
+fn release(member: &Member) {
+    member.inject(|faults| faults.hanging.clear());
+}
+
+#[tokio::test]
+async fn dead_clusters_hold_up_no_live_one() {
+    let (mut refusing, mut silent) =
+        (Member::empty(Backend::A, "refusing").await, Member::empty(Backend::A, "silent").await);
+    let (tap, never_answers) = (refusing.tap().await, TcpListener::bind("127.0.0.1:0").unwrap());
+    tap.cut(true);
+    silent.cluster["server"] = json!(format!("https://{}", never_answers.local_addr().unwrap()));
+    let (one, two) =
+        (Member::running(Backend::A, "one", "1.0.0").await, Member::running(Backend::B, "two", "1.0.0").await);
+
+    let status =
+        Lab::new(&[&refusing, &silent, &one, &two], rollout("1.1.0", json!({"deferAfter": "1s"}))).once(3).await;
+    for (name, expected) in [
+        ("one", "Upgraded"),
+        ("two", "Upgraded"),
+        ("refusing", "Pending Unreachable"),
+        ("silent", "Pending Unreachable"),
+    ] {
+        assert_eq!(standing(&upgrade(&status, name)), expected);
+        let cluster = status["clusters"].as_array().unwrap().iter().find(|cluster| cluster["name"] == name).unwrap();
+        assert_eq!(cluster["reachable"], expected == "Upgraded");
+    }
+}
+
+#[tokio::test]
+async fn slots_are_kept_across_a_restart_and_failures_within_the_budget_halt_nothing() {
+    let members = [
+        stuck_on(Backend::A, "a", "1.1.0").await,
+        stuck_on(Backend::B, "b", "1.1.0").await,
+        Member::running(Backend::A, "c", "1.0.0").await,
+    ];
+    let lab = Lab::new(&members.each_ref(), rollout("1.1.0", json!({"maxConcurrent": "67%", "maxFailures": 1})));
+    let daemon = lab.start(&[]).await;
+    has_a_pod_on(&members[0], "1.1.0").await;
+    has_a_pod_on(&members[1], "1.1.0").await;
+    daemon.kill().await;
+
+    let daemon = lab.start(&[]).await;
+    daemon.sees("c", "Pending WaitingForSlot").await;
+    members[2].assert_untouched().await;
+    members[0].inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let (failed, done) = (daemon.sees("a", "Failed").await, daemon.sees("c", "Upgraded").await);
+    let time = |value: &Value| value.as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    assert!(time(&failed["completedAt"]) <= time(&done["startedAt"]));
+    release(&members[1]);
+    until(async || daemon.status().await, |status| status["rollouts"][0]["phase"] == "Incomplete").await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_listed_twice_is_upgraded_once() {
+    let member = stuck_on(Backend::A, "one", "1.1.0").await;
+    let (log, mut lab) = (member.log_pods().await, Lab::empty());
+    ["first", "second"].into_iter().for_each(|name| lab.add(name, &member));
+    lab.ask_for(&[rollout("1.1.0", json!({"maxConcurrent": 2}))]);
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    let standings = async || {
+        let status = daemon.status().await;
+        let mut both = ["first", "second"].map(|name| standing(&upgrade(&status, name)));
+        both.sort();
+        both
+    };
+    until(standings, |both| *both == ["Pending Locked", "Upgrading InProgress"]).await;
+    release(&member);
+    until(standings, |both| *both == ["UpToDate", "Upgraded"]).await;
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+}
+
+#[tokio::test]
+async fn an_abandoned_lease_is_taken_once_it_has_stood_still() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    let spec = json!({"holderIdentity": "lost-store/attempt", "leaseDurationSeconds": 2});
+    member
+        .create(
+            "apis/coordination.k8s.io/v1/leases",
+            json!({"metadata": {"name": "fleetup-statefulset-cart"}, "spec": spec}),
+        )
+        .await;
+    let finished = Lab::new(&[&member], rollout("1.1.0", json!({}))).run(&["run", "--once"]).await;
+    assert_eq!(finished.code, 0);
+    assert_mentions(finished.stderr, &["Locked", "lost-store/attempt", "Upgraded"]);
+}
+
+#[tokio::test]
+async fn one_target_moves_at_a_time_in_a_cluster() {
+    let member = stuck_on(Backend::A, "one", "1.1.0").await;
+    member.deploy(workload::stateful_set("till", "shop/till:7.0.0", 1)).await;
+    let lab = Lab::new(&[&member], Value::Null);
+    lab.ask_for(&[
+        rollout("1.1.0", json!({})),
+        rollout("7.0.1", json!({"name": "till", "driver": {"statefulSet": {"name": "till"}}})),
+    ]);
+    let daemon = lab.start(&[]).await;
+    let till = async || standing(&daemon.status().await["rollouts"][1]["upgrades"][0]);
+    until(till, |standing| standing == "Pending ClusterBusy").await;
+    release(&member);
+    until(till, |standing| standing == "Upgraded").await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded", "7.0.0 7.0.1 succeeded"]);
+}
+
+#[tokio::test]
+async fn a_pause_stops_an_upgrade_before_its_next_pod() {
+    let member = stuck_on(Backend::B, "one", "1.1.0").await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    has_a_pod_on(&member, "1.1.0").await;
+    lab.ask_for(&[rollout("1.1.0", json!({"paused": true}))]);
+    daemon.signal("HUP").await;
+    until(async || daemon.status().await, |status| status["rollouts"][0]["phase"] == "Paused").await;
+    release(&member);
+    let is_held = |upgrade: &Value| upgrade["progress"]["done"] == 1 && upgrade["reason"] == "Paused";
+    until(async || upgrade(&daemon.status().await, "one"), is_held).await;
+    daemon.kill().await;
+    lab.once(3).await;
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
+
+    let daemon = lab.start(&[]).await;
+    lab.ask_for(&[rollout("1.1.0", json!({}))]);
+    daemon.sees("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn an_attempt_is_followed_to_its_end_whatever_the_file_says_by_then() {
+    let (leaves, stays) = (stuck_on(Backend::A, "leaves", "1.1.0").await, stuck_on(Backend::B, "stays", "1.1.0").await);
+    let mut lab = Lab::new(&[&leaves, &stays], rollout("1.1.0", json!({"maxConcurrent": 2})));
+    let daemon = lab.start(&[]).await;
+    has_a_pod_on(&leaves, "1.1.0").await;
+    has_a_pod_on(&stays, "1.1.0").await;
+    daemon.kill().await;
+
+    lab.remove("leaves");
+    lab.ask_for(&[rollout("1.2.0", json!({}))]);
+    [&leaves, &stays].into_iter().for_each(release);
+    let status = lab.once(0).await;
+    assert_eq!((&status["rollouts"][0]["run"], status["clusters"].as_array().unwrap().len()), (&json!(2), 1));
+    assert_eq!(
+        (leaves.versions().await, stays.versions().await),
+        (vec!["1.1.0".to_owned(); 3], vec!["1.2.0".to_owned(); 3])
+    );
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded", "1.0.0 1.1.0 succeeded", "1.1.0 1.2.0 succeeded"]);
+}
+
+#[tokio::test]
+async fn a_timeout_finishes_what_is_in_flight_and_starts_no_more() {
+    let (one, two) = (stuck_on(Backend::A, "one", "1.1.0").await, Member::running(Backend::B, "two", "1.0.0").await);
+    let lab = Lab::new(&[&one, &two], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&["--once", "--timeout", "8s"]).await;
+    has_a_pod_on(&one, "1.1.0").await;
+    daemon.sees("two", "Pending Stopping").await;
+    release(&one);
+    assert_eq!(daemon.exit_code().await, Some(3));
+    assert_eq!(one.versions().await, ["1.1.0"; 3]);
+    two.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_failed_upgrade_that_finishes_late_is_upgraded_and_keeps_its_one_result() {
+    let member = Member::empty(Backend::B, "one").await;
+    member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 1)).await;
+    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
+    daemon.sees("one", "Failed").await;
+    member.inject(|faults| faults.crashing.clear());
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
+}

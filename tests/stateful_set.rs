@@ -1,0 +1,266 @@
+//! The driver `statefulSet`, under the real StatefulSet and disruption controllers.
+
+use fleetup::sim::workload;
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member, SET},
+    tap::Moment,
+    until,
+};
+
+const BUDGETS: &str = "apis/policy/v1/poddisruptionbudgets";
+
+async fn strategy(member: &Member) -> Value {
+    member.get(SET).await["spec"]["updateStrategy"].clone()
+}
+
+async fn with_a_bad_version(backend: Backend) -> Member {
+    let member = Member::running(backend, "one", "1.0.0").await;
+    member.create(BUDGETS, workload::budget("cart", 1)).await;
+    member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
+    member
+}
+
+#[tokio::test]
+async fn a_minor_and_a_patch_upgrade_take_one_pod_at_a_time_and_put_the_strategy_back() {
+    let (minor, patch) = (Member::empty(Backend::A, "minor").await, Member::empty(Backend::B, "patch").await);
+    let strategies = [json!({"type": "RollingUpdate", "rollingUpdate": {"partition": 2}}), json!({"type": "OnDelete"})];
+    let cases = [(&minor, "1.3.0", "y", &strategies[0]), (&patch, "1.4.0", "z", &strategies[1])];
+    let mut logs = Vec::new();
+    for (member, from, _, strategy) in cases {
+        let mut set = workload::stateful_set("cart", &format!("shop/cart:{from}"), 3);
+        set["spec"]["updateStrategy"] = strategy.clone();
+        member.deploy(set).await;
+        member.inject(|faults| (faults.pod_start_ms, faults.pod_stop_ms) = (100, 50));
+        logs.push(member.log_pods().await);
+    }
+
+    let status = Lab::new(&[&minor, &patch], rollout("1.4.2", json!({"maxConcurrent": 2}))).once(0).await;
+    assert_eq!(status["rollouts"][0]["phase"], "Completed");
+    for ((member, from, stream, found), log) in cases.into_iter().zip(logs) {
+        let (upgrade, seen) = (upgrade(&status, &member.name), log.seen().await);
+        assert_eq!([&upgrade["phase"], &upgrade["from"], &upgrade["stream"]], ["Upgraded", from, stream]);
+        assert_eq!(seen.taken_down, [2, 1, 0].map(|ordinal| format!("cart-{ordinal}@{from}")));
+        assert_eq!(seen.most_down, 1);
+        assert_eq!(member.versions().await, ["1.4.2"; 3]);
+        assert_eq!(strategy(member).await, *found);
+        assert_eq!(member.get(SET).await["metadata"]["annotations"], Value::Null);
+        assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeSucceeded"]);
+    }
+}
+
+#[tokio::test]
+async fn only_the_named_container_changes() {
+    let member = Member::empty(Backend::A, "one").await;
+    let mut set =
+        workload::stateful_set("cart", &format!("images.example:5000/cart:1.0.0@sha256:{}", "a".repeat(64)), 1);
+    set["spec"]["template"]["spec"]["containers"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "proxy", "image": "proxy:9"}));
+    member.deploy(set).await;
+    let images = async || {
+        let containers = &member.get(SET).await["spec"]["template"]["spec"]["containers"];
+        [0, 1].map(|index| containers[index]["image"].clone())
+    };
+
+    let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["several containers", "cart, proxy"]);
+    lab.ask_for(&[rollout("1.0.1", json!({"driver": {"statefulSet": {"container": "cart"}}}))]);
+    lab.once(0).await;
+    assert_eq!(images().await, ["images.example:5000/cart:1.0.1", "proxy:9"]);
+    lab.ask_for(&[rollout(
+        "1.0.2",
+        json!({"driver": {"statefulSet": {"container": "cart", "repository": "mirror/cart"}}}),
+    )]);
+    lab.once(0).await;
+    assert_eq!(images().await, ["mirror/cart:1.0.2", "proxy:9"]);
+}
+
+#[tokio::test]
+async fn a_budget_blocks_and_then_allows() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    // A broken neighbour under the same budget uses it up.
+    member.deploy(workload::stateful_set("till", "shop/till:1", 1)).await;
+    let selector = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["cart", "till"]}]});
+    member
+        .create(BUDGETS, json!({"metadata": {"name": "shop"}, "spec": {"maxUnavailable": 1, "selector": selector}}))
+        .await;
+    member.break_pod("till-0").await;
+    until(async || member.get(&format!("{BUDGETS}/shop")).await, |it| it["status"]["currentHealthy"] == 3).await;
+    let log = member.log_pods().await;
+
+    let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
+    let daemon = lab.start(&[]).await;
+    let blocked = daemon.sees("one", "Upgrading DisruptionBudget").await;
+    assert_mentions(&blocked["message"], &["PodDisruptionBudget shop", "cart-2"]);
+    assert_eq!(log.seen().await.taken_down, [""; 0]);
+    assert_mentions(&member.leases().await[0]["metadata"]["name"], &["fleetup-statefulset-cart"]);
+
+    member.inject(|faults| faults.broken_pods.clear());
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(log.seen().await.most_down, 1);
+}
+
+#[tokio::test]
+async fn a_bad_image_is_rolled_back_and_halts_the_run() {
+    let (member, mut next) = (with_a_bad_version(Backend::A).await, Member::running(Backend::B, "two", "1.0.0").await);
+    let (log, found, tap) = (member.log_pods().await, strategy(&member).await, next.tap().await);
+
+    let status = Lab::new(&[&member, &next], rollout("2.0.0", json!({"rollback": "auto"}))).once(1).await;
+    assert_eq!(status["rollouts"][0]["phase"], "Halted");
+    assert_eq!(standing(&upgrade(&status, "one")), "RolledBack PodFaulty");
+    assert_mentions(&upgrade(&status, "one")["message"], &["cart-2", "CrashLoopBackOff"]);
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
+    assert_eq!((member.versions().await, strategy(&member).await), (vec!["1.0.0".to_owned(); 3], found));
+    assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeFailed", "RollbackStarted", "RolledBack"]);
+    assert_eq!((standing(&upgrade(&status, "two")).as_str(), tap.writes()), ("Pending Halted", vec![]));
+}
+
+#[tokio::test]
+async fn a_bad_image_without_rollback_leaves_the_other_pods_alone_until_the_file_goes_back() {
+    let member = with_a_bad_version(Backend::B).await;
+    let (log, found) = (member.log_pods().await, strategy(&member).await);
+    let lab = Lab::new(&[&member], rollout("2.0.0", json!({})));
+    let failed = upgrade(&lab.once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed PodFaulty");
+    assert_mentions(&failed["held"], &["OnDelete"]);
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "2.0.0"]);
+    assert_eq!(strategy(&member).await, json!({"type": "OnDelete"}));
+
+    lab.ask_for(&[rollout("1.0.0", json!({}))]);
+    assert_eq!(upgrade(&lab.once(0).await, "one")["held"], Value::Null);
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
+    assert_eq!((member.versions().await, strategy(&member).await), (vec!["1.0.0".to_owned(); 3], found));
+    assert_eq!(lab.attempts().await, ["1.0.0 2.0.0 failed", "2.0.0 1.0.0 rolled_back"]);
+}
+
+#[tokio::test]
+async fn a_rollback_that_fails_too_says_so() {
+    let member = with_a_bad_version(Backend::A).await;
+    member.inject(|faults| faults.crashing.extend(["1.0.0".into()]));
+    let lab = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RollbackFailed PodFaulty");
+    assert_eq!(lab.attempts().await, ["1.0.0 2.0.0 rollback_failed"]);
+    assert_eq!(member.events().await.last().unwrap(), "RollbackFailed");
+}
+
+#[tokio::test]
+async fn a_kill_in_mid_upgrade_evicts_no_pod_twice() {
+    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
+    let (log, tap) = (member.log_pods().await, member.tap().await);
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    for (pod, moment) in
+        [("cart-2/eviction", Moment::After), ("cart-1/eviction", Moment::Before), ("cart-0/eviction", Moment::After)]
+    {
+        let sprung = tap.trap(("POST", pod), moment);
+        let daemon = lab.start(&[]).await;
+        sprung.await;
+        daemon.kill().await;
+    }
+    lab.once(0).await;
+    let seen = log.seen().await;
+    assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
+    assert_eq!((seen.most_down, lab.attempts().await), (1, vec!["1.0.0 1.1.0 succeeded".to_owned()]));
+    assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeSucceeded"]);
+}
+
+#[tokio::test]
+async fn a_kill_in_mid_rollback_replaces_only_the_pods_that_moved() {
+    let mut member = Member::running(Backend::B, "one", "1.0.0").await;
+    let (log, tap) = (member.log_pods().await, member.tap().await);
+    let lab = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
+    let sprung = tap.trap(("POST", "cart-1/eviction"), Moment::Before);
+    let daemon = lab.start(&[]).await;
+    sprung.await;
+    daemon.kill().await;
+
+    // The first new pod is well, and the second will not be.
+    member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
+    for request in [("PATCH", "/statefulsets/cart"), ("DELETE", "/pods/cart-1"), ("POST", "cart-2/eviction")] {
+        let sprung = tap.trap(request, Moment::After);
+        let daemon = lab.start(&[]).await;
+        sprung.await;
+        daemon.kill().await;
+    }
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RolledBack PodFaulty");
+    let seen = log.seen().await;
+    assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-1@2.0.0", "cart-2@2.0.0"]);
+    assert_eq!((seen.most_down, lab.attempts().await), (1, vec!["1.0.0 2.0.0 rolled_back".to_owned()]));
+    assert_eq!(member.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn an_image_that_someone_puts_back_is_not_fought_over() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    let daemon = lab.start(&[]).await;
+    until(async || member.versions().await, |versions| versions.contains(&"1.1.0".into())).await;
+    member.set_image("argocd-controller", "shop/cart:1.0.0").await;
+    assert_mentions(&daemon.sees("one", "Failed Reverted").await["message"], &["argocd-controller"]);
+    daemon.kill().await;
+
+    lab.once(1).await;
+    assert_eq!(member.get(SET).await["spec"]["template"]["spec"]["containers"][0]["image"], "shop/cart:1.0.0");
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 failed"]);
+}
+
+#[tokio::test]
+async fn an_empty_store_does_not_retry_a_failed_version() {
+    for rollback in ["auto", "manual"] {
+        let mut member = with_a_bad_version(Backend::B).await;
+        Lab::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).once(1).await;
+        let tap = member.tap().await;
+        let status = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).once(1).await;
+        assert_eq!((standing(&upgrade(&status, "one")).as_str(), tap.writes()), ("Failed FailedBefore", vec![]));
+    }
+}
+
+#[tokio::test]
+async fn a_set_that_is_already_rolling_is_adopted_with_its_true_previous_version() {
+    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    member.set_image("kubectl", "shop/cart:1.1.0").await;
+    until(async || member.versions().await, |versions| versions.contains(&"1.1.0".into())).await;
+    let tap = member.tap().await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading").await;
+    member.inject(|faults| faults.hanging.clear());
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert!(!tap.writes().concat().contains("/pods/"), "{:?}", tap.writes());
+}
+
+#[tokio::test]
+async fn a_write_that_admission_denies_fails_as_refused() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    let rule =
+        json!({"apiGroups": ["apps"], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["statefulsets"]});
+    let here = json!({"matchLabels": {"kubernetes.io/metadata.name": member.namespace}});
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        "validations": [{"expression": "false", "message": "images must be signed"}],
+    });
+    let binding = json!({"policyName": member.namespace, "validationActions": ["Deny"]});
+    for (plural, spec) in [("validatingadmissionpolicies", policy), ("validatingadmissionpolicybindings", binding)] {
+        let body = json!({"metadata": {"name": member.namespace}, "spec": spec}).to_string().into_bytes();
+        let request = http::Request::post(format!("/apis/admissionregistration.k8s.io/v1/{plural}"));
+        member
+            .client
+            .request_text(request.header("content-type", "application/json").body(body).unwrap())
+            .await
+            .unwrap();
+    }
+    let probe = format!("{SET}?dryRun=All");
+    until(async || member.try_patch(&probe, json!({"spec": {"replicas": 4}})).await, Result::is_err).await.ok();
+
+    let failed = upgrade(&Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"}))).once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed Refused");
+    assert_mentions(&failed["message"], &["images must be signed"]);
+    member.assert_untouched().await;
+}

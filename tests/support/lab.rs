@@ -1,0 +1,198 @@
+//! A folder with a fleet file, and the built binary running in it.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::Stdio,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+
+use super::{PATIENCE, member::Member, plane, until};
+
+pub struct Lab {
+    folder: TempDir,
+    clusters: Vec<Value>,
+    pub variables: Vec<(&'static str, String)>,
+}
+
+pub struct Finished {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Moves `cart` to `version`, with short clocks. `more` is merged over it.
+pub fn rollout(version: &str, more: Value) -> Value {
+    let mut rollout = json!({
+        "name": "cart",
+        "version": version,
+        "driver": {"statefulSet": {"namespace": "{{ cluster.labels.namespace }}", "name": "cart"}},
+        "stableFor": "100ms",
+        "faultyFor": "200ms",
+    });
+    json_patch::merge(&mut rollout, &more);
+    rollout
+}
+
+/// A cluster's upgrade in the first rollout.
+pub fn upgrade(status: &Value, cluster: &str) -> Value {
+    let mut upgrades = status["rollouts"][0]["upgrades"].as_array().into_iter().flatten();
+    upgrades.find(|upgrade| upgrade["cluster"] == cluster).cloned().unwrap_or_default()
+}
+
+/// The phase, and the reason if there is one: `Failed PodFaulty`.
+pub fn standing(upgrade: &Value) -> String {
+    ["phase", "reason"].map(|key| upgrade[key].as_str().unwrap_or_default()).join(" ").trim().to_owned()
+}
+
+pub fn web() -> reqwest::Client {
+    fleetup::install_tls();
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
+impl Lab {
+    pub fn new(members: &[&Member], rollout: Value) -> Self {
+        let mut lab = Self::empty();
+        members.iter().for_each(|member| lab.add(&member.name, member));
+        lab.ask_for(&[rollout]);
+        lab
+    }
+
+    pub fn empty() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), clusters: Vec::new(), variables: Vec::new() }
+    }
+
+    pub fn add(&mut self, name: &str, member: &Member) {
+        let file = format!("{name}.kubeconfig");
+        self.write(&file, plane::kubeconfig(name, &member.cluster, &member.user).to_string());
+        self.clusters.push(json!({"name": name, "kubeconfig": file, "labels": {"namespace": member.namespace}}));
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.clusters.retain(|cluster| cluster["name"] != name);
+    }
+
+    pub fn ask_for(&self, rollouts: &[Value]) {
+        self.write("fleet.yaml", format!("{:#}", json!({"clusters": self.clusters, "rollouts": rollouts})));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// By a rename, as editors do.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path("incoming"), content).unwrap();
+        fs::rename(self.path("incoming"), self.path(name)).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Nothing of the developer's environment gets in, least of all a kubeconfig.
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fleetup"));
+        command.args(args).current_dir(self.folder.path()).stdin(Stdio::null()).kill_on_drop(true).env_clear();
+        command.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.folder.path());
+        command.env("FLEETUP_LISTEN", "127.0.0.1:0").envs(self.variables.iter().cloned());
+        command
+    }
+
+    pub async fn run(&self, args: &[&str]) -> Finished {
+        let log = format!("{:08x}.log", fastrand::u32(..));
+        let mut command = self.command(args);
+        let child = command.stdout(Stdio::piped()).stderr(File::create(self.path(&log)).unwrap()).spawn().unwrap();
+        let output = tokio::time::timeout(PATIENCE, child.wait_with_output()).await;
+        let stderr = self.read(&log);
+        fs::remove_file(self.path(&log)).unwrap();
+        let output = output.unwrap_or_else(|_| panic!("fleetup {args:?} did not end:\n{stderr}")).unwrap();
+        Finished { code: output.status.code().unwrap(), stdout: String::from_utf8(output.stdout).unwrap(), stderr }
+    }
+
+    pub async fn json(&self, args: &[&str], code: i32) -> Value {
+        let finished = self.run(&[args, &["-o", "json"]].concat()).await;
+        assert_eq!(finished.code, code, "{}\n{}", finished.stderr, finished.stdout);
+        serde_json::from_str(&finished.stdout).unwrap_or_else(|error| panic!("{error}: {}", finished.stderr))
+    }
+
+    /// Runs to the end, expecting this exit code, and returns the status.
+    pub async fn once(&self, code: i32) -> Value {
+        self.json(&["run", "--once"], code).await
+    }
+
+    /// Each attempt, as `1.0.0 2.0.0 succeeded`.
+    pub async fn attempts(&self) -> Vec<String> {
+        let history = self.json(&["history"], 0).await;
+        let line = |attempt: &Value| ["from", "to", "result"].map(|key| attempt[key].as_str().unwrap_or("-")).join(" ");
+        history["attempts"].as_array().unwrap().iter().map(line).collect()
+    }
+
+    pub async fn start(&self, args: &[&str]) -> Daemon<'_> {
+        fs::remove_file(self.path(".fleetup/address")).ok();
+        let log = File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
+        let child = self.command(&[&["run"], args].concat()).stderr(log).stdout(Stdio::null()).spawn().unwrap();
+        let mut daemon = Daemon { lab: self, child, address: String::new(), web: web() };
+        let address = until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
+        daemon.address = address.trim().to_owned();
+        daemon
+    }
+}
+
+pub struct Daemon<'a> {
+    lab: &'a Lab,
+    child: Child,
+    pub address: String,
+    web: reqwest::Client,
+}
+
+impl Daemon<'_> {
+    pub fn request(&self, path: &str) -> reqwest::RequestBuilder {
+        self.web.get(format!("http://{}{path}", self.address))
+    }
+
+    pub async fn text(&self, path: &str) -> String {
+        self.request(path).send().await.unwrap().text().await.unwrap()
+    }
+
+    pub async fn status(&self) -> Value {
+        serde_json::from_str(&self.text("/api/v1/status").await).unwrap()
+    }
+
+    /// Waits for a cluster's [`standing`] to start with `expected`, and returns its upgrade.
+    pub async fn sees(&self, cluster: &str, expected: &str) -> Value {
+        until(async || upgrade(&self.status().await, cluster), |upgrade| standing(upgrade).starts_with(expected)).await
+    }
+
+    /// The sum of the samples whose line has all these parts, if there are any.
+    pub async fn metric(&self, name: &str, parts: &[&str]) -> Option<f64> {
+        let text = self.text("/metrics").await;
+        let named = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(&format!("fleetup_{name}")));
+        let matching = named.filter(|line| parts.iter().all(|part| line.contains(part)));
+        matching.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)
+    }
+
+    pub async fn kill(mut self) {
+        self.child.kill().await.unwrap();
+    }
+
+    pub async fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+    }
+
+    pub async fn exit_code(mut self) -> Option<i32> {
+        tokio::time::timeout(PATIENCE, self.child.wait()).await.expect("the daemon should end").unwrap().code()
+    }
+}
+
+impl Drop for Daemon<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("The daemon's log:\n{}", self.lab.read("daemon.log"));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! One member of a test's fleet: a namespace of its own, on a real API server or on the simulator.
+
+use fleetup::sim::{self, Faults, standins::StandIns, workload};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client, api::ListParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::{
+    Task,
+    plane::{self, ADMIN_TOKEN, Plane},
+    pod_log::{self, PodLog},
+    tap::Tap,
+};
+
+pub const SET: &str = "apis/apps/v1/statefulsets/cart";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    /// Real, with the real controllers.
+    A,
+    /// Another like it.
+    B,
+    /// A real API server with the stand-in controllers, which a test can stall.
+    Bare,
+    Simulated,
+}
+
+impl Backend {
+    pub async fn plane(self) -> &'static Plane {
+        Plane::shared(self as usize, self != Self::Bare).await
+    }
+}
+
+pub struct Member {
+    pub name: String,
+    pub namespace: String,
+    /// An administrator's, for the test itself.
+    pub client: Client,
+    /// The two halves of the kubeconfig that the daemon gets.
+    pub cluster: Value,
+    pub user: Value,
+    faults: watch::Sender<Faults>,
+    _tasks: Vec<Task>,
+}
+
+impl Member {
+    pub async fn empty(backend: Backend, name: &str) -> Self {
+        fleetup::install_tls();
+        let mut tasks = Vec::new();
+        let (cluster, user, faults) = if backend == Backend::Simulated {
+            let simulated = sim::Cluster::default();
+            let server = sim::Server::bind(&[(name.to_owned(), simulated.clone())]).await.unwrap();
+            let config = server.kubeconfig.clone();
+            tasks.push(Task::spawn(server.run()));
+            (config["clusters"][0]["cluster"].clone(), config["users"][0]["user"].clone(), simulated.faults)
+        } else {
+            (backend.plane().await.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
+        };
+        let client = plane::client(&plane::kubeconfig(name, &cluster, &user));
+        let namespace = format!("{name}-{:08x}", fastrand::u32(..));
+        let create = http::Request::post("/api/v1/namespaces").header("content-type", "application/json");
+        let body = json!({"metadata": {"name": namespace}}).to_string().into_bytes();
+        client.request_text(create.body(body).unwrap()).await.unwrap();
+        let stand_ins = StandIns {
+            client: client.clone(),
+            namespace: Some(namespace.clone()),
+            controllers: matches!(backend, Backend::Bare | Backend::Simulated),
+            faults: faults.subscribe(),
+        };
+        tasks.push(Task::spawn(stand_ins.run()));
+        Self { name: name.to_owned(), namespace, client, cluster, user, faults, _tasks: tasks }
+    }
+
+    /// With the StatefulSet `cart`: three ready pods on `version`.
+    pub async fn running(backend: Backend, name: &str, version: &str) -> Self {
+        let member = Self::empty(backend, name).await;
+        member.deploy(workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await;
+        member
+    }
+
+    pub async fn deploy(&self, set: Value) {
+        let deployed = tokio::time::timeout(super::PATIENCE, workload::deploy(&self.client, &self.namespace, set));
+        deployed.await.expect("the pods should turn ready").unwrap();
+    }
+
+    pub fn inject(&self, edit: impl FnOnce(&mut Faults)) {
+        self.faults.send_modify(edit);
+    }
+
+    /// Returns once the API server shows the pod crashing.
+    pub async fn break_pod(&self, name: &str) {
+        self.inject(|faults| faults.broken_pods.extend([name.into()]));
+        let status = async || self.get(&format!("api/v1/pods/{name}")).await["status"].to_string();
+        super::until(status, |status| status.contains("CrashLoopBackOff")).await;
+    }
+
+    /// From now on the daemon reaches this member through the tap.
+    pub async fn tap(&mut self) -> Tap {
+        let tap = Tap::start(self.client.clone()).await;
+        (self.cluster, self.user) = (json!({"server": tap.url}), json!({}));
+        tap
+    }
+
+    /// `path` is an API path without its namespace, such as [`SET`].
+    async fn call(&self, method: &str, path: &str, content_type: &str, body: &Value) -> kube::Result<Value> {
+        let (prefix, rest) = path.split_once("/v1/").unwrap();
+        let uri = format!("/{prefix}/v1/namespaces/{}/{rest}", self.namespace);
+        let request = http::Request::builder().method(method).uri(uri).header("content-type", content_type);
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        self.client.request(request.body(body).unwrap()).await
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        self.call("GET", path, "application/json", &Value::Null).await.unwrap()
+    }
+
+    pub async fn create(&self, path: &str, object: Value) {
+        self.call("POST", path, "application/json", &object).await.unwrap();
+    }
+
+    pub async fn patch(&self, path: &str, patch: Value) {
+        self.try_patch(path, patch).await.unwrap();
+    }
+
+    pub async fn try_patch(&self, path: &str, patch: Value) -> kube::Result<Value> {
+        self.call("PATCH", path, "application/strategic-merge-patch+json", &patch).await
+    }
+
+    /// As another tool would.
+    pub async fn set_image(&self, manager: &str, image: &str) {
+        let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": "cart", "image": image}]}}}});
+        self.patch(&format!("{SET}?fieldManager={manager}"), patch).await;
+    }
+
+    pub fn pods(&self) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// The tags of `cart`'s pods, by ordinal.
+    pub async fn versions(&self) -> Vec<String> {
+        self.pods().list(&ListParams::default().labels("app=cart")).await.unwrap().iter().map(pod_log::tag).collect()
+    }
+
+    pub async fn log_pods(&self) -> PodLog {
+        PodLog::start(self.pods()).await
+    }
+
+    /// The reasons of fleetup's Kubernetes Events, in order.
+    pub async fn events(&self) -> Vec<String> {
+        let mut events = self.get("apis/events.k8s.io/v1/events").await["items"].as_array().unwrap().clone();
+        events.retain(|event| event["reportingController"] == "fleetup" && event["regarding"]["name"] == "cart");
+        events.sort_by_key(|event| event["eventTime"].to_string());
+        events.iter().map(|event| event["reason"].as_str().unwrap().to_owned()).collect()
+    }
+
+    pub async fn leases(&self) -> Vec<Value> {
+        self.get("apis/coordination.k8s.io/v1/leases").await["items"].as_array().unwrap().clone()
+    }
+
+    /// Holds for a set whose spec nobody has changed since it was created.
+    pub async fn assert_untouched(&self) {
+        let metadata = &self.get(SET).await["metadata"];
+        assert!(metadata["generation"] == 1 && metadata["annotations"].is_null(), "{metadata}");
+    }
+}

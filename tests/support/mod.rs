@@ -1,0 +1,51 @@
+//! What tests and benchmarks share.
+
+pub mod lab;
+pub mod member;
+pub mod plane;
+pub mod pod_log;
+pub mod programs;
+pub mod tap;
+
+use std::{fmt::Debug, time::Duration};
+
+use tokio::{task::JoinHandle, time::Instant};
+
+/// Only a test that has failed ever waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Looks until `done` accepts what it sees, and returns that.
+pub async fn until<T: Debug>(look: impl AsyncFn() -> T, done: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = look().await;
+        if done(&seen) {
+            return seen;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting; last seen: {seen:#?}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// A task that ends with its owner.
+pub struct Task(JoinHandle<()>);
+
+impl Task {
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work))
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

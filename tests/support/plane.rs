@@ -1,0 +1,118 @@
+//! Real control planes: kube-apiserver, etcd and kube-controller-manager. Tests share them, a namespace each.
+
+use std::{fs, path::PathBuf};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use kube::{Client, Config, config::Kubeconfig};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::{
+    programs::{Leash, free_port},
+    until,
+};
+
+pub const ADMIN_TOKEN: &str = "admin-secret";
+/// Of the user `guest`, who may do nothing until a test grants it.
+pub const GUEST_TOKEN: &str = "guest-secret";
+
+pub struct Plane {
+    pub port: u16,
+    folder: PathBuf,
+    authority: CertifiedIssuer<'static, KeyPair>,
+    leashes: Vec<Leash>,
+}
+
+pub fn kubeconfig(name: &str, cluster: &Value, user: &Value) -> Value {
+    json!({
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": user}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        "current-context": name,
+    })
+}
+
+pub fn client(kubeconfig: &Value) -> Client {
+    let kubeconfig = Kubeconfig::from_yaml(&kubeconfig.to_string()).unwrap();
+    let mut config = Config::try_from(kubeconfig).unwrap();
+    (config.default_retry, config.proxy_url) = (false, None);
+    Client::try_from(config).unwrap()
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
+
+impl Plane {
+    pub async fn shared(index: usize, with_controllers: bool) -> &'static Self {
+        static PLANES: [OnceCell<Plane>; 3] = [const { OnceCell::const_new() }; 3];
+        PLANES[index].get_or_init(|| Self::start(with_controllers)).await
+    }
+
+    async fn start(with_controllers: bool) -> Self {
+        let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
+        let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let (identity, accounts) =
+            (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
+        write("clients.crt", &authority.pem());
+        write("server.crt", &identity.cert.pem());
+        write("server.key", &identity.signing_key.serialize_pem());
+        write("accounts.key", &accounts.serialize_pem());
+        write("accounts.pub", &accounts.public_key_pem());
+        write("tokens.csv", &format!("{ADMIN_TOKEN},admin,1,system:masters\n{GUEST_TOKEN},guest,2\n"));
+
+        let [etcd, peer, port] = [(); 3].map(|()| free_port());
+        let (etcd, peer) = (format!("http://127.0.0.1:{etcd}"), format!("http://127.0.0.1:{peer}"));
+        let etcd_args = format!(
+            "--data-dir etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --unsafe-no-fsync
+             --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+        );
+        let server_args = format!(
+            "--etcd-servers {etcd} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {port}
+             --tls-cert-file server.crt --tls-private-key-file server.key --client-ca-file clients.crt
+             --endpoint-reconciler-type none --token-auth-file tokens.csv --authorization-mode RBAC
+             --service-account-key-file accounts.pub --service-account-signing-key-file accounts.key
+             --service-account-issuer https://127.0.0.1 --service-cluster-ip-range 10.96.0.0/24
+             --disable-admission-plugins ServiceAccount"
+        );
+        let leashes = vec![
+            Leash::remove_later(&folder),
+            Leash::start(&folder, "etcd", &words(&etcd_args)),
+            Leash::start(&folder, "kube-apiserver", &words(&server_args)),
+        ];
+        let mut plane = Self { port, folder, authority, leashes };
+        let admin = kubeconfig("admin", &plane.cluster(), &json!({"token": ADMIN_TOKEN}));
+        let (client, log) = (client(&admin), plane.folder.join("kube-apiserver.log"));
+        let ready = async || {
+            let answer = client.request_text(http::Request::get("/readyz").body(Vec::new()).unwrap()).await;
+            answer.map_err(|error| (error, fs::read_to_string(&log).unwrap().lines().last().map(String::from)))
+        };
+        until(ready, Result::is_ok).await.unwrap();
+        if with_controllers {
+            fs::write(plane.folder.join("kubeconfig"), admin.to_string()).unwrap();
+            let args =
+                "--kubeconfig kubeconfig --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 500
+                        --controllers statefulset,deployment,replicaset,daemonset,disruption";
+            plane.leashes.push(Leash::start(&plane.folder, "kube-controller-manager", &words(args)));
+        }
+        plane
+    }
+
+    /// The `cluster` entry of a kubeconfig.
+    pub fn cluster(&self) -> Value {
+        let ca = STANDARD.encode(fs::read(self.folder.join("server.crt")).unwrap());
+        json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority-data": ca})
+    }
+
+    /// An administrator's client certificate and key, in PEM.
+    pub fn certificate(&self) -> (String, String) {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, "holder");
+        params.distinguished_name.push(DnType::OrganizationName, "system:masters");
+        (params.signed_by(&key, &self.authority).unwrap().pem(), key.serialize_pem())
+    }
+}

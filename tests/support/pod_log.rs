@@ -1,0 +1,88 @@
+//! An independent witness of what happens to `cart`'s pods.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, WatchEvent, WatchParams},
+};
+
+use super::{Task, until};
+
+#[derive(Clone, Debug, Default)]
+pub struct Seen {
+    /// Each pod that was evicted or deleted, as `cart-2@1.0.0`.
+    pub taken_down: Vec<String>,
+    pub most_down: usize,
+    /// From a pod turning ready to the next going down.
+    pub gaps: Vec<Duration>,
+    /// Each pod's resource version, and whether it is ready.
+    pods: BTreeMap<String, (Option<String>, bool)>,
+}
+
+pub struct PodLog {
+    api: Api<Pod>,
+    seen: Arc<Mutex<Seen>>,
+    _watch: Task,
+}
+
+pub fn tag(pod: &Pod) -> String {
+    let image = pod.spec.as_ref().unwrap().containers[0].image.as_ref().unwrap();
+    image.split('@').next().unwrap().rsplit(':').next().unwrap().to_owned()
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+fn index(pods: &[Pod]) -> BTreeMap<String, (Option<String>, bool)> {
+    pods.iter().map(|pod| (pod.name_any(), (pod.resource_version(), is_ready(pod)))).collect()
+}
+
+impl PodLog {
+    pub async fn start(api: Api<Pod>) -> Self {
+        let list = api.list(&ListParams::default().labels("app=cart")).await.unwrap();
+        let (total, version) = (list.items.len(), list.metadata.resource_version.unwrap());
+        let seen = Arc::new(Mutex::new(Seen { pods: index(&list.items), ..Seen::default() }));
+        let mut events = Box::pin(api.watch(&WatchParams::default().labels("app=cart"), &version).await.unwrap());
+        let shared = seen.clone();
+        let watch = Task::spawn(async move {
+            let (mut gone, mut ready_at) = (HashSet::new(), None::<Instant>);
+            while let Ok(Some(event)) = events.try_next().await {
+                let (pod, deleted) = match event {
+                    WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (pod, false),
+                    WatchEvent::Deleted(pod) => (pod, true),
+                    _ => continue,
+                };
+                let (mut seen, name) = (shared.lock().unwrap(), pod.name_any());
+                if (deleted || pod.metadata.deletion_timestamp.is_some()) && gone.insert(pod.uid()) {
+                    seen.taken_down.push(format!("{name}@{}", tag(&pod)));
+                    seen.gaps.extend(ready_at.take().map(|at| at.elapsed()));
+                } else if is_ready(&pod) {
+                    ready_at = Some(Instant::now());
+                }
+                seen.pods.remove(&name);
+                seen.pods.extend(index(&[pod]).into_iter().filter(|_| !deleted));
+                let ready = seen.pods.values().filter(|(_, ready)| *ready).count();
+                seen.most_down = seen.most_down.max(total.saturating_sub(ready));
+            }
+        });
+        Self { api, seen, _watch: watch }
+    }
+
+    /// All that has happened up to now.
+    pub async fn seen(&self) -> Seen {
+        let both = async || {
+            let listed = self.api.list(&ListParams::default().labels("app=cart")).await.unwrap();
+            (index(&listed.items), self.seen.lock().unwrap().clone())
+        };
+        until(both, |(listed, seen)| *listed == seen.pods).await.1
+    }
+}

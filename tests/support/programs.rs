@@ -1,0 +1,54 @@
+//! Outside programs, which must not outlive the tests however those end.
+
+use std::{
+    fs::File,
+    net::TcpListener,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+pub fn find(name: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not on the PATH; run the tests with tests/run, which fetches it"))
+}
+
+/// Below the range from which the kernel picks, so that no other test can be given it meanwhile.
+pub fn free_port() -> u16 {
+    std::iter::repeat_with(|| fastrand::u16(15_000..32_000))
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+/// A shell that acts when its stdin closes, as it does when this is dropped or the process dies.
+pub struct Leash(Child);
+
+impl Leash {
+    fn hold(script: &str, shell: impl FnOnce(&mut Command) -> &mut Command) -> Self {
+        let mut command = Command::new("sh");
+        command.args(["-c", script, "sh"]).stdin(Stdio::piped()).process_group(0);
+        Self(shell(&mut command).spawn().unwrap())
+    }
+
+    pub fn start(folder: &Path, name: &str, args: &[String]) -> Self {
+        let log = File::create(folder.join(format!("{name}.log"))).unwrap();
+        Self::hold(r#""$@" </dev/null & read -r _; kill -9 $!; wait"#, |shell| {
+            shell.arg(find(name)).args(args).current_dir(folder).stdout(log.try_clone().unwrap()).stderr(log)
+        })
+    }
+
+    /// For folders in statics, which are never dropped.
+    pub fn remove_later(folder: &Path) -> Self {
+        Self::hold(r#"read -r _; sleep 1; rm -rf "$1""#, |shell| {
+            shell.arg(folder).stdout(Stdio::null()).stderr(Stdio::null())
+        })
+    }
+}
+
+impl Drop for Leash {
+    fn drop(&mut self) {
+        drop(self.0.stdin.take());
+        self.0.wait().ok();
+    }
+}

@@ -1,0 +1,128 @@
+//! A proxy between the daemon and an API server. It notes requests, and can stop one at a chosen moment.
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+};
+
+use futures::StreamExt;
+use http::{Request, Response};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use kube::{Client, client::Body};
+use tokio::{
+    net::TcpListener,
+    sync::{oneshot, watch},
+    task::JoinSet,
+};
+
+use super::{PATIENCE, Task};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Moment {
+    /// The server never gets the request.
+    Before,
+    /// The server acts on it, and the daemon never gets the answer.
+    After,
+}
+
+struct Trap {
+    /// The start of `METHOD path`, and a part of the path.
+    pattern: (&'static str, &'static str),
+    moment: Moment,
+    sprung: oneshot::Sender<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    requests: Mutex<Vec<String>>,
+    trap: Mutex<Option<Trap>>,
+    cut: watch::Sender<bool>,
+}
+
+pub struct Tap {
+    pub url: String,
+    shared: Arc<Shared>,
+    _server: Task,
+}
+
+impl Tap {
+    pub async fn start(upstream: Client) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (url, shared) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Shared>::default());
+        let state = shared.clone();
+        let server = Task::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                socket.set_nodelay(true).unwrap();
+                let (state, upstream) = (state.clone(), upstream.clone());
+                let service = service_fn(move |request| {
+                    let (state, upstream) = (state.clone(), upstream.clone());
+                    async move {
+                        let mut cut = state.cut.subscribe();
+                        let is_cut = async move { drop(cut.wait_for(|cut| *cut).await) };
+                        let answer = state.forward(&upstream, request).await?;
+                        Ok::<_, io::Error>(answer.map(|body| StreamBody::new(BodyStream::new(body).take_until(is_cut))))
+                    }
+                });
+                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+            }
+        });
+        Self { url, shared, _server: server }
+    }
+
+    /// Stops the next request that matches. The future ends once it has.
+    pub fn trap(&self, pattern: (&'static str, &'static str), moment: Moment) -> impl Future<Output = ()> + use<> {
+        let (sprung, signal) = oneshot::channel();
+        *self.shared.trap.lock().unwrap() = Some(Trap { pattern, moment, sprung });
+        async move { tokio::time::timeout(PATIENCE, signal).await.expect("the request should come").unwrap() }
+    }
+
+    /// While cut, every request and watch ends with no answer.
+    pub fn cut(&self, cut: bool) {
+        self.shared.cut.send_replace(cut);
+    }
+
+    /// As `METHOD path`, including those that were cut off.
+    pub fn requests(&self) -> Vec<String> {
+        self.shared.requests.lock().unwrap().clone()
+    }
+
+    /// Requests that could change something. A review is a question.
+    pub fn writes(&self) -> Vec<String> {
+        self.requests()
+            .into_iter()
+            .filter(|request| !request.starts_with("GET") && !request.ends_with("reviews"))
+            .collect()
+    }
+}
+
+impl Shared {
+    async fn forward(&self, upstream: &Client, request: Request<Incoming>) -> io::Result<Response<Body>> {
+        let (mut head, body) = request.into_parts();
+        let line = format!("{} {}", head.method, head.uri.path());
+        self.requests.lock().unwrap().push(line.clone());
+        let (mut cut, hang_up) = (self.cut.subscribe(), io::Error::from(io::ErrorKind::ConnectionAborted));
+        if *cut.borrow() {
+            return Err(hang_up);
+        }
+        head.headers.remove("host");
+        let request = Request::from_parts(head, Body::from(body.collect().await.map_err(io::Error::other)?.to_bytes()));
+        let matches = |trap: &mut Trap| line.starts_with(trap.pattern.0) && line.contains(trap.pattern.1);
+        let Some(trap) = self.trap.lock().unwrap().take_if(matches) else {
+            return upstream.send(request).await.map_err(io::Error::other);
+        };
+        if trap.moment == Moment::After {
+            let status = upstream.send(request).await.map_err(io::Error::other)?.status();
+            if !status.is_success() {
+                // It did not land, so the moment has not come.
+                *self.trap.lock().unwrap() = Some(trap);
+                return Err(hang_up);
+            }
+        }
+        trap.sprung.send(()).ok();
+        drop(cut.wait_for(|cut| *cut).await);
+        Err(hang_up)
+    }
+}
