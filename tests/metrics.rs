@@ -87,6 +87,11 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
     ] {
         prometheus.finds(query, expected).await;
     }
+    let dashboard: Value = serde_json::from_str(include_str!("../dashboards/fleet.json")).unwrap();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        let query = panel["targets"][0]["expr"].as_str().unwrap().replace("$rollout", ".*");
+        prometheus.finds(&format!("count({query}) > bool 0"), "1").await;
+    }
     let scraped = daemon.text("/metrics").await;
     lint(&lab, scraped.clone());
     daemon.kill().await;

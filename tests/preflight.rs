@@ -27,7 +27,7 @@ async fn mistakes_are_named_before_any_write() {
         let lab = Lab::new(&[&member], rollout("1.1.0", json!({"driver": {"statefulSet": settings}})));
         let upgrade = upgrade(&lab.once(1).await, "one");
         assert_eq!(standing(&upgrade), expected);
-        assert_mentions(&upgrade["message"].as_str().unwrap(), &words);
+        assert_mentions(upgrade["message"].as_str().unwrap(), &words);
     }
     assert_eq!(tap.writes(), [""; 0]);
 }

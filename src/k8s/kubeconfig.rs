@@ -38,7 +38,9 @@ struct Indexed {
 }
 
 /// Thousands of clusters may share one file, which is parsed once for as long as it stays the same.
-static PARSED: LazyLock<Mutex<HashMap<PathBuf, (Stamp, Arc<Indexed>)>>> = LazyLock::new(Mutex::default);
+static PARSED: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
+
+type Cache = HashMap<PathBuf, (Stamp, Arc<Indexed>)>;
 
 fn read(path: &Path) -> Result<Arc<Indexed>, String> {
     let parsed = || PARSED.lock().unwrap_or_else(PoisonError::into_inner);

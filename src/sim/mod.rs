@@ -17,16 +17,10 @@ pub use self::{faults::Faults, server::Server};
 use self::{objects::Objects, standins::StandIns};
 
 /// One cluster: its objects, and what is wrong with it.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Cluster {
     objects: Arc<Mutex<Objects>>,
     pub faults: watch::Sender<Faults>,
-}
-
-impl Default for Cluster {
-    fn default() -> Self {
-        Self { objects: Arc::default(), faults: watch::Sender::default() }
-    }
 }
 
 impl Cluster {

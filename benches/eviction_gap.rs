@@ -1,0 +1,45 @@
+//! The time from a pod turning ready to the next being evicted, as an independent watch on a real API server sees it.
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use std::time::Duration;
+
+use fleetup::sim::workload;
+use serde_json::json;
+use support::{
+    lab::{Lab, rollout},
+    member::{Backend, Member},
+};
+
+const PODS: u32 = 21;
+const VERSIONS: [&str; 5] = ["1.0.1", "1.0.2", "1.0.3", "1.0.4", "1.0.5"];
+const GOAL: Duration = Duration::from_millis(100);
+
+async fn gaps(with_budget: bool) -> Vec<Duration> {
+    let member = Member::empty(Backend::A, "bench").await;
+    member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", PODS)).await;
+    if with_budget {
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+    }
+    member.inject(|faults| faults.pod_start_ms = 200);
+    let mut gaps = Vec::new();
+    for version in VERSIONS {
+        let log = member.log_pods().await;
+        Lab::new(&[&member], rollout(version, json!({}))).once(0).await;
+        gaps.extend(log.seen().await.gaps);
+    }
+    gaps.sort();
+    gaps
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    for (name, with_budget) in [("no budget", false), ("maxUnavailable: 1", true)] {
+        let gaps = gaps(with_budget).await;
+        let [median, p90, longest] = [50, 90, 100].map(|percent| gaps[(gaps.len() - 1) * percent / 100]);
+        println!("{name}: {} gaps, median {median:.1?}, 90th percentile {p90:.1?}, longest {longest:.1?}", gaps.len());
+        assert!(median < GOAL, "the median should be under {GOAL:?}");
+    }
+}
