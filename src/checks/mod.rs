@@ -7,7 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::text::Mistake,
+    config::{
+        scalars::{Parsed, choice},
+        text::Mistake,
+    },
     domain::health::Reading,
     k8s::{access::Permission, reader::Reader},
 };
@@ -20,12 +23,16 @@ pub enum CheckSpec {
     Workloads(workloads::WorkloadsCheck),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::EnumString, strum::VariantNames,
+)]
+#[serde(from = "Parsed<When>", rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
 pub enum When {
     Before,
     After,
 }
+choice!(When, "moment");
 
 #[async_trait(?Send)]
 pub trait Check {

@@ -5,12 +5,15 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use config::ConfigError;
 
-use crate::config::{parse_duration, settings::Settings};
+use crate::{
+    config::{parse_duration, settings::Settings},
+    sim::Faults,
+};
 
 /// Upgrades fleets of Kubernetes clusters, and the workloads on them, safely and unattended.
 #[derive(Debug, Parser)]
 #[command(name = "fleetup", version)]
-#[command(after_help = "Example:\n  fleetup run -f fleet.yaml\n\n\
+#[command(after_help = "Examples:\n  fleetup demo\n  fleetup init\n  fleetup run -f fleet.yaml\n\n\
     Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.")]
 pub struct Cli {
     #[command(subcommand)]
@@ -24,6 +27,16 @@ pub enum Command {
     /// Run the daemon
     #[command(after_help = "Examples:\n  fleetup run -f fleet.yaml\n  fleetup run --once --timeout 2h -o json")]
     Run(RunArgs),
+    /// Watch the daemon upgrade a simulated fleet; it needs no cluster
+    #[command(after_help = "Examples:\n  fleetup demo\n  fleetup demo --once --clusters 200")]
+    Demo(DemoArgs),
+    /// Write a fleet file for the clusters in your kubeconfig
+    #[command(after_help = "Example:\n  fleetup init --kubeconfig ~/.kube/work -f fleet.yaml")]
+    Init {
+        /// [default: the files that kubectl reads]
+        #[arg(long, value_name = "FILE")]
+        kubeconfig: Option<PathBuf>,
+    },
     /// Check a fleet file, without touching a cluster
     #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
     Check(Format),
@@ -46,6 +59,40 @@ pub enum Command {
     /// List attempts, versions seen and events
     #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
     History(HistoryArgs),
+    /// Print the fleet file's JSON Schema
+    #[command(after_help = "Example:\n  fleetup schema > .fleet.schema.json")]
+    Schema,
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  source <(fleetup completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Serve simulated clusters over TLS, with no daemon
+    #[command(after_help = "Example:\n  fleetup simulate --kubeconfig sim.yaml --faults '{\"crashing\": [\"2.0.0\"]}'")]
+    Simulate(SimulateArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct DemoArgs {
+    /// How many clusters to simulate
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    pub clusters: u16,
+    /// End with the story: exit 0 if it went as told
+    #[arg(long)]
+    pub once: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct SimulateArgs {
+    /// The kubeconfig to write. It must not exist, and is removed at the end
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: PathBuf,
+    /// How many clusters to simulate
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    pub clusters: u16,
+    /// What is wrong with every cluster at the start
+    #[arg(long, value_name = "JSON", default_value = "{}")]
+    pub faults: Faults,
 }
 
 #[derive(Debug, Args)]
@@ -121,6 +168,10 @@ pub struct SettingFlags {
 }
 
 impl SettingFlags {
+    pub fn name_files(&self) -> bool {
+        self.fleet.is_some() || self.state.is_some()
+    }
+
     pub fn load(&self) -> Result<Settings, ConfigError> {
         let flags = [
             ("fleet", &self.fleet),

@@ -2,6 +2,8 @@
 
 mod args;
 mod check;
+mod demo;
+mod init;
 mod logging;
 mod output;
 mod progress;
@@ -9,11 +11,12 @@ mod read;
 mod render;
 mod run;
 mod signals;
+mod simulate;
 mod source;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command};
 use crate::domain::outlook::Ending;
@@ -67,6 +70,19 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
     let settings = || flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")));
     match command {
         Command::Run(args) => run::run(&settings()?, &args).await,
+        Command::Demo(_) if flags.name_files() => {
+            Err(Failure::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))
+        }
+        Command::Demo(args) => demo::demo(settings()?, &args).await,
+        Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
+        Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
+        Command::Completions { shell } => {
+            // clap panics when it cannot write, so it gets a buffer.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "fleetup", &mut script);
+            output::print(String::from_utf8_lossy(&script)).map(|()| Ok(Ending::Done))?
+        }
+        Command::Simulate(args) => simulate::simulate(args).await,
         Command::Check(format) => check::check(&settings()?, format.output),
         Command::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
         Command::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,

@@ -1,23 +1,26 @@
-//! The signals that the daemon obeys.
+//! The signals that long-running commands obey.
 
 use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// SIGTERM or Ctrl-C. From the moment it is made, neither kills the process.
-pub struct Stop([Signal; 2]);
+pub struct Stop(Vec<Signal>);
 
 impl Stop {
     pub fn listen() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    /// For commands that clean up after themselves, also when their terminal is closed.
+    pub fn listen_also_for_hangups() -> io::Result<Self> {
+        let mut stop = Self::listen()?;
+        stop.0.push(hangups()?);
+        Ok(stop)
     }
 
     pub async fn requested(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 }
 

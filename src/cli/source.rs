@@ -11,10 +11,11 @@ use crate::{
     config::settings::Settings,
     daemon::reachable,
     domain::{
+        names::is_local,
         status::{History, HistoryQuery, Status},
         wait::one_line,
     },
-    http::access::{is_local, read_token, secret},
+    http::access::{read_token, secret},
     k8s::error::root_cause,
     store::{Store, folder::StateFolder},
 };

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    scalars::{Parsed, not_blank},
+    scalars::{Parsed, choice, not_blank},
     text::SelectorText,
 };
 use crate::{
@@ -116,9 +116,11 @@ pub struct RolloutEntry {
     pub checks: Vec<CheckSpec>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema, strum::EnumString, strum::VariantNames)]
+#[serde(from = "Parsed<Rollback>")]
+#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
 pub enum Rollback {
     Auto,
     Manual,
 }
+choice!(Rollback, "rollback mode");

@@ -6,7 +6,7 @@ pub mod fleet;
 pub mod job;
 mod load;
 pub mod problem;
-mod scalars;
+pub mod scalars;
 pub mod settings;
 pub mod stamp;
 #[cfg(test)]

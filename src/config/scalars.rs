@@ -57,6 +57,32 @@ impl<T: FromText> JsonSchema for Parsed<T> {
     }
 }
 
+/// Reads an enum from the name of a variant, in any letter case.
+macro_rules! choice {
+    ($choice:ident, $name:literal) => {
+        impl $crate::config::scalars::FromText for $choice {
+            const NAME: &'static str = $name;
+
+            fn from_text(text: &str) -> Result<Self, String> {
+                let names = <Self as strum::VariantNames>::VARIANTS;
+                let fix = || $crate::config::problem::suggest(text, names);
+                text.trim().parse().map_err(|_| format!("`{text}` is not known here; {}", fix()))
+            }
+
+            fn schema() -> schemars::Schema {
+                schemars::json_schema!({"enum": <Self as strum::VariantNames>::VARIANTS})
+            }
+        }
+
+        impl From<$crate::config::scalars::Parsed<Self>> for $choice {
+            fn from(parsed: $crate::config::scalars::Parsed<Self>) -> Self {
+                parsed.0
+            }
+        }
+    };
+}
+pub(crate) use choice;
+
 /// For keys where a value that was lost, say by a template, must not read as "everywhere" or "now".
 pub fn not_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)

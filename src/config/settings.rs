@@ -14,6 +14,8 @@ use super::{discovery::resolve, scalars::FromText};
 /// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
 const KEYS: [&str; 8] = ["fleet", "listen", "state", "probe_interval", "log_format", "tokens", "server", "token_file"];
 
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:9480";
+
 const PATH_KEYS: [&str; 3] = ["fleet", "state", "token_file"];
 
 #[derive(Clone, Debug, Deserialize)]
@@ -76,7 +78,7 @@ impl Settings {
     pub fn load(file: Option<&Path>, flags: &[(&str, Option<&str>)]) -> Result<Self, ConfigError> {
         let mut layers = Config::builder()
             .set_default("fleet", "fleet.yaml")?
-            .set_default("listen", "127.0.0.1:9480")?
+            .set_default("listen", DEFAULT_LISTEN)?
             .set_default("probe_interval", "60s")?
             .set_default("log_format", "text")?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
@@ -110,6 +112,10 @@ impl Settings {
 
     pub fn state(&self) -> &Path {
         self.state.as_deref().unwrap_or(Path::new(".fleetup"))
+    }
+
+    pub fn set_state(&mut self, folder: PathBuf) {
+        self.state = Some(folder);
     }
 
     /// Whether the user chose the state folder.

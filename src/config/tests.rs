@@ -60,7 +60,21 @@ fn other_spellings_of_a_file_mean_the_same() {
         )
         .replace("selector: {canary: true, tier: 1, k8s: 1.30}", "selector: *shared");
     let documents = format!("---\n# nothing\n---\n{}---\n", FLEET.replace("rollouts:", "---\nrollouts:"));
-    for text in [format!("\u{feff}{FLEET}"), FLEET.replace('\n', "\r\n"), json.into(), merged, documents] {
+    let powershell: Vec<_> =
+        format!("\u{feff}{FLEET}").replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(loaded(powershell).unwrap().rollouts, loaded(FLEET).unwrap().rollouts);
+    let blanks = format!("discovery:\n{FLEET}    checks:\n    startWithin:\n");
+    let (marked, shouted) = (format!("\u{feff}{FLEET}"), FLEET.replace("auto", "AUTO"));
+    for text in [
+        marked,
+        FLEET.replace('\n', "\r\n"),
+        FLEET.replace("version: ", "version:\t"),
+        shouted,
+        blanks,
+        json.into(),
+        merged,
+        documents,
+    ] {
         assert_eq!(loaded(&text).unwrap().rollouts, loaded(FLEET).unwrap().rollouts, "{text}");
     }
 }
@@ -88,6 +102,9 @@ fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
         ("name: cart}", "name: ../cart}", ":12: rollouts[0].driver.statefulSet.name:", "not a Kubernetes name"),
         ("rollback: auto", "maxConcurrent: 0", ":10: rollouts[0].maxConcurrent:", "paused: true"),
         ("rollback: auto", "upgradeAt: 2027-01-12 22:00", ":10: rollouts[0].upgradeAt:", "with a zone"),
+        ("    rollback: auto", "\trollback: auto", ":10:", "tabs"),
+        ("rollback: auto", "rollback: atuo", ":10: rollouts[0].rollback:", "did you mean `auto`?"),
+        ("rollback: auto", "paused:", ":10: rollouts[0].paused:", "blank"),
         ("rollback: auto", "version: 2", ":10:", "duplicate"),
     ] {
         let message = refusal(FLEET.replace(right, wrong));

@@ -1,10 +1,6 @@
 //! Who may use the API.
 
-use std::{
-    fs,
-    net::{IpAddr, SocketAddr},
-    path::Path,
-};
+use std::{fs, net::SocketAddr, path::Path};
 
 use actix_web::{
     Error, HttpResponse,
@@ -20,7 +16,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::Backend;
-use crate::{config::settings::TokenSetting, store::folder::StateFolder};
+use crate::{config::settings::TokenSetting, domain::names::is_local, store::folder::StateFolder};
 
 pub struct Access {
     on_loopback: bool,
@@ -78,11 +74,6 @@ impl Access {
         (self.on_loopback && host.is_some_and(|host| is_local(host.host())))
             || offered.is_some_and(|offered| self.digests.iter().any(|known| known.ct_eq(&offered).into()))
     }
-}
-
-pub fn is_local(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost")
-        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 pub(super) async fn guard(

@@ -6,7 +6,7 @@ use super::{
     error::{ApiError, root_cause},
     kubeconfig::{Endpoint, Kubeconfigs},
 };
-use crate::metrics::daemon::DaemonMetrics;
+use crate::{domain::names::is_local, metrics::daemon::DaemonMetrics};
 
 #[derive(Clone)]
 pub struct Connection {
@@ -38,7 +38,14 @@ impl Connection {
         let endpoint = self.endpoint.clone();
         let mut config = blocking(move || {
             let kubeconfig = Kubeconfigs::read(&endpoint.kubeconfigs)?.select(&endpoint.context)?;
-            kube::Config::try_from(kubeconfig).map_err(|error| error.to_string())
+            let names_proxy =
+                kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
+            let mut config = kube::Config::try_from(kubeconfig).map_err(|error| error.to_string())?;
+            // As in kubectl, HTTPS_PROXY does not apply to this machine.
+            if !names_proxy && config.cluster_url.host().is_some_and(is_local) {
+                config.proxy_url = None;
+            }
+            Ok(config)
         })
         .await?;
         let expires_at = credentials::resolve(&mut config.auth_info).await?;

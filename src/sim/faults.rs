@@ -1,6 +1,6 @@
 //! What can be made to go wrong in a cluster, and how fast it works.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,4 +25,18 @@ pub struct Faults {
     pub hanging: BTreeSet<String>,
     /// Pods, by name, that crash even though they were ready.
     pub broken_pods: BTreeSet<String>,
+}
+
+impl FromStr for Faults {
+    type Err = String;
+
+    fn from_str(json: &str) -> Result<Self, String> {
+        let faults: Self = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        let rates = [faults.error_rate, faults.lost_reply_rate];
+        if rates.iter().all(|rate| (0.0..=1.0).contains(rate)) {
+            Ok(faults)
+        } else {
+            Err("a rate is from 0 to 1".into())
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod faults;
+pub mod fleet;
 mod kinds;
 mod objects;
 mod patch;

@@ -119,11 +119,7 @@ fn faults(cluster: &Cluster, method: &Method, body: &[u8]) -> Result<Value, Refu
     let mut faults = json!(*cluster.faults.borrow());
     if method != Method::GET {
         json_patch::merge(&mut faults, &serde_json::from_slice(body).map_err(bad_request)?);
-        let changed: Faults = serde_json::from_value(faults).map_err(bad_request)?;
-        if ![changed.error_rate, changed.lost_reply_rate].iter().all(|rate| (0.0..=1.0).contains(rate)) {
-            return Err(bad_request("a rate is from 0 to 1"));
-        }
-        cluster.faults.send_replace(changed);
+        cluster.faults.send_replace(faults.to_string().parse().map_err(bad_request)?);
     }
     Ok(json!(*cluster.faults.borrow()))
 }

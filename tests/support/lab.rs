@@ -48,6 +48,11 @@ pub fn standing(upgrade: &Value) -> String {
     ["phase", "reason"].map(|key| upgrade[key].as_str().unwrap_or_default()).join(" ").trim().to_owned()
 }
 
+pub async fn signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id().unwrap());
+    assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+}
+
 pub fn web() -> reqwest::Client {
     fleetup::install_tls();
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
@@ -180,8 +185,7 @@ impl Daemon<'_> {
     }
 
     pub async fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.child.id().unwrap());
-        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+        signal(&self.child, name).await;
     }
 
     pub async fn exit_code(mut self) -> Option<i32> {

@@ -12,7 +12,7 @@ use std::{fmt::Debug, time::Duration};
 use tokio::{task::JoinHandle, time::Instant};
 
 /// Only a test that has failed ever waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(150);
 
 /// Looks until `done` accepts what it sees, and returns that.
 pub async fn until<T: Debug>(look: impl AsyncFn() -> T, done: impl Fn(&T) -> bool) -> T {

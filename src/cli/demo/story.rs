@@ -1,0 +1,112 @@
+//! The demo's fleet, and what should become of each cluster.
+
+use serde_json::json;
+
+use crate::{
+    domain::{status::Status, upgrade::Phase, version::Stream, wait::Reason},
+    sim::{Faults, fleet::Blueprint},
+};
+
+const VERSION: &str = "1.4.2";
+const REGIONS: [&str; 3] = ["eu", "us", "ap"];
+
+/// Clusters go in about this many turns, however many there are.
+const TURNS: usize = 7;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Minor,
+    Patch,
+    Crashes,
+    Unreachable,
+    AlreadyThere,
+}
+
+struct Player {
+    name: String,
+    region: &'static str,
+    part: Part,
+}
+
+pub struct Story(Vec<Player>);
+
+impl Story {
+    pub fn new(clusters: usize) -> Self {
+        let player = |index: usize| {
+            let part = match index {
+                _ if index == (clusters / 3).max(2) => Part::Crashes,
+                _ if index == (clusters * 2 / 3).max(3) => Part::Unreachable,
+                _ if index + 1 == clusters && index > 3 => Part::AlreadyThere,
+                _ if index.is_multiple_of(2) => Part::Minor,
+                _ => Part::Patch,
+            };
+            let (region, width) = (REGIONS[index % REGIONS.len()], clusters.to_string().len());
+            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part }
+        };
+        Self((0..clusters).map(player).collect())
+    }
+
+    pub fn who(&self, part: Part) -> Option<&str> {
+        self.0.iter().find(|player| player.part == part).map(|player| player.name.as_str())
+    }
+
+    pub fn told(&self) -> String {
+        let mut lines = vec![format!(
+            "The StatefulSet shop/cart moves to {VERSION}: a minor (y) upgrade on some clusters, a patch (z) on others."
+        )];
+        lines.extend(
+            self.who(Part::Crashes).map(|name| format!("On {name} the new version crashes, and is rolled back.")),
+        );
+        lines.extend(self.who(Part::Unreachable).map(|name| format!("{name} is unreachable, and holds nobody up.")));
+        lines.join("\n")
+    }
+
+    pub fn blueprints(&self) -> Vec<Blueprint> {
+        let blueprint = |Player { name, part, .. }: &Player| Blueprint {
+            name: name.clone(),
+            version: match part {
+                Part::Minor | Part::Unreachable => "1.3.7",
+                Part::Patch | Part::Crashes => "1.4.0",
+                Part::AlreadyThere => VERSION,
+            },
+            faults: Faults {
+                down: *part == Part::Unreachable,
+                crashing: (*part == Part::Crashes).then(|| VERSION.into()).into_iter().collect(),
+                pod_start_ms: fastrand::u32(1200..2200),
+                pod_stop_ms: 400,
+                ..Faults::default()
+            },
+        };
+        self.0.iter().map(blueprint).collect()
+    }
+
+    pub fn fleet_file(&self) -> String {
+        let cluster = |Player { name, region, .. }: &Player| {
+            format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {}}}", json!({"region": region}))
+        };
+        format!(
+            include_str!("fleet.yaml"),
+            clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
+            version = VERSION,
+            max_concurrent = self.0.len().div_ceil(TURNS),
+        )
+    }
+
+    /// Each cluster that did not end as told.
+    pub fn surprises(&self, status: &Status) -> Vec<String> {
+        let upgrades: std::collections::HashMap<_, _> =
+            status.upgrades().map(|(_, it)| (it.cluster.as_str(), it)).collect();
+        let surprise = |Player { name, part, .. }: &Player| {
+            let Some(upgrade) = upgrades.get(name.as_str()) else { return Some(format!("{name} has no upgrade")) };
+            let as_told = match part {
+                Part::Minor => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Y),
+                Part::Patch => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Z),
+                Part::Crashes => upgrade.phase == Phase::RolledBack,
+                Part::Unreachable => upgrade.reason == Reason::Unreachable.to_string(),
+                Part::AlreadyThere => upgrade.phase == Phase::UpToDate,
+            };
+            (!as_told).then(|| format!("{name} is {} {}", upgrade.phase, upgrade.reason))
+        };
+        self.0.iter().filter_map(surprise).collect()
+    }
+}

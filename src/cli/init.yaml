@@ -1,0 +1,21 @@
+# yaml-language-server: $schema=./{schema}
+apiVersion: fleetup/v1
+
+# One for each context of your kubeconfig. Delete those that fleetup should leave alone, and label the rest,
+# as in `labels: {{env: prod, region: eu}}`. Upgrades start in this order.
+clusters:
+{clusters}
+
+rollouts:
+  - name: example
+    paused: true               # nothing is written to any cluster until you take this out
+    version: 1.1.0             # the image tag to move to
+    # selector: env=dev        # which clusters; default: all
+    driver:
+      statefulSet:
+        namespace: shop
+        name: cart
+        # container: cart      # needed only when there are several
+    maxConcurrent: 1           # clusters at once; a count or a percentage
+    maxFailures: 0             # one failure more than this halts the rollout
+    rollback: manual           # `auto` if the old version can read the new one's data

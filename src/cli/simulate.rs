@@ -1,0 +1,31 @@
+//! `fleetup simulate`.
+
+use anyhow::{Context, anyhow};
+
+use super::{Failure, Outcome, args::SimulateArgs, output, render::count, signals::Stop};
+use crate::{
+    domain::outlook::Ending,
+    sim::fleet::{Blueprint, Fleet},
+};
+
+pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults }: SimulateArgs) -> Outcome {
+    let (mut stop, path) = (Stop::listen_also_for_hangups()?, kubeconfig.display());
+    if kubeconfig.exists() {
+        return Err(Failure::usage(anyhow!("{path} exists, and is never overwritten; name a new file")));
+    }
+    let blueprint = |number| Blueprint { name: format!("sim-{number}"), version: "1.0.0", faults: faults.clone() };
+    let fleet = tokio::select! {
+        fleet = Fleet::start((1..=clusters).map(blueprint).collect()) => fleet?,
+        () = stop.requested() => return Ok(Ending::Done),
+    };
+    fleet.write_kubeconfig(&kubeconfig).with_context(|| format!("cannot write {path}"))?;
+    output::note(format_args!(
+        "Simulating {}, each with the StatefulSet shop/cart on 1.0.0. Ctrl-C ends it. Try:\n  \
+         kubectl --kubeconfig {path} get pods -n shop\n  \
+         fleetup init --kubeconfig {path}",
+        count(clusters.into(), "cluster"),
+    ));
+    stop.requested().await;
+    std::fs::remove_file(&kubeconfig).ok();
+    Ok(Ending::Done)
+}

@@ -1,0 +1,69 @@
+//! A simulated fleet on a thread of its own, so that it takes no turns from a daemon in the same process.
+
+use std::{
+    io::{self, Write},
+    path::Path,
+};
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use super::{Cluster, Faults, Server, workload};
+
+/// A cluster that runs the StatefulSet `shop/cart`: three pods, under a disruption budget.
+pub struct Blueprint {
+    pub name: String,
+    pub version: &'static str,
+    /// They apply once the pods are up.
+    pub faults: Faults,
+}
+
+/// Dropping it ends the simulation.
+pub struct Fleet {
+    kubeconfig: Value,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Fleet {
+    pub async fn start(blueprints: Vec<Blueprint>) -> anyhow::Result<Self> {
+        // Both ends of each connection may be in this process. Too low a limit shows as errors later.
+        rlimit::increase_nofile_limit(u64::MAX).ok();
+        let ((ready, started), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let simulate = async {
+            ready.send(build(blueprints).await).ok();
+            stopped.await.ok();
+        };
+        std::thread::Builder::new().name("simulator".into()).spawn(move || runtime.block_on(simulate))?;
+        Ok(Self { kubeconfig: started.await.context("the simulator has died")??, _stop: stop })
+    }
+
+    /// Whole or not at all, with mode 0600, and never over another file.
+    pub fn write_kubeconfig(&self, path: &Path) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        writeln!(file, "{:#}", self.kubeconfig)?;
+        file.persist_noclobber(path)?;
+        Ok(())
+    }
+}
+
+async fn build(blueprints: Vec<Blueprint>) -> anyhow::Result<Value> {
+    let clusters: Vec<_> = stream::iter(blueprints).map(populate).buffered(32).try_collect().await?;
+    let server = Server::bind(&clusters).await?;
+    let kubeconfig = server.kubeconfig.clone();
+    tokio::spawn(server.run());
+    Ok(kubeconfig)
+}
+
+async fn populate(Blueprint { name, version, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
+    let cluster = Cluster::default();
+    let client = cluster.client();
+    tokio::spawn(cluster.clone().operate());
+    workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
+    workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
+    cluster.faults.send_replace(faults);
+    Ok((name, cluster))
+}
