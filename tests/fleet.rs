@@ -140,11 +140,12 @@ async fn a_pause_stops_an_upgrade_before_its_next_pod() {
     until(async || upgrade(&daemon.status().await, "one"), is_held).await;
     daemon.kill().await;
     lab.once(3).await;
+    lab.ask_for(&[]);
+    lab.once(3).await;
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
 
-    let daemon = lab.start(&[]).await;
     lab.ask_for(&[rollout("1.1.0", json!({}))]);
-    daemon.sees("one", "Upgraded").await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 }
 
 #[tokio::test]

@@ -84,8 +84,9 @@ async fn missing_permissions_are_named_and_the_documented_role_is_enough() {
 async fn nothing_starts_before_upgrade_at_or_after_start_within() {
     let member = Member::running(Backend::B, "one", "1.0.0").await;
     let late = rollout("1.1.0", json!({"upgradeAt": "2020-01-01T00:00:00Z", "startWithin": "1h"}));
-    assert_eq!(standing(&upgrade(&Lab::new(&[&member], late).once(1).await, "one")), "Failed WindowBreached");
-    let early = Lab::new(&[&member], rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"})));
+    let early = Lab::new(&[&member], late);
+    assert_eq!(standing(&upgrade(&early.once(1).await, "one")), "Failed WindowBreached");
+    early.ask_for(&[rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"}))]);
     assert_mentions(
         &upgrade(&early.json(&["run", "--once", "--timeout", "1s"], 3).await, "one")["blockers"],
         &["NotBefore"],

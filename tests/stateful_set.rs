@@ -73,11 +73,11 @@ async fn only_the_named_container_changes() {
     lab.once(0).await;
     assert_eq!(images().await, ["images.example:5000/cart:1.0.1", "proxy:9"]);
     lab.ask_for(&[rollout(
-        "1.0.2",
+        "1.0.1",
         json!({"driver": {"statefulSet": {"container": "cart", "repository": "mirror/cart"}}}),
     )]);
     lab.once(0).await;
-    assert_eq!(images().await, ["mirror/cart:1.0.2", "proxy:9"]);
+    assert_eq!(images().await, ["mirror/cart:1.0.1", "proxy:9"]);
 }
 
 #[tokio::test]
@@ -263,4 +263,26 @@ async fn a_write_that_admission_denies_fails_as_refused() {
     assert_eq!(standing(&failed), "Failed Refused");
     assert_mentions(&failed["message"], &["images must be signed"]);
     member.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_pod_that_is_ready_between_crashes_lets_no_other_go() {
+    let member = with_a_bad_version(Backend::A).await;
+    let (log, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("2.0.0", json!({"faultyFor": "5m"}))));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading PodFaulty").await;
+    member.inject(|faults| faults.crashing.clear());
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("has restarted"))
+        .await;
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0"]);
+}
+
+#[tokio::test]
+async fn the_way_back_outlives_the_store() {
+    let member = Member::empty(Backend::B, "one").await;
+    member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 1)).await;
+    member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
+    Lab::new(&[&member], rollout("2.0.0", json!({}))).once(1).await;
+    Lab::new(&[&member], rollout("1.0.0", json!({}))).once(0).await;
+    assert_eq!(member.versions().await, ["1.0.0"]);
 }

@@ -15,7 +15,14 @@ use crate::{
         fleet::{Cluster, Rollout},
         job::{Job, render_check, render_driver},
     },
-    domain::{health::Reading, names::UpgradeId, settle::Finding, survey::Survey, upgrade::Upgrade, wait::Wait},
+    domain::{
+        health::Reading,
+        names::{UpgradeId, short_hash},
+        settle::Finding,
+        survey::Survey,
+        upgrade::Upgrade,
+        wait::Wait,
+    },
     drivers::DriverSpec,
     k8s::{access, client::Client, lease::TargetLease, reader::Reader},
 };
@@ -133,6 +140,7 @@ impl Inspector {
                 let denied = access::missing(reader.client(), &job.permissions()).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
             }
+            finding.fingerprint = short_hash(&json!([job.endpoint, job.driver]).to_string());
             finding.job = json!(job);
         }
         if upgrade.in_flight().is_none() {

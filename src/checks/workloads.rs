@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Check, When};
 use crate::{
-    config::text::{Mistake, SelectorText, Text},
+    config::{
+        scalars::or_empty,
+        text::{Mistake, SelectorText, Text},
+    },
     domain::health::Reading,
     k8s::{
         access::Permission,
@@ -28,11 +31,11 @@ pub struct WorkloadsCheck {
     /// The component's name in `why` and in metrics. Default: the namespace.
     name: Option<Text>,
     namespace: Text,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     daemon_sets: Vec<Text>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     deployments: Vec<Text>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     stateful_sets: Vec<Text>,
     /// Adds every DaemonSet, Deployment and StatefulSet of the namespace that has these labels.
     selector: Option<SelectorText>,

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    scalars::{Parsed, choice, not_blank},
+    scalars::{Parsed, choice, not_blank, or_empty},
     text::SelectorText,
 };
 use crate::{
@@ -22,12 +22,12 @@ use crate::{
 pub struct FleetFile {
     #[expect(dead_code, reason = "there is one version, and reading it refuses any other")]
     pub api_version: Option<ApiVersion>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub clusters: Vec<ClusterEntry>,
     /// More clusters, looked up again at each probe interval.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub discovery: Vec<DiscoveryEntry>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub rollouts: Vec<RolloutEntry>,
 }
 
@@ -51,7 +51,7 @@ pub struct ClusterEntry {
     pub kubeconfig: Option<PathBuf>,
     /// Default: the name.
     pub context: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
     pub labels: BTreeMap<String, String>,
 }
@@ -73,7 +73,7 @@ pub struct KubeconfigDiscovery {
     #[serde(default, deserialize_with = "not_blank")]
     pub contexts: Option<String>,
     /// Labels for every cluster found.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
     pub labels: BTreeMap<String, String>,
 }
@@ -112,7 +112,7 @@ pub struct RolloutEntry {
     pub max_failures: Option<Parsed<Quota>>,
     /// How long `run --once` waits for a cluster that is unreachable or unhealthy. Default: 30m.
     pub defer_after: Option<Parsed<Duration>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub checks: Vec<CheckSpec>,
 }
 

@@ -83,6 +83,11 @@ macro_rules! choice {
 }
 pub(crate) use choice;
 
+/// For lists and maps, which are left blank when their last item is commented out.
+pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
 /// For keys where a value that was lost, say by a template, must not read as "everywhere" or "now".
 pub fn not_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)

@@ -20,6 +20,8 @@ use super::problem::{Problem, suggest};
 const MAX_BYTES: u64 = 32 << 20;
 const MAX_NODES: usize = 2_000_000;
 
+const BLANK: &str = "this is blank; give it a value, or take it out";
+
 fn options() -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_nodes = MAX_NODES;
@@ -92,7 +94,7 @@ impl Source {
                 format!("`{variant}` is not known here; {}", suggest(variant, expected))
             }
             Error::SerdeMissingField { field, .. } => format!("the key `{field}` is missing; add it"),
-            Error::NullIntoString { .. } => "this is blank; give it a value, or take it out".to_owned(),
+            Error::NullIntoString { .. } => BLANK.to_owned(),
             Error::Budget { .. }
             | Error::AliasReplayLimitExceeded { .. }
             | Error::AliasReplayStackDepthExceeded { .. } => {
@@ -103,11 +105,17 @@ impl Source {
             other => {
                 let text = other.render_with_formatter(&UserMessageFormatter);
                 let text = text.rsplit_once(" at line ").map_or(text.as_str(), |(text, _)| text);
-                let line = place.and_then(|place| self.text.lines().nth(place.line() as usize - 1)).unwrap_or_default();
+                let first = place.map_or(0, |place| place.line() as usize - 1);
+                let line = self.text.lines().nth(first).unwrap_or_default();
+                // The parser may blame the line before the tab.
+                let tabbed =
+                    self.text.lines().skip(first).take(2).position(|it| it.trim_start_matches(' ').starts_with('\t'));
+                if let Some(offset) = tabbed.filter(|_| !well_formed) {
+                    let problem = Problem::in_file(&self.path, "YAML cannot be indented with tabs; use spaces");
+                    return Problem { line: Some((first + offset) as u64 + 1), ..problem };
+                }
                 match () {
-                    () if line.trim_start_matches(' ').starts_with('\t') => {
-                        "YAML cannot be indented with tabs; use spaces".to_owned()
-                    }
+                    () if well_formed && line.trim_end().ends_with(':') && text.contains("bool") => BLANK.to_owned(),
                     () if line.contains(": {{") => format!("{text}; a value that starts with `{{{{` needs quotes"),
                     () => text.to_owned(),
                 }

@@ -61,6 +61,8 @@ pub fn survey(from: &str) -> Survey {
         position: Position::Elsewhere,
         from: from.into(),
         running: from.into(),
+        versions: vec![from.into()],
+        set_to: from.into(),
         set_by: None,
         returns: false,
         blockers: Vec::new(),

@@ -170,6 +170,7 @@ impl Ledger {
                         driver: rules.terms.driver.clone(),
                         created_at: now,
                         listed: true,
+                        paused: false,
                         phase: RunPhase::Progressing,
                         wait: None,
                         waves: Vec::new(),
@@ -247,7 +248,9 @@ impl Ledger {
 
     /// What holds back the next step of an upgrade that has begun.
     pub fn pause(&self, rollout: &RolloutName) -> Option<Wait> {
-        self.books.get(rollout)?.pause()
+        let left =
+            || Wait::new(Reason::Paused, "its rollout was paused when it left the fleet file; put it back to resume");
+        self.books.get(rollout).map_or_else(|| self.state.runs.get(rollout)?.paused.then(left), Book::pause)
     }
 
     /// Puts a member back in the queue that was passed over for being slow.
@@ -287,7 +290,7 @@ impl Ledger {
 fn described(run: Run, book: &Book) -> Run {
     let (phase, wait) = book.standing();
     let waves = book.rules.waves.iter().map(|wave| WaveState { name: wave.name.clone(), phase }).collect();
-    Run { phase, wait, waves, ..run }
+    Run { phase, wait, waves, paused: book.rules.paused, ..run }
 }
 
 #[cfg(test)]

@@ -7,10 +7,10 @@ use std::{
 
 use super::{
     names::{RolloutName, UpgradeId},
-    run::RunPhase,
+    run::{Run, RunPhase},
     state::State,
     upgrade::{Phase, Upgrade},
-    wait::Reason,
+    wait::{Reason, Wait},
 };
 
 /// Ordered from best to worst.
@@ -60,8 +60,7 @@ impl Outlook {
                 Some(Reason::ClusterBusy) => busy_clusters.contains(&upgrade.id.cluster),
                 _ => false,
             };
-            let outdated = state.runs.get(&upgrade.id.rollout).is_some_and(|run| run.number != upgrade.run);
-            alive |= outdated && upgrade.in_flight().is_none();
+            alive |= state.runs.get(&upgrade.id.rollout).is_some_and(|run| lags(upgrade, run));
             alive |= self.is_alive(upgrade, defer_after(&upgrade.id.rollout), now) && !queued;
         }
         (!alive).then_some(ending)
@@ -88,6 +87,16 @@ impl Outlook {
     }
 }
 
+/// The upgrade has yet to hear that its run has changed.
+fn lags(upgrade: &Upgrade, run: &Run) -> bool {
+    let is_lifted = |wait: &Wait| match wait.reason {
+        Reason::Paused => !run.paused,
+        Reason::Halted => run.phase != RunPhase::Halted,
+        _ => false,
+    };
+    (run.number != upgrade.run && upgrade.in_flight().is_none()) || upgrade.waits.iter().any(is_lifted)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -109,7 +118,8 @@ mod tests {
     fn only_waits_that_time_clears_keep_it_running() {
         for (reason, expected) in [
             (Reason::NotBefore, None),
-            (Reason::Paused, Some(Ending::Waiting)),
+            (Reason::Stopping, Some(Ending::Waiting)),
+            (Reason::Paused, None),
             (Reason::Invalid, Some(Ending::Failed)),
         ] {
             assert_eq!(ending(&mut Outlook::default(), vec![waiting("a", reason)], 0), expected);

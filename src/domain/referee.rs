@@ -55,6 +55,11 @@ pub struct Referee {
     suspected: Option<Duration>,
     stable: Option<(String, Duration)>,
     stale_since: Option<Duration>,
+    /// Whether success has failed to hold before.
+    has_relapsed: bool,
+    /// For how long the parts that once crashed have stayed as they are.
+    probation: Option<(String, Duration)>,
+    lap: Option<String>,
 }
 
 impl Referee {
@@ -67,12 +72,30 @@ impl Referee {
             suspected: None,
             stable: None,
             stale_since: None,
+            has_relapsed: false,
+            probation: None,
+            lap: None,
         }
     }
 
     /// The time from the last reading to the next will not count.
     pub fn suspend(&mut self) {
         self.heard_at = None;
+    }
+
+    /// On a new lap, progress counts from nothing again.
+    pub fn track(&mut self, lap: Option<&str>) {
+        if lap.is_some() && self.lap.as_deref() != lap {
+            (self.lap, self.most_done) = (lap.map(String::from), 0);
+        }
+    }
+
+    /// How much longer `proof` has to hold before more may be moved.
+    pub fn probation(&mut self, proof: String, now: Duration) -> Duration {
+        self.credit(now);
+        let held = self.probation.take().filter(|(seen, _)| *seen == proof).map_or(Duration::ZERO, |(_, held)| held);
+        self.probation = Some((proof, held));
+        self.terms.faulty_for.saturating_sub(held)
     }
 
     /// Takes a reading. `now` is on any steady clock, and the cluster must just have answered.
@@ -96,14 +119,25 @@ impl Referee {
             Some((_, held)) => *held += gap,
             None => self.stalled += gap,
         }
-        if let Some(suspected) = &mut self.suspected {
-            *suspected += gap;
+        for clock in self.suspected.iter_mut().chain(self.probation.as_mut().map(|(_, held)| held)) {
+            *clock += gap;
         }
     }
 
     fn judge(&mut self, standing: Standing, now: Duration) -> Ruling {
+        let holds = |seen: &String| matches!(&standing, Standing::Done { proof } if proof == seen);
+        let broken = self.stable.take_if(|(seen, _)| !holds(seen));
+        // One relapse is forgiven, since `stableFor` may be longer than the deadline. More would never end.
+        if let Some((_, wasted)) = broken.as_ref().filter(|_| std::mem::replace(&mut self.has_relapsed, true)) {
+            self.stalled += *wasted;
+        }
         let until_deadline = self.terms.progress_deadline.saturating_sub(self.stalled);
-        let stable = self.stable.take();
+        let standing = match standing {
+            Standing::Done { .. } if broken.is_some() && until_deadline.is_zero() => {
+                Standing::Working(Wait::new(Reason::Stabilizing, "it keeps restarting before stableFor is over"))
+            }
+            other => other,
+        };
         let stale_since = self.stale_since.take();
         match standing {
             Standing::Stale(message) => {
@@ -118,8 +152,7 @@ impl Referee {
             Standing::Lost(wait) => Ruling::Lost(wait),
             Standing::Done { proof } => {
                 self.suspected = None;
-                let held = stable.filter(|(seen, _)| *seen == proof).map_or(Duration::ZERO, |(_, held)| held);
-                self.stable = Some((proof, held));
+                let held = self.stable.get_or_insert((proof, Duration::ZERO)).1;
                 match self.terms.stable_for.saturating_sub(held) {
                     Duration::ZERO => Ruling::Reached,
                     within => {
@@ -177,6 +210,25 @@ mod tests {
         match ruling {
             Ruling::Continue { within, .. } => within.as_secs(),
             other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn success_that_never_holds_runs_into_the_deadline() {
+        let mut referee = referee();
+        let done = |life: u64| Standing::Done { proof: life.to_string() };
+        let verdict = (0..20)
+            .map(|life| read(&mut referee, done(life), 3, life * 20))
+            .position(|it| matches!(it, Ruling::Fault(_)));
+        assert_eq!(verdict, Some(4));
+    }
+
+    #[test]
+    fn a_new_lap_makes_progress_from_nothing() {
+        let mut referee = referee();
+        for (lap, done, second) in [("a", 2, 0), ("b", 0, 25), ("b", 1, 50), ("b", 2, 75)] {
+            referee.track(Some(lap));
+            assert!(matches!(read(&mut referee, Standing::Working(fault()), done, second), Ruling::Continue { .. }));
         }
     }
 

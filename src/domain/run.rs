@@ -28,6 +28,8 @@ pub struct Run {
     pub created_at: Timestamp,
     /// Whether the fleet file has this rollout.
     pub listed: bool,
+    /// As the file last had it. Taking a paused rollout out of the file does not resume it.
+    pub paused: bool,
     pub phase: RunPhase,
     pub wait: Option<Wait>,
     pub waves: Vec<WaveState>,

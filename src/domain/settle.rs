@@ -1,12 +1,14 @@
 //! What a look at a target means for an upgrade that has no attempt in flight.
 
+use std::mem::replace;
+
 use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
     attempt::{Attempt, Kind, Opening, Outcome, Progress, Report, Stage},
     names::{AttemptId, StoreId},
-    rollout::Rules,
+    rollout::{Rules, Terms},
     schedule::Timing,
     survey::{Position, Survey},
     upgrade::{Phase, Upgrade},
@@ -26,6 +28,8 @@ pub struct Finding {
     pub locked: Option<Wait>,
     /// See [`Attempt::job`].
     pub job: Value,
+    /// Changes when the driver's settings or the connection do.
+    pub fingerprint: String,
 }
 
 impl Finding {
@@ -65,18 +69,27 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
         upgrade.running = Some(survey.running.clone());
         upgrade.held = survey.held.as_ref().map(|held| held.message.clone());
     }
+    let Situation { finding, timing, .. } = situation;
+    let same_settings =
+        survey.is_none() || replace(&mut upgrade.fingerprint, finding.fingerprint.clone()) == finding.fingerprint;
+    let is_gone = finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid);
     match (upgrade.phase, survey) {
-        (Phase::New | Phase::Pending, _) => pending(upgrade, situation, new_id),
-        (Phase::Skipped, Some(_)) if upgrade.is_ahead() => pending(upgrade, situation, new_id),
-        (Phase::Upgraded | Phase::UpToDate, Some(survey)) => {
-            notice_revert(upgrade, survey);
-            Next::Rest
+        (Phase::New | Phase::Pending, _) => return pending(upgrade, situation, new_id),
+        (Phase::Skipped, Some(_)) if upgrade.is_ahead() => return pending(upgrade, situation, new_id),
+        (Phase::Failed, _) if upgrade.reason() == Some(Reason::WindowBreached) && timing.breach.is_none() => {
+            upgrade.start_over([Wait::new(Reason::InProgress, "it is no longer too late to start")]);
         }
+        (Phase::Upgraded | Phase::UpToDate, None) if is_gone => upgrade.start_over(finding.blockers.clone()),
+        (Phase::Upgraded | Phase::UpToDate, Some(survey)) if !same_settings && !survey.has_arrived() => {
+            upgrade.start_over([Wait::new(Reason::InProgress, "its settings have changed")]);
+        }
+        (Phase::Upgraded | Phase::UpToDate, Some(survey)) => notice_revert(upgrade, survey),
         (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, Some(survey)) => {
-            revisit(upgrade, survey, situation.finding)
+            return revisit(upgrade, survey, finding);
         }
-        _ => Next::Rest,
+        _ => {}
     }
+    Next::Rest
 }
 
 fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce() -> AttemptId) -> Next {
@@ -106,16 +119,17 @@ fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce(
     }
     // A revert is how a broken target gets well again, so its health cannot be a condition.
     if !adopted && kind == Kind::Upgrade {
+        blockers.extend(downgrade(upgrade, survey).filter(|_| !rules.allow_downgrade));
         blockers.extend(survey.unhealthy.iter().chain(&finding.unhealthy).cloned());
-        blockers.extend(upgrade.rollback_failed.then(|| {
+        blockers.extend((upgrade.rollback_failed && !is_well(survey, finding)).then(|| {
             Wait::new(
                 Reason::RollbackFailed,
                 "a rollback of this target failed; see `fleetup history`, and go back to the version before it",
             )
         }));
     }
-    let open = timing.waits.is_empty() && timing.breach.is_none() && gates.is_empty();
-    if !blockers.is_empty() || !(open || adopted) {
+    let is_due = timing.waits.is_empty() && timing.breach.is_none() && gates.iter().all(|gate| gate.reason.is_queue());
+    if !blockers.is_empty() || !(adopted || (is_due && gates.is_empty())) {
         hold(upgrade, blockers, situation);
         return Next::Rest;
     }
@@ -127,7 +141,8 @@ fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce(
         from: survey.from.clone(),
         to: upgrade.to.clone(),
         target_uid: survey.uid.clone(),
-        terms: rules.terms.clone(),
+        // What someone else began, when fleetup would not have, is not fleetup's to take back.
+        terms: Terms { auto_rollback: rules.terms.auto_rollback && is_due, ..rules.terms.clone() },
         job: finding.job.clone(),
         saved: survey.saved.clone(),
         repair: kind == Kind::Revert,
@@ -166,14 +181,28 @@ fn verdict(upgrade: &Upgrade, survey: &Survey, kind: Kind, situation: Situation<
         mark.version == *to && !asked_again
     });
     if failed_before && !is_well(survey, finding) {
-        let message =
-            format!("{} is marked: {to} failed here before, so it is not tried again by itself", upgrade.id.target);
+        let message = format!(
+            "{to} has failed on {} before, as its annotation fleetup.io/failed records; it is not tried again by itself",
+            upgrade.id.target
+        );
         return Some((Phase::Failed, Some(Wait::new(Reason::FailedBefore, message))));
     }
-    (kind == Kind::Upgrade && survey.from.is_after(to) && !rules.allow_downgrade).then(|| {
+    let is_ahead = survey.from.is_after(to) && survey.versions.iter().all(|version| version.is_after(to));
+    let is_broken =
+        survey.unhealthy.is_some() && survey.failed.as_ref().is_some_and(|mark| mark.version == survey.from);
+    (kind == Kind::Upgrade && is_ahead && !is_broken && !rules.allow_downgrade).then(|| {
         let message = format!("it runs {}, which is later than {to}; set allowDowngrade to go back", survey.from);
         (Phase::Skipped, Some(Wait::new(Reason::AheadOfTarget, message)))
     })
+}
+
+/// Only a part of the target is ahead, so it can be neither skipped nor moved.
+fn downgrade(upgrade: &Upgrade, survey: &Survey) -> Option<Wait> {
+    let Upgrade { id, to, .. } = upgrade;
+    let later = survey.versions.iter().chain([&survey.from]).find(|version| version.is_after(to))?;
+    let message =
+        format!("{} runs or is set to {later}, which is later than {to}; set allowDowngrade to go back", id.target);
+    Some(Wait::new(Reason::Invalid, message))
 }
 
 fn is_well(survey: &Survey, finding: &Finding) -> bool {
@@ -188,24 +217,21 @@ fn hold(upgrade: &mut Upgrade, blockers: Vec<Wait>, situation: Situation<'_>) {
         return upgrade.enter(Phase::Failed, [breach.clone()].into_iter().chain(blockers));
     }
     // A queue is no news while something else is in the way.
-    let queued = |gate: &&Wait| matches!(gate.reason, Reason::WaitingForSlot | Reason::ClusterBusy);
     let mut waits = blockers;
-    waits.extend(situation.gates.iter().filter(|gate| !queued(gate)).chain(&situation.timing.waits).cloned());
+    waits.extend(situation.gates.iter().filter(|gate| !gate.reason.is_queue()).chain(&situation.timing.waits).cloned());
     if waits.is_empty() {
         waits.extend(situation.gates.iter().cloned());
     }
     upgrade.enter(Phase::Pending, waits);
 }
 
-/// A success that someone has taken back is no longer one.
+/// A success that someone has taken back is no longer one. Moving on to a later version takes nothing back.
 fn notice_revert(upgrade: &mut Upgrade, survey: &Survey) {
-    let upgraded_from =
-        upgrade.attempt.as_ref().filter(|attempt| attempt.kind == Kind::Upgrade).map(|attempt| &attempt.from);
-    let back = upgraded_from == Some(&survey.from) || upgrade.to.is_after(&survey.from);
-    if survey.position == Position::Elsewhere && back {
+    let upgraded_from = upgrade.attempt.as_ref().map(|attempt| &attempt.from);
+    let moved_on = survey.set_to.is_after(&upgrade.to) && upgraded_from != Some(&survey.set_to);
+    if survey.position == Position::Elsewhere && !moved_on {
         let who = survey.set_by.as_deref().unwrap_or("someone else");
-        let message =
-            format!("{who} set {} back to {}; change the version at its source", upgrade.id.target, survey.from);
+        let message = format!("{who} set {} to {}; change the version at its source", upgrade.id.target, survey.set_to);
         upgrade.enter(Phase::Failed, [Wait::new(Reason::Reverted, message)]);
     }
 }

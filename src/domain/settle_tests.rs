@@ -49,8 +49,13 @@ fn going_back_to_the_recorded_version_is_a_rollback_even_when_broken() {
 #[test]
 fn a_mark_from_another_store_fails_the_upgrade_and_spends_budget() {
     let marked = |store: &str| {
-        let mark =
-            FailureMark { version: "1.1".into(), store: store.into(), rollout: "shop".into(), run: RunNumber(1) };
+        let mark = FailureMark {
+            version: "1.1".into(),
+            from: "1.0".into(),
+            store: store.into(),
+            rollout: "shop".into(),
+            run: RunNumber(1),
+        };
         Survey { failed: Some(mark), ..survey("1.0") }
     };
     let mut upgrade = second_run("1.1", &new("a"));
@@ -96,4 +101,33 @@ fn a_late_finish_is_watched_before_it_is_believed() {
     let mut upgrade = finished("a", Report::Fault(fault()));
     let Next::Follow(reopened) = open(&mut upgrade, arrived()) else { panic!("not followed") };
     assert_eq!((reopened.phase, reopened.attempt.unwrap().stage), (Phase::Failed, Stage::Recheck));
+}
+
+#[test]
+fn a_success_lasts_only_while_the_target_is_there_or_beyond() {
+    for (set_to, phase) in [("1.2", Phase::Upgraded), ("fff999", Phase::Failed), ("0.9", Phase::Failed)] {
+        let mut upgrade = finished("a", Report::Reached);
+        open(&mut upgrade, survey(set_to));
+        assert_eq!(upgrade.phase, phase, "{set_to}");
+    }
+}
+
+#[test]
+fn a_target_that_is_partly_ahead_is_neither_skipped_nor_downgraded() {
+    for (set_to, running) in [("1.0", "3.0"), ("3.0", "1.0")] {
+        let mut upgrade = new("a");
+        assert_eq!(open(&mut upgrade, Survey { versions: vec![running.into()], ..survey(set_to) }), Next::Rest);
+        assert_eq!((upgrade.phase, upgrade.reason()), (Phase::Pending, Some(Reason::Invalid)));
+    }
+}
+
+#[test]
+fn what_was_adopted_past_a_gate_is_not_rolled_back() {
+    let mut rules = rules("1.1");
+    rules.terms.auto_rollback = true;
+    for (gate, rolls_back) in [(Reason::WaitingForSlot, true), (Reason::Halted, false)] {
+        let moving = Survey { position: Position::Moving { since: None }, ..survey("1.0") };
+        let next = look(&mut new("a"), &rules, moving, &Timing::default(), &[Wait::new(gate, "")]);
+        assert!(matches!(next, Next::Follow(it) if it.attempt.as_ref().unwrap().terms.auto_rollback == rolls_back));
+    }
 }

@@ -18,6 +18,10 @@ pub struct Survey {
     pub from: Version,
     /// What runs now; the older version while two do.
     pub running: Version,
+    /// Every version that a part of it runs.
+    pub versions: Vec<Version>,
+    /// What its spec asks for.
+    pub set_to: Version,
     /// Who last set the version.
     pub set_by: Option<String>,
     /// The wanted version is the one that a mark in the cluster records as the previous one.
@@ -65,6 +69,8 @@ pub struct Held {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FailureMark {
     pub version: Version,
+    /// The way back.
+    pub from: Version,
     pub store: StoreId,
     pub rollout: RolloutName,
     pub run: RunNumber,

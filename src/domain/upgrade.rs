@@ -43,6 +43,8 @@ pub struct Upgrade {
     pub running: Option<Version>,
     /// A change of fleetup's that could not be put back yet.
     pub held: Option<String>,
+    /// Of the settings through which the target was last seen.
+    pub fingerprint: String,
     /// The latest attempt of this run.
     pub attempt: Option<Attempt>,
     /// The three below are the target's memory, and pass from run to run.
@@ -80,6 +82,7 @@ impl Upgrade {
             to,
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
+            fingerprint: String::new(),
             attempt: None,
             last_move: earlier.and_then(|earlier| earlier.last_move.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
@@ -138,6 +141,12 @@ impl Upgrade {
         self.attempt = Some(attempt);
     }
 
+    /// Its last attempt stays in the history.
+    pub fn start_over(&mut self, waits: impl IntoIterator<Item = Wait>) {
+        self.attempt = None;
+        self.enter(Phase::Pending, waits);
+    }
+
     pub fn cancel(&mut self, reason: Reason, message: &str) {
         if self.is_waiting() {
             self.enter(Phase::Cancelled, [Wait::new(reason, message)]);
@@ -181,10 +190,7 @@ impl Upgrade {
                 self.held = held;
                 self.end(now);
             }
-            Report::Withdrawn(wait) => {
-                self.attempt = None;
-                self.enter(Phase::Pending, [wait]);
-            }
+            Report::Withdrawn(wait) => self.start_over([wait]),
         }
     }
 

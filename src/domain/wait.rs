@@ -50,9 +50,15 @@ impl Reason {
         self.is_mistake() || matches!(self, Self::Unhealthy | Self::FailedBefore)
     }
 
+    /// It waits only for another upgrade to end.
+    pub fn is_queue(self) -> bool {
+        matches!(self, Self::WaitingForSlot | Self::ClusterBusy)
+    }
+
     /// Nothing tells the daemon when this wait is over, so it has to keep looking.
     pub fn ends_unannounced(self) -> bool {
-        self.fails_validation() || matches!(self, Self::Unreachable | Self::Locked | Self::FleetFileStale)
+        self.fails_validation()
+            || matches!(self, Self::Unreachable | Self::Locked | Self::FleetFileStale | Self::InProgress)
     }
 
     /// Only a person can end a wait before the start for this reason.

@@ -59,8 +59,10 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
     pub fn set_failed(&mut self, part: &str, goal: &Goal<'_>, failed: bool) {
         if failed {
             let (store, rollout) = (goal.store.clone(), goal.rollout.clone());
-            self.failed
-                .insert(part.to_owned(), FailureMark { version: goal.to.clone(), store, rollout, run: goal.run });
+            self.failed.insert(
+                part.to_owned(),
+                FailureMark { version: goal.to.clone(), from: goal.from.clone(), store, rollout, run: goal.run },
+            );
         } else if self.failed.get(part).is_some_and(|mark| mark.version == *goal.to) {
             self.failed.remove(part);
         }

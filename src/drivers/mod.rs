@@ -76,6 +76,11 @@ pub trait Observation {
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress);
 
+    /// Changes when the work begins anew, as after an unrelated edit of a pod template.
+    fn lap(&self) -> Option<&str> {
+        None
+    }
+
     /// The write that puts back what the attempt changed on its way, and marks a failure. `None` when done.
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Write>;
 }
@@ -88,6 +93,7 @@ pub struct Goal<'a> {
     pub attempt: &'a AttemptId,
     pub started_at: jiff::Timestamp,
     pub target_uid: &'a str,
+    pub from: &'a Version,
     pub to: &'a Version,
     /// From [`Survey::saved`].
     pub saved: &'a Value,
@@ -103,6 +109,12 @@ pub enum Step {
     /// The write that sets the target moving. Any other step means that it has landed.
     Open(Write),
     Write(Write),
+    /// A part that has moved is up, but has crashed before. The write must wait until `proof` has held.
+    Wary {
+        write: Write,
+        proof: String,
+        wait: Wait,
+    },
     Stand(Standing),
     /// The target is gone, and this tells nothing about the opening write.
     Gone(Wait),

@@ -65,7 +65,7 @@ impl Cluster {
             kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
         let tasks = || orders.tasks.iter().filter_map(|task| Some((task, self.docket.get(&task.entry.id)?)));
         let upgrades = tasks().map(|(task, upgrade)| (task.rollout.clone(), upgrade.clone())).collect();
-        let may_start = |upgrade: &Upgrade| upgrade.is_waiting() || upgrade.is_ahead();
+        let may_start = |upgrade: &Upgrade| upgrade.attempt.is_none() && !upgrade.is_proven();
         let waiting = tasks().filter(|(_, upgrade)| may_start(upgrade)).map(|(task, _)| task.clone()).collect();
         let (validator, scheduler) = (self.validator.link.clone(), self.scheduler.link.clone());
 

@@ -61,6 +61,7 @@ pub struct Sight {
     pub reader: Reader,
     /// Nothing has happened since the read, so a verdict may rest on it.
     pub fresh: bool,
+    /// When the reader last caught up.
     pub seen_at: Instant,
     /// The last write and how it went. The watches lag behind it, so the driver may ask for it again.
     pub sent: Option<(Write, Standing, Duration)>,
@@ -152,10 +153,13 @@ impl Drive<'_> {
         let client = self.connection.client().await?;
         let read_at = Instant::now();
         let mut sight = Sight { reader: Reader::new(client.clone()), fresh: true, seen_at: read_at, sent: None };
+        let mut listing = true;
         loop {
             self.hold_lease(&client).await?;
             let observation = self.job.driver.driver().observe(&mut sight.reader).await?;
-            sight.seen_at = Instant::now();
+            if std::mem::take(&mut listing) {
+                sight.seen_at = Instant::now();
+            }
             let flow = self.step(observation.as_ref(), &mut sight).await?;
             self.announce(&client).await;
             let (within, paused) = match flow {
@@ -174,7 +178,7 @@ impl Drive<'_> {
                 changed = sight.reader.changed() => changed?,
                 resumed = self.resumed(), if paused => return resumed.map(|()| None).map_err(Into::into),
             }
-            sight.fresh = false;
+            (sight.fresh, sight.seen_at) = (false, Instant::now());
         }
     }
 

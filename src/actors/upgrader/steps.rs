@@ -36,6 +36,7 @@ impl Drive<'_> {
             attempt: &attempt.id,
             started_at: attempt.started_at,
             target_uid: &attempt.target_uid,
+            from: &attempt.from,
             to: &attempt.to,
             saved: &attempt.saved,
             back: attempt.stage == Stage::Back,
@@ -47,8 +48,9 @@ impl Drive<'_> {
         }
 
         let (step, progress) = observation.next(&goal);
+        self.referee.track(observation.lap());
         self.reporter.note(Report::Progressed(progress));
-        if !goal.landed && matches!(step, Step::Write(_) | Step::Stand(_)) {
+        if !goal.landed && !matches!(step, Step::Open(_) | Step::Gone(_)) {
             self.reporter.record(Report::Landed).await?;
             return Ok(Flow::Proceed);
         }
@@ -63,11 +65,16 @@ impl Drive<'_> {
             return Ok(flow);
         }
 
+        let probation = match &step {
+            Step::Wary { proof, .. } => self.referee.probation(proof.clone(), self.began.elapsed()),
+            _ => Duration::ZERO,
+        };
         let (standing, within) = match step {
-            Step::Open(_) | Step::Write(_) if attempt.stage == Stage::Recheck => {
+            Step::Open(_) | Step::Write(_) | Step::Wary { .. } if attempt.stage == Stage::Recheck => {
                 (Standing::Lost(Wait::new(Reason::InProgress, "it has not finished after all")), REREAD_EVERY)
             }
-            Step::Open(write) | Step::Write(write) => match self.send(write, sight).await? {
+            Step::Wary { wait, .. } if !probation.is_zero() => (Standing::Working(wait), probation),
+            Step::Open(write) | Step::Write(write) | Step::Wary { write, .. } => match self.send(write, sight).await? {
                 Sent::Answered(standing, within) => (standing, within),
                 Sent::HeldBack(flow) => return Ok(flow),
             },

@@ -35,6 +35,7 @@ pub(super) fn resolve(
 ) -> Vec<Arc<Rollout>> {
     let mut names = HashMap::new();
     let mut components = HashMap::new();
+    let mut targets = HashMap::new();
     let mut rollouts = Vec::new();
     for (place, entry) in entries(documents, "rollouts", |file| &file.rollouts) {
         if entry.name.is_empty() || !is_label_value(&entry.name) {
@@ -58,6 +59,18 @@ pub(super) fn resolve(
         rollout.members = selected.iter().map(|cluster| Member { id: rollout.upgrade_id(cluster), wave: 0 }).collect();
         if findings.problems.is_empty() {
             warn_of_slips(&place, &rollout, &selected, findings);
+            let shared = rollout.members.iter().filter_map(|Member { id, .. }| {
+                let other = targets.insert((id.cluster.clone(), id.target.clone()), id.rollout.clone())?;
+                Some(format!(
+                    "rollout {other} also moves {} in cluster {}; give each its own part of it",
+                    id.target, id.cluster
+                ))
+            });
+            shared
+                .collect::<Vec<_>>()
+                .first()
+                .into_iter()
+                .for_each(|message| findings.warn(&place.at("driver"), message));
         }
         rollouts.push(Arc::new(rollout));
     }

@@ -119,8 +119,9 @@ impl Driver for StatefulSetDriver {
             ))));
         };
         let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let pods = pods::selected(reader, namespace, &selector).await?;
         let budgets = Budgets(reader.list(namespace, Filter::All).await?);
+        // Last, so that what an eviction rests on is the freshest.
+        let pods = pods::selected(reader, namespace, &selector).await?;
         Ok(match View::new(self, set, pods, budgets) {
             Ok(view) => Box::new(view),
             Err(why) => Box::new(Unfit(why)),
@@ -135,6 +136,10 @@ impl Observation for View {
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
         next::next(self, goal)
+    }
+
+    fn lap(&self) -> Option<&str> {
+        self.update_revision().map(String::as_str)
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Write> {

@@ -95,7 +95,7 @@ fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -
         return working(&why);
     }
     let Some((ordinal, pod)) = outdated().next() else {
-        return Step::Stand(Standing::Done { proof: proof(view) });
+        return Step::Stand(Standing::Done { proof: view.pods.values().map(|pod| life(pod)).collect() });
     };
     if view.controller_replaces(*ordinal, &view.strategy) {
         working(&format!("its controller is about to replace pod {}", pod.name_any()))
@@ -105,17 +105,28 @@ fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -
     } else if let Some(wait) = view.budgets.refuse_now(pod) {
         Step::Stand(Standing::Working(wait))
     } else {
-        Step::Write(Write::evict(pod, format!("evict pod {}", pod.name_any())))
+        let write = Write::evict(pod, format!("evict pod {}", pod.name_any()));
+        // With no readiness probe, a container that crashes shows as ready in between.
+        let shaky: Vec<_> =
+            view.pods.values().filter(|pod| !goal.back && view.is_updated(pod) && restarts(pod) > 0).collect();
+        let Some(first) = shaky.first() else { return Step::Write(write) };
+        let why = format!("{}: pod {} has restarted, and must stay ready for faultyFor", view.title, first.name_any());
+        Step::Wary {
+            write,
+            proof: shaky.iter().map(|pod| life(pod)).collect(),
+            wait: Wait::new(Reason::InProgress, why),
+        }
     }
 }
 
-/// Changes whenever a pod is replaced, restarts, or loses and regains readiness.
-fn proof(view: &View) -> String {
-    let life = |pod: &Pod| {
-        let restarts: i64 = pods::container_statuses(pod).map(|container| i64::from(container.restart_count)).sum();
-        json!([pod.uid(), restarts, pods::condition(pod, "Ready").map(|ready| &ready.last_transition_time)]).to_string()
-    };
-    view.pods.values().map(|pod| life(pod)).collect()
+fn restarts(pod: &Pod) -> i64 {
+    pods::container_statuses(pod).map(|container| i64::from(container.restart_count)).sum()
+}
+
+/// Changes whenever the pod is replaced, restarts, or loses and regains readiness.
+fn life(pod: &Pod) -> String {
+    json!([pod.uid(), restarts(pod), pods::condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
+        .to_string()
 }
 
 pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {

@@ -34,6 +34,8 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     let mark = view.marks.unfinished.as_ref();
     let unfinished = mark.filter(|mark| mark.saved.container == view.container && mark.saved.image == view.image);
     let returns = unfinished.is_some_and(|mark| wanted(&mark.saved.previous_image));
+    let failed = view.marks.failed.get(&view.container);
+    let leaves_failure = failed.is_some_and(|mark| mark.version == image::version(&view.image) && mark.from == *to);
     let previous_image = match unfinished {
         Some(mark) if !returns => mark.saved.previous_image.as_str(),
         _ if set_there => behind.first().and_then(|(_, pod)| view.image_of(pod)).unwrap_or(&view.image),
@@ -60,7 +62,10 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         Position::Partway { since }
     };
 
-    let oldest = view.pods.values().find(|pod| !view.is_updated(pod)).and_then(|pod| view.image_of(pod));
+    let image_of = |pod| view.image_of(pod).filter(|_| !view.is_updated(pod));
+    let oldest = view.pods.values().find_map(|pod| image_of(pod));
+    let way_back = failed.filter(|mark| mark.version == image::version(&view.image));
+    let hint = way_back.map(|mark| format!("; {} failed here, so go back to {} first", mark.version, mark.from));
     let failed_pod = |pod: &Pod| unfinished.is_some() && view.is_updated(pod);
     let revisions: BTreeSet<_> =
         behind.iter().filter(|(_, pod)| !failed_pod(pod)).filter_map(|(_, pod)| revision(pod).cloned()).collect();
@@ -69,16 +74,20 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         position,
         from: image::version(previous_image),
         running: image::version(oldest.unwrap_or(&view.image)),
+        versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.image))).collect(),
+        set_to: image::version(&view.image),
         set_by: view.image_manager(),
-        returns,
+        returns: returns || leaves_failure,
         blockers: behind
             .iter()
             .find_map(|(_, pod)| view.budgets.never_allow(pod, view.replicas()))
             .into_iter()
             .chain(other_container(view))
             .collect(),
-        unhealthy: view.unrest().map(|why| Wait::new(Reason::Unhealthy, format!("{}: {why}", view.title))),
-        failed: view.marks.failed.get(&view.container).cloned(),
+        unhealthy: view
+            .unrest()
+            .map(|why| Wait::new(Reason::Unhealthy, format!("{}: {why}{}", view.title, hint.unwrap_or_default()))),
+        failed: failed.cloned(),
         held: held(view),
         saved: json!(Saved {
             container: view.container.clone(),

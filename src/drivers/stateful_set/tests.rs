@@ -56,6 +56,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         attempt: &"attempt".into(),
         started_at: jiff::Timestamp::UNIX_EPOCH,
         target_uid: "set",
+        from: &"1.0".into(),
         to: &"2.0".into(),
         saved: &json!({"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
                        "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}),
@@ -70,9 +71,9 @@ fn step(set: Value, pods: Vec<Value>) -> String {
         Step::Write(write) | Step::Open(write) => write.description,
         Step::Stand(Standing::Done { .. }) => "done".into(),
         Step::Stand(Standing::Stale(message)) => message,
-        Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait)) | Step::Gone(wait) => {
-            wait.to_string()
-        }
+        Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
+        | Step::Gone(wait)
+        | Step::Wary { wait, .. } => wait.to_string(),
     }
 }
 

@@ -81,9 +81,11 @@ fn status(pod: &Pod, life: Life) -> Value {
         Life::Crashing => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
         Life::Ready | Life::Hanging => json!({"running": {"startedAt": now}}),
     };
+    let restarts =
+        pods::container_statuses(pod).next().map_or(0, |it| it.restart_count) + i32::from(life == Life::Crashing);
     let condition =
         |kind| json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": now});
-    let container = |Container { name, image, .. }: &Container| json!({"name": name, "image": image, "imageID": "", "ready": ready, "restartCount": 0, "state": state});
+    let container = |Container { name, image, .. }: &Container| json!({"name": name, "image": image, "imageID": "", "ready": ready, "restartCount": restarts, "state": state});
     json!({
         "phase": "Running",
         "conditions": [condition("ContainersReady"), condition("Ready")],
