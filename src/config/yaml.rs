@@ -116,6 +116,16 @@ impl Source {
                 }
                 match () {
                     () if well_formed && line.trim_end().ends_with(':') && text.contains("bool") => BLANK.to_owned(),
+                    () if self
+                        .text
+                        .lines()
+                        .take(first + 2)
+                        .skip(first.saturating_sub(1))
+                        .any(|it| it.contains('\u{a0}')) =>
+                    {
+                        format!("{text}; there is a no-break space (U+00A0) near here, so replace it with a plain one")
+                    }
+                    () if line.starts_with("```") => "this is a Markdown fence; take it out".to_owned(),
                     () if line.contains(": {{") => format!("{text}; a value that starts with `{{{{` needs quotes"),
                     () => text.to_owned(),
                 }

@@ -65,7 +65,7 @@ impl PodLog {
                 if (deleted || pod.metadata.deletion_timestamp.is_some()) && gone.insert(pod.uid()) {
                     seen.taken_down.push(format!("{name}@{}", tag(&pod)));
                     seen.gaps.extend(ready_at.take().map(|at| at.elapsed()));
-                } else if is_ready(&pod) {
+                } else if is_ready(&pod) && !seen.pods.get(&name).is_some_and(|(_, was_ready)| *was_ready) {
                     ready_at = Some(Instant::now());
                 }
                 seen.pods.remove(&name);
