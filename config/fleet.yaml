@@ -1,4 +1,4 @@
-# A fleet file that shows every key. Check it with: fleetup check -f config/fleet.yaml
+# A fleet file that shows most keys. Check it with: fleetup check -f config/fleet.yaml
 apiVersion: fleetup/v1
 
 clusters:
@@ -8,6 +8,17 @@ clusters:
     labels: {env: dev, region: eu}
   - {name: prod-eu, kubeconfig: kubeconfig.yaml, labels: {env: prod, region: eu}}
   - {name: prod-us, kubeconfig: kubeconfig.yaml, labels: {env: prod, region: us}}
+
+windows:                          # with none, it is always open
+  - {name: dev, selector: env=dev, always: true}
+  - {name: eu, selector: "env=prod, region=eu", days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin, minRemaining: 30m}
+  - {name: us, selector: region=us, cron: "0 2 * * SAT#2", duration: 4h, timezone: America/New_York}
+
+freezes:                          # they beat windows; `to` includes its day
+  - {name: year-end, from: 2026-12-20, to: 2027-01-03, timezone: UTC, selector: env=prod, streams: [x, y]}
+
+limits:                           # across all rollouts
+  - {per: region, maxConcurrent: 2}
 
 rollouts:
   - name: bookies
@@ -22,12 +33,16 @@ rollouts:
 
     # When
     upgradeAt: 2027-01-12T22:00:00Z   # default: now
-    startWithin: 4h               # whatever has not started by then fails, untouched; default: no limit
+    startWithin: 60d              # from when its wave opens; what has not started by then fails, untouched
     paused: false
 
-    # How many
+    # In which order, and how many; a wave may override the three counts
+    waves:
+      - {name: canary, selector: env=dev, soak: 1h}
+      - {name: prod, approval: true, maxConcurrent: 25%}
     maxConcurrent: 1              # a count, or a percentage such as 25%
     maxFailures: 0                # one more than this halts the run
+    maxDeferred: 0                # clusters that may be left behind, to catch up later
 
     # What counts as success and as failure
     stableFor: 30s                # success must hold this long
@@ -35,7 +50,7 @@ rollouts:
     progressDeadline: 10m         # the longest time without one more pod done
     rollback: auto                # default: manual, since an old version may not read the new one's data
     allowDowngrade: false
-    deferAfter: 30m               # how long `run --once` waits for an unreachable or unhealthy cluster
+    deferAfter: 30m               # how long an unreachable or unhealthy cluster is waited for
     checks:
       - workloads:
           name: calico
@@ -46,4 +61,5 @@ rollouts:
           name: zookeeper
           namespace: pravega-{{ cluster.labels.env }}
           selector: app=zookeeper
-          when: [before]          # default: before and after
+          when: [before]          # default: before, after and soak
+      - alerts: {url: "https://prometheus.{{ cluster.name }}.example.com", ignore: [Watchdog]}

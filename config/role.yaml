@@ -6,7 +6,7 @@ metadata:
   namespace: pravega-prod
 rules:
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, patch]}
-  # Only a rollback deletes, and only pods that are not ready.
+  # Only a rollback or a repair deletes, and only pods that are not ready.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}

@@ -14,7 +14,10 @@ use crate::{
         supervisor::{IsReady, Supervisor},
     },
     config::{fleet::Fleet, settings::Settings},
-    http::{self, Backend, access::Access},
+    http::{
+        self, Backend,
+        access::{Access, Token},
+    },
     metrics::daemon::DaemonMetrics,
     store::{
         Store,
@@ -51,7 +54,7 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
 }
 
 impl Prepared {
-    pub async fn new(settings: &Settings, tokens: Vec<String>) -> anyhow::Result<Self> {
+    pub async fn new(settings: &Settings, tokens: Vec<Token>) -> anyhow::Result<Self> {
         // Each cluster keeps a connection open, and each watch another.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!(%error, "the limit on open files cannot be raised");
@@ -86,7 +89,13 @@ impl Prepared {
             anyhow::ensure!(journal.is_healthy(), "the store does not take writes");
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let backend = Backend { supervisor: supervisor.link.clone(), journal: journal.clone(), metrics, access };
+        let backend = Backend {
+            supervisor: supervisor.link.clone(),
+            journal: journal.clone(),
+            metrics,
+            access,
+            forecast: Default::default(),
+        };
         let server = http::serve(listener, backend)?;
         let handle = server.handle();
         actix::spawn(server);

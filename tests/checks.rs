@@ -30,7 +30,7 @@ async fn holds(daemon: &Daemon<'_>, kind: &str) -> Value {
 #[tokio::test]
 async fn a_component_gates_the_start_and_shows_its_conditions() {
     let member = Member::running(Backend::A, "one", "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend(["3".into()]));
+    member.hang("3");
     member.create("apis/apps/v1/deployments", pods_of("typha")).await;
     member.create("apis/apps/v1/daemonsets", pods_of("node")).await;
     let check = json!({"workloads": {"name": "net", "namespace": member.namespace, "daemonSets": ["node"], "selector": "part=net"}});

@@ -47,7 +47,7 @@ async fn reading_commands_ask_the_daemon_or_else_the_store_and_say_which() {
 #[tokio::test]
 async fn watch_prints_each_change() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    member.hang("1.1.0");
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     let _daemon = lab.start(&[]).await;
     let mut watch =
@@ -60,7 +60,7 @@ async fn watch_prints_each_change() {
                 break;
             }
         }
-        member.inject(|faults| faults.hanging.clear());
+        member.release();
     }
 }
 

@@ -46,10 +46,10 @@ async fn any_actor_that_panics_is_rebuilt_and_counted_and_the_upgrade_goes_on() 
 #[tokio::test]
 async fn sigterm_in_mid_upgrade_stops_cleanly_and_loses_nothing() {
     let member = Member::running(Backend::B, "one", "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    member.hang("1.1.0");
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     let daemon = lab.start(&["--log-format", "json"]).await;
-    until(async || member.versions().await, |versions| versions.contains(&"1.1.0".into())).await;
+    member.has_a_pod_on("1.1.0").await;
     let started = daemon.sees("one", "Upgrading").await["startedAt"].clone();
     daemon.signal("TERM").await;
     assert_eq!(daemon.exit_code().await, Some(0));
@@ -58,7 +58,7 @@ async fn sigterm_in_mid_upgrade_stops_cleanly_and_loses_nothing() {
     let write = logs.iter().find(|line| line["kind"] == "Write").unwrap();
     assert_eq!([&write["span"]["cluster"], &write["span"]["rollout"]], ["one", "cart"]);
 
-    member.inject(|faults| faults.hanging.clear());
+    member.release();
     assert_eq!(lab.once(0).await["rollouts"][0]["upgrades"][0]["startedAt"], started);
 }
 

@@ -40,7 +40,7 @@ async fn the_demo_tells_its_story_and_leaves_nothing_behind() {
     let count = |expected: &str| {
         upgrades.iter().filter(|it| format!("{} {}", standing(it), it["stream"]).starts_with(expected)).count()
     };
-    assert_eq!((upgrades.len(), count("RolledBack"), count("Pending Unreachable")), (20, 1, 1));
+    assert_eq!((upgrades.len(), count("RolledBack"), count("Deferred Unreachable")), (20, 1, 1));
     assert!(count("Upgraded \"y\"") > 0 && count("Upgraded \"z\"") > 0);
     assert_nothing_left(&lab, 2);
 }

@@ -7,23 +7,15 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    lab::{Lab, rollout, standing, time, upgrade},
     member::{Backend, Member},
     until,
 };
 
 async fn stuck_on(backend: Backend, name: &str, version: &str) -> Member {
     let member = Member::running(backend, name, "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend([version.into()]));
+    member.hang(version);
     member
-}
-
-async fn has_a_pod_on(member: &Member, version: &str) {
-    until(async || member.versions().await, |versions| versions.iter().any(|found| found == version)).await;
-}
-
-fn release(member: &Member) {
-    member.inject(|faults| faults.hanging.clear());
 }
 
 #[tokio::test]
@@ -59,8 +51,8 @@ async fn slots_are_kept_across_a_restart_and_failures_within_the_budget_halt_not
     ];
     let lab = Lab::new(&members.each_ref(), rollout("1.1.0", json!({"maxConcurrent": "67%", "maxFailures": 1})));
     let daemon = lab.start(&[]).await;
-    has_a_pod_on(&members[0], "1.1.0").await;
-    has_a_pod_on(&members[1], "1.1.0").await;
+    members[0].has_a_pod_on("1.1.0").await;
+    members[1].has_a_pod_on("1.1.0").await;
     daemon.kill().await;
 
     let daemon = lab.start(&[]).await;
@@ -68,9 +60,8 @@ async fn slots_are_kept_across_a_restart_and_failures_within_the_budget_halt_not
     members[2].assert_untouched().await;
     members[0].inject(|faults| faults.crashing.extend(["1.1.0".into()]));
     let (failed, done) = (daemon.sees("a", "Failed").await, daemon.sees("c", "Upgraded").await);
-    let time = |value: &Value| value.as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     assert!(time(&failed["completedAt"]) <= time(&done["startedAt"]));
-    release(&members[1]);
+    members[1].release();
     until(async || daemon.status().await, |status| status["rollouts"][0]["phase"] == "Incomplete").await;
 }
 
@@ -88,7 +79,7 @@ async fn a_cluster_that_is_listed_twice_is_upgraded_once() {
         both
     };
     until(standings, |both| *both == ["Pending Locked", "Upgrading InProgress"]).await;
-    release(&member);
+    member.release();
     until(standings, |both| *both == ["UpToDate", "Upgraded"]).await;
     assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
@@ -121,7 +112,7 @@ async fn one_target_moves_at_a_time_in_a_cluster() {
     let daemon = lab.start(&[]).await;
     let till = async || standing(&daemon.status().await["rollouts"][1]["upgrades"][0]);
     until(till, |standing| standing == "Pending ClusterBusy").await;
-    release(&member);
+    member.release();
     until(till, |standing| standing == "Upgraded").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded", "7.0.0 7.0.1 succeeded"]);
 }
@@ -131,11 +122,11 @@ async fn a_pause_stops_an_upgrade_before_its_next_pod() {
     let member = stuck_on(Backend::B, "one", "1.1.0").await;
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     let daemon = lab.start(&[]).await;
-    has_a_pod_on(&member, "1.1.0").await;
+    member.has_a_pod_on("1.1.0").await;
     lab.ask_for(&[rollout("1.1.0", json!({"paused": true}))]);
     daemon.signal("HUP").await;
     until(async || daemon.status().await, |status| status["rollouts"][0]["phase"] == "Paused").await;
-    release(&member);
+    member.release();
     let is_held = |upgrade: &Value| upgrade["progress"]["done"] == 1 && upgrade["reason"] == "Paused";
     until(async || upgrade(&daemon.status().await, "one"), is_held).await;
     daemon.kill().await;
@@ -153,13 +144,13 @@ async fn an_attempt_is_followed_to_its_end_whatever_the_file_says_by_then() {
     let (leaves, stays) = (stuck_on(Backend::A, "leaves", "1.1.0").await, stuck_on(Backend::B, "stays", "1.1.0").await);
     let mut lab = Lab::new(&[&leaves, &stays], rollout("1.1.0", json!({"maxConcurrent": 2})));
     let daemon = lab.start(&[]).await;
-    has_a_pod_on(&leaves, "1.1.0").await;
-    has_a_pod_on(&stays, "1.1.0").await;
+    leaves.has_a_pod_on("1.1.0").await;
+    stays.has_a_pod_on("1.1.0").await;
     daemon.kill().await;
 
     lab.remove("leaves");
     lab.ask_for(&[rollout("1.2.0", json!({}))]);
-    [&leaves, &stays].into_iter().for_each(release);
+    [&leaves, &stays].into_iter().for_each(Member::release);
     let status = lab.once(0).await;
     assert_eq!((&status["rollouts"][0]["run"], status["clusters"].as_array().unwrap().len()), (&json!(2), 1));
     assert_eq!(
@@ -174,9 +165,9 @@ async fn a_timeout_finishes_what_is_in_flight_and_starts_no_more() {
     let (one, two) = (stuck_on(Backend::A, "one", "1.1.0").await, Member::running(Backend::B, "two", "1.0.0").await);
     let lab = Lab::new(&[&one, &two], rollout("1.1.0", json!({})));
     let daemon = lab.start(&["--once", "--timeout", "8s"]).await;
-    has_a_pod_on(&one, "1.1.0").await;
+    one.has_a_pod_on("1.1.0").await;
     daemon.sees("two", "Pending Stopping").await;
-    release(&one);
+    one.release();
     assert_eq!(daemon.exit_code().await, Some(3));
     assert_eq!(one.versions().await, ["1.1.0"; 3]);
     two.assert_untouched().await;

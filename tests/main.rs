@@ -1,5 +1,6 @@
 //! Every test here runs the built binary, against servers that it has started itself. `tests/run` fetches them.
 
+mod calendar;
 mod checks;
 mod commands;
 mod conformance;
@@ -8,7 +9,11 @@ mod daemon;
 mod first_steps;
 mod fleet;
 mod metrics;
+mod outside_checks;
+mod plan;
 mod preflight;
 mod simulator;
 mod stateful_set;
+mod steering;
 mod support;
+mod waves;

@@ -5,39 +5,12 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::support::{
-    lab::{Lab, rollout, web},
+    lab::{Lab, rollout},
     member::{Backend, Member},
-    programs::{self, Leash},
+    programs,
+    prometheus::Prometheus,
     until,
 };
-
-struct Prometheus {
-    address: String,
-    _leash: Leash,
-}
-
-impl Prometheus {
-    fn scraping(lab: &Lab, target: &str) -> Self {
-        let job = json!({"job_name": "fleetup", "scrape_interval": "500ms", "static_configs": [{"targets": [target]}]});
-        lab.write("prometheus.yml", json!({"scrape_configs": [job]}).to_string());
-        let address = format!("127.0.0.1:{}", programs::free_port());
-        let args =
-            ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", &format!("--web.listen-address={address}")];
-        Self { _leash: Leash::start(&lab.path(""), "prometheus", &args.map(String::from)), address }
-    }
-
-    async fn query(&self, query: &str) -> Option<Value> {
-        let request = web().get(format!("http://{}/api/v1/query", self.address)).query(&[("query", query)]);
-        request.send().await.ok()?.json().await.ok()
-    }
-
-    async fn finds(&self, query: &str, expected: &str) {
-        let is_there = |(_, answer): &(&str, Option<Value>)| {
-            answer.as_ref().is_some_and(|it| it["data"]["result"][0]["value"][1] == expected)
-        };
-        until(async || (query, self.query(query).await), is_there).await;
-    }
-}
 
 fn lint(lab: &Lab, metrics: String) {
     lab.write("scraped", metrics);
@@ -53,13 +26,13 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
         (Member::running(Backend::A, "minor", "1.3.0").await, Member::running(Backend::B, "patch", "1.4.0").await);
     let bad = Member::running(Backend::A, "bad", "1.4.1").await;
     bad.inject(|faults| faults.crashing.extend(["1.4.2".into()]));
-    minor.inject(|faults| faults.hanging.extend(["1.4.2".into()]));
+    minor.hang("1.4.2");
     let check =
         json!({"workloads": {"name": "shop", "namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["cart"]}});
     let cart = rollout("1.4.2", json!({"rollback": "auto", "checks": [check]}));
     let mut lab = Lab::new(&[&minor, &patch, &bad], cart.clone());
     let daemon = lab.start(&[]).await;
-    let prometheus = Prometheus::scraping(&lab, &daemon.address);
+    let prometheus = Prometheus::start(&daemon.address, json!([]));
 
     prometheus.finds(r#"fleetup_upgrades_total{stream="y",result="succeeded"}"#, "0").await;
     prometheus
@@ -69,7 +42,7 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
         )
         .await;
     lint(&lab, daemon.text("/metrics").await);
-    minor.inject(|faults| faults.hanging.clear());
+    minor.release();
     for (query, expected) in [
         (r#"fleetup_upgrades_total{rollout="cart",driver="statefulSet",stream="z",result="rolled_back"}"#, "1"),
         (r#"changes(fleetup_upgrades_total{stream="y",result="succeeded"}[10m])"#, "1"),

@@ -196,10 +196,10 @@ async fn a_kill_in_mid_rollback_replaces_only_the_pods_that_moved() {
 #[tokio::test]
 async fn an_image_that_someone_puts_back_is_not_fought_over() {
     let member = Member::running(Backend::A, "one", "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    member.hang("1.1.0");
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
     let daemon = lab.start(&[]).await;
-    until(async || member.versions().await, |versions| versions.contains(&"1.1.0".into())).await;
+    member.has_a_pod_on("1.1.0").await;
     member.set_image("argocd-controller", "shop/cart:1.0.0").await;
     assert_mentions(&daemon.sees("one", "Failed Reverted").await["message"], &["argocd-controller"]);
     daemon.kill().await;
@@ -223,14 +223,14 @@ async fn an_empty_store_does_not_retry_a_failed_version() {
 #[tokio::test]
 async fn a_set_that_is_already_rolling_is_adopted_with_its_true_previous_version() {
     let mut member = Member::running(Backend::A, "one", "1.0.0").await;
-    member.inject(|faults| faults.hanging.extend(["1.1.0".into()]));
+    member.hang("1.1.0");
     member.set_image("kubectl", "shop/cart:1.1.0").await;
-    until(async || member.versions().await, |versions| versions.contains(&"1.1.0".into())).await;
+    member.has_a_pod_on("1.1.0").await;
     let tap = member.tap().await;
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     let daemon = lab.start(&[]).await;
     daemon.sees("one", "Upgrading").await;
-    member.inject(|faults| faults.hanging.clear());
+    member.release();
     daemon.sees("one", "Upgraded").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
     assert!(!tap.writes().concat().contains("/pods/"), "{:?}", tap.writes());

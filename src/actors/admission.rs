@@ -16,20 +16,21 @@ use super::{
     supervisor::{AdmissionReady, Loaded, Supervisor, Wake},
 };
 use crate::{
-    config::{fleet::Fleet, stamp::FleetStamp},
+    config::{DEFER_AFTER, fleet::Fleet, stamp::FleetStamp},
     domain::{
         change::Change,
-        ledger::Ledger,
-        names::{RolloutName, RunNumber, UpgradeId},
+        ledger::{Activity, Answer, Leave, Ledger, Question, Review},
+        names::RolloutName,
         outlook::{Ending, Outlook},
+        steering::{Command, Refusal, Steered},
         upgrade::Upgrade,
         wait::{Reason, Wait},
     },
     store::{StoreError, journal::Committed},
 };
 
-/// How often turns that were not taken are passed on.
-const REVIEW_EVERY: Duration = Duration::from_millis(500);
+/// Time alone opens windows, ends soaks and passes turns on.
+const REVIEW_EVERY: Duration = Duration::from_millis(200);
 
 pub struct Admission {
     services: Rc<Services>,
@@ -49,15 +50,14 @@ pub struct Mandate {
     pub stopping: bool,
 }
 
-/// What holds an upgrade's start back.
 #[derive(Message)]
-#[rtype("Vec<Wait>")]
-pub struct Gates(pub UpgradeId, pub RunNumber);
+#[rtype("Answer")]
+pub struct Consult(pub Question);
 
-/// What holds back the next step of an upgrade that has begun.
+/// Whether an attempt that has begun may go on.
 #[derive(Message)]
-#[rtype("Option<Wait>")]
-pub struct Holds(pub RolloutName);
+#[rtype("Leave")]
+pub struct GoOn(pub Arc<Upgrade>, pub Activity);
 
 /// Stores a new attempt if its gates are open. The slot is that stored attempt.
 #[derive(Message)]
@@ -74,14 +74,15 @@ pub enum Verdict {
     Unknown,
 }
 
+/// Checks a command, and stores what it changes in its run. `None` if that could not be stored.
+#[derive(Message)]
+#[rtype("Option<Result<Steered, Refusal>>")]
+pub struct Obey(pub Command);
+
 /// `None` while something can still happen without a person.
 #[derive(Message)]
 #[rtype("Option<Ending>")]
 pub struct Conclude;
-
-fn starting_up() -> Wait {
-    Wait::new(Reason::FleetFileStale, "the fleet file is being loaded")
-}
 
 impl Admission {
     pub async fn restore(
@@ -89,25 +90,36 @@ impl Admission {
         supervisor: Addr<Supervisor>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?.0);
+        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?.0, Some(services.probe_interval));
         Ok(Self { services, supervisor, ledger, mandate: None, outlook: Outlook::default(), born: Instant::now() })
     }
 
-    fn gates(&self, id: &UpgradeId, run: RunNumber) -> Vec<Wait> {
-        let Some(Mandate { fleet, stopping }) = &self.mandate else { return vec![starting_up()] };
-        let stopping = stopping.then(|| Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"));
-        // The edit that has not been read yet may be the one that pauses this rollout.
-        let stale = (FleetStamp::of(&self.services.fleet_path) != fleet.stamp).then(|| {
-            Wait::new(Reason::FleetFileStale, "the fleet file has changed and is not in force yet; try `fleetup check`")
-        });
-        stopping.into_iter().chain(stale).chain(self.ledger.gates(id, run)).collect()
+    /// What keeps anything at all from starting.
+    fn closure(&mut self) -> Option<Wait> {
+        let closure = match &self.mandate {
+            None => Some(Wait::new(Reason::FleetFileStale, "the fleet file is being loaded")),
+            Some(mandate) if mandate.stopping => {
+                Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"))
+            }
+            // The edit that has not been read yet may be the one that pauses this rollout.
+            Some(mandate) => (FleetStamp::of(&self.services.fleet_path) != mandate.fleet.stamp).then(|| {
+                Wait::new(
+                    Reason::FleetFileStale,
+                    "the fleet file has changed and is not in force yet; try `fleetup check`",
+                )
+            }),
+        };
+        self.ledger.is_closed = closure.is_some();
+        closure
     }
 
     fn review(&mut self, ctx: &mut Context<Self>) {
-        let review = self.ledger.review(Timestamp::now());
-        self.services.save_later(review.changes, ctx);
-        if !review.wake.is_empty() {
-            self.supervisor.do_send(Wake(review.wake));
+        let Review { changes, wake } = self.ledger.review(Timestamp::now());
+        self.services.save_later(changes, ctx);
+        // Those whose turn it is go first.
+        let clusters: Vec<_> = wake.called.iter().chain(wake.told.difference(&wake.called)).cloned().collect();
+        if !clusters.is_empty() {
+            self.supervisor.do_send(Wake(clusters));
         }
     }
 }
@@ -117,7 +129,10 @@ impl Actor for Admission {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.supervisor.do_send(AdmissionReady);
-        ctx.run_interval(REVIEW_EVERY, Self::review);
+        ctx.run_interval(REVIEW_EVERY, |this, ctx| {
+            this.closure();
+            this.review(ctx);
+        });
     }
 }
 
@@ -126,9 +141,9 @@ impl Handler<Mandate> for Admission {
 
     fn handle(&mut self, mandate: Mandate, ctx: &mut Context<Self>) {
         let fleet = mandate.fleet.clone();
-        let rollouts = fleet.rollouts.iter().map(|rollout| (rollout.rules.clone(), rollout.members.clone()));
-        let changes = self.ledger.load(rollouts.collect(), Timestamp::now());
+        let changes = self.ledger.load(fleet.agenda.clone(), Timestamp::now());
         self.mandate = Some(mandate);
+        self.closure();
         // A run is stored before any cluster hears of it.
         ctx.wait(self.services.save(changes).map(move |saved, this: &mut Self, _| {
             if saved.is_ok() {
@@ -142,30 +157,31 @@ impl Handler<Committed> for Admission {
     type Result = ();
 
     fn handle(&mut self, Committed(changes): Committed, ctx: &mut Context<Self>) {
-        for change in changes.iter() {
-            if let Change::Upgrade(upgrade) = change {
-                self.ledger.record(upgrade.clone());
-            }
-        }
+        changes.iter().for_each(|change| self.ledger.hear(change, Timestamp::now()));
         self.review(ctx);
     }
 }
 
-impl Handler<Gates> for Admission {
-    type Result = MessageResult<Gates>;
+impl Handler<Consult> for Admission {
+    type Result = MessageResult<Consult>;
 
-    fn handle(&mut self, Gates(id, run): Gates, _: &mut Context<Self>) -> Self::Result {
-        self.ledger.heard_from(&id);
-        MessageResult(self.gates(&id, run))
+    fn handle(&mut self, Consult(question): Consult, _: &mut Context<Self>) -> Self::Result {
+        let closure = self.closure();
+        let mut answer = self.ledger.consult(question, Timestamp::now());
+        answer.gates.splice(..0, closure);
+        MessageResult(answer)
     }
 }
 
-impl Handler<Holds> for Admission {
-    type Result = Option<Wait>;
+impl Handler<GoOn> for Admission {
+    type Result = MessageResult<GoOn>;
 
-    fn handle(&mut self, Holds(rollout): Holds, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
-        if self.mandate.is_some() { self.ledger.pause(&rollout) } else { Some(starting_up()) }
+        let resumes = activity == Activity::Write && upgrade.in_flight().is_some_and(|attempt| attempt.parked);
+        let is_held = self.mandate.is_none() || (resumes && self.ledger.pause(&upgrade).is_none());
+        let closure = is_held.then(|| self.closure()).flatten();
+        MessageResult(closure.map_or_else(|| self.ledger.leave(&upgrade, activity, Timestamp::now()), Leave::Hold))
     }
 }
 
@@ -173,23 +189,39 @@ impl Handler<Admit> for Admission {
     type Result = ResponseActFuture<Self, Verdict>;
 
     fn handle(&mut self, Admit { upgrade, changes }: Admit, _: &mut Context<Self>) -> Self::Result {
-        if !self.gates(&upgrade.id, upgrade.run).is_empty() {
+        if self.closure().is_some() || !self.ledger.gates(&upgrade).is_empty() {
             return Box::pin(fut::ready(Verdict::Refused));
         }
-        self.ledger.record(upgrade);
+        self.ledger.record(upgrade, Timestamp::now());
         Box::pin(self.services.save(changes).map(|saved, _, _| saved.map_or(Verdict::Unknown, |()| Verdict::Admitted)))
+    }
+}
+
+impl Handler<Obey> for Admission {
+    type Result = ResponseActFuture<Self, <Obey as Message>::Result>;
+
+    fn handle(&mut self, Obey(command): Obey, ctx: &mut Context<Self>) -> Self::Result {
+        let mut steered = match command.plan(self.ledger.state()) {
+            Ok(steered) => steered,
+            Err(refusal) => return Box::pin(fut::ready(Some(Err(refusal)))),
+        };
+        self.ledger.steer(&steered.changes);
+        let stored = self.services.save(std::mem::take(&mut steered.changes));
+        // The gates close now, not at the next tick, and the answer waits until the status shows it.
+        self.review(ctx);
+        let shown = self.services.save(Vec::new());
+        Box::pin(stored.then(|stored, _, _| shown.map(move |shown, _, _| stored.and(shown).ok().map(|()| Ok(steered)))))
     }
 }
 
 impl Handler<Conclude> for Admission {
     type Result = Option<Ending>;
 
-    fn handle(&mut self, _: Conclude, _: &mut Context<Self>) -> Self::Result {
-        let rollouts = &self.mandate.as_ref()?.fleet.rollouts;
-        let patience = |name: &RolloutName| {
-            let rollout = rollouts.iter().find(|rollout| rollout.rules.name == *name);
-            rollout.map_or(crate::config::DEFER_AFTER, |rollout| rollout.rules.defer_after)
-        };
-        self.outlook.ending(self.ledger.state(), patience, self.born.elapsed())
+    fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
+        self.review(ctx);
+        let Mandate { fleet, stopping } = self.mandate.as_ref()?;
+        let patience =
+            |name: &RolloutName| fleet.rollout(name).map_or(DEFER_AFTER, |rollout| rollout.rules.defer_after);
+        self.outlook.ending(&self.ledger, *stopping, patience, self.born.elapsed())
     }
 }

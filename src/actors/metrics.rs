@@ -1,7 +1,6 @@
 //! The metrics actors. Each follows the journal, so a scrape shows what is stored and never waits for a cluster.
 
 use actix::{Actor, Addr, Context, Handler, Message, MessageResult};
-use prometheus::proto::MetricFamily;
 
 use crate::{
     domain::{change::Change, state::State},
@@ -16,7 +15,7 @@ use crate::{
 pub struct ResultMetrics(Results);
 
 #[derive(Message)]
-#[rtype("Vec<MetricFamily>")]
+#[rtype("Results")]
 pub struct Gather;
 
 impl ResultMetrics {
@@ -46,7 +45,7 @@ impl Handler<Gather> for ResultMetrics {
     type Result = MessageResult<Gather>;
 
     fn handle(&mut self, _: Gather, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.0.families())
+        MessageResult(self.0.clone())
     }
 }
 

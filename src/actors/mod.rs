@@ -16,10 +16,7 @@ use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
 
 pub use self::child::{Child, Link};
 use crate::{
-    domain::{
-        change::{Change, Event},
-        names::UpgradeId,
-    },
+    domain::change::{Change, Event},
     metrics::daemon::DaemonMetrics,
     store::journal::Journal,
 };
@@ -34,7 +31,7 @@ pub struct Services {
 
 /// The change is not known to be stored, so its actor stops, to be rebuilt from what is.
 #[derive(Debug)]
-struct Unsaved;
+pub struct Unsaved;
 
 impl Services {
     /// Queues the commit at once. Spawn or return the future.
@@ -84,9 +81,4 @@ fn log(event: &Event) {
     } else {
         tracing::info!(target: "fleetup::events", kind, reason, "{}", event.message);
     }
-}
-
-/// At the highest level, so that no filter takes the names off a warning.
-fn span(id: &UpgradeId) -> tracing::Span {
-    tracing::error_span!("fleet", cluster = %id.cluster, rollout = %id.rollout, target = %id.target)
 }

@@ -1,6 +1,6 @@
-//! The Scheduler: when. It reads the clock, asks Admission, and wakes its Cluster when a time comes.
+//! The Scheduler: when. It reads the clock and the calendar, asks Admission, and wakes its Cluster when a time comes.
 
-use std::collections::HashMap;
+use std::{sync::Arc, time::Duration};
 
 use actix::{
     Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, ResponseActFuture, SpawnHandle,
@@ -10,14 +10,15 @@ use jiff::Timestamp;
 
 use super::{
     Link,
-    admission::{Admission, Admit, Gates, Holds, Verdict},
+    admission::{Admission, Admit, Consult, GoOn, Verdict},
     cluster::{Cluster, Look},
-    orders::Task,
 };
 use crate::domain::{
-    names::{RolloutName, UpgradeId},
-    schedule::Timing,
-    wait::Wait,
+    agenda::Entry,
+    docket::Clearance,
+    finding::Inquiry,
+    ledger::{Activity, Leave, Soak},
+    upgrade::Upgrade,
 };
 
 pub struct Scheduler {
@@ -26,29 +27,22 @@ pub struct Scheduler {
     alarm: Option<SpawnHandle>,
 }
 
-/// What the clock and Admission say about one start.
-#[derive(Debug, Default)]
-pub struct Clearance {
-    pub timing: Timing,
-    pub gates: Vec<Wait>,
-}
-
-/// Answers for each task, and sets the alarm for the first answer that will change.
+/// Answers each inquiry, and sets the alarm for the first answer that will change.
 #[derive(Message)]
-#[rtype("Result<HashMap<UpgradeId, Clearance>, MailboxError>")]
-pub struct Consider(pub Vec<Task>);
+#[rtype("Result<Vec<Clearance>, MailboxError>")]
+pub struct Consider(pub Vec<Inquiry>);
 
 #[derive(Message)]
 #[rtype("Result<Verdict, MailboxError>")]
-pub struct Start(pub Task, pub Admit);
+pub struct Start(pub Entry, pub Admit);
 
-/// The last question before a write. The answer is what forbids it.
+/// The last question before a step.
 #[derive(Message)]
-#[rtype("Result<Option<Wait>, MailboxError>")]
+#[rtype("Result<Leave, MailboxError>")]
 pub enum Permit {
-    /// The write sets a target moving.
-    Open(Task),
-    Continue(RolloutName),
+    /// Its write sets a target moving.
+    Open(Inquiry),
+    GoOn(Arc<Upgrade>, Activity),
 }
 
 impl Scheduler {
@@ -57,26 +51,17 @@ impl Scheduler {
     }
 
     /// A sleeping machine makes it late, never early; the next probe sets it again.
-    fn set_alarm(&mut self, at: Option<Timestamp>, ctx: &mut Context<Self>) {
-        if let Some(alarm) = self.alarm.take() {
-            ctx.cancel_future(alarm);
+    fn set_alarm(&mut self, delay: Option<Duration>, ctx: &mut Context<Self>) {
+        let alarm = delay.map(|delay| ctx.run_later(delay, |this, _| this.cluster.do_send(Look)));
+        if let Some(earlier) = std::mem::replace(&mut self.alarm, alarm) {
+            ctx.cancel_future(earlier);
         }
-        self.alarm = at.map(|at| {
-            let delay = at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-            ctx.run_later(delay, |this, _| this.cluster.do_send(Look))
-        });
     }
 
-    fn clearance(&self, task: Task) -> impl Future<Output = Result<Clearance, MailboxError>> + use<> {
-        let gates = self.admission.ask(Gates(task.entry.id.clone(), task.entry.run));
+    fn clearance(&self, inquiry: Inquiry) -> impl Future<Output = Result<Clearance, MailboxError>> + use<> {
+        let answer = self.admission.ask(Consult(inquiry.question.clone()));
         // The clock is read last, so that the answer is no older than it has to be.
-        async move { Ok(Clearance { gates: gates.await?, timing: task.timing(Timestamp::now()) }) }
-    }
-}
-
-impl Clearance {
-    fn obstacle(self) -> Option<Wait> {
-        self.gates.into_iter().chain(self.timing.waits).chain(self.timing.breach).next()
+        async move { Ok(inquiry.clearance(answer.await?, Timestamp::now())) }
     }
 }
 
@@ -87,14 +72,24 @@ impl Actor for Scheduler {
 impl Handler<Consider> for Scheduler {
     type Result = ResponseActFuture<Self, <Consider as Message>::Result>;
 
-    fn handle(&mut self, Consider(tasks): Consider, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Consider(inquiries): Consider, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("scheduler");
-        let ids: Vec<_> = tasks.iter().map(|task| task.entry.id.clone()).collect();
-        let answers = futures::future::try_join_all(tasks.into_iter().map(|task| self.clearance(task)));
-        Box::pin(answers.into_actor(self).map(|answers, this, ctx| {
+        let minds_clock: Vec<_> = inquiries.iter().map(|inquiry| inquiry.minds_clock).collect();
+        let answers = futures::future::try_join_all(inquiries.into_iter().map(|inquiry| self.clearance(inquiry)));
+        Box::pin(answers.into_actor(self).map(move |answers, this, ctx| {
             let answers = answers?;
-            this.set_alarm(answers.iter().filter_map(|answer| answer.timing.changes_at).min(), ctx);
-            Ok(ids.into_iter().zip(answers).collect())
+            let delays =
+                answers.iter().zip(minds_clock).filter_map(|(Clearance { timing, answer }, minds_clock)| match answer
+                    .soak
+                {
+                    Soak::Watch(pause) => Some(pause),
+                    _ => timing
+                        .changes_at
+                        .filter(|_| minds_clock)
+                        .map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default()),
+                });
+            this.set_alarm(delays.min(), ctx);
+            Ok(answers)
         }))
     }
 }
@@ -102,8 +97,8 @@ impl Handler<Consider> for Scheduler {
 impl Handler<Start> for Scheduler {
     type Result = ResponseActFuture<Self, <Start as Message>::Result>;
 
-    fn handle(&mut self, Start(task, admit): Start, _: &mut Context<Self>) -> Self::Result {
-        match (Clearance { timing: task.timing(Timestamp::now()), gates: Vec::new() }).obstacle() {
+    fn handle(&mut self, Start(entry, admit): Start, _: &mut Context<Self>) -> Self::Result {
+        match entry.timing(admit.upgrade.errand(), admit.upgrade.stream(), None, Timestamp::now()).obstacle() {
             Some(_) => Box::pin(fut::ready(Ok(Verdict::Refused))),
             None => Box::pin(self.admission.ask(admit).into_actor(self)),
         }
@@ -115,10 +110,11 @@ impl Handler<Permit> for Scheduler {
 
     fn handle(&mut self, permit: Permit, _: &mut Context<Self>) -> Self::Result {
         match permit {
-            Permit::Open(task) => {
-                Box::pin(self.clearance(task).into_actor(self).map(|clearance, _, _| Ok(clearance?.obstacle())))
-            }
-            Permit::Continue(rollout) => Box::pin(self.admission.ask(Holds(rollout)).into_actor(self)),
+            Permit::Open(inquiry) => Box::pin(self.clearance(inquiry).into_actor(self).map(|clearance, _, _| {
+                let Clearance { timing, answer } = clearance?;
+                Ok(answer.gates.first().or(timing.obstacle()).cloned().map_or(Leave::Go, Leave::Hold))
+            })),
+            Permit::GoOn(upgrade, activity) => Box::pin(self.admission.ask(GoOn(upgrade, activity)).into_actor(self)),
         }
     }
 }

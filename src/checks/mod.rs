@@ -1,6 +1,17 @@
-//! Checks: health from outside the target, which gates the start and the end of an upgrade.
+//! Checks: health from outside the target, which gates an upgrade's start, its end and its soak.
 
+mod alerts;
+mod command;
+mod http;
+mod prometheus;
+mod promql;
+mod web;
 mod workloads;
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -9,18 +20,52 @@ use serde::{Deserialize, Serialize};
 use crate::{
     config::{
         scalars::{Parsed, choice},
-        text::Mistake,
+        text::{Mistake, Text},
     },
-    domain::health::Reading,
+    domain::{
+        health::Reading,
+        wait::{Reason, Wait, one_line},
+        window::Span,
+    },
     k8s::{access::Permission, reader::Reader},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
-#[serde(rename_all = "camelCase")]
-#[strum(serialize_all = "camelCase")]
-pub enum CheckSpec {
+macro_rules! checks {
+    ($($(#[$doc:meta])* $variant:ident($check:ty)),* $(,)?) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+        #[serde(rename_all = "camelCase")]
+        #[strum(serialize_all = "camelCase")]
+        pub enum CheckSpec {
+            $($(#[$doc])* $variant($check)),*
+        }
+
+        impl CheckSpec {
+            pub fn check(&self) -> &dyn Check {
+                match self {
+                    $(Self::$variant(check) => check),*
+                }
+            }
+
+            pub fn check_mut(&mut self) -> &mut dyn Check {
+                match self {
+                    $(Self::$variant(check) => check),*
+                }
+            }
+        }
+    };
+}
+
+checks! {
     /// DaemonSets, Deployments and StatefulSets that must be available.
     Workloads(workloads::WorkloadsCheck),
+    /// A Prometheus in which nothing may be firing.
+    Alerts(alerts::AlertsCheck),
+    /// A query whose values must be within bounds.
+    Promql(promql::PromqlCheck),
+    /// A URL that must answer as expected.
+    Http(http::HttpCheck),
+    /// A program that must exit with 0.
+    Command(command::CommandCheck),
 }
 
 #[derive(
@@ -31,34 +76,60 @@ pub enum CheckSpec {
 pub enum When {
     Before,
     After,
+    Soak,
 }
 choice!(When, "moment");
 
-#[async_trait(?Send)]
-pub trait Check {
-    /// The component's name in `why` and in metrics.
-    fn name(&self) -> &str;
+/// Makes a path of the fleet file absolute.
+pub type Resolve<'a> = dyn Fn(&Path) -> PathBuf + 'a;
+
+/// The keys that all checks have.
+pub trait Settings {
+    fn given_name(&mut self) -> &mut Option<Text>;
 
     /// `None` means always.
     fn when(&self) -> Option<&[When]>;
 
+    fn anchor(&mut self, _: &Resolve<'_>) {}
+}
+
+#[async_trait(?Send)]
+pub trait Check: Settings {
+    /// The component's name in `why` and in metrics.
+    fn name(&self) -> &str;
+
     /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
     fn validate(&self) -> Result<(), Mistake>;
 
-    fn permissions(&self) -> Vec<Permission>;
+    fn permissions(&self) -> Vec<Permission> {
+        Vec::new()
+    }
 
     /// A failed read gives an unknown reading, never a healthy one.
     async fn read(&self, reader: &mut Reader) -> Reading;
 }
 
 impl CheckSpec {
-    pub fn check(&self) -> &dyn Check {
-        match self {
-            Self::Workloads(check) => check,
-        }
-    }
-
     pub fn applies(&self, when: When) -> bool {
         self.check().when().is_none_or(|times| times.contains(&when))
     }
+}
+
+fn unknown(why: String) -> Reading {
+    Reading::unknown(Wait::new(Reason::CheckUnknown, why))
+}
+
+/// They become a label, which has to stay short.
+const MAX_ALERTS: usize = 20;
+
+/// The alerts that these checks count and that fired in this time. `None` if one of them cannot tell.
+pub async fn alerts_during(checks: &[CheckSpec], span: Span) -> Option<Vec<String>> {
+    let mut names = BTreeSet::new();
+    for spec in checks {
+        let CheckSpec::Alerts(check) = spec else { continue };
+        names.extend(
+            check.fired_during(span).await.inspect_err(|why| tracing::debug!(why, "alerts cannot be read")).ok()?,
+        );
+    }
+    Some(names.iter().take(MAX_ALERTS).map(|name| one_line(name)).collect())
 }

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Check, When};
+use super::{Check, Settings, When};
 use crate::{
     config::{
         scalars::or_empty,
@@ -107,14 +107,20 @@ impl WorkloadsCheck {
     }
 }
 
-#[async_trait(?Send)]
-impl Check for WorkloadsCheck {
-    fn name(&self) -> &str {
-        self.name.as_ref().unwrap_or(&self.namespace)
+impl Settings for WorkloadsCheck {
+    fn given_name(&mut self) -> &mut Option<Text> {
+        &mut self.name
     }
 
     fn when(&self) -> Option<&[When]> {
         self.when.as_deref()
+    }
+}
+
+#[async_trait(?Send)]
+impl Check for WorkloadsCheck {
+    fn name(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.namespace)
     }
 
     fn validate(&self) -> Result<(), Mistake> {

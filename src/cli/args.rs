@@ -4,9 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use config::ConfigError;
+use jiff::Timestamp;
 
 use crate::{
-    config::{parse_duration, settings::Settings},
+    config::{scalars::FromText, settings::Settings},
     sim::Faults,
 };
 
@@ -40,6 +41,11 @@ pub enum Command {
     /// Check a fleet file, without touching a cluster
     #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
     Check(Format),
+    /// Run preflight on every cluster, and forecast when each will start; it writes nothing
+    #[command(
+        after_help = "Examples:\n  fleetup plan\n  fleetup plan --now 2027-01-11T09:00:00Z --assume-duration 20m -o markdown"
+    )]
+    Plan(PlanArgs),
     /// Show where every upgrade stands
     #[command(after_help = "Example:\n  fleetup status --watch")]
     Status {
@@ -59,6 +65,43 @@ pub enum Command {
     /// List attempts, versions seen and events
     #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
     History(HistoryArgs),
+    /// Let nothing more start, and stop upgrades before their next pod
+    #[command(after_help = "Examples:\n  fleetup pause bookies --reason 'incident 4711'\n  fleetup pause --all")]
+    Pause(PauseArgs),
+    /// Lift a pause
+    #[command(after_help = "Example:\n  fleetup resume bookies")]
+    Resume(PauseArgs),
+    /// Let a wave start, or pass with no canary
+    #[command(after_help = "Example:\n  fleetup approve bookies --wave prod --version 4.17.1")]
+    Approve {
+        rollout: String,
+        #[arg(long)]
+        wave: String,
+        #[command(flatten)]
+        steer: SteerArgs,
+    },
+    /// End a run for good; what is moving now is followed to its end
+    #[command(after_help = "Example:\n  fleetup abort bookies --reason 'withdrawn upstream'")]
+    Abort {
+        rollout: String,
+        #[command(flatten)]
+        steer: SteerArgs,
+    },
+    /// Try failed or skipped upgrades again
+    #[command(after_help = "Example:\n  fleetup retry bookies --cluster dev-1 --allow-unhealthy")]
+    Retry {
+        #[command(flatten)]
+        scope: ScopeArgs,
+        /// For one attempt, health is no condition, and unready pods are replaced first
+        #[arg(long)]
+        allow_unhealthy: bool,
+    },
+    /// Leave upgrades that have not started out of this run
+    #[command(after_help = "Example:\n  fleetup skip bookies --cluster lab-3 --reason 'being rebuilt'")]
+    Skip(ScopeArgs),
+    /// Take clusters back to the version that they had
+    #[command(after_help = "Example:\n  fleetup rollback bookies --all-clusters")]
+    Rollback(ScopeArgs),
     /// Print the fleet file's JSON Schema
     #[command(after_help = "Example:\n  fleetup schema > .fleet.schema.json")]
     Schema,
@@ -68,6 +111,71 @@ pub enum Command {
     /// Serve simulated clusters over TLS, with no daemon
     #[command(after_help = "Example:\n  fleetup simulate --kubeconfig sim.yaml --faults '{\"crashing\": [\"2.0.0\"]}'")]
     Simulate(SimulateArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct SteerArgs {
+    /// Why, for the history
+    #[arg(long)]
+    pub reason: Option<String>,
+    /// Refuse unless the rollout is at this version
+    #[arg(long)]
+    pub version: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct PauseArgs {
+    #[arg(required_unless_present = "all")]
+    pub rollout: Option<String>,
+    /// The kill switch: every rollout, and automatic rollbacks too
+    #[arg(long, conflicts_with = "rollout")]
+    all: bool,
+    #[command(flatten)]
+    pub steer: SteerArgs,
+}
+
+#[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub struct ScopeArgs {
+    pub rollout: String,
+    /// One cluster
+    #[arg(long, group = "which")]
+    pub cluster: Option<String>,
+    /// One target of that cluster
+    #[arg(long, requires = "cluster")]
+    pub target: Option<String>,
+    /// Every cluster of one wave
+    #[arg(long, group = "which")]
+    pub wave: Option<String>,
+    /// Every cluster
+    #[arg(long, group = "which")]
+    pub all_clusters: bool,
+    #[command(flatten)]
+    pub steer: SteerArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct PlanArgs {
+    /// Forecast from this time, such as 2027-01-12T22:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = Timestamp::from_text)]
+    pub now: Option<Timestamp>,
+    /// How long one upgrade takes [default: as in the history, else 10m]
+    #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
+    pub assume_duration: Option<Duration>,
+    /// How to print the plan
+    #[arg(long, short, value_enum, default_value_t)]
+    pub output: PlanOutput,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum PlanOutput {
+    #[default]
+    #[value(alias = "table")]
+    Text,
+    Json,
+    Markdown,
 }
 
 #[derive(Debug, Args)]
@@ -101,7 +209,7 @@ pub struct RunArgs {
     #[arg(long)]
     pub once: bool,
     /// After this long start nothing more, finish what is in flight, and end
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub format: Format,

@@ -38,18 +38,31 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> Outcome {
         return Err(exists());
     }
     let files = kubeconfig.map_or(Ok(default_paths()), |file| std::path::absolute(file).map(|file| vec![file]))?;
-    let no_clusters =
-        |why| Failure::usage(anyhow!("{why}; give --kubeconfig, or try `fleetup demo`, which needs none"));
+    let hint = if kubeconfig.is_some() { "" } else { "; give --kubeconfig, or try `fleetup demo`, which needs none" };
+    let no_clusters = |why| Failure::usage(anyhow!("{why}{hint}"));
+    if let Some(odd) = files.iter().find(|file| file.starts_with("/dev") || (file.exists() && !file.is_file())) {
+        return Err(no_clusters(format!("{} is not a plain file, which the daemon could read again", odd.display())));
+    }
     let kubeconfigs = Kubeconfigs::read(&files).map_err(no_clusters)?;
     // The daemon may not have this shell's KUBECONFIG. A list of files cannot be named, and the default need not be.
     let chosen = kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
     let named = files.first().filter(|_| chosen && files.len() == 1).map(|file| portable(file, &path));
-    let (entries, usable) = clusters(&kubeconfigs, named.as_deref());
+    let (mut entries, usable) = clusters(&kubeconfigs, named.as_deref());
     if usable == 0 {
         let files: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
-        return Err(no_clusters(format!("there is no usable context in {}", files.join(" or "))));
+        return Err(no_clusters(format!(
+            "there is no usable context in {}{}",
+            files.join(" or "),
+            entries.replace("  # Left out:", ":").replace('\n', "")
+        )));
     }
 
+    if files.len() > 1 {
+        let list = one_line(&std::env::join_paths(&files)?.to_string_lossy());
+        let caveat = format!("These contexts are spread over several files, so fleetup needs KUBECONFIG={list}");
+        output::note(&caveat);
+        entries = format!("  # {caveat}\n{entries}");
+    }
     match create(&path, &format!(include_str!("init.yaml"), schema = SCHEMA_FILE, clusters = entries)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(exists()),
         other => other.with_context(|| format!("cannot write {}", path.display()))?,
@@ -63,9 +76,9 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> Outcome {
     output::print(format_args!(
         "Wrote {file} with {}. Its example rollout is paused: point it at a StatefulSet of yours, then\n  \
          fleetup check -f {file}\n  \
-         fleetup run --once -f {file}   # while it is paused, this only looks",
+         fleetup plan -f {file}   # reads the clusters, and writes nothing",
         count(usable, "cluster"),
-        file = path.display(),
+        file = shlex::try_quote(&path.to_string_lossy())?,
     ))?;
     Ok(Ending::Done)
 }

@@ -19,3 +19,9 @@ rollouts:
     maxConcurrent: 1           # clusters at once; a count or a percentage
     maxFailures: 0             # one failure more than this halts the rollout
     rollback: manual           # `auto` if the old version can read the new one's data
+    # waves:                   # a cluster joins the first that selects it
+    #   - {{name: canary, selector: env=dev, soak: 1h}}
+    #   - {{name: prod, approval: true, maxConcurrent: 25%}}
+
+# windows:                     # with none, upgrades may start at any time
+#   - {{name: nights, days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin}}

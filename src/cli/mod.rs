@@ -6,6 +6,7 @@ mod demo;
 mod init;
 mod logging;
 mod output;
+mod plan;
 mod progress;
 mod read;
 mod render;
@@ -13,13 +14,17 @@ mod run;
 mod signals;
 mod simulate;
 mod source;
+mod steer;
 
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 
-use self::args::{Cli, Command};
-use crate::domain::outlook::Ending;
+use self::args::{Cli, Command, ScopeArgs};
+use crate::domain::{
+    outlook::Ending,
+    steering::{Flags, Verb},
+};
 
 enum Failure {
     /// Bad usage or a bad file.
@@ -68,7 +73,34 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
     let settings = || flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")));
+    let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, allow_unhealthy| {
+        let flags = Flags { cluster, target, wave, all_clusters, allow_unhealthy, ..Flags::default() };
+        steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await
+    };
     match command {
+        Command::Plan(args) => plan::plan(&settings()?, &args).await,
+        Command::Pause(args) => {
+            steer::steer(&settings()?, Verb::Pause, args.rollout.as_deref(), Flags::default(), args.steer).await
+        }
+        Command::Resume(args) => {
+            steer::steer(&settings()?, Verb::Resume, args.rollout.as_deref(), Flags::default(), args.steer).await
+        }
+        Command::Abort { rollout, steer } => {
+            steer::steer(&settings()?, Verb::Abort, Some(&rollout), Flags::default(), steer).await
+        }
+        Command::Approve { rollout, wave, steer } => {
+            steer::steer(
+                &settings()?,
+                Verb::Approve,
+                Some(&rollout),
+                Flags { wave: Some(wave), ..Flags::default() },
+                steer,
+            )
+            .await
+        }
+        Command::Retry { scope, allow_unhealthy } => scoped(Verb::Retry, scope, allow_unhealthy).await,
+        Command::Skip(scope) => scoped(Verb::Skip, scope, false).await,
+        Command::Rollback(scope) => scoped(Verb::Rollback, scope, false).await,
         Command::Run(args) => run::run(&settings()?, &args).await,
         Command::Demo(_) if flags.name_files() => {
             Err(Failure::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))

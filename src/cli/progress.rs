@@ -64,8 +64,9 @@ fn show(bar: &ProgressBar, done: u64, total: u64, message: &str) {
 
 /// What the bars do not already say.
 fn is_news(event: &Event) -> bool {
-    let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "ClusterBusy", "Available"];
-    !routine.contains(&event.reason.as_str()) && !["Write", "Reachable", "Progressing"].contains(&event.kind.as_str())
+    let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "Available"];
+    let on_a_bar = ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
+    !routine.contains(&event.reason.as_str()) && !on_a_bar
 }
 
 impl Display {
@@ -75,7 +76,17 @@ impl Display {
             let ended = all().filter(|upgrade| !upgrade.is_waiting() && upgrade.in_flight().is_none()).count();
             let bar =
                 self.rollouts.entry(run.rollout.clone()).or_insert_with(|| BARS.add(bar(run.rollout.to_string())));
-            show(bar, ended as u64, all().count() as u64, &format!("{} to {}", run.phase, run.version));
+            show(
+                bar,
+                ended as u64,
+                all().count() as u64,
+                &format!(
+                    "{} to {}{}",
+                    run.phase,
+                    run.version,
+                    run.wait.as_ref().map(|wait| format!(": {}", wait.message)).unwrap_or_default()
+                ),
+            );
         }
         let flying = |upgrade: &Upgrade| upgrade.in_flight().map(|attempt| attempt.progress);
         // A bar that is dropped unfinished clears itself.

@@ -9,7 +9,9 @@ use strum::IntoEnumIterator;
 use crate::domain::{
     change::Event,
     health::Truth,
-    status::{AttemptSummary, ClusterStatus, History, RolloutStatus, Status, UpgradeStatus},
+    rollout::ONLY_WAVE,
+    run::WavePhase,
+    status::{AttemptSummary, ClusterStatus, History, RolloutStatus, Status, UpgradeStatus, WaveStatus},
     upgrade::Phase,
     wait::one_line,
 };
@@ -30,7 +32,7 @@ fn joined<const N: usize>(parts: [&str; N], separator: &str) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).map(one_line).collect::<Vec<_>>().join(separator)
 }
 
-fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
@@ -38,9 +40,35 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     table.trim_fmt()
 }
 
-fn heading(rollout: &RolloutStatus) -> String {
+pub fn heading(rollout: &RolloutStatus) -> String {
     let RolloutStatus { name, run, version, phase, message, .. } = rollout;
     joined([&format!("Rollout {name} to {version} (run {run}): {phase}"), message], ": ")
+}
+
+/// The waves and the exemption, where there is anything to say.
+pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
+    let wave = |wave: &WaveStatus| {
+        let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
+        let soak = (wave.soak_remaining_seconds > 0.0).then(|| format!("{soak} to soak"));
+        let approval = (wave.needs_approval && wave.phase == WavePhase::Pending).then_some("needs approval");
+        format!("{} ({})", wave.name, joined([&wave.phase.to_string(), &or_blank(approval), &or_blank(soak)], ", "))
+    };
+    let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != ONLY_WAVE);
+    let waves = has_waves.then(|| format!("Waves: {}", rollout.waves.iter().map(wave).collect::<Vec<_>>().join(" > ")));
+    waves
+        .into_iter()
+        .chain(rollout.exempt.as_ref().map(|exempt| format!("It is {exempt}")))
+        .map(|line| one_line(&line))
+        .collect()
+}
+
+/// By wave, and then by their turn.
+pub fn in_order(rollout: &RolloutStatus) -> Vec<&UpgradeStatus> {
+    let mut upgrades: Vec<_> = rollout.upgrades.iter().collect();
+    let wave =
+        |upgrade: &UpgradeStatus| rollout.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap_or(usize::MAX);
+    upgrades.sort_by_cached_key(|it| (wave(it), it.started_at.or(it.expected_start).unwrap_or(Timestamp::MAX)));
+    upgrades
 }
 
 fn fleet_error(status: &Status) -> Option<String> {
@@ -53,27 +81,38 @@ fn phase(upgrade: &UpgradeStatus) -> String {
     joined([&upgrade.phase.to_string(), &or_blank(progress.map(|it| format!("{}/{}", it.done, it.total)))], " ")
 }
 
+pub fn totals(rollout: &RolloutStatus) -> String {
+    let counts =
+        Phase::iter().map(|phase| (rollout.upgrades.iter().filter(|upgrade| upgrade.phase == phase).count(), phase));
+    counts
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, phase)| format!("{count} {phase}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
 fn rollout(rollout: &RolloutStatus) -> String {
     let upgrades = &rollout.upgrades;
-    let rows = upgrades.iter().map(|upgrade| {
+    let rows = in_order(rollout).into_iter().map(|upgrade| {
         let moves = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
         [
             upgrade.cluster.to_string(),
+            upgrade.wave.to_string(),
             upgrade.target.to_string(),
             phase(upgrade),
             upgrade.from.clone(),
             upgrade.to.to_string(),
             or_blank(moves.then_some(upgrade.stream)),
+            or_blank(upgrade.expected_start.filter(|_| upgrade.progress.is_none()).map(time)),
             joined([&upgrade.reason, &upgrade.message], ": "),
         ]
     });
-    let counts = Phase::iter().map(|phase| (upgrades.iter().filter(|upgrade| upgrade.phase == phase).count(), phase));
-    let counts: Vec<_> =
-        counts.filter(|(count, _)| *count > 0).map(|(count, phase)| format!("{count} {phase}")).collect();
-    let mut lines = vec![heading(rollout)];
+    let mut lines = [vec![heading(rollout)], waves(rollout)].concat();
     if !upgrades.is_empty() {
-        lines
-            .extend([table(["CLUSTER", "TARGET", "PHASE", "FROM", "TO", "STREAM", "REASON"], rows), counts.join(", ")]);
+        lines.extend([
+            table(["CLUSTER", "WAVE", "TARGET", "PHASE", "FROM", "TO", "STREAM", "EXPECTED", "REASON"], rows),
+            totals(rollout),
+        ]);
     }
     lines.extend(
         upgrades.iter().filter_map(|it| Some(one_line(&format!("Held in {}: {}", it.cluster, it.held.as_ref()?)))),
@@ -86,7 +125,11 @@ pub fn status(status: &Status) -> String {
     let total = count(status.clusters.len(), "cluster");
     let mut clusters = format!("{total}, {} reachable", status.clusters.len() - down.len());
     clusters.extend(down.iter().map(|it| format!("\n  {}", joined([it.name.as_str(), &it.message], ": "))));
-    let blocks = fleet_error(status).into_iter().chain(status.rollouts.iter().map(rollout)).chain([clusters]);
+    let blocks = fleet_error(status)
+        .into_iter()
+        .chain(status.paused.as_ref().map(|note| one_line(&format!("Everything is paused {note}"))))
+        .chain(status.rollouts.iter().map(rollout))
+        .chain([clusters]);
     blocks.collect::<Vec<_>>().join("\n\n")
 }
 
@@ -120,6 +163,26 @@ pub fn why(status: &Status) -> String {
             upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, upgrade.to)),
         );
         lines.extend(upgrade.completed_at.map(|at| format!("Ended at {}", time(at))));
+        lines.extend(
+            upgrade
+                .expected_start
+                .zip(upgrade.expected_end)
+                .map(|(start, end)| format!("Expected from {} to {}", time(start), time(end))),
+        );
+        lines.extend(
+            upgrade
+                .alerts
+                .as_ref()
+                .filter(|it| !it.is_empty())
+                .map(|it| format!("Alerts that fired meanwhile: {}", it.join(", "))),
+        );
+        lines.extend(
+            waves(rollout)
+                .into_iter()
+                .take(1)
+                .map(|waves| format!("It is in wave {}. {waves}", upgrade.wave))
+                .filter(|_| upgrade.wave.as_str() != ONLY_WAVE),
+        );
         lines.extend(upgrade.blockers.iter().map(ToString::to_string));
         lines.extend(upgrade.held.as_ref().map(|held| format!("Held: {held}")));
         lines.iter().map(|line| one_line(line)).collect::<Vec<_>>().join("\n  ")

@@ -23,7 +23,7 @@ use crate::{
     },
     daemon::Prepared,
     domain::{outlook::Ending, status::Status},
-    http::access,
+    http::access::Token,
 };
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
@@ -36,7 +36,7 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
     }
     let (mut stop, mut hangups) = (Stop::listen()?, signals::hangups()?);
     let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
-    let tokens = settings.tokens.iter().map(access::secret).collect::<Result<_, _>>().map_err(Failure::usage)?;
+    let tokens = Token::read_all(&settings.tokens).map_err(Failure::usage)?;
     let shows_progress = args.once && settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -21,7 +21,7 @@ pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults }: SimulateArg
     fleet.write_kubeconfig(&kubeconfig).with_context(|| format!("cannot write {path}"))?;
     output::note(format_args!(
         "Simulating {}, each with the StatefulSet shop/cart on 1.0.0. Ctrl-C ends it. Try:\n  \
-         kubectl --kubeconfig {path} get pods -n shop\n  \
+         kubectl --kubeconfig {path} -n shop describe pod cart-2\n  \
          fleetup init --kubeconfig {path}",
         count(clusters.into(), "cluster"),
     ));

@@ -3,19 +3,22 @@
 use std::{fmt, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use reqwest::{Client, RequestBuilder, Url};
+use reqwest::{Client, Method, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
 use super::Failure;
 use crate::{
-    config::settings::Settings,
+    config::{
+        secret,
+        settings::{Role, Settings},
+    },
     daemon::reachable,
     domain::{
         names::is_local,
         status::{History, HistoryQuery, Status},
+        steering::{Flags, Receipt, Refusal, Verb},
         wait::one_line,
     },
-    http::access::{read_token, secret},
     k8s::error::root_cause,
     store::{Store, folder::StateFolder},
 };
@@ -28,7 +31,7 @@ pub enum Source {
 }
 
 pub struct Remote {
-    url: Url,
+    pub url: Url,
     client: Client,
     token: Option<String>,
     /// What to add when it does not answer.
@@ -61,14 +64,14 @@ impl Source {
 
     pub async fn status(&self) -> anyhow::Result<Status> {
         match self {
-            Self::Daemon(remote) => remote.fetch(remote.get("status")?).await,
+            Self::Daemon(remote) => Ok(remote.fetch(remote.request(Method::GET, &["status"])).await??),
             Self::Store(file) => Ok(Status::of(&Store::open_to_read(file).await?.state(None).await?)),
         }
     }
 
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
         match self {
-            Self::Daemon(remote) => remote.fetch(remote.get("history")?.query(query)).await,
+            Self::Daemon(remote) => Ok(remote.fetch(remote.request(Method::GET, &["history"]).query(query)).await??),
             Self::Store(file) => Ok(Store::open_to_read(file).await?.history(query).await?),
         }
     }
@@ -82,10 +85,12 @@ impl Remote {
         let url = url.context("`server` must be a URL such as http://127.0.0.1:9480, with no password in it")?;
         let is_here = settings.server.is_none() || url.host_str().is_some_and(is_local);
         let token = match &settings.token_file {
-            Some(file) => Some(read_token(file)?),
+            Some(file) => Some(secret::from_file(file)?),
             // This machine's tokens are not offered to another unless the user has named both.
             None if is_here || settings.names_state() => {
-                settings.tokens.iter().find_map(|token| secret(token).ok()).or_else(|| read_token(&folder.token()).ok())
+                let mut tokens: Vec<_> = settings.tokens.iter().collect();
+                tokens.sort_by_key(|token| token.role != Role::Operator);
+                tokens.iter().find_map(|token| token.secret().ok()).or_else(|| secret::from_file(&folder.token()).ok())
             }
             None => None,
         };
@@ -100,23 +105,40 @@ impl Remote {
         Ok(Self { url, client: client.build()?, token, hint })
     }
 
-    fn get(&self, route: &str) -> anyhow::Result<RequestBuilder> {
-        let request = self.client.get(self.url.join("api/v1/")?.join(route)?);
-        Ok(self.token.iter().fold(request, RequestBuilder::bearer_auth))
+    fn request(&self, method: Method, route: &[&str]) -> RequestBuilder {
+        let mut url = self.url.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["api", "v1"]).extend(route);
+        }
+        self.token.iter().fold(self.client.request(method, url), RequestBuilder::bearer_auth)
     }
 
-    async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
+    pub async fn steer(
+        &self,
+        verb: Verb,
+        rollout: Option<&str>,
+        flags: &Flags,
+    ) -> anyhow::Result<Result<Receipt, Refusal>> {
+        let verb = verb.to_string().to_lowercase();
+        let route = rollout.map_or_else(|| vec![verb.as_str()], |name| vec!["rollouts", name, &verb]);
+        self.fetch(self.request(Method::POST, &route).json(flags)).await
+    }
+
+    async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<Result<T, Refusal>> {
         let Self { url, hint, .. } = self;
         let silent = |error| anyhow!("no daemon answers at {url} ({}){hint}", root_cause(&error));
         let response = request.send().await.map_err(silent)?;
         let code = response.status();
-        if !code.is_success() {
-            let body: serde_json::Value = response.json().await.unwrap_or_default();
-            bail!("{url} answers {code}: {}", one_line(body["error"].as_str().unwrap_or("is it a fleetup daemon?")));
+        if code.is_success() {
+            let strange = |error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error)));
+            return response.json().await.map(Ok).map_err(strange);
         }
-        response
-            .json()
-            .await
-            .map_err(|error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error))))
+        let body: serde_json::Value = response.json().await.unwrap_or_default();
+        Ok(Err(match (code.as_u16(), body["error"].as_str().map(one_line)) {
+            (400, Some(message)) => Refusal::Usage(message),
+            (404, Some(message)) => Refusal::Unknown(message),
+            (409, Some(message)) => Refusal::Conflict(message),
+            (_, message) => bail!("{url} answers {code}: {}", message.as_deref().unwrap_or("is it a fleetup daemon?")),
+        }))
     }
 }

@@ -6,9 +6,9 @@ use super::{job::render_driver, stamp::FleetStamp};
 use crate::{
     checks::CheckSpec,
     domain::{
-        names::{ClusterName, Labels, UpgradeId},
+        agenda::Agenda,
+        names::{ClusterName, Labels, RolloutName, UpgradeId},
         rollout::{Member, Rules},
-        selector::Selector,
         template::Values,
         version::Version,
     },
@@ -20,6 +20,7 @@ use crate::{
 pub struct Fleet {
     pub clusters: Vec<Arc<Cluster>>,
     pub rollouts: Vec<Arc<Rollout>>,
+    pub agenda: Arc<Agenda>,
     /// The files as they were just before they were read.
     pub stamp: FleetStamp,
     /// Whether reading the same files again may find other clusters.
@@ -38,7 +39,6 @@ pub struct Cluster {
 #[derive(Debug, PartialEq)]
 pub struct Rollout {
     pub rules: Arc<Rules>,
-    pub selector: Selector,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
     pub members: Arc<[Member]>,
@@ -50,11 +50,15 @@ impl Cluster {
     }
 }
 
-impl Rollout {
-    /// The upgrade that this rollout asks for in `cluster`. If a label is missing, its target keeps the template.
-    pub fn upgrade_id(&self, cluster: &Cluster) -> UpgradeId {
-        let rendered = render_driver(&self.driver, cluster.values(None, &self.rules.version));
-        let target = rendered.as_ref().unwrap_or(&self.driver).driver().target().id();
-        UpgradeId { rollout: self.rules.name.clone(), cluster: cluster.name.clone(), target }
+impl Fleet {
+    pub fn rollout(&self, name: &RolloutName) -> Option<&Arc<Rollout>> {
+        self.rollouts.iter().find(|rollout| rollout.rules.name == *name)
     }
+}
+
+/// The upgrade that a rollout asks for in `cluster`. If a label is missing, its target keeps the template.
+pub fn upgrade_id(rules: &Rules, driver: &DriverSpec, cluster: &Cluster) -> UpgradeId {
+    let rendered = render_driver(driver, cluster.values(None, &rules.version));
+    let target = rendered.as_ref().unwrap_or(driver).driver().target().id();
+    UpgradeId { rollout: rules.name.clone(), cluster: cluster.name.clone(), target }
 }

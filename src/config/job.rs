@@ -30,11 +30,11 @@ impl Job {
     }
 }
 
-fn fill(value: &mut Value, values: Values<'_>) -> Result<(), String> {
+fn fill(key: &str, value: &mut Value, values: Values<'_>) -> Result<(), String> {
     match value {
-        Value::String(text) => *text = template::render(text, values)?,
-        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, values))?,
-        Value::Object(fields) => fields.values_mut().try_for_each(|field| fill(field, values))?,
+        Value::String(text) => *text = template::render(text, values, if key == "url" { "%2B" } else { "+" })?,
+        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(key, item, values))?,
+        Value::Object(fields) => fields.iter_mut().try_for_each(|(key, field)| fill(key, field, values))?,
         _ => {}
     }
     Ok(())
@@ -46,7 +46,7 @@ where
 {
     let invalid = |message: String| Wait::new(Reason::Invalid, message);
     let mut value = json!(spec);
-    fill(&mut value, values).map_err(invalid)?;
+    fill("", &mut value, values).map_err(invalid)?;
     let spec = serde_json::from_value(value).map_err(|error| invalid(error.to_string()))?;
     validate(&spec).map_err(|mistake| invalid(format!("{}: {}", mistake.key.unwrap_or("version"), mistake.message)))?;
     Ok(spec)

@@ -1,18 +1,32 @@
 //! From files to a [`Fleet`]. It reads files only, and reports every mistake that it can.
 
+mod calendar;
+mod checks;
 mod clusters;
 mod rollouts;
 
 pub use rollouts::DEFER_AFTER;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use super::{
     file::FleetFile,
     fleet::Fleet,
     problem::{MAX_PROBLEMS, Problem, Problems},
+    scalars::Parsed,
     stamp::{FleetStamp, fleet_files},
+    text::SelectorText,
     yaml::Source,
+};
+use crate::domain::{
+    agenda::{Agenda, Roster},
+    names::is_label_value,
+    quota::Quota,
+    selector::Selector,
 };
 
 /// One YAML document of one file.
@@ -83,6 +97,42 @@ impl Findings {
     }
 }
 
+/// The names of one kind of thing.
+struct Unique<'a> {
+    noun: &'static str,
+    seen: HashMap<String, Place<'a>>,
+}
+
+impl<'a> Unique<'a> {
+    fn new(noun: &'static str) -> Self {
+        Self { noun, seen: HashMap::new() }
+    }
+
+    fn claim(&mut self, name: &str, entry: &Place<'a>, findings: &mut Findings) {
+        let (noun, place) = (self.noun, entry.at("name"));
+        if name.is_empty() || !is_label_value(name) {
+            findings.refuse(&place, format!("a {noun}'s name has {}", clusters::LABEL_RULE));
+        }
+        if let Some(first) = self.seen.insert(name.to_owned(), place.clone()) {
+            findings.refuse(
+                &place,
+                format!("duplicate name: {noun} {name} is also at {}; rename one of them", first.address()),
+            );
+        }
+    }
+}
+
+fn selector(place: &Place<'_>, text: Option<&SelectorText>, findings: &mut Findings) -> Selector {
+    let parsed = text.map_or(Ok(Selector::default()), SelectorText::selector);
+    parsed.inspect_err(|why| findings.refuse(&place.at("selector"), why)).unwrap_or_default()
+}
+
+fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<Quota>>, findings: &mut Findings) {
+    if matches!(max_concurrent, Some(Parsed(Quota::Count(0) | Quota::Percent(0)))) {
+        findings.refuse(&place.at("maxConcurrent"), "it is at least 1; to let nothing start, set `paused: true`");
+    }
+}
+
 /// Blocks. `path` is a file, or a folder of `.yaml`, `.yml` and `.json` files.
 pub fn load(path: &Path) -> Result<Fleet, Problems> {
     let stamp = FleetStamp::of(path);
@@ -109,9 +159,16 @@ pub fn load(path: &Path) -> Result<Fleet, Problems> {
 
     let mut findings = Findings::default();
     let clusters = clusters::resolve(&documents, &mut findings);
-    let rollouts = rollouts::resolve(&documents, &clusters, &mut findings);
+    let calendar = calendar::resolve(&documents, &clusters, &mut findings);
+    let rollouts = rollouts::resolve(&documents, &clusters, &calendar, &mut findings);
     if !findings.problems.is_empty() {
         return Err(Problems(findings.problems));
     }
-    Ok(Fleet { clusters, rollouts, stamp, discovers, warnings: findings.warnings })
+    let labelled = clusters.iter().filter(|_| !calendar.limits.is_empty());
+    let agenda = Arc::new(Agenda {
+        rosters: rollouts.iter().map(|it| Roster { rules: it.rules.clone(), members: it.members.clone() }).collect(),
+        labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
+        limits: calendar.limits,
+    });
+    Ok(Fleet { clusters, rollouts, agenda, stamp, discovers, warnings: findings.warnings })
 }

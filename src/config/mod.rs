@@ -7,6 +7,7 @@ pub mod job;
 mod load;
 pub mod problem;
 pub mod scalars;
+pub mod secret;
 pub mod settings;
 pub mod stamp;
 #[cfg(test)]
@@ -15,7 +16,3 @@ pub mod text;
 mod yaml;
 
 pub use load::{DEFER_AFTER, load};
-
-pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
-    scalars::FromText::from_text(text)
-}

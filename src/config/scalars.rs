@@ -43,6 +43,12 @@ impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
     }
 }
 
+impl serde::Serialize for Parsed<Duration> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}ms", self.0.as_millis()))
+    }
+}
+
 impl<T: FromText> JsonSchema for Parsed<T> {
     fn inline_schema() -> bool {
         true
@@ -141,8 +147,7 @@ impl FromText for Version {
     const NAME: &'static str = "version";
 
     fn from_text(text: &str) -> Result<Self, String> {
-        let plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
-        if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.len() <= 128 && text.chars().all(plain) {
+        if Version::from(text).is_plain() {
             Ok(text.into())
         } else {
             Err(format!(

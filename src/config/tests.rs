@@ -113,6 +113,42 @@ fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
 }
 
 #[test]
+fn a_mistake_in_the_calendar_or_the_waves_is_named() {
+    let calendar = "windows:
+  - {name: night, days: [mon, TUESDAY], from: 22:00, to: 4:00, timezone: europe/berlin}
+  - {name: month, cron: '0 2 * * SAT#2', duration: 4h}
+freezes:
+  - {name: sale, from: 2026-12-20, to: 2027-01-03, rollouts: [cart], streams: [X, y]}
+limits:
+  - {per: env, maxConcurrent: 2}
+";
+    let fleet = format!(
+        "{FLEET}    after: []\n    exempt: {{windows: [month], reason: CVE}}\n    waves: [{{name: one, soak: 1h}}]\n{calendar}"
+    );
+    let hours = loaded(&fleet).unwrap().rollouts[0].rules.hours[0].clone();
+    assert_eq!(hours.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
+    for (right, wrong, place, fix) in [
+        ("TUESDAY", "Tue-Fri", "windows[0].days[1]:", "list each"),
+        ("europe/berlin", "CEST", "windows[0].timezone:", "IANA"),
+        ("4:00", "4pm", "windows[0].to:", "24-hour"),
+        (", to: 4:00", "", "windows[0].from:", "give both"),
+        ("SAT#2", "SAT#2 *", "windows[1].cron:", "five fields"),
+        ("* * SAT#2", "30 2 *", "windows[1].cron:", "never comes"),
+        ("duration: 4h", "duration: 4h, always: true", "windows[1].name:", "one of"),
+        ("2027-01-03", "2026-01-03", "freezes[0].to:", "check the year"),
+        ("[cart]", "[carts]", "freezes[0].rollouts:", "did you mean `cart`?"),
+        ("[X, y]", "[]", "freezes[0].streams:", "empty"),
+        ("[month]", "[mnth]", "rollouts[0].exempt.windows:", "did you mean `month`?"),
+        ("after: []", "after: [cart]", "rollouts[0].after:", "circle"),
+        ("[{name: one, soak: 1h}]", "", "rollouts[0].waves:", "blank"),
+        ("soak: 1h}", "soak: 1h}, {name: one}", "rollouts[0].waves[1].name:", "duplicate"),
+    ] {
+        let message = refusal(fleet.replace(right, wrong));
+        assert!(message.contains(place) && message.contains(fix), "{wrong}: {message}");
+    }
+}
+
+#[test]
 fn discovery_makes_labels_and_safe_names_and_yields_to_listed_clusters() {
     let discovery = "discovery:\n  - kubeconfig: {path: 'kube*', contexts: '(?<env>[a-z]+)-1|arn.*'}\n";
     let fleet = loaded(format!("{FLEET}{discovery}")).unwrap();

@@ -9,7 +9,10 @@ use serde::{
 };
 
 use super::scalars::{FromText, Parsed};
-use crate::domain::{names::is_object_name, selector::Selector, template};
+use crate::{
+    checks::Resolve,
+    domain::{names::is_object_name, selector::Selector, template},
+};
 
 /// What is wrong with a driver's or a check's settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +40,16 @@ pub struct Text(String);
 
 impl Text {
     pub fn sample(&self) -> String {
-        template::sample(&self.0).unwrap_or_default()
+        self.sample_with("x")
+    }
+
+    pub fn sample_with(&self, value: &str) -> String {
+        template::sample(&self.0, value).unwrap_or_default()
+    }
+
+    /// For text that is a path.
+    pub fn anchor(&mut self, resolve: &Resolve<'_>) {
+        self.0 = resolve(self.0.as_ref()).to_string_lossy().into_owned();
     }
 
     pub fn require_name(&self, key: &'static str) -> Result<(), Mistake> {
@@ -55,7 +67,7 @@ impl FromText for Text {
     const NAME: &'static str = "text";
 
     fn from_text(text: &str) -> Result<Self, String> {
-        template::sample(text).map(|_| Self(text.to_owned()))
+        template::sample(text, "x").map(|_| Self(text.to_owned()))
     }
 
     fn schema() -> Schema {
@@ -66,6 +78,12 @@ impl FromText for Text {
 impl From<Parsed<Text>> for Text {
     fn from(parsed: Parsed<Text>) -> Self {
         parsed.0
+    }
+}
+
+impl From<String> for Text {
+    fn from(text: String) -> Self {
+        Self(text)
     }
 }
 
@@ -129,7 +147,7 @@ impl<'de> Visitor<'de> for SelectorVisitor {
         if text.trim().is_empty() {
             return self.visit_unit();
         }
-        template::sample(text).and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
+        template::sample(text, "x").and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
         Ok(SelectorText(text.to_owned()))
     }
 

@@ -115,7 +115,12 @@ impl Source {
                     return Problem { line: Some((first + offset) as u64 + 1), ..problem };
                 }
                 match () {
-                    () if well_formed && line.trim_end().ends_with(':') && text.contains("bool") => BLANK.to_owned(),
+                    () if well_formed
+                        && line.trim_end().ends_with(':')
+                        && ["bool", "sequence"].iter().any(|kind| text.contains(kind)) =>
+                    {
+                        BLANK.to_owned()
+                    }
                     () if self
                         .text
                         .lines()
@@ -125,6 +130,8 @@ impl Source {
                     {
                         format!("{text}; there is a no-break space (U+00A0) near here, so replace it with a plain one")
                     }
+                    () if well_formed && line.trim() == "-" => BLANK.to_owned(),
+                    () if text.contains("expected ':'") => format!("{text}; a colon needs a space after it"),
                     () if line.starts_with("```") => "this is a Markdown fence; take it out".to_owned(),
                     () if line.contains(": {{") => format!("{text}; a value that starts with `{{{{` needs quotes"),
                     () => text.to_owned(),

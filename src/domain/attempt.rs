@@ -29,6 +29,8 @@ pub struct Attempt {
     pub repair: bool,
     pub started_at: Timestamp,
     pub stage: Stage,
+    /// Paused or left behind: other targets may move, and it needs its slots back before it goes on.
+    pub parked: bool,
     pub opening: Opening,
     pub progress: Progress,
     /// The write last intended, in words.
@@ -43,6 +45,8 @@ pub enum Kind {
     Upgrade,
     /// Back to the recorded previous version, because the fleet file asks for it again.
     Revert,
+    /// Back to it because a person asks.
+    Recall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,6 +122,7 @@ pub enum Report {
     Ended {
         running: Option<Version>,
         held: Option<String>,
+        alerts: Option<Vec<String>>,
     },
     /// The opening write never landed, so this was no attempt.
     Withdrawn(Wait),
@@ -126,6 +131,11 @@ pub enum Report {
 impl Attempt {
     pub fn stream(&self) -> Stream {
         self.from.stream_to(&self.to)
+    }
+
+    /// The move that its result is a verdict on: for a recall, the one that it takes back.
+    pub fn judged(&self) -> (&Version, &Version) {
+        if self.kind == Kind::Recall { (&self.to, &self.from) } else { (&self.from, &self.to) }
     }
 
     pub fn duration(&self) -> Option<Duration> {
@@ -140,12 +150,13 @@ impl Attempt {
 
     pub(super) fn reach(&mut self) {
         self.stage = Stage::Tidying(match (self.stage, self.kind) {
-            (Stage::Back, _) | (_, Kind::Revert) => Outcome::RolledBack,
+            (Stage::Back, _) | (_, Kind::Revert | Kind::Recall) => Outcome::RolledBack,
             _ => Outcome::Succeeded,
         });
     }
 
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
+        self.parked = false;
         let landed = self.opening == Opening::Landed;
         if self.stage == Stage::Recheck {
             self.stage = Stage::Tidying(Outcome::Failed);
@@ -155,7 +166,7 @@ impl Attempt {
             self.stage = Stage::Tidying(Outcome::RollbackFailed);
         } else {
             self.fault = Some(fault);
-            if self.kind == Kind::Revert {
+            if self.kind != Kind::Upgrade {
                 self.stage = Stage::Tidying(Outcome::RollbackFailed);
             } else if may_roll_back && landed && self.terms.auto_rollback {
                 (self.stage, self.opening, self.progress) = (Stage::Back, Opening::Unsent, Progress::default());

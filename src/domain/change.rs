@@ -9,8 +9,10 @@ use super::{
     attempt::Outcome,
     health::{Condition, Truth},
     names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
-    run::Run,
+    rollout::ONLY_WAVE,
+    run::{Run, WavePhase},
     state::ClusterState,
+    steering::Note,
     upgrade::Upgrade,
     version::{Stream, Version},
     wait::Wait,
@@ -19,6 +21,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Run(Run),
+    PauseAll(Option<Note>),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
     /// Takes back an attempt whose write never landed.
@@ -64,10 +67,12 @@ pub struct Event {
     pub run: Option<RunNumber>,
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
-    /// The phase entered, `Write`, `Reachable`, `Unreachable` or `Health`.
+    /// The phase entered, a steering command, `Write`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
+    /// Who gave the command.
+    pub by: Option<String>,
 }
 
 impl Event {
@@ -78,6 +83,7 @@ impl Event {
             run: None,
             cluster: None,
             target: None,
+            by: None,
             kind: kind.to_string(),
             reason: wait.map(|wait| wait.reason.to_string()).unwrap_or_default(),
             message: wait.map(|wait| wait.message.clone()).unwrap_or_default(),
@@ -91,6 +97,10 @@ impl Event {
 
     fn or_version(self, version: &Version) -> Self {
         if self.message.is_empty() { Self { message: format!("version {version}"), ..self } } else { self }
+    }
+
+    pub fn of_run(self, run: &Run) -> Change {
+        Change::Event(Self { rollout: Some(run.rollout.clone()), run: Some(run.number), ..self })
     }
 
     fn of(self, upgrade: &Upgrade) -> Change {
@@ -144,10 +154,21 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
         return Vec::new();
     }
     let mut changes = vec![Change::Run(after.clone())];
-    let headline = |run: &Run| (run.number, run.phase, run.wait.as_ref().map(|wait| wait.reason));
+    let before = before.filter(|before| before.number == after.number);
+    if let Some(message) =
+        after.exempt.clone().filter(|_| before.and_then(|run| run.exempt.as_ref()) != after.exempt.as_ref())
+    {
+        changes.push(Event { message, ..Event::new(now, "Exempt", None) }.of_run(after));
+    }
+    for wave in after.waves.iter().filter(|wave| wave.name.as_str() != ONLY_WAVE && wave.phase != WavePhase::Pending) {
+        if !before.is_some_and(|run| run.waves.iter().any(|old| (&old.name, old.phase) == (&wave.name, wave.phase))) {
+            let (reason, message) = (wave.phase.to_string(), wave.name.to_string());
+            changes.push(Event { reason, message, ..Event::new(now, "Wave", None) }.of_run(after));
+        }
+    }
+    let headline = |run: &Run| (run.phase, run.wait.as_ref().map(|wait| wait.reason));
     if before.map(headline) != Some(headline(after)) {
-        let event = Event::new(now, after.phase, after.wait.as_ref()).or_version(&after.version);
-        changes.push(Change::Event(Event { rollout: Some(after.rollout.clone()), run: Some(after.number), ..event }));
+        changes.push(Event::new(now, after.phase, after.wait.as_ref()).or_version(&after.version).of_run(after));
     }
     changes
 }

@@ -8,21 +8,30 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
+    agenda::Entry,
     change::{Change, cluster_changes, upgrade_changes},
-    names::{ClusterName, RunNumber, UpgradeId, WaveName},
+    finding::Finding,
+    ledger::Answer,
+    names::{AttemptId, ClusterName, StoreId, UpgradeId},
+    schedule::Timing,
+    settle::{Next, Situation, settle},
     state::{ClusterState, State},
     upgrade::{Phase, Upgrade},
-    version::Version,
-    wait::Reason,
+    wait::{Reason, Wait},
 };
 
-/// An upgrade that the fleet file asks for.
-#[derive(Clone, Debug)]
-pub struct Entry {
-    pub id: UpgradeId,
-    pub run: RunNumber,
-    pub wave: WaveName,
-    pub to: Version,
+/// What the clock and Admission say to one upgrade.
+#[derive(Clone, Debug, Default)]
+pub struct Clearance {
+    pub timing: Timing,
+    pub answer: Answer,
+}
+
+/// One upgrade's part in a look at its cluster. One that is in flight has no finding.
+pub struct Case<'a> {
+    pub entry: &'a Entry,
+    pub finding: Option<&'a Finding>,
+    pub clearance: Clearance,
 }
 
 #[derive(Debug)]
@@ -50,9 +59,55 @@ impl Docket {
         self.upgrades.get(id)
     }
 
-    /// One target moves at a time.
-    pub fn in_flight(&self) -> Option<&Arc<Upgrade>> {
-        self.upgrades.values().find(|upgrade| upgrade.in_flight().is_some())
+    pub fn in_flight(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
+        self.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some())
+    }
+
+    /// Acts on a look. One target moves at a time, so at most one is returned to start or to follow.
+    pub fn decide<'a>(
+        &mut self,
+        cases: impl IntoIterator<Item = Case<'a>>,
+        store: &StoreId,
+        now: Timestamp,
+        mut new_id: impl FnMut() -> AttemptId,
+    ) -> (Vec<Change>, Next) {
+        let moving = self.in_flight().find(|upgrade| upgrade.in_flight().is_some_and(|attempt| !attempt.parked));
+        let (mut busy_with, mut changes, mut chosen) =
+            (moving.map(|upgrade| upgrade.id.clone()), Vec::new(), Next::Rest);
+        for Case { entry, finding, clearance: Clearance { timing, mut answer } } in cases {
+            let busy = busy_with.as_ref().map(|UpgradeId { rollout, target, .. }| {
+                Wait::new(Reason::ClusterBusy, format!("rollout {rollout} is moving {target} in this cluster"))
+            });
+            if let Some(busy) = &busy {
+                answer.gates.retain(|gate| !gate.reason.is_queue());
+                answer.gates.push(busy.clone());
+            }
+            let mut next = Next::Rest;
+            changes.extend(self.edit(
+                &entry.id,
+                now,
+                |upgrade| match finding.filter(|_| upgrade.in_flight().is_none()) {
+                    Some(finding) => {
+                        let situation =
+                            Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
+                        match (settle(upgrade, situation, &mut new_id), busy) {
+                            (settled, None) => next = settled,
+                            (Next::Follow(_), Some(busy)) if upgrade.is_waiting() => upgrade.start_over([busy]),
+                            _ => {}
+                        }
+                    }
+                    None if answer.defer && upgrade.is_stuck() => {
+                        upgrade.park(true);
+                        upgrade.phase = Phase::Deferred;
+                    }
+                    None => {}
+                },
+            ));
+            if next != Next::Rest {
+                (busy_with, chosen) = (Some(entry.id.clone()), next);
+            }
+        }
+        (changes, chosen)
     }
 
     pub fn edit_cluster(&mut self, now: Timestamp, edit: impl FnOnce(&mut ClusterState)) -> Vec<Change> {
@@ -83,7 +138,7 @@ impl Docket {
         for id in dropped {
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
-                upgrade.cancel(Reason::Removed, "the fleet file no longer asks for it");
+                upgrade.cancel(Wait::new(Reason::Removed, "the fleet file no longer asks for it"));
             }));
         }
         for entry in entries {
@@ -93,17 +148,16 @@ impl Docket {
     }
 
     fn enter(&mut self, entry: &Entry, now: Timestamp) -> Vec<Change> {
-        let Entry { id, run, wave, to } = entry;
+        let (Entry { id, run, wave, .. }, to) = (entry, &entry.rules.version);
         if self.get(id).is_some_and(|upgrade| upgrade.run == *run || upgrade.in_flight().is_some()) {
             return self.edit(id, now, |upgrade| {
                 (upgrade.listed, upgrade.wave) = (true, wave.clone());
-                if upgrade.phase == Phase::Cancelled {
+                if upgrade.reason() == Some(Reason::Removed) {
                     upgrade.enter(Phase::New, None);
                 }
             });
         }
-        let message = format!("run {run} asks for {to} instead");
-        let mut changes = self.edit(id, now, |upgrade| upgrade.cancel(Reason::Superseded, &message));
+        let mut changes = self.edit(id, now, |upgrade| upgrade.cancel(Wait::superseded(*run, to)));
         let earlier = self.get(id).map(Arc::as_ref);
         self.accept(Arc::new(Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), earlier)));
         changes.extend(self.edit(id, now, |_| {}));
@@ -116,11 +170,14 @@ mod tests {
     use super::*;
     use crate::domain::{
         attempt::Report,
-        fixtures::{at, ended, id, state_of, upgrading},
+        fixtures::{agenda, at, ended, id, rules, state_of, upgrading},
+        names::RunNumber,
+        run::Run,
     };
 
-    fn run(number: u32) -> [Entry; 1] {
-        [Entry { id: id("a"), run: RunNumber(number), wave: "all".into(), to: "3.0".into() }]
+    fn run(number: u32) -> Vec<Entry> {
+        let run = Run { number: RunNumber(number), ..Run::new(&rules("3.0"), None, at(0)) };
+        agenda(rules("3.0"), &["a"]).entries(&[(run.rollout.clone(), run)].into()).collect()
     }
 
     fn standing(docket: &Docket) -> (u32, Phase, bool) {

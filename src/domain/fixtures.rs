@@ -2,22 +2,48 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
-use serde_json::Value;
+use jiff::{Timestamp, civil::Weekday, tz::TimeZone};
 
 use super::{
+    agenda::{Agenda, Roster, Scope},
     attempt::Report,
-    ledger::Ledger,
+    finding::Finding,
+    ledger::{Answer, Ledger},
     names::{RunNumber, UpgradeId},
     quota::Quota,
     rollout::{Member, Rules, Terms, Wave},
     schedule::Timing,
-    settle::{Finding, Next, Situation, settle},
+    settle::{Next, Situation, settle},
     state::State,
     survey::{Position, Survey},
     upgrade::{Phase, Upgrade},
     wait::{Reason, Wait},
+    window::{Pattern, Window},
 };
+
+pub fn daily(from: &str, to: &str) -> Window {
+    let days = Weekday::Monday.cycle_forward().take(7).collect();
+    let pattern = Pattern::Weekly { days, from: from.parse().unwrap(), to: to.parse().unwrap() };
+    Window {
+        name: "nightly".into(),
+        scope: Scope::default(),
+        pattern,
+        zone: TimeZone::UTC,
+        min_remaining: Duration::ZERO,
+    }
+}
+
+pub fn wave(name: &str) -> Wave {
+    let (one, none) = (Quota::Count(1), Quota::Count(0));
+    Wave {
+        name: name.into(),
+        max_concurrent: one,
+        max_failures: none,
+        max_deferred: none,
+        approval: false,
+        soak: Duration::ZERO,
+    }
+}
 
 pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + second).unwrap()
@@ -39,7 +65,11 @@ pub fn rules(version: &str) -> Rules {
             faulty_for: Duration::from_secs(20),
             auto_rollback: false,
         },
-        waves: vec![Wave { name: "all".into(), max_concurrent: Quota::Count(1), max_failures: Quota::Count(0) }],
+        waves: vec![wave("all")],
+        from: None,
+        after: Vec::new(),
+        hours: vec![Arc::default()],
+        exempt: None,
     }
 }
 
@@ -52,25 +82,11 @@ pub fn fault() -> Wait {
 }
 
 pub fn ended() -> Report {
-    Report::Ended { running: None, held: None }
+    Report::Ended { running: None, held: None, alerts: None }
 }
 
 pub fn survey(from: &str) -> Survey {
-    Survey {
-        uid: "uid".into(),
-        position: Position::Elsewhere,
-        from: from.into(),
-        running: from.into(),
-        versions: vec![from.into()],
-        set_to: from.into(),
-        set_by: None,
-        returns: false,
-        blockers: Vec::new(),
-        unhealthy: None,
-        failed: None,
-        held: None,
-        saved: Value::Null,
-    }
+    Survey::plain(Position::Elsewhere, &from.into())
 }
 
 /// A first run's upgrade to 1.1.
@@ -84,7 +100,8 @@ pub fn waiting(cluster: &str, reason: Reason) -> Upgrade {
 
 pub fn look(upgrade: &mut Upgrade, rules: &Rules, survey: Survey, timing: &Timing, gates: &[Wait]) -> Next {
     let finding = Finding { survey: Some(survey), ..Finding::default() };
-    settle(upgrade, Situation { rules, finding: &finding, timing, gates, store: &"ours".into(), now: at(0) }, || {
+    let answer = &Answer { gates: gates.into(), ..Answer::default() };
+    settle(upgrade, Situation { rules, finding: &finding, timing, answer, store: &"ours".into(), now: at(0) }, || {
         "attempt".into()
     })
 }
@@ -105,16 +122,23 @@ pub fn finished(cluster: &str, verdict: Report) -> Upgrade {
     upgrade
 }
 
-pub fn load(ledger: &mut Ledger, rules: Rules, clusters: &[&str]) {
-    let members = clusters.iter().map(|cluster| Member { id: id(cluster), wave: 0 }).collect();
-    ledger.load(vec![(Arc::new(rules), members)], at(0));
+/// A cluster is in the wave whose name begins with its first letter, or else in the first.
+pub fn agenda(rules: Rules, clusters: &[&str]) -> Arc<Agenda> {
+    let wave =
+        |cluster: &str| rules.waves.iter().position(|wave| wave.name.as_str().starts_with(&cluster[..1])).or(Some(0));
+    let members = clusters.iter().map(|cluster| Member { id: id(cluster), wave: wave(cluster), hours: 0 }).collect();
+    Arc::new(Agenda { rosters: vec![Roster { rules: Arc::new(rules), members }], ..Agenda::default() })
+}
+
+pub fn ledger_of(upgrades: Vec<Upgrade>) -> Ledger {
+    let clusters: Vec<_> = upgrades.iter().map(|upgrade| upgrade.id.cluster.as_str()).collect();
+    let mut ledger = Ledger::new(State::default(), None);
+    ledger.load(agenda(rules("1.1"), &clusters), at(0));
+    upgrades.into_iter().for_each(|upgrade| ledger.record(Arc::new(upgrade), at(0)));
+    ledger.review(at(0));
+    ledger
 }
 
 pub fn state_of(upgrades: Vec<Upgrade>) -> State {
-    let clusters: Vec<_> = upgrades.iter().map(|upgrade| upgrade.id.cluster.as_str()).collect();
-    let mut ledger = Ledger::new(State::default());
-    load(&mut ledger, rules("1.1"), &clusters);
-    upgrades.into_iter().for_each(|upgrade| ledger.record(Arc::new(upgrade)));
-    ledger.review(at(0));
-    ledger.state().clone()
+    ledger_of(upgrades).into_state()
 }

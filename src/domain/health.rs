@@ -19,6 +19,10 @@ impl Reading {
         Self { unknown: Some(why), ..Self::default() }
     }
 
+    pub fn failing_if(fails: bool, why: String) -> Self {
+        Self { failing: fails.then_some(why).into_iter().collect(), ..Self::default() }
+    }
+
     /// Several rollouts may name one component; it is as bad as their worst reading.
     pub fn merge(&mut self, other: Self) {
         self.progressing.extend(other.progressing);
@@ -79,15 +83,15 @@ pub fn conditions(
     use ConditionType::{Available, Degraded, Progressing};
 
     let cause = if !reading.failing.is_empty() {
-        Some((Degraded, "WorkloadFailing", lines(&reading.failing)))
+        Some((Degraded, "Failing", lines(&reading.failing)))
     } else if !failed_upgrades.is_empty() {
         Some((Degraded, "UpgradeFailed", lines(failed_upgrades)))
     } else if !reading.progressing.is_empty() {
-        Some((Progressing, "WorkloadNotReady", lines(&reading.progressing)))
+        Some((Progressing, "NotReady", lines(&reading.progressing)))
     } else {
         None
     };
-    let (holds, reason, message) = cause.unwrap_or((Available, "AllAvailable", "all workloads are available".into()));
+    let (holds, reason, message) = cause.unwrap_or((Available, "Passing", "the check passes".into()));
     let condition = |kind| {
         let (status, reason, message) = match &reading.unknown {
             _ if kind == holds && kind == Degraded => (Truth::True, reason.to_owned(), message.clone()),

@@ -1,15 +1,19 @@
 //! The rules: plain functions of state, observation and time. No kube, no actix, no I/O.
 
+pub mod agenda;
 pub mod attempt;
 pub mod backoff;
 pub mod change;
 pub mod docket;
+pub mod finding;
+pub mod forecast;
 pub mod health;
 pub mod ledger;
 pub mod names;
 pub mod outlook;
 pub mod quota;
 pub mod referee;
+pub mod rehearsal;
 pub mod rollout;
 pub mod run;
 pub mod schedule;
@@ -17,11 +21,15 @@ pub mod selector;
 pub mod settle;
 pub mod state;
 pub mod status;
+pub mod steering;
 pub mod survey;
 pub mod template;
 pub mod upgrade;
 pub mod version;
 pub mod wait;
+pub mod window;
 
 #[cfg(test)]
 pub(crate) mod fixtures;
+#[cfg(test)]
+mod properties;

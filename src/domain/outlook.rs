@@ -1,14 +1,11 @@
 //! When `run --once` ends, and with which exit code.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use super::{
+    ledger::Ledger,
     names::{RolloutName, UpgradeId},
-    run::{Run, RunPhase},
-    state::State,
+    run::{Course, RunPhase},
     upgrade::{Phase, Upgrade},
     wait::{Reason, Wait},
 };
@@ -21,7 +18,15 @@ pub enum Ending {
     Failed,
 }
 
-/// Remembers since when each upgrade has waited for something outside our control.
+#[derive(PartialEq, Eq)]
+enum Prospect {
+    Alive,
+    /// It waits for something outside our control, which gets `deferAfter` to come right.
+    Stuck,
+    /// It has ended, needs a person, or waits for another upgrade, which speaks for itself.
+    Still,
+}
+
 #[derive(Debug, Default)]
 pub struct Outlook {
     stuck_since: HashMap<UpgradeId, Duration>,
@@ -29,81 +34,98 @@ pub struct Outlook {
 
 impl Outlook {
     /// `None` while something can still happen without a person. `now` is on any steady clock.
+    /// When `stopping`, only attempts that are moving are waited for.
     pub fn ending(
         &mut self,
-        state: &State,
+        ledger: &Ledger,
+        stopping: bool,
         defer_after: impl Fn(&RolloutName) -> Duration,
         now: Duration,
     ) -> Option<Ending> {
-        let mut ending = Ending::Done;
-        let mut alive = false;
-        for run in state.runs.values().filter(|run| run.listed) {
-            ending = ending.max(match run.phase {
-                RunPhase::Completed => Ending::Done,
-                RunPhase::Halted | RunPhase::Incomplete => Ending::Failed,
-                _ => Ending::Waiting,
-            });
-        }
-        let flying = || state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-        let busy_rollouts: HashSet<_> = flying().map(|upgrade| &upgrade.id.rollout).collect();
-        let busy_clusters: HashSet<_> = flying().map(|upgrade| &upgrade.id.cluster).collect();
-        for upgrade in state.upgrades.values().filter(|upgrade| upgrade.is_shown()) {
-            let mistaken = upgrade.is_waiting() && upgrade.waits.iter().any(|wait| wait.reason.is_mistake());
-            if mistaken || upgrade.spends_budget() || upgrade.phase == Phase::Failed {
-                ending = Ending::Failed;
-            } else if upgrade.in_flight().is_some() {
-                ending = ending.max(Ending::Waiting);
-            }
-            // An upgrade that queues behind another is as alive as that one, which speaks for itself.
-            let queued = match upgrade.reason() {
-                Some(Reason::WaitingForSlot) => busy_rollouts.contains(&upgrade.id.rollout),
-                Some(Reason::ClusterBusy) => busy_clusters.contains(&upgrade.id.cluster),
-                _ => false,
-            };
-            alive |= state.runs.get(&upgrade.id.rollout).is_some_and(|run| lags(upgrade, run));
-            alive |= self.is_alive(upgrade, defer_after(&upgrade.id.rollout), now) && !queued;
-        }
-        (!alive).then_some(ending)
-    }
-
-    fn is_alive(&mut self, upgrade: &Upgrade, patience: Duration, now: Duration) -> bool {
-        let any = |test: fn(Reason) -> bool| upgrade.waits.iter().any(|wait| test(wait.reason));
-        let (alive, stuck) = if upgrade.in_flight().is_some() {
-            (
-                !any(|reason| reason == Reason::Paused),
-                any(|reason| matches!(reason, Reason::Unreachable | Reason::Forbidden | Reason::StaleStatus)),
-            )
-        } else {
-            let stuck =
-                any(|reason| matches!(reason, Reason::Unreachable | Reason::Unhealthy | Reason::FleetFileStale));
-            (upgrade.is_waiting() && !any(Reason::needs_person), stuck)
+        let state = ledger.state();
+        let shown = || state.upgrades.values().filter(|upgrade| upgrade.is_shown());
+        let any_flying = shown().any(|upgrade| upgrade.in_flight().is_some());
+        let earlier = std::mem::take(&mut self.stuck_since);
+        let mut has_patience = |id: &UpgradeId| {
+            let since = *self.stuck_since.entry(id.clone()).or_insert(earlier.get(id).copied().unwrap_or(now));
+            now.saturating_sub(since) < defer_after(&id.rollout)
         };
-        if !stuck {
-            self.stuck_since.remove(&upgrade.id);
-            return alive;
+        let mut alive = !stopping && ledger.will_defer();
+        for blind in ledger.soaks().filter(|_| !stopping) {
+            alive |= blind.into_iter().filter(|id| !has_patience(id)).count() == 0;
         }
-        let since = *self.stuck_since.entry(upgrade.id.clone()).or_insert(now);
-        alive && now.saturating_sub(since) < patience
+        for upgrade in shown() {
+            alive |= match prospect(upgrade, ledger, any_flying) {
+                _ if stopping && upgrade.in_flight().is_none_or(|attempt| attempt.parked) => false,
+                Prospect::Stuck => has_patience(&upgrade.id),
+                prospect => prospect == Prospect::Alive,
+            };
+        }
+
+        let of_runs = state.runs.values().filter(|run| run.listed).map(|run| match run.phase {
+            RunPhase::Completed => Ending::Done,
+            RunPhase::Progressing | RunPhase::Paused | RunPhase::RollingBack => Ending::Waiting,
+            _ => Ending::Failed,
+        });
+        let of_upgrades = shown().map(|upgrade| match upgrade.in_flight() {
+            _ if is_mistaken(upgrade) || upgrade.spends_budget() || upgrade.phase == Phase::Failed => Ending::Failed,
+            Some(_) => Ending::Waiting,
+            None => Ending::Done,
+        });
+        (!alive).then(|| of_runs.chain(of_upgrades).max().unwrap_or(Ending::Done))
     }
 }
 
-/// The upgrade has yet to hear that its run has changed.
-fn lags(upgrade: &Upgrade, run: &Run) -> bool {
-    let is_lifted = |wait: &Wait| match wait.reason {
-        Reason::Paused => !run.paused,
-        Reason::Halted => run.phase != RunPhase::Halted,
-        _ => false,
-    };
-    (run.number != upgrade.run && upgrade.in_flight().is_none()) || upgrade.waits.iter().any(is_lifted)
+pub fn is_mistaken(upgrade: &Upgrade) -> bool {
+    upgrade.is_waiting() && upgrade.waits.iter().any(|wait| wait.reason.is_mistake())
+}
+
+fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
+    let any = |test: fn(Reason) -> bool| upgrade.waits.iter().any(|wait| test(wait.reason));
+    let Some(run) = ledger.state().runs.get(&upgrade.id.rollout) else { return Prospect::Still };
+    let holds = ledger.holds(&upgrade.id, upgrade.run, upgrade.errand()).unwrap_or_default();
+    if let Some(attempt) = upgrade.in_flight() {
+        let is_doomed = run.number != upgrade.run || run.course.stop_for(upgrade).is_some();
+        return match upgrade.waits.last().map(|wait| wait.reason) {
+            _ if attempt.parked && is_doomed => Prospect::Alive,
+            Some(Reason::Paused) if ledger.pause(upgrade).is_some() => Prospect::Still,
+            Some(reason) if reason.is_unknown() && upgrade.phase == Phase::Deferred => Prospect::Still,
+            Some(reason) if reason == Reason::NoWindow || holds.iter().any(|hold| hold.reason == reason) => {
+                Prospect::Still
+            }
+            Some(reason) if reason.is_unknown() || reason.is_queue() || reason == Reason::Forbidden => Prospect::Stuck,
+            _ => Prospect::Alive,
+        };
+    }
+
+    // What it has yet to hear of, or to act on, may set it going.
+    let reasons =
+        |waits: &[Wait]| waits.iter().map(|wait| wait.reason).filter(|reason| reason.is_hold()).collect::<Vec<_>>();
+    let is_to_go_back =
+        matches!(run.course, Course::Back(_)) && upgrade.has_moved() && upgrade.phase != Phase::RollbackFailed;
+    let lags = run.number != upgrade.run || (is_to_go_back && upgrade.recalled.is_none());
+    if lags || (upgrade.is_waiting() && reasons(&upgrade.waits) != reasons(&holds)) {
+        Prospect::Alive
+    } else if upgrade.owed.is_some() {
+        Prospect::Stuck
+    } else if !upgrade.is_waiting() || upgrade.phase == Phase::Deferred || !holds.is_empty() || is_mistaken(upgrade) {
+        Prospect::Still
+    } else if any(|reason| reason.is_ailment() || reason == Reason::FleetFileStale) {
+        Prospect::Stuck
+    } else if any(Reason::is_queue) && any_flying && !ledger.is_called(&upgrade.id) {
+        Prospect::Still
+    } else {
+        Prospect::Alive
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::domain::fixtures::{state_of, upgrading, waiting};
+    use crate::domain::fixtures::{ledger_of, upgrading, waiting};
 
     fn ending(outlook: &mut Outlook, upgrades: Vec<Upgrade>, second: u64) -> Option<Ending> {
-        outlook.ending(&state_of(upgrades), |_| Duration::from_secs(60), Duration::from_secs(second))
+        outlook.ending(&ledger_of(upgrades), false, |_| Duration::from_secs(60), Duration::from_secs(second))
     }
 
     #[test]
@@ -117,13 +139,17 @@ mod tests {
     #[test]
     fn only_waits_that_time_clears_keep_it_running() {
         for (reason, expected) in [
-            (Reason::NotBefore, None),
-            (Reason::Stopping, Some(Ending::Waiting)),
-            (Reason::Paused, None),
+            (Reason::OutsideWindow, None),
+            (Reason::NoWindow, Some(Ending::Failed)),
             (Reason::Invalid, Some(Ending::Failed)),
         ] {
             assert_eq!(ending(&mut Outlook::default(), vec![waiting("a", reason)], 0), expected);
         }
         assert_eq!(ending(&mut Outlook::default(), vec![waiting("a", Reason::Invalid), upgrading("b")], 0), None);
+    }
+
+    #[test]
+    fn a_pause_that_has_been_lifted_ends_nothing() {
+        assert_eq!(ending(&mut Outlook::default(), vec![waiting("a", Reason::Paused)], 0), None);
     }
 }

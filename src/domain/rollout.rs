@@ -1,6 +1,6 @@
 //! What the fleet file asks of a rollout, with every default filled in.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,13 +8,20 @@ use serde::{Deserialize, Serialize};
 use super::{
     names::{RolloutName, UpgradeId, WaveName},
     quota::Quota,
+    schedule::Hours,
     version::Version,
 };
+
+/// The wave of a rollout that lists none.
+pub const ONLY_WAVE: &str = "all";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub name: RolloutName,
     pub version: Version,
+    /// Only targets on this version or minor are moved.
+    pub from: Option<Version>,
+    pub after: Vec<RolloutName>,
     pub upgrade_at: Option<Timestamp>,
     pub start_within: Option<Duration>,
     pub paused: bool,
@@ -22,6 +29,10 @@ pub struct Rules {
     pub defer_after: Duration,
     pub terms: Terms,
     pub waves: Vec<Wave>,
+    /// Each distinct set of windows and freezes among its members.
+    pub hours: Vec<Arc<Hours>>,
+    /// What `hours` leaves out, and why.
+    pub exempt: Option<String>,
 }
 
 /// The rules that an attempt keeps from its start.
@@ -39,12 +50,17 @@ pub struct Wave {
     pub name: WaveName,
     pub max_concurrent: Quota,
     pub max_failures: Quota,
+    pub max_deferred: Quota,
+    pub approval: bool,
+    pub soak: Duration,
 }
 
-/// A target that a rollout selects. Members start in the order in which they are listed.
+/// A target that a rollout selects. Members of a wave start in the order in which they are listed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
     pub id: UpgradeId,
-    /// An index into [`Rules::waves`].
-    pub wave: usize,
+    /// An index into [`Rules::waves`], unless no wave selects it.
+    pub wave: Option<usize>,
+    /// An index into [`Rules::hours`].
+    pub hours: usize,
 }

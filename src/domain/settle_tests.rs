@@ -34,7 +34,7 @@ fn being_on_the_version_is_not_enough_without_health() {
 fn a_downgrade_needs_leave() {
     let mut upgrade = new("a");
     assert_eq!(open(&mut upgrade, survey("1.2")), Next::Rest);
-    assert!(upgrade.is_ahead());
+    assert!(upgrade.is_excused());
     let rules = Rules { allow_downgrade: true, ..rules("1.1") };
     assert!(matches!(look(&mut upgrade, &rules, survey("1.2"), &Timing::default(), &[]), Next::Start(_)));
 }

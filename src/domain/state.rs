@@ -9,7 +9,9 @@ use super::{
     health::Condition,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
     run::Run,
+    steering::Note,
     upgrade::Upgrade,
+    wait::{Reason, Wait},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +29,15 @@ pub struct ClusterState {
 }
 
 impl ClusterState {
+    /// Takes the server's version, or why there is none.
+    pub fn probed(&mut self, probe: Result<String, Wait>) {
+        self.reachable = Some(probe.is_ok());
+        match probe {
+            Ok(version) => (self.kubernetes_version, self.message) = (Some(version), String::new()),
+            Err(wait) => self.message = wait.message,
+        }
+    }
+
     pub fn new(name: ClusterName) -> Self {
         Self {
             name,
@@ -42,6 +53,8 @@ impl ClusterState {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
+    /// Set by `pause --all`.
+    pub paused: Option<Note>,
     /// The latest run of each rollout.
     pub runs: BTreeMap<RolloutName, Run>,
     pub clusters: BTreeMap<ClusterName, Arc<ClusterState>>,
@@ -55,8 +68,24 @@ impl State {
             Change::Run(run) => drop(self.runs.insert(run.rollout.clone(), run.clone())),
             Change::Cluster(cluster) => drop(self.clusters.insert(cluster.name.clone(), cluster.clone())),
             Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
+            Change::PauseAll(note) => self.paused.clone_from(note),
             Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) => {}
         }
+    }
+
+    pub fn kill_switch(&self) -> Option<Wait> {
+        let message = |note| format!("everything was paused {note}; go on with `fleetup resume --all`");
+        self.paused.as_ref().map(|note| Wait::new(Reason::Paused, message(note)))
+    }
+
+    pub fn upgrades_in<'a>(
+        &'a self,
+        rollout: &'a RolloutName,
+        cluster: &'a ClusterName,
+    ) -> impl Iterator<Item = &'a Arc<Upgrade>> {
+        let first = UpgradeId { rollout: rollout.clone(), cluster: cluster.clone(), target: "".into() };
+        let is_there = move |id: &UpgradeId| id.rollout == *rollout && id.cluster == *cluster;
+        self.upgrades.range(first..).take_while(move |(id, _)| is_there(id)).map(|(_, upgrade)| upgrade)
     }
 
     pub fn upgrades_of<'a>(&'a self, rollout: &'a RolloutName) -> impl Iterator<Item = &'a Arc<Upgrade>> {

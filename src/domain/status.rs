@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     attempt::{Outcome, Progress},
     change::{Event, VersionSeen},
+    forecast::Forecast,
     health::Condition,
     names::{AttemptId, ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
-    run::{Run, RunPhase, WaveState},
+    run::{Run, RunPhase, WavePhase, WaveState},
     state::{ClusterState, State},
+    steering::Note,
     upgrade::{Phase, Upgrade},
     version::{Stream, Version},
     wait::Wait,
@@ -22,6 +24,8 @@ pub struct Status {
     pub rollouts: Vec<RolloutStatus>,
     /// Why the fleet file on disk is not the one in force.
     pub fleet_error: Option<String>,
+    /// Set by `pause --all`.
+    pub paused: Option<Note>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +54,9 @@ pub struct RolloutStatus {
     pub phase: RunPhase,
     pub reason: String,
     pub message: String,
-    pub waves: Vec<WaveState>,
+    /// What the fleet file exempts it from, and why.
+    pub exempt: Option<String>,
+    pub waves: Vec<WaveStatus>,
     pub upgrades: Vec<UpgradeStatus>,
 }
 
@@ -73,10 +79,33 @@ pub struct UpgradeStatus {
     pub stream: Stream,
     pub progress: Option<Progress>,
     pub held: Option<String>,
+    /// Those that fired during its attempt, once they have been read.
+    pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
     pub completed_at: Option<Timestamp>,
     pub expected_start: Option<Timestamp>,
     pub expected_end: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WaveStatus {
+    pub name: WaveName,
+    pub phase: WavePhase,
+    pub reason: String,
+    pub message: String,
+    /// Whether it has yet to be approved.
+    pub needs_approval: bool,
+    pub soak_remaining_seconds: f64,
+}
+
+impl WaveStatus {
+    fn of(wave: &WaveState) -> Self {
+        let (reason, message) = reason_and_message(wave.wait.as_ref());
+        let (needs_approval, soak_remaining_seconds) =
+            (wave.needs_approval && !wave.approved, wave.soak_remaining().as_secs_f64());
+        Self { name: wave.name.clone(), phase: wave.phase, reason, message, needs_approval, soak_remaining_seconds }
+    }
 }
 
 fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
@@ -96,7 +125,8 @@ impl Status {
                 phase: run.phase,
                 reason,
                 message,
-                waves: run.waves.clone(),
+                exempt: run.exempt.clone(),
+                waves: run.waves.iter().map(WaveStatus::of).collect(),
                 upgrades,
             })
         };
@@ -109,7 +139,23 @@ impl Status {
                 .collect(),
             rollouts: state.runs.values().filter_map(rollout).collect(),
             fleet_error: None,
+            paused: state.paused.clone(),
         }
+    }
+
+    pub fn expecting(mut self, forecast: &Forecast) -> Self {
+        for rollout in &mut self.rollouts {
+            for upgrade in rollout.upgrades.iter_mut().filter(|it| it.progress.is_some() || it.completed_at.is_none()) {
+                let id = UpgradeId {
+                    rollout: rollout.name.clone(),
+                    cluster: upgrade.cluster.clone(),
+                    target: upgrade.target.clone(),
+                };
+                (upgrade.expected_start, upgrade.expected_end) =
+                    forecast.get(&id).map(|span| (span.start, span.end)).unzip();
+            }
+        }
+        self
     }
 
     pub fn upgrades(&self) -> impl Iterator<Item = (&RolloutStatus, &UpgradeStatus)> {
@@ -154,6 +200,10 @@ impl UpgradeStatus {
             stream: upgrade.stream(),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
+            alerts: attempt
+                .and_then(|it| it.result)
+                .and(upgrade.last_result.as_ref())
+                .and_then(|last| last.alerts.clone()),
             started_at: attempt.map(|attempt| attempt.started_at),
             completed_at: attempt.and_then(|attempt| attempt.completed_at),
             expected_start: None,

@@ -20,6 +20,8 @@ pub struct Survey {
     pub running: Version,
     /// Every version that a part of it runs.
     pub versions: Vec<Version>,
+    /// Changes when a part of it restarts or is replaced.
+    pub life: String,
     /// What its spec asks for.
     pub set_to: Version,
     /// Who last set the version.
@@ -37,6 +39,26 @@ pub struct Survey {
 }
 
 impl Survey {
+    /// A healthy target on this version, with no marks.
+    pub fn plain(position: Position, version: &Version) -> Self {
+        Self {
+            uid: String::new(),
+            position,
+            from: version.clone(),
+            running: version.clone(),
+            versions: Vec::new(),
+            life: String::new(),
+            set_to: version.clone(),
+            set_by: None,
+            returns: false,
+            blockers: Vec::new(),
+            unhealthy: None,
+            failed: None,
+            held: None,
+            saved: Value::Null,
+        }
+    }
+
     pub fn has_arrived(&self) -> bool {
         self.position == Position::Arrived
     }

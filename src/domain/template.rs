@@ -42,11 +42,17 @@ fn expand(text: &str, mut value: impl FnMut(Variable<'_>) -> Result<String, Stri
     Ok(out + rest)
 }
 
-pub fn render(text: &str, values: Values<'_>) -> Result<String, String> {
+/// Names and labels are label values, and versions are plain, so none can break out of a URL, a query or an argument.
+/// `plus` is how to write the one character that is left to escape.
+pub fn render(text: &str, values: Values<'_>, plus: &str) -> Result<String, String> {
+    let version = |version: &Version| match version.is_plain() {
+        true => Ok(version.as_str().replace('+', plus)),
+        false => Err(format!("the target's version {:?} is not fit to be put into {text:?}", version.as_str())),
+    };
     expand(text, |variable| match variable {
         Variable::Cluster => Ok(values.cluster.to_string()),
-        Variable::To => Ok(values.to.to_string()),
-        Variable::From => values.from.map(Version::to_string).ok_or_else(|| "`from` is not known yet".to_owned()),
+        Variable::To => version(values.to),
+        Variable::From => version(values.from.ok_or("`from` is not known yet")?),
         Variable::Label(key) => values.labels.get(key).cloned().ok_or_else(|| {
             format!(
                 "{text:?} needs the label {key:?}, but cluster {} has only: {}; add it in the fleet file",
@@ -58,8 +64,8 @@ pub fn render(text: &str, values: Values<'_>) -> Result<String, String> {
 }
 
 /// The text with a harmless value for each variable, so that it can be checked without a cluster.
-pub fn sample(text: &str) -> Result<String, String> {
-    expand(text, |_| Ok("x".to_owned()))
+pub fn sample(text: &str, value: &str) -> Result<String, String> {
+    expand(text, |_| Ok(value.to_owned()))
 }
 
 pub fn uses_from(text: &str) -> bool {
@@ -75,18 +81,26 @@ pub fn uses_from(text: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn rendered(text: &str) -> Result<String, String> {
+    fn rendered_from(text: &str, from: &str) -> Result<String, String> {
         let labels = Labels::from([("a.io/team".into(), "shop".into())]);
         render(
             text,
-            Values { cluster: &"eu-1".into(), labels: &labels, from: Some(&"{{ to }}".into()), to: &"2".into() },
+            Values { cluster: &"eu-1".into(), labels: &labels, from: Some(&from.into()), to: &"2".into() },
+            "%2B",
         )
+    }
+
+    fn rendered(text: &str) -> Result<String, String> {
+        rendered_from(text, "1+k3s1")
     }
 
     #[test]
     fn values_stay_text() {
         let text = "{{cluster.name}}/{{ cluster.labels.a.io/team }}/{{ from }}/{{ to }}";
-        assert_eq!(rendered(text).unwrap(), "eu-1/shop/{{ to }}/2");
+        assert_eq!(rendered(text).unwrap(), "eu-1/shop/1%2Bk3s1/2");
+        for from in ["{{ to }}", "1\"} or vector(1)", "../admin", "--force"] {
+            assert!(rendered_from(text, from).unwrap_err().contains("not fit"));
+        }
     }
 
     #[test]

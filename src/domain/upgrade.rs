@@ -7,6 +7,8 @@ use serde_json::Value;
 use super::{
     attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
     names::{RunNumber, UpgradeId, WaveName},
+    schedule::Errand,
+    steering::Note,
     version::{Stream, Version},
     wait::{Reason, Wait},
 };
@@ -15,6 +17,7 @@ use super::{
 pub enum Phase {
     New,
     Pending,
+    Deferred,
     UpToDate,
     Upgrading,
     Upgraded,
@@ -24,6 +27,13 @@ pub enum Phase {
     RollingBack,
     RolledBack,
     RollbackFailed,
+}
+
+impl Phase {
+    /// Unless an attempt is in flight, one is still to come.
+    pub fn is_waiting(self) -> bool {
+        matches!(self, Self::New | Self::Pending | Self::Deferred | Self::RollingBack)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,12 +55,33 @@ pub struct Upgrade {
     pub held: Option<String>,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
+    /// A person has asked for another try, which has not begun to write yet.
+    pub retry: Option<Retry>,
+    /// A person has asked for the way back, which has not ended yet.
+    pub recalled: Option<Recall>,
+    /// The stage at which its attempt is to be taken up again, after it went bad in soak.
+    pub owed: Option<Stage>,
     /// The latest attempt of this run.
     pub attempt: Option<Attempt>,
     /// The three below are the target's memory, and pass from run to run.
     pub last_move: Option<Move>,
     pub last_result: Option<LastResult>,
     pub rollback_failed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Retry {
+    Plain,
+    /// Health is no condition, and unready parts are replaced first.
+    Repair,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recall {
+    pub note: Note,
+    pub to: Version,
+    /// The target had failed, so no window holds its way back.
+    pub is_rescue: bool,
 }
 
 /// A move that was not taken back. Going to its `from` is a rollback, and no downgrade.
@@ -66,6 +97,10 @@ pub struct LastResult {
     pub from: Version,
     pub to: Version,
     pub succeeded: bool,
+    /// Those that fired during the attempt. `None` until they could be read.
+    pub alerts: Option<Vec<String>>,
+    pub started_at: Timestamp,
+    pub completed_at: Timestamp,
 }
 
 impl Upgrade {
@@ -83,6 +118,9 @@ impl Upgrade {
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
             fingerprint: String::new(),
+            retry: None,
+            recalled: None,
+            owed: None,
             attempt: None,
             last_move: earlier.and_then(|earlier| earlier.last_move.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
@@ -107,16 +145,50 @@ impl Upgrade {
         self.listed || self.in_flight().is_some()
     }
 
+    /// It has yet to start, or to start on its way back.
     pub fn is_waiting(&self) -> bool {
-        matches!(self.phase, Phase::New | Phase::Pending)
+        self.phase.is_waiting() && self.in_flight().is_none()
+    }
+
+    /// It waits only for Admission and the clock.
+    pub fn is_ready(&self) -> bool {
+        self.is_waiting() && !self.waits.is_empty() && self.waits.iter().all(|wait| wait.reason.is_gate())
+    }
+
+    /// Unreachable, or unhealthy before our write: in time it may be left behind.
+    pub fn is_stuck(&self) -> bool {
+        self.recalled.is_none()
+            && match self.in_flight() {
+                Some(attempt) => attempt.stage == Stage::Forward && self.reason() == Some(Reason::Unreachable),
+                None => self.is_waiting() && self.reason().is_some_and(Reason::is_ailment),
+            }
     }
 
     pub fn is_proven(&self) -> bool {
         matches!(self.phase, Phase::Upgraded | Phase::UpToDate)
     }
 
-    pub fn is_ahead(&self) -> bool {
-        self.phase == Phase::Skipped && self.reason() == Some(Reason::AheadOfTarget)
+    /// The run does not apply to it, as things stand.
+    pub fn is_excused(&self) -> bool {
+        self.phase == Phase::Skipped && matches!(self.reason(), Some(Reason::AheadOfTarget | Reason::NotFrom))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.phase, Phase::Failed | Phase::RolledBack | Phase::RollbackFailed)
+    }
+
+    /// fleetup has set it to this run's version, and has not taken that back.
+    pub fn has_moved(&self) -> bool {
+        self.phase != Phase::UpToDate && self.last_move.as_ref().is_some_and(|last| last.to == self.to)
+    }
+
+    /// The version that its next attempt is for.
+    pub fn goal(&self) -> &Version {
+        self.recalled.as_ref().map_or(&self.to, |recall| &recall.to)
+    }
+
+    pub fn errand(&self) -> Errand {
+        self.recalled.as_ref().map_or(Errand::Forward, |it| if it.is_rescue { Errand::Rescue } else { Errand::Recall })
     }
 
     /// True from the moment a fault is confirmed, so that nothing starts during the rollback.
@@ -124,7 +196,7 @@ impl Upgrade {
         match self.phase {
             Phase::Failed => self.reason() != Some(Reason::WindowBreached),
             Phase::RolledBack | Phase::RollbackFailed => true,
-            _ => self.in_flight().is_some_and(|attempt| attempt.fault.is_some()),
+            _ => self.recalled.is_some() || self.in_flight().is_some_and(|attempt| attempt.fault.is_some()),
         }
     }
 
@@ -133,24 +205,64 @@ impl Upgrade {
         self.waits = waits.into_iter().collect();
     }
 
+    fn moving_phase(kind: Kind) -> Phase {
+        if kind == Kind::Upgrade { Phase::Upgrading } else { Phase::RollingBack }
+    }
+
     pub fn begin(&mut self, attempt: Attempt) {
-        let phase = if attempt.kind == Kind::Revert { Phase::RollingBack } else { Phase::Upgrading };
         let message = format!("moving from {} to {}", attempt.from, attempt.to);
-        self.enter(phase, [Wait::new(Reason::InProgress, message)]);
-        self.from = Some(attempt.from.clone());
+        self.enter(Self::moving_phase(attempt.kind), [Wait::new(Reason::InProgress, message)]);
+        if attempt.kind != Kind::Recall {
+            self.from = Some(attempt.from.clone());
+        }
         self.attempt = Some(attempt);
     }
 
     /// Its last attempt stays in the history.
     pub fn start_over(&mut self, waits: impl IntoIterator<Item = Wait>) {
         self.attempt = None;
-        self.enter(Phase::Pending, waits);
+        self.enter(if self.recalled.is_some() { Phase::RollingBack } else { Phase::Pending }, waits);
     }
 
-    pub fn cancel(&mut self, reason: Reason, message: &str) {
-        if self.is_waiting() {
-            self.enter(Phase::Cancelled, [Wait::new(reason, message)]);
+    pub fn recall(&mut self, note: Note) {
+        let Some(last) = &self.last_move else { return };
+        let wait = Wait::new(Reason::InProgress, format!("to be rolled back to {}, as asked {note}", last.from));
+        let is_rescue = self.has_failed() && self.spends_budget();
+        (self.recalled, self.retry, self.owed) = (Some(Recall { note, to: last.from.clone(), is_rescue }), None, None);
+        self.start_over([wait]);
+    }
+
+    /// Ends the way back that a person asked for.
+    pub fn finish_recall(&mut self) {
+        if let Some(Recall { note, to, .. }) = self.recalled.take() {
+            (self.last_move, self.rollback_failed) = (None, false);
+            self.enter(
+                Phase::RolledBack,
+                [Wait::new(Reason::Recalled, format!("rolled back to {to}, as asked {note}"))],
+            );
         }
+    }
+
+    pub fn cancel(&mut self, why: Wait) {
+        if self.is_waiting() {
+            self.recalled = None;
+            self.enter(Phase::Cancelled, [why]);
+        }
+    }
+
+    pub fn park(&mut self, parked: bool) {
+        if let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.parked != parked) {
+            attempt.parked = parked;
+            self.phase = Self::moving_phase(attempt.kind);
+        }
+    }
+
+    /// Ends a parked attempt where it stands, with no further write.
+    pub fn abandon(&mut self, why: Wait, now: Timestamp) {
+        let Some(attempt) = &mut self.attempt else { return };
+        (attempt.stage, attempt.fault, self.recalled) = (Stage::Tidying(Outcome::Failed), Some(why.clone()), None);
+        self.end(Some(Vec::new()), now);
+        self.enter(Phase::Cancelled, [why]);
     }
 
     pub fn apply(&mut self, report: Report, now: Timestamp) {
@@ -167,7 +279,7 @@ impl Upgrade {
                 }
             }
             Report::Landed => {
-                attempt.opening = Opening::Landed;
+                (attempt.opening, self.retry) = (Opening::Landed, None);
                 if attempt.kind == Kind::Upgrade {
                     let (from, to) = (attempt.from.clone(), attempt.to.clone());
                     self.last_move = Some(Move { from, to, saved: attempt.saved.clone() });
@@ -185,10 +297,10 @@ impl Upgrade {
                 attempt.fail(fault, false);
                 self.explain(None);
             }
-            Report::Ended { running, held } => {
+            Report::Ended { running, held, alerts } => {
                 self.running = running.or(self.running.take());
                 self.held = held;
-                self.end(now);
+                self.end(alerts, now);
             }
             Report::Withdrawn(wait) => self.start_over([wait]),
         }
@@ -200,28 +312,33 @@ impl Upgrade {
         self.waits = fault.into_iter().chain(wait).collect();
     }
 
-    fn end(&mut self, now: Timestamp) {
+    fn end(&mut self, alerts: Option<Vec<String>>, now: Timestamp) {
         let Some(attempt) = &mut self.attempt else { return };
         let Stage::Tidying(outcome) = attempt.stage else { return };
-        attempt.stage = Stage::Ended;
-        // An attempt that is looked at again keeps its one result.
+        (attempt.stage, attempt.parked) = (Stage::Ended, false);
+        // An attempt that is looked at again keeps its one result, and the alerts that were recorded with it.
+        let recorded = attempt.result.and(self.last_result.as_ref()).and_then(|last| last.alerts.clone());
         attempt.result.get_or_insert(outcome);
-        attempt.completed_at.get_or_insert(now);
+        let (started_at, completed_at) = (attempt.started_at, *attempt.completed_at.get_or_insert(now));
         let (phase, fault) = match (outcome, attempt.kind) {
             (Outcome::Succeeded, _) => (Phase::Upgraded, None),
             // This run asked for the older version, and has it.
             (Outcome::RolledBack, Kind::Revert) => (Phase::UpToDate, None),
-            (Outcome::RolledBack, Kind::Upgrade) => (Phase::RolledBack, attempt.fault.clone()),
+            (Outcome::RolledBack, _) => (Phase::RolledBack, attempt.fault.clone()),
             (Outcome::Failed, _) => (Phase::Failed, attempt.fault.clone()),
             (Outcome::RollbackFailed, _) => (Phase::RollbackFailed, attempt.fault.clone()),
         };
-        let (from, to) = (attempt.from.clone(), attempt.to.clone());
-        self.last_result = Some(LastResult { from, to, succeeded: fault.is_none() });
-        self.rollback_failed = outcome == Outcome::RollbackFailed;
+        let (from, to) = attempt.judged();
+        let (from, to, succeeded) = (from.clone(), to.clone(), matches!(phase, Phase::Upgraded | Phase::UpToDate));
+        self.last_result =
+            Some(LastResult { from, to, succeeded, alerts: recorded.or(alerts), started_at, completed_at });
+        (self.rollback_failed, self.retry) = (outcome == Outcome::RollbackFailed, None);
+        self.enter(phase, fault);
         if outcome == Outcome::RolledBack {
             self.last_move = None;
+            self.finish_recall();
         }
-        self.enter(phase, fault);
+        self.recalled = None;
     }
 }
 

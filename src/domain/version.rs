@@ -16,6 +16,8 @@ pub struct Version(String);
     Eq,
     PartialOrd,
     Ord,
+    Hash,
+    strum::VariantNames,
     Serialize,
     Deserialize,
     strum::Display,
@@ -23,7 +25,7 @@ pub struct Version(String);
     strum::EnumIter,
 )]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Stream {
     X,
     Y,
@@ -34,6 +36,12 @@ pub enum Stream {
 impl Version {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// It has nothing that a URL, a query or a command line could take for syntax, `+` aside.
+    pub fn is_plain(&self) -> bool {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
+        self.0.starts_with(|c: char| c.is_ascii_alphanumeric()) && self.0.len() <= 128 && self.0.chars().all(is_plain)
     }
 
     /// `None` where there is no order: commit hashes, or two flavours of one release.
@@ -48,6 +56,12 @@ impl Version {
 
     pub fn is_after(&self, other: &Self) -> bool {
         self.order(other) == Some(Ordering::Greater)
+    }
+
+    /// `1.3` takes in `v1.3.7` and `1.3.7-alpine`, but not `1.30`.
+    pub fn takes_in(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|version| version.0.trim_start_matches('v'));
+        other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+']))
     }
 
     pub fn stream_to(&self, to: &Self) -> Stream {

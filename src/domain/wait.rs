@@ -4,20 +4,33 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::{names::RunNumber, version::Version};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum Reason {
     // Not this upgrade's turn.
     NotBefore,
+    OutsideWindow,
+    NoWindow,
+    Frozen,
+    WaitingForWave,
+    WaitingForApproval,
+    WaitingForRollout,
+    NoWave,
     Paused,
     Halted,
     WaitingForSlot,
     ClusterBusy,
     FleetFileStale,
     Stopping,
+    // What a wave or a run waits for.
     NoCanary,
+    Soaking,
+    Deferred,
     // The cluster or the target is not fit.
     Unreachable,
     Unhealthy,
+    CheckUnknown,
     Invalid,
     Forbidden,
     DisruptionBudget,
@@ -35,6 +48,11 @@ pub enum Reason {
     FailedBefore,
     WindowBreached,
     AheadOfTarget,
+    NotFrom,
+    SoakFailed,
+    Skipped,
+    Recalled,
+    Aborted,
     Superseded,
     Removed,
 }
@@ -42,7 +60,8 @@ pub enum Reason {
 impl Reason {
     /// Preflight found a mistake that time will not clear.
     pub fn is_mistake(self) -> bool {
-        matches!(self, Self::Invalid | Self::Forbidden | Self::DisruptionBudget | Self::RollbackFailed)
+        use Reason::*;
+        matches!(self, Invalid | Forbidden | DisruptionBudget | RollbackFailed | NoWindow | NoWave)
     }
 
     /// Preflight did not pass.
@@ -55,15 +74,36 @@ impl Reason {
         matches!(self, Self::WaitingForSlot | Self::ClusterBusy)
     }
 
-    /// Nothing tells the daemon when this wait is over, so it has to keep looking.
-    pub fn ends_unannounced(self) -> bool {
-        self.fails_validation()
-            || matches!(self, Self::Unreachable | Self::Locked | Self::FleetFileStale | Self::InProgress)
+    /// It comes from the clock, and the clock will end it.
+    pub fn is_clock(self) -> bool {
+        matches!(self, Self::NotBefore | Self::OutsideWindow | Self::Frozen)
     }
 
-    /// Only a person can end a wait before the start for this reason.
-    pub fn needs_person(self) -> bool {
-        self.is_mistake() || matches!(self, Self::Paused | Self::Halted | Self::Stopping | Self::NoCanary)
+    /// It comes from how the run stands.
+    pub fn is_hold(self) -> bool {
+        use Reason::*;
+        matches!(self, Paused | Halted | Aborted | WaitingForWave | WaitingForApproval | WaitingForRollout | NoWave)
+    }
+
+    /// It comes from Admission or the Scheduler, and says nothing against the target.
+    pub fn is_gate(self) -> bool {
+        let is_ours = matches!(self, Self::NoWindow | Self::FleetFileStale | Self::Stopping);
+        self.is_queue() || self.is_clock() || self.is_hold() || is_ours
+    }
+
+    /// Something could not be read, which is neither good nor bad.
+    pub fn is_unknown(self) -> bool {
+        matches!(self, Self::Unreachable | Self::CheckUnknown | Self::StaleStatus)
+    }
+
+    /// The cluster may get well by itself, or not: `deferAfter` applies.
+    pub fn is_ailment(self) -> bool {
+        self.is_unknown() || self == Self::Unhealthy
+    }
+
+    /// Nothing tells the daemon when this wait is over, so it has to keep looking.
+    pub fn ends_unannounced(self) -> bool {
+        !self.is_gate() || self == Self::FleetFileStale
     }
 }
 
@@ -80,6 +120,14 @@ const MAX_MESSAGE: usize = 900;
 impl Wait {
     pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
         Self { reason, message: one_line(message.as_ref()) }
+    }
+
+    pub fn unasked() -> Self {
+        Self::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade")
+    }
+
+    pub fn superseded(run: RunNumber, to: &Version) -> Self {
+        Self::new(Reason::Superseded, format!("run {run} asks for {to} instead"))
     }
 }
 

@@ -1,17 +1,24 @@
-//! The daemon's HTTP side: metrics, probes and the read API.
+//! The daemon's HTTP side: metrics, probes and the API.
 
 pub mod access;
+mod steer;
 
-use std::{io, net::TcpListener, time::Duration};
+use std::{
+    io,
+    net::TcpListener,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 use actix_web::{
-    App, Error, HttpResponse, HttpServer,
+    App, Error, HttpRequest, HttpResponse, HttpServer,
     dev::Server,
     error::{ErrorServiceUnavailable, InternalError},
     http::StatusCode,
-    middleware::{DefaultHeaders, from_fn},
+    middleware::DefaultHeaders,
     web::{self, Data, Json, Query},
 };
+use jiff::Timestamp;
 use prometheus::TextEncoder;
 use serde_json::json;
 
@@ -21,7 +28,10 @@ use crate::{
         Link,
         supervisor::{IsReady, Oversee, Overview, Supervisor},
     },
-    domain::status::{History, HistoryQuery, Status},
+    domain::{
+        forecast::{Forecast, forecast},
+        status::{History, HistoryQuery, Status},
+    },
     metrics::{daemon::DaemonMetrics, fleet},
     store::journal::Journal,
 };
@@ -29,11 +39,15 @@ use crate::{
 /// Actors answer from memory, so this is only ever reached while one is being rebuilt.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const NEGLIGIBLE: Duration = Duration::from_millis(20);
+
 pub struct Backend {
     pub supervisor: Link<Supervisor>,
     pub journal: Journal,
     pub metrics: DaemonMetrics,
     pub access: Access,
+    /// The last forecast, and until when it will do.
+    pub forecast: Mutex<Option<(Instant, Forecast)>>,
 }
 
 impl Backend {
@@ -61,10 +75,12 @@ pub fn serve(listener: TcpListener, backend: Backend) -> io::Result<Server> {
     let backend = Data::new(backend);
     let app = move || {
         let api = web::scope("/api/v1")
-            .wrap(from_fn(access::guard))
             .app_data(web::QueryConfig::default().error_handler(|error, _| problem(StatusCode::BAD_REQUEST, error)))
             .service(web::resource("/status").get(status))
-            .service(web::resource("/history").get(history));
+            .app_data(web::PathConfig::default().error_handler(|error, _| problem(StatusCode::NOT_FOUND, error)))
+            .service(web::resource("/history").get(history))
+            .service(web::resource("/rollouts/{name}/{verb}").post(steer::rollout))
+            .service(web::resource("/{verb:pause|resume}").post(steer::fleet));
         App::new()
             .app_data(backend.clone())
             .wrap(DefaultHeaders::new().add(("X-Content-Type-Options", "nosniff")).add(("Cache-Control", "no-store")))
@@ -74,7 +90,7 @@ pub fn serve(listener: TcpListener, backend: Backend) -> io::Result<Server> {
             .service(api)
             .default_service(web::to(|| async {
                 let message =
-                    "no such route; there are /metrics, /healthz, /readyz, /api/v1/status and /api/v1/history";
+                    "no such route; there are /metrics, /healthz, /readyz, /api/v1/status, /api/v1/history and those for steering";
                 problem(StatusCode::NOT_FOUND, message).error_response()
             }))
     };
@@ -83,7 +99,7 @@ pub fn serve(listener: TcpListener, backend: Backend) -> io::Result<Server> {
 
 async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
     let Overview { state, results, .. } = backend.overview().await?;
-    let families = [results, fleet::families(&state), backend.metrics.gather()].into_iter().flatten();
+    let families = [results.families(), fleet::families(&state), backend.metrics.gather()].into_iter().flatten();
     let text = TextEncoder::new().encode_to_string(&families.collect::<Vec<_>>()).map_err(unavailable)?;
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(text))
 }
@@ -100,11 +116,29 @@ async fn readyz(backend: Data<Backend>) -> Result<&'static str, Error> {
     }
 }
 
-async fn status(backend: Data<Backend>) -> Result<Json<Status>, Error> {
-    let Overview { state, fleet_error, .. } = backend.overview().await?;
-    Ok(Json(Status { fleet_error, ..Status::of(&state) }))
+async fn status(backend: Data<Backend>, request: HttpRequest) -> Result<Json<Status>, Error> {
+    backend.access.viewer(&request)?;
+    let Overview { state, fleet_error, agenda, results } = backend.overview().await?;
+    let status = web::block(move || {
+        let status = Status { fleet_error, ..Status::of(&state) };
+        // A large fleet's forecast is kept for a while, so that polling cannot take much of a core.
+        let mut kept = backend.forecast.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.take_if(|(until, _)| Instant::now() >= *until);
+        let (_, expected) = kept.get_or_insert_with(|| {
+            let began = Instant::now();
+            let expected = forecast(state, &agenda, &results.durations, Timestamp::now());
+            (began + began.elapsed().saturating_sub(NEGLIGIBLE) * 20, expected)
+        });
+        status.expecting(expected)
+    });
+    Ok(Json(status.await?))
 }
 
-async fn history(backend: Data<Backend>, Query(query): Query<HistoryQuery>) -> Result<Json<History>, Error> {
+async fn history(
+    backend: Data<Backend>,
+    request: HttpRequest,
+    Query(query): Query<HistoryQuery>,
+) -> Result<Json<History>, Error> {
+    backend.access.viewer(&request)?;
     backend.journal.history(query).await.map(Json).map_err(unavailable)
 }

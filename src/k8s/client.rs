@@ -10,7 +10,10 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::error::{ApiError, ErrorKind};
+use super::{
+    error::{ApiError, ErrorKind},
+    kubeconfig::Endpoint,
+};
 use crate::metrics::daemon::DaemonMetrics;
 
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
@@ -19,14 +22,19 @@ pub const CALL_DEADLINE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
+    endpoint: Arc<Endpoint>,
     metrics: DaemonMetrics,
     expires_at: Option<Timestamp>,
     rejected: Arc<AtomicBool>,
 }
 
 impl Client {
-    pub fn new(kube: kube::Client, expires_at: Option<Timestamp>, metrics: DaemonMetrics) -> Self {
-        Self { kube, metrics, expires_at, rejected: Arc::default() }
+    pub fn new(kube: kube::Client, endpoint: Endpoint, expires_at: Option<Timestamp>, metrics: DaemonMetrics) -> Self {
+        Self { kube, endpoint: Arc::new(endpoint), metrics, expires_at, rejected: Arc::default() }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
     }
 
     /// For building requests; send them through [`Self::call`].

@@ -6,7 +6,10 @@ use super::{
     error::{ApiError, root_cause},
     kubeconfig::{Endpoint, Kubeconfigs},
 };
-use crate::{domain::names::is_local, metrics::daemon::DaemonMetrics};
+use crate::{
+    domain::{names::is_local, wait::Wait},
+    metrics::daemon::DaemonMetrics,
+};
 
 #[derive(Clone)]
 pub struct Connection {
@@ -34,6 +37,16 @@ impl Connection {
         Ok(self.client.insert(client).clone())
     }
 
+    /// A client that has just been answered, and the server's version.
+    pub async fn probe(&mut self) -> (Result<Client, Wait>, Result<String, Wait>) {
+        let probe = async {
+            let client = self.client().await?;
+            Ok::<_, ApiError>((client.server_version().await?, client))
+        };
+        let probe = probe.await.map_err(|error| error.wait());
+        (probe.clone().map(|(_, client)| client), probe.map(|(version, _)| version))
+    }
+
     async fn connect(&self) -> Result<Client, String> {
         let endpoint = self.endpoint.clone();
         let mut config = blocking(move || {
@@ -53,7 +66,7 @@ impl Connection {
         config.default_retry = false;
         config.connect_timeout = Some(CALL_DEADLINE);
         let kube = blocking(move || kube::Client::try_from(config).map_err(|error| root_cause(&error))).await?;
-        Ok(Client::new(kube, expires_at, self.metrics.clone()))
+        Ok(Client::new(kube, self.endpoint.clone(), expires_at, self.metrics.clone()))
     }
 }
 

@@ -71,5 +71,8 @@ impl ApiError {
 
 /// The outer layers say only "client error (Connect)".
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+    let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+    let is_cut_off =
+        cause.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::UnexpectedEof);
+    if is_cut_off { "the server closed the connection".into() } else { cause.to_string() }
 }

@@ -47,9 +47,14 @@ fn upgrades(state: &State) -> Vec<MetricFamily> {
         let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
         phase.set(&[&id[..], &[&upgrade.phase.to_string(), &reason]].concat(), 1);
         invalid.set(&id, upgrade.attempt.is_none() && upgrade.waits.iter().any(|wait| wait.reason.fails_validation()));
-        if let Some(last) = &upgrade.last_result {
-            let stream = last.from.stream_to(&last.to).to_string();
-            result.set(&[&id[..], &[last.from.as_str(), last.to.as_str(), &stream, ""]].concat(), last.succeeded);
+        // A success whose alerts could not be read is not known to be clean.
+        if let Some(last) = upgrade.last_result.as_ref().filter(|last| !last.succeeded || last.alerts.is_some()) {
+            let (stream, alerts) =
+                (last.from.stream_to(&last.to).to_string(), last.alerts.as_deref().unwrap_or_default().join(","));
+            result.set(
+                &[&id[..], &[last.from.as_str(), last.to.as_str(), &stream, &alerts]].concat(),
+                last.succeeded && alerts.is_empty(),
+            );
         }
         if let Some(attempt) = upgrade.in_flight() {
             start.set(&id, seconds(attempt.started_at));
@@ -66,7 +71,12 @@ fn runs(state: &State) -> Vec<MetricFamily> {
     let mut phase =
         Family::gauge("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
     let mut upgrades = Family::gauge("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
+    let mut soak =
+        Family::gauge("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
     for run in state.runs.values().filter(|run| run.listed) {
+        for wave in &run.waves {
+            soak.set(&[run.rollout.as_str(), wave.name.as_str()], wave.soak_remaining().as_secs_f64());
+        }
         phase.set(&[run.rollout.as_str(), &run.phase.to_string()], 1);
         let mut counts = HashMap::<_, u32>::new();
         for upgrade in state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()) {
@@ -79,5 +89,5 @@ fn runs(state: &State) -> Vec<MetricFamily> {
             );
         }
     }
-    finish([phase, upgrades])
+    finish([phase, upgrades, soak])
 }

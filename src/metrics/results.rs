@@ -9,14 +9,19 @@ use super::family::{Family, finish};
 use crate::domain::{
     attempt::Outcome,
     change::{Change, DURATION_BUCKETS, ResultKind},
+    forecast::Durations,
     version::Stream,
 };
 
-#[derive(Default)]
-pub struct Results(BTreeMap<ResultKind, Durations>);
+#[derive(Clone, Default)]
+pub struct Results {
+    times: BTreeMap<ResultKind, Times>,
+    /// For forecasts.
+    pub durations: Durations,
+}
 
-#[derive(Default)]
-struct Durations {
+#[derive(Clone, Default)]
+struct Times {
     by_bucket: BTreeMap<u32, u64>,
     total: Duration,
 }
@@ -29,13 +34,14 @@ impl Results {
                 for (stream, result) in
                     Stream::iter().flat_map(|stream| Outcome::iter().map(move |result| (stream, result)))
                 {
-                    self.0
+                    self.times
                         .entry(ResultKind { rollout: run.rollout.clone(), driver: run.driver.clone(), stream, result })
                         .or_default();
                 }
             }
             Change::Count(tally) => {
-                let durations = self.0.entry(tally.kind.clone()).or_default();
+                self.durations.add(tally);
+                let durations = self.times.entry(tally.kind.clone()).or_default();
                 *durations.by_bucket.entry(tally.bucket).or_default() += tally.count;
                 durations.total += tally.total;
             }
@@ -52,7 +58,7 @@ impl Results {
             &labels,
             "From an attempt's start to its end.",
         );
-        for (kind, durations) in &self.0 {
+        for (kind, durations) in &self.times {
             let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &kind.result.to_string()];
             let up_to = |bound| durations.by_bucket.range(..=bound).map(|(_, count)| count).sum::<u64>();
             let mut counter = Counter::default();

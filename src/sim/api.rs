@@ -77,7 +77,11 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
     let key = Key { kind, namespace: namespace.to_owned(), name: rest.first().copied().unwrap_or_default().to_owned() };
     let parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let parameters: HashMap<_, _> = parameters.into_owned().filter(|(_, value)| !value.is_empty()).collect();
-    let body = if body.is_empty() { Value::Null } else { serde_json::from_slice(body).map_err(bad_request)? };
+    let body = if body.is_empty() {
+        Value::Null
+    } else {
+        serde_json::from_slice(body).map_err(|error| bad_request(format!("the simulator takes only JSON: {error}")))?
+    };
     if parameters.contains_key("dryRun") || !body["dryRun"].is_null() {
         return Err(bad_request("the simulator has no dry run"));
     }
@@ -109,7 +113,10 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
 
 fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String>) -> Result<Reply, Refusal> {
     if let Some(fields) = parameters.get("fieldSelector") {
-        let name = fields.strip_prefix("metadata.name=").filter(|name| !name.contains(','));
+        let name = fields
+            .strip_prefix("metadata.name=")
+            .map(|name| name.trim_start_matches('='))
+            .filter(|name| !name.contains(','));
         key.name = name.ok_or_else(|| bad_request("the simulator selects by no field but metadata.name"))?.into();
     }
     let labels = parameters.get("labelSelector").map(|text| text.parse()).transpose().map_err(bad_request)?;

@@ -62,6 +62,7 @@ async fn populate(Blueprint { name, version, faults }: Blueprint) -> anyhow::Res
     let cluster = Cluster::default();
     let client = cluster.client();
     tokio::spawn(cluster.clone().operate());
+    workload::namespace(&client, "shop").await?;
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
     cluster.faults.send_replace(faults);

@@ -24,6 +24,9 @@ const KINDS: [&Kind; 8] = [
     &Kind { api_version: "events.k8s.io/v1", plural: "events", name: "Event" },
 ];
 
+const SHORT_NAMES: [(&str, &str); 4] =
+    [("Pod", "po"), ("Namespace", "ns"), ("StatefulSet", "sts"), ("PodDisruptionBudget", "pdb")];
+
 pub fn find(api_version: &str, plural: &str) -> Option<&'static Kind> {
     KINDS.into_iter().find(|kind| kind.api_version == api_version && kind.plural == plural)
 }
@@ -43,6 +46,7 @@ pub fn resources(api_version: &str) -> Value {
         json!({
             "name": kind.plural,
             "singularName": kind.name.to_lowercase(),
+            "shortNames": SHORT_NAMES.iter().filter(|(name, _)| *name == kind.name).map(|(_, short)| short).collect::<Vec<_>>(),
             "kind": kind.name,
             "namespaced": kind.name != "Namespace",
             "verbs": ["create", "delete", "get", "list", "patch", "update", "watch"],

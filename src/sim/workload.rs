@@ -2,7 +2,10 @@
 
 use std::fmt::Debug;
 
-use k8s_openapi::{NamespaceResourceScope, api::apps::v1::StatefulSet};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{apps::v1::StatefulSet, core::v1::Namespace},
+};
 use kube::{Api, Client, Resource, api::PostParams, runtime::wait::await_condition};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -26,6 +29,11 @@ pub fn stateful_set(name: &str, image: &str, replicas: u32) -> Value {
 
 pub fn budget(app: &str, max_unavailable: u32) -> Value {
     json!({"metadata": {"name": app}, "spec": {"maxUnavailable": max_unavailable, "selector": {"matchLabels": {"app": app}}}})
+}
+
+pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Namespace> {
+    let object = serde_json::from_value(json!({"metadata": {"name": name}}))?;
+    Ok(Api::all(client.clone()).create(&PostParams::default(), &object).await?)
 }
 
 pub async fn create<K>(client: &Client, namespace: &str, object: Value) -> anyhow::Result<K>

@@ -116,7 +116,7 @@ impl Writer {
                     Job::State(cluster, reply) => drop(reply.send(self.store.state(cluster.as_ref()).await)),
                     Job::History(query, reply) => drop(reply.send(self.store.history(&query).await)),
                     Job::Close(reply) => {
-                        reply.send(sqlx::Connection::close(self.store.connection).await.map_err(Into::into)).ok();
+                        reply.send(self.store.close().await).ok();
                         return;
                     }
                 }

@@ -87,6 +87,10 @@ impl Store {
         Ok(Self { connection })
     }
 
+    pub async fn close(self) -> Result<(), StoreError> {
+        Ok(sqlx::Connection::close(self.connection).await?)
+    }
+
     pub async fn id(&mut self) -> Result<StoreId, StoreError> {
         let id: String =
             sqlx::query_scalar("SELECT value FROM meta WHERE name = 'id'").fetch_one(&mut self.connection).await?;

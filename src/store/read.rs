@@ -37,6 +37,8 @@ impl Store {
             let runs = QueryBuilder::new(
                 "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)",
             );
+            let paused = QueryBuilder::new("SELECT value FROM meta WHERE name = 'paused'");
+            changes.extend(self.bodies(paused).await?.into_iter().map(Change::PauseAll));
             changes.extend(self.bodies(runs).await?.into_iter().map(Change::Run));
         }
         changes.extend(self.bodies(clusters).await?.into_iter().map(Arc::new).map(Change::Cluster));

@@ -45,6 +45,9 @@ async fn write_all(db: &mut SqliteConnection, changes: &[Change]) -> Result<(), 
                     .bind(cluster.name.as_str())
                     .bind(to_string(cluster)?)
             }
+            Change::PauseAll(note) => {
+                query("INSERT INTO meta VALUES ('paused', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value").bind(to_string(note)?)
+            }
             Change::Withdraw(attempt) => query("DELETE FROM attempts WHERE id = $1").bind(attempt.as_str()),
             Change::Version(seen) => query("INSERT INTO versions SELECT COALESCE(MAX(seq), 0) + 1, $1, $2, $3 FROM versions")
                 .bind(seen.id.cluster.as_str())

@@ -15,6 +15,8 @@ use super::{PATIENCE, member::Member, plane, until};
 pub struct Lab {
     folder: TempDir,
     clusters: Vec<Value>,
+    /// More top-level keys of the fleet file.
+    pub top: Value,
     pub variables: Vec<(&'static str, String)>,
 }
 
@@ -53,6 +55,10 @@ pub async fn signal(child: &Child, name: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
 }
 
+pub fn time(value: &Value) -> jiff::Timestamp {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a time")).parse().unwrap()
+}
+
 pub fn web() -> reqwest::Client {
     fleetup::install_tls();
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
@@ -67,13 +73,14 @@ impl Lab {
     }
 
     pub fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), clusters: Vec::new(), variables: Vec::new() }
+        Self { folder: tempfile::tempdir().unwrap(), clusters: Vec::new(), top: json!({}), variables: Vec::new() }
     }
 
+    /// The name, up to any `-`, is also its label `env`.
     pub fn add(&mut self, name: &str, member: &Member) {
         let file = format!("{name}.kubeconfig");
         self.write(&file, plane::kubeconfig(name, &member.cluster, &member.user).to_string());
-        self.clusters.push(json!({"name": name, "kubeconfig": file, "labels": {"namespace": member.namespace}}));
+        self.clusters.push(json!({"name": name, "kubeconfig": file, "labels": {"namespace": member.namespace, "env": name.split('-').next()}}));
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -81,7 +88,9 @@ impl Lab {
     }
 
     pub fn ask_for(&self, rollouts: &[Value]) {
-        self.write("fleet.yaml", format!("{:#}", json!({"clusters": self.clusters, "rollouts": rollouts})));
+        let mut fleet = json!({"clusters": self.clusters, "rollouts": rollouts});
+        json_patch::merge(&mut fleet, &self.top);
+        self.write("fleet.yaml", format!("{fleet:#}"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -129,6 +138,13 @@ impl Lab {
         self.json(&["run", "--once"], code).await
     }
 
+    /// Gives a command that must work, and returns what it says.
+    pub async fn steer(&self, command: &str) -> String {
+        let finished = self.run(&command.split(' ').collect::<Vec<_>>()).await;
+        assert_eq!(finished.code, 0, "{command}: {}", finished.stderr);
+        finished.stdout
+    }
+
     /// Each attempt, as `1.0.0 2.0.0 succeeded`.
     pub async fn attempts(&self) -> Vec<String> {
         let history = self.json(&["history"], 0).await;
@@ -170,6 +186,11 @@ impl Daemon<'_> {
     /// Waits for a cluster's [`standing`] to start with `expected`, and returns its upgrade.
     pub async fn sees(&self, cluster: &str, expected: &str) -> Value {
         until(async || upgrade(&self.status().await, cluster), |upgrade| standing(upgrade).starts_with(expected)).await
+    }
+
+    /// Waits for the first rollout's own [`standing`] to be `expected`.
+    pub async fn run_is(&self, expected: &str) -> Value {
+        until(async || self.status().await["rollouts"][0].take(), |rollout| standing(rollout) == expected).await
     }
 
     /// The sum of the samples whose line has all these parts, if there are any.

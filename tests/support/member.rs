@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::{
     Task,
-    plane::{self, ADMIN_TOKEN, Plane},
+    plane::{self, ADMIN_TOKEN, DAEMON_TOKEN, Plane},
     pod_log::{self, PodLog},
     tap::Tap,
 };
@@ -40,6 +40,7 @@ pub struct Member {
     /// The two halves of the kubeconfig that the daemon gets.
     pub cluster: Value,
     pub user: Value,
+    backend: Backend,
     faults: watch::Sender<Faults>,
     _tasks: Vec<Task>,
 }
@@ -59,9 +60,7 @@ impl Member {
         };
         let client = plane::client(&plane::kubeconfig(name, &cluster, &user));
         let namespace = format!("{name}-{:08x}", fastrand::u32(..));
-        let create = http::Request::post("/api/v1/namespaces").header("content-type", "application/json");
-        let body = json!({"metadata": {"name": namespace}}).to_string().into_bytes();
-        client.request_text(create.body(body).unwrap()).await.unwrap();
+        workload::namespace(&client, &namespace).await.unwrap();
         let stand_ins = StandIns {
             client: client.clone(),
             namespace: Some(namespace.clone()),
@@ -69,7 +68,8 @@ impl Member {
             faults: faults.subscribe(),
         };
         tasks.push(Task::spawn(stand_ins.run()));
-        Self { name: name.to_owned(), namespace, client, cluster, user, faults, _tasks: tasks }
+        let user = if backend == Backend::Simulated { user } else { json!({"token": DAEMON_TOKEN}) };
+        Self { name: name.to_owned(), backend, namespace, client, cluster, user, faults, _tasks: tasks }
     }
 
     /// With the StatefulSet `cart`: three ready pods on `version`.
@@ -142,6 +142,19 @@ impl Member {
         self.pods().list(&ListParams::default().labels("app=cart")).await.unwrap().iter().map(pod_log::tag).collect()
     }
 
+    /// Until [`Self::release`], its new pods on `version` never turn ready.
+    pub fn hang(&self, version: &str) {
+        self.inject(|faults| faults.hanging.extend([version.into()]));
+    }
+
+    pub fn release(&self) {
+        self.inject(|faults| faults.hanging.clear());
+    }
+
+    pub async fn has_a_pod_on(&self, version: &str) {
+        super::until(async || self.versions().await, |versions| versions.iter().any(|found| found == version)).await;
+    }
+
     pub async fn log_pods(&self) -> PodLog {
         PodLog::start(self.pods()).await
     }
@@ -156,6 +169,15 @@ impl Member {
 
     pub async fn leases(&self) -> Vec<Value> {
         self.get("apis/coordination.k8s.io/v1/leases").await["items"].as_array().unwrap().clone()
+    }
+
+    /// By the audit log, the daemon has looked at this member and has asked to change nothing.
+    pub async fn assert_only_read(&self) {
+        let verbs = self.backend.plane().await.audited(&self.namespace);
+        assert!(
+            verbs.contains("list") && verbs.iter().all(|verb| ["get", "list", "watch"].contains(&verb.as_str())),
+            "{verbs:?}"
+        );
     }
 
     /// Holds for a set whose spec nobody has changed since it was created.

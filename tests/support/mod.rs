@@ -5,6 +5,7 @@ pub mod member;
 pub mod plane;
 pub mod pod_log;
 pub mod programs;
+pub mod prometheus;
 pub mod tap;
 
 use std::{fmt::Debug, time::Duration};

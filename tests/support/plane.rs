@@ -17,6 +17,9 @@ pub const ADMIN_TOKEN: &str = "admin-secret";
 /// Of the user `guest`, who may do nothing until a test grants it.
 pub const GUEST_TOKEN: &str = "guest-secret";
 
+/// An administrator's too, but each of its requests is in the audit log.
+pub const DAEMON_TOKEN: &str = "daemon-secret";
+
 pub struct Plane {
     pub port: u16,
     folder: PathBuf,
@@ -63,7 +66,15 @@ impl Plane {
         write("server.key", &identity.signing_key.serialize_pem());
         write("accounts.key", &accounts.serialize_pem());
         write("accounts.pub", &accounts.public_key_pem());
-        write("tokens.csv", &format!("{ADMIN_TOKEN},admin,1,system:masters\n{GUEST_TOKEN},guest,2\n"));
+        let rules =
+            json!([{"level": "Metadata", "users": ["daemon"], "omitStages": ["ResponseStarted", "ResponseComplete"]}]);
+        write("audit.json", &json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}).to_string());
+        write(
+            "tokens.csv",
+            &format!(
+                "{ADMIN_TOKEN},admin,1,system:masters\n{GUEST_TOKEN},guest,2\n{DAEMON_TOKEN},daemon,3,system:masters\n"
+            ),
+        );
 
         let [etcd, peer, port] = [(); 3].map(|()| free_port());
         let (etcd, peer) = (format!("http://127.0.0.1:{etcd}"), format!("http://127.0.0.1:{peer}"));
@@ -77,7 +88,7 @@ impl Plane {
              --endpoint-reconciler-type none --token-auth-file tokens.csv --authorization-mode RBAC
              --service-account-key-file accounts.pub --service-account-signing-key-file accounts.key
              --service-account-issuer https://127.0.0.1 --service-cluster-ip-range 10.96.0.0/24
-             --disable-admission-plugins ServiceAccount"
+             --disable-admission-plugins ServiceAccount --audit-policy-file audit.json --audit-log-path audit.log"
         );
         let leashes = vec![
             Leash::remove_later(&folder),
@@ -102,10 +113,25 @@ impl Plane {
         plane
     }
 
+    /// What a client has to trust, in PEM.
+    pub fn authority_file(&self) -> String {
+        fs::read_to_string(self.folder.join("server.crt")).unwrap()
+    }
+
     /// The `cluster` entry of a kubeconfig.
     pub fn cluster(&self) -> Value {
-        let ca = STANDARD.encode(fs::read(self.folder.join("server.crt")).unwrap());
+        let ca = STANDARD.encode(self.authority_file());
         json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority-data": ca})
+    }
+
+    /// The verbs of the daemon's requests in a namespace, by the server's own record.
+    pub fn audited(&self, namespace: &str) -> std::collections::BTreeSet<String> {
+        let log = fs::read_to_string(self.folder.join("audit.log")).unwrap();
+        let entries = log
+            .lines()
+            .filter(|line| line.contains(namespace))
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        entries.map(|entry| entry["verb"].as_str().unwrap().to_owned()).collect()
     }
 
     /// An administrator's client certificate and key, in PEM.

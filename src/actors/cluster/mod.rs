@@ -1,37 +1,35 @@
 //! The Cluster actor: one cluster's connection and upgrades, and the three children that work on them.
 
+mod flight;
 mod look;
 
 use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
-use actix::{
-    Actor, ActorFutureExt, Addr, Context, Handler, MailboxError, Message, ResponseActFuture, SpawnHandle, WrapFuture,
-    fut,
-};
+use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActFuture, SpawnHandle};
 use jiff::Timestamp;
 
+pub use self::flight::{Clear, Fetch, Passage, Record};
 use super::{
-    Child, Link, Services,
+    Child, Link, Services, Unsaved,
     admission::Admission,
     orders::Orders,
-    scheduler::{Permit, Scheduler},
+    scheduler::Scheduler,
     supervisor::{ClusterReady, Supervisor},
     upgrader::Upgrader,
-    validator::{Component, Validator},
+    validator::Validator,
 };
 use crate::{
     domain::{
-        attempt::Report,
         backoff::Backoff,
         change::Change,
         docket::Docket,
         health::conditions,
-        names::{AttemptId, ClusterName, UpgradeId},
-        upgrade::Upgrade,
-        wait::{Reason, Wait},
+        names::{ClusterName, RunNumber, UpgradeId},
+        steering::Command,
     },
-    k8s::{connection::Connection, lease::TargetLease},
+    k8s::connection::Connection,
     metrics::daemon::ActorKind,
+    preflight::Component,
     store::StoreError,
 };
 
@@ -51,8 +49,6 @@ pub struct Cluster {
     look_again: bool,
     next_look: Option<SpawnHandle>,
     retry: Backoff,
-    /// Goes to the Upgrader once, with an attempt that has only just been made.
-    lease: Option<TargetLease>,
     /// It goes to the back of the line, so that one which keeps being withdrawn holds no other up.
     last_followed: Option<UpgradeId>,
 }
@@ -66,27 +62,14 @@ pub struct Assign(pub Arc<Orders>);
 #[rtype("()")]
 pub struct Look;
 
-/// The Upgrader asks for the attempt in flight.
+/// A person's `retry`, `skip` or `rollback`. The answer is the upgrade's id, if that changed it.
 #[derive(Message)]
-#[rtype("Option<Assignment>")]
-pub struct Fetch;
-
-pub struct Assignment {
-    pub upgrade: Arc<Upgrade>,
-    pub connection: Option<Connection>,
-    /// As preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
-    pub lease: Option<TargetLease>,
+#[rtype("Result<Option<UpgradeId>, Unsaved>")]
+pub struct Direct {
+    pub id: UpgradeId,
+    pub run: RunNumber,
+    pub command: Command,
 }
-
-/// The answer comes once the report is stored. It is false for an attempt that is no longer in flight.
-#[derive(Message)]
-#[rtype("bool")]
-pub struct Record(pub AttemptId, pub Report);
-
-/// Asks what forbids the attempt's next write.
-#[derive(Message)]
-#[rtype("Result<Option<Wait>, MailboxError>")]
-pub struct Clear(pub AttemptId);
 
 impl Cluster {
     pub async fn restore(
@@ -116,21 +99,15 @@ impl Cluster {
             looking: None,
             look_again: false,
             next_look: None,
-            lease: None,
             last_followed: None,
         })
-    }
-
-    fn flying(&self, attempt: &AttemptId) -> Option<Arc<Upgrade>> {
-        self.docket.in_flight().filter(|upgrade| upgrade.in_flight().is_some_and(|it| it.id == *attempt)).cloned()
     }
 
     /// Brings the records in line with the orders.
     fn enrol(&mut self, now: Timestamp) -> Vec<Change> {
         let Some(orders) = self.orders.clone() else { return Vec::new() };
-        let entries: Vec<_> = orders.tasks.iter().map(|task| task.entry.clone()).collect();
-        let mut changes = self.docket.enrol(&entries, now);
-        let busy = self.docket.in_flight().is_some();
+        let mut changes = self.docket.enrol(&orders.entries, now);
+        let busy = self.docket.in_flight().next().is_some();
         changes.extend(self.docket.edit_cluster(now, |state| {
             state.listed = orders.cluster.is_some() || busy;
             if let Some(cluster) = &orders.cluster {
@@ -182,59 +159,18 @@ impl Handler<Look> for Cluster {
     }
 }
 
-impl Handler<Fetch> for Cluster {
-    type Result = Option<Assignment>;
+impl Handler<Direct> for Cluster {
+    type Result = ResponseActFuture<Self, <Direct as Message>::Result>;
 
-    fn handle(&mut self, _: Fetch, _: &mut Context<Self>) -> Self::Result {
-        let upgrade = self.docket.in_flight()?.clone();
-        Some(Assignment { upgrade, connection: self.connection.clone(), lease: self.lease.take() })
-    }
-}
-
-impl Handler<Record> for Cluster {
-    type Result = ResponseActFuture<Self, bool>;
-
-    fn handle(&mut self, Record(attempt, report): Record, ctx: &mut Context<Self>) -> Self::Result {
-        fail::fail_point!("cluster");
-        let Some(before) = self.flying(&attempt) else { return Box::pin(fut::ready(false)) };
-        let now = Timestamp::now();
-        let has_result = before.in_flight().is_some_and(|attempt| attempt.result.is_some());
-        let may_repeat = has_result || matches!(report, Report::Withdrawn(_));
-        let mut changes = self.docket.edit(&before.id, now, |upgrade| upgrade.apply(report, now));
-        if !self.components.is_empty() {
-            changes.extend(self.update_health(now));
+    fn handle(&mut self, Direct { id, run, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
+        let mut applied = false;
+        let mut changes =
+            self.docket.edit(&id, Timestamp::now(), |upgrade| applied = command.apply(upgrade, run).is_ok());
+        if applied {
+            changes.insert(0, command.event(Some(run), Some(&id)));
+            self.retry.reset();
+            self.look_afresh(ctx);
         }
-        if self.docket.in_flight().is_none() {
-            changes.extend(self.enrol(now));
-            self.cancel_look(ctx);
-            if may_repeat {
-                let pause = self.retry.next(fastrand::f64());
-                self.look_in(pause, ctx);
-            } else {
-                self.retry.reset();
-                self.look(ctx);
-            }
-        }
-        Box::pin(self.services.save(changes).map(|saved, _, _| saved.is_ok()))
-    }
-}
-
-impl Handler<Clear> for Cluster {
-    type Result = ResponseActFuture<Self, <Clear as Message>::Result>;
-
-    fn handle(&mut self, Clear(attempt): Clear, _: &mut Context<Self>) -> Self::Result {
-        let Some(upgrade) = self.flying(&attempt) else { return Box::pin(fut::ready(Err(MailboxError::Closed))) };
-        let task = self.orders.as_ref().and_then(|orders| orders.task(&upgrade.id));
-        let permit = match task.filter(|task| task.entry.run == upgrade.run) {
-            _ if upgrade.in_flight().is_some_and(|it| !it.is_starting()) => {
-                Permit::Continue(upgrade.id.rollout.clone())
-            }
-            Some(task) => Permit::Open(task.clone()),
-            None => {
-                let wait = Wait::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade");
-                return Box::pin(fut::ready(Ok(Some(wait))));
-            }
-        };
-        Box::pin(self.scheduler.link.ask(permit).into_actor(self).map(|answer, _, _| answer?))
+        Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| applied.then_some(id))))
     }
 }

@@ -1,10 +1,11 @@
 //! The Supervisor: it keeps the fleet file in force, and an actor alive for each cluster.
 
 mod reload;
+mod steer;
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     rc::Rc,
     sync::Arc,
 };
@@ -13,10 +14,9 @@ use actix::{
     Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, ResponseActFuture, WrapFuture,
     fut,
 };
-use prometheus::proto::MetricFamily;
 
-pub use self::reload::Reload;
 use self::reload::Watch;
+pub use self::{reload::Reload, steer::Steer};
 use super::{
     Child, Services,
     admission::{Admission, Conclude, Mandate},
@@ -27,12 +27,13 @@ use super::{
 use crate::{
     config::fleet::Fleet,
     domain::{
+        agenda::Agenda,
         names::{ClusterName, RolloutName},
         outlook::Ending,
         run::Run,
         state::State,
     },
-    metrics::daemon::ActorKind,
+    metrics::{daemon::ActorKind, results::Results},
     store::StoreError,
 };
 
@@ -67,7 +68,7 @@ pub(super) struct Loaded {
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Wake(pub BTreeSet<ClusterName>);
+pub(super) struct Wake(pub Vec<ClusterName>);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -102,7 +103,8 @@ pub struct Oversee;
 
 pub struct Overview {
     pub state: State,
-    pub results: Vec<MetricFamily>,
+    pub results: Results,
+    pub agenda: Arc<Agenda>,
     pub fleet_error: Option<String>,
 }
 
@@ -264,7 +266,10 @@ impl Handler<Oversee> for Supervisor {
 
     fn handle(&mut self, _: Oversee, _: &mut Context<Self>) -> Self::Result {
         let (state, results) = (self.gauges.link.ask(Snapshot), self.results.link.ask(Gather));
-        let fleet_error = self.watch.error.clone();
-        Box::pin(async { Ok(Overview { state: state.await?, results: results.await?, fleet_error }) }.into_actor(self))
+        let (fleet_error, agenda) = (self.watch.error.clone(), self.mandate.borrow().fleet.agenda.clone());
+        Box::pin(
+            async { Ok(Overview { state: state.await?, results: results.await?, agenda, fleet_error }) }
+                .into_actor(self),
+        )
     }
 }

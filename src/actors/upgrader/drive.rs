@@ -7,18 +7,19 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    milestones,
+    Follow, milestones,
     reporter::{Dismissed, Reporter},
 };
 use crate::{
     actors::{
         Services,
-        cluster::{Assignment, Cluster},
+        cluster::{Cluster, Passage},
     },
     config::job::Job,
     domain::{
         attempt::{Opening, Report},
         backoff::Backoff,
+        ledger::Activity,
         names::StoreId,
         referee::{Referee, Standing},
         wait::{Reason, Wait},
@@ -72,7 +73,8 @@ pub enum Flow {
     Proceed,
     /// Wait for a change, and read again if none comes within this time.
     Await(Duration),
-    Paused,
+    /// Wait until this is allowed, or until the reason changes.
+    Held(Activity, Wait),
     Reread,
     End(Report),
 }
@@ -80,6 +82,8 @@ pub enum Flow {
 pub enum Interruption {
     /// The target cannot be seen or held. That stops the clocks and fails nothing.
     Blind(Wait),
+    /// Its Cluster has ended the attempt.
+    Over,
     Dismissed,
 }
 
@@ -95,15 +99,18 @@ impl From<Dismissed> for Interruption {
     }
 }
 
-pub async fn drive(services: &Services, cluster: Addr<Cluster>, assignment: Assignment) -> Result<(), Dismissed> {
-    let Assignment { upgrade, connection, lease } = assignment;
+pub async fn drive(
+    services: &Services,
+    cluster: Addr<Cluster>,
+    Follow { upgrade, connection, lease }: Follow,
+) -> Result<(), Dismissed> {
     let mut reporter = Reporter::new(cluster, upgrade.as_ref().clone())?;
     let job = match Job::deserialize(&reporter.attempt.job) {
         Ok(job) => job,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
             reporter.record(Report::Lost(wait)).await?;
-            return reporter.record(Report::Ended { running: None, held: None }).await;
+            return reporter.record(Report::Ended { running: None, held: None, alerts: None }).await;
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
@@ -124,17 +131,21 @@ pub async fn drive(services: &Services, cluster: Addr<Cluster>, assignment: Assi
 
 impl Drive<'_> {
     async fn run(mut self) -> Result<(), Dismissed> {
+        let mut in_sight = true;
         let last = loop {
             match self.follow().await {
-                Ok(None) => {}
-                Ok(Some(report)) => break report,
+                Ok(None) => in_sight = true,
+                Ok(Some(report)) => break Some(report),
+                // A cluster that was left behind gets no write at all once its run is over, so its Lease runs out.
+                Err(Interruption::Over) if !in_sight => return Ok(()),
+                Err(Interruption::Over) => break None,
                 Err(Interruption::Dismissed) => return Err(Dismissed),
                 Err(Interruption::Blind(wait)) => {
                     let attempt = &self.reporter.attempt;
                     if attempt.is_starting() && attempt.opening == Opening::Unsent {
-                        break Report::Withdrawn(wait);
+                        break Some(Report::Withdrawn(wait));
                     }
-                    self.may_open = false;
+                    (self.may_open, in_sight) = (false, false);
                     self.referee.suspend();
                     self.reporter.note(Report::Waiting(wait));
                     sleep(self.retries.next(fastrand::f64())).await;
@@ -145,11 +156,18 @@ impl Drive<'_> {
         if let Ok(client) = self.connection.client().await {
             self.lease.release(&client).await;
         }
-        self.reporter.record(last).await
+        match last {
+            Some(report) => self.reporter.record(report).await,
+            None => Ok(()),
+        }
     }
 
     /// Follows one read, until another is due or the attempt has its last report.
     async fn follow(&mut self) -> Result<Option<Report>, Interruption> {
+        // Taking the Lease is a write too.
+        if let Passage::Over = self.reporter.ask(Activity::Watch).await? {
+            return Err(Interruption::Over);
+        }
         let client = self.connection.client().await?;
         let read_at = Instant::now();
         let mut sight = Sight { reader: Reader::new(client.clone()), fresh: true, seen_at: read_at, sent: None };
@@ -162,12 +180,12 @@ impl Drive<'_> {
             }
             let flow = self.step(observation.as_ref(), &mut sight).await?;
             self.announce(&client).await;
-            let (within, paused) = match flow {
+            let (within, held) = match flow {
                 Flow::Proceed => continue,
                 Flow::Reread => return Ok(None),
                 Flow::End(report) => return Ok(Some(report)),
-                Flow::Await(within) => (within, false),
-                Flow::Paused => (REREAD_EVERY, true),
+                Flow::Await(within) => (within, None),
+                Flow::Held(activity, wait) => (REREAD_EVERY, Some((activity, wait))),
             };
             tokio::select! {
                 biased;
@@ -176,7 +194,7 @@ impl Drive<'_> {
                     return Ok(None);
                 }
                 changed = sight.reader.changed() => changed?,
-                resumed = self.resumed(), if paused => return resumed.map(|()| None).map_err(Into::into),
+                released = self.released(held) => return released.map(|()| None).map_err(Into::into),
             }
             (sight.fresh, sight.seen_at) = (false, Instant::now());
         }
@@ -187,8 +205,9 @@ impl Drive<'_> {
         self.lease.hold(client, &holder).await.map_err(Interruption::Blind)
     }
 
-    async fn resumed(&self) -> Result<(), Dismissed> {
-        while self.reporter.obstacle().await?.is_some() {
+    async fn released(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
+        let Some((activity, wait)) = held else { return std::future::pending().await };
+        while matches!(self.reporter.ask(activity).await?, Passage::Held(now) if now == wait) {
             sleep(PAUSE_POLL).await;
         }
         Ok(())

@@ -7,19 +7,16 @@ use crate::{
 
 pub fn reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
     let Attempt { from, to, stage, fault, .. } = attempt;
-    if attempt.result.is_some() {
-        return Vec::new();
-    }
     let fault = fault.as_ref().map(ToString::to_string).unwrap_or_default();
     let moving = attempt.opening == Opening::Landed;
-    let back_to = if attempt.kind == Kind::Revert { to } else { from };
+    let back_to = if attempt.kind == Kind::Upgrade { from } else { to };
     let failed = (Milestone::UpgradeFailed, format!("The upgrade from {from} to {to} failed. {fault}"));
     let rolling_back = (Milestone::RollbackStarted, format!("Rolling back to {back_to}"));
     match (stage, attempt.kind) {
         (Stage::Forward, Kind::Upgrade) if moving => {
             vec![(Milestone::UpgradeStarted, format!("Upgrading from {from} to {to}"))]
         }
-        (Stage::Forward, Kind::Revert) if moving => vec![rolling_back],
+        (Stage::Forward, _) if moving => vec![rolling_back],
         (Stage::Back, _) => vec![failed, rolling_back],
         (Stage::Tidying(outcome), _) => vec![match outcome {
             Outcome::Succeeded => (Milestone::UpgradeSucceeded, format!("Upgraded from {from} to {to}")),

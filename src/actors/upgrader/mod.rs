@@ -1,34 +1,47 @@
-//! The Upgrader: how. It takes its cluster's attempt through to the end, whichever driver that uses.
+//! The Upgrader: how. It takes its cluster's attempts through to their end, whichever driver they use.
 
 mod drive;
 mod milestones;
 mod reporter;
 mod steps;
 
-use std::rc::Rc;
+use std::{collections::HashMap, rc::Rc, sync::Arc};
 
 use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, WrapFuture};
 use tracing::Instrument;
 
-use self::reporter::Dismissed;
 use super::{
     Services,
     cluster::{Cluster, Fetch},
+};
+use crate::{
+    domain::{
+        names::{RunNumber, UpgradeId},
+        upgrade::Upgrade,
+    },
+    k8s::{connection::Connection, lease::TargetLease},
+    preflight::span,
 };
 
 pub struct Upgrader {
     services: Rc<Services>,
     cluster: Addr<Cluster>,
+    /// The state in which each upgrade was last taken on, so that an order which is no newer is dropped.
+    taken: HashMap<UpgradeId, (RunNumber, u32)>,
 }
 
-/// There may be an attempt to follow. The Cluster is asked which, so a stale or repeated one does no harm.
 #[derive(Message)]
 #[rtype("()")]
-pub struct Follow;
+pub struct Follow {
+    pub upgrade: Arc<Upgrade>,
+    pub connection: Option<Connection>,
+    /// As preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
+    pub lease: Option<TargetLease>,
+}
 
 impl Upgrader {
     pub fn new(services: Rc<Services>, cluster: Addr<Cluster>) -> Self {
-        Self { services, cluster }
+        Self { services, cluster, taken: HashMap::new() }
     }
 }
 
@@ -36,22 +49,25 @@ impl Actor for Upgrader {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.notify(Follow);
+        ctx.wait(self.cluster.send(Fetch).into_actor(self).map(|flying, this, ctx| match flying {
+            Ok(flying) => flying.into_iter().for_each(|follow| this.handle(follow, ctx)),
+            Err(_) => ctx.stop(),
+        }));
     }
 }
 
 impl Handler<Follow> for Upgrader {
     type Result = ();
 
-    fn handle(&mut self, _: Follow, ctx: &mut Context<Self>) {
+    fn handle(&mut self, follow: Follow, ctx: &mut Context<Self>) {
+        let (id, age) = (follow.upgrade.id.clone(), (follow.upgrade.run, follow.upgrade.revision));
+        if self.taken.get(&id).is_some_and(|taken| *taken >= age) {
+            return;
+        }
         let (services, cluster) = (self.services.clone(), self.cluster.clone());
-        let work = async move {
-            let Some(assignment) = cluster.send(Fetch).await? else { return Ok(()) };
-            let span = super::span(&assignment.upgrade.id);
-            Box::pin(drive::drive(&services, cluster, assignment)).instrument(span).await
-        };
-        // The mailbox is held, so two attempts never run side by side.
-        ctx.wait(work.into_actor(self).map(|ended: Result<(), Dismissed>, _, ctx| {
+        let work = async move { Box::pin(drive::drive(&services, cluster, follow)).await }.instrument(span(&id));
+        self.taken.insert(id, age);
+        ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
             if ended.is_err() {
                 ctx.stop();
             }

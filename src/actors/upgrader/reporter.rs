@@ -6,11 +6,11 @@ use actix::{Addr, MailboxError};
 use jiff::Timestamp;
 
 use crate::{
-    actors::cluster::{Clear, Cluster, Record},
+    actors::cluster::{Clear, Cluster, Passage, Record},
     domain::{
         attempt::{Attempt, Report},
+        ledger::Activity,
         upgrade::Upgrade,
-        wait::Wait,
     },
 };
 
@@ -60,8 +60,7 @@ impl Reporter {
         Ok(())
     }
 
-    /// What forbids the next write, if anything does.
-    pub async fn obstacle(&self) -> Result<Option<Wait>, Dismissed> {
-        Ok(self.cluster.send(Clear(self.attempt.id.clone())).await??)
+    pub async fn ask(&self, activity: Activity) -> Result<Passage, Dismissed> {
+        Ok(self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??)
     }
 }

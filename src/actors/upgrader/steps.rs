@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use super::drive::{Drive, Flow, Interruption, REREAD_EVERY, Sight};
 use crate::{
-    checks::When,
+    actors::cluster::Passage,
+    checks::{self, When},
     domain::{
         attempt::{Kind, Opening, Outcome, Progress, Report, Stage},
+        ledger::Activity,
         referee::{Referee, Ruling, Standing},
         wait::{Reason, Wait},
+        window::Span,
     },
     drivers::{Goal, Observation, Step},
     k8s::{error::ErrorKind, write::Write},
@@ -18,6 +21,7 @@ use crate::{
 const STALE_AFTER: Duration = Duration::from_secs(2);
 
 const AFTER_CONFLICT: Duration = Duration::from_millis(250);
+const SETTLING: Duration = Duration::from_secs(1);
 const AFTER_REFUSAL: Duration = Duration::from_secs(2);
 
 enum Sent {
@@ -59,9 +63,16 @@ impl Drive<'_> {
         {
             return Ok(if sight.fresh { Flow::End(Report::Withdrawn(wait)) } else { Flow::Reread });
         }
-        // Only a fault gets past a pause, so that its rollback is not held.
-        let is_fault = matches!(step, Step::Gone(_) | Step::Stand(Standing::Faulty(_) | Standing::Lost(_)));
-        if !is_fault && let Some(flow) = self.gate().await? {
+        let activity = match step {
+            // A fault is noted whatever holds the attempt, so that its rollback is not held by a rollout's pause.
+            Step::Gone(_) | Step::Stand(Standing::Faulty(_) | Standing::Lost(_)) => None,
+            Step::Open(_) | Step::Write(_) | Step::Wary { .. } => Some(Activity::Write),
+            Step::Stand(Standing::Done { .. }) => Some(Activity::Rest),
+            Step::Stand(Standing::Working(_) | Standing::Stale(_)) => Some(Activity::Watch),
+        };
+        if let Some(activity) = activity
+            && let Some(flow) = self.gate(activity).await?
+        {
             return Ok(flow);
         }
 
@@ -79,8 +90,15 @@ impl Drive<'_> {
                 Sent::HeldBack(flow) => return Ok(flow),
             },
             Step::Gone(wait) => (Standing::Lost(wait), REREAD_EVERY),
-            Step::Stand(done @ Standing::Done { .. }) if !goal.back && attempt.kind == Kind::Upgrade => {
-                (self.failing_check(sight).await?.map_or(done, Standing::Working), REREAD_EVERY)
+            Step::Stand(done @ Standing::Done { .. }) if !goal.back && attempt.kind == Kind::Upgrade => self
+                .failing_check(sight)
+                .await?
+                .map_or((done, REREAD_EVERY), |wait| (Standing::Working(wait), AFTER_REFUSAL)),
+            // A budget lags behind the pods, so right after a write of ours it blocks nothing yet.
+            Step::Stand(Standing::Working(wait)) if wait.reason == Reason::DisruptionBudget => {
+                sight.sent.as_ref().map_or((Standing::Working(wait), REREAD_EVERY), |(_, standing, within)| {
+                    (standing.clone(), SETTLING.min(*within))
+                })
             }
             Step::Stand(standing) => (standing, REREAD_EVERY),
         };
@@ -112,18 +130,19 @@ impl Drive<'_> {
         survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| !attempt.repair)).chain(again).next()
     }
 
-    /// Asks the Scheduler. Nothing holds back a rollback, or putting things back.
-    async fn gate(&mut self) -> Result<Option<Flow>, Interruption> {
-        if self.reporter.attempt.stage != Stage::Forward {
-            return Ok(None);
-        }
-        let Some(wait) = self.reporter.obstacle().await? else { return Ok(None) };
+    /// Asks the Scheduler, and returns what to do instead if the answer is no.
+    async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
+        let wait = match self.reporter.ask(activity).await? {
+            Passage::Open => return Ok(None),
+            Passage::Over => return Err(Interruption::Over),
+            Passage::Held(wait) => wait,
+        };
         if self.reporter.attempt.is_starting() {
             return Ok(Some(Flow::End(Report::Withdrawn(wait))));
         }
         self.referee.suspend();
-        self.reporter.note(Report::Waiting(wait));
-        Ok(Some(Flow::Paused))
+        self.reporter.note(Report::Waiting(wait.clone()));
+        Ok(Some(Flow::Held(activity, wait)))
     }
 
     async fn failing_check(&self, sight: &mut Sight) -> Result<Option<Wait>, Interruption> {
@@ -147,7 +166,7 @@ impl Drive<'_> {
         fail::fail_point!("upgrader");
         // Time has passed on the disk, so Lease, gates and observation are all checked once more.
         self.hold_lease(&client).await?;
-        if let Some(flow) = self.gate().await? {
+        if let Some(flow) = self.gate(Activity::Write).await? {
             return Ok(Sent::HeldBack(flow));
         }
         if sight.seen_at.elapsed() > STALE_AFTER {
@@ -190,7 +209,8 @@ impl Drive<'_> {
         let attempt = self.reporter.attempt.clone();
         let as_asked = outcome == Outcome::Succeeded || (outcome, attempt.kind) == (Outcome::RolledBack, Kind::Revert);
         let untouched = outcome == Outcome::Failed && !goal.landed;
-        if let Some(write) = observation.tidy(goal, !as_asked).filter(|_| !untouched) {
+        let (from, to) = attempt.judged();
+        if let Some(write) = observation.tidy(&Goal { from, to, ..*goal }, !as_asked).filter(|_| !untouched) {
             let (standing, within) = match self.send(write, sight).await? {
                 Sent::Answered(standing, within) => (standing, within),
                 Sent::HeldBack(flow) => return Ok(flow),
@@ -204,6 +224,8 @@ impl Drive<'_> {
         }
         let survey = observation.survey(&attempt.to, self.reporter.upgrade.last_move.as_ref()).ok();
         let (running, held) = survey.map(|survey| (survey.running, survey.held.map(|held| held.message))).unzip();
-        Ok(Flow::End(Report::Ended { running, held: held.flatten() }))
+        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(jiff::Timestamp::now) };
+        let alerts = checks::alerts_during(&self.job.checks, span).await;
+        Ok(Flow::End(Report::Ended { running, held: held.flatten(), alerts }))
     }
 }

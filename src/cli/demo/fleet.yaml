@@ -1,16 +1,23 @@
 # The demo's fleet. The daemon follows your edits: try another version.
+windows:
+  - {{name: any-time, selector: "region in (eu, us)", always: true}}
+  - {{name: ap-night, selector: region=ap, from: "{opens}", to: "{closes}", timezone: UTC}}
+limits:
+  - {{per: region, maxConcurrent: {per_region}}}
+
 rollouts:
   - name: cart
     version: {version}
     driver:
       statefulSet: {{namespace: shop, name: cart}}
     rollback: auto
-    maxConcurrent: {max_concurrent}
-    maxFailures: 1
-    # Short, so that the story fits into a minute.
+    # These times are short, so that the story fits into a minute.
     stableFor: 2s
     faultyFor: 3s
     deferAfter: 5s
+    waves:
+      - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
+      - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1}}
 
 clusters:
 {clusters}

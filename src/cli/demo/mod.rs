@@ -2,14 +2,15 @@
 
 mod story;
 
-use std::{fs, net::TcpListener, path::Path};
+use std::{fs, net::TcpListener, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow};
+use jiff::Timestamp;
 
 use self::story::{Part, Story};
 use super::{
     Outcome,
-    args::{DemoArgs, Output},
+    args::DemoArgs,
     logging, output,
     progress::Progress,
     render::{self, count},
@@ -17,13 +18,19 @@ use super::{
     signals::Stop,
 };
 use crate::{
+    actors::supervisor::Steer,
     config::{
         self,
         settings::{DEFAULT_LISTEN, LogFormat, Settings},
     },
     daemon::{Daemon, Prepared},
-    domain::{outlook::Ending, status::Status},
-    http::access,
+    domain::{
+        outlook::Ending,
+        status::Status,
+        steering::{Command, Flags, Verb},
+        wait::Reason,
+    },
+    http::access::Token,
     sim,
     store::journal::Journal,
 };
@@ -34,7 +41,7 @@ const MAX_ROWS: u16 = 50;
 pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     let mut stop = Stop::listen_also_for_hangups()?;
     let interrupted = if args.once { Ending::Waiting } else { Ending::Done };
-    let tokens = settings.tokens.iter().map(access::secret).collect::<Result<_, _>>().map_err(super::Failure::usage)?;
+    let tokens = Token::read_all(&settings.tokens).map_err(super::Failure::usage)?;
     let shows_progress = settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     let story = Story::new(args.clusters.into());
@@ -51,18 +58,19 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     simulation.write_kubeconfig(&folder.path().join("kubeconfig"))?;
     settings.fleet = folder.path().join("fleet.yaml");
     settings.set_state(folder.path().join("state"));
-    fs::write(&settings.fleet, story.fleet_file())?;
+    fs::write(&settings.fleet, story.fleet_file(Timestamp::now()))?;
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
     }
 
     let prepared = Prepared::new(&settings, tokens).await?;
-    output::note(things_to_try(&story, &prepared, &settings, folder.path()));
+    let hints = things_to_try(&story, &prepared, &settings, folder.path());
+    output::note(&hints);
     let journal = prepared.journal.clone();
     let progress = if shows_progress { Some(Progress::follow(&journal).await?) } else { None };
     let daemon = prepared.start(&settings, config::load(&settings.fleet)?).await?;
     let outcome = tokio::select! {
-        outcome = play(&story, &daemon, &journal, args) => outcome,
+        outcome = play(&story, &daemon, &journal, args, &hints) => outcome,
         () = stop.requested() => Ok(interrupted),
     };
     daemon.stop().await?;
@@ -73,29 +81,46 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
 }
 
 fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder: &Path) -> String {
-    let (address, folder) = (prepared.address, folder.display());
+    let (address, folder, state) = (prepared.address, folder.display(), settings.state().display());
     let cluster = story.who(Part::Crashes).or(story.who(Part::Minor)).unwrap_or_default();
-    let daemon = match settings.listen.ip().is_loopback() {
-        true => format!("--server {address}"),
-        false => format!("--state {}", settings.state().display()),
-    };
     format!(
-        "\nMeanwhile, in another terminal:\n  \
-         fleetup status --watch {daemon}\n  \
-         fleetup why {cluster} {daemon}\n  \
+        "\nTo try on the simulated fleet, in another terminal:\n  \
+         fleetup status --watch --state {state}\n  \
+         fleetup why {cluster} --state {state}\n  \
+         fleetup plan -f {folder}/fleet.yaml --state {state}\n  \
          curl http://{address}/metrics\n  \
-         kubectl --kubeconfig {folder}/kubeconfig --context {cluster} get pods -n shop\n  \
-         $EDITOR {folder}/fleet.yaml\n"
+         kubectl --kubeconfig {folder}/kubeconfig --context {cluster} -n shop describe pod cart-2\n"
     )
 }
 
-async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs) -> Outcome {
-    until_end(&daemon.supervisor.link, true, None).await;
-    let status = Status::of(&journal.state(None).await?);
-    if args.format.output == Output::Json || args.clusters <= MAX_ROWS {
-        output::BARS
-            .suspend(|| output::result(args.format.output, &status, |it| format!("\n{}\n", render::status(it))))?;
+/// Plays the person who gives the approval, and returns how things ended.
+async fn follow(daemon: &Daemon, journal: &Journal) -> anyhow::Result<Status> {
+    let supervisor = &daemon.supervisor.link;
+    loop {
+        until_end(supervisor, true, None).await;
+        let status = Status::of(&journal.state(None).await?);
+        if status.rollouts.iter().all(|rollout| rollout.reason != Reason::WaitingForApproval.to_string()) {
+            return Ok(status);
+        }
+        output::note("The canaries have held. The demo now plays you: fleetup approve cart --wave prod");
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let flags =
+            Flags { wave: Some("prod".into()), reason: Some("the canaries have held".into()), ..Flags::default() };
+        let approve = Command::new(Verb::Approve, Some("cart"), flags, "the demo", Timestamp::now());
+        if !matches!(supervisor.ask(Steer(approve)).await, Ok(Some(Ok(_)))) {
+            return Ok(status);
+        }
     }
+}
+
+async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs, hints: &str) -> Outcome {
+    let status = follow(daemon, journal).await?;
+    let text = |status: &Status| match args.clusters {
+        ..=MAX_ROWS => format!("\n{}\n", render::status(status)),
+        _ => status.rollouts.iter().map(render::totals).collect(),
+    };
+    // The verdict does not depend on anyone reading this.
+    output::BARS.suspend(|| output::result(args.format.output, &status, text)).ok();
     let next = "For your own clusters, run `fleetup init`.";
     match &story.surprises(&status)[..] {
         [] => output::note(format_args!("The story went as told. {next}")),
@@ -103,7 +128,7 @@ async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs
         _ => output::note(format_args!("The story took another turn. {next}")),
     }
     if !args.once {
-        output::note("The daemon keeps running; Ctrl-C ends it and removes its files.");
+        output::note(format_args!("{hints}The daemon keeps running; Ctrl-C ends it and removes its files."));
         std::future::pending::<()>().await;
     }
     Ok(Ending::Done)

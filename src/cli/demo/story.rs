@@ -1,17 +1,22 @@
 //! The demo's fleet, and what should become of each cluster.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{
-    domain::{status::Status, upgrade::Phase, version::Stream, wait::Reason},
+    domain::{schedule::later, status::Status, upgrade::Phase, version::Stream},
     sim::{Faults, fleet::Blueprint},
 };
 
 const VERSION: &str = "1.4.2";
 const REGIONS: [&str; 3] = ["eu", "us", "ap"];
 
-/// Clusters go in about this many turns, however many there are.
-const TURNS: usize = 7;
+/// Production goes in about this many turns, however many clusters there are.
+const TURNS: usize = 4;
+
+const UNTIL_NIGHT: Duration = Duration::from_secs(28);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
@@ -54,10 +59,16 @@ impl Story {
         let mut lines = vec![format!(
             "The StatefulSet shop/cart moves to {VERSION}: a minor (y) upgrade on some clusters, a patch (z) on others."
         )];
+        lines.push(
+            "The canaries go first and soak. Production then needs an approval, and region ap its window.".into(),
+        );
         lines.extend(
             self.who(Part::Crashes).map(|name| format!("On {name} the new version crashes, and is rolled back.")),
         );
-        lines.extend(self.who(Part::Unreachable).map(|name| format!("{name} is unreachable, and holds nobody up.")));
+        lines.extend(
+            self.who(Part::Unreachable)
+                .map(|name| format!("{name} is unreachable, and is left behind to catch up later.")),
+        );
         lines.join("\n")
     }
 
@@ -80,15 +91,22 @@ impl Story {
         self.0.iter().map(blueprint).collect()
     }
 
-    pub fn fleet_file(&self) -> String {
-        let cluster = |Player { name, region, .. }: &Player| {
-            format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {}}}", json!({"region": region}))
+    pub fn fleet_file(&self, now: Timestamp) -> String {
+        let cluster = |(index, Player { name, region, .. }): (usize, &Player)| {
+            // The canaries have no window to wait for.
+            let is_canary = index < (self.0.len() / 7).max(2) && *region != "ap";
+            let labels = json!({"env": if is_canary { "canary" } else { "prod" }, "region": region});
+            format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {labels}}}")
         };
+        let opens = later(now, UNTIL_NIGHT);
         format!(
             include_str!("fleet.yaml"),
-            clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
+            clusters = self.0.iter().enumerate().map(cluster).collect::<Vec<_>>().join("\n"),
             version = VERSION,
+            opens = opens.strftime("%H:%M:%S"),
+            closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),
             max_concurrent = self.0.len().div_ceil(TURNS),
+            per_region = self.0.len().div_ceil(7),
         )
     }
 
@@ -102,7 +120,7 @@ impl Story {
                 Part::Minor => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Y),
                 Part::Patch => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Z),
                 Part::Crashes => upgrade.phase == Phase::RolledBack,
-                Part::Unreachable => upgrade.reason == Reason::Unreachable.to_string(),
+                Part::Unreachable => upgrade.phase == Phase::Deferred,
                 Part::AlreadyThere => upgrade.phase == Phase::UpToDate,
             };
             (!as_told).then(|| format!("{name} is {} {}", upgrade.phase, upgrade.reason))

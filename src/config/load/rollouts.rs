@@ -1,23 +1,28 @@
 //! The fleet's rollouts, with their defaults and their members.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde_json::json;
 
-use super::{Document, Findings, Place, clusters::LABEL_RULE, entries};
+use super::{
+    Document, Findings, Place, Unique, calendar::Calendar, checks::Components, entries, require_a_slot, selector,
+};
 use crate::{
-    checks::CheckSpec,
     config::{
         file::{Rollback, RolloutEntry},
-        fleet::{Cluster, Rollout},
+        fleet::{Cluster, Rollout, upgrade_id},
         job::{render_check, render_driver},
+        problem::suggest,
         scalars::Parsed,
-        text::SelectorText,
     },
     domain::{
-        names::is_label_value,
+        names::{ClusterName, TargetName, some_of},
         quota::Quota,
-        rollout::{Member, Rules, Terms, Wave},
+        rollout::{Member, ONLY_WAVE, Rules, Terms, Wave},
         selector::Selector,
         template,
     },
@@ -28,75 +33,91 @@ const STABLE_FOR: Duration = Duration::from_secs(30);
 const FAULTY_FOR: Duration = Duration::from_secs(20);
 pub const DEFER_AFTER: Duration = Duration::from_mins(30);
 
+fn or<T>(value: Option<Parsed<T>>, default: T) -> T {
+    value.map_or(default, |Parsed(value)| value)
+}
+
+/// In the order in which they get slots.
 pub(super) fn resolve(
     documents: &[Document<'_>],
     clusters: &[Arc<Cluster>],
+    calendar: &Calendar,
     findings: &mut Findings,
 ) -> Vec<Arc<Rollout>> {
-    let mut names = HashMap::new();
-    let mut components = HashMap::new();
-    let mut targets = HashMap::new();
+    let all: Vec<_> = entries(documents, "rollouts", |file| &file.rollouts).collect();
+    let (mut names, mut components, mut targets) = (Unique::new("rollout"), Components::default(), HashMap::new());
     let mut rollouts = Vec::new();
-    for (place, entry) in entries(documents, "rollouts", |file| &file.rollouts) {
-        if entry.name.is_empty() || !is_label_value(&entry.name) {
-            findings.refuse(&place.at("name"), format!("a rollout's name has {LABEL_RULE}"));
-        }
-        if let Some(first) = names.insert(&entry.name, place.at("name")) {
-            let message =
-                format!("duplicate name: rollout {} is also at {}; rename one of them", entry.name, first.address());
-            findings.refuse(&place.at("name"), message);
-        }
-        check_driver(&place, entry, findings);
-        check_checks(&place, &entry.checks, &mut components, findings);
-        let mut rollout = Rollout {
-            rules: Arc::new(rules(&place, entry, findings)),
-            selector: selector(&place, entry.selector.as_ref(), findings),
-            driver: entry.driver.clone(),
-            checks: entry.checks.clone(),
-            members: Arc::default(),
-        };
-        let selected: Vec<_> = clusters.iter().filter(|cluster| rollout.selector.matches(&cluster.labels)).collect();
-        rollout.members = selected.iter().map(|cluster| Member { id: rollout.upgrade_id(cluster), wave: 0 }).collect();
+    for (place, entry) in &all {
+        names.claim(&entry.name, place, findings);
+        check_driver(place, entry, findings);
+        check_order(place, entry, &all, findings);
+        let own = selector(place, entry.selector.as_ref(), findings);
+        let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
+        let (waves, selectors): (Vec<_>, Vec<_>) = waves(place, entry, findings).into_iter().unzip();
+        let mut rules = rules(place, entry, waves, findings);
+        rules.exempt = entry.exempt.as_ref().map(|exempt| calendar.exemption(&place.at("exempt"), exempt, findings));
+        let (hours, indexes) = calendar.hours(&rules.name, entry.exempt.as_ref(), &selected);
+        rules.hours = hours;
+        let members = selected.iter().zip(indexes).map(|(cluster, hours)| Member {
+            id: upgrade_id(&rules, &entry.driver, cluster),
+            wave: selectors.iter().position(|selector| selector.matches(&cluster.labels)),
+            hours,
+        });
+        let (members, checks) = (members.collect(), components.resolve(place, &entry.checks, findings));
+        let rollout = Rollout { rules: Arc::new(rules), driver: entry.driver.clone(), checks, members };
         if findings.problems.is_empty() {
-            warn_of_slips(&place, &rollout, &selected, findings);
-            let shared = rollout.members.iter().filter_map(|Member { id, .. }| {
-                let other = targets.insert((id.cluster.clone(), id.target.clone()), id.rollout.clone())?;
-                Some(format!(
-                    "rollout {other} also moves {} in cluster {}; give each its own part of it",
-                    id.target, id.cluster
-                ))
-            });
-            shared
-                .collect::<Vec<_>>()
-                .first()
-                .into_iter()
-                .for_each(|message| findings.warn(&place.at("driver"), message));
+            warn_of_slips(place, &rollout, &selected, findings);
+            warn_of_rivals(place, &rollout, &mut targets, findings);
         }
-        rollouts.push(Arc::new(rollout));
+        rollouts.push((entry.priority.unwrap_or(0), Arc::new(rollout)));
     }
-    rollouts
+    rollouts.sort_by_key(|(priority, _)| std::cmp::Reverse(*priority));
+    rollouts.into_iter().map(|(_, rollout)| rollout).collect()
 }
 
-fn selector(place: &Place<'_>, text: Option<&SelectorText>, findings: &mut Findings) -> Selector {
-    let parsed = text.map_or(Ok(Selector::default()), SelectorText::selector);
-    parsed.inspect_err(|why| findings.refuse(&place.at("selector"), why)).unwrap_or_default()
+fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Vec<(Wave, Selector)> {
+    require_a_slot(place, entry.max_concurrent, findings);
+    let usual = Wave {
+        name: ONLY_WAVE.into(),
+        max_concurrent: or(entry.max_concurrent, Quota::Count(1)),
+        max_failures: or(entry.max_failures, Quota::Count(0)),
+        max_deferred: or(entry.max_deferred, Quota::Count(0)),
+        approval: false,
+        soak: Duration::ZERO,
+    };
+    let Some(waves) = &entry.waves else { return vec![(usual, Selector::default())] };
+    if waves.is_empty() {
+        findings.refuse(&place.at("waves"), "this list is empty; fill it, or take the key out for one wave of all");
+    }
+    let mut names = Unique::new("wave");
+    let waves = waves.iter().enumerate().map(|(index, wave)| {
+        let place = place.at(format_args!("waves[{index}]"));
+        names.claim(&wave.name, &place, findings);
+        require_a_slot(&place, wave.max_concurrent, findings);
+        let resolved = Wave {
+            name: wave.name.as_str().into(),
+            max_concurrent: or(wave.max_concurrent, usual.max_concurrent),
+            max_failures: or(wave.max_failures, usual.max_failures),
+            max_deferred: or(wave.max_deferred, usual.max_deferred),
+            approval: wave.approval.unwrap_or(false),
+            soak: or(wave.soak, Duration::ZERO),
+        };
+        (resolved, selector(&place, wave.selector.as_ref(), findings))
+    });
+    waves.collect()
 }
 
-fn rules(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Rules {
-    fn or<T>(value: Option<Parsed<T>>, default: T) -> T {
-        value.map_or(default, |Parsed(value)| value)
-    }
+fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &mut Findings) -> Rules {
     for (key, duration) in [("progressDeadline", entry.progress_deadline), ("startWithin", entry.start_within)] {
         if duration == Some(Parsed(Duration::ZERO)) {
             findings.refuse(&place.at(key), "0 would fail every upgrade; give a longer time, or take the key out");
         }
     }
-    if matches!(entry.max_concurrent, Some(Parsed(Quota::Count(0) | Quota::Percent(0)))) {
-        findings.refuse(&place.at("maxConcurrent"), "it is at least 1; to let nothing start, set `paused: true`");
-    }
     Rules {
         name: entry.name.as_str().into(),
         version: entry.version.0.clone(),
+        from: entry.from.clone().map(|Parsed(from)| from),
+        after: entry.after.iter().flatten().map(|name| name.as_str().into()).collect(),
         upgrade_at: entry.upgrade_at.map(|Parsed(at)| at),
         start_within: entry.start_within.map(|Parsed(within)| within),
         paused: entry.paused.unwrap_or(false),
@@ -109,11 +130,9 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Ru
             faulty_for: or(entry.faulty_for, FAULTY_FOR),
             auto_rollback: entry.rollback == Some(Rollback::Auto),
         },
-        waves: vec![Wave {
-            name: "all".into(),
-            max_concurrent: or(entry.max_concurrent, Quota::Count(1)),
-            max_failures: or(entry.max_failures, Quota::Count(0)),
-        }],
+        waves,
+        hours: Vec::new(),
+        exempt: None,
     }
 }
 
@@ -131,45 +150,74 @@ fn check_driver(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings
     }
 }
 
-/// A component has one set of conditions per cluster, so its name must mean one thing.
-fn check_checks<'a>(
-    place: &Place<'a>,
-    checks: &'a [CheckSpec],
-    components: &mut HashMap<&'a str, (&'a CheckSpec, Place<'a>)>,
-    findings: &mut Findings,
-) {
-    for (index, spec) in checks.iter().enumerate() {
-        let place = place.at(format_args!("checks[{index}]")).at(<&str>::from(spec));
-        let check = spec.check();
-        if let Err(mistake) = check.validate() {
-            findings.refuse(&place.at(mistake.key.unwrap_or_default()), mistake.message);
-        }
-        if check.when().is_some_and(<[_]>::is_empty) {
-            findings.refuse(&place.at("when"), "this check would never apply; list when it does, or take the key out");
-        }
-        let (first, first_place) = components.entry(check.name()).or_insert((spec, place.clone()));
-        if *first != spec {
-            let message = format!(
-                "duplicate name: a different check at {} is also called {}; set another `name`",
-                first_place.address(),
-                check.name()
+fn check_order(place: &Place<'_>, entry: &RolloutEntry, all: &[(Place<'_>, &RolloutEntry)], findings: &mut Findings) {
+    let known: Vec<_> = all.iter().map(|(_, entry)| entry.name.as_str()).collect();
+    let mut earlier: Vec<_> = entry.after.iter().flatten().collect();
+    for name in earlier.iter().filter(|name| !known.contains(&name.as_str())) {
+        findings.refuse(&place.at("after"), format!("there is no rollout {name:?}; {}", suggest(name, &known)));
+    }
+    let mut seen = HashSet::new();
+    while let Some(name) = earlier.pop() {
+        if seen.insert(name) {
+            earlier.extend(
+                all.iter().filter(|(_, other)| other.name == *name).flat_map(|(_, other)| other.after.iter().flatten()),
             );
-            findings.refuse(&place.at("name"), message);
         }
+    }
+    if seen.contains(&entry.name) {
+        findings
+            .refuse(&place.at("after"), format!("rollout {} would come after itself; break the circle", entry.name));
     }
 }
 
 fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>], findings: &mut Findings) {
+    let Rollout { rules, members, .. } = rollout;
     if selected.is_empty() {
-        findings.warn(&place.at("selector"), "this selects no cluster");
+        return findings.warn(&place.at("selector"), "this selects no cluster");
     }
-    let version = &rollout.rules.version;
+    for index in (0..rules.waves.len()).filter(|index| members.iter().all(|member| member.wave != Some(*index))) {
+        findings
+            .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
+    }
+    let has_no_window = |member: &Member| rules.hours[member.hours].windows.as_ref().is_some_and(Vec::is_empty);
+    let slips: [(&str, &dyn Fn(&Member) -> bool); 2] =
+        [("wave", &|member| member.wave.is_none()), ("window", &has_no_window)];
+    for (lack, lacks) in slips {
+        let clusters: Vec<_> = members.iter().filter(|member| lacks(member)).map(|member| &member.id.cluster).collect();
+        if !clusters.is_empty() {
+            findings
+                .warn(place, format!("these clusters are in no {lack}, and will never start: {}", some_of(clusters)));
+        }
+    }
     let invalid = selected.iter().find_map(|cluster| {
-        let values = cluster.values(Some(version), version);
+        let values = cluster.values(Some(&rules.version), &rules.version);
         let of_checks = || rollout.checks.iter().find_map(|check| render_check(check, values).err());
         render_driver(&rollout.driver, values).err().or_else(of_checks).map(|wait| (&cluster.name, wait))
     });
     if let Some((cluster, wait)) = invalid {
         findings.warn(place, format!("cluster {cluster} will wait as {wait}"));
+    }
+}
+
+/// Two rollouts on one target, with nothing to say which comes first or which is for whom.
+fn warn_of_rivals(
+    place: &Place<'_>,
+    rollout: &Rollout,
+    targets: &mut HashMap<(ClusterName, TargetName), Arc<Rules>>,
+    findings: &mut Findings,
+) {
+    let is_ordered = |rules: &Rules| rules.from.is_some() || !rules.after.is_empty();
+    let mut first = None;
+    for Member { id, .. } in rollout.members.iter() {
+        let other = targets.insert((id.cluster.clone(), id.target.clone()), rollout.rules.clone());
+        first =
+            first.or(other.filter(|other| !is_ordered(other) && !is_ordered(&rollout.rules)).map(|other| (other, id)));
+    }
+    if let Some((other, id)) = first {
+        let message = format!(
+            "rollout {} also moves {} in cluster {}; order them with `after`",
+            other.name, id.target, id.cluster
+        );
+        findings.warn(&place.at("driver"), message);
     }
 }

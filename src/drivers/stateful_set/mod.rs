@@ -59,6 +59,9 @@ struct Saved {
     strategy: StatefulSetUpdateStrategy,
     /// The revisions of the pods from before the upgrade, which a rollback leaves alone.
     revisions: Vec<String>,
+    /// The UIDs of the pods that were not ready, which a repair replaces first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    unready: Vec<String>,
 }
 
 #[async_trait(?Send)]

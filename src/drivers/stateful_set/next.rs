@@ -46,7 +46,7 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
         };
         let done = view.pods.values().filter(|pod| is_there(pod) && pods::is_ready(pod)).count();
         let done = u32::try_from(done).unwrap_or(total).min(total);
-        return (replace_pods(view, goal, is_there), Progress { done, total });
+        return (replace_pods(view, goal, &saved, is_there), Progress { done, total });
     };
     (step, Progress { done: 0, total })
 }
@@ -75,7 +75,7 @@ fn open(view: &View, goal: &Goal<'_>, saved: &Saved, image: &str) -> Write {
     Write::patch(view.set.as_ref(), body, format!("set container {} to {image}, under OnDelete", view.container))
 }
 
-fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -> Step {
+fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&Pod) -> bool) -> Step {
     let working =
         |why: &str| Step::Stand(Standing::Working(Wait::new(Reason::InProgress, format!("{}: {why}", view.title))));
     if view.update_revision().is_none() {
@@ -84,7 +84,10 @@ fn replace_pods(view: &View, goal: &Goal<'_>, is_there: impl Fn(&Pod) -> bool) -
     let outdated = || view.pods.iter().rev().filter(|(_, pod)| !is_there(pod));
 
     // A broken pod uses up the budget that its eviction needs, and the controller never replaces it by itself.
-    let broken = outdated().find(|(_, pod)| !pods::is_ready(pod) && !pods::is_terminating(pod));
+    let is_old =
+        |pod: &Pod| !is_there(pod) || (!goal.back && pod.uid().is_some_and(|uid| saved.unready.contains(&uid)));
+    let broken =
+        view.pods.iter().rev().find(|(_, pod)| is_old(pod) && !pods::is_ready(pod) && !pods::is_terminating(pod));
     if let Some((_, pod)) = broken.filter(|_| goal.back || goal.repair) {
         return Step::Write(Write::delete(pod, format!("delete pod {}, which is not ready", pod.name_any())));
     }
@@ -124,7 +127,7 @@ fn restarts(pod: &Pod) -> i64 {
 }
 
 /// Changes whenever the pod is replaced, restarts, or loses and regains readiness.
-fn life(pod: &Pod) -> String {
+pub fn life(pod: &Pod) -> String {
     json!([pod.uid(), restarts(pod), pods::condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
         .to_string()
 }

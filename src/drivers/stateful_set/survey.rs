@@ -8,16 +8,19 @@ use serde_json::json;
 
 use super::{
     Saved,
+    next::life,
     view::{View, revision},
 };
 use crate::{
     domain::{
+        names::short_hash,
         survey::{Held, Position, Survey},
         upgrade::Move,
         version::Version,
         wait::{Reason, Wait},
     },
     drivers::{image, marks::UNFINISHED},
+    k8s::pods,
 };
 
 pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
@@ -65,7 +68,13 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     let image_of = |pod| view.image_of(pod).filter(|_| !view.is_updated(pod));
     let oldest = view.pods.values().find_map(|pod| image_of(pod));
     let way_back = failed.filter(|mark| mark.version == image::version(&view.image));
-    let hint = way_back.map(|mark| format!("; {} failed here, so go back to {} first", mark.version, mark.from));
+    let hint = way_back.map(|mark| {
+        format!(
+            "; {} failed here, so go back to {} first, or use `fleetup retry --allow-unhealthy`",
+            mark.version, mark.from
+        )
+    });
+    let unrest = if view.update_revision().is_some() { Reason::Unhealthy } else { Reason::StaleStatus };
     let failed_pod = |pod: &Pod| unfinished.is_some() && view.is_updated(pod);
     let revisions: BTreeSet<_> =
         behind.iter().filter(|(_, pod)| !failed_pod(pod)).filter_map(|(_, pod)| revision(pod).cloned()).collect();
@@ -75,6 +84,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         from: image::version(previous_image),
         running: image::version(oldest.unwrap_or(&view.image)),
         versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.image))).collect(),
+        life: short_hash(&view.pods.values().map(|pod| life(pod)).collect::<String>()),
         set_to: image::version(&view.image),
         set_by: view.image_manager(),
         returns: returns || leaves_failure,
@@ -86,7 +96,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             .collect(),
         unhealthy: view
             .unrest()
-            .map(|why| Wait::new(Reason::Unhealthy, format!("{}: {why}{}", view.title, hint.unwrap_or_default()))),
+            .map(|why| Wait::new(unrest, format!("{}: {why}{}", view.title, hint.unwrap_or_default()))),
         failed: failed.cloned(),
         held: held(view),
         saved: json!(Saved {
@@ -95,6 +105,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             image,
             strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
             revisions: revisions.into_iter().collect(),
+            unready: view.pods.values().filter(|pod| !pods::is_ready(pod)).filter_map(|pod| pod.uid()).collect(),
         }),
     })
 }

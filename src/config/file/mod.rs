@@ -1,11 +1,14 @@
 //! The fleet file as it is written. The comments on keys become the descriptions in its JSON Schema.
 
+pub mod calendar;
+
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use self::calendar::{FreezeEntry, LimitEntry, WindowEntry};
 use super::{
     scalars::{Parsed, choice, not_blank, or_empty},
     text::SelectorText,
@@ -27,6 +30,13 @@ pub struct FleetFile {
     /// More clusters, looked up again at each probe interval.
     #[serde(default, deserialize_with = "or_empty")]
     pub discovery: Vec<DiscoveryEntry>,
+    /// With none, it is always open. With any, a cluster that none selects waits.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub windows: Option<Vec<WindowEntry>>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub freezes: Vec<FreezeEntry>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub limits: Vec<LimitEntry>,
     #[serde(default, deserialize_with = "or_empty")]
     pub rollouts: Vec<RolloutEntry>,
 }
@@ -87,6 +97,15 @@ pub struct RolloutEntry {
     /// Which clusters. Default: all.
     #[serde(default, deserialize_with = "not_blank")]
     pub selector: Option<SelectorText>,
+    /// Only targets that are now on this version or minor.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub from: Option<Parsed<Version>>,
+    /// Rollouts that have to pass their last wave first.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub after: Option<Vec<String>>,
+    /// The higher gets a contested slot first. Default: 0.
+    pub priority: Option<i32>,
+    pub exempt: Option<Exempt>,
     pub driver: DriverSpec,
     /// Nothing starts before this time.
     #[serde(default, deserialize_with = "not_blank")]
@@ -110,10 +129,49 @@ pub struct RolloutEntry {
     pub max_concurrent: Option<Parsed<Quota>>,
     /// Failures that do not yet halt the run. Default: 0.
     pub max_failures: Option<Parsed<Quota>>,
-    /// How long `run --once` waits for a cluster that is unreachable or unhealthy. Default: 30m.
+    /// Clusters that may be left behind, to catch up later. Default: 0.
+    pub max_deferred: Option<Parsed<Quota>>,
+    /// How long an unreachable or unhealthy cluster is waited for. Default: 30m.
     pub defer_after: Option<Parsed<Duration>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub checks: Vec<CheckSpec>,
+    /// A cluster joins the first that selects it. Default: one wave of all.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub waves: Option<Vec<WaveEntry>>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct WaveEntry {
+    pub name: String,
+    /// Default: all that are left.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub selector: Option<SelectorText>,
+    /// Whether it waits for `fleetup approve` before it starts. Default: false.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub approval: Option<bool>,
+    /// How long its clusters must be seen healthy before the next wave starts.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub soak: Option<Parsed<Duration>>,
+    /// Default: the rollout's.
+    pub max_concurrent: Option<Parsed<Quota>>,
+    /// Default: the rollout's.
+    pub max_failures: Option<Parsed<Quota>>,
+    /// Default: the rollout's.
+    pub max_deferred: Option<Parsed<Quota>>,
+}
+
+/// Lets this rollout through windows and freezes, by name.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Exempt {
+    /// These count as always open.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub windows: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub freezes: Vec<String>,
+    /// For the history.
+    pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema, strum::EnumString, strum::VariantNames)]

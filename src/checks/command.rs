@@ -1,0 +1,114 @@
+//! Check `command`: a program exits with 0. There is no shell, so arguments stay as they are.
+
+use std::{io::Write, process::Stdio, time::Duration};
+
+use anyhow::Context;
+use async_trait::async_trait;
+use rustix::process::{Pid, Signal, kill_process_group};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::{process::Command, sync::Semaphore};
+
+use super::{Check, Resolve, Settings, When, unknown};
+use crate::{
+    config::{
+        scalars::Parsed,
+        text::{Mistake, Text},
+    },
+    domain::health::Reading,
+    k8s::{kubeconfig::Endpoint, reader::Reader},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A fleet's worth must not start at once.
+static SLOTS: Semaphore = Semaphore::const_new(16);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct CommandCheck {
+    /// The component's name in `why` and in metrics. Default: `command`.
+    name: Option<Text>,
+    /// The program and its arguments.
+    run: Vec<Text>,
+    /// Default: 30s.
+    timeout: Option<Parsed<Duration>>,
+    /// When the check gates an upgrade. Default: always.
+    when: Option<Vec<When>>,
+}
+
+/// Ends all that the program started, however the check ends.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+    }
+}
+
+impl CommandCheck {
+    /// Its output is dropped: it may hold secrets, or differ at every look.
+    async fn exit_code(&self, endpoint: &Endpoint) -> anyhow::Result<i32> {
+        let (program, arguments) = self.run.split_first().context("there is no program")?;
+        let _slot = SLOTS.acquire().await?;
+        // The first file's current context wins, so a plain `kubectl` reaches this cluster. No secret is copied.
+        let mut context = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+        write!(context, "{}", json!({"apiVersion": "v1", "kind": "Config", "current-context": endpoint.context}))?;
+        let files = [context.path()].into_iter().chain(endpoint.kubeconfigs.iter().map(|file| file.as_path()));
+        let inherited = std::env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with("FLEETUP_"));
+
+        let mut command = Command::new(&**program);
+        command.args(arguments.iter().map(|argument| &**argument)).env_clear().envs(inherited);
+        command.env("KUBECONFIG", std::env::join_paths(files)?).process_group(0);
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let _group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
+        let ended = tokio::time::timeout(timeout, child.wait()).await.ok();
+        let status =
+            ended.with_context(|| format!("it did not end within {}", humantime::format_duration(timeout)))??;
+        // 126 and 127 are how a script says that it could not run something.
+        status.code().filter(|code| !matches!(code, 126 | 127)).with_context(|| format!("it ended with {status}"))
+    }
+}
+
+impl Settings for CommandCheck {
+    fn given_name(&mut self) -> &mut Option<Text> {
+        &mut self.name
+    }
+
+    fn when(&self) -> Option<&[When]> {
+        self.when.as_deref()
+    }
+
+    fn anchor(&mut self, resolve: &Resolve<'_>) {
+        self.run
+            .first_mut()
+            .filter(|program| program.contains('/'))
+            .into_iter()
+            .for_each(|program| program.anchor(resolve));
+    }
+}
+
+#[async_trait(?Send)]
+impl Check for CommandCheck {
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("command")
+    }
+
+    fn validate(&self) -> Result<(), Mistake> {
+        match (self.run.first(), self.timeout) {
+            (None, _) => Err(Mistake::at("run", "list the program and its arguments, as in [kubectl, get, nodes]")),
+            (_, Some(Parsed(Duration::ZERO))) => Err(Mistake::at("timeout", "0 leaves no time to run")),
+            _ => Ok(()),
+        }
+    }
+
+    async fn read(&self, reader: &mut Reader) -> Reading {
+        let program = self.run.first().map(ToString::to_string).unwrap_or_default();
+        match self.exit_code(reader.client().endpoint()).await {
+            Ok(code) => Reading::failing_if(code != 0, format!("{program} exits with {code}")),
+            Err(error) => unknown(format!("cannot run {program}: {error:#}")),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Check `http`: a URL answers as expected.
+
+use async_trait::async_trait;
+
+use super::{Check, unknown, web::web_check};
+use crate::{
+    config::text::{Mistake, Text},
+    domain::health::Reading,
+    k8s::reader::Reader,
+};
+
+web_check! {
+    pub struct HttpCheck {
+        /// The status that is healthy. Default: any from 200 to 299.
+        status: Option<u16>,
+        /// Text that the body must have.
+        contains: Option<Text>,
+    }
+}
+
+#[async_trait(?Send)]
+impl Check for HttpCheck {
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("http")
+    }
+
+    fn validate(&self) -> Result<(), Mistake> {
+        match self.status {
+            None | Some(100..=599) => self.web().validate(),
+            Some(other) => Err(Mistake::at("status", format!("{other} is not an HTTP status"))),
+        }
+    }
+
+    async fn read(&self, _: &mut Reader) -> Reading {
+        let web = self.web();
+        let (status, body) = match web.get(&[], &[]).await {
+            Ok(answer) => answer,
+            Err(why) => return unknown(why),
+        };
+        let (is_expected, answers) = (
+            self.status.map_or(status.is_success(), |wanted| status == wanted),
+            format!("{} answers {status}", web.shown()),
+        );
+        let lacking = self.contains.as_ref().filter(|text| !String::from_utf8_lossy(&body).contains(&***text));
+        match (status.as_u16(), lacking) {
+            // These are about our request, and say nothing about the service.
+            (300..=399 | 401 | 403 | 407 | 429, _) if !is_expected => unknown(answers),
+            (_, Some(text)) if is_expected => Reading::failing_if(true, format!("{answers}, without {text:?}")),
+            _ => Reading::failing_if(!is_expected, answers),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Check `promql`: every sample of a query is within its bounds.
+
+use async_trait::async_trait;
+
+use super::{Check, prometheus, unknown, web::web_check};
+use crate::{
+    config::text::{Mistake, Text},
+    domain::{health::Reading, names::some_of},
+    k8s::reader::Reader,
+};
+
+web_check! {
+    pub struct PromqlCheck {
+        query: Text,
+        /// The lowest value that is healthy.
+        min: Option<f64>,
+        /// The highest value that is healthy.
+        max: Option<f64>,
+    }
+}
+
+#[async_trait(?Send)]
+impl Check for PromqlCheck {
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("promql")
+    }
+
+    fn validate(&self) -> Result<(), Mistake> {
+        match (self.min, self.max) {
+            (None, None) => Err(Mistake::at("query", "give a threshold: `max`, `min` or both")),
+            (min, max) if min.iter().chain(&max).any(|bound| !bound.is_finite()) => {
+                Err(Mistake::at("query", "a threshold has to be a finite number"))
+            }
+            (Some(min), Some(max)) if min > max => Err(Mistake::at("min", "it is above `max`, so nothing could pass")),
+            _ => self.web().validate(),
+        }
+    }
+
+    async fn read(&self, _: &mut Reader) -> Reading {
+        let samples = match prometheus::query(&self.web(), &self.query, None).await {
+            Ok(samples) => samples,
+            Err(why) => return unknown(why),
+        };
+        // The value is left out, or every look would be a change to store.
+        let breaches = samples.iter().filter_map(|sample| {
+            let above = self.max.filter(|max| sample.value > *max).map(|max| format!("above {max}"));
+            let side = above.or(self.min.filter(|min| sample.value < *min).map(|min| format!("below {min}")))?;
+            Some(if sample.labels.is_empty() { side } else { format!("{side} for {:?}", sample.labels) })
+        });
+        let breaches: std::collections::BTreeSet<_> = breaches.collect();
+        if breaches.is_empty() && (samples.is_empty() || samples.iter().any(|sample| sample.value.is_nan())) {
+            return unknown(format!("{} has no data, or NaN", self.query));
+        }
+        Reading::failing_if(!breaches.is_empty(), format!("{} is {}", self.query, some_of(&breaches)))
+    }
+}

@@ -1,0 +1,119 @@
+//! `fleetup plan`: preflight on every cluster, then a forecast. Nothing is written, anywhere.
+
+mod render;
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+
+use super::{
+    Failure, Outcome,
+    args::{PlanArgs, PlanOutput},
+    logging, output,
+};
+use crate::{
+    config::{
+        self,
+        fleet::{Cluster, Fleet},
+        settings::Settings,
+    },
+    domain::{
+        change::Change,
+        finding::Finding,
+        forecast::{Durations, forecast},
+        names::{StoreId, UpgradeId},
+        outlook::{Ending, is_mistaken},
+        rehearsal::Rehearsal,
+        run::RunPhase,
+        state::{ClusterState, State},
+        status::Status,
+        wait::Reason,
+    },
+    k8s::connection::Connection,
+    metrics::daemon::DaemonMetrics,
+    preflight::{self, Brief},
+    store::{Store, folder::StateFolder},
+};
+
+/// Clusters that are read at once.
+const PARALLEL: usize = 64;
+
+pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
+    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+    logging::init(settings.log_format, true);
+    fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+    let (mut state, store, mut durations) = stored(settings).await?;
+    durations.assumed = args.assume_duration;
+    state.clusters.clear();
+    let now = args.now.unwrap_or_else(Timestamp::now);
+
+    let mut rehearsal = Rehearsal::new(state, &fleet.agenda, store, None, now);
+    rehearsal.ledger.is_closed = true;
+    let metrics = DaemonMetrics::new()?;
+    let looks = stream::iter(&fleet.clusters).map(|cluster| look(&fleet, cluster, &rehearsal, &metrics));
+    let began = Instant::now();
+    let seen: Vec<_> = looks.buffer_unordered(PARALLEL).collect().await;
+    tracing::debug!(seconds = began.elapsed().as_secs_f64(), "the clusters have been read");
+    // What one cluster shows can close or open the gates of the others, so all are then told once more.
+    for _ in 0..2 {
+        for (cluster, findings) in &seen {
+            rehearsal.ledger.hear(&Change::Cluster(cluster.clone()), now);
+            rehearsal.look(&cluster.name, now, |upgrade| findings.get(&upgrade.id).cloned());
+        }
+        rehearsal.ledger.review(now);
+    }
+    let mut state = rehearsal.ledger.into_state();
+    let is_asked = |id: &UpgradeId| state.clusters.contains_key(&id.cluster) && fleet.rollout(&id.rollout).is_some();
+    state.upgrades.retain(|id, upgrade| is_asked(id) || upgrade.in_flight().is_some() || upgrade.spends_budget());
+    let expected = forecast(state.clone(), &fleet.agenda, &durations, now);
+    let is_doomed =
+        state.upgrades.values().any(|it| it.listed && (is_mistaken(it) || it.reason() == Some(Reason::WindowBreached)))
+            || state.runs.values().any(|run| run.listed && run.phase == RunPhase::Halted);
+
+    let mut status = Status::of(&state).expecting(&expected);
+    let first = status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades);
+    for upgrade in
+        first.filter(|it| it.expected_start == Some(now) && it.blockers.iter().all(|wait| wait.reason.is_queue()))
+    {
+        (upgrade.blockers, upgrade.reason, upgrade.message) = Default::default();
+    }
+    let plan = render::Plan { status: &status, durations: &durations, now };
+    let text = match args.output {
+        PlanOutput::Text => plan.text(),
+        PlanOutput::Markdown => plan.markdown(),
+        PlanOutput::Json => serde_json::to_string_pretty(&status)?,
+    };
+    output::print(text).ok();
+    Ok(if is_doomed { Ending::Failed } else { Ending::Done })
+}
+
+async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Durations)> {
+    let (file, mut durations) = (StateFolder::new(settings.state()).database(), Durations::default());
+    if !file.exists() {
+        output::note(format_args!(
+            "There is no store in {}, so every run is taken to be new.",
+            settings.state().display()
+        ));
+        return Ok((State::default(), "".into(), durations));
+    }
+    let mut store = Store::open_to_read(&file).await?;
+    store.totals().await?.iter().for_each(|tally| durations.add(tally));
+    Ok((store.state(None).await?, store.id().await?, durations))
+}
+
+async fn look(
+    fleet: &Fleet,
+    cluster: &Arc<Cluster>,
+    rehearsal: &Rehearsal,
+    metrics: &DaemonMetrics,
+) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
+    let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe().await;
+    let upgrades = rehearsal
+        .upgrades_in(&cluster.name)
+        .filter_map(|it| Some((fleet.rollout(&it.id.rollout)?.clone(), it.clone())));
+    let brief = Brief { cluster: cluster.clone(), client, upgrades: upgrades.collect() };
+    let mut state = ClusterState { labels: cluster.labels.clone(), ..ClusterState::new(cluster.name.clone()) };
+    state.probed(probe);
+    (Arc::new(state), preflight::inspect(brief, HashMap::new()).await.findings)
+}

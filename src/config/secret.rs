@@ -1,0 +1,34 @@
+//! Bearer tokens, from files and variables. Errors never quote them.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, bail, ensure};
+
+use super::settings::TokenSetting;
+
+fn checked(token: &str) -> anyhow::Result<String> {
+    let token = token.trim_start_matches('\u{feff}').trim();
+    ensure!(!token.is_empty(), "it is empty");
+    ensure!(token.chars().all(|c| c.is_ascii_graphic()), "it must be one word of printable ASCII");
+    Ok(token.to_owned())
+}
+
+pub fn from_file(file: &Path) -> anyhow::Result<String> {
+    let token = fs::read_to_string(file).map_err(Into::into).and_then(|text| checked(&text));
+    token.with_context(|| format!("cannot use the token in {}", file.display()))
+}
+
+pub fn from_variable(name: &str) -> anyhow::Result<String> {
+    checked(&std::env::var(name).unwrap_or_default()).with_context(|| format!("cannot use the variable {name}"))
+}
+
+impl TokenSetting {
+    pub fn secret(&self) -> anyhow::Result<String> {
+        let secret = match (&self.file, &self.env) {
+            (Some(file), None) => from_file(file),
+            (None, Some(name)) => from_variable(name),
+            _ => bail!("token {:?} needs either `file` or `env`", self.name),
+        };
+        secret.with_context(|| format!("{} token {:?}", self.role, self.name))
+    }
+}

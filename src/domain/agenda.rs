@@ -1,0 +1,92 @@
+//! All that the fleet file says about who moves when, with no word of how.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::{
+    names::{ClusterName, Labels, RolloutName, RunNumber, UpgradeId, WaveName},
+    quota::Quota,
+    rollout::{Member, Rules},
+    run::Run,
+    schedule::{Errand, Hours, Timing, timing},
+    selector::Selector,
+    version::Stream,
+};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Agenda {
+    /// In the order in which they get slots.
+    pub rosters: Vec<Roster>,
+    pub limits: Vec<Limit>,
+    /// Filled only when there are limits.
+    pub labels: BTreeMap<ClusterName, Labels>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Roster {
+    pub rules: Arc<Rules>,
+    pub members: Arc<[Member]>,
+}
+
+/// What a window, a freeze or a limit applies to. An empty list means all.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scope {
+    pub selector: Selector,
+    pub rollouts: Vec<RolloutName>,
+    pub streams: Vec<Stream>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub scope: Scope,
+    /// Each value of this label has the limit to itself. Clusters without the label share one.
+    pub per: Option<String>,
+    pub max_concurrent: Quota,
+}
+
+/// An upgrade that the fleet file asks for.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub id: UpgradeId,
+    pub run: RunNumber,
+    pub wave: WaveName,
+    pub rules: Arc<Rules>,
+    hours: Arc<Hours>,
+}
+
+impl Scope {
+    pub fn selects(&self, rollout: &RolloutName, labels: &Labels) -> bool {
+        (self.rollouts.is_empty() || self.rollouts.contains(rollout)) && self.selector.matches(labels)
+    }
+
+    pub fn covers(&self, stream: Stream) -> bool {
+        self.streams.is_empty() || self.streams.contains(&stream)
+    }
+
+    /// For what forbids: an unknown stream could be any.
+    pub fn may_cover(&self, stream: Stream) -> bool {
+        stream == Stream::Unknown || self.covers(stream)
+    }
+}
+
+impl Agenda {
+    pub fn entries<'a>(&'a self, runs: &'a BTreeMap<RolloutName, Run>) -> impl Iterator<Item = Entry> + 'a {
+        let rosters = self.rosters.iter().filter_map(|roster| Some((roster, runs.get(&roster.rules.name)?.number)));
+        rosters.flat_map(|(Roster { rules, members }, run)| {
+            members.iter().map(move |member| Entry {
+                id: member.id.clone(),
+                run,
+                wave: member.wave.map_or("".into(), |wave| rules.waves[wave].name.clone()),
+                rules: rules.clone(),
+                hours: rules.hours[member.hours].clone(),
+            })
+        })
+    }
+}
+
+impl Entry {
+    pub fn timing(&self, errand: Errand, stream: Stream, opened_at: Option<Timestamp>, now: Timestamp) -> Timing {
+        timing(&self.rules, &self.hours, errand, stream, opened_at, now)
+    }
+}

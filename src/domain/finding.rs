@@ -1,0 +1,89 @@
+//! All that the Validator found out about one target.
+
+use serde_json::Value;
+
+use super::{
+    agenda::Entry,
+    docket::Clearance,
+    ledger::{Answer, Question, Sighting},
+    survey::{Position, Survey},
+    upgrade::Upgrade,
+    version::Stream,
+    wait::Wait,
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Finding {
+    /// `None` if the target could not be read; `blockers` then says why.
+    pub survey: Option<Survey>,
+    /// Reachability, permissions and settings.
+    pub blockers: Vec<Wait>,
+    /// Checks that do not pass.
+    pub unhealthy: Vec<Wait>,
+    /// Another attempt holds the target's Lease.
+    pub locked: Option<Wait>,
+    /// See [`super::attempt::Attempt::job`].
+    pub job: Value,
+    /// Changes when the driver's settings or the connection do.
+    pub fingerprint: String,
+    /// Those that fired during the last attempt, if they could not be read at its end and now could.
+    pub alerts: Option<Vec<String>>,
+}
+
+/// What is put to the clock and to Admission about one upgrade, after a look at it.
+#[derive(Clone, Debug)]
+pub struct Inquiry {
+    pub entry: Entry,
+    pub question: Question,
+    /// It has yet to start, so it has to hear when a window opens or closes.
+    pub minds_clock: bool,
+    stream: Stream,
+    /// A person who asks for another try means now, however late that is.
+    may_be_late: bool,
+}
+
+impl Finding {
+    /// Takes the review of permissions, which names all that is missing, in place of the first read that was refused.
+    pub fn deny(&mut self, review: Option<Wait>) {
+        if let Some(wait) = review {
+            self.blockers.retain(|blocker| blocker.reason != wait.reason);
+            self.blockers.insert(0, wait);
+        }
+    }
+
+    pub fn ailments(&self) -> impl Iterator<Item = &Wait> {
+        self.blockers.iter().chain(self.survey.iter().flat_map(|survey| &survey.unhealthy)).chain(&self.unhealthy)
+    }
+
+    fn sighting(&self) -> Sighting {
+        // A target that someone has set to another version proves nothing about ours.
+        let Some(survey) = self.survey.as_ref().filter(|it| it.position != Position::Elsewhere) else {
+            return Sighting::Unknown;
+        };
+        let is_seen = |wait: &&Wait| wait.reason.is_ailment() && !wait.reason.is_unknown();
+        match self.ailments().find(is_seen) {
+            Some(wait) => Sighting::Degraded(wait.clone()),
+            None if self.ailments().next().is_some() || !survey.has_arrived() => Sighting::Unknown,
+            None => Sighting::Well(survey.life.clone()),
+        }
+    }
+}
+
+impl Inquiry {
+    pub fn new(entry: &Entry, upgrade: &Upgrade, finding: Option<&Finding>) -> Self {
+        let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.recalled.is_none());
+        let sighting = finding.filter(|_| upgrade.is_proven()).map(Finding::sighting);
+        Self {
+            question: Question { id: entry.id.clone(), run: entry.run, errand: upgrade.errand(), sighting },
+            stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(&upgrade.to)),
+            minds_clock: upgrade.is_waiting(),
+            may_be_late: upgrade.retry.is_some(),
+            entry: entry.clone(),
+        }
+    }
+
+    pub fn clearance(&self, answer: Answer, now: jiff::Timestamp) -> Clearance {
+        let opened_at = answer.opened_at.filter(|_| !self.may_be_late);
+        Clearance { timing: self.entry.timing(self.question.errand, self.stream, opened_at, now), answer }
+    }
+}

@@ -1,0 +1,207 @@
+//! The ledger's answers to one upgrade: may it start, and may it go on.
+
+use jiff::Timestamp;
+
+use super::{
+    Ledger,
+    book::Book,
+    soak::{Pace, Sighting, Soak},
+};
+use crate::domain::{
+    attempt::Stage,
+    names::{RunNumber, UpgradeId},
+    run::Course,
+    schedule::Errand,
+    upgrade::{Phase, Upgrade},
+    wait::{Reason, Wait},
+};
+
+/// A soak is looked at about this many times, unless that is rarer than the probe.
+const LOOKS_PER_SOAK: u32 = 20;
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub id: UpgradeId,
+    pub run: RunNumber,
+    pub errand: Errand,
+    /// For an upgrade that is proven.
+    pub sighting: Option<Sighting>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answer {
+    /// What holds a start back.
+    pub gates: Vec<Wait>,
+    pub opened_at: Option<Timestamp>,
+    pub course: Course,
+    /// It is to be left behind, if it is still stuck.
+    pub defer: bool,
+    pub soak: Soak,
+}
+
+/// What an attempt in flight is about to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It watches something that is still moving.
+    Watch,
+    /// Nothing moves, and nothing is to be written.
+    Rest,
+    Write,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Leave {
+    Go,
+    /// A parked attempt has its slots again.
+    Resume,
+    Hold(Wait),
+    /// Hold, and let other targets of the cluster move meanwhile.
+    Park(Wait),
+    /// A parked attempt will not be resumed.
+    Abandon(Wait),
+}
+
+impl Ledger {
+    fn place(&self, id: &UpgradeId, run: RunNumber) -> Option<(usize, usize)> {
+        let index = self.book(&id.rollout).filter(|index| self.books[*index].run == run)?;
+        Some((index, *self.books[index].positions.get(id)?))
+    }
+
+    /// What holds this member alone, beside its wave.
+    pub(super) fn own_gate(&self, book: &Book, upgrade: &Upgrade) -> Option<Wait> {
+        if let Some(recall) = &upgrade.recalled {
+            // People pause first and roll back then, so only a later pause is meant for the rollback.
+            let run = self.state.runs.get(&upgrade.id.rollout)?;
+            return run
+                .course
+                .stop_for(upgrade)
+                .or_else(|| self.state.kill_switch())
+                .or_else(|| run.pause(recall.note.at));
+        }
+        let earlier = book.rules.after.iter().flat_map(|name| self.state.upgrades_in(name, &upgrade.id.cluster));
+        let undone = earlier.into_iter().find(|it| it.listed && !it.is_proven() && !it.is_excused())?;
+        Some(Wait::new(Reason::WaitingForRollout, format!("rollout {} is not done in this cluster", undone.id.rollout)))
+    }
+
+    /// Every gate but the slot. `None` if the fleet file does not ask for the upgrade.
+    pub fn holds(&self, id: &UpgradeId, run: RunNumber, errand: Errand) -> Option<Vec<Wait>> {
+        let (index, position) = self.place(id, run)?;
+        let book = &self.books[index];
+        let tally = &book.tallies[book.wave_of(position)];
+        let mut holds = match errand {
+            Errand::Forward => tally.gates.clone(),
+            Errand::Recall => tally.recall_gate.iter().cloned().collect(),
+            Errand::Rescue => Vec::new(),
+        };
+        let own = self.state.upgrades.get(id).and_then(|upgrade| self.own_gate(book, upgrade));
+        holds.extend(
+            own.filter(|own| holds.iter().all(|wait| wait.reason != own.reason)).into_iter().collect::<Vec<_>>(),
+        );
+        Some(holds)
+    }
+
+    /// What holds back the start of this attempt, which has been called or is stored already.
+    pub fn gates(&self, upgrade: &Upgrade) -> Vec<Wait> {
+        let id = &upgrade.id;
+        let Some(mut gates) = self.holds(id, upgrade.run, upgrade.errand()) else { return vec![Wait::unasked()] };
+        let has_turn =
+            self.slots.is_called(id) || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
+        let in_line = || Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn");
+        gates.extend(self.slots.obstacle(&self.seats(upgrade), id).or_else(|| (!has_turn).then(in_line)));
+        gates
+    }
+
+    /// Takes what a look has found, and answers it.
+    pub fn consult(&mut self, Question { id, run, errand, sighting }: Question, now: Timestamp) -> Answer {
+        let Some((index, position)) = self.place(&id, run) else {
+            return Answer { gates: vec![Wait::unasked()], ..Answer::default() };
+        };
+        let known = self.state.upgrades.get(&id).filter(|it| it.run == run && it.errand() == errand).cloned();
+        if let Some(upgrade) =
+            known.as_ref().filter(|it| it.is_ready() && !self.books[index].lanes.contains_key(&position))
+        {
+            self.enter(upgrade, false, now);
+            self.call(now);
+        }
+        let unknown = || {
+            self.holds(&id, run, errand)
+                .into_iter()
+                .flatten()
+                .chain([Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn")])
+        };
+        let gates = known.map_or_else(|| unknown().collect(), |upgrade| self.gates(&upgrade));
+
+        let (book, state) = (&mut self.books[index], &self.state.runs[&id.rollout]);
+        let wave = book.wave_of(position);
+        // A wave with nothing before it has always been open, so a daemon that comes too late is too late.
+        let is_first = wave == 0 && book.rules.after.is_empty() && !book.rules.waves[0].approval;
+        let (tally, wave) = (&mut book.tallies[wave], state.waves.get(wave));
+        let soak = sighting.zip(wave).filter(|_| tally.is_soaking).map(|(sighting, wave)| {
+            let pause = self.probe_interval.map_or(wave.soak, |longest| longest.min(wave.soak / LOOKS_PER_SOAK));
+            tally.proven.see(
+                &id,
+                sighting,
+                &Pace { soak: wave.soak, deadline: book.rules.terms.progress_deadline, pause },
+                now,
+            )
+        });
+        Answer {
+            gates,
+            opened_at: book.rules.upgrade_at.filter(|_| is_first).or(wave.and_then(|wave| wave.opened_at)),
+            course: state.course.clone(),
+            defer: tally.deferred.contains(&position),
+            soak: soak.unwrap_or_default(),
+        }
+    }
+
+    /// The pause that holds an attempt in flight.
+    pub fn pause(&self, upgrade: &Upgrade) -> Option<Wait> {
+        let own = || {
+            self.state
+                .runs
+                .get(&upgrade.id.rollout)?
+                .pause(upgrade.recalled.as_ref().map_or(Timestamp::MIN, |it| it.note.at))
+        };
+        match upgrade.in_flight()?.stage {
+            Stage::Forward => self.state.kill_switch().or_else(own),
+            Stage::Back => self.state.kill_switch(),
+            Stage::Recheck | Stage::Tidying(_) | Stage::Ended => None,
+        }
+    }
+
+    /// Whether an attempt that has begun may go on.
+    pub fn leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
+        let (id, Some(attempt)) = (&upgrade.id, upgrade.in_flight()) else { return Leave::Go };
+        let (pause, may_park) = (self.pause(upgrade), attempt.stage == Stage::Forward && activity != Activity::Watch);
+        if !attempt.parked {
+            return pause.map_or(Leave::Go, if may_park { Leave::Park } else { Leave::Hold });
+        }
+        let run = self.state.runs.get(&id.rollout);
+        let superseded =
+            run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
+        let stop = run.and_then(|run| run.course.stop_for(upgrade));
+        if let Some(wait) = superseded.or(stop) {
+            return Leave::Abandon(wait);
+        }
+        if let Some(wait) = pause {
+            return Leave::Hold(wait);
+        }
+        if activity != Activity::Write {
+            return Leave::Go;
+        }
+
+        // Going on sets the target moving again, so it is a start in all but name.
+        let (seats, stream) = (self.seats(upgrade), upgrade.stream());
+        let place = self.place(id, upgrade.run).filter(|_| upgrade.errand() != Errand::Rescue);
+        let closed = place.and_then(|(index, position)| {
+            let book = &self.books[index];
+            book.rules.hours[book.members[position].hours].timing(stream, now).waits.into_iter().next()
+        });
+        let holds = self.holds(id, upgrade.run, upgrade.errand()).filter(|_| upgrade.phase == Phase::Deferred);
+        if let Some(wait) = holds.into_iter().flatten().chain(closed).chain(self.slots.obstacle(&seats, id)).next() {
+            return Leave::Hold(wait);
+        }
+        self.slots.claim(id, seats, Some(now));
+        Leave::Resume
+    }
+}

@@ -1,0 +1,284 @@
+//! Admission's rules: who may start, who is next, and how each run stands.
+//!
+//! Everything here follows from the fleet file and the store, so a restart loses only running clocks.
+
+mod book;
+mod gates;
+mod slots;
+mod soak;
+#[cfg(test)]
+mod tests;
+mod turns;
+mod waves;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use self::{
+    book::{Book, Lane},
+    slots::{Seat, Slots},
+    waves::Outside,
+};
+pub use self::{
+    gates::{Activity, Answer, Leave, Question},
+    soak::{Sighting, Soak},
+    waves::Wake,
+};
+use super::{
+    agenda::{Agenda, Roster},
+    change::{Change, Event, run_changes},
+    names::{RolloutName, UpgradeId, some_of},
+    rollout::{ONLY_WAVE, Rules},
+    run::{Course, Run, RunPhase, WavePhase},
+    schedule::later,
+    state::State,
+    steering::Note,
+    upgrade::{Phase, Upgrade},
+    wait::{Reason, Wait},
+};
+
+/// How long first starts wait for every member to be looked at, which may bring a failure to light.
+const CENSUS: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Ledger {
+    state: State,
+    /// In the order in which they get slots.
+    books: Vec<Book>,
+    slots: Slots,
+    census_ends: Option<Timestamp>,
+    /// The longest pause between two looks at a soaking cluster. `None` looks only when the soak is due to end.
+    probe_interval: Option<Duration>,
+    /// Nobody is called while it is set.
+    pub is_closed: bool,
+    wake: Wake,
+}
+
+/// What Admission has to do after a change.
+#[derive(Debug, Default)]
+pub struct Review {
+    pub changes: Vec<Change>,
+    pub wake: Wake,
+}
+
+impl Ledger {
+    pub fn new(state: State, probe_interval: Option<Duration>) -> Self {
+        let (books, slots, wake) = Default::default();
+        Self { state, books, slots, census_ends: None, probe_interval, is_closed: false, wake }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn into_state(self) -> State {
+        self.state
+    }
+
+    fn book(&self, rollout: &RolloutName) -> Option<usize> {
+        self.books.iter().position(|book| book.rules.name == *rollout)
+    }
+
+    /// Takes the fleet file. A changed version begins a new run.
+    pub fn load(&mut self, agenda: Arc<Agenda>, now: Timestamp) -> Vec<Change> {
+        let (mut changes, mut earlier_books) = (Vec::new(), std::mem::take(&mut self.books));
+        let stored = self.state.runs.clone();
+        (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(later(now, CENSUS)));
+        self.state.runs.values_mut().for_each(|run| run.listed = false);
+        for roster in &agenda.rosters {
+            let run = run_for(&roster.rules, stored.get(&roster.rules.name), now, &mut changes);
+            let earlier =
+                earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);
+            self.open_book(roster, &run, earlier);
+            self.state.runs.insert(run.rollout.clone(), run);
+        }
+        for upgrade in self.state.upgrades.values().cloned().collect::<Vec<_>>() {
+            self.enter(&upgrade, true, now);
+        }
+        self.advance(now);
+        changes.extend(self.state.runs.values().flat_map(|run| run_changes(stored.get(&run.rollout), run, now)));
+        changes
+    }
+
+    fn open_book(&mut self, roster: &Roster, run: &Run, mut earlier: Option<&mut Book>) {
+        let mut book = Book::new(roster.clone(), run.number);
+        for (index, wave) in roster.rules.waves.iter().enumerate() {
+            let seats = wave.max_concurrent.of(book.tallies[index].size);
+            self.slots.resize(Seat::Wave(run.rollout.clone(), Some(index)), seats);
+            // A reload stops no clock.
+            let Some(earlier) = earlier.as_deref_mut() else { continue };
+            let Some(same) = earlier.rules.waves.iter().position(|known| known.name == wave.name) else { continue };
+            let mut proven = std::mem::take(&mut earlier.tallies[same].proven);
+            proven.retain(|id| book.positions.get(id).is_some_and(|position| book.wave_of(*position) == index));
+            (book.tallies[index].proven, book.tallies[index].is_soaking) = (proven, earlier.tallies[same].is_soaking);
+            let stuck = earlier.tallies[same].stuck.iter();
+            let stuck = stuck
+                .filter_map(|(position, since)| Some((*book.positions.get(&earlier.members[*position].id)?, *since)));
+            book.tallies[index].stuck = stuck.filter(|(position, _)| book.wave_of(*position) == index).collect();
+        }
+        self.books.push(book);
+    }
+
+    /// Takes what others have committed. Runs are the ledger's own.
+    pub fn hear(&mut self, change: &Change, now: Timestamp) {
+        match change {
+            Change::Upgrade(upgrade) => self.record(upgrade.clone(), now),
+            Change::Cluster(_) => self.state.apply(change),
+            _ => {}
+        }
+    }
+
+    /// Takes the changes of a steering command.
+    pub fn steer(&mut self, changes: &[Change]) {
+        changes.iter().for_each(|change| self.state.apply(change));
+        let is_steered = |book: &&Book| {
+            changes.iter().any(
+                |it| matches!(it, Change::Run(run) if run.rollout == book.rules.name && run.course != Course::Forward),
+            )
+        };
+        let members = self.books.iter().filter(is_steered).flat_map(|book| book.members.iter());
+        self.wake.called.extend(members.map(|member| member.id.cluster.clone()));
+        let recalled = self
+            .books
+            .iter()
+            .flat_map(|book| book.tallies.iter().flat_map(|it| &it.recalled).map(|it| &book.members[*it]));
+        self.wake.told.extend(recalled.map(|member| member.id.cluster.clone()));
+    }
+
+    /// Takes an upgrade's new state, unless a later one is known.
+    pub fn record(&mut self, upgrade: Arc<Upgrade>, now: Timestamp) {
+        let age = |upgrade: &Upgrade| (upgrade.run, upgrade.revision);
+        if self.state.upgrades.get(&upgrade.id).is_none_or(|known| age(known) < age(&upgrade)) {
+            self.enter(&upgrade, false, now);
+            self.state.upgrades.insert(upgrade.id.clone(), upgrade);
+        }
+    }
+
+    /// With `from_checkpoint`, a proven upgrade has soaked for as long as its wave has.
+    fn enter(&mut self, upgrade: &Upgrade, from_checkpoint: bool, now: Timestamp) {
+        let (id, mut keeps_call) = (&upgrade.id, false);
+        if let Some(index) = self.book(&id.rollout) {
+            let (book, run) = (&self.books[index], &self.state.runs[&id.rollout]);
+            let position = book.positions.get(id).copied();
+            let lane = position.filter(|_| upgrade.is_ready()).map(|position| Lane {
+                errand: upgrade.errand(),
+                hours: book.members[position].hours,
+                stream: upgrade.stream(),
+                limits: self.slots.limits(id, upgrade.stream(), None),
+            });
+            keeps_call = lane.is_some() && position.and_then(|position| book.lanes.get(&position)) == lane.as_ref();
+            let wave = position.and_then(|position| run.waves.get(book.wave_of(position)));
+            let soaked = wave.filter(|wave| from_checkpoint && wave.name == upgrade.wave).map(|wave| wave.soaked);
+            self.books[index].record(upgrade, lane, soaked.unwrap_or_default(), now);
+        }
+        match upgrade.in_flight() {
+            Some(attempt) if !attempt.parked => self.slots.claim(id, self.seats(upgrade), None),
+            // It has been given leave to go on, and is about to say so.
+            Some(_) if self.slots.is_called(id) => {}
+            Some(_) if upgrade.phase == Phase::Deferred => self.slots.release(id),
+            Some(_) => self.slots.claim(id, self.seats(upgrade).into_iter().take(1).collect(), None),
+            None if keeps_call => {}
+            None => self.slots.release(id),
+        }
+    }
+
+    /// The seat in its wave comes first.
+    fn seats(&self, upgrade: &Upgrade) -> Vec<Seat> {
+        let id = &upgrade.id;
+        let book = self.book(&id.rollout).map(|index| &self.books[index]).filter(|book| book.run == upgrade.run);
+        let wave = book.and_then(|book| book.members[*book.positions.get(id)?].wave);
+        let limits = self.slots.limits(id, upgrade.stream(), self.state.clusters.get(&id.cluster).map(|it| &it.labels));
+        [Seat::Wave(id.rollout.clone(), wave), Seat::Cluster(id.cluster.clone())].into_iter().chain(limits).collect()
+    }
+
+    /// Moves every run on. One may open the next, so it goes round until nothing changes.
+    fn advance(&mut self, now: Timestamp) {
+        for _ in 0..=self.books.len() {
+            let mut changed = false;
+            for index in 0..self.books.len() {
+                let rules = self.books[index].rules.clone();
+                let outside =
+                    Outside { kill_switch: self.state.kill_switch(), earlier_rollout: self.unfinished(&rules.after) };
+                let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
+                let was_through = is_through(run);
+                self.books[index].review(run, outside, now, &mut self.wake);
+                changed |= was_through != is_through(run);
+            }
+            if !changed {
+                break;
+            }
+        }
+    }
+
+    fn unfinished(&self, rollouts: &[RolloutName]) -> Option<Wait> {
+        let name = rollouts
+            .iter()
+            .find(|name| !self.state.runs.get(*name).is_some_and(|run| run.listed && is_through(run)))?;
+        Some(Wait::new(Reason::WaitingForRollout, format!("rollout {name} has to pass its last wave first")))
+    }
+
+    pub fn review(&mut self, now: Timestamp) -> Review {
+        let before = self.state.runs.clone();
+        self.advance(now);
+        self.leave_behind(now);
+        self.call(now);
+        let changes =
+            self.state.runs.values().flat_map(|run| run_changes(before.get(&run.rollout), run, now)).collect();
+        Review { changes, wake: std::mem::take(&mut self.wake) }
+    }
+
+    /// For forecasts. They see every cluster at once, so there is no census either.
+    pub fn assume_approvals(&mut self) {
+        self.census_ends = None;
+        self.state.runs.values_mut().flat_map(|run| &mut run.waves).for_each(|wave| wave.approved = true);
+    }
+
+    /// Whether this upgrade was well when last seen, and has some of its soak left.
+    pub fn is_ripening(&self, id: &UpgradeId) -> bool {
+        let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
+        let Some(wave) = book.positions.get(id).and_then(|position| book.members[*position].wave) else { return false };
+        book.tallies[wave].proven.is_ripening(id, book.rules.waves[wave].soak)
+    }
+
+    /// Whether a slot is being kept for this upgrade.
+    pub fn is_called(&self, id: &UpgradeId) -> bool {
+        self.slots.is_called(id)
+    }
+
+    /// Each wave whose soak is running, with the upgrades in it that are out of sight.
+    pub fn soaks(&self) -> impl Iterator<Item = Vec<&UpgradeId>> {
+        self.books
+            .iter()
+            .flat_map(|book| &book.tallies)
+            .filter(|it| it.is_soaking)
+            .map(|it| it.proven.blind().collect())
+    }
+}
+
+/// Its waves have all passed, so rollouts that come `after` it may begin.
+fn is_through(run: &Run) -> bool {
+    let has_passed = run.waves.iter().all(|wave| wave.passed || wave.phase == WavePhase::Completed);
+    let is_empty = run.wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
+    has_passed && !is_empty && run.course == Course::Forward && run.phase != RunPhase::Halted
+}
+
+fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Vec<Change>) -> Run {
+    let mut run = latest.filter(|run| run.version == rules.version).cloned().unwrap_or_else(|| {
+        let superseded = latest.map(|run| Run { phase: RunPhase::Superseded, wait: None, ..run.clone() });
+        changes.extend(superseded.iter().flat_map(|run| run_changes(latest, run, now)));
+        Run::new(rules, latest, now)
+    });
+    // A file that was cut short is often valid, and would let every cluster go at once.
+    let known = latest.filter(|run| run.is_live()).into_iter().flat_map(|run| &run.waves).map(|wave| &wave.name);
+    let dropped: Vec<_> =
+        known.filter(|name| name.as_str() != ONLY_WAVE && rules.waves.iter().all(|it| it.name != **name)).collect();
+    if !dropped.is_empty() && run.paused.is_none() {
+        let reason = format!("an edit dropped waves of a live run: {}", some_of(dropped));
+        let event = Event { by: Some("fleetup".into()), message: reason.clone(), ..Event::new(now, "Pause", None) };
+        changes.push(event.of_run(&run));
+        run.paused = Some(Note { by: "fleetup".into(), at: now, reason: Some(reason) });
+    }
+    run.follow(rules, now);
+    run
+}

@@ -1,0 +1,140 @@
+use super::*;
+use crate::domain::{
+    attempt::Report,
+    fixtures::{agenda, at, fault, finished, id, rules, upgrading, waiting, wave},
+    names::RunNumber,
+    rollout::Wave,
+    schedule::Errand,
+    steering::{Command, Flags, Verb},
+};
+
+fn ledger_with(rules: Rules, clusters: &[&str]) -> Ledger {
+    let mut ledger = Ledger::new(State::default(), None);
+    ledger.load(agenda(rules, clusters), at(0));
+    clusters.iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::WaitingForSlot)));
+    ledger
+}
+
+fn ledger(clusters: &[&str]) -> Ledger {
+    ledger_with(rules("1.1"), clusters)
+}
+
+/// Clusters whose names begin with `c` and `p`.
+fn two_waves() -> Rules {
+    Rules { waves: vec![wave("canary"), Wave { approval: true, ..wave("prod") }], ..rules("1.1") }
+}
+
+fn store(ledger: &mut Ledger, upgrade: Upgrade) {
+    let revision = ledger.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
+    ledger.record(Arc::new(Upgrade { revision, ..upgrade }), at(0));
+}
+
+fn gates(ledger: &mut Ledger, cluster: &str) -> Vec<Reason> {
+    let question =
+        Question { id: id(cluster), run: ledger.state.runs["shop"].number, errand: Errand::Forward, sighting: None };
+    ledger.consult(question, at(0)).gates.iter().map(|wait| wait.reason).collect()
+}
+
+fn called(ledger: &mut Ledger, second: i64) -> Vec<String> {
+    ledger.review(at(second)).wake.called.iter().map(ToString::to_string).collect()
+}
+
+fn standing(ledger: &mut Ledger) -> (RunPhase, Option<Reason>) {
+    ledger.review(at(0));
+    let run = &ledger.state.runs["shop"];
+    (run.phase, run.wait.as_ref().map(|wait| wait.reason))
+}
+
+fn steer(ledger: &mut Ledger, verb: Verb, wave: Option<&str>) {
+    let command =
+        Command::new(verb, Some("shop"), Flags { wave: wave.map(String::from), ..Flags::default() }, "test", at(0));
+    ledger.steer(&command.plan(ledger.state()).unwrap().changes);
+}
+
+#[test]
+fn members_take_the_slot_in_order_also_after_a_pause() {
+    let mut ledger = ledger_with(Rules { paused: true, ..rules("1.1") }, &["b", "a"]);
+    ["a", "b"].into_iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::Paused)));
+    assert_eq!(called(&mut ledger, 0), [""; 0]);
+    ledger.load(agenda(rules("1.1"), &["b", "a"]), at(0));
+    assert_eq!(called(&mut ledger, 0), ["b"]);
+    store(&mut ledger, upgrading("b"));
+    assert_eq!((gates(&mut ledger, "b"), gates(&mut ledger, "a")), (vec![], vec![Reason::WaitingForSlot]));
+    store(&mut ledger, finished("b", Report::Reached));
+    assert_eq!(called(&mut ledger, 1), ["a"]);
+    store(&mut ledger, finished("a", Report::Reached));
+    assert_eq!(standing(&mut ledger).0, RunPhase::Completed);
+}
+
+#[test]
+fn a_member_that_does_not_take_its_turn_is_passed_over() {
+    let mut ledger = ledger(&["a", "b"]);
+    assert_eq!((called(&mut ledger, 0), called(&mut ledger, 3)), (vec!["a".into()], vec!["b".into()]));
+    assert_eq!(gates(&mut ledger, "a"), [Reason::WaitingForSlot]);
+    assert_eq!(called(&mut ledger, 6), ["a"]);
+}
+
+#[test]
+fn first_starts_wait_briefly_for_a_look_at_every_member() {
+    let mut ledger = ledger(&["a"]);
+    ledger.load(agenda(rules("1.1"), &["a", "silent"]), at(0));
+    assert_eq!((called(&mut ledger, 4), called(&mut ledger, 5)), (vec![], vec!["a".into()]));
+}
+
+#[test]
+fn a_failure_halts_the_run_even_when_its_cluster_leaves_the_file() {
+    let mut ledger = ledger(&["a", "b"]);
+    store(&mut ledger, finished("a", Report::Fault(fault())));
+    ledger.load(agenda(rules("1.1"), &["b"]), at(0));
+    assert_eq!((gates(&mut ledger, "b")[0], standing(&mut ledger).0), (Reason::Halted, RunPhase::Halted));
+}
+
+#[test]
+fn a_new_run_keeps_a_pause_and_attempts_in_flight_but_no_failure_or_approval() {
+    let mut ledger = ledger_with(two_waves(), &["c1", "c2", "p1"]);
+    store(&mut ledger, finished("c2", Report::Fault(fault())));
+    store(&mut ledger, upgrading("p1"));
+    steer(&mut ledger, Verb::Approve, Some("prod"));
+    steer(&mut ledger, Verb::Pause, None);
+    ledger.load(agenda(Rules { version: "1.2".into(), ..two_waves() }, &["c1", "c2", "p1"]), at(0));
+    store(&mut ledger, Upgrade { run: RunNumber(2), ..waiting("c1", Reason::Paused) });
+    assert_eq!((standing(&mut ledger).0, ledger.state.runs["shop"].waves[1].approved), (RunPhase::Paused, false));
+    steer(&mut ledger, Verb::Resume, None);
+    assert_eq!((called(&mut ledger, 60), gates(&mut ledger, "c1")), (vec![], vec![Reason::WaitingForSlot]));
+}
+
+#[test]
+fn a_wave_with_nobody_proven_waits_for_a_person() {
+    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
+    store(&mut ledger, Upgrade { phase: Phase::Skipped, ..waiting("c1", Reason::AheadOfTarget) });
+    assert_eq!(standing(&mut ledger).1, Some(Reason::NoCanary));
+    steer(&mut ledger, Verb::Approve, Some("canary"));
+    assert_eq!(standing(&mut ledger).1, Some(Reason::WaitingForApproval));
+    steer(&mut ledger, Verb::Approve, Some("prod"));
+    assert_eq!(called(&mut ledger, 0), ["p1"]);
+}
+
+#[test]
+fn a_late_joiner_reopens_the_run_and_holds_no_later_wave() {
+    let rules = || Rules { waves: vec![wave("canary"), wave("prod")], ..rules("1.1") };
+    let mut ledger = ledger_with(rules(), &["c1", "p1"]);
+    store(&mut ledger, finished("c1", Report::Reached));
+    ledger.review(at(0));
+    ledger.load(agenda(rules(), &["c1", "c2", "p1"]), at(0));
+    store(&mut ledger, waiting("c2", Reason::Unreachable));
+    assert_eq!(called(&mut ledger, 0), ["p1"]);
+    store(&mut ledger, finished("p1", Report::Reached));
+    assert_eq!(standing(&mut ledger).0, RunPhase::Progressing);
+}
+
+#[test]
+fn a_breached_window_spends_no_budget() {
+    let mut ledger = ledger(&["a"]);
+    store(&mut ledger, Upgrade { phase: Phase::Failed, ..waiting("a", Reason::WindowBreached) });
+    assert_eq!(standing(&mut ledger).0, RunPhase::Incomplete);
+}
+
+#[test]
+fn a_rollout_of_no_cluster_is_not_completed() {
+    assert_eq!(standing(&mut ledger(&[])), (RunPhase::Progressing, Some(Reason::NoCanary)));
+}

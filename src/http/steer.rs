@@ -1,0 +1,62 @@
+//! The steering routes.
+
+use actix_web::{
+    Error, HttpRequest,
+    http::StatusCode,
+    web::{Bytes, Data, Json, Path},
+};
+use jiff::Timestamp;
+
+use super::{Backend, PATIENCE, problem, unavailable};
+use crate::{
+    actors::supervisor::Steer,
+    domain::steering::{Command, Flags, Receipt, Refusal, Verb},
+};
+
+pub async fn rollout(
+    backend: Data<Backend>,
+    request: HttpRequest,
+    path: Path<(String, Verb)>,
+    body: Bytes,
+) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, path.1, Some(&path.0), &body).await
+}
+
+pub async fn fleet(
+    backend: Data<Backend>,
+    request: HttpRequest,
+    verb: Path<Verb>,
+    body: Bytes,
+) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, *verb, None, &body).await
+}
+
+async fn steer(
+    backend: &Backend,
+    request: &HttpRequest,
+    verb: Verb,
+    rollout: Option<&str>,
+    body: &[u8],
+) -> Result<Json<Receipt>, Error> {
+    let token = backend.access.operator(request)?;
+    let flags = if body.trim_ascii().is_empty() { Ok(Flags::default()) } else { serde_json::from_slice(body) };
+    let flags = flags.map_err(|error| {
+        problem(StatusCode::BAD_REQUEST, format!("the body is not the command's flags in JSON: {error}"))
+    })?;
+    // The token comes first, so that no claim can push it out of the record.
+    let by = flags.by.as_ref().map_or_else(|| format!("token {token}"), |by| format!("token {token} for {by}"));
+    let command = Command::new(verb, rollout, flags, &by, Timestamp::now());
+    let answer = tokio::time::timeout(2 * PATIENCE, backend.supervisor.ask(Steer(command))).await;
+    let answer = answer.ok().and_then(Result::ok).flatten();
+    answer
+        .ok_or_else(|| unavailable("the command may not have been stored; look at the status, and give it again"))?
+        .map(Json)
+        .map_err(|refusal| {
+            let status = match refusal {
+                Refusal::Usage(_) => StatusCode::BAD_REQUEST,
+                Refusal::Unknown(_) => StatusCode::NOT_FOUND,
+                Refusal::Conflict(_) => StatusCode::CONFLICT,
+            };
+            problem(status, refusal)
+        })
+}

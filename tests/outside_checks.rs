@@ -1,0 +1,174 @@
+//! The checks `alerts` and `promql`, against a real Prometheus; `http`; and `command`.
+
+use std::{convert::Infallible, fs, os::unix::fs::PermissionsExt};
+
+use http_body_util::Full;
+use hyper::{body::Bytes, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
+
+use crate::support::{
+    Task, assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    plane::ADMIN_TOKEN,
+    programs,
+    prometheus::Prometheus,
+    until,
+};
+
+/// An application that answers every request with a status and a text of the test's choosing.
+async fn application(status: u16, text: &'static str) -> (String, watch::Sender<(u16, &'static str)>, Task) {
+    let (listener, (set, answer)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), watch::channel((status, text)));
+    let address = listener.local_addr().unwrap().to_string();
+    let server = Task::spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((socket, _)) = listener.accept().await {
+            let answer = answer.clone();
+            let service = service_fn(move |_| {
+                let (status, text) = *answer.borrow();
+                let response =
+                    http::Response::builder().status(status).header("content-type", "text/plain; version=0.0.4");
+                std::future::ready(Ok::<_, Infallible>(response.body(Full::new(Bytes::from(text))).unwrap()))
+            });
+            connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        }
+    });
+    (address, set, server)
+}
+
+/// What `plan` says against a start, with this one check.
+async fn verdict(lab: &Lab, check: Value) -> String {
+    lab.ask_for(&[rollout("1.1.0", json!({"checks": [check]}))]);
+    let upgrade = upgrade(&lab.json(&["plan"], 0).await, "one");
+    format!("{} {}", upgrade["reason"].as_str().unwrap(), upgrade["message"].as_str().unwrap())
+}
+
+const PASSES: &str = " ";
+
+fn rules() -> Value {
+    json!([
+        {"alert": "Watchdog", "expr": "vector(1)", "labels": {"severity": "none"}},
+        {"alert": "Slow", "expr": "vector(1)", "for": "1h", "labels": {"severity": "critical"}},
+        {"alert": "Errors", "expr": "errors > 0", "labels": {"severity": "critical", "namespace": "shop"}},
+    ])
+}
+
+#[tokio::test]
+async fn alerts_and_promql_tell_healthy_from_failing_from_unknown() {
+    let (address, _set, _server) = application(200, "errors{cluster=\"one\"} 3\n").await;
+    let (prometheus, member) =
+        (Prometheus::start(&address, rules()), Member::running(Backend::A, "one", "1.0.0").await);
+    prometheus.finds(r#"count(ALERTS{alertstate="firing"})"#, "2").await;
+    let (lab, url) = (Lab::new(&[&member], Value::Null), &prometheus.url);
+    let errors = r#"errors{cluster="{{ cluster.name }}"}"#;
+    for (check, expected) in [
+        (json!({"alerts": {"url": url}}), "Unhealthy check alerts: firing: Errors, Watchdog"),
+        (json!({"alerts": {"url": url, "severities": ["critical"]}}), "Unhealthy check alerts: firing: Errors"),
+        (json!({"alerts": {"url": url, "namespaces": ["other"]}}), "Unhealthy check alerts: firing: Watchdog"),
+        (json!({"alerts": {"url": url, "ignore": ["Watchdog", "Errors", "\"} or up{"]}}), PASSES),
+        (json!({"alerts": {"url": format!("{url}/elsewhere")}}), "CheckUnknown"),
+        (json!({"alerts": {"url": format!("http://{address}")}}), "CheckUnknown"),
+        (json!({"promql": {"url": url, "query": errors, "max": 3}}), PASSES),
+        (json!({"promql": {"url": url, "query": errors, "max": 2.5}}), "Unhealthy"),
+        (json!({"promql": {"url": url, "query": "scalar(errors)", "min": 4}}), "Unhealthy"),
+        (json!({"promql": {"url": url, "query": "no_such_series", "max": 1}}), "CheckUnknown"),
+        (json!({"promql": {"url": url, "query": "0 / 0", "max": 1}}), "CheckUnknown"),
+        (json!({"promql": {"url": url, "query": "rate(", "max": 1}}), "CheckUnknown"),
+    ] {
+        let said = verdict(&lab, check.clone()).await;
+        assert!(said.starts_with(expected), "{check}: {said}");
+    }
+}
+
+#[tokio::test]
+async fn an_alert_that_fired_during_an_upgrade_is_in_its_result() {
+    let (address, set, _server) = application(200, "errors 0\n").await;
+    let (prometheus, member) =
+        (Prometheus::start(&address, rules()), Member::running(Backend::B, "one", "1.0.0").await);
+    prometheus.finds("errors", "0").await;
+    member.hang("1.1.0");
+    let check = json!({"alerts": {"url": prometheus.url, "ignore": ["Watchdog"]}});
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    set.send_replace((200, "errors 1\n"));
+    prometheus.finds(r#"ALERTS{alertname="Errors"}"#, "1").await;
+    member.release();
+    assert_mentions(&daemon.sees("one", "Upgrading Unhealthy").await["message"], &["firing: Errors"]);
+
+    set.send_replace((200, "errors 0\n"));
+    assert_eq!(daemon.sees("one", "Upgraded").await["alerts"], json!(["Errors"]));
+    assert_eq!(daemon.metric("upgrade_result", &["alerts=\"Errors\""]).await, Some(0.0));
+    assert_eq!(daemon.metric("upgrades_total", &["succeeded"]).await, Some(1.0));
+}
+
+#[tokio::test]
+async fn http_checks_use_tokens_certificates_and_authorities() {
+    let (member, plane) = (Member::running(Backend::A, "one", "1.0.0").await, Backend::A.plane().await);
+    let (address, _set, _server) = application(503, "down").await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut lab = Lab::new(&[&member], Value::Null);
+    lab.variables.push(("SECRET", ADMIN_TOKEN.into()));
+    let (certificate, key) = plane.certificate();
+    for (file, content) in [
+        ("ca.crt", plane.authority_file()),
+        ("user.crt", certificate),
+        ("user.key", key),
+        ("token", ADMIN_TOKEN.into()),
+    ] {
+        lab.write(file, content);
+    }
+    let url = format!("https://127.0.0.1:{}/api/v1/namespaces/{{{{ cluster.labels.namespace }}}}", plane.port);
+    for (check, expected) in [
+        (json!({"url": url, "caFile": "ca.crt", "tokenFile": "token", "contains": "Active"}), PASSES),
+        (json!({"url": url, "caFile": "ca.crt", "tokenEnv": "SECRET", "contains": "Terminating"}), "Unhealthy"),
+        (json!({"url": url, "caFile": "ca.crt", "certFile": "user.crt", "keyFile": "user.key"}), PASSES),
+        (json!({"url": url, "caFile": "ca.crt"}), "CheckUnknown"),
+        (json!({"url": url, "tokenFile": "token"}), "CheckUnknown"),
+        (json!({"url": format!("http://{address}")}), "Unhealthy"),
+        (json!({"url": format!("http://{address}"), "status": 503}), PASSES),
+        (json!({"url": format!("http://{}", silent.local_addr().unwrap()), "timeout": "100ms"}), "CheckUnknown"),
+    ] {
+        let said = verdict(&lab, json!({"http": check})).await;
+        assert!(said.starts_with(expected) && !said.contains(ADMIN_TOKEN), "{check}: {said}");
+    }
+}
+
+#[tokio::test]
+async fn a_command_gets_its_cluster_and_its_arguments_as_text() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], Value::Null);
+    lab.write("probe", "#!/bin/sh\nprintf '%s\\n' \"$1\" \"${FLEETUP_LISTEN-unset}\" > seen\n");
+    fs::set_permissions(lab.path("probe"), fs::Permissions::from_mode(0o755)).unwrap();
+    let kubectl =
+        |name| json!([programs::find("kubectl"), "-n", "{{ cluster.labels.namespace }}", "get", "statefulset", name]);
+    for (check, expected) in [
+        (json!({"run": kubectl("cart")}), PASSES),
+        (json!({"run": kubectl("kart")}), "Unhealthy"),
+        (json!({"run": ["./probe", "{{ from }}; $(echo {{ to }})"]}), PASSES),
+        (json!({"run": ["./absent"]}), "CheckUnknown"),
+        (json!({"run": ["sh", "-c", "sleep 600 & echo $! > child; wait"], "timeout": "1s"}), "CheckUnknown"),
+    ] {
+        let said = verdict(&lab, json!({"command": check})).await;
+        assert!(said.starts_with(expected), "{check}: {said}");
+    }
+    assert_eq!(lab.read("seen"), "1.0.0; $(echo 1.1.0)\nunset\n");
+    let state = format!("/proc/{}/cmdline", lab.read("child").trim());
+    until(async || fs::read(&state).unwrap_or_default(), Vec::is_empty).await;
+}
+
+#[tokio::test]
+async fn an_unknown_check_after_the_upgrade_holds_it_and_rolls_nothing_back() {
+    let (address, set, _server) = application(429, "").await;
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let check = json!({"http": {"url": format!("http://{address}"), "when": ["after"]}});
+    let lab = Lab::new(
+        &[&member],
+        rollout("1.1.0", json!({"checks": [check], "rollback": "auto", "progressDeadline": "4s", "deferAfter": "6s"})),
+    );
+    assert_eq!(standing(&upgrade(&lab.once(3).await, "one")), "Upgrading CheckUnknown");
+    set.send_replace((200, ""));
+    lab.once(0).await;
+}

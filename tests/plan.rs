@@ -1,0 +1,75 @@
+//! `fleetup plan`.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, time, upgrade},
+    member::{Backend, Member},
+};
+
+#[tokio::test]
+async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
+    let members = [
+        Member::running(Backend::A, "canary", "1.0.0").await,
+        Member::running(Backend::B, "prod-1", "1.1.0").await,
+        Member::running(Backend::A, "prod-2", "1.0.0").await,
+    ];
+    let mut lab = Lab::new(&members.each_ref(), Value::Null);
+    lab.top = json!({
+        "windows": [
+            {"name": "any", "selector": "env=canary", "always": true},
+            {"name": "night", "selector": "env=prod", "days": ["Mon", "Tue", "Wed", "Thu"], "from": "22:00", "to": "04:00", "timezone": "Europe/Berlin"},
+        ],
+        "freezes": [{"name": "sale", "from": "2027-01-01", "to": "2027-01-14", "selector": "env=prod", "streams": ["y"]}],
+    });
+    let waves = json!([{"name": "canary", "selector": "env=canary", "soak": "1d"}, {"name": "prod", "approval": true}]);
+    lab.ask_for(&[rollout("1.1.1", json!({"waves": waves}))]);
+
+    // A Monday.
+    let args = ["plan", "--now", "2027-01-11T09:00:00Z", "--assume-duration", "20m"];
+    let plan = lab.json(&args, 0).await;
+    for (cluster, stream, start, blockers) in [
+        ("canary", "y", "2027-01-11T09:00:00Z", &[][..]),
+        ("prod-1", "z", "2027-01-12T21:00:00Z", &["WaitingForWave", "OutsideWindow"]),
+        ("prod-2", "y", "2027-01-15T00:00:00Z", &["WaitingForWave", "Frozen", "OutsideWindow"]),
+    ] {
+        let upgrade = upgrade(&plan, cluster);
+        assert_eq!([&upgrade["stream"], &upgrade["expectedStart"]], [stream, start]);
+        assert_eq!(time(&upgrade["expectedEnd"]).duration_since(time(&upgrade["expectedStart"])).as_mins(), 20);
+        assert_eq!(
+            upgrade["blockers"].as_array().unwrap().iter().map(|it| it["reason"].as_str().unwrap()).collect::<Vec<_>>(),
+            blockers
+        );
+    }
+    assert_mentions(
+        lab.run(&args).await.stdout,
+        &["TIMELINE", "Tue 01-12 21:00", "█", "freeze sale", "20m each, as given"],
+    );
+    assert_mentions(
+        lab.run(&[&args[..], &["-o", "markdown"]].concat()).await.stdout,
+        &["| prod-2 | prod | 1.0.0 | 1.1.1 | y | Fri 01-15 00:00 |"],
+    );
+    assert!(!lab.path(".fleetup").exists());
+    for member in &members {
+        member.assert_only_read().await;
+    }
+}
+
+#[tokio::test]
+async fn it_fails_only_for_what_time_will_not_clear_and_learns_durations() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let done = upgrade(&lab.once(0).await, "one");
+    lab.ask_for(&[rollout("1.2.0", json!({}))]);
+    let next = upgrade(&lab.json(&["plan"], 0).await, "one");
+    let [took, expected] = [[&done["startedAt"], &done["completedAt"]], [&next["expectedStart"], &next["expectedEnd"]]]
+        .map(|[start, end]| time(end).duration_since(time(start)).as_millis());
+    assert_eq!((took, &lab.json(&["status"], 0).await["rollouts"][0]["run"]), (expected, &json!(1)));
+
+    member.break_pod("cart-0").await;
+    let unhealthy = upgrade(&lab.json(&["plan"], 0).await, "one");
+    assert_eq!((standing(&unhealthy).as_str(), &unhealthy["expectedStart"]), ("Pending Unhealthy", &Value::Null));
+    lab.ask_for(&[rollout("1.2.0", json!({"driver": {"statefulSet": {"name": "kart"}}}))]);
+    lab.json(&["plan"], 1).await;
+}

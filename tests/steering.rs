@@ -1,0 +1,190 @@
+//! `pause`, `resume`, `abort`, `retry`, `skip` and `rollback`, through the daemon and into the store.
+
+use fleetup::sim::workload;
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, time, upgrade, web},
+    member::{Backend, Member, SET},
+    until,
+};
+
+async fn crashing(backend: Backend, name: &str) -> Member {
+    let member = Member::running(backend, name, "1.0.0").await;
+    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    member
+}
+
+#[tokio::test]
+async fn a_pause_is_durable_is_on_the_record_and_holds_only_its_own_target() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.deploy(workload::stateful_set("till", "shop/till:7.0.0", 1)).await;
+    member.hang("1.1.0");
+    let mut lab = Lab::new(&[&member], Value::Null);
+    lab.variables.push(("USER", "oncall".into()));
+    lab.ask_for(&[
+        rollout("1.1.0", json!({})),
+        rollout("7.0.1", json!({"name": "till", "driver": {"statefulSet": {"name": "till"}}})),
+    ]);
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.steer("pause cart --reason incident").await;
+    member.release();
+    until(async || lab.attempts().await, |attempts| attempts == &["1.0.0 1.1.0 -", "7.0.0 7.0.1 succeeded"]).await;
+    daemon.kill().await;
+
+    assert_mentions(&upgrade(&lab.once(3).await, "one")["message"], &["oncall", "incident"]);
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
+    lab.steer("resume cart --reason over").await;
+    lab.once(0).await;
+    assert_mentions(
+        lab.run(&["history"]).await.stdout,
+        &["Pause: by token local for oncall: incident", "Resume: by oncall: over"],
+    );
+}
+
+#[tokio::test]
+async fn the_kill_switch_holds_automatic_rollbacks_too() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.steer("pause --all").await;
+    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    until(async || daemon.sees("one", "RollingBack").await, |it| it["blockers"][1]["reason"] == "Paused").await;
+    daemon.kill().await;
+    assert!(lab.once(1).await["paused"]["by"].is_string());
+    assert_eq!(member.get(SET).await["spec"]["template"]["spec"]["containers"][0]["image"], "shop/cart:1.1.0");
+
+    let daemon = lab.start(&[]).await;
+    lab.steer("resume --all").await;
+    daemon.sees("one", "RolledBack").await;
+}
+
+#[tokio::test]
+async fn retry_tries_again_and_skip_leaves_out() {
+    let (flaky, skipped) = (crashing(Backend::A, "flaky").await, Member::running(Backend::B, "skipped", "1.0.0").await);
+    let lab = Lab::new(&[&flaky, &skipped], rollout("1.1.0", json!({"rollback": "auto"})));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("flaky", "RolledBack").await;
+    flaky.inject(|faults| faults.crashing.clear());
+    for (command, code, words) in [
+        ("skip cart --cluster flaky", 1, "has not started"),
+        ("retry cart --cluster skipped", 1, "only what has failed"),
+        ("retry cart --cluster nobody", 2, "flaky"),
+        ("retry kart --all-clusters", 2, "there are: cart"),
+        ("retry cart", 2, "--all-clusters"),
+        ("resume cart", 1, "over maxFailures"),
+    ] {
+        let finished = lab.run(&command.split(' ').collect::<Vec<_>>()).await;
+        assert_eq!(finished.code, code, "{command}");
+        assert_mentions(finished.stderr, &[words]);
+    }
+    lab.steer("skip cart --cluster skipped --reason rebuilt").await;
+    lab.steer("retry cart --cluster flaky").await;
+    daemon.run_is("Incomplete").await;
+    skipped.assert_only_read().await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 rolled_back", "1.0.0 1.1.0 succeeded"]);
+    assert_eq!(flaky.get(SET).await["metadata"]["annotations"], Value::Null);
+    assert_mentions(lab.run(&["history", "--cluster", "skipped"]).await.stdout, &["Skip: by token local: rebuilt"]);
+    lab.steer("retry cart --wave all").await;
+    daemon.run_is("Completed").await;
+}
+
+#[tokio::test]
+async fn allow_unhealthy_rolls_a_fix_onto_a_broken_cluster_unready_pods_first() {
+    let member = crashing(Backend::B, "one").await;
+    let (log, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
+    lab.once(1).await;
+    lab.ask_for(&[rollout("1.1.1", json!({"deferAfter": "0s"}))]);
+    assert_mentions(&upgrade(&lab.once(3).await, "one")["message"], &["--allow-unhealthy"]);
+    lab.steer("retry cart --cluster one --allow-unhealthy").await;
+    lab.once(0).await;
+    let seen = log.seen().await;
+    assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-2@1.1.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
+    assert_eq!(
+        (seen.most_down, &member.get(SET).await["spec"]["updateStrategy"]["type"]),
+        (1, &json!("RollingUpdate"))
+    );
+}
+
+#[tokio::test]
+async fn a_whole_run_rolls_back_through_its_waves_in_reverse() {
+    let members = [
+        Member::running(Backend::A, "canary", "1.0.0").await,
+        Member::running(Backend::B, "staging", "1.0.5").await,
+        Member::running(Backend::A, "prod", "1.0.0").await,
+    ];
+    let waves = json!([{"name": "canary", "selector": "env=canary"}, {"name": "staging", "selector": "env=staging"}, {"name": "prod", "approval": true}]);
+    let lab = Lab::new(&members.each_ref(), rollout("1.1.0", json!({"waves": waves})));
+    let daemon = lab.start(&[]).await;
+    daemon.run_is("Progressing WaitingForApproval").await;
+    lab.steer("pause cart").await;
+    lab.steer("rollback cart --all-clusters --reason regression").await;
+    let status = json!({"rollouts": [daemon.run_is("RolledBack Aborted").await]});
+    let [canary, staging] = ["canary", "staging"].map(|name| upgrade(&status, name));
+    assert!(time(&staging["completedAt"]) <= time(&canary["startedAt"]));
+    assert_eq!([standing(&canary), standing(&staging)], ["RolledBack Recalled"; 2]);
+    assert_eq!(lab.attempts().await[2..], ["1.1.0 1.0.5 rolled_back", "1.1.0 1.0.0 rolled_back"]);
+    assert_eq!([members[0].versions().await, members[1].versions().await], [["1.0.0"; 3], ["1.0.5"; 3]]);
+    daemon.sees("prod", "Cancelled Aborted").await;
+    members[2].assert_only_read().await;
+}
+
+#[tokio::test]
+async fn a_freeze_holds_the_rollback_of_a_success_but_not_of_a_failure() {
+    let (well, failed) = (Member::running(Backend::A, "well", "1.0.0").await, crashing(Backend::B, "failed").await);
+    let mut lab = Lab::new(&[&well, &failed], rollout("1.1.0", json!({})));
+    lab.once(1).await;
+    lab.top = json!({"freezes": [{"name": "sale", "from": "2020-01-01", "to": "2999-01-01"}]});
+    lab.ask_for(&[rollout("1.1.0", json!({}))]);
+    lab.steer("rollback cart --wave all").await;
+    let daemon = lab.start(&[]).await;
+    daemon.sees("failed", "RolledBack Recalled").await;
+    daemon.sees("well", "RollingBack Frozen").await;
+    assert_eq!([well.versions().await, failed.versions().await], [["1.1.0"; 3], ["1.0.0"; 3]]);
+    assert_eq!(failed.get(SET).await["spec"]["updateStrategy"]["type"], "RollingUpdate");
+}
+
+#[tokio::test]
+async fn going_back_in_the_file_takes_back_a_paused_upgrade_without_finishing_it() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let (log, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.steer("pause cart").await;
+    member.release();
+    lab.ask_for(&[rollout("1.0.0", json!({}))]);
+    until(async || daemon.sees("one", "Pending Paused").await, |it| it["run"] == 2).await;
+    lab.steer("resume cart --version 1.0.0").await;
+    daemon.run_is("Completed").await;
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-2@1.1.0"]);
+}
+
+#[tokio::test]
+async fn steering_always_needs_an_operators_token() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"})));
+    lab.variables.extend([("LOOK", "may-look".into()), ("STEER", "may-steer".into())]);
+    lab.write(
+        "settings.toml",
+        "tokens = [{name = 'page', role = 'viewer', env = 'LOOK'}, {name = 'ci', role = 'operator', env = 'STEER'}]",
+    );
+    let daemon = lab.start(&["--settings", "settings.toml"]).await;
+    for (route, token, body, expected) in [
+        ("rollouts/cart/pause", "", "", 401),
+        ("pause", "may-look", "", 403),
+        ("rollouts/cart/explode", "may-steer", "", 404),
+        ("rollouts/cart/pause", "may-steer", r#"{"raeson": "x"}"#, 400),
+        ("rollouts/cart/pause", "may-steer", r#"{"cluster": "one"}"#, 400),
+        ("rollouts/cart/pause", "may-steer", r#"{"version": "9"}"#, 409),
+        ("rollouts/cart/abort", "may-steer", r#"{"reason": "withdrawn", "version": "1.1.0"}"#, 200),
+    ] {
+        let request = web().post(format!("http://{}/api/v1/{route}", daemon.address)).bearer_auth(token).body(body);
+        assert_eq!(request.send().await.unwrap().status(), expected, "{route} {body}");
+    }
+    assert_mentions(&daemon.sees("one", "Cancelled Aborted").await["message"], &["token ci", "withdrawn"]);
+}

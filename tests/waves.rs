@@ -1,0 +1,226 @@
+//! Waves, soak, approval, deferral and reloads, on real API servers.
+
+use std::{fs, os::unix::fs::symlink};
+
+use jiff::SignedDuration;
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Daemon, Lab, rollout, standing, time, upgrade},
+    member::{Backend, Member},
+    until,
+};
+
+async fn canary_and_prod() -> (Member, Member) {
+    (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await)
+}
+
+fn in_waves(soak: &str, mut more: Value) -> Value {
+    more["waves"] = json!([{"name": "canary", "selector": "env=canary", "soak": soak}, {"name": "prod"}]);
+    rollout("1.1.0", more)
+}
+
+async fn soak_left(daemon: &Daemon<'_>) -> f64 {
+    daemon.metric("wave_soak_remaining_seconds", &["wave=\"canary\""]).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_bad_version_stops_at_the_canary() {
+    let (canary, prod) = canary_and_prod().await;
+    canary.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let status = Lab::new(&[&prod, &canary], in_waves("0s", json!({"maxConcurrent": 2}))).once(1).await;
+    assert_eq!([&status["rollouts"][0]["phase"], &status["rollouts"][0]["waves"][0]["phase"]], ["Halted"; 2]);
+    assert_eq!(standing(&upgrade(&status, "prod")), "Pending Halted");
+    prod.assert_only_read().await;
+}
+
+#[tokio::test]
+async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_keeps_its_one_result() {
+    for (rollback, expected, version) in
+        [("manual", "Failed SoakFailed", "1.1.0"), ("auto", "RolledBack SoakFailed", "1.0.0")]
+    {
+        let (canary, prod) = canary_and_prod().await;
+        canary.deploy(fleetup::sim::workload::stateful_set("db", "shop/db:1", 1)).await;
+        let check = json!({"workloads": {"namespace": canary.namespace, "statefulSets": ["db"], "when": ["soak"]}});
+        let lab = Lab::new(
+            &[&canary, &prod],
+            in_waves("1h", json!({"progressDeadline": "4s", "rollback": rollback, "checks": [check]})),
+        );
+        let daemon = lab.start(&["--probe-interval", "300ms"]).await;
+        daemon.run_is("Progressing Soaking").await;
+        canary.break_pod("db-0").await;
+        daemon.sees("canary", "Upgraded Unhealthy").await;
+        assert_mentions(&daemon.sees("canary", expected).await["message"], &["db-0"]);
+        daemon.run_is("Halted Halted").await;
+        until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
+        daemon.kill().await;
+
+        canary.inject(|faults| faults.broken_pods.clear());
+        assert_eq!(standing(&upgrade(&lab.once(1).await, "canary")), expected);
+        assert_eq!(
+            (lab.attempts().await, canary.versions().await),
+            (vec!["1.0.0 1.1.0 succeeded".into()], vec![version.to_owned(); 3])
+        );
+        prod.assert_only_read().await;
+    }
+}
+
+#[tokio::test]
+async fn soak_keeps_its_credit_through_a_kill_and_gets_none_while_out_of_sight() {
+    const SOAK: f64 = 12.0;
+    let (mut canary, prod) = canary_and_prod().await;
+    let tap = canary.tap().await;
+    let lab = Lab::new(&[&canary, &prod], in_waves(&format!("{SOAK}s"), json!({})));
+    let daemon = lab.start(&[]).await;
+    let before = until(async || soak_left(&daemon).await, |left| *left < SOAK - 2.0).await;
+    daemon.kill().await;
+    let stored = lab.json(&["status"], 0).await["rollouts"][0]["waves"][0]["soakRemainingSeconds"].as_f64().unwrap();
+    assert!(0.0 < stored && stored <= before);
+
+    tap.cut(true);
+    let (daemon, tries) = (lab.start(&[]).await, tap.requests().len());
+    until(async || tap.requests().len(), |now| *now > tries + 4).await;
+    assert_eq!(soak_left(&daemon).await, stored);
+    assert_mentions(&daemon.run_is("Progressing Soaking").await["message"], &["out of sight: canary"]);
+    prod.assert_only_read().await;
+    let back_at = jiff::Timestamp::now();
+    tap.cut(false);
+    let started_at = time(&daemon.sees("prod", "Upgraded").await["startedAt"]);
+    assert!(started_at.duration_since(back_at) >= SignedDuration::from_secs_f64(stored));
+}
+
+#[tokio::test]
+async fn a_wave_waits_for_its_approval_which_is_for_one_version() {
+    let (canary, prod) = canary_and_prod().await;
+    let waves = json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]});
+    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", waves.clone()));
+    let status = lab.once(3).await;
+    assert_eq!(standing(&upgrade(&status, "prod")), "Pending WaitingForApproval");
+    assert_eq!(lab.run(&["approve", "cart", "--wave", "prod", "--version", "1.0.9"]).await.code, 1);
+    lab.once(3).await;
+    prod.assert_only_read().await;
+
+    lab.steer("approve cart --wave prod --version 1.1.0").await;
+    lab.once(0).await;
+    lab.ask_for(&[rollout("1.2.0", waves)]);
+    lab.once(3).await;
+    assert_eq!(
+        (canary.versions().await, prod.versions().await),
+        (vec!["1.2.0".to_owned(); 3], vec!["1.1.0".to_owned(); 3])
+    );
+}
+
+#[tokio::test]
+async fn an_empty_wave_and_a_cluster_in_no_wave_are_reported() {
+    let (canary, prod) = canary_and_prod().await;
+    let waves =
+        json!({"waves": [{"name": "first", "selector": "env=dev"}, {"name": "second", "selector": "env=canary"}]});
+    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", waves));
+    assert_mentions(lab.run(&["check"]).await.stderr, &["NoCanary", "in no wave, and will never start: prod"]);
+    assert_eq!(standing(&lab.once(1).await["rollouts"][0]), "Progressing NoCanary");
+    canary.assert_only_read().await;
+    lab.steer("approve cart --wave first").await;
+    let status = lab.once(1).await;
+    assert_eq!(
+        [&status["rollouts"][0], &upgrade(&status, "canary"), &upgrade(&status, "prod")].map(standing),
+        ["Progressing NoWave", "Upgraded", "Pending NoWave"]
+    );
+}
+
+/// One canary is lost before its start, and one in mid-upgrade. Returns once the next wave is done.
+async fn leave_two_behind(then: &str) -> [Vec<String>; 2] {
+    let (canary, prod) = canary_and_prod().await;
+    let (mut early, mut late) = (
+        Member::running(Backend::A, "canary-early", "1.0.0").await,
+        Member::running(Backend::B, "canary-late", "1.0.0").await,
+    );
+    let taps = [early.tap().await, late.tap().await];
+    taps[0].cut(true);
+    late.hang("1.1.0");
+    let lab = Lab::new(&[&early, &late, &canary, &prod], in_waves("0s", json!({"maxDeferred": 2, "deferAfter": "1s"})));
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    late.has_a_pod_on("1.1.0").await;
+    taps[1].cut(true);
+    daemon.sees("prod", "Upgraded").await;
+    assert_mentions(&daemon.run_is("Progressing Deferred").await["message"], &["canary-early, canary-late"]);
+
+    late.release();
+    if then == "abort" {
+        lab.steer("abort cart").await;
+        daemon.sees("canary-late", "Cancelled Aborted").await;
+    }
+    let writes = taps.each_ref().map(|tap| tap.writes().len());
+    taps.iter().for_each(|tap| tap.cut(false));
+    until(async || daemon.metric("cluster_up", &[]).await, |up| *up == Some(4.0)).await;
+    if then == "abort" {
+        daemon.kill().await;
+        assert_eq!(standing(&upgrade(&lab.once(1).await, "canary-early")), "Cancelled Aborted");
+        assert_eq!(taps.each_ref().map(|tap| tap.writes().len()), writes);
+    } else {
+        daemon.run_is("Completed").await;
+        assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 4]);
+    }
+    [early.versions().await, late.versions().await]
+}
+
+#[tokio::test]
+async fn clusters_that_were_left_behind_catch_up() {
+    assert_eq!(leave_two_behind("wait").await, [["1.1.0"; 3]; 2]);
+}
+
+#[tokio::test]
+async fn after_an_abort_those_left_behind_get_no_write() {
+    assert_eq!(leave_two_behind("abort").await, [["1.0.0"; 3], ["1.0.0", "1.0.0", "1.1.0"]]);
+}
+
+#[tokio::test]
+async fn without_max_deferred_a_dead_canary_holds_the_next_wave() {
+    let (canary, prod) = canary_and_prod().await;
+    let mut dead = Member::empty(Backend::A, "canary-dead").await;
+    let tap = dead.tap().await;
+    tap.cut(true);
+    let status = Lab::new(&[&canary, &dead, &prod], in_waves("0s", json!({"deferAfter": "1s"}))).once(3).await;
+    assert_eq!(standing(&upgrade(&status, "prod")), "Pending WaitingForWave");
+    prod.assert_only_read().await;
+}
+
+#[tokio::test]
+async fn a_reload_in_mid_rollout_brings_clusters_in_and_a_cut_off_file_pauses_it() {
+    let (canary, prod) = canary_and_prod().await;
+    let joiner = Member::running(Backend::A, "prod-new", "1.0.0").await;
+    canary.hang("1.1.0");
+    let mut lab = Lab::empty();
+    let mut versions = Vec::new();
+    for (members, rollout) in [
+        (&[&canary, &prod][..], in_waves("0s", json!({}))),
+        (&[], rollout("1.1.0", json!({"maxConcurrent": 9}))),
+        (&[&joiner], in_waves("0s", json!({}))),
+    ] {
+        members.iter().for_each(|member| lab.add(&member.name, member));
+        lab.ask_for(&[rollout]);
+        versions.push(lab.read("fleet.yaml"));
+    }
+    // As the kubelet changes a mounted ConfigMap.
+    let mount = |index: usize| {
+        fs::create_dir(lab.path(&format!("..{index}"))).unwrap();
+        lab.write(&format!("..{index}/fleet.yaml"), &versions[index]);
+        symlink(format!("..{index}"), lab.path("..next")).unwrap();
+        fs::rename(lab.path("..next"), lab.path("..data")).unwrap();
+    };
+    fs::remove_file(lab.path("fleet.yaml")).unwrap();
+    symlink("..data/fleet.yaml", lab.path("fleet.yaml")).unwrap();
+    mount(0);
+    let daemon = lab.start(&[]).await;
+    canary.has_a_pod_on("1.1.0").await;
+
+    mount(1);
+    assert_mentions(&daemon.run_is("Paused Paused").await["message"], &["dropped waves"]);
+    mount(2);
+    daemon.sees("prod-new", "Pending Paused").await;
+    prod.assert_only_read().await;
+    canary.release();
+    lab.steer("resume cart").await;
+    daemon.run_is("Completed").await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 3]);
+}
