@@ -180,9 +180,9 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
             .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
     }
     let has_no_window = |member: &Member| rules.hours[member.hours].windows.as_ref().is_some_and(Vec::is_empty);
-    let slips: [(&str, &dyn Fn(&Member) -> bool); 2] =
-        [("wave", &|member| member.wave.is_none()), ("window", &has_no_window)];
-    for (lack, lacks) in slips {
+    for (lack, lacks) in
+        [("wave", (&|member: &Member| member.wave.is_none()) as &dyn Fn(&Member) -> bool), ("window", &has_no_window)]
+    {
         let clusters: Vec<_> = members.iter().filter(|member| lacks(member)).map(|member| &member.id.cluster).collect();
         if !clusters.is_empty() {
             findings

@@ -1,5 +1,6 @@
 use super::*;
 use crate::domain::{
+    attempt::Report,
     fixtures::{at, fault, finished, id, look, new, rules, survey},
     names::RunNumber,
     survey::FailureMark,

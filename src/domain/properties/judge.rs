@@ -1,0 +1,88 @@
+//! The rules of a start, written apart from the ledger's.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::world::{World, beginning, covers};
+use crate::domain::{
+    schedule::later,
+    state::State,
+    upgrade::{Phase, Upgrade},
+    wait::Reason,
+    window::{Pattern, Window},
+};
+
+fn is_open(window: &Window, at: Timestamp) -> bool {
+    let Pattern::Weekly { days, from, to } = &window.pattern else { unreachable!() };
+    let local = at.to_zoned(window.zone.clone());
+    let (today, yesterday) = (days.contains(&local.weekday()), days.contains(&local.weekday().previous()));
+    let time = local.time();
+    if from < to { today && *from <= time && time < *to } else { (today && time >= *from) || (yesterday && time < *to) }
+}
+
+/// Panics if this upgrade, which is in flight in `state`, should not have been set moving now.
+pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
+    let (id, stream) = (&upgrade.id, upgrade.stream());
+    let (cluster, roster) =
+        (&world.clusters[&id.cluster], world.agenda.rosters.iter().find(|it| it.rules.name == id.rollout).unwrap());
+    let hours = &world.hours[cluster.region];
+    for window in hours.windows.iter().flatten() {
+        assert!(
+            is_open(window, now) && is_open(window, later(now, window.min_remaining)),
+            "{id:?} is outside its window at {now}"
+        );
+    }
+    assert!(!hours.freezes.iter().any(|it| covers(Some(it.span), now) && it.scope.covers(stream)), "{id:?} is frozen");
+    assert!(roster.rules.upgrade_at.is_none_or(|at| at <= now), "{id:?} is early");
+
+    let is_moving = |it: &&Arc<Upgrade>| it.phase == Phase::Upgrading;
+    let moving: Vec<_> = state.upgrades.values().filter(is_moving).collect();
+    assert_eq!(moving.iter().filter(|it| it.id.cluster == id.cluster).count(), 1, "{id:?} is not alone in its cluster");
+    for limit in world.agenda.limits.iter().filter(|limit| limit.scope.covers(stream)) {
+        let shares =
+            |it: &&&Arc<Upgrade>| limit.per.is_none() || world.clusters[&it.id.cluster].region == cluster.region;
+        let count = moving.iter().filter(shares).filter(|it| limit.scope.covers(it.stream())).count();
+        assert!(count <= limit.max_concurrent.of(0), "{id:?} is over {limit:?}");
+    }
+
+    let own = roster.rules.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap();
+    for (index, wave) in roster.rules.waves.iter().enumerate() {
+        let members: Vec<_> = state.upgrades_of(&id.rollout).filter(|it| it.wave == wave.name).collect();
+        let count = |phases: &[Phase]| {
+            members
+                .iter()
+                .filter(|it| phases.contains(&it.phase) && it.reason() != Some(Reason::WindowBreached))
+                .count()
+        };
+        assert!(
+            count(&[Phase::Failed, Phase::RolledBack, Phase::RollingBack]) <= wave.max_failures.of(0),
+            "{id:?} is past a spent budget"
+        );
+        assert!(count(&[Phase::Deferred]) <= wave.max_deferred.of(0), "too many are left behind");
+        assert!(
+            index != own || count(&[Phase::Upgrading]) <= wave.max_concurrent.of(members.len()).max(1),
+            "{id:?} has no slot"
+        );
+        if index < own {
+            // All but those that were left behind had ended, and soaked, by now.
+            let is_done = |it: &&&Arc<Upgrade>| !it.phase.is_waiting() && it.phase != Phase::Upgrading;
+            let has_soaked = |it: &&&Arc<Upgrade>| {
+                !it.is_proven()
+                    || later(it.attempt.as_ref().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak)
+                        <= now
+            };
+            assert!(
+                members.iter().filter(is_done).filter(has_soaked).count() + wave.max_deferred.of(0) >= members.len(),
+                "{id:?} is ahead of its wave"
+            );
+            assert!(members.iter().any(|it| it.is_proven()), "{id:?} had no canary");
+        }
+    }
+    for earlier in &roster.rules.after {
+        assert!(
+            state.upgrades_in(earlier, &id.cluster).all(|it| it.is_proven()),
+            "{id:?} is ahead of rollout {earlier}"
+        );
+    }
+}

@@ -1,0 +1,177 @@
+//! Random fleets, faults and restarts on a virtual clock.
+
+mod judge;
+mod world;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use self::{
+    judge::judge,
+    world::{Cluster, World, beginning, covers},
+};
+use super::{
+    attempt::Report,
+    fixtures::{ended, fault},
+    forecast::{Durations, Forecast, forecast},
+    ledger::{Activity, Leave},
+    names::{ClusterName, UpgradeId},
+    rehearsal::Rehearsal,
+    run::RunPhase,
+    schedule::later,
+    state::State,
+    upgrade::Upgrade,
+    wait::{Reason, Wait},
+    window::Span,
+};
+
+const TAKES: Duration = Duration::from_mins(25);
+
+/// Plays the fleet as the actors would: every alarm rings, and everyone who is woken looks.
+fn play(world: &World, state: State) -> (State, Forecast) {
+    let begin = |state, now| Rehearsal::new(state, &world.agenda, "ours".into(), Some(Duration::from_mins(10)), now);
+    let (mut fleet, mut now, mut spans) = (begin(state, beginning()), beginning(), Forecast::new());
+    let mut alarms: BTreeMap<ClusterName, Timestamp> = world.clusters.keys().map(|name| (name.clone(), now)).collect();
+    let mut steps = BTreeMap::<UpgradeId, Timestamp>::new();
+    let turns = |it: &Cluster| [it.down, it.sick].into_iter().flatten().flat_map(|span| [span.start, span.end]);
+    let mut upsets: BTreeSet<_> =
+        world.clusters.values().flat_map(turns).chain(world.restarts.iter().copied()).collect();
+    for _ in 0..200_000 {
+        let mut looks: BTreeSet<_> = alarms.extract_if(.., |_, at| *at <= now).map(|(name, _)| name).collect();
+        if upsets.remove(&now) {
+            looks.extend(world.clusters.keys().cloned());
+            if world.restarts.contains(&now) {
+                fleet = begin(fleet.ledger.into_state(), now);
+            }
+        }
+        for (id, _) in steps.extract_if(.., |_, at| *at <= now).collect::<Vec<_>>() {
+            if step(world, &mut fleet, &id, now) {
+                looks.insert(id.cluster);
+            } else {
+                steps.insert(id, later(now, Duration::from_mins(47)));
+            }
+        }
+        let wake = fleet.ledger.review(now).wake;
+        looks.extend(wake.called.into_iter().chain(wake.told));
+        for cluster in &looks {
+            let looked = fleet.look(cluster, now, |upgrade| world.find(upgrade, now));
+            let is_owed =
+                fleet.upgrades_in(cluster).any(|it| it.reason() == Some(Reason::InProgress) && it.is_waiting());
+            // Nobody is here to lift a halt, so the nights that follow need not be played.
+            let is_held = |it: &Arc<Upgrade>| !it.is_waiting() || it.waits.iter().any(|wait| wait.reason.is_hold());
+            let rings = now < later(beginning(), Duration::from_hours(24 * 14))
+                || !fleet.upgrades_in(cluster).all(is_held)
+                || looked.timings.iter().any(|it| it.deadline.is_some());
+            alarms.extend(
+                [
+                    looked.watch,
+                    looked.timings.iter().filter_map(|it| it.changes_at).min().filter(|_| rings),
+                    is_owed.then_some(now),
+                ]
+                .into_iter()
+                .flatten()
+                .min()
+                .map(|at| (cluster.clone(), at)),
+            );
+            let Some(upgrade) = looked.began else { continue };
+            if upgrade.in_flight().unwrap().is_starting() {
+                judge(world, fleet.ledger.state(), &upgrade, now);
+                assert!(
+                    spans.insert(upgrade.id.clone(), Span { start: now, end: later(now, TAKES) }).is_none(),
+                    "started twice"
+                );
+                fleet.edit(&upgrade.id, now, |upgrade| upgrade.apply(Report::Landed, now));
+            }
+            steps.insert(upgrade.id.clone(), later(now, TAKES));
+        }
+        if looks.is_empty() {
+            let next = alarms
+                .values()
+                .chain(steps.values())
+                .chain(upsets.first())
+                .copied()
+                .chain(fleet.ledger.next_change())
+                .min();
+            match next.filter(|next| *next < later(beginning(), Duration::from_hours(24 * 200))) {
+                Some(next) => now = next,
+                None => return (fleet.ledger.into_state(), spans),
+            }
+        }
+    }
+    panic!("it does not come to rest");
+}
+
+/// The Upgrader's part. True once the attempt has ended.
+fn step(world: &World, fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) -> bool {
+    let (cluster, upgrade) = (&world.clusters[&id.cluster], fleet.ledger.state().upgrades[id].clone());
+    let report = |fleet: &mut Rehearsal, report| fleet.edit(id, now, |upgrade| upgrade.apply(report, now));
+    if covers(cluster.down, now) {
+        report(fleet, Report::Waiting(Wait::new(Reason::Unreachable, "")));
+        return false;
+    }
+    match fleet.ledger.leave(&upgrade, Activity::Write, now) {
+        Leave::Hold(wait) => {
+            report(fleet, Report::Waiting(wait));
+            return false;
+        }
+        Leave::Resume => {
+            fleet.edit(id, now, |upgrade| upgrade.park(false));
+            judge(world, fleet.ledger.state(), &upgrade, now);
+        }
+        other => assert_eq!(other, Leave::Go),
+    }
+    if cluster.fails && upgrade.in_flight().unwrap().fault.is_none() {
+        report(fleet, Report::Fault(fault()));
+    }
+    if !matches!(fleet.ledger.state().upgrades[id].in_flight().unwrap().stage, super::attempt::Stage::Tidying(_)) {
+        report(fleet, Report::Reached);
+    }
+    report(fleet, ended());
+    true
+}
+
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 0,
+        ..ProptestConfig::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait(seed: u64) {
+        let (state, _) = play(&World::new(seed, true), State::default());
+        for run in state.runs.values() {
+            // Every fault is over by now, so only a person can be awaited.
+            let awaited = run.wait.as_ref().map(|wait| wait.reason);
+            let local = state.upgrades_of(&run.rollout).any(|it| it.waits.iter().any(|wait| wait.reason == Reason::WaitingForRollout));
+            let is_named = local || matches!(awaited, Some(Reason::Halted | Reason::NoCanary | Reason::WaitingForRollout));
+            prop_assert!(is_named || matches!(run.phase, RunPhase::Completed | RunPhase::Incomplete), "{run:#?}");
+        }
+        prop_assert!(state.upgrades.values().all(|it| !it.phase.is_waiting() || !it.waits.is_empty()));
+    }
+
+    #[test]
+    fn with_no_faults_the_forecast_is_the_run(seed: u64) {
+        let world = World::new(seed, false);
+        let mut first_look = Rehearsal::new(State::default(), &world.agenda, "ours".into(), None, beginning());
+        first_look.ledger.is_closed = true;
+        for cluster in world.clusters.keys() {
+            first_look.look(cluster, beginning(), |upgrade| world.find(upgrade, beginning()));
+        }
+        let (seen, mut durations) = (first_look.ledger.into_state(), Durations::default());
+        durations.assumed = Some(TAKES);
+        let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
+        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning())), sorted(play(&world, State::default()).1));
+    }
+}

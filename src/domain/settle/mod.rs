@@ -1,0 +1,161 @@
+//! What a look at a target means for an upgrade that has no attempt in flight.
+
+mod pending;
+#[cfg(test)]
+mod tests;
+
+use std::mem::replace;
+
+use jiff::Timestamp;
+
+use self::pending::pending;
+use super::{
+    attempt::{Kind, Opening, Outcome, Progress, Stage},
+    finding::Finding,
+    ledger::{Answer, Soak},
+    names::{AttemptId, StoreId},
+    rollout::Rules,
+    run::Course,
+    schedule::Timing,
+    survey::{Position, Survey},
+    upgrade::{Phase, Upgrade},
+    wait::{Reason, Wait},
+};
+
+#[derive(Clone, Copy)]
+pub struct Situation<'a> {
+    pub rules: &'a Rules,
+    pub finding: &'a Finding,
+    pub timing: &'a Timing,
+    pub answer: &'a Answer,
+    pub store: &'a StoreId,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Next {
+    Rest,
+    /// Ask Admission to store this upgrade, which has a new attempt.
+    Start(Box<Upgrade>),
+    /// Store and follow this upgrade. Its attempt sets nothing moving, so it needs no admission.
+    Follow(Box<Upgrade>),
+}
+
+/// Brings `upgrade` up to date with what was seen, and says whether an attempt should follow.
+pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce() -> AttemptId) -> Next {
+    let survey = situation.finding.survey.as_ref();
+    if let Some(survey) = survey {
+        upgrade.running = Some(survey.running.clone());
+        upgrade.held = survey.held.as_ref().map(|held| held.message.clone());
+    }
+    let Situation { finding, timing, answer, .. } = situation;
+    if obey(upgrade, &answer.course) {
+        return Next::Rest;
+    }
+    if let Some(last) = upgrade.last_result.as_mut().filter(|last| last.alerts.is_none()) {
+        last.alerts.clone_from(&finding.alerts);
+    }
+    let same_settings =
+        survey.is_none() || replace(&mut upgrade.fingerprint, finding.fingerprint.clone()) == finding.fingerprint;
+    let is_gone = finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid);
+    match (upgrade.phase, survey) {
+        _ if upgrade.is_waiting() => return pending(upgrade, situation, new_id),
+        (Phase::Skipped, Some(_)) if upgrade.is_excused() => return pending(upgrade, situation, new_id),
+        (Phase::Failed, _) if upgrade.reason() == Some(Reason::WindowBreached) && timing.breach.is_none() => {
+            upgrade.start_over([Wait::new(Reason::InProgress, "it is no longer too late to start")]);
+        }
+        (Phase::Upgraded | Phase::UpToDate, None) if is_gone => upgrade.start_over(finding.blockers.clone()),
+        (Phase::Upgraded | Phase::UpToDate, Some(survey)) if !same_settings && !survey.has_arrived() => {
+            upgrade.start_over([Wait::new(Reason::InProgress, "its settings have changed")]);
+        }
+        (Phase::Upgraded | Phase::UpToDate, _) => {
+            soak(upgrade, situation);
+            survey.into_iter().for_each(|survey| notice_revert(upgrade, survey));
+            if let Some(survey) = survey.filter(|_| upgrade.owed.is_some()) {
+                return revisit(upgrade, survey, finding);
+            }
+        }
+        (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, Some(survey)) => {
+            return revisit(upgrade, survey, finding);
+        }
+        _ => {}
+    }
+    Next::Rest
+}
+
+/// Follows a run that was aborted or rolled back. True if that is all that this look can do.
+fn obey(upgrade: &mut Upgrade, course: &Course) -> bool {
+    let Some(stop) = course.stop_for(upgrade) else { return false };
+    match course {
+        Course::Back(note) if upgrade.has_moved() && upgrade.phase != Phase::RollbackFailed => {
+            upgrade.recall(note.clone())
+        }
+        _ if upgrade.is_waiting() => upgrade.cancel(stop),
+        _ => return upgrade.is_excused(),
+    }
+    true
+}
+
+/// While its wave soaks, a proven upgrade shows what ails it, and fails if that lasts.
+fn soak(upgrade: &mut Upgrade, Situation { finding, answer, .. }: Situation<'_>) {
+    match &answer.soak {
+        Soak::Off => upgrade.waits.clear(),
+        Soak::Watch(_) => upgrade.waits = finding.ailments().cloned().collect(),
+        Soak::Failed(wait) => {
+            let ours = upgrade.attempt.as_ref().filter(|attempt| attempt.kind == Kind::Upgrade);
+            upgrade.owed =
+                ours.map(|it| if it.terms.auto_rollback { Stage::Back } else { Stage::Tidying(Outcome::Failed) });
+            let message = format!("it stayed degraded in soak, past progressDeadline: {}", wait.message);
+            upgrade.enter(Phase::Failed, [Wait::new(Reason::SoakFailed, message)]);
+        }
+    }
+}
+
+fn is_well(survey: &Survey, finding: &Finding) -> bool {
+    survey.position == Position::Arrived
+        && survey.unhealthy.is_none()
+        && finding.unhealthy.is_empty()
+        && finding.locked.is_none()
+}
+
+/// A success that someone has taken back is no longer one. Moving on to a later version takes nothing back.
+fn notice_revert(upgrade: &mut Upgrade, survey: &Survey) {
+    let upgraded_from = upgrade.attempt.as_ref().map(|attempt| &attempt.from);
+    let moved_on = survey.set_to.is_after(&upgrade.to) && upgraded_from != Some(&survey.set_to);
+    if survey.position == Position::Elsewhere && !moved_on {
+        let who = survey.set_by.as_deref().unwrap_or("someone else");
+        let message = format!("{who} set {} to {}; change the version at its source", upgrade.id.target, survey.set_to);
+        upgrade.owed = None;
+        upgrade.enter(Phase::Failed, [Wait::new(Reason::Reverted, message)]);
+    }
+}
+
+/// After a failure: the target may have finished by itself, or something is still to be done about it.
+fn revisit(upgrade: &mut Upgrade, survey: &Survey, finding: &Finding) -> Next {
+    // A version that went bad once is not cleared by a good spell.
+    let finished =
+        upgrade.phase == Phase::Failed && upgrade.reason() != Some(Reason::SoakFailed) && is_well(survey, finding);
+    let mut reopened = Box::new(upgrade.clone());
+    let Some(attempt) = reopened.attempt.as_mut().filter(|attempt| attempt.target_uid == survey.uid) else {
+        upgrade.owed = None;
+        if finished {
+            upgrade.enter(Phase::UpToDate, None);
+        }
+        return Next::Rest;
+    };
+    let releasable = survey.held.as_ref().is_some_and(|held| held.releasable) && finding.locked.is_none();
+    attempt.stage = match (reopened.owed.take(), upgrade.phase) {
+        (Some(stage), _) => stage,
+        _ if finished => Stage::Recheck,
+        (_, Phase::Failed) if releasable => Stage::Tidying(Outcome::Failed),
+        (_, Phase::RolledBack) if releasable => Stage::Tidying(Outcome::RolledBack),
+        _ if releasable => Stage::Tidying(Outcome::RollbackFailed),
+        _ => return Next::Rest,
+    };
+    (attempt.opening, attempt.fault) = (Opening::Landed, upgrade.waits.first().cloned());
+    if attempt.stage == Stage::Back {
+        (attempt.opening, attempt.progress, reopened.phase) =
+            (Opening::Unsent, Progress::default(), Phase::RollingBack);
+    }
+    Next::Follow(reopened)
+}
