@@ -101,8 +101,14 @@ async fn the_schema_takes_the_examples_and_no_misspelt_key() {
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
     compiler.add_resource("urn:fleet", schema).unwrap();
     let index = compiler.compile("urn:fleet", &mut schemas).unwrap();
-    let validate =
-        |text: &str| schemas.validate(&serde_saphyr::from_str(text).unwrap(), index).map_err(|it| format!("{it:#}"));
+    // As editors read YAML: `y` is a stream, and no boolean.
+    let mut options = serde_saphyr::Options::default();
+    options.strict_booleans = true;
+    let validate = |text: &str| {
+        schemas
+            .validate(&serde_saphyr::from_str_with_options(text, options.clone()).unwrap(), index)
+            .map_err(|it| format!("{it:#}"))
+    };
     for example in [include_str!("../config/fleet.yaml"), include_str!("../config/discovery.yaml")] {
         assert_eq!(validate(example), Ok(()));
         assert!(validate(&example.replace("namespace:", "namspace:")).is_err());

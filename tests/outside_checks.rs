@@ -65,7 +65,7 @@ async fn alerts_and_promql_tell_healthy_from_failing_from_unknown() {
     let errors = r#"errors{cluster="{{ cluster.name }}"}"#;
     for (check, expected) in [
         (json!({"alerts": {"url": url}}), "Unhealthy check alerts: firing: Errors, Watchdog"),
-        (json!({"alerts": {"url": url, "severities": ["critical"]}}), "Unhealthy check alerts: firing: Errors"),
+        (json!({"alerts": {"url": url, "severities": ["Critical"]}}), "Unhealthy check alerts: firing: Errors"),
         (json!({"alerts": {"url": url, "namespaces": ["other"]}}), "Unhealthy check alerts: firing: Watchdog"),
         (json!({"alerts": {"url": url, "ignore": ["Watchdog", "Errors", "\"} or up{"]}}), PASSES),
         (json!({"alerts": {"url": format!("{url}/elsewhere")}}), "CheckUnknown"),

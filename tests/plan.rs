@@ -31,8 +31,8 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
     let plan = lab.json(&args, 0).await;
     for (cluster, stream, start, blockers) in [
         ("canary", "y", "2027-01-11T09:00:00Z", &[][..]),
-        ("prod-1", "z", "2027-01-12T21:00:00Z", &["WaitingForWave", "OutsideWindow"]),
-        ("prod-2", "y", "2027-01-15T00:00:00Z", &["WaitingForWave", "Frozen", "OutsideWindow"]),
+        ("prod-1", "z", "2027-01-12T21:00:00Z", &["WaitingForWave", "OutsideWindow", "WaitingForApproval"]),
+        ("prod-2", "y", "2027-01-15T00:00:00Z", &["WaitingForWave", "Frozen", "OutsideWindow", "WaitingForApproval"]),
     ] {
         let upgrade = upgrade(&plan, cluster);
         assert_eq!([&upgrade["stream"], &upgrade["expectedStart"]], [stream, start]);
@@ -44,12 +44,14 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
     }
     assert_mentions(
         lab.run(&args).await.stdout,
-        &["TIMELINE", "Tue 01-12 21:00", "█", "freeze sale", "20m each, as given"],
+        &["TIMELINE", "Tue 2027-01-12 21:00", "█", "freeze sale", "20m each, as given"],
     );
     assert_mentions(
         lab.run(&[&args[..], &["-o", "markdown"]].concat()).await.stdout,
-        &["| prod-2 | prod | 1.0.0 | 1.1.1 | y | Fri 01-15 00:00 |"],
+        &["| prod-2 | prod | 1.0.0 | 1.1.1 | y | Fri 2027-01-15 00:00 |"],
     );
+    lab.ask_for(&[rollout("1.1.1", json!({"startWithin": "1h"}))]);
+    assert_mentions(&upgrade(&lab.json(&args, 1).await, "prod-1")["blockers"], &["WindowBreached"]);
     assert!(!lab.path(".fleetup").exists());
     for member in &members {
         member.assert_only_read().await;

@@ -98,10 +98,13 @@ async fn allow_unhealthy_rolls_a_fix_onto_a_broken_cluster_unready_pods_first() 
     let member = crashing(Backend::B, "one").await;
     let (log, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
     lab.once(1).await;
-    lab.ask_for(&[rollout("1.1.1", json!({"deferAfter": "0s"}))]);
-    assert_mentions(&upgrade(&lab.once(3).await, "one")["message"], &["--allow-unhealthy"]);
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    lab.once(0).await;
+    lab.ask_for(&[rollout("1.1.1", json!({}))]);
+    let daemon = lab.start(&[]).await;
+    assert_mentions(&daemon.sees("one", "Pending Unhealthy").await["message"], &["--allow-unhealthy"]);
+    // The command follows the edit at once, and is meant for it.
+    lab.ask_for(&[rollout("1.1.2", json!({}))]);
+    lab.steer("retry cart --cluster one --allow-unhealthy --version 1.1.2").await;
+    daemon.sees("one", "Upgraded").await;
     let seen = log.seen().await;
     assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-2@1.1.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
     assert_eq!(
@@ -187,4 +190,39 @@ async fn steering_always_needs_an_operators_token() {
         assert_eq!(request.send().await.unwrap().status(), expected, "{route} {body}");
     }
     assert_mentions(&daemon.sees("one", "Cancelled Aborted").await["message"], &["token ci", "withdrawn"]);
+}
+
+#[tokio::test]
+async fn a_paused_upgrade_whose_pod_hangs_can_be_rolled_back() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.steer("pause cart").await;
+    lab.steer("rollback cart --all-clusters").await;
+    daemon.run_is("RolledBack Aborted").await;
+    assert_eq!(member.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn a_rollback_and_its_halt_outlast_a_gap_in_the_file_until_the_cluster_is_skipped() {
+    let (canary, prod) =
+        (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await);
+    let cart = [rollout(
+        "1.1.0",
+        json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]}),
+    )];
+    let mut lab = Lab::new(&[&canary, &prod], cart[0].clone());
+    lab.once(3).await;
+    lab.steer("rollback cart --cluster canary").await;
+    lab.steer("approve cart --wave prod").await;
+    lab.remove("canary");
+    lab.ask_for(&cart);
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "prod")), "Pending Halted");
+    prod.assert_only_read().await;
+
+    let daemon = lab.start(&[]).await;
+    lab.steer("skip cart --cluster canary").await;
+    daemon.sees("prod", "Upgraded").await;
 }

@@ -16,12 +16,13 @@ use super::{
     supervisor::{AdmissionReady, Loaded, Supervisor, Wake},
 };
 use crate::{
-    config::{DEFER_AFTER, fleet::Fleet, stamp::FleetStamp},
+    config::{fleet::Fleet, stamp::FleetStamp},
     domain::{
         change::Change,
         ledger::{Activity, Answer, Leave, Ledger, Question, Review},
         names::RolloutName,
         outlook::{Ending, Outlook},
+        rollout::DEFER_AFTER,
         steering::{Command, Refusal, Steered},
         upgrade::Upgrade,
         wait::{Reason, Wait},

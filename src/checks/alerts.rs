@@ -34,7 +34,7 @@ web_check! {
 impl AlertsCheck {
     /// The filters are applied here, so that no text of the user's goes into a query.
     async fn names(&self, query: &str, at: Option<Timestamp>) -> Result<BTreeSet<String>, String> {
-        let has = |list: &[Text], value: &String| list.iter().any(|item| **item == **value);
+        let has = |list: &[Text], value: &String| list.iter().any(|item| item.eq_ignore_ascii_case(value));
         let is_wanted =
             |list: &[Text], value: Option<&String>| list.is_empty() || value.is_none_or(|value| has(list, value));
         let samples =

@@ -1,6 +1,6 @@
 //! Check `command`: a program exits with 0. There is no shell, so arguments stay as they are.
 
-use std::{io::Write, process::Stdio, time::Duration};
+use std::{io::Write, path::Path, process::Stdio, time::Duration};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -32,6 +32,8 @@ pub struct CommandCheck {
     name: Option<Text>,
     /// The program and its arguments.
     run: Vec<Text>,
+    /// Where it runs. Default: the fleet file's folder.
+    folder: Option<Text>,
     /// Default: 30s.
     timeout: Option<Parsed<Duration>>,
     /// When the check gates an upgrade. Default: always.
@@ -58,7 +60,10 @@ impl CommandCheck {
         let files = [context.path()].into_iter().chain(endpoint.kubeconfigs.iter().map(|file| file.as_path()));
         let inherited = std::env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with("FLEETUP_"));
 
-        let mut command = Command::new(&**program);
+        let folder = Path::new(self.folder.as_deref().unwrap_or("."));
+        let mut command =
+            Command::new(if program.contains('/') { folder.join(&**program) } else { program.to_string().into() });
+        command.current_dir(folder);
         command.args(arguments.iter().map(|argument| &**argument)).env_clear().envs(inherited);
         command.env("KUBECONFIG", std::env::join_paths(files)?).process_group(0);
         let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -82,11 +87,7 @@ impl Settings for CommandCheck {
     }
 
     fn anchor(&mut self, resolve: &Resolve<'_>) {
-        self.run
-            .first_mut()
-            .filter(|program| program.contains('/'))
-            .into_iter()
-            .for_each(|program| program.anchor(resolve));
+        self.folder.get_or_insert_with(|| String::new().into()).anchor(resolve);
     }
 }
 

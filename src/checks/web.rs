@@ -138,8 +138,8 @@ impl Web<'_> {
         let url = Url::parse(&self.url.sample_with("1")).or_else(|_| Url::parse(&self.url.sample())).ok();
         match (url.filter(|url| matches!(url.scheme(), "http" | "https")), self.token, self.tls) {
             (None, ..) => Err(Mistake::at("url", "this is not a URL that starts with http:// or https://")),
-            (Some(url), ..) if url.password().is_some() => {
-                Err(Mistake::at("url", "a password does not belong in the fleet file; use tokenFile"))
+            (Some(url), ..) if url.password().is_some() || !url.username().is_empty() => {
+                Err(Mistake::at("url", "a user or password does not belong in the fleet file; use tokenFile"))
             }
             (_, [Some(_), Some(_)], _) => Err(Mistake::at("tokenEnv", "give tokenFile or tokenEnv, not both")),
             (_, _, [Some(_), None, _] | [None, Some(_), _]) => {

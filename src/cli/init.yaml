@@ -6,6 +6,9 @@ apiVersion: fleetup/v1
 clusters:
 {clusters}
 
+# windows:                     # with none, upgrades may start at any time
+#   - {{name: nights, days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin}}
+
 rollouts:
   - name: example
     paused: true               # nothing is written to any cluster until you take this out
@@ -22,6 +25,3 @@ rollouts:
     # waves:                   # a cluster joins the first that selects it
     #   - {{name: canary, selector: env=dev, soak: 1h}}
     #   - {{name: prod, approval: true, maxConcurrent: 25%}}
-
-# windows:                     # with none, upgrades may start at any time
-#   - {{name: nights, days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin}}

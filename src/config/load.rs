@@ -5,8 +5,6 @@ mod checks;
 mod clusters;
 mod rollouts;
 
-pub use rollouts::DEFER_AFTER;
-
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},

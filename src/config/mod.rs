@@ -15,4 +15,4 @@ mod tests;
 pub mod text;
 mod yaml;
 
-pub use load::{DEFER_AFTER, load};
+pub use load::load;

@@ -127,9 +127,20 @@ limits:
     );
     let hours = loaded(&fleet).unwrap().rollouts[0].rules.hours[0].clone();
     assert_eq!(hours.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
+    let exempt = |version: &str| {
+        loaded(fleet.replace("reason: CVE", &format!("reason: CVE, version: {version}"))).unwrap().rollouts[0]
+            .rules
+            .exempt
+            .is_some()
+    };
+    assert_eq!([exempt("1.30"), exempt("1.29")], [true, false]);
     for (right, wrong, place, fix) in [
         ("TUESDAY", "Tue-Fri", "windows[0].days[1]:", "list each"),
         ("europe/berlin", "CEST", "windows[0].timezone:", "IANA"),
+        ("from: 22:00", "from: 24:00", "windows[0].from:", "00:00"),
+        ("[mon, TUESDAY]", "mon", "windows[0].days:", "in brackets"),
+        ("* * SAT#2", "8-14 * SAT", "windows[1].cron:", "+SAT"),
+        ("from: 2026-12-20", "from: '2026-12-20T18:00[Asia/Tokyo]'", "freezes[0].from:", "`timezone`"),
         ("4:00", "4pm", "windows[0].to:", "24-hour"),
         (", to: 4:00", "", "windows[0].from:", "give both"),
         ("SAT#2", "SAT#2 *", "windows[1].cron:", "five fields"),

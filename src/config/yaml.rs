@@ -131,6 +131,9 @@ impl Source {
                         format!("{text}; there is a no-break space (U+00A0) near here, so replace it with a plain one")
                     }
                     () if well_formed && line.trim() == "-" => BLANK.to_owned(),
+                    () if text.contains("expected sequence") => {
+                        "this has to be a list; write it in brackets, as in [a, b]".to_owned()
+                    }
                     () if text.contains("expected ':'") => format!("{text}; a colon needs a space after it"),
                     () if line.starts_with("```") => "this is a Markdown fence; take it out".to_owned(),
                     () if line.contains(": {{") => format!("{text}; a value that starts with `{{{{` needs quotes"),

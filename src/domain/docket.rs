@@ -138,7 +138,10 @@ impl Docket {
         for id in dropped {
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
-                upgrade.cancel(Wait::new(Reason::Removed, "the fleet file no longer asks for it"));
+                // A person's rollback, and the halt that goes with it, outlast a gap in the file.
+                if upgrade.recalled.is_none() {
+                    upgrade.cancel(Wait::removed());
+                }
             }));
         }
         for entry in entries {

@@ -66,6 +66,7 @@ pub fn rules(version: &str) -> Rules {
             auto_rollback: false,
         },
         waves: vec![wave("all")],
+        settings: String::new(),
         from: None,
         after: Vec::new(),
         hours: vec![Arc::default()],

@@ -85,7 +85,8 @@ fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
     Some(Finding { survey: Some(survey), fingerprint: upgrade.fingerprint.clone(), ..Finding::default() })
 }
 
-pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start: Timestamp) -> Forecast {
+/// Also returns how things will stand at the end.
+pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start: Timestamp) -> (Forecast, State) {
     let mut fleet = Rehearsal::new(state, agenda, "".into(), None, start);
     fleet.ledger.assume_approvals();
     let (mut spans, mut diary, mut now) = (Forecast::new(), BTreeSet::new(), start);
@@ -154,7 +155,7 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
             now = next;
         }
     }
-    spans
+    (spans, fleet.ledger.into_state())
 }
 
 /// Whether more looks can bring a soak of this cluster any further.

@@ -101,8 +101,7 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
     // What it has yet to hear of, or to act on, may set it going.
     let reasons =
         |waits: &[Wait]| waits.iter().map(|wait| wait.reason).filter(|reason| reason.is_hold()).collect::<Vec<_>>();
-    let is_to_go_back =
-        matches!(run.course, Course::Back(_)) && upgrade.has_moved() && upgrade.phase != Phase::RollbackFailed;
+    let is_to_go_back = matches!(run.course, Course::Back(_)) && upgrade.is_to_go_back();
     let lags = run.number != upgrade.run || (is_to_go_back && upgrade.recalled.is_none());
     if lags || (upgrade.is_waiting() && reasons(&upgrade.waits) != reasons(&holds)) {
         Prospect::Alive

@@ -12,6 +12,8 @@ use super::{
     version::Version,
 };
 
+pub const DEFER_AFTER: Duration = Duration::from_mins(30);
+
 /// The wave of a rollout that lists none.
 pub const ONLY_WAVE: &str = "all";
 
@@ -28,6 +30,8 @@ pub struct Rules {
     pub allow_downgrade: bool,
     pub defer_after: Duration,
     pub terms: Terms,
+    /// Changes when the driver's settings do.
+    pub settings: String,
     pub waves: Vec<Wave>,
     /// Each distinct set of windows and freezes among its members.
     pub hours: Vec<Arc<Hours>>,

@@ -33,6 +33,8 @@ pub struct Run {
     pub number: RunNumber,
     pub version: Version,
     pub driver: String,
+    /// See [`Rules::settings`].
+    pub settings: String,
     pub created_at: Timestamp,
     /// Whether the fleet file has this rollout.
     pub listed: bool,
@@ -91,6 +93,7 @@ impl Run {
             number: RunNumber(earlier.map_or(1, |run| run.number.0 + 1)),
             version: rules.version.clone(),
             driver: rules.terms.driver.clone(),
+            settings: rules.settings.clone(),
             created_at: now,
             listed: true,
             paused_in_file: None,
@@ -107,6 +110,10 @@ impl Run {
     pub fn follow(&mut self, rules: &Rules, now: Timestamp) {
         (self.listed, self.driver, self.exempt) = (true, rules.terms.driver.clone(), rules.exempt.clone());
         self.paused_in_file = rules.paused.then(|| self.paused_in_file.unwrap_or(now));
+        // Other settings may mean another target, which no canary has tried and nobody has approved.
+        if std::mem::replace(&mut self.settings, rules.settings.clone()) != rules.settings {
+            self.waves.clear();
+        }
         let waves = rules.waves.iter().map(|wave| {
             let known = self.waves.iter().find(|known| known.name == wave.name).cloned();
             let fresh = || WaveState {

@@ -50,7 +50,7 @@ pub struct Timing {
 }
 
 /// How many openings are looked through, to join those that overlap or to find one that is long enough.
-const MAX_SPANS: usize = 400;
+const MAX_SPANS: usize = 1000;
 
 pub fn later(time: Timestamp, by: Duration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
@@ -107,19 +107,20 @@ impl Hours {
 fn next_chance<'a>(windows: &[&'a Window], now: Timestamp) -> Option<(&'a Window, Span)> {
     let is_open_until = |window: &&Window, at| window.span(at).filter(|span| span.start <= at).map(|span| span.end);
     let chance = |window: &Window| {
-        let spans =
-            std::iter::successors(window.span(now), |span| window.span(span.end).filter(|next| next.end > span.end));
-        spans.take(MAX_SPANS).find_map(|span| {
+        let (mut from, mut steps) = (now, 0..MAX_SPANS);
+        loop {
+            let span = steps.next().and_then(|_| window.span(from))?;
             let (needed, mut closes) = (later(span.end, window.min_remaining), span.end);
-            for _ in (0..MAX_SPANS).take_while(|_| !window.min_remaining.is_zero()) {
-                match windows.iter().filter_map(|other| is_open_until(other, closes)).max() {
-                    Some(end) if closes < needed => closes = end,
-                    _ => break,
-                }
+            while closes < needed && steps.next().is_some() {
+                let Some(end) = windows.iter().filter_map(|other| is_open_until(other, closes)).max() else { break };
+                closes = end;
             }
             let end = if closes >= needed { span.end } else { closes.checked_sub(window.min_remaining).ok()? };
-            (end > span.start.max(now)).then_some(Span { start: span.start, end })
-        })
+            if end > span.start.max(now) {
+                return Some(Span { start: span.start, end });
+            }
+            from = closes;
+        }
     };
     windows.iter().filter_map(|window| Some((*window, chance(window)?))).min_by_key(|(_, chance)| chance.start)
 }

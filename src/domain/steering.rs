@@ -229,12 +229,14 @@ impl Command {
     }
 
     fn plan_upgrades(&self, state: &State, run: &Run) -> Result<Steered, Refusal> {
-        if let Some(stop) = run.course.stop().filter(|_| self.verb != Verb::Rollback) {
+        if let Some(stop) = run.course.stop().filter(|_| self.verb == Verb::Retry) {
             return Err(Refusal::Conflict(format!("{}; a change of version starts a new one", stop.message)));
         }
         let Flags { wave, cluster, target, .. } = &self.flags;
         let fits = |wanted: &Option<String>, found: &str| wanted.as_ref().is_none_or(|wanted| wanted == found);
-        let all = || state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.listed);
+        let all = || {
+            state.upgrades_of(&run.rollout).filter(|it| it.listed || (self.verb == Verb::Skip && it.spends_budget()))
+        };
         let named = all().filter(|it| {
             fits(wave, it.wave.as_str()) && fits(cluster, it.id.cluster.as_str()) && fits(target, it.id.target.as_str())
         });
@@ -261,10 +263,13 @@ impl Command {
         let refuse = |why: &str| Err(format!("{} is {phase}, and {why}", upgrade.id.cluster));
         let is_pending = upgrade.is_waiting() && upgrade.recalled.is_none();
         match self.verb {
-            _ if upgrade.in_flight().is_some() => return refuse("its attempt has to end first"),
+            _ if upgrade.in_flight().is_some() => {
+                return refuse("its attempt has to end first; `pause` and then `abort` end it");
+            }
             _ if upgrade.run != run => return refuse("has not joined this run yet"),
-            Verb::Skip if is_pending => {
-                upgrade.enter(Phase::Skipped, [Wait::new(Reason::Skipped, format!("skipped {}", self.note))])
+            Verb::Skip if upgrade.is_waiting() || !upgrade.listed => {
+                (upgrade.recalled, upgrade.owed) = (None, None);
+                upgrade.enter(Phase::Skipped, [Wait::new(Reason::Skipped, format!("skipped {}", self.note))]);
             }
             Verb::Skip => return refuse("only an upgrade that has not started can be skipped"),
             Verb::Retry if phase == Phase::RollbackFailed && !repair => return refuse("needs --allow-unhealthy"),

@@ -126,6 +126,10 @@ impl Wait {
         Self::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade")
     }
 
+    pub fn removed() -> Self {
+        Self::new(Reason::Removed, "the fleet file no longer asks for it")
+    }
+
     pub fn superseded(run: RunNumber, to: &Version) -> Self {
         Self::new(Reason::Superseded, format!("run {run} asks for {to} instead"))
     }

@@ -77,7 +77,10 @@ impl Window {
                 spans.into_iter().find(|span| span.end > now)
             }
             Pattern::Cron { cron, duration } => {
-                let earliest = self.zone.to_datetime(now.checked_sub(*duration).ok()?).checked_sub(MAX_SHIFT).ok()?;
+                let since = now.checked_sub(*duration).ok()?;
+                // Just after the clocks have jumped, an opening may have a wall time from before the jump.
+                let offset = self.zone.to_offset(since).min(self.zone.to_offset(since.checked_sub(MAX_SHIFT).ok()?));
+                let earliest = offset.to_datetime(since);
                 let starts = cron.iter_after(earliest).map_while(|time| moment(&self.zone, time));
                 starts.map(|start| Span { start, end: later(start, *duration) }).find(|span| span.end > now)
             }
@@ -129,6 +132,11 @@ mod tests {
         for pattern in [weekly(&[Weekday::Sunday], "02:15", "02:45"), cron("15 2 * * SUN", 30)] {
             assert_eq!(openings(pattern, "2027-10-30T12:00:00Z"), ["10-31 00:15-00:45", "11-07 01:15-01:45"]);
         }
+    }
+
+    #[test]
+    fn an_opening_at_the_jump_is_found_from_inside_it() {
+        assert_eq!(openings(cron("30 2 * * SUN", 20), "2027-03-28T01:19:00Z")[0], "03-28 01:00-01:20");
     }
 
     #[test]

@@ -126,7 +126,7 @@ async fn status(backend: Data<Backend>, request: HttpRequest) -> Result<Json<Sta
         kept.take_if(|(until, _)| Instant::now() >= *until);
         let (_, expected) = kept.get_or_insert_with(|| {
             let began = Instant::now();
-            let expected = forecast(state, &agenda, &results.durations, Timestamp::now());
+            let (expected, _) = forecast(state, &agenda, &results.durations, Timestamp::now());
             (began + began.elapsed().saturating_sub(NEGLIGIBLE) * 20, expected)
         });
         status.expecting(expected)

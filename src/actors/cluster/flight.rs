@@ -36,6 +36,7 @@ pub struct Record(pub AttemptId, pub Report);
 #[rtype("Result<Passage, MailboxError>")]
 pub struct Clear(pub AttemptId, pub Activity);
 
+#[derive(PartialEq)]
 pub enum Passage {
     Open,
     Held(Wait),

@@ -53,6 +53,10 @@ impl Supervisor {
         }
     }
 
+    pub(super) fn is_reloading(&self) -> bool {
+        !self.in_force || FleetStamp::of(&self.services.fleet_path) != self.watch.read.0
+    }
+
     fn reload(&mut self, ctx: &mut Context<Self>) {
         if std::mem::replace(&mut self.watch.reading, true) {
             return;

@@ -3,11 +3,14 @@
 use actix::{ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
 use futures::future::join_all;
 
-use super::Supervisor;
+use super::{Supervisor, reload::POLL_EVERY};
 use crate::{
     actors::{admission::Obey, cluster::Direct},
-    domain::steering::{Command, Receipt, Refusal, Steered},
+    domain::steering::{Command, Receipt, Refusal, Steered, Verb},
 };
+
+/// Time enough for a file to come to rest, and for its clusters to be looked at.
+const RELOAD_POLLS: u32 = 16;
 
 /// `None` if it is not known to be stored, or not all of it. Any command can be given again.
 #[derive(Message)]
@@ -18,12 +21,32 @@ impl Handler<Steer> for Supervisor {
     type Result = ResponseActFuture<Self, <Steer as Message>::Result>;
 
     fn handle(&mut self, Steer(command): Steer, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(self.admission.link.ask(Obey(command.clone())).into_actor(self).then(|obeyed, this, _| {
+        // After an edit, a person means the run that the edit begins.
+        let waits = matches!(command.verb, Verb::Retry | Verb::Skip) && self.is_reloading();
+        self.steer(command, if waits { RELOAD_POLLS } else { 0 })
+    }
+}
+
+impl Supervisor {
+    fn steer(&mut self, command: Command, polls: u32) -> ResponseActFuture<Self, <Steer as Message>::Result> {
+        if polls > 0 && (self.is_reloading() || !self.unseen.is_empty()) {
+            return Box::pin(
+                tokio::time::sleep(POLL_EVERY).into_actor(self).then(move |(), this, _| this.steer(command, polls - 1)),
+            );
+        }
+        Box::pin(self.admission.link.ask(Obey(command.clone())).into_actor(self).then(|obeyed, this, ctx| {
             let obeyed = obeyed.ok().flatten();
             let upgrades = obeyed.iter().flatten().flat_map(|steered| &steered.upgrades);
             let directed = upgrades.filter_map(|(id, run)| {
-                let (child, _) = this.clusters.get(&id.cluster)?;
-                Some(child.link.ask(Direct { id: id.clone(), run: *run, command: command.clone() }))
+                // A cluster that has left the file gets its actor back for this.
+                if !this.clusters.contains_key(&id.cluster) {
+                    this.assign(id.cluster.clone(), Default::default(), ctx);
+                }
+                Some(this.clusters.get(&id.cluster)?.0.link.ask(Direct {
+                    id: id.clone(),
+                    run: *run,
+                    command: command.clone(),
+                }))
             });
             let directed = join_all(directed.collect::<Vec<_>>());
             let receipt = async move {

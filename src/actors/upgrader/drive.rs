@@ -40,7 +40,7 @@ pub const REREAD_EVERY: Duration = Duration::from_secs(10);
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
-/// How often a paused attempt asks whether it may go on. No request to the cluster is involved.
+/// How often a waiting attempt asks whether it may go on. No request to the cluster is involved.
 const PAUSE_POLL: Duration = Duration::from_millis(250);
 
 pub struct Drive<'a> {
@@ -194,7 +194,7 @@ impl Drive<'_> {
                     return Ok(None);
                 }
                 changed = sight.reader.changed() => changed?,
-                released = self.released(held) => return released.map(|()| None).map_err(Into::into),
+                overtaken = self.overtaken(held) => return overtaken.map(|()| None).map_err(Into::into),
             }
             (sight.fresh, sight.seen_at) = (false, Instant::now());
         }
@@ -205,9 +205,13 @@ impl Drive<'_> {
         self.lease.hold(client, &holder).await.map_err(Interruption::Blind)
     }
 
-    async fn released(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
-        let Some((activity, wait)) = held else { return std::future::pending().await };
-        while matches!(self.reporter.ask(activity).await?, Passage::Held(now) if now == wait) {
+    /// Ends when the answer to the attempt changes: a hold is lifted, or one comes while nothing happens in the cluster.
+    async fn overtaken(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
+        let (activity, known) = match held {
+            Some((activity, wait)) => (activity, Passage::Held(wait)),
+            None => (Activity::Watch, self.reporter.ask(Activity::Watch).await?),
+        };
+        while known != Passage::Over && self.reporter.ask(activity).await? == known {
             sleep(PAUSE_POLL).await;
         }
         Ok(())

@@ -67,8 +67,7 @@ impl Drive<'_> {
             // A fault is noted whatever holds the attempt, so that its rollback is not held by a rollout's pause.
             Step::Gone(_) | Step::Stand(Standing::Faulty(_) | Standing::Lost(_)) => None,
             Step::Open(_) | Step::Write(_) | Step::Wary { .. } => Some(Activity::Write),
-            Step::Stand(Standing::Done { .. }) => Some(Activity::Rest),
-            Step::Stand(Standing::Working(_) | Standing::Stale(_)) => Some(Activity::Watch),
+            Step::Stand(_) => Some(Activity::Watch),
         };
         if let Some(activity) = activity
             && let Some(flow) = self.gate(activity).await?

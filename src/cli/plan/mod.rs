@@ -28,7 +28,7 @@ use crate::{
         run::RunPhase,
         state::{ClusterState, State},
         status::Status,
-        wait::Reason,
+        wait::{Reason, Wait},
     },
     k8s::connection::Connection,
     metrics::daemon::DaemonMetrics,
@@ -66,10 +66,12 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     let mut state = rehearsal.ledger.into_state();
     let is_asked = |id: &UpgradeId| state.clusters.contains_key(&id.cluster) && fleet.rollout(&id.rollout).is_some();
     state.upgrades.retain(|id, upgrade| is_asked(id) || upgrade.in_flight().is_some() || upgrade.spends_budget());
-    let expected = forecast(state.clone(), &fleet.agenda, &durations, now);
+    let (expected, ending) = forecast(state.clone(), &fleet.agenda, &durations, now);
+    add_blockers_to_come(&mut state, &ending);
     let is_doomed =
-        state.upgrades.values().any(|it| it.listed && (is_mistaken(it) || it.reason() == Some(Reason::WindowBreached)))
-            || state.runs.values().any(|run| run.listed && run.phase == RunPhase::Halted);
+        state.upgrades.values().any(|it| {
+            it.listed && (is_mistaken(it) || it.waits.iter().any(|wait| wait.reason == Reason::WindowBreached))
+        }) || state.runs.values().any(|run| run.listed && run.phase == RunPhase::Halted);
 
     let mut status = Status::of(&state).expecting(&expected);
     let first = status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades);
@@ -86,6 +88,24 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     };
     output::print(text).ok();
     Ok(if is_doomed { Ending::Failed } else { Ending::Done })
+}
+
+/// The daemon names these only once they are what an upgrade waits for.
+fn add_blockers_to_come(state: &mut State, ending: &State) {
+    for upgrade in state.upgrades.values_mut().filter(|upgrade| upgrade.is_waiting() && upgrade.recalled.is_none()) {
+        let mut waves = state.runs.get(&upgrade.id.rollout).into_iter().flat_map(|run| &run.waves);
+        let approval = waves.find(|wave| wave.name == upgrade.wave && wave.needs_approval && !wave.approved);
+        let approval = approval
+            .map(|wave| Wait::new(Reason::WaitingForApproval, format!("wave {} will need an approval", wave.name)));
+        let is_late = upgrade.is_ready()
+            && ending.upgrades.get(&upgrade.id).and_then(|it| it.reason()) == Some(Reason::WindowBreached);
+        let breach = is_late.then(|| Wait::new(Reason::WindowBreached, "its turn will not come within startWithin"));
+        for wait in approval.into_iter().chain(breach) {
+            if upgrade.waits.iter().all(|known| known.reason != wait.reason) {
+                Arc::make_mut(upgrade).waits.push(wait);
+            }
+        }
+    }
 }
 
 async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Durations)> {

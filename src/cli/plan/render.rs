@@ -23,7 +23,7 @@ pub struct Plan<'a> {
 }
 
 fn short(at: Option<Timestamp>) -> String {
-    at.map_or("-".into(), |at| at.strftime("%a %m-%d %H:%M").to_string())
+    at.map_or("-".into(), |at| at.strftime("%a %Y-%m-%d %H:%M").to_string())
 }
 
 fn roughly(duration: Duration) -> humantime::FormattedDuration {

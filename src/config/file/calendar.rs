@@ -73,6 +73,7 @@ scoped! {
         #[serde(default, deserialize_with = "not_blank")]
         pub timezone: Option<Parsed<TimeZone>>,
         /// Nothing starts with less than this left.
+        #[serde(default, deserialize_with = "not_blank")]
         pub min_remaining: Option<Parsed<Duration>>,
     }
 }
@@ -116,6 +117,9 @@ impl FromText for Moment {
         let text = text.trim();
         let local =
             || if text.contains(['T', 't', ' ']) { text.parse().map(Self::Local) } else { text.parse().map(Self::Day) };
+        if text.contains('[') && text.parse::<Timestamp>().is_err() {
+            return Err(format!("{text:?} has its zone in brackets; give that under `timezone`"));
+        }
         let moment = text.parse().map(Self::Exact).or_else(|_| local());
         moment.map_err(|_| format!("{text:?} is not a date; write 2026-12-20, or 2026-12-20T18:00"))
     }
@@ -131,7 +135,7 @@ impl FromText for Time {
     fn from_text(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let time = if text == "24:00" {
-            Ok(Self::midnight())
+            Ok(END_OF_DAY)
         } else {
             Self::strptime("%H:%M", text).or_else(|_| Self::strptime("%H:%M:%S", text))
         };
@@ -142,6 +146,9 @@ impl FromText for Time {
         json_schema!({"type": "string", "examples": ["22:00"]})
     }
 }
+
+/// Stands for 24:00.
+pub const END_OF_DAY: Time = Time::MAX;
 
 const DAYS: [&str; 7] = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"];
 
@@ -181,6 +188,15 @@ impl FromText for Cron {
         let cron = parser.parse(text).map_err(|error| {
             format!("{text:?} is not a cron expression of five fields, such as \"0 2 * * SAT\": {error}")
         })?;
+        // Cron would open on either, and `8-14 * SAT` reads as if it took both.
+        if let [_, _, day, _, weekday] = text.split_whitespace().collect::<Vec<_>>()[..]
+            && [day, weekday].iter().all(|field| !["*", "?"].contains(field))
+            && !weekday.starts_with('+')
+        {
+            return Err(format!(
+                "{text:?} gives both a day and a weekday; write SAT#2 for a second Saturday, or +SAT to need both"
+            ));
+        }
         let ever = cron.find_next_occurrence(&DateTime::constant(2000, 1, 1, 0, 0, 0, 0), true);
         ever.map(|_| cron).map_err(|_| format!("{text:?} names a day that never comes"))
     }

@@ -170,6 +170,9 @@ pub struct Exempt {
     pub windows: Vec<String>,
     #[serde(default, deserialize_with = "or_empty")]
     pub freezes: Vec<String>,
+    /// The version that it is for, so that it does not pass on to the next. Default: any.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub version: Option<Parsed<Version>>,
     /// For the history.
     pub reason: String,
 }

@@ -13,7 +13,7 @@ use crate::{
     config::{
         file::{
             Exempt,
-            calendar::{Moment, ScopeEntry, WindowEntry},
+            calendar::{END_OF_DAY, Moment, ScopeEntry, WindowEntry},
         },
         fleet::Cluster,
         problem::suggest,
@@ -53,6 +53,14 @@ pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], fin
         let window =
             |pattern| Window { name: entry.name.clone(), scope, pattern, zone: zone(&entry.timezone), min_remaining };
         windows.extend(pattern.ok().map(window).map(Arc::new));
+    }
+    for document in documents
+        .iter()
+        .filter(|document| windows.is_empty() && document.content.windows.as_ref().is_some_and(Vec::is_empty))
+    {
+        resolver
+            .findings
+            .warn(&Place { document, key: "windows".into() }, "with no windows, upgrades may start at any time");
     }
     let (mut freezes, mut names) = (Vec::new(), Unique::new("freeze"));
     for (place, entry) in entries(documents, "freezes", |file| &file.freezes) {
@@ -129,6 +137,10 @@ fn pattern(entry: &WindowEntry) -> Result<Pattern, (&'static str, &'static str)>
         (true, false, false) => Ok(Pattern::Always),
         (false, true, false) => {
             let (from, to) = match (from, to) {
+                (Some(Parsed(END_OF_DAY)), _) => {
+                    return Err(("from", "write \"00:00\", and list the days that begin then"));
+                }
+                (Some(Parsed(from)), Some(Parsed(END_OF_DAY))) => (*from, Time::midnight()),
                 (Some(Parsed(from)), Some(Parsed(to))) if from != to || *from == Time::midnight() => (*from, *to),
                 (Some(_), Some(_)) => {
                     return Err(("to", "it is the same as `from`; for whole days write \"00:00\" and \"24:00\""));

@@ -12,6 +12,7 @@ use super::{
     Document, Findings, Place, Unique, calendar::Calendar, checks::Components, entries, require_a_slot, selector,
 };
 use crate::{
+    checks::{CheckSpec, When},
     config::{
         file::{Rollback, RolloutEntry},
         fleet::{Cluster, Rollout, upgrade_id},
@@ -20,9 +21,9 @@ use crate::{
         scalars::Parsed,
     },
     domain::{
-        names::{ClusterName, TargetName, some_of},
+        names::{ClusterName, TargetName, short_hash, some_of},
         quota::Quota,
-        rollout::{Member, ONLY_WAVE, Rules, Terms, Wave},
+        rollout::{DEFER_AFTER, Member, ONLY_WAVE, Rules, Terms, Wave},
         selector::Selector,
         template,
     },
@@ -31,7 +32,6 @@ use crate::{
 const STABLE_FOR: Duration = Duration::from_secs(30);
 /// The kubelet tries a pull or a start again after 10 s, so this sees it fail twice.
 const FAULTY_FOR: Duration = Duration::from_secs(20);
-pub const DEFER_AFTER: Duration = Duration::from_mins(30);
 
 fn or<T>(value: Option<Parsed<T>>, default: T) -> T {
     value.map_or(default, |Parsed(value)| value)
@@ -55,8 +55,13 @@ pub(super) fn resolve(
         let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
         let (waves, selectors): (Vec<_>, Vec<_>) = waves(place, entry, findings).into_iter().unzip();
         let mut rules = rules(place, entry, waves, findings);
-        rules.exempt = entry.exempt.as_ref().map(|exempt| calendar.exemption(&place.at("exempt"), exempt, findings));
-        let (hours, indexes) = calendar.hours(&rules.name, entry.exempt.as_ref(), &selected);
+        let exempt =
+            entry.exempt.as_ref().filter(|exempt| exempt.version.as_ref().is_none_or(|it| *it == entry.version));
+        if entry.exempt.is_some() && exempt.is_none() {
+            findings.warn(&place.at("exempt"), "this is for another version, and does not apply; take it out");
+        }
+        rules.exempt = exempt.map(|exempt| calendar.exemption(&place.at("exempt"), exempt, findings));
+        let (hours, indexes) = calendar.hours(&rules.name, exempt, &selected);
         rules.hours = hours;
         let members = selected.iter().zip(indexes).map(|(cluster, hours)| Member {
             id: upgrade_id(&rules, &entry.driver, cluster),
@@ -130,6 +135,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
             faulty_for: or(entry.faulty_for, FAULTY_FOR),
             auto_rollback: entry.rollback == Some(Rollback::Auto),
         },
+        settings: short_hash(&json!(entry.driver).to_string()),
         waves,
         hours: Vec::new(),
         exempt: None,
@@ -178,6 +184,15 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
     for index in (0..rules.waves.len()).filter(|index| members.iter().all(|member| member.wave != Some(*index))) {
         findings
             .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
+    }
+    let applies = |check: &CheckSpec| check.applies(When::Before) || check.applies(When::After);
+    if let Some(index) = rollout
+        .checks
+        .iter()
+        .position(|check| !applies(check))
+        .filter(|_| rules.waves.iter().all(|it| it.soak.is_zero()))
+    {
+        findings.warn(&place.at(format_args!("checks[{index}]")), "this gates only a soak, and no wave has one");
     }
     let has_no_window = |member: &Member| rules.hours[member.hours].windows.as_ref().is_some_and(Vec::is_empty);
     for (lack, lacks) in

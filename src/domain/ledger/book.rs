@@ -52,6 +52,8 @@ pub struct Tally {
     pub missed: Members,
     /// Those that a rollback of the run has yet to bring back.
     pub moved: Members,
+    /// Those that it will leave on the version.
+    pub kept: Members,
     pub recalled: Members,
     /// It also holds targets that the file no longer lists.
     pub failed: BTreeSet<UpgradeId>,
@@ -123,7 +125,9 @@ impl Book {
 
         let wave = self.wave_of(position);
         let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
-        let current = Some(upgrade).filter(|upgrade| is_current && upgrade.listed);
+        // What was proven through other settings proves nothing until it has been seen through these.
+        let is_outdated = upgrade.is_proven() && upgrade.settings != self.rules.settings;
+        let current = Some(upgrade).filter(|upgrade| is_current && upgrade.listed && !is_outdated);
         let holds = |test: fn(&Upgrade) -> bool| current.is_some_and(test);
         let has_ended = holds(|it| !it.is_waiting() && it.in_flight().is_none());
         let is_left = holds(|it| it.phase == Phase::Deferred);
@@ -131,11 +135,8 @@ impl Book {
         put(&mut tally.open, &position, !has_ended && !is_left);
         put(&mut tally.left_behind, &position, is_left);
         put(&mut tally.missed, &position, has_ended && !upgrade.is_proven() && !upgrade.is_excused());
-        put(
-            &mut tally.moved,
-            &position,
-            holds(|it| it.has_moved() && it.phase != Phase::RollbackFailed) || (is_current && is_flying),
-        );
+        put(&mut tally.moved, &position, holds(Upgrade::is_to_go_back) || (is_current && is_flying));
+        put(&mut tally.kept, &position, holds(|it| it.has_moved() && !it.is_to_go_back()));
         put(&mut tally.recalled, &position, holds(|it| it.recalled.is_some()));
         if holds(Upgrade::is_stuck) && !is_left {
             tally.stuck.entry(position).or_insert(now);

@@ -10,9 +10,10 @@ use super::{
 use crate::domain::{
     attempt::Stage,
     names::{RunNumber, UpgradeId},
+    rollout::DEFER_AFTER,
     run::Course,
-    schedule::Errand,
-    upgrade::{Phase, Upgrade},
+    schedule::{Errand, later},
+    upgrade::Upgrade,
     wait::{Reason, Wait},
 };
 
@@ -42,10 +43,7 @@ pub struct Answer {
 /// What an attempt in flight is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
-    /// It watches something that is still moving.
     Watch,
-    /// Nothing moves, and nothing is to be written.
-    Rest,
     Write,
 }
 
@@ -169,35 +167,45 @@ impl Ledger {
         }
     }
 
+    /// An attempt that nobody wants any more cannot be deferred, and must not hold its slot for ever on a dead cluster.
+    fn given_up(&mut self, upgrade: &Upgrade, unwanted: Option<Wait>, now: Timestamp) -> Option<Wait> {
+        let (id, is_lost) = (&upgrade.id, upgrade.waits.last().is_some_and(|wait| wait.reason == Reason::Unreachable));
+        let Some(why) = unwanted.filter(|_| is_lost) else {
+            self.lost_since.remove(id);
+            return None;
+        };
+        let patience = self.book(&id.rollout).map_or(DEFER_AFTER, |index| self.books[index].rules.defer_after);
+        let is_due = later(*self.lost_since.entry(id.clone()).or_insert(now), patience) <= now;
+        is_due.then(|| self.lost_since.remove(id)).map(|_| why)
+    }
+
     /// Whether an attempt that has begun may go on.
     pub fn leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
         let (id, Some(attempt)) = (&upgrade.id, upgrade.in_flight()) else { return Leave::Go };
-        let (pause, may_park) = (self.pause(upgrade), attempt.stage == Stage::Forward && activity != Activity::Watch);
-        if !attempt.parked {
-            return pause.map_or(Leave::Go, if may_park { Leave::Park } else { Leave::Hold });
-        }
+        let (pause, place) = (self.pause(upgrade), self.place(id, upgrade.run));
         let run = self.state.runs.get(&id.rollout);
         let superseded =
             run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
-        let stop = run.and_then(|run| run.course.stop_for(upgrade));
-        if let Some(wait) = superseded.or(stop) {
-            return Leave::Abandon(wait);
+        let stop = superseded.or_else(|| run?.course.stop_for(upgrade));
+        let unwanted = stop.clone().or_else(|| place.is_none().then(Wait::removed));
+        if let Some(why) = self.given_up(upgrade, unwanted, now).or(stop.filter(|_| attempt.parked)) {
+            return Leave::Abandon(why);
         }
-        if let Some(wait) = pause {
-            return Leave::Hold(wait);
-        }
-        if activity != Activity::Write {
-            return Leave::Go;
+        match pause {
+            Some(wait) if !attempt.parked && attempt.stage == Stage::Forward && !attempt.is_starting() => {
+                return Leave::Park(wait);
+            }
+            Some(wait) => return Leave::Hold(wait),
+            None if !attempt.parked || activity == Activity::Watch => return Leave::Go,
+            None => {}
         }
 
         // Going on sets the target moving again, so it is a start in all but name.
-        let (seats, stream) = (self.seats(upgrade), upgrade.stream());
-        let place = self.place(id, upgrade.run).filter(|_| upgrade.errand() != Errand::Rescue);
-        let closed = place.and_then(|(index, position)| {
-            let book = &self.books[index];
-            book.rules.hours[book.members[position].hours].timing(stream, now).waits.into_iter().next()
-        });
-        let holds = self.holds(id, upgrade.run, upgrade.errand()).filter(|_| upgrade.phase == Phase::Deferred);
+        let Some((index, position)) = place else { return Leave::Abandon(Wait::removed()) };
+        let (book, seats) = (&self.books[index], self.seats(upgrade));
+        let closed = book.rules.hours[book.members[position].hours].timing(upgrade.stream(), now).waits;
+        let closed = closed.into_iter().filter(|_| upgrade.errand() != Errand::Rescue);
+        let holds = self.holds(id, upgrade.run, upgrade.errand());
         if let Some(wait) = holds.into_iter().flatten().chain(closed).chain(self.slots.obstacle(&seats, id)).next() {
             return Leave::Hold(wait);
         }

@@ -11,7 +11,7 @@ mod tests;
 mod turns;
 mod waves;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
@@ -53,6 +53,8 @@ pub struct Ledger {
     /// Nobody is called while it is set.
     pub is_closed: bool,
     wake: Wake,
+    /// Since when each attempt that nobody wants any more has been out of reach.
+    lost_since: HashMap<UpgradeId, Timestamp>,
 }
 
 /// What Admission has to do after a change.
@@ -64,8 +66,8 @@ pub struct Review {
 
 impl Ledger {
     pub fn new(state: State, probe_interval: Option<Duration>) -> Self {
-        let (books, slots, wake) = Default::default();
-        Self { state, books, slots, census_ends: None, probe_interval, is_closed: false, wake }
+        let (books, slots, wake, lost_since) = Default::default();
+        Self { state, books, slots, census_ends: None, probe_interval, is_closed: false, wake, lost_since }
     }
 
     pub fn state(&self) -> &State {
@@ -198,8 +200,11 @@ impl Ledger {
             let mut changed = false;
             for index in 0..self.books.len() {
                 let rules = self.books[index].rules.clone();
-                let outside =
-                    Outside { kill_switch: self.state.kill_switch(), earlier_rollout: self.unfinished(&rules.after) };
+                let outside = Outside {
+                    kill_switch: self.state.kill_switch(),
+                    earlier_rollout: self.unfinished(&rules.after),
+                    is_awaited: self.books.iter().any(|other| other.rules.after.contains(&rules.name)),
+                };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
                 let was_through = is_through(run);
                 self.books[index].review(run, outside, now, &mut self.wake);

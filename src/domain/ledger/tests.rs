@@ -3,6 +3,7 @@ use crate::domain::{
     attempt::Report,
     fixtures::{agenda, at, fault, finished, id, rules, upgrading, waiting, wave},
     names::RunNumber,
+    quota::Quota,
     rollout::Wave,
     schedule::Errand,
     steering::{Command, Flags, Verb},
@@ -137,4 +138,69 @@ fn a_breached_window_spends_no_budget() {
 #[test]
 fn a_rollout_of_no_cluster_is_not_completed() {
     assert_eq!(standing(&mut ledger(&[])), (RunPhase::Progressing, Some(Reason::NoCanary)));
+}
+
+fn parked(cluster: &str) -> Upgrade {
+    let mut upgrade = upgrading(cluster);
+    upgrade.apply(Report::Landed, at(0));
+    upgrade.park(true);
+    upgrade
+}
+
+#[test]
+fn a_rollout_that_is_proven_nowhere_lets_none_come_after_it() {
+    let tolerant = Rules { waves: vec![Wave { max_failures: Quota::Count(1), ..wave("all") }], ..rules("1.1") };
+    let next = Roster {
+        rules: Arc::new(Rules { name: "next".into(), after: vec!["shop".into()], ..rules("7") }),
+        members: [].into(),
+    };
+    let mut ledger = Ledger::new(State::default(), None);
+    ledger.load(
+        Arc::new(Agenda { rosters: vec![agenda(tolerant, &["a"]).rosters[0].clone(), next], ..Agenda::default() }),
+        at(0),
+    );
+    store(&mut ledger, finished("a", Report::Fault(fault())));
+    assert_eq!(standing(&mut ledger).1, Some(Reason::NoCanary));
+    assert!(ledger.unfinished(&["shop".into()]).is_some());
+}
+
+#[test]
+fn an_approval_is_needed_even_where_its_own_wave_has_nothing_to_do() {
+    let mut waves = two_waves();
+    waves.waves.push(wave("rest"));
+    let mut ledger = ledger_with(waves, &["c1", "p1", "r1"]);
+    ["c1", "p1"].into_iter().for_each(|cluster| store(&mut ledger, finished(cluster, Report::Reached)));
+    assert_eq!((standing(&mut ledger).1, called(&mut ledger, 0)), (Some(Reason::WaitingForApproval), vec![]));
+}
+
+#[test]
+fn other_driver_settings_go_through_the_waves_again() {
+    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
+    store(&mut ledger, finished("c1", Report::Reached));
+    steer(&mut ledger, Verb::Approve, Some("prod"));
+    assert_eq!(called(&mut ledger, 0), ["p1"]);
+    ledger.load(agenda(Rules { settings: "other".into(), ..two_waves() }, &["c1", "p1"]), at(0));
+    assert_eq!((called(&mut ledger, 60), gates(&mut ledger, "p1")[0]), (vec![], Reason::WaitingForWave));
+    assert!(!ledger.state.runs["shop"].waves[1].approved);
+}
+
+#[test]
+fn a_parked_attempt_goes_on_neither_past_a_halt_nor_by_leaving_the_file() {
+    let mut ledger = ledger(&["a", "b"]);
+    store(&mut ledger, parked("a"));
+    store(&mut ledger, finished("b", Report::Fault(fault())));
+    ledger.review(at(0));
+    assert!(
+        matches!(ledger.leave(&parked("a"), Activity::Write, at(0)), Leave::Hold(wait) if wait.reason == Reason::Halted)
+    );
+    ledger.load(agenda(rules("1.1"), &["b"]), at(0));
+    assert_eq!(ledger.leave(&parked("a"), Activity::Write, at(0)), Leave::Abandon(Wait::removed()));
+}
+
+#[test]
+fn an_attempt_on_a_dead_cluster_that_has_left_the_file_is_given_up_in_time() {
+    let (mut ledger, mut lost) = (ledger(&["b"]), upgrading("a"));
+    lost.apply(Report::Waiting(Wait::new(Reason::Unreachable, "")), at(0));
+    let leaves = [0, 1799, 1800].map(|second| ledger.leave(&lost, Activity::Watch, at(second)));
+    assert_eq!(leaves, [Leave::Go, Leave::Go, Leave::Abandon(Wait::removed())]);
 }

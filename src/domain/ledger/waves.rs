@@ -15,6 +15,8 @@ use crate::domain::{
 pub struct Outside {
     pub kill_switch: Option<Wait>,
     pub earlier_rollout: Option<Wait>,
+    /// Another rollout comes `after` this one.
+    pub is_awaited: bool,
 }
 
 /// Clusters to wake. Those that are `told` only have a reason to bring up to date.
@@ -49,7 +51,7 @@ impl Book {
         let holds: Vec<_> = [run.course.stop(), pause.clone(), halt.clone()].into_iter().flatten().collect();
         let mut closed = outside.earlier_rollout;
         for (index, state) in run.waves.iter_mut().enumerate() {
-            let gate = self.advance(index, state, closed.clone(), now);
+            let gate = self.advance(index, state, closed.clone(), outside.is_awaited, now);
             let is_through = state.passed || state.phase == WavePhase::Completed;
             if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
@@ -67,17 +69,25 @@ impl Book {
     }
 
     /// Returns what keeps the wave's members from starting.
-    fn advance(&self, index: usize, state: &mut WaveState, closed: Option<Wait>, now: Timestamp) -> Option<Wait> {
+    fn advance(
+        &self,
+        index: usize,
+        state: &mut WaveState,
+        closed: Option<Wait>,
+        is_awaited: bool,
+        now: Timestamp,
+    ) -> Option<Wait> {
         let (tally, name) = (&self.tallies[index], &self.rules.name);
         let approve = format!("`fleetup approve {name} --wave {}`", state.name);
-        let unapproved =
-            state.needs_approval && !state.approved && !(tally.open.is_empty() && tally.left_behind.is_empty());
+        let has_work = |tally: &Tally| !tally.open.is_empty() || !tally.left_behind.is_empty();
+        let has_followers = self.tallies[index + 1..].iter().any(has_work);
+        let unapproved = state.needs_approval && !state.approved && (has_work(tally) || has_followers);
         let gate = closed.or_else(|| {
             unapproved
                 .then(|| Wait::new(Reason::WaitingForApproval, format!("wave {} waits for {approve}", state.name)))
         });
-        let has_followers =
-            || self.tallies[index + 1..].iter().any(|later| !later.open.is_empty() || !later.left_behind.is_empty());
+        // A rollout that found nothing to do vouches for no version, and need not hold the next up.
+        let needs_canary = has_followers || (is_awaited && !(tally.missed.is_empty() && tally.left_behind.is_empty()));
         if gate.is_none() {
             state.opened_at.get_or_insert(now);
         }
@@ -97,7 +107,7 @@ impl Book {
             _ if state.passed && tally.open.is_empty() => (WavePhase::Completed, None),
             (_, Some(gate)) => (WavePhase::Pending, Some(gate.clone())),
             _ if !tally.open.is_empty() => (WavePhase::Progressing, None),
-            _ if !is_proven && !state.waived && has_followers() => {
+            _ if !is_proven && !state.waived && needs_canary => {
                 let message = format!(
                     "no cluster in wave {} is proven on the version; to go on without one: {approve}",
                     state.name
@@ -151,7 +161,10 @@ impl Book {
                 wake.told.extend(self.clusters(tally.recalled.iter()));
             }
             if let Some(wave) = run.waves.get(index).filter(|_| gate.is_none() && !tally.moved.is_empty()) {
-                gate = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to go back first", wave.name)));
+                gate = Some(Wait::new(
+                    Reason::WaitingForWave,
+                    format!("wave {} has to go back first; `fleetup skip` leaves a cluster as it is", wave.name),
+                ));
             }
             self.tallies[index].recall_gate = own;
         }
@@ -167,6 +180,7 @@ impl Book {
                 (RunPhase::Halted, self.tallies[0].recall_gate.clone())
             }
             Course::Back(_) if any(|tally| &tally.moved) => (RunPhase::RollingBack, run.course.stop()),
+            Course::Back(_) if any(|tally| &tally.kept) => (RunPhase::Incomplete, run.course.stop()),
             Course::Back(_) => (RunPhase::RolledBack, run.course.stop()),
             Course::Forward if halt.is_some() => (RunPhase::Halted, halt),
             Course::Forward if self.members.is_empty() => (

@@ -172,6 +172,6 @@ proptest! {
         let (seen, mut durations) = (first_look.ledger.into_state(), Durations::default());
         durations.assumed = Some(TAKES);
         let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
-        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning())), sorted(play(&world, State::default()).1));
+        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning()).0), sorted(play(&world, State::default()).1));
     }
 }

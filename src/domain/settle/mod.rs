@@ -17,6 +17,7 @@ use super::{
     rollout::Rules,
     run::Course,
     schedule::Timing,
+    steering::Note,
     survey::{Position, Survey},
     upgrade::{Phase, Upgrade},
     wait::{Reason, Wait},
@@ -45,6 +46,7 @@ pub enum Next {
 pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce() -> AttemptId) -> Next {
     let survey = situation.finding.survey.as_ref();
     if let Some(survey) = survey {
+        upgrade.settings.clone_from(&situation.rules.settings);
         upgrade.running = Some(survey.running.clone());
         upgrade.held = survey.held.as_ref().map(|held| held.message.clone());
     }
@@ -87,9 +89,7 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
 fn obey(upgrade: &mut Upgrade, course: &Course) -> bool {
     let Some(stop) = course.stop_for(upgrade) else { return false };
     match course {
-        Course::Back(note) if upgrade.has_moved() && upgrade.phase != Phase::RollbackFailed => {
-            upgrade.recall(note.clone())
-        }
+        Course::Back(note) if upgrade.is_to_go_back() => upgrade.recall(note.clone()),
         _ if upgrade.is_waiting() => upgrade.cancel(stop),
         _ => return upgrade.is_excused(),
     }
@@ -97,16 +97,24 @@ fn obey(upgrade: &mut Upgrade, course: &Course) -> bool {
 }
 
 /// While its wave soaks, a proven upgrade shows what ails it, and fails if that lasts.
-fn soak(upgrade: &mut Upgrade, Situation { finding, answer, .. }: Situation<'_>) {
+fn soak(upgrade: &mut Upgrade, Situation { rules, finding, answer, now, .. }: Situation<'_>) {
     match &answer.soak {
         Soak::Off => upgrade.waits.clear(),
+        Soak::Watch(_) if finding.survey.as_ref().is_some_and(|survey| has_moved_on(upgrade, survey)) => {
+            let message = "it was set to a later version during the soak, and so proves nothing about this one";
+            upgrade.enter(Phase::Skipped, [Wait::new(Reason::AheadOfTarget, message)]);
+        }
         Soak::Watch(_) => upgrade.waits = finding.ailments().cloned().collect(),
         Soak::Failed(wait) => {
             let ours = upgrade.attempt.as_ref().filter(|attempt| attempt.kind == Kind::Upgrade);
             upgrade.owed =
                 ours.map(|it| if it.terms.auto_rollback { Stage::Back } else { Stage::Tidying(Outcome::Failed) });
             let message = format!("it stayed degraded in soak, past progressDeadline: {}", wait.message);
-            upgrade.enter(Phase::Failed, [Wait::new(Reason::SoakFailed, message)]);
+            upgrade.enter(Phase::Failed, [Wait::new(Reason::SoakFailed, &message)]);
+            // After a retry there is no attempt left to take up again.
+            if upgrade.owed.is_none() && upgrade.has_moved() && rules.terms.auto_rollback {
+                upgrade.recall(Note { by: "fleetup".into(), at: now, reason: Some(message) });
+            }
         }
     }
 }
@@ -118,11 +126,13 @@ fn is_well(survey: &Survey, finding: &Finding) -> bool {
         && finding.locked.is_none()
 }
 
+fn has_moved_on(upgrade: &Upgrade, survey: &Survey) -> bool {
+    survey.set_to.is_after(&upgrade.to) && upgrade.attempt.as_ref().is_none_or(|attempt| attempt.from != survey.set_to)
+}
+
 /// A success that someone has taken back is no longer one. Moving on to a later version takes nothing back.
 fn notice_revert(upgrade: &mut Upgrade, survey: &Survey) {
-    let upgraded_from = upgrade.attempt.as_ref().map(|attempt| &attempt.from);
-    let moved_on = survey.set_to.is_after(&upgrade.to) && upgraded_from != Some(&survey.set_to);
-    if survey.position == Position::Elsewhere && !moved_on {
+    if survey.position == Position::Elsewhere && !has_moved_on(upgrade, survey) {
         let who = survey.set_by.as_deref().unwrap_or("someone else");
         let message = format!("{who} set {} to {}; change the version at its source", upgrade.id.target, survey.set_to);
         upgrade.owed = None;

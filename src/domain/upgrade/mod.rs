@@ -57,6 +57,8 @@ pub struct Upgrade {
     pub held: Option<String>,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
+    /// The [`super::rollout::Rules::settings`] under which it was last seen.
+    pub settings: String,
     /// A person has asked for another try, which has not begun to write yet.
     pub retry: Option<Retry>,
     /// A person has asked for the way back, which has not ended yet.
@@ -89,6 +91,7 @@ pub struct Recall {
 /// A move that was not taken back. Going to its `from` is a rollback, and no downgrade.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Move {
+    pub run: RunNumber,
     pub from: Version,
     pub to: Version,
     pub saved: Value,
@@ -120,6 +123,7 @@ impl Upgrade {
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
             fingerprint: String::new(),
+            settings: String::new(),
             retry: None,
             recalled: None,
             owed: None,
@@ -181,7 +185,12 @@ impl Upgrade {
 
     /// fleetup has set it to this run's version, and has not taken that back.
     pub fn has_moved(&self) -> bool {
-        self.phase != Phase::UpToDate && self.last_move.as_ref().is_some_and(|last| last.to == self.to)
+        self.last_move.as_ref().is_some_and(|last| last.run == self.run)
+    }
+
+    /// A rollback of the whole run has yet to take it back.
+    pub fn is_to_go_back(&self) -> bool {
+        self.has_moved() && self.phase != Phase::RollbackFailed && self.reason() != Some(Reason::Skipped)
     }
 
     /// The version that its next attempt is for.
