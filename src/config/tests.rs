@@ -103,6 +103,7 @@ fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
         ("rollback: auto", "maxConcurrent: 0", ":10: rollouts[0].maxConcurrent:", "paused: true"),
         ("rollback: auto", "upgradeAt: 2027-01-12 22:00", ":10: rollouts[0].upgradeAt:", "with a zone"),
         ("    rollback: auto", "\trollback: auto", ":10:", "tabs"),
+        ("rollback: auto", "rollback:\u{a0}auto", ":10:", "no-break space"),
         ("rollback: auto", "rollback: atuo", ":10: rollouts[0].rollback:", "did you mean `auto`?"),
         ("rollback: auto", "paused:", ":10: rollouts[0].paused:", "blank"),
         ("rollback: auto", "version: 2", ":10:", "duplicate"),

@@ -114,21 +114,22 @@ impl Source {
                     let problem = Problem::in_file(&self.path, "YAML cannot be indented with tabs; use spaces");
                     return Problem { line: Some((first + offset) as u64 + 1), ..problem };
                 }
+                let pasted = self
+                    .text
+                    .lines()
+                    .take(first + 2)
+                    .position(|it| it.split('#').next().is_some_and(|it| it.contains('\u{a0}')));
+                if let Some(index) = pasted.filter(|_| !well_formed) {
+                    let problem =
+                        Problem::in_file(&self.path, "this line has a no-break space (U+00A0); use a plain one");
+                    return Problem { line: Some(index as u64 + 1), ..problem };
+                }
                 match () {
                     () if well_formed
                         && line.trim_end().ends_with(':')
                         && ["bool", "sequence"].iter().any(|kind| text.contains(kind)) =>
                     {
                         BLANK.to_owned()
-                    }
-                    () if self
-                        .text
-                        .lines()
-                        .take(first + 2)
-                        .skip(first.saturating_sub(1))
-                        .any(|it| it.contains('\u{a0}')) =>
-                    {
-                        format!("{text}; there is a no-break space (U+00A0) near here, so replace it with a plain one")
                     }
                     () if well_formed && line.trim() == "-" => BLANK.to_owned(),
                     () if text.contains("expected sequence") => {
