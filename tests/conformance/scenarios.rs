@@ -52,11 +52,13 @@ pub async fn leaves_what_is_already_there<F: Fixture>(backend: Backend) {
 }
 
 pub async fn stale_status_is_neither_success_nor_failure<F: Fixture>(backend: Backend) {
-    // A status is called stale only after longer than this deadline.
-    let settings = json!({"stableFor": "0s", "progressDeadline": "1500ms", "rollback": rollback::<F>()});
-    let (member, _tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
+    let settings = json!({"stableFor": "0s", "progressDeadline": "6s", "rollback": rollback::<F>()});
+    let (member, tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
     F::make_stale(&member, true);
     let daemon = lab.start(&[]).await;
+    // The Lease is first renewed after longer than the deadline.
+    until(async || tap.writes(), |writes| writes.iter().any(|it| it.starts_with("PUT") && it.contains("/leases/")))
+        .await;
     daemon.sees("one", "Upgrading StaleStatus").await;
     assert_one_attempt::<F>(&lab, "-").await;
     F::make_stale(&member, false);
