@@ -1,8 +1,7 @@
 //! Waves, soak, approval, deferral and reloads, on real API servers.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, os::unix::fs::symlink, time::Duration};
 
-use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -21,8 +20,9 @@ fn in_waves(soak: &str, mut more: Value) -> Value {
     rollout("1.1.0", more)
 }
 
-async fn soak_left(daemon: &Daemon<'_>) -> f64 {
-    daemon.metric("wave_soak_remaining_seconds", &["wave=\"canary\""]).await.unwrap()
+/// Rounded to the nanosecond that is stored, since JSON and /metrics may parse to neighbouring floats.
+async fn soak_left(daemon: &Daemon<'_>) -> Duration {
+    Duration::from_secs_f64(daemon.metric("wave_soak_remaining_seconds", &["wave=\"canary\""]).await.unwrap())
 }
 
 #[tokio::test]
@@ -68,26 +68,30 @@ async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_keeps_its_one_result()
 
 #[tokio::test]
 async fn soak_keeps_its_credit_through_a_kill_and_gets_none_while_out_of_sight() {
-    const SOAK: f64 = 12.0;
     let (mut canary, prod) = canary_and_prod().await;
     let tap = canary.tap().await;
-    let lab = Lab::new(&[&canary, &prod], in_waves(&format!("{SOAK}s"), json!({})));
+    let lab = Lab::new(&[&canary, &prod], in_waves("12s", json!({})));
     let daemon = lab.start(&[]).await;
-    let before = until(async || soak_left(&daemon).await, |left| *left < SOAK - 2.0).await;
+    let before = until(async || soak_left(&daemon).await, |left| left.as_secs() < 10).await;
     daemon.kill().await;
     let stored = lab.json(&["status"], 0).await["rollouts"][0]["waves"][0]["soakRemainingSeconds"].as_f64().unwrap();
-    assert!(0.0 < stored && stored <= before);
+    let stored = Duration::from_secs_f64(stored);
+    assert!(!stored.is_zero() && stored <= before);
 
     tap.cut(true);
     let (daemon, tries) = (lab.start(&[]).await, tap.requests().len());
     until(async || tap.requests().len(), |now| *now > tries + 4).await;
     assert_eq!(soak_left(&daemon).await, stored);
-    assert_mentions(&daemon.run_is("Progressing Soaking").await["message"], &["out of sight: canary"]);
+    until(
+        async || daemon.run_is("Progressing Soaking").await,
+        |run| run["message"].to_string().contains("out of sight: canary"),
+    )
+    .await;
     prod.assert_only_read().await;
     let back_at = jiff::Timestamp::now();
     tap.cut(false);
     let started_at = time(&daemon.sees("prod", "Upgraded").await["startedAt"]);
-    assert!(started_at.duration_since(back_at) >= SignedDuration::from_secs_f64(stored));
+    assert!(started_at >= back_at + stored);
 }
 
 #[tokio::test]

@@ -66,7 +66,9 @@ fn show(bar: &ProgressBar, done: u64, total: u64, message: &str) {
 fn is_news(event: &Event) -> bool {
     let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "Available"];
     let on_a_bar = ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
-    !routine.contains(&event.reason.as_str()) && !on_a_bar
+    let is_the_runs =
+        event.cluster.is_some() && ["WaitingForApproval", "Halted", "Paused"].contains(&event.reason.as_str());
+    !routine.contains(&event.reason.as_str()) && !on_a_bar && !is_the_runs
 }
 
 impl Display {
