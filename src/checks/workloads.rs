@@ -78,6 +78,7 @@ impl WorkloadsCheck {
         for workload in workloads {
             let title = format!("{kind} {namespace}/{}", workload.name_any());
             let counts = workload.counts();
+            let is_stale = counts.is_stale(workload.meta().generation);
             let Some(lack) = counts.lack(workload.meta().generation) else { continue };
             // Pods are read only now, so that dead ones left beside a healthy workload do no harm.
             let pods = pods::selected(reader, namespace, &counts.selector).await?;
@@ -85,9 +86,13 @@ impl WorkloadsCheck {
                 let overdue = || format!("pod {} has been unready for longer than its probes explain", pod.name_any());
                 pods::fault(pod).or_else(|| pods::is_overdue(pod, Timestamp::now()).then(overdue))
             });
-            let faults: Vec<_> =
-                faults.take(PODS_NAMED).chain(counts.stalled).map(|fault| format!("{title}: {fault}")).collect();
+            let faults: Vec<_> = faults
+                .take(PODS_NAMED)
+                .chain(counts.stalled.filter(|_| !is_stale))
+                .map(|fault| format!("{title}: {fault}"))
+                .collect();
             if faults.is_empty() {
+                reading.stale.extend(is_stale.then(|| format!("{title}: {lack}")));
                 reading.progressing.push(format!("{title}: {lack}"));
             }
             reading.failing.extend(faults);
@@ -161,9 +166,13 @@ struct Counts {
 }
 
 impl Counts {
+    fn is_stale(&self, generation: Option<i64>) -> bool {
+        self.observed_generation.is_none() || self.observed_generation < generation
+    }
+
     fn lack(&self, generation: Option<i64>) -> Option<String> {
         // First, because until then the counters describe the old spec.
-        if self.observed_generation.is_none() || self.observed_generation < generation {
+        if self.is_stale(generation) {
             Some("its controller has not yet seen the latest change".into())
         } else if self.available < self.desired {
             Some(format!("{} of {} pods are available", self.available, self.desired))

@@ -10,6 +10,8 @@ use super::wait::{Reason, Wait, one_line};
 pub struct Reading {
     pub progressing: Vec<String>,
     pub failing: Vec<String>,
+    /// Those of `progressing` whose status is older than their spec, and so says nothing.
+    pub stale: Vec<String>,
     /// Why it could not be read.
     pub unknown: Option<Wait>,
 }
@@ -27,6 +29,7 @@ impl Reading {
     pub fn merge(&mut self, other: Self) {
         self.progressing.extend(other.progressing);
         self.failing.extend(other.failing);
+        self.stale.extend(other.stale);
         self.unknown = self.unknown.take().or(other.unknown);
     }
 
@@ -36,7 +39,9 @@ impl Reading {
             return Some(Wait::new(why.reason, format!("check {component}: {}", why.message)));
         }
         let problems = if self.failing.is_empty() { &self.progressing } else { &self.failing };
-        (!problems.is_empty()).then(|| Wait::new(Reason::Unhealthy, format!("check {component}: {}", lines(problems))))
+        let is_only_stale = self.failing.is_empty() && problems.iter().all(|problem| self.stale.contains(problem));
+        let reason = if is_only_stale { Reason::StaleStatus } else { Reason::Unhealthy };
+        (!problems.is_empty()).then(|| Wait::new(reason, format!("check {component}: {}", lines(problems))))
     }
 }
 

@@ -148,7 +148,9 @@ impl Drive<'_> {
         for check in self.job.checks.iter().filter(|spec| spec.applies(When::After)).map(|spec| spec.check()) {
             let reading = check.read(&mut sight.reader).await;
             match reading.blocker(check.name()) {
-                Some(wait) if reading.unknown.is_some() => return Err(Interruption::Blind(wait)),
+                Some(wait) if reading.unknown.is_some() || wait.reason.is_unknown() => {
+                    return Err(Interruption::Blind(wait));
+                }
                 Some(wait) => return Ok(Some(wait)),
                 None => {}
             }
