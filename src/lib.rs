@@ -14,6 +14,7 @@ mod metrics;
 mod preflight;
 pub mod sim;
 mod store;
+mod web;
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
 fn cryptography() -> rustls::crypto::CryptoProvider {

@@ -20,10 +20,11 @@ use crate::{
         names::{UpgradeId, short_hash},
         survey::Survey,
         upgrade::Upgrade,
+        version::Version,
         wait::Wait,
         window::Span,
     },
-    drivers::DriverSpec,
+    drivers::{DriverSpec, Focus},
     k8s::{access, client::Client, lease::TargetLease, reader::Reader},
 };
 
@@ -67,6 +68,10 @@ pub fn span(id: &UpgradeId) -> tracing::Span {
     tracing::error_span!("fleet", cluster = %id.cluster, rollout = %id.rollout, target = %id.target)
 }
 
+fn hop<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
+    finding.stops.first().unwrap_or(&upgrade.to)
+}
+
 struct Inspector<'a> {
     cluster: &'a Cluster,
     /// Shared by all rollouts, so that what two of them need is read once.
@@ -77,27 +82,24 @@ struct Inspector<'a> {
 impl Inspector<'_> {
     async fn inspect(&mut self, rollout: &Rollout, upgrade: &Upgrade) {
         let mut finding = Finding::default();
-        let driver = render_driver(&rollout.driver, self.cluster.values(None, &upgrade.to));
+        finding.stops.clone_from(&upgrade.ladder.ahead);
         if upgrade.in_flight().is_none() {
-            let surveyed = match &driver {
-                Ok(driver) => self.survey(driver, upgrade, &mut finding).await,
-                Err(mistake) => Err(mistake.clone()),
-            };
+            let surveyed = self.survey(rollout, upgrade, &mut finding).await;
             finding.survey = surveyed.map_err(|wait| finding.blockers.push(wait)).ok();
         }
+        let driver = self.driver(rollout, upgrade, &finding);
         let checks = self.check(rollout, upgrade, &mut finding).await;
         if upgrade.in_flight().is_some() {
             return;
         }
-        if let Some(last) =
-            upgrade.last_result.as_ref().filter(|last| last.alerts.is_none() && finding.survey.is_some())
-        {
+        let unread = upgrade.last_result.as_ref().filter(|last| last.alerts.is_none() && finding.survey.is_some());
+        if let (Some(last), Ok(reader)) = (unread, &mut self.reader) {
             finding.alerts =
-                checks::alerts_during(&checks, Span { start: last.started_at, end: last.completed_at }).await;
+                checks::alerts_during(&checks, Span { start: last.started_at, end: last.completed_at }, reader).await;
         }
         if let Ok(driver) = driver {
             let job = Job { endpoint: self.cluster.endpoint.clone(), driver, checks };
-            if let (Ok(reader), true) = (&self.reader, upgrade.is_waiting()) {
+            if let (Ok(reader), true) = (&self.reader, upgrade.is_waiting() && !upgrade.is_resting()) {
                 let denied = access::missing(reader.client(), &job.permissions()).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
             }
@@ -107,30 +109,58 @@ impl Inspector<'_> {
         self.inspection.findings.insert(upgrade.id.clone(), finding);
     }
 
-    async fn survey(&mut self, spec: &DriverSpec, upgrade: &Upgrade, finding: &mut Finding) -> Result<Survey, Wait> {
-        let (driver, reader) = (spec.driver(), self.reader.as_mut().map_err(|wait| wait.clone())?);
+    fn driver(&self, rollout: &Rollout, upgrade: &Upgrade, finding: &Finding) -> Result<DriverSpec, Wait> {
+        render_driver(&rollout.driver, self.cluster.values(None, hop(upgrade, finding)))
+    }
+
+    async fn survey(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Result<Survey, Wait> {
+        let spec = self.driver(rollout, upgrade, finding)?;
+        let client = self.reader.as_ref().map_err(Wait::clone)?.client();
         // The Lease comes first: read last, it could be free only because its holder has just failed.
         if !upgrade.is_proven() {
-            let lease = self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| driver.target().lease());
-            finding.locked = lease.inspect(reader.client()).await.map_err(|error| error.wait())?;
+            let lease =
+                self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| spec.driver().target().lease());
+            finding.locked = lease.inspect(client).await.map_err(|error| error.wait())?;
         }
-        let observation = driver.observe(reader).await.map_err(|error| error.wait())?;
-        observation.survey(upgrade.goal(), upgrade.last_move.as_ref())
+        let survey = self.survey_hop(&spec, upgrade, finding).await?;
+        let stops = upgrade.ladder.needed(&rollout.rules.via, &survey.set_to);
+        let is_free =
+            (upgrade.is_waiting() || upgrade.is_excused()) && !upgrade.is_resting() && upgrade.recalled.is_none();
+        if !is_free || stops == finding.stops {
+            return Ok(survey);
+        }
+        finding.stops = stops;
+        self.survey_hop(&self.driver(rollout, upgrade, finding)?, upgrade, finding).await
+    }
+
+    async fn survey_hop(&mut self, spec: &DriverSpec, upgrade: &Upgrade, finding: &Finding) -> Result<Survey, Wait> {
+        let to = if upgrade.recalled.is_some() { upgrade.goal() } else { hop(upgrade, finding) };
+        let (reader, focus) =
+            (self.reader.as_mut().map_err(|wait| wait.clone())?, Focus { to, end: &upgrade.to, flight: None });
+        let observation = spec.driver().observe(reader, &focus).await.map_err(|error| error.wait())?;
+        observation.survey(to, upgrade.last_move.as_ref())
     }
 
     /// Reads the rollout's checks, and returns them with their templates filled in.
     async fn check(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Vec<CheckSpec> {
-        let seen = finding.survey.as_ref().map(|survey| survey.from.clone()).filter(|_| upgrade.is_waiting());
+        let seen = finding
+            .survey
+            .as_ref()
+            .map(|survey| survey.from.clone())
+            .filter(|_| upgrade.is_waiting() && !upgrade.is_resting());
         let mut checks = Vec::new();
         for spec in &rollout.checks {
-            match render_check(spec, self.cluster.values(seen.as_ref().or(upgrade.from.as_ref()), &upgrade.to)) {
+            match render_check(
+                spec,
+                self.cluster.values(seen.as_ref().or(upgrade.from.as_ref()), hop(upgrade, finding)),
+            ) {
                 Ok(spec) => checks.push(spec),
                 // No verdict may be reached without this check.
                 Err(mistake) => finding.blockers.extend(finding.survey.take().map(|_| mistake)),
             }
         }
         let moment = match &finding.survey {
-            _ if upgrade.is_proven() => When::Soak,
+            _ if upgrade.is_proven() || upgrade.is_resting() => When::Soak,
             Some(survey) if survey.has_arrived() => When::After,
             _ => When::Before,
         };

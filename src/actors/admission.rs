@@ -179,7 +179,8 @@ impl Handler<GoOn> for Admission {
 
     fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
-        let resumes = activity == Activity::Write && upgrade.in_flight().is_some_and(|attempt| attempt.parked);
+        let is_parked = upgrade.in_flight().is_some_and(|attempt| attempt.parked);
+        let resumes = activity == Activity::Move || (activity == Activity::Write && is_parked);
         let is_held = self.mandate.is_none() || (resumes && self.ledger.pause(&upgrade).is_none());
         let closure = is_held.then(|| self.closure()).flatten();
         MessageResult(closure.map_or_else(|| self.ledger.leave(&upgrade, activity, Timestamp::now()), Leave::Hold))

@@ -12,19 +12,23 @@ use crate::{
         text::{Mistake, Text},
     },
     domain::{health::Reading, names::some_of, window::Span},
-    k8s::reader::Reader,
+    k8s::{access::Permission, reader::Reader},
+    web,
 };
 
 const FIRING: &str = r#"ALERTS{alertstate="firing"}"#;
 
 web_check! {
     pub struct AlertsCheck {
-        /// Only alerts of these severities count. Default: all.
+        /// Only alerts of these severities count. Default: all, but only `critical` with no `url`.
         #[serde(default, deserialize_with = "or_empty")]
         severities: Vec<Text>,
         /// Only alerts of these namespaces count, and those of none. Default: all.
         #[serde(default, deserialize_with = "or_empty")]
         namespaces: Vec<Text>,
+        /// Only alerts of these names count. Default: all.
+        #[serde(default, deserialize_with = "or_empty")]
+        only: Vec<Text>,
         /// Names of alerts that never count.
         #[serde(default, deserialize_with = "or_empty")]
         ignore: Vec<Text>,
@@ -33,25 +37,35 @@ web_check! {
 
 impl AlertsCheck {
     /// The filters are applied here, so that no text of the user's goes into a query.
-    async fn names(&self, query: &str, at: Option<Timestamp>) -> Result<BTreeSet<String>, String> {
+    async fn names(&self, query: &str, at: Option<Timestamp>, reader: &mut Reader) -> Result<BTreeSet<String>, String> {
         let has = |list: &[Text], value: &String| list.iter().any(|item| item.eq_ignore_ascii_case(value));
         let is_wanted =
             |list: &[Text], value: Option<&String>| list.is_empty() || value.is_none_or(|value| has(list, value));
+        let source = prometheus::locate(self.url.as_ref(), self.web(), reader).await?;
         let samples =
-            prometheus::query(&self.web(), &format!("count by (alertname, severity, namespace) ({query})"), at).await?;
+            web::prometheus::query(&source, &format!("count by (alertname, severity, namespace) ({query})"), at)
+                .await?;
+        // Some of OpenShift's alerts always fire.
+        let critical = [Text::from("critical".to_owned())];
+        let severities =
+            if self.url.is_none() && self.severities.is_empty() { &critical[..] } else { &self.severities };
         let counting = samples.into_iter().map(|sample| sample.labels).filter(|labels| {
-            is_wanted(&self.severities, labels.get("severity")) && is_wanted(&self.namespaces, labels.get("namespace"))
+            is_wanted(severities, labels.get("severity")) && is_wanted(&self.namespaces, labels.get("namespace"))
         });
         Ok(counting
             .map(|mut labels| labels.remove("alertname").unwrap_or_default())
-            .filter(|name| !has(&self.ignore, name))
+            .filter(|name| !has(&self.ignore, name) && is_wanted(&self.only, Some(name)))
             .collect())
     }
 
-    pub async fn fired_during(&self, Span { start, end }: Span) -> Result<BTreeSet<String>, String> {
+    pub async fn fired_during(
+        &self,
+        Span { start, end }: Span,
+        reader: &mut Reader,
+    ) -> Result<BTreeSet<String>, String> {
         let range = end.duration_since(start).as_millis().max(1);
         // An alert that was firing at the end may have had no sample since the start.
-        self.names(&format!("max_over_time({FIRING}[{range}ms]) or {FIRING}"), Some(end)).await
+        self.names(&format!("max_over_time({FIRING}[{range}ms]) or {FIRING}"), Some(end), reader).await
     }
 }
 
@@ -65,9 +79,13 @@ impl Check for AlertsCheck {
         self.web().validate()
     }
 
-    async fn read(&self, _: &mut Reader) -> Reading {
+    fn permissions(&self) -> Vec<Permission> {
+        prometheus::permissions(self.url.as_ref())
+    }
+
+    async fn read(&self, reader: &mut Reader) -> Reading {
         let failing =
             |names: BTreeSet<_>| Reading::failing_if(!names.is_empty(), format!("firing: {}", some_of(&names)));
-        self.names(FIRING, None).await.map_or_else(unknown, failing)
+        self.names(FIRING, None, reader).await.map_or_else(unknown, failing)
     }
 }

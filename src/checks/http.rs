@@ -26,6 +26,7 @@ impl Check for HttpCheck {
 
     fn validate(&self) -> Result<(), Mistake> {
         match self.status {
+            _ if self.url.is_none() => Err(Mistake::at("url", "this check needs a `url`")),
             None | Some(100..=599) => self.web().validate(),
             Some(other) => Err(Mistake::at("status", format!("{other} is not an HTTP status"))),
         }

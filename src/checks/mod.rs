@@ -123,12 +123,16 @@ fn unknown(why: String) -> Reading {
 const MAX_ALERTS: usize = 20;
 
 /// The alerts that these checks count and that fired in this time. `None` if one of them cannot tell.
-pub async fn alerts_during(checks: &[CheckSpec], span: Span) -> Option<Vec<String>> {
+pub async fn alerts_during(checks: &[CheckSpec], span: Span, reader: &mut Reader) -> Option<Vec<String>> {
     let mut names = BTreeSet::new();
     for spec in checks {
         let CheckSpec::Alerts(check) = spec else { continue };
         names.extend(
-            check.fired_during(span).await.inspect_err(|why| tracing::debug!(why, "alerts cannot be read")).ok()?,
+            check
+                .fired_during(span, reader)
+                .await
+                .inspect_err(|why| tracing::debug!(why, "alerts cannot be read"))
+                .ok()?,
         );
     }
     Some(names.iter().take(MAX_ALERTS).map(|name| one_line(name)).collect())

@@ -6,7 +6,8 @@ use super::{Check, prometheus, unknown, web::web_check};
 use crate::{
     config::text::{Mistake, Text},
     domain::{health::Reading, names::some_of},
-    k8s::reader::Reader,
+    k8s::{access::Permission, reader::Reader},
+    web,
 };
 
 web_check! {
@@ -36,8 +37,16 @@ impl Check for PromqlCheck {
         }
     }
 
-    async fn read(&self, _: &mut Reader) -> Reading {
-        let samples = match prometheus::query(&self.web(), &self.query, None).await {
+    fn permissions(&self) -> Vec<Permission> {
+        prometheus::permissions(self.url.as_ref())
+    }
+
+    async fn read(&self, reader: &mut Reader) -> Reading {
+        let samples = async {
+            web::prometheus::query(&prometheus::locate(self.url.as_ref(), self.web(), reader).await?, &self.query, None)
+                .await
+        };
+        let samples = match samples.await {
             Ok(samples) => samples,
             Err(why) => return unknown(why),
         };

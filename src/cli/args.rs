@@ -201,6 +201,9 @@ pub struct SimulateArgs {
     /// What is wrong with every cluster at the start
     #[arg(long, value_name = "JSON", default_value = "{}")]
     pub faults: Faults,
+    /// Makes each an OpenShift cluster on 4.18.10, too.
+    #[arg(long)]
+    pub openshift: bool,
 }
 
 #[derive(Debug, Args)]

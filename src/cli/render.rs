@@ -76,6 +76,11 @@ fn fleet_error(status: &Status) -> Option<String> {
     Some(format!("The fleet file cannot be loaded, and the last good one is in force:{}", lines.collect::<String>()))
 }
 
+/// Its stops, and the version that it ends on.
+pub fn way(upgrade: &UpgradeStatus) -> String {
+    upgrade.path.iter().map(|version| version.as_str()).collect::<Vec<_>>().join(" > ")
+}
+
 fn phase(upgrade: &UpgradeStatus) -> String {
     let progress = upgrade.progress.filter(|progress| progress.total > 0);
     joined([&upgrade.phase.to_string(), &or_blank(progress.map(|it| format!("{}/{}", it.done, it.total)))], " ")
@@ -101,7 +106,7 @@ fn rollout(rollout: &RolloutStatus) -> String {
             upgrade.target.to_string(),
             phase(upgrade),
             upgrade.from.clone(),
-            upgrade.to.to_string(),
+            way(upgrade),
             or_blank(moves.then_some(upgrade.stream)),
             or_blank(upgrade.expected_start.filter(|_| upgrade.progress.is_none()).map(time)),
             joined([&upgrade.reason, &upgrade.message], ": "),
@@ -160,7 +165,7 @@ pub fn why(status: &Status) -> String {
             joined([&format!("{} is {}", upgrade.target, phase(upgrade)), &or_blank(running)], "; "),
         ];
         lines.extend(
-            upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, upgrade.to)),
+            upgrade.started_at.map(|at| format!("Started at {}, from {} to {}", time(at), upgrade.from, way(upgrade))),
         );
         lines.extend(upgrade.completed_at.map(|at| format!("Ended at {}", time(at))));
         lines.extend(

@@ -8,12 +8,14 @@ use crate::{
     sim::fleet::{Blueprint, Fleet},
 };
 
-pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults }: SimulateArgs) -> Outcome {
+pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: SimulateArgs) -> Outcome {
     let (mut stop, path) = (Stop::listen_also_for_hangups()?, kubeconfig.display());
     if kubeconfig.exists() {
         return Err(Failure::usage(anyhow!("{path} exists, and is never overwritten; name a new file")));
     }
-    let blueprint = |number| Blueprint { name: format!("sim-{number}"), version: "1.0.0", faults: faults.clone() };
+    let openshift = openshift.then_some("4.18.10");
+    let blueprint =
+        |number| Blueprint { name: format!("sim-{number}"), version: "1.0.0", openshift, faults: faults.clone() };
     let fleet = tokio::select! {
         fleet = Fleet::start((1..=clusters).map(blueprint).collect()) => fleet?,
         () = stop.requested() => return Ok(Ending::Done),

@@ -33,7 +33,7 @@ impl Mistake {
 }
 
 /// Text that may use `{{ cluster.name }}`, `{{ cluster.labels.KEY }}`, `{{ from }}` and `{{ to }}`.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "Parsed<Text>")]
 #[schemars(with = "String", inline)]
 pub struct Text(String);

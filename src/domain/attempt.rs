@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{
     names::AttemptId,
     rollout::Terms,
+    segment::Detail,
     version::{Stream, Version},
     wait::Wait,
 };
@@ -32,6 +33,14 @@ pub struct Attempt {
     /// Paused or left behind: other targets may move, and it needs its slots back before it goes on.
     pub parked: bool,
     pub opening: Opening,
+    /// Something was written ahead of the opening write, and has to be put back if that never comes.
+    #[serde(default)]
+    pub prepared: bool,
+    /// Someone else set the target moving.
+    #[serde(default)]
+    pub adopted: bool,
+    #[serde(default)]
+    pub detail: Detail,
     pub progress: Progress,
     /// The write last intended, in words.
     pub last_write: Option<String>,
@@ -54,10 +63,14 @@ pub enum Stage {
     Forward,
     /// The automatic rollback.
     Back,
+    /// It has failed, and the target still moves: keep its slot and its Lease, and write nothing.
+    Overdue,
     /// It failed, and then seemed to finish by itself: watch that hold, and write nothing.
     Recheck,
     /// The outcome is known; what was changed along the way is being put back.
     Tidying(Outcome),
+    /// It will not open after all; what was prepared is being put back.
+    Withdrawing,
     Ended,
 }
 
@@ -110,6 +123,9 @@ impl Progress {
 pub enum Report {
     Waiting(Wait),
     Progressed(Progress),
+    Detailed(Detail),
+    /// The next write comes ahead of the opening one.
+    Preparing,
     /// A write is about to be sent.
     Intent(String),
     Landed,
@@ -123,7 +139,10 @@ pub enum Report {
         running: Option<Version>,
         held: Option<String>,
         alerts: Option<Vec<String>>,
+        /// It failed, and nothing can stop the target.
+        is_moving: bool,
     },
+    Withdrawing(Wait),
     /// The opening write never landed, so this was no attempt.
     Withdrawn(Wait),
 }
@@ -149,6 +168,11 @@ impl Attempt {
     }
 
     pub(super) fn reach(&mut self) {
+        self.parked = false;
+        if self.stage == Stage::Overdue {
+            self.stage = Stage::Recheck;
+            return;
+        }
         self.stage = Stage::Tidying(match (self.stage, self.kind) {
             (Stage::Back, _) | (_, Kind::Revert | Kind::Recall) => Outcome::RolledBack,
             _ => Outcome::Succeeded,
@@ -158,7 +182,7 @@ impl Attempt {
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
         self.parked = false;
         let landed = self.opening == Opening::Landed;
-        if self.stage == Stage::Recheck {
+        if matches!(self.stage, Stage::Recheck | Stage::Overdue) {
             self.stage = Stage::Tidying(Outcome::Failed);
         } else if let (Stage::Back, Some(first)) = (self.stage, &self.fault) {
             let message = format!("{}; the rollback began after {first}", fault.message);

@@ -6,16 +6,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::Outcome,
+    attempt::{Attempt, Outcome},
     health::{Condition, Truth},
     names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
     rollout::ONLY_WAVE,
     run::{Run, WavePhase},
+    segment::Segment,
     state::ClusterState,
     steering::Note,
     upgrade::Upgrade,
     version::{Stream, Version},
-    wait::Wait,
+    wait::{Reason, Wait},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +56,8 @@ pub struct ResultKind {
     pub driver: String,
     pub stream: Stream,
     pub result: Outcome,
+    /// Set if this is about a part of attempts: it has succeeded by ending, or failed by running out of time.
+    pub segment: Option<Segment>,
 }
 
 /// Upper bounds in seconds, from one quick pod to a day of draining nodes.
@@ -135,18 +138,33 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
             if let Some(message) = new.last_write.clone().filter(|_| old.last_write != new.last_write) {
                 changes.push(Event { message, ..Event::new(now, "Write", None) }.of(after));
             }
-            if let (None, Some(result), Some(total)) = (old.result, new.result, new.duration()) {
-                let (rollout, driver) = (after.id.rollout.clone(), new.terms.driver.clone());
-                let bucket = DURATION_BUCKETS.into_iter().find(|bound| total.as_secs_f64() <= f64::from(*bound));
-                // As the store keeps it, so that a restart does not make a sum go down.
-                let total = Duration::new(total.as_secs(), total.subsec_millis() * 1_000_000);
-                let kind = ResultKind { rollout, driver, stream: new.stream(), result };
-                changes.push(Change::Count(Tally { kind, bucket: bucket.unwrap_or(u32::MAX), count: 1, total }));
-            }
+            changes.extend(tallies(&after.id.rollout, old, new).map(Change::Count));
         }
         _ => {}
     }
     changes
+}
+
+/// What an attempt's change adds to the counters.
+fn tallies(rollout: &RolloutName, old: &Attempt, new: &Attempt) -> impl Iterator<Item = Tally> {
+    let whole =
+        new.result.zip(new.duration()).filter(|_| old.result.is_none()).map(|(result, took)| (None, result, took));
+    let ended = new.detail.durations.iter().filter(|(segment, _)| !old.detail.durations.contains_key(segment));
+    let ended = ended.map(|(segment, took)| (Some(*segment), Outcome::Succeeded, *took));
+    let is_late =
+        old.fault.is_none() && new.fault.as_ref().is_some_and(|it| it.reason == Reason::ProgressDeadlineExceeded);
+    let late = new.detail.segment.filter(|_| is_late).map(|segment| (Some(segment), Outcome::Failed, Duration::ZERO));
+    whole.into_iter().chain(ended).chain(late).map(|(segment, result, took)| {
+        let bucket = DURATION_BUCKETS.into_iter().find(|bound| took.as_secs_f64() <= f64::from(*bound));
+        let (rollout, driver) = (rollout.clone(), new.terms.driver.clone());
+        Tally {
+            kind: ResultKind { rollout, driver, stream: new.stream(), result, segment },
+            bucket: bucket.unwrap_or(u32::MAX),
+            count: 1,
+            // As the store keeps it, so that a restart does not make a sum go down.
+            total: Duration::new(took.as_secs(), took.subsec_millis() * 1_000_000),
+        }
+    })
 }
 
 pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Change> {

@@ -162,7 +162,9 @@ impl Docket {
         }
         let mut changes = self.edit(id, now, |upgrade| upgrade.cancel(Wait::superseded(*run, to)));
         let earlier = self.get(id).map(Arc::as_ref);
-        self.accept(Arc::new(Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), earlier)));
+        let mut upgrade = Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), earlier);
+        upgrade.ladder.ahead.clone_from(&entry.rules.via);
+        self.accept(Arc::new(upgrade));
         changes.extend(self.edit(id, now, |_| {}));
         changes
     }

@@ -8,7 +8,7 @@ use super::{
     ledger::{Answer, Question, Sighting},
     survey::{Position, Survey},
     upgrade::Upgrade,
-    version::Stream,
+    version::{Stream, Version},
     wait::Wait,
 };
 
@@ -16,6 +16,8 @@ use super::{
 pub struct Finding {
     /// `None` if the target could not be read; `blockers` then says why.
     pub survey: Option<Survey>,
+    /// The stops that it has yet to leave. The survey is towards the first, if there is one.
+    pub stops: Vec<Version>,
     /// Reachability, permissions and settings.
     pub blockers: Vec<Wait>,
     /// Checks that do not pass.
@@ -72,10 +74,11 @@ impl Finding {
 impl Inquiry {
     pub fn new(entry: &Entry, upgrade: &Upgrade, finding: Option<&Finding>) -> Self {
         let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.recalled.is_none());
-        let sighting = finding.filter(|_| upgrade.is_proven()).map(Finding::sighting);
+        let sighting = finding.filter(|_| upgrade.is_proven() || upgrade.is_resting()).map(Finding::sighting);
+        let hop = finding.and_then(|finding| finding.stops.first()).unwrap_or(&upgrade.to);
         Self {
             question: Question { id: entry.id.clone(), run: entry.run, errand: upgrade.errand(), sighting },
-            stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(&upgrade.to)),
+            stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(hop)),
             minds_clock: upgrade.is_waiting(),
             may_be_late: upgrade.retry.is_some(),
             entry: entry.clone(),

@@ -53,6 +53,7 @@ pub fn rules(version: &str) -> Rules {
     Rules {
         name: "shop".into(),
         version: version.into(),
+        via: Vec::new(),
         upgrade_at: None,
         start_within: None,
         paused: false,
@@ -60,6 +61,7 @@ pub fn rules(version: &str) -> Rules {
         defer_after: Duration::from_secs(1800),
         terms: Terms {
             driver: "statefulSet".into(),
+            nature: Default::default(),
             progress_deadline: Duration::from_secs(60),
             stable_for: Duration::from_secs(30),
             faulty_for: Duration::from_secs(20),
@@ -83,7 +85,7 @@ pub fn fault() -> Wait {
 }
 
 pub fn ended() -> Report {
-    Report::Ended { running: None, held: None, alerts: None }
+    Report::Ended { running: None, held: None, alerts: None, is_moving: false }
 }
 
 pub fn survey(from: &str) -> Survey {

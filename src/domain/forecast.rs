@@ -44,7 +44,7 @@ pub struct Durations {
 
 impl Durations {
     pub fn add(&mut self, Tally { kind, count, total, .. }: &Tally) {
-        if kind.result == Outcome::Succeeded {
+        if kind.result == Outcome::Succeeded && kind.segment.is_none() {
             let seen = self.seen.entry((kind.rollout.clone(), kind.stream)).or_default();
             *seen = (seen.0 + count, seen.1 + *total);
         }
@@ -76,13 +76,14 @@ fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
     let (position, version) = match &upgrade.from {
         _ if !upgrade.is_waiting() && !upgrade.is_proven() => return upgrade.has_moved().then(Finding::default),
         _ if !blockers.is_empty() => return upgrade.is_waiting().then(|| Finding { blockers, ..Finding::default() }),
-        _ if upgrade.is_proven() => (Position::Arrived, &upgrade.to),
-        _ if upgrade.recalled.is_some() => (Position::Elsewhere, &upgrade.to),
+        _ if upgrade.is_proven() || upgrade.is_resting() => (Position::Arrived, upgrade.hop()),
+        _ if upgrade.recalled.is_some() => (Position::Elsewhere, &upgrade.last_move.as_ref()?.to),
         from => (Position::Elsewhere, from.as_ref()?),
     };
     // Preflight has passed, so a move to an earlier version is one that is allowed.
     let survey = Survey { returns: true, ..Survey::plain(position, version) };
-    Some(Finding { survey: Some(survey), fingerprint: upgrade.fingerprint.clone(), ..Finding::default() })
+    let (stops, fingerprint) = (upgrade.ladder.ahead.clone(), upgrade.fingerprint.clone());
+    Some(Finding { survey: Some(survey), stops, fingerprint, ..Finding::default() })
 }
 
 /// Also returns how things will stand at the end.
@@ -94,7 +95,8 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
     let mut watches = HashMap::<ClusterName, Timestamp>::new();
 
     let flying = fleet.ledger.state().upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-    let mut waiting_to_go_on: Vec<_> = flying.filter(|upgrade| !upgrade.is_stuck()).cloned().collect();
+    let mut waiting_to_go_on: Vec<_> =
+        flying.filter(|upgrade| !upgrade.is_stuck() && !upgrade.is_overdue()).cloned().collect();
     // Only `startWithin` changes an upgrade that has not been called, so only then are all told.
     let has_deadlines = agenda.rosters.iter().any(|roster| roster.rules.start_within.is_some());
     let members = agenda.rosters.iter().flat_map(|roster| roster.members.iter()).filter(|_| has_deadlines);
@@ -143,7 +145,7 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
             }
             if let Some(upgrade) = looked.began {
                 let end = later(now, durations.of(&upgrade));
-                spans.insert(upgrade.id.clone(), Span { start: now, end });
+                spans.entry(upgrade.id.clone()).or_insert(Span { start: now, end }).end = end;
                 diary.insert((end, Happening::End(upgrade.id.clone())));
             }
         }
@@ -155,6 +157,8 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
             now = next;
         }
     }
+    // One that will be held at a stop has no end to expect.
+    spans.retain(|id, _| fleet.ledger.state().upgrades.get(id).is_none_or(|it| !it.is_waiting()));
     (spans, fleet.ledger.into_state())
 }
 
@@ -168,5 +172,5 @@ fn succeed(upgrade: &mut Upgrade, now: Timestamp) {
         upgrade.apply(Report::Landed, now);
         upgrade.apply(Report::Reached, now);
     }
-    upgrade.apply(Report::Ended { running: None, held: None, alerts: None }, now);
+    upgrade.apply(Report::Ended { running: None, held: None, alerts: None, is_moving: false }, now);
 }

@@ -87,6 +87,8 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
     if let Some(attempt) = upgrade.in_flight() {
         let is_doomed = run.number != upgrade.run || run.course.stop_for(upgrade).is_some();
         return match upgrade.waits.last().map(|wait| wait.reason) {
+            // Its Upgrader adds a wait to the fault once it has seen the target still moving.
+            _ if upgrade.is_overdue() && upgrade.waits.len() > 1 => Prospect::Still,
             _ if attempt.parked && is_doomed => Prospect::Alive,
             Some(Reason::Paused) if ledger.pause(upgrade).is_some() => Prospect::Still,
             Some(reason) if reason.is_unknown() && upgrade.phase == Phase::Deferred => Prospect::Still,
@@ -98,6 +100,9 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
         };
     }
 
+    if upgrade.is_resting() && run.number == upgrade.run && run.course == Course::Forward {
+        return if ledger.may_leave_stop(upgrade) { Prospect::Alive } else { Prospect::Still };
+    }
     // What it has yet to hear of, or to act on, may set it going.
     let reasons =
         |waits: &[Wait]| waits.iter().map(|wait| wait.reason).filter(|reason| reason.is_hold()).collect::<Vec<_>>();

@@ -39,7 +39,7 @@ pub enum Ruling {
 }
 
 /// Lease renewals are closer together than this, so a longer gap means that the process stood still.
-const LONGEST_GAP: Duration = Duration::from_secs(30);
+pub(super) const LONGEST_GAP: Duration = Duration::from_secs(30);
 
 /// Every write leaves a status stale for a moment, which is no news.
 const USUAL_LAG: Duration = Duration::from_secs(2);
@@ -88,6 +88,12 @@ impl Referee {
         if lap.is_some() && self.lap.as_deref() != lap {
             (self.lap, self.most_done) = (lap.map(String::from), 0);
         }
+    }
+
+    /// A new part of the attempt has a deadline of its own.
+    pub fn begin_segment(&mut self, deadline: Duration) {
+        (self.terms.progress_deadline, self.stalled) = (deadline, Duration::ZERO);
+        self.suspend();
     }
 
     /// How much longer `proof` has to hold before more may be moved.

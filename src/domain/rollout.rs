@@ -21,6 +21,8 @@ pub const ONLY_WAVE: &str = "all";
 pub struct Rules {
     pub name: RolloutName,
     pub version: Version,
+    /// The stops on the way, in rising order.
+    pub via: Vec<Version>,
     /// Only targets on this version or minor are moved.
     pub from: Option<Version>,
     pub after: Vec<RolloutName>,
@@ -43,10 +45,28 @@ pub struct Rules {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     pub driver: String,
+    #[serde(default)]
+    pub nature: Nature,
     pub progress_deadline: Duration,
     pub stable_for: Duration,
     pub faulty_for: Duration,
     pub auto_rollback: bool,
+}
+
+/// What a driver can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nature {
+    pub reversible: bool,
+    /// fleetup moves each part itself, so a pause stops the target. Any other goes on by itself.
+    pub pausable: bool,
+    /// It upgrades the cluster itself, which cannot leave out a minor.
+    pub whole_cluster: bool,
+}
+
+impl Default for Nature {
+    fn default() -> Self {
+        Self { reversible: true, pausable: true, whole_cluster: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     names::{RolloutName, RunNumber, WaveName},
-    rollout::Rules,
+    rollout::{Nature, Rules},
     steering::Note,
     upgrade::{Recall, Upgrade},
     version::Version,
@@ -33,6 +33,8 @@ pub struct Run {
     pub number: RunNumber,
     pub version: Version,
     pub driver: String,
+    #[serde(default)]
+    pub nature: Nature,
     /// See [`Rules::settings`].
     pub settings: String,
     pub created_at: Timestamp,
@@ -84,6 +86,20 @@ pub struct WaveState {
     pub soak: Duration,
     /// The checkpoint: the least that any of its clusters has soaked.
     pub soaked: Duration,
+    #[serde(default)]
+    pub stops: WaveStops,
+}
+
+/// A wave's way through `via`. It goes all of it before the next wave opens.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WaveStops {
+    pub passed: Vec<Version>,
+    /// Those that a cluster of this wave has soaked at, or that a person has let it enter untried.
+    pub vouched: Vec<Version>,
+    /// The one that it needs, and that no earlier wave has tried.
+    pub untried: Option<Version>,
+    /// When it last went on from a stop that fleetup had moved it to.
+    pub left_at: Option<Timestamp>,
 }
 
 impl Run {
@@ -93,6 +109,7 @@ impl Run {
             number: RunNumber(earlier.map_or(1, |run| run.number.0 + 1)),
             version: rules.version.clone(),
             driver: rules.terms.driver.clone(),
+            nature: rules.terms.nature,
             settings: rules.settings.clone(),
             created_at: now,
             listed: true,
@@ -109,6 +126,7 @@ impl Run {
     /// Takes the file's present rules, and keeps what each wave has been through.
     pub fn follow(&mut self, rules: &Rules, now: Timestamp) {
         (self.listed, self.driver, self.exempt) = (true, rules.terms.driver.clone(), rules.exempt.clone());
+        self.nature = rules.terms.nature;
         self.paused_in_file = rules.paused.then(|| self.paused_in_file.unwrap_or(now));
         // Other settings may mean another target, which no canary has tried and nobody has approved.
         if std::mem::replace(&mut self.settings, rules.settings.clone()) != rules.settings {
@@ -127,6 +145,7 @@ impl Run {
                 passed: false,
                 soak: Duration::ZERO,
                 soaked: Duration::ZERO,
+                stops: WaveStops::default(),
             };
             WaveState { needs_approval: wave.approval, soak: wave.soak, ..known.unwrap_or_else(fresh) }
         });

@@ -10,6 +10,7 @@ use super::{
     health::Condition,
     names::{AttemptId, ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
     run::{Run, RunPhase, WavePhase, WaveState},
+    segment::Segment,
     state::{ClusterState, State},
     steering::Note,
     upgrade::{Phase, Upgrade},
@@ -78,6 +79,8 @@ pub struct UpgradeStatus {
     pub path: Vec<Version>,
     pub stream: Stream,
     pub progress: Option<Progress>,
+    /// Of an attempt on a whole cluster, while it is in flight.
+    pub step: Option<Segment>,
     pub held: Option<String>,
     /// Those that fired during its attempt, once they have been read.
     pub alerts: Option<Vec<String>>,
@@ -183,7 +186,8 @@ impl ClusterStatus {
 impl UpgradeStatus {
     pub fn of(upgrade: &Upgrade) -> Self {
         let (reason, message) = reason_and_message(upgrade.waits.first());
-        let attempt = upgrade.attempt.as_ref();
+        let (attempt, ladder) = (upgrade.attempt.as_ref(), &upgrade.ladder);
+        let from = ladder.origin.as_ref().or(upgrade.from.as_ref());
         Self {
             cluster: upgrade.id.cluster.clone(),
             target: upgrade.id.target.clone(),
@@ -193,11 +197,12 @@ impl UpgradeStatus {
             reason,
             message,
             blockers: upgrade.waits.clone(),
-            from: upgrade.from.as_ref().map(Version::to_string).unwrap_or_default(),
+            from: from.map(Version::to_string).unwrap_or_default(),
             to: upgrade.to.clone(),
             running: upgrade.running.clone(),
-            path: vec![upgrade.to.clone()],
-            stream: upgrade.stream(),
+            path: ladder.passed.iter().chain(&ladder.ahead).chain([&upgrade.to]).cloned().collect(),
+            stream: from.map_or(Stream::Unknown, |from| from.stream_to(&upgrade.to)),
+            step: upgrade.in_flight().and_then(|attempt| attempt.detail.segment),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
             alerts: attempt
@@ -205,7 +210,7 @@ impl UpgradeStatus {
                 .and(upgrade.last_result.as_ref())
                 .and_then(|last| last.alerts.clone()),
             started_at: attempt.map(|attempt| attempt.started_at),
-            completed_at: attempt.and_then(|attempt| attempt.completed_at),
+            completed_at: attempt.filter(|_| !upgrade.is_resting()).and_then(|attempt| attempt.completed_at),
             expected_start: None,
             expected_end: None,
         }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    attempt::Stage,
     change::{Change, Event, run_changes},
     names::{RolloutName, RunNumber, UpgradeId, some_of},
     run::{Course, Run, RunPhase},
@@ -162,6 +163,12 @@ impl Command {
             return Err(Refusal::Unknown(format!("rollout {name} has no wave {wave:?}; it has: {known}")));
         }
 
+        if self.verb == Verb::Rollback && !before.nature.reversible {
+            let driver = &before.driver;
+            return Err(Refusal::Conflict(format!(
+                "the driver {driver} cannot roll back; `abort` stops the rest of {name}"
+            )));
+        }
         let mut run = before.clone();
         let message = match self.verb {
             Verb::Retry | Verb::Skip => return self.plan_upgrades(state, before),
@@ -216,7 +223,9 @@ impl Command {
                 let waiting = run.wait.as_ref().map(|wait| format!("; {}", wait.message)).unwrap_or_default();
                 let wave = run.waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
                 let wave = wave.ok_or("there is no such wave")?;
-                if wave.wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary) {
+                if let Some(stop) = wave.stops.untried.take() {
+                    wave.stops.vouched.push(stop);
+                } else if wave.wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary) {
                     wave.waived = true;
                 } else if wave.needs_approval {
                     wave.approved = true;
@@ -263,8 +272,15 @@ impl Command {
         let refuse = |why: &str| Err(format!("{} is {phase}, and {why}", upgrade.id.cluster));
         let is_pending = upgrade.is_waiting() && upgrade.recalled.is_none();
         match self.verb {
-            _ if upgrade.in_flight().is_some() => {
-                return refuse("its attempt has to end first; `pause` and then `abort` end it");
+            // This is how a cluster that will never finish gives up its slot.
+            Verb::Skip if upgrade.is_overdue() => {
+                upgrade.attempt.iter_mut().for_each(|attempt| attempt.stage = Stage::Ended);
+                upgrade.enter(Phase::Skipped, [Wait::new(Reason::Skipped, format!("skipped {}", self.note))]);
+            }
+            _ if upgrade.in_flight().is_some() && !upgrade.is_overdue() => {
+                let can_stop = upgrade.in_flight().is_some_and(|attempt| attempt.terms.nature.pausable);
+                let way = if can_stop { "; `pause` and then `abort` end it" } else { "" };
+                return refuse(&format!("its attempt has to end first{way}"));
             }
             _ if upgrade.run != run => return refuse("has not joined this run yet"),
             Verb::Skip if upgrade.is_waiting() || !upgrade.listed => {

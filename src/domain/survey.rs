@@ -59,6 +59,10 @@ impl Survey {
         }
     }
 
+    pub fn is_moving(&self) -> bool {
+        matches!(self.position, Position::Moving { .. })
+    }
+
     pub fn has_arrived(&self) -> bool {
         self.position == Position::Arrived
     }

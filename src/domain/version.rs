@@ -64,6 +64,18 @@ impl Version {
         other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+']))
     }
 
+    /// The major and the minor number.
+    pub fn minor(&self) -> Option<(u64, u64)> {
+        Parts::parse(&self.0).map(|parts| (parts.numbers[0], parts.numbers[1]))
+    }
+
+    /// Whether a move to `to` leaves out a minor release, as far as the numbers tell.
+    pub fn jumps_to(&self, to: &Self) -> bool {
+        self.minor().zip(to.minor()).is_some_and(|((major, minor), to)| {
+            to > (major, minor.saturating_add(1)) && to != (major.saturating_add(1), 0)
+        })
+    }
+
     pub fn stream_to(&self, to: &Self) -> Stream {
         match (Parts::parse(&self.0), Parts::parse(&to.0)) {
             (Some(a), Some(b)) if a.numbers[0] != b.numbers[0] => Stream::X,

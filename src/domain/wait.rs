@@ -16,6 +16,7 @@ pub enum Reason {
     WaitingForWave,
     WaitingForApproval,
     WaitingForRollout,
+    WaitingForRecovery,
     NoWave,
     Paused,
     Halted,
@@ -40,6 +41,8 @@ pub enum Reason {
     InProgress,
     Stabilizing,
     StaleStatus,
+    ClusterFailing,
+    PoolPaused,
     // How it ended.
     PodFaulty,
     ProgressDeadlineExceeded,
@@ -82,12 +85,13 @@ impl Reason {
     /// It comes from how the run stands.
     pub fn is_hold(self) -> bool {
         use Reason::*;
-        matches!(self, Paused | Halted | Aborted | WaitingForWave | WaitingForApproval | WaitingForRollout | NoWave)
+        let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
+        waits || matches!(self, Paused | Halted | Aborted | NoWave | NoCanary)
     }
 
     /// It comes from Admission or the Scheduler, and says nothing against the target.
     pub fn is_gate(self) -> bool {
-        let is_ours = matches!(self, Self::NoWindow | Self::FleetFileStale | Self::Stopping);
+        let is_ours = matches!(self, Self::NoWindow | Self::FleetFileStale | Self::Stopping | Self::Soaking);
         self.is_queue() || self.is_clock() || self.is_hold() || is_ours
     }
 

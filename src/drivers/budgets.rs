@@ -25,7 +25,7 @@ impl Budgets {
             let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
             selector
                 .and_then(|selector| Selector::try_from(selector).ok())
-                .is_some_and(|selector| selector.matches(pod.labels()))
+                .is_some_and(|selector| selector.matches(pod.labels()) && budget.namespace() == pod.namespace())
         };
         match self.0.iter().map(Arc::as_ref).filter(covers).collect::<Vec<_>>()[..] {
             [] => Ok(None),

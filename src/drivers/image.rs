@@ -19,6 +19,10 @@ pub fn repository(image: &str) -> &str {
     split(image).0
 }
 
+pub fn digest(image: &str) -> Option<&str> {
+    split(image).2
+}
+
 pub fn version(image: &str) -> Version {
     let (_, tag, digest) = split(image);
     tag.or(digest).unwrap_or("latest").into()

@@ -5,6 +5,7 @@
 mod budgets;
 mod image;
 mod marks;
+mod openshift;
 mod stateful_set;
 
 use std::time::Duration;
@@ -21,12 +22,15 @@ use crate::{
         attempt::Progress,
         names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
         referee::Standing,
+        rollout::Nature,
+        segment::{Detail, Segment},
+        stopwatch::Stopwatches,
         survey::Survey,
         upgrade::Move,
         version::Version,
-        wait::Wait,
+        wait::{Reason, Wait},
     },
-    k8s::{access::Permission, error::ApiError, lease::TargetLease, reader::Reader, write::Write},
+    k8s::{SYSTEM_NAMESPACE, access::Permission, error::ApiError, lease::TargetLease, reader::Reader, write::Write},
 };
 
 macro_rules! drivers {
@@ -52,6 +56,8 @@ macro_rules! drivers {
 drivers! {
     /// Replaces a StatefulSet's pods one at a time, by eviction.
     StatefulSet(stateful_set::StatefulSetDriver),
+    /// Upgrades an OpenShift cluster, through its ClusterVersion.
+    Openshift(openshift::OpenShiftDriver),
 }
 
 /// A driver is its settings from the fleet file.
@@ -66,7 +72,25 @@ pub trait Driver {
 
     fn default_deadline(&self) -> Duration;
 
-    async fn observe(&self, reader: &mut Reader) -> Result<Box<dyn Observation>, ApiError>;
+    /// The longest time without progress in one part of an attempt. `usual` is the rollout's.
+    fn deadline(&self, _: Segment, usual: Duration) -> Duration {
+        usual
+    }
+
+    fn nature(&self) -> Nature {
+        Nature::default()
+    }
+
+    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError>;
+}
+
+/// What a read is for, so that a driver reads no more than it needs.
+pub struct Focus<'a> {
+    /// The version that this hop ends on, and the one that the last hop does.
+    pub to: &'a Version,
+    pub end: &'a Version,
+    /// Set while an attempt is followed: the times of what [`Observation::to_time`] has named.
+    pub flight: Option<&'a Stopwatches>,
 }
 
 /// What a driver read. Everything that follows from it is a pure function.
@@ -81,8 +105,34 @@ pub trait Observation {
         None
     }
 
-    /// The write that puts back what the attempt changed on its way, and marks a failure. `None` when done.
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Write>;
+    fn detail(&self, _: &Goal<'_>) -> Detail {
+        Detail::default()
+    }
+
+    /// Conditions for which it matters how long they have been seen to last.
+    fn to_time(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The next step in putting back what the attempt changed on its way, and in marking a failure. `None` when done.
+    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore>;
+}
+
+/// The target is not there, or is one that cannot be driven.
+struct Unfit(String);
+
+impl Observation for Unfit {
+    fn survey(&self, _: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
+        Err(Wait::new(Reason::Invalid, &self.0))
+    }
+
+    fn next(&self, _: &Goal<'_>) -> (Step, Progress) {
+        (Step::Gone(Wait::new(Reason::Invalid, &self.0)), Progress::default())
+    }
+
+    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Chore> {
+        None
+    }
 }
 
 /// What an attempt is after.
@@ -102,12 +152,22 @@ pub struct Goal<'a> {
     /// The write that opens this direction is known to have landed.
     pub landed: bool,
     pub repair: bool,
+    /// It has failed, and is only watched now.
+    pub hands_off: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// The write that sets the target moving. Any other step means that it has landed.
+    /// A write ahead of the opening one. It is put back if that never comes.
+    Prepare(Write),
+    /// A wait for such writes to take effect.
+    Preparing(Wait),
+    /// The write that sets the target moving.
     Open(Write),
+    /// The target's controller has not picked that write up. `tidy` takes it back if the window closes first.
+    Unheard(String),
+    /// A later write that sets more of the target moving, and so waits for the window again.
+    Release(Write),
     Write(Write),
     /// A part that has moved is up, but has crashed before. The write must wait until `proof` has held.
     Wary {
@@ -120,30 +180,50 @@ pub enum Step {
     Gone(Wait),
 }
 
+impl Step {
+    /// Whether it means that the opening write has landed.
+    pub fn shows_opening(&self) -> bool {
+        !matches!(self, Self::Prepare(_) | Self::Preparing(_) | Self::Open(_) | Self::Gone(_))
+    }
+
+    fn working(why: impl AsRef<str>) -> Self {
+        Self::Stand(Standing::Working(Wait::new(Reason::InProgress, why)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Chore {
+    Write(Write),
+    Await(Wait),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub api_version: &'static str,
     pub kind: &'static str,
+    /// Empty for an object of the whole cluster.
     pub namespace: String,
     pub name: String,
 }
 
 impl Target {
     pub fn id(&self) -> TargetName {
-        format!("{}/{}/{}", self.kind.to_lowercase(), self.namespace, self.name).as_str().into()
+        let parts = [&self.kind.to_lowercase(), &self.namespace, &self.name].map(String::clone);
+        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/").as_str().into()
     }
 
     pub fn lease(&self) -> TargetLease {
         let prefix = format!("fleetup-{}", self.kind.to_lowercase());
         let name = Some(format!("{prefix}-{}", self.name)).filter(|name| is_object_name(name));
-        TargetLease::new(&self.namespace, name.unwrap_or_else(|| format!("{prefix}-{}", short_hash(&self.name))))
+        let namespace = if self.namespace.is_empty() { SYSTEM_NAMESPACE } else { &self.namespace };
+        TargetLease::new(namespace, name.unwrap_or_else(|| format!("{prefix}-{}", short_hash(&self.name))))
     }
 
     pub fn reference(&self, uid: &str) -> ObjectReference {
         ObjectReference {
             api_version: Some(self.api_version.into()),
             kind: Some(self.kind.into()),
-            namespace: Some(self.namespace.clone()),
+            namespace: Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty()),
             name: Some(self.name.clone()),
             uid: Some(uid.to_owned()),
             ..ObjectReference::default()

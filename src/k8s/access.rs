@@ -9,11 +9,12 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::{Api, api::PostParams};
 
-use super::{client::Client, error::ApiError};
+use super::{SYSTEM_NAMESPACE, client::Client, error::ApiError, reader::within};
 use crate::domain::wait::{Reason, Wait};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
+    /// Empty for the whole cluster.
     pub namespace: String,
     pub group: &'static str,
     /// With its subresource, as in `pods/eviction`.
@@ -28,12 +29,25 @@ impl Permission {
         verbs.iter().map(|verb| Self { namespace: namespace.to_owned(), group, resource, verb, name: None }).collect()
     }
 
+    /// A grant for this one object is enough.
+    pub fn on(name: &str, each: Vec<Self>) -> impl Iterator<Item = Self> {
+        each.into_iter().map(move |needed| Self { name: Some(name.to_owned()), ..needed })
+    }
+
+    /// Rules are listed for a namespace, together with those for the whole cluster.
+    fn listed_in(&self) -> &str {
+        if self.namespace.is_empty() { SYSTEM_NAMESPACE } else { &self.namespace }
+    }
+
     fn is_granted_by(&self, rule: &ResourceRule) -> bool {
         let has = |list: &[String], wanted: &str| list.iter().any(|item| item == wanted || item == "*");
         has(&rule.verbs, self.verb)
             && has(rule.api_groups.as_deref().unwrap_or_default(), self.group)
             && has(rule.resources.as_deref().unwrap_or_default(), self.resource)
-            && rule.resource_names.as_ref().is_none_or(Vec::is_empty)
+            && rule
+                .resource_names
+                .as_ref()
+                .is_none_or(|names| names.is_empty() || self.name.as_ref().is_some_and(|name| names.contains(name)))
     }
 
     async fn is_allowed(&self, client: &Client) -> Result<bool, ApiError> {
@@ -59,12 +73,12 @@ impl Permission {
 /// Names every permission that is missing.
 pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wait>, ApiError> {
     let mut sorted: Vec<_> = needed.iter().collect();
-    sorted.sort();
+    sorted.sort_by_key(|needed| (needed.listed_in(), *needed));
     sorted.dedup();
     let mut denied = BTreeMap::<_, Vec<_>>::new();
-    for group in sorted.chunk_by(|a, b| a.namespace == b.namespace) {
+    for group in sorted.chunk_by(|a, b| a.listed_in() == b.listed_in()) {
         // One request shows most grants. Webhook authorizers list none, so the rest are asked for one by one.
-        let rules = rules(client, &group[0].namespace).await?;
+        let rules = rules(client, group[0].listed_in()).await?;
         let unsure: Vec<_> =
             group.iter().filter(|needed| !rules.iter().any(|rule| needed.is_granted_by(rule))).collect();
         let answers = try_join_all(unsure.iter().map(|needed| needed.is_allowed(client))).await?;
@@ -76,13 +90,13 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
         .into_iter()
         .map(|((namespace, resource, group), verbs)| {
             let dot = if group.is_empty() { "" } else { "." };
-            format!("{} {resource}{dot}{group} in namespace {namespace}", verbs.join(", "))
+            format!("{} {resource}{dot}{group}{}", verbs.join(", "), within(namespace))
         })
         .collect();
     Ok((!phrases.is_empty()).then(|| {
         Wait::new(
             Reason::Forbidden,
-            format!("the kubeconfig's user may not {}; grant that in a Role", phrases.join("; nor ")),
+            format!("the kubeconfig's user may not {}; grant that in a Role or ClusterRole", phrases.join("; nor ")),
         )
     }))
 }

@@ -9,6 +9,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use secrecy::SecretString;
 
 use super::{
     error::{ApiError, ErrorKind},
@@ -24,17 +25,29 @@ pub struct Client {
     kube: kube::Client,
     endpoint: Arc<Endpoint>,
     metrics: DaemonMetrics,
+    token: Option<SecretString>,
     expires_at: Option<Timestamp>,
     rejected: Arc<AtomicBool>,
 }
 
 impl Client {
-    pub fn new(kube: kube::Client, endpoint: Endpoint, expires_at: Option<Timestamp>, metrics: DaemonMetrics) -> Self {
-        Self { kube, endpoint: Arc::new(endpoint), metrics, expires_at, rejected: Arc::default() }
+    pub fn new(
+        kube: kube::Client,
+        endpoint: Endpoint,
+        token: Option<SecretString>,
+        expires_at: Option<Timestamp>,
+        metrics: DaemonMetrics,
+    ) -> Self {
+        Self { kube, endpoint: Arc::new(endpoint), metrics, token, expires_at, rejected: Arc::default() }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    /// For services in the cluster that take its tokens.
+    pub fn token(&self) -> Option<&SecretString> {
+        self.token.as_ref()
     }
 
     /// For building requests; send them through [`Self::call`].

@@ -37,11 +37,15 @@ impl Connection {
         Ok(self.client.insert(client).clone())
     }
 
-    /// A client that has just been answered, and the server's version.
-    pub async fn probe(&mut self) -> (Result<Client, Wait>, Result<String, Wait>) {
+    /// A client that has just been answered, and the server's version. With a `known` version, nothing is asked.
+    pub async fn probe(&mut self, known: Option<String>) -> (Result<Client, Wait>, Result<String, Wait>) {
         let probe = async {
             let client = self.client().await?;
-            Ok::<_, ApiError>((client.server_version().await?, client))
+            let version = match known {
+                Some(version) => version,
+                None => client.server_version().await?,
+            };
+            Ok::<_, ApiError>((version, client))
         };
         let probe = probe.await.map_err(|error| error.wait());
         (probe.clone().map(|(_, client)| client), probe.map(|(version, _)| version))
@@ -65,8 +69,9 @@ impl Connection {
         // kube would retry a 429 for minutes, and that is how a disruption budget says no.
         config.default_retry = false;
         config.connect_timeout = Some(CALL_DEADLINE);
+        let token = config.auth_info.token.clone();
         let kube = blocking(move || kube::Client::try_from(config).map_err(|error| root_cause(&error))).await?;
-        Ok(Client::new(kube, self.endpoint.clone(), expires_at, self.metrics.clone()))
+        Ok(Client::new(kube, self.endpoint.clone(), token, expires_at, self.metrics.clone()))
     }
 }
 

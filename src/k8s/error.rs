@@ -31,6 +31,10 @@ impl ApiError {
         Self { kind: ErrorKind::Unavailable, doing: doing.to_owned(), cause: cause.to_string() }
     }
 
+    pub fn refused(doing: &str, cause: impl ToString) -> Self {
+        Self { kind: ErrorKind::Refused, ..Self::unavailable(doing, cause) }
+    }
+
     pub fn new(doing: &str, error: &kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::from_status(doing, status),

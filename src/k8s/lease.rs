@@ -40,7 +40,8 @@ impl TargetLease {
     }
 
     pub fn permissions(&self) -> Vec<Permission> {
-        Permission::each(&["get", "create", "update", "delete"], "coordination.k8s.io", "leases", &self.namespace)
+        let each = |verbs| Permission::each(verbs, "coordination.k8s.io", "leases", &self.namespace);
+        Permission::on(&self.name, each(&["get", "update", "delete"])).chain(each(&["create"])).collect()
     }
 
     /// A copy that knows for how long the Lease has been seen abandoned.

@@ -4,6 +4,7 @@ pub mod access;
 pub mod client;
 pub mod connection;
 mod credentials;
+pub mod custom;
 pub mod error;
 pub mod events;
 pub mod kubeconfig;
@@ -14,3 +15,6 @@ pub mod write;
 
 /// The field manager of our writes, and the controller named in our Events.
 pub const MANAGER: &str = "fleetup";
+
+/// Holds the Leases of targets that are in no namespace.
+pub const SYSTEM_NAMESPACE: &str = "kube-system";

@@ -22,26 +22,32 @@ use serde::de::DeserializeOwned;
 
 use super::{
     client::{CALL_DEADLINE, Client},
-    error::ApiError,
+    error::{ApiError, ErrorKind},
 };
 
 /// A watch that died in silence is noticed and opened again after about this long.
 const WATCH_SECONDS: u32 = 60;
 
-pub trait Object:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug + Send + Sync + 'static
-{
+pub trait Watched: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
+
+impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Watched for K {}
+
+pub trait Object: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope> {}
+
+impl<K: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope>> Object for K {}
+
+pub fn api<K: Object>(client: kube::Client, namespace: &str) -> Api<K> {
+    if namespace.is_empty() { Api::all(client) } else { Api::namespaced(client, namespace) }
 }
 
-impl<K> Object for K where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + Clone
-        + DeserializeOwned
-        + Debug
-        + Send
-        + Sync
-        + 'static
-{
+/// The end of a phrase that names objects.
+pub fn within(namespace: &str) -> String {
+    if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") }
+}
+
+/// Makes `None` of a 404, which for a list means that the cluster has no such kind.
+pub fn if_served<T>(read: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    read.map(Some).or_else(|error| if error.kind == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,16 +55,20 @@ pub enum Filter {
     All,
     Name(String),
     Labels(String),
+    /// The pods of one node.
+    Node(String),
 }
 
 pub struct Reader {
     client: Client,
     mirrors: BTreeMap<(TypeId, String, Filter), Box<dyn Followed>>,
+    /// By their paths.
+    fetched: BTreeMap<String, Box<dyn Any>>,
 }
 
 impl Reader {
     pub fn new(client: Client) -> Self {
-        Self { client, mirrors: BTreeMap::new() }
+        Self { client, mirrors: BTreeMap::new(), fetched: BTreeMap::new() }
     }
 
     pub fn client(&self) -> &Client {
@@ -69,13 +79,37 @@ impl Reader {
         Ok(self.list(namespace, Filter::Name(name.to_owned())).await?.pop())
     }
 
+    /// For reads from now on.
+    pub fn use_client(&mut self, client: Client) {
+        self.client = client;
+    }
+
+    /// Reads an object once, and does not watch it. It is also `None` if the cluster has no such kind.
+    pub async fn fetch<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
+        let api = api::<K>(self.client.kube(), namespace);
+        let path = format!("{}/{name}", api.resource_url());
+        if let Some(known) = self.fetched.get(&path).and_then(|known| known.downcast_ref::<Option<Arc<K>>>()) {
+            return Ok(known.clone());
+        }
+        let what = format!("{} {name}{}", K::kind(&()), within(namespace));
+        let found = if_served(self.client.call("get", &what, api.get(name)).await)?.map(Arc::new);
+        self.fetched.insert(path, Box::new(found.clone()));
+        Ok(found)
+    }
+
+    /// An empty namespace means all of them, or none.
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
-        let key = (TypeId::of::<K>(), namespace.to_owned(), filter);
+        self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)
+            .await
+    }
+
+    async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+        let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
         let known = self.mirrors.get(&key).and_then(|mirror| (mirror.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
         if let Some(mirror) = known {
             return Ok(mirror.objects.values().cloned().collect());
         }
-        let mirror = Mirror::<K>::open(&self.client, namespace, &key.2).await?;
+        let mirror = Mirror::open(&self.client, api, what, &key.2).await?;
         let objects = mirror.objects.values().cloned().collect();
         self.mirrors.insert(key, Box::new(mirror));
         Ok(objects)
@@ -100,51 +134,64 @@ trait Followed: Any {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
 }
 
+/// By namespace and name.
+type Objects<K> = BTreeMap<(Option<String>, String), Arc<K>>;
+
 struct Mirror<K> {
     what: String,
-    objects: BTreeMap<String, Arc<K>>,
+    objects: Objects<K>,
+    /// A list under way. One follows a watch that has fallen behind.
+    incoming: Objects<K>,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
 }
 
-impl<K: Object> Mirror<K> {
-    async fn open(client: &Client, namespace: &str, filter: &Filter) -> Result<Self, ApiError> {
+impl<K: Watched> Mirror<K> {
+    async fn open(client: &Client, api: Api<K>, what: String, filter: &Filter) -> Result<Self, ApiError> {
         let config = watcher::Config::default().timeout(WATCH_SECONDS);
         let config = match filter {
             Filter::All => config,
             Filter::Name(name) => config.fields(&format!("metadata.name={name}")),
             Filter::Labels(selector) => config.labels(selector),
+            Filter::Node(name) => config.fields(&format!("spec.nodeName={name}")),
         };
-        let mut mirror = Self {
-            what: format!("{} in namespace {namespace}", K::plural(&())),
-            objects: BTreeMap::new(),
-            events: watcher(Api::<K>::namespaced(client.kube(), namespace), config).boxed(),
-        };
-        let doing = format!("list {}", mirror.what);
+        let doing = format!("list {what}");
+        let mut mirror =
+            Self { what, objects: Objects::new(), incoming: Objects::new(), events: watcher(api, config).boxed() };
         let list = async {
             loop {
-                match event(mirror.events.next().await, &doing)? {
-                    Event::InitApply(object) => drop(mirror.objects.insert(object.name_any(), Arc::new(object))),
-                    Event::InitDone => return Ok(()),
-                    _ => {}
+                let next = event(mirror.events.next().await, &doing)?;
+                if mirror.take(next) {
+                    return Ok(());
                 }
             }
         };
         client.within(CALL_DEADLINE, "list", &doing, list).await?;
         Ok(mirror)
     }
+
+    /// True if the objects may have changed.
+    fn take(&mut self, event: Event<K>) -> bool {
+        let key = |object: &K| (object.namespace(), object.name_any());
+        let changes = !matches!(event, Event::Init | Event::InitApply(_));
+        match event {
+            Event::Init => self.incoming.clear(),
+            Event::InitApply(object) => drop(self.incoming.insert(key(&object), Arc::new(object))),
+            Event::InitDone => self.objects = std::mem::take(&mut self.incoming),
+            Event::Apply(object) => drop(self.objects.insert(key(&object), Arc::new(object))),
+            Event::Delete(object) => drop(self.objects.remove(&key(&object))),
+        }
+        changes
+    }
 }
 
-impl<K: Object> Followed for Mirror<K> {
+impl<K: Watched> Followed for Mirror<K> {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
         while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {
-            let doing = format!("watch {}", self.what);
-            match event(next, &doing)? {
-                Event::Apply(object) => drop(self.objects.insert(object.name_any(), Arc::new(object))),
-                Event::Delete(object) => drop(self.objects.remove(&object.name_any())),
-                _ => return Err(ApiError::unavailable(&doing, "the watch fell behind")),
+            // The watcher goes on to list again by itself.
+            if !matches!(&next, Some(Err(watcher::Error::WatchError(status))) if status.code == 410) {
+                changed |= self.take(event(next, &format!("watch {}", self.what))?);
             }
-            changed = true;
         }
         Ok(changed)
     }

@@ -3,73 +3,159 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, EvictParams, Patch, PatchParams, Preconditions},
+    api::{ApiResource, DeleteParams, DynamicObject, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
-use super::{MANAGER, client::Client, error::ApiError, reader::Object};
+use super::{
+    MANAGER,
+    client::Client,
+    error::ApiError,
+    reader::{Object, within},
+};
+use crate::web::alertmanager::SilenceChange;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
     /// What it does, for the event log.
     pub description: String,
-    namespace: String,
-    name: String,
     request: Request,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Request {
-    Patch { resource: Box<ApiResource>, body: Value },
+    Object { address: Box<Address>, action: Action },
+    Silence(Box<SilenceChange>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub resource: ApiResource,
+    pub namespace: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Action {
+    Create(Value),
+    Patch(Patch<Value>),
     Evict { uid: Option<String> },
-    Delete { uid: Option<String> },
+    Delete { uid: Option<String>, grace: Option<u32> },
+}
+
+impl Address {
+    pub fn new<K: Object>(namespace: &str, name: &str) -> Self {
+        Self { resource: ApiResource::erase::<K>(&()), namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    fn of<K: Object>(object: &K) -> Self {
+        Self::new::<K>(&object.namespace().unwrap_or_default(), &object.name_any())
+    }
+}
+
+fn as_read(mut body: Value, object: &impl ResourceExt) -> Value {
+    body["metadata"]["resourceVersion"] = json!(object.resource_version());
+    body
 }
 
 impl Write {
-    fn to<K: Object>(object: &K, description: String, request: Request) -> Self {
-        Self { description, namespace: object.namespace().unwrap_or_default(), name: object.name_any(), request }
+    fn to(address: Address, description: String, action: Action) -> Self {
+        Self { description, request: Request::Object { address: Box::new(address), action } }
     }
 
     /// A strategic merge patch that lands only on the object as it was read.
-    pub fn patch<K: Object>(object: &K, mut body: Value, description: String) -> Self {
-        body["metadata"]["resourceVersion"] = json!(object.resource_version());
-        Self::to(object, description, Request::Patch { resource: Box::new(ApiResource::erase::<K>(&())), body })
+    pub fn patch<K: Object>(object: &K, body: Value, description: String) -> Self {
+        Self::to(Address::of(object), description, Action::Patch(Patch::Strategic(as_read(body, object))))
+    }
+
+    /// The same as a plain merge patch, for custom resources.
+    pub fn merge<K: Object>(object: &K, body: Value, description: String) -> Self {
+        Self::to(Address::of(object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+    }
+
+    /// The name is its precondition.
+    pub fn create(address: Address, mut body: Value, description: String) -> Self {
+        let Address { resource, name, .. } = &address;
+        json_patch::merge(
+            &mut body,
+            &json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": name}}),
+        );
+        Self::to(address, description, Action::Create(body))
     }
 
     pub fn evict(pod: &Pod, description: String) -> Self {
-        Self::to(pod, description, Request::Evict { uid: pod.uid() })
+        Self::to(Address::of(pod), description, Action::Evict { uid: pod.uid() })
     }
 
     /// Unlike an eviction, this ignores disruption budgets.
-    pub fn delete(pod: &Pod, description: String) -> Self {
-        Self::to(pod, description, Request::Delete { uid: pod.uid() })
+    pub fn delete<K: Object>(object: &K, description: String) -> Self {
+        Self::to(Address::of(object), description, Action::Delete { uid: object.uid(), grace: None })
+    }
+
+    /// Does not wait for the kubelet.
+    pub fn delete_now(pod: &Pod, description: String) -> Self {
+        Self::to(Address::of(pod), description, Action::Delete { uid: pod.uid(), grace: Some(0) })
+    }
+
+    pub fn silence(change: SilenceChange, description: String) -> Self {
+        Self { description, request: Request::Silence(Box::new(change)) }
+    }
+
+    /// Whether a watch can show that it has landed.
+    pub fn is_watched(&self) -> bool {
+        matches!(self.request, Request::Object { .. })
     }
 
     #[cfg(test)]
     pub(crate) fn body(&self) -> Option<&Value> {
-        if let Request::Patch { body, .. } = &self.request { Some(body) } else { None }
+        match &self.request {
+            Request::Object { action: Action::Patch(Patch::Strategic(body) | Patch::Merge(body)), .. } => Some(body),
+            _ => None,
+        }
     }
 
     pub async fn send(&self, client: &Client) -> Result<(), ApiError> {
-        let Self { namespace, name, request, .. } = self;
-        let pods = Api::<Pod>::namespaced(client.kube(), namespace);
-        let pod = format!("pod {namespace}/{name}");
-        // Pod names are reused, so only the UID says which pod is meant.
+        match &self.request {
+            Request::Object { address, action } => action.send(address, client).await,
+            // Alertmanager's trouble is not the cluster's, so it must not stop the clocks.
+            Request::Silence(change) => {
+                change.send(client).await.map_err(|why| ApiError::refused(&self.description, why))
+            }
+        }
+    }
+}
+
+impl Action {
+    async fn send(&self, Address { resource, namespace, name }: &Address, client: &Client) -> Result<(), ApiError> {
+        let api: Api<DynamicObject> = match namespace.is_empty() {
+            true => Api::all_with(client.kube(), resource),
+            false => Api::namespaced_with(client.kube(), namespace, resource),
+        };
+        let (object, field_manager) = (format!("{} {name}{}", resource.kind, within(namespace)), Some(MANAGER.into()));
+        // Names are reused, so only the UID says which object is meant.
         let only = |uid: &Option<String>| {
             DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None })
         };
-        match request {
-            Request::Patch { resource, body } => {
-                let api = Api::<DynamicObject>::namespaced_with(client.kube(), namespace, resource);
-                let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-                let object = format!("{} {namespace}/{name}", resource.kind);
-                client.call("patch", &object, api.patch(name, &params, &Patch::Strategic(body))).await.map(drop)
+        match self {
+            Self::Create(body) => {
+                let (params, new) =
+                    (PostParams { field_manager, dry_run: false }, serde_json::from_value(body.clone()));
+                let create = async { api.create(&params, &new.map_err(kube::Error::SerdeError)?).await };
+                client.call("create", &object, create).await.map(drop)
             }
-            Request::Evict { uid } => {
+            Self::Patch(patch) => {
+                let params = PatchParams { field_manager, ..PatchParams::default() };
+                client.call("patch", &object, api.patch(name, &params, patch)).await.map(drop)
+            }
+            Self::Evict { uid } => {
                 let params = EvictParams { delete_options: Some(only(uid)), ..EvictParams::default() };
-                client.call("evict", &pod, pods.evict(name, &params)).await.map(drop)
+                let pods = Api::<Pod>::namespaced(client.kube(), namespace);
+                client.call("evict", &object, pods.evict(name, &params)).await.map(drop)
             }
-            Request::Delete { uid } => client.call("delete", &pod, pods.delete(name, &only(uid))).await.map(drop),
+            Self::Delete { uid, grace } => {
+                let params = DeleteParams { grace_period_seconds: *grace, ..only(uid) };
+                client.call("delete", &object, api.delete(name, &params)).await.map(drop)
+            }
         }
     }
 }

@@ -40,6 +40,7 @@ fn upgrades(state: &State) -> Vec<MetricFamily> {
     );
     let mut start = gauge("upgrade_start_timestamp_seconds", &[], "When the attempt in flight started.");
     let mut progress = gauge("upgrade_progress_ratio", &[], "How far the attempt in flight has come.");
+    let mut drains = gauge("node_drain_stalled", &["node"], "1, with a node whose drain does not end.");
     let mut invalid = gauge("validation_failed", &[], "1 if preflight keeps the upgrade from starting.");
     let mut version = gauge("version_info", &["version"], "1, with the version that the target runs.");
     for upgrade in state.upgrades.values().filter(|upgrade| upgrade.is_shown()) {
@@ -59,12 +60,15 @@ fn upgrades(state: &State) -> Vec<MetricFamily> {
         if let Some(attempt) = upgrade.in_flight() {
             start.set(&id, seconds(attempt.started_at));
             progress.set(&id, attempt.progress.ratio());
+            for node in &attempt.detail.stalled_drains {
+                drains.set(&[&id[..], &[node.as_str()]].concat(), 1);
+            }
         }
         if let Some(running) = &upgrade.running {
             version.set(&[&id[..], &[running.as_str()]].concat(), 1);
         }
     }
-    finish([phase, result, start, progress, invalid, version])
+    finish([phase, result, start, progress, drains, invalid, version])
 }
 
 fn runs(state: &State) -> Vec<MetricFamily> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use prometheus::proto::{Bucket, Counter, Histogram, MetricFamily, MetricType};
+use prometheus::proto::{Bucket, Counter, Histogram, Metric, MetricFamily, MetricType};
 use strum::IntoEnumIterator;
 
 use super::family::{Family, finish};
@@ -10,6 +10,7 @@ use crate::domain::{
     attempt::Outcome,
     change::{Change, DURATION_BUCKETS, ResultKind},
     forecast::Durations,
+    segment::Segment,
     version::Stream,
 };
 
@@ -31,12 +32,16 @@ impl Results {
         match change {
             // A counter that first appears at 1 is invisible to `increase()`.
             Change::Run(run) if run.listed => {
-                for (stream, result) in
-                    Stream::iter().flat_map(|stream| Outcome::iter().map(move |result| (stream, result)))
+                let timeouts = Segment::iter().map(|segment| (Some(segment), Outcome::Failed));
+                let steps =
+                    Segment::MEASURED.map(|segment| (Some(segment), Outcome::Succeeded)).into_iter().chain(timeouts);
+                for (segment, result) in
+                    Outcome::iter().map(|result| (None, result)).chain(steps.filter(|_| run.nature.whole_cluster))
                 {
-                    self.times
-                        .entry(ResultKind { rollout: run.rollout.clone(), driver: run.driver.clone(), stream, result })
-                        .or_default();
+                    for stream in Stream::iter() {
+                        let (rollout, driver) = (run.rollout.clone(), run.driver.clone());
+                        self.times.entry(ResultKind { rollout, driver, stream, result, segment }).or_default();
+                    }
                 }
             }
             Change::Count(tally) => {
@@ -58,25 +63,59 @@ impl Results {
             &labels,
             "From an attempt's start to its end.",
         );
+        let labels = ["rollout", "driver", "stream", "step"];
+        let mut step_times = Family::new(
+            MetricType::HISTOGRAM,
+            "upgrade_step_duration_seconds",
+            &labels,
+            "How long a step took, by the cluster's record.",
+        );
+        let mut timeouts = Family::new(
+            MetricType::COUNTER,
+            "upgrade_step_timeouts_total",
+            &labels,
+            "Steps that missed their deadline.",
+        );
         for (kind, durations) in &self.times {
-            let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &kind.result.to_string()];
-            let up_to = |bound| durations.by_bucket.range(..=bound).map(|(_, count)| count).sum::<u64>();
-            let mut counter = Counter::default();
-            counter.set_value(up_to(u32::MAX) as f64);
-            counts.add(&values, |metric| metric.set_counter(counter));
-
-            let bucket = |bound| {
-                let mut bucket = Bucket::default();
-                bucket.set_upper_bound(f64::from(bound));
-                bucket.set_cumulative_count(up_to(bound));
-                bucket
-            };
-            let mut histogram = Histogram::default();
-            histogram.set_bucket(DURATION_BUCKETS.map(bucket).into());
-            histogram.set_sample_count(up_to(u32::MAX));
-            histogram.set_sample_sum(durations.total.as_secs_f64());
-            times.add(&values, |metric| metric.set_histogram(histogram));
+            let last = kind.segment.map_or_else(|| kind.result.to_string(), |segment| segment.to_string());
+            let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &last];
+            let count = |metric: &mut Metric| metric.set_counter(durations.counter());
+            let time = |metric: &mut Metric| metric.set_histogram(durations.histogram());
+            match (kind.segment, kind.result) {
+                (None, _) => {
+                    counts.add(&values, count);
+                    times.add(&values, time);
+                }
+                (Some(_), Outcome::Succeeded) => step_times.add(&values, time),
+                (Some(_), _) => timeouts.add(&values, count),
+            }
         }
-        finish([counts, times])
+        finish([counts, times, step_times, timeouts])
+    }
+}
+
+impl Times {
+    fn up_to(&self, bound: u32) -> u64 {
+        self.by_bucket.range(..=bound).map(|(_, count)| count).sum()
+    }
+
+    fn counter(&self) -> Counter {
+        let mut counter = Counter::default();
+        counter.set_value(self.up_to(u32::MAX) as f64);
+        counter
+    }
+
+    fn histogram(&self) -> Histogram {
+        let bucket = |bound| {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(f64::from(bound));
+            bucket.set_cumulative_count(self.up_to(bound));
+            bucket
+        };
+        let mut histogram = Histogram::default();
+        histogram.set_bucket(DURATION_BUCKETS.map(bucket).into());
+        histogram.set_sample_count(self.up_to(u32::MAX));
+        histogram.set_sample_sum(self.total.as_secs_f64());
+        histogram
     }
 }

@@ -112,16 +112,16 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
 }
 
 fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String>) -> Result<Reply, Refusal> {
-    if let Some(fields) = parameters.get("fieldSelector") {
-        let name = fields
-            .strip_prefix("metadata.name=")
-            .map(|name| name.trim_start_matches('='))
-            .filter(|name| !name.contains(','));
-        key.name = name.ok_or_else(|| bad_request("the simulator selects by no field but metadata.name"))?.into();
+    let mut node = None;
+    match parameters.get("fieldSelector").map(|fields| fields.split_once('=').filter(|_| !fields.contains(','))) {
+        None => {}
+        Some(Some(("metadata.name", name))) => key.name = name.trim_start_matches('=').into(),
+        Some(Some(("spec.nodeName", name))) => node = Some(name.trim_start_matches('=').into()),
+        Some(_) => return Err(bad_request("the simulator selects by no field but metadata.name and spec.nodeName")),
     }
     let labels = parameters.get("labelSelector").map(|text| text.parse()).transpose().map_err(bad_request)?;
     let number = |name| parameters.get(name).map(|text| text.parse::<u64>()).transpose().map_err(bad_request);
-    let query = Query { key, labels };
+    let query = Query { key, labels, node };
     if parameters.get("watch").is_some_and(|watch| watch == "true" || watch == "1") {
         let timeout = Duration::from_secs(number("timeoutSeconds")?.unwrap_or(1800));
         let events = objects.watch(query, number("resourceVersion")?.filter(|version| *version > 0));
@@ -143,7 +143,8 @@ fn evict(objects: &mut Objects, key: Key, options: &Value) -> Result<(), Refusal
         let selector = LabelSelector::deserialize(&budget["spec"]["selector"]).ok();
         selector.and_then(|it| kube::core::Selector::try_from(it).ok()).is_some_and(|it| it.matches(&labels))
     };
-    let budgets = Query { key: Key { kind: kinds::BUDGET, name: String::new(), ..key.clone() }, labels: None };
+    let budgets =
+        Query { key: Key { kind: kinds::BUDGET, name: String::new(), ..key.clone() }, labels: None, node: None };
     let budget = objects.list(&budgets).find(|(_, budget)| covers(budget));
     let is_running = pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
     if let Some((budget_key, mut budget)) =

@@ -19,10 +19,12 @@ pub struct Faults {
     pub stalled: bool,
     pub pod_start_ms: u32,
     pub pod_stop_ms: u32,
-    /// Image tags whose new pods crash.
+    /// Image tags whose new pods crash, and releases on which an operator is degraded.
     pub crashing: BTreeSet<String>,
-    /// Image tags whose new pods run and never turn ready.
+    /// Image tags whose new pods run and never turn ready, and releases whose control plane never finishes.
     pub hanging: BTreeSet<String>,
+    /// Releases whose signature cannot be verified.
+    pub unsigned: BTreeSet<String>,
     /// Pods, by name, that crash even though they were ready.
     pub broken_pods: BTreeSet<String>,
 }

@@ -11,12 +11,14 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{Cluster, Faults, Server, workload};
+use super::{Cluster, Faults, Server, standins::openshift::OpenShift, workload};
 
 /// A cluster that runs the StatefulSet `shop/cart`: three pods, under a disruption budget.
 pub struct Blueprint {
     pub name: String,
     pub version: &'static str,
+    /// Makes it an OpenShift cluster on this release.
+    pub openshift: Option<&'static str>,
     /// They apply once the pods are up.
     pub faults: Faults,
 }
@@ -58,13 +60,18 @@ async fn build(blueprints: Vec<Blueprint>) -> anyhow::Result<Value> {
     Ok(kubeconfig)
 }
 
-async fn populate(Blueprint { name, version, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
+async fn populate(Blueprint { name, version, openshift, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
     let cluster = Cluster::default();
     let client = cluster.client();
     tokio::spawn(cluster.clone().operate());
     workload::namespace(&client, "shop").await?;
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
+    if let Some(release) = openshift {
+        let operators = OpenShift::new(&client);
+        operators.install(release).await?;
+        tokio::spawn(operators.run(cluster.faults.subscribe()));
+    }
     cluster.faults.send_replace(faults);
     Ok((name, cluster))
 }

@@ -7,32 +7,61 @@ pub struct Kind {
     pub api_version: &'static str,
     pub plural: &'static str,
     pub name: &'static str,
+    pub is_namespaced: bool,
 }
 
-pub const POD: &Kind = &Kind { api_version: "v1", plural: "pods", name: "Pod" };
-pub const BUDGET: &Kind =
-    &Kind { api_version: "policy/v1", plural: "poddisruptionbudgets", name: "PodDisruptionBudget" };
+pub const fn namespaced(api_version: &'static str, plural: &'static str, name: &'static str) -> Kind {
+    Kind { api_version, plural, name, is_namespaced: true }
+}
 
-const KINDS: [&Kind; 8] = [
+pub const fn global(api_version: &'static str, plural: &'static str, name: &'static str) -> Kind {
+    Kind { api_version, plural, name, is_namespaced: false }
+}
+
+pub const POD: &Kind = &namespaced("v1", "pods", "Pod");
+pub const NODE: &Kind = &global("v1", "nodes", "Node");
+pub const CONFIG_MAP: &Kind = &namespaced("v1", "configmaps", "ConfigMap");
+pub const BUDGET: &Kind = &namespaced("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget");
+pub const CLUSTER_VERSION: &Kind = &global("config.openshift.io/v1", "clusterversions", "ClusterVersion");
+pub const CLUSTER_OPERATOR: &Kind = &global("config.openshift.io/v1", "clusteroperators", "ClusterOperator");
+pub const INFRASTRUCTURE: &Kind = &global("config.openshift.io/v1", "infrastructures", "Infrastructure");
+pub const POOL: &Kind = &global("machineconfiguration.openshift.io/v1", "machineconfigpools", "MachineConfigPool");
+pub const MACHINE_CONFIG: &Kind = &global("machineconfiguration.openshift.io/v1", "machineconfigs", "MachineConfig");
+pub const MACHINE_SET: &Kind = &namespaced("machine.openshift.io/v1beta1", "machinesets", "MachineSet");
+pub const MACHINE: &Kind = &namespaced("machine.openshift.io/v1beta1", "machines", "Machine");
+pub const ROUTE: &Kind = &namespaced("route.openshift.io/v1", "routes", "Route");
+pub const LEASE: &Kind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
+
+const BUILT_IN: &[&Kind] = &[
     POD,
-    &Kind { api_version: "v1", plural: "namespaces", name: "Namespace" },
-    &Kind { api_version: "apps/v1", plural: "statefulsets", name: "StatefulSet" },
-    &Kind { api_version: "apps/v1", plural: "deployments", name: "Deployment" },
-    &Kind { api_version: "apps/v1", plural: "daemonsets", name: "DaemonSet" },
+    NODE,
+    CONFIG_MAP,
+    &global("v1", "namespaces", "Namespace"),
+    &namespaced("apps/v1", "statefulsets", "StatefulSet"),
+    &namespaced("apps/v1", "deployments", "Deployment"),
+    &namespaced("apps/v1", "daemonsets", "DaemonSet"),
     BUDGET,
-    &Kind { api_version: "coordination.k8s.io/v1", plural: "leases", name: "Lease" },
-    &Kind { api_version: "events.k8s.io/v1", plural: "events", name: "Event" },
+    LEASE,
+    &namespaced("events.k8s.io/v1", "events", "Event"),
 ];
+
+/// Those for which a real API server needs a CRD.
+pub const CUSTOM: &[&Kind] =
+    &[CLUSTER_VERSION, CLUSTER_OPERATOR, INFRASTRUCTURE, POOL, MACHINE_CONFIG, MACHINE_SET, MACHINE, ROUTE];
+
+fn all() -> impl Iterator<Item = &'static Kind> {
+    BUILT_IN.iter().chain(CUSTOM).copied()
+}
 
 const SHORT_NAMES: [(&str, &str); 4] =
     [("Pod", "po"), ("Namespace", "ns"), ("StatefulSet", "sts"), ("PodDisruptionBudget", "pdb")];
 
 pub fn find(api_version: &str, plural: &str) -> Option<&'static Kind> {
-    KINDS.into_iter().find(|kind| kind.api_version == api_version && kind.plural == plural)
+    all().find(|kind| kind.api_version == api_version && kind.plural == plural)
 }
 
 pub fn groups() -> Value {
-    let mut versions: Vec<_> = KINDS.iter().filter_map(|kind| kind.api_version.split_once('/')).collect();
+    let mut versions: Vec<_> = all().filter_map(|kind| kind.api_version.split_once('/')).collect();
     versions.dedup();
     let group = |(name, version)| {
         let version = json!({"groupVersion": format!("{name}/{version}"), "version": version});
@@ -42,13 +71,13 @@ pub fn groups() -> Value {
 }
 
 pub fn resources(api_version: &str) -> Value {
-    let resources = KINDS.iter().filter(|kind| kind.api_version == api_version).map(|kind| {
+    let resources = all().filter(|kind| kind.api_version == api_version).map(|kind| {
         json!({
             "name": kind.plural,
             "singularName": kind.name.to_lowercase(),
             "shortNames": SHORT_NAMES.iter().filter(|(name, _)| *name == kind.name).map(|(_, short)| short).collect::<Vec<_>>(),
             "kind": kind.name,
-            "namespaced": kind.name != "Namespace",
+            "namespaced": kind.is_namespaced,
             "verbs": ["create", "delete", "get", "list", "patch", "update", "watch"],
         })
     });

@@ -3,9 +3,10 @@
 mod api;
 mod faults;
 pub mod fleet;
-mod kinds;
+pub mod kinds;
 mod objects;
 mod patch;
+pub mod remote;
 mod server;
 pub mod standins;
 pub mod workload;

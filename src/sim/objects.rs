@@ -27,6 +27,7 @@ pub struct Key {
 pub struct Query {
     pub key: Key,
     pub labels: Option<Selector>,
+    pub node: Option<String>,
 }
 
 /// What becomes a `Status` with that code.
@@ -65,6 +66,7 @@ impl Query {
         self.key.kind == key.kind
             && fits(&self.key.namespace, &key.namespace)
             && fits(&self.key.name, &key.name)
+            && self.node.as_ref().is_none_or(|node| object["spec"]["nodeName"] == **node)
             && self.labels.as_ref().is_none_or(|selector| selector.matches(&labels()))
     }
 

@@ -18,7 +18,10 @@ use sqlx::{
 use crate::domain::names::{StoreId, UpgradeId};
 
 /// A released migration is never edited: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 1] = [(1, "initial", include_str!("migrations/0001_initial.sql"))];
+const MIGRATIONS: [(i64, &str, &str); 2] = [
+    (1, "initial", include_str!("migrations/0001_initial.sql")),
+    (2, "steps", include_str!("migrations/0002_steps.sql")),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

@@ -16,6 +16,8 @@ use crate::domain::{
 const DEFAULT_LIMIT: u32 = 50;
 const MAX_LIMIT: u32 = 10_000;
 
+type TotalsRow = (String, String, String, String, i64, i64, i64, String);
+
 impl Store {
     async fn bodies<T: DeserializeOwned>(&mut self, mut query: QueryBuilder<Sqlite>) -> Result<Vec<T>, StoreError> {
         let rows: Vec<String> = query.build_query_scalar().fetch_all(&mut self.connection).await?;
@@ -49,17 +51,18 @@ impl Store {
     }
 
     pub async fn totals(&mut self) -> Result<Vec<Tally>, StoreError> {
-        let rows: Vec<(String, String, String, String, i64, i64, i64)> =
-            sqlx::query_as("SELECT rollout, driver, stream, result, bucket, count, milliseconds FROM totals")
+        let rows: Vec<TotalsRow> =
+            sqlx::query_as("SELECT rollout, driver, stream, result, bucket, count, milliseconds, step FROM totals")
                 .fetch_all(&mut self.connection)
                 .await?;
-        let tallies = rows.into_iter().map(|(rollout, driver, stream, result, bucket, count, milliseconds)| {
+        let tallies = rows.into_iter().map(|(rollout, driver, stream, result, bucket, count, milliseconds, step)| {
             Some(Tally {
                 kind: ResultKind {
                     rollout: rollout.as_str().into(),
                     driver,
                     stream: stream.parse().ok()?,
                     result: result.parse().ok()?,
+                    segment: (!step.is_empty()).then(|| step.parse()).transpose().ok()?,
                 },
                 bucket: bucket.try_into().ok()?,
                 count: count.try_into().ok()?,

@@ -58,7 +58,7 @@ async fn write_all(db: &mut SqliteConnection, changes: &[Change]) -> Result<(), 
                 .bind(event.rollout.as_ref().map(|rollout| rollout.as_str()))
                 .bind(to_string(event)?),
             Change::Count(tally) => query(
-                "INSERT INTO totals VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (rollout, driver, stream, result, bucket)
+                "INSERT INTO totals VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (rollout, driver, stream, result, bucket, step)
                  DO UPDATE SET count = totals.count + excluded.count, milliseconds = totals.milliseconds + excluded.milliseconds",
             )
             .bind(tally.kind.rollout.as_str())
@@ -67,7 +67,8 @@ async fn write_all(db: &mut SqliteConnection, changes: &[Change]) -> Result<(), 
             .bind(tally.kind.result.to_string())
             .bind(i64::from(tally.bucket))
             .bind(tally.count.cast_signed())
-            .bind(i64::try_from(tally.total.as_millis()).unwrap_or(i64::MAX)),
+            .bind(i64::try_from(tally.total.as_millis()).unwrap_or(i64::MAX))
+            .bind(tally.kind.segment.map(|segment| segment.to_string()).unwrap_or_default()),
         };
         statement.execute(&mut *db).await?;
     }

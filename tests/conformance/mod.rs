@@ -2,6 +2,7 @@
 //!
 //! A new driver joins with a [`Fixture`] and one `conformance!` line.
 
+mod openshift;
 mod scenarios;
 mod stateful_set;
 
@@ -37,9 +38,9 @@ pub trait Fixture {
 }
 
 macro_rules! conformance {
-    ($name:ident, $fixture:ty) => {
+    ($name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
         mod $name {
-            conformance!(@on real, $fixture, A, Bare);
+            conformance!(@on real, $fixture, $usual, $stallable);
             conformance!(@on simulated, $fixture, Simulated, Simulated);
         }
     };
@@ -62,4 +63,5 @@ macro_rules! conformance {
     };
 }
 
-conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet);
+conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet, A, Bare);
+conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Own, Own);

@@ -1,6 +1,11 @@
 //! One member of a test's fleet: a namespace of its own, on a real API server or on the simulator.
 
-use fleetup::sim::{self, Faults, standins::StandIns, workload};
+use fleetup::sim::{
+    self, Faults, kinds,
+    remote::{self, Remote},
+    standins::{StandIns, openshift::OpenShift},
+    workload,
+};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, api::ListParams};
 use serde_json::{Value, json};
@@ -8,12 +13,16 @@ use tokio::sync::watch;
 
 use super::{
     Task,
+    crds::OwnPlane,
     plane::{self, ADMIN_TOKEN, DAEMON_TOKEN, Plane},
     pod_log::{self, PodLog},
     tap::Tap,
 };
 
 pub const SET: &str = "apis/apps/v1/statefulsets/cart";
+const ROLE: &kinds::Kind = &kinds::global("rbac.authorization.k8s.io/v1", "clusterroles", "ClusterRole");
+const BINDING: &kinds::Kind =
+    &kinds::global("rbac.authorization.k8s.io/v1", "clusterrolebindings", "ClusterRoleBinding");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
@@ -23,6 +32,8 @@ pub enum Backend {
     B,
     /// A real API server with the stand-in controllers, which a test can stall.
     Bare,
+    /// The same, with the custom resources, and for this test alone.
+    Own,
     Simulated,
 }
 
@@ -42,13 +53,15 @@ pub struct Member {
     pub user: Value,
     backend: Backend,
     faults: watch::Sender<Faults>,
-    _tasks: Vec<Task>,
+    tasks: std::sync::Mutex<Vec<Task>>,
+    pub own: Option<OwnPlane>,
 }
 
 impl Member {
     pub async fn empty(backend: Backend, name: &str) -> Self {
         fleetup::install_tls();
         let mut tasks = Vec::new();
+        let own = if backend == Backend::Own { Some(OwnPlane::take().await) } else { None };
         let (cluster, user, faults) = if backend == Backend::Simulated {
             let simulated = sim::Cluster::default();
             let server = sim::Server::bind(&[(name.to_owned(), simulated.clone())]).await.unwrap();
@@ -56,7 +69,11 @@ impl Member {
             tasks.push(Task::spawn(server.run()));
             (config["clusters"][0]["cluster"].clone(), config["users"][0]["user"].clone(), simulated.faults)
         } else {
-            (backend.plane().await.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
+            let plane = match &own {
+                Some(own) => own,
+                None => backend.plane().await,
+            };
+            (plane.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
         };
         let client = plane::client(&plane::kubeconfig(name, &cluster, &user));
         let namespace = format!("{name}-{:08x}", fastrand::u32(..));
@@ -64,12 +81,12 @@ impl Member {
         let stand_ins = StandIns {
             client: client.clone(),
             namespace: Some(namespace.clone()),
-            controllers: matches!(backend, Backend::Bare | Backend::Simulated),
+            controllers: matches!(backend, Backend::Bare | Backend::Own | Backend::Simulated),
             faults: faults.subscribe(),
         };
         tasks.push(Task::spawn(stand_ins.run()));
         let user = if backend == Backend::Simulated { user } else { json!({"token": DAEMON_TOKEN}) };
-        Self { name: name.to_owned(), backend, namespace, client, cluster, user, faults, _tasks: tasks }
+        Self { name: name.to_owned(), backend, namespace, client, cluster, user, faults, tasks: tasks.into(), own }
     }
 
     /// With the StatefulSet `cart`: three ready pods on `version`.
@@ -82,6 +99,30 @@ impl Member {
     pub async fn deploy(&self, set: Value) {
         let deployed = tokio::time::timeout(super::PATIENCE, workload::deploy(&self.client, &self.namespace, set));
         deployed.await.expect("the pods should turn ready").unwrap();
+    }
+
+    /// Runs a stand-in operator for as long as the member lasts.
+    pub fn operate<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        operator: impl FnOnce(watch::Receiver<Faults>) -> F,
+    ) {
+        self.tasks.lock().unwrap().push(Task::spawn(operator(self.faults.subscribe())));
+    }
+
+    /// Binds a ClusterRole to the user `guest`.
+    pub async fn grant(&self, role: Value) {
+        let (name, group) = (&self.namespace, "rbac.authorization.k8s.io");
+        Remote::new(&self.client, ROLE, "").create(name, json!({"rules": role["rules"]})).await.unwrap();
+        let binding = json!({"roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": name}, "subjects": [{"kind": "User", "name": "guest"}]});
+        Remote::new(&self.client, BINDING, "").create(name, binding).await.unwrap();
+    }
+
+    /// Makes it an OpenShift cluster on this release.
+    pub async fn install_openshift(&self, release: &str) -> OpenShift {
+        let openshift = OpenShift::new(&self.client);
+        openshift.install(release).await.unwrap();
+        self.operate(|faults| openshift.clone().run(faults));
+        openshift
     }
 
     pub fn inject(&self, edit: impl FnOnce(&mut Faults)) {
@@ -168,7 +209,10 @@ impl Member {
     }
 
     pub async fn leases(&self) -> Vec<Value> {
-        self.get("apis/coordination.k8s.io/v1/leases").await["items"].as_array().unwrap().clone()
+        let is_shared = self.own.is_none() && self.backend != Backend::Simulated;
+        let all =
+            Remote::new(&self.client, kinds::LEASE, if is_shared { &self.namespace } else { "" }).list().await.unwrap();
+        all.into_iter().filter(|lease| remote::name(lease).starts_with("fleetup")).collect()
     }
 
     /// By the audit log, the daemon has looked at this member and has asked to change nothing.

@@ -1,11 +1,13 @@
 //! What tests and benchmarks share.
 
+pub mod crds;
 pub mod lab;
 pub mod member;
 pub mod plane;
 pub mod pod_log;
 pub mod programs;
 pub mod prometheus;
+pub mod router;
 pub mod tap;
 
 use std::{fmt::Debug, time::Duration};

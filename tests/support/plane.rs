@@ -53,7 +53,7 @@ impl Plane {
         PLANES[index].get_or_init(|| Self::start(with_controllers)).await
     }
 
-    async fn start(with_controllers: bool) -> Self {
+    pub async fn start(with_controllers: bool) -> Self {
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
         let mut params = CertificateParams::default();
@@ -111,6 +111,10 @@ impl Plane {
             plane.leashes.push(Leash::start(&plane.folder, "kube-controller-manager", &words(args)));
         }
         plane
+    }
+
+    pub fn admin(&self) -> Client {
+        client(&kubeconfig("admin", &self.cluster(), &json!({"token": ADMIN_TOKEN})))
     }
 
     /// What a client has to trust, in PEM.

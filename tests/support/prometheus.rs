@@ -1,4 +1,4 @@
-//! A real Prometheus.
+//! A real Prometheus, and a real Alertmanager.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ pub struct Prometheus {
 impl Prometheus {
     pub fn start(target: &str, rules: Value) -> Self {
         let (folder, address) = (Lab::empty(), format!("127.0.0.1:{}", programs::free_port()));
-        let job = json!({"job_name": "target", "static_configs": [{"targets": [target]}]});
+        let job = json!({"job_name": "target", "static_configs": [{"targets": Some(target).filter(|it| !it.is_empty()).as_slice()}]});
         let global = json!({"scrape_interval": "250ms", "evaluation_interval": "250ms"});
         folder.write(
             "prometheus.yml",
@@ -40,5 +40,40 @@ impl Prometheus {
             answer.as_ref().is_some_and(|it| it["data"]["result"][0]["value"][1] == expected)
         };
         until(async || (query, self.query(query).await), is_there).await;
+    }
+}
+
+pub struct Alertmanager {
+    pub url: String,
+    _leash: Leash,
+    _folder: Lab,
+}
+
+impl Alertmanager {
+    pub async fn start() -> Self {
+        let (folder, address) = (Lab::empty(), format!("127.0.0.1:{}", programs::free_port()));
+        folder.write(
+            "config.yml",
+            json!({"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}).to_string(),
+        );
+        // Debian's build needs them to exist.
+        ["default.tmpl", "email.tmpl"].into_iter().for_each(|template| folder.write(template, ""));
+        let args = [
+            "--config.file=config.yml",
+            "--storage.path=data",
+            "--cluster.listen-address=",
+            &format!("--web.listen-address={address}"),
+        ];
+        let leash = Leash::start(&folder.path(""), "alertmanager", &args.map(String::from));
+        let url = format!("http://{address}");
+        until(async || web().get(format!("{url}/-/ready")).send().await.is_ok(), |is_up| *is_up).await;
+        Self { url, _leash: leash, _folder: folder }
+    }
+
+    /// Those that have not ended.
+    pub async fn silences(&self) -> Vec<Value> {
+        let all: Vec<Value> =
+            web().get(format!("{}/api/v2/silences", self.url)).send().await.unwrap().json().await.unwrap();
+        all.into_iter().filter(|silence| silence["status"]["state"] != "expired").collect()
     }
 }

@@ -99,7 +99,13 @@ impl Cluster {
 impl Handler<Fetch> for Cluster {
     type Result = MessageResult<Fetch>;
 
-    fn handle(&mut self, _: Fetch, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: Fetch, ctx: &mut Context<Self>) -> Self::Result {
+        // It may have finished meanwhile, so what it last waited for says nothing.
+        let overdue: Vec<_> = self.docket.in_flight().filter(|it| it.is_overdue()).map(|it| it.id.clone()).collect();
+        for id in overdue {
+            let changes = self.docket.edit(&id, Timestamp::now(), |upgrade| upgrade.waits.truncate(1));
+            self.services.save_later(changes, ctx);
+        }
         let follow = |upgrade: &Arc<Upgrade>| Follow {
             upgrade: upgrade.clone(),
             connection: self.connection.clone(),

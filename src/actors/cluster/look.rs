@@ -22,7 +22,7 @@ use crate::{
         names::UpgradeId,
         settle::Next,
         upgrade::Upgrade,
-        wait::Wait,
+        wait::{Reason, Wait},
     },
     k8s::{connection::Connection, lease::TargetLease},
     preflight::{Brief, Inspection},
@@ -67,12 +67,20 @@ impl Cluster {
         let upgrades = orders.entries.iter().map(|entry| self.docket.get(&entry.id).cloned());
         let Some(upgrades) = upgrades.collect::<Option<Vec<_>>>() else { return };
         let kept = self.connection.clone().filter(|connection| *connection.endpoint() == cluster.endpoint);
+        // An Upgrader that has the cluster in sight renews its Lease, which is as good as a probe.
+        let in_sight = |it: &Arc<Upgrade>| {
+            it.in_flight().is_some() && it.waits.iter().all(|wait| wait.reason != Reason::Unreachable)
+        };
+        let state = self.docket.cluster();
+        let is_followed =
+            kept.is_some() && state.reachable == Some(true) && !upgrades.is_empty() && upgrades.iter().all(in_sight);
+        let known = state.kubernetes_version.clone().filter(|_| is_followed);
         let mut connection =
             kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
         let (validator, scheduler, asked) = (self.validator.link.clone(), self.scheduler.link.clone(), orders.clone());
 
         let sight = async move {
-            let (client, probe) = connection.probe().await;
+            let (client, probe) = connection.probe(known).await;
             let brief =
                 Brief { cluster, client, upgrades: asked.rollouts.iter().cloned().zip(upgrades.clone()).collect() };
             let inspection = validator.ask(Inspect(brief)).await?;

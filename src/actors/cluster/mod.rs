@@ -168,6 +168,7 @@ impl Handler<Direct> for Cluster {
             self.docket.edit(&id, Timestamp::now(), |upgrade| applied = command.apply(upgrade, run).is_ok());
         if applied {
             changes.insert(0, command.event(Some(run), Some(&id)));
+            changes.extend(self.enrol(Timestamp::now()));
             self.retry.reset();
             self.look_afresh(ctx);
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix::Addr;
 use serde::Deserialize;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::{
     Follow, milestones,
@@ -22,21 +22,21 @@ use crate::{
         ledger::Activity,
         names::StoreId,
         referee::{Referee, Standing},
+        segment::Segment,
+        stopwatch::Stopwatches,
         wait::{Reason, Wait},
     },
+    drivers::Focus,
     k8s::{
         client::Client,
         connection::Connection,
-        error::ApiError,
+        error::{ApiError, ErrorKind},
         events::{self, Milestone},
         lease::TargetLease,
         reader::Reader,
         write::Write,
     },
 };
-
-/// A quiet watch proves nothing, so everything is read again at least this often.
-pub const REREAD_EVERY: Duration = Duration::from_secs(10);
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
@@ -49,9 +49,14 @@ pub struct Drive<'a> {
     pub reporter: Reporter,
     pub lease: TargetLease,
     pub referee: Referee,
+    pub stopwatches: Stopwatches,
+    /// The one whose deadline the referee has.
+    pub segment: Option<Segment>,
     pub began: Instant,
     /// Whether preflight is recent enough for the opening write to rest on it.
     pub may_open: bool,
+    /// When the checks last passed, after preparations.
+    pub checked_at: Option<Instant>,
     connection: Connection,
     retries: Backoff,
     announced: Vec<Milestone>,
@@ -65,13 +70,21 @@ pub struct Sight {
     /// When the reader last caught up.
     pub seen_at: Instant,
     /// The last write and how it went. The watches lag behind it, so the driver may ask for it again.
-    pub sent: Option<(Write, Standing, Duration)>,
+    pub sent: Option<Sending>,
+}
+
+pub struct Sending {
+    pub write: Write,
+    pub standing: Standing,
+    pub at: Instant,
+    /// How long until it is worth reading again, and perhaps repeating.
+    pub patience: Duration,
 }
 
 pub enum Flow {
     /// Take the next step on what is known.
     Proceed,
-    /// Wait for a change, and read again if none comes within this time.
+    /// Wait for a change, for this long at most.
     Await(Duration),
     /// Wait until this is allowed, or until the reason changes.
     Held(Activity, Wait),
@@ -110,7 +123,7 @@ pub async fn drive(
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
             reporter.record(Report::Lost(wait)).await?;
-            return reporter.record(Report::Ended { running: None, held: None, alerts: None }).await;
+            return reporter.record(Report::Ended { running: None, held: None, alerts: None, is_moving: false }).await;
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
@@ -118,8 +131,11 @@ pub async fn drive(
         store: services.journal.id(),
         job: &job,
         may_open: lease.is_some(),
+        checked_at: None,
         lease: lease.unwrap_or_else(|| job.driver.driver().target().lease()),
         referee: Referee::new(reporter.attempt.terms.clone()),
+        stopwatches: Stopwatches::default(),
+        segment: None,
         reporter,
         began: Instant::now(),
         connection: connection.unwrap_or_else(|| Connection::new(job.endpoint.clone(), services.metrics.clone())),
@@ -135,6 +151,10 @@ impl Drive<'_> {
         let last = loop {
             match self.follow().await {
                 Ok(None) => in_sight = true,
+                Ok(Some(report @ (Report::Ended { is_moving: true, .. } | Report::Withdrawing(_)))) => {
+                    self.reporter.record(report).await?;
+                    self.reset_clocks();
+                }
                 Ok(Some(report)) => break Some(report),
                 // A cluster that was left behind gets no write at all once its run is over, so its Lease runs out.
                 Err(Interruption::Over) if !in_sight => return Ok(()),
@@ -147,6 +167,7 @@ impl Drive<'_> {
                     }
                     (self.may_open, in_sight) = (false, false);
                     self.referee.suspend();
+                    self.stopwatches.suspend();
                     self.reporter.note(Report::Waiting(wait));
                     sleep(self.retries.next(fastrand::f64())).await;
                 }
@@ -169,12 +190,18 @@ impl Drive<'_> {
             return Err(Interruption::Over);
         }
         let client = self.connection.client().await?;
-        let read_at = Instant::now();
-        let mut sight = Sight { reader: Reader::new(client.clone()), fresh: true, seen_at: read_at, sent: None };
+        let mut sight = Sight { reader: Reader::new(client), fresh: true, seen_at: Instant::now(), sent: None };
         let mut listing = true;
         loop {
+            // The watches outlive a client whose credentials have to be fetched again.
+            let client = self.connection.client().await?;
+            sight.reader.use_client(client.clone());
             self.hold_lease(&client).await?;
-            let observation = self.job.driver.driver().observe(&mut sight.reader).await?;
+            self.stopwatches.advance(self.began.elapsed());
+            let (attempt, end) = (&self.reporter.attempt, &self.reporter.upgrade.to);
+            let focus = Focus { to: &attempt.to, end, flight: Some(&self.stopwatches) };
+            let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
+            self.stopwatches.keep(observation.to_time());
             if std::mem::take(&mut listing) {
                 sight.seen_at = Instant::now();
             }
@@ -185,19 +212,27 @@ impl Drive<'_> {
                 Flow::Reread => return Ok(None),
                 Flow::End(report) => return Ok(Some(report)),
                 Flow::Await(within) => (within, None),
-                Flow::Held(activity, wait) => (REREAD_EVERY, Some((activity, wait))),
+                Flow::Held(activity, wait) => (Duration::MAX, Some((activity, wait))),
             };
+            // A quiet watch proves nothing. But the Lease's renewals show that the cluster answers, and no verdict or
+            // write rests on an old read.
+            let until_renewal = self.lease.renewal_due().saturating_duration_since(Instant::now());
             tokio::select! {
                 biased;
-                () = sleep_until((Instant::now() + within).min(read_at + REREAD_EVERY)) => {
-                    self.retries.reset();
-                    return Ok(None);
-                }
-                changed = sight.reader.changed() => changed?,
+                changed = sight.reader.changed() => match changed {
+                    Ok(()) => sight.seen_at = Instant::now(),
+                    Err(error) if error.kind == ErrorKind::Unauthorized && !sight.fresh => return Ok(None),
+                    Err(error) => return Err(error.into()),
+                },
+                () = sleep(within.min(until_renewal)) => self.retries.reset(),
                 overtaken = self.overtaken(held) => return overtaken.map(|()| None).map_err(Into::into),
             }
-            (sight.fresh, sight.seen_at) = (false, Instant::now());
+            sight.fresh = false;
         }
+    }
+
+    pub fn reset_clocks(&mut self) {
+        (self.referee, self.segment) = (Referee::new(self.reporter.attempt.terms.clone()), None);
     }
 
     pub async fn hold_lease(&mut self, client: &Client) -> Result<(), Interruption> {

@@ -3,7 +3,9 @@
 mod drive;
 mod milestones;
 mod reporter;
+mod send;
 mod steps;
+mod wind_up;
 
 use std::{collections::HashMap, rc::Rc, sync::Arc};
 

@@ -2,33 +2,27 @@
 
 use std::time::Duration;
 
-use super::drive::{Drive, Flow, Interruption, REREAD_EVERY, Sight};
+use tokio::time::Instant;
+
+use super::{
+    drive::{Drive, Flow, Interruption, Sight},
+    send::{AFTER_REFUSAL, Effect, Sent},
+};
 use crate::{
     actors::cluster::Passage,
-    checks::{self, When},
+    checks::When,
     domain::{
-        attempt::{Kind, Opening, Outcome, Progress, Report, Stage},
+        attempt::{Kind, Opening, Report, Stage},
         ledger::Activity,
-        referee::{Referee, Ruling, Standing},
+        referee::{Ruling, Standing},
         wait::{Reason, Wait},
-        window::Span,
     },
     drivers::{Goal, Observation, Step},
-    k8s::{error::ErrorKind, write::Write},
 };
 
-/// No write rests on an older observation, however long the disk or the process stood still.
-const STALE_AFTER: Duration = Duration::from_secs(2);
-
-const AFTER_CONFLICT: Duration = Duration::from_millis(250);
 const SETTLING: Duration = Duration::from_secs(1);
-const AFTER_REFUSAL: Duration = Duration::from_secs(2);
-
-enum Sent {
-    /// How the target stands for it, and when to try again.
-    Answered(Standing, Duration),
-    HeldBack(Flow),
-}
+/// Long enough for the fresh read that has to follow slow checks.
+const CHECKS_HOLD: Duration = Duration::from_secs(15);
 
 impl Drive<'_> {
     pub async fn step(&mut self, observation: &dyn Observation, sight: &mut Sight) -> Result<Flow, Interruption> {
@@ -46,60 +40,40 @@ impl Drive<'_> {
             back: attempt.stage == Stage::Back,
             landed: attempt.opening == Opening::Landed,
             repair: attempt.repair,
+            hands_off: matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
         };
-        if let Stage::Tidying(outcome) = attempt.stage {
-            return self.tidy(observation, &goal, outcome, sight).await;
+        if matches!(attempt.stage, Stage::Tidying(_) | Stage::Withdrawing) {
+            return self.tidy(observation, &goal, sight).await;
         }
-
         let (step, progress) = observation.next(&goal);
-        self.referee.track(observation.lap());
         self.reporter.note(Report::Progressed(progress));
-        if !goal.landed && !matches!(step, Step::Open(_) | Step::Gone(_)) {
+        self.keep_pace(observation, &goal);
+        if attempt.stage == Stage::Overdue {
+            return self.trail(observation, step).await;
+        }
+        if !goal.landed && step.shows_opening() {
             self.reporter.record(Report::Landed).await?;
             return Ok(Flow::Proceed);
         }
-        if attempt.is_starting()
-            && let Some(wait) = self.doubt(observation)
-        {
-            return Ok(if sight.fresh { Flow::End(Report::Withdrawn(wait)) } else { Flow::Reread });
+        if let Some(flow) = self.second_thoughts(observation, &step, sight).await? {
+            return Ok(flow);
         }
         let activity = match step {
             // A fault is noted whatever holds the attempt, so that its rollback is not held by a rollout's pause.
             Step::Gone(_) | Step::Stand(Standing::Faulty(_) | Standing::Lost(_)) => None,
-            Step::Open(_) | Step::Write(_) | Step::Wary { .. } => Some(Activity::Write),
-            Step::Stand(_) => Some(Activity::Watch),
+            Step::Stand(_) | Step::Preparing(_) | Step::Unheard(_) => Some(Activity::Watch),
+            _ if goal.hands_off => None,
+            Step::Release(_) => Some(Activity::Move),
+            Step::Prepare(_) | Step::Open(_) | Step::Write(_) | Step::Wary { .. } => Some(Activity::Write),
         };
         if let Some(activity) = activity
             && let Some(flow) = self.gate(activity).await?
         {
             return Ok(flow);
         }
-
-        let probation = match &step {
-            Step::Wary { proof, .. } => self.referee.probation(proof.clone(), self.began.elapsed()),
-            _ => Duration::ZERO,
-        };
-        let (standing, within) = match step {
-            Step::Open(_) | Step::Write(_) | Step::Wary { .. } if attempt.stage == Stage::Recheck => {
-                (Standing::Lost(Wait::new(Reason::InProgress, "it has not finished after all")), REREAD_EVERY)
-            }
-            Step::Wary { wait, .. } if !probation.is_zero() => (Standing::Working(wait), probation),
-            Step::Open(write) | Step::Write(write) | Step::Wary { write, .. } => match self.send(write, sight).await? {
-                Sent::Answered(standing, within) => (standing, within),
-                Sent::HeldBack(flow) => return Ok(flow),
-            },
-            Step::Gone(wait) => (Standing::Lost(wait), REREAD_EVERY),
-            Step::Stand(done @ Standing::Done { .. }) if !goal.back && attempt.kind == Kind::Upgrade => self
-                .failing_check(sight)
-                .await?
-                .map_or((done, REREAD_EVERY), |wait| (Standing::Working(wait), AFTER_REFUSAL)),
-            // A budget lags behind the pods, so right after a write of ours it blocks nothing yet.
-            Step::Stand(Standing::Working(wait)) if wait.reason == Reason::DisruptionBudget => {
-                sight.sent.as_ref().map_or((Standing::Working(wait), REREAD_EVERY), |(_, standing, within)| {
-                    (standing.clone(), SETTLING.min(*within))
-                })
-            }
-            Step::Stand(standing) => (standing, REREAD_EVERY),
+        let (standing, within) = match self.act(step, &goal, sight).await? {
+            Sent::Answered(standing, within) => (standing, within),
+            Sent::Instead(flow) => return Ok(flow),
         };
         let verdict = match self.referee.rule(standing, progress, sight.fresh, self.began.elapsed()) {
             Ruling::Continue { wait, within: due } => {
@@ -108,12 +82,95 @@ impl Drive<'_> {
             }
             Ruling::Confirm => return Ok(Flow::Reread),
             Ruling::Reached => Report::Reached,
-            Ruling::Fault(wait) => Report::Fault(wait),
+            // What the preparations did not clear is a matter for preflight, and no failure.
+            Ruling::Fault(wait) => match self.reporter.attempt.is_starting().then(|| self.doubt(observation)).flatten()
+            {
+                Some(doubt) => return Ok(self.withdraw(doubt)),
+                None => Report::Fault(wait),
+            },
             Ruling::Lost(wait) => Report::Lost(wait),
         };
         self.reporter.record(verdict).await?;
-        self.referee = Referee::new(attempt.terms.clone());
+        self.reset_clocks();
         Ok(Flow::Proceed)
+    }
+
+    fn keep_pace(&mut self, observation: &dyn Observation, goal: &Goal<'_>) {
+        self.referee.track(observation.lap());
+        self.reporter.note(Report::Detailed(observation.detail(goal)));
+        let attempt = &self.reporter.attempt;
+        if let Some(segment) = attempt.detail.segment.filter(|segment| self.segment.replace(*segment) != Some(*segment))
+        {
+            self.referee.begin_segment(self.job.driver.driver().deadline(segment, attempt.terms.progress_deadline));
+        }
+    }
+
+    /// Takes the step, and says how the target stands for it.
+    async fn act(&mut self, step: Step, goal: &Goal<'_>, sight: &mut Sight) -> Result<Sent, Interruption> {
+        let standing = match step {
+            Step::Gone(wait) => Standing::Lost(wait),
+            Step::Preparing(wait) => Standing::Working(wait),
+            Step::Unheard(why) => Standing::Stale(why),
+            Step::Stand(done @ Standing::Done { .. }) if !goal.back && self.reporter.attempt.kind == Kind::Upgrade => {
+                match self.failing_check(When::After, sight).await {
+                    Some((wait, true)) => return Err(Interruption::Blind(wait)),
+                    Some((wait, false)) => return Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL)),
+                    None => done,
+                }
+            }
+            // A budget lags behind the pods, so right after a write of ours it blocks nothing yet.
+            Step::Stand(Standing::Working(wait)) if wait.reason == Reason::DisruptionBudget => {
+                match sight.sent.as_ref().filter(|sent| sent.at.elapsed() < SETTLING) {
+                    Some(sent) => return Ok(Sent::Answered(sent.standing.clone(), SETTLING)),
+                    None => Standing::Working(wait),
+                }
+            }
+            Step::Stand(standing) => standing,
+            _ if goal.hands_off => Standing::Lost(Wait::new(Reason::InProgress, "it has not finished after all")),
+            Step::Wary { write, proof, wait } => {
+                return match self.referee.probation(proof, self.began.elapsed()) {
+                    Duration::ZERO => self.send(write, Effect::Plain, sight).await,
+                    probation => Ok(Sent::Answered(Standing::Working(wait), probation)),
+                };
+            }
+            Step::Prepare(write) => return self.send(write, Effect::Prepares, sight).await,
+            Step::Open(write) => return self.send(write, Effect::Opens, sight).await,
+            Step::Release(write) => return self.send(write, Effect::Releases, sight).await,
+            Step::Write(write) => return self.send(write, Effect::Plain, sight).await,
+        };
+        Ok(Sent::Answered(standing, Duration::MAX))
+    }
+
+    /// Takes the attempt back if its target has not set out yet, and should not.
+    async fn second_thoughts(
+        &mut self,
+        observation: &dyn Observation,
+        step: &Step,
+        sight: &mut Sight,
+    ) -> Result<Option<Flow>, Interruption> {
+        let attempt = self.reporter.attempt.clone();
+        let doubt = match step {
+            // A request that nobody has picked up could start at any hour.
+            Step::Unheard(_) if attempt.stage == Stage::Forward && !attempt.adopted => {
+                match self.reporter.ask(Activity::Move).await? {
+                    Passage::Held(wait) if wait.reason != Reason::FleetFileStale => Some(wait),
+                    _ => None,
+                }
+            }
+            _ if !attempt.is_starting() => None,
+            Step::Preparing(_) if attempt.prepared => None,
+            // Preparations take long enough for preflight's checks to be out of date.
+            Step::Open(_) if attempt.prepared => match self.doubt(observation) {
+                None if !attempt.repair && self.checked_at.is_none_or(|at| at.elapsed() > CHECKS_HOLD) => {
+                    let failing = self.failing_check(When::Before, sight).await;
+                    self.checked_at = failing.is_none().then(Instant::now);
+                    failing.map(|(wait, _)| wait)
+                }
+                doubt => doubt,
+            },
+            _ => self.doubt(observation),
+        };
+        Ok(doubt.map(|wait| if sight.fresh { self.withdraw(wait) } else { Flow::Reread }))
     }
 
     /// Why the plan that was admitted should not be opened after all.
@@ -124,109 +181,46 @@ impl Drive<'_> {
             Err(wait) => return Some(wait),
         };
         let changed = survey.uid != attempt.target_uid || survey.saved != attempt.saved;
-        let again = (changed || !self.may_open)
+        let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
         survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| !attempt.repair)).chain(again).next()
     }
 
+    fn withdraw(&self, why: Wait) -> Flow {
+        let attempt = &self.reporter.attempt;
+        let has_written = attempt.prepared || attempt.opening == Opening::Landed;
+        Flow::End(if has_written { Report::Withdrawing(why) } else { Report::Withdrawn(why) })
+    }
+
     /// Asks the Scheduler, and returns what to do instead if the answer is no.
-    async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
+    pub async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
         let wait = match self.reporter.ask(activity).await? {
             Passage::Open => return Ok(None),
             Passage::Over => return Err(Interruption::Over),
             Passage::Held(wait) => wait,
         };
         if self.reporter.attempt.is_starting() {
-            return Ok(Some(Flow::End(Report::Withdrawn(wait))));
+            return Ok(Some(self.withdraw(wait)));
+        }
+        if activity == Activity::Move && matches!(wait.reason, Reason::Aborted | Reason::Removed) {
+            self.reporter.record(Report::Lost(wait)).await?;
+            return Ok(Some(Flow::Proceed));
         }
         self.referee.suspend();
+        self.stopwatches.suspend();
         self.reporter.note(Report::Waiting(wait.clone()));
         Ok(Some(Flow::Held(activity, wait)))
     }
 
-    async fn failing_check(&self, sight: &mut Sight) -> Result<Option<Wait>, Interruption> {
-        for check in self.job.checks.iter().filter(|spec| spec.applies(When::After)).map(|spec| spec.check()) {
+    /// The first check that does not pass, and whether that is only because it cannot tell.
+    async fn failing_check(&self, when: When, sight: &mut Sight) -> Option<(Wait, bool)> {
+        for check in self.job.checks.iter().filter(|spec| spec.applies(when)).map(|spec| spec.check()) {
             let reading = check.read(&mut sight.reader).await;
-            match reading.blocker(check.name()) {
-                Some(wait) if reading.unknown.is_some() || wait.reason.is_unknown() => {
-                    return Err(Interruption::Blind(wait));
-                }
-                Some(wait) => return Ok(Some(wait)),
-                None => {}
+            if let Some(wait) = reading.blocker(check.name()) {
+                let is_unknown = reading.unknown.is_some() || wait.reason.is_unknown();
+                return Some((wait, is_unknown));
             }
         }
-        Ok(None)
-    }
-
-    async fn send(&mut self, write: Write, sight: &mut Sight) -> Result<Sent, Interruption> {
-        if let Some((_, standing, within)) = sight.sent.as_ref().filter(|(sent, ..)| *sent == write) {
-            return Ok(Sent::Answered(standing.clone(), *within));
-        }
-        let client = sight.reader.client().clone();
-        self.reporter.record(Report::Intent(write.description.clone())).await?;
-        fail::fail_point!("upgrader");
-        // Time has passed on the disk, so Lease, gates and observation are all checked once more.
-        self.hold_lease(&client).await?;
-        if let Some(flow) = self.gate(Activity::Write).await? {
-            return Ok(Sent::HeldBack(flow));
-        }
-        if sight.seen_at.elapsed() > STALE_AFTER {
-            return Ok(Sent::HeldBack(Flow::Reread));
-        }
-
-        let attempt = self.reporter.attempt.clone();
-        let opens = attempt.opening != Opening::Landed && matches!(attempt.stage, Stage::Forward | Stage::Back);
-        let working = Standing::Working(Wait::new(Reason::InProgress, &write.description));
-        let (standing, within) = match write.send(&client).await {
-            Ok(()) => {
-                sight.fresh = false;
-                if opens {
-                    self.reporter.record(Report::Landed).await?;
-                }
-                (working, REREAD_EVERY)
-            }
-            Err(error) => match error.kind {
-                ErrorKind::Unavailable | ErrorKind::Unauthorized => return Err(error.into()),
-                ErrorKind::Conflict | ErrorKind::NotFound => (working, AFTER_CONFLICT),
-                ErrorKind::Refused | ErrorKind::Forbidden if opens => {
-                    (Standing::Faulty(Wait::new(Reason::Refused, error.to_string())), AFTER_REFUSAL)
-                }
-                ErrorKind::Refused | ErrorKind::Forbidden | ErrorKind::DisruptionBudget => {
-                    (Standing::Working(error.wait()), AFTER_REFUSAL)
-                }
-            },
-        };
-        sight.sent = Some((write, standing.clone(), within));
-        Ok(Sent::Answered(standing, within))
-    }
-
-    async fn tidy(
-        &mut self,
-        observation: &dyn Observation,
-        goal: &Goal<'_>,
-        outcome: Outcome,
-        sight: &mut Sight,
-    ) -> Result<Flow, Interruption> {
-        let attempt = self.reporter.attempt.clone();
-        let as_asked = outcome == Outcome::Succeeded || (outcome, attempt.kind) == (Outcome::RolledBack, Kind::Revert);
-        let untouched = outcome == Outcome::Failed && !goal.landed;
-        let (from, to) = attempt.judged();
-        if let Some(write) = observation.tidy(&Goal { from, to, ..*goal }, !as_asked).filter(|_| !untouched) {
-            let (standing, within) = match self.send(write, sight).await? {
-                Sent::Answered(standing, within) => (standing, within),
-                Sent::HeldBack(flow) => return Ok(flow),
-            };
-            // Past the deadline the result stands, and the status names what is left in place.
-            let ruling = self.referee.rule(standing, Progress::default(), true, self.began.elapsed());
-            if let Ruling::Continue { wait, within: due } = ruling {
-                self.reporter.note(Report::Waiting(wait));
-                return Ok(Flow::Await(within.min(due)));
-            }
-        }
-        let survey = observation.survey(&attempt.to, self.reporter.upgrade.last_move.as_ref()).ok();
-        let (running, held) = survey.map(|survey| (survey.running, survey.held.map(|held| held.message))).unzip();
-        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(jiff::Timestamp::now) };
-        let alerts = checks::alerts_during(&self.job.checks, span).await;
-        Ok(Flow::End(Report::Ended { running, held: held.flatten(), alerts }))
+        None
     }
 }

@@ -19,5 +19,11 @@ rollouts:
       - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
       - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1}}
 
+  - name: openshift
+    version: {release}
+    selector: distribution=openshift
+    driver:
+      openshift: {{channel: stable-4.19}}
+    stableFor: 2s
 clusters:
 {clusters}

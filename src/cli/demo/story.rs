@@ -11,6 +11,9 @@ use crate::{
 };
 
 const VERSION: &str = "1.4.2";
+const RELEASE: &str = "4.19.5";
+/// What the OpenShift clusters run: one is a minor behind, and one a patch.
+const RELEASES: [(&str, Stream); 2] = [("4.18.30", Stream::Y), ("4.19.1", Stream::Z)];
 const REGIONS: [&str; 3] = ["eu", "us", "ap"];
 
 /// Production goes in about this many turns, however many clusters there are.
@@ -31,6 +34,7 @@ struct Player {
     name: String,
     region: &'static str,
     part: Part,
+    openshift: Option<(&'static str, Stream)>,
 }
 
 pub struct Story(Vec<Player>);
@@ -46,9 +50,13 @@ impl Story {
                 _ => Part::Patch,
             };
             let (region, width) = (REGIONS[index % REGIONS.len()], clusters.to_string().len());
-            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part }
+            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part, openshift: None }
         };
-        Self((0..clusters).map(player).collect())
+        let mut players: Vec<_> = (0..clusters).map(player).collect();
+        // From the end, so that they have the time while the canaries soak.
+        let free = players.iter_mut().rev().filter(|it| it.region != "ap" && it.part != Part::Unreachable);
+        free.zip(RELEASES).for_each(|(player, release)| player.openshift = Some(release));
+        Self(players)
     }
 
     pub fn who(&self, part: Part) -> Option<&str> {
@@ -69,11 +77,15 @@ impl Story {
             self.who(Part::Unreachable)
                 .map(|name| format!("{name} is unreachable, and is left behind to catch up later.")),
         );
+        let openshift =
+            self.0.iter().filter_map(|it| it.openshift.map(|(_, stream)| format!("{} ({stream})", it.name)));
+        lines.push(format!("OpenShift itself moves to {RELEASE} on {}.", openshift.collect::<Vec<_>>().join(" and ")));
         lines.join("\n")
     }
 
     pub fn blueprints(&self) -> Vec<Blueprint> {
-        let blueprint = |Player { name, part, .. }: &Player| Blueprint {
+        let blueprint = |Player { name, part, openshift, .. }: &Player| Blueprint {
+            openshift: openshift.map(|(release, _)| release),
             name: name.clone(),
             version: match part {
                 Part::Minor | Part::Unreachable => "1.3.7",
@@ -92,10 +104,12 @@ impl Story {
     }
 
     pub fn fleet_file(&self, now: Timestamp) -> String {
-        let cluster = |(index, Player { name, region, .. }): (usize, &Player)| {
+        let cluster = |(index, Player { name, region, openshift, .. }): (usize, &Player)| {
             // The canaries have no window to wait for.
             let is_canary = index < (self.0.len() / 7).max(2) && *region != "ap";
-            let labels = json!({"env": if is_canary { "canary" } else { "prod" }, "region": region});
+            let (env, distribution) =
+                (if is_canary { "canary" } else { "prod" }, openshift.map_or("other", |_| "openshift"));
+            let labels = json!({"env": env, "region": region, "distribution": distribution});
             format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {labels}}}")
         };
         let opens = later(now, UNTIL_NIGHT);
@@ -103,6 +117,7 @@ impl Story {
             include_str!("fleet.yaml"),
             clusters = self.0.iter().enumerate().map(cluster).collect::<Vec<_>>().join("\n"),
             version = VERSION,
+            release = RELEASE,
             opens = opens.strftime("%H:%M:%S"),
             closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),
             max_concurrent = self.0.len().div_ceil(TURNS),
@@ -113,9 +128,15 @@ impl Story {
     /// Each cluster that did not end as told.
     pub fn surprises(&self, status: &Status) -> Vec<String> {
         let upgrades: std::collections::HashMap<_, _> =
-            status.upgrades().map(|(_, it)| (it.cluster.as_str(), it)).collect();
-        let surprise = |Player { name, part, .. }: &Player| {
-            let Some(upgrade) = upgrades.get(name.as_str()) else { return Some(format!("{name} has no upgrade")) };
+            status.upgrades().map(|(rollout, it)| ((rollout.name.as_str(), it.cluster.as_str()), it)).collect();
+        let surprise = |Player { name, part, openshift, .. }: &Player| {
+            let found = upgrades.get(&("openshift", name.as_str())).map(|it| (it.phase, it.stream));
+            if found != openshift.map(|(_, stream)| (Phase::Upgraded, stream)) {
+                return Some(format!("OpenShift on {name} is not upgraded"));
+            }
+            let Some(upgrade) = upgrades.get(&("cart", name.as_str())) else {
+                return Some(format!("{name} has no upgrade"));
+            };
             let as_told = match part {
                 Part::Minor => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Y),
                 Part::Patch => (upgrade.phase, upgrade.stream) == (Phase::Upgraded, Stream::Z),

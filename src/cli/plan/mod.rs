@@ -128,7 +128,7 @@ async fn look(
     rehearsal: &Rehearsal,
     metrics: &DaemonMetrics,
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
-    let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe().await;
+    let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe(None).await;
     let upgrades = rehearsal
         .upgrades_in(&cluster.name)
         .filter_map(|it| Some((fleet.rollout(&it.id.rollout)?.clone(), it.clone())));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::{
-    cli::render::{count, heading, in_order, table, waves},
+    cli::render::{count, heading, in_order, table, waves, way},
     domain::{
         forecast::{DEFAULT_DURATION, Durations},
         status::{RolloutStatus, Status, UpgradeStatus},
@@ -37,7 +37,7 @@ fn cells(upgrade: &UpgradeStatus) -> [String; 8] {
         upgrade.cluster.to_string(),
         upgrade.wave.to_string(),
         upgrade.from.clone(),
-        upgrade.to.to_string(),
+        way(upgrade),
         if moves { upgrade.stream.to_string() } else { String::new() },
         short(upgrade.expected_start),
         short(upgrade.expected_end),

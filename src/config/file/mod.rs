@@ -94,6 +94,9 @@ pub struct RolloutEntry {
     pub name: String,
     /// Any change starts a new run.
     pub version: Parsed<Version>,
+    /// Versions to stop at on the way, in rising order. Each cluster takes those that it has not passed.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub via: Option<Vec<Parsed<Version>>>,
     /// Which clusters. Default: all.
     #[serde(default, deserialize_with = "not_blank")]
     pub selector: Option<SelectorText>,

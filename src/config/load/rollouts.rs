@@ -19,6 +19,7 @@ use crate::{
         job::{render_check, render_driver},
         problem::suggest,
         scalars::Parsed,
+        text::Mistake,
     },
     domain::{
         names::{ClusterName, TargetName, short_hash, some_of},
@@ -50,6 +51,7 @@ pub(super) fn resolve(
     for (place, entry) in &all {
         names.claim(&entry.name, place, findings);
         check_driver(place, entry, findings);
+        check_stops(place, entry, findings);
         check_order(place, entry, &all, findings);
         let own = selector(place, entry.selector.as_ref(), findings);
         let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
@@ -121,6 +123,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
     Rules {
         name: entry.name.as_str().into(),
         version: entry.version.0.clone(),
+        via: entry.via.iter().flatten().map(|Parsed(stop)| stop.clone()).collect(),
         from: entry.from.clone().map(|Parsed(from)| from),
         after: entry.after.iter().flatten().map(|name| name.as_str().into()).collect(),
         upgrade_at: entry.upgrade_at.map(|Parsed(at)| at),
@@ -130,6 +133,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
         defer_after: or(entry.defer_after, DEFER_AFTER),
         terms: Terms {
             driver: <&str>::from(&entry.driver).to_owned(),
+            nature: entry.driver.driver().nature(),
             progress_deadline: or(entry.progress_deadline, entry.driver.driver().default_deadline()),
             stable_for: or(entry.stable_for, STABLE_FOR),
             faulty_for: or(entry.faulty_for, FAULTY_FOR),
@@ -148,10 +152,40 @@ fn check_driver(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings
     if let Err(mistake) = entry.driver.driver().validate(&entry.version.0) {
         findings.refuse(&mistake.key.map_or(place.at("version"), |key| settings.at(key)), mistake.message);
     }
+    let ways_back =
+        [("rollback", entry.rollback == Some(Rollback::Auto)), ("allowDowngrade", entry.allow_downgrade == Some(true))];
+    for (key, _) in
+        ways_back.into_iter().filter(|(_, is_asked)| *is_asked && !entry.driver.driver().nature().reversible)
+    {
+        findings.refuse(
+            &place.at(key),
+            format!("the driver {kind} cannot go back to an earlier version; take the key out"),
+        );
+    }
     for (key, value) in json!(entry.driver)[kind].as_object().into_iter().flatten() {
         if value.as_str().is_some_and(template::uses_from) {
             findings
                 .refuse(&settings.at(key), "`{{ from }}` cannot be used here, since it is read through these settings");
+        }
+    }
+}
+
+fn check_stops(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) {
+    let way: Vec<_> = entry.via.iter().flatten().chain([&entry.version]).map(|Parsed(version)| version).collect();
+    let driver = entry.driver.driver();
+    for (index, hop) in way.windows(2).enumerate() {
+        let (place, stop, next) = (place.at(format_args!("via[{index}]")), hop[0], hop[1]);
+        if !next.is_after(stop) {
+            findings.refuse(
+                &place,
+                format!(
+                    "{stop} does not come before {next}; list versions in rising order, and leave the rollout's own out"
+                ),
+            );
+        } else if driver.nature().whole_cluster && stop.jumps_to(next) {
+            findings.refuse(&place, format!("from {stop} to {next} leaves out a minor version; add a stop on it"));
+        } else if let Err(Mistake { key: None, message }) = driver.validate(stop) {
+            findings.refuse(&place, message);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{slots::Seat, soak::Clocks};
+use super::{slots::Seat, soak::Clocks, stops::Rung};
 use crate::domain::{
     agenda::Roster,
     names::{RunNumber, UpgradeId},
@@ -16,17 +16,18 @@ use crate::domain::{
     schedule::Errand,
     upgrade::{Phase, Upgrade},
     version::Stream,
-    wait::Wait,
+    wait::{Reason, Wait},
 };
 
 /// Members are known by their position in the roster.
-type Members = BTreeSet<usize>;
+pub type Members = BTreeSet<usize>;
 
 /// Members of a wave that the clock and the limits treat alike, so that one answer serves them all.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
     pub errand: Errand,
     pub hours: usize,
+    pub leg: usize,
     pub stream: Stream,
     pub limits: Vec<Seat>,
 }
@@ -58,6 +59,14 @@ pub struct Tally {
     /// It also holds targets that the file no longer lists.
     pub failed: BTreeSet<UpgradeId>,
     pub proven: Clocks,
+    /// Those in flight whose cluster reports trouble, which may yet clear.
+    pub troubled: Members,
+    /// One for each stop of `via`.
+    pub rungs: Vec<Rung>,
+    /// See [`crate::domain::run::WaveState::leg`].
+    pub leg: usize,
+    /// What holds the hop to each stop, and the last one.
+    pub stop_gates: Vec<Option<Wait>>,
     /// Those that wait only for Admission and the clock.
     pub queues: BTreeMap<Lane, Queue>,
     /// The gates of a forward start, as of the last review.
@@ -88,6 +97,21 @@ fn put<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, present: bool) {
     }
 }
 
+impl Tally {
+    /// Those of the present soak: at a stop, or at the end.
+    pub fn clocks(&self) -> &Clocks {
+        self.rungs.get(self.leg).map_or(&self.proven, |rung| &rung.resting)
+    }
+
+    pub fn clocks_mut(&mut self) -> &mut Clocks {
+        self.rungs.get_mut(self.leg).map_or(&mut self.proven, |rung| &mut rung.resting)
+    }
+
+    pub fn stop_gate(&self, leg: usize) -> Option<&Wait> {
+        self.stop_gates.get(leg)?.as_ref()
+    }
+}
+
 impl Book {
     pub fn new(Roster { rules, members }: Roster, run: RunNumber) -> Self {
         let mut book = Self {
@@ -100,10 +124,14 @@ impl Book {
             run,
             members,
         };
+        for tally in &mut book.tallies {
+            tally.rungs.resize_with(book.rules.via.len(), Rung::default);
+        }
         for position in 0..book.members.len() {
             let wave = book.wave_of(position);
             book.tallies[wave].size += 1;
             book.tallies[wave].open.insert(position);
+            book.tallies[wave].rungs.first_mut().into_iter().for_each(|rung| _ = rung.climbing.insert(position));
         }
         book
     }
@@ -129,7 +157,7 @@ impl Book {
         let is_outdated = upgrade.is_proven() && upgrade.settings != self.rules.settings;
         let current = Some(upgrade).filter(|upgrade| is_current && upgrade.listed && !is_outdated);
         let holds = |test: fn(&Upgrade) -> bool| current.is_some_and(test);
-        let has_ended = holds(|it| !it.is_waiting() && it.in_flight().is_none());
+        let has_ended = holds(|it| it.is_overdue() || (!it.is_waiting() && it.in_flight().is_none()));
         let is_left = holds(|it| it.phase == Phase::Deferred);
         put(&mut self.unseen, &position, !is_flying && current.is_none_or(|it| it.phase == Phase::New));
         put(&mut tally.open, &position, !has_ended && !is_left);
@@ -138,6 +166,21 @@ impl Book {
         put(&mut tally.moved, &position, holds(Upgrade::is_to_go_back) || (is_current && is_flying));
         put(&mut tally.kept, &position, holds(|it| it.has_moved() && !it.is_to_go_back()));
         put(&mut tally.recalled, &position, holds(|it| it.recalled.is_some()));
+        put(&mut tally.troubled, &position, is_flying && upgrade.reason() == Some(Reason::ClusterFailing));
+        let (leg, is_resting) = (current.map_or(0, |it| it.ladder.leg(&self.rules.via)), holds(Upgrade::is_resting));
+        for (place, rung) in tally.rungs.iter_mut().enumerate() {
+            put(&mut rung.climbing, &position, !has_ended && !is_left && place == leg + usize::from(is_resting));
+            put(
+                &mut rung.waiting,
+                &position,
+                place == leg && !is_resting && holds(|it| it.is_waiting() && it.from.is_some()),
+            );
+            if is_resting && place == leg {
+                rung.resting.keep(id, soaked);
+            } else {
+                rung.resting.remove(id);
+            }
+        }
         if holds(Upgrade::is_stuck) && !is_left {
             tally.stuck.entry(position).or_insert(now);
         } else {

@@ -37,6 +37,8 @@ pub struct Answer {
     pub course: Course,
     /// It is to be left behind, if it is still stuck.
     pub defer: bool,
+    /// Its wave is done with the stop that it is at.
+    pub may_leave_stop: bool,
     pub soak: Soak,
 }
 
@@ -45,6 +47,8 @@ pub struct Answer {
 pub enum Activity {
     Watch,
     Write,
+    /// A write that sets more of the target moving, and so keeps to windows and freezes.
+    Move,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,8 +81,19 @@ impl Ledger {
                 .or_else(|| run.pause(recall.note.at));
         }
         let earlier = book.rules.after.iter().flat_map(|name| self.state.upgrades_in(name, &upgrade.id.cluster));
-        let undone = earlier.into_iter().find(|it| it.listed && !it.is_proven() && !it.is_excused())?;
+        let Some(undone) = earlier.into_iter().find(|it| it.listed && !it.is_proven() && !it.is_excused()) else {
+            let tally = &book.tallies[book.wave_of(*book.positions.get(&upgrade.id)?)];
+            let is_aimed = upgrade.from.is_some() && !upgrade.is_resting();
+            return tally.stop_gate(upgrade.ladder.leg(&book.rules.via)).filter(|_| is_aimed).cloned();
+        };
         Some(Wait::new(Reason::WaitingForRollout, format!("rollout {} is not done in this cluster", undone.id.rollout)))
+    }
+
+    pub fn may_leave_stop(&self, upgrade: &Upgrade) -> bool {
+        self.place(&upgrade.id, upgrade.run).is_some_and(|(index, position)| {
+            let book = &self.books[index];
+            upgrade.ladder.leg(&book.rules.via) < book.tallies[book.wave_of(position)].leg
+        })
     }
 
     /// Every gate but the slot. `None` if the fleet file does not ask for the upgrade.
@@ -127,6 +142,9 @@ impl Ledger {
                 .flatten()
                 .chain([Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn")])
         };
+        let may_leave_stop = known.as_ref().is_some_and(|upgrade| upgrade.is_resting() && self.may_leave_stop(upgrade));
+        let leg =
+            known.as_ref().map_or(0, |it| it.ladder.leg(&self.books[index].rules.via) + usize::from(it.is_resting()));
         let gates = known.map_or_else(|| unknown().collect(), |upgrade| self.gates(&upgrade));
 
         let (book, state) = (&mut self.books[index], &self.state.runs[&id.rollout]);
@@ -136,16 +154,18 @@ impl Ledger {
         let (tally, wave) = (&mut book.tallies[wave], state.waves.get(wave));
         let soak = sighting.zip(wave).filter(|_| tally.is_soaking).map(|(sighting, wave)| {
             let pause = self.probe_interval.map_or(wave.soak, |longest| longest.min(wave.soak / LOOKS_PER_SOAK));
-            tally.proven.see(
+            tally.clocks_mut().see(
                 &id,
                 sighting,
                 &Pace { soak: wave.soak, deadline: book.rules.terms.progress_deadline, pause },
                 now,
             )
         });
+        let opened_at = book.rules.upgrade_at.filter(|_| is_first).or(wave.and_then(|wave| wave.opened_at));
         Answer {
             gates,
-            opened_at: book.rules.upgrade_at.filter(|_| is_first).or(wave.and_then(|wave| wave.opened_at)),
+            may_leave_stop,
+            opened_at: wave.and_then(|wave| wave.stops.left_at).or(opened_at).filter(|_| leg <= tally.leg),
             course: state.course.clone(),
             defer: tally.deferred.contains(&position),
             soak: soak.unwrap_or_default(),
@@ -163,7 +183,7 @@ impl Ledger {
         match upgrade.in_flight()?.stage {
             Stage::Forward => self.state.kill_switch().or_else(own),
             Stage::Back => self.state.kill_switch(),
-            Stage::Recheck | Stage::Tidying(_) | Stage::Ended => None,
+            Stage::Overdue | Stage::Recheck | Stage::Tidying(_) | Stage::Withdrawing | Stage::Ended => None,
         }
     }
 
@@ -179,6 +199,17 @@ impl Ledger {
         is_due.then(|| self.lost_since.remove(id)).map(|_| why)
     }
 
+    /// Why an attempt may set nothing more moving now. It keeps to the hours of whichever run is the present one.
+    fn closure(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Wait> {
+        let (id, book) = (&upgrade.id, self.book(&upgrade.id.rollout).map(|index| &self.books[index]));
+        let Some((book, position)) = book.and_then(|book| Some((book, *book.positions.get(id)?))) else {
+            return Some(Wait::removed());
+        };
+        let closed = book.rules.hours[book.members[position].hours].timing(upgrade.stream(), now).waits;
+        let stop = self.state.runs[&id.rollout].course.stop_for(upgrade);
+        stop.or(closed.into_iter().find(|_| upgrade.errand() != Errand::Rescue))
+    }
+
     /// Whether an attempt that has begun may go on.
     pub fn leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
         let (id, Some(attempt)) = (&upgrade.id, upgrade.in_flight()) else { return Leave::Go };
@@ -192,19 +223,31 @@ impl Ledger {
             return Leave::Abandon(why);
         }
         match pause {
-            Some(wait) if !attempt.parked && attempt.stage == Stage::Forward && !attempt.is_starting() => {
+            // A target that goes on by itself keeps its slots, and is followed to its end.
+            Some(_) if !attempt.terms.nature.pausable && activity == Activity::Watch && !attempt.is_starting() => {
+                return Leave::Go;
+            }
+            Some(wait)
+                if attempt.terms.nature.pausable
+                    && !attempt.parked
+                    && attempt.stage == Stage::Forward
+                    && !attempt.is_starting() =>
+            {
                 return Leave::Park(wait);
             }
             Some(wait) => return Leave::Hold(wait),
+            None if !attempt.parked && activity == Activity::Move => {
+                return self.closure(upgrade, now).map_or(Leave::Go, Leave::Hold);
+            }
             None if !attempt.parked || activity == Activity::Watch => return Leave::Go,
             None => {}
         }
 
         // Going on sets the target moving again, so it is a start in all but name.
-        let Some((index, position)) = place else { return Leave::Abandon(Wait::removed()) };
-        let (book, seats) = (&self.books[index], self.seats(upgrade));
-        let closed = book.rules.hours[book.members[position].hours].timing(upgrade.stream(), now).waits;
-        let closed = closed.into_iter().filter(|_| upgrade.errand() != Errand::Rescue);
+        if place.is_none() {
+            return Leave::Abandon(Wait::removed());
+        }
+        let (seats, closed) = (self.seats(upgrade), self.closure(upgrade, now));
         let holds = self.holds(id, upgrade.run, upgrade.errand());
         if let Some(wait) = holds.into_iter().flatten().chain(closed).chain(self.slots.obstacle(&seats, id)).next() {
             return Leave::Hold(wait);

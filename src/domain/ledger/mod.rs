@@ -6,6 +6,7 @@ mod book;
 mod gates;
 mod slots;
 mod soak;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -30,7 +31,7 @@ use super::{
     change::{Change, Event, run_changes},
     names::{RolloutName, UpgradeId, some_of},
     rollout::{ONLY_WAVE, Rules},
-    run::{Course, Run, RunPhase, WavePhase},
+    run::{Course, Run, RunPhase, WavePhase, WaveState},
     schedule::later,
     state::State,
     steering::Note,
@@ -111,9 +112,13 @@ impl Ledger {
             // A reload stops no clock.
             let Some(earlier) = earlier.as_deref_mut() else { continue };
             let Some(same) = earlier.rules.waves.iter().position(|known| known.name == wave.name) else { continue };
-            let mut proven = std::mem::take(&mut earlier.tallies[same].proven);
-            proven.retain(|id| book.positions.get(id).is_some_and(|position| book.wave_of(*position) == index));
-            (book.tallies[index].proven, book.tallies[index].is_soaking) = (proven, earlier.tallies[same].is_soaking);
+            if earlier.rules.via == roster.rules.via {
+                let mut clocks = std::mem::take(earlier.tallies[same].clocks_mut());
+                clocks.retain(|id| book.positions.get(id).is_some_and(|position| book.wave_of(*position) == index));
+                let tally = &mut book.tallies[index];
+                (tally.leg, tally.is_soaking) = (earlier.tallies[same].leg, earlier.tallies[same].is_soaking);
+                *tally.clocks_mut() = clocks;
+            }
             let stuck = earlier.tallies[same].stuck.iter();
             let stuck = stuck
                 .filter_map(|(position, since)| Some((*book.positions.get(&earlier.members[*position].id)?, *since)));
@@ -166,12 +171,16 @@ impl Ledger {
             let lane = position.filter(|_| upgrade.is_ready()).map(|position| Lane {
                 errand: upgrade.errand(),
                 hours: book.members[position].hours,
+                leg: upgrade.ladder.leg(&book.rules.via),
                 stream: upgrade.stream(),
                 limits: self.slots.limits(id, upgrade.stream(), None),
             });
             keeps_call = lane.is_some() && position.and_then(|position| book.lanes.get(&position)) == lane.as_ref();
             let wave = position.and_then(|position| run.waves.get(book.wave_of(position)));
-            let soaked = wave.filter(|wave| from_checkpoint && wave.name == upgrade.wave).map(|wave| wave.soaked);
+            let is_same = |wave: &&WaveState| {
+                wave.name == upgrade.wave && wave.leg(&book.rules.via) == upgrade.ladder.leg(&book.rules.via)
+            };
+            let soaked = wave.filter(|_| from_checkpoint).filter(is_same).map(|wave| wave.soaked);
             self.books[index].record(upgrade, lane, soaked.unwrap_or_default(), now);
         }
         match upgrade.in_flight() {
@@ -243,7 +252,7 @@ impl Ledger {
     pub fn is_ripening(&self, id: &UpgradeId) -> bool {
         let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
         let Some(wave) = book.positions.get(id).and_then(|position| book.members[*position].wave) else { return false };
-        book.tallies[wave].proven.is_ripening(id, book.rules.waves[wave].soak)
+        book.tallies[wave].clocks().is_ripening(id, book.rules.waves[wave].soak)
     }
 
     /// Whether a slot is being kept for this upgrade.
@@ -257,7 +266,7 @@ impl Ledger {
             .iter()
             .flat_map(|book| &book.tallies)
             .filter(|it| it.is_soaking)
-            .map(|it| it.proven.blind().collect())
+            .map(|it| it.clocks().blind().collect())
     }
 }
 

@@ -53,6 +53,7 @@ impl Ledger {
         let (forward, recall) = (tally.gates.is_empty(), tally.recall_gate.is_none());
         let mut lanes = Vec::new();
         for (lane, queue) in tally.queues.iter_mut().filter(|(_, queue)| !queue.members.is_empty()) {
+            let forward = forward && tally.stop_gates.get(lane.leg).is_none_or(Option::is_none);
             if (lane.errand == Errand::Forward && !forward) || (lane.errand == Errand::Recall && !recall) {
                 queue.is_open = None;
                 continue;

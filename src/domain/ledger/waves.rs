@@ -27,7 +27,10 @@ pub struct Wake {
 }
 
 impl Book {
-    fn clusters<'a>(&'a self, positions: impl Iterator<Item = &'a usize>) -> impl Iterator<Item = ClusterName> {
+    pub(super) fn clusters<'a>(
+        &'a self,
+        positions: impl Iterator<Item = &'a usize>,
+    ) -> impl Iterator<Item = ClusterName> {
         positions.map(|position| self.members[*position].id.cluster.clone())
     }
 
@@ -44,14 +47,36 @@ impl Book {
         })
     }
 
+    /// Trouble that would halt the run if it lasted holds new starts meanwhile.
+    fn troubled(&self, index: usize) -> Option<Wait> {
+        let Tally { failed, troubled, size, .. } = &self.tallies[index];
+        (!troubled.is_empty() && failed.len() + troubled.len() > self.rules.waves[index].max_failures.of(*size)).then(
+            || {
+                let clusters = some_of(self.clusters(troubled.iter()));
+                Wait::new(
+                    Reason::WaitingForRecovery,
+                    format!("nothing more starts while these report trouble: {clusters}"),
+                )
+            },
+        )
+    }
+
     /// Moves the waves on, and writes how things stand into `run`.
     pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut Wake) {
         let pause = outside.kill_switch.or_else(|| run.pause(Timestamp::MIN));
         let halt = (0..run.waves.len()).find_map(|index| self.overspent(index));
-        let holds: Vec<_> = [run.course.stop(), pause.clone(), halt.clone()].into_iter().flatten().collect();
+        let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
+        let holds: Vec<_> =
+            [run.course.stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
         let mut closed = outside.earlier_rollout;
-        for (index, state) in run.waves.iter_mut().enumerate() {
-            let gate = self.advance(index, state, closed.clone(), outside.is_awaited, now);
+        for index in 0..run.waves.len() {
+            let gate = self.advance(index, &mut run.waves[index], closed.clone(), outside.is_awaited, now);
+            let untried = self.guard_stops(index, &run.waves, wake).filter(|_| gate.is_none());
+            let state = &mut run.waves[index];
+            if let Some(stop) = untried.as_ref().filter(|_| state.phase != WavePhase::Halted) {
+                (state.phase, state.wait) = (WavePhase::WaitingForApproval, Some(self.untried_wait(state, stop)));
+            }
+            state.stops.untried = untried;
             let is_through = state.passed || state.phase == WavePhase::Completed;
             if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
@@ -90,13 +115,14 @@ impl Book {
         let needs_canary = has_followers || (is_awaited && !(tally.missed.is_empty() && tally.left_behind.is_empty()));
         if gate.is_none() {
             state.opened_at.get_or_insert(now);
+            self.climb(index, state, now);
         }
+        let leg = state.leg(&self.rules.via);
+        let (stop, has_gathered) = (self.rules.via.get(leg), self.has_gathered(index, leg));
+        let clocks = tally.rungs.get(leg).map_or(&tally.proven, |rung| &rung.resting);
         if !state.passed {
-            state.soaked = if tally.open.is_empty() && !state.soak.is_zero() {
-                tally.proven.least().min(state.soak)
-            } else {
-                Default::default()
-            };
+            state.soaked =
+                if has_gathered && !state.soak.is_zero() { clocks.least().min(state.soak) } else { Default::default() };
         }
         let is_proven = tally.proven.ids().next().is_some();
         (state.phase, state.wait) = match (self.overspent(index), &gate) {
@@ -106,24 +132,25 @@ impl Book {
             }
             _ if state.passed && tally.open.is_empty() => (WavePhase::Completed, None),
             (_, Some(gate)) => (WavePhase::Pending, Some(gate.clone())),
-            _ if !tally.open.is_empty() => (WavePhase::Progressing, None),
-            _ if !is_proven && !state.waived && needs_canary => {
+            _ if !has_gathered => (WavePhase::Progressing, None),
+            _ if stop.is_none() && !is_proven && !state.waived && needs_canary => {
                 let message = format!(
                     "no cluster in wave {} is proven on the version; to go on without one: {approve}",
                     state.name
                 );
                 (WavePhase::WaitingForApproval, Some(Wait::new(Reason::NoCanary, message)))
             }
-            _ if !tally.proven.are_done(state.soak) => {
+            _ if !clocks.are_done(state.soak) => {
                 let soak = humantime::format_duration(state.soak);
-                let blind: BTreeSet<_> = tally.proven.blind().map(|id| &id.cluster).collect();
+                let at = stop.map(|stop| format!(" at the stop {stop}")).unwrap_or_default();
+                let blind: BTreeSet<_> = clocks.blind().map(|id| &id.cluster).collect();
                 let unseen =
                     if blind.is_empty() { String::new() } else { format!("; out of sight: {}", some_of(blind)) };
                 (
                     WavePhase::Soaking,
                     Some(Wait::new(
                         Reason::Soaking,
-                        format!("wave {} must be seen healthy for {soak}{unseen}", state.name),
+                        format!("wave {} must be seen healthy{at} for {soak}{unseen}", state.name),
                     )),
                 )
             }
@@ -143,8 +170,8 @@ impl Book {
         }
         if tally.is_soaking != is_soaking {
             let woken = if is_soaking { &mut wake.called } else { &mut wake.told };
-            woken.extend(tally.proven.ids().map(|id| id.cluster.clone()));
-            self.tallies[index].proven.stop();
+            woken.extend(tally.clocks().ids().map(|id| id.cluster.clone()));
+            self.tallies[index].clocks_mut().stop();
         }
         (self.tallies[index].gates, self.tallies[index].is_soaking) = (gates, is_soaking);
     }

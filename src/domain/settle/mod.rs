@@ -61,6 +61,7 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
         survey.is_none() || replace(&mut upgrade.fingerprint, finding.fingerprint.clone()) == finding.fingerprint;
     let is_gone = finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid);
     match (upgrade.phase, survey) {
+        _ if upgrade.is_resting() => rest(upgrade, situation),
         _ if upgrade.is_waiting() => return pending(upgrade, situation, new_id),
         (Phase::Skipped, Some(_)) if upgrade.is_excused() => return pending(upgrade, situation, new_id),
         (Phase::Failed, _) if upgrade.reason() == Some(Reason::WindowBreached) && timing.breach.is_none() => {
@@ -96,6 +97,23 @@ fn obey(upgrade: &mut Upgrade, course: &Course) -> bool {
     true
 }
 
+/// At a stop it soaks as it would at the end, until its wave goes on.
+fn rest(upgrade: &mut Upgrade, situation: Situation<'_>) {
+    let survey = situation.finding.survey.as_ref();
+    let is_dropped = !situation.rules.via.contains(upgrade.hop());
+    if situation.answer.may_leave_stop || is_dropped || survey.is_some_and(|survey| has_moved_on(upgrade, survey)) {
+        let wait = Wait::new(Reason::InProgress, format!("it goes on from the stop {}", upgrade.hop()));
+        upgrade.from = Some(upgrade.hop().clone());
+        upgrade.ladder.leave_stop();
+        return upgrade.start_over([wait]);
+    }
+    soak(upgrade, situation);
+    survey.into_iter().for_each(|survey| notice_revert(upgrade, survey));
+    if upgrade.is_resting() {
+        upgrade.waits.push(upgrade.stop_wait());
+    }
+}
+
 /// While its wave soaks, a proven upgrade shows what ails it, and fails if that lasts.
 fn soak(upgrade: &mut Upgrade, Situation { rules, finding, answer, now, .. }: Situation<'_>) {
     match &answer.soak {
@@ -127,7 +145,8 @@ fn is_well(survey: &Survey, finding: &Finding) -> bool {
 }
 
 fn has_moved_on(upgrade: &Upgrade, survey: &Survey) -> bool {
-    survey.set_to.is_after(&upgrade.to) && upgrade.attempt.as_ref().is_none_or(|attempt| attempt.from != survey.set_to)
+    survey.set_to.is_after(upgrade.hop())
+        && upgrade.attempt.as_ref().is_none_or(|attempt| attempt.from != survey.set_to)
 }
 
 /// A success that someone has taken back is no longer one. Moving on to a later version takes nothing back.
@@ -149,7 +168,7 @@ fn revisit(upgrade: &mut Upgrade, survey: &Survey, finding: &Finding) -> Next {
     let Some(attempt) = reopened.attempt.as_mut().filter(|attempt| attempt.target_uid == survey.uid) else {
         upgrade.owed = None;
         if finished {
-            upgrade.enter(Phase::UpToDate, None);
+            upgrade.arrive(Phase::UpToDate);
         }
         return Next::Rest;
     };

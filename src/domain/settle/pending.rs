@@ -5,9 +5,11 @@ use crate::domain::{
     attempt::{Attempt, Kind, Opening, Progress, Report, Stage},
     ledger::Answer,
     names::AttemptId,
-    rollout::Terms,
+    rollout::{Nature, Terms},
+    segment::Detail,
     survey::{Position, Survey},
     upgrade::{Phase, Retry, Upgrade},
+    version::Version,
     wait::{Reason, Wait},
 };
 
@@ -17,7 +19,10 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         hold(upgrade, finding.blockers.clone(), situation);
         return Next::Rest;
     };
-    let kind = kind(upgrade, survey);
+    // Admission's answer was about the hop that is stored.
+    let is_reaimed = upgrade.recalled.is_none()
+        && std::mem::replace(&mut upgrade.ladder.ahead, finding.stops.clone()).first() != finding.stops.first();
+    let kind = kind(upgrade, survey, rules.terms.nature);
     if kind == Kind::Recall && survey.has_arrived() && survey.unhealthy.is_none() && survey.held.is_none() {
         upgrade.finish_recall();
         return Next::Rest;
@@ -26,7 +31,11 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         upgrade.from = Some(survey.from.clone());
         if let Some((phase, wait)) = verdict(upgrade, survey, kind, situation) {
             upgrade.rollback_failed &= phase != Phase::UpToDate;
-            upgrade.enter(phase, wait);
+            if phase == Phase::UpToDate {
+                upgrade.arrive(phase);
+            } else {
+                upgrade.enter(phase, wait);
+            }
             return Next::Rest;
         }
     }
@@ -41,6 +50,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     let repair = kind != Kind::Upgrade || upgrade.retry == Some(Retry::Repair);
     let mut blockers: Vec<_> = finding.blockers.iter().chain(&finding.locked).cloned().collect();
     if !adopted {
+        blockers.extend(jump(upgrade, survey).filter(|_| rules.terms.nature.whole_cluster));
         blockers.extend(survey.blockers.iter().cloned());
         blockers.extend(match kind {
             Kind::Upgrade => downgrade(upgrade, survey).filter(|_| !rules.allow_downgrade),
@@ -56,6 +66,10 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
             Wait::new(Reason::RollbackFailed, message)
         }));
     }
+    blockers.extend(
+        (is_reaimed && !adopted)
+            .then(|| Wait::new(Reason::InProgress, format!("its next hop is to {}", upgrade.hop()))),
+    );
     let is_due = timing.obstacle().is_none() && gates.iter().all(|gate| gate.reason.is_queue());
     if !blockers.is_empty() || !(adopted || (is_due && gates.is_empty())) {
         hold(upgrade, blockers, situation);
@@ -66,7 +80,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     started.begin(Attempt {
         id: new_id(),
         kind,
-        from: if kind == Kind::Recall { upgrade.to.clone() } else { survey.from.clone() },
+        from: if kind == Kind::Recall { taken(upgrade) } else { &survey.from }.clone(),
         to: upgrade.goal().clone(),
         target_uid: survey.uid.clone(),
         // What someone else began, when fleetup would not have, is not fleetup's to take back.
@@ -80,6 +94,9 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         stage: Stage::Forward,
         parked: false,
         opening: Opening::Unsent,
+        prepared: false,
+        adopted,
+        detail: Detail::default(),
         progress: Progress::default(),
         last_write: None,
         fault: None,
@@ -94,13 +111,26 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     }
 }
 
-fn kind(upgrade: &Upgrade, survey: &Survey) -> Kind {
+fn kind(upgrade: &Upgrade, survey: &Survey, nature: Nature) -> Kind {
     let recorded = upgrade.last_move.as_ref().is_some_and(|last| last.from == upgrade.to && last.to == survey.from);
     match upgrade.recalled {
         Some(_) => Kind::Recall,
-        None if (recorded || survey.returns) && !upgrade.to.is_after(&survey.from) => Kind::Revert,
+        None if nature.reversible && (recorded || survey.returns) && !upgrade.to.is_after(&survey.from) => Kind::Revert,
         None => Kind::Upgrade,
     }
+}
+
+/// The version that a recall takes back.
+fn taken(upgrade: &Upgrade) -> &Version {
+    upgrade.last_move.as_ref().map_or(&upgrade.to, |last| &last.to)
+}
+
+/// Looks at the whole way, so that no cluster sets out on one that ends short.
+fn jump(upgrade: &Upgrade, survey: &Survey) -> Option<Wait> {
+    let way: Vec<_> = [&survey.from].into_iter().chain(&upgrade.ladder.ahead).chain([&upgrade.to]).collect();
+    let hop = way.windows(2).find(|hop| hop[0].jumps_to(hop[1]))?;
+    let message = format!("from {} to {} leaves out a minor version; add a stop on it to `via`", hop[0], hop[1]);
+    Some(Wait::new(Reason::Invalid, message))
 }
 
 fn third_version(upgrade: &Upgrade, survey: &Survey) -> Option<Wait> {
@@ -108,14 +138,19 @@ fn third_version(upgrade: &Upgrade, survey: &Survey) -> Option<Wait> {
         "{} has been set to {} since, so there is nothing of this run to take back",
         upgrade.id.target, survey.set_to
     );
-    (survey.set_to != upgrade.to && survey.set_to != *upgrade.goal()).then(|| Wait::new(Reason::Invalid, message))
+    (survey.set_to != *taken(upgrade) && survey.set_to != *upgrade.goal()).then(|| Wait::new(Reason::Invalid, message))
 }
 
 /// The ways in which an upgrade ends with no attempt.
 fn verdict(upgrade: &Upgrade, survey: &Survey, kind: Kind, situation: Situation<'_>) -> Option<(Phase, Option<Wait>)> {
     let Situation { rules, finding, store, .. } = situation;
-    let to = &upgrade.to;
-    if is_well(survey, finding) && survey.held.is_none() {
+    let (to, is_stop) = (upgrade.hop(), !upgrade.ladder.ahead.is_empty());
+    let has_set_out = upgrade.ladder.origin.is_some() || (survey.has_arrived() && !is_stop);
+    let not_from =
+        rules.from.as_ref().filter(|from| kind == Kind::Upgrade && !has_set_out && !from.takes_in(&survey.from));
+    // What holds nodes back at a stop is meant to stay there.
+    let is_tidy = survey.held.as_ref().is_none_or(|held| is_stop && !held.releasable);
+    if is_well(survey, finding) && is_tidy && not_from.is_none() {
         return Some((Phase::UpToDate, None));
     }
     let failed_before = survey.failed.as_ref().is_some_and(|mark| {
@@ -130,11 +165,7 @@ fn verdict(upgrade: &Upgrade, survey: &Survey, kind: Kind, situation: Situation<
         );
         return Some((Phase::Failed, Some(Wait::new(Reason::FailedBefore, message))));
     }
-    if let Some(from) = rules
-        .from
-        .as_ref()
-        .filter(|from| kind == Kind::Upgrade && !survey.has_arrived() && !from.takes_in(&survey.from))
-    {
+    if let Some(from) = not_from {
         let message = format!("it runs {}, and the rollout is only for those on {from}", survey.from);
         return Some((Phase::Skipped, Some(Wait::new(Reason::NotFrom, message))));
     }
@@ -142,7 +173,8 @@ fn verdict(upgrade: &Upgrade, survey: &Survey, kind: Kind, situation: Situation<
     let is_broken =
         survey.unhealthy.is_some() && survey.failed.as_ref().is_some_and(|mark| mark.version == survey.from);
     (kind == Kind::Upgrade && is_ahead && !is_broken && !rules.allow_downgrade).then(|| {
-        let message = format!("it runs {}, which is later than {to}; set allowDowngrade to go back", survey.from);
+        let way = if rules.terms.nature.reversible { "; set allowDowngrade to go back" } else { "" };
+        let message = format!("it runs {}, which is later than {to}{way}", survey.from);
         (Phase::Skipped, Some(Wait::new(Reason::AheadOfTarget, message)))
     })
 }

@@ -44,6 +44,8 @@ impl Upgrade {
         match report {
             Report::Waiting(wait) => self.explain(Some(wait)),
             Report::Progressed(progress) => attempt.progress = progress,
+            Report::Detailed(detail) => attempt.detail.advance(detail),
+            Report::Preparing => attempt.prepared = true,
             Report::Intent(write) => {
                 attempt.last_write = Some(write);
                 if attempt.opening == Opening::Unsent {
@@ -69,10 +71,20 @@ impl Upgrade {
                 attempt.fail(fault, false);
                 self.explain(None);
             }
-            Report::Ended { running, held, alerts } => {
+            Report::Ended { running, held, alerts, is_moving } => {
                 self.running = running.or(self.running.take());
                 self.held = held;
                 self.end(alerts, now);
+                if let Some(attempt) = self.attempt.as_mut().filter(|_| is_moving) {
+                    attempt.stage = Stage::Overdue;
+                }
+            }
+            Report::Withdrawing(wait) => {
+                (attempt.stage, attempt.parked) = (Stage::Withdrawing, false);
+                if attempt.opening == Opening::Landed {
+                    self.last_move = None;
+                }
+                self.explain(Some(wait));
             }
             Report::Withdrawn(wait) => self.start_over([wait]),
         }
@@ -105,7 +117,11 @@ impl Upgrade {
         self.last_result =
             Some(LastResult { from, to, succeeded, alerts: recorded.or(alerts), started_at, completed_at });
         (self.rollback_failed, self.retry) = (outcome == Outcome::RollbackFailed, None);
-        self.enter(phase, fault);
+        if succeeded {
+            self.arrive(phase);
+        } else {
+            self.enter(phase, fault);
+        }
         if outcome == Outcome::RolledBack {
             self.last_move = None;
             self.finish_recall();

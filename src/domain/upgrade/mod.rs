@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{
     attempt::{Attempt, Stage},
+    ladder::Ladder,
     names::{RunNumber, UpgradeId, WaveName},
     schedule::Errand,
     steering::Note,
@@ -50,8 +51,11 @@ pub struct Upgrade {
     pub phase: Phase,
     /// Everything that it waits for, or why it ended. The first is its reason.
     pub waits: Vec<Wait>,
+    /// Where its present hop begins.
     pub from: Option<Version>,
     pub to: Version,
+    #[serde(default)]
+    pub ladder: Ladder,
     pub running: Option<Version>,
     /// A change of fleetup's that could not be put back yet.
     pub held: Option<String>,
@@ -119,6 +123,7 @@ impl Upgrade {
             phase: Phase::New,
             waits: Vec::new(),
             from: None,
+            ladder: Ladder::default(),
             to,
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
@@ -138,8 +143,24 @@ impl Upgrade {
         self.waits.first().map(|wait| wait.reason)
     }
 
+    /// The version that its present hop ends on.
+    pub fn hop(&self) -> &Version {
+        self.ladder.ahead.first().unwrap_or(&self.to)
+    }
+
+    /// It has reached a stop, and waits there for its wave.
+    pub fn is_resting(&self) -> bool {
+        self.ladder.is_at_stop && self.phase == Phase::Pending
+    }
+
+    /// It has failed, and its target still moves.
+    pub fn is_overdue(&self) -> bool {
+        self.in_flight().is_some_and(|attempt| attempt.stage == Stage::Overdue)
+    }
+
+    /// Of its present hop.
     pub fn stream(&self) -> Stream {
-        self.from.as_ref().map_or(Stream::Unknown, |from| from.stream_to(&self.to))
+        self.from.as_ref().map_or(Stream::Unknown, |from| from.stream_to(self.hop()))
     }
 
     /// The attempt that holds a slot.
@@ -158,12 +179,14 @@ impl Upgrade {
 
     /// It waits only for Admission and the clock.
     pub fn is_ready(&self) -> bool {
-        self.is_waiting() && !self.waits.is_empty() && self.waits.iter().all(|wait| wait.reason.is_gate())
+        let is_clear = !self.waits.is_empty() && self.waits.iter().all(|wait| wait.reason.is_gate());
+        self.is_waiting() && !self.is_resting() && is_clear
     }
 
     /// Unreachable, or unhealthy before our write: in time it may be left behind.
     pub fn is_stuck(&self) -> bool {
         self.recalled.is_none()
+            && !self.is_resting()
             && match self.in_flight() {
                 Some(attempt) => attempt.stage == Stage::Forward && self.reason() == Some(Reason::Unreachable),
                 None => self.is_waiting() && self.reason().is_some_and(Reason::is_ailment),
@@ -195,7 +218,7 @@ impl Upgrade {
 
     /// The version that its next attempt is for.
     pub fn goal(&self) -> &Version {
-        self.recalled.as_ref().map_or(&self.to, |recall| &recall.to)
+        self.recalled.as_ref().map_or(self.hop(), |recall| &recall.to)
     }
 
     pub fn errand(&self) -> Errand {
@@ -216,9 +239,22 @@ impl Upgrade {
         self.waits = waits.into_iter().collect();
     }
 
+    /// Ends its present hop well. Only the last one gives it this phase.
+    pub fn arrive(&mut self, phase: Phase) {
+        if self.ladder.ahead.is_empty() {
+            return self.enter(phase, None);
+        }
+        (self.ladder.is_at_stop, self.ladder.origin) = (true, self.ladder.origin.take().or(self.from.clone()));
+        self.enter(Phase::Pending, [self.stop_wait()]);
+    }
+
+    pub fn stop_wait(&self) -> Wait {
+        Wait::new(Reason::Soaking, format!("it is at the stop {}, until its wave has soaked there", self.hop()))
+    }
+
     /// Its last attempt stays in the history.
     pub fn start_over(&mut self, waits: impl IntoIterator<Item = Wait>) {
-        self.attempt = None;
+        (self.attempt, self.ladder.is_at_stop) = (None, false);
         self.enter(if self.recalled.is_some() { Phase::RollingBack } else { Phase::Pending }, waits);
     }
 

@@ -18,23 +18,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::view::View;
-use super::{Driver, Goal, Observation, Step, Target, budgets::Budgets, image};
+use super::{Chore, Driver, Focus, Goal, Observation, Step, Target, Unfit, budgets::Budgets, image};
 use crate::{
     config::text::{Mistake, Text},
-    domain::{
-        attempt::Progress,
-        names::some_of,
-        survey::Survey,
-        upgrade::Move,
-        version::Version,
-        wait::{Reason, Wait},
-    },
+    domain::{attempt::Progress, names::some_of, survey::Survey, upgrade::Move, version::Version, wait::Wait},
     k8s::{
         access::Permission,
         error::ApiError,
         pods,
         reader::{Filter, Reader},
-        write::Write,
     },
 };
 
@@ -97,8 +89,7 @@ impl Driver for StatefulSetDriver {
     fn permissions(&self) -> Vec<Permission> {
         let namespace = &self.namespace;
         let on_set = Permission::each(&["list", "watch", "patch"], "apps", "statefulsets", namespace);
-        let mut needed: Vec<_> =
-            on_set.into_iter().map(|needed| Permission { name: Some(self.name.to_string()), ..needed }).collect();
+        let mut needed: Vec<_> = Permission::on(&self.name, on_set).collect();
         needed.extend(Permission::each(&["list", "watch", "delete"], "", "pods", namespace));
         needed.extend(Permission::each(&["create"], "", "pods/eviction", namespace));
         needed.extend(Permission::each(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
@@ -109,7 +100,7 @@ impl Driver for StatefulSetDriver {
         Duration::from_mins(10)
     }
 
-    async fn observe(&self, reader: &mut Reader) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let namespace = &self.namespace;
         let Some(set) = reader.get::<StatefulSet>(namespace, &self.name).await? else {
             let others = reader.list::<StatefulSet>(namespace, Filter::All).await.ok();
@@ -145,24 +136,7 @@ impl Observation for View {
         self.update_revision().map(String::as_str)
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Write> {
-        next::tidy(self, goal, failed)
-    }
-}
-
-/// The set is not there, or is one that cannot be driven.
-struct Unfit(String);
-
-impl Observation for Unfit {
-    fn survey(&self, _: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
-        Err(Wait::new(Reason::Invalid, &self.0))
-    }
-
-    fn next(&self, _: &Goal<'_>) -> (Step, Progress) {
-        (Step::Gone(Wait::new(Reason::Invalid, &self.0)), Progress::default())
-    }
-
-    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Write> {
-        None
+    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
+        next::tidy(self, goal, failed).map(Chore::Write)
     }
 }

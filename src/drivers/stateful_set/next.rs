@@ -89,7 +89,7 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     let broken =
         view.pods.iter().rev().find(|(_, pod)| is_old(pod) && !pods::is_ready(pod) && !pods::is_terminating(pod));
     if let Some((_, pod)) = broken.filter(|_| goal.back || goal.repair) {
-        return Step::Write(Write::delete(pod, format!("delete pod {}, which is not ready", pod.name_any())));
+        return Step::Write(Write::delete(pod.as_ref(), format!("delete pod {}, which is not ready", pod.name_any())));
     }
     if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::fault(pod)) {
         return Step::Stand(Standing::Faulty(Wait::new(Reason::PodFaulty, format!("{}: {fault}", view.title))));

@@ -63,6 +63,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         back: false,
         landed,
         repair: false,
+        hands_off: false,
     })
 }
 
@@ -74,6 +75,7 @@ fn step(set: Value, pods: Vec<Value>) -> String {
         Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
         | Step::Gone(wait)
         | Step::Wary { wait, .. } => wait.to_string(),
+        other => panic!("{other:?}"),
     }
 }
 
@@ -144,7 +146,10 @@ fn the_strategy_returns_only_when_that_moves_nothing() {
     };
     let opened = with(set(2), open.body().unwrap().clone());
     let tidy = |first| {
-        in_goal(true, |goal| view(opened.clone(), vec![pod(0, first), pod(1, "new")], vec![]).tidy(goal, true)).unwrap()
+        in_goal(true, |goal| {
+            super::next::tidy(&view(opened.clone(), vec![pod(0, first), pod(1, "new")], vec![]), goal, true)
+        })
+        .unwrap()
     };
     assert_eq!(tidy("old").body().unwrap().get("spec"), None);
     assert_eq!(tidy("new").body().unwrap()["spec"], json!({"updateStrategy": {"type": "RollingUpdate"}}));

@@ -3,6 +3,7 @@
 
 mod disruption;
 mod kubelet;
+pub mod openshift;
 mod stateful_set;
 
 use std::{sync::Arc, time::Duration};

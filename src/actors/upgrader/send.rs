@@ -1,0 +1,88 @@
+//! Sending one write: its intent is stored, and the guards are asked once more.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::drive::{Drive, Flow, Interruption, Sending, Sight};
+use crate::{
+    domain::{
+        attempt::Report,
+        ledger::Activity,
+        referee::Standing,
+        wait::{Reason, Wait},
+    },
+    k8s::{error::ErrorKind, write::Write},
+};
+
+/// No write rests on an older observation, however long the disk or the process stood still.
+const STALE_AFTER: Duration = Duration::from_secs(2);
+/// By then a watch has shown a write that landed, unless the watch is dead.
+const AFTER_SUCCESS: Duration = Duration::from_secs(10);
+const AFTER_CONFLICT: Duration = Duration::from_millis(250);
+pub const AFTER_REFUSAL: Duration = Duration::from_secs(2);
+
+/// What a write means for its attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    Prepares,
+    Opens,
+    Releases,
+    Plain,
+}
+
+pub enum Sent {
+    /// How the target stands for it, and when to try again.
+    Answered(Standing, Duration),
+    Instead(Flow),
+}
+
+impl Drive<'_> {
+    pub async fn send(&mut self, write: Write, effect: Effect, sight: &mut Sight) -> Result<Sent, Interruption> {
+        if let Some(sent) = sight.sent.as_ref().filter(|sent| sent.write == write) {
+            return Ok(match sent.patience.saturating_sub(sent.at.elapsed()) {
+                Duration::ZERO => Sent::Instead(Flow::Reread),
+                within => Sent::Answered(sent.standing.clone(), within),
+            });
+        }
+        let client = sight.reader.client().clone();
+        if effect == Effect::Prepares {
+            self.reporter.note(Report::Preparing);
+        }
+        self.reporter.record(Report::Intent(write.description.clone())).await?;
+        fail::fail_point!("upgrader");
+        // Time has passed on the disk, so Lease, gates and observation are all checked once more.
+        self.hold_lease(&client).await?;
+        if let Some(flow) = self.gate(if effect == Effect::Releases { Activity::Move } else { Activity::Write }).await?
+        {
+            return Ok(Sent::Instead(flow));
+        }
+        if sight.seen_at.elapsed() > STALE_AFTER {
+            return Ok(Sent::Instead(Flow::Reread));
+        }
+        let working = Standing::Working(Wait::new(Reason::InProgress, &write.description));
+        let answer = write.send(&client).await;
+        let (standing, patience) = match &answer {
+            Ok(()) => {
+                sight.fresh = false;
+                if effect == Effect::Opens {
+                    self.reporter.record(Report::Landed).await?;
+                }
+                (working, AFTER_SUCCESS)
+            }
+            Err(error) => match error.kind {
+                ErrorKind::Unavailable | ErrorKind::Unauthorized => return Err(error.clone().into()),
+                ErrorKind::Conflict | ErrorKind::NotFound => (working, AFTER_CONFLICT),
+                ErrorKind::Refused | ErrorKind::Forbidden if matches!(effect, Effect::Prepares | Effect::Opens) => {
+                    (Standing::Faulty(Wait::new(Reason::Refused, error.to_string())), AFTER_REFUSAL)
+                }
+                ErrorKind::Refused | ErrorKind::Forbidden | ErrorKind::DisruptionBudget => {
+                    (Standing::Working(error.wait()), AFTER_REFUSAL)
+                }
+            },
+        };
+        let within = if answer.is_ok() && !write.is_watched() { Duration::ZERO } else { patience };
+        sight.sent = Some(Sending { write, standing: standing.clone(), at: Instant::now(), patience });
+        Ok(Sent::Answered(standing, within))
+    }
+}

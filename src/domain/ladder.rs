@@ -1,0 +1,34 @@
+//! One upgrade's way through the stops of `via`.
+
+use serde::{Deserialize, Serialize};
+
+use super::version::Version;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ladder {
+    /// The version that it was found on, once it has reached a stop.
+    pub origin: Option<Version>,
+    /// The stops that it has left.
+    pub passed: Vec<Version>,
+    /// Those that it has yet to leave: all of them, until the target has been read.
+    pub ahead: Vec<Version>,
+    /// It is at the first of `ahead`, and waits there for its wave.
+    pub is_at_stop: bool,
+}
+
+impl Ladder {
+    /// The stops that are left for a target which is set to this version.
+    pub fn needed(&self, via: &[Version], set_to: &Version) -> Vec<Version> {
+        let is_left = |stop: &&Version| stop.is_after(set_to) || (*stop == set_to && !self.passed.contains(stop));
+        via.iter().filter(is_left).cloned().collect()
+    }
+
+    /// How many of `via` lie before the version that it is after.
+    pub fn leg(&self, via: &[Version]) -> usize {
+        self.ahead.first().map_or(via.len(), |aim| via.partition_point(|stop| aim.is_after(stop)))
+    }
+
+    pub fn leave_stop(&mut self) {
+        self.passed.extend(self.ahead.drain(..self.ahead.len().min(1)));
+    }
+}

@@ -1,0 +1,54 @@
+//! The parts of an attempt on a whole cluster. Each has a deadline of its own; users know them as steps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::EnumIter,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Segment {
+    Preparation,
+    Request,
+    ControlPlane,
+    Workers,
+    Verification,
+}
+
+impl Segment {
+    /// The cluster records when these begin and end.
+    pub const MEASURED: [Self; 2] = [Self::ControlPlane, Self::Workers];
+}
+
+/// How far an attempt has come, beyond its count of parts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Detail {
+    pub segment: Option<Segment>,
+    /// How long those took that have ended.
+    pub durations: BTreeMap<Segment, Duration>,
+    pub stalled_drains: Vec<String>,
+}
+
+impl Detail {
+    /// Nothing goes back, so a flapping cluster neither restarts a deadline nor is measured twice.
+    pub fn advance(&mut self, seen: Self) {
+        self.segment = self.segment.max(seen.segment);
+        self.stalled_drains = seen.stalled_drains;
+        for (segment, duration) in seen.durations {
+            self.durations.entry(segment).or_insert(duration);
+        }
+    }
+}

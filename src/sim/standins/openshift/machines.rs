@@ -1,0 +1,24 @@
+//! The machine operator: one Machine for each MachineSet, and no node.
+
+use serde_json::json;
+
+use super::OpenShift;
+use crate::sim::{Faults, remote::name};
+
+impl OpenShift {
+    pub(super) async fn reconcile_machines(&self, faults: &Faults) -> kube::Result<bool> {
+        let (sets, machines, mut moved) = (self.machine_sets.list().await?, self.machines.list().await?, false);
+        for set in sets.iter().filter(|set| !faults.hanging.contains(name(set))) {
+            if machines.iter().all(|machine| name(machine) != name(set)) {
+                self.machines
+                    .create(name(set), json!({"metadata": set["spec"]["template"]["metadata"], "spec": {}}))
+                    .await?;
+            }
+            moved |= self.machine_sets.set_status(set, json!({"readyReplicas": set["spec"]["replicas"]})).await?;
+        }
+        for machine in machines.iter().filter(|machine| sets.iter().all(|set| name(set) != name(machine))) {
+            self.machines.delete(name(machine)).await?;
+        }
+        Ok(moved)
+    }
+}

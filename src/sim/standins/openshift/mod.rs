@@ -1,0 +1,95 @@
+//! Stand-ins for OpenShift's cluster-version, machine-config and machine operators.
+
+mod graph;
+mod machines;
+mod pools;
+mod version;
+
+use kube::Client;
+use serde_json::json;
+use tokio::sync::watch;
+
+pub use self::graph::image;
+use crate::sim::{
+    Faults, kinds,
+    remote::{Reconcile, Remote, now, operate, set_condition},
+    workload,
+};
+
+pub const MACHINE_API: &str = "openshift-machine-api";
+const NAMESPACES: [&str; 4] = ["openshift-config", "openshift-config-managed", "openshift-monitoring", MACHINE_API];
+const OPERATORS: [&str; 3] = ["etcd", "ingress", "machine-config"];
+/// Each with its pool.
+const NODES: [(&str, &str); 4] =
+    [("master-1", "master"), ("node-1", "worker"), ("node-2", "worker"), ("infra-1", "infra")];
+
+#[derive(Clone)]
+pub struct OpenShift {
+    client: Client,
+    pub versions: Remote,
+    pub operators: Remote,
+    pub pools: Remote,
+    pub configs: Remote,
+    pub nodes: Remote,
+    pub machine_sets: Remote,
+    pub machines: Remote,
+    /// The ConfigMaps of `openshift-config` and `openshift-config-managed`.
+    pub settings: Remote,
+    pub managed: Remote,
+}
+
+impl OpenShift {
+    pub fn new(client: &Client) -> Self {
+        let remote = |kind, namespace| Remote::new(client, kind, namespace);
+        Self {
+            client: client.clone(),
+            versions: remote(kinds::CLUSTER_VERSION, ""),
+            operators: remote(kinds::CLUSTER_OPERATOR, ""),
+            pools: remote(kinds::POOL, ""),
+            configs: remote(kinds::MACHINE_CONFIG, ""),
+            nodes: remote(kinds::NODE, ""),
+            machine_sets: remote(kinds::MACHINE_SET, MACHINE_API),
+            machines: remote(kinds::MACHINE, MACHINE_API),
+            settings: remote(kinds::CONFIG_MAP, NAMESPACES[0]),
+            managed: remote(kinds::CONFIG_MAP, NAMESPACES[1]),
+        }
+    }
+
+    /// Makes the cluster a healthy one on `release`, in the stable channel of its minor.
+    pub async fn install(&self, release: &str) -> anyhow::Result<()> {
+        for namespace in NAMESPACES {
+            // A server that is used again has them already.
+            workload::namespace(&self.client, namespace).await.ok();
+        }
+        self.settings.create("admin-acks", json!({})).await?;
+        self.managed.create("admin-gates", json!({})).await?;
+        for operator in OPERATORS {
+            let mut status = json!({"versions": [{"name": "operator", "version": release}]});
+            set_condition(&mut status, "Available", true, "AsExpected", "");
+            self.operators.create(operator, json!({"spec": {}, "status": status})).await?;
+        }
+        self.install_pools(release).await?;
+        let image = image(release);
+        let entry = json!({"state": "Completed", "version": release, "image": image, "startedTime": now(), "completionTime": now(), "verified": true});
+        let status = json!({"desired": graph::release(release), "history": [entry], "observedGeneration": 1, "versionHash": "", "availableUpdates": []});
+        let spec = json!({"clusterID": uuid::Uuid::new_v4(), "channel": graph::channels(release)[0]});
+        self.versions.create("version", json!({"spec": spec, "status": status})).await?;
+        while self.reconcile(&Faults::default()).await? {}
+        Ok(())
+    }
+
+    /// It never returns.
+    pub async fn run(self, faults: watch::Receiver<Faults>) {
+        let watched = [&self.versions, &self.operators, &self.pools, &self.machine_sets, &self.settings, &self.managed]
+            .map(Remote::clone);
+        operate(self, &watched, faults).await;
+    }
+}
+
+impl Reconcile for OpenShift {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        Ok(self.reconcile_version(faults).await?
+            | self.reconcile_pools().await?
+            | self.reconcile_machines(faults).await?)
+    }
+}

@@ -1,0 +1,168 @@
+//! An HTTP client with a deadline, a limit on size and no redirects.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::Path,
+    sync::{LazyLock, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use reqwest::{Certificate, Client, Identity, Method, StatusCode, Url, redirect::Policy};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+
+use crate::{
+    config::{
+        secret,
+        stamp::Stamp,
+        text::{Mistake, Text},
+    },
+    domain::names::is_local,
+    k8s::error::root_cause,
+};
+
+const MAX_BODY: usize = 8 << 20;
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Web<'a> {
+    pub url: Text,
+    /// What a cluster provides for its own services, unless the files below are given.
+    pub cluster_token: Option<SecretString>,
+    pub cluster_authority: Option<String>,
+    /// The file and the variable.
+    pub token: [Option<&'a str>; 2],
+    /// The files of the certificate, its key and the authorities.
+    pub tls: [Option<&'a str>; 3],
+    pub timeout: Duration,
+}
+
+/// All that a client is built from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Recipe {
+    tls: [Option<String>; 3],
+    /// In PEM.
+    authority: Option<String>,
+    is_secure: bool,
+    is_local: bool,
+}
+
+type Clients = HashMap<Recipe, (Vec<Stamp>, Client)>;
+
+/// Loading the system's authorities takes too long to do for every look.
+static CLIENTS: LazyLock<Mutex<Clients>> = LazyLock::new(Mutex::default);
+
+impl Recipe {
+    /// Blocks.
+    fn client(self) -> anyhow::Result<Client> {
+        let clients = || CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let stamps: Vec<_> = self.tls.iter().flatten().map(|file| Stamp::of(Path::new(file))).collect();
+        if let Some((_, client)) = clients().get(&self).filter(|(seen, _)| *seen == stamps) {
+            return Ok(client.clone());
+        }
+        let read = |file: &String| fs::read(file).with_context(|| format!("cannot read {file}"));
+        // A redirect could carry the question to a login page that answers 200.
+        let mut builder = Client::builder().redirect(Policy::none());
+        if let [Some(certificate), Some(key), _] = &self.tls {
+            let identity = Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'));
+            builder = builder.identity(
+                identity.map_err(|_| anyhow!("{certificate} and {key} are not a certificate and its key in PEM"))?,
+            );
+        }
+        if let [.., Some(file)] = &self.tls {
+            let authorities = Certificate::from_pem_bundle(&read(file)?).ok().filter(|found| !found.is_empty());
+            builder = builder.tls_certs_only(authorities.with_context(|| format!("{file} has no certificate in PEM"))?);
+        } else if let Some(pem) = &self.authority {
+            builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?);
+        } else if !self.is_secure {
+            builder = builder.tls_certs_only([]);
+        }
+        let client = if self.is_local { builder.no_proxy() } else { builder }.build()?;
+        clients().insert(self, (stamps, client.clone()));
+        Ok(client)
+    }
+}
+
+impl Web<'_> {
+    pub fn validate(&self) -> Result<(), Mistake> {
+        // A template may stand for a host, a port or a path.
+        let url = Url::parse(&self.url.sample_with("1")).or_else(|_| Url::parse(&self.url.sample())).ok();
+        match (url.filter(|url| matches!(url.scheme(), "http" | "https")), self.token, self.tls) {
+            (None, ..) => Err(Mistake::at("url", "this is not a URL that starts with http:// or https://")),
+            (Some(url), ..) if url.password().is_some() || !url.username().is_empty() => {
+                Err(Mistake::at("url", "a user or password does not belong in the fleet file; use tokenFile"))
+            }
+            (_, [Some(_), Some(_)], _) => Err(Mistake::at("tokenEnv", "give tokenFile or tokenEnv, not both")),
+            (_, _, [Some(_), None, _] | [None, Some(_), _]) => {
+                Err(Mistake::at("certFile", "certFile and keyFile go together"))
+            }
+            _ if self.timeout.is_zero() => Err(Mistake::at("timeout", "0 leaves no time for an answer")),
+            _ => Ok(()),
+        }
+    }
+
+    /// The URL with no query, which may hold a secret.
+    pub fn shown(&self) -> &str {
+        self.url.split('?').next().unwrap_or_default()
+    }
+
+    /// `path` is added to the URL's own.
+    pub async fn get(&self, path: &[&str], query: &[(&str, &str)]) -> Result<(StatusCode, Vec<u8>), String> {
+        self.send(Method::GET, path, query, None).await
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<(StatusCode, Vec<u8>), String> {
+        let answer = tokio::time::timeout(self.timeout, self.try_send(method, path, query, body)).await;
+        let answer =
+            answer.unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(self.timeout))));
+        answer.map_err(|error| match error.downcast::<reqwest::Error>() {
+            Ok(error) => format!("{}: {}", self.shown(), root_cause(&error.without_url())),
+            Err(other) => format!("{}: {other:#}", self.shown()),
+        })
+    }
+
+    async fn try_send(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> anyhow::Result<(StatusCode, Vec<u8>)> {
+        let mut url = Url::parse(&self.url)?;
+        if !path.is_empty() {
+            url.path_segments_mut().map_err(|()| anyhow!("it has no path"))?.pop_if_empty().extend(path);
+        }
+        let recipe = Recipe {
+            tls: self.tls.map(|file| file.map(String::from)),
+            authority: self.cluster_authority.clone(),
+            is_secure: url.scheme() == "https",
+            is_local: url.host_str().is_some_and(is_local),
+        };
+        let [file, variable] = self.token.map(|source| source.map(String::from));
+        let prepare = move || {
+            let token = file
+                .map(|file| secret::from_file(Path::new(&file)))
+                .or(variable.map(|name| secret::from_variable(&name)));
+            anyhow::Ok((recipe.client()?, token.transpose()?))
+        };
+        let (client, token) = tokio::task::spawn_blocking(prepare).await??;
+        let token = token.as_deref().or(self.cluster_token.as_ref().map(ExposeSecret::expose_secret));
+        let request = token.iter().fold(client.request(method, url).query(query), reqwest::RequestBuilder::bearer_auth);
+        let request = body.into_iter().fold(request, reqwest::RequestBuilder::json);
+        let (mut response, mut body) = (request.send().await?, Vec::new());
+        while let Some(chunk) = response.chunk().await? {
+            body.extend_from_slice(&chunk);
+            ensure!(body.len() <= MAX_BODY, "the answer is over {} MiB", MAX_BODY >> 20);
+        }
+        Ok((response.status(), body))
+    }
+}

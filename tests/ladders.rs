@@ -1,0 +1,103 @@
+//! `via`, which works alike for every driver.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::{
+    openshift,
+    support::{
+        assert_mentions,
+        lab::{Lab, rollout, standing, time, upgrade},
+        member::{Backend, Member},
+    },
+};
+
+fn waves(soak: &str) -> Value {
+    json!([{"name": "canary", "selector": "env=canary", "soak": soak}, {"name": "prod"}])
+}
+
+async fn attempts(lab: &Lab) -> Vec<Value> {
+    lab.json(&["history"], 0).await["attempts"].as_array().unwrap().clone()
+}
+
+#[tokio::test]
+async fn each_cluster_takes_the_stops_it_needs_and_a_wave_soaks_at_each() {
+    let canary = Member::running(Backend::A, "canary", "1.0.0").await;
+    let (behind, ahead) =
+        (Member::running(Backend::B, "prod-1", "1.0.0").await, Member::running(Backend::B, "prod-2", "1.1.7").await);
+    let lab = Lab::new(
+        &[&canary, &ahead, &behind],
+        rollout("2.0.0", json!({"via": ["1.1.0", "1.2.0"], "waves": waves("1s")})),
+    );
+    let plan = lab.json(&["plan", "--assume-duration", "1h"], 0).await;
+    assert_eq!(upgrade(&plan, "prod-2")["path"], json!(["1.2.0", "2.0.0"]));
+    let takes = |it: Value| time(&it["expectedEnd"]).duration_since(time(&it["expectedStart"])).as_hours();
+    assert_eq!(takes(upgrade(&plan, "canary")), 3);
+    let done = upgrade(&lab.once(0).await, "prod-1");
+    assert_eq!(
+        (standing(&done), &done["from"], &done["path"]),
+        ("Upgraded".into(), &json!("1.0.0"), &json!(["1.1.0", "1.2.0", "2.0.0"]))
+    );
+    let attempts = attempts(&lab).await;
+    let hops: Vec<_> =
+        attempts.iter().map(|it| ["cluster", "to", "stream"].map(|key| it[key].as_str().unwrap()).join(" ")).collect();
+    assert_eq!(hops[..4], ["canary 1.1.0 y", "canary 1.2.0 y", "canary 2.0.0 x", "prod-1 1.1.0 y"]);
+    assert_eq!(hops[4..].iter().map(|hop| &hop[7..]).collect::<Vec<_>>(), ["1.2.0 y", "1.2.0 y", "2.0.0 x", "2.0.0 x"]);
+    for pair in attempts[..4].windows(2) {
+        assert!(time(&pair[1]["startedAt"]) >= time(&pair[0]["completedAt"]) + Duration::from_secs(1), "{pair:#?}");
+    }
+}
+
+#[tokio::test]
+async fn each_hop_keeps_to_the_freezes_of_its_own_stream() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let mut lab = Lab::new(&[&member], Value::Null);
+    lab.top = json!({"freezes": [{"name": "minors", "from": "2020-01-01", "to": "2100-01-01", "timezone": "UTC", "streams": ["y"]}]});
+    lab.ask_for(&[rollout("1.1.0", json!({"via": ["1.0.9"]}))]);
+    let daemon = lab.start(&[]).await;
+    assert_eq!(daemon.sees("one", "Pending Frozen").await["running"], "1.0.9");
+    assert_eq!(lab.attempts().await, ["1.0.0 1.0.9 succeeded"]);
+}
+
+#[tokio::test]
+async fn a_later_wave_enters_no_stop_that_nobody_has_soaked_at_until_it_is_approved() {
+    let (canary, prod) =
+        (Member::running(Backend::A, "canary", "1.1.5").await, Member::running(Backend::B, "prod", "1.0.0").await);
+    let lab = Lab::new(&[&canary, &prod], rollout("1.2.0", json!({"via": ["1.1.0"], "waves": waves("0s")})));
+    let waiting = upgrade(&lab.once(3).await, "prod");
+    assert_eq!(standing(&waiting), "Pending NoCanary");
+    assert_mentions(&waiting["message"], &["stop 1.1.0", "fleetup approve cart --wave prod"]);
+    prod.assert_untouched().await;
+    lab.steer("approve cart --wave prod").await;
+    lab.once(0).await;
+    assert_eq!(attempts(&lab).await.len(), 3);
+}
+
+#[tokio::test]
+async fn a_stop_is_no_success_and_going_bad_there_ends_the_climb() {
+    let member = Member::running(Backend::A, "canary", "1.0.0").await;
+    let settings = json!({"via": ["1.1.0"], "waves": [{"name": "canary", "soak": "1h"}], "progressDeadline": "5s"});
+    let lab = Lab::new(&[&member], rollout("1.2.0", settings));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("canary", "Pending Soaking").await;
+    daemon.kill().await;
+    member.break_pod("cart-0").await;
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    daemon.sees("canary", "Failed SoakFailed").await;
+    assert_eq!(member.versions().await, ["1.1.0"; 3]);
+    member.inject(|faults| faults.broken_pods.clear());
+    lab.steer("rollback cart --cluster canary").await;
+    daemon.sees("canary", "RolledBack").await;
+    assert_eq!(member.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn a_stop_may_need_the_channel_of_its_own_minor() {
+    let member = Member::empty(Backend::Simulated, "one").await;
+    let cluster = member.install_openshift("4.18.10").await;
+    let lab =
+        Lab::new(&[&member], openshift::to("4.20.2", json!({"channel": "stable-4.20"}), json!({"via": ["4.19.5"]})));
+    lab.once(0).await;
+    assert_eq!(openshift::release(&cluster).await.as_deref(), Some("4.20.2"));
+}

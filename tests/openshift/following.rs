@@ -1,0 +1,281 @@
+//! From the request to the last pool.
+
+use std::time::Duration;
+
+use fleetup::sim::{remote::text, standins::openshift::image};
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use super::{Site, release, to};
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, standing, time, upgrade},
+    member::{Backend, Member},
+    programs, until,
+};
+
+#[tokio::test]
+async fn the_request_has_the_effect_of_oc_and_leaves_no_force_behind() {
+    let site = Site::on("4.19.1").await;
+    let overrides = json!([{"kind": "Deployment", "group": "apps", "namespace": "a", "name": "b", "unmanaged": false}]);
+    let leftovers = json!({"desiredUpdate": {"version": "4.19.1", "image": null, "force": true, "architecture": "Multi"}, "overrides": overrides});
+    site.stall(true);
+    site.patch(leftovers.clone()).await;
+    let mut oc = Command::new(programs::find("oc"));
+    oc.env_clear().env("HOME", site.lab.path("")).env("KUBECONFIG", site.lab.path("one.kubeconfig"));
+    let ran = oc.args(["adm", "upgrade", "--to", "4.19.5"]).output().await.unwrap();
+    assert!(ran.status.success(), "{ran:?}");
+    let by_oc = site.version().await;
+    assert_eq!((&by_oc["spec"]["desiredUpdate"]["force"], &by_oc["spec"]["overrides"]), (&json!(false), &overrides));
+    site.patch(leftovers).await;
+    site.stall(false);
+    site.upgrades("4.19.5", json!({})).await;
+    let by_us = site.version().await;
+    assert_eq!(
+        (&by_us["spec"], &by_us["metadata"]["annotations"]),
+        (&by_oc["spec"], &by_oc["metadata"]["annotations"])
+    );
+}
+
+#[tokio::test]
+async fn a_hop_costs_at_most_forty_requests_however_long_it_lasts() {
+    let mut site = Site::on("4.18.30").await;
+    let tap = site.member.tap().await;
+    let lab = Lab::new(&[&site.member], to("4.19.5", json!({"channel": "stable-4.19"}), json!({})));
+    site.member.hang("4.19.5");
+    site.member.inject(|faults| faults.pod_start_ms = 400);
+    let others = || tap.requests().into_iter().filter(|request| !request.contains("/leases")).collect::<Vec<_>>();
+    let renewals = async || tap.writes().iter().filter(|request| request.starts_with("PUT")).count();
+    let daemon = lab.start(&["--once", "--probe-interval", "1s"]).await;
+    until(renewals, |count| *count >= 1).await;
+    let before = others();
+    until(renewals, |count| *count >= 2).await;
+    assert_eq!(others(), before, "waiting costs nothing");
+    site.member.release();
+    assert_eq!(daemon.exit_code().await, Some(0));
+    assert!(others().len() <= 40, "{:#?}", others());
+}
+
+#[tokio::test]
+async fn a_refused_request_fails_in_the_clusters_words_is_withdrawn_and_can_be_retried() {
+    let site = Site::on("4.19.1").await;
+    site.member.inject(|faults| faults.unsigned.extend(["4.19.5".into()]));
+    site.ask("4.19.5", json!({}));
+    let failed = upgrade(&site.lab.once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed Refused");
+    assert_mentions(&failed["message"], &["RetrievePayload", "its signature cannot be verified"]);
+    assert_eq!(site.version().await["spec"]["desiredUpdate"], Value::Null);
+    site.member.inject(|faults| faults.unsigned.clear());
+    let amnesiac = Lab::new(&[&site.member], to("4.19.5", json!({}), json!({})));
+    assert_eq!(standing(&upgrade(&amnesiac.once(1).await, "one")), "Failed FailedBefore");
+    site.lab.steer("retry cart --cluster one").await;
+    site.upgrades("4.19.5", json!({})).await;
+    assert_eq!(site.lab.attempts().await, ["4.19.1 4.19.5 failed", "4.19.1 4.19.5 succeeded"]);
+    assert!(!site.version().await["metadata"]["annotations"].to_string().contains("fleetup"));
+}
+
+#[tokio::test]
+async fn a_refusal_of_another_release_is_not_ours() {
+    let site = Site::on("4.19.1").await;
+    site.member.inject(|faults| faults.unsigned.extend(["4.19.50".into()]));
+    site.patch(json!({"desiredUpdate": {"version": "4.19.50", "image": image("4.19.50")}})).await;
+    site.shows("ReleaseAccepted", false).await;
+    site.stall(true);
+    site.patch(json!({"desiredUpdate": null})).await;
+    site.ask("4.19.5", json!({}));
+    let daemon = site.lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    site.stall(false);
+    daemon.sees("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_request_that_nobody_has_picked_up_does_not_outlast_the_window() {
+    let site = Site::on("4.19.1").await;
+    site.stall(true);
+    site.ask("4.19.5", json!({}));
+    let daemon = site.lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    site.freeze();
+    daemon.sees("one", "Pending Frozen").await;
+    assert_eq!(
+        (site.version().await["spec"]["desiredUpdate"].take(), site.lab.attempts().await),
+        (Value::Null, vec![])
+    );
+}
+
+#[tokio::test]
+async fn a_daemon_that_comes_too_late_starts_nothing() {
+    let site = Site::on("4.18.10").await;
+    let late = json!({"upgradeAt": "2020-01-01T00:00:00Z", "startWithin": "2h", "via": ["4.18.5"]});
+    site.lab.ask_for(&[to("4.18.30", json!({}), late)]);
+    assert_eq!(standing(&upgrade(&site.lab.once(1).await, "one")), "Failed WindowBreached");
+    assert_eq!(site.version().await["metadata"]["generation"], 1);
+}
+
+#[tokio::test]
+async fn an_upgrade_under_way_is_adopted_with_its_true_start_and_an_older_entry_is_no_success() {
+    let site = Site::on("4.19.1").await;
+    site.member.hang("4.19.5");
+    site.stall(true);
+    site.patch(json!({"desiredUpdate": {"version": "4.19.5"}})).await;
+    let started = jiff::Timestamp::from_second((jiff::Timestamp::now() - Duration::from_hours(1)).as_second()).unwrap();
+    let entry = |state, version| json!({"state": state, "version": version, "image": image(version), "startedTime": started, "completionTime": started, "verified": true});
+    let history = [
+        entry("Partial", "4.19.5"),
+        entry("Partial", "4.19.3"),
+        entry("Completed", "4.19.1"),
+        entry("Completed", "4.19.5"),
+    ];
+    let status = json!({"desired": {"version": "4.19.5", "image": image("4.19.5")}, "history": history});
+    site.cluster.versions.patch_status("version", status).await.unwrap();
+    site.stall(false);
+    site.ask("4.19.5", json!({}));
+    let daemon = site.lab.start(&[]).await;
+    let adopted = until(async || upgrade(&daemon.status().await, "one"), |it| it["step"] == "control_plane").await;
+    assert_eq!(
+        (time(&adopted["startedAt"]), text(&adopted["from"]), text(&adopted["running"])),
+        (started, "4.19.1", "4.19.1")
+    );
+    site.member.release();
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(site.writes().await, [""; 0]);
+    assert!(daemon.metric("upgrade_step_duration_seconds_sum", &["control_plane"]).await >= Some(3600.0));
+    assert_eq!(daemon.metric("upgrade_step_duration_seconds_count", &["workers", "\"z\""]).await, Some(1.0));
+}
+
+#[tokio::test]
+async fn pools_that_call_themselves_updated_on_the_old_release_are_not_done() {
+    let site = Site::on("4.19.1").await;
+    site.stall(true);
+    let mut status = site.version().await["status"].take();
+    json_patch::merge(&mut status["history"][0], &json!({"version": "4.19.5", "image": image("4.19.5")}));
+    status["desired"] = json!({"version": "4.19.5", "image": image("4.19.5")});
+    site.cluster.versions.patch_status("version", status).await.unwrap();
+    site.lab.ask_for(&[to("4.19.5", json!({"workersDeadline": "1s"}), json!({}))]);
+    assert_eq!(standing(&upgrade(&site.lab.once(1).await, "one")), "Failed ProgressDeadlineExceeded");
+}
+
+#[tokio::test]
+async fn every_pool_counts_and_a_paused_one_is_named_and_left_paused() {
+    let site = Site::on("4.19.1").await;
+    site.pause("infra", true).await;
+    site.ask("4.19.5", json!({}));
+    let daemon = site.lab.start(&[]).await;
+    let waiting = daemon.sees("one", "Upgrading PoolPaused").await;
+    assert_mentions(&waiting["message"], &["pool infra"]);
+    assert_eq!((&waiting["progress"], site.paused().await), (&json!({"done": 6, "total": 7}), vec!["infra".into()]));
+    site.pause("infra", false).await;
+    daemon.sees("one", "Upgraded").await;
+}
+
+async fn pair() -> [Member; 2] {
+    let members = [Member::empty(Backend::Own, "one").await, Member::empty(Backend::Simulated, "two").await];
+    for member in &members {
+        member.install_openshift("4.19.1").await;
+    }
+    members
+}
+
+#[tokio::test]
+async fn a_stall_keeps_its_slot_is_never_forced_and_may_finish_late() {
+    let [one, two] = pair().await;
+    one.hang("4.19.5");
+    let lab = Lab::new(&[&one, &two], to("4.19.5", json!({"controlPlaneDeadline": "1s"}), json!({"maxFailures": 1})));
+    let status = lab.once(1).await;
+    assert_eq!(
+        ["one", "two"].map(|it| standing(&upgrade(&status, it))),
+        ["Failed ProgressDeadlineExceeded", "Pending WaitingForSlot"]
+    );
+    assert_eq!(one.leases().await.len(), 1);
+    lab.ask_for(&[to("4.19.5", json!({"controlPlaneDeadline": "1m"}), json!({"maxFailures": 1}))]);
+    let daemon = lab.start(&[]).await;
+    assert_eq!(daemon.metric("upgrade_step_timeouts_total", &["control_plane"]).await, Some(1.0));
+    one.release();
+    daemon.run_is("Completed").await;
+    assert_eq!(lab.attempts().await, ["4.19.1 4.19.5 failed", "4.19.1 4.19.5 succeeded"]);
+    let cluster = fleetup::sim::standins::openshift::OpenShift::new(&one.client);
+    let version = cluster.versions.get("version").await.unwrap();
+    assert_eq!((&version["metadata"]["generation"], release(&cluster).await), (&json!(2), Some("4.19.5".into())));
+}
+
+#[tokio::test]
+async fn a_stall_halts_the_fleet_until_a_person_skips_it() {
+    let [one, two] = pair().await;
+    one.hang("4.19.5");
+    let lab = Lab::new(&[&one, &two], to("4.19.5", json!({"controlPlaneDeadline": "3s"}), json!({})));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("two", "Pending Halted").await;
+    daemon.sees("one", "Failed").await;
+    lab.steer("skip cart --cluster one").await;
+    daemon.sees("two", "Upgraded").await;
+    until(async || one.leases().await, Vec::is_empty).await;
+}
+
+#[tokio::test]
+async fn trouble_during_an_upgrade_holds_other_clusters_and_fails_nothing() {
+    let [one, two] = pair().await;
+    one.inject(|faults| faults.crashing.extend(["4.19.5".into()]));
+    two.inject(|faults| faults.down = true);
+    let lab = Lab::new(&[&one, &two], to("4.19.5", json!({}), json!({"maxConcurrent": 2})));
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    assert_mentions(&daemon.sees("one", "Upgrading ClusterFailing").await["message"], &["ingress is degraded"]);
+    two.inject(|faults| faults.down = false);
+    daemon.sees("two", "Pending WaitingForRecovery").await;
+    one.inject(|faults| faults.crashing.clear());
+    daemon.run_is("Completed").await;
+    assert_eq!(lab.attempts().await, ["4.19.1 4.19.5 succeeded"; 2]);
+}
+
+#[tokio::test]
+async fn a_pause_cannot_stop_a_cluster_so_it_is_followed_to_its_end() {
+    let site = Site::on("4.19.1").await;
+    site.member.hang("4.19.5");
+    site.ask("4.19.5", json!({}));
+    let daemon = site.lab.start(&[]).await;
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["step"] == "control_plane").await;
+    site.lab.steer("pause cart").await;
+    site.lab.steer("abort cart").await;
+    site.member.release();
+    daemon.sees("one", "Upgraded").await;
+}
+
+fn eus() -> Value {
+    to("4.20.2", json!({"channel": "eus-4.20", "controlPlaneOnly": true}), json!({"via": ["4.19.5"]}))
+}
+
+#[tokio::test]
+async fn control_plane_only_reboots_workers_once_and_unpauses_only_its_own_pools() {
+    let site = Site::on("4.18.30").await;
+    site.pause("infra", true).await;
+    site.lab.ask_for(&[eus()]);
+    let daemon = site.lab.start(&[]).await;
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["reason"] == "PoolPaused").await;
+    assert_eq!(site.paused().await, ["infra"]);
+    site.pause("infra", false).await;
+    daemon.sees("one", "Upgraded").await;
+    let nodes = site.cluster.nodes.list().await.unwrap();
+    let reboots: Vec<_> =
+        nodes.iter().map(|node| text(&node["metadata"]["annotations"]["simulated/reboots"])).collect();
+    assert_eq!(reboots, ["1", "2", "1", "1"]);
+    assert_eq!(site.lab.attempts().await, ["4.18.30 4.19.5 succeeded", "4.19.5 4.20.2 succeeded"]);
+}
+
+#[tokio::test]
+async fn paused_pools_stay_paused_and_named_until_the_window_lets_them_move() {
+    let site = Site::on("4.18.30").await;
+    site.member.hang("4.20.2");
+    site.lab.ask_for(&[eus()]);
+    let daemon = site.lab.start(&[]).await;
+    until(async || site.version().await["status"]["desired"]["version"].take(), |version| version == "4.20.2").await;
+    assert_mentions(&upgrade(&daemon.status().await, "one")["held"], &["infra, worker"]);
+    daemon.kill().await;
+    let open = site.lab.read("fleet.yaml");
+    site.freeze();
+    site.member.release();
+    let daemon = site.lab.start(&[]).await;
+    daemon.sees("one", "Upgrading Frozen").await;
+    assert_eq!(site.paused().await, ["infra", "worker"]);
+    site.lab.write("fleet.yaml", open);
+    assert_eq!((&daemon.sees("one", "Upgraded").await["held"], site.paused().await), (&Value::Null, vec![]));
+}

@@ -1,0 +1,117 @@
+//! Driver `openshift`, on real API servers with stand-in operators.
+
+mod following;
+mod help;
+mod monitoring;
+mod validation;
+
+use fleetup::sim::{
+    remote::{self, Remote, text},
+    standins::openshift::OpenShift,
+};
+use serde_json::{Value, json};
+
+use crate::support::{
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    until,
+};
+
+/// The release that the control plane and every node have, read without fleetup.
+pub async fn release(cluster: &OpenShift) -> Option<String> {
+    let newest = cluster.versions.get("version").await.unwrap()["status"]["history"][0].take();
+    let (version, nodes) = (text(&newest["version"]), cluster.nodes.list().await.unwrap());
+    let has_it = |node: &Value| {
+        text(&node["metadata"]["annotations"]["machineconfiguration.openshift.io/currentConfig"]).ends_with(version)
+    };
+    (newest["state"] == "Completed" && nodes.iter().all(has_it)).then(|| version.to_owned())
+}
+
+/// A rollout with these settings of the driver, and `more` merged over it.
+pub fn to(version: &str, settings: Value, more: Value) -> Value {
+    let mut rollout = rollout(version, more);
+    rollout["driver"] = json!({"openshift": settings});
+    rollout
+}
+
+struct Site {
+    member: Member,
+    cluster: OpenShift,
+    lab: Lab,
+}
+
+impl Site {
+    async fn on(release: &str) -> Self {
+        let member = Member::empty(Backend::Own, "one").await;
+        let (cluster, lab) = (member.install_openshift(release).await, Lab::new(&[&member], Value::Null));
+        Self { member, cluster, lab }
+    }
+
+    fn ask(&self, version: &str, settings: Value) {
+        self.lab.ask_for(&[to(version, settings, json!({}))]);
+    }
+
+    /// What `plan` has against a start, or an empty text.
+    async fn verdict(&self, version: &str, settings: Value) -> String {
+        self.ask(version, settings);
+        let upgrade =
+            upgrade(&serde_json::from_str(&self.lab.run(&["plan", "-o", "json"]).await.stdout).unwrap(), "one");
+        remote::items(&upgrade["blockers"])
+            .map(|it| format!("{}: {}\n", text(&it["reason"]), text(&it["message"])))
+            .collect()
+    }
+
+    async fn upgrades(&self, version: &str, settings: Value) -> Value {
+        self.ask(version, settings);
+        let upgrade = upgrade(&self.lab.once(0).await, "one");
+        assert_eq!((standing(&upgrade), release(&self.cluster).await), ("Upgraded".into(), Some(version.into())));
+        upgrade
+    }
+
+    async fn version(&self) -> Value {
+        self.cluster.versions.get("version").await.unwrap()
+    }
+
+    async fn patch(&self, spec: Value) {
+        self.cluster.versions.patch("version", json!({"spec": spec})).await.unwrap();
+    }
+
+    async fn shows(&self, kind: &str, holds: bool) {
+        until(async || self.version().await["status"].take(), |status| remote::is_true(status, kind) == holds).await;
+    }
+
+    fn stall(&self, stalled: bool) {
+        self.member.inject(|faults| faults.stalled = stalled);
+    }
+
+    async fn paused(&self) -> Vec<String> {
+        let pools = self.cluster.pools.list().await.unwrap();
+        pools.iter().filter(|pool| pool["spec"]["paused"] == true).map(|pool| remote::name(pool).to_owned()).collect()
+    }
+
+    async fn pause(&self, pool: &str, paused: bool) {
+        self.cluster.pools.patch(pool, json!({"spec": {"paused": paused}})).await.unwrap();
+    }
+
+    /// Adds a freeze to the fleet file as it is.
+    fn freeze(&self) {
+        let mut fleet: Value = serde_json::from_str(&self.lab.read("fleet.yaml")).unwrap();
+        fleet["freezes"] = json!([{"name": "now", "from": "2020-01-01", "to": "2100-01-01", "timezone": "UTC"}]);
+        self.lab.write("fleet.yaml", fleet.to_string());
+    }
+
+    /// The writes in the event log.
+    async fn writes(&self) -> Vec<String> {
+        let history = self.lab.json(&["history", "--limit", "1000"], 0).await;
+        remote::items(&history["events"])
+            .filter(|it| it["kind"] == "Write")
+            .map(|it| text(&it["message"]).to_owned())
+            .collect()
+    }
+}
+
+async fn set_condition(objects: &Remote, name: &str, kind: &str, holds: bool) {
+    let mut status = objects.get(name).await.unwrap()["status"].take();
+    remote::set_condition(&mut status, kind, holds, "Tested", "as the test says");
+    objects.patch_status(name, json!({"conditions": status["conditions"]})).await.unwrap();
+}

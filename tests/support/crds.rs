@@ -1,0 +1,93 @@
+//! API servers for tests that need one to themselves, with the custom resources installed.
+
+use std::{fs, ops::Deref, path::Path, sync::Mutex};
+
+use fleetup::sim::{
+    kinds::{self, Kind},
+    remote::{Remote, is_true, name, text},
+};
+use kube::Client;
+use serde_json::{Value, json};
+
+use super::{plane::Plane, until};
+
+const CRD: &Kind = &kinds::global("apiextensions.k8s.io/v1", "customresourcedefinitions", "CustomResourceDefinition");
+
+static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
+
+/// Starting a server takes seconds, so it is emptied and used again.
+pub struct OwnPlane(Option<Plane>);
+
+impl OwnPlane {
+    pub async fn take() -> Self {
+        let idle = IDLE.lock().unwrap().pop();
+        let plane = match idle {
+            Some(plane) => {
+                clear(&plane.admin()).await;
+                plane
+            }
+            None => {
+                let plane = Plane::start(false).await;
+                install(&plane.admin(), kinds::CUSTOM, &["openshift"]).await;
+                plane
+            }
+        };
+        Self(Some(plane))
+    }
+}
+
+impl Deref for OwnPlane {
+    type Target = Plane;
+
+    fn deref(&self) -> &Plane {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl Drop for OwnPlane {
+    fn drop(&mut self) {
+        IDLE.lock().unwrap().extend(self.0.take().filter(|_| !std::thread::panicking()));
+    }
+}
+
+async fn clear(client: &Client) {
+    for kind in kinds::CUSTOM.iter().chain(&[kinds::NODE, kinds::CONFIG_MAP, kinds::LEASE, kinds::POD, kinds::BUDGET]) {
+        for object in Remote::new(client, kind, "").list().await.unwrap() {
+            let remote = Remote::new(client, kind, text(&object["metadata"]["namespace"]));
+            remote.patch(name(&object), json!({"metadata": {"finalizers": null}})).await.ok();
+            remote.delete(name(&object)).await.ok();
+        }
+    }
+}
+
+/// The upstream definitions in these folders of `FLEETUP_TEST_CRDS`, if that is set.
+fn upstream(folders: &[&str]) -> Vec<Value> {
+    let Some(root) = std::env::var_os("FLEETUP_TEST_CRDS") else { return Vec::new() };
+    let files = folders.iter().flat_map(|folder| fs::read_dir(Path::new(&root).join(folder)).expect(folder));
+    let files = files.map(|file| file.unwrap().path()).filter(|file| file.extension().is_some_and(|it| it == "yaml"));
+    let mut options = serde_saphyr::Options::default();
+    (options.budget, options.strict_booleans) = (None, true);
+    files
+        .map(|file| serde_saphyr::from_str_with_options(&fs::read_to_string(file).unwrap(), options.clone()).unwrap())
+        .collect()
+}
+
+/// A kind with no upstream definition gets one with no schema.
+pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
+    let (crds, upstream) = (Remote::new(client, CRD, ""), upstream(folders));
+    for kind in kinds {
+        let (group, version) = kind.api_version.split_once('/').unwrap();
+        let full_name = format!("{}.{group}", kind.plural);
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let schemaless = json!({"spec": {
+            "group": group,
+            "scope": if kind.is_namespaced { "Namespaced" } else { "Cluster" },
+            "names": {"plural": kind.plural, "kind": kind.name},
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
+        }});
+        let spec = &upstream.iter().find(|crd| name(crd) == full_name).unwrap_or(&schemaless)["spec"];
+        crds.create(&full_name, json!({"spec": spec})).await.unwrap();
+    }
+    until(async || crds.list().await.unwrap().iter().all(|crd| is_true(&crd["status"], "Established")), |all| *all)
+        .await;
+}

@@ -1,0 +1,87 @@
+//! A stand-in for OpenShift's router: TLS with a certificate of its own, a bearer token, and paths under `/api`.
+
+use std::{io, sync::Arc};
+
+use http::{Request, Response, header::AUTHORIZATION};
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    body::{Bytes, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Task, lab::web, plane::DAEMON_TOKEN};
+
+pub struct Router {
+    /// In PEM.
+    pub authority: String,
+    /// While it is set, this is the answer to everything.
+    pub outage: watch::Sender<Option<(u16, &'static str)>>,
+    tls: TlsAcceptor,
+    tasks: Vec<Task>,
+}
+
+impl Router {
+    pub fn new() -> Self {
+        fleetup::install_tls();
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+        let tls = ServerConfig::builder_with_provider(rustls::crypto::CryptoProvider::get_default().unwrap().clone())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![identity.cert.der().clone()], key.into());
+        Self {
+            authority: identity.cert.pem(),
+            outage: watch::Sender::default(),
+            tls: Arc::new(tls.unwrap()).into(),
+            tasks: Vec::new(),
+        }
+    }
+
+    /// Returns the host at which `upstream` can be reached.
+    pub async fn expose(&mut self, upstream: &str) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let host = listener.local_addr().unwrap().to_string();
+        let (tls, outage, upstream) = (self.tls.clone(), self.outage.subscribe(), upstream.to_owned());
+        self.tasks.push(Task::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                let (tls, outage, upstream) = (tls.clone(), outage.clone(), upstream.clone());
+                connections.spawn(async move {
+                    let service = service_fn(|request| forward(&upstream, *outage.borrow(), request));
+                    http1::Builder::new()
+                        .serve_connection(TokioIo::new(tls.accept(socket).await.ok()?), service)
+                        .await
+                        .ok()
+                });
+            }
+        }));
+        host
+    }
+}
+
+async fn forward(
+    upstream: &str,
+    outage: Option<(u16, &'static str)>,
+    request: Request<Incoming>,
+) -> io::Result<Response<Full<Bytes>>> {
+    let (head, body) = request.into_parts();
+    let is_known = head.headers.get(AUTHORIZATION).is_some_and(|value| *value == format!("Bearer {DAEMON_TOKEN}"));
+    let (status, body) = match outage {
+        Some((status, text)) => (status, Bytes::from(text)),
+        None if !is_known || !head.uri.path().starts_with("/api") => (403, Bytes::new()),
+        None => {
+            let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+            let request =
+                web().request(head.method, format!("{upstream}{}", head.uri)).headers(head.headers).body(body);
+            let answer = request.send().await.map_err(io::Error::other)?;
+            (answer.status().as_u16(), answer.bytes().await.map_err(io::Error::other)?)
+        }
+    };
+    Ok(Response::builder().status(status).body(Full::new(body)).unwrap())
+}
