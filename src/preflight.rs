@@ -17,14 +17,15 @@ use crate::{
     domain::{
         finding::Finding,
         health::Reading,
+        matches::{Matches, MatchesByRollout},
         names::{UpgradeId, short_hash},
         survey::Survey,
         upgrade::Upgrade,
         version::Version,
-        wait::Wait,
+        wait::{Reason, Wait},
         window::Span,
     },
-    drivers::{DriverSpec, Focus},
+    drivers::{DriverSpec, Focus, Observation},
     k8s::{access, client::Client, lease::TargetLease, reader::Reader},
 };
 
@@ -32,7 +33,8 @@ pub struct Brief {
     pub cluster: Arc<Cluster>,
     /// Why there is none, if the cluster cannot be reached.
     pub client: Result<Client, Wait>,
-    pub upgrades: Vec<(Arc<Rollout>, Arc<Upgrade>)>,
+    pub rollouts: Vec<Arc<Rollout>>,
+    pub upgrades: Vec<Arc<Upgrade>>,
 }
 
 pub type Leases = HashMap<UpgradeId, TargetLease>;
@@ -42,6 +44,8 @@ pub struct Inspection {
     /// An upgrade in flight has none: its Upgrader watches it.
     pub findings: HashMap<UpgradeId, Finding>,
     pub leases: Leases,
+    /// Of the selectors that could be read.
+    pub matches: MatchesByRollout,
     pub components: BTreeMap<String, Component>,
 }
 
@@ -53,14 +57,21 @@ pub struct Component {
 }
 
 /// `leases` are as an earlier look saw them.
-pub async fn inspect(Brief { cluster, client, upgrades }: Brief, mut leases: Leases) -> Inspection {
-    leases.retain(|id, _| upgrades.iter().any(|(_, upgrade)| upgrade.id == *id));
+pub async fn inspect(Brief { cluster, client, rollouts, upgrades }: Brief, mut leases: Leases) -> Inspection {
+    leases.retain(|id, _| upgrades.iter().any(|upgrade| upgrade.id == *id));
     let inspection = Inspection { leases, ..Inspection::default() };
     let mut inspector = Inspector { cluster: &cluster, reader: client.map(Reader::new), inspection };
-    for (rollout, upgrade) in &upgrades {
+    for upgrade in &upgrades {
+        let Some(rollout) = rollouts.iter().find(|rollout| rollout.rules.name == upgrade.id.rollout) else { continue };
         inspector.inspect(rollout, upgrade).instrument(span(&upgrade.id)).await;
     }
     inspector.inspection
+}
+
+/// For a rollout whose driver has a selector.
+pub async fn matches(rollout: &Rollout, cluster: &Cluster, reader: &mut Reader) -> Result<Matches, Wait> {
+    let spec = render_driver(&rollout.driver, cluster.values(None, &rollout.rules.version))?;
+    Ok(Matches { settings: rollout.rules.settings.clone(), targets: spec.matches(reader).await? })
 }
 
 /// At the highest level, so that no filter takes the names off a warning.
@@ -71,6 +82,12 @@ pub fn span(id: &UpgradeId) -> tracing::Span {
 fn hop<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
     finding.stops.first().unwrap_or(&upgrade.to)
 }
+
+fn goal<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
+    if upgrade.recalled.is_some() { upgrade.goal() } else { hop(upgrade, finding) }
+}
+
+type Surveyed = (Survey, Box<dyn Observation>);
 
 struct Inspector<'a> {
     cluster: &'a Cluster,
@@ -83,9 +100,34 @@ impl Inspector<'_> {
     async fn inspect(&mut self, rollout: &Rollout, upgrade: &Upgrade) {
         let mut finding = Finding::default();
         finding.stops.clone_from(&upgrade.ladder.ahead);
+        if rollout.rules.selects {
+            let found = self.select(rollout).await;
+            if upgrade.id.target.stands_for_selector() {
+                match found {
+                    Ok(()) => {
+                        finding.no_match =
+                            Some(Wait::new(Reason::NoMatch, "nothing in this cluster matches the driver's selector"))
+                    }
+                    Err(wait) => finding.blockers.push(wait),
+                }
+                // Having just been found is no verdict on a target, and the next look has it as an upgrade of its own.
+                finding.no_match.take_if(|_| {
+                    self.inspection.matches.get(&rollout.rules.name).is_some_and(|it| !it.targets.is_empty())
+                });
+                self.inspection.findings.insert(upgrade.id.clone(), finding);
+                return;
+            }
+        }
+        let mut permissions = None;
         if upgrade.in_flight().is_none() {
             let surveyed = self.survey(rollout, upgrade, &mut finding).await;
-            finding.survey = surveyed.map_err(|wait| finding.blockers.push(wait)).ok();
+            match surveyed {
+                Ok((survey, observation)) => {
+                    (finding.state, finding.warnings) = (observation.state(), observation.warnings());
+                    (finding.survey, permissions) = (Some(survey), observation.permissions());
+                }
+                Err(wait) => finding.blockers.push(wait),
+            }
         }
         let driver = self.driver(rollout, upgrade, &finding);
         let checks = self.check(rollout, upgrade, &mut finding).await;
@@ -99,8 +141,12 @@ impl Inspector<'_> {
         }
         if let Ok(driver) = driver {
             let job = Job { endpoint: self.cluster.endpoint.clone(), driver, checks };
-            if let (Ok(reader), true) = (&self.reader, upgrade.is_waiting() && !upgrade.is_resting()) {
-                let denied = access::missing(reader.client(), &job.permissions()).await;
+            // Where the target itself is a mistake, what it would need is beside the point.
+            let is_due = upgrade.is_waiting()
+                && !upgrade.is_resting()
+                && finding.blockers.iter().all(|it| it.reason != Reason::Invalid);
+            if let (Ok(reader), true) = (&self.reader, is_due) {
+                let denied = access::missing(reader.client(), &job.permissions(permissions)).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
             }
             finding.fingerprint = short_hash(&json!([job.endpoint, job.driver]).to_string());
@@ -109,11 +155,21 @@ impl Inspector<'_> {
         self.inspection.findings.insert(upgrade.id.clone(), finding);
     }
 
-    fn driver(&self, rollout: &Rollout, upgrade: &Upgrade, finding: &Finding) -> Result<DriverSpec, Wait> {
-        render_driver(&rollout.driver, self.cluster.values(None, hop(upgrade, finding)))
+    /// Reads the rollout's selector, once in a look.
+    async fn select(&mut self, rollout: &Rollout) -> Result<(), Wait> {
+        if !self.inspection.matches.contains_key(&rollout.rules.name) {
+            let found = matches(rollout, self.cluster, self.reader.as_mut().map_err(|wait| wait.clone())?).await?;
+            self.inspection.matches.insert(rollout.rules.name.clone(), found);
+        }
+        Ok(())
     }
 
-    async fn survey(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Result<Survey, Wait> {
+    fn driver(&self, rollout: &Rollout, upgrade: &Upgrade, finding: &Finding) -> Result<DriverSpec, Wait> {
+        let spec = render_driver(&rollout.driver, self.cluster.values(None, goal(upgrade, finding)))?;
+        spec.aimed_at(&upgrade.id.target)
+    }
+
+    async fn survey(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Result<Surveyed, Wait> {
         let spec = self.driver(rollout, upgrade, finding)?;
         let client = self.reader.as_ref().map_err(Wait::clone)?.client();
         // The Lease comes first: read last, it could be free only because its holder has just failed.
@@ -122,23 +178,23 @@ impl Inspector<'_> {
                 self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| spec.driver().target().lease());
             finding.locked = lease.inspect(client).await.map_err(|error| error.wait())?;
         }
-        let survey = self.survey_hop(&spec, upgrade, finding).await?;
-        let stops = upgrade.ladder.needed(&rollout.rules.via, &survey.set_to);
+        let surveyed = self.survey_hop(&spec, upgrade, finding).await?;
+        let stops = upgrade.ladder.needed(&rollout.rules.via, &surveyed.0.set_to);
         let is_free =
             (upgrade.is_waiting() || upgrade.is_excused()) && !upgrade.is_resting() && upgrade.recalled.is_none();
         if !is_free || stops == finding.stops {
-            return Ok(survey);
+            return Ok(surveyed);
         }
         finding.stops = stops;
         self.survey_hop(&self.driver(rollout, upgrade, finding)?, upgrade, finding).await
     }
 
-    async fn survey_hop(&mut self, spec: &DriverSpec, upgrade: &Upgrade, finding: &Finding) -> Result<Survey, Wait> {
-        let to = if upgrade.recalled.is_some() { upgrade.goal() } else { hop(upgrade, finding) };
+    async fn survey_hop(&mut self, spec: &DriverSpec, upgrade: &Upgrade, finding: &Finding) -> Result<Surveyed, Wait> {
+        let to = goal(upgrade, finding);
         let (reader, focus) =
             (self.reader.as_mut().map_err(|wait| wait.clone())?, Focus { to, end: &upgrade.to, flight: None });
         let observation = spec.driver().observe(reader, &focus).await.map_err(|error| error.wait())?;
-        observation.survey(to, upgrade.last_move.as_ref())
+        Ok((observation.survey(to, upgrade.last_move.as_ref())?, observation))
     }
 
     /// Reads the rollout's checks, and returns them with their templates filled in.

@@ -101,3 +101,26 @@ async fn a_stop_may_need_the_channel_of_its_own_minor() {
     lab.once(0).await;
     assert_eq!(openshift::release(&cluster).await.as_deref(), Some("4.20.2"));
 }
+
+#[tokio::test]
+async fn a_canary_that_fails_and_is_retried_still_soaks_at_every_stop() {
+    let member = Member::running(Backend::A, "canary", "1.0.0").await;
+    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let settings = json!({"via": ["1.1.0", "1.2.0"], "waves": [{"name": "canary", "soak": "1h"}], "rollback": "auto"});
+    let lab = Lab::new(&[&member], rollout("2.0.0", settings));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("canary", "RolledBack").await;
+    member.inject(|faults| faults.crashing.clear());
+    lab.steer("retry cart --cluster canary").await;
+    assert_mentions(&daemon.run_is("Progressing Soaking").await["message"], &["at the stop 1.1.0"]);
+}
+
+#[tokio::test]
+async fn a_stop_that_is_added_during_a_run_is_soaked_at() {
+    let member = Member::running(Backend::A, "canary", "1.0.0").await;
+    let waves = json!([{"name": "canary", "soak": "1h"}]);
+    let lab = Lab::new(&[&member], rollout("2.0.0", json!({"waves": waves, "paused": true})));
+    lab.once(3).await;
+    lab.ask_for(&[rollout("2.0.0", json!({"waves": waves, "via": ["1.1.0"]}))]);
+    assert_mentions(&lab.start(&[]).await.run_is("Progressing Soaking").await["message"], &["at the stop 1.1.0"]);
+}

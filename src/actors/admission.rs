@@ -114,6 +114,12 @@ impl Admission {
         closure
     }
 
+    fn regroup(&mut self, ctx: &mut Context<Self>) {
+        let changes = self.ledger.regroup(Timestamp::now());
+        self.services.save_later(changes, ctx);
+        self.review(ctx);
+    }
+
     fn review(&mut self, ctx: &mut Context<Self>) {
         let Review { changes, wake } = self.ledger.review(Timestamp::now());
         self.services.save_later(changes, ctx);
@@ -132,7 +138,7 @@ impl Actor for Admission {
         self.supervisor.do_send(AdmissionReady);
         ctx.run_interval(REVIEW_EVERY, |this, ctx| {
             this.closure();
-            this.review(ctx);
+            this.regroup(ctx);
         });
     }
 }
@@ -220,7 +226,7 @@ impl Handler<Conclude> for Admission {
     type Result = Option<Ending>;
 
     fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
-        self.review(ctx);
+        self.regroup(ctx);
         let Mandate { fleet, stopping } = self.mandate.as_ref()?;
         let patience =
             |name: &RolloutName| fleet.rollout(name).map_or(DEFER_AFTER, |rollout| rollout.rules.defer_after);

@@ -22,7 +22,8 @@ impl ResultMetrics {
     pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
         let (state, totals) = journal.follow(address.recipient()).await?;
         let mut results = Results::default();
-        let changes = state.runs.into_values().map(Change::Run).chain(totals.into_iter().map(Change::Count));
+        let changes =
+            state.runs.into_values().map(Box::new).map(Change::Run).chain(totals.into_iter().map(Change::Count));
         changes.for_each(|change| results.apply(&change));
         Ok(Self(results))
     }

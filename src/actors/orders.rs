@@ -19,7 +19,7 @@ pub struct Orders {
     /// `None` once the file no longer lists the cluster.
     pub cluster: Option<Arc<Cluster>>,
     pub entries: Vec<Entry>,
-    /// Each entry's rollout.
+    /// The rollouts of the entries.
     pub rollouts: Vec<Arc<Rollout>>,
 }
 

@@ -5,6 +5,7 @@ mod command;
 mod http;
 mod prometheus;
 mod promql;
+mod tigera;
 mod web;
 mod workloads;
 
@@ -58,6 +59,8 @@ macro_rules! checks {
 checks! {
     /// DaemonSets, Deployments and StatefulSets that must be available.
     Workloads(workloads::WorkloadsCheck),
+    /// Calico's components, by their TigeraStatus.
+    Tigera(tigera::TigeraCheck),
     /// A Prometheus in which nothing may be firing.
     Alerts(alerts::AlertsCheck),
     /// A query whose values must be within bounds.

@@ -62,6 +62,13 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
         .collect()
 }
 
+pub fn warnings(rollout: &RolloutStatus) -> impl Iterator<Item = String> {
+    rollout
+        .upgrades
+        .iter()
+        .flat_map(|it| it.warnings.iter().map(|warning| one_line(&format!("Warning for {}: {warning}", it.cluster))))
+}
+
 /// By wave, and then by their turn.
 pub fn in_order(rollout: &RolloutStatus) -> Vec<&UpgradeStatus> {
     let mut upgrades: Vec<_> = rollout.upgrades.iter().collect();
@@ -122,6 +129,7 @@ fn rollout(rollout: &RolloutStatus) -> String {
     lines.extend(
         upgrades.iter().filter_map(|it| Some(one_line(&format!("Held in {}: {}", it.cluster, it.held.as_ref()?)))),
     );
+    lines.extend(warnings(rollout));
     lines.join("\n")
 }
 
@@ -190,6 +198,8 @@ pub fn why(status: &Status) -> String {
         );
         lines.extend(upgrade.blockers.iter().map(ToString::to_string));
         lines.extend(upgrade.held.as_ref().map(|held| format!("Held: {held}")));
+        lines.extend(upgrade.state.as_ref().map(|state| format!("State: {state}")));
+        lines.extend(upgrade.warnings.iter().map(|warning| format!("Warning: {warning}")));
         lines.iter().map(|line| one_line(line)).collect::<Vec<_>>().join("\n  ")
     });
     let mut blocks: Vec<_> =

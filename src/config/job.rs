@@ -23,10 +23,16 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn permissions(&self) -> Vec<Permission> {
+    /// `discovered` are the driver's, if a read has shown which it needs.
+    pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();
         let checks = self.checks.iter().flat_map(|spec| spec.check().permissions());
-        driver.permissions().into_iter().chain(driver.target().lease().permissions()).chain(checks).collect()
+        discovered
+            .unwrap_or_else(|| driver.permissions())
+            .into_iter()
+            .chain(driver.target().lease().permissions())
+            .chain(checks)
+            .collect()
     }
 }
 

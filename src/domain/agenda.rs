@@ -86,6 +86,10 @@ impl Agenda {
 }
 
 impl Entry {
+    pub(super) fn with_id(&self, id: UpgradeId) -> Self {
+        Self { id, ..self.clone() }
+    }
+
     pub fn timing(&self, errand: Errand, stream: Stream, opened_at: Option<Timestamp>, now: Timestamp) -> Timing {
         timing(&self.rules, &self.hours, errand, stream, opened_at, now)
     }

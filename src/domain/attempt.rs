@@ -124,6 +124,7 @@ pub enum Report {
     Waiting(Wait),
     Progressed(Progress),
     Detailed(Detail),
+    State(Option<String>),
     /// The next write comes ahead of the opening one.
     Preparing,
     /// A write is about to be sent.

@@ -21,7 +21,7 @@ use super::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    Run(Run),
+    Run(Box<Run>),
     PauseAll(Option<Note>),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
@@ -70,7 +70,7 @@ pub struct Event {
     pub run: Option<RunNumber>,
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
-    /// The phase entered, a steering command, `Write`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// The phase entered, a steering command, `Write`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -94,7 +94,8 @@ impl Event {
     }
 
     pub fn is_bad_news(&self) -> bool {
-        let kinds = ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable"];
+        let kinds =
+            ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable", "Warning"];
         kinds.contains(&self.kind.as_str()) || self.reason == "Degraded"
     }
 
@@ -132,6 +133,12 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     if let Some(version) = after.running.clone().filter(|_| before.running != after.running) {
         changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
     }
+    let state = after.state.iter().filter(|_| before.state != after.state).map(|state| ("State", state));
+    let warnings =
+        after.warnings.iter().filter(|warning| !before.warnings.contains(warning)).map(|warning| ("Warning", warning));
+    for (kind, message) in state.chain(warnings) {
+        changes.push(Event { message: message.clone(), ..Event::new(now, kind, None) }.of(after));
+    }
     match (&before.attempt, &after.attempt) {
         (Some(old), None) if old.result.is_none() => changes.push(Change::Withdraw(old.id.clone())),
         (Some(old), Some(new)) if old.id == new.id => {
@@ -153,7 +160,11 @@ fn tallies(rollout: &RolloutName, old: &Attempt, new: &Attempt) -> impl Iterator
     let ended = ended.map(|(segment, took)| (Some(*segment), Outcome::Succeeded, *took));
     let is_late =
         old.fault.is_none() && new.fault.as_ref().is_some_and(|it| it.reason == Reason::ProgressDeadlineExceeded);
-    let late = new.detail.segment.filter(|_| is_late).map(|segment| (Some(segment), Outcome::Failed, Duration::ZERO));
+    let late = new
+        .detail
+        .segment
+        .filter(|_| is_late && new.terms.nature.whole_cluster)
+        .map(|segment| (Some(segment), Outcome::Failed, Duration::ZERO));
     whole.into_iter().chain(ended).chain(late).map(|(segment, result, took)| {
         let bucket = DURATION_BUCKETS.into_iter().find(|bound| took.as_secs_f64() <= f64::from(*bound));
         let (rollout, driver) = (rollout.clone(), new.terms.driver.clone());
@@ -171,7 +182,7 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     if before == Some(after) {
         return Vec::new();
     }
-    let mut changes = vec![Change::Run(after.clone())];
+    let mut changes = vec![Change::Run(Box::new(after.clone()))];
     let before = before.filter(|before| before.number == after.number);
     if let Some(message) =
         after.exempt.clone().filter(|_| before.and_then(|run| run.exempt.as_ref()) != after.exempt.as_ref())

@@ -18,6 +18,11 @@ pub struct Finding {
     pub survey: Option<Survey>,
     /// The stops that it has yet to leave. The survey is towards the first, if there is one.
     pub stops: Vec<Version>,
+    /// See [`Upgrade::state`] and [`Upgrade::warnings`].
+    pub state: Option<String>,
+    pub warnings: Vec<String>,
+    /// The upgrade stands for a selector, which matches nothing here.
+    pub no_match: Option<Wait>,
     /// Reachability, permissions and settings.
     pub blockers: Vec<Wait>,
     /// Checks that do not pass.

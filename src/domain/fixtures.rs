@@ -69,6 +69,8 @@ pub fn rules(version: &str) -> Rules {
         },
         waves: vec![wave("all")],
         settings: String::new(),
+        edition: String::new(),
+        selects: false,
         from: None,
         after: Vec::new(),
         hours: vec![Arc::default()],

@@ -83,7 +83,7 @@ fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
     // Preflight has passed, so a move to an earlier version is one that is allowed.
     let survey = Survey { returns: true, ..Survey::plain(position, version) };
     let (stops, fingerprint) = (upgrade.ladder.ahead.clone(), upgrade.fingerprint.clone());
-    Some(Finding { survey: Some(survey), stops, fingerprint, ..Finding::default() })
+    Some(Finding { survey: Some(survey), stops, fingerprint, state: upgrade.state.clone(), ..Finding::default() })
 }
 
 /// Also returns how things will stand at the end.

@@ -10,6 +10,7 @@ pub mod forecast;
 pub mod health;
 pub mod ladder;
 pub mod ledger;
+pub mod matches;
 pub mod names;
 pub mod outlook;
 pub mod quota;

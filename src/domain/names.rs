@@ -52,6 +52,13 @@ name!(
 );
 name!(AttemptId);
 
+impl TargetName {
+    /// It has `*` for a name, and stands for whatever a selector will find.
+    pub fn stands_for_selector(&self) -> bool {
+        self.0.ends_with("/*")
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RunNumber(pub u32);
 

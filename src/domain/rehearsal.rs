@@ -53,6 +53,8 @@ impl Rehearsal {
             parts.entry(entry.id.cluster.clone()).or_default().1.push(entry);
         }
         let docket = |(name, (stored, entries)): (ClusterName, (State, Vec<Entry>))| {
+            let entries =
+                ledger.state().clusters.get(&name).map(|cluster| cluster.matched(&entries)).unwrap_or(entries);
             let mut docket = Docket::new(name.clone(), stored);
             docket.enrol(&entries, now).iter().for_each(|change| ledger.hear(change, now));
             (name, (docket, entries))

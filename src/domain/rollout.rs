@@ -34,6 +34,10 @@ pub struct Rules {
     pub terms: Terms,
     /// Changes when the driver's settings do.
     pub settings: String,
+    /// Like the version, a change of it starts a new run.
+    pub edition: String,
+    /// Its driver has a selector, so each member stands for the targets that match in its cluster.
+    pub selects: bool,
     pub waves: Vec<Wave>,
     /// Each distinct set of windows and freezes among its members.
     pub hours: Vec<Arc<Hours>>,

@@ -37,6 +37,9 @@ pub struct Run {
     pub nature: Nature,
     /// See [`Rules::settings`].
     pub settings: String,
+    /// See [`Rules::edition`].
+    #[serde(default)]
+    pub edition: String,
     pub created_at: Timestamp,
     /// Whether the fleet file has this rollout.
     pub listed: bool,
@@ -93,9 +96,12 @@ pub struct WaveState {
 /// A wave's way through `via`. It goes all of it before the next wave opens.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WaveStops {
+    /// The one that it is at, or on its way to.
+    pub at: Option<Version>,
+    /// Those that it has soaked at.
     pub passed: Vec<Version>,
-    /// Those that a cluster of this wave has soaked at, or that a person has let it enter untried.
-    pub vouched: Vec<Version>,
+    /// Those that a person has let it enter untried.
+    pub waived: Vec<Version>,
     /// The one that it needs, and that no earlier wave has tried.
     pub untried: Option<Version>,
     /// When it last went on from a stop that fleetup had moved it to.
@@ -111,6 +117,7 @@ impl Run {
             driver: rules.terms.driver.clone(),
             nature: rules.terms.nature,
             settings: rules.settings.clone(),
+            edition: rules.edition.clone(),
             created_at: now,
             listed: true,
             paused_in_file: None,

@@ -1,28 +1,19 @@
-//! The parts of an attempt on a whole cluster. Each has a deadline of its own; users know them as steps.
+//! The parts of an attempt. Each has a deadline of its own; users know them as steps.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::EnumIter,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::EnumString,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Segment {
     Preparation,
     Request,
+    /// The whole of the work, where it has no parts.
+    Rollout,
     ControlPlane,
     Workers,
     Verification,
@@ -31,6 +22,8 @@ pub enum Segment {
 impl Segment {
     /// The cluster records when these begin and end.
     pub const MEASURED: [Self; 2] = [Self::ControlPlane, Self::Workers];
+    pub const OF_A_CLUSTER: [Self; 5] =
+        [Self::Preparation, Self::Request, Self::ControlPlane, Self::Workers, Self::Verification];
 }
 
 /// How far an attempt has come, beyond its count of parts.

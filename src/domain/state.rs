@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     change::Change,
     health::Condition,
+    matches::MatchesByRollout,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
     run::Run,
     steering::Note,
@@ -26,6 +27,8 @@ pub struct ClusterState {
     pub message: String,
     pub kubernetes_version: Option<String>,
     pub components: BTreeMap<String, Vec<Condition>>,
+    #[serde(default)]
+    pub matches: MatchesByRollout,
 }
 
 impl ClusterState {
@@ -47,6 +50,7 @@ impl ClusterState {
             message: String::new(),
             kubernetes_version: None,
             components: BTreeMap::new(),
+            matches: MatchesByRollout::new(),
         }
     }
 }
@@ -65,7 +69,7 @@ pub struct State {
 impl State {
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Run(run) => drop(self.runs.insert(run.rollout.clone(), run.clone())),
+            Change::Run(run) => drop(self.runs.insert(run.rollout.clone(), Run::clone(run))),
             Change::Cluster(cluster) => drop(self.clusters.insert(cluster.name.clone(), cluster.clone())),
             Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
             Change::PauseAll(note) => self.paused.clone_from(note),

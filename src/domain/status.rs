@@ -79,9 +79,12 @@ pub struct UpgradeStatus {
     pub path: Vec<Version>,
     pub stream: Stream,
     pub progress: Option<Progress>,
-    /// Of an attempt on a whole cluster, while it is in flight.
+    /// Of an attempt in flight, if its driver has steps.
     pub step: Option<Segment>,
     pub held: Option<String>,
+    /// The target's own word for how it stands, if it has one.
+    pub state: Option<String>,
+    pub warnings: Vec<String>,
     /// Those that fired during its attempt, once they have been read.
     pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
@@ -205,6 +208,8 @@ impl UpgradeStatus {
             step: upgrade.in_flight().and_then(|attempt| attempt.detail.segment),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
+            state: upgrade.state.clone(),
+            warnings: upgrade.warnings.clone(),
             alerts: attempt
                 .and_then(|it| it.result)
                 .and(upgrade.last_result.as_ref())

@@ -224,7 +224,12 @@ impl Command {
                 let wave = run.waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
                 let wave = wave.ok_or("there is no such wave")?;
                 if let Some(stop) = wave.stops.untried.take() {
-                    wave.stops.vouched.push(stop);
+                    let message = format!(
+                        "Wave {} of {name} may enter the stop {stop}, which no earlier wave has tried.",
+                        wave.name
+                    );
+                    wave.stops.waived.push(stop);
+                    return Ok(message);
                 } else if wave.wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary) {
                     wave.waived = true;
                 } else if wave.needs_approval {

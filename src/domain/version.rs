@@ -46,7 +46,7 @@ impl Version {
 
     /// `None` where there is no order: commit hashes, or two flavours of one release.
     pub fn order(&self, other: &Self) -> Option<Ordering> {
-        let (a, b) = (Parts::parse(&self.0)?, Parts::parse(&other.0)?);
+        let (a, b) = self.parts_with(other)?;
         let release = a.numbers.cmp(&b.numbers).then_with(|| match (a.pre_release, b.pre_release) {
             (true, true) => a.suffix.cmp(&b.suffix),
             (a, b) => b.cmp(&a),
@@ -77,12 +77,30 @@ impl Version {
     }
 
     pub fn stream_to(&self, to: &Self) -> Stream {
-        match (Parts::parse(&self.0), Parts::parse(&to.0)) {
-            (Some(a), Some(b)) if a.numbers[0] != b.numbers[0] => Stream::X,
-            (Some(a), Some(b)) if a.numbers[1] != b.numbers[1] => Stream::Y,
-            (Some(_), Some(_)) => Stream::Z,
-            _ => Stream::Unknown,
+        match self.parts_with(to) {
+            Some((a, b)) if a.numbers[0] != b.numbers[0] => Stream::X,
+            Some((a, b)) if a.numbers[1] != b.numbers[1] => Stream::Y,
+            Some(_) => Stream::Z,
+            None => Stream::Unknown,
         }
+    }
+
+    /// Splits `postgresql-14.8.0` into its name, with the dash, and its number. A plain version has no name.
+    pub fn split_name(&self) -> (&str, &str) {
+        let is_number = |at: &usize| self.0[*at..].contains('.') && Parts::parse(&self.0[*at..]).is_some();
+        let mut starts = [0].into_iter().chain(self.0.match_indices('-').map(|(at, _)| at + 1));
+        self.0.split_at(starts.find(is_number).filter(|_| Parts::parse(&self.0).is_none()).unwrap_or(0))
+    }
+
+    /// Two versions can be compared only under the same name.
+    fn parts_with(&self, other: &Self) -> Option<(Parts, Parts)> {
+        let ((name, own), (other_name, other)) = (self.split_name(), other.split_name());
+        Parts::parse(own).zip(Parts::parse(other)).filter(|_| name == other_name)
+    }
+
+    /// The same but for a leading `v`.
+    pub fn is_same(&self, other: &str) -> bool {
+        self.0.trim_start_matches('v') == other.trim_start_matches('v')
     }
 }
 

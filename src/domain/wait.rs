@@ -32,6 +32,7 @@ pub enum Reason {
     Unreachable,
     Unhealthy,
     CheckUnknown,
+    NotInstalled,
     Invalid,
     Forbidden,
     DisruptionBudget,
@@ -45,6 +46,7 @@ pub enum Reason {
     PoolPaused,
     // How it ended.
     PodFaulty,
+    OperatorFailed,
     ProgressDeadlineExceeded,
     Refused,
     Reverted,
@@ -52,6 +54,7 @@ pub enum Reason {
     WindowBreached,
     AheadOfTarget,
     NotFrom,
+    NoMatch,
     SoakFailed,
     Skipped,
     Recalled,
@@ -97,7 +100,7 @@ impl Reason {
 
     /// Something could not be read, which is neither good nor bad.
     pub fn is_unknown(self) -> bool {
-        matches!(self, Self::Unreachable | Self::CheckUnknown | Self::StaleStatus)
+        matches!(self, Self::Unreachable | Self::CheckUnknown | Self::NotInstalled | Self::StaleStatus)
     }
 
     /// The cluster may get well by itself, or not: `deferAfter` applies.

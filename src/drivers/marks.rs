@@ -68,6 +68,33 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
         }
     }
 
+    /// For a driver whose marks are all that it has to put back: the body of the patch, and what it does.
+    pub fn closing(&self, part: &str, goal: &Goal<'_>, failed: bool) -> Option<(Value, String)>
+    where
+        S: Clone + PartialEq,
+    {
+        let mut marks = self.clone();
+        marks.set_failed(part, goal, failed);
+        // After a failure, the undo is still needed.
+        marks.unfinished.take_if(|mark| mark.attempt == *goal.attempt && (!failed || mark.back));
+        let description =
+            if failed { format!("mark version {} as failed", goal.to) } else { "remove fleetup's marks".into() };
+        (marks != *self).then(|| (json!({"metadata": {"annotations": marks.annotations()}}), description))
+    }
+
+    /// The annotations of the write that opens this direction.
+    pub fn opening(&self, part: &str, goal: &Goal<'_>, saved: S) -> Value
+    where
+        S: Clone,
+    {
+        let mut marks = self.clone();
+        marks.open(goal, saved);
+        if goal.back {
+            marks.set_failed(part, goal, true);
+        }
+        marks.annotations()
+    }
+
     /// The annotations of a merge patch, where null removes.
     pub fn annotations(&self) -> Value {
         let unfinished = self.unfinished.as_ref().map(|mark| json!(mark).to_string());

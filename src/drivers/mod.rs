@@ -2,10 +2,18 @@
 //!
 //! Deadlines, storing, retries, the Lease, `stableFor`, Events and metrics are the Upgrader's.
 
+mod bookkeeper;
 mod budgets;
+mod container;
+mod embedded_cluster;
 mod image;
+mod kubeblocks;
 mod marks;
 mod openshift;
+mod owners;
+mod place;
+mod resource;
+mod rolling;
 mod stateful_set;
 
 use std::time::Duration;
@@ -13,9 +21,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::ObjectReference;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
+use self::place::Place;
 use crate::{
     config::text::Mistake,
     domain::{
@@ -46,7 +55,7 @@ macro_rules! drivers {
         impl DriverSpec {
             pub fn driver(&self) -> &dyn Driver {
                 match self {
-                    $(Self::$variant(driver) => driver),*
+                    $(Self::$variant(driver) => driver.as_driver()),*
                 }
             }
         }
@@ -56,6 +65,18 @@ macro_rules! drivers {
 drivers! {
     /// Replaces a StatefulSet's pods one at a time, by eviction.
     StatefulSet(stateful_set::StatefulSetDriver),
+    /// Sets a Deployment's image, and follows its controller.
+    Deployment(rolling::DeploymentDriver),
+    /// Sets a DaemonSet's image, and follows its controller.
+    DaemonSet(rolling::DaemonSetDriver),
+    /// Upgrades a KubeBlocks database, with an OpsRequest.
+    Kubeblocks(kubeblocks::KubeBlocksDriver),
+    /// Upgrades a Replicated Embedded Cluster, with a new Installation.
+    EmbeddedCluster(embedded_cluster::EmbeddedClusterDriver),
+    /// Upgrades a BookkeeperCluster, through its operator.
+    Bookkeeper(bookkeeper::BookkeeperDriver),
+    /// Sets a field of any object, and judges it by CEL expressions.
+    Resource(Box<resource::ResourceDriver>),
     /// Upgrades an OpenShift cluster, through its ClusterVersion.
     Openshift(openshift::OpenShiftDriver),
 }
@@ -68,6 +89,22 @@ pub trait Driver {
 
     fn target(&self) -> Target;
 
+    /// For a driver with `namespace`, `name` and `selector`.
+    fn place(&self) -> Option<Place<'_>> {
+        None
+    }
+
+    /// The versions in which its kind may be served, the best first. Default: that of its target.
+    fn api_versions(&self) -> Vec<String> {
+        vec![self.target().api_version]
+    }
+
+    /// Text whose change starts a new run, as the version's does.
+    fn edition(&self) -> String {
+        String::new()
+    }
+
+    /// As far as can be told without a cluster.
     fn permissions(&self) -> Vec<Permission>;
 
     fn default_deadline(&self) -> Duration;
@@ -83,6 +120,15 @@ pub trait Driver {
 
     async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError>;
 }
+
+/// Reaches through a box, where a driver's settings are large.
+trait AsDriver: Driver + Sized {
+    fn as_driver(&self) -> &dyn Driver {
+        self
+    }
+}
+
+impl<D: Driver> AsDriver for D {}
 
 /// What a read is for, so that a driver reads no more than it needs.
 pub struct Focus<'a> {
@@ -109,6 +155,20 @@ pub trait Observation {
         Detail::default()
     }
 
+    /// The target's own word for how it stands. Each change of it is recorded.
+    fn state(&self) -> Option<String> {
+        None
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// In place of the driver's, where they depend on what the cluster serves.
+    fn permissions(&self) -> Option<Vec<Permission>> {
+        None
+    }
+
     /// Conditions for which it matters how long they have been seen to last.
     fn to_time(&self) -> Vec<String> {
         Vec::new()
@@ -120,6 +180,13 @@ pub trait Observation {
 
 /// The target is not there, or is one that cannot be driven.
 struct Unfit(String);
+
+fn or_unfit(view: Result<impl Observation + 'static, String>) -> Box<dyn Observation> {
+    match view {
+        Ok(view) => Box::new(view),
+        Err(why) => Box::new(Unfit(why)),
+    }
+}
 
 impl Observation for Unfit {
     fn survey(&self, _: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
@@ -152,8 +219,18 @@ pub struct Goal<'a> {
     /// The write that opens this direction is known to have landed.
     pub landed: bool,
     pub repair: bool,
-    /// It has failed, and is only watched now.
+    /// It has failed or was called off, and is only watched now.
     pub hands_off: bool,
+}
+
+impl Goal<'_> {
+    /// The driver's plan, if the object is still the one that it was made for.
+    fn plan<S: DeserializeOwned>(&self, uid: Option<&str>, title: &str) -> Result<S, String> {
+        if uid != Some(self.target_uid) {
+            return Err(format!("{title} was deleted and created again"));
+        }
+        S::deserialize(self.saved).map_err(|error| format!("the stored plan cannot be read: {error}"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -164,8 +241,8 @@ pub enum Step {
     Preparing(Wait),
     /// The write that sets the target moving.
     Open(Write),
-    /// The target's controller has not picked that write up. `tidy` takes it back if the window closes first.
-    Unheard(String),
+    /// The target's controller has not taken that write up. `tidy` takes it back if the window closes first.
+    Unheard(Standing),
     /// A later write that sets more of the target moving, and so waits for the window again.
     Release(Write),
     Write(Write),
@@ -186,6 +263,21 @@ impl Step {
         !matches!(self, Self::Prepare(_) | Self::Preparing(_) | Self::Open(_) | Self::Gone(_))
     }
 
+    fn faulty(reason: Reason, why: impl AsRef<str>) -> Self {
+        Self::Stand(Standing::Faulty(Wait::new(reason, why)))
+    }
+
+    fn gone(why: impl AsRef<str>) -> Self {
+        Self::Gone(Wait::new(Reason::Invalid, why))
+    }
+
+    fn reverted(manager: Option<String>, what: &str, title: &str) -> Self {
+        let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
+        let message =
+            format!("{who} set {what} on {title}; fleetup does not fight over it, so change it at its source");
+        Self::Stand(Standing::Lost(Wait::new(Reason::Reverted, message)))
+    }
+
     fn working(why: impl AsRef<str>) -> Self {
         Self::Stand(Standing::Working(Wait::new(Reason::InProgress, why)))
     }
@@ -199,8 +291,8 @@ pub enum Chore {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    pub api_version: &'static str,
-    pub kind: &'static str,
+    pub api_version: String,
+    pub kind: String,
     /// Empty for an object of the whole cluster.
     pub namespace: String,
     pub name: String,
@@ -221,8 +313,8 @@ impl Target {
 
     pub fn reference(&self, uid: &str) -> ObjectReference {
         ObjectReference {
-            api_version: Some(self.api_version.into()),
-            kind: Some(self.kind.into()),
+            api_version: Some(self.api_version.clone()),
+            kind: Some(self.kind.clone()),
             namespace: Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty()),
             name: Some(self.name.clone()),
             uid: Some(uid.to_owned()),

@@ -16,17 +16,26 @@ use crate::domain::wait::{Reason, Wait};
 pub struct Permission {
     /// Empty for the whole cluster.
     pub namespace: String,
-    pub group: &'static str,
+    pub group: String,
     /// With its subresource, as in `pods/eviction`.
-    pub resource: &'static str,
+    pub resource: String,
     pub verb: &'static str,
     /// Set where a grant for this one object is enough.
     pub name: Option<String>,
 }
 
 impl Permission {
-    pub fn each(verbs: &[&'static str], group: &'static str, resource: &'static str, namespace: &str) -> Vec<Self> {
-        verbs.iter().map(|verb| Self { namespace: namespace.to_owned(), group, resource, verb, name: None }).collect()
+    pub fn each(verbs: &[&'static str], group: &str, resource: &str, namespace: &str) -> Vec<Self> {
+        verbs
+            .iter()
+            .map(|verb| Self {
+                namespace: namespace.to_owned(),
+                group: group.into(),
+                resource: resource.into(),
+                verb,
+                name: None,
+            })
+            .collect()
     }
 
     /// A grant for this one object is enough.
@@ -42,8 +51,8 @@ impl Permission {
     fn is_granted_by(&self, rule: &ResourceRule) -> bool {
         let has = |list: &[String], wanted: &str| list.iter().any(|item| item == wanted || item == "*");
         has(&rule.verbs, self.verb)
-            && has(rule.api_groups.as_deref().unwrap_or_default(), self.group)
-            && has(rule.resources.as_deref().unwrap_or_default(), self.resource)
+            && has(rule.api_groups.as_deref().unwrap_or_default(), &self.group)
+            && has(rule.resources.as_deref().unwrap_or_default(), &self.resource)
             && rule
                 .resource_names
                 .as_ref()
@@ -51,10 +60,10 @@ impl Permission {
     }
 
     async fn is_allowed(&self, client: &Client) -> Result<bool, ApiError> {
-        let (resource, subresource) = self.resource.split_once('/').unwrap_or((self.resource, ""));
+        let (resource, subresource) = self.resource.split_once('/').unwrap_or((&self.resource, ""));
         let attributes = ResourceAttributes {
             namespace: Some(self.namespace.clone()),
-            group: Some(self.group.into()),
+            group: Some(self.group.clone()),
             resource: Some(resource.into()),
             subresource: Some(subresource.into()),
             verb: Some(self.verb.into()),
@@ -83,7 +92,7 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
             group.iter().filter(|needed| !rules.iter().any(|rule| needed.is_granted_by(rule))).collect();
         let answers = try_join_all(unsure.iter().map(|needed| needed.is_allowed(client))).await?;
         for (needed, _) in unsure.into_iter().zip(answers).filter(|(_, allowed)| !allowed) {
-            denied.entry((&needed.namespace, needed.resource, needed.group)).or_default().push(needed.verb);
+            denied.entry((&needed.namespace, &needed.resource, &needed.group)).or_default().push(needed.verb);
         }
     }
     let phrases: Vec<_> = denied

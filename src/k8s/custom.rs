@@ -62,7 +62,7 @@ macro_rules! parts {
 pub(crate) use parts;
 
 parts! {
-    Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: Time }
+    Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: Time, observed_generation: Option<i64> }
 }
 
 /// Some operators write an empty string where they have no time.

@@ -43,6 +43,11 @@ pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
 
+/// Such a pod stays around, as after an eviction by the kubelet, and will never run again.
+pub fn has_ended(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))
+}
+
 /// A terminating pod can still say Ready, but is as good as down.
 pub fn is_ready(pod: &Pod) -> bool {
     !is_terminating(pod) && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
@@ -111,4 +116,14 @@ pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
     running
         && !is_terminating(pod)
         && unready_since.is_some_and(|since| now.duration_since(since.0) > SignedDuration::from_secs(grace))
+}
+
+pub fn restarts(pod: &Pod) -> i64 {
+    container_statuses(pod).map(|container| i64::from(container.restart_count)).sum()
+}
+
+/// Changes whenever the pod is replaced, restarts, or loses and regains readiness.
+pub fn life(pod: &Pod) -> String {
+    serde_json::json!([pod.uid(), restarts(pod), condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
+        .to_string()
 }

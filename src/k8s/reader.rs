@@ -16,6 +16,7 @@ use futures::{StreamExt, stream::BoxStream};
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
     runtime::watcher::{self, Event, watcher},
 };
 use serde::de::DeserializeOwned;
@@ -38,6 +39,14 @@ impl<K: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope>> Ob
 
 pub fn api<K: Object>(client: kube::Client, namespace: &str) -> Api<K> {
     if namespace.is_empty() { Api::all(client) } else { Api::namespaced(client, namespace) }
+}
+
+pub fn any_api(client: kube::Client, resource: &ApiResource, namespace: &str) -> Api<DynamicObject> {
+    if namespace.is_empty() {
+        Api::all_with(client, resource)
+    } else {
+        Api::namespaced_with(client, namespace, resource)
+    }
 }
 
 /// The end of a phrase that names objects.
@@ -64,11 +73,13 @@ pub struct Reader {
     mirrors: BTreeMap<(TypeId, String, Filter), Box<dyn Followed>>,
     /// By their paths.
     fetched: BTreeMap<String, Box<dyn Any>>,
+    /// What was read from outside the API server.
+    remembered: BTreeMap<TypeId, Box<dyn Any>>,
 }
 
 impl Reader {
     pub fn new(client: Client) -> Self {
-        Self { client, mirrors: BTreeMap::new(), fetched: BTreeMap::new() }
+        Self { client, mirrors: BTreeMap::new(), fetched: BTreeMap::new(), remembered: BTreeMap::new() }
     }
 
     pub fn client(&self) -> &Client {
@@ -82,6 +93,19 @@ impl Reader {
     /// For reads from now on.
     pub fn use_client(&mut self, client: Client) {
         self.client = client;
+    }
+
+    pub fn remember<T: Any>(&mut self, value: T) {
+        self.remembered.insert(TypeId::of::<T>(), Box::new(value));
+    }
+
+    pub fn recall<T: Any + Clone>(&self) -> Option<T> {
+        self.remembered.get(&TypeId::of::<T>())?.downcast_ref().cloned()
+    }
+
+    /// After a write that no watch will show.
+    pub fn forget(&mut self) {
+        self.remembered.clear();
     }
 
     /// Reads an object once, and does not watch it. It is also `None` if the cluster has no such kind.
@@ -101,6 +125,46 @@ impl Reader {
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)
             .await
+    }
+
+    /// For a kind that is known only at run time.
+    pub async fn list_any(
+        &mut self,
+        resource: &ApiResource,
+        namespace: &str,
+        filter: Filter,
+    ) -> Result<Vec<Arc<DynamicObject>>, ApiError> {
+        let api = any_api(self.client.kube(), resource, namespace);
+        self.mirror(api, format!("{}{}", resource.plural, within(namespace)), filter).await
+    }
+
+    /// The kinds of a group and version, each with whether it is in a namespace. There are none if it is not served.
+    pub async fn discover(&mut self, api_version: &str) -> Result<Vec<(ApiResource, bool)>, ApiError> {
+        if let Some(known) =
+            self.fetched.get(api_version).and_then(|known| known.downcast_ref::<Vec<(ApiResource, bool)>>())
+        {
+            return Ok(known.clone());
+        }
+        let (kube, (group, version)) = (self.client.kube(), api_version.split_once('/').unwrap_or(("", api_version)));
+        let list = async {
+            if group.is_empty() {
+                kube.list_core_api_resources(version).await
+            } else {
+                kube.list_api_group_resources(api_version).await
+            }
+        };
+        let list = if_served(self.client.call("get", &format!("the kinds of {api_version}"), list).await)?;
+        let whole = list.into_iter().flat_map(|list| list.resources).filter(|it| !it.name.contains('/'));
+        let kinds: Vec<_> = whole
+            .map(|it| {
+                (
+                    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &it.kind), &it.name),
+                    it.namespaced,
+                )
+            })
+            .collect();
+        self.fetched.insert(api_version.to_owned(), Box::new(kinds.clone()));
+        Ok(kinds)
     }
 
     async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {

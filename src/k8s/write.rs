@@ -1,9 +1,10 @@
 //! The writes that a driver can ask for. Each has a precondition, so a late or repeated one does no harm.
 
+use http::header::CONTENT_TYPE;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, EvictParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{ApiResource, DeleteParams, EvictParams, Patch, PatchParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -11,7 +12,7 @@ use super::{
     MANAGER,
     client::Client,
     error::ApiError,
-    reader::{Object, within},
+    reader::{Object, any_api, within},
 };
 use crate::web::alertmanager::SilenceChange;
 
@@ -41,11 +42,16 @@ enum Action {
     Patch(Patch<Value>),
     Evict { uid: Option<String> },
     Delete { uid: Option<String>, grace: Option<u32> },
+    Retract(Box<DeleteParams>),
 }
 
 impl Address {
     pub fn new<K: Object>(namespace: &str, name: &str) -> Self {
         Self { resource: ApiResource::erase::<K>(&()), namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    fn of_any(resource: &ApiResource, object: &impl ResourceExt) -> Self {
+        Self { resource: resource.clone(), namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
     }
 
     fn of<K: Object>(object: &K) -> Self {
@@ -71,6 +77,17 @@ impl Write {
     /// The same as a plain merge patch, for custom resources.
     pub fn merge<K: Object>(object: &K, body: Value, description: String) -> Self {
         Self::to(Address::of(object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+    }
+
+    pub fn merge_any(resource: &ApiResource, object: &impl ResourceExt, body: Value, description: String) -> Self {
+        Self::to(Address::of_any(resource, object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+    }
+
+    /// Deletes a request, unless its controller has touched it since it was read.
+    pub fn retract(resource: &ApiResource, object: &impl ResourceExt, description: String) -> Self {
+        let params = DeleteParams::default()
+            .preconditions(Preconditions { uid: object.uid(), resource_version: object.resource_version() });
+        Self::to(Address::of_any(resource, object), description, Action::Retract(Box::new(params)))
     }
 
     /// The name is its precondition.
@@ -127,10 +144,7 @@ impl Write {
 
 impl Action {
     async fn send(&self, Address { resource, namespace, name }: &Address, client: &Client) -> Result<(), ApiError> {
-        let api: Api<DynamicObject> = match namespace.is_empty() {
-            true => Api::all_with(client.kube(), resource),
-            false => Api::namespaced_with(client.kube(), namespace, resource),
-        };
+        let api = any_api(client.kube(), resource, namespace);
         let (object, field_manager) = (format!("{} {name}{}", resource.kind, within(namespace)), Some(MANAGER.into()));
         // Names are reused, so only the UID says which object is meant.
         let only = |uid: &Option<String>| {
@@ -138,9 +152,12 @@ impl Action {
         };
         match self {
             Self::Create(body) => {
-                let (params, new) =
-                    (PostParams { field_manager, dry_run: false }, serde_json::from_value(body.clone()));
-                let create = async { api.create(&params, &new.map_err(kube::Error::SerdeError)?).await };
+                // A field that the schema lacks would be dropped in silence.
+                let url = format!("{}?fieldManager={MANAGER}&fieldValidation=Strict", api.resource_url());
+                let request = http::Request::post(url)
+                    .header(CONTENT_TYPE, "application/json")
+                    .body(body.to_string().into_bytes());
+                let create = async { client.kube().request_text(request.map_err(kube::Error::HttpError)?).await };
                 client.call("create", &object, create).await.map(drop)
             }
             Self::Patch(patch) => {
@@ -152,6 +169,7 @@ impl Action {
                 let pods = Api::<Pod>::namespaced(client.kube(), namespace);
                 client.call("evict", &object, pods.evict(name, &params)).await.map(drop)
             }
+            Self::Retract(params) => client.call("delete", &object, api.delete(name, params)).await.map(drop),
             Self::Delete { uid, grace } => {
                 let params = DeleteParams { grace_period_seconds: *grace, ..only(uid) };
                 client.call("delete", &object, api.delete(name, &params)).await.map(drop)

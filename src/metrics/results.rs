@@ -32,7 +32,7 @@ impl Results {
         match change {
             // A counter that first appears at 1 is invisible to `increase()`.
             Change::Run(run) if run.listed => {
-                let timeouts = Segment::iter().map(|segment| (Some(segment), Outcome::Failed));
+                let timeouts = Segment::OF_A_CLUSTER.map(|segment| (Some(segment), Outcome::Failed));
                 let steps =
                     Segment::MEASURED.map(|segment| (Some(segment), Outcome::Succeeded)).into_iter().chain(timeouts);
                 for (segment, result) in

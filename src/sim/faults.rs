@@ -23,7 +23,7 @@ pub struct Faults {
     pub crashing: BTreeSet<String>,
     /// Image tags whose new pods run and never turn ready, and releases whose control plane never finishes.
     pub hanging: BTreeSet<String>,
-    /// Releases whose signature cannot be verified.
+    /// Releases whose signature cannot be verified, and databases whose OpsRequests are not valid.
     pub unsigned: BTreeSet<String>,
     /// Pods, by name, that crash even though they were ready.
     pub broken_pods: BTreeSet<String>,

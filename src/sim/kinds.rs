@@ -30,6 +30,13 @@ pub const MACHINE_CONFIG: &Kind = &global("machineconfiguration.openshift.io/v1"
 pub const MACHINE_SET: &Kind = &namespaced("machine.openshift.io/v1beta1", "machinesets", "MachineSet");
 pub const MACHINE: &Kind = &namespaced("machine.openshift.io/v1beta1", "machines", "Machine");
 pub const ROUTE: &Kind = &namespaced("route.openshift.io/v1", "routes", "Route");
+pub const BOOKKEEPER: &Kind = &namespaced("bookkeeper.pravega.io/v1alpha1", "bookkeeperclusters", "BookkeeperCluster");
+pub const INSTALLATION: &Kind = &global("embeddedcluster.replicated.com/v1beta1", "installations", "Installation");
+pub const HELM_RELEASE: &Kind = &namespaced("helm.toolkit.fluxcd.io/v2", "helmreleases", "HelmRelease");
+pub const DATABASE: &Kind = &namespaced("apps.kubeblocks.io/v1", "clusters", "Cluster");
+pub const COMPONENT: &Kind = &namespaced("apps.kubeblocks.io/v1", "components", "Component");
+pub const COMPONENT_VERSION: &Kind = &global("apps.kubeblocks.io/v1", "componentversions", "ComponentVersion");
+pub const OPS_REQUEST: &Kind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
 pub const LEASE: &Kind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
 
 const BUILT_IN: &[&Kind] = &[
@@ -46,8 +53,23 @@ const BUILT_IN: &[&Kind] = &[
 ];
 
 /// Those for which a real API server needs a CRD.
-pub const CUSTOM: &[&Kind] =
-    &[CLUSTER_VERSION, CLUSTER_OPERATOR, INFRASTRUCTURE, POOL, MACHINE_CONFIG, MACHINE_SET, MACHINE, ROUTE];
+pub const CUSTOM: &[&Kind] = &[
+    CLUSTER_VERSION,
+    CLUSTER_OPERATOR,
+    INFRASTRUCTURE,
+    POOL,
+    MACHINE_CONFIG,
+    MACHINE_SET,
+    MACHINE,
+    ROUTE,
+    BOOKKEEPER,
+    INSTALLATION,
+    HELM_RELEASE,
+    DATABASE,
+    COMPONENT,
+    COMPONENT_VERSION,
+    OPS_REQUEST,
+];
 
 fn all() -> impl Iterator<Item = &'static Kind> {
     BUILT_IN.iter().chain(CUSTOM).copied()

@@ -3,7 +3,9 @@
 //! A new driver joins with a [`Fixture`] and one `conformance!` line.
 
 mod openshift;
-mod scenarios;
+pub mod operators;
+pub mod rolling;
+pub mod scenarios;
 mod stateful_set;
 
 use serde_json::Value;
@@ -28,16 +30,17 @@ pub trait Fixture {
     async fn running(member: &Member) -> Option<String>;
 
     /// Makes `TO` fail in a way that shows.
-    fn make_faulty(member: &Member);
-
-    /// Makes `TO` never finish and never fail, or lets it go on.
-    fn make_stuck(member: &Member, stuck: bool);
-
-    /// Keeps the target's status from following its spec, or lets it go on.
-    fn make_stale(member: &Member, stale: bool);
+    fn make_faulty(member: &Member) {
+        member.inject(|faults| faults.crashing = [Self::TO.into()].into());
+    }
 }
 
 macro_rules! conformance {
+    ($name:ident, $fixture:ty, only on $backend:ident) => {
+        mod $name {
+            conformance!(@on real, $fixture, $backend, $backend);
+        }
+    };
     ($name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
         mod $name {
             conformance!(@on real, $fixture, $usual, $stallable);
@@ -48,7 +51,7 @@ macro_rules! conformance {
         mod $name {
             conformance!(@each $fixture, $stallable, stale_status_is_neither_success_nor_failure);
             conformance!(@each $fixture, $usual,
-                succeeds, leaves_what_is_already_there, fails_on_a_fault, fails_at_the_deadline,
+                succeeds, plan_writes_nothing, leaves_what_is_already_there, fails_on_a_fault, fails_at_the_deadline,
                 resumes_after_a_kill_before_the_write, resumes_after_a_kill_after_the_write,
                 outlasts_an_outage, rolls_back_or_refuses_to);
         }
@@ -65,3 +68,11 @@ macro_rules! conformance {
 
 conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet, A, Bare);
 conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Own, Own);
+conformance!(driver_deployment, crate::conformance::rolling::Deployment, A, Bare);
+conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, B, Bare);
+conformance!(driver_bookkeeper, crate::conformance::operators::Bookies, Operators, Operators);
+conformance!(driver_embedded_cluster, crate::conformance::operators::Installations, Own, Own);
+conformance!(driver_resource, crate::conformance::operators::HelmRelease, Operators, Operators);
+conformance!(driver_kubeblocks_1, crate::conformance::operators::Database, Operators, Operators);
+conformance!(driver_kubeblocks_0_9, crate::conformance::operators::Database, only on Middle);
+conformance!(driver_kubeblocks_0_7, crate::conformance::operators::Database, only on Early);

@@ -27,12 +27,4 @@ impl Fixture for ClusterVersion {
     fn make_faulty(member: &Member) {
         member.inject(|faults| faults.unsigned = [Self::TO.into()].into());
     }
-
-    fn make_stuck(member: &Member, stuck: bool) {
-        if stuck { member.hang(Self::TO) } else { member.release() }
-    }
-
-    fn make_stale(member: &Member, stale: bool) {
-        member.inject(|faults| faults.stalled = stale);
-    }
 }

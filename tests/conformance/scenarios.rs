@@ -11,7 +11,7 @@ use crate::support::{
     until,
 };
 
-async fn prepare<F: Fixture>(backend: Backend, installed: &str, settings: Value) -> (Member, Tap, Lab) {
+pub async fn prepare<F: Fixture>(backend: Backend, installed: &str, settings: Value) -> (Member, Tap, Lab) {
     let mut member = Member::empty(backend, "one").await;
     F::install(&member, installed).await;
     let tap = member.tap().await;
@@ -45,6 +45,12 @@ pub async fn succeeds<F: Fixture>(backend: Backend) {
     assert_eq!(tap.writes(), writes, "a second run has nothing to do");
 }
 
+pub async fn plan_writes_nothing<F: Fixture>(backend: Backend) {
+    let (_member, tap, lab) = prepare::<F>(backend, F::FROM, json!({})).await;
+    let planned = upgrade(&lab.json(&["plan"], 0).await, "one");
+    assert_eq!((&planned["from"], &planned["blockers"], tap.writes()), (&json!(F::FROM), &json!([]), vec![]));
+}
+
 pub async fn leaves_what_is_already_there<F: Fixture>(backend: Backend) {
     let (_member, tap, lab) = prepare::<F>(backend, F::TO, json!({})).await;
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
@@ -54,14 +60,14 @@ pub async fn leaves_what_is_already_there<F: Fixture>(backend: Backend) {
 pub async fn stale_status_is_neither_success_nor_failure<F: Fixture>(backend: Backend) {
     let settings = json!({"stableFor": "0s", "progressDeadline": "6s", "rollback": rollback::<F>()});
     let (member, tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
-    F::make_stale(&member, true);
+    member.stall(true);
     let daemon = lab.start(&[]).await;
     // The Lease is first renewed after longer than the deadline.
     until(async || tap.writes(), |writes| writes.iter().any(|it| it.starts_with("PUT") && it.contains("/leases/")))
         .await;
     daemon.sees("one", "Upgrading StaleStatus").await;
     assert_one_attempt::<F>(&lab, "-").await;
-    F::make_stale(&member, false);
+    member.stall(false);
     daemon.sees("one", "Upgraded").await;
     assert_upgraded::<F>(&member, &lab).await;
 }
@@ -80,7 +86,7 @@ pub async fn fails_on_a_fault<F: Fixture>(backend: Backend) {
 
 pub async fn fails_at_the_deadline<F: Fixture>(backend: Backend) {
     let (member, _tap, lab) = prepare::<F>(backend, F::FROM, json!({"progressDeadline": "1s"})).await;
-    F::make_stuck(&member, true);
+    member.hang(F::TO);
     assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed ProgressDeadlineExceeded");
     assert_one_attempt::<F>(&lab, "failed").await;
 }
@@ -112,7 +118,7 @@ pub async fn outlasts_an_outage<F: Fixture>(backend: Backend) {
     const DEADLINE: Duration = Duration::from_secs(5);
     let settings = json!({"progressDeadline": format!("{}s", DEADLINE.as_secs()), "rollback": rollback::<F>()});
     let (member, tap, lab) = prepare::<F>(backend, F::FROM, settings).await;
-    F::make_stuck(&member, true);
+    member.hang(F::TO);
     let daemon = lab.start(&[]).await;
     until(async || F::running(&member).await, |running| running.as_deref() != Some(F::FROM)).await;
     tap.cut(true);
@@ -123,7 +129,7 @@ pub async fn outlasts_an_outage<F: Fixture>(backend: Backend) {
     let (_, tries) = until(async || (cut_at.elapsed(), tap.requests().len()), |(lasted, _)| *lasted > DEADLINE).await;
     until(async || tap.requests().len(), |now| *now > tries).await;
     assert_eq!(standing(&upgrade(&daemon.status().await, "one")), "Upgrading Unreachable");
-    F::make_stuck(&member, false);
+    member.release();
     tap.cut(false);
     daemon.sees("one", "Upgraded").await;
     assert_upgraded::<F>(&member, &lab).await;

@@ -25,16 +25,4 @@ impl Fixture for StatefulSet {
         let versions = member.versions().await;
         versions.first().filter(|first| versions == [first.as_str(); 3]).cloned()
     }
-
-    fn make_faulty(member: &Member) {
-        member.inject(|faults| faults.crashing = [Self::TO.into()].into());
-    }
-
-    fn make_stuck(member: &Member, stuck: bool) {
-        member.inject(|faults| faults.hanging = stuck.then(|| Self::TO.into()).into_iter().collect());
-    }
-
-    fn make_stale(member: &Member, stale: bool) {
-        member.inject(|faults| faults.stalled = stale);
-    }
 }

@@ -6,7 +6,7 @@ use fleetup::sim::{remote::text, standins::openshift::image};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::{Site, release, to};
+use super::{Site, release, set_condition, to};
 use crate::support::{
     assert_mentions,
     lab::{Lab, standing, time, upgrade},
@@ -19,7 +19,7 @@ async fn the_request_has_the_effect_of_oc_and_leaves_no_force_behind() {
     let site = Site::on("4.19.1").await;
     let overrides = json!([{"kind": "Deployment", "group": "apps", "namespace": "a", "name": "b", "unmanaged": false}]);
     let leftovers = json!({"desiredUpdate": {"version": "4.19.1", "image": null, "force": true, "architecture": "Multi"}, "overrides": overrides});
-    site.stall(true);
+    site.member.stall(true);
     site.patch(leftovers.clone()).await;
     let mut oc = Command::new(programs::find("oc"));
     oc.env_clear().env("HOME", site.lab.path("")).env("KUBECONFIG", site.lab.path("one.kubeconfig"));
@@ -28,7 +28,7 @@ async fn the_request_has_the_effect_of_oc_and_leaves_no_force_behind() {
     let by_oc = site.version().await;
     assert_eq!((&by_oc["spec"]["desiredUpdate"]["force"], &by_oc["spec"]["overrides"]), (&json!(false), &overrides));
     site.patch(leftovers).await;
-    site.stall(false);
+    site.member.stall(false);
     site.upgrades("4.19.5", json!({})).await;
     let by_us = site.version().await;
     assert_eq!(
@@ -80,23 +80,23 @@ async fn a_refusal_of_another_release_is_not_ours() {
     site.member.inject(|faults| faults.unsigned.extend(["4.19.50".into()]));
     site.patch(json!({"desiredUpdate": {"version": "4.19.50", "image": image("4.19.50")}})).await;
     site.shows("ReleaseAccepted", false).await;
-    site.stall(true);
+    site.member.stall(true);
     site.patch(json!({"desiredUpdate": null})).await;
     site.ask("4.19.5", json!({}));
     let daemon = site.lab.start(&[]).await;
     daemon.sees("one", "Upgrading StaleStatus").await;
-    site.stall(false);
+    site.member.stall(false);
     daemon.sees("one", "Upgraded").await;
 }
 
 #[tokio::test]
 async fn a_request_that_nobody_has_picked_up_does_not_outlast_the_window() {
     let site = Site::on("4.19.1").await;
-    site.stall(true);
+    site.member.stall(true);
     site.ask("4.19.5", json!({}));
     let daemon = site.lab.start(&[]).await;
     daemon.sees("one", "Upgrading StaleStatus").await;
-    site.freeze();
+    site.lab.freeze();
     daemon.sees("one", "Pending Frozen").await;
     assert_eq!(
         (site.version().await["spec"]["desiredUpdate"].take(), site.lab.attempts().await),
@@ -117,7 +117,7 @@ async fn a_daemon_that_comes_too_late_starts_nothing() {
 async fn an_upgrade_under_way_is_adopted_with_its_true_start_and_an_older_entry_is_no_success() {
     let site = Site::on("4.19.1").await;
     site.member.hang("4.19.5");
-    site.stall(true);
+    site.member.stall(true);
     site.patch(json!({"desiredUpdate": {"version": "4.19.5"}})).await;
     let started = jiff::Timestamp::from_second((jiff::Timestamp::now() - Duration::from_hours(1)).as_second()).unwrap();
     let entry = |state, version| json!({"state": state, "version": version, "image": image(version), "startedTime": started, "completionTime": started, "verified": true});
@@ -129,7 +129,7 @@ async fn an_upgrade_under_way_is_adopted_with_its_true_start_and_an_older_entry_
     ];
     let status = json!({"desired": {"version": "4.19.5", "image": image("4.19.5")}, "history": history});
     site.cluster.versions.patch_status("version", status).await.unwrap();
-    site.stall(false);
+    site.member.stall(false);
     site.ask("4.19.5", json!({}));
     let daemon = site.lab.start(&[]).await;
     let adopted = until(async || upgrade(&daemon.status().await, "one"), |it| it["step"] == "control_plane").await;
@@ -139,7 +139,7 @@ async fn an_upgrade_under_way_is_adopted_with_its_true_start_and_an_older_entry_
     );
     site.member.release();
     daemon.sees("one", "Upgraded").await;
-    assert_eq!(site.writes().await, [""; 0]);
+    assert_eq!(site.lab.events("Write").await, [""; 0]);
     assert!(daemon.metric("upgrade_step_duration_seconds_sum", &["control_plane"]).await >= Some(3600.0));
     assert_eq!(daemon.metric("upgrade_step_duration_seconds_count", &["workers", "\"z\""]).await, Some(1.0));
 }
@@ -147,7 +147,7 @@ async fn an_upgrade_under_way_is_adopted_with_its_true_start_and_an_older_entry_
 #[tokio::test]
 async fn pools_that_call_themselves_updated_on_the_old_release_are_not_done() {
     let site = Site::on("4.19.1").await;
-    site.stall(true);
+    site.member.stall(true);
     let mut status = site.version().await["status"].take();
     json_patch::merge(&mut status["history"][0], &json!({"version": "4.19.5", "image": image("4.19.5")}));
     status["desired"] = json!({"version": "4.19.5", "image": image("4.19.5")});
@@ -271,11 +271,46 @@ async fn paused_pools_stay_paused_and_named_until_the_window_lets_them_move() {
     assert_mentions(&upgrade(&daemon.status().await, "one")["held"], &["infra, worker"]);
     daemon.kill().await;
     let open = site.lab.read("fleet.yaml");
-    site.freeze();
+    site.lab.freeze();
     site.member.release();
     let daemon = site.lab.start(&[]).await;
     daemon.sees("one", "Upgrading Frozen").await;
     assert_eq!(site.paused().await, ["infra", "worker"]);
     site.lab.write("fleet.yaml", open);
     assert_eq!((&daemon.sees("one", "Upgraded").await["held"], site.paused().await), (&Value::Null, vec![]));
+}
+
+#[tokio::test]
+async fn a_refused_request_does_not_outlast_the_kill_switch() {
+    let site = Site::on("4.19.1").await;
+    site.member.inject(|faults| faults.unsigned.extend(["4.19.5".into()]));
+    site.lab.ask_for(&[to("4.19.5", json!({}), json!({"faultyFor": "1h"}))]);
+    let daemon = site.lab.start(&[]).await;
+    daemon.sees("one", "Upgrading Refused").await;
+    site.lab.steer("pause --all").await;
+    daemon.sees("one", "Pending Paused").await;
+    assert_eq!(site.version().await["spec"]["desiredUpdate"], Value::Null);
+}
+
+#[tokio::test]
+async fn workers_are_not_unpaused_onto_a_control_plane_in_trouble() {
+    let site = Site::on("4.18.30").await;
+    site.member.hang("4.20.2");
+    site.lab.ask_for(&[eus()]);
+    let daemon = site.lab.start(&[]).await;
+    until(
+        async || site.cluster.operators.get("etcd").await.unwrap(),
+        |etcd| etcd["status"]["versions"][0]["version"] == "4.20.2",
+    )
+    .await;
+    set_condition(&site.cluster.operators, "etcd", "Degraded", true).await;
+    site.member.release();
+    until(
+        async || upgrade(&daemon.status().await, "one"),
+        |it| text(&it["message"]).ends_with("its workers stay paused"),
+    )
+    .await;
+    assert_eq!(site.paused().await, ["infra", "worker"]);
+    set_condition(&site.cluster.operators, "etcd", "Degraded", false).await;
+    daemon.sees("one", "Upgraded").await;
 }

@@ -35,17 +35,17 @@ impl Site {
 
     async fn add_pod(&self, pod: &str, node: &str, metadata: Value) {
         let spec = json!({"nodeName": node, "terminationGracePeriodSeconds": 1, "containers": [{"name": "app", "image": "app:1"}]});
-        self.remote(kinds::POD).create(pod, json!({"metadata": metadata, "spec": spec})).await.unwrap();
-        until(async || self.remote(kinds::POD).get(pod).await.unwrap(), |pod| pod["status"]["phase"] == "Running")
-            .await;
-    }
-
-    fn remote(&self, kind: &'static kinds::Kind) -> Remote {
-        Remote::new(&self.member.client, kind, &self.member.namespace)
+        self.member.remote(kinds::POD).create(pod, json!({"metadata": metadata, "spec": spec})).await.unwrap();
+        until(
+            async || self.member.remote(kinds::POD).get(pod).await.unwrap(),
+            |pod| pod["status"]["phase"] == "Running",
+        )
+        .await;
     }
 
     async fn protect(&self, selector: Value) {
-        self.remote(kinds::BUDGET)
+        self.member
+            .remote(kinds::BUDGET)
             .create("strict", json!({"spec": {"minAvailable": 100, "selector": selector}}))
             .await
             .unwrap();
@@ -91,7 +91,7 @@ async fn a_window_that_closes_during_preparations_starts_nothing_and_they_are_pu
         |it| it["message"].to_string().contains("b-spare is not ready"),
     )
     .await;
-    site.freeze();
+    site.lab.freeze();
     site.member.release();
     daemon.sees("one", "Pending Frozen").await;
     assert_eq!((site.spares().await, &site.version().await["metadata"]["generation"]), (vec![], &json!(1)));
@@ -120,8 +120,8 @@ async fn a_stalled_drain_is_reported_and_left_alone_unless_forcing_is_asked_for(
         |it| it["message"].to_string().contains("stalled on node-1"),
     )
     .await;
-    assert_eq!(site.writes().await, ["request 4.19.5"]);
-    site.remote(kinds::BUDGET).delete("strict").await.unwrap();
+    assert_eq!(site.lab.events("Write").await, ["request 4.19.5"]);
+    site.member.remote(kinds::BUDGET).delete("strict").await.unwrap();
     daemon.sees("one", "Upgraded").await;
     assert_eq!(daemon.metric("node_drain_stalled", &[]).await, None);
 }
@@ -148,10 +148,10 @@ async fn a_forced_drain_takes_only_blocking_pods_and_only_from_nodes_that_are_be
     Remote::new(&site.member.client, kinds::BUDGET, "default").create("db", workload::budget("db", 0)).await.unwrap();
     site.ask("4.19.5", json!({"forceDrainAfter": "1s"}));
     site.lab.once(0).await;
-    let left = site.remote(kinds::POD).list().await.unwrap();
+    let left = site.member.remote(kinds::POD).list().await.unwrap();
     assert_eq!(left.iter().map(name).collect::<Vec<_>>(), ["agent", "elsewhere", "half-match"]);
     assert_mentions(
-        site.writes().await.join("\n"),
+        site.lab.events("Write").await.join("\n"),
         &["/db, which blocks the drain of node-1: PodDisruptionBudget strict", "finalizers of pod"],
     );
 }

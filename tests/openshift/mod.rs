@@ -54,11 +54,7 @@ impl Site {
     /// What `plan` has against a start, or an empty text.
     async fn verdict(&self, version: &str, settings: Value) -> String {
         self.ask(version, settings);
-        let upgrade =
-            upgrade(&serde_json::from_str(&self.lab.run(&["plan", "-o", "json"]).await.stdout).unwrap(), "one");
-        remote::items(&upgrade["blockers"])
-            .map(|it| format!("{}: {}\n", text(&it["reason"]), text(&it["message"])))
-            .collect()
+        self.lab.verdict().await
     }
 
     async fn upgrades(&self, version: &str, settings: Value) -> Value {
@@ -80,10 +76,6 @@ impl Site {
         until(async || self.version().await["status"].take(), |status| remote::is_true(status, kind) == holds).await;
     }
 
-    fn stall(&self, stalled: bool) {
-        self.member.inject(|faults| faults.stalled = stalled);
-    }
-
     async fn paused(&self) -> Vec<String> {
         let pools = self.cluster.pools.list().await.unwrap();
         pools.iter().filter(|pool| pool["spec"]["paused"] == true).map(|pool| remote::name(pool).to_owned()).collect()
@@ -92,25 +84,9 @@ impl Site {
     async fn pause(&self, pool: &str, paused: bool) {
         self.cluster.pools.patch(pool, json!({"spec": {"paused": paused}})).await.unwrap();
     }
-
-    /// Adds a freeze to the fleet file as it is.
-    fn freeze(&self) {
-        let mut fleet: Value = serde_json::from_str(&self.lab.read("fleet.yaml")).unwrap();
-        fleet["freezes"] = json!([{"name": "now", "from": "2020-01-01", "to": "2100-01-01", "timezone": "UTC"}]);
-        self.lab.write("fleet.yaml", fleet.to_string());
-    }
-
-    /// The writes in the event log.
-    async fn writes(&self) -> Vec<String> {
-        let history = self.lab.json(&["history", "--limit", "1000"], 0).await;
-        remote::items(&history["events"])
-            .filter(|it| it["kind"] == "Write")
-            .map(|it| text(&it["message"]).to_owned())
-            .collect()
-    }
 }
 
-async fn set_condition(objects: &Remote, name: &str, kind: &str, holds: bool) {
+pub async fn set_condition(objects: &Remote, name: &str, kind: &str, holds: bool) {
     let mut status = objects.get(name).await.unwrap()["status"].take();
     remote::set_condition(&mut status, kind, holds, "Tested", "as the test says");
     objects.patch_status(name, json!({"conditions": status["conditions"]})).await.unwrap();

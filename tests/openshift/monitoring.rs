@@ -108,6 +108,6 @@ async fn silences_are_extended_while_it_lasts_and_removed_after_a_failure() {
     web().post(format!("{}/api/v2/silences", alertmanager.url)).json(&silence).send().await.unwrap();
     assert_eq!(daemon.exit_code().await, Some(1));
     assert_eq!(standing(&upgrade(&site.lab.json(&["status"], 0).await, "one")), "Failed ProgressDeadlineExceeded");
-    assert_mentions(site.writes().await.join("\n"), &["extend the silence"]);
+    assert_mentions(site.lab.events("Write").await.join("\n"), &["extend the silence"]);
     assert_eq!(alertmanager.silences().await, [Value::Null; 0]);
 }

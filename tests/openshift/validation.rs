@@ -8,6 +8,7 @@ use crate::support::{
     assert_mentions,
     lab::{Lab, standing, upgrade},
     member::{Backend, Member},
+    until,
 };
 
 #[tokio::test]
@@ -36,13 +37,13 @@ async fn a_release_has_to_be_offered_or_pinned() {
 async fn a_channel_change_waits_for_the_window_and_is_a_write_of_its_own() {
     let site = Site::on("4.18.30").await;
     site.ask("4.19.5", json!({"channel": "stable-4.19"}));
-    site.freeze();
+    site.lab.freeze();
     let daemon = site.lab.start(&[]).await;
     daemon.sees("one", "Pending Frozen").await;
     daemon.kill().await;
     assert_eq!(site.version().await["metadata"]["generation"], 1);
     assert_eq!(site.upgrades("4.19.5", json!({"channel": "stable-4.19"})).await["stream"], "y");
-    assert_eq!(site.writes().await, ["set the channel to stable-4.19", "request 4.19.5"]);
+    assert_eq!(site.lab.events("Write").await, ["set the channel to stable-4.19", "request 4.19.5"]);
 }
 
 #[tokio::test]
@@ -57,7 +58,7 @@ async fn a_release_that_the_new_channel_lacks_is_invalid_and_no_failure() {
 #[tokio::test]
 async fn the_list_of_updates_is_not_gated_on_the_observed_generation() {
     let site = Site::on("4.19.1").await;
-    site.stall(true);
+    site.member.stall(true);
     site.patch(json!({"upstream": "https://updates.test/graph"})).await;
     assert_eq!(site.verdict("4.19.5", json!({})).await, "");
 }
@@ -127,13 +128,14 @@ async fn a_conditional_update_needs_each_risk_named() {
 #[tokio::test]
 async fn trouble_and_a_paused_control_plane_hold_the_start() {
     let site = Site::on("4.19.1").await;
-    site.stall(true);
+    site.member.stall(true);
     let cluster = &site.cluster;
     for (objects, name, kind, bad, said) in [
         (&cluster.versions, "version", "Failing", true, "Failing=True"),
         (&cluster.operators, "ingress", "Degraded", true, "ingress is degraded"),
         (&cluster.operators, "etcd", "Available", false, "etcd is not available"),
         (&cluster.pools, "infra", "Degraded", true, "pool infra has Degraded=True"),
+        (&cluster.pools, "master", "Updated", false, "pool master has"),
     ] {
         set_condition(objects, name, kind, bad).await;
         assert_mentions(site.verdict("4.19.5", json!({})).await, &["Unhealthy", said]);
@@ -148,11 +150,11 @@ async fn trouble_and_a_paused_control_plane_hold_the_start() {
 async fn an_upgrade_to_another_version_holds() {
     let site = Site::on("4.18.10").await;
     site.member.hang("4.18.30");
-    site.stall(true);
+    site.member.stall(true);
     site.patch(json!({"desiredUpdate": {"version": "4.18.30"}})).await;
     let settings = json!({"channel": "stable-4.19"});
     assert_mentions(site.verdict("4.19.5", settings.clone()).await, &["Unhealthy", "someone has asked it for 4.18.30"]);
-    site.stall(false);
+    site.member.stall(false);
     site.shows("Progressing", true).await;
     assert_mentions(site.verdict("4.19.5", settings).await, &["Unhealthy", "an upgrade to 4.18.30 is in progress"]);
 }
@@ -184,4 +186,30 @@ async fn mistakes_in_the_file_name_their_key() {
         let refused = lab.run(&["check"]).await;
         assert!(refused.code == 2 && refused.stderr.contains(key), "{key}: {}", refused.stderr);
     }
+}
+
+#[tokio::test]
+async fn the_list_of_the_old_channel_offers_nothing_in_the_new_one() {
+    let site = Site::on("4.18.30").await;
+    site.patch(json!({"channel": "stable-4.19"})).await;
+    until(
+        async || site.version().await["status"]["availableUpdates"].to_string(),
+        |updates| updates.contains("4.19.5"),
+    )
+    .await;
+    site.member.stall(true);
+    site.patch(json!({"channel": "stable-4.18"})).await;
+    assert_mentions(site.verdict("4.19.5", json!({"channel": "stable-4.18"})).await, &["Invalid", "not offered"]);
+}
+
+#[tokio::test]
+async fn a_pinned_image_waits_for_the_risks_of_a_new_channel() {
+    let site = Site::on("4.18.30").await;
+    site.member.stall(true);
+    site.ask("4.19.7", json!({"channel": "stable-4.19", "image": image("4.19.7")}));
+    let daemon = site.lab.start(&[]).await;
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("may yet list"))
+        .await;
+    site.member.stall(false);
+    assert_mentions(&daemon.sees("one", "Pending Invalid").await["message"], &["SlowStorage"]);
 }

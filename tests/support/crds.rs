@@ -9,9 +9,55 @@ use fleetup::sim::{
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::{plane::Plane, until};
+use super::{member::Backend, plane::Plane, until};
 
 const CRD: &Kind = &kinds::global("apiextensions.k8s.io/v1", "customresourcedefinitions", "CustomResourceDefinition");
+
+pub const TIGERA_STATUS: &Kind = &kinds::global("operator.tigera.io/v1", "tigerastatuses", "TigeraStatus");
+pub const TIGERA_INSTALLATION: &Kind = &kinds::global("operator.tigera.io/v1", "installations", "Installation");
+pub const OLD_DATABASE: &Kind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "clusters", "Cluster");
+pub const OLD_REQUEST: &Kind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
+pub const OLD_COMPONENT_VERSION: &Kind =
+    &kinds::global("apps.kubeblocks.io/v1alpha1", "componentversions", "ComponentVersion");
+pub const CLUSTER_VERSION: &Kind = &kinds::global("apps.kubeblocks.io/v1alpha1", "clusterversions", "ClusterVersion");
+pub const APPLICATION: &Kind = &kinds::namespaced("argoproj.io/v1alpha1", "applications", "Application");
+pub const POSTGRES: &Kind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
+pub const KAFKA: &Kind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
+
+/// Those of which a cluster has only one set.
+fn own_kinds() -> impl Iterator<Item = &'static Kind> {
+    kinds::CUSTOM.iter().copied().filter(|kind| kind.api_version.contains("openshift") || *kind == kinds::INSTALLATION)
+}
+
+/// For the servers that tests share.
+pub async fn install_for(backend: Backend, client: &Client) {
+    use kinds::{BOOKKEEPER, COMPONENT, COMPONENT_VERSION, DATABASE, HELM_RELEASE, INSTALLATION, OPS_REQUEST};
+    match backend {
+        Backend::Operators => {
+            let kinds = [
+                BOOKKEEPER,
+                DATABASE,
+                COMPONENT,
+                COMPONENT_VERSION,
+                OPS_REQUEST,
+                HELM_RELEASE,
+                APPLICATION,
+                POSTGRES,
+                KAFKA,
+            ];
+            install(client, &kinds, &["bookkeeper", "kubeblocks/v1.0"]).await;
+        }
+        Backend::Early => {
+            let kinds = [OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, INSTALLATION];
+            install(client, &kinds, &["kubeblocks/v0.7", "embedded-cluster/early"]).await;
+        }
+        Backend::Middle => {
+            install(client, &[OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, OLD_COMPONENT_VERSION], &["kubeblocks/v0.9"])
+                .await
+        }
+        _ => {}
+    }
+}
 
 static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
 
@@ -28,7 +74,8 @@ impl OwnPlane {
             }
             None => {
                 let plane = Plane::start(false).await;
-                install(&plane.admin(), kinds::CUSTOM, &["openshift"]).await;
+                let kinds: Vec<_> = own_kinds().chain([TIGERA_STATUS, TIGERA_INSTALLATION]).collect();
+                install(&plane.admin(), &kinds, &["openshift", "embedded-cluster/current", "tigera"]).await;
                 plane
             }
         };
@@ -51,7 +98,15 @@ impl Drop for OwnPlane {
 }
 
 async fn clear(client: &Client) {
-    for kind in kinds::CUSTOM.iter().chain(&[kinds::NODE, kinds::CONFIG_MAP, kinds::LEASE, kinds::POD, kinds::BUDGET]) {
+    for kind in own_kinds().chain([
+        TIGERA_STATUS,
+        TIGERA_INSTALLATION,
+        kinds::NODE,
+        kinds::CONFIG_MAP,
+        kinds::LEASE,
+        kinds::POD,
+        kinds::BUDGET,
+    ]) {
         for object in Remote::new(client, kind, "").list().await.unwrap() {
             let remote = Remote::new(client, kind, text(&object["metadata"]["namespace"]));
             remote.patch(name(&object), json!({"metadata": {"finalizers": null}})).await.ok();
@@ -73,7 +128,7 @@ fn upstream(folders: &[&str]) -> Vec<Value> {
 }
 
 /// A kind with no upstream definition gets one with no schema.
-pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
+async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
     let (crds, upstream) = (Remote::new(client, CRD, ""), upstream(folders));
     for kind in kinds {
         let (group, version) = kind.api_version.split_once('/').unwrap();

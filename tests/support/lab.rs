@@ -6,6 +6,7 @@ use std::{
     process::Stdio,
 };
 
+use fleetup::sim::remote::{items, text};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -136,6 +137,37 @@ impl Lab {
     /// Runs to the end, expecting this exit code, and returns the status.
     pub async fn once(&self, code: i32) -> Value {
         self.json(&["run", "--once"], code).await
+    }
+
+    /// What `plan` has against the first rollout in the cluster `one`, a line for each; or nothing.
+    pub async fn verdict(&self) -> String {
+        let planned = self.run(&["plan", "-o", "json"]).await;
+        let upgrade = upgrade(&serde_json::from_str(&planned.stdout).expect(&planned.stderr), "one");
+        items(&upgrade["blockers"]).map(|it| format!("{}: {}\n", text(&it["reason"]), text(&it["message"]))).collect()
+    }
+
+    /// The messages of the events of one kind.
+    pub async fn events(&self, kind: &str) -> Vec<String> {
+        let history = self.json(&["history", "--limit", "1000"], 0).await;
+        items(&history["events"]).filter(|it| it["kind"] == kind).map(|it| text(&it["message"]).to_owned()).collect()
+    }
+
+    /// Changes the fleet file as it is.
+    pub fn edit(&self, edit: impl FnOnce(&mut Value)) {
+        let mut fleet: Value = serde_json::from_str(&self.read("fleet.yaml")).unwrap();
+        edit(&mut fleet);
+        self.write("fleet.yaml", fleet.to_string());
+    }
+
+    /// Merges this over the first rollout.
+    pub fn amend(&self, more: Value) {
+        self.edit(|fleet| json_patch::merge(&mut fleet["rollouts"][0], &more));
+    }
+
+    pub fn freeze(&self) {
+        self.edit(|fleet| {
+            fleet["freezes"] = json!([{"name": "now", "from": "2020-01-01", "to": "2100-01-01", "timezone": "UTC"}])
+        });
     }
 
     /// Gives a command that must work, and returns what it says.

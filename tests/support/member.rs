@@ -2,18 +2,18 @@
 
 use fleetup::sim::{
     self, Faults, kinds,
-    remote::{self, Remote},
+    remote::{self, Reconcile, Remote},
     standins::{StandIns, openshift::OpenShift},
     workload,
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, api::ListParams};
 use serde_json::{Value, json};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use super::{
     Task,
-    crds::OwnPlane,
+    crds::{self, OwnPlane},
     plane::{self, ADMIN_TOKEN, DAEMON_TOKEN, Plane},
     pod_log::{self, PodLog},
     tap::Tap,
@@ -32,14 +32,30 @@ pub enum Backend {
     B,
     /// A real API server with the stand-in controllers, which a test can stall.
     Bare,
-    /// The same, with the custom resources, and for this test alone.
+    /// The same, with the CRDs of operators. KubeBlocks is 1.x.
+    Operators,
+    /// With KubeBlocks 0.9.
+    Middle,
+    /// With KubeBlocks 0.7, and an early Embedded Cluster.
+    Early,
+    /// With the CRDs of what a cluster has only one of, and for this test alone.
     Own,
     Simulated,
 }
 
 impl Backend {
     pub async fn plane(self) -> &'static Plane {
-        Plane::shared(self as usize, self != Self::Bare).await
+        static PLANES: [OnceCell<Plane>; 6] = [const { OnceCell::const_new() }; 6];
+        let start = async || {
+            let plane = Plane::start(self.has_real_controllers()).await;
+            crds::install_for(self, &plane.admin()).await;
+            plane
+        };
+        PLANES[self as usize].get_or_init(start).await
+    }
+
+    fn has_real_controllers(self) -> bool {
+        matches!(self, Self::A | Self::B)
     }
 }
 
@@ -51,7 +67,7 @@ pub struct Member {
     /// The two halves of the kubeconfig that the daemon gets.
     pub cluster: Value,
     pub user: Value,
-    backend: Backend,
+    pub backend: Backend,
     faults: watch::Sender<Faults>,
     tasks: std::sync::Mutex<Vec<Task>>,
     pub own: Option<OwnPlane>,
@@ -81,7 +97,7 @@ impl Member {
         let stand_ins = StandIns {
             client: client.clone(),
             namespace: Some(namespace.clone()),
-            controllers: matches!(backend, Backend::Bare | Backend::Own | Backend::Simulated),
+            controllers: !backend.has_real_controllers(),
             faults: faults.subscribe(),
         };
         tasks.push(Task::spawn(stand_ins.run()));
@@ -107,6 +123,17 @@ impl Member {
         operator: impl FnOnce(watch::Receiver<Faults>) -> F,
     ) {
         self.tasks.lock().unwrap().push(Task::spawn(operator(self.faults.subscribe())));
+    }
+
+    /// The objects of a kind: in its namespace, if the kind has one.
+    pub fn remote(&self, kind: &'static kinds::Kind) -> Remote {
+        Remote::new(&self.client, kind, if kind.is_namespaced { &self.namespace } else { "" })
+    }
+
+    /// Runs a stand-in operator on these kinds.
+    pub fn reconcile(&self, operator: impl Reconcile + Send + Sync + 'static, watched: &[&'static kinds::Kind]) {
+        let watched: Vec<_> = watched.iter().map(|kind| self.remote(kind)).collect();
+        self.operate(|faults| async move { remote::operate(operator, &watched, faults).await });
     }
 
     /// Binds a ClusterRole to the user `guest`.
@@ -186,6 +213,11 @@ impl Member {
     /// Until [`Self::release`], its new pods on `version` never turn ready.
     pub fn hang(&self, version: &str) {
         self.inject(|faults| faults.hanging.extend([version.into()]));
+    }
+
+    /// Its stand-in controllers and operators stand still, or go on.
+    pub fn stall(&self, stalled: bool) {
+        self.inject(|faults| faults.stalled = stalled);
     }
 
     pub fn release(&self) {

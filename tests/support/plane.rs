@@ -6,7 +6,6 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use kube::{Client, Config, config::Kubeconfig};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
 
 use super::{
     programs::{Leash, free_port},
@@ -48,11 +47,6 @@ fn words(text: &str) -> Vec<String> {
 }
 
 impl Plane {
-    pub async fn shared(index: usize, with_controllers: bool) -> &'static Self {
-        static PLANES: [OnceCell<Plane>; 3] = [const { OnceCell::const_new() }; 3];
-        PLANES[index].get_or_init(|| Self::start(with_controllers)).await
-    }
-
     pub async fn start(with_controllers: bool) -> Self {
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();

@@ -131,8 +131,7 @@ impl Handler<Clear> for Cluster {
 
     fn handle(&mut self, Clear(attempt, activity): Clear, _: &mut Context<Self>) -> Self::Result {
         let Some(upgrade) = self.flying(&attempt) else { return Box::pin(fut::ready(Ok(Passage::Over))) };
-        let entries = self.orders.iter().flat_map(|orders| &orders.entries);
-        let permit = match entries.into_iter().find(|entry| entry.id == upgrade.id && entry.run == upgrade.run) {
+        let permit = match self.entries.iter().find(|entry| entry.id == upgrade.id && entry.run == upgrade.run) {
             _ if activity != Activity::Write || upgrade.in_flight().is_some_and(|it| !it.is_starting()) => {
                 Permit::GoOn(upgrade, activity)
             }

@@ -19,7 +19,7 @@ use crate::{
         change::{Change, upgrade_changes},
         docket::{Case, Clearance},
         finding::Inquiry,
-        names::UpgradeId,
+        names::{RolloutName, UpgradeId},
         settle::Next,
         upgrade::Upgrade,
         wait::{Reason, Wait},
@@ -33,7 +33,7 @@ struct Sight {
     /// The server's version.
     probe: Result<String, Wait>,
     inspection: Inspection,
-    /// One for each entry of the orders.
+    /// One for each entry.
     clearances: Vec<Clearance>,
 }
 
@@ -43,6 +43,7 @@ impl Cluster {
             ctx.cancel_future(pending);
         }
         self.look_again = false;
+        self.epoch += 1;
     }
 
     /// What a look under way would find is out of date.
@@ -64,7 +65,7 @@ impl Cluster {
             return;
         }
         let Some(cluster) = orders.cluster.clone() else { return self.report_look(orders, Vec::new(), ctx) };
-        let upgrades = orders.entries.iter().map(|entry| self.docket.get(&entry.id).cloned());
+        let upgrades = self.entries.iter().map(|entry| self.docket.get(&entry.id).cloned());
         let Some(upgrades) = upgrades.collect::<Option<Vec<_>>>() else { return };
         let kept = self.connection.clone().filter(|connection| *connection.endpoint() == cluster.endpoint);
         // An Upgrader that has the cluster in sight renews its Lease, which is as good as a probe.
@@ -77,21 +78,24 @@ impl Cluster {
         let known = state.kubernetes_version.clone().filter(|_| is_followed);
         let mut connection =
             kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
-        let (validator, scheduler, asked) = (self.validator.link.clone(), self.scheduler.link.clone(), orders.clone());
+        let (validator, scheduler) = (self.validator.link.clone(), self.scheduler.link.clone());
+        let (rollouts, entries) = (orders.rollouts.clone(), self.entries.clone());
 
         let sight = async move {
             let (client, probe) = connection.probe(known).await;
-            let brief =
-                Brief { cluster, client, upgrades: asked.rollouts.iter().cloned().zip(upgrades.clone()).collect() };
+            let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone() };
             let inspection = validator.ask(Inspect(brief)).await?;
             let inquiry = |(entry, upgrade): (_, &Arc<Upgrade>)| {
                 Inquiry::new(entry, upgrade, inspection.findings.get(&upgrade.id))
             };
-            let clearances =
-                scheduler.ask(Consider(asked.entries.iter().zip(&upgrades).map(inquiry).collect())).await??;
+            let clearances = scheduler.ask(Consider(entries.iter().zip(&upgrades).map(inquiry).collect())).await??;
             Ok::<_, MailboxError>(Sight { connection, probe, inspection, clearances })
         };
-        self.looking = Some(ctx.spawn(sight.into_actor(self).map(|sight, this, ctx| {
+        let epoch = self.epoch;
+        self.looking = Some(ctx.spawn(sight.into_actor(self).map(move |sight, this, ctx| {
+            if this.epoch != epoch {
+                return;
+            }
             this.looking = None;
             let seen = sight.map(|sight| this.conclude(orders, sight, ctx));
             let pause = this.pause_after_look(seen.is_ok());
@@ -100,11 +104,10 @@ impl Cluster {
     }
 
     fn pause_after_look(&mut self, seen: bool) -> Duration {
-        let entries = self.orders.iter().flat_map(|orders| &orders.entries);
         let is_blocked = |it: &Arc<Upgrade>| {
             it.owed.is_some() || (it.is_waiting() && it.waits.iter().any(|wait| wait.reason.ends_unannounced()))
         };
-        let blocked = entries.filter_map(|entry| self.docket.get(&entry.id)).any(is_blocked);
+        let blocked = self.entries.iter().filter_map(|entry| self.docket.get(&entry.id)).any(is_blocked);
         if std::mem::take(&mut self.look_again) {
             Duration::ZERO
         } else if !seen || blocked || self.docket.cluster().reachable != Some(true) {
@@ -115,15 +118,32 @@ impl Cluster {
     }
 
     fn conclude(&mut self, orders: Arc<Orders>, sight: Sight, ctx: &mut Context<Self>) {
-        let Sight { connection, probe, inspection: Inspection { findings, mut leases, components }, clearances } =
-            sight;
+        let Sight {
+            connection,
+            probe,
+            inspection: Inspection { findings, mut leases, components, matches },
+            clearances,
+        } = sight;
         let now = Timestamp::now();
         (self.connection, self.components) = (Some(connection), components);
         if self.docket.cluster().reachable != Some(probe.is_ok()) {
             self.retry.reset();
         }
         let mut changes = self.docket.edit_cluster(now, |state| state.probed(probe));
-        let cases = orders.entries.iter().zip(clearances);
+        let is_asked = |name: &RolloutName| orders.rollouts.iter().any(|it| it.rules.selects && it.rules.name == *name);
+        let before: Vec<_> = self.entries.iter().map(|entry| entry.id.clone()).collect();
+        // A selector that could not be read keeps its last matches.
+        changes.extend(self.docket.edit_cluster(now, |state| {
+            state.matches.retain(|name, _| is_asked(name));
+            state.matches.extend(matches);
+        }));
+        changes.extend(self.enrol(now));
+        let entries = self.entries.clone();
+        if !entries.iter().map(|entry| &entry.id).eq(&before) {
+            self.look_again = true;
+            return self.services.save_later(changes, ctx);
+        }
+        let cases = entries.iter().zip(clearances);
         let mut cases: Vec<_> =
             cases.map(|(entry, clearance)| Case { entry, finding: findings.get(&entry.id), clearance }).collect();
         cases.sort_by_key(|case| Some(&case.entry.id) == self.last_followed.as_ref());
@@ -154,7 +174,7 @@ impl Cluster {
         mut upgrade: Upgrade,
         ctx: &mut Context<Self>,
     ) {
-        let entry = orders.entries.iter().find(|entry| entry.id == upgrade.id);
+        let entry = self.entries.iter().find(|entry| entry.id == upgrade.id);
         let Some((entry, before)) = entry.zip(self.docket.get(&upgrade.id)) else { return };
         let changes = upgrade_changes(before, &mut upgrade, Timestamp::now());
         let upgrade = Arc::new(upgrade);

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     domain::{
+        agenda::Entry,
         backoff::Backoff,
         change::Change,
         docket::Docket,
@@ -43,10 +44,14 @@ pub struct Cluster {
     upgrader: Child<Upgrader>,
     docket: Docket,
     orders: Option<Arc<Orders>>,
+    /// Those of the orders, with a selector's replaced by one for each match.
+    entries: Arc<[Entry]>,
     connection: Option<Connection>,
     components: BTreeMap<String, Component>,
     looking: Option<SpawnHandle>,
     look_again: bool,
+    /// Counts cancellations. A future that is ready may still run after it was cancelled.
+    epoch: u64,
     next_look: Option<SpawnHandle>,
     retry: Backoff,
     /// It goes to the back of the line, so that one which keeps being withdrawn holds no other up.
@@ -94,10 +99,12 @@ impl Cluster {
             supervisor,
             docket,
             orders: None,
+            entries: Arc::default(),
             connection: None,
             components: BTreeMap::new(),
             looking: None,
             look_again: false,
+            epoch: 0,
             next_look: None,
             last_followed: None,
         })
@@ -106,7 +113,8 @@ impl Cluster {
     /// Brings the records in line with the orders.
     fn enrol(&mut self, now: Timestamp) -> Vec<Change> {
         let Some(orders) = self.orders.clone() else { return Vec::new() };
-        let mut changes = self.docket.enrol(&orders.entries, now);
+        self.entries = self.docket.cluster().matched(&orders.entries).into();
+        let mut changes = self.docket.enrol(&self.entries, now);
         let busy = self.docket.in_flight().next().is_some();
         changes.extend(self.docket.edit_cluster(now, |state| {
             state.listed = orders.cluster.is_some() || busy;

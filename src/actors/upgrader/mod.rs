@@ -1,6 +1,7 @@
 //! The Upgrader: how. It takes its cluster's attempts through to their end, whichever driver they use.
 
 mod drive;
+mod guards;
 mod milestones;
 mod reporter;
 mod send;

@@ -81,6 +81,9 @@ impl Drive<'_> {
                 }
             },
         };
+        if !write.is_watched() {
+            sight.reader.forget();
+        }
         let within = if answer.is_ok() && !write.is_watched() { Duration::ZERO } else { patience };
         sight.sent = Some(Sending { write, standing: standing.clone(), at: Instant::now(), patience });
         Ok(Sent::Answered(standing, within))

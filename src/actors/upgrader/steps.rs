@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::{
     drive::{Drive, Flow, Interruption, Sight},
     send::{AFTER_REFUSAL, Effect, Sent},
 };
 use crate::{
-    actors::cluster::Passage,
     checks::When,
     domain::{
         attempt::{Kind, Opening, Report, Stage},
@@ -21,12 +18,13 @@ use crate::{
 };
 
 const SETTLING: Duration = Duration::from_secs(1);
-/// Long enough for the fresh read that has to follow slow checks.
-const CHECKS_HOLD: Duration = Duration::from_secs(15);
+/// How often a request that has not been taken up is held against the gates. The cluster is not asked.
+const UNHEARD_POLL: Duration = Duration::from_millis(250);
 
 impl Drive<'_> {
     pub async fn step(&mut self, observation: &dyn Observation, sight: &mut Sight) -> Result<Flow, Interruption> {
         let (attempt, id) = (self.reporter.attempt.clone(), self.reporter.upgrade.id.clone());
+        let is_called_off = self.is_called_off(observation).await?;
         let goal = Goal {
             store: self.store,
             rollout: &id.rollout,
@@ -40,7 +38,7 @@ impl Drive<'_> {
             back: attempt.stage == Stage::Back,
             landed: attempt.opening == Opening::Landed,
             repair: attempt.repair,
-            hands_off: matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
+            hands_off: is_called_off || matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
         };
         if matches!(attempt.stage, Stage::Tidying(_) | Stage::Withdrawing) {
             return self.tidy(observation, &goal, sight).await;
@@ -97,6 +95,7 @@ impl Drive<'_> {
 
     fn keep_pace(&mut self, observation: &dyn Observation, goal: &Goal<'_>) {
         self.referee.track(observation.lap());
+        self.reporter.note(Report::State(observation.state()));
         self.reporter.note(Report::Detailed(observation.detail(goal)));
         let attempt = &self.reporter.attempt;
         if let Some(segment) = attempt.detail.segment.filter(|segment| self.segment.replace(*segment) != Some(*segment))
@@ -110,7 +109,7 @@ impl Drive<'_> {
         let standing = match step {
             Step::Gone(wait) => Standing::Lost(wait),
             Step::Preparing(wait) => Standing::Working(wait),
-            Step::Unheard(why) => Standing::Stale(why),
+            Step::Unheard(standing) => return Ok(Sent::Answered(standing, UNHEARD_POLL)),
             Step::Stand(done @ Standing::Done { .. }) if !goal.back && self.reporter.attempt.kind == Kind::Upgrade => {
                 match self.failing_check(When::After, sight).await {
                     Some((wait, true)) => return Err(Interruption::Blind(wait)),
@@ -135,92 +134,13 @@ impl Drive<'_> {
             }
             Step::Prepare(write) => return self.send(write, Effect::Prepares, sight).await,
             Step::Open(write) => return self.send(write, Effect::Opens, sight).await,
-            Step::Release(write) => return self.send(write, Effect::Releases, sight).await,
+            Step::Release(write) => match self.recheck(sight).await {
+                Some((wait, true)) => return Err(Interruption::Blind(wait)),
+                Some((wait, false)) => return Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL)),
+                None => return self.send(write, Effect::Releases, sight).await,
+            },
             Step::Write(write) => return self.send(write, Effect::Plain, sight).await,
         };
         Ok(Sent::Answered(standing, Duration::MAX))
-    }
-
-    /// Takes the attempt back if its target has not set out yet, and should not.
-    async fn second_thoughts(
-        &mut self,
-        observation: &dyn Observation,
-        step: &Step,
-        sight: &mut Sight,
-    ) -> Result<Option<Flow>, Interruption> {
-        let attempt = self.reporter.attempt.clone();
-        let doubt = match step {
-            // A request that nobody has picked up could start at any hour.
-            Step::Unheard(_) if attempt.stage == Stage::Forward && !attempt.adopted => {
-                match self.reporter.ask(Activity::Move).await? {
-                    Passage::Held(wait) if wait.reason != Reason::FleetFileStale => Some(wait),
-                    _ => None,
-                }
-            }
-            _ if !attempt.is_starting() => None,
-            Step::Preparing(_) if attempt.prepared => None,
-            // Preparations take long enough for preflight's checks to be out of date.
-            Step::Open(_) if attempt.prepared => match self.doubt(observation) {
-                None if !attempt.repair && self.checked_at.is_none_or(|at| at.elapsed() > CHECKS_HOLD) => {
-                    let failing = self.failing_check(When::Before, sight).await;
-                    self.checked_at = failing.is_none().then(Instant::now);
-                    failing.map(|(wait, _)| wait)
-                }
-                doubt => doubt,
-            },
-            _ => self.doubt(observation),
-        };
-        Ok(doubt.map(|wait| if sight.fresh { self.withdraw(wait) } else { Flow::Reread }))
-    }
-
-    /// Why the plan that was admitted should not be opened after all.
-    fn doubt(&self, observation: &dyn Observation) -> Option<Wait> {
-        let (upgrade, attempt) = (&self.reporter.upgrade, &self.reporter.attempt);
-        let survey = match observation.survey(&attempt.to, upgrade.last_move.as_ref()) {
-            Ok(survey) => survey,
-            Err(wait) => return Some(wait),
-        };
-        let changed = survey.uid != attempt.target_uid || survey.saved != attempt.saved;
-        let again = (changed || !(self.may_open || attempt.prepared))
-            .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
-        survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| !attempt.repair)).chain(again).next()
-    }
-
-    fn withdraw(&self, why: Wait) -> Flow {
-        let attempt = &self.reporter.attempt;
-        let has_written = attempt.prepared || attempt.opening == Opening::Landed;
-        Flow::End(if has_written { Report::Withdrawing(why) } else { Report::Withdrawn(why) })
-    }
-
-    /// Asks the Scheduler, and returns what to do instead if the answer is no.
-    pub async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
-        let wait = match self.reporter.ask(activity).await? {
-            Passage::Open => return Ok(None),
-            Passage::Over => return Err(Interruption::Over),
-            Passage::Held(wait) => wait,
-        };
-        if self.reporter.attempt.is_starting() {
-            return Ok(Some(self.withdraw(wait)));
-        }
-        if activity == Activity::Move && matches!(wait.reason, Reason::Aborted | Reason::Removed) {
-            self.reporter.record(Report::Lost(wait)).await?;
-            return Ok(Some(Flow::Proceed));
-        }
-        self.referee.suspend();
-        self.stopwatches.suspend();
-        self.reporter.note(Report::Waiting(wait.clone()));
-        Ok(Some(Flow::Held(activity, wait)))
-    }
-
-    /// The first check that does not pass, and whether that is only because it cannot tell.
-    async fn failing_check(&self, when: When, sight: &mut Sight) -> Option<(Wait, bool)> {
-        for check in self.job.checks.iter().filter(|spec| spec.applies(when)).map(|spec| spec.check()) {
-            let reading = check.read(&mut sight.reader).await;
-            if let Some(wait) = reading.blocker(check.name()) {
-                let is_unknown = reading.unknown.is_some() || wait.reason.is_unknown();
-                return Some((wait, is_unknown));
-            }
-        }
-        None
     }
 }

@@ -15,14 +15,14 @@ use super::{
 use crate::{
     config::{
         self,
-        fleet::{Cluster, Fleet},
+        fleet::{Cluster, Fleet, Rollout},
         settings::Settings,
     },
     domain::{
         change::Change,
         finding::Finding,
         forecast::{Durations, forecast},
-        names::{StoreId, UpgradeId},
+        names::{ClusterName, StoreId, UpgradeId},
         outlook::{Ending, is_mistaken},
         rehearsal::Rehearsal,
         run::RunPhase,
@@ -30,7 +30,7 @@ use crate::{
         status::Status,
         wait::{Reason, Wait},
     },
-    k8s::connection::Connection,
+    k8s::{connection::Connection, reader::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{self, Brief},
     store::{Store, folder::StateFolder},
@@ -45,12 +45,16 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let (mut state, store, mut durations) = stored(settings).await?;
     durations.assumed = args.assume_duration;
-    state.clusters.clear();
+    let metrics = DaemonMetrics::new()?;
+    state.clusters = stream::iter(&fleet.clusters)
+        .map(|cluster| find_targets(&fleet, cluster, &metrics))
+        .buffer_unordered(PARALLEL)
+        .collect()
+        .await;
     let now = args.now.unwrap_or_else(Timestamp::now);
 
     let mut rehearsal = Rehearsal::new(state, &fleet.agenda, store, None, now);
     rehearsal.ledger.is_closed = true;
-    let metrics = DaemonMetrics::new()?;
     let looks = stream::iter(&fleet.clusters).map(|cluster| look(&fleet, cluster, &rehearsal, &metrics));
     let began = Instant::now();
     let seen: Vec<_> = looks.buffer_unordered(PARALLEL).collect().await;
@@ -100,7 +104,11 @@ fn add_blockers_to_come(state: &mut State, ending: &State) {
         let is_late = upgrade.is_ready()
             && ending.upgrades.get(&upgrade.id).and_then(|it| it.reason()) == Some(Reason::WindowBreached);
         let breach = is_late.then(|| Wait::new(Reason::WindowBreached, "its turn will not come within startWithin"));
-        for wait in approval.into_iter().chain(breach) {
+        let untried = ending
+            .upgrades
+            .get(&upgrade.id)
+            .and_then(|it| it.waits.iter().find(|wait| wait.reason == Reason::NoCanary));
+        for wait in approval.into_iter().chain(breach).chain(untried.cloned()) {
             if upgrade.waits.iter().all(|known| known.reason != wait.reason) {
                 Arc::make_mut(upgrade).waits.push(wait);
             }
@@ -122,6 +130,25 @@ async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Duration
     Ok((store.state(None).await?, store.id().await?, durations))
 }
 
+/// The upgrades of a rollout with a selector are known only once its clusters have been asked.
+async fn find_targets(fleet: &Fleet, cluster: &Cluster, metrics: &DaemonMetrics) -> (ClusterName, Arc<ClusterState>) {
+    let mut state = ClusterState { labels: cluster.labels.clone(), ..ClusterState::new(cluster.name.clone()) };
+    let is_member = |rollout: &&Arc<Rollout>| {
+        rollout.rules.selects && rollout.members.iter().any(|it| it.id.cluster == cluster.name)
+    };
+    let rollouts: Vec<_> = fleet.rollouts.iter().filter(is_member).collect();
+    if !rollouts.is_empty()
+        && let Ok(client) = Connection::new(cluster.endpoint.clone(), metrics.clone()).client().await
+    {
+        let mut reader = Reader::new(client);
+        for rollout in rollouts {
+            let matches = preflight::matches(rollout, cluster, &mut reader).await;
+            state.matches.extend(matches.ok().map(|matches| (rollout.rules.name.clone(), matches)));
+        }
+    }
+    (cluster.name.clone(), Arc::new(state))
+}
+
 async fn look(
     fleet: &Fleet,
     cluster: &Arc<Cluster>,
@@ -129,11 +156,9 @@ async fn look(
     metrics: &DaemonMetrics,
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
     let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe(None).await;
-    let upgrades = rehearsal
-        .upgrades_in(&cluster.name)
-        .filter_map(|it| Some((fleet.rollout(&it.id.rollout)?.clone(), it.clone())));
-    let brief = Brief { cluster: cluster.clone(), client, upgrades: upgrades.collect() };
-    let mut state = ClusterState { labels: cluster.labels.clone(), ..ClusterState::new(cluster.name.clone()) };
+    let upgrades = rehearsal.upgrades_in(&cluster.name).cloned().collect();
+    let brief = Brief { cluster: cluster.clone(), client, rollouts: fleet.rollouts.clone(), upgrades };
+    let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
     state.probed(probe);
     (Arc::new(state), preflight::inspect(brief, HashMap::new()).await.findings)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::{
-    cli::render::{count, heading, in_order, table, waves, way},
+    cli::render::{count, heading, in_order, table, warnings, waves, way},
     domain::{
         forecast::{DEFAULT_DURATION, Durations},
         status::{RolloutStatus, Status, UpgradeStatus},
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-const HEADER: [&str; 8] = ["CLUSTER", "WAVE", "FROM", "TO", "STREAM", "START", "END", "NOW"];
+const HEADER: [&str; 9] = ["CLUSTER", "WAVE", "TARGET", "FROM", "TO", "STREAM", "START", "END", "NOW"];
 const TIMELINE_WIDTH: usize = 32;
 
 pub struct Plan<'a> {
@@ -30,12 +30,13 @@ fn roughly(duration: Duration) -> humantime::FormattedDuration {
     humantime::format_duration(Duration::from_secs(duration.as_secs().max(1)))
 }
 
-fn cells(upgrade: &UpgradeStatus) -> [String; 8] {
+fn cells(upgrade: &UpgradeStatus) -> [String; 9] {
     let reasons: Vec<_> = upgrade.blockers.iter().map(|wait| wait.reason.to_string()).collect();
     let moves = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
     [
         upgrade.cluster.to_string(),
         upgrade.wave.to_string(),
+        upgrade.target.to_string(),
         upgrade.from.clone(),
         way(upgrade),
         if moves { upgrade.stream.to_string() } else { String::new() },
@@ -113,14 +114,15 @@ impl Plan<'_> {
         let last = self.status.upgrades().filter_map(|(_, upgrade)| upgrade.expected_end).max().unwrap_or(self.now);
         let block = |rollout: &RolloutStatus| {
             let rows = in_order(rollout).into_iter().map(|upgrade| {
-                let [cluster, wave, from, to, stream, start, end, now] = cells(upgrade);
-                [cluster, wave, from, to, stream, start, end, self.timeline(upgrade, last), now]
+                let [cluster, wave, target, from, to, stream, start, end, now] = cells(upgrade);
+                [cluster, wave, target, from, to, stream, start, end, self.timeline(upgrade, last), now]
             });
-            let [cluster, wave, from, to, stream, start, end, now] = HEADER;
+            let [cluster, wave, target, from, to, stream, start, end, now] = HEADER;
             let mut lines: Vec<_> = [heading(rollout)].into_iter().chain(waves(rollout)).collect();
-            lines.push(table([cluster, wave, from, to, stream, start, end, "TIMELINE", now], rows));
+            lines.push(table([cluster, wave, target, from, to, stream, start, end, "TIMELINE", now], rows));
             lines
                 .extend(blockers(rollout).into_iter().map(|(clusters, wait)| one_line(&format!("{clusters}: {wait}"))));
+            lines.extend(warnings(rollout));
             lines.push(self.summary(rollout));
             lines.join("\n")
         };
@@ -128,7 +130,7 @@ impl Plan<'_> {
     }
 
     pub fn markdown(&self) -> String {
-        let row = |cells: [String; 8]| format!("| {} |", cells.map(|cell| escaped(&cell)).join(" | "));
+        let row = |cells: [String; 9]| format!("| {} |", cells.map(|cell| escaped(&cell)).join(" | "));
         let block = |rollout: &RolloutStatus| {
             let mut lines = vec![
                 format!("### {}", escaped(&heading(rollout))),
@@ -143,6 +145,7 @@ impl Plan<'_> {
                 format!("- **{}** on {}: {}", wait.reason, escaped(&clusters), escaped(&wait.message))
             };
             lines.extend(blockers(rollout).into_iter().map(item));
+            lines.extend(warnings(rollout).map(|warning| format!("- {}", escaped(&warning))));
             lines.join("\n").trim_end().to_owned()
         };
         self.status.rollouts.iter().map(block).chain([self.footer()]).collect::<Vec<_>>().join("\n\n")

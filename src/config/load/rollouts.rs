@@ -140,6 +140,8 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
             auto_rollback: entry.rollback == Some(Rollback::Auto),
         },
         settings: short_hash(&json!(entry.driver).to_string()),
+        edition: entry.driver.driver().edition(),
+        selects: entry.driver.selector().is_some(),
         waves,
         hours: Vec::new(),
         exempt: None,
@@ -257,7 +259,7 @@ fn warn_of_rivals(
 ) {
     let is_ordered = |rules: &Rules| rules.from.is_some() || !rules.after.is_empty();
     let mut first = None;
-    for Member { id, .. } in rollout.members.iter() {
+    for Member { id, .. } in rollout.members.iter().filter(|_| !rollout.rules.selects) {
         let other = targets.insert((id.cluster.clone(), id.target.clone()), rollout.rules.clone());
         first =
             first.or(other.filter(|other| !is_ordered(other) && !is_ordered(&rollout.rules)).map(|other| (other, id)));

@@ -65,6 +65,7 @@ pub struct Tally {
     pub rungs: Vec<Rung>,
     /// See [`crate::domain::run::WaveState::leg`].
     pub leg: usize,
+    pub stops_passed: usize,
     /// What holds the hop to each stop, and the last one.
     pub stop_gates: Vec<Option<Wait>>,
     /// Those that wait only for Admission and the clock.
@@ -167,7 +168,8 @@ impl Book {
         put(&mut tally.kept, &position, holds(|it| it.has_moved() && !it.is_to_go_back()));
         put(&mut tally.recalled, &position, holds(|it| it.recalled.is_some()));
         put(&mut tally.troubled, &position, is_flying && upgrade.reason() == Some(Reason::ClusterFailing));
-        let (leg, is_resting) = (current.map_or(0, |it| it.ladder.leg(&self.rules.via)), holds(Upgrade::is_resting));
+        let leg = current.map_or(0, |it| it.ladder.leg(&self.rules.via));
+        let is_resting = holds(Upgrade::is_resting) && self.rules.via.get(leg) == Some(upgrade.hop());
         for (place, rung) in tally.rungs.iter_mut().enumerate() {
             put(&mut rung.climbing, &position, !has_ended && !is_left && place == leg + usize::from(is_resting));
             put(

@@ -92,7 +92,10 @@ impl Ledger {
     pub fn may_leave_stop(&self, upgrade: &Upgrade) -> bool {
         self.place(&upgrade.id, upgrade.run).is_some_and(|(index, position)| {
             let book = &self.books[index];
-            upgrade.ladder.leg(&book.rules.via) < book.tallies[book.wave_of(position)].leg
+            self.state.runs[&upgrade.id.rollout]
+                .waves
+                .get(book.wave_of(position))
+                .is_some_and(|wave| wave.has_passed(upgrade.hop()))
         })
     }
 
@@ -127,7 +130,12 @@ impl Ledger {
     /// Takes what a look has found, and answers it.
     pub fn consult(&mut self, Question { id, run, errand, sighting }: Question, now: Timestamp) -> Answer {
         let Some((index, position)) = self.place(&id, run) else {
-            return Answer { gates: vec![Wait::unasked()], ..Answer::default() };
+            let is_new = self
+                .book(&id.rollout)
+                .is_some_and(|index| self.books[index].run == run && self.books[index].rules.selects);
+            let gate =
+                if is_new { Wait::new(Reason::InProgress, "the selector has just found it") } else { Wait::unasked() };
+            return Answer { gates: vec![gate], ..Answer::default() };
         };
         let known = self.state.upgrades.get(&id).filter(|it| it.run == run && it.errand() == errand).cloned();
         if let Some(upgrade) =

@@ -56,6 +56,9 @@ pub struct Ledger {
     wake: Wake,
     /// Since when each attempt that nobody wants any more has been out of reach.
     lost_since: HashMap<UpgradeId, Timestamp>,
+    agenda: Arc<Agenda>,
+    /// A selector has found other targets than the books have.
+    has_new_matches: bool,
 }
 
 /// What Admission has to do after a change.
@@ -67,8 +70,19 @@ pub struct Review {
 
 impl Ledger {
     pub fn new(state: State, probe_interval: Option<Duration>) -> Self {
-        let (books, slots, wake, lost_since) = Default::default();
-        Self { state, books, slots, census_ends: None, probe_interval, is_closed: false, wake, lost_since }
+        let (books, slots, wake, lost_since, agenda) = Default::default();
+        Self {
+            state,
+            books,
+            slots,
+            census_ends: None,
+            probe_interval,
+            is_closed: false,
+            wake,
+            lost_since,
+            agenda,
+            has_new_matches: false,
+        }
     }
 
     pub fn state(&self) -> &State {
@@ -87,13 +101,14 @@ impl Ledger {
     pub fn load(&mut self, agenda: Arc<Agenda>, now: Timestamp) -> Vec<Change> {
         let (mut changes, mut earlier_books) = (Vec::new(), std::mem::take(&mut self.books));
         let stored = self.state.runs.clone();
+        (self.agenda, self.has_new_matches) = (agenda.clone(), false);
         (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(later(now, CENSUS)));
         self.state.runs.values_mut().for_each(|run| run.listed = false);
         for roster in &agenda.rosters {
             let run = run_for(&roster.rules, stored.get(&roster.rules.name), now, &mut changes);
             let earlier =
                 earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);
-            self.open_book(roster, &run, earlier);
+            self.open_book(&roster.matched(&self.state.clusters), &run, earlier);
             self.state.runs.insert(run.rollout.clone(), run);
         }
         for upgrade in self.state.upgrades.values().cloned().collect::<Vec<_>>() {
@@ -104,6 +119,11 @@ impl Ledger {
         changes
     }
 
+    /// Takes in what selectors have found. It is a pass over the fleet, so one call should serve many findings.
+    pub fn regroup(&mut self, now: Timestamp) -> Vec<Change> {
+        if self.has_new_matches { self.load(self.agenda.clone(), now) } else { Vec::new() }
+    }
+
     fn open_book(&mut self, roster: &Roster, run: &Run, mut earlier: Option<&mut Book>) {
         let mut book = Book::new(roster.clone(), run.number);
         for (index, wave) in roster.rules.waves.iter().enumerate() {
@@ -112,6 +132,8 @@ impl Ledger {
             // A reload stops no clock.
             let Some(earlier) = earlier.as_deref_mut() else { continue };
             let Some(same) = earlier.rules.waves.iter().position(|known| known.name == wave.name) else { continue };
+            // Nobody is woken for a gate that it knows of.
+            book.tallies[index].gates.clone_from(&earlier.tallies[same].gates);
             if earlier.rules.via == roster.rules.via {
                 let mut clocks = std::mem::take(earlier.tallies[same].clocks_mut());
                 clocks.retain(|id| book.positions.get(id).is_some_and(|position| book.wave_of(*position) == index));
@@ -131,7 +153,12 @@ impl Ledger {
     pub fn hear(&mut self, change: &Change, now: Timestamp) {
         match change {
             Change::Upgrade(upgrade) => self.record(upgrade.clone(), now),
-            Change::Cluster(_) => self.state.apply(change),
+            Change::Cluster(cluster) => {
+                let known = self.state.clusters.get(&cluster.name);
+                self.has_new_matches |=
+                    known.map_or(!cluster.matches.is_empty(), |known| known.matches != cluster.matches);
+                self.state.apply(change);
+            }
             _ => {}
         }
     }
@@ -278,11 +305,14 @@ fn is_through(run: &Run) -> bool {
 }
 
 fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Vec<Change>) -> Run {
-    let mut run = latest.filter(|run| run.version == rules.version).cloned().unwrap_or_else(|| {
-        let superseded = latest.map(|run| Run { phase: RunPhase::Superseded, wait: None, ..run.clone() });
-        changes.extend(superseded.iter().flat_map(|run| run_changes(latest, run, now)));
-        Run::new(rules, latest, now)
-    });
+    let mut run = latest
+        .filter(|run| run.version == rules.version && run.edition == rules.edition)
+        .cloned()
+        .unwrap_or_else(|| {
+            let superseded = latest.map(|run| Run { phase: RunPhase::Superseded, wait: None, ..run.clone() });
+            changes.extend(superseded.iter().flat_map(|run| run_changes(latest, run, now)));
+            Run::new(rules, latest, now)
+        });
     // A file that was cut short is often valid, and would let every cluster go at once.
     let known = latest.filter(|run| run.is_live()).into_iter().flat_map(|run| &run.waves).map(|wave| &wave.name);
     let dropped: Vec<_> =

@@ -26,7 +26,11 @@ pub struct Rung {
 impl WaveState {
     /// The index of the stop that it is at or on its way to. Past the last, it is on its way to the end.
     pub(super) fn leg(&self, via: &[Version]) -> usize {
-        via.iter().position(|stop| !self.passed && !self.stops.passed.contains(stop)).unwrap_or(via.len())
+        via.iter().position(|stop| self.stops.at.as_ref() == Some(stop)).unwrap_or(via.len())
+    }
+
+    pub(super) fn has_passed(&self, stop: &Version) -> bool {
+        self.passed || self.stops.passed.contains(stop)
     }
 }
 
@@ -37,20 +41,22 @@ impl Book {
         tally.rungs.get(..=leg).map_or(tally.open.is_empty(), |rungs| rungs.iter().all(|rung| rung.climbing.is_empty()))
     }
 
-    /// Takes an open wave past each stop that it is done with.
-    pub(super) fn climb(&self, index: usize, state: &mut WaveState, now: Timestamp) {
-        let (tally, via) = (&self.tallies[index], &self.rules.via);
-        loop {
-            let leg = state.leg(via);
-            let Some(rung) = tally.rungs.get(leg) else { return };
-            if !self.has_gathered(index, leg) || !rung.resting.are_done(state.soak) {
+    /// Finds the first stop that a member needs and the wave has not soaked at. Only a soak passes one for good, so a
+    /// canary that has failed or was away still has to soak when it comes back.
+    pub(super) fn climb(&self, index: usize, state: &mut WaveState, is_open: bool, now: Timestamp) {
+        let tally = &self.tallies[index];
+        state.stops.at = None;
+        for (leg, (stop, rung)) in self.rules.via.iter().zip(&tally.rungs).enumerate() {
+            let has_guests = rung.resting.ids().next().is_some();
+            if state.has_passed(stop) || (rung.climbing.is_empty() && !has_guests) {
+                continue;
+            }
+            if !is_open || !self.has_gathered(index, leg) || !rung.resting.are_done(state.soak) {
+                state.stops.at = Some(stop.clone());
                 return;
             }
-            state.stops.passed.push(via[leg].clone());
-            if rung.resting.ids().next().is_some() {
-                state.stops.vouched.push(via[leg].clone());
-                state.stops.left_at = (!tally.moved.is_empty()).then_some(now);
-            }
+            state.stops.passed.push(stop.clone());
+            state.stops.left_at = (!tally.moved.is_empty()).then_some(now);
         }
     }
 
@@ -70,7 +76,9 @@ impl Book {
         let is_tried = |stop: &Version| {
             index == 0
                 || waves[..index].iter().any(|wave| wave.waived)
-                || waves[..=index].iter().any(|wave| wave.stops.vouched.contains(stop))
+                || waves[..=index]
+                    .iter()
+                    .any(|wave| wave.stops.passed.contains(stop) || wave.stops.waived.contains(stop))
         };
         let gate = |place: usize| match via.get(place) {
             _ if !is_open => None,
@@ -85,13 +93,15 @@ impl Book {
         let mut reachable = via.iter().zip(&tally.rungs).take(leg + 1).filter(|_| is_open);
         let untried =
             reachable.find(|(stop, rung)| !rung.waiting.is_empty() && !is_tried(stop)).map(|(stop, _)| stop.clone());
-        if !via.is_empty() && (tally.leg, &tally.stop_gates) != (leg, &gates) {
+        if !via.is_empty()
+            && (tally.leg, tally.stops_passed, &tally.stop_gates) != (leg, state.stops.passed.len(), &gates)
+        {
             wake.called.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
         }
         let tally = &mut self.tallies[index];
         // The soak at the next stop is another one.
         tally.is_soaking &= tally.leg == leg;
-        (tally.leg, tally.stop_gates) = (leg, gates);
+        (tally.leg, tally.stops_passed, tally.stop_gates) = (leg, state.stops.passed.len(), gates);
         untried
     }
 }

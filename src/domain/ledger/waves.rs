@@ -115,8 +115,8 @@ impl Book {
         let needs_canary = has_followers || (is_awaited && !(tally.missed.is_empty() && tally.left_behind.is_empty()));
         if gate.is_none() {
             state.opened_at.get_or_insert(now);
-            self.climb(index, state, now);
         }
+        self.climb(index, state, gate.is_none(), now);
         let leg = state.leg(&self.rules.via);
         let (stop, has_gathered) = (self.rules.via.get(leg), self.has_gathered(index, leg));
         let clocks = tally.rungs.get(leg).map_or(&tally.proven, |rung| &rung.resting);

@@ -48,6 +48,8 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
     if let Some(survey) = survey {
         upgrade.settings.clone_from(&situation.rules.settings);
         upgrade.running = Some(survey.running.clone());
+        upgrade.state.clone_from(&situation.finding.state);
+        upgrade.warnings.clone_from(&situation.finding.warnings);
         upgrade.held = survey.held.as_ref().map(|held| held.message.clone());
     }
     let Situation { finding, timing, answer, .. } = situation;
@@ -61,6 +63,7 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
         survey.is_none() || replace(&mut upgrade.fingerprint, finding.fingerprint.clone()) == finding.fingerprint;
     let is_gone = finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid);
     match (upgrade.phase, survey) {
+        _ if finding.no_match.is_some() => upgrade.enter(Phase::Skipped, finding.no_match.clone()),
         _ if upgrade.is_resting() => rest(upgrade, situation),
         _ if upgrade.is_waiting() => return pending(upgrade, situation, new_id),
         (Phase::Skipped, Some(_)) if upgrade.is_excused() => return pending(upgrade, situation, new_id),
@@ -106,6 +109,9 @@ fn rest(upgrade: &mut Upgrade, situation: Situation<'_>) {
         upgrade.from = Some(upgrade.hop().clone());
         upgrade.ladder.leave_stop();
         return upgrade.start_over([wait]);
+    }
+    if survey.is_some_and(|survey| matches!(survey.position, Position::Partway { .. })) {
+        return upgrade.start_over([Wait::new(Reason::InProgress, "a part of it has yet to reach the stop")]);
     }
     soak(upgrade, situation);
     survey.into_iter().for_each(|survey| notice_revert(upgrade, survey));

@@ -46,6 +46,7 @@ impl Upgrade {
             Report::Progressed(progress) => attempt.progress = progress,
             Report::Detailed(detail) => attempt.detail.advance(detail),
             Report::Preparing => attempt.prepared = true,
+            Report::State(state) => self.state = state,
             Report::Intent(write) => {
                 attempt.last_write = Some(write);
                 if attempt.opening == Opening::Unsent {

@@ -59,6 +59,12 @@ pub struct Upgrade {
     pub running: Option<Version>,
     /// A change of fleetup's that could not be put back yet.
     pub held: Option<String>,
+    /// The target's own word for how it stands, if it has one.
+    #[serde(default)]
+    pub state: Option<String>,
+    /// What is likely to go wrong, and holds nothing.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
     /// The [`super::rollout::Rules::settings`] under which it was last seen.
@@ -127,6 +133,8 @@ impl Upgrade {
             to,
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
+            state: earlier.and_then(|earlier| earlier.state.clone()),
+            warnings: Vec::new(),
             fingerprint: String::new(),
             settings: String::new(),
             retry: None,
@@ -199,7 +207,8 @@ impl Upgrade {
 
     /// The run does not apply to it, as things stand.
     pub fn is_excused(&self) -> bool {
-        self.phase == Phase::Skipped && matches!(self.reason(), Some(Reason::AheadOfTarget | Reason::NotFrom))
+        self.phase == Phase::Skipped
+            && matches!(self.reason(), Some(Reason::AheadOfTarget | Reason::NotFrom | Reason::NoMatch))
     }
 
     pub fn has_failed(&self) -> bool {

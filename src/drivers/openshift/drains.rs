@@ -15,6 +15,7 @@ use crate::{
     k8s::{
         access::Permission,
         error::ApiError,
+        pods,
         reader::{Filter, Reader},
         write::Write,
     },
@@ -86,9 +87,7 @@ impl Drains {
 fn is_exempt(pod: &Pod, settings: &OpenShiftDriver) -> bool {
     let namespace = pod.namespace().unwrap_or_default();
     let is_excepted = |pattern: &str| glob::Pattern::new(pattern).map_or(true, |pattern| pattern.matches(&namespace));
-    let has_ended =
-        pod.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")));
-    (has_ended && pod.metadata.deletion_timestamp.is_none())
+    (pods::has_ended(pod) && !pods::is_terminating(pod))
         || pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet")
         || pod.annotations().contains_key("kubernetes.io/config.mirror")
         || settings.force_drain_except.iter().any(|pattern| is_excepted(pattern))

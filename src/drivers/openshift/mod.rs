@@ -22,7 +22,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::view::View;
-use super::{Chore, Driver, Focus, Goal, Observation, Step, Target, Unfit, image};
+use super::{Chore, Driver, Focus, Goal, Observation, Step, Target, image, or_unfit};
 use crate::{
     config::{
         scalars::{Parsed, or_empty},
@@ -124,8 +124,8 @@ impl Driver for OpenShiftDriver {
 
     fn target(&self) -> Target {
         Target {
-            api_version: "config.openshift.io/v1",
-            kind: "ClusterVersion",
+            api_version: "config.openshift.io/v1".into(),
+            kind: "ClusterVersion".into(),
             namespace: String::new(),
             name: NAME.into(),
         }
@@ -167,7 +167,7 @@ impl Driver for OpenShiftDriver {
             Segment::Request => usual.min(Duration::from_mins(15)),
             Segment::ControlPlane => self.control_plane_deadline.map_or(usual, |Parsed(own)| own),
             Segment::Workers => self.workers_deadline.map_or(usual, |Parsed(own)| own),
-            Segment::Verification => usual,
+            Segment::Rollout | Segment::Verification => usual,
         }
     }
 
@@ -176,10 +176,7 @@ impl Driver for OpenShiftDriver {
     }
 
     async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(match View::read(self, reader, focus).await? {
-            Ok(view) => Box::new(view),
-            Err(why) => Box::new(Unfit(why)),
-        })
+        Ok(or_unfit(View::read(self, reader, focus).await?))
     }
 }
 
@@ -197,7 +194,7 @@ impl Observation for View {
     }
 
     fn to_time(&self) -> Vec<String> {
-        self.drains.nodes.clone()
+        self.drains.nodes.iter().cloned().chain(self.is_unlisted().then(|| offer::UNLISTED.into())).collect()
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {

@@ -50,6 +50,12 @@ fn prepare(view: &View) -> Step {
         Ok(image) => image,
         Err(wait) => return preparing(wait),
     };
+    if view.may_list_late {
+        return Step::Preparing(Wait::new(
+            Reason::InProgress,
+            format!("the channel may yet list {} with risks", view.to),
+        ));
+    }
     if let Some(write) = view.gates.acknowledge() {
         return Step::Prepare(write);
     }
@@ -74,22 +80,30 @@ fn request(view: &View, image: &str) -> Write {
 
 fn requested(view: &View) -> Step {
     let is_stale = view.cluster.status.observed_generation < view.cluster.metadata.generation.unwrap_or_default();
-    match view.refusal() {
-        Some(refusal) => Step::Stand(Standing::Faulty(Wait::new(
-            Reason::Refused,
-            format!("the cluster refuses {}: {refusal}", view.to),
-        ))),
-        None if is_stale && view.acceptance().is_none() => {
-            Step::Unheard("the cluster-version operator has not seen the request".into())
+    Step::Unheard(match view.refusal() {
+        Some(refusal) => {
+            Standing::Faulty(Wait::new(Reason::Refused, format!("the cluster refuses {}: {refusal}", view.to)))
         }
-        None => Step::working(format!("{} is requested, and not accepted yet", view.to)),
-    }
+        None if is_stale && view.acceptance().is_none() => {
+            Standing::Stale("the cluster-version operator has not seen the request".into())
+        }
+        None => {
+            Standing::Working(Wait::new(Reason::InProgress, format!("{} is requested, and not accepted yet", view.to)))
+        }
+    })
 }
 
 fn follow(view: &View, goal: &Goal<'_>) -> Step {
     let held = view.pools_due().find(|pool| pool.held_on().is_some());
     if let Some(pool) = held.filter(|_| view.is_control_plane_done()) {
-        return Step::Release(pool.unpause());
+        let other = view.request().map(|asked| format!("someone has asked it for {}", asked.name()));
+        return match view.trouble().or(other) {
+            Some(why) => Step::Stand(Standing::Working(Wait::new(
+                Reason::ClusterFailing,
+                format!("{why}; its workers stay paused"),
+            ))),
+            None => Step::Release(pool.unpause()),
+        };
     }
     let standing = standing(view);
     let is_helped = !goal.hands_off && segment(view) != Segment::Verification;
@@ -115,7 +129,7 @@ fn standing(view: &View) -> Standing {
                 pool.name_any()
             ));
         }
-        (Reason::InProgress, pool.summary())
+        (Reason::InProgress, format!("{}, on {}", pool.summary(), pool.status.configuration.name))
     } else if let Some(pool) = unsettled().next() {
         (Reason::PoolPaused, format!("pool {} is paused, and not by fleetup; unpause it to finish", pool.name_any()))
     } else if let Some(trouble) = view.trouble() {

@@ -1,5 +1,7 @@
 //! Whether the cluster offers the release: its channel, its lists of updates, and their risks.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::{api::Release, view::View};
@@ -10,6 +12,11 @@ use crate::{
     },
     k8s::write::Write,
 };
+
+/// Nothing says which channel a list is from, or when it was fetched. So this is how long a new one is waited for.
+pub const REFETCH: Duration = Duration::from_secs(30);
+/// Its stopwatch. No node has such a name.
+pub const UNLISTED: &str = "not listed";
 
 impl View {
     /// The channel that the cluster has to move to first, if any.
@@ -44,7 +51,17 @@ impl View {
 
     fn offers(&self) -> impl Iterator<Item = &Release> {
         let status = &self.cluster.status;
-        status.available_updates.iter().chain(status.conditional_updates.iter().map(|update| &update.release))
+        let all =
+            status.available_updates.iter().chain(status.conditional_updates.iter().map(|update| &update.release));
+        // Just after a change of channel, the lists are still the old one's.
+        all.filter(|release| release.channels.is_empty() || release.channels.contains(&self.cluster.spec.channel))
+    }
+
+    /// A pinned release that the wanted channel, which the cluster is on, has not listed.
+    pub fn is_unlisted(&self) -> bool {
+        let is_on_channel = self.settings.channel.is_some() && self.new_channel() == Ok(None);
+        let is_listed = self.offers().any(|release| release.version == self.to.as_str());
+        self.pinned().is_some() && is_on_channel && !is_listed && !self.is_accepted() && !self.is_requested()
     }
 
     /// The image to ask for. After a failed fetch the cluster keeps its old lists, which may offer what was withdrawn.

@@ -23,20 +23,20 @@ const REQUIRED: &str = "operator.machineconfiguration.openshift.io/required-for-
 #[derive(Default)]
 pub struct Pools {
     all: Vec<Arc<MachineConfigPool>>,
-    /// By the name of a rendered config.
-    releases: HashMap<String, Version>,
+    /// By the name of a rendered config. `None` if they were not read, or the cluster has no such kind.
+    releases: Option<HashMap<String, Version>>,
 }
 
 impl Pools {
     pub async fn read(reader: &mut Reader, with_releases: bool) -> Result<Self, ApiError> {
-        let mut pools = Self { all: reader.list("", Filter::All).await?, releases: HashMap::new() };
+        let mut pools = Self { all: reader.list("", Filter::All).await?, releases: None };
         if with_releases {
             // A rendered config holds every file of a node, so only the metadata is read.
             let configs = if_served(reader.list::<PartialObjectMeta<MachineConfig>>("", Filter::All).await)?;
             let release = |config: Arc<PartialObjectMeta<_>>| {
                 Some((config.name_any(), config.annotations().get(RELEASE)?.as_str().into()))
             };
-            pools.releases = configs.into_iter().flatten().filter_map(release).collect();
+            pools.releases = configs.map(|all| all.into_iter().filter_map(release).collect());
         }
         Ok(pools)
     }
@@ -52,12 +52,17 @@ impl Pools {
     /// Until its new config is rendered, a pool calls itself updated; so the config's release counts.
     pub fn has_release(&self, pool: &MachineConfigPool, to: &Version) -> bool {
         let is_empty = pool.status.machine_count == 0 && !pool.is_stale();
-        is_empty || self.releases.get(&pool.status.configuration.name).map_or(!pool.is_outdated(), |found| found == to)
+        // A new pool has no config until its first rollout ends. That is no upgrade, though it is not settled either.
+        let is_new = pool.status.configuration.name.is_empty() && !pool.spec.paused;
+        is_empty || is_new || self.is_of(&pool.status.configuration.name, to).unwrap_or(!pool.is_outdated())
+    }
+
+    fn is_of(&self, config: &str, release: &Version) -> Option<bool> {
+        self.releases.as_ref().map(|releases| releases.get(config) == Some(release))
     }
 
     pub fn nodes_done(&self, pool: &MachineConfigPool, to: &Version) -> u32 {
-        let is_rendered =
-            self.releases.get(&pool.spec.configuration.name).map_or(pool.is_outdated(), |found| found == to);
+        let is_rendered = self.is_of(&pool.spec.configuration.name, to).unwrap_or(pool.is_outdated());
         if is_rendered && !pool.is_stale() { pool.status.updated_machine_count } else { 0 }
     }
 }

@@ -1,5 +1,7 @@
 //! Maintenance silences: which there should be, and the next write that gets there.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use super::view::View;
@@ -15,6 +17,10 @@ use crate::{
     },
 };
 
+/// Each change to a node or an operator is a step, and Alertmanager need not be asked at all of them.
+const KEPT_FOR: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
 pub struct Silences {
     found: Result<(Entrance, Vec<Silence>), String>,
     read_at: Timestamp,
@@ -23,11 +29,16 @@ pub struct Silences {
 impl Silences {
     /// Routers restart during an upgrade, so a failed read must not hide the rest of the cluster.
     pub async fn read(reader: &mut Reader) -> Self {
+        if let Some(known) = reader.recall::<Self>().filter(|known| Timestamp::now() < later(known.read_at, KEPT_FOR)) {
+            return known;
+        }
         let found = async {
             let entrance = route::find(reader, route::ALERTMANAGER).await?;
             alertmanager::silences(&entrance, reader.client()).await.map(|ours| (entrance, ours))
         };
-        Self { found: found.await, read_at: Timestamp::now() }
+        let silences = Self { found: found.await, read_at: Timestamp::now() };
+        reader.remember(silences.clone());
+        silences
     }
 
     pub fn unreadable(&self) -> Option<Wait> {

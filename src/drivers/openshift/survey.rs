@@ -54,14 +54,12 @@ fn position(view: &View) -> Position {
 fn unhealthy(view: &View, position: Position) -> Option<Wait> {
     let invalid =
         view.cluster.status.conditions.if_true("Invalid").map(|invalid| format!("the ClusterVersion has {invalid}"));
-    // Before a start, a node that joins a pool is no reason to wait; it may be a spare of ours.
-    let mut moving = view.pools_due().filter(|pool| !pool.spec.paused);
-    let unsettled = moving.find(|pool| {
-        if position == Position::Arrived {
-            !pool.is_settled()
-        } else {
-            pool.is_outdated() && position == Position::Elsewhere
-        }
+    // A node that is down uses up its pool's maxUnavailable, and would stall the upgrade. Our spares only join.
+    let has_spares = view.capacity.as_ref().is_some_and(|capacity| capacity.release().is_some());
+    let unsettled = view.pools_due().filter(|pool| !pool.spec.paused).find(|pool| match position {
+        Position::Elsewhere if has_spares && !pool.is_control_plane() => pool.is_outdated(),
+        Position::Elsewhere | Position::Arrived => !pool.is_settled(),
+        Position::Moving { .. } | Position::Partway { .. } => false,
     });
     match (view.trouble().or(invalid), unsettled) {
         (Some(trouble), _) => Some(Wait::new(Reason::Unhealthy, trouble)),
@@ -74,8 +72,12 @@ fn unhealthy(view: &View, position: Position) -> Option<Wait> {
 fn blockers(view: &View) -> Vec<Wait> {
     let status = &view.cluster.status;
     let busy = |message: String| vec![Wait::new(Reason::Unhealthy, message)];
-    if let Some(asked) = view.request().filter(|_| !view.is_requested()) {
-        return busy(format!("someone has asked it for {}; wait, or run `oc adm upgrade --clear`", asked.name()));
+    if let Some(asked) = view.request() {
+        let refusal = view.refusal().map(|refusal| format!(", which it refuses ({refusal})")).unwrap_or_default();
+        return busy(format!(
+            "someone has asked it for {}{refusal}; wait, or run `oc adm upgrade --clear`",
+            asked.name()
+        ));
     }
     if !status.history.first().is_some_and(|entry| entry.is_completed()) || status.conditions.is_true("Progressing") {
         return busy(format!("an upgrade to {} is in progress", status.desired.name()));

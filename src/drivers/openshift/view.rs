@@ -10,6 +10,7 @@ use super::{
     api::{ClusterOperator, ClusterVersion, Entry, Infrastructure, MachineConfigPool, Release},
     capacity::Capacity,
     drains::Drains,
+    offer::{REFETCH, UNLISTED},
     pools::Pools,
     silences::Silences,
 };
@@ -39,6 +40,8 @@ pub struct View {
     pub drains: Drains,
     pub capacity: Option<Capacity>,
     pub silences: Option<Silences>,
+    /// A pinned release is not listed, and the channel is too new for that to mean anything.
+    pub may_list_late: bool,
 }
 
 impl View {
@@ -59,8 +62,20 @@ impl View {
         };
         let (settings, to, end) = (settings.clone(), focus.to.clone(), focus.end.clone());
         let (operators, pools, gates, drains) = Default::default();
-        let mut view =
-            Self { settings, to, end, cluster, marks, operators, pools, gates, drains, capacity: None, silences };
+        let mut view = Self {
+            settings,
+            to,
+            end,
+            cluster,
+            marks,
+            operators,
+            pools,
+            gates,
+            drains,
+            capacity: None,
+            silences,
+            may_list_late: false,
+        };
         // An attempt begins only after this has been asked, and the answer never changes.
         if focus.flight.is_none() {
             let infrastructure = reader.fetch::<Infrastructure>("", "cluster").await?;
@@ -68,6 +83,8 @@ impl View {
                 return Ok(Err("its control plane is hosted; upgrade that from its management cluster".into()));
             }
         }
+        view.may_list_late =
+            view.is_unlisted() && focus.flight.is_some_and(|stopwatches| stopwatches.lasted(UNLISTED) < REFETCH);
         view.operators = reader.list("", Filter::All).await?;
         view.pools = Pools::read(reader, view.is_accepted()).await?;
         let is_gated =

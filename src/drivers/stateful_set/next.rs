@@ -2,7 +2,6 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use serde::Deserialize;
 use serde_json::json;
 
 use super::{
@@ -16,14 +15,14 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{Goal, Step},
-    k8s::{pods, write::Write},
+    k8s::{
+        pods::{self, life, restarts},
+        write::Write,
+    },
 };
 
 fn saved(view: &View, goal: &Goal<'_>) -> Result<Saved, String> {
-    if view.set.metadata.uid.as_deref() != Some(goal.target_uid) {
-        return Err(format!("{} was deleted and created again", view.title));
-    }
-    Saved::deserialize(goal.saved).map_err(|error| format!("the stored plan cannot be read: {error}"))
+    goal.plan(view.set.metadata.uid.as_deref(), &view.title)
 }
 
 pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
@@ -35,9 +34,9 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
     let (leaving, wanted) =
         if goal.back { (&saved.image, &saved.previous_image) } else { (&saved.previous_image, &saved.image) };
     let opened = goal.landed || view.marks.shows(goal);
-    let in_our_hands = view.image == *wanted || (!opened && (!goal.back || view.image == *leaving));
+    let in_our_hands = view.slot.image == *wanted || (!opened && (!goal.back || view.slot.image == *leaving));
     let step = if !in_our_hands {
-        reverted(view, view.image_manager(), &format!("the image to {}", view.image))
+        Step::reverted(view.image_manager(), &format!("the image to {}", view.slot.image), &view.title)
     } else if !opened {
         Step::Open(open(view, goal, &saved, wanted))
     } else {
@@ -51,28 +50,16 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
     (step, Progress { done: 0, total })
 }
 
-fn reverted(view: &View, manager: Option<String>, what: &str) -> Step {
-    let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
-    let message =
-        format!("{who} set {what} on {}; fleetup does not fight over it, so change it at its source", view.title);
-    Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, message)))
-}
-
 /// One patch holds the pods back, changes the image and leaves the undo in the cluster.
 fn open(view: &View, goal: &Goal<'_>, saved: &Saved, image: &str) -> Write {
-    let mut marks = view.marks.clone();
-    marks.open(goal, saved.clone());
-    if goal.back {
-        marks.set_failed(&view.container, goal, true);
-    }
     let body = json!({
-        "metadata": {"annotations": marks.annotations()},
+        "metadata": {"annotations": view.marks.opening(&view.slot.name, goal, saved.clone())},
         "spec": {
             "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
-            "template": {"spec": {view.container_list: [{"name": view.container, "image": image}]}},
+            "template": view.slot.template(image),
         },
     });
-    Write::patch(view.set.as_ref(), body, format!("set container {} to {image}, under OnDelete", view.container))
+    Write::patch(view.set.as_ref(), body, format!("set container {} to {image}, under OnDelete", view.slot.name))
 }
 
 fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&Pod) -> bool) -> Step {
@@ -104,7 +91,7 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
         working(&format!("its controller is about to replace pod {}", pod.name_any()))
     } else if partition(&view.strategy).is_some() {
         // Below a partition an evicted pod would only come back as it was.
-        reverted(view, view.strategy_manager(), "a RollingUpdate partition")
+        Step::reverted(view.strategy_manager(), "a RollingUpdate partition", &view.title)
     } else if let Some(wait) = view.budgets.refuse_now(pod) {
         Step::Stand(Standing::Working(wait))
     } else {
@@ -122,20 +109,10 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     }
 }
 
-fn restarts(pod: &Pod) -> i64 {
-    pods::container_statuses(pod).map(|container| i64::from(container.restart_count)).sum()
-}
-
-/// Changes whenever the pod is replaced, restarts, or loses and regains readiness.
-pub fn life(pod: &Pod) -> String {
-    json!([pod.uid(), restarts(pod), pods::condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
-        .to_string()
-}
-
 pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
     saved(view, goal).ok()?;
     let mut marks = view.marks.clone();
-    marks.set_failed(&view.container, goal, failed);
+    marks.set_failed(&view.slot.name, goal, failed);
     let ours = marks.unfinished.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt);
     let displaced = view.displaced_strategy().filter(|_| ours);
     let restored = displaced.filter(|found| !view.would_move(found));

@@ -8,7 +8,6 @@ use serde_json::json;
 
 use super::{
     Saved,
-    next::life,
     view::{View, revision},
 };
 use crate::{
@@ -20,39 +19,32 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{image, marks::UNFINISHED},
-    k8s::pods,
+    k8s::pods::{self, life},
 };
 
 pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
     let uid = view.set.uid().ok_or_else(|| Wait::new(Reason::Invalid, format!("{} has no UID", view.title)))?;
-    let wanted = |found: &str| {
-        image::version(found) == *to
-            && view.repository.as_ref().is_none_or(|repository| image::repository(found) == repository)
-    };
-    let set_there = wanted(&view.image);
+    let wanted = |found: &str| view.slot.is_wanted(found, to);
+    let set_there = wanted(&view.slot.image);
     // Admission webhooks rewrite images in pods, so the revision counts first.
-    let is_behind = |pod: &Pod| !(set_there && (view.is_updated(pod) || view.image_of(pod).is_some_and(wanted)));
+    let is_behind = |pod: &Pod| !(set_there && (view.is_updated(pod) || view.slot.image_of(pod).is_some_and(wanted)));
     let behind: Vec<_> = view.pods.iter().filter(|(_, pod)| is_behind(pod)).collect();
 
     let mark = view.marks.unfinished.as_ref();
-    let unfinished = mark.filter(|mark| mark.saved.container == view.container && mark.saved.image == view.image);
+    let unfinished = mark.filter(|mark| mark.saved.container == view.slot.name && mark.saved.image == view.slot.image);
     let returns = unfinished.is_some_and(|mark| wanted(&mark.saved.previous_image));
-    let failed = view.marks.failed.get(&view.container);
-    let leaves_failure = failed.is_some_and(|mark| mark.version == image::version(&view.image) && mark.from == *to);
+    let failed = view.marks.failed.get(&view.slot.name);
+    let leaves_failure =
+        failed.is_some_and(|mark| mark.version == image::version(&view.slot.image) && mark.from == *to);
     let previous_image = match unfinished {
         Some(mark) if !returns => mark.saved.previous_image.as_str(),
-        _ if set_there => behind.first().and_then(|(_, pod)| view.image_of(pod)).unwrap_or(&view.image),
-        _ => &view.image,
+        _ if set_there => behind.first().and_then(|(_, pod)| view.slot.image_of(pod)).unwrap_or(&view.slot.image),
+        _ => &view.slot.image,
     };
-    // Going back restores the image exactly, digest and all.
     let recorded = last_move.and_then(|last| serde_json::from_value::<Saved>(last.saved.clone()).ok());
-    let earlier = unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(|saved| saved.image == view.image);
-    let image = match earlier.map(|saved| &saved.previous_image).filter(|image| wanted(image)) {
-        _ if set_there => view.image.clone(),
-        Some(image) => image.clone(),
-        None => format!("{}:{to}", view.repository.as_deref().unwrap_or(image::repository(&view.image))),
-    };
-
+    let earlier =
+        unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(|saved| saved.image == view.slot.image);
+    let image = view.slot.image_for(to, earlier.map(|saved| saved.previous_image.as_str()));
     let created = view.pods.values().filter(|pod| view.is_updated(pod)).filter_map(|pod| pod.creation_timestamp());
     let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
     let position = if !set_there {
@@ -65,9 +57,9 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         Position::Partway { since }
     };
 
-    let image_of = |pod| view.image_of(pod).filter(|_| !view.is_updated(pod));
+    let image_of = |pod| view.slot.image_of(pod).filter(|_| !view.is_updated(pod));
     let oldest = view.pods.values().find_map(|pod| image_of(pod));
-    let way_back = failed.filter(|mark| mark.version == image::version(&view.image));
+    let way_back = failed.filter(|mark| mark.version == image::version(&view.slot.image));
     let hint = way_back.map(|mark| {
         format!(
             "; {} failed here, so go back to {} first, or use `fleetup retry --allow-unhealthy`",
@@ -82,10 +74,10 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         uid,
         position,
         from: image::version(previous_image),
-        running: image::version(oldest.unwrap_or(&view.image)),
-        versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.image))).collect(),
+        running: image::version(oldest.unwrap_or(&view.slot.image)),
+        versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.slot.image))).collect(),
         life: short_hash(&view.pods.values().map(|pod| life(pod)).collect::<String>()),
-        set_to: image::version(&view.image),
+        set_to: image::version(&view.slot.image),
         set_by: view.image_manager(),
         returns: returns || leaves_failure,
         blockers: behind
@@ -100,7 +92,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         failed: failed.cloned(),
         held: held(view),
         saved: json!(Saved {
-            container: view.container.clone(),
+            container: view.slot.name.clone(),
             previous_image: previous_image.to_owned(),
             image,
             strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
@@ -113,7 +105,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
 /// Replacing pods for this container would also spread another container's failed image.
 fn other_container(view: &View) -> Option<Wait> {
     let other = &view.marks.unfinished.as_ref()?.saved.container;
-    (*other != view.container).then(|| {
+    (*other != view.slot.name).then(|| {
         let message =
             format!("{} has an unfinished upgrade of container {other}; finish that or go back first", view.title);
         Wait::new(Reason::Unhealthy, message)
@@ -121,12 +113,12 @@ fn other_container(view: &View) -> Option<Wait> {
 }
 
 fn held(view: &View) -> Option<Held> {
-    view.marks.unfinished.as_ref().filter(|mark| mark.saved.container == view.container)?;
+    view.marks.unfinished.as_ref().filter(|mark| mark.saved.container == view.slot.name)?;
     Some(match view.displaced_strategy() {
         Some(found) => Held {
             message: format!(
                 "{} is left on OnDelete, because RollingUpdate would move its other pods to {}; a pod that is deleted comes back on that image",
-                view.title, view.image
+                view.title, view.slot.image
             ),
             releasable: !view.would_move(found),
         },

@@ -4,16 +4,15 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use k8s_openapi::api::{
     apps::v1::{StatefulSet, StatefulSetUpdateStrategy},
-    core::v1::{Container, Pod, PodSpec},
+    core::v1::Pod,
 };
 use kube::ResourceExt;
-use serde_json::json;
 
 use super::{Saved, StatefulSetDriver};
 use crate::{
-    domain::names::some_of,
     drivers::{
         budgets::Budgets,
+        container::Slot,
         marks::{Marks, manager_of},
     },
     k8s::pods,
@@ -23,27 +22,13 @@ pub struct View {
     pub set: Arc<StatefulSet>,
     /// `StatefulSet shop/cart`, for messages.
     pub title: String,
-    pub container: String,
-    /// `containers` or `initContainers`.
-    pub container_list: &'static str,
-    /// The container's image in the pod template.
-    pub image: String,
-    pub repository: Option<String>,
+    pub slot: Slot,
     pub strategy: StatefulSetUpdateStrategy,
     pub ordinals: Range<i64>,
     /// By ordinal, and only those that the set owns.
     pub pods: BTreeMap<i64, Arc<Pod>>,
     pub budgets: Budgets,
     pub marks: Marks<Saved>,
-}
-
-fn containers(spec: Option<&PodSpec>) -> impl Iterator<Item = (&'static str, &Container)> {
-    let main = spec.into_iter().flat_map(|spec| &spec.containers).map(|container| ("containers", container));
-    main.chain(
-        spec.into_iter()
-            .flat_map(|spec| spec.init_containers.iter().flatten())
-            .map(|container| ("initContainers", container)),
-    )
 }
 
 pub fn revision(pod: &Pod) -> Option<&String> {
@@ -63,11 +48,8 @@ impl View {
         pods: Vec<Arc<Pod>>,
         budgets: Budgets,
     ) -> Result<Self, String> {
-        let title = format!("StatefulSet {}/{}", driver.namespace, driver.name);
+        let title = driver.here().title("StatefulSet");
         let spec = set.spec.as_ref().ok_or(format!("{title} has no spec"))?;
-        if set.metadata.deletion_timestamp.is_some() {
-            return Err(format!("{title} is being deleted"));
-        }
         let strategy = spec.update_strategy.clone().unwrap_or_default();
         if let Some(other) = strategy.type_.as_deref().filter(|kind| !matches!(*kind, "RollingUpdate" | "OnDelete")) {
             return Err(format!(
@@ -75,33 +57,15 @@ impl View {
             ));
         }
 
-        let template = spec.template.spec.as_ref();
-        let found = match &driver.container {
-            Some(name) => containers(template)
-                .find(|(_, container)| container.name == **name)
-                .ok_or(format!("has no container {name}")),
-            None => containers(template)
-                .next()
-                .filter(|_| template.is_some_and(|spec| spec.containers.len() == 1))
-                .ok_or("has several containers".to_owned()),
-        };
-        let (container_list, container) = found.map_err(|problem| {
-            format!(
-                "{title} {problem}; set `container` to one of: {}",
-                some_of(containers(template).map(|(_, container)| &container.name))
-            )
-        })?;
-
+        let slot =
+            Slot::find(spec.template.spec.as_ref(), driver.container.as_ref(), driver.repository.as_ref(), &title)?;
         let ordinal = |pod: &Pod| {
             let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
             pod.name_any().rsplit_once('-').filter(|_| owned)?.1.parse().ok()
         };
         let first = i64::from(spec.ordinals.as_ref().and_then(|ordinals| ordinals.start).unwrap_or(0));
         Ok(Self {
-            container: container.name.clone(),
-            container_list,
-            image: container.image.clone().unwrap_or_default(),
-            repository: driver.repository.as_ref().map(ToString::to_string),
+            slot,
             strategy,
             ordinals: first..first + i64::from(spec.replicas.unwrap_or(1)),
             pods: pods.into_iter().filter_map(|pod| Some((ordinal(&pod)?, pod))).collect(),
@@ -114,10 +78,6 @@ impl View {
 
     pub fn replicas(&self) -> i32 {
         self.set.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1)
-    }
-
-    pub fn image_of<'a>(&self, pod: &'a Pod) -> Option<&'a str> {
-        containers(pod.spec.as_ref()).find(|(_, container)| container.name == self.container)?.1.image.as_deref()
     }
 
     /// The revision that new pods get, once the controller has seen the present spec.
@@ -175,8 +135,7 @@ impl View {
     }
 
     pub fn image_manager(&self) -> Option<String> {
-        let (list, item) = (format!("f:{}", self.container_list), format!("k:{}", json!({"name": self.container})));
-        manager_of(&self.set.metadata, &["f:spec", "f:template", "f:spec", &list, &item, "f:image"])
+        self.slot.manager(&self.set.metadata)
     }
 
     pub fn strategy_manager(&self) -> Option<String> {

@@ -1,9 +1,14 @@
 //! Stand-ins for the kubelet and the workload controllers. They are ordinary API clients, so they
 //! work the same against the simulator and against a real API server.
 
+pub mod bookkeeper;
 mod disruption;
+pub mod embedded_cluster;
+pub mod flux;
+pub mod kubeblocks;
 mod kubelet;
 pub mod openshift;
+mod rolling;
 mod stateful_set;
 
 use std::{sync::Arc, time::Duration};
@@ -13,7 +18,11 @@ use futures::{
     future::{BoxFuture, join_all},
     stream::{self, BoxStream},
 };
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod, policy::v1::PodDisruptionBudget};
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment, StatefulSet},
+    core::v1::Pod,
+    policy::v1::PodDisruptionBudget,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
@@ -46,7 +55,11 @@ impl StandIns {
         let (pods, pod_changes) = self.follow::<Pod>();
         let (sets, set_changes) = self.follow::<StatefulSet>();
         let (budgets, budget_changes) = self.follow::<PodDisruptionBudget>();
-        let others = [set_changes, budget_changes].into_iter().filter(|_| self.controllers);
+        let (deployments, deployment_changes) = self.follow::<Deployment>();
+        let (daemon_sets, daemon_set_changes) = self.follow::<DaemonSet>();
+        let others = [set_changes, budget_changes, deployment_changes, daemon_set_changes]
+            .into_iter()
+            .filter(|_| self.controllers);
         let mut changes = stream::select_all(others.chain([pod_changes])).ready_chunks(1024);
         let (mut kubelet, mut controller) = (kubelet::Kubelet::default(), stateful_set::Controller::default());
         let mut wake_at = Instant::now();
@@ -61,6 +74,12 @@ impl StandIns {
             if self.controllers && !faults.stalled && pods.wait_until_ready().now_or_never().is_some() {
                 let (pods, sets) = (pods.state(), sets.state());
                 actions.extend(sets.iter().flat_map(|set| controller.reconcile(&self.client, set, &pods)));
+                actions.extend(
+                    deployments.state().iter().flat_map(|it| rolling::reconcile(&self.client, it.as_ref(), &pods)),
+                );
+                actions.extend(
+                    daemon_sets.state().iter().flat_map(|it| rolling::reconcile(&self.client, it.as_ref(), &pods)),
+                );
                 let budgets = budgets.state().into_iter();
                 actions.extend(budgets.filter_map(|budget| disruption::reconcile(&self.client, &budget, &sets, &pods)));
             }

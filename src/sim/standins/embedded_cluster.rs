@@ -1,0 +1,32 @@
+//! Embedded Cluster's operator, as it was up to release 1.7.
+
+use serde_json::json;
+
+use crate::sim::{
+    Faults,
+    remote::{Reconcile, Remote, text},
+};
+
+/// Works on these Installations.
+pub struct EmbeddedCluster(pub Remote);
+
+impl Reconcile for EmbeddedCluster {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        let all = self.0.list().await?;
+        let Some((newest, older)) = all.split_last() else { return Ok(false) };
+        for old in older {
+            self.0.set_status(old, json!({"state": "Obsolete"})).await?;
+        }
+        let version = text(&newest["spec"]["config"]["version"]);
+        let (state, reason) = match text(&newest["status"]["state"]) {
+            "" => ("Enqueued", ""),
+            "Enqueued" => ("Installing", ""),
+            _ if faults.crashing.contains(version) => ("Failed", "a node did not come back"),
+            _ if faults.hanging.contains(version) => ("Installing", ""),
+            "Installing" => ("KubernetesInstalled", ""),
+            "KubernetesInstalled" => ("AddonsInstalling", ""),
+            _ => ("Installed", ""),
+        };
+        self.0.set_status(newest, json!({"state": state, "reason": reason})).await
+    }
+}

@@ -1,0 +1,130 @@
+//! KubeBlocks' controllers of Clusters and OpsRequests, in any generation, with no pods.
+
+use serde_json::{Value, json};
+
+use crate::{
+    domain::version::Version,
+    sim::{
+        Faults,
+        remote::{Reconcile, Remote, items, name, set_condition, text},
+    },
+};
+
+pub struct KubeBlocks {
+    pub clusters: Remote,
+    pub requests: Remote,
+}
+
+fn has_ended(request: &Value) -> bool {
+    ["Succeed", "Failed", "Aborted"].contains(&text(&request["status"]["phase"]))
+}
+
+/// The version of its first component.
+pub fn version(cluster: &Value) -> String {
+    let named = cluster["spec"]["clusterVersionRef"].as_str().map(|name| Version::from(name).split_name().1.to_owned());
+    named.unwrap_or(text(&cluster["spec"]["componentSpecs"][0]["serviceVersion"]).into())
+}
+
+impl Reconcile for KubeBlocks {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        let (mut requests, mut moved) = (self.requests.list().await?, false);
+        requests.retain(|request| !has_ended(request));
+        requests.sort_by_key(|request| (request["spec"]["force"] != true, request["status"]["phase"] != "Running"));
+        for cluster in self.clusters.list().await? {
+            let mut own = requests.iter().filter(|it| {
+                [&it["spec"]["clusterName"], &it["spec"]["clusterRef"]].iter().any(|it| **it == name(&cluster))
+            });
+            let first = own.next();
+            if let Some(request) = first {
+                moved |= self.advance(request, &cluster, faults).await?;
+                for other in own {
+                    moved |= self
+                        .set_phase(
+                            other,
+                            json!({"phase": if request["spec"]["force"] == true { "Aborted" } else { "Pending" }}),
+                        )
+                        .await?;
+                }
+            }
+            let is_held =
+                [&faults.crashing, &faults.hanging].iter().any(|versions| versions.contains(&version(&cluster)));
+            let is_moving = is_held || first.is_some_and(|request| request["status"]["phase"] == "Running");
+            let phase = if is_moving {
+                "Updating"
+            } else if faults.broken_pods.is_empty() {
+                "Running"
+            } else {
+                "Abnormal"
+            };
+            moved |= self
+                .clusters
+                .set_status(&cluster, json!({"phase": phase, "observedGeneration": cluster["metadata"]["generation"]}))
+                .await?;
+        }
+        Ok(moved)
+    }
+}
+
+impl KubeBlocks {
+    async fn set_phase(&self, request: &Value, mut status: Value) -> kube::Result<bool> {
+        status["progress"] = "-/-".into();
+        self.requests.set_status(request, status).await
+    }
+
+    async fn advance(&self, request: &Value, cluster: &Value, faults: &Faults) -> kube::Result<bool> {
+        let (upgrade, mut spec) = (&request["spec"]["upgrade"], cluster["spec"].clone());
+        let status = match text(&request["status"]["phase"]) {
+            "" if faults.unsigned.contains(name(cluster)) => {
+                let mut status = json!({"phase": "Failed"});
+                set_condition(&mut status, "Validated", false, "ValidateFailed", "the request is not valid");
+                status
+            }
+            "" | "Pending" => {
+                let last = items(&spec["componentSpecs"]).filter(|it| it["serviceVersion"].is_string());
+                let last: serde_json::Map<_, _> = last
+                    .map(|it| (text(&it["name"]).into(), json!({"serviceVersion": it["serviceVersion"]})))
+                    .collect();
+                let mut status = json!({"phase": "Creating", "lastConfiguration": {"clusterVersionRef": spec["clusterVersionRef"], "components": last}});
+                // The slip of older releases.
+                set_condition(&mut status, "HorizontalScaling", true, "Started", "it has started");
+                status
+            }
+            "Creating" => {
+                json_patch::merge(&mut spec, &json!({"clusterVersionRef": upgrade["clusterVersionRef"]}));
+                for component in spec["componentSpecs"].as_array_mut().into_iter().flatten() {
+                    if let Some(asked) =
+                        items(&upgrade["components"]).find(|it| it["componentName"] == component["name"])
+                    {
+                        component["serviceVersion"] = asked["serviceVersion"].clone();
+                    }
+                }
+                self.clusters.patch(name(cluster), json!({"spec": spec})).await?;
+                json!({"phase": "Running"})
+            }
+            _ => progress(request, cluster, faults),
+        };
+        self.set_phase(request, status).await
+    }
+}
+
+/// One more pod of the first component. With a bad image, one fails and the rest wait for ever.
+fn progress(request: &Value, cluster: &Value, faults: &Faults) -> Value {
+    let (component, version) = (&cluster["spec"]["componentSpecs"][0], version(cluster));
+    let details = &request["status"]["components"][text(&component["name"])]["progressDetails"];
+    let (done, replicas) =
+        (items(details).filter(|it| it["status"] == "Succeed").count(), component["replicas"].as_u64().unwrap_or(1));
+    let next = if faults.crashing.contains(&version) {
+        "Failed"
+    } else if faults.hanging.contains(&version) {
+        "Processing"
+    } else {
+        "Succeed"
+    };
+    let states = std::iter::repeat_n("Succeed", done).chain([next]).chain(std::iter::repeat("Pending"));
+    let details: Vec<_> = (0..replicas)
+        .zip(states)
+        .map(|(pod, state)| json!({"objectKey": format!("Pod/{}-{pod}", name(cluster)), "status": state}))
+        .collect();
+    let phase = if done == details.len() { "Succeed" } else { "Running" };
+    json!({"phase": phase, "components": {text(&component["name"]): {"progressDetails": details}}})
+}

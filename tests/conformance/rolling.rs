@@ -1,0 +1,57 @@
+use fleetup::sim::kinds;
+use serde_json::{Value, json};
+
+use super::Fixture;
+use crate::support::{member::Member, until};
+
+pub type Deployment = Rolling<false>;
+pub type DaemonSet = Rolling<true>;
+
+pub struct Rolling<const IS_DAEMON: bool>;
+
+/// A Deployment of three pods, or a DaemonSet for the nodes of this namespace.
+pub fn workload(name: &str, version: &str, daemon_of: Option<&str>) -> Value {
+    let mut workload = json!({
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {
+            "selector": {"matchLabels": {"app": name}},
+            "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [{"name": "cart", "image": format!("shop/cart:{version}")}]}},
+        },
+    });
+    let pod = daemon_of.map(|owner| json!({"nodeSelector": {"of": owner}, "tolerations": [{"operator": "Exists"}]}));
+    json_patch::merge(
+        &mut workload["spec"],
+        &pod.map_or(json!({"replicas": 3}), |pod| json!({"template": {"spec": pod}})),
+    );
+    workload
+}
+
+impl<const IS_DAEMON: bool> Fixture for Rolling<IS_DAEMON> {
+    const FROM: &str = "1.0.0";
+    const TO: &str = "1.1.0";
+    const OPENING_WRITE: (&str, &str) = ("PATCH", "s/cart");
+    const ROLLS_BACK: bool = true;
+
+    fn driver() -> Value {
+        json!({if IS_DAEMON { "daemonSet" } else { "deployment" }: {"namespace": "{{ cluster.labels.namespace }}", "name": "cart"}})
+    }
+
+    async fn install(member: &Member, version: &str) {
+        for node in (0..3).filter(|_| IS_DAEMON) {
+            let labelled = json!({"metadata": {"labels": {"of": member.namespace}}});
+            member.remote(kinds::NODE).create(&format!("{}-{node}", member.namespace), labelled).await.unwrap();
+        }
+        let (path, count) = if IS_DAEMON {
+            ("apis/apps/v1/daemonsets", "numberAvailable")
+        } else {
+            ("apis/apps/v1/deployments", "availableReplicas")
+        };
+        member.create(path, workload("cart", version, IS_DAEMON.then_some(&member.namespace))).await;
+        until(async || member.get(&format!("{path}/cart")).await["status"].take(), |status| status[count] == 3).await;
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        let versions = member.versions().await;
+        versions.first().filter(|first| versions == [first.as_str(); 3]).cloned()
+    }
+}
