@@ -1,0 +1,303 @@
+# promtool test rules config/alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a failure fires until it is retried; a breached window is no such failure
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Failed", reason="PodFaulty"}'
+        values: 1x5 stale
+      - series: 'fleetup_upgrade_phase{cluster="b", rollout="cart", target="db", phase="Failed", reason="WindowBreached"}'
+        values: 1x9
+      - series: 'fleetup_upgrade_phase{cluster="c", rollout="cart", target="db", phase="Upgraded", reason=""}'
+        values: 1x9
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupUpgradeFailed, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupUpgradeFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db, reason: PodFaulty}
+            exp_annotations:
+              summary: "cart failed on a: PodFaulty"
+              description: "db was not rolled back, and is not tried again. Run `fleetup why a`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetupupgradefailed"
+      - {eval_time: 7m, alertname: FleetupUpgradeFailed, exp_alerts: []}
+
+  - name: only a rollback that fails fires
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="RollbackFailed", reason="PodFaulty"}'
+        values: 1x9
+      - series: 'fleetup_upgrade_phase{cluster="b", rollout="cart", target="db", phase="RolledBack", reason="PodFaulty"}'
+        values: 1x9
+    alert_rule_test:
+      - {eval_time: 0m, alertname: FleetupRollbackFailed, exp_alerts: []}
+      - eval_time: 2m
+        alertname: FleetupRollbackFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
+            exp_annotations:
+              summary: "cart could not be rolled back on a"
+              description: "db may be down, and needs a person. Run `fleetup why a`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetuprollbackfailed"
+
+  - name: a stall fires whatever its reasons, until it moves
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_upgrade_progress_ratio{cluster="a", rollout="cart", target="db"}', values: 0.5x79 0.6x10}
+      - {series: 'fleetup_upgrade_start_timestamp_seconds{cluster="a", rollout="cart", target="db"}', values: 0x90}
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Upgrading", reason="DisruptionBudget"}'
+        values: 1x65 stale
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Upgrading", reason="StaleStatus"}'
+        values: _x66 1x24
+    alert_rule_test:
+      - {eval_time: 65m, alertname: FleetupUpgradeStalled, exp_alerts: []}
+      - eval_time: 72m
+        alertname: FleetupUpgradeStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
+            exp_annotations:
+              summary: "cart has not moved on a for over an hour"
+              description: "db is part of the way through. Run `fleetup why a`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetupupgradestalled"
+      - {eval_time: 82m, alertname: FleetupUpgradeStalled, exp_alerts: []}
+
+  - name: slow, young, lately paused and failed upgrades are not stalled
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_upgrade_progress_ratio{cluster="slow", rollout="cart", target="db"}', values: 0+0.01x90}
+      - {series: 'fleetup_upgrade_start_timestamp_seconds{cluster="slow", rollout="cart", target="db"}', values: 0x90}
+      - series: 'fleetup_upgrade_phase{cluster="slow", rollout="cart", target="db", phase="Upgrading", reason="InProgress"}'
+        values: 1x90
+      - {series: 'fleetup_upgrade_progress_ratio{cluster="young", rollout="cart", target="db"}', values: 0x90}
+      - series: 'fleetup_upgrade_start_timestamp_seconds{cluster="young", rollout="cart", target="db"}'
+        values: 1800x90
+      - series: 'fleetup_upgrade_phase{cluster="young", rollout="cart", target="db", phase="Upgrading", reason="InProgress"}'
+        values: 1x90
+      - {series: 'fleetup_upgrade_progress_ratio{cluster="resumed", rollout="cart", target="db"}', values: 0.5x90}
+      - series: 'fleetup_upgrade_start_timestamp_seconds{cluster="resumed", rollout="cart", target="db"}'
+        values: 0x90
+      - series: 'fleetup_upgrade_phase{cluster="resumed", rollout="cart", target="db", phase="Upgrading", reason="Paused"}'
+        values: 1x60 stale
+      - series: 'fleetup_upgrade_phase{cluster="resumed", rollout="cart", target="db", phase="Upgrading", reason="InProgress"}'
+        values: _x61 1x29
+      - {series: 'fleetup_upgrade_progress_ratio{cluster="failed", rollout="cart", target="db"}', values: 0.5x90}
+      - series: 'fleetup_upgrade_start_timestamp_seconds{cluster="failed", rollout="cart", target="db"}'
+        values: 0x90
+      - series: 'fleetup_upgrade_phase{cluster="failed", rollout="cart", target="db", phase="Failed", reason="ProgressDeadlineExceeded"}'
+        values: 1x90
+    alert_rule_test:
+      - {eval_time: 85m, alertname: FleetupUpgradeStalled, exp_alerts: []}
+
+  - name: stalled drains fire once for their cluster
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_node_drain_stalled{cluster="a", rollout="cart", target="db", node="n1"}', values: 1x7 stale}
+      - {series: 'fleetup_node_drain_stalled{cluster="a", rollout="cart", target="db", node="n2"}', values: 1x7 stale}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FleetupNodeDrainStalled, exp_alerts: []}
+      - eval_time: 6m
+        alertname: FleetupNodeDrainStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: a, rollout: cart}
+            exp_annotations:
+              summary: "2 node(s) of a will not drain"
+              description: "The drain has outlasted drainStalledAfter, and holds up cart."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetupnodedrainstalled"
+      - {eval_time: 9m, alertname: FleetupNodeDrainStalled, exp_alerts: []}
+
+  - name: a rollback fires unless a person asked for it
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="RolledBack", reason="PodFaulty"}'
+        values: 1x9
+      - series: 'fleetup_upgrade_phase{cluster="b", rollout="cart", target="db", phase="RolledBack", reason="Recalled"}'
+        values: 1x9
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupUpgradeRolledBack, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupUpgradeRolledBack
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart, reason: PodFaulty}
+            exp_annotations:
+              summary: "cart was rolled back on 1 target(s): PodFaulty"
+              description: "They run their previous version again, and are not tried again."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetupupgraderolledback"
+
+  - name: a halt fires, and a pause does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_rollout_phase{rollout="cart", phase="Halted"}', values: 1x9}
+      - {series: 'fleetup_rollout_phase{rollout="web", phase="Paused"}', values: 1x9}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupRolloutHalted, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupRolloutHalted
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "cart has halted"
+              description: "Its failures are over maxFailures. Nothing more starts until a person decides."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetuprollouthalted"
+
+  - name: breaches fire once for their rollout
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Failed", reason="WindowBreached"}'
+        values: 1x9
+      - series: 'fleetup_upgrade_phase{cluster="b", rollout="cart", target="db", phase="Failed", reason="WindowBreached"}'
+        values: 1x9
+      - series: 'fleetup_upgrade_phase{cluster="c", rollout="cart", target="db", phase="Pending", reason="OutsideWindow"}'
+        values: 1x9
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupWindowBreached, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupWindowBreached
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "2 upgrade(s) of cart did not start in time"
+              description: "startWithin ran out. They are not tried again."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetupwindowbreached"
+
+  - name: a lasting blocker fires, and an ordinary wait does not
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Pending", reason="Forbidden"}'
+        values: 1x70
+      - series: 'fleetup_upgrade_phase{cluster="b", rollout="cart", target="db", phase="Pending", reason="OutsideWindow"}'
+        values: 1x70
+      - series: 'fleetup_upgrade_phase{cluster="c", rollout="cart", target="db", phase="Upgrading", reason="DisruptionBudget"}'
+        values: 1x70
+    alert_rule_test:
+      - {eval_time: 59m, alertname: FleetupUpgradesBlocked, exp_alerts: []}
+      - eval_time: 61m
+        alertname: FleetupUpgradesBlocked
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart, reason: Forbidden}
+            exp_annotations:
+              summary: "1 upgrade(s) of cart cannot start: Forbidden"
+              description: "They have been blocked for over an hour. Run `fleetup plan`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetupupgradesblocked"
+
+  - name: a lost cluster fires, and a short outage does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_cluster_up{cluster="c0"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="blip"}', values: 1x5 0x9 1x9}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: FleetupClusterUnreachable, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetupClusterUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c0}
+            exp_annotations:
+              summary: "fleetup cannot reach c0"
+              description: "It gives no answer, or rejects the credentials. Run `fleetup why c0`."
+              dashboard: "/d/fleetup-fleet?var-cluster=c0"
+              runbook: "docs/runbook.md#fleetupclusterunreachable"
+      - {eval_time: 22m, alertname: FleetupClusterUnreachable, exp_alerts: []}
+      - {eval_time: 16m, alertname: FleetupManyClustersUnreachable, exp_alerts: []}
+
+  - name: many lost clusters are one alert
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_cluster_up{cluster="c0"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c1"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c2"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c3"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c4"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c5"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c6"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c7"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c8"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c9"}', values: 0x20 1x5}
+      - {series: 'fleetup_cluster_up{cluster="c10"}', values: 0x20 1x5}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FleetupManyClustersUnreachable, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetupManyClustersUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "fleetup cannot reach 11 clusters"
+              description: "Look first at what they share: the network of the daemon, or its credentials."
+              dashboard: "/d/fleetup-fleet"
+              runbook: "docs/runbook.md#fleetupmanyclustersunreachable"
+      - {eval_time: 22m, alertname: FleetupManyClustersUnreachable, exp_alerts: []}
+      - {eval_time: 16m, alertname: FleetupClusterUnreachable, exp_alerts: []}
+
+  - name: a daemon that stays down fires, and a restart does not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="fleetup", instance="a"}', values: 1 0 0 1 1 0x9}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FleetupDown, exp_alerts: []}
+      - {eval_time: 9m, alertname: FleetupDown, exp_alerts: []}
+      - eval_time: 11m
+        alertname: FleetupDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetup, instance: a}
+            exp_annotations:
+              summary: "fleetup is down, or cannot be scraped"
+              description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupdown"
+
+  - name: so does a target that is gone
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x9}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FleetupDown, exp_alerts: []}
+      - eval_time: 6m
+        alertname: FleetupDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetup}
+            exp_annotations:
+              summary: "fleetup is down, or cannot be scraped"
+              description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupdown"
+
+  - name: a bad fleet file fires until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_last_reload_successful{job="fleetup"}', values: 1 0x7 1x3}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FleetupReloadFailed, exp_alerts: []}
+      - eval_time: 7m
+        alertname: FleetupReloadFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetup}
+            exp_annotations:
+              summary: "fleetup has rejected its fleet file"
+              description: "Nothing new starts until it is mended. Run `fleetup check`."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupreloadfailed"
+      - {eval_time: 10m, alertname: FleetupReloadFailed, exp_alerts: []}
+
+  - name: repeated restarts fire, and one does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_actor_restarts_total{actor="upgrader"}', values: 0+1x20}
+      - {series: 'fleetup_actor_restarts_total{actor="cluster"}', values: 0x5 1x15}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: FleetupActorRestarting, exp_alerts: []}
+      - eval_time: 15m
+        alertname: FleetupActorRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, actor: upgrader}
+            exp_annotations:
+              summary: "The upgrader actor of fleetup keeps restarting"
+              description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupactorrestarting"

@@ -1,0 +1,153 @@
+# Prometheus alert rules for a daemon scraped as the job `fleetup`. Each has an entry in docs/runbook.md.
+# `critical` means that a target may be broken, or unwatched, now. `warning` can wait for the morning.
+groups:
+  - name: fleetup-upgrades
+    rules:
+      - alert: FleetupUpgradeFailed
+        expr: max by (cluster, rollout, target, reason) (fleetup_upgrade_phase{phase="Failed", reason!="WindowBreached"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rollout }} failed on {{ $labels.cluster }}: {{ $labels.reason }}"
+          description: "{{ $labels.target }} was not rolled back, and is not tried again. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupupgradefailed"
+
+      - alert: FleetupRollbackFailed
+        expr: max by (cluster, rollout, target) (fleetup_upgrade_phase{phase="RollbackFailed"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rollout }} could not be rolled back on {{ $labels.cluster }}"
+          description: "{{ $labels.target }} may be down, and needs a person. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetuprollbackfailed"
+
+      # The reason is no label: one that comes and goes would start the alert afresh. Time spent held on purpose is no
+      # stall.
+      - alert: FleetupUpgradeStalled
+        expr: |
+          max by (cluster, rollout, target) (changes(fleetup_upgrade_progress_ratio[1h])) == 0
+          and on (cluster, rollout, target) time() - fleetup_upgrade_start_timestamp_seconds > 3600
+          and on (cluster, rollout, target) fleetup_upgrade_phase{phase=~"Upgrading|RollingBack"}
+          unless on (cluster, rollout, target) max_over_time(fleetup_upgrade_phase{
+            reason=~"Paused|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing"
+          }[1h])
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rollout }} has not moved on {{ $labels.cluster }} for over an hour"
+          description: "{{ $labels.target }} is part of the way through. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupupgradestalled"
+
+      - alert: FleetupNodeDrainStalled
+        expr: count by (cluster, rollout) (fleetup_node_drain_stalled == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} node(s) of {{ $labels.cluster }} will not drain"
+          description: "The drain has outlasted drainStalledAfter, and holds up {{ $labels.rollout }}."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupnodedrainstalled"
+
+      - alert: FleetupUpgradeRolledBack
+        expr: count by (rollout, reason) (fleetup_upgrade_phase{phase="RolledBack", reason!="Recalled"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} was rolled back on {{ $value }} target(s): {{ $labels.reason }}"
+          description: "They run their previous version again, and are not tried again."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetupupgraderolledback"
+
+      - alert: FleetupRolloutHalted
+        expr: max by (rollout) (fleetup_rollout_phase{phase="Halted"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} has halted"
+          description: "Its failures are over maxFailures. Nothing more starts until a person decides."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetuprollouthalted"
+
+      - alert: FleetupWindowBreached
+        expr: count by (rollout) (fleetup_upgrade_phase{reason="WindowBreached"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} upgrade(s) of {{ $labels.rollout }} did not start in time"
+          description: "startWithin ran out. They are not tried again."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetupwindowbreached"
+
+      - alert: FleetupUpgradesBlocked
+        expr: |
+          count by (rollout, reason) (fleetup_upgrade_phase{
+            phase=~"Pending|Deferred",
+            reason=~"Invalid|Forbidden|DisruptionBudget|NoWindow|NoWave|NoCanary|Locked|RollbackFailed|Unhealthy|CheckUnknown"
+          })
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} upgrade(s) of {{ $labels.rollout }} cannot start: {{ $labels.reason }}"
+          description: "They have been blocked for over an hour. Run `fleetup plan`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetupupgradesblocked"
+
+  - name: fleetup-clusters
+    rules:
+      # Above 10 clusters, FleetupManyClustersUnreachable speaks for them all.
+      - alert: FleetupClusterUnreachable
+        expr: |
+          max by (cluster) (fleetup_cluster_up) == 0
+          unless on () count(max by (cluster) (fleetup_cluster_up) == 0) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup cannot reach {{ $labels.cluster }}"
+          description: "It gives no answer, or rejects the credentials. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-fleet?var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupclusterunreachable"
+
+      - alert: FleetupManyClustersUnreachable
+        expr: count(max by (cluster) (fleetup_cluster_up) == 0) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup cannot reach {{ $value }} clusters"
+          description: "Look first at what they share: the network of the daemon, or its credentials."
+          dashboard: "/d/fleetup-fleet"
+          runbook: "docs/runbook.md#fleetupmanyclustersunreachable"
+
+  - name: fleetup-daemon
+    rules:
+      - alert: FleetupDown
+        expr: up{job="fleetup"} == 0 or absent(up{job="fleetup"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "fleetup is down, or cannot be scraped"
+          description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupdown"
+
+      - alert: FleetupReloadFailed
+        expr: fleetup_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup has rejected its fleet file"
+          description: "Nothing new starts until it is mended. Run `fleetup check`."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupreloadfailed"
+
+      - alert: FleetupActorRestarting
+        expr: sum by (actor) (increase(fleetup_actor_restarts_total[15m])) > 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.actor }} actor of fleetup keeps restarting"
+          description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupactorrestarting"
