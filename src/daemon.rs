@@ -1,9 +1,6 @@
 //! Starts and stops the whole: the state folder, the store, the actors and the HTTP server.
 
-use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    time::Duration,
-};
+use std::{net::TcpListener, time::Duration};
 
 use actix_web::dev::ServerHandle;
 use anyhow::Context;
@@ -32,7 +29,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(4);
 /// It holds the state folder and the port, and has not yet touched a cluster.
 pub struct Prepared {
     pub journal: Journal,
-    pub address: SocketAddr,
+    pub url: String,
+    tls: Option<rustls::ServerConfig>,
     listener: TcpListener,
     access: Access,
     lock: FolderLock,
@@ -45,16 +43,23 @@ pub struct Daemon {
     _lock: FolderLock,
 }
 
-/// Where a client on this machine finds a server that listens on `address`.
-pub fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+/// What the HTTP side needs from files and variables. A mistake in it is the user's.
+pub struct Keys {
+    tokens: Vec<Token>,
+    tls: Option<rustls::ServerConfig>,
+}
+
+impl Keys {
+    pub fn read(settings: &Settings) -> anyhow::Result<Self> {
+        Ok(Self {
+            tokens: Token::read_all(&settings.tokens)?,
+            tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,
+        })
     }
-    address
 }
 
 impl Prepared {
-    pub async fn new(settings: &Settings, tokens: Vec<Token>) -> anyhow::Result<Self> {
+    pub async fn new(settings: &Settings, Keys { tokens, tls }: Keys) -> anyhow::Result<Self> {
         // Each cluster keeps a connection open, and each watch another.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!(%error, "the limit on open files cannot be raised");
@@ -63,18 +68,18 @@ impl Prepared {
         let lock = folder.lock().await?;
         let listener = TcpListener::bind(settings.listen)
             .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
-        let address = reachable(listener.local_addr()?);
+        let url = settings.url(listener.local_addr()?);
         let access = Access::new(settings.listen, tokens, &folder)?;
         let store = Store::open(&folder.database()).await;
         let store = store.with_context(|| format!("cannot open {}", folder.database().display()))?;
         let (journal, writer) = Journal::new(store).await?;
         actix::spawn(writer);
-        folder.announce(address).with_context(|| format!("cannot write to {}", folder.path().display()))?;
-        Ok(Self { journal, address, listener, access, lock })
+        folder.announce(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
+        Ok(Self { journal, url, tls, listener, access, lock })
     }
 
     pub async fn start(self, settings: &Settings, fleet: Fleet) -> anyhow::Result<Daemon> {
-        let Self { journal, address, listener, access, lock } = self;
+        let Self { journal, url, tls, listener, access, lock } = self;
         let (clusters, rollouts) = (fleet.clusters.len(), fleet.rollouts.len());
         let metrics = DaemonMetrics::new()?;
         let services = Services {
@@ -94,12 +99,13 @@ impl Prepared {
             journal: journal.clone(),
             metrics,
             access,
+            database: StateFolder::new(settings.state()).database(),
             forecast: Default::default(),
         };
-        let server = http::serve(listener, backend)?;
+        let server = http::serve(listener, tls, backend)?;
         let handle = server.handle();
         actix::spawn(server);
-        tracing::info!(%address, clusters, rollouts, version = env!("CARGO_PKG_VERSION"), "running");
+        tracing::info!(%url, clusters, rollouts, version = env!("CARGO_PKG_VERSION"), "running");
         Ok(Daemon { supervisor, journal, server: handle, _lock: lock })
     }
 }

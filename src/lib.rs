@@ -11,6 +11,7 @@ mod drivers;
 mod http;
 mod k8s;
 mod metrics;
+mod notify;
 mod preflight;
 pub mod sim;
 mod store;

@@ -74,9 +74,11 @@ async fn a_check_that_goes_bad_keeps_an_upgrade_from_succeeding_and_the_failure_
 
 #[tokio::test]
 async fn a_stale_workload_holds_an_upgrade_and_rolls_nothing_back() {
-    // No controller looks after Deployments there, so this one never gets a status.
     let member = Member::running(Backend::Bare, "one", "1.0.0").await;
-    member.create("apis/apps/v1/deployments", pods_of("typha")).await;
+    let mut typha = pods_of("typha");
+    // The stand-in controller leaves this one alone, so it never gets a status.
+    typha["metadata"]["labels"] = json!({"simulated/stalled": "true"});
+    member.create("apis/apps/v1/deployments", typha).await;
     let check = json!({"workloads": {"namespace": member.namespace, "deployments": ["typha"], "when": ["after"]}});
     let settings = json!({"checks": [check], "rollback": "auto", "progressDeadline": "4s", "deferAfter": "6s"});
     let held = upgrade(&Lab::new(&[&member], rollout("1.1.0", settings)).once(3).await, "one");

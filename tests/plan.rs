@@ -48,7 +48,7 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
     );
     assert_mentions(
         lab.run(&[&args[..], &["-o", "markdown"]].concat()).await.stdout,
-        &["| prod-2 | prod | 1.0.0 | 1.1.1 | y | Fri 2027-01-15 00:00 |"],
+        &["| prod-2 | prod | statefulset/", "/cart | 1.0.0 | 1.1.1 | y | Fri 2027-01-15 00:00 |"],
     );
     lab.ask_for(&[rollout("1.1.1", json!({"startWithin": "1h"}))]);
     assert_mentions(&upgrade(&lab.json(&args, 1).await, "prod-1")["blockers"], &["WindowBreached"]);

@@ -1,6 +1,6 @@
 //! Several targets in a cluster.
 
-use fleetup::sim::{remote::items, workload};
+use fleetup::sim::{kinds, remote::items, workload};
 use serde_json::{Value, json};
 
 use crate::{
@@ -12,6 +12,8 @@ use crate::{
         until,
     },
 };
+
+const SET: &kinds::Kind = &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet");
 
 /// Tests share servers, so each has a label of its own.
 async fn add(member: &Member, name: &str, label: &str) {
@@ -90,8 +92,13 @@ async fn targets_come_and_go_and_an_outage_loses_none() {
     shows(&["one a Upgraded"]).await;
     tap.cut(false);
     one.patch("apis/apps/v1/statefulsets/a", json!({"metadata": {"labels": {"test": null}}})).await;
+    add(&one, "b", &one.namespace).await;
+    shows(&["one a Upgraded", "one b Upgraded"]).await;
+    for name in ["a", "b"] {
+        one.remote(SET).delete(name).await.unwrap();
+    }
     shows(&["one * Skipped NoMatch"]).await;
-    daemon.run_is("Completed").await;
+    daemon.run_is("Completed NoMatch").await;
 }
 
 #[tokio::test]
@@ -133,4 +140,15 @@ async fn a_target_is_given_in_one_way() {
         lab.ask_for(&[json!({"name": "cart", "version": "1", "driver": {"deployment": place}})]);
         assert_mentions(lab.run(&["check"]).await.stderr, &[said]);
     }
+}
+
+#[tokio::test]
+async fn finding_nothing_with_another_selector_proves_nothing() {
+    let mut one = Member::empty(Backend::A, "one").await;
+    let tap = one.tap().await;
+    let lab = Lab::new(&[&one], everywhere("typo", json!({"deferAfter": "1s"})));
+    lab.once(0).await;
+    tap.cut(true);
+    lab.amend(json!({"driver": {"statefulSet": {"selector": {"test": "right"}}}}));
+    assert_eq!(standings(&lab.once(3).await), ["one * Pending Unreachable"]);
 }

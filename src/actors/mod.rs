@@ -4,6 +4,7 @@ mod admission;
 mod child;
 mod cluster;
 mod metrics;
+mod notifier;
 mod orders;
 mod scheduler;
 pub mod supervisor;

@@ -97,7 +97,8 @@ impl Check for TigeraCheck {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        Permission::each(&["list", "watch"], "operator.tigera.io", "tigerastatuses", "")
+        let read = |resource| Permission::each(&["list", "watch"], "operator.tigera.io", resource, "");
+        [read("tigerastatuses"), Permission::optional(Permission::on("default", read("installations")))].concat()
     }
 
     async fn read(&self, reader: &mut Reader) -> Reading {

@@ -34,11 +34,10 @@ macro_rules! web_check {
                 $crate::web::Web {
                     // Until its route is known, a placeholder lets the other keys be validated.
                     url: self.url.clone().unwrap_or_else(|| String::from("https://route.invalid").into()),
-                    cluster_token: None,
-                    cluster_authority: None,
-                    token: [self.token_file.as_deref(), self.token_env.as_deref()],
+                                        token: [self.token_file.as_deref(), self.token_env.as_deref()],
                     tls: [self.cert_file.as_deref(), self.key_file.as_deref(), self.ca_file.as_deref()],
                     timeout: self.timeout.map_or($crate::web::TIMEOUT, |timeout| timeout.0),
+                    ..Default::default()
                 }
             }
         }

@@ -102,6 +102,12 @@ pub enum Command {
     /// Take clusters back to the version that they had
     #[command(after_help = "Example:\n  fleetup rollback bookies --all-clusters")]
     Rollback(ScopeArgs),
+    /// Print the least permissions that the fleet file needs in a cluster
+    #[command(after_help = "Example:\n  fleetup rbac --cluster prod-1 | kubectl --context prod-1 apply -f -")]
+    Rbac(RbacArgs),
+    /// Exit with 0 if the daemon is ready; for a container's health check
+    #[command(after_help = "Example:\n  fleetup health --listen 0.0.0.0:9480")]
+    Health,
     /// Print the fleet file's JSON Schema
     #[command(after_help = "Example:\n  fleetup schema > .fleet.schema.json")]
     Schema,
@@ -179,10 +185,26 @@ pub enum PlanOutput {
 }
 
 #[derive(Debug, Args)]
+pub struct RbacArgs {
+    /// The cluster to print them for; needed if not all need the same
+    #[arg(long)]
+    pub cluster: Option<String>,
+    /// The ServiceAccount to create and grant them to
+    #[arg(long, value_name = "NAMESPACE:NAME", default_value = "kube-system:fleetup")]
+    pub service_account: String,
+    /// Grant them to this user instead
+    #[arg(long, conflicts_with = "service_account")]
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Args)]
 pub struct DemoArgs {
     /// How many clusters to simulate
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub clusters: u16,
+    /// After the story, release one version after another
+    #[arg(long, conflicts_with = "once")]
+    pub keep_releasing: bool,
     /// End with the story: exit 0 if it went as told
     #[arg(long)]
     pub once: bool,
@@ -201,7 +223,7 @@ pub struct SimulateArgs {
     /// What is wrong with every cluster at the start
     #[arg(long, value_name = "JSON", default_value = "{}")]
     pub faults: Faults,
-    /// Makes each an OpenShift cluster on 4.18.10, too.
+    /// Makes each an OpenShift cluster on 4.18.10, too
     #[arg(long)]
     pub openshift: bool,
 }
@@ -276,6 +298,9 @@ pub struct SettingFlags {
     /// A file with the token to ask it with
     #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
     token_file: Option<String>,
+    /// The only authorities to trust for --server, in PEM
+    #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    ca_file: Option<String>,
 }
 
 impl SettingFlags {
@@ -292,6 +317,7 @@ impl SettingFlags {
             ("log_format", &self.log_format),
             ("server", &self.server),
             ("token_file", &self.token_file),
+            ("ca_file", &self.ca_file),
         ];
         Settings::load(self.settings.as_deref(), &flags.map(|(key, value)| (key, value.as_deref())))
     }

@@ -8,6 +8,7 @@ mod logging;
 mod output;
 mod plan;
 mod progress;
+mod rbac;
 mod read;
 mod render;
 mod run;
@@ -107,6 +108,8 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         }
         Command::Demo(args) => demo::demo(settings()?, &args).await,
         Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
+        Command::Rbac(args) => rbac::rbac(&settings()?, &args),
+        Command::Health => read::health(&settings()?).await,
         Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
         Command::Completions { shell } => {
             // clap panics when it cannot write, so it gets a buffer.

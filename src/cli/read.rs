@@ -1,4 +1,4 @@
-//! `fleetup status`, `why` and `history`.
+//! `fleetup status`, `why`, `history` and `health`.
 
 use std::{
     io::{self, IsTerminal},
@@ -11,11 +11,11 @@ use super::{
     Failure, Outcome,
     args::{HistoryArgs, Output},
     output, render,
-    source::Source,
+    source::{Remote, Source},
 };
 use crate::{
     config::{problem::suggest, settings::Settings},
-    domain::{outlook::Ending, status::HistoryQuery},
+    domain::{history::HistoryQuery, outlook::Ending},
 };
 
 const WATCH_EVERY: Duration = Duration::from_millis(500);
@@ -72,8 +72,14 @@ pub async fn why(settings: &Settings, cluster: &str, format: Output) -> Outcome 
 
 pub async fn history(settings: &Settings, HistoryArgs { cluster, rollout, limit, format }: HistoryArgs) -> Outcome {
     let source = Source::find(settings)?;
-    let history = source.history(&HistoryQuery { cluster, rollout, limit }).await?;
+    let history = source.history(&HistoryQuery { cluster, rollout, limit, ..HistoryQuery::default() }).await?;
     output::note(&source);
     output::result(format.output, &history, render::history)?;
+    Ok(Ending::Done)
+}
+
+pub async fn health(settings: &Settings) -> Outcome {
+    Remote::to_probe(settings).map_err(Failure::usage)?.readiness().await?;
+    output::print("ready")?;
     Ok(Ending::Done)
 }

@@ -9,9 +9,10 @@ use strum::IntoEnumIterator;
 use crate::domain::{
     change::Event,
     health::Truth,
+    history::{AttemptSummary, History},
     rollout::ONLY_WAVE,
     run::WavePhase,
-    status::{AttemptSummary, ClusterStatus, History, RolloutStatus, Status, UpgradeStatus, WaveStatus},
+    status::{ClusterStatus, RolloutStatus, Status, UpgradeStatus, WaveStatus},
     upgrade::Phase,
     wait::one_line,
 };
@@ -231,7 +232,7 @@ fn attempt(attempt: &AttemptSummary) -> [String; 9] {
     ]
 }
 
-pub fn history(History { attempts, versions, events }: &History) -> String {
+pub fn history(History { attempts, versions, events, .. }: &History) -> String {
     let mut blocks = Vec::new();
     if !attempts.is_empty() {
         let header = ["STARTED", "CLUSTER", "ROLLOUT", "FROM", "TO", "STREAM", "RESULT", "TOOK", "REASON"];

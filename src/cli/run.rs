@@ -15,18 +15,18 @@ use super::{
 use crate::{
     actors::{
         Link,
-        supervisor::{HasEnded, Reload, StopStarting, Supervisor},
+        supervisor::{HasEnded, HasNotified, Reload, StopStarting, Supervisor},
     },
     config::{
         self,
         settings::{LogFormat, Settings},
     },
-    daemon::Prepared,
+    daemon::{Keys, Prepared},
     domain::{outlook::Ending, status::Status},
-    http::access::Token,
 };
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
+const LAST_NOTIFICATIONS: Duration = Duration::from_secs(10);
 
 pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
     let ends = args.once || args.timeout.is_some();
@@ -36,12 +36,12 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
     }
     let (mut stop, mut hangups) = (Stop::listen()?, signals::hangups()?);
     let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
-    let tokens = Token::read_all(&settings.tokens).map_err(Failure::usage)?;
+    let keys = Keys::read(settings).map_err(Failure::usage)?;
     let shows_progress = args.once && settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
-    let prepared = Prepared::new(settings, tokens).await?;
+    let prepared = Prepared::new(settings, keys).await?;
     let journal = prepared.journal.clone();
     let progress = if shows_progress { Some(Progress::follow(&journal).await?) } else { None };
     let daemon = prepared.start(settings, fleet).await?;
@@ -56,6 +56,9 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
         () = stop.requested() => None,
         () = reloads => None,
     };
+    if ending.is_some() {
+        tokio::select! { () = notify(&supervisor) => {} () = stop.requested() => {} }
+    }
     tracing::info!("stopping");
     let status = if ends { Some(journal.state(None).await) } else { None };
     daemon.stop().await?;
@@ -66,6 +69,14 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
     // The exit code says how the upgrades went, whether or not anyone reads this.
     output::result(args.format.output, &Status::of(&state), render::status).ok();
     Ok(ending.unwrap_or(Ending::Waiting))
+}
+
+/// What cannot be delivered in time stays in the outbox, for the next run.
+async fn notify(supervisor: &Link<Supervisor>) {
+    let began = Instant::now();
+    while supervisor.ask(HasNotified).await != Ok(true) && began.elapsed() < LAST_NOTIFICATIONS {
+        tokio::time::sleep(POLL_EVERY).await;
+    }
 }
 
 pub async fn until_end(supervisor: &Link<Supervisor>, once: bool, timeout: Option<Duration>) -> Ending {

@@ -1,6 +1,6 @@
 //! Where reading commands get their answers: a daemon, or the store when none runs.
 
-use std::{fmt, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use reqwest::{Client, Method, RequestBuilder, Url};
@@ -12,10 +12,10 @@ use crate::{
         secret,
         settings::{Role, Settings},
     },
-    daemon::reachable,
     domain::{
+        history::{History, HistoryQuery},
         names::is_local,
-        status::{History, HistoryQuery, Status},
+        status::Status,
         steering::{Flags, Receipt, Refusal, Verb},
         wait::one_line,
     },
@@ -50,14 +50,15 @@ impl fmt::Display for Source {
 impl Source {
     pub fn find(settings: &Settings) -> Result<Self, Failure> {
         let folder = StateFolder::new(settings.state());
-        let local = |address: SocketAddr| format!("http://{}", reachable(address));
         let nothing_stored = format!("there is no store in {}", folder.path().display());
         let (server, hint) = match (&settings.server, folder.daemon()) {
             (Some(server), _) => (server.clone(), String::new()),
-            (None, Some(address)) => (local(address), String::new()),
+            (None, Some(url)) => (url, String::new()),
             (None, None) if folder.database().exists() => return Ok(Self::Store(folder.database())),
             (None, None) if settings.names_state() => return Err(anyhow!(nothing_stored).into()),
-            (None, None) => (local(settings.listen), format!(", and {nothing_stored}; give --server or --state")),
+            (None, None) => {
+                (settings.url(settings.listen), format!(", and {nothing_stored}; give --server or --state"))
+            }
         };
         Remote::new(&server, settings, &folder, hint).map(Self::Daemon).map_err(Failure::usage)
     }
@@ -101,8 +102,33 @@ impl Remote {
         if url.scheme() == "http" {
             // A bare image has no root certificates to load.
             client = client.tls_certs_only([]);
+        } else if settings.server.is_none() {
+            // The address is this machine's own, and the certificate is for its name.
+            client = client.tls_certs_only([]).tls_danger_accept_invalid_certs(true);
+        } else if let Some(file) = &settings.ca_file {
+            let pem = std::fs::read(file).with_context(|| format!("ca_file: cannot read {}", file.display()))?;
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
         }
         Ok(Self { url, client: client.build()?, token, hint })
+    }
+
+    /// The daemon at `server`, or else the one on the state folder, or else the one at `listen`.
+    pub fn to_probe(settings: &Settings) -> anyhow::Result<Self> {
+        let folder = StateFolder::new(settings.state());
+        let url = settings.server.clone().or_else(|| folder.daemon()).unwrap_or_else(|| settings.url(settings.listen));
+        Self::new(&url, settings, &folder, String::new())
+    }
+
+    pub async fn readiness(&self) -> anyhow::Result<()> {
+        let url = &self.url;
+        let answer = self
+            .client
+            .get(url.join("readyz")?)
+            .send()
+            .await
+            .map_err(|error| anyhow!("no daemon answers at {url} ({})", root_cause(&error)))?;
+        anyhow::ensure!(answer.status().is_success(), "{url} is not ready: {}", one_line(&answer.text().await?));
+        Ok(())
     }
 
     fn request(&self, method: Method, route: &[&str]) -> RequestBuilder {

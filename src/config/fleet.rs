@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{job::render_driver, stamp::FleetStamp};
+use super::{file::notifications::Receiver, job::render_driver, stamp::FleetStamp};
 use crate::{
     checks::CheckSpec,
     domain::{
@@ -20,6 +20,7 @@ use crate::{
 pub struct Fleet {
     pub clusters: Vec<Arc<Cluster>>,
     pub rollouts: Vec<Arc<Rollout>>,
+    pub receivers: Vec<Receiver>,
     pub agenda: Arc<Agenda>,
     /// The files as they were just before they were read.
     pub stamp: FleetStamp,

@@ -30,7 +30,7 @@ impl Job {
         discovered
             .unwrap_or_else(|| driver.permissions())
             .into_iter()
-            .chain(driver.target().lease().permissions())
+            .chain(driver.target().permissions())
             .chain(checks)
             .collect()
     }

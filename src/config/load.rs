@@ -3,6 +3,7 @@
 mod calendar;
 mod checks;
 mod clusters;
+mod notifications;
 mod rollouts;
 
 use std::{
@@ -159,6 +160,7 @@ pub fn load(path: &Path) -> Result<Fleet, Problems> {
     let clusters = clusters::resolve(&documents, &mut findings);
     let calendar = calendar::resolve(&documents, &clusters, &mut findings);
     let rollouts = rollouts::resolve(&documents, &clusters, &calendar, &mut findings);
+    let receivers = notifications::resolve(&documents, &mut findings);
     if !findings.problems.is_empty() {
         return Err(Problems(findings.problems));
     }
@@ -168,5 +170,5 @@ pub fn load(path: &Path) -> Result<Fleet, Problems> {
         labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
         limits: calendar.limits,
     });
-    Ok(Fleet { clusters, rollouts, agenda, stamp, discovers, warnings: findings.warnings })
+    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, discovers, warnings: findings.warnings })
 }

@@ -22,6 +22,11 @@ pub fn from_variable(name: &str) -> anyhow::Result<String> {
     checked(&std::env::var(name).unwrap_or_default()).with_context(|| format!("cannot use the variable {name}"))
 }
 
+/// Blocks. `None` if neither is given.
+pub fn from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+    file.map(|file| from_file(Path::new(file))).or_else(|| variable.map(from_variable)).transpose()
+}
+
 impl TokenSetting {
     pub fn secret(&self) -> anyhow::Result<String> {
         let secret = match (&self.file, &self.env) {

@@ -1,7 +1,7 @@
 //! The daemon's and the CLI's settings: defaults, then a TOML file, then `FLEETUP_*`, then flags.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -12,11 +12,12 @@ use serde::{Deserialize, Deserializer, de::Error};
 use super::{discovery::resolve, scalars::FromText};
 
 /// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
-const KEYS: [&str; 8] = ["fleet", "listen", "state", "probe_interval", "log_format", "tokens", "server", "token_file"];
+const KEYS: [&str; 9] =
+    ["fleet", "listen", "state", "probe_interval", "log_format", "tokens", "server", "token_file", "ca_file"];
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:9480";
 
-const PATH_KEYS: [&str; 3] = ["fleet", "state", "token_file"];
+const PATH_KEYS: [&str; 6] = ["fleet", "state", "token_file", "ca_file", "tls.cert_file", "tls.key_file"];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,6 +33,8 @@ pub struct Settings {
     pub tokens: Vec<TokenSetting>,
     pub server: Option<String>,
     pub token_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub tls: Option<TlsSetting>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -39,6 +42,14 @@ pub struct Settings {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+/// Both are in PEM.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsSetting {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
 }
 
 /// A named API token. The secret itself is in a file or a variable.
@@ -51,7 +62,7 @@ pub struct TokenSetting {
     pub env: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Role {
@@ -94,6 +105,9 @@ impl Settings {
         let names = KEYS.map(|key| format!("FLEETUP_{}", key.to_uppercase()));
         let variables = names.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
         layers = layers.add_source(Environment::with_prefix("FLEETUP").ignore_empty(true).source(Some(variables)));
+        for (key, name) in [("tls.cert_file", "FLEETUP_TLS_CERT_FILE"), ("tls.key_file", "FLEETUP_TLS_KEY_FILE")] {
+            layers = layers.set_override_option(key, std::env::var(name).ok().filter(|path| !path.is_empty()))?;
+        }
         for (key, value) in flags {
             layers = layers.set_override_option(key, *value)?;
         }
@@ -116,6 +130,14 @@ impl Settings {
 
     pub fn set_state(&mut self, folder: PathBuf) {
         self.state = Some(folder);
+    }
+
+    /// Where a client on this machine finds a daemon with these settings that listens on `address`.
+    pub fn url(&self, mut address: SocketAddr) -> String {
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        format!("{}://{address}", if self.tls.is_some() { "https" } else { "http" })
     }
 
     /// Whether the user chose the state folder.

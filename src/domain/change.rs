@@ -9,6 +9,7 @@ use super::{
     attempt::{Attempt, Outcome},
     health::{Condition, Truth},
     names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
+    notice::{self, Notice},
     rollout::ONLY_WAVE,
     run::{Run, WavePhase},
     segment::Segment,
@@ -30,9 +31,11 @@ pub enum Change {
     Version(VersionSeen),
     Count(Tally),
     Event(Event),
+    /// For the outbox.
+    Notice(Notice),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct VersionSeen {
     pub at: Timestamp,
     #[serde(flatten)]
@@ -63,7 +66,7 @@ pub struct ResultKind {
 /// Upper bounds in seconds, from one quick pod to a day of draining nodes.
 pub const DURATION_BUCKETS: [u32; 14] = [5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 28800, 86400];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Event {
     pub at: Timestamp,
     pub rollout: Option<RolloutName>,
@@ -126,6 +129,7 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
         return Vec::new();
     }
     after.revision += 1;
+    after.was_delayed |= after.is_delayed();
     let mut changes = vec![Change::Upgrade(Arc::new(after.clone()))];
     if (before.phase, before.reason()) != (after.phase, after.reason()) {
         changes.push(Event::new(now, after.phase, after.waits.first()).or_version(&after.to).of(after));
@@ -139,6 +143,7 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     for (kind, message) in state.chain(warnings) {
         changes.push(Event { message: message.clone(), ..Event::new(now, kind, None) }.of(after));
     }
+    changes.extend(notice::of_upgrade(before, after, now).map(Change::Notice));
     match (&before.attempt, &after.attempt) {
         (Some(old), None) if old.result.is_none() => changes.push(Change::Withdraw(old.id.clone())),
         (Some(old), Some(new)) if old.id == new.id => {
@@ -195,6 +200,7 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
             changes.push(Event { reason, message, ..Event::new(now, "Wave", None) }.of_run(after));
         }
     }
+    changes.extend(notice::of_run(before, after, now).into_iter().map(Change::Notice));
     let headline = |run: &Run| (run.phase, run.wait.as_ref().map(|wait| wait.reason));
     if before.map(headline) != Some(headline(after)) {
         changes.push(Event::new(now, after.phase, after.wait.as_ref()).or_version(&after.version).of_run(after));

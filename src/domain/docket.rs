@@ -12,6 +12,7 @@ use super::{
     change::{Change, cluster_changes, upgrade_changes},
     finding::Finding,
     ledger::Answer,
+    matches::MatchesByRollout,
     names::{AttemptId, ClusterName, StoreId, UpgradeId},
     schedule::Timing,
     settle::{Next, Situation, settle},
@@ -110,6 +111,35 @@ impl Docket {
         (changes, chosen)
     }
 
+    /// Takes what selectors have found. One that could not be read keeps its last matches, and a run keeps the targets
+    /// that it has touched for as long as they exist: an upgrade may change the very label that found them.
+    pub fn rematch(
+        &mut self,
+        entries: &[Entry],
+        mut found: MatchesByRollout,
+        is_gone: impl Fn(&UpgradeId) -> bool,
+        now: Timestamp,
+    ) -> Vec<Change> {
+        for entry in entries.iter().filter(|entry| entry.rules.selects && !entry.id.target.stands_for_selector()) {
+            let is_touched = |it: &Arc<Upgrade>| {
+                it.in_flight().is_some() || (it.run == entry.run && (it.has_moved() || it.spends_budget()))
+            };
+            let is_kept = self.get(&entry.id).is_some_and(is_touched) && !is_gone(&entry.id);
+            if let Some(matches) =
+                found.get_mut(&entry.id.rollout).filter(|it| is_kept && !it.targets.contains(&entry.id.target))
+            {
+                matches.targets.push(entry.id.target.clone());
+            }
+        }
+        found.values_mut().for_each(|matches| matches.targets.sort());
+        self.edit_cluster(now, |state| {
+            state
+                .matches
+                .retain(|name, _| entries.iter().any(|entry| entry.rules.selects && entry.id.rollout == *name));
+            state.matches.extend(found);
+        })
+    }
+
     pub fn edit_cluster(&mut self, now: Timestamp, edit: impl FnOnce(&mut ClusterState)) -> Vec<Change> {
         let before = self.cluster.clone();
         edit(&mut self.cluster);
@@ -139,7 +169,7 @@ impl Docket {
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
                 // A person's rollback, and the halt that goes with it, outlast a gap in the file.
-                if upgrade.recalled.is_none() {
+                if upgrade.recalled.is_none() && !upgrade.id.target.stands_for_selector() {
                     upgrade.cancel(Wait::removed());
                 }
             }));

@@ -14,7 +14,9 @@ use super::{
     wait::{Reason, Wait},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
+)]
 pub enum RunPhase {
     Progressing,
     Paused,
@@ -64,7 +66,7 @@ pub enum Course {
     Back(Note),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 pub enum WavePhase {
     Pending,
     WaitingForApproval,

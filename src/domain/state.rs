@@ -73,7 +73,7 @@ impl State {
             Change::Cluster(cluster) => drop(self.clusters.insert(cluster.name.clone(), cluster.clone())),
             Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
             Change::PauseAll(note) => self.paused.clone_from(note),
-            Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) => {}
+            Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) | Change::Notice(_) => {}
         }
     }
 

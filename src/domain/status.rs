@@ -1,14 +1,13 @@
-//! The JSON of `status` and `history`. Fields may be added, and never renamed or taken away.
+//! The JSON of `status`. Fields may be added, and never renamed or taken away.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::{Outcome, Progress},
-    change::{Event, VersionSeen},
+    attempt::Progress,
     forecast::Forecast,
     health::Condition,
-    names::{AttemptId, ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
+    names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
     run::{Run, RunPhase, WavePhase, WaveState},
     segment::Segment,
     state::{ClusterState, State},
@@ -18,7 +17,7 @@ use super::{
     wait::Wait,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub clusters: Vec<ClusterStatus>,
@@ -29,10 +28,11 @@ pub struct Status {
     pub paused: Option<Note>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterStatus {
     pub name: ClusterName,
+    #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
     pub reachable: bool,
     pub message: String,
@@ -40,18 +40,21 @@ pub struct ClusterStatus {
     pub components: Vec<Component>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Component {
     pub name: String,
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStatus {
     pub name: RolloutName,
     pub run: RunNumber,
     pub version: Version,
+    pub driver: String,
+    /// Whether its driver can roll back.
+    pub reversible: bool,
     pub phase: RunPhase,
     pub reason: String,
     pub message: String,
@@ -61,7 +64,7 @@ pub struct RolloutStatus {
     pub upgrades: Vec<UpgradeStatus>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UpgradeStatus {
     pub cluster: ClusterName,
@@ -93,7 +96,7 @@ pub struct UpgradeStatus {
     pub expected_end: Option<Timestamp>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct WaveStatus {
     pub name: WaveName,
@@ -114,7 +117,7 @@ impl WaveStatus {
     }
 }
 
-fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
+pub(super) fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
     wait.map(|wait| (wait.reason.to_string(), wait.message.clone())).unwrap_or_default()
 }
 
@@ -128,6 +131,8 @@ impl Status {
                 name: run.rollout.clone(),
                 run: run.number,
                 version: run.version.clone(),
+                driver: run.driver.clone(),
+                reversible: run.nature.reversible,
                 phase: run.phase,
                 reason,
                 message,
@@ -219,60 +224,5 @@ impl UpgradeStatus {
             expected_start: None,
             expected_end: None,
         }
-    }
-}
-
-/// The latest entries of each kind, oldest first.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct History {
-    pub attempts: Vec<AttemptSummary>,
-    pub versions: Vec<VersionSeen>,
-    pub events: Vec<Event>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct HistoryQuery {
-    pub cluster: Option<String>,
-    pub rollout: Option<String>,
-    pub limit: Option<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AttemptSummary {
-    pub id: AttemptId,
-    #[serde(flatten)]
-    pub upgrade: UpgradeId,
-    pub run: RunNumber,
-    pub driver: String,
-    pub from: Version,
-    pub to: Version,
-    pub stream: Stream,
-    pub result: Option<Outcome>,
-    pub reason: String,
-    pub message: String,
-    pub started_at: Timestamp,
-    pub completed_at: Option<Timestamp>,
-}
-
-impl AttemptSummary {
-    pub fn of(upgrade: &Upgrade) -> Option<Self> {
-        let attempt = upgrade.attempt.as_ref()?;
-        let (reason, message) = reason_and_message(attempt.fault.as_ref());
-        Some(Self {
-            id: attempt.id.clone(),
-            upgrade: upgrade.id.clone(),
-            run: upgrade.run,
-            driver: attempt.terms.driver.clone(),
-            from: attempt.from.clone(),
-            to: attempt.to.clone(),
-            stream: attempt.stream(),
-            result: attempt.result,
-            reason,
-            message,
-            started_at: attempt.started_at,
-            completed_at: attempt.completed_at,
-        })
     }
 }

@@ -15,7 +15,7 @@ use super::{
     wait::{Reason, Wait, one_line},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Pause,
@@ -28,7 +28,7 @@ pub enum Verb {
 }
 
 /// A command's flags, and the JSON body of its route.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Flags {
     pub reason: Option<String>,
@@ -43,7 +43,7 @@ pub struct Flags {
 }
 
 /// Who, when and why.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Note {
     pub by: String,
     pub at: Timestamp,
@@ -79,7 +79,7 @@ pub struct Steered {
 }
 
 /// The answer to a command.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Receipt {
     pub message: String,
     pub upgrades: Vec<UpgradeId>,

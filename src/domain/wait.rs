@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{names::RunNumber, version::Version};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
+)]
 pub enum Reason {
     // Not this upgrade's turn.
     NotBefore,
@@ -114,7 +116,7 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Wait {
     pub reason: Reason,
     /// Names the object and what to try. It holds no clock, or every look would be a change to store.

@@ -37,7 +37,7 @@ pub enum Pattern {
 }
 
 /// From `start`, up to but not including `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
 pub struct Span {
     pub start: Timestamp,
     pub end: Timestamp,

@@ -271,7 +271,7 @@ impl Observation for View {
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
         goal.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title).ok()?;
         if self.is_pending() && self.cluster.spec.version == goal.to.as_str() {
-            return Some(Chore::Write(self.set(&self.cluster.status.current_version, &self.marks)));
+            return (!goal.adopted).then(|| Chore::Write(self.set(&self.cluster.status.current_version, &self.marks)));
         }
         // In any other state the operator's webhook refuses an edit, and its condition is the record.
         let (body, description) =

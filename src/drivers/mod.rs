@@ -219,6 +219,8 @@ pub struct Goal<'a> {
     /// The write that opens this direction is known to have landed.
     pub landed: bool,
     pub repair: bool,
+    /// Someone else set the target moving.
+    pub adopted: bool,
     /// It has failed or was called off, and is only watched now.
     pub hands_off: bool,
 }
@@ -309,6 +311,22 @@ impl Target {
         let name = Some(format!("{prefix}-{}", self.name)).filter(|name| is_object_name(name));
         let namespace = if self.namespace.is_empty() { SYSTEM_NAMESPACE } else { &self.namespace };
         TargetLease::new(namespace, name.unwrap_or_else(|| format!("{prefix}-{}", short_hash(&self.name))))
+    }
+
+    /// For its Lease and its Events. If it stands for a selector, for those of whatever that finds.
+    pub fn permissions(&self) -> Vec<Permission> {
+        let namespace = if self.namespace == "*" { "" } else { &self.namespace };
+        let events = Permission::each(
+            &["create"],
+            "events.k8s.io",
+            "events",
+            if self.namespace.is_empty() { "default" } else { namespace },
+        );
+        let widen =
+            |needed: Permission| Permission { name: None, namespace: needed.namespace.replace('*', ""), ..needed };
+        let lease =
+            self.lease().permissions().into_iter().map(|needed| if self.name == "*" { widen(needed) } else { needed });
+        lease.chain(Permission::optional(events)).collect()
     }
 
     pub fn reference(&self, uid: &str) -> ObjectReference {

@@ -176,9 +176,12 @@ impl DriverSpec {
             found.extend(alive.map(|it| {
                 Target { namespace: it.namespace().unwrap_or_default(), name: it.name_any(), ..target.clone() }.id()
             }));
-            break;
+            return Ok(found);
         }
-        Ok(found)
+        let group = target.api_version.split_once('/').map_or("", |(group, _)| group);
+        let served = reader.versions_of(group).await.map_err(|error| error.wait())?;
+        let message = format!("the cluster does not serve {}, but: {}", target.api_version, some_of(&served));
+        if served.is_empty() { Ok(found) } else { Err(Wait::new(Reason::Invalid, message)) }
     }
 
     /// The same settings, naming one of the selector's matches.

@@ -29,6 +29,12 @@ pub struct Token {
     digest: [u8; 32],
 }
 
+#[derive(serde::Serialize, utoipa::ToSchema)]
+pub struct Identity {
+    name: String,
+    role: Role,
+}
+
 pub struct Access {
     on_loopback: bool,
     tokens: Vec<Token>,
@@ -82,11 +88,17 @@ impl Access {
     /// The Host must be local too, or a web page could read the API by pointing its own name at 127.0.0.1.
     pub fn viewer(&self, request: &HttpRequest) -> Result<(), Error> {
         let host = text(request, header::HOST).and_then(|host| host.parse::<Authority>().ok());
+        // HTTP/2 has no such header.
+        let host = host.or_else(|| request.uri().authority().cloned());
         if self.on_loopback && host.is_some_and(|host| is_local(host.host())) {
             Ok(())
         } else {
             self.bearer(request).map(drop)
         }
+    }
+
+    pub fn identity(&self, request: &HttpRequest) -> Result<Identity, Error> {
+        self.bearer(request).map(|token| Identity { name: token.name.clone(), role: token.role })
     }
 
     /// Returns the token's name.

@@ -1,26 +1,30 @@
-//! The daemon's HTTP side: metrics, probes and the API.
+//! The daemon's HTTP side: metrics, probes, the API and the page.
 
 pub mod access;
+mod events;
+mod openapi;
+mod page;
+mod read;
 mod steer;
+pub mod tls;
 
 use std::{
     io,
     net::TcpListener,
-    sync::{Mutex, PoisonError},
+    path::PathBuf,
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
 use actix_web::{
-    App, Error, HttpRequest, HttpResponse, HttpServer,
+    App, Error, HttpResponse, HttpServer,
     dev::Server,
     error::{ErrorServiceUnavailable, InternalError},
     http::StatusCode,
     middleware::DefaultHeaders,
-    web::{self, Data, Json, Query},
+    web::{self, Data},
 };
-use jiff::Timestamp;
 use prometheus::TextEncoder;
-use serde_json::json;
 
 use self::access::Access;
 use crate::{
@@ -28,22 +32,18 @@ use crate::{
         Link,
         supervisor::{IsReady, Oversee, Overview, Supervisor},
     },
-    domain::{
-        forecast::{Forecast, forecast},
-        status::{History, HistoryQuery, Status},
-    },
+    domain::forecast::Forecast,
     metrics::{daemon::DaemonMetrics, fleet},
-    store::journal::Journal,
+    store::{Store, journal::Journal},
 };
 
 /// Actors answer from memory, so this is only ever reached while one is being rebuilt.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-const NEGLIGIBLE: Duration = Duration::from_millis(20);
-
 pub struct Backend {
     pub supervisor: Link<Supervisor>,
     pub journal: Journal,
+    pub database: PathBuf,
     pub metrics: DaemonMetrics,
     pub access: Access,
     /// The last forecast, and until when it will do.
@@ -56,14 +56,25 @@ impl Backend {
         answer.ok().and_then(|answer| answer.flatten().ok()).ok_or_else(|| unavailable("an actor is being rebuilt"))
     }
 
+    /// A connection of its own, so that no query keeps a commit waiting.
+    async fn store(&self) -> Result<Store, Error> {
+        Store::open_to_read(&self.database).await.map_err(unavailable)
+    }
+
     async fn is_ready(&self) -> Option<bool> {
         tokio::time::timeout(PATIENCE, self.supervisor.ask(IsReady)).await.ok()?.ok()
     }
 }
 
+/// Why a request was refused.
+#[derive(serde::Serialize, utoipa::ToSchema)]
+struct Problem {
+    error: String,
+}
+
 fn problem(status: StatusCode, message: impl ToString) -> Error {
     let message = message.to_string();
-    let response = HttpResponse::build(status).json(json!({"error": message}));
+    let response = HttpResponse::build(status).json(Problem { error: message.clone() });
     InternalError::from_response(message, response).into()
 }
 
@@ -71,30 +82,43 @@ fn unavailable(message: impl ToString) -> Error {
     problem(StatusCode::SERVICE_UNAVAILABLE, message)
 }
 
-pub fn serve(listener: TcpListener, backend: Backend) -> io::Result<Server> {
+pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: Backend) -> io::Result<Server> {
     let backend = Data::new(backend);
     let app = move || {
         let api = web::scope("/api/v1")
             .app_data(web::QueryConfig::default().error_handler(|error, _| problem(StatusCode::BAD_REQUEST, error)))
-            .service(web::resource("/status").get(status))
+            .service(web::resource("/status").get(read::status))
             .app_data(web::PathConfig::default().error_handler(|error, _| problem(StatusCode::NOT_FOUND, error)))
-            .service(web::resource("/history").get(history))
+            .service(web::resource("/history").get(read::history))
+            .service(web::resource("/calendar").get(read::calendar))
+            .service(web::resource("/whoami").get(read::whoami))
+            .service(web::resource("/events").get(events::page))
+            .service(web::resource("/events/stream").get(events::stream))
+            .service(web::resource("/openapi.json").get(openapi::document))
             .service(web::resource("/rollouts/{name}/{verb}").post(steer::rollout))
-            .service(web::resource("/{verb:pause|resume}").post(steer::fleet));
+            .service(web::resource("/pause").post(steer::pause))
+            .service(web::resource("/resume").post(steer::resume));
         App::new()
             .app_data(backend.clone())
             .wrap(DefaultHeaders::new().add(("X-Content-Type-Options", "nosniff")).add(("Cache-Control", "no-store")))
             .service(web::resource("/metrics").get(metrics))
             .service(web::resource("/healthz").get(healthz))
             .service(web::resource("/readyz").get(readyz))
+            .service(web::resource("/").get(page::index))
+            .service(web::resource("/assets/{name}").get(page::asset))
             .service(api)
             .default_service(web::to(|| async {
-                let message =
-                    "no such route; there are /metrics, /healthz, /readyz, /api/v1/status, /api/v1/history and those for steering";
+                let message = "no such route; /api/v1/openapi.json lists those of the API";
                 problem(StatusCode::NOT_FOUND, message).error_response()
             }))
     };
-    Ok(HttpServer::new(app).workers(1).disable_signals().listen(listener)?.run())
+    // An event stream's client is noticed to have gone, and not waited for.
+    let server = HttpServer::new(app).workers(1).disable_signals().h1_allow_half_closed(false);
+    Ok(match tls {
+        Some(tls) => server.listen_rustls_0_23(listener, tls),
+        None => server.listen(listener),
+    }?
+    .run())
 }
 
 async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
@@ -114,31 +138,4 @@ async fn readyz(backend: Data<Backend>) -> Result<&'static str, Error> {
         Some(true) => Err(ErrorServiceUnavailable("the last commit to the store failed\n")),
         _ => Err(ErrorServiceUnavailable("the fleet is not loaded\n")),
     }
-}
-
-async fn status(backend: Data<Backend>, request: HttpRequest) -> Result<Json<Status>, Error> {
-    backend.access.viewer(&request)?;
-    let Overview { state, fleet_error, agenda, results } = backend.overview().await?;
-    let status = web::block(move || {
-        let status = Status { fleet_error, ..Status::of(&state) };
-        // A large fleet's forecast is kept for a while, so that polling cannot take much of a core.
-        let mut kept = backend.forecast.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.take_if(|(until, _)| Instant::now() >= *until);
-        let (_, expected) = kept.get_or_insert_with(|| {
-            let began = Instant::now();
-            let (expected, _) = forecast(state, &agenda, &results.durations, Timestamp::now());
-            (began + began.elapsed().saturating_sub(NEGLIGIBLE) * 20, expected)
-        });
-        status.expecting(expected)
-    });
-    Ok(Json(status.await?))
-}
-
-async fn history(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    Query(query): Query<HistoryQuery>,
-) -> Result<Json<History>, Error> {
-    backend.access.viewer(&request)?;
-    backend.journal.history(query).await.map(Json).map_err(unavailable)
 }

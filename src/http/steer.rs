@@ -7,12 +7,20 @@ use actix_web::{
 };
 use jiff::Timestamp;
 
-use super::{Backend, PATIENCE, problem, unavailable};
+use super::{Backend, PATIENCE, Problem, problem, unavailable};
 use crate::{
     actors::supervisor::Steer,
     domain::steering::{Command, Flags, Receipt, Refusal, Verb},
 };
 
+/// Steers one rollout. It needs an operator's token, and is answered once it is stored.
+#[utoipa::path(
+    post, path = "/rollouts/{name}/{verb}", operation_id = "steer",
+    params(("name" = String, Path), ("verb" = inline(Verb), Path)),
+    request_body = Option<Flags>,
+    security(("token" = [])),
+    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+)]
 pub async fn rollout(
     backend: Data<Backend>,
     request: HttpRequest,
@@ -22,13 +30,26 @@ pub async fn rollout(
     steer(&backend, &request, path.1, Some(&path.0), &body).await
 }
 
-pub async fn fleet(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    verb: Path<Verb>,
-    body: Bytes,
-) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, *verb, None, &body).await
+/// The kill switch.
+#[utoipa::path(
+    post, path = "/pause",
+    request_body = Option<Flags>,
+    security(("token" = [])),
+    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+)]
+pub async fn pause(backend: Data<Backend>, request: HttpRequest, body: Bytes) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, Verb::Pause, None, &body).await
+}
+
+/// Lifts the kill switch.
+#[utoipa::path(
+    post, path = "/resume",
+    request_body = Option<Flags>,
+    security(("token" = [])),
+    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+)]
+pub async fn resume(backend: Data<Backend>, request: HttpRequest, body: Bytes) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, Verb::Resume, None, &body).await
 }
 
 async fn steer(

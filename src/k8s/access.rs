@@ -22,6 +22,8 @@ pub struct Permission {
     pub verb: &'static str,
     /// Set where a grant for this one object is enough.
     pub name: Option<String>,
+    /// Preflight does not ask for it: an upgrade can do without, or it is not this server that checks it.
+    pub is_optional: bool,
 }
 
 impl Permission {
@@ -34,6 +36,7 @@ impl Permission {
                 resource: resource.into(),
                 verb,
                 name: None,
+                is_optional: false,
             })
             .collect()
     }
@@ -41,6 +44,17 @@ impl Permission {
     /// A grant for this one object is enough.
     pub fn on(name: &str, each: Vec<Self>) -> impl Iterator<Item = Self> {
         each.into_iter().map(move |needed| Self { name: Some(name.to_owned()), ..needed })
+    }
+
+    pub fn optional(each: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        each.into_iter().map(|needed| Self { is_optional: true, ..needed }).collect()
+    }
+
+    pub fn is_wider_than(&self, other: &Self) -> bool {
+        let is_alike = (&self.group, &self.resource, self.verb) == (&other.group, &other.resource, other.verb);
+        let covers = (self.namespace.is_empty() || self.namespace == other.namespace)
+            && (self.name.is_none() || self.name == other.name);
+        is_alike && covers && (&self.namespace, &self.name) != (&other.namespace, &other.name)
     }
 
     /// Rules are listed for a namespace, together with those for the whole cluster.
@@ -81,7 +95,7 @@ impl Permission {
 
 /// Names every permission that is missing.
 pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wait>, ApiError> {
-    let mut sorted: Vec<_> = needed.iter().collect();
+    let mut sorted: Vec<_> = needed.iter().filter(|needed| !needed.is_optional).collect();
     sorted.sort_by_key(|needed| (needed.listed_in(), *needed));
     sorted.dedup();
     let mut denied = BTreeMap::<_, Vec<_>>::new();
@@ -105,7 +119,7 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
     Ok((!phrases.is_empty()).then(|| {
         Wait::new(
             Reason::Forbidden,
-            format!("the kubeconfig's user may not {}; grant that in a Role or ClusterRole", phrases.join("; nor ")),
+            format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor ")),
         )
     }))
 }

@@ -167,6 +167,17 @@ impl Reader {
         Ok(kinds)
     }
 
+    /// Each `group/version` in which a group is served.
+    pub async fn versions_of(&self, group: &str) -> Result<Vec<String>, ApiError> {
+        let all = self.client.call("get", "the API groups", self.client.kube().list_api_groups()).await?.groups;
+        Ok(all
+            .into_iter()
+            .filter(|it| it.name == group)
+            .flat_map(|it| it.versions)
+            .map(|it| it.group_version)
+            .collect())
+    }
+
     async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
         let known = self.mirrors.get(&key).and_then(|mirror| (mirror.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());

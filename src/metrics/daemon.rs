@@ -19,6 +19,7 @@ pub enum ActorKind {
     Admission,
     ResultMetrics,
     FleetMetrics,
+    Notifier,
 }
 
 const VERBS: [&str; 7] = ["get", "list", "create", "update", "patch", "delete", "evict"];
@@ -32,6 +33,8 @@ pub struct DaemonMetrics {
     latency: HistogramVec,
     reload_succeeded: IntGauge,
     reloaded_at: Gauge,
+    notifications: IntCounterVec,
+    pending: IntGauge,
 }
 
 impl DaemonMetrics {
@@ -51,6 +54,8 @@ impl DaemonMetrics {
         let restarts = Opts::new("fleetup_actor_restarts_total", "Actors rebuilt after a panic or a failed commit.");
         let requests = Opts::new("fleetup_api_requests_total", "Requests to clusters, watches aside.");
         let latency = HistogramOpts::new("fleetup_api_request_duration_seconds", "Time until a cluster answered.");
+        let notifications =
+            Opts::new("fleetup_notifications_total", "Notices delivered or dropped, and tries that failed.");
         let metrics = Self {
             restarts: add(&registry, IntCounterVec::new(restarts, &["actor"]))?,
             requests: add(&registry, IntCounterVec::new(requests, &["verb", "outcome"]))?,
@@ -58,6 +63,11 @@ impl DaemonMetrics {
             reload_succeeded: add(
                 &registry,
                 IntGauge::new("fleetup_last_reload_successful", "1 if the fleet file was good when last read."),
+            )?,
+            notifications: add(&registry, IntCounterVec::new(notifications, &["receiver", "outcome"]))?,
+            pending: add(
+                &registry,
+                IntGauge::new("fleetup_notifications_pending", "Notices that some receiver has yet to get."),
             )?,
             reloaded_at: add(
                 &registry,
@@ -88,6 +98,20 @@ impl DaemonMetrics {
         if succeeded {
             self.reloaded_at.set(super::family::seconds(Timestamp::now()));
         }
+    }
+
+    pub fn receivers(&self, names: &[String]) {
+        for name in names {
+            ["delivered", "failed", "dropped"].into_iter().for_each(|outcome| self.notified(name, outcome, 0));
+        }
+    }
+
+    pub fn notified(&self, receiver: &str, outcome: &str, count: usize) {
+        self.notifications.with_label_values(&[receiver, outcome]).inc_by(count as u64);
+    }
+
+    pub fn notifications_pending(&self, count: i64) {
+        self.pending.set(count);
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
-    net::SocketAddr,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -63,15 +62,15 @@ impl StateFolder {
         Err(LockError::Taken(self.0.clone()))
     }
 
-    /// Where the daemon that holds this folder listens, if one does.
-    pub fn daemon(&self) -> Option<SocketAddr> {
+    /// The URL of the daemon that holds this folder, if one does.
+    pub fn daemon(&self) -> Option<String> {
         let lock = File::open(self.0.join("lock")).ok()?;
         matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
-        fs::read_to_string(self.0.join("address")).ok()?.trim().parse().ok()
+        Some(fs::read_to_string(self.0.join("address")).ok()?.trim().to_owned())
     }
 
-    pub fn announce(&self, address: SocketAddr) -> io::Result<()> {
-        self.write_private(&self.0.join("address"), &address.to_string())
+    pub fn announce(&self, url: &str) -> io::Result<()> {
+        self.write_private(&self.0.join("address"), url)
     }
 
     /// Writes a line to a file of mode 0600, whole or not at all.

@@ -8,6 +8,7 @@ use std::sync::{
 };
 
 use actix::{Message, Recipient};
+use futures::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Store, StoreError};
@@ -15,7 +16,6 @@ use crate::domain::{
     change::{Change, Tally},
     names::{ClusterName, StoreId},
     state::State,
-    status::{History, HistoryQuery},
 };
 
 /// Bounds how long one commit can keep another waiting.
@@ -27,11 +27,13 @@ pub struct Committed(pub Arc<[Change]>);
 
 type Reply<T> = oneshot::Sender<Result<T, StoreError>>;
 
+type Errand = Box<dyn for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, ()> + Send>;
+
 enum Job {
     Commit(Vec<Change>, Reply<()>),
     Follow(Recipient<Committed>, Reply<(State, Vec<Tally>)>),
     State(Option<ClusterName>, Reply<State>),
-    History(HistoryQuery, Reply<History>),
+    Other(Errand),
     Close(Reply<()>),
 }
 
@@ -81,8 +83,12 @@ impl Journal {
         self.ask(|reply| Job::State(cluster, reply)).await
     }
 
-    pub async fn history(&self, query: HistoryQuery) -> Result<History, StoreError> {
-        self.ask(|reply| Job::History(query, reply)).await
+    /// Runs short work on the store, between two commits.
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.ask(|reply| Job::Other(Box::new(|store| Box::pin(async { drop(reply.send(work(store).await)) })))).await
     }
 
     /// Finishes what is queued, and closes the store.
@@ -114,7 +120,7 @@ impl Writer {
                             .ok();
                     }
                     Job::State(cluster, reply) => drop(reply.send(self.store.state(cluster.as_ref()).await)),
-                    Job::History(query, reply) => drop(reply.send(self.store.history(&query).await)),
+                    Job::Other(errand) => errand(&mut self.store).await,
                     Job::Close(reply) => {
                         reply.send(self.store.close().await).ok();
                         return;

@@ -2,6 +2,8 @@
 
 pub mod folder;
 pub mod journal;
+mod log;
+mod outbox;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -18,9 +20,10 @@ use sqlx::{
 use crate::domain::names::{StoreId, UpgradeId};
 
 /// A released migration is never edited: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 2] = [
+const MIGRATIONS: [(i64, &str, &str); 3] = [
     (1, "initial", include_str!("migrations/0001_initial.sql")),
     (2, "steps", include_str!("migrations/0002_steps.sql")),
+    (3, "outbox", include_str!("migrations/0003_outbox.sql")),
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -10,11 +10,7 @@ use crate::domain::{
     change::{Change, ResultKind, Tally},
     names::ClusterName,
     state::State,
-    status::{History, HistoryQuery},
 };
-
-const DEFAULT_LIMIT: u32 = 50;
-const MAX_LIMIT: u32 = 10_000;
 
 type TotalsRow = (String, String, String, String, i64, i64, i64, String);
 
@@ -70,33 +66,5 @@ impl Store {
             })
         });
         tallies.collect::<Option<_>>().ok_or_else(|| StoreError::Corrupt("a row of totals".into()))
-    }
-
-    async fn latest<T: DeserializeOwned>(
-        &mut self,
-        table: &'static str,
-        filter: &HistoryQuery,
-    ) -> Result<Vec<T>, StoreError> {
-        let mut query = QueryBuilder::new(format!("SELECT body FROM {table} WHERE TRUE"));
-        if let Some(cluster) = &filter.cluster {
-            query.push(" AND cluster = ").push_bind(cluster);
-        }
-        if let Some(rollout) = &filter.rollout {
-            query.push(" AND rollout = ").push_bind(rollout);
-        }
-        query
-            .push(" ORDER BY seq DESC LIMIT ")
-            .push_bind(i64::from(filter.limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT)));
-        let mut rows = self.bodies(query).await?;
-        rows.reverse();
-        Ok(rows)
-    }
-
-    pub async fn history(&mut self, filter: &HistoryQuery) -> Result<History, StoreError> {
-        Ok(History {
-            attempts: self.latest("attempts", filter).await?,
-            versions: self.latest("versions", filter).await?,
-            events: self.latest("events", filter).await?,
-        })
     }
 }

@@ -3,11 +3,11 @@ use crate::domain::{
     attempt::Report,
     change::{Change, upgrade_changes},
     fixtures::{at, ended, fault, new, upgrading},
-    status::HistoryQuery,
+    history::HistoryQuery,
     upgrade::Upgrade,
 };
 
-const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None };
+const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };
 
 fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>>) {
     let mut upgrade = upgrading(cluster);

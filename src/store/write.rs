@@ -4,7 +4,7 @@ use serde_json::to_string;
 use sqlx::{Connection, SqliteConnection, query};
 
 use super::{Store, StoreError};
-use crate::domain::{change::Change, status::AttemptSummary, upgrade::Upgrade};
+use crate::domain::{change::Change, history::AttemptSummary, upgrade::Upgrade};
 
 impl Store {
     /// Commits many transitions with one sync. Each lands whole or not at all; a conflict fails only its own.
@@ -53,10 +53,14 @@ async fn write_all(db: &mut SqliteConnection, changes: &[Change]) -> Result<(), 
                 .bind(seen.id.cluster.as_str())
                 .bind(seen.id.rollout.as_str())
                 .bind(to_string(seen)?),
-            Change::Event(event) => query("INSERT INTO events SELECT COALESCE(MAX(seq), 0) + 1, $1, $2, $3 FROM events")
+            Change::Event(event) => query("INSERT INTO events SELECT COALESCE(MAX(seq), 0) + 1, $1, $2, $3, $4 FROM events")
                 .bind(event.cluster.as_ref().map(|cluster| cluster.as_str()))
                 .bind(event.rollout.as_ref().map(|rollout| rollout.as_str()))
-                .bind(to_string(event)?),
+                .bind(to_string(event)?)
+                .bind(&event.kind),
+            Change::Notice(notice) => {
+                query("INSERT INTO outbox SELECT COALESCE(MAX(seq), 0) + 1, $1 FROM outbox").bind(to_string(notice)?)
+            }
             Change::Count(tally) => query(
                 "INSERT INTO totals VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (rollout, driver, stream, result, bucket, step)
                  DO UPDATE SET count = totals.count + excluded.count, milliseconds = totals.milliseconds + excluded.milliseconds",

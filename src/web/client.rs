@@ -33,6 +33,9 @@ pub struct Web<'a> {
     /// What a cluster provides for its own services, unless the files below are given.
     pub cluster_token: Option<SecretString>,
     pub cluster_authority: Option<String>,
+    pub headers: Vec<(&'static str, String)>,
+    /// What errors call it, if the whole URL is a secret.
+    pub alias: Option<&'a str>,
     /// The file and the variable.
     pub token: [Option<&'a str>; 2],
     /// The files of the certificate, its key and the authorities.
@@ -87,6 +90,10 @@ impl Recipe {
 }
 
 impl Web<'_> {
+    pub fn to(url: &str) -> Self {
+        Self { url: url.to_owned().into(), timeout: TIMEOUT, ..Self::default() }
+    }
+
     pub fn validate(&self) -> Result<(), Mistake> {
         // A template may stand for a host, a port or a path.
         let url = Url::parse(&self.url.sample_with("1")).or_else(|_| Url::parse(&self.url.sample())).ok();
@@ -106,7 +113,7 @@ impl Web<'_> {
 
     /// The URL with no query, which may hold a secret.
     pub fn shown(&self) -> &str {
-        self.url.split('?').next().unwrap_or_default()
+        self.alias.or(self.url.split('?').next()).unwrap_or_default()
     }
 
     /// `path` is added to the URL's own.
@@ -148,16 +155,13 @@ impl Web<'_> {
             is_local: url.host_str().is_some_and(is_local),
         };
         let [file, variable] = self.token.map(|source| source.map(String::from));
-        let prepare = move || {
-            let token = file
-                .map(|file| secret::from_file(Path::new(&file)))
-                .or(variable.map(|name| secret::from_variable(&name)));
-            anyhow::Ok((recipe.client()?, token.transpose()?))
-        };
+        let prepare =
+            move || anyhow::Ok((recipe.client()?, secret::from_either(file.as_deref(), variable.as_deref())?));
         let (client, token) = tokio::task::spawn_blocking(prepare).await??;
         let token = token.as_deref().or(self.cluster_token.as_ref().map(ExposeSecret::expose_secret));
         let request = token.iter().fold(client.request(method, url).query(query), reqwest::RequestBuilder::bearer_auth);
         let request = body.into_iter().fold(request, reqwest::RequestBuilder::json);
+        let request = self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
         let (mut response, mut body) = (request.send().await?, Vec::new());
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);

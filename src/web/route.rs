@@ -32,7 +32,15 @@ pub struct Entrance {
 pub fn permissions(routes: &[&str]) -> Vec<Permission> {
     let route = Permission::each(&["get"], "route.openshift.io", "routes", MONITORING);
     let authority = Permission::each(&["get"], "", "configmaps", AUTHORITY.0);
-    Permission::on(routes[0], route).chain(Permission::on(AUTHORITY.1, authority)).collect()
+    // The proxy behind the route asks for these.
+    let (verbs, resource, name) = match routes == ALERTMANAGER {
+        true => (&["get", "create", "delete"][..], "alertmanagers/api", "main"),
+        false => (&["get"][..], "prometheuses/api", "k8s"),
+    };
+    let behind = Permission::on(name, Permission::each(verbs, "monitoring.coreos.com", resource, MONITORING));
+    let others = routes[1..].iter().flat_map(|name| Permission::on(name, route.clone()));
+    let optional = Permission::optional(behind.chain(others));
+    Permission::on(routes[0], route).chain(Permission::on(AUTHORITY.1, authority)).chain(optional).collect()
 }
 
 /// By the first of these routes that exists.

@@ -122,6 +122,7 @@ async fn an_equal_config_that_has_failed_is_not_upgraded_and_kubernetes_never_go
     let member = Member::empty(Backend::Own, "one").await;
     add(&member, "20240101000000", Installations::spec(Installations::TO), "Installed").await;
     assert_mentions(lab_for(&member, "1.7.1+k8s-1.28", json!({})).verdict().await, &["Invalid", "from 1.29 to 1.28"]);
+    assert_mentions(lab_for(&member, "1.7.1", json!({})).verdict().await, &["Invalid", "in full"]);
     member.remote(kinds::INSTALLATION).patch_status("20240101000000", json!({"state": "Failed"})).await.unwrap();
     assert_mentions(lab_for(&member, Installations::TO, json!({})).verdict().await, &["Unhealthy", "is Failed"]);
 }
@@ -134,4 +135,12 @@ async fn a_newer_installation_is_not_taken_for_ours() {
     until(async || all(&member).await.len(), |count| *count == 2).await;
     add(&member, "29990101000000", Installations::spec("1.6.5+k8s-1.28"), "Installed").await;
     daemon.sees("one", "Failed Reverted").await;
+}
+
+#[tokio::test]
+async fn a_failed_upgrade_to_a_later_release_is_not_retried_with_an_installation() {
+    let member = Member::empty(Backend::Own, "one").await;
+    add(&member, "20240101000000", Installations::spec(Installations::TO), "Obsolete").await;
+    add(&member, "20250101000000", Installations::spec("1.9.0+k8s-1.29"), "HelmChartUpdateFailure").await;
+    assert_mentions(lab_for(&member, "1.9.0+k8s-1.29", json!({})).verdict().await, &["Invalid", "would do harm"]);
 }

@@ -1,4 +1,4 @@
-use fleetup::sim::kinds;
+use fleetup::sim::{kinds, remote::name};
 use serde_json::{Value, json};
 
 use crate::{
@@ -137,9 +137,30 @@ async fn a_request_that_has_not_started_does_not_outlast_the_window() {
 async fn a_blank_service_version_is_resolved_before_it_is_saved_as_the_way_back() {
     let (member, _tap, lab) = prepare::<Database>(Backend::Operators, "", json!({"rollback": "auto"})).await;
     assert_mentions(lab.verdict().await, &["Invalid", "no way back"]);
-    let resolved = json!({"spec": {"compDef": "postgresql-14", "serviceVersion": Database::FROM}});
+    let resolved = json!({"spec": {"compDef": "postgresql-14", "serviceVersion": Database::FROM}, "status": {"phase": "Running", "observedGeneration": 1}});
     member.remote(kinds::COMPONENT).create("cart-pg", resolved).await.unwrap();
     Database::make_faulty(&member);
     lab.once(1).await;
     assert_eq!(Database::running(&member).await.as_deref(), Some(Database::FROM));
+}
+
+#[tokio::test]
+async fn an_aborted_request_is_no_success_keeps_its_way_back_and_outlives_the_store() {
+    let (member, _tap, lab) = prepare::<Database>(Backend::Operators, Database::FROM, json!({})).await;
+    member.hang(Database::TO);
+    let daemon = lab.start(&[]).await;
+    let running =
+        until(async || requests(&member).await, |all| all.iter().any(|it| it["status"]["components"].is_object()))
+            .await;
+    member.remote(kinds::OPS_REQUEST).patch_status(name(&running[0]), json!({"phase": "Aborted"})).await.unwrap();
+    daemon.sees("one", "Failed OperatorFailed").await;
+    daemon.kill().await;
+    member.release();
+    until(async || Database::running(&member).await, Option::is_some).await;
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
+    lab.steer("rollback cart --cluster one").await;
+    lab.once(1).await;
+    assert_eq!(Database::running(&member).await.as_deref(), Some(Database::FROM));
+    std::fs::remove_dir_all(lab.path(".fleetup")).unwrap();
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed FailedBefore");
 }

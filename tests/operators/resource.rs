@@ -93,6 +93,8 @@ async fn check_compiles_the_expressions_and_preflight_lists_what_is_there() {
     for (key, value, in_file, said) in [
         ("done", "self.status.(", true, "not CEL"),
         ("ready", "status.ready", true, "no variable status"),
+        ("done", "to.startWith('1')", true, "no function startWith"),
+        ("failed", "self.status.phaze == 'x'", false, "`failed` cannot be evaluated"),
         ("field", "status.version", true, "field of the spec"),
         ("value", "latest", true, "{{ to }}"),
         ("field", "spec.chart.spec.verison", false, "there is no verison, but: chart, version"),
@@ -125,4 +127,21 @@ async fn a_field_that_someone_puts_back_is_not_fought_over_and_a_person_can_roll
         .await
         .unwrap();
     daemon.sees("one", "Failed Reverted").await;
+}
+
+#[tokio::test]
+async fn an_old_condition_is_no_success_and_a_current_one_keeps_the_deadline_running() {
+    let (member, _tap, lab) =
+        prepare::<HelmRelease>(Backend::Operators, HelmRelease::FROM, json!({"progressDeadline": "3s"})).await;
+    member.stall(true);
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    let condition = |kind, generation| json!({"type": kind, "status": "True", "observedGeneration": generation});
+    let history = json!([{"chartVersion": HelmRelease::TO, "status": "deployed"}]);
+    let status = json!({"observedGeneration": null, "history": history, "conditions": [condition("Ready", 1), condition("Other", 2)]});
+    member.remote(kinds::HELM_RELEASE).patch_status("cart", status).await.unwrap();
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("is not done"))
+        .await;
+    member.remote(kinds::HELM_RELEASE).patch_status("cart", json!({"observedGeneration": 1})).await.unwrap();
+    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
 }

@@ -190,7 +190,7 @@ impl Lab {
         let child = self.command(&[&["run"], args].concat()).stderr(log).stdout(Stdio::null()).spawn().unwrap();
         let mut daemon = Daemon { lab: self, child, address: String::new(), web: web() };
         let address = until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
-        daemon.address = address.trim().to_owned();
+        daemon.address = address.trim().split_once("://").unwrap().1.to_owned();
         daemon
     }
 }

@@ -19,7 +19,7 @@ use crate::{
         change::{Change, upgrade_changes},
         docket::{Case, Clearance},
         finding::Inquiry,
-        names::{RolloutName, UpgradeId},
+        names::UpgradeId,
         settle::Next,
         upgrade::Upgrade,
         wait::{Reason, Wait},
@@ -130,13 +130,13 @@ impl Cluster {
             self.retry.reset();
         }
         let mut changes = self.docket.edit_cluster(now, |state| state.probed(probe));
-        let is_asked = |name: &RolloutName| orders.rollouts.iter().any(|it| it.rules.selects && it.rules.name == *name);
         let before: Vec<_> = self.entries.iter().map(|entry| entry.id.clone()).collect();
-        // A selector that could not be read keeps its last matches.
-        changes.extend(self.docket.edit_cluster(now, |state| {
-            state.matches.retain(|name, _| is_asked(name));
-            state.matches.extend(matches);
-        }));
+        let is_gone = |id: &UpgradeId| {
+            findings
+                .get(id)
+                .is_some_and(|it| it.survey.is_none() && it.blockers.iter().any(|wait| wait.reason == Reason::Invalid))
+        };
+        changes.extend(self.docket.rematch(&self.entries, matches, is_gone, now));
         changes.extend(self.enrol(now));
         let entries = self.entries.clone();
         if !entries.iter().map(|entry| &entry.id).eq(&before) {

@@ -14,6 +14,7 @@ use actix::{
     Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, ResponseActFuture, WrapFuture,
     fut,
 };
+use jiff::Timestamp;
 
 use self::reload::Watch;
 pub use self::{reload::Reload, steer::Steer};
@@ -22,6 +23,7 @@ use super::{
     admission::{Admission, Conclude, Mandate},
     cluster::{Assign, Cluster, Look},
     metrics::{FleetMetrics, Gather, ResultMetrics, Snapshot},
+    notifier::{Enlist, Flush, Notifier},
     orders::Orders,
 };
 use crate::{
@@ -45,6 +47,7 @@ pub struct Supervisor {
     admission: Child<Admission>,
     results: Child<ResultMetrics>,
     gauges: Child<FleetMetrics>,
+    notifier: Child<Notifier>,
     clusters: HashMap<ClusterName, (Child<Cluster>, Arc<Orders>)>,
     /// Stored clusters, which have to be wound up if the file no longer lists them.
     inherited: Vec<ClusterName>,
@@ -101,6 +104,11 @@ pub struct HasEnded;
 #[rtype("Result<Overview, MailboxError>")]
 pub struct Oversee;
 
+/// Sends notifications without further delay. True once none is left.
+#[derive(Message)]
+#[rtype("bool")]
+pub struct HasNotified;
+
 pub struct Overview {
     pub state: State,
     pub results: Results,
@@ -126,6 +134,7 @@ impl Supervisor {
         let stored = services.journal.state(None).await?.clusters;
         let (metrics, shared) = (&services.metrics, services.clone());
         let (for_results, for_gauges) = (services.journal.clone(), services.journal.clone());
+        let (for_notifier, in_force, born) = (services.clone(), mandate.clone(), Timestamp::now());
         let watch = Watch::new(mandate.borrow().fleet.stamp.clone());
         Ok(Self {
             admission: Child::spawn(ActorKind::Admission, metrics, async move |own| {
@@ -136,6 +145,10 @@ impl Supervisor {
             }),
             gauges: Child::spawn(ActorKind::FleetMetrics, metrics, async move |own| {
                 FleetMetrics::restore(&for_gauges, own).await
+            }),
+            notifier: Child::spawn(ActorKind::Notifier, metrics, async move |own| {
+                let receivers = in_force.borrow().fleet.receivers.clone();
+                Notifier::restore(for_notifier.clone(), Enlist(receivers, born), own).await
             }),
             inherited: stored.into_values().filter(|it| it.listed).map(|it| it.name.clone()).collect(),
             services,
@@ -149,6 +162,7 @@ impl Supervisor {
 
     fn hand_down(&mut self) {
         self.in_force = false;
+        self.notifier.link.tell(Enlist(self.mandate.borrow().fleet.receivers.clone(), Timestamp::now()));
         self.admission.link.tell(self.mandate.borrow().clone());
     }
 
@@ -271,5 +285,13 @@ impl Handler<Oversee> for Supervisor {
             async { Ok(Overview { state: state.await?, results: results.await?, agenda, fleet_error }) }
                 .into_actor(self),
         )
+    }
+}
+
+impl Handler<HasNotified> for Supervisor {
+    type Result = ResponseActFuture<Self, bool>;
+
+    fn handle(&mut self, _: HasNotified, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(self.notifier.link.ask(Flush).into_actor(self).map(|done, _, _| done == Ok(true)))
     }
 }

@@ -38,6 +38,7 @@ impl Drive<'_> {
             back: attempt.stage == Stage::Back,
             landed: attempt.opening == Opening::Landed,
             repair: attempt.repair,
+            adopted: attempt.adopted,
             hands_off: is_called_off || matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
         };
         if matches!(attempt.stage, Stage::Tidying(_) | Stage::Withdrawing) {

@@ -11,6 +11,8 @@ rollouts:
     driver:
       statefulSet: {{namespace: shop, name: cart}}
     rollback: auto
+    checks:
+      - workloads: {{namespace: shop, statefulSets: [cart]}}
     # These times are short, so that the story fits into a minute.
     stableFor: 2s
     faultyFor: 3s

@@ -23,25 +23,25 @@ use crate::{
         self,
         settings::{DEFAULT_LISTEN, LogFormat, Settings},
     },
-    daemon::{Daemon, Prepared},
+    daemon::{Daemon, Keys, Prepared},
     domain::{
         outlook::Ending,
         status::Status,
         steering::{Command, Flags, Verb},
         wait::Reason,
     },
-    http::access::Token,
     sim,
     store::journal::Journal,
 };
 
 /// A longer table would push the story off the screen.
 const MAX_ROWS: u16 = 50;
+const BETWEEN_RELEASES: Duration = Duration::from_secs(20);
 
 pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     let mut stop = Stop::listen_also_for_hangups()?;
     let interrupted = if args.once { Ending::Waiting } else { Ending::Done };
-    let tokens = Token::read_all(&settings.tokens).map_err(super::Failure::usage)?;
+    let keys = Keys::read(&settings).map_err(super::Failure::usage)?;
     let shows_progress = settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     let story = Story::new(args.clusters.into());
@@ -58,19 +58,19 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     simulation.write_kubeconfig(&folder.path().join("kubeconfig"))?;
     settings.fleet = folder.path().join("fleet.yaml");
     settings.set_state(folder.path().join("state"));
-    fs::write(&settings.fleet, story.fleet_file(Timestamp::now()))?;
+    fs::write(&settings.fleet, story.fleet_file(0, Timestamp::now()))?;
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
     }
 
-    let prepared = Prepared::new(&settings, tokens).await?;
+    let prepared = Prepared::new(&settings, keys).await?;
     let hints = things_to_try(&story, &prepared, &settings, folder.path());
     output::note(&hints);
     let journal = prepared.journal.clone();
     let progress = if shows_progress { Some(Progress::follow(&journal).await?) } else { None };
     let daemon = prepared.start(&settings, config::load(&settings.fleet)?).await?;
     let outcome = tokio::select! {
-        outcome = play(&story, &daemon, &journal, args, &hints) => outcome,
+        outcome = play(&story, &daemon, &journal, args, &hints, &settings.fleet) => outcome,
         () = stop.requested() => Ok(interrupted),
     };
     daemon.stop().await?;
@@ -81,14 +81,16 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
 }
 
 fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder: &Path) -> String {
-    let (address, folder, state) = (prepared.address, folder.display(), settings.state().display());
+    let (url, folder, state) = (&prepared.url, folder.display(), settings.state().display());
+    let token =
+        if settings.tokens.is_empty() { format!(" (to steer, use the token in {state}/token)") } else { String::new() };
     let cluster = story.who(Part::Crashes).or(story.who(Part::Minor)).unwrap_or_default();
     format!(
-        "\nTo try on the simulated fleet, in another terminal:\n  \
+        "\nWatch it at {url}/{token}\nTo try on the simulated fleet, in another terminal:\n  \
          fleetup status --watch --state {state}\n  \
          fleetup why {cluster} --state {state}\n  \
          fleetup plan -f {folder}/fleet.yaml --state {state}\n  \
-         curl http://{address}/metrics\n  \
+         curl {url}/metrics\n  \
          kubectl --kubeconfig {folder}/kubeconfig --context {cluster} -n shop describe pod cart-2\n"
     )
 }
@@ -113,7 +115,7 @@ async fn follow(daemon: &Daemon, journal: &Journal) -> anyhow::Result<Status> {
     }
 }
 
-async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs, hints: &str) -> Outcome {
+async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs, hints: &str, file: &Path) -> Outcome {
     let status = follow(daemon, journal).await?;
     let text = |status: &Status| match args.clusters {
         ..=MAX_ROWS => format!("\n{}\n", render::status(status)),
@@ -129,6 +131,21 @@ async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs
     }
     if !args.once {
         output::note(format_args!("{hints}The daemon keeps running; Ctrl-C ends it and removes its files."));
+        for release in (1..).take_while(|_| args.keep_releasing) {
+            tokio::time::sleep(BETWEEN_RELEASES).await;
+            output::note(format_args!("The demo releases cart {}.", story::version(release)));
+            fs::write(file, story.fleet_file(release, Timestamp::now()))?;
+            while journal
+                .state(None)
+                .await?
+                .runs
+                .get("cart")
+                .is_none_or(|run| run.version.as_str() != story::version(release))
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            follow(daemon, journal).await?;
+        }
         std::future::pending::<()>().await;
     }
     Ok(Ending::Done)

@@ -39,6 +39,11 @@ struct Player {
 
 pub struct Story(Vec<Player>);
 
+/// The story's own version comes first. Every third after it is a minor.
+pub fn version(release: u32) -> String {
+    format!("1.{}.{}", 4 + release.div_ceil(3), (release + 2) % 3)
+}
+
 impl Story {
     pub fn new(clusters: usize) -> Self {
         let player = |index: usize| {
@@ -94,7 +99,7 @@ impl Story {
             },
             faults: Faults {
                 down: *part == Part::Unreachable,
-                crashing: (*part == Part::Crashes).then(|| VERSION.into()).into_iter().collect(),
+                crashing: (0..1000).step_by(5).filter(|_| *part == Part::Crashes).map(version).collect(),
                 pod_start_ms: fastrand::u32(1200..2200),
                 pod_stop_ms: 400,
                 ..Faults::default()
@@ -103,7 +108,7 @@ impl Story {
         self.0.iter().map(blueprint).collect()
     }
 
-    pub fn fleet_file(&self, now: Timestamp) -> String {
+    pub fn fleet_file(&self, release: u32, now: Timestamp) -> String {
         let cluster = |(index, Player { name, region, openshift, .. }): (usize, &Player)| {
             // The canaries have no window to wait for.
             let is_canary = index < (self.0.len() / 7).max(2) && *region != "ap";
@@ -116,7 +121,7 @@ impl Story {
         format!(
             include_str!("fleet.yaml"),
             clusters = self.0.iter().enumerate().map(cluster).collect::<Vec<_>>().join("\n"),
-            version = VERSION,
+            version = version(release),
             release = RELEASE,
             opens = opens.strftime("%H:%M:%S"),
             closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),

@@ -1,6 +1,7 @@
 //! The fleet file as it is written. The comments on keys become the descriptions in its JSON Schema.
 
 pub mod calendar;
+pub mod notifications;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -39,6 +40,8 @@ pub struct FleetFile {
     pub limits: Vec<LimitEntry>,
     #[serde(default, deserialize_with = "or_empty")]
     pub rollouts: Vec<RolloutEntry>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub notifications: Vec<notifications::Receiver>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

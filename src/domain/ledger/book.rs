@@ -88,6 +88,7 @@ pub struct Book {
     pub lanes: HashMap<usize, Lane>,
     pub unseen: Members,
     pub rollback_failed: BTreeSet<UpgradeId>,
+    pub is_incomplete: bool,
 }
 
 fn put<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, present: bool) {
@@ -121,6 +122,7 @@ impl Book {
             unseen: (0..members.len()).collect(),
             lanes: HashMap::new(),
             rollback_failed: BTreeSet::new(),
+            is_incomplete: false,
             rules,
             run,
             members,
@@ -155,7 +157,8 @@ impl Book {
         let wave = self.wave_of(position);
         let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
         // What was proven through other settings proves nothing until it has been seen through these.
-        let is_outdated = upgrade.is_proven() && upgrade.settings != self.rules.settings;
+        let is_outdated = (upgrade.is_proven() || upgrade.reason() == Some(Reason::NoMatch))
+            && upgrade.settings != self.rules.settings;
         let current = Some(upgrade).filter(|upgrade| is_current && upgrade.listed && !is_outdated);
         let holds = |test: fn(&Upgrade) -> bool| current.is_some_and(test);
         let has_ended = holds(|it| it.is_overdue() || (!it.is_waiting() && it.in_flight().is_none()));

@@ -239,6 +239,7 @@ impl Ledger {
                 let outside = Outside {
                     kill_switch: self.state.kill_switch(),
                     earlier_rollout: self.unfinished(&rules.after),
+                    is_incomplete: self.has_new_matches && rules.selects,
                     is_awaited: self.books.iter().any(|other| other.rules.after.contains(&rules.name)),
                 };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };

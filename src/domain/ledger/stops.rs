@@ -38,7 +38,11 @@ impl Book {
     /// Whether no member is still on its way to the wave's present stop, or to the end.
     pub(super) fn has_gathered(&self, index: usize, leg: usize) -> bool {
         let tally = &self.tallies[index];
-        tally.rungs.get(..=leg).map_or(tally.open.is_empty(), |rungs| rungs.iter().all(|rung| rung.climbing.is_empty()))
+        !self.is_incomplete
+            && tally
+                .rungs
+                .get(..=leg)
+                .map_or(tally.open.is_empty(), |rungs| rungs.iter().all(|rung| rung.climbing.is_empty()))
     }
 
     /// Finds the first stop that a member needs and the wave has not soaked at. Only a soak passes one for good, so a

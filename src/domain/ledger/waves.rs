@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::book::{Book, Tally};
 use crate::domain::{
-    names::{ClusterName, some_of},
+    names::{ClusterName, UpgradeId, some_of},
     run::{Course, Run, RunPhase, WavePhase, WaveState},
     wait::{Reason, Wait},
 };
@@ -17,6 +17,8 @@ pub struct Outside {
     pub earlier_rollout: Option<Wait>,
     /// Another rollout comes `after` this one.
     pub is_awaited: bool,
+    /// A selector has found targets that the books do not have yet, so no wave can be known to be done.
+    pub is_incomplete: bool,
 }
 
 /// Clusters to wake. Those that are `told` only have a reason to bring up to date.
@@ -38,7 +40,10 @@ impl Book {
         let (wave, Tally { failed, size, .. }) = (&self.rules.waves[index], &self.tallies[index]);
         let budget = wave.max_failures.of(*size);
         (failed.len() > budget).then(|| {
-            let failed = some_of(failed.iter().map(|id| &id.cluster));
+            let name = |id: &UpgradeId| {
+                if self.rules.selects { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }
+            };
+            let failed = some_of(failed.iter().map(name));
             let message = format!(
                 "failures in wave {} are over maxFailures ({budget}): {failed}; see `fleetup why CLUSTER`",
                 wave.name
@@ -69,6 +74,7 @@ impl Book {
         let holds: Vec<_> =
             [run.course.stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
         let mut closed = outside.earlier_rollout;
+        self.is_incomplete = outside.is_incomplete;
         for index in 0..run.waves.len() {
             let gate = self.advance(index, &mut run.waves[index], closed.clone(), outside.is_awaited, now);
             let untried = self.guard_stops(index, &run.waves, wake).filter(|_| gate.is_none());
@@ -120,7 +126,7 @@ impl Book {
         let leg = state.leg(&self.rules.via);
         let (stop, has_gathered) = (self.rules.via.get(leg), self.has_gathered(index, leg));
         let clocks = tally.rungs.get(leg).map_or(&tally.proven, |rung| &rung.resting);
-        if !state.passed {
+        if !state.passed && !self.is_incomplete {
             state.soaked =
                 if has_gathered && !state.soak.is_zero() { clocks.least().min(state.soak) } else { Default::default() };
         }
@@ -132,6 +138,8 @@ impl Book {
             }
             _ if state.passed && tally.open.is_empty() => (WavePhase::Completed, None),
             (_, Some(gate)) => (WavePhase::Pending, Some(gate.clone())),
+            // It stays as it is, so that a soak is not interrupted.
+            _ if self.is_incomplete && state.phase == WavePhase::Soaking => (state.phase, state.wait.clone()),
             _ if !has_gathered => (WavePhase::Progressing, None),
             _ if stop.is_none() && !is_proven && !state.waived && needs_canary => {
                 let message = format!(
@@ -215,7 +223,13 @@ impl Book {
                 Some(Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector")),
             ),
             Course::Forward if !is_open && any(|tally| &tally.missed) => (RunPhase::Incomplete, None),
-            Course::Forward if !is_open => (RunPhase::Completed, None),
+            Course::Forward if !is_open => {
+                let is_vain = self.members.iter().all(|member| member.id.target.stands_for_selector());
+                (
+                    RunPhase::Completed,
+                    is_vain.then(|| Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")),
+                )
+            }
             Course::Forward if pause.is_some() => (RunPhase::Paused, pause),
             Course::Forward => {
                 (RunPhase::Progressing, unfinished.and_then(|wave| wave.wait.clone()).or_else(|| self.stragglers()))

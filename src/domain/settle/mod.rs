@@ -63,7 +63,15 @@ pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
         survey.is_none() || replace(&mut upgrade.fingerprint, finding.fingerprint.clone()) == finding.fingerprint;
     let is_gone = finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid);
     match (upgrade.phase, survey) {
-        _ if finding.no_match.is_some() => upgrade.enter(Phase::Skipped, finding.no_match.clone()),
+        _ if finding.no_match.is_some() => {
+            upgrade.settings.clone_from(&situation.rules.settings);
+            upgrade.enter(Phase::Skipped, finding.no_match.clone());
+        }
+        (Phase::Skipped, None)
+            if upgrade.reason() == Some(Reason::NoMatch) && upgrade.settings != situation.rules.settings =>
+        {
+            return pending(upgrade, situation, new_id);
+        }
         _ if upgrade.is_resting() => rest(upgrade, situation),
         _ if upgrade.is_waiting() => return pending(upgrade, situation, new_id),
         (Phase::Skipped, Some(_)) if upgrade.is_excused() => return pending(upgrade, situation, new_id),

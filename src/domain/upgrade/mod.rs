@@ -16,7 +16,9 @@ use super::{
     wait::{Reason, Wait},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
+)]
 pub enum Phase {
     New,
     Pending,
@@ -65,6 +67,9 @@ pub struct Upgrade {
     /// What is likely to go wrong, and holds nothing.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// People have been told so, which happens once in a run.
+    #[serde(default)]
+    pub was_delayed: bool,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
     /// The [`super::rollout::Rules::settings`] under which it was last seen.
@@ -135,6 +140,7 @@ impl Upgrade {
             held: earlier.and_then(|earlier| earlier.held.clone()),
             state: earlier.and_then(|earlier| earlier.state.clone()),
             warnings: Vec::new(),
+            was_delayed: false,
             fingerprint: String::new(),
             settings: String::new(),
             retry: None,

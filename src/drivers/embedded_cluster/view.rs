@@ -90,7 +90,12 @@ impl View {
 
 fn blocker(current: &Installation, running: &Version, to: &Version) -> Option<Wait> {
     let minors = kubernetes(running).zip(kubernetes(to));
-    let mistake = if running.minor().is_none_or(|minor| minor >= FIRST_HARMED) {
+    // One that was picked up may have replaced the operator, however it ended.
+    let running =
+        if current.is("") || running.is_after(&current.version()) { running.clone() } else { current.version() };
+    let mistake = if kubernetes(&running).is_some() && kubernetes(to).is_none() {
+        format!("{to} names no Kubernetes minor; write the release in full, like {running}")
+    } else if running.minor().is_none_or(|minor| minor >= FIRST_HARMED) {
         format!(
             "it runs {running}, where a new Installation would do harm; upgrade it in its admin console, and fleetup will follow"
         )

@@ -61,7 +61,7 @@ parts! {
     Sharding { name: String, template: ComponentSpec }
     Observed { phase: String, observed_generation: i64, conditions: Conditions }
 
-    Component { metadata: ObjectMeta, spec: Resolved }
+    Component { metadata: ObjectMeta, spec: Resolved, status: Observed }
     Resolved { comp_def: String, service_version: String }
 
     ClusterVersion { metadata: ObjectMeta, spec: ClusterVersionSpec, status: Observed }

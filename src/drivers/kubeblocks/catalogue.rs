@@ -90,7 +90,9 @@ impl View {
     fn service_version_objection(&self, component: &ComponentSpec, version: &str) -> Option<String> {
         let definition = &component.component_def;
         let fits = |pattern: &String| {
-            definition.starts_with(pattern) || Regex::new(pattern).is_ok_and(|it| it.is_match(definition))
+            definition.starts_with(pattern)
+                || (pattern.contains(['^', '$', '*', '+', '?', '(', '[', '|', '\\'])
+                    && Regex::new(pattern).is_ok_and(|it| it.is_match(definition)))
         };
         let usable = self
             .component_versions

@@ -35,7 +35,7 @@ impl KubeBlocksDriver {
         let patch = if generation == Generation::V07 { &["patch"][..] } else { &[] };
         let own = self.here().permissions(&[follow, patch].concat(), api::APPS, "clusters");
         let requests = Permission::each(
-            &["list", "watch", "create", "delete"],
+            &["list", "watch", "create", "patch", "delete"],
             &generation.requests().group,
             "opsrequests",
             namespace,
@@ -116,7 +116,7 @@ impl Observation for View {
         Some(self.settings.permissions_in(self.generation))
     }
 
-    fn tidy(&self, goal: &Goal<'_>, _: bool) -> Option<Chore> {
-        next::retract(self, goal).map(Chore::Write)
+    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
+        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(Chore::Write)
     }
 }

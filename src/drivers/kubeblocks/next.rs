@@ -116,6 +116,15 @@ pub fn retract(view: &View, goal: &Goal<'_>) -> Option<Write> {
     Some(Write::retract(&view.generation.requests(), &handle(&request.metadata), description))
 }
 
+/// A failed version is recorded on the requests, which stay.
+pub fn mark(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
+    let skipped = if failed { view.requests.len().saturating_sub(1) } else { 0 };
+    view.requests[skipped..].iter().find_map(|request| {
+        let (body, description) = Marks::<()>::read(&request.metadata).ok()?.closing(PART, goal, failed)?;
+        Some(Write::merge_any(&view.generation.requests(), &handle(&request.metadata), body, description))
+    })
+}
+
 fn failed_pod(request: &OpsRequest) -> Option<String> {
     let mut details = request.status.components.values().flat_map(|component| &component.progress_details);
     details
@@ -156,7 +165,9 @@ fn confirm(view: &View) -> Step {
         _ if view.is_stale() => {
             Step::Stand(Standing::Stale(format!("{}: its controller has not yet seen the latest change", view.title)))
         }
-        "Running" => Step::Stand(Standing::Done { proof: view.life() }),
+        "Running" => view.doubt().map_or(Step::Stand(Standing::Done { proof: view.life() }), |why| {
+            Step::working(format!("{}: {why}", view.title))
+        }),
         phase => Step::working(format!("{} is {phase}", view.title)),
     }
 }

@@ -45,13 +45,15 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     let wanted = way_back.unwrap_or_else(|| view.configuration_for(to));
     let running = view.requests.iter().rev().find(|request| !request.has_ended());
     let under_way = running.filter(|request| now.after(request) == wanted);
-    let previous = match (recorded.filter(|_| now == wanted && running.is_some()), under_way) {
+    let unfinished = under_way.or(view.failed_request().filter(|_| now == wanted));
+    let previous = match (recorded.filter(|_| now == wanted && unfinished.is_some()), unfinished) {
         (Some((_, saved)), _) => saved.previous,
         (None, Some(request)) => now.before(request),
         (None, None) => now.clone(),
     };
     let position = match under_way {
         Some(request) => Position::Moving { since: request.metadata.creation_timestamp.as_ref().map(|time| time.0) },
+        None if now == wanted && unfinished.is_some() && view.doubt().is_some() => Position::Partway { since: None },
         None if now == wanted => Position::Arrived,
         None => Position::Elsewhere,
     };
@@ -63,7 +65,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         view.objection(&previous, &wanted).map(|why| Wait::new(Reason::Invalid, format!("{}: {why}", view.title)));
     let is_off = ["Creating", "Stopping", "Stopped", "Deleting"].contains(&view.cluster.status.phase.as_str());
     let failed =
-        view.requests.last().and_then(|request| Marks::<()>::read(&request.metadata).ok()?.failed.remove(PART));
+        view.requests.iter().rev().find_map(|request| Marks::<()>::read(&request.metadata).ok()?.failed.remove(PART));
     let saved = Saved {
         changed: view.changes(&previous, &wanted),
         adopted: under_way.map(|it| it.name().into()),
@@ -96,7 +98,7 @@ fn unfit(view: &View, position: Position) -> Option<Wait> {
     let other = view.requests.iter().find(|request| !request.has_ended()).map(|request| request.name());
     let (reason, why) = match other.or(queue.map(String::as_str)) {
         _ if view.is_stale() => (Reason::StaleStatus, "its controller has not yet seen the latest change".into()),
-        _ if position == Position::Arrived && phase == "Running" => return None,
+        _ if position == Position::Arrived && phase == "Running" => (Reason::Unhealthy, view.doubt()?),
         _ if position == Position::Arrived || !["Running", "Abnormal", "Failed"].contains(&phase) => {
             (Reason::Unhealthy, format!("it is {phase}"))
         }

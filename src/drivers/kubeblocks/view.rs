@@ -26,6 +26,8 @@ pub struct View {
     pub cluster: Cluster,
     /// The Cluster's components and shardings, with what the controller has resolved their blanks to.
     pub components: Vec<ComponentSpec>,
+    /// For each component that has a Component: whether that runs what the Cluster asks for.
+    settled: BTreeMap<String, bool>,
     /// Its upgrades, the oldest first.
     pub requests: Vec<OpsRequest>,
     pub cluster_versions: Vec<ClusterVersion>,
@@ -86,8 +88,17 @@ impl View {
         let components = cluster.spec.component_specs.iter().cloned().chain(shardings).collect();
         let (settings, title, cluster_versions, component_versions) =
             (settings.clone(), place.title("Cluster"), Vec::new(), Vec::new());
-        let mut view =
-            Self { settings, title, generation, cluster, components, requests, cluster_versions, component_versions };
+        let mut view = Self {
+            settings,
+            title,
+            generation,
+            cluster,
+            components,
+            settled: BTreeMap::new(),
+            requests,
+            cluster_versions,
+            component_versions,
+        };
         if view.has_cluster_version() {
             view.cluster_versions = list(reader, &generation.apps("ClusterVersion"), "").await?;
         } else {
@@ -114,6 +125,9 @@ impl View {
             if component.service_version.is_empty() {
                 component.service_version.clone_from(&found.spec.service_version);
             }
+            let is_running = found.status.phase == "Running" && !found.status.is_stale(&found.metadata);
+            self.settled
+                .insert(component.name.clone(), is_running && found.spec.service_version == component.service_version);
             if !found.spec.comp_def.is_empty() {
                 component.component_def.clone_from(&found.spec.comp_def);
             }
@@ -144,6 +158,28 @@ impl View {
         }
     }
 
+    /// The request that last asked for what the spec has, if it ended badly.
+    pub fn failed_request(&self) -> Option<&OpsRequest> {
+        let now = self.configuration();
+        let last = self
+            .requests
+            .iter()
+            .rev()
+            .find(|request| now.after(request) == now && now.blank().after(request) != now.blank())?;
+        (last.has_ended() && last.status.phase != "Succeed").then_some(last)
+    }
+
+    /// Why a spec that has the version does not prove it. A failed request leaves its version there too.
+    pub fn doubt(&self) -> Option<String> {
+        let settled = |component: &ComponentSpec| self.settled.get(&component.name).copied();
+        if let Some(component) = self.selected().find(|component| settled(component) == Some(false)) {
+            return Some(format!("component {} does not run its version yet", component.name));
+        }
+        let request =
+            self.failed_request().filter(|_| self.selected().any(|component| settled(component).is_none()))?;
+        Some(format!("OpsRequest {} is {}", request.name(), request.status.phase))
+    }
+
     pub fn is_stale(&self) -> bool {
         self.cluster.status.is_stale(&self.cluster.metadata)
     }
@@ -154,6 +190,15 @@ impl View {
 }
 
 impl Configuration {
+    fn blank(&self) -> Self {
+        match self {
+            Self::ClusterVersion(_) => Self::ClusterVersion(String::new()),
+            Self::ServiceVersions(all) => {
+                Self::ServiceVersions(all.keys().map(|name| (name.clone(), String::new())).collect())
+            }
+        }
+    }
+
     /// With what a request has changed it to.
     pub fn after(&self, request: &OpsRequest) -> Self {
         let upgrade = &request.spec.upgrade;

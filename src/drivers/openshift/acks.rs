@@ -23,11 +23,11 @@ use crate::{
 const GATES: (&str, &str) = ("openshift-config-managed", "admin-gates");
 const ACKS: (&str, &str) = ("openshift-config", "admin-acks");
 
-pub fn permissions() -> Vec<Permission> {
-    let gates = Permission::on(GATES.1, Permission::each(&["get"], "", "configmaps", GATES.0));
-    gates
-        .chain(Permission::on(ACKS.1, Permission::each(&["list", "watch", "patch"], "", "configmaps", ACKS.0)))
-        .collect()
+/// With nothing to acknowledge, the gates are only read to name them.
+pub fn permissions(acknowledges: bool) -> Vec<Permission> {
+    let on = |verbs, (namespace, name)| Permission::on(name, Permission::each(verbs, "", "configmaps", namespace));
+    let read = on(&["get"], GATES).chain(on(&["list", "watch"], ACKS));
+    if acknowledges { read.chain(on(&["patch"], ACKS)).collect() } else { Permission::optional(read) }
 }
 
 #[derive(Default)]

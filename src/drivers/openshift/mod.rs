@@ -140,10 +140,10 @@ impl Driver for OpenShiftDriver {
             follow(MACHINE_CONFIG, "machineconfigpools"),
             follow(MACHINE_CONFIG, "machineconfigs"),
             follow("", "nodes"),
+            acks::permissions(!self.acks.is_empty()),
         ];
         let optional = [
             (self.control_plane_only, Permission::each(&["patch"], MACHINE_CONFIG, "machineconfigpools", "")),
-            (!self.acks.is_empty(), acks::permissions()),
             (self.silences, route::permissions(route::ALERTMANAGER)),
             (self.capacity_reservation, capacity::permissions()),
             (self.force_drain_after.is_some(), drains::permissions()),

@@ -7,6 +7,20 @@ use regex::Regex;
 use serde_json::Value;
 
 const TYPES: [&str; 9] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"];
+const FUNCTIONS: [&str; 12] = [
+    "bytes",
+    "contains",
+    "double",
+    "dyn",
+    "endsWith",
+    "int",
+    "matches",
+    "size",
+    "startsWith",
+    "string",
+    "type",
+    "uint",
+];
 
 fn compile(source: &str) -> Result<Program, String> {
     Program::compile(source)
@@ -15,12 +29,19 @@ fn compile(source: &str) -> Result<Program, String> {
 
 pub fn check(source: &str, has_pods: bool) -> Result<(), String> {
     let program = compile(source)?;
+    let references = program.references();
+    let is_operator = |name: &str| !name.starts_with(|c: char| c.is_ascii_alphabetic());
+    if let Some(name) =
+        references.functions().into_iter().filter(|name| !is_operator(name) && !FUNCTIONS.contains(name)).min()
+    {
+        return Err(format!("there is no function {name}; beside CEL's macros, there are: {}", FUNCTIONS.join(", ")));
+    }
     // The list of names includes those that a macro such as `exists(c, …)` binds.
     let is_bound = |name: &str| Regex::new(&format!(r"\(\s*{name}\s*,")).is_ok_and(|binding| binding.is_match(source));
     let is_known = |name: &str| {
         ["self", "to"].contains(&name) || (name == "pods" && has_pods) || TYPES.contains(&name) || is_bound(name)
     };
-    match program.references().variables().into_iter().filter(|name| !is_known(name)).min() {
+    match references.variables().into_iter().filter(|name| !is_known(name)).min() {
         Some(name) => Err(format!("there is no variable {name}; there are `self`, `to` and, with podLabel, `pods`")),
         None => Ok(()),
     }

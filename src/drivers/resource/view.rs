@@ -67,6 +67,21 @@ struct Verdict {
     is_done: bool,
 }
 
+fn seen(holder: &Value) -> Option<i64> {
+    holder["observedGeneration"].as_i64().or_else(|| holder["observedGeneration"].as_str()?.parse().ok())
+}
+
+/// Where only its conditions say what they describe, those about an earlier spec must not count.
+fn without_old_conditions(object: &DynamicObject) -> Value {
+    let mut value = json!(object);
+    if seen(&value["status"]).is_none()
+        && let Some(Value::Array(conditions)) = value.pointer_mut("/status/conditions")
+    {
+        conditions.retain(|condition| seen(condition).is_none() || seen(condition) >= object.metadata.generation);
+    }
+    value
+}
+
 impl View {
     pub async fn read(
         settings: &ResourceDriver,
@@ -100,7 +115,7 @@ impl View {
                     .map_err(|why| format!("{title} has no field {}: {why}", settings.field))?
                     .into(),
                 wanted: settings.value.as_deref().unwrap_or(to.as_str()).into(),
-                scope: Scope::new(&json!(object), &json!(pods)),
+                scope: Scope::new(&without_old_conditions(&object), &json!(pods)),
                 life: short_hash(&pods.iter().map(|pod| pods::life(pod)).collect::<String>()),
                 marks: Marks::read(&object.metadata).map_err(|why| format!("{title}: {why}"))?,
                 settings: settings.clone(),
@@ -119,9 +134,6 @@ impl View {
     /// Why the status says nothing about the present spec. Each sign that there is must agree.
     fn staleness(&self, to: &Version) -> Option<String> {
         let (status, generation) = (&self.object.data["status"], self.object.metadata.generation.unwrap_or_default());
-        let seen = |holder: &Value| {
-            holder["observedGeneration"].as_i64().or_else(|| holder["observedGeneration"].as_str()?.parse().ok())
-        };
         let observed = seen(status).or_else(|| status["conditions"].as_array()?.iter().filter_map(seen).max());
         let mark = self.marks.unfinished.as_ref().filter(|_| observed.is_none() && self.settings.observed.is_none());
         let is_unchanged = mark.is_some_and(|mark| mark.saved.status == Some(self.status_hash()));
@@ -164,7 +176,14 @@ impl View {
     fn follow(&self, goal: &Goal<'_>) -> Step {
         let to = if goal.back { goal.from } else { goal.to };
         if let Some(why) = self.staleness(to) {
-            return Step::Stand(Standing::Stale(why));
+            // Flux, for one, has seen a change and holds observedGeneration back for as long as it cannot apply it.
+            let mut conditions = self.object.data["status"]["conditions"].as_array().into_iter().flatten();
+            let is_at_work = conditions.any(|it| seen(it).is_some() && seen(it) >= self.object.metadata.generation);
+            return if is_at_work {
+                Step::working(format!("{} is not done{}", self.title, self.complaint()))
+            } else {
+                Step::Stand(Standing::Stale(why))
+            };
         }
         let verdict = self.verdict(goal.to).and_then(|verdict| match goal.back {
             true => Ok(Verdict {
@@ -228,6 +247,14 @@ impl Observation for View {
             set_by: self.manager(),
             returns: unfinished.is_some_and(|mark| mark.saved.previous == value),
             unhealthy: stale.map(|why| Wait::new(Reason::StaleStatus, why)).or(unwell),
+            // After the write it would be too late to mend, since an attempt keeps its settings.
+            blockers: self
+                .scope
+                .truth("failed", &self.settings.failed, to.as_str())
+                .err()
+                .map(|why| Wait::new(Reason::CheckUnknown, format!("{}: {why}", self.title)))
+                .into_iter()
+                .collect(),
             failed: failed.cloned(),
             saved: json!(Saved { previous, value, status: None }),
             set_to,

@@ -64,6 +64,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         landed,
         repair: false,
         hands_off: false,
+        adopted: false,
     })
 }
 

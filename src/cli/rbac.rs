@@ -1,0 +1,110 @@
+//! `fleetup rbac`: the Roles and bindings that a fleet file needs in a cluster. It reads no cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+
+use super::{Failure, Outcome, args::RbacArgs, output};
+use crate::{
+    config::{
+        self,
+        fleet::{Cluster, Fleet},
+        job::{Job, render_check, render_driver},
+        problem::suggest,
+        settings::Settings,
+    },
+    domain::{
+        names::{is_object_name, some_of},
+        outlook::Ending,
+        wait::Wait,
+    },
+    k8s::access::Permission,
+};
+
+const GROUP: &str = "rbac.authorization.k8s.io";
+
+fn needs(fleet: &Fleet, cluster: &Cluster) -> Result<BTreeSet<Permission>, Wait> {
+    let mut needed = BTreeSet::new();
+    for rollout in
+        fleet.rollouts.iter().filter(|rollout| rollout.members.iter().any(|it| it.id.cluster == cluster.name))
+    {
+        let values = cluster.values(Some(&rollout.rules.version), &rollout.rules.version);
+        let checks = rollout.checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
+        let job = Job { endpoint: cluster.endpoint.clone(), driver: render_driver(&rollout.driver, values)?, checks };
+        needed.extend(job.permissions(None));
+    }
+    Ok(needed)
+}
+
+fn choose(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    for cluster in fleet.clusters.iter().filter(|cluster| name.is_none_or(|name| cluster.name.as_str() == name)) {
+        kinds.entry(needs(fleet, cluster).map_err(|wait| anyhow!(wait.message))?).or_default().push(&cluster.name);
+    }
+    let known: Vec<_> = fleet.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
+    ensure!(
+        !kinds.is_empty(),
+        "there is no cluster {:?}; {}",
+        name.unwrap_or_default(),
+        suggest(name.unwrap_or_default(), &known)
+    );
+    kinds.retain(|needed, _| !needed.is_empty());
+    let examples = some_of(kinds.values().filter_map(|clusters| clusters.first()));
+    ensure!(kinds.len() <= 1, "the clusters do not all need the same, so give --cluster; these differ: {examples}");
+    kinds.into_keys().next().context("no rollout selects it, so it needs nothing")
+}
+
+/// By namespace, where the empty one is the whole cluster.
+fn rules(needed: &BTreeSet<Permission>) -> BTreeMap<&str, Vec<Value>> {
+    let mut verbs = BTreeMap::<_, BTreeSet<_>>::new();
+    for it in needed.iter().filter(|it| !needed.iter().any(|other| other.is_wider_than(it))) {
+        verbs.entry((it.namespace.as_str(), &it.group, &it.resource, &it.name)).or_default().insert(it.verb);
+    }
+    let mut rules = BTreeMap::<_, Vec<_>>::new();
+    for ((namespace, group, resource, name), verbs) in verbs {
+        let mut rule = match resource.starts_with('/') {
+            true => json!({"nonResourceURLs": [resource], "verbs": verbs}),
+            false => json!({"apiGroups": [group], "resources": [resource], "verbs": verbs}),
+        };
+        json_patch::merge(&mut rule, &json!({"resourceNames": name.as_ref().map(|name| [name])}));
+        rules.entry(namespace).or_default().push(rule);
+    }
+    rules
+}
+
+fn manifest(api_version: &str, kind: &str, namespace: &str, name: &str, mut body: Value) -> Value {
+    let metadata = json!({"name": name, "namespace": Some(namespace).filter(|it| !it.is_empty())});
+    json_patch::merge(&mut body, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
+    body
+}
+
+fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<Vec<Value>> {
+    let account = args
+        .service_account
+        .split_once(':')
+        .filter(|(namespace, name)| is_object_name(namespace) && is_object_name(name));
+    let (home, name) = account.context("--service-account is NAMESPACE:NAME, such as kube-system:fleetup")?;
+    let (subject, mut all) = match &args.user {
+        Some(user) => (json!({"apiGroup": GROUP, "kind": "User", "name": user}), Vec::new()),
+        None => (
+            json!({"kind": "ServiceAccount", "namespace": home, "name": name}),
+            vec![manifest("v1", "ServiceAccount", home, name, json!({}))],
+        ),
+    };
+    for (namespace, rules) in rules(needed) {
+        let (kind, version) = (if namespace.is_empty() { "ClusterRole" } else { "Role" }, format!("{GROUP}/v1"));
+        let binding = json!({"roleRef": {"apiGroup": GROUP, "kind": kind, "name": name}, "subjects": [subject]});
+        all.push(manifest(&version, kind, namespace, name, json!({"rules": rules})));
+        all.push(manifest(&version, &format!("{kind}Binding"), namespace, name, binding));
+    }
+    Ok(all)
+}
+
+pub fn rbac(settings: &Settings, args: &RbacArgs) -> Outcome {
+    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+    let all =
+        choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(Failure::usage)?;
+    output::print(serde_saphyr::to_string_multiple(&all)?.trim_end())?;
+    Ok(Ending::Done)
+}

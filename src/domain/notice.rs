@@ -1,0 +1,134 @@
+//! What people are told of. A notice is committed with the change that it is about.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    attempt::{Kind, Opening, Stage},
+    names::{ClusterName, RolloutName, RunNumber, TargetName, WaveName},
+    run::{Run, RunPhase, WavePhase, WaveState},
+    upgrade::{Phase, Upgrade},
+    version::Version,
+    wait::{Reason, Wait},
+};
+
+/// The gravest comes first.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::EnumString, strum::VariantNames,
+)]
+#[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
+pub enum Topic {
+    Halted,
+    Failed,
+    RolledBack,
+    ApprovalNeeded,
+    Completed,
+    Delayed,
+    Succeeded,
+    Started,
+}
+
+impl Topic {
+    /// Every cluster has these, and nobody has to act on them at once.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::Delayed | Self::Succeeded | Self::Started)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub event: Topic,
+    pub at: Timestamp,
+    pub rollout: RolloutName,
+    pub run: RunNumber,
+    /// The upgrade's, or else the run's.
+    pub phase: String,
+    pub wave: Option<WaveName>,
+    pub cluster: Option<ClusterName>,
+    pub target: Option<TargetName>,
+    pub from: Option<Version>,
+    pub to: Version,
+    pub reason: Option<Reason>,
+    pub message: Option<String>,
+}
+
+impl Upgrade {
+    /// It is its turn or it is moving, and something that needs looking at holds it.
+    pub(super) fn is_delayed(&self) -> bool {
+        let is_due = self.is_waiting() && self.waits.iter().all(|wait| !wait.reason.is_gate());
+        let is_blocked = self.reason().is_some_and(|reason| reason.is_ailment() || reason.is_mistake());
+        let has_stalled = self.in_flight().is_some_and(|attempt| !attempt.detail.stalled_drains.is_empty());
+        (is_due && is_blocked)
+            || has_stalled
+            || self.phase == Phase::Deferred
+            || self.reason() == Some(Reason::PoolPaused)
+    }
+}
+
+pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iterator<Item = Notice> {
+    let under_way = |upgrade: &Upgrade| {
+        let attempt = upgrade.in_flight().filter(|it| it.stage == Stage::Forward && it.opening == Opening::Landed);
+        attempt.filter(|it| it.kind != Kind::Recall).map(|it| it.id.clone())
+    };
+    let success =
+        |upgrade: &Upgrade| upgrade.last_result.as_ref().filter(|last| last.succeeded).map(|last| last.completed_at);
+    let enters = |phases: &[Phase]| before.phase != after.phase && phases.contains(&after.phase);
+    let topics = [
+        (Topic::Started, under_way(after).is_some() && under_way(before) != under_way(after)),
+        (Topic::Delayed, after.was_delayed && !before.was_delayed),
+        (Topic::Succeeded, success(after).is_some() && success(before) != success(after)),
+        (Topic::Failed, enters(&[Phase::Failed, Phase::RollbackFailed])),
+        (Topic::RolledBack, enters(&[Phase::RolledBack])),
+    ];
+    topics.into_iter().filter(|(_, applies)| *applies).map(move |(event, _)| {
+        let wait = after.waits.first().filter(|_| !matches!(event, Topic::Started | Topic::Succeeded));
+        Notice {
+            event,
+            at,
+            rollout: after.id.rollout.clone(),
+            run: after.run,
+            phase: after.phase.to_string(),
+            wave: Some(after.wave.clone()),
+            cluster: Some(after.id.cluster.clone()),
+            target: Some(after.id.target.clone()),
+            from: after.from.clone(),
+            to: after.hop().clone(),
+            reason: wait.map(|wait| wait.reason),
+            message: wait.map(|wait| wait.message.clone()),
+        }
+    })
+}
+
+/// `before` is the same run as it was, if it is not new.
+pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
+    let notice = |event, wave: Option<&WaveName>, wait: Option<&Wait>| Notice {
+        event,
+        at,
+        rollout: after.rollout.clone(),
+        run: after.number,
+        phase: after.phase.to_string(),
+        wave: wave.cloned(),
+        cluster: None,
+        target: None,
+        from: None,
+        to: after.version.clone(),
+        reason: wait.map(|wait| wait.reason),
+        message: wait.map(|wait| wait.message.clone()),
+    };
+    let topic = match after.phase {
+        _ if before.is_some_and(|run| run.phase == after.phase) => None,
+        RunPhase::Halted => Some(Topic::Halted),
+        RunPhase::Completed | RunPhase::Incomplete => Some(Topic::Completed),
+        _ => None,
+    };
+    let is_known = |wave: &WaveState| {
+        before.is_some_and(|run| run.waves.iter().any(|old| old.name == wave.name && old.wait == wave.wait))
+    };
+    let waiting = after
+        .waves
+        .iter()
+        .filter(|wave| wave.phase == WavePhase::WaitingForApproval && after.is_live() && !is_known(wave));
+    let approvals = waiting.map(|wave| notice(Topic::ApprovalNeeded, Some(&wave.name), wave.wait.as_ref()));
+    topic.map(|topic| notice(topic, None, after.wait.as_ref())).into_iter().chain(approvals).collect()
+}

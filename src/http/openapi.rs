@@ -1,0 +1,30 @@
+//! The API's description, made from its handlers and its types.
+
+use actix_web::web::Json;
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+
+use super::{events, read, steer};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(description = "Reading needs a token too, unless the daemon listens on loopback and the Host is local."),
+    servers((url = "/api/v1")),
+    security(("token" = []), ()),
+    paths(
+        read::status, read::history, read::calendar, read::whoami, events::page, events::stream,
+        steer::rollout, steer::pause, steer::resume,
+    )
+)]
+struct Api;
+
+pub async fn document() -> Json<utoipa::openapi::OpenApi> {
+    let mut document = Api::openapi();
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    Json(document)
+}

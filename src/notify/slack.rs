@@ -1,0 +1,98 @@
+//! Many notices as one message.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{post, read_secret};
+use crate::{
+    config::{file::notifications::Slack, scalars::Parsed},
+    domain::{
+        names::some_of,
+        notice::{Notice, Topic},
+        schedule::later,
+    },
+    web::Web,
+};
+
+const GROUP_FOR: Duration = Duration::from_secs(30);
+const DIGEST_EVERY: Duration = Duration::from_hours(1);
+/// With a message's 900 characters in each, this stays under Slack's limit of 40,000.
+const MAX_LINES: usize = 20;
+
+/// How much longer these should wait for more, if at all.
+pub fn time_left(slack: &Slack, notices: &[&Notice], now: Timestamp) -> Option<Duration> {
+    let due = |notice: &&Notice| {
+        let (own, usual) =
+            if notice.event.is_routine() { (slack.digest_every, DIGEST_EVERY) } else { (slack.group_for, GROUP_FOR) };
+        later(notice.at, own.map_or(usual, |Parsed(own)| own))
+    };
+    notices.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
+}
+
+fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &Notice) -> String {
+    let what = match event {
+        Topic::Halted => "has HALTED",
+        Topic::Failed => "FAILED",
+        Topic::RolledBack => "was rolled back",
+        Topic::ApprovalNeeded => "needs approval",
+        Topic::Completed if phase == "Completed" => "is complete",
+        Topic::Completed => "has ended, incomplete",
+        Topic::Delayed => "is delayed",
+        Topic::Succeeded => "succeeded",
+        Topic::Started => "started",
+    };
+    let clusters: Vec<_> = group.iter().filter_map(|notice| notice.cluster.as_ref()).collect();
+    let place = if clusters.is_empty() { String::new() } else { format!(" on {}", some_of(&clusters)) };
+    let first =
+        clusters.first().filter(|_| clusters.len() > 1).map(|cluster| format!("{cluster}: ")).unwrap_or_default();
+    format!(
+        "{rollout} {to} {what}{place}{}",
+        message.as_ref().map(|message| format!(". {first}{message}")).unwrap_or_default()
+    )
+}
+
+/// A line for each kind of news, the gravest first.
+fn digest(notices: &[&Notice]) -> String {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for notice in notices {
+        let wave = notice.wave.as_ref().filter(|_| notice.event == Topic::ApprovalNeeded);
+        groups.entry((notice.event, &notice.rollout, notice.to.as_str(), wave)).or_default().push(*notice);
+    }
+    let lines = groups.values().filter_map(|group| Some(line(group, group.first()?))).take(MAX_LINES);
+    let rest = (groups.len() > MAX_LINES)
+        .then(|| format!("There is more: see `fleetup history` ({} lines).", groups.len() - MAX_LINES));
+    // These three are all that Slack takes for links and mentions.
+    lines.chain(rest).collect::<Vec<_>>().join("\n").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+pub async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), String> {
+    let url = read_secret(slack.url_file.clone(), slack.url_env.clone()).await?;
+    let body = json!({"text": digest(notices), "mrkdwn": false, "unfurl_links": false});
+    post(&Web { alias: Some("Slack"), ..Web::to(&url) }, &body).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::{
+        attempt::Report,
+        fixtures::{at, finished, upgrading},
+        notice::of_upgrade,
+        wait::{Reason, Wait},
+    };
+
+    #[test]
+    fn five_hundred_clusters_are_one_line_and_their_text_stays_text() {
+        let verdict = |index| {
+            if index == 7 { Report::Fault(Wait::new(Reason::PodFaulty, "<!channel>")) } else { Report::Reached }
+        };
+        let mut notices = Vec::new();
+        for (index, name) in (0..500).map(|index| (index, format!("c{index}"))) {
+            notices.extend(of_upgrade(&upgrading(&name), &finished(&name, verdict(index)), at(10)));
+        }
+        let expected = "shop 1.1 FAILED on c7. &lt;!channel&gt;\nshop 1.1 succeeded on c0, c1, c2, c3, c4 and 494 more";
+        assert_eq!(digest(&notices.iter().collect::<Vec<_>>()), expected);
+    }
+}
