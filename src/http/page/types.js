@@ -1,0 +1,87 @@
+// The API's JSON, as far as the page reads it. Only the type checker loads this file.
+
+/**
+ * @typedef {{reason: string, message: string}} Wait
+ * @typedef {{by: string, at: string, reason: string | null}} Note
+ * @typedef {{clusters: Cluster[], rollouts: Rollout[], fleetError: string | null, paused: Note | null}} Status
+ * @typedef {Wait & {type: string, status: string, lastTransitionTime: string}} Condition
+ * @typedef {Wait & {name: string, phase: string, needsApproval: boolean, soakRemainingSeconds: number}} Wave
+ * @typedef {{name: string, role: "viewer" | "operator"}} Identity
+ */
+
+/**
+ * @typedef {object} Cluster
+ * @property {string} name
+ * @property {Record<string, string>} labels
+ * @property {boolean} reachable
+ * @property {string} message
+ * @property {string | null} kubernetesVersion
+ * @property {{name: string, conditions: Condition[]}[]} components
+ */
+
+/**
+ * @typedef {object} Rollout
+ * @property {string} name
+ * @property {number} run
+ * @property {string} version
+ * @property {string} driver
+ * @property {boolean} reversible
+ * @property {string} phase
+ * @property {string} reason
+ * @property {string} message
+ * @property {string | null} exempt
+ * @property {Wave[]} waves
+ * @property {Upgrade[]} upgrades
+ */
+
+/**
+ * @typedef {object} Upgrade
+ * @property {string} cluster
+ * @property {string} target
+ * @property {number} run
+ * @property {string} wave
+ * @property {string} phase
+ * @property {string} reason
+ * @property {string} message
+ * @property {Wait[]} blockers
+ * @property {string} from
+ * @property {string} to
+ * @property {string | null} running
+ * @property {string[]} path
+ * @property {string} stream
+ * @property {{done: number, total: number} | null} progress
+ * @property {string | null} step
+ * @property {string | null} held
+ * @property {string | null} state
+ * @property {string[]} warnings
+ * @property {string[] | null} alerts
+ * @property {string | null} startedAt
+ * @property {string | null} completedAt
+ * @property {string | null} expectedStart
+ * @property {string | null} expectedEnd
+ */
+
+/**
+ * @typedef {object} Attempt
+ * @property {string} id
+ * @property {string} rollout
+ * @property {string} cluster
+ * @property {string} target
+ * @property {string} from
+ * @property {string} to
+ * @property {"succeeded" | "failed" | "rolled_back" | "rollback_failed" | null} result
+ * @property {string} message
+ * @property {string} startedAt
+ * @property {string | null} completedAt
+ */
+
+/**
+ * @typedef {Wait & {seq: number, at: string, kind: string, rollout: string | null, cluster: string | null}} FleetEvent
+ * @typedef {{events: FleetEvent[], next: number | null}} EventPage
+ * @typedef {{start: string, end: string}} Span
+ * @typedef {Span & {name: string, streams: string[]}} Freeze
+ * @typedef {{rollout: string, clusters: string[], windows: string[] | null, freezes: string[]}} Scope
+ * @typedef {{windows: {name: string, streams: string[], spans: Span[]}[], freezes: Freeze[], scopes: Scope[]}} Calendar
+ */
+
+export {};
