@@ -17,7 +17,10 @@ const VERBS = {
   pause: ["Pause", "Nothing more starts, and upgrades stop before their next pod. A fault is still rolled back."],
   resume: ["Resume", "Upgrades go on, within their windows and limits. It does not lift `paused: true` in the file."],
   approve: ["Approve", "The wave may go ahead, within its windows and limits."],
-  abort: ["Abort", "This ends the run. What is moving is followed to its end, and the rest is cancelled."],
+  abort: [
+    "Abort",
+    "What is moving is followed to its end, and the rest is cancelled. Only a new version starts again.",
+  ],
   retry: ["Retry", "Makes a new attempt at what has failed, was rolled back or was skipped."],
   skip: ["Skip", "Leaves out what has not started. The run then ends as incomplete."],
   rollback: ["Roll back", "Takes what this run has moved back to the version that it had."],

@@ -26,8 +26,8 @@ const readAttempts = resource("history", 1000);
 /** @type {ReturnType<typeof resource<Calendar>>} */
 const readCalendar = resource("calendar", 10_000);
 
-/** How far the reader has moved from now, in halves of the range, and which rows they look at. */
-const view = { shift: 0, page: 0, filter: "" };
+/** How far the reader has moved from now, in halves of the range, and the first row that they see. */
+const view = { shift: 0, first: 0, filter: "" };
 
 /** @type {(span: Span) => Range} */
 const rangeOf = ({ start, end }) => ({ start: Date.parse(start), end: Date.parse(end) });
@@ -189,7 +189,7 @@ function footer(rows) {
     closed: "Outside its windows",
     freeze: "Freeze",
   });
-  const [first, last] = [view.page * ROWS + 1, Math.min(rows, (view.page + 1) * ROWS)];
+  const [first, last] = [view.first + 1, Math.min(rows, view.first + ROWS)];
   return h(
     "div",
     { class: "pager" },
@@ -200,14 +200,14 @@ function footer(rows) {
     ),
     rows > ROWS && [
       h("span", { class: "muted" }, `${number(first)}–${number(last)} of ${number(rows)}`),
-      button("Previous", look({ page: view.page - 1 }), { disabled: first === 1 }),
-      button("Next", look({ page: view.page + 1 }), { disabled: last === rows }),
+      button("Previous", look({ first: view.first - ROWS }), { disabled: first === 1 }),
+      button("Next", look({ first: view.first + ROWS }), { disabled: last === rows }),
     ],
   );
 }
 
 /**
- * The rows to draw, in the order of their turns. A new filter starts on the page where the work is.
+ * The rows to draw, in the order of their turns. A new filter starts where the work is.
  * @type {(fleet: Fleet, items: Item[]) => Item[]}
  */
 function pageOf({ status }, items) {
@@ -218,10 +218,10 @@ function pageOf({ status }, items) {
     .sort((a, b) => a.rank - b.rank || a.turn - b.turn)
     .map((it) => it.item);
   const filter = `${route.q} ${route.rollout} ${route.show}`;
-  const wanted = filter === view.filter ? view.page * ROWS : rows.findIndex((it) => it.upgrade.expectedEnd);
-  const page = Math.floor(Math.max(0, Math.min(wanted, rows.length - 1)) / ROWS);
-  Object.assign(view, { filter, page });
-  return rows.slice(page * ROWS, (page + 1) * ROWS);
+  const wanted = filter === view.filter ? view.first : rows.findIndex((it) => it.upgrade.expectedEnd);
+  const first = Math.max(0, Math.min(wanted, rows.length - ROWS));
+  Object.assign(view, { filter, first });
+  return rows.slice(first, first + ROWS);
 }
 
 /** @param {Fleet} fleet */
