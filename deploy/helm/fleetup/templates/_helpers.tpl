@@ -1,0 +1,74 @@
+{{/* At most 52 characters, since a StatefulSet puts its name and a hash into a label. */}}
+{{- define "fleetup.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "fleetup.selectorLabels" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "fleetup.labels" -}}
+{{ include "fleetup.selectorLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* An object's metadata. It takes `root`, and optionally `name`, `namespace`, `labels` and `annotations`. */}}
+{{- define "fleetup.metadata" -}}
+name: {{ .name | default (include "fleetup.fullname" .root) | quote }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+labels:
+  {{- merge (include "fleetup.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
+{{- with .annotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "fleetup.serviceAccountName" -}}
+{{- .Values.serviceAccount.name | default (ternary (include "fleetup.fullname" .) "default" .Values.serviceAccount.create) -}}
+{{- end }}
+
+{{- define "fleetup.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+{{- end -}}
+{{- end }}
+
+{{- define "fleetup.scheme" -}}
+{{ if .Values.tls.secret }}https{{ else }}http{{ end }}
+{{- end }}
+
+{{/* OpenShift refuses a pod that picks its own ids. */}}
+{{- define "fleetup.podSecurityContext" -}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
+{{- omit .Values.podSecurityContext "runAsUser" "runAsGroup" "fsGroup" | toYaml -}}
+{{- else -}}
+{{- toYaml .Values.podSecurityContext -}}
+{{- end -}}
+{{- end }}
+
+{{/* Paths start at /etc/fleetup, where this file is. */}}
+{{- define "fleetup.settings" -}}
+fleet = "fleet.yaml"
+state = "/var/lib/fleetup/state"
+listen = "0.0.0.0:9480"
+probe_interval = {{ .Values.probeInterval | quote }}
+log_format = {{ .Values.logFormat | quote }}
+{{- if .Values.tls.secret }}
+
+[tls]
+cert_file = "/etc/fleetup/tls/tls.crt"
+key_file = "/etc/fleetup/tls/tls.key"
+{{- end }}
+{{- range $name, $token := .Values.tokens }}
+
+[[tokens]]
+name = {{ $name | quote }}
+role = {{ $token.role | quote }}
+file = "tokens/{{ $name }}"
+{{- end }}
+{{- end }}

@@ -1,0 +1,116 @@
+# Build the Dockerfile, push the image where your cluster can pull it, and name it here.
+image:
+  repository: fleetup
+  tag: ""                  # default: the chart's appVersion
+  digest: ""               # wins over the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The fleet file: --set-file fleet=fleet.yaml. A change needs no restart.
+# It is text, because Helm would read `version: 1.30` as 1.3, and the stream `y` as true.
+fleet: |
+  clusters:
+    - {name: local, kubeconfig: in-cluster.kubeconfig}
+# In place of `fleet`: a ConfigMap of your own, with the key fleet.yaml.
+existingFleetConfigMap: ""
+
+# Secrets with kubeconfigs. The fleet file finds each at kubeconfigs/NAME.
+# The one named `default` serves the clusters that name no kubeconfig.
+kubeconfigs: {}
+#  default: {secret: fleet-kubeconfig}      # the key is `kubeconfig`, unless given
+#  prod: {secret: prod-kubeconfig, key: value}
+
+# Gives the pod its service account's token, and the fleet file in-cluster.kubeconfig, whose context is `local`.
+# The chart grants the account nothing: `fleetup rbac` prints what your fleet file needs.
+inCluster: true
+
+# The API's tokens, by name, from Secrets. With none, the daemon makes an operator's. They are read at start.
+tokens: {}
+#  on-call: {role: operator, secret: fleetup-tokens, key: on-call}   # the key is `token`, unless given
+
+tls:
+  secret: ""               # of type kubernetes.io/tls; with it, the daemon speaks HTTPS only
+
+probeInterval: 60s
+logFormat: json
+
+# The store. Its claim outlives the release. Kubernetes refuses later changes here; to grow it, edit the claim itself.
+persistence:
+  existingClaim: ""
+  storageClass: ""         # default: the cluster's. SQLite needs a block device or a local disk, not NFS
+  accessMode: ReadWriteOnce   # or ReadWriteOncePod, where the CSI driver has it
+  size: 2Gi
+
+serviceAccount:
+  create: true
+  name: ""                 # default: the name of the chart's other objects
+  annotations: {}          # for workload identity, such as eks.amazonaws.com/role-arn
+
+service:
+  type: ClusterIP
+  port: 9480
+  annotations: {}
+
+# /metrics needs no token and names your clusters, so keep this on a private network.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  host: ""
+  tlsSecret: ""
+
+# Lets only the peers in `from` reach the daemon; with none, nobody. Traffic to the clusters is left alone.
+networkPolicy:
+  enabled: false
+  from: []
+
+# These two need the Prometheus Operator. `labels` are for its selectors.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+  tlsConfig: {}            # needed with tls.secret: the CA, and a serverName that the certificate has
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's sidecar.
+dashboards:
+  enabled: false
+  namespace: ""            # default: the release's
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+# Memory grows with the fleet. There is no CPU limit, since throttling would eat into requests' deadlines.
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 1Gi}
+
+# These meet the Pod Security Standard `restricted`. On OpenShift the three ids are left out, for it to assign.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# For the secrets of notifications and checks, proxies, and credential plugins. Mount outside /etc/fleetup.
+extraEnv: []
+extraEnvFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+initContainers: []
+
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+fullnameOverride: ""
