@@ -1,18 +1,23 @@
 //! Every test here runs the built binary, against servers that it has started itself. `tests/run` fetches them.
 
+mod api;
 mod calendar;
+mod chart;
 mod checks;
 mod commands;
 mod conformance;
 mod connections;
 mod daemon;
+mod dashboards;
 mod first_steps;
 mod fleet;
 mod ladders;
 mod metrics;
+mod notifications;
 mod openshift;
 mod operators;
 mod outside_checks;
+mod page;
 mod plan;
 mod preflight;
 mod rolling;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{
     lab::{Lab, rollout},
@@ -59,11 +59,6 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
         ("absent(fleetup_upgrade_progress_ratio)", "1"),
     ] {
         prometheus.finds(query, expected).await;
-    }
-    let dashboard: Value = serde_json::from_str(include_str!("../dashboards/fleet.json")).unwrap();
-    for panel in dashboard["panels"].as_array().unwrap() {
-        let query = panel["targets"][0]["expr"].as_str().unwrap().replace("$rollout", ".*");
-        prometheus.finds(&format!("count({query}) > bool 0"), "1").await;
     }
     let scraped = daemon.text("/metrics").await;
     lint(&lab, scraped.clone());

@@ -32,7 +32,6 @@ const ASSETS: &[(&str, &str)] = files![
     "state.js",
     "steer.js",
     "timeline.js",
-    "types.js",
     "views.css"
 ];
 
@@ -70,7 +69,9 @@ mod tests {
     fn every_file_of_the_page_is_in_the_binary() {
         let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/http/page")).unwrap();
         let there: BTreeSet<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-        let served = super::ASSETS.iter().map(|(name, _)| *name).chain(["index.html"]).map(String::from).collect();
+        // Only the type checker reads types.js.
+        let served =
+            super::ASSETS.iter().map(|(name, _)| *name).chain(["index.html", "types.js"]).map(String::from).collect();
         assert_eq!(there, served);
     }
 }

@@ -31,3 +31,13 @@ pub async fn send(hook: &Webhook, id: &str, notice: &Notice) -> Result<(), Strin
     ];
     post(&Web { headers, tls: [None, None, hook.ca_file.as_deref()], ..Web::to(&hook.url) }, &body).await
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_signature_matches_the_standards_test_vector() {
+        let (secret, id) = ("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
+        let signature = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#);
+        assert_eq!(signature.unwrap(), "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
+    }
+}

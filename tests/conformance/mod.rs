@@ -29,6 +29,9 @@ pub trait Fixture {
     /// The version that all of the target runs, read without fleetup.
     async fn running(member: &Member) -> Option<String>;
 
+    /// For a driver that asks by creating an object, which a repeat would double.
+    async fn assert_asked_once(_member: &Member) {}
+
     /// Makes `TO` fail in a way that shows.
     fn make_faulty(member: &Member) {
         member.inject(|faults| faults.crashing = [Self::TO.into()].into());
@@ -38,22 +41,22 @@ pub trait Fixture {
 macro_rules! conformance {
     ($name:ident, $fixture:ty, only on $backend:ident) => {
         mod $name {
-            conformance!(@on real, $fixture, $backend, $backend);
+            conformance!(@on real, $fixture, $backend, $backend, needs_only_what_rbac_prints);
         }
     };
     ($name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
         mod $name {
-            conformance!(@on real, $fixture, $usual, $stallable);
+            conformance!(@on real, $fixture, $usual, $stallable, needs_only_what_rbac_prints);
             conformance!(@on simulated, $fixture, Simulated, Simulated);
         }
     };
-    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
+    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident $(, $more:ident)?) => {
         mod $name {
             conformance!(@each $fixture, $stallable, stale_status_is_neither_success_nor_failure);
             conformance!(@each $fixture, $usual,
                 succeeds, plan_writes_nothing, leaves_what_is_already_there, fails_on_a_fault, fails_at_the_deadline,
                 resumes_after_a_kill_before_the_write, resumes_after_a_kill_after_the_write,
-                outlasts_an_outage, rolls_back_or_refuses_to);
+                outlasts_an_outage, rolls_back_or_refuses_to $(, $more)?);
         }
     };
     (@each $fixture:ty, $backend:ident, $($scenario:ident),*) => {

@@ -194,13 +194,13 @@ impl Fixture for Database {
         settles::<Self>(member, version).await;
     }
 
+    async fn assert_asked_once(member: &Member) {
+        let requests = member.remote(Self::kinds(member)[1]).list().await.unwrap();
+        assert_eq!(requests.len(), 1, "there is one request, even across a crash");
+    }
+
     async fn running(member: &Member) -> Option<String> {
-        let [clusters, requests] = Self::kinds(member).map(|kind| member.remote(kind));
-        let requests =
-            json!(requests.list().await.unwrap().iter().map(|it| it["metadata"]["name"].clone()).collect::<Vec<_>>())
-                .to_string();
-        assert!(requests.matches("cart-upgrade").count() <= 1, "there is one request, even across a crash: {requests}");
-        let cluster = clusters.get("cart").await.unwrap();
+        let cluster = member.remote(Self::kinds(member)[0]).get("cart").await.unwrap();
         (cluster["status"]["phase"] == "Running").then(|| kubeblocks::version(&cluster))
     }
 }

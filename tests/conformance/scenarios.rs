@@ -31,6 +31,7 @@ async fn assert_one_attempt<F: Fixture>(lab: &Lab, result: &str) {
 
 async fn assert_upgraded<F: Fixture>(member: &Member, lab: &Lab) {
     assert_one_attempt::<F>(lab, "succeeded").await;
+    F::assert_asked_once(member).await;
     assert_eq!(F::running(member).await.as_deref(), Some(F::TO));
     assert_eq!(member.leases().await, [Value::Null; 0]);
 }
@@ -43,6 +44,25 @@ pub async fn succeeds<F: Fixture>(backend: Backend) {
     let writes = tap.writes();
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
     assert_eq!(tap.writes(), writes, "a second run has nothing to do");
+}
+
+/// Forward, and back again if the driver can.
+pub async fn needs_only_what_rbac_prints<F: Fixture>(backend: Backend) {
+    let member = Member::empty(backend, "one").await;
+    F::install(&member, F::FROM).await;
+    let mut rollout = rollout(F::TO, json!({"rollback": rollback::<F>()}));
+    rollout["driver"] = F::driver();
+    let lab = Lab::new(&[&member], rollout);
+    lab.use_least_permissions(&member).await;
+    if F::ROLLS_BACK {
+        F::make_faulty(&member);
+        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        member.inject(|faults| *faults = Default::default());
+        lab.steer("retry cart --cluster one").await;
+    }
+    let finished = lab.run(&["run", "--once"]).await;
+    assert!(finished.code == 0 && !finished.stderr.contains("orbidden"), "{}{}", finished.stdout, finished.stderr);
+    assert_eq!((F::running(&member).await.as_deref(), member.leases().await), (Some(F::TO), vec![]));
 }
 
 pub async fn plan_writes_nothing<F: Fixture>(backend: Backend) {

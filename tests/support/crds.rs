@@ -128,7 +128,7 @@ fn upstream(folders: &[&str]) -> Vec<Value> {
 }
 
 /// A kind with no upstream definition gets one with no schema.
-async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
+pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
     let (crds, upstream) = (Remote::new(client, CRD, ""), upstream(folders));
     for kind in kinds {
         let (group, version) = kind.api_version.split_once('/').unwrap();

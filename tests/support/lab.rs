@@ -84,6 +84,15 @@ impl Lab {
         self.clusters.push(json!({"name": name, "kubeconfig": file, "labels": {"namespace": member.namespace, "env": name.split('-').next()}}));
     }
 
+    /// From now on the daemon is a ServiceAccount there, with what `rbac` prints and no more.
+    pub async fn use_least_permissions(&self, member: &Member) {
+        let (name, account) = (&member.name, &member.namespace);
+        let printed = self.steer(&format!("rbac --cluster {name} --service-account {account}:{account}")).await;
+        member.kubectl(&["apply", "-f", "-"], &printed).await;
+        let user = json!({"token": member.kubectl(&["create", "token", account], "").await.trim()});
+        self.write(&format!("{name}.kubeconfig"), plane::kubeconfig(name, &member.cluster, &user).to_string());
+    }
+
     pub fn remove(&mut self, name: &str) {
         self.clusters.retain(|cluster| cluster["name"] != name);
     }

@@ -144,6 +144,16 @@ impl Member {
         Remote::new(&self.client, BINDING, "").create(name, binding).await.unwrap();
     }
 
+    /// As an administrator, in its namespace.
+    pub async fn kubectl(&self, args: &[&str], input: &str) -> String {
+        let mut config = plane::kubeconfig("admin", &self.cluster, &json!({"token": ADMIN_TOKEN}));
+        config["contexts"][0]["context"]["namespace"] = self.namespace.clone().into();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        super::programs::output("kubectl", &[&["--kubeconfig", file.path().to_str().unwrap()], args].concat(), input)
+            .await
+    }
+
     /// Makes it an OpenShift cluster on this release.
     pub async fn install_openshift(&self, release: &str) -> OpenShift {
         let openshift = OpenShift::new(&self.client);

@@ -1,5 +1,6 @@
 //! What tests and benchmarks share.
 
+pub mod browser;
 pub mod crds;
 pub mod lab;
 pub mod member;
@@ -7,6 +8,7 @@ pub mod plane;
 pub mod pod_log;
 pub mod programs;
 pub mod prometheus;
+pub mod receiver;
 pub mod router;
 pub mod tap;
 

@@ -8,6 +8,21 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// What a program says that has to succeed. It runs in the repository, with none of the developer's settings.
+pub async fn output(name: &str, args: &[&str], input: &str) -> String {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::write(home.path().join("input"), input).unwrap();
+    let mut command = tokio::process::Command::new(find(name));
+    command.args(args).current_dir(ROOT).env_clear().env("HOME", home.path());
+    let child = command.stdin(File::open(home.path().join("input")).unwrap()).output();
+    let output = child.await.unwrap();
+    let said = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{name} {args:?}: {said}{}", String::from_utf8_lossy(&output.stderr));
+    said
+}
+
 pub fn find(name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
@@ -33,7 +48,7 @@ impl Leash {
 
     pub fn start(folder: &Path, name: &str, args: &[String]) -> Self {
         let log = File::create(folder.join(format!("{name}.log"))).unwrap();
-        Self::hold(r#""$@" </dev/null & read -r _; kill -9 $!; wait"#, |shell| {
+        Self::hold(r#""$@" </dev/null & read -r _; kill -9 $!; wait; kill -9 0"#, |shell| {
             shell.arg(find(name)).args(args).current_dir(folder).stdout(log.try_clone().unwrap()).stderr(log)
         })
     }

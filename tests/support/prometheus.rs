@@ -1,5 +1,6 @@
 //! A real Prometheus, and a real Alertmanager.
 
+use fleetup::sim::remote::items;
 use serde_json::{Value, json};
 
 use super::{
@@ -17,7 +18,7 @@ pub struct Prometheus {
 impl Prometheus {
     pub fn start(target: &str, rules: Value) -> Self {
         let (folder, address) = (Lab::empty(), format!("127.0.0.1:{}", programs::free_port()));
-        let job = json!({"job_name": "target", "static_configs": [{"targets": Some(target).filter(|it| !it.is_empty()).as_slice()}]});
+        let job = json!({"job_name": "fleetup", "static_configs": [{"targets": Some(target).filter(|it| !it.is_empty()).as_slice()}]});
         let global = json!({"scrape_interval": "250ms", "evaluation_interval": "250ms"});
         folder.write(
             "prometheus.yml",
@@ -32,6 +33,20 @@ impl Prometheus {
 
     async fn query(&self, query: &str) -> Option<Value> {
         web().get(format!("{}/api/v1/query", self.url)).query(&[("query", query)]).send().await.ok()?.json().await.ok()
+    }
+
+    /// Waits until the query has given a number at some time since then.
+    pub async fn has_had_data(&self, query: &str, since: jiff::Timestamp) {
+        let ask = async || {
+            let [start, end] = [since, jiff::Timestamp::now()].map(|time| time.to_string());
+            let range = [("query", query), ("start", &start), ("end", &end), ("step", "500ms")];
+            let answer = web().get(format!("{}/api/v1/query_range", self.url)).query(&range).send().await.unwrap();
+            let answer: Value = answer.json().await.unwrap();
+            assert_eq!(answer["status"], "success", "{query}: {answer}");
+            let mut samples = items(&answer["data"]["result"]).flat_map(|series| items(&series["values"]));
+            (query, samples.any(|sample| sample[1] != "NaN"))
+        };
+        until(ask, |(_, has_data)| *has_data).await;
     }
 
     /// Waits until the query's first sample has this value.

@@ -1,0 +1,143 @@
+//! The API's pages, stream and description, and TLS.
+
+use fleetup::sim::remote::{items, text};
+use serde_json::{Value, json};
+
+use crate::support::{
+    PATIENCE, assert_mentions,
+    lab::{Daemon, Lab, rollout},
+    member::{Backend, Member},
+};
+
+async fn get(daemon: &Daemon<'_>, route: &str) -> Value {
+    daemon.request(&format!("/api/v1/{route}")).send().await.unwrap().error_for_status().unwrap().json().await.unwrap()
+}
+
+/// The entries of `list`, a page after another.
+async fn pages(daemon: &Daemon<'_>, route: &str, list: &str) -> Vec<Value> {
+    let (mut all, mut before) = (Vec::new(), String::new());
+    loop {
+        let page = get(daemon, &format!("{route}{before}")).await;
+        all.extend(items(&page[list]).cloned());
+        match page["next"].as_i64() {
+            Some(next) => before = format!("&before={next}"),
+            None => return all,
+        }
+    }
+}
+
+/// Reads the stream up to an event that mentions `last`.
+async fn listen(stream: &mut reqwest::Response, last: &str) -> Vec<Value> {
+    let mut heard = String::new();
+    while !(heard.contains(last) && heard.ends_with("\n\n")) {
+        let chunk = tokio::time::timeout(PATIENCE, stream.chunk()).await.expect(&heard).unwrap().unwrap();
+        heard += str::from_utf8(&chunk).unwrap();
+    }
+    heard.lines().filter_map(|line| line.strip_prefix("data: ")).map(|data| data.parse().unwrap()).collect()
+}
+
+#[tokio::test]
+async fn pages_and_the_stream_miss_nothing_and_repeat_nothing() {
+    let (a, b) = (Member::running(Backend::A, "a", "1.0.0").await, Member::running(Backend::B, "b", "1.0.0").await);
+    let lab = Lab::new(&[&a, &b], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    let mut stream = daemon.request("/api/v1/events/stream?after=0").send().await.unwrap();
+    daemon.run_is("Completed").await;
+    let mut news = daemon.request("/api/v1/events/stream").send().await.unwrap();
+    lab.steer("pause --all --reason the-end").await;
+
+    let mut paged = pages(&daemon, "events?limit=3", "events").await;
+    paged.reverse();
+    assert!(paged.len() > 6, "{paged:?}");
+    assert_eq!(listen(&mut stream, "the-end").await, paged);
+    assert_eq!(listen(&mut news, "the-end").await.len(), 1);
+    let resumed = daemon.request("/api/v1/events/stream?after=0").header("Last-Event-ID", paged[4]["seq"].to_string());
+    assert_eq!(listen(&mut resumed.send().await.unwrap(), "the-end").await, paged[5..]);
+
+    let writes = pages(&daemon, "events?limit=1&cluster=b&kind=Write", "events").await;
+    let expected: Vec<_> = paged.iter().rev().filter(|it| it["cluster"] == "b" && it["kind"] == "Write").collect();
+    assert!(!writes.is_empty() && writes.iter().eq(expected), "{writes:?}");
+    assert_eq!(get(&daemon, "events?cluster=b'%20or%20''='").await["events"], json!([]));
+    let attempts = pages(&daemon, "history?only=attempts&limit=1", "attempts").await;
+    assert!(attempts.len() == 2 && attempts[0]["cluster"] != attempts[1]["cluster"], "{attempts:?}");
+
+    for (route, expected) in [
+        ("events?clutser=a", "clutser"),
+        ("history?before=3", "only"),
+        ("calendar?from=2030-01-01T00:00:00Z&to=2031-01-01T00:00:00Z", "62 days"),
+    ] {
+        let answer = daemon.request(&format!("/api/v1/{route}")).send().await.unwrap();
+        assert_eq!(answer.status(), 400);
+        assert_mentions(&answer.json::<Value>().await.unwrap()["error"], &[expected]);
+    }
+}
+
+#[tokio::test]
+async fn answers_fit_the_openapi_document() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    lab.once(0).await;
+    lab.edit(|fleet| {
+        fleet["windows"] =
+            json!([{"name": "nights", "days": ["Sat"], "from": "02:00", "to": "05:00", "timezone": "UTC"}]);
+        fleet["freezes"] = json!([{"name": "new-year", "from": "2030-01-01", "to": "2030-01-03", "timezone": "UTC"}]);
+    });
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgraded").await;
+    let (document, week) = (get(&daemon, "openapi.json").await, "from=2030-01-01T00:00:00Z&to=2030-01-08T00:00:00Z");
+
+    let calendar = get(&daemon, &format!("calendar?{week}")).await;
+    assert_eq!(
+        calendar["windows"][0]["spans"],
+        json!([{"start": "2030-01-05T02:00:00Z", "end": "2030-01-05T05:00:00Z"}])
+    );
+    let scope = json!({"rollout": "cart", "clusters": ["one"], "windows": ["nights"], "freezes": ["new-year"]});
+    assert_eq!(calendar["scopes"], json!([scope]));
+
+    let token = lab.read(".fleetup/token");
+    for (route, query) in [("status", ""), ("history", ""), ("events", ""), ("whoami", ""), ("calendar", week)] {
+        let request = daemon.request(&format!("/api/v1/{route}?{query}")).bearer_auth(token.trim());
+        let answer: Value = request.send().await.unwrap().json().await.unwrap();
+        let reference = &document["paths"][format!("/{route}")]["get"]["responses"]["200"]["content"];
+        let schema = json!({"$ref": text(&reference["application/json"]["schema"]["$ref"]), "components": document["components"]});
+        let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+        compiler.add_resource("urn:answer", schema).unwrap();
+        let schema = compiler.compile("urn:answer", &mut schemas).unwrap();
+        schemas.validate(&answer, schema).unwrap_or_else(|error| panic!("{route}: {error:#}"));
+        assert!(schemas.validate(&json!({}), schema).is_err(), "{route}'s schema asks for nothing");
+    }
+}
+
+#[tokio::test]
+async fn tls_is_served_from_the_settings_and_renewed_without_a_restart() {
+    let member = Member::running(Backend::Simulated, "one", "1.1.0").await;
+    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    lab.variables.extend([("FLEETUP_TLS_CERT_FILE", "tls.crt".into()), ("FLEETUP_TLS_KEY_FILE", "tls.key".into())]);
+    let issue = |authority: &str| {
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        lab.write("tls.key", identity.signing_key.serialize_pem());
+        [authority, "tls.crt"].into_iter().for_each(|file| lab.write(file, identity.cert.pem()));
+    };
+    let refused = lab.run(&["run"]).await;
+    assert_eq!(refused.code, 2);
+    assert_mentions(refused.stderr, &["tls.cert_file", "tls.crt"]);
+
+    issue("first.crt");
+    let daemon = lab.start(&[]).await;
+    let server = format!("https://{}", daemon.address);
+    let ask = async |authority| lab.run(&["status", "--server", &server, "--ca-file", authority]).await;
+    let health = async || lab.run(&["health", "--listen", &daemon.address]).await.code;
+    crate::support::until(health, |code| *code == 0).await;
+    assert_mentions(ask("first.crt").await.stdout, &["cart"]);
+    assert_mentions(lab.steer("status").await, &["cart"]);
+    assert!(daemon.request("/metrics").send().await.is_err(), "plain HTTP is not served beside it");
+
+    issue("second.crt");
+    assert_eq!((ask("first.crt").await.code, ask("second.crt").await.code), (1, 0));
+    lab.write("tls.crt", "half a certif");
+    assert_eq!(ask("second.crt").await.code, 0);
+
+    let address = daemon.address.clone();
+    daemon.kill().await;
+    assert_eq!(lab.run(&["health", "--listen", &address]).await.code, 1);
+}

@@ -1,0 +1,61 @@
+//! The dashboards and the alert rules, on a real Prometheus.
+
+use std::{fs, process::Stdio};
+
+use fleetup::sim::remote::{items, text};
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_mentions,
+    lab::Lab,
+    programs::{self, ROOT},
+    prometheus::Prometheus,
+};
+
+/// Those of panels, annotations and variables.
+fn queries(part: &Value) -> Vec<String> {
+    let variable = part["query"].as_str().and_then(|query| query.strip_prefix("label_values(")?.rsplit_once(','));
+    let own = variable.map(|(series, label)| {
+        let label = label.trim_matches([' ', ')']);
+        format!("count by ({label}) ({series}) unless on ({label}) vector(1)")
+    });
+    let own = own.or(part["expr"].as_str().map(String::from));
+    let inner = part.as_object().into_iter().flat_map(|object| object.values()).chain(items(part));
+    own.into_iter().chain(inner.flat_map(queries)).collect()
+}
+
+#[tokio::test]
+async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
+    let address = format!("127.0.0.1:{}", programs::free_port());
+    let prometheus = Prometheus::start(&address, json!([]));
+    // `increase` has to see the counters at zero.
+    prometheus.finds("up", "0").await;
+    let (lab, since) = (Lab::empty(), jiff::Timestamp::now());
+    let mut demo = lab.command(&["demo", "--keep-releasing", "--listen", &address]);
+    let _demo = demo.env("TMPDIR", lab.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+
+    let files: Vec<_> = fs::read_dir(format!("{ROOT}/dashboards")).unwrap().map(|file| file.unwrap().path()).collect();
+    assert_eq!(files.len(), 4);
+    for file in files {
+        let all = queries(&fs::read_to_string(&file).unwrap().parse().unwrap());
+        assert!(all.len() > 10, "{file:?}: {all:?}");
+        for query in all {
+            let query = ["$rollout", "$cluster"].iter().fold(query, |query, name| query.replace(name, ".*"));
+            let spans = ["$__rate_interval", "$__interval", "$__range"];
+            prometheus.has_had_data(&spans.iter().fold(query, |query, name| query.replace(name, "5m")), since).await;
+        }
+    }
+    // The demo has gone on to its second release.
+    prometheus.finds(r#"count(fleetup_version_info{version="1.5.0"}) > bool 0"#, "1").await;
+}
+
+#[tokio::test]
+async fn each_alert_passes_its_tests_and_has_a_runbook_entry() {
+    assert_mentions(programs::output("promtool", &["test", "rules", "config/alerts.test.yml"], "").await, &["SUCCESS"]);
+    let rules: Value = serde_saphyr::from_str(include_str!("../config/alerts.yml")).unwrap();
+    let alerts: Vec<_> =
+        items(&rules["groups"]).flat_map(|it| items(&it["rules"])).map(|it| text(&it["alert"])).collect();
+    let entries: Vec<_> = include_str!("../docs/runbook.md").lines().filter_map(|it| it.strip_prefix("## ")).collect();
+    assert_eq!(alerts, entries);
+    assert_mentions(include_str!("../config/alerts.test.yml"), &alerts);
+}

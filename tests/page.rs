@@ -1,0 +1,90 @@
+//! The web page, in a real browser.
+
+use fantoccini::key::Key;
+use serde_json::json;
+
+use crate::support::{
+    assert_mentions,
+    browser::Browser,
+    lab::{Lab, rollout},
+    member::{Backend, Member},
+};
+
+const MARKUP: &str = "<img src=x onerror=alert(1)>";
+
+#[tokio::test]
+async fn a_rollout_is_watched_paused_and_approved_and_a_wrong_token_is_refused() {
+    let (canary, prod) =
+        (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await);
+    canary.hang("1.1.0");
+    let waves = json!([{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]);
+    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", json!({"waves": waves})));
+    let daemon = lab.start(&[]).await;
+    let browser = Browser::open(&format!("http://{}/", daemon.address)).await;
+    browser.shows("upgrade[data-cluster=canary][data-phase=Upgrading]", "canary").await;
+    canary.release();
+    browser.shows("upgrade[data-cluster=canary][data-phase=Upgraded]", "1.0.0 → 1.1.0").await;
+
+    browser.click("approve[data-wave=prod]").await;
+    browser.fill("token", "a-guess").await;
+    browser.click("confirm").await;
+    browser.shows("error", "token").await;
+    browser.click("cancel").await;
+    daemon.sees("prod", "Pending WaitingForApproval").await;
+
+    browser.click("pause").await;
+    browser.fill("token", lab.read(".fleetup/token").trim()).await;
+    browser.fill("reason", MARKUP).await;
+    browser.click("confirm").await;
+    browser.shows("resume", "Resume").await;
+    assert_mentions(&daemon.status().await["rollouts"][0], &["Paused", MARKUP]);
+    browser.click("upgrade[data-cluster=prod]").await;
+    browser.shows("detail", MARKUP).await;
+    assert_eq!(browser.eval("document.querySelector('img[src=x]')").await, json!(null));
+    browser.press(&Key::Escape).await;
+    browser.counts("detail", 0).await;
+    prod.assert_untouched().await;
+
+    for verb in ["resume", "approve[data-wave=prod]"] {
+        browser.click(verb).await;
+        browser.click("confirm").await;
+        browser.counts("confirm", 0).await;
+    }
+    browser.shows("upgrade[data-cluster=prod][data-phase=Upgraded]", "prod").await;
+    assert_eq!(prod.versions().await, ["1.1.0"; 3]);
+
+    browser.click("tab-timeline").await;
+    browser.counts("bar[role=img]:not(.forecast)", 2).await;
+    browser.click("tab-fleet").await;
+    browser.counts("upgrade", 2).await;
+    browser.press("/").await;
+    browser.press("env=canary").await;
+    browser.counts("upgrade", 1).await;
+}
+
+#[tokio::test]
+async fn a_stuck_cluster_is_at_the_top_and_a_viewer_cannot_steer() {
+    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
+    let tap = member.tap().await;
+    tap.cut(true);
+    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    lab.variables.push(("LOOK", "may-look".into()));
+    lab.write("settings.toml", "tokens = [{name = 'wall', role = 'viewer', env = 'LOOK'}]");
+    let daemon = lab.start(&["--settings", "settings.toml"]).await;
+    // Reading needs a token under any name but a local one.
+    let browser = Browser::open(&format!("http://{}/", daemon.address.replace("127.0.0.1", "fleetup.test"))).await;
+
+    browser.fill("login-token", "a-guess").await;
+    browser.click("login").await;
+    browser.shows("login-error", "token").await;
+    browser.counts("upgrade", 0).await;
+    browser.fill("login-token", "may-look").await;
+    browser.click("login").await;
+    browser.shows("attention", "Unreachable").await;
+
+    browser.click("pause").await;
+    browser.fill("token", "may-look").await;
+    browser.click("confirm").await;
+    browser.shows("error", "operator").await;
+    assert_ne!(daemon.status().await["rollouts"][0]["phase"], "Paused");
+}
