@@ -1,6 +1,12 @@
-# For docker-compose.yml: scrapes a daemon on this machine.
+# For docker-compose.yml.
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
 scrape_configs:
+  # The alert rules know the daemon by this name.
   - job_name: fleetup
-    scrape_interval: 15s
     static_configs:
-      - targets: ["127.0.0.1:9480"]
+      - targets: ["fleetup:9480"]

@@ -1,3 +1,7 @@
 apiVersion: 1
 providers:
-  - {name: fleetup, type: file, options: {path: /dashboards}}
+  - name: fleetup
+    type: file
+    folder: fleetup
+    options:
+      path: /etc/grafana/dashboards
