@@ -301,3 +301,20 @@ tests:
               description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupactorrestarting"
+
+  - name: a receiver that keeps failing fires, and one bad try does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_notifications_total{receiver="chat", outcome="failed"}', values: 0+1x20}
+      - {series: 'fleetup_notifications_total{receiver="log", outcome="failed"}', values: 0 1x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: FleetupNotificationsFailing, exp_alerts: []}
+      - eval_time: 20m
+        alertname: FleetupNotificationsFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, receiver: chat}
+            exp_annotations:
+              summary: "fleetup cannot notify chat"
+              description: "Its messages have been refused or lost for 15 minutes, and are dropped after three days."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupnotificationsfailing"

@@ -151,3 +151,13 @@ groups:
           description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupactorrestarting"
+
+      - alert: FleetupNotificationsFailing
+        expr: sum by (receiver) (increase(fleetup_notifications_total{outcome!="delivered"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup cannot notify {{ $labels.receiver }}"
+          description: "Its messages have been refused or lost for 15 minutes, and are dropped after three days."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupnotificationsfailing"

@@ -86,6 +86,7 @@ impl Prepared {
             journal: journal.clone(),
             metrics: metrics.clone(),
             fleet_path: settings.fleet.clone(),
+            exec_plugins: settings.exec_plugins.clone(),
             probe_interval: settings.probe_interval,
         };
         let supervisor = Supervisor::spawn(services, fleet);

@@ -13,6 +13,7 @@ mod k8s;
 mod metrics;
 mod notify;
 mod preflight;
+mod program;
 pub mod sim;
 mod store;
 mod web;

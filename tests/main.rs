@@ -11,6 +11,7 @@ mod daemon;
 mod dashboards;
 mod first_steps;
 mod fleet;
+mod kubernetes;
 mod ladders;
 mod metrics;
 mod notifications;

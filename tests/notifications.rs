@@ -58,7 +58,7 @@ async fn each_receiver_hears_what_it_asked_for_in_order() {
     lab.once(1).await;
     let mut later = news(&all.posts()[3..]);
     later[1..].sort();
-    assert_eq!(later, ["started prod", "halted", "rolledBack prod"]);
+    assert_eq!(later, ["started prod", "failed prod", "halted", "rolledBack prod"]);
     assert_eq!(news(&grave.posts()), ["approvalNeeded", "halted"]);
     let undone = all.posts().iter().map(Post::json).find(|it| it["event"] == "rolledBack").unwrap();
     assert_eq!(["from", "to", "reason", "wave"].map(|key| text(&undone[key])), ["1.0.0", "1.1.0", "PodFaulty", "prod"]);

@@ -27,6 +27,7 @@ pub struct Services {
     pub journal: Journal,
     pub metrics: DaemonMetrics,
     pub fleet_path: PathBuf,
+    pub exec_plugins: Vec<String>,
     pub probe_interval: Duration,
 }
 

@@ -4,7 +4,7 @@ use std::{io::Write, path::Path, process::Stdio, time::Duration};
 
 use anyhow::Context;
 use async_trait::async_trait;
-use rustix::process::{Pid, Signal, kill_process_group};
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -17,7 +17,8 @@ use crate::{
         text::{Mistake, Text},
     },
     domain::health::Reading,
-    k8s::{kubeconfig::Endpoint, reader::Reader},
+    k8s::{client::Client, reader::Reader},
+    program,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,33 +42,33 @@ pub struct CommandCheck {
 }
 
 /// Ends all that the program started, however the check ends.
-struct Group(Option<Pid>);
+struct Group(Option<u32>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.0.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+        self.0.into_iter().for_each(program::kill_group);
     }
 }
 
 impl CommandCheck {
     /// Its output is dropped: it may hold secrets, or differ at every look.
-    async fn exit_code(&self, endpoint: &Endpoint) -> anyhow::Result<i32> {
-        let (program, arguments) = self.run.split_first().context("there is no program")?;
-        let _slot = SLOTS.acquire().await?;
-        // The first file's current context wins, so a plain `kubectl` reaches this cluster. No secret is copied.
-        let mut context = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
-        write!(context, "{}", json!({"apiVersion": "v1", "kind": "Config", "current-context": endpoint.context}))?;
-        let files = [context.path()].into_iter().chain(endpoint.kubeconfigs.iter().map(|file| file.as_path()));
-        let inherited = std::env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with("FLEETUP_"));
-
-        let folder = Path::new(self.folder.as_deref().unwrap_or("."));
-        let mut command =
-            Command::new(if program.contains('/') { folder.join(&**program) } else { program.to_string().into() });
-        command.current_dir(folder);
-        command.args(arguments.iter().map(|argument| &**argument)).env_clear().envs(inherited);
-        command.env("KUBECONFIG", std::env::join_paths(files)?).process_group(0);
-        let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let _group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+    async fn exit_code(&self, client: &Client) -> anyhow::Result<i32> {
+        let (_slot, endpoint) = (SLOTS.acquire().await?, client.endpoint());
+        let (own, others) = match endpoint.secret {
+            Some(_) => (client.kubeconfig().await.map_err(anyhow::Error::msg)?, &[][..]),
+            // The first file's current context wins, so a plain `kubectl` reaches this cluster. No secret is copied.
+            None => (
+                json!({"apiVersion": "v1", "kind": "Config", "current-context": endpoint.context}).to_string(),
+                &endpoint.kubeconfigs[..],
+            ),
+        };
+        let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+        file.write_all(own.as_bytes())?;
+        let files = std::env::join_paths([file.path()].into_iter().chain(others.iter().map(|file| file.as_path())))?;
+        let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
+        let command = program::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
+        let mut child = Command::from(command).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let _group = Group(child.id());
         let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
         let ended = tokio::time::timeout(timeout, child.wait()).await.ok();
         let status =
@@ -107,7 +108,7 @@ impl Check for CommandCheck {
 
     async fn read(&self, reader: &mut Reader) -> Reading {
         let program = self.run.first().map(ToString::to_string).unwrap_or_default();
-        match self.exit_code(reader.client().endpoint()).await {
+        match self.exit_code(reader.client()).await {
             Ok(code) => Reading::failing_if(code != 0, format!("{program} exits with {code}")),
             Err(error) => unknown(format!("cannot run {program}: {error:#}")),
         }

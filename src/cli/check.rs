@@ -35,6 +35,14 @@ struct RolloutSummary<'a> {
     paused: bool,
     rollback: &'static str,
     clusters: Vec<&'a ClusterName>,
+    overrides: Vec<OverrideSummary<'a>>,
+}
+
+#[derive(Serialize)]
+struct OverrideSummary<'a> {
+    version: &'a Version,
+    driver: &'a str,
+    clusters: Vec<&'a ClusterName>,
 }
 
 pub fn check(settings: &Settings, format: Output) -> Outcome {
@@ -49,6 +57,16 @@ pub fn check(settings: &Settings, format: Output) -> Outcome {
         name: &rollout.rules.name,
         version: &rollout.rules.version,
         driver: &rollout.rules.terms.driver,
+        overrides: rollout
+            .overrides
+            .iter()
+            .enumerate()
+            .map(|(index, (_, method))| OverrideSummary {
+                version: &method.rules.version,
+                driver: &method.rules.terms.driver,
+                clusters: rollout.members.iter().filter(|it| it.variant == index).map(|it| &it.id.cluster).collect(),
+            })
+            .collect(),
         paused: rollout.rules.paused,
         rollback: if rollout.rules.terms.auto_rollback { "auto" } else { "manual" },
         clusters: rollout.members.iter().map(|member| &member.id.cluster).collect(),
@@ -57,10 +75,18 @@ pub fn check(settings: &Settings, format: Output) -> Outcome {
     output::result(format, &summary, |Summary { clusters, rollouts, .. }| {
         let (file, sizes) =
             (settings.fleet.display(), [count(clusters.len(), "cluster"), count(rollouts.len(), "rollout")]);
-        let lines = rollouts.iter().map(|RolloutSummary { name, version, driver, paused, clusters, .. }| {
-            let paused = if *paused { " (paused)" } else { "" };
-            format!("\n  {name}{paused}: {driver} to {version} on {}", some_of(clusters))
-        });
+        let lines =
+            rollouts.iter().map(|RolloutSummary { name, version, driver, paused, clusters, overrides, .. }| {
+                let others = overrides
+                    .iter()
+                    .map(|it| format!("\n    but {} to {} on {}", it.driver, it.version, some_of(&it.clusters)));
+                let paused = if *paused { " (paused)" } else { "" };
+                format!(
+                    "\n  {name}{paused}: {driver} to {version} on {}{}",
+                    some_of(clusters),
+                    others.collect::<String>()
+                )
+            });
         format!("{file} is valid: {}{}", sizes.join(", "), lines.collect::<String>())
     })?;
     Ok(Ending::Done)

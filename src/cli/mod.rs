@@ -108,7 +108,7 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         }
         Command::Demo(args) => demo::demo(settings()?, &args).await,
         Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
-        Command::Rbac(args) => rbac::rbac(&settings()?, &args),
+        Command::Rbac(args) => rbac::rbac(&settings()?, &args).await,
         Command::Health => read::health(&settings()?).await,
         Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
         Command::Completions { shell } => {

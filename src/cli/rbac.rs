@@ -1,4 +1,4 @@
-//! `fleetup rbac`: the Roles and bindings that a fleet file needs in a cluster. It reads no cluster.
+//! `fleetup rbac`: the Roles and bindings that a fleet file needs in a cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,39 +8,46 @@ use serde_json::{Value, json};
 use super::{Failure, Outcome, args::RbacArgs, output};
 use crate::{
     config::{
-        self,
-        fleet::{Cluster, Fleet},
+        fleet::{Fleet, Method},
         job::{Job, render_check, render_driver},
         problem::suggest,
         settings::Settings,
     },
     domain::{
-        names::{is_object_name, some_of},
+        names::{is_object_name, short_hash, some_of},
         outlook::Ending,
         wait::Wait,
     },
-    k8s::access::Permission,
+    drivers::Management,
+    k8s::{SYSTEM_NAMESPACE, access::Permission},
 };
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 
-fn needs(fleet: &Fleet, cluster: &Cluster) -> Result<BTreeSet<Permission>, Wait> {
-    let mut needed = BTreeSet::new();
-    for rollout in
-        fleet.rollouts.iter().filter(|rollout| rollout.members.iter().any(|it| it.id.cluster == cluster.name))
-    {
-        let values = cluster.values(Some(&rollout.rules.version), &rollout.rules.version);
-        let checks = rollout.checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
-        let job = Job { endpoint: cluster.endpoint.clone(), driver: render_driver(&rollout.driver, values)?, checks };
-        needed.extend(job.permissions(None));
+/// By cluster. A management cluster also needs what is done there for others.
+fn needs(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> {
+    let mut needed = BTreeMap::<_, BTreeSet<_>>::new();
+    let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
+    for rollout in &fleet.rollouts {
+        for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
+            let Method { rules, driver, checks, .. } = rollout.method(cluster);
+            let values = cluster.values(Some(&rules.version), &rules.version);
+            let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
+            let driver = render_driver(driver, values)?;
+            if let Some(Management { cluster, permissions }) = driver.driver().management() {
+                needed.entry(cluster.to_owned()).or_default().extend(permissions);
+            }
+            let job = Job { endpoint: cluster.endpoint.clone(), management: None, driver, checks };
+            needed.entry(cluster.name.to_string()).or_default().extend(job.permissions(None));
+        }
     }
     Ok(needed)
 }
 
 fn choose(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
-    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    let (mut kinds, mut needs) = (BTreeMap::<_, Vec<_>>::new(), needs(fleet).map_err(|wait| anyhow!(wait.message))?);
     for cluster in fleet.clusters.iter().filter(|cluster| name.is_none_or(|name| cluster.name.as_str() == name)) {
-        kinds.entry(needs(fleet, cluster).map_err(|wait| anyhow!(wait.message))?).or_default().push(&cluster.name);
+        kinds.entry(needs.remove(cluster.name.as_str()).unwrap_or_default()).or_default().push(&cluster.name);
     }
     let known: Vec<_> = fleet.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
     ensure!(
@@ -92,6 +99,12 @@ fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<V
             vec![manifest("v1", "ServiceAccount", home, name, json!({}))],
         ),
     };
+    // Each identity has Roles of its own, so that applying those of one takes nothing from another.
+    let name = &match &args.user {
+        Some(user) => format!("fleetup-user-{}", short_hash(user)),
+        None if home == SYSTEM_NAMESPACE => name.to_owned(),
+        None => format!("{home}.{name}"),
+    };
     for (namespace, rules) in rules(needed) {
         let (kind, version) = (if namespace.is_empty() { "ClusterRole" } else { "Role" }, format!("{GROUP}/v1"));
         let binding = json!({"roleRef": {"apiGroup": GROUP, "kind": kind, "name": name}, "subjects": [subject]});
@@ -101,8 +114,8 @@ fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<V
     Ok(all)
 }
 
-pub fn rbac(settings: &Settings, args: &RbacArgs) -> Outcome {
-    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+pub async fn rbac(settings: &Settings, args: &RbacArgs) -> Outcome {
+    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
     let all =
         choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(Failure::usage)?;
     output::print(serde_saphyr::to_string_multiple(&all)?.trim_end())?;

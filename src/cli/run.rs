@@ -17,10 +17,7 @@ use crate::{
         Link,
         supervisor::{HasEnded, HasNotified, Reload, StopStarting, Supervisor},
     },
-    config::{
-        self,
-        settings::{LogFormat, Settings},
-    },
+    config::settings::{LogFormat, Settings},
     daemon::{Keys, Prepared},
     domain::{outlook::Ending, status::Status},
 };
@@ -35,7 +32,7 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
         return Err(Failure::usage(anyhow::anyhow!(message)));
     }
     let (mut stop, mut hangups) = (Stop::listen()?, signals::hangups()?);
-    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
     let keys = Keys::read(settings).map_err(Failure::usage)?;
     let shows_progress = args.once && settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);

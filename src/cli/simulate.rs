@@ -5,7 +5,7 @@ use anyhow::{Context, anyhow};
 use super::{Failure, Outcome, args::SimulateArgs, output, render::count, signals::Stop};
 use crate::{
     domain::outlook::Ending,
-    sim::fleet::{Blueprint, Fleet},
+    sim::fleet::{Blueprint, Distribution, Fleet},
 };
 
 pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: SimulateArgs) -> Outcome {
@@ -14,8 +14,12 @@ pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: 
         return Err(Failure::usage(anyhow!("{path} exists, and is never overwritten; name a new file")));
     }
     let openshift = openshift.then_some("4.18.10");
-    let blueprint =
-        |number| Blueprint { name: format!("sim-{number}"), version: "1.0.0", openshift, faults: faults.clone() };
+    let blueprint = |number| Blueprint {
+        name: format!("sim-{number}"),
+        version: "1.0.0",
+        distribution: openshift.map(|release| (Distribution::Openshift, release)),
+        faults: faults.clone(),
+    };
     let fleet = tokio::select! {
         fleet = Fleet::start((1..=clusters).map(blueprint).collect()) => fleet?,
         () = stop.requested() => return Ok(Ending::Done),

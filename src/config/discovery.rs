@@ -62,11 +62,7 @@ pub fn discover(entry: &KubeconfigDiscovery, folder: &Path) -> Result<Vec<Cluste
             let groups = pattern.capture_names().flatten();
             labels.extend(groups.filter_map(|group| Some((group.to_owned(), label_safe(found.name(group)?.as_str())))));
             let name = labels.entry("name".into()).or_insert_with(|| label_safe(context)).as_str().into();
-            clusters.push(Cluster {
-                name,
-                labels,
-                endpoint: Endpoint { kubeconfigs: paths.clone(), context: context.to_owned() },
-            });
+            clusters.push(Cluster { name, labels, endpoint: Endpoint::new(paths.clone(), context) });
         }
     }
     Ok(clusters)

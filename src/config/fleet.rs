@@ -1,6 +1,6 @@
 //! The fleet file, checked and with its discoveries made.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{file::notifications::Receiver, job::render_driver, stamp::FleetStamp};
 use crate::{
@@ -9,11 +9,14 @@ use crate::{
         agenda::Agenda,
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         rollout::{Member, Rules},
+        selector::Selector,
         template::Values,
         version::Version,
+        wait::{Reason, Wait},
     },
     drivers::DriverSpec,
-    k8s::kubeconfig::Endpoint,
+    k8s::{hub::Query, kubeconfig::Endpoint},
+    preflight::kubernetes::Waiver,
 };
 
 #[derive(Debug, PartialEq)]
@@ -26,6 +29,8 @@ pub struct Fleet {
     pub stamp: FleetStamp,
     /// Whether reading the same files again may find other clusters.
     pub discovers: bool,
+    /// What hubs have to be asked for more clusters.
+    pub queries: Vec<Query>,
     /// What is legal, and probably not meant.
     pub warnings: Vec<String>,
 }
@@ -40,9 +45,38 @@ pub struct Cluster {
 #[derive(Debug, PartialEq)]
 pub struct Rollout {
     pub rules: Arc<Rules>,
+    pub own: Method,
+    pub overrides: Vec<(Selector, Method)>,
+    pub waivers: Vec<Waiver>,
+    pub members: Arc<[Member]>,
+}
+
+/// How some of a rollout's clusters are moved.
+#[derive(Debug, PartialEq)]
+pub struct Method {
+    pub rules: Arc<Rules>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
-    pub members: Arc<[Member]>,
+    /// The clusters that the driver names as `management`.
+    pub managers: BTreeMap<String, Endpoint>,
+}
+
+impl Rollout {
+    pub fn method(&self, cluster: &Cluster) -> &Method {
+        let chosen = self.overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
+        chosen.map_or(&self.own, |(_, method)| method)
+    }
+}
+
+impl Method {
+    /// The management cluster of a driver whose templates are filled in, if it has one.
+    pub fn manager(&self, driver: &DriverSpec) -> Result<Option<&Endpoint>, Wait> {
+        let find = |name| {
+            let message = format!("management: the fleet has no cluster {name:?}; list it under `clusters`");
+            self.managers.get(name).ok_or_else(|| Wait::new(Reason::Invalid, message))
+        };
+        driver.driver().management().map(|management| find(management.cluster)).transpose()
+    }
 }
 
 impl Cluster {

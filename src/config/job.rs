@@ -12,12 +12,15 @@ use crate::{
     },
     drivers::DriverSpec,
     k8s::{access::Permission, kubeconfig::Endpoint},
+    preflight::kubernetes,
 };
 
 /// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub endpoint: Endpoint,
+    #[serde(default)]
+    pub management: Option<Endpoint>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
 }
@@ -32,12 +35,15 @@ impl Job {
             .into_iter()
             .chain(driver.target().permissions())
             .chain(checks)
+            .chain(driver.nature().whole_cluster.then(kubernetes::permissions).into_iter().flatten())
             .collect()
     }
 }
 
 fn fill(key: &str, value: &mut Value, values: Values<'_>) -> Result<(), String> {
     match value {
+        // The driver `command` fills in the versions when it knows which way it goes.
+        Value::String(text) if matches!(key, "upgrade" | "rollback") => *text = template::render_cluster(text, values)?,
         Value::String(text) => *text = template::render(text, values, if key == "url" { "%2B" } else { "+" })?,
         Value::Array(items) => items.iter_mut().try_for_each(|item| fill(key, item, values))?,
         Value::Object(fields) => fields.iter_mut().try_for_each(|(key, field)| fill(key, field, values))?,

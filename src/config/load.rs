@@ -1,8 +1,9 @@
-//! From files to a [`Fleet`]. It reads files only, and reports every mistake that it can.
+//! From files to a [`Fleet`]. It reads no cluster, and reports every mistake that it can.
 
 mod calendar;
 mod checks;
 mod clusters;
+mod methods;
 mod notifications;
 mod rollouts;
 
@@ -11,6 +12,8 @@ use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
+
+use futures::future::join_all;
 
 use super::{
     file::FleetFile,
@@ -21,11 +24,15 @@ use super::{
     text::SelectorText,
     yaml::Source,
 };
-use crate::domain::{
-    agenda::{Agenda, Roster},
-    names::is_label_value,
-    quota::Quota,
-    selector::Selector,
+use crate::{
+    domain::{
+        agenda::{Agenda, Roster},
+        names::is_label_value,
+        quota::Quota,
+        selector::Selector,
+    },
+    k8s::hub::{Query, Registered},
+    metrics::daemon::DaemonMetrics,
 };
 
 /// One YAML document of one file.
@@ -133,7 +140,33 @@ fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<Quota>>, find
 }
 
 /// Blocks. `path` is a file, or a folder of `.yaml`, `.yml` and `.json` files.
+/// It leaves out the clusters that only a hub knows of.
 pub fn load(path: &Path) -> Result<Fleet, Problems> {
+    load_with(path, None)
+}
+
+/// What hubs have answered, and the exec plugins that their Secrets may name.
+pub struct Answers {
+    pub found: HashMap<Query, Result<Vec<Registered>, String>>,
+    pub plugins: Vec<String>,
+}
+
+/// With the clusters that hubs know of. A lookup that fails is an error, and never a smaller fleet.
+pub async fn load_all(path: &Path, plugins: &[String], metrics: &DaemonMetrics) -> Result<Fleet, Problems> {
+    let read = async |answers: Option<Answers>| {
+        let own = path.to_owned();
+        let loaded = tokio::task::spawn_blocking(move || load_with(&own, answers.as_ref())).await;
+        loaded.map_err(|error| Problem::in_file(path, error))?
+    };
+    let fleet = read(None).await?;
+    if fleet.queries.is_empty() {
+        return Ok(fleet);
+    }
+    let answers = join_all(fleet.queries.iter().map(|query| query.ask(metrics))).await;
+    read(Some(Answers { found: fleet.queries.into_iter().zip(answers).collect(), plugins: plugins.to_vec() })).await
+}
+
+fn load_with(path: &Path, answers: Option<&Answers>) -> Result<Fleet, Problems> {
     let stamp = FleetStamp::of(path);
     let files = fleet_files(path).map_err(|error| Problem::in_file(path, error))?;
     let sources = files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?;
@@ -157,7 +190,7 @@ pub fn load(path: &Path) -> Result<Fleet, Problems> {
     }
 
     let mut findings = Findings::default();
-    let clusters = clusters::resolve(&documents, &mut findings);
+    let (clusters, queries) = clusters::resolve(&documents, answers, &mut findings);
     let calendar = calendar::resolve(&documents, &clusters, &mut findings);
     let rollouts = rollouts::resolve(&documents, &clusters, &calendar, &mut findings);
     let receivers = notifications::resolve(&documents, &mut findings);
@@ -170,5 +203,5 @@ pub fn load(path: &Path) -> Result<Fleet, Problems> {
         labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
         limits: calendar.limits,
     });
-    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, discovers, warnings: findings.warnings })
+    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, discovers, queries, warnings: findings.warnings })
 }

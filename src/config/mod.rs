@@ -15,4 +15,4 @@ mod tests;
 pub mod text;
 mod yaml;
 
-pub use load::load;
+pub use load::{load, load_all};

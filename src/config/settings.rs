@@ -9,7 +9,8 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{discovery::resolve, scalars::FromText};
+use super::{discovery::resolve, fleet::Fleet, scalars::FromText};
+use crate::metrics::daemon::DaemonMetrics;
 
 /// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
 const KEYS: [&str; 9] =
@@ -35,6 +36,9 @@ pub struct Settings {
     pub token_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
     pub tls: Option<TlsSetting>,
+    /// Those that a Secret in a hub may name.
+    #[serde(default)]
+    pub exec_plugins: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -122,6 +126,11 @@ impl Settings {
             .filter_map(|token| token.file.as_mut())
             .for_each(|path| *path = resolve(folder, path));
         Ok(settings)
+    }
+
+    /// The fleet file, with the clusters that hubs know of.
+    pub async fn load_fleet(&self) -> anyhow::Result<Fleet> {
+        Ok(super::load_all(&self.fleet, &self.exec_plugins, &DaemonMetrics::new()?).await?)
     }
 
     pub fn state(&self) -> &Path {

@@ -78,7 +78,7 @@ impl Agenda {
                 id: member.id.clone(),
                 run,
                 wave: member.wave.map_or("".into(), |wave| rules.waves[wave].name.clone()),
-                rules: rules.clone(),
+                rules: rules.of(member).clone(),
                 hours: rules.hours[member.hours].clone(),
             })
         })

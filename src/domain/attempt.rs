@@ -42,11 +42,29 @@ pub struct Attempt {
     #[serde(default)]
     pub detail: Detail,
     pub progress: Progress,
+    /// Of the driver's program, in the present direction.
+    #[serde(default)]
+    pub launch: Option<Launch>,
     /// The write last intended, in words.
     pub last_write: Option<String>,
     pub fault: Option<Wait>,
     pub result: Option<Outcome>,
     pub completed_at: Option<Timestamp>,
+}
+
+/// It is stored before the program starts, which therefore never does twice.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub at: Timestamp,
+    /// `None` while it runs, and for good if the daemon ended meanwhile.
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub failure: Option<String>,
+    /// The end of it.
+    pub output: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +149,8 @@ pub enum Report {
     /// A write is about to be sent.
     Intent(String),
     Landed,
+    Launched,
+    Exited(Exit),
     /// The stage's goal was observed, and has held.
     Reached,
     /// A fault or a missed deadline, confirmed by a fresh read.
@@ -196,6 +216,7 @@ impl Attempt {
                 self.stage = Stage::Tidying(Outcome::RollbackFailed);
             } else if may_roll_back && landed && self.terms.auto_rollback {
                 (self.stage, self.opening, self.progress) = (Stage::Back, Opening::Unsent, Progress::default());
+                self.launch = None;
             } else {
                 self.stage = Stage::Tidying(Outcome::Failed);
             }

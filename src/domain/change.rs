@@ -73,7 +73,7 @@ pub struct Event {
     pub run: Option<RunNumber>,
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
-    /// The phase entered, a steering command, `Write`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// The phase entered, a steering command, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -149,6 +149,11 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
         (Some(old), Some(new)) if old.id == new.id => {
             if let Some(message) = new.last_write.clone().filter(|_| old.last_write != new.last_write) {
                 changes.push(Event { message, ..Event::new(now, "Write", None) }.of(after));
+            }
+            let exit = new.launch.as_ref().filter(|_| old.launch != new.launch).and_then(|it| it.exit.as_ref());
+            for line in exit.into_iter().flat_map(|exit| exit.output.lines()).map(super::wait::one_line) {
+                let event = Event { message: line, ..Event::new(now, "Output", None) };
+                changes.extend((!event.message.is_empty()).then(|| event.of(after)));
             }
             changes.extend(tallies(&after.id.rollout, old, new).map(Change::Count));
         }

@@ -184,6 +184,13 @@ impl Docket {
         let (Entry { id, run, wave, .. }, to) = (entry, &entry.rules.version);
         if self.get(id).is_some_and(|upgrade| upgrade.run == *run || upgrade.in_flight().is_some()) {
             return self.edit(id, now, |upgrade| {
+                // Its labels have changed, and with them the override that selects it.
+                let is_settled = upgrade.spends_budget() || upgrade.reason() == Some(Reason::Skipped);
+                if upgrade.run == *run && upgrade.to != *to && upgrade.in_flight().is_none() && !is_settled {
+                    let fresh = Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), Some(upgrade));
+                    *upgrade = Upgrade { revision: upgrade.revision, ..fresh };
+                    upgrade.ladder.ahead.clone_from(&entry.rules.via);
+                }
                 (upgrade.listed, upgrade.wave) = (true, wave.clone());
                 if upgrade.reason() == Some(Reason::Removed) {
                     upgrade.enter(Phase::New, None);

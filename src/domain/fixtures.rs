@@ -51,6 +51,7 @@ pub fn at(second: i64) -> Timestamp {
 
 pub fn rules(version: &str) -> Rules {
     Rules {
+        variants: Vec::new(),
         name: "shop".into(),
         version: version.into(),
         via: Vec::new(),
@@ -131,7 +132,8 @@ pub fn finished(cluster: &str, verdict: Report) -> Upgrade {
 pub fn agenda(rules: Rules, clusters: &[&str]) -> Arc<Agenda> {
     let wave =
         |cluster: &str| rules.waves.iter().position(|wave| wave.name.as_str().starts_with(&cluster[..1])).or(Some(0));
-    let members = clusters.iter().map(|cluster| Member { id: id(cluster), wave: wave(cluster), hours: 0 }).collect();
+    let members =
+        clusters.iter().map(|cluster| Member { id: id(cluster), wave: wave(cluster), hours: 0, variant: 0 }).collect();
     Arc::new(Agenda { rosters: vec![Roster { rules: Arc::new(rules), members }], ..Agenda::default() })
 }
 

@@ -19,13 +19,17 @@ pub struct Ladder {
 impl Ladder {
     /// The stops that are left for a target which is set to this version.
     pub fn needed(&self, via: &[Version], set_to: &Version) -> Vec<Version> {
-        let is_left = |stop: &&Version| stop.is_after(set_to) || (*stop == set_to && !self.passed.contains(stop));
+        let is_left =
+            |stop: &&Version| stop.is_after(set_to) || (stop.is_same(set_to.as_str()) && !self.passed.contains(stop));
         via.iter().filter(is_left).cloned().collect()
     }
 
     /// How many of `via` lie before the version that it is after.
     pub fn leg(&self, via: &[Version]) -> usize {
-        self.ahead.first().map_or(via.len(), |aim| via.partition_point(|stop| aim.is_after(stop)))
+        let place = |aim: &Version| {
+            via.iter().position(|stop| stop == aim).unwrap_or_else(|| via.partition_point(|stop| aim.is_after(stop)))
+        };
+        self.ahead.first().map_or(via.len(), place)
     }
 
     pub fn leave_stop(&mut self) {

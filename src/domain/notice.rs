@@ -29,13 +29,6 @@ pub enum Topic {
     Started,
 }
 
-impl Topic {
-    /// Every cluster has these, and nobody has to act on them at once.
-    pub fn is_routine(self) -> bool {
-        matches!(self, Self::Delayed | Self::Succeeded | Self::Started)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
     pub event: Topic,
@@ -51,6 +44,27 @@ pub struct Notice {
     pub to: Version,
     pub reason: Option<Reason>,
     pub message: Option<String>,
+}
+
+impl Notice {
+    /// Every cluster has these, and nobody has to act on them at once.
+    pub fn is_routine(&self) -> bool {
+        let was_asked_for = self.cluster.is_some() && self.reason == Some(Reason::Recalled);
+        was_asked_for || matches!(self.event, Topic::Delayed | Topic::Succeeded | Topic::Started)
+    }
+
+    /// Whether this is good news that a later notice has made untrue.
+    pub fn is_overtaken_by(&self, later: &Self) -> bool {
+        let is_bad = matches!(later.event, Topic::Failed | Topic::RolledBack | Topic::Halted);
+        (&self.rollout, self.run) == (&later.rollout, later.run)
+            && match self.event {
+                Topic::Succeeded => {
+                    is_bad && (&self.cluster, &self.target, &self.to) == (&later.cluster, &later.target, &later.to)
+                }
+                Topic::Completed => is_bad || matches!(later.event, Topic::Started | Topic::Completed),
+                _ => false,
+            }
+    }
 }
 
 impl Upgrade {
@@ -74,11 +88,14 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
     let success =
         |upgrade: &Upgrade| upgrade.last_result.as_ref().filter(|last| last.succeeded).map(|last| last.completed_at);
     let enters = |phases: &[Phase]| before.phase != after.phase && phases.contains(&after.phase);
+    let goes_back = |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == Stage::Back);
+    // The way back may be long, or held.
+    let turns_back = goes_back(after) && !goes_back(before) && before.phase != Phase::Failed;
     let topics = [
         (Topic::Started, under_way(after).is_some() && under_way(before) != under_way(after)),
         (Topic::Delayed, after.was_delayed && !before.was_delayed),
         (Topic::Succeeded, success(after).is_some() && success(before) != success(after)),
-        (Topic::Failed, enters(&[Phase::Failed, Phase::RollbackFailed])),
+        (Topic::Failed, turns_back || enters(&[Phase::Failed, Phase::RollbackFailed])),
         (Topic::RolledBack, enters(&[Phase::RolledBack])),
     ];
     topics.into_iter().filter(|(_, applies)| *applies).map(move |(event, _)| {
@@ -116,9 +133,12 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         reason: wait.map(|wait| wait.reason),
         message: wait.map(|wait| wait.message.clone()),
     };
+    let own_pause = after.paused.as_ref().filter(|note| note.by == "fleetup");
     let topic = match after.phase {
+        _ if own_pause.is_some() && before.is_some_and(|run| run.paused.as_ref() != own_pause) => Some(Topic::Halted),
         _ if before.is_some_and(|run| run.phase == after.phase) => None,
         RunPhase::Halted => Some(Topic::Halted),
+        RunPhase::RolledBack => Some(Topic::RolledBack),
         RunPhase::Completed | RunPhase::Incomplete => Some(Topic::Completed),
         _ => None,
     };

@@ -43,6 +43,15 @@ pub struct Rules {
     pub hours: Vec<Arc<Hours>>,
     /// What `hours` leaves out, and why.
     pub exempt: Option<String>,
+    /// With `overrides`: the rules of each, and then the rollout's own. `via` above then has the stops of them all.
+    pub variants: Vec<Arc<Rules>>,
+}
+
+impl Rules {
+    /// Those that this member moves by.
+    pub fn of(self: &Arc<Self>, member: &Member) -> &Arc<Self> {
+        self.variants.get(member.variant).unwrap_or(self)
+    }
 }
 
 /// The rules that an attempt keeps from its start.
@@ -91,4 +100,6 @@ pub struct Member {
     pub wave: Option<usize>,
     /// An index into [`Rules::hours`].
     pub hours: usize,
+    /// An index into [`Rules::variants`], if there are any.
+    pub variant: usize,
 }

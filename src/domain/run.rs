@@ -1,6 +1,6 @@
 //! A run: one version of a rollout, across the fleet.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,9 @@ pub struct Run {
     pub number: RunNumber,
     pub version: Version,
     pub driver: String,
+    /// Those of its overrides, beside that.
+    #[serde(default)]
+    pub other_drivers: Vec<String>,
     #[serde(default)]
     pub nature: Nature,
     /// See [`Rules::settings`].
@@ -117,6 +120,7 @@ impl Run {
             number: RunNumber(earlier.map_or(1, |run| run.number.0 + 1)),
             version: rules.version.clone(),
             driver: rules.terms.driver.clone(),
+            other_drivers: Vec::new(),
             nature: rules.terms.nature,
             settings: rules.settings.clone(),
             edition: rules.edition.clone(),
@@ -136,6 +140,8 @@ impl Run {
     pub fn follow(&mut self, rules: &Rules, now: Timestamp) {
         (self.listed, self.driver, self.exempt) = (true, rules.terms.driver.clone(), rules.exempt.clone());
         self.nature = rules.terms.nature;
+        let drivers: BTreeSet<_> = rules.variants.iter().map(|variant| &variant.terms.driver).collect();
+        self.other_drivers = drivers.into_iter().filter(|driver| **driver != self.driver).cloned().collect();
         self.paused_in_file = rules.paused.then(|| self.paused_in_file.unwrap_or(now));
         // Other settings may mean another target, which no canary has tried and nobody has approved.
         if std::mem::replace(&mut self.settings, rules.settings.clone()) != rules.settings {
@@ -159,6 +165,10 @@ impl Run {
             WaveState { needs_approval: wave.approval, soak: wave.soak, ..known.unwrap_or_else(fresh) }
         });
         self.waves = waves.collect();
+    }
+
+    pub fn drivers(&self) -> Vec<&str> {
+        [&self.driver].into_iter().chain(&self.other_drivers).map(String::as_str).collect()
     }
 
     pub fn is_live(&self) -> bool {

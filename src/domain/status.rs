@@ -131,7 +131,7 @@ impl Status {
                 name: run.rollout.clone(),
                 run: run.number,
                 version: run.version.clone(),
-                driver: run.driver.clone(),
+                driver: run.drivers().join(", "),
                 reversible: run.nature.reversible,
                 phase: run.phase,
                 reason,

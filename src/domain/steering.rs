@@ -164,7 +164,7 @@ impl Command {
         }
 
         if self.verb == Verb::Rollback && !before.nature.reversible {
-            let driver = &before.driver;
+            let driver = before.drivers().join(" or ");
             return Err(Refusal::Conflict(format!(
                 "the driver {driver} cannot roll back; `abort` stops the rest of {name}"
             )));

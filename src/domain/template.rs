@@ -63,6 +63,21 @@ pub fn render(text: &str, values: Values<'_>, plus: &str) -> Result<String, Stri
     })
 }
 
+/// Fills in all but the versions, for text that is used in both directions.
+pub fn render_cluster(text: &str, values: Values<'_>) -> Result<String, String> {
+    expand(text, |variable| match variable {
+        Variable::From => Ok("{{ from }}".into()),
+        Variable::To => Ok("{{ to }}".into()),
+        Variable::Cluster => Ok(values.cluster.to_string()),
+        Variable::Label(key) => render(&format!("{{{{ cluster.labels.{key} }}}}"), values, "+"),
+    })
+}
+
+/// Fills in what [`render_cluster`] has left.
+pub fn render_versions(text: &str, from: &Version, to: &Version) -> Result<String, String> {
+    render(text, Values { cluster: &"".into(), labels: &Labels::new(), from: Some(from), to }, "+")
+}
+
 /// The text with a harmless value for each variable, so that it can be checked without a cluster.
 pub fn sample(text: &str, value: &str) -> Result<String, String> {
     expand(text, |_| Ok(value.to_owned()))

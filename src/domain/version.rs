@@ -65,6 +65,29 @@ impl Version {
         other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+']))
     }
 
+    /// Whether a Kubernetes that reports `found` is on this version. A release candidate is not on its release.
+    pub fn is_met_by(&self, found: &Self) -> bool {
+        self.takes_in(found) && !self.is_after(found)
+    }
+
+    /// In as few parts as `other` is written in: `v1.32.4-eks-49a6c0` is `1.32` beside `1.33`.
+    pub fn cut_like(&self, other: &Self) -> Self {
+        let whole = self.spelled_like(other);
+        let numbers = whole.0.split(['-', '+']).next().unwrap_or_default().split('.');
+        let cut = Self(numbers.take(other.0.split('.').count()).collect::<Vec<_>>().join("."));
+        if other.0.contains(['-', '+']) || !cut.is_met_by(self) { whole } else { cut }
+    }
+
+    /// Whether it has a major, a minor and a patch number.
+    pub fn is_whole(&self) -> bool {
+        self.minor().is_some() && self.0.split(['-', '+']).next().is_some_and(|it| it.split('.').count() == 3)
+    }
+
+    /// With a leading `v` if `other` has one, and without if not.
+    pub fn spelled_like(&self, other: &Self) -> Self {
+        Self(format!("{}{}", if other.0.starts_with('v') { "v" } else { "" }, self.0.trim_start_matches('v')))
+    }
+
     /// The major and the minor number.
     pub fn minor(&self) -> Option<(u64, u64)> {
         Parts::parse(&self.0).map(|parts| (parts.numbers[0], parts.numbers[1]))
@@ -217,6 +240,21 @@ mod tests {
             ("", "1"),
         ] {
             assert_eq!(order(a, b), None, "{a} {b}");
+        }
+    }
+
+    #[test]
+    fn a_kubernetes_version_is_met_to_the_precision_that_it_is_written_in() {
+        for (wanted, found, is_met) in [
+            ("1.33", "v1.33.4-eks-49a6c0", true),
+            ("1.33.4", "v1.33.4-gke.1001", true),
+            ("v1.33.4+k3s1", "v1.33.4+k3s1", true),
+            ("v1.33.4+k3s1", "v1.33.4+k3s10", false),
+            ("1.33.4", "v1.33.4-rc1+k3s1", false),
+            ("1.3", "v1.33.4", false),
+            ("1.33.4", "", false),
+        ] {
+            assert_eq!(Version::from(wanted).is_met_by(&found.into()), is_met, "{wanted} {found}");
         }
     }
 

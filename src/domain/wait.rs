@@ -49,6 +49,7 @@ pub enum Reason {
     // How it ended.
     PodFaulty,
     OperatorFailed,
+    CommandFailed,
     ProgressDeadlineExceeded,
     Refused,
     Reverted,

@@ -4,17 +4,21 @@
 
 mod bookkeeper;
 mod budgets;
+mod cluster_api;
+mod command;
 mod container;
 mod embedded_cluster;
 mod image;
 mod kubeblocks;
 mod marks;
+pub mod nodes;
 mod openshift;
 mod owners;
 mod place;
 mod resource;
 mod rolling;
 mod stateful_set;
+mod system_upgrade;
 
 use std::time::Duration;
 
@@ -26,9 +30,10 @@ use serde_json::Value;
 
 use self::place::Place;
 use crate::{
+    checks::Resolve,
     config::text::Mistake,
     domain::{
-        attempt::Progress,
+        attempt::{Launch, Progress},
         names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
         referee::Standing,
         rollout::Nature,
@@ -39,7 +44,11 @@ use crate::{
         version::Version,
         wait::{Reason, Wait},
     },
-    k8s::{SYSTEM_NAMESPACE, access::Permission, error::ApiError, lease::TargetLease, reader::Reader, write::Write},
+    k8s::{
+        SYSTEM_NAMESPACE, access::Permission, error::ApiError, kubeconfig::Endpoint, lease::TargetLease,
+        reader::Reader, write::Write,
+    },
+    program::{Presence, Program},
 };
 
 macro_rules! drivers {
@@ -79,6 +88,27 @@ drivers! {
     Resource(Box<resource::ResourceDriver>),
     /// Upgrades an OpenShift cluster, through its ClusterVersion.
     Openshift(openshift::OpenShiftDriver),
+    /// Upgrades Kubernetes through Cluster API.
+    ClusterApi(cluster_api::ClusterApiDriver),
+    /// Upgrades k3s or RKE2, with Plans for system-upgrade-controller.
+    SystemUpgrade(system_upgrade::SystemUpgradeDriver),
+    /// Upgrades Kubernetes with any program, and verifies the result.
+    Command(command::CommandDriver),
+}
+
+impl DriverSpec {
+    /// Makes its paths absolute.
+    pub fn anchor(&mut self, resolve: &Resolve<'_>) {
+        if let Self::Command(driver) = self {
+            driver.anchor(resolve);
+        }
+    }
+}
+
+/// Another cluster of the fleet, through which a driver works.
+pub struct Management<'a> {
+    pub cluster: &'a str,
+    pub permissions: Vec<Permission>,
 }
 
 /// A driver is its settings from the fleet file.
@@ -106,6 +136,15 @@ pub trait Driver {
 
     /// As far as can be told without a cluster.
     fn permissions(&self) -> Vec<Permission>;
+
+    fn management(&self) -> Option<Management<'_>> {
+        None
+    }
+
+    /// For a driver of Kubernetes itself: whether a disruption budget can stop its drains for good.
+    fn yields_to_budgets(&self) -> bool {
+        true
+    }
 
     fn default_deadline(&self) -> Duration;
 
@@ -137,6 +176,8 @@ pub struct Focus<'a> {
     pub end: &'a Version,
     /// Set while an attempt is followed: the times of what [`Observation::to_time`] has named.
     pub flight: Option<&'a Stopwatches>,
+    /// See [`Driver::management`].
+    pub management: Option<&'a Endpoint>,
 }
 
 /// What a driver read. Everything that follows from it is a pure function.
@@ -223,6 +264,8 @@ pub struct Goal<'a> {
     pub adopted: bool,
     /// It has failed or was called off, and is only watched now.
     pub hands_off: bool,
+    pub launch: Option<&'a Launch>,
+    pub presence: Presence,
 }
 
 impl Goal<'_> {
@@ -254,6 +297,10 @@ pub enum Step {
         proof: String,
         wait: Wait,
     },
+    /// Sets the target moving like a `Release`, and is never repeated.
+    Launch(Program),
+    /// That program is at work.
+    Running(Wait),
     Stand(Standing),
     /// The target is gone, and this tells nothing about the opening write.
     Gone(Wait),

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use secrecy::SecretString;
 
 use super::{
+    connection::{self, Connection},
     error::{ApiError, ErrorKind},
     kubeconfig::Endpoint,
 };
@@ -28,6 +29,8 @@ pub struct Client {
     token: Option<SecretString>,
     expires_at: Option<Timestamp>,
     rejected: Arc<AtomicBool>,
+    /// The last other cluster that was reached for this one.
+    peer: Arc<Mutex<Option<Self>>>,
 }
 
 impl Client {
@@ -38,11 +41,43 @@ impl Client {
         expires_at: Option<Timestamp>,
         metrics: DaemonMetrics,
     ) -> Self {
-        Self { kube, endpoint: Arc::new(endpoint), metrics, token, expires_at, rejected: Arc::default() }
+        Self {
+            kube,
+            endpoint: Arc::new(endpoint),
+            metrics,
+            token,
+            expires_at,
+            rejected: Arc::default(),
+            peer: Arc::default(),
+        }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    /// A client for another cluster, such as the one that manages this.
+    pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
+        let kept = || self.peer.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = kept().clone().filter(|peer| peer.endpoint() == endpoint && peer.is_usable());
+        let peer = match known {
+            Some(peer) => peer,
+            None => Connection::new(endpoint.clone(), self.metrics.clone()).client().await?,
+        };
+        Ok(kept().insert(peer).clone())
+    }
+
+    /// For a program: a kubeconfig of this cluster alone, with its secrets.
+    pub async fn kubeconfig(&self) -> Result<String, String> {
+        let mut config = connection::kubeconfig(&self.endpoint, &self.metrics).await?;
+        (config.api_version, config.kind) = (Some("v1".into()), Some("Config".into()));
+        serde_json::to_string(&config).map_err(|error| error.to_string())
+    }
+
+    /// The API server's own, as text.
+    pub async fn server_metrics(&self) -> Result<String, ApiError> {
+        let request = http::Request::get("/metrics").body(Vec::new()).map_err(kube::Error::HttpError);
+        self.call("get", "the server's /metrics", async { self.kube.request_text(request?).await }).await
     }
 
     /// For services in the cluster that take its tokens.

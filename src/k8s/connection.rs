@@ -1,5 +1,7 @@
 //! The way to one cluster: it hands out a client, and builds a new one when that has gone stale.
 
+use kube::config::Kubeconfig;
+
 use super::{
     client::{CALL_DEADLINE, Client},
     credentials,
@@ -52,9 +54,8 @@ impl Connection {
     }
 
     async fn connect(&self) -> Result<Client, String> {
-        let endpoint = self.endpoint.clone();
+        let kubeconfig = kubeconfig(&self.endpoint, &self.metrics).await?;
         let mut config = blocking(move || {
-            let kubeconfig = Kubeconfigs::read(&endpoint.kubeconfigs)?.select(&endpoint.context)?;
             let names_proxy =
                 kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
             let mut config = kube::Config::try_from(kubeconfig).map_err(|error| error.to_string())?;
@@ -73,6 +74,16 @@ impl Connection {
         let kube = blocking(move || kube::Client::try_from(config).map_err(|error| root_cause(&error))).await?;
         Ok(Client::new(kube, self.endpoint.clone(), token, expires_at, self.metrics.clone()))
     }
+}
+
+/// A kubeconfig for this cluster alone.
+pub(super) async fn kubeconfig(endpoint: &Endpoint, metrics: &DaemonMetrics) -> Result<Kubeconfig, String> {
+    let own = Endpoint::new(endpoint.kubeconfigs.clone(), &endpoint.context);
+    let Some(secret) = &endpoint.secret else {
+        return blocking(move || Kubeconfigs::read(&own.kubeconfigs)?.select(&own.context)).await;
+    };
+    let hub = Box::pin(Connection::new(own, metrics.clone()).client()).await;
+    secret.read(hub.map_err(|error| error.to_string())?).await
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {

@@ -9,6 +9,7 @@ use std::{
 use kube::config::{Kubeconfig, KubeconfigError, NamedAuthInfo, NamedCluster, NamedContext};
 use serde::{Deserialize, Serialize};
 
+use super::hub::HubSecret;
 use crate::config::stamp::Stamp;
 
 /// Where a cluster's address and credentials are. It holds no secret, so an attempt can store it.
@@ -16,6 +17,15 @@ use crate::config::stamp::Stamp;
 pub struct Endpoint {
     pub kubeconfigs: Vec<PathBuf>,
     pub context: String,
+    /// With this, the two above lead to a hub, and the Secret there to the cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<HubSecret>,
+}
+
+impl Endpoint {
+    pub fn new(kubeconfigs: Vec<PathBuf>, context: &str) -> Self {
+        Self { kubeconfigs, context: context.to_owned(), secret: None }
+    }
 }
 
 /// The files that kubectl would read.

@@ -7,6 +7,7 @@ mod credentials;
 pub mod custom;
 pub mod error;
 pub mod events;
+pub mod hub;
 pub mod kubeconfig;
 pub mod lease;
 pub mod pods;

@@ -24,6 +24,7 @@ use serde::de::DeserializeOwned;
 use super::{
     client::{CALL_DEADLINE, Client},
     error::{ApiError, ErrorKind},
+    kubeconfig::Endpoint,
 };
 
 /// A watch that died in silence is noticed and opened again after about this long.
@@ -75,11 +76,19 @@ pub struct Reader {
     fetched: BTreeMap<String, Box<dyn Any>>,
     /// What was read from outside the API server.
     remembered: BTreeMap<TypeId, Box<dyn Any>>,
+    /// Of the management clusters that were read too.
+    peers: Vec<Self>,
 }
 
 impl Reader {
     pub fn new(client: Client) -> Self {
-        Self { client, mirrors: BTreeMap::new(), fetched: BTreeMap::new(), remembered: BTreeMap::new() }
+        Self {
+            client,
+            mirrors: BTreeMap::new(),
+            fetched: BTreeMap::new(),
+            remembered: BTreeMap::new(),
+            peers: Vec::new(),
+        }
     }
 
     pub fn client(&self) -> &Client {
@@ -88,6 +97,15 @@ impl Reader {
 
     pub async fn get<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
         Ok(self.list(namespace, Filter::Name(name.to_owned())).await?.pop())
+    }
+
+    /// A reader of another cluster, whose changes count as this one's.
+    pub async fn peer(&mut self, endpoint: &Endpoint) -> Result<&mut Self, ApiError> {
+        let client = self.client.peer(endpoint).await?;
+        let index = self.peers.iter().position(|peer| peer.client.endpoint() == endpoint).unwrap_or(self.peers.len());
+        self.peers.extend((index == self.peers.len()).then(|| Self::new(client.clone())));
+        self.peers[index].use_client(client);
+        Ok(&mut self.peers[index])
     }
 
     /// For reads from now on.
@@ -167,6 +185,10 @@ impl Reader {
         Ok(kinds)
     }
 
+    pub async fn kind(&mut self, api_version: &str, kind: &str) -> Result<Option<ApiResource>, ApiError> {
+        Ok(self.discover(api_version).await?.into_iter().map(|(it, _)| it).find(|it| it.kind == kind))
+    }
+
     /// Each `group/version` in which a group is served.
     pub async fn versions_of(&self, group: &str) -> Result<Vec<String>, ApiError> {
         let all = self.client.call("get", "the API groups", self.client.kube().list_api_groups()).await?.groups;
@@ -193,15 +215,15 @@ impl Reader {
     /// Waits until something that was read has changed. It is safe to cancel.
     /// After an error the reader is out of date for good: make a new one.
     pub async fn changed(&mut self) -> Result<(), ApiError> {
-        poll_fn(|cx| {
-            let mut changed = false;
-            for mirror in self.mirrors.values_mut() {
-                changed |= mirror.catch_up(cx)?;
-            }
-            if changed { Poll::Ready(Ok(())) } else { Poll::Pending }
-        })
-        .await
-        .inspect_err(|error| self.client.note(error))
+        poll_fn(|cx| if self.catch_up(cx)? { Poll::Ready(Ok(())) } else { Poll::Pending }).await
+    }
+
+    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
+        let mut changed = false;
+        for mirror in self.mirrors.values_mut() {
+            changed |= mirror.catch_up(cx).inspect_err(|error| self.client.note(error))?;
+        }
+        self.peers.iter_mut().try_fold(changed, |changed, peer| Ok(peer.catch_up(cx)? || changed))
     }
 }
 

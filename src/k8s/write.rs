@@ -12,6 +12,7 @@ use super::{
     MANAGER,
     client::Client,
     error::ApiError,
+    kubeconfig::Endpoint,
     reader::{Object, any_api, within},
 };
 use crate::web::alertmanager::SilenceChange;
@@ -21,6 +22,8 @@ pub struct Write {
     /// What it does, for the event log.
     pub description: String,
     request: Request,
+    /// Set if it goes to another cluster than the target's.
+    peer: Option<Box<Endpoint>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -66,7 +69,7 @@ fn as_read(mut body: Value, object: &impl ResourceExt) -> Value {
 
 impl Write {
     fn to(address: Address, description: String, action: Action) -> Self {
-        Self { description, request: Request::Object { address: Box::new(address), action } }
+        Self { description, request: Request::Object { address: Box::new(address), action }, peer: None }
     }
 
     /// A strategic merge patch that lands only on the object as it was read.
@@ -115,7 +118,11 @@ impl Write {
     }
 
     pub fn silence(change: SilenceChange, description: String) -> Self {
-        Self { description, request: Request::Silence(Box::new(change)) }
+        Self { description, request: Request::Silence(Box::new(change)), peer: None }
+    }
+
+    pub fn at(self, peer: &Endpoint) -> Self {
+        Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
     /// Whether a watch can show that it has landed.
@@ -133,7 +140,10 @@ impl Write {
 
     pub async fn send(&self, client: &Client) -> Result<(), ApiError> {
         match &self.request {
-            Request::Object { address, action } => action.send(address, client).await,
+            Request::Object { address, action } => match &self.peer {
+                Some(peer) => action.send(address, &client.peer(peer).await?).await,
+                None => action.send(address, client).await,
+            },
             // Alertmanager's trouble is not the cluster's, so it must not stop the clocks.
             Request::Silence(change) => {
                 change.send(client).await.map_err(|why| ApiError::refused(&self.description, why))

@@ -38,8 +38,8 @@ impl Results {
                 for (segment, result) in
                     Outcome::iter().map(|result| (None, result)).chain(steps.filter(|_| run.nature.whole_cluster))
                 {
-                    for stream in Stream::iter() {
-                        let (rollout, driver) = (run.rollout.clone(), run.driver.clone());
+                    for (stream, driver) in Stream::iter().flat_map(|it| std::iter::repeat(it).zip(run.drivers())) {
+                        let (rollout, driver) = (run.rollout.clone(), driver.to_owned());
                         self.times.entry(ResultKind { rollout, driver, stream, result, segment }).or_default();
                     }
                 }

@@ -3,7 +3,7 @@
 mod slack;
 mod webhook;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use reqwest::Method;
@@ -45,10 +45,10 @@ enum Round {
 impl Courier {
     /// It ends only if the store fails.
     pub async fn run(mut self) -> StoreError {
-        let mut retries = RETRIES;
+        let (mut retries, mut told) = (RETRIES, BTreeSet::new());
         loop {
             self.news.mark_unchanged();
-            match self.round().await {
+            match self.round(&mut told).await {
                 Ok(Round::Sent) => retries.reset(),
                 Ok(Round::Idle(pause)) => tokio::select! {
                     () = sleep(pause) => {}
@@ -82,7 +82,8 @@ impl Courier {
         Ok(Round::Sent)
     }
 
-    async fn round(&self) -> Result<Round, StoreError> {
+    /// `told` is what chat has heard of each rollout's latest run.
+    async fn round(&self, told: &mut BTreeSet<slack::Subject>) -> Result<Round, StoreError> {
         let (name, limit) = (self.receiver.name.clone(), if self.receiver.slack.is_some() { MAX_DIGEST } else { PAGE });
         let waiting =
             self.journal.with(move |store| Box::pin(async move { store.undelivered(&name, limit).await })).await?;
@@ -105,9 +106,16 @@ impl Courier {
             (Some(_), _, Some(chat)) => {
                 let notices: Vec<_> = wanted.iter().map(|(_, notice)| notice).collect();
                 let is_full = u32::try_from(waiting.len()) == Ok(limit);
-                match slack::time_left(chat, &notices, now).filter(|_| !is_full && !*self.hurry.borrow()) {
+                match slack::time_left(chat, &notices, told, now).filter(|_| !is_full && !*self.hurry.borrow()) {
                     Some(left) => return Ok(Round::Idle(left)),
-                    None => (slack::send(chat, &notices).await, *last, notices.len()),
+                    None => {
+                        let sent = slack::send(chat, &notices).await;
+                        for notice in notices.iter().filter(|it| sent.is_ok() && !it.is_routine()) {
+                            told.retain(|(_, rollout, run, ..)| *rollout != notice.rollout || *run == notice.run);
+                            told.insert(slack::subject(notice));
+                        }
+                        (sent, *last, notices.len())
+                    }
                 }
             }
             _ => (Ok(()), *last, 0),

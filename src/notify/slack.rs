@@ -1,6 +1,9 @@
 //! Many notices as one message.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde_json::json;
@@ -9,7 +12,7 @@ use super::{post, read_secret};
 use crate::{
     config::{file::notifications::Slack, scalars::Parsed},
     domain::{
-        names::some_of,
+        names::{RolloutName, RunNumber, WaveName, some_of},
         notice::{Notice, Topic},
         schedule::later,
     },
@@ -21,11 +24,20 @@ const DIGEST_EVERY: Duration = Duration::from_hours(1);
 /// With a message's 900 characters in each, this stays under Slack's limit of 40,000.
 const MAX_LINES: usize = 20;
 
-/// How much longer these should wait for more, if at all.
-pub fn time_left(slack: &Slack, notices: &[&Notice], now: Timestamp) -> Option<Duration> {
+/// What one line of a message is about.
+pub type Subject = (Topic, RolloutName, RunNumber, String, String, Option<WaveName>);
+
+pub fn subject(notice: &Notice) -> Subject {
+    let wave = notice.wave.clone().filter(|_| notice.event == Topic::ApprovalNeeded);
+    let phase = if notice.is_routine() { String::new() } else { notice.phase.clone() };
+    (notice.event, notice.rollout.clone(), notice.run, notice.to.to_string(), phase, wave)
+}
+
+/// How much longer these should wait for more, if at all. The same news of one more cluster is no longer urgent.
+pub fn time_left(slack: &Slack, notices: &[&Notice], told: &BTreeSet<Subject>, now: Timestamp) -> Option<Duration> {
     let due = |notice: &&Notice| {
-        let (own, usual) =
-            if notice.event.is_routine() { (slack.digest_every, DIGEST_EVERY) } else { (slack.group_for, GROUP_FOR) };
+        let can_wait = notice.is_routine() || (notice.cluster.is_some() && told.contains(&subject(notice)));
+        let (own, usual) = if can_wait { (slack.digest_every, DIGEST_EVERY) } else { (slack.group_for, GROUP_FOR) };
         later(notice.at, own.map_or(usual, |Parsed(own)| own))
     };
     notices.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
@@ -33,7 +45,10 @@ pub fn time_left(slack: &Slack, notices: &[&Notice], now: Timestamp) -> Option<D
 
 fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &Notice) -> String {
     let what = match event {
+        Topic::Halted if phase == "Paused" => "has PAUSED itself",
         Topic::Halted => "has HALTED",
+        Topic::Failed if phase == "RollbackFailed" => "FAILED, and so did its ROLLBACK,",
+        Topic::Failed if phase == "RollingBack" => "FAILED, with a rollback to follow,",
         Topic::Failed => "FAILED",
         Topic::RolledBack => "was rolled back",
         Topic::ApprovalNeeded => "needs approval",
@@ -56,9 +71,13 @@ fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &N
 /// A line for each kind of news, the gravest first.
 fn digest(notices: &[&Notice]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for notice in notices {
-        let wave = notice.wave.as_ref().filter(|_| notice.event == Topic::ApprovalNeeded);
-        groups.entry((notice.event, &notice.rollout, notice.to.as_str(), wave)).or_default().push(*notice);
+    let news: Vec<_> = notices.iter().enumerate().filter(|(_, notice)| notice.event != Topic::Succeeded).collect();
+    for (index, notice) in notices.iter().enumerate() {
+        let mut later = news.iter().rev().take_while(|(place, _)| *place > index);
+        let is_good = matches!(notice.event, Topic::Succeeded | Topic::Completed);
+        if !(is_good && later.any(|(_, later)| notice.is_overtaken_by(later))) {
+            groups.entry(subject(notice)).or_default().push(*notice);
+        }
     }
     let lines = groups.values().filter_map(|group| Some(line(group, group.first()?))).take(MAX_LINES);
     let rest = (groups.len() > MAX_LINES)
@@ -82,6 +101,29 @@ mod tests {
         notice::of_upgrade,
         wait::{Reason, Wait},
     };
+
+    fn failure(cluster: &str) -> Notice {
+        let failed = finished(cluster, Report::Fault(Wait::new(Reason::PodFaulty, "it crashes")));
+        of_upgrade(&upgrading(cluster), &failed, at(10)).next().unwrap()
+    }
+
+    #[test]
+    fn good_news_that_has_been_overtaken_is_left_out() {
+        let success = of_upgrade(&upgrading("a"), &finished("a", Report::Reached), at(5)).next().unwrap();
+        let end = Notice { event: Topic::Completed, cluster: None, phase: "Completed".into(), ..success.clone() };
+        assert_eq!(digest(&[&success, &end, &failure("a")]), "shop 1.1 FAILED on a. it crashes");
+        assert_eq!(digest(&[&failure("a"), &success]).lines().count(), 2);
+    }
+
+    #[test]
+    fn the_first_failure_is_urgent_and_more_of_the_same_are_not() {
+        let slack = Slack { url_file: None, url_env: None, group_for: None, digest_every: None };
+        let left =
+            |notice: &Notice, told: &[Subject]| time_left(&slack, &[notice], &told.iter().cloned().collect(), at(10));
+        let (told, worse) = ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
+        let lefts = [left(&failure("a"), &[]), left(&failure("b"), &told), left(&worse, &told)];
+        assert_eq!(lefts, [GROUP_FOR, DIGEST_EVERY, GROUP_FOR].map(Some));
+    }
 
     #[test]
     fn five_hundred_clusters_are_one_line_and_their_text_stays_text() {

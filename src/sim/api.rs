@@ -15,8 +15,9 @@ use super::{
     Cluster, kinds,
     objects::{Key, Objects, Query, Refusal, check},
     patch,
+    standins::nodes,
 };
-use crate::domain::names::Labels;
+use crate::domain::{names::Labels, version::Version};
 
 pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
@@ -49,6 +50,15 @@ fn unknown(head: &Parts) -> Refusal {
     }
 }
 
+/// That of the node which stands for the control plane, if there is one.
+fn version(cluster: &Cluster) -> Value {
+    let node =
+        cluster.objects().get(&Key { kind: kinds::NODE, namespace: String::new(), name: nodes::SERVER.into() }).ok();
+    let version = Version::from(node.as_deref().map_or("v1.34.0+simulated", nodes::version));
+    let (major, minor) = version.minor().unwrap_or_default();
+    json!({"major": major.to_string(), "minor": minor.to_string(), "gitVersion": version})
+}
+
 pub fn answer(cluster: &Cluster, head: &Parts, body: &[u8]) -> Reply {
     route(cluster, head, body).unwrap_or_else(|refusal| reply(Err(refusal)))
 }
@@ -57,7 +67,8 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
     let found = |value| Ok(reply(Ok(value)));
     let path: Vec<_> = head.uri.path().split('/').filter(|step| !step.is_empty()).collect();
     let (api_version, rest) = match path[..] {
-        ["version"] => return found(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.0+simulated"})),
+        ["version"] => return found(version(cluster)),
+        ["metrics"] => return Ok(Response::new(Full::from("apiserver_simulated 1\n").boxed_unsync())),
         ["api"] => return found(json!({"kind": "APIVersions", "versions": ["v1"]})),
         ["apis"] => return found(kinds::groups()),
         ["apis", "authorization.k8s.io", _, "selfsubjectrulesreviews"] => {

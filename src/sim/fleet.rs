@@ -11,16 +11,30 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{Cluster, Faults, Server, standins::openshift::OpenShift, workload};
+use super::{
+    Cluster, Faults, Server, kinds,
+    remote::operate,
+    standins::{cluster_api::ClusterApi, nodes, openshift::OpenShift, system_upgrade::SystemUpgrade},
+    workload,
+};
 
 /// A cluster that runs the StatefulSet `shop/cart`: three pods, under a disruption budget.
 pub struct Blueprint {
     pub name: String,
     pub version: &'static str,
-    /// Makes it an OpenShift cluster on this release.
-    pub openshift: Option<&'static str>,
+    /// Gives it nodes, and operators that upgrade them, on this release.
+    pub distribution: Option<(Distribution, &'static str)>,
     /// They apply once the pods are up.
     pub faults: Faults,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Distribution {
+    Openshift,
+    /// It is its own management cluster, with the Cluster `shop/main`.
+    ClusterApi,
+    K3s,
 }
 
 /// Dropping it ends the simulation.
@@ -60,17 +74,32 @@ async fn build(blueprints: Vec<Blueprint>) -> anyhow::Result<Value> {
     Ok(kubeconfig)
 }
 
-async fn populate(Blueprint { name, version, openshift, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
+async fn populate(Blueprint { name, version, distribution, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
     let cluster = Cluster::default();
     let client = cluster.client();
     tokio::spawn(cluster.clone().operate());
     workload::namespace(&client, "shop").await?;
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
-    if let Some(release) = openshift {
-        let operators = OpenShift::new(&client);
-        operators.install(release).await?;
-        tokio::spawn(operators.run(cluster.faults.subscribe()));
+    let changes = cluster.faults.subscribe();
+    match distribution {
+        Some((Distribution::Openshift, release)) => {
+            let operators = OpenShift::new(&client);
+            operators.install(release).await?;
+            tokio::spawn(operators.run(changes));
+        }
+        Some((Distribution::ClusterApi, release)) => {
+            let operator = ClusterApi::new(&client, "shop", kinds::CLUSTER_API, &client);
+            operator.install(release, true).await?;
+            tokio::spawn(async move { operate(operator.clone(), &operator.watched(), changes).await });
+        }
+        Some((Distribution::K3s, release)) => {
+            let operator = SystemUpgrade::new(&client, "system-upgrade");
+            workload::namespace(&client, "system-upgrade").await?;
+            nodes::install(&operator.nodes, release, serde_json::json!({})).await?;
+            tokio::spawn(async move { operate(operator.clone(), &[operator.plans], changes).await });
+        }
+        None => {}
     }
     cluster.faults.send_replace(faults);
     Ok((name, cluster))

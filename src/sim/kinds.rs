@@ -37,6 +37,14 @@ pub const DATABASE: &Kind = &namespaced("apps.kubeblocks.io/v1", "clusters", "Cl
 pub const COMPONENT: &Kind = &namespaced("apps.kubeblocks.io/v1", "components", "Component");
 pub const COMPONENT_VERSION: &Kind = &global("apps.kubeblocks.io/v1", "componentversions", "ComponentVersion");
 pub const OPS_REQUEST: &Kind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
+pub const JOB: &Kind = &namespaced("batch/v1", "jobs", "Job");
+pub const PLAN: &Kind = &namespaced("upgrade.cattle.io/v1", "plans", "Plan");
+/// A Cluster, its control plane, and its MachineDeployments.
+pub const CLUSTER_API: [&Kind; 3] = [
+    &namespaced("cluster.x-k8s.io/v1beta2", "clusters", "Cluster"),
+    &namespaced("controlplane.cluster.x-k8s.io/v1beta2", "kubeadmcontrolplanes", "KubeadmControlPlane"),
+    &namespaced("cluster.x-k8s.io/v1beta2", "machinedeployments", "MachineDeployment"),
+];
 pub const LEASE: &Kind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
 
 const BUILT_IN: &[&Kind] = &[
@@ -48,6 +56,7 @@ const BUILT_IN: &[&Kind] = &[
     &namespaced("apps/v1", "deployments", "Deployment"),
     &namespaced("apps/v1", "daemonsets", "DaemonSet"),
     BUDGET,
+    JOB,
     LEASE,
     &namespaced("events.k8s.io/v1", "events", "Event"),
 ];
@@ -69,6 +78,10 @@ pub const CUSTOM: &[&Kind] = &[
     COMPONENT,
     COMPONENT_VERSION,
     OPS_REQUEST,
+    PLAN,
+    CLUSTER_API[0],
+    CLUSTER_API[2],
+    CLUSTER_API[1],
 ];
 
 fn all() -> impl Iterator<Item = &'static Kind> {

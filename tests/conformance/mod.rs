@@ -2,6 +2,7 @@
 //!
 //! A new driver joins with a [`Fixture`] and one `conformance!` line.
 
+pub mod kubernetes;
 mod openshift;
 pub mod operators;
 pub mod rolling;
@@ -19,6 +20,8 @@ pub trait Fixture {
     const OPENING_WRITE: (&str, &str);
     /// If false, `rollback: auto` must be refused in the fleet file.
     const ROLLS_BACK: bool;
+    /// How it stands while whatever should act on the request stands still.
+    const STALLED: &str = "Upgrading StaleStatus";
 
     /// The rollout's `driver`.
     fn driver() -> Value;
@@ -79,3 +82,11 @@ conformance!(driver_resource, crate::conformance::operators::HelmRelease, Operat
 conformance!(driver_kubeblocks_1, crate::conformance::operators::Database, Operators, Operators);
 conformance!(driver_kubeblocks_0_9, crate::conformance::operators::Database, only on Middle);
 conformance!(driver_kubeblocks_0_7, crate::conformance::operators::Database, only on Early);
+conformance!(driver_system_upgrade, crate::conformance::kubernetes::K3s, Own, Own);
+conformance!(driver_cluster_api, crate::conformance::kubernetes::Managed<false>, Own, Own);
+conformance!(driver_cluster_api_topology, crate::conformance::kubernetes::Managed<true>, only on Own);
+// Its permissions are tested on control planes that really change their version.
+mod driver_command {
+    conformance!(@on real, crate::conformance::kubernetes::Cloud, Own, Own);
+    conformance!(@on simulated, crate::conformance::kubernetes::Cloud, Simulated, Simulated);
+}

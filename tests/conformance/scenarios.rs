@@ -85,7 +85,7 @@ pub async fn stale_status_is_neither_success_nor_failure<F: Fixture>(backend: Ba
     // The Lease is first renewed after longer than the deadline.
     until(async || tap.writes(), |writes| writes.iter().any(|it| it.starts_with("PUT") && it.contains("/leases/")))
         .await;
-    daemon.sees("one", "Upgrading StaleStatus").await;
+    daemon.sees("one", F::STALLED).await;
     assert_one_attempt::<F>(&lab, "-").await;
     member.stall(false);
     daemon.sees("one", "Upgraded").await;

@@ -24,9 +24,17 @@ pub const APPLICATION: &Kind = &kinds::namespaced("argoproj.io/v1alpha1", "appli
 pub const POSTGRES: &Kind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
 pub const KAFKA: &Kind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
 
+pub const OLD_CLUSTER_API: [&Kind; 3] = [
+    &kinds::namespaced("cluster.x-k8s.io/v1beta1", "clusters", "Cluster"),
+    &kinds::namespaced("controlplane.cluster.x-k8s.io/v1beta1", "kubeadmcontrolplanes", "KubeadmControlPlane"),
+    &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machinedeployments", "MachineDeployment"),
+];
+pub const OLD_MACHINE: &Kind = &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machines", "Machine");
+
 /// Those of which a cluster has only one set.
 fn own_kinds() -> impl Iterator<Item = &'static Kind> {
-    kinds::CUSTOM.iter().copied().filter(|kind| kind.api_version.contains("openshift") || *kind == kinds::INSTALLATION)
+    let groups = ["openshift", "x-k8s.io", "cattle.io", "replicated.com"];
+    kinds::CUSTOM.iter().copied().filter(move |kind| groups.iter().any(|group| kind.api_version.contains(group)))
 }
 
 /// For the servers that tests share.
@@ -52,6 +60,7 @@ pub async fn install_for(backend: Backend, client: &Client) {
             install(client, &kinds, &["kubeblocks/v0.7", "embedded-cluster/early"]).await;
         }
         Backend::Middle => {
+            install(client, &[&OLD_CLUSTER_API[..], &[OLD_MACHINE]].concat(), &["cluster-api"]).await;
             install(client, &[OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, OLD_COMPONENT_VERSION], &["kubeblocks/v0.9"])
                 .await
         }
@@ -75,7 +84,12 @@ impl OwnPlane {
             None => {
                 let plane = Plane::start(false).await;
                 let kinds: Vec<_> = own_kinds().chain([TIGERA_STATUS, TIGERA_INSTALLATION]).collect();
-                install(&plane.admin(), &kinds, &["openshift", "embedded-cluster/current", "tigera"]).await;
+                install(
+                    &plane.admin(),
+                    &kinds,
+                    &["openshift", "embedded-cluster/current", "tigera", "cluster-api", "system-upgrade"],
+                )
+                .await;
                 plane
             }
         };
@@ -140,7 +154,12 @@ pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
             "names": {"plural": kind.plural, "kind": kind.name},
             "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
         }});
-        let spec = &upstream.iter().find(|crd| name(crd) == full_name).unwrap_or(&schemaless)["spec"];
+        let mut spec = upstream.iter().find(|crd| name(crd) == full_name).unwrap_or(&schemaless)["spec"].clone();
+        // Cluster API's versions need its conversion webhook, so a server has only one of them.
+        if group.ends_with("cluster.x-k8s.io") {
+            spec["versions"].as_array_mut().unwrap().retain(|it| it["name"] == version);
+            spec["versions"][0]["storage"] = true.into();
+        }
         crds.create(&full_name, json!({"spec": spec})).await.unwrap();
     }
     until(async || crds.list().await.unwrap().iter().all(|crd| is_true(&crd["status"], "Established")), |all| *all)

@@ -34,7 +34,7 @@ pub enum Backend {
     Bare,
     /// The same, with the CRDs of operators. KubeBlocks is 1.x.
     Operators,
-    /// With KubeBlocks 0.9.
+    /// With KubeBlocks 0.9, and Cluster API v1beta1.
     Middle,
     /// With KubeBlocks 0.7, and an early Embedded Cluster.
     Early,

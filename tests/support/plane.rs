@@ -8,7 +8,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::{Value, json};
 
 use super::{
-    programs::{Leash, free_port},
+    programs::{Leash, find, free_port},
     until,
 };
 
@@ -21,7 +21,7 @@ pub const DAEMON_TOKEN: &str = "daemon-secret";
 
 pub struct Plane {
     pub port: u16,
-    folder: PathBuf,
+    pub folder: PathBuf,
     authority: CertifiedIssuer<'static, KeyPair>,
     leashes: Vec<Leash>,
 }
@@ -48,6 +48,16 @@ fn words(text: &str) -> Vec<String> {
 
 impl Plane {
     pub async fn start(with_controllers: bool) -> Self {
+        Self::start_with("kube-apiserver", with_controllers).await
+    }
+
+    /// When the process in its folder's file `pid` ends, the one named in `program` takes its place.
+    pub async fn replaceable(version: &str) -> Self {
+        Self::start_with(&format!("kube-apiserver-{version}"), false).await
+    }
+
+    async fn start_with(program: &str, with_controllers: bool) -> Self {
+        fleetup::install_tls();
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
         let mut params = CertificateParams::default();
@@ -84,14 +94,20 @@ impl Plane {
              --service-account-issuer https://127.0.0.1 --service-cluster-ip-range 10.96.0.0/24
              --disable-admission-plugins ServiceAccount --audit-policy-file audit.json --audit-log-path audit.log"
         );
+        write("program", &find(program).display().to_string());
+        let supervise = r#"while test -e program; do "$(cat program)" "$@" & echo $! >pid; wait; sleep 0.1; done"#;
         let leashes = vec![
             Leash::remove_later(&folder),
             Leash::start(&folder, "etcd", &words(&etcd_args)),
-            Leash::start(&folder, "kube-apiserver", &words(&server_args)),
+            Leash::start(
+                &folder,
+                "sh",
+                &[vec!["-c".into(), supervise.into(), "sh".into()], words(&server_args)].concat(),
+            ),
         ];
         let mut plane = Self { port, folder, authority, leashes };
         let admin = kubeconfig("admin", &plane.cluster(), &json!({"token": ADMIN_TOKEN}));
-        let (client, log) = (client(&admin), plane.folder.join("kube-apiserver.log"));
+        let (client, log) = (client(&admin), plane.folder.join("sh.log"));
         let ready = async || {
             let answer = client.request_text(http::Request::get("/readyz").body(Vec::new()).unwrap()).await;
             answer.map_err(|error| (error, fs::read_to_string(&log).unwrap().lines().last().map(String::from)))

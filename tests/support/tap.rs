@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use fleetup::sim::{kinds, remote::Remote, standins::nodes};
 use futures::StreamExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -106,6 +107,14 @@ impl Shared {
         let (mut cut, hang_up) = (self.cut.subscribe(), io::Error::from(io::ErrorKind::ConnectionAborted));
         if *cut.borrow() {
             return Err(hang_up);
+        }
+        // A real server's version cannot be changed, so a node's stands in for it, as in the simulator.
+        if line == "GET /version" {
+            let node = Remote::new(upstream, kinds::NODE, "").get(nodes::SERVER).await.map_err(io::Error::other)?;
+            if !node.is_null() {
+                let body = serde_json::json!({"gitVersion": nodes::version(&node)}).to_string();
+                return Ok(Response::new(Body::from(body.into_bytes())));
+            }
         }
         head.headers.remove("host");
         let request = Request::from_parts(head, Body::from(body.collect().await.map_err(io::Error::other)?.to_bytes()));

@@ -61,14 +61,15 @@ impl Supervisor {
         if std::mem::replace(&mut self.watch.reading, true) {
             return;
         }
-        let (path, stamp) = (self.services.fleet_path.clone(), self.watch.seen.0.clone());
-        let load = tokio::task::spawn_blocking(move || config::load(&path).map_err(|problems| problems.to_string()));
+        let (services, stamp) = (self.services.clone(), self.watch.seen.0.clone());
+        let load =
+            async move { config::load_all(&services.fleet_path, &services.exec_plugins, &services.metrics).await };
         ctx.spawn(load.into_actor(self).map(move |loaded, this, _| {
             this.watch.reading = false;
             // Otherwise it changed under the reader, and has to come to rest again.
             if FleetStamp::of(&this.services.fleet_path) == stamp {
                 this.watch.read = (stamp, Instant::now());
-                this.take(loaded.map_err(|error| error.to_string()).flatten());
+                this.take(loaded.map_err(|error| error.to_string()));
             }
         }));
     }

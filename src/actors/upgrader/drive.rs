@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use actix::Addr;
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 
 use super::{
     Follow, milestones,
@@ -17,7 +20,7 @@ use crate::{
     },
     config::job::Job,
     domain::{
-        attempt::{Opening, Report},
+        attempt::{Exit, Opening, Report},
         backoff::Backoff,
         ledger::Activity,
         names::StoreId,
@@ -57,6 +60,8 @@ pub struct Drive<'a> {
     pub may_open: bool,
     /// When the checks last passed, after preparations.
     pub checked_at: Option<Instant>,
+    /// The driver's program, while this task has one running.
+    pub program: Option<oneshot::Receiver<Exit>>,
     connection: Connection,
     retries: Backoff,
     announced: Vec<Milestone>,
@@ -136,6 +141,7 @@ pub async fn drive(
         referee: Referee::new(reporter.attempt.terms.clone()),
         stopwatches: Stopwatches::default(),
         segment: None,
+        program: None,
         reporter,
         began: Instant::now(),
         connection: connection.unwrap_or_else(|| Connection::new(job.endpoint.clone(), services.metrics.clone())),
@@ -157,7 +163,10 @@ impl Drive<'_> {
                 }
                 Ok(Some(report)) => break Some(report),
                 // A cluster that was left behind gets no write at all once its run is over, so its Lease runs out.
-                Err(Interruption::Over) if !in_sight => return Ok(()),
+                Err(Interruption::Over) if !in_sight => {
+                    self.clean_up();
+                    return Ok(());
+                }
                 Err(Interruption::Over) => break None,
                 Err(Interruption::Dismissed) => return Err(Dismissed),
                 Err(Interruption::Blind(wait)) => {
@@ -173,6 +182,7 @@ impl Drive<'_> {
                 }
             }
         };
+        self.clean_up();
         // Before the last report: after it, nobody would come back for the Lease.
         if let Ok(client) = self.connection.client().await {
             self.lease.release(&client).await;
@@ -185,6 +195,7 @@ impl Drive<'_> {
 
     /// Follows one read, until another is due or the attempt has its last report.
     async fn follow(&mut self) -> Result<Option<Report>, Interruption> {
+        self.collect().await?;
         // Taking the Lease is a write too.
         if let Passage::Over = self.reporter.ask(Activity::Watch).await? {
             return Err(Interruption::Over);
@@ -197,9 +208,15 @@ impl Drive<'_> {
             let client = self.connection.client().await?;
             sight.reader.use_client(client.clone());
             self.hold_lease(&client).await?;
+            self.collect().await?;
             self.stopwatches.advance(self.began.elapsed());
             let (attempt, end) = (&self.reporter.attempt, &self.reporter.upgrade.to);
-            let focus = Focus { to: &attempt.to, end, flight: Some(&self.stopwatches) };
+            let focus = Focus {
+                to: &attempt.to,
+                end,
+                flight: Some(&self.stopwatches),
+                management: self.job.management.as_ref(),
+            };
             let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
             self.stopwatches.keep(observation.to_time());
             if std::mem::take(&mut listing) {

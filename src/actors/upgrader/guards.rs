@@ -90,6 +90,7 @@ impl Drive<'_> {
             self.reporter.record(Report::Lost(wait)).await?;
             return Ok(Some(Flow::Proceed));
         }
+        self.may_open = false;
         self.referee.suspend();
         self.stopwatches.suspend();
         self.reporter.note(Report::Waiting(wait.clone()));

@@ -2,6 +2,7 @@
 
 mod drive;
 mod guards;
+mod launch;
 mod milestones;
 mod reporter;
 mod send;

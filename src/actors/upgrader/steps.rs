@@ -39,6 +39,8 @@ impl Drive<'_> {
             landed: attempt.opening == Opening::Landed,
             repair: attempt.repair,
             adopted: attempt.adopted,
+            launch: attempt.launch.as_ref(),
+            presence: self.presence(),
             hands_off: is_called_off || matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
         };
         if matches!(attempt.stage, Stage::Tidying(_) | Stage::Withdrawing) {
@@ -60,9 +62,10 @@ impl Drive<'_> {
         let activity = match step {
             // A fault is noted whatever holds the attempt, so that its rollback is not held by a rollout's pause.
             Step::Gone(_) | Step::Stand(Standing::Faulty(_) | Standing::Lost(_)) => None,
-            Step::Stand(_) | Step::Preparing(_) | Step::Unheard(_) => Some(Activity::Watch),
+            Step::Stand(_) | Step::Preparing(_) | Step::Unheard(_) | Step::Running(_) => Some(Activity::Watch),
             _ if goal.hands_off => None,
-            Step::Release(_) => Some(Activity::Move),
+            Step::Launch(_) if goal.back => Some(Activity::Write),
+            Step::Release(_) | Step::Launch(_) => Some(Activity::Move),
             Step::Prepare(_) | Step::Open(_) | Step::Write(_) | Step::Wary { .. } => Some(Activity::Write),
         };
         if let Some(activity) = activity
@@ -126,6 +129,7 @@ impl Drive<'_> {
                 }
             }
             Step::Stand(standing) => standing,
+            Step::Running(wait) => return Ok(self.attend(wait)),
             _ if goal.hands_off => Standing::Lost(Wait::new(Reason::InProgress, "it has not finished after all")),
             Step::Wary { write, proof, wait } => {
                 return match self.referee.probation(proof, self.began.elapsed()) {
@@ -133,6 +137,7 @@ impl Drive<'_> {
                     probation => Ok(Sent::Answered(Standing::Working(wait), probation)),
                 };
             }
+            Step::Launch(program) => return self.launch(program, sight).await,
             Step::Prepare(write) => return self.send(write, Effect::Prepares, sight).await,
             Step::Open(write) => return self.send(write, Effect::Opens, sight).await,
             Step::Release(write) => match self.recheck(sight).await {

@@ -21,11 +21,15 @@ rollouts:
       - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
       - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1}}
 
-  - name: openshift
-    version: {release}
-    selector: distribution=openshift
+  - name: kubernetes
+    version: 1.34.3
+    selector: distribution!=other
     driver:
-      openshift: {{channel: stable-4.19}}
+      clusterApi: {{management: "{{{{ cluster.name }}}}", namespace: shop, name: main}}
+    overrides:
+      - {{selector: distribution=k3s, version: v1.34.3+k3s1, driver: {{systemUpgrade: {{}}}}}}
+      - {{selector: distribution=openshift, version: 4.19.5, driver: {{openshift: {{channel: stable-4.19}}}}}}
+    maxConcurrent: 2
     stableFor: 2s
 clusters:
 {clusters}

@@ -7,13 +7,20 @@ use serde_json::json;
 
 use crate::{
     domain::{schedule::later, status::Status, upgrade::Phase, version::Stream},
-    sim::{Faults, fleet::Blueprint},
+    sim::{
+        Faults,
+        fleet::{Blueprint, Distribution},
+    },
 };
 
 const VERSION: &str = "1.4.2";
-const RELEASE: &str = "4.19.5";
-/// What the OpenShift clusters run: one is a minor behind, and one a patch.
-const RELEASES: [(&str, Stream); 2] = [("4.18.30", Stream::Y), ("4.19.1", Stream::Z)];
+/// What the clusters run whose Kubernetes is upgraded too, and how far behind that is.
+const RELEASES: [(Distribution, &str, Stream); 4] = [
+    (Distribution::Openshift, "4.18.30", Stream::Y),
+    (Distribution::ClusterApi, "v1.33.4", Stream::Y),
+    (Distribution::K3s, "v1.34.1+k3s1", Stream::Z),
+    (Distribution::Openshift, "4.19.1", Stream::Z),
+];
 const REGIONS: [&str; 3] = ["eu", "us", "ap"];
 
 /// Production goes in about this many turns, however many clusters there are.
@@ -34,7 +41,7 @@ struct Player {
     name: String,
     region: &'static str,
     part: Part,
-    openshift: Option<(&'static str, Stream)>,
+    kubernetes: Option<(Distribution, &'static str, Stream)>,
 }
 
 pub struct Story(Vec<Player>);
@@ -55,12 +62,12 @@ impl Story {
                 _ => Part::Patch,
             };
             let (region, width) = (REGIONS[index % REGIONS.len()], clusters.to_string().len());
-            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part, openshift: None }
+            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part, kubernetes: None }
         };
         let mut players: Vec<_> = (0..clusters).map(player).collect();
         // From the end, so that they have the time while the canaries soak.
         let free = players.iter_mut().rev().filter(|it| it.region != "ap" && it.part != Part::Unreachable);
-        free.zip(RELEASES).for_each(|(player, release)| player.openshift = Some(release));
+        free.zip(RELEASES).for_each(|(player, release)| player.kubernetes = Some(release));
         Self(players)
     }
 
@@ -82,15 +89,18 @@ impl Story {
             self.who(Part::Unreachable)
                 .map(|name| format!("{name} is unreachable, and is left behind to catch up later.")),
         );
-        let openshift =
-            self.0.iter().filter_map(|it| it.openshift.map(|(_, stream)| format!("{} ({stream})", it.name)));
-        lines.push(format!("OpenShift itself moves to {RELEASE} on {}.", openshift.collect::<Vec<_>>().join(" and ")));
+        let mixed = self
+            .0
+            .iter()
+            .filter_map(|it| it.kubernetes.map(|(kind, _, stream)| format!("{} ({kind}, {stream})", it.name)));
+        lines
+            .push(format!("One more rollout upgrades Kubernetes itself, on {}.", mixed.collect::<Vec<_>>().join(", ")));
         lines.join("\n")
     }
 
     pub fn blueprints(&self) -> Vec<Blueprint> {
-        let blueprint = |Player { name, part, openshift, .. }: &Player| Blueprint {
-            openshift: openshift.map(|(release, _)| release),
+        let blueprint = |Player { name, part, kubernetes, .. }: &Player| Blueprint {
+            distribution: kubernetes.map(|(distribution, release, _)| (distribution, release)),
             name: name.clone(),
             version: match part {
                 Part::Minor | Part::Unreachable => "1.3.7",
@@ -109,11 +119,13 @@ impl Story {
     }
 
     pub fn fleet_file(&self, release: u32, now: Timestamp) -> String {
-        let cluster = |(index, Player { name, region, openshift, .. }): (usize, &Player)| {
+        let cluster = |(index, Player { name, region, kubernetes, .. }): (usize, &Player)| {
             // The canaries have no window to wait for.
             let is_canary = index < (self.0.len() / 7).max(2) && *region != "ap";
-            let (env, distribution) =
-                (if is_canary { "canary" } else { "prod" }, openshift.map_or("other", |_| "openshift"));
+            let (env, distribution) = (
+                if is_canary { "canary" } else { "prod" },
+                kubernetes.map_or("other".into(), |(kind, ..)| kind.to_string()),
+            );
             let labels = json!({"env": env, "region": region, "distribution": distribution});
             format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {labels}}}")
         };
@@ -122,7 +134,6 @@ impl Story {
             include_str!("fleet.yaml"),
             clusters = self.0.iter().enumerate().map(cluster).collect::<Vec<_>>().join("\n"),
             version = version(release),
-            release = RELEASE,
             opens = opens.strftime("%H:%M:%S"),
             closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),
             max_concurrent = self.0.len().div_ceil(TURNS),
@@ -134,10 +145,10 @@ impl Story {
     pub fn surprises(&self, status: &Status) -> Vec<String> {
         let upgrades: std::collections::HashMap<_, _> =
             status.upgrades().map(|(rollout, it)| ((rollout.name.as_str(), it.cluster.as_str()), it)).collect();
-        let surprise = |Player { name, part, openshift, .. }: &Player| {
-            let found = upgrades.get(&("openshift", name.as_str())).map(|it| (it.phase, it.stream));
-            if found != openshift.map(|(_, stream)| (Phase::Upgraded, stream)) {
-                return Some(format!("OpenShift on {name} is not upgraded"));
+        let surprise = |Player { name, part, kubernetes, .. }: &Player| {
+            let found = upgrades.get(&("kubernetes", name.as_str())).map(|it| (it.phase, it.stream));
+            if found != kubernetes.map(|(.., stream)| (Phase::Upgraded, stream)) {
+                return Some(format!("Kubernetes on {name} is not upgraded"));
             }
             let Some(upgrade) = upgrades.get(&("cart", name.as_str())) else {
                 return Some(format!("{name} has no upgrade"));

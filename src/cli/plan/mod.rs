@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     config::{
-        self,
         fleet::{Cluster, Fleet, Rollout},
         settings::Settings,
     },
@@ -40,7 +39,7 @@ use crate::{
 const PARALLEL: usize = 64;
 
 pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
-    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
     logging::init(settings.log_format, true);
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let (mut state, store, mut durations) = stored(settings).await?;

@@ -1,6 +1,7 @@
 //! The fleet file as it is written. The comments on keys become the descriptions in its JSON Schema.
 
 pub mod calendar;
+pub mod mixed;
 pub mod notifications;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
@@ -69,11 +70,16 @@ pub struct ClusterEntry {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Deserialize, JsonSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase")]
 pub enum DiscoveryEntry {
     /// A cluster for each context.
     Kubeconfig(KubeconfigDiscovery),
+    /// The Clusters of a Cluster API management cluster.
+    ClusterApi(mixed::HubDiscovery),
+    /// The clusters that Argo CD has Secrets for.
+    ArgoCd(mixed::HubDiscovery),
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -144,6 +150,12 @@ pub struct RolloutEntry {
     /// A cluster joins the first that selects it. Default: one wave of all.
     #[serde(default, deserialize_with = "not_blank")]
     pub waves: Option<Vec<WaveEntry>>,
+    /// For a mixed fleet. The first that selects a cluster wins, and replaces whole keys.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub overrides: Vec<mixed::Override>,
+    /// Findings of the preflight for Kubernetes that are not to hold a start.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub waive: Vec<mixed::WaiverEntry>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Document, Findings, Place, Unique, entries};
 use crate::{
-    config::{discovery, file::notifications::Receiver, problem::suggest},
+    config::{discovery, file::notifications::Receiver, problem::suggest, secret},
     web::Web,
 };
 
@@ -56,6 +56,13 @@ pub(super) fn resolve(documents: &[Document<'_>], findings: &mut Findings) -> Ve
                 findings,
             );
             slack.url_file.iter_mut().for_each(anchor);
+        }
+        let of_hook = receiver.webhook.iter().map(|it| (&it.secret_file, &it.secret_env));
+        for (file, variable) in of_hook.chain(receiver.slack.iter().map(|it| (&it.url_file, &it.url_env))) {
+            // Not an error: it may be there by the time that it is needed, or only where the daemon runs.
+            if let Err(error) = secret::from_either(file.as_deref(), variable.as_deref()) {
+                findings.warn(&place, format!("nothing can be sent to it: {error:#}"));
+            }
         }
         receivers.push(receiver);
     }

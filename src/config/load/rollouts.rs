@@ -9,24 +9,27 @@ use std::{
 use serde_json::json;
 
 use super::{
-    Document, Findings, Place, Unique, calendar::Calendar, checks::Components, entries, require_a_slot, selector,
+    Document, Findings, Place, Unique,
+    calendar::Calendar,
+    checks::Components,
+    entries,
+    methods::{Resolver, waivers},
+    require_a_slot, selector,
 };
 use crate::{
     checks::{CheckSpec, When},
     config::{
         file::{Rollback, RolloutEntry},
-        fleet::{Cluster, Rollout, upgrade_id},
+        fleet::{Cluster, Method, Rollout, upgrade_id},
         job::{render_check, render_driver},
         problem::suggest,
         scalars::Parsed,
-        text::Mistake,
     },
     domain::{
         names::{ClusterName, TargetName, short_hash, some_of},
         quota::Quota,
         rollout::{DEFER_AFTER, Member, ONLY_WAVE, Rules, Terms, Wave},
         selector::Selector,
-        template,
     },
 };
 
@@ -50,8 +53,6 @@ pub(super) fn resolve(
     let mut rollouts = Vec::new();
     for (place, entry) in &all {
         names.claim(&entry.name, place, findings);
-        check_driver(place, entry, findings);
-        check_stops(place, entry, findings);
         check_order(place, entry, &all, findings);
         let own = selector(place, entry.selector.as_ref(), findings);
         let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
@@ -65,13 +66,20 @@ pub(super) fn resolve(
         rules.exempt = exempt.map(|exempt| calendar.exemption(&place.at("exempt"), exempt, findings));
         let (hours, indexes) = calendar.hours(&rules.name, exempt, &selected);
         rules.hours = hours;
-        let members = selected.iter().zip(indexes).map(|(cluster, hours)| Member {
-            id: upgrade_id(&rules, &entry.driver, cluster),
-            wave: selectors.iter().position(|selector| selector.matches(&cluster.labels)),
-            hours,
+        let mut resolver = Resolver { place, entry, clusters, components: &mut components, findings };
+        let (rules, own, overrides) = resolver.methods(rules, &selected);
+        let waivers = waivers(place, entry, &selected, findings);
+        let mut rollout = Rollout { rules, own, overrides, waivers, members: [].into() };
+        let members = selected.iter().zip(indexes).map(|(cluster, hours)| {
+            let Method { rules, driver, .. } = rollout.method(cluster);
+            Member {
+                id: upgrade_id(rules, driver, cluster),
+                wave: selectors.iter().position(|selector| selector.matches(&cluster.labels)),
+                hours,
+                variant: rollout.rules.variants.iter().position(|it| Arc::ptr_eq(it, rules)).unwrap_or(0),
+            }
         });
-        let (members, checks) = (members.collect(), components.resolve(place, &entry.checks, findings));
-        let rollout = Rollout { rules: Arc::new(rules), driver: entry.driver.clone(), checks, members };
+        rollout.members = members.collect();
         if findings.problems.is_empty() {
             warn_of_slips(place, &rollout, &selected, findings);
             warn_of_rivals(place, &rollout, &mut targets, findings);
@@ -145,50 +153,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
         waves,
         hours: Vec::new(),
         exempt: None,
-    }
-}
-
-fn check_driver(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) {
-    let kind: &str = (&entry.driver).into();
-    let settings = place.at("driver").at(kind);
-    if let Err(mistake) = entry.driver.driver().validate(&entry.version.0) {
-        findings.refuse(&mistake.key.map_or(place.at("version"), |key| settings.at(key)), mistake.message);
-    }
-    let ways_back =
-        [("rollback", entry.rollback == Some(Rollback::Auto)), ("allowDowngrade", entry.allow_downgrade == Some(true))];
-    for (key, _) in
-        ways_back.into_iter().filter(|(_, is_asked)| *is_asked && !entry.driver.driver().nature().reversible)
-    {
-        findings.refuse(
-            &place.at(key),
-            format!("the driver {kind} cannot go back to an earlier version; take the key out"),
-        );
-    }
-    for (key, value) in json!(entry.driver)[kind].as_object().into_iter().flatten() {
-        if value.as_str().is_some_and(template::uses_from) {
-            findings
-                .refuse(&settings.at(key), "`{{ from }}` cannot be used here, since it is read through these settings");
-        }
-    }
-}
-
-fn check_stops(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) {
-    let way: Vec<_> = entry.via.iter().flatten().chain([&entry.version]).map(|Parsed(version)| version).collect();
-    let driver = entry.driver.driver();
-    for (index, hop) in way.windows(2).enumerate() {
-        let (place, stop, next) = (place.at(format_args!("via[{index}]")), hop[0], hop[1]);
-        if !next.is_after(stop) {
-            findings.refuse(
-                &place,
-                format!(
-                    "{stop} does not come before {next}; list versions in rising order, and leave the rollout's own out"
-                ),
-            );
-        } else if driver.nature().whole_cluster && stop.jumps_to(next) {
-            findings.refuse(&place, format!("from {stop} to {next} leaves out a minor version; add a stop on it"));
-        } else if let Err(Mistake { key: None, message }) = driver.validate(stop) {
-            findings.refuse(&place, message);
-        }
+        variants: Vec::new(),
     }
 }
 
@@ -222,7 +187,17 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
             .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
     }
     let applies = |check: &CheckSpec| check.applies(When::Before) || check.applies(When::After);
+    for index in 0..rollout.overrides.len() {
+        let first_wave = members.iter().filter(|member| member.variant == index).map(|member| member.wave).min();
+        let slip = match first_wave {
+            None => "no cluster takes this override",
+            Some(Some(1..)) => "no cluster of the first wave takes this override, so no canary tries it",
+            Some(_) => continue,
+        };
+        findings.warn(&place.at(format_args!("overrides[{index}]")), slip);
+    }
     if let Some(index) = rollout
+        .own
         .checks
         .iter()
         .position(|check| !applies(check))
@@ -241,9 +216,11 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
         }
     }
     let invalid = selected.iter().find_map(|cluster| {
-        let values = cluster.values(Some(&rules.version), &rules.version);
-        let of_checks = || rollout.checks.iter().find_map(|check| render_check(check, values).err());
-        render_driver(&rollout.driver, values).err().or_else(of_checks).map(|wait| (&cluster.name, wait))
+        let method = rollout.method(cluster);
+        let values = cluster.values(Some(&method.rules.version), &method.rules.version);
+        let of_checks = || method.checks.iter().find_map(|check| render_check(check, values).err());
+        let driver = render_driver(&method.driver, values).and_then(|driver| method.manager(&driver).map(drop));
+        driver.err().or_else(of_checks).map(|wait| (&cluster.name, wait))
     });
     if let Some((cluster, wait)) = invalid {
         findings.warn(place, format!("cluster {cluster} will wait as {wait}"));

@@ -215,7 +215,10 @@ impl Ledger {
         };
         let closed = book.rules.hours[book.members[position].hours].timing(upgrade.stream(), now).waits;
         let stop = self.state.runs[&id.rollout].course.stop_for(upgrade);
-        stop.or(closed.into_iter().find(|_| upgrade.errand() != Errand::Rescue))
+        // What someone else began has passed no gate, so fleetup adds nothing to it out of turn.
+        let is_adopted = upgrade.in_flight().is_some_and(|attempt| attempt.adopted);
+        let turn = self.holds(id, upgrade.run, upgrade.errand()).filter(|_| is_adopted).into_iter().flatten();
+        stop.or(closed.into_iter().chain(turn).find(|_| upgrade.errand() != Errand::Rescue))
     }
 
     /// Whether an attempt that has begun may go on.

@@ -74,6 +74,7 @@ impl World {
         let roster = |index: usize| {
             let waves: Vec<_> = (0..rng.usize(1..4)).map(|index| wave(rng, index)).collect();
             let member = |(name, cluster): (&ClusterName, &Cluster)| Member {
+                variant: 0,
                 id: UpgradeId {
                     rollout: ["a", "b"][index].into(),
                     cluster: name.clone(),

@@ -175,9 +175,10 @@ fn notice_revert(upgrade: &mut Upgrade, survey: &Survey) {
 
 /// After a failure: the target may have finished by itself, or something is still to be done about it.
 fn revisit(upgrade: &mut Upgrade, survey: &Survey, finding: &Finding) -> Next {
-    // A version that went bad once is not cleared by a good spell.
-    let finished =
-        upgrade.phase == Phase::Failed && upgrade.reason() != Some(Reason::SoakFailed) && is_well(survey, finding);
+    // A version that went bad once is not cleared by a good spell, and a program knows more than can be observed.
+    let finished = upgrade.phase == Phase::Failed
+        && !matches!(upgrade.reason(), Some(Reason::SoakFailed | Reason::CommandFailed))
+        && is_well(survey, finding);
     let mut reopened = Box::new(upgrade.clone());
     let Some(attempt) = reopened.attempt.as_mut().filter(|attempt| attempt.target_uid == survey.uid) else {
         upgrade.owed = None;
@@ -199,6 +200,7 @@ fn revisit(upgrade: &mut Upgrade, survey: &Survey, finding: &Finding) -> Next {
     if attempt.stage == Stage::Back {
         (attempt.opening, attempt.progress, reopened.phase) =
             (Opening::Unsent, Progress::default(), Phase::RollingBack);
+        attempt.launch = None;
     }
     Next::Follow(reopened)
 }

@@ -70,6 +70,10 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         (is_reaimed && !adopted)
             .then(|| Wait::new(Reason::InProgress, format!("its next hop is to {}", upgrade.hop()))),
     );
+    blockers.extend(
+        (kind != Kind::Recall && upgrade.to != rules.version)
+            .then(|| Wait::new(Reason::InProgress, format!("the fleet file now asks for {} here", rules.version))),
+    );
     let is_due = timing.obstacle().is_none() && gates.iter().all(|gate| gate.reason.is_queue());
     if !blockers.is_empty() || !(adopted || (is_due && gates.is_empty())) {
         hold(upgrade, blockers, situation);
@@ -98,6 +102,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         adopted,
         detail: Detail::default(),
         progress: Progress::default(),
+        launch: None,
         last_write: None,
         fault: None,
         result: None,

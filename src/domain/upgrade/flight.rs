@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{LastResult, Move, Phase, Upgrade};
 use crate::domain::{
-    attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
+    attempt::{Attempt, Kind, Launch, Opening, Outcome, Report, Stage},
     wait::{Reason, Wait},
 };
 
@@ -60,6 +60,8 @@ impl Upgrade {
                     self.last_move = Some(Move { run: self.run, from, to, saved: attempt.saved.clone() });
                 }
             }
+            Report::Launched => attempt.launch = Some(Launch { at: now, exit: None }),
+            Report::Exited(exit) => attempt.launch.iter_mut().for_each(|launch| launch.exit = Some(exit.clone())),
             Report::Reached => attempt.reach(),
             Report::Fault(fault) => {
                 attempt.fail(fault, true);

@@ -171,6 +171,10 @@ impl Driver for OpenShiftDriver {
         }
     }
 
+    fn yields_to_budgets(&self) -> bool {
+        self.force_drain_after.is_none()
+    }
+
     fn nature(&self) -> Nature {
         Nature { reversible: false, pausable: false, whole_cluster: true }
     }

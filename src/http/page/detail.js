@@ -62,7 +62,7 @@ function stepper(label, names, reached, present) {
 /** @param {Item} item */
 function steps({ rollout, upgrade, standing }) {
   const { step, path, running, progress } = upgrade;
-  const hasSteps = rollout.driver.toLowerCase() === "openshift" || STEPS.includes(step ?? "");
+  const hasSteps = upgrade.target.startsWith("clusterversion/") || STEPS.includes(step ?? "");
   const [names, at] = hasSteps
     ? [STEPS.map(words), STEPS.indexOf(step ?? "")]
     : [["Preflight", "Rollout", "Stabilizing"], progress ? (upgrade.reason === "Stabilizing" ? 2 : 1) : 0];

@@ -2,14 +2,17 @@
 //! work the same against the simulator and against a real API server.
 
 pub mod bookkeeper;
+pub mod cluster_api;
 mod disruption;
 pub mod embedded_cluster;
 pub mod flux;
 pub mod kubeblocks;
 mod kubelet;
+pub mod nodes;
 pub mod openshift;
 mod rolling;
 mod stateful_set;
+pub mod system_upgrade;
 
 use std::{sync::Arc, time::Duration};
 

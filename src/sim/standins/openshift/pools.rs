@@ -32,7 +32,7 @@ impl OpenShift {
             let config = config(pool, release);
             let labels = json!({format!("node-role.kubernetes.io/{pool}"): ""});
             let notes = json!({CURRENT: config, DESIRED: config, STATE: "Done", REBOOTS: "0"});
-            self.nodes.create(node, json!({"metadata": {"labels": labels, "annotations": notes}})).await?;
+            self.nodes.create(node, json!({"metadata": {"labels": labels, "annotations": notes}, "status": crate::sim::standins::nodes::status("v1.34.0")})).await?;
             if self.pools.get(pool).await?.is_null() {
                 self.pools.create(pool, json!({"spec": {}})).await?;
             }

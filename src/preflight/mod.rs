@@ -1,5 +1,7 @@
 //! One look at a cluster: permissions, Leases, targets and checks. It writes nothing. The Validator and `plan` share it.
 
+pub mod kubernetes;
+
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
@@ -26,7 +28,13 @@ use crate::{
         window::Span,
     },
     drivers::{DriverSpec, Focus, Observation},
-    k8s::{access, client::Client, lease::TargetLease, reader::Reader},
+    k8s::{
+        access::{self, Permission},
+        client::Client,
+        error::ApiError,
+        lease::TargetLease,
+        reader::Reader,
+    },
 };
 
 pub struct Brief {
@@ -70,7 +78,8 @@ pub async fn inspect(Brief { cluster, client, rollouts, upgrades }: Brief, mut l
 
 /// For a rollout whose driver has a selector.
 pub async fn matches(rollout: &Rollout, cluster: &Cluster, reader: &mut Reader) -> Result<Matches, Wait> {
-    let spec = render_driver(&rollout.driver, cluster.values(None, &rollout.rules.version))?;
+    let method = rollout.method(cluster);
+    let spec = render_driver(&method.driver, cluster.values(None, &method.rules.version))?;
     Ok(Matches { settings: rollout.rules.settings.clone(), targets: spec.matches(reader).await? })
 }
 
@@ -85,6 +94,16 @@ fn hop<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
 
 fn goal<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
     if upgrade.recalled.is_some() { upgrade.goal() } else { hop(upgrade, finding) }
+}
+
+/// The permissions that are missing, in the cluster or else in its management cluster.
+async fn denied(job: &Job, discovered: Option<Vec<Permission>>, reader: &mut Reader) -> Result<Option<Wait>, ApiError> {
+    let own = access::missing(reader.client(), &job.permissions(discovered)).await?;
+    let (None, Some(endpoint), Some(management)) = (&own, &job.management, job.driver.driver().management()) else {
+        return Ok(own);
+    };
+    let missing = access::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
+    Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
 }
 
 type Surveyed = (Survey, Box<dyn Observation>);
@@ -140,14 +159,21 @@ impl Inspector<'_> {
                 checks::alerts_during(&checks, Span { start: last.started_at, end: last.completed_at }, reader).await;
         }
         if let Ok(driver) = driver {
-            let job = Job { endpoint: self.cluster.endpoint.clone(), driver, checks };
+            let management = rollout.method(self.cluster).manager(&driver).ok().flatten().cloned();
+            let job = Job { endpoint: self.cluster.endpoint.clone(), management, driver, checks };
             // Where the target itself is a mistake, what it would need is beside the point.
             let is_due = upgrade.is_waiting()
                 && !upgrade.is_resting()
                 && finding.blockers.iter().all(|it| it.reason != Reason::Invalid);
-            if let (Ok(reader), true) = (&self.reader, is_due) {
-                let denied = access::missing(reader.client(), &job.permissions(permissions)).await;
+            if let (Ok(reader), true) = (&mut self.reader, is_due) {
+                let denied = denied(&job, permissions, reader).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
+                if job.driver.driver().nature().whole_cluster && upgrade.recalled.is_none() {
+                    let waivers = rollout.waivers.iter().filter(|it| it.selector.matches(&self.cluster.labels));
+                    let to = hop(upgrade, &finding).clone();
+                    kubernetes::examine(job.driver.driver(), &to, &waivers.collect::<Vec<_>>(), reader, &mut finding)
+                        .await;
+                }
             }
             finding.fingerprint = short_hash(&json!([job.endpoint, job.driver]).to_string());
             finding.job = json!(job);
@@ -165,7 +191,8 @@ impl Inspector<'_> {
     }
 
     fn driver(&self, rollout: &Rollout, upgrade: &Upgrade, finding: &Finding) -> Result<DriverSpec, Wait> {
-        let spec = render_driver(&rollout.driver, self.cluster.values(None, goal(upgrade, finding)))?;
+        let spec =
+            render_driver(&rollout.method(self.cluster).driver, self.cluster.values(None, goal(upgrade, finding)))?;
         spec.aimed_at(&upgrade.id.target)
     }
 
@@ -178,21 +205,29 @@ impl Inspector<'_> {
                 self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| spec.driver().target().lease());
             finding.locked = lease.inspect(client).await.map_err(|error| error.wait())?;
         }
-        let surveyed = self.survey_hop(&spec, upgrade, finding).await?;
-        let stops = upgrade.ladder.needed(&rollout.rules.via, &surveyed.0.set_to);
+        let surveyed = self.survey_hop(rollout, &spec, upgrade, finding).await?;
+        let stops = upgrade.ladder.needed(&rollout.method(self.cluster).rules.via, &surveyed.0.set_to);
         let is_free =
             (upgrade.is_waiting() || upgrade.is_excused()) && !upgrade.is_resting() && upgrade.recalled.is_none();
         if !is_free || stops == finding.stops {
             return Ok(surveyed);
         }
         finding.stops = stops;
-        self.survey_hop(&self.driver(rollout, upgrade, finding)?, upgrade, finding).await
+        self.survey_hop(rollout, &self.driver(rollout, upgrade, finding)?, upgrade, finding).await
     }
 
-    async fn survey_hop(&mut self, spec: &DriverSpec, upgrade: &Upgrade, finding: &Finding) -> Result<Surveyed, Wait> {
-        let to = goal(upgrade, finding);
-        let (reader, focus) =
-            (self.reader.as_mut().map_err(|wait| wait.clone())?, Focus { to, end: &upgrade.to, flight: None });
+    async fn survey_hop(
+        &mut self,
+        rollout: &Rollout,
+        spec: &DriverSpec,
+        upgrade: &Upgrade,
+        finding: &Finding,
+    ) -> Result<Surveyed, Wait> {
+        let (to, management) = (goal(upgrade, finding), rollout.method(self.cluster).manager(spec)?);
+        let (reader, focus) = (
+            self.reader.as_mut().map_err(|wait| wait.clone())?,
+            Focus { to, end: &upgrade.to, flight: None, management },
+        );
         let observation = spec.driver().observe(reader, &focus).await.map_err(|error| error.wait())?;
         Ok((observation.survey(to, upgrade.last_move.as_ref())?, observation))
     }
@@ -205,7 +240,7 @@ impl Inspector<'_> {
             .map(|survey| survey.from.clone())
             .filter(|_| upgrade.is_waiting() && !upgrade.is_resting());
         let mut checks = Vec::new();
-        for spec in &rollout.checks {
+        for spec in &rollout.method(self.cluster).checks {
             match render_check(
                 spec,
                 self.cluster.values(seen.as_ref().or(upgrade.from.as_ref()), hop(upgrade, finding)),

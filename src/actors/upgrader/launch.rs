@@ -1,0 +1,79 @@
+//! Running a driver's program, at most once in each direction.
+
+use std::time::Duration;
+
+use super::{
+    drive::{Drive, Flow, Interruption, Sight},
+    reporter::Dismissed,
+    send::{AFTER_REFUSAL, Sent},
+};
+use crate::{
+    domain::{
+        attempt::{Launch, Report, Stage},
+        ledger::Activity,
+        referee::Standing,
+        wait::{Reason, Wait, one_line},
+    },
+    program::{Files, Presence, Program},
+};
+
+/// Neither a program's end nor the server's version can be watched.
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+
+impl Drive<'_> {
+    pub async fn launch(&mut self, program: Program, sight: &mut Sight) -> Result<Sent, Interruption> {
+        let is_back = self.reporter.attempt.stage == Stage::Back;
+        // After a restart or a hold, preflight's checks may be long ago.
+        if !is_back
+            && !self.may_open
+            && let Some((wait, is_unknown)) = self.recheck(sight).await
+        {
+            return if is_unknown {
+                Err(Interruption::Blind(wait))
+            } else {
+                Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL))
+            };
+        }
+        let client = sight.reader.client().clone();
+        let kubeconfig =
+            client.kubeconfig().await.map_err(|why| Interruption::Blind(Wait::new(Reason::Unreachable, why)))?;
+        let description = one_line(&format!("run {}", program.argv.join(" ")));
+        self.reporter.record(Report::Intent(description)).await?;
+        self.hold_lease(&client).await?;
+        if let Some(flow) = self.gate(if is_back { Activity::Write } else { Activity::Move }).await? {
+            return Ok(Sent::Instead(flow));
+        }
+        self.reporter.record(Report::Launched).await?;
+        self.program = Some(program.launch(&self.reporter.attempt.id, kubeconfig));
+        Ok(Sent::Instead(Flow::Proceed))
+    }
+
+    /// The program has a time-out of its own, so no deadline runs beside it.
+    pub fn attend(&mut self, wait: Wait) -> Sent {
+        self.referee.suspend();
+        self.reporter.note(Report::Waiting(wait));
+        Sent::Instead(Flow::Await(LOOK_EVERY))
+    }
+
+    /// Removes the files of a program that an earlier daemon launched.
+    pub fn clean_up(&self) {
+        if self.program.is_none() && self.reporter.attempt.launch.is_some() {
+            Files::of(&self.reporter.attempt.id).remove();
+        }
+    }
+
+    pub fn presence(&self) -> Presence {
+        match (&self.program, &self.reporter.attempt.launch) {
+            (Some(_), _) => Presence::Attended,
+            (None, Some(Launch { exit: None, .. })) => Files::of(&self.reporter.attempt.id).presence(),
+            (None, _) => Presence::Absent,
+        }
+    }
+
+    /// Stores how the program has ended, if it has.
+    pub async fn collect(&mut self) -> Result<(), Dismissed> {
+        let Some(exit) = self.program.as_mut().and_then(|program| program.try_recv().ok()) else { return Ok(()) };
+        self.program = None;
+        self.reporter.record(Report::Exited(exit)).await
+    }
+}

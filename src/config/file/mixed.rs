@@ -1,0 +1,67 @@
+//! The keys for fleets of mixed distributions: hubs to discover them in, `overrides` and `waive`.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::LabelsSchema;
+use crate::{
+    checks::CheckSpec,
+    config::{
+        scalars::{Parsed, choice, not_blank, or_empty},
+        text::SelectorText,
+    },
+    domain::version::Version,
+    drivers::DriverSpec,
+    preflight::kubernetes::Concern,
+};
+
+choice!(Concern, "finding");
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct HubDiscovery {
+    /// The hub's context.
+    pub context: String,
+    /// Default: the files that kubectl would read.
+    pub kubeconfig: Option<PathBuf>,
+    /// Default: all for Cluster API, and `argocd` for Argo CD.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub namespace: Option<String>,
+    /// Only those with these labels in the hub.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub selector: Option<SelectorText>,
+    /// Labels for every cluster found. They win over those in the hub.
+    #[serde(default, deserialize_with = "or_empty")]
+    #[schemars(with = "Option<LabelsSchema>")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Override {
+    pub selector: SelectorText,
+    #[serde(default, deserialize_with = "not_blank")]
+    pub driver: Option<DriverSpec>,
+    #[serde(default, deserialize_with = "not_blank")]
+    pub version: Option<Parsed<Version>>,
+    #[serde(default, deserialize_with = "not_blank")]
+    pub via: Option<Vec<Parsed<Version>>>,
+    #[serde(default, deserialize_with = "not_blank")]
+    pub checks: Option<Vec<CheckSpec>>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct WaiverEntry {
+    pub finding: Parsed<Concern>,
+    /// Which clusters. Default: all.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub selector: Option<SelectorText>,
+    /// The nodes, budgets or APIs that it is for, as the finding names them. Default: any.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub only: Option<Vec<String>>,
+    /// For the history.
+    pub reason: String,
+}

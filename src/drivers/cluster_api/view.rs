@@ -1,0 +1,184 @@
+//! A Cluster with its children and its nodes, and what follows from them.
+
+use kube::ResourceExt;
+
+use super::part::Part;
+use crate::{
+    domain::{
+        attempt::Progress,
+        referee::Standing,
+        segment::Detail,
+        survey::{Position, Survey},
+        upgrade::Move,
+        version::Version,
+        wait::{Reason, Wait},
+    },
+    drivers::{
+        Chore, Goal, Observation, Step,
+        marks::manager_of,
+        nodes::{self, Node, Nodes, as_written},
+        owners,
+    },
+    k8s::kubeconfig::Endpoint,
+};
+
+pub struct View {
+    pub management: Endpoint,
+    pub cluster: Part,
+    /// `None` for a kind that only the topology knows how to drive.
+    pub control_plane: Option<Part>,
+    pub workers: Vec<Part>,
+    pub machines: Vec<Part>,
+    pub nodes: Nodes,
+}
+
+impl View {
+    fn has_topology(&self) -> bool {
+        self.cluster.version().is_some()
+    }
+
+    /// What the opening write goes to.
+    fn head(&self) -> &Part {
+        self.control_plane.as_ref().filter(|_| !self.has_topology()).unwrap_or(&self.cluster)
+    }
+
+    fn children(&self) -> impl Iterator<Item = &Part> {
+        self.control_plane.iter().chain(&self.workers)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Part> {
+        [&self.cluster].into_iter().chain(self.children())
+    }
+
+    /// A wrong name would upgrade another cluster, in this one's window.
+    fn stranger(&self) -> Option<String> {
+        let own = [self.cluster.object.namespace().unwrap_or_default(), self.cluster.object.name_any()];
+        let claim = |node: &Node| {
+            let note = |key| node.annotations().get(&format!("cluster.x-k8s.io/cluster-{key}")).cloned();
+            Some([note("namespace")?, note("name")?])
+        };
+        let claims: Vec<_> = self.nodes.0.iter().filter_map(|node| claim(node)).collect();
+        let other = claims.first().map_or("no Cluster".into(), |claim| format!("Cluster {}", claim.join("/")));
+        if !claims.contains(&own) {
+            return Some(format!("its nodes belong to {other}, and not to {}", own.join("/")));
+        }
+        // Another management cluster may have a Cluster of the same name.
+        let listed: Vec<_> = self.machines.iter().filter_map(|it| it.status()["nodeRef"]["name"].as_str()).collect();
+        let is_known = listed.is_empty() || self.nodes.0.iter().any(|node| listed.contains(&node.name_any().as_str()));
+        (!is_known).then(|| format!("no Machine of {} is one of its nodes; check `management`", own.join("/")))
+    }
+
+    fn drains(&self) -> impl Iterator<Item = (String, String)> {
+        self.machines.iter().filter_map(Part::drain)
+    }
+
+    fn topology_wait(&self) -> Option<String> {
+        let condition = self.cluster.condition("TopologyReconciled");
+        let is_done = !self.has_topology() || condition.as_ref().is_some_and(|it| it.status == "True");
+        (!is_done)
+            .then(|| condition.map_or("its topology is not reconciled".into(), |it| format!("the Cluster has {it}")))
+    }
+
+    fn working(&self, why: String) -> Step {
+        let drain = self.drains().next().map(|(node, why)| format!("node {node} is being drained: {why}"));
+        let causes = self.all().find_map(Part::pause).into_iter().chain(drain).chain([why]);
+        Step::working(causes.collect::<Vec<_>>().join("; "))
+    }
+
+    /// A Cluster's own conditions can run ahead of its children, so each of those is asked.
+    fn step(&self, to: &Version) -> Step {
+        let set = |part: &Part| Step::Open(part.set(to).at(&self.management));
+        if !self.head().is_set_to(to) {
+            return set(self.head());
+        }
+        if let Some(stale) = self.all().find_map(Part::staleness) {
+            return Step::Stand(Standing::Stale(stale));
+        }
+        if let Some(failure) = self.all().find_map(Part::failure) {
+            return Step::faulty(Reason::OperatorFailed, failure);
+        }
+        if let Some(unrest) = self.children().filter(|part| part.is_set_to(to)).find_map(Part::unrest) {
+            return self.working(unrest);
+        }
+        // A template that pins its image gives new machines the old kubelet.
+        let pinned = |lack| format!("Cluster API has finished, but {lack}; is a machine image pinned?");
+        let behind = self.children().find(|part| !part.is_set_to(to));
+        let wait = match behind {
+            // Set now, it would roll whenever someone lifts the pause.
+            Some(part) if part.pause().or(self.cluster.pause()).is_some() => {
+                Some(format!("{} waits for that", part.title()))
+            }
+            Some(part) if !self.has_topology() => match self.nodes.only(Node::is_control_plane).lack(to) {
+                None => return set(part),
+                lack => lack.map(pinned),
+            },
+            Some(part) => self.topology_wait().or(Some(format!("{} waits its turn", part.title()))),
+            None => self.topology_wait().or_else(|| self.nodes.lack(to).map(pinned)).or_else(|| self.stranger()),
+        };
+        wait.map_or(Step::Stand(Standing::Done { proof: String::new() }), |wait| self.working(wait))
+    }
+}
+
+impl Observation for View {
+    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+        let invalid = |why| Wait::new(Reason::Invalid, why);
+        self.stranger().map(invalid).map_or(Ok(()), Err)?;
+        let set_to = self.head().version().ok_or_else(|| invalid(format!("{} has no version", self.head().title())))?;
+        let is_all_set = self.children().all(|part| part.is_set_to(to));
+        let is_rolling = self.all().all(|part| part.failure().is_none())
+            && (self.children().any(|part| part.is_set_to(to) && part.staleness().or(part.unrest()).is_some())
+                || self.topology_wait().is_some()
+                || (self.has_topology() && !is_all_set));
+        let position = match self.head().is_set_to(to) {
+            false => Position::Elsewhere,
+            true if is_all_set && self.nodes.run(to) => Position::Arrived,
+            true if is_rolling => Position::Moving { since: None },
+            true => Position::Partway { since: None },
+        };
+        let is_at_rest = matches!(position, Position::Elsewhere | Position::Arrived);
+        let unrest = || self.children().find_map(Part::unrest).or_else(|| self.topology_wait()).filter(|_| is_at_rest);
+        let stale = self.all().find_map(Part::staleness).map(|why| Wait::new(Reason::StaleStatus, why));
+        let trouble = self.all().find_map(Part::failure).or_else(unrest).map(|why| Wait::new(Reason::Unhealthy, why));
+        let pause = self.all().find_map(Part::pause).filter(|_| position != Position::Arrived);
+        let survey = self.nodes.survey(position, &set_to, to, last_move);
+        let path =
+            if self.has_topology() { &["f:spec", "f:topology", "f:version"][..] } else { &["f:spec", "f:version"] };
+        Ok(Survey {
+            uid: self.cluster.object.uid().unwrap_or_default(),
+            set_to: as_written(&set_to, to, last_move),
+            saved: nodes::plan(Some(&self.step(to))),
+            set_by: manager_of(&self.head().object.metadata, path),
+            blockers: pause.map(|why| Wait::new(Reason::Unhealthy, why)).into_iter().collect(),
+            unhealthy: stale.or(trouble).or(survey.unhealthy.clone()),
+            ..survey
+        })
+    }
+
+    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+        let step = match self.step(goal.to) {
+            _ if self.cluster.object.uid().as_deref() != Some(goal.target_uid) => {
+                Step::gone(format!("{} was deleted and created again", self.cluster.title()))
+            }
+            // The watch may lag behind our own write, so this counts only after a fresh read.
+            Step::Open(_) if goal.landed && !self.head().is_set_to(goal.to) => {
+                Step::reverted(None, "another version", &self.head().title())
+            }
+            Step::Open(write) => nodes::open_or_release(write, goal),
+            step => step,
+        };
+        (step, self.nodes.progress(goal.to))
+    }
+
+    fn detail(&self, _: &Goal<'_>) -> Detail {
+        let refused = self.drains().filter(|(_, why)| why.contains("disruption budget"));
+        Detail { stalled_drains: refused.map(|(node, _)| node).collect(), ..Detail::default() }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        owners::warnings(&self.cluster.object.metadata, &self.cluster.title())
+    }
+
+    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Chore> {
+        None
+    }
+}

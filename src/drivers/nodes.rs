@@ -1,0 +1,146 @@
+//! What the drivers of Kubernetes itself share: nodes have the last word.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::{Goal, Step, Target};
+use crate::{
+    domain::{
+        attempt::Progress,
+        names::some_of,
+        survey::{Position, Survey},
+        upgrade::Move,
+        version::Version,
+        wait::{Reason, Wait},
+    },
+    k8s::{
+        access::Permission,
+        custom::{Conditions, custom_resource, parts},
+        error::ApiError,
+        reader::{Filter, Reader},
+        write::Write,
+    },
+};
+
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+
+custom_resource!(Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus });
+
+parts! {
+    NodeSpec { unschedulable: bool }
+    NodeStatus { conditions: Conditions, node_info: NodeInfo }
+    NodeInfo { kubelet_version: String }
+}
+
+impl Node {
+    pub fn version(&self) -> Version {
+        self.status.node_info.kubelet_version.as_str().into()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions.is_true("Ready")
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.labels().contains_key(CONTROL_PLANE)
+    }
+
+    /// What it lacks to count as upgraded.
+    pub fn lack(&self, to: &Version) -> Option<String> {
+        let name = self.name_any();
+        match self.version() {
+            version if version.as_str().is_empty() => Some(format!("node {name} reports no version")),
+            version if !to.is_met_by(&version) => Some(format!("node {name} reports {version}")),
+            _ => (!self.is_ready()).then(|| format!("node {name} is not Ready")),
+        }
+    }
+}
+
+/// One name for it, so that two drivers cannot move it at once.
+pub fn target() -> Target {
+    Target { api_version: "v1".into(), kind: "Cluster".into(), namespace: String::new(), name: "kubernetes".into() }
+}
+
+pub fn permissions() -> Vec<Permission> {
+    Permission::each(&["list", "watch"], "", "nodes", "")
+}
+
+/// For a driver with no marks: the plan is the opening write, in words.
+pub fn plan(step: Option<&Step>) -> Value {
+    if let Some(Step::Open(write)) = step { write.description.as_str().into() } else { Value::Null }
+}
+
+/// Any other write than the planned one shows that that has landed.
+pub fn open_or_release(write: Write, goal: &Goal<'_>) -> Step {
+    if goal.landed || *goal.saved != write.description { Step::Release(write) } else { Step::Open(write) }
+}
+
+pub fn oldest(versions: impl IntoIterator<Item = Version>) -> Option<Version> {
+    versions.into_iter().filter(|it| it.minor().is_some()).reduce(|a, b| if a.is_after(&b) { b } else { a })
+}
+
+/// A version that a cluster reports, in the words of the fleet file where those fit it.
+pub fn as_written(found: &Version, to: &Version, last_move: Option<&Move>) -> Version {
+    let mut known = [to].into_iter().chain(last_move.map(|last| &last.to));
+    known.find(|it| it.is_met_by(found)).cloned().unwrap_or_else(|| found.cut_like(to))
+}
+
+#[derive(Default)]
+pub struct Nodes(pub Vec<Arc<Node>>);
+
+impl Nodes {
+    pub async fn read(reader: &mut Reader) -> Result<Self, ApiError> {
+        reader.list("", Filter::All).await.map(Self)
+    }
+
+    pub fn only(&self, is_wanted: impl Fn(&Node) -> bool) -> Self {
+        Self(self.0.iter().filter(|node| is_wanted(node)).cloned().collect())
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = Version> {
+        self.0.iter().map(|node| node.version()).filter(|version| !version.as_str().is_empty())
+    }
+
+    /// Whether every kubelet that has reported is on this version, well or not.
+    pub fn run(&self, to: &Version) -> bool {
+        self.versions().all(|version| to.is_met_by(&version))
+    }
+
+    pub fn lack(&self, to: &Version) -> Option<String> {
+        let lacks: Vec<_> = self.0.iter().filter_map(|node| node.lack(to)).collect();
+        (!lacks.is_empty()).then(|| some_of(lacks))
+    }
+
+    pub fn progress(&self, to: &Version) -> Progress {
+        let count = |nodes: usize| u32::try_from(nodes).unwrap_or(u32::MAX);
+        Progress {
+            done: count(self.0.iter().filter(|node| node.lack(to).is_none()).count()),
+            total: count(self.0.len()),
+        }
+    }
+
+    /// `control_plane` is the version that a move would leave, unless it is `to` already.
+    pub fn survey(
+        &self,
+        position: Position,
+        control_plane: &Version,
+        to: &Version,
+        last_move: Option<&Move>,
+    ) -> Survey {
+        let written = |found: &Version| as_written(found, to, last_move);
+        let versions: Vec<_> = self.versions().chain([control_plane.clone()]).map(|it| written(&it)).collect();
+        let behind = oldest(versions.iter().filter(|version| *version != to).cloned());
+        let set_to = written(control_plane);
+        let from = if set_to == *to { behind.unwrap_or(to.clone()) } else { set_to.clone() };
+        let has_arrived = position == Position::Arrived;
+        Survey {
+            running: oldest(versions.clone()).unwrap_or(from.clone()),
+            versions,
+            set_to,
+            unhealthy: self.lack(to).filter(|_| has_arrived).map(|lack| Wait::new(Reason::Unhealthy, lack)),
+            ..Survey::plain(position, &from)
+        }
+    }
+}

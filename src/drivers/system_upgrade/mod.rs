@@ -1,0 +1,155 @@
+//! Driver `systemUpgrade`: k3s and RKE2, through two Plans that last as long as the upgrade does.
+
+mod view;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::batch::v1::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::view::View;
+use super::{
+    Driver, Focus, Observation, Target,
+    nodes::{self, CONTROL_PLANE, Node, Nodes},
+    or_unfit,
+    place::not_served,
+};
+use crate::{
+    config::text::{Mistake, Text},
+    domain::{rollout::Nature, version::Version},
+    k8s::{
+        access::Permission,
+        custom::{Conditions, custom_resource, parts},
+        error::ApiError,
+        reader::{Filter, Reader, if_served},
+    },
+};
+
+const GROUP: &str = "upgrade.cattle.io";
+const STOCK: &str = "system-upgrade";
+
+custom_resource!(Plan("upgrade.cattle.io", "v1", "plans") { spec: PlanSpec, status: PlanStatus });
+
+parts! {
+    PlanSpec { version: String, upgrade: Container }
+    Container { image: String }
+    PlanStatus { latest_version: String, applying: Vec<String>, conditions: Conditions }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct SystemUpgradeDriver {
+    /// The controller's. Default: system-upgrade.
+    namespace: Option<Text>,
+    /// The Jobs'. Default: system-upgrade.
+    service_account_name: Option<Text>,
+    /// With no tag, for a mirror. Default: rancher/k3s-upgrade or rancher/rke2-upgrade.
+    image: Option<Text>,
+    /// Agents at once; servers always go one by one. Default: 1.
+    concurrency: Option<u16>,
+    /// Drain each agent, and not only cordon it. Default: false.
+    drain: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Server,
+    Agent,
+}
+
+impl Role {
+    const IN_ORDER: [Self; 2] = [Self::Server, Self::Agent];
+
+    fn plan(self) -> &'static str {
+        if self == Self::Server { "fleetup-server" } else { "fleetup-agent" }
+    }
+
+    fn of(node: &Node) -> Self {
+        if node.is_control_plane() { Self::Server } else { Self::Agent }
+    }
+}
+
+fn distribution(version: &Version) -> Option<&'static str> {
+    let (_, build) = version.as_str().split_once('+')?;
+    ["k3s", "rke2"].into_iter().find(|name| build.strip_prefix(name).is_some_and(|number| !number.is_empty()))
+}
+
+impl SystemUpgradeDriver {
+    fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or(STOCK)
+    }
+
+    fn spec(&self, role: Role, to: &Version) -> Value {
+        let stock = || format!("rancher/{}-upgrade", distribution(to).unwrap_or_default());
+        let image = self.image.as_ref().map_or_else(stock, Text::to_string);
+        let operator = if role == Role::Server { "Exists" } else { "DoesNotExist" };
+        let mut spec = json!({
+            "version": to.spelled_like(&"v".into()),
+            "upgrade": {"image": image},
+            "serviceAccountName": self.service_account_name.as_deref().unwrap_or(STOCK),
+            "nodeSelector": {"matchExpressions": [{"key": CONTROL_PLANE, "operator": operator}]},
+            "tolerations": [{"operator": "Exists"}],
+            // Without this it selects no node, and is complete at once.
+            "concurrency": if role == Role::Server { 1 } else { self.concurrency.unwrap_or(1) },
+            "cordon": true,
+        });
+        if role == Role::Agent && self.drain {
+            spec["drain"] = json!({"force": true});
+        }
+        spec
+    }
+}
+
+#[async_trait(?Send)]
+impl Driver for SystemUpgradeDriver {
+    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+        self.namespace.iter().try_for_each(|it| it.require_name("namespace"))?;
+        self.service_account_name.iter().try_for_each(|it| it.require_name("serviceAccountName"))?;
+        if self.concurrency == Some(0) {
+            return Err(Mistake::at("concurrency", "0 would select no node"));
+        }
+        if self
+            .image
+            .as_ref()
+            .and_then(|it| it.rsplit('/').next())
+            .is_some_and(|it| it.is_empty() || it.contains([':', '@']))
+        {
+            return Err(Mistake::at("image", "give it with no tag: the version becomes that"));
+        }
+        let unfit = || Mistake::of_version(format!("{to} is no release, such as v1.33.4+k3s1 or v1.33.4+rke2r1"));
+        distribution(to).filter(|_| to.is_whole()).map(drop).ok_or_else(unfit)
+    }
+
+    fn target(&self) -> Target {
+        nodes::target()
+    }
+
+    fn permissions(&self) -> Vec<Permission> {
+        let plans = Permission::each(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
+        [plans, Permission::each(&["list", "watch"], "batch", "jobs", self.namespace()), nodes::permissions()].concat()
+    }
+
+    fn yields_to_budgets(&self) -> bool {
+        self.drain
+    }
+
+    fn default_deadline(&self) -> Duration {
+        Duration::from_mins(30)
+    }
+
+    fn nature(&self) -> Nature {
+        Nature { reversible: false, pausable: false, whole_cluster: true }
+    }
+
+    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let Some(plans) = if_served(reader.list::<Plan>(self.namespace(), Filter::All).await)? else {
+            return Ok(or_unfit(Err::<View, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
+        };
+        let ours = format!("{GROUP}/plan in ({})", Role::IN_ORDER.map(Role::plan).join(","));
+        let jobs = reader.list::<Job>(self.namespace(), Filter::Labels(ours)).await?;
+        Ok(Box::new(View { settings: self.clone(), plans, jobs, nodes: Nodes::read(reader).await? }))
+    }
+}

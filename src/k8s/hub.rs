@@ -1,0 +1,199 @@
+//! Clusters that a hub knows of, and the Secrets there that lead to them.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::{ResourceExt, config::Kubeconfig};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    client::Client,
+    connection::Connection,
+    kubeconfig::Endpoint,
+    reader::{Filter, Reader},
+};
+use crate::{domain::names::Labels, metrics::daemon::DaemonMetrics};
+
+/// The best first.
+pub const CLUSTER_API: [&str; 2] = ["cluster.x-k8s.io/v1beta2", "cluster.x-k8s.io/v1beta1"];
+/// Any other variable, such as PATH or LD_PRELOAD, could turn an allowed plugin into another program.
+const PLUGIN_VARIABLES: [&str; 6] = [
+    "AWS_PROFILE",
+    "AWS_REGION",
+    "AWS_STS_REGIONAL_ENDPOINTS",
+    "AAD_LOGIN_METHOD",
+    "AZURE_CLIENT_ID",
+    "AZURE_TENANT_ID",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Hub {
+    ClusterApi,
+    ArgoCd,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Query {
+    pub kind: Hub,
+    pub hub: Endpoint,
+    pub namespace: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Registered {
+    pub name: String,
+    pub labels: Labels,
+    pub secret: HubSecret,
+}
+
+/// It is read for each new connection, and never kept.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HubSecret {
+    pub kind: Hub,
+    pub namespace: String,
+    pub name: String,
+    /// The exec plugins that it may name.
+    pub plugins: Vec<String>,
+}
+
+fn field(secret: &Secret, key: &str) -> String {
+    let bytes = secret.data.as_ref().and_then(|data| data.get(key));
+    bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned()).unwrap_or_default()
+}
+
+impl Query {
+    pub async fn ask(&self, metrics: &DaemonMetrics) -> Result<Vec<Registered>, String> {
+        let client = Connection::new(self.hub.clone(), metrics.clone()).client().await;
+        let mut reader = Reader::new(client.map_err(|error| error.to_string())?);
+        match self.kind {
+            Hub::ClusterApi => self.of_cluster_api(&mut reader).await,
+            Hub::ArgoCd => self.of_argo_cd(&mut reader).await,
+        }
+        .map_err(|error| error.to_string())
+    }
+
+    fn registered(&self, object: &impl ResourceExt, name: String, secret: String) -> Registered {
+        let (namespace, mut labels) = (object.namespace().unwrap_or_default(), object.labels().clone());
+        labels.insert("fleetup.io/namespace".into(), namespace.clone());
+        Registered { name, labels, secret: HubSecret { kind: self.kind, namespace, name: secret, plugins: Vec::new() } }
+    }
+
+    async fn of_cluster_api(&self, reader: &mut Reader) -> anyhow::Result<Vec<Registered>> {
+        for version in CLUSTER_API {
+            let Some(kind) = reader.kind(version, "Cluster").await? else { continue };
+            let all = reader.list_any(&kind, self.namespace.as_deref().unwrap_or_default(), Filter::All).await?;
+            let alive = all.iter().filter(|it| it.metadata.deletion_timestamp.is_none());
+            return Ok(alive.map(|it| self.registered(&**it, it.name_any(), it.name_any() + "-kubeconfig")).collect());
+        }
+        anyhow::bail!("the hub has no kind Cluster in {}", CLUSTER_API.join(" or "))
+    }
+
+    async fn of_argo_cd(&self, reader: &mut Reader) -> anyhow::Result<Vec<Registered>> {
+        let filter = Filter::Labels("argocd.argoproj.io/secret-type=cluster".into());
+        let all = reader.list::<Secret>(self.namespace.as_deref().unwrap_or("argocd"), filter).await?;
+        // From outside, that address is no cluster, or the wrong one.
+        let outside = all.iter().filter(|it| !field(it, "server").starts_with("https://kubernetes.default.svc"));
+        let name = |it: &Secret| Some(field(it, "name")).filter(|name| !name.is_empty()).unwrap_or(it.name_any());
+        Ok(outside.map(|it| self.registered(&**it, name(it), it.name_any())).collect())
+    }
+}
+
+/// Argo CD's `config`.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Argo {
+    bearer_token: Value,
+    username: Value,
+    password: Value,
+    proxy_url: Value,
+    tls_client_config: Value,
+    aws_auth_config: Value,
+    exec_provider_config: Value,
+}
+
+impl Argo {
+    fn plugin(&self) -> Value {
+        let (aws, mut plugin) = (&self.aws_auth_config, self.exec_provider_config.clone());
+        if aws.is_object() {
+            let flags = [("--cluster-name", "clusterName"), ("--role-arn", "roleARN"), ("--profile", "profile")];
+            let flags = flags
+                .into_iter()
+                .filter_map(|(flag, key)| Some([flag, aws[key].as_str().filter(|it| !it.is_empty())?]));
+            let args: Vec<_> = ["eks", "get-token"].into_iter().chain(flags.flatten()).collect();
+            return json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "aws", "args": args});
+        }
+        if let Some(variables) = plugin["env"].as_object() {
+            plugin["env"] = variables.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+        }
+        plugin
+    }
+
+    fn kubeconfig(&self, server: &str) -> Value {
+        let tls = &self.tls_client_config;
+        let cluster = json!({
+            "server": server, "proxy-url": self.proxy_url, "certificate-authority-data": tls["caData"],
+            "tls-server-name": tls["serverName"], "insecure-skip-tls-verify": tls["insecure"],
+        });
+        let user = json!({
+            "token": self.bearer_token, "username": self.username, "password": self.password, "exec": self.plugin(),
+            "client-certificate-data": tls["certData"], "client-key-data": tls["keyData"],
+        });
+        let [cluster, user] = [cluster, user].map(|part| {
+            let given = part.as_object().into_iter().flatten().filter(|(_, it)| !it.is_null() && **it != "");
+            json!(given.collect::<BTreeMap<_, _>>())
+        });
+        json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "it",
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": user}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        })
+    }
+}
+
+impl HubSecret {
+    pub async fn read(&self, hub: Client) -> Result<Kubeconfig, String> {
+        let title = format!("the Secret {}/{} in the hub", self.namespace, self.name);
+        let secret =
+            Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await.map_err(|it| it.to_string())?;
+        let secret = secret.ok_or_else(|| format!("{title} is not there"))?;
+        let text = match self.kind {
+            Hub::ClusterApi => Some(field(&secret, "value")),
+            Hub::ArgoCd => serde_json::from_str::<Argo>(&field(&secret, "config"))
+                .ok()
+                .map(|config| config.kubeconfig(&field(&secret, "server")).to_string()),
+        };
+        // A parser's own message could quote a key.
+        let config = text.and_then(|text| Kubeconfig::from_yaml(&text).ok());
+        let config = config.ok_or_else(|| format!("{title} has no valid way to connect"))?;
+        self.objection(&config).map_or(Ok(config), |why| Err(format!("{title} {why}")))
+    }
+
+    /// Whoever can write the Secret must not get to run a program here, or to have a file of ours sent to them.
+    fn objection(&self, config: &Kubeconfig) -> Option<String> {
+        let users = || config.auth_infos.iter().filter_map(|it| it.auth_info.as_ref());
+        let mut clusters = config.clusters.iter().filter_map(|it| it.cluster.as_ref());
+        if clusters.any(|it| it.certificate_authority.is_some())
+            || users().any(|it| it.token_file.is_some() || it.client_certificate.is_some() || it.client_key.is_some())
+            || users().any(|it| it.auth_provider.is_some())
+        {
+            return Some("names a local file or an auth-provider, which a hub may not".into());
+        }
+        users().filter_map(|user| user.exec.as_ref()).find_map(|plugin| {
+            let argv: Vec<_> = plugin.command.iter().chain(plugin.args.iter().flatten()).map(String::as_str).collect();
+            let allows = |entry: &String| {
+                !entry.trim().is_empty() && argv.starts_with(&entry.split_whitespace().collect::<Vec<_>>())
+            };
+            if !self.plugins.iter().any(allows) {
+                let program = argv.first().unwrap_or(&"");
+                return Some(format!(
+                    "names the exec plugin {program:?} in a way that the setting exec_plugins does not allow"
+                ));
+            }
+            let mut variables = plugin.env.iter().flatten().filter_map(|entry| entry.get("name"));
+            let unfit = variables.find(|name| !PLUGIN_VARIABLES.contains(&name.as_str()))?;
+            Some(format!("sets {unfit:?} for its exec plugin; it may set only {}", PLUGIN_VARIABLES.join(", ")))
+        })
+    }
+}

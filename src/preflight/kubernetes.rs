@@ -1,0 +1,218 @@
+//! What stands against an upgrade of Kubernetes itself, whichever driver makes it.
+
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::ResourceExt;
+
+use crate::{
+    domain::{
+        finding::Finding,
+        names::some_of,
+        selector::Selector,
+        survey::Position,
+        version::Version,
+        wait::{Reason, Wait, one_line},
+    },
+    drivers::{
+        Driver,
+        nodes::{Node, Nodes},
+    },
+    k8s::{
+        access::Permission,
+        error::ApiError,
+        reader::{Filter, Reader},
+    },
+};
+
+const GAUGE: &str = "apiserver_requested_deprecated_apis{";
+const PRESSURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
+
+/// A major and a minor number.
+type Release = (u64, u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
+pub enum Concern {
+    KubeletSkew,
+    NodeHealth,
+    DisruptionBudgets,
+    RemovedApis,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Waiver {
+    pub concern: Concern,
+    pub selector: Selector,
+    /// The subjects that it is for, if not all.
+    pub only: Option<Vec<String>>,
+    pub reason: String,
+}
+
+#[derive(Debug, PartialEq)]
+struct Evidence {
+    subject: String,
+    reason: Reason,
+    fact: String,
+}
+
+/// Without one of these its finding is unknown, which can be waived.
+pub fn permissions() -> Vec<Permission> {
+    let needed = [("list", "", "nodes"), ("list", "policy", "poddisruptionbudgets"), ("get", "", "/metrics")];
+    Permission::optional(
+        needed.into_iter().flat_map(|(verb, group, resource)| Permission::each(&[verb], group, resource, "")),
+    )
+}
+
+/// Adds to `finding`, unless its target needs no start.
+pub async fn examine(
+    driver: &dyn Driver,
+    to: &Version,
+    waivers: &[&Waiver],
+    reader: &mut Reader,
+    finding: &mut Finding,
+) {
+    let survey =
+        finding.survey.as_ref().filter(|it| matches!(it.position, Position::Elsewhere | Position::Partway { .. }));
+    let Some(from) = survey.map(|survey| survey.set_to.clone()).filter(|from| !from.is_after(to)) else { return };
+    let (release, nodes) = (release(&from, to, reader).await, Nodes::read(reader).await);
+    let of_nodes = |judge: &dyn Fn(&Node) -> Option<Evidence>| {
+        nodes.as_ref().map(|nodes| nodes.0.iter().filter_map(|node| judge(node)).collect()).map_err(ApiError::clone)
+    };
+    let mut results = vec![
+        (Concern::KubeletSkew, release.clone().and_then(|release| of_nodes(&|node| skew(node, release)))),
+        (Concern::NodeHealth, of_nodes(&health)),
+    ];
+    if driver.yields_to_budgets() {
+        let budgets = reader.list::<PodDisruptionBudget>("", Filter::All).await;
+        results.push((Concern::DisruptionBudgets, budgets.map(|all| all.iter().filter_map(|it| budget(it)).collect())));
+    }
+    // No patch release removes an API.
+    if from.minor() != to.minor() {
+        let calls = async { removed_apis(&reader.client().server_metrics().await?, release?) };
+        results.push((Concern::RemovedApis, calls.await));
+    }
+    for (concern, result) in results {
+        let unknown = |error| {
+            vec![Evidence {
+                subject: String::new(),
+                reason: Reason::CheckUnknown,
+                fact: format!("it is unknown: {error}"),
+            }]
+        };
+        weigh(concern, result.unwrap_or_else(unknown), waivers, finding);
+    }
+}
+
+fn weigh(concern: Concern, mut evidence: Vec<Evidence>, waivers: &[&Waiver], finding: &mut Finding) {
+    let facts = |evidence: &[Evidence]| {
+        some_of(evidence.iter().map(|it| format!("{} {}", it.subject, it.fact).trim().to_owned()))
+    };
+    for waiver in waivers.iter().filter(|waiver| waiver.concern == concern) {
+        let is_lifted = |it: &mut Evidence| waiver.only.as_ref().is_none_or(|only| only.contains(&it.subject));
+        let lifted: Vec<_> = evidence.extract_if(.., is_lifted).collect();
+        let note = || one_line(&format!("{concern} is waived ({}): {}", waiver.reason, facts(&lifted)));
+        finding.warnings.extend((!lifted.is_empty()).then(note));
+    }
+    let Some(gravest) = evidence.iter().map(|it| it.reason).max_by_key(|reason| reason.is_mistake()) else { return };
+    let wait = Wait::new(gravest, format!("{concern}: {}", facts(&evidence)));
+    // A repair may start on nodes that the last attempt has left unwell, and on nothing else.
+    match finding.survey.as_mut().filter(|_| concern != Concern::NodeHealth) {
+        Some(survey) => survey.blockers.push(wait),
+        None => finding.unhealthy.push(wait),
+    }
+}
+
+/// A distribution with numbers of its own, like OpenShift, takes one minor of Kubernetes with each of its own.
+async fn release(from: &Version, to: &Version, reader: &Reader) -> Result<Release, ApiError> {
+    let (from, to) = (from.minor().unwrap_or_default(), to.minor().unwrap_or_default());
+    if to.0 == 1 {
+        return Ok(to);
+    }
+    let server = reader.client().server_version().await?;
+    let now = Version::from(server.as_str()).minor();
+    let (major, minor) = now.ok_or_else(|| ApiError::unavailable("read the server's version", server))?;
+    Ok((major, minor + if from.0 == to.0 { to.1.saturating_sub(from.1) } else { 1 }))
+}
+
+fn skew(node: &Node, (major, minor): Release) -> Option<Evidence> {
+    let version = node.version();
+    // One that has reported no version is not Ready either.
+    let own = version.minor()?;
+    let lag = if own < (1, 25) { 2 } else { 3 };
+    let fact = match own {
+        _ if own > (major, minor) => format!("runs {version}, which is later than {major}.{minor}"),
+        _ if (own.0, own.1 + lag) < (major, minor) => {
+            format!("runs {version}, more than {lag} minors behind {major}.{minor}")
+        }
+        _ => return None,
+    };
+    Some(Evidence { subject: node.name_any(), reason: Reason::Invalid, fact })
+}
+
+fn health(node: &Node) -> Option<Evidence> {
+    let pressure = PRESSURES.into_iter().find(|kind| node.status.conditions.is_true(kind));
+    let fact = match pressure {
+        _ if !node.is_ready() => "is not Ready".into(),
+        Some(kind) => format!("has {kind}"),
+        None => node.spec.unschedulable.then(|| "is cordoned".to_owned())?,
+    };
+    Some(Evidence { subject: node.name_any(), reason: Reason::Unhealthy, fact })
+}
+
+fn budget(budget: &PodDisruptionBudget) -> Option<Evidence> {
+    let status = budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
+    let (reason, fact) = match status {
+        None => (Reason::StaleStatus, "has no current status".into()),
+        Some(status) if status.disruptions_allowed > 0 || status.expected_pods == 0 => return None,
+        Some(status) if status.desired_healthy >= status.expected_pods => (
+            Reason::DisruptionBudget,
+            format!("allows no eviction even when all {} pods are healthy", status.expected_pods),
+        ),
+        Some(status) => (
+            Reason::Unhealthy,
+            format!("allows no eviction with {} of {} pods healthy", status.current_healthy, status.expected_pods),
+        ),
+    };
+    Some(Evidence {
+        subject: format!("{}/{}", budget.namespace().unwrap_or_default(), budget.name_any()),
+        reason,
+        fact,
+    })
+}
+
+fn removed_apis(metrics: &str, release: Release) -> Result<Vec<Evidence>, ApiError> {
+    if !metrics.lines().any(|line| line.starts_with("apiserver_")) {
+        return Err(ApiError::unavailable("read the server's /metrics", "it has no series of an API server"));
+    }
+    let call = |line: &str| {
+        let (labels, value) = line.strip_prefix(GAUGE)?.rsplit_once('}')?;
+        // Their values are names and numbers, with no comma or quote.
+        let label =
+            |name| labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
+        let removed = label("removed_release").filter(|_| value.trim() != "0")?;
+        Version::from(removed).minor().filter(|removed| *removed <= release)?;
+        let subject = [label("resource")?, label("version")?, label("group")?].join(".").trim_end_matches('.').into();
+        Some(Evidence { subject, reason: Reason::Invalid, fact: format!("has been called, and is gone in {removed}") })
+    };
+    let mut calls: Vec<_> = metrics.lines().filter_map(call).collect();
+    calls.sort_by(|a, b| a.subject.cmp(&b.subject));
+    calls.dedup();
+    Ok(calls)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_are_compared_as_numbers_and_no_series_of_a_server_is_no_answer() {
+        let line = |resource: &str, removed: &str| {
+            format!(
+                "{GAUGE}group=\"a.io\",removed_release=\"{removed}\",resource=\"{resource}\",subresource=\"\",version=\"v1beta1\"}} 1\n"
+            )
+        };
+        let metrics = [line("olds", "1.9"), line("dues", "1.32"), line("lates", "1.100"), line("keeps", "")].concat();
+        let subjects: Vec<_> = removed_apis(&metrics, (1, 32)).unwrap().into_iter().map(|it| it.subject).collect();
+        assert_eq!(subjects, ["dues.v1beta1.a.io", "olds.v1beta1.a.io"]);
+        assert!(removed_apis("<html>Sign in</html>", (1, 32)).is_err());
+    }
+}

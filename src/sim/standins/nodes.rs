@@ -1,0 +1,40 @@
+//! The nodes of a cluster whose Kubernetes is upgraded. They run nothing.
+
+use serde_json::{Value, json};
+
+use crate::{
+    drivers::nodes::CONTROL_PLANE,
+    sim::remote::{Remote, text},
+};
+
+pub const SERVER: &str = "server-1";
+pub const AGENTS: [&str; 2] = ["agent-1", "agent-2"];
+
+pub fn status(version: &str) -> Value {
+    json!({"conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"kubeletVersion": version}})
+}
+
+pub fn version(node: &Value) -> &str {
+    text(&node["status"]["nodeInfo"]["kubeletVersion"])
+}
+
+pub fn is_server(node: &Value) -> bool {
+    node["metadata"]["labels"][CONTROL_PLANE].is_string()
+}
+
+pub async fn install(nodes: &Remote, version: &str, annotations: Value) -> kube::Result<()> {
+    for name in [SERVER].into_iter().chain(AGENTS) {
+        let labels = if name == SERVER { json!({CONTROL_PLANE: "true"}) } else { json!({}) };
+        nodes
+            .create(
+                name,
+                json!({"metadata": {"labels": labels, "annotations": annotations}, "status": status(version)}),
+            )
+            .await?;
+    }
+    Ok(())
+}
+
+pub async fn set_version(nodes: &Remote, name: &str, version: &str) -> kube::Result<()> {
+    nodes.patch_status(name, status(version)).await
+}

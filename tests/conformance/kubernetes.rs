@@ -1,0 +1,131 @@
+//! The drivers that upgrade Kubernetes on any distribution.
+
+use fleetup::sim::{
+    Faults, kinds,
+    remote::{Reconcile, Remote, name, operate, text},
+    standins::{cluster_api::ClusterApi, nodes, system_upgrade::SystemUpgrade},
+};
+use serde_json::{Value, json};
+
+use super::Fixture;
+use crate::support::member::Member;
+
+/// The version of every node, if they all have the same and are in service.
+pub async fn kubelets(member: &Member) -> Option<String> {
+    let all = member.remote(kinds::NODE).list().await.unwrap();
+    let first = nodes::version(all.first()?);
+    all.iter().all(|it| nodes::version(it) == first && it["spec"]["unschedulable"] != true).then(|| first.to_owned())
+}
+
+pub struct K3s;
+
+impl Fixture for K3s {
+    const FROM: &str = "v1.33.4+k3s1";
+    const TO: &str = "v1.34.3+k3s1";
+    const OPENING_WRITE: (&str, &str) = ("POST", "/plans");
+    const ROLLS_BACK: bool = false;
+
+    fn driver() -> Value {
+        json!({"systemUpgrade": {"namespace": "{{ cluster.labels.namespace }}"}})
+    }
+
+    async fn install(member: &Member, version: &str) {
+        nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
+        member.reconcile(SystemUpgrade::new(&member.client, &member.namespace), &[kinds::PLAN]);
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        kubelets(member).await
+    }
+
+    async fn assert_asked_once(member: &Member) {
+        assert_eq!(member.remote(kinds::JOB).list().await.unwrap().len(), 3, "a Job for each node");
+        assert_eq!(member.remote(kinds::PLAN).list().await.unwrap(), [Value::Null; 0]);
+    }
+}
+
+/// By Cluster API, in the same cluster.
+pub struct Managed<const HAS_TOPOLOGY: bool>;
+
+impl<const HAS_TOPOLOGY: bool> Fixture for Managed<HAS_TOPOLOGY> {
+    const FROM: &str = "v1.33.4";
+    const TO: &str = "v1.34.3";
+    const OPENING_WRITE: (&str, &str) = ("PATCH", if HAS_TOPOLOGY { "/clusters/" } else { "/kubeadmcontrolplanes/" });
+    const ROLLS_BACK: bool = false;
+
+    fn driver() -> Value {
+        json!({"clusterApi": {"management": "{{ cluster.name }}", "namespace": "{{ cluster.labels.namespace }}", "name": "main"}})
+    }
+
+    async fn install(member: &Member, version: &str) {
+        let operator = ClusterApi::new(&member.client, &member.namespace, kinds::CLUSTER_API, &member.client);
+        operator.install(version, HAS_TOPOLOGY).await.unwrap();
+        member.operate(|faults| async move { operate(operator.clone(), &operator.watched(), faults).await });
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        let control_plane = member.remote(kinds::CLUSTER_API[1]).get(nodes::SERVER).await.unwrap();
+        kubelets(member).await.filter(|version| control_plane["spec"]["version"] == *version)
+    }
+}
+
+/// A provider that takes its orders in an annotation, and a CLI for it.
+pub struct Cloud;
+
+const CLI: &str = r#"
+echo "$1" >>launches
+kubectl annotate --overwrite node server-1 "wanted=$1" || exit
+while sleep 0.2 && test -e launches; do
+    case $(kubectl get node server-1 -o 'jsonpath={.metadata.annotations.answer}') in
+    "taken $1") exit 0 ;;
+    "refused $1") echo "there is no capacity for $1" >&2; exit 1 ;;
+    esac
+done
+"#;
+
+struct Provider(Remote);
+
+impl Reconcile for Provider {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        let mut all = self.0.list().await?;
+        all.sort_by_key(|node| !nodes::is_server(node));
+        let notes = &all[0]["metadata"]["annotations"];
+        let Some(wanted) = notes["wanted"].as_str() else { return Ok(false) };
+        let is_refused = faults.crashing.contains(wanted);
+        let answer = format!("{} {wanted}", if is_refused { "refused" } else { "taken" });
+        if notes["answer"] != answer {
+            return self
+                .0
+                .patch(nodes::SERVER, json!({"metadata": {"annotations": {"answer": answer}}}))
+                .await
+                .map(|()| true);
+        }
+        match all.iter().find(|it| nodes::version(it) != wanted && !is_refused && !faults.hanging.contains(wanted)) {
+            Some(node) => nodes::set_version(&self.0, name(node), wanted).await.map(|()| true),
+            None => Ok(false),
+        }
+    }
+}
+
+impl Fixture for Cloud {
+    const FROM: &str = "v1.33.4";
+    const TO: &str = "v1.34.3";
+    const OPENING_WRITE: (&str, &str) = ("POST", "/configmaps");
+    const ROLLS_BACK: bool = true;
+    const STALLED: &str = "Upgrading InProgress";
+
+    fn driver() -> Value {
+        let argv = ["sh", "-c", CLI, "cli", "{{ to }}"];
+        json!({"command": {"upgrade": argv, "rollback": argv}})
+    }
+
+    async fn install(member: &Member, version: &str) {
+        nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
+        member.reconcile(Provider(member.remote(kinds::NODE)), &[kinds::NODE]);
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        let notes = member.remote(kinds::NODE).get(nodes::SERVER).await.unwrap()["metadata"]["annotations"].take();
+        kubelets(member).await.filter(|version| notes["answer"].is_null() || text(&notes["answer"]).ends_with(version))
+    }
+}

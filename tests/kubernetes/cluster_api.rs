@@ -1,0 +1,91 @@
+//! Cluster API v1beta1, in a management cluster that is not the member.
+
+use fleetup::sim::{
+    remote::operate,
+    standins::{cluster_api::ClusterApi, nodes},
+};
+use serde_json::json;
+
+use crate::{
+    conformance::kubernetes::kubelets,
+    support::{
+        assert_mentions, crds,
+        lab::{Lab, rollout, standing, upgrade},
+        member::{Backend, Member},
+        until,
+    },
+};
+
+pub async fn managed(has_topology: bool) -> (Member, Member, ClusterApi) {
+    let (hub, member) = (Member::empty(Backend::Middle, "hub").await, Member::empty(Backend::Simulated, "one").await);
+    let operator = ClusterApi::new(&hub.client, &hub.namespace, crds::OLD_CLUSTER_API, &member.client);
+    operator.install("v1.32.3", has_topology).await.unwrap();
+    let running = operator.clone();
+    member.operate(|faults| async move { operate(running.clone(), &running.watched(), faults).await });
+    (hub, member, operator)
+}
+
+fn lab(hub: &Member, member: &Member, version: &str) -> Lab {
+    let driver =
+        json!({"statefulSet": null, "clusterApi": {"management": "hub", "namespace": hub.namespace, "name": "main"}});
+    Lab::new(&[hub, member], rollout(version, json!({"selector": "name=one", "driver": driver})))
+}
+
+#[tokio::test]
+async fn a_ladder_is_climbed_either_way_with_only_what_rbac_prints_for_the_hub() {
+    for has_topology in [false, true] {
+        let (hub, member, _) = managed(has_topology).await;
+        let lab = lab(&hub, &member, "1.34.3");
+        lab.use_least_permissions(&hub).await;
+        assert_mentions(lab.verdict().await, &["leaves out a minor"]);
+        lab.amend(json!({"via": ["1.33.4"]}));
+        assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+        assert_eq!(lab.attempts().await, ["1.32.3 1.33.4 succeeded", "1.33.4 1.34.3 succeeded"]);
+        assert_eq!(kubelets(&member).await.unwrap(), "v1.34.3");
+    }
+}
+
+#[tokio::test]
+async fn a_pinned_image_is_no_success_and_moves_no_worker() {
+    let (hub, member, operator) = managed(false).await;
+    member.inject(|faults| faults.unsigned.extend(["v1.33.4".into()]));
+    let lab = lab(&hub, &member, "1.33.4");
+    lab.amend(json!({"progressDeadline": "3s"}));
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["server-1 reports v1.32.3", "pinned"]);
+    assert_eq!(operator.deployments.get(nodes::AGENTS[0]).await.unwrap()["metadata"]["generation"], 1);
+}
+
+#[tokio::test]
+async fn a_stuck_drain_is_named() {
+    let (hub, member, _) = managed(true).await;
+    member.hang("v1.33.4");
+    let why = "Cannot evict pod as it would violate the pod's disruption budget";
+    let deleting = json!({"type": "Deleting", "status": "True", "reason": "DrainingNode", "message": why});
+    let status = json!({"nodeRef": {"name": "agent-1"}, "v1beta2": {"conditions": [deleting]}});
+    let machine = json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": "main"}}, "status": status});
+    hub.remote(crds::OLD_MACHINE).create("old", machine).await.unwrap();
+    let lab = lab(&hub, &member, "1.33.4");
+    let daemon = lab.start(&[]).await;
+    let message = async || upgrade(&daemon.status().await, "one")["message"].to_string();
+    assert_mentions(until(message, |it| it.contains("node agent-1 is being drained")).await, &[why]);
+    assert_eq!(daemon.metric("node_drain_stalled", &["agent-1"]).await, Some(1.0));
+}
+
+#[tokio::test]
+async fn mistakes_are_named_before_any_write() {
+    let (hub, member, operator) = managed(true).await;
+    let lab = lab(&hub, &member, "1.33.4");
+    operator.clusters.patch("main", json!({"spec": {"paused": true}})).await.unwrap();
+    assert_mentions(lab.verdict().await, &["Cluster main is paused"]);
+    let other = json!({"spec": {"topology": {"class": "stock", "version": "v1.32.3"}}});
+    operator.clusters.create("other", other).await.unwrap();
+    for (settings, expected) in [
+        (json!({"name": "other"}), "its nodes belong to Cluster"),
+        (json!({"name": "mian"}), "there are: main, other"),
+        (json!({"management": "one"}), "one has no Cluster"),
+        (json!({"management": "hbu"}), "the fleet has no cluster \"hbu\""),
+    ] {
+        lab.amend(json!({"driver": {"clusterApi": settings}}));
+        assert_mentions(lab.verdict().await, &["Invalid", expected]);
+    }
+}

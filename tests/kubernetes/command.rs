@@ -1,0 +1,117 @@
+//! The driver `command`.
+
+use fleetup::sim::{kinds, standins::nodes};
+use serde_json::{Value, json};
+
+use crate::{
+    conformance::{Fixture, kubernetes::Cloud, scenarios::prepare},
+    support::{
+        assert_mentions,
+        lab::{Lab, standing, upgrade},
+        member::{Backend, Member},
+        until,
+    },
+};
+
+fn use_script(lab: &Lab, script: &str, more: Value) {
+    lab.amend(json!({"driver": {"command": {"upgrade": ["sh", "-c", script, "sh", "{{ from }} $HOME;{{ to }}"], "rollback": null}}}));
+    lab.amend(json!({"driver": {"command": more}}));
+}
+
+async fn move_nodes(member: &Member, names: &[&str], version: &str) {
+    for name in names {
+        nodes::set_version(&member.remote(kinds::NODE), name, version).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn exit_0_is_not_success_and_the_program_gets_one_cluster_and_no_setting() {
+    let (member, _tap, mut lab) =
+        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+    lab.variables.push(("FLEETUP_PROBE_INTERVAL", "1s".into()));
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0]], Cloud::TO).await;
+    use_script(
+        &lab,
+        r#"echo "got $1"; echo "settings: $(env | grep -c FLEETUP)"; echo "$KUBECONFIG" >path; kubectl config get-contexts -o name"#,
+        json!({}),
+    );
+    let failed = upgrade(&lab.once(1).await, "one");
+    assert_mentions(&failed["message"], &["exited with 0", "node agent-2 reports v1.33.4"]);
+    assert_eq!(lab.events("Output").await, ["got v1.33.4 $HOME;v1.34.3", "settings: 0", "one"]);
+    assert!(!std::path::Path::new(lab.read("path").trim()).exists());
+}
+
+#[tokio::test]
+async fn a_time_out_ends_the_whole_group_and_the_output_is_bounded() {
+    let (_member, _tap, lab) =
+        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+    use_script(&lab, "seq 100000; sleep 600 & echo $! >pid; wait", json!({"timeout": "3s"}));
+    let failed = upgrade(&lab.once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed CommandFailed");
+    assert_mentions(&failed["message"], &["killed after 3s", "100000"]);
+    let state = async || std::fs::read_to_string(format!("/proc/{}/stat", lab.read("pid").trim())).unwrap_or_default();
+    until(state, |state| state.is_empty() || state.contains(") Z")).await;
+    assert_eq!(lab.events("Output").await.len(), 40);
+}
+
+#[tokio::test]
+async fn after_a_crash_it_is_only_observed() {
+    for (timeout, expected) in [("10m", "Upgraded"), ("8s", "Failed ProgressDeadlineExceeded")] {
+        let (member, _tap, lab) =
+            prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+        use_script(
+            &lab,
+            r#"echo "$KUBECONFIG" >>launches; while test -e "$KUBECONFIG" -a -e launches -a ! -e go; do sleep 0.2; done"#,
+            json!({"timeout": timeout}),
+        );
+        let daemon = lab.start(&[]).await;
+        until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+        daemon.kill().await;
+        let daemon = lab.start(&[]).await;
+        until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("before a restart")).await;
+        if expected == "Upgraded" {
+            move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+            until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("still running")).await;
+            lab.write("go", "");
+        }
+        daemon.sees("one", expected).await;
+        assert_eq!(lab.read("launches").lines().count(), 1);
+        assert!(!std::path::Path::new(lab.read("launches").trim()).exists());
+    }
+}
+
+#[tokio::test]
+async fn a_program_that_failed_is_not_overruled_by_the_version() {
+    let (member, _tap, lab) =
+        prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.34"})).await;
+    use_script(&lab, r#"echo "$1"; exit 3"#, json!({"verify": "controlPlane"}));
+    lab.once(1).await;
+    move_nodes(&member, &[nodes::SERVER], Cloud::TO).await;
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed CommandFailed");
+    assert_eq!(lab.events("Output").await, ["1.33 $HOME;1.34"]);
+}
+
+#[tokio::test]
+async fn a_minor_is_met_by_a_providers_build_and_a_missing_program_is_named() {
+    let (member, _tap, lab) =
+        prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.33"})).await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+    lab.amend(json!({"version": "1.34", "driver": {"command": {"upgrade": ["./absent"]}}}));
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["./absent", "cannot be run"]);
+    assert_eq!(Cloud::running(&member).await.unwrap(), "v1.33.4-eks-49a6c0");
+}
+
+#[tokio::test]
+async fn each_recipe_is_a_valid_rollout() {
+    let (member, folder) = (Member::empty(Backend::Simulated, "one").await, "config/kubernetes");
+    for name in ["eks", "gke", "aks", "talos", "kubeadm"] {
+        let recipe =
+            std::fs::read_to_string(format!("{}/{folder}/{name}.yaml", crate::support::programs::ROOT)).unwrap();
+        let lab = Lab::new(&[&member], serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0].take());
+        lab.amend(json!({"selector": null}));
+        let labels = recipe.split("cluster.labels.").skip(1).filter_map(|rest| rest.split(' ').next());
+        lab.edit(|fleet| labels.for_each(|key| fleet["clusters"][0]["labels"][key] = "x".into()));
+        let checked = lab.json(&["check"], 0).await;
+        assert_eq!((&checked["rollouts"][0]["driver"], &checked["warnings"]), (&json!("command"), &json!([])));
+    }
+}

@@ -1,0 +1,141 @@
+//! One rollout for several distributions, and what is particular to k3s.
+
+use fleetup::sim::{kinds, standins::nodes};
+use serde_json::{Value, json};
+
+use crate::{
+    conformance::{
+        Fixture,
+        kubernetes::{Cloud, K3s, Managed, kubelets},
+        scenarios::prepare,
+    },
+    support::{
+        assert_mentions,
+        lab::{Lab, rollout, standing, upgrade},
+        member::{Backend, Member},
+    },
+};
+
+async fn member<F: Fixture>(name: &str, version: &str) -> Member {
+    let member = Member::empty(Backend::Simulated, name).await;
+    F::install(&member, version).await;
+    member
+}
+
+fn mixed() -> Value {
+    let overrides = json!([
+        {"selector": "env=k3s", "driver": K3s::driver(), "version": K3s::TO, "via": ["v1.33.4+k3s1"]},
+        {"selector": "env in (k3s, cloud)", "driver": Cloud::driver(), "checks": []},
+    ]);
+    let checks = json!([{"command": {"run": ["touch", "checked-{{ cluster.name }}"]}}]);
+    let waves = json!([{"name": "canary", "selector": "name!=k3s-2"}, {"name": "prod"}]);
+    let mut rollout = rollout(
+        "v1.34.3",
+        json!({"via": ["v1.33.4"], "overrides": overrides, "checks": checks, "waves": waves, "maxConcurrent": 3}),
+    );
+    rollout["driver"] = Managed::<true>::driver();
+    rollout
+}
+
+#[tokio::test]
+async fn one_rollout_takes_each_distribution_along_its_own_ladder() {
+    let (capi, cloud) = (member::<Managed<true>>("capi", "v1.32.3").await, member::<Cloud>("cloud", "v1.32.3").await);
+    let (first, second) = (member::<K3s>("k3s-1", "v1.32.3+k3s1").await, member::<K3s>("k3s-2", "v1.32.3+k3s1").await);
+    let lab = Lab::new(&[&capi, &cloud, &first, &second], mixed());
+    let plan = lab.json(&["plan"], 0).await;
+    assert_eq!(upgrade(&plan, "k3s-2")["path"], json!(["v1.33.4+k3s1", K3s::TO]));
+    assert_eq!(upgrade(&plan, "cloud")["path"], json!(["v1.33.4", "v1.34.3"]));
+
+    let daemon = lab.start(&[]).await;
+    daemon.run_is("Completed").await;
+    for (member, version) in [(&capi, "v1.34.3"), (&cloud, "v1.34.3"), (&first, K3s::TO), (&second, K3s::TO)] {
+        assert_eq!(kubelets(member).await.unwrap(), version);
+    }
+    for (driver, count) in [("clusterApi", 2.0), ("command", 2.0), ("systemUpgrade", 4.0)] {
+        assert_eq!(daemon.metric("upgrades_total", &[driver, "\"succeeded\""]).await, Some(count));
+    }
+    let attempts = lab.json(&["history"], 0).await["attempts"].take();
+    assert_eq!([&attempts[6]["cluster"], &attempts[7]["cluster"]], ["k3s-2"; 2]);
+    assert_eq!(
+        ["capi", "k3s-1", "cloud"].map(|name| lab.path(&format!("checked-{name}")).exists()),
+        [true, true, false]
+    );
+}
+
+#[tokio::test]
+async fn a_new_label_or_a_new_version_in_an_override_moves_a_cluster_on() {
+    let (_member, _tap, lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"version": Cloud::FROM})).await;
+    lab.amend(json!({"overrides": [{"selector": "track=fast", "version": "v1.33.5"}]}));
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+    lab.edit(|fleet| fleet["clusters"][0]["labels"]["track"] = "fast".into());
+    lab.once(0).await;
+    lab.amend(json!({"overrides": [{"selector": "track=fast", "version": Cloud::TO}]}));
+    assert_eq!(lab.once(0).await["rollouts"][0]["run"], 2);
+    assert_eq!(lab.read("launches"), "v1.33.5\nv1.34.3\n");
+}
+
+#[tokio::test]
+async fn mistakes_in_overrides_and_waivers_are_named() {
+    let member = Member::empty(Backend::Simulated, "one").await;
+    for (settings, expected) in [
+        (json!({"overrides": [{"selector": "a=b", "driver": K3s::driver()}]}), "overrides[0].version"),
+        (json!({"overrides": [{"selector": "a=b", "version": "v1.35.0"}]}), "overrides[0].via[0]"),
+        (json!({"overrides": [{"version": "v1.34.4"}]}), "selector"),
+        (json!({"rollback": "auto"}), "cannot go back"),
+        (json!({"waive": [{"finding": "removedApi", "reason": "x"}]}), "removedApis"),
+        (json!({"waive": [{"finding": "nodeHealth", "reason": " "}]}), "waive[0].reason"),
+    ] {
+        let lab = Lab::new(&[&member], mixed());
+        lab.amend(settings);
+        let refused = lab.run(&["check"]).await;
+        assert_eq!(refused.code, 2, "{}", refused.stdout);
+        assert_mentions(refused.stderr, &[expected]);
+    }
+}
+
+#[tokio::test]
+async fn a_complete_plan_that_moved_no_node_is_no_success() {
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Simulated, K3s::FROM, json!({"progressDeadline": "2s"})).await;
+    member.inject(|faults| faults.unsigned.extend([K3s::TO.into()]));
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["is complete, but node server-1 reports"]);
+    assert_eq!(member.remote(kinds::PLAN).list().await.unwrap(), [Value::Null; 0]);
+}
+
+#[tokio::test]
+async fn a_failed_job_names_its_node_and_a_repair_goes_on_from_there() {
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({})).await;
+    nodes::set_version(&member.remote(kinds::NODE), nodes::SERVER, K3s::TO).await.unwrap();
+    K3s::make_faulty(&member);
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["node agent-1 failed", "left cordoned: agent-1"]);
+    member.inject(|faults| faults.crashing.clear());
+    lab.steer("retry cart --cluster one --allow-unhealthy").await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+}
+
+#[tokio::test]
+async fn a_plan_that_misses_its_deadline_starts_no_other_node_and_goes_when_its_job_ends() {
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({"progressDeadline": "2s"})).await;
+    member.hang(K3s::TO);
+    let (daemon, plans) = (lab.start(&[]).await, member.remote(kinds::PLAN));
+    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
+    assert_mentions(&plans.get("fleetup-server").await.unwrap()["spec"]["nodeSelector"], &["hostname", "server-1"]);
+    assert_eq!(member.leases().await.len(), 1);
+    member.release();
+    crate::support::until(async || plans.list().await.unwrap(), Vec::is_empty).await;
+    daemon.sees("one", "Failed").await;
+    assert_eq!(member.remote(kinds::JOB).list().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn another_distribution_and_a_rival_plan_are_refused() {
+    let (member, tap, lab) = prepare::<K3s>(Backend::Simulated, "v1.33.4+rke2r1", json!({})).await;
+    assert_mentions(lab.verdict().await, &["Invalid", "not the distribution"]);
+    lab.amend(json!({"version": "v1.34.3+rke2r1"}));
+    member
+        .remote(kinds::PLAN)
+        .create("theirs", json!({"spec": {"upgrade": {"image": "rancher/rke2-upgrade"}}}))
+        .await
+        .unwrap();
+    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["Plan theirs"]);
+    assert_eq!(tap.writes(), [""; 0]);
+}
