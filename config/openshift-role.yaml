@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [fleetup-clusterversion-version], verbs: [get, update, delete]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [admin-gates, admin-acks], verbs: [get, list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {nonResourceURLs: [/metrics], verbs: [get]}
   # acks
   - {apiGroups: [""], resources: [configmaps], resourceNames: [admin-acks], verbs: [patch]}
   # controlPlaneOnly

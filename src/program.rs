@@ -13,7 +13,10 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::sync::oneshot;
 
-use crate::domain::{attempt::Exit, names::AttemptId};
+use crate::domain::{
+    attempt::Exit,
+    names::{ClusterName, StoreId},
+};
 
 /// How much of the end of a program's output is kept.
 const KEPT_BYTES: u64 = 4096;
@@ -53,34 +56,42 @@ pub enum Presence {
     Absent,
 }
 
-/// They are named for the attempt, so that a daemon which has been restarted finds them.
+/// They are named for the cluster, so that a later daemon and a later attempt find them.
 pub struct Files {
     kubeconfig: PathBuf,
-    /// A pipe would break when the daemon ends. The program also inherits a lock on this.
-    log: PathBuf,
+    /// The program has this open and locked, as its empty input and under its output. Scripts redirect one or the other.
+    locks: [PathBuf; 2],
 }
 
 impl Files {
-    pub fn of(attempt: &AttemptId) -> Self {
-        let [kubeconfig, log] =
-            ["kubeconfig", "log"].map(|end| std::env::temp_dir().join(format!("fleetup-{attempt}.{end}")));
-        Self { kubeconfig, log }
+    pub fn of(store: &StoreId, cluster: &ClusterName) -> Self {
+        let path = |end| std::env::temp_dir().join(format!("fleetup-{store}-{cluster}.{end}"));
+        Self { kubeconfig: path("kubeconfig"), locks: ["in", "out"].map(path) }
     }
 
     pub fn presence(&self) -> Presence {
-        let is_held = File::open(&self.log).is_ok_and(|log| matches!(log.try_lock(), Err(TryLockError::WouldBlock)));
-        if is_held { Presence::Orphaned } else { Presence::Absent }
+        let is_held =
+            |path| File::open(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+        if self.locks.iter().any(is_held) { Presence::Orphaned } else { Presence::Absent }
     }
 
-    pub fn remove(&self) {
-        [&self.kubeconfig, &self.log].into_iter().for_each(|file| _ = std::fs::remove_file(file));
+    /// The locks of a program that still runs stay, to keep the next from starting beside it.
+    pub fn abandon(&self) {
+        match self.presence() {
+            Presence::Orphaned => drop(std::fs::remove_file(&self.kubeconfig)),
+            Presence::Attended | Presence::Absent => self.remove(),
+        }
+    }
+
+    fn remove(&self) {
+        self.locks.iter().chain([&self.kubeconfig]).for_each(|file| _ = std::fs::remove_file(file));
     }
 }
 
 impl Program {
     /// The program outlives its actor, and the daemon too: to cut an upgrade short does more harm than to lose sight of it.
-    pub fn launch(self, attempt: &AttemptId, kubeconfig: String) -> oneshot::Receiver<Exit> {
-        let ((sender, receiver), files) = (oneshot::channel(), Files::of(attempt));
+    pub fn launch(self, files: Files, kubeconfig: String) -> oneshot::Receiver<Exit> {
+        let (sender, receiver) = oneshot::channel();
         std::thread::spawn(move || {
             let exit = self.run(&files, &kubeconfig).unwrap_or_else(|error| Exit {
                 failure: Some(format!("it cannot be run: {error}")),
@@ -96,12 +107,11 @@ impl Program {
         let create = |path| File::options().read(true).append(true).create_new(true).mode(0o600).open(path);
         files.remove();
         create(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
-        let mut log = create(&files.log)?;
-        log.lock()?;
-        let child = command(&self.argv, &self.folder, &files.kubeconfig)
-            .stdout(log.try_clone()?)
-            .stderr(log.try_clone()?)
-            .spawn()?;
+        // A pipe would break when the daemon ends.
+        let (input, mut log) = (create(&files.locks[0])?, create(&files.locks[1])?);
+        input.lock().and_then(|()| log.lock())?;
+        let mut command = command(&self.argv, &self.folder, &files.kubeconfig);
+        let child = command.stdin(input).stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
         let (failure, mut output) = (self.wait(child)?, Vec::new());
         log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(KEPT_BYTES)))?;
         log.take(KEPT_BYTES).read_to_end(&mut output)?;

@@ -47,8 +47,6 @@ const TIMEOUT: Duration = Duration::from_hours(2);
 /// The ConfigMap that has the marks, and their one part.
 const NOTEBOOK: &str = "fleetup-kubernetes";
 const PART: &str = "kubernetes";
-/// The plan of an attempt that finds the control plane upgraded.
-const NODES_ONLY: &str = "nodesOnly";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -218,8 +216,7 @@ impl Observation for View {
             (false, _) => Position::Elsewhere,
         };
         let failed = self.marks.failed.get(PART).cloned();
-        let saved = json!(matches!(position, Position::Partway { .. }).then_some(NODES_ONLY));
-        Ok(Survey { failed, saved, ..self.nodes.survey(position, &self.server, to, last_move) })
+        Ok(Survey { failed, ..self.nodes.survey(position, &self.server, to, last_move) })
     }
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
@@ -227,9 +224,6 @@ impl Observation for View {
         let step = match (self.settings.program(from, to, goal.back || from.is_after(to)), goal.launch) {
             _ if goal.hands_off => self.lack(to).map_or(done(), Step::working),
             (Err(why), _) => Step::gone(why),
-            _ if goal.back && *goal.saved == NODES_ONLY => {
-                Step::gone("its control plane was on the version before this attempt, so it is not taken back")
-            }
             (Ok(program), Some(launch)) => {
                 self.follow(launch, program.argv.first().map_or("", String::as_str), to, goal)
             }

@@ -1,6 +1,8 @@
 //! A kube client with a deadline on every call.
 
 use std::{
+    any::Any,
+    collections::HashMap,
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -21,6 +23,9 @@ use crate::metrics::daemon::DaemonMetrics;
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(10);
 
+/// They are megabytes, and one look often follows another at once.
+const METRICS_HOLD: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
@@ -31,6 +36,8 @@ pub struct Client {
     rejected: Arc<AtomicBool>,
     /// The last other cluster that was reached for this one.
     peer: Arc<Mutex<Option<Self>>>,
+    /// Answers that outlast a look, by what was asked.
+    kept: Arc<Mutex<HashMap<String, Box<dyn Any + Send>>>>,
 }
 
 impl Client {
@@ -49,6 +56,7 @@ impl Client {
             expires_at,
             rejected: Arc::default(),
             peer: Arc::default(),
+            kept: Arc::default(),
         }
     }
 
@@ -74,10 +82,20 @@ impl Client {
         serde_json::to_string(&config).map_err(|error| error.to_string())
     }
 
-    /// The API server's own, as text.
-    pub async fn server_metrics(&self) -> Result<String, ApiError> {
+    /// The lines of the API server's own /metrics that start with one of these names.
+    pub async fn server_metrics(&self, names: &[&str]) -> Result<String, ApiError> {
+        let question = format!("/metrics {names:?}");
+        if let Some((_, lines)) =
+            self.kept::<(Instant, String)>(&question).filter(|(at, _)| at.elapsed() < METRICS_HOLD)
+        {
+            return Ok(lines);
+        }
         let request = http::Request::get("/metrics").body(Vec::new()).map_err(kube::Error::HttpError);
-        self.call("get", "the server's /metrics", async { self.kube.request_text(request?).await }).await
+        let text = self.call("get", "the server's /metrics", async { self.kube.request_text(request?).await }).await?;
+        let lines: String =
+            text.split_inclusive('\n').filter(|line| names.iter().any(|name| line.starts_with(name))).collect();
+        self.keep(&question, (Instant::now(), lines.clone()));
+        Ok(lines)
     }
 
     /// For services in the cluster that take its tokens.
@@ -134,7 +152,25 @@ impl Client {
         }
     }
 
+    pub(super) fn keep<T: Any + Send>(&self, question: &str, answer: T) {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(question.into(), Box::new(answer));
+    }
+
+    pub(super) fn kept<T: Any + Clone>(&self, question: &str) -> Option<T> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).get(question)?.downcast_ref().cloned()
+    }
+
     pub async fn server_version(&self) -> Result<String, ApiError> {
-        Ok(self.call("get", "the server's version", self.kube.apiserver_version()).await?.git_version)
+        let version = self.call("get", "the server's version", self.kube.apiserver_version()).await?.git_version;
+        self.keep("/version", version.clone());
+        Ok(version)
+    }
+
+    /// As the probe that began this look has found it.
+    pub async fn probed_version(&self) -> Result<String, ApiError> {
+        match self.kept("/version") {
+            Some(version) => Ok(version),
+            None => self.server_version().await,
+        }
     }
 }

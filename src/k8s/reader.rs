@@ -139,6 +139,17 @@ impl Reader {
         Ok(found)
     }
 
+    /// For what is settled when a cluster is installed: it is read once for each connection.
+    pub async fn fetch_fixed<K: Object>(&mut self, name: &str) -> Result<Option<Arc<K>>, ApiError> {
+        let question = format!("{}/{name}", K::plural(&()));
+        if let Some(known) = self.client.kept(&question) {
+            return Ok(known);
+        }
+        let found = self.fetch::<K>("", name).await?;
+        self.client.keep(&question, found.clone());
+        Ok(found)
+    }
+
     /// An empty namespace means all of them, or none.
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)

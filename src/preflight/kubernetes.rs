@@ -24,6 +24,8 @@ use crate::{
 };
 
 const GAUGE: &str = "apiserver_requested_deprecated_apis{";
+/// Shows that it is an API server which has answered.
+const ALWAYS_THERE: &str = "apiserver_current_inflight_requests";
 const PRESSURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
 
 /// A major and a minor number.
@@ -87,7 +89,7 @@ pub async fn examine(
     }
     // No patch release removes an API.
     if from.minor() != to.minor() {
-        let calls = async { removed_apis(&reader.client().server_metrics().await?, release?) };
+        let calls = async { removed_apis(&reader.client().server_metrics(&[GAUGE, ALWAYS_THERE]).await?, release?) };
         results.push((Concern::RemovedApis, calls.await));
     }
     for (concern, result) in results {
@@ -127,7 +129,7 @@ async fn release(from: &Version, to: &Version, reader: &Reader) -> Result<Releas
     if to.0 == 1 {
         return Ok(to);
     }
-    let server = reader.client().server_version().await?;
+    let server = reader.client().probed_version().await?;
     let now = Version::from(server.as_str()).minor();
     let (major, minor) = now.ok_or_else(|| ApiError::unavailable("read the server's version", server))?;
     Ok((major, minor + if from.0 == to.0 { to.1.saturating_sub(from.1) } else { 1 }))

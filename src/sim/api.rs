@@ -68,7 +68,7 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
     let path: Vec<_> = head.uri.path().split('/').filter(|step| !step.is_empty()).collect();
     let (api_version, rest) = match path[..] {
         ["version"] => return found(version(cluster)),
-        ["metrics"] => return Ok(Response::new(Full::from("apiserver_simulated 1\n").boxed_unsync())),
+        ["metrics"] => return Ok(Response::new(Full::from("apiserver_current_inflight_requests 0\n").boxed_unsync())),
         ["api"] => return found(json!({"kind": "APIVersions", "versions": ["v1"]})),
         ["apis"] => return found(kinds::groups()),
         ["apis", "authorization.k8s.io", _, "selfsubjectrulesreviews"] => {

@@ -61,7 +61,7 @@ async fn after_a_crash_it_is_only_observed() {
             prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
         use_script(
             &lab,
-            r#"echo "$KUBECONFIG" >>launches; while test -e "$KUBECONFIG" -a -e launches -a ! -e go; do sleep 0.2; done"#,
+            r#"exec >own.log 2>&1; echo "$KUBECONFIG" >>launches; while test -e launches -a ! -e go; do sleep 0.2; done"#,
             json!({"timeout": timeout}),
         );
         let daemon = lab.start(&[]).await;
@@ -77,6 +77,12 @@ async fn after_a_crash_it_is_only_observed() {
         daemon.sees("one", expected).await;
         assert_eq!(lab.read("launches").lines().count(), 1);
         assert!(!std::path::Path::new(lab.read("launches").trim()).exists());
+        if expected != "Upgraded" {
+            lab.steer("retry cart --cluster one").await;
+            daemon.sees("one", "Upgrading Locked").await;
+            lab.write("go", "");
+            until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
+        }
     }
 }
 

@@ -147,6 +147,7 @@ async fn a_forced_drain_takes_only_blocking_pods_and_only_from_nodes_that_are_be
     site.protect(json!({"matchLabels": {"app": "db"}, "matchExpressions": [{"key": "tier", "operator": "In", "values": ["data"]}]})).await;
     Remote::new(&site.member.client, kinds::BUDGET, "default").create("db", workload::budget("db", 0)).await.unwrap();
     site.ask("4.19.5", json!({"forceDrainAfter": "1s"}));
+    site.lab.amend(json!({"waive": [{"finding": "nodeHealth", "only": ["by-hand"], "reason": "it is being mended"}]}));
     site.lab.once(0).await;
     let left = site.member.remote(kinds::POD).list().await.unwrap();
     assert_eq!(left.iter().map(name).collect::<Vec<_>>(), ["agent", "elsewhere", "half-match"]);

@@ -22,6 +22,11 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 impl Drive<'_> {
     pub async fn launch(&mut self, program: Program, sight: &mut Sight) -> Result<Sent, Interruption> {
+        if self.files().presence() == Presence::Orphaned {
+            self.may_open = false;
+            let message = "the program of an earlier attempt is still running; end it, or wait for it";
+            return Ok(self.attend(Wait::new(Reason::Locked, message)));
+        }
         let is_back = self.reporter.attempt.stage == Stage::Back;
         // After a restart or a hold, preflight's checks may be long ago.
         if !is_back
@@ -44,7 +49,7 @@ impl Drive<'_> {
             return Ok(Sent::Instead(flow));
         }
         self.reporter.record(Report::Launched).await?;
-        self.program = Some(program.launch(&self.reporter.attempt.id, kubeconfig));
+        self.program = Some(program.launch(self.files(), kubeconfig));
         Ok(Sent::Instead(Flow::Proceed))
     }
 
@@ -55,17 +60,21 @@ impl Drive<'_> {
         Sent::Instead(Flow::Await(LOOK_EVERY))
     }
 
+    fn files(&self) -> Files {
+        Files::of(self.store, &self.reporter.upgrade.id.cluster)
+    }
+
     /// Removes the files of a program that an earlier daemon launched.
     pub fn clean_up(&self) {
         if self.program.is_none() && self.reporter.attempt.launch.is_some() {
-            Files::of(&self.reporter.attempt.id).remove();
+            self.files().abandon();
         }
     }
 
     pub fn presence(&self) -> Presence {
         match (&self.program, &self.reporter.attempt.launch) {
             (Some(_), _) => Presence::Attended,
-            (None, Some(Launch { exit: None, .. })) => Files::of(&self.reporter.attempt.id).presence(),
+            (None, Some(Launch { exit: None, .. })) => self.files().presence(),
             (None, _) => Presence::Absent,
         }
     }

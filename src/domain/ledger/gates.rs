@@ -217,7 +217,13 @@ impl Ledger {
         let stop = self.state.runs[&id.rollout].course.stop_for(upgrade);
         // What someone else began has passed no gate, so fleetup adds nothing to it out of turn.
         let is_adopted = upgrade.in_flight().is_some_and(|attempt| attempt.adopted);
-        let turn = self.holds(id, upgrade.run, upgrade.errand()).filter(|_| is_adopted).into_iter().flatten();
+        let unwanted =
+            || vec![Wait::new(Reason::Removed, "a later run has taken the place of the one that adopted it")];
+        let turn = if is_adopted {
+            self.holds(id, upgrade.run, upgrade.errand()).unwrap_or_else(unwanted)
+        } else {
+            Vec::new()
+        };
         stop.or(closed.into_iter().chain(turn).find(|_| upgrade.errand() != Errand::Rescue))
     }
 

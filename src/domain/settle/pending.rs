@@ -80,6 +80,8 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         return Next::Rest;
     }
 
+    // Going back would also take back a control plane that this attempt does not move.
+    let is_half_done = rules.terms.nature.whole_cluster && matches!(survey.position, Position::Partway { .. });
     let mut started = Box::new(upgrade.clone());
     started.begin(Attempt {
         id: new_id(),
@@ -88,7 +90,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         to: upgrade.goal().clone(),
         target_uid: survey.uid.clone(),
         // What someone else began, when fleetup would not have, is not fleetup's to take back.
-        terms: Terms { auto_rollback: rules.terms.auto_rollback && is_due, ..rules.terms.clone() },
+        terms: Terms { auto_rollback: rules.terms.auto_rollback && is_due && !is_half_done, ..rules.terms.clone() },
         job: finding.job.clone(),
         saved: survey.saved.clone(),
         repair,

@@ -78,7 +78,7 @@ impl View {
         };
         // An attempt begins only after this has been asked, and the answer never changes.
         if focus.flight.is_none() {
-            let infrastructure = reader.fetch::<Infrastructure>("", "cluster").await?;
+            let infrastructure = reader.fetch_fixed::<Infrastructure>("cluster").await?;
             if infrastructure.is_some_and(|it| it.status.control_plane_topology == "External") {
                 return Ok(Err("its control plane is hosted; upgrade that from its management cluster".into()));
             }

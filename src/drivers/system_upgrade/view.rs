@@ -175,7 +175,7 @@ impl Observation for View {
         let since = self.ours().filter_map(|plan| plan.creation_timestamp()).min().map(|time| time.0);
         let steps: Vec<_> = Role::IN_ORDER.into_iter().filter_map(|role| self.step(role, to)).collect();
         let has_plan = Role::IN_ORDER.iter().any(|role| self.plan(*role, to).is_some());
-        let position = match self.is_at_work() {
+        let position = match has_plan && self.is_at_work() {
             true => Position::Moving { since },
             false if self.nodes.run(to) => Position::Arrived,
             false if has_plan || servers.run(to) => Position::Partway { since },

@@ -60,7 +60,7 @@ function stepper(label, names, reached, present) {
 }
 
 /** @param {Item} item */
-function steps({ rollout, upgrade, standing }) {
+function steps({ upgrade, standing }) {
   const { step, path, running, progress } = upgrade;
   const hasSteps = upgrade.target.startsWith("clusterversion/") || STEPS.includes(step ?? "");
   const [names, at] = hasSteps
