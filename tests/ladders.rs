@@ -87,7 +87,7 @@ async fn a_stop_is_no_success_and_going_bad_there_ends_the_climb() {
     daemon.sees("canary", "Failed SoakFailed").await;
     assert_eq!(member.versions().await, ["1.1.0"; 3]);
     member.inject(|faults| faults.broken_pods.clear());
-    lab.steer("rollback cart --cluster canary").await;
+    lab.steer_when_at_rest("rollback cart --cluster canary").await;
     daemon.sees("canary", "RolledBack").await;
     assert_eq!(member.versions().await, ["1.0.0"; 3]);
 }

@@ -186,6 +186,17 @@ impl Lab {
         finished.stdout
     }
 
+    /// After a failed soak the attempt is taken up once more, to mark the failure, and takes no command meanwhile.
+    pub async fn steer_when_at_rest(&self, command: &str) {
+        let give = async || {
+            let Finished { code, stderr, .. } = self.run(&command.split(' ').collect::<Vec<_>>()).await;
+            (code, stderr)
+        };
+        let is_busy = |said: &str| said.contains("moved on meanwhile") || said.contains("has to end first");
+        let (code, said) = until(give, |(_, said)| !is_busy(said)).await;
+        assert_eq!(code, 0, "{command}: {said}");
+    }
+
     /// Each attempt, as `1.0.0 2.0.0 succeeded`.
     pub async fn attempts(&self) -> Vec<String> {
         let history = self.json(&["history"], 0).await;
