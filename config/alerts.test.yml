@@ -92,6 +92,28 @@ tests:
     alert_rule_test:
       - {eval_time: 85m, alertname: FleetupUpgradeStalled, exp_alerts: []}
 
+  - name: a stall is timed across a failover, and a step made during one is progress
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_upgrade_progress_ratio{instance="a", cluster="stuck", rollout="cart", target="db"}', values: 0.5x49 stale}
+      - {series: 'fleetup_upgrade_progress_ratio{instance="b", cluster="stuck", rollout="cart", target="db"}', values: _x50 0.5x30}
+      - {series: 'fleetup_upgrade_start_timestamp_seconds{instance="b", cluster="stuck", rollout="cart", target="db"}', values: _x50 0x30}
+      - {series: 'fleetup_upgrade_phase{instance="b", cluster="stuck", rollout="cart", target="db", phase="Upgrading"}', values: _x50 1x30}
+      - {series: 'fleetup_upgrade_progress_ratio{instance="a", cluster="moved", rollout="cart", target="db"}', values: 0.5x49 stale}
+      - {series: 'fleetup_upgrade_progress_ratio{instance="b", cluster="moved", rollout="cart", target="db"}', values: _x50 0.6x30}
+      - {series: 'fleetup_upgrade_start_timestamp_seconds{instance="b", cluster="moved", rollout="cart", target="db"}', values: _x50 0x30}
+      - {series: 'fleetup_upgrade_phase{instance="b", cluster="moved", rollout="cart", target="db", phase="Upgrading"}', values: _x50 1x30}
+    alert_rule_test:
+      - eval_time: 72m
+        alertname: FleetupUpgradeStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: stuck, rollout: cart, target: db}
+            exp_annotations:
+              summary: "cart has not moved on stuck for over an hour"
+              description: "db is part of the way through. Run `fleetup why stuck`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=stuck"
+              runbook: "docs/runbook.md#fleetupupgradestalled"
+
   - name: stalled drains fire once for their cluster
     interval: 1m
     input_series:
@@ -245,7 +267,7 @@ tests:
       - eval_time: 11m
         alertname: FleetupDown
         exp_alerts:
-          - exp_labels: {severity: critical, job: fleetup, instance: a}
+          - exp_labels: {severity: critical, job: fleetup}
             exp_annotations:
               summary: "fleetup is down, or cannot be scraped"
               description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
@@ -267,6 +289,81 @@ tests:
               description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupdown"
+
+  - name: one replica that is down is a warning, until the other is down too
+    interval: 1m
+    input_series:
+      - {series: 'up{job="fleetup", instance="a"}', values: 1x19 0x10}
+      - {series: 'up{job="fleetup", instance="b"}', values: 0x30}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: FleetupReplicaDown, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetupReplicaDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetup, instance: b}
+            exp_annotations:
+              summary: "The replica b of fleetup is down, or cannot be scraped"
+              description: "Another is up, but there may be none left to take over from it."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupreplicadown"
+      - {eval_time: 16m, alertname: FleetupDown, exp_alerts: []}
+      - {eval_time: 21m, alertname: FleetupReplicaDown, exp_alerts: []}
+
+  - name: a lasting want of a leader fires, and a standby or a failover does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_leader{job="fleetup", instance="a"}', values: 1x4 0x15}
+      - {series: 'fleetup_leader{job="fleetup", instance="b"}', values: 0x5 1x3 0x4 1x5}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FleetupNoLeader, exp_alerts: []}
+      - {eval_time: 5m, alertname: FleetupNoLeader, exp_alerts: []}
+      - {eval_time: 11m, alertname: FleetupNoLeader, exp_alerts: []}
+      - eval_time: 13m
+        alertname: FleetupNoLeader
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetup}
+            exp_annotations:
+              summary: "No fleetup daemon leads"
+              description: "Upgrades in flight are unwatched, and no alert about the fleet can fire. Look at the store."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupnoleader"
+      - {eval_time: 16m, alertname: FleetupNoLeader, exp_alerts: []}
+
+  - name: a lost store fires for the daemon that lost it, and a blip does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_store_up{job="fleetup", instance="a"}', values: 1 0x4 1x3}
+      - {series: 'fleetup_store_up{job="fleetup", instance="b"}', values: 1 1 1 0 0 1x4}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FleetupStoreDown, exp_alerts: []}
+      - eval_time: 4m
+        alertname: FleetupStoreDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetup, instance: a}
+            exp_annotations:
+              summary: "fleetup cannot use its store on a"
+              description: "That daemon cannot lead until it can reach and write the store. Its log has the error."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupstoredown"
+      - {eval_time: 7m, alertname: FleetupStoreDown, exp_alerts: []}
+
+  - name: an old fleet file fires until the leader has a newer one
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_fleet_file_behind{job="fleetup", instance="a"}', values: 0 1x12 0x3}
+      - {series: 'fleetup_fleet_file_behind{job="fleetup", instance="b"}', values: 0x17}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: FleetupFleetFileBehind, exp_alerts: []}
+      - eval_time: 12m
+        alertname: FleetupFleetFileBehind
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetup, instance: a}
+            exp_annotations:
+              summary: "fleetup leads on a with an old fleet file"
+              description: "Nothing new starts until it has the file that was last in force, or a newly edited one."
+              dashboard: "/d/fleetup-daemon"
+              runbook: "docs/runbook.md#fleetupfleetfilebehind"
+      - {eval_time: 15m, alertname: FleetupFleetFileBehind, exp_alerts: []}
 
   - name: a bad fleet file fires until it is mended
     interval: 1m

@@ -1,5 +1,6 @@
-# Prometheus alert rules for a daemon scraped as the job `fleetup`. Each has an entry in docs/runbook.md.
+# Prometheus alert rules for daemons scraped as the job `fleetup`. Each has an entry in docs/runbook.md.
 # `critical` means that a target may be broken, or unwatched, now. `warning` can wait for the morning.
+# The fleet's series come from whichever daemon leads, so rules about the fleet keep no `instance`.
 groups:
   - name: fleetup-upgrades
     rules:
@@ -24,10 +25,11 @@ groups:
           runbook: "docs/runbook.md#fleetuprollbackfailed"
 
       # The reason is no label: one that comes and goes would start the alert afresh. Time spent held on purpose is no
-      # stall.
+      # stall. `changes` would miss a step that was made between two leaders.
       - alert: FleetupUpgradeStalled
         expr: |
-          max by (cluster, rollout, target) (changes(fleetup_upgrade_progress_ratio[1h])) == 0
+          max by (cluster, rollout, target) (max_over_time(fleetup_upgrade_progress_ratio[1h]))
+            == min by (cluster, rollout, target) (min_over_time(fleetup_upgrade_progress_ratio[1h]))
           and on (cluster, rollout, target) time() - fleetup_upgrade_start_timestamp_seconds > 3600
           and on (cluster, rollout, target) fleetup_upgrade_phase{phase=~"Upgrading|RollingBack"}
           unless on (cluster, rollout, target) max_over_time(fleetup_upgrade_phase{
@@ -123,7 +125,7 @@ groups:
   - name: fleetup-daemon
     rules:
       - alert: FleetupDown
-        expr: up{job="fleetup"} == 0 or absent(up{job="fleetup"})
+        expr: max by (job) (up{job="fleetup"}) == 0 or absent(up{job="fleetup"})
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -131,6 +133,47 @@ groups:
           description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupdown"
+
+      - alert: FleetupReplicaDown
+        expr: up{job="fleetup"} == 0 and on (job) up{job="fleetup"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The replica {{ $labels.instance }} of fleetup is down, or cannot be scraped"
+          description: "Another is up, but there may be none left to take over from it."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupreplicadown"
+
+      - alert: FleetupNoLeader
+        expr: max by (job) (fleetup_leader) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No fleetup daemon leads"
+          description: "Upgrades in flight are unwatched, and no alert about the fleet can fire. Look at the store."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupnoleader"
+
+      # FleetupNoLeader pages if this leaves nobody to lead.
+      - alert: FleetupStoreDown
+        expr: fleetup_store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup cannot use its store on {{ $labels.instance }}"
+          description: "That daemon cannot lead until it can reach and write the store. Its log has the error."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupstoredown"
+
+      - alert: FleetupFleetFileBehind
+        expr: fleetup_fleet_file_behind == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "fleetup leads on {{ $labels.instance }} with an old fleet file"
+          description: "Nothing new starts until it has the file that was last in force, or a newly edited one."
+          dashboard: "/d/fleetup-daemon"
+          runbook: "docs/runbook.md#fleetupfleetfilebehind"
 
       - alert: FleetupReloadFailed
         expr: fleetup_last_reload_successful == 0

@@ -2,8 +2,9 @@
 
 use fleetup::sim::{
     kinds::{self, Kind},
-    remote::text,
+    remote::{items, text},
 };
+use serde_json::{Value, json};
 
 use crate::support::{
     assert_mentions, crds,
@@ -17,6 +18,18 @@ const MONITORING: [&Kind; 2] = [
     &kinds::namespaced("monitoring.coreos.com/v1", "servicemonitors", "ServiceMonitor"),
     &kinds::namespaced("monitoring.coreos.com/v1", "prometheusrules", "PrometheusRule"),
 ];
+const POSTGRES: &str = "postgres.url.secret=db,tokens.me.role=operator,tokens.me.secret=me";
+
+/// The objects that the chart makes with these values, by their kind.
+async fn render(values: &str) -> Value {
+    let rendered = programs::output("helm", &["template", "fleetup", CHART, "--set", values], "").await;
+    let mut objects = json!({});
+    for document in rendered.split("\n---\n") {
+        let object: Value = serde_saphyr::from_str(document).unwrap();
+        objects[object["kind"].as_str().unwrap()] = object.clone();
+    }
+    objects
+}
 
 #[tokio::test]
 async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
@@ -24,6 +37,7 @@ async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
     for (values, expected) in [
         ("values.yaml", &["statefulset.apps/", "service/"][..]),
         ("ci/full-values.yaml", &["servicemonitor.", "prometheusrule.", "ingress.", "networkpolicy."]),
+        ("ci/ha-values.yaml", &["deployment.apps/", "poddisruptionbudget.", "servicemonitor."]),
     ] {
         let (member, values) = (Member::empty(Backend::Bare, "chart").await, format!("{CHART}/{values}"));
         let namespace = member.namespace.as_str();
@@ -40,5 +54,76 @@ async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
             lab.write(name, text(content));
         }
         lab.json(&["check"], 0).await;
+    }
+}
+
+#[tokio::test]
+async fn the_default_is_one_daemon_on_a_claim() {
+    let objects = render("retention=30d").await;
+    let spec = &objects["StatefulSet"]["spec"];
+    assert_eq!(spec["replicas"], 1);
+    assert_eq!(spec["volumeClaimTemplates"][0]["metadata"]["name"], "state");
+    assert!(spec["template"]["spec"]["affinity"].is_null());
+    assert!(objects["Deployment"].is_null() && objects["PodDisruptionBudget"].is_null());
+    let settings = text(&objects["ConfigMap"]["data"]["settings.toml"]);
+    assert_mentions(settings, &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#]);
+}
+
+#[tokio::test]
+async fn postgres_comes_from_secrets_and_needs_no_claim() {
+    let more = "postgres.password.secret=login,postgres.ca.secret=trust,persistence.existingClaim=old";
+    let objects = render(&format!("{POSTGRES},{more}")).await;
+    let spec = &objects["Deployment"]["spec"];
+    assert_eq!(spec["strategy"]["rollingUpdate"], json!({"maxSurge": 1, "maxUnavailable": 0}));
+    assert!(objects["StatefulSet"].is_null() && objects["PodDisruptionBudget"].is_null());
+    assert!(!text(&objects["ConfigMap"]["data"]["settings.toml"]).contains("state ="));
+
+    let pod = &spec["template"]["spec"];
+    for variable in [
+        json!({"name": "FLEETUP_STATE", "valueFrom": {"secretKeyRef": {"name": "db", "key": "url"}}}),
+        json!({"name": "PGPASSWORD", "valueFrom": {"secretKeyRef": {"name": "login", "key": "password"}}}),
+        json!({"name": "PGSSLMODE", "value": "verify-full"}),
+        json!({"name": "PGSSLROOTCERT", "value": "/etc/fleetup/postgres/ca.crt"}),
+    ] {
+        assert!(items(&pod["containers"][0]["env"]).any(|it| *it == variable), "{variable} is not in {pod}");
+    }
+    let ca = json!({"name": "trust", "items": [{"key": "ca.crt", "path": "postgres/ca.crt"}]});
+    assert!(items(&pod["volumes"][0]["projected"]["sources"]).any(|it| it["secret"] == ca), "{pod}");
+    assert!(items(&pod["volumes"]).all(|it| it["name"] != "state"), "{pod}");
+}
+
+#[tokio::test]
+async fn replicas_keep_apart_and_are_drained_and_scraped_one_by_one() {
+    let objects = render(&format!("{POSTGRES},replicas=3,serviceMonitor.enabled=true")).await;
+    let (spec, budget) = (&objects["Deployment"]["spec"], &objects["PodDisruptionBudget"]["spec"]);
+    assert_eq!(spec["replicas"], 3);
+    assert_eq!(budget["maxUnavailable"], 1);
+    assert_eq!(budget["selector"], spec["selector"]);
+    let apart = &spec["template"]["spec"]["affinity"]["podAntiAffinity"];
+    let term = &apart["preferredDuringSchedulingIgnoredDuringExecution"][0]["podAffinityTerm"];
+    assert_eq!(term["labelSelector"], spec["selector"]);
+    assert_mentions(&objects["ServiceMonitor"], &["__meta_kubernetes_pod_name"]);
+
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let own = render(&format!("{POSTGRES},replicas=3,affinity.podAntiAffinity.{required}[0].topologyKey=zone")).await;
+    let apart = &own["Deployment"]["spec"]["template"]["spec"]["affinity"]["podAntiAffinity"];
+    assert_eq!(*apart, json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]}));
+}
+
+#[tokio::test]
+async fn values_that_cannot_work_are_refused() {
+    let home = tempfile::tempdir().unwrap();
+    for (values, reason) in [
+        ("replicas=2", "more than one replica needs PostgreSQL"),
+        ("postgres.url.secret=db", "name at least one in tokens"),
+        ("postgres.ca.secret=trust", "need postgres.url.secret"),
+        ("postgres.password.secret=login", "need postgres.url.secret"),
+        ("postgres.url=postgres://db/fleetup", "want object"),
+    ] {
+        let mut helm = tokio::process::Command::new(programs::find("helm"));
+        helm.current_dir(programs::ROOT).env_clear().env("HOME", home.path());
+        let output = helm.args(["template", "fleetup", CHART, "--set", values]).output().await.unwrap();
+        assert!(!output.status.success(), "{values}");
+        assert_mentions(String::from_utf8_lossy(&output.stderr), &[reason]);
     }
 }

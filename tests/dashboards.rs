@@ -28,7 +28,7 @@ fn queries(part: &Value) -> Vec<String> {
 async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
     let address = format!("127.0.0.1:{}", programs::free_port());
     let prometheus = Prometheus::start(&address, json!([]));
-    // `increase` has to see the counters at zero.
+    // Prometheus has to see the counters at zero.
     prometheus.finds("up", "0").await;
     let (lab, since) = (Lab::empty(), jiff::Timestamp::now());
     let mut demo = lab.command(&["demo", "--keep-releasing", "--listen", &address]);
@@ -47,6 +47,30 @@ async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
     }
     // The demo has gone on to its second release.
     prometheus.finds(r#"count(fleetup_version_info{version="1.5.0"}) > bool 0"#, "1").await;
+}
+
+#[tokio::test]
+async fn attempts_count_once_when_the_lead_goes_and_comes_back() {
+    let results: Value = include_str!("../dashboards/results.json").parse().unwrap();
+    let case = |title: &str, labels: &str| {
+        let panel = items(&results["panels"]).find(|panel| panel["title"] == title).unwrap();
+        let query = panel["targets"][0]["expr"].as_str().unwrap().replace("$rollout", ".*");
+        let query = query.replace("$__range", "10m").replace("$__interval", "10m");
+        json!({"expr": query, "eval_time": "11m", "exp_samples": [{"labels": labels, "value": 6}]})
+    };
+    let series = |instance: &str, values: &str| {
+        let name = format!(r#"fleetup_upgrades_total{{instance="{instance}", rollout="web", result="failed"}}"#);
+        json!({"series": name, "values": values})
+    };
+    let test = json!({
+        "interval": "1m",
+        "input_series": [series("a", "10 10 10 11 stale _ _ _ 15 15 16 16"), series("b", "_ _ _ _ 12 13 14 15 stale")],
+        "promql_expr_test": [case("Attempts", "{}"), case("Attempts by result", r#"{result="failed"}"#)],
+    });
+    let lab = Lab::empty();
+    lab.write("test.yml", json!({"tests": [test]}).to_string());
+    let file = lab.path("test.yml");
+    assert_mentions(programs::output("promtool", &["test", "rules", file.to_str().unwrap()], "").await, &["SUCCESS"]);
 }
 
 #[tokio::test]

@@ -24,7 +24,8 @@ kubeconfigs: {}
 # The chart grants the account nothing: `fleetup rbac` prints what your fleet file needs.
 inCluster: true
 
-# The API's tokens, by name, from Secrets. With none, the daemon makes an operator's. They are read at start.
+# The API's tokens, by name, from Secrets. They are read at start.
+# With none, the daemon makes an operator's; with PostgreSQL, at least one is needed.
 tokens: {}
 #  on-call: {role: operator, secret: fleetup-tokens, key: on-call}   # the key is `token`, unless given
 
@@ -33,8 +34,18 @@ tls:
 
 probeInterval: 60s
 logFormat: json
+retention: 90d             # how long history is kept
 
-# The store. Its claim outlives the release. Kubernetes refuses later changes here; to grow it, edit the claim itself.
+# More than 1 needs PostgreSQL. One leads, and the others stand by.
+replicas: 1
+
+# With url.secret, the store is in PostgreSQL and there is no claim. The URL and the password are read at start.
+postgres:
+  url: {secret: "", key: url}             # postgres://user:password@host:5432/database, which must exist
+  password: {secret: "", key: password}   # if the URL has none
+  ca: {secret: "", key: ca.crt}           # with it, sslmode is verify-full unless the URL says otherwise
+
+# The SQLite store. Its claim outlives the release. Kubernetes refuses later changes here; to grow it, edit the claim.
 persistence:
   existingClaim: ""
   storageClass: ""         # default: the cluster's. SQLite needs a block device or a local disk, not NFS
@@ -111,6 +122,6 @@ podAnnotations: {}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
-affinity: {}
+affinity: {}               # replicas prefer different nodes, unless this has a podAntiAffinity
 
 fullnameOverride: ""

@@ -1,4 +1,4 @@
-# Everything on.
+# Everything on, with the store in SQLite.
 image:
   repository: registry.example.com/fleetup
   digest: sha256:0000000000000000000000000000000000000000000000000000000000000000
@@ -25,6 +25,7 @@ tokens:
 tls: {secret: fleetup-tls}
 probeInterval: 30s
 logFormat: text
+retention: 30d
 
 persistence: {storageClass: fast, accessMode: ReadWriteOncePod, size: 10Gi}
 serviceAccount:

@@ -51,10 +51,24 @@ annotations:
 {{- end -}}
 {{- end }}
 
+{{/* Replicas prefer different nodes, unless the values have a podAntiAffinity of their own. */}}
+{{- define "fleetup.affinity" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- if and (gt (int .Values.replicas) 1) (not (hasKey $affinity "podAntiAffinity")) -}}
+{{- $peers := dict "matchLabels" (include "fleetup.selectorLabels" . | fromYaml) -}}
+{{- $apart := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $peers) -}}
+{{- $_ := set $affinity "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $apart)) -}}
+{{- end -}}
+{{- toYaml $affinity -}}
+{{- end }}
+
 {{/* Paths start at /etc/fleetup, where this file is. */}}
 {{- define "fleetup.settings" -}}
 fleet = "fleet.yaml"
+{{- if not .Values.postgres.url.secret }}
 state = "/var/lib/fleetup/state"
+{{- end }}
+retention = {{ .Values.retention | quote }}
 listen = "0.0.0.0:9480"
 probe_interval = {{ .Values.probeInterval | quote }}
 log_format = {{ .Values.logFormat | quote }}

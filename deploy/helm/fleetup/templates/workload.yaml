@@ -1,15 +1,32 @@
 {{- $name := include "fleetup.fullname" . -}}
 {{- $scheme := include "fleetup.scheme" . | upper -}}
+{{- $postgres := .Values.postgres.url.secret -}}
+{{- if and (gt (int .Values.replicas) 1) (not $postgres) -}}
+{{- fail "more than one replica needs PostgreSQL, since daemons cannot share SQLite: set postgres.url.secret" -}}
+{{- end -}}
+{{- if and $postgres (not .Values.tokens) -}}
+{{- fail "with PostgreSQL the daemon makes no token of its own: name at least one in tokens" -}}
+{{- end -}}
+{{- if and (or .Values.postgres.password.secret .Values.postgres.ca.secret) (not $postgres) -}}
+{{- fail "postgres.password and postgres.ca need postgres.url.secret" -}}
+{{- end -}}
 apiVersion: apps/v1
-kind: StatefulSet
+kind: {{ if $postgres }}Deployment{{ else }}StatefulSet{{ end }}
 metadata:
   {{- include "fleetup.metadata" (dict "root" .) | nindent 2 }}
 spec:
-  # One daemon owns a store. A StatefulSet, unlike a Deployment, starts no pod while the last may still run.
-  replicas: 1
+  replicas: {{ int .Values.replicas }}
+  {{- if $postgres }}
+  # A new pod stands by before an old one stops, so there is always one to take the lead.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- else }}
+  # One daemon owns a SQLite store. A StatefulSet, unlike a Deployment, starts no pod while the last may still run.
   # With OrderedReady, a pod that never turned ready would hold up the update that mends it.
   podManagementPolicy: Parallel
   serviceName: {{ $name | quote }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "fleetup.selectorLabels" . | nindent 6 }}
@@ -29,19 +46,38 @@ spec:
       enableServiceLinks: false
       securityContext:
         {{- include "fleetup.podSecurityContext" . | nindent 8 }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "initContainers" }}
+      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "initContainers" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- with include "fleetup.affinity" . | fromYaml }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: fleetup
           image: {{ include "fleetup.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run, --settings, /etc/fleetup/settings.toml]
+          {{- if $postgres }}
+          # Read-only, so that a Secret that holds no URL stops the daemon, and does not give each pod its own store.
+          workingDir: /etc/fleetup
+          {{- end }}
           env:
             - name: KUBECONFIG
               value: /etc/fleetup/kubeconfigs/default
+            {{- range $variable, $source := dict "FLEETUP_STATE" .Values.postgres.url "PGPASSWORD" .Values.postgres.password }}
+            {{- if $source.secret }}
+            - name: {{ $variable }}
+              valueFrom:
+                secretKeyRef: {name: {{ quote $source.secret }}, key: {{ quote $source.key }}}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.postgres.ca.secret }}
+            - {name: PGSSLMODE, value: verify-full}
+            - {name: PGSSLROOTCERT, value: /etc/fleetup/postgres/ca.crt}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -73,7 +109,9 @@ spec:
             {{- toYaml .Values.securityContext | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/fleetup, readOnly: true}
+            {{- if not $postgres }}
             - {name: state, mountPath: /var/lib/fleetup}
+            {{- end }}
             - {name: home, mountPath: /home/fleetup}
             - {name: tmp, mountPath: /tmp}
             {{- with .Values.extraVolumeMounts }}
@@ -105,12 +143,17 @@ spec:
                   name: {{ quote . }}
                   items: [{key: tls.crt, path: tls/tls.crt}, {key: tls.key, path: tls/tls.key}]
               {{- end }}
+              {{- with .Values.postgres.ca.secret }}
+              - secret:
+                  name: {{ quote . }}
+                  items: [{key: {{ quote $.Values.postgres.ca.key }}, path: postgres/ca.crt}]
+              {{- end }}
         # Credential plugins cache tokens here, so it stays off the node's disk.
         - name: home
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         - name: tmp
           emptyDir: {}
-        {{- with .Values.persistence.existingClaim }}
+        {{- with and (not $postgres) .Values.persistence.existingClaim }}
         - name: state
           persistentVolumeClaim:
             claimName: {{ quote . }}
@@ -118,7 +161,7 @@ spec:
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-  {{- if not .Values.persistence.existingClaim }}
+  {{- if not (or $postgres .Values.persistence.existingClaim) }}
   volumeClaimTemplates:
     # This cannot be changed later, so it has no label with a version.
     - apiVersion: v1

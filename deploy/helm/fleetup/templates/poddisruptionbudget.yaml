@@ -1,0 +1,13 @@
+{{- if gt (int .Values.replicas) 1 -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "fleetup.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  # While the database is away no pod is ready, which must not block the drain of a node.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "fleetup.selectorLabels" . | nindent 6 }}
+{{- end }}
