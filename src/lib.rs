@@ -12,10 +12,13 @@ mod http;
 mod k8s;
 mod metrics;
 mod notify;
+#[cfg(test)]
+mod parser_properties;
 mod preflight;
 mod program;
 pub mod sim;
 mod store;
+mod turnstile;
 mod web;
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
@@ -26,4 +29,10 @@ fn cryptography() -> rustls::crypto::CryptoProvider {
 /// Call it before making any TLS client.
 pub fn install_tls() {
     cryptography().install_default().ok();
+}
+
+/// Always true, but in a test build. The tests take guards out, to show that the fault campaign would notice.
+fn guard_is_on(_name: &str) -> bool {
+    fail::fail_point!(_name, |_| false);
+    true
 }

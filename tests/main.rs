@@ -2,6 +2,7 @@
 
 mod api;
 mod calendar;
+mod campaign;
 mod chart;
 mod checks;
 mod commands;
@@ -11,6 +12,7 @@ mod daemon;
 mod dashboards;
 mod first_steps;
 mod fleet;
+mod front_door;
 mod kubernetes;
 mod ladders;
 mod metrics;
@@ -21,9 +23,11 @@ mod outside_checks;
 mod page;
 mod plan;
 mod preflight;
+mod replicas;
 mod rolling;
 mod selectors;
 mod simulator;
+mod state;
 mod stateful_set;
 mod steering;
 mod support;

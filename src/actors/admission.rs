@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use super::{
     Services,
-    supervisor::{AdmissionReady, Loaded, Supervisor, Wake},
+    supervisor::{AdmissionReady, Behind, Loaded, Supervisor, Wake},
 };
 use crate::{
     config::{fleet::Fleet, stamp::FleetStamp},
@@ -23,6 +23,7 @@ use crate::{
         names::RolloutName,
         outlook::{Ending, Outlook},
         rollout::DEFER_AFTER,
+        schedule::later,
         steering::{Command, Refusal, Steered},
         upgrade::Upgrade,
         wait::{Reason, Wait},
@@ -33,6 +34,12 @@ use crate::{
 /// Time alone opens windows, ends soaks and passes turns on.
 const REVIEW_EVERY: Duration = Duration::from_millis(200);
 
+/// More than a busy thread or a slewing clock explains.
+const JUMP: Duration = Duration::from_secs(2);
+
+pub const BEHIND: &str = "the fleet file is older than the one last in force, so nothing starts; give this daemon that \
+    file, or edit this one (a comment will do) to put it in force";
+
 pub struct Admission {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
@@ -40,6 +47,9 @@ pub struct Admission {
     mandate: Option<Mandate>,
     outlook: Outlook,
     born: Instant,
+    /// The last reading of both clocks.
+    clocks: (Timestamp, Instant),
+    is_behind: bool,
 }
 
 /// What the daemon has been told to do.
@@ -91,13 +101,34 @@ impl Admission {
         supervisor: Addr<Supervisor>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?.0, Some(services.probe_interval));
-        Ok(Self { services, supervisor, ledger, mandate: None, outlook: Outlook::default(), born: Instant::now() })
+        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?, Some(services.probe_interval));
+        Ok(Self {
+            services,
+            supervisor,
+            ledger,
+            mandate: None,
+            outlook: Outlook::default(),
+            born: Instant::now(),
+            clocks: (Timestamp::now(), Instant::now()),
+            is_behind: false,
+        })
+    }
+
+    fn now(&mut self) -> Timestamp {
+        let (now, steady) = (Timestamp::now(), Instant::now());
+        let (then, earlier) = std::mem::replace(&mut self.clocks, (now, steady));
+        let jump = now.duration_since(later(then, steady - earlier));
+        if jump.unsigned_abs() > JUMP {
+            tracing::warn!(seconds = jump.as_secs(), "the clock has jumped");
+            self.ledger.clock_has_jumped(now);
+        }
+        now
     }
 
     /// What keeps anything at all from starting.
     fn closure(&mut self) -> Option<Wait> {
         let closure = match &self.mandate {
+            None if self.is_behind => Some(Wait::new(Reason::FleetFileStale, BEHIND)),
             None => Some(Wait::new(Reason::FleetFileStale, "the fleet file is being loaded")),
             Some(mandate) if mandate.stopping => {
                 Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"))
@@ -115,18 +146,18 @@ impl Admission {
     }
 
     fn regroup(&mut self, ctx: &mut Context<Self>) {
-        let changes = self.ledger.regroup(Timestamp::now());
+        let now = self.now();
+        let changes = self.ledger.regroup(now);
         self.services.save_later(changes, ctx);
         self.review(ctx);
     }
 
     fn review(&mut self, ctx: &mut Context<Self>) {
-        let Review { changes, wake } = self.ledger.review(Timestamp::now());
+        let now = self.now();
+        let Review { changes, wake } = self.ledger.review(now);
         self.services.save_later(changes, ctx);
-        // Those whose turn it is go first.
-        let clusters: Vec<_> = wake.called.iter().chain(wake.told.difference(&wake.called)).cloned().collect();
-        if !clusters.is_empty() {
-            self.supervisor.do_send(Wake(clusters));
+        if !wake.called.is_empty() || !wake.told.is_empty() {
+            self.supervisor.do_send(Wake(wake));
         }
     }
 }
@@ -147,8 +178,19 @@ impl Handler<Mandate> for Admission {
     type Result = ();
 
     fn handle(&mut self, mandate: Mandate, ctx: &mut Context<Self>) {
-        let fleet = mandate.fleet.clone();
-        let changes = self.ledger.load(fleet.agenda.clone(), Timestamp::now());
+        let (fleet, now, state) = (mandate.fleet.clone(), self.now(), self.ledger.state());
+        // To load an older file would be to roll the fleet back. A change that this leader sees happen is meant, though.
+        self.is_behind =
+            self.services.journal.is_shared() && self.mandate.is_none() && state.editions.is_past(&fleet.edition);
+        if self.is_behind {
+            tracing::error!("{BEHIND}");
+            let busy = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
+            return self.supervisor.do_send(Behind(busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
+        }
+        let mut changes: Vec<_> =
+            state.editions.followed_by(&fleet.edition, now).map(Change::Editions).into_iter().collect();
+        self.ledger.steer(&changes);
+        changes.extend(self.ledger.load(fleet.agenda.clone(), now));
         self.mandate = Some(mandate);
         self.closure();
         // A run is stored before any cluster hears of it.
@@ -164,7 +206,8 @@ impl Handler<Committed> for Admission {
     type Result = ();
 
     fn handle(&mut self, Committed(changes): Committed, ctx: &mut Context<Self>) {
-        changes.iter().for_each(|change| self.ledger.hear(change, Timestamp::now()));
+        let now = self.now();
+        changes.iter().for_each(|change| self.ledger.hear(change, now));
         self.review(ctx);
     }
 }
@@ -173,8 +216,8 @@ impl Handler<Consult> for Admission {
     type Result = MessageResult<Consult>;
 
     fn handle(&mut self, Consult(question): Consult, _: &mut Context<Self>) -> Self::Result {
-        let closure = self.closure();
-        let mut answer = self.ledger.consult(question, Timestamp::now());
+        let (closure, now) = (self.closure(), self.now());
+        let mut answer = self.ledger.consult(question, now);
         answer.gates.splice(..0, closure);
         MessageResult(answer)
     }
@@ -186,10 +229,13 @@ impl Handler<GoOn> for Admission {
     fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
         let is_parked = upgrade.in_flight().is_some_and(|attempt| attempt.parked);
+        if self.is_behind && !is_parked && activity != Activity::Move {
+            return MessageResult(self.ledger.pause(&upgrade).map_or(Leave::Go, Leave::Hold));
+        }
         let resumes = activity == Activity::Move || (activity == Activity::Write && is_parked);
         let is_held = self.mandate.is_none() || (resumes && self.ledger.pause(&upgrade).is_none());
-        let closure = is_held.then(|| self.closure()).flatten();
-        MessageResult(closure.map_or_else(|| self.ledger.leave(&upgrade, activity, Timestamp::now()), Leave::Hold))
+        let (closure, now) = (is_held.then(|| self.closure()).flatten(), self.now());
+        MessageResult(closure.map_or_else(|| self.ledger.leave(&upgrade, activity, now), Leave::Hold))
     }
 }
 
@@ -200,7 +246,8 @@ impl Handler<Admit> for Admission {
         if self.closure().is_some() || !self.ledger.gates(&upgrade).is_empty() {
             return Box::pin(fut::ready(Verdict::Refused));
         }
-        self.ledger.record(upgrade, Timestamp::now());
+        let now = self.now();
+        self.ledger.record(upgrade, now);
         Box::pin(self.services.save(changes).map(|saved, _, _| saved.map_or(Verdict::Unknown, |()| Verdict::Admitted)))
     }
 }
@@ -227,6 +274,11 @@ impl Handler<Conclude> for Admission {
 
     fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
         self.regroup(ctx);
+        if self.is_behind {
+            let moves =
+                |it: &Arc<Upgrade>| it.in_flight().is_some() && it.waits.iter().all(|wait| !wait.reason.is_gate());
+            return (!self.ledger.state().upgrades.values().any(moves)).then_some(Ending::Waiting);
+        }
         let Mandate { fleet, stopping } = self.mandate.as_ref()?;
         let patience =
             |name: &RolloutName| fleet.rollout(name).map_or(DEFER_AFTER, |rollout| rollout.rules.defer_after);

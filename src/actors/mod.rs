@@ -15,12 +15,19 @@ use std::{path::PathBuf, time::Duration};
 
 use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
 
-pub use self::child::{Child, Link};
+pub use self::{
+    admission::Mandate,
+    child::{Child, Link},
+};
 use crate::{
+    config::settings::Settings,
     domain::change::{Change, Event},
     metrics::daemon::DaemonMetrics,
     store::journal::Journal,
+    turnstile::Turnstile,
 };
+
+const LOOKS_AT_ONCE: usize = 96;
 
 /// What every actor may use.
 pub struct Services {
@@ -29,6 +36,8 @@ pub struct Services {
     pub fleet_path: PathBuf,
     pub exec_plugins: Vec<String>,
     pub probe_interval: Duration,
+    /// Bounds the connections, and the memory, of looks at many clusters at once.
+    looks: Turnstile,
 }
 
 /// The change is not known to be stored, so its actor stops, to be rebuilt from what is.
@@ -36,6 +45,17 @@ pub struct Services {
 pub struct Unsaved;
 
 impl Services {
+    pub fn new(journal: Journal, metrics: DaemonMetrics, settings: &Settings) -> Self {
+        Self {
+            journal,
+            metrics,
+            fleet_path: settings.fleet.clone(),
+            exec_plugins: settings.exec_plugins.clone(),
+            probe_interval: settings.probe_interval,
+            looks: Turnstile::new(LOOKS_AT_ONCE, Duration::from_secs(2)),
+        }
+    }
+
     /// Queues the commit at once. Spawn or return the future.
     fn save<A>(&self, changes: Vec<Change>) -> ResponseActFuture<A, Result<(), Unsaved>>
     where

@@ -13,12 +13,15 @@ use super::{
     admission::{Admission, Admit, Consult, GoOn, Verdict},
     cluster::{Cluster, Look},
 };
-use crate::domain::{
-    agenda::Entry,
-    docket::Clearance,
-    finding::Inquiry,
-    ledger::{Activity, Leave, Soak},
-    upgrade::Upgrade,
+use crate::{
+    domain::{
+        agenda::Entry,
+        docket::Clearance,
+        finding::Inquiry,
+        ledger::{Activity, Leave, Soak},
+        upgrade::Upgrade,
+    },
+    turnstile::Lane,
 };
 
 pub struct Scheduler {
@@ -52,7 +55,7 @@ impl Scheduler {
 
     /// A sleeping machine makes it late, never early; the next probe sets it again.
     fn set_alarm(&mut self, delay: Option<Duration>, ctx: &mut Context<Self>) {
-        let alarm = delay.map(|delay| ctx.run_later(delay, |this, _| this.cluster.do_send(Look)));
+        let alarm = delay.map(|delay| ctx.run_later(delay, |this, _| this.cluster.do_send(Look(Lane::Usual))));
         if let Some(earlier) = std::mem::replace(&mut self.alarm, alarm) {
             ctx.cancel_future(earlier);
         }

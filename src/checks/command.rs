@@ -1,6 +1,6 @@
 //! Check `command`: a program exits with 0. There is no shell, so arguments stay as they are.
 
-use std::{io::Write, path::Path, process::Stdio, time::Duration};
+use std::{io::Write, path::Path, process::Stdio, sync::LazyLock, time::Duration};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::{process::Command, sync::Semaphore};
+use tokio::process::Command;
 
 use super::{Check, Resolve, Settings, When, unknown};
 use crate::{
@@ -18,13 +18,14 @@ use crate::{
     },
     domain::health::Reading,
     k8s::{client::Client, reader::Reader},
-    program,
+    program::{self, Group},
+    turnstile::{Lane, Turnstile},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A fleet's worth must not start at once.
-static SLOTS: Semaphore = Semaphore::const_new(16);
+static PROGRAMS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(5)));
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -41,19 +42,10 @@ pub struct CommandCheck {
     when: Option<Vec<When>>,
 }
 
-/// Ends all that the program started, however the check ends.
-struct Group(Option<u32>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.0.into_iter().for_each(program::kill_group);
-    }
-}
-
 impl CommandCheck {
     /// Its output is dropped: it may hold secrets, or differ at every look.
     async fn exit_code(&self, client: &Client) -> anyhow::Result<i32> {
-        let (_slot, endpoint) = (SLOTS.acquire().await?, client.endpoint());
+        let endpoint = client.endpoint();
         let (own, others) = match endpoint.secret {
             Some(_) => (client.kubeconfig().await.map_err(anyhow::Error::msg)?, &[][..]),
             // The first file's current context wins, so a plain `kubectl` reaches this cluster. No secret is copied.
@@ -68,6 +60,7 @@ impl CommandCheck {
         let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
         let command = program::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
         let mut child = Command::from(command).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        // It ends all that the program started, however the check ends.
         let _group = Group(child.id());
         let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
         let ended = tokio::time::timeout(timeout, child.wait()).await.ok();
@@ -108,7 +101,7 @@ impl Check for CommandCheck {
 
     async fn read(&self, reader: &mut Reader) -> Reading {
         let program = self.run.first().map(ToString::to_string).unwrap_or_default();
-        match self.exit_code(reader.client()).await {
+        match PROGRAMS.enter(Lane::Usual).await.carry(self.exit_code(reader.client())).await {
             Ok(code) => Reading::failing_if(code != 0, format!("{program} exits with {code}")),
             Err(error) => unknown(format!("cannot run {program}: {error:#}")),
         }

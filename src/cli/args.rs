@@ -105,6 +105,15 @@ pub enum Command {
     /// Print the least permissions that the fleet file needs in a cluster
     #[command(after_help = "Example:\n  fleetup rbac --cluster prod-1 | kubectl --context prod-1 apply -f -")]
     Rbac(RbacArgs),
+    /// Back up the store, restore it, or move it to PostgreSQL
+    #[command(subcommand)]
+    #[command(
+        after_help = "Examples:\n  fleetup state export backup.jsonl\n  fleetup state import backup.jsonl --state restored"
+    )]
+    State(StateCommand),
+    /// How the daemon runs a `command` driver's program
+    #[command(hide = true)]
+    Attend { order: String },
     /// Exit with 0 if the daemon is ready; for a container's health check
     #[command(after_help = "Example:\n  fleetup health --listen 0.0.0.0:9480")]
     Health,
@@ -117,6 +126,24 @@ pub enum Command {
     /// Serve simulated clusters over TLS, with no daemon
     #[command(after_help = "Example:\n  fleetup simulate --kubeconfig sim.yaml --faults '{\"crashing\": [\"2.0.0\"]}'")]
     Simulate(SimulateArgs),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum StateCommand {
+    /// Write all of the store; a daemon may be running
+    #[command(after_help = "Example:\n  fleetup state export | gzip > backup.jsonl.gz")]
+    Export {
+        /// A new file, or - for stdout
+        #[arg(default_value = "-")]
+        file: PathBuf,
+    },
+    /// Fill a new store from an export
+    #[command(after_help = "Example:\n  fleetup state import backup.jsonl --state postgres://fleetup@db/fleetup")]
+    Import {
+        /// The export, or - for stdin
+        #[arg(default_value = "-")]
+        file: PathBuf,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -280,9 +307,12 @@ pub struct SettingFlags {
     /// The fleet file, or a folder of them [default: fleet.yaml]
     #[arg(long, short, global = true, value_name = "PATH", value_hint = ValueHint::AnyPath)]
     fleet: Option<String>,
-    /// The folder for the store [default: .fleetup]
-    #[arg(long, global = true, value_name = "FOLDER", value_hint = ValueHint::DirPath)]
+    /// The store: a folder, or a postgres:// URL [default: .fleetup]
+    #[arg(long, global = true, value_name = "FOLDER|URL", value_hint = ValueHint::DirPath)]
     state: Option<String>,
+    /// How long history is kept [default: 90d]
+    #[arg(long, global = true, value_name = "DURATION")]
+    retention: Option<String>,
     /// Where the daemon serves metrics and its API [default: 127.0.0.1:9480]
     #[arg(long, global = true, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -312,6 +342,7 @@ impl SettingFlags {
         let flags = [
             ("fleet", &self.fleet),
             ("state", &self.state),
+            ("retention", &self.retention),
             ("listen", &self.listen),
             ("probe_interval", &self.probe_interval),
             ("log_format", &self.log_format),

@@ -7,8 +7,8 @@ use tracing_subscriber::EnvFilter;
 use super::output::BARS;
 use crate::config::settings::LogFormat;
 
-/// kube logs every failed request as an error; we report each ourselves, once.
-const QUIET_CRATES: &str = "kube_client=off,kube_runtime=off";
+/// kube logs every failed request as an error; we report each ourselves, once. sqlx quotes a bad line of `.pgpass`.
+const QUIET_CRATES: &str = "kube_client=off,kube_runtime=off,sqlx_postgres::options=off";
 
 struct AroundBars;
 

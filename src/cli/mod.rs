@@ -15,13 +15,14 @@ mod run;
 mod signals;
 mod simulate;
 mod source;
+mod state;
 mod steer;
 
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 
-use self::args::{Cli, Command, ScopeArgs};
+use self::args::{Cli, Command, ScopeArgs, StateCommand};
 use crate::domain::{
     outlook::Ending,
     steering::{Flags, Verb},
@@ -109,6 +110,9 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         Command::Demo(args) => demo::demo(settings()?, &args).await,
         Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
         Command::Rbac(args) => rbac::rbac(&settings()?, &args).await,
+        Command::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
+        Command::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
+        Command::Attend { order } => crate::program::warden::attend(&order).map(|()| Ok(Ending::Done))?,
         Command::Health => read::health(&settings()?).await,
         Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
         Command::Completions { shell } => {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message};
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, Recipient};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{
@@ -17,10 +17,7 @@ use crate::{
         upgrade::Upgrade,
         wait::one_line,
     },
-    store::{
-        StoreError,
-        journal::{Committed, Journal},
-    },
+    store::journal::Committed,
 };
 
 /// More would scroll the rollouts' own bars off the screen.
@@ -29,10 +26,12 @@ const MAX_UPGRADE_BARS: usize = 12;
 pub struct Progress(Addr<Display>);
 
 impl Progress {
-    pub async fn follow(journal: &Journal) -> Result<Self, StoreError> {
-        let context = Context::new();
-        let (state, _) = journal.follow(context.address().recipient()).await?;
-        Ok(Self(context.run(Display { state, rollouts: HashMap::new(), upgrades: HashMap::new() })))
+    pub fn start() -> Self {
+        Self(Display::default().start())
+    }
+
+    pub fn audience(&self) -> Recipient<Committed> {
+        self.0.clone().recipient()
     }
 
     /// Shows what is still queued, and takes the bars away.
@@ -41,6 +40,7 @@ impl Progress {
     }
 }
 
+#[derive(Default)]
 struct Display {
     state: State,
     rollouts: HashMap<RolloutName, ProgressBar>,

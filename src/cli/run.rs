@@ -13,16 +13,13 @@ use super::{
     signals::{self, Stop},
 };
 use crate::{
-    actors::{
-        Link,
-        supervisor::{HasEnded, HasNotified, Reload, StopStarting, Supervisor},
-    },
+    actors::supervisor::{HasEnded, HasNotified, Reload, StopStarting},
     config::settings::{LogFormat, Settings},
-    daemon::{Keys, Prepared},
+    daemon::{Daemon, Keys, Prepared},
     domain::{outlook::Ending, status::Status},
 };
 
-const POLL_EVERY: Duration = Duration::from_millis(100);
+const POLL_EVERY: Duration = Duration::from_millis(20);
 const LAST_NOTIFICATIONS: Duration = Duration::from_secs(10);
 
 pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
@@ -32,32 +29,37 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
         return Err(Failure::usage(anyhow::anyhow!(message)));
     }
     let (mut stop, mut hangups) = (Stop::listen()?, signals::hangups()?);
-    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
-    let keys = Keys::read(settings).map_err(Failure::usage)?;
+    signals::survive_full_files()?;
     let shows_progress = args.once && settings.log_format == LogFormat::Text;
-    logging::init(settings.log_format, shows_progress);
-    fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-
-    let prepared = Prepared::new(settings, keys).await?;
-    let journal = prepared.journal.clone();
-    let progress = if shows_progress { Some(Progress::follow(&journal).await?) } else { None };
-    let daemon = prepared.start(settings, fleet).await?;
-    let supervisor = daemon.supervisor.link.clone();
+    let progress = shows_progress.then(Progress::start);
+    let start = async {
+        let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
+        let keys = Keys::read(settings).map_err(Failure::usage)?;
+        logging::init(settings.log_format, shows_progress);
+        fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let prepared = Prepared::new(settings, keys).await?;
+        Ok::<_, Failure>(prepared.start(settings, fleet, progress.as_ref().map(Progress::audience)).await?)
+    };
+    let daemon = tokio::select! {
+        daemon = start => daemon?,
+        () = stop.requested() => return Ok(if ends { Ending::Waiting } else { Ending::Done }),
+    };
     let reloads = async {
         while hangups.recv().await.is_some() {
-            supervisor.tell(Reload);
+            daemon.term().iter().for_each(|term| term.supervisor.tell(Reload));
         }
     };
     let ending = tokio::select! {
-        ending = until_end(&supervisor, args.once, args.timeout), if ends => Some(ending),
+        error = daemon.failure() => return Err(error.into()),
+        ending = until_end(&daemon, args.once, args.timeout), if ends => Some(ending),
         () = stop.requested() => None,
         () = reloads => None,
     };
     if ending.is_some() {
-        tokio::select! { () = notify(&supervisor) => {} () = stop.requested() => {} }
+        tokio::select! { () = notify(&daemon) => {} () = stop.requested() => {} }
     }
     tracing::info!("stopping");
-    let status = if ends { Some(journal.state(None).await) } else { None };
+    let status = if ends { Some(daemon.state().await) } else { None };
     daemon.stop().await?;
     if let Some(progress) = progress {
         progress.finish().await;
@@ -69,25 +71,32 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
 }
 
 /// What cannot be delivered in time stays in the outbox, for the next run.
-async fn notify(supervisor: &Link<Supervisor>) {
+async fn notify(daemon: &Daemon) {
     let began = Instant::now();
-    while supervisor.ask(HasNotified).await != Ok(true) && began.elapsed() < LAST_NOTIFICATIONS {
+    while let Some(term) = daemon.term().filter(|_| began.elapsed() < LAST_NOTIFICATIONS)
+        && term.supervisor.ask(HasNotified).await != Ok(true)
+    {
         tokio::time::sleep(POLL_EVERY).await;
     }
 }
 
-pub async fn until_end(supervisor: &Link<Supervisor>, once: bool, timeout: Option<Duration>) -> Ending {
+pub async fn until_end(daemon: &Daemon, once: bool, timeout: Option<Duration>) -> Ending {
     let began = Instant::now();
     loop {
-        let timed_out = timeout.is_some_and(|timeout| began.elapsed() >= timeout);
-        if timed_out {
-            supervisor.tell(StopStarting);
+        let (timed_out, asked) = (timeout.is_some_and(|timeout| began.elapsed() >= timeout), Instant::now());
+        match daemon.term() {
+            None if timed_out => return Ending::Waiting,
+            Some(term) if once || timed_out => {
+                if timed_out {
+                    term.supervisor.tell(StopStarting);
+                }
+                if let Ok(Some(ending)) = term.supervisor.ask(HasEnded).await {
+                    return ending;
+                }
+            }
+            _ => {}
         }
-        if (once || timed_out)
-            && let Ok(Some(ending)) = supervisor.ask(HasEnded).await
-        {
-            return ending;
-        }
-        tokio::time::sleep(POLL_EVERY).await;
+        // The answer takes a pass over the fleet, so a large one is asked less often.
+        tokio::time::sleep((asked.elapsed() * 20).clamp(POLL_EVERY, Duration::from_millis(500))).await;
     }
 }

@@ -27,3 +27,8 @@ impl Stop {
 pub fn hangups() -> io::Result<Signal> {
     signal(SignalKind::hangup())
 }
+
+/// A write beyond the limit on file size then fails as on a full disk, and does not kill the process.
+pub fn survive_full_files() -> io::Result<()> {
+    signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw())).map(drop)
+}

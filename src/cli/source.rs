@@ -1,6 +1,6 @@
 //! Where reading commands get their answers: a daemon, or the store when none runs.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use reqwest::{Client, Method, RequestBuilder, Url};
@@ -20,14 +20,15 @@ use crate::{
         wait::one_line,
     },
     k8s::error::root_cause,
-    store::{Store, folder::StateFolder},
+    store::{Location, Store, folder::StateFolder},
 };
 
-const DEADLINE: Duration = Duration::from_secs(15);
+/// A command to a standby may have to wait out a failover.
+const DEADLINE: Duration = Duration::from_secs(25);
 
 pub enum Source {
     Daemon(Remote),
-    Store(PathBuf),
+    Store(Location),
 }
 
 pub struct Remote {
@@ -42,44 +43,55 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Daemon(remote) => write!(f, "From the daemon at {}", remote.url),
-            Self::Store(file) => write!(f, "From the store {}, as last written: no daemon runs on it", file.display()),
+            Self::Store(shared) if shared.is_shared() => write!(f, "From the store {shared}, with no forecast"),
+            Self::Store(file) => write!(f, "From the store {file}, as last written: no daemon runs on it"),
         }
     }
 }
 
 impl Source {
     pub fn find(settings: &Settings) -> Result<Self, Failure> {
-        let folder = StateFolder::new(settings.state());
-        let nothing_stored = format!("there is no store in {}", folder.path().display());
-        let (server, hint) = match (&settings.server, folder.daemon()) {
+        let (server, hint) = match (&settings.server, settings.state()) {
             (Some(server), _) => (server.clone(), String::new()),
-            (None, Some(url)) => (url, String::new()),
-            (None, None) if folder.database().exists() => return Ok(Self::Store(folder.database())),
-            (None, None) if settings.names_state() => return Err(anyhow!(nothing_stored).into()),
-            (None, None) => {
-                (settings.url(settings.listen), format!(", and {nothing_stored}; give --server or --state"))
+            (None, Location::Folder(folder)) => {
+                let nothing_stored = format!("there is no store in {}", folder.path().display());
+                match folder.daemon() {
+                    Some(url) => (url, String::new()),
+                    None if folder.database().exists() => return Ok(Self::Store(Location::Folder(folder))),
+                    None if settings.names_state() => return Err(anyhow!(nothing_stored).into()),
+                    None => {
+                        (settings.url(settings.listen), format!(", and {nothing_stored}; give --server or --state"))
+                    }
+                }
             }
+            (None, shared) => return Ok(Self::Store(shared)),
         };
-        Remote::new(&server, settings, &folder, hint).map(Self::Daemon).map_err(Failure::usage)
+        Remote::new(&server, settings, hint).map(Self::Daemon).map_err(Failure::usage)
     }
 
     pub async fn status(&self) -> anyhow::Result<Status> {
         match self {
-            Self::Daemon(remote) => Ok(remote.fetch(remote.request(Method::GET, &["status"])).await??),
-            Self::Store(file) => Ok(Status::of(&Store::open_to_read(file).await?.state(None).await?)),
+            Self::Daemon(remote) => {
+                Ok(remote.fetch(remote.request(Method::GET, &["status"]).query(&[("awaitForecast", true)])).await??)
+            }
+            Self::Store(file) => Ok(Status::of(&read(file).await?.state().await?)),
         }
     }
 
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
         match self {
             Self::Daemon(remote) => Ok(remote.fetch(remote.request(Method::GET, &["history"]).query(query)).await??),
-            Self::Store(file) => Ok(Store::open_to_read(file).await?.history(query).await?),
+            Self::Store(file) => Ok(read(file).await?.history(query).await?),
         }
     }
 }
 
+pub async fn read(location: &Location) -> anyhow::Result<Store> {
+    Store::open_to_read(location).await.with_context(|| format!("cannot open {location}"))
+}
+
 impl Remote {
-    fn new(server: &str, settings: &Settings, folder: &StateFolder, hint: String) -> anyhow::Result<Self> {
+    fn new(server: &str, settings: &Settings, hint: String) -> anyhow::Result<Self> {
         let scheme = if server.contains("://") { "" } else { "http://" };
         let url = Url::parse(&format!("{scheme}{}/", server.trim_end_matches('/'))).ok();
         let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
@@ -91,7 +103,10 @@ impl Remote {
             None if is_here || settings.names_state() => {
                 let mut tokens: Vec<_> = settings.tokens.iter().collect();
                 tokens.sort_by_key(|token| token.role != Role::Operator);
-                tokens.iter().find_map(|token| token.secret().ok()).or_else(|| secret::from_file(&folder.token()).ok())
+                tokens
+                    .iter()
+                    .find_map(|token| token.secret().ok())
+                    .or_else(|| secret::from_file(&settings.state().folder()?.token()).ok())
             }
             None => None,
         };
@@ -114,9 +129,8 @@ impl Remote {
 
     /// The daemon at `server`, or else the one on the state folder, or else the one at `listen`.
     pub fn to_probe(settings: &Settings) -> anyhow::Result<Self> {
-        let folder = StateFolder::new(settings.state());
-        let url = settings.server.clone().or_else(|| folder.daemon()).unwrap_or_else(|| settings.url(settings.listen));
-        Self::new(&url, settings, &folder, String::new())
+        let url = settings.server.clone().or_else(|| settings.state().folder().and_then(StateFolder::daemon));
+        Self::new(&url.unwrap_or_else(|| settings.url(settings.listen)), settings, String::new())
     }
 
     pub async fn readiness(&self) -> anyhow::Result<()> {

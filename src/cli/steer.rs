@@ -1,20 +1,22 @@
-//! The steering commands: through the daemon, or straight into the store when none runs.
-
-use std::sync::Arc;
+//! The steering commands: through the daemon, or through the store.
 
 use anyhow::Context;
 use jiff::Timestamp;
 
-use super::{Failure, Outcome, args::SteerArgs, output, source::Source};
+use super::{
+    Failure, Outcome,
+    args::SteerArgs,
+    output,
+    source::{self, Source},
+};
 use crate::{
     config::settings::Settings,
     domain::{
-        change::upgrade_changes,
         outlook::Ending,
-        steering::{Command, Flags, Receipt, Refusal, Steered, Verb},
+        steering::{Command, Flags, Receipt, Refusal, Verb},
         wait::one_line,
     },
-    store::{Store, folder::StateFolder},
+    store::{Location, Store},
 };
 
 pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags: Flags, args: SteerArgs) -> Outcome {
@@ -29,12 +31,11 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
         }
         Source::Store(file) => {
             let by = flags.by.clone().unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
-            let receipt = offline(
-                &StateFolder::new(settings.state()),
-                &Command::new(verb, rollout, flags, &by, Timestamp::now()),
-            )
-            .await?;
-            output::note(format_args!("Written to the store {}: no daemon runs on it", file.display()));
+            let receipt = through_store(&file, &Command::new(verb, rollout, flags, &by, Timestamp::now())).await?;
+            output::note(format_args!(
+                "Written to the store {file}{}",
+                if file.is_shared() { "" } else { ": no daemon runs on it" }
+            ));
             receipt
         }
     };
@@ -46,22 +47,12 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
     Ok(Ending::Done)
 }
 
-async fn offline(folder: &StateFolder, command: &Command) -> anyhow::Result<Result<Receipt, Refusal>> {
-    let _lock = folder.lock().await.context("a daemon is starting; give the command again")?;
-    let mut store = Store::open(&folder.database()).await?;
-    let state = store.state(None).await?;
-    let Steered { mut changes, upgrades, message } = match command.plan(&state) {
-        Ok(steered) => steered,
-        Err(refusal) => return Ok(Err(refusal)),
-    };
-    for (id, run) in &upgrades {
-        let before = &state.upgrades[id];
-        let mut after = Arc::unwrap_or_clone(before.clone());
-        command.apply(&mut after, *run).map_err(anyhow::Error::msg)?;
-        changes.push(command.event(Some(*run), Some(id)));
-        changes.extend(upgrade_changes(before, &mut after, command.note.at));
-    }
-    store.commit(&[&changes]).await?.into_iter().collect::<Result<(), _>>()?;
+async fn through_store(location: &Location, command: &Command) -> anyhow::Result<Result<Receipt, Refusal>> {
+    let _lock = location.lock().await.context("a daemon is starting; give the command again")?;
+    // A slip in the address must not create a store.
+    source::read(location).await?.close().await?;
+    let mut store = Store::verify_and_open(location).await.with_context(|| format!("cannot open {location}"))?;
+    let answer = store.steer(command).await?;
     store.close().await?;
-    Ok(command.receipt(message, upgrades.into_iter().map(|(id, _)| id).collect()))
+    answer.context("the command may not have been stored; look at the status, and give it again")
 }

@@ -7,6 +7,7 @@ use crate::{
     checks::CheckSpec,
     domain::{
         agenda::Agenda,
+        edition::Edition,
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         rollout::{Member, Rules},
         selector::Selector,
@@ -27,6 +28,7 @@ pub struct Fleet {
     pub agenda: Arc<Agenda>,
     /// The files as they were just before they were read.
     pub stamp: FleetStamp,
+    pub edition: Edition,
     /// Whether reading the same files again may find other clusters.
     pub discovers: bool,
     /// What hubs have to be asked for more clusters.

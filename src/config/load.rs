@@ -14,6 +14,7 @@ use std::{
 };
 
 use futures::future::join_all;
+use sha2::{Digest, Sha256};
 
 use super::{
     file::FleetFile,
@@ -27,6 +28,7 @@ use super::{
 use crate::{
     domain::{
         agenda::{Agenda, Roster},
+        edition::Edition,
         names::is_label_value,
         quota::Quota,
         selector::Selector,
@@ -166,6 +168,15 @@ pub async fn load_all(path: &Path, plugins: &[String], metrics: &DaemonMetrics) 
     read(Some(Answers { found: fleet.queries.into_iter().zip(answers).collect(), plugins: plugins.to_vec() })).await
 }
 
+fn edition(sources: &[Source]) -> Edition {
+    let digest = sources.iter().fold(Sha256::new(), |digest, source| digest.chain_update(source.text())).finalize();
+    let dates = sources.iter().filter_map(|source| source.path.metadata().ok()?.modified().ok()?.try_into().ok());
+    Edition {
+        digest: digest[..16].iter().map(|byte| format!("{byte:02x}")).collect(),
+        modified: dates.max().unwrap_or_default(),
+    }
+}
+
 fn load_with(path: &Path, answers: Option<&Answers>) -> Result<Fleet, Problems> {
     let stamp = FleetStamp::of(path);
     let files = fleet_files(path).map_err(|error| Problem::in_file(path, error))?;
@@ -203,5 +214,6 @@ fn load_with(path: &Path, answers: Option<&Answers>) -> Result<Fleet, Problems> 
         labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
         limits: calendar.limits,
     });
-    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, discovers, queries, warnings: findings.warnings })
+    let edition = edition(&sources);
+    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, edition, discovers, queries, warnings: findings.warnings })
 }

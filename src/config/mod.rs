@@ -13,6 +13,7 @@ pub mod stamp;
 #[cfg(test)]
 mod tests;
 pub mod text;
+pub mod watch;
 mod yaml;
 
 pub use load::{load, load_all};

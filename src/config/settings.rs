@@ -10,11 +10,24 @@ use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{discovery::resolve, fleet::Fleet, scalars::FromText};
-use crate::metrics::daemon::DaemonMetrics;
+use crate::{
+    metrics::daemon::DaemonMetrics,
+    store::{Location, folder::StateFolder},
+};
 
 /// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
-const KEYS: [&str; 9] =
-    ["fleet", "listen", "state", "probe_interval", "log_format", "tokens", "server", "token_file", "ca_file"];
+const KEYS: [&str; 10] = [
+    "fleet",
+    "listen",
+    "state",
+    "retention",
+    "probe_interval",
+    "log_format",
+    "tokens",
+    "server",
+    "token_file",
+    "ca_file",
+];
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:9480";
 
@@ -26,7 +39,9 @@ pub struct Settings {
     pub fleet: PathBuf,
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
-    state: Option<PathBuf>,
+    state: Option<Location>,
+    #[serde(deserialize_with = "retention")]
+    pub retention: Duration,
     #[serde(deserialize_with = "interval")]
     pub probe_interval: Duration,
     pub log_format: LogFormat,
@@ -89,18 +104,29 @@ fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
     }
 }
 
+fn retention<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let kept = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
+    if kept.as_secs() == 0 {
+        Err(D::Error::custom("history is kept for at least 1s, and at most 10y"))
+    } else {
+        Ok(kept)
+    }
+}
+
 impl Settings {
     pub fn load(file: Option<&Path>, flags: &[(&str, Option<&str>)]) -> Result<Self, ConfigError> {
         let mut layers = Config::builder()
             .set_default("fleet", "fleet.yaml")?
             .set_default("listen", DEFAULT_LISTEN)?
             .set_default("probe_interval", "60s")?
+            .set_default("retention", "90d")?
             .set_default("log_format", "text")?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
         if let Some(file) = file {
             let mut from_file = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
             let written = from_file.build_cloned()?;
-            for (key, path) in PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?))) {
+            let given = PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?)));
+            for (key, path) in given.filter(|(_, path)| !Location::is_url(path)) {
                 from_file =
                     from_file.set_override(key, resolve(folder, Path::new(&path)).to_string_lossy().as_ref())?;
             }
@@ -117,9 +143,6 @@ impl Settings {
         }
 
         let mut settings: Self = layers.build()?.try_deserialize()?;
-        if settings.state().to_string_lossy().contains("://") {
-            return Err(ConfigError::Message("`state` must be a folder".into()));
-        }
         settings
             .tokens
             .iter_mut()
@@ -133,12 +156,12 @@ impl Settings {
         Ok(super::load_all(&self.fleet, &self.exec_plugins, &DaemonMetrics::new()?).await?)
     }
 
-    pub fn state(&self) -> &Path {
-        self.state.as_deref().unwrap_or(Path::new(".fleetup"))
+    pub fn state(&self) -> Location {
+        self.state.clone().unwrap_or_else(|| Location::Folder(StateFolder::new(Path::new(".fleetup"))))
     }
 
-    pub fn set_state(&mut self, folder: PathBuf) {
-        self.state = Some(folder);
+    pub fn set_state(&mut self, folder: &Path) {
+        self.state = Some(Location::Folder(StateFolder::new(folder)));
     }
 
     /// Where a client on this machine finds a daemon with these settings that listens on `address`.
@@ -149,7 +172,7 @@ impl Settings {
         format!("{}://{address}", if self.tls.is_some() { "https" } else { "http" })
     }
 
-    /// Whether the user chose the state folder.
+    /// Whether the user chose the store.
     pub fn names_state(&self) -> bool {
         self.state.is_some()
     }

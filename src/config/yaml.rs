@@ -46,6 +46,10 @@ pub struct Source {
 }
 
 impl Source {
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let mut bytes = Vec::new();
         File::open(path)

@@ -56,7 +56,7 @@ pub struct Attempt {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub at: Timestamp,
-    /// `None` while it runs, and for good if the daemon ended meanwhile.
+    /// `None` while it runs, and for good if its machine or container ended meanwhile.
     pub exit: Option<Exit>,
 }
 

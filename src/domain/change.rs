@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     attempt::{Attempt, Outcome},
+    edition::Editions,
     health::{Condition, Truth},
+    legacy::Trust,
     names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
     notice::{self, Notice},
     rollout::ONLY_WAVE,
@@ -24,6 +26,8 @@ use super::{
 pub enum Change {
     Run(Box<Run>),
     PauseAll(Option<Note>),
+    Trust(Trust),
+    Editions(Editions),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
     /// Takes back an attempt whose write never landed.

@@ -6,6 +6,7 @@ use super::{
     agenda::Entry,
     docket::Clearance,
     ledger::{Answer, Question, Sighting},
+    legacy::Trace,
     survey::{Position, Survey},
     upgrade::Upgrade,
     version::{Stream, Version},
@@ -29,6 +30,7 @@ pub struct Finding {
     pub unhealthy: Vec<Wait>,
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
+    pub trace: Option<Trace>,
     /// See [`super::attempt::Attempt::job`].
     pub job: Value,
     /// Changes when the driver's settings or the connection do.

@@ -8,6 +8,8 @@ use super::{
     wait::{Reason, Wait},
 };
 
+const MOST_DISREGARDED: u8 = 3;
+
 /// How a target stands, by its driver and its checks.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
@@ -57,6 +59,7 @@ pub struct Referee {
     stale_since: Option<Duration>,
     /// Whether success has failed to hold before.
     has_relapsed: bool,
+    disregarded: u8,
     /// For how long the parts that once crashed have stayed as they are.
     probation: Option<(String, Duration)>,
     lap: Option<String>,
@@ -73,6 +76,7 @@ impl Referee {
             stable: None,
             stale_since: None,
             has_relapsed: false,
+            disregarded: 0,
             probation: None,
             lap: None,
         }
@@ -96,6 +100,14 @@ impl Referee {
         self.suspend();
     }
 
+    /// A watch turns out to have been dead for up to this long, so that time was not observed after all.
+    pub fn disregard(&mut self, unseen: Duration) {
+        // Watches that never work must not put the deadline off for ever.
+        if unseen > USUAL_LAG && self.disregarded < MOST_DISREGARDED {
+            (self.stalled, self.disregarded) = (self.stalled.saturating_sub(unseen), self.disregarded + 1);
+        }
+    }
+
     /// How much longer `proof` has to hold before more may be moved.
     pub fn probation(&mut self, proof: String, now: Duration) -> Duration {
         self.credit(now);
@@ -109,7 +121,7 @@ impl Referee {
         self.credit(now);
         // Only a new high is progress, or a flapping pod would put the deadline off for ever.
         if progress.done > self.most_done {
-            (self.most_done, self.stalled, self.suspected) = (progress.done, Duration::ZERO, None);
+            (self.most_done, self.stalled, self.suspected, self.disregarded) = (progress.done, Duration::ZERO, None, 0);
         }
         match self.judge(standing, now) {
             ruling @ Ruling::Continue { .. } => ruling,
@@ -246,6 +258,18 @@ mod tests {
         referee.suspend();
         assert_eq!(left(read(&mut referee, working(), 0, 45)), 40);
         assert_eq!(left(read(&mut referee, working(), 0, 4000)), 40, "the process stood still");
+    }
+
+    #[test]
+    fn time_behind_a_dead_watch_is_given_back_but_not_for_ever() {
+        let mut referee = referee();
+        read(&mut referee, working(), 0, 0);
+        let mut round = |round: u64| {
+            read(&mut referee, working(), 0, round * 20);
+            referee.disregard(Duration::from_secs(20));
+            left(read(&mut referee, working(), 0, round * 20))
+        };
+        assert_eq!([1, 2, 3, 4].map(&mut round), [60, 60, 60, 40]);
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct Rehearsal {
     clusters: BTreeMap<ClusterName, (Docket, Vec<Entry>)>,
     store: StoreId,
     attempts: u64,
+    /// What the counters would have been given.
+    pub results: u64,
 }
 
 /// What came of a look at a cluster.
@@ -60,7 +62,7 @@ impl Rehearsal {
             (name, (docket, entries))
         };
         let clusters = parts.into_iter().map(docket).collect();
-        Self { ledger, clusters, store, attempts: 0 }
+        Self { ledger, clusters, store, attempts: 0, results: 0 }
     }
 
     pub fn upgrades_in(&self, cluster: &ClusterName) -> impl Iterator<Item = &Arc<Upgrade>> {
@@ -70,6 +72,8 @@ impl Rehearsal {
 
     fn commit(&mut self, changes: &[Change], now: Timestamp) {
         changes.iter().for_each(|change| self.ledger.hear(change, now));
+        self.results +=
+            changes.iter().map(|it| if let Change::Count(tally) = it { tally.count } else { 0 }).sum::<u64>();
     }
 
     pub fn edit(&mut self, id: &UpgradeId, now: Timestamp, edit: impl FnOnce(&mut Upgrade)) {

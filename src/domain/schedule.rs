@@ -134,7 +134,8 @@ pub fn timing(
     opened_at: Option<Timestamp>,
     now: Timestamp,
 ) -> Timing {
-    let mut timing = if errand == Errand::Rescue { Timing::default() } else { hours.timing(stream, now) };
+    let keeps_hours = errand != Errand::Rescue && crate::guard_is_on("calendar");
+    let mut timing = if keeps_hours { hours.timing(stream, now) } else { Timing::default() };
     if errand != Errand::Forward {
         return timing;
     }

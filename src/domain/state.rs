@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     change::Change,
+    edition::Editions,
     health::Condition,
+    legacy::Trust,
     matches::MatchesByRollout,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
     run::Run,
@@ -59,6 +61,8 @@ impl ClusterState {
 pub struct State {
     /// Set by `pause --all`.
     pub paused: Option<Note>,
+    pub trust: Trust,
+    pub editions: Editions,
     /// The latest run of each rollout.
     pub runs: BTreeMap<RolloutName, Run>,
     pub clusters: BTreeMap<ClusterName, Arc<ClusterState>>,
@@ -73,13 +77,50 @@ impl State {
             Change::Cluster(cluster) => drop(self.clusters.insert(cluster.name.clone(), cluster.clone())),
             Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
             Change::PauseAll(note) => self.paused.clone_from(note),
+            Change::Trust(trust) => self.trust.clone_from(trust),
+            Change::Editions(editions) => self.editions.clone_from(editions),
             Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) | Change::Notice(_) => {}
         }
     }
 
+    /// One cluster's record and its upgrades.
+    pub fn part_of(&self, cluster: &ClusterName) -> Self {
+        let upgrades = self.runs.keys().flat_map(|rollout| self.upgrades_in(rollout, cluster));
+        Self {
+            clusters: self.clusters.get(cluster).map(|it| (cluster.clone(), it.clone())).into_iter().collect(),
+            upgrades: upgrades.map(|upgrade| (upgrade.id.clone(), upgrade.clone())).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// The clusters that have left the fleet file, and that no present run holds anything against.
+    pub fn departed(&self) -> Vec<ClusterName> {
+        let matters = |it: &Arc<Upgrade>| {
+            it.is_shown()
+                || (it.spends_budget() && self.runs.get(&it.id.rollout).is_some_and(|run| run.number == it.run))
+        };
+        let gone =
+            self.clusters.values().filter(|it| !it.listed && !self.part_of(&it.name).upgrades.values().any(matters));
+        gone.map(|cluster| cluster.name.clone()).collect()
+    }
+
+    /// It has seen no more than a first run of anything, and nobody has vouched for it.
+    pub fn is_new(&self) -> bool {
+        self.trust == Trust::Untested && self.runs.values().all(|run| run.number.0 == 1)
+    }
+
+    /// Why nothing starts: the kill switch, or another store's unfinished work.
+    pub fn standstill(&self) -> Option<&Note> {
+        self.paused.as_ref().or(if let Trust::Withheld(note) = &self.trust { Some(note) } else { None })
+    }
+
     pub fn kill_switch(&self) -> Option<Wait> {
+        self.paused.as_ref().and_then(|_| self.fleet_hold())
+    }
+
+    pub fn fleet_hold(&self) -> Option<Wait> {
         let message = |note| format!("everything was paused {note}; go on with `fleetup resume --all`");
-        self.paused.as_ref().map(|note| Wait::new(Reason::Paused, message(note)))
+        self.standstill().map(|note| Wait::new(Reason::Paused, message(note)))
     }
 
     pub fn upgrades_in<'a>(

@@ -24,7 +24,7 @@ pub struct Status {
     pub rollouts: Vec<RolloutStatus>,
     /// Why the fleet file on disk is not the one in force.
     pub fleet_error: Option<String>,
-    /// Set by `pause --all`.
+    /// Set by `pause --all`, or by a new store that has found another's unfinished work.
     pub paused: Option<Note>,
 }
 
@@ -150,7 +150,7 @@ impl Status {
                 .collect(),
             rollouts: state.runs.values().filter_map(rollout).collect(),
             fleet_error: None,
-            paused: state.paused.clone(),
+            paused: state.standstill().cloned(),
         }
     }
 

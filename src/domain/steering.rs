@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     attempt::Stage,
     change::{Change, Event, run_changes},
+    legacy::Trust,
     names::{RolloutName, RunNumber, UpgradeId, some_of},
     run::{Course, Run, RunPhase},
     state::State,
@@ -15,7 +16,7 @@ use super::{
     wait::{Reason, Wait, one_line},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Pause,
@@ -50,7 +51,7 @@ pub struct Note {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub verb: Verb,
     /// `None` for the whole fleet.
@@ -59,7 +60,7 @@ pub struct Command {
     pub note: Note,
 }
 
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     #[error("{0}")]
     Usage(String),
@@ -142,7 +143,9 @@ impl Command {
             } else {
                 "The pause of everything is lifted."
             };
-            let changes = vec![Change::PauseAll(paused), self.event(None, None)];
+            let vouches = paused.is_none() && matches!(state.trust, Trust::Withheld(_));
+            let mut changes = vec![Change::PauseAll(paused), self.event(None, None)];
+            changes.extend(vouches.then_some(Change::Trust(Trust::Given)));
             return Ok(Steered { changes, upgrades: Vec::new(), message: message.into() });
         };
         let unknown = || {
@@ -193,7 +196,7 @@ impl Command {
             }
             Verb::Resume => {
                 let was_paused = run.paused.take().is_some();
-                let other = state.kill_switch().or(run.pause(Timestamp::MIN));
+                let other = state.fleet_hold().or(run.pause(Timestamp::MIN));
                 if run.phase == RunPhase::Paused && other.is_none() {
                     (run.phase, run.wait) = (RunPhase::Progressing, None);
                 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{names::RunNumber, version::Version};
+use super::{names::RunNumber, redact::scrub, version::Version};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
@@ -151,8 +151,9 @@ impl fmt::Display for Wait {
     }
 }
 
-/// Bounds outside text, and takes out what a terminal would obey.
+/// Bounds outside text, and takes out credentials and what a terminal would obey.
 pub fn one_line(text: &str) -> String {
+    let text = scrub(text);
     let kept = &text[..text.floor_char_boundary(MAX_MESSAGE)];
     let mut line = kept.trim().replace(char::is_control, " ");
     if kept.len() < text.len() {

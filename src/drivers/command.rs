@@ -24,6 +24,7 @@ use crate::{
     },
     domain::{
         attempt::{Exit, Launch, Progress},
+        legacy::Trace,
         referee::Standing,
         rollout::Nature,
         schedule::later,
@@ -217,6 +218,10 @@ impl Observation for View {
         };
         let failed = self.marks.failed.get(PART).cloned();
         Ok(Survey { failed, ..self.nodes.survey(position, &self.server, to, last_move) })
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        self.marks.trace()
     }
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::Goal;
 use crate::domain::{
+    legacy::{Trace, TraceKind},
     names::{AttemptId, StoreId},
     survey::FailureMark,
 };
@@ -28,6 +29,13 @@ pub struct Unfinished<S> {
     pub saved: S,
 }
 
+impl<S> Unfinished<S> {
+    /// Whoever holds the Lease also takes over what another store has left.
+    pub fn falls_to(&self, goal: &Goal<'_>) -> bool {
+        self.attempt == *goal.attempt || (goal.adopted && self.store != *goal.store)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Marks<S> {
     pub unfinished: Option<Unfinished<S>>,
@@ -45,6 +53,11 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
                 .map_err(|error| format!("the annotation {key} cannot be read ({error}); remove it"))
         }
         Ok(Self { unfinished: parse(metadata, UNFINISHED)?, failed: parse(metadata, FAILED)?.unwrap_or_default() })
+    }
+
+    pub fn trace(&self) -> Option<Trace> {
+        let mark = self.unfinished.as_ref()?;
+        Some(Trace { store: mark.store.clone(), kind: if mark.back { TraceKind::MarkBack } else { TraceKind::Mark } })
     }
 
     pub fn shows(&self, goal: &Goal<'_>) -> bool {
@@ -76,7 +89,7 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
         let mut marks = self.clone();
         marks.set_failed(part, goal, failed);
         // After a failure, the undo is still needed.
-        marks.unfinished.take_if(|mark| mark.attempt == *goal.attempt && (!failed || mark.back));
+        marks.unfinished.take_if(|mark| mark.falls_to(goal) && (!failed || mark.back));
         let description =
             if failed { format!("mark version {} as failed", goal.to) } else { "remove fleetup's marks".into() };
         (marks != *self).then(|| (json!({"metadata": {"annotations": marks.annotations()}}), description))

@@ -8,7 +8,7 @@ mod cluster_api;
 mod command;
 mod container;
 mod embedded_cluster;
-mod image;
+pub mod image;
 mod kubeblocks;
 mod marks;
 pub mod nodes;
@@ -34,6 +34,7 @@ use crate::{
     config::text::Mistake,
     domain::{
         attempt::{Launch, Progress},
+        legacy::Trace,
         names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
         referee::Standing,
         rollout::Nature,
@@ -186,6 +187,11 @@ pub trait Observation {
     fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait>;
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress);
+
+    /// The mark of an attempt that has not been wound up, for a driver that leaves one.
+    fn trace(&self) -> Option<Trace> {
+        None
+    }
 
     /// Changes when the work begins anew, as after an unrelated edit of a pod template.
     fn lap(&self) -> Option<&str> {

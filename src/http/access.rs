@@ -56,8 +56,8 @@ fn text(request: &HttpRequest, name: header::HeaderName) -> Option<&str> {
 
 impl Access {
     /// With no token set, one is made and kept in the state folder.
-    pub fn new(listen: SocketAddr, mut tokens: Vec<Token>, folder: &StateFolder) -> anyhow::Result<Self> {
-        if tokens.is_empty() {
+    pub fn new(listen: SocketAddr, mut tokens: Vec<Token>, folder: Option<&StateFolder>) -> anyhow::Result<Self> {
+        if let Some(folder) = folder.filter(|_| tokens.is_empty()) {
             let file = folder.token();
             if !file.exists() {
                 let token = [uuid::Uuid::new_v4(), uuid::Uuid::new_v4()].map(|half| half.simple().to_string()).concat();
@@ -68,13 +68,17 @@ impl Access {
         Ok(Self { on_loopback: listen.ip().is_loopback(), tokens })
     }
 
-    fn bearer(&self, request: &HttpRequest) -> Result<&Token, Error> {
+    fn bearer<'a>(&'a self, request: &HttpRequest) -> Result<&'a Token, Error> {
         let offered = text(request, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let offered = offered
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map(|(_, it)| Sha256::digest(it.trim()));
-        let known =
-            offered.and_then(|offered| self.tokens.iter().find(|token| token.digest.ct_eq(&offered[..]).into()));
+        // All are compared, so that the time does not tell which one it was either.
+        let pick = |found, token: &'a Token| match offered.is_some_and(|it| token.digest.ct_eq(&it[..]).into()) {
+            true => Some(token),
+            false => found,
+        };
+        let known = self.tokens.iter().rev().fold(None, pick);
         known.ok_or_else(|| {
             let message =
                 "this needs a valid bearer token; give the CLI one with --token-file, or the daemon's --state";

@@ -8,13 +8,13 @@ use actix_web::{
     web::{Bytes, Data, Json, Query},
 };
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
-
-use super::{Backend, Problem, problem, unavailable};
-use crate::{
-    domain::history::{EventPage, EventQuery},
-    store::{Store, StoreError},
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep},
 };
+
+use super::{Backend, Problem, backend::MAX_STREAMS, limits::Leash, problem};
+use crate::domain::history::{EventPage, EventQuery};
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
 /// Keeps proxies from closing a quiet stream.
@@ -33,7 +33,7 @@ pub async fn page(
     Query(query): Query<EventQuery>,
 ) -> Result<Json<EventPage>, Error> {
     backend.access.viewer(&request)?;
-    backend.store().await?.events(&query).await.map(Json).map_err(unavailable)
+    backend.read(async |store| store.events(&query).await).await.map(Json)
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -64,13 +64,21 @@ pub async fn stream(
     let resumed = resumed
         .map(|seq| seq.ok_or_else(|| problem(StatusCode::BAD_REQUEST, "Last-Event-ID is not a number")))
         .transpose()?;
-    let mut store = backend.store().await?;
-    let last = store.last_event().await.map_err(unavailable)?;
+    let crowded = |_| {
+        problem(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_STREAMS} streams are open already; poll /api/v1/events"))
+    };
+    let place = backend.streams.clone().try_acquire_owned().map_err(crowded)?;
+    let last = backend.read(async |store| store.last_event().await).await?;
     let filter = EventQuery { cluster, rollout, kind, ..EventQuery::default() };
-    let tail =
-        Tail { store, filter, after: resumed.or(after).unwrap_or(last).clamp(0, last), speak_at: Instant::now() };
-    let chunks =
-        futures::stream::try_unfold(tail, async |mut tail| Ok::<_, StoreError>(Some((tail.next().await?, tail))));
+    let tail = Tail {
+        backend,
+        leash: Leash::of(&request),
+        _place: place,
+        filter,
+        after: resumed.or(after).unwrap_or(last).clamp(0, last),
+        speak_at: Instant::now(),
+    };
+    let chunks = futures::stream::try_unfold(tail, async |mut tail| Ok::<_, Error>(Some((tail.next().await?, tail))));
     Ok(HttpResponse::Ok()
         .content_type("text/event-stream")
         .insert_header(("X-Accel-Buffering", "no"))
@@ -79,18 +87,24 @@ pub async fn stream(
 
 /// It reads the store, so a slow client misses nothing and costs no memory.
 struct Tail {
-    store: Store,
+    backend: Data<Backend>,
+    leash: Option<Leash>,
+    _place: OwnedSemaphorePermit,
     filter: EventQuery,
     after: i64,
     speak_at: Instant,
 }
 
 impl Tail {
-    async fn next(&mut self) -> Result<Bytes, StoreError> {
+    async fn next(&mut self) -> Result<Bytes, Error> {
+        self.leash.iter().for_each(Leash::lengthen);
         loop {
-            let until = self.store.last_event().await?.min(self.after + MAX_BURST);
-            let mut text = String::new();
-            for numbered in self.store.events_between(&self.filter, self.after, until).await? {
+            let read = self.backend.read(async |store| {
+                let until = store.last_event().await?.clamp(self.after, self.after + MAX_BURST);
+                Ok((until, store.events_between(&self.filter, self.after, until).await?))
+            });
+            let ((until, events), mut text) = (read.await?, String::new());
+            for numbered in events {
                 text += &format!("id: {}\ndata: {}\n\n", numbered.seq, serde_json::to_string(&numbered)?);
             }
             let is_idle = std::mem::replace(&mut self.after, until) == until;

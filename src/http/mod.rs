@@ -1,24 +1,21 @@
 //! The daemon's HTTP side: metrics, probes, the API and the page.
 
 pub mod access;
+mod backend;
 mod events;
+mod forecaster;
+mod limits;
 mod openapi;
 mod page;
 mod read;
 mod steer;
 pub mod tls;
 
-use std::{
-    io,
-    net::TcpListener,
-    path::PathBuf,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::{io, net::TcpListener};
 
 use actix_web::{
     App, Error, HttpResponse, HttpServer,
-    dev::Server,
+    dev::{Server, Service},
     error::{ErrorServiceUnavailable, InternalError},
     http::StatusCode,
     middleware::DefaultHeaders,
@@ -26,45 +23,13 @@ use actix_web::{
 };
 use prometheus::TextEncoder;
 
-use self::access::Access;
+pub use self::backend::Backend;
+use self::{backend::PATIENCE, limits::Leash};
 use crate::{
-    actors::{
-        Link,
-        supervisor::{IsReady, Oversee, Overview, Supervisor},
-    },
-    domain::forecast::Forecast,
-    metrics::{daemon::DaemonMetrics, fleet},
-    store::{Store, journal::Journal},
+    actors::supervisor::{IsReady, Overview},
+    daemon::office::Role,
+    metrics::{daemon, fleet},
 };
-
-/// Actors answer from memory, so this is only ever reached while one is being rebuilt.
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub struct Backend {
-    pub supervisor: Link<Supervisor>,
-    pub journal: Journal,
-    pub database: PathBuf,
-    pub metrics: DaemonMetrics,
-    pub access: Access,
-    /// The last forecast, and until when it will do.
-    pub forecast: Mutex<Option<(Instant, Forecast)>>,
-}
-
-impl Backend {
-    async fn overview(&self) -> Result<Overview, Error> {
-        let answer = tokio::time::timeout(PATIENCE, self.supervisor.ask(Oversee)).await;
-        answer.ok().and_then(|answer| answer.flatten().ok()).ok_or_else(|| unavailable("an actor is being rebuilt"))
-    }
-
-    /// A connection of its own, so that no query keeps a commit waiting.
-    async fn store(&self) -> Result<Store, Error> {
-        Store::open_to_read(&self.database).await.map_err(unavailable)
-    }
-
-    async fn is_ready(&self) -> Option<bool> {
-        tokio::time::timeout(PATIENCE, self.supervisor.ask(IsReady)).await.ok()?.ok()
-    }
-}
 
 /// Why a request was refused.
 #[derive(serde::Serialize, utoipa::ToSchema)]
@@ -100,6 +65,10 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
             .service(web::resource("/resume").post(steer::resume));
         App::new()
             .app_data(backend.clone())
+            .wrap_fn(|request, routes| {
+                Leash::of(request.request()).iter().for_each(Leash::lengthen);
+                routes.call(request)
+            })
             .wrap(DefaultHeaders::new().add(("X-Content-Type-Options", "nosniff")).add(("Cache-Control", "no-store")))
             .service(web::resource("/metrics").get(metrics))
             .service(web::resource("/healthz").get(healthz))
@@ -114,6 +83,7 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
     };
     // An event stream's client is noticed to have gone, and not waited for.
     let server = HttpServer::new(app).workers(1).disable_signals().h1_allow_half_closed(false);
+    let server = server.max_connections(limits::MAX_CONNECTIONS).on_connect(Leash::attach);
     Ok(match tls {
         Some(tls) => server.listen_rustls_0_23(listener, tls),
         None => server.listen(listener),
@@ -122,20 +92,39 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
 }
 
 async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
-    let Overview { state, results, .. } = backend.overview().await?;
-    let families = [results.families(), fleet::families(&state), backend.metrics.gather()].into_iter().flatten();
-    let text = TextEncoder::new().encode_to_string(&families.collect::<Vec<_>>()).map_err(unavailable)?;
+    let overview = match backend.term() {
+        Some(term) => Some(Backend::oversee(&term).await?),
+        None => None,
+    };
+    let has_store = overview.is_some() || matches!(backend.office.borrow().role, Role::StandingBy);
+    let mut families = daemon::office(overview.is_some(), has_store, overview.as_ref().is_some_and(|it| it.is_behind));
+    if let Some(Overview { state, results, .. }) = overview {
+        families.extend(results.families().into_iter().chain(fleet::families(&state)));
+    }
+    families.extend(backend.metrics.gather());
+    let text = TextEncoder::new().encode_to_string(&families).map_err(unavailable)?;
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(text))
 }
 
+/// `None` if it leads, and its Supervisor does not answer.
+async fn is_loaded(backend: &Backend) -> Option<bool> {
+    let Some(term) = backend.term() else { return Some(false) };
+    let answer = tokio::time::timeout(PATIENCE, term.supervisor.ask(IsReady)).await.ok().and_then(Result::ok);
+    answer.or_else(|| (!term.journal.leads()).then_some(false))
+}
+
+/// A restart would not bring a store back, so that is no concern of this probe.
 async fn healthz(backend: Data<Backend>) -> Result<&'static str, Error> {
-    backend.is_ready().await.map(|_| "ok\n").ok_or_else(|| ErrorServiceUnavailable("the supervisor does not answer\n"))
+    is_loaded(&backend).await.map(|_| "ok\n").ok_or_else(|| ErrorServiceUnavailable("the supervisor does not answer\n"))
 }
 
 async fn readyz(backend: Data<Backend>) -> Result<&'static str, Error> {
-    match backend.is_ready().await {
-        Some(true) if backend.journal.is_healthy() => Ok("ok\n"),
-        Some(true) => Err(ErrorServiceUnavailable("the last commit to the store failed\n")),
+    let role = backend.office.borrow().role.clone();
+    match role {
+        Role::StandingBy => Ok("ok\n"),
+        // This route is open, and the cause may name hosts and users.
+        Role::CutOff(_) => Err(ErrorServiceUnavailable("the store cannot be used; the log says why\n")),
+        _ if is_loaded(&backend).await == Some(true) => Ok("ok\n"),
         _ => Err(ErrorServiceUnavailable("the fleet is not loaded\n")),
     }
 }

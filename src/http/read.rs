@@ -1,10 +1,5 @@
 //! The routes that read the fleet.
 
-use std::{
-    sync::PoisonError,
-    time::{Duration, Instant},
-};
-
 use actix_web::{
     Error, HttpRequest,
     http::StatusCode,
@@ -13,41 +8,41 @@ use actix_web::{
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
-use super::{Backend, Problem, access::Identity, problem, unavailable};
-use crate::{
-    actors::supervisor::Overview,
-    domain::{
-        calendar::Calendar,
-        forecast::forecast,
-        history::{History, HistoryQuery},
-        status::Status,
-    },
+use super::{Backend, Problem, access::Identity, problem};
+use crate::domain::{
+    calendar::Calendar,
+    history::{History, HistoryQuery},
+    status::Status,
 };
 
-const NEGLIGIBLE: Duration = Duration::from_millis(20);
 const LONGEST_CALENDAR: SignedDuration = SignedDuration::from_hours(62 * 24);
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[serde(rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
+pub struct StatusQuery {
+    /// With over 500 upgrades the forecast is the last one made, or none, unless this is set.
+    #[serde(default)]
+    await_forecast: bool,
+}
 
 /// Every cluster, rollout and upgrade, with the forecast.
 #[utoipa::path(
     get, path = "/status",
+    params(StatusQuery),
     responses((status = OK, body = Status), (status = "default", body = Problem))
 )]
-pub async fn status(backend: Data<Backend>, request: HttpRequest) -> Result<Json<Status>, Error> {
+pub async fn status(
+    backend: Data<Backend>,
+    request: HttpRequest,
+    query: Query<StatusQuery>,
+) -> Result<Json<Status>, Error> {
     backend.access.viewer(&request)?;
-    let Overview { state, fleet_error, agenda, results } = backend.overview().await?;
-    let status = web::block(move || {
-        let status = Status { fleet_error, ..Status::of(&state) };
-        // A large fleet's forecast is kept for a while, so that polling cannot take much of a core.
-        let mut kept = backend.forecast.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.take_if(|(until, _)| Instant::now() >= *until);
-        let (_, expected) = kept.get_or_insert_with(|| {
-            let began = Instant::now();
-            let (expected, _) = forecast(state, &agenda, &results.durations, Timestamp::now());
-            (began + began.elapsed().saturating_sub(NEGLIGIBLE) * 20, expected)
-        });
-        status.expecting(expected)
-    });
-    Ok(Json(status.await?))
+    let overview = backend.overview().await?;
+    // A file that is not the one in force foretells nothing.
+    let forecast = if overview.is_behind { None } else { backend.forecaster.of(&overview, query.await_forecast).await };
+    let status = Status { fleet_error: overview.fleet_error, ..Status::of(&overview.state) };
+    Ok(Json(forecast.iter().fold(status, |status, forecast| status.expecting(forecast))))
 }
 
 /// Attempts, versions seen and events.
@@ -65,7 +60,7 @@ pub async fn history(
     if query.before.is_some() && query.only.is_none() {
         return Err(problem(StatusCode::BAD_REQUEST, "each list has pages of its own, so `before` needs `only`"));
     }
-    backend.store().await?.history(&query).await.map(Json).map_err(unavailable)
+    backend.read(async |store| store.history(&query).await).await.map(Json)
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -92,7 +87,7 @@ pub async fn calendar(
     if to <= from || to.duration_since(from) > LONGEST_CALENDAR {
         return Err(problem(StatusCode::BAD_REQUEST, "`to` has to be after `from`, by at most 62 days"));
     }
-    let agenda = backend.overview().await?.agenda;
+    let agenda = backend.overview().await?.fleet.agenda.clone();
     Ok(Json(web::block(move || Calendar::of(&agenda, from, to)).await?))
 }
 

@@ -3,15 +3,12 @@
 use actix_web::{
     Error, HttpRequest,
     http::StatusCode,
-    web::{Bytes, Data, Json, Path},
+    web::{Data, Json, Path, Payload},
 };
 use jiff::Timestamp;
 
-use super::{Backend, PATIENCE, Problem, problem, unavailable};
-use crate::{
-    actors::supervisor::Steer,
-    domain::steering::{Command, Flags, Receipt, Refusal, Verb},
-};
+use super::{Backend, Problem, limits, problem, unavailable};
+use crate::domain::steering::{Command, Flags, Receipt, Refusal, Verb};
 
 /// Steers one rollout. It needs an operator's token, and is answered once it is stored.
 #[utoipa::path(
@@ -25,9 +22,9 @@ pub async fn rollout(
     backend: Data<Backend>,
     request: HttpRequest,
     path: Path<(String, Verb)>,
-    body: Bytes,
+    body: Payload,
 ) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, path.1, Some(&path.0), &body).await
+    steer(&backend, &request, path.1, Some(&path.0), body).await
 }
 
 /// The kill switch.
@@ -37,8 +34,8 @@ pub async fn rollout(
     security(("token" = [])),
     responses((status = OK, body = Receipt), (status = "default", body = Problem))
 )]
-pub async fn pause(backend: Data<Backend>, request: HttpRequest, body: Bytes) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, Verb::Pause, None, &body).await
+pub async fn pause(backend: Data<Backend>, request: HttpRequest, body: Payload) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, Verb::Pause, None, body).await
 }
 
 /// Lifts the kill switch.
@@ -48,8 +45,8 @@ pub async fn pause(backend: Data<Backend>, request: HttpRequest, body: Bytes) ->
     security(("token" = [])),
     responses((status = OK, body = Receipt), (status = "default", body = Problem))
 )]
-pub async fn resume(backend: Data<Backend>, request: HttpRequest, body: Bytes) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, Verb::Resume, None, &body).await
+pub async fn resume(backend: Data<Backend>, request: HttpRequest, body: Payload) -> Result<Json<Receipt>, Error> {
+    steer(&backend, &request, Verb::Resume, None, body).await
 }
 
 async fn steer(
@@ -57,19 +54,20 @@ async fn steer(
     request: &HttpRequest,
     verb: Verb,
     rollout: Option<&str>,
-    body: &[u8],
+    body: Payload,
 ) -> Result<Json<Receipt>, Error> {
     let token = backend.access.operator(request)?;
-    let flags = if body.trim_ascii().is_empty() { Ok(Flags::default()) } else { serde_json::from_slice(body) };
+    let body = limits::body(body).await?;
+    let flags = if body.trim_ascii().is_empty() { Ok(Flags::default()) } else { serde_json::from_slice(&body) };
     let flags = flags.map_err(|error| {
         problem(StatusCode::BAD_REQUEST, format!("the body is not the command's flags in JSON: {error}"))
     })?;
     // The token comes first, so that no claim can push it out of the record.
     let by = flags.by.as_ref().map_or_else(|| format!("token {token}"), |by| format!("token {token} for {by}"));
     let command = Command::new(verb, rollout, flags, &by, Timestamp::now());
-    let answer = tokio::time::timeout(2 * PATIENCE, backend.supervisor.ask(Steer(command))).await;
-    let answer = answer.ok().and_then(Result::ok).flatten();
-    answer
+    backend
+        .steer(command)
+        .await?
         .ok_or_else(|| unavailable("the command may not have been stored; look at the status, and give it again"))?
         .map(Json)
         .map_err(|refusal| {

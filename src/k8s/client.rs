@@ -11,7 +11,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::{
     connection::{self, Connection},
@@ -142,14 +142,15 @@ impl Client {
             Err(_) => "refused",
         };
         self.metrics.api_request(verb, outcome, start.elapsed());
-        result.inspect_err(|error| self.note(error))
+        result.map_err(|error| self.note(error))
     }
 
     /// After a failure the kubeconfig is read again: its address, CA or credentials may have changed.
-    pub(super) fn note(&self, error: &ApiError) {
+    pub(super) fn note(&self, error: ApiError) -> ApiError {
         if matches!(error.kind, ErrorKind::Unauthorized | ErrorKind::Unavailable) {
             self.rejected.store(true, Ordering::Relaxed);
         }
+        error.without(self.token().map(ExposeSecret::expose_secret))
     }
 
     pub(super) fn keep<T: Any + Send>(&self, question: &str, answer: T) {

@@ -3,19 +3,33 @@
 //! kube would run a plugin three times for each client, with no time limit, and quote its output in errors.
 //! It would also send a token file's trailing newline.
 
-use std::{process::Stdio, time::Duration};
+use std::{
+    collections::HashSet,
+    process::Stdio,
+    sync::{LazyLock, Mutex, PoisonError},
+    time::Duration,
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kube::config::{AuthInfo, ExecConfig};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::{process::Command, sync::Semaphore};
+use tokio::process::Command;
+
+use crate::{
+    domain::{names::short_hash, redact},
+    program::{self, Group},
+    turnstile::{Lane, Turnstile},
+};
 
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(30);
 
 /// A cloud CLI takes about 100 MiB, so a fleet's worth must not start at once.
-static PLUGIN_SLOTS: Semaphore = Semaphore::const_new(16);
+static PLUGINS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(3)));
+
+/// The calls that hung when they were last made.
+static HUNG: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
 
 /// As often as kubectl reads a token file again.
 const TOKEN_FILE_LIFE: SignedDuration = SignedDuration::from_mins(1);
@@ -68,16 +82,30 @@ async fn run(plugin: &ExecConfig) -> Result<Issued, String> {
     }
     let info = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec});
     let mut command = Command::new(program);
+    program::withhold_settings(command.as_std_mut());
     command
         .args(plugin.args.iter().flatten())
         .envs(plugin.env.iter().flatten().filter_map(|entry| entry.get("name").zip(entry.get("value"))))
         .env("KUBERNETES_EXEC_INFO", info.to_string())
         .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0)
         .kill_on_drop(true);
 
-    let _slot = PLUGIN_SLOTS.acquire().await;
-    let output = tokio::time::timeout(PLUGIN_DEADLINE, command.output())
-        .await
+    let (call, hung) = (json!(plugin), || HUNG.lock().unwrap_or_else(PoisonError::into_inner));
+    let name = short_hash(&call.to_string());
+    let lane = if hung().contains(&name) { Lane::Suspect } else { Lane::Usual };
+    let output = async {
+        let child = command.spawn()?;
+        // What a script has started would live on, and pile up with each try.
+        let mut group = Group(child.id());
+        child.wait_with_output().await.inspect(|_| group.0 = None)
+    };
+    let ticket = PLUGINS.enter(lane).await;
+    let output = ticket.carry(tokio::time::timeout(PLUGIN_DEADLINE, output)).await;
+    _ = if output.is_err() { hung().insert(name) } else { hung().remove(&name) };
+    let output = output
         .map_err(|_| format!("the exec plugin {program} gave no answer within {} s", PLUGIN_DEADLINE.as_secs()))?
         .map_err(|error| {
             format!(
@@ -87,7 +115,8 @@ async fn run(plugin: &ExecConfig) -> Result<Issued, String> {
         })?;
     if !output.status.success() {
         // Credentials go to stdout, which is never quoted.
-        let stderr = String::from_utf8_lossy(&output.stderr);
+        let known = json!([call, serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap_or_default()]);
+        let stderr = redact::without(&String::from_utf8_lossy(&output.stderr), redact::secrets_in(&known));
         let complaint = stderr.trim().lines().last().unwrap_or_default();
         return Err(format!("the exec plugin {program} failed ({}): {complaint}", output.status));
     }

@@ -2,7 +2,10 @@
 
 use std::error::Error;
 
-use crate::domain::wait::{Reason, Wait};
+use crate::domain::{
+    redact,
+    wait::{Reason, Wait},
+};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot {doing}: {cause}")]
@@ -28,7 +31,12 @@ pub enum ErrorKind {
 
 impl ApiError {
     pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
-        Self { kind: ErrorKind::Unavailable, doing: doing.to_owned(), cause: cause.to_string() }
+        Self { kind: ErrorKind::Unavailable, doing: doing.to_owned(), cause: redact::scrub(&cause.to_string()).into() }
+    }
+
+    /// A proxy or a webhook may quote the request's headers.
+    pub fn without(self, secret: Option<&str>) -> Self {
+        Self { cause: redact::without(&self.cause, secret), ..self }
     }
 
     pub fn refused(doing: &str, cause: impl ToString) -> Self {

@@ -18,7 +18,10 @@ use super::{
     client::Client,
     error::{ApiError, ErrorKind},
 };
-use crate::domain::wait::{Reason, Wait};
+use crate::domain::{
+    legacy::{Trace, TraceKind},
+    wait::{Reason, Wait},
+};
 
 const DURATION_SECONDS: i32 = 30;
 
@@ -75,10 +78,15 @@ impl TargetLease {
         })
     }
 
-    /// Reads only, and says who is in the way.
-    pub async fn inspect(&mut self, client: &Client) -> Result<Option<Wait>, ApiError> {
+    /// Reads only. It says who is in the way, and which store has left the Lease, whether or not that has run out.
+    pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<Trace>), ApiError> {
         let lease = self.read(client).await?;
-        Ok(self.obstacle(lease.as_ref(), ""))
+        let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref()?.split_once('/'));
+        let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
+        Ok((
+            self.obstacle(lease.as_ref(), ""),
+            store.map(|store| Trace { store: store.into(), kind: TraceKind::Lease }),
+        ))
     }
 
     pub fn renewal_due(&self) -> Instant {

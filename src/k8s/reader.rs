@@ -8,8 +8,10 @@ use std::{
     collections::BTreeMap,
     fmt::Debug,
     future::poll_fn,
+    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
     task::{Context, Poll},
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::BoxStream};
@@ -69,9 +71,15 @@ pub enum Filter {
     Node(String),
 }
 
+type Query = (TypeId, String, Filter);
+
+/// A hash of what each query showed, and when its watch last spoke.
+#[derive(Default)]
+pub struct Heard(BTreeMap<Query, (u64, Instant)>);
+
 pub struct Reader {
     client: Client,
-    mirrors: BTreeMap<(TypeId, String, Filter), Box<dyn Followed>>,
+    mirrors: BTreeMap<Query, Box<dyn Followed>>,
     /// By their paths.
     fetched: BTreeMap<String, Box<dyn Any>>,
     /// What was read from outside the API server.
@@ -223,6 +231,19 @@ impl Reader {
         Ok(objects)
     }
 
+    /// For how long a watch of `earlier` may have been dead: this later read shows a change that it did not.
+    pub fn missed_by(&self, earlier: &Heard) -> Duration {
+        let missed = self.heard().0.into_iter().filter_map(|(query, (versions, _))| {
+            earlier.0.get(&query).filter(|(known, _)| *known != versions).map(|(_, at)| at.elapsed())
+        });
+        missed.max().unwrap_or_default()
+    }
+
+    pub fn heard(&self) -> Heard {
+        let mirrors = self.mirrors.iter().chain(self.peers.iter().flat_map(|peer| &peer.mirrors));
+        Heard(mirrors.map(|(query, mirror)| (query.clone(), mirror.heard())).collect())
+    }
+
     /// Waits until something that was read has changed. It is safe to cancel.
     /// After an error the reader is out of date for good: make a new one.
     pub async fn changed(&mut self) -> Result<(), ApiError> {
@@ -232,7 +253,7 @@ impl Reader {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
         for mirror in self.mirrors.values_mut() {
-            changed |= mirror.catch_up(cx).inspect_err(|error| self.client.note(error))?;
+            changed |= mirror.catch_up(cx).map_err(|error| self.client.note(error))?;
         }
         self.peers.iter_mut().try_fold(changed, |changed, peer| Ok(peer.catch_up(cx)? || changed))
     }
@@ -240,6 +261,8 @@ impl Reader {
 
 trait Followed: Any {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
+
+    fn heard(&self) -> (u64, Instant);
 }
 
 /// By namespace and name.
@@ -250,6 +273,7 @@ struct Mirror<K> {
     objects: Objects<K>,
     /// A list under way. One follows a watch that has fallen behind.
     incoming: Objects<K>,
+    heard_at: Instant,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
 }
 
@@ -263,8 +287,13 @@ impl<K: Watched> Mirror<K> {
             Filter::Node(name) => config.fields(&format!("spec.nodeName={name}")),
         };
         let doing = format!("list {what}");
-        let mut mirror =
-            Self { what, objects: Objects::new(), incoming: Objects::new(), events: watcher(api, config).boxed() };
+        let mut mirror = Self {
+            what,
+            objects: Objects::new(),
+            incoming: Objects::new(),
+            heard_at: Instant::now(),
+            events: watcher(api, config).boxed(),
+        };
         let list = async {
             loop {
                 let next = event(mirror.events.next().await, &doing)?;
@@ -280,6 +309,7 @@ impl<K: Watched> Mirror<K> {
     /// True if the objects may have changed.
     fn take(&mut self, event: Event<K>) -> bool {
         let key = |object: &K| (object.namespace(), object.name_any());
+        self.heard_at = Instant::now();
         let changes = !matches!(event, Event::Init | Event::InitApply(_));
         match event {
             Event::Init => self.incoming.clear(),
@@ -293,6 +323,12 @@ impl<K: Watched> Mirror<K> {
 }
 
 impl<K: Watched> Followed for Mirror<K> {
+    fn heard(&self) -> (u64, Instant) {
+        let mut hasher = DefaultHasher::new();
+        self.objects.values().for_each(|object| object.meta().resource_version.hash(&mut hasher));
+        (hasher.finish(), self.heard_at)
+    }
+
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
         while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {

@@ -8,6 +8,8 @@ use prometheus::{
 };
 use strum::IntoEnumIterator;
 
+use super::family::{Family, finish};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum ActorKind {
@@ -51,7 +53,7 @@ impl DaemonMetrics {
         let build = Opts::new("fleetup_build_info", "The version of fleetup.")
             .const_label("version", env!("CARGO_PKG_VERSION"));
         add(&registry, IntGauge::with_opts(build))?.set(1);
-        let restarts = Opts::new("fleetup_actor_restarts_total", "Actors rebuilt after a panic or a failed commit.");
+        let restarts = Opts::new("fleetup_actor_restarts_total", "Actors rebuilt after a panic or a refused commit.");
         let requests = Opts::new("fleetup_api_requests_total", "Requests to clusters, watches aside.");
         let latency = HistogramOpts::new("fleetup_api_request_duration_seconds", "Time until a cluster answered.");
         let notifications =
@@ -117,4 +119,18 @@ impl DaemonMetrics {
     pub fn gather(&self) -> Vec<MetricFamily> {
         self.registry.gather()
     }
+}
+
+/// What this daemon is to its store.
+pub fn office(leads: bool, has_store: bool, is_behind: bool) -> Vec<MetricFamily> {
+    let gauges = [
+        ("leader", "1 if this daemon leads, and so exports the fleet's series.", leads),
+        ("store_up", "1 if the store can be used.", has_store),
+        ("fleet_file_behind", "1 if it leads with a fleet file older than the one last in force.", is_behind),
+    ];
+    finish(gauges.map(|(name, help, value)| {
+        let mut family = Family::gauge(name, &[], help);
+        family.set(&[], value);
+        family
+    }))
 }

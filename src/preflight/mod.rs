@@ -143,6 +143,7 @@ impl Inspector<'_> {
             match surveyed {
                 Ok((survey, observation)) => {
                     (finding.state, finding.warnings) = (observation.state(), observation.warnings());
+                    finding.trace = observation.trace().or(finding.trace.take());
                     (finding.survey, permissions) = (Some(survey), observation.permissions());
                 }
                 Err(wait) => finding.blockers.push(wait),
@@ -203,7 +204,7 @@ impl Inspector<'_> {
         if !upgrade.is_proven() {
             let lease =
                 self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| spec.driver().target().lease());
-            finding.locked = lease.inspect(client).await.map_err(|error| error.wait())?;
+            (finding.locked, finding.trace) = lease.inspect(client).await.map_err(|error| error.wait())?;
         }
         let surveyed = self.survey_hop(rollout, &spec, upgrade, finding).await?;
         let stops = upgrade.ladder.needed(&rollout.method(self.cluster).rules.via, &surveyed.0.set_to);

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub struct Faults {
     /// Requests and watches from outside are cut off with no answer.
     pub down: bool,
+    /// Requests from outside are taken, and get no answer while this lasts.
+    pub hung: bool,
     pub latency_ms: u32,
     /// The share of requests, from 0 to 1, that get a 503 and have no effect.
     pub error_rate: f64,

@@ -91,9 +91,10 @@ async fn serve(by_token: &HashMap<String, Cluster>, request: Request<Incoming>) 
     }
 
     let mut faults = cluster.faults.subscribe();
-    let Faults { down, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
+    let Faults { down, hung, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
     let cut = || io::Error::from(io::ErrorKind::ConnectionAborted);
-    if down {
+    if down || hung {
+        faults.wait_for(|faults| !faults.hung).await.ok();
         return Err(cut());
     }
     if latency_ms > 0 {

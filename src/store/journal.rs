@@ -1,19 +1,20 @@
-//! The daemon's one way to the store. It keeps order, shares syncs, and tells followers of each commit.
+//! A leader's one way to the store. It keeps order, shares syncs, and tells followers of each commit.
 //!
 //! Followers hear from the journal rather than from whoever committed, so an actor's death cannot hide a commit.
+//! It ends with the first error: whether that commit landed is unknown, so all that rests on it has to start anew.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
 
 use actix::{Message, Recipient};
-use futures::future::BoxFuture;
-use tokio::sync::{mpsc, oneshot};
+use futures::future::{BoxFuture, OptionFuture};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, sleep_until},
+};
 
 use super::{Store, StoreError};
 use crate::domain::{
-    change::{Change, Tally},
+    change::Change,
     names::{ClusterName, StoreId},
     state::State,
 };
@@ -27,11 +28,14 @@ pub struct Committed(pub Arc<[Change]>);
 
 type Reply<T> = oneshot::Sender<Result<T, StoreError>>;
 
-type Errand = Box<dyn for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, ()> + Send>;
+type Errand = Box<dyn for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<(), StoreError>> + Send>;
+
+/// Until when it leads, where `None` is for ever; or why it has ended.
+type Standing = Result<Option<Instant>, StoreError>;
 
 enum Job {
     Commit(Vec<Change>, Reply<()>),
-    Follow(Recipient<Committed>, Reply<(State, Vec<Tally>)>),
+    Follow(Recipient<Committed>, Reply<State>),
     State(Option<ClusterName>, Reply<State>),
     Other(Errand),
     Close(Reply<()>),
@@ -40,27 +44,56 @@ enum Job {
 #[derive(Clone)]
 pub struct Journal {
     id: StoreId,
+    is_shared: bool,
     /// Unbounded, so that a commit has its place in the order at once. Writers wait for their commits, which bounds it.
     jobs: mpsc::UnboundedSender<Job>,
-    failing: Arc<AtomicBool>,
+    standing: watch::Receiver<Standing>,
 }
 
 impl Journal {
-    /// The future does the work, and ends after [`Self::close`].
+    /// Takes a store that leads. The future does the work.
     pub async fn new(mut store: Store) -> Result<(Self, impl Future<Output = ()>), StoreError> {
-        let (jobs, queue) = mpsc::unbounded_channel();
-        let journal = Self { id: store.id().await?, jobs, failing: Arc::default() };
-        let writer = Writer { store, followers: Vec::new(), failing: journal.failing.clone() };
-        Ok((journal, writer.serve(queue)))
+        let (id, state, is_shared) = (store.id().await?, store.state().await?, store.database.is_shared());
+        store.write(Vec::new()).await?;
+        let ((jobs, queue), (publish, standing)) = (mpsc::unbounded_channel(), watch::channel(Ok(store.leads_until())));
+        let work = async move {
+            let writer = Writer { store, state, followers: Vec::new(), publish: &publish };
+            let ended = writer.serve(queue).await;
+            publish.send_replace(ended.and(Err(StoreError::Unavailable))).ok();
+        };
+        Ok((Self { id, is_shared, jobs, standing }, work))
     }
 
     pub fn id(&self) -> &StoreId {
         &self.id
     }
 
-    /// False from a failed commit until the next that works.
-    pub fn is_healthy(&self) -> bool {
-        !self.jobs.is_closed() && !self.failing.load(Ordering::Relaxed)
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    /// Whether clusters may be written to. It reads the clock, so it is right at once in a process that was frozen.
+    pub fn leads(&self) -> bool {
+        !self.jobs.is_closed()
+            && self.standing.borrow().as_ref().is_ok_and(|until| until.is_none_or(|until| Instant::now() < until))
+    }
+
+    /// Waits until it leads no more, and says why.
+    pub async fn lapse(&self) -> StoreError {
+        let mut standing = self.standing.clone();
+        loop {
+            let until = match standing.borrow_and_update().clone() {
+                Ok(until) => until,
+                Err(error) => return error,
+            };
+            tokio::select! {
+                biased;
+                changed = standing.changed() => if changed.is_err() { return StoreError::Unavailable },
+                Some(()) = OptionFuture::from(until.map(sleep_until)) => {
+                    return StoreError::Database("the lead could not be renewed in time".into());
+                }
+            }
+        }
     }
 
     fn ask<T, F: FnOnce(Reply<T>) -> Job>(&self, job: F) -> impl Future<Output = Result<T, StoreError>> + use<T, F> {
@@ -74,11 +107,12 @@ impl Journal {
         self.ask(|reply| Job::Commit(changes, reply))
     }
 
-    /// The present and the totals; `follower` then gets every later commit.
-    pub async fn follow(&self, follower: Recipient<Committed>) -> Result<(State, Vec<Tally>), StoreError> {
-        self.ask(|reply| Job::Follow(follower, reply)).await
+    /// The present; `follower` then gets every later commit.
+    pub fn follow(&self, follower: Recipient<Committed>) -> impl Future<Output = Result<State, StoreError>> + use<> {
+        self.ask(|reply| Job::Follow(follower, reply))
     }
 
+    /// The whole present, or one cluster's part of it.
     pub async fn state(&self, cluster: Option<ClusterName>) -> Result<State, StoreError> {
         self.ask(|reply| Job::State(cluster, reply)).await
     }
@@ -88,7 +122,20 @@ impl Journal {
         &self,
         work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.ask(|reply| Job::Other(Box::new(|store| Box::pin(async { drop(reply.send(work(store).await)) })))).await
+        self.ask(|reply| {
+            Job::Other(Box::new(|store| Box::pin(async { work(store).await.map(|it| drop(reply.send(Ok(it)))) })))
+        })
+        .await
+    }
+
+    /// As [`Self::follow`], with what `read` finds in the store at that same moment.
+    pub async fn follow_with<T: Send + 'static>(
+        &self,
+        follower: Recipient<Committed>,
+        read: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
+    ) -> Result<(State, T), StoreError> {
+        // Commits come from this thread alone, so none gets between two jobs that are queued in one poll.
+        futures::future::try_join(async { self.follow(follower).await }, self.with(read)).await
     }
 
     /// Finishes what is queued, and closes the store.
@@ -97,56 +144,66 @@ impl Journal {
     }
 }
 
-struct Writer {
+struct Writer<'a> {
     store: Store,
+    /// As stored. Its records are shared with every actor that asks for them.
+    state: State,
     followers: Vec<Recipient<Committed>>,
-    failing: Arc<AtomicBool>,
+    publish: &'a watch::Sender<Standing>,
 }
 
-impl Writer {
-    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Job>) {
+impl Writer<'_> {
+    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Job>) -> Result<(), StoreError> {
         let (mut jobs, mut commits) = (Vec::new(), Vec::new());
-        while queue.recv_many(&mut jobs, MAX_BATCH).await > 0 {
+        loop {
+            tokio::select! {
+                biased;
+                Some(()) = OptionFuture::from(self.store.renewal_due().map(sleep_until)) => {
+                    self.store.write(Vec::new()).await?;
+                }
+                count = queue.recv_many(&mut jobs, MAX_BATCH) => if count == 0 { return self.store.close().await },
+            }
             for job in jobs.drain(..) {
                 if !matches!(job, Job::Commit(..)) {
-                    self.commit(std::mem::take(&mut commits)).await;
+                    self.commit(std::mem::take(&mut commits)).await?;
                 }
                 match job {
                     Job::Commit(changes, reply) => commits.push((changes, reply)),
                     Job::Follow(follower, reply) => {
                         self.followers.push(follower);
-                        reply
-                            .send(async { Ok((self.store.state(None).await?, self.store.totals().await?)) }.await)
-                            .ok();
+                        reply.send(Ok(self.state.clone())).ok();
                     }
-                    Job::State(cluster, reply) => drop(reply.send(self.store.state(cluster.as_ref()).await)),
-                    Job::Other(errand) => errand(&mut self.store).await,
+                    Job::State(None, reply) => drop(reply.send(Ok(self.state.clone()))),
+                    Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.part_of(&cluster)))),
+                    Job::Other(errand) => errand(&mut self.store).await?,
                     Job::Close(reply) => {
                         reply.send(self.store.close().await).ok();
-                        return;
+                        return Ok(());
                     }
                 }
             }
-            self.commit(std::mem::take(&mut commits)).await;
+            self.commit(std::mem::take(&mut commits)).await?;
+            let until = self.store.leads_until();
+            self.publish.send_if_modified(|standing| std::mem::replace(standing, Ok(until)).ok() != Some(until));
         }
     }
 
-    async fn commit(&mut self, commits: Vec<(Vec<Change>, Reply<()>)>) {
+    async fn commit(&mut self, commits: Vec<(Vec<Change>, Reply<()>)>) -> Result<(), StoreError> {
         let transitions: Vec<_> = commits.iter().map(|(changes, _)| changes.as_slice()).collect();
-        if transitions.iter().all(|changes| changes.is_empty()) {
-            return commits.into_iter().for_each(|(_, reply)| drop(reply.send(Ok(()))));
-        }
-        let results = self.store.commit(&transitions).await;
-        self.failing.store(results.is_err(), Ordering::Relaxed);
-        // Dropping the replies tells each writer that the store is unavailable.
-        let Ok(results) = results.inspect_err(|error| tracing::error!(%error, "a commit failed")) else { return };
-        self.followers.retain(Recipient::connected);
+        let is_empty = transitions.iter().all(|changes| changes.is_empty());
+        let results = if is_empty { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
+        let (mut landed, mut replies) = (Vec::new(), Vec::new());
         for ((changes, reply), result) in commits.into_iter().zip(results) {
-            if result.is_ok() && !changes.is_empty() {
-                let committed = Committed(changes.into());
-                self.followers.iter().for_each(|follower| follower.do_send(committed.clone()));
-            }
-            reply.send(result).ok();
+            landed.extend(changes.into_iter().filter(|_| result.is_ok()));
+            replies.push((reply, result));
         }
+        if !landed.is_empty() {
+            landed.iter().for_each(|change| self.state.apply(change));
+            let committed = Committed(landed.into());
+            self.followers.retain(Recipient::connected);
+            self.followers.iter().for_each(|follower| follower.do_send(committed.clone()));
+        }
+        replies.into_iter().for_each(|(reply, result)| drop(reply.send(result)));
+        Ok(())
     }
 }

@@ -1,27 +1,20 @@
 //! Reading the past: attempts, versions seen and events.
 
 use serde::de::DeserializeOwned;
-use sqlx::{QueryBuilder, Sqlite, query_scalar};
 
-use super::{Store, StoreError};
+use super::{Store, StoreError, sql::Sql};
 use crate::domain::history::{EventPage, EventQuery, History, HistoryQuery, Log, NumberedEvent, page_size};
 
-fn select(log: Log, filter: &EventQuery) -> QueryBuilder<Sqlite> {
-    let mut query = QueryBuilder::new(format!("SELECT seq, body FROM {log} WHERE TRUE"));
-    for (column, value) in [("cluster", &filter.cluster), ("rollout", &filter.rollout), ("kind", &filter.kind)] {
-        if let Some(value) = value {
-            query.push(format_args!(" AND {column} = ")).push_bind(value);
-        }
-    }
-    query
+fn select(log: Log, filter: &EventQuery) -> Sql {
+    let columns = [("cluster", &filter.cluster), ("rollout", &filter.rollout), ("kind", &filter.kind)];
+    let given = columns.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?)));
+    let all = Sql::new(format!("SELECT seq, body FROM {log} WHERE TRUE"));
+    given.fold(all, |sql, (column, value)| sql.then(&format!(" AND {column} = "), value))
 }
 
 impl Store {
-    async fn rows<T: DeserializeOwned>(
-        &mut self,
-        mut query: QueryBuilder<Sqlite>,
-    ) -> Result<Vec<(i64, T)>, StoreError> {
-        let rows: Vec<(i64, String)> = query.build_query_as().fetch_all(&mut self.connection).await?;
+    pub(super) async fn rows<T: DeserializeOwned>(&mut self, sql: Sql) -> Result<Vec<(i64, T)>, StoreError> {
+        let rows: Vec<(i64, String)> = self.database.rows(sql).await?;
         rows.into_iter().map(|(seq, body)| Ok((seq, serde_json::from_str(&body)?))).collect()
     }
 
@@ -31,10 +24,9 @@ impl Store {
         log: Log,
         filter: &EventQuery,
     ) -> Result<(Vec<(i64, T)>, Option<i64>), StoreError> {
-        let (mut query, size) = (select(log, filter), page_size(filter.limit));
-        query.push(" AND seq < ").push_bind(filter.before.unwrap_or(i64::MAX));
-        query.push(" ORDER BY seq DESC LIMIT ").push_bind(i64::from(size) + 1);
-        let mut rows = self.rows(query).await?;
+        let (before, size) = (filter.before.unwrap_or(i64::MAX), page_size(filter.limit));
+        let query = select(log, filter).then(" AND seq < ", before);
+        let mut rows = self.rows(query.then(" ORDER BY seq DESC LIMIT ", i64::from(size) + 1)).await?;
         let has_more = rows.len() > usize::from(size);
         rows.truncate(size.into());
         let next = rows.last().map(|(seq, _)| *seq).filter(|_| has_more);
@@ -72,7 +64,7 @@ impl Store {
     }
 
     pub async fn last_event(&mut self) -> Result<i64, StoreError> {
-        Ok(query_scalar("SELECT COALESCE(MAX(seq), 0) FROM events").fetch_one(&mut self.connection).await?)
+        Ok(self.database.value(Sql::new("SELECT MAX(seq) FROM events")).await?.unwrap_or(0))
     }
 
     /// The oldest first, from `after` up to and with `until`.
@@ -82,8 +74,8 @@ impl Store {
         after: i64,
         until: i64,
     ) -> Result<Vec<NumberedEvent>, StoreError> {
-        let mut query = select(Log::Events, filter);
-        query.push(" AND seq > ").push_bind(after).push(" AND seq <= ").push_bind(until).push(" ORDER BY seq");
+        let query = select(Log::Events, filter).then(" AND seq > ", after).then(" AND seq <= ", until);
+        let query = query.then(" ORDER BY seq LIMIT ", until - after);
         Ok(self.rows(query).await?.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect())
     }
 }

@@ -1,105 +1,130 @@
-//! The store: SQLite in the state folder.
+//! The store: SQLite in the state folder, or PostgreSQL.
 
+pub mod backup;
+mod error;
 pub mod folder;
+pub mod inbox;
 pub mod journal;
+pub mod leader;
+mod location;
 mod log;
 mod outbox;
+mod prune;
 mod read;
+pub mod readers;
+mod sql;
 #[cfg(test)]
 mod tests;
 mod write;
 
-use std::{path::Path, time::Duration};
-
 use sqlx::{
-    ConnectOptions, SqlSafeStr, SqliteConnection,
-    migrate::{MigrateError, Migration, MigrationType, Migrator},
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
+    AssertSqlSafe, SqlSafeStr,
+    migrate::{Migration, MigrationType, Migrator},
 };
 
-use crate::domain::names::{StoreId, UpgradeId};
+use self::sql::{Database, Mode, Sql};
+pub use self::{error::StoreError, location::Location};
+use crate::domain::names::StoreId;
 
 /// A released migration is never edited: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 3] = [
+const MIGRATIONS: [(i64, &str, &str); 4] = [
     (1, "initial", include_str!("migrations/0001_initial.sql")),
     (2, "steps", include_str!("migrations/0002_steps.sql")),
     (3, "outbox", include_str!("migrations/0003_outbox.sql")),
+    (4, "replicas", include_str!("migrations/0004_replicas.sql")),
 ];
 
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("the store failed: {0}")]
-    Database(#[from] sqlx::Error),
-    #[error("the store cannot be migrated: {0}")]
-    Migration(MigrateError),
-    #[error("the store has format {0}, from a newer fleetup; use that version or a later one")]
-    Newer(i64),
-    #[error("the store has a record that cannot be read: {0}")]
-    Corrupt(String),
-    /// The writer should read the record again.
-    #[error("the upgrade of {} in cluster {} was changed by another writer", .0.target, .0.cluster)]
-    Conflict(UpgradeId),
-    /// The cause has been logged. Another try may work.
-    #[error("the store is not available")]
-    Unavailable,
-}
+const FORMAT: i64 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 
-impl From<serde_json::Error> for StoreError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Corrupt(error.to_string())
-    }
-}
-
+/// After an error it may be in the middle of a transaction: drop it, and open another.
 pub struct Store {
-    connection: SqliteConnection,
-}
-
-fn options(file: &Path) -> SqliteConnectOptions {
-    SqliteConnectOptions::new().filename(file).busy_timeout(Duration::from_secs(5)).disable_statement_logging()
+    database: Database,
+    /// Set once it leads a shared store.
+    tenure: Option<leader::Tenure>,
 }
 
 impl Store {
-    /// Opens for writing, creating and migrating as needed. The caller holds the folder's lock.
-    pub async fn open(file: &Path) -> Result<Self, StoreError> {
-        // Intent must be on the disk before its write is sent, so every commit is synced.
-        let options = options(file)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full);
-        let mut connection = options.connect().await?;
-        let migration = |(version, name, sql): (i64, &'static str, &'static str)| {
-            Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-        };
-        Migrator::with_migrations(MIGRATIONS.map(migration).into()).run(&mut connection).await.map_err(|error| {
-            match error {
-                MigrateError::VersionMissing(version) => StoreError::Newer(version),
-                other => StoreError::Migration(other),
-            }
-        })?;
-        sqlx::query("INSERT INTO meta (name, value) VALUES ('id', $1) ON CONFLICT DO NOTHING")
-            .bind(uuid::Uuid::new_v4().to_string())
-            .execute(&mut connection)
-            .await?;
-        Ok(Self { connection })
+    async fn connect(location: &Location, mode: Mode) -> Result<Self, StoreError> {
+        Ok(Self { database: Database::connect(location, mode).await?, tenure: None })
     }
 
-    pub async fn open_to_read(file: &Path) -> Result<Self, StoreError> {
-        let mut connection = options(file).read_only(true).connect().await?;
-        let format: i64 =
-            sqlx::query_scalar("SELECT MAX(version) FROM _sqlx_migrations").fetch_one(&mut connection).await?;
-        if MIGRATIONS.iter().all(|(known, ..)| *known < format) {
-            return Err(StoreError::Newer(format));
+    /// Opens for writing, and creates it if need be. Whoever opens a folder's holds the folder's lock.
+    pub async fn open(location: &Location) -> Result<Self, StoreError> {
+        let mut store = Self::connect(location, Mode::Write).await?;
+        // A shared store that is in use is migrated by whoever leads it next, and not under its present leader.
+        if store.format().await? < leader::SINCE_FORMAT || !location.is_shared() {
+            store.migrate().await?;
         }
-        Ok(Self { connection })
+        Ok(store)
     }
 
-    pub async fn close(self) -> Result<(), StoreError> {
-        Ok(sqlx::Connection::close(self.connection).await?)
+    pub async fn open_to_read(location: &Location) -> Result<Self, StoreError> {
+        if location.folder().is_some_and(|folder| !folder.database().exists()) {
+            return Err(StoreError::Empty);
+        }
+        let mut store = Self::connect(location, Mode::Read).await?;
+        if store.format().await? == 0 { Err(StoreError::Empty) } else { Ok(store) }
+    }
+
+    /// A store that is damaged, or from a newer version, is refused before anything is written to it.
+    pub async fn verify_and_open(location: &Location) -> Result<Self, StoreError> {
+        Self::verify(location).await?;
+        Self::open(location).await
+    }
+
+    async fn verify(location: &Location) -> Result<(), StoreError> {
+        let mut store = match Self::open_to_read(location).await {
+            Err(StoreError::Empty) => return Ok(()),
+            opened => opened?,
+        };
+        if !location.is_shared() {
+            let verdict: Option<String> = store.database.value(Sql::new("PRAGMA quick_check(1)")).await?;
+            verdict
+                .filter(|verdict| verdict != "ok")
+                .map_or(Ok(()), |why| Err(StoreError::Corrupt(why.replace('\n', " "))))?;
+        }
+        store.state().await?;
+        store.close().await
+    }
+
+    /// It is 0 for one that has no tables yet.
+    async fn format(&mut self) -> Result<i64, StoreError> {
+        let tables = if self.database.is_shared() {
+            "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()"
+        } else {
+            "SELECT name FROM sqlite_schema WHERE type = 'table'"
+        };
+        let tables: Vec<(String,)> = self.database.rows(Sql::new(tables)).await?;
+        if tables.iter().all(|(name,)| name != "_sqlx_migrations") {
+            let is_foreign = !tables.is_empty() && !self.database.is_shared();
+            return if is_foreign { Err(StoreError::Corrupt("its tables are not fleetup's".into())) } else { Ok(0) };
+        }
+        match self.database.value(Sql::new("SELECT MAX(version) FROM _sqlx_migrations")).await?.unwrap_or(0) {
+            format @ ..=FORMAT => Ok(format),
+            format => Err(StoreError::Newer(format)),
+        }
+    }
+
+    async fn migrate(&mut self) -> Result<(), StoreError> {
+        // The one difference between the two: PostgreSQL does not take text for JSON.
+        let json = if self.database.is_shared() { "body::json ->>" } else { "body ->>" };
+        let migration = |(version, name, sql): (i64, &'static str, &str)| {
+            let sql = AssertSqlSafe(sql.replace("body ->>", json)).into_sql_str();
+            Migration::new(version, name.into(), MigrationType::Simple, sql, false)
+        };
+        self.database.migrate(Migrator::with_migrations(MIGRATIONS.map(migration).into())).await?;
+        let name = Sql::new("INSERT INTO meta (name, value) VALUES ('id', $1) ON CONFLICT DO NOTHING");
+        self.database.execute(name.bind(uuid::Uuid::new_v4().to_string())).await.map(drop)
+    }
+
+    /// A leader resigns first, so that the next need not wait.
+    pub async fn close(mut self) -> Result<(), StoreError> {
+        self.resign().await?;
+        self.database.close().await
     }
 
     pub async fn id(&mut self) -> Result<StoreId, StoreError> {
-        let id: String =
-            sqlx::query_scalar("SELECT value FROM meta WHERE name = 'id'").fetch_one(&mut self.connection).await?;
-        Ok(id.as_str().into())
+        let id: Option<String> = self.database.value(Sql::new("SELECT value FROM meta WHERE name = 'id'")).await?;
+        Ok(id.ok_or(StoreError::Corrupt("it has no id".into()))?.as_str().into())
     }
 }

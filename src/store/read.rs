@@ -1,56 +1,68 @@
-//! Reading the present and the past.
+//! Reading the present.
 
 use std::{sync::Arc, time::Duration};
 
 use serde::de::DeserializeOwned;
-use sqlx::{QueryBuilder, Sqlite};
 
-use super::{Store, StoreError};
+use super::{Store, StoreError, sql::Sql};
 use crate::domain::{
     change::{Change, ResultKind, Tally},
-    names::ClusterName,
+    edition::Editions,
     state::State,
 };
+
+const EDITIONS: &str = "SELECT value FROM meta WHERE name = 'editions'";
 
 type TotalsRow = (String, String, String, String, i64, i64, i64, String);
 
 impl Store {
-    async fn bodies<T: DeserializeOwned>(&mut self, mut query: QueryBuilder<Sqlite>) -> Result<Vec<T>, StoreError> {
-        let rows: Vec<String> = query.build_query_scalar().fetch_all(&mut self.connection).await?;
-        Ok(rows.iter().map(|body| serde_json::from_str(body)).collect::<Result<_, _>>()?)
+    /// What is read until the next `COMMIT` is of one moment.
+    pub(super) async fn begin_snapshot(&mut self) -> Result<(), StoreError> {
+        let begin = if self.database.is_shared() { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" } else { "BEGIN" };
+        self.database.script(begin).await.map(drop)
     }
 
-    /// The whole present, or one cluster's part of it.
-    pub async fn state(&mut self, cluster: Option<&ClusterName>) -> Result<State, StoreError> {
-        let mut clusters = QueryBuilder::new("SELECT body FROM clusters");
-        let mut upgrades = QueryBuilder::new(
-            "SELECT body FROM upgrades u WHERE run =
-             (SELECT MAX(run) FROM upgrades WHERE cluster = u.cluster AND rollout = u.rollout AND target = u.target)",
-        );
-        let mut changes = Vec::new();
-        if let Some(name) = cluster {
-            clusters.push(" WHERE name = ").push_bind(name.as_str());
-            upgrades.push(" AND cluster = ").push_bind(name.as_str());
-        } else {
-            let runs = QueryBuilder::new(
-                "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)",
-            );
-            let paused = QueryBuilder::new("SELECT value FROM meta WHERE name = 'paused'");
-            changes.extend(self.bodies(paused).await?.into_iter().map(Change::PauseAll));
-            changes.extend(self.bodies(runs).await?.into_iter().map(Change::Run));
-        }
-        changes.extend(self.bodies(clusters).await?.into_iter().map(Arc::new).map(Change::Cluster));
-        changes.extend(self.bodies(upgrades).await?.into_iter().map(Arc::new).map(Change::Upgrade));
+    pub async fn state(&mut self) -> Result<State, StoreError> {
+        self.begin_snapshot().await?;
+        let state = self.state_within().await?;
+        self.database.script("COMMIT").await.map(|_| state)
+    }
+
+    /// Inside a transaction.
+    pub(super) async fn state_within(&mut self) -> Result<State, StoreError> {
         let mut state = State::default();
-        changes.iter().for_each(|change| state.apply(change));
+        self.load(&mut state, "SELECT value FROM meta WHERE name = 'paused'", Change::PauseAll).await?;
+        self.load(&mut state, "SELECT value FROM meta WHERE name = 'trust'", Change::Trust).await?;
+        self.load(&mut state, EDITIONS, Change::Editions).await?;
+        let runs = "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)";
+        self.load(&mut state, runs, Change::Run).await?;
+        self.load(&mut state, "SELECT body FROM clusters", |it| Change::Cluster(Arc::new(it))).await?;
+        let upgrades = "SELECT body FROM upgrades u WHERE run =
+             (SELECT MAX(run) FROM upgrades WHERE cluster = u.cluster AND rollout = u.rollout AND target = u.target)";
+        self.load(&mut state, upgrades, |it| Change::Upgrade(Arc::new(it))).await?;
         Ok(state)
     }
 
+    pub async fn editions(&mut self) -> Result<Editions, StoreError> {
+        let mut state = State::default();
+        self.load(&mut state, EDITIONS, Change::Editions).await.map(|()| state.editions)
+    }
+
+    async fn load<T: DeserializeOwned>(
+        &mut self,
+        state: &mut State,
+        select: &str,
+        change: fn(T) -> Change,
+    ) -> Result<(), StoreError> {
+        for (body,) in self.database.rows::<(String,)>(Sql::new(select)).await? {
+            state.apply(&change(serde_json::from_str(&body)?));
+        }
+        Ok(())
+    }
+
     pub async fn totals(&mut self) -> Result<Vec<Tally>, StoreError> {
-        let rows: Vec<TotalsRow> =
-            sqlx::query_as("SELECT rollout, driver, stream, result, bucket, count, milliseconds, step FROM totals")
-                .fetch_all(&mut self.connection)
-                .await?;
+        let select = "SELECT rollout, driver, stream, result, bucket, count, milliseconds, step FROM totals";
+        let rows: Vec<TotalsRow> = self.database.rows(Sql::new(select)).await?;
         let tallies = rows.into_iter().map(|(rollout, driver, stream, result, bucket, count, milliseconds, step)| {
             Some(Tally {
                 kind: ResultKind {

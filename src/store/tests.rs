@@ -1,16 +1,48 @@
-use super::*;
+//! Each test of behaviour runs on SQLite and on a real PostgreSQL.
+
+#[allow(dead_code, reason = "the integration tests use the rest")]
+#[path = "../../tests/support/postgres.rs"]
+mod postgres;
+#[allow(dead_code, reason = "the integration tests use the rest")]
+#[path = "../../tests/support/programs.rs"]
+mod programs;
+
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use super::{folder::StateFolder, *};
 use crate::domain::{
     attempt::Report,
-    change::{Change, upgrade_changes},
+    change::{Change, Event, upgrade_changes},
     fixtures::{at, ended, fault, new, upgrading},
-    history::HistoryQuery,
+    history::{EventQuery, HistoryQuery},
+    state::ClusterState,
+    steering::{Command, Flags, Verb},
     upgrade::Upgrade,
 };
 
 const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };
 
+async fn shared() -> Location {
+    postgres::Database::create().await.url().parse().unwrap()
+}
+
+async fn both() -> (TempDir, [Location; 2]) {
+    let folder = tempfile::tempdir().unwrap();
+    let local = Location::Folder(StateFolder::new(folder.path()));
+    (folder, [local, shared().await])
+}
+
+async fn leader(location: &Location) -> Store {
+    let mut store = Store::verify_and_open(location).await.unwrap();
+    assert!(store.lead(Duration::ZERO).await.unwrap());
+    store
+}
+
 fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>>) {
     let mut upgrade = upgrading(cluster);
+    upgrade.attempt.as_mut().unwrap().id = cluster.into();
     let mut transitions = vec![upgrade_changes(&new(cluster), &mut upgrade, at(0))];
     for report in reports {
         let before = upgrade.clone();
@@ -20,50 +52,203 @@ fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>
     (upgrade, transitions)
 }
 
+fn success(cluster: &str) -> Vec<Vec<Change>> {
+    transitions(cluster, vec![Report::Reached, ended()]).1
+}
+
 async fn commit(store: &mut Store, transitions: &[Vec<Change>]) -> Vec<bool> {
     let transitions: Vec<_> = transitions.iter().map(Vec::as_slice).collect();
     store.commit(&transitions).await.unwrap().iter().map(Result::is_ok).collect()
 }
 
+async fn count(store: &mut Store) -> u64 {
+    store.totals().await.unwrap().iter().map(|tally| tally.count).sum()
+}
+
+async fn exported(store: &mut Store) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    store.export(&mut bytes).await.unwrap();
+    bytes
+}
+
 #[tokio::test]
 async fn a_transition_that_is_sent_twice_counts_once_and_outlives_the_process() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("db");
-    let mut store = Store::open(&file).await.unwrap();
-    let id = store.id().await.unwrap();
-    let (upgrade, mut transitions) = transitions("a", vec![Report::Reached, ended()]);
-    // The count comes first, so that only a rollback can keep it out.
-    transitions.push(transitions[2].iter().rev().cloned().collect());
-    assert_eq!(commit(&mut store, &transitions).await, [true, true, true, false]);
+    let (_folder, locations) = both().await;
+    for location in locations {
+        let mut store = leader(&location).await;
+        let id = store.id().await.unwrap();
+        let (upgrade, mut transitions) = transitions("a", vec![Report::Reached, ended()]);
+        // The count comes first, so that it has to be kept out after the fact.
+        transitions.push(transitions[2].iter().rev().cloned().collect());
+        assert_eq!(commit(&mut store, &transitions).await, [true, true, true, false]);
+        assert_eq!(commit(&mut store, &transitions[2..3]).await, [false]);
+        store.close().await.unwrap();
 
-    let mut store = Store::open(&file).await.unwrap();
-    assert_eq!(store.id().await.unwrap(), id);
-    assert_eq!(*store.state(None).await.unwrap().upgrades[&upgrade.id], upgrade);
-    assert_eq!(store.totals().await.unwrap().iter().map(|tally| tally.count).collect::<Vec<_>>(), [1]);
-    assert_eq!(store.history(&EVERYTHING).await.unwrap().attempts.len(), 1);
+        let mut store = leader(&location).await;
+        assert_eq!(store.id().await.unwrap(), id);
+        assert_eq!(*store.state().await.unwrap().upgrades[&upgrade.id], upgrade);
+        assert_eq!(count(&mut store).await, 1);
+        assert_eq!(store.history(&EVERYTHING).await.unwrap().attempts.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_large_batch_keeps_its_order() {
+    let (_folder, locations) = both().await;
+    for location in locations {
+        let (mut store, names) =
+            (leader(&location).await, (0..131).rev().map(|it| format!("c{it}")).collect::<Vec<_>>());
+        commit(&mut store, &names.iter().flat_map(|name| success(name)).collect::<Vec<_>>()).await;
+        let history = store.history(&HistoryQuery { limit: Some(1000), ..EVERYTHING }).await.unwrap();
+        assert_eq!(history.attempts.iter().map(|it| it.id.as_str()).collect::<Vec<_>>(), names);
+        let ended = history.events.iter().filter(|event| event.kind == "Upgraded");
+        assert_eq!(ended.map(|it| it.cluster.as_ref().unwrap().as_str()).collect::<Vec<_>>(), names);
+        assert_eq!(count(&mut store).await, 131);
+    }
 }
 
 #[tokio::test]
 async fn a_withdrawn_attempt_is_left_only_in_the_event_log() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut store = Store::open(&folder.path().join("db")).await.unwrap();
-    commit(&mut store, &transitions("a", vec![Report::Withdrawn(fault())]).1).await;
-    let history = store.history(&EVERYTHING).await.unwrap();
-    assert_eq!(history.attempts, []);
-    assert_eq!(history.events.iter().map(|event| event.kind.as_str()).collect::<Vec<_>>(), ["Upgrading", "Pending"]);
-    let hostile = HistoryQuery { cluster: Some("a' OR '1'='1".into()), ..EVERYTHING };
-    assert_eq!(store.history(&hostile).await.unwrap().events, []);
+    let (_folder, locations) = both().await;
+    for location in locations {
+        let mut store = leader(&location).await;
+        commit(&mut store, &transitions("a", vec![Report::Withdrawn(fault())]).1).await;
+        let history = store.history(&EVERYTHING).await.unwrap();
+        assert_eq!(history.attempts, []);
+        assert_eq!(history.events.iter().map(|it| it.kind.as_str()).collect::<Vec<_>>(), ["Upgrading", "Pending"]);
+        for name in ["a' OR '1'='1", "a\0"] {
+            let hostile = HistoryQuery { cluster: Some(name.into()), ..EVERYTHING };
+            assert_eq!(store.history(&hostile).await.unwrap().events, []);
+        }
+    }
 }
 
 #[tokio::test]
-async fn a_store_from_a_newer_version_is_refused() {
+async fn a_store_that_is_newer_or_has_a_damaged_record_is_refused() {
+    let (_folder, locations) = both().await;
+    for location in locations {
+        let mut store = leader(&location).await;
+        store.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
+        assert!(matches!(Store::verify_and_open(&location).await, Err(StoreError::Corrupt(_))));
+        store.database.script("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").await.unwrap();
+        assert!(matches!(Store::open(&location).await, Err(StoreError::Newer(99))));
+        assert!(matches!(Store::open_to_read(&location).await, Err(StoreError::Newer(99))));
+    }
+}
+
+#[tokio::test]
+async fn retention_drops_history_and_departed_clusters_but_no_total_and_no_attempt_in_flight() {
+    let (_folder, locations) = both().await;
+    for location in locations {
+        let mut store = leader(&location).await;
+        let cluster = |name: &str| Change::Cluster(ClusterState::new(name.into()).into());
+        let late = vec![
+            cluster("a"),
+            cluster("c"),
+            Change::Event(Event { cluster: Some("c".into()), ..Event::new(at(99), "Late", None) }),
+        ];
+        commit(&mut store, &[transitions("b", vec![]).1, success("a"), success("c"), vec![late]].concat()).await;
+        let last = store.last_event().await.unwrap();
+        while store.prune(at(50)).await.unwrap() {}
+        store.forget(vec!["a".into(), "c".into()]).await.unwrap();
+
+        let history = store.history(&EVERYTHING).await.unwrap();
+        assert_eq!(history.attempts.iter().map(|it| it.id.as_str()).collect::<Vec<_>>(), ["b", "c"]);
+        assert_eq!(
+            store.events(&EventQuery::default()).await.unwrap().events.iter().map(|it| it.seq).collect::<Vec<_>>(),
+            [last]
+        );
+        assert_eq!(
+            store.state().await.unwrap().upgrades.keys().map(|id| id.cluster.as_str()).collect::<Vec<_>>(),
+            ["b", "c"]
+        );
+        assert_eq!(count(&mut store).await, 2);
+    }
+}
+
+#[tokio::test]
+async fn an_export_goes_from_one_kind_to_the_other_whole_or_not_at_all() {
+    let ((_first, [local, _]), (_second, locations)) = (both().await, both().await);
+    let mut original = leader(&local).await;
+    commit(&mut original, &[success("a"), transitions("b", vec![]).1].concat()).await;
+    let mut bytes = exported(&mut original).await;
+    for location in locations.iter().rev() {
+        let mut store = leader(location).await;
+        let text = String::from_utf8(bytes.clone()).unwrap();
+        let cut = &text[..=text.trim_end().rfind('\n').unwrap()];
+        for (bad, why) in
+            [(cut, "cut short"), (&text.replacen("Upgraded", "UpToDate", 1), "checksum"), ("{}", "line 1")]
+        {
+            assert!(store.import(bad.as_bytes()).await.unwrap_err().to_string().contains(why), "{why}");
+            assert!(store.state().await.unwrap().upgrades.is_empty());
+        }
+        store.import(&*bytes).await.unwrap();
+        assert_eq!(store.id().await.unwrap(), original.id().await.unwrap());
+        assert_eq!(store.state().await.unwrap(), original.state().await.unwrap());
+        assert_eq!(store.history(&EVERYTHING).await.unwrap(), original.history(&EVERYTHING).await.unwrap());
+        assert_eq!(count(&mut store).await, 1);
+        assert!(store.import(&*bytes).await.unwrap_err().to_string().contains("never overwritten"));
+        bytes = exported(&mut store).await;
+    }
+}
+
+#[tokio::test]
+async fn an_export_has_every_table_and_column() {
     let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("db");
-    let mut store = Store::open(&file).await.unwrap();
-    sqlx::query("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1")
-        .execute(&mut store.connection)
-        .await
-        .unwrap();
-    assert!(matches!(Store::open(&file).await, Err(StoreError::Newer(99))));
-    assert!(matches!(Store::open_to_read(&file).await, Err(StoreError::Newer(99))));
+    let mut store = leader(&Location::Folder(StateFolder::new(folder.path()))).await;
+    let columns = "SELECT t.name || '.' || c.name FROM sqlite_schema t, pragma_table_info(t.name) c
+                   WHERE t.type = 'table' AND t.name NOT IN ('_sqlx_migrations', 'leader', 'commands') ORDER BY 1";
+    let stored: Vec<(String,)> = store.database.rows(Sql::new(columns)).await.unwrap();
+    let of = |table: &backup::Table| {
+        table.columns().split(", ").map(|it| (format!("{}.{it}", table.name),)).collect::<Vec<_>>()
+    };
+    let mut exported: Vec<_> = backup::TABLES.iter().flat_map(of).collect();
+    exported.sort();
+    assert_eq!(exported, stored);
+}
+
+#[tokio::test]
+async fn a_deposed_leader_commits_nothing() {
+    let location = shared().await;
+    let (mut first, mut second) = (leader(&location).await, Store::open(&location).await.unwrap());
+    assert!(!second.lead(Duration::ZERO).await.unwrap());
+    assert!(matches!(second.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
+    second.database.script("UPDATE leader SET expires = 0").await.unwrap();
+    assert!(second.lead(Duration::ZERO).await.unwrap());
+    assert!(matches!(first.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
+    assert!(matches!(first.delivered("chat", 1).await, Err(StoreError::Deposed)));
+    first.close().await.unwrap();
+    assert_eq!(commit(&mut second, &success("a")).await, [true; 3]);
+}
+
+#[tokio::test]
+async fn a_leader_that_freezes_in_a_transaction_does_not_keep_the_lead() {
+    let location = shared().await;
+    let (mut first, mut second) = (leader(&location).await, Store::open(&location).await.unwrap());
+    first.begin().await.unwrap();
+    first.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
+    let take_over = async {
+        while !second.lead(Duration::ZERO).await.unwrap() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(150), take_over).await.unwrap();
+    assert!(first.end().await.is_err());
+    assert!(second.state().await.unwrap().clusters.is_empty());
+}
+
+#[tokio::test]
+async fn a_command_that_waits_is_obeyed_once_by_the_next_leader() {
+    let location = shared().await;
+    let mut standby = Store::open(&location).await.unwrap();
+    let slip = standby.submit(&Command::new(Verb::Pause, None, Flags::default(), "someone", at(0))).await.unwrap();
+    assert!(standby.answer_to(&slip).await.unwrap().is_none());
+    for _ in 0..2 {
+        let mut store = leader(&location).await;
+        store.obey_waiting().await.unwrap();
+        store.close().await.unwrap();
+    }
+    assert!(matches!(standby.answer_to(&slip).await.unwrap(), Some(Some(Ok(_)))));
+    assert!(standby.state().await.unwrap().paused.is_some());
+    assert_eq!(standby.history(&EVERYTHING).await.unwrap().events.len(), 1);
 }

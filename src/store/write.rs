@@ -1,112 +1,201 @@
 //! Committing transitions.
 
-use serde_json::to_string;
-use sqlx::{Connection, SqliteConnection, query};
+use std::collections::{BTreeMap, HashMap};
 
-use super::{Store, StoreError};
-use crate::domain::{change::Change, history::AttemptSummary, upgrade::Upgrade};
+use serde_json::to_string;
+
+use super::{
+    Store, StoreError,
+    sql::{Cell, Sql},
+};
+use crate::domain::{
+    change::{Change, ResultKind},
+    history::AttemptSummary,
+    names::{AttemptId, ClusterName, RolloutName, RunNumber, UpgradeId},
+    run::Run,
+    state::ClusterState,
+    upgrade::Upgrade,
+};
+
+/// The run and the revision of each target's latest upgrade.
+type Ages = HashMap<UpgradeId, (i64, i64)>;
+
+fn upgrades(changes: &[Change]) -> impl Iterator<Item = &Upgrade> {
+    changes.iter().filter_map(|change| if let Change::Upgrade(upgrade) = change { Some(&**upgrade) } else { None })
+}
+
+fn key(id: &UpgradeId) -> [Cell; 3] {
+    [id.cluster.as_str(), id.rollout.as_str(), id.target.as_str()].map(Cell::from)
+}
 
 impl Store {
     /// Commits many transitions with one sync. Each lands whole or not at all; a conflict fails only its own.
     pub async fn commit(&mut self, transitions: &[&[Change]]) -> Result<Vec<Result<(), StoreError>>, StoreError> {
-        let mut batch = self.connection.begin().await?;
-        let mut results = Vec::new();
+        self.begin().await?;
+        let (mut ages, mut batch, mut results) = (self.ages(transitions).await?, Batch::default(), Vec::new());
         for changes in transitions {
-            let mut transition = batch.begin().await?;
-            match write_all(&mut transition, changes).await {
-                Ok(()) => results.push(Ok(transition.commit().await?)),
-                Err(conflict @ StoreError::Conflict(_)) => {
-                    transition.rollback().await?;
-                    results.push(Err(conflict));
-                }
-                Err(other) => return Err(other),
+            let result = advance(&mut ages, changes);
+            if result.is_ok() {
+                changes.iter().try_for_each(|change| batch.add(change))?;
+            }
+            results.push(result);
+        }
+        for statement in batch.statements()? {
+            self.database.execute(statement).await?;
+        }
+        self.end().await.map(|()| results)
+    }
+
+    async fn ages(&mut self, transitions: &[&[Change]]) -> Result<Ages, StoreError> {
+        let select = "SELECT cluster, rollout, target, run, revision FROM ({rows}) AS wanted
+                      CROSS JOIN upgrades WHERE cluster = column1 AND rollout = column2 AND target = column3";
+        let keys: Vec<_> = transitions.iter().flat_map(|changes| upgrades(changes)).map(|it| key(&it.id)).collect();
+        let mut ages = Ages::new();
+        for select in Sql::for_rows(select, keys) {
+            let rows: Vec<(String, String, String, i64, i64)> = self.database.rows(select).await?;
+            for (cluster, rollout, target, run, revision) in rows {
+                let id = UpgradeId { cluster: (*cluster).into(), rollout: (*rollout).into(), target: (*target).into() };
+                let age = ages.entry(id).or_default();
+                *age = (run, revision).max(*age);
             }
         }
-        batch.commit().await?;
-        Ok(results)
+        Ok(ages)
     }
 }
 
-async fn write_all(db: &mut SqliteConnection, changes: &[Change]) -> Result<(), StoreError> {
-    for change in changes {
-        let statement = match change {
+/// An upgrade has to be the next revision of the stored one, or of a later run.
+fn advance(ages: &mut Ages, changes: &[Change]) -> Result<(), StoreError> {
+    let mut own = Ages::new();
+    for upgrade in upgrades(changes) {
+        let (id, age) = (&upgrade.id, (upgrade.run.0.into(), upgrade.revision.into()));
+        if own.get(id).or(ages.get(id)).is_some_and(|&(run, revision)| age.0 <= run && age != (run, revision + 1)) {
+            return Err(StoreError::Conflict(id.clone()));
+        }
+        own.insert(id.clone(), age);
+    }
+    ages.extend(own);
+    Ok(())
+}
+
+/// What many transitions come to: the last state of each record, and the rows for the logs.
+#[derive(Default)]
+struct Batch<'a> {
+    meta: BTreeMap<&'static str, String>,
+    runs: BTreeMap<(&'a RolloutName, RunNumber), &'a Run>,
+    clusters: BTreeMap<&'a ClusterName, &'a ClusterState>,
+    upgrades: BTreeMap<(&'a UpgradeId, RunNumber), &'a Upgrade>,
+    /// Each with its place in the order.
+    attempts: HashMap<AttemptId, (usize, AttemptSummary)>,
+    withdrawn: Vec<&'a AttemptId>,
+    totals: BTreeMap<(&'a ResultKind, u32), (i64, i64)>,
+    versions: Vec<Vec<Cell>>,
+    events: Vec<Vec<Cell>>,
+    notices: Vec<Vec<Cell>>,
+}
+
+/// Rows for the end of a log. Each gets the next `seq`, in their order.
+fn append(table: &str, columns: &str, more: &str, rows: Vec<Vec<Cell>>) -> Vec<Sql> {
+    let values: String = (0..columns.split(',').count()).map(|at| format!(", column{}", at + 2)).collect();
+    let insert = format!(
+        "INSERT INTO {table} (seq, {columns})
+         SELECT (SELECT COALESCE(MAX(seq), 0) FROM {table}) + ROW_NUMBER() OVER (ORDER BY column1){values}
+         FROM ({{rows}}) AS new WHERE TRUE {more}"
+    );
+    Sql::for_rows(&insert, (0..).zip(rows).map(|(place, row)| [Cell::Number(place)].into_iter().chain(row)))
+}
+
+impl<'a> Batch<'a> {
+    fn add(&mut self, change: &'a Change) -> serde_json::Result<()> {
+        match change {
+            Change::PauseAll(note) => drop(self.meta.insert("paused", to_string(note)?)),
+            Change::Trust(trust) => drop(self.meta.insert("trust", to_string(trust)?)),
+            Change::Editions(editions) => drop(self.meta.insert("editions", to_string(editions)?)),
+            Change::Run(run) => drop(self.runs.insert((&run.rollout, run.number), run)),
+            Change::Cluster(cluster) => drop(self.clusters.insert(&cluster.name, cluster)),
             Change::Upgrade(upgrade) => {
-                write_upgrade(db, upgrade).await?;
-                continue;
+                self.upgrades.insert((&upgrade.id, upgrade.run), upgrade);
+                if let Some(attempt) = AttemptSummary::of(upgrade) {
+                    let place = self.attempts.get(&attempt.id).map_or(self.attempts.len(), |(place, _)| *place);
+                    self.attempts.insert(attempt.id.clone(), (place, attempt));
+                }
             }
-            Change::Run(run) => {
-                query("INSERT INTO runs VALUES ($1, $2, $3) ON CONFLICT (rollout, run) DO UPDATE SET body = excluded.body")
-                    .bind(run.rollout.as_str())
-                    .bind(i64::from(run.number.0))
-                    .bind(to_string(run)?)
+            Change::Withdraw(attempt) => self.withdrawn.push(attempt),
+            Change::Count(tally) => {
+                let (count, milliseconds) = self.totals.entry((&tally.kind, tally.bucket)).or_default();
+                *count += tally.count.cast_signed();
+                *milliseconds = milliseconds.saturating_add(tally.total.as_millis().try_into().unwrap_or(i64::MAX));
             }
-            Change::Cluster(cluster) => {
-                query("INSERT INTO clusters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET body = excluded.body")
-                    .bind(cluster.name.as_str())
-                    .bind(to_string(cluster)?)
+            Change::Version(seen) => {
+                let UpgradeId { cluster, rollout, .. } = &seen.id;
+                self.versions.push(vec![cluster.as_str().into(), rollout.as_str().into(), to_string(seen)?.into()]);
             }
-            Change::PauseAll(note) => {
-                query("INSERT INTO meta VALUES ('paused', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value").bind(to_string(note)?)
-            }
-            Change::Withdraw(attempt) => query("DELETE FROM attempts WHERE id = $1").bind(attempt.as_str()),
-            Change::Version(seen) => query("INSERT INTO versions SELECT COALESCE(MAX(seq), 0) + 1, $1, $2, $3 FROM versions")
-                .bind(seen.id.cluster.as_str())
-                .bind(seen.id.rollout.as_str())
-                .bind(to_string(seen)?),
-            Change::Event(event) => query("INSERT INTO events SELECT COALESCE(MAX(seq), 0) + 1, $1, $2, $3, $4 FROM events")
-                .bind(event.cluster.as_ref().map(|cluster| cluster.as_str()))
-                .bind(event.rollout.as_ref().map(|rollout| rollout.as_str()))
-                .bind(to_string(event)?)
-                .bind(&event.kind),
-            Change::Notice(notice) => {
-                query("INSERT INTO outbox SELECT COALESCE(MAX(seq), 0) + 1, $1 FROM outbox").bind(to_string(notice)?)
-            }
-            Change::Count(tally) => query(
-                "INSERT INTO totals VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (rollout, driver, stream, result, bucket, step)
-                 DO UPDATE SET count = totals.count + excluded.count, milliseconds = totals.milliseconds + excluded.milliseconds",
-            )
-            .bind(tally.kind.rollout.as_str())
-            .bind(tally.kind.driver.as_str())
-            .bind(tally.kind.stream.to_string())
-            .bind(tally.kind.result.to_string())
-            .bind(i64::from(tally.bucket))
-            .bind(tally.count.cast_signed())
-            .bind(i64::try_from(tally.total.as_millis()).unwrap_or(i64::MAX))
-            .bind(tally.kind.segment.map(|segment| segment.to_string()).unwrap_or_default()),
-        };
-        statement.execute(&mut *db).await?;
+            Change::Event(event) => self.events.push(vec![
+                event.cluster.as_ref().map(ClusterName::as_str).into(),
+                event.rollout.as_ref().map(RolloutName::as_str).into(),
+                event.kind.as_str().into(),
+                to_string(event)?.into(),
+            ]),
+            Change::Notice(notice) => self.notices.push(vec![to_string(notice)?.into()]),
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-async fn write_upgrade(db: &mut SqliteConnection, upgrade: &Upgrade) -> Result<(), StoreError> {
-    let id = &upgrade.id;
-    let written = query(
-        "INSERT INTO upgrades VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (cluster, rollout, target, run)
-         DO UPDATE SET revision = excluded.revision, body = excluded.body WHERE upgrades.revision + 1 = excluded.revision",
-    )
-    .bind(id.cluster.as_str())
-    .bind(id.rollout.as_str())
-    .bind(id.target.as_str())
-    .bind(i64::from(upgrade.run.0))
-    .bind(i64::from(upgrade.revision))
-    .bind(to_string(upgrade)?)
-    .execute(&mut *db)
-    .await?;
-    if written.rows_affected() != 1 {
-        return Err(StoreError::Conflict(id.clone()));
+    fn statements(self) -> serde_json::Result<Vec<Sql>> {
+        type Rows = serde_json::Result<Vec<Vec<Cell>>>;
+        let meta = self.meta.into_iter().map(|(name, value)| [name.into(), value.into()]);
+        let run = |it: &Run| Ok(vec![it.rollout.as_str().into(), it.number.0.into(), to_string(it)?.into()]);
+        let runs: Rows = self.runs.into_values().map(run).collect();
+        let cluster = |it: &ClusterState| Ok(vec![it.name.as_str().into(), to_string(it)?.into()]);
+        let clusters: Rows = self.clusters.into_values().map(cluster).collect();
+        let upgrade = |it: &Upgrade| {
+            Ok(key(&it.id).into_iter().chain([it.run.0.into(), it.revision.into(), to_string(it)?.into()]).collect())
+        };
+        let upgrades: Rows = self.upgrades.into_values().map(upgrade).collect();
+        let attempt = |it: AttemptSummary| {
+            let names = [it.id.as_str(), it.upgrade.cluster.as_str(), it.upgrade.rollout.as_str()];
+            Ok(names.map(Cell::from).into_iter().chain([to_string(&it)?.into()]).collect())
+        };
+        let attempts: Rows = BTreeMap::from_iter(self.attempts.into_values()).into_values().map(attempt).collect();
+        let totals = self.totals.into_iter().map(|((kind, bucket), (count, milliseconds))| {
+            let (stream, result) = (kind.stream.to_string(), kind.result.to_string());
+            let step = kind.segment.map(|segment| segment.to_string()).unwrap_or_default();
+            let names = [kind.rollout.as_str(), &kind.driver, &stream, &result].map(Cell::from);
+            names.into_iter().chain([bucket.into(), count.into(), milliseconds.into(), step.into()])
+        });
+        let statements = [
+            Sql::for_rows("INSERT INTO meta {rows} ON CONFLICT (name) DO UPDATE SET value = excluded.value", meta),
+            Sql::for_rows(
+                "INSERT INTO runs {rows} ON CONFLICT (rollout, run) DO UPDATE SET body = excluded.body",
+                runs?,
+            ),
+            Sql::for_rows(
+                "INSERT INTO clusters {rows} ON CONFLICT (name) DO UPDATE SET body = excluded.body",
+                clusters?,
+            ),
+            Sql::for_rows(
+                "INSERT INTO upgrades {rows} ON CONFLICT (cluster, rollout, target, run)
+                 DO UPDATE SET revision = excluded.revision, body = excluded.body",
+                upgrades?,
+            ),
+            append(
+                "attempts",
+                "id, cluster, rollout, body",
+                "ON CONFLICT (id) DO UPDATE SET body = excluded.body WHERE attempts.body <> excluded.body",
+                attempts?,
+            ),
+            Sql::for_rows(
+                "DELETE FROM attempts WHERE id IN ({rows})",
+                self.withdrawn.iter().map(|id| [id.as_str().into()]),
+            ),
+            Sql::for_rows(
+                "INSERT INTO totals {rows} ON CONFLICT (rollout, driver, stream, result, bucket, step) DO UPDATE
+                 SET count = totals.count + excluded.count, milliseconds = totals.milliseconds + excluded.milliseconds",
+                totals,
+            ),
+            append("versions", "cluster, rollout, body", "", self.versions),
+            append("events", "cluster, rollout, kind, body", "", self.events),
+            append("outbox", "body", "", self.notices),
+        ];
+        Ok(statements.into_iter().flatten().collect())
     }
-    if let Some(attempt) = AttemptSummary::of(upgrade) {
-        query(
-            "INSERT INTO attempts VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM attempts), $2, $3, $4)
-             ON CONFLICT (id) DO UPDATE SET body = excluded.body WHERE attempts.body <> excluded.body",
-        )
-        .bind(attempt.id.as_str())
-        .bind(id.cluster.as_str())
-        .bind(id.rollout.as_str())
-        .bind(to_string(&attempt)?)
-        .execute(db)
-        .await?;
-    }
-    Ok(())
 }

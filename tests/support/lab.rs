@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use super::{PATIENCE, member::Member, plane, until};
+use super::{PATIENCE, member::Member, plane, programs::free_port, until};
 
 pub struct Lab {
     folder: TempDir,
@@ -206,12 +206,21 @@ impl Lab {
 
     pub async fn start(&self, args: &[&str]) -> Daemon<'_> {
         fs::remove_file(self.path(".fleetup/address")).ok();
-        let log = File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
-        let child = self.command(&[&["run"], args].concat()).stderr(log).stdout(Stdio::null()).spawn().unwrap();
-        let mut daemon = Daemon { lab: self, child, address: String::new(), web: web() };
+        let mut daemon = self.spawn(&mut self.command(&[&["run"], args].concat()), String::new());
         let address = until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
         daemon.address = address.trim().split_once("://").unwrap().1.to_owned();
         daemon
+    }
+
+    /// For a daemon that has no folder to leave its address in, or that is not waited for.
+    pub fn launch(&self, command: &mut Command) -> Daemon<'_> {
+        let address = format!("127.0.0.1:{}", free_port());
+        self.spawn(command.env("FLEETUP_LISTEN", &address), address)
+    }
+
+    fn spawn(&self, command: &mut Command, address: String) -> Daemon<'_> {
+        let log = File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
+        Daemon { lab: self, child: command.stderr(log).stdout(Stdio::null()).spawn().unwrap(), address, web: web() }
     }
 }
 
@@ -231,8 +240,25 @@ impl Daemon<'_> {
         self.request(path).send().await.unwrap().text().await.unwrap()
     }
 
+    /// Null while it does not answer.
     pub async fn status(&self) -> Value {
-        serde_json::from_str(&self.text("/api/v1/status").await).unwrap()
+        self.try_text("/api/v1/status").await.map_or(Value::Null, |text| serde_json::from_str(&text).unwrap())
+    }
+
+    pub async fn try_text(&self, path: &str) -> Option<String> {
+        self.request(path).send().await.ok()?.text().await.ok()
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.try_text("/readyz").await.is_some_and(|text| text == "ok\n")
+    }
+
+    pub async fn leads(&self) -> bool {
+        self.metric("leader", &[]).await == Some(1.0)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id().unwrap()
     }
 
     /// Waits for a cluster's [`standing`] to start with `expected`, and returns its upgrade.
@@ -247,7 +273,7 @@ impl Daemon<'_> {
 
     /// The sum of the samples whose line has all these parts, if there are any.
     pub async fn metric(&self, name: &str, parts: &[&str]) -> Option<f64> {
-        let text = self.text("/metrics").await;
+        let text = self.try_text("/metrics").await?;
         let named = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(&format!("fleetup_{name}")));
         let matching = named.filter(|line| parts.iter().all(|part| line.contains(part)));
         matching.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)

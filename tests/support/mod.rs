@@ -1,14 +1,18 @@
 //! What tests and benchmarks share.
 
 pub mod browser;
+pub mod cable;
+pub mod campaign;
 pub mod crds;
 pub mod lab;
 pub mod member;
 pub mod plane;
 pub mod pod_log;
+pub mod postgres;
 pub mod programs;
 pub mod prometheus;
 pub mod receiver;
+pub mod replicas;
 pub mod router;
 pub mod tap;
 

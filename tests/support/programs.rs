@@ -47,8 +47,12 @@ impl Leash {
     }
 
     pub fn start(folder: &Path, name: &str, args: &[String]) -> Self {
+        Self::ending_with("KILL", folder, name, args)
+    }
+
+    pub fn ending_with(signal: &str, folder: &Path, name: &str, args: &[String]) -> Self {
         let log = File::create(folder.join(format!("{name}.log"))).unwrap();
-        Self::hold(r#""$@" </dev/null & read -r _; kill -9 $!; wait; kill -9 0"#, |shell| {
+        Self::hold(&format!(r#""$@" </dev/null & read -r _; kill -{signal} $!; wait; kill -9 0"#), |shell| {
             shell.arg(find(name)).args(args).current_dir(folder).stdout(log.try_clone().unwrap()).stderr(log)
         })
     }

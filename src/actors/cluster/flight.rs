@@ -19,6 +19,7 @@ use crate::{
         upgrade::Upgrade,
         wait::Wait,
     },
+    turnstile::Lane,
 };
 
 /// An Upgrader that has just started asks for the attempts in flight.
@@ -73,7 +74,7 @@ impl Cluster {
             self.look_in(pause, ctx);
         } else {
             self.retry.reset();
-            self.look(ctx);
+            self.look(Lane::Urgent, ctx);
         }
         changes
     }
@@ -86,7 +87,7 @@ impl Cluster {
             Leave::Resume => (Passage::Open, self.steer_attempt(&upgrade, ctx, |upgrade, _| upgrade.park(false))),
             Leave::Park(wait) => {
                 // Its other targets are free to move now.
-                self.look(ctx);
+                self.look(Lane::Urgent, ctx);
                 (Passage::Held(wait), self.steer_attempt(&upgrade, ctx, |upgrade, _| upgrade.park(true)))
             }
             Leave::Abandon(why) => {

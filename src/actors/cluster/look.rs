@@ -26,6 +26,7 @@ use crate::{
     },
     k8s::{connection::Connection, lease::TargetLease},
     preflight::{Brief, Inspection},
+    turnstile::{Lane, Ticket},
 };
 
 struct Sight {
@@ -39,31 +40,51 @@ struct Sight {
 
 impl Cluster {
     pub(super) fn cancel_look(&mut self, ctx: &mut Context<Self>) {
-        for pending in [self.looking.take(), self.next_look.take()].into_iter().flatten() {
+        for pending in [self.queued.take().map(|(handle, _)| handle), self.looking.take(), self.next_look.take()]
+            .into_iter()
+            .flatten()
+        {
             ctx.cancel_future(pending);
         }
-        self.look_again = false;
+        self.look_again = None;
         self.epoch += 1;
     }
 
     /// What a look under way would find is out of date.
-    pub(super) fn look_afresh(&mut self, ctx: &mut Context<Self>) {
+    pub(super) fn look_afresh(&mut self, lane: Lane, ctx: &mut Context<Self>) {
         self.cancel_look(ctx);
-        self.look(ctx);
+        self.look(lane, ctx);
     }
 
     pub(super) fn look_in(&mut self, pause: Duration, ctx: &mut Context<Self>) {
-        if let Some(earlier) = self.next_look.replace(ctx.run_later(pause, Self::look)) {
+        if let Some(earlier) = self.next_look.replace(ctx.run_later(pause, |this, ctx| this.look(Lane::Usual, ctx))) {
             ctx.cancel_future(earlier);
         }
     }
 
-    pub(super) fn look(&mut self, ctx: &mut Context<Self>) {
-        let Some(orders) = self.orders.clone() else { return };
+    pub(super) fn look(&mut self, lane: Lane, ctx: &mut Context<Self>) {
         if self.looking.is_some() {
-            self.look_again = true;
+            self.look_again = self.look_again.filter(|asked| *asked == Lane::Urgent).or(Some(lane));
             return;
         }
+        let is_suspect = lane == Lane::Usual && self.docket.cluster().reachable == Some(false);
+        let lane = if is_suspect { Lane::Suspect } else { lane };
+        if self.queued.is_some_and(|(_, queued)| queued == Lane::Urgent || lane != Lane::Urgent) {
+            return;
+        }
+        self.cancel_look(ctx);
+        let epoch = self.epoch;
+        let queued = self.services.looks.enter(lane).into_actor(self).map(move |ticket, this, ctx| {
+            if this.epoch == epoch {
+                this.queued = None;
+                this.take_look(ticket, ctx);
+            }
+        });
+        self.queued = Some((ctx.spawn(queued), lane));
+    }
+
+    fn take_look(&mut self, ticket: Ticket, ctx: &mut Context<Self>) {
+        let Some(orders) = self.orders.clone() else { return };
         let Some(cluster) = orders.cluster.clone() else { return self.report_look(orders, Vec::new(), ctx) };
         let upgrades = self.entries.iter().map(|entry| self.docket.get(&entry.id).cloned());
         let Some(upgrades) = upgrades.collect::<Option<Vec<_>>>() else { return };
@@ -92,14 +113,19 @@ impl Cluster {
             Ok::<_, MailboxError>(Sight { connection, probe, inspection, clearances })
         };
         let epoch = self.epoch;
-        self.looking = Some(ctx.spawn(sight.into_actor(self).map(move |sight, this, ctx| {
+        self.looking = Some(ctx.spawn(ticket.carry(sight).into_actor(self).map(move |sight, this, ctx| {
             if this.epoch != epoch {
                 return;
             }
             this.looking = None;
             let seen = sight.map(|sight| this.conclude(orders, sight, ctx));
-            let pause = this.pause_after_look(seen.is_ok());
-            this.look_in(pause, ctx);
+            match this.look_again.take() {
+                Some(lane) => this.look(lane, ctx),
+                None => {
+                    let pause = this.pause_after_look(seen.is_ok());
+                    this.look_in(pause, ctx);
+                }
+            }
         })));
     }
 
@@ -108,9 +134,7 @@ impl Cluster {
             it.owed.is_some() || (it.is_waiting() && it.waits.iter().any(|wait| wait.reason.ends_unannounced()))
         };
         let blocked = self.entries.iter().filter_map(|entry| self.docket.get(&entry.id)).any(is_blocked);
-        if std::mem::take(&mut self.look_again) {
-            Duration::ZERO
-        } else if !seen || blocked || self.docket.cluster().reachable != Some(true) {
+        if !seen || blocked || self.docket.cluster().reachable != Some(true) {
             self.retry.next(fastrand::f64())
         } else {
             self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 5.0)
@@ -140,7 +164,7 @@ impl Cluster {
         changes.extend(self.enrol(now));
         let entries = self.entries.clone();
         if !entries.iter().map(|entry| &entry.id).eq(&before) {
-            self.look_again = true;
+            self.look_again.get_or_insert(Lane::Usual);
             return self.services.save_later(changes, ctx);
         }
         let cases = entries.iter().zip(clearances);
@@ -185,7 +209,7 @@ impl Cluster {
                 this.follow(lease, upgrade.id.clone());
                 this.report_look(orders, Vec::new(), ctx);
             }
-            Ok(Verdict::Refused) => this.look_afresh(ctx),
+            Ok(Verdict::Refused) => this.look_afresh(Lane::Urgent, ctx),
             Ok(Verdict::Unknown) | Err(_) => ctx.stop(),
         }));
     }

@@ -32,6 +32,7 @@ use crate::{
     metrics::daemon::ActorKind,
     preflight::Component,
     store::StoreError,
+    turnstile::Lane,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -48,8 +49,10 @@ pub struct Cluster {
     entries: Arc<[Entry]>,
     connection: Option<Connection>,
     components: BTreeMap<String, Component>,
+    /// A look that waits for its place.
+    queued: Option<(SpawnHandle, Lane)>,
     looking: Option<SpawnHandle>,
-    look_again: bool,
+    look_again: Option<Lane>,
     /// Counts cancellations. A future that is ready may still run after it was cancelled.
     epoch: u64,
     next_look: Option<SpawnHandle>,
@@ -65,7 +68,7 @@ pub struct Assign(pub Arc<Orders>);
 /// Something may have changed: probe, inspect and decide.
 #[derive(Message)]
 #[rtype("()")]
-pub struct Look;
+pub struct Look(pub Lane);
 
 /// A person's `retry`, `skip` or `rollback`. The answer is the upgrade's id, if that changed it.
 #[derive(Message)]
@@ -103,7 +106,8 @@ impl Cluster {
             connection: None,
             components: BTreeMap::new(),
             looking: None,
-            look_again: false,
+            queued: None,
+            look_again: None,
             epoch: 0,
             next_look: None,
             last_followed: None,
@@ -155,15 +159,15 @@ impl Handler<Assign> for Cluster {
         let changes = self.enrol(Timestamp::now());
         self.services.save_later(changes, ctx);
         self.retry.reset();
-        self.look_afresh(ctx);
+        self.look_afresh(Lane::Usual, ctx);
     }
 }
 
 impl Handler<Look> for Cluster {
     type Result = ();
 
-    fn handle(&mut self, _: Look, ctx: &mut Context<Self>) {
-        self.look(ctx);
+    fn handle(&mut self, Look(lane): Look, ctx: &mut Context<Self>) {
+        self.look(lane, ctx);
     }
 }
 
@@ -178,7 +182,7 @@ impl Handler<Direct> for Cluster {
             changes.insert(0, command.event(Some(run), Some(&id)));
             changes.extend(self.enrol(Timestamp::now()));
             self.retry.reset();
-            self.look_afresh(ctx);
+            self.look_afresh(Lane::Urgent, ctx);
         }
         Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| applied.then_some(id))))
     }

@@ -16,20 +16,22 @@ use actix::{
 };
 use jiff::Timestamp;
 
-use self::reload::Watch;
 pub use self::{reload::Reload, steer::Steer};
 use super::{
     Child, Services,
-    admission::{Admission, Conclude, Mandate},
+    admission::{Admission, BEHIND, Conclude, Mandate},
     cluster::{Assign, Cluster, Look},
     metrics::{FleetMetrics, Gather, ResultMetrics, Snapshot},
     notifier::{Enlist, Flush, Notifier},
     orders::Orders,
 };
 use crate::{
-    config::fleet::Fleet,
+    config::{
+        fleet::Fleet,
+        watch::{self, Watch},
+    },
     domain::{
-        agenda::Agenda,
+        ledger,
         names::{ClusterName, RolloutName},
         outlook::Ending,
         run::Run,
@@ -37,22 +39,27 @@ use crate::{
     },
     metrics::{daemon::ActorKind, results::Results},
     store::StoreError,
+    turnstile::Lane,
 };
 
 pub struct Supervisor {
     services: Rc<Services>,
-    /// Outlives this actor, so that a broken file cannot be what a rebuilt one starts from.
     mandate: Rc<RefCell<Mandate>>,
     watch: Watch,
+    is_reading: bool,
     admission: Child<Admission>,
     results: Child<ResultMetrics>,
     gauges: Child<FleetMetrics>,
-    notifier: Child<Notifier>,
-    clusters: HashMap<ClusterName, (Child<Cluster>, Arc<Orders>)>,
+    /// It starts once a file is in force, and is told of that file's receivers.
+    notifier: Option<(Child<Notifier>, Rc<RefCell<Enlist>>)>,
+    handed_down_at: Timestamp,
+    /// One with no orders follows its attempts in flight, and does nothing else.
+    clusters: HashMap<ClusterName, (Child<Cluster>, Option<Arc<Orders>>)>,
     /// Stored clusters, which have to be wound up if the file no longer lists them.
     inherited: Vec<ClusterName>,
     /// Whether the clusters' orders come from the present mandate.
     in_force: bool,
+    is_behind: bool,
     /// Clusters that have not been looked at under their present orders.
     unseen: HashSet<ClusterName>,
 }
@@ -69,9 +76,14 @@ pub(super) struct Loaded {
     pub runs: BTreeMap<RolloutName, Run>,
 }
 
+/// Admission has refused the fleet file, as older than the one that was last in force. These clusters have work in flight.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Wake(pub Vec<ClusterName>);
+pub(super) struct Behind(pub Vec<ClusterName>);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Wake(pub ledger::Wake);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -112,15 +124,14 @@ pub struct HasNotified;
 pub struct Overview {
     pub state: State,
     pub results: Results,
-    pub agenda: Arc<Agenda>,
+    pub fleet: Arc<Fleet>,
+    pub is_behind: bool,
     pub fleet_error: Option<String>,
 }
 
 impl Supervisor {
-    pub fn spawn(services: Services, fleet: Fleet) -> Child<Self> {
+    pub fn spawn(services: Services, mandate: Rc<RefCell<Mandate>>) -> Child<Self> {
         let (metrics, services) = (services.metrics.clone(), Rc::new(services));
-        let mandate = Rc::new(RefCell::new(Mandate { fleet: Arc::new(fleet), stopping: false }));
-        metrics.reloaded(true);
         Child::spawn(ActorKind::Supervisor, &metrics, async move |address| {
             Self::restore(services.clone(), mandate.clone(), address).await
         })
@@ -134,8 +145,7 @@ impl Supervisor {
         let stored = services.journal.state(None).await?.clusters;
         let (metrics, shared) = (&services.metrics, services.clone());
         let (for_results, for_gauges) = (services.journal.clone(), services.journal.clone());
-        let (for_notifier, in_force, born) = (services.clone(), mandate.clone(), Timestamp::now());
-        let watch = Watch::new(mandate.borrow().fleet.stamp.clone());
+        let watch = Watch::new(&services.fleet_path, &mandate.borrow().fleet, services.probe_interval);
         Ok(Self {
             admission: Child::spawn(ActorKind::Admission, metrics, async move |own| {
                 Admission::restore(shared.clone(), address.clone(), own).await
@@ -146,31 +156,45 @@ impl Supervisor {
             gauges: Child::spawn(ActorKind::FleetMetrics, metrics, async move |own| {
                 FleetMetrics::restore(&for_gauges, own).await
             }),
-            notifier: Child::spawn(ActorKind::Notifier, metrics, async move |own| {
-                let receivers = in_force.borrow().fleet.receivers.clone();
-                Notifier::restore(for_notifier.clone(), Enlist(receivers, born), own).await
-            }),
+            notifier: None,
             inherited: stored.into_values().filter(|it| it.listed).map(|it| it.name.clone()).collect(),
             services,
             mandate,
             watch,
             clusters: HashMap::new(),
             in_force: false,
+            is_behind: false,
+            is_reading: false,
+            handed_down_at: Timestamp::now(),
             unseen: HashSet::new(),
         })
     }
 
     fn hand_down(&mut self) {
-        self.in_force = false;
-        self.notifier.link.tell(Enlist(self.mandate.borrow().fleet.receivers.clone(), Timestamp::now()));
+        (self.in_force, self.handed_down_at) = (false, Timestamp::now());
         self.admission.link.tell(self.mandate.borrow().clone());
     }
 
-    fn assign(&mut self, name: ClusterName, orders: Arc<Orders>, ctx: &Context<Self>) {
-        self.unseen.insert(name.clone());
+    fn enlist(&mut self, fleet: &Fleet) {
+        let enlist = Enlist(fleet.receivers.clone(), self.handed_down_at);
+        if let Some((notifier, latest)) = &self.notifier {
+            latest.replace(enlist.clone());
+            return notifier.link.tell(enlist);
+        }
+        let latest = Rc::new(RefCell::new(enlist));
+        let (services, shared) = (self.services.clone(), latest.clone());
+        let notifier = Child::spawn(ActorKind::Notifier, &self.services.metrics, async move |own| {
+            let enlist = shared.borrow().clone();
+            Notifier::restore(services.clone(), enlist, own).await
+        });
+        self.notifier = Some((notifier, latest));
+    }
+
+    fn assign(&mut self, name: ClusterName, orders: Option<Arc<Orders>>, ctx: &Context<Self>) {
+        self.unseen.extend(orders.is_some().then(|| name.clone()));
         if let Some((child, current)) = self.clusters.get_mut(&name) {
-            *current = orders.clone();
-            return child.link.tell(Assign(orders));
+            current.clone_from(&orders);
+            return orders.into_iter().for_each(|orders| child.link.tell(Assign(orders)));
         }
         let (own, services) = (name.clone(), self.services.clone());
         let (supervisor, admission) = (ctx.address(), self.admission.link.clone());
@@ -185,7 +209,7 @@ impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.run_interval(reload::POLL_EVERY, Self::poll_files);
+        ctx.run_interval(watch::POLL_EVERY, Self::poll_files);
     }
 }
 
@@ -205,8 +229,18 @@ impl Handler<Loaded> for Supervisor {
         for name in self.clusters.keys().cloned().chain(self.inherited.drain(..)) {
             orders.entry(name).or_default();
         }
-        orders.into_iter().for_each(|(name, orders)| self.assign(name, orders, ctx));
-        self.in_force = Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet);
+        orders.into_iter().for_each(|(name, orders)| self.assign(name, Some(orders), ctx));
+        self.enlist(&fleet);
+        (self.in_force, self.is_behind) = (Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet), false);
+    }
+}
+
+impl Handler<Behind> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Behind(busy): Behind, ctx: &mut Context<Self>) {
+        self.is_behind = true;
+        busy.into_iter().for_each(|name| self.assign(name, None, ctx));
     }
 }
 
@@ -214,7 +248,7 @@ impl Handler<ClusterReady> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, ClusterReady(name): ClusterReady, _: &mut Context<Self>) {
-        if let Some((child, orders)) = self.clusters.get(&name) {
+        if let Some((child, Some(orders))) = self.clusters.get(&name) {
             child.link.tell(Assign(orders.clone()));
             self.unseen.insert(name);
         }
@@ -224,9 +258,12 @@ impl Handler<ClusterReady> for Supervisor {
 impl Handler<Wake> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Wake(names): Wake, _: &mut Context<Self>) {
+    fn handle(&mut self, Wake(wake): Wake, _: &mut Context<Self>) {
         fail::fail_point!("supervisor");
-        names.iter().filter_map(|name| self.clusters.get(name)).for_each(|(child, _)| child.link.tell(Look));
+        let called = wake.called.iter().map(|name| (name, Lane::Urgent));
+        for (name, lane) in called.chain(wake.told.difference(&wake.called).map(|name| (name, Lane::Usual))) {
+            self.clusters.get(name).into_iter().for_each(|(child, _)| child.link.tell(Look(lane)));
+        }
     }
 }
 
@@ -234,7 +271,11 @@ impl Handler<Looked> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Looked { cluster, orders, idle }: Looked, _: &mut Context<Self>) {
-        if self.clusters.get(&cluster).is_some_and(|(_, current)| Arc::ptr_eq(current, &orders)) {
+        if self
+            .clusters
+            .get(&cluster)
+            .is_some_and(|(_, current)| current.as_ref().is_some_and(|it| Arc::ptr_eq(it, &orders)))
+        {
             self.unseen.remove(&cluster);
             if idle && orders.cluster.is_none() {
                 self.clusters.remove(&cluster);
@@ -259,7 +300,7 @@ impl Handler<IsReady> for Supervisor {
     type Result = bool;
 
     fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
-        self.in_force || !self.clusters.is_empty()
+        self.in_force || self.is_behind || !self.clusters.is_empty()
     }
 }
 
@@ -268,7 +309,7 @@ impl Handler<HasEnded> for Supervisor {
 
     fn handle(&mut self, _: HasEnded, _: &mut Context<Self>) -> Self::Result {
         // What the store says about a cluster is hearsay until it has been looked at.
-        if !self.in_force || !self.unseen.is_empty() {
+        if !(self.in_force || self.is_behind) || !self.unseen.is_empty() {
             return Box::pin(fut::ready(None));
         }
         Box::pin(self.admission.link.ask(Conclude).into_actor(self).map(|ending, _, _| ending.ok()?))
@@ -280,9 +321,10 @@ impl Handler<Oversee> for Supervisor {
 
     fn handle(&mut self, _: Oversee, _: &mut Context<Self>) -> Self::Result {
         let (state, results) = (self.gauges.link.ask(Snapshot), self.results.link.ask(Gather));
-        let (fleet_error, agenda) = (self.watch.error.clone(), self.mandate.borrow().fleet.agenda.clone());
+        let (fleet, is_behind) = (self.mandate.borrow().fleet.clone(), self.is_behind);
+        let fleet_error = self.watch.error.clone().or_else(|| is_behind.then(|| BEHIND.into()));
         Box::pin(
-            async { Ok(Overview { state: state.await?, results: results.await?, agenda, fleet_error }) }
+            async move { Ok(Overview { state: state.await?, results: results.await?, fleet, is_behind, fleet_error }) }
                 .into_actor(self),
         )
     }
@@ -292,6 +334,7 @@ impl Handler<HasNotified> for Supervisor {
     type Result = ResponseActFuture<Self, bool>;
 
     fn handle(&mut self, _: HasNotified, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(self.notifier.link.ask(Flush).into_actor(self).map(|done, _, _| done == Ok(true)))
+        let Some((notifier, _)) = &self.notifier else { return Box::pin(fut::ready(true)) };
+        Box::pin(notifier.link.ask(Flush).into_actor(self).map(|done, _, _| done == Ok(true)))
     }
 }

@@ -3,9 +3,10 @@
 use actix::{ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
 use futures::future::join_all;
 
-use super::{Supervisor, reload::POLL_EVERY};
+use super::Supervisor;
 use crate::{
     actors::{admission::Obey, cluster::Direct},
+    config::watch::POLL_EVERY,
     domain::steering::{Command, Receipt, Refusal, Steered, Verb},
 };
 
@@ -40,7 +41,7 @@ impl Supervisor {
             let directed = upgrades.filter_map(|(id, run)| {
                 // A cluster that has left the file gets its actor back for this.
                 if !this.clusters.contains_key(&id.cluster) {
-                    this.assign(id.cluster.clone(), Default::default(), ctx);
+                    this.assign(id.cluster.clone(), (!this.is_behind).then(Default::default), ctx);
                 }
                 Some(this.clusters.get(&id.cluster)?.0.link.ask(Direct {
                     id: id.clone(),

@@ -36,9 +36,10 @@ use crate::{
         error::{ApiError, ErrorKind},
         events::{self, Milestone},
         lease::TargetLease,
-        reader::Reader,
+        reader::{Heard, Reader},
         write::Write,
     },
+    store::journal::Journal,
 };
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
@@ -48,6 +49,7 @@ const PAUSE_POLL: Duration = Duration::from_millis(250);
 
 pub struct Drive<'a> {
     pub store: &'a StoreId,
+    journal: &'a Journal,
     pub job: &'a Job,
     pub reporter: Reporter,
     pub lease: TargetLease,
@@ -65,6 +67,8 @@ pub struct Drive<'a> {
     connection: Connection,
     retries: Backoff,
     announced: Vec<Milestone>,
+    /// What the watches had shown when the last read was given up.
+    heard: Heard,
 }
 
 /// One read of the cluster, kept current by watches.
@@ -134,6 +138,7 @@ pub async fn drive(
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
     let drive = Drive {
         store: services.journal.id(),
+        journal: &services.journal,
         job: &job,
         may_open: lease.is_some(),
         checked_at: None,
@@ -147,6 +152,7 @@ pub async fn drive(
         connection: connection.unwrap_or_else(|| Connection::new(job.endpoint.clone(), services.metrics.clone())),
         retries: RETRIES,
         announced: Vec::new(),
+        heard: Heard::default(),
     };
     drive.run().await
 }
@@ -185,6 +191,7 @@ impl Drive<'_> {
         self.clean_up();
         // Before the last report: after it, nobody would come back for the Lease.
         if let Ok(client) = self.connection.client().await {
+            self.ensure_lead()?;
             self.lease.release(&client).await;
         }
         match last {
@@ -220,13 +227,17 @@ impl Drive<'_> {
             let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
             self.stopwatches.keep(observation.to_time());
             if std::mem::take(&mut listing) {
+                self.referee.disregard(sight.reader.missed_by(&std::mem::take(&mut self.heard)));
                 sight.seen_at = Instant::now();
             }
             let flow = self.step(observation.as_ref(), &mut sight).await?;
             self.announce(&client).await;
             let (within, held) = match flow {
                 Flow::Proceed => continue,
-                Flow::Reread => return Ok(None),
+                Flow::Reread => {
+                    self.heard = sight.reader.heard();
+                    return Ok(None);
+                }
                 Flow::End(report) => return Ok(Some(report)),
                 Flow::Await(within) => (within, None),
                 Flow::Held(activity, wait) => (Duration::MAX, Some((activity, wait))),
@@ -254,7 +265,13 @@ impl Drive<'_> {
 
     pub async fn hold_lease(&mut self, client: &Client) -> Result<(), Interruption> {
         let holder = format!("{}/{}", self.store, self.reporter.attempt.id);
+        self.ensure_lead()?;
         self.lease.hold(client, &holder).await.map_err(Interruption::Blind)
+    }
+
+    /// The last thing before a write. The end of a term takes a moment to reach every actor.
+    pub fn ensure_lead(&self) -> Result<(), Dismissed> {
+        self.journal.leads().then_some(()).ok_or(Dismissed)
     }
 
     /// Ends when the answer to the attempt changes: a hold is lifted, or one comes while nothing happens in the cluster.

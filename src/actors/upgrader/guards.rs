@@ -11,6 +11,7 @@ use crate::{
     domain::{
         attempt::{Opening, Report, Stage},
         ledger::Activity,
+        legacy::Legacy,
         wait::{Reason, Wait},
     },
     drivers::{Observation, Step},
@@ -67,7 +68,8 @@ impl Drive<'_> {
         let changed = survey.uid != attempt.target_uid || survey.saved != attempt.saved;
         let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
-        survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| !attempt.repair)).chain(again).next()
+        let needs_health = !attempt.repair && upgrade.legacy != Some(Legacy::Finishing);
+        survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| needs_health)).chain(again).next()
     }
 
     pub fn withdraw(&self, why: Wait) -> Flow {

@@ -49,7 +49,8 @@ impl Drive<'_> {
             return Ok(Sent::Instead(flow));
         }
         self.reporter.record(Report::Launched).await?;
-        self.program = Some(program.launch(self.files(), kubeconfig));
+        self.ensure_lead()?;
+        self.program = Some(program.launch(self.files(), self.tag(), kubeconfig));
         Ok(Sent::Instead(Flow::Proceed))
     }
 
@@ -64,6 +65,11 @@ impl Drive<'_> {
         Files::of(self.store, &self.reporter.upgrade.id.cluster)
     }
 
+    /// Tells this launch from every other in the cluster.
+    fn tag(&self) -> String {
+        format!("{} {}", self.reporter.attempt.id, self.reporter.attempt.stage == Stage::Back)
+    }
+
     /// Removes the files of a program that an earlier daemon launched.
     pub fn clean_up(&self) {
         if self.program.is_none() && self.reporter.attempt.launch.is_some() {
@@ -74,15 +80,24 @@ impl Drive<'_> {
     pub fn presence(&self) -> Presence {
         match (&self.program, &self.reporter.attempt.launch) {
             (Some(_), _) => Presence::Attended,
-            (None, Some(Launch { exit: None, .. })) => self.files().presence(),
+            // In this order: the verdict is written before the locks are let go.
+            (None, Some(Launch { exit: None, .. })) => match self.files().presence() {
+                _ if self.files().exit(&self.tag()).is_some() => Presence::Attended,
+                presence => presence,
+            },
             (None, _) => Presence::Absent,
         }
     }
 
     /// Stores how the program has ended, if it has.
     pub async fn collect(&mut self) -> Result<(), Dismissed> {
-        let Some(exit) = self.program.as_mut().and_then(|program| program.try_recv().ok()) else { return Ok(()) };
+        let exit = match (&mut self.program, &self.reporter.attempt.launch) {
+            (Some(program), _) => program.try_recv().ok(),
+            (None, Some(Launch { exit: None, .. })) => self.files().exit(&self.tag()),
+            (None, _) => None,
+        };
+        let Some(exit) = exit else { return Ok(()) };
         self.program = None;
-        self.reporter.record(Report::Exited(exit)).await
+        self.reporter.record(Report::Exited(exit)).await.map(|()| self.files().remove())
     }
 }

@@ -60,6 +60,7 @@ impl Drive<'_> {
         if sight.seen_at.elapsed() > STALE_AFTER {
             return Ok(Sent::Instead(Flow::Reread));
         }
+        self.ensure_lead()?;
         let working = Standing::Working(Wait::new(Reason::InProgress, &write.description));
         let answer = write.send(&client).await;
         let (standing, patience) = match &answer {

@@ -31,7 +31,6 @@ use crate::{
         wait::Reason,
     },
     sim,
-    store::journal::Journal,
 };
 
 /// A longer table would push the story off the screen.
@@ -41,7 +40,6 @@ const BETWEEN_RELEASES: Duration = Duration::from_secs(20);
 pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     let mut stop = Stop::listen_also_for_hangups()?;
     let interrupted = if args.once { Ending::Waiting } else { Ending::Done };
-    let keys = Keys::read(&settings).map_err(super::Failure::usage)?;
     let shows_progress = settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     let story = Story::new(args.clusters.into());
@@ -57,7 +55,8 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     };
     simulation.write_kubeconfig(&folder.path().join("kubeconfig"))?;
     settings.fleet = folder.path().join("fleet.yaml");
-    settings.set_state(folder.path().join("state"));
+    settings.set_state(&folder.path().join("state"));
+    let keys = Keys::read(&settings).map_err(super::Failure::usage)?;
     fs::write(&settings.fleet, story.fleet_file(0, Timestamp::now()))?;
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
@@ -66,11 +65,11 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     let prepared = Prepared::new(&settings, keys).await?;
     let hints = things_to_try(&story, &prepared, &settings, folder.path());
     output::note(&hints);
-    let journal = prepared.journal.clone();
-    let progress = if shows_progress { Some(Progress::follow(&journal).await?) } else { None };
-    let daemon = prepared.start(&settings, config::load(&settings.fleet)?).await?;
+    let progress = shows_progress.then(Progress::start);
+    let audience = progress.as_ref().map(Progress::audience);
+    let daemon = prepared.start(&settings, config::load(&settings.fleet)?, audience).await?;
     let outcome = tokio::select! {
-        outcome = play(&story, &daemon, &journal, args, &hints, &settings.fleet) => outcome,
+        outcome = play(&story, &daemon, args, &hints, &settings.fleet) => outcome,
         () = stop.requested() => Ok(interrupted),
     };
     daemon.stop().await?;
@@ -81,7 +80,7 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
 }
 
 fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder: &Path) -> String {
-    let (url, folder, state) = (&prepared.url, folder.display(), settings.state().display());
+    let (url, folder, state) = (&prepared.url, folder.display(), format!("{}/state", folder.display()));
     let token =
         if settings.tokens.is_empty() { format!(" (to steer, use the token in {state}/token)") } else { String::new() };
     let cluster = story.who(Part::Crashes).or(story.who(Part::Minor)).unwrap_or_default();
@@ -96,11 +95,10 @@ fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder
 }
 
 /// Plays the person who gives the approval, and returns how things ended.
-async fn follow(daemon: &Daemon, journal: &Journal) -> anyhow::Result<Status> {
-    let supervisor = &daemon.supervisor.link;
+async fn follow(daemon: &Daemon) -> anyhow::Result<Status> {
     loop {
-        until_end(supervisor, true, None).await;
-        let status = Status::of(&journal.state(None).await?);
+        until_end(daemon, true, None).await;
+        let status = Status::of(&daemon.state().await?);
         if status.rollouts.iter().all(|rollout| rollout.reason != Reason::WaitingForApproval.to_string()) {
             return Ok(status);
         }
@@ -109,14 +107,15 @@ async fn follow(daemon: &Daemon, journal: &Journal) -> anyhow::Result<Status> {
         let flags =
             Flags { wave: Some("prod".into()), reason: Some("the canaries have held".into()), ..Flags::default() };
         let approve = Command::new(Verb::Approve, Some("cart"), flags, "the demo", Timestamp::now());
-        if !matches!(supervisor.ask(Steer(approve)).await, Ok(Some(Ok(_)))) {
+        let Some(term) = daemon.term() else { continue };
+        if !matches!(term.supervisor.ask(Steer(approve)).await, Ok(Some(Ok(_)))) {
             return Ok(status);
         }
     }
 }
 
-async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs, hints: &str, file: &Path) -> Outcome {
-    let status = follow(daemon, journal).await?;
+async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file: &Path) -> Outcome {
+    let status = follow(daemon).await?;
     let text = |status: &Status| match args.clusters {
         ..=MAX_ROWS => format!("\n{}\n", render::status(status)),
         _ => status.rollouts.iter().map(render::totals).collect(),
@@ -135,8 +134,8 @@ async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs
             tokio::time::sleep(BETWEEN_RELEASES).await;
             output::note(format_args!("The demo releases cart {}.", story::version(release)));
             fs::write(file, story.fleet_file(release, Timestamp::now()))?;
-            while journal
-                .state(None)
+            while daemon
+                .state()
                 .await?
                 .runs
                 .get("cart")
@@ -144,7 +143,7 @@ async fn play(story: &Story, daemon: &Daemon, journal: &Journal, args: &DemoArgs
             {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            follow(daemon, journal).await?;
+            follow(daemon).await?;
         }
         std::future::pending::<()>().await;
     }

@@ -4,6 +4,7 @@ mod render;
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
+use anyhow::Context;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
@@ -32,7 +33,7 @@ use crate::{
     k8s::{connection::Connection, reader::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{self, Brief},
-    store::{Store, folder::StateFolder},
+    store::{Store, StoreError},
 };
 
 /// Clusters that are read at once.
@@ -116,17 +117,16 @@ fn add_blockers_to_come(state: &mut State, ending: &State) {
 }
 
 async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Durations)> {
-    let (file, mut durations) = (StateFolder::new(settings.state()).database(), Durations::default());
-    if !file.exists() {
-        output::note(format_args!(
-            "There is no store in {}, so every run is taken to be new.",
-            settings.state().display()
-        ));
-        return Ok((State::default(), "".into(), durations));
-    }
-    let mut store = Store::open_to_read(&file).await?;
+    let (location, mut durations) = (settings.state(), Durations::default());
+    let mut store = match Store::open_to_read(&location).await {
+        Err(StoreError::Empty) => {
+            output::note(format_args!("There is no store at {location}, so every run is taken to be new."));
+            return Ok((State::default(), "".into(), durations));
+        }
+        opened => opened.with_context(|| format!("cannot open {location}"))?,
+    };
     store.totals().await?.iter().for_each(|tally| durations.add(tally));
-    Ok((store.state(None).await?, store.id().await?, durations))
+    Ok((store.state().await?, store.id().await?, durations))
 }
 
 /// The upgrades of a rollout with a selector are known only once its clusters have been asked.

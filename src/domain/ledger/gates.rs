@@ -9,6 +9,7 @@ use super::{
 };
 use crate::domain::{
     attempt::Stage,
+    legacy::{Legacy, Trust},
     names::{RunNumber, UpgradeId},
     rollout::DEFER_AFTER,
     run::Course,
@@ -99,9 +100,20 @@ impl Ledger {
         })
     }
 
+    /// What another store left half done has had its turn already, so only a person holds it.
+    fn holds_on_legacy(&self, upgrade: &Upgrade) -> Option<Vec<Wait>> {
+        let is_spared = upgrade.legacy == Some(Legacy::Finishing) && matches!(self.state.trust, Trust::Withheld(_));
+        let run = self.state.runs.get(&upgrade.id.rollout).filter(|_| is_spared)?;
+        let holds = [run.course.stop_for(upgrade), self.state.kill_switch(), run.pause(Timestamp::MIN)];
+        Some(holds.into_iter().flatten().collect())
+    }
+
     /// Every gate but the slot. `None` if the fleet file does not ask for the upgrade.
     pub fn holds(&self, id: &UpgradeId, run: RunNumber, errand: Errand) -> Option<Vec<Wait>> {
         let (index, position) = self.place(id, run)?;
+        if let Some(holds) = self.state.upgrades.get(id).and_then(|upgrade| self.holds_on_legacy(upgrade)) {
+            return Some(holds);
+        }
         let book = &self.books[index];
         let tally = &book.tallies[book.wave_of(position)];
         let mut holds = match errand {
@@ -120,6 +132,9 @@ impl Ledger {
     pub fn gates(&self, upgrade: &Upgrade) -> Vec<Wait> {
         let id = &upgrade.id;
         let Some(mut gates) = self.holds(id, upgrade.run, upgrade.errand()) else { return vec![Wait::unasked()] };
+        if self.holds_on_legacy(upgrade).is_some() {
+            return gates;
+        }
         let has_turn =
             self.slots.is_called(id) || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
         let in_line = || Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn");

@@ -29,6 +29,7 @@ pub use self::{
 use super::{
     agenda::{Agenda, Roster},
     change::{Change, Event, run_changes},
+    legacy::Trust,
     names::{RolloutName, UpgradeId, some_of},
     rollout::{ONLY_WAVE, Rules},
     run::{Course, Run, RunPhase, WavePhase, WaveState},
@@ -59,6 +60,8 @@ pub struct Ledger {
     agenda: Arc<Agenda>,
     /// A selector has found other targets than the books have.
     has_new_matches: bool,
+    /// For the next review to hand out.
+    unsaved: Vec<Change>,
 }
 
 /// What Admission has to do after a change.
@@ -82,6 +85,7 @@ impl Ledger {
             lost_since,
             agenda,
             has_new_matches: false,
+            unsaved: Vec::new(),
         }
     }
 
@@ -163,7 +167,7 @@ impl Ledger {
         }
     }
 
-    /// Takes the changes of a steering command.
+    /// Takes the changes of a steering command, or others that Admission makes itself.
     pub fn steer(&mut self, changes: &[Change]) {
         changes.iter().for_each(|change| self.state.apply(change));
         let is_steered = |book: &&Book| {
@@ -192,6 +196,13 @@ impl Ledger {
     /// With `from_checkpoint`, a proven upgrade has soaked for as long as its wave has.
     fn enter(&mut self, upgrade: &Upgrade, from_checkpoint: bool, now: Timestamp) {
         let (id, mut keeps_call) = (&upgrade.id, false);
+        if upgrade.legacy.is_some() && self.state.is_new() {
+            let note = Trust::withheld(&id.cluster, now);
+            let message = format!("all rollouts, {note}");
+            let event = Event { by: Some(note.by.clone()), message, ..Event::new(now, "Pause", None) };
+            self.state.trust = Trust::Withheld(note);
+            self.unsaved.extend([Change::Trust(self.state.trust.clone()), Change::Event(event)]);
+        }
         if let Some(index) = self.book(&id.rollout) {
             let (book, run) = (&self.books[index], &self.state.runs[&id.rollout]);
             let position = book.positions.get(id).copied();
@@ -208,7 +219,12 @@ impl Ledger {
                 wave.name == upgrade.wave && wave.leg(&book.rules.via) == upgrade.ladder.leg(&book.rules.via)
             };
             let soaked = wave.filter(|_| from_checkpoint).filter(is_same).map(|wave| wave.soaked);
+            let unseen = book.unseen.len();
             self.books[index].record(upgrade, lane, soaked.unwrap_or_default(), now);
+            // Only the clusters can tell a new store what went before, so it hears them out for as long as they answer.
+            if self.books[index].unseen.len() < unseen && self.state.is_new() {
+                self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
+            }
         }
         match upgrade.in_flight() {
             Some(attempt) if !attempt.parked => self.slots.claim(id, self.seats(upgrade), None),
@@ -237,7 +253,7 @@ impl Ledger {
             for index in 0..self.books.len() {
                 let rules = self.books[index].rules.clone();
                 let outside = Outside {
-                    kill_switch: self.state.kill_switch(),
+                    fleet_hold: self.state.fleet_hold(),
                     earlier_rollout: self.unfinished(&rules.after),
                     is_incomplete: self.has_new_matches && rules.selects,
                     is_awaited: self.books.iter().any(|other| other.rules.after.contains(&rules.name)),
@@ -265,9 +281,23 @@ impl Ledger {
         self.advance(now);
         self.leave_behind(now);
         self.call(now);
-        let changes =
-            self.state.runs.values().flat_map(|run| run_changes(before.get(&run.rollout), run, now)).collect();
+        let mut changes = std::mem::take(&mut self.unsaved);
+        changes.extend(self.state.runs.values().flat_map(|run| run_changes(before.get(&run.rollout), run, now)));
         Review { changes, wake: std::mem::take(&mut self.wake) }
+    }
+
+    /// The wall clock has been set. No time has passed by that, and every alarm is wrong.
+    pub fn clock_has_jumped(&mut self, now: Timestamp) {
+        self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
+        self.lost_since.clear();
+        self.slots.call_again(now);
+        for book in &mut self.books {
+            for tally in &mut book.tallies {
+                tally.stuck.values_mut().for_each(|since| *since = now);
+                tally.clocks_mut().stop();
+            }
+            self.wake.told.extend(book.members.iter().map(|member| member.id.cluster.clone()));
+        }
     }
 
     /// For forecasts. They see every cluster at once, so there is no census either.

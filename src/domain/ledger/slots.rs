@@ -84,6 +84,10 @@ impl Slots {
         self.claims.get(id).is_some_and(|claim| claim.called_at.is_some())
     }
 
+    pub fn call_again(&mut self, now: Timestamp) {
+        self.claims.values_mut().filter_map(|claim| claim.called_at.as_mut()).for_each(|at| *at = now);
+    }
+
     pub fn called_before(&self, time: Timestamp) -> Vec<UpgradeId> {
         let late = self.claims.iter().filter(|(_, claim)| claim.called_at.is_some_and(|at| at <= time));
         late.map(|(id, _)| id.clone()).collect()

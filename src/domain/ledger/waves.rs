@@ -13,7 +13,7 @@ use crate::domain::{
 
 /// What holds a run from outside.
 pub struct Outside {
-    pub kill_switch: Option<Wait>,
+    pub fleet_hold: Option<Wait>,
     pub earlier_rollout: Option<Wait>,
     /// Another rollout comes `after` this one.
     pub is_awaited: bool,
@@ -68,7 +68,7 @@ impl Book {
 
     /// Moves the waves on, and writes how things stand into `run`.
     pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut Wake) {
-        let pause = outside.kill_switch.or_else(|| run.pause(Timestamp::MIN));
+        let pause = outside.fleet_hold.or_else(|| run.pause(Timestamp::MIN));
         let halt = (0..run.waves.len()).find_map(|index| self.overspent(index));
         let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
         let holds: Vec<_> =
@@ -84,7 +84,10 @@ impl Book {
             }
             state.stops.untried = untried;
             let is_through = state.passed || state.phase == WavePhase::Completed;
-            if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
+            if !is_through
+                && crate::guard_is_on("waves")
+                && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave)
+            {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
             }
             let is_soaking = state.phase == WavePhase::Soaking && holds.is_empty();

@@ -5,6 +5,7 @@ mod world;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Duration,
 };
@@ -33,8 +34,12 @@ use super::{
 
 const TAKES: Duration = Duration::from_mins(25);
 
+/// How often each fault has hit something.
+type Fired = BTreeMap<&'static str, u64>;
+
 /// Plays the fleet as the actors would: every alarm rings, and everyone who is woken looks.
-fn play(world: &World, state: State) -> (State, Forecast) {
+fn play(world: &World, state: State, fired: &mut Fired) -> (State, Forecast) {
+    let mut fire = |fault, times: usize| *fired.entry(fault).or_default() += times as u64;
     let begin = |state, now| Rehearsal::new(state, &world.agenda, "ours".into(), Some(Duration::from_mins(10)), now);
     let (mut fleet, mut now, mut spans) = (begin(state, beginning()), beginning(), Forecast::new());
     let mut alarms: BTreeMap<ClusterName, Timestamp> = world.clusters.keys().map(|name| (name.clone(), now)).collect();
@@ -47,10 +52,15 @@ fn play(world: &World, state: State) -> (State, Forecast) {
         if upsets.remove(&now) {
             looks.extend(world.clusters.keys().cloned());
             if world.restarts.contains(&now) {
+                fire("restarts with an attempt in flight", usize::from(!steps.is_empty()));
+                fire("restarts", 1);
+                let results = fleet.results;
                 fleet = begin(fleet.ledger.into_state(), now);
+                fleet.results = results;
             }
         }
         for (id, _) in steps.extract_if(.., |_, at| *at <= now).collect::<Vec<_>>() {
+            fire("steps cut off by an outage", covers(world.clusters[&id.cluster].down, now).into());
             if step(world, &mut fleet, &id, now) {
                 looks.insert(id.cluster);
             } else {
@@ -60,6 +70,8 @@ fn play(world: &World, state: State) -> (State, Forecast) {
         let wake = fleet.ledger.review(now).wake;
         looks.extend(wake.called.into_iter().chain(wake.told));
         for cluster in &looks {
+            fire("looks cut off by an outage", covers(world.clusters[cluster].down, now).into());
+            fire("looks at an unhealthy cluster", covers(world.clusters[cluster].sick, now).into());
             let looked = fleet.look(cluster, now, |upgrade| world.find(upgrade, now));
             let is_owed =
                 fleet.upgrades_in(cluster).any(|it| it.reason() == Some(Reason::InProgress) && it.is_waiting());
@@ -86,6 +98,8 @@ fn play(world: &World, state: State) -> (State, Forecast) {
                     spans.insert(upgrade.id.clone(), Span { start: now, end: later(now, TAKES) }).is_none(),
                     "started twice"
                 );
+                fire("starts", 1);
+                fire("starts of a bad version", world.clusters[cluster].fails.into());
                 fleet.edit(&upgrade.id, now, |upgrade| upgrade.apply(Report::Landed, now));
             }
             steps.insert(upgrade.id.clone(), later(now, TAKES));
@@ -100,7 +114,10 @@ fn play(world: &World, state: State) -> (State, Forecast) {
                 .min();
             match next.filter(|next| *next < later(beginning(), Duration::from_hours(24 * 200))) {
                 Some(next) => now = next,
-                None => return (fleet.ledger.into_state(), spans),
+                None => {
+                    assert_eq!(fleet.results, (spans.len() - steps.len()) as u64, "a result is lost, or counted twice");
+                    return (fleet.ledger.into_state(), spans);
+                }
             }
         }
     }
@@ -145,21 +162,27 @@ fn config() -> ProptestConfig {
     }
 }
 
-proptest! {
-    #![proptest_config(config())]
-
-    #[test]
-    fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait(seed: u64) {
-        let (state, _) = play(&World::new(seed, true), State::default());
+#[test]
+fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait() {
+    let (mut fired, runs) = (Fired::new(), config().cases);
+    for seed in 0..runs.into() {
+        let played = catch_unwind(AssertUnwindSafe(|| play(&World::new(seed, true), State::default(), &mut fired)));
+        let (state, _) = played.unwrap_or_else(|_| panic!("seed {seed} breaks a rule"));
         for run in state.runs.values() {
             // Every fault is over by now, so only a person can be awaited.
             let awaited = run.wait.as_ref().map(|wait| wait.reason);
-            let local = state.upgrades_of(&run.rollout).any(|it| it.waits.iter().any(|wait| wait.reason == Reason::WaitingForRollout));
-            let is_named = local || matches!(awaited, Some(Reason::Halted | Reason::NoCanary | Reason::WaitingForRollout));
-            prop_assert!(is_named || matches!(run.phase, RunPhase::Completed | RunPhase::Incomplete), "{run:#?}");
+            let mut waits = state.upgrades_of(&run.rollout).flat_map(|it| &it.waits);
+            let is_named = waits.any(|wait| wait.reason == Reason::WaitingForRollout)
+                || matches!(awaited, Some(Reason::Halted | Reason::NoCanary | Reason::WaitingForRollout));
+            assert!(is_named || matches!(run.phase, RunPhase::Completed | RunPhase::Incomplete), "{seed}: {run:#?}");
         }
-        prop_assert!(state.upgrades.values().all(|it| !it.phase.is_waiting() || !it.waits.is_empty()));
+        assert!(state.upgrades.values().all(|it| !it.phase.is_waiting() || !it.waits.is_empty()), "{seed}");
     }
+    println!("{runs} runs: {fired:#?}");
+}
+
+proptest! {
+    #![proptest_config(config())]
 
     #[test]
     fn with_no_faults_the_forecast_is_the_run(seed: u64) {
@@ -172,6 +195,6 @@ proptest! {
         let (seen, mut durations) = (first_look.ledger.into_state(), Durations::default());
         durations.assumed = Some(TAKES);
         let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
-        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning()).0), sorted(play(&world, State::default()).1));
+        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning()).0), sorted(play(&world, State::default(), &mut Fired::new()).1));
     }
 }

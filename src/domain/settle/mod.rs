@@ -13,6 +13,7 @@ use super::{
     attempt::{Kind, Opening, Outcome, Progress, Stage},
     finding::Finding,
     ledger::{Answer, Soak},
+    legacy::{self, Legacy},
     names::{AttemptId, StoreId},
     rollout::Rules,
     run::Course,
@@ -46,6 +47,9 @@ pub enum Next {
 pub fn settle(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce() -> AttemptId) -> Next {
     let survey = situation.finding.survey.as_ref();
     if let Some(survey) = survey {
+        if upgrade.running.is_none() && legacy::foreign(survey, situation).is_some() {
+            upgrade.legacy = Some(Legacy::Met);
+        }
         upgrade.settings.clone_from(&situation.rules.settings);
         upgrade.running = Some(survey.running.clone());
         upgrade.state.clone_from(&situation.finding.state);

@@ -4,6 +4,7 @@ use super::{Next, Situation, is_well};
 use crate::domain::{
     attempt::{Attempt, Kind, Opening, Progress, Report, Stage},
     ledger::Answer,
+    legacy::{self, Legacy},
     names::AttemptId,
     rollout::{Nature, Terms},
     segment::Detail,
@@ -22,14 +23,27 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     // Admission's answer was about the hop that is stored.
     let is_reaimed = upgrade.recalled.is_none()
         && std::mem::replace(&mut upgrade.ladder.ahead, finding.stops.clone()).first() != finding.stops.first();
+    if legacy::take_up(upgrade, survey, situation) {
+        upgrade.start_over([Wait::new(Reason::InProgress, "it has found another store's unfinished work")]);
+        return Next::Rest;
+    }
+    // Even where the target has arrived, there is a mark to take away and a result that nobody has counted.
+    let is_finishing = upgrade.legacy == Some(Legacy::Finishing);
     let kind = kind(upgrade, survey, rules.terms.nature);
-    if kind == Kind::Recall && survey.has_arrived() && survey.unhealthy.is_none() && survey.held.is_none() {
+    if kind == Kind::Recall
+        && !is_finishing
+        && survey.has_arrived()
+        && survey.unhealthy.is_none()
+        && survey.held.is_none()
+    {
         upgrade.finish_recall();
         return Next::Rest;
     }
     if kind != Kind::Recall {
         upgrade.from = Some(survey.from.clone());
-        if let Some((phase, wait)) = verdict(upgrade, survey, kind, situation) {
+        if let Some((phase, wait)) =
+            verdict(upgrade, survey, kind, situation).filter(|(phase, _)| !is_finishing || *phase != Phase::UpToDate)
+        {
             upgrade.rollback_failed &= phase != Phase::UpToDate;
             if phase == Phase::UpToDate {
                 upgrade.arrive(phase);
@@ -43,7 +57,8 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     let (adopted, since) = match survey.position {
         Position::Moving { since } => (true, since),
         Position::Partway { since } => (false, since),
-        Position::Elsewhere | Position::Arrived => (false, None),
+        Position::Arrived => (is_finishing && kind != Kind::Recall, None),
+        Position::Elsewhere => (false, None),
     };
     let adopted = adopted && upgrade.retry.is_none() && gates.iter().all(|gate| gate.reason != Reason::Paused);
     // Going back is how a broken target gets well again, so its health cannot be a condition.
@@ -58,7 +73,8 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
             Kind::Revert => None,
         });
     }
-    if !adopted && !repair {
+    // Half-way there, a target is rarely at rest; the attempt judges that, as the one before it would have.
+    if !adopted && !repair && !is_finishing {
         blockers.extend(survey.unhealthy.iter().chain(&finding.unhealthy).cloned());
         blockers.extend((upgrade.rollback_failed && !is_well(survey, finding)).then(|| {
             let message =

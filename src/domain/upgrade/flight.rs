@@ -129,7 +129,7 @@ impl Upgrade {
             self.last_move = None;
             self.finish_recall();
         }
-        self.recalled = None;
+        (self.recalled, self.legacy) = (None, None);
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{
     attempt::{Attempt, Stage},
     ladder::Ladder,
+    legacy::Legacy,
     names::{RunNumber, UpgradeId, WaveName},
     schedule::Errand,
     steering::Note,
@@ -80,6 +81,8 @@ pub struct Upgrade {
     pub recalled: Option<Recall>,
     /// The stage at which its attempt is to be taken up again, after it went bad in soak.
     pub owed: Option<Stage>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub legacy: Option<Legacy>,
     /// The latest attempt of this run.
     pub attempt: Option<Attempt>,
     /// The three below are the target's memory, and pass from run to run.
@@ -146,6 +149,7 @@ impl Upgrade {
             retry: None,
             recalled: None,
             owed: None,
+            legacy: None,
             attempt: None,
             last_move: earlier.and_then(|earlier| earlier.last_move.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),

@@ -14,6 +14,7 @@ use super::{ResourceDriver, expression::Scope, field::Field};
 use crate::{
     domain::{
         attempt::Progress,
+        legacy::Trace,
         names::{short_hash, some_of},
         referee::Standing,
         survey::{Position, Survey},
@@ -260,6 +261,10 @@ impl Observation for View {
             set_to,
             ..Survey::plain(position, &verdict.running)
         })
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        self.marks.trace()
     }
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {

@@ -12,6 +12,7 @@ use crate::{
     config::text::Text,
     domain::{
         attempt::Progress,
+        legacy::Trace,
         names::short_hash,
         referee::Standing,
         survey::{Position, Survey},
@@ -176,6 +177,10 @@ impl<K: Rolling> Observation for View<K> {
             set_to,
             ..Survey::plain(position, &image::version(previous_image))
         })
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        self.marks.trace()
     }
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     config::text::{Mistake, Text},
-    domain::{attempt::Progress, survey::Survey, upgrade::Move, version::Version, wait::Wait},
+    domain::{attempt::Progress, legacy::Trace, survey::Survey, upgrade::Move, version::Version, wait::Wait},
     k8s::{
         access::Permission,
         error::ApiError,
@@ -102,6 +102,10 @@ impl Driver for StatefulSetDriver {
 impl Observation for View {
     fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
         survey::survey(self, to, last_move)
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        self.marks.trace()
     }
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {

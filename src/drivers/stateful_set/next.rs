@@ -81,7 +81,8 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::fault(pod)) {
         return Step::Stand(Standing::Faulty(Wait::new(Reason::PodFaulty, format!("{}: {fault}", view.title))));
     }
-    if let Some(why) = view.unrest() {
+    if let Some(why) = view.unrest().filter(|_| crate::guard_is_on("one_pod_at_a_time") || outdated().next().is_none())
+    {
         return working(&why);
     }
     let Some((ordinal, pod)) = outdated().next() else {
@@ -113,7 +114,7 @@ pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
     saved(view, goal).ok()?;
     let mut marks = view.marks.clone();
     marks.set_failed(&view.slot.name, goal, failed);
-    let ours = marks.unfinished.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt);
+    let ours = marks.unfinished.as_ref().is_some_and(|mark| mark.falls_to(goal));
     let displaced = view.displaced_strategy().filter(|_| ours);
     let restored = displaced.filter(|found| !view.would_move(found));
     if ours && displaced == restored {

@@ -1,0 +1,77 @@
+//! `fleetup state export` and `import`.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, BufWriter, IsTerminal},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+
+use super::{Failure, Outcome, output, source};
+use crate::{
+    config::settings::Settings,
+    domain::outlook::Ending,
+    store::{Store, backup::Unfit},
+};
+
+fn is_stream(file: &Path) -> bool {
+    file == Path::new("-")
+}
+
+pub async fn export(settings: &Settings, file: &Path) -> Outcome {
+    if is_stream(file) && io::stdout().is_terminal() {
+        return Err(Failure::usage(anyhow!("name a file to write, or redirect the output")));
+    }
+    if !is_stream(file) && file.exists() {
+        return Err(Failure::usage(anyhow!("{} exists, and is never overwritten; name a new file", file.display())));
+    }
+    let location = settings.state();
+    let mut store = source::read(&location).await?;
+    let rows = if is_stream(file) {
+        // Unlike other output, a backup whose reader has gone is a failure.
+        store
+            .export(&mut BufWriter::new(io::stdout()))
+            .await
+            .map_err(|error| anyhow!("the export is not whole: {error}"))?
+    } else {
+        let write = async {
+            let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            let draft = tempfile::NamedTempFile::new_in(folder)?;
+            let rows = store.export(&mut BufWriter::new(draft.as_file())).await?;
+            draft.as_file().sync_all()?;
+            draft.persist_noclobber(file)?;
+            anyhow::Ok(File::open(folder)?.sync_all().map(|()| rows)?)
+        };
+        write.await.with_context(|| format!("cannot export to {}", file.display()))?
+    };
+    output::note(format_args!("Exported {rows} rows of {location}."));
+    Ok(Ending::Done)
+}
+
+pub async fn import(settings: &Settings, file: &Path) -> Outcome {
+    let input: Box<dyn BufRead> = if is_stream(file) {
+        Box::new(io::stdin().lock())
+    } else {
+        let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()));
+        Box::new(BufReader::new(opened.map_err(Failure::usage)?))
+    };
+    let location = settings.state();
+    let _lock = location.lock().await?;
+    let mut store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
+    if !store.lead(Duration::ZERO).await? {
+        return Err(
+            anyhow!("a daemon runs on {location}, or did within the last 10 s; import into a new database").into()
+        );
+    }
+    let imported = store.import(input).await;
+    let closed = store.close().await;
+    let rows = imported.with_context(|| format!("nothing of {} was imported into {location}", file.display()));
+    let rows = rows.map_err(|error| if error.is::<Unfit>() { Failure::Usage(error) } else { Failure::Other(error) })?;
+    closed?;
+    output::note(format_args!(
+        "Imported {rows} rows into {location}. Start no daemon on the store that they came from."
+    ));
+    Ok(Ending::Done)
+}

@@ -1,0 +1,173 @@
+//! The daemon's life: stand by, lead, and stand by again.
+//!
+//! A failover, a full disk and a lost database are all the same here: the actors end, and are later built from the store.
+
+use std::{cell::RefCell, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
+
+use actix::{Arbiter, Recipient};
+use tokio::{sync::watch, time::sleep};
+
+use super::{
+    duties,
+    office::{Office, Role, Term},
+};
+use crate::{
+    actors::{
+        Mandate, Services,
+        supervisor::{IsReady, Supervisor},
+    },
+    config::{self, settings::Settings, watch::Watch},
+    domain::{backoff::Backoff, change::Change},
+    metrics::daemon::DaemonMetrics,
+    store::{
+        Store, StoreError,
+        journal::{Committed, Journal},
+    },
+};
+
+const BID_EVERY: Duration = Duration::from_millis(500);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
+
+/// A daemon whose fleet file is behind lets the others go first.
+const COURTESY: Duration = Duration::from_secs(2);
+
+pub struct Candidate {
+    settings: Rc<Settings>,
+    metrics: DaemonMetrics,
+    office: watch::Sender<Office>,
+    audience: Option<Recipient<Committed>>,
+    /// Outlives each term, so that a broken file cannot be what the next starts from.
+    mandate: Rc<RefCell<Mandate>>,
+}
+
+impl Candidate {
+    pub fn new(
+        settings: Rc<Settings>,
+        metrics: DaemonMetrics,
+        office: watch::Sender<Office>,
+        audience: Option<Recipient<Committed>>,
+    ) -> Self {
+        let mandate = Rc::new(RefCell::new(Mandate { fleet: office.borrow().fleet.clone(), stopping: false }));
+        metrics.reloaded(true);
+        Self { settings, metrics, office, audience, mandate }
+    }
+
+    /// It ends only on a store that must not be used.
+    pub async fn run(self, first: Store) {
+        let (mut first, mut retries) = (Some(first), RETRIES);
+        loop {
+            let elected = tokio::select! {
+                elected = self.bid(first.take(), &mut retries) => elected,
+                never = self.keep_fleet_current() => match never {},
+            };
+            let Err(error) = async { self.lead(elected?).await }.await;
+            if self.suffer(error) {
+                return;
+            }
+        }
+    }
+
+    fn take(&self, role: Role) {
+        self.office.send_replace(Office { role, fleet: self.mandate.borrow().fleet.clone() });
+    }
+
+    /// True if there is no going on.
+    fn suffer(&self, error: StoreError) -> bool {
+        let is_known =
+            matches!(&self.office.borrow().role, Role::CutOff(known) if known.to_string() == error.to_string());
+        if !is_known {
+            tracing::error!(%error, "nothing is written to any cluster until this daemon leads again");
+        }
+        let is_lasting = error.is_lasting();
+        self.take(if matches!(error, StoreError::Deposed) { Role::StandingBy } else { Role::CutOff(error) });
+        is_lasting
+    }
+
+    /// Returns a store that leads, or an error that lasts.
+    async fn bid(&self, mut opened: Option<Store>, retries: &mut Backoff) -> Result<Store, StoreError> {
+        loop {
+            if opened.is_none() {
+                sleep(retries.next(fastrand::f64())).await;
+            }
+            match self.stand_by(opened.take()).await {
+                Err(error) if !error.is_lasting() => _ = self.suffer(error),
+                ended => return ended,
+            }
+        }
+    }
+
+    async fn stand_by(&self, opened: Option<Store>) -> Result<Store, StoreError> {
+        let has_failed = opened.is_none();
+        let mut store = match opened {
+            Some(store) => store,
+            None => Store::open(&self.settings.state()).await?,
+        };
+        loop {
+            let is_behind = store.editions().await?.is_past(&self.mandate.borrow().fleet.edition);
+            if store.lead(if is_behind { COURTESY } else { Duration::ZERO }).await? {
+                break;
+            }
+            if !matches!(self.office.borrow().role, Role::StandingBy) {
+                tracing::info!("standing by: another daemon leads");
+                self.take(Role::StandingBy);
+            }
+            sleep(BID_EVERY).await;
+        }
+        if has_failed {
+            store.prove_room().await?;
+        }
+        Ok(store)
+    }
+
+    /// While there is no Supervisor to do so.
+    async fn keep_fleet_current(&self) -> Infallible {
+        let Settings { fleet: path, exec_plugins, probe_interval, .. } = &*self.settings;
+        let mut watch = Watch::new(path, &self.mandate.borrow().fleet, *probe_interval);
+        loop {
+            sleep(config::watch::POLL_EVERY).await;
+            let Some(stamp) = watch.due() else { continue };
+            let loaded = config::load_all(path, exec_plugins, &self.metrics).await;
+            if let Some(fleet) = watch.take(stamp, loaded, &self.metrics).map(Arc::new) {
+                self.mandate.borrow_mut().fleet = fleet.clone();
+                self.office.send_modify(|office| office.fleet = fleet);
+            }
+        }
+    }
+
+    async fn lead(&self, mut store: Store) -> Result<Infallible, StoreError> {
+        store.obey_waiting().await?;
+        let (journal, writer) = Journal::new(store).await?;
+        // On a thread of its own, so that no commit and no renewal queues behind the actors.
+        let (thread, journal_end) = (Arbiter::new(), journal.clone());
+        thread.spawn(async move {
+            tokio::select! { () = writer => {} _ = journal_end.lapse() => {} }
+            Arbiter::current().stop();
+        });
+        let services = Services::new(journal.clone(), self.metrics.clone(), &self.settings);
+        let serve = async {
+            if let Some(audience) = &self.audience {
+                let state = journal.follow(audience.clone()).await?;
+                let runs = state.runs.into_values().map(Box::new).map(Change::Run);
+                audience.do_send(Committed(runs.chain(state.upgrades.into_values().map(Change::Upgrade)).collect()));
+            }
+            let supervisor = Supervisor::spawn(services, self.mandate.clone());
+            while supervisor.link.ask(IsReady).await != Ok(true) {
+                sleep(Duration::from_millis(5)).await;
+            }
+            if journal.is_shared() || !matches!(self.office.borrow().role, Role::Starting) {
+                tracing::info!("leading");
+            }
+            let term = Term { supervisor: supervisor.link.clone(), journal: journal.clone() };
+            self.take(Role::Leading(term.clone()));
+            tokio::select! {
+                ended = duties::relay_commands(&term), if journal.is_shared() => ended,
+                ended = duties::prune(&journal, self.settings.retention) => ended,
+            }
+        };
+        // Whatever fails in a term does so because the journal has ended, which knows why.
+        Err(tokio::select! {
+            error = journal.lapse() => error,
+            Err(_) = serve => journal.lapse().await,
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! What a leader does for the store, beside its actors. Each ends only when the journal does.
+
+use std::{convert::Infallible, time::Duration};
+
+use futures::FutureExt;
+use jiff::Timestamp;
+use tokio::time::sleep;
+
+use super::office::Term;
+use crate::{
+    actors::supervisor::Steer,
+    store::{StoreError, inbox, journal::Journal},
+};
+
+/// Obeys what other daemons and the CLI have left in the store.
+pub async fn relay_commands(Term { supervisor, journal }: &Term) -> Result<Infallible, StoreError> {
+    loop {
+        match journal.with(|store| store.take_command().boxed()).await? {
+            Some((slip, command)) => {
+                let answer = supervisor.ask(Steer(command)).await.ok().flatten();
+                journal.with(|store| store.reply(slip, answer).boxed()).await?;
+            }
+            None => sleep(inbox::POLL_EVERY).await,
+        }
+    }
+}
+
+pub async fn prune(journal: &Journal, retention: Duration) -> Result<Infallible, StoreError> {
+    let every = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
+    // A daemon that is only ever run for a short while has to prune too, but not before it has resumed its work.
+    sleep(every.min(Duration::from_secs(10))).await;
+    loop {
+        let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+        while journal.with(move |store| store.prune(cutoff).boxed()).await? {
+            sleep(Duration::from_millis(20)).await;
+        }
+        let departed = journal.state(None).await?.departed();
+        journal.with(|store| store.forget(departed).boxed()).await?;
+        sleep(every).await;
+    }
+}

@@ -1,0 +1,76 @@
+//! Forecasts for the status. A large fleet's takes seconds, so it is made on the side and kept for a while.
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use crate::{
+    actors::supervisor::Overview,
+    domain::{
+        agenda::Agenda,
+        forecast::{Forecast, forecast},
+    },
+};
+
+/// Up to this many upgrades, a request waits for its forecast.
+const SMALL: usize = 500;
+const NEGLIGIBLE: Duration = Duration::from_millis(20);
+/// Polling can take no more than one part in so many of a core.
+const THRIFT: u32 = 20;
+/// An older one would mislead.
+const SHOWN_FOR: Duration = Duration::from_mins(3);
+
+struct Made {
+    forecast: Arc<Forecast>,
+    agenda: Arc<Agenda>,
+    good_until: Instant,
+}
+
+#[derive(Default)]
+pub struct Forecaster {
+    last: watch::Sender<Option<Made>>,
+    /// Closed unless one is being made.
+    making: Mutex<Option<watch::Receiver<()>>>,
+}
+
+impl Forecaster {
+    /// `None` if there is none yet, and the fleet is large, and the asker is not `patient`.
+    pub async fn of(&self, overview: &Overview, patient: bool) -> Option<Arc<Forecast>> {
+        let kept = |grace| {
+            let last = self.last.borrow();
+            let is_fit =
+                |it: &&Made| Arc::ptr_eq(&it.agenda, &overview.fleet.agenda) && Instant::now() < it.good_until + grace;
+            last.as_ref().filter(is_fit).map(|it| it.forecast.clone())
+        };
+        if let Some(forecast) = kept(Duration::ZERO) {
+            return Some(forecast);
+        }
+        let mut making = self.make(overview);
+        if patient || overview.state.upgrades.len() <= SMALL {
+            making.changed().await.ok();
+        }
+        kept(SHOWN_FOR)
+    }
+
+    fn make(&self, overview: &Overview) -> watch::Receiver<()> {
+        let mut making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(making) = making.as_ref().filter(|making| making.has_changed().is_ok()) {
+            return making.clone();
+        }
+        let (state, agenda) = (overview.state.clone(), overview.fleet.agenda.clone());
+        let (durations, last, (done, ended)) =
+            (overview.results.durations.clone(), self.last.clone(), watch::channel(()));
+        tokio::task::spawn_blocking(move || {
+            let began = Instant::now();
+            let forecast = Arc::new(forecast(state, &agenda, &durations, Timestamp::now()).0);
+            let good_until = began + began.elapsed().saturating_sub(NEGLIGIBLE) * THRIFT;
+            last.send_replace(Some(Made { forecast, agenda, good_until }));
+            drop(done);
+        });
+        making.insert(ended).clone()
+    }
+}

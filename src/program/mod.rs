@@ -1,0 +1,153 @@
+//! Programs that the fleet file names. There is no shell, so arguments stay as they are.
+
+pub mod warden;
+
+use std::{
+    ffi::OsStr,
+    fs::{File, TryLockError},
+    io::{self, Write},
+    os::unix::{
+        fs::{MetadataExt, OpenOptionsExt},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use self::warden::{Order, Verdict};
+use crate::domain::{
+    attempt::Exit,
+    names::{ClusterName, StoreId},
+};
+
+/// Keeps our settings, and with them the way into the store, from a program.
+pub fn withhold_settings(command: &mut Command) {
+    let is_ours = |name: &str| name.starts_with("FLEETUP_") || name == "PGPASSWORD";
+    std::env::vars_os()
+        .filter(|(name, _)| is_ours(&name.to_string_lossy()))
+        .for_each(|(name, _)| _ = command.env_remove(name));
+}
+
+/// It gets a process group of its own, and none of our settings.
+pub fn command(argv: &[impl AsRef<str>], folder: &Path, kubeconfig: impl AsRef<OsStr>) -> Command {
+    let mut words = argv.iter().map(AsRef::as_ref);
+    let program = words.next().unwrap_or_default();
+    let mut command = Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
+    withhold_settings(command.args(words).current_dir(folder).env("KUBECONFIG", kubeconfig));
+    command.process_group(0).stdin(Stdio::null());
+    command
+}
+
+/// Ends all that a program has started.
+pub fn kill_group(leader: u32) {
+    leader.try_into().ok().and_then(Pid::from_raw).into_iter().for_each(|it| _ = kill_process_group(it, Signal::KILL));
+}
+
+/// Ends a process group when it is dropped, unless the leader's id has been taken out.
+pub struct Group(pub Option<u32>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(kill_group);
+    }
+}
+
+/// A program that upgrades a cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub folder: PathBuf,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// It runs, and its end will be heard of.
+    Attended,
+    /// It runs, but whoever launched it is gone.
+    Orphaned,
+    Absent,
+}
+
+/// They are named for the cluster, so that a later daemon and a later attempt find them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Files {
+    kubeconfig: PathBuf,
+    /// The warden writes it as its last act.
+    verdict: PathBuf,
+    /// The program has this open and locked, as its empty input and under its output. Scripts redirect one or the other.
+    locks: [PathBuf; 2],
+}
+
+impl Files {
+    pub fn of(store: &StoreId, cluster: &ClusterName) -> Self {
+        let path = |end| std::env::temp_dir().join(format!("fleetup-{store}-{cluster}.{end}"));
+        Self { kubeconfig: path("kubeconfig"), verdict: path("exit"), locks: ["in", "out"].map(path) }
+    }
+
+    pub fn presence(&self) -> Presence {
+        let is_held =
+            |path| File::open(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+        if self.locks.iter().any(is_held) { Presence::Orphaned } else { Presence::Absent }
+    }
+
+    /// How the program ended that was launched under this tag.
+    pub fn exit(&self, tag: &str) -> Option<Exit> {
+        let file = File::open(&self.verdict).ok()?;
+        // The folder is everyone's.
+        (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(())?;
+        serde_json::from_reader(file).ok().filter(|verdict: &Verdict| verdict.tag == tag).map(|verdict| verdict.exit)
+    }
+
+    /// The locks of a program that still runs stay, to keep the next from starting beside it.
+    pub fn abandon(&self) {
+        match self.presence() {
+            Presence::Orphaned => drop(std::fs::remove_file(&self.kubeconfig)),
+            Presence::Attended | Presence::Absent => self.remove(),
+        }
+    }
+
+    pub fn remove(&self) {
+        self.locks.iter().chain([&self.kubeconfig, &self.verdict]).for_each(|file| _ = std::fs::remove_file(file));
+    }
+}
+
+impl Program {
+    /// The program outlives its actor, and the daemon too: to cut an upgrade short does more harm than to lose sight of it.
+    pub fn launch(self, files: Files, tag: String, kubeconfig: String) -> oneshot::Receiver<Exit> {
+        let (sender, receiver) = oneshot::channel();
+        std::thread::spawn(move || {
+            sender.send(run(&Order { program: self, files, tag }, &kubeconfig).unwrap_or_else(cannot_run))
+        });
+        receiver
+    }
+}
+
+fn cannot_run(error: io::Error) -> Exit {
+    Exit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
+}
+
+fn run(order: &Order, kubeconfig: &str) -> io::Result<Exit> {
+    let Order { files, tag, .. } = order;
+    files.remove();
+    create(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
+    // A pipe would break when the daemon ends.
+    let (input, log) = (create(&files.locks[0])?, create(&files.locks[1])?);
+    input.lock().and_then(|()| log.lock())?;
+    // This path leads to the running binary even after a new one has been installed.
+    let mut warden = Command::new("/proc/self/exe");
+    withhold_settings(warden.arg0("fleetup").args(["attend", &serde_json::to_string(order)?]).process_group(0));
+    let status = warden.stdin(input).stdout(log.try_clone()?).stderr(log).status()?;
+    Ok(files
+        .exit(tag)
+        .unwrap_or(Exit { failure: Some(format!("its warden ended with {status}")), output: String::new() }))
+}

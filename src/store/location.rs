@@ -1,0 +1,128 @@
+//! Where the store is: in a folder on this machine, or in a database that daemons share.
+
+use std::{fmt, path::Path, str::FromStr, sync::Arc};
+
+use reqwest::Url;
+use serde::{Deserialize, Deserializer, de::Error};
+use sqlx::{ConnectOptions, postgres::PgConnectOptions};
+
+use super::folder::{FolderLock, LockError, StateFolder};
+
+/// The driver would log any other with its value, and carry on: a slip in `sslmode` would mean no verification.
+const PARAMETERS: [&str; 12] = [
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "password",
+    "application_name",
+    "options",
+];
+
+#[derive(Clone)]
+pub enum Location {
+    Folder(StateFolder),
+    Postgres(Arc<PgConnectOptions>),
+}
+
+impl Location {
+    pub fn is_url(text: &str) -> bool {
+        text.contains("://") || text.starts_with("postgres:") || text.starts_with("postgresql:")
+    }
+
+    pub fn folder(&self) -> Option<&StateFolder> {
+        if let Self::Folder(folder) = self { Some(folder) } else { None }
+    }
+
+    /// What a writer takes before it opens a folder's store.
+    pub async fn lock(&self) -> Result<Option<FolderLock>, LockError> {
+        futures::future::OptionFuture::from(self.folder().map(StateFolder::lock)).await.transpose()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.folder().is_none()
+    }
+}
+
+impl FromStr for Location {
+    /// It never quotes the text, which may hold a password.
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // libpq's other notation would become a folder with the password in its name.
+        let is_keywords = ["host=", "dbname=", "password="].iter().any(|key| text.contains(key));
+        if !Self::is_url(text) && !is_keywords {
+            return Ok(Self::Folder(StateFolder::new(Path::new(text))));
+        }
+        // With a bare `/`, `?` or `#` in a password, the rest of it would be taken for something that we print.
+        let is_sound = |url: &Url| {
+            matches!(url.scheme(), "postgres" | "postgresql")
+                && url.has_authority()
+                && url.fragment().is_none()
+                && !url.path().contains('@')
+                && url.query_pairs().all(|(key, _)| !key.contains('@'))
+        };
+        let url = Url::parse(text.trim()).ok().filter(is_sound).ok_or(
+            "give a folder, or a URL such as postgres://user:password@host/database with the password percent-encoded",
+        )?;
+        if url.query_pairs().any(|(key, _)| !PARAMETERS.contains(&&*key)) {
+            return Err(format!("the URL has a parameter that is none of {}", PARAMETERS.join(", ")));
+        }
+        let options =
+            PgConnectOptions::from_url(&url).map_err(|_| "the URL's sslmode, port or hostaddr is not valid")?;
+        let name = options.get_application_name().unwrap_or("fleetup").to_owned();
+        Ok(Self::Postgres(Arc::new(options.application_name(&name).disable_statement_logging())))
+    }
+}
+
+impl<'de> Deserialize<'de> for Location {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.database().display().fmt(f),
+            Self::Postgres(options) => {
+                let database = options.get_database().unwrap_or(options.get_username());
+                write!(f, "postgres://{}:{}/{database}", options.get_host(), options.get_port())
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_never_shown_however_the_url_is_mistyped() {
+        let shown = |text: &str| text.parse::<Location>().map(|location| location.to_string());
+        assert_eq!(shown("postgres://me:s3cret@db:1/fleet?sslmode=require").unwrap(), "postgres://db:1/fleet");
+        for text in [
+            "mysql://me:s3cret@db/fleet",
+            "postgres:/me:s3cret@db/fleet",
+            "postgres://me:1/s3cret@db/fleet",
+            "postgres://me:1?s3cret@db/fleet",
+            "postgres://me:1#s3cret@db/fleet",
+            "postgres://db/fleet?passwd=s3cret",
+            "postgres://db/fleet?sslmode=s3cret",
+            "host=db password=s3cret",
+        ] {
+            assert!(!shown(text).unwrap_err().contains("s3cret"), "{text}");
+        }
+    }
+}

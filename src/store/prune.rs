@@ -1,0 +1,53 @@
+//! Retention. Totals have a table of their own, so no counter goes down.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{Store, StoreError, sql::Sql};
+use crate::domain::{history::Log, names::ClusterName};
+
+/// Few enough that no commit waits long behind them.
+const ROWS: u32 = 1000;
+
+/// An attempt is as old as its end, and one in flight has no age.
+#[derive(Deserialize)]
+struct Dated {
+    #[serde(alias = "completedAt")]
+    at: Option<Timestamp>,
+}
+
+impl Store {
+    /// Drops some of the history from before `cutoff`. True if there may be more.
+    pub async fn prune(&mut self, cutoff: Timestamp) -> Result<bool, StoreError> {
+        let mut statements = Vec::new();
+        for log in [Log::Events, Log::Versions, Log::Attempts] {
+            // The last row stays, so that no `seq` is used twice.
+            let oldest =
+                format!("SELECT seq, body FROM {log} WHERE seq < (SELECT MAX(seq) FROM {log}) ORDER BY seq LIMIT $1");
+            let rows: Vec<(i64, Dated)> = self.rows(Sql::new(oldest).bind(ROWS)).await?;
+            let old = rows.into_iter().filter(|(_, row)| row.at.is_some_and(|at| at < cutoff));
+            let delete = format!("DELETE FROM {log} WHERE seq IN ({{rows}})");
+            statements.extend(Sql::for_rows(&delete, old.map(|(seq, _)| [seq.into()])));
+        }
+        Ok(!statements.is_empty() && self.write(statements).await? > 0)
+    }
+
+    /// Drops the records of earlier runs, and of those `departed` clusters of which no event is left.
+    pub async fn forget(&mut self, departed: Vec<ClusterName>) -> Result<(), StoreError> {
+        let mut statements = vec![
+            Sql::new("DELETE FROM runs WHERE run < (SELECT MAX(run) FROM runs r WHERE r.rollout = runs.rollout)"),
+            Sql::new(
+                "DELETE FROM upgrades WHERE run < (SELECT MAX(run) FROM upgrades u
+                 WHERE u.cluster = upgrades.cluster AND u.rollout = upgrades.rollout AND u.target = upgrades.target)",
+            ),
+        ];
+        for (table, column) in [("upgrades", "cluster"), ("clusters", "name")] {
+            let delete = format!(
+                "DELETE FROM {table} WHERE {column} IN ({{rows}})
+                 AND NOT EXISTS (SELECT 1 FROM events WHERE events.cluster = {table}.{column})"
+            );
+            statements.extend(Sql::for_rows(&delete, departed.iter().map(|name| [name.as_str().into()])));
+        }
+        self.write(statements).await.map(drop)
+    }
+}

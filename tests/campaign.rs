@@ -1,0 +1,37 @@
+//! The quick form of the fault campaign. `tests/run bench campaign` is the long one.
+
+use strum::IntoEnumIterator;
+
+use crate::support::{
+    campaign::{
+        plot::{Fault, Plot},
+        wage,
+    },
+    member::Backend,
+};
+
+#[tokio::test]
+async fn every_kind_of_fault_breaks_no_promise() {
+    let report = wage(Backend::Simulated, (0..).take(Fault::iter().len()).map(Plot::new), 6).await;
+    assert!(report.broken.is_empty(), "{}{report}", report.logs);
+    assert!(report.fired.len() >= Fault::iter().len(), "{report}");
+}
+
+#[tokio::test]
+async fn kills_against_a_real_api_server_break_no_promise() {
+    let report = wage(Backend::B, [Plot::of_kills(1)], 1).await;
+    assert!(report.broken.is_empty() && report.fired["Kill"] > 0, "{}{report}", report.logs);
+}
+
+#[tokio::test]
+async fn the_judge_notices_each_guard_that_is_taken_out() {
+    for (unguarded, complaint) in [
+        (&["calendar"], "written to under a freeze"),
+        (&["waves"], "ahead of the canary"),
+        (&["one_pod_at_a_time"], "pods were down at once"),
+    ] {
+        let plot = Plot { blows: Vec::new(), bad: None, has_budgets: false, unguarded, ..Plot::of_kills(1) };
+        let report = wage(Backend::Simulated, [plot], 1).await;
+        assert!(report.broken.iter().any(|broken| broken.contains(complaint)), "{}{report}", report.logs);
+    }
+}

@@ -1,0 +1,137 @@
+//! Several daemons on one PostgreSQL.
+
+use serde_json::json;
+
+use crate::support::{
+    assert_mentions,
+    cable::Cable,
+    lab::{Lab, rollout, standing, upgrade},
+    member::{Backend, Member},
+    postgres::{Database, PASSWORD},
+    replicas::{Loss, fail_over, replica, with_tokens},
+    until,
+};
+
+#[tokio::test]
+async fn a_standby_resumes_the_upgrade_however_the_leader_is_lost() {
+    let losses = [Loss::Killed, Loss::Frozen, Loss::Isolated, Loss::Stopped];
+    futures::future::join_all(losses.map(|loss| fail_over(Backend::A, loss))).await;
+}
+
+#[tokio::test]
+async fn a_standby_and_the_cli_answer_and_steer_through_the_store() {
+    let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
+    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({"waves": [{"name": "all", "approval": true}]})));
+    lab.variables.push(("FLEETUP_STATE", database.url()));
+    assert_mentions(lab.run(&["pause", "--all"]).await.stderr, &["no daemon has run"]);
+    let (leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
+    assert!(standby.sees("one", "Pending WaitingForApproval").await["expectedStart"].is_string());
+
+    let through = format!("--server {} --token-file token", standby.address);
+    let refused =
+        lab.run(&format!("approve cart --wave all --version 9 {through}").split(' ').collect::<Vec<_>>()).await;
+    assert_eq!((refused.code, refused.stderr.contains("is at version 1.1.0")), (1, true));
+    lab.steer("pause cart").await;
+    lab.steer(&format!("approve cart --wave all {through}")).await;
+    leader.sees("one", "Pending Paused").await;
+    assert_mentions(standby.text("/api/v1/events?kind=Approve").await, &["token ops"]);
+
+    for daemon in [standby, leader] {
+        daemon.signal("TERM").await;
+        assert_eq!(daemon.exit_code().await, Some(0));
+    }
+    lab.steer("resume cart").await;
+    lab.json(&[&["run", "--once"], &with_tokens(&lab)[..]].concat(), 0).await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert!(!lab.path(".fleetup").exists() && !lab.read("daemon.log").contains(PASSWORD));
+}
+
+#[tokio::test]
+async fn a_pause_given_during_a_failover_holds_before_the_next_pod() {
+    let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let (leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
+    member.has_a_pod_on("1.1.0").await;
+    leader.kill().await;
+    member.release();
+    lab.steer(&format!("pause --all --server {} --token-file token", standby.address)).await;
+    standby.sees("one", "Upgrading Paused").await;
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
+}
+
+#[tokio::test]
+async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothing() {
+    let one = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let two = Member::running(Backend::Simulated, "two", "1.0.0").await;
+    let (lab, database) = (Lab::new(&[&one, &two], rollout("1.0.0", json!({}))), Database::create().await);
+    let leader = replica(&lab, &database.url(), &[]).await;
+    leader.run_is("Completed").await;
+    let old = lab.read("fleet.yaml");
+    one.hang("1.1.0");
+    lab.amend(json!({"version": "1.1.0", "waves": [{"name": "first", "selector": "env=one"}, {"name": "rest"}]}));
+    one.has_a_pod_on("1.1.0").await;
+    lab.write("copy.yaml", &old);
+    let standby = replica(&lab, &database.url(), &["-f", "copy.yaml"]).await;
+    leader.signal("TERM").await;
+    until(async || standby.metric("fleet_file_behind", &[]).await, |behind| *behind == Some(1.0)).await;
+    one.release();
+    standby.sees("one", "Upgraded").await;
+    let status = standby.status().await;
+    assert_mentions(&status["fleetError"], &["older than the one last in force"]);
+    assert_eq!([&status["rollouts"][0]["version"], &upgrade(&status, "two")["phase"]], ["1.1.0", "Pending"]);
+    two.assert_untouched().await;
+
+    lab.write("copy.yaml", lab.read("fleet.yaml"));
+    standby.sees("two", "Upgraded").await;
+    // A revert that the leader sees happen is meant.
+    lab.write("copy.yaml", &old);
+    until(async || [one.versions().await, two.versions().await].concat(), |all| *all == ["1.0.0"; 6]).await;
+}
+
+#[tokio::test]
+async fn a_lost_database_stops_writes_and_the_daemon_recovers_by_itself() {
+    let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
+    member.hang("1.1.0");
+    let (lab, cable) = (Lab::new(&[&member], rollout("1.1.0", json!({}))), Cable::to(database.port).await);
+    let daemon = replica(&lab, &database.url_through(cable.port), &[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    cable.pull(true);
+    member.release();
+    until(async || daemon.text("/readyz").await, |text| text.contains("store cannot be used")).await;
+    assert_eq!((daemon.text("/healthz").await.trim(), daemon.metric("store_up", &[]).await), ("ok", Some(0.0)));
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
+    cable.pull(false);
+    until(async || daemon.metric("upgrades_total", &[]).await, |count| *count == Some(1.0)).await;
+    assert_eq!(standing(&upgrade(&daemon.status().await, "one")), "Upgraded");
+}
+
+#[tokio::test]
+async fn a_standby_leaves_a_store_that_a_newer_version_has_migrated() {
+    let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
+    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let (_leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
+    database.execute("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").await;
+    assert_eq!(standby.exit_code().await, Some(1));
+    assert_mentions(lab.read("daemon.log"), &["format 99, from a newer fleetup"]);
+}
+
+#[tokio::test]
+async fn a_database_that_cannot_be_used_is_named_without_its_password() {
+    let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
+    let (lab, url) = (Lab::new(&[&member], rollout("1.1.0", json!({}))), database.url());
+    let untrusted = url.split('&').next().unwrap().to_owned();
+    for (url, tokens, code, cause) in [
+        (url.clone(), false, 2, "`tokens`"),
+        (url.replace(PASSWORD, &format!("{PASSWORD}-not")), true, 1, "password authentication failed"),
+        (untrusted, true, 1, "certificate"),
+        (url.replace("verify-full", "disable"), true, 1, "pg_hba.conf"),
+        (url.replace("sslmode", "ssl_mode"), true, 2, "parameter"),
+    ] {
+        let flags = with_tokens(&lab);
+        let refused = lab.run(&[&["run", "--state", &url], &flags[..if tokens { 2 } else { 0 }]].concat()).await;
+        assert_eq!(refused.code, code, "{}", refused.stderr);
+        assert!(refused.stderr.contains(cause) && !refused.stderr.contains(PASSWORD), "{}", refused.stderr);
+    }
+    member.assert_untouched().await;
+}

@@ -1,0 +1,169 @@
+//! The promises, as seen from the clusters. It shares no code with the daemon, and asks it only what it claims.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
+
+use fleetup::sim::remote::{is_true, items, text};
+use serde_json::Value;
+
+use super::plot::{CLUSTERS, MAX_CONCURRENT, NEW, OLD};
+use crate::support::{
+    lab::upgrade,
+    member::{Member, SET},
+    pod_log::Seen,
+};
+
+/// From the daemon's last look at the fleet file to its write's arrival, on a busy machine.
+const IN_TRANSIT: Duration = Duration::from_millis(1500);
+const MARK: &str = "fleetup.io/upgrade";
+
+#[derive(Default)]
+pub struct Notes {
+    pub broken: Vec<String>,
+    /// How often each fault has hit something.
+    pub fired: BTreeMap<String, u32>,
+    pub frozen_since: Option<Instant>,
+    pub has_rival: bool,
+    /// For each cluster, whose write of the Lease was the last to land.
+    pub holders: HashMap<usize, String>,
+    /// The cluster that was last written to.
+    pub busiest: usize,
+}
+
+pub struct Judge {
+    pub members: Vec<Member>,
+    pub bad: Option<&'static str>,
+    pub notes: Mutex<Notes>,
+}
+
+fn tag(spec: &Value) -> &str {
+    text(&spec["containers"][0]["image"]).rsplit(':').next().unwrap()
+}
+
+async fn is_well_on(member: &Member, version: &str) -> bool {
+    let is_well = |pod: &&Value| {
+        tag(&pod["spec"]) == version
+            && is_true(&pod["status"], "Ready")
+            && pod["metadata"]["deletionTimestamp"].is_null()
+    };
+    items(&member.get("api/v1/pods").await["items"]).filter(is_well).count() == 3
+}
+
+impl Judge {
+    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap()
+    }
+
+    pub fn fire(&self, fault: impl std::fmt::Debug) {
+        *self.notes().fired.entry(format!("{fault:?}")).or_default() += 1;
+    }
+
+    pub fn require(&self, holds: bool, promise: impl std::fmt::Display) {
+        self.notes().broken.extend((!holds).then(|| promise.to_string()));
+    }
+
+    /// A patch or an eviction has come in from `who`, and has not been passed on yet.
+    pub async fn hear(&self, index: usize, who: &str, body: &Value) {
+        let (member, name) = (&self.members[index], CLUSTERS[index]);
+        let (holder, is_frozen, stores) = {
+            let mut notes = self.notes();
+            notes.busiest = index;
+            let is_frozen = notes.frozen_since.is_some_and(|since| since.elapsed() > IN_TRANSIT);
+            (notes.holders.get(&index).cloned(), is_frozen, 1 + usize::from(notes.has_rival))
+        };
+        let (set, is_eviction) = (member.get(SET).await, body["deleteOptions"].is_object());
+        let precondition = if is_eviction {
+            &body["deleteOptions"]["preconditions"]["uid"]
+        } else {
+            &body["metadata"]["resourceVersion"]
+        };
+        self.require(precondition.is_string(), format!("{name}: a write has no precondition"));
+        if !is_eviction && *precondition != set["metadata"]["resourceVersion"] {
+            return;
+        }
+        self.require(name != "frozen", "frozen: it was written to under a freeze");
+        self.require(holder.as_deref() == Some(who), format!("{name}: {who} wrote without the Lease"));
+        let set_to = tag(&set["spec"]["template"]["spec"]);
+        match tag(&body["spec"]["template"]["spec"]) {
+            NEW if set_to == OLD => {
+                self.require(!is_frozen, format!("{name}: it was started under a freeze"));
+                self.require(set["metadata"]["generation"] == 1, format!("{name}: it was started a second time"));
+                let is_due = index == 0 || is_well_on(&self.members[0], NEW).await;
+                self.require(is_due, format!("{name}: it was started ahead of the canary"));
+                let mut moving = 0;
+                for other in &self.members {
+                    moving += usize::from(other.get(SET).await["metadata"]["annotations"][MARK].is_string());
+                }
+                self.require(moving < MAX_CONCURRENT * stores, format!("{name}: it was started with no slot free"));
+            }
+            OLD => self.require(self.bad == Some(name), format!("{name}: a good version was rolled back")),
+            _ if body["spec"]["updateStrategy"].is_object() => {
+                self.require(is_well_on(member, set_to).await, format!("{name}: it was let go before it was well"));
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the clusters show no more work to be done.
+    pub async fn is_over(&self) -> bool {
+        let (mut moved, mut has_failed) = (0, false);
+        for member in &self.members {
+            let metadata = member.get(SET).await["metadata"].take();
+            if metadata["annotations"][MARK].is_string() {
+                return false;
+            }
+            moved += usize::from(metadata["generation"] != 1);
+            has_failed |= metadata["annotations"]["fleetup.io/failed"].is_string();
+        }
+        has_failed || moved == CLUSTERS.len() - 1
+    }
+
+    pub fn every_wait_has_a_reason(&self, status: &Value) {
+        for it in items(&status["rollouts"][0]["upgrades"]).filter(|it| it["phase"] == "Pending") {
+            self.require(
+                it["reason"] != "" && it["message"] != "",
+                format!("{}: it waits with no reason", it["cluster"]),
+            );
+        }
+    }
+
+    /// When all is at rest. `attempts` and `counted` are what all stores have together.
+    pub async fn conclude(&self, pods: &[Seen], status: &Value, attempts: &[Value], counted: f64) {
+        let mut moved = 0.0;
+        for (member, seen) in self.members.iter().zip(pods) {
+            let (name, set) = (member.name.as_str(), member.get(SET).await);
+            let was_moved = set["metadata"]["generation"] != 1;
+            let (version, evicted, result, phases): (_, &[&str], &[&str], _) = match was_moved {
+                false => (OLD, &[], &[], ["Pending"; 2]),
+                true if self.bad == Some(name) => {
+                    (OLD, &["cart-2@1.0.0", "cart-2@1.1.0"], &["rolled_back"], ["RolledBack", "Failed"])
+                }
+                true => {
+                    (NEW, &["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"], &["succeeded"], ["Upgraded", "UpToDate"])
+                }
+            };
+            moved += f64::from(was_moved);
+            let results: Vec<_> =
+                attempts.iter().filter(|it| it["cluster"] == name).map(|it| text(&it["result"])).collect();
+            let (claim, strategy) = (upgrade(status, name), &set["spec"]["updateStrategy"]["type"]);
+            for (holds, promise) in [
+                (was_moved || name == "frozen" || self.bad.is_some(), "it was never upgraded".into()),
+                (is_well_on(member, version).await, format!("it is not well on {version}")),
+                (seen.taken_down == evicted, format!("a needless or missing eviction: {:?}", seen.taken_down)),
+                (seen.most_down <= 1, format!("{} pods were down at once", seen.most_down)),
+                (
+                    strategy == "RollingUpdate" && set["metadata"]["annotations"][MARK].is_null(),
+                    "something was not put back".into(),
+                ),
+                (results == result, format!("its results are {results:?}")),
+                (phases.contains(&text(&claim["phase"])), format!("the status says {claim}")),
+            ] {
+                self.require(holds, format!("{name}: {promise}"));
+            }
+        }
+        self.require(counted == moved, format!("{moved} clusters were moved, and {counted} results counted"));
+    }
+}

@@ -1,0 +1,182 @@
+//! The fault campaign: the real binary upgrades a small fleet while all around it fails, and the clusters judge.
+//!
+//! A seed fixes the fleet, the faults, their order and their moments. How threads interleave is up to the machine.
+
+mod judge;
+pub mod plot;
+mod saboteur;
+mod stage;
+
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+use fastrand::Rng;
+use fleetup::sim::{
+    remote::{items, text},
+    workload,
+};
+use futures::{StreamExt, future::join_all, stream};
+use serde_json::Value;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use self::{
+    judge::Judge,
+    plot::{CLUSTERS, Fault, NEW, OLD, Plot},
+    saboteur::Saboteur,
+    stage::Stage,
+};
+use super::{
+    PATIENCE,
+    cable::Cable,
+    lab::{Daemon, web},
+    member::{Backend, Member},
+    postgres::Database,
+    replicas::TOKEN,
+    until,
+};
+
+#[derive(Default)]
+pub struct Report {
+    pub runs: u32,
+    /// Each with its seed.
+    pub broken: Vec<String>,
+    pub fired: BTreeMap<String, u32>,
+    /// Those of the runs that broke a promise.
+    pub logs: String,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} runs, {} promises broken", self.runs, self.broken.len())?;
+        self.fired.iter().try_for_each(|(fault, count)| writeln!(f, "{count:>7} {fault}"))?;
+        self.broken.iter().try_for_each(|broken| writeln!(f, "{broken}"))
+    }
+}
+
+pub async fn wage(backend: Backend, plots: impl IntoIterator<Item = Plot>, at_once: usize) -> Report {
+    let runs = stream::iter(plots).map(|plot| play(backend, plot)).buffer_unordered(at_once);
+    let add = async |mut all: Report, one: Report| {
+        one.fired.into_iter().for_each(|(fault, count)| *all.fired.entry(fault).or_default() += count);
+        Report { runs: all.runs + 1, broken: [all.broken, one.broken].concat(), logs: all.logs + &one.logs, ..all }
+    };
+    runs.fold(Report::default(), add).await
+}
+
+async fn populate(backend: Backend, plot: &Plot, name: &str) -> Member {
+    let member = Member::running(backend, name, OLD).await;
+    if plot.has_budgets {
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+    }
+    member.inject(|faults| {
+        (faults.pod_start_ms, faults.pod_stop_ms) = (300, 50);
+        faults.crashing.extend((plot.bad == Some(name)).then(|| NEW.into()));
+    });
+    member
+}
+
+fn phases(status: &Value) -> Vec<&str> {
+    items(&status["rollouts"][0]["upgrades"])
+        .filter(|it| it["cluster"] != "frozen")
+        .map(|it| text(&it["phase"]))
+        .collect()
+}
+
+fn is_moving(status: &Value) -> bool {
+    phases(status).iter().any(|phase| ["Upgrading", "RollingBack"].contains(phase))
+}
+
+async fn status_of(daemon: &Daemon<'_>) -> Value {
+    timeout(Duration::from_secs(2), daemon.status()).await.unwrap_or_default()
+}
+
+/// The status, once nothing more will happen.
+async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
+    let daemon = &stage.daemons[stage.leader().await];
+    let status = status_of(daemon).await;
+    stage.judge.every_wait_has_a_reason(&status);
+    if status["paused"].is_object() {
+        // It has come upon the rival's work. A person would look, and then let it go on.
+        web().post(format!("http://{}/api/v1/resume", daemon.address)).bearer_auth(TOKEN).send().await.ok();
+    }
+    let has_ended = phases(&status).iter().filter(|phase| ["Upgraded", "UpToDate"].contains(phase)).count() == 4
+        || (status["rollouts"][0]["phase"] == "Halted" && !is_moving(&status));
+    let is_rival_still = match &stage.rival {
+        Some(rival) => Some(status_of(rival).await).is_some_and(|it| {
+            let is_halted = it["rollouts"][0]["phase"] == "Halted" || it["paused"].is_object();
+            !phases(&it).is_empty() && !is_moving(&it) && (is_halted || stage.plot.bad.is_none())
+        }),
+        None => true,
+    };
+    (has_ended && is_rival_still).then_some(status)
+}
+
+async fn play(backend: Backend, plot: Plot) -> Report {
+    let mut dice = Rng::with_seed(!plot.seed);
+    let members = join_all(CLUSTERS.map(|name| populate(backend, &plot, name))).await;
+    let pods = join_all(members.iter().map(Member::log_pods)).await;
+    let (judge, requests) =
+        (Arc::new(Judge { members, bad: plot.bad, notes: Default::default() }), watch::Sender::new(0));
+    let saboteurs =
+        join_all((0..CLUSTERS.len()).map(|at| Saboteur::start(at, judge.clone(), requests.clone(), dice.fork()))).await;
+    let (lab, mut stores) = (stage::furnish(&judge, &saboteurs), vec![("ours".to_owned(), None)]);
+    if plot.is_shared {
+        let database = Database::create().await;
+        let cables = join_all([(); 2].map(|()| Cable::to(database.port))).await;
+        stores = cables.into_iter().map(|cable| (database.url_through(cable.port), Some(cable))).collect();
+    }
+    let mut stage = Stage {
+        plot: &plot,
+        lab: &lab,
+        judge: &judge,
+        saboteurs: &saboteurs,
+        stores: &stores,
+        daemons: Vec::new(),
+        rival: None,
+        dice,
+        pids: Vec::new(),
+    };
+    stage.daemons = stores.iter().map(|(store, _)| stage.launch("ours", store)).collect();
+
+    for blow in &plot.blows {
+        let due = *requests.borrow() + blow.after;
+        timeout(PATIENCE, requests.subscribe().wait_for(|count| *count >= due)).await.ok();
+        // A fault that falls after the end would prove nothing.
+        if judge.is_over().await {
+            break;
+        }
+        stage.strike(blow).await;
+    }
+    let deadline = Instant::now() + 2 * PATIENCE;
+    while at_rest(&stage).await.is_none() && Instant::now() < deadline && judge.notes().broken.is_empty() {
+        sleep(Duration::from_millis(250)).await;
+    }
+    if judge.notes().broken.is_empty() {
+        judge.require(Instant::now() < deadline, "it does not come to rest");
+        let (mut attempts, mut counted) = (Vec::new(), 0.0);
+        let total = async |daemon: &Daemon<'_>| daemon.metric("upgrades_total", &[]).await;
+        until(async || total(&stage.daemons[stage.leader().await]).await, Option::is_some).await;
+        let leader = &stage.daemons[stage.leader().await];
+        for daemon in [leader].into_iter().chain(&stage.rival) {
+            counted += until(async || total(daemon).await, Option::is_some).await.unwrap();
+            let history: Value = serde_json::from_str(&daemon.text("/api/v1/history?only=attempts").await).unwrap();
+            attempts.extend(items(&history["attempts"]).cloned());
+        }
+        let status = until(async || leader.status().await, |status| status["rollouts"].is_array()).await;
+        judge.conclude(&join_all(pods.iter().map(|log| log.seen())).await, &status, &attempts, counted).await;
+    }
+    drop(stage);
+
+    let (log, mut notes) = (lab.read("daemon.log"), std::mem::take(&mut *judge.notes()));
+    for line in log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+        if line["panicked"] == true {
+            *notes.fired.entry(format!("Panic in {}", text(&line["actor"]))).or_default() += 1;
+        }
+        notes.broken.extend(line["panic"].as_str().filter(|panic| !panic.contains("failpoint")).map(String::from));
+    }
+    notes.fired.insert(format!("{:?}", Fault::HungPlugin), lab.read("hangs").len().try_into().unwrap());
+    let logs = if notes.broken.is_empty() { String::new() } else { format!("{plot:?}\n{log}\n") };
+    let broken = notes.broken.iter().map(|promise| format!("seed {}: {promise}", plot.seed)).collect();
+    Report { runs: 1, broken, fired: notes.fired, logs }
+}
