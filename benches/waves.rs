@@ -1,13 +1,10 @@
 //! How soon the next wave starts after a soak, and how long `plan` takes for a large fleet.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use support::{
+
+use crate::support::{
     lab::{Lab, rollout, time, upgrade},
     member::{Backend, Member},
     until,
@@ -70,12 +67,11 @@ async fn plan() {
             "plan, maxConcurrent {max_concurrent}: {:.2?}, beside {network:.1?} of reading clusters",
             whole - network
         );
-        assert!(whole - network < Duration::from_secs(2));
+        crate::goal(whole - network < Duration::from_secs(2), "a plan within 2 s");
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() {
+pub async fn run() {
     handover().await;
     plan().await;
 }

@@ -46,9 +46,11 @@ async fn large_bodies_slow_clients_and_too_many_streams_are_turned_away() {
     streams.truncate(1);
     until(async || open().await.status(), |status| *status == 200).await;
 
-    let post =
-        format!("POST /api/v1/pause HTTP/1.1\r\nAuthorization: Bearer {}\r\nContent-Length: 9\r\n\r\n{{", token.trim());
-    let (half, whole) = ("GET /healthz HTTP/1.1\r\nHost: ", "GET /healthz HTTP/1.1\r\n\r\n");
+    let post = format!(
+        "POST /api/v1/pause HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Length: 9\r\n\r\n{{",
+        token.trim()
+    );
+    let (half, whole) = ("GET /healthz HTTP/1.1\r\nHost: ", "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n");
     let slow: [&[&str]; 3] = [&[half], &[&post], &[whole, half]];
     let answers = futures::future::join_all(slow.map(|parts| answer_to(address, parts))).await;
     assert_eq!(answers.iter().map(|answer| &answer[9..12]).collect::<Vec<_>>(), ["408", "408", "200"]);

@@ -13,6 +13,7 @@ mod dashboards;
 mod first_steps;
 mod fleet;
 mod front_door;
+mod frugality;
 mod kubernetes;
 mod ladders;
 mod metrics;

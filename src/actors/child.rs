@@ -7,6 +7,7 @@ use std::{
 
 use actix::{Actor, Addr, Context, Handler, MailboxError, Message};
 use futures::FutureExt;
+use prometheus::IntGauge;
 use tokio::{sync::watch, task::JoinHandle};
 
 use crate::{
@@ -48,6 +49,22 @@ impl<A: Actor<Context = Context<A>>> Link<A> {
     }
 }
 
+/// Counts for as long as its task lives.
+struct Alive(IntGauge);
+
+impl Alive {
+    fn new(gauge: IntGauge) -> Self {
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Alive {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
 /// Dropping it ends the actor, with all its futures and children.
 pub struct Child<A: Actor> {
     pub link: Link<A>,
@@ -71,11 +88,12 @@ impl<A: Actor<Context = Context<A>>> Child<A> {
         let mut context = Context::new();
         let (publish, link) = watch::channel(actix::AsyncContext::address(&context));
         let task = actix::spawn(async move {
+            let _alive = Alive::new(metrics.actors());
             let mut backoff = RESTARTS;
             loop {
                 let (born, address) = (Instant::now(), publish.borrow().clone());
                 let life = async {
-                    match build(address).await {
+                    match Box::pin(build(address)).await {
                         Ok(actor) => context.into_future(actor).await,
                         Err(error) => tracing::error!(actor = %kind, %error, "an actor cannot be built"),
                     }

@@ -11,9 +11,10 @@ pub mod supervisor;
 mod upgrader;
 mod validator;
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
+use tokio::sync::Semaphore;
 
 pub use self::{
     admission::Mandate,
@@ -38,6 +39,8 @@ pub struct Services {
     pub probe_interval: Duration,
     /// Bounds the connections, and the memory, of looks at many clusters at once.
     looks: Turnstile,
+    /// For clusters that keep their connection until a look that is due soon.
+    kept_connections: Arc<Semaphore>,
 }
 
 /// The change is not known to be stored, so its actor stops, to be rebuilt from what is.
@@ -53,6 +56,7 @@ impl Services {
             exec_plugins: settings.exec_plugins.clone(),
             probe_interval: settings.probe_interval,
             looks: Turnstile::new(LOOKS_AT_ONCE, Duration::from_secs(2)),
+            kept_connections: Arc::new(Semaphore::new(LOOKS_AT_ONCE)),
         }
     }
 

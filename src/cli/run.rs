@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::time::Instant;
 
 use super::{
@@ -17,6 +18,7 @@ use crate::{
     config::settings::{LogFormat, Settings},
     daemon::{Daemon, Keys, Prepared},
     domain::{outlook::Ending, status::Status},
+    store::Store,
 };
 
 const POLL_EVERY: Duration = Duration::from_millis(20);
@@ -33,10 +35,14 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
     let shows_progress = args.once && settings.log_format == LogFormat::Text;
     let progress = shows_progress.then(Progress::start);
     let start = async {
-        let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
+        let location = settings.state();
+        // Each takes a second or two for a large fleet, and neither writes.
+        let (fleet, verified) = tokio::join!(settings.load_fleet(), Store::verify(&location));
+        let fleet = fleet.map_err(Failure::usage)?;
         let keys = Keys::read(settings).map_err(Failure::usage)?;
         logging::init(settings.log_format, shows_progress);
         fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        verified.with_context(|| format!("cannot open {location}"))?;
         let prepared = Prepared::new(settings, keys).await?;
         Ok::<_, Failure>(prepared.start(settings, fleet, progress.as_ref().map(Progress::audience)).await?)
     };

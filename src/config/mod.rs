@@ -14,6 +14,6 @@ pub mod stamp;
 mod tests;
 pub mod text;
 pub mod watch;
-mod yaml;
+pub mod yaml;
 
 pub use load::{load, load_all};

@@ -22,7 +22,7 @@ const MAX_NODES: usize = 2_000_000;
 
 const BLANK: &str = "this is blank; give it a value, or take it out";
 
-fn options() -> serde_saphyr::Options {
+pub fn options() -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_nodes = MAX_NODES;
     budget.max_events = 2 * MAX_NODES;

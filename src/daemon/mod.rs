@@ -77,7 +77,7 @@ impl Prepared {
         let listener = TcpListener::bind(settings.listen)
             .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
         let url = settings.url(listener.local_addr()?);
-        let store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
+        let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
         let access = Access::new(settings.listen, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
             folder.announce(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;

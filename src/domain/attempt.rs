@@ -1,6 +1,6 @@
 //! An attempt: one try at moving one target. It carries all that it needs to be resumed.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -23,9 +23,9 @@ pub struct Attempt {
     pub target_uid: String,
     pub terms: Terms,
     /// The connection, driver settings and checks that it began with.
-    pub job: Value,
+    pub job: Arc<Value>,
     /// The driver's plan and its undo.
-    pub saved: Value,
+    pub saved: Arc<Value>,
     /// Unready parts may be replaced, rather than waited for.
     pub repair: bool,
     pub started_at: Timestamp,

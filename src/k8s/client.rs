@@ -4,7 +4,7 @@ use std::{
     any::Any,
     collections::HashMap,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -29,55 +29,62 @@ const METRICS_HOLD: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
-    endpoint: Arc<Endpoint>,
-    metrics: DaemonMetrics,
-    token: Option<SecretString>,
-    expires_at: Option<Timestamp>,
-    rejected: Arc<AtomicBool>,
-    /// The last other cluster that was reached for this one.
-    peer: Arc<Mutex<Option<Self>>>,
-    /// Answers that outlast a look, by what was asked.
-    kept: Arc<Mutex<HashMap<String, Box<dyn Any + Send>>>>,
+    pass: Arc<Pass>,
 }
 
-impl Client {
+/// All that it takes to build a client again with no exec plugin, and all that one has learnt. It holds no connection.
+pub(super) struct Pass {
+    pub config: kube::Config,
+    endpoint: Endpoint,
+    metrics: DaemonMetrics,
+    expires_at: Option<Timestamp>,
+    rejected: AtomicBool,
+    /// The last other cluster that was reached for this one.
+    peer: Mutex<Option<Connection>>,
+    /// Answers that outlast a look, by what was asked.
+    kept: Mutex<HashMap<String, Box<dyn Any + Send>>>,
+}
+
+impl Pass {
     pub fn new(
-        kube: kube::Client,
+        config: kube::Config,
         endpoint: Endpoint,
-        token: Option<SecretString>,
         expires_at: Option<Timestamp>,
         metrics: DaemonMetrics,
     ) -> Self {
-        Self {
-            kube,
-            endpoint: Arc::new(endpoint),
-            metrics,
-            token,
-            expires_at,
-            rejected: Arc::default(),
-            peer: Arc::default(),
-            kept: Arc::default(),
-        }
+        let (rejected, peer, kept) = Default::default();
+        Self { config, endpoint, metrics, expires_at, rejected, peer, kept }
+    }
+
+    /// False once its credentials have expired, or a call has gone wrong in a way that new ones may mend.
+    pub fn is_valid(&self) -> bool {
+        !self.rejected.load(Ordering::Relaxed) && self.expires_at.is_none_or(|at| Timestamp::now() < at)
+    }
+
+    pub fn peer(&self) -> MutexGuard<'_, Option<Connection>> {
+        self.peer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Client {
+    pub(super) fn new(kube: kube::Client, pass: Arc<Pass>) -> Self {
+        Self { kube, pass }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+        &self.pass.endpoint
     }
 
     /// A client for another cluster, such as the one that manages this.
     pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
-        let kept = || self.peer.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = kept().clone().filter(|peer| peer.endpoint() == endpoint && peer.is_usable());
-        let peer = match known {
-            Some(peer) => peer,
-            None => Connection::new(endpoint.clone(), self.metrics.clone()).client().await?,
-        };
-        Ok(kept().insert(peer).clone())
+        let known = self.pass.peer().clone().filter(|peer| peer.endpoint() == endpoint);
+        let mut peer = known.unwrap_or_else(|| Connection::new(endpoint.clone(), self.pass.metrics.clone()));
+        peer.client().await.inspect(|_| *self.pass.peer() = Some(peer))
     }
 
     /// For a program: a kubeconfig of this cluster alone, with its secrets.
     pub async fn kubeconfig(&self) -> Result<String, String> {
-        let mut config = connection::kubeconfig(&self.endpoint, &self.metrics).await?;
+        let mut config = connection::kubeconfig(self.endpoint(), &self.pass.metrics).await?;
         (config.api_version, config.kind) = (Some("v1".into()), Some("Config".into()));
         serde_json::to_string(&config).map_err(|error| error.to_string())
     }
@@ -100,17 +107,12 @@ impl Client {
 
     /// For services in the cluster that take its tokens.
     pub fn token(&self) -> Option<&SecretString> {
-        self.token.as_ref()
+        self.pass.config.auth_info.token.as_ref()
     }
 
     /// For building requests; send them through [`Self::call`].
     pub fn kube(&self) -> kube::Client {
         self.kube.clone()
-    }
-
-    /// False once its credentials have expired, or a call has gone wrong in a way that a new client may mend.
-    pub fn is_usable(&self) -> bool {
-        !self.rejected.load(Ordering::Relaxed) && self.expires_at.is_none_or(|at| Timestamp::now() < at)
     }
 
     /// Runs one request. `verb` and `object` name it in errors, and `verb` in metrics too.
@@ -141,24 +143,24 @@ impl Client {
             Err(ErrorKind::Unavailable) => "unavailable",
             Err(_) => "refused",
         };
-        self.metrics.api_request(verb, outcome, start.elapsed());
+        self.pass.metrics.api_request(verb, outcome, start.elapsed());
         result.map_err(|error| self.note(error))
     }
 
     /// After a failure the kubeconfig is read again: its address, CA or credentials may have changed.
     pub(super) fn note(&self, error: ApiError) -> ApiError {
         if matches!(error.kind, ErrorKind::Unauthorized | ErrorKind::Unavailable) {
-            self.rejected.store(true, Ordering::Relaxed);
+            self.pass.rejected.store(true, Ordering::Relaxed);
         }
         error.without(self.token().map(ExposeSecret::expose_secret))
     }
 
     pub(super) fn keep<T: Any + Send>(&self, question: &str, answer: T) {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(question.into(), Box::new(answer));
+        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(question.into(), Box::new(answer));
     }
 
     pub(super) fn kept<T: Any + Clone>(&self, question: &str) -> Option<T> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner).get(question)?.downcast_ref().cloned()
+        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).get(question)?.downcast_ref().cloned()
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {

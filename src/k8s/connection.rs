@@ -1,9 +1,11 @@
 //! The way to one cluster: it hands out a client, and builds a new one when that has gone stale.
 
+use std::sync::Arc;
+
 use kube::config::Kubeconfig;
 
 use super::{
-    client::{CALL_DEADLINE, Client},
+    client::{CALL_DEADLINE, Client, Pass},
     credentials,
     error::{ApiError, root_cause},
     kubeconfig::{Endpoint, Kubeconfigs},
@@ -17,12 +19,13 @@ use crate::{
 pub struct Connection {
     endpoint: Endpoint,
     metrics: DaemonMetrics,
-    client: Option<Client>,
+    pass: Option<Arc<Pass>>,
+    kube: Option<kube::Client>,
 }
 
 impl Connection {
     pub fn new(endpoint: Endpoint, metrics: DaemonMetrics) -> Self {
-        Self { endpoint, metrics, client: None }
+        Self { endpoint, metrics, pass: None, kube: None }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -30,13 +33,22 @@ impl Connection {
     }
 
     pub async fn client(&mut self) -> Result<Client, ApiError> {
-        if let Some(client) = self.client.as_ref().filter(|client| client.is_usable()) {
-            return Ok(client.clone());
-        }
-        self.client = None;
-        let doing = format!("connect with context {}", self.endpoint.context);
-        let client = self.connect().await.map_err(|cause| ApiError::unavailable(&doing, cause))?;
-        Ok(self.client.insert(client).clone())
+        let valid = self.pass.take().filter(|pass| pass.is_valid());
+        let (pass, kube) = match (valid, self.kube.take()) {
+            (Some(pass), Some(kube)) => (pass, kube),
+            (valid, _) => Box::pin(self.connect(valid)).await.map_err(|cause| {
+                ApiError::unavailable(&format!("connect with context {}", self.endpoint.context), cause)
+            })?,
+        };
+        Ok(Client::new(self.kube.insert(kube).clone(), self.pass.insert(pass).clone()))
+    }
+
+    /// Lets go of the client and its sockets, and keeps the credentials.
+    pub fn rest(&mut self) {
+        let Some(pass) = &self.pass else { return };
+        pass.peer().iter_mut().for_each(Self::rest);
+        // An OIDC client has the only copy of a refresh token that may be good for one use.
+        self.kube.take_if(|_| pass.config.auth_info.auth_provider.is_none());
     }
 
     /// A client that has just been answered, and the server's version. With a `known` version, nothing is asked.
@@ -53,7 +65,22 @@ impl Connection {
         (probe.clone().map(|(_, client)| client), probe.map(|(version, _)| version))
     }
 
-    async fn connect(&self) -> Result<Client, String> {
+    async fn connect(&self, valid: Option<Arc<Pass>>) -> Result<(Arc<Pass>, kube::Client), String> {
+        let pass = match valid {
+            Some(pass) => pass,
+            None => Arc::new(self.fetch_pass().await?),
+        };
+        let (config, user) = (pass.config.clone(), &pass.config.auth_info);
+        let reads_files = config.root_cert.is_none()
+            || user.client_certificate.is_some()
+            || user.client_key.is_some()
+            || user.auth_provider.is_some();
+        let build = move || kube::Client::try_from(config).map_err(|error| root_cause(&error));
+        let kube = if reads_files { blocking(build).await } else { build() }?;
+        Ok((pass, kube))
+    }
+
+    async fn fetch_pass(&self) -> Result<Pass, String> {
         let kubeconfig = kubeconfig(&self.endpoint, &self.metrics).await?;
         let mut config = blocking(move || {
             let names_proxy =
@@ -70,9 +97,7 @@ impl Connection {
         // kube would retry a 429 for minutes, and that is how a disruption budget says no.
         config.default_retry = false;
         config.connect_timeout = Some(CALL_DEADLINE);
-        let token = config.auth_info.token.clone();
-        let kube = blocking(move || kube::Client::try_from(config).map_err(|error| root_cause(&error))).await?;
-        Ok(Client::new(kube, self.endpoint.clone(), token, expires_at, self.metrics.clone()))
+        Ok(Pass::new(config, self.endpoint.clone(), expires_at, self.metrics.clone()))
     }
 }
 

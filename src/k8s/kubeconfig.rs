@@ -6,11 +6,11 @@ use std::{
     sync::{Arc, LazyLock, Mutex, PoisonError},
 };
 
-use kube::config::{Kubeconfig, KubeconfigError, NamedAuthInfo, NamedCluster, NamedContext};
+use kube::config::{Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use serde::{Deserialize, Serialize};
 
 use super::hub::HubSecret;
-use crate::config::stamp::Stamp;
+use crate::config::{stamp::Stamp, yaml};
 
 /// Where a cluster's address and credentials are. It holds no secret, so an attempt can store it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,39 +42,59 @@ pub fn default_paths() -> Vec<PathBuf> {
 #[derive(Default)]
 struct Indexed {
     context_names: Vec<String>,
-    contexts: HashMap<String, NamedContext>,
-    clusters: HashMap<String, NamedCluster>,
-    users: HashMap<String, NamedAuthInfo>,
+    contexts: HashMap<String, Box<NamedContext>>,
+    clusters: HashMap<String, Box<NamedCluster>>,
+    users: HashMap<String, Box<NamedAuthInfo>>,
 }
 
 /// Thousands of clusters may share one file, which is parsed once for as long as it stays the same.
 static PARSED: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
 
-type Cache = HashMap<PathBuf, (Stamp, Arc<Indexed>)>;
+/// Each file has a lock of its own, so that many who ask at once parse it once, and a dead mount holds up no other.
+type Cache = HashMap<PathBuf, Arc<Mutex<Option<(Stamp, Arc<Indexed>)>>>>;
 
 fn read(path: &Path) -> Result<Arc<Indexed>, String> {
-    let parsed = || PARSED.lock().unwrap_or_else(PoisonError::into_inner);
-    let stamp = Stamp::of(path);
-    if let Some((_, indexed)) = parsed().get(path).filter(|(seen, _)| *seen == stamp) {
+    let entry = PARSED.lock().unwrap_or_else(PoisonError::into_inner).entry(path.to_owned()).or_default().clone();
+    let (mut entry, stamp) = (entry.lock().unwrap_or_else(PoisonError::into_inner), Stamp::of(path));
+    if let Some((_, indexed)) = entry.as_ref().filter(|(seen, _)| *seen == stamp) {
         return Ok(indexed.clone());
     }
-    let config = Kubeconfig::read_from(path).map_err(|error| match error {
+    let (mut indexed, folder) = (Indexed::default(), path.parent().unwrap_or(path));
+    for mut config in parse(path)? {
+        anchor(&mut config, folder);
+        indexed.context_names.extend(config.contexts.iter().map(|context| context.name.clone()));
+        // An earlier document wins.
+        indexed.contexts = by_name(config.contexts, |it| &it.name).chain(indexed.contexts).collect();
+        indexed.clusters = by_name(config.clusters, |it| &it.name).chain(indexed.clusters).collect();
+        indexed.users = by_name(config.auth_infos, |it| &it.name).chain(indexed.users).collect();
+    }
+    Ok(entry.insert((stamp, Arc::new(indexed))).1.clone())
+}
+
+fn by_name<T>(all: Vec<T>, name: fn(&T) -> &String) -> impl Iterator<Item = (String, Box<T>)> {
+    all.into_iter().map(move |it| (name(&it).clone(), Box::new(it)))
+}
+
+/// kube's own reader gives up short of 10,000 clusters.
+fn parse(path: &Path) -> Result<Vec<Kubeconfig>, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let documents = serde_json::from_str(&text).map(|only| vec![only]);
+    documents.or_else(|_| serde_saphyr::from_multiple_with_options(&text, yaml::options())).map_err(|error| {
         // The parser's own message quotes the file, and with it tokens and keys.
-        KubeconfigError::Parse(error) => {
-            let line = error.location().map(|at| format!(" (line {})", at.line())).unwrap_or_default();
-            format!("{} is not a valid kubeconfig{line}", path.display())
-        }
-        KubeconfigError::ReadConfig(error, _) => format!("cannot read {}: {error}", path.display()),
-        other => format!("{}: {other}", path.display()),
-    })?;
-    let indexed = Arc::new(Indexed {
-        context_names: config.contexts.iter().map(|context| context.name.clone()).collect(),
-        contexts: config.contexts.into_iter().map(|context| (context.name.clone(), context)).collect(),
-        clusters: config.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)).collect(),
-        users: config.auth_infos.into_iter().map(|user| (user.name.clone(), user)).collect(),
+        let line = error.location().map(|at| format!(" (line {})", at.line())).unwrap_or_default();
+        format!("{} is not a valid kubeconfig{line}", path.display())
+    })
+}
+
+/// Relative paths start at the kubeconfig. A plugin with a bare name is looked for on the PATH.
+fn anchor(config: &mut Kubeconfig, folder: &Path) {
+    let clusters = config.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()?.certificate_authority.as_mut());
+    let users = config.auth_infos.iter_mut().filter_map(|it| it.auth_info.as_mut()).flat_map(|user| {
+        let plugin = user.exec.as_mut().and_then(|exec| exec.command.as_mut()).filter(|it| it.contains('/'));
+        [user.client_certificate.as_mut(), user.client_key.as_mut(), user.token_file.as_mut(), plugin]
     });
-    parsed().insert(path.to_owned(), (stamp, indexed.clone()));
-    Ok(indexed)
+    clusters.chain(users.flatten()).for_each(|path| *path = folder.join(&*path).to_string_lossy().into_owned());
 }
 
 /// Several kubeconfigs read as one: the first to have a name wins.
@@ -116,12 +136,16 @@ impl Kubeconfigs {
         };
         let cluster = self.0.iter().find_map(|file| file.clusters.get(&context.cluster));
         let user = context.user.as_ref().filter(|user| !user.is_empty()).map(|user| {
-            self.0.iter().find_map(|file| file.users.get(user)).cloned().ok_or_else(|| missing("user", user))
+            self.0
+                .iter()
+                .find_map(|file| file.users.get(user))
+                .map(|it| (**it).clone())
+                .ok_or_else(|| missing("user", user))
         });
         Ok(Kubeconfig {
-            clusters: vec![cluster.cloned().ok_or_else(|| missing("cluster", &context.cluster))?],
+            clusters: vec![cluster.map(|it| (**it).clone()).ok_or_else(|| missing("cluster", &context.cluster))?],
             auth_infos: user.transpose()?.into_iter().collect(),
-            contexts: vec![named.clone()],
+            contexts: vec![(**named).clone()],
             current_context: Some(name.to_owned()),
             ..Kubeconfig::default()
         })

@@ -35,11 +35,13 @@ pub struct TargetLease {
     /// Another holder's resourceVersion, and since when it has stayed the same. Their clock is not trusted.
     foreign: Option<(Option<String>, Instant)>,
     ours: Option<(Lease, Instant)>,
+    /// Preflight has just found none. A create fails if that is out of date.
+    is_vacant: bool,
 }
 
 impl TargetLease {
     pub fn new(namespace: &str, name: String) -> Self {
-        Self { namespace: namespace.to_owned(), name, foreign: None, ours: None }
+        Self { namespace: namespace.to_owned(), name, foreign: None, ours: None, is_vacant: false }
     }
 
     pub fn permissions(&self) -> Vec<Permission> {
@@ -81,6 +83,7 @@ impl TargetLease {
     /// Reads only. It says who is in the way, and which store has left the Lease, whether or not that has run out.
     pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<Trace>), ApiError> {
         let lease = self.read(client).await?;
+        self.is_vacant = lease.is_none();
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref()?.split_once('/'));
         let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
         Ok((
@@ -100,6 +103,7 @@ impl TargetLease {
         }
         let known = match self.ours.take() {
             Some((lease, _)) => Some(lease),
+            None if std::mem::take(&mut self.is_vacant) => None,
             None => self.read(client).await.map_err(|error| error.wait())?,
         };
         if let Some(wait) = self.obstacle(known.as_ref(), us) {

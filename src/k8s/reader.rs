@@ -32,6 +32,9 @@ use super::{
 /// A watch that died in silence is noticed and opened again after about this long.
 const WATCH_SECONDS: u32 = 60;
 
+/// Objects are cut down as they come in, so this bounds what a large cluster costs meanwhile.
+const PAGE: u32 = 200;
+
 pub trait Watched: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Watched for K {}
@@ -81,11 +84,14 @@ pub struct Reader {
     client: Client,
     mirrors: BTreeMap<Query, Box<dyn Followed>>,
     /// By their paths.
-    fetched: BTreeMap<String, Box<dyn Any>>,
+    fetched: BTreeMap<String, Box<dyn Any + Send>>,
     /// What was read from outside the API server.
-    remembered: BTreeMap<TypeId, Box<dyn Any>>,
+    remembered: BTreeMap<TypeId, Box<dyn Any + Send>>,
     /// Of the management clusters that were read too.
     peers: Vec<Self>,
+    /// An earlier look's lists. Each is taken up when it is asked for, so that none is watched in vain.
+    lent: BTreeMap<Query, Box<dyn Followed>>,
+    born: Instant,
 }
 
 impl Reader {
@@ -96,7 +102,29 @@ impl Reader {
             fetched: BTreeMap::new(),
             remembered: BTreeMap::new(),
             peers: Vec::new(),
+            lent: BTreeMap::new(),
+            born: Instant::now(),
         }
+    }
+
+    /// One that has the lists of this, for as long as they are needed at once, and nothing else.
+    pub fn lend(self, client: Client) -> Self {
+        Self { lent: self.mirrors, born: self.born, ..Self::new(client) }
+    }
+
+    pub fn return_loan(&mut self) {
+        self.lent.clear();
+    }
+
+    /// Nothing that it holds was read earlier.
+    pub fn born(&self) -> Instant {
+        self.born
+    }
+
+    /// The next read of this kind lists it again, which takes fewer requests than opening every watch.
+    pub fn relist(&mut self, url: &str) {
+        self.mirrors.retain(|(_, own, _), _| own != url);
+        self.peers.iter_mut().for_each(|peer| peer.relist(url));
     }
 
     pub fn client(&self) -> &Client {
@@ -121,7 +149,7 @@ impl Reader {
         self.client = client;
     }
 
-    pub fn remember<T: Any>(&mut self, value: T) {
+    pub fn remember<T: Any + Send>(&mut self, value: T) {
         self.remembered.insert(TypeId::of::<T>(), Box::new(value));
     }
 
@@ -221,11 +249,12 @@ impl Reader {
 
     async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
+        self.mirrors.extend(self.lent.remove_entry(&key));
         let known = self.mirrors.get(&key).and_then(|mirror| (mirror.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
         if let Some(mirror) = known {
             return Ok(mirror.objects.values().cloned().collect());
         }
-        let mirror = Mirror::open(&self.client, api, what, &key.2).await?;
+        let mirror = Box::pin(Mirror::open(&self.client, api, what, &key.2)).await?;
         let objects = mirror.objects.values().cloned().collect();
         self.mirrors.insert(key, Box::new(mirror));
         Ok(objects)
@@ -259,7 +288,7 @@ impl Reader {
     }
 }
 
-trait Followed: Any {
+trait Followed: Any + Send {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
 
     fn heard(&self) -> (u64, Instant);
@@ -274,24 +303,29 @@ struct Mirror<K> {
     /// A list under way. One follows a watch that has fallen behind.
     incoming: Objects<K>,
     heard_at: Instant,
+    /// Pods and nodes, of whose fields nobody asks who set them.
+    is_numerous: bool,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
 }
 
 impl<K: Watched> Mirror<K> {
     async fn open(client: &Client, api: Api<K>, what: String, filter: &Filter) -> Result<Self, ApiError> {
-        let config = watcher::Config::default().timeout(WATCH_SECONDS);
+        let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let config = match filter {
             Filter::All => config,
             Filter::Name(name) => config.fields(&format!("metadata.name={name}")),
             Filter::Labels(selector) => config.labels(selector),
             Filter::Node(name) => config.fields(&format!("spec.nodeName={name}")),
         };
+        let is_typed = TypeId::of::<K>() != TypeId::of::<DynamicObject>();
+        let is_numerous = is_typed && ["/pods", "/nodes"].iter().any(|end| api.resource_url().ends_with(end));
         let doing = format!("list {what}");
         let mut mirror = Self {
             what,
             objects: Objects::new(),
             incoming: Objects::new(),
             heard_at: Instant::now(),
+            is_numerous,
             events: watcher(api, config).boxed(),
         };
         let list = async {
@@ -307,7 +341,10 @@ impl<K: Watched> Mirror<K> {
     }
 
     /// True if the objects may have changed.
-    fn take(&mut self, event: Event<K>) -> bool {
+    fn take(&mut self, mut event: Event<K>) -> bool {
+        if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.is_numerous) {
+            object.meta_mut().managed_fields = None;
+        }
         let key = |object: &K| (object.namespace(), object.name_any());
         self.heard_at = Instant::now();
         let changes = !matches!(event, Event::Init | Event::InitApply(_));

@@ -125,6 +125,12 @@ impl Write {
         Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
+    /// The path of the list that it changes.
+    pub fn list_path(&self, client: &Client) -> Option<String> {
+        let Request::Object { address, .. } = &self.request else { return None };
+        Some(any_api(client.kube(), &address.resource, &address.namespace).resource_url().to_owned())
+    }
+
     /// Whether a watch can show that it has landed.
     pub fn is_watched(&self) -> bool {
         matches!(self.request, Request::Object { .. })

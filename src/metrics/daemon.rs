@@ -1,12 +1,13 @@
 //! The daemon's metrics about itself.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use prometheus::{
     Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, core::Collector, proto::MetricFamily,
 };
 use strum::IntoEnumIterator;
+use tokio::runtime::Handle;
 
 use super::family::{Family, finish};
 
@@ -27,8 +28,11 @@ pub enum ActorKind {
 const VERBS: [&str; 7] = ["get", "list", "create", "update", "patch", "delete", "evict"];
 const OUTCOMES: [&str; 3] = ["ok", "refused", "unavailable"];
 
+/// Every actor and connection has a copy.
 #[derive(Clone)]
-pub struct DaemonMetrics {
+pub struct DaemonMetrics(Arc<Collectors>);
+
+struct Collectors {
     registry: Registry,
     restarts: IntCounterVec,
     requests: IntCounterVec,
@@ -37,6 +41,9 @@ pub struct DaemonMetrics {
     reloaded_at: Gauge,
     notifications: IntCounterVec,
     pending: IntGauge,
+    actors: IntGauge,
+    tasks: IntGauge,
+    runtime: Option<Handle>,
 }
 
 impl DaemonMetrics {
@@ -58,7 +65,7 @@ impl DaemonMetrics {
         let latency = HistogramOpts::new("fleetup_api_request_duration_seconds", "Time until a cluster answered.");
         let notifications =
             Opts::new("fleetup_notifications_total", "Notices delivered or dropped, and tries that failed.");
-        let metrics = Self {
+        let metrics = Collectors {
             restarts: add(&registry, IntCounterVec::new(restarts, &["actor"]))?,
             requests: add(&registry, IntCounterVec::new(requests, &["verb", "outcome"]))?,
             latency: add(&registry, HistogramVec::new(latency, &["verb"]))?,
@@ -75,6 +82,12 @@ impl DaemonMetrics {
                 &registry,
                 Gauge::new("fleetup_last_reload_success_timestamp_seconds", "When a good fleet file was last read."),
             )?,
+            actors: add(&registry, IntGauge::new("fleetup_actors", "Actors that are alive."))?,
+            tasks: add(
+                &registry,
+                IntGauge::new("fleetup_tasks", "Tasks beside the actors: clients and their connections."),
+            )?,
+            runtime: Handle::try_current().ok(),
             registry,
         };
         for actor in ActorKind::iter() {
@@ -83,22 +96,26 @@ impl DaemonMetrics {
         for verb in VERBS {
             OUTCOMES.iter().for_each(|outcome| drop(metrics.requests.with_label_values(&[verb, outcome])));
         }
-        Ok(metrics)
+        Ok(Self(Arc::new(metrics)))
+    }
+
+    pub fn actors(&self) -> IntGauge {
+        self.0.actors.clone()
     }
 
     pub fn actor_restarted(&self, actor: ActorKind) {
-        self.restarts.with_label_values(&[<&str>::from(actor)]).inc();
+        self.0.restarts.with_label_values(&[<&str>::from(actor)]).inc();
     }
 
     pub fn api_request(&self, verb: &str, outcome: &str, took: Duration) {
-        self.requests.with_label_values(&[verb, outcome]).inc();
-        self.latency.with_label_values(&[verb]).observe(took.as_secs_f64());
+        self.0.requests.with_label_values(&[verb, outcome]).inc();
+        self.0.latency.with_label_values(&[verb]).observe(took.as_secs_f64());
     }
 
     pub fn reloaded(&self, succeeded: bool) {
-        self.reload_succeeded.set(succeeded.into());
+        self.0.reload_succeeded.set(succeeded.into());
         if succeeded {
-            self.reloaded_at.set(super::family::seconds(Timestamp::now()));
+            self.0.reloaded_at.set(super::family::seconds(Timestamp::now()));
         }
     }
 
@@ -109,15 +126,17 @@ impl DaemonMetrics {
     }
 
     pub fn notified(&self, receiver: &str, outcome: &str, count: usize) {
-        self.notifications.with_label_values(&[receiver, outcome]).inc_by(count as u64);
+        self.0.notifications.with_label_values(&[receiver, outcome]).inc_by(count as u64);
     }
 
     pub fn notifications_pending(&self, count: i64) {
-        self.pending.set(count);
+        self.0.pending.set(count);
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {
-        self.registry.gather()
+        let tasks = self.0.runtime.as_ref().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
+        self.0.tasks.set(tasks.try_into().unwrap_or(i64::MAX));
+        self.0.registry.gather()
     }
 }
 

@@ -55,6 +55,8 @@ pub struct Inspection {
     /// Of the selectors that could be read.
     pub matches: MatchesByRollout,
     pub components: BTreeMap<String, Component>,
+    /// With all that was read.
+    pub reader: Option<Reader>,
 }
 
 #[derive(Default)]
@@ -73,7 +75,7 @@ pub async fn inspect(Brief { cluster, client, rollouts, upgrades }: Brief, mut l
         let Some(rollout) = rollouts.iter().find(|rollout| rollout.rules.name == upgrade.id.rollout) else { continue };
         inspector.inspect(rollout, upgrade).instrument(span(&upgrade.id)).await;
     }
-    inspector.inspection
+    Inspection { reader: inspector.reader.ok(), ..inspector.inspection }
 }
 
 /// For a rollout whose driver has a selector.

@@ -18,7 +18,7 @@ use super::{
     workload,
 };
 
-/// A cluster that runs the StatefulSet `shop/cart`: three pods, under a disruption budget.
+/// A cluster that runs the StatefulSet `shop/cart`, three pods under a disruption budget, and `kube-system/dns`, one pod.
 pub struct Blueprint {
     pub name: String,
     pub version: &'static str,
@@ -78,6 +78,7 @@ async fn populate(Blueprint { name, version, distribution, faults }: Blueprint) 
     let cluster = Cluster::default();
     let client = cluster.client();
     tokio::spawn(cluster.clone().operate());
+    workload::deploy(&client, "kube-system", workload::stateful_set("dns", "dns:1", 1)).await?;
     workload::namespace(&client, "shop").await?;
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;

@@ -14,7 +14,7 @@ use super::kinds::Kind;
 use crate::domain::{names::Labels, selector::Selector};
 
 /// A watch that starts further back than this is told to list again, as after a compaction.
-const HISTORY: usize = 128;
+const HISTORY: usize = 48;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {

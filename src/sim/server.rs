@@ -1,7 +1,8 @@
-//! Serves simulated clusters over TLS, on one loopback port. A request's token says which cluster it is for.
+//! Serves simulated clusters over TLS. Each has a loopback address, a certificate and a token of its own.
 
-use std::{collections::HashMap, io, net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::StreamExt;
 use http::{Method, Request, header::AUTHORIZATION};
@@ -23,68 +24,89 @@ use super::{
 const MAX_BODY: usize = 3 << 20;
 
 pub struct Server {
-    listener: TcpListener,
-    tls: TlsAcceptor,
-    by_token: Arc<HashMap<String, Cluster>>,
+    endpoints: Vec<(TcpListener, Arc<Endpoint>)>,
     /// It has a context for each cluster.
     pub kubeconfig: Value,
 }
 
+struct Endpoint {
+    tls: TlsAcceptor,
+    authorization: String,
+    cluster: Cluster,
+}
+
 impl Server {
     pub async fn bind(clusters: &[(String, Cluster)]) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let identity = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
-        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-        let tls = ServerConfig::builder_with_provider(crate::cryptography().into());
-        let tls = tls.with_safe_default_protocol_versions()?.with_no_client_auth();
-        let tls = tls.with_single_cert(vec![identity.cert.der().clone()], key.into())?;
-
-        let (mut by_token, mut users, mut contexts) = (HashMap::new(), Vec::new(), Vec::new());
-        for (name, cluster) in clusters {
-            let token = uuid::Uuid::new_v4().simple().to_string();
+        let (mut endpoints, mut servers, mut users, mut contexts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (provider, mut port) = (Arc::new(crate::cryptography()), 0);
+        for (address, (name, cluster)) in (Ipv4Addr::LOCALHOST.to_bits()..).map(Ipv4Addr::from_bits).zip(clusters) {
+            // They share a port number where they can, or too few would be left to connect from.
+            let listener = match TcpListener::bind((address, port)).await {
+                Ok(listener) => listener,
+                Err(_) => TcpListener::bind((address, 0)).await.with_context(|| format!("cannot listen for {name}"))?,
+            };
+            port = listener.local_addr()?.port();
+            let identity = rcgen::generate_simple_self_signed([address.to_string()])?;
+            let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+            let tls = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+            let tls = tls.with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key.into())?;
+            let (token, ca) = (uuid::Uuid::new_v4().simple().to_string(), STANDARD.encode(identity.cert.pem()));
+            let server = json!({"server": format!("https://{address}:{port}"), "certificate-authority-data": ca});
+            servers.push(json!({"name": name, "cluster": server}));
             users.push(json!({"name": name, "user": {"token": token}}));
-            contexts.push(json!({"name": name, "context": {"cluster": "simulator", "user": name}}));
-            by_token.insert(format!("Bearer {token}"), cluster.clone());
+            contexts.push(json!({"name": name, "context": {"cluster": name, "user": name}}));
+            let (tls, authorization) = (Arc::new(tls).into(), format!("Bearer {token}"));
+            endpoints.push((listener, Arc::new(Endpoint { tls, authorization, cluster: cluster.clone() })));
         }
-        let (url, ca) = (format!("https://{}", listener.local_addr()?), STANDARD.encode(identity.cert.pem()));
         let kubeconfig = json!({
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{"name": "simulator", "cluster": {"server": url, "certificate-authority-data": ca}}],
+            "clusters": servers,
             "users": users,
             "contexts": contexts,
             "current-context": clusters.first().map(|(name, _)| name),
         });
-        Ok(Self { listener, tls: Arc::new(tls).into(), by_token: Arc::new(by_token), kubeconfig })
+        Ok(Self { endpoints, kubeconfig })
     }
 
     /// It never returns. Dropping it closes every connection.
     pub async fn run(self) {
-        let mut connections = JoinSet::new();
-        loop {
-            while connections.try_join_next().is_some() {}
-            let Ok((socket, _)) = self.listener.accept().await else {
-                // Out of file descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let (tls, by_token) = (self.tls.clone(), self.by_token.clone());
-            connections.spawn(async move {
-                socket.set_nodelay(true).ok()?;
-                let socket = TokioIo::new(tls.accept(socket).await.ok()?);
-                let service = service_fn(|request| serve(&by_token, request));
-                http1::Builder::new().serve_connection(socket, service).await.ok()
-            });
-        }
+        self.endpoints
+            .into_iter()
+            .map(|(listener, endpoint)| accept(listener, endpoint))
+            .collect::<JoinSet<_>>()
+            .join_all()
+            .await;
+    }
+}
+
+async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let socket = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((socket, _)) = socket else {
+            // Out of file descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let endpoint = endpoint.clone();
+        connections.spawn(async move {
+            socket.set_nodelay(true).ok()?;
+            let socket = TokioIo::new(endpoint.tls.accept(socket).await.ok()?);
+            http1::Builder::new().serve_connection(socket, service_fn(|request| serve(&endpoint, request))).await.ok()
+        });
     }
 }
 
 /// An error closes the connection with no answer.
-async fn serve(by_token: &HashMap<String, Cluster>, request: Request<Incoming>) -> io::Result<Reply> {
+async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Request<Incoming>) -> io::Result<Reply> {
     let (head, body) = request.into_parts();
-    let Some(cluster) = head.headers.get(AUTHORIZATION).and_then(|value| by_token.get(value.to_str().ok()?)) else {
+    if head.headers.get(AUTHORIZATION).is_none_or(|offered| offered != authorization) {
         return Ok(reply(Err(Refusal { code: 401, reason: "Unauthorized", message: "Unauthorized".into() })));
-    };
+    }
     let body = Limited::new(body, MAX_BODY).collect().await.map_err(io::Error::other)?.to_bytes();
     if head.uri.path() == "/faults" {
         return Ok(reply(faults(cluster, &head.method, &body)));

@@ -72,7 +72,8 @@ impl Store {
         Self::open(location).await
     }
 
-    async fn verify(location: &Location) -> Result<(), StoreError> {
+    /// Writes nothing. That there is none yet is fine.
+    pub async fn verify(location: &Location) -> Result<(), StoreError> {
         let mut store = match Self::open_to_read(location).await {
             Err(StoreError::Empty) => return Ok(()),
             opened => opened?,

@@ -69,7 +69,8 @@ pub struct Member {
     pub user: Value,
     pub backend: Backend,
     faults: watch::Sender<Faults>,
-    tasks: std::sync::Mutex<Vec<Task>>,
+    /// Its stand-ins.
+    pub tasks: std::sync::Mutex<Vec<Task>>,
     pub own: Option<OwnPlane>,
 }
 

@@ -3,6 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use fleetup::sim::remote::text;
 use kube::{Client, Config, config::Kubeconfig};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
@@ -146,6 +147,13 @@ impl Plane {
             .filter(|line| line.contains(namespace))
             .filter_map(|line| serde_json::from_str::<Value>(line).ok());
         entries.map(|entry| entry["verb"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// All of the daemon's requests, as `verb resource`.
+    pub fn requests(&self) -> Vec<String> {
+        let log = fs::read_to_string(self.folder.join("audit.log")).unwrap_or_default();
+        let line = |entry: Value| format!("{} {}", text(&entry["verb"]), text(&entry["objectRef"]["resource"]));
+        log.lines().filter_map(|line| serde_json::from_str(line).ok()).map(line).collect()
     }
 
     /// An administrator's client certificate and key, in PEM.

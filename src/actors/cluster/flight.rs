@@ -11,11 +11,13 @@ use super::Cluster;
 use crate::{
     actors::{scheduler::Permit, upgrader::Follow},
     domain::{
+        agenda::Entry,
         attempt::Report,
         change::Change,
         finding::Inquiry,
+        health::Reading,
         ledger::{Activity, Leave},
-        names::AttemptId,
+        names::{AttemptId, UpgradeId},
         upgrade::Upgrade,
         wait::Wait,
     },
@@ -50,6 +52,21 @@ impl Cluster {
         self.docket.in_flight().find(|upgrade| upgrade.in_flight().is_some_and(|it| it.id == *attempt)).cloned()
     }
 
+    /// Whether a look would find no more than the fresh read that has just ended this upgrade well.
+    fn is_at_rest_after(&self, id: &UpgradeId) -> bool {
+        let is_settled = |entry: &Entry| {
+            self.docket.get(&entry.id).is_some_and(|it| {
+                let has_alerts = it.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
+                let is_plain = !entry.rules.selects && !entry.rules.terms.nature.whole_cluster;
+                is_plain && it.is_proven() && it.owed.is_none() && it.settings == entry.rules.settings && has_alerts
+            })
+        };
+        let is_well = self.docket.cluster().reachable == Some(true)
+            && self.components.values().all(|component| component.reading == Reading::default());
+        let is_asked = self.queued.is_some() || self.looking.is_some();
+        is_well && !is_asked && self.entries.iter().any(|entry| entry.id == *id) && self.entries.iter().all(is_settled)
+    }
+
     /// Edits an upgrade in flight, and does what follows if that ends its attempt.
     fn steer_attempt(
         &mut self,
@@ -68,6 +85,11 @@ impl Cluster {
         // One that was withdrawn, or only looked at again, may come straight back.
         let may_repeat = after.attempt.is_none() || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
         changes.extend(self.enrol(now));
+        if self.is_at_rest_after(&before.id) {
+            self.retry.reset();
+            self.look_in(self.probe_pause(), ctx);
+            return changes;
+        }
         self.cancel_look(ctx);
         if may_repeat {
             let pause = self.retry.next(fastrand::f64());
@@ -111,6 +133,7 @@ impl Handler<Fetch> for Cluster {
             upgrade: upgrade.clone(),
             connection: self.connection.clone(),
             lease: None,
+            reader: None,
         };
         MessageResult(self.docket.in_flight().map(follow).collect())
     }

@@ -24,10 +24,16 @@ use crate::{
         upgrade::Upgrade,
         wait::{Reason, Wait},
     },
-    k8s::{connection::Connection, lease::TargetLease},
+    k8s::{connection::Connection, lease::TargetLease, reader::Reader},
     preflight::{Brief, Inspection},
     turnstile::{Lane, Ticket},
 };
+
+/// A connection is kept for a look that is due sooner than this.
+const SOON: Duration = Duration::from_secs(15);
+
+/// What the Upgrader gets of the look that began an attempt.
+type Handover = (Option<Connection>, Option<TargetLease>, Option<Reader>);
 
 struct Sight {
     connection: Connection,
@@ -57,6 +63,12 @@ impl Cluster {
     }
 
     pub(super) fn look_in(&mut self, pause: Duration, ctx: &mut Context<Self>) {
+        let is_soon = pause < SOON || self.docket.in_flight().next().is_some();
+        let place = self.kept.take().or_else(|| self.services.kept_connections.clone().try_acquire_owned().ok());
+        self.kept = place.filter(|_| is_soon);
+        if self.kept.is_none() {
+            self.connection.iter_mut().for_each(Connection::rest);
+        }
         if let Some(earlier) = self.next_look.replace(ctx.run_later(pause, |this, ctx| this.look(Lane::Usual, ctx))) {
             ctx.cancel_future(earlier);
         }
@@ -77,13 +89,16 @@ impl Cluster {
         let queued = self.services.looks.enter(lane).into_actor(self).map(move |ticket, this, ctx| {
             if this.epoch == epoch {
                 this.queued = None;
-                this.take_look(ticket, ctx);
+                this.take_look(ticket, lane, ctx);
             }
         });
         self.queued = Some((ctx.spawn(queued), lane));
+        if self.kept.is_none() && lane != Lane::Urgent {
+            self.connection.iter_mut().for_each(Connection::rest);
+        }
     }
 
-    fn take_look(&mut self, ticket: Ticket, ctx: &mut Context<Self>) {
+    fn take_look(&mut self, ticket: Ticket, lane: Lane, ctx: &mut Context<Self>) {
         let Some(orders) = self.orders.clone() else { return };
         let Some(cluster) = orders.cluster.clone() else { return self.report_look(orders, Vec::new(), ctx) };
         let upgrades = self.entries.iter().map(|entry| self.docket.get(&entry.id).cloned());
@@ -94,8 +109,13 @@ impl Cluster {
             it.in_flight().is_some() && it.waits.iter().all(|wait| wait.reason != Reason::Unreachable)
         };
         let state = self.docket.cluster();
-        let is_followed =
-            kept.is_some() && state.reachable == Some(true) && !upgrades.is_empty() && upgrades.iter().all(in_sight);
+        // So are the reads of a look that comes before a start, where the server's version does not matter.
+        let is_called = lane == Lane::Urgent
+            && upgrades.iter().any(|it| it.is_ready())
+            && self.entries.iter().all(|entry| !entry.rules.terms.nature.whole_cluster);
+        let is_followed = kept.is_some()
+            && state.reachable == Some(true)
+            && (is_called || (!upgrades.is_empty() && upgrades.iter().all(in_sight)));
         let known = state.kubernetes_version.clone().filter(|_| is_followed);
         let mut connection =
             kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
@@ -113,7 +133,7 @@ impl Cluster {
             Ok::<_, MailboxError>(Sight { connection, probe, inspection, clearances })
         };
         let epoch = self.epoch;
-        self.looking = Some(ctx.spawn(ticket.carry(sight).into_actor(self).map(move |sight, this, ctx| {
+        self.looking = Some(ctx.spawn(ticket.carry(Box::pin(sight)).into_actor(self).map(move |sight, this, ctx| {
             if this.epoch != epoch {
                 return;
             }
@@ -137,15 +157,19 @@ impl Cluster {
         if !seen || blocked || self.docket.cluster().reachable != Some(true) {
             self.retry.next(fastrand::f64())
         } else {
-            self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 5.0)
+            self.probe_pause()
         }
+    }
+
+    pub(super) fn probe_pause(&self) -> Duration {
+        self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 5.0)
     }
 
     fn conclude(&mut self, orders: Arc<Orders>, sight: Sight, ctx: &mut Context<Self>) {
         let Sight {
             connection,
             probe,
-            inspection: Inspection { findings, mut leases, components, matches },
+            inspection: Inspection { findings, mut leases, components, matches, reader },
             clearances,
         } = sight;
         let now = Timestamp::now();
@@ -178,12 +202,13 @@ impl Cluster {
         match next {
             Next::Start(upgrade) => {
                 self.services.save_later(changes, ctx);
-                self.start(orders, leases.remove(&upgrade.id), *upgrade, ctx);
+                let handover = (self.connection.clone(), leases.remove(&upgrade.id), reader);
+                self.start(orders, handover, *upgrade, ctx);
             }
             Next::Follow(upgrade) => {
                 let id = upgrade.id.clone();
                 changes.extend(self.docket.edit(&id, now, |stored| *stored = *upgrade));
-                self.follow(leases.remove(&id), id);
+                self.follow((self.connection.clone(), leases.remove(&id), reader), id);
                 self.report_look(orders, changes, ctx);
             }
             Next::Rest => self.report_look(orders, changes, ctx),
@@ -191,13 +216,7 @@ impl Cluster {
     }
 
     /// No other message is taken until Admission has answered, so the upgrade cannot change meanwhile.
-    fn start(
-        &mut self,
-        orders: Arc<Orders>,
-        lease: Option<TargetLease>,
-        mut upgrade: Upgrade,
-        ctx: &mut Context<Self>,
-    ) {
+    fn start(&mut self, orders: Arc<Orders>, handover: Handover, mut upgrade: Upgrade, ctx: &mut Context<Self>) {
         let entry = self.entries.iter().find(|entry| entry.id == upgrade.id);
         let Some((entry, before)) = entry.zip(self.docket.get(&upgrade.id)) else { return };
         let changes = upgrade_changes(before, &mut upgrade, Timestamp::now());
@@ -206,7 +225,7 @@ impl Cluster {
         ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict.flatten() {
             Ok(Verdict::Admitted) => {
                 this.docket.accept(upgrade.clone());
-                this.follow(lease, upgrade.id.clone());
+                this.follow(handover, upgrade.id.clone());
                 this.report_look(orders, Vec::new(), ctx);
             }
             Ok(Verdict::Refused) => this.look_afresh(Lane::Urgent, ctx),
@@ -214,9 +233,9 @@ impl Cluster {
         }));
     }
 
-    fn follow(&mut self, lease: Option<TargetLease>, id: UpgradeId) {
+    fn follow(&mut self, (connection, lease, reader): Handover, id: UpgradeId) {
         if let Some(upgrade) = self.docket.get(&id).cloned() {
-            self.upgrader.link.tell(Follow { upgrade, connection: self.connection.clone(), lease });
+            self.upgrader.link.tell(Follow { upgrade, connection, lease, reader });
         }
         self.last_followed = Some(id);
     }

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActFuture, SpawnHandle};
 use jiff::Timestamp;
+use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::flight::{Clear, Fetch, Passage, Record};
 use super::{
@@ -48,6 +49,8 @@ pub struct Cluster {
     /// Those of the orders, with a selector's replaced by one for each match.
     entries: Arc<[Entry]>,
     connection: Option<Connection>,
+    /// Without one, the connection rests between looks.
+    kept: Option<OwnedSemaphorePermit>,
     components: BTreeMap<String, Component>,
     /// A look that waits for its place.
     queued: Option<(SpawnHandle, Lane)>,
@@ -104,6 +107,7 @@ impl Cluster {
             orders: None,
             entries: Arc::default(),
             connection: None,
+            kept: None,
             components: BTreeMap::new(),
             looking: None,
             queued: None,

@@ -12,6 +12,7 @@ use tokio::{
 use super::{
     Follow, milestones,
     reporter::{Dismissed, Reporter},
+    send::STALE_AFTER,
 };
 use crate::{
     actors::{
@@ -69,6 +70,7 @@ pub struct Drive<'a> {
     announced: Vec<Milestone>,
     /// What the watches had shown when the last read was given up.
     heard: Heard,
+    preflight: Option<Reader>,
 }
 
 /// One read of the cluster, kept current by watches.
@@ -124,10 +126,10 @@ impl From<Dismissed> for Interruption {
 pub async fn drive(
     services: &Services,
     cluster: Addr<Cluster>,
-    Follow { upgrade, connection, lease }: Follow,
+    Follow { upgrade, connection, lease, reader }: Follow,
 ) -> Result<(), Dismissed> {
     let mut reporter = Reporter::new(cluster, upgrade.as_ref().clone())?;
-    let job = match Job::deserialize(&reporter.attempt.job) {
+    let job = match Job::deserialize(&*reporter.attempt.job) {
         Ok(job) => job,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
@@ -153,6 +155,7 @@ pub async fn drive(
         retries: RETRIES,
         announced: Vec::new(),
         heard: Heard::default(),
+        preflight: reader.filter(|reader| *reader.client().endpoint() == job.endpoint),
     };
     drive.run().await
 }
@@ -208,8 +211,13 @@ impl Drive<'_> {
             return Err(Interruption::Over);
         }
         let client = self.connection.client().await?;
-        let mut sight = Sight { reader: Reader::new(client), fresh: true, seen_at: Instant::now(), sent: None };
-        let mut listing = true;
+        let recent = self.preflight.take().filter(|reader| reader.born().elapsed() < STALE_AFTER / 2);
+        let mut listing = recent.is_none();
+        let reader = match recent {
+            Some(reader) => reader.lend(client),
+            None => Reader::new(client),
+        };
+        let mut sight = Sight { seen_at: reader.born().into(), reader, fresh: true, sent: None };
         loop {
             // The watches outlive a client whose credentials have to be fetched again.
             let client = self.connection.client().await?;
@@ -226,6 +234,7 @@ impl Drive<'_> {
             };
             let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
             self.stopwatches.keep(observation.to_time());
+            sight.reader.return_loan();
             if std::mem::take(&mut listing) {
                 self.referee.disregard(sight.reader.missed_by(&std::mem::take(&mut self.heard)));
                 sight.seen_at = Instant::now();

@@ -65,7 +65,7 @@ impl Drive<'_> {
             Ok(survey) => survey,
             Err(wait) => return Some(wait),
         };
-        let changed = survey.uid != attempt.target_uid || survey.saved != attempt.saved;
+        let changed = survey.uid != attempt.target_uid || survey.saved != *attempt.saved;
         let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
         let needs_health = !attempt.repair && upgrade.legacy != Some(Legacy::Finishing);

@@ -23,7 +23,7 @@ use crate::{
         names::{RunNumber, UpgradeId},
         upgrade::Upgrade,
     },
-    k8s::{connection::Connection, lease::TargetLease},
+    k8s::{connection::Connection, lease::TargetLease, reader::Reader},
     preflight::span,
 };
 
@@ -41,6 +41,8 @@ pub struct Follow {
     pub connection: Option<Connection>,
     /// As preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
     pub lease: Option<TargetLease>,
+    /// What preflight has read, to be watched from there on.
+    pub reader: Option<Reader>,
 }
 
 impl Upgrader {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// No write rests on an older observation, however long the disk or the process stood still.
-const STALE_AFTER: Duration = Duration::from_secs(2);
+pub const STALE_AFTER: Duration = Duration::from_secs(2);
 /// By then a watch has shown a write that landed, unless the watch is dead.
 const AFTER_SUCCESS: Duration = Duration::from_secs(10);
 const AFTER_CONFLICT: Duration = Duration::from_millis(250);
@@ -28,6 +28,8 @@ pub enum Effect {
     Prepares,
     Opens,
     Releases,
+    /// It is among the last, so its outcome is read and not watched for.
+    Tidies,
     Plain,
 }
 
@@ -85,7 +87,11 @@ impl Drive<'_> {
         if !write.is_watched() {
             sight.reader.forget();
         }
-        let within = if answer.is_ok() && !write.is_watched() { Duration::ZERO } else { patience };
+        let has_news = answer.as_ref().err().is_none_or(|error| error.kind == ErrorKind::Conflict);
+        let relisted = write.list_path(&client).filter(|_| effect == Effect::Tidies && has_news);
+        relisted.iter().for_each(|path| sight.reader.relist(path));
+        let is_known = relisted.is_some() || (answer.is_ok() && !write.is_watched());
+        let within = if is_known { Duration::ZERO } else { patience };
         sight.sent = Some(Sending { write, standing: standing.clone(), at: Instant::now(), patience });
         Ok(Sent::Answered(standing, within))
     }

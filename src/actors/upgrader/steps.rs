@@ -114,6 +114,12 @@ impl Drive<'_> {
             Step::Gone(wait) => Standing::Lost(wait),
             Step::Preparing(wait) => Standing::Working(wait),
             Step::Unheard(standing) => return Ok(Sent::Answered(standing, UNHEARD_POLL)),
+            // With no time to hold for, the fresh read comes next, and the checks with it.
+            Step::Stand(done @ Standing::Done { .. })
+                if !sight.fresh && self.reporter.attempt.terms.stable_for.is_zero() =>
+            {
+                done
+            }
             Step::Stand(done @ Standing::Done { .. }) if !goal.back && self.reporter.attempt.kind == Kind::Upgrade => {
                 match self.failing_check(When::After, sight).await {
                     Some((wait, true)) => return Err(Interruption::Blind(wait)),

@@ -40,7 +40,7 @@ impl Drive<'_> {
         if let Some(chore) = observation.tidy(&Goal { from, to, ..*goal }, !as_asked).filter(|_| !untouched) {
             let (standing, within) = match chore {
                 Chore::Await(wait) => (Standing::Working(wait), AFTER_REFUSAL),
-                Chore::Write(write) => match self.send(write, Effect::Plain, sight).await? {
+                Chore::Write(write) => match self.send(write, Effect::Tidies, sight).await? {
                     Sent::Answered(standing, within) => (standing, within),
                     Sent::Instead(flow) => return Ok(flow),
                 },
@@ -49,7 +49,7 @@ impl Drive<'_> {
             let ruling = self.referee.rule(standing, Progress::default(), true, self.began.elapsed());
             if let Ruling::Continue { wait, within: due } = ruling {
                 self.reporter.note(Report::Waiting(wait));
-                return Ok(Flow::Await(within.min(due)));
+                return Ok(if within.is_zero() { Flow::Proceed } else { Flow::Await(within.min(due)) });
             }
         } else if attempt.prepared && !sight.fresh {
             // The watches may not have shown yet what there is to put back.

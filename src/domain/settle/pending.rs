@@ -107,8 +107,8 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         target_uid: survey.uid.clone(),
         // What someone else began, when fleetup would not have, is not fleetup's to take back.
         terms: Terms { auto_rollback: rules.terms.auto_rollback && is_due && !is_half_done, ..rules.terms.clone() },
-        job: finding.job.clone(),
-        saved: survey.saved.clone(),
+        job: finding.job.clone().into(),
+        saved: survey.saved.clone().into(),
         repair,
         started_at: since
             .filter(|_| upgrade.retry.is_none() && kind != Kind::Recall)

@@ -2,6 +2,8 @@
 
 mod flight;
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -112,7 +114,7 @@ pub struct Move {
     pub run: RunNumber,
     pub from: Version,
     pub to: Version,
-    pub saved: Value,
+    pub saved: Arc<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

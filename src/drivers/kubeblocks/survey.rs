@@ -38,7 +38,7 @@ fn versions(configuration: &Configuration, to: &Version, wanted: &Configuration)
 pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
     let now = view.configuration();
     let recorded = last_move
-        .and_then(|last| Some((last, Saved::deserialize(&last.saved).ok()?)))
+        .and_then(|last| Some((last, Saved::deserialize(&*last.saved).ok()?)))
         .filter(|(_, saved)| saved.wanted == now);
     // Going back restores each component as it was.
     let way_back = recorded.as_ref().filter(|(last, _)| last.from == *to).map(|(_, saved)| saved.previous.clone());

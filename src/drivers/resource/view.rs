@@ -221,7 +221,7 @@ impl Observation for View {
         let verdict =
             self.verdict(to).map_err(|why| Wait::new(Reason::CheckUnknown, format!("{}: {why}", self.title)))?;
         let unfinished = self.marks.unfinished.as_ref().filter(|mark| !mark.back && mark.saved.value == self.found);
-        let recorded = last_move.filter(|last| last.from == *to).and_then(|last| Saved::deserialize(&last.saved).ok());
+        let recorded = last_move.filter(|last| last.from == *to).and_then(|last| Saved::deserialize(&*last.saved).ok());
         // Going back restores the text exactly.
         let value =
             recorded.filter(|saved| saved.value == self.found).map_or(self.wanted.clone(), |saved| saved.previous);

@@ -126,7 +126,7 @@ impl<K: Rolling> Observation for View<K> {
         let is_set = slot.is_wanted(&slot.image, to);
         let is_current = |saved: &&Saved| saved.container == slot.name && saved.image == slot.image;
         let unfinished = self.marks.unfinished.as_ref().filter(|mark| is_current(&&mark.saved));
-        let recorded = last_move.and_then(|last| Saved::deserialize(&last.saved).ok());
+        let recorded = last_move.and_then(|last| Saved::deserialize(&*last.saved).ok());
         let earlier = unfinished
             .map(|mark| &mark.saved)
             .or(recorded.as_ref())

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use serde::Deserialize;
 use serde_json::json;
 
 use super::{
@@ -41,7 +42,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         _ if set_there => behind.first().and_then(|(_, pod)| view.slot.image_of(pod)).unwrap_or(&view.slot.image),
         _ => &view.slot.image,
     };
-    let recorded = last_move.and_then(|last| serde_json::from_value::<Saved>(last.saved.clone()).ok());
+    let recorded = last_move.and_then(|last| Saved::deserialize(&*last.saved).ok());
     let earlier =
         unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(|saved| saved.image == view.slot.image);
     let image = view.slot.image_for(to, earlier.map(|saved| saved.previous_image.as_str()));

@@ -30,8 +30,15 @@ impl Controller {
         let ordinal = |pod: &Pod| pod.name_any().rsplit_once('-')?.1.parse::<i32>().ok();
         let owned = all.iter().filter(|pod| is_owned_by(pod, set));
         let owned: BTreeMap<_, _> = owned.filter_map(|pod| Some((ordinal(pod)?, pod.as_ref()))).collect();
-        let update = format!("{}-{}", set.name_any(), short_hash(&json!(spec.template).to_string()));
-        self.templates.entry(update.clone()).or_insert_with(|| spec.template.clone());
+        let known = self.templates.iter().find(|(_, template)| **template == spec.template);
+        let update = known
+            .map(|(revision, _)| revision.clone())
+            .filter(|it| it.starts_with(&set.name_any()))
+            .unwrap_or_else(|| {
+                let revision = format!("{}-{}", set.name_any(), short_hash(&json!(spec.template).to_string()));
+                self.templates.insert(revision.clone(), spec.template.clone());
+                revision
+            });
         let is_updated = |pod: &Pod| pod.labels().get(REVISION) == Some(&update);
 
         let strategy = spec.update_strategy.clone().unwrap_or_default();

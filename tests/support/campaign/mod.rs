@@ -47,6 +47,14 @@ pub struct Report {
     pub logs: String,
 }
 
+impl Report {
+    pub fn and(mut self, other: Self) -> Self {
+        other.fired.into_iter().for_each(|(fault, count)| *self.fired.entry(fault).or_default() += count);
+        let (runs, broken) = (self.runs + other.runs, [self.broken, other.broken].concat());
+        Self { runs, broken, logs: self.logs + &other.logs, fired: self.fired }
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} runs, {} promises broken", self.runs, self.broken.len())?;
@@ -57,11 +65,7 @@ impl fmt::Display for Report {
 
 pub async fn wage(backend: Backend, plots: impl IntoIterator<Item = Plot>, at_once: usize) -> Report {
     let runs = stream::iter(plots).map(|plot| play(backend, plot)).buffer_unordered(at_once);
-    let add = async |mut all: Report, one: Report| {
-        one.fired.into_iter().for_each(|(fault, count)| *all.fired.entry(fault).or_default() += count);
-        Report { runs: all.runs + 1, broken: [all.broken, one.broken].concat(), logs: all.logs + &one.logs, ..all }
-    };
-    runs.fold(Report::default(), add).await
+    runs.fold(Report::default(), async |all, one| all.and(one)).await
 }
 
 async fn populate(backend: Backend, plot: &Plot, name: &str) -> Member {

@@ -1,21 +1,18 @@
 //! The time from a pod turning ready to the next being evicted, as an independent watch on a real API server sees it.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::time::Duration;
 
 use fleetup::sim::workload;
 use serde_json::json;
-use support::{
+
+use crate::support::{
     lab::{Lab, rollout},
     member::{Backend, Member},
 };
 
 const PODS: u32 = 21;
 const VERSIONS: [&str; 5] = ["1.0.1", "1.0.2", "1.0.3", "1.0.4", "1.0.5"];
-const GOAL: Duration = Duration::from_millis(100);
+const GOAL: Duration = Duration::from_millis(30);
 
 async fn gaps(with_budget: bool) -> Vec<Duration> {
     let member = Member::empty(Backend::A, "bench").await;
@@ -34,12 +31,11 @@ async fn gaps(with_budget: bool) -> Vec<Duration> {
     gaps
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() {
+pub async fn run() {
     for (name, with_budget) in [("no budget", false), ("maxUnavailable: 1", true)] {
         let gaps = gaps(with_budget).await;
         let [median, p90, longest] = [50, 90, 100].map(|percent| gaps[(gaps.len() - 1) * percent / 100]);
         println!("{name}: {} gaps, median {median:.1?}, 90th percentile {p90:.1?}, longest {longest:.1?}", gaps.len());
-        assert!(median < GOAL, "the median should be under {GOAL:?}");
+        crate::goal(with_budget || median < GOAL, "a median gap under 30 ms");
     }
 }

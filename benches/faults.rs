@@ -1,0 +1,78 @@
+//! The long forms of the fault tests.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::{
+    goal,
+    process::Process,
+    simulation::{Simulation, last_end, reaches},
+    support::{
+        campaign::{Report, plot::Plot, wage},
+        member::Backend,
+        replicas::{Loss, fail_over},
+    },
+};
+
+fn conclude(report: &Report) {
+    eprint!("{}", report.logs);
+    print!("{report}");
+    goal(report.broken.is_empty(), "no promise broken");
+}
+
+pub async fn campaign(runs: usize, seed: u64) {
+    conclude(&wage(Backend::Simulated, (seed..).take(runs).map(Plot::new), 16).await);
+}
+
+pub async fn kills(count: usize, seed: u64) {
+    let mut report = Report::default();
+    while report.fired.get("Kill").copied().unwrap_or(0) < count.try_into().unwrap() {
+        let next = seed + u64::from(report.runs);
+        let on = |backend, first: u64| wage(backend, (first..first + 2).map(Plot::of_kills), 2);
+        let (one, other) = tokio::join!(on(Backend::A, next), on(Backend::B, next + 2));
+        report = report.and(one).and(other);
+    }
+    conclude(&report);
+}
+
+pub async fn failovers(times: usize) {
+    let losses = [Loss::Killed, Loss::Frozen, Loss::Isolated, Loss::Stopped];
+    let each = stream::iter(losses.into_iter().cycle().take(times))
+        .map(async |loss| (loss, fail_over(Backend::A, loss).await));
+    let all: Vec<_> = each.buffer_unordered(4).collect().await;
+    for loss in losses {
+        println!(
+            "{loss:?}: {:.1?}",
+            all.iter().filter(|it| it.0 == loss).map(|it| it.1.as_secs_f64()).collect::<Vec<_>>()
+        );
+    }
+    goal(all.iter().all(|(_, took)| *took < Duration::from_secs(15)), "a failover within 15 s");
+}
+
+/// The same 450 clusters are upgraded twice: by themselves, and beside 50 that take requests and never answer.
+pub async fn hanging() {
+    let (fleet, mut times) = (Simulation::start(500).await, Vec::new());
+    fleet.inject(450..500, json!({"hung": true})).await;
+    for (clusters, version) in [(450, "1.1.0"), (500, "1.2.0")] {
+        std::fs::remove_dir_all(fleet.lab.path(".fleetup")).ok();
+        fleet.ask_for(clusters, version, json!({"maxConcurrent": 50}));
+        let began = Timestamp::now();
+        let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+        reaches(&daemon, "upgrades_total", &["succeeded"], 450, Duration::from_secs(2)).await;
+        times.push(last_end(&daemon).await.duration_since(began).as_secs_f64());
+        println!("{} hanging: {:.1} s", clusters - 450, times[times.len() - 1]);
+        let (process, mut samples) = (Process(daemon.pid()), Vec::new());
+        while clusters == 500 && samples.len() < 7 {
+            samples.push(process.resident());
+            tokio::time::sleep(Duration::from_secs(30)).await;
+        }
+        if let [first, .., last] = samples[..] {
+            println!("MiB every 30 s after that, with the 50 still hanging: {samples:.1?}");
+            goal(last <= 1.05 * first, "flat memory");
+        }
+    }
+    goal(times[1] <= 1.1 * times[0], "within 10% of the usual time");
+}

@@ -1,0 +1,65 @@
+//! `tests/run bench NAME [NUMBER…]` runs one benchmark against the release binary. docs/performance.md has the methods.
+
+mod ballast;
+mod endurance;
+mod faults;
+mod gap;
+mod process;
+mod race;
+mod scale;
+mod simulation;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/support/mod.rs"]
+mod support;
+mod waves;
+
+use std::{
+    process::ExitCode,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+const USAGE: &str = "Name a benchmark:
+  scale [CLUSTERS…]       idle, a rollout and a restart; default: 1000 and 10000
+  race                    beside kubectl, on a real API server
+  gap, waves              how soon the next pod and the next wave follow; plan
+  ballast                 clusters with 5,000 pods and 1,000 nodes
+  endurance [MINUTES]     rollouts and reloads without a break
+  campaign [RUNS [SEED]]  faults, on the simulator
+  kills [KILLS [SEED]]    kill -9, on real API servers
+  failover [TIMES]        losing the leader
+  hanging                 a tenth of 500 clusters never answers";
+
+static MISSED: AtomicBool = AtomicBool::new(false);
+
+/// A miss fails the run at its end, so that it hides no later figure.
+fn goal(is_met: bool, what: &str) {
+    if !is_met {
+        println!("MISSED: {what}");
+        MISSED.store(true, Ordering::Relaxed);
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let numbers: Vec<usize> = args.iter().skip(1).map(|arg| arg.parse().expect(USAGE)).collect();
+    let number = |at: usize, default| numbers.get(at).copied().unwrap_or(default);
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    match args.first().map(String::as_str) {
+        Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
+        Some("race") => race::run().await,
+        Some("gap") => gap::run().await,
+        Some("waves") => waves::run().await,
+        Some("ballast") => ballast::run().await,
+        Some("endurance") => endurance::run(number(0, 30)).await,
+        Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,
+        Some("kills") => faults::kills(number(0, 100), number(1, 0) as u64).await,
+        Some("failover") => faults::failovers(number(0, 20)).await,
+        Some("hanging") => faults::hanging().await,
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    }
+    ExitCode::from(u8::from(MISSED.load(Ordering::Relaxed)))
+}

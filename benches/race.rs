@@ -1,0 +1,119 @@
+//! fleetup beside `kubectl set image` and `kubectl rollout status`, for all members at once, on one real API server.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeSet,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use fleetup::sim::workload;
+use futures::{StreamExt, future::join_all, stream};
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::{
+    goal,
+    process::Process,
+    support::{
+        lab::{Lab, rollout},
+        member::{Backend, Member},
+        programs::find,
+    },
+};
+
+const PODS: u32 = 5;
+const POD_START: Duration = Duration::from_millis(500);
+const ROUNDS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+struct Lap {
+    seconds: f64,
+    mebibytes: f64,
+    requests: f64,
+}
+
+/// Runs programs, and samples the memory of all that run.
+#[derive(Default)]
+struct Track(RefCell<BTreeSet<u32>>);
+
+impl Track {
+    async fn run(&self, command: &mut Command) {
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let pid = child.id().unwrap();
+        self.0.borrow_mut().insert(pid);
+        assert!(child.wait().await.unwrap().success(), "{command:?}");
+        self.0.borrow_mut().remove(&pid);
+    }
+
+    async fn lap(&self, members: &[Member], work: impl Future<Output = ()>) -> Lap {
+        let requests =
+            async || Backend::A.plane().await.requests().into_iter().filter(|it| it != "update leases").count();
+        let (before, began, mut mebibytes) = (requests().await, Instant::now(), 0.0_f64);
+        let sample = async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                mebibytes = mebibytes.max(self.0.borrow().iter().map(|pid| Process(*pid).proportional()).sum());
+            }
+        };
+        tokio::select! { () = work => {} () = sample => {} }
+        let seconds = began.elapsed().as_secs_f64();
+        Lap { seconds, mebibytes, requests: (requests().await - before) as f64 / members.len() as f64 }
+    }
+}
+
+async fn member(index: usize) -> Member {
+    let member = Member::empty(Backend::A, &format!("m{index}")).await;
+    member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", PODS)).await;
+    member.deploy(workload::stateful_set("dns", "dns:1", 1)).await;
+    member.inject(|faults| faults.pod_start_ms = POD_START.as_millis().try_into().unwrap());
+    member
+}
+
+/// The median lap of each.
+async fn race(members: &[Member]) -> [Lap; 2] {
+    // kubectl keeps its discovery cache there, as it would for a person.
+    let home = tempfile::tempdir().unwrap();
+    let (track, mut laps) = (Track::default(), [Vec::new(), Vec::new()]);
+    for round in 0..ROUNDS {
+        let [theirs, ours] = [0, 1].map(|side| format!("{}.{round}.{side}", members.len() + 1));
+        let check = json!({"workloads": {"name": "dns", "namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["dns"]}});
+        let rules = json!({"stableFor": "0s", "maxConcurrent": "100%", "checks": [check]});
+        let lab = Lab::new(&members.iter().collect::<Vec<_>>(), rollout(&ours, rules));
+        let script = async |member: &Member| {
+            for words in [
+                format!("set image statefulset/cart cart=shop/cart:{theirs}"),
+                "rollout status statefulset/cart".into(),
+            ] {
+                let mut kubectl = Command::new(find("kubectl"));
+                kubectl.env_clear().env("HOME", home.path());
+                kubectl.env("KUBECONFIG", lab.path(&format!("{}.kubeconfig", member.name)));
+                track.run(kubectl.args(["-n", &member.namespace]).args(words.split(' '))).await;
+            }
+        };
+        laps[0].push(track.lap(members, async { drop(join_all(members.iter().map(script)).await) }).await);
+        laps[1].push(track.lap(members, track.run(&mut lab.command(&["run", "--once"]))).await);
+        assert_eq!(members[0].versions().await, [ours.as_str(); PODS as usize]);
+    }
+    laps.map(|mut laps| {
+        laps.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        laps[ROUNDS / 2]
+    })
+}
+
+pub async fn run() {
+    let mut members = Vec::new();
+    for size in [1, 100] {
+        members.extend(stream::iter(members.len()..size).map(member).buffered(10).collect::<Vec<_>>().await);
+        let [kubectl, fleetup] = race(&members).await;
+        println!("{size} at once\n  kubectl: {kubectl:.2?}\n  fleetup: {fleetup:.2?}");
+        goal(fleetup.requests <= f64::from(30 + PODS), "30 requests, and one for each pod");
+        match size {
+            1 => goal(fleetup.seconds <= 1.25 * (POD_START * PODS).as_secs_f64(), "1.25 times the floor"),
+            _ => goal(
+                fleetup.seconds <= kubectl.seconds && 20.0 * fleetup.mebibytes <= kubectl.mebibytes,
+                "no slower than kubectl, with a twentieth of its memory",
+            ),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A large simulated fleet: idle, in a rollout, and through a restart.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use rlimit::Resource;
+use serde_json::json;
+use sqlx::{Connection, SqliteConnection};
+use tokio::time::sleep;
+
+use crate::{
+    goal,
+    process::Process,
+    simulation::{ENDLESS, Simulation, UPGRADE, last_end, reaches},
+    support::lab::Daemon,
+};
+
+/// Two whole probe intervals.
+const IDLE_FOR: Duration = Duration::from_secs(120);
+const SCRAPE_EVERY: Duration = Duration::from_secs(15);
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Memory in MiB, and CPU in seconds.
+type Cost = [f64; 2];
+
+#[derive(Default)]
+struct Answers {
+    metrics: Vec<Duration>,
+    status: Vec<Duration>,
+    /// The most of any one upgrade, and of any one health component.
+    series: [usize; 2],
+}
+
+impl Answers {
+    async fn take(&mut self, daemon: &Daemon<'_>) -> String {
+        let began = Instant::now();
+        let text = daemon.text("/metrics").await;
+        self.metrics.push(began.elapsed());
+        let mut counts = HashMap::<_, usize>::new();
+        for line in text.lines().filter(|line| line.contains("target=") || line.contains("component=")) {
+            *counts
+                .entry((line.split("cluster=\"").nth(1).unwrap().split('"').next(), line.contains("component=")))
+                .or_default() += 1;
+        }
+        counts
+            .into_iter()
+            .for_each(|((_, kind), count)| self.series[usize::from(kind)] = self.series[usize::from(kind)].max(count));
+        text
+    }
+
+    async fn take_status(&mut self, daemon: &Daemon<'_>) {
+        let began = Instant::now();
+        daemon.request("/api/v1/status").send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
+        self.status.push(began.elapsed());
+    }
+
+    fn report(mut self) {
+        for (route, times) in [("/metrics", &mut self.metrics), ("/api/v1/status", &mut self.status)] {
+            times.sort();
+            let (median, longest) = (times[times.len() / 2], times[times.len() - 1]);
+            println!("  {route}: median {median:.0?}, longest {longest:.0?} of {}", times.len());
+            goal(longest < Duration::from_millis(250), "answers within 250 ms");
+        }
+        println!("  at most {} series for an upgrade, and {} for a component", self.series[0], self.series[1]);
+        goal(self.series[0] <= 8 && self.series[1] <= 3, "8 series for an upgrade, and 3 for a component");
+    }
+}
+
+async fn idle(fleet: &Simulation) -> Cost {
+    fleet.ask_for(fleet.size, "1.0.0", json!({}));
+    let began = Instant::now();
+    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+    rlimit::prlimit(daemon.pid().cast_signed(), Resource::NOFILE, Some((1024, 1024)), None).unwrap();
+    reaches(&daemon, "rollout_upgrades", &["UpToDate"], fleet.size, 2 * SECOND).await;
+    let (probed, process, mut answers) = (began.elapsed(), Process(daemon.pid()), Answers::default());
+    let (cpu, began, mut descriptors) = (process.cpu(), Instant::now(), 0);
+    while began.elapsed() < IDLE_FOR {
+        answers.take(&daemon).await;
+        descriptors = descriptors.max(process.descriptors());
+        sleep(SCRAPE_EVERY).await;
+    }
+    let cpu = (process.cpu() - cpu).as_secs_f64();
+    let (share, peak) = (100.0 * cpu / began.elapsed().as_secs_f64(), process.peak());
+    println!(
+        "idle: all probed after {probed:.0?}; {peak:.0} MiB at the peak, {share:.1}% of a core, {descriptors} descriptors"
+    );
+    assert_eq!(daemon.metric("api_requests_total", &["unavailable"]).await, Some(0.0));
+    goal(peak <= 400.0 && share <= 25.0 && probed <= 60 * SECOND, "400 MiB, 25% of a core, and all probed within 60 s");
+    for _ in 0..5 {
+        answers.take_status(&daemon).await;
+    }
+    answers.report();
+    [peak, cpu]
+}
+
+async fn rollout(fleet: &Simulation) -> Cost {
+    let (daemon, at_once) = (fleet.lab.launch(&mut fleet.lab.command(&["run"])), fleet.size.div_ceil(20));
+    reaches(&daemon, "api_requests_total", &["list"], 4 * fleet.size, 2 * SECOND).await;
+    let (process, mut answers) = (Process(daemon.pid()), Answers::default());
+    let (began, cpu, simulated) = (Timestamp::now(), process.cpu(), fleet.process().cpu());
+    fleet.ask_for(fleet.size, "1.1.0", json!({"maxConcurrent": at_once}));
+    let (done, mut descriptors) = (format!("result=\"succeeded\",rollout=\"cart\",stream=\"y\"}} {}\n", fleet.size), 0);
+    loop {
+        sleep(SCRAPE_EVERY).await;
+        answers.take_status(&daemon).await;
+        descriptors = descriptors.max(process.descriptors());
+        if answers
+            .take(&daemon)
+            .await
+            .lines()
+            .any(|line| line.starts_with("fleetup_upgrades_total") && line.ends_with(done.trim()))
+        {
+            break;
+        }
+        assert!(Timestamp::now().duration_since(began).as_mins() < 20, "the rollout does not end");
+    }
+    let (took, ideal) = (last_end(&daemon).await.duration_since(began).as_secs_f64(), 20.0 * UPGRADE.as_secs_f64());
+    let (peak, cpu, simulated) =
+        (process.peak(), (process.cpu() - cpu).as_secs_f64(), fleet.process().cpu() - simulated);
+    println!(
+        "rollout, {at_once} at a time: {took:.0} s from the edit, {:.2} times the ideal; {peak:.0} MiB at the peak, \
+         {cpu:.0} s of CPU (the simulator: {simulated:.0?}), {descriptors} descriptors",
+        took / ideal
+    );
+    goal(peak <= 700.0 && took <= 1.2 * ideal, "700 MiB, and 1.2 times the ideal schedule");
+    answers.report();
+    [peak, cpu]
+}
+
+async fn restart(fleet: &Simulation) {
+    let at_once = fleet.size.div_ceil(20);
+    fleet.ask_for(fleet.size, ENDLESS, json!({"maxConcurrent": at_once}));
+    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+    reaches(&daemon, "api_requests_total", &["evict", "\"ok\""], at_once, SECOND).await;
+    reaches(&daemon, "rollout_upgrades", &["Pending"], fleet.size - at_once, 2 * SECOND).await;
+    daemon.kill().await;
+
+    let (file, events) = (fleet.lab.path(".fleetup/fleetup.db"), 100 * fleet.size as i64);
+    let mut store = SqliteConnection::connect(file.to_str().unwrap()).await.unwrap();
+    let repeat =
+        "INSERT INTO events SELECT seq + (SELECT MAX(seq) FROM events), cluster, rollout, body, kind FROM events
+                  ORDER BY seq LIMIT MAX(0, $1 - (SELECT COUNT(*) FROM events))";
+    while sqlx::query(repeat).bind(events).execute(&mut store).await.unwrap().rows_affected() > 0 {}
+    store.close().await.unwrap();
+
+    let began = Instant::now();
+    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+    let mut first = None;
+    while first.is_none() {
+        first = daemon.metric("upgrades_total", &[]).await;
+        sleep(Duration::from_millis(20)).await;
+    }
+    assert_eq!(first, Some(fleet.size as f64), "the first scrape should be right");
+    let answered = began.elapsed();
+    reaches(&daemon, "api_requests_total", &["update", "\"ok\""], at_once, Duration::from_millis(100)).await;
+    let (resumed, megabytes) = (began.elapsed(), file.metadata().unwrap().len() >> 20);
+    println!(
+        "restart with {events} events ({megabytes} MiB): metrics after {answered:.1?}, {at_once} Leases renewed after {resumed:.1?}"
+    );
+    goal(resumed <= 5 * SECOND, "resumed within 5 s");
+}
+
+pub async fn run(sizes: &[usize]) {
+    let mut costs = Vec::new();
+    for size in sizes {
+        let fleet = Simulation::start(*size).await;
+        println!("{size} clusters");
+        costs.push([idle(&fleet).await, rollout(&fleet).await].concat());
+        restart(&fleet).await;
+    }
+    if let ([small, large], [from, to]) = (&costs[..], sizes) {
+        let growth: Vec<_> = small.iter().zip(large).map(|(small, large)| large / small).collect();
+        println!("growth of idle memory, idle CPU, rollout memory and rollout CPU: {growth:.1?}");
+        goal(growth.iter().all(|it| *it <= 1.1 * *to as f64 / *from as f64), "growth in proportion");
+    }
+}
