@@ -24,7 +24,9 @@ fn conclude(report: &Report) {
 }
 
 pub async fn campaign(runs: usize, seed: u64) {
-    conclude(&wage(Backend::Simulated, (seed..).take(runs).map(Plot::new), 16).await);
+    let report = wage(Backend::Simulated, (seed..).take(runs).map(Plot::new), 32).await;
+    conclude(&report);
+    goal(runs < 100 || report.unfired().is_empty(), "every kind of fault fired");
 }
 
 pub async fn kills(count: usize, seed: u64) {

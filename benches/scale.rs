@@ -98,7 +98,7 @@ async fn idle(fleet: &Simulation) -> Cost {
 
 async fn rollout(fleet: &Simulation) -> Cost {
     let (daemon, at_once) = (fleet.lab.launch(&mut fleet.lab.command(&["run"])), fleet.size.div_ceil(20));
-    reaches(&daemon, "api_requests_total", &["list"], 4 * fleet.size, 2 * SECOND).await;
+    reaches(&daemon, "api_requests_total", &["list"], 3 * fleet.size, 2 * SECOND).await;
     let (process, mut answers) = (Process(daemon.pid()), Answers::default());
     let (began, cpu, simulated) = (Timestamp::now(), process.cpu(), fleet.process().cpu());
     fleet.ask_for(fleet.size, "1.1.0", json!({"maxConcurrent": at_once}));

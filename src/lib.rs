@@ -23,7 +23,10 @@ mod web;
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
 fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // As Go's clients do. With P-384 first, the key exchange would cost more than all the rest of a probe.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    rustls::crypto::CryptoProvider { kx_groups, ..default_provider() }
 }
 
 /// Call it before making any TLS client.

@@ -1,5 +1,9 @@
 use std::process::ExitCode;
 
+/// With the system's, a third of a probe's time goes into allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     fleetup::cli::main()
 }

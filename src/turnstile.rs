@@ -2,7 +2,14 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{Mutex, OwnedSemaphorePermit, Semaphore},
+    task::yield_now,
+    time::Instant,
+};
+
+/// However busy the thread is, each lane lets one in about this often.
+const LONGEST_WAIT: Duration = Duration::from_millis(25);
 
 /// Each has places of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +22,8 @@ pub enum Lane {
 }
 
 pub struct Turnstile {
-    lanes: [Arc<Semaphore>; 3],
+    /// The places, and the door through which they are taken one by one.
+    lanes: [(Arc<Semaphore>, Arc<Mutex<()>>); 3],
     patience: Duration,
 }
 
@@ -27,13 +35,30 @@ pub struct Ticket {
 impl Turnstile {
     /// Work that takes longer than `patience` goes on, and gives its place to the next.
     pub fn new(places: usize, patience: Duration) -> Self {
-        Self { lanes: std::array::from_fn(|_| Arc::new(Semaphore::new(places))), patience }
+        Self { lanes: std::array::from_fn(|_| (Arc::new(Semaphore::new(places)), Arc::default())), patience }
     }
 
     pub fn enter(&self, lane: Lane) -> impl Future<Output = Ticket> + use<> {
-        let (places, patience) = (self.lanes[lane as usize].clone(), self.patience);
+        let ((places, door), patience) = (self.lanes[lane as usize].clone(), self.patience);
         let patience = if lane == Lane::Suspect { Duration::MAX } else { patience };
-        async move { Ticket { place: places.acquire_owned().await.ok(), patience } }
+        async move {
+            let (place, _door) = (places.acquire_owned().await.ok(), door.lock().await);
+            lull(Duration::from_millis(if lane == Lane::Urgent { 10 } else { 2 })).await;
+            Ticket { place, patience }
+        }
+    }
+}
+
+/// Waits until all else that is ready on this thread takes less than `short`. Work that has begun thus comes first.
+/// Otherwise a crowd of looks would slow each upgrade until its reads were too old to act on, and had to be repeated.
+async fn lull(short: Duration) {
+    let began = Instant::now();
+    loop {
+        let round = Instant::now();
+        yield_now().await;
+        if round.elapsed() < short || began.elapsed() > LONGEST_WAIT {
+            return;
+        }
     }
 }
 
@@ -50,7 +75,7 @@ impl Ticket {
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::{Instant, sleep};
+    use tokio::time::sleep;
 
     use super::*;
 

@@ -126,3 +126,26 @@ async fn after_orders_rollouts_and_from_narrows_them() {
     );
     assert_eq!(lab.attempts().await, ["7.0.0 7.0.1 succeeded", "1.1.0 1.2.0 succeeded"]);
 }
+
+#[tokio::test]
+async fn a_start_keeps_to_the_calendar_when_the_clock_jumps() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let hour = |hours: i64| (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(hours)).to_string();
+    let mut lab = Lab::empty();
+    lab.add("one", &member);
+    lab.top = json!({"freezes": [{"name": "later", "from": hour(48), "to": hour(96), "timezone": "UTC"}]});
+    lab.ask_for(&[rollout("1.1.0", json!({"upgradeAt": hour(24)}))]);
+    lab.write("clock", "+0");
+    let mut command = lab.command(&["run", "--probe-interval", "1h"]);
+    let daemon = lab.launch(lab.set_clock_by_file(&mut command));
+    daemon.sees("one", "Pending NotBefore").await;
+    for (offset, expected) in [("+72h", "Pending Frozen"), ("-72h", "Pending NotBefore")] {
+        lab.write("clock", offset);
+        daemon.sees("one", expected).await;
+        member.assert_untouched().await;
+    }
+    lab.write("clock", "+30h");
+    daemon.sees("one", "Upgraded").await;
+    daemon.signal("TERM").await;
+    assert_eq!(daemon.exit_code().await, Some(0));
+}

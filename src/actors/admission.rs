@@ -128,7 +128,7 @@ impl Admission {
     /// What keeps anything at all from starting.
     fn closure(&mut self) -> Option<Wait> {
         let closure = match &self.mandate {
-            None if self.is_behind => Some(Wait::new(Reason::FleetFileStale, BEHIND)),
+            None if self.is_behind => Some(Wait::new(Reason::FleetFileBehind, BEHIND)),
             None => Some(Wait::new(Reason::FleetFileStale, "the fleet file is being loaded")),
             Some(mandate) if mandate.stopping => {
                 Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"))
@@ -229,8 +229,12 @@ impl Handler<GoOn> for Admission {
     fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
         let is_parked = upgrade.in_flight().is_some_and(|attempt| attempt.parked);
-        if self.is_behind && !is_parked && activity != Activity::Move {
-            return MessageResult(self.ledger.pause(&upgrade).map_or(Leave::Go, Leave::Hold));
+        if self.is_behind {
+            // With no file there are no windows to go by, so nothing more is set moving.
+            let is_move = activity == Activity::Move || (activity == Activity::Write && is_parked);
+            let run = self.ledger.state().runs.get(&upgrade.id.rollout);
+            let closed = run.and_then(|run| run.course.stop_for(&upgrade)).or(self.closure()).filter(|_| is_move);
+            return MessageResult(self.ledger.pause(&upgrade).or(closed).map_or(Leave::Go, Leave::Hold));
         }
         let resumes = activity == Activity::Move || (activity == Activity::Write && is_parked);
         let is_held = self.mandate.is_none() || (resumes && self.ledger.pause(&upgrade).is_none());

@@ -20,7 +20,7 @@ pub struct Gather;
 
 impl ResultMetrics {
     pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
-        let (state, totals) = journal.follow_with(address.recipient(), |store| Box::pin(store.totals())).await?;
+        let (state, totals) = journal.follow_totals(address.recipient()).await?;
         let mut results = Results::default();
         let changes =
             state.runs.into_values().map(Box::new).map(Change::Run).chain(totals.into_iter().map(Change::Count));

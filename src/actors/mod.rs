@@ -1,4 +1,4 @@
-//! The daemon's actors. They run on one thread, exchange typed messages, and keep nothing that is not in the store.
+//! The daemon's actors. They exchange typed messages, and keep nothing that is not in the store.
 
 mod admission;
 mod child;
@@ -13,9 +13,10 @@ mod validator;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use actix::{Actor, ActorContext, ActorFutureExt, Context, ResponseActFuture};
-use tokio::sync::Semaphore;
+use actix::{Actor, ActorContext, ActorFutureExt, ArbiterHandle, Context, ResponseActFuture};
+use tokio::sync::{Semaphore, watch};
 
+use self::supervisor::Lookout;
 pub use self::{
     admission::Mandate,
     child::{Child, Link},
@@ -37,6 +38,9 @@ pub struct Services {
     pub fleet_path: PathBuf,
     pub exec_plugins: Vec<String>,
     pub probe_interval: Duration,
+    /// For the metrics actors.
+    quiet_thread: ArbiterHandle,
+    pub lookout: watch::Sender<Option<Lookout>>,
     /// Bounds the connections, and the memory, of looks at many clusters at once.
     looks: Turnstile,
     /// For clusters that keep their connection until a look that is due soon.
@@ -48,13 +52,15 @@ pub struct Services {
 pub struct Unsaved;
 
 impl Services {
-    pub fn new(journal: Journal, metrics: DaemonMetrics, settings: &Settings) -> Self {
+    pub fn new(journal: Journal, metrics: DaemonMetrics, settings: &Settings, quiet_thread: ArbiterHandle) -> Self {
         Self {
             journal,
             metrics,
             fleet_path: settings.fleet.clone(),
             exec_plugins: settings.exec_plugins.clone(),
             probe_interval: settings.probe_interval,
+            quiet_thread,
+            lookout: watch::Sender::new(None),
             looks: Turnstile::new(LOOKS_AT_ONCE, Duration::from_secs(2)),
             kept_connections: Arc::new(Semaphore::new(LOOKS_AT_ONCE)),
         }

@@ -14,7 +14,7 @@ pub struct Validator {
 pub struct Inspect(pub Brief);
 
 fn sightings(leases: &Leases) -> Leases {
-    leases.iter().map(|(id, lease)| (id.clone(), lease.sighting())).collect()
+    leases.iter().filter(|(_, lease)| lease.is_foreign()).map(|(id, lease)| (id.clone(), lease.sighting())).collect()
 }
 
 impl Actor for Validator {

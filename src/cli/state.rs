@@ -4,7 +4,6 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, BufWriter, IsTerminal},
     path::Path,
-    time::Duration,
 };
 
 use anyhow::{Context, anyhow};
@@ -13,7 +12,11 @@ use super::{Failure, Outcome, output, source};
 use crate::{
     config::settings::Settings,
     domain::outlook::Ending,
-    store::{Store, backup::Unfit},
+    store::{
+        Store,
+        backup::{Imported, Unfit},
+        leader::Bid,
+    },
 };
 
 fn is_stream(file: &Path) -> bool {
@@ -60,18 +63,24 @@ pub async fn import(settings: &Settings, file: &Path) -> Outcome {
     let location = settings.state();
     let _lock = location.lock().await?;
     let mut store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
-    if !store.lead(Duration::ZERO).await? {
+    if !store.lead(Bid::Command).await? {
         return Err(
             anyhow!("a daemon runs on {location}, or did within the last 10 s; import into a new database").into()
         );
     }
-    let imported = store.import(input).await;
+    let imported = store.import(input, jiff::Timestamp::now()).await;
     let closed = store.close().await;
-    let rows = imported.with_context(|| format!("nothing of {} was imported into {location}", file.display()));
-    let rows = rows.map_err(|error| if error.is::<Unfit>() { Failure::Usage(error) } else { Failure::Other(error) })?;
+    let imported = imported.with_context(|| format!("nothing of {} was imported into {location}", file.display()));
+    let Imported { rows, is_paused } =
+        imported.map_err(|error| if error.is::<Unfit>() { Failure::Usage(error) } else { Failure::Other(error) })?;
     closed?;
     output::note(format_args!(
         "Imported {rows} rows into {location}. Start no daemon on the store that they came from."
     ));
+    if is_paused {
+        output::note(
+            "The export is not recent, so everything is paused. Look at `fleetup status`, then `fleetup resume --all`.",
+        );
+    }
     Ok(Ending::Done)
 }

@@ -4,12 +4,13 @@
 
 use std::{cell::RefCell, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
-use actix::{Arbiter, Recipient};
+use actix::Recipient;
 use tokio::{sync::watch, time::sleep};
 
 use super::{
     duties,
     office::{Office, Role, Term},
+    scribe::Scribe,
 };
 use crate::{
     actors::{
@@ -22,20 +23,19 @@ use crate::{
     store::{
         Store, StoreError,
         journal::{Committed, Journal},
+        leader::Bid,
     },
 };
 
 const BID_EVERY: Duration = Duration::from_millis(500);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
 
-/// A daemon whose fleet file is behind lets the others go first.
-const COURTESY: Duration = Duration::from_secs(2);
-
 pub struct Candidate {
     settings: Rc<Settings>,
     metrics: DaemonMetrics,
     office: watch::Sender<Office>,
     audience: Option<Recipient<Committed>>,
+    scribe: Scribe,
     /// Outlives each term, so that a broken file cannot be what the next starts from.
     mandate: Rc<RefCell<Mandate>>,
 }
@@ -46,10 +46,11 @@ impl Candidate {
         metrics: DaemonMetrics,
         office: watch::Sender<Office>,
         audience: Option<Recipient<Committed>>,
+        scribe: Scribe,
     ) -> Self {
         let mandate = Rc::new(RefCell::new(Mandate { fleet: office.borrow().fleet.clone(), stopping: false }));
         metrics.reloaded(true);
-        Self { settings, metrics, office, audience, mandate }
+        Self { settings, metrics, office, audience, scribe, mandate }
     }
 
     /// It ends only on a store that must not be used.
@@ -100,11 +101,11 @@ impl Candidate {
         let has_failed = opened.is_none();
         let mut store = match opened {
             Some(store) => store,
-            None => Store::open(&self.settings.state()).await?,
+            None => self.scribe.open(self.settings.state()).await?,
         };
         loop {
             let is_behind = store.editions().await?.is_past(&self.mandate.borrow().fleet.edition);
-            if store.lead(if is_behind { COURTESY } else { Duration::ZERO }).await? {
+            if store.lead(if is_behind { Bid::Behind } else { Bid::Current }).await? {
                 break;
             }
             if !matches!(self.office.borrow().role, Role::StandingBy) {
@@ -137,13 +138,9 @@ impl Candidate {
     async fn lead(&self, mut store: Store) -> Result<Infallible, StoreError> {
         store.obey_waiting().await?;
         let (journal, writer) = Journal::new(store).await?;
-        // On a thread of its own, so that no commit and no renewal queues behind the actors.
-        let (thread, journal_end) = (Arbiter::new(), journal.clone());
-        thread.spawn(async move {
-            tokio::select! { () = writer => {} _ = journal_end.lapse() => {} }
-            Arbiter::current().stop();
-        });
-        let services = Services::new(journal.clone(), self.metrics.clone(), &self.settings);
+        let writer = self.scribe.spawn(writer);
+        let services = Services::new(journal.clone(), self.metrics.clone(), &self.settings, self.scribe.thread());
+        let lookout = services.lookout.subscribe();
         let serve = async {
             if let Some(audience) = &self.audience {
                 let state = journal.follow(audience.clone()).await?;
@@ -157,7 +154,7 @@ impl Candidate {
             if journal.is_shared() || !matches!(self.office.borrow().role, Role::Starting) {
                 tracing::info!("leading");
             }
-            let term = Term { supervisor: supervisor.link.clone(), journal: journal.clone() };
+            let term = Term { supervisor: supervisor.link.clone(), journal: journal.clone(), lookout };
             self.take(Role::Leading(term.clone()));
             tokio::select! {
                 ended = duties::relay_commands(&term), if journal.is_shared() => ended,
@@ -165,9 +162,12 @@ impl Candidate {
             }
         };
         // Whatever fails in a term does so because the journal has ended, which knows why.
-        Err(tokio::select! {
+        let error = tokio::select! {
             error = journal.lapse() => error,
             Err(_) = serve => journal.lapse().await,
-        })
+        };
+        // A renewal may have landed at the last moment, and must not keep a lead that has no actors.
+        writer.abort();
+        Err(error)
     }
 }

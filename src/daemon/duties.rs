@@ -4,16 +4,17 @@ use std::{convert::Infallible, time::Duration};
 
 use futures::FutureExt;
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::office::Term;
 use crate::{
     actors::supervisor::Steer,
+    domain::schedule::later,
     store::{StoreError, inbox, journal::Journal},
 };
 
 /// Obeys what other daemons and the CLI have left in the store.
-pub async fn relay_commands(Term { supervisor, journal }: &Term) -> Result<Infallible, StoreError> {
+pub async fn relay_commands(Term { supervisor, journal, .. }: &Term) -> Result<Infallible, StoreError> {
     loop {
         match journal.with(|store| store.take_command().boxed()).await? {
             Some((slip, command)) => {
@@ -26,11 +27,14 @@ pub async fn relay_commands(Term { supervisor, journal }: &Term) -> Result<Infal
 }
 
 pub async fn prune(journal: &Journal, retention: Duration) -> Result<Infallible, StoreError> {
+    let began = (Timestamp::now(), Instant::now());
     let every = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
     // A daemon that is only ever run for a short while has to prune too, but not before it has resumed its work.
     sleep(every.min(Duration::from_secs(10))).await;
     loop {
-        let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+        // A clock that jumps ahead must not take the history with it.
+        let now = Timestamp::now().min(later(began.0, began.1.elapsed()));
+        let cutoff = now.checked_sub(retention).unwrap_or(Timestamp::MIN);
         while journal.with(move |store| store.prune(cutoff).boxed()).await? {
             sleep(Duration::from_millis(20)).await;
         }

@@ -3,6 +3,7 @@
 mod candidate;
 mod duties;
 pub mod office;
+mod scribe;
 
 use std::{net::TcpListener, rc::Rc, sync::Arc, time::Duration};
 
@@ -14,6 +15,7 @@ use tokio::{sync::watch, task::JoinHandle};
 use self::{
     candidate::Candidate,
     office::{Office, Role, Term},
+    scribe::Scribe,
 };
 use crate::{
     config::{fleet::Fleet, settings::Settings},
@@ -23,6 +25,7 @@ use crate::{
         access::{Access, Token},
     },
     metrics::daemon::DaemonMetrics,
+    program,
     store::{Location, Store, StoreError, folder::FolderLock, journal::Committed},
 };
 
@@ -33,6 +36,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(4);
 pub struct Prepared {
     pub url: String,
     store: Store,
+    scribe: Scribe,
     tls: Option<rustls::ServerConfig>,
     listener: TcpListener,
     access: Access,
@@ -59,6 +63,7 @@ impl Keys {
             !settings.tokens.is_empty() || !settings.state().is_shared(),
             "with PostgreSQL, every daemon has to know the same tokens; list them under `tokens` in the settings file"
         );
+        program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
         Ok(Self {
             tokens: Token::read_all(&settings.tokens)?,
             tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,
@@ -77,12 +82,13 @@ impl Prepared {
         let listener = TcpListener::bind(settings.listen)
             .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
         let url = settings.url(listener.local_addr()?);
-        let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
+        let scribe = Scribe::start();
+        let store = scribe.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
         let access = Access::new(settings.listen, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
             folder.announce(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
         }
-        Ok(Self { url, store, tls, listener, access, lock })
+        Ok(Self { url, store, scribe, tls, listener, access, lock })
     }
 
     /// `audience` is shown the state whenever this daemon comes to lead, and then each commit.
@@ -92,10 +98,10 @@ impl Prepared {
         fleet: Fleet,
         audience: Option<Recipient<Committed>>,
     ) -> anyhow::Result<Daemon> {
-        let Self { url, store, tls, listener, access, lock } = self;
+        let Self { url, store, scribe, tls, listener, access, lock } = self;
         let (clusters, rollouts, metrics) = (fleet.clusters.len(), fleet.rollouts.len(), DaemonMetrics::new()?);
         let (publish, mut office) = watch::channel(Office { role: Role::Starting, fleet: Arc::new(fleet) });
-        let candidate = Candidate::new(Rc::new(settings.clone()), metrics.clone(), publish, audience);
+        let candidate = Candidate::new(Rc::new(settings.clone()), metrics.clone(), publish, audience, scribe);
         let candidacy = actix::spawn(candidate.run(store));
         // Requests queue meanwhile, so that the first scrape already has every rollout's counters.
         office.wait_for(|office| !matches!(office.role, Role::Starting)).await?;

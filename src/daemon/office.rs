@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use tokio::sync::watch;
+
 use crate::{
-    actors::{Link, supervisor::Supervisor},
+    actors::{
+        Link,
+        supervisor::{Lookout, Supervisor},
+    },
     config::fleet::Fleet,
     store::{StoreError, journal::Journal},
 };
@@ -30,6 +35,7 @@ pub enum Role {
 pub struct Term {
     pub supervisor: Link<Supervisor>,
     pub journal: Journal,
+    pub lookout: watch::Receiver<Option<Lookout>>,
 }
 
 impl Office {

@@ -16,6 +16,8 @@ use super::{
 pub struct Trace {
     pub store: StoreId,
     pub kind: TraceKind,
+    /// Its Lease is still there. Without, the attempt was given up, perhaps by a person.
+    pub is_leased: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +65,7 @@ pub(super) fn take_up(upgrade: &mut Upgrade, survey: &Survey, situation: Situati
     let (trace, nature) = (foreign(survey, situation), situation.rules.terms.nature);
     let failed = survey.failed.as_ref().filter(|mark| mark.version == upgrade.to && mark.from == survey.set_to);
     // To go on with half a cluster could put a second program, or a drain, beside one that nobody has seen end.
-    let may_write = !nature.whole_cluster;
+    let may_write = !nature.whole_cluster && situation.finding.trace.as_ref().is_some_and(|it| it.is_leased);
     if let Some(failed) =
         failed.filter(|_| trace == Some(TraceKind::MarkBack) && may_write && upgrade.recalled.is_none())
     {

@@ -25,6 +25,7 @@ pub enum Reason {
     WaitingForSlot,
     ClusterBusy,
     FleetFileStale,
+    FleetFileBehind,
     Stopping,
     // What a wave or a run waits for.
     NoCanary,
@@ -97,7 +98,10 @@ impl Reason {
 
     /// It comes from Admission or the Scheduler, and says nothing against the target.
     pub fn is_gate(self) -> bool {
-        let is_ours = matches!(self, Self::NoWindow | Self::FleetFileStale | Self::Stopping | Self::Soaking);
+        let is_ours = matches!(
+            self,
+            Self::NoWindow | Self::FleetFileStale | Self::FleetFileBehind | Self::Stopping | Self::Soaking
+        );
         self.is_queue() || self.is_clock() || self.is_hold() || is_ours
     }
 

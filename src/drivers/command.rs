@@ -45,6 +45,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_hours(2);
+/// For its warden to kill the program, and to say so.
+const GRACE: Duration = Duration::from_secs(5);
 /// The ConfigMap that has the marks, and their one part.
 const NOTEBOOK: &str = "fleetup-kubernetes";
 const PART: &str = "kubernetes";
@@ -177,6 +179,7 @@ impl View {
 
     fn follow(&self, launch: &Launch, name: &str, to: &Version, goal: &Goal<'_>) -> Step {
         let running = |why: String| Step::Running(Wait::new(Reason::InProgress, why));
+        let is_overdue = Timestamp::now() >= later(launch.at, self.settings.timeout() + GRACE);
         match (&launch.exit, self.lack(to)) {
             (Some(Exit { failure: Some(failure), output }), _) => {
                 let last = output.trim().lines().last().unwrap_or("it printed nothing");
@@ -186,10 +189,14 @@ impl View {
             (Some(_), Some(lack)) => Step::working(format!("{name} has exited with 0, but {lack}")),
             (None, _) if goal.presence == Presence::Attended => running(format!("{name} is running")),
             (None, None) if goal.presence == Presence::Absent => done(),
+            (None, None) if goal.presence == Presence::Unknown && is_overdue => done(),
+            (None, None) if goal.presence == Presence::Unknown => {
+                running(format!("{name} was launched on another machine, and may run until its timeout"))
+            }
             (None, lack) => {
                 let why =
                     format!("{name} was launched before a restart, and {}", lack.unwrap_or("is still running".into()));
-                if Timestamp::now() < later(launch.at, self.settings.timeout()) {
+                if !is_overdue {
                     return running(why);
                 }
                 // It may still be at work, so nothing is launched to take it back.

@@ -57,7 +57,11 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
 
     pub fn trace(&self) -> Option<Trace> {
         let mark = self.unfinished.as_ref()?;
-        Some(Trace { store: mark.store.clone(), kind: if mark.back { TraceKind::MarkBack } else { TraceKind::Mark } })
+        Some(Trace {
+            store: mark.store.clone(),
+            kind: if mark.back { TraceKind::MarkBack } else { TraceKind::Mark },
+            is_leased: false,
+        })
     }
 
     pub fn shows(&self, goal: &Goal<'_>) -> bool {

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use actix_web::Error;
+use futures::future::OptionFuture;
 use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
@@ -10,7 +11,7 @@ use tokio::{
 
 use super::{access::Access, forecaster::Forecaster, unavailable};
 use crate::{
-    actors::supervisor::{Oversee, Overview, Steer},
+    actors::supervisor::{Lookout, Overview, Steer},
     daemon::office::{Office, Term},
     domain::{change::Change, steering::Command},
     metrics::{daemon::DaemonMetrics, results::Results},
@@ -50,8 +51,17 @@ impl Backend {
     }
 
     pub async fn oversee(term: &Term) -> Result<Overview, Error> {
-        let answer = timeout(PATIENCE, term.supervisor.ask(Oversee)).await;
-        answer.ok().and_then(|answer| answer.flatten().ok()).ok_or_else(|| unavailable("an actor is being rebuilt"))
+        let mut lookout = term.lookout.clone();
+        let answer = async {
+            loop {
+                let current = lookout.borrow_and_update().clone();
+                match OptionFuture::from(current.map(Lookout::overview)).await {
+                    Some(Ok(overview)) => return overview,
+                    _ => sleep(Duration::from_millis(50)).await,
+                }
+            }
+        };
+        timeout(PATIENCE, answer).await.map_err(|_| unavailable("an actor is being rebuilt"))
     }
 
     pub async fn overview(&self) -> Result<Overview, Error> {

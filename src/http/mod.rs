@@ -97,12 +97,13 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
         None => None,
     };
     let has_store = overview.is_some() || matches!(backend.office.borrow().role, Role::StandingBy);
-    let mut families = daemon::office(overview.is_some(), has_store, overview.as_ref().is_some_and(|it| it.is_behind));
+    let (mut text, mut families) = (String::new(), backend.metrics.gather());
+    daemon::write_office(&mut text, overview.is_some(), has_store, overview.as_ref().is_some_and(|it| it.is_behind));
     if let Some(Overview { state, results, .. }) = overview {
-        families.extend(results.families().into_iter().chain(fleet::families(&state)));
+        fleet::write(&state, &mut text);
+        families.extend(results.families());
     }
-    families.extend(backend.metrics.gather());
-    let text = TextEncoder::new().encode_to_string(&families).map_err(unavailable)?;
+    TextEncoder::new().encode_utf8(&families, &mut text).map_err(unavailable)?;
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(text))
 }
 

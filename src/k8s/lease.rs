@@ -34,7 +34,7 @@ pub struct TargetLease {
     name: String,
     /// Another holder's resourceVersion, and since when it has stayed the same. Their clock is not trusted.
     foreign: Option<(Option<String>, Instant)>,
-    ours: Option<(Lease, Instant)>,
+    ours: Option<(Box<Lease>, Instant)>,
     /// Preflight has just found none. A create fails if that is out of date.
     is_vacant: bool,
 }
@@ -47,6 +47,10 @@ impl TargetLease {
     pub fn permissions(&self) -> Vec<Permission> {
         let each = |verbs| Permission::each(verbs, "coordination.k8s.io", "leases", &self.namespace);
         Permission::on(&self.name, each(&["get", "update", "delete"])).chain(each(&["create"])).collect()
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.foreign.is_some()
     }
 
     /// A copy that knows for how long the Lease has been seen abandoned.
@@ -88,7 +92,7 @@ impl TargetLease {
         let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
         Ok((
             self.obstacle(lease.as_ref(), ""),
-            store.map(|store| Trace { store: store.into(), kind: TraceKind::Lease }),
+            store.map(|store| Trace { store: store.into(), kind: TraceKind::Lease, is_leased: true }),
         ))
     }
 
@@ -102,7 +106,7 @@ impl TargetLease {
             return Ok(());
         }
         let known = match self.ours.take() {
-            Some((lease, _)) => Some(lease),
+            Some((lease, _)) => Some(*lease),
             None if std::mem::take(&mut self.is_vacant) => None,
             None => self.read(client).await.map_err(|error| error.wait())?,
         };
@@ -135,7 +139,7 @@ impl TargetLease {
             ErrorKind::Conflict => Wait::new(Reason::Locked, format!("someone else has just taken {object}")),
             _ => error.wait(),
         })?;
-        self.ours = Some((lease, sent_at));
+        self.ours = Some((Box::new(lease), sent_at));
         Ok(())
     }
 

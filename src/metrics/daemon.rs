@@ -9,7 +9,7 @@ use prometheus::{
 use strum::IntoEnumIterator;
 use tokio::runtime::Handle;
 
-use super::family::{Family, finish};
+use super::gauge::{self, Gauge as Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -141,15 +141,16 @@ impl DaemonMetrics {
 }
 
 /// What this daemon is to its store.
-pub fn office(leads: bool, has_store: bool, is_behind: bool) -> Vec<MetricFamily> {
+pub fn write_office(text: &mut String, leads: bool, has_store: bool, is_behind: bool) {
     let gauges = [
         ("leader", "1 if this daemon leads, and so exports the fleet's series.", leads),
         ("store_up", "1 if the store can be used.", has_store),
         ("fleet_file_behind", "1 if it leads with a fleet file older than the one last in force.", is_behind),
     ];
-    finish(gauges.map(|(name, help, value)| {
-        let mut family = Family::gauge(name, &[], help);
-        family.set(&[], value);
-        family
-    }))
+    let gauges = gauges.map(|(name, help, value)| {
+        let mut gauge = Written::new(name, &[], help);
+        gauge.set(&[], value);
+        gauge
+    });
+    gauge::write(text, gauges);
 }

@@ -1,7 +1,7 @@
 //! Builds metric families from values, where the crate's collectors would only count up from zero.
 
 use jiff::Timestamp;
-use prometheus::proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{LabelPair, Metric, MetricFamily, MetricType};
 
 pub struct Family {
     family: MetricFamily,
@@ -17,10 +17,6 @@ impl Family {
         Self { family, labels: labels.to_vec() }
     }
 
-    pub fn gauge(name: &str, labels: &[&'static str], help: &str) -> Self {
-        Self::new(MetricType::GAUGE, name, labels, help)
-    }
-
     pub fn add(&mut self, values: &[&str], fill: impl FnOnce(&mut Metric)) {
         debug_assert_eq!(values.len(), self.labels.len());
         let pair = |(name, value): (&&str, &&str)| {
@@ -34,12 +30,6 @@ impl Family {
         let mut metric = Metric::from_label(pairs);
         fill(&mut metric);
         self.family.mut_metric().push(metric);
-    }
-
-    pub fn set(&mut self, values: &[&str], value: impl Into<f64>) {
-        let mut gauge = Gauge::default();
-        gauge.set_value(value.into());
-        self.add(values, |metric| metric.set_gauge(gauge));
     }
 }
 

@@ -2,20 +2,24 @@
 
 use std::collections::HashMap;
 
-use prometheus::proto::MetricFamily;
 use strum::IntoEnumIterator;
 
-use super::family::{Family, finish, seconds};
+use super::{
+    family::seconds,
+    gauge::{self, Gauge},
+};
 use crate::domain::{health::Truth, state::State, upgrade::Phase};
 
-pub fn families(state: &State) -> Vec<MetricFamily> {
-    [clusters(state), upgrades(state), runs(state)].into_iter().flatten().collect()
+pub fn write(state: &State, text: &mut String) {
+    gauge::write(text, clusters(state));
+    gauge::write(text, upgrades(state));
+    gauge::write(text, runs(state));
 }
 
-fn clusters(state: &State) -> Vec<MetricFamily> {
-    let mut up = Family::gauge("cluster_up", &["cluster"], "1 if the last probe reached the cluster.");
+fn clusters(state: &State) -> [Gauge; 2] {
+    let mut up = Gauge::new("cluster_up", &["cluster"], "1 if the last probe reached the cluster.");
     let mut health =
-        Family::gauge("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
+        Gauge::new("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
     for cluster in state.clusters.values().filter(|cluster| cluster.listed) {
         let name = cluster.name.as_str();
         cluster.reachable.into_iter().for_each(|reachable| up.set(&[name], reachable));
@@ -25,13 +29,12 @@ fn clusters(state: &State) -> Vec<MetricFamily> {
             }
         }
     }
-    finish([up, health])
+    [up, health]
 }
 
-fn upgrades(state: &State) -> Vec<MetricFamily> {
-    let gauge = |name, more: &[&'static str], help| {
-        Family::gauge(name, &[&["cluster", "rollout", "target"], more].concat(), help)
-    };
+fn upgrades(state: &State) -> [Gauge; 7] {
+    let gauge =
+        |name, more: &[&'static str], help| Gauge::new(name, &[&["cluster", "rollout", "target"], more].concat(), help);
     let mut phase = gauge("upgrade_phase", &["phase", "reason"], "1, with the upgrade's phase and its reason.");
     let mut result = gauge(
         "upgrade_result",
@@ -68,15 +71,15 @@ fn upgrades(state: &State) -> Vec<MetricFamily> {
             version.set(&[&id[..], &[running.as_str()]].concat(), 1);
         }
     }
-    finish([phase, result, start, progress, drains, invalid, version])
+    [phase, result, start, progress, drains, invalid, version]
 }
 
-fn runs(state: &State) -> Vec<MetricFamily> {
+fn runs(state: &State) -> [Gauge; 3] {
     let mut phase =
-        Family::gauge("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
-    let mut upgrades = Family::gauge("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
+        Gauge::new("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
+    let mut upgrades = Gauge::new("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
     let mut soak =
-        Family::gauge("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
+        Gauge::new("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
     for run in state.runs.values().filter(|run| run.listed) {
         for wave in &run.waves {
             soak.set(&[run.rollout.as_str(), wave.name.as_str()], wave.soak_remaining().as_secs_f64());
@@ -93,5 +96,5 @@ fn runs(state: &State) -> Vec<MetricFamily> {
             );
         }
     }
-    finish([phase, upgrades, soak])
+    [phase, upgrades, soak]
 }

@@ -19,6 +19,7 @@ use crate::{
     domain::{
         finding::Finding,
         health::Reading,
+        legacy::Trace,
         matches::{Matches, MatchesByRollout},
         names::{UpgradeId, short_hash},
         survey::Survey,
@@ -145,7 +146,9 @@ impl Inspector<'_> {
             match surveyed {
                 Ok((survey, observation)) => {
                     (finding.state, finding.warnings) = (observation.state(), observation.warnings());
-                    finding.trace = observation.trace().or(finding.trace.take());
+                    let is_leased = finding.trace.is_some();
+                    finding.trace =
+                        observation.trace().map(|mark| Trace { is_leased, ..mark }).or(finding.trace.take());
                     (finding.survey, permissions) = (Some(survey), observation.permissions());
                 }
                 Err(wait) => finding.blockers.push(wait),

@@ -12,6 +12,7 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -25,12 +26,20 @@ use crate::domain::{
     names::{ClusterName, StoreId},
 };
 
+/// The variables that hold API tokens.
+static SECRET_VARIABLES: OnceLock<Vec<String>> = OnceLock::new();
+
+pub fn withhold(variables: Vec<String>) {
+    SECRET_VARIABLES.set(variables).ok();
+}
+
 /// Keeps our settings, and with them the way into the store, from a program.
 pub fn withhold_settings(command: &mut Command) {
     let is_ours = |name: &str| name.starts_with("FLEETUP_") || name == "PGPASSWORD";
     std::env::vars_os()
         .filter(|(name, _)| is_ours(&name.to_string_lossy()))
         .for_each(|(name, _)| _ = command.env_remove(name));
+    SECRET_VARIABLES.get().into_iter().flatten().for_each(|name| _ = command.env_remove(name));
 }
 
 /// It gets a process group of its own, and none of our settings.
@@ -71,6 +80,8 @@ pub enum Presence {
     Attended,
     /// It runs, but whoever launched it is gone.
     Orphaned,
+    /// It was launched on another machine, and may still run.
+    Unknown,
     Absent,
 }
 
@@ -96,6 +107,10 @@ impl Files {
         if self.locks.iter().any(is_held) { Presence::Orphaned } else { Presence::Absent }
     }
 
+    pub fn exist(&self) -> bool {
+        self.locks.iter().any(|lock| lock.exists())
+    }
+
     /// How the program ended that was launched under this tag.
     pub fn exit(&self, tag: &str) -> Option<Exit> {
         let file = File::open(&self.verdict).ok()?;
@@ -108,7 +123,7 @@ impl Files {
     pub fn abandon(&self) {
         match self.presence() {
             Presence::Orphaned => drop(std::fs::remove_file(&self.kubeconfig)),
-            Presence::Attended | Presence::Absent => self.remove(),
+            Presence::Attended | Presence::Unknown | Presence::Absent => self.remove(),
         }
     }
 
@@ -121,8 +136,10 @@ impl Program {
     /// The program outlives its actor, and the daemon too: to cut an upgrade short does more harm than to lose sight of it.
     pub fn launch(self, files: Files, tag: String, kubeconfig: String) -> oneshot::Receiver<Exit> {
         let (sender, receiver) = oneshot::channel();
+        let order = Order { program: self, files, tag };
+        // With no verdict the sender is dropped: the warden has died, and the program may not have.
         std::thread::spawn(move || {
-            sender.send(run(&Order { program: self, files, tag }, &kubeconfig).unwrap_or_else(cannot_run))
+            run(&order, &kubeconfig).unwrap_or_else(|error| Some(cannot_run(error))).map(|it| sender.send(it))
         });
         receiver
     }
@@ -136,7 +153,7 @@ fn create(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
 }
 
-fn run(order: &Order, kubeconfig: &str) -> io::Result<Exit> {
+fn run(order: &Order, kubeconfig: &str) -> io::Result<Option<Exit>> {
     let Order { files, tag, .. } = order;
     files.remove();
     create(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
@@ -146,8 +163,5 @@ fn run(order: &Order, kubeconfig: &str) -> io::Result<Exit> {
     // This path leads to the running binary even after a new one has been installed.
     let mut warden = Command::new("/proc/self/exe");
     withhold_settings(warden.arg0("fleetup").args(["attend", &serde_json::to_string(order)?]).process_group(0));
-    let status = warden.stdin(input).stdout(log.try_clone()?).stderr(log).status()?;
-    Ok(files
-        .exit(tag)
-        .unwrap_or(Exit { failure: Some(format!("its warden ended with {status}")), output: String::new() }))
+    warden.stdin(input).stdout(log.try_clone()?).stderr(log).status().map(|_| files.exit(tag))
 }

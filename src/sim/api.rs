@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Bytes, Frame};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::SelectorExt;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
@@ -23,9 +23,20 @@ pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 pub fn reply(result: Result<Value, Refusal>) -> Reply {
     let (code, body) = result.map_or_else(|refusal| (refusal.code, refusal.status()), |body| (200, body));
-    let mut reply = as_json(Full::from(body.to_string()).boxed_unsync());
+    let mut reply = whole(&body);
     *reply.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     reply
+}
+
+fn whole(body: &impl Serialize) -> Reply {
+    as_json(Full::from(serde_json::to_vec(body).unwrap_or_default()).boxed_unsync())
+}
+
+#[derive(Serialize)]
+struct List<'a> {
+    #[serde(flatten)]
+    head: Value,
+    items: Vec<&'a Arc<Value>>,
 }
 
 fn as_json(body: UnsyncBoxBody<Bytes, Infallible>) -> Reply {
@@ -34,8 +45,8 @@ fn as_json(body: UnsyncBoxBody<Bytes, Infallible>) -> Reply {
     reply
 }
 
-fn stream(events: impl Stream<Item = Value> + Send + 'static) -> Reply {
-    as_json(StreamBody::new(events.map(|event| Ok(Frame::data(format!("{event}\n").into())))).boxed_unsync())
+fn stream(events: impl Stream<Item = Vec<u8>> + Send + 'static) -> Reply {
+    as_json(StreamBody::new(events.map(|event| Ok(Frame::data(event.into())))).boxed_unsync())
 }
 
 pub fn bad_request(message: impl ToString) -> Refusal {
@@ -119,7 +130,7 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
         }
         _ => return Err(unknown(head)),
     };
-    found(Arc::unwrap_or_clone(object))
+    Ok(whole(&object))
 }
 
 fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String>) -> Result<Reply, Refusal> {
@@ -138,12 +149,12 @@ fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String
         let events = objects.watch(query, number("resourceVersion")?.filter(|version| *version > 0));
         return Ok(stream(events.take_until(tokio::time::sleep(timeout))));
     }
-    Ok(reply(Ok(json!({
+    let head = json!({
         "apiVersion": query.key.kind.api_version,
         "kind": format!("{}List", query.key.kind.name),
         "metadata": {"resourceVersion": objects.version.to_string()},
-        "items": objects.list(&query).map(|(_, object)| object).collect::<Vec<_>>(),
-    }))))
+    });
+    Ok(whole(&List { head, items: objects.list(&query).map(|(_, object)| object).collect() }))
 }
 
 fn evict(objects: &mut Objects, key: Key, options: &Value) -> Result<(), Refusal> {

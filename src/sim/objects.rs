@@ -50,13 +50,21 @@ pub struct Objects {
     stored: BTreeMap<Key, Arc<Value>>,
     pub version: u64,
     history: VecDeque<Revision>,
-    watches: Vec<(Query, UnboundedSender<Value>)>,
+    watches: Vec<(Query, UnboundedSender<Vec<u8>>)>,
 }
 
 impl Key {
     pub fn refuse(&self, code: u16, reason: &'static str, what: &str) -> Refusal {
         Refusal { code, reason, message: format!("{} {:?} {what}", self.kind.plural, self.name) }
     }
+}
+
+/// One event of a watch.
+fn line(kind: &str, object: &Value) -> Vec<u8> {
+    let mut line = format!(r#"{{"type":"{kind}","object":"#).into_bytes();
+    serde_json::to_writer(&mut line, object).ok();
+    line.extend(b"}\n");
+    line
 }
 
 impl Query {
@@ -70,17 +78,17 @@ impl Query {
             && self.labels.as_ref().is_none_or(|selector| selector.matches(&labels()))
     }
 
-    fn event(&self, revision: &Revision) -> Option<Value> {
+    fn event(&self, revision: &Revision) -> Option<Vec<u8>> {
         let seen = |object: &Option<Arc<Value>>| object.clone().filter(|object| self.matches(&revision.key, object));
-        let (kind, object) = match (seen(&revision.before), seen(&revision.after)) {
-            (None, Some(object)) => ("ADDED", object),
-            (Some(_), Some(object)) => ("MODIFIED", object),
-            (Some(object), None) => ("DELETED", object),
+        Some(match (seen(&revision.before), seen(&revision.after)) {
+            (None, Some(object)) => line("ADDED", &object),
+            (Some(_), Some(object)) => line("MODIFIED", &object),
+            (Some(mut object), None) => {
+                Arc::make_mut(&mut object)["metadata"]["resourceVersion"] = json!(revision.number.to_string());
+                line("DELETED", &object)
+            }
             (None, None) => return None,
-        };
-        let mut event = json!({"type": kind, "object": object});
-        event["object"]["metadata"]["resourceVersion"] = json!(revision.number.to_string());
-        Some(event)
+        })
     }
 }
 
@@ -94,14 +102,14 @@ impl Objects {
     }
 
     /// Without a version to start from, it begins with what there is.
-    pub fn watch(&mut self, query: Query, since: Option<u64>) -> UnboundedReceiver<Value> {
+    pub fn watch(&mut self, query: Query, since: Option<u64>) -> UnboundedReceiver<Vec<u8>> {
         let (sender, receiver) = unbounded();
         let send = |event| drop(sender.unbounded_send(event));
         match since {
-            None => self.list(&query).for_each(|(_, object)| send(json!({"type": "ADDED", "object": object}))),
+            None => self.list(&query).for_each(|(_, object)| send(line("ADDED", object))),
             Some(since) if self.history.front().is_some_and(|oldest| oldest.number - 1 > since) => {
                 let expired = Refusal { code: 410, reason: "Expired", message: "too old resource version".into() };
-                send(json!({"type": "ERROR", "object": expired.status()}));
+                send(line("ERROR", &expired.status()));
                 return receiver;
             }
             Some(since) => {

@@ -46,11 +46,13 @@ impl Server {
                 Err(_) => TcpListener::bind((address, 0)).await.with_context(|| format!("cannot listen for {name}"))?,
             };
             port = listener.local_addr()?.port();
-            let identity = rcgen::generate_simple_self_signed([address.to_string()])?;
-            let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+            // The kind of key that k3s has.
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate = rcgen::CertificateParams::new([address.to_string()])?.self_signed(&key)?;
+            let key = PrivatePkcs8KeyDer::from(key.serialize_der());
             let tls = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-            let tls = tls.with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key.into())?;
-            let (token, ca) = (uuid::Uuid::new_v4().simple().to_string(), STANDARD.encode(identity.cert.pem()));
+            let tls = tls.with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key.into())?;
+            let (token, ca) = (uuid::Uuid::new_v4().simple().to_string(), STANDARD.encode(certificate.pem()));
             let server = json!({"server": format!("https://{address}:{port}"), "certificate-authority-data": ca});
             servers.push(json!({"name": name, "cluster": server}));
             users.push(json!({"name": name, "user": {"token": token}}));

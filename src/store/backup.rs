@@ -1,8 +1,12 @@
 //! The whole store as lines of JSON: a header, a line for each row, and a checksum of them all.
 
-use std::io::{BufRead, Write};
+use std::{
+    io::{BufRead, Write},
+    time::Duration,
+};
 
 use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -10,6 +14,7 @@ use super::{
     FORMAT, Store,
     sql::{Cell, Sql},
 };
+use crate::domain::{schedule::later, steering::Note};
 
 pub(super) struct Table {
     pub name: &'static str,
@@ -37,10 +42,19 @@ pub(super) const TABLES: [Table; 10] = [
 
 const ROWS_AT_ONCE: usize = 512;
 
+/// An older export is a backup and no move: someone may have paused or aborted since.
+const FRESH_FOR: Duration = Duration::from_mins(10);
+
+#[derive(Debug)]
+pub struct Imported {
+    pub rows: u64,
+    pub is_paused: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Line {
-    FleetupState { format: i64 },
+    FleetupState { format: i64, at: Timestamp },
     Row(String, Vec<Cell>),
     Sha256(String),
 }
@@ -77,7 +91,7 @@ impl Store {
             digest.update(&text);
             anyhow::Ok(writeln!(out, "{text}")?)
         };
-        put(Line::FleetupState { format }, &mut digest)?;
+        put(Line::FleetupState { format, at: Timestamp::now() }, &mut digest)?;
         for table in &TABLES {
             let select = Sql::new(format!("SELECT {} FROM {}", table.columns(), table.name));
             let take = |row| put(Line::Row(table.name.into(), row), &mut digest).map(|()| rows += 1);
@@ -95,10 +109,10 @@ impl Store {
     }
 
     /// All of it or nothing, into a store that leads and has nothing yet. It takes on the id of the one exported.
-    pub async fn import(&mut self, input: impl BufRead) -> anyhow::Result<u64> {
+    pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<Imported> {
         self.begin().await?;
-        match self.import_within(input).await {
-            Ok(count) => Ok(self.end().await.map(|()| count)?),
+        match self.import_within(input, now).await {
+            Ok(imported) => Ok(self.end().await.map(|()| imported)?),
             Err(error) => {
                 self.database.script("ROLLBACK").await.ok();
                 Err(error)
@@ -106,7 +120,7 @@ impl Store {
         }
     }
 
-    async fn import_within(&mut self, input: impl BufRead) -> anyhow::Result<u64> {
+    async fn import_within(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<Imported> {
         ensure!(self.is_unused().await?, Unfit("the store is in use, and is never overwritten; name a new one".into()));
         if self.database.is_shared() {
             self.database.script("SET LOCAL idle_in_transaction_session_timeout = '5min'").await?;
@@ -115,13 +129,13 @@ impl Store {
             self.database.script(format!("DELETE FROM {}", table.name)).await?;
         }
         let (mut digest, mut count, mut is_whole) = (Sha256::new(), 0, false);
-        let (mut filling, mut rows) = (&TABLES[0], Vec::new());
+        let (mut filling, mut rows, mut made_at) = (&TABLES[0], Vec::new(), now);
         for (number, text) in (1..).zip(input.lines()) {
             let damaged = || Unfit(format!("line {number} is not what `fleetup state export` writes"));
             let text = text.with_context(damaged)?;
             match serde_json::from_str(&text).ok().filter(|_| !is_whole) {
-                Some(Line::FleetupState { format: FORMAT }) if number == 1 => {}
-                Some(Line::FleetupState { format }) if number == 1 => {
+                Some(Line::FleetupState { format: FORMAT, at }) if number == 1 => made_at = at,
+                Some(Line::FleetupState { format, .. }) if number == 1 => {
                     bail!(Unfit(format!(
                         "it has format {format}, and this fleetup has {FORMAT}; use the one that wrote it"
                     )))
@@ -146,7 +160,15 @@ impl Store {
         self.fill(filling, rows).await?;
         let readable = async { self.state_within().await.and(self.totals().await).and(self.id().await) }.await;
         readable.map_err(|_| Unfit("it is of a store with a record that cannot be read".into()))?;
-        Ok(count)
+        let is_paused = later(made_at, FRESH_FOR) < now;
+        if is_paused {
+            let reason = format!("restored from a backup of {made_at:.0}, which lacks any later command");
+            let note = serde_json::to_string(&Note { by: "fleetup".into(), at: now, reason: Some(reason) })?;
+            let pause =
+                "INSERT INTO meta VALUES ('paused', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
+            self.database.execute(Sql::new(pause).bind(note)).await?;
+        }
+        Ok(Imported { rows: count, is_paused })
     }
 
     async fn fill(&mut self, table: &Table, rows: Vec<Vec<Cell>>) -> anyhow::Result<()> {

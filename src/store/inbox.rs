@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Store, StoreError, leader::NOW, sql::Sql};
+use super::{
+    Store, StoreError,
+    leader::{Bid, NOW},
+    sql::Sql,
+};
 use crate::domain::{
     change::upgrade_changes,
     steering::{Command, Receipt, Refusal, Steered},
@@ -97,7 +101,7 @@ impl Store {
         }
         let (slip, began) = (self.submit(command).await?, Instant::now());
         while began.elapsed() < PATIENCE {
-            if self.lead(Duration::ZERO).await? {
+            if self.lead(Bid::Command).await? {
                 self.obey_waiting().await?;
                 self.resign().await?;
             }

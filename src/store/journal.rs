@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{Store, StoreError};
 use crate::domain::{
-    change::Change,
+    change::{Change, Tally},
     names::{ClusterName, StoreId},
     state::State,
 };
@@ -36,6 +36,7 @@ type Standing = Result<Option<Instant>, StoreError>;
 enum Job {
     Commit(Vec<Change>, Reply<()>),
     Follow(Recipient<Committed>, Reply<State>),
+    FollowTotals(Recipient<Committed>, Reply<(State, Vec<Tally>)>),
     State(Option<ClusterName>, Reply<State>),
     Other(Errand),
     Close(Reply<()>),
@@ -128,14 +129,9 @@ impl Journal {
         .await
     }
 
-    /// As [`Self::follow`], with what `read` finds in the store at that same moment.
-    pub async fn follow_with<T: Send + 'static>(
-        &self,
-        follower: Recipient<Committed>,
-        read: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
-    ) -> Result<(State, T), StoreError> {
-        // Commits come from this thread alone, so none gets between two jobs that are queued in one poll.
-        futures::future::try_join(async { self.follow(follower).await }, self.with(read)).await
+    /// As [`Self::follow`], with the totals of that same moment.
+    pub async fn follow_totals(&self, follower: Recipient<Committed>) -> Result<(State, Vec<Tally>), StoreError> {
+        self.ask(|reply| Job::FollowTotals(follower, reply)).await
     }
 
     /// Finishes what is queued, and closes the store.
@@ -173,6 +169,10 @@ impl Writer<'_> {
                         self.followers.push(follower);
                         reply.send(Ok(self.state.clone())).ok();
                     }
+                    Job::FollowTotals(follower, reply) => {
+                        self.followers.push(follower);
+                        reply.send(Ok((self.state.clone(), self.store.totals().await?))).ok();
+                    }
                     Job::State(None, reply) => drop(reply.send(Ok(self.state.clone()))),
                     Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.part_of(&cluster)))),
                     Job::Other(errand) => errand(&mut self.store).await?,
@@ -183,8 +183,6 @@ impl Writer<'_> {
                 }
             }
             self.commit(std::mem::take(&mut commits)).await?;
-            let until = self.store.leads_until();
-            self.publish.send_if_modified(|standing| std::mem::replace(standing, Ok(until)).ok() != Some(until));
         }
     }
 
@@ -192,6 +190,8 @@ impl Writer<'_> {
         let transitions: Vec<_> = commits.iter().map(|(changes, _)| changes.as_slice()).collect();
         let is_empty = transitions.iter().all(|changes| changes.is_empty());
         let results = if is_empty { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
+        let until = self.store.leads_until();
+        self.publish.send_if_modified(|standing| std::mem::replace(standing, Ok(until)).ok() != Some(until));
         let (mut landed, mut replies) = (Vec::new(), Vec::new());
         for ((changes, reply), result) in commits.into_iter().zip(results) {
             landed.extend(changes.into_iter().filter(|_| result.is_ok()));

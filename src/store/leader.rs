@@ -20,6 +20,17 @@ const MARGIN: Duration = Duration::from_secs(1);
 /// In milliseconds. Only a shared store is asked.
 pub(super) const NOW: &str = "(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::BIGINT";
 
+/// Who asks for the lead.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Bid {
+    /// A daemon. It also takes the lead from one that is behind.
+    Current,
+    /// A daemon with an older fleet file. It lets the others go first.
+    Behind,
+    /// The CLI, for a moment.
+    Command,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Tenure {
     epoch: i64,
@@ -30,15 +41,20 @@ pub(super) struct Tenure {
 }
 
 impl Store {
-    /// Takes the lead if nobody has had it for `courtesy`. True if this store may write now.
-    pub async fn lead(&mut self, courtesy: Duration) -> Result<bool, StoreError> {
+    /// True if this store may write now.
+    pub async fn lead(&mut self, bid: Bid) -> Result<bool, StoreError> {
         if !self.database.is_shared() {
             return Ok(true);
         }
         let (format, sent) = (self.format().await?, Instant::now());
-        let (term, courtesy) = (TERM.as_millis(), courtesy.as_millis());
+        let is_free = match bid {
+            Bid::Current => format!("expires <= {NOW} OR behind = 1"),
+            Bid::Behind => format!("expires + 2000 <= {NOW}"),
+            Bid::Command => format!("expires <= {NOW}"),
+        };
+        let (term, behind) = (TERM.as_millis(), u8::from(bid == Bid::Behind));
         let claim = format!(
-            "UPDATE leader SET epoch = epoch + 1, expires = {NOW} + {term} WHERE expires + {courtesy} <= {NOW} RETURNING epoch"
+            "UPDATE leader SET epoch = epoch + 1, expires = {NOW} + {term}, behind = {behind} WHERE {is_free} RETURNING epoch"
         );
         let Some(epoch) = self.database.value(Sql::new(claim)).await? else { return Ok(false) };
         self.tenure = Some(Tenure { epoch, renewed: sent, begun: sent });

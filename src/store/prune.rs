@@ -24,8 +24,10 @@ impl Store {
             // The last row stays, so that no `seq` is used twice.
             let oldest =
                 format!("SELECT seq, body FROM {log} WHERE seq < (SELECT MAX(seq) FROM {log}) ORDER BY seq LIMIT $1");
-            let rows: Vec<(i64, Dated)> = self.rows(Sql::new(oldest).bind(ROWS)).await?;
-            let old = rows.into_iter().filter(|(_, row)| row.at.is_some_and(|at| at < cutoff));
+            let rows: Vec<(i64, String)> = self.database.rows(Sql::new(oldest).bind(ROWS)).await?;
+            let is_old =
+                |body: &str| serde_json::from_str(body).is_ok_and(|Dated { at }| at.is_some_and(|at| at < cutoff));
+            let old = rows.into_iter().filter(|(_, body)| is_old(body));
             let delete = format!("DELETE FROM {log} WHERE seq IN ({{rows}})");
             statements.extend(Sql::for_rows(&delete, old.map(|(seq, _)| [seq.into()])));
         }

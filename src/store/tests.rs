@@ -9,9 +9,10 @@ mod programs;
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tempfile::TempDir;
 
-use super::{folder::StateFolder, *};
+use super::{folder::StateFolder, leader::Bid, *};
 use crate::domain::{
     attempt::Report,
     change::{Change, Event, upgrade_changes},
@@ -36,7 +37,7 @@ async fn both() -> (TempDir, [Location; 2]) {
 
 async fn leader(location: &Location) -> Store {
     let mut store = Store::verify_and_open(location).await.unwrap();
-    assert!(store.lead(Duration::ZERO).await.unwrap());
+    assert!(store.lead(Bid::Current).await.unwrap());
     store
 }
 
@@ -179,17 +180,40 @@ async fn an_export_goes_from_one_kind_to_the_other_whole_or_not_at_all() {
         for (bad, why) in
             [(cut, "cut short"), (&text.replacen("Upgraded", "UpToDate", 1), "checksum"), ("{}", "line 1")]
         {
-            assert!(store.import(bad.as_bytes()).await.unwrap_err().to_string().contains(why), "{why}");
+            assert!(
+                store.import(bad.as_bytes(), Timestamp::now()).await.unwrap_err().to_string().contains(why),
+                "{why}"
+            );
             assert!(store.state().await.unwrap().upgrades.is_empty());
         }
-        store.import(&*bytes).await.unwrap();
+        store.import(&*bytes, Timestamp::now()).await.unwrap();
         assert_eq!(store.id().await.unwrap(), original.id().await.unwrap());
         assert_eq!(store.state().await.unwrap(), original.state().await.unwrap());
         assert_eq!(store.history(&EVERYTHING).await.unwrap(), original.history(&EVERYTHING).await.unwrap());
         assert_eq!(count(&mut store).await, 1);
-        assert!(store.import(&*bytes).await.unwrap_err().to_string().contains("never overwritten"));
+        assert!(store.import(&*bytes, Timestamp::now()).await.unwrap_err().to_string().contains("never overwritten"));
         bytes = exported(&mut store).await;
     }
+}
+
+#[tokio::test]
+async fn an_old_export_comes_in_paused() {
+    let (_folder, [local, shared]) = both().await;
+    let (bytes, mut store) = (exported(&mut leader(&local).await).await, leader(&shared).await);
+    assert!(store.import(&*bytes, Timestamp::now() + Duration::from_mins(11)).await.unwrap().is_paused);
+    assert!(store.state().await.unwrap().kill_switch().unwrap().message.contains("restored from a backup"));
+}
+
+#[tokio::test]
+async fn only_a_current_daemon_takes_the_lead_from_one_that_is_behind() {
+    let location = shared().await;
+    let mut stores = Vec::new();
+    for (bid, wins) in
+        [(Bid::Behind, true), (Bid::Behind, false), (Bid::Command, false), (Bid::Current, true), (Bid::Current, false)]
+    {
+        assert_eq!(stores.push_mut(Store::open(&location).await.unwrap()).lead(bid).await.unwrap(), wins);
+    }
+    assert!(matches!(stores[0].commit(&[]).await, Err(StoreError::Deposed)));
 }
 
 #[tokio::test]
@@ -211,10 +235,10 @@ async fn an_export_has_every_table_and_column() {
 async fn a_deposed_leader_commits_nothing() {
     let location = shared().await;
     let (mut first, mut second) = (leader(&location).await, Store::open(&location).await.unwrap());
-    assert!(!second.lead(Duration::ZERO).await.unwrap());
+    assert!(!second.lead(Bid::Current).await.unwrap());
     assert!(matches!(second.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
     second.database.script("UPDATE leader SET expires = 0").await.unwrap();
-    assert!(second.lead(Duration::ZERO).await.unwrap());
+    assert!(second.lead(Bid::Current).await.unwrap());
     assert!(matches!(first.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
     assert!(matches!(first.delivered("chat", 1).await, Err(StoreError::Deposed)));
     first.close().await.unwrap();
@@ -228,7 +252,7 @@ async fn a_leader_that_freezes_in_a_transaction_does_not_keep_the_lead() {
     first.begin().await.unwrap();
     first.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
     let take_over = async {
-        while !second.lead(Duration::ZERO).await.unwrap() {
+        while !second.lead(Bid::Current).await.unwrap() {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     };

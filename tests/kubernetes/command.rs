@@ -9,6 +9,8 @@ use crate::{
         assert_mentions,
         lab::{Lab, standing, upgrade},
         member::{Backend, Member},
+        postgres::Database,
+        replicas::replica,
         until,
     },
 };
@@ -55,13 +57,24 @@ async fn a_time_out_ends_the_whole_group_and_the_output_is_bounded() {
 }
 
 #[tokio::test]
-async fn after_a_crash_it_is_only_observed() {
-    for (timeout, expected) in [("10m", "Upgraded"), ("8s", "Failed ProgressDeadlineExceeded")] {
+async fn after_a_crash_it_is_not_launched_again_and_its_exit_code_still_counts() {
+    // The program's parent is its warden.
+    for (timeout, end, expected) in [
+        ("10m", "exit 0", "Upgraded"),
+        ("10m", "exit 3", "Failed CommandFailed"),
+        (
+            "20s",
+            "kill -9 $PPID; while test -e launches -a ! -e free; do sleep 0.2; done",
+            "Failed ProgressDeadlineExceeded",
+        ),
+    ] {
         let (member, _tap, lab) =
             prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
         use_script(
             &lab,
-            r#"exec >own.log 2>&1; echo "$KUBECONFIG" >>launches; while test -e launches -a ! -e go; do sleep 0.2; done"#,
+            &format!(
+                r#"exec >own.log 2>&1; echo "$KUBECONFIG" >>launches; while test -e launches -a ! -e go; do sleep 0.2; done; {end}"#
+            ),
             json!({"timeout": timeout}),
         );
         let daemon = lab.start(&[]).await;
@@ -69,21 +82,39 @@ async fn after_a_crash_it_is_only_observed() {
         daemon.kill().await;
         let daemon = lab.start(&[]).await;
         until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("before a restart")).await;
-        if expected == "Upgraded" {
+        if timeout == "10m" {
             move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
             until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("still running")).await;
-            lab.write("go", "");
         }
+        lab.write("go", "");
         daemon.sees("one", expected).await;
         assert_eq!(lab.read("launches").lines().count(), 1);
         assert!(!std::path::Path::new(lab.read("launches").trim()).exists());
-        if expected != "Upgraded" {
+        if timeout != "10m" {
             lab.steer("retry cart --cluster one").await;
             daemon.sees("one", "Upgrading Locked").await;
-            lab.write("go", "");
+            lab.write("free", "");
             until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
         }
     }
+}
+
+#[tokio::test]
+async fn a_leader_on_another_machine_believes_the_versions_only_after_the_timeout() {
+    let (member, _tap, mut lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    use_script(&lab, "echo >>launches; while test -e launches; do sleep 0.2; done", json!({"timeout": "25s"}));
+    let url = Database::create().await.url();
+    let first = replica(&lab, &url, &[]).await;
+    until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+    first.signal("TERM").await;
+    first.exit_code().await;
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+    // A temporary folder of its own is all that tells the machines apart.
+    lab.variables.push(("TMPDIR", lab.path("").display().to_string()));
+    let second = replica(&lab, &url, &[]).await;
+    until(async || second.status().await.to_string(), |status| status.contains("on another machine")).await;
+    second.sees("one", "Upgraded").await;
+    assert_eq!(lab.read("launches").lines().count(), 1);
 }
 
 #[tokio::test]

@@ -11,7 +11,13 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use super::{PATIENCE, member::Member, plane, programs::free_port, until};
+use super::{
+    PATIENCE,
+    member::Member,
+    plane,
+    programs::{find, free_port},
+    until,
+};
 
 pub struct Lab {
     folder: TempDir,
@@ -210,6 +216,13 @@ impl Lab {
         let address = until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
         daemon.address = address.trim().split_once("://").unwrap().1.to_owned();
         daemon
+    }
+
+    /// Its wall clock is off by what the file `clock` says, such as `+3h`.
+    pub fn set_clock_by_file<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("LD_PRELOAD", find("libfaketime.so")).env("FAKETIME_TIMESTAMP_FILE", self.path("clock"));
+        command
+            .envs(["FAKETIME_CACHE_DURATION", "FAKETIME_DONT_FAKE_MONOTONIC", "NO_FAKE_STAT"].map(|flag| (flag, "1")))
     }
 
     /// For a daemon that has no folder to leave its address in, or that is not waited for.

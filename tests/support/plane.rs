@@ -64,11 +64,11 @@ impl Plane {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let (identity, accounts) =
-            (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
+        let [key, accounts] = [(); 2].map(|()| KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
+        let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().self_signed(&key).unwrap();
         write("clients.crt", &authority.pem());
-        write("server.crt", &identity.cert.pem());
-        write("server.key", &identity.signing_key.serialize_pem());
+        write("server.crt", &certificate.pem());
+        write("server.key", &key.serialize_pem());
         write("accounts.key", &accounts.serialize_pem());
         write("accounts.pub", &accounts.public_key_pem());
         let rules =

@@ -162,7 +162,7 @@ impl Cluster {
     }
 
     pub(super) fn probe_pause(&self) -> Duration {
-        self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 5.0)
+        self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 10.0)
     }
 
     fn conclude(&mut self, orders: Arc<Orders>, sight: Sight, ctx: &mut Context<Self>) {
@@ -173,7 +173,7 @@ impl Cluster {
             clearances,
         } = sight;
         let now = Timestamp::now();
-        (self.connection, self.components) = (Some(connection), components);
+        (self.connection, self.components) = (Some(connection), components.into_iter().collect());
         if self.docket.cluster().reachable != Some(probe.is_ok()) {
             self.retry.reset();
         }

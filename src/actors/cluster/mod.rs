@@ -3,7 +3,7 @@
 mod flight;
 mod look;
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActFuture, SpawnHandle};
 use jiff::Timestamp;
@@ -51,7 +51,7 @@ pub struct Cluster {
     connection: Option<Connection>,
     /// Without one, the connection rests between looks.
     kept: Option<OwnedSemaphorePermit>,
-    components: BTreeMap<String, Component>,
+    components: Box<[(String, Component)]>,
     /// A look that waits for its place.
     queued: Option<(SpawnHandle, Lane)>,
     looking: Option<SpawnHandle>,
@@ -108,7 +108,7 @@ impl Cluster {
             entries: Arc::default(),
             connection: None,
             kept: None,
-            components: BTreeMap::new(),
+            components: Box::default(),
             looking: None,
             queued: None,
             look_again: None,

@@ -1,5 +1,6 @@
 //! The Supervisor: it keeps the fleet file in force, and an actor alive for each cluster.
 
+mod overview;
 mod reload;
 mod steer;
 
@@ -10,18 +11,20 @@ use std::{
     sync::Arc,
 };
 
-use actix::{
-    Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, ResponseActFuture, WrapFuture,
-    fut,
-};
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, ResponseActFuture, WrapFuture, fut};
 use jiff::Timestamp;
+use tokio::sync::oneshot;
 
-pub use self::{reload::Reload, steer::Steer};
+pub use self::{
+    overview::{Lookout, Overview},
+    reload::Reload,
+    steer::Steer,
+};
 use super::{
     Child, Services,
-    admission::{Admission, BEHIND, Conclude, Mandate},
+    admission::{Admission, Conclude, Mandate},
     cluster::{Assign, Cluster, Look},
-    metrics::{FleetMetrics, Gather, ResultMetrics, Snapshot},
+    metrics::{FleetMetrics, ResultMetrics},
     notifier::{Enlist, Flush, Notifier},
     orders::Orders,
 };
@@ -35,9 +38,8 @@ use crate::{
         names::{ClusterName, RolloutName},
         outlook::Ending,
         run::Run,
-        state::State,
     },
-    metrics::{daemon::ActorKind, results::Results},
+    metrics::daemon::ActorKind,
     store::StoreError,
     turnstile::Lane,
 };
@@ -112,22 +114,10 @@ pub struct IsReady;
 #[rtype("Option<Ending>")]
 pub struct HasEnded;
 
-#[derive(Message)]
-#[rtype("Result<Overview, MailboxError>")]
-pub struct Oversee;
-
 /// Sends notifications without further delay. True once none is left.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct HasNotified;
-
-pub struct Overview {
-    pub state: State,
-    pub results: Results,
-    pub fleet: Arc<Fleet>,
-    pub is_behind: bool,
-    pub fleet_error: Option<String>,
-}
 
 impl Supervisor {
     pub fn spawn(services: Services, mandate: Rc<RefCell<Mandate>>) -> Child<Self> {
@@ -144,18 +134,23 @@ impl Supervisor {
     ) -> Result<Self, StoreError> {
         let stored = services.journal.state(None).await?.clusters;
         let (metrics, shared) = (&services.metrics, services.clone());
-        let (for_results, for_gauges) = (services.journal.clone(), services.journal.clone());
+        let (journal, counted) = (services.journal.clone(), metrics.clone());
+        let (spawned, children) = oneshot::channel();
+        services.quiet_thread.spawn_fn(move || {
+            let other = journal.clone();
+            let results = async move |own| ResultMetrics::restore(&journal, own).await;
+            let gauges = async move |own| FleetMetrics::restore(&other, own).await;
+            let results = Child::spawn(ActorKind::ResultMetrics, &counted, results);
+            spawned.send((results, Child::spawn(ActorKind::FleetMetrics, &counted, gauges))).ok();
+        });
+        let (results, gauges) = children.await.map_err(|_| StoreError::Unavailable)?;
         let watch = Watch::new(&services.fleet_path, &mandate.borrow().fleet, services.probe_interval);
         Ok(Self {
             admission: Child::spawn(ActorKind::Admission, metrics, async move |own| {
                 Admission::restore(shared.clone(), address.clone(), own).await
             }),
-            results: Child::spawn(ActorKind::ResultMetrics, metrics, async move |own| {
-                ResultMetrics::restore(&for_results, own).await
-            }),
-            gauges: Child::spawn(ActorKind::FleetMetrics, metrics, async move |own| {
-                FleetMetrics::restore(&for_gauges, own).await
-            }),
+            results,
+            gauges,
             notifier: None,
             inherited: stored.into_values().filter(|it| it.listed).map(|it| it.name.clone()).collect(),
             services,
@@ -209,6 +204,7 @@ impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        self.publish();
         ctx.run_interval(watch::POLL_EVERY, Self::poll_files);
     }
 }
@@ -232,6 +228,7 @@ impl Handler<Loaded> for Supervisor {
         orders.into_iter().for_each(|(name, orders)| self.assign(name, Some(orders), ctx));
         self.enlist(&fleet);
         (self.in_force, self.is_behind) = (Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet), false);
+        self.publish();
     }
 }
 
@@ -240,6 +237,7 @@ impl Handler<Behind> for Supervisor {
 
     fn handle(&mut self, Behind(busy): Behind, ctx: &mut Context<Self>) {
         self.is_behind = true;
+        self.publish();
         busy.into_iter().for_each(|name| self.assign(name, None, ctx));
     }
 }
@@ -313,20 +311,6 @@ impl Handler<HasEnded> for Supervisor {
             return Box::pin(fut::ready(None));
         }
         Box::pin(self.admission.link.ask(Conclude).into_actor(self).map(|ending, _, _| ending.ok()?))
-    }
-}
-
-impl Handler<Oversee> for Supervisor {
-    type Result = ResponseActFuture<Self, <Oversee as Message>::Result>;
-
-    fn handle(&mut self, _: Oversee, _: &mut Context<Self>) -> Self::Result {
-        let (state, results) = (self.gauges.link.ask(Snapshot), self.results.link.ask(Gather));
-        let (fleet, is_behind) = (self.mandate.borrow().fleet.clone(), self.is_behind);
-        let fleet_error = self.watch.error.clone().or_else(|| is_behind.then(|| BEHIND.into()));
-        Box::pin(
-            async move { Ok(Overview { state: state.await?, results: results.await?, fleet, is_behind, fleet_error }) }
-                .into_actor(self),
-        )
     }
 }
 

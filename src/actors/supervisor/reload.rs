@@ -32,6 +32,7 @@ impl Supervisor {
         ctx.spawn(load.into_actor(self).map(move |loaded, this, _| {
             this.is_reading = false;
             let loaded = this.watch.take(stamp, loaded, &this.services.metrics);
+            this.publish();
             let Some(fleet) = loaded.filter(|fleet| *fleet != *this.mandate.borrow().fleet) else { return };
             fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             tracing::info!(clusters = fleet.clusters.len(), rollouts = fleet.rollouts.len(), "the fleet has changed");

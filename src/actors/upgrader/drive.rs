@@ -45,12 +45,14 @@ use crate::{
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
-/// How often a waiting attempt asks whether it may go on. No request to the cluster is involved.
-const PAUSE_POLL: Duration = Duration::from_millis(250);
+/// How often an attempt that is held asks whether it may go on. No request to the cluster is involved.
+const HELD_POLL: Duration = Duration::from_millis(250);
+/// The same for one that only watches. It asks before each write anyway, so this is for the status.
+const WATCH_POLL: Duration = Duration::from_secs(1);
 
 pub struct Drive<'a> {
     pub store: &'a StoreId,
-    journal: &'a Journal,
+    pub journal: &'a Journal,
     pub job: &'a Job,
     pub reporter: Reporter,
     pub lease: TargetLease,
@@ -63,6 +65,7 @@ pub struct Drive<'a> {
     pub may_open: bool,
     /// When the checks last passed, after preparations.
     pub checked_at: Option<Instant>,
+    pub has_checked_after: bool,
     /// The driver's program, while this task has one running.
     pub program: Option<oneshot::Receiver<Exit>>,
     connection: Connection,
@@ -144,6 +147,7 @@ pub async fn drive(
         job: &job,
         may_open: lease.is_some(),
         checked_at: None,
+        has_checked_after: false,
         lease: lease.unwrap_or_else(|| job.driver.driver().target().lease()),
         referee: Referee::new(reporter.attempt.terms.clone()),
         stopwatches: Stopwatches::default(),
@@ -285,12 +289,15 @@ impl Drive<'_> {
 
     /// Ends when the answer to the attempt changes: a hold is lifted, or one comes while nothing happens in the cluster.
     async fn overtaken(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
-        let (activity, known) = match held {
-            Some((activity, wait)) => (activity, Passage::Held(wait)),
-            None => (Activity::Watch, self.reporter.ask(Activity::Watch).await?),
+        let (activity, known, pause) = match held {
+            Some((activity, wait)) => (activity, Passage::Held(wait), HELD_POLL),
+            None => (Activity::Watch, self.reporter.ask(Activity::Watch).await?, WATCH_POLL),
         };
-        while known != Passage::Over && self.reporter.ask(activity).await? == known {
-            sleep(PAUSE_POLL).await;
+        while known != Passage::Over {
+            sleep(pause).await;
+            if self.reporter.ask(activity).await? != known {
+                break;
+            }
         }
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tokio::sync::oneshot::error::TryRecvError;
+
 use super::{
     drive::{Drive, Flow, Interruption, Sight},
     reporter::Dismissed,
@@ -83,6 +85,7 @@ impl Drive<'_> {
             // In this order: the verdict is written before the locks are let go.
             (None, Some(Launch { exit: None, .. })) => match self.files().presence() {
                 _ if self.files().exit(&self.tag()).is_some() => Presence::Attended,
+                _ if self.journal.is_shared() && !self.files().exist() => Presence::Unknown,
                 presence => presence,
             },
             (None, _) => Presence::Absent,
@@ -92,7 +95,10 @@ impl Drive<'_> {
     /// Stores how the program has ended, if it has.
     pub async fn collect(&mut self) -> Result<(), Dismissed> {
         let exit = match (&mut self.program, &self.reporter.attempt.launch) {
-            (Some(program), _) => program.try_recv().ok(),
+            (Some(program), _) => match program.try_recv() {
+                Err(TryRecvError::Closed) => self.program.take().and(None),
+                received => received.ok(),
+            },
             (None, Some(Launch { exit: None, .. })) => self.files().exit(&self.tag()),
             (None, _) => None,
         };

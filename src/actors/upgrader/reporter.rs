@@ -46,6 +46,14 @@ impl Reporter {
 
     /// For news that no write depends on: it does not wait for the disk.
     pub fn note(&mut self, report: Report) {
+        let is_known = match &report {
+            Report::Progressed(progress) => self.attempt.progress == *progress,
+            Report::State(state) => self.upgrade.state == *state,
+            _ => false,
+        };
+        if is_known {
+            return;
+        }
         let before = self.upgrade.clone();
         self.apply(report.clone());
         if self.upgrade != before {

@@ -116,11 +116,12 @@ impl Drive<'_> {
             Step::Unheard(standing) => return Ok(Sent::Answered(standing, UNHEARD_POLL)),
             // With no time to hold for, the fresh read comes next, and the checks with it.
             Step::Stand(done @ Standing::Done { .. })
-                if !sight.fresh && self.reporter.attempt.terms.stable_for.is_zero() =>
+                if !sight.fresh && self.reporter.attempt.terms.stable_for.is_zero() && !self.has_checked_after =>
             {
                 done
             }
             Step::Stand(done @ Standing::Done { .. }) if !goal.back && self.reporter.attempt.kind == Kind::Upgrade => {
+                self.has_checked_after = true;
                 match self.failing_check(When::After, sight).await {
                     Some((wait, true)) => return Err(Interruption::Blind(wait)),
                     Some((wait, false)) => return Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL)),

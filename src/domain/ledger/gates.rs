@@ -152,6 +152,7 @@ impl Ledger {
                 if is_new { Wait::new(Reason::InProgress, "the selector has just found it") } else { Wait::unasked() };
             return Answer { gates: vec![gate], ..Answer::default() };
         };
+        self.answered_at = self.slots.is_called(&id).then_some(now).or(self.answered_at);
         let known = self.state.upgrades.get(&id).filter(|it| it.run == run && it.errand() == errand).cloned();
         if let Some(upgrade) =
             known.as_ref().filter(|it| it.is_ready() && !self.books[index].lanes.contains_key(&position))

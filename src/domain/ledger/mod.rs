@@ -50,6 +50,8 @@ pub struct Ledger {
     books: Vec<Book>,
     slots: Slots,
     census_ends: Option<Timestamp>,
+    /// When a member last came that had been called.
+    answered_at: Option<Timestamp>,
     /// The longest pause between two looks at a soaking cluster. `None` looks only when the soak is due to end.
     probe_interval: Option<Duration>,
     /// Nobody is called while it is set.
@@ -79,6 +81,7 @@ impl Ledger {
             books,
             slots,
             census_ends: None,
+            answered_at: None,
             probe_interval,
             is_closed: false,
             wake,

@@ -13,10 +13,16 @@ use crate::domain::{
 /// How long a slot is kept for the member whose turn it is, while it takes a fresh look.
 const TURN: Duration = Duration::from_secs(3);
 
+/// The same while others who were called keep answering: it is probably in line behind them.
+const TURN_IN_A_CROWD: Duration = Duration::from_secs(30);
+
 impl Ledger {
     /// Gives every free slot to the first member that can use it.
     pub(super) fn call(&mut self, now: Timestamp) {
-        for id in self.slots.called_before(now.checked_sub(TURN).unwrap_or(now)) {
+        let is_crowded = self.answered_at.is_some_and(|at| at <= now && now < later(at, TURN));
+        for id in
+            self.slots.called_before(now.checked_sub(if is_crowded { TURN_IN_A_CROWD } else { TURN }).unwrap_or(now))
+        {
             self.pass_over(&id, now);
         }
         self.census_ends =

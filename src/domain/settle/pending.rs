@@ -73,9 +73,9 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
             Kind::Revert => None,
         });
     }
-    // Half-way there, a target is rarely at rest; the attempt judges that, as the one before it would have.
-    if !adopted && !repair && !is_finishing {
-        blockers.extend(survey.unhealthy.iter().chain(&finding.unhealthy).cloned());
+    if !adopted && !repair {
+        // Half-way there, a target is rarely at rest; the attempt judges that, as the one before it would have.
+        blockers.extend(survey.unhealthy.iter().filter(|_| !is_finishing).chain(&finding.unhealthy).cloned());
         blockers.extend((upgrade.rollback_failed && !is_well(survey, finding)).then(|| {
             let message =
                 "a rollback of this target failed; see `fleetup history`, then `fleetup retry --allow-unhealthy`";

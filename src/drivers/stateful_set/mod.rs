@@ -85,14 +85,17 @@ impl Driver for StatefulSetDriver {
         Duration::from_mins(10)
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let namespace = &self.namespace;
         let set = match self.here().find::<StatefulSet>(reader).await? {
             Ok(set) => set,
             Err(why) => return Ok(Box::new(Unfit(why))),
         };
         let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let budgets = Budgets(reader.list(namespace, Filter::All).await?);
+        // Most looks are at a set that has arrived, and has no pod to evict.
+        let bare = View::new(self, set.clone(), Vec::new(), Budgets(Vec::new()));
+        let is_idle = focus.flight.is_none() && bare.is_ok_and(|bare| bare.claims_to_run(focus.to));
+        let budgets = Budgets(if is_idle { Vec::new() } else { reader.list(namespace, Filter::All).await? });
         // Last, so that what an eviction rests on is the freshest.
         let pods = pods::selected(reader, namespace, &selector).await?;
         Ok(or_unfit(View::new(self, set, pods, budgets)))

@@ -10,6 +10,7 @@ use kube::ResourceExt;
 
 use super::{Saved, StatefulSetDriver};
 use crate::{
+    domain::version::Version,
     drivers::{
         budgets::Budgets,
         container::Slot,
@@ -84,6 +85,14 @@ impl View {
     pub fn update_revision(&self) -> Option<&String> {
         let status = self.set.status.as_ref()?;
         status.update_revision.as_ref().filter(|_| status.observed_generation >= self.set.metadata.generation)
+    }
+
+    /// By its spec and its status, whatever its pods say.
+    pub fn claims_to_run(&self, version: &Version) -> bool {
+        let updated = self.set.status.as_ref().and_then(|status| status.updated_replicas);
+        self.slot.is_wanted(&self.slot.image, version)
+            && self.update_revision().is_some()
+            && updated == Some(self.replicas())
     }
 
     pub fn is_updated(&self, pod: &Pod) -> bool {

@@ -2,9 +2,11 @@
 CREATE TABLE leader (
     id BIGINT PRIMARY KEY,
     epoch BIGINT NOT NULL,
-    expires BIGINT NOT NULL
+    expires BIGINT NOT NULL,
+    -- 1 if it took the lead with an older fleet file.
+    behind BIGINT NOT NULL
 );
-INSERT INTO leader VALUES (1, 0, 0);
+INSERT INTO leader VALUES (1, 0, 0, 0);
 
 -- Steering on its way to the leader, and the answer on its way back.
 CREATE TABLE commands (

@@ -26,6 +26,7 @@ pub struct Notes {
     /// How often each fault has hit something.
     pub fired: BTreeMap<String, u32>,
     pub frozen_since: Option<Instant>,
+    pub paused_since: Option<Instant>,
     pub has_rival: bool,
     /// For each cluster, whose write of the Lease was the last to land.
     pub holders: HashMap<usize, String>,
@@ -68,11 +69,12 @@ impl Judge {
     /// A patch or an eviction has come in from `who`, and has not been passed on yet.
     pub async fn hear(&self, index: usize, who: &str, body: &Value) {
         let (member, name) = (&self.members[index], CLUSTERS[index]);
-        let (holder, is_frozen, stores) = {
+        let (holder, is_frozen, is_paused, stores) = {
             let mut notes = self.notes();
             notes.busiest = index;
             let is_frozen = notes.frozen_since.is_some_and(|since| since.elapsed() > IN_TRANSIT);
-            (notes.holders.get(&index).cloned(), is_frozen, 1 + usize::from(notes.has_rival))
+            let is_paused = who == "ours" && notes.paused_since.is_some_and(|since| since.elapsed() > IN_TRANSIT);
+            (notes.holders.get(&index).cloned(), is_frozen, is_paused, 1 + usize::from(notes.has_rival))
         };
         let (set, is_eviction) = (member.get(SET).await, body["deleteOptions"].is_object());
         let precondition = if is_eviction {
@@ -86,6 +88,8 @@ impl Judge {
         }
         self.require(name != "frozen", "frozen: it was written to under a freeze");
         self.require(holder.as_deref() == Some(who), format!("{name}: {who} wrote without the Lease"));
+        let moves = is_eviction || body["spec"]["template"].is_object();
+        self.require(!(moves && is_paused), format!("{name}: it was moved while everything was paused"));
         let set_to = tag(&set["spec"]["template"]["spec"]);
         match tag(&body["spec"]["template"]["spec"]) {
             NEW if set_to == OLD => {

@@ -16,6 +16,7 @@ use fleetup::sim::{
 };
 use futures::{StreamExt, future::join_all, stream};
 use serde_json::Value;
+use strum::IntoEnumIterator;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -23,17 +24,16 @@ use tokio::{
 
 use self::{
     judge::Judge,
-    plot::{CLUSTERS, Fault, NEW, OLD, Plot},
+    plot::{ACTORS, CLUSTERS, Fault, NEW, OLD, Plot},
     saboteur::Saboteur,
     stage::Stage,
 };
 use super::{
     PATIENCE,
     cable::Cable,
-    lab::{Daemon, web},
+    lab::Daemon,
     member::{Backend, Member},
     postgres::Database,
-    replicas::TOKEN,
     until,
 };
 
@@ -48,6 +48,13 @@ pub struct Report {
 }
 
 impl Report {
+    /// The kinds of fault that never hit anything.
+    pub fn unfired(&self) -> Vec<String> {
+        let kinds =
+            Fault::iter().map(|fault| format!("{fault:?}")).chain(ACTORS.map(|(actor, _)| format!("Panic in {actor}")));
+        kinds.filter(|kind| !self.fired.contains_key(kind)).collect()
+    }
+
     pub fn and(mut self, other: Self) -> Self {
         other.fired.into_iter().for_each(|(fault, count)| *self.fired.entry(fault).or_default() += count);
         let (runs, broken) = (self.runs + other.runs, [self.broken, other.broken].concat());
@@ -102,7 +109,7 @@ async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
     stage.judge.every_wait_has_a_reason(&status);
     if status["paused"].is_object() {
         // It has come upon the rival's work. A person would look, and then let it go on.
-        web().post(format!("http://{}/api/v1/resume", daemon.address)).bearer_auth(TOKEN).send().await.ok();
+        stage::give(daemon, "resume").await;
     }
     let has_ended = phases(&status).iter().filter(|phase| ["Upgraded", "UpToDate"].contains(phase)).count() == 4
         || (status["rollouts"][0]["phase"] == "Halted" && !is_moving(&status));
@@ -179,7 +186,8 @@ async fn play(backend: Backend, plot: Plot) -> Report {
         }
         notes.broken.extend(line["panic"].as_str().filter(|panic| !panic.contains("failpoint")).map(String::from));
     }
-    notes.fired.insert(format!("{:?}", Fault::HungPlugin), lab.read("hangs").len().try_into().unwrap());
+    let hangs = lab.read("hangs").len().try_into().unwrap();
+    notes.fired.extend((hangs > 0).then(|| (format!("{:?}", Fault::HungPlugin), hangs)));
     let logs = if notes.broken.is_empty() { String::new() } else { format!("{plot:?}\n{log}\n") };
     let broken = notes.broken.iter().map(|promise| format!("seed {}: {promise}", plot.seed)).collect();
     Report { runs: 1, broken, fired: notes.fired, logs }

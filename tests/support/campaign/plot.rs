@@ -13,7 +13,7 @@ pub const CLUSTERS: [&str; 5] = ["canary", "prod-1", "prod-2", "prod-3", "frozen
 pub const MAX_CONCURRENT: usize = 2;
 
 /// Each with about how often it passes its fail point in a run.
-const ACTORS: [(&str, u32); 9] = [
+pub const ACTORS: [(&str, u32); 9] = [
     ("supervisor", 3),
     ("cluster", 40),
     ("scheduler", 12),
@@ -44,6 +44,8 @@ pub enum Fault {
     Reload,
     /// An edit that freezes every cluster, and one that takes it back.
     FreezeByReload,
+    /// `pause --all`, and `resume --all` a while later.
+    KillSwitch,
     /// With a store of its own.
     SecondDaemon,
     LostDatabase,

@@ -104,6 +104,7 @@ impl Shared {
             return Ok(refusal(401));
         }
         let (path, is_write) = (head.uri.path().to_owned(), head.method != Method::GET);
+        let is_delete = head.method == Method::DELETE;
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
         let (fault, die) = (*self.fault.borrow(), self.dice.lock().unwrap().usize(..4));
         let code = match fault {
@@ -132,7 +133,7 @@ impl Shared {
         let upstream = self.judge.members[self.index].client.send(Request::from_parts(head, Body::from(body)));
         let answer = upstream.await.map_err(io::Error::other)?;
         if is_write && answer.status().is_success() && path.contains("/leases") {
-            self.judge.notes().holders.insert(self.index, who.into());
+            self.judge.notes().holders.insert(self.index, if is_delete { "nobody" } else { who }.into());
         }
         if is_write
             && answer.status().is_success()

@@ -13,10 +13,10 @@ use super::{
 };
 use crate::support::{
     cable::Cable,
-    lab::{Daemon, Lab, rollout},
+    lab::{Daemon, Lab, rollout, web},
     plane,
-    programs::find,
-    replicas::with_tokens,
+    replicas::{TOKEN, with_tokens},
+    until,
 };
 
 /// It hangs once for each time that the file is put there.
@@ -40,6 +40,11 @@ pub struct Stage<'a> {
 
 fn freeze(name: &str, selector: &str) -> Value {
     json!({"name": name, "from": "2000-01-01", "to": "2200-01-01", "timezone": "UTC", "selector": selector})
+}
+
+pub async fn give(daemon: &Daemon<'_>, verb: &str) {
+    let send = async || web().post(format!("http://{}/api/v1/{verb}", daemon.address)).bearer_auth(TOKEN).send().await;
+    until(send, |answer| answer.as_ref().is_ok_and(|it| it.status().is_success())).await.unwrap();
 }
 
 pub fn furnish(judge: &Judge, saboteurs: &[Saboteur]) -> Lab {
@@ -71,9 +76,7 @@ impl<'a> Stage<'a> {
         let mut command = self.lab.command(&[&args[..], &with_tokens(self.lab)].concat());
         command.env("WHO", who).env("FAILPOINTS", self.plot.fail_points(&mut self.dice));
         if self.plot.blows.iter().any(|blow| blow.fault == Fault::ClockJump) {
-            command.env("LD_PRELOAD", find("libfaketime.so")).env("FAKETIME_TIMESTAMP_FILE", self.lab.path("clock"));
-            let flags = ["FAKETIME_CACHE_DURATION", "FAKETIME_DONT_FAKE_MONOTONIC", "NO_FAKE_STAT"];
-            command.envs(flags.map(|flag| (flag, "1")));
+            self.lab.set_clock_by_file(&mut command);
         }
         let daemon = self.lab.launch(&mut command);
         self.pids.push(daemon.pid());
@@ -112,6 +115,15 @@ impl<'a> Stage<'a> {
                 sleep(lasts + Duration::from_secs(3)).await;
                 self.judge.notes().frozen_since = None;
                 lab.edit(|fleet| drop(fleet["freezes"].as_array_mut().unwrap().pop()));
+            }
+            Fault::KillSwitch => {
+                // Through a standby, if there is one.
+                let daemon = &self.daemons[self.daemons.len() - 1 - leader];
+                give(daemon, "pause").await;
+                self.judge.notes().paused_since = Some(Instant::now());
+                sleep(lasts + Duration::from_secs(2)).await;
+                self.judge.notes().paused_since = None;
+                give(daemon, "resume").await;
             }
             Fault::SecondDaemon if self.rival.is_some() => return,
             Fault::SecondDaemon => {
