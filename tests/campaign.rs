@@ -12,7 +12,7 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_run_for_each_kind_of_fault_breaks_no_promise() {
-    let report = wage(Backend::Simulated, (0..).take(Fault::iter().len()).map(Plot::new), 10).await;
+    let report = wage(Backend::Simulated, (0..).take(Fault::iter().len()).map(Plot::new), 8).await;
     assert!(report.broken.is_empty(), "{}{report}", report.logs);
     // Whether a fault finds a request to hit depends on the machine. The long form insists on every one.
     assert!(report.unfired().len() <= 6, "{:?} never fired", report.unfired());

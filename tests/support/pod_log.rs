@@ -49,18 +49,29 @@ fn index(pods: &[Pod]) -> BTreeMap<String, (Option<String>, bool)> {
 impl PodLog {
     pub async fn start(api: Api<Pod>) -> Self {
         let list = api.list(&ListParams::default().labels("app=cart")).await.unwrap();
-        let (total, version) = (list.items.len(), list.metadata.resource_version.unwrap());
+        let (total, mut version) = (list.items.len(), list.metadata.resource_version.unwrap());
         let seen = Arc::new(Mutex::new(Seen { pods: index(&list.items), ..Seen::default() }));
-        let mut events = Box::pin(api.watch(&WatchParams::default().labels("app=cart"), &version).await.unwrap());
-        let shared = seen.clone();
+        let follow = |api: Api<Pod>, version: String| async move {
+            api.watch(&WatchParams::default().labels("app=cart"), &version).await.map(Box::pin)
+        };
+        let (mut events, shared, again) =
+            (follow(api.clone(), version.clone()).await.unwrap(), seen.clone(), api.clone());
         let watch = Task::spawn(async move {
             let (mut gone, mut ready_at) = (HashSet::new(), None::<Instant>);
-            while let Ok(Some(event)) = events.try_next().await {
+            while let Ok(event) = events.try_next().await {
+                // A server ends a watch after five minutes.
+                let Some(event) = event else {
+                    let Ok(next) = follow(again.clone(), version.clone()).await else { return };
+                    events = next;
+                    continue;
+                };
                 let (pod, deleted) = match event {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (pod, false),
                     WatchEvent::Deleted(pod) => (pod, true),
-                    _ => continue,
+                    WatchEvent::Bookmark(_) => continue,
+                    WatchEvent::Error(_) => return,
                 };
+                version = pod.resource_version().unwrap();
                 let (mut seen, name) = (shared.lock().unwrap(), pod.name_any());
                 if (deleted || pod.metadata.deletion_timestamp.is_some()) && gone.insert(pod.uid()) {
                     seen.taken_down.push(format!("{name}@{}", tag(&pod)));

@@ -39,7 +39,7 @@ pub struct Record(pub AttemptId, pub Report);
 #[rtype("Result<Passage, MailboxError>")]
 pub struct Clear(pub AttemptId, pub Activity);
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Passage {
     Open,
     Held(Wait),

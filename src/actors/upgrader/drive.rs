@@ -293,11 +293,10 @@ impl Drive<'_> {
             Some((activity, wait)) => (activity, Passage::Held(wait), HELD_POLL),
             None => (Activity::Watch, self.reporter.ask(Activity::Watch).await?, WATCH_POLL),
         };
-        while known != Passage::Over {
+        let mut answer = known.clone();
+        while answer == known && answer != Passage::Over {
             sleep(pause).await;
-            if self.reporter.ask(activity).await? != known {
-                break;
-            }
+            answer = self.reporter.ask(activity).await?;
         }
         Ok(())
     }

@@ -18,7 +18,9 @@ use futures::{StreamExt, future::join_all, stream};
 use serde_json::Value;
 use strum::IntoEnumIterator;
 use tokio::{
+    runtime::Builder,
     sync::watch,
+    task::spawn_blocking,
     time::{Instant, sleep, timeout},
 };
 
@@ -71,7 +73,11 @@ impl fmt::Display for Report {
 }
 
 pub async fn wage(backend: Backend, plots: impl IntoIterator<Item = Plot>, at_once: usize) -> Report {
-    let runs = stream::iter(plots).map(|plot| play(backend, plot)).buffer_unordered(at_once);
+    // Each on a thread of its own, or its clusters would be as slow as all of them together.
+    let alone = move |plot| Builder::new_current_thread().enable_all().build().unwrap().block_on(play(backend, plot));
+    let runs = stream::iter(plots)
+        .map(async |plot| spawn_blocking(move || alone(plot)).await.unwrap())
+        .buffer_unordered(at_once);
     runs.fold(Report::default(), async |all, one| all.and(one)).await
 }
 
