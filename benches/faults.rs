@@ -23,6 +23,12 @@ fn conclude(report: &Report) {
     goal(report.broken.is_empty(), "no promise broken");
 }
 
+pub fn core(runs: u64, seed: u64) {
+    let fired = fleetup::rehearse_faults(seed..seed + runs);
+    println!("{runs} runs, 0 promises broken");
+    fired.iter().for_each(|(fault, count)| println!("{count:>9} {fault}"));
+}
+
 pub async fn campaign(runs: usize, seed: u64) {
     let report = wage(Backend::Simulated, (seed..).take(runs).map(Plot::new), 32).await;
     conclude(&report);

@@ -24,6 +24,7 @@ const USAGE: &str = "Name a benchmark:
   gap, waves              how soon the next pod and the next wave follow; plan
   ballast                 clusters with 5,000 pods and 1,000 nodes
   endurance [MINUTES]     rollouts and reloads without a break
+  core [RUNS [SEED]]      faults, for the decision core on virtual time
   campaign [RUNS [SEED]]  faults, on the simulator
   kills [KILLS [SEED]]    kill -9, on real API servers
   failover [TIMES]        losing the leader
@@ -52,6 +53,7 @@ async fn main() -> ExitCode {
         Some("waves") => waves::run().await,
         Some("ballast") => ballast::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
+        Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
         Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,
         Some("kills") => faults::kills(number(0, 100), number(1, 0) as u64).await,
         Some("failover") => faults::failovers(number(0, 20)).await,

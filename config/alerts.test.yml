@@ -359,8 +359,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: fleetup, instance: a}
             exp_annotations:
-              summary: "fleetup leads on a with an old fleet file"
-              description: "Nothing new starts until it has the file that was last in force, or a newly edited one."
+              summary: "fleetup on a has an old fleet file"
+              description: "While it leads, nothing new starts until it has the file that was last in force, or a newly edited one."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupfleetfilebehind"
       - {eval_time: 15m, alertname: FleetupFleetFileBehind, exp_alerts: []}

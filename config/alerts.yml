@@ -170,8 +170,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "fleetup leads on {{ $labels.instance }} with an old fleet file"
-          description: "Nothing new starts until it has the file that was last in force, or a newly edited one."
+          summary: "fleetup on {{ $labels.instance }} has an old fleet file"
+          description: "While it leads, nothing new starts until it has the file that was last in force, or a newly edited one."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupfleetfilebehind"
 

@@ -21,6 +21,8 @@ mod store;
 mod turnstile;
 mod web;
 
+pub use domain::properties::rehearse_faults;
+
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
 fn cryptography() -> rustls::crypto::CryptoProvider {
     use rustls::crypto::ring::{default_provider, kx_group};

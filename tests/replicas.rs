@@ -73,8 +73,9 @@ async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothin
     one.has_a_pod_on("1.1.0").await;
     lab.write("copy.yaml", &old);
     let standby = replica(&lab, &database.url(), &["-f", "copy.yaml"]).await;
+    assert_eq!(standby.metric("fleet_file_behind", &[]).await, Some(1.0));
     leader.signal("TERM").await;
-    until(async || standby.metric("fleet_file_behind", &[]).await, |behind| *behind == Some(1.0)).await;
+    until(async || standby.leads().await, |leads| *leads).await;
     one.release();
     standby.sees("one", "Upgraded").await;
     let status = standby.status().await;

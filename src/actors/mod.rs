@@ -25,7 +25,7 @@ use crate::{
     config::settings::Settings,
     domain::change::{Change, Event},
     metrics::daemon::DaemonMetrics,
-    store::journal::Journal,
+    store::{StoreError, journal::Journal},
     turnstile::Turnstile,
 };
 
@@ -81,7 +81,10 @@ impl Services {
                 Ok(())
             }
             Err(error) => {
-                tracing::error!(%error, "a change was not stored");
+                // The end of a term is logged once, with its cause.
+                if !matches!(error, StoreError::Unavailable) {
+                    tracing::error!(%error, "a change was not stored");
+                }
                 ctx.stop();
                 Err(Unsaved)
             }

@@ -81,7 +81,7 @@ pub fn in_order(rollout: &RolloutStatus) -> Vec<&UpgradeStatus> {
 
 fn fleet_error(status: &Status) -> Option<String> {
     let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
-    Some(format!("The fleet file cannot be loaded, and the last good one is in force:{}", lines.collect::<String>()))
+    Some(format!("The fleet file on disk is not in force:{}", lines.collect::<String>()))
 }
 
 /// Its stops, and the version that it ends on.

@@ -43,7 +43,7 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Daemon(remote) => write!(f, "From the daemon at {}", remote.url),
-            Self::Store(shared) if shared.is_shared() => write!(f, "From the store {shared}, with no forecast"),
+            Self::Store(shared) if shared.is_shared() => write!(f, "From the store {shared}, and not from a daemon"),
             Self::Store(file) => write!(f, "From the store {file}, as last written: no daemon runs on it"),
         }
     }

@@ -13,7 +13,7 @@ use crate::{
     config::settings::Settings,
     domain::outlook::Ending,
     store::{
-        Store,
+        Location, Store,
         backup::{Imported, Unfit},
         leader::Bid,
     },
@@ -23,6 +23,13 @@ fn is_stream(file: &Path) -> bool {
     file == Path::new("-")
 }
 
+fn store_of(settings: &Settings) -> Result<Location, Failure> {
+    if settings.server.is_some() && !settings.names_state() {
+        return Err(Failure::usage(anyhow!("this works on the store itself, and not through --server; give --state")));
+    }
+    Ok(settings.state())
+}
+
 pub async fn export(settings: &Settings, file: &Path) -> Outcome {
     if is_stream(file) && io::stdout().is_terminal() {
         return Err(Failure::usage(anyhow!("name a file to write, or redirect the output")));
@@ -30,7 +37,7 @@ pub async fn export(settings: &Settings, file: &Path) -> Outcome {
     if !is_stream(file) && file.exists() {
         return Err(Failure::usage(anyhow!("{} exists, and is never overwritten; name a new file", file.display())));
     }
-    let location = settings.state();
+    let location = store_of(settings)?;
     let mut store = source::read(&location).await?;
     let rows = if is_stream(file) {
         // Unlike other output, a backup whose reader has gone is a failure.
@@ -60,7 +67,7 @@ pub async fn import(settings: &Settings, file: &Path) -> Outcome {
         let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()));
         Box::new(BufReader::new(opened.map_err(Failure::usage)?))
     };
-    let location = settings.state();
+    let location = store_of(settings)?;
     let _lock = location.lock().await?;
     let mut store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
     if !store.lead(Bid::Command).await? {
@@ -70,7 +77,7 @@ pub async fn import(settings: &Settings, file: &Path) -> Outcome {
     }
     let imported = store.import(input, jiff::Timestamp::now()).await;
     let closed = store.close().await;
-    let imported = imported.with_context(|| format!("nothing of {} was imported into {location}", file.display()));
+    let imported = imported.with_context(|| format!("nothing was imported into {location}"));
     let Imported { rows, is_paused } =
         imported.map_err(|error| if error.is::<Unfit>() { Failure::Usage(error) } else { Failure::Other(error) })?;
     closed?;

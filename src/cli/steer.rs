@@ -32,10 +32,10 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
         Source::Store(file) => {
             let by = flags.by.clone().unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
             let receipt = through_store(&file, &Command::new(verb, rollout, flags, &by, Timestamp::now())).await?;
-            output::note(format_args!(
-                "Written to the store {file}{}",
-                if file.is_shared() { "" } else { ": no daemon runs on it" }
-            ));
+            if receipt.is_ok() {
+                let alone = if file.is_shared() { "" } else { ": no daemon runs on it" };
+                output::note(format_args!("Written to the store {file}{alone}"));
+            }
             receipt
         }
     };

@@ -126,7 +126,7 @@ impl Settings {
             let mut from_file = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
             let written = from_file.build_cloned()?;
             let given = PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?)));
-            for (key, path) in given.filter(|(_, path)| !Location::is_url(path)) {
+            for (key, path) in given.filter(|(_, path)| !path.is_empty() && !Location::is_url(path)) {
                 from_file =
                     from_file.set_override(key, resolve(folder, Path::new(&path)).to_string_lossy().as_ref())?;
             }

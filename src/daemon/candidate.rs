@@ -80,7 +80,11 @@ impl Candidate {
             tracing::error!(%error, "nothing is written to any cluster until this daemon leads again");
         }
         let is_lasting = error.is_lasting();
-        self.take(if matches!(error, StoreError::Deposed) { Role::StandingBy } else { Role::CutOff(error) });
+        self.take(if matches!(error, StoreError::Deposed) {
+            Role::StandingBy { is_behind: false }
+        } else {
+            Role::CutOff(error)
+        });
         is_lasting
     }
 
@@ -108,9 +112,9 @@ impl Candidate {
             if store.lead(if is_behind { Bid::Behind } else { Bid::Current }).await? {
                 break;
             }
-            if !matches!(self.office.borrow().role, Role::StandingBy) {
-                tracing::info!("standing by: another daemon leads");
-                self.take(Role::StandingBy);
+            if !matches!(self.office.borrow().role, Role::StandingBy { is_behind: known } if known == is_behind) {
+                tracing::info!(fleet_file_behind = is_behind, "standing by: the lead is taken");
+                self.take(Role::StandingBy { is_behind });
             }
             sleep(BID_EVERY).await;
         }

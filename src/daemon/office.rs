@@ -25,7 +25,9 @@ pub enum Role {
     Starting,
     Leading(Term),
     /// Another daemon leads.
-    StandingBy,
+    StandingBy {
+        is_behind: bool,
+    },
     /// No actor runs, and the store is tried again from time to time.
     CutOff(StoreError),
 }

@@ -39,7 +39,6 @@ pub mod version;
 pub mod wait;
 pub mod window;
 
-#[cfg(test)]
-pub(crate) mod fixtures;
-#[cfg(test)]
-mod properties;
+#[cfg_attr(not(test), allow(dead_code, reason = "unit tests use the rest"))]
+pub mod fixtures;
+pub mod properties;

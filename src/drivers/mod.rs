@@ -158,6 +158,11 @@ pub trait Driver {
         Nature::default()
     }
 
+    /// Text that stays the same only while the target does, if one read can give that. It makes probes cheap.
+    async fn glance(&self, _: &mut Reader) -> Option<String> {
+        None
+    }
+
     async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError>;
 }
 

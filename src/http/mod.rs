@@ -96,9 +96,12 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
         Some(term) => Some(Backend::oversee(&term).await?),
         None => None,
     };
-    let has_store = overview.is_some() || matches!(backend.office.borrow().role, Role::StandingBy);
+    let (has_store, is_behind) = match (&overview, &backend.office.borrow().role) {
+        (Some(Overview { is_behind, .. }), _) | (None, Role::StandingBy { is_behind }) => (true, *is_behind),
+        _ => (false, false),
+    };
     let (mut text, mut families) = (String::new(), backend.metrics.gather());
-    daemon::write_office(&mut text, overview.is_some(), has_store, overview.as_ref().is_some_and(|it| it.is_behind));
+    daemon::write_office(&mut text, overview.is_some(), has_store, is_behind);
     if let Some(Overview { state, results, .. }) = overview {
         fleet::write(&state, &mut text);
         families.extend(results.families());
@@ -122,7 +125,7 @@ async fn healthz(backend: Data<Backend>) -> Result<&'static str, Error> {
 async fn readyz(backend: Data<Backend>) -> Result<&'static str, Error> {
     let role = backend.office.borrow().role.clone();
     match role {
-        Role::StandingBy => Ok("ok\n"),
+        Role::StandingBy { .. } => Ok("ok\n"),
         // This route is open, and the cause may name hosts and users.
         Role::CutOff(_) => Err(ErrorServiceUnavailable("the store cannot be used; the log says why\n")),
         _ if is_loaded(&backend).await == Some(true) => Ok("ok\n"),

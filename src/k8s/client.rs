@@ -155,11 +155,11 @@ impl Client {
         error.without(self.token().map(ExposeSecret::expose_secret))
     }
 
-    pub(super) fn keep<T: Any + Send>(&self, question: &str, answer: T) {
+    pub fn keep<T: Any + Send>(&self, question: &str, answer: T) {
         self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(question.into(), Box::new(answer));
     }
 
-    pub(super) fn kept<T: Any + Clone>(&self, question: &str) -> Option<T> {
+    pub fn kept<T: Any + Clone>(&self, question: &str) -> Option<T> {
         self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).get(question)?.downcast_ref().cloned()
     }
 

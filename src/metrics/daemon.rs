@@ -145,7 +145,7 @@ pub fn write_office(text: &mut String, leads: bool, has_store: bool, is_behind: 
     let gauges = [
         ("leader", "1 if this daemon leads, and so exports the fleet's series.", leads),
         ("store_up", "1 if the store can be used.", has_store),
-        ("fleet_file_behind", "1 if it leads with a fleet file older than the one last in force.", is_behind),
+        ("fleet_file_behind", "1 if its fleet file is older than the one last in force.", is_behind),
     ];
     let gauges = gauges.map(|(name, help, value)| {
         let mut gauge = Written::new(name, &[], help);

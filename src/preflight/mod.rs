@@ -44,13 +44,15 @@ pub struct Brief {
     pub client: Result<Client, Wait>,
     pub rollouts: Vec<Arc<Rollout>>,
     pub upgrades: Vec<Arc<Upgrade>>,
+    /// Nothing waits for this look, so a proven target that has not changed since the last is left at that.
+    pub is_routine: bool,
 }
 
 pub type Leases = HashMap<UpgradeId, TargetLease>;
 
 #[derive(Default)]
 pub struct Inspection {
-    /// An upgrade in flight has none: its Upgrader watches it.
+    /// An upgrade in flight has none: its Upgrader watches it. Nor has one that a routine look finds unchanged.
     pub findings: HashMap<UpgradeId, Finding>,
     pub leases: Leases,
     /// Of the selectors that could be read.
@@ -68,13 +70,16 @@ pub struct Component {
 }
 
 /// `leases` are as an earlier look saw them.
-pub async fn inspect(Brief { cluster, client, rollouts, upgrades }: Brief, mut leases: Leases) -> Inspection {
+pub async fn inspect(
+    Brief { cluster, client, rollouts, upgrades, is_routine }: Brief,
+    mut leases: Leases,
+) -> Inspection {
     leases.retain(|id, _| upgrades.iter().any(|upgrade| upgrade.id == *id));
     let inspection = Inspection { leases, ..Inspection::default() };
     let mut inspector = Inspector { cluster: &cluster, reader: client.map(Reader::new), inspection };
     for upgrade in &upgrades {
         let Some(rollout) = rollouts.iter().find(|rollout| rollout.rules.name == upgrade.id.rollout) else { continue };
-        inspector.inspect(rollout, upgrade).instrument(span(&upgrade.id)).await;
+        inspector.inspect(rollout, upgrade, is_routine).instrument(span(&upgrade.id)).await;
     }
     Inspection { reader: inspector.reader.ok(), ..inspector.inspection }
 }
@@ -119,7 +124,7 @@ struct Inspector<'a> {
 }
 
 impl Inspector<'_> {
-    async fn inspect(&mut self, rollout: &Rollout, upgrade: &Upgrade) {
+    async fn inspect(&mut self, rollout: &Rollout, upgrade: &Upgrade, is_routine: bool) {
         let mut finding = Finding::default();
         finding.stops.clone_from(&upgrade.ladder.ahead);
         if rollout.rules.selects {
@@ -140,6 +145,11 @@ impl Inspector<'_> {
                 return;
             }
         }
+        let has_alerts = upgrade.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
+        if is_routine && upgrade.is_proven() && has_alerts && self.is_unchanged(rollout, upgrade, &finding).await {
+            self.check(rollout, upgrade, &mut finding).await;
+            return;
+        }
         let mut permissions = None;
         if upgrade.in_flight().is_none() {
             let surveyed = self.survey(rollout, upgrade, &mut finding).await;
@@ -149,6 +159,9 @@ impl Inspector<'_> {
                     let is_leased = finding.trace.is_some();
                     finding.trace =
                         observation.trace().map(|mark| Trace { is_leased, ..mark }).or(finding.trace.take());
+                    if survey.has_arrived() {
+                        self.is_unchanged(rollout, upgrade, &finding).await;
+                    }
                     (finding.survey, permissions) = (Some(survey), observation.permissions());
                 }
                 Err(wait) => finding.blockers.push(wait),
@@ -185,6 +198,16 @@ impl Inspector<'_> {
             finding.job = json!(job);
         }
         self.inspection.findings.insert(upgrade.id.clone(), finding);
+    }
+
+    /// Whether the target is as it was when this was last asked.
+    async fn is_unchanged(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &Finding) -> bool {
+        let (Ok(spec), Ok(reader)) = (self.driver(rollout, upgrade, finding), &mut self.reader) else { return false };
+        let Some(glance) = spec.driver().glance(reader).await else { return false };
+        let question = format!("{} {}", upgrade.id.rollout, upgrade.id.target);
+        let is_unchanged = reader.client().kept::<String>(&question).is_some_and(|known| known == glance);
+        reader.client().keep(&question, glance);
+        is_unchanged
     }
 
     /// Reads the rollout's selector, once in a look.

@@ -38,7 +38,10 @@ struct Endpoint {
 impl Server {
     pub async fn bind(clusters: &[(String, Cluster)]) -> anyhow::Result<Self> {
         let (mut endpoints, mut servers, mut users, mut contexts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (provider, mut port) = (Arc::new(crate::cryptography()), 0);
+        let mut provider = crate::cryptography();
+        // A real API server takes the client's first choice, where rustls would insist on the slowest.
+        provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+        let (provider, mut port) = (Arc::new(provider), 0);
         for (address, (name, cluster)) in (Ipv4Addr::LOCALHOST.to_bits()..).map(Ipv4Addr::from_bits).zip(clusters) {
             // They share a port number where they can, or too few would be left to connect from.
             let listener = match TcpListener::bind((address, port)).await {

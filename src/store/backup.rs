@@ -131,7 +131,8 @@ impl Store {
         let (mut digest, mut count, mut is_whole) = (Sha256::new(), 0, false);
         let (mut filling, mut rows, mut made_at) = (&TABLES[0], Vec::new(), now);
         for (number, text) in (1..).zip(input.lines()) {
-            let damaged = || Unfit(format!("line {number} is not what `fleetup state export` writes"));
+            let damaged =
+                || Unfit(format!("line {number} is not what `fleetup state export` writes; is it still compressed?"));
             let text = text.with_context(damaged)?;
             match serde_json::from_str(&text).ok().filter(|_| !is_whole) {
                 Some(Line::FleetupState { format: FORMAT, at }) if number == 1 => made_at = at,
@@ -149,14 +150,14 @@ impl Store {
                     count += 1;
                 }
                 Some(Line::Sha256(sum)) if number > 1 => {
-                    ensure!(sum == hex(&digest), Unfit("it does not match its checksum".into()));
+                    ensure!(sum == hex(&digest), Unfit("the export does not match its checksum".into()));
                     is_whole = true;
                 }
                 _ => bail!(damaged()),
             }
             digest.update(&text);
         }
-        ensure!(is_whole, Unfit("it is cut short".into()));
+        ensure!(is_whole, Unfit("the export is empty, or cut short".into()));
         self.fill(filling, rows).await?;
         let readable = async { self.state_within().await.and(self.totals().await).and(self.id().await) }.await;
         readable.map_err(|_| Unfit("it is of a store with a record that cannot be read".into()))?;

@@ -56,7 +56,9 @@ impl FromStr for Location {
     fn from_str(text: &str) -> Result<Self, String> {
         // libpq's other notation would become a folder with the password in its name.
         let is_keywords = ["host=", "dbname=", "password="].iter().any(|key| text.contains(key));
-        if !Self::is_url(text) && !is_keywords {
+        // An unset variable, or a URL without its scheme, must not make a store somewhere else.
+        let is_address = text.split('/').next().is_some_and(|first| first.contains([':', '@']));
+        if !Self::is_url(text) && !is_keywords && !is_address && !text.trim().is_empty() {
             return Ok(Self::Folder(StateFolder::new(Path::new(text))));
         }
         // With a bare `/`, `?` or `#` in a password, the rest of it would be taken for something that we print.
@@ -74,7 +76,7 @@ impl FromStr for Location {
             return Err(format!("the URL has a parameter that is none of {}", PARAMETERS.join(", ")));
         }
         let options =
-            PgConnectOptions::from_url(&url).map_err(|_| "the URL's sslmode, port or hostaddr is not valid")?;
+            PgConnectOptions::from_url(&url).map_err(|_| "the URL's port or hostaddr is not valid, or its sslmode is none of disable, allow, prefer, require, verify-ca and verify-full")?;
         let name = options.get_application_name().unwrap_or("fleetup").to_owned();
         Ok(Self::Postgres(Arc::new(options.application_name(&name).disable_statement_logging())))
     }
@@ -121,6 +123,8 @@ mod tests {
             "postgres://db/fleet?passwd=s3cret",
             "postgres://db/fleet?sslmode=s3cret",
             "host=db password=s3cret",
+            "me:s3cret@db/fleet",
+            "",
         ] {
             assert!(!shown(text).unwrap_err().contains("s3cret"), "{text}");
         }

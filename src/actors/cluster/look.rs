@@ -19,6 +19,7 @@ use crate::{
         change::{Change, upgrade_changes},
         docket::{Case, Clearance},
         finding::Inquiry,
+        ledger::Soak,
         names::UpgradeId,
         settle::Next,
         upgrade::Upgrade,
@@ -28,6 +29,10 @@ use crate::{
     preflight::{Brief, Inspection},
     turnstile::{Lane, Ticket},
 };
+
+/// Between two that read everything.
+const ROUTINE_LOOKS: u8 = 9;
+const LOCKED_POLL: Duration = Duration::from_secs(5);
 
 /// A connection is kept for a look that is due sooner than this.
 const SOON: Duration = Duration::from_secs(15);
@@ -122,9 +127,11 @@ impl Cluster {
         let (validator, scheduler) = (self.validator.link.clone(), self.scheduler.link.clone());
         let (rollouts, entries) = (orders.rollouts.clone(), self.entries.clone());
 
+        let routine_looks = std::mem::take(&mut self.routine_looks).checked_sub(1).filter(|_| lane == Lane::Usual);
         let sight = async move {
             let (client, probe) = connection.probe(known).await;
-            let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone() };
+            let brief =
+                Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine: routine_looks.is_some() };
             let inspection = validator.ask(Inspect(brief)).await?;
             let inquiry = |(entry, upgrade): (_, &Arc<Upgrade>)| {
                 Inquiry::new(entry, upgrade, inspection.findings.get(&upgrade.id))
@@ -138,6 +145,13 @@ impl Cluster {
                 return;
             }
             this.looking = None;
+            // A soak needs to see the pods, and so does whatever follows a failed read.
+            let is_calm = |sight: &Sight| {
+                sight.clearances.iter().all(|it| it.answer.soak == Soak::Off)
+                    && sight.inspection.findings.values().all(|it| it.survey.is_some())
+            };
+            this.routine_looks =
+                if sight.as_ref().is_ok_and(is_calm) { routine_looks.unwrap_or(ROUTINE_LOOKS) } else { 0 };
             let seen = sight.map(|sight| this.conclude(orders, sight, ctx));
             match this.look_again.take() {
                 Some(lane) => this.look(lane, ctx),
@@ -155,14 +169,17 @@ impl Cluster {
         };
         let blocked = self.entries.iter().filter_map(|entry| self.docket.get(&entry.id)).any(is_blocked);
         if !seen || blocked || self.docket.cluster().reachable != Some(true) {
-            self.retry.next(fastrand::f64())
+            // A Lease is taken only after it has been seen to stand still.
+            let mut waits = self.entries.iter().filter_map(|entry| self.docket.get(&entry.id)).flat_map(|it| &it.waits);
+            let is_locked = waits.any(|wait| wait.reason == Reason::Locked);
+            self.retry.next(fastrand::f64()).min(if is_locked { LOCKED_POLL } else { Duration::MAX })
         } else {
             self.probe_pause()
         }
     }
 
     pub(super) fn probe_pause(&self) -> Duration {
-        self.services.probe_interval.mul_f64(1.0 - fastrand::f64() / 10.0)
+        self.services.probe_interval.mul_f64(0.95 + fastrand::f64() / 10.0)
     }
 
     fn conclude(&mut self, orders: Arc<Orders>, sight: Sight, ctx: &mut Context<Self>) {

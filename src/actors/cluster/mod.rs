@@ -56,6 +56,8 @@ pub struct Cluster {
     queued: Option<(SpawnHandle, Lane)>,
     looking: Option<SpawnHandle>,
     look_again: Option<Lane>,
+    /// How many more looks may be routine. A look that is cut short leaves none.
+    routine_looks: u8,
     /// Counts cancellations. A future that is ready may still run after it was cancelled.
     epoch: u64,
     next_look: Option<SpawnHandle>,
@@ -112,6 +114,7 @@ impl Cluster {
             looking: None,
             queued: None,
             look_again: None,
+            routine_looks: 0,
             epoch: 0,
             next_look: None,
             last_followed: None,
@@ -159,7 +162,7 @@ impl Handler<Assign> for Cluster {
     type Result = ();
 
     fn handle(&mut self, Assign(orders): Assign, ctx: &mut Context<Self>) {
-        self.orders = Some(orders);
+        (self.orders, self.routine_looks) = (Some(orders), 0);
         let changes = self.enrol(Timestamp::now());
         self.services.save_later(changes, ctx);
         self.retry.reset();

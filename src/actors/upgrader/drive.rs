@@ -50,6 +50,9 @@ const HELD_POLL: Duration = Duration::from_millis(250);
 /// The same for one that only watches. It asks before each write anyway, so this is for the status.
 const WATCH_POLL: Duration = Duration::from_secs(1);
 
+/// A wait that is over sooner is not stored.
+const FLEETING: Duration = Duration::from_millis(200);
+
 pub struct Drive<'a> {
     pub store: &'a StoreId,
     pub journal: &'a Journal,
@@ -266,6 +269,7 @@ impl Drive<'_> {
                     Err(error) => return Err(error.into()),
                 },
                 () = sleep(within.min(until_renewal)) => self.retries.reset(),
+                () = sleep(FLEETING), if self.reporter.has_unsent() => self.reporter.flush(),
                 overtaken = self.overtaken(held) => return overtaken.map(|()| None).map_err(Into::into),
             }
             sight.fresh = false;
@@ -291,7 +295,7 @@ impl Drive<'_> {
     async fn overtaken(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
         let (activity, known, pause) = match held {
             Some((activity, wait)) => (activity, Passage::Held(wait), HELD_POLL),
-            None => (Activity::Watch, self.reporter.ask(Activity::Watch).await?, WATCH_POLL),
+            None => (Activity::Watch, self.reporter.standing().await?, WATCH_POLL),
         };
         let mut answer = known.clone();
         while answer == known && answer != Passage::Over {

@@ -1,6 +1,10 @@
 //! The Upgrader's side of its talk with the Cluster, which owns the attempt.
 
-use std::sync::Arc;
+use std::{
+    cell::RefCell,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix::{Addr, MailboxError};
 use jiff::Timestamp;
@@ -11,6 +15,7 @@ use crate::{
         attempt::{Attempt, Report},
         ledger::Activity,
         upgrade::Upgrade,
+        wait::{Reason, Wait},
     },
 };
 
@@ -30,11 +35,21 @@ pub struct Reporter {
     pub upgrade: Upgrade,
     /// Stays as it last was once the attempt is withdrawn.
     pub attempt: Arc<Attempt>,
+    /// A wait that only this copy has yet.
+    unsent: Option<Wait>,
+    /// The last answer to [`Activity::Watch`].
+    watch: RefCell<Option<(Instant, Passage)>>,
 }
 
 impl Reporter {
     pub fn new(cluster: Addr<Cluster>, upgrade: Upgrade) -> Result<Self, Dismissed> {
-        Ok(Self { cluster, attempt: Arc::new(upgrade.in_flight().ok_or(Dismissed)?.clone()), upgrade })
+        Ok(Self {
+            cluster,
+            attempt: Arc::new(upgrade.in_flight().ok_or(Dismissed)?.clone()),
+            upgrade,
+            unsent: None,
+            watch: RefCell::default(),
+        })
     }
 
     fn apply(&mut self, report: Report) {
@@ -56,19 +71,49 @@ impl Reporter {
         }
         let before = self.upgrade.clone();
         self.apply(report.clone());
-        if self.upgrade != before {
-            self.cluster.do_send(Record(self.attempt.id.clone(), report));
+        let is_routine = |upgrade: &Upgrade| matches!(&upgrade.waits[..], [only] if only.reason == Reason::InProgress);
+        match report {
+            _ if self.upgrade == before => {}
+            // A pod goes through several states within milliseconds, and each would be a synced commit.
+            Report::Waiting(wait) if is_routine(&before) && is_routine(&self.upgrade) => self.unsent = Some(wait),
+            report => {
+                self.unsent.take_if(|_| matches!(report, Report::Waiting(_)));
+                self.cluster.do_send(Record(self.attempt.id.clone(), report));
+            }
+        }
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.is_some()
+    }
+
+    pub fn flush(&mut self) {
+        if let Some(wait) = self.unsent.take() {
+            self.cluster.do_send(Record(self.attempt.id.clone(), Report::Waiting(wait)));
         }
     }
 
     /// Returns once this report, and every one before it, is stored.
     pub async fn record(&mut self, report: Report) -> Result<(), Dismissed> {
+        if !matches!(report, Report::Intent(_) | Report::Landed) {
+            self.flush();
+        }
         self.cluster.send(Record(self.attempt.id.clone(), report.clone())).await?.then_some(()).ok_or(Dismissed)?;
         self.apply(report);
         Ok(())
     }
 
     pub async fn ask(&self, activity: Activity) -> Result<Passage, Dismissed> {
-        Ok(self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??)
+        let passage = self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??;
+        self.watch.replace((activity == Activity::Watch).then(|| (Instant::now(), passage.clone())));
+        Ok(passage)
+    }
+
+    /// The answer to [`Activity::Watch`], which the step may just have had.
+    pub async fn standing(&self) -> Result<Passage, Dismissed> {
+        match self.watch.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(20)) {
+            Some((_, passage)) => Ok(passage),
+            None => self.ask(Activity::Watch).await,
+        }
     }
 }

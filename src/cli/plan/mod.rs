@@ -156,7 +156,8 @@ async fn look(
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
     let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe(None).await;
     let upgrades = rehearsal.upgrades_in(&cluster.name).cloned().collect();
-    let brief = Brief { cluster: cluster.clone(), client, rollouts: fleet.rollouts.clone(), upgrades };
+    let brief =
+        Brief { cluster: cluster.clone(), client, rollouts: fleet.rollouts.clone(), upgrades, is_routine: false };
     let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
     state.probed(probe);
     (Arc::new(state), preflight::inspect(brief, HashMap::new()).await.findings)

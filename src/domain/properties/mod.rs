@@ -1,17 +1,19 @@
-//! Random fleets, faults and restarts on a virtual clock.
+//! Random fleets, faults and restarts on a virtual clock. Only tests and benchmarks call it.
 
 mod judge;
+#[cfg(test)]
+mod tests;
 mod world;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
-use proptest::{prelude::*, test_runner::RngSeed};
 
 use self::{
     judge::judge,
@@ -20,7 +22,7 @@ use self::{
 use super::{
     attempt::Report,
     fixtures::{ended, fault},
-    forecast::{Durations, Forecast, forecast},
+    forecast::Forecast,
     ledger::{Activity, Leave},
     names::{ClusterName, UpgradeId},
     rehearsal::Rehearsal,
@@ -153,19 +155,10 @@ fn step(world: &World, fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) ->
     true
 }
 
-fn config() -> ProptestConfig {
-    ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        max_shrink_iters: 0,
-        ..ProptestConfig::default()
-    }
-}
-
-#[test]
-fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait() {
-    let (mut fired, runs) = (Fired::new(), config().cases);
-    for seed in 0..runs.into() {
+/// Plays a faulty fleet for each seed, and panics if one breaks a rule.
+pub fn rehearse_faults(seeds: Range<u64>) -> Fired {
+    let mut fired = Fired::new();
+    for seed in seeds {
         let played = catch_unwind(AssertUnwindSafe(|| play(&World::new(seed, true), State::default(), &mut fired)));
         let (state, _) = played.unwrap_or_else(|_| panic!("seed {seed} breaks a rule"));
         for run in state.runs.values() {
@@ -178,23 +171,5 @@ fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait() {
         }
         assert!(state.upgrades.values().all(|it| !it.phase.is_waiting() || !it.waits.is_empty()), "{seed}");
     }
-    println!("{runs} runs: {fired:#?}");
-}
-
-proptest! {
-    #![proptest_config(config())]
-
-    #[test]
-    fn with_no_faults_the_forecast_is_the_run(seed: u64) {
-        let world = World::new(seed, false);
-        let mut first_look = Rehearsal::new(State::default(), &world.agenda, "ours".into(), None, beginning());
-        first_look.ledger.is_closed = true;
-        for cluster in world.clusters.keys() {
-            first_look.look(cluster, beginning(), |upgrade| world.find(upgrade, beginning()));
-        }
-        let (seen, mut durations) = (first_look.ledger.into_state(), Durations::default());
-        durations.assumed = Some(TAKES);
-        let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
-        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning()).0), sorted(play(&world, State::default(), &mut Fired::new()).1));
-    }
+    fired
 }

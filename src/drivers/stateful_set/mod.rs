@@ -85,6 +85,11 @@ impl Driver for StatefulSetDriver {
         Duration::from_mins(10)
     }
 
+    /// Its status counts its pods, so one that turns unready or is replaced shows there.
+    async fn glance(&self, reader: &mut Reader) -> Option<String> {
+        self.here().find::<StatefulSet>(reader).await.ok()?.ok()?.metadata.resource_version.clone()
+    }
+
     async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let namespace = &self.namespace;
         let set = match self.here().find::<StatefulSet>(reader).await? {
