@@ -65,7 +65,12 @@ impl Drive<'_> {
             Ok(survey) => survey,
             Err(wait) => return Some(wait),
         };
-        let changed = survey.uid != attempt.target_uid || survey.saved != *attempt.saved;
+        // Another store may have tried this version since preflight, and put all else back as it was.
+        let has_failed =
+            survey.failed.as_ref().is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
+        let changed = survey.uid != attempt.target_uid
+            || survey.saved != *attempt.saved
+            || (has_failed && upgrade.retry.is_none() && upgrade.recalled.is_none());
         let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
         let needs_health = !attempt.repair && upgrade.legacy != Some(Legacy::Finishing);

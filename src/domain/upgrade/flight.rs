@@ -54,7 +54,7 @@ impl Upgrade {
                 }
             }
             Report::Landed => {
-                (attempt.opening, self.retry, self.held) = (Opening::Landed, None, None);
+                (attempt.opening, self.retry) = (Opening::Landed, None);
                 if attempt.kind == Kind::Upgrade {
                     let (from, to) = (attempt.from.clone(), attempt.to.clone());
                     self.last_move = Some(Move { run: self.run, from, to, saved: attempt.saved.clone() });

@@ -15,7 +15,7 @@ use fleetup::sim::{
     workload,
 };
 use futures::{StreamExt, future::join_all, stream};
-use serde_json::Value;
+use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 use tokio::{
     runtime::Builder,
@@ -117,12 +117,22 @@ async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
         // It has come upon the rival's work. A person would look, and then let it go on.
         stage::give(daemon, "resume").await;
     }
-    let has_ended = phases(&status).iter().filter(|phase| ["Upgraded", "UpToDate"].contains(phase)).count() == 4
-        || (status["rollouts"][0]["phase"] == "Halted" && !is_moving(&status));
+    let is_parked =
+        items(&status["rollouts"][0]["upgrades"]).any(|it| it["phase"] == "Upgrading" && it["reason"] == "Halted");
+    if is_parked && !stage.lab.read("fleet.yaml").contains("maxFailures") {
+        // It was paused when another failed, and only a person can let it go on.
+        stage.lab.amend(json!({"maxFailures": 1}));
+    }
+    let ends = ["Upgraded", "UpToDate", "RolledBack", "Failed"];
+    let is_halted = status["rollouts"][0]["phase"] == "Halted" && !stage.lab.read("fleet.yaml").contains("maxFailures");
+    let has_ended =
+        phases(&status).iter().filter(|phase| ends.contains(phase)).count() == 4 || (is_halted && !is_moving(&status));
     let is_rival_still = match &stage.rival {
         Some(rival) => Some(status_of(rival).await).is_some_and(|it| {
             let is_halted = it["rollouts"][0]["phase"] == "Halted" || it["paused"].is_object();
-            !phases(&it).is_empty() && !is_moving(&it) && (is_halted || stage.plot.bad.is_none())
+            !phases(&it).is_empty()
+                && !is_moving(&it)
+                && (is_halted || stage.plot.bad.is_none() || stage.lab.read("fleet.yaml").contains("maxFailures"))
         }),
         None => true,
     };

@@ -115,6 +115,8 @@ impl<'a> Stage<'a> {
                 sleep(lasts + Duration::from_secs(3)).await;
                 self.judge.notes().frozen_since = None;
                 lab.edit(|fleet| drop(fleet["freezes"].as_array_mut().unwrap().pop()));
+                // Back on an earlier text, the file would be behind for a new leader.
+                lab.amend(json!({"priority": self.dice.u16(..)}));
             }
             Fault::KillSwitch => {
                 // Through a standby, if there is one.
