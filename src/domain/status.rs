@@ -1,5 +1,7 @@
 //! The JSON of `status`. Fields may be added, and never renamed or taken away.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +9,7 @@ use super::{
     attempt::Progress,
     forecast::Forecast,
     health::Condition,
-    names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
+    names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
     run::{Run, RunPhase, WavePhase, WaveState},
     segment::Segment,
     state::{ClusterState, State},
@@ -121,52 +123,42 @@ pub(super) fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
     wait.map(|wait| (wait.reason.to_string(), wait.message.clone())).unwrap_or_default()
 }
 
-impl Status {
+/// A status whose long lists are still records, so that a large one can be written piece by piece.
+pub struct Outline {
+    /// With no clusters, and no upgrades in its rollouts.
+    pub frame: Status,
+    pub clusters: Vec<Arc<ClusterState>>,
+    /// For each of the frame's rollouts.
+    pub upgrades: Vec<Vec<Arc<Upgrade>>>,
+}
+
+impl Outline {
     pub fn of(state: &State) -> Self {
         let rollout = |run: &Run| {
-            let shown = state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown());
-            let upgrades: Vec<_> = shown.map(|upgrade| UpgradeStatus::of(upgrade)).collect();
-            let (reason, message) = reason_and_message(run.wait.as_ref());
-            (run.listed || !upgrades.is_empty()).then(|| RolloutStatus {
-                name: run.rollout.clone(),
-                run: run.number,
-                version: run.version.clone(),
-                driver: run.drivers().join(", "),
-                reversible: run.nature.reversible,
-                phase: run.phase,
-                reason,
-                message,
-                exempt: run.exempt.clone(),
-                waves: run.waves.iter().map(WaveStatus::of).collect(),
-                upgrades,
-            })
+            let upgrades: Vec<_> = state.upgrades_of(&run.rollout).filter(|it| it.is_shown()).cloned().collect();
+            (run.listed || !upgrades.is_empty()).then(|| (RolloutStatus::without_upgrades(run), upgrades))
         };
+        let (rollouts, upgrades) = state.runs.values().filter_map(rollout).unzip();
         Self {
-            clusters: state
-                .clusters
-                .values()
-                .filter(|cluster| cluster.listed)
-                .map(|cluster| ClusterStatus::of(cluster))
-                .collect(),
-            rollouts: state.runs.values().filter_map(rollout).collect(),
-            fleet_error: None,
-            paused: state.standstill().cloned(),
+            frame: Status { clusters: Vec::new(), rollouts, fleet_error: None, paused: state.standstill().cloned() },
+            clusters: state.clusters.values().filter(|cluster| cluster.listed).cloned().collect(),
+            upgrades,
         }
     }
+}
 
-    pub fn expecting(mut self, forecast: &Forecast) -> Self {
-        for rollout in &mut self.rollouts {
-            for upgrade in rollout.upgrades.iter_mut().filter(|it| it.progress.is_some() || it.completed_at.is_none()) {
-                let id = UpgradeId {
-                    rollout: rollout.name.clone(),
-                    cluster: upgrade.cluster.clone(),
-                    target: upgrade.target.clone(),
-                };
-                (upgrade.expected_start, upgrade.expected_end) =
-                    forecast.get(&id).map(|span| (span.start, span.end)).unzip();
-            }
+impl Status {
+    pub fn of(state: &State) -> Self {
+        Self::expecting(state, &Forecast::new())
+    }
+
+    pub fn expecting(state: &State, forecast: &Forecast) -> Self {
+        let Outline { frame: mut status, clusters, upgrades } = Outline::of(state);
+        status.clusters = clusters.iter().map(|cluster| ClusterStatus::of(cluster)).collect();
+        for (rollout, upgrades) in status.rollouts.iter_mut().zip(upgrades) {
+            rollout.upgrades = upgrades.iter().map(|upgrade| UpgradeStatus::expecting(upgrade, forecast)).collect();
         }
-        self
+        status
     }
 
     pub fn upgrades(&self) -> impl Iterator<Item = (&RolloutStatus, &UpgradeStatus)> {
@@ -174,8 +166,27 @@ impl Status {
     }
 }
 
+impl RolloutStatus {
+    fn without_upgrades(run: &Run) -> Self {
+        let (reason, message) = reason_and_message(run.wait.as_ref());
+        Self {
+            name: run.rollout.clone(),
+            run: run.number,
+            version: run.version.clone(),
+            driver: run.drivers().join(", "),
+            reversible: run.nature.reversible,
+            phase: run.phase,
+            reason,
+            message,
+            exempt: run.exempt.clone(),
+            waves: run.waves.iter().map(WaveStatus::of).collect(),
+            upgrades: Vec::new(),
+        }
+    }
+}
+
 impl ClusterStatus {
-    fn of(cluster: &ClusterState) -> Self {
+    pub fn of(cluster: &ClusterState) -> Self {
         let component = |(name, conditions): (&String, &Vec<Condition>)| Component {
             name: name.clone(),
             conditions: conditions.clone(),
@@ -192,6 +203,15 @@ impl ClusterStatus {
 }
 
 impl UpgradeStatus {
+    pub fn expecting(upgrade: &Upgrade, forecast: &Forecast) -> Self {
+        let mut status = Self::of(upgrade);
+        if status.progress.is_some() || status.completed_at.is_none() {
+            (status.expected_start, status.expected_end) =
+                forecast.get(&upgrade.id).map(|it| (it.start, it.end)).unzip();
+        }
+        status
+    }
+
     pub fn of(upgrade: &Upgrade) -> Self {
         let (reason, message) = reason_and_message(upgrade.waits.first());
         let (attempt, ladder) = (upgrade.attempt.as_ref(), &upgrade.ladder);

@@ -8,6 +8,7 @@ mod limits;
 mod openapi;
 mod page;
 mod read;
+mod status_body;
 mod steer;
 pub mod tls;
 
@@ -15,12 +16,14 @@ use std::{io, net::TcpListener};
 
 use actix_web::{
     App, Error, HttpResponse, HttpServer,
+    body::SizedStream,
     dev::{Server, Service},
     error::{ErrorServiceUnavailable, InternalError},
     http::StatusCode,
     middleware::DefaultHeaders,
     web::{self, Data},
 };
+use futures::{StreamExt, stream};
 use prometheus::TextEncoder;
 
 pub use self::backend::Backend;
@@ -28,7 +31,7 @@ use self::{backend::PATIENCE, limits::Leash};
 use crate::{
     actors::supervisor::{IsReady, Overview},
     daemon::office::Role,
-    metrics::{daemon, fleet},
+    metrics::{daemon, fleet, gauge::Text},
 };
 
 /// Why a request was refused.
@@ -83,7 +86,7 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
     };
     // An event stream's client is noticed to have gone, and not waited for.
     let server = HttpServer::new(app).workers(1).disable_signals().h1_allow_half_closed(false);
-    let server = server.max_connections(limits::MAX_CONNECTIONS).on_connect(Leash::attach);
+    let server = server.tcp_nodelay(true).max_connections(limits::MAX_CONNECTIONS).on_connect(Leash::attach);
     Ok(match tls {
         Some(tls) => server.listen_rustls_0_23(listener, tls),
         None => server.listen(listener),
@@ -100,14 +103,16 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
         (Some(Overview { is_behind, .. }), _) | (None, Role::StandingBy { is_behind }) => (true, *is_behind),
         _ => (false, false),
     };
-    let (mut text, mut families) = (String::new(), backend.metrics.gather());
+    let (mut text, mut families) = (Text::default(), backend.metrics.gather());
     daemon::write_office(&mut text, overview.is_some(), has_store, is_behind);
     if let Some(Overview { state, results, .. }) = overview {
         fleet::write(&state, &mut text);
         families.extend(results.families());
     }
-    TextEncoder::new().encode_utf8(&families, &mut text).map_err(unavailable)?;
-    Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(text))
+    text.push(TextEncoder::new().encode_to_string(&families).map_err(unavailable)?);
+    let body =
+        SizedStream::new(text.size() as u64, stream::iter(text.into_pieces()).map(|it| Ok::<_, Error>(it.into())));
+    Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(body))
 }
 
 /// `None` if it leads, and its Supervisor does not answer.

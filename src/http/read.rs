@@ -1,18 +1,19 @@
 //! The routes that read the fleet.
 
 use actix_web::{
-    Error, HttpRequest,
-    http::StatusCode,
-    web::{self, Data, Json, Query},
+    Error, HttpRequest, HttpResponse,
+    http::{StatusCode, header::ContentType},
+    web::{self, Bytes, Data, Json, Query},
 };
+use futures::{TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
-use super::{Backend, Problem, access::Identity, problem};
+use super::{Backend, Problem, access::Identity, problem, status_body, unavailable};
 use crate::domain::{
     calendar::Calendar,
     history::{History, HistoryQuery},
-    status::Status,
+    status::{Outline, Status},
 };
 
 const LONGEST_CALENDAR: SignedDuration = SignedDuration::from_hours(62 * 24);
@@ -36,13 +37,16 @@ pub async fn status(
     backend: Data<Backend>,
     request: HttpRequest,
     query: Query<StatusQuery>,
-) -> Result<Json<Status>, Error> {
+) -> Result<HttpResponse, Error> {
     backend.access.viewer(&request)?;
     let overview = backend.overview().await?;
     // A file that is not the one in force foretells nothing.
     let forecast = if overview.is_behind { None } else { backend.forecaster.of(&overview, query.await_forecast).await };
-    let status = Status { fleet_error: overview.fleet_error, ..Status::of(&overview.state) };
-    Ok(Json(forecast.iter().fold(status, |status, forecast| status.expecting(forecast))))
+    let mut outline = Outline::of(&overview.state);
+    outline.frame.fleet_error = overview.fleet_error;
+    let pieces = status_body::pieces(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
+    let body = stream::iter(pieces).map_ok(Bytes::from);
+    Ok(HttpResponse::Ok().content_type(ContentType::json()).streaming(body))
 }
 
 /// Attempts, versions seen and events.

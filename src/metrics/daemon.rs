@@ -9,7 +9,7 @@ use prometheus::{
 use strum::IntoEnumIterator;
 use tokio::runtime::Handle;
 
-use super::gauge::{self, Gauge as Written};
+use super::gauge::{Gauge as Written, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -141,7 +141,7 @@ impl DaemonMetrics {
 }
 
 /// What this daemon is to its store.
-pub fn write_office(text: &mut String, leads: bool, has_store: bool, is_behind: bool) {
+pub fn write_office(text: &mut Text, leads: bool, has_store: bool, is_behind: bool) {
     let gauges = [
         ("leader", "1 if this daemon leads, and so exports the fleet's series.", leads),
         ("store_up", "1 if the store can be used.", has_store),
@@ -152,5 +152,5 @@ pub fn write_office(text: &mut String, leads: bool, has_store: bool, is_behind: 
         gauge.set(&[], value);
         gauge
     });
-    gauge::write(text, gauges);
+    text.add(gauges);
 }

@@ -6,14 +6,14 @@ use strum::IntoEnumIterator;
 
 use super::{
     family::seconds,
-    gauge::{self, Gauge},
+    gauge::{Gauge, Text},
 };
 use crate::domain::{health::Truth, state::State, upgrade::Phase};
 
-pub fn write(state: &State, text: &mut String) {
-    gauge::write(text, clusters(state));
-    gauge::write(text, upgrades(state));
-    gauge::write(text, runs(state));
+pub fn write(state: &State, text: &mut Text) {
+    text.add(clusters(state));
+    text.add(upgrades(state));
+    text.add(runs(state));
 }
 
 fn clusters(state: &State) -> [Gauge; 2] {

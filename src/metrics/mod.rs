@@ -3,5 +3,5 @@
 pub mod daemon;
 mod family;
 pub mod fleet;
-mod gauge;
+pub(crate) mod gauge;
 pub mod results;

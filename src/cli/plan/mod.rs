@@ -77,7 +77,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
             it.listed && (is_mistaken(it) || it.waits.iter().any(|wait| wait.reason == Reason::WindowBreached))
         }) || state.runs.values().any(|run| run.listed && run.phase == RunPhase::Halted);
 
-    let mut status = Status::of(&state).expecting(&expected);
+    let mut status = Status::expecting(&state, &expected);
     let first = status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades);
     for upgrade in
         first.filter(|it| it.expected_start == Some(now) && it.blockers.iter().all(|wait| wait.reason.is_queue()))
