@@ -89,6 +89,8 @@ pub enum Presence {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Files {
     kubeconfig: PathBuf,
+    /// Says which launch they are of. Those of one that another machine has seen to its end stay behind.
+    tag: PathBuf,
     /// The warden writes it as its last act.
     verdict: PathBuf,
     /// The program has this open and locked, as its empty input and under its output. Scripts redirect one or the other.
@@ -98,7 +100,7 @@ pub struct Files {
 impl Files {
     pub fn of(store: &StoreId, cluster: &ClusterName) -> Self {
         let path = |end| std::env::temp_dir().join(format!("fleetup-{store}-{cluster}.{end}"));
-        Self { kubeconfig: path("kubeconfig"), verdict: path("exit"), locks: ["in", "out"].map(path) }
+        Self { kubeconfig: path("kubeconfig"), tag: path("tag"), verdict: path("exit"), locks: ["in", "out"].map(path) }
     }
 
     pub fn presence(&self) -> Presence {
@@ -107,16 +109,14 @@ impl Files {
         if self.locks.iter().any(is_held) { Presence::Orphaned } else { Presence::Absent }
     }
 
-    pub fn exist(&self) -> bool {
-        self.locks.iter().any(|lock| lock.exists())
+    pub fn are_of(&self, tag: &str) -> bool {
+        open_own(&self.tag).and_then(|file| io::read_to_string(file).ok()).is_some_and(|own| own == tag)
     }
 
     /// How the program ended that was launched under this tag.
     pub fn exit(&self, tag: &str) -> Option<Exit> {
-        let file = File::open(&self.verdict).ok()?;
-        // The folder is everyone's.
-        (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(())?;
-        serde_json::from_reader(file).ok().filter(|verdict: &Verdict| verdict.tag == tag).map(|verdict| verdict.exit)
+        let verdict: Verdict = serde_json::from_reader(open_own(&self.verdict)?).ok()?;
+        (verdict.tag == tag).then_some(verdict.exit)
     }
 
     /// The locks of a program that still runs stay, to keep the next from starting beside it.
@@ -128,7 +128,10 @@ impl Files {
     }
 
     pub fn remove(&self) {
-        self.locks.iter().chain([&self.kubeconfig, &self.verdict]).for_each(|file| _ = std::fs::remove_file(file));
+        self.locks
+            .iter()
+            .chain([&self.kubeconfig, &self.verdict, &self.tag])
+            .for_each(|file| _ = std::fs::remove_file(file));
     }
 }
 
@@ -149,6 +152,11 @@ fn cannot_run(error: io::Error) -> Exit {
     Exit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
 }
 
+/// The folder is everyone's.
+fn open_own(path: &Path) -> Option<File> {
+    File::open(path).ok().filter(|file| file.metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw()))
+}
+
 fn create(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
 }
@@ -156,6 +164,7 @@ fn create(path: &Path) -> io::Result<File> {
 fn run(order: &Order, kubeconfig: &str) -> io::Result<Option<Exit>> {
     let Order { files, tag, .. } = order;
     files.remove();
+    create(&files.tag)?.write_all(tag.as_bytes())?;
     create(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
     // A pipe would break when the daemon ends.
     let (input, log) = (create(&files.locks[0])?, create(&files.locks[1])?);

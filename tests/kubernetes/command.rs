@@ -102,7 +102,11 @@ async fn after_a_crash_it_is_not_launched_again_and_its_exit_code_still_counts()
 #[tokio::test]
 async fn a_leader_on_another_machine_believes_the_versions_only_after_the_timeout() {
     let (member, _tap, mut lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
-    use_script(&lab, "echo >>launches; while test -e launches; do sleep 0.2; done", json!({"timeout": "25s"}));
+    use_script(
+        &lab,
+        r#"basename "$KUBECONFIG" .kubeconfig >>launches; while test -e launches; do sleep 0.2; done"#,
+        json!({"timeout": "25s"}),
+    );
     let url = Database::create().await.url();
     let first = replica(&lab, &url, &[]).await;
     until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
@@ -111,6 +115,9 @@ async fn a_leader_on_another_machine_believes_the_versions_only_after_the_timeou
     move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
     // A temporary folder of its own is all that tells the machines apart.
     lab.variables.push(("TMPDIR", lab.path("").display().to_string()));
+    for end in ["in", "out", "tag"] {
+        lab.write(&format!("{}.{end}", lab.read("launches").trim()), "left by an earlier launch on that machine");
+    }
     let second = replica(&lab, &url, &[]).await;
     until(async || second.status().await.to_string(), |status| status.contains("on another machine")).await;
     second.sees("one", "Upgraded").await;

@@ -85,7 +85,7 @@ impl Drive<'_> {
             // In this order: the verdict is written before the locks are let go.
             (None, Some(Launch { exit: None, .. })) => match self.files().presence() {
                 _ if self.files().exit(&self.tag()).is_some() => Presence::Attended,
-                _ if self.journal.is_shared() && !self.files().exist() => Presence::Unknown,
+                _ if self.journal.is_shared() && !self.files().are_of(&self.tag()) => Presence::Unknown,
                 presence => presence,
             },
             (None, _) => Presence::Absent,
