@@ -2,12 +2,12 @@
 
 use fleetup::sim::workload;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{
     assert_mentions,
     lab::{Lab, rollout, standing, upgrade},
-    member::{Backend, Member},
+    member::{Backend, Member, SET},
     plane::GUEST_TOKEN,
     tap::Moment,
     until,
@@ -113,6 +113,26 @@ async fn a_write_that_never_landed_is_not_sent_after_a_pause() {
     lab.ask_for(&[rollout("1.1.0", json!({"paused": true}))]);
     assert_eq!(standing(&upgrade(&lab.once(3).await, "one")), "Pending Paused");
     member.assert_untouched().await;
+    assert_eq!((lab.attempts().await, member.leases().await), (vec![], vec![]));
+}
+
+#[tokio::test]
+async fn a_version_that_another_store_has_failed_since_preflight_is_not_started() {
+    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
+    let tap = member.tap().await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let sprung = tap.trap(("PATCH", "/statefulsets/"), Moment::Held);
+    let daemon = lab.start(&[]).await;
+    sprung.await;
+    // It is all that is left of an upgrade that was rolled back.
+    let mark = json!({"cart": {"version": "1.1.0", "from": "1.0.0", "store": "other", "rollout": "cart", "run": 1}});
+    member.patch(SET, json!({"metadata": {"annotations": {"fleetup.io/failed": mark.to_string()}}})).await;
+    tap.let_go();
+
+    let has_ended = |it: &Value| ["Failed", "Upgraded"].iter().any(|phase| it["phase"] == *phase);
+    let ended = until(async || upgrade(&daemon.status().await, "one"), has_ended).await;
+    assert_eq!(standing(&ended), "Failed FailedBefore");
+    assert_eq!(member.versions().await, ["1.0.0"; 3]);
     assert_eq!((lab.attempts().await, member.leases().await), (vec![], vec![]));
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use fleetup::sim::{remote::items, workload};
 use rlimit::{INFINITY, Resource};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{
     assert_mentions,
@@ -152,4 +152,20 @@ async fn a_new_store_finishes_what_a_lost_one_began_and_starts_nothing_else_unti
     idle.assert_untouched().await;
     lab.steer("resume --all").await;
     assert_eq!(standing(&upgrade(&lab.once(1).await, "idle")), "Upgraded");
+}
+
+#[tokio::test]
+async fn a_new_store_tidies_up_after_a_failure_that_a_person_has_finished() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.inject(|faults| faults.crashing = ["1.1.0".into()].into());
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    lab.once(1).await;
+    member.inject(|faults| faults.crashing.clear());
+    member.pods().delete_collection(&Default::default(), &Default::default()).await.unwrap();
+    let is_well = |set: &Value| set["status"]["updatedReplicas"] == 3 && set["status"]["readyReplicas"] == 3;
+    until(async || member.get(SET).await, is_well).await;
+
+    fs::remove_dir_all(lab.path(".fleetup")).unwrap();
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(member.get(SET).await["spec"]["updateStrategy"]["type"], "RollingUpdate");
 }

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use kube::{Client, client::Body};
 use tokio::{
     net::TcpListener,
-    sync::{oneshot, watch},
+    sync::{Notify, oneshot, watch},
     task::JoinSet,
 };
 
@@ -26,6 +26,8 @@ pub enum Moment {
     Before,
     /// The server acts on it, and the daemon never gets the answer.
     After,
+    /// The request waits for [`Tap::let_go`], and is then answered.
+    Held,
 }
 
 struct Trap {
@@ -40,6 +42,7 @@ struct Shared {
     requests: Mutex<Vec<String>>,
     trap: Mutex<Option<Trap>>,
     cut: watch::Sender<bool>,
+    let_go: Notify,
 }
 
 pub struct Tap {
@@ -78,6 +81,10 @@ impl Tap {
         let (sprung, signal) = oneshot::channel();
         *self.shared.trap.lock().unwrap() = Some(Trap { pattern, moment, sprung });
         async move { tokio::time::timeout(PATIENCE, signal).await.expect("the request should come").unwrap() }
+    }
+
+    pub fn let_go(&self) {
+        self.shared.let_go.notify_one();
     }
 
     /// While cut, every request and watch ends with no answer.
@@ -122,6 +129,11 @@ impl Shared {
         let Some(trap) = self.trap.lock().unwrap().take_if(matches) else {
             return upstream.send(request).await.map_err(io::Error::other);
         };
+        if trap.moment == Moment::Held {
+            trap.sprung.send(()).ok();
+            self.let_go.notified().await;
+            return upstream.send(request).await.map_err(io::Error::other);
+        }
         if trap.moment == Moment::After {
             let status = upstream.send(request).await.map_err(io::Error::other)?.status();
             if !status.is_success() {

@@ -66,8 +66,8 @@ impl Drive<'_> {
             Err(wait) => return Some(wait),
         };
         // Another store may have tried this version since preflight, and put all else back as it was.
-        let has_failed =
-            survey.failed.as_ref().is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
+        let has_failed = !survey.has_arrived()
+            && survey.failed.as_ref().is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
         let changed = survey.uid != attempt.target_uid
             || survey.saved != *attempt.saved
             || (has_failed && upgrade.retry.is_none() && upgrade.recalled.is_none());
