@@ -1,7 +1,8 @@
 //! The present as the store has it. Readers keep a copy current by applying each committed change.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -11,7 +12,8 @@ use super::{
     legacy::Trust,
     matches::MatchesByRollout,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
-    run::Run,
+    run::{Course, Run},
+    schedule::later,
     steering::Note,
     upgrade::Upgrade,
     wait::{Reason, Wait},
@@ -112,6 +114,15 @@ impl State {
     /// Why nothing starts: the kill switch, or another store's unfinished work.
     pub fn standstill(&self) -> Option<&Note> {
         self.paused.as_ref().or(if let Trust::Withheld(note) = &self.trust { Some(note) } else { None })
+    }
+
+    /// `at`, or just after the rollout's last rollback if that was dated by a clock that is ahead. What stops a
+    /// rollback has to be later than it.
+    pub fn after_rollbacks(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
+        let whole =
+            self.runs.get(rollout).and_then(|run| if let Course::Back(note) = &run.course { Some(note) } else { None });
+        let notes = self.upgrades_of(rollout).filter_map(|it| Some(&it.recalled.as_ref()?.note)).chain(whole);
+        notes.map(|note| later(note.at, Duration::from_nanos(1))).fold(at, Timestamp::max)
     }
 
     pub fn kill_switch(&self) -> Option<Wait> {

@@ -185,7 +185,8 @@ impl Command {
 
     /// The phase that it sets is for a store with no daemon; Admission works out its own.
     fn steer_run(&self, run: &mut Run, state: &State) -> Result<String, String> {
-        let (name, note) = (run.rollout.clone(), self.note.clone());
+        let name = run.rollout.clone();
+        let note = Note { at: state.after_rollbacks(&name, self.note.at), ..self.note.clone() };
         match self.verb {
             Verb::Pause => {
                 run.paused = Some(note);

@@ -112,7 +112,11 @@ impl Ledger {
         (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(later(now, CENSUS)));
         self.state.runs.values_mut().for_each(|run| run.listed = false);
         for roster in &agenda.rosters {
-            let run = run_for(&roster.rules, stored.get(&roster.rules.name), now, &mut changes);
+            let latest = stored.get(&roster.rules.name);
+            let mut run = run_for(&roster.rules, latest, now, &mut changes);
+            if latest.is_none_or(|run| run.paused_in_file.is_none()) {
+                run.paused_in_file = run.paused_in_file.map(|at| self.state.after_rollbacks(&run.rollout, at));
+            }
             let earlier =
                 earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);
             self.open_book(&roster.matched(&self.state.clusters), &run, earlier);

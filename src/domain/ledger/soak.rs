@@ -1,6 +1,9 @@
 //! A wave's soak. Each proven cluster has a clock, which runs only between two looks that both found it well.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
@@ -42,7 +45,13 @@ struct Clock {
 }
 
 #[derive(Debug, Default)]
-pub struct Clocks(HashMap<UpgradeId, Clock>);
+pub struct Clocks {
+    each: HashMap<UpgradeId, Clock>,
+    /// These three sum the clocks up, so that a review needs no pass over the wave.
+    by_soaked: BTreeMap<Duration, usize>,
+    well: usize,
+    blind: BTreeSet<UpgradeId>,
+}
 
 pub struct Pace {
     pub soak: Duration,
@@ -51,71 +60,100 @@ pub struct Pace {
 }
 
 impl Clocks {
+    fn put(&mut self, id: UpgradeId, clock: Clock) {
+        *self.by_soaked.entry(clock.soaked).or_default() += 1;
+        self.well += usize::from(clock.is_well());
+        self.blind.extend(matches!(clock.last, Some((Sighting::Unknown, ..))).then(|| id.clone()));
+        self.each.insert(id, clock);
+    }
+
+    fn take(&mut self, id: &UpgradeId) -> Option<Clock> {
+        let clock = self.each.remove(id)?;
+        let others = self.by_soaked.remove(&clock.soaked).map_or(0, |count| count - 1);
+        self.by_soaked.extend((others > 0).then_some((clock.soaked, others)));
+        self.well -= usize::from(clock.is_well());
+        self.blind.remove(id);
+        Some(clock)
+    }
+
     pub fn keep(&mut self, id: &UpgradeId, soaked: Duration) {
-        if !self.0.contains_key(id) {
-            self.0.insert(id.clone(), Clock { soaked, ..Clock::default() });
+        if !self.each.contains_key(id) {
+            self.put(id.clone(), Clock { soaked, ..Clock::default() });
         }
     }
 
     pub fn remove(&mut self, id: &UpgradeId) {
-        self.0.remove(id);
+        self.take(id);
     }
 
     pub fn retain(&mut self, keep: impl Fn(&UpgradeId) -> bool) {
-        self.0.retain(|id, _| keep(id));
+        let kept = std::mem::take(self).each.into_iter().filter(|(id, _)| keep(id));
+        kept.for_each(|(id, clock)| self.put(id, clock));
     }
 
     pub fn ids(&self) -> impl Iterator<Item = &UpgradeId> {
-        self.0.keys()
+        self.each.keys()
     }
 
     /// The time until each cluster's next look will not count.
     pub fn stop(&mut self) {
-        self.0.values_mut().for_each(|clock| clock.last = None);
+        self.each.values_mut().for_each(|clock| clock.last = None);
+        (self.well, self.blind) = Default::default();
     }
 
     pub fn least(&self) -> Duration {
-        self.0.values().map(|clock| clock.soaked).min().unwrap_or_default()
+        self.by_soaked.keys().next().copied().unwrap_or_default()
     }
 
     /// Every cluster has soaked, and was well when last seen.
     pub fn are_done(&self, soak: Duration) -> bool {
-        let is_done = |clock: &Clock| clock.soaked >= soak && matches!(clock.last, Some((Sighting::Well(_), ..)));
-        soak.is_zero() || self.0.values().all(is_done)
+        soak.is_zero() || self.each.is_empty() || (self.well == self.each.len() && self.least() >= soak)
     }
 
     pub fn is_ripening(&self, id: &UpgradeId, soak: Duration) -> bool {
-        self.0.get(id).is_some_and(|clock| clock.soaked < soak && matches!(clock.last, Some((Sighting::Well(_), ..))))
+        self.each.get(id).is_some_and(|clock| clock.soaked < soak && clock.is_well())
     }
 
     /// The clusters that were not in sight at their last look.
     pub fn blind(&self) -> impl Iterator<Item = &UpgradeId> {
-        self.0.iter().filter(|(_, clock)| matches!(clock.last, Some((Sighting::Unknown, ..)))).map(|(id, _)| id)
+        self.blind.iter()
     }
 
     pub fn see(&mut self, id: &UpgradeId, sighting: Sighting, pace: &Pace, now: Timestamp) -> Soak {
-        let Some(clock) = self.0.get_mut(id) else { return Soak::Off };
-        let since_last = clock.last.take().and_then(|(last, at, pause)| {
+        let Some(mut clock) = self.take(id) else { return Soak::Off };
+        let soak = clock.see(sighting, pace, now);
+        self.put(id.clone(), clock);
+        soak
+    }
+}
+
+impl Clock {
+    fn is_well(&self) -> bool {
+        matches!(self.last, Some((Sighting::Well(_), ..)))
+    }
+
+    fn see(&mut self, sighting: Sighting, pace: &Pace, now: Timestamp) -> Soak {
+        let since_last = self.last.take().and_then(|(last, at, pause)| {
             let gap = Duration::try_from(now.duration_since(at)).ok().filter(|gap| *gap <= pause + TOO_LATE)?;
             Some((last, gap.min(pause + SLACK)))
         });
         match (since_last, &sighting) {
-            (Some((last @ Sighting::Well(_), gap)), now) if last == *now => clock.soaked += gap,
-            (Some((Sighting::Degraded(_), gap)), Sighting::Degraded(_)) => clock.degraded += gap,
+            (Some((last @ Sighting::Well(_), gap)), now) if last == *now => self.soaked += gap,
+            (Some((Sighting::Degraded(_), gap)), Sighting::Degraded(_)) => self.degraded += gap,
             _ => {}
         }
         let left = match &sighting {
-            Sighting::Degraded(wait) if clock.degraded >= pace.deadline => return Soak::Failed(wait.clone()),
-            Sighting::Degraded(_) => pace.deadline - clock.degraded,
+            Sighting::Degraded(wait) if self.degraded >= pace.deadline => return Soak::Failed(wait.clone()),
+            Sighting::Degraded(_) => pace.deadline - self.degraded,
             Sighting::Well(_) => {
-                clock.degraded = Duration::ZERO;
-                pace.soak.saturating_sub(clock.soaked)
+                self.degraded = Duration::ZERO;
+                pace.soak.saturating_sub(self.soaked)
             }
             Sighting::Unknown => Duration::ZERO,
         };
         let usual = pace.pause.max(SHORTEST_PAUSE);
         let pause = if left.is_zero() { usual } else { left.min(usual) };
-        clock.last = Some((sighting, now, pause));
+        self.last = Some((sighting, now, pause));
         Soak::Watch(pause)
     }
 }
@@ -148,6 +186,30 @@ mod tests {
             0,
             "a daemon that slept, and a clock set back"
         );
+    }
+
+    #[test]
+    fn the_sums_agree_with_the_clocks() {
+        let (mut clocks, mut rng) = (Clocks::default(), fastrand::Rng::with_seed(1));
+        for second in 0..5000 {
+            let one = id(["a", "b", "c"][rng.usize(..3)]);
+            match rng.u8(..40) {
+                0 => clocks.remove(&one),
+                1 => clocks.retain(|id| *id != one),
+                2 => clocks.stop(),
+                3..8 => clocks.keep(&one, Duration::ZERO),
+                8..11 => drop(clocks.see(&one, Sighting::Unknown, &PACE, at(second))),
+                11..14 => drop(clocks.see(&one, Sighting::Degraded(fault()), &PACE, at(second))),
+                _ => drop(clocks.see(&one, Sighting::Well(String::new()), &PACE, at(second))),
+            }
+            let (each, soak) = (|| clocks.each.values(), Duration::from_secs(10));
+            assert_eq!(clocks.least(), each().map(|it| it.soaked).min().unwrap_or_default());
+            assert_eq!(clocks.are_done(soak), each().all(|it| it.soaked >= soak && it.is_well()));
+            assert_eq!(
+                clocks.blind().count(),
+                each().filter(|it| matches!(it.last, Some((Sighting::Unknown, ..)))).count()
+            );
+        }
     }
 
     #[test]

@@ -204,3 +204,30 @@ fn an_attempt_on_a_dead_cluster_that_has_left_the_file_is_given_up_in_time() {
     let leaves = [0, 1799, 1800].map(|second| ledger.leave(&lost, Activity::Watch, at(second)));
     assert_eq!(leaves, [Leave::Go, Leave::Go, Leave::Abandon(Wait::removed())]);
 }
+
+#[test]
+fn a_rollback_is_stopped_by_what_comes_after_it_whatever_the_clocks_say() {
+    let held_by = |stop: &dyn Fn(&mut Ledger)| {
+        let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", Report::Reached));
+        upgrade.recall(Note { by: "a clock that is ahead".into(), at: at(3600), reason: None });
+        store(&mut ledger, upgrade);
+        stop(&mut ledger);
+        ledger.holds(&id("a"), RunNumber(1), Errand::Recall).unwrap().first().map(|wait| wait.reason)
+    };
+    assert_eq!(held_by(&|_| {}), None);
+    assert_eq!(held_by(&|ledger| steer(ledger, Verb::Pause, None)), Some(Reason::Paused));
+    assert_eq!(held_by(&|ledger| steer(ledger, Verb::Abort, None)), Some(Reason::Aborted));
+    let paused = agenda(Rules { paused: true, ..rules("1.1") }, &["a"]);
+    assert_eq!(held_by(&|ledger| drop(ledger.load(paused.clone(), at(0)))), Some(Reason::Paused));
+}
+
+#[test]
+fn a_large_wave_is_woken_for_a_halt_and_not_for_each_further_failure() {
+    let names: Vec<_> = (0..200).map(|number| format!("c{number}")).collect();
+    let mut ledger = ledger(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    let told = ["c0", "c1"].map(|cluster| {
+        store(&mut ledger, finished(cluster, Report::Fault(fault())));
+        ledger.review(at(0)).wake.told.len()
+    });
+    assert_eq!(told, [199, 0]);
+}

@@ -11,6 +11,9 @@ use crate::domain::{
     wait::{Reason, Wait},
 };
 
+/// A gate's words can change with every failure. A wave with more waiting than this hears of that at its next probes.
+const FEW: usize = 100;
+
 /// What holds a run from outside.
 pub struct Outside {
     pub fleet_hold: Option<Wait>,
@@ -176,7 +179,8 @@ impl Book {
 
     fn publish(&mut self, index: usize, gates: Vec<Wait>, is_soaking: bool, wake: &mut Wake) {
         let tally = &self.tallies[index];
-        if tally.gates != gates {
+        let is_news = !tally.gates.iter().map(|it| it.reason).eq(gates.iter().map(|it| it.reason));
+        if is_news || (tally.open.len() <= FEW && tally.gates != gates) {
             wake.told.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
         }
         if tally.is_soaking != is_soaking {
