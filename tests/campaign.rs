@@ -1,5 +1,7 @@
 //! The quick form of the fault campaign. `tests/run bench campaign` is the long one.
 
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
 use strum::IntoEnumIterator;
 
 use crate::support::{
@@ -7,7 +9,8 @@ use crate::support::{
         plot::{Fault, Plot},
         wage,
     },
-    member::Backend,
+    lab::{Lab, rollout},
+    member::{Backend, Member},
 };
 
 #[tokio::test]
@@ -35,4 +38,22 @@ async fn the_judge_notices_each_guard_that_is_taken_out() {
         let report = wage(Backend::Simulated, [plot], 1).await;
         assert!(report.broken.iter().any(|broken| broken.contains(complaint)), "{}{report}", report.logs);
     }
+}
+
+/// The campaign's restarts are cut connections. Here the process dies, and its watch cache with it.
+#[tokio::test]
+async fn an_upgrade_outlasts_the_death_of_a_real_api_server() {
+    let member = Member::running(Backend::Own, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    let (daemon, plane) = (lab.start(&[]).await, member.own.as_ref().unwrap());
+    member.has_a_pod_on("1.1.0").await;
+    let pid = std::fs::read_to_string(plane.folder.join("pid")).unwrap();
+    kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    daemon.sees("one", "Upgrading Unreachable").await;
+    member.release();
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(member.versions().await, ["1.1.0"; 3]);
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert_eq!(daemon.metric("api_requests_total", &["evict", "\"ok\""]).await, Some(3.0));
 }

@@ -81,7 +81,9 @@ async fn no_credential_is_in_a_log_an_answer_a_metric_or_the_store() {
     let printed = json!({"status": {"token": "hush-printed"}});
     lab.write(
         "plugin",
-        format!("#!/bin/sh\necho '{printed}'\necho \"denied hush-printed $KEY $FLEETUP_OURS\" >&2\nexit 1\n"),
+        format!(
+            "#!/bin/sh\necho '{printed}'\necho \"denied hush-printed $KEY $FLEETUP_OURS $API_TOKEN\" >&2\nexit 1\n"
+        ),
     );
     fs::set_permissions(lab.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
     let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": lab.path("plugin"), "env": [{"name": "KEY", "value": "hush-variable"}]});
@@ -108,8 +110,11 @@ async fn no_credential_is_in_a_log_an_answer_a_metric_or_the_store() {
         until(async || daemon.status().await, |it| has_failed(it) && upgrade(it, "one")["phase"] == "Upgraded").await;
     assert_mentions(&status, &["authorization:  [hidden]", "denied [hidden] [hidden]", "certificate-authority-data"]);
     daemon.request("/api/v1/whoami").bearer_auth("hush-guess").send().await.unwrap();
-    let planned = lab.run(&["plan"]).await;
-    let mut said = vec![planned.stdout, planned.stderr, lab.steer("state export").await, lab.read("daemon.log")];
+    lab.write("settings.toml", "tokens = [{name = 'ops', role = 'operator', env = 'API_TOKEN'}]");
+    let planned = lab.command(&["plan", "--settings", "settings.toml"]).env("API_TOKEN", "hush-api").output().await;
+    let planned = planned.map(|it| String::from_utf8([it.stdout, it.stderr].concat()).unwrap()).unwrap();
+    assert_mentions(&planned, &["denied"]);
+    let mut said = vec![planned, lab.steer("state export").await, lab.read("daemon.log")];
     for path in ["/metrics", "/api/v1/status", "/api/v1/history?limit=1000"] {
         said.push(daemon.text(path).await);
     }

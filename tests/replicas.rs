@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::{
-    assert_mentions,
+    PATIENCE, assert_mentions,
     cable::Cable,
     lab::{Lab, rollout, standing, upgrade},
     member::{Backend, Member},
@@ -85,6 +85,8 @@ async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothin
 
     lab.write("copy.yaml", lab.read("fleet.yaml"));
     standby.sees("two", "Upgraded").await;
+    let third = replica(&lab, &database.url(), &[]).await;
+    assert_eq!([standby.leads().await, third.leads().await], [true, false], "it has caught up, and keeps the lead");
     // A revert that the leader sees happen is meant.
     lab.write("copy.yaml", &old);
     until(async || [one.versions().await, two.versions().await].concat(), |all| *all == ["1.0.0"; 6]).await;
@@ -135,4 +137,25 @@ async fn a_database_that_cannot_be_used_is_named_without_its_password() {
         assert!(refused.stderr.contains(cause) && !refused.stderr.contains(PASSWORD), "{}", refused.stderr);
     }
     member.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_daemon_that_waits_for_its_database_stops_on_sigterm() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("postgres://fleetup@{}/fleetup", silent.local_addr().unwrap());
+    let daemon = lab.launch(&mut lab.command(&[&["run", "--state", &url][..], &with_tokens(&lab)].concat()));
+    let _connection = tokio::time::timeout(PATIENCE, silent.accept()).await.unwrap();
+    daemon.signal("TERM").await;
+    assert_eq!(daemon.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_url_without_its_scheme_in_a_settings_file_makes_no_folder() {
+    let lab = Lab::empty();
+    lab.write("settings.toml", "state = 'me:hush@db/fleet'");
+    let refused = lab.run(&["status", "--settings", lab.path("settings.toml").to_str().unwrap()]).await;
+    assert!(refused.code == 2 && !refused.stderr.contains("hush"), "{}", refused.stderr);
+    assert_mentions(refused.stderr, &["give a folder, or a URL"]);
 }

@@ -187,6 +187,11 @@ impl Handler<Mandate> for Admission {
             let busy = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
             return self.supervisor.do_send(Behind(busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
         }
+        if self.services.journal.is_shared() && self.mandate.is_none() {
+            let journal = self.services.journal.clone();
+            // If it fails, so does the journal, and with that the term.
+            ctx.spawn(fut::wrap_future(async move { drop(journal.with(|store| Box::pin(store.catch_up())).await) }));
+        }
         let mut changes: Vec<_> =
             state.editions.followed_by(&fleet.edition, now).map(Change::Editions).into_iter().collect();
         self.ledger.steer(&changes);

@@ -74,7 +74,11 @@ pub fn main() -> ExitCode {
 }
 
 async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
-    let settings = || flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")));
+    let settings = || {
+        let settings = flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")))?;
+        crate::program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+        Ok::<_, Failure>(settings)
+    };
     let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, allow_unhealthy| {
         let flags = Flags { cluster, target, wave, all_clusters, allow_unhealthy, ..Flags::default() };
         steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await

@@ -126,7 +126,9 @@ impl Settings {
             let mut from_file = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
             let written = from_file.build_cloned()?;
             let given = PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?)));
-            for (key, path) in given.filter(|(_, path)| !path.is_empty() && !Location::is_url(path)) {
+            // Joined to a folder, a URL that lacks its scheme would pass for one.
+            let is_folder = |text: &str| matches!(text.parse(), Ok(Location::Folder(_)));
+            for (key, path) in given.filter(|(key, path)| !path.is_empty() && (*key != "state" || is_folder(path))) {
                 from_file =
                     from_file.set_override(key, resolve(folder, Path::new(&path)).to_string_lossy().as_ref())?;
             }

@@ -25,7 +25,6 @@ use crate::{
         access::{Access, Token},
     },
     metrics::daemon::DaemonMetrics,
-    program,
     store::{Location, Store, StoreError, folder::FolderLock, journal::Committed},
 };
 
@@ -63,7 +62,6 @@ impl Keys {
             !settings.tokens.is_empty() || !settings.state().is_shared(),
             "with PostgreSQL, every daemon has to know the same tokens; list them under `tokens` in the settings file"
         );
-        program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
         Ok(Self {
             tokens: Token::read_all(&settings.tokens)?,
             tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,

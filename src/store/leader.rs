@@ -64,6 +64,11 @@ impl Store {
         Ok(true)
     }
 
+    /// The leader's fleet file is in force, so nobody may take the lead from it any more.
+    pub async fn catch_up(&mut self) -> Result<(), StoreError> {
+        self.write(vec![Sql::new("UPDATE leader SET behind = 0")]).await.map(drop)
+    }
+
     /// Until when nobody else can lead. `None` is for ever.
     pub(super) fn leads_until(&self) -> Option<Instant> {
         self.tenure.map(|tenure| tenure.renewed + TERM - MARGIN)

@@ -31,7 +31,7 @@ pub enum Location {
 }
 
 impl Location {
-    pub fn is_url(text: &str) -> bool {
+    fn is_url(text: &str) -> bool {
         text.contains("://") || text.starts_with("postgres:") || text.starts_with("postgresql:")
     }
 

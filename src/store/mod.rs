@@ -55,6 +55,9 @@ impl Store {
         if store.format().await? < leader::SINCE_FORMAT || !location.is_shared() {
             store.migrate().await?;
         }
+        // At every opening, since whoever made the tables may have died before this.
+        let name = Sql::new("INSERT INTO meta (name, value) VALUES ('id', $1) ON CONFLICT DO NOTHING");
+        store.database.execute(name.bind(uuid::Uuid::new_v4().to_string())).await?;
         Ok(store)
     }
 
@@ -85,6 +88,9 @@ impl Store {
                 .map_or(Ok(()), |why| Err(StoreError::Corrupt(why.replace('\n', " "))))?;
         }
         store.state().await?;
+        if store.format().await? == FORMAT {
+            store.totals().await?;
+        }
         store.close().await
     }
 
@@ -113,9 +119,7 @@ impl Store {
             let sql = AssertSqlSafe(sql.replace("body ->>", json)).into_sql_str();
             Migration::new(version, name.into(), MigrationType::Simple, sql, false)
         };
-        self.database.migrate(Migrator::with_migrations(MIGRATIONS.map(migration).into())).await?;
-        let name = Sql::new("INSERT INTO meta (name, value) VALUES ('id', $1) ON CONFLICT DO NOTHING");
-        self.database.execute(name.bind(uuid::Uuid::new_v4().to_string())).await.map(drop)
+        self.database.migrate(Migrator::with_migrations(MIGRATIONS.map(migration).into())).await
     }
 
     /// A leader resigns first, so that the next need not wait.

@@ -129,6 +129,9 @@ async fn a_store_that_is_newer_or_has_a_damaged_record_is_refused() {
     let (_folder, locations) = both().await;
     for location in locations {
         let mut store = leader(&location).await;
+        store.database.script("INSERT INTO totals VALUES ('a', 'b', 'no stream', 'c', 1, 1, 1, '')").await.unwrap();
+        assert!(matches!(Store::verify(&location).await, Err(StoreError::Corrupt(_))));
+        store.database.script("DELETE FROM totals").await.unwrap();
         store.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
         assert!(matches!(Store::verify_and_open(&location).await, Err(StoreError::Corrupt(_))));
         store.database.script("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").await.unwrap();
