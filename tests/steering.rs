@@ -206,6 +206,16 @@ async fn a_paused_upgrade_whose_pod_hangs_can_be_rolled_back() {
 }
 
 #[tokio::test]
+async fn what_was_in_flight_when_its_run_was_rolled_back_goes_back_without_waiting_for_a_probe() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"stableFor": "5s"})));
+    let daemon = lab.start(&["--probe-interval", "1h"]).await;
+    daemon.sees("one", "Upgrading Stabilizing").await;
+    lab.steer("rollback cart --all-clusters").await;
+    daemon.sees("one", "RolledBack Recalled").await;
+}
+
+#[tokio::test]
 async fn a_rollback_and_its_halt_outlast_a_gap_in_the_file_until_the_cluster_is_skipped() {
     let (canary, prod) =
         (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await);

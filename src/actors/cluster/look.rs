@@ -21,6 +21,7 @@ use crate::{
         finding::Inquiry,
         ledger::Soak,
         names::UpgradeId,
+        run::Course,
         settle::Next,
         upgrade::Upgrade,
         wait::{Reason, Wait},
@@ -191,6 +192,7 @@ impl Cluster {
         } = sight;
         let now = Timestamp::now();
         (self.connection, self.components) = (Some(connection), components.into_iter().collect());
+        self.has_stopped_run = clearances.iter().any(|it| it.answer.course != Course::Forward);
         if self.docket.cluster().reachable != Some(probe.is_ok()) {
             self.retry.reset();
         }

@@ -58,6 +58,8 @@ pub struct Cluster {
     look_again: Option<Lane>,
     /// How many more looks may be routine. A look that is cut short leaves none.
     routine_looks: u8,
+    /// At the last look, one of its runs was aborted or going back.
+    has_stopped_run: bool,
     /// Counts cancellations. A future that is ready may still run after it was cancelled.
     epoch: u64,
     next_look: Option<SpawnHandle>,
@@ -115,6 +117,7 @@ impl Cluster {
             queued: None,
             look_again: None,
             routine_looks: 0,
+            has_stopped_run: false,
             epoch: 0,
             next_look: None,
             last_followed: None,
