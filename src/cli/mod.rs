@@ -21,8 +21,10 @@ mod steer;
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
+use config::ConfigError;
 
-use self::args::{Cli, Command, ScopeArgs, StateCommand};
+use self::args::{Cli, Command, ScopeArgs, SettingFlags, StateCommand};
+use crate::config::settings::Settings;
 use crate::domain::{
     outlook::Ending,
     steering::{Flags, Verb},
@@ -73,12 +75,20 @@ pub fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
+fn settings(flags: &SettingFlags) -> Result<Settings, Failure> {
+    let settings = flags.load().map_err(|error| match error {
+        ConfigError::At { error, origin, key: Some(key) } => {
+            let origin = origin.map(|origin| format!(" in {origin}")).unwrap_or_default();
+            Failure::usage(anyhow::anyhow!("the setting `{key}`{origin}: {error}"))
+        }
+        other => Failure::usage(anyhow::anyhow!("settings: {other}")),
+    })?;
+    crate::program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+    Ok(settings)
+}
+
 async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
-    let settings = || {
-        let settings = flags.load().map_err(|error| Failure::usage(anyhow::anyhow!("settings: {error}")))?;
-        crate::program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
-        Ok::<_, Failure>(settings)
-    };
+    let settings = || settings(&flags);
     let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, allow_unhealthy| {
         let flags = Flags { cluster, target, wave, all_clusters, allow_unhealthy, ..Flags::default() };
         steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await

@@ -2,6 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -49,14 +50,15 @@ impl Forecaster {
         if let Some(forecast) = kept(Duration::ZERO) {
             return Some(forecast);
         }
-        let mut making = self.make(overview);
-        if patient || overview.state.upgrades.len() <= SMALL {
+        let is_awaited = patient || overview.state.upgrades.len() <= SMALL;
+        let mut making = self.make(overview, is_awaited);
+        if is_awaited {
             making.changed().await.ok();
         }
         kept(SHOWN_FOR)
     }
 
-    fn make(&self, overview: &Overview) -> watch::Receiver<()> {
+    fn make(&self, overview: &Overview, is_awaited: bool) -> watch::Receiver<()> {
         let mut making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(making) = making.as_ref().filter(|making| making.has_changed().is_ok()) {
             return making.clone();
@@ -64,7 +66,12 @@ impl Forecaster {
         let (state, agenda) = (overview.state.clone(), overview.fleet.agenda.clone());
         let (durations, last, (done, ended)) =
             (overview.results.durations.clone(), self.last.clone(), watch::channel(()));
-        tokio::task::spawn_blocking(move || {
+        // Not in a pool, since a thread cannot raise its priority again. If none starts, `done` is dropped.
+        let _ = thread::Builder::new().name("forecast".into()).spawn(move || {
+            // Upgrades and answers come first. Elsewhere than on Linux, this would apply to the whole process.
+            if !is_awaited && cfg!(target_os = "linux") {
+                rustix::process::nice(10).ok();
+            }
             let began = Instant::now();
             let forecast = Arc::new(forecast(state, &agenda, &durations, Timestamp::now()).0);
             let good_until = began + began.elapsed().saturating_sub(NEGLIGIBLE) * THRIFT;
