@@ -20,6 +20,7 @@ use std::{
 
 const USAGE: &str = "Name a benchmark:
   scale [CLUSTERS…]       idle, a rollout and a restart; default: 1000 and 10000
+  postgres [CLUSTERS]     that rollout with two daemons, and a failover
   race                    beside kubectl, on a real API server
   gap, waves              how soon the next pod and the next wave follow; plan
   ballast                 clusters with 5,000 pods and 1,000 nodes
@@ -48,6 +49,7 @@ async fn main() -> ExitCode {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     match args.first().map(String::as_str) {
         Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
+        Some("postgres") => scale::on_postgres(number(0, 10_000)).await,
         Some("race") => race::run().await,
         Some("gap") => gap::run().await,
         Some("waves") => waves::run().await,

@@ -15,7 +15,7 @@ use crate::{
     goal,
     process::Process,
     simulation::{ENDLESS, Simulation, UPGRADE, last_end, reaches},
-    support::lab::Daemon,
+    support::{lab::Daemon, postgres::Database, replicas::replica},
 };
 
 /// Two whole probe intervals.
@@ -96,19 +96,19 @@ async fn idle(fleet: &Simulation) -> Cost {
     [peak, cpu]
 }
 
-async fn rollout(fleet: &Simulation) -> Cost {
-    let (daemon, at_once) = (fleet.lab.launch(&mut fleet.lab.command(&["run"])), fleet.size.div_ceil(20));
-    reaches(&daemon, "api_requests_total", &["list"], 3 * fleet.size, 2 * SECOND).await;
+async fn rollout(fleet: &Simulation, daemon: &Daemon<'_>) -> Cost {
+    let at_once = fleet.size.div_ceil(20);
+    reaches(daemon, "api_requests_total", &["list"], 3 * fleet.size, 2 * SECOND).await;
     let (process, mut answers) = (Process(daemon.pid()), Answers::default());
     let (began, cpu, simulated) = (Timestamp::now(), process.cpu(), fleet.process().cpu());
     fleet.ask_for(fleet.size, "1.1.0", json!({"maxConcurrent": at_once}));
     let (done, mut descriptors) = (format!("result=\"succeeded\",rollout=\"cart\",stream=\"y\"}} {}\n", fleet.size), 0);
     loop {
         sleep(SCRAPE_EVERY).await;
-        answers.take_status(&daemon).await;
+        answers.take_status(daemon).await;
         descriptors = descriptors.max(process.descriptors());
         if answers
-            .take(&daemon)
+            .take(daemon)
             .await
             .lines()
             .any(|line| line.starts_with("fleetup_upgrades_total") && line.ends_with(done.trim()))
@@ -117,7 +117,7 @@ async fn rollout(fleet: &Simulation) -> Cost {
         }
         assert!(Timestamp::now().duration_since(began).as_mins() < 20, "the rollout does not end");
     }
-    let (took, ideal) = (last_end(&daemon).await.duration_since(began).as_secs_f64(), 20.0 * UPGRADE.as_secs_f64());
+    let (took, ideal) = (last_end(daemon).await.duration_since(began).as_secs_f64(), 20.0 * UPGRADE.as_secs_f64());
     let (peak, cpu, simulated) =
         (process.peak(), (process.cpu() - cpu).as_secs_f64(), fleet.process().cpu() - simulated);
     println!(
@@ -130,12 +130,18 @@ async fn rollout(fleet: &Simulation) -> Cost {
     [peak, cpu]
 }
 
-async fn restart(fleet: &Simulation) {
+/// Waits until every slot has an upgrade to [`ENDLESS`], and returns how many that are.
+async fn fill_slots(fleet: &Simulation, daemon: &Daemon<'_>) -> usize {
     let at_once = fleet.size.div_ceil(20);
+    let before = daemon.metric("api_requests_total", &["evict", "\"ok\""]).await.unwrap_or(0.0) as usize;
     fleet.ask_for(fleet.size, ENDLESS, json!({"maxConcurrent": at_once}));
-    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
-    reaches(&daemon, "api_requests_total", &["evict", "\"ok\""], at_once, SECOND).await;
-    reaches(&daemon, "rollout_upgrades", &["Pending"], fleet.size - at_once, 2 * SECOND).await;
+    reaches(daemon, "api_requests_total", &["evict", "\"ok\""], before + at_once, SECOND).await;
+    reaches(daemon, "rollout_upgrades", &["Pending"], fleet.size - at_once, 2 * SECOND).await;
+    at_once
+}
+
+async fn restart(fleet: &Simulation, daemon: Daemon<'_>) {
+    let at_once = fill_slots(fleet, &daemon).await;
     daemon.kill().await;
 
     let (file, events) = (fleet.lab.path(".fleetup/fleetup.db"), 100 * fleet.size as i64);
@@ -168,12 +174,36 @@ pub async fn run(sizes: &[usize]) {
     for size in sizes {
         let fleet = Simulation::start(*size).await;
         println!("{size} clusters");
-        costs.push([idle(&fleet).await, rollout(&fleet).await].concat());
-        restart(&fleet).await;
+        let idle = idle(&fleet).await;
+        let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+        costs.push([idle, rollout(&fleet, &daemon).await].concat());
+        restart(&fleet, daemon).await;
     }
     if let ([small, large], [from, to]) = (&costs[..], sizes) {
         let growth: Vec<_> = small.iter().zip(large).map(|(small, large)| large / small).collect();
         println!("growth of idle memory, idle CPU, rollout memory and rollout CPU: {growth:.1?}");
         goal(growth.iter().all(|it| *it <= 1.1 * *to as f64 / *from as f64), "growth in proportion");
     }
+}
+
+/// The same rollout with two daemons, and then a failover with every slot taken.
+pub async fn on_postgres(size: usize) {
+    let (fleet, database) = (Simulation::start(size).await, Database::create().await);
+    fleet.ask_for(size, "1.0.0", json!({}));
+    let (leader, standby) =
+        (replica(&fleet.lab, &database.url(), &[]).await, replica(&fleet.lab, &database.url(), &[]).await);
+    rollout(&fleet, &leader).await;
+    let mut answers = Answers::default();
+    answers.take_status(&standby).await;
+    println!(
+        "the standby: {:.0} MiB at the peak, the status in {:.0?}",
+        Process(standby.pid()).peak(),
+        answers.status[0]
+    );
+    let at_once = fill_slots(&fleet, &leader).await;
+    let began = Instant::now();
+    leader.kill().await;
+    reaches(&standby, "api_requests_total", &["update", "\"ok\""], at_once, Duration::from_millis(200)).await;
+    println!("failover: {at_once} Leases renewed after {:.1?}", began.elapsed());
+    goal(began.elapsed() <= 15 * SECOND, "a failover within 15 s");
 }
