@@ -130,7 +130,11 @@ async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
     let is_rival_still = match &stage.rival {
         Some(rival) => Some(status_of(rival).await).is_some_and(|it| {
             let is_halted = it["rollouts"][0]["phase"] == "Halted" || it["paused"].is_object();
+            // What the rival has done shows only at the next probe.
+            let is_news =
+                |(theirs, ours): (&str, &str)| ["Upgraded", "RolledBack"].contains(&theirs) && ours == "Pending";
             !phases(&it).is_empty()
+                && !phases(&it).into_iter().zip(phases(&status)).any(is_news)
                 && !is_moving(&it)
                 && (is_halted || stage.plot.bad.is_none() || stage.lab.read("fleet.yaml").contains("maxFailures"))
         }),
