@@ -29,6 +29,20 @@ async fn answer_to(address: &str, parts: &[&str]) -> String {
 }
 
 #[tokio::test]
+async fn a_proxy_that_speaks_http_1_0_gets_the_status_without_chunks() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    let request = format!(
+        "GET /api/v1/status HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\r\n",
+        lab.read(".fleetup/token").trim()
+    );
+    let answer = answer_to(&daemon.address, &[&request]).await;
+    let status: serde_json::Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
+    assert_eq!(status["clusters"][0]["name"], "one");
+}
+
+#[tokio::test]
 async fn large_bodies_slow_clients_and_too_many_streams_are_turned_away() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));

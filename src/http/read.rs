@@ -2,7 +2,7 @@
 
 use actix_web::{
     Error, HttpRequest, HttpResponse,
-    http::{StatusCode, header::ContentType},
+    http::{StatusCode, Version, header::ContentType},
     web::{self, Bytes, Data, Json, Query},
 };
 use futures::{TryStreamExt, stream};
@@ -45,8 +45,13 @@ pub async fn status(
     let mut outline = Outline::of(&overview.state);
     outline.frame.fleet_error = overview.fleet_error;
     let pieces = status_body::pieces(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
-    let body = stream::iter(pieces).map_ok(Bytes::from);
-    Ok(HttpResponse::Ok().content_type(ContentType::json()).streaming(body))
+    let mut answer = HttpResponse::Ok();
+    answer.content_type(ContentType::json());
+    // actix would send chunks even to a client that does not know them.
+    if request.version() < Version::HTTP_11 {
+        return Ok(answer.body(pieces.collect::<Result<Vec<_>, _>>().map_err(unavailable)?.concat()));
+    }
+    Ok(answer.streaming(stream::iter(pieces).map_ok(Bytes::from)))
 }
 
 /// Attempts, versions seen and events.
