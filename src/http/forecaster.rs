@@ -20,7 +20,7 @@ use crate::{
 /// Up to this many upgrades, a request waits for its forecast.
 const SMALL: usize = 500;
 const NEGLIGIBLE: Duration = Duration::from_millis(20);
-/// Polling can take no more than one part in so many of a core.
+/// Polling takes one part in so many of a core, unless that would keep a forecast for too long.
 const THRIFT: u32 = 20;
 /// An older one would mislead.
 const SHOWN_FOR: Duration = Duration::from_mins(3);
@@ -28,14 +28,21 @@ const SHOWN_FOR: Duration = Duration::from_mins(3);
 struct Made {
     forecast: Arc<Forecast>,
     agenda: Arc<Agenda>,
+    began: Instant,
     good_until: Instant,
+}
+
+struct Making {
+    /// Closed when it is made.
+    ended: watch::Receiver<()>,
+    /// If not, it has a low priority, and may take ten times as long on a busy machine.
+    is_awaited: bool,
 }
 
 #[derive(Default)]
 pub struct Forecaster {
     last: watch::Sender<Option<Made>>,
-    /// Closed unless one is being made.
-    making: Mutex<Option<watch::Receiver<()>>>,
+    making: Mutex<Option<Making>>,
 }
 
 impl Forecaster {
@@ -60,8 +67,10 @@ impl Forecaster {
 
     fn make(&self, overview: &Overview, is_awaited: bool) -> watch::Receiver<()> {
         let mut making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(making) = making.as_ref().filter(|making| making.has_changed().is_ok()) {
-            return making.clone();
+        if let Some(making) =
+            making.as_ref().filter(|it| it.ended.has_changed().is_ok() && (it.is_awaited || !is_awaited))
+        {
+            return making.ended.clone();
         }
         let (state, agenda) = (overview.state.clone(), overview.fleet.agenda.clone());
         let (durations, last, (done, ended)) =
@@ -74,10 +83,14 @@ impl Forecaster {
             }
             let began = Instant::now();
             let forecast = Arc::new(forecast(state, &agenda, &durations, Timestamp::now()).0);
-            let good_until = began + began.elapsed().saturating_sub(NEGLIGIBLE) * THRIFT;
-            last.send_replace(Some(Made { forecast, agenda, good_until }));
+            let good_until = began + (began.elapsed().saturating_sub(NEGLIGIBLE) * THRIFT).min(SHOWN_FOR);
+            last.send_modify(|last| {
+                if last.as_ref().is_none_or(|it| it.began < began) {
+                    *last = Some(Made { forecast, agenda, began, good_until });
+                }
+            });
             drop(done);
         });
-        making.insert(ended).clone()
+        making.insert(Making { ended, is_awaited }).ended.clone()
     }
 }
