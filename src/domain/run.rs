@@ -175,6 +175,15 @@ impl Run {
         matches!(self.phase, RunPhase::Progressing | RunPhase::Paused | RunPhase::Halted)
     }
 
+    /// The dates of its pauses, and of its abort or rollback.
+    pub fn steered_at(&self) -> impl Iterator<Item = Timestamp> {
+        let turned = match &self.course {
+            Course::Forward => None,
+            Course::Aborted(note) | Course::Back(note) => Some(note.at),
+        };
+        [turned, self.paused.as_ref().map(|note| note.at), self.paused_in_file].into_iter().flatten()
+    }
+
     /// The pause that took effect after `since`, if there is one.
     pub fn pause(&self, since: Timestamp) -> Option<Wait> {
         let message = match (&self.paused, self.paused_in_file) {

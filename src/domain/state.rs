@@ -12,7 +12,7 @@ use super::{
     legacy::Trust,
     matches::MatchesByRollout,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
-    run::{Course, Run},
+    run::Run,
     schedule::later,
     steering::Note,
     upgrade::Upgrade,
@@ -116,13 +116,12 @@ impl State {
         self.paused.as_ref().or(if let Trust::Withheld(note) = &self.trust { Some(note) } else { None })
     }
 
-    /// `at`, or just after the rollout's last rollback if that was dated by a clock that is ahead. What stops a
-    /// rollback has to be later than it.
-    pub fn after_rollbacks(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
-        let whole =
-            self.runs.get(rollout).and_then(|run| if let Course::Back(note) = &run.course { Some(note) } else { None });
-        let notes = self.upgrades_of(rollout).filter_map(|it| Some(&it.recalled.as_ref()?.note)).chain(whole);
-        notes.map(|note| later(note.at, Duration::from_nanos(1))).fold(at, Timestamp::max)
+    /// `at`, or just after the rollout's last pause, abort or rollback if that was dated by a clock that is ahead. The
+    /// later of a stop and a rollback wins, so their dates have to keep their order.
+    pub fn after_steering(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
+        let whole = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
+        let recalls = self.upgrades_of(rollout).filter_map(|it| Some(it.recalled.as_ref()?.note.at));
+        whole.chain(recalls).map(|it| later(it, Duration::from_nanos(1))).fold(at, Timestamp::max)
     }
 
     pub fn kill_switch(&self) -> Option<Wait> {

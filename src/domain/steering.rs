@@ -75,8 +75,15 @@ pub enum Refusal {
 #[derive(Debug, Default)]
 pub struct Steered {
     pub changes: Vec<Change>,
-    pub upgrades: Vec<(UpgradeId, RunNumber)>,
+    pub upgrades: Vec<(UpgradeId, Occasion)>,
     pub message: String,
+}
+
+/// The run that a command was checked against, and its date among the rollout's other commands.
+#[derive(Clone, Copy, Debug)]
+pub struct Occasion {
+    pub run: RunNumber,
+    at: Timestamp,
 }
 
 /// The answer to a command.
@@ -186,7 +193,7 @@ impl Command {
     /// The phase that it sets is for a store with no daemon; Admission works out its own.
     fn steer_run(&self, run: &mut Run, state: &State) -> Result<String, String> {
         let name = run.rollout.clone();
-        let note = Note { at: state.after_rollbacks(&name, self.note.at), ..self.note.clone() };
+        let note = Note { at: state.after_steering(&name, self.note.at), ..self.note.clone() };
         match self.verb {
             Verb::Pause => {
                 run.paused = Some(note);
@@ -258,10 +265,11 @@ impl Command {
         let named = all().filter(|it| {
             fits(wave, it.wave.as_str()) && fits(cluster, it.id.cluster.as_str()) && fits(target, it.id.target.as_str())
         });
+        let occasion = Occasion { run: run.number, at: state.after_steering(&run.rollout, self.note.at) };
         let (mut upgrades, mut refusal) = (Vec::new(), None);
         for upgrade in named {
-            match self.apply(&mut Upgrade::clone(upgrade), run.number) {
-                Ok(()) => upgrades.push((upgrade.id.clone(), run.number)),
+            match self.apply(&mut Upgrade::clone(upgrade), occasion) {
+                Ok(()) => upgrades.push((upgrade.id.clone(), occasion)),
                 Err(why) => drop(refusal.get_or_insert(why)),
             }
         }
@@ -276,7 +284,7 @@ impl Command {
     }
 
     /// For `retry`, `skip` and `rollback`. On an error the upgrade is as it was.
-    pub fn apply(&self, upgrade: &mut Upgrade, run: RunNumber) -> Result<(), String> {
+    pub fn apply(&self, upgrade: &mut Upgrade, Occasion { run, at }: Occasion) -> Result<(), String> {
         let (phase, repair) = (upgrade.phase, self.flags.allow_unhealthy);
         let refuse = |why: &str| Err(format!("{} is {phase}, and {why}", upgrade.id.cluster));
         let is_pending = upgrade.is_waiting() && upgrade.recalled.is_none();
@@ -303,7 +311,7 @@ impl Command {
                 upgrade.start_over([Wait::new(Reason::InProgress, format!("retried {}", self.note))]);
             }
             Verb::Retry => return refuse("only what has failed or was skipped can be retried"),
-            _ if upgrade.has_moved() && upgrade.recalled.is_none() => upgrade.recall(self.note.clone()),
+            _ if upgrade.has_moved() && upgrade.recalled.is_none() => upgrade.recall(Note { at, ..self.note.clone() }),
             _ => return refuse("there is no move of this run to take back"),
         }
         Ok(())

@@ -70,13 +70,13 @@ impl Store {
             Ok(steered) => steered,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        for (id, run) in &upgrades {
+        for (id, occasion) in &upgrades {
             let before = &state.upgrades[id];
             let mut after = Arc::unwrap_or_clone(before.clone());
-            if let Err(why) = command.apply(&mut after, *run) {
+            if let Err(why) = command.apply(&mut after, *occasion) {
                 return Ok(Err(Refusal::Conflict(why)));
             }
-            changes.push(command.event(Some(*run), Some(id)));
+            changes.push(command.event(Some(occasion.run), Some(id)));
             changes.extend(upgrade_changes(before, &mut after, command.note.at));
         }
         self.commit(&[&changes]).await?.into_iter().collect::<Result<(), _>>()?;

@@ -26,8 +26,8 @@ use crate::{
         change::Change,
         docket::Docket,
         health::conditions,
-        names::{ClusterName, RunNumber, UpgradeId},
-        steering::Command,
+        names::{ClusterName, UpgradeId},
+        steering::{Command, Occasion},
     },
     k8s::connection::Connection,
     metrics::daemon::ActorKind,
@@ -82,7 +82,7 @@ pub struct Look(pub Lane);
 #[rtype("Result<Option<UpgradeId>, Unsaved>")]
 pub struct Direct {
     pub id: UpgradeId,
-    pub run: RunNumber,
+    pub occasion: Occasion,
     pub command: Command,
 }
 
@@ -184,12 +184,12 @@ impl Handler<Look> for Cluster {
 impl Handler<Direct> for Cluster {
     type Result = ResponseActFuture<Self, <Direct as Message>::Result>;
 
-    fn handle(&mut self, Direct { id, run, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Direct { id, occasion, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
         let mut applied = false;
         let mut changes =
-            self.docket.edit(&id, Timestamp::now(), |upgrade| applied = command.apply(upgrade, run).is_ok());
+            self.docket.edit(&id, Timestamp::now(), |upgrade| applied = command.apply(upgrade, occasion).is_ok());
         if applied {
-            changes.insert(0, command.event(Some(run), Some(&id)));
+            changes.insert(0, command.event(Some(occasion.run), Some(&id)));
             changes.extend(self.enrol(Timestamp::now()));
             self.retry.reset();
             self.look_afresh(Lane::Urgent, ctx);

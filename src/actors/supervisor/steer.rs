@@ -38,14 +38,14 @@ impl Supervisor {
         Box::pin(self.admission.link.ask(Obey(command.clone())).into_actor(self).then(|obeyed, this, ctx| {
             let obeyed = obeyed.ok().flatten();
             let upgrades = obeyed.iter().flatten().flat_map(|steered| &steered.upgrades);
-            let directed = upgrades.filter_map(|(id, run)| {
+            let directed = upgrades.filter_map(|(id, occasion)| {
                 // A cluster that has left the file gets its actor back for this.
                 if !this.clusters.contains_key(&id.cluster) {
                     this.assign(id.cluster.clone(), (!this.is_behind).then(Default::default), ctx);
                 }
                 Some(this.clusters.get(&id.cluster)?.0.link.ask(Direct {
                     id: id.clone(),
-                    run: *run,
+                    occasion: *occasion,
                     command: command.clone(),
                 }))
             });

@@ -115,7 +115,10 @@ impl Ledger {
             let latest = stored.get(&roster.rules.name);
             let mut run = run_for(&roster.rules, latest, now, &mut changes);
             if latest.is_none_or(|run| run.paused_in_file.is_none()) {
-                run.paused_in_file = run.paused_in_file.map(|at| self.state.after_rollbacks(&run.rollout, at));
+                run.paused_in_file = run.paused_in_file.map(|at| self.state.after_steering(&run.rollout, at));
+            }
+            if let Some(note) = run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none())) {
+                note.at = self.state.after_steering(&run.rollout, note.at);
             }
             let earlier =
                 earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);

@@ -222,6 +222,27 @@ fn a_rollback_is_stopped_by_what_comes_after_it_whatever_the_clocks_say() {
 }
 
 #[test]
+fn a_rollback_passes_what_came_before_it_whatever_the_clocks_say() {
+    let one = Flags { cluster: Some("a".into()), ..Flags::default() };
+    let all = Flags { all_clusters: true, ..Flags::default() };
+    for (stop, flags) in [(Verb::Pause, one.clone()), (Verb::Abort, one), (Verb::Pause, all)] {
+        let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", Report::Reached));
+        store(&mut ledger, upgrade.clone());
+        let ahead = Command::new(stop, Some("shop"), Flags::default(), "a clock that is ahead", at(3600));
+        ledger.steer(&ahead.plan(ledger.state()).unwrap().changes);
+        let rollback = Command::new(Verb::Rollback, Some("shop"), flags, "test", at(0));
+        let steered = rollback.plan(ledger.state()).unwrap();
+        ledger.steer(&steered.changes);
+        match &ledger.state.runs["shop"].course {
+            Course::Back(note) => upgrade.recall(note.clone()),
+            _ => rollback.apply(&mut upgrade, steered.upgrades[0].1).unwrap(),
+        }
+        store(&mut ledger, upgrade);
+        assert_eq!(ledger.holds(&id("a"), RunNumber(1), Errand::Recall).unwrap(), [], "after {stop}");
+    }
+}
+
+#[test]
 fn a_large_wave_is_woken_for_a_halt_and_not_for_each_further_failure() {
     let names: Vec<_> = (0..200).map(|number| format!("c{number}")).collect();
     let mut ledger = ledger(&names.iter().map(String::as_str).collect::<Vec<_>>());
