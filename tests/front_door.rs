@@ -33,6 +33,7 @@ async fn a_proxy_that_speaks_http_1_0_gets_the_status_without_chunks() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
     let daemon = lab.start(&[]).await;
+    daemon.sees("one", "UpToDate").await;
     let request = format!(
         "GET /api/v1/status HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\r\n",
         lab.read(".fleetup/token").trim()
