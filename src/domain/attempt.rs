@@ -28,6 +28,9 @@ pub struct Attempt {
     pub saved: Arc<Value>,
     /// Unready parts may be replaced, rather than waited for.
     pub repair: bool,
+    /// The driver's program runs again, whatever the versions say.
+    #[serde(default)]
+    pub rerun: bool,
     pub started_at: Timestamp,
     pub stage: Stage,
     /// Paused or left behind: other targets may move, and it needs its slots back before it goes on.

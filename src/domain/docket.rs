@@ -84,10 +84,8 @@ impl Docket {
                 answer.gates.push(busy.clone());
             }
             let mut next = Next::Rest;
-            changes.extend(self.edit(
-                &entry.id,
-                now,
-                |upgrade| match finding.filter(|_| upgrade.in_flight().is_none()) {
+            changes.extend(self.edit(&entry.id, now, |upgrade| {
+                match finding.filter(|it| upgrade.in_flight().is_none() && !it.is_unchanged) {
                     Some(finding) => {
                         let situation =
                             Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
@@ -102,8 +100,8 @@ impl Docket {
                         upgrade.phase = Phase::Deferred;
                     }
                     None => {}
-                },
-            ));
+                }
+            }));
             if next != Next::Rest {
                 (busy_with, chosen) = (Some(entry.id.clone()), next);
             }

@@ -28,6 +28,12 @@ pub struct Finding {
     pub blockers: Vec<Wait>,
     /// Checks that do not pass.
     pub unhealthy: Vec<Wait>,
+    /// For an upgraded target: checks whose workloads lack pods or are rolling out, with nothing failing. That is churn.
+    pub progressing: Vec<Wait>,
+    /// A check is running, and has no result yet that is recent enough for a start or a verdict.
+    pub awaited_check: Option<Wait>,
+    /// A routine probe found the upgraded target as it last was, so there is no `survey`, and only the checks are news.
+    pub is_unchanged: bool,
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
     pub trace: Option<Trace>,

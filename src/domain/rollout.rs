@@ -31,6 +31,8 @@ pub struct Rules {
     pub paused: bool,
     pub allow_downgrade: bool,
     pub defer_after: Duration,
+    /// How many incidents a target on probation may have.
+    pub failure_limit: u32,
     pub terms: Terms,
     /// Changes when the driver's settings do.
     pub settings: String,
@@ -64,6 +66,26 @@ pub struct Terms {
     pub stable_for: Duration,
     pub faulty_for: Duration,
     pub auto_rollback: bool,
+    /// See [`Terms::fail_after`].
+    #[serde(default)]
+    pub fail_after: Option<Duration>,
+    #[serde(default = "default_restart_tolerance")]
+    pub restart_tolerance: Quota,
+}
+
+pub const RESTART_TOLERANCE: Quota = Quota::Percent(10);
+pub const FAILURE_LIMIT: u32 = 2;
+const LONGEST_DEFAULT_FAIL_AFTER: Duration = Duration::from_mins(10);
+
+fn default_restart_tolerance() -> Quota {
+    RESTART_TOLERANCE
+}
+
+impl Terms {
+    /// How long an incident may last on probation, and how long a pod or node may take to start.
+    pub fn fail_after(&self) -> Duration {
+        self.fail_after.unwrap_or(self.progress_deadline.min(LONGEST_DEFAULT_FAIL_AFTER))
+    }
 }
 
 /// What a driver can do.

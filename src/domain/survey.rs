@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
+    health::Part,
     names::{RolloutName, RunNumber, StoreId},
     version::Version,
     wait::Wait,
@@ -22,6 +23,9 @@ pub struct Survey {
     pub versions: Vec<Version>,
     /// Changes when a part of it restarts or is replaced.
     pub life: String,
+    /// Its pods or nodes. Once it is upgraded they alone say how it is, and `unhealthy` only holds a start.
+    /// `None` if the driver sees no parts: `unhealthy` then says both.
+    pub parts: Option<Vec<Part>>,
     /// What its spec asks for.
     pub set_to: Version,
     /// Who last set the version.
@@ -48,6 +52,7 @@ impl Survey {
             running: version.clone(),
             versions: Vec::new(),
             life: String::new(),
+            parts: None,
             set_to: version.clone(),
             set_by: None,
             returns: false,

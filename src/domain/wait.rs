@@ -19,6 +19,7 @@ pub enum Reason {
     WaitingForApproval,
     WaitingForRollout,
     WaitingForRecovery,
+    UpgradedUnhealthy,
     NoWave,
     Paused,
     Halted,
@@ -27,6 +28,7 @@ pub enum Reason {
     FleetFileStale,
     FleetFileBehind,
     Stopping,
+    CheckRunning,
     // What a wave or a run waits for.
     NoCanary,
     Soaking,
@@ -51,6 +53,7 @@ pub enum Reason {
     PodFaulty,
     OperatorFailed,
     CommandFailed,
+    OutcomeUnknown,
     ProgressDeadlineExceeded,
     Refused,
     Reverted,
@@ -93,7 +96,7 @@ impl Reason {
     pub fn is_hold(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
-        waits || matches!(self, Paused | Halted | Aborted | NoWave | NoCanary)
+        waits || matches!(self, Paused | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
     }
 
     /// It comes from Admission or the Scheduler, and says nothing against the target.
@@ -102,7 +105,7 @@ impl Reason {
             self,
             Self::NoWindow | Self::FleetFileStale | Self::FleetFileBehind | Self::Stopping | Self::Soaking
         );
-        self.is_queue() || self.is_clock() || self.is_hold() || is_ours
+        self.is_queue() || self.is_clock() || self.is_hold() || is_ours || self == Self::CheckRunning
     }
 
     /// Something could not be read, which is neither good nor bad.

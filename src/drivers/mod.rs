@@ -275,6 +275,8 @@ pub struct Goal<'a> {
     pub adopted: bool,
     /// It has failed or was called off, and is only watched now.
     pub hands_off: bool,
+    /// A person has retried a program that failed or was lost, so it runs again whatever the versions say.
+    pub rerun: bool,
     pub launch: Option<&'a Launch>,
     pub presence: Presence,
 }

@@ -39,6 +39,7 @@ impl Drive<'_> {
             landed: attempt.opening == Opening::Landed,
             repair: attempt.repair,
             adopted: attempt.adopted,
+            rerun: attempt.rerun,
             launch: attempt.launch.as_ref(),
             presence: self.presence(),
             hands_off: is_called_off || matches!(attempt.stage, Stage::Overdue | Stage::Recheck),

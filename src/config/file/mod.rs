@@ -135,6 +135,12 @@ pub struct RolloutEntry {
     pub stable_for: Option<Parsed<Duration>>,
     /// How long a new pod must look broken before the upgrade fails. Default: 20s.
     pub faulty_for: Option<Parsed<Duration>>,
+    /// How long one incident may last before it fails a target on probation. Default: `progressDeadline`, at most 10m.
+    pub fail_after: Option<Parsed<Duration>>,
+    /// How many incidents a target on probation may have. One more fails it. Default: 2.
+    pub failure_limit: Option<u32>,
+    /// How many of an upgraded target's pods may restart once within 24 hours without an incident. Default: 10%.
+    pub restart_tolerance: Option<Parsed<Quota>>,
     /// Default: manual, since an old version may not read the new one's data.
     pub rollback: Option<Rollback>,
     /// Upgrades in flight at once. Default: 1.

@@ -28,7 +28,7 @@ use crate::{
     domain::{
         names::{ClusterName, TargetName, short_hash, some_of},
         quota::Quota,
-        rollout::{DEFER_AFTER, Member, ONLY_WAVE, Rules, Terms, Wave},
+        rollout::{DEFER_AFTER, FAILURE_LIMIT, Member, ONLY_WAVE, RESTART_TOLERANCE, Rules, Terms, Wave},
         selector::Selector,
     },
 };
@@ -123,7 +123,12 @@ fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Ve
 }
 
 fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &mut Findings) -> Rules {
-    for (key, duration) in [("progressDeadline", entry.progress_deadline), ("startWithin", entry.start_within)] {
+    let deadlines = [
+        ("progressDeadline", entry.progress_deadline),
+        ("startWithin", entry.start_within),
+        ("failAfter", entry.fail_after),
+    ];
+    for (key, duration) in deadlines {
         if duration == Some(Parsed(Duration::ZERO)) {
             findings.refuse(&place.at(key), "0 would fail every upgrade; give a longer time, or take the key out");
         }
@@ -139,6 +144,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
         paused: entry.paused.unwrap_or(false),
         allow_downgrade: entry.allow_downgrade.unwrap_or(false),
         defer_after: or(entry.defer_after, DEFER_AFTER),
+        failure_limit: entry.failure_limit.unwrap_or(FAILURE_LIMIT),
         terms: Terms {
             driver: <&str>::from(&entry.driver).to_owned(),
             nature: entry.driver.driver().nature(),
@@ -146,6 +152,8 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
             stable_for: or(entry.stable_for, STABLE_FOR),
             faulty_for: or(entry.faulty_for, FAULTY_FOR),
             auto_rollback: entry.rollback == Some(Rollback::Auto),
+            fail_after: entry.fail_after.map(|Parsed(after)| after),
+            restart_tolerance: or(entry.restart_tolerance, RESTART_TOLERANCE),
         },
         settings: short_hash(&json!(entry.driver).to_string()),
         edition: entry.driver.driver().edition(),

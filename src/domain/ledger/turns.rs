@@ -11,10 +11,10 @@ use crate::domain::{
 };
 
 /// How long a slot is kept for the member whose turn it is, while it takes a fresh look.
-const TURN: Duration = Duration::from_secs(3);
+const TURN: Duration = Duration::from_secs(600);
 
 /// The same while others who were called keep answering: it is probably in line behind them.
-const TURN_IN_A_CROWD: Duration = Duration::from_secs(30);
+const TURN_IN_A_CROWD: Duration = Duration::from_secs(600);
 
 impl Ledger {
     /// Gives every free slot to the first member that can use it.

@@ -41,6 +41,10 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
     }
     if kind != Kind::Recall {
         upgrade.from = Some(survey.from.clone());
+        if let Some(wait) = finding.awaited_check.as_ref().filter(|_| survey.has_arrived()) {
+            upgrade.start_over([Wait::new(Reason::InProgress, &wait.message)]);
+            return Next::Rest;
+        }
         if let Some((phase, wait)) =
             verdict(upgrade, survey, kind, situation).filter(|(phase, _)| !is_finishing || *phase != Phase::UpToDate)
         {
@@ -91,6 +95,9 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
             .then(|| Wait::new(Reason::InProgress, format!("the fleet file now asks for {} here", rules.version))),
     );
     let is_due = timing.obstacle().is_none() && gates.iter().all(|gate| gate.reason.is_queue());
+    if blockers.is_empty() && is_due && gates.is_empty() && !adopted && !repair {
+        blockers.extend(finding.awaited_check.clone());
+    }
     if !blockers.is_empty() || !(adopted || (is_due && gates.is_empty())) {
         hold(upgrade, blockers, situation);
         return Next::Rest;
@@ -110,6 +117,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         job: finding.job.clone().into(),
         saved: survey.saved.clone().into(),
         repair,
+        rerun: false,
         started_at: since
             .filter(|_| upgrade.retry.is_none() && kind != Kind::Recall)
             .map_or(now, |since| since.min(now)),

@@ -78,6 +78,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         running: image::version(oldest.unwrap_or(&view.slot.image)),
         versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.slot.image))).collect(),
         life: short_hash(&view.pods.values().map(|pod| life(pod)).collect::<String>()),
+        parts: None,
         set_to: image::version(&view.slot.image),
         set_by: view.image_manager(),
         returns: returns || leaves_failure,

@@ -65,6 +65,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         repair: false,
         hands_off: false,
         adopted: false,
+        rerun: false,
         launch: None,
         presence: crate::program::Presence::Absent,
     })

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::wait::{Reason, Wait, one_line};
+use crate::domain::wait::{Reason, Wait, one_line};
 
 /// One look at a component. With nothing listed, it is healthy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
