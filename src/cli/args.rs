@@ -68,26 +68,35 @@ pub enum Command {
     /// Let nothing more start, and stop upgrades before their next pod
     #[command(after_help = "Examples:\n  fleetup pause bookies --reason 'incident 4711'\n  fleetup pause --all")]
     Pause(PauseArgs),
-    /// Lift a pause
-    #[command(after_help = "Example:\n  fleetup resume bookies")]
-    Resume(PauseArgs),
+    /// Lift a pause, or go on in spite of failures
+    #[command(after_help = "Examples:\n  fleetup resume bookies\n  fleetup resume bookies --accept-failures")]
+    Resume {
+        #[command(flatten)]
+        scope: PauseArgs,
+        /// Also lift a halt: the run's failures so far no longer count against maxFailures
+        #[arg(long, conflicts_with = "all")]
+        accept_failures: bool,
+    },
     /// Let a wave start, or pass with no canary
     #[command(after_help = "Example:\n  fleetup approve bookies --wave prod --version 4.17.1")]
     Approve {
         rollout: String,
         #[arg(long)]
         wave: String,
+        /// Let the wave past NoCanary, though no cluster has proven the version
+        #[arg(long)]
+        without_canary: bool,
         #[command(flatten)]
         steer: SteerArgs,
     },
-    /// End a run for good; what is moving now is followed to its end
+    /// End a run for good, and stop its upgrades before their next pod
     #[command(after_help = "Example:\n  fleetup abort bookies --reason 'withdrawn upstream'")]
     Abort {
         rollout: String,
         #[command(flatten)]
         steer: SteerArgs,
     },
-    /// Try failed or skipped upgrades again
+    /// Try failed or skipped upgrades again, or a version that failed in an earlier run
     #[command(after_help = "Example:\n  fleetup retry bookies --cluster dev-1 --allow-unhealthy")]
     Retry {
         #[command(flatten)]
@@ -96,12 +105,21 @@ pub enum Command {
         #[arg(long)]
         allow_unhealthy: bool,
     },
-    /// Leave upgrades that have not started out of this run
+    /// Leave out upgrades that have not started, have failed, or are unhealthy or unreachable since
     #[command(after_help = "Example:\n  fleetup skip bookies --cluster lab-3 --reason 'being rebuilt'")]
     Skip(ScopeArgs),
     /// Take clusters back to the version that they had
-    #[command(after_help = "Example:\n  fleetup rollback bookies --all-clusters")]
-    Rollback(ScopeArgs),
+    #[command(after_help = "Examples:\n  fleetup rollback bookies --all-clusters\n  fleetup rollback bookies --cluster dev-1 --to 4.16.0 --now")]
+    Rollback {
+        #[command(flatten)]
+        scope: ScopeArgs,
+        /// Healthy clusters wait for no window or freeze either
+        #[arg(long)]
+        now: bool,
+        /// Go to this version, which the target must have run before [default: the one before this run]
+        #[arg(long, value_name = "VERSION")]
+        to: Option<String>,
+    },
     /// Print the least permissions that the fleet file needs in a cluster
     #[command(after_help = "Example:\n  fleetup rbac --cluster prod-1 | kubectl --context prod-1 apply -f -")]
     Rbac(RbacArgs),

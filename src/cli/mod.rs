@@ -89,8 +89,8 @@ fn settings(flags: &SettingFlags) -> Result<Settings, Failure> {
 
 async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
     let settings = || settings(&flags);
-    let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, allow_unhealthy| {
-        let flags = Flags { cluster, target, wave, all_clusters, allow_unhealthy, ..Flags::default() };
+    let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, options| {
+        let flags = Flags { cluster, target, wave, all_clusters, ..options };
         steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await
     };
     match command {
@@ -98,25 +98,20 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         Command::Pause(args) => {
             steer::steer(&settings()?, Verb::Pause, args.rollout.as_deref(), Flags::default(), args.steer).await
         }
-        Command::Resume(args) => {
-            steer::steer(&settings()?, Verb::Resume, args.rollout.as_deref(), Flags::default(), args.steer).await
+        Command::Resume { scope, accept_failures } => {
+            let flags = Flags { accept_failures, ..Flags::default() };
+            steer::steer(&settings()?, Verb::Resume, scope.rollout.as_deref(), flags, scope.steer).await
         }
         Command::Abort { rollout, steer } => {
             steer::steer(&settings()?, Verb::Abort, Some(&rollout), Flags::default(), steer).await
         }
-        Command::Approve { rollout, wave, steer } => {
-            steer::steer(
-                &settings()?,
-                Verb::Approve,
-                Some(&rollout),
-                Flags { wave: Some(wave), ..Flags::default() },
-                steer,
-            )
-            .await
+        Command::Approve { rollout, wave, without_canary, steer } => {
+            let flags = Flags { wave: Some(wave), without_canary, ..Flags::default() };
+            steer::steer(&settings()?, Verb::Approve, Some(&rollout), flags, steer).await
         }
-        Command::Retry { scope, allow_unhealthy } => scoped(Verb::Retry, scope, allow_unhealthy).await,
-        Command::Skip(scope) => scoped(Verb::Skip, scope, false).await,
-        Command::Rollback(scope) => scoped(Verb::Rollback, scope, false).await,
+        Command::Retry { scope, allow_unhealthy } => scoped(Verb::Retry, scope, Flags { allow_unhealthy, ..Flags::default() }).await,
+        Command::Skip(scope) => scoped(Verb::Skip, scope, Flags::default()).await,
+        Command::Rollback { scope, now, to } => scoped(Verb::Rollback, scope, Flags { now, to, ..Flags::default() }).await,
         Command::Run(args) => run::run(&settings()?, &args).await,
         Command::Demo(_) if flags.name_files() => {
             Err(Failure::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))

@@ -64,10 +64,10 @@ fn show(bar: &ProgressBar, done: u64, total: u64, message: &str) {
 
 /// What the bars do not already say.
 fn is_news(event: &Event) -> bool {
-    let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "Available"];
+    let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "CheckRunning", "Available"];
     let on_a_bar = ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
     let is_the_runs =
-        event.cluster.is_some() && ["WaitingForApproval", "Halted", "Paused"].contains(&event.reason.as_str());
+        event.cluster.is_some() && ["WaitingForApproval", "Halted", "Paused", "UpgradedUnhealthy"].contains(&event.reason.as_str());
     !routine.contains(&event.reason.as_str()) && !on_a_bar && !is_the_runs
 }
 
@@ -84,9 +84,9 @@ impl Display {
                 all().count() as u64,
                 &format!(
                     "{} to {}{}",
-                    run.phase,
+                    run.phase(),
                     run.version,
-                    run.wait.as_ref().map(|wait| format!(": {}", wait.message)).unwrap_or_default()
+                    run.wait().map(|wait| format!(": {}", wait.message)).unwrap_or_default()
                 ),
             );
         }
@@ -97,9 +97,9 @@ impl Display {
             let (Some(progress), Some(parent)) = (flying(upgrade), self.rollouts.get(&id.rollout)) else { continue };
             if self.upgrades.len() < MAX_UPGRADE_BARS || self.upgrades.contains_key(id) {
                 let add = || BARS.insert_after(parent, bar(format!("  {}", id.cluster)));
-                let detail = upgrade.waits.last().map(|wait| wait.message.as_str()).unwrap_or_default();
+                let detail = upgrade.waits().last().map(|wait| wait.message.as_str()).unwrap_or_default();
                 let bar = self.upgrades.entry(id.clone()).or_insert_with(add);
-                show(bar, progress.done.into(), progress.total.into(), &format!("{}: {detail}", upgrade.phase));
+                show(bar, progress.done.into(), progress.total.into(), &format!("{}: {detail}", upgrade.phase()));
             }
         }
     }

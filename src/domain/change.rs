@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::{Attempt, Outcome},
+    upgrade::attempt::{Attempt, Outcome},
     edition::Editions,
     health::{Condition, Truth},
     legacy::Trust,
@@ -77,7 +77,7 @@ pub struct Event {
     pub run: Option<RunNumber>,
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
-    /// The phase entered, a steering command, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// The phase entered, a steering command, `Incident`, `IncidentEnded`, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -102,7 +102,7 @@ impl Event {
 
     pub fn is_bad_news(&self) -> bool {
         let kinds =
-            ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable", "Warning"];
+            ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable", "Warning", "Incident"];
         kinds.contains(&self.kind.as_str()) || self.reason == "Degraded"
     }
 
@@ -135,20 +135,23 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     after.revision += 1;
     after.was_delayed |= after.is_delayed();
     let mut changes = vec![Change::Upgrade(Arc::new(after.clone()))];
-    if (before.phase, before.reason()) != (after.phase, after.reason()) {
-        changes.push(Event::new(now, after.phase, after.waits.first()).or_version(&after.to).of(after));
+    let incident = incident_event(before, after, now);
+    // An incident has events of its own.
+    if before.phase() != after.phase() || (before.reason() != after.reason() && incident.is_none()) {
+        changes.push(Event::new(now, after.phase(), after.waits().next()).or_version(&after.to).of(after));
     }
+    changes.extend(incident.map(|event| event.of(after)));
     if let Some(version) = after.running.clone().filter(|_| before.running != after.running) {
         changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
     }
-    let state = after.state.iter().filter(|_| before.state != after.state).map(|state| ("State", state));
+    let state = after.target_state.iter().filter(|_| before.target_state != after.target_state).map(|state| ("State", state));
     let warnings =
         after.warnings.iter().filter(|warning| !before.warnings.contains(warning)).map(|warning| ("Warning", warning));
     for (kind, message) in state.chain(warnings) {
         changes.push(Event { message: message.clone(), ..Event::new(now, kind, None) }.of(after));
     }
     changes.extend(notice::of_upgrade(before, after, now).map(Change::Notice));
-    match (&before.attempt, &after.attempt) {
+    match (before.attempt(), after.attempt()) {
         (Some(old), None) if old.result.is_none() => changes.push(Change::Withdraw(old.id.clone())),
         (Some(old), Some(new)) if old.id == new.id => {
             if let Some(message) = new.last_write.clone().filter(|_| old.last_write != new.last_write) {
@@ -164,6 +167,21 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
         _ => {}
     }
     changes
+}
+
+/// The beginning of an incident, or its end with how long it lasted.
+fn incident_event(before: &Upgrade, after: &Upgrade, now: Timestamp) -> Option<Event> {
+    match (before.incident(), after.incident()) {
+        (None, Some(new)) => Some(Event::new(now, "Incident", Some(&new.wait()))),
+        (Some(old), None) => {
+            let seconds = now.duration_since(old.since).as_secs().max(0).unsigned_abs();
+            let lasted = humantime::format_duration(Duration::from_secs(seconds));
+            let how = if after.arrived().is_some() { "the target is well again" } else { "the target is no longer upgraded" };
+            let message = super::wait::one_line(&format!("{how} after {lasted}: {}", old.cause));
+            Some(Event { message, ..Event::new(now, "IncidentEnded", None) })
+        }
+        (None, None) | (Some(_), Some(_)) => None,
+    }
 }
 
 /// What an attempt's change adds to the counters.
@@ -210,9 +228,9 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
         }
     }
     changes.extend(notice::of_run(before, after, now).into_iter().map(Change::Notice));
-    let headline = |run: &Run| (run.phase, run.wait.as_ref().map(|wait| wait.reason));
+    let headline = |run: &Run| (run.phase(), run.wait().map(|wait| wait.reason));
     if before.map(headline) != Some(headline(after)) {
-        changes.push(Event::new(now, after.phase, after.wait.as_ref()).or_version(&after.version).of_run(after));
+        changes.push(Event::new(now, after.phase(), after.wait().as_ref()).or_version(&after.version).of_run(after));
     }
     changes
 }
@@ -245,17 +263,18 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now:
 mod tests {
     use super::*;
     use crate::domain::{
-        attempt::Report,
+        upgrade::attempt::Report,
         fixtures::{at, ended, upgrading},
     };
 
     #[test]
     fn an_attempt_counts_once_and_no_change_writes_nothing() {
-        let mut upgrade = Upgrade { revision: 1, ..upgrading("a") };
+        let mut upgrade = upgrading("a");
+        upgrade.revision = 1;
         let mut counts = Vec::new();
         for report in [Report::Landed, Report::Reached, ended(), ended()] {
             let before = upgrade.clone();
-            upgrade.apply(report, at(40));
+            upgrade.report(report, at(40));
             counts.extend(upgrade_changes(&before, &mut upgrade, at(40)).into_iter().filter_map(
                 |change| match change {
                     Change::Count(tally) => Some((tally.kind.stream, tally.bucket, tally.total.as_secs())),

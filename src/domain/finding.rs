@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::{
     agenda::Entry,
-    docket::Clearance,
-    ledger::{Answer, Question, Sighting},
+    reconcile::Clearance,
+    ledger::{Answer, Question},
     legacy::Trace,
-    survey::{Position, Survey},
+    survey::Survey,
     upgrade::Upgrade,
     version::{Stream, Version},
     wait::Wait,
@@ -19,7 +19,7 @@ pub struct Finding {
     pub survey: Option<Survey>,
     /// The stops that it has yet to leave. The survey is towards the first, if there is one.
     pub stops: Vec<Version>,
-    /// See [`Upgrade::state`] and [`Upgrade::warnings`].
+    /// See [`Upgrade::target_state`] and [`Upgrade::warnings`].
     pub state: Option<String>,
     pub warnings: Vec<String>,
     /// The upgrade stands for a selector, which matches nothing here.
@@ -37,7 +37,7 @@ pub struct Finding {
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
     pub trace: Option<Trace>,
-    /// See [`super::attempt::Attempt::job`].
+    /// See [`super::upgrade::attempt::Attempt::job`].
     pub job: Value,
     /// Changes when the driver's settings or the connection do.
     pub fingerprint: String,
@@ -50,8 +50,6 @@ pub struct Finding {
 pub struct Inquiry {
     pub entry: Entry,
     pub question: Question,
-    /// It has yet to start, so it has to hear when a window opens or closes.
-    pub minds_clock: bool,
     stream: Stream,
     /// A person who asks for another try means now, however late that is.
     may_be_late: bool,
@@ -66,34 +64,16 @@ impl Finding {
         }
     }
 
-    pub fn ailments(&self) -> impl Iterator<Item = &Wait> {
-        self.blockers.iter().chain(self.survey.iter().flat_map(|survey| &survey.unhealthy)).chain(&self.unhealthy)
-    }
-
-    fn sighting(&self) -> Sighting {
-        // A target that someone has set to another version proves nothing about ours.
-        let Some(survey) = self.survey.as_ref().filter(|it| it.position != Position::Elsewhere) else {
-            return Sighting::Unknown;
-        };
-        let is_seen = |wait: &&Wait| wait.reason.is_ailment() && !wait.reason.is_unknown();
-        match self.ailments().find(is_seen) {
-            Some(wait) => Sighting::Degraded(wait.clone()),
-            None if self.ailments().next().is_some() || !survey.has_arrived() => Sighting::Unknown,
-            None => Sighting::Well(survey.life.clone()),
-        }
-    }
 }
 
 impl Inquiry {
     pub fn new(entry: &Entry, upgrade: &Upgrade, finding: Option<&Finding>) -> Self {
-        let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.recalled.is_none());
-        let sighting = finding.filter(|_| upgrade.is_proven() || upgrade.is_resting()).map(Finding::sighting);
+        let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.rollback().is_none());
         let hop = finding.and_then(|finding| finding.stops.first()).unwrap_or(&upgrade.to);
         Self {
-            question: Question { id: entry.id.clone(), run: entry.run, errand: upgrade.errand(), sighting },
+            question: Question { id: entry.id.clone(), run: entry.run, errand: upgrade.errand() },
             stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(hop)),
-            minds_clock: upgrade.is_waiting(),
-            may_be_late: upgrade.retry.is_some(),
+            may_be_late: upgrade.retry().is_some(),
             entry: entry.clone(),
         }
     }

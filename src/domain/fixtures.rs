@@ -6,17 +6,17 @@ use jiff::{Timestamp, civil::Weekday, tz::TimeZone};
 
 use super::{
     agenda::{Agenda, Roster, Scope},
-    attempt::Report,
     finding::Finding,
     ledger::{Answer, Ledger},
     names::{RunNumber, UpgradeId},
     quota::Quota,
     rollout::{FAILURE_LIMIT, Member, RESTART_TOLERANCE, Rules, Terms, Wave},
     schedule::Timing,
-    settle::{Next, Situation, settle},
+    reconcile::{Action, Situation, decide},
     state::State,
     survey::{Position, Survey},
-    upgrade::{Phase, Upgrade},
+    steering::Note,
+    upgrade::{Upgrade, UpgradeEvent, attempt::{Ending, Report}},
     wait::{Reason, Wait},
     window::{Pattern, Window},
 };
@@ -91,7 +91,11 @@ pub fn fault() -> Wait {
 }
 
 pub fn ended() -> Report {
-    Report::Ended { running: None, held: None, alerts: None, is_moving: false }
+    Report::Ended(Ending::default())
+}
+
+pub fn note() -> Note {
+    Note { by: "test".into(), at: at(0), reason: None }
 }
 
 pub fn survey(from: &str) -> Survey {
@@ -104,21 +108,29 @@ pub fn new(cluster: &str) -> Upgrade {
 }
 
 pub fn waiting(cluster: &str, reason: Reason) -> Upgrade {
-    Upgrade { phase: Phase::Pending, waits: vec![Wait::new(reason, "")], ..new(cluster) }
+    let mut upgrade = new(cluster);
+    upgrade.transition(UpgradeEvent::Blocked { waits: vec![Wait::new(reason, "")], defer: false }, at(0));
+    upgrade
 }
 
-pub fn look(upgrade: &mut Upgrade, rules: &Rules, survey: Survey, timing: &Timing, gates: &[Wait]) -> Next {
+pub fn look(upgrade: &mut Upgrade, rules: &Rules, survey: Survey, timing: &Timing, gates: &[Wait]) -> Action {
     let finding = Finding { survey: Some(survey), ..Finding::default() };
     let answer = &Answer { gates: gates.into(), ..Answer::default() };
-    settle(upgrade, Situation { rules, finding: &finding, timing, answer, store: &"ours".into(), now: at(0) }, || {
+    decide(upgrade, Situation { rules, finding: &finding, timing, answer, store: &"ours".into(), now: at(0) }, || {
         "attempt".into()
     })
 }
 
 /// Admitted, from 1.0 to 1.1.
 pub fn upgrading(cluster: &str) -> Upgrade {
-    match look(&mut new(cluster), &rules("1.1"), survey("1.0"), &Timing::default(), &[]) {
-        Next::Start(upgrade) => *upgrade,
+    upgrading_with(cluster, |_| {})
+}
+
+pub fn upgrading_with(cluster: &str, edit: impl FnOnce(&mut Terms)) -> Upgrade {
+    let mut rules = rules("1.1");
+    edit(&mut rules.terms);
+    match look(&mut new(cluster), &rules, survey("1.0"), &Timing::default(), &[]) {
+        Action::Start(upgrade) => *upgrade,
         other => panic!("{other:?}"),
     }
 }
@@ -126,7 +138,7 @@ pub fn upgrading(cluster: &str) -> Upgrade {
 pub fn finished(cluster: &str, verdict: Report) -> Upgrade {
     let mut upgrade = upgrading(cluster);
     for report in [Report::Landed, verdict, ended()] {
-        upgrade.apply(report, at(10));
+        upgrade.report(report, at(10));
     }
     upgrade
 }
@@ -142,7 +154,7 @@ pub fn agenda(rules: Rules, clusters: &[&str]) -> Arc<Agenda> {
 
 pub fn ledger_of(upgrades: Vec<Upgrade>) -> Ledger {
     let clusters: Vec<_> = upgrades.iter().map(|upgrade| upgrade.id.cluster.as_str()).collect();
-    let mut ledger = Ledger::new(State::default(), None);
+    let mut ledger = Ledger::new(State::default());
     ledger.load(agenda(rules("1.1"), &clusters), at(0));
     upgrades.into_iter().for_each(|upgrade| ledger.record(Arc::new(upgrade), at(0)));
     ledger.review(at(0));

@@ -12,7 +12,6 @@ use jiff::Timestamp;
 
 use super::{
     agenda::Agenda,
-    attempt::{Outcome, Report, Stage},
     change::Tally,
     finding::Finding,
     ledger::{Activity, Leave},
@@ -21,7 +20,7 @@ use super::{
     schedule::later,
     state::State,
     survey::{Position, Survey},
-    upgrade::Upgrade,
+    upgrade::{SlotState, Upgrade, UpgradeEvent, attempt::{Ending, Outcome, Report, Stage}},
     version::Stream,
     wait::Reason,
     window::Span,
@@ -72,18 +71,18 @@ enum Happening {
 /// What a look would find if the target stayed as it was last seen.
 fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
     let blockers: Vec<_> =
-        upgrade.waits.iter().filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress).cloned().collect();
+        upgrade.obstacles().iter().filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress).cloned().collect();
     let (position, version) = match &upgrade.from {
         _ if !upgrade.is_waiting() && !upgrade.is_proven() => return upgrade.has_moved().then(Finding::default),
         _ if !blockers.is_empty() => return upgrade.is_waiting().then(|| Finding { blockers, ..Finding::default() }),
         _ if upgrade.is_proven() || upgrade.is_resting() => (Position::Arrived, upgrade.hop()),
-        _ if upgrade.recalled.is_some() => (Position::Elsewhere, &upgrade.last_move.as_ref()?.to),
+        _ if upgrade.rollback().is_some() => (Position::Elsewhere, &upgrade.rollback()?.from),
         from => (Position::Elsewhere, from.as_ref()?),
     };
     // Preflight has passed, so a move to an earlier version is one that is allowed.
     let survey = Survey { returns: true, ..Survey::plain(position, version) };
     let (stops, fingerprint) = (upgrade.ladder.ahead.clone(), upgrade.fingerprint.clone());
-    Some(Finding { survey: Some(survey), stops, fingerprint, state: upgrade.state.clone(), ..Finding::default() })
+    Some(Finding { survey: Some(survey), stops, fingerprint, state: upgrade.target_state.clone(), ..Finding::default() })
 }
 
 /// Also returns how things will stand at the end.
@@ -109,7 +108,7 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
             };
             let left = durations.of(upgrade).mul_f64(1.0 - attempt.progress.ratio().min(1.0));
             let end = later(attempt.started_at, durations.of(upgrade)).max(later(now, left));
-            fleet.edit(&upgrade.id, now, |upgrade| upgrade.park(false));
+            fleet.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::Held), now);
             spans.insert(upgrade.id.clone(), Span { start: attempt.started_at, end });
             diary.insert((end, Happening::End(upgrade.id.clone())));
             false
@@ -118,7 +117,7 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
         while diary.first().is_some_and(|(at, _)| *at <= now) {
             match diary.pop_first() {
                 Some((_, Happening::End(id))) => {
-                    fleet.edit(&id, now, |upgrade| succeed(upgrade, now));
+                    succeed(&mut fleet, &id, now);
                     looks.insert(id.cluster);
                 }
                 Some((_, Happening::Look(cluster))) => drop(looks.insert(cluster)),
@@ -133,12 +132,11 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
                 diary.remove(&(earlier, Happening::Look(cluster.clone())));
             }
             let is_due = |upgrade: &Arc<Upgrade>| {
-                upgrade.reason() == Some(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some()
+                upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some()
             };
             let again = fleet.upgrades_in(cluster).any(is_due).then_some(now);
-            let alarm = looked.timings.iter().filter_map(|timing| timing.deadline).min();
             if let Some(at) =
-                [again, alarm, looked.watch.filter(|_| is_ripening(&fleet, cluster))].into_iter().flatten().min()
+                [again, looked.deadline, looked.watch.filter(|_| is_ripening(&fleet, cluster))].into_iter().flatten().min()
             {
                 diary.insert((at, Happening::Look(cluster.clone())));
                 watches.insert(cluster.clone(), at);
@@ -167,10 +165,11 @@ fn is_ripening(fleet: &Rehearsal, cluster: &ClusterName) -> bool {
     fleet.upgrades_in(cluster).any(|upgrade| fleet.ledger.is_ripening(&upgrade.id))
 }
 
-fn succeed(upgrade: &mut Upgrade, now: Timestamp) {
-    if upgrade.in_flight().is_some_and(|attempt| !matches!(attempt.stage, Stage::Tidying(_))) {
-        upgrade.apply(Report::Landed, now);
-        upgrade.apply(Report::Reached, now);
+fn succeed(fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) {
+    let attempt = fleet.ledger.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
+    if attempt.is_some_and(|attempt| !matches!(attempt.stage, Stage::Tidying(_))) {
+        fleet.report(id, Report::Landed, now);
+        fleet.report(id, Report::Reached, now);
     }
-    upgrade.apply(Report::Ended { running: None, held: None, alerts: None, is_moving: false }, now);
+    fleet.report(id, Report::Ended(Ending::default()), now);
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::Outcome,
+    upgrade::attempt::Outcome,
     change::{Event, VersionSeen},
     names::{AttemptId, RunNumber, UpgradeId},
     status::reason_and_message,
@@ -99,7 +99,7 @@ pub struct AttemptSummary {
 
 impl AttemptSummary {
     pub fn of(upgrade: &Upgrade) -> Option<Self> {
-        let attempt = upgrade.attempt.as_ref()?;
+        let attempt = upgrade.attempt()?;
         let (reason, message) = reason_and_message(attempt.fault.as_ref());
         Some(Self {
             id: attempt.id.clone(),

@@ -1,10 +1,8 @@
 //! One upgrade's way through the stops of `via`.
 
-use serde::{Deserialize, Serialize};
-
 use super::version::Version;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ladder {
     /// The version that it was found on, once it has reached a stop.
     pub origin: Option<Version>,
@@ -12,8 +10,6 @@ pub struct Ladder {
     pub passed: Vec<Version>,
     /// Those that it has yet to leave: all of them, until the target has been read.
     pub ahead: Vec<Version>,
-    /// It is at the first of `ahead`, and waits there for its wave.
-    pub is_at_stop: bool,
 }
 
 impl Ladder {

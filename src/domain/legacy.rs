@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     names::{ClusterName, StoreId},
-    settle::Situation,
+    reconcile::Situation,
     steering::Note,
     survey::{Position, Survey},
-    upgrade::{Recall, Upgrade},
+    upgrade::{Rollback, Upgrade, UpgradeEvent},
 };
 
 /// What an attempt leaves in a cluster while it lasts.
@@ -67,11 +67,12 @@ pub(super) fn take_up(upgrade: &mut Upgrade, survey: &Survey, situation: Situati
     // To go on with half a cluster could put a second program, or a drain, beside one that nobody has seen end.
     let may_write = !nature.whole_cluster && situation.finding.trace.as_ref().is_some_and(|it| it.is_leased);
     if let Some(failed) =
-        failed.filter(|_| trace == Some(TraceKind::MarkBack) && may_write && upgrade.recalled.is_none())
+        failed.filter(|_| trace == Some(TraceKind::MarkBack) && may_write && upgrade.rollback().is_none())
     {
         let note =
             Note { by: "fleetup".into(), at: situation.now, reason: Some("another store began this rollback".into()) };
-        upgrade.recalled = Some(Recall { note, to: failed.from.clone(), is_rescue: true });
+        let rollback = Rollback { note, from: upgrade.to.clone(), to: failed.from.clone(), is_urgent: true, cause: None };
+        upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), situation.now);
         upgrade.from = Some(failed.from.clone());
         upgrade.legacy = Some(Legacy::Finishing);
         return true;

@@ -1,11 +1,9 @@
 //! The rules: plain functions of state, observation and time. No kube, no actix, no I/O.
 
 pub mod agenda;
-pub mod attempt;
 pub mod backoff;
 pub mod calendar;
 pub mod change;
-pub mod docket;
 pub mod edition;
 pub mod finding;
 pub mod forecast;
@@ -19,6 +17,7 @@ pub mod names;
 pub mod notice;
 pub mod outlook;
 pub mod quota;
+pub mod reconcile;
 pub mod redact;
 pub mod referee;
 pub mod rehearsal;
@@ -27,7 +26,6 @@ pub mod run;
 pub mod schedule;
 pub mod segment;
 pub mod selector;
-pub mod settle;
 pub mod state;
 pub mod status;
 pub mod steering;

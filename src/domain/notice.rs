@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::{Kind, Opening, Stage},
+    upgrade::attempt::{Kind, Opening, Stage},
     names::{ClusterName, RolloutName, RunNumber, TargetName, WaveName},
     run::{Run, RunPhase, WavePhase, WaveState},
     upgrade::{Phase, Upgrade},
@@ -22,6 +22,7 @@ pub enum Topic {
     Halted,
     Failed,
     RolledBack,
+    Degraded,
     ApprovalNeeded,
     Completed,
     Delayed,
@@ -55,7 +56,7 @@ impl Notice {
 
     /// Whether this is good news that a later notice has made untrue.
     pub fn is_overtaken_by(&self, later: &Self) -> bool {
-        let is_bad = matches!(later.event, Topic::Failed | Topic::RolledBack | Topic::Halted);
+        let is_bad = matches!(later.event, Topic::Failed | Topic::RolledBack | Topic::Halted | Topic::Degraded);
         (&self.rollout, self.run) == (&later.rollout, later.run)
             && match self.event {
                 Topic::Succeeded => {
@@ -70,13 +71,13 @@ impl Notice {
 impl Upgrade {
     /// It is its turn or it is moving, and something that needs looking at holds it.
     pub(super) fn is_delayed(&self) -> bool {
-        let is_due = self.is_waiting() && self.waits.iter().all(|wait| !wait.reason.is_gate());
-        let is_blocked = self.reason().is_some_and(|reason| reason.is_ailment() || reason.is_mistake());
+        let is_due = self.is_waiting() && self.obstacles().iter().all(|wait| !wait.reason.is_gate());
+        let is_blocked = self.obstacles().first().is_some_and(|wait| wait.reason.is_ailment() || wait.reason.is_mistake());
         let has_stalled = self.in_flight().is_some_and(|attempt| !attempt.detail.stalled_drains.is_empty());
         (is_due && is_blocked)
             || has_stalled
-            || self.phase == Phase::Deferred
-            || self.reason() == Some(Reason::PoolPaused)
+            || self.phase() == Phase::Deferred
+            || self.waits_for(Reason::PoolPaused)
     }
 }
 
@@ -87,25 +88,26 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
     };
     let success =
         |upgrade: &Upgrade| upgrade.last_result.as_ref().filter(|last| last.succeeded).map(|last| last.completed_at);
-    let enters = |phases: &[Phase]| before.phase != after.phase && phases.contains(&after.phase);
+    let enters = |phases: &[Phase]| before.phase() != after.phase() && phases.contains(&after.phase());
     let goes_back = |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == Stage::Back);
     // The way back may be long, or held.
-    let turns_back = goes_back(after) && !goes_back(before) && before.phase != Phase::Failed;
+    let turns_back = goes_back(after) && !goes_back(before) && !before.has_failure();
     let topics = [
         (Topic::Started, under_way(after).is_some() && under_way(before) != under_way(after)),
         (Topic::Delayed, after.was_delayed && !before.was_delayed),
         (Topic::Succeeded, success(after).is_some() && success(before) != success(after)),
         (Topic::Failed, turns_back || enters(&[Phase::Failed, Phase::RollbackFailed])),
+        (Topic::Degraded, after.incident().is_some() && before.incident().is_none()),
         (Topic::RolledBack, enters(&[Phase::RolledBack])),
     ];
     topics.into_iter().filter(|(_, applies)| *applies).map(move |(event, _)| {
-        let wait = after.waits.first().filter(|_| !matches!(event, Topic::Started | Topic::Succeeded));
+        let wait = after.waits().next().filter(|_| !matches!(event, Topic::Started | Topic::Succeeded));
         Notice {
             event,
             at,
             rollout: after.id.rollout.clone(),
             run: after.run,
-            phase: after.phase.to_string(),
+            phase: after.phase().to_string(),
             wave: Some(after.wave.clone()),
             cluster: Some(after.id.cluster.clone()),
             target: Some(after.id.target.clone()),
@@ -124,7 +126,7 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         at,
         rollout: after.rollout.clone(),
         run: after.number,
-        phase: after.phase.to_string(),
+        phase: after.phase().to_string(),
         wave: wave.cloned(),
         cluster: None,
         target: None,
@@ -133,10 +135,10 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         reason: wait.map(|wait| wait.reason),
         message: wait.map(|wait| wait.message.clone()),
     };
-    let own_pause = after.paused.as_ref().filter(|note| note.by == "fleetup");
-    let topic = match after.phase {
+    let own_pause = after.paused.as_ref().filter(|pause| pause.is_automatic);
+    let topic = match after.phase() {
         _ if own_pause.is_some() && before.is_some_and(|run| run.paused.as_ref() != own_pause) => Some(Topic::Halted),
-        _ if before.is_some_and(|run| run.phase == after.phase) => None,
+        _ if before.is_some_and(|run| run.phase() == after.phase()) => None,
         RunPhase::Halted => Some(Topic::Halted),
         RunPhase::RolledBack => Some(Topic::RolledBack),
         RunPhase::Completed | RunPhase::Incomplete => Some(Topic::Completed),
@@ -150,5 +152,5 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         .iter()
         .filter(|wave| wave.phase == WavePhase::WaitingForApproval && after.is_live() && !is_known(wave));
     let approvals = waiting.map(|wave| notice(Topic::ApprovalNeeded, Some(&wave.name), wave.wait.as_ref()));
-    topic.map(|topic| notice(topic, None, after.wait.as_ref())).into_iter().chain(approvals).collect()
+    topic.map(|topic| notice(topic, None, after.wait().as_ref())).into_iter().chain(approvals).collect()
 }

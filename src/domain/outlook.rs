@@ -6,7 +6,7 @@ use super::{
     ledger::Ledger,
     names::{RolloutName, UpgradeId},
     run::{Course, RunPhase},
-    upgrade::{Phase, Upgrade},
+    upgrade::{Origin, Phase, Upgrade},
     wait::{Reason, Wait},
 };
 
@@ -56,19 +56,20 @@ impl Outlook {
         }
         for upgrade in shown() {
             alive |= match prospect(upgrade, ledger, any_flying) {
-                _ if stopping && upgrade.in_flight().is_none_or(|attempt| attempt.parked) => false,
+                _ if stopping && (upgrade.in_flight().is_none() || upgrade.is_parked()) => false,
                 Prospect::Stuck => has_patience(&upgrade.id),
                 prospect => prospect == Prospect::Alive,
             };
         }
 
-        let of_runs = state.runs.values().filter(|run| run.listed).map(|run| match run.phase {
+        let of_runs = state.runs.values().filter(|run| run.listed).map(|run| match run.phase() {
+            RunPhase::Completed if ledger.is_held_by_incidents(&run.rollout) => Ending::Waiting,
             RunPhase::Completed => Ending::Done,
             RunPhase::Progressing | RunPhase::Paused | RunPhase::RollingBack => Ending::Waiting,
             _ => Ending::Failed,
         });
         let of_upgrades = shown().map(|upgrade| match upgrade.in_flight() {
-            _ if is_mistaken(upgrade) || upgrade.spends_budget() || upgrade.phase == Phase::Failed => Ending::Failed,
+            _ if is_mistaken(upgrade) || (upgrade.has_failure() && !upgrade.is_proven()) || upgrade.phase() == Phase::Failed => Ending::Failed,
             Some(_) => Ending::Waiting,
             None => Ending::Done,
         });
@@ -77,21 +78,20 @@ impl Outlook {
 }
 
 pub fn is_mistaken(upgrade: &Upgrade) -> bool {
-    upgrade.is_waiting() && upgrade.waits.iter().any(|wait| wait.reason.is_mistake())
+    upgrade.is_waiting() && upgrade.obstacles().iter().any(|wait| wait.reason.is_mistake())
 }
 
 fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
-    let any = |test: fn(Reason) -> bool| upgrade.waits.iter().any(|wait| test(wait.reason));
+    let any = |test: fn(Reason) -> bool| upgrade.obstacles().iter().any(|wait| test(wait.reason));
     let Some(run) = ledger.state().runs.get(&upgrade.id.rollout) else { return Prospect::Still };
     let holds = ledger.holds(&upgrade.id, upgrade.run, upgrade.errand()).unwrap_or_default();
-    if let Some(attempt) = upgrade.in_flight() {
-        let is_doomed = run.number != upgrade.run || run.course.stop_for(upgrade).is_some();
-        return match upgrade.waits.last().map(|wait| wait.reason) {
-            // Its Upgrader adds a wait to the fault once it has seen the target still moving.
-            _ if upgrade.is_overdue() && upgrade.waits.len() > 1 => Prospect::Still,
-            _ if attempt.parked && is_doomed => Prospect::Alive,
+    if let Some(flight) = upgrade.flight() {
+        let is_doomed = run.number != upgrade.run || run.course().stop_for(upgrade).is_some();
+        return match flight.wait.as_ref().map(|wait| wait.reason) {
+            _ if upgrade.is_overdue() && matches!(flight.origin, Origin::Failure { is_seen_moving: true, .. }) => Prospect::Still,
+            _ if flight.is_parked() && is_doomed => Prospect::Alive,
             Some(Reason::Paused) if ledger.pause(upgrade).is_some() => Prospect::Still,
-            Some(reason) if reason.is_unknown() && upgrade.phase == Phase::Deferred => Prospect::Still,
+            Some(reason) if reason.is_unknown() && upgrade.phase() == Phase::Deferred => Prospect::Still,
             Some(reason) if reason == Reason::NoWindow || holds.iter().any(|hold| hold.reason == reason) => {
                 Prospect::Still
             }
@@ -100,19 +100,28 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
         };
     }
 
-    if upgrade.is_resting() && run.number == upgrade.run && run.course == Course::Forward {
+    // An incident ends, or fails its target, by itself. One that does neither gets `deferAfter`.
+    if upgrade.incident().is_some() && run.number == upgrade.run && run.course() == Course::Forward {
+        if ledger.is_on_probation(upgrade) && upgrade.obstacles().iter().all(|wait| !wait.reason.is_unknown()) {
+            return Prospect::Alive;
+        }
+        if ledger.is_held_by_incidents(&run.rollout) && (run.is_live() || ledger.is_awaited(&run.rollout)) {
+            return Prospect::Stuck;
+        }
+    }
+    if upgrade.is_resting() && run.number == upgrade.run && run.course() == Course::Forward {
         return if ledger.may_leave_stop(upgrade) { Prospect::Alive } else { Prospect::Still };
     }
     // What it has yet to hear of, or to act on, may set it going.
     let reasons =
         |waits: &[Wait]| waits.iter().map(|wait| wait.reason).filter(|reason| reason.is_hold()).collect::<Vec<_>>();
-    let is_to_go_back = matches!(run.course, Course::Back(_)) && upgrade.is_to_go_back();
-    let lags = run.number != upgrade.run || (is_to_go_back && upgrade.recalled.is_none());
-    if lags || (upgrade.is_waiting() && reasons(&upgrade.waits) != reasons(&holds)) {
+    let is_to_go_back = matches!(run.course(), Course::Back(order) if upgrade.is_to_go_back(order.to.as_ref()));
+    let lags = run.number != upgrade.run || (is_to_go_back && upgrade.rollback().is_none());
+    if lags || (upgrade.is_waiting() && reasons(upgrade.obstacles()) != reasons(&holds)) {
         Prospect::Alive
-    } else if upgrade.owed.is_some() {
+    } else if upgrade.failure().is_some_and(|failure| failure.todo.is_some()) {
         Prospect::Stuck
-    } else if !upgrade.is_waiting() || upgrade.phase == Phase::Deferred || !holds.is_empty() || is_mistaken(upgrade) {
+    } else if !upgrade.is_waiting() || upgrade.phase() == Phase::Deferred || !holds.is_empty() || is_mistaken(upgrade) {
         Prospect::Still
     } else if any(|reason| reason.is_ailment() || reason == Reason::FleetFileStale) {
         Prospect::Stuck

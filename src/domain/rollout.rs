@@ -86,6 +86,12 @@ impl Terms {
     pub fn fail_after(&self) -> Duration {
         self.fail_after.unwrap_or(self.progress_deadline.min(LONGEST_DEFAULT_FAIL_AFTER))
     }
+
+    /// The pause before the next probe of a target that succeeded `age` ago. Pauses double, so that a version which
+    /// goes bad at once is seen before the next cluster is through. `stableFor: 0s` asks for no such care.
+    pub fn pause_after_success(&self, age: Duration) -> Option<Duration> {
+        (!self.stable_for.is_zero()).then(|| age.max(self.stable_for / 2).max(Duration::from_millis(500)))
+    }
 }
 
 /// What a driver can do.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attempt::Progress,
+    upgrade::{Weight, attempt::Progress},
     forecast::Forecast,
     health::Condition,
     names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
@@ -89,6 +89,15 @@ pub struct UpgradeStatus {
     pub held: Option<String>,
     /// The target's own word for how it stands, if it has one.
     pub state: Option<String>,
+    /// Set while an upgraded target is unhealthy, in whichever phase its run is.
+    #[serde(default)]
+    pub incident: Option<IncidentStatus>,
+    /// It is upgraded, and left out of its wave's soak: by `skip`, or because it was unreachable for `deferAfter`.
+    #[serde(default)]
+    pub excused: bool,
+    /// Whether it counts against `maxFailures`.
+    #[serde(default)]
+    pub counts_as_failure: bool,
     pub warnings: Vec<String>,
     /// Those that fired during its attempt, once they have been read.
     pub alerts: Option<Vec<String>>,
@@ -96,6 +105,14 @@ pub struct UpgradeStatus {
     pub completed_at: Option<Timestamp>,
     pub expected_start: Option<Timestamp>,
     pub expected_end: Option<Timestamp>,
+}
+
+/// A spell in which an upgraded target is unhealthy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct IncidentStatus {
+    pub since: Timestamp,
+    /// What was last seen to be wrong.
+    pub message: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -168,14 +185,14 @@ impl Status {
 
 impl RolloutStatus {
     fn without_upgrades(run: &Run) -> Self {
-        let (reason, message) = reason_and_message(run.wait.as_ref());
+        let (reason, message) = reason_and_message(run.wait().as_ref());
         Self {
             name: run.rollout.clone(),
             run: run.number,
             version: run.version.clone(),
             driver: run.drivers().join(", "),
             reversible: run.nature.reversible,
-            phase: run.phase,
+            phase: run.phase(),
             reason,
             message,
             exempt: run.exempt.clone(),
@@ -213,18 +230,18 @@ impl UpgradeStatus {
     }
 
     pub fn of(upgrade: &Upgrade) -> Self {
-        let (reason, message) = reason_and_message(upgrade.waits.first());
-        let (attempt, ladder) = (upgrade.attempt.as_ref(), &upgrade.ladder);
+        let (reason, message) = reason_and_message(upgrade.waits().next());
+        let (attempt, ladder) = (upgrade.attempt(), &upgrade.ladder);
         let from = ladder.origin.as_ref().or(upgrade.from.as_ref());
         Self {
             cluster: upgrade.id.cluster.clone(),
             target: upgrade.id.target.clone(),
             run: upgrade.run,
             wave: upgrade.wave.clone(),
-            phase: upgrade.phase,
+            phase: upgrade.phase(),
             reason,
             message,
-            blockers: upgrade.waits.clone(),
+            blockers: upgrade.waits().cloned().collect(),
             from: from.map(Version::to_string).unwrap_or_default(),
             to: upgrade.to.clone(),
             running: upgrade.running.clone(),
@@ -233,7 +250,10 @@ impl UpgradeStatus {
             step: upgrade.in_flight().and_then(|attempt| attempt.detail.segment),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
-            state: upgrade.state.clone(),
+            state: upgrade.target_state.clone(),
+            incident: upgrade.incident().map(|it| IncidentStatus { since: it.since, message: it.cause.clone() }),
+            excused: upgrade.arrived().is_some_and(|arrived| arrived.weight != Weight::Counted),
+            counts_as_failure: upgrade.spends_budget(),
             warnings: upgrade.warnings.clone(),
             alerts: attempt
                 .and_then(|it| it.result)

@@ -49,8 +49,8 @@ fn upgrades(state: &State) -> [Gauge; 7] {
     for upgrade in state.upgrades.values().filter(|upgrade| upgrade.is_shown()) {
         let id = [upgrade.id.cluster.as_str(), upgrade.id.rollout.as_str(), upgrade.id.target.as_str()];
         let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
-        phase.set(&[&id[..], &[&upgrade.phase.to_string(), &reason]].concat(), 1);
-        invalid.set(&id, upgrade.attempt.is_none() && upgrade.waits.iter().any(|wait| wait.reason.fails_validation()));
+        phase.set(&[&id[..], &[&upgrade.phase().to_string(), &reason]].concat(), 1);
+        invalid.set(&id, upgrade.attempt().is_none() && upgrade.waits().any(|wait| wait.reason.fails_validation()));
         // A success whose alerts could not be read is not known to be clean.
         if let Some(last) = upgrade.last_result.as_ref().filter(|last| !last.succeeded || last.alerts.is_some()) {
             let (stream, alerts) =
@@ -84,10 +84,10 @@ fn runs(state: &State) -> [Gauge; 3] {
         for wave in &run.waves {
             soak.set(&[run.rollout.as_str(), wave.name.as_str()], wave.soak_remaining().as_secs_f64());
         }
-        phase.set(&[run.rollout.as_str(), &run.phase.to_string()], 1);
+        phase.set(&[run.rollout.as_str(), &run.phase().to_string()], 1);
         let mut counts = HashMap::<_, u32>::new();
         for upgrade in state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()) {
-            *counts.entry((&upgrade.wave, upgrade.phase)).or_default() += 1;
+            *counts.entry((&upgrade.wave, upgrade.phase())).or_default() += 1;
         }
         for (wave, each) in run.waves.iter().flat_map(|wave| Phase::iter().map(move |each| (&wave.name, each))) {
             upgrades.set(

@@ -51,6 +51,7 @@ fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &N
         Topic::Failed if phase == "RollingBack" => "FAILED, with a rollback to follow,",
         Topic::Failed => "FAILED",
         Topic::RolledBack => "was rolled back",
+        Topic::Degraded => "is UNHEALTHY after its upgrade",
         Topic::ApprovalNeeded => "needs approval",
         Topic::Completed if phase == "Completed" => "is complete",
         Topic::Completed => "has ended, incomplete",

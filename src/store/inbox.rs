@@ -73,8 +73,9 @@ impl Store {
         for (id, occasion) in &upgrades {
             let before = &state.upgrades[id];
             let mut after = Arc::unwrap_or_clone(before.clone());
-            if let Err(why) = command.apply(&mut after, *occasion) {
-                return Ok(Err(Refusal::Conflict(why)));
+            match command.event_for(before, *occasion) {
+                Ok(event) => after.transition(event, command.note.at),
+                Err(why) => return Ok(Err(Refusal::Conflict(why))),
             }
             changes.push(command.event(Some(occasion.run), Some(id)));
             changes.extend(upgrade_changes(before, &mut after, command.note.at));

@@ -12,6 +12,7 @@ mod outbox;
 mod prune;
 mod read;
 pub mod readers;
+mod records;
 mod sql;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::de::DeserializeOwned;
 
-use super::{Store, StoreError, sql::Sql};
+use super::{Store, StoreError, records::{RunRecord, UpgradeRecord}, sql::Sql};
 use crate::domain::{
     change::{Change, ResultKind, Tally},
     edition::Editions,
@@ -35,11 +35,11 @@ impl Store {
         self.load(&mut state, "SELECT value FROM meta WHERE name = 'trust'", Change::Trust).await?;
         self.load(&mut state, EDITIONS, Change::Editions).await?;
         let runs = "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)";
-        self.load(&mut state, runs, Change::Run).await?;
+        self.load(&mut state, runs, |it: RunRecord| Change::Run(Box::new(it.into()))).await?;
         self.load(&mut state, "SELECT body FROM clusters", |it| Change::Cluster(Arc::new(it))).await?;
         let upgrades = "SELECT body FROM upgrades u WHERE run =
              (SELECT MAX(run) FROM upgrades WHERE cluster = u.cluster AND rollout = u.rollout AND target = u.target)";
-        self.load(&mut state, upgrades, |it| Change::Upgrade(Arc::new(it))).await?;
+        self.load(&mut state, upgrades, |it: UpgradeRecord| Change::Upgrade(Arc::new(it.into()))).await?;
         Ok(state)
     }
 

@@ -6,6 +6,7 @@ use serde_json::to_string;
 
 use super::{
     Store, StoreError,
+    records::{RunRecord, UpgradeRecord},
     sql::{Cell, Sql},
 };
 use crate::domain::{
@@ -143,12 +144,13 @@ impl<'a> Batch<'a> {
     fn statements(self) -> serde_json::Result<Vec<Sql>> {
         type Rows = serde_json::Result<Vec<Vec<Cell>>>;
         let meta = self.meta.into_iter().map(|(name, value)| [name.into(), value.into()]);
-        let run = |it: &Run| Ok(vec![it.rollout.as_str().into(), it.number.0.into(), to_string(it)?.into()]);
+        let run = |it: &Run| Ok(vec![it.rollout.as_str().into(), it.number.0.into(), to_string(&RunRecord::from(it))?.into()]);
         let runs: Rows = self.runs.into_values().map(run).collect();
         let cluster = |it: &ClusterState| Ok(vec![it.name.as_str().into(), to_string(it)?.into()]);
         let clusters: Rows = self.clusters.into_values().map(cluster).collect();
         let upgrade = |it: &Upgrade| {
-            Ok(key(&it.id).into_iter().chain([it.run.0.into(), it.revision.into(), to_string(it)?.into()]).collect())
+            let body = to_string(&UpgradeRecord::from(it))?;
+            Ok(key(&it.id).into_iter().chain([it.run.0.into(), it.revision.into(), body.into()]).collect())
         };
         let upgrades: Rows = self.upgrades.into_values().map(upgrade).collect();
         let attempt = |it: AttemptSummary| {

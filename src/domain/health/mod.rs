@@ -1,9 +1,11 @@
 //! Whether a target, or a component that a check reads, is healthy.
 
 mod conditions;
+mod incident;
 mod parts;
 
 pub use self::{
-    conditions::{Condition, ConditionType, Reading, Truth, conditions},
+    conditions::{Condition, Reading, Truth, conditions},
+    incident::{Health, Incident, PROBATION},
     parts::{Part, PartState, PartTracker},
 };

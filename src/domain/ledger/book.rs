@@ -13,8 +13,9 @@ use crate::domain::{
     agenda::Roster,
     names::{RunNumber, UpgradeId},
     rollout::{Member, Rules},
+    run::{Course, Run},
     schedule::Errand,
-    upgrade::{Phase, Upgrade},
+    upgrade::{Omission, Phase, Upgrade, Weight},
     version::Stream,
     wait::{Reason, Wait},
 };
@@ -47,7 +48,9 @@ pub struct Tally {
     pub left_behind: Members,
     /// Those that count against `maxDeferred`, whether or not they have heard yet.
     pub deferred: Members,
-    /// Since when each has been unreachable or unhealthy.
+    /// Those of them that are upgraded, and that the soak goes on without.
+    pub out_of_soak: Members,
+    /// Since when each has been unreachable, or unhealthy before its start.
     pub stuck: BTreeMap<usize, Timestamp>,
     /// Those that ended on some other version, with no excuse.
     pub missed: Members,
@@ -55,10 +58,14 @@ pub struct Tally {
     pub moved: Members,
     /// Those that it will leave on the version.
     pub kept: Members,
-    pub recalled: Members,
+    pub going_back: Members,
     /// It also holds targets that the file no longer lists.
     pub failed: BTreeSet<UpgradeId>,
+    /// Those on the version, whether or not their health counts.
+    pub on_version: Members,
+    /// Those of them whose health counts.
     pub proven: Clocks,
+    pub incidents: Incidents,
     /// Those in flight whose cluster reports trouble, which may yet clear.
     pub troubled: Members,
     /// One for each stop of `via`.
@@ -77,6 +84,15 @@ pub struct Tally {
     pub is_soaking: bool,
 }
 
+/// The upgraded targets of a wave, at a stop or at the end, and those of them that are in an incident.
+#[derive(Debug, Default)]
+pub struct Incidents {
+    pub watched: Members,
+    /// Those of `watched` that have not been well for an hour yet.
+    pub recent: Members,
+    pub open: Members,
+}
+
 #[derive(Debug)]
 pub struct Book {
     pub rules: Arc<Rules>,
@@ -89,6 +105,8 @@ pub struct Book {
     pub unseen: Members,
     pub rollback_failed: BTreeSet<UpgradeId>,
     pub is_incomplete: bool,
+    /// Set while incidents of upgraded targets hold the run.
+    pub incident_hold: Option<Wait>,
 }
 
 fn put<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, present: bool) {
@@ -109,6 +127,18 @@ impl Tally {
         self.rungs.get_mut(self.leg).map_or(&mut self.proven, |rung| &mut rung.resting)
     }
 
+    /// An upgraded member is left out only where its health is awaited, and only if another remains.
+    pub fn may_defer(&self, position: usize) -> bool {
+        if self.deferred.contains(&position) {
+            return false;
+        }
+        if !self.incidents.watched.contains(&position) {
+            return true;
+        }
+        let is_awaited = self.is_soaking || self.incidents.open.contains(&position);
+        is_awaited && self.incidents.watched.iter().any(|other| *other != position && !self.deferred.contains(other))
+    }
+
     pub fn stop_gate(&self, leg: usize) -> Option<&Wait> {
         self.stop_gates.get(leg)?.as_ref()
     }
@@ -123,6 +153,7 @@ impl Book {
             lanes: HashMap::new(),
             rollback_failed: BTreeSet::new(),
             is_incomplete: false,
+            incident_hold: None,
             rules,
             run,
             members,
@@ -144,60 +175,77 @@ impl Book {
     }
 
     /// `lane` is given for an upgrade that is ready. `soaked` is what a clock starts from, if it needs one.
-    pub fn record(&mut self, upgrade: &Upgrade, lane: Option<Lane>, soaked: Duration, now: Timestamp) {
+    pub fn record(&mut self, upgrade: &Upgrade, run: &Run, lane: Option<Lane>, soaked: Duration, now: Timestamp) {
         let (id, position) = (&upgrade.id, self.positions.get(&upgrade.id).copied());
         let is_current = upgrade.run == self.run;
         // A failure is not forgiven because its cluster, or its wave, has left the file.
         let stored_wave = || self.rules.waves.iter().position(|wave| wave.name == upgrade.wave);
         let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
         put(&mut self.tallies[wave].failed, id, is_current && upgrade.spends_budget());
-        put(&mut self.rollback_failed, id, is_current && upgrade.phase == Phase::RollbackFailed);
+        put(&mut self.rollback_failed, id, is_current && upgrade.phase() == Phase::RollbackFailed);
         let Some(position) = position else { return };
 
         let wave = self.wave_of(position);
         let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
         // What was proven through other settings proves nothing until it has been seen through these.
-        let is_outdated = (upgrade.is_proven() || upgrade.reason() == Some(Reason::NoMatch))
+        let is_outdated = (upgrade.is_proven() || upgrade.omission() == Some(Omission::NoMatch))
             && upgrade.settings != self.rules.settings;
-        let current = Some(upgrade).filter(|upgrade| is_current && upgrade.listed && !is_outdated);
-        let holds = |test: fn(&Upgrade) -> bool| current.is_some_and(test);
-        let has_ended = holds(|it| it.is_overdue() || (!it.is_waiting() && it.in_flight().is_none()));
-        let is_left = holds(|it| it.phase == Phase::Deferred);
-        put(&mut self.unseen, &position, !is_flying && current.is_none_or(|it| it.phase == Phase::New));
+        let counts = is_current && upgrade.listed && !is_outdated;
+        let has_ended = counts && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_flying));
+        let is_left = counts && upgrade.phase() == Phase::Deferred;
+        // A run that never completed has not earned its version a place in the fleet.
+        let is_left_ahead = upgrade.omission() == Some(Omission::Ahead)
+            && upgrade.last_move.as_ref().is_some_and(|last| {
+                upgrade.running.as_ref() == Some(&last.to) && run.earlier.unfinished.contains(&last.run)
+            });
+        let wanted = if let Course::Back(order) = run.course() { order.to } else { None };
+        let is_to_go_back = counts && upgrade.is_to_go_back(wanted.as_ref());
+        put(&mut self.unseen, &position, !is_flying && (!counts || upgrade.phase() == Phase::New));
         put(&mut tally.open, &position, !has_ended && !is_left);
         put(&mut tally.left_behind, &position, is_left);
-        put(&mut tally.missed, &position, has_ended && !upgrade.is_proven() && !upgrade.is_excused());
-        put(&mut tally.moved, &position, holds(Upgrade::is_to_go_back) || (is_current && is_flying));
-        put(&mut tally.kept, &position, holds(|it| it.has_moved() && !it.is_to_go_back()));
-        put(&mut tally.recalled, &position, holds(|it| it.recalled.is_some()));
-        put(&mut tally.troubled, &position, is_flying && upgrade.reason() == Some(Reason::ClusterFailing));
-        let leg = current.map_or(0, |it| it.ladder.leg(&self.rules.via));
-        let is_resting = holds(Upgrade::is_resting) && self.rules.via.get(leg) == Some(upgrade.hop());
+        put(&mut tally.on_version, &position, counts && upgrade.is_proven());
+        put(&mut tally.missed, &position, has_ended && !upgrade.is_proven() && (!upgrade.is_out_of_scope() || is_left_ahead));
+        put(&mut tally.moved, &position, is_to_go_back || (is_current && is_flying));
+        put(&mut tally.kept, &position, counts && upgrade.has_moved() && !is_to_go_back);
+        put(&mut tally.going_back, &position, counts && upgrade.rollback().is_some());
+        put(&mut tally.troubled, &position, is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing));
+
+        let arrived = upgrade.arrived().filter(|_| counts);
+        let weight = arrived.map(|arrived| arrived.weight);
+        let is_out_of_soak = weight == Some(Weight::Deferred);
+        let is_watched = weight == Some(Weight::Counted) || (is_out_of_soak && !upgrade.is_out_of_reach());
+        let incident = upgrade.incident().map(|incident| incident.since);
+        put(&mut tally.out_of_soak, &position, is_out_of_soak);
+        put(&mut tally.incidents.watched, &position, is_watched);
+        put(&mut tally.incidents.recent, &position, is_watched && arrived.is_some_and(|it| !it.health.has_served_probation()));
+        put(&mut tally.incidents.open, &position, is_watched && incident.is_some());
+
+        let leg = if counts { upgrade.ladder.leg(&self.rules.via) } else { 0 };
+        let is_resting = counts && upgrade.is_resting() && self.rules.via.get(leg) == Some(upgrade.hop());
+        let is_aimed = counts && !is_resting && upgrade.is_waiting() && upgrade.from.is_some();
         for (place, rung) in tally.rungs.iter_mut().enumerate() {
             put(&mut rung.climbing, &position, !has_ended && !is_left && place == leg + usize::from(is_resting));
-            put(
-                &mut rung.waiting,
-                &position,
-                place == leg && !is_resting && holds(|it| it.is_waiting() && it.from.is_some()),
-            );
-            if is_resting && place == leg {
-                rung.resting.keep(id, soaked);
+            put(&mut rung.waiting, &position, is_aimed && place == leg);
+            if is_resting && place == leg && weight == Some(Weight::Counted) {
+                rung.resting.keep(id, soaked, incident);
             } else {
                 rung.resting.remove(id);
             }
         }
-        if holds(Upgrade::is_stuck) && !is_left {
-            tally.stuck.entry(position).or_insert(now);
-        } else {
-            tally.stuck.remove(&position);
-            put(&mut tally.deferred, &position, is_left);
-        }
-        if has_ended && upgrade.is_proven() {
-            tally.proven.keep(id, soaked);
+        if upgrade.is_proven() && weight == Some(Weight::Counted) {
+            tally.proven.keep(id, soaked, incident);
         } else {
             tally.proven.remove(id);
         }
-        self.queue(position, lane.filter(|_| current.is_some()));
+
+        let is_out_of_reach = weight == Some(Weight::Counted) && upgrade.is_out_of_reach();
+        if (counts && upgrade.is_stuck() && !is_left) || is_out_of_reach {
+            tally.stuck.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
+        } else {
+            tally.stuck.remove(&position);
+            put(&mut tally.deferred, &position, is_left || is_out_of_soak);
+        }
+        self.queue(position, lane.filter(|_| counts));
     }
 
     pub fn queue(&mut self, position: usize, lane: Option<Lane>) {

@@ -5,29 +5,23 @@ use jiff::Timestamp;
 use super::{
     Ledger,
     book::Book,
-    soak::{Pace, Sighting, Soak},
+    soak::{SoakClock, SoakSample},
 };
 use crate::domain::{
-    attempt::Stage,
     legacy::{Legacy, Trust},
     names::{RunNumber, UpgradeId},
     rollout::DEFER_AFTER,
-    run::Course,
+    run::{Course, Probation, RunPhase},
     schedule::{Errand, later},
-    upgrade::Upgrade,
+    upgrade::{Upgrade, attempt::{Kind, Stage}},
     wait::{Reason, Wait},
 };
-
-/// A soak is looked at about this many times, unless that is rarer than the probe.
-const LOOKS_PER_SOAK: u32 = 20;
 
 #[derive(Clone, Debug)]
 pub struct Question {
     pub id: UpgradeId,
     pub run: RunNumber,
     pub errand: Errand,
-    /// For an upgrade that is proven.
-    pub sighting: Option<Sighting>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,7 +34,11 @@ pub struct Answer {
     pub defer: bool,
     /// Its wave is done with the stop that it is at.
     pub may_leave_stop: bool,
-    pub soak: Soak,
+    pub probation: Probation,
+    /// Set while its wave soaks, and it is a part of that.
+    pub soak: Option<SoakClock>,
+    /// More clusters are to take the version, so news of this one is urgent.
+    pub is_spreading: bool,
 }
 
 /// What an attempt in flight is about to do.
@@ -50,6 +48,8 @@ pub enum Activity {
     Write,
     /// A write that sets more of the target moving, and so keeps to windows and freezes.
     Move,
+    /// The first write after a restart or an outage. It keeps to freezes, and after a long gap to windows too.
+    Continue { after_long_gap: bool },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,17 +72,13 @@ impl Ledger {
 
     /// What holds this member alone, beside its wave.
     pub(super) fn own_gate(&self, book: &Book, upgrade: &Upgrade) -> Option<Wait> {
-        if let Some(recall) = &upgrade.recalled {
-            // People pause first and roll back then, so only a later pause is meant for the rollback.
+        if upgrade.rollback().is_some() {
             let run = self.state.runs.get(&upgrade.id.rollout)?;
-            return run
-                .course
-                .stop_for(upgrade)
-                .or_else(|| self.state.kill_switch())
-                .or_else(|| run.pause(recall.note.at));
+            return run.course().stop_for(upgrade).or_else(|| self.state.kill_switch()).or_else(|| run.pause_for(upgrade));
         }
+        let is_done = |it: &Upgrade| it.is_out_of_scope() || (it.is_proven() && !it.has_counted_incident());
         let earlier = book.rules.after.iter().flat_map(|name| self.state.upgrades_in(name, &upgrade.id.cluster));
-        let Some(undone) = earlier.into_iter().find(|it| it.listed && !it.is_proven() && !it.is_excused()) else {
+        let Some(undone) = earlier.into_iter().find(|it| it.listed && !is_done(it)) else {
             let tally = &book.tallies[book.wave_of(*book.positions.get(&upgrade.id)?)];
             let is_aimed = upgrade.from.is_some() && !upgrade.is_resting();
             return tally.stop_gate(upgrade.ladder.leg(&book.rules.via)).filter(|_| is_aimed).cloned();
@@ -104,7 +100,7 @@ impl Ledger {
     fn holds_on_legacy(&self, upgrade: &Upgrade) -> Option<Vec<Wait>> {
         let is_spared = upgrade.legacy == Some(Legacy::Finishing) && matches!(self.state.trust, Trust::Withheld(_));
         let run = self.state.runs.get(&upgrade.id.rollout).filter(|_| is_spared)?;
-        let holds = [run.course.stop_for(upgrade), self.state.kill_switch(), run.pause(Timestamp::MIN)];
+        let holds = [run.course().stop_for(upgrade), self.state.kill_switch(), run.pause(Timestamp::MIN)];
         Some(holds.into_iter().flatten().collect())
     }
 
@@ -138,12 +134,20 @@ impl Ledger {
         let has_turn =
             self.slots.is_called(id) || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
         let in_line = || Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn");
-        gates.extend(self.slots.obstacle(&self.seats(upgrade), id).or_else(|| (!has_turn).then(in_line)));
+        gates.extend(self.slots.obstacle(&self.seats(upgrade), id, upgrade.errand()).or_else(|| (!has_turn).then(in_line)));
         gates
     }
 
-    /// Takes what a look has found, and answers it.
-    pub fn consult(&mut self, Question { id, run, errand, sighting }: Question, now: Timestamp) -> Answer {
+    /// Counts what a probe of an upgraded target has found towards its wave's soak.
+    pub fn add_sample(&mut self, id: &UpgradeId, sample: SoakSample) {
+        let Some(book) = self.book(&id.rollout).map(|index| &mut self.books[index]) else { return };
+        let Some(wave) = book.positions.get(id).and_then(|position| book.members[*position].wave) else { return };
+        if book.tallies[wave].is_soaking {
+            book.tallies[wave].clocks_mut().add(id, sample, book.rules.waves[wave].soak);
+        }
+    }
+
+    pub fn consult(&self, Question { id, run, errand }: Question) -> Answer {
         let Some((index, position)) = self.place(&id, run) else {
             let is_new = self
                 .book(&id.rollout)
@@ -152,14 +156,7 @@ impl Ledger {
                 if is_new { Wait::new(Reason::InProgress, "the selector has just found it") } else { Wait::unasked() };
             return Answer { gates: vec![gate], ..Answer::default() };
         };
-        self.answered_at = self.slots.is_called(&id).then_some(now).or(self.answered_at);
-        let known = self.state.upgrades.get(&id).filter(|it| it.run == run && it.errand() == errand).cloned();
-        if let Some(upgrade) =
-            known.as_ref().filter(|it| it.is_ready() && !self.books[index].lanes.contains_key(&position))
-        {
-            self.enter(upgrade, false, now);
-            self.call(now);
-        }
+        let known = self.state.upgrades.get(&id).filter(|it| it.run == run && it.errand() == errand);
         let unknown = || {
             self.holds(&id, run, errand)
                 .into_iter()
@@ -169,41 +166,29 @@ impl Ledger {
         let may_leave_stop = known.as_ref().is_some_and(|upgrade| upgrade.is_resting() && self.may_leave_stop(upgrade));
         let leg =
             known.as_ref().map_or(0, |it| it.ladder.leg(&self.books[index].rules.via) + usize::from(it.is_resting()));
-        let gates = known.map_or_else(|| unknown().collect(), |upgrade| self.gates(&upgrade));
+        let gates = known.map_or_else(|| unknown().collect(), |upgrade| self.gates(upgrade));
 
-        let (book, state) = (&mut self.books[index], &self.state.runs[&id.rollout]);
+        let (book, state) = (&self.books[index], &self.state.runs[&id.rollout]);
         let wave = book.wave_of(position);
         // A wave with nothing before it has always been open, so a daemon that comes too late is too late.
         let is_first = wave == 0 && book.rules.after.is_empty() && !book.rules.waves[0].approval;
-        let (tally, wave) = (&mut book.tallies[wave], state.waves.get(wave));
-        let soak = sighting.zip(wave).filter(|_| tally.is_soaking).map(|(sighting, wave)| {
-            let pause = self.probe_interval.map_or(wave.soak, |longest| longest.min(wave.soak / LOOKS_PER_SOAK));
-            tally.clocks_mut().see(
-                &id,
-                sighting,
-                &Pace { soak: wave.soak, deadline: book.rules.terms.progress_deadline, pause },
-                now,
-            )
-        });
+        let (tally, wave) = (&book.tallies[wave], state.waves.get(wave));
         let opened_at = book.rules.upgrade_at.filter(|_| is_first).or(wave.and_then(|wave| wave.opened_at));
         Answer {
             gates,
             may_leave_stop,
             opened_at: wave.and_then(|wave| wave.stops.left_at).or(opened_at).filter(|_| leg <= tally.leg),
-            course: state.course.clone(),
+            course: state.course(),
             defer: tally.deferred.contains(&position),
-            soak: soak.unwrap_or_default(),
+            probation: wave.map(|wave| wave.probation()).unwrap_or_default(),
+            soak: wave.filter(|_| tally.is_soaking).and_then(|wave| tally.clocks().read(&id, wave.soak)),
+            is_spreading: state.phase() == RunPhase::Progressing && !book.lanes.is_empty(),
         }
     }
 
     /// The pause that holds an attempt in flight.
     pub fn pause(&self, upgrade: &Upgrade) -> Option<Wait> {
-        let own = || {
-            self.state
-                .runs
-                .get(&upgrade.id.rollout)?
-                .pause(upgrade.recalled.as_ref().map_or(Timestamp::MIN, |it| it.note.at))
-        };
+        let own = || self.state.runs.get(&upgrade.id.rollout)?.pause_for(upgrade);
         match upgrade.in_flight()?.stage {
             Stage::Forward => self.state.kill_switch().or_else(own),
             Stage::Back => self.state.kill_switch(),
@@ -213,7 +198,7 @@ impl Ledger {
 
     /// An attempt that nobody wants any more cannot be deferred, and must not hold its slot for ever on a dead cluster.
     fn given_up(&mut self, upgrade: &Upgrade, unwanted: Option<Wait>, now: Timestamp) -> Option<Wait> {
-        let (id, is_lost) = (&upgrade.id, upgrade.waits.last().is_some_and(|wait| wait.reason == Reason::Unreachable));
+        let (id, is_lost) = (&upgrade.id, upgrade.waits_for(Reason::Unreachable));
         let Some(why) = unwanted.filter(|_| is_lost) else {
             self.lost_since.remove(id);
             return None;
@@ -223,66 +208,87 @@ impl Ledger {
         is_due.then(|| self.lost_since.remove(id)).map(|_| why)
     }
 
-    /// Why an attempt may set nothing more moving now. It keeps to the hours of whichever run is the present one.
+    /// The windows and freezes that are closed to an attempt now. It keeps to those of whichever run is the present one.
+    fn closed_hours(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Vec<Wait>> {
+        let book = &self.books[self.book(&upgrade.id.rollout)?];
+        let hours = &book.rules.hours[book.members[*book.positions.get(&upgrade.id)?].hours];
+        Some(if upgrade.errand() == Errand::Rescue { Vec::new() } else { hours.timing(upgrade.stream(), now).waits })
+    }
+
+    /// Why an attempt may set nothing more moving now.
     fn closure(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Wait> {
-        let (id, book) = (&upgrade.id, self.book(&upgrade.id.rollout).map(|index| &self.books[index]));
-        let Some((book, position)) = book.and_then(|book| Some((book, *book.positions.get(id)?))) else {
-            return Some(Wait::removed());
-        };
-        let closed = book.rules.hours[book.members[position].hours].timing(upgrade.stream(), now).waits;
-        let stop = self.state.runs[&id.rollout].course.stop_for(upgrade);
+        let id = &upgrade.id;
+        let Some(mut closed) = self.closed_hours(upgrade, now) else { return Some(Wait::removed()) };
         // What someone else began has passed no gate, so fleetup adds nothing to it out of turn.
-        let is_adopted = upgrade.in_flight().is_some_and(|attempt| attempt.adopted);
-        let unwanted =
-            || vec![Wait::new(Reason::Removed, "a later run has taken the place of the one that adopted it")];
-        let turn = if is_adopted {
-            self.holds(id, upgrade.run, upgrade.errand()).unwrap_or_else(unwanted)
-        } else {
-            Vec::new()
-        };
-        stop.or(closed.into_iter().chain(turn).find(|_| upgrade.errand() != Errand::Rescue))
+        if upgrade.in_flight().is_some_and(|attempt| attempt.adopted) && upgrade.errand() != Errand::Rescue {
+            let unwanted = || vec![Wait::new(Reason::Removed, "a later run has taken the place of the one that adopted it")];
+            closed.extend(self.holds(id, upgrade.run, upgrade.errand()).unwrap_or_else(unwanted));
+        }
+        self.state.runs[&id.rollout].course().stop_for(upgrade).or(closed.into_iter().next())
+    }
+
+    /// Why an attempt that fleetup moves pod by pod has to end where it stands.
+    fn reason_to_stop(&self, upgrade: &Upgrade, activity: Activity) -> Option<Wait> {
+        let flight = upgrade.flight()?;
+        let attempt = &flight.attempt;
+        if !attempt.terms.nature.pausable || attempt.stage != Stage::Forward || attempt.is_starting() {
+            return None;
+        }
+        if let Some(rollback) = &flight.next_rollback {
+            return Some(Wait::new(Reason::Aborted, format!("it was stopped for a rollback {}", rollback.note)));
+        }
+        let run = self.state.runs.get(&upgrade.id.rollout)?;
+        // The pod that has moved still gets its verdict, unless it is about to go back anyway.
+        let is_due = activity != Activity::Watch || flight.is_parked();
+        if run.number != upgrade.run {
+            let is_stopped = is_due && (attempt.kind != Kind::Recall || flight.is_parked());
+            return is_stopped.then(|| Wait::superseded(run.number, &run.version));
+        }
+        let course = run.course();
+        course.stop_for(upgrade).filter(|_| is_due || matches!(course, Course::Back(_)))
     }
 
     /// Whether an attempt that has begun may go on.
     pub fn leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
         let (id, Some(attempt)) = (&upgrade.id, upgrade.in_flight()) else { return Leave::Go };
-        let (pause, place) = (self.pause(upgrade), self.place(id, upgrade.run));
+        let is_listed = self.place(id, upgrade.run).is_some();
         let run = self.state.runs.get(&id.rollout);
-        let superseded =
-            run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
-        let stop = superseded.or_else(|| run?.course.stop_for(upgrade));
-        let unwanted = stop.clone().or_else(|| place.is_none().then(Wait::removed));
-        if let Some(why) = self.given_up(upgrade, unwanted, now).or(stop.filter(|_| attempt.parked)) {
+        let superseded = run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
+        let stop = superseded.or_else(|| run?.course().stop_for(upgrade));
+        let unwanted = stop.clone().or_else(|| (!is_listed).then(Wait::removed));
+        let stop = self.reason_to_stop(upgrade, activity).or(stop.filter(|_| upgrade.is_parked()));
+        if let Some(why) = self.given_up(upgrade, unwanted, now).or(stop) {
             return Leave::Abandon(why);
         }
-        match pause {
+
+        let is_pausable = attempt.terms.nature.pausable;
+        let can_park = is_pausable && !upgrade.is_parked() && attempt.stage == Stage::Forward && !attempt.is_starting();
+        if let Some(wait) = self.pause(upgrade) {
             // A target that goes on by itself keeps its slots, and is followed to its end.
-            Some(_) if !attempt.terms.nature.pausable && activity == Activity::Watch && !attempt.is_starting() => {
+            if !is_pausable && activity == Activity::Watch && !attempt.is_starting() {
                 return Leave::Go;
             }
-            Some(wait)
-                if attempt.terms.nature.pausable
-                    && !attempt.parked
-                    && attempt.stage == Stage::Forward
-                    && !attempt.is_starting() =>
-            {
-                return Leave::Park(wait);
-            }
-            Some(wait) => return Leave::Hold(wait),
-            None if !attempt.parked && activity == Activity::Move => {
-                return self.closure(upgrade, now).map_or(Leave::Go, Leave::Hold);
-            }
-            None if !attempt.parked || activity == Activity::Watch => return Leave::Go,
-            None => {}
+            return if can_park { Leave::Park(wait) } else { Leave::Hold(wait) };
         }
+        match activity {
+            Activity::Watch => Leave::Go,
+            _ if upgrade.is_parked() && !is_listed => Leave::Abandon(Wait::removed()),
+            _ if upgrade.is_parked() => self.resume(upgrade, now),
+            Activity::Move => self.closure(upgrade, now).map_or(Leave::Go, Leave::Hold),
+            Activity::Continue { after_long_gap } if can_park => {
+                let mut closed = self.closed_hours(upgrade, now).into_iter().flatten();
+                closed.find(|wait| after_long_gap || wait.reason == Reason::Frozen).map_or(Leave::Go, Leave::Park)
+            }
+            Activity::Write | Activity::Continue { .. } => Leave::Go,
+        }
+    }
 
-        // Going on sets the target moving again, so it is a start in all but name.
-        if place.is_none() {
-            return Leave::Abandon(Wait::removed());
-        }
-        let (seats, closed) = (self.seats(upgrade), self.closure(upgrade, now));
-        let holds = self.holds(id, upgrade.run, upgrade.errand());
-        if let Some(wait) = holds.into_iter().flatten().chain(closed).chain(self.slots.obstacle(&seats, id)).next() {
+    /// Going on sets the target moving again, so it is a start in all but name.
+    fn resume(&mut self, upgrade: &Upgrade, now: Timestamp) -> Leave {
+        let (id, seats) = (&upgrade.id, self.seats(upgrade));
+        let holds = self.holds(id, upgrade.run, upgrade.errand()).into_iter().flatten();
+        let mut obstacles = holds.chain(self.closure(upgrade, now)).chain(self.slots.obstacle(&seats, id, upgrade.errand()));
+        if let Some(wait) = obstacles.next() {
             return Leave::Hold(wait);
         }
         self.slots.claim(id, seats, Some(now));

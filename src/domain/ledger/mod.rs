@@ -4,6 +4,7 @@
 
 mod book;
 mod gates;
+mod incidents;
 mod slots;
 mod soak;
 mod stops;
@@ -23,7 +24,7 @@ use self::{
 };
 pub use self::{
     gates::{Activity, Answer, Leave, Question},
-    soak::{Sighting, Soak},
+    soak::{SoakClock, SoakSample},
     waves::Wake,
 };
 use super::{
@@ -32,11 +33,11 @@ use super::{
     legacy::Trust,
     names::{RolloutName, UpgradeId, some_of},
     rollout::{ONLY_WAVE, Rules},
-    run::{Course, Run, RunPhase, WavePhase, WaveState},
+    run::{Course, Pause, Run, RunEvent, RunPhase, WavePhase, WaveState},
     schedule::later,
     state::State,
     steering::Note,
-    upgrade::{Phase, Upgrade},
+    upgrade::{SlotState, Upgrade},
     wait::{Reason, Wait},
 };
 
@@ -50,10 +51,6 @@ pub struct Ledger {
     books: Vec<Book>,
     slots: Slots,
     census_ends: Option<Timestamp>,
-    /// When a member last came that had been called.
-    answered_at: Option<Timestamp>,
-    /// The longest pause between two looks at a soaking cluster. `None` looks only when the soak is due to end.
-    probe_interval: Option<Duration>,
     /// Nobody is called while it is set.
     pub is_closed: bool,
     wake: Wake,
@@ -74,15 +71,13 @@ pub struct Review {
 }
 
 impl Ledger {
-    pub fn new(state: State, probe_interval: Option<Duration>) -> Self {
+    pub fn new(state: State) -> Self {
         let (books, slots, wake, lost_since, agenda) = Default::default();
         Self {
             state,
             books,
             slots,
             census_ends: None,
-            answered_at: None,
-            probe_interval,
             is_closed: false,
             wake,
             lost_since,
@@ -117,7 +112,7 @@ impl Ledger {
             if latest.is_none_or(|run| run.paused_in_file.is_none()) {
                 run.paused_in_file = run.paused_in_file.map(|at| self.state.after_steering(&run.rollout, at));
             }
-            if let Some(note) = run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none())) {
+            if let Some(Pause { note, .. }) = run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none())) {
                 note.at = self.state.after_steering(&run.rollout, note.at);
             }
             let earlier =
@@ -178,19 +173,21 @@ impl Ledger {
     }
 
     /// Takes the changes of a steering command, or others that Admission makes itself.
-    pub fn steer(&mut self, changes: &[Change]) {
-        changes.iter().for_each(|change| self.state.apply(change));
-        let is_steered = |book: &&Book| {
-            changes.iter().any(
-                |it| matches!(it, Change::Run(run) if run.rollout == book.rules.name && run.course != Course::Forward),
-            )
-        };
-        let members = self.books.iter().filter(is_steered).flat_map(|book| book.members.iter());
-        self.wake.called.extend(members.map(|member| member.id.cluster.clone()));
+    pub fn steer(&mut self, changes: &[Change], now: Timestamp) {
+        for change in changes {
+            self.state.apply(change);
+            let Change::Run(run) = change else { continue };
+            let Some(index) = self.book(&run.rollout).filter(|_| run.course() != Course::Forward) else { continue };
+            self.wake.called.extend(self.books[index].members.iter().map(|member| member.id.cluster.clone()));
+            // Who has to go back depends on the version that the rollback names.
+            for upgrade in self.state.upgrades_of(&run.rollout).cloned().collect::<Vec<_>>() {
+                self.enter(&upgrade, false, now);
+            }
+        }
         let recalled = self
             .books
             .iter()
-            .flat_map(|book| book.tallies.iter().flat_map(|it| &it.recalled).map(|it| &book.members[*it]));
+            .flat_map(|book| book.tallies.iter().flat_map(|it| &it.going_back).map(|it| &book.members[*it]));
         self.wake.told.extend(recalled.map(|member| member.id.cluster.clone()));
     }
 
@@ -230,28 +227,29 @@ impl Ledger {
             };
             let soaked = wave.filter(|_| from_checkpoint).filter(is_same).map(|wave| wave.soaked);
             let unseen = book.unseen.len();
-            self.books[index].record(upgrade, lane, soaked.unwrap_or_default(), now);
+            self.books[index].record(upgrade, run, lane, soaked.unwrap_or_default(), now);
             // Only the clusters can tell a new store what went before, so it hears them out for as long as they answer.
             if self.books[index].unseen.len() < unseen && self.state.is_new() {
                 self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
             }
         }
-        match upgrade.in_flight() {
-            Some(attempt) if !attempt.parked => self.slots.claim(id, self.seats(upgrade), None),
+        match upgrade.flight().map(|flight| flight.slot) {
+            Some(SlotState::Held) => self.slots.claim(id, self.seats(upgrade), None),
             // It has been given leave to go on, and is about to say so.
-            Some(_) if self.slots.is_called(id) => {}
-            Some(_) if upgrade.phase == Phase::Deferred => self.slots.release(id),
-            Some(_) => self.slots.claim(id, self.seats(upgrade).into_iter().take(1).collect(), None),
+            Some(SlotState::Parked | SlotState::Deferred) if self.slots.is_called(id) => {}
+            Some(SlotState::Parked) => self.slots.claim(id, vec![Seat::Parked(id.rollout.clone(), self.wave_of(upgrade))], None),
             None if keeps_call => {}
-            None => self.slots.release(id),
+            Some(SlotState::Deferred) | None => self.slots.release(id),
         }
     }
 
-    /// The seat in its wave comes first.
+    fn wave_of(&self, upgrade: &Upgrade) -> Option<usize> {
+        let book = self.book(&upgrade.id.rollout).map(|index| &self.books[index]).filter(|book| book.run == upgrade.run)?;
+        book.members[*book.positions.get(&upgrade.id)?].wave
+    }
+
     fn seats(&self, upgrade: &Upgrade) -> Vec<Seat> {
-        let id = &upgrade.id;
-        let book = self.book(&id.rollout).map(|index| &self.books[index]).filter(|book| book.run == upgrade.run);
-        let wave = book.and_then(|book| book.members[*book.positions.get(id)?].wave);
+        let (id, wave) = (&upgrade.id, self.wave_of(upgrade));
         let limits = self.slots.limits(id, upgrade.stream(), self.state.clusters.get(&id.cluster).map(|it| &it.labels));
         [Seat::Wave(id.rollout.clone(), wave), Seat::Cluster(id.cluster.clone())].into_iter().chain(limits).collect()
     }
@@ -266,12 +264,13 @@ impl Ledger {
                     fleet_hold: self.state.fleet_hold(),
                     earlier_rollout: self.unfinished(&rules.after),
                     is_incomplete: self.has_new_matches && rules.selects,
-                    is_awaited: self.books.iter().any(|other| other.rules.after.contains(&rules.name)),
+                    is_awaited: self.is_awaited(&rules.name),
                 };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
-                let was_through = is_through(run);
-                self.books[index].review(run, outside, now, &mut self.wake);
-                changed |= was_through != is_through(run);
+                let book = &mut self.books[index];
+                let was = (is_through(run), book.incident_hold.is_some());
+                book.review(run, outside, now, &mut self.wake);
+                changed |= was != (is_through(run), book.incident_hold.is_some());
             }
             if !changed {
                 break;
@@ -280,10 +279,22 @@ impl Ledger {
     }
 
     fn unfinished(&self, rollouts: &[RolloutName]) -> Option<Wait> {
-        let name = rollouts
-            .iter()
-            .find(|name| !self.state.runs.get(*name).is_some_and(|run| run.listed && is_through(run)))?;
-        Some(Wait::new(Reason::WaitingForRollout, format!("rollout {name} has to pass its last wave first")))
+        for name in rollouts {
+            let message = if !self.state.runs.get(name).is_some_and(|run| run.listed && is_through(run)) {
+                format!("rollout {name} has to pass its last wave first, with a target on its version")
+            } else if self.is_held_by_incidents(name) {
+                format!("upgraded targets of rollout {name} are unhealthy")
+            } else {
+                continue;
+            };
+            return Some(Wait::new(Reason::WaitingForRollout, message));
+        }
+        None
+    }
+
+    /// Whether another rollout comes `after` this one.
+    pub fn is_awaited(&self, rollout: &RolloutName) -> bool {
+        self.books.iter().any(|other| other.rules.after.contains(rollout))
     }
 
     pub fn review(&mut self, now: Timestamp) -> Review {
@@ -320,7 +331,7 @@ impl Ledger {
     pub fn is_ripening(&self, id: &UpgradeId) -> bool {
         let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
         let Some(wave) = book.positions.get(id).and_then(|position| book.members[*position].wave) else { return false };
-        book.tallies[wave].clocks().is_ripening(id, book.rules.waves[wave].soak)
+        book.tallies[wave].clocks().read(id, book.rules.waves[wave].soak).is_some_and(|it| it.is_running && !it.left.is_zero())
     }
 
     /// Whether a slot is being kept for this upgrade.
@@ -334,15 +345,16 @@ impl Ledger {
             .iter()
             .flat_map(|book| &book.tallies)
             .filter(|it| it.is_soaking)
-            .map(|it| it.clocks().blind().collect())
+            .map(|it| it.clocks().unknown().collect())
     }
 }
 
 /// Its waves have all passed, so rollouts that come `after` it may begin.
 fn is_through(run: &Run) -> bool {
     let has_passed = run.waves.iter().all(|wave| wave.passed || wave.phase == WavePhase::Completed);
-    let is_empty = run.wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
-    has_passed && !is_empty && run.course == Course::Forward && run.phase != RunPhase::Halted
+    // Only a target on the version, or a person's word, passes a wave for good.
+    let has_canary = run.waves.iter().any(|wave| wave.passed);
+    has_passed && has_canary && run.course() == Course::Forward && run.phase() != RunPhase::Halted
 }
 
 fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Vec<Change>) -> Run {
@@ -350,8 +362,10 @@ fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Ve
         .filter(|run| run.version == rules.version && run.edition == rules.edition)
         .cloned()
         .unwrap_or_else(|| {
-            let superseded = latest.map(|run| Run { phase: RunPhase::Superseded, wait: None, ..run.clone() });
-            changes.extend(superseded.iter().flat_map(|run| run_changes(latest, run, now)));
+            if let Some(mut superseded) = latest.cloned() {
+                superseded.transition(RunEvent::Superseded);
+                changes.extend(run_changes(latest, &superseded, now));
+            }
             Run::new(rules, latest, now)
         });
     // A file that was cut short is often valid, and would let every cluster go at once.
@@ -362,7 +376,7 @@ fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Ve
         let reason = format!("an edit dropped waves of a live run: {}", some_of(dropped));
         let event = Event { by: Some("fleetup".into()), message: reason.clone(), ..Event::new(now, "Pause", None) };
         changes.push(event.of_run(&run));
-        run.paused = Some(Note { by: "fleetup".into(), at: now, reason: Some(reason) });
+        run.paused = Some(Pause { note: Note { by: "fleetup".into(), at: now, reason: Some(reason) }, is_automatic: true });
     }
     run.follow(rules, now);
     run

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use crate::domain::{
     agenda::Agenda,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
+    schedule::Errand,
     version::Stream,
     wait::{Reason, Wait},
 };
@@ -16,6 +17,8 @@ use crate::domain::{
 pub enum Seat {
     /// With no wave, it is held by an earlier run or by a cluster that has left, and counts against every wave.
     Wave(RolloutName, Option<usize>),
+    /// The same for a parked attempt. It keeps new upgrades out, and no rollback.
+    Parked(RolloutName, Option<usize>),
     Cluster(ClusterName),
     /// An index into the limits, and the value of its label.
     Limit(usize, Option<String>),
@@ -88,6 +91,13 @@ impl Slots {
         self.claims.values_mut().filter_map(|claim| claim.called_at.as_mut()).for_each(|at| *at = now);
     }
 
+    /// The seats are kept for this upgrade for another while.
+    pub fn keep_call(&mut self, id: &UpgradeId, now: Timestamp) {
+        if let Some(claim) = self.claims.get_mut(id) {
+            claim.called_at = Some(now);
+        }
+    }
+
     pub fn called_before(&self, time: Timestamp) -> Vec<UpgradeId> {
         let late = self.claims.iter().filter(|(_, claim)| claim.called_at.is_some_and(|at| at <= time));
         late.map(|(id, _)| id.clone()).collect()
@@ -98,23 +108,33 @@ impl Slots {
     }
 
     /// What `own` holds does not count.
-    pub fn is_full(&self, seat: &Seat, own: Option<&UpgradeId>) -> bool {
+    pub fn is_full(&self, seat: &Seat, own: Option<&UpgradeId>, errand: Errand) -> bool {
         let own = own.and_then(|id| self.claims.get(id));
-        let used = |seat| {
+        let used = |seat: &Seat| {
             self.used.get(seat).copied().unwrap_or(0) - usize::from(own.is_some_and(|it| it.seats.contains(seat)))
         };
-        let stray =
-            if let Seat::Wave(rollout, Some(_)) = seat { Some(Seat::Wave(rollout.clone(), None)) } else { None };
-        used(seat) + stray.as_ref().map_or(0, used) >= self.size(seat)
+        let mut taken = used(seat);
+        if let Seat::Wave(rollout, wave) = seat {
+            if wave.is_some() {
+                taken += used(&Seat::Wave(rollout.clone(), None));
+            }
+            if errand == Errand::Forward {
+                taken += used(&Seat::Parked(rollout.clone(), *wave));
+            }
+            if errand == Errand::Forward && wave.is_some() {
+                taken += used(&Seat::Parked(rollout.clone(), None));
+            }
+        }
+        taken >= self.size(seat)
     }
 
-    pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId) -> Option<Wait> {
-        let seat = seats.iter().find(|seat| self.is_full(seat, Some(own)))?;
+    pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Errand) -> Option<Wait> {
+        let seat = seats.iter().find(|seat| self.is_full(seat, Some(own), errand))?;
         let cause = match seat {
             Seat::Cluster(_) => {
                 return Some(Wait::new(Reason::ClusterBusy, "another target is moving in this cluster"));
             }
-            Seat::Wave(..) => String::new(),
+            Seat::Wave(..) | Seat::Parked(..) => String::new(),
             Seat::Limit(index, value) => match (&self.agenda.limits[*index].per, value) {
                 (Some(key), Some(value)) => format!(", the limit for {key}={value}"),
                 (Some(key), None) => format!(", the limit for clusters with no label {key}"),

@@ -66,7 +66,7 @@ impl Book {
 
     pub(super) fn untried_wait(&self, state: &WaveState, stop: &Version) -> Wait {
         let (rollout, wave) = (&self.rules.name, &state.name);
-        let approve = format!("`fleetup approve {rollout} --wave {wave}`");
+        let approve = format!("`fleetup approve {rollout} --wave {wave} --without-canary`");
         Wait::new(
             Reason::NoCanary,
             format!("no earlier wave has soaked at the stop {stop}; to enter it all the same: {approve}"),

@@ -1,6 +1,6 @@
 use super::*;
 use crate::domain::{
-    attempt::Report,
+    upgrade::{Omission, UpgradeEvent, attempt::Report},
     fixtures::{agenda, at, fault, finished, id, rules, upgrading, waiting, wave},
     names::RunNumber,
     quota::Quota,
@@ -10,7 +10,7 @@ use crate::domain::{
 };
 
 fn ledger_with(rules: Rules, clusters: &[&str]) -> Ledger {
-    let mut ledger = Ledger::new(State::default(), None);
+    let mut ledger = Ledger::new(State::default());
     ledger.load(agenda(rules, clusters), at(0));
     clusters.iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::WaitingForSlot)));
     ledger
@@ -25,15 +25,25 @@ fn two_waves() -> Rules {
     Rules { waves: vec![wave("canary"), Wave { approval: true, ..wave("prod") }], ..rules("1.1") }
 }
 
-fn store(ledger: &mut Ledger, upgrade: Upgrade) {
-    let revision = ledger.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
-    ledger.record(Arc::new(Upgrade { revision, ..upgrade }), at(0));
+fn store(ledger: &mut Ledger, mut upgrade: Upgrade) {
+    upgrade.revision = ledger.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
+    ledger.record(Arc::new(upgrade), at(0));
 }
 
-fn gates(ledger: &mut Ledger, cluster: &str) -> Vec<Reason> {
+fn omitted(cluster: &str, why: Omission, reason: Reason) -> Upgrade {
+    let mut upgrade = waiting(cluster, reason);
+    upgrade.transition(UpgradeEvent::Omitted(why, vec![Wait::new(reason, "")]), at(0));
+    upgrade
+}
+
+fn roll_back(upgrade: &mut Upgrade, note: Note) {
+    upgrade.transition(UpgradeEvent::RollbackRequested(upgrade.rollback_request(note, None, false).unwrap()), at(0));
+}
+
+fn gates(ledger: &Ledger, cluster: &str) -> Vec<Reason> {
     let question =
-        Question { id: id(cluster), run: ledger.state.runs["shop"].number, errand: Errand::Forward, sighting: None };
-    ledger.consult(question, at(0)).gates.iter().map(|wait| wait.reason).collect()
+        Question { id: id(cluster), run: ledger.state.runs["shop"].number, errand: Errand::Forward };
+    ledger.consult(question).gates.iter().map(|wait| wait.reason).collect()
 }
 
 fn called(ledger: &mut Ledger, second: i64) -> Vec<String> {
@@ -43,13 +53,13 @@ fn called(ledger: &mut Ledger, second: i64) -> Vec<String> {
 fn standing(ledger: &mut Ledger) -> (RunPhase, Option<Reason>) {
     ledger.review(at(0));
     let run = &ledger.state.runs["shop"];
-    (run.phase, run.wait.as_ref().map(|wait| wait.reason))
+    (run.phase(), run.wait().map(|wait| wait.reason))
 }
 
 fn steer(ledger: &mut Ledger, verb: Verb, wave: Option<&str>) {
     let command =
         Command::new(verb, Some("shop"), Flags { wave: wave.map(String::from), ..Flags::default() }, "test", at(0));
-    ledger.steer(&command.plan(ledger.state()).unwrap().changes);
+    ledger.steer(&command.plan(ledger.state()).unwrap().changes, at(0));
 }
 
 #[test]
@@ -60,7 +70,7 @@ fn members_take_the_slot_in_order_also_after_a_pause() {
     ledger.load(agenda(rules("1.1"), &["b", "a"]), at(0));
     assert_eq!(called(&mut ledger, 0), ["b"]);
     store(&mut ledger, upgrading("b"));
-    assert_eq!((gates(&mut ledger, "b"), gates(&mut ledger, "a")), (vec![], vec![Reason::WaitingForSlot]));
+    assert_eq!((gates(&ledger, "b"), gates(&ledger, "a")), (vec![], vec![Reason::WaitingForSlot]));
     store(&mut ledger, finished("b", Report::Reached));
     assert_eq!(called(&mut ledger, 1), ["a"]);
     store(&mut ledger, finished("a", Report::Reached));
@@ -68,11 +78,16 @@ fn members_take_the_slot_in_order_also_after_a_pause() {
 }
 
 #[test]
-fn a_member_that_does_not_take_its_turn_is_passed_over() {
+fn a_slot_is_kept_for_as_long_as_preflight_takes_and_can_be_used() {
     let mut ledger = ledger(&["a", "b"]);
-    assert_eq!((called(&mut ledger, 0), called(&mut ledger, 3)), (vec!["a".into()], vec!["b".into()]));
-    assert_eq!(gates(&mut ledger, "a"), [Reason::WaitingForSlot]);
-    assert_eq!(called(&mut ledger, 6), ["a"]);
+    assert_eq!((called(&mut ledger, 0), called(&mut ledger, 3600)), (vec!["a".into()], vec![]));
+    steer(&mut ledger, Verb::Pause, None);
+    ledger.review(at(3602));
+    assert!(!ledger.is_called(&id("a")));
+    steer(&mut ledger, Verb::Resume, None);
+    assert_eq!(called(&mut ledger, 3603), ["a"]);
+    store(&mut ledger, waiting("a", Reason::Unreachable));
+    assert_eq!(called(&mut ledger, 3604), ["b"]);
 }
 
 #[test]
@@ -87,7 +102,7 @@ fn a_failure_halts_the_run_even_when_its_cluster_leaves_the_file() {
     let mut ledger = ledger(&["a", "b"]);
     store(&mut ledger, finished("a", Report::Fault(fault())));
     ledger.load(agenda(rules("1.1"), &["b"]), at(0));
-    assert_eq!((gates(&mut ledger, "b")[0], standing(&mut ledger).0), (Reason::Halted, RunPhase::Halted));
+    assert_eq!((gates(&ledger, "b")[0], standing(&mut ledger).0), (Reason::Halted, RunPhase::Halted));
 }
 
 #[test]
@@ -98,18 +113,24 @@ fn a_new_run_keeps_a_pause_and_attempts_in_flight_but_no_failure_or_approval() {
     steer(&mut ledger, Verb::Approve, Some("prod"));
     steer(&mut ledger, Verb::Pause, None);
     ledger.load(agenda(Rules { version: "1.2".into(), ..two_waves() }, &["c1", "c2", "p1"]), at(0));
-    store(&mut ledger, Upgrade { run: RunNumber(2), ..waiting("c1", Reason::Paused) });
+    let mut second = waiting("c1", Reason::Paused);
+    second.run = RunNumber(2);
+    store(&mut ledger, second);
     assert_eq!((standing(&mut ledger).0, ledger.state.runs["shop"].waves[1].approved), (RunPhase::Paused, false));
     steer(&mut ledger, Verb::Resume, None);
-    assert_eq!((called(&mut ledger, 60), gates(&mut ledger, "c1")), (vec![], vec![Reason::WaitingForSlot]));
+    assert_eq!((called(&mut ledger, 60), gates(&ledger, "c1")), (vec![], vec![Reason::WaitingForSlot]));
 }
 
 #[test]
 fn a_wave_with_nobody_proven_waits_for_a_person() {
     let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
-    store(&mut ledger, Upgrade { phase: Phase::Skipped, ..waiting("c1", Reason::AheadOfTarget) });
+    store(&mut ledger, omitted("c1", Omission::Ahead, Reason::AheadOfTarget));
     assert_eq!(standing(&mut ledger).1, Some(Reason::NoCanary));
-    steer(&mut ledger, Verb::Approve, Some("canary"));
+    let flags = Flags { wave: Some("canary".into()), ..Flags::default() };
+    let approve = |flags| Command::new(Verb::Approve, Some("shop"), flags, "test", at(0)).plan(ledger.state());
+    assert!(approve(flags.clone()).is_err());
+    let waived = approve(Flags { without_canary: true, ..flags }).unwrap();
+    ledger.steer(&waived.changes, at(0));
     assert_eq!(standing(&mut ledger).1, Some(Reason::WaitingForApproval));
     steer(&mut ledger, Verb::Approve, Some("prod"));
     assert_eq!(called(&mut ledger, 0), ["p1"]);
@@ -131,7 +152,7 @@ fn a_late_joiner_reopens_the_run_and_holds_no_later_wave() {
 #[test]
 fn a_breached_window_spends_no_budget() {
     let mut ledger = ledger(&["a"]);
-    store(&mut ledger, Upgrade { phase: Phase::Failed, ..waiting("a", Reason::WindowBreached) });
+    store(&mut ledger, omitted("a", Omission::MissedWindow, Reason::WindowBreached));
     assert_eq!(standing(&mut ledger).0, RunPhase::Incomplete);
 }
 
@@ -142,8 +163,8 @@ fn a_rollout_of_no_cluster_is_not_completed() {
 
 fn parked(cluster: &str) -> Upgrade {
     let mut upgrade = upgrading(cluster);
-    upgrade.apply(Report::Landed, at(0));
-    upgrade.park(true);
+    upgrade.report(Report::Landed, at(0));
+    upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Parked), at(0));
     upgrade
 }
 
@@ -154,7 +175,7 @@ fn a_rollout_that_is_proven_nowhere_lets_none_come_after_it() {
         rules: Arc::new(Rules { name: "next".into(), after: vec!["shop".into()], ..rules("7") }),
         members: [].into(),
     };
-    let mut ledger = Ledger::new(State::default(), None);
+    let mut ledger = Ledger::new(State::default());
     ledger.load(
         Arc::new(Agenda { rosters: vec![agenda(tolerant, &["a"]).rosters[0].clone(), next], ..Agenda::default() }),
         at(0),
@@ -180,7 +201,7 @@ fn other_driver_settings_go_through_the_waves_again() {
     steer(&mut ledger, Verb::Approve, Some("prod"));
     assert_eq!(called(&mut ledger, 0), ["p1"]);
     ledger.load(agenda(Rules { settings: "other".into(), ..two_waves() }, &["c1", "p1"]), at(0));
-    assert_eq!((called(&mut ledger, 60), gates(&mut ledger, "p1")[0]), (vec![], Reason::WaitingForWave));
+    assert_eq!((called(&mut ledger, 60), gates(&ledger, "p1")[0]), (vec![], Reason::WaitingForWave));
     assert!(!ledger.state.runs["shop"].waves[1].approved);
 }
 
@@ -200,7 +221,7 @@ fn a_parked_attempt_goes_on_neither_past_a_halt_nor_by_leaving_the_file() {
 #[test]
 fn an_attempt_on_a_dead_cluster_that_has_left_the_file_is_given_up_in_time() {
     let (mut ledger, mut lost) = (ledger(&["b"]), upgrading("a"));
-    lost.apply(Report::Waiting(Wait::new(Reason::Unreachable, "")), at(0));
+    lost.report(Report::Waiting(Wait::new(Reason::Unreachable, "")), at(0));
     let leaves = [0, 1799, 1800].map(|second| ledger.leave(&lost, Activity::Watch, at(second)));
     assert_eq!(leaves, [Leave::Go, Leave::Go, Leave::Abandon(Wait::removed())]);
 }
@@ -209,7 +230,7 @@ fn an_attempt_on_a_dead_cluster_that_has_left_the_file_is_given_up_in_time() {
 fn a_rollback_is_stopped_by_what_comes_after_it_whatever_the_clocks_say() {
     let held_by = |stop: &dyn Fn(&mut Ledger)| {
         let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", Report::Reached));
-        upgrade.recall(Note { by: "a clock that is ahead".into(), at: at(3600), reason: None });
+        roll_back(&mut upgrade, Note { by: "a clock that is ahead".into(), at: at(3600), reason: None });
         store(&mut ledger, upgrade);
         stop(&mut ledger);
         ledger.holds(&id("a"), RunNumber(1), Errand::Recall).unwrap().first().map(|wait| wait.reason)
@@ -229,13 +250,13 @@ fn a_rollback_passes_what_came_before_it_whatever_the_clocks_say() {
         let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", Report::Reached));
         store(&mut ledger, upgrade.clone());
         let ahead = Command::new(stop, Some("shop"), Flags::default(), "a clock that is ahead", at(3600));
-        ledger.steer(&ahead.plan(ledger.state()).unwrap().changes);
+        ledger.steer(&ahead.plan(ledger.state()).unwrap().changes, at(0));
         let rollback = Command::new(Verb::Rollback, Some("shop"), flags, "test", at(0));
         let steered = rollback.plan(ledger.state()).unwrap();
-        ledger.steer(&steered.changes);
-        match &ledger.state.runs["shop"].course {
-            Course::Back(note) => upgrade.recall(note.clone()),
-            _ => rollback.apply(&mut upgrade, steered.upgrades[0].1).unwrap(),
+        ledger.steer(&steered.changes, at(0));
+        match ledger.state.runs["shop"].course() {
+            Course::Back(order) => roll_back(&mut upgrade, order.note),
+            _ => upgrade.transition(rollback.event_for(&upgrade, steered.upgrades[0].1).unwrap(), at(0)),
         }
         store(&mut ledger, upgrade);
         assert_eq!(ledger.holds(&id("a"), RunNumber(1), Errand::Recall).unwrap(), [], "after {stop}");

@@ -4,26 +4,28 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Ledger, book::Lane, slots::Seat};
+use super::{Ledger, book::{Lane, Tally}, slots::Seat};
 use crate::domain::{
     names::UpgradeId,
     schedule::{Errand, later, timing},
+    wait::Reason,
 };
 
-/// How long a slot is kept for the member whose turn it is, while it takes a fresh look.
-const TURN: Duration = Duration::from_secs(600);
-
-/// The same while others who were called keep answering: it is probably in line behind them.
-const TURN_IN_A_CROWD: Duration = Duration::from_secs(600);
+/// A slot is kept for as long as its cluster's preflight takes. This often, it is checked that it can still be used.
+const RECHECK_CALL: Duration = Duration::from_secs(1);
 
 impl Ledger {
     /// Gives every free slot to the first member that can use it.
     pub(super) fn call(&mut self, now: Timestamp) {
-        let is_crowded = self.answered_at.is_some_and(|at| at <= now && now < later(at, TURN));
-        for id in
-            self.slots.called_before(now.checked_sub(if is_crowded { TURN_IN_A_CROWD } else { TURN }).unwrap_or(now))
-        {
-            self.pass_over(&id, now);
+        for id in self.slots.called_before(now.checked_sub(RECHECK_CALL).unwrap_or(now)) {
+            if self.can_use_slot(&id, now) {
+                self.slots.keep_call(&id, now);
+                continue;
+            }
+            self.slots.release(&id);
+            if let Some(upgrade) = self.state.upgrades.get(&id).cloned() {
+                self.enter(&upgrade, false, now);
+            }
         }
         self.census_ends =
             self.census_ends.filter(|end| now < *end && self.books.iter().any(|book| !book.unseen.is_empty()));
@@ -41,16 +43,13 @@ impl Ledger {
         }
     }
 
-    /// It is out of the queue until it is heard from.
-    fn pass_over(&mut self, id: &UpgradeId, now: Timestamp) {
-        self.slots.release(id);
-        if let Some(upgrade) = self.state.upgrades.get(id).cloned() {
-            self.enter(&upgrade, false, now);
-        }
-        let Some(book) = self.book(&id.rollout).map(|index| &mut self.books[index]) else { return };
-        if let Some(position) = book.positions.get(id).copied() {
-            book.queue(position, None);
-        }
+    fn can_use_slot(&self, id: &UpgradeId, now: Timestamp) -> bool {
+        let Some(upgrade) = self.state.upgrades.get(id).filter(|upgrade| upgrade.is_ready()) else { return false };
+        let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
+        let Some(position) = book.positions.get(id) else { return false };
+        let hours = &book.rules.hours[book.members[*position].hours];
+        let is_open = timing(&book.rules, hours, upgrade.errand(), upgrade.stream(), None, now).waits.is_empty();
+        is_open && !self.is_closed && self.gates(upgrade).is_empty()
     }
 
     fn open_lanes(&mut self, book: usize, wave: usize, now: Timestamp) -> Vec<Lane> {
@@ -77,44 +76,46 @@ impl Ledger {
     fn next_in(&self, book: usize, wave: usize, lanes: &[Lane]) -> Option<UpgradeId> {
         let book = &self.books[book];
         let seat = Seat::Wave(book.rules.name.clone(), (wave < book.rules.waves.len()).then_some(wave));
-        if lanes.is_empty() || self.slots.is_full(&seat, None) {
-            return None;
-        }
         let is_free = |position: &&usize| {
             let id = &book.members[**position].id;
-            !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None)
+            !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None, Errand::Forward)
                 && self.own_gate(book, &self.state.upgrades[id]).is_none()
         };
-        let usable = lanes.iter().filter(|lane| lane.limits.iter().all(|seat| !self.slots.is_full(seat, None)));
-        let first =
-            usable.filter_map(|lane| book.tallies[wave].queues.get(lane)?.members.iter().find(is_free)).min()?;
-        Some(book.members[*first].id.clone())
+        let has_room = |lane: &&Lane| lane.limits.iter().chain([&seat]).all(|it| !self.slots.is_full(it, None, lane.errand));
+        let first_of = |lane: &Lane| {
+            let position = book.tallies[wave].queues.get(lane)?.members.iter().find(is_free)?;
+            // Rollbacks go first.
+            Some((lane.errand == Errand::Forward, *position))
+        };
+        let (_, first) = lanes.iter().filter(has_room).filter_map(first_of).min()?;
+        Some(book.members[first].id.clone())
     }
 
-    /// For each open wave that has room, its stuck members and when each is due to be left behind.
-    fn deferrals(&self) -> impl Iterator<Item = (usize, usize, usize, Timestamp)> {
-        self.books.iter().enumerate().flat_map(move |(index, book)| {
-            let waves =
-                book.rules.waves.iter().zip(&book.tallies).zip(&self.state.runs[&book.rules.name].waves).enumerate();
-            let with_room = waves.filter(|(_, ((wave, tally), _))| {
-                tally.gates.is_empty() && tally.deferred.len() < wave.max_deferred.of(tally.size)
-            });
-            with_room.flat_map(move |(wave, ((_, tally), state))| {
-                let due = |since: &Timestamp| {
-                    later(state.opened_at.map_or(*since, |at| at.max(*since)), book.rules.defer_after)
-                };
-                let stuck = tally.stuck.iter().filter(|(position, _)| !tally.deferred.contains(position));
-                stuck.map(move |(position, since)| (index, wave, *position, due(since)))
-            })
-        })
+    /// Each stuck member that may be left behind: its book, its wave, its position, and when that is due.
+    fn deferrals(&self) -> Vec<(usize, usize, usize, Timestamp)> {
+        let mut deferrals = Vec::new();
+        for (index, book) in self.books.iter().enumerate() {
+            for (wave, state) in self.state.runs[&book.rules.name].waves.iter().enumerate() {
+                let tally = &book.tallies[wave];
+                let is_open = tally.gates.iter().all(|gate| gate.reason == Reason::UpgradedUnhealthy);
+                if !is_open || tally.deferred.len() >= book.rules.waves[wave].max_deferred.of(tally.size) {
+                    continue;
+                }
+                for (position, since) in tally.stuck.iter().filter(|(position, _)| tally.may_defer(**position)) {
+                    let since = state.opened_at.map_or(*since, |opened_at| opened_at.max(*since));
+                    deferrals.push((index, wave, *position, later(since, book.rules.defer_after)));
+                }
+            }
+        }
+        deferrals
     }
 
     pub(super) fn leave_behind(&mut self, now: Timestamp) {
-        let due: Vec<_> = self.deferrals().filter(|(.., due)| *due <= now).collect();
-        for (book, wave, position, _) in due {
+        for (book, wave, position, due) in self.deferrals() {
             let book = &mut self.books[book];
             let tally = &mut book.tallies[wave];
-            if tally.deferred.len() < book.rules.waves[wave].max_deferred.of(tally.size) {
+            let has_room = tally.deferred.len() < book.rules.waves[wave].max_deferred.of(tally.size);
+            if due <= now && has_room && tally.may_defer(position) {
                 tally.deferred.insert(position);
                 self.wake.called.insert(book.members[position].id.cluster.clone());
             }
@@ -124,7 +125,8 @@ impl Ledger {
     /// Whether some cluster is yet to be left behind, which may let its wave pass.
     pub fn will_defer(&self) -> bool {
         let mut tallies = self.books.iter().flat_map(|book| &book.tallies);
-        self.deferrals().next().is_some() || tallies.any(|tally| tally.deferred.len() > tally.left_behind.len())
+        let has_yet_to_hear = |tally: &Tally| tally.deferred.len() > tally.left_behind.len() + tally.out_of_soak.len();
+        !self.deferrals().is_empty() || tallies.any(has_yet_to_hear)
     }
 
     /// The next time at which a review will find something new, if nothing else happens.
@@ -134,6 +136,6 @@ impl Ledger {
             (false, _, until) => until,
             (true, ..) => None,
         });
-        openings.chain(self.deferrals().map(|(.., due)| due)).chain(self.census_ends).min()
+        openings.chain(self.deferrals().into_iter().map(|(.., due)| due)).chain(self.census_ends).min()
     }
 }

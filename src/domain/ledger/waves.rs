@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::book::{Book, Tally};
 use crate::domain::{
     names::{ClusterName, UpgradeId, some_of},
-    run::{Course, Run, RunPhase, WavePhase, WaveState},
+    run::{Course, ForwardStatus, RollbackStatus, Run, RunEvent, RunState, WavePhase, WaveState},
     wait::{Reason, Wait},
 };
 
@@ -48,7 +48,7 @@ impl Book {
             };
             let failed = some_of(failed.iter().map(name));
             let message = format!(
-                "failures in wave {} are over maxFailures ({budget}): {failed}; see `fleetup why CLUSTER`",
+                "failures in wave {} are over maxFailures ({budget}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
                 wave.name
             );
             Wait::new(Reason::Halted, message)
@@ -72,10 +72,18 @@ impl Book {
     /// Moves the waves on, and writes how things stand into `run`.
     pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut Wake) {
         let pause = outside.fleet_hold.or_else(|| run.pause(Timestamp::MIN));
-        let halt = (0..run.waves.len()).find_map(|index| self.overspent(index));
+        let halt = match run.state() {
+            RunState::FailedBefore(wait) => Some(Wait::new(Reason::Halted, &wait.message)),
+            _ => (0..run.waves.len()).find_map(|index| self.overspent(index)),
+        };
         let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
-        let holds: Vec<_> =
-            [run.course.stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
+        let mut holds: Vec<_> = [run.course().stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
+        // An incident stops its own target's soak, and no other's.
+        let may_soak = holds.is_empty();
+        self.incident_hold = run.waves.iter().enumerate().find_map(|(index, wave)| self.held_by_incidents(index, wave));
+        if halt.is_none() {
+            holds.extend(self.incident_hold.clone());
+        }
         let mut closed = outside.earlier_rollout;
         self.is_incomplete = outside.is_incomplete;
         for index in 0..run.waves.len() {
@@ -93,7 +101,7 @@ impl Book {
             {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
             }
-            let is_soaking = state.phase == WavePhase::Soaking && holds.is_empty();
+            let is_soaking = state.phase == WavePhase::Soaking && may_soak;
             self.publish(index, holds.iter().cloned().chain(gate).collect(), is_soaking, wake);
         }
         let no_wave = Wait::new(
@@ -102,7 +110,7 @@ impl Book {
         );
         self.publish(run.waves.len(), holds.into_iter().chain([no_wave]).collect(), false, wake);
         self.order_recalls(run, wake);
-        (run.phase, run.wait) = self.standing(run, pause, halt);
+        run.transition(RunEvent::Reviewed(self.forward_status(run, pause, halt), self.rollback_status()));
     }
 
     /// Returns what keeps the wave's members from starting.
@@ -115,15 +123,14 @@ impl Book {
         now: Timestamp,
     ) -> Option<Wait> {
         let (tally, name) = (&self.tallies[index], &self.rules.name);
-        let approve = format!("`fleetup approve {name} --wave {}`", state.name);
+        let approve = format!("fleetup approve {name} --wave {}", state.name);
         let has_work = |tally: &Tally| !tally.open.is_empty() || !tally.left_behind.is_empty();
         let has_followers = self.tallies[index + 1..].iter().any(has_work);
         let unapproved = state.needs_approval && !state.approved && (has_work(tally) || has_followers);
         let gate = closed.or_else(|| {
             unapproved
-                .then(|| Wait::new(Reason::WaitingForApproval, format!("wave {} waits for {approve}", state.name)))
+                .then(|| Wait::new(Reason::WaitingForApproval, format!("wave {} waits for `{approve}`", state.name)))
         });
-        // A rollout that found nothing to do vouches for no version, and need not hold the next up.
         let needs_canary = has_followers || (is_awaited && !(tally.missed.is_empty() && tally.left_behind.is_empty()));
         if gate.is_none() {
             state.opened_at.get_or_insert(now);
@@ -137,6 +144,8 @@ impl Book {
                 if has_gathered && !state.soak.is_zero() { clocks.least().min(state.soak) } else { Default::default() };
         }
         let is_proven = tally.proven.ids().next().is_some();
+        let incidents = if state.passed { None } else { self.incidents_on_probation(index, state) };
+        state.lacks_canary = gate.is_none() && has_gathered && stop.is_none() && !is_proven && !state.passed;
         (state.phase, state.wait) = match (self.overspent(index), &gate) {
             (Some(halt), _) => (WavePhase::Halted, Some(halt)),
             (_, Some(gate)) if gate.reason == Reason::WaitingForApproval => {
@@ -147,19 +156,20 @@ impl Book {
             // It stays as it is, so that a soak is not interrupted.
             _ if self.is_incomplete && state.phase == WavePhase::Soaking => (state.phase, state.wait.clone()),
             _ if !has_gathered => (WavePhase::Progressing, None),
-            _ if stop.is_none() && !is_proven && !state.waived && needs_canary => {
+            _ if state.lacks_canary && !state.waived && needs_canary => {
                 let message = format!(
-                    "no cluster in wave {} is proven on the version; to go on without one: {approve}",
+                    "no cluster in wave {} is proven on the version; to go on without one: `{approve} --without-canary`",
                     state.name
                 );
                 (WavePhase::WaitingForApproval, Some(Wait::new(Reason::NoCanary, message)))
             }
             _ if !clocks.are_done(state.soak) => {
+                state.has_begun_soak = true;
                 let soak = humantime::format_duration(state.soak);
                 let at = stop.map(|stop| format!(" at the stop {stop}")).unwrap_or_default();
-                let blind: BTreeSet<_> = clocks.blind().map(|id| &id.cluster).collect();
+                let blind: BTreeSet<_> = clocks.unknown().map(|id| &id.cluster).collect();
                 let unseen =
-                    if blind.is_empty() { String::new() } else { format!("; out of sight: {}", some_of(blind)) };
+                    if blind.is_empty() { String::new() } else { format!("; health unknown: {}", some_of(blind)) };
                 (
                     WavePhase::Soaking,
                     Some(Wait::new(
@@ -168,6 +178,8 @@ impl Book {
                     )),
                 )
             }
+            // To pass would end their probation, and with it the hold.
+            _ if incidents.is_some() => (WavePhase::Progressing, incidents),
             _ => {
                 // With no canary it is not passed for good: a cluster may yet join a later wave.
                 state.passed = is_proven || state.waived;
@@ -193,14 +205,12 @@ impl Book {
 
     /// A run goes back through its waves in reverse, and no further once a rollback has failed.
     fn order_recalls(&mut self, run: &Run, wake: &mut Wake) {
-        let failed = some_of(self.rollback_failed.iter().map(|id| &id.cluster));
-        let mut gate = (!self.rollback_failed.is_empty())
-            .then(|| Wait::new(Reason::Halted, format!("the rollback has failed on {failed}")));
+        let mut gate = self.rollback_halt();
         for index in (0..self.tallies.len()).rev() {
-            let own = gate.clone().filter(|_| matches!(run.course, Course::Back(_)));
+            let own = gate.clone().filter(|_| matches!(run.course(), Course::Back(_)));
             let tally = &self.tallies[index];
             if tally.recall_gate != own {
-                wake.told.extend(self.clusters(tally.recalled.iter()));
+                wake.told.extend(self.clusters(tally.going_back.iter()));
             }
             if let Some(wave) = run.waves.get(index).filter(|_| gate.is_none() && !tally.moved.is_empty()) {
                 gate = Some(Wait::new(
@@ -212,36 +222,60 @@ impl Book {
         }
     }
 
-    fn standing(&self, run: &Run, pause: Option<Wait>, halt: Option<Wait>) -> (RunPhase, Option<Wait>) {
-        let any = |members: fn(&Tally) -> &BTreeSet<usize>| self.tallies.iter().any(|tally| !members(tally).is_empty());
-        let unfinished = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
-        let is_open = any(|tally| &tally.open) || any(|tally| &tally.left_behind) || unfinished.is_some();
-        match &run.course {
-            Course::Aborted(_) => (RunPhase::Aborted, run.course.stop()),
-            Course::Back(_) if !self.rollback_failed.is_empty() => {
-                (RunPhase::Halted, self.tallies[0].recall_gate.clone())
-            }
-            Course::Back(_) if any(|tally| &tally.moved) => (RunPhase::RollingBack, run.course.stop()),
-            Course::Back(_) if any(|tally| &tally.kept) => (RunPhase::Incomplete, run.course.stop()),
-            Course::Back(_) => (RunPhase::RolledBack, run.course.stop()),
-            Course::Forward if halt.is_some() => (RunPhase::Halted, halt),
-            Course::Forward if self.members.is_empty() => (
-                RunPhase::Progressing,
-                Some(Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector")),
-            ),
-            Course::Forward if !is_open && any(|tally| &tally.missed) => (RunPhase::Incomplete, None),
-            Course::Forward if !is_open => {
-                let is_vain = self.members.iter().all(|member| member.id.target.stands_for_selector());
-                (
-                    RunPhase::Completed,
-                    is_vain.then(|| Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")),
-                )
-            }
-            Course::Forward if pause.is_some() => (RunPhase::Paused, pause),
-            Course::Forward => {
-                (RunPhase::Progressing, unfinished.and_then(|wave| wave.wait.clone()).or_else(|| self.stragglers()))
-            }
+    fn any(&self, members: fn(&Tally) -> &BTreeSet<usize>) -> bool {
+        self.tallies.iter().any(|tally| !members(tally).is_empty())
+    }
+
+    fn rollback_status(&self) -> RollbackStatus {
+        if let Some(halt) = self.rollback_halt() {
+            RollbackStatus::Halted(halt)
+        } else if self.any(|tally| &tally.moved) {
+            RollbackStatus::Running
+        } else if self.any(|tally| &tally.kept) {
+            RollbackStatus::Partial
+        } else {
+            RollbackStatus::Done
         }
+    }
+
+    fn rollback_halt(&self) -> Option<Wait> {
+        self.rollback_failed.first()?;
+        let failed = some_of(self.rollback_failed.iter().map(|id| &id.cluster));
+        Some(Wait::new(Reason::Halted, format!("the rollback has failed on {failed}")))
+    }
+
+    fn forward_status(&self, run: &Run, pause: Option<Wait>, halt: Option<Wait>) -> ForwardStatus {
+        if let Some(halt) = halt {
+            return ForwardStatus::Halted(halt);
+        }
+        if self.members.is_empty() {
+            let wait = Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector");
+            return ForwardStatus::Progressing(Some(wait));
+        }
+        let unfinished = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
+        if unfinished.is_none() && !self.any(|tally| &tally.open) && !self.any(|tally| &tally.left_behind) {
+            return self.final_status();
+        }
+        if let Some(pause) = pause {
+            return ForwardStatus::Paused(pause);
+        }
+        let of_wave = || unfinished.and_then(|wave| wave.wait.clone());
+        ForwardStatus::Progressing(self.incident_hold.clone().or_else(of_wave).or_else(|| self.stragglers()))
+    }
+
+    fn final_status(&self) -> ForwardStatus {
+        if self.any(|tally| &tally.missed) {
+            return ForwardStatus::Incomplete(self.incident_hold.clone());
+        }
+        if self.any(|tally| &tally.on_version) {
+            return ForwardStatus::Completed(self.incident_hold.clone());
+        }
+        let wait = if self.members.iter().all(|member| member.id.target.stands_for_selector()) {
+            Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")
+        } else {
+            Wait::new(Reason::NoCanary, "no target is on the version: each is ahead of it, not on `from`, or unmatched")
+        };
+        ForwardStatus::Incomplete(Some(wait))
     }
 
     fn stragglers(&self) -> Option<Wait> {

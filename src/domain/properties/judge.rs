@@ -36,7 +36,7 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
     assert!(!hours.freezes.iter().any(|it| covers(Some(it.span), now) && it.scope.covers(stream)), "{id:?} is frozen");
     assert!(roster.rules.upgrade_at.is_none_or(|at| at <= now), "{id:?} is early");
 
-    let is_moving = |it: &&Arc<Upgrade>| it.phase == Phase::Upgrading;
+    let is_moving = |it: &&Arc<Upgrade>| it.phase() == Phase::Upgrading;
     let moving: Vec<_> = state.upgrades.values().filter(is_moving).collect();
     assert_eq!(moving.iter().filter(|it| it.id.cluster == id.cluster).count(), 1, "{id:?} is not alone in its cluster");
     for limit in world.agenda.limits.iter().filter(|limit| limit.scope.covers(stream)) {
@@ -52,7 +52,7 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
         let count = |phases: &[Phase]| {
             members
                 .iter()
-                .filter(|it| phases.contains(&it.phase) && it.reason() != Some(Reason::WindowBreached))
+                .filter(|it| phases.contains(&it.phase()) && it.reason() != Some(Reason::WindowBreached))
                 .count()
         };
         assert!(
@@ -66,10 +66,10 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
         );
         if index < own {
             // All but those that were left behind had ended, and soaked, by now.
-            let is_done = |it: &&&Arc<Upgrade>| !it.phase.is_waiting() && it.phase != Phase::Upgrading;
+            let is_done = |it: &&&Arc<Upgrade>| !it.phase().is_waiting() && it.phase() != Phase::Upgrading;
             let has_soaked = |it: &&&Arc<Upgrade>| {
                 !it.is_proven()
-                    || later(it.attempt.as_ref().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak)
+                    || later(it.attempt().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak)
                         <= now
             };
             assert!(

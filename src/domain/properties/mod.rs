@@ -20,7 +20,6 @@ use self::{
     world::{Cluster, World, beginning, covers},
 };
 use super::{
-    attempt::Report,
     fixtures::{ended, fault},
     forecast::Forecast,
     ledger::{Activity, Leave},
@@ -29,7 +28,7 @@ use super::{
     run::RunPhase,
     schedule::later,
     state::State,
-    upgrade::Upgrade,
+    upgrade::{SlotState, Upgrade, UpgradeEvent, attempt::{Report, Stage}},
     wait::{Reason, Wait},
     window::Span,
 };
@@ -76,16 +75,16 @@ fn play(world: &World, state: State, fired: &mut Fired) -> (State, Forecast) {
             fire("looks at an unhealthy cluster", covers(world.clusters[cluster].sick, now).into());
             let looked = fleet.look(cluster, now, |upgrade| world.find(upgrade, now));
             let is_owed =
-                fleet.upgrades_in(cluster).any(|it| it.reason() == Some(Reason::InProgress) && it.is_waiting());
+                fleet.upgrades_in(cluster).any(|it| it.waits_for(Reason::InProgress) && it.is_waiting());
             // Nobody is here to lift a halt, so the nights that follow need not be played.
-            let is_held = |it: &Arc<Upgrade>| !it.is_waiting() || it.waits.iter().any(|wait| wait.reason.is_hold());
+            let is_held = |it: &Arc<Upgrade>| !it.is_waiting() || it.obstacles().iter().any(|wait| wait.reason.is_hold());
             let rings = now < later(beginning(), Duration::from_hours(24 * 14))
                 || !fleet.upgrades_in(cluster).all(is_held)
-                || looked.timings.iter().any(|it| it.deadline.is_some());
+                || looked.deadline.is_some();
             alarms.extend(
                 [
                     looked.watch,
-                    looked.timings.iter().filter_map(|it| it.changes_at).min().filter(|_| rings),
+                    looked.clock_changes_at.filter(|_| rings),
                     is_owed.then_some(now),
                 ]
                 .into_iter()
@@ -102,7 +101,7 @@ fn play(world: &World, state: State, fired: &mut Fired) -> (State, Forecast) {
                 );
                 fire("starts", 1);
                 fire("starts of a bad version", world.clusters[cluster].fails.into());
-                fleet.edit(&upgrade.id, now, |upgrade| upgrade.apply(Report::Landed, now));
+                fleet.report(&upgrade.id, Report::Landed, now);
             }
             steps.insert(upgrade.id.clone(), later(now, TAKES));
         }
@@ -129,7 +128,7 @@ fn play(world: &World, state: State, fired: &mut Fired) -> (State, Forecast) {
 /// The Upgrader's part. True once the attempt has ended.
 fn step(world: &World, fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) -> bool {
     let (cluster, upgrade) = (&world.clusters[&id.cluster], fleet.ledger.state().upgrades[id].clone());
-    let report = |fleet: &mut Rehearsal, report| fleet.edit(id, now, |upgrade| upgrade.apply(report, now));
+    let report = |fleet: &mut Rehearsal, report| fleet.report(id, report, now);
     if covers(cluster.down, now) {
         report(fleet, Report::Waiting(Wait::new(Reason::Unreachable, "")));
         return false;
@@ -140,7 +139,7 @@ fn step(world: &World, fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) ->
             return false;
         }
         Leave::Resume => {
-            fleet.edit(id, now, |upgrade| upgrade.park(false));
+            fleet.transition(id, UpgradeEvent::SlotChanged(SlotState::Held), now);
             judge(world, fleet.ledger.state(), &upgrade, now);
         }
         other => assert_eq!(other, Leave::Go),
@@ -148,7 +147,7 @@ fn step(world: &World, fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) ->
     if cluster.fails && upgrade.in_flight().unwrap().fault.is_none() {
         report(fleet, Report::Fault(fault()));
     }
-    if !matches!(fleet.ledger.state().upgrades[id].in_flight().unwrap().stage, super::attempt::Stage::Tidying(_)) {
+    if !matches!(fleet.ledger.state().upgrades[id].in_flight().unwrap().stage, Stage::Tidying(_)) {
         report(fleet, Report::Reached);
     }
     report(fleet, ended());
@@ -163,13 +162,13 @@ pub fn rehearse_faults(seeds: Range<u64>) -> Fired {
         let (state, _) = played.unwrap_or_else(|_| panic!("seed {seed} breaks a rule"));
         for run in state.runs.values() {
             // Every fault is over by now, so only a person can be awaited.
-            let awaited = run.wait.as_ref().map(|wait| wait.reason);
-            let mut waits = state.upgrades_of(&run.rollout).flat_map(|it| &it.waits);
+            let awaited = run.wait().map(|wait| wait.reason);
+            let mut waits = state.upgrades_of(&run.rollout).flat_map(|it| it.waits());
             let is_named = waits.any(|wait| wait.reason == Reason::WaitingForRollout)
                 || matches!(awaited, Some(Reason::Halted | Reason::NoCanary | Reason::WaitingForRollout));
-            assert!(is_named || matches!(run.phase, RunPhase::Completed | RunPhase::Incomplete), "{seed}: {run:#?}");
+            assert!(is_named || matches!(run.phase(), RunPhase::Completed | RunPhase::Incomplete), "{seed}: {run:#?}");
         }
-        assert!(state.upgrades.values().all(|it| !it.phase.is_waiting() || !it.waits.is_empty()), "{seed}");
+        assert!(state.upgrades.values().all(|it| !it.phase().is_waiting() || it.reason().is_some()), "{seed}");
     }
     fired
 }

@@ -1,184 +1,173 @@
-//! How an attempt moves its upgrade on: its beginning, its reports and its end.
+//! The transitions of an upgrade in flight: the Upgrader's reports, and the end of the attempt.
 
 use jiff::Timestamp;
 
-use super::{LastResult, Move, Phase, Upgrade};
+use super::{
+    LastResult, Move, Upgrade,
+    attempt::{Attempt, Ending, Kind, Launch, Opening, Outcome, Report, Stage},
+    state::{Arrival, FailureKind, Flight, Omission, Origin, SlotState, UpgradeState},
+    transition::{arrived, failed, pending, rollback_waiting, rolled_back},
+};
 use crate::domain::{
-    attempt::{Attempt, Kind, Launch, Opening, Outcome, Report, Stage},
+    health::Health,
     wait::{Reason, Wait},
 };
 
-impl Upgrade {
-    fn moving_phase(kind: Kind) -> Phase {
-        if kind == Kind::Upgrade { Phase::Upgrading } else { Phase::RollingBack }
-    }
-
-    pub fn begin(&mut self, attempt: Attempt) {
-        let message = format!("moving from {} to {}", attempt.from, attempt.to);
-        self.enter(Self::moving_phase(attempt.kind), [Wait::new(Reason::InProgress, message)]);
-        if attempt.kind != Kind::Recall {
-            self.from = Some(attempt.from.clone());
+pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: Report, now: Timestamp) -> UpgradeState {
+    let attempt = &mut flight.attempt;
+    match report {
+        Report::Waiting(wait) => flight.wait = Some(wait),
+        Report::StillMoving(wait) => {
+            flight.wait = Some(wait);
+            if let Origin::Failure { is_seen_moving, .. } = &mut flight.origin {
+                *is_seen_moving = true;
+            }
         }
-        self.attempt = Some(attempt);
-    }
-
-    pub fn park(&mut self, parked: bool) {
-        if let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.parked != parked) {
-            attempt.parked = parked;
-            self.phase = Self::moving_phase(attempt.kind);
+        Report::Progressed(progress) => attempt.progress = progress,
+        Report::Detailed(detail) => attempt.detail.advance(detail),
+        Report::Preparing => attempt.prepared = true,
+        Report::State(state) => upgrade.target_state = state,
+        Report::Intent(write) => {
+            attempt.last_write = Some(write);
+            if attempt.opening == Opening::Unsent {
+                attempt.opening = Opening::Sent;
+            }
         }
-    }
-
-    /// Ends a parked attempt where it stands, with no further write.
-    pub fn abandon(&mut self, why: Wait, now: Timestamp) {
-        let Some(attempt) = &mut self.attempt else { return };
-        (attempt.stage, attempt.fault, self.recalled) = (Stage::Tidying(Outcome::Failed), Some(why.clone()), None);
-        self.end(Some(Vec::new()), now);
-        self.enter(Phase::Cancelled, [why]);
-    }
-
-    pub fn apply(&mut self, report: Report, now: Timestamp) {
-        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.stage != Stage::Ended) else {
-            return;
-        };
-        match report {
-            Report::Waiting(wait) => self.explain(Some(wait)),
-            Report::Progressed(progress) => attempt.progress = progress,
-            Report::Detailed(detail) => attempt.detail.advance(detail),
-            Report::Preparing => attempt.prepared = true,
-            Report::State(state) => self.state = state,
-            Report::Intent(write) => {
-                attempt.last_write = Some(write);
-                if attempt.opening == Opening::Unsent {
-                    attempt.opening = Opening::Sent;
-                }
+        Report::Landed => {
+            attempt.opening = Opening::Landed;
+            if let Origin::Upgrade(retry) = &mut flight.origin {
+                *retry = None;
             }
-            Report::Landed => {
-                (attempt.opening, self.retry) = (Opening::Landed, None);
-                if attempt.kind == Kind::Upgrade {
-                    let (from, to) = (attempt.from.clone(), attempt.to.clone());
-                    self.last_move = Some(Move { run: self.run, from, to, saved: attempt.saved.clone() });
-                }
+            // An attempt that only verifies a version must not replace the way back.
+            if attempt.kind == Kind::Upgrade && attempt.from != attempt.to {
+                let (from, to) = (attempt.from.clone(), attempt.to.clone());
+                upgrade.remember_version(&from);
+                upgrade.last_move = Some(Move { run: upgrade.run, from, to, saved: attempt.saved.clone() });
             }
-            Report::Launched => attempt.launch = Some(Launch { at: now, exit: None }),
-            Report::Exited(exit) => attempt.launch.iter_mut().for_each(|launch| launch.exit = Some(exit.clone())),
-            Report::Reached => attempt.reach(),
-            Report::Fault(fault) => {
-                attempt.fail(fault, true);
-                if attempt.stage == Stage::Back {
-                    self.phase = Phase::RollingBack;
-                }
-                self.explain(None);
+        }
+        Report::Launched => attempt.launch = Some(Launch { at: now, exit: None }),
+        Report::Exited(exit) => {
+            if let Some(launch) = &mut attempt.launch {
+                launch.exit = Some(exit);
             }
-            Report::Lost(fault) => {
-                attempt.fail(fault, false);
-                self.explain(None);
+        }
+        Report::Reached => {
+            attempt.reach();
+            flight.slot = SlotState::Held;
+        }
+        Report::Fault(fault) => {
+            attempt.fail(fault, true);
+            flight.slot = SlotState::Held;
+            flight.wait = None;
+        }
+        Report::Lost(fault) => {
+            attempt.fail(fault, false);
+            flight.slot = SlotState::Held;
+            flight.wait = None;
+        }
+        Report::Withdrawing(wait) => {
+            attempt.stage = Stage::Withdrawing;
+            if attempt.opening == Opening::Landed {
+                upgrade.last_move = None;
             }
-            Report::Ended { running, held, alerts, is_moving } => {
-                self.running = running.or(self.running.take());
-                self.held = held;
-                self.end(alerts, now);
-                if let Some(attempt) = self.attempt.as_mut().filter(|_| is_moving) {
-                    attempt.stage = Stage::Overdue;
-                }
+            flight.slot = SlotState::Held;
+            flight.wait = Some(wait);
+        }
+        Report::Withdrawn(wait) => return withdrawn(upgrade, flight.origin, wait),
+        Report::Ended(ending) => {
+            if let Stage::Tidying(outcome) = attempt.stage {
+                return ended(upgrade, *flight, outcome, ending, now);
             }
-            Report::Withdrawing(wait) => {
-                (attempt.stage, attempt.parked) = (Stage::Withdrawing, false);
-                if attempt.opening == Opening::Landed {
-                    self.last_move = None;
-                }
-                self.explain(Some(wait));
-            }
-            Report::Withdrawn(wait) => self.start_over([wait]),
         }
     }
+    UpgradeState::InFlight(flight)
+}
 
-    /// Once there is a fault it stays the reason, with the present wait after it.
-    fn explain(&mut self, wait: Option<Wait>) {
-        let fault = self.attempt.as_ref().and_then(|attempt| attempt.fault.clone());
-        self.waits = fault.into_iter().chain(wait).collect();
-    }
-
-    fn end(&mut self, alerts: Option<Vec<String>>, now: Timestamp) {
-        let Some(attempt) = &mut self.attempt else { return };
-        let Stage::Tidying(outcome) = attempt.stage else { return };
-        (attempt.stage, attempt.parked) = (Stage::Ended, false);
-        // An attempt that is looked at again keeps its one result, and the alerts that were recorded with it.
-        let recorded = attempt.result.and(self.last_result.as_ref()).and_then(|last| last.alerts.clone());
-        attempt.result.get_or_insert(outcome);
-        let (started_at, completed_at) = (attempt.started_at, *attempt.completed_at.get_or_insert(now));
-        let (phase, fault) = match (outcome, attempt.kind) {
-            (Outcome::Succeeded, _) => (Phase::Upgraded, None),
-            // This run asked for the older version, and has it.
-            (Outcome::RolledBack, Kind::Revert) => (Phase::UpToDate, None),
-            (Outcome::RolledBack, _) => (Phase::RolledBack, attempt.fault.clone()),
-            (Outcome::Failed, _) => (Phase::Failed, attempt.fault.clone()),
-            (Outcome::RollbackFailed, _) => (Phase::RollbackFailed, attempt.fault.clone()),
-        };
-        let (from, to) = attempt.judged();
-        let (from, to, succeeded) = (from.clone(), to.clone(), matches!(phase, Phase::Upgraded | Phase::UpToDate));
-        self.last_result =
-            Some(LastResult { from, to, succeeded, alerts: recorded.or(alerts), started_at, completed_at });
-        (self.rollback_failed, self.retry) = (outcome == Outcome::RollbackFailed, None);
-        if succeeded {
-            self.arrive(phase);
-        } else {
-            self.enter(phase, fault);
-        }
-        if outcome == Outcome::RolledBack {
-            self.last_move = None;
-            self.finish_recall();
-        }
-        (self.recalled, self.legacy) = (None, None);
+fn withdrawn(upgrade: &mut Upgrade, origin: Origin, wait: Wait) -> UpgradeState {
+    match origin {
+        Origin::Upgrade(retry) => pending(upgrade, vec![wait], retry),
+        Origin::Rollback(rollback) => UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![wait] },
+        Origin::Failure { kind, .. } => failed(kind, wait),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::domain::fixtures::{at, ended, fault, upgrading};
+pub(super) fn abandoned(upgrade: &mut Upgrade, flight: Flight, why: Wait, now: Timestamp) -> UpgradeState {
+    let mut attempt = flight.attempt;
+    attempt.fault = Some(why.clone());
+    record_result(upgrade, &mut attempt, Outcome::Failed, Some(Vec::new()), now);
+    upgrade.last_attempt = Some(Box::new(attempt));
+    if let Some(rollback) = flight.next_rollback {
+        // The attempt stays until the rollback starts, so that its result is stored.
+        let stopped = upgrade.last_attempt.take();
+        let state = rollback_waiting(upgrade, rollback);
+        upgrade.last_attempt = stopped;
+        return state;
+    }
+    let omission = if why.reason == Reason::Removed { Omission::Removed } else { Omission::Cancelled };
+    UpgradeState::Omitted { why: omission, waits: vec![why] }
+}
 
-    fn after(auto_rollback: bool, reports: impl IntoIterator<Item = Report>) -> Upgrade {
-        let mut upgrade = upgrading("a");
-        upgrade.attempt.as_mut().unwrap().terms.auto_rollback = auto_rollback;
-        for report in reports {
-            upgrade.apply(report, at(9));
+fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending, now: Timestamp) -> UpgradeState {
+    let Flight { mut attempt, origin, next_rollback, .. } = flight;
+    let Ending { running, held, alerts, is_moving, parts } = ending;
+    if let Some(running) = running {
+        upgrade.running = Some(running);
+    }
+    upgrade.held = held;
+    record_result(upgrade, &mut attempt, outcome, alerts, now);
+    if is_moving {
+        attempt.stage = Stage::Overdue;
+        let origin = Origin::Failure { kind: FailureKind::Failed, is_seen_moving: false };
+        return UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot: SlotState::Held, wait: None, next_rollback }));
+    }
+
+    let cause = attempt.fault.clone().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back"));
+    if outcome == Outcome::RolledBack {
+        upgrade.last_move = None;
+    }
+    let state = match (outcome, origin) {
+        (Outcome::Succeeded, Origin::Failure { .. }) => arrived(upgrade, Arrival::Late, Health::new(parts)),
+        (Outcome::Succeeded, Origin::Upgrade(_) | Origin::Rollback(_)) => {
+            arrived(upgrade, Arrival::Upgraded, Health::new(parts))
         }
-        upgrade
-    }
-
-    #[test]
-    fn a_fault_spends_budget_before_the_rollback_ends() {
-        let upgrade = after(true, [Report::Landed, Report::Fault(fault())]);
-        assert_eq!(upgrade.phase, Phase::RollingBack);
-        assert!(upgrade.spends_budget() && upgrade.in_flight().is_some());
-    }
-
-    #[test]
-    fn each_path_ends_in_its_phase() {
-        let (landed, failed) = (|| Report::Landed, || Report::Fault(fault()));
-        for (auto, reports, phase) in [
-            (true, vec![landed(), Report::Reached], Phase::Upgraded),
-            (false, vec![landed(), failed()], Phase::Failed),
-            (true, vec![failed()], Phase::Failed),
-            (true, vec![landed(), Report::Lost(fault())], Phase::Failed),
-            (true, vec![landed(), failed(), Report::Reached], Phase::RolledBack),
-            (true, vec![landed(), failed(), failed()], Phase::RollbackFailed),
-        ] {
-            let upgrade = after(auto, reports.into_iter().chain([ended()]));
-            assert_eq!(upgrade.phase, phase);
-            assert_eq!(upgrade.rollback_failed, phase == Phase::RollbackFailed);
-            assert!(upgrade.in_flight().is_none());
+        (Outcome::RolledBack, Origin::Rollback(rollback)) => rolled_back(upgrade, rollback),
+        // This run asked for the older version, and has it.
+        (Outcome::RolledBack, Origin::Upgrade(_)) if attempt.kind == Kind::Revert => {
+            arrived(upgrade, Arrival::UpToDate, Health::new(parts))
         }
-    }
+        (Outcome::RolledBack, Origin::Upgrade(_) | Origin::Failure { .. }) => failed(FailureKind::RolledBack, cause),
+        (Outcome::Failed, _) => failed(FailureKind::Failed, cause),
+        (Outcome::RollbackFailed, _) => failed(FailureKind::RollbackFailed, cause),
+    };
+    let state = match next_rollback {
+        Some(mut rollback) if matches!(outcome, Outcome::Succeeded | Outcome::Failed) => {
+            rollback.is_urgent |= outcome == Outcome::Failed;
+            rollback_waiting(upgrade, rollback)
+        }
+        Some(_) | None => state,
+    };
+    upgrade.last_attempt = Some(Box::new(attempt));
+    state
+}
 
-    #[test]
-    fn a_late_finish_adds_no_second_result() {
-        let mut upgrade = after(false, [Report::Landed, Report::Fault(fault()), ended()]);
-        upgrade.attempt.as_mut().unwrap().stage = Stage::Recheck;
-        upgrade.apply(Report::Reached, at(20));
-        upgrade.apply(ended(), at(20));
-        assert_eq!(upgrade.phase, Phase::Upgraded);
-        assert_eq!(upgrade.attempt.unwrap().result, Some(Outcome::Failed));
+fn record_result(upgrade: &mut Upgrade, attempt: &mut Attempt, outcome: Outcome, alerts: Option<Vec<String>>, now: Timestamp) {
+    // An attempt that is taken up again keeps the alerts and the end that were recorded first.
+    let recorded = attempt.result.and(upgrade.last_result.as_ref()).and_then(|last| last.alerts.clone());
+    if outcome == Outcome::RollbackFailed && attempt.result != Some(outcome) {
+        upgrade.is_failure_accepted = false;
     }
+    attempt.stage = Stage::Ended;
+    attempt.result = Some(outcome);
+    let completed_at = *attempt.completed_at.get_or_insert(now);
+    let (from, to) = attempt.judged();
+    upgrade.last_result = Some(LastResult {
+        from: from.clone(),
+        to: to.clone(),
+        succeeded: outcome == Outcome::Succeeded || (outcome == Outcome::RolledBack && attempt.kind == Kind::Revert),
+        alerts: recorded.or(alerts),
+        started_at: attempt.started_at,
+        completed_at,
+    });
+    upgrade.rollback_failed = outcome == Outcome::RollbackFailed;
+    upgrade.legacy = None;
 }

@@ -1,15 +1,27 @@
 //! An upgrade: one run on one target.
 
+pub mod attempt;
 mod flight;
+mod state;
+#[cfg(test)]
+mod tests;
+mod transition;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::attempt::{Attempt, Report, Stage};
+pub use self::{
+    state::{
+        Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Phase, Retry, Rollback, SlotState,
+        UpgradeState, Waiting, WaitingStage, Weight,
+    },
+    transition::UpgradeEvent,
+};
 use super::{
-    attempt::{Attempt, Stage},
+    health::Incident,
     ladder::Ladder,
     legacy::Legacy,
     names::{RunNumber, UpgradeId, WaveName},
@@ -19,32 +31,11 @@ use super::{
     wait::{Reason, Wait},
 };
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
-)]
-pub enum Phase {
-    New,
-    Pending,
-    Deferred,
-    UpToDate,
-    Upgrading,
-    Upgraded,
-    Skipped,
-    Cancelled,
-    Failed,
-    RollingBack,
-    RolledBack,
-    RollbackFailed,
-}
+/// How many of a target's earlier versions `rollback --to` knows.
+const REMEMBERED_VERSIONS: usize = 20;
 
-impl Phase {
-    /// Unless an attempt is in flight, one is still to come.
-    pub fn is_waiting(self) -> bool {
-        matches!(self, Self::New | Self::Pending | Self::Deferred | Self::RollingBack)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One run on one target: its state, and what is known of the target.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Upgrade {
     pub id: UpgradeId,
     pub run: RunNumber,
@@ -53,63 +44,41 @@ pub struct Upgrade {
     /// Whether the fleet file selects this target.
     pub listed: bool,
     pub wave: WaveName,
-    pub phase: Phase,
-    /// Everything that it waits for, or why it ended. The first is its reason.
-    pub waits: Vec<Wait>,
+    state: UpgradeState,
+    /// The latest attempt of this hop, once it has ended.
+    last_attempt: Option<Box<Attempt>>,
+    /// A person has let the run go on in spite of its failure.
+    is_failure_accepted: bool,
+    /// For how long it has been seen stuck or out of reach, in steps, and up to `deferAfter`.
+    pub stuck_for: Duration,
     /// Where its present hop begins.
     pub from: Option<Version>,
     pub to: Version,
-    #[serde(default)]
     pub ladder: Ladder,
     pub running: Option<Version>,
     /// A change of fleetup's that could not be put back yet.
     pub held: Option<String>,
     /// The target's own word for how it stands, if it has one.
-    #[serde(default)]
-    pub state: Option<String>,
+    pub target_state: Option<String>,
     /// What is likely to go wrong, and holds nothing.
-    #[serde(default)]
     pub warnings: Vec<String>,
     /// People have been told so, which happens once in a run.
-    #[serde(default)]
     pub was_delayed: bool,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
     /// The [`super::rollout::Rules::settings`] under which it was last seen.
     pub settings: String,
-    /// A person has asked for another try, which has not begun to write yet.
-    pub retry: Option<Retry>,
-    /// A person has asked for the way back, which has not ended yet.
-    pub recalled: Option<Recall>,
-    /// The stage at which its attempt is to be taken up again, after it went bad in soak.
-    pub owed: Option<Stage>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub legacy: Option<Legacy>,
-    /// The latest attempt of this run.
-    pub attempt: Option<Attempt>,
-    /// The three below are the target's memory, and pass from run to run.
+    /// This and the fields below are about the target, and pass from run to run.
     pub last_move: Option<Move>,
     pub last_result: Option<LastResult>,
     pub rollback_failed: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Retry {
-    Plain,
-    /// Health is no condition, and unready parts are replaced first.
-    Repair,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recall {
-    pub note: Note,
-    pub to: Version,
-    /// The target had failed, so no window holds its way back.
-    pub is_rescue: bool,
+    /// Those that it ran before, the latest last.
+    pub earlier_versions: Vec<Version>,
 }
 
 /// A move that was not taken back. Going to its `from` is a rollback, and no downgrade.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Move {
     pub run: RunNumber,
     pub from: Version,
@@ -117,7 +86,8 @@ pub struct Move {
     pub saved: Arc<Value>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// How a target's latest attempt ended, in whichever run.
+#[derive(Clone, Debug, PartialEq)]
 pub struct LastResult {
     pub from: Version,
     pub to: Version,
@@ -136,31 +106,127 @@ impl Upgrade {
             revision: 0,
             listed: true,
             wave,
-            phase: Phase::New,
-            waits: Vec::new(),
+            state: UpgradeState::default(),
+            last_attempt: None,
+            is_failure_accepted: false,
+            stuck_for: Duration::ZERO,
             from: None,
             ladder: Ladder::default(),
             to,
             running: earlier.and_then(|earlier| earlier.running.clone()),
             held: earlier.and_then(|earlier| earlier.held.clone()),
-            state: earlier.and_then(|earlier| earlier.state.clone()),
+            target_state: earlier.and_then(|earlier| earlier.target_state.clone()),
             warnings: Vec::new(),
             was_delayed: false,
             fingerprint: String::new(),
             settings: String::new(),
-            retry: None,
-            recalled: None,
-            owed: None,
             legacy: None,
-            attempt: None,
             last_move: earlier.and_then(|earlier| earlier.last_move.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
             rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),
+            earlier_versions: earlier.map(|earlier| earlier.earlier_versions.clone()).unwrap_or_default(),
         }
     }
 
+    /// For the store, which reads back what [`Self::transition`] has made.
+    pub fn restored(self, state: UpgradeState, last_attempt: Option<Attempt>, is_failure_accepted: bool) -> Self {
+        Self { state, last_attempt: last_attempt.map(Box::new), is_failure_accepted, ..self }
+    }
+
+    pub fn report(&mut self, report: Report, now: Timestamp) {
+        self.transition(UpgradeEvent::Reported(report), now);
+    }
+
+    pub fn remember_version(&mut self, version: &Version) {
+        self.earlier_versions.retain(|known| known != version);
+        self.earlier_versions.push(version.clone());
+        if self.earlier_versions.len() > REMEMBERED_VERSIONS {
+            self.earlier_versions.remove(0);
+        }
+    }
+
+    pub fn state(&self) -> &UpgradeState {
+        &self.state
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.state.phase()
+    }
+
+    /// For people: the fault, if there is one, and then everything that it waits for.
+    pub fn waits(&self) -> impl Iterator<Item = &Wait> {
+        self.state.cause().into_iter().chain(self.state.obstacles())
+    }
+
+    /// For people: that of the first of its [`Self::waits`].
     pub fn reason(&self) -> Option<Reason> {
-        self.waits.first().map(|wait| wait.reason)
+        self.waits().next().map(|wait| wait.reason)
+    }
+
+    pub fn obstacles(&self) -> &[Wait] {
+        self.state.obstacles()
+    }
+
+    pub fn waits_for(&self, reason: Reason) -> bool {
+        self.obstacles().iter().any(|wait| wait.reason == reason)
+    }
+
+    pub fn flight(&self) -> Option<&Flight> {
+        if let UpgradeState::InFlight(flight) = &self.state { Some(flight) } else { None }
+    }
+
+    pub fn arrived(&self) -> Option<&Arrived> {
+        if let UpgradeState::Arrived(arrived) = &self.state { Some(arrived) } else { None }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        if let UpgradeState::Failed(failure) = &self.state { Some(failure) } else { None }
+    }
+
+    pub fn omission(&self) -> Option<Omission> {
+        if let UpgradeState::Omitted { why, .. } = self.state { Some(why) } else { None }
+    }
+
+    /// The rollback that waits, or that is in flight.
+    pub fn rollback(&self) -> Option<&Rollback> {
+        match &self.state {
+            UpgradeState::RollbackWaiting { rollback, .. } => Some(rollback),
+            UpgradeState::InFlight(flight) => match &flight.origin {
+                Origin::Rollback(rollback) => Some(rollback),
+                Origin::Upgrade(_) | Origin::Failure { .. } => None,
+            },
+            _ => None,
+        }
+    }
+
+    pub fn retry(&self) -> Option<Retry> {
+        match &self.state {
+            UpgradeState::Waiting(waiting) => waiting.retry,
+            UpgradeState::InFlight(flight) => match flight.origin {
+                Origin::Upgrade(retry) => retry,
+                Origin::Rollback(_) | Origin::Failure { .. } => None,
+            },
+            _ => None,
+        }
+    }
+
+    pub fn incident(&self) -> Option<&Incident> {
+        self.arrived()?.health.incident.as_ref()
+    }
+
+    /// It is in an incident that no person has excused.
+    pub fn has_counted_incident(&self) -> bool {
+        self.arrived().is_some_and(|arrived| arrived.health.incident.is_some() && arrived.weight != Weight::Excused)
+    }
+
+    /// The attempt that holds a slot.
+    pub fn in_flight(&self) -> Option<&Attempt> {
+        self.flight().map(|flight| &flight.attempt)
+    }
+
+    /// The latest attempt of its present hop, ended or not.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.in_flight().or(self.last_attempt.as_deref())
     }
 
     /// The version that its present hop ends on.
@@ -168,14 +234,9 @@ impl Upgrade {
         self.ladder.ahead.first().unwrap_or(&self.to)
     }
 
-    /// It has reached a stop, and waits there for its wave.
-    pub fn is_resting(&self) -> bool {
-        self.ladder.is_at_stop && self.phase == Phase::Pending
-    }
-
-    /// It has failed, and its target still moves.
-    pub fn is_overdue(&self) -> bool {
-        self.in_flight().is_some_and(|attempt| attempt.stage == Stage::Overdue)
+    /// The version that its next attempt is for.
+    pub fn goal(&self) -> &Version {
+        self.rollback().map_or(self.hop(), |rollback| &rollback.to)
     }
 
     /// Of its present hop.
@@ -183,48 +244,69 @@ impl Upgrade {
         self.from.as_ref().map_or(Stream::Unknown, |from| from.stream_to(self.hop()))
     }
 
-    /// The attempt that holds a slot.
-    pub fn in_flight(&self) -> Option<&Attempt> {
-        self.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Ended)
+    pub fn errand(&self) -> Errand {
+        match self.rollback() {
+            None => Errand::Forward,
+            Some(rollback) if rollback.is_urgent => Errand::Rescue,
+            Some(_) => Errand::Recall,
+        }
     }
 
     pub fn is_shown(&self) -> bool {
-        self.listed || self.in_flight().is_some()
+        self.listed || self.flight().is_some()
     }
 
-    /// It has yet to start, or to start on its way back.
+    pub fn is_parked(&self) -> bool {
+        self.flight().is_some_and(Flight::is_parked)
+    }
+
+    /// It has reached a stop, and waits there for its wave.
+    pub fn is_resting(&self) -> bool {
+        self.arrived().is_some_and(|arrived| arrived.is_at_stop)
+    }
+
+    /// It is on the run's version.
+    pub fn is_proven(&self) -> bool {
+        self.arrived().is_some_and(|arrived| !arrived.is_at_stop)
+    }
+
+    /// It has failed, and its target still moves.
+    pub fn is_overdue(&self) -> bool {
+        self.in_flight().is_some_and(|attempt| attempt.stage == Stage::Overdue)
+    }
+
+    /// It has yet to start, to go on from a stop, or to start on its way back.
     pub fn is_waiting(&self) -> bool {
-        self.phase.is_waiting() && self.in_flight().is_none()
+        self.is_resting() || matches!(self.state, UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. })
     }
 
     /// It waits only for Admission and the clock.
     pub fn is_ready(&self) -> bool {
-        let is_clear = !self.waits.is_empty() && self.waits.iter().all(|wait| wait.reason.is_gate());
+        let obstacles = self.obstacles();
+        let is_clear = !obstacles.is_empty() && obstacles.iter().all(|wait| wait.reason.is_gate());
         self.is_waiting() && !self.is_resting() && is_clear
     }
 
     /// Unreachable, or unhealthy before our write: in time it may be left behind.
     pub fn is_stuck(&self) -> bool {
-        self.recalled.is_none()
-            && !self.is_resting()
-            && match self.in_flight() {
-                Some(attempt) => attempt.stage == Stage::Forward && self.reason() == Some(Reason::Unreachable),
-                None => self.is_waiting() && self.reason().is_some_and(Reason::is_ailment),
+        match &self.state {
+            UpgradeState::Waiting(waiting) => waiting.waits.first().is_some_and(|wait| wait.reason.is_ailment()),
+            UpgradeState::InFlight(flight) => {
+                let is_forward = flight.attempt.stage == Stage::Forward && matches!(flight.origin, Origin::Upgrade(_));
+                is_forward && self.waits_for(Reason::Unreachable)
             }
+            _ => false,
+        }
     }
 
-    pub fn is_proven(&self) -> bool {
-        matches!(self.phase, Phase::Upgraded | Phase::UpToDate)
+    /// It is upgraded, its run needs to know its health, and its cluster gives no answer.
+    pub fn is_out_of_reach(&self) -> bool {
+        self.arrived().is_some() && self.waits_for(Reason::Unreachable)
     }
 
     /// The run does not apply to it, as things stand.
-    pub fn is_excused(&self) -> bool {
-        self.phase == Phase::Skipped
-            && matches!(self.reason(), Some(Reason::AheadOfTarget | Reason::NotFrom | Reason::NoMatch))
-    }
-
-    pub fn has_failed(&self) -> bool {
-        matches!(self.phase, Phase::Failed | Phase::RolledBack | Phase::RollbackFailed)
+    pub fn is_out_of_scope(&self) -> bool {
+        self.omission().is_some_and(Omission::is_out_of_scope)
     }
 
     /// fleetup has set it to this run's version, and has not taken that back.
@@ -232,76 +314,53 @@ impl Upgrade {
         self.last_move.as_ref().is_some_and(|last| last.run == self.run)
     }
 
-    /// A rollback of the whole run has yet to take it back.
-    pub fn is_to_go_back(&self) -> bool {
-        self.has_moved() && self.phase != Phase::RollbackFailed && self.reason() != Some(Reason::Skipped)
+    /// True from the moment a fault is confirmed or a rollback is asked for, so that nothing starts meanwhile.
+    pub fn has_failure(&self) -> bool {
+        match &self.state {
+            UpgradeState::Failed(_) | UpgradeState::RollbackWaiting { .. } => true,
+            UpgradeState::InFlight(flight) => {
+                flight.attempt.fault.is_some() || flight.next_rollback.is_some() || self.rollback().is_some()
+            }
+            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late,
+            UpgradeState::Waiting(_) | UpgradeState::Omitted { .. } => false,
+        }
     }
 
-    /// The version that its next attempt is for.
-    pub fn goal(&self) -> &Version {
-        self.recalled.as_ref().map_or(self.hop(), |recall| &recall.to)
+    pub fn is_failure_accepted(&self) -> bool {
+        self.is_failure_accepted
     }
 
-    pub fn errand(&self) -> Errand {
-        self.recalled.as_ref().map_or(Errand::Forward, |it| if it.is_rescue { Errand::Rescue } else { Errand::Recall })
-    }
-
-    /// True from the moment a fault is confirmed, so that nothing starts during the rollback.
+    /// It counts against `maxFailures`.
     pub fn spends_budget(&self) -> bool {
-        match self.phase {
-            Phase::Failed => self.reason() != Some(Reason::WindowBreached),
-            Phase::RolledBack | Phase::RollbackFailed => true,
-            _ => self.recalled.is_some() || self.in_flight().is_some_and(|attempt| attempt.fault.is_some()),
-        }
+        self.has_failure() && !self.is_failure_accepted
     }
 
-    pub fn enter(&mut self, phase: Phase, waits: impl IntoIterator<Item = Wait>) {
-        self.phase = phase;
-        self.waits = waits.into_iter().collect();
+    /// Where a rollback would take it: to `wanted` if it ran that before, or else to where this run found it.
+    pub fn way_back<'a>(&'a self, wanted: Option<&Version>) -> Option<(&'a Version, &'a Version)> {
+        let own_move = self.last_move.as_ref().filter(|last| last.run == self.run);
+        let Some(wanted) = wanted else { return own_move.map(|last| (&last.to, &last.from)) };
+        // While an upgrade is half done, `running` is still the older version.
+        let half_done = self.last_move.as_ref().filter(|last| self.running.as_ref() == Some(&last.from));
+        let from = own_move.or(half_done).map(|last| &last.to).or(self.running.as_ref())?;
+        let to = self.earlier_versions.iter().find(|known| *known == wanted)?;
+        (from != to).then_some((from, to))
     }
 
-    /// Ends its present hop well. Only the last one gives it this phase.
-    pub fn arrive(&mut self, phase: Phase) {
-        if self.ladder.ahead.is_empty() {
-            return self.enter(phase, None);
-        }
-        (self.ladder.is_at_stop, self.ladder.origin) = (true, self.ladder.origin.take().or(self.from.clone()));
-        self.enter(Phase::Pending, [self.stop_wait()]);
+    /// A person's request to take it back, if there is a way.
+    pub fn rollback_request(&self, note: Note, wanted: Option<&Version>, is_now: bool) -> Option<Box<Rollback>> {
+        let (from, to) = self.way_back(wanted)?;
+        let was_urgent = self.rollback().is_some_and(|rollback| rollback.is_urgent);
+        let is_urgent = is_now || was_urgent || self.failure().is_some() || self.incident().is_some();
+        Some(Box::new(Rollback { note, from: from.clone(), to: to.clone(), is_urgent, cause: None }))
     }
 
-    pub fn stop_wait(&self) -> Wait {
+    /// A rollback of the whole run has yet to take it back.
+    pub fn is_to_go_back(&self, wanted: Option<&Version>) -> bool {
+        let is_given_up = self.phase() == Phase::RollbackFailed || self.omission() == Some(Omission::Skipped);
+        self.way_back(wanted).is_some() && !is_given_up
+    }
+
+    fn stop_wait(&self) -> Wait {
         Wait::new(Reason::Soaking, format!("it is at the stop {}, until its wave has soaked there", self.hop()))
-    }
-
-    /// Its last attempt stays in the history.
-    pub fn start_over(&mut self, waits: impl IntoIterator<Item = Wait>) {
-        (self.attempt, self.ladder.is_at_stop) = (None, false);
-        self.enter(if self.recalled.is_some() { Phase::RollingBack } else { Phase::Pending }, waits);
-    }
-
-    pub fn recall(&mut self, note: Note) {
-        let Some(last) = &self.last_move else { return };
-        let wait = Wait::new(Reason::InProgress, format!("to be rolled back to {}, as asked {note}", last.from));
-        let is_rescue = self.has_failed() && self.spends_budget();
-        (self.recalled, self.retry, self.owed) = (Some(Recall { note, to: last.from.clone(), is_rescue }), None, None);
-        self.start_over([wait]);
-    }
-
-    /// Ends the way back that a person asked for.
-    pub fn finish_recall(&mut self) {
-        if let Some(Recall { note, to, .. }) = self.recalled.take() {
-            (self.last_move, self.rollback_failed) = (None, false);
-            self.enter(
-                Phase::RolledBack,
-                [Wait::new(Reason::Recalled, format!("rolled back to {to}, as asked {note}"))],
-            );
-        }
-    }
-
-    pub fn cancel(&mut self, why: Wait) {
-        if self.is_waiting() {
-            self.recalled = None;
-            self.enter(Phase::Cancelled, [why]);
-        }
     }
 }

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
+use crate::domain::{
+    health::PartTracker,
     names::AttemptId,
     rollout::Terms,
     segment::Detail,
@@ -14,7 +15,8 @@ use super::{
     wait::Wait,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One try at one hop of an upgrade.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Attempt {
     pub id: AttemptId,
     pub kind: Kind,
@@ -29,28 +31,22 @@ pub struct Attempt {
     /// Unready parts may be replaced, rather than waited for.
     pub repair: bool,
     /// The driver's program runs again, whatever the versions say.
-    #[serde(default)]
     pub rerun: bool,
     pub started_at: Timestamp,
     pub stage: Stage,
-    /// Paused or left behind: other targets may move, and it needs its slots back before it goes on.
-    pub parked: bool,
     pub opening: Opening,
     /// Something was written ahead of the opening write, and has to be put back if that never comes.
-    #[serde(default)]
     pub prepared: bool,
     /// Someone else set the target moving.
-    #[serde(default)]
     pub adopted: bool,
-    #[serde(default)]
     pub detail: Detail,
     pub progress: Progress,
     /// Of the driver's program, in the present direction.
-    #[serde(default)]
     pub launch: Option<Launch>,
     /// The write last intended, in words.
     pub last_write: Option<String>,
     pub fault: Option<Wait>,
+    /// Its final outcome so far: a success that goes bad on probation is a failure.
     pub result: Option<Outcome>,
     pub completed_at: Option<Timestamp>,
 }
@@ -144,6 +140,8 @@ impl Progress {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Waiting(Wait),
+    /// A target that has failed by its deadline has been seen to move on.
+    StillMoving(Wait),
     Progressed(Progress),
     Detailed(Detail),
     State(Option<String>),
@@ -160,16 +158,22 @@ pub enum Report {
     Fault(Wait),
     /// The target is no longer as this attempt left it, so nothing is rolled back.
     Lost(Wait),
-    Ended {
-        running: Option<Version>,
-        held: Option<String>,
-        alerts: Option<Vec<String>>,
-        /// It failed, and nothing can stop the target.
-        is_moving: bool,
-    },
+    Ended(Ending),
     Withdrawing(Wait),
     /// The opening write never landed, so this was no attempt.
     Withdrawn(Wait),
+}
+
+/// How an attempt leaves its target.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ending {
+    pub running: Option<Version>,
+    pub held: Option<String>,
+    pub alerts: Option<Vec<String>>,
+    /// It failed, and nothing can stop the target.
+    pub is_moving: bool,
+    /// With the restarts so far, which are no news to the next probe.
+    pub parts: PartTracker,
 }
 
 impl Attempt {
@@ -192,8 +196,15 @@ impl Attempt {
         self.stage == Stage::Forward && self.opening != Opening::Landed
     }
 
+    /// Begins the automatic rollback.
+    pub fn turn_back(&mut self) {
+        self.stage = Stage::Back;
+        self.opening = Opening::Unsent;
+        self.progress = Progress::default();
+        self.launch = None;
+    }
+
     pub(super) fn reach(&mut self) {
-        self.parked = false;
         if self.stage == Stage::Overdue {
             self.stage = Stage::Recheck;
             return;
@@ -205,7 +216,6 @@ impl Attempt {
     }
 
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
-        self.parked = false;
         let landed = self.opening == Opening::Landed;
         if matches!(self.stage, Stage::Recheck | Stage::Overdue) {
             self.stage = Stage::Tidying(Outcome::Failed);
@@ -218,8 +228,7 @@ impl Attempt {
             if self.kind != Kind::Upgrade {
                 self.stage = Stage::Tidying(Outcome::RollbackFailed);
             } else if may_roll_back && landed && self.terms.auto_rollback {
-                (self.stage, self.opening, self.progress) = (Stage::Back, Opening::Unsent, Progress::default());
-                self.launch = None;
+                self.turn_back();
             } else {
                 self.stage = Stage::Tidying(Outcome::Failed);
             }

@@ -1,0 +1,90 @@
+//! The commands that change single upgrades.
+
+use super::{Command, Note, Occasion, Verb};
+use crate::domain::{
+    names::some_of,
+    upgrade::{Arrival, Omission, Phase, Upgrade, UpgradeEvent, UpgradeState, Weight, attempt::Stage},
+    version::Version,
+};
+
+impl Command {
+    /// What the command does to this upgrade, or why it does not fit.
+    pub fn event_for(&self, upgrade: &Upgrade, Occasion { run, at }: Occasion) -> Result<UpgradeEvent, String> {
+        let event = match self.verb {
+            // This is how a cluster that will never finish gives up its slot, in whichever run.
+            Verb::Skip if upgrade.is_overdue() => Ok(UpgradeEvent::Skipped(self.note.clone())),
+            _ if upgrade.run != run && upgrade.in_flight().is_some() => Err(has_to_end(upgrade)),
+            _ if upgrade.run != run => Err("has not joined this run yet".to_owned()),
+            Verb::Skip => self.skip(upgrade),
+            Verb::Retry => self.retry(upgrade),
+            Verb::Rollback => self.roll_back(upgrade, Note { at, ..self.note.clone() }),
+            Verb::Resume if upgrade.spends_budget() => Ok(UpgradeEvent::FailureAccepted),
+            Verb::Resume => Err("has no failure to accept".to_owned()),
+            Verb::Pause | Verb::Approve | Verb::Abort => Err("this command is for a whole run".to_owned()),
+        };
+        event.map_err(|why| format!("{} is {}, and {why}", upgrade.id.cluster, upgrade.phase()))
+    }
+
+    fn skip(&self, upgrade: &Upgrade) -> Result<UpgradeEvent, String> {
+        let fits = match upgrade.state() {
+            UpgradeState::InFlight(_) => return Err(has_to_end(upgrade)),
+            UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } | UpgradeState::Failed(_) => true,
+            UpgradeState::Arrived(arrived) => {
+                let is_troubled = !arrived.waits.is_empty() && arrived.weight != Weight::Excused;
+                is_troubled || upgrade.spends_budget()
+            }
+            UpgradeState::Omitted { .. } => false,
+        };
+        if !fits {
+            return Err("only an upgrade that has not started, has failed, or is in an incident or out of reach can be skipped".into());
+        }
+        Ok(UpgradeEvent::Skipped(self.note.clone()))
+    }
+
+    fn retry(&self, upgrade: &Upgrade) -> Result<UpgradeEvent, String> {
+        let repair = self.flags.allow_unhealthy;
+        let fits = match upgrade.state() {
+            UpgradeState::InFlight(_) if upgrade.is_overdue() => true,
+            UpgradeState::InFlight(_) => return Err(has_to_end(upgrade)),
+            UpgradeState::Failed(_) if upgrade.phase() == Phase::RollbackFailed && !repair => {
+                return Err("needs --allow-unhealthy".into());
+            }
+            UpgradeState::Failed(_) => true,
+            UpgradeState::Omitted { why, .. } => !matches!(why, Omission::Cancelled | Omission::Removed),
+            UpgradeState::Waiting(_) => repair,
+            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.weight == Weight::Excused,
+            UpgradeState::RollbackWaiting { .. } => false,
+        };
+        if !fits {
+            return Err("only what has failed or was skipped can be retried".into());
+        }
+        Ok(UpgradeEvent::Retried { repair, note: self.note.clone() })
+    }
+
+    fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, String> {
+        if let Some(attempt) = upgrade.in_flight() {
+            // An attempt that only cleans up ends in a moment, and one that fleetup moves pod by pod can be stopped.
+            let is_ending = matches!(attempt.stage, Stage::Tidying(_) | Stage::Recheck);
+            let can_stop = attempt.terms.nature.pausable && attempt.stage == Stage::Forward;
+            if upgrade.rollback().is_some() || !(is_ending || can_stop) {
+                return Err(has_to_end(upgrade));
+            }
+        }
+        let to = self.flags.to.as_deref().map(Version::from);
+        if upgrade.rollback().is_some() && !self.flags.now && to.is_none() {
+            return Err("its rollback waits already; `--now` lifts windows and freezes".into());
+        }
+        match (upgrade.rollback_request(note, to.as_ref(), self.flags.now), to) {
+            (Some(rollback), _) => Ok(UpgradeEvent::RollbackRequested(rollback)),
+            (None, None) => Err("there is no move of this run to take back; `--to VERSION` goes to an earlier version".into()),
+            (None, Some(to)) if upgrade.running.as_ref() == Some(&to) => Err(format!("it runs {to} already")),
+            (None, Some(to)) => Err(format!("it has not run {to}; it ran before: {}", some_of(&upgrade.earlier_versions))),
+        }
+    }
+}
+
+fn has_to_end(upgrade: &Upgrade) -> String {
+    let can_stop = upgrade.in_flight().is_some_and(|attempt| attempt.terms.nature.pausable);
+    let way = if can_stop { "; `pause` and then `abort` end it" } else { "" };
+    format!("its attempt has to end first{way}")
+}

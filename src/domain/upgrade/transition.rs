@@ -1,0 +1,273 @@
+//! The state machine of an upgrade. Every arm names its states, so a new state or event does not compile unnoticed.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{
+    Upgrade,
+    attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
+    flight,
+    state::{
+        Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Retry, Rollback, SlotState,
+        UpgradeState, Waiting, WaitingStage, Weight,
+    },
+};
+use crate::domain::{
+    health::Health,
+    steering::Note,
+    wait::{Reason, Wait},
+};
+
+/// Something that has happened to an upgrade. An event that does not fit the present state changes nothing.
+#[derive(Clone, Debug)]
+pub enum UpgradeEvent {
+    /// It cannot start yet. With `defer`, its wave goes on without it if it is stuck.
+    Blocked { waits: Vec<Wait>, defer: bool },
+    /// It had ended with no failure, and has to start again.
+    Reopened(Vec<Wait>),
+    /// The target needs no attempt: it is healthy on the version that it should have.
+    FoundOnVersion,
+    /// The target is marked with an earlier failure of this version.
+    FoundFailedBefore(Wait),
+    Omitted(Omission, Vec<Wait>),
+    /// The fleet file asks for it again.
+    Relisted,
+    Started(Box<Attempt>),
+    Reported(Report),
+    SlotChanged(SlotState),
+    /// The attempt ends where it stands, with no further write.
+    Abandoned(Wait),
+    HealthObserved { health: Health, weight: Weight, waits: Vec<Wait> },
+    /// A success has turned out not to be one.
+    WentBad(Wait, Option<FollowUp>),
+    /// The failed attempt is taken up again at this stage. `None` drops the follow-up that was due.
+    FollowedUp(Option<Stage>),
+    Retried { repair: bool, note: Note },
+    Skipped(Note),
+    RollbackRequested(Box<Rollback>),
+    FailureAccepted,
+}
+
+impl Upgrade {
+    pub fn transition(&mut self, event: UpgradeEvent, now: Timestamp) {
+        let state = std::mem::take(&mut self.state);
+        self.state = transition(self, state, event, now);
+        if !self.has_failure() {
+            self.is_failure_accepted = false;
+        }
+        if !self.is_stuck() && !self.is_out_of_reach() {
+            self.stuck_for = Duration::ZERO;
+        }
+    }
+}
+
+/// `upgrade` has been relieved of its state. Its record of the target is brought up to date with the transition.
+fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, now: Timestamp) -> UpgradeState {
+    use UpgradeState::{Arrived, Failed, InFlight, Omitted, RollbackWaiting, Waiting};
+
+    match event {
+        UpgradeEvent::Blocked { waits, defer } => match state {
+            Waiting(waiting) => blocked(upgrade, waits, waiting.retry, defer),
+            Omitted { why, .. } if why.is_out_of_scope() => blocked(upgrade, waits, None, defer),
+            RollbackWaiting { rollback, .. } => RollbackWaiting { rollback, waits },
+            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::Reopened(waits) => match state {
+            Arrived(_) | Omitted { why: Omission::MissedWindow, .. } => pending(upgrade, waits, None),
+            Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::FoundOnVersion => match state {
+            Waiting(_) => arrived(upgrade, Arrival::UpToDate, Health::default()),
+            Omitted { why, .. } if why.is_out_of_scope() => arrived(upgrade, Arrival::UpToDate, Health::default()),
+            RollbackWaiting { rollback, .. } => rolled_back(upgrade, *rollback),
+            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::FoundFailedBefore(cause) => match state {
+            Waiting(_) => failed(FailureKind::Failed, cause),
+            Omitted { why, .. } if why.is_out_of_scope() => failed(FailureKind::Failed, cause),
+            InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::Omitted(why, waits) => match state {
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { why, waits },
+            InFlight(_) | Failed(_) => state,
+        },
+        UpgradeEvent::Relisted => match state {
+            Omitted { why: Omission::Removed, .. } => UpgradeState::default(),
+            Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::Started(attempt) => match state {
+            Waiting(waiting) => started(upgrade, *attempt, Origin::Upgrade(waiting.retry)),
+            Omitted { why, .. } if why.is_out_of_scope() => started(upgrade, *attempt, Origin::Upgrade(None)),
+            RollbackWaiting { rollback, .. } => started(upgrade, *attempt, Origin::Rollback(*rollback)),
+            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::Reported(report) => match state {
+            InFlight(flight) => flight::reported(upgrade, flight, report, now),
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::SlotChanged(slot) => match state {
+            InFlight(flight) => InFlight(Box::new(Flight { slot, ..*flight })),
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::Abandoned(why) => match state {
+            InFlight(flight) => flight::abandoned(upgrade, *flight, why, now),
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::HealthObserved { health, weight, waits } => match state {
+            Arrived(mut arrived) => {
+                arrived.health = health;
+                arrived.weight = weight;
+                arrived.waits = waits;
+                arrived.waits.extend(arrived.is_at_stop.then(|| upgrade.stop_wait()));
+                Arrived(arrived)
+            }
+            Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::WentBad(cause, todo) => match state {
+            Arrived(_) => went_bad(upgrade, cause, todo),
+            Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::FollowedUp(stage) => match state {
+            Failed(failure) => followed_up(upgrade, *failure, stage),
+            Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => state,
+        },
+        UpgradeEvent::Retried { repair, note } => match state {
+            Waiting(waiting) => retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
+            Arrived(mut arrived) if arrived.weight == Weight::Excused => {
+                arrived.weight = Weight::Counted;
+                Arrived(arrived)
+            }
+            Arrived(ref arrived) if arrived.how == Arrival::Late => retried(upgrade, Retry { repair, rerun: false }, &note),
+            InFlight(ref flight) if flight.attempt.stage == Stage::Overdue => {
+                retried(upgrade, Retry { repair, rerun: false }, &note)
+            }
+            Failed(_) | Omitted { .. } => retried(upgrade, Retry { repair, rerun: has_lost_program(upgrade) }, &note),
+            InFlight(_) | Arrived(_) | RollbackWaiting { .. } => state,
+        },
+        UpgradeEvent::Skipped(note) => match state {
+            Arrived(arrived) => excused(upgrade, arrived, &note),
+            InFlight(flight) if flight.attempt.stage == Stage::Overdue => {
+                upgrade.last_attempt = Some(Box::new(Attempt { stage: Stage::Ended, ..flight.attempt }));
+                skipped(&note)
+            }
+            Waiting(_) | RollbackWaiting { .. } | Failed(_) => skipped(&note),
+            InFlight(_) | Omitted { .. } => state,
+        },
+        UpgradeEvent::RollbackRequested(rollback) => match state {
+            InFlight(flight) => InFlight(Box::new(Flight { next_rollback: Some(*rollback), ..*flight })),
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
+                rollback_waiting(upgrade, *rollback)
+            }
+        },
+        UpgradeEvent::FailureAccepted => {
+            upgrade.is_failure_accepted = true;
+            state
+        }
+    }
+}
+
+/// The last attempt stays in the history only.
+pub(super) fn pending(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Retry>) -> UpgradeState {
+    blocked(upgrade, waits, retry, false)
+}
+
+fn blocked(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Retry>, defer: bool) -> UpgradeState {
+    upgrade.last_attempt = None;
+    let is_stuck = waits.first().is_some_and(|wait| wait.reason.is_ailment());
+    let stage = if defer && is_stuck { WaitingStage::Deferred } else { WaitingStage::Pending };
+    UpgradeState::Waiting(Waiting { stage, waits, retry })
+}
+
+fn retried(upgrade: &mut Upgrade, retry: Retry, note: &Note) -> UpgradeState {
+    pending(upgrade, vec![Wait::new(Reason::InProgress, format!("retried {note}"))], Some(retry))
+}
+
+/// The versions may be in place, and yet the program's work may not be done.
+fn has_lost_program(upgrade: &Upgrade) -> bool {
+    let fault = upgrade.last_attempt.as_ref().and_then(|attempt| attempt.fault.as_ref());
+    fault.is_some_and(|fault| matches!(fault.reason, Reason::OutcomeUnknown | Reason::CommandFailed))
+}
+
+fn skipped(note: &Note) -> UpgradeState {
+    UpgradeState::Omitted { why: Omission::Skipped, waits: vec![Wait::new(Reason::Skipped, format!("skipped {note}"))] }
+}
+
+/// A target at a stop has hops left, so it is skipped whole. Any other stays upgraded.
+fn excused(upgrade: &mut Upgrade, mut arrived: Box<Arrived>, note: &Note) -> UpgradeState {
+    if arrived.is_at_stop {
+        return skipped(note);
+    }
+    if arrived.how == Arrival::Late && !upgrade.is_failure_accepted {
+        upgrade.is_failure_accepted = true;
+    } else {
+        arrived.weight = Weight::Excused;
+    }
+    UpgradeState::Arrived(arrived)
+}
+
+fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: Origin) -> UpgradeState {
+    let (from, to) = if attempt.stage == Stage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
+    let wait = Wait::new(Reason::InProgress, format!("moving from {from} to {to}"));
+    if attempt.kind != Kind::Recall {
+        upgrade.from = Some(attempt.from.clone());
+    }
+    upgrade.last_attempt = None;
+    UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot: SlotState::Held, wait: Some(wait), next_rollback: None }))
+}
+
+pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: Health) -> UpgradeState {
+    let is_at_stop = !upgrade.ladder.ahead.is_empty();
+    let mut waits = Vec::new();
+    if is_at_stop {
+        upgrade.ladder.origin = upgrade.ladder.origin.take().or(upgrade.from.clone());
+        waits.push(upgrade.stop_wait());
+    }
+    upgrade.rollback_failed = false;
+    UpgradeState::Arrived(Box::new(Arrived { how, is_at_stop, health, weight: Weight::Counted, waits }))
+}
+
+pub(super) fn failed(kind: FailureKind, cause: Wait) -> UpgradeState {
+    UpgradeState::Failed(Box::new(Failure { kind, cause, todo: None }))
+}
+
+/// The history shows the attempt's final outcome. The counters keep the success that they have counted.
+fn went_bad(upgrade: &mut Upgrade, cause: Wait, todo: Option<FollowUp>) -> UpgradeState {
+    if let Some(attempt) = &mut upgrade.last_attempt {
+        attempt.result = Some(Outcome::Failed);
+        attempt.fault = Some(cause.clone());
+        if let Some(last) = &mut upgrade.last_result {
+            last.succeeded = false;
+        }
+    }
+    UpgradeState::Failed(Box::new(Failure { kind: FailureKind::Failed, cause, todo }))
+}
+
+fn followed_up(upgrade: &mut Upgrade, failure: Failure, stage: Option<Stage>) -> UpgradeState {
+    let Some(stage) = stage else { return failed(failure.kind, failure.cause) };
+    let Some(attempt) = upgrade.last_attempt.take() else { return failed(failure.kind, failure.cause) };
+    UpgradeState::InFlight(Box::new(Flight {
+        attempt: Attempt { stage, opening: Opening::Landed, fault: Some(failure.cause), ..*attempt },
+        origin: Origin::Failure { kind: failure.kind, is_seen_moving: false },
+        slot: SlotState::Held,
+        wait: None,
+        next_rollback: None,
+    }))
+}
+
+/// An automatic rollback takes the failed attempt up again, so that attempt is kept.
+pub(super) fn rollback_waiting(upgrade: &mut Upgrade, rollback: Rollback) -> UpgradeState {
+    let mut message = format!("to be rolled back to {}", rollback.to);
+    if !rollback.is_automatic() {
+        upgrade.last_attempt = None;
+        message = format!("{message}, as asked {}", rollback.note);
+    }
+    UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![Wait::new(Reason::InProgress, message)] }
+}
+
+pub(super) fn rolled_back(upgrade: &mut Upgrade, Rollback { note, to, cause, .. }: Rollback) -> UpgradeState {
+    upgrade.last_move = None;
+    upgrade.rollback_failed = false;
+    let asked = || Wait::new(Reason::Recalled, format!("rolled back to {to}, as asked {note}"));
+    failed(FailureKind::RolledBack, cause.unwrap_or_else(asked))
+}

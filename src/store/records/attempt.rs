@@ -1,0 +1,75 @@
+//! The stored form of an attempt.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::is_default;
+use crate::domain::{
+    names::AttemptId,
+    rollout::Terms,
+    segment::Detail,
+    upgrade::attempt::{Attempt, Kind, Launch, Opening, Outcome, Progress, Stage},
+    version::Version,
+    wait::Wait,
+};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct AttemptRecord {
+    id: AttemptId,
+    kind: Kind,
+    from: Version,
+    to: Version,
+    target_uid: String,
+    terms: Terms,
+    job: Arc<Value>,
+    saved: Arc<Value>,
+    repair: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    rerun: bool,
+    started_at: Timestamp,
+    pub stage: Stage,
+    pub parked: bool,
+    opening: Opening,
+    #[serde(default)]
+    prepared: bool,
+    #[serde(default)]
+    adopted: bool,
+    #[serde(default)]
+    detail: Detail,
+    progress: Progress,
+    #[serde(default)]
+    launch: Option<Launch>,
+    last_write: Option<String>,
+    fault: Option<Wait>,
+    result: Option<Outcome>,
+    completed_at: Option<Timestamp>,
+}
+
+impl AttemptRecord {
+    pub fn new(attempt: Attempt, parked: bool) -> Self {
+        let Attempt {
+            id, kind, from, to, target_uid, terms, job, saved, repair, rerun, started_at, stage, opening, prepared, adopted,
+            detail, progress, launch, last_write, fault, result, completed_at,
+        } = attempt;
+        Self {
+            id, kind, from, to, target_uid, terms, job, saved, repair, rerun, started_at, stage, parked, opening, prepared,
+            adopted, detail, progress, launch, last_write, fault, result, completed_at,
+        }
+    }
+}
+
+impl From<AttemptRecord> for Attempt {
+    fn from(record: AttemptRecord) -> Self {
+        let AttemptRecord {
+            id, kind, from, to, target_uid, terms, job, saved, repair, rerun, started_at, stage, parked: _, opening, prepared,
+            adopted, detail, progress, launch, last_write, fault, result, completed_at,
+        } = record;
+        Self {
+            id, kind, from, to, target_uid, terms, job, saved, repair, rerun, started_at, stage, opening, prepared, adopted,
+            detail, progress, launch, last_write, fault, result, completed_at,
+        }
+    }
+}

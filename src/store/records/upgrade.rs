@@ -1,0 +1,332 @@
+//! The stored form of an upgrade: its phase, and a field for the data of each state.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{attempt::AttemptRecord, is_default};
+use crate::domain::{
+    health::{Health, Incident, PartTracker},
+    ladder::Ladder,
+    legacy::Legacy,
+    names::{RunNumber, UpgradeId, WaveName},
+    steering::Note,
+    upgrade::{
+        Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, LastResult, Move, Omission, Origin, Phase, Retry,
+        Rollback, SlotState, Upgrade, UpgradeState, Waiting, WaitingStage, Weight,
+        attempt::{Attempt, Outcome, Stage},
+    },
+    version::Version,
+    wait::{Reason, Wait},
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct UpgradeRecord {
+    id: UpgradeId,
+    run: RunNumber,
+    revision: u32,
+    listed: bool,
+    wave: WaveName,
+    phase: Phase,
+    /// The fault, if there is one, comes first.
+    waits: Vec<Wait>,
+    from: Option<Version>,
+    to: Version,
+    #[serde(default)]
+    ladder: LadderRecord,
+    running: Option<Version>,
+    held: Option<String>,
+    #[serde(default)]
+    state: Option<String>,
+    #[serde(default)]
+    warnings: Vec<String>,
+    #[serde(default)]
+    was_delayed: bool,
+    fingerprint: String,
+    settings: String,
+    retry: Option<RetryRecord>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    rerun: bool,
+    recalled: Option<RollbackRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    next_rollback: Option<RollbackRecord>,
+    /// The stage at which a failed attempt is to be taken up again.
+    owed: Option<Stage>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    failure_accepted: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    stuck_for: Duration,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    health: Option<HealthRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    legacy: Option<Legacy>,
+    attempt: Option<AttemptRecord>,
+    last_move: Option<MoveRecord>,
+    last_result: Option<ResultRecord>,
+    rollback_failed: bool,
+    /// A record of format 4 has none.
+    #[serde(default)]
+    earlier_versions: Option<Vec<Version>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct LadderRecord {
+    origin: Option<Version>,
+    passed: Vec<Version>,
+    ahead: Vec<Version>,
+    is_at_stop: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum RetryRecord {
+    Plain,
+    Repair,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RollbackRecord {
+    note: Note,
+    /// A record of format 4 has none: it takes back the last move.
+    #[serde(default)]
+    from: Option<Version>,
+    to: Version,
+    is_rescue: bool,
+    #[serde(default)]
+    cause: Option<Wait>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HealthRecord {
+    how: Arrival,
+    #[serde(default, skip_serializing_if = "is_default")]
+    weight: Weight,
+    parts: PartTracker,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    incident: Option<IncidentRecord>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    incidents: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    well_for: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct IncidentRecord {
+    since: Timestamp,
+    cause: String,
+    lasted: Duration,
+    recovering_for: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct MoveRecord {
+    run: RunNumber,
+    from: Version,
+    to: Version,
+    saved: Arc<Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ResultRecord {
+    from: Version,
+    to: Version,
+    succeeded: bool,
+    alerts: Option<Vec<String>>,
+    started_at: Timestamp,
+    completed_at: Timestamp,
+}
+
+impl From<&Rollback> for RollbackRecord {
+    fn from(rollback: &Rollback) -> Self {
+        let Rollback { note, from, to, is_urgent, cause } = rollback.clone();
+        Self { note, from: Some(from), to, is_rescue: is_urgent, cause }
+    }
+}
+
+impl From<&Arrived> for HealthRecord {
+    fn from(arrived: &Arrived) -> Self {
+        let Health { parts, incident, incidents, well_for } = arrived.health.clone();
+        let incident = incident.map(|Incident { since, cause, lasted, recovering_for }| IncidentRecord {
+            since,
+            cause,
+            lasted,
+            recovering_for,
+        });
+        Self { how: arrived.how, weight: arrived.weight, parts, incident, incidents, well_for }
+    }
+}
+
+impl From<&Upgrade> for UpgradeRecord {
+    fn from(upgrade: &Upgrade) -> Self {
+        let Ladder { origin, passed, ahead } = upgrade.ladder.clone();
+        let retry = upgrade.retry();
+        Self {
+            id: upgrade.id.clone(),
+            run: upgrade.run,
+            revision: upgrade.revision,
+            listed: upgrade.listed,
+            wave: upgrade.wave.clone(),
+            phase: upgrade.phase(),
+            waits: upgrade.waits().cloned().collect(),
+            from: upgrade.from.clone(),
+            to: upgrade.to.clone(),
+            ladder: LadderRecord { origin, passed, ahead, is_at_stop: upgrade.is_resting() },
+            running: upgrade.running.clone(),
+            held: upgrade.held.clone(),
+            state: upgrade.target_state.clone(),
+            warnings: upgrade.warnings.clone(),
+            was_delayed: upgrade.was_delayed,
+            fingerprint: upgrade.fingerprint.clone(),
+            settings: upgrade.settings.clone(),
+            retry: retry.map(|retry| if retry.repair { RetryRecord::Repair } else { RetryRecord::Plain }),
+            rerun: retry.is_some_and(|retry| retry.rerun),
+            recalled: upgrade.rollback().map(RollbackRecord::from),
+            next_rollback: upgrade.flight().and_then(|flight| flight.next_rollback.as_ref()).map(RollbackRecord::from),
+            owed: upgrade.failure().and_then(|failure| failure.todo).map(|todo| match todo {
+                FollowUp::MarkFailed => Stage::Tidying(Outcome::Failed),
+                FollowUp::RollBack => Stage::Back,
+            }),
+            failure_accepted: upgrade.is_failure_accepted(),
+            stuck_for: upgrade.stuck_for,
+            health: upgrade.arrived().map(HealthRecord::from),
+            legacy: upgrade.legacy,
+            attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.is_parked())),
+            last_move: upgrade.last_move.clone().map(|Move { run, from, to, saved }| MoveRecord { run, from, to, saved }),
+            last_result: upgrade.last_result.clone().map(|result| {
+                let LastResult { from, to, succeeded, alerts, started_at, completed_at } = result;
+                ResultRecord { from, to, succeeded, alerts, started_at, completed_at }
+            }),
+            rollback_failed: upgrade.rollback_failed,
+            earlier_versions: Some(upgrade.earlier_versions.clone()),
+        }
+    }
+}
+
+impl From<UpgradeRecord> for Upgrade {
+    fn from(mut record: UpgradeRecord) -> Self {
+        let flying = record.attempt.take_if(|attempt| attempt.stage != Stage::Ended);
+        let state = match flying {
+            Some(attempt) => record.take_flight(attempt),
+            None => record.take_state(),
+        };
+        let mut upgrade = Self::new(record.id, record.run, record.wave, record.to, None);
+        upgrade.revision = record.revision;
+        upgrade.listed = record.listed;
+        upgrade.stuck_for = record.stuck_for;
+        upgrade.from = record.from;
+        upgrade.ladder = Ladder { origin: record.ladder.origin, passed: record.ladder.passed, ahead: record.ladder.ahead };
+        upgrade.running = record.running;
+        upgrade.held = record.held;
+        upgrade.target_state = record.state;
+        upgrade.warnings = record.warnings;
+        upgrade.was_delayed = record.was_delayed;
+        upgrade.fingerprint = record.fingerprint;
+        upgrade.settings = record.settings;
+        upgrade.legacy = record.legacy;
+        upgrade.last_move = record.last_move.map(|MoveRecord { run, from, to, saved }| Move { run, from, to, saved });
+        upgrade.last_result = record.last_result.map(|result| {
+            let ResultRecord { from, to, succeeded, alerts, started_at, completed_at } = result;
+            LastResult { from, to, succeeded, alerts, started_at, completed_at }
+        });
+        upgrade.rollback_failed = record.rollback_failed;
+        let came_from = upgrade.last_move.iter().map(|last| last.from.clone());
+        upgrade.earlier_versions = record.earlier_versions.unwrap_or_else(|| came_from.collect());
+        upgrade.restored(state, record.attempt.map(Attempt::from), record.failure_accepted)
+    }
+}
+
+impl UpgradeRecord {
+    fn retry(&self) -> Option<Retry> {
+        self.retry.map(|retry| Retry { repair: retry == RetryRecord::Repair, rerun: self.rerun })
+    }
+
+    fn rollback(&self, record: RollbackRecord) -> Rollback {
+        let taken = || self.last_move.as_ref().map_or(&self.to, |last| &last.to).clone();
+        let RollbackRecord { note, from, to, is_rescue, cause } = record;
+        Rollback { note, from: from.unwrap_or_else(taken), to, is_urgent: is_rescue, cause }
+    }
+
+    fn failure_kind(&self) -> Option<FailureKind> {
+        match self.phase {
+            Phase::Failed => Some(FailureKind::Failed),
+            Phase::RolledBack => Some(FailureKind::RolledBack),
+            Phase::RollbackFailed => Some(FailureKind::RollbackFailed),
+            _ => None,
+        }
+    }
+
+    /// The waits, less the fault that the state holds elsewhere.
+    fn take_waits(&mut self, fault: Option<&Wait>) -> Vec<Wait> {
+        let mut waits = std::mem::take(&mut self.waits);
+        if fault.is_some() && waits.first() == fault {
+            waits.remove(0);
+        }
+        waits
+    }
+
+    fn take_flight(&mut self, attempt: AttemptRecord) -> UpgradeState {
+        let slot = match (self.phase, attempt.parked) {
+            (Phase::Deferred, _) => SlotState::Deferred,
+            (_, true) => SlotState::Parked,
+            (_, false) => SlotState::Held,
+        };
+        let origin = match (self.failure_kind(), self.recalled.take()) {
+            (Some(kind), _) => Origin::Failure { kind, is_seen_moving: false },
+            (None, Some(rollback)) => Origin::Rollback(self.rollback(rollback)),
+            (None, None) => Origin::Upgrade(self.retry()),
+        };
+        let attempt = Attempt::from(attempt);
+        let wait = self.take_waits(attempt.fault.as_ref()).pop();
+        let next_rollback = self.next_rollback.take().map(|rollback| self.rollback(rollback));
+        UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot, wait, next_rollback }))
+    }
+
+    fn take_state(&mut self) -> UpgradeState {
+        if let Some(rollback) = self.recalled.take().filter(|_| self.phase == Phase::RollingBack) {
+            let rollback = Box::new(self.rollback(rollback));
+            return UpgradeState::RollbackWaiting { waits: self.take_waits(rollback.cause.as_ref()), rollback };
+        }
+        let waits = self.take_waits(None);
+        let omission = |why, waits| UpgradeState::Omitted { why, waits };
+        let waiting = |stage, waits| UpgradeState::Waiting(Waiting { stage, waits, retry: self.retry() });
+        match (self.phase, waits.first().map(|wait| wait.reason)) {
+            (Phase::Pending, _) if self.ladder.is_at_stop => self.take_arrived(Arrival::Upgraded, waits),
+            (Phase::New, _) => waiting(WaitingStage::New, waits),
+            (Phase::Pending | Phase::Upgrading | Phase::RollingBack, _) => waiting(WaitingStage::Pending, waits),
+            (Phase::Deferred, _) => waiting(WaitingStage::Deferred, waits),
+            (Phase::Upgraded, _) => self.take_arrived(Arrival::Upgraded, waits),
+            (Phase::UpToDate, _) => self.take_arrived(Arrival::UpToDate, waits),
+            (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::Ahead, waits),
+            (Phase::Skipped, Some(Reason::NotFrom)) => omission(Omission::NotFrom, waits),
+            (Phase::Skipped, Some(Reason::NoMatch)) => omission(Omission::NoMatch, waits),
+            (Phase::Skipped, _) => omission(Omission::Skipped, waits),
+            (Phase::Cancelled, Some(Reason::Removed)) => omission(Omission::Removed, waits),
+            (Phase::Cancelled, _) => omission(Omission::Cancelled, waits),
+            (Phase::Failed, Some(Reason::WindowBreached)) => omission(Omission::MissedWindow, waits),
+            (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, _) => UpgradeState::Failed(Box::new(Failure {
+                kind: self.failure_kind().unwrap_or(FailureKind::Failed),
+                cause: waits.into_iter().next().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back")),
+                todo: self.owed.map(|stage| if stage == Stage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }),
+            })),
+        }
+    }
+
+    /// `how` is for a record of format 4, which has no health.
+    fn take_arrived(&mut self, how: Arrival, waits: Vec<Wait>) -> UpgradeState {
+        let is_at_stop = self.phase == Phase::Pending;
+        let mut arrived = Arrived { how, is_at_stop, health: Health::default(), weight: Weight::Counted, waits };
+        if let Some(HealthRecord { how, weight, parts, incident, incidents, well_for }) = self.health.take() {
+            let incident = incident.map(|IncidentRecord { since, cause, lasted, recovering_for }| Incident {
+                since,
+                cause,
+                lasted,
+                recovering_for,
+            });
+            arrived.how = how;
+            arrived.weight = weight;
+            arrived.health = Health { parts, incident, incidents, well_for };
+        }
+        UpgradeState::Arrived(Box::new(arrived))
+    }
+}
