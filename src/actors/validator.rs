@@ -1,20 +1,65 @@
-//! The Validator: whether. It runs preflight, and remembers for how long each Lease has stood unchanged.
+//! The Validator: whether. It runs preflight and its cluster's checks, and serves their latest results.
+
+use std::{rc::Rc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
+use tokio::time::Instant;
 
-use crate::preflight::{self, Brief, Inspection, Leases};
+use crate::{
+    checks::{
+        CheckSpec,
+        runner::{CheckResult, CheckState, ResultSignal},
+    },
+    k8s::client::Client,
+    preflight::{self, Brief, Checks, Inspection, Leases},
+};
+
+/// For an attempt, the pause between two runs of a check that passes, and of one that does not.
+const PAUSE_AFTER_PASS: Duration = Duration::from_secs(5);
+const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Validator {
+    /// They know for how long each foreign Lease has stood unchanged.
     leases: Leases,
+    /// `None` for a cluster with no checks.
+    checks: Option<Rc<Checks>>,
 }
 
 #[derive(Message)]
 #[rtype("Inspection")]
 pub struct Inspect(pub Brief);
 
+/// An attempt asks for the results of these checks. Those that are due are started.
+#[derive(Message)]
+#[rtype("CheckResults")]
+pub struct ReadChecks {
+    pub client: Client,
+    pub specs: Vec<CheckSpec>,
+    /// Runs that started earlier do not count.
+    pub since: Instant,
+    /// Nor does a result after which the check was not run for this long.
+    pub max_pause: Duration,
+    /// A check whose last run ended before this is run again at once. Its result is served meanwhile.
+    pub refresh_before: Option<Instant>,
+}
+
+pub struct CheckResults {
+    /// One for each check. Where there is none, a run is under way.
+    pub results: Vec<Option<CheckResult>>,
+    pub signal: ResultSignal,
+    /// When to ask again, so that the next run starts.
+    pub next_run_at: Option<Instant>,
+}
+
 fn sightings(leases: &Leases) -> Leases {
     leases.iter().filter(|(_, lease)| lease.is_foreign()).map(|(id, lease)| (id.clone(), lease.sighting())).collect()
+}
+
+fn next_run_at(state: &CheckState) -> Option<Instant> {
+    let last = state.latest.as_ref().filter(|_| state.running_since.is_none())?;
+    let has_passed = last.reading.blocker("").is_none();
+    Some(last.ended_at + if has_passed { PAUSE_AFTER_PASS } else { PAUSE_AFTER_PROBLEM })
 }
 
 impl Actor for Validator {
@@ -26,9 +71,51 @@ impl Handler<Inspect> for Validator {
 
     fn handle(&mut self, Inspect(brief): Inspect, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("validator");
-        Box::pin(preflight::inspect(brief, sightings(&self.leases)).into_actor(self).map(|inspection, this, _| {
+        if brief.has_checks() {
+            self.checks.get_or_insert_default();
+        } else if !brief.has_attempt() {
+            self.checks = None;
+        }
+        let (leases, checks) = (sightings(&self.leases), self.checks.clone());
+        let inspect = async move { preflight::inspect(brief, leases, checks.as_deref()).await };
+        Box::pin(inspect.into_actor(self).map(|inspection, this, _| {
             this.leases = sightings(&inspection.leases);
             inspection
         }))
+    }
+}
+
+impl Handler<ReadChecks> for Validator {
+    type Result = ResponseActFuture<Self, CheckResults>;
+
+    fn handle(&mut self, request: ReadChecks, _: &mut Context<Self>) -> Self::Result {
+        let ReadChecks { client, specs, since, max_pause, refresh_before } = request;
+        let checks = self.checks.get_or_insert_default().clone();
+        let read = async move {
+            let runner = &checks.runner;
+            let usable = |state: &CheckState| state.current_result(since, max_pause, Instant::now()).cloned();
+            let start_due = || {
+                for spec in &specs {
+                    let state = runner.state(spec, &client);
+                    let is_outdated =
+                        usable(&state).is_none_or(|last| refresh_before.is_some_and(|at| last.ended_at < at));
+                    if is_outdated || next_run_at(&state).is_some_and(|at| at <= Instant::now()) {
+                        runner.start(spec, &client);
+                    }
+                    runner.keep_for_attempt(spec, &client);
+                }
+            };
+            start_due();
+            runner.wait_briefly().await;
+            // A run that has ended meanwhile may have started too early to count.
+            start_due();
+            let states: Vec<_> = specs.iter().map(|spec| runner.state(spec, &client)).collect();
+            CheckResults {
+                results: states.iter().map(usable).collect(),
+                signal: runner.signal(),
+                next_run_at: states.iter().filter_map(next_run_at).min(),
+            }
+        };
+        Box::pin(read.into_actor(self))
     }
 }

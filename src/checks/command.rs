@@ -1,6 +1,6 @@
 //! Check `command`: a program exits with 0. There is no shell, so arguments stay as they are.
 
-use std::{io::Write, path::Path, process::Stdio, sync::LazyLock, time::Duration};
+use std::{io::Write, path::Path, sync::LazyLock, time::Duration};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{Check, Resolve, Settings, When, unknown};
+use super::{Check, Resolve, Settings, When, output::Output, unknown};
 use crate::{
     config::{
         scalars::Parsed,
@@ -23,6 +23,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the rest of its output may take to arrive. A process that has left its group can keep the pipe open.
+const LAST_OUTPUT: Duration = Duration::from_millis(200);
 
 /// A fleet's worth must not start at once.
 static PROGRAMS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(5)));
@@ -43,8 +45,8 @@ pub struct CommandCheck {
 }
 
 impl CommandCheck {
-    /// Its output is dropped: it may hold secrets, or differ at every look.
-    async fn exit_code(&self, client: &Client) -> anyhow::Result<i32> {
+    /// Its exit code and its output.
+    async fn run(&self, client: &Client) -> anyhow::Result<(i32, Output)> {
         let endpoint = client.endpoint();
         let (own, others) = match endpoint.secret {
             Some(_) => (client.kubeconfig().await.map_err(anyhow::Error::msg)?, &[][..]),
@@ -59,15 +61,28 @@ impl CommandCheck {
         let files = std::env::join_paths([file.path()].into_iter().chain(others.iter().map(|file| file.as_path())))?;
         let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
         let command = program::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
-        let mut child = Command::from(command).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let (mut output, pipe) = Output::new()?;
+        let mut child = Command::from(command).stdout(pipe.try_clone()?).stderr(pipe).spawn()?;
         // It ends all that the program started, however the check ends.
-        let _group = Group(child.id());
+        let group = Group(child.id());
         let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
-        let ended = tokio::time::timeout(timeout, child.wait()).await.ok();
+        let exit = async {
+            tokio::select! {
+                status = child.wait() => status,
+                () = output.read_to_end() => child.wait().await,
+            }
+        };
+        let ended = tokio::time::timeout(timeout, exit).await.ok();
+        drop(group);
         let status =
             ended.with_context(|| format!("it did not end within {}", humantime::format_duration(timeout)))??;
         // 126 and 127 are how a script says that it could not run something.
-        status.code().filter(|code| !matches!(code, 126 | 127)).with_context(|| format!("it ended with {status}"))
+        let code = status.code().filter(|code| !matches!(code, 126 | 127));
+        let code = code.with_context(|| format!("it ended with {status}"))?;
+        if code != 0 {
+            tokio::time::timeout(LAST_OUTPUT, output.read_to_end()).await.ok();
+        }
+        Ok((code, output))
     }
 }
 
@@ -101,8 +116,12 @@ impl Check for CommandCheck {
 
     async fn read(&self, reader: &mut Reader) -> Reading {
         let program = self.run.first().map(ToString::to_string).unwrap_or_default();
-        match PROGRAMS.enter(Lane::Usual).await.carry(self.exit_code(reader.client())).await {
-            Ok(code) => Reading::failing_if(code != 0, format!("{program} exits with {code}")),
+        match PROGRAMS.enter(Lane::Usual).await.carry(self.run(reader.client())).await {
+            Ok((0, _)) => Reading::default(),
+            Ok((code, output)) => {
+                let said = output.last_lines(reader.client()).await.map(|lines| format!(": {lines}"));
+                Reading::failing_if(true, format!("{program} exits with {code}{}", said.unwrap_or_default()))
+            }
             Err(error) => unknown(format!("cannot run {program}: {error:#}")),
         }
     }

@@ -1,10 +1,12 @@
-//! Checks: health from outside the target, which gates an upgrade's start, its end and its soak.
+//! Checks: health from outside the target, which gates an upgrade's start, its evictions, its end and its soak.
 
 mod alerts;
 mod command;
 mod http;
+mod output;
 mod prometheus;
 mod promql;
+pub mod runner;
 mod tigera;
 mod web;
 mod workloads;
@@ -78,6 +80,7 @@ checks! {
 #[strum(serialize_all = "camelCase", ascii_case_insensitive)]
 pub enum When {
     Before,
+    During,
     After,
     Soak,
 }

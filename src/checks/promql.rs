@@ -50,11 +50,12 @@ impl Check for PromqlCheck {
             Ok(samples) => samples,
             Err(why) => return unknown(why),
         };
-        // The value is left out, or every look would be a change to store.
         let breaches = samples.iter().filter_map(|sample| {
-            let above = self.max.filter(|max| sample.value > *max).map(|max| format!("above {max}"));
-            let side = above.or(self.min.filter(|min| sample.value < *min).map(|min| format!("below {min}")))?;
-            Some(if sample.labels.is_empty() { side } else { format!("{side} for {:?}", sample.labels) })
+            let above = self.max.filter(|max| sample.value > *max).map(|max| format!("above the limit of {max}"));
+            let side =
+                above.or(self.min.filter(|min| sample.value < *min).map(|min| format!("below the limit of {min}")))?;
+            let labels = if sample.labels.is_empty() { String::new() } else { format!(" for {:?}", sample.labels) };
+            Some(format!("{} ({side}){labels}", sample.value))
         });
         let breaches: std::collections::BTreeSet<_> = breaches.collect();
         if breaches.is_empty() && (samples.is_empty() || samples.iter().any(|sample| sample.value.is_nan())) {

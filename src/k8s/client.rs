@@ -75,6 +75,11 @@ impl Client {
         &self.pass.endpoint
     }
 
+    /// False once its connection would build a new one.
+    pub fn is_valid(&self) -> bool {
+        self.pass.is_valid()
+    }
+
     /// A client for another cluster, such as the one that manages this.
     pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
         let known = self.pass.peer().clone().filter(|peer| peer.endpoint() == endpoint);

@@ -16,7 +16,7 @@ use super::{MANAGER, client::Client, error::ErrorKind};
 use crate::domain::{names::AttemptId, wait::one_line};
 
 /// An Event is a courtesy, and must not hold an upgrade up for long.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Milestone {

@@ -25,8 +25,10 @@ use crate::domain::{
 
 const DURATION_SECONDS: i32 = 30;
 
-/// No write is sent later than this after a renewal, so each has ended, by its deadline, before the Lease has.
-const RENEW_EVERY: Duration = Duration::from_secs(10);
+pub const RENEW_EVERY: Duration = Duration::from_secs(10);
+
+/// No write is sent later than this after a renewal was, so each has ended, by its deadline, before the Lease has.
+pub const WRITE_WITHIN: Duration = Duration::from_secs(15);
 
 /// One target's Lease, as this process has seen it.
 pub struct TargetLease {
@@ -96,13 +98,14 @@ impl TargetLease {
         ))
     }
 
-    pub fn renewal_due(&self) -> Instant {
-        self.ours.as_ref().map_or_else(Instant::now, |(_, sent_at)| *sent_at + RENEW_EVERY)
+    /// When the request was sent that last took or renewed it, if it is ours.
+    pub fn renewed_at(&self) -> Option<Instant> {
+        self.ours.as_ref().map(|(_, sent_at)| *sent_at)
     }
 
     /// Takes the Lease, or renews it when that is due. Nothing may be written unless this succeeds.
     pub async fn hold(&mut self, client: &Client, us: &str) -> Result<(), Wait> {
-        if self.ours.is_some() && Instant::now() < self.renewal_due() {
+        if self.renewed_at().is_some_and(|at| at.elapsed() < RENEW_EVERY) {
             return Ok(());
         }
         let known = match self.ours.take() {

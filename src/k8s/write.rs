@@ -107,6 +107,10 @@ impl Write {
         Self::to(Address::of(pod), description, Action::Evict { uid: pod.uid() })
     }
 
+    pub fn is_eviction(&self) -> bool {
+        matches!(self.request, Request::Object { action: Action::Evict { .. }, .. })
+    }
+
     /// Unlike an eviction, this ignores disruption budgets.
     pub fn delete<K: Object>(object: &K, description: String) -> Self {
         Self::to(Address::of(object), description, Action::Delete { uid: object.uid(), grace: None })

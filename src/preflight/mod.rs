@@ -1,17 +1,23 @@
 //! One look at a cluster: permissions, Leases, targets and checks. It writes nothing. The Validator and `plan` share it.
 
 pub mod kubernetes;
+mod results;
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
+use futures::{StreamExt, stream};
 use serde_json::json;
+use tokio::time::Instant;
 use tracing::Instrument;
 
+pub use self::results::{Checks, Occasion};
+use self::results::{Moment, TargetChecks};
 use crate::{
-    checks::{self, CheckSpec, When},
+    checks::{self, CheckSpec, runner::ResultSignal},
     config::{
         fleet::{Cluster, Rollout},
         job::{Job, render_check, render_driver},
@@ -38,6 +44,10 @@ use crate::{
     },
 };
 
+/// Once a probe has taken this long, it reads its other targets several at a time, and they share no reads.
+const SERIAL_FOR: Duration = Duration::from_secs(1);
+const TARGETS_AT_ONCE: usize = 16;
+
 pub struct Brief {
     pub cluster: Arc<Cluster>,
     /// Why there is none, if the cluster cannot be reached.
@@ -46,13 +56,31 @@ pub struct Brief {
     pub upgrades: Vec<Arc<Upgrade>>,
     /// Nothing waits for this look, so a proven target that has not changed since the last is left at that.
     pub is_routine: bool,
+    pub occasion: Occasion,
+}
+
+impl Brief {
+    pub fn has_checks(&self) -> bool {
+        self.targets().any(|(rollout, _)| !rollout.method(&self.cluster).checks.is_empty())
+    }
+
+    pub fn has_attempt(&self) -> bool {
+        self.upgrades.iter().any(|upgrade| upgrade.in_flight().is_some())
+    }
+
+    fn targets(&self) -> impl Iterator<Item = (&Rollout, &Upgrade)> {
+        self.upgrades.iter().filter_map(|upgrade| {
+            let rollout = self.rollouts.iter().find(|rollout| rollout.rules.name == upgrade.id.rollout)?;
+            Some((rollout.as_ref(), upgrade.as_ref()))
+        })
+    }
 }
 
 pub type Leases = HashMap<UpgradeId, TargetLease>;
 
 #[derive(Default)]
 pub struct Inspection {
-    /// An upgrade in flight has none: its Upgrader watches it. Nor has one that a routine look finds unchanged.
+    /// An upgrade in flight has none: its Upgrader watches it.
     pub findings: HashMap<UpgradeId, Finding>,
     pub leases: Leases,
     /// Of the selectors that could be read.
@@ -60,28 +88,40 @@ pub struct Inspection {
     pub components: BTreeMap<String, Component>,
     /// With all that was read.
     pub reader: Option<Reader>,
+    /// For the checks' results that arrive later.
+    pub signal: Option<ResultSignal>,
 }
 
 #[derive(Default)]
 pub struct Component {
     pub reading: Reading,
+    /// The first run of its check has not ended yet.
+    pub is_pending: bool,
     /// The upgrades that list it among their checks.
     pub guards: Vec<UpgradeId>,
 }
 
-/// `leases` are as an earlier look saw them.
-pub async fn inspect(
-    Brief { cluster, client, rollouts, upgrades, is_routine }: Brief,
-    mut leases: Leases,
-) -> Inspection {
-    leases.retain(|id, _| upgrades.iter().any(|upgrade| upgrade.id == *id));
-    let inspection = Inspection { leases, ..Inspection::default() };
-    let mut inspector = Inspector { cluster: &cluster, reader: client.map(Reader::new), inspection };
-    for upgrade in &upgrades {
-        let Some(rollout) = rollouts.iter().find(|rollout| rollout.rules.name == upgrade.id.rollout) else { continue };
-        inspector.inspect(rollout, upgrade, is_routine).instrument(span(&upgrade.id)).await;
+/// `leases` are as an earlier look saw them. `checks` may be `None` only if the brief has none.
+pub async fn inspect(brief: Brief, mut leases: Leases, checks: Option<&Checks>) -> Inspection {
+    let began = Instant::now();
+    leases.retain(|id, _| brief.upgrades.iter().any(|upgrade| upgrade.id == *id));
+    let mut inspector = Inspector::new(&brief, leases, MatchesByRollout::default());
+    let mut remaining = Vec::new();
+    for (rollout, upgrade) in brief.targets() {
+        if began.elapsed() < SERIAL_FOR {
+            inspector.inspect(rollout, upgrade, brief.is_routine).instrument(span(&upgrade.id)).await;
+        } else {
+            remaining.push((rollout, upgrade));
+        }
     }
-    Inspection { reader: inspector.reader.ok(), ..inspector.inspection }
+    if !remaining.is_empty() {
+        Box::pin(inspector.inspect_together(&brief, remaining)).await;
+    }
+    let Inspector { reader, mut inspection, target_checks, .. } = inspector;
+    if let Some(checks) = checks {
+        Box::pin(checks.read(&brief, &target_checks, began, &mut inspection)).await;
+    }
+    Inspection { reader: reader.ok(), ..inspection }
 }
 
 /// For a rollout whose driver has a selector.
@@ -121,9 +161,39 @@ struct Inspector<'a> {
     /// Shared by all rollouts, so that what two of them need is read once.
     reader: Result<Reader, Wait>,
     inspection: Inspection,
+    /// They are read last, once it is known how each target stands.
+    target_checks: Vec<TargetChecks>,
 }
 
-impl Inspector<'_> {
+impl<'a> Inspector<'a> {
+    fn new(brief: &'a Brief, leases: Leases, matches: MatchesByRollout) -> Self {
+        Self {
+            cluster: &brief.cluster,
+            reader: brief.client.clone().map(Reader::new),
+            inspection: Inspection { leases, matches, ..Inspection::default() },
+            target_checks: Vec::new(),
+        }
+    }
+
+    async fn inspect_together(&mut self, brief: &'a Brief, targets: Vec<(&Rollout, &Upgrade)>) {
+        let mut reads = Vec::new();
+        for (rollout, upgrade) in targets {
+            let lease = self.inspection.leases.remove_entry(&upgrade.id);
+            let mut inspector = Self::new(brief, lease.into_iter().collect(), self.inspection.matches.clone());
+            reads.push(Box::pin(async move {
+                inspector.inspect(rollout, upgrade, brief.is_routine).instrument(span(&upgrade.id)).await;
+                (inspector.inspection, inspector.target_checks)
+            }));
+        }
+        let mut reads = stream::iter(reads).buffered(TARGETS_AT_ONCE);
+        while let Some((inspection, target_checks)) = reads.next().await {
+            self.inspection.findings.extend(inspection.findings);
+            self.inspection.leases.extend(inspection.leases);
+            self.inspection.matches.extend(inspection.matches);
+            self.target_checks.extend(target_checks);
+        }
+    }
+
     async fn inspect(&mut self, rollout: &Rollout, upgrade: &Upgrade, is_routine: bool) {
         let mut finding = Finding::default();
         finding.stops.clone_from(&upgrade.ladder.ahead);
@@ -147,7 +217,9 @@ impl Inspector<'_> {
         }
         let has_alerts = upgrade.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
         if is_routine && upgrade.is_proven() && has_alerts && self.is_unchanged(rollout, upgrade, &finding).await {
-            self.check(rollout, upgrade, &mut finding).await;
+            self.render_checks(rollout, upgrade, &mut finding);
+            finding.is_unchanged = true;
+            self.inspection.findings.insert(upgrade.id.clone(), finding);
             return;
         }
         let mut permissions = None;
@@ -168,7 +240,7 @@ impl Inspector<'_> {
             }
         }
         let driver = self.driver(rollout, upgrade, &finding);
-        let checks = self.check(rollout, upgrade, &mut finding).await;
+        let checks = self.render_checks(rollout, upgrade, &mut finding);
         if upgrade.in_flight().is_some() {
             return;
         }
@@ -261,8 +333,8 @@ impl Inspector<'_> {
         Ok((observation.survey(to, upgrade.last_move.as_ref())?, observation))
     }
 
-    /// Reads the rollout's checks, and returns them with their templates filled in.
-    async fn check(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Vec<CheckSpec> {
+    /// Fills in the templates of the rollout's checks, and notes them to be read.
+    fn render_checks(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Vec<CheckSpec> {
         let seen = finding
             .survey
             .as_ref()
@@ -279,22 +351,9 @@ impl Inspector<'_> {
                 Err(mistake) => finding.blockers.extend(finding.survey.take().map(|_| mistake)),
             }
         }
-        let moment = match &finding.survey {
-            _ if upgrade.is_proven() || upgrade.is_resting() => When::Soak,
-            Some(survey) if survey.has_arrived() => When::After,
-            _ => When::Before,
-        };
-        for spec in &checks {
-            let reading = match &mut self.reader {
-                Ok(reader) => spec.check().read(reader).await,
-                Err(unreachable) => Reading::unknown(unreachable.clone()),
-            };
-            if spec.applies(moment) && self.reader.is_ok() {
-                finding.unhealthy.extend(reading.blocker(spec.check().name()));
-            }
-            let component = self.inspection.components.entry(spec.check().name().to_owned()).or_default();
-            component.reading.merge(reading);
-            component.guards.push(upgrade.id.clone());
+        if !checks.is_empty() {
+            let moment = Moment::of(upgrade, finding, hop(upgrade, finding));
+            self.target_checks.push(TargetChecks { id: upgrade.id.clone(), specs: checks.clone(), moment });
         }
         checks
     }

@@ -62,7 +62,7 @@ impl Cluster {
             })
         };
         let is_well = self.docket.cluster().reachable == Some(true)
-            && self.components.iter().all(|(_, component)| component.reading == Reading::default());
+            && self.components.iter().all(|(_, it)| !it.is_pending && it.reading == Reading::default());
         let is_asked = self.queued.is_some() || self.looking.is_some() || self.has_stopped_run;
         is_well && !is_asked && self.entries.iter().any(|entry| entry.id == *id) && self.entries.iter().all(is_settled)
     }

@@ -129,10 +129,11 @@ impl Cluster {
         let (rollouts, entries) = (orders.rollouts.clone(), self.entries.clone());
 
         let routine_looks = std::mem::take(&mut self.routine_looks).checked_sub(1).filter(|_| lane == Lane::Usual);
+        let occasion = self.take_occasion(ctx);
         let sight = async move {
             let (client, probe) = connection.probe(known).await;
-            let brief =
-                Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine: routine_looks.is_some() };
+            let is_routine = routine_looks.is_some();
+            let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
             let inspection = validator.ask(Inspect(brief)).await?;
             let inquiry = |(entry, upgrade): (_, &Arc<Upgrade>)| {
                 Inquiry::new(entry, upgrade, inspection.findings.get(&upgrade.id))
@@ -149,7 +150,7 @@ impl Cluster {
             // A soak needs to see the pods, and so does whatever follows a failed read.
             let is_calm = |sight: &Sight| {
                 sight.clearances.iter().all(|it| it.answer.soak == Soak::Off)
-                    && sight.inspection.findings.values().all(|it| it.survey.is_some())
+                    && sight.inspection.findings.values().all(|it| it.survey.is_some() || it.is_unchanged)
             };
             this.routine_looks =
                 if sight.as_ref().is_ok_and(is_calm) { routine_looks.unwrap_or(ROUTINE_LOOKS) } else { 0 };
@@ -187,7 +188,7 @@ impl Cluster {
         let Sight {
             connection,
             probe,
-            inspection: Inspection { findings, mut leases, components, matches, reader },
+            inspection: Inspection { findings, mut leases, components, matches, reader, signal },
             clearances,
         } = sight;
         let now = Timestamp::now();
@@ -218,6 +219,7 @@ impl Cluster {
         let (decided, next) = self.docket.decide(cases, self.services.journal.id(), now, new_id);
         changes.extend(decided);
         changes.extend(self.update_health(now));
+        self.watch_results(signal, &findings, ctx);
         match next {
             Next::Start(upgrade) => {
                 self.services.save_later(changes, ctx);

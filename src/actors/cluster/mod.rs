@@ -2,6 +2,7 @@
 
 mod flight;
 mod look;
+mod results;
 
 use std::{rc::Rc, sync::Arc, time::Duration};
 
@@ -10,6 +11,7 @@ use jiff::Timestamp;
 use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::flight::{Clear, Fetch, Passage, Record};
+use self::results::ResultWatch;
 use super::{
     Child, Link, Services, Unsaved,
     admission::Admission,
@@ -52,6 +54,7 @@ pub struct Cluster {
     /// Without one, the connection rests between looks.
     kept: Option<OwnedSemaphorePermit>,
     components: Box<[(String, Component)]>,
+    result_watch: Option<Box<ResultWatch>>,
     /// A look that waits for its place.
     queued: Option<(SpawnHandle, Lane)>,
     looking: Option<SpawnHandle>,
@@ -96,13 +99,15 @@ impl Cluster {
     ) -> Result<Self, StoreError> {
         let docket = Docket::new(name.clone(), services.journal.state(Some(name)).await?);
         let (metrics, parent, shared) = (&services.metrics, address.clone(), services.clone());
+        let validator = Child::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default()));
+        let checks = validator.link.clone();
         Ok(Self {
             scheduler: Child::spawn(ActorKind::Scheduler, metrics, async move |_| {
                 Ok(Scheduler::new(parent.clone(), admission.clone()))
             }),
-            validator: Child::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default())),
+            validator,
             upgrader: Child::spawn(ActorKind::Upgrader, metrics, async move |_| {
-                Ok(Upgrader::new(shared.clone(), address.clone()))
+                Ok(Upgrader::new(shared.clone(), address.clone(), checks.clone()))
             }),
             retry: Backoff::new(FIRST_RETRY, services.probe_interval),
             services,
@@ -113,6 +118,7 @@ impl Cluster {
             connection: None,
             kept: None,
             components: Box::default(),
+            result_watch: None,
             looking: None,
             queued: None,
             look_again: None,
@@ -146,9 +152,12 @@ impl Cluster {
             let failed: Vec<_> =
                 failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
             let before = self.docket.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
+            if component.is_pending {
+                return (name.clone(), before.to_vec());
+            }
             (name.clone(), conditions(&component.reading, &failed, before, now))
         });
-        let health = health.collect();
+        let health = health.filter(|(_, conditions)| !conditions.is_empty()).collect();
         self.docket.edit_cluster(now, |state| state.components = health)
     }
 }

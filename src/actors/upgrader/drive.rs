@@ -10,14 +10,18 @@ use tokio::{
 };
 
 use super::{
-    Follow, milestones,
+    Follow,
+    checks::{self, AttemptChecks},
+    lease::LeaseHolder,
+    milestones,
     reporter::{Dismissed, Reporter},
     send::STALE_AFTER,
 };
 use crate::{
     actors::{
-        Services,
+        Link, Services,
         cluster::{Cluster, Passage},
+        validator::Validator,
     },
     config::job::Job,
     domain::{
@@ -36,7 +40,6 @@ use crate::{
         connection::Connection,
         error::{ApiError, ErrorKind},
         events::{self, Milestone},
-        lease::TargetLease,
         reader::{Heard, Reader},
         write::Write,
     },
@@ -58,7 +61,7 @@ pub struct Drive<'a> {
     pub journal: &'a Journal,
     pub job: &'a Job,
     pub reporter: Reporter,
-    pub lease: TargetLease,
+    pub lease: LeaseHolder,
     pub referee: Referee,
     pub stopwatches: Stopwatches,
     /// The one whose deadline the referee has.
@@ -66,9 +69,7 @@ pub struct Drive<'a> {
     pub began: Instant,
     /// Whether preflight is recent enough for the opening write to rest on it.
     pub may_open: bool,
-    /// When the checks last passed, after preparations.
-    pub checked_at: Option<Instant>,
-    pub has_checked_after: bool,
+    pub checks: AttemptChecks,
     /// The driver's program, while this task has one running.
     pub program: Option<oneshot::Receiver<Exit>>,
     connection: Connection,
@@ -86,8 +87,16 @@ pub struct Sight {
     pub fresh: bool,
     /// When the reader last caught up.
     pub seen_at: Instant,
+    /// How long it took to list the target.
+    pub read_took: Duration,
     /// The last write and how it went. The watches lag behind it, so the driver may ask for it again.
     pub sent: Option<Sending>,
+}
+
+impl Sight {
+    pub fn has_sent(&self, write: &Write) -> bool {
+        self.sent.as_ref().is_some_and(|sent| sent.write == *write)
+    }
 }
 
 pub struct Sending {
@@ -132,6 +141,7 @@ impl From<Dismissed> for Interruption {
 pub async fn drive(
     services: &Services,
     cluster: Addr<Cluster>,
+    validator: Link<Validator>,
     Follow { upgrade, connection, lease, reader }: Follow,
 ) -> Result<(), Dismissed> {
     let mut reporter = Reporter::new(cluster, upgrade.as_ref().clone())?;
@@ -144,14 +154,16 @@ pub async fn drive(
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
+    let identity = format!("{}/{}", services.journal.id(), reporter.attempt.id);
+    let may_open = lease.is_some();
+    let lease = lease.unwrap_or_else(|| job.driver.driver().target().lease());
     let drive = Drive {
         store: services.journal.id(),
         journal: &services.journal,
         job: &job,
-        may_open: lease.is_some(),
-        checked_at: None,
-        has_checked_after: false,
-        lease: lease.unwrap_or_else(|| job.driver.driver().target().lease()),
+        may_open,
+        checks: AttemptChecks::new(validator),
+        lease: LeaseHolder::new(lease, identity, services.journal.clone()),
         referee: Referee::new(reporter.attempt.terms.clone()),
         stopwatches: Stopwatches::default(),
         segment: None,
@@ -193,6 +205,7 @@ impl Drive<'_> {
                     (self.may_open, in_sight) = (false, false);
                     self.referee.suspend();
                     self.stopwatches.suspend();
+                    self.checks.suspend();
                     self.reporter.note(Report::Waiting(wait));
                     sleep(self.retries.next(fastrand::f64())).await;
                 }
@@ -224,12 +237,13 @@ impl Drive<'_> {
             Some(reader) => reader.lend(client),
             None => Reader::new(client),
         };
-        let mut sight = Sight { seen_at: reader.born().into(), reader, fresh: true, sent: None };
+        let mut sight =
+            Sight { seen_at: reader.born().into(), read_took: Duration::ZERO, reader, fresh: true, sent: None };
         loop {
             // The watches outlive a client whose credentials have to be fetched again.
             let client = self.connection.client().await?;
             sight.reader.use_client(client.clone());
-            self.hold_lease(&client).await?;
+            self.lease.hold(&client).await?;
             self.collect().await?;
             self.stopwatches.advance(self.began.elapsed());
             let (attempt, end) = (&self.reporter.attempt, &self.reporter.upgrade.to);
@@ -244,9 +258,12 @@ impl Drive<'_> {
             sight.reader.return_loan();
             if std::mem::take(&mut listing) {
                 self.referee.disregard(sight.reader.missed_by(&std::mem::take(&mut self.heard)));
+                sight.read_took = sight.seen_at.elapsed();
                 sight.seen_at = Instant::now();
             }
+            self.checks.begin_step();
             let flow = self.step(observation.as_ref(), &mut sight).await?;
+            let wake = self.checks.end_step();
             self.announce(&client).await;
             let (within, held) = match flow {
                 Flow::Proceed => continue,
@@ -260,7 +277,7 @@ impl Drive<'_> {
             };
             // A quiet watch proves nothing. But the Lease's renewals show that the cluster answers, and no verdict or
             // write rests on an old read.
-            let until_renewal = self.lease.renewal_due().saturating_duration_since(Instant::now());
+            let until_renewal = self.lease.until_renewal();
             tokio::select! {
                 biased;
                 changed = sight.reader.changed() => match changed {
@@ -269,6 +286,7 @@ impl Drive<'_> {
                     Err(error) => return Err(error.into()),
                 },
                 () = sleep(within.min(until_renewal)) => self.retries.reset(),
+                () = checks::woken(wake) => {}
                 () = sleep(FLEETING), if self.reporter.has_unsent() => self.reporter.flush(),
                 overtaken = self.overtaken(held) => return overtaken.map(|()| None).map_err(Into::into),
             }
@@ -280,10 +298,9 @@ impl Drive<'_> {
         (self.referee, self.segment) = (Referee::new(self.reporter.attempt.terms.clone()), None);
     }
 
+    /// For a write. It waits for no renewal while the last one is recent enough.
     pub async fn hold_lease(&mut self, client: &Client) -> Result<(), Interruption> {
-        let holder = format!("{}/{}", self.store, self.reporter.attempt.id);
-        self.ensure_lead()?;
-        self.lease.hold(client, &holder).await.map_err(Interruption::Blind)
+        if self.lease.covers_a_write() { Ok(()) } else { self.lease.hold(client).await }
     }
 
     /// The last thing before a write. The end of a term takes a moment to reach every actor.

@@ -1,13 +1,8 @@
-//! What stands between a driver's wish and a write: gates, checks and second thoughts.
-
-use std::time::Duration;
-
-use tokio::time::Instant;
+//! What stands between a driver's wish and a write: gates and second thoughts.
 
 use super::drive::{Drive, Flow, Interruption, Sight};
 use crate::{
     actors::cluster::Passage,
-    checks::When,
     domain::{
         attempt::{Opening, Report, Stage},
         ledger::Activity,
@@ -16,9 +11,6 @@ use crate::{
     },
     drivers::{Observation, Step},
 };
-
-/// Long enough for the fresh read that has to follow slow checks.
-const CHECKS_HOLD: Duration = Duration::from_secs(15);
 
 impl Drive<'_> {
     /// What a driver times, it may force; but not for a run that nobody wants any more.
@@ -35,7 +27,7 @@ impl Drive<'_> {
         &mut self,
         observation: &dyn Observation,
         step: &Step,
-        sight: &mut Sight,
+        sight: &Sight,
     ) -> Result<Option<Flow>, Interruption> {
         let attempt = self.reporter.attempt.clone();
         let doubt = match step {
@@ -50,7 +42,7 @@ impl Drive<'_> {
             Step::Preparing(_) if attempt.prepared => None,
             // Preparations take long enough for preflight's checks to be out of date.
             Step::Open(_) if attempt.prepared => match self.doubt(observation) {
-                None => self.recheck(sight).await.map(|(wait, _)| wait),
+                None => return self.check_opening(sight).await,
                 doubt => doubt,
             },
             _ => self.doubt(observation),
@@ -102,27 +94,5 @@ impl Drive<'_> {
         self.stopwatches.suspend();
         self.reporter.note(Report::Waiting(wait.clone()));
         Ok(Some(Flow::Held(activity, wait)))
-    }
-
-    /// The checks of a start, for a write that comes long after preflight.
-    pub async fn recheck(&mut self, sight: &mut Sight) -> Option<(Wait, bool)> {
-        if self.reporter.attempt.repair || self.checked_at.is_some_and(|at| at.elapsed() < CHECKS_HOLD) {
-            return None;
-        }
-        let failing = self.failing_check(When::Before, sight).await;
-        self.checked_at = failing.is_none().then(Instant::now);
-        failing
-    }
-
-    /// The first check that does not pass, and whether that is only because it cannot tell.
-    pub async fn failing_check(&self, when: When, sight: &mut Sight) -> Option<(Wait, bool)> {
-        for check in self.job.checks.iter().filter(|spec| spec.applies(when)).map(|spec| spec.check()) {
-            let reading = check.read(&mut sight.reader).await;
-            if let Some(wait) = reading.blocker(check.name()) {
-                let is_unknown = reading.unknown.is_some() || wait.reason.is_unknown();
-                return Some((wait, is_unknown));
-            }
-        }
-        None
     }
 }

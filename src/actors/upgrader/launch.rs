@@ -7,13 +7,12 @@ use tokio::sync::oneshot::error::TryRecvError;
 use super::{
     drive::{Drive, Flow, Interruption, Sight},
     reporter::Dismissed,
-    send::{AFTER_REFUSAL, Sent},
+    send::Sent,
 };
 use crate::{
     domain::{
         attempt::{Launch, Report, Stage},
         ledger::Activity,
-        referee::Standing,
         wait::{Reason, Wait, one_line},
     },
     program::{Files, Presence, Program},
@@ -33,13 +32,9 @@ impl Drive<'_> {
         // After a restart or a hold, preflight's checks may be long ago.
         if !is_back
             && !self.may_open
-            && let Some((wait, is_unknown)) = self.recheck(sight).await
+            && let Some(instead) = self.check_before(sight).await?
         {
-            return if is_unknown {
-                Err(Interruption::Blind(wait))
-            } else {
-                Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL))
-            };
+            return Ok(instead);
         }
         let client = sight.reader.client().clone();
         let kubeconfig =
@@ -49,6 +44,9 @@ impl Drive<'_> {
         self.hold_lease(&client).await?;
         if let Some(flow) = self.gate(if is_back { Activity::Write } else { Activity::Move }).await? {
             return Ok(Sent::Instead(flow));
+        }
+        if !self.lease.covers_a_write() {
+            return Ok(Sent::Instead(Flow::Reread));
         }
         self.reporter.record(Report::Launched).await?;
         self.ensure_lead()?;

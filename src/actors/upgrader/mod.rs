@@ -1,8 +1,10 @@
 //! The Upgrader: how. It takes its cluster's attempts through to their end, whichever driver they use.
 
+mod checks;
 mod drive;
 mod guards;
 mod launch;
+mod lease;
 mod milestones;
 mod reporter;
 mod send;
@@ -15,8 +17,9 @@ use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Ha
 use tracing::Instrument;
 
 use super::{
-    Services,
+    Link, Services,
     cluster::{Cluster, Fetch},
+    validator::Validator,
 };
 use crate::{
     domain::{
@@ -30,6 +33,7 @@ use crate::{
 pub struct Upgrader {
     services: Rc<Services>,
     cluster: Addr<Cluster>,
+    validator: Link<Validator>,
     /// The state in which each upgrade was last taken on, so that an order which is no newer is dropped.
     taken: HashMap<UpgradeId, (RunNumber, u32)>,
 }
@@ -46,8 +50,8 @@ pub struct Follow {
 }
 
 impl Upgrader {
-    pub fn new(services: Rc<Services>, cluster: Addr<Cluster>) -> Self {
-        Self { services, cluster, taken: HashMap::new() }
+    pub fn new(services: Rc<Services>, cluster: Addr<Cluster>, validator: Link<Validator>) -> Self {
+        Self { services, cluster, validator, taken: HashMap::new() }
     }
 }
 
@@ -70,8 +74,9 @@ impl Handler<Follow> for Upgrader {
         if self.taken.get(&id).is_some_and(|taken| *taken >= age) {
             return;
         }
-        let (services, cluster) = (self.services.clone(), self.cluster.clone());
-        let work = async move { Box::pin(drive::drive(&services, cluster, follow)).await }.instrument(span(&id));
+        let (services, cluster, validator) = (self.services.clone(), self.cluster.clone(), self.validator.clone());
+        let work =
+            async move { Box::pin(drive::drive(&services, cluster, validator, follow)).await }.instrument(span(&id));
         self.taken.insert(id, age);
         ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
             if ended.is_err() {

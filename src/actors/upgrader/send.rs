@@ -12,10 +12,10 @@ use crate::{
         referee::Standing,
         wait::{Reason, Wait},
     },
-    k8s::{error::ErrorKind, write::Write},
+    k8s::{client::CALL_DEADLINE, error::ErrorKind, write::Write},
 };
 
-/// No write rests on an older observation, however long the disk or the process stood still.
+/// No write rests on an observation that is older than this, plus the time that a read takes.
 pub const STALE_AFTER: Duration = Duration::from_secs(2);
 /// By then a watch has shown a write that landed, unless the watch is dead.
 const AFTER_SUCCESS: Duration = Duration::from_secs(10);
@@ -59,7 +59,9 @@ impl Drive<'_> {
         {
             return Ok(Sent::Instead(flow));
         }
-        if sight.seen_at.elapsed() > STALE_AFTER {
+        // Where reading is slow, reading again would give nothing newer.
+        let max_age = STALE_AFTER + sight.read_took.min(CALL_DEADLINE);
+        if sight.seen_at.elapsed() > max_age || !self.lease.covers_a_write() {
             return Ok(Sent::Instead(Flow::Reread));
         }
         self.ensure_lead()?;

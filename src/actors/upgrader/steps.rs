@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use super::{
     drive::{Drive, Flow, Interruption, Sight},
-    send::{AFTER_REFUSAL, Effect, Sent},
+    send::{Effect, Sent},
 };
 use crate::{
-    checks::When,
     domain::{
         attempt::{Kind, Opening, Report, Stage},
         ledger::Activity,
@@ -15,6 +14,7 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{Goal, Observation, Step},
+    k8s::write::Write,
 };
 
 const SETTLING: Duration = Duration::from_secs(1);
@@ -78,7 +78,14 @@ impl Drive<'_> {
             Sent::Answered(standing, within) => (standing, within),
             Sent::Instead(flow) => return Ok(flow),
         };
-        let verdict = match self.referee.rule(standing, progress, sight.fresh, self.began.elapsed()) {
+        let ruling = self.referee.rule(standing, progress, sight.fresh, self.began.elapsed());
+        if matches!(ruling, Ruling::Confirm | Ruling::Reached)
+            && let Some(wait) = self.checks.awaited.take()
+        {
+            self.reporter.note(Report::Waiting(wait));
+            return Ok(Flow::Await(Duration::MAX));
+        }
+        let verdict = match ruling {
             Ruling::Continue { wait, within: due } => {
                 self.reporter.note(Report::Waiting(wait));
                 return Ok(Flow::Await(within.min(due)));
@@ -115,19 +122,8 @@ impl Drive<'_> {
             Step::Gone(wait) => Standing::Lost(wait),
             Step::Preparing(wait) => Standing::Working(wait),
             Step::Unheard(standing) => return Ok(Sent::Answered(standing, UNHEARD_POLL)),
-            // With no time to hold for, the fresh read comes next, and the checks with it.
-            Step::Stand(done @ Standing::Done { .. })
-                if !sight.fresh && self.reporter.attempt.terms.stable_for.is_zero() && !self.has_checked_after =>
-            {
-                done
-            }
             Step::Stand(done @ Standing::Done { .. }) if !goal.back && self.reporter.attempt.kind == Kind::Upgrade => {
-                self.has_checked_after = true;
-                match self.failing_check(When::After, sight).await {
-                    Some((wait, true)) => return Err(Interruption::Blind(wait)),
-                    Some((wait, false)) => return Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL)),
-                    None => done,
-                }
+                return self.check_after(done, sight).await;
             }
             // A budget lags behind the pods, so right after a write of ours it blocks nothing yet.
             Step::Stand(Standing::Working(wait)) if wait.reason == Reason::DisruptionBudget => {
@@ -141,20 +137,32 @@ impl Drive<'_> {
             _ if goal.hands_off => Standing::Lost(Wait::new(Reason::InProgress, "it has not finished after all")),
             Step::Wary { write, proof, wait } => {
                 return match self.referee.probation(proof, self.began.elapsed()) {
-                    Duration::ZERO => self.send(write, Effect::Plain, sight).await,
+                    Duration::ZERO => self.write(write, sight).await,
                     probation => Ok(Sent::Answered(Standing::Working(wait), probation)),
                 };
             }
             Step::Launch(program) => return self.launch(program, sight).await,
             Step::Prepare(write) => return self.send(write, Effect::Prepares, sight).await,
             Step::Open(write) => return self.send(write, Effect::Opens, sight).await,
-            Step::Release(write) => match self.recheck(sight).await {
-                Some((wait, true)) => return Err(Interruption::Blind(wait)),
-                Some((wait, false)) => return Ok(Sent::Answered(Standing::Working(wait), AFTER_REFUSAL)),
-                None => return self.send(write, Effect::Releases, sight).await,
-            },
-            Step::Write(write) => return self.send(write, Effect::Plain, sight).await,
+            Step::Release(write) => return self.release(write, sight).await,
+            Step::Write(write) => return self.write(write, sight).await,
         };
         Ok(Sent::Answered(standing, Duration::MAX))
+    }
+
+    async fn release(&mut self, write: Write, sight: &mut Sight) -> Result<Sent, Interruption> {
+        if !sight.has_sent(&write)
+            && let Some(instead) = self.check_before(sight).await?
+        {
+            return Ok(instead);
+        }
+        self.send(write, Effect::Releases, sight).await
+    }
+
+    async fn write(&mut self, write: Write, sight: &mut Sight) -> Result<Sent, Interruption> {
+        match self.check_during(&write, sight).await? {
+            Some(instead) => Ok(instead),
+            None => self.send(write, Effect::Plain, sight).await,
+        }
     }
 }

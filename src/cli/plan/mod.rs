@@ -32,7 +32,7 @@ use crate::{
     },
     k8s::{connection::Connection, reader::Reader},
     metrics::daemon::DaemonMetrics,
-    preflight::{self, Brief},
+    preflight::{self, Brief, Checks, Occasion},
     store::{Store, StoreError},
 };
 
@@ -156,9 +156,10 @@ async fn look(
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
     let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe(None).await;
     let upgrades = rehearsal.upgrades_in(&cluster.name).cloned().collect();
-    let brief =
-        Brief { cluster: cluster.clone(), client, rollouts: fleet.rollouts.clone(), upgrades, is_routine: false };
+    let occasion = Occasion { is_only_probe: true, ..Occasion::default() };
+    let rollouts = fleet.rollouts.clone();
+    let brief = Brief { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, occasion };
     let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
     state.probed(probe);
-    (Arc::new(state), preflight::inspect(brief, HashMap::new()).await.findings)
+    (Arc::new(state), preflight::inspect(brief, HashMap::new(), Some(&Checks::default())).await.findings)
 }

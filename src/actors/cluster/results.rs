@@ -1,0 +1,63 @@
+//! Probes the cluster again when a check's result arrives that an upgrade waits for, or that differs from the last.
+
+use std::collections::HashMap;
+
+use actix::{ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
+
+use super::Cluster;
+use crate::{
+    checks::runner::ResultSignal,
+    domain::{finding::Finding, names::UpgradeId},
+    preflight::Occasion,
+    turnstile::Lane,
+};
+
+/// It lasts from the end of one probe to the start of the next.
+pub struct ResultWatch {
+    future: SpawnHandle,
+    awaiting: Vec<UpgradeId>,
+    has_fired: bool,
+}
+
+impl Cluster {
+    pub(super) fn watch_results(
+        &mut self,
+        signal: Option<ResultSignal>,
+        findings: &HashMap<UpgradeId, Finding>,
+        ctx: &mut Context<Self>,
+    ) {
+        let Some(signal) = signal else { return };
+        let awaiting: Vec<_> =
+            findings.iter().filter(|(id, it)| self.awaits_check(id, it)).map(|(id, _)| id.clone()).collect();
+        let is_awaited = !awaiting.is_empty();
+        let result = async move { if is_awaited { signal.any_result().await } else { signal.changed_result().await } };
+        let future = ctx.spawn(result.into_actor(self).map(move |(), this, ctx| {
+            if let Some(watch) = &mut this.result_watch {
+                watch.has_fired = true;
+                this.look(if is_awaited { Lane::Urgent } else { Lane::Usual }, ctx);
+            }
+        }));
+        self.result_watch = Some(Box::new(ResultWatch { future, awaiting, has_fired: false }));
+    }
+
+    /// An upgrade that something else holds does not wait for its check yet.
+    fn awaits_check(&self, id: &UpgradeId, finding: &Finding) -> bool {
+        let (Some(upgrade), Some(awaited)) = (self.docket.get(id), &finding.awaited_check) else { return false };
+        let may_have_recovered = upgrade.has_failed() && finding.survey.as_ref().is_some_and(|it| it.has_arrived());
+        upgrade.is_proven()
+            || upgrade.is_resting()
+            || may_have_recovered
+            || upgrade.waits.iter().any(|wait| wait.message == awaited.message)
+    }
+
+    /// Ends the watch, for a probe that starts now.
+    pub(super) fn take_occasion(&mut self, ctx: &mut Context<Self>) -> Occasion {
+        let mut occasion = Occasion { probe_interval: self.services.probe_interval, ..Occasion::default() };
+        if let Some(watch) = self.result_watch.take() {
+            ctx.cancel_future(watch.future);
+            occasion.is_for_result = watch.has_fired;
+            occasion.awaiting = watch.awaiting;
+        }
+        occasion
+    }
+}

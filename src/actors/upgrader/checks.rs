@@ -1,0 +1,231 @@
+//! What the checks mean for an attempt. The Validator runs them, so nothing here waits for a slow one.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    drive::{Drive, Flow, Interruption, Sight},
+    send::Sent,
+};
+use crate::{
+    actors::{
+        Link,
+        validator::{CheckResults, ReadChecks, Validator},
+    },
+    checks::{
+        When,
+        runner::{ResultSignal, running_wait},
+    },
+    domain::{
+        attempt::{Kind, Report, Stage},
+        referee::Standing,
+        stopwatch::Stopwatches,
+        wait::{Reason, Wait},
+    },
+    k8s::write::Write,
+};
+
+/// Beyond the time that reading the target takes, how long a check may go without a run before its result is void.
+const MAX_PAUSE: Duration = Duration::from_secs(15);
+
+pub struct AttemptChecks {
+    validator: Link<Validator>,
+    /// It lasts for as long as one step after another asks the same question.
+    question: Option<Question>,
+    /// Set by the step that has asked.
+    wake: Option<Wake>,
+    /// The check that success still has to wait for, though `stableFor` runs.
+    pub awaited: Option<Wait>,
+}
+
+struct Question {
+    when: When,
+    /// The write that it is asked for, if each needs runs of its own.
+    subject: String,
+    since: Instant,
+    /// For how long each check, by its name, has not passed.
+    not_passed_for: Stopwatches,
+}
+
+pub struct Wake {
+    signal: ResultSignal,
+    next_run_at: Option<Instant>,
+}
+
+/// The first check of each kind that does not pass.
+#[derive(Default)]
+pub struct Problems {
+    failing: Option<Wait>,
+    unknown: Option<Wait>,
+    /// The one that has not passed for longest, with that time.
+    progressing: Option<(Wait, Duration)>,
+    awaited: Option<Wait>,
+}
+
+impl AttemptChecks {
+    pub fn new(validator: Link<Validator>) -> Self {
+        Self { validator, question: None, wake: None, awaited: None }
+    }
+
+    pub fn begin_step(&mut self) {
+        self.wake = None;
+        self.awaited = None;
+    }
+
+    /// After a step that did not ask, the target has been in another state, so the next question needs new runs.
+    pub fn end_step(&mut self) -> Option<Wake> {
+        if self.wake.is_none() {
+            self.question = None;
+        }
+        self.wake.take()
+    }
+
+    /// The time until the next question will not count.
+    pub fn suspend(&mut self) {
+        if let Some(question) = &mut self.question {
+            question.not_passed_for.suspend();
+        }
+    }
+}
+
+/// Ends when a result has arrived, or a run is due.
+pub async fn woken(wake: Option<Wake>) {
+    match wake {
+        None => std::future::pending().await,
+        Some(Wake { signal, next_run_at: None }) => signal.any_result().await,
+        Some(Wake { signal, next_run_at: Some(at) }) => tokio::select! {
+            () = signal.any_result() => {}
+            () = sleep_until(at) => {}
+        },
+    }
+}
+
+impl Drive<'_> {
+    async fn read_checks(&mut self, when: When, subject: &str, sight: &Sight) -> Result<Problems, Interruption> {
+        let specs: Vec<_> = self.job.checks.iter().filter(|spec| spec.applies(when)).cloned().collect();
+        let mut problems = Problems::default();
+        if specs.is_empty() {
+            return Ok(problems);
+        }
+        self.checks.question.take_if(|question| question.when != when || question.subject != subject);
+        let question = self.checks.question.get_or_insert_with(|| Question {
+            when,
+            subject: subject.to_owned(),
+            since: Instant::now(),
+            not_passed_for: Stopwatches::default(),
+        });
+        let request = ReadChecks {
+            client: sight.reader.client().clone(),
+            specs: specs.clone(),
+            since: question.since,
+            max_pause: MAX_PAUSE + 2 * sight.read_took,
+            // A verdict follows a fresh read of the target, and a quick check can be as fresh.
+            refresh_before: (when == When::After && sight.fresh).then(|| sight.reader.born().into()),
+        };
+        let Ok(CheckResults { results, signal, next_run_at }) = self.checks.validator.ask(request).await else {
+            return Err(Interruption::Blind(Wait::new(Reason::CheckUnknown, "the checks are being started again")));
+        };
+        self.checks.wake = Some(Wake { signal, next_run_at });
+
+        question.not_passed_for.advance(self.began.elapsed());
+        let mut not_passing = Vec::new();
+        for (spec, result) in specs.iter().zip(results) {
+            let name = spec.check().name();
+            let Some(reading) = result.map(|result| result.reading) else {
+                problems.awaited.get_or_insert_with(|| running_wait(spec));
+                continue;
+            };
+            let Some(wait) = reading.blocker(name) else { continue };
+            not_passing.push(name.to_owned());
+            // Our own eviction makes a status stale for a moment.
+            if reading.unknown.is_some() || (wait.reason.is_unknown() && when != When::During) {
+                problems.unknown.get_or_insert(wait);
+            } else if !reading.failing.is_empty() {
+                problems.failing.get_or_insert(wait);
+            } else {
+                let lasted = question.not_passed_for.lasted(name);
+                if problems.progressing.as_ref().is_none_or(|(_, longest)| lasted > *longest) {
+                    problems.progressing = Some((wait, lasted));
+                }
+            }
+        }
+        question.not_passed_for.keep(not_passing);
+        Ok(problems)
+    }
+
+    /// Waits for the next result, with the clocks stopped.
+    fn await_result(&mut self, wait: Wait) -> Flow {
+        self.referee.suspend();
+        self.reporter.note(Report::Waiting(wait));
+        Flow::Await(Duration::MAX)
+    }
+
+    /// What to do in place of a write, unless there is no problem.
+    fn hold_for(&mut self, problems: Problems) -> Result<Option<Sent>, Interruption> {
+        if let Some(wait) = problems.failing.or(problems.progressing.map(|(wait, _)| wait)) {
+            return Ok(Some(Sent::Answered(Standing::Working(wait), Duration::MAX)));
+        }
+        if let Some(wait) = problems.unknown {
+            return Err(Interruption::Blind(wait));
+        }
+        Ok(problems.awaited.map(|wait| Sent::Instead(self.await_result(wait))))
+    }
+
+    /// The checks of a start, for an opening write that follows preparations. A problem takes the attempt back.
+    pub async fn check_opening(&mut self, sight: &Sight) -> Result<Option<Flow>, Interruption> {
+        if self.reporter.attempt.repair {
+            return Ok(None);
+        }
+        let Problems { failing, unknown, progressing, awaited } = self.read_checks(When::Before, "", sight).await?;
+        Ok(match failing.or(unknown).or(progressing.map(|(wait, _)| wait)) {
+            Some(wait) if sight.fresh => Some(self.withdraw(wait)),
+            Some(_) => Some(Flow::Reread),
+            None => awaited.map(|wait| self.await_result(wait)),
+        })
+    }
+
+    /// The checks of a start, for a step that sets more of the target moving long after preflight.
+    pub async fn check_before(&mut self, sight: &Sight) -> Result<Option<Sent>, Interruption> {
+        if self.reporter.attempt.repair {
+            return Ok(None);
+        }
+        let problems = self.read_checks(When::Before, "", sight).await?;
+        self.hold_for(problems)
+    }
+
+    /// A driver asks for an eviction only once the last pod is ready, so the runs that count started after that.
+    pub async fn check_during(&mut self, write: &Write, sight: &Sight) -> Result<Option<Sent>, Interruption> {
+        let attempt = &self.reporter.attempt;
+        let is_forward = attempt.stage == Stage::Forward && attempt.kind == Kind::Upgrade && !attempt.repair;
+        if !is_forward || !write.is_eviction() || !self.job.driver.driver().nature().pausable || sight.has_sent(write) {
+            return Ok(None);
+        }
+        let problems = self.read_checks(When::During, &write.description, sight).await?;
+        self.hold_for(Problems { progressing: None, ..problems })
+    }
+
+    /// How a target stands that its driver finds `done`.
+    pub async fn check_after(&mut self, done: Standing, sight: &Sight) -> Result<Sent, Interruption> {
+        let Problems { failing, unknown, progressing, awaited } = self.read_checks(When::After, "", sight).await?;
+        if let Some(instead) = self.hold_for(Problems { failing, unknown, ..Problems::default() })? {
+            return Ok(instead);
+        }
+        let Some((wait, lasted)) = progressing else {
+            self.checks.awaited = awaited;
+            return Ok(Sent::Answered(done, Duration::MAX));
+        };
+        // Churn pauses `stableFor` and the deadline. It has a clock of its own, in case it never ends.
+        let deadline = self.reporter.attempt.terms.progress_deadline;
+        if lasted < deadline {
+            return Ok(Sent::Instead(self.await_result(Wait::new(Reason::Stabilizing, wait.message))));
+        }
+        if !sight.fresh {
+            return Ok(Sent::Instead(Flow::Reread));
+        }
+        let message = format!("no progress for {}: {}", humantime::format_duration(deadline), wait.message);
+        self.reporter.record(Report::Fault(Wait::new(Reason::ProgressDeadlineExceeded, message))).await?;
+        self.reset_clocks();
+        Ok(Sent::Instead(Flow::Proceed))
+    }
+}

@@ -1,0 +1,202 @@
+//! Runs one cluster's checks in the background, and keeps the latest result of each.
+
+use std::{cell::RefCell, panic::AssertUnwindSafe, rc::Rc, time::Duration};
+
+use futures::FutureExt;
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{Instant, timeout_at},
+};
+use tracing::Instrument;
+
+use super::{CheckSpec, unknown};
+use crate::{
+    domain::{
+        health::Reading,
+        wait::{Reason, Wait},
+    },
+    k8s::{client::Client, kubeconfig::Endpoint, reader::Reader},
+};
+
+/// How long a caller waits for a run that has just started, so that a quick check costs no second probe.
+const GRACE: Duration = Duration::from_millis(250);
+/// A check whose last run took longer is not waited for at all.
+const SLOW: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct CheckResult {
+    pub reading: Reading,
+    pub started_at: Instant,
+    pub ended_at: Instant,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CheckState {
+    pub latest: Option<CheckResult>,
+    pub running_since: Option<Instant>,
+}
+
+impl CheckState {
+    /// The latest result, if its run started no earlier than this.
+    pub fn result_since(&self, since: Instant) -> Option<&CheckResult> {
+        self.latest.as_ref().filter(|result| result.started_at >= since)
+    }
+
+    /// The same, unless the check was then not run for longer than `max_pause`. The next run may take any time.
+    pub fn current_result(&self, since: Instant, max_pause: Duration, now: Instant) -> Option<&CheckResult> {
+        let resumed_at = self.running_since.map_or(now, |started_at| started_at.min(now));
+        self.result_since(since).filter(|result| resumed_at.duration_since(result.ended_at) <= max_pause)
+    }
+}
+
+/// What is shown while a check has no usable result.
+pub fn running_wait(spec: &CheckSpec) -> Wait {
+    Wait::new(Reason::CheckRunning, format!("check {} is running", spec.check().name()))
+}
+
+/// Tells of the results that arrive after it was made. It also fires when its runner is gone.
+pub struct ResultSignal(watch::Receiver<u64>, u64);
+
+impl ResultSignal {
+    pub async fn any_result(mut self) {
+        self.0.changed().await.ok();
+    }
+
+    /// A new message alone, such as another value, is no change.
+    pub async fn changed_result(mut self) {
+        self.0.wait_for(|changes| *changes != self.1).await.ok();
+    }
+}
+
+struct Entry {
+    spec: CheckSpec,
+    endpoint: Endpoint,
+    state: Rc<RefCell<CheckState>>,
+    task: Option<JoinHandle<()>>,
+    /// An attempt keeps the checks that it began with, even if the fleet file no longer has them.
+    is_for_attempt: bool,
+}
+
+impl Entry {
+    fn is(&self, spec: &CheckSpec, client: &Client) -> bool {
+        self.spec == *spec && self.endpoint == *client.endpoint()
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Some(task) = &self.task {
+            task.abort();
+        }
+    }
+}
+
+/// Dropping it ends the runs.
+#[derive(Default)]
+pub struct CheckRunner {
+    entries: RefCell<Vec<Entry>>,
+    /// Sent for every result. It counts those whose status differs from the one before.
+    changes: watch::Sender<u64>,
+}
+
+fn status(reading: &Reading) -> [bool; 4] {
+    [reading.unknown.is_some(), reading.failing.is_empty(), reading.progressing.is_empty(), reading.stale.is_empty()]
+}
+
+impl CheckRunner {
+    pub fn state(&self, spec: &CheckSpec, client: &Client) -> CheckState {
+        let entries = self.entries.borrow();
+        entries.iter().find(|entry| entry.is(spec, client)).map(|it| it.state.borrow().clone()).unwrap_or_default()
+    }
+
+    pub fn signal(&self) -> ResultSignal {
+        ResultSignal(self.changes.subscribe(), *self.changes.borrow())
+    }
+
+    /// Starts a run, unless one is under way.
+    pub fn start(&self, spec: &CheckSpec, client: &Client) {
+        let mut entries = self.entries.borrow_mut();
+        let index = entries.iter().position(|entry| entry.is(spec, client)).unwrap_or(entries.len());
+        if index == entries.len() {
+            let (spec, endpoint) = (spec.clone(), client.endpoint().clone());
+            entries.reserve_exact(1);
+            entries.push(Entry { spec, endpoint, state: Rc::default(), task: None, is_for_attempt: false });
+        }
+        let entry = &mut entries[index];
+        if entry.state.borrow().running_since.is_some() {
+            return;
+        }
+        let started_at = Instant::now();
+        entry.state.borrow_mut().running_since = Some(started_at);
+        let (spec, state, changes) = (spec.clone(), entry.state.clone(), self.changes.clone());
+        let mut reader = Reader::new(client.clone());
+        let run = async move {
+            let read = AssertUnwindSafe(spec.check().read(&mut reader)).catch_unwind().await;
+            let reading = read.unwrap_or_else(|_| unknown("it ended with an internal error".into()));
+            let mut state = state.borrow_mut();
+            let has_changed = state.latest.as_ref().is_none_or(|last| status(&last.reading) != status(&reading));
+            state.latest = Some(CheckResult { reading, started_at, ended_at: Instant::now() });
+            state.running_since = None;
+            changes.send_modify(|count| *count += u64::from(has_changed));
+        };
+        // Boxed, since a finished task keeps its memory for as long as its handle lives.
+        entry.task = Some(actix::spawn(Box::pin(run.in_current_span())));
+    }
+
+    /// Gives the runs that have just started a moment to end.
+    pub async fn wait_briefly(&self) {
+        let latest_end = Instant::now() + GRACE;
+        let grace_end = |entry: &Entry| {
+            let state = entry.state.borrow();
+            let is_slow = state.latest.as_ref().is_some_and(|last| last.ended_at - last.started_at > SLOW);
+            state.running_since.filter(|_| !is_slow).map(|started_at| latest_end.min(started_at + GRACE))
+        };
+        loop {
+            let until = self.entries.borrow().iter().filter_map(grace_end).max();
+            let Some(until) = until.filter(|until| Instant::now() < *until) else { return };
+            timeout_at(until, self.signal().any_result()).await.ok();
+        }
+    }
+
+    pub async fn wait_for_all(&self) {
+        while self.entries.borrow().iter().any(|entry| entry.state.borrow().running_since.is_some()) {
+            self.signal().any_result().await;
+        }
+    }
+
+    pub fn keep_for_attempt(&self, spec: &CheckSpec, client: &Client) {
+        for entry in self.entries.borrow_mut().iter_mut().filter(|entry| entry.is(spec, client)) {
+            entry.is_for_attempt = true;
+        }
+    }
+
+    /// Ends and forgets the checks that are neither listed nor used by an attempt in flight.
+    pub fn retain(&self, endpoint: &Endpoint, is_listed: impl Fn(&CheckSpec) -> bool, has_attempt: bool) {
+        self.entries.borrow_mut().retain_mut(|entry| {
+            entry.is_for_attempt &= has_attempt;
+            entry.is_for_attempt || (entry.endpoint == *endpoint && is_listed(&entry.spec))
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_is_current_during_a_long_run_but_not_after_a_long_pause() {
+        let start = Instant::now();
+        let at = |second| start + Duration::from_secs(second);
+        let latest = Some(CheckResult { reading: Reading::default(), started_at: at(10), ended_at: at(20) });
+        let is_current = |since, running_since: Option<u64>, now| {
+            let state = CheckState { latest: latest.clone(), running_since: running_since.map(at) };
+            state.current_result(at(since), Duration::from_secs(30), at(now)).is_some()
+        };
+        assert!(is_current(10, None, 50));
+        assert!(!is_current(11, None, 50), "it started before the moment did");
+        assert!(!is_current(10, None, 51));
+        assert!(is_current(10, Some(25), 600));
+        assert!(!is_current(10, Some(599), 600));
+    }
+}
