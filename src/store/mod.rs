@@ -27,14 +27,18 @@ pub use self::{error::StoreError, location::Location};
 use crate::domain::names::StoreId;
 
 /// A released migration is never edited: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 4] = [
+const MIGRATIONS: [(i64, &str, &str); 5] = [
     (1, "initial", include_str!("migrations/0001_initial.sql")),
     (2, "steps", include_str!("migrations/0002_steps.sql")),
     (3, "outbox", include_str!("migrations/0003_outbox.sql")),
     (4, "replicas", include_str!("migrations/0004_replicas.sql")),
+    (5, "verdicts", include_str!("migrations/0005_verdicts.sql")),
 ];
 
 const FORMAT: i64 = MIGRATIONS[MIGRATIONS.len() - 1].0;
+
+/// The format of the first release. Stores and exports of every format since are read.
+const OLDEST_FORMAT: i64 = 4;
 
 /// After an error it may be in the middle of a transaction: drop it, and open another.
 pub struct Store {
@@ -88,7 +92,7 @@ impl Store {
                 .map_or(Ok(()), |why| Err(StoreError::Corrupt(why.replace('\n', " "))))?;
         }
         store.state().await?;
-        if store.format().await? == FORMAT {
+        if store.format().await? >= OLDEST_FORMAT {
             store.totals().await?;
         }
         store.close().await
@@ -113,13 +117,18 @@ impl Store {
     }
 
     async fn migrate(&mut self) -> Result<(), StoreError> {
+        self.migrate_to(FORMAT).await
+    }
+
+    async fn migrate_to(&mut self, format: i64) -> Result<(), StoreError> {
         // The one difference between the two: PostgreSQL does not take text for JSON.
         let json = if self.database.is_shared() { "body::json ->>" } else { "body ->>" };
         let migration = |(version, name, sql): (i64, &'static str, &str)| {
             let sql = AssertSqlSafe(sql.replace("body ->>", json)).into_sql_str();
             Migration::new(version, name.into(), MigrationType::Simple, sql, false)
         };
-        self.database.migrate(Migrator::with_migrations(MIGRATIONS.map(migration).into())).await
+        let wanted = MIGRATIONS.into_iter().filter(|(version, ..)| *version <= format);
+        self.database.migrate(Migrator::with_migrations(wanted.map(migration).collect())).await
     }
 
     /// A leader resigns first, so that the next need not wait.

@@ -199,6 +199,62 @@ async fn an_export_goes_from_one_kind_to_the_other_whole_or_not_at_all() {
     }
 }
 
+/// As the first release left it, with more events than are copied at once.
+async fn of_the_oldest_format(location: &Location) -> Store {
+    let mut store = Store::connect(location, Mode::Write).await.unwrap();
+    store.migrate_to(OLDEST_FORMAT).await.unwrap();
+    store.database.script("INSERT INTO meta VALUES ('id', 'earlier')").await.unwrap();
+    for seq in 1..=600 {
+        let body = r#"{"at":"2027-01-01T00:00:00Z","kind":"Write","message":"evict pod cart-0"}"#;
+        let insert = Sql::new("INSERT INTO events (seq, kind, body) VALUES ($1, 'Write', $2)");
+        store.database.execute(insert.bind(i64::from(seq)).bind(body)).await.unwrap();
+    }
+    store
+}
+
+#[tokio::test]
+async fn an_earlier_store_is_exported_as_it_is_and_migrated_on_import() {
+    let ((_first, [local, _]), (_second, locations)) = (both().await, both().await);
+    let mut earlier = of_the_oldest_format(&local).await;
+    let text = String::from_utf8(exported(&mut Store::open_to_read(&local).await.unwrap()).await).unwrap();
+    assert!(text.starts_with(r#"{"fleetupState":{"format":4,"#), "{text}");
+    assert_eq!(earlier.format().await.unwrap(), OLDEST_FORMAT);
+    for location in locations {
+        let mut store = leader(&location).await;
+        for (bad, why) in [
+            (text.replacen(r#""format":4"#, r#""format":3"#, 1), "it has format 3"),
+            (text.replacen(r#""format":4"#, r#""format":99"#, 1), "it has format 99"),
+            (text.replacen("cart-0", "cart-1", 1), "checksum"),
+            (String::new(), "empty"),
+        ] {
+            let error = store.import(bad.as_bytes(), Timestamp::now()).await.unwrap_err();
+            assert!(error.is::<backup::Unfit>() && error.to_string().contains(why), "{error}");
+            assert_eq!(store.last_event().await.unwrap(), 0);
+        }
+        assert_eq!(store.import(text.as_bytes(), Timestamp::now()).await.unwrap().rows, 601);
+        assert_eq!(store.format().await.unwrap(), FORMAT);
+        assert_eq!(store.id().await.unwrap().as_str(), "earlier");
+        assert_eq!(store.export(&mut Vec::new()).await.unwrap(), 601);
+    }
+}
+
+#[tokio::test]
+async fn an_earlier_shared_store_is_migrated_by_the_first_new_leader_and_not_under_the_old_one() {
+    let location = shared().await;
+    let mut old_leader = of_the_oldest_format(&location).await;
+    old_leader.database.script(format!("UPDATE leader SET expires = {} + 3600000", leader::NOW)).await.unwrap();
+    let mut standby = Store::verify_and_open(&location).await.unwrap();
+    assert!(!standby.lead(Bid::Current).await.unwrap());
+    assert_eq!(standby.export(&mut Vec::new()).await.unwrap(), 601);
+    assert_eq!(standby.format().await.unwrap(), OLDEST_FORMAT);
+
+    old_leader.database.script("UPDATE leader SET expires = 0").await.unwrap();
+    assert!(standby.lead(Bid::Current).await.unwrap());
+    assert_eq!(standby.format().await.unwrap(), FORMAT);
+    assert_eq!(standby.history(&EVERYTHING).await.unwrap().events.len(), 50);
+    assert_eq!(commit(&mut standby, &success("a")).await, [true; 3]);
+}
+
 #[tokio::test]
 async fn an_old_export_comes_in_paused() {
     let (_folder, [local, shared]) = both().await;
