@@ -18,21 +18,26 @@ use crate::{
 pub struct Orders {
     /// `None` once the file no longer lists the cluster.
     pub cluster: Option<Arc<Cluster>>,
-    pub entries: Vec<Entry>,
+    pub entries: Arc<[Entry]>,
     /// The rollouts of the entries.
     pub rollouts: Vec<Arc<Rollout>>,
 }
 
 impl Orders {
     pub fn of(fleet: &Fleet, runs: &BTreeMap<RolloutName, Run>) -> HashMap<ClusterName, Arc<Self>> {
-        let orders = |cluster: &Arc<Cluster>| Self { cluster: Some(cluster.clone()), ..Self::default() };
-        let mut all: HashMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, orders(cluster))).collect();
+        let mut parts: HashMap<_, _> =
+            fleet.clusters.iter().map(|cluster| (&cluster.name, (cluster, Vec::new(), Vec::new()))).collect();
         for entry in fleet.agenda.entries(runs) {
-            if let Some((orders, rollout)) = all.get_mut(&entry.id.cluster).zip(fleet.rollout(&entry.id.rollout)) {
-                orders.rollouts.push(rollout.clone());
-                orders.entries.push(entry);
+            if let Some(((_, entries, rollouts), rollout)) =
+                parts.get_mut(&entry.id.cluster).zip(fleet.rollout(&entry.id.rollout))
+            {
+                rollouts.push(rollout.clone());
+                entries.push(entry);
             }
         }
-        all.into_iter().map(|(name, orders)| (name.clone(), Arc::new(orders))).collect()
+        let orders = parts.into_values().map(|(cluster, entries, rollouts)| {
+            (cluster.name.clone(), Arc::new(Self { cluster: Some(cluster.clone()), entries: entries.into(), rollouts }))
+        });
+        orders.collect()
     }
 }

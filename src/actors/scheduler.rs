@@ -1,36 +1,66 @@
-//! The Scheduler: when. It reads the clock and the calendar, asks Admission, and wakes its Cluster when a time comes.
+//! The Scheduler: when. It owns its cluster's timer, backoff and place in the queue of probes, and reads the calendar.
 
-use std::{sync::Arc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use actix::{
-    Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, ResponseActFuture, SpawnHandle,
-    WrapFuture, fut,
+    Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, MailboxError, Message, MessageResult,
+    ResponseActFuture, SpawnHandle, WrapFuture, fut,
 };
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::{
-    Link,
-    admission::{Admission, Admit, Consult, GoOn, Verdict},
-    cluster::{Cluster, Look},
+    Link, Services,
+    admission::{Admission, Admit, Consult, Verdict},
+    cluster::{Cluster, RunProbe},
 };
 use crate::{
-    domain::{
-        agenda::Entry,
-        docket::Clearance,
-        finding::Inquiry,
-        ledger::{Activity, Leave, Soak},
-        upgrade::Upgrade,
-    },
+    domain::{agenda::Entry, backoff::Backoff, finding::Inquiry, ledger::Leave, reconcile::Clearance},
     turnstile::Lane,
 };
 
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+
 pub struct Scheduler {
+    services: Rc<Services>,
     cluster: Addr<Cluster>,
     admission: Link<Admission>,
-    alarm: Option<SpawnHandle>,
+    next: NextProbe,
+    /// Counts the changes of `next`. A future that is ready may still run after it was cancelled.
+    epoch: u64,
+    retries: Backoff,
+    /// It takes the place of one that died with its timer.
+    is_replacement: bool,
 }
 
-/// Answers each inquiry, and sets the alarm for the first answer that will change.
+enum NextProbe {
+    /// The Cluster is probing, and will say when the next is due.
+    Unplanned,
+    Timer(SpawnHandle),
+    Queued(SpawnHandle, Lane),
+}
+
+/// Queues a probe now.
+#[derive(Message)]
+#[rtype("()")]
+pub struct RequestProbe(pub Lane);
+
+/// Sets the timer for the next probe, unless one is queued. The answer is the pause until then.
+#[derive(Message)]
+#[rtype("Duration")]
+pub struct PlanProbe {
+    /// Something is in the way whose end nobody announces, so probes back off from a short pause.
+    pub is_blocked: bool,
+    pub within: Option<Duration>,
+    pub lane: Lane,
+}
+
+/// Something has changed, so the next pause is a short one again.
+#[derive(Message)]
+#[rtype("()")]
+pub struct ResetBackoff;
+
+/// Answers each inquiry, by Admission and the calendar.
 #[derive(Message)]
 #[rtype("Result<Vec<Clearance>, MailboxError>")]
 pub struct Consider(pub Vec<Inquiry>);
@@ -39,26 +69,43 @@ pub struct Consider(pub Vec<Inquiry>);
 #[rtype("Result<Verdict, MailboxError>")]
 pub struct Start(pub Entry, pub Admit);
 
-/// The last question before a step.
+/// The last question before the write that sets a target moving.
 #[derive(Message)]
 #[rtype("Result<Leave, MailboxError>")]
-pub enum Permit {
-    /// Its write sets a target moving.
-    Open(Inquiry),
-    GoOn(Arc<Upgrade>, Activity),
-}
+pub struct MayOpen(pub Inquiry);
 
 impl Scheduler {
-    pub fn new(cluster: Addr<Cluster>, admission: Link<Admission>) -> Self {
-        Self { cluster, admission, alarm: None }
+    pub fn new(
+        services: Rc<Services>,
+        cluster: Addr<Cluster>,
+        admission: Link<Admission>,
+        is_replacement: bool,
+    ) -> Self {
+        let retries = Backoff::new(FIRST_RETRY, services.probe_interval);
+        Self { services, cluster, admission, next: NextProbe::Unplanned, epoch: 0, retries, is_replacement }
     }
 
-    /// A sleeping machine makes it late, never early; the next probe sets it again.
-    fn set_alarm(&mut self, delay: Option<Duration>, ctx: &mut Context<Self>) {
-        let alarm = delay.map(|delay| ctx.run_later(delay, |this, _| this.cluster.do_send(Look(Lane::Usual))));
-        if let Some(earlier) = std::mem::replace(&mut self.alarm, alarm) {
-            ctx.cancel_future(earlier);
+    fn cancel(&mut self, ctx: &mut Context<Self>) {
+        if let NextProbe::Timer(handle) | NextProbe::Queued(handle, _) = self.next {
+            ctx.cancel_future(handle);
         }
+        self.next = NextProbe::Unplanned;
+        self.epoch += 1;
+    }
+
+    fn enqueue(&mut self, lane: Lane, ctx: &mut Context<Self>) {
+        if matches!(self.next, NextProbe::Queued(_, queued) if queued == Lane::Urgent || lane != Lane::Urgent) {
+            return;
+        }
+        self.cancel(ctx);
+        let (epoch, due_at) = (self.epoch, Instant::now());
+        let queued = self.services.looks.enter(lane).into_actor(self).map(move |ticket, this, _| {
+            if this.epoch == epoch {
+                this.next = NextProbe::Unplanned;
+                this.cluster.do_send(RunProbe { ticket, lane, due_at });
+            }
+        });
+        self.next = NextProbe::Queued(ctx.spawn(queued), lane);
     }
 
     fn clearance(&self, inquiry: Inquiry) -> impl Future<Output = Result<Clearance, MailboxError>> + use<> {
@@ -70,6 +117,53 @@ impl Scheduler {
 
 impl Actor for Scheduler {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        if self.is_replacement {
+            self.enqueue(Lane::Usual, ctx);
+        }
+    }
+}
+
+impl Handler<RequestProbe> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, RequestProbe(lane): RequestProbe, ctx: &mut Context<Self>) {
+        self.enqueue(lane, ctx);
+    }
+}
+
+impl Handler<PlanProbe> for Scheduler {
+    type Result = MessageResult<PlanProbe>;
+
+    fn handle(&mut self, PlanProbe { is_blocked, within, lane }: PlanProbe, ctx: &mut Context<Self>) -> Self::Result {
+        if matches!(self.next, NextProbe::Queued(..)) {
+            return MessageResult(Duration::ZERO);
+        }
+        let usual = if is_blocked {
+            self.retries.next(fastrand::f64())
+        } else {
+            self.services.probe_interval.mul_f64(0.95 + fastrand::f64() / 10.0)
+        };
+        // A sleeping machine makes the timer late, never early.
+        let pause = within.map_or(usual, |within| within.min(usual));
+        self.cancel(ctx);
+        let epoch = self.epoch;
+        self.next = NextProbe::Timer(ctx.run_later(pause, move |this, ctx| {
+            if this.epoch == epoch {
+                this.enqueue(lane, ctx);
+            }
+        }));
+        MessageResult(pause)
+    }
+}
+
+impl Handler<ResetBackoff> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, _: ResetBackoff, _: &mut Context<Self>) {
+        self.retries.reset();
+    }
 }
 
 impl Handler<Consider> for Scheduler {
@@ -77,23 +171,8 @@ impl Handler<Consider> for Scheduler {
 
     fn handle(&mut self, Consider(inquiries): Consider, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("scheduler");
-        let minds_clock: Vec<_> = inquiries.iter().map(|inquiry| inquiry.minds_clock).collect();
         let answers = futures::future::try_join_all(inquiries.into_iter().map(|inquiry| self.clearance(inquiry)));
-        Box::pin(answers.into_actor(self).map(move |answers, this, ctx| {
-            let answers = answers?;
-            let delays =
-                answers.iter().zip(minds_clock).filter_map(|(Clearance { timing, answer }, minds_clock)| match answer
-                    .soak
-                {
-                    Soak::Watch(pause) => Some(pause),
-                    _ => timing
-                        .changes_at
-                        .filter(|_| minds_clock)
-                        .map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default()),
-                });
-            this.set_alarm(delays.min(), ctx);
-            Ok(answers)
-        }))
+        Box::pin(answers.into_actor(self))
     }
 }
 
@@ -108,16 +187,13 @@ impl Handler<Start> for Scheduler {
     }
 }
 
-impl Handler<Permit> for Scheduler {
-    type Result = ResponseActFuture<Self, <Permit as Message>::Result>;
+impl Handler<MayOpen> for Scheduler {
+    type Result = ResponseActFuture<Self, <MayOpen as Message>::Result>;
 
-    fn handle(&mut self, permit: Permit, _: &mut Context<Self>) -> Self::Result {
-        match permit {
-            Permit::Open(inquiry) => Box::pin(self.clearance(inquiry).into_actor(self).map(|clearance, _, _| {
-                let Clearance { timing, answer } = clearance?;
-                Ok(answer.gates.first().or(timing.obstacle()).cloned().map_or(Leave::Go, Leave::Hold))
-            })),
-            Permit::GoOn(upgrade, activity) => Box::pin(self.admission.ask(GoOn(upgrade, activity)).into_actor(self)),
-        }
+    fn handle(&mut self, MayOpen(inquiry): MayOpen, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(self.clearance(inquiry).into_actor(self).map(|clearance, _, _| {
+            let Clearance { timing, answer } = clearance?;
+            Ok(answer.gates.first().or(timing.obstacle()).cloned().map_or(Leave::Go, Leave::Hold))
+        }))
     }
 }

@@ -109,7 +109,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  fleetup skip bookies --cluster lab-3 --reason 'being rebuilt'")]
     Skip(ScopeArgs),
     /// Take clusters back to the version that they had
-    #[command(after_help = "Examples:\n  fleetup rollback bookies --all-clusters\n  fleetup rollback bookies --cluster dev-1 --to 4.16.0 --now")]
+    #[command(
+        after_help = "Examples:\n  fleetup rollback bookies --all-clusters\n  fleetup rollback bookies --cluster dev-1 --to 4.16.0 --now"
+    )]
     Rollback {
         #[command(flatten)]
         scope: ScopeArgs,

@@ -109,9 +109,13 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
             let flags = Flags { wave: Some(wave), without_canary, ..Flags::default() };
             steer::steer(&settings()?, Verb::Approve, Some(&rollout), flags, steer).await
         }
-        Command::Retry { scope, allow_unhealthy } => scoped(Verb::Retry, scope, Flags { allow_unhealthy, ..Flags::default() }).await,
+        Command::Retry { scope, allow_unhealthy } => {
+            scoped(Verb::Retry, scope, Flags { allow_unhealthy, ..Flags::default() }).await
+        }
         Command::Skip(scope) => scoped(Verb::Skip, scope, Flags::default()).await,
-        Command::Rollback { scope, now, to } => scoped(Verb::Rollback, scope, Flags { now, to, ..Flags::default() }).await,
+        Command::Rollback { scope, now, to } => {
+            scoped(Verb::Rollback, scope, Flags { now, to, ..Flags::default() }).await
+        }
         Command::Run(args) => run::run(&settings()?, &args).await,
         Command::Demo(_) if flags.name_files() => {
             Err(Failure::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))

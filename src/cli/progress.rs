@@ -64,10 +64,11 @@ fn show(bar: &ProgressBar, done: u64, total: u64, message: &str) {
 
 /// What the bars do not already say.
 fn is_news(event: &Event) -> bool {
-    let routine = ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "CheckRunning", "Available"];
+    let routine =
+        ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "CheckRunning", "Available"];
     let on_a_bar = ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
-    let is_the_runs =
-        event.cluster.is_some() && ["WaitingForApproval", "Halted", "Paused", "UpgradedUnhealthy"].contains(&event.reason.as_str());
+    let is_the_runs = event.cluster.is_some()
+        && ["WaitingForApproval", "Halted", "Paused", "UpgradedUnhealthy"].contains(&event.reason.as_str());
     !routine.contains(&event.reason.as_str()) && !on_a_bar && !is_the_runs
 }
 

@@ -6,7 +6,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    upgrade::attempt::{Attempt, Outcome},
     edition::Editions,
     health::{Condition, Truth},
     legacy::Trust,
@@ -18,6 +17,7 @@ use super::{
     state::ClusterState,
     steering::Note,
     upgrade::Upgrade,
+    upgrade::attempt::{Attempt, Outcome},
     version::{Stream, Version},
     wait::{Reason, Wait},
 };
@@ -101,8 +101,17 @@ impl Event {
     }
 
     pub fn is_bad_news(&self) -> bool {
-        let kinds =
-            ["Failed", "RollingBack", "RolledBack", "RollbackFailed", "Halted", "Incomplete", "Unreachable", "Warning", "Incident"];
+        let kinds = [
+            "Failed",
+            "RollingBack",
+            "RolledBack",
+            "RollbackFailed",
+            "Halted",
+            "Incomplete",
+            "Unreachable",
+            "Warning",
+            "Incident",
+        ];
         kinds.contains(&self.kind.as_str()) || self.reason == "Degraded"
     }
 
@@ -144,7 +153,8 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     if let Some(version) = after.running.clone().filter(|_| before.running != after.running) {
         changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
     }
-    let state = after.target_state.iter().filter(|_| before.target_state != after.target_state).map(|state| ("State", state));
+    let state =
+        after.target_state.iter().filter(|_| before.target_state != after.target_state).map(|state| ("State", state));
     let warnings =
         after.warnings.iter().filter(|warning| !before.warnings.contains(warning)).map(|warning| ("Warning", warning));
     for (kind, message) in state.chain(warnings) {
@@ -176,7 +186,8 @@ fn incident_event(before: &Upgrade, after: &Upgrade, now: Timestamp) -> Option<E
         (Some(old), None) => {
             let seconds = now.duration_since(old.since).as_secs().max(0).unsigned_abs();
             let lasted = humantime::format_duration(Duration::from_secs(seconds));
-            let how = if after.arrived().is_some() { "the target is well again" } else { "the target is no longer upgraded" };
+            let how =
+                if after.arrived().is_some() { "the target is well again" } else { "the target is no longer upgraded" };
             let message = super::wait::one_line(&format!("{how} after {lasted}: {}", old.cause));
             Some(Event { message, ..Event::new(now, "IncidentEnded", None) })
         }
@@ -263,8 +274,8 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now:
 mod tests {
     use super::*;
     use crate::domain::{
-        upgrade::attempt::Report,
         fixtures::{at, ended, upgrading},
+        upgrade::attempt::Report,
     };
 
     #[test]

@@ -1,12 +1,15 @@
 //! All that the Validator found out about one target.
 
+use std::{collections::HashMap, sync::Arc};
+
 use serde_json::Value;
 
 use super::{
     agenda::Entry,
-    reconcile::Clearance,
     ledger::{Answer, Question},
     legacy::Trace,
+    names::UpgradeId,
+    reconcile::Clearance,
     survey::Survey,
     upgrade::Upgrade,
     version::{Stream, Version},
@@ -63,10 +66,18 @@ impl Finding {
             self.blockers.insert(0, wait);
         }
     }
-
 }
 
 impl Inquiry {
+    /// `upgrades` has one for each entry.
+    pub fn of_all(entries: &[Entry], upgrades: &[Arc<Upgrade>], findings: &HashMap<UpgradeId, Finding>) -> Vec<Self> {
+        entries
+            .iter()
+            .zip(upgrades)
+            .map(|(entry, upgrade)| Self::new(entry, upgrade, findings.get(&entry.id)))
+            .collect()
+    }
+
     pub fn new(entry: &Entry, upgrade: &Upgrade, finding: Option<&Finding>) -> Self {
         let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.rollback().is_none());
         let hop = finding.and_then(|finding| finding.stops.first()).unwrap_or(&upgrade.to);

@@ -20,7 +20,10 @@ use super::{
     schedule::later,
     state::State,
     survey::{Position, Survey},
-    upgrade::{SlotState, Upgrade, UpgradeEvent, attempt::{Ending, Outcome, Report, Stage}},
+    upgrade::{
+        SlotState, Upgrade, UpgradeEvent,
+        attempt::{Ending, Outcome, Report, Stage},
+    },
     version::Stream,
     wait::Reason,
     window::Span,
@@ -70,8 +73,12 @@ enum Happening {
 
 /// What a look would find if the target stayed as it was last seen.
 fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
-    let blockers: Vec<_> =
-        upgrade.obstacles().iter().filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress).cloned().collect();
+    let blockers: Vec<_> = upgrade
+        .obstacles()
+        .iter()
+        .filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress)
+        .cloned()
+        .collect();
     let (position, version) = match &upgrade.from {
         _ if !upgrade.is_waiting() && !upgrade.is_proven() => return upgrade.has_moved().then(Finding::default),
         _ if !blockers.is_empty() => return upgrade.is_waiting().then(|| Finding { blockers, ..Finding::default() }),
@@ -82,7 +89,13 @@ fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
     // Preflight has passed, so a move to an earlier version is one that is allowed.
     let survey = Survey { returns: true, ..Survey::plain(position, version) };
     let (stops, fingerprint) = (upgrade.ladder.ahead.clone(), upgrade.fingerprint.clone());
-    Some(Finding { survey: Some(survey), stops, fingerprint, state: upgrade.target_state.clone(), ..Finding::default() })
+    Some(Finding {
+        survey: Some(survey),
+        stops,
+        fingerprint,
+        state: upgrade.target_state.clone(),
+        ..Finding::default()
+    })
 }
 
 /// Also returns how things will stand at the end.
@@ -135,8 +148,10 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
                 upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some()
             };
             let again = fleet.upgrades_in(cluster).any(is_due).then_some(now);
-            if let Some(at) =
-                [again, looked.deadline, looked.watch.filter(|_| is_ripening(&fleet, cluster))].into_iter().flatten().min()
+            if let Some(at) = [again, looked.deadline, looked.watch.filter(|_| is_ripening(&fleet, cluster))]
+                .into_iter()
+                .flatten()
+                .min()
             {
                 diary.insert((at, Happening::Look(cluster.clone())));
                 watches.insert(cluster.clone(), at);

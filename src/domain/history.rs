@@ -4,11 +4,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    upgrade::attempt::Outcome,
     change::{Event, VersionSeen},
     names::{AttemptId, RunNumber, UpgradeId},
     status::reason_and_message,
     upgrade::Upgrade,
+    upgrade::attempt::Outcome,
     version::{Stream, Version},
 };
 

@@ -71,7 +71,8 @@ pub(super) fn take_up(upgrade: &mut Upgrade, survey: &Survey, situation: Situati
     {
         let note =
             Note { by: "fleetup".into(), at: situation.now, reason: Some("another store began this rollback".into()) };
-        let rollback = Rollback { note, from: upgrade.to.clone(), to: failed.from.clone(), is_urgent: true, cause: None };
+        let rollback =
+            Rollback { note, from: upgrade.to.clone(), to: failed.from.clone(), is_urgent: true, cause: None };
         upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), situation.now);
         upgrade.from = Some(failed.from.clone());
         upgrade.legacy = Some(Legacy::Finishing);

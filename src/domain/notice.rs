@@ -4,9 +4,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    upgrade::attempt::{Kind, Opening, Stage},
     names::{ClusterName, RolloutName, RunNumber, TargetName, WaveName},
     run::{Run, RunPhase, WavePhase, WaveState},
+    upgrade::attempt::{Kind, Opening, Stage},
     upgrade::{Phase, Upgrade},
     version::Version,
     wait::{Reason, Wait},
@@ -72,12 +72,10 @@ impl Upgrade {
     /// It is its turn or it is moving, and something that needs looking at holds it.
     pub(super) fn is_delayed(&self) -> bool {
         let is_due = self.is_waiting() && self.obstacles().iter().all(|wait| !wait.reason.is_gate());
-        let is_blocked = self.obstacles().first().is_some_and(|wait| wait.reason.is_ailment() || wait.reason.is_mistake());
+        let is_blocked =
+            self.obstacles().first().is_some_and(|wait| wait.reason.is_ailment() || wait.reason.is_mistake());
         let has_stalled = self.in_flight().is_some_and(|attempt| !attempt.detail.stalled_drains.is_empty());
-        (is_due && is_blocked)
-            || has_stalled
-            || self.phase() == Phase::Deferred
-            || self.waits_for(Reason::PoolPaused)
+        (is_due && is_blocked) || has_stalled || self.phase() == Phase::Deferred || self.waits_for(Reason::PoolPaused)
     }
 }
 

@@ -69,7 +69,12 @@ impl Outlook {
             _ => Ending::Failed,
         });
         let of_upgrades = shown().map(|upgrade| match upgrade.in_flight() {
-            _ if is_mistaken(upgrade) || (upgrade.has_failure() && !upgrade.is_proven()) || upgrade.phase() == Phase::Failed => Ending::Failed,
+            _ if is_mistaken(upgrade)
+                || (upgrade.has_failure() && !upgrade.is_proven())
+                || upgrade.phase() == Phase::Failed =>
+            {
+                Ending::Failed
+            }
             Some(_) => Ending::Waiting,
             None => Ending::Done,
         });
@@ -88,7 +93,9 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
     if let Some(flight) = upgrade.flight() {
         let is_doomed = run.number != upgrade.run || run.course().stop_for(upgrade).is_some();
         return match flight.wait.as_ref().map(|wait| wait.reason) {
-            _ if upgrade.is_overdue() && matches!(flight.origin, Origin::Failure { is_seen_moving: true, .. }) => Prospect::Still,
+            _ if upgrade.is_overdue() && matches!(flight.origin, Origin::Failure { is_seen_moving: true, .. }) => {
+                Prospect::Still
+            }
             _ if flight.is_parked() && is_doomed => Prospect::Alive,
             Some(Reason::Paused) if ledger.pause(upgrade).is_some() => Prospect::Still,
             Some(reason) if reason.is_unknown() && upgrade.phase() == Phase::Deferred => Prospect::Still,

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    attempt::Progress,
     rollout::Terms,
+    upgrade::attempt::Progress,
     wait::{Reason, Wait},
 };
 

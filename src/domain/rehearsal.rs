@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::{
     agenda::{Agenda, Entry},
     change::Change,
-    finding::Finding,
+    finding::{Finding, Inquiry},
     ledger::Ledger,
     names::{ClusterName, StoreId, UpgradeId},
     reconcile::{ClusterReconciler, Next, Probe},
@@ -44,7 +44,13 @@ pub struct Looked {
 }
 
 impl Rehearsal {
-    pub fn new(state: State, agenda: &Arc<Agenda>, store: StoreId, probe_interval: Option<Duration>, now: Timestamp) -> Self {
+    pub fn new(
+        state: State,
+        agenda: &Arc<Agenda>,
+        store: StoreId,
+        probe_interval: Option<Duration>,
+        now: Timestamp,
+    ) -> Self {
         let mut parts = BTreeMap::<ClusterName, (State, Vec<Entry>)>::new();
         for (id, upgrade) in &state.upgrades {
             parts.entry(id.cluster.clone()).or_default().0.upgrades.insert(id.clone(), upgrade.clone());
@@ -90,7 +96,12 @@ impl Rehearsal {
     }
 
     /// `find` stands for the Validator. An upgrade for which it has nothing is left as it is.
-    pub fn look(&mut self, cluster: &ClusterName, now: Timestamp, find: impl FnMut(&Upgrade) -> Option<Finding>) -> Looked {
+    pub fn look(
+        &mut self,
+        cluster: &ClusterName,
+        now: Timestamp,
+        find: impl FnMut(&Upgrade) -> Option<Finding>,
+    ) -> Looked {
         self.slow_look(cluster, Duration::ZERO, now, find)
     }
 
@@ -103,14 +114,18 @@ impl Rehearsal {
         mut find: impl FnMut(&Upgrade) -> Option<Finding>,
     ) -> Looked {
         let Some(reconciler) = self.clusters.get_mut(cluster) else { return Looked::default() };
-        let at_rest = reconciler.listed().filter(|upgrade| upgrade.in_flight().is_none());
-        let findings: HashMap<_, _> = at_rest.filter_map(|upgrade| Some((upgrade.id.clone(), find(upgrade)?))).collect();
-        let inquiries = reconciler.inquiries(&findings).into_iter();
-        let clearances: Vec<_> = inquiries.map(|it| it.clearance(self.ledger.consult(it.question.clone()), now)).collect();
+        let upgrades: Vec<_> = reconciler.listed().cloned().collect();
+        let at_rest = upgrades.iter().filter(|upgrade| upgrade.in_flight().is_none());
+        let findings: HashMap<_, _> =
+            at_rest.filter_map(|upgrade| Some((upgrade.id.clone(), find(upgrade)?))).collect();
+        let inquiries = Inquiry::of_all(reconciler.entries(), &upgrades, &findings).into_iter();
+        let clearances: Vec<_> =
+            inquiries.map(|it| it.clearance(self.ledger.consult(it.question.clone()), now)).collect();
         let waiting = reconciler.listed().zip(&clearances).filter(|(upgrade, _)| upgrade.is_waiting());
         let deadline = waiting.filter_map(|(_, clearance)| clearance.timing.deadline).min();
 
-        let probe = Probe { findings: &findings, clearances, took, interval: self.probe_interval, store: &self.store, now };
+        let probe =
+            Probe { findings: &findings, clearances, took, interval: self.probe_interval, store: &self.store, now };
         let reconciled = reconciler.reconcile(probe, || {
             self.attempts += 1;
             format!("rehearsed-{}", self.attempts).as_str().into()
@@ -130,7 +145,8 @@ impl Rehearsal {
             Some(Next::Follow(upgrade)) => Some(upgrade),
             Some(Next::Start(..)) | None => None,
         };
-        let watch = reconciled.read_within.into_iter().chain(reconciled.probe_within).min().map(|pause| later(now, pause));
+        let watch =
+            reconciled.read_within.into_iter().chain(reconciled.probe_within).min().map(|pause| later(now, pause));
         Looked { began, watch, clock_changes_at: reconciled.clock_changes_at, deadline }
     }
 }

@@ -120,7 +120,9 @@ impl State {
     /// later of a stop and a rollback wins, so their dates have to keep their order.
     pub fn after_steering(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
         let whole = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
-        let recalls = self.upgrades_of(rollout).filter_map(|it| Some(it.rollback().or_else(|| it.flight()?.next_rollback.as_ref())?.note.at));
+        let recalls = self
+            .upgrades_of(rollout)
+            .filter_map(|it| Some(it.rollback().or_else(|| it.flight()?.next_rollback.as_ref())?.note.at));
         whole.chain(recalls).map(|it| later(it, Duration::from_nanos(1))).fold(at, Timestamp::max)
     }
 

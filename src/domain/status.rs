@@ -6,7 +6,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    upgrade::{Weight, attempt::Progress},
     forecast::Forecast,
     health::Condition,
     names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
@@ -15,6 +14,7 @@ use super::{
     state::{ClusterState, State},
     steering::Note,
     upgrade::{Phase, Upgrade},
+    upgrade::{Weight, attempt::Progress},
     version::{Stream, Version},
     wait::Wait,
 };

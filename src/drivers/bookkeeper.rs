@@ -15,11 +15,11 @@ use super::{
 use crate::{
     config::text::Mistake,
     domain::{
-        attempt::Progress,
         referee::Standing,
         rollout::Nature,
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

@@ -23,7 +23,6 @@ use crate::{
         text::{Mistake, Text},
     },
     domain::{
-        attempt::{Exit, Launch, Progress},
         legacy::Trace,
         referee::Standing,
         rollout::Nature,
@@ -31,6 +30,7 @@ use crate::{
         survey::{Position, Survey},
         template,
         upgrade::Move,
+        upgrade::attempt::{Exit, Launch, Progress},
         version::Version,
         wait::{Reason, Wait},
     },

@@ -33,7 +33,6 @@ use crate::{
     checks::Resolve,
     config::text::Mistake,
     domain::{
-        attempt::{Launch, Progress},
         legacy::Trace,
         names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
         referee::Standing,
@@ -42,6 +41,7 @@ use crate::{
         stopwatch::Stopwatches,
         survey::Survey,
         upgrade::Move,
+        upgrade::attempt::{Launch, Progress},
         version::Version,
         wait::{Reason, Wait},
     },

@@ -8,10 +8,10 @@ use serde_json::Value;
 use super::{Goal, Step, Target};
 use crate::{
     domain::{
-        attempt::Progress,
         names::some_of,
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

@@ -73,8 +73,10 @@ mod tests {
         names.iter().for_each(|name| state.apply(&Change::Cluster(ClusterState::new(name.as_str().into()).into())));
         let run = state.runs.values().next().unwrap().clone();
         for empty in ["a", "z"] {
-            let exempt = Some(r#""upgrades":[ "clusters":[ \"#.into());
-            state.apply(&Change::Run(Run { rollout: empty.into(), exempt, ..run.clone() }.into()));
+            let mut other: Run = run.clone();
+            other.rollout = empty.into();
+            other.exempt = Some(r#""upgrades":[ "clusters":[ \"#.into());
+            state.apply(&Change::Run(other.into()));
         }
         let count = assert_same(&state, [(id("c7"), Span { start: at(1), end: at(2) })].into());
         assert!(count > 10, "the lists should be long enough to be cut");

@@ -7,10 +7,10 @@ use strum::IntoEnumIterator;
 
 use super::family::{Family, finish};
 use crate::domain::{
-    attempt::Outcome,
     change::{Change, DURATION_BUCKETS, ResultKind},
     forecast::Durations,
     segment::Segment,
+    upgrade::attempt::Outcome,
     version::Stream,
 };
 

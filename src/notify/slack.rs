@@ -97,9 +97,9 @@ pub async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), String> {
 mod tests {
     use super::*;
     use crate::domain::{
-        attempt::Report,
         fixtures::{at, finished, upgrading},
         notice::of_upgrade,
+        upgrade::attempt::Report,
         wait::{Reason, Wait},
     };
 

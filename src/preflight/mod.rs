@@ -141,7 +141,7 @@ fn hop<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
 }
 
 fn goal<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
-    if upgrade.recalled.is_some() { upgrade.goal() } else { hop(upgrade, finding) }
+    if upgrade.rollback().is_some() { upgrade.goal() } else { hop(upgrade, finding) }
 }
 
 /// The permissions that are missing, in the cluster or else in its management cluster.
@@ -259,7 +259,7 @@ impl<'a> Inspector<'a> {
             if let (Ok(reader), true) = (&mut self.reader, is_due) {
                 let denied = denied(&job, permissions, reader).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
-                if job.driver.driver().nature().whole_cluster && upgrade.recalled.is_none() {
+                if job.driver.driver().nature().whole_cluster && upgrade.rollback().is_none() {
                     let waivers = rollout.waivers.iter().filter(|it| it.selector.matches(&self.cluster.labels));
                     let to = hop(upgrade, &finding).clone();
                     kubernetes::examine(job.driver.driver(), &to, &waivers.collect::<Vec<_>>(), reader, &mut finding)
@@ -308,8 +308,9 @@ impl<'a> Inspector<'a> {
         }
         let surveyed = self.survey_hop(rollout, &spec, upgrade, finding).await?;
         let stops = upgrade.ladder.needed(&rollout.method(self.cluster).rules.via, &surveyed.0.set_to);
-        let is_free =
-            (upgrade.is_waiting() || upgrade.is_excused()) && !upgrade.is_resting() && upgrade.recalled.is_none();
+        let is_free = (upgrade.is_waiting() || upgrade.is_out_of_scope())
+            && !upgrade.is_resting()
+            && upgrade.rollback().is_none();
         if !is_free || stops == finding.stops {
             return Ok(surveyed);
         }

@@ -76,10 +76,10 @@ impl Moment {
         // A target that is found at a stop has not been upgraded, and is about to be.
         let is_found_at_stop = !finding.stops.is_empty()
             && !upgrade.has_moved()
-            && !upgrade.has_failed()
+            && !upgrade.has_failure()
             && finding.survey.as_ref().and_then(|it| it.failed.as_ref()).is_none_or(|mark| mark.version != *hop);
         let when = match &finding.survey {
-            _ if upgrade.is_proven() || upgrade.is_resting() || upgrade.recalled.is_some() => When::Soak,
+            _ if upgrade.arrived().is_some() || upgrade.rollback().is_some() => When::Soak,
             Some(survey) if survey.has_arrived() && !is_found_at_stop => When::After,
             _ => When::Before,
         };

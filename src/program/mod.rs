@@ -22,8 +22,8 @@ use tokio::sync::oneshot;
 
 use self::warden::{Order, Verdict};
 use crate::domain::{
-    attempt::Exit,
     names::{ClusterName, StoreId},
+    upgrade::attempt::Exit,
 };
 
 /// The variables that hold API tokens.

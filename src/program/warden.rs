@@ -10,7 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Files, Program, cannot_run, command, create, kill_group};
-use crate::domain::{attempt::Exit, redact};
+use crate::domain::{redact, upgrade::attempt::Exit};
 
 /// How much of the end of a program's output is kept.
 const KEPT_BYTES: usize = 4096;

@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use serde::de::DeserializeOwned;
 
-use super::{Store, StoreError, records::{RunRecord, UpgradeRecord}, sql::Sql};
+use super::{
+    Store, StoreError,
+    records::{RunRecord, UpgradeRecord},
+    sql::Sql,
+};
 use crate::domain::{
     change::{Change, ResultKind, Tally},
     edition::Editions,

@@ -14,13 +14,15 @@ use tempfile::TempDir;
 
 use super::{folder::StateFolder, leader::Bid, *};
 use crate::domain::{
-    attempt::Report,
     change::{Change, Event, upgrade_changes},
     fixtures::{at, ended, fault, new, upgrading},
     history::{EventQuery, HistoryQuery},
     state::ClusterState,
     steering::{Command, Flags, Verb},
     upgrade::Upgrade,
+    upgrade::UpgradeEvent,
+    upgrade::attempt::Attempt,
+    upgrade::attempt::Report,
 };
 
 const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };
@@ -42,12 +44,13 @@ async fn leader(location: &Location) -> Store {
 }
 
 fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>>) {
-    let mut upgrade = upgrading(cluster);
-    upgrade.attempt.as_mut().unwrap().id = cluster.into();
+    let mut upgrade = new(cluster);
+    let attempt = Attempt { id: cluster.into(), ..upgrading(cluster).attempt().unwrap().clone() };
+    upgrade.transition(UpgradeEvent::Started(Box::new(attempt)), at(0));
     let mut transitions = vec![upgrade_changes(&new(cluster), &mut upgrade, at(0))];
     for report in reports {
         let before = upgrade.clone();
-        upgrade.apply(report, at(7));
+        upgrade.report(report, at(7));
         transitions.push(upgrade_changes(&before, &mut upgrade, at(7)));
     }
     (upgrade, transitions)

@@ -144,7 +144,9 @@ impl<'a> Batch<'a> {
     fn statements(self) -> serde_json::Result<Vec<Sql>> {
         type Rows = serde_json::Result<Vec<Vec<Cell>>>;
         let meta = self.meta.into_iter().map(|(name, value)| [name.into(), value.into()]);
-        let run = |it: &Run| Ok(vec![it.rollout.as_str().into(), it.number.0.into(), to_string(&RunRecord::from(it))?.into()]);
+        let run = |it: &Run| {
+            Ok(vec![it.rollout.as_str().into(), it.number.0.into(), to_string(&RunRecord::from(it))?.into()])
+        };
         let runs: Rows = self.runs.into_values().map(run).collect();
         let cluster = |it: &ClusterState| Ok(vec![it.name.as_str().into(), to_string(it)?.into()]);
         let clusters: Rows = self.clusters.into_values().map(cluster).collect();

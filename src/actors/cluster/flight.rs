@@ -1,24 +1,29 @@
 //! The Cluster's side of an attempt in flight: its reports, and its leave to go on.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use actix::{
     ActorFutureExt, Context, Handler, MailboxError, Message, MessageResult, ResponseActFuture, WrapFuture, fut,
 };
+use futures::FutureExt;
 use jiff::Timestamp;
 
 use super::Cluster;
 use crate::{
-    actors::{scheduler::Permit, upgrader::Follow},
+    actors::{
+        admission::GoOn,
+        scheduler::{MayOpen, ResetBackoff},
+        upgrader::Follow,
+    },
     domain::{
         agenda::Entry,
-        attempt::Report,
         change::Change,
         finding::Inquiry,
         health::Reading,
         ledger::{Activity, Leave},
         names::{AttemptId, UpgradeId},
-        upgrade::Upgrade,
+        upgrade::attempt::Report,
+        upgrade::{SlotState, Upgrade, UpgradeEvent},
         wait::Wait,
     },
     turnstile::Lane,
@@ -49,54 +54,49 @@ pub enum Passage {
 
 impl Cluster {
     fn flying(&self, attempt: &AttemptId) -> Option<Arc<Upgrade>> {
-        self.docket.in_flight().find(|upgrade| upgrade.in_flight().is_some_and(|it| it.id == *attempt)).cloned()
+        self.reconciler.in_flight().find(|upgrade| upgrade.in_flight().is_some_and(|it| it.id == *attempt)).cloned()
     }
 
-    /// Whether a look would find no more than the fresh read that has just ended this upgrade well.
+    /// Whether a probe would find no more than the fresh read that has just ended this upgrade well.
     fn is_at_rest_after(&self, id: &UpgradeId) -> bool {
         let is_settled = |entry: &Entry| {
-            self.docket.get(&entry.id).is_some_and(|it| {
+            self.reconciler.get(&entry.id).is_some_and(|it| {
                 let has_alerts = it.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
                 let is_plain = !entry.rules.selects && !entry.rules.terms.nature.whole_cluster;
-                is_plain && it.is_proven() && it.owed.is_none() && it.settings == entry.rules.settings && has_alerts
+                is_plain && it.is_proven() && it.settings == entry.rules.settings && has_alerts
             })
         };
-        let is_well = self.docket.cluster().reachable == Some(true)
+        let is_well = self.reconciler.cluster().reachable == Some(true)
             && self.components.iter().all(|(_, it)| !it.is_pending && it.reading == Reading::default());
-        let is_asked = self.queued.is_some() || self.looking.is_some() || self.has_stopped_run;
-        is_well && !is_asked && self.entries.iter().any(|entry| entry.id == *id) && self.entries.iter().all(is_settled)
+        let is_asked = self.probing.is_some() || self.has_timed_probe || self.has_stopped_run;
+        let entries = self.reconciler.entries();
+        is_well && !is_asked && entries.iter().any(|entry| entry.id == *id) && entries.iter().all(is_settled)
     }
 
-    /// Edits an upgrade in flight, and does what follows if that ends its attempt.
-    fn steer_attempt(
-        &mut self,
-        before: &Upgrade,
-        ctx: &mut Context<Self>,
-        edit: impl FnOnce(&mut Upgrade, Timestamp),
-    ) -> Vec<Change> {
+    /// Moves an upgrade in flight on, and does what follows if that ends its attempt.
+    fn transition(&mut self, before: &Upgrade, event: UpgradeEvent, ctx: &mut Context<Self>) -> Vec<Change> {
         let now = Timestamp::now();
-        let mut changes = self.docket.edit(&before.id, now, |upgrade| edit(upgrade, now));
+        let mut changes = self.reconciler.transition(&before.id, event, now);
         if !self.components.is_empty() {
             changes.extend(self.update_health(now));
         }
-        let Some(after) = self.docket.get(&before.id).filter(|after| after.in_flight().is_none()) else {
+        let Some(after) = self.reconciler.get(&before.id).filter(|after| after.in_flight().is_none()) else {
             return changes;
         };
-        // One that was withdrawn, or only looked at again, may come straight back.
-        let may_repeat = after.attempt.is_none() || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
-        changes.extend(self.enrol(now));
+        // One that was withdrawn, or only taken up again, may come straight back.
+        let is_withdrawn = after.run == before.run && after.attempt().is_none();
+        let may_repeat = is_withdrawn || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
+        changes.extend(self.record_listing(now));
         if self.is_at_rest_after(&before.id) {
-            self.retry.reset();
-            self.look_in(self.probe_pause(), ctx);
-            return changes;
-        }
-        self.cancel_look(ctx);
-        if may_repeat {
-            let pause = self.retry.next(fastrand::f64());
-            self.look_in(pause, ctx);
+            let first_pause = before.in_flight().and_then(|attempt| attempt.terms.pause_after_success(Duration::ZERO));
+            self.scheduler.link.tell(ResetBackoff);
+            self.plan_probe(false, first_pause, ctx);
+        } else if may_repeat {
+            self.cancel_probe(ctx);
+            self.plan_probe(true, None, ctx);
         } else {
-            self.retry.reset();
-            self.look(Lane::Urgent, ctx);
+            self.scheduler.link.tell(ResetBackoff);
+            self.probe_afresh(Lane::Urgent, ctx);
         }
         changes
     }
@@ -106,15 +106,15 @@ impl Cluster {
         match leave {
             Leave::Go => (Passage::Open, Vec::new()),
             Leave::Hold(wait) => (Passage::Held(wait), Vec::new()),
-            Leave::Resume => (Passage::Open, self.steer_attempt(&upgrade, ctx, |upgrade, _| upgrade.park(false))),
+            Leave::Resume => {
+                (Passage::Open, self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Held), ctx))
+            }
             Leave::Park(wait) => {
                 // Its other targets are free to move now.
-                self.look(Lane::Urgent, ctx);
-                (Passage::Held(wait), self.steer_attempt(&upgrade, ctx, |upgrade, _| upgrade.park(true)))
+                self.request_probe(Lane::Urgent);
+                (Passage::Held(wait), self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Parked), ctx))
             }
-            Leave::Abandon(why) => {
-                (Passage::Over, self.steer_attempt(&upgrade, ctx, |upgrade, now| upgrade.abandon(why, now)))
-            }
+            Leave::Abandon(why) => (Passage::Over, self.transition(&upgrade, UpgradeEvent::Abandoned(why), ctx)),
         }
     }
 }
@@ -122,20 +122,14 @@ impl Cluster {
 impl Handler<Fetch> for Cluster {
     type Result = MessageResult<Fetch>;
 
-    fn handle(&mut self, _: Fetch, ctx: &mut Context<Self>) -> Self::Result {
-        // It may have finished meanwhile, so what it last waited for says nothing.
-        let overdue: Vec<_> = self.docket.in_flight().filter(|it| it.is_overdue()).map(|it| it.id.clone()).collect();
-        for id in overdue {
-            let changes = self.docket.edit(&id, Timestamp::now(), |upgrade| upgrade.waits.truncate(1));
-            self.services.save_later(changes, ctx);
-        }
+    fn handle(&mut self, _: Fetch, _: &mut Context<Self>) -> Self::Result {
         let follow = |upgrade: &Arc<Upgrade>| Follow {
             upgrade: upgrade.clone(),
             connection: self.connection.clone(),
             lease: None,
             reader: None,
         };
-        MessageResult(self.docket.in_flight().map(follow).collect())
+        MessageResult(self.reconciler.in_flight().map(follow).collect())
     }
 }
 
@@ -145,7 +139,7 @@ impl Handler<Record> for Cluster {
     fn handle(&mut self, Record(attempt, report): Record, ctx: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("cluster");
         let Some(before) = self.flying(&attempt) else { return Box::pin(fut::ready(false)) };
-        let changes = self.steer_attempt(&before, ctx, |upgrade, now| upgrade.apply(report, now));
+        let changes = self.transition(&before, UpgradeEvent::Reported(report), ctx);
         Box::pin(self.services.save(changes).map(|saved, _, _| saved.is_ok()))
     }
 }
@@ -155,15 +149,19 @@ impl Handler<Clear> for Cluster {
 
     fn handle(&mut self, Clear(attempt, activity): Clear, _: &mut Context<Self>) -> Self::Result {
         let Some(upgrade) = self.flying(&attempt) else { return Box::pin(fut::ready(Ok(Passage::Over))) };
-        let permit = match self.entries.iter().find(|entry| entry.id == upgrade.id && entry.run == upgrade.run) {
-            _ if activity != Activity::Write || upgrade.in_flight().is_some_and(|it| !it.is_starting()) => {
-                Permit::GoOn(upgrade, activity)
-            }
-            Some(entry) => Permit::Open(Inquiry::new(entry, &upgrade, None)),
-            None => return Box::pin(fut::ready(Ok(Passage::Held(Wait::unasked())))),
+        let is_opening =
+            activity == Activity::Write && upgrade.in_flight().is_some_and(|attempt| attempt.is_starting());
+        let leave = if is_opening {
+            let mut entries = self.reconciler.entries().iter();
+            let Some(entry) = entries.find(|entry| entry.id == upgrade.id && entry.run == upgrade.run) else {
+                return Box::pin(fut::ready(Ok(Passage::Held(Wait::unasked()))));
+            };
+            self.scheduler.link.ask(MayOpen(Inquiry::new(entry, &upgrade, None))).map(Result::flatten).left_future()
+        } else {
+            self.admission.ask(GoOn(upgrade, activity)).right_future()
         };
-        Box::pin(self.scheduler.link.ask(permit).into_actor(self).map(move |leave, this, ctx| {
-            let (passage, changes) = this.take_leave(&attempt, leave??, ctx);
+        Box::pin(leave.into_actor(self).map(move |leave, this, ctx| {
+            let (passage, changes) = this.take_leave(&attempt, leave?, ctx);
             this.services.save_later(changes, ctx);
             Ok(passage)
         }))

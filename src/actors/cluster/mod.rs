@@ -1,34 +1,35 @@
 //! The Cluster actor: one cluster's connection and upgrades, and the three children that work on them.
 
 mod flight;
-mod look;
+mod probe;
 mod results;
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{cell::Cell, rc::Rc, sync::Arc};
 
-use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActFuture, SpawnHandle};
+use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActFuture, SpawnHandle, fut};
 use jiff::Timestamp;
 use tokio::sync::OwnedSemaphorePermit;
 
-pub use self::flight::{Clear, Fetch, Passage, Record};
 use self::results::ResultWatch;
+pub use self::{
+    flight::{Clear, Fetch, Passage, Record},
+    probe::RunProbe,
+};
 use super::{
     Child, Link, Services, Unsaved,
     admission::Admission,
     orders::Orders,
-    scheduler::Scheduler,
+    scheduler::{ResetBackoff, Scheduler},
     supervisor::{ClusterReady, Supervisor},
-    upgrader::Upgrader,
+    upgrader::{Peers, Upgrader},
     validator::Validator,
 };
 use crate::{
     domain::{
-        agenda::Entry,
-        backoff::Backoff,
         change::Change,
-        docket::Docket,
         health::conditions,
         names::{ClusterName, UpgradeId},
+        reconcile::ClusterReconciler,
         steering::{Command, Occasion},
     },
     k8s::connection::Connection,
@@ -38,37 +39,31 @@ use crate::{
     turnstile::Lane,
 };
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-
 pub struct Cluster {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
     scheduler: Child<Scheduler>,
     validator: Child<Validator>,
     upgrader: Child<Upgrader>,
-    docket: Docket,
+    admission: Link<Admission>,
+    reconciler: ClusterReconciler,
     orders: Option<Arc<Orders>>,
-    /// Those of the orders, with a selector's replaced by one for each match.
-    entries: Arc<[Entry]>,
     connection: Option<Connection>,
     /// Without one, the connection rests between looks.
     kept: Option<OwnedSemaphorePermit>,
     components: Box<[(String, Component)]>,
     result_watch: Option<Box<ResultWatch>>,
-    /// A look that waits for its place.
-    queued: Option<(SpawnHandle, Lane)>,
-    looking: Option<SpawnHandle>,
-    look_again: Option<Lane>,
-    /// How many more looks may be routine. A look that is cut short leaves none.
-    routine_looks: u8,
-    /// At the last look, one of its runs was aborted or going back.
+    probing: Option<SpawnHandle>,
+    /// Asked for while a probe was under way.
+    probe_again: Option<Lane>,
+    /// How many more probes may be routine. One that is cut short leaves none.
+    routine_probes: u8,
+    /// The last probe has asked for the next at a time of its own.
+    has_timed_probe: bool,
+    /// At the last probe, one of its runs was aborted or going back.
     has_stopped_run: bool,
     /// Counts cancellations. A future that is ready may still run after it was cancelled.
     epoch: u64,
-    next_look: Option<SpawnHandle>,
-    retry: Backoff,
-    /// It goes to the back of the line, so that one which keeps being withdrawn holds no other up.
-    last_followed: Option<UpgradeId>,
 }
 
 #[derive(Message)]
@@ -97,68 +92,75 @@ impl Cluster {
         admission: Link<Admission>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let docket = Docket::new(name.clone(), services.journal.state(Some(name)).await?);
-        let (metrics, parent, shared) = (&services.metrics, address.clone(), services.clone());
+        let reconciler = ClusterReconciler::new(name.clone(), services.journal.state(Some(name)).await?);
+        let metrics = &services.metrics;
         let validator = Child::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default()));
-        let checks = validator.link.clone();
+        let scheduler = {
+            let (services, cluster, admission) = (services.clone(), address.clone(), admission.clone());
+            let has_lived = Cell::new(false);
+            Child::spawn(ActorKind::Scheduler, metrics, async move |_| {
+                Ok(Scheduler::new(services.clone(), cluster.clone(), admission.clone(), has_lived.replace(true)))
+            })
+        };
+        let upgrader = {
+            let services = services.clone();
+            let peers = Peers { cluster: address, validator: validator.link.clone(), admission: admission.clone() };
+            Child::spawn(ActorKind::Upgrader, metrics, async move |_| {
+                Ok(Upgrader::new(services.clone(), peers.clone()))
+            })
+        };
         Ok(Self {
-            scheduler: Child::spawn(ActorKind::Scheduler, metrics, async move |_| {
-                Ok(Scheduler::new(parent.clone(), admission.clone()))
-            }),
-            validator,
-            upgrader: Child::spawn(ActorKind::Upgrader, metrics, async move |_| {
-                Ok(Upgrader::new(shared.clone(), address.clone(), checks.clone()))
-            }),
-            retry: Backoff::new(FIRST_RETRY, services.probe_interval),
             services,
             supervisor,
-            docket,
+            scheduler,
+            validator,
+            upgrader,
+            admission,
+            reconciler,
             orders: None,
-            entries: Arc::default(),
             connection: None,
             kept: None,
             components: Box::default(),
             result_watch: None,
-            looking: None,
-            queued: None,
-            look_again: None,
-            routine_looks: 0,
+            probing: None,
+            probe_again: None,
+            routine_probes: 0,
+            has_timed_probe: false,
             has_stopped_run: false,
             epoch: 0,
-            next_look: None,
-            last_followed: None,
         })
     }
 
-    /// Brings the records in line with the orders.
-    fn enrol(&mut self, now: Timestamp) -> Vec<Change> {
-        let Some(orders) = self.orders.clone() else { return Vec::new() };
-        self.entries = self.docket.cluster().matched(&orders.entries).into();
-        let mut changes = self.docket.enrol(&self.entries, now);
-        let busy = self.docket.in_flight().next().is_some();
-        changes.extend(self.docket.edit_cluster(now, |state| {
-            state.listed = orders.cluster.is_some() || busy;
+    /// A cluster that has left the fleet file stays listed until its attempts have ended.
+    fn record_listing(&mut self, now: Timestamp) -> Vec<Change> {
+        let Some(orders) = &self.orders else { return Vec::new() };
+        let is_busy = self.reconciler.in_flight().next().is_some();
+        self.reconciler.edit_cluster(now, |state| {
+            state.listed = orders.cluster.is_some() || is_busy;
             if let Some(cluster) = &orders.cluster {
                 state.labels.clone_from(&cluster.labels);
             }
-        }));
-        changes
+        })
     }
 
     /// A component's conditions follow from its last reading, and from the upgrades that it guards.
     fn update_health(&mut self, now: Timestamp) -> Vec<Change> {
         let health = self.components.iter().map(|(name, component)| {
-            let failed = component.guards.iter().filter_map(|id| self.docket.get(id)).filter(|it| it.spends_budget());
+            let failed = component
+                .guards
+                .iter()
+                .filter_map(|id| self.reconciler.get(id))
+                .filter(|it| it.has_failure() && !it.is_proven());
             let failed: Vec<_> =
                 failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
-            let before = self.docket.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
+            let before = self.reconciler.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
             if component.is_pending {
                 return (name.clone(), before.to_vec());
             }
             (name.clone(), conditions(&component.reading, &failed, before, now))
         });
         let health = health.filter(|(_, conditions)| !conditions.is_empty()).collect();
-        self.docket.edit_cluster(now, |state| state.components = health)
+        self.reconciler.edit_cluster(now, |state| state.components = health)
     }
 }
 
@@ -166,7 +168,7 @@ impl Actor for Cluster {
     type Context = Context<Self>;
 
     fn started(&mut self, _: &mut Context<Self>) {
-        self.supervisor.do_send(ClusterReady(self.docket.cluster().name.clone()));
+        self.supervisor.do_send(ClusterReady(self.reconciler.cluster().name.clone()));
     }
 }
 
@@ -174,19 +176,22 @@ impl Handler<Assign> for Cluster {
     type Result = ();
 
     fn handle(&mut self, Assign(orders): Assign, ctx: &mut Context<Self>) {
-        (self.orders, self.routine_looks) = (Some(orders), 0);
-        let changes = self.enrol(Timestamp::now());
+        let now = Timestamp::now();
+        let mut changes = self.reconciler.assign(orders.entries.clone(), now);
+        self.orders = Some(orders);
+        self.routine_probes = 0;
+        changes.extend(self.record_listing(now));
         self.services.save_later(changes, ctx);
-        self.retry.reset();
-        self.look_afresh(Lane::Usual, ctx);
+        self.scheduler.link.tell(ResetBackoff);
+        self.probe_afresh(Lane::Usual, ctx);
     }
 }
 
 impl Handler<Look> for Cluster {
     type Result = ();
 
-    fn handle(&mut self, Look(lane): Look, ctx: &mut Context<Self>) {
-        self.look(lane, ctx);
+    fn handle(&mut self, Look(lane): Look, _: &mut Context<Self>) {
+        self.request_probe(lane);
     }
 }
 
@@ -194,15 +199,15 @@ impl Handler<Direct> for Cluster {
     type Result = ResponseActFuture<Self, <Direct as Message>::Result>;
 
     fn handle(&mut self, Direct { id, occasion, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
-        let mut applied = false;
-        let mut changes =
-            self.docket.edit(&id, Timestamp::now(), |upgrade| applied = command.apply(upgrade, occasion).is_ok());
-        if applied {
-            changes.insert(0, command.event(Some(occasion.run), Some(&id)));
-            changes.extend(self.enrol(Timestamp::now()));
-            self.retry.reset();
-            self.look_afresh(Lane::Urgent, ctx);
-        }
-        Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| applied.then_some(id))))
+        let Some(event) = self.reconciler.get(&id).and_then(|upgrade| command.event_for(upgrade, occasion).ok()) else {
+            return Box::pin(fut::ready(Ok(None)));
+        };
+        let now = Timestamp::now();
+        let mut changes = vec![command.event(Some(occasion.run), Some(&id))];
+        changes.extend(self.reconciler.transition(&id, event, now));
+        changes.extend(self.record_listing(now));
+        self.scheduler.link.tell(ResetBackoff);
+        self.probe_afresh(Lane::Urgent, ctx);
+        Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| Some(id))))
     }
 }

@@ -7,7 +7,7 @@ use actix::{ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
 use super::Cluster;
 use crate::{
     checks::runner::ResultSignal,
-    domain::{finding::Finding, names::UpgradeId},
+    domain::{finding::Finding, names::UpgradeId, wait::Reason},
     preflight::Occasion,
     turnstile::Lane,
 };
@@ -31,10 +31,10 @@ impl Cluster {
             findings.iter().filter(|(id, it)| self.awaits_check(id, it)).map(|(id, _)| id.clone()).collect();
         let is_awaited = !awaiting.is_empty();
         let result = async move { if is_awaited { signal.any_result().await } else { signal.changed_result().await } };
-        let future = ctx.spawn(result.into_actor(self).map(move |(), this, ctx| {
+        let future = ctx.spawn(result.into_actor(self).map(move |(), this, _| {
             if let Some(watch) = &mut this.result_watch {
                 watch.has_fired = true;
-                this.look(if is_awaited { Lane::Urgent } else { Lane::Usual }, ctx);
+                this.request_probe(if is_awaited { Lane::Urgent } else { Lane::Usual });
             }
         }));
         self.result_watch = Some(Box::new(ResultWatch { future, awaiting, has_fired: false }));
@@ -42,12 +42,9 @@ impl Cluster {
 
     /// An upgrade that something else holds does not wait for its check yet.
     fn awaits_check(&self, id: &UpgradeId, finding: &Finding) -> bool {
-        let (Some(upgrade), Some(awaited)) = (self.docket.get(id), &finding.awaited_check) else { return false };
-        let may_have_recovered = upgrade.has_failed() && finding.survey.as_ref().is_some_and(|it| it.has_arrived());
-        upgrade.is_proven()
-            || upgrade.is_resting()
-            || may_have_recovered
-            || upgrade.waits.iter().any(|wait| wait.message == awaited.message)
+        let (Some(upgrade), Some(_)) = (self.reconciler.get(id), &finding.awaited_check) else { return false };
+        let is_on_version = upgrade.arrived().is_some() || finding.survey.as_ref().is_some_and(|it| it.has_arrived());
+        is_on_version || upgrade.rollback().is_some() || upgrade.waits_for(Reason::CheckRunning)
     }
 
     /// Ends the watch, for a probe that starts now.

@@ -18,9 +18,9 @@ use crate::{
         runner::{ResultSignal, running_wait},
     },
     domain::{
-        attempt::{Kind, Report, Stage},
         referee::Standing,
         stopwatch::Stopwatches,
+        upgrade::attempt::{Kind, Report, Stage},
         wait::{Reason, Wait},
     },
     k8s::write::Write,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use actix::Addr;
+use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::{
     sync::oneshot,
@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    Follow,
+    Follow, Peers,
     checks::{self, AttemptChecks},
     lease::LeaseHolder,
     milestones,
@@ -18,20 +18,16 @@ use super::{
     send::STALE_AFTER,
 };
 use crate::{
-    actors::{
-        Link, Services,
-        cluster::{Cluster, Passage},
-        validator::Validator,
-    },
+    actors::{Services, cluster::Passage},
     config::job::Job,
     domain::{
-        attempt::{Exit, Opening, Report},
         backoff::Backoff,
         ledger::Activity,
         names::StoreId,
         referee::{Referee, Standing},
         segment::Segment,
         stopwatch::Stopwatches,
+        upgrade::attempt::{Ending, Exit, Opening, Report},
         wait::{Reason, Wait},
     },
     drivers::Focus,
@@ -47,11 +43,6 @@ use crate::{
 };
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
-
-/// How often an attempt that is held asks whether it may go on. No request to the cluster is involved.
-const HELD_POLL: Duration = Duration::from_millis(250);
-/// The same for one that only watches. It asks before each write anyway, so this is for the status.
-const WATCH_POLL: Duration = Duration::from_secs(1);
 
 /// A wait that is over sooner is not stored.
 const FLEETING: Duration = Duration::from_millis(200);
@@ -140,17 +131,16 @@ impl From<Dismissed> for Interruption {
 
 pub async fn drive(
     services: &Services,
-    cluster: Addr<Cluster>,
-    validator: Link<Validator>,
+    Peers { cluster, validator, admission }: Peers,
     Follow { upgrade, connection, lease, reader }: Follow,
 ) -> Result<(), Dismissed> {
-    let mut reporter = Reporter::new(cluster, upgrade.as_ref().clone())?;
+    let mut reporter = Reporter::new(cluster, admission, upgrade.as_ref().clone())?;
     let job = match Job::deserialize(&*reporter.attempt.job) {
         Ok(job) => job,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
             reporter.record(Report::Lost(wait)).await?;
-            return reporter.record(Report::Ended { running: None, held: None, alerts: None, is_moving: false }).await;
+            return reporter.record(Report::Ended(Ending::default())).await;
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
@@ -185,7 +175,7 @@ impl Drive<'_> {
         let last = loop {
             match self.follow().await {
                 Ok(None) => in_sight = true,
-                Ok(Some(report @ (Report::Ended { is_moving: true, .. } | Report::Withdrawing(_)))) => {
+                Ok(Some(report @ (Report::Ended(Ending { is_moving: true, .. }) | Report::Withdrawing(_)))) => {
                     self.reporter.record(report).await?;
                     self.reset_clocks();
                 }
@@ -288,7 +278,7 @@ impl Drive<'_> {
                 () = sleep(within.min(until_renewal)) => self.retries.reset(),
                 () = checks::woken(wake) => {}
                 () = sleep(FLEETING), if self.reporter.has_unsent() => self.reporter.flush(),
-                overtaken = self.overtaken(held) => return overtaken.map(|()| None).map_err(Into::into),
+                changed = self.reporter.answer_changed(held) => return changed.map(|()| None).map_err(Into::into),
             }
             sight.fresh = false;
         }
@@ -306,20 +296,6 @@ impl Drive<'_> {
     /// The last thing before a write. The end of a term takes a moment to reach every actor.
     pub fn ensure_lead(&self) -> Result<(), Dismissed> {
         self.journal.leads().then_some(()).ok_or(Dismissed)
-    }
-
-    /// Ends when the answer to the attempt changes: a hold is lifted, or one comes while nothing happens in the cluster.
-    async fn overtaken(&self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
-        let (activity, known, pause) = match held {
-            Some((activity, wait)) => (activity, Passage::Held(wait), HELD_POLL),
-            None => (Activity::Watch, self.reporter.standing().await?, WATCH_POLL),
-        };
-        let mut answer = known.clone();
-        while answer == known && answer != Passage::Over {
-            sleep(pause).await;
-            answer = self.reporter.ask(activity).await?;
-        }
-        Ok(())
     }
 
     async fn announce(&mut self, client: &Client) {

@@ -4,9 +4,9 @@ use super::drive::{Drive, Flow, Interruption, Sight};
 use crate::{
     actors::cluster::Passage,
     domain::{
-        attempt::{Opening, Report, Stage},
         ledger::Activity,
         legacy::Legacy,
+        upgrade::attempt::{Opening, Report, Stage},
         wait::{Reason, Wait},
     },
     drivers::{Observation, Step},
@@ -14,7 +14,7 @@ use crate::{
 
 impl Drive<'_> {
     /// What a driver times, it may force; but not for a run that nobody wants any more.
-    pub async fn is_called_off(&self, observation: &dyn Observation) -> Result<bool, Interruption> {
+    pub async fn is_called_off(&mut self, observation: &dyn Observation) -> Result<bool, Interruption> {
         if self.reporter.attempt.is_starting() || observation.to_time().is_empty() {
             return Ok(false);
         }
@@ -62,7 +62,7 @@ impl Drive<'_> {
             && survey.failed.as_ref().is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
         let changed = survey.uid != attempt.target_uid
             || survey.saved != *attempt.saved
-            || (has_failed && upgrade.retry.is_none() && upgrade.recalled.is_none());
+            || (has_failed && upgrade.retry().is_none() && upgrade.rollback().is_none());
         let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
         let needs_health = !attempt.repair && upgrade.legacy != Some(Legacy::Finishing);

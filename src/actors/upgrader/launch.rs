@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     domain::{
-        attempt::{Launch, Report, Stage},
         ledger::Activity,
+        upgrade::attempt::{Launch, Report, Stage},
         wait::{Reason, Wait, one_line},
     },
     program::{Files, Presence, Program},

@@ -1,7 +1,7 @@
 //! Which Kubernetes Events an attempt has earned so far.
 
 use crate::{
-    domain::attempt::{Attempt, Kind, Opening, Outcome, Stage},
+    domain::upgrade::attempt::{Attempt, Kind, Opening, Outcome, Stage},
     k8s::events::Milestone,
 };
 

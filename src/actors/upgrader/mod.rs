@@ -18,6 +18,7 @@ use tracing::Instrument;
 
 use super::{
     Link, Services,
+    admission::Admission,
     cluster::{Cluster, Fetch},
     validator::Validator,
 };
@@ -30,10 +31,17 @@ use crate::{
     preflight::span,
 };
 
+/// The actors that an attempt talks to.
+#[derive(Clone)]
+pub struct Peers {
+    pub cluster: Addr<Cluster>,
+    pub validator: Link<Validator>,
+    pub admission: Link<Admission>,
+}
+
 pub struct Upgrader {
     services: Rc<Services>,
-    cluster: Addr<Cluster>,
-    validator: Link<Validator>,
+    peers: Peers,
     /// The state in which each upgrade was last taken on, so that an order which is no newer is dropped.
     taken: HashMap<UpgradeId, (RunNumber, u32)>,
 }
@@ -50,8 +58,8 @@ pub struct Follow {
 }
 
 impl Upgrader {
-    pub fn new(services: Rc<Services>, cluster: Addr<Cluster>, validator: Link<Validator>) -> Self {
-        Self { services, cluster, validator, taken: HashMap::new() }
+    pub fn new(services: Rc<Services>, peers: Peers) -> Self {
+        Self { services, peers, taken: HashMap::new() }
     }
 }
 
@@ -59,7 +67,7 @@ impl Actor for Upgrader {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.wait(self.cluster.send(Fetch).into_actor(self).map(|flying, this, ctx| match flying {
+        ctx.wait(self.peers.cluster.send(Fetch).into_actor(self).map(|flying, this, ctx| match flying {
             Ok(flying) => flying.into_iter().for_each(|follow| this.handle(follow, ctx)),
             Err(_) => ctx.stop(),
         }));
@@ -74,9 +82,8 @@ impl Handler<Follow> for Upgrader {
         if self.taken.get(&id).is_some_and(|taken| *taken >= age) {
             return;
         }
-        let (services, cluster, validator) = (self.services.clone(), self.cluster.clone(), self.validator.clone());
-        let work =
-            async move { Box::pin(drive::drive(&services, cluster, validator, follow)).await }.instrument(span(&id));
+        let (services, peers) = (self.services.clone(), self.peers.clone());
+        let work = async move { Box::pin(drive::drive(&services, peers, follow)).await }.instrument(span(&id));
         self.taken.insert(id, age);
         ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
             if ended.is_err() {

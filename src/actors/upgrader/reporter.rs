@@ -1,20 +1,21 @@
 //! The Upgrader's side of its talk with the Cluster, which owns the attempt.
 
-use std::{
-    cell::RefCell,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
 use actix::{Addr, MailboxError};
 use jiff::Timestamp;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
-    actors::cluster::{Clear, Cluster, Passage, Record},
+    actors::{
+        Link,
+        admission::{Admission, Subscribe},
+        cluster::{Clear, Cluster, Passage, Record},
+    },
     domain::{
-        attempt::{Attempt, Report},
         ledger::Activity,
         upgrade::Upgrade,
+        upgrade::attempt::{Attempt, Report},
         wait::{Reason, Wait},
     },
 };
@@ -37,24 +38,35 @@ pub struct Reporter {
     pub attempt: Arc<Attempt>,
     /// A wait that only this copy has yet.
     unsent: Option<Wait>,
-    /// The last answer to [`Activity::Watch`].
-    watch: RefCell<Option<(Instant, Passage)>>,
+    admission: Link<Admission>,
+    subscription: Option<Subscription>,
+}
+
+/// An answer that holds until Admission says that it has changed.
+struct Subscription {
+    activity: Activity,
+    answer: Passage,
+    changed: oneshot::Receiver<()>,
 }
 
 impl Reporter {
-    pub fn new(cluster: Addr<Cluster>, upgrade: Upgrade) -> Result<Self, Dismissed> {
+    pub fn new(cluster: Addr<Cluster>, admission: Link<Admission>, upgrade: Upgrade) -> Result<Self, Dismissed> {
         Ok(Self {
             cluster,
             attempt: Arc::new(upgrade.in_flight().ok_or(Dismissed)?.clone()),
             upgrade,
             unsent: None,
-            watch: RefCell::default(),
+            admission,
+            subscription: None,
         })
     }
 
     fn apply(&mut self, report: Report) {
-        self.upgrade.apply(report, Timestamp::now());
-        if let Some(attempt) = &self.upgrade.attempt {
+        self.upgrade.report(report, Timestamp::now());
+        if let Some(attempt) = self.upgrade.attempt() {
+            if (attempt.stage, attempt.opening) != (self.attempt.stage, self.attempt.opening) {
+                self.subscription = None;
+            }
             self.attempt = Arc::new(attempt.clone());
         }
     }
@@ -63,7 +75,7 @@ impl Reporter {
     pub fn note(&mut self, report: Report) {
         let is_known = match &report {
             Report::Progressed(progress) => self.attempt.progress == *progress,
-            Report::State(state) => self.upgrade.state == *state,
+            Report::State(state) => self.upgrade.target_state == *state,
             _ => false,
         };
         if is_known {
@@ -71,7 +83,7 @@ impl Reporter {
         }
         let before = self.upgrade.clone();
         self.apply(report.clone());
-        let is_routine = |upgrade: &Upgrade| matches!(&upgrade.waits[..], [only] if only.reason == Reason::InProgress);
+        let is_routine = |upgrade: &Upgrade| upgrade.state().cause().is_none() && upgrade.waits_for(Reason::InProgress);
         match report {
             _ if self.upgrade == before => {}
             // A pod goes through several states within milliseconds, and each would be a synced commit.
@@ -103,17 +115,50 @@ impl Reporter {
         Ok(())
     }
 
-    pub async fn ask(&self, activity: Activity) -> Result<Passage, Dismissed> {
-        let passage = self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??;
-        self.watch.replace((activity == Activity::Watch).then(|| (Instant::now(), passage.clone())));
-        Ok(passage)
+    /// Only the answer to [`Activity::Watch`] may come from a subscription: each write is asked for anew.
+    pub async fn ask(&mut self, activity: Activity) -> Result<Passage, Dismissed> {
+        if activity != Activity::Watch {
+            return Ok(self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??);
+        }
+        if let Some(known) = self.subscription.as_mut().filter(|known| known.activity == activity)
+            && known.changed.try_recv() == Err(TryRecvError::Empty)
+        {
+            return Ok(known.answer.clone());
+        }
+        self.subscription = None;
+        let answer = self.cluster.send(Clear(self.attempt.id.clone(), activity)).await??;
+        self.subscribe(activity, answer.clone());
+        Ok(answer)
     }
 
-    /// The answer to [`Activity::Watch`], which the step may just have had.
-    pub async fn standing(&self) -> Result<Passage, Dismissed> {
-        match self.watch.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(20)) {
-            Some((_, passage)) => Ok(passage),
-            None => self.ask(Activity::Watch).await,
+    fn subscribe(&mut self, activity: Activity, answer: Passage) -> &mut Subscription {
+        let (notify, changed) = oneshot::channel();
+        let (upgrade, attempt) = (self.upgrade.id.clone(), self.attempt.id.clone());
+        self.admission.tell(Subscribe { upgrade, attempt, activity, known: answer.clone(), notify });
+        self.subscription.insert(Subscription { activity, answer, changed })
+    }
+
+    /// Ends when Admission's answer changes: a hold is lifted, or one comes while nothing happens in the cluster.
+    pub async fn answer_changed(&mut self, held: Option<(Activity, Wait)>) -> Result<(), Dismissed> {
+        let (activity, known) = match held {
+            Some((activity, wait)) => (activity, Passage::Held(wait)),
+            None => match self.subscription.as_ref().filter(|known| known.activity == Activity::Watch) {
+                Some(known) => (Activity::Watch, known.answer.clone()),
+                None => (Activity::Watch, self.ask(Activity::Watch).await?),
+            },
+        };
+        while known != Passage::Over {
+            let subscription = match self.subscription.take() {
+                Some(same) if same.activity == activity && same.answer == known => self.subscription.insert(same),
+                Some(_) | None => self.subscribe(activity, known.clone()),
+            };
+            // An Admission that has died closes the channel, which also calls for a new answer.
+            (&mut subscription.changed).await.ok();
+            self.subscription = None;
+            if self.ask(activity).await? != known {
+                break;
+            }
         }
+        Ok(())
     }
 }

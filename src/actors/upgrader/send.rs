@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::drive::{Drive, Flow, Interruption, Sending, Sight};
 use crate::{
     domain::{
-        attempt::Report,
         ledger::Activity,
         referee::Standing,
+        upgrade::attempt::Report,
         wait::{Reason, Wait},
     },
     k8s::{client::CALL_DEADLINE, error::ErrorKind, write::Write},

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     domain::{
-        attempt::{Kind, Opening, Report, Stage},
         ledger::Activity,
         referee::{Ruling, Standing},
+        upgrade::attempt::{Kind, Opening, Report, Stage},
         wait::{Reason, Wait},
     },
     drivers::{Goal, Observation, Step},

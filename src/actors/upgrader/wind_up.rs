@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::{
     drive::{Drive, Flow, Interruption, Sight},
     send::{AFTER_REFUSAL, Effect, Sent},
@@ -9,9 +11,10 @@ use super::{
 use crate::{
     checks,
     domain::{
-        attempt::{Kind, Outcome, Progress, Report, Stage},
+        health::PartTracker,
         referee::{Ruling, Standing},
         survey::Survey,
+        upgrade::attempt::{Ending, Kind, Outcome, Progress, Report, Stage},
         wait::{Reason, Wait},
         window::Span,
     },
@@ -62,10 +65,14 @@ impl Drive<'_> {
         let is_moving = outcome == Outcome::Failed
             && !attempt.terms.nature.reversible
             && survey.as_ref().is_some_and(Survey::is_moving);
+        let mut parts = PartTracker::default();
+        if let Some(seen) = survey.as_ref().and_then(|survey| survey.parts.as_ref()) {
+            parts.new_restarts(seen, 0, Timestamp::now());
+        }
         let (running, held) = survey.map(|survey| (survey.running, survey.held.map(|held| held.message))).unzip();
-        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(jiff::Timestamp::now) };
+        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(Timestamp::now) };
         let alerts = checks::alerts_during(&self.job.checks, span, &mut sight.reader).await;
-        Ok(Flow::End(Report::Ended { running, held: held.flatten(), alerts, is_moving }))
+        Ok(Flow::End(Report::Ended(Ending { running, held: held.flatten(), alerts, is_moving, parts })))
     }
 
     /// No deadline is left to miss, so this lasts until the target has stopped moving.
@@ -74,7 +81,7 @@ impl Drive<'_> {
             self.reporter.record(Report::Reached).await?;
             return Ok(Flow::Proceed);
         }
-        self.reporter.note(Report::Waiting(match step {
+        self.reporter.note(Report::StillMoving(match step {
             Step::Stand(Standing::Working(wait)) => wait,
             _ => Wait::new(Reason::InProgress, "it is still moving"),
         }));

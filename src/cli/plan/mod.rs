@@ -28,6 +28,7 @@ use crate::{
         run::RunPhase,
         state::{ClusterState, State},
         status::Status,
+        upgrade::{Phase, UpgradeEvent},
         wait::{Reason, Wait},
     },
     k8s::{connection::Connection, reader::Reader},
@@ -71,11 +72,10 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     let is_asked = |id: &UpgradeId| state.clusters.contains_key(&id.cluster) && fleet.rollout(&id.rollout).is_some();
     state.upgrades.retain(|id, upgrade| is_asked(id) || upgrade.in_flight().is_some() || upgrade.spends_budget());
     let (expected, ending) = forecast(state.clone(), &fleet.agenda, &durations, now);
-    add_blockers_to_come(&mut state, &ending);
+    add_blockers_to_come(&mut state, &ending, now);
     let is_doomed =
-        state.upgrades.values().any(|it| {
-            it.listed && (is_mistaken(it) || it.waits.iter().any(|wait| wait.reason == Reason::WindowBreached))
-        }) || state.runs.values().any(|run| run.listed && run.phase == RunPhase::Halted);
+        state.upgrades.values().any(|it| it.listed && (is_mistaken(it) || it.waits_for(Reason::WindowBreached)))
+            || state.runs.values().any(|run| run.listed && run.phase() == RunPhase::Halted);
 
     let mut status = Status::expecting(&state, &expected);
     let first = status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades);
@@ -95,8 +95,8 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
 }
 
 /// The daemon names these only once they are what an upgrade waits for.
-fn add_blockers_to_come(state: &mut State, ending: &State) {
-    for upgrade in state.upgrades.values_mut().filter(|upgrade| upgrade.is_waiting() && upgrade.recalled.is_none()) {
+fn add_blockers_to_come(state: &mut State, ending: &State, now: Timestamp) {
+    for upgrade in state.upgrades.values_mut().filter(|upgrade| upgrade.is_waiting() && upgrade.rollback().is_none()) {
         let mut waves = state.runs.get(&upgrade.id.rollout).into_iter().flat_map(|run| &run.waves);
         let approval = waves.find(|wave| wave.name == upgrade.wave && wave.needs_approval && !wave.approved);
         let approval = approval
@@ -107,11 +107,13 @@ fn add_blockers_to_come(state: &mut State, ending: &State) {
         let untried = ending
             .upgrades
             .get(&upgrade.id)
-            .and_then(|it| it.waits.iter().find(|wait| wait.reason == Reason::NoCanary));
-        for wait in approval.into_iter().chain(breach).chain(untried.cloned()) {
-            if upgrade.waits.iter().all(|known| known.reason != wait.reason) {
-                Arc::make_mut(upgrade).waits.push(wait);
-            }
+            .and_then(|it| it.obstacles().iter().find(|wait| wait.reason == Reason::NoCanary));
+        let to_come =
+            approval.into_iter().chain(breach).chain(untried.cloned()).filter(|it| !upgrade.waits_for(it.reason));
+        let waits: Vec<_> = upgrade.obstacles().iter().cloned().chain(to_come).collect();
+        if waits.len() > upgrade.obstacles().len() {
+            let defer = upgrade.phase() == Phase::Deferred;
+            Arc::make_mut(upgrade).transition(UpgradeEvent::Blocked { waits, defer }, now);
         }
     }
 }

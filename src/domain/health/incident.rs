@@ -5,7 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Part, PartState, PartTracker};
-use crate::domain::{quota::Quota, rollout::Terms, wait::{Reason, Wait, one_line}};
+use crate::domain::{
+    quota::Quota,
+    rollout::Terms,
+    wait::{Reason, Wait, one_line},
+};
 
 /// A target is on probation until it has been well for this long, or its wave has passed.
 pub const PROBATION: Duration = Duration::from_hours(1);
@@ -37,7 +41,10 @@ impl Incident {
     pub fn wait(&self) -> Wait {
         match self.recovering_for {
             None => Wait::new(Reason::Unhealthy, &self.cause),
-            Some(_) => Wait::new(Reason::Unhealthy, format!("it is well again, and must stay so for stableFor after: {}", self.cause)),
+            Some(_) => Wait::new(
+                Reason::Unhealthy,
+                format!("it is well again, and must stay so for stableFor after: {}", self.cause),
+            ),
         }
     }
 }
@@ -92,7 +99,14 @@ impl Health {
     }
 
     /// Takes an observation that found this wrong, `elapsed` after the last one.
-    pub fn observe_fault(&mut self, cause: &str, elapsed: Duration, is_on_probation: bool, terms: &Terms, now: Timestamp) {
+    pub fn observe_fault(
+        &mut self,
+        cause: &str,
+        elapsed: Duration,
+        is_on_probation: bool,
+        terms: &Terms,
+        now: Timestamp,
+    ) {
         let cause = one_line(cause);
         if let Some(incident) = &mut self.incident {
             incident.cause = cause;

@@ -204,11 +204,19 @@ impl Book {
         put(&mut tally.open, &position, !has_ended && !is_left);
         put(&mut tally.left_behind, &position, is_left);
         put(&mut tally.on_version, &position, counts && upgrade.is_proven());
-        put(&mut tally.missed, &position, has_ended && !upgrade.is_proven() && (!upgrade.is_out_of_scope() || is_left_ahead));
+        put(
+            &mut tally.missed,
+            &position,
+            has_ended && !upgrade.is_proven() && (!upgrade.is_out_of_scope() || is_left_ahead),
+        );
         put(&mut tally.moved, &position, is_to_go_back || (is_current && is_flying));
         put(&mut tally.kept, &position, counts && upgrade.has_moved() && !is_to_go_back);
         put(&mut tally.going_back, &position, counts && upgrade.rollback().is_some());
-        put(&mut tally.troubled, &position, is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing));
+        put(
+            &mut tally.troubled,
+            &position,
+            is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing),
+        );
 
         let arrived = upgrade.arrived().filter(|_| counts);
         let weight = arrived.map(|arrived| arrived.weight);
@@ -217,7 +225,11 @@ impl Book {
         let incident = upgrade.incident().map(|incident| incident.since);
         put(&mut tally.out_of_soak, &position, is_out_of_soak);
         put(&mut tally.incidents.watched, &position, is_watched);
-        put(&mut tally.incidents.recent, &position, is_watched && arrived.is_some_and(|it| !it.health.has_served_probation()));
+        put(
+            &mut tally.incidents.recent,
+            &position,
+            is_watched && arrived.is_some_and(|it| !it.health.has_served_probation()),
+        );
         put(&mut tally.incidents.open, &position, is_watched && incident.is_some());
 
         let leg = if counts { upgrade.ladder.leg(&self.rules.via) } else { 0 };

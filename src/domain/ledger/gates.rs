@@ -13,7 +13,10 @@ use crate::domain::{
     rollout::DEFER_AFTER,
     run::{Course, Probation, RunPhase},
     schedule::{Errand, later},
-    upgrade::{Upgrade, attempt::{Kind, Stage}},
+    upgrade::{
+        Upgrade,
+        attempt::{Kind, Stage},
+    },
     wait::{Reason, Wait},
 };
 
@@ -49,7 +52,9 @@ pub enum Activity {
     /// A write that sets more of the target moving, and so keeps to windows and freezes.
     Move,
     /// The first write after a restart or an outage. It keeps to freezes, and after a long gap to windows too.
-    Continue { after_long_gap: bool },
+    Continue {
+        after_long_gap: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,7 +79,11 @@ impl Ledger {
     pub(super) fn own_gate(&self, book: &Book, upgrade: &Upgrade) -> Option<Wait> {
         if upgrade.rollback().is_some() {
             let run = self.state.runs.get(&upgrade.id.rollout)?;
-            return run.course().stop_for(upgrade).or_else(|| self.state.kill_switch()).or_else(|| run.pause_for(upgrade));
+            return run
+                .course()
+                .stop_for(upgrade)
+                .or_else(|| self.state.kill_switch())
+                .or_else(|| run.pause_for(upgrade));
         }
         let is_done = |it: &Upgrade| it.is_out_of_scope() || (it.is_proven() && !it.has_counted_incident());
         let earlier = book.rules.after.iter().flat_map(|name| self.state.upgrades_in(name, &upgrade.id.cluster));
@@ -134,7 +143,9 @@ impl Ledger {
         let has_turn =
             self.slots.is_called(id) || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
         let in_line = || Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn");
-        gates.extend(self.slots.obstacle(&self.seats(upgrade), id, upgrade.errand()).or_else(|| (!has_turn).then(in_line)));
+        gates.extend(
+            self.slots.obstacle(&self.seats(upgrade), id, upgrade.errand()).or_else(|| (!has_turn).then(in_line)),
+        );
         gates
     }
 
@@ -205,7 +216,7 @@ impl Ledger {
         };
         let patience = self.book(&id.rollout).map_or(DEFER_AFTER, |index| self.books[index].rules.defer_after);
         let is_due = later(*self.lost_since.entry(id.clone()).or_insert(now), patience) <= now;
-        is_due.then(|| self.lost_since.remove(id)).map(|_| why)
+        is_due.then_some(why)
     }
 
     /// The windows and freezes that are closed to an attempt now. It keeps to those of whichever run is the present one.
@@ -221,7 +232,8 @@ impl Ledger {
         let Some(mut closed) = self.closed_hours(upgrade, now) else { return Some(Wait::removed()) };
         // What someone else began has passed no gate, so fleetup adds nothing to it out of turn.
         if upgrade.in_flight().is_some_and(|attempt| attempt.adopted) && upgrade.errand() != Errand::Rescue {
-            let unwanted = || vec![Wait::new(Reason::Removed, "a later run has taken the place of the one that adopted it")];
+            let unwanted =
+                || vec![Wait::new(Reason::Removed, "a later run has taken the place of the one that adopted it")];
             closed.extend(self.holds(id, upgrade.run, upgrade.errand()).unwrap_or_else(unwanted));
         }
         self.state.runs[&id.rollout].course().stop_for(upgrade).or(closed.into_iter().next())
@@ -248,12 +260,22 @@ impl Ledger {
         course.stop_for(upgrade).filter(|_| is_due || matches!(course, Course::Back(_)))
     }
 
-    /// Whether an attempt that has begun may go on.
+    /// Whether an attempt that has begun may go on. One that is resumed has its slots from now on.
     pub fn leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
+        let leave = self.preview_leave(upgrade, activity, now);
+        if leave == Leave::Resume {
+            self.slots.claim(&upgrade.id, self.seats(upgrade), Some(now));
+        }
+        leave
+    }
+
+    /// What [`Self::leave`] would answer. It claims nothing.
+    pub fn preview_leave(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Leave {
         let (id, Some(attempt)) = (&upgrade.id, upgrade.in_flight()) else { return Leave::Go };
         let is_listed = self.place(id, upgrade.run).is_some();
         let run = self.state.runs.get(&id.rollout);
-        let superseded = run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
+        let superseded =
+            run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
         let stop = superseded.or_else(|| run?.course().stop_for(upgrade));
         let unwanted = stop.clone().or_else(|| (!is_listed).then(Wait::removed));
         let stop = self.reason_to_stop(upgrade, activity).or(stop.filter(|_| upgrade.is_parked()));
@@ -284,14 +306,11 @@ impl Ledger {
     }
 
     /// Going on sets the target moving again, so it is a start in all but name.
-    fn resume(&mut self, upgrade: &Upgrade, now: Timestamp) -> Leave {
+    fn resume(&self, upgrade: &Upgrade, now: Timestamp) -> Leave {
         let (id, seats) = (&upgrade.id, self.seats(upgrade));
         let holds = self.holds(id, upgrade.run, upgrade.errand()).into_iter().flatten();
-        let mut obstacles = holds.chain(self.closure(upgrade, now)).chain(self.slots.obstacle(&seats, id, upgrade.errand()));
-        if let Some(wait) = obstacles.next() {
-            return Leave::Hold(wait);
-        }
-        self.slots.claim(id, seats, Some(now));
-        Leave::Resume
+        let mut obstacles =
+            holds.chain(self.closure(upgrade, now)).chain(self.slots.obstacle(&seats, id, upgrade.errand()));
+        obstacles.next().map_or(Leave::Resume, Leave::Hold)
     }
 }

@@ -67,6 +67,7 @@ impl Ledger {
         let Some(position) = book.positions.get(&upgrade.id).copied() else { return false };
         let index = book.wave_of(position);
         let Some(wave) = self.state.runs[&upgrade.id.rollout].waves.get(index) else { return false };
-        upgrade.arrived().is_some_and(|arrived| arrived.weight != Weight::Excused) && book.is_on_probation(index, wave, position)
+        upgrade.arrived().is_some_and(|arrived| arrived.weight != Weight::Excused)
+            && book.is_on_probation(index, wave, position)
     }
 }

@@ -24,7 +24,7 @@ use self::{
 };
 pub use self::{
     gates::{Activity, Answer, Leave, Question},
-    soak::{SoakClock, SoakSample},
+    soak::SoakSample,
     waves::Wake,
 };
 use super::{
@@ -112,7 +112,9 @@ impl Ledger {
             if latest.is_none_or(|run| run.paused_in_file.is_none()) {
                 run.paused_in_file = run.paused_in_file.map(|at| self.state.after_steering(&run.rollout, at));
             }
-            if let Some(Pause { note, .. }) = run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none())) {
+            if let Some(Pause { note, .. }) =
+                run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none()))
+            {
                 note.at = self.state.after_steering(&run.rollout, note.at);
             }
             let earlier =
@@ -203,6 +205,9 @@ impl Ledger {
     /// With `from_checkpoint`, a proven upgrade has soaked for as long as its wave has.
     fn enter(&mut self, upgrade: &Upgrade, from_checkpoint: bool, now: Timestamp) {
         let (id, mut keeps_call) = (&upgrade.id, false);
+        if upgrade.in_flight().is_none() {
+            self.lost_since.remove(id);
+        }
         if upgrade.legacy.is_some() && self.state.is_new() {
             let note = Trust::withheld(&id.cluster, now);
             let message = format!("all rollouts, {note}");
@@ -237,14 +242,17 @@ impl Ledger {
             Some(SlotState::Held) => self.slots.claim(id, self.seats(upgrade), None),
             // It has been given leave to go on, and is about to say so.
             Some(SlotState::Parked | SlotState::Deferred) if self.slots.is_called(id) => {}
-            Some(SlotState::Parked) => self.slots.claim(id, vec![Seat::Parked(id.rollout.clone(), self.wave_of(upgrade))], None),
+            Some(SlotState::Parked) => {
+                self.slots.claim(id, vec![Seat::Parked(id.rollout.clone(), self.wave_of(upgrade))], None)
+            }
             None if keeps_call => {}
             Some(SlotState::Deferred) | None => self.slots.release(id),
         }
     }
 
     fn wave_of(&self, upgrade: &Upgrade) -> Option<usize> {
-        let book = self.book(&upgrade.id.rollout).map(|index| &self.books[index]).filter(|book| book.run == upgrade.run)?;
+        let book =
+            self.book(&upgrade.id.rollout).map(|index| &self.books[index]).filter(|book| book.run == upgrade.run)?;
         book.members[*book.positions.get(&upgrade.id)?].wave
     }
 
@@ -331,7 +339,10 @@ impl Ledger {
     pub fn is_ripening(&self, id: &UpgradeId) -> bool {
         let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
         let Some(wave) = book.positions.get(id).and_then(|position| book.members[*position].wave) else { return false };
-        book.tallies[wave].clocks().read(id, book.rules.waves[wave].soak).is_some_and(|it| it.is_running && !it.left.is_zero())
+        book.tallies[wave]
+            .clocks()
+            .read(id, book.rules.waves[wave].soak)
+            .is_some_and(|it| it.is_running && !it.left.is_zero())
     }
 
     /// Whether a slot is being kept for this upgrade.
@@ -376,7 +387,8 @@ fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Ve
         let reason = format!("an edit dropped waves of a live run: {}", some_of(dropped));
         let event = Event { by: Some("fleetup".into()), message: reason.clone(), ..Event::new(now, "Pause", None) };
         changes.push(event.of_run(&run));
-        run.paused = Some(Pause { note: Note { by: "fleetup".into(), at: now, reason: Some(reason) }, is_automatic: true });
+        run.paused =
+            Some(Pause { note: Note { by: "fleetup".into(), at: now, reason: Some(reason) }, is_automatic: true });
     }
     run.follow(rules, now);
     run

@@ -1,12 +1,12 @@
 use super::*;
 use crate::domain::{
-    upgrade::{Omission, UpgradeEvent, attempt::Report},
     fixtures::{agenda, at, fault, finished, id, rules, upgrading, waiting, wave},
     names::RunNumber,
     quota::Quota,
     rollout::Wave,
     schedule::Errand,
     steering::{Command, Flags, Verb},
+    upgrade::{Omission, UpgradeEvent, attempt::Report},
 };
 
 fn ledger_with(rules: Rules, clusters: &[&str]) -> Ledger {
@@ -41,8 +41,7 @@ fn roll_back(upgrade: &mut Upgrade, note: Note) {
 }
 
 fn gates(ledger: &Ledger, cluster: &str) -> Vec<Reason> {
-    let question =
-        Question { id: id(cluster), run: ledger.state.runs["shop"].number, errand: Errand::Forward };
+    let question = Question { id: id(cluster), run: ledger.state.runs["shop"].number, errand: Errand::Forward };
     ledger.consult(question).gates.iter().map(|wait| wait.reason).collect()
 }
 

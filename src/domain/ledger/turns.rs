@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Ledger, book::{Lane, Tally}, slots::Seat};
+use super::{
+    Ledger,
+    book::{Lane, Tally},
+    slots::Seat,
+};
 use crate::domain::{
     names::UpgradeId,
     schedule::{Errand, later, timing},
@@ -81,7 +85,8 @@ impl Ledger {
             !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None, Errand::Forward)
                 && self.own_gate(book, &self.state.upgrades[id]).is_none()
         };
-        let has_room = |lane: &&Lane| lane.limits.iter().chain([&seat]).all(|it| !self.slots.is_full(it, None, lane.errand));
+        let has_room =
+            |lane: &&Lane| lane.limits.iter().chain([&seat]).all(|it| !self.slots.is_full(it, None, lane.errand));
         let first_of = |lane: &Lane| {
             let position = book.tallies[wave].queues.get(lane)?.members.iter().find(is_free)?;
             // Rollbacks go first.

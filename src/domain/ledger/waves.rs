@@ -77,7 +77,8 @@ impl Book {
             _ => (0..run.waves.len()).find_map(|index| self.overspent(index)),
         };
         let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
-        let mut holds: Vec<_> = [run.course().stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
+        let mut holds: Vec<_> =
+            [run.course().stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
         // An incident stops its own target's soak, and no other's.
         let may_soak = holds.is_empty();
         self.incident_hold = run.waves.iter().enumerate().find_map(|(index, wave)| self.held_by_incidents(index, wave));

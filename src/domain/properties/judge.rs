@@ -69,8 +69,7 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
             let is_done = |it: &&&Arc<Upgrade>| !it.phase().is_waiting() && it.phase() != Phase::Upgrading;
             let has_soaked = |it: &&&Arc<Upgrade>| {
                 !it.is_proven()
-                    || later(it.attempt().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak)
-                        <= now
+                    || later(it.attempt().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak) <= now
             };
             assert!(
                 members.iter().filter(is_done).filter(has_soaked).count() + wave.max_deferred.of(0) >= members.len(),

@@ -28,7 +28,10 @@ use super::{
     run::RunPhase,
     schedule::later,
     state::State,
-    upgrade::{SlotState, Upgrade, UpgradeEvent, attempt::{Report, Stage}},
+    upgrade::{
+        SlotState, Upgrade, UpgradeEvent,
+        attempt::{Report, Stage},
+    },
     wait::{Reason, Wait},
     window::Span,
 };
@@ -74,23 +77,19 @@ fn play(world: &World, state: State, fired: &mut Fired) -> (State, Forecast) {
             fire("looks cut off by an outage", covers(world.clusters[cluster].down, now).into());
             fire("looks at an unhealthy cluster", covers(world.clusters[cluster].sick, now).into());
             let looked = fleet.look(cluster, now, |upgrade| world.find(upgrade, now));
-            let is_owed =
-                fleet.upgrades_in(cluster).any(|it| it.waits_for(Reason::InProgress) && it.is_waiting());
+            let is_owed = fleet.upgrades_in(cluster).any(|it| it.waits_for(Reason::InProgress) && it.is_waiting());
             // Nobody is here to lift a halt, so the nights that follow need not be played.
-            let is_held = |it: &Arc<Upgrade>| !it.is_waiting() || it.obstacles().iter().any(|wait| wait.reason.is_hold());
+            let is_held =
+                |it: &Arc<Upgrade>| !it.is_waiting() || it.obstacles().iter().any(|wait| wait.reason.is_hold());
             let rings = now < later(beginning(), Duration::from_hours(24 * 14))
                 || !fleet.upgrades_in(cluster).all(is_held)
                 || looked.deadline.is_some();
             alarms.extend(
-                [
-                    looked.watch,
-                    looked.clock_changes_at.filter(|_| rings),
-                    is_owed.then_some(now),
-                ]
-                .into_iter()
-                .flatten()
-                .min()
-                .map(|at| (cluster.clone(), at)),
+                [looked.watch, looked.clock_changes_at.filter(|_| rings), is_owed.then_some(now)]
+                    .into_iter()
+                    .flatten()
+                    .min()
+                    .map(|at| (cluster.clone(), at)),
             );
             let Some(upgrade) = looked.began else { continue };
             if upgrade.in_flight().unwrap().is_starting() {

@@ -115,7 +115,10 @@ pub(super) fn observe(
 
     let seen = if is_draining {
         health.parts.forget_counts();
-        Seen::Unknown(Some(Wait::new(Reason::ClusterBusy, "its health is unknown while the cluster itself is upgraded")))
+        Seen::Unknown(Some(Wait::new(
+            Reason::ClusterBusy,
+            "its health is unknown while the cluster itself is upgraded",
+        )))
     } else {
         see(upgrade, &mut health, situation, elapsed)
     };
@@ -176,7 +179,8 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
     let Some(arrived) = upgrade.arrived() else { return Pace::default() };
     let mut reads = Vec::new();
     if let Some(clock) = answer.soak {
-        let usual = interval.map_or(clock.soak, |longest| longest.min(clock.soak / PROBES_PER_SOAK)).max(SHORTEST_PAUSE);
+        let usual =
+            interval.map_or(clock.soak, |longest| longest.min(clock.soak / PROBES_PER_SOAK)).max(SHORTEST_PAUSE);
         let left = if clock.is_running { clock.left.saturating_sub(timer.credited) } else { clock.left };
         reads.push(if left.is_zero() || timer.last != LastSeen::Well { usual } else { left.min(usual) });
     }
@@ -184,13 +188,16 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
 
     let soon = (rules.terms.stable_for / 3).min(rules.terms.fail_after() / 3).max(SHORT_PAUSE).min(interval);
     match &arrived.health.incident {
-        Some(incident) if timer.last != LastSeen::Unknown && incident.lasted < rules.terms.fail_after() => reads.push(soon),
+        Some(incident) if timer.last != LastSeen::Unknown && incident.lasted < rules.terms.fail_after() => {
+            reads.push(soon)
+        }
         Some(incident) if timer.last != LastSeen::Unknown && incident.recovering_for.is_some() => reads.push(soon),
         Some(_) => reads.push(interval),
         None if arrived.health.parts.has_unready() => reads.push(interval.min(rules.terms.fail_after())),
         None => {}
     }
-    let age = upgrade.attempt().and_then(|attempt| attempt.completed_at).map(|at| now.duration_since(at).unsigned_abs());
+    let age =
+        upgrade.attempt().and_then(|attempt| attempt.completed_at).map(|at| now.duration_since(at).unsigned_abs());
     let early = age.filter(|_| answer.is_spreading).and_then(|age| rules.terms.pause_after_success(age));
     Pace { read_within: reads.into_iter().min(), probe_within: early.filter(|pause| *pause < interval) }
 }

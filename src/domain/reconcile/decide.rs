@@ -150,7 +150,8 @@ fn on_version(upgrade: &mut Upgrade, has_same_settings: bool, situation: Situati
         reopen(upgrade, "its settings have changed", now);
     } else if answer.probation == Probation::All && has_moved_on(upgrade, survey) && !upgrade.spends_budget() {
         let message = "it was set to a later version during the soak, and so proves nothing about this one";
-        upgrade.transition(UpgradeEvent::Omitted(Omission::Ahead, vec![Wait::new(Reason::AheadOfTarget, message)]), now);
+        upgrade
+            .transition(UpgradeEvent::Omitted(Omission::Ahead, vec![Wait::new(Reason::AheadOfTarget, message)]), now);
     } else {
         notice_revert(upgrade, survey, now);
     }
@@ -185,7 +186,8 @@ fn after_failure(upgrade: &mut Upgrade, failure: Failure, situation: Situation<'
         && let Some((from, to)) = upgrade.way_back(None)
     {
         let note = Note { by: "fleetup".into(), at: now, reason: Some(failure.cause.message.clone()) };
-        let rollback = Rollback { note, from: from.clone(), to: to.clone(), is_urgent: true, cause: Some(failure.cause) };
+        let rollback =
+            Rollback { note, from: from.clone(), to: to.clone(), is_urgent: true, cause: Some(failure.cause) };
         upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), now);
         return Action::None;
     }

@@ -22,7 +22,12 @@ impl ClusterReconciler {
 
     /// Takes what selectors have found. One that could not be read keeps its last matches, and a run keeps the targets
     /// that it has touched for as long as they exist: an upgrade may change the very label that found them.
-    pub fn rematch(&mut self, mut found: MatchesByRollout, is_gone: impl Fn(&UpgradeId) -> bool, now: Timestamp) -> Vec<Change> {
+    pub fn rematch(
+        &mut self,
+        mut found: MatchesByRollout,
+        is_gone: impl Fn(&UpgradeId) -> bool,
+        now: Timestamp,
+    ) -> Vec<Change> {
         let entries = self.entries.clone();
         for entry in entries.iter().filter(|entry| entry.rules.selects && !entry.id.target.stands_for_selector()) {
             let is_touched = |it: &Arc<Upgrade>| {
@@ -40,7 +45,9 @@ impl ClusterReconciler {
             matches.targets.sort();
         }
         let mut changes = self.edit_cluster(now, |state| {
-            state.matches.retain(|name, _| entries.iter().any(|entry| entry.rules.selects && entry.id.rollout == *name));
+            state
+                .matches
+                .retain(|name, _| entries.iter().any(|entry| entry.rules.selects && entry.id.rollout == *name));
             state.matches.extend(found);
         });
         changes.extend(self.enrol(now));

@@ -22,7 +22,7 @@ use self::timer::Timer;
 use super::{
     agenda::Entry,
     change::{Change, cluster_changes, upgrade_changes},
-    finding::{Finding, Inquiry},
+    finding::Finding,
     ledger::{Answer, SoakSample},
     names::{AttemptId, ClusterName, StoreId, UpgradeId},
     schedule::Timing,
@@ -42,7 +42,7 @@ pub struct Clearance {
 pub struct Probe<'a> {
     /// An upgrade that has none is left as it is.
     pub findings: &'a HashMap<UpgradeId, Finding>,
-    /// One for each of [`ClusterReconciler::inquiries`].
+    /// One for each entry.
     pub clearances: Vec<Clearance>,
     /// From when the probe was due until now.
     pub took: Duration,
@@ -131,16 +131,11 @@ impl ClusterReconciler {
         self.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some())
     }
 
-    /// What to ask the clock and Admission about each entry.
-    pub fn inquiries(&self, findings: &HashMap<UpgradeId, Finding>) -> Vec<Inquiry> {
-        let inquiry = |entry: &Entry| Some(Inquiry::new(entry, self.get(&entry.id)?, findings.get(&entry.id)));
-        self.entries.iter().filter_map(inquiry).collect()
-    }
-
     pub fn reconcile(&mut self, probe: Probe<'_>, mut new_id: impl FnMut() -> AttemptId) -> Reconciled {
         let Probe { findings, clearances, took, interval, store, now } = probe;
         let moving = self.in_flight().find(|upgrade| !upgrade.is_parked());
-        let is_draining = moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.terms.nature.whole_cluster);
+        let is_draining =
+            moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.terms.nature.whole_cluster);
         let mut busy_with = moving.map(|upgrade| upgrade.id.clone());
         let mut reconciled = Reconciled::default();
 
@@ -170,7 +165,8 @@ impl ClusterReconciler {
                     upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Deferred), now);
                 }
             } else if let Some(finding) = findings.get(&entry.id) {
-                let situation = Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
+                let situation =
+                    Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
                 action = decide(&mut upgrade, situation, &mut new_id);
                 if before.arrived().is_some() && upgrade.arrived().is_some() {
                     let observed = arrived::observe(&mut upgrade, &mut timer, situation, elapsed, is_draining);

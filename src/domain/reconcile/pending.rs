@@ -116,7 +116,8 @@ fn go_forward(
         return Action::None;
     }
     // A target that needs no attempt must not be queued for a slot while its check runs.
-    if let Some(wait) = finding.awaited_check.as_ref().filter(|_| survey.has_arrived() && finding.unhealthy.is_empty()) {
+    if let Some(wait) = finding.awaited_check.as_ref().filter(|_| survey.has_arrived() && finding.unhealthy.is_empty())
+    {
         return hold(upgrade, vec![Wait::new(Reason::InProgress, &wait.message)], situation);
     }
     // After a retry, being on the version is no success until it has held for `stableFor` again.
@@ -183,7 +184,14 @@ fn go_forward(
     start(upgrade, attempt, situation)
 }
 
-fn new_attempt(id: AttemptId, kind: Kind, from: &Version, to: &Version, survey: &Survey, situation: Situation<'_>) -> Attempt {
+fn new_attempt(
+    id: AttemptId,
+    kind: Kind,
+    from: &Version,
+    to: &Version,
+    survey: &Survey,
+    situation: Situation<'_>,
+) -> Attempt {
     Attempt {
         id,
         kind,
@@ -300,7 +308,8 @@ fn ending(upgrade: &Upgrade, survey: &Survey, kind: Kind, situation: Situation<'
         return Some(UpgradeEvent::Omitted(Omission::NotFrom, vec![Wait::new(Reason::NotFrom, message)]));
     }
     let is_ahead = survey.from.is_after(to) && survey.versions.iter().all(|version| version.is_after(to));
-    let is_broken = survey.unhealthy.is_some() && survey.failed.as_ref().is_some_and(|mark| mark.version == survey.from);
+    let is_broken =
+        survey.unhealthy.is_some() && survey.failed.as_ref().is_some_and(|mark| mark.version == survey.from);
     if is_ahead && !is_broken && !rules.allow_downgrade && !is_lower_fix(upgrade, survey, rules.terms.nature) {
         let way = if rules.terms.nature.reversible { "; set allowDowngrade to go back" } else { "" };
         let message = format!("it runs {}, which is later than {to}{way}", survey.from);

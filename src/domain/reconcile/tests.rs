@@ -5,7 +5,10 @@ use crate::domain::{
     rollout::Rules,
     run::Run,
     survey::{FailureMark, Position, Survey},
-    upgrade::{Phase, attempt::{Report, Stage}},
+    upgrade::{
+        Phase,
+        attempt::{Report, Stage},
+    },
 };
 
 fn open(upgrade: &mut Upgrade, survey: Survey) -> Action {

@@ -135,7 +135,11 @@ impl Run {
     fn memory(&self) -> EarlierRuns {
         let mut memory = self.earlier.clone();
         if self.state.shows_bad_version() && !memory.bad.iter().any(|bad| self.repeats(bad)) {
-            memory.bad.push(BadRun { number: self.number, version: self.version.clone(), edition: self.edition.clone() });
+            memory.bad.push(BadRun {
+                number: self.number,
+                version: self.version.clone(),
+                edition: self.edition.clone(),
+            });
         }
         if !self.has_completed {
             memory.unfinished.push(self.number);

@@ -31,7 +31,10 @@ pub enum RunState {
     FailedBefore(Wait),
     Forward(ForwardStatus),
     /// With `is_bad`, the run was halted or rolling back at the time.
-    Aborted { note: Note, is_bad: bool },
+    Aborted {
+        note: Note,
+        is_bad: bool,
+    },
     GoingBack(RunRollback, RollbackStatus),
     Superseded,
 }
@@ -107,7 +110,9 @@ pub(super) fn transition(state: RunState, event: RunEvent) -> RunState {
             Superseded => state,
         },
         RunEvent::RollbackRequested(rollback) => match state {
-            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) => GoingBack(rollback, RollbackStatus::Running),
+            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) => {
+                GoingBack(rollback, RollbackStatus::Running)
+            }
             Superseded => state,
         },
         RunEvent::Superseded => Superseded,
@@ -132,7 +137,9 @@ impl RunState {
             Self::FailedBefore(_)
             | Self::Forward(ForwardStatus::Halted(_))
             | Self::GoingBack(_, RollbackStatus::Halted(_)) => RunPhase::Halted,
-            Self::Forward(ForwardStatus::Incomplete(_)) | Self::GoingBack(_, RollbackStatus::Partial) => RunPhase::Incomplete,
+            Self::Forward(ForwardStatus::Incomplete(_)) | Self::GoingBack(_, RollbackStatus::Partial) => {
+                RunPhase::Incomplete
+            }
             Self::GoingBack(_, RollbackStatus::Running) => RunPhase::RollingBack,
             Self::GoingBack(_, RollbackStatus::Done) => RunPhase::RolledBack,
             Self::Aborted { .. } => RunPhase::Aborted,

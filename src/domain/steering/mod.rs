@@ -123,7 +123,9 @@ impl Command {
         let (fits_scope, scope_mistake) = match verb {
             Verb::Pause | Verb::Resume | Verb::Abort => (scopes == 0, "this applies to a whole rollout"),
             Verb::Approve => (flags.wave.is_some() && scopes == 1, "give --wave, and no cluster"),
-            Verb::Retry | Verb::Skip | Verb::Rollback => (scopes == 1, "give one of --cluster, --wave and --all-clusters"),
+            Verb::Retry | Verb::Skip | Verb::Rollback => {
+                (scopes == 1, "give one of --cluster, --wave and --all-clusters")
+            }
         };
         let mistakes = [
             (self.rollout.is_none() && flags.version.is_some(), "--version needs a rollout"),
@@ -227,7 +229,10 @@ impl Command {
         let mut upgrades = Vec::new();
         if self.flags.accept_failures {
             upgrades = self.plan_upgrades(state, before).map_err(|_| {
-                Refusal::Conflict(format!("run {} of {name} has no failure to accept; give a plain `resume`", run.number))
+                Refusal::Conflict(format!(
+                    "run {} of {name} has no failure to accept; give a plain `resume`",
+                    run.number
+                ))
             })?;
             message = format!("Failures accepted: {}. {message}", some_of(upgrades.iter().map(|(id, _)| &id.cluster)));
         } else if self.verb == Verb::Retry {

@@ -59,7 +59,8 @@ impl Command {
                     run.version
                 ),
                 Some(to) => {
-                    let mut known: Vec<_> = upgrades().flat_map(|it| &it.earlier_versions).map(Version::as_str).collect();
+                    let mut known: Vec<_> =
+                        upgrades().flat_map(|it| &it.earlier_versions).map(Version::as_str).collect();
                     known.sort_unstable();
                     known.dedup();
                     format!("no target of {name} has to go back to {to}; they ran before: {}", some_of(known))
@@ -68,7 +69,11 @@ impl Command {
         }
         let note = self.dated_note(run, state);
         run.transition(RunEvent::RollbackRequested(RunRollback { note, to, is_now: self.flags.now }));
-        let hours = if self.flags.now { "" } else { " Healthy clusters wait for their windows and freezes; `--now` lifts those." };
+        let hours = if self.flags.now {
+            ""
+        } else {
+            " Healthy clusters wait for their windows and freezes; `--now` lifts those."
+        };
         Ok(format!("Rollout {name} is rolling back, the last wave first.{hours}"))
     }
 
@@ -89,12 +94,16 @@ impl Command {
             return Ok(format!("Wave {} of {name} is approved for {version}.", wave.name));
         }
         if let Some(stop) = wave.stops.untried.take() {
-            let message = format!("Wave {} of {name} may enter the stop {stop}, which no earlier wave has tried.", wave.name);
+            let message =
+                format!("Wave {} of {name} may enter the stop {stop}, which no earlier wave has tried.", wave.name);
             wave.stops.waived.push(stop);
             return Ok(message);
         }
         if !wave.lacks_canary && !wave.waived {
-            return Err(format!("wave {} does not wait as NoCanary, so --without-canary has nothing to lift", wave.name));
+            return Err(format!(
+                "wave {} does not wait as NoCanary, so --without-canary has nothing to lift",
+                wave.name
+            ));
         }
         wave.waived = true;
         Ok(format!("Wave {} of {name} may pass with no cluster on {version}.", wave.name))

@@ -36,7 +36,10 @@ impl Command {
             UpgradeState::Omitted { .. } => false,
         };
         if !fits {
-            return Err("only an upgrade that has not started, has failed, or is in an incident or out of reach can be skipped".into());
+            return Err(
+                "only an upgrade that has not started, has failed, or is in an incident or out of reach can be skipped"
+                    .into(),
+            );
         }
         Ok(UpgradeEvent::Skipped(self.note.clone()))
     }
@@ -76,9 +79,13 @@ impl Command {
         }
         match (upgrade.rollback_request(note, to.as_ref(), self.flags.now), to) {
             (Some(rollback), _) => Ok(UpgradeEvent::RollbackRequested(rollback)),
-            (None, None) => Err("there is no move of this run to take back; `--to VERSION` goes to an earlier version".into()),
+            (None, None) => {
+                Err("there is no move of this run to take back; `--to VERSION` goes to an earlier version".into())
+            }
             (None, Some(to)) if upgrade.running.as_ref() == Some(&to) => Err(format!("it runs {to} already")),
-            (None, Some(to)) => Err(format!("it has not run {to}; it ran before: {}", some_of(&upgrade.earlier_versions))),
+            (None, Some(to)) => {
+                Err(format!("it has not run {to}; it ran before: {}", some_of(&upgrade.earlier_versions)))
+            }
         }
     }
 }

@@ -118,7 +118,13 @@ fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending
     if is_moving {
         attempt.stage = Stage::Overdue;
         let origin = Origin::Failure { kind: FailureKind::Failed, is_seen_moving: false };
-        return UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot: SlotState::Held, wait: None, next_rollback }));
+        return UpgradeState::InFlight(Box::new(Flight {
+            attempt,
+            origin,
+            slot: SlotState::Held,
+            wait: None,
+            next_rollback,
+        }));
     }
 
     let cause = attempt.fault.clone().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back"));
@@ -150,7 +156,13 @@ fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending
     state
 }
 
-fn record_result(upgrade: &mut Upgrade, attempt: &mut Attempt, outcome: Outcome, alerts: Option<Vec<String>>, now: Timestamp) {
+fn record_result(
+    upgrade: &mut Upgrade,
+    attempt: &mut Attempt,
+    outcome: Outcome,
+    alerts: Option<Vec<String>>,
+    now: Timestamp,
+) {
     // An attempt that is taken up again keeps the alerts and the end that were recorded first.
     let recorded = attempt.result.and(upgrade.last_result.as_ref()).and_then(|last| last.alerts.clone());
     if outcome == Outcome::RollbackFailed && attempt.result != Some(outcome) {

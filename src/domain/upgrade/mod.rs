@@ -304,6 +304,12 @@ impl Upgrade {
         self.arrived().is_some() && self.waits_for(Reason::Unreachable)
     }
 
+    /// Its next step is fleetup's own, and needs only another probe.
+    pub fn needs_prompt_probe(&self) -> bool {
+        let has_follow_up = self.failure().is_some_and(|failure| failure.todo.is_some());
+        has_follow_up || (self.rollback().is_some() && self.is_waiting() && self.waits_for(Reason::InProgress))
+    }
+
     /// The run does not apply to it, as things stand.
     pub fn is_out_of_scope(&self) -> bool {
         self.omission().is_some_and(Omission::is_out_of_scope)

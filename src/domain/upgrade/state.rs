@@ -39,10 +39,16 @@ pub enum UpgradeState {
     /// The target is on the version, or at a stop of `via`, and its health is watched.
     Arrived(Box<Arrived>),
     /// A rollback waits for its slot and its gates.
-    RollbackWaiting { rollback: Box<Rollback>, waits: Vec<Wait> },
+    RollbackWaiting {
+        rollback: Box<Rollback>,
+        waits: Vec<Wait>,
+    },
     Failed(Box<Failure>),
     /// The run ended for this target, with neither a success nor a fault of the version.
-    Omitted { why: Omission, waits: Vec<Wait> },
+    Omitted {
+        why: Omission,
+        waits: Vec<Wait>,
+    },
 }
 
 /// An upgrade that has yet to start its next hop.
@@ -91,7 +97,10 @@ pub enum Origin {
     Upgrade(Option<Retry>),
     Rollback(Rollback),
     /// The attempt has failed already. It cleans up, or watches a target that may finish late.
-    Failure { kind: FailureKind, is_seen_moving: bool },
+    Failure {
+        kind: FailureKind,
+        is_seen_moving: bool,
+    },
 }
 
 /// Which slots an attempt in flight holds.
@@ -264,7 +273,9 @@ impl UpgradeState {
     /// What it waits for now, or why it was left out.
     pub fn obstacles(&self) -> &[Wait] {
         match self {
-            Self::Waiting(Waiting { waits, .. }) | Self::RollbackWaiting { waits, .. } | Self::Omitted { waits, .. } => waits,
+            Self::Waiting(Waiting { waits, .. })
+            | Self::RollbackWaiting { waits, .. }
+            | Self::Omitted { waits, .. } => waits,
             Self::InFlight(flight) => flight.wait.as_slice(),
             Self::Arrived(arrived) => &arrived.waits,
             Self::Failed(_) => &[],

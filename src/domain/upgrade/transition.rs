@@ -23,7 +23,10 @@ use crate::domain::{
 #[derive(Clone, Debug)]
 pub enum UpgradeEvent {
     /// It cannot start yet. With `defer`, its wave goes on without it if it is stuck.
-    Blocked { waits: Vec<Wait>, defer: bool },
+    Blocked {
+        waits: Vec<Wait>,
+        defer: bool,
+    },
     /// It had ended with no failure, and has to start again.
     Reopened(Vec<Wait>),
     /// The target needs no attempt: it is healthy on the version that it should have.
@@ -38,12 +41,19 @@ pub enum UpgradeEvent {
     SlotChanged(SlotState),
     /// The attempt ends where it stands, with no further write.
     Abandoned(Wait),
-    HealthObserved { health: Health, weight: Weight, waits: Vec<Wait> },
+    HealthObserved {
+        health: Health,
+        weight: Weight,
+        waits: Vec<Wait>,
+    },
     /// A success has turned out not to be one.
     WentBad(Wait, Option<FollowUp>),
     /// The failed attempt is taken up again at this stage. `None` drops the follow-up that was due.
     FollowedUp(Option<Stage>),
-    Retried { repair: bool, note: Note },
+    Retried {
+        repair: bool,
+        note: Note,
+    },
     Skipped(Note),
     RollbackRequested(Box<Rollback>),
     FailureAccepted,
@@ -138,7 +148,9 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
                 arrived.weight = Weight::Counted;
                 Arrived(arrived)
             }
-            Arrived(ref arrived) if arrived.how == Arrival::Late => retried(upgrade, Retry { repair, rerun: false }, &note),
+            Arrived(ref arrived) if arrived.how == Arrival::Late => {
+                retried(upgrade, Retry { repair, rerun: false }, &note)
+            }
             InFlight(ref flight) if flight.attempt.stage == Stage::Overdue => {
                 retried(upgrade, Retry { repair, rerun: false }, &note)
             }
@@ -207,13 +219,20 @@ fn excused(upgrade: &mut Upgrade, mut arrived: Box<Arrived>, note: &Note) -> Upg
 }
 
 fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: Origin) -> UpgradeState {
-    let (from, to) = if attempt.stage == Stage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
+    let (from, to) =
+        if attempt.stage == Stage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
     let wait = Wait::new(Reason::InProgress, format!("moving from {from} to {to}"));
     if attempt.kind != Kind::Recall {
         upgrade.from = Some(attempt.from.clone());
     }
     upgrade.last_attempt = None;
-    UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot: SlotState::Held, wait: Some(wait), next_rollback: None }))
+    UpgradeState::InFlight(Box::new(Flight {
+        attempt,
+        origin,
+        slot: SlotState::Held,
+        wait: Some(wait),
+        next_rollback: None,
+    }))
 }
 
 pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: Health) -> UpgradeState {

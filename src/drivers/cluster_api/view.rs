@@ -5,11 +5,11 @@ use kube::ResourceExt;
 use super::part::Part;
 use crate::{
     domain::{
-        attempt::Progress,
         referee::Standing,
         segment::Detail,
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

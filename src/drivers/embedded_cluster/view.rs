@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     domain::{
-        attempt::Progress,
         referee::Standing,
         segment::{Detail, Segment},
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

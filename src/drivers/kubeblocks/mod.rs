@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     config::text::{Mistake, Text},
-    domain::{attempt::Progress, rollout::Nature, survey::Survey, upgrade::Move, version::Version, wait::Wait},
+    domain::{
+        rollout::Nature, survey::Survey, upgrade::Move, upgrade::attempt::Progress, version::Version, wait::Wait,
+    },
     k8s::{access::Permission, error::ApiError, reader::Reader},
 };
 

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     domain::{
-        attempt::Progress,
         names::short_hash,
         referee::Standing,
+        upgrade::attempt::Progress,
         wait::{Reason, Wait},
     },
     drivers::{Goal, Step, marks::Marks},

@@ -29,11 +29,11 @@ use crate::{
         text::{Mistake, Text},
     },
     domain::{
-        attempt::Progress,
         rollout::Nature,
         segment::{Detail, Segment},
         survey::Survey,
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::Wait,
     },

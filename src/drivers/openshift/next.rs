@@ -9,10 +9,10 @@ use serde_json::json;
 use super::{api::ClusterOperator, survey::not_upgradeable, view::View};
 use crate::{
     domain::{
-        attempt::Progress,
         names::some_of,
         referee::Standing,
         segment::{Detail, Segment},
+        upgrade::attempt::Progress,
         wait::{Reason, Wait},
     },
     drivers::{Goal, Step, marks::manager_of},

@@ -13,12 +13,12 @@ use serde_json::{Value, json};
 use super::{ResourceDriver, expression::Scope, field::Field};
 use crate::{
     domain::{
-        attempt::Progress,
         legacy::Trace,
         names::{short_hash, some_of},
         referee::Standing,
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

@@ -11,12 +11,12 @@ use super::kinds::{Rolling, Shape};
 use crate::{
     config::text::Text,
     domain::{
-        attempt::Progress,
         legacy::Trace,
         names::short_hash,
         referee::Standing,
         survey::{Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     config::text::{Mistake, Text},
-    domain::{attempt::Progress, legacy::Trace, survey::Survey, upgrade::Move, version::Version, wait::Wait},
+    domain::{legacy::Trace, survey::Survey, upgrade::Move, upgrade::attempt::Progress, version::Version, wait::Wait},
     k8s::{
         access::Permission,
         error::ApiError,

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     domain::{
-        attempt::Progress,
         referee::Standing,
+        upgrade::attempt::Progress,
         wait::{Reason, Wait},
     },
     drivers::{Goal, Step},

@@ -9,11 +9,11 @@ use serde_json::json;
 use super::{Plan, Role, SystemUpgradeDriver, distribution};
 use crate::{
     domain::{
-        attempt::Progress,
         names::some_of,
         referee::Standing,
         survey::{Held, Position, Survey},
         upgrade::Move,
+        upgrade::attempt::Progress,
         version::Version,
         wait::{Reason, Wait},
     },

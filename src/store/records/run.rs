@@ -104,21 +104,59 @@ struct StopsRecord {
 impl From<WaveState> for WaveRecord {
     fn from(wave: WaveState) -> Self {
         let WaveState {
-            name, phase, wait, needs_approval, approved, lacks_canary, waived, opened_at, passed, soak, has_begun_soak, soaked, stops,
+            name,
+            phase,
+            wait,
+            needs_approval,
+            approved,
+            lacks_canary,
+            waived,
+            opened_at,
+            passed,
+            soak,
+            has_begun_soak,
+            soaked,
+            stops,
         } = wave;
         let stops = {
             let WaveStops { at, passed, waived, untried, left_at } = stops;
             StopsRecord { at, passed, waived, untried, left_at }
         };
         let lacks_canary = Some(lacks_canary);
-        Self { name, phase, wait, needs_approval, approved, lacks_canary, waived, opened_at, passed, soak, has_begun_soak, soaked, stops }
+        Self {
+            name,
+            phase,
+            wait,
+            needs_approval,
+            approved,
+            lacks_canary,
+            waived,
+            opened_at,
+            passed,
+            soak,
+            has_begun_soak,
+            soaked,
+            stops,
+        }
     }
 }
 
 impl From<WaveRecord> for WaveState {
     fn from(record: WaveRecord) -> Self {
         let WaveRecord {
-            name, phase, wait, needs_approval, approved, lacks_canary, waived, opened_at, passed, soak, has_begun_soak, soaked, stops,
+            name,
+            phase,
+            wait,
+            needs_approval,
+            approved,
+            lacks_canary,
+            waived,
+            opened_at,
+            passed,
+            soak,
+            has_begun_soak,
+            soaked,
+            stops,
         } = record;
         let stops = {
             let StopsRecord { at, passed, waived, untried, left_at } = stops;
@@ -128,7 +166,21 @@ impl From<WaveRecord> for WaveState {
         let waits_for_canary = wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
         let lacks_canary = lacks_canary.unwrap_or(waits_for_canary && stops.untried.is_none());
         let has_begun_soak = has_begun_soak || phase == WavePhase::Soaking;
-        Self { name, phase, wait, needs_approval, approved, lacks_canary, waived, opened_at, passed, soak, has_begun_soak, soaked, stops }
+        Self {
+            name,
+            phase,
+            wait,
+            needs_approval,
+            approved,
+            lacks_canary,
+            waived,
+            opened_at,
+            passed,
+            soak,
+            has_begun_soak,
+            soaked,
+            stops,
+        }
     }
 }
 
@@ -163,7 +215,10 @@ impl From<&Run> for RunRecord {
             wait: run.wait(),
             has_completed: run.has_completed,
             waves: run.waves.iter().cloned().map(WaveRecord::from).collect(),
-            bad_runs: bad.into_iter().map(|BadRun { number, version, edition }| BadRunRecord { number, version, edition }).collect(),
+            bad_runs: bad
+                .into_iter()
+                .map(|BadRun { number, version, edition }| BadRunRecord { number, version, edition })
+                .collect(),
             unfinished_runs: unfinished,
         }
     }
@@ -209,14 +264,17 @@ impl From<RunRecord> for Run {
         run.edition = record.edition;
         run.listed = record.listed;
         run.paused_in_file = record.paused_in_file;
-        run.paused = record.paused.map(|note| Pause {
-            is_automatic: record.paused_automatically.unwrap_or(note.by == "fleetup"),
-            note,
-        });
+        run.paused = record
+            .paused
+            .map(|note| Pause { is_automatic: record.paused_automatically.unwrap_or(note.by == "fleetup"), note });
         run.exempt = record.exempt;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
-        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, edition }| BadRun { number, version, edition });
+        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, edition }| BadRun {
+            number,
+            version,
+            edition,
+        });
         run.earlier = EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs };
         run.restored(state)
     }

@@ -192,7 +192,12 @@ impl From<&Upgrade> for UpgradeRecord {
             health: upgrade.arrived().map(HealthRecord::from),
             legacy: upgrade.legacy,
             attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.is_parked())),
-            last_move: upgrade.last_move.clone().map(|Move { run, from, to, saved }| MoveRecord { run, from, to, saved }),
+            last_move: upgrade.last_move.clone().map(|Move { run, from, to, saved }| MoveRecord {
+                run,
+                from,
+                to,
+                saved,
+            }),
             last_result: upgrade.last_result.clone().map(|result| {
                 let LastResult { from, to, succeeded, alerts, started_at, completed_at } = result;
                 ResultRecord { from, to, succeeded, alerts, started_at, completed_at }
@@ -215,7 +220,8 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.listed = record.listed;
         upgrade.stuck_for = record.stuck_for;
         upgrade.from = record.from;
-        upgrade.ladder = Ladder { origin: record.ladder.origin, passed: record.ladder.passed, ahead: record.ladder.ahead };
+        upgrade.ladder =
+            Ladder { origin: record.ladder.origin, passed: record.ladder.passed, ahead: record.ladder.ahead };
         upgrade.running = record.running;
         upgrade.held = record.held;
         upgrade.target_state = record.state;
@@ -307,7 +313,9 @@ impl UpgradeRecord {
             (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, _) => UpgradeState::Failed(Box::new(Failure {
                 kind: self.failure_kind().unwrap_or(FailureKind::Failed),
                 cause: waits.into_iter().next().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back")),
-                todo: self.owed.map(|stage| if stage == Stage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }),
+                todo: self
+                    .owed
+                    .map(|stage| if stage == Stage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }),
             })),
         }
     }

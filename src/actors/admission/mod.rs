@@ -1,6 +1,9 @@
 //! Admission: the one place where a start is allowed, across all clusters and rollouts.
 
+mod subscriptions;
+
 use std::{
+    collections::HashMap,
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -11,6 +14,7 @@ use actix::{
 };
 use jiff::Timestamp;
 
+pub use self::subscriptions::Subscribe;
 use super::{
     Services,
     supervisor::{AdmissionReady, Behind, Loaded, Supervisor, Wake},
@@ -19,8 +23,8 @@ use crate::{
     config::{fleet::Fleet, stamp::FleetStamp},
     domain::{
         change::Change,
-        ledger::{Activity, Answer, Leave, Ledger, Question, Review},
-        names::RolloutName,
+        ledger::{Activity, Answer, Leave, Ledger, Question, Review, SoakSample},
+        names::{AttemptId, RolloutName, UpgradeId},
         outlook::{Ending, Outlook},
         rollout::DEFER_AFTER,
         schedule::later,
@@ -50,6 +54,7 @@ pub struct Admission {
     /// The last reading of both clocks.
     clocks: (Timestamp, Instant),
     is_behind: bool,
+    subscriptions: HashMap<AttemptId, Subscribe>,
 }
 
 /// What the daemon has been told to do.
@@ -64,6 +69,11 @@ pub struct Mandate {
 #[derive(Message)]
 #[rtype("Answer")]
 pub struct Consult(pub Question);
+
+/// What a probe has found of upgraded targets whose waves soak.
+#[derive(Message)]
+#[rtype("()")]
+pub struct AddSamples(pub Vec<(UpgradeId, SoakSample)>);
 
 /// Whether an attempt that has begun may go on.
 #[derive(Message)]
@@ -95,13 +105,18 @@ pub struct Obey(pub Command);
 #[rtype("Option<Ending>")]
 pub struct Conclude;
 
+/// Whether this counts as a start, and so needs the fleet file to be in force.
+fn sets_moving(upgrade: &Upgrade, activity: Activity) -> bool {
+    activity == Activity::Move || (activity != Activity::Watch && upgrade.is_parked())
+}
+
 impl Admission {
     pub async fn restore(
         services: Rc<Services>,
         supervisor: Addr<Supervisor>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?, Some(services.probe_interval));
+        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?);
         Ok(Self {
             services,
             supervisor,
@@ -111,6 +126,7 @@ impl Admission {
             born: Instant::now(),
             clocks: (Timestamp::now(), Instant::now()),
             is_behind: false,
+            subscriptions: HashMap::new(),
         })
     }
 
@@ -145,6 +161,20 @@ impl Admission {
         closure
     }
 
+    /// The answer to an attempt in flight, where the fleet file's freshness decides it and not the ledger.
+    fn without_ledger(&self, upgrade: &Upgrade, activity: Activity, closure: Option<&Wait>) -> Option<Leave> {
+        let (pause, sets_moving) = (self.ledger.pause(upgrade), sets_moving(upgrade, activity));
+        if self.is_behind {
+            // With no file there are no windows to go by, so nothing more is set moving.
+            let run = self.ledger.state().runs.get(&upgrade.id.rollout);
+            let stop = run.and_then(|run| run.course().stop_for(upgrade));
+            let closed = if sets_moving { stop.or(closure.cloned()) } else { None };
+            return Some(pause.or(closed).map_or(Leave::Go, Leave::Hold));
+        }
+        let is_held = self.mandate.is_none() || (sets_moving && pause.is_none());
+        closure.filter(|_| is_held).cloned().map(Leave::Hold)
+    }
+
     fn regroup(&mut self, ctx: &mut Context<Self>) {
         let now = self.now();
         let changes = self.ledger.regroup(now);
@@ -170,6 +200,7 @@ impl Actor for Admission {
         ctx.run_interval(REVIEW_EVERY, |this, ctx| {
             this.closure();
             this.regroup(ctx);
+            this.push_decisions();
         });
     }
 }
@@ -194,7 +225,7 @@ impl Handler<Mandate> for Admission {
         }
         let mut changes: Vec<_> =
             state.editions.followed_by(&fleet.edition, now).map(Change::Editions).into_iter().collect();
-        self.ledger.steer(&changes);
+        self.ledger.steer(&changes, now);
         changes.extend(self.ledger.load(fleet.agenda.clone(), now));
         self.mandate = Some(mandate);
         self.closure();
@@ -221,10 +252,20 @@ impl Handler<Consult> for Admission {
     type Result = MessageResult<Consult>;
 
     fn handle(&mut self, Consult(question): Consult, _: &mut Context<Self>) -> Self::Result {
-        let (closure, now) = (self.closure(), self.now());
-        let mut answer = self.ledger.consult(question, now);
+        let closure = self.closure();
+        let mut answer = self.ledger.consult(question);
         answer.gates.splice(..0, closure);
         MessageResult(answer)
+    }
+}
+
+impl Handler<AddSamples> for Admission {
+    type Result = ();
+
+    fn handle(&mut self, AddSamples(samples): AddSamples, _: &mut Context<Self>) {
+        for (id, sample) in samples {
+            self.ledger.add_sample(&id, sample);
+        }
     }
 }
 
@@ -233,18 +274,11 @@ impl Handler<GoOn> for Admission {
 
     fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
-        let is_parked = upgrade.in_flight().is_some_and(|attempt| attempt.parked);
-        if self.is_behind {
-            // With no file there are no windows to go by, so nothing more is set moving.
-            let is_move = activity == Activity::Move || (activity == Activity::Write && is_parked);
-            let run = self.ledger.state().runs.get(&upgrade.id.rollout);
-            let closed = run.and_then(|run| run.course.stop_for(&upgrade)).or(self.closure()).filter(|_| is_move);
-            return MessageResult(self.ledger.pause(&upgrade).or(closed).map_or(Leave::Go, Leave::Hold));
-        }
-        let resumes = activity == Activity::Move || (activity == Activity::Write && is_parked);
-        let is_held = self.mandate.is_none() || (resumes && self.ledger.pause(&upgrade).is_none());
-        let (closure, now) = (is_held.then(|| self.closure()).flatten(), self.now());
-        MessageResult(closure.map_or_else(|| self.ledger.leave(&upgrade, activity, now), Leave::Hold))
+        let now = self.now();
+        let needs_file = sets_moving(&upgrade, activity) || self.mandate.is_none();
+        let closure = if needs_file { self.closure() } else { None };
+        let outside = self.without_ledger(&upgrade, activity, closure.as_ref());
+        MessageResult(outside.unwrap_or_else(|| self.ledger.leave(&upgrade, activity, now)))
     }
 }
 
@@ -269,10 +303,12 @@ impl Handler<Obey> for Admission {
             Ok(steered) => steered,
             Err(refusal) => return Box::pin(fut::ready(Some(Err(refusal)))),
         };
-        self.ledger.steer(&steered.changes);
+        let now = self.now();
+        self.ledger.steer(&steered.changes, now);
         let stored = self.services.save(std::mem::take(&mut steered.changes));
         // The gates close now, not at the next tick, and the answer waits until the status shows it.
         self.review(ctx);
+        self.push_decisions();
         let shown = self.services.save(Vec::new());
         Box::pin(stored.then(|stored, _, _| shown.map(move |shown, _, _| stored.and(shown).ok().map(|()| Ok(steered)))))
     }
@@ -284,8 +320,9 @@ impl Handler<Conclude> for Admission {
     fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
         self.regroup(ctx);
         if self.is_behind {
-            let moves =
-                |it: &Arc<Upgrade>| it.in_flight().is_some() && it.waits.iter().all(|wait| !wait.reason.is_gate());
+            let moves = |it: &Arc<Upgrade>| {
+                it.in_flight().is_some() && it.obstacles().iter().all(|wait| !wait.reason.is_gate())
+            };
             return (!self.ledger.state().upgrades.values().any(moves)).then_some(Ending::Waiting);
         }
         let Mandate { fleet, stopping } = self.mandate.as_ref()?;

@@ -1,0 +1,275 @@
+//! One probe of a cluster: reach it, have it inspected, ask the Scheduler, and reconcile.
+
+use std::{sync::Arc, time::Duration};
+
+use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, Handler, MailboxError, Message, WrapFuture};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::Cluster;
+use crate::{
+    actors::{
+        admission::{AddSamples, Admit, Verdict},
+        orders::Orders,
+        scheduler::{Consider, PlanProbe, RequestProbe, ResetBackoff, Start},
+        supervisor::Looked,
+        upgrader::Follow,
+        validator::Inspect,
+    },
+    domain::{
+        change::Change,
+        finding::Inquiry,
+        names::UpgradeId,
+        reconcile::{Clearance, Next, Probe, Reconciled},
+        run::Course,
+        upgrade::Upgrade,
+        wait::{Reason, Wait},
+    },
+    k8s::connection::Connection,
+    preflight::{Brief, Inspection},
+    turnstile::{Lane, Ticket},
+};
+
+/// Between two probes that read everything.
+const ROUTINE_PROBES: u8 = 9;
+/// A Lease is taken only after it has been seen to stand still.
+const LOCKED_POLL: Duration = Duration::from_secs(5);
+/// A connection is kept for a probe that is due sooner than this.
+const SOON: Duration = Duration::from_secs(15);
+
+/// The Scheduler has found the probe a place.
+#[derive(Message)]
+#[rtype("()")]
+pub struct RunProbe {
+    pub ticket: Ticket,
+    pub lane: Lane,
+    pub due_at: Instant,
+}
+
+struct ProbeResult {
+    connection: Connection,
+    server_version: Result<String, Wait>,
+    inspection: Inspection,
+    /// One for each entry.
+    clearances: Vec<Clearance>,
+}
+
+impl Handler<RunProbe> for Cluster {
+    type Result = ();
+
+    fn handle(&mut self, probe: RunProbe, ctx: &mut Context<Self>) {
+        if self.probing.is_some() {
+            self.request_probe(probe.lane);
+        } else {
+            self.run_probe(probe, ctx);
+        }
+    }
+}
+
+impl Cluster {
+    pub(super) fn cancel_probe(&mut self, ctx: &mut Context<Self>) {
+        if let Some(probing) = self.probing.take() {
+            ctx.cancel_future(probing);
+        }
+        self.probe_again = None;
+        self.epoch += 1;
+    }
+
+    /// What a probe under way would find is out of date.
+    pub(super) fn probe_afresh(&mut self, lane: Lane, ctx: &mut Context<Self>) {
+        self.cancel_probe(ctx);
+        self.request_probe(lane);
+    }
+
+    fn usual_lane(&self) -> Lane {
+        if self.reconciler.cluster().reachable == Some(false) { Lane::Suspect } else { Lane::Usual }
+    }
+
+    pub(super) fn request_probe(&mut self, lane: Lane) {
+        if self.probing.is_some() {
+            if self.probe_again != Some(Lane::Urgent) {
+                self.probe_again = Some(lane);
+            }
+            return;
+        }
+        self.scheduler.link.tell(RequestProbe(if lane == Lane::Urgent { lane } else { self.usual_lane() }));
+        if self.kept.is_none() && lane != Lane::Urgent {
+            self.rest_connection();
+        }
+    }
+
+    pub(super) fn plan_probe(&mut self, is_blocked: bool, within: Option<Duration>, ctx: &mut Context<Self>) {
+        let planned = self.scheduler.link.ask(PlanProbe { is_blocked, within, lane: self.usual_lane() });
+        ctx.spawn(planned.into_actor(self).map(|pause, this, _| {
+            let is_soon = pause.is_ok_and(|pause| pause < SOON) || this.reconciler.in_flight().next().is_some();
+            let place = this.kept.take().or_else(|| this.services.kept_connections.clone().try_acquire_owned().ok());
+            this.kept = place.filter(|_| is_soon);
+            if this.kept.is_none() {
+                this.rest_connection();
+            }
+        }));
+    }
+
+    fn rest_connection(&mut self) {
+        if let Some(connection) = &mut self.connection {
+            connection.rest();
+        }
+    }
+
+    /// The server's version, if this probe need not ask for it.
+    fn known_version(&self, upgrades: &[Arc<Upgrade>], lane: Lane) -> Option<String> {
+        // An Upgrader that reaches the cluster renews its Lease, which is as good as a probe.
+        let is_followed = |it: &Arc<Upgrade>| it.in_flight().is_some() && !it.waits_for(Reason::Unreachable);
+        // So are the reads of a probe that comes before a start, where the server's version does not matter.
+        let is_called = lane == Lane::Urgent
+            && upgrades.iter().any(|it| it.is_ready())
+            && self.reconciler.entries().iter().all(|entry| !entry.rules.terms.nature.whole_cluster);
+        let state = self.reconciler.cluster();
+        let is_known = is_called || (!upgrades.is_empty() && upgrades.iter().all(is_followed));
+        if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
+    }
+
+    fn run_probe(&mut self, RunProbe { ticket, lane, due_at }: RunProbe, ctx: &mut Context<Self>) {
+        let Some(orders) = self.orders.clone() else { return };
+        let Some(cluster) = orders.cluster.clone() else { return self.report_probe(orders, Vec::new(), ctx) };
+        let upgrades: Vec<_> = self.reconciler.listed().cloned().collect();
+        let kept = self.connection.clone().filter(|connection| *connection.endpoint() == cluster.endpoint);
+        let known = kept.as_ref().and_then(|_| self.known_version(&upgrades, lane));
+        let mut connection =
+            kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
+        let (validator, scheduler) = (self.validator.link.clone(), self.scheduler.link.clone());
+        let (rollouts, entries) = (orders.rollouts.clone(), self.reconciler.entries().clone());
+
+        let routine_probes = std::mem::take(&mut self.routine_probes).checked_sub(1).filter(|_| lane == Lane::Usual);
+        let occasion = self.take_occasion(ctx);
+        let work = async move {
+            let (client, server_version) = connection.probe(known).await;
+            let is_routine = routine_probes.is_some();
+            let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
+            let inspection = validator.ask(Inspect(brief)).await?;
+            let inquiries = Inquiry::of_all(&entries, &upgrades, &inspection.findings);
+            let clearances = scheduler.ask(Consider(inquiries)).await??;
+            Ok::<_, MailboxError>(ProbeResult { connection, server_version, inspection, clearances })
+        };
+        let epoch = self.epoch;
+        self.probing = Some(ctx.spawn(ticket.carry(Box::pin(work)).into_actor(self).map(move |result, this, ctx| {
+            if this.epoch != epoch {
+                return;
+            }
+            this.probing = None;
+            let Ok(result) = result else { return this.plan_probe(true, None, ctx) };
+            let has_read_all = result.inspection.findings.values().all(|it| it.survey.is_some() || it.is_unchanged);
+            let (must_read, within) = this.reconcile(orders, result, due_at, ctx);
+            this.has_timed_probe = within.is_some();
+            if has_read_all && !must_read {
+                this.routine_probes = routine_probes.unwrap_or(ROUTINE_PROBES);
+            }
+            match this.probe_again.take() {
+                Some(lane) => this.request_probe(lane),
+                None => this.plan_after_probe(within, ctx),
+            }
+        })));
+    }
+
+    fn plan_after_probe(&mut self, within: Option<Duration>, ctx: &mut Context<Self>) {
+        let is_blocked = |it: &Arc<Upgrade>| {
+            let has_follow_up = it.failure().is_some_and(|failure| failure.todo.is_some());
+            has_follow_up || (it.is_waiting() && it.obstacles().iter().any(|wait| wait.reason.ends_unannounced()))
+        };
+        let is_blocked = self.reconciler.listed().any(is_blocked) || self.reconciler.cluster().reachable != Some(true);
+        let is_locked = self.reconciler.listed().any(|upgrade| upgrade.waits_for(Reason::Locked));
+        self.plan_probe(is_blocked, within.into_iter().chain(is_locked.then_some(LOCKED_POLL)).min(), ctx);
+    }
+
+    /// Returns whether the next probe has to read every target whole, and when it is due if that is sooner than usual.
+    fn reconcile(
+        &mut self,
+        orders: Arc<Orders>,
+        result: ProbeResult,
+        due_at: Instant,
+        ctx: &mut Context<Self>,
+    ) -> (bool, Option<Duration>) {
+        let ProbeResult { connection, server_version, inspection, clearances } = result;
+        let Inspection { findings, mut leases, components, matches, reader, signal } = inspection;
+        let now = Timestamp::now();
+        self.connection = Some(connection);
+        self.components = components.into_iter().collect();
+        self.has_stopped_run = clearances.iter().any(|it| it.answer.course != Course::Forward);
+        if self.reconciler.cluster().reachable != Some(server_version.is_ok()) {
+            self.scheduler.link.tell(ResetBackoff);
+        }
+        let mut changes = self.reconciler.edit_cluster(now, |state| state.probed(server_version));
+        let asked_about = self.reconciler.entries().clone();
+        let is_gone = |id: &UpgradeId| {
+            let finding = findings.get(id).filter(|finding| finding.survey.is_none());
+            finding.is_some_and(|finding| finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid))
+        };
+        changes.extend(self.reconciler.rematch(matches, is_gone, now));
+        changes.extend(self.record_listing(now));
+        if !self.reconciler.entries().iter().map(|entry| &entry.id).eq(asked_about.iter().map(|entry| &entry.id)) {
+            self.probe_again.get_or_insert(Lane::Usual);
+            self.services.save_later(changes, ctx);
+            return (true, None);
+        }
+
+        let (interval, store) = (Some(self.services.probe_interval), self.services.journal.id());
+        let probe = Probe { findings: &findings, clearances, took: due_at.elapsed(), interval, store, now };
+        let reconciled = self.reconciler.reconcile(probe, || uuid::Uuid::new_v4().to_string().as_str().into());
+        let Reconciled { changes: decided, next, samples, read_within, probe_within, clock_changes_at } = reconciled;
+        if !samples.is_empty() {
+            self.admission.tell(AddSamples(samples));
+        }
+        if decided.iter().any(|change| matches!(change, Change::Upgrade(it) if it.needs_prompt_probe())) {
+            self.scheduler.link.tell(ResetBackoff);
+        }
+        changes.extend(decided);
+        changes.extend(self.update_health(now));
+        self.watch_results(signal, &findings, ctx);
+        let connection = self.connection.clone();
+        match next {
+            Some(Next::Start(upgrade, start)) => {
+                self.services.save_later(changes, ctx);
+                self.start(
+                    orders,
+                    Follow { lease: leases.remove(&upgrade.id), upgrade, connection, reader },
+                    start,
+                    ctx,
+                );
+            }
+            Some(Next::Follow(upgrade)) => {
+                self.upgrader.link.tell(Follow { lease: leases.remove(&upgrade.id), upgrade, connection, reader });
+                self.report_probe(orders, changes, ctx);
+            }
+            None => self.report_probe(orders, changes, ctx),
+        }
+        let until_change = clock_changes_at.map(|at| at.duration_since(now).try_into().unwrap_or_default());
+        (read_within.is_some(), [read_within, probe_within, until_change].into_iter().flatten().min())
+    }
+
+    /// No other message is taken until Admission has answered, so the upgrade cannot change meanwhile.
+    fn start(&mut self, orders: Arc<Orders>, follow: Follow, changes: Vec<Change>, ctx: &mut Context<Self>) {
+        let upgrade = follow.upgrade.clone();
+        let Some(entry) = self.reconciler.entries().iter().find(|entry| entry.id == upgrade.id) else { return };
+        let verdict = self.scheduler.link.ask(Start(entry.clone(), Admit { upgrade, changes }));
+        ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict.flatten() {
+            Ok(Verdict::Admitted) => {
+                this.reconciler.accept(follow.upgrade.clone());
+                this.upgrader.link.tell(follow);
+                this.report_probe(orders, Vec::new(), ctx);
+            }
+            Ok(Verdict::Refused) => this.probe_afresh(Lane::Urgent, ctx),
+            Ok(Verdict::Unknown) | Err(_) => ctx.stop(),
+        }));
+    }
+
+    /// Tells the Supervisor, once all that the probe found is stored.
+    fn report_probe(&mut self, orders: Arc<Orders>, changes: Vec<Change>, ctx: &mut Context<Self>) {
+        ctx.spawn(self.services.save(changes).map(|saved, this: &mut Self, _| {
+            if saved.is_ok() {
+                let (cluster, idle) =
+                    (this.reconciler.cluster().name.clone(), this.reconciler.in_flight().next().is_none());
+                this.supervisor.do_send(Looked { cluster, orders, idle });
+            }
+        }));
+    }
+}
