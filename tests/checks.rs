@@ -1,4 +1,4 @@
-//! The check `workloads`, on real Deployments, DaemonSets and StatefulSets.
+//! The moments at which checks count, and the check `workloads` on real Deployments, DaemonSets and StatefulSets.
 
 use fleetup::sim::workload;
 use serde_json::{Value, json};
@@ -83,5 +83,73 @@ async fn a_stale_workload_holds_an_upgrade_and_rolls_nothing_back() {
     let settings = json!({"checks": [check], "rollback": "auto", "progressDeadline": "4s", "deferAfter": "6s"});
     let held = upgrade(&Lab::new(&[&member], rollout("1.1.0", settings)).once(3).await, "one");
     assert_eq!(standing(&held), "Upgrading StaleStatus");
+    assert_eq!(member.versions().await, ["1.1.0"; 3]);
+}
+
+/// It fails while the file `broken` exists, and counts its runs in `runs`.
+fn switch(more: Value) -> Value {
+    let mut check = json!({"command": {"run": ["sh", "-c", "echo >> runs; ! test -e broken || ! echo it is broken"]}});
+    json_patch::merge(&mut check["command"], &more);
+    check
+}
+
+#[tokio::test]
+async fn a_check_that_fails_after_one_pod_stops_the_evictions_until_it_passes() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [switch(json!({}))]})));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.write("broken", "");
+    member.release();
+    assert_mentions(&daemon.sees("one", "Upgrading Unhealthy").await["message"], &["it is broken"]);
+    let runs = lab.read("runs").len();
+    until(async || lab.read("runs").len(), |now| *now >= runs + 2).await;
+    assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
+
+    std::fs::remove_file(lab.path("broken")).unwrap();
+    daemon.sees("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_check_that_keeps_failing_during_an_upgrade_fails_it_and_does_not_hold_the_rollback() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    member.hang("1.1.0");
+    let settings =
+        json!({"checks": [switch(json!({"when": ["during"]}))], "progressDeadline": "8s", "rollback": "auto"});
+    let lab = Lab::new(&[&member], rollout("1.1.0", settings));
+    let daemon = lab.start(&[]).await;
+    member.has_a_pod_on("1.1.0").await;
+    lab.write("broken", "");
+    member.release();
+    assert_mentions(&daemon.sees("one", "RolledBack ProgressDeadlineExceeded").await["message"], &["it is broken"]);
+    assert_eq!(member.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn a_target_that_is_found_at_a_stop_is_not_held_by_a_check_for_after() {
+    let member = Member::running(Backend::A, "one", "1.1.0").await;
+    let settings = json!({"via": ["1.1.0"], "checks": [switch(json!({"when": ["after"]}))]});
+    let lab = Lab::new(&[&member], rollout("1.2.0", settings));
+    lab.write("broken", "");
+    let daemon = lab.start(&[]).await;
+    until(async || member.versions().await, |versions| *versions == ["1.2.0"; 3]).await;
+    daemon.sees("one", "Upgrading Unhealthy").await;
+    std::fs::remove_file(lab.path("broken")).unwrap();
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(lab.attempts().await, ["1.1.0 1.2.0 succeeded"]);
+}
+
+#[tokio::test]
+async fn a_workload_that_is_only_progressing_stops_no_eviction_and_fails_an_upgrade_only_if_that_never_ends() {
+    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    member.hang("3");
+    member.create("apis/apps/v1/deployments", pods_of("typha")).await;
+    let check =
+        json!({"workloads": {"namespace": member.namespace, "deployments": ["typha"], "when": ["during", "after"]}});
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [check], "progressDeadline": "8s"})));
+    let daemon = lab.start(&[]).await;
+    assert_mentions(&daemon.sees("one", "Upgrading Stabilizing").await["message"], &["typha"]);
+    assert_mentions(&daemon.sees("one", "Failed ProgressDeadlineExceeded").await["message"], &["typha"]);
     assert_eq!(member.versions().await, ["1.1.0"; 3]);
 }

@@ -28,6 +28,7 @@ mod replicas;
 mod rolling;
 mod selectors;
 mod simulator;
+mod slow;
 mod state;
 mod stateful_set;
 mod steering;

@@ -12,7 +12,7 @@ use crate::support::{
     Task, assert_mentions,
     lab::{Lab, rollout, standing, upgrade},
     member::{Backend, Member},
-    plane::ADMIN_TOKEN,
+    plane::{ADMIN_TOKEN, DAEMON_TOKEN},
     programs,
     prometheus::Prometheus,
     until,
@@ -71,6 +71,10 @@ async fn alerts_and_promql_tell_healthy_from_failing_from_unknown() {
         (json!({"alerts": {"url": format!("{url}/elsewhere")}}), "CheckUnknown"),
         (json!({"alerts": {"url": format!("http://{address}")}}), "CheckUnknown"),
         (json!({"promql": {"url": url, "query": errors, "max": 3}}), PASSES),
+        (
+            json!({"promql": {"url": url, "query": "sum(errors)", "max": 2.5}}),
+            "Unhealthy check promql: sum(errors) is 3 (above the limit of 2.5)",
+        ),
         (json!({"promql": {"url": url, "query": errors, "max": 2.5}}), "Unhealthy"),
         (json!({"promql": {"url": url, "query": "scalar(errors)", "min": 4}}), "Unhealthy"),
         (json!({"promql": {"url": url, "query": "no_such_series", "max": 1}}), "CheckUnknown"),
@@ -171,4 +175,22 @@ async fn an_unknown_check_after_the_upgrade_holds_it_and_rolls_nothing_back() {
     assert_eq!(standing(&upgrade(&lab.once(3).await, "one")), "Upgrading CheckUnknown");
     set.send_replace((200, ""));
     lab.once(0).await;
+}
+
+#[tokio::test]
+async fn a_failing_command_shows_its_last_lines_without_credentials_and_a_new_text_is_no_event() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let script = "seq 100000; grep -o '\"token\":\"[^\"]*' one.kubeconfig; echo >> runs; echo \"run $(wc -l < runs) finds no database\" >&2; exit 3";
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [{"command": {"run": ["sh", "-c", script]}}]})));
+    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
+    let message = async || daemon.sees("one", "Pending Unhealthy").await["message"].to_string();
+    let first = message().await;
+    assert_mentions(&first, &["exits with 3", "100000", "[hidden]", "finds no database"]);
+    assert!(!first.contains(DAEMON_TOKEN) && !first.contains("99990"), "{first}");
+
+    let events = async || (lab.events("Pending").await, lab.events("Health").await);
+    let before = events().await;
+    let second = until(message, |message| *message != first).await;
+    until(message, |message| *message != second).await;
+    assert_eq!(events().await, before);
 }

@@ -3,6 +3,7 @@
 use std::{
     io,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use fleetup::sim::{kinds, remote::Remote, standins::nodes};
@@ -43,6 +44,7 @@ struct Shared {
     trap: Mutex<Option<Trap>>,
     cut: watch::Sender<bool>,
     let_go: Notify,
+    delay: Mutex<Duration>,
 }
 
 pub struct Tap {
@@ -87,6 +89,11 @@ impl Tap {
         self.shared.let_go.notify_one();
     }
 
+    /// From now on every request takes this much longer.
+    pub fn delay(&self, delay: Duration) {
+        *self.shared.delay.lock().unwrap() = delay;
+    }
+
     /// While cut, every request and watch ends with no answer.
     pub fn cut(&self, cut: bool) {
         self.shared.cut.send_replace(cut);
@@ -114,6 +121,10 @@ impl Shared {
         let (mut cut, hang_up) = (self.cut.subscribe(), io::Error::from(io::ErrorKind::ConnectionAborted));
         if *cut.borrow() {
             return Err(hang_up);
+        }
+        let delay = *self.delay.lock().unwrap();
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
         }
         // A real server's version cannot be changed, so a node's stands in for it, as in the simulator.
         if line == "GET /version" {
