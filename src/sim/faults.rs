@@ -1,6 +1,9 @@
 //! What can be made to go wrong in a cluster, and how fast it works.
 
-use std::{collections::BTreeSet, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +32,18 @@ pub struct Faults {
     pub unsigned: BTreeSet<String>,
     /// Pods, by name, that crash even though they were ready.
     pub broken_pods: BTreeSet<String>,
+    /// By image tag: its pods are ready for this long, crash, restart, and are ready again.
+    pub crash_every_ms: BTreeMap<String, u32>,
+    /// By image tag: its pods go into a crash loop at this age, even though they were ready.
+    pub crashing_after_ms: BTreeMap<String, u32>,
+    /// By pod name: it restarts until its restart count is this, and is ready afterwards.
+    pub pod_restarts: BTreeMap<String, u32>,
+    /// Pods, by name, that lose readiness and do not restart.
+    pub unready_pods: BTreeSet<String>,
+    /// Each Deployment and StatefulSet is scaled this often, by one pod: up, up, down, down. 0 is never.
+    pub autoscale_every_ms: u32,
+    /// A node of the DaemonSets joins or leaves this often, in the same order. 0 is never.
+    pub node_churn_every_ms: u32,
 }
 
 impl FromStr for Faults {

@@ -1,8 +1,12 @@
 //! A kubelet with no containers: it sets pods' statuses, and finishes their deletion.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
@@ -11,81 +15,160 @@ use tokio::time::Instant;
 use super::{Action, delete, set_status};
 use crate::{k8s::pods, sim::Faults};
 
+/// From a container's exit to its restart, outside a crash loop.
+const RESTART_DELAY: Duration = Duration::from_millis(200);
+/// A readiness probe has to pass and then fail, so a container that loses readiness has run for at least this long.
+const PROBE_TIME: SignedDuration = SignedDuration::from_secs(10);
+
 #[derive(Default)]
 pub struct Kubelet {
-    /// When each pod was first seen, by its UID and whether it is terminating.
-    since: HashMap<(Option<String>, bool), Instant>,
+    /// By UID.
+    seen: HashMap<Option<String>, Seen>,
+}
+
+#[derive(Clone, Copy)]
+struct Seen {
+    created: Instant,
+    /// With the restart count.
+    state: (State, i32),
+    changed: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum State {
+    Pending,
     Ready,
-    Hanging,
-    Crashing,
+    /// Running, and not ready.
+    Unready,
+    Exited,
+    CrashLoop,
+    Terminating,
 }
 
 impl Kubelet {
     /// What to do now, and when something will next be due.
     pub fn reconcile(&mut self, client: &Client, all: &[Arc<Pod>], faults: &Faults) -> (Vec<Action>, Option<Instant>) {
-        let (now, known) = (Instant::now(), std::mem::take(&mut self.since));
-        let (mut actions, mut dues) = (Vec::new(), Vec::new());
+        let now = Instant::now();
+        let known = std::mem::take(&mut self.seen);
+        let mut actions = Vec::new();
+        let mut dues = Vec::new();
         for pod in all {
-            let (terminating, life) = (pods::is_terminating(pod), life(pod));
-            let key = (pod.uid(), terminating);
-            let since = *self.since.entry(key.clone()).or_insert(known.get(&key).copied().unwrap_or(now));
-            let due = since
-                + Duration::from_millis(if terminating { faults.pod_stop_ms } else { faults.pod_start_ms }.into());
-            if now < due && (terminating || life.is_none()) {
-                dues.push(due);
-            } else if terminating {
-                actions.push(delete(client, pod, Some(0)));
-            } else if let Some(next) = Some(fate(pod, life, faults)).filter(|next| Some(*next) != life) {
-                actions.push(set_status(client, pod.as_ref(), status(pod, next)));
+            let state = (state(pod), restart_count(pod));
+            let mut seen = known.get(&pod.uid()).copied().unwrap_or(Seen { created: now, state, changed: now });
+            if seen.state != state {
+                seen.state = state;
+                seen.changed = now;
+            }
+            self.seen.insert(pod.uid(), seen);
+            let mut has_passed = |due: Instant| {
+                if now < due {
+                    dues.push(due);
+                }
+                now >= due
+            };
+            if state.0 == State::Terminating {
+                if has_passed(seen.changed + millis(faults.pod_stop_ms)) {
+                    actions.push(delete(client, pod, Some(0)));
+                }
+                continue;
+            }
+            let next = next_state(pod, seen, faults, has_passed);
+            if next != state.0 {
+                actions.push(set_status(client, pod.as_ref(), status(pod, state.0, next)));
             }
         }
         (actions, dues.into_iter().min())
     }
 }
 
+fn millis(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
 fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| &spec.containers)
 }
 
-fn life(pod: &Pod) -> Option<Life> {
-    pods::condition(pod, "Ready").map(|ready| match pods::fault(pod) {
-        _ if ready.status == "True" => Life::Ready,
-        Some(_) => Life::Crashing,
-        None => Life::Hanging,
-    })
+fn restart_count(pod: &Pod) -> i32 {
+    pods::container_statuses(pod).next().map_or(0, |container| container.restart_count)
 }
 
-fn fate(pod: &Pod, life: Option<Life>, faults: &Faults) -> Life {
-    let tags =
-        || containers(pod).filter_map(|container| container.image.as_ref()?.split('@').next()?.rsplit(':').next());
-    if faults.broken_pods.contains(&pod.name_any()) {
-        Life::Crashing
-    } else if life == Some(Life::Ready) {
-        Life::Ready
-    } else if tags().any(|tag| faults.crashing.contains(tag)) {
-        Life::Crashing
-    } else if tags().any(|tag| faults.hanging.contains(tag)) {
-        Life::Hanging
-    } else {
-        Life::Ready
+fn state(pod: &Pod) -> State {
+    let has_exited =
+        pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|state| state.terminated.is_some()));
+    match pods::condition(pod, "Ready") {
+        _ if pods::is_terminating(pod) => State::Terminating,
+        None => State::Pending,
+        Some(ready) if ready.status == "True" => State::Ready,
+        Some(_) if has_exited => State::Exited,
+        Some(_) if pods::fault(pod).is_some() => State::CrashLoop,
+        Some(_) => State::Unready,
     }
 }
 
-fn status(pod: &Pod, life: Life) -> Value {
-    let (now, ready) = (format!("{:.0}", Timestamp::now()), life == Life::Ready);
-    let state = match life {
-        Life::Crashing => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
-        Life::Ready | Life::Hanging => json!({"running": {"startedAt": now}}),
+fn next_state(pod: &Pod, seen: Seen, faults: &Faults, mut has_passed: impl FnMut(Instant) -> bool) -> State {
+    let (state, restarts) = seen.state;
+    let name = pod.name_any();
+    let tags =
+        || containers(pod).filter_map(|container| container.image.as_ref()?.split('@').next()?.rsplit(':').next());
+    let time_in = |by_tag: &BTreeMap<String, u32>| tags().find_map(|tag| by_tag.get(tag)).copied().map(millis);
+    if state == State::Pending && !has_passed(seen.created + millis(faults.pod_start_ms)) {
+        return state;
+    }
+    let is_due_to_crash = time_in(&faults.crashing_after_ms).is_some_and(|delay| has_passed(seen.created + delay));
+    if is_due_to_crash || faults.broken_pods.contains(&name) {
+        return State::CrashLoop;
+    }
+    if state == State::Ready {
+        let owes_restart = faults.pod_restarts.get(&name).is_some_and(|count| i64::from(*count) > restarts.into());
+        if owes_restart || time_in(&faults.crash_every_ms).is_some_and(|period| has_passed(seen.changed + period)) {
+            return State::Exited;
+        }
+        return if faults.unready_pods.contains(&name) { State::Unready } else { State::Ready };
+    }
+    if state == State::Exited && !has_passed(seen.changed + RESTART_DELAY) {
+        state
+    } else if tags().any(|tag| faults.crashing.contains(tag)) {
+        State::CrashLoop
+    } else if tags().any(|tag| faults.hanging.contains(tag)) || faults.unready_pods.contains(&name) {
+        State::Unready
+    } else {
+        State::Ready
+    }
+}
+
+/// The status of a pod that goes from one state to another, as a merge patch.
+fn status(pod: &Pod, from: State, to: State) -> Value {
+    let text = |time: Timestamp| format!("{time:.0}");
+    let now = Timestamp::now();
+    let before = json!(pods::container_statuses(pod).next());
+    let exit = json!({"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": text(now)}});
+    let state = match (from, to) {
+        (_, State::CrashLoop) => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
+        (_, State::Exited) => exit.clone(),
+        (State::Ready, _) => json!({"running": {"startedAt": text(now - PROBE_TIME)}}),
+        (State::Unready, _) => before["state"].clone(),
+        _ => json!({"running": {"startedAt": text(now)}}),
     };
-    let restarts =
-        pods::container_statuses(pod).next().map_or(0, |it| it.restart_count) + i32::from(life == Life::Crashing);
+    let last_state = match (from, to) {
+        (_, State::CrashLoop) => exit,
+        (State::Exited, _) => before["state"].clone(),
+        _ => before["lastState"].clone(),
+    };
+    // The first restart is immediate, so a container in a crash loop has had one.
+    let has_restarted = to == State::CrashLoop || matches!(from, State::Exited | State::CrashLoop);
+    let restarts = restart_count(pod) + i32::from(has_restarted);
+    let ready = to == State::Ready;
+    let kept_time = pods::condition(pod, "Ready").filter(|_| !ready && from != State::Ready);
+    let since = kept_time.and_then(|it| it.last_transition_time.as_ref()).map_or(now, |time| time.0);
     let condition =
-        |kind| json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": now});
-    let container = |Container { name, image, .. }: &Container| json!({"name": name, "image": image, "imageID": "", "ready": ready, "restartCount": restarts, "state": state});
+        |kind| json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": text(since)});
+    let container = |Container { name, image, .. }: &Container| {
+        json!({
+            "name": name, "image": image, "imageID": "", "ready": ready,
+            "restartCount": restarts, "state": state, "lastState": last_state,
+        })
+    };
     json!({
         "phase": "Running",
         "conditions": [condition("ContainersReady"), condition("Ready")],

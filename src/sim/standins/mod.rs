@@ -2,6 +2,7 @@
 //! work the same against the simulator and against a real API server.
 
 pub mod bookkeeper;
+mod churn;
 pub mod cluster_api;
 mod disruption;
 pub mod embedded_cluster;
@@ -54,7 +55,15 @@ pub struct StandIns {
 
 impl StandIns {
     /// It never returns.
-    pub async fn run(mut self) {
+    pub async fn run(self) {
+        let namespace = self.namespace.clone().unwrap_or_default();
+        let churn = churn::Churn { client: self.client.clone(), namespace, faults: self.faults.clone() };
+        let (sender, extra_nodes) = watch::channel(0);
+        let nodes = churn.cycle_nodes(sender, !self.controllers);
+        tokio::join!(churn.autoscale(), nodes, self.reconcile(extra_nodes));
+    }
+
+    async fn reconcile(mut self, mut extra_nodes: watch::Receiver<u64>) {
         let (pods, pod_changes) = self.follow::<Pod>();
         let (sets, set_changes) = self.follow::<StatefulSet>();
         let (budgets, budget_changes) = self.follow::<PodDisruptionBudget>();
@@ -65,23 +74,29 @@ impl StandIns {
             .filter(|_| self.controllers);
         let mut changes = stream::select_all(others.chain([pod_changes])).ready_chunks(1024);
         let (mut kubelet, mut controller) = (kubelet::Kubelet::default(), stateful_set::Controller::default());
+        let mut rolling = rolling::Controller::default();
         let mut wake_at = Instant::now();
         loop {
             tokio::select! {
                 _ = changes.next() => {}
                 Ok(()) = self.faults.changed() => {}
+                Ok(()) = extra_nodes.changed() => {}
                 () = tokio::time::sleep_until(wake_at) => {}
             }
             let faults = self.faults.borrow_and_update().clone();
             let (mut actions, due) = kubelet.reconcile(&self.client, &pods.state(), &faults);
             if self.controllers && !faults.stalled && pods.wait_until_ready().now_or_never().is_some() {
                 let (pods, sets) = (pods.state(), sets.state());
+                let extra = *extra_nodes.borrow();
                 actions.extend(sets.iter().flat_map(|set| controller.reconcile(&self.client, set, &pods)));
                 actions.extend(
-                    deployments.state().iter().flat_map(|it| rolling::reconcile(&self.client, it.as_ref(), &pods)),
+                    deployments.state().iter().flat_map(|it| rolling.reconcile(&self.client, it.as_ref(), &pods, 0)),
                 );
                 actions.extend(
-                    daemon_sets.state().iter().flat_map(|it| rolling::reconcile(&self.client, it.as_ref(), &pods)),
+                    daemon_sets
+                        .state()
+                        .iter()
+                        .flat_map(|it| rolling.reconcile(&self.client, it.as_ref(), &pods, extra)),
                 );
                 let budgets = budgets.state().into_iter();
                 actions.extend(budgets.filter_map(|budget| disruption::reconcile(&self.client, &budget, &sets, &pods)));

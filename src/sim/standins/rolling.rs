@@ -1,12 +1,12 @@
 //! The controllers of Deployments and DaemonSets, which here both replace one pod at a time. There is no ReplicaSet.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Action, delete, update_status};
 use crate::{
@@ -18,51 +18,81 @@ const HASH: &str = "pod-template-hash";
 /// As if there were this many nodes.
 const DAEMONS: u64 = 3;
 
-pub fn reconcile<K: Object + Serialize>(client: &Client, workload: &K, all: &[Arc<Pod>]) -> Vec<Action> {
-    let (object, name, is_daemon) = (json!(workload), workload.name_any(), K::kind(&()) == "DaemonSet");
-    // That is how a test gets one workload with a stale status.
-    if workload.labels().contains_key("simulated/stalled") {
-        return Vec::new();
-    }
-    let (hash, desired) =
-        (short_hash(&object["spec"]["template"].to_string()), object["spec"]["replicas"].as_u64().unwrap_or(DAEMONS));
-    let own: Vec<_> = all
-        .iter()
-        .filter(|pod| pod.owner_references().iter().any(|it| Some(&it.uid) == workload.meta().uid.as_ref()))
-        .collect();
-    let is_updated = |pod: &Pod| pod.labels().get(HASH) == Some(&hash);
-    let (ready, updated) =
-        (own.iter().filter(|pod| pods::is_ready(pod)).count(), own.iter().filter(|pod| is_updated(pod)).count());
-    // Names follow from the place, so a view that lags makes no pod twice.
-    let mut places = (0..desired).map(|place| format!("{name}-{place}"));
-    let step = match places.find(|name| own.iter().all(|pod| pod.name_any() != *name)) {
-        Some(pod_name) => {
-            let (kind, owner) = if is_daemon { ("DaemonSet", name) } else { ("ReplicaSet", format!("{name}-{hash}")) };
-            let owners = [json!({"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": workload.uid()})];
-            let mut pod = object["spec"]["template"].clone();
-            json_patch::merge(
-                &mut pod,
-                &json!({"metadata": {"name": pod_name, "labels": {HASH: hash}, "ownerReferences": owners}}),
-            );
-            let api = Api::<Pod>::namespaced(client.clone(), &workload.namespace().unwrap_or_default());
-            serde_json::from_value(pod)
-                .ok()
-                .map(|pod| async move { api.create(&PostParams::default(), &pod).await.map(drop) }.boxed())
+#[derive(Default)]
+pub struct Controller {
+    /// The template that each pod was last made from, by its owner's UID and its name. While a Deployment is paused,
+    /// a lost pod comes back as it was.
+    templates: HashMap<(Option<String>, String), Value>,
+}
+
+impl Controller {
+    pub fn reconcile<K: Object + Serialize>(
+        &mut self,
+        client: &Client,
+        workload: &K,
+        all: &[Arc<Pod>],
+        extra_nodes: u64,
+    ) -> Vec<Action> {
+        // That is how a test gets one workload with a stale status.
+        if workload.labels().contains_key("simulated/stalled") {
+            return Vec::new();
         }
-        None => {
-            let mut old = own.iter().filter(|pod| !is_updated(pod) && !pods::is_terminating(pod));
-            old.find(|pod| ready == own.len() || !pods::is_ready(pod)).map(|pod| delete(client, pod, None))
-        }
-    };
-    let mut status = match is_daemon {
-        true => json!({
-            "desiredNumberScheduled": desired, "currentNumberScheduled": own.len(), "updatedNumberScheduled": updated,
-            "numberReady": ready, "numberAvailable": ready,
-        }),
-        false => {
+        let object = json!(workload);
+        let spec = &object["spec"];
+        let hash = short_hash(&spec["template"].to_string());
+        let desired = spec["replicas"].as_u64().unwrap_or(DAEMONS + extra_nodes);
+        let is_paused = spec["paused"] == true;
+        let rolls = !is_paused && spec["updateStrategy"]["type"] != "OnDelete";
+        let own: Vec<_> = all
+            .iter()
+            .filter(|pod| pod.owner_references().iter().any(|it| Some(&it.uid) == workload.meta().uid.as_ref()))
+            .collect();
+        let is_updated = |pod: &Pod| pod.labels().get(HASH) == Some(&hash);
+        let ready = own.iter().filter(|pod| pods::is_ready(pod)).count();
+        let updated = own.iter().filter(|pod| is_updated(pod)).count();
+
+        // Names follow from the place, so a view that lags makes no pod twice.
+        let names: Vec<_> = (0..desired).map(|place| format!("{}-{place}", workload.name_any())).collect();
+        let running = || own.iter().filter(|pod| !pods::is_terminating(pod));
+        let step = if let Some(name) = names.iter().find(|name| own.iter().all(|pod| pod.name_any() != **name)) {
+            let template = self.templates.entry((workload.uid(), name.clone())).or_default();
+            if !is_paused || template.is_null() {
+                template.clone_from(&spec["template"]);
+            }
+            create(client, workload, name, template)
+        } else if let Some(surplus) = running().find(|pod| !names.contains(&pod.name_any())) {
+            Some(delete(client, surplus, None))
+        } else {
+            let may_go = |pod: &Pod| rolls && !is_updated(pod) && (ready == own.len() || !pods::is_ready(pod));
+            running().find(|pod| may_go(pod)).map(|pod| delete(client, pod, None))
+        };
+        let mut status = if K::kind(&()) == "DaemonSet" {
+            json!({
+                "desiredNumberScheduled": desired, "currentNumberScheduled": own.len(), "updatedNumberScheduled": updated,
+                "numberReady": ready, "numberAvailable": ready,
+            })
+        } else {
             json!({"replicas": own.len(), "updatedReplicas": updated, "readyReplicas": ready, "availableReplicas": ready})
-        }
+        };
+        status["observedGeneration"] = json!(workload.meta().generation);
+        step.into_iter().chain(update_status(client, workload, &object["status"], status)).collect()
+    }
+}
+
+fn create<K: Object>(client: &Client, workload: &K, name: &str, template: &Value) -> Option<Action> {
+    let hash = short_hash(&template.to_string());
+    let (kind, owner) = if K::kind(&()) == "DaemonSet" {
+        ("DaemonSet", workload.name_any())
+    } else {
+        ("ReplicaSet", format!("{}-{hash}", workload.name_any()))
     };
-    status["observedGeneration"] = json!(workload.meta().generation);
-    step.into_iter().chain(update_status(client, workload, &object["status"], status)).collect()
+    let owners = [json!({"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": workload.uid()})];
+    let mut pod = template.clone();
+    json_patch::merge(
+        &mut pod,
+        &json!({"metadata": {"name": name, "labels": {HASH: hash}, "ownerReferences": owners}}),
+    );
+    let pod = serde_json::from_value(pod).ok()?;
+    let api = Api::<Pod>::namespaced(client.clone(), &workload.namespace().unwrap_or_default());
+    Some(async move { api.create(&PostParams::default(), &pod).await.map(drop) }.boxed())
 }
