@@ -16,6 +16,7 @@ use crate::{
     config::text::Mistake,
     domain::{
         attempt::Progress,
+        health::{Part, PartState},
         referee::Standing,
         rollout::Nature,
         survey::{Position, Survey},
@@ -157,6 +158,18 @@ impl View {
         manager_of(&self.cluster.metadata, &["f:spec", "f:version"])
     }
 
+    /// The operator only counts its ready pods, so a pod that is down looks like one that was added.
+    fn parts(&self) -> Vec<Part> {
+        let status = &self.cluster.status;
+        let is_down = status.replicas > 0 && status.ready_replicas == 0 && !self.is_ready();
+        let state = match self.unrest() {
+            None => PartState::Ready,
+            Some(why) if is_down || status.conditions.is_true("Error") => PartState::Failing(why),
+            Some(why) => PartState::Starting(why),
+        };
+        vec![Part::named(&self.title, state)]
+    }
+
     fn life(&self) -> String {
         json!(self.cluster.status.conditions.since("PodsReady")).to_string()
     }
@@ -230,7 +243,7 @@ impl Observation for View {
         Ok(Survey {
             uid: self.cluster.uid().unwrap_or_default(),
             from: if returns { set_to.clone() } else { current.clone() },
-            life: self.life(),
+            parts: Some(self.parts()),
             set_by: self.manager(),
             unhealthy: self
                 .unrest()

@@ -9,6 +9,7 @@ use super::{Goal, Step, Target};
 use crate::{
     domain::{
         attempt::Progress,
+        health::{Part, PartState},
         names::some_of,
         survey::{Position, Survey},
         upgrade::Move,
@@ -45,6 +46,20 @@ impl Node {
 
     pub fn is_control_plane(&self) -> bool {
         self.labels().contains_key(CONTROL_PLANE)
+    }
+
+    /// A node that is not Ready may be joining or leaving, so only time makes that a fault.
+    fn part(&self) -> Part {
+        let name = format!("node {}", self.name_any());
+        let state = match self.status.conditions.get("Ready") {
+            _ if self.version().as_str().is_empty() => PartState::Starting(format!("{name} reports no version")),
+            _ if self.is_ready() => PartState::Ready,
+            Some(ready) if !ready.message.is_empty() => {
+                PartState::Starting(format!("{name} is not Ready: {}", ready.message))
+            }
+            _ => PartState::Starting(format!("{name} is not Ready")),
+        };
+        Part::named(name, state)
     }
 
     /// What it lacks to count as upgraded.
@@ -113,6 +128,10 @@ impl Nodes {
         (!lacks.is_empty()).then(|| some_of(lacks))
     }
 
+    pub fn parts(&self) -> Vec<Part> {
+        self.0.iter().filter(|node| node.metadata.deletion_timestamp.is_none()).map(|node| node.part()).collect()
+    }
+
     pub fn progress(&self, to: &Version) -> Progress {
         let count = |nodes: usize| u32::try_from(nodes).unwrap_or(u32::MAX);
         Progress {
@@ -138,6 +157,7 @@ impl Nodes {
         Survey {
             running: oldest(versions.clone()).unwrap_or(from.clone()),
             versions,
+            parts: (!self.0.is_empty()).then(|| self.parts()),
             set_to,
             unhealthy: self.lack(to).filter(|_| has_arrived).map(|lack| Wait::new(Reason::Unhealthy, lack)),
             ..Survey::plain(position, &from)

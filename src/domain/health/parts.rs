@@ -35,6 +35,12 @@ pub enum PartState {
 }
 
 impl Part {
+    /// A part that has no containers, and that its name identifies: a node, or an operator's report.
+    pub fn named(name: impl Into<String>, state: PartState) -> Self {
+        let name = name.into();
+        Self { id: name.clone(), name, restarts: 0, state }
+    }
+
     pub fn is_ready(&self) -> bool {
         self.state == PartState::Ready
     }

@@ -6,6 +6,7 @@ use super::part::Part;
 use crate::{
     domain::{
         attempt::Progress,
+        health::{self, PartState},
         referee::Standing,
         segment::Detail,
         survey::{Position, Survey},
@@ -79,6 +80,18 @@ impl View {
             .then(|| condition.map_or("its topology is not reconciled".into(), |it| format!("the Cluster has {it}")))
     }
 
+    /// Its nodes, and what Cluster API reports about each of its objects.
+    fn health_parts(&self) -> Vec<health::Part> {
+        let mut parts = self.nodes.parts();
+        for part in self.all() {
+            let is_cluster = std::ptr::eq(part, &self.cluster);
+            let unrest = if is_cluster { self.topology_wait() } else { part.unrest() };
+            let state = part.failure().map(PartState::Failing).or(unrest.map(PartState::Starting));
+            parts.push(health::Part::named(part.title(), state.unwrap_or(PartState::Ready)));
+        }
+        parts
+    }
+
     fn working(&self, why: String) -> Step {
         let drain = self.drains().next().map(|(node, why)| format!("node {node} is being drained: {why}"));
         let causes = self.all().find_map(Part::pause).into_iter().chain(drain).chain([why]);
@@ -149,6 +162,7 @@ impl Observation for View {
             saved: nodes::plan(Some(&self.step(to))),
             set_by: manager_of(&self.head().object.metadata, path),
             blockers: pause.map(|why| Wait::new(Reason::Unhealthy, why)).into_iter().collect(),
+            parts: stale.is_none().then(|| self.health_parts()),
             unhealthy: stale.or(trouble).or(survey.unhealthy.clone()),
             ..survey
         })

@@ -75,7 +75,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     Ok(Survey {
         uid: view.cluster.metadata.uid.clone().unwrap_or_default(),
         versions: versions(&saved.previous, to, &wanted),
-        life: view.life(),
+        parts: (!view.is_stale()).then(|| view.parts()),
         set_to,
         blockers: objection.into_iter().chain(unfit(view, position).filter(|_| is_off)).collect(),
         unhealthy: unfit(view, position).filter(|_| !is_off || position == Position::Arrived),

@@ -11,7 +11,10 @@ use super::{
     api::{APPS, Cluster, ClusterVersion, Component, ComponentSpec, ComponentVersion, Generation, OpsRequest},
 };
 use crate::{
-    domain::names::some_of,
+    domain::{
+        health::{Part, PartState},
+        names::some_of,
+    },
     drivers::place::not_served,
     k8s::{
         error::ApiError,
@@ -182,6 +185,20 @@ impl View {
 
     pub fn is_stale(&self) -> bool {
         self.cluster.status.is_stale(&self.cluster.metadata)
+    }
+
+    /// By the Cluster's phase. One that is stopped has none, like a workload that is scaled to 0.
+    pub fn parts(&self) -> Vec<Part> {
+        let phase = self.cluster.status.phase.as_str();
+        let state = match phase {
+            "Stopping" | "Stopped" => return Vec::new(),
+            "Running" => {
+                self.doubt().map_or(PartState::Ready, |why| PartState::Starting(format!("{}: {why}", self.title)))
+            }
+            "Abnormal" | "Failed" => PartState::Failing(format!("{} is {phase}", self.title)),
+            _ => PartState::Starting(format!("{} is {phase}", self.title)),
+        };
+        vec![Part::named(&self.title, state)]
     }
 
     pub fn life(&self) -> String {

@@ -22,7 +22,7 @@ pub fn survey(view: &View) -> Survey {
     Survey {
         uid: view.cluster.uid().unwrap_or_default(),
         running: held_on.unwrap_or(from.clone()),
-        life: view.life(),
+        parts: (!view.pools_due().any(|pool| pool.is_stale())).then(|| view.parts()),
         set_to: view.cluster.status.desired.version.as_str().into(),
         set_by: manager_of(&view.cluster.metadata, &["f:spec", "f:desiredUpdate"]),
         blockers: if position == Position::Elsewhere { blockers(view) } else { Vec::new() },

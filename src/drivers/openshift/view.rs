@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     domain::{
+        health::{Part, PartState},
         names::{short_hash, some_of},
         version::{Stream, Version},
     },
@@ -220,6 +221,19 @@ impl View {
             .chain(self.pools.iter().find_map(MachineConfigPool::degradation))
             .collect();
         (!all.is_empty()).then(|| all.join("; "))
+    }
+
+    /// The cluster's own report, and each pool. A pool is unsettled while a node joins, leaves or reboots.
+    pub fn parts(&self) -> Vec<Part> {
+        let invalid =
+            self.cluster.status.conditions.if_true("Invalid").map(|it| format!("the ClusterVersion has {it}"));
+        let own = self.trouble().or(invalid).map_or(PartState::Ready, PartState::Failing);
+        let mut parts = vec![Part::named("the ClusterVersion", own)];
+        for pool in self.pools_due().filter(|pool| !pool.spec.paused) {
+            let state = if pool.is_settled() { PartState::Ready } else { PartState::Starting(pool.summary()) };
+            parts.push(Part::named(format!("pool {}", pool.name_any()), state));
+        }
+        parts
     }
 
     /// Changes when an operator turns unwell and well again.

@@ -14,6 +14,7 @@ use super::{ResourceDriver, expression::Scope, field::Field};
 use crate::{
     domain::{
         attempt::Progress,
+        health::{Part, PartState},
         legacy::Trace,
         names::{short_hash, some_of},
         referee::Standing,
@@ -58,6 +59,8 @@ pub struct View {
     wanted: String,
     scope: Scope,
     life: String,
+    /// Those that `podLabel` finds.
+    pods: Vec<Part>,
     marks: Marks<Saved>,
 }
 
@@ -118,6 +121,7 @@ impl View {
                 wanted: settings.value.as_deref().unwrap_or(to.as_str()).into(),
                 scope: Scope::new(&without_old_conditions(&object), &json!(pods)),
                 life: short_hash(&pods.iter().map(|pod| pods::life(pod)).collect::<String>()),
+                pods: pods::parts(&pods, 0),
                 marks: Marks::read(&object.metadata).map_err(|why| format!("{title}: {why}"))?,
                 settings: settings.clone(),
                 resource,
@@ -207,6 +211,33 @@ impl View {
         }
     }
 
+    /// Its pods, and the object itself, which is `unwell` by the user's expressions.
+    fn parts(&self, unwell: Option<&Wait>, to: &Version) -> Vec<Part> {
+        let has_failed = || self.scope.truth("failed", &self.settings.failed, to.as_str()) == Ok(true);
+        let state = match unwell {
+            None => PartState::Ready,
+            Some(wait) if self.is_reconciling() && !has_failed() => PartState::Starting(wait.message.clone()),
+            Some(wait) => PartState::Failing(wait.message.clone()),
+        };
+        self.pods.iter().cloned().chain([Part::named(&self.title, state)]).collect()
+    }
+
+    /// Whether its controller is at work, by the usual conditions or by a pod that is starting.
+    fn is_reconciling(&self) -> bool {
+        let says_so = |condition: &Value| match condition["type"].as_str() {
+            Some("Reconciling" | "Progressing") => condition["status"] == "True",
+            Some("Ready") => condition["status"] == "Unknown",
+            _ => false,
+        };
+        let status = &self.object.data["status"];
+        let conditions = || status["conditions"].as_array().into_iter().flatten();
+        // Flux goes on reconciling after a failure.
+        let has_error = conditions().any(|it| it["type"] == "Ready" && it["status"] == "False");
+        (conditions().any(says_so) && !has_error)
+            || status["health"]["status"] == "Progressing"
+            || self.pods.iter().any(|pod| matches!(pod.state, PartState::Starting(_)))
+    }
+
     /// The object's own words, where it follows the convention.
     fn complaint(&self) -> String {
         let conditions = self.object.data["status"]["conditions"].as_array().into_iter().flatten();
@@ -244,7 +275,7 @@ impl Observation for View {
         Ok(Survey {
             uid: self.object.uid().unwrap_or_default(),
             from: if is_set { verdict.running.clone() } else { set_to.clone() },
-            life: self.life.clone(),
+            parts: stale.is_none().then(|| self.parts(unwell.as_ref(), to)),
             set_by: self.manager(),
             returns: unfinished.is_some_and(|mark| mark.saved.previous == value),
             unhealthy: stale.map(|why| Wait::new(Reason::StaleStatus, why)).or(unwell),

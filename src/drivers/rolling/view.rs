@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::{
     config::text::Text,
     domain::{
         attempt::Progress,
+        health::{Part, PartState},
         legacy::Trace,
         names::short_hash,
         referee::Standing,
@@ -23,6 +25,9 @@ use crate::{
     drivers::{Chore, Goal, Observation, Step, container::Slot, image, marks::Marks, owners, place::Place},
     k8s::{error::ApiError, pods, reader::Reader, write::Write},
 };
+
+/// Up to this age, a pod that is not ready may simply be starting.
+const YOUNG: SignedDuration = SignedDuration::from_mins(5);
 
 /// The plan and its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +46,7 @@ pub struct View<K> {
     /// Its own, but for those that have ended or are ending.
     pods: Vec<Arc<Pod>>,
     marks: Marks<Saved>,
+    read_at: Timestamp,
 }
 
 impl<K: Rolling> View<K> {
@@ -59,7 +65,7 @@ impl<K: Rolling> View<K> {
         pods.retain(|pod| object.owns(pod) && !pods::is_terminating(pod) && !pods::has_ended(pod));
         Ok(Slot::find(shape.template.spec.as_ref(), container, repository, &title).and_then(|slot| {
             let marks = Marks::read(object.meta()).map_err(|problem| format!("{title}: {problem}"))?;
-            Ok(Self { object, title, shape, slot, pods, marks })
+            Ok(Self { object, title, shape, slot, pods, marks, read_at: Timestamp::now() })
         }))
     }
 
@@ -93,6 +99,38 @@ impl<K: Rolling> View<K> {
             None => return None,
         };
         Some(format!("{}: {why}", self.title))
+    }
+
+    /// Its parts, where a pod is ready only once the controller counts it as available, as after `minReadySeconds`.
+    fn available_parts(&self) -> Vec<Part> {
+        let mut oldest_first: Vec<_> = self.pods.iter().collect();
+        oldest_first.sort_by_key(|pod| pods::condition(pod, "Ready").and_then(|it| it.last_transition_time.clone()));
+        let mut parts = pods::parts(oldest_first, self.shape.desired);
+        let available = usize::try_from(self.shape.available).unwrap_or(0);
+        for part in parts.iter_mut().filter(|part| part.is_ready()).skip(available) {
+            part.state = PartState::Starting(format!("{} is not available yet", part.name));
+        }
+        parts
+    }
+
+    /// Whether all that keeps it from rest is a minority of young pods that are starting, as after scaling up.
+    fn is_only_growing(&self, has_arrived: bool) -> bool {
+        let is_young = |pod: &Pod| pod.creation_timestamp().is_some_and(|at| self.read_at.duration_since(at.0) < YOUNG);
+        if self.is_stale() || self.shape.updated < self.shape.existing {
+            return false;
+        }
+        // The last pods of a rollout look the same, and have yet to prove the version.
+        if has_arrived && (self.marks.unfinished.is_some() || self.pods.iter().all(|pod| is_young(pod))) {
+            return false;
+        }
+        let is_starting = |part: &Part| {
+            matches!(part.state, PartState::Starting(_))
+                && part.restarts == 0
+                && self.pods.iter().any(|pod| pod.metadata.uid.as_ref() == Some(&part.id) && is_young(pod))
+        };
+        let parts = self.available_parts();
+        let unready: Vec<_> = parts.iter().filter(|part| !part.is_ready()).collect();
+        unready.len() * 2 < parts.len() && unready.into_iter().all(is_starting)
     }
 
     fn life(&self) -> String {
@@ -155,11 +193,12 @@ impl<K: Rolling> Observation for View<K> {
         let version_of = |pod: &Arc<Pod>| {
             image::version(slot.image_of(pod).filter(|_| !self.is_updated(pod)).unwrap_or(&slot.image))
         };
+        let unrest = if self.is_only_growing(position == Position::Arrived) { None } else { self.unrest() };
         Ok(Survey {
             uid: self.object.uid().unwrap_or_default(),
             running: image::version(old_image.unwrap_or(&slot.image)),
             versions: self.pods.iter().map(version_of).collect(),
-            life: self.life(),
+            parts: Some(pods::parts(&self.pods, self.shape.desired)),
             set_by: slot.manager(self.object.meta()),
             returns: unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.previous_image, to))
                 || failed.is_some_and(|mark| mark.version == set_to && mark.from == *to),
@@ -169,8 +208,7 @@ impl<K: Rolling> Observation for View<K> {
                 .map(|cause| Wait::new(Reason::Invalid, format!("{}: {cause}", self.title)))
                 .into_iter()
                 .collect(),
-            unhealthy: self
-                .unrest()
+            unhealthy: unrest
                 .map(|why| Wait::new(if self.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, why)),
             failed: failed.cloned(),
             saved: json!(saved),

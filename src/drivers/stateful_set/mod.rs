@@ -86,8 +86,14 @@ impl Driver for StatefulSetDriver {
     }
 
     /// Its status counts its pods, so one that turns unready or is replaced shows there.
+    /// What becomes of a pod that is unready already does not.
     async fn glance(&self, reader: &mut Reader) -> Option<String> {
-        self.here().find::<StatefulSet>(reader).await.ok()?.ok()?.metadata.resource_version.clone()
+        let set = self.here().find::<StatefulSet>(reader).await.ok()?.ok()?;
+        let ready = set.status.as_ref()?.ready_replicas.unwrap_or(0);
+        if ready < set.spec.as_ref()?.replicas.unwrap_or(1) {
+            return None;
+        }
+        set.metadata.resource_version.clone()
     }
 
     async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {

@@ -13,14 +13,13 @@ use super::{
 };
 use crate::{
     domain::{
-        names::short_hash,
         survey::{Held, Position, Survey},
         upgrade::Move,
         version::Version,
         wait::{Reason, Wait},
     },
     drivers::{image, marks::UNFINISHED},
-    k8s::pods::{self, life},
+    k8s::pods,
 };
 
 pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
@@ -73,12 +72,9 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         behind.iter().filter(|(_, pod)| !failed_pod(pod)).filter_map(|(_, pod)| revision(pod).cloned()).collect();
     Ok(Survey {
         uid,
-        position,
-        from: image::version(previous_image),
         running: image::version(oldest.unwrap_or(&view.slot.image)),
         versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.slot.image))).collect(),
-        life: short_hash(&view.pods.values().map(|pod| life(pod)).collect::<String>()),
-        parts: None,
+        parts: Some(view.parts()),
         set_to: image::version(&view.slot.image),
         set_by: view.image_manager(),
         returns: returns || leaves_failure,
@@ -101,6 +97,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             revisions: revisions.into_iter().collect(),
             unready: view.pods.values().filter(|pod| !pods::is_ready(pod)).filter_map(|pod| pod.uid()).collect(),
         }),
+        ..Survey::plain(position, &image::version(previous_image))
     })
 }
 

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 
 use super::{Saved, StatefulSetDriver};
 use crate::{
-    domain::version::Version,
+    domain::{health::Part, version::Version},
     drivers::{
         budgets::Budgets,
         container::Slot,
@@ -112,6 +112,12 @@ impl View {
     pub fn displaced_strategy(&self) -> Option<&StatefulSetUpdateStrategy> {
         let found = &self.marks.unfinished.as_ref()?.saved.strategy;
         (partition(&self.strategy).is_none() && partition(found).is_some()).then_some(found)
+    }
+
+    /// Without the pods that are being scaled away.
+    pub fn parts(&self) -> Vec<Part> {
+        let wanted = self.pods.iter().filter(|(ordinal, _)| self.ordinals.contains(ordinal));
+        pods::parts(wanted.map(|(_, pod)| pod), self.replicas())
     }
 
     /// Why the set cannot spare a pod now.
