@@ -21,8 +21,6 @@ pub struct Survey {
     pub running: Version,
     /// Every version that a part of it runs.
     pub versions: Vec<Version>,
-    /// Changes when a part of it restarts or is replaced.
-    pub life: String,
     /// Its pods or nodes. Once it is upgraded they alone say how it is, and `unhealthy` only holds a start.
     /// `None` if the driver sees no parts: `unhealthy` then says both.
     pub parts: Option<Vec<Part>>,
@@ -51,7 +49,6 @@ impl Survey {
             from: version.clone(),
             running: version.clone(),
             versions: Vec::new(),
-            life: String::new(),
             parts: None,
             set_to: version.clone(),
             set_by: None,
