@@ -14,6 +14,7 @@ mod first_steps;
 mod fleet;
 mod front_door;
 mod frugality;
+mod golden;
 mod kubernetes;
 mod ladders;
 mod metrics;

@@ -125,7 +125,8 @@ impl Lab {
 
     /// Nothing of the developer's environment gets in, least of all a kubeconfig.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_fleetup"));
+        let mut command =
+            Command::new(std::env::var("FLEETUP_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_fleetup").into()));
         command.args(args).current_dir(self.folder.path()).stdin(Stdio::null()).kill_on_drop(true).env_clear();
         command.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.folder.path());
         command.env("FLEETUP_LISTEN", "127.0.0.1:0").envs(self.variables.iter().cloned());

@@ -76,6 +76,10 @@ pub struct Member {
 
 impl Member {
     pub async fn empty(backend: Backend, name: &str) -> Self {
+        Self::in_namespace(backend, name, format!("{name}-{:08x}", fastrand::u32(..))).await
+    }
+
+    pub async fn in_namespace(backend: Backend, name: &str, namespace: String) -> Self {
         fleetup::install_tls();
         let mut tasks = Vec::new();
         let own = if backend == Backend::Own { Some(OwnPlane::take().await) } else { None };
@@ -93,7 +97,6 @@ impl Member {
             (plane.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
         };
         let client = plane::client(&plane::kubeconfig(name, &cluster, &user));
-        let namespace = format!("{name}-{:08x}", fastrand::u32(..));
         workload::namespace(&client, &namespace).await.unwrap();
         let stand_ins = StandIns {
             client: client.clone(),

@@ -1,0 +1,29 @@
+# An Argo CD Application with one source, a Helm chart from a chart repository, and automated sync.
+# Checked against the API types of argoproj/argo-cd, pkg/apis/application/v1alpha1.
+rollouts:
+  - name: shop
+    version: 2.4.0
+    driver:
+      resource:
+        apiVersion: argoproj.io/v1alpha1
+        kind: Application
+        namespace: argocd
+        name: shop
+        field: spec.source.targetRevision
+        # An Application has no observedGeneration.
+        observed: self.status.sync.comparedTo.source.targetRevision == self.spec.source.targetRevision
+        # sync.revision is what was compared, which runs only once it is synced.
+        running: >-
+          self.status.sync.status == 'Synced' ? self.status.sync.revision
+          : self.status.history[size(self.status.history) - 1].revision
+        ready: self.status.sync.status == 'Synced' && self.status.health.status == 'Healthy'
+        done: >-
+          !has(self.operation)
+          && !(has(self.status.operationState) && self.status.operationState.phase in ['Running', 'Terminating'])
+        failed: >-
+          !has(self.operation) && has(self.status.operationState)
+          && self.status.operationState.phase in ['Failed', 'Error']
+          && has(self.status.operationState.operation.sync.revision)
+          && self.status.operationState.operation.sync.revision == to
+clusters:
+  - {name: one, kubeconfig: kubeconfig.yaml, context: dev-eu, labels: {env: dev}}

@@ -1,0 +1,205 @@
+//! The clusters of a pinned fleet: how they are recorded, and how they are made again on a test's own servers.
+
+use fleetup::sim::{
+    kinds,
+    remote::{Remote, items, name, text},
+    standins::nodes,
+    workload,
+};
+use kube::api::DeleteParams;
+use serde_json::{Value, json};
+
+use crate::{
+    conformance::{Fixture, operators::Installations},
+    support::{
+        lab::Lab,
+        member::{Backend, Member, SET},
+        plane, until,
+    },
+};
+
+pub const FIRST_VERSION: &str = "1.0.0";
+pub const KUBERNETES_FROM: &str = "v1.33.4";
+pub const KUBERNETES_TO: &str = "v1.34.3";
+
+/// The store has a hash of each cluster's paths and driver settings. This path is the same text in every test's folder.
+pub const HERE: &str = "/proc/self/cwd";
+
+const COMMAND_MARKS: &str = "fleetup-kubernetes";
+const SYSTEM: &str = "kube-system";
+
+/// Pinned text, and what stands for it in this test.
+pub type Renames = Vec<(String, String)>;
+
+pub fn renamed(text: &str, renames: &Renames) -> String {
+    let mut text = text.to_owned();
+    for (pinned, own) in renames {
+        text = text.replace(pinned, own);
+    }
+    text
+}
+
+/// Its namespace is part of that hash too.
+pub fn namespace(cluster: &str) -> String {
+    format!("golden-{cluster}")
+}
+
+pub fn write_kubeconfig(lab: &Lab, member: &Member) {
+    let kubeconfig = plane::kubeconfig(&member.name, &member.cluster, &member.user);
+    lab.write(&format!("{}.kubeconfig", member.name), kubeconfig.to_string());
+}
+
+fn image(version: &str) -> String {
+    format!("shop/cart:{version}")
+}
+
+pub async fn with_a_set(backend: Backend, cluster: &str, version: &str) -> Member {
+    let member = Member::in_namespace(backend, cluster, namespace(cluster)).await;
+    member.deploy(workload::stateful_set("cart", &image(version), 3)).await;
+    member
+}
+
+/// It is simulated, since a real server's version cannot be changed.
+pub async fn with_nodes(cluster: &str, version: &str) -> Member {
+    let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
+    nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
+    member
+}
+
+/// An operator's work cannot be stopped, so a failed attempt is followed to its end.
+pub async fn with_an_operator(cluster: &str) -> Member {
+    let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
+    Installations::install(&member, Installations::FROM).await;
+    member
+}
+
+pub async fn installations(member: &Member) -> Vec<Value> {
+    member.remote(kinds::INSTALLATION).list().await.unwrap()
+}
+
+pub async fn command_marks(member: &Member) -> Value {
+    let marks = Remote::new(&member.client, kinds::CONFIG_MAP, SYSTEM).get(COMMAND_MARKS).await.unwrap();
+    marks["metadata"]["annotations"].clone()
+}
+
+async fn pods(member: &Member) -> Vec<Value> {
+    member.remote(kinds::POD).list().await.unwrap()
+}
+
+fn image_of(spec: &Value) -> &str {
+    text(&spec["containers"][0]["image"])
+}
+
+fn revision(pod: &Value) -> &str {
+    text(&pod["metadata"]["labels"]["controller-revision-hash"])
+}
+
+fn keep_metadata(object: &mut Value, keys: &[&str]) {
+    object["metadata"].as_object_mut().unwrap().retain(|key, _| keys.contains(&key.as_str()));
+}
+
+pub async fn record(member: &Member) -> Value {
+    let mut leases = member.leases().await;
+    for lease in &mut leases {
+        keep_metadata(lease, &["name", "namespace", "labels", "annotations"]);
+    }
+    if member.backend == Backend::Simulated {
+        let mut installations = installations(member).await;
+        for installation in &mut installations {
+            keep_metadata(installation, &["name", "uid", "labels", "annotations"]);
+        }
+        if !installations.is_empty() {
+            return json!({"installations": installations, "leases": leases});
+        }
+        return json!({"configMapAnnotations": command_marks(member).await, "leases": leases});
+    }
+    let set = member.get(SET).await;
+    let pod = |pod: &Value| {
+        let crashes = pod["status"].to_string().contains("CrashLoopBackOff");
+        json!({"name": name(pod), "image": image_of(&pod["spec"]), "revision": revision(pod), "crashes": crashes})
+    };
+    json!({
+        "uid": set["metadata"]["uid"],
+        "annotations": set["metadata"]["annotations"],
+        "updateStrategy": set["spec"]["updateStrategy"],
+        "image": image_of(&set["spec"]["template"]["spec"]),
+        "pods": pods(member).await.iter().map(pod).collect::<Vec<_>>(),
+        "leases": leases,
+    })
+}
+
+/// Pods that had not turned ready yet are ready now, as they would be by the time that a new daemon starts.
+pub async fn recreate(backend: Backend, cluster: &str, pinned: &Value) -> (Member, Renames) {
+    let (member, renames) = if pinned["installations"].is_array() {
+        recreate_installations(cluster, pinned).await
+    } else if pinned["pods"].is_null() {
+        let member = with_nodes(cluster, KUBERNETES_TO).await;
+        let marks = json!({"metadata": {"annotations": pinned["configMapAnnotations"]}});
+        Remote::new(&member.client, kinds::CONFIG_MAP, SYSTEM).create(COMMAND_MARKS, marks).await.unwrap();
+        (member, Renames::new())
+    } else {
+        recreate_set(backend, cluster, pinned).await
+    };
+    for lease in items(&pinned["leases"]) {
+        let leases = Remote::new(&member.client, kinds::LEASE, text(&lease["metadata"]["namespace"]));
+        leases.create(name(lease), lease.clone()).await.unwrap();
+    }
+    (member, renames)
+}
+
+/// Its operator has finished meanwhile.
+async fn recreate_installations(cluster: &str, pinned: &Value) -> (Member, Renames) {
+    let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
+    let remote = member.remote(kinds::INSTALLATION);
+    let mut renames = Renames::new();
+    for installation in items(&pinned["installations"]) {
+        let mut object = installation.clone();
+        let pinned_uid = object["metadata"]["uid"].take();
+        if object["status"]["state"] != "Obsolete" {
+            object["status"]["state"] = "Installed".into();
+        }
+        remote.create(name(installation), object).await.unwrap();
+        let made = remote.get(name(installation)).await.unwrap();
+        renames.push((text(&pinned_uid).to_owned(), text(&made["metadata"]["uid"]).to_owned()));
+    }
+    (member, renames)
+}
+
+/// The set takes the same steps as the pinned one did, so that its controller has the same revisions.
+async fn recreate_set(backend: Backend, cluster: &str, pinned: &Value) -> (Member, Renames) {
+    let first_image = text(&pinned["pods"][0]["image"]);
+    let member = with_a_set(backend, cluster, first_image.rsplit(':').next().unwrap()).await;
+    let uid = text(&member.get(SET).await["metadata"]["uid"]).to_owned();
+    let mut renames = vec![(text(&pinned["uid"]).to_owned(), uid)];
+    member.patch(SET, json!({"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}})).await;
+    for pod in items(&pinned["pods"]).filter(|pod| pod["image"] != first_image) {
+        set_image(&member, text(&pod["image"])).await;
+        member.pods().delete(name_of(pod), &DeleteParams::default()).await.unwrap();
+        let is_replaced = |found: &Value| {
+            image_of(&found["spec"]) == pod["image"] && found["status"]["containerStatuses"][0]["ready"] == true
+        };
+        until(async || member.remote(kinds::POD).get(name_of(pod)).await.unwrap(), is_replaced).await;
+    }
+    set_image(&member, text(&pinned["image"])).await;
+    for (pod, found) in items(&pinned["pods"]).zip(pods(&member).await) {
+        renames.push((text(&pod["revision"]).to_owned(), revision(&found).to_owned()));
+        if pod["crashes"] == true {
+            member.break_pod(name_of(pod)).await;
+        }
+    }
+    let annotations: Value = serde_json::from_str(&renamed(&pinned["annotations"].to_string(), &renames)).unwrap();
+    let marks = json!({"metadata": {"annotations": annotations}, "spec": {"updateStrategy": pinned["updateStrategy"]}});
+    member.patch(SET, marks).await;
+    (member, renames)
+}
+
+fn name_of(pinned_pod: &Value) -> &str {
+    text(&pinned_pod["name"])
+}
+
+/// Returns once the controller has seen it.
+async fn set_image(member: &Member, image: &str) {
+    member.set_image("fleetup", image).await;
+    let is_seen = |set: &Value| set["status"]["observedGeneration"] == set["metadata"]["generation"];
+    until(async || member.get(SET).await, is_seen).await;
+}
