@@ -205,7 +205,7 @@ async fn of_the_oldest_format(location: &Location) -> Store {
     store.migrate_to(OLDEST_FORMAT).await.unwrap();
     store.database.script("INSERT INTO meta VALUES ('id', 'earlier')").await.unwrap();
     for seq in 1..=600 {
-        let body = r#"{"at":"2027-01-01T00:00:00Z","kind":"Write","message":"evict pod cart-0"}"#;
+        let body = r#"{"at":"2027-01-01T00:00:00Z","kind":"Write","reason":"","message":"evict pod cart-0"}"#;
         let insert = Sql::new("INSERT INTO events (seq, kind, body) VALUES ($1, 'Write', $2)");
         store.database.execute(insert.bind(i64::from(seq)).bind(body)).await.unwrap();
     }
