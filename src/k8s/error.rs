@@ -11,6 +11,8 @@ use crate::domain::{
 #[error("cannot {doing}: {cause}")]
 pub struct ApiError {
     pub kind: ErrorKind,
+    /// A 404 that names no object. It is a proxy's, unless discovery shows that the kind is not served.
+    pub(super) is_bare_404: bool,
     doing: String,
     cause: String,
 }
@@ -31,7 +33,8 @@ pub enum ErrorKind {
 
 impl ApiError {
     pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
-        Self { kind: ErrorKind::Unavailable, doing: doing.to_owned(), cause: redact::scrub(&cause.to_string()).into() }
+        let cause = redact::scrub(&cause.to_string()).into();
+        Self { kind: ErrorKind::Unavailable, is_bare_404: false, doing: doing.to_owned(), cause }
     }
 
     /// A proxy or a webhook may quote the request's headers.
@@ -55,7 +58,7 @@ impl ApiError {
         let kind = match status.code {
             401 => ErrorKind::Unauthorized,
             403 => ErrorKind::Forbidden,
-            404 => ErrorKind::NotFound,
+            404 if names_an_object(status) => ErrorKind::NotFound,
             409 => ErrorKind::Conflict,
             400 | 422 => ErrorKind::Refused,
             429 if causes().any(|cause| cause.reason == "DisruptionBudget") => ErrorKind::DisruptionBudget,
@@ -65,7 +68,7 @@ impl ApiError {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
             _ => format!("{} ({})", status.message.trim(), status.code),
         };
-        Self { kind, doing: doing.to_owned(), cause }
+        Self { kind, is_bare_404: status.code == 404 && kind != ErrorKind::NotFound, doing: doing.to_owned(), cause }
     }
 
     pub fn wait(&self) -> Wait {
@@ -79,6 +82,12 @@ impl ApiError {
         };
         Wait::new(reason, self.to_string())
     }
+}
+
+/// Whether it is an API server's `Status` such as `pods "cart-0" not found`.
+fn names_an_object(status: &kube::core::Status) -> bool {
+    let has_name = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
+    status.reason == "NotFound" && (has_name || status.message.ends_with("\" not found"))
 }
 
 /// The outer layers say only "client error (Connect)".

@@ -64,7 +64,7 @@ impl TargetLease {
 
     async fn read(&self, client: &Client) -> Result<Option<Lease>, ApiError> {
         let (api, object) = self.api(client);
-        client.call("get", &object, api.get_opt(&self.name)).await
+        super::reader::if_served(client.call("get", &object, api.get(&self.name)).await)
     }
 
     fn obstacle(&mut self, lease: Option<&Lease>, us: &str) -> Option<Wait> {

@@ -12,6 +12,7 @@ pub mod kubeconfig;
 pub mod lease;
 pub mod pods;
 pub mod reader;
+mod served;
 pub mod write;
 
 /// The field manager of our writes, and the controller named in our Events.

@@ -27,6 +27,7 @@ use super::{
     client::{CALL_DEADLINE, Client},
     error::{ApiError, ErrorKind},
     kubeconfig::Endpoint,
+    served,
 };
 
 /// A watch that died in silence is noticed and opened again after about this long.
@@ -60,7 +61,7 @@ pub fn within(namespace: &str) -> String {
     if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") }
 }
 
-/// Makes `None` of a 404, which for a list means that the cluster has no such kind.
+/// Makes `None` of `NotFound`, which for a list means that the cluster has no such kind.
 pub fn if_served<T>(read: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     read.map(Some).or_else(|error| if error.kind == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }
@@ -170,7 +171,7 @@ impl Reader {
             return Ok(known.clone());
         }
         let what = format!("{} {name}{}", K::kind(&()), within(namespace));
-        let found = if_served(self.client.call("get", &what, api.get(name)).await)?.map(Arc::new);
+        let found = served::get(&self.client, &what, api.resource_url(), api.get(name)).await?.map(Arc::new);
         self.fetched.insert(path, Box::new(found.clone()));
         Ok(found)
     }
@@ -218,7 +219,8 @@ impl Reader {
                 kube.list_api_group_resources(api_version).await
             }
         };
-        let list = if_served(self.client.call("get", &format!("the kinds of {api_version}"), list).await)?;
+        let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
+        let list = served::get(&self.client, &format!("the kinds of {api_version}"), &path, list).await?;
         let whole = list.into_iter().flat_map(|list| list.resources).filter(|it| !it.name.contains('/'));
         let kinds: Vec<_> = whole
             .map(|it| {
@@ -320,6 +322,7 @@ impl<K: Watched> Mirror<K> {
         let is_typed = TypeId::of::<K>() != TypeId::of::<DynamicObject>();
         let is_numerous = is_typed && ["/pods", "/nodes"].iter().any(|end| api.resource_url().ends_with(end));
         let doing = format!("list {what}");
+        let path = api.resource_url().to_owned();
         let mut mirror = Self {
             what,
             objects: Objects::new(),
@@ -330,7 +333,10 @@ impl<K: Watched> Mirror<K> {
         };
         let list = async {
             loop {
-                let next = event(mirror.events.next().await, &doing)?;
+                let next = match event(mirror.events.next().await, &doing) {
+                    Ok(next) => next,
+                    Err(error) => return Err(served::confirm(&client.kube(), &path, error).await),
+                };
                 if mirror.take(next) {
                     return Ok(());
                 }

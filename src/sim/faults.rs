@@ -15,6 +15,8 @@ pub struct Faults {
     pub down: bool,
     /// Requests from outside are taken, and get no answer while this lasts.
     pub hung: bool,
+    /// Watches from outside end, and requests get a plain-text 404, as from a proxy that has lost its route.
+    pub proxy_not_found: bool,
     pub latency_ms: u32,
     /// The share of requests, from 0 to 1, that get a 503 and have no effect.
     pub error_rate: f64,

@@ -5,8 +5,8 @@ use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 use anyhow::Context;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::StreamExt;
-use http::{Method, Request, header::AUTHORIZATION};
-use http_body_util::{BodyExt, BodyStream, Limited, StreamBody};
+use http::{Method, Request, StatusCode, header::AUTHORIZATION};
+use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
@@ -118,11 +118,16 @@ async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Requ
     }
 
     let mut faults = cluster.faults.subscribe();
-    let Faults { down, hung, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
+    let Faults { down, hung, proxy_not_found, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
     let cut = || io::Error::from(io::ErrorKind::ConnectionAborted);
     if down || hung {
         faults.wait_for(|faults| !faults.hung).await.ok();
         return Err(cut());
+    }
+    if proxy_not_found {
+        let mut answer = Reply::new(Full::from("404 page not found\n").boxed_unsync());
+        *answer.status_mut() = StatusCode::NOT_FOUND;
+        return Ok(answer);
     }
     if latency_ms > 0 {
         tokio::time::sleep(Duration::from_millis(latency_ms.into())).await;
@@ -138,7 +143,7 @@ async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Requ
     if fastrand::f64() < lost_reply_rate {
         return Err(cut());
     }
-    let goes_down = async move { drop(faults.wait_for(|faults| faults.down).await) };
+    let goes_down = async move { drop(faults.wait_for(|faults| faults.down || faults.proxy_not_found).await) };
     Ok(answer.map(|body| StreamBody::new(BodyStream::new(body).take_until(goes_down)).boxed_unsync()))
 }
 
