@@ -10,6 +10,7 @@ mod conformance;
 mod connections;
 mod daemon;
 mod dashboards;
+mod e2e;
 mod first_steps;
 mod fleet;
 mod front_door;

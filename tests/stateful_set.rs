@@ -127,9 +127,9 @@ async fn a_bad_image_without_rollback_leaves_the_other_pods_alone_until_the_file
     let lab = Lab::new(&[&member], rollout("2.0.0", json!({})));
     let failed = upgrade(&lab.once(1).await, "one");
     assert_eq!(standing(&failed), "Failed PodFaulty");
-    assert_mentions(&failed["held"], &["OnDelete"]);
+    assert_mentions(&failed["held"], &["partition"]);
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "2.0.0"]);
-    assert_eq!(strategy(&member).await, json!({"type": "OnDelete"}));
+    assert!(strategy(&member).await["rollingUpdate"]["partition"].as_u64() > Some(2));
 
     lab.ask_for(&[rollout("1.0.0", json!({}))]);
     assert_eq!(upgrade(&lab.once(0).await, "one")["held"], Value::Null);

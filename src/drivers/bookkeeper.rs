@@ -170,10 +170,6 @@ impl View {
         vec![Part::named(&self.title, state)]
     }
 
-    fn life(&self) -> String {
-        json!(self.cluster.status.conditions.since("PodsReady")).to_string()
-    }
-
     fn open_way_back(&self, goal: &Goal<'_>) -> Step {
         let mut marks = self.marks.clone();
         marks.set_failed(PART, goal, true);
@@ -195,13 +191,14 @@ impl View {
     }
 
     fn follow(&self, wanted: &str) -> Step {
-        let Some(why) = self.unrest() else { return Step::Stand(Standing::Done { proof: self.life() }) };
+        let Some(why) = self.unrest() else { return Step::done(self.parts()) };
         match self.machine() {
             State::RollbackFailed(_) => Step::faulty(Reason::OperatorFailed, why),
             State::UpgradeFailed(_) if wanted != self.way_back() => Step::faulty(Reason::OperatorFailed, why),
             // There is no observedGeneration, but an operator that runs would have begun.
             State::Idle if self.is_pending() && self.is_ready() => Step::Unheard(Standing::Stale(why)),
             State::Idle if self.is_pending() => Step::Unheard(Standing::Working(Wait::new(Reason::InProgress, why))),
+            State::Idle if self.cluster.status.ready_replicas > 0 => Step::done(self.parts()),
             _ => Step::working(why),
         }
     }

@@ -162,7 +162,7 @@ impl View {
 
     fn lack(&self, to: &Version) -> Option<String> {
         let server = (!to.is_met_by(&self.server)).then(|| format!("the API server reports {}", self.server));
-        server.or_else(|| self.nodes.lack(to)).or_else(|| self.has_no_nodes().then(|| "it has no nodes".into()))
+        server.or_else(|| self.nodes.behind(to)).or_else(|| self.has_no_nodes().then(|| "it has no nodes".into()))
     }
 
     fn note(&self, body: Value, description: String) -> Write {
@@ -185,32 +185,36 @@ impl View {
                 let last = output.trim().lines().last().unwrap_or("it printed nothing");
                 Step::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last}"))
             }
-            (Some(_), None) => done(),
+            (Some(_), None) => self.done(),
             (Some(_), Some(lack)) => Step::working(format!("{name} has exited with 0, but {lack}")),
-            (None, _) if goal.presence == Presence::Attended => running(format!("{name} is running")),
-            (None, None) if goal.presence == Presence::Absent => done(),
-            (None, None) if goal.presence == Presence::Unknown && is_overdue => done(),
-            (None, None) if goal.presence == Presence::Unknown => {
-                running(format!("{name} was launched on another machine, and may run until its timeout"))
-            }
-            (None, lack) => {
-                let why =
-                    format!("{name} was launched before a restart, and {}", lack.unwrap_or("is still running".into()));
-                if !is_overdue {
-                    return running(why);
+            (None, lack) => match goal.presence {
+                Presence::Attended => running(format!("{name} is running")),
+                Presence::Orphaned if !is_overdue => running(format!(
+                    "{name} was launched before a restart, and {}",
+                    lack.unwrap_or("is still running".into())
+                )),
+                Presence::Unknown if !is_overdue => {
+                    running(format!("{name} was launched on another machine, and may run until its timeout"))
                 }
-                // It may still be at work, so nothing is launched to take it back.
-                Step::Stand(Standing::Lost(Wait::new(
-                    Reason::ProgressDeadlineExceeded,
-                    format!("its timeout has passed: {why}"),
-                )))
-            }
+                // It may have stopped half-way, or still be at work, so nothing is launched to take it back.
+                Presence::Orphaned | Presence::Unknown | Presence::Absent => {
+                    let versions = lack.unwrap_or(format!("the cluster reports {to}"));
+                    let message =
+                        format!("the exit code of {name} is lost, and {versions}; `fleetup retry` runs it again");
+                    Step::Stand(Standing::Lost(Wait::new(Reason::OutcomeUnknown, message)))
+                }
+            },
         }
     }
-}
 
-fn done() -> Step {
-    Step::Stand(Standing::Done { proof: String::new() })
+    fn done(&self) -> Step {
+        Step::done(self.nodes.parts())
+    }
+
+    /// The step of an attempt that launches nothing.
+    fn watch(&self, to: &Version) -> Step {
+        self.lack(to).map_or_else(|| self.done(), Step::working)
+    }
 }
 
 impl Observation for View {
@@ -234,7 +238,8 @@ impl Observation for View {
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
         let (from, to) = if goal.back { (goal.to, goal.from) } else { (goal.from, goal.to) };
         let step = match (self.settings.program(from, to, goal.back || from.is_after(to)), goal.launch) {
-            _ if goal.hands_off => self.lack(to).map_or(done(), Step::working),
+            (_, None | Some(Launch { exit: Some(_), .. })) if goal.hands_off => self.watch(to),
+            (_, None) if goal.adopted && !goal.back && !goal.rerun => self.watch(to),
             (Err(why), _) => Step::gone(why),
             (Ok(program), Some(launch)) => {
                 self.follow(launch, program.argv.first().map_or("", String::as_str), to, goal)
@@ -243,7 +248,7 @@ impl Observation for View {
                 let body = json!({"metadata": {"annotations": self.marks.opening(PART, goal, Value::Null)}});
                 Step::Open(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
             }
-            (Ok(_), None) if self.lack(to).is_none() && !goal.back => done(),
+            (Ok(_), None) if self.lack(to).is_none() && !goal.back && !goal.rerun => self.done(),
             (Ok(_), None) if !goal.back && to.is_after(from) && self.server.cut_like(to).is_after(to) => {
                 Step::reverted(None, self.server.as_str(), "the cluster")
             }

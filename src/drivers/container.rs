@@ -39,6 +39,8 @@ pub struct Slot {
     pub image: String,
     /// `containers` or `initContainers`.
     list: &'static str,
+    /// Its position in that list.
+    index: usize,
     repository: Option<String>,
 }
 
@@ -62,7 +64,8 @@ impl Slot {
         let (list, container) =
             found.map_err(|problem| format!("{title} {problem}; set `container` to one of: {}", known()))?;
         let (name, image) = (container.name.clone(), container.image.clone().unwrap_or_default());
-        Ok(Self { name, image, list, repository: repository.map(ToString::to_string) })
+        let index = containers(template).filter(|(own, _)| *own == list).take_while(|(_, it)| it.name != name).count();
+        Ok(Self { name, image, list, index, repository: repository.map(ToString::to_string) })
     }
 
     pub fn image_of<'a>(&self, pod: &'a Pod) -> Option<&'a str> {
@@ -86,6 +89,11 @@ impl Slot {
     /// The template of a strategic merge patch.
     pub fn template(&self, image: &str) -> Value {
         json!({"spec": {self.list: [{"name": self.name, "image": image}]}})
+    }
+
+    /// The JSON pointer of its image in the workload.
+    pub fn pointer(&self) -> String {
+        format!("/spec/template/spec/{}/{}/image", self.list, self.index)
     }
 
     pub fn manager(&self, metadata: &ObjectMeta) -> Option<String> {

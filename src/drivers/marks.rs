@@ -27,12 +27,28 @@ pub struct Unfinished<S> {
     pub back: bool,
     /// The driver's plan and its undo.
     pub saved: S,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+}
+
+/// How the old pods of a failed workload are kept from moving.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Hold {
+    Partition,
+    /// `OnDelete`, with the previous image in the template. `strategy` is the user's, unless the plan has that.
+    OldTemplate {
+        strategy: Option<Value>,
+    },
+    Paused,
+    /// It has ended, and is not applied again.
+    Lifted,
 }
 
 impl<S> Unfinished<S> {
-    /// Whoever holds the Lease also takes over what another store has left.
+    /// Whoever holds the Lease also takes over what another attempt has left.
     pub fn falls_to(&self, goal: &Goal<'_>) -> bool {
-        self.attempt == *goal.attempt || (goal.adopted && self.store != *goal.store)
+        self.attempt == *goal.attempt || goal.adopted
     }
 }
 
@@ -70,7 +86,8 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
 
     pub fn open(&mut self, goal: &Goal<'_>, saved: S) {
         let (store, attempt) = (goal.store.clone(), goal.attempt.clone());
-        self.unfinished = Some(Unfinished { store, attempt, started_at: goal.started_at, back: goal.back, saved });
+        self.unfinished =
+            Some(Unfinished { store, attempt, started_at: goal.started_at, back: goal.back, saved, hold: None });
     }
 
     pub fn set_failed(&mut self, part: &str, goal: &Goal<'_>, failed: bool) {
@@ -110,6 +127,37 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
             marks.set_failed(part, goal, true);
         }
         marks.annotations()
+    }
+
+    /// The marks of a failure, for a hold to be recorded in. `None` if the move is not this attempt's to hold: it is
+    /// another's, or a rollback, or was held before.
+    pub fn for_hold(&self, part: &str, goal: &Goal<'_>, saved: S) -> Option<Self>
+    where
+        S: Clone,
+    {
+        let mut marks = self.clone();
+        match &self.unfinished {
+            Some(mark) if mark.attempt == *goal.attempt && !mark.back && mark.hold.is_none() => {}
+            Some(mark) if mark.attempt == *goal.attempt => return None,
+            _ if goal.adopted => marks.open(goal, saved),
+            _ => return None,
+        }
+        marks.set_failed(part, goal, true);
+        Some(marks)
+    }
+
+    /// The marks that there are, as JSON pointers into an object with this metadata, and their values.
+    pub fn fields(&self, metadata: &ObjectMeta) -> Vec<(String, Value)> {
+        let mut fields = Vec::new();
+        if metadata.annotations.is_none() {
+            fields.push(("/metadata/annotations".to_owned(), json!({})));
+        }
+        for (key, value) in self.annotations().as_object().into_iter().flatten() {
+            if !value.is_null() {
+                fields.push((format!("/metadata/annotations/{}", key.replace('/', "~1")), value.clone()));
+            }
+        }
+        fields
     }
 
     /// The annotations of a merge patch, where null removes.

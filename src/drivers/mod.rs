@@ -34,9 +34,10 @@ use crate::{
     config::text::Mistake,
     domain::{
         attempt::{Launch, Progress},
+        health::Part,
         legacy::Trace,
         names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
-        referee::Standing,
+        referee::{Pods, Standing},
         rollout::Nature,
         segment::{Detail, Segment},
         stopwatch::Stopwatches,
@@ -203,6 +204,11 @@ pub trait Observation {
         None
     }
 
+    /// For a driver that can tell new pods from old, so that crashes and progress are seen in mid-upgrade.
+    fn pods(&self) -> Option<Pods> {
+        None
+    }
+
     fn detail(&self, _: &Goal<'_>) -> Detail {
         Detail::default()
     }
@@ -323,6 +329,10 @@ impl Step {
     /// Whether it means that the opening write has landed.
     pub fn shows_opening(&self) -> bool {
         !matches!(self, Self::Prepare(_) | Self::Preparing(_) | Self::Open(_) | Self::Gone(_))
+    }
+
+    fn done(parts: Vec<Part>) -> Self {
+        Self::Stand(Standing::Done { parts })
     }
 
     fn faulty(reason: Reason, why: impl AsRef<str>) -> Self {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use kube::ResourceExt;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{Goal, Step, Target};
 use crate::{
@@ -82,14 +83,38 @@ pub fn permissions() -> Vec<Permission> {
     Permission::each(&["list", "watch"], "", "nodes", "")
 }
 
-/// For a driver with no marks: the plan is the opening write, in words.
-pub fn plan(step: Option<&Step>) -> Value {
-    if let Some(Step::Open(write)) = step { write.description.as_str().into() } else { Value::Null }
+/// The plan of a driver with no marks: the object that the opening write goes to.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct FirstObject {
+    kind: String,
+    name: String,
 }
 
-/// Any other write than the planned one shows that that has landed.
+impl FirstObject {
+    fn of(write: &Write) -> Option<Self> {
+        write.object().map(|(kind, name)| Self { kind: kind.into(), name: name.into() })
+    }
+
+    fn stored(saved: &Value) -> Option<Self> {
+        let Some(sentence) = saved.as_str() else { return Self::deserialize(saved).ok() };
+        // An older store has `set KIND NAME to VERSION` or `create KIND NAME for VERSION`.
+        let mut words = sentence.split(' ').skip(1);
+        Some(Self { kind: words.next()?.into(), name: words.next()?.into() })
+    }
+}
+
+/// What to store as the plan, if `step` is the first.
+pub fn plan(step: Option<&Step>) -> Value {
+    if let Some(Step::Open(write)) = step { json!(FirstObject::of(write)) } else { Value::Null }
+}
+
+/// A write to any other object than the planned one shows that the planned write has landed.
 pub fn open_or_release(write: Write, goal: &Goal<'_>) -> Step {
-    if goal.landed || *goal.saved != write.description { Step::Release(write) } else { Step::Open(write) }
+    if goal.landed || FirstObject::stored(goal.saved) != FirstObject::of(&write) {
+        Step::Release(write)
+    } else {
+        Step::Open(write)
+    }
 }
 
 pub fn oldest(versions: impl IntoIterator<Item = Version>) -> Option<Version> {
@@ -128,6 +153,11 @@ impl Nodes {
         (!lacks.is_empty()).then(|| some_of(lacks))
     }
 
+    /// The same, but only while a kubelet is on another version, or none has reported. The rest is up to [`Self::parts`].
+    pub fn behind(&self, to: &Version) -> Option<String> {
+        if self.run(to) && self.versions().next().is_some() { None } else { self.lack(to) }
+    }
+
     pub fn parts(&self) -> Vec<Part> {
         self.0.iter().filter(|node| node.metadata.deletion_timestamp.is_none()).map(|node| node.part()).collect()
     }
@@ -162,5 +192,21 @@ impl Nodes {
             unhealthy: self.lack(to).filter(|_| has_arrived).map(|lack| Wait::new(Reason::Unhealthy, lack)),
             ..Survey::plain(position, &from)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::k8s::write::Address;
+
+    #[test]
+    fn a_plan_names_its_object_whatever_the_write_is_called_and_a_stored_sentence_does_too() {
+        let write = Write::create(Address::new::<Node>("", "a"), json!({}), "any words".into());
+        let object = FirstObject::of(&write);
+        assert_eq!(FirstObject::stored(&plan(Some(&Step::Open(write)))), object);
+        assert_eq!(FirstObject::stored(&json!("set Node a to v1.34.3")), object);
+        assert_ne!(FirstObject::stored(&json!("create Node b for v1.34.3")), object);
+        assert_eq!(FirstObject::stored(&Value::Null), None);
     }
 }

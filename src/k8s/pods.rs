@@ -61,6 +61,11 @@ pub fn is_ready(pod: &Pod) -> bool {
     !is_terminating(pod) && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
+/// When a pod that is ready turned so.
+pub fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    Some(condition(pod, "Ready")?.last_transition_time.as_ref()?.0)
+}
+
 /// Init containers and sidecars too.
 pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status

@@ -43,6 +43,7 @@ pub struct Address {
 enum Action {
     Create(Value),
     Patch(Patch<Value>),
+    JsonPatch(Value),
     Evict { uid: Option<String> },
     Delete { uid: Option<String>, grace: Option<u32> },
     Retract(Box<DeleteParams>),
@@ -80,6 +81,17 @@ impl Write {
     /// The same as a plain merge patch, for custom resources.
     pub fn merge<K: Object>(object: &K, body: Value, description: String) -> Self {
         Self::to(Address::of(object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+    }
+
+    /// Sets fields, each named by a JSON pointer, unless the spec has changed since it was read. Unlike
+    /// [`Self::patch`] it lands however often a busy controller writes the status.
+    pub fn set_fields<K: Object>(object: &K, fields: Vec<(String, Value)>, description: String) -> Self {
+        let mut operations = vec![
+            json!({"op": "test", "path": "/metadata/uid", "value": object.uid()}),
+            json!({"op": "test", "path": "/metadata/generation", "value": object.meta().generation}),
+        ];
+        operations.extend(fields.into_iter().map(|(path, value)| json!({"op": "add", "path": path, "value": value})));
+        Self::to(Address::of(object), description, Action::JsonPatch(operations.into()))
     }
 
     pub fn merge_any(resource: &ApiResource, object: &impl ResourceExt, body: Value, description: String) -> Self {
@@ -125,6 +137,12 @@ impl Write {
         Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
+    /// The kind and the name of the object that it goes to.
+    pub fn object(&self) -> Option<(&str, &str)> {
+        let Request::Object { address, .. } = &self.request else { return None };
+        Some((&address.resource.kind, &address.name))
+    }
+
     /// The path of the list that it changes.
     pub fn list_path(&self, client: &Client) -> Option<String> {
         let Request::Object { address, .. } = &self.request else { return None };
@@ -139,7 +157,10 @@ impl Write {
     #[cfg(test)]
     pub(crate) fn body(&self) -> Option<&Value> {
         match &self.request {
-            Request::Object { action: Action::Patch(Patch::Strategic(body) | Patch::Merge(body)), .. } => Some(body),
+            Request::Object {
+                action: Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) | Action::JsonPatch(body),
+                ..
+            } => Some(body),
             _ => None,
         }
     }
@@ -179,6 +200,13 @@ impl Action {
             Self::Patch(patch) => {
                 let params = PatchParams { field_manager, ..PatchParams::default() };
                 client.call("patch", &object, api.patch(name, &params, patch)).await.map(drop)
+            }
+            Self::JsonPatch(operations) => {
+                let request = http::Request::patch(format!("{}/{name}?fieldManager={MANAGER}", api.resource_url()))
+                    .header(CONTENT_TYPE, "application/json-patch+json")
+                    .body(operations.to_string().into_bytes());
+                let patch = async { client.kube().request_text(request.map_err(kube::Error::HttpError)?).await };
+                client.call("patch", &object, patch).await.map(drop)
             }
             Self::Evict { uid } => {
                 let params = EvictParams { delete_options: Some(only(uid)), ..EvictParams::default() };

@@ -62,11 +62,7 @@ async fn after_a_crash_it_is_not_launched_again_and_its_exit_code_still_counts()
     for (timeout, end, expected) in [
         ("10m", "exit 0", "Upgraded"),
         ("10m", "exit 3", "Failed CommandFailed"),
-        (
-            "20s",
-            "kill -9 $PPID; while test -e launches -a ! -e free; do sleep 0.2; done",
-            "Failed ProgressDeadlineExceeded",
-        ),
+        ("20s", "kill -9 $PPID; while test -e launches -a ! -e free; do sleep 0.2; done", "Failed OutcomeUnknown"),
     ] {
         let (member, _tap, lab) =
             prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
@@ -100,7 +96,7 @@ async fn after_a_crash_it_is_not_launched_again_and_its_exit_code_still_counts()
 }
 
 #[tokio::test]
-async fn a_leader_on_another_machine_believes_the_versions_only_after_the_timeout() {
+async fn a_leader_on_another_machine_waits_for_the_timeout_and_does_not_believe_the_versions() {
     let (member, _tap, mut lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
     use_script(
         &lab,
@@ -120,7 +116,24 @@ async fn a_leader_on_another_machine_believes_the_versions_only_after_the_timeou
     }
     let second = replica(&lab, &url, &[]).await;
     until(async || second.status().await.to_string(), |status| status.contains("on another machine")).await;
-    second.sees("one", "Upgraded").await;
+    second.sees("one", "Failed OutcomeUnknown").await;
+    assert_eq!(lab.read("launches").lines().count(), 1);
+}
+
+#[tokio::test]
+async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_whatever_the_versions_say() {
+    let (member, _tap, lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    // Its parent keeps the exit code, and dies with it.
+    let script = "echo run >>launches; while test -e launches -a ! -e go; do sleep 0.2; done; kill -9 $PPID $$";
+    use_script(&lab, script, json!({}));
+    let daemon = lab.start(&[]).await;
+    until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+    daemon.kill().await;
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+    lab.write("go", "");
+    for _ in 0..2 {
+        assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OutcomeUnknown");
+    }
     assert_eq!(lab.read("launches").lines().count(), 1);
 }
 

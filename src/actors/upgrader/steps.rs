@@ -100,6 +100,7 @@ impl Drive<'_> {
 
     fn keep_pace(&mut self, observation: &dyn Observation, goal: &Goal<'_>) {
         self.referee.track(observation.lap());
+        self.referee.track_pods(if goal.landed { observation.pods() } else { None });
         self.reporter.note(Report::State(observation.state()));
         self.reporter.note(Report::Detailed(observation.detail(goal)));
         let attempt = &self.reporter.attempt;

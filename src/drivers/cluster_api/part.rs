@@ -100,6 +100,13 @@ impl Part {
         Some(format!("{} still runs {old}", self.title()))
     }
 
+    /// Whether some of its machines were made from an earlier spec.
+    pub fn has_old_machines(&self) -> bool {
+        let status = self.status();
+        let current = status["upToDateReplicas"].as_i64().or(status["updatedReplicas"].as_i64()).unwrap_or(0);
+        current < status["replicas"].as_i64().unwrap_or(0)
+    }
+
     /// Of a Machine: its node, and what holds the drain.
     pub fn drain(&self) -> Option<(String, String)> {
         let newer = self.condition("Deleting").filter(|it| it.status == "True" && it.reason == "DrainingNode");

@@ -110,7 +110,10 @@ impl View {
         if let Some(failure) = self.all().find_map(Part::failure) {
             return Step::faulty(Reason::OperatorFailed, failure);
         }
-        if let Some(unrest) = self.children().filter(|part| part.is_set_to(to)).find_map(Part::unrest) {
+        // Once nothing old is left, machines that come and go are up to `health_parts`.
+        let is_all_new = self.nodes.behind(to).is_none()
+            && self.children().all(|part| part.is_set_to(to) && !part.has_old_machines());
+        if !is_all_new && let Some(unrest) = self.children().filter(|part| part.is_set_to(to)).find_map(Part::unrest) {
             return self.working(unrest);
         }
         // A template that pins its image gives new machines the old kubelet.
@@ -126,9 +129,9 @@ impl View {
                 lack => lack.map(pinned),
             },
             Some(part) => self.topology_wait().or(Some(format!("{} waits its turn", part.title()))),
-            None => self.topology_wait().or_else(|| self.nodes.lack(to).map(pinned)).or_else(|| self.stranger()),
+            None => self.topology_wait().or_else(|| self.nodes.behind(to).map(pinned)).or_else(|| self.stranger()),
         };
-        wait.map_or(Step::Stand(Standing::Done { proof: String::new() }), |wait| self.working(wait))
+        wait.map_or_else(|| Step::done(self.health_parts()), |wait| self.working(wait))
     }
 }
 

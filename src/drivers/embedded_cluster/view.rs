@@ -133,7 +133,7 @@ impl Observation for View {
             false => Position::Elsewhere,
         };
         let saved = match position {
-            Position::Moving { .. } => Saved::Follow(current.name_any()),
+            Position::Moving { .. } | Position::Arrived => Saved::Follow(current.name_any()),
             _ => Saved::CreateAfter(self.all.last().map(|it| it.name_any()).unwrap_or_default()),
         };
         let as_written = |version: Version| if to.is_same(version.as_str()) { to.clone() } else { version };
@@ -162,7 +162,7 @@ impl Observation for View {
                 Reason::StaleStatus,
                 format!("the operator has not picked up Installation {}", ours.name_any()),
             ))),
-            (Some(ours), _) if ours.is("Installed") => Step::Stand(Standing::Done { proof: String::new() }),
+            (Some(ours), _) if ours.is("Installed") => Step::done(Vec::new()),
             (Some(ours), _) if ours.has_failed() => Step::faulty(Reason::OperatorFailed, ours.explanation()),
             (Some(ours), _) => Step::working(ours.explanation()),
         };

@@ -165,9 +165,8 @@ fn confirm(view: &View) -> Step {
         _ if view.is_stale() => {
             Step::Stand(Standing::Stale(format!("{}: its controller has not yet seen the latest change", view.title)))
         }
-        "Running" => view.doubt().map_or(Step::Stand(Standing::Done { proof: view.life() }), |why| {
-            Step::working(format!("{}: {why}", view.title))
-        }),
+        // Its one part is starting until the Cluster and its Components are at rest.
+        "Running" | "Updating" => Step::done(view.parts()),
         phase => Step::working(format!("{} is {phase}", view.title)),
     }
 }

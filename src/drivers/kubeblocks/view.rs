@@ -200,10 +200,6 @@ impl View {
         };
         vec![Part::named(&self.title, state)]
     }
-
-    pub fn life(&self) -> String {
-        json!(self.cluster.status.conditions.since("Ready")).to_string()
-    }
 }
 
 impl Configuration {

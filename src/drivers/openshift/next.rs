@@ -129,13 +129,18 @@ fn standing(view: &View) -> Standing {
                 pool.name_any()
             ));
         }
+        // With the release on every node, a pool is unsettled only because nodes come and go.
+        let has_release = view.pools_behind().next().is_none() && !view.pools.any_rolling();
+        if has_release && view.trouble().is_none() && !unsettled().any(|pool| pool.is_stale()) {
+            return Standing::Done { parts: view.parts() };
+        }
         (Reason::InProgress, format!("{}, on {}", pool.summary(), pool.status.configuration.name))
     } else if let Some(pool) = unsettled().next() {
         (Reason::PoolPaused, format!("pool {} is paused, and not by fleetup; unpause it to finish", pool.name_any()))
     } else if let Some(trouble) = view.trouble() {
         return Standing::Working(Wait::new(Reason::ClusterFailing, trouble));
     } else {
-        return Standing::Done { proof: view.life() };
+        return Standing::Done { parts: view.parts() };
     };
     if !view.drains.stalled.is_empty() {
         message = format!("{message}; the drain has stalled on {}", some_of(&view.drains.stalled));

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     domain::{
         health::{Part, PartState},
-        names::{short_hash, some_of},
+        names::some_of,
         version::{Stream, Version},
     },
     drivers::{Focus, image, marks::Marks},
@@ -234,11 +234,5 @@ impl View {
             parts.push(Part::named(format!("pool {}", pool.name_any()), state));
         }
         parts
-    }
-
-    /// Changes when an operator turns unwell and well again.
-    pub fn life(&self) -> String {
-        let turns = |it: &Arc<ClusterOperator>| ["Available", "Degraded"].map(|kind| it.status.conditions.since(kind));
-        short_hash(&serde_json::json!(self.operators.iter().map(turns).collect::<Vec<_>>()).to_string())
     }
 }

@@ -58,7 +58,6 @@ pub struct View {
     found: String,
     wanted: String,
     scope: Scope,
-    life: String,
     /// Those that `podLabel` finds.
     pods: Vec<Part>,
     marks: Marks<Saved>,
@@ -120,7 +119,6 @@ impl View {
                     .into(),
                 wanted: settings.value.as_deref().unwrap_or(to.as_str()).into(),
                 scope: Scope::new(&without_old_conditions(&object), &json!(pods)),
-                life: short_hash(&pods.iter().map(|pod| pods::life(pod)).collect::<String>()),
                 pods: pods::parts(&pods, 0),
                 marks: Marks::read(&object.metadata).map_err(|why| format!("{title}: {why}"))?,
                 settings: settings.clone(),
@@ -204,7 +202,7 @@ impl View {
                 Step::faulty(Reason::OperatorFailed, format!("{}: `failed` is true{}", self.title, self.complaint()))
             }
             (Err(why), _) | (_, Err(why)) => Step::Stand(Standing::Stale(format!("{}: {why}", self.title))),
-            (_, Ok(verdict)) if verdict.is_done => Step::Stand(Standing::Done { proof: self.life.clone() }),
+            (_, Ok(verdict)) if verdict.is_done => Step::done(self.pods.clone()),
             (_, Ok(verdict)) => {
                 Step::working(format!("{} runs {}, and is not done{}", self.title, verdict.running, self.complaint()))
             }

@@ -8,6 +8,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use kube::ResourceExt;
+use serde_json::{Value, json};
 
 use crate::k8s::reader::Object;
 
@@ -22,6 +23,8 @@ pub struct Shape {
     pub existing: i32,
     /// Why its controller would replace no pod.
     pub standstill: Option<&'static str>,
+    /// A DaemonSet's, as a patch that restores it.
+    pub update_strategy: Option<Value>,
     /// Its controller's word that the rollout has stalled.
     pub timeout: Option<String>,
 }
@@ -47,6 +50,7 @@ impl Rolling for Deployment {
             available: status.available_replicas.unwrap_or(0),
             existing: status.replicas.unwrap_or(0),
             standstill: (spec.paused == Some(true)).then_some("it is paused; run `kubectl rollout resume`"),
+            update_strategy: None,
             timeout: timeout.map(|condition| condition.message.unwrap_or_default()),
         }
     }
@@ -64,7 +68,8 @@ impl Rolling for Deployment {
 impl Rolling for DaemonSet {
     fn shape(&self) -> Shape {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
-        let is_on_delete = spec.update_strategy.is_some_and(|strategy| strategy.type_.as_deref() == Some("OnDelete"));
+        let strategy = spec.update_strategy.unwrap_or_default();
+        let is_on_delete = strategy.type_.as_deref() == Some("OnDelete");
         Shape {
             selector: spec.selector,
             template: spec.template,
@@ -75,6 +80,7 @@ impl Rolling for DaemonSet {
             existing: status.current_number_scheduled,
             standstill: is_on_delete
                 .then_some("its strategy is OnDelete, so its controller replaces no pod; use RollingUpdate"),
+            update_strategy: Some(json!({"type": "RollingUpdate", "rollingUpdate": strategy.rolling_update})),
             timeout: None,
         }
     }

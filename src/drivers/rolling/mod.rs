@@ -1,5 +1,6 @@
 //! Drivers `deployment` and `daemonSet`. One patch sets the image, and their own controllers replace the pods.
 
+mod hold;
 mod kinds;
 mod view;
 

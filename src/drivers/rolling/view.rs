@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::kinds::{Rolling, Shape};
 use crate::{
@@ -15,14 +15,20 @@ use crate::{
         attempt::Progress,
         health::{Part, PartState},
         legacy::Trace,
-        names::short_hash,
-        referee::Standing,
+        referee::{Pods, Standing},
         survey::{Position, Survey},
         upgrade::Move,
         version::Version,
         wait::{Reason, Wait},
     },
-    drivers::{Chore, Goal, Observation, Step, container::Slot, image, marks::Marks, owners, place::Place},
+    drivers::{
+        Chore, Goal, Observation, Step,
+        container::Slot,
+        image,
+        marks::{Hold, Marks},
+        owners,
+        place::Place,
+    },
     k8s::{error::ApiError, pods, reader::Reader, write::Write},
 };
 
@@ -32,20 +38,22 @@ const YOUNG: SignedDuration = SignedDuration::from_mins(5);
 /// The plan and its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Saved {
-    container: String,
-    previous_image: String,
-    image: String,
+pub struct Saved {
+    pub container: String,
+    pub previous_image: String,
+    pub image: String,
 }
 
 pub struct View<K> {
-    object: Arc<K>,
-    title: String,
-    shape: Shape,
-    slot: Slot,
+    pub(super) object: Arc<K>,
+    pub(super) title: String,
+    pub(super) shape: Shape,
+    /// Its image is the failed one, where our hold has put the old one back into the template.
+    pub(super) slot: Slot,
+    pub(super) has_old_template: bool,
     /// Its own, but for those that have ended or are ending.
-    pods: Vec<Arc<Pod>>,
-    marks: Marks<Saved>,
+    pub(super) pods: Vec<Arc<Pod>>,
+    pub(super) marks: Marks<Saved>,
     read_at: Timestamp,
 }
 
@@ -63,9 +71,18 @@ impl<K: Rolling> View<K> {
         let (title, shape) = (place.title(&K::kind(&())), object.shape());
         let mut pods = pods::selected(reader, place.namespace(), &shape.selector).await?;
         pods.retain(|pod| object.owns(pod) && !pods::is_terminating(pod) && !pods::has_ended(pod));
-        Ok(Slot::find(shape.template.spec.as_ref(), container, repository, &title).and_then(|slot| {
-            let marks = Marks::read(object.meta()).map_err(|problem| format!("{title}: {problem}"))?;
-            Ok(Self { object, title, shape, slot, pods, marks, read_at: Timestamp::now() })
+        Ok(Slot::find(shape.template.spec.as_ref(), container, repository, &title).and_then(|mut slot| {
+            let marks = Marks::<Saved>::read(object.meta()).map_err(|problem| format!("{title}: {problem}"))?;
+            let mut has_old_template = false;
+            if let Some(mark) = &marks.unfinished
+                && matches!(mark.hold, Some(Hold::OldTemplate { .. }))
+                && shape.standstill.is_some()
+                && (&slot.name, &slot.image) == (&mark.saved.container, &mark.saved.previous_image)
+            {
+                has_old_template = true;
+                slot.image.clone_from(&mark.saved.image);
+            }
+            Ok(Self { object, title, shape, slot, has_old_template, pods, marks, read_at: Timestamp::now() })
         }))
     }
 
@@ -74,8 +91,10 @@ impl<K: Rolling> View<K> {
     }
 
     /// Admission webhooks rewrite images in pods, so the controller's count of updated ones also settles it.
-    fn is_updated(&self, pod: &Pod) -> bool {
-        let is_all = !self.is_stale() && self.shape.updated >= self.shape.existing.max(self.shape.desired);
+    pub(super) fn is_updated(&self, pod: &Pod) -> bool {
+        let is_all = !self.is_stale()
+            && !self.has_old_template
+            && self.shape.updated >= self.shape.existing.max(self.shape.desired);
         let is_counted = is_all && usize::try_from(self.shape.updated).is_ok_and(|count| count >= self.pods.len());
         is_counted
             || self.slot.image_of(pod).is_some_and(|found| image::version(found) == image::version(&self.slot.image))
@@ -90,7 +109,7 @@ impl<K: Rolling> View<K> {
             _ if self.is_stale() => "its controller has not yet seen the latest change".into(),
             _ if desired == 0 => "it should have no pod, so none can prove a version".into(),
             Some(pod) => pods::delay(pod),
-            None if updated < desired.max(existing) => {
+            None if updated < desired.max(existing) && !self.is_held() => {
                 format!("{updated} of {} pods are updated", desired.max(existing))
             }
             None if available < desired || usize::try_from(desired).is_ok_and(|desired| ready < desired) => {
@@ -104,7 +123,7 @@ impl<K: Rolling> View<K> {
     /// Its parts, where a pod is ready only once the controller counts it as available, as after `minReadySeconds`.
     fn available_parts(&self) -> Vec<Part> {
         let mut oldest_first: Vec<_> = self.pods.iter().collect();
-        oldest_first.sort_by_key(|pod| pods::condition(pod, "Ready").and_then(|it| it.last_transition_time.clone()));
+        oldest_first.sort_by_key(|pod| pods::ready_since(pod));
         let mut parts = pods::parts(oldest_first, self.shape.desired);
         let available = usize::try_from(self.shape.available).unwrap_or(0);
         for part in parts.iter_mut().filter(|part| part.is_ready()).skip(available) {
@@ -133,28 +152,56 @@ impl<K: Rolling> View<K> {
         unready.len() * 2 < parts.len() && unready.into_iter().all(is_starting)
     }
 
-    fn life(&self) -> String {
-        short_hash(&self.pods.iter().map(|pod| pods::life(pod)).collect::<String>())
+    /// By its pods and by its controller's count, which has to be up to date.
+    pub(super) fn has_old_pods(&self) -> bool {
+        self.is_stale() || self.shape.updated < self.shape.existing || !self.pods.iter().all(|pod| self.is_updated(pod))
     }
 
     fn follow(&self, goal: &Goal<'_>) -> Step {
-        let fault = self.pods.iter().filter(|pod| self.is_updated(pod)).find_map(|pod| pods::fault(pod));
-        // The controller's time-out lingers from the failure that a rollback or a retry follows.
-        let timeout = self.shape.timeout.as_ref().filter(|_| !goal.back && !goal.repair);
-        match (self.unrest(), fault, timeout) {
-            (Some(why), ..) if self.is_stale() => Step::Stand(Standing::Stale(why)),
-            (_, Some(fault), _) => Step::faulty(Reason::PodFaulty, format!("{}: {fault}", self.title)),
-            (Some(why), _, Some(said)) => {
-                Step::faulty(Reason::ProgressDeadlineExceeded, format!("{why}; its controller says: {said}"))
-            }
-            (Some(why), ..) => {
-                Step::working(self.shape.standstill.map_or(why, |cause| format!("{}: {cause}", self.title)))
-            }
-            (None, ..) if self.pods.iter().all(|pod| self.is_updated(pod)) => {
-                Step::Stand(Standing::Done { proof: self.life() })
-            }
-            (None, ..) => Step::working(format!("{}: an old pod is left", self.title)),
+        let why = self.unrest().unwrap_or_else(|| format!("{}: an old pod is left", self.title));
+        if self.is_stale() {
+            return Step::Stand(Standing::Stale(why));
         }
+        if let Some(fault) =
+            self.pods.iter().filter(|pod| self.is_updated(pod)).find_map(|pod| pods::lasting_fault(pod))
+        {
+            return Step::faulty(Reason::PodFaulty, format!("{}: {fault}", self.title));
+        }
+        // The controller's time-out lingers from the failure that a rollback or a retry follows.
+        let is_retry = self.marks.failed.get(&self.slot.name).is_some_and(|mark| mark.version == *goal.to);
+        if let Some(said) = &self.shape.timeout
+            && !(goal.back || goal.repair || is_retry)
+            && self.unrest().is_some()
+        {
+            return Step::faulty(Reason::ProgressDeadlineExceeded, format!("{why}; its controller says: {said}"));
+        }
+        if self.shape.desired > 0 && !self.has_old_template && !self.has_old_pods() {
+            return Step::done(self.available_parts());
+        }
+        Step::working(self.standstill().map_or(why, |wait| wait.message))
+    }
+
+    /// A rollback that a person asked for is a failure of `goal.to`, but leaves nothing to undo once it is through.
+    fn after_recall(&self, goal: &Goal<'_>) -> Option<(Value, String)> {
+        if self.pods.iter().any(|pod| !self.is_updated(pod)) {
+            return None;
+        }
+        let mut marks = self.marks.clone();
+        marks.unfinished.take_if(|mark| mark.falls_to(goal) && image::version(&mark.saved.image) != *goal.to)?;
+        Some((json!({"metadata": {"annotations": marks.annotations()}}), "remove fleetup's marks".into()))
+    }
+
+    /// Why its controller would replace no pod, unless the opening write mends that.
+    fn standstill(&self) -> Option<Wait> {
+        let cause = self.shape.standstill?;
+        if !self.is_held() {
+            return Some(Wait::new(Reason::Invalid, format!("{}: {cause}", self.title)));
+        }
+        // Lifting the hold for this container would spread another container's failed image.
+        let other = &self.marks.unfinished.as_ref()?.saved.container;
+        let message =
+            format!("{} is held after a failed upgrade of container {other}; retry that or go back first", self.title);
+        (*other != self.slot.name).then(|| Wait::new(Reason::Unhealthy, message))
     }
 }
 
@@ -171,7 +218,10 @@ impl<K: Rolling> Observation for View<K> {
             .filter(is_current)
             .map(|it| it.previous_image.as_str());
         let old_image = self.pods.iter().filter(|pod| !self.is_updated(pod)).find_map(|pod| slot.image_of(pod));
+        let returns = unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.previous_image, to));
         let previous_image = match unfinished {
+            // The way back from a later version leads to the pods that were held, and not to the failed image.
+            Some(mark) if !returns && !mark.back && old_image.is_some() => &mark.saved.previous_image,
             _ if !is_set => &slot.image,
             Some(mark) => &mark.saved.previous_image,
             None => old_image.unwrap_or(&slot.image),
@@ -180,6 +230,7 @@ impl<K: Rolling> Observation for View<K> {
         let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
         let position = match old_image {
             _ if !is_set => Position::Elsewhere,
+            _ if self.has_old_template => Position::Partway { since },
             None => Position::Arrived,
             Some(_) if self.shape.standstill.is_some() => Position::Partway { since },
             Some(_) => Position::Moving { since },
@@ -200,14 +251,9 @@ impl<K: Rolling> Observation for View<K> {
             versions: self.pods.iter().map(version_of).collect(),
             parts: Some(pods::parts(&self.pods, self.shape.desired)),
             set_by: slot.manager(self.object.meta()),
-            returns: unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.previous_image, to))
-                || failed.is_some_and(|mark| mark.version == set_to && mark.from == *to),
-            blockers: self
-                .shape
-                .standstill
-                .map(|cause| Wait::new(Reason::Invalid, format!("{}: {cause}", self.title)))
-                .into_iter()
-                .collect(),
+            returns: returns || failed.is_some_and(|mark| mark.version == set_to && mark.from == *to),
+            blockers: self.standstill().into_iter().collect(),
+            held: self.held(),
             unhealthy: unrest
                 .map(|why| Wait::new(if self.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, why)),
             failed: failed.cloned(),
@@ -236,8 +282,8 @@ impl<K: Rolling> Observation for View<K> {
             }
             false if !goal.back || [leaving, wanted].contains(&&slot.image) => {
                 let annotations = self.marks.opening(&slot.name, goal, saved.clone());
-                let body =
-                    json!({"metadata": {"annotations": annotations}, "spec": {"template": slot.template(wanted)}});
+                let mut body = json!({"metadata": {"annotations": annotations}, "spec": self.lifting()});
+                body["spec"]["template"] = slot.template(wanted);
                 Step::Open(Write::patch(self.object.as_ref(), body, format!("set container {} to {wanted}", slot.name)))
             }
             _ => Step::reverted(slot.manager(self.object.meta()), &format!("the image to {}", slot.image), &self.title),
@@ -245,13 +291,29 @@ impl<K: Rolling> Observation for View<K> {
         (step, Progress { done: 0, total })
     }
 
+    fn pods(&self) -> Option<Pods> {
+        let (updated, old): (Vec<_>, Vec<_>) = self.pods.iter().partition(|pod| self.is_updated(pod));
+        Some(Pods { updated: pods::parts(updated, 0), old: old.len() })
+    }
+
     fn warnings(&self) -> Vec<String> {
         owners::warnings(self.object.meta(), &self.title)
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        goal.plan::<Saved>(self.object.meta().uid.as_deref(), &self.title).ok()?;
-        let (body, description) = self.marks.closing(&self.slot.name, goal, failed)?;
+        let saved = goal.plan::<Saved>(self.object.meta().uid.as_deref(), &self.title).ok()?;
+        if failed && let Some(write) = self.hold(goal, saved) {
+            return Some(Chore::Write(write));
+        }
+        if let Some(write) = self.release(goal) {
+            return Some(Chore::Write(write));
+        }
+        // The mark is all that tells our hold from a user's pause.
+        if self.is_held() {
+            return None;
+        }
+        let (body, description) =
+            self.marks.closing(&self.slot.name, goal, failed).or_else(|| self.after_recall(goal))?;
         Some(Chore::Write(Write::patch(self.object.as_ref(), body, description)))
     }
 }

@@ -3,6 +3,7 @@
 //! The controller's own rolling update deletes pods past their disruption budget. So the set is switched to
 //! `OnDelete` together with the new image, and its pods are evicted one at a time.
 
+mod hold;
 mod next;
 mod survey;
 #[cfg(test)]
@@ -24,7 +25,9 @@ use super::{
 };
 use crate::{
     config::text::{Mistake, Text},
-    domain::{attempt::Progress, legacy::Trace, survey::Survey, upgrade::Move, version::Version, wait::Wait},
+    domain::{
+        attempt::Progress, legacy::Trace, referee::Pods, survey::Survey, upgrade::Move, version::Version, wait::Wait,
+    },
     k8s::{
         access::Permission,
         error::ApiError,
@@ -134,7 +137,13 @@ impl Observation for View {
         self.update_revision().map(String::as_str)
     }
 
+    fn pods(&self) -> Option<Pods> {
+        self.update_revision()?;
+        let (updated, old): (Vec<_>, Vec<_>) = self.pods.values().partition(|pod| self.is_updated(pod));
+        Some(Pods { updated: pods::parts(updated, 0), old: old.len() })
+    }
+
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        next::tidy(self, goal, failed).map(Chore::Write)
+        hold::tidy(self, goal, failed).map(Chore::Write)
     }
 }

@@ -21,13 +21,9 @@ use crate::{
     },
 };
 
-fn saved(view: &View, goal: &Goal<'_>) -> Result<Saved, String> {
-    goal.plan(view.set.metadata.uid.as_deref(), &view.title)
-}
-
 pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
     let total = view.replicas().unsigned_abs();
-    let saved = match saved(view, goal) {
+    let saved = match goal.plan::<Saved>(view.set.metadata.uid.as_deref(), &view.title) {
         Ok(saved) => saved,
         Err(why) => return (Step::Gone(Wait::new(Reason::Invalid, why)), Progress { done: 0, total }),
     };
@@ -39,6 +35,9 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
         Step::reverted(view.image_manager(), &format!("the image to {}", view.slot.image), &view.title)
     } else if !opened {
         Step::Open(open(view, goal, &saved, wanted))
+    } else if view.hold.is_some() {
+        // The watch may lag behind the write that lifted the hold, so this counts only after a fresh read.
+        Step::Stand(Standing::Lost(Wait::new(Reason::InProgress, format!("{} is held after a failure", view.title))))
     } else {
         let is_there = |pod: &Pod| {
             view.is_updated(pod) || (goal.back && revision(pod).is_some_and(|hash| saved.revisions.contains(hash)))
@@ -50,7 +49,7 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
     (step, Progress { done: 0, total })
 }
 
-/// One patch holds the pods back, changes the image and leaves the undo in the cluster.
+/// One patch lifts any hold, keeps the controller from replacing pods, changes the image and leaves the undo in the cluster.
 fn open(view: &View, goal: &Goal<'_>, saved: &Saved, image: &str) -> Write {
     let body = json!({
         "metadata": {"annotations": view.marks.opening(&view.slot.name, goal, saved.clone())},
@@ -78,16 +77,20 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     if let Some((_, pod)) = broken.filter(|_| goal.back || goal.repair) {
         return Step::Write(Write::delete(pod.as_ref(), format!("delete pod {}, which is not ready", pod.name_any())));
     }
-    if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::fault(pod)) {
+    if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::lasting_fault(pod))
+    {
         return Step::Stand(Standing::Faulty(Wait::new(Reason::PodFaulty, format!("{}: {fault}", view.title))));
     }
-    if let Some(why) = view.unrest().filter(|_| crate::guard_is_on("one_pod_at_a_time") || outdated().next().is_none())
-    {
+    let Some((ordinal, pod)) = outdated().next() else {
+        return if view.ordinals.is_empty() {
+            working(&view.unrest().unwrap_or_default())
+        } else {
+            Step::done(view.available_parts())
+        };
+    };
+    if let Some(why) = view.unrest().filter(|_| crate::guard_is_on("one_pod_at_a_time")) {
         return working(&why);
     }
-    let Some((ordinal, pod)) = outdated().next() else {
-        return Step::Stand(Standing::Done { proof: view.pods.values().map(|pod| life(pod)).collect() });
-    };
     if view.controller_replaces(*ordinal, &view.strategy) {
         working(&format!("its controller is about to replace pod {}", pod.name_any()))
     } else if partition(&view.strategy).is_some() {
@@ -108,29 +111,4 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
             wait: Wait::new(Reason::InProgress, why),
         }
     }
-}
-
-pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
-    saved(view, goal).ok()?;
-    let mut marks = view.marks.clone();
-    marks.set_failed(&view.slot.name, goal, failed);
-    let ours = marks.unfinished.as_ref().is_some_and(|mark| mark.falls_to(goal));
-    let displaced = view.displaced_strategy().filter(|_| ours);
-    let restored = displaced.filter(|found| !view.would_move(found));
-    if ours && displaced == restored {
-        marks.unfinished = None;
-    }
-    if marks == view.marks {
-        return None;
-    }
-    let mut body = json!({"metadata": {"annotations": marks.annotations()}});
-    let description = match restored {
-        Some(strategy) => {
-            body["spec"] = json!({"updateStrategy": strategy});
-            "put the update strategy back".to_owned()
-        }
-        None if failed => format!("mark version {} as failed", goal.to),
-        None => "remove fleetup's marks".to_owned(),
-    };
-    Some(Write::patch(view.set.as_ref(), body, description))
 }

@@ -8,17 +8,17 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Saved,
+    Saved, hold,
     view::{View, revision},
 };
 use crate::{
     domain::{
-        survey::{Held, Position, Survey},
+        survey::{Position, Survey},
         upgrade::Move,
         version::Version,
         wait::{Reason, Wait},
     },
-    drivers::{image, marks::UNFINISHED},
+    drivers::image,
     k8s::pods,
 };
 
@@ -49,6 +49,8 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
     let position = if !set_there {
         Position::Elsewhere
+    } else if view.hold.is_some() {
+        Position::Partway { since }
     } else if behind.is_empty() {
         Position::Arrived
     } else if behind.iter().all(|(ordinal, _)| view.controller_replaces(**ordinal, &view.strategy)) {
@@ -88,7 +90,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             .unrest()
             .map(|why| Wait::new(unrest, format!("{}: {why}{}", view.title, hint.unwrap_or_default()))),
         failed: failed.cloned(),
-        held: held(view),
+        held: hold::held(view),
         saved: json!(Saved {
             container: view.slot.name.clone(),
             previous_image: previous_image.to_owned(),
@@ -108,19 +110,5 @@ fn other_container(view: &View) -> Option<Wait> {
         let message =
             format!("{} has an unfinished upgrade of container {other}; finish that or go back first", view.title);
         Wait::new(Reason::Unhealthy, message)
-    })
-}
-
-fn held(view: &View) -> Option<Held> {
-    view.marks.unfinished.as_ref().filter(|mark| mark.saved.container == view.slot.name)?;
-    Some(match view.displaced_strategy() {
-        Some(found) => Held {
-            message: format!(
-                "{} is left on OnDelete, because RollingUpdate would move its other pods to {}; a pod that is deleted comes back on that image",
-                view.title, view.slot.image
-            ),
-            releasable: !view.would_move(found),
-        },
-        None => Held { message: format!("{} still has the annotation {UNFINISHED}", view.title), releasable: true },
     })
 }

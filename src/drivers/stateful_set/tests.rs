@@ -74,7 +74,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
 fn step(set: Value, pods: Vec<Value>) -> String {
     match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
         Step::Write(write) | Step::Open(write) => write.description,
-        Step::Stand(Standing::Done { .. }) => "done".into(),
+        Step::Stand(Standing::Done { parts }) => parts.iter().find_map(|it| it.problem()).unwrap_or("done").into(),
         Step::Stand(Standing::Stale(message)) => message,
         Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
         | Step::Gone(wait)
@@ -94,10 +94,10 @@ fn stale_status_a_missing_pod_or_no_pod_is_not_success() {
     assert_eq!(step(set(1), vec![pod(0, "new")]), "done");
     let stale = with(set(1), json!({"status": {"observedGeneration": 1, "updateRevision": "old"}}));
     assert!(step(stale, vec![pod(0, "old")]).contains("has not yet seen"));
-    assert!(step(set(2), vec![pod(0, "new")]).contains("cart-1 does not exist"));
+    assert!(step(set(2), vec![pod(0, "new")]).contains("only 1 of 2 pods exist"));
     assert!(step(set(0), vec![]).contains("scaled to 0"));
     let stranger = with(pod(0, "new"), json!({"metadata": {"ownerReferences": null}}));
-    assert!(step(set(1), vec![stranger]).contains("cart-0 does not exist"));
+    assert!(step(set(1), vec![stranger]).contains("only 0 of 1 pods exist"));
 }
 
 #[test]
@@ -143,20 +143,53 @@ fn a_controller_that_rolls_by_itself_is_only_followed() {
     assert_eq!(survey(1).position, Position::Partway { since: None });
 }
 
-#[test]
-fn the_strategy_returns_only_when_that_moves_nothing() {
+/// The set after the opening write, with this `currentRevision`.
+fn opened(current: &str) -> Value {
     let Step::Open(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
         panic!("not opened")
     };
-    let opened = with(set(2), open.body().unwrap().clone());
-    let tidy = |first| {
-        in_goal(true, |goal| {
-            super::next::tidy(&view(opened.clone(), vec![pod(0, first), pod(1, "new")], vec![]), goal, true)
-        })
-        .unwrap()
-    };
-    assert_eq!(tidy("old").body().unwrap().get("spec"), None);
-    assert_eq!(tidy("new").body().unwrap()["spec"], json!({"updateStrategy": {"type": "RollingUpdate"}}));
+    with(with(set(2), open.body().unwrap().clone()), json!({"status": {"currentRevision": current}}))
+}
+
+fn after_failure(set: Value, pods: Vec<Value>) -> Option<Value> {
+    in_goal(true, |goal| hold::tidy(&view(set, pods, vec![]), goal, true)).map(|write| write.body().unwrap().clone())
+}
+
+#[test]
+fn with_no_old_pod_left_the_strategy_returns() {
+    let patch = after_failure(opened("old"), vec![pod(0, "new"), pod(1, "new")]).unwrap();
+    assert_eq!(patch["spec"], json!({"updateStrategy": {"type": "RollingUpdate"}}));
+}
+
+#[test]
+fn a_held_set_reads_as_partway_to_the_failed_version() {
+    let pods = || vec![pod(0, "old"), pod(1, "new")];
+    for (current, strategy, image) in [("old", "RollingUpdate", "cart:2.0"), ("older", "OnDelete", "cart:1.0")] {
+        let mut set = opened(current);
+        let patch: json_patch::Patch = serde_json::from_value(after_failure(set.clone(), pods()).unwrap()).unwrap();
+        json_patch::patch(&mut set, &patch).unwrap();
+        assert_eq!(set["spec"]["updateStrategy"]["type"], strategy);
+        assert_eq!(set["spec"]["template"]["spec"]["containers"][0]["image"], image);
+        assert_eq!(after_failure(set.clone(), pods()), None);
+
+        let survey = |to: &str| view(set.clone(), pods(), vec![]).survey(&to.into(), None).unwrap();
+        let failed = survey("2.0");
+        assert!(matches!(failed.position, Position::Partway { .. }) && !failed.held.unwrap().releasable);
+        assert_eq!([failed.from, failed.running, failed.set_to], ["1.0", "1.0", "2.0"].map(Version::from));
+        assert_eq!(failed.saved["strategy"], json!({"type": "RollingUpdate"}));
+        assert!(survey("1.0").returns);
+    }
+}
+
+#[test]
+fn a_failed_set_on_on_delete_with_the_new_template_and_no_recorded_hold_is_understood() {
+    let mark = json!({"store": "store", "attempt": "attempt", "startedAt": "2027-01-01T00:00:00Z", "back": false,
+                      "saved": {"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
+                                "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}});
+    let set = with(set(2), json!({"metadata": {"annotations": {"fleetup.io/upgrade": mark.to_string()}}}));
+    let survey = view(set, vec![pod(0, "old"), pod(1, "new")], vec![]).survey(&"1.0".into(), None).unwrap();
+    assert!(survey.returns && survey.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable));
+    assert_eq!(survey.saved["strategy"], json!({"type": "RollingUpdate"}));
 }
 
 #[test]

@@ -10,19 +10,27 @@ use kube::ResourceExt;
 
 use super::{Saved, StatefulSetDriver};
 use crate::{
-    domain::{health::Part, version::Version},
+    domain::{
+        health::{Part, PartState},
+        version::Version,
+    },
     drivers::{
         budgets::Budgets,
         container::Slot,
-        marks::{Marks, manager_of},
+        image,
+        marks::{Hold, Marks, manager_of},
     },
     k8s::pods,
 };
+
+/// Above every ordinal, so that a pod which is lost or added gets the old revision.
+pub const HOLDING_PARTITION: i64 = 1_000_000;
 
 pub struct View {
     pub set: Arc<StatefulSet>,
     /// `StatefulSet shop/cart`, for messages.
     pub title: String,
+    /// Under a hold its image is the failed one, even where the template has the old one again.
     pub slot: Slot,
     pub strategy: StatefulSetUpdateStrategy,
     pub ordinals: Range<i64>,
@@ -30,6 +38,8 @@ pub struct View {
     pub pods: BTreeMap<i64, Arc<Pod>>,
     pub budgets: Budgets,
     pub marks: Marks<Saved>,
+    /// Our hold, while the strategy and the image are as it left them.
+    pub hold: Option<Hold>,
 }
 
 pub fn revision(pod: &Pod) -> Option<&String> {
@@ -58,8 +68,21 @@ impl View {
             ));
         }
 
-        let slot =
+        let mut slot =
             Slot::find(spec.template.spec.as_ref(), driver.container.as_ref(), driver.repository.as_ref(), &title)?;
+        let marks = Marks::<Saved>::read(&set.metadata).map_err(|problem| format!("{title}: {problem}"))?;
+        let mut hold = None;
+        if let Some(mark) = marks.unfinished.as_ref().filter(|mark| mark.saved.container == slot.name) {
+            let is_in_force = match (&mark.hold, partition(&strategy)) {
+                (Some(Hold::Partition), Some(HOLDING_PARTITION)) => slot.image == mark.saved.image,
+                (Some(Hold::OldTemplate { .. }), None) => slot.image == mark.saved.previous_image,
+                _ => false,
+            };
+            if is_in_force {
+                hold.clone_from(&mark.hold);
+                slot.image.clone_from(&mark.saved.image);
+            }
+        }
         let ordinal = |pod: &Pod| {
             let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
             pod.name_any().rsplit_once('-').filter(|_| owned)?.1.parse().ok()
@@ -71,7 +94,8 @@ impl View {
             ordinals: first..first + i64::from(spec.replicas.unwrap_or(1)),
             pods: pods.into_iter().filter_map(|pod| Some((ordinal(&pod)?, pod))).collect(),
             budgets,
-            marks: Marks::read(&set.metadata).map_err(|problem| format!("{title}: {problem}"))?,
+            marks,
+            hold,
             title,
             set,
         })
@@ -92,10 +116,17 @@ impl View {
         let updated = self.set.status.as_ref().and_then(|status| status.updated_replicas);
         self.slot.is_wanted(&self.slot.image, version)
             && self.update_revision().is_some()
+            && self.hold.is_none()
             && updated == Some(self.replicas())
     }
 
     pub fn is_updated(&self, pod: &Pod) -> bool {
+        if matches!(self.hold, Some(Hold::OldTemplate { .. })) {
+            return self
+                .slot
+                .image_of(pod)
+                .is_some_and(|found| image::version(found) == image::version(&self.slot.image));
+        }
         self.update_revision().is_some_and(|wanted| revision(pod) == Some(wanted))
     }
 
@@ -111,13 +142,27 @@ impl View {
     /// The strategy that we replaced, while ours is still in force.
     pub fn displaced_strategy(&self) -> Option<&StatefulSetUpdateStrategy> {
         let found = &self.marks.unfinished.as_ref()?.saved.strategy;
-        (partition(&self.strategy).is_none() && partition(found).is_some()).then_some(found)
+        let present = partition(&self.strategy);
+        (matches!(present, None | Some(HOLDING_PARTITION)) && present != partition(found)).then_some(found)
     }
 
     /// Without the pods that are being scaled away.
     pub fn parts(&self) -> Vec<Part> {
         let wanted = self.pods.iter().filter(|(ordinal, _)| self.ordinals.contains(ordinal));
         pods::parts(wanted.map(|(_, pod)| pod), self.replicas())
+    }
+
+    /// The same, where the pod that turned ready last is still starting until `minReadySeconds` has passed.
+    pub fn available_parts(&self) -> Vec<Part> {
+        let mut parts = self.parts();
+        if let Some(why) = self.warming_up() {
+            let newest = self.pods.values().filter(|pod| pods::is_ready(pod)).max_by_key(|pod| pods::ready_since(pod));
+            let id = newest.and_then(|pod| pod.uid());
+            if let Some(part) = parts.iter_mut().find(|part| Some(&part.id) == id.as_ref()) {
+                part.state = PartState::Starting(why);
+            }
+        }
+        parts
     }
 
     /// Why the set cannot spare a pod now.

@@ -105,6 +105,11 @@ impl View {
         Some(format!("{failure}; left cordoned: {cordoned}"))
     }
 
+    /// Servers have to be Ready before an agent moves. After that, a node that is not may be joining or leaving.
+    fn lack(&self, role: Role, to: &Version) -> Option<String> {
+        if self.nodes.behind(to).is_none() { None } else { self.nodes(role).lack(to) }
+    }
+
     /// What is to be done about one role, or `None` once its nodes are upgraded.
     fn step(&self, role: Role, to: &Version) -> Option<Step> {
         let (nodes, name) = (self.nodes(role), role.plan());
@@ -115,7 +120,7 @@ impl View {
                 json!({"spec": self.settings.spec(role, to)}),
                 format!("create Plan {name} for {to}"),
             );
-            return if nodes.run(to) { nodes.lack(to).map(Step::working) } else { Some(Step::Open(create)) };
+            return if nodes.run(to) { self.lack(role, to).map(Step::working) } else { Some(Step::Open(create)) };
         };
         if let Some(failure) = self.failure(plan) {
             return Some(Step::faulty(Reason::OperatorFailed, failure));
@@ -131,7 +136,7 @@ impl View {
         }
         Some(Step::working(match (&plan.status.applying[..], plan.status.conditions.is_true("Complete")) {
             ([], true) if nodes.0.is_empty() && role == Role::Server => format!("Plan {name} selects no node"),
-            ([], true) => format!("Plan {name} is complete, but {}", nodes.lack(to)?),
+            ([], true) => format!("Plan {name} is complete, but {}", self.lack(role, to)?),
             ([], false) => format!("Plan {name} is about to go on"),
             (applying, _) => format!("Plan {name} is upgrading {}", some_of(applying)),
         }))
@@ -202,7 +207,7 @@ impl Observation for View {
             Some(Step::Open(write)) => nodes::open_or_release(write, goal),
             Some(step) => step,
             None if self.nodes.0.is_empty() => Step::working("it has no nodes"),
-            None => Step::Stand(Standing::Done { proof: String::new() }),
+            None => Step::done(self.nodes.parts()),
         };
         (step, self.nodes.progress(goal.to))
     }
