@@ -11,6 +11,15 @@ pub struct Stopwatches {
 }
 
 impl Stopwatches {
+    /// Goes on from what [`Self::all`] gave. The time since then does not count.
+    pub fn resume(lasted: BTreeMap<String, Duration>) -> Self {
+        Self { lasted, read_at: None }
+    }
+
+    pub fn all(&self) -> &BTreeMap<String, Duration> {
+        &self.lasted
+    }
+
     pub fn lasted(&self, name: &str) -> Duration {
         self.lasted.get(name).copied().unwrap_or_default()
     }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::{
     sync::oneshot,
@@ -12,6 +11,7 @@ use tokio::{
 use super::{
     Follow, Peers,
     checks::{self, AttemptChecks},
+    continuity::Continuity,
     lease::LeaseHolder,
     milestones,
     reporter::{Dismissed, Reporter},
@@ -61,6 +61,7 @@ pub struct Drive<'a> {
     /// Whether preflight is recent enough for the opening write to rest on it.
     pub may_open: bool,
     pub checks: AttemptChecks,
+    pub continuity: Continuity,
     /// The driver's program, while this task has one running.
     pub program: Option<oneshot::Receiver<Exit>>,
     connection: Connection,
@@ -145,17 +146,20 @@ pub async fn drive(
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
     let identity = format!("{}/{}", services.journal.id(), reporter.attempt.id);
-    let may_open = lease.is_some();
+    let is_resumed = lease.is_none();
     let lease = lease.unwrap_or_else(|| job.driver.driver().target().lease());
+    let checkpoint = reporter.attempt.checkpoint.as_deref().cloned();
+    let (clocks, timed) = checkpoint.map(|checkpoint| (checkpoint.clocks, checkpoint.timed)).unwrap_or_default();
     let drive = Drive {
         store: services.journal.id(),
         journal: &services.journal,
         job: &job,
-        may_open,
+        may_open: !is_resumed,
         checks: AttemptChecks::new(validator),
         lease: LeaseHolder::new(lease, identity, services.journal.clone()),
-        referee: Referee::new(reporter.attempt.terms.clone()),
-        stopwatches: Stopwatches::default(),
+        continuity: Continuity::new(&reporter.attempt, is_resumed),
+        referee: Referee::resume(reporter.attempt.terms.clone(), clocks),
+        stopwatches: Stopwatches::resume(timed),
         segment: None,
         program: None,
         reporter,
@@ -196,6 +200,7 @@ impl Drive<'_> {
                     self.referee.suspend();
                     self.stopwatches.suspend();
                     self.checks.suspend();
+                    self.continuity.interrupt(&wait);
                     self.reporter.note(Report::Waiting(wait));
                     sleep(self.retries.next(fastrand::f64())).await;
                 }
@@ -246,6 +251,7 @@ impl Drive<'_> {
             let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
             self.stopwatches.keep(observation.to_time());
             sight.reader.return_loan();
+            self.continuity.note_read();
             if std::mem::take(&mut listing) {
                 self.referee.disregard(sight.reader.missed_by(&std::mem::take(&mut self.heard)));
                 sight.read_took = sight.seen_at.elapsed();
@@ -268,6 +274,7 @@ impl Drive<'_> {
             // A quiet watch proves nothing. But the Lease's renewals show that the cluster answers, and no verdict or
             // write rests on an old read.
             let until_renewal = self.lease.until_renewal();
+            let until_checkpoint = self.store_clocks();
             tokio::select! {
                 biased;
                 changed = sight.reader.changed() => match changed {
@@ -275,7 +282,7 @@ impl Drive<'_> {
                     Err(error) if error.kind == ErrorKind::Unauthorized && !sight.fresh => return Ok(None),
                     Err(error) => return Err(error.into()),
                 },
-                () = sleep(within.min(until_renewal)) => self.retries.reset(),
+                () = sleep(within.min(until_renewal).min(until_checkpoint)) => self.retries.reset(),
                 () = checks::woken(wake) => {}
                 () = sleep(FLEETING), if self.reporter.has_unsent() => self.reporter.flush(),
                 changed = self.reporter.answer_changed(held) => return changed.map(|()| None).map_err(Into::into),

@@ -77,8 +77,12 @@ impl Drive<'_> {
 
     /// Asks the Scheduler, and returns what to do instead if the answer is no.
     pub async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
+        let activity = if self.reporter.attempt.is_starting() { activity } else { self.continuity.widen(activity) };
         let wait = match self.reporter.ask(activity).await? {
-            Passage::Open => return Ok(None),
+            Passage::Open => {
+                self.continuity.note_allowed(activity);
+                return Ok(None);
+            }
             Passage::Over => return Err(Interruption::Over),
             Passage::Held(wait) => wait,
         };

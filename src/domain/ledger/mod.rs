@@ -245,6 +245,8 @@ impl Ledger {
             Some(SlotState::Parked) => {
                 self.slots.claim(id, vec![Seat::Parked(id.rollout.clone(), self.wave_of(upgrade))], None)
             }
+            // Other rollouts need not wait for a check that is not theirs.
+            None if keeps_call && upgrade.waits_for(Reason::CheckRunning) => self.slots.give_up_cluster(id),
             None if keeps_call => {}
             Some(SlotState::Deferred) | None => self.slots.release(id),
         }

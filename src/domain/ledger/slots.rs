@@ -83,6 +83,13 @@ impl Slots {
         self.claims.insert(id.clone(), Claim { seats, called_at });
     }
 
+    /// Keeps the upgrade's other seats.
+    pub fn give_up_cluster(&mut self, id: &UpgradeId) {
+        let Some(Claim { seats, called_at }) = self.claims.get(id) else { return };
+        let others = seats.iter().filter(|seat| !matches!(seat, Seat::Cluster(_))).cloned().collect();
+        self.claim(id, others, *called_at);
+    }
+
     pub fn is_called(&self, id: &UpgradeId) -> bool {
         self.claims.get(id).is_some_and(|claim| claim.called_at.is_some())
     }

@@ -210,6 +210,7 @@ fn new_attempt(
         adopted: false,
         detail: Detail::default(),
         progress: Progress::default(),
+        checkpoint: None,
         launch: None,
         last_write: None,
         fault: None,

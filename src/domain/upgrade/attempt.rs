@@ -1,6 +1,6 @@
 //! An attempt: one try at moving one target. It carries all that it needs to be resumed.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::domain::{
     health::PartTracker,
     names::AttemptId,
+    referee::Clocks,
     rollout::Terms,
     segment::Detail,
     version::{Stream, Version},
@@ -41,6 +42,8 @@ pub struct Attempt {
     pub adopted: bool,
     pub detail: Detail,
     pub progress: Progress,
+    /// Of its present stage.
+    pub checkpoint: Option<Arc<Checkpoint>>,
     /// Of the driver's program, in the present direction.
     pub launch: Option<Launch>,
     /// The write last intended, in words.
@@ -49,6 +52,16 @@ pub struct Attempt {
     /// Its final outcome so far: a success that goes bad on probation is a failure.
     pub result: Option<Outcome>,
     pub completed_at: Option<Timestamp>,
+}
+
+/// The time that an attempt's clocks have counted, so that a restart or a failover loses little of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// When the target was last seen.
+    pub at: Timestamp,
+    pub clocks: Clocks,
+    /// For how long each of the conditions has lasted that the driver times.
+    pub timed: BTreeMap<String, Duration>,
 }
 
 /// It is stored before the program starts, which therefore never does twice.
@@ -143,6 +156,7 @@ pub enum Report {
     /// A target that has failed by its deadline has been seen to move on.
     StillMoving(Wait),
     Progressed(Progress),
+    Counted(Arc<Checkpoint>),
     Detailed(Detail),
     State(Option<String>),
     /// The next write comes ahead of the opening one.

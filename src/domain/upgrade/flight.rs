@@ -15,6 +15,7 @@ use crate::domain::{
 
 pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: Report, now: Timestamp) -> UpgradeState {
     let attempt = &mut flight.attempt;
+    let stage = attempt.stage;
     match report {
         Report::Waiting(wait) => flight.wait = Some(wait),
         Report::StillMoving(wait) => {
@@ -24,6 +25,7 @@ pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: R
             }
         }
         Report::Progressed(progress) => attempt.progress = progress,
+        Report::Counted(checkpoint) => attempt.checkpoint = Some(checkpoint),
         Report::Detailed(detail) => attempt.detail.advance(detail),
         Report::Preparing => attempt.prepared = true,
         Report::State(state) => upgrade.target_state = state,
@@ -79,6 +81,9 @@ pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: R
                 return ended(upgrade, *flight, outcome, ending, now);
             }
         }
+    }
+    if flight.attempt.stage != stage {
+        flight.attempt.checkpoint = None;
     }
     UpgradeState::InFlight(flight)
 }
@@ -169,6 +174,7 @@ fn record_result(
         upgrade.is_failure_accepted = false;
     }
     attempt.stage = Stage::Ended;
+    attempt.checkpoint = None;
     attempt.result = Some(outcome);
     let completed_at = *attempt.completed_at.get_or_insert(now);
     let (from, to) = attempt.judged();

@@ -11,7 +11,7 @@ use crate::domain::{
     names::AttemptId,
     rollout::Terms,
     segment::Detail,
-    upgrade::attempt::{Attempt, Kind, Launch, Opening, Outcome, Progress, Stage},
+    upgrade::attempt::{Attempt, Checkpoint, Kind, Launch, Opening, Outcome, Progress, Stage},
     version::Version,
     wait::Wait,
 };
@@ -40,6 +40,8 @@ pub(super) struct AttemptRecord {
     #[serde(default)]
     detail: Detail,
     progress: Progress,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checkpoint: Option<Arc<Checkpoint>>,
     #[serde(default)]
     launch: Option<Launch>,
     last_write: Option<String>,
@@ -68,6 +70,7 @@ impl AttemptRecord {
             adopted,
             detail,
             progress,
+            checkpoint,
             launch,
             last_write,
             fault,
@@ -93,6 +96,7 @@ impl AttemptRecord {
             adopted,
             detail,
             progress,
+            checkpoint,
             launch,
             last_write,
             fault,
@@ -123,6 +127,7 @@ impl From<AttemptRecord> for Attempt {
             adopted,
             detail,
             progress,
+            checkpoint,
             launch,
             last_write,
             fault,
@@ -147,6 +152,7 @@ impl From<AttemptRecord> for Attempt {
             adopted,
             detail,
             progress,
+            checkpoint,
             launch,
             last_write,
             fault,
