@@ -140,7 +140,7 @@ async fn a_pause_stops_an_upgrade_before_its_next_pod() {
 }
 
 #[tokio::test]
-async fn an_attempt_is_followed_to_its_end_whatever_the_file_says_by_then() {
+async fn an_attempt_is_followed_to_its_end_though_its_cluster_has_left_the_file() {
     let (leaves, stays) = (stuck_on(Backend::A, "leaves", "1.1.0").await, stuck_on(Backend::B, "stays", "1.1.0").await);
     let mut lab = Lab::new(&[&leaves, &stays], rollout("1.1.0", json!({"maxConcurrent": 2})));
     let daemon = lab.start(&[]).await;
@@ -149,15 +149,12 @@ async fn an_attempt_is_followed_to_its_end_whatever_the_file_says_by_then() {
     daemon.kill().await;
 
     lab.remove("leaves");
-    lab.ask_for(&[rollout("1.2.0", json!({}))]);
+    lab.ask_for(&[rollout("1.1.0", json!({}))]);
     [&leaves, &stays].into_iter().for_each(Member::release);
     let status = lab.once(0).await;
-    assert_eq!((&status["rollouts"][0]["run"], status["clusters"].as_array().unwrap().len()), (&json!(2), 1));
-    assert_eq!(
-        (leaves.versions().await, stays.versions().await),
-        (vec!["1.1.0".to_owned(); 3], vec!["1.2.0".to_owned(); 3])
-    );
-    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded", "1.0.0 1.1.0 succeeded", "1.1.0 1.2.0 succeeded"]);
+    assert_eq!(status["clusters"].as_array().unwrap().len(), 1);
+    assert_eq!([leaves.versions().await, stays.versions().await], [["1.1.0"; 3]; 2]);
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 2]);
 }
 
 #[tokio::test]
@@ -174,14 +171,15 @@ async fn a_timeout_finishes_what_is_in_flight_and_starts_no_more() {
 }
 
 #[tokio::test]
-async fn a_failed_upgrade_that_finishes_late_is_upgraded_and_keeps_its_one_result() {
+async fn an_upgrade_that_finishes_after_its_deadline_keeps_its_one_result_and_lifts_no_halt() {
     let member = Member::empty(Backend::B, "one").await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 1)).await;
-    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    member.hang("1.1.0");
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"progressDeadline": "3s"})));
     let daemon = lab.start(&["--probe-interval", "200ms"]).await;
-    daemon.sees("one", "Failed").await;
-    member.inject(|faults| faults.crashing.clear());
+    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
+    member.release();
     daemon.sees("one", "Upgraded").await;
+    assert_eq!(daemon.run_is("Halted Halted").await["upgrades"][0]["countsAsFailure"], true);
     assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
 }

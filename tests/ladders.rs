@@ -67,9 +67,9 @@ async fn a_later_wave_enters_no_stop_that_nobody_has_soaked_at_until_it_is_appro
     let lab = Lab::new(&[&canary, &prod], rollout("1.2.0", json!({"via": ["1.1.0"], "waves": waves("0s")})));
     let waiting = upgrade(&lab.once(3).await, "prod");
     assert_eq!(standing(&waiting), "Pending NoCanary");
-    assert_mentions(&waiting["message"], &["stop 1.1.0", "fleetup approve cart --wave prod"]);
+    assert_mentions(&waiting["message"], &["stop 1.1.0", "fleetup approve cart --wave prod --without-canary"]);
     prod.assert_untouched().await;
-    lab.steer("approve cart --wave prod").await;
+    lab.steer("approve cart --wave prod --without-canary").await;
     lab.once(0).await;
     assert_eq!(attempts(&lab).await.len(), 3);
 }

@@ -36,7 +36,7 @@ async fn mistakes_are_named_before_any_write() {
 async fn a_downgrade_needs_leave() {
     let member = Member::running(Backend::B, "one", "1.10.0").await;
     let lab = Lab::new(&[&member], rollout("1.9.0", json!({})));
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Skipped AheadOfTarget");
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Skipped AheadOfTarget");
     member.assert_untouched().await;
     lab.ask_for(&[rollout("1.9.0", json!({"allowDowngrade": true}))]);
     lab.once(0).await;

@@ -147,7 +147,7 @@ async fn finding_nothing_with_another_selector_proves_nothing() {
     let mut one = Member::empty(Backend::A, "one").await;
     let tap = one.tap().await;
     let lab = Lab::new(&[&one], everywhere("typo", json!({"deferAfter": "1s"})));
-    lab.once(0).await;
+    lab.once(1).await;
     tap.cut(true);
     lab.amend(json!({"driver": {"statefulSet": {"selector": {"test": "right"}}}}));
     assert_eq!(standings(&lab.once(3).await), ["one * Pending Unreachable"]);

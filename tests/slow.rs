@@ -31,14 +31,15 @@ async fn two_clusters_take_turns_with_a_check_of_four_seconds() {
 }
 
 #[tokio::test]
-async fn a_check_that_takes_longer_than_the_deadline_and_the_lease_lets_an_upgrade_succeed() {
+async fn a_check_that_takes_longer_than_the_deadline_and_the_lease_lets_an_upgrade_succeed_and_its_soak_end() {
     let member = small(Backend::A, "one").await;
     let checks = [sleeps(35, json!(["before", "after", "soak"])), sleeps(1, Value::Null)];
-    let settings = json!({"checks": checks, "stableFor": "2s", "progressDeadline": "20s"});
+    let settings = json!({"checks": checks, "stableFor": "2s", "progressDeadline": "20s", "waves": [{"name": "only", "soak": "5s"}]});
     let lab = Lab::new(&[&member], rollout("1.1.0", settings));
     let daemon = lab.start(&[]).await;
     assert_mentions(&daemon.sees("one", "Pending CheckRunning").await["message"], &["check command"]);
     daemon.sees("one", "Upgraded").await;
+    daemon.run_is("Completed").await;
 }
 
 /// It lasts for as long as the test's folder does, and counts its runs in `runs`.

@@ -36,9 +36,9 @@ async fn a_bad_version_stops_at_the_canary() {
 }
 
 #[tokio::test]
-async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_keeps_its_one_result() {
-    for (rollback, expected, version) in
-        [("manual", "Failed SoakFailed", "1.1.0"), ("auto", "RolledBack SoakFailed", "1.0.0")]
+async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_is_counted_once() {
+    for (rollback, expected, version, result) in
+        [("manual", "Failed SoakFailed", "1.1.0", "failed"), ("auto", "RolledBack SoakFailed", "1.0.0", "rolled_back")]
     {
         let (canary, prod) = canary_and_prod().await;
         canary.deploy(fleetup::sim::workload::stateful_set("db", "shop/db:1", 1)).await;
@@ -54,13 +54,14 @@ async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_keeps_its_one_result()
         assert_mentions(&daemon.sees("canary", expected).await["message"], &["db-0"]);
         daemon.run_is("Halted Halted").await;
         until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
+        assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
         daemon.kill().await;
 
         canary.inject(|faults| faults.broken_pods.clear());
         assert_eq!(standing(&upgrade(&lab.once(1).await, "canary")), expected);
         assert_eq!(
             (lab.attempts().await, canary.versions().await),
-            (vec!["1.0.0 1.1.0 succeeded".into()], vec![version.to_owned(); 3])
+            (vec![format!("1.0.0 1.1.0 {result}")], vec![version.to_owned(); 3])
         );
         prod.assert_only_read().await;
     }
@@ -84,7 +85,7 @@ async fn soak_keeps_its_credit_through_a_kill_and_gets_none_while_out_of_sight()
     assert_eq!(soak_left(&daemon).await, stored);
     until(
         async || daemon.run_is("Progressing Soaking").await,
-        |run| run["message"].to_string().contains("out of sight: canary"),
+        |run| run["message"].to_string().contains("health unknown: canary"),
     )
     .await;
     prod.assert_only_read().await;

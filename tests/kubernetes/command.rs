@@ -135,6 +135,11 @@ async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_what
         assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OutcomeUnknown");
     }
     assert_eq!(lab.read("launches").lines().count(), 1);
+
+    use_script(&lab, r#"echo "$1" >again"#, json!({}));
+    lab.steer("retry cart --cluster one").await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_mentions(lab.read("again"), &[Cloud::FROM, Cloud::TO]);
 }
 
 #[tokio::test]

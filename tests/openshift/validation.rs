@@ -70,7 +70,7 @@ async fn there_is_no_way_back() {
     let refused = site.lab.run(&["rollback", "cart", "--all-clusters"]).await;
     assert_mentions(format!("{} {}", refused.code, refused.stderr), &["1 ", "the driver openshift cannot roll back"]);
     site.ask("4.19.1", json!({}));
-    assert_eq!(standing(&upgrade(&site.lab.once(0).await, "one")), "Skipped AheadOfTarget");
+    assert_eq!(standing(&upgrade(&site.lab.once(1).await, "one")), "Skipped AheadOfTarget");
 }
 
 #[tokio::test]

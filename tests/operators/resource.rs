@@ -50,6 +50,7 @@ async fn the_recipe_for_argo_cd_waits_for_the_comparison_the_sync_and_health() {
     let mut synced = status("2.4.0", "Synced", "Healthy");
     synced["operationState"] = json!({"phase": "Succeeded"});
     remote.patch_status("cart", synced).await.unwrap();
+    lab.steer("retry cart --cluster one").await;
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 }
 

@@ -17,7 +17,6 @@ use super::{
     require_a_slot, selector,
 };
 use crate::{
-    checks::{CheckSpec, When},
     config::{
         file::{Rollback, RolloutEntry},
         fleet::{Cluster, Method, Rollout, upgrade_id},
@@ -204,15 +203,6 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
             Some(_) => continue,
         };
         findings.warn(&place.at(format_args!("overrides[{index}]")), slip);
-    }
-    if let Some(index) = rollout
-        .own
-        .checks
-        .iter()
-        .position(|check| !applies(check))
-        .filter(|_| rules.waves.iter().all(|it| it.soak.is_zero()))
-    {
-        findings.warn(&place.at(format_args!("checks[{index}]")), "this gates only a soak, and no wave has one");
     }
     let has_no_window = |member: &Member| rules.hours[member.hours].windows.as_ref().is_some_and(Vec::is_empty);
     for (lack, lacks) in

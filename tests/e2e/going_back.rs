@@ -1,0 +1,82 @@
+//! Rollbacks: when they wait, where they go, and the fix for a version that was written by mistake.
+
+use serde_json::json;
+
+use super::fleet::{FAST_PROBES, members, switched_check};
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout, standing, upgrade},
+};
+
+#[tokio::test]
+async fn in_a_freeze_a_cluster_whose_check_fails_goes_back_at_once_and_a_healthy_one_waits() {
+    let [sick, well] = members(["sick", "well"]).await;
+    let lab = Lab::new(&[&sick, &well], rollout("1.1.0", json!({"checks": [switched_check()]})));
+    lab.once(0).await;
+    lab.freeze();
+    lab.write("bad-sick", "");
+    // No probe has seen the check fail when the command is given.
+    lab.steer("rollback cart --all-clusters").await;
+    let daemon = lab.start(&[]).await;
+    daemon.sees("sick", "RolledBack").await;
+    assert_mentions(&daemon.sees("well", "RollingBack Frozen").await["message"], &["freeze now"]);
+    assert_eq!(well.versions().await, ["1.1.0"; 3]);
+    lab.steer("rollback cart --all-clusters --now").await;
+    daemon.run_is("RolledBack Aborted").await;
+    assert_eq!(well.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn a_rollback_goes_to_any_version_that_the_target_ran_before() {
+    for scope in ["--cluster one", "--all-clusters"] {
+        let [one] = members(["one"]).await;
+        let lab = Lab::new(&[&one], rollout("1.1.0", json!({})));
+        lab.once(0).await;
+        lab.amend(json!({"version": "1.2.0"}));
+        lab.once(0).await;
+        lab.amend(json!({"version": "1.3.0", "paused": true}));
+        let daemon = lab.start(FAST_PROBES).await;
+        daemon.sees("one", "Pending Paused").await;
+        let refused = lab.run(&format!("rollback cart {scope} --to 0.9.0").split(' ').collect::<Vec<_>>()).await;
+        assert_eq!(refused.code, 1);
+        assert_mentions(refused.stderr, &["1.0.0, 1.1.0"]);
+        lab.steer(&format!("rollback cart {scope} --to 1.0.0")).await;
+        daemon.sees("one", "RolledBack").await;
+        assert_eq!(one.versions().await, ["1.0.0"; 3]);
+    }
+}
+
+/// 1.2.30 is written for 1.2.3, and stopped after the first of two clusters.
+async fn after_a_typo(crashes: bool, code: i32) -> (String, [String; 2], Vec<String>) {
+    let [canary, prod] = members(["canary", "prod"]).await;
+    canary.inject(|faults| faults.crashing.extend(crashes.then(|| "1.2.30".into())));
+    let lab = Lab::new(&[&canary, &prod], rollout("1.2.30", json!({})));
+    lab.amend(json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]}));
+    lab.once(if crashes { 1 } else { 3 }).await;
+    lab.amend(json!({"version": "1.2.3"}));
+    if !crashes {
+        assert_eq!(standing(&lab.once(3).await["rollouts"][0]), "Progressing NoCanary");
+        lab.steer("approve cart --wave canary --without-canary").await;
+    }
+    lab.once(3).await;
+    lab.steer("approve cart --wave prod").await;
+    let status = lab.once(code).await;
+    (
+        standing(&status["rollouts"][0]),
+        ["canary", "prod"].map(|name| standing(&upgrade(&status, name))),
+        canary.versions().await,
+    )
+}
+
+#[tokio::test]
+async fn a_cluster_left_on_a_mistyped_version_keeps_the_corrected_run_from_completing() {
+    let (run, upgrades, _) = after_a_typo(false, 1).await;
+    assert_eq!((run.as_str(), upgrades), ("Incomplete", ["Skipped AheadOfTarget", "Upgraded"].map(String::from)));
+}
+
+#[tokio::test]
+async fn a_cluster_that_a_mistyped_version_has_broken_takes_the_lower_fix() {
+    let (run, upgrades, versions) = after_a_typo(true, 0).await;
+    assert_eq!((run.as_str(), upgrades), ("Completed", ["Upgraded"; 2].map(String::from)));
+    assert_eq!(versions, ["1.2.3"; 3]);
+}

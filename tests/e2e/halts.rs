@@ -1,0 +1,95 @@
+//! A halt stays until a person lifts it, and a bad version is remembered.
+
+use serde_json::json;
+
+use super::fleet::{FAST_PROBES, counting_check, in_waves, members, probes_pass};
+use crate::{
+    conformance::{rolling::Deployment, scenarios::prepare},
+    support::{
+        assert_mentions,
+        lab::{Lab, rollout, standing, upgrade},
+        member::Backend,
+        until,
+    },
+};
+
+#[tokio::test]
+async fn a_failed_deployment_whose_pod_stays_up_later_stays_failed_and_a_retry_waits_out_stable_for() {
+    let (member, _tap, lab) = prepare::<Deployment>(Backend::A, "1.0.0", json!({"checks": [counting_check()]})).await;
+    let path = "apis/apps/v1/deployments/cart";
+    // With no old pod left there is nothing to hold, so the Deployment ends up complete.
+    member.patch(path, json!({"spec": {"strategy": {"type": "Recreate", "rollingUpdate": null}}})).await;
+    member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let daemon = lab.start(FAST_PROBES).await;
+    daemon.sees("one", "Failed PodFaulty").await;
+    member.inject(|faults| faults.crashing.clear());
+    until(async || member.get(path).await, |it| it["status"]["availableReplicas"] == it["spec"]["replicas"]).await;
+    probes_pass(&lab).await;
+    assert_eq!(standing(&daemon.run_is("Halted Halted").await["upgrades"][0]), "Failed PodFaulty");
+    assert_eq!(lab.run(&["resume", "cart"]).await.code, 1);
+
+    lab.amend(json!({"stableFor": "1h"}));
+    lab.steer("retry cart --cluster one").await;
+    daemon.sees("one", "Upgrading Stabilizing").await;
+    probes_pass(&lab).await;
+    assert_eq!(standing(&upgrade(&daemon.status().await, "one")), "Upgrading Stabilizing");
+}
+
+#[tokio::test]
+async fn a_retry_of_a_target_that_has_recovered_succeeds_and_can_still_be_rolled_back() {
+    let [canary, prod] = members(["canary", "prod"]).await;
+    let lab = Lab::new(&[&canary, &prod], in_waves("1h", json!({"failAfter": "1s"})));
+    let daemon = lab.start(FAST_PROBES).await;
+    daemon.run_is("Progressing Soaking").await;
+    canary.break_pod("cart-0").await;
+    daemon.sees("canary", "Failed SoakFailed").await;
+    canary.inject(|faults| faults.broken_pods.clear());
+    lab.steer_when_at_rest("retry cart --cluster canary").await;
+    daemon.run_is("Progressing Soaking").await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 failed", "1.0.0 1.1.0 succeeded"]);
+    assert!(canary.get(crate::support::member::SET).await["metadata"]["annotations"].is_null());
+    lab.steer("rollback cart --all-clusters").await;
+    daemon.sees("canary", "RolledBack").await;
+    assert_eq!(canary.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn skip_and_accepted_failures_lift_a_halt() {
+    for (command, left_as) in
+        [("skip cart --cluster one", "Skipped Skipped"), ("resume cart --accept-failures", "Failed PodFaulty")]
+    {
+        let [one, two] = members(["one", "two"]).await;
+        one.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+        let lab = Lab::new(&[&one, &two], rollout("1.1.0", json!({})));
+        assert_eq!(standing(&upgrade(&lab.once(1).await, "two")), "Pending Halted");
+        lab.steer(command).await;
+        let status = lab.once(1).await;
+        assert_eq!(["one", "two"].map(|name| standing(&upgrade(&status, name))), [left_as, "Upgraded"]);
+        assert_eq!(standing(&status["rollouts"][0]), "Incomplete");
+    }
+}
+
+#[tokio::test]
+async fn a_version_that_halted_an_earlier_run_starts_halted_until_it_is_retried() {
+    let [good, bad, prod] = members(["canary-1", "canary-2", "prod"]).await;
+    bad.inject(|faults| faults.crashing.extend(["1.0.4".into()]));
+    let lab = Lab::new(&[&good, &bad, &prod], in_waves("0s", json!({"version": "1.0.4", "rollback": "auto"})));
+    lab.amend(json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]}));
+    lab.once(1).await;
+    lab.amend(json!({"version": "1.0.5"}));
+    lab.once(3).await;
+
+    lab.amend(json!({"version": "1.0.4", "allowDowngrade": true}));
+    let run = lab.once(1).await["rollouts"][0].take();
+    assert_eq!(standing(&run), "Halted FailedBefore");
+    assert_mentions(&run["message"], &["1.0.4", "run 1", "fleetup retry cart"]);
+    lab.steer("approve cart --wave prod").await;
+    lab.once(1).await;
+    assert_eq!(good.versions().await, ["1.0.5"; 3]);
+    prod.assert_only_read().await;
+
+    bad.inject(|faults| faults.crashing.clear());
+    lab.steer("retry cart --all-clusters").await;
+    lab.once(0).await;
+    assert_eq!(prod.versions().await, ["1.0.4"; 3]);
+}
