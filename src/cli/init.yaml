@@ -22,6 +22,7 @@ rollouts:
     maxConcurrent: 1           # clusters at once; a count or a percentage
     maxFailures: 0             # one failure more than this halts the rollout
     rollback: manual           # `auto` if the old version can read the new one's data
+    # failAfter: 10m           # a target that is unhealthy for this long soon after its upgrade has failed too
     # waves:                   # a cluster joins the first that selects it
     #   - {{name: canary, selector: env=dev, soak: 1h}}
     #   - {{name: prod, approval: true, maxConcurrent: 25%}}

@@ -1,6 +1,6 @@
 //! Status, history and events as text. Every piece passes through `one_line`, since clusters wrote some of it.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use comfy_table::Table;
 use jiff::Timestamp;
@@ -14,7 +14,7 @@ use crate::domain::{
     run::WavePhase,
     status::{ClusterStatus, RolloutStatus, Status, UpgradeStatus, WaveStatus},
     upgrade::Phase,
-    wait::one_line,
+    wait::{Reason, one_line},
 };
 
 pub fn count(number: usize, noun: &str) -> String {
@@ -41,9 +41,17 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.trim_fmt()
 }
 
+/// The phase alone would make a run whose targets are down look clean.
 pub fn heading(rollout: &RolloutStatus) -> String {
+    match rollout.upgrades.iter().filter(|upgrade| upgrade.incident.is_some()).count() {
+        0 => heading_with(rollout, ""),
+        unhealthy => heading_with(rollout, &format!(", with {} unhealthy", count(unhealthy, "upgraded target"))),
+    }
+}
+
+fn heading_with(rollout: &RolloutStatus, remark: &str) -> String {
     let RolloutStatus { name, run, version, phase, message, .. } = rollout;
-    joined([&format!("Rollout {name} to {version} (run {run}): {phase}"), message], ": ")
+    joined([&format!("Rollout {name} to {version} (run {run}): {phase}{remark}"), message], ": ")
 }
 
 /// The waves and the exemption, where there is anything to say.
@@ -89,19 +97,45 @@ pub fn way(upgrade: &UpgradeStatus) -> String {
     upgrade.path.iter().map(|version| version.as_str()).collect::<Vec<_>>().join(" > ")
 }
 
+fn is_rollback_waiting(upgrade: &UpgradeStatus) -> bool {
+    upgrade.phase == Phase::RollingBack && upgrade.progress.is_none()
+}
+
+/// The phase, with what it would hide: `Upgraded (unhealthy)`.
+pub fn qualified_phase(upgrade: &UpgradeStatus) -> String {
+    let remarks = [
+        (upgrade.incident.is_some(), "unhealthy"),
+        (upgrade.excused, "excused"),
+        (upgrade.phase == Phase::Upgraded && upgrade.counts_as_failure, "late"),
+        (is_rollback_waiting(upgrade), "waiting"),
+    ];
+    let remarks: Vec<_> = remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark).collect();
+    if remarks.is_empty() { upgrade.phase.to_string() } else { format!("{} ({})", upgrade.phase, remarks.join(", ")) }
+}
+
 fn phase(upgrade: &UpgradeStatus) -> String {
     let progress = upgrade.progress.filter(|progress| progress.total > 0);
-    joined([&upgrade.phase.to_string(), &or_blank(progress.map(|it| format!("{}/{}", it.done, it.total)))], " ")
+    joined([&qualified_phase(upgrade), &or_blank(progress.map(|it| format!("{}/{}", it.done, it.total)))], " ")
 }
 
 pub fn totals(rollout: &RolloutStatus) -> String {
-    let counts =
-        Phase::iter().map(|phase| (rollout.upgrades.iter().filter(|upgrade| upgrade.phase == phase).count(), phase));
-    counts
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, phase)| format!("{count} {phase}"))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let mut counts = BTreeMap::<_, usize>::new();
+    for upgrade in &rollout.upgrades {
+        let place = Phase::iter().position(|phase| phase == upgrade.phase);
+        *counts.entry((place, qualified_phase(upgrade))).or_default() += 1;
+    }
+    counts.iter().map(|((_, phase), count)| format!("{count} {phase}")).collect::<Vec<_>>().join(", ")
+}
+
+fn reason(upgrade: &UpgradeStatus) -> String {
+    if let Some(incident) = &upgrade.incident {
+        return format!("{} since {}: {}", upgrade.reason, time(incident.since), upgrade.message);
+    }
+    // The first may be the failure that it answers, and not what it waits for.
+    if is_rollback_waiting(upgrade) {
+        return upgrade.blockers.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
+    }
+    joined([&upgrade.reason, &upgrade.message], ": ")
 }
 
 fn rollout(rollout: &RolloutStatus) -> String {
@@ -117,7 +151,7 @@ fn rollout(rollout: &RolloutStatus) -> String {
             way(upgrade),
             or_blank(moves.then_some(upgrade.stream)),
             or_blank(upgrade.expected_start.filter(|_| upgrade.progress.is_none()).map(time)),
-            joined([&upgrade.reason, &upgrade.message], ": "),
+            reason(upgrade),
         ]
     });
     let mut lines = [vec![heading(rollout)], waves(rollout)].concat();
@@ -165,12 +199,34 @@ fn cluster(cluster: &ClusterStatus) -> Vec<String> {
     blocks
 }
 
+/// What [`qualified_phase`] says in a word, in full.
+fn remarks(upgrade: &UpgradeStatus) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(incident) = &upgrade.incident {
+        lines.push(format!("In an incident since {}", time(incident.since)));
+    }
+    if upgrade.excused {
+        lines.push("Excused: its wave's soak goes on without it".into());
+    }
+    if is_rollback_waiting(upgrade) {
+        lines.push("Its rollback has not started".into());
+        if upgrade.blockers.iter().any(|wait| matches!(wait.reason, Reason::OutsideWindow | Reason::Frozen)) {
+            lines.push("`fleetup rollback --now` lifts windows and freezes".into());
+        }
+    }
+    if upgrade.counts_as_failure {
+        let late = if upgrade.phase == Phase::Upgraded { ", since it finished after its deadline" } else { "" };
+        lines.push(format!("It counts against maxFailures{late}"));
+    }
+    lines
+}
+
 /// For a status that has been narrowed to one cluster.
 pub fn why(status: &Status) -> String {
     let upgrades = status.upgrades().map(|(rollout, upgrade)| {
         let running = upgrade.running.as_ref().map(|version| format!("it runs {version}"));
         let mut lines = vec![
-            heading(rollout),
+            heading_with(rollout, ""),
             joined([&format!("{} is {}", upgrade.target, phase(upgrade)), &or_blank(running)], "; "),
         ];
         lines.extend(
@@ -197,6 +253,7 @@ pub fn why(status: &Status) -> String {
                 .map(|waves| format!("It is in wave {}. {waves}", upgrade.wave))
                 .filter(|_| upgrade.wave.as_str() != ONLY_WAVE),
         );
+        lines.extend(remarks(upgrade));
         lines.extend(upgrade.blockers.iter().map(ToString::to_string));
         lines.extend(upgrade.held.as_ref().map(|held| format!("Held: {held}")));
         lines.extend(upgrade.state.as_ref().map(|state| format!("State: {state}")));
@@ -248,4 +305,69 @@ pub fn history(History { attempts, versions, events, .. }: &History) -> String {
         blocks.push(format!("Events\n{}", events.iter().map(event).collect::<Vec<_>>().join("\n")));
     }
     if blocks.is_empty() { "Nothing is recorded for that.".into() } else { blocks.join("\n\n") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::{
+        fixtures::{at, finished, note, state_of},
+        health::Health,
+        upgrade::{Upgrade, UpgradeEvent, Weight, attempt::Report},
+        wait::Wait,
+    };
+
+    fn in_an_incident(cluster: &str, weight: Weight) -> Upgrade {
+        let mut upgrade = finished(cluster, Report::Reached);
+        let mut health = Health::default();
+        let terms = upgrade.attempt().unwrap().terms.clone();
+        health.observe_fault("pod cart-2 crashes", Duration::ZERO, false, &terms, at(60));
+        let waits = health.incident.iter().map(|incident| incident.wait()).collect();
+        upgrade.transition(UpgradeEvent::HealthObserved { health, weight, waits }, at(60));
+        upgrade
+    }
+
+    #[track_caller]
+    fn assert_has(text: &str, parts: &[&str]) {
+        for part in parts {
+            assert!(text.contains(part), "{part:?} is not in:\n{text}");
+        }
+    }
+
+    #[test]
+    fn a_target_in_an_incident_is_not_counted_as_clean_in_a_completed_run() {
+        let upgrades = vec![
+            finished("a", Report::Reached),
+            in_an_incident("b", Weight::Counted),
+            in_an_incident("c", Weight::Excused),
+        ];
+        let fleet = Status::of(&state_of(upgrades));
+        let mut completed = fleet.clone();
+        completed.rollouts[0].phase = crate::domain::run::RunPhase::Completed;
+        assert_has(
+            &status(&completed),
+            &[
+                "Completed, with 2 upgraded targets unhealthy",
+                "Unhealthy since 2027-01-15T08:01:00Z: pod cart-2 crashes",
+                "1 Upgraded, 1 Upgraded (unhealthy), 1 Upgraded (unhealthy, excused)",
+            ],
+        );
+        assert_has(&why(&fleet), &["In an incident since 2027-01-15T08:01:00Z", "pod cart-2 crashes", "Excused"]);
+    }
+
+    #[test]
+    fn a_rollback_that_waits_says_for_what() {
+        let mut upgrade = finished("a", Report::Reached);
+        let mut rollback = upgrade.rollback_request(note(), None, false).unwrap();
+        rollback.cause = Some(Wait::new(Reason::SoakFailed, "it crashes"));
+        upgrade.transition(UpgradeEvent::RollbackRequested(rollback), at(60));
+        let waits = vec![Wait::new(Reason::WaitingForSlot, "b goes first")];
+        upgrade.transition(UpgradeEvent::Blocked { waits, defer: false }, at(60));
+        let fleet = Status::of(&state_of(vec![upgrade]));
+        assert_has(
+            &status(&fleet),
+            &["1 RollingBack (waiting)", "SoakFailed: it crashes; WaitingForSlot: b goes first"],
+        );
+        assert_has(&why(&fleet), &["Its rollback has not started", "WaitingForSlot: b goes first"]);
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::{
-    cli::render::{count, heading, in_order, table, warnings, waves, way},
+    cli::render::{count, heading, in_order, qualified_phase, table, warnings, waves, way},
     domain::{
         forecast::{DEFAULT_DURATION, Durations},
         status::{RolloutStatus, Status, UpgradeStatus},
@@ -43,9 +43,9 @@ fn cells(upgrade: &UpgradeStatus) -> [String; 9] {
         short(upgrade.expected_start),
         short(upgrade.expected_end),
         if reasons.is_empty() {
-            upgrade.phase.to_string()
+            qualified_phase(upgrade)
         } else {
-            format!("{}: {}", upgrade.phase, reasons.join(", "))
+            format!("{}: {}", qualified_phase(upgrade), reasons.join(", "))
         },
     ]
 }
