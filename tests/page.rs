@@ -8,6 +8,7 @@ use crate::support::{
     browser::Browser,
     lab::{Lab, rollout},
     member::{Backend, Member},
+    until,
 };
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
@@ -87,4 +88,84 @@ async fn a_stuck_cluster_is_at_the_top_and_a_viewer_cannot_steer() {
     browser.click("confirm").await;
     browser.shows("error", "operator").await;
     assert_ne!(daemon.status().await["rollouts"][0]["phase"], "Paused");
+}
+
+async fn confirm(browser: &Browser) {
+    browser.click("confirm").await;
+    browser.counts("confirm", 0).await;
+}
+
+#[tokio::test]
+async fn an_incident_is_not_done_and_a_rollback_in_a_freeze_is_not_rolled_back() {
+    let (sick, well) = (
+        Member::running(Backend::Simulated, "sick", "1.0.0").await,
+        Member::running(Backend::Simulated, "well", "1.0.0").await,
+    );
+    let lab = Lab::new(&[&sick, &well], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    daemon.run_is("Completed").await;
+    let browser = Browser::open(&format!("http://{}/", daemon.address)).await;
+    browser.shows("done", "2 of 2 done").await;
+
+    sick.break_pod("cart-1").await;
+    browser.shows("upgrade[data-cluster=sick][data-phase=Upgraded][data-standing=unhealthy]", "Unhealthy").await;
+    browser.shows("done", "1 of 2 done").await;
+    for part in ["1 cluster needs attention", "UpgradedUnhealthy", "CrashLoopBackOff"] {
+        browser.shows("attention", part).await;
+    }
+    browser.click("upgrade[data-cluster=sick]").await;
+    browser.shows("detail", "Unhealthy since").await;
+    browser.click("skip").await;
+    browser.fill("token", lab.read(".fleetup/token").trim()).await;
+    confirm(&browser).await;
+    browser.shows("upgrade[data-cluster=sick][data-standing=unhealthy]", "excused").await;
+    browser.click("close-detail").await;
+
+    lab.freeze();
+    let calendar = "/api/v1/calendar?from=2030-01-01T00:00:00Z&to=2030-01-02T00:00:00Z";
+    until(async || daemon.text(calendar).await, |calendar| calendar.contains("\"now\"")).await;
+    browser.click("upgrade[data-cluster=well]").await;
+    browser.click("rollback").await;
+    browser.fill("to", "1.0.0").await;
+    confirm(&browser).await;
+    browser.shows("upgrade[data-cluster=well][data-standing=unreverted]", "frozen").await;
+    browser.shows("attention", "Waiting to roll back").await;
+    browser.shows("done", "0 of 2 done").await;
+    assert_eq!(well.versions().await, ["1.1.0"; 3]);
+
+    browser.shows("rollback", "Roll back now").await;
+    browser.click("rollback").await;
+    confirm(&browser).await;
+    browser.shows("upgrade[data-cluster=well][data-standing=back]", "Rolled back").await;
+    assert_eq!(well.versions().await, ["1.0.0"; 3]);
+}
+
+#[tokio::test]
+async fn a_halt_a_missing_canary_and_a_bad_version_are_each_lifted_by_their_own_button() {
+    let (canary, prod) = (
+        Member::running(Backend::Simulated, "canary", "1.0.0").await,
+        Member::running(Backend::Simulated, "prod", "1.0.0").await,
+    );
+    canary.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let waves = json!([{"name": "canary", "selector": "env=canary"}, {"name": "prod"}]);
+    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", json!({"waves": waves, "rollback": "auto"})));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("canary", "RolledBack").await;
+    lab.amend(json!({"version": "1.0.0"}));
+    daemon.run_is("Completed").await;
+    lab.amend(json!({"version": "1.1.0"}));
+    daemon.run_is("Halted FailedBefore").await;
+
+    let browser = Browser::open(&format!("http://{}/", daemon.address)).await;
+    browser.click("retry-version").await;
+    browser.fill("token", lab.read(".fleetup/token").trim()).await;
+    confirm(&browser).await;
+    daemon.sees("canary", "RolledBack").await;
+    browser.click("accept-failures").await;
+    confirm(&browser).await;
+    browser.shows("approve[data-wave=canary]", "Approve without canary").await;
+    assert_eq!(prod.versions().await, ["1.0.0"; 3]);
+    browser.click("approve[data-wave=canary]").await;
+    confirm(&browser).await;
+    browser.shows("upgrade[data-cluster=prod][data-standing=done]", "1.0.0 → 1.1.0").await;
 }

@@ -28,6 +28,7 @@ const ASSETS: &[(&str, &str)] = files![
     "logo.svg",
     "main.js",
     "marks.svg",
+    "offers.js",
     "parts.js",
     "state.js",
     "steer.js",

@@ -28,6 +28,9 @@ pub struct StatusQuery {
 }
 
 /// Every cluster, rollout and upgrade, with the forecast.
+///
+/// An upgrade with an `incident` is unhealthy, although its phase stays `Upgraded` or `UpToDate` and its run may be
+/// `Completed`. One in the phase `RollingBack` with no `progress` has not started back; `blockers` says why.
 #[utoipa::path(
     get, path = "/status",
     params(StatusQuery),

@@ -11,6 +11,11 @@ use super::{Backend, Problem, limits, problem, unavailable};
 use crate::domain::steering::{Command, Flags, Receipt, Refusal, Verb};
 
 /// Steers one rollout. It needs an operator's token, and is answered once it is stored.
+///
+/// `retry`, `skip` and `rollback` take one of `cluster`, `wave` and `allClusters`, and `approve` takes `wave`.
+/// A plain `resume` lifts only a pause: a halt needs `acceptFailures`. A plain `approve` does not pass `NoCanary`: that
+/// needs `withoutCanary`. `skip` of an upgraded target excuses it, and `retry` also starts a run that is `FailedBefore`.
+/// A `rollback` that is stored may still wait for its slot, window or freeze; `now` lifts the last two.
 #[utoipa::path(
     post, path = "/rollouts/{name}/{verb}", operation_id = "steer",
     params(("name" = String, Path), ("verb" = inline(Verb), Path)),

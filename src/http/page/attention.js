@@ -1,15 +1,15 @@
 // The top of the page: what is stuck and why, worst first. No filter hides it.
 
 import { h } from "./dom.js";
-import { approvalDue, groupBy, isUnreachable, needsAttention } from "./fleet.js";
+import { approvalDue, groupBy, isUnreachable, needsAttention, STANDINGS } from "./fleet.js";
 import { count, number } from "./format.js";
+import { approve, liftHalt } from "./offers.js";
 import { badge, button, clusterLink, mark, prose, when } from "./parts.js";
 import { go, redraw } from "./state.js";
-import { steer } from "./steer.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
-/** @import { Rollout } from "./types.js" */
+/** @import { Rollout, Wait } from "./types.js" */
 
 const ROWS = 5;
 const NAMES = 2;
@@ -28,6 +28,9 @@ function names(clusters, showRest) {
   ];
 }
 
+/** @param {Wait} wait */
+const said = ({ reason, message }) => [reason && h("strong", {}, `${reason}: `), prose(message), " "];
+
 /**
  * Clusters with the same trouble share a row, so that 500 of them do not bury the one that differs.
  * @param {[string, Item[]]} group
@@ -37,16 +40,20 @@ function troubled([key, items]) {
   const clusters = [...new Set(items.map((it) => it.upgrade.cluster))];
   const differ = items.some((it) => it.why.message !== why.message);
   const isOne = items.length === 1;
+  // The first of a waiting rollback's reasons may be the failure that it answers.
+  const reasons = standing === "unreverted" ? upgrade.blockers : [why];
+  const hidesPhase = ["stuck", "unhealthy", "unreverted"].includes(standing);
   return row(
     key,
-    badge(standing === "stuck" ? "Stuck" : upgrade.phase, standing),
+    badge(hidesPhase ? STANDINGS[standing] : upgrade.phase, standing),
     names(clusters, () => go({ tab: "fleet", rollout: rollout.name, show: standing, q: why.reason })),
-    [why.reason && h("strong", {}, `${why.reason}: `), differ && `on ${upgrade.cluster}, `, prose(why.message)],
+    [differ && `On ${upgrade.cluster}, `, reasons.map(said), upgrade.excused && h("em", {}, "Excused.")],
     h(
       "span",
       { class: "muted" },
       `${rollout.name} ${rollout.version}`,
-      isOne && upgrade.completedAt && [" · ", when(upgrade.completedAt)],
+      isOne && upgrade.incident && [" · began ", when(upgrade.incident.since)],
+      isOne && !upgrade.incident && upgrade.completedAt && [" · ", when(upgrade.completedAt)],
     ),
   );
 }
@@ -60,7 +67,7 @@ const approvals = (rollout) =>
   rollout.waves.flatMap((wave) => {
     const wait = approvalDue(rollout, wave);
     if (!wait) return [];
-    const action = steer({ verb: "approve", rollout, wave: wave.name }, { class: "button primary" });
+    const action = approve(rollout, wave.name, wait, { class: "button primary" });
     const why = wait.reason === "NoCanary" ? prose(wait.message) : `Wave ${wave.name} waits for a person's approval.`;
     return [row(`approve ${rollout.name} ${wave.name}`, badge("Approval", "held"), rolloutLink(rollout), why, action)];
   });
@@ -78,9 +85,12 @@ export function troubles({ status, items }) {
 export function attention(fleet) {
   const { rollouts, clusters: all, paused } = fleet.status;
   const { stuck, silent, halted, clusters } = troubles(fleet);
+  const held = rollouts.filter((it) => it.reason === "UpgradedUnhealthy");
+  const groups = groupBy(stuck, (it) => `${it.rollout.name} ${it.standing} ${it.why.reason} ${it.upgrade.excused}`);
   const problems = [
-    ...halted.map((it) => row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), prose(it.message))),
-    ...[...groupBy(stuck, (it) => `${it.rollout.name} ${it.standing} ${it.why.reason}`)].map(troubled),
+    ...halted.map((it) => row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), prose(it.message), liftHalt(it))),
+    ...held.map((it) => row(`held ${it.name}`, badge("Held", "unhealthy"), rolloutLink(it), said(it))),
+    ...[...groups].map(troubled),
   ];
   if (silent.length) {
     const who = names(

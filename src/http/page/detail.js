@@ -2,9 +2,10 @@
 
 import { h } from "./dom.js";
 import { eventRow } from "./events.js";
-import { isTrouble, isUnreachable } from "./fleet.js";
+import { isLate, isRollbackWaiting, isTrouble, isUnreachable, STANDINGS } from "./fleet.js";
 import { duration, stamp, words } from "./format.js";
 import { resource } from "./live.js";
+import { canExcuse, canRepair, canRetry, canRollBack, canSkip } from "./offers.js";
 import { badge, button, empty, mark, prose, when } from "./parts.js";
 import { go } from "./state.js";
 import { steer } from "./steer.js";
@@ -24,14 +25,17 @@ const ADVICE = new Map(
     PodFaulty: "Look at the pod's logs and events before you retry.",
     RollbackFailed: "Roll back again, or retry and let it start while unhealthy.",
     FailedBefore: "Retry, if you mean it.",
-    SoakFailed: "Roll back, or retry.",
+    SoakFailed: "It went bad after its upgrade. Unless it is rolled back already, roll back, or mend it and retry.",
+    OutcomeUnknown: "See how far the program came. A retry runs it again.",
+    UpgradedUnhealthy: "It goes on by itself once those targets are well. Mend them, roll them back, or excuse them.",
     WindowBreached: "Retry, or move `upgradeAt`.",
     NoWindow: "Add a window that selects this cluster.",
     NoWave: "Add a wave that selects this cluster.",
-    NoCanary: "Check the selector, or approve the wave.",
+    NoCanary: "Check the selector, or approve the wave without a canary.",
     FleetFileStale: "If this lasts, run `fleetup check`.",
   }),
 );
+const INCIDENT_ADVICE = "The incident ends after `stableFor` of health. Mend it, roll it back, or excuse it.";
 const STEPS = ["preparation", "request", "control_plane", "workers", "verification"];
 
 /** @type {ReturnType<typeof resource<{attempts: Attempt[]}>>} */
@@ -41,7 +45,8 @@ const readEvents = resource("events", 0);
 
 /** @type {(wait: Wait, standing: string) => View} */
 function blocker(wait, standing) {
-  const advice = ADVICE.get(wait.reason);
+  const isIncident = standing === "unhealthy" && wait.reason === "Unhealthy";
+  const advice = isIncident ? INCIDENT_ADVICE : ADVICE.get(wait.reason);
   return h(
     "div",
     { class: `callout ${isTrouble(wait) ? standing : "waiting"}` },
@@ -84,16 +89,13 @@ function steps({ upgrade, standing }) {
 
 /** @param {Item} item */
 function verbs({ rollout, upgrade }) {
-  const is = (/** @type {string[]} */ ...phases) => phases.includes(upgrade.phase);
-  const waits = is("New", "Pending", "Deferred", "RollingBack") && !upgrade.progress;
-  const isUnwell = waits && upgrade.blockers.some((it) => ["Unhealthy", "RollbackFailed"].includes(it.reason));
-  const hasMoved = upgrade.startedAt && !is("Upgrading", "RollingBack", "RolledBack", "UpToDate");
+  const skip = canExcuse(upgrade) && !isLate(upgrade) ? "excuse" : undefined;
+  const rollback = isRollbackWaiting(upgrade) ? "now" : undefined;
   return [
-    (is("Failed", "RolledBack", "RollbackFailed", "Skipped") || isUnwell) &&
-      steer({ verb: "retry", rollout, upgrade }, { "data-test": "retry" }),
-    (waits || (is("Failed") && Boolean(upgrade.progress))) &&
-      steer({ verb: "skip", rollout, upgrade }, { "data-test": "skip" }),
-    rollout.reversible && hasMoved && steer({ verb: "rollback", rollout, upgrade }, { "data-test": "rollback" }),
+    (canRetry(upgrade) || canRepair(upgrade)) && steer({ verb: "retry", rollout, upgrade }, { "data-test": "retry" }),
+    canSkip(upgrade) && steer({ verb: "skip", variant: skip, rollout, upgrade }, { "data-test": "skip" }),
+    canRollBack(rollout, upgrade) &&
+      steer({ verb: "rollback", variant: rollback, rollout, upgrade }, { "data-test": "rollback" }),
   ];
 }
 
@@ -102,6 +104,7 @@ function upgradeSection(item) {
   const { rollout, upgrade, standing } = item;
   const { from, to, stream, startedAt, completedAt, expectedStart, expectedEnd } = upgrade;
   const both = (/** @type {string | null} */ at) => at && [stamp(at), h("span", { class: "muted" }, " · ", when(at))];
+  const label = standing === "unhealthy" || standing === "unreverted" ? STANDINGS[standing] : upgrade.phase;
   /** @type {Record<string, Child>} */
   const facts = {
     Target: upgrade.target,
@@ -109,6 +112,10 @@ function upgradeSection(item) {
     Running: upgrade.running,
     Wave: upgrade.wave,
     "Its own state": upgrade.state,
+    "Unhealthy since": both(upgrade.incident?.since ?? null),
+    Excused: upgrade.excused && "Its wave's soak goes on without it",
+    "Failure budget":
+      upgrade.countsAsFailure && `It counts against maxFailures${isLate(upgrade) ? ", since it finished late" : ""}`,
     Held: upgrade.held,
     Started: both(startedAt),
     Ended: both(completedAt),
@@ -119,7 +126,7 @@ function upgradeSection(item) {
   return h(
     "section",
     { key: item.key },
-    h("header", {}, h("h3", { class: "grow" }, `${rollout.name} ${to}`), badge(upgrade.phase, standing)),
+    h("header", {}, h("h3", { class: "grow" }, `${rollout.name} ${to}`), badge(label, standing)),
     upgrade.blockers.map((wait) => blocker(wait, standing)),
     upgrade.warnings.map((message) => blocker({ reason: "Warning", message }, "stuck")),
     steps(item),

@@ -12,9 +12,8 @@ import { redraw, route } from "./state.js";
 /** @import { Fleet } from "./fleet.js" */
 /** @import { EventPage, FleetEvent } from "./types.js" */
 
-const KINDS =
-  `Failed RollbackFailed RollingBack RolledBack Halted Deferred Unreachable Warning Health Upgrading Upgraded
-  Wave Completed Write Approve Pause Resume Abort Retry Skip Rollback`.split(/\s+/);
+const KINDS = `Failed RollbackFailed RollingBack RolledBack Halted Deferred Unreachable Warning Incident IncidentEnded
+  Health Upgrading Upgraded Wave Completed Write Approve Pause Resume Abort Retry Skip Rollback`.split(/\s+/);
 
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);

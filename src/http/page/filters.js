@@ -9,6 +9,9 @@ import { go, route } from "./state.js";
 /** @import { View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
 
+/** These have a chip only while they apply, so that the rest fit on one line. */
+const RARE = ["unhealthy", "unreverted", "reverting"];
+
 export const isFiltered = () => Boolean(route.q || route.rollout || route.show);
 
 /** @param {Fleet} fleet */
@@ -41,6 +44,7 @@ export function filters(fleet, extra) {
   const groups = groupBy(searched(fleet), (it) => it.standing);
   const chips = ORDER.map((standing) => {
     const [amount, isOn] = [groups.get(standing)?.length ?? 0, route.show === standing];
+    if (!amount && !isOn && RARE.includes(standing)) return false;
     return button(
       [mark(standing), STANDINGS[standing], h("b", {}, number(amount))],
       () => go({ show: isOn ? "" : standing }),

@@ -7,9 +7,12 @@
  * @typedef {{status: Status, items: Item[], clusters: Map<string, Cluster>}} Fleet
  */
 
-/** Twelve phases, as seven marks that can be told apart at a glance. The worst comes first. */
+/** How upgrades stand, as marks that can be told apart at a glance. The worst comes first. */
 export const STANDINGS = {
   failed: "Failed",
+  unhealthy: "Unhealthy",
+  unreverted: "Waiting to roll back",
+  reverting: "Rolling back",
   back: "Rolled back",
   stuck: "Stuck",
   moving: "Upgrading",
@@ -23,7 +26,7 @@ export const ORDER = /** @type {Standing[]} */ (Object.keys(STANDINGS));
 const OF_PHASE = {
   Failed: "failed",
   RollbackFailed: "failed",
-  RollingBack: "back",
+  RollingBack: "reverting",
   RolledBack: "back",
   Deferred: "stuck",
   Upgrading: "moving",
@@ -37,16 +40,28 @@ const OF_PHASE = {
 const ORDINARY = new Set(
   `NotBefore OutsideWindow Frozen WaitingForWave WaitingForRollout WaitingForRecovery WaitingForApproval WaitingForSlot
   ClusterBusy Paused Halted Stopping NoCanary Soaking Deferred InProgress Stabilizing AheadOfTarget NotFrom NoMatch
-  Skipped Recalled Aborted Superseded Removed FleetFileStale`.split(/\s+/),
+  Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning`.split(/\s+/),
 );
 
 /** @param {Wait} wait */
 export const isTrouble = (wait) => !ORDINARY.has(wait.reason);
 
+/** @param {Upgrade} upgrade */
+export const isRollbackWaiting = ({ phase, progress }) => phase === "RollingBack" && !progress;
+
+/**
+ * It is well on the version, but missed its deadline on the way there.
+ * @param {Upgrade} upgrade
+ */
+export const isLate = ({ phase, countsAsFailure }) => phase === "Upgraded" && countsAsFailure;
+
 /** @param {Item} item */
-export function needsAttention({ standing, why }) {
-  // A rollback that a person asked for is no news to them.
-  return standing === "failed" || standing === "stuck" || (standing === "back" && why.reason !== "Recalled");
+export function needsAttention({ standing, upgrade, why }) {
+  // A rollback that a person asked for is no news to them, unless it may wait for days.
+  const mayWaitLong = upgrade.blockers.some((it) => ["OutsideWindow", "Frozen", "Paused"].includes(it.reason));
+  if (standing === "unreverted" && mayWaitLong) return true;
+  if (["unreverted", "reverting", "back"].includes(standing)) return isTrouble(why);
+  return ["failed", "unhealthy", "stuck"].includes(standing);
 }
 
 /** @param {Cluster} cluster */
@@ -65,15 +80,25 @@ export function approvalDue(rollout, wave) {
   return rollout.upgrades.find((it) => it.wave === wave.name && it.reason === "NoCanary");
 }
 
+/** @type {(upgrade: Upgrade, hasTrouble: boolean) => Standing} */
+function standingOf(upgrade, hasTrouble) {
+  if (upgrade.incident) return "unhealthy";
+  if (isRollbackWaiting(upgrade)) return "unreverted";
+  const plain = OF_PHASE[upgrade.phase] ?? "waiting";
+  return hasTrouble && ["moving", "waiting", "done"].includes(plain) ? "stuck" : plain;
+}
+
 /** @type {(rollout: Rollout, upgrade: Upgrade, cluster: Cluster | undefined) => Item} */
 function itemOf(rollout, upgrade, cluster) {
   const trouble = upgrade.blockers.find(isTrouble);
-  const plain = OF_PHASE[upgrade.phase] ?? "waiting";
-  const standing = trouble && ["moving", "waiting", "done"].includes(plain) ? "stuck" : plain;
+  const standing = standingOf(upgrade, Boolean(trouble));
   const labels = Object.entries(cluster?.labels ?? {}).map(([name, value]) => `${name}=${value}`);
   const waits = upgrade.blockers.map((it) => `${it.reason} ${it.message}`);
   const { cluster: name, target, wave, phase, running } = upgrade;
-  const text = [name, target, wave, phase, running, rollout.name, ...labels, ...waits].join(" ").toLowerCase();
+  const remarks = [upgrade.incident ? "incident" : "", upgrade.excused ? "excused" : ""];
+  const text = [name, target, wave, phase, running, rollout.name, ...labels, ...waits, ...remarks]
+    .join(" ")
+    .toLowerCase();
   return { key: `${rollout.name} ${name} ${target}`, rollout, upgrade, standing, why: trouble ?? upgrade, text };
 }
 

@@ -2,8 +2,9 @@
 
 import { h } from "./dom.js";
 import { filtered, filters, isFiltered } from "./filters.js";
-import { approvalDue, groupBy, isUnderWay, isUnreachable, matcher, STANDINGS } from "./fleet.js";
+import { approvalDue, groupBy, isLate, isUnderWay, isUnreachable, matcher, STANDINGS } from "./fleet.js";
 import { count, duration, number, relative, words } from "./format.js";
+import { approve, canRetry, canRollBack, canSkip, liftHalt } from "./offers.js";
 import { badge, button, empty, mark, menu, prose } from "./parts.js";
 import { go, route } from "./state.js";
 import { steer } from "./steer.js";
@@ -21,8 +22,14 @@ function caption({ upgrade, standing, why }) {
   if (standing === "moving" && progress?.total && why.reason === "InProgress") {
     return `${progress.done} of ${progress.total} · ${upgrade.step && upgrade.step !== "rollout" ? words(upgrade.step) : to}`;
   }
+  if (upgrade.incident)
+    return upgrade.excused ? "Unhealthy · excused" : `Unhealthy · ${relative(upgrade.incident.since)}`;
+  if (upgrade.excused) return `${words(why.reason || phase)} · excused`;
+  if (standing === "unreverted")
+    return `Rollback: ${words(upgrade.blockers.at(-1)?.reason ?? "Waiting").toLowerCase()}`;
+  if (standing === "done" && isLate(upgrade)) return "Upgraded late";
   if (standing === "done") return phase === "Upgraded" && from ? `${from} → ${to}` : words(phase);
-  if (standing === "back" || standing === "failed") return words(phase);
+  if (["reverting", "back", "failed"].includes(standing)) return words(phase);
   if (expectedStart && ["OutsideWindow", "NotBefore"].includes(why.reason)) return `Starts ${relative(expectedStart)}`;
   return words(why.reason || phase);
 }
@@ -43,6 +50,7 @@ function cell(item, isDense, isFirst) {
     "data-cluster": cluster,
     "data-rollout": rollout.name,
     "data-phase": phase,
+    "data-standing": standing,
   };
   if (isDense) return h("button", props);
   const bar = progress && h("i", { vars: { done: progress.done / Math.max(1, progress.total) } });
@@ -72,21 +80,31 @@ const tally = (items) =>
 
 /** @type {(rollout: Rollout, items: Item[], wave?: string) => Child[]} */
 function bulk(rollout, items, wave) {
-  const has = (/** @type {string[]} */ ...phases) => items.some((it) => phases.includes(it.upgrade.phase));
+  const upgrades = items.map((it) => it.upgrade);
+  // A whole run can be turned round while all its upgrades are in flight.
+  const hasWayBack = upgrades.some((it) => canRollBack(rollout, it) || (rollout.reversible && it.startedAt));
   return [
-    has("Failed", "RolledBack", "RollbackFailed", "Skipped") &&
-      steer({ verb: "retry", rollout, wave }, {}, "Retry what failed"),
-    has("New", "Pending", "Deferred", "RollingBack") && steer({ verb: "skip", rollout, wave }, {}, "Skip what waits"),
-    rollout.reversible && items.some((it) => it.upgrade.startedAt) && steer({ verb: "rollback", rollout, wave }),
+    upgrades.some(canRetry) && steer({ verb: "retry", rollout, wave }, {}, "Retry what failed"),
+    upgrades.some(canSkip) && steer({ verb: "skip", rollout, wave }, {}, "Skip what waits or failed"),
+    hasWayBack && steer({ verb: "rollback", rollout, wave }),
   ];
+}
+
+/**
+ * A phase such as `Completed` says nothing of how the targets are now.
+ * @param {Item[]} items
+ */
+function unhealthyBadge(items) {
+  const amount = items.filter((it) => it.standing === "unhealthy").length;
+  return amount > 0 && badge(`${number(amount)} unhealthy`, "unhealthy");
 }
 
 /** @type {(rollout: Rollout, wave: Wave, items: Item[], all: Item[]) => View} */
 function waveRow(rollout, wave, items, all) {
   const isDense = items.length > MOST_TILES;
-  const isDue = Boolean(approvalDue(rollout, wave));
+  const due = approvalDue(rollout, wave);
   const soak = wave.phase === "Soaking" && `${duration(wave.soakRemainingSeconds * 1000)} of soak left`;
-  const approve = { class: isDue ? "button primary" : "button", "data-test": "approve", "data-wave": wave.name };
+  const approval = { class: due ? "button primary" : "button", "data-test": "approve", "data-wave": wave.name };
   const counts = tally(items).map((it) => h("span", { key: it.standing }, mark(it.standing), it.label));
   const cells = items.map((item, index) => cell(item, isDense, index === 0));
   return h(
@@ -97,10 +115,9 @@ function waveRow(rollout, wave, items, all) {
       {},
       h("h3", {}, wave.name, h("span", { class: "muted" }, ` ${number(all.length)}`)),
       rollout.waves.length > 1 && menu(`Steer wave ${wave.name}`, bulk(rollout, all, wave.name)),
-      h("div", {}, wave.phase && badge(wave.phase)),
+      h("div", {}, wave.phase && badge(wave.phase), " ", unhealthyBadge(all)),
       h("p", { class: "muted" }, soak || (wave.message !== rollout.message && prose(wave.message))),
-      (isDue || (wave.needsApproval && isUnderWay(rollout))) &&
-        steer({ verb: "approve", rollout, wave: wave.name }, approve),
+      (due || (wave.needsApproval && isUnderWay(rollout))) && approve(rollout, wave.name, due, approval),
     ),
     h(
       "div",
@@ -134,9 +151,10 @@ function card(rollout, items, all) {
       {},
       h("h2", {}, rollout.name, " ", h("span", { class: "version" }, rollout.version)),
       badge(rollout.phase),
+      unhealthyBadge(all),
       h("span", { class: "muted grow" }, `${rollout.driver} · run ${rollout.run}`),
       h("span", { class: "meter", "aria-hidden": "true" }, parts),
-      h("span", { class: "muted" }, `${number(done)} of ${number(all.length)} done`),
+      h("span", { class: "muted", "data-test": "done" }, `${number(done)} of ${number(all.length)} done`),
       h(
         "div",
         { class: "actions" },
@@ -144,6 +162,7 @@ function card(rollout, items, all) {
         // The status tells of a pause only while it is what holds the run, so both verbs are always at hand.
         menu(`Steer ${rollout.name}`, [
           steer({ verb: other, rollout }),
+          liftHalt(rollout),
           ...bulk(rollout, all),
           isLive && steer({ verb: "abort", rollout }),
         ]),

@@ -10,7 +10,9 @@ import { go } from "./state.js";
 const MARKS = new Map(
   Object.entries({
     failed: "Halted Failed RollbackFailed failed rollback_failed",
-    back: "RollingBack RolledBack rolled_back",
+    unhealthy: "Incident Unhealthy",
+    reverting: "RollingBack",
+    back: "RolledBack rolled_back",
     stuck: "Incomplete Deferred Unreachable Warning Degraded",
     moving: "Progressing Soaking Upgrading",
     done: "Completed Upgraded UpToDate Reachable succeeded",

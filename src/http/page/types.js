@@ -53,6 +53,9 @@
  * @property {string | null} step
  * @property {string | null} held
  * @property {string | null} state
+ * @property {{since: string, message: string} | null} incident
+ * @property {boolean} excused
+ * @property {boolean} countsAsFailure
  * @property {string[]} warnings
  * @property {string[] | null} alerts
  * @property {string | null} startedAt
