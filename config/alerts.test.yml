@@ -24,6 +24,49 @@ tests:
               runbook: "docs/runbook.md#fleetupupgradefailed"
       - {eval_time: 7m, alertname: FleetupUpgradeFailed, exp_alerts: []}
 
+  - name: a lost exit code has its own alert, until it is retried
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="Failed", reason="OutcomeUnknown"}'
+        values: 1x5 stale
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupOutcomeUnknown, exp_alerts: []}
+      - {eval_time: 3m, alertname: FleetupUpgradeFailed, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupOutcomeUnknown
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
+            exp_annotations:
+              summary: "The outcome of cart on a is unknown"
+              description: "The exit code of its program is lost, so db may be half upgraded. Run `fleetup why a`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetupoutcomeunknown"
+      - {eval_time: 7m, alertname: FleetupOutcomeUnknown, exp_alerts: []}
+
+  - name: a lasting incident fires in a completed run; a short or an excused one does not
+    interval: 1m
+    input_series:
+      - series: 'fleetup_rollout_phase{rollout="cart", phase="Completed"}'
+        values: 1x12
+      - series: 'fleetup_upgrade_incident_start_timestamp_seconds{cluster="a", rollout="cart", target="db", excused="false"}'
+        values: 30x8 stale
+      - series: 'fleetup_upgrade_incident_start_timestamp_seconds{cluster="short", rollout="cart", target="db", excused="false"}'
+        values: 30x2 stale
+      - series: 'fleetup_upgrade_incident_start_timestamp_seconds{cluster="excused", rollout="cart", target="db", excused="true"}'
+        values: 30x12
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FleetupUpgradedTargetUnhealthy, exp_alerts: []}
+      - eval_time: 6m
+        alertname: FleetupUpgradedTargetUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
+            exp_annotations:
+              summary: "cart is unhealthy on a after its upgrade"
+              description: "db has been in an incident for 5 minutes. Run `fleetup why a`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
+              runbook: "docs/runbook.md#fleetupupgradedtargetunhealthy"
+      - {eval_time: 10m, alertname: FleetupUpgradedTargetUnhealthy, exp_alerts: []}
+
   - name: only a rollback that fails fires
     interval: 1m
     input_series:
@@ -42,6 +85,32 @@ tests:
               description: "db may be down, and needs a person. Run `fleetup why a`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetuprollbackfailed"
+
+  - name: a failed target's rollback that waits fires; one in flight or one that a person asked for does not
+    interval: 1m
+    input_series:
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="cart", target="db", phase="RollingBack", reason="SoakFailed"}'
+        values: 1x20
+      - series: 'fleetup_upgrade_start_timestamp_seconds{cluster="a", rollout="cart", target="db"}'
+        values: _x18 0x2
+      - series: 'fleetup_upgrade_phase{cluster="moving", rollout="cart", target="db", phase="RollingBack", reason="SoakFailed"}'
+        values: 1x20
+      - series: 'fleetup_upgrade_start_timestamp_seconds{cluster="moving", rollout="cart", target="db"}'
+        values: 0x20
+      - series: 'fleetup_upgrade_phase{cluster="asked", rollout="cart", target="db", phase="RollingBack", reason="Frozen"}'
+        values: 1x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: FleetupRollbackWaiting, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetupRollbackWaiting
+        exp_alerts:
+          - exp_labels: {severity: critical, rollout: cart}
+            exp_annotations:
+              summary: "1 failed target(s) of cart wait for their rollback"
+              description: "They are still on the version that failed. Run `fleetup status`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetuprollbackwaiting"
+      - {eval_time: 19m, alertname: FleetupRollbackWaiting, exp_alerts: []}
 
   - name: a stall fires whatever its reasons, until it moves
     interval: 1m
@@ -155,6 +224,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'fleetup_rollout_phase{rollout="cart", phase="Halted"}', values: 1x9}
+      - {series: 'fleetup_rollout_reason{rollout="cart", reason="Halted"}', values: 1x9}
       - {series: 'fleetup_rollout_phase{rollout="web", phase="Paused"}', values: 1x9}
     alert_rule_test:
       - {eval_time: 1m, alertname: FleetupRolloutHalted, exp_alerts: []}
@@ -164,9 +234,49 @@ tests:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
               summary: "cart has halted"
-              description: "Its failures are over maxFailures. Nothing more starts until a person decides."
+              description: "Its failures are over maxFailures, or a rollback has failed. Nothing more starts until a person decides."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetuprollouthalted"
+
+  - name: a version that has failed before is no ordinary halt
+    interval: 1m
+    input_series:
+      - series: 'fleetup_rollout_phase{rollout="cart", phase="Halted"}'
+        values: 1x9
+      - series: 'fleetup_rollout_reason{rollout="cart", reason="FailedBefore"}'
+        values: 1x9
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetupVersionFailedBefore, exp_alerts: []}
+      - {eval_time: 3m, alertname: FleetupRolloutHalted, exp_alerts: []}
+      - eval_time: 3m
+        alertname: FleetupVersionFailedBefore
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "cart asks for a version that has failed before"
+              description: "An earlier run of it was halted or rolled back. Nothing starts until `fleetup retry`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetupversionfailedbefore"
+
+  - name: a run that incidents hold fires, and one that soaks does not
+    interval: 1m
+    input_series:
+      - series: 'fleetup_rollout_reason{rollout="cart", reason="UpgradedUnhealthy"}'
+        values: 1x17 stale
+      - series: 'fleetup_rollout_reason{rollout="web", reason="Soaking"}'
+        values: 1x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: FleetupRolloutHeldByIncidents, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetupRolloutHeldByIncidents
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "cart is held by unhealthy targets"
+              description: "Too many of its upgraded targets are in an incident. Nothing more starts until they are well, or excused."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
+      - {eval_time: 19m, alertname: FleetupRolloutHeldByIncidents, exp_alerts: []}
 
   - name: breaches fire once for their rollout
     interval: 1m

@@ -5,7 +5,10 @@ groups:
   - name: fleetup-upgrades
     rules:
       - alert: FleetupUpgradeFailed
-        expr: max by (cluster, rollout, target, reason) (fleetup_upgrade_phase{phase="Failed", reason!="WindowBreached"})
+        expr: |
+          max by (cluster, rollout, target, reason) (
+            fleetup_upgrade_phase{phase="Failed", reason!~"WindowBreached|OutcomeUnknown"}
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -13,6 +16,27 @@ groups:
           description: "{{ $labels.target }} was not rolled back, and is not tried again. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupupgradefailed"
+
+      - alert: FleetupOutcomeUnknown
+        expr: max by (cluster, rollout, target) (fleetup_upgrade_phase{phase=~"Failed|RollbackFailed", reason="OutcomeUnknown"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The outcome of {{ $labels.rollout }} on {{ $labels.cluster }} is unknown"
+          description: "The exit code of its program is lost, so {{ $labels.target }} may be half upgraded. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupoutcomeunknown"
+
+      # In whichever phase its run is. A restart that mends itself ends its incident after stableFor.
+      - alert: FleetupUpgradedTargetUnhealthy
+        expr: count by (cluster, rollout, target) (fleetup_upgrade_incident_start_timestamp_seconds{excused="false"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rollout }} is unhealthy on {{ $labels.cluster }} after its upgrade"
+          description: "{{ $labels.target }} has been in an incident for 5 minutes. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupupgradedtargetunhealthy"
 
       - alert: FleetupRollbackFailed
         expr: max by (cluster, rollout, target) (fleetup_upgrade_phase{phase="RollbackFailed"})
@@ -24,6 +48,21 @@ groups:
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetuprollbackfailed"
 
+      # Such a target is neither Failed nor in flight, so no other rule sees it.
+      - alert: FleetupRollbackWaiting
+        expr: |
+          count by (rollout) (
+            fleetup_upgrade_phase{phase="RollingBack", reason="SoakFailed"}
+            unless on (cluster, rollout, target) fleetup_upgrade_start_timestamp_seconds
+          )
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} failed target(s) of {{ $labels.rollout }} wait for their rollback"
+          description: "They are still on the version that failed. Run `fleetup status`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetuprollbackwaiting"
+
       # The reason is no label: one that comes and goes would start the alert afresh. Time spent held on purpose is no
       # stall. `changes` would miss a step that was made between two leaders.
       - alert: FleetupUpgradeStalled
@@ -33,7 +72,7 @@ groups:
           and on (cluster, rollout, target) time() - fleetup_upgrade_start_timestamp_seconds > 3600
           and on (cluster, rollout, target) fleetup_upgrade_phase{phase=~"Upgrading|RollingBack"}
           unless on (cluster, rollout, target) max_over_time(fleetup_upgrade_phase{
-            reason=~"Paused|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing"
+            reason=~"Paused|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing|UpgradedUnhealthy"
           }[1h])
         for: 10m
         labels: {severity: critical}
@@ -64,14 +103,36 @@ groups:
           runbook: "docs/runbook.md#fleetupupgraderolledback"
 
       - alert: FleetupRolloutHalted
-        expr: max by (rollout) (fleetup_rollout_phase{phase="Halted"})
+        expr: |
+          max by (rollout) (fleetup_rollout_phase{phase="Halted"})
+          unless on (rollout) fleetup_rollout_reason{reason="FailedBefore"}
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} has halted"
-          description: "Its failures are over maxFailures. Nothing more starts until a person decides."
+          description: "Its failures are over maxFailures, or a rollback has failed. Nothing more starts until a person decides."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetuprollouthalted"
+
+      - alert: FleetupVersionFailedBefore
+        expr: max by (rollout) (fleetup_rollout_reason{reason="FailedBefore"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} asks for a version that has failed before"
+          description: "An earlier run of it was halted or rolled back. Nothing starts until `fleetup retry`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetupversionfailedbefore"
+
+      - alert: FleetupRolloutHeldByIncidents
+        expr: max by (rollout) (fleetup_rollout_reason{reason="UpgradedUnhealthy"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} is held by unhealthy targets"
+          description: "Too many of its upgraded targets are in an incident. Nothing more starts until they are well, or excused."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
 
       - alert: FleetupWindowBreached
         expr: count by (rollout) (fleetup_upgrade_phase{reason="WindowBreached"})

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::support::{
-    lab::{Lab, rollout},
+    lab::{Lab, rollout, time},
     member::{Backend, Member},
     programs,
     prometheus::Prometheus,
@@ -72,4 +72,50 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
     lab.ask_for(&[cart]);
     let daemon = lab.start(&[]).await;
     until(async || daemon.text("/metrics").await, |text| !text.contains("cluster=\"patch\"")).await;
+}
+
+const INCIDENT: &str = "upgrade_incident_start_timestamp_seconds";
+
+#[tokio::test]
+async fn an_incident_has_a_series_while_it_lasts_in_a_completed_run_too() {
+    let member = Member::running(Backend::Simulated, "one", "1.1.0").await;
+    let check = json!({"command": {"run": ["test", "!", "-e", "sick"]}});
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    daemon.run_is("Completed").await;
+    assert_eq!(daemon.metric(INCIDENT, &[]).await, None);
+
+    lab.write("sick", "");
+    let since = time(&daemon.sees("one", "UpToDate Unhealthy").await["incident"]["since"]);
+    let start = until(async || daemon.metric(INCIDENT, &[r#"excused="false""#]).await, Option::is_some).await;
+    assert!((start.unwrap() - since.as_duration().as_secs_f64()).abs() < 0.01);
+    until(async || daemon.metric("rollout_reason", &["UpgradedUnhealthy"]).await, Option::is_some).await;
+    assert_eq!(daemon.metric("rollout_phase", &["Completed"]).await, Some(1.0));
+    assert_eq!(daemon.metric("validation_failed", &[]).await, Some(0.0));
+    lint(&lab, daemon.text("/metrics").await);
+
+    lab.steer("skip cart --cluster one").await;
+    until(async || daemon.metric(INCIDENT, &[r#"excused="true""#]).await, Option::is_some).await;
+    until(async || daemon.metric("rollout_reason", &[]).await, Option::is_none).await;
+    std::fs::remove_file(lab.path("sick")).unwrap();
+    until(async || daemon.metric(INCIDENT, &[]).await, Option::is_none).await;
+}
+
+#[tokio::test]
+async fn a_failure_on_probation_turns_the_result_and_counts_no_second_attempt() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let check = json!({"command": {"run": ["test", "!", "-e", "sick"]}});
+    let settings =
+        json!({"checks": [check], "failAfter": "1s", "rollback": "auto", "waves": [{"name": "canary", "soak": "1h"}]});
+    let lab = Lab::new(&[&member], rollout("1.1.0", settings));
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(1.0)).await;
+
+    lab.write("sick", "");
+    until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
+    std::fs::remove_file(lab.path("sick")).unwrap();
+    until(async || daemon.metric("upgrade_phase", &["RolledBack", "SoakFailed"]).await, Option::is_some).await;
+    assert_eq!(daemon.metric("upgrade_result", &[r#",version="1.1.0""#]).await, Some(0.0));
+    assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
+    assert_eq!(daemon.metric(INCIDENT, &[]).await, None);
 }

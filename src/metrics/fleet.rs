@@ -32,7 +32,7 @@ fn clusters(state: &State) -> [Gauge; 2] {
     [up, health]
 }
 
-fn upgrades(state: &State) -> [Gauge; 7] {
+fn upgrades(state: &State) -> [Gauge; 8] {
     let gauge =
         |name, more: &[&'static str], help| Gauge::new(name, &[&["cluster", "rollout", "target"], more].concat(), help);
     let mut phase = gauge("upgrade_phase", &["phase", "reason"], "1, with the upgrade's phase and its reason.");
@@ -46,11 +46,19 @@ fn upgrades(state: &State) -> [Gauge; 7] {
     let mut drains = gauge("node_drain_stalled", &["node"], "1, with a node whose drain does not end.");
     let mut invalid = gauge("validation_failed", &[], "1 if preflight keeps the upgrade from starting.");
     let mut version = gauge("version_info", &["version"], "1, with the version that the target runs.");
+    let mut incident =
+        gauge("upgrade_incident_start_timestamp_seconds", &["excused"], "Since when an upgraded target is unhealthy.");
     for upgrade in state.upgrades.values().filter(|upgrade| upgrade.is_shown()) {
         let id = [upgrade.id.cluster.as_str(), upgrade.id.rollout.as_str(), upgrade.id.target.as_str()];
         let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
         phase.set(&[&id[..], &[&upgrade.phase().to_string(), &reason]].concat(), 1);
-        invalid.set(&id, upgrade.attempt().is_none() && upgrade.waits().any(|wait| wait.reason.fails_validation()));
+        // A target that was found on the version has no attempt either, and its incident is no preflight.
+        let has_not_started = upgrade.attempt().is_none() && upgrade.arrived().is_none();
+        invalid.set(&id, has_not_started && upgrade.waits().any(|wait| wait.reason.fails_validation()));
+        if let Some(since) = upgrade.incident().map(|incident| incident.since) {
+            let excused = if upgrade.has_counted_incident() { "false" } else { "true" };
+            incident.set(&[&id[..], &[excused]].concat(), seconds(since));
+        }
         // A success whose alerts could not be read is not known to be clean.
         if let Some(last) = upgrade.last_result.as_ref().filter(|last| !last.succeeded || last.alerts.is_some()) {
             let (stream, alerts) =
@@ -71,12 +79,14 @@ fn upgrades(state: &State) -> [Gauge; 7] {
             version.set(&[&id[..], &[running.as_str()]].concat(), 1);
         }
     }
-    [phase, result, start, progress, drains, invalid, version]
+    [phase, result, start, progress, drains, invalid, version, incident]
 }
 
-fn runs(state: &State) -> [Gauge; 3] {
+fn runs(state: &State) -> [Gauge; 4] {
     let mut phase =
         Gauge::new("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
+    let mut reason =
+        Gauge::new("rollout_reason", &["rollout", "reason"], "1, with the reason of the latest run, if it has one.");
     let mut upgrades = Gauge::new("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
     let mut soak =
         Gauge::new("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
@@ -85,6 +95,9 @@ fn runs(state: &State) -> [Gauge; 3] {
             soak.set(&[run.rollout.as_str(), wave.name.as_str()], wave.soak_remaining().as_secs_f64());
         }
         phase.set(&[run.rollout.as_str(), &run.phase().to_string()], 1);
+        if let Some(wait) = run.wait() {
+            reason.set(&[run.rollout.as_str(), &wait.reason.to_string()], 1);
+        }
         let mut counts = HashMap::<_, u32>::new();
         for upgrade in state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()) {
             *counts.entry((&upgrade.wave, upgrade.phase())).or_default() += 1;
@@ -96,5 +109,5 @@ fn runs(state: &State) -> [Gauge; 3] {
             );
         }
     }
-    [phase, upgrades, soak]
+    [phase, reason, upgrades, soak]
 }
