@@ -135,6 +135,29 @@ async fn slack_gets_one_message_for_a_whole_rollout_and_its_url_stays_secret() {
 }
 
 #[tokio::test]
+async fn an_incident_is_told_at_once_and_slack_does_not_hold_it() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let (receiver, slack) = (Receiver::start(Some(200)).await, Receiver::start(Some(200)).await);
+    let mut picky = hook("incidents", &receiver);
+    picky["events"] = json!(["degraded"]);
+    let chat = json!({"name": "chat", "slack": {"urlEnv": "CHAT", "groupFor": "1h"}});
+    let mut lab = lab(&[&member], json!({}), json!([picky, chat]));
+    lab.variables.push(("CHAT", slack.url.clone()));
+    let daemon = lab.start(&["--probe-interval", "1s"]).await;
+    daemon.run_is("Completed").await;
+
+    member.break_pod("cart-1").await;
+    let posts = receiver.has(1).await;
+    assert_eq!(news(&posts), ["degraded one"]);
+    let told = posts[0].json();
+    assert_eq!(["phase", "reason", "to"].map(|key| text(&told[key])), ["Upgraded", "Unhealthy", "1.1.0"]);
+    assert_mentions(&told["message"], &["cart-1"]);
+    let message = slack.has(1).await[0].json();
+    assert_mentions(&message["text"], &["cart 1.1.0 is UNHEALTHY after its upgrade on one", "cart-1"]);
+    assert!(!text(&message["text"]).contains("succeeded"), "{message}");
+}
+
+#[tokio::test]
 async fn mistakes_in_a_receiver_are_named() {
     let member = Member::empty(Backend::Simulated, "one").await;
     let signed = json!({"url": "http://127.0.0.1:1/", "secretFile": "key"});

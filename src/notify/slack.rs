@@ -33,13 +33,23 @@ pub fn subject(notice: &Notice) -> Subject {
     (notice.event, notice.rollout.clone(), notice.run, notice.to.to_string(), phase, wave)
 }
 
-/// How much longer these should wait for more, if at all. The same news of one more cluster is no longer urgent.
+/// How long a notice waits for more news.
+fn delay(slack: &Slack, notice: &Notice, told: &BTreeSet<Subject>) -> Duration {
+    let group_for = slack.group_for.map_or(GROUP_FOR, |Parsed(own)| own);
+    let is_repeat = notice.cluster.is_some() && told.contains(&subject(notice));
+    if notice.event == Topic::Degraded {
+        // A target may be down now. Repeats are still grouped, or a whole fleet would be a message for each cluster.
+        if is_repeat { group_for } else { Duration::ZERO }
+    } else if notice.is_routine() || is_repeat {
+        slack.digest_every.map_or(DIGEST_EVERY, |Parsed(own)| own)
+    } else {
+        group_for
+    }
+}
+
+/// How much longer these should wait for more, if at all.
 pub fn time_left(slack: &Slack, notices: &[&Notice], told: &BTreeSet<Subject>, now: Timestamp) -> Option<Duration> {
-    let due = |notice: &&Notice| {
-        let can_wait = notice.is_routine() || (notice.cluster.is_some() && told.contains(&subject(notice)));
-        let (own, usual) = if can_wait { (slack.digest_every, DIGEST_EVERY) } else { (slack.group_for, GROUP_FOR) };
-        later(notice.at, own.map_or(usual, |Parsed(own)| own))
-    };
+    let due = |notice: &&Notice| later(notice.at, delay(slack, notice, told));
     notices.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
 }
 
@@ -124,6 +134,14 @@ mod tests {
         let (told, worse) = ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
         let lefts = [left(&failure("a"), &[]), left(&failure("b"), &told), left(&worse, &told)];
         assert_eq!(lefts, [GROUP_FOR, DIGEST_EVERY, GROUP_FOR].map(Some));
+    }
+
+    #[test]
+    fn an_incident_never_waits_for_the_digest() {
+        let slack = Slack { url_file: None, url_env: None, group_for: None, digest_every: None };
+        let incident = |cluster| Notice { event: Topic::Degraded, phase: "Upgraded".into(), ..failure(cluster) };
+        assert_eq!(time_left(&slack, &[&incident("a")], &BTreeSet::new(), at(10)), None);
+        assert_eq!(time_left(&slack, &[&incident("b")], &[subject(&incident("a"))].into(), at(10)), Some(GROUP_FOR));
     }
 
     #[test]
