@@ -33,7 +33,8 @@ async fn the_demo_tells_its_story_and_leaves_nothing_behind() {
     lab.variables.push(("HTTPS_PROXY", format!("http://{}", proxy.local_addr().unwrap())));
     let finished = lab.run(&["demo", "--once", "-o", "json"]).await;
     assert_eq!(finished.code, 0, "{}", finished.stderr);
-    assert_mentions(finished.stderr, &["This is a simulation", "fleetup why", "/metrics", "went as told"]);
+    assert_mentions(&finished.stderr, &["This is a simulation", "fleetup why", "/metrics", "went as told"]);
+    assert_mentions(&finished.stderr, &["dns on shop-01-eu: Upgraded", "dns on shop-01-eu: Incident: Unhealthy"]);
 
     let status: Value = serde_json::from_str(&finished.stdout).unwrap();
     let upgrades = status["rollouts"][0]["upgrades"].as_array().unwrap();
@@ -42,6 +43,11 @@ async fn the_demo_tells_its_story_and_leaves_nothing_behind() {
     };
     assert_eq!((upgrades.len(), count("RolledBack"), count("Deferred Unreachable")), (20, 1, 1));
     assert!(count("Upgraded \"y\"") > 0 && count("Upgraded \"z\"") > 0);
+
+    let dns = &status["rollouts"][1];
+    let ends: Vec<_> = dns["upgrades"].as_array().unwrap().iter().map(standing).collect();
+    assert_eq!((standing(dns), &ends[0]), ("Halted Halted".into(), &"RolledBack SoakFailed".into()));
+    assert_eq!(ends[1..], ["Pending Halted"; 4]);
     assert_nothing_left(&lab, 2);
 }
 

@@ -21,6 +21,19 @@ rollouts:
       - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
       - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1}}
 
+  # This version looks well at first, and crashes later. Nothing but the soak keeps it from production.
+  - name: dns
+    version: "{bad_dns}"
+    selector: "name in ({dns_clusters})"
+    driver:
+      statefulSet: {{namespace: kube-system, name: dns}}
+    rollback: auto
+    stableFor: 2s
+    failAfter: 6s
+    waves:
+      - {{name: canary, selector: env=canary, soak: 40s}}
+      - {{name: prod}}
+
   - name: kubernetes
     version: 1.34.3
     selector: distribution!=other

@@ -102,7 +102,7 @@ async fn follow(daemon: &Daemon) -> anyhow::Result<Status> {
         if status.rollouts.iter().all(|rollout| rollout.reason != Reason::WaitingForApproval.to_string()) {
             return Ok(status);
         }
-        output::note("The canaries have held. The demo now plays you: fleetup approve cart --wave prod");
+        output::note("The canaries of cart have held. The demo now plays you: fleetup approve cart --wave prod");
         tokio::time::sleep(Duration::from_secs(2)).await;
         let flags =
             Flags { wave: Some("prod".into()), reason: Some("the canaries have held".into()), ..Flags::default() };
@@ -118,7 +118,10 @@ async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file
     let status = follow(daemon).await?;
     let text = |status: &Status| match args.clusters {
         ..=MAX_ROWS => format!("\n{}\n", render::status(status)),
-        _ => status.rollouts.iter().map(render::totals).collect(),
+        _ => {
+            let totals = status.rollouts.iter().map(|rollout| format!("{}: {}", rollout.name, render::totals(rollout)));
+            totals.collect::<Vec<_>>().join("\n")
+        }
     };
     // The verdict does not depend on anyone reading this.
     output::BARS.suspend(|| output::result(args.format.output, &status, text)).ok();

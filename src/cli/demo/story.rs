@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{
-    domain::{schedule::later, status::Status, upgrade::Phase, version::Stream},
+    domain::{run::RunPhase, schedule::later, status::Status, upgrade::Phase, version::Stream, wait::Reason},
     sim::{
         Faults,
         fleet::{Blueprint, Distribution},
@@ -21,6 +21,13 @@ const RELEASES: [(Distribution, &str, Stream); 4] = [
     (Distribution::K3s, "v1.34.1+k3s1", Stream::Z),
     (Distribution::Openshift, "4.19.1", Stream::Z),
 ];
+/// The version of `kube-system/dns` that every cluster begins on, and the one that goes bad.
+const GOOD_DNS: &str = "1";
+const BAD_DNS: &str = "2";
+/// Well after the upgrade has succeeded, and well before its soak would end.
+const DNS_CRASHES_AFTER_MS: u32 = 15_000;
+/// One canary, and production.
+const DNS_CLUSTERS: usize = 5;
 const REGIONS: [&str; 3] = ["eu", "us", "ap"];
 
 /// Production goes in about this many turns, however many clusters there are.
@@ -40,6 +47,7 @@ pub enum Part {
 struct Player {
     name: String,
     region: &'static str,
+    is_canary: bool,
     part: Part,
     kubernetes: Option<(Distribution, &'static str, Stream)>,
 }
@@ -62,7 +70,9 @@ impl Story {
                 _ => Part::Patch,
             };
             let (region, width) = (REGIONS[index % REGIONS.len()], clusters.to_string().len());
-            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, part, kubernetes: None }
+            // The canaries have no window to wait for.
+            let is_canary = index < (clusters / 7).max(2) && region != "ap";
+            Player { name: format!("shop-{:0width$}-{region}", index + 1), region, is_canary, part, kubernetes: None }
         };
         let mut players: Vec<_> = (0..clusters).map(player).collect();
         // From the end, so that they have the time while the canaries soak.
@@ -73,6 +83,12 @@ impl Story {
 
     pub fn who(&self, part: Part) -> Option<&str> {
         self.0.iter().find(|player| player.part == part).map(|player| player.name.as_str())
+    }
+
+    /// The clusters of the rollout `dns`. The first is its only canary.
+    fn dns_clusters(&self) -> impl Iterator<Item = &str> {
+        let production = self.0.iter().filter(|it| !it.is_canary && it.region != "ap" && it.part != Part::Unreachable);
+        self.0.first().into_iter().chain(production).take(DNS_CLUSTERS).map(|player| player.name.as_str())
     }
 
     pub fn told(&self) -> String {
@@ -89,6 +105,11 @@ impl Story {
             self.who(Part::Unreachable)
                 .map(|name| format!("{name} is unreachable, and is left behind to catch up later.")),
         );
+        lines.extend(self.dns_clusters().next().map(|name| {
+            format!(
+                "dns {BAD_DNS} succeeds on the canary {name}, and crashes during the soak. It is rolled back, and production never gets it."
+            )
+        }));
         let mixed = self
             .0
             .iter()
@@ -110,6 +131,7 @@ impl Story {
             faults: Faults {
                 down: *part == Part::Unreachable,
                 crashing: (0..1000).step_by(5).filter(|_| *part == Part::Crashes).map(version).collect(),
+                crashing_after_ms: [(BAD_DNS.into(), DNS_CRASHES_AFTER_MS)].into(),
                 pod_start_ms: fastrand::u32(1200..2200),
                 pod_stop_ms: 400,
                 ..Faults::default()
@@ -119,11 +141,9 @@ impl Story {
     }
 
     pub fn fleet_file(&self, release: u32, now: Timestamp) -> String {
-        let cluster = |(index, Player { name, region, kubernetes, .. }): (usize, &Player)| {
-            // The canaries have no window to wait for.
-            let is_canary = index < (self.0.len() / 7).max(2) && *region != "ap";
+        let cluster = |Player { name, region, is_canary, kubernetes, .. }: &Player| {
             let (env, distribution) = (
-                if is_canary { "canary" } else { "prod" },
+                if *is_canary { "canary" } else { "prod" },
                 kubernetes.map_or("other".into(), |(kind, ..)| kind.to_string()),
             );
             let labels = json!({"env": env, "region": region, "distribution": distribution});
@@ -132,8 +152,10 @@ impl Story {
         let opens = later(now, UNTIL_NIGHT);
         format!(
             include_str!("fleet.yaml"),
-            clusters = self.0.iter().enumerate().map(cluster).collect::<Vec<_>>().join("\n"),
+            clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
             version = version(release),
+            bad_dns = BAD_DNS,
+            dns_clusters = self.dns_clusters().collect::<Vec<_>>().join(", "),
             opens = opens.strftime("%H:%M:%S"),
             closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),
             max_concurrent = self.0.len().div_ceil(TURNS),
@@ -162,6 +184,31 @@ impl Story {
             };
             (!as_told).then(|| format!("{name} is {} {}", upgrade.phase, upgrade.reason))
         };
-        self.0.iter().filter_map(surprise).collect()
+        self.0.iter().filter_map(surprise).chain(self.dns_surprises(status)).collect()
+    }
+
+    fn dns_surprises(&self, status: &Status) -> Vec<String> {
+        let Some(rollout) = status.rollouts.iter().find(|rollout| rollout.name.as_str() == "dns") else {
+            return vec!["there is no rollout dns".into()];
+        };
+        let mut surprises = Vec::new();
+        if rollout.phase != RunPhase::Halted {
+            surprises.push(format!("dns is {}", rollout.phase));
+        }
+        for (index, name) in self.dns_clusters().enumerate() {
+            let Some(upgrade) = rollout.upgrades.iter().find(|upgrade| upgrade.cluster.as_str() == name) else {
+                surprises.push(format!("{name} has no upgrade of dns"));
+                continue;
+            };
+            let ended_as_told = if index == 0 {
+                upgrade.phase == Phase::RolledBack && upgrade.reason == Reason::SoakFailed.to_string()
+            } else {
+                upgrade.phase == Phase::Pending && upgrade.started_at.is_none()
+            };
+            if !ended_as_told || upgrade.running.as_ref().is_none_or(|running| running.as_str() != GOOD_DNS) {
+                surprises.push(format!("dns on {name} is {} {}", upgrade.phase, upgrade.reason));
+            }
+        }
+        surprises
     }
 }
