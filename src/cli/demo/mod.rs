@@ -26,6 +26,7 @@ use crate::{
     daemon::{Daemon, Keys, Prepared},
     domain::{
         outlook::Ending,
+        run::{WavePhase, WaveState},
         status::Status,
         steering::{Command, Flags, Verb},
         wait::Reason,
@@ -94,12 +95,28 @@ fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder
     )
 }
 
+async fn until_approval_is_due(daemon: &Daemon) -> anyhow::Result<()> {
+    let is_due =
+        |wave: &WaveState| wave.phase == WavePhase::WaitingForApproval && wave.needs_approval && !wave.approved;
+    while !daemon.state().await?.runs.values().any(|run| run.is_live() && run.waves.iter().any(is_due)) {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    Ok(())
+}
+
 /// Plays the person who gives the approval, and returns how things ended.
 async fn follow(daemon: &Daemon) -> anyhow::Result<Status> {
     loop {
-        until_end(daemon, true, None).await;
+        // The approval must not wait for the other rollouts to end.
+        let has_ended = tokio::select! {
+            _ = until_end(daemon, true, None) => true,
+            due = until_approval_is_due(daemon) => {
+                due?;
+                false
+            }
+        };
         let status = Status::of(&daemon.state().await?);
-        if status.rollouts.iter().all(|rollout| rollout.reason != Reason::WaitingForApproval.to_string()) {
+        if has_ended && status.rollouts.iter().all(|rollout| rollout.reason != Reason::WaitingForApproval.to_string()) {
             return Ok(status);
         }
         output::note("The canaries of cart have held. The demo now plays you: fleetup approve cart --wave prod");
