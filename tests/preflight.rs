@@ -87,10 +87,9 @@ async fn nothing_starts_before_upgrade_at_or_after_start_within() {
     let early = Lab::new(&[&member], late);
     assert_eq!(standing(&upgrade(&early.once(1).await, "one")), "Failed WindowBreached");
     early.ask_for(&[rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"}))]);
-    assert_mentions(
-        &upgrade(&early.json(&["run", "--once", "--timeout", "1s"], 3).await, "one")["blockers"],
-        &["NotBefore"],
-    );
+    let daemon = early.start(&[]).await;
+    daemon.sees("one", "Pending NotBefore").await;
+    daemon.kill().await;
     member.assert_untouched().await;
 
     // With probes an hour apart, only the Scheduler's alarm can start it.

@@ -98,7 +98,7 @@ async fn targets_come_and_go_and_an_outage_loses_none() {
         one.remote(SET).delete(name).await.unwrap();
     }
     shows(&["one * Skipped NoMatch"]).await;
-    daemon.run_is("Completed NoMatch").await;
+    daemon.run_is("Incomplete NoMatch").await;
 }
 
 #[tokio::test]

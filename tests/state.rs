@@ -161,11 +161,12 @@ async fn a_new_store_tidies_up_after_a_failure_that_a_person_has_finished() {
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     lab.once(1).await;
     member.inject(|faults| faults.crashing.clear());
+    member.patch(SET, json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 0}}}})).await;
     member.pods().delete_collection(&Default::default(), &Default::default()).await.unwrap();
     let is_well = |set: &Value| set["status"]["updatedReplicas"] == 3 && set["status"]["readyReplicas"] == 3;
     until(async || member.get(SET).await, is_well).await;
 
     fs::remove_dir_all(lab.path(".fleetup")).unwrap();
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-    assert_eq!(member.get(SET).await["spec"]["updateStrategy"]["type"], "RollingUpdate");
+    assert_eq!(member.get(SET).await["metadata"]["annotations"]["fleetup.io/upgrade"], Value::Null);
 }

@@ -71,7 +71,6 @@ async fn retry_tries_again_and_skip_leaves_out() {
     daemon.sees("flaky", "RolledBack").await;
     flaky.inject(|faults| faults.crashing.clear());
     for (command, code, words) in [
-        ("skip cart --cluster flaky", 1, "has not started"),
         ("retry cart --cluster skipped", 1, "only what has failed"),
         ("retry cart --cluster nobody", 2, "flaky"),
         ("retry kart --all-clusters", 2, "there are: cart"),

@@ -55,6 +55,7 @@ async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_is_counted_once() {
         daemon.run_is("Halted Halted").await;
         until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
         assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
+        assert_eq!(daemon.metric("upgrades_failed_after_success_total", &[]).await, Some(1.0));
         daemon.kill().await;
 
         canary.inject(|faults| faults.broken_pods.clear());
@@ -125,7 +126,7 @@ async fn an_empty_wave_and_a_cluster_in_no_wave_are_reported() {
     assert_mentions(lab.run(&["check"]).await.stderr, &["NoCanary", "in no wave, and will never start: prod"]);
     assert_eq!(standing(&lab.once(1).await["rollouts"][0]), "Progressing NoCanary");
     canary.assert_only_read().await;
-    lab.steer("approve cart --wave first").await;
+    lab.steer("approve cart --wave first --without-canary").await;
     let status = lab.once(1).await;
     assert_eq!(
         [&status["rollouts"][0], &upgrade(&status, "canary"), &upgrade(&status, "prod")].map(standing),

@@ -208,7 +208,12 @@ fn tallies(rollout: &RolloutName, old: &Attempt, new: &Attempt) -> impl Iterator
         .segment
         .filter(|_| is_late && new.terms.nature.whole_cluster)
         .map(|segment| (Some(segment), Outcome::Failed, Duration::ZERO));
-    whole.into_iter().chain(ended).chain(late).map(|(segment, result, took)| {
+    let went_bad = (old.result == Some(Outcome::Succeeded) && new.result != old.result).then_some((
+        Some(Segment::AfterSuccess),
+        Outcome::Failed,
+        Duration::ZERO,
+    ));
+    whole.into_iter().chain(ended).chain(late).chain(went_bad).map(|(segment, result, took)| {
         let bucket = DURATION_BUCKETS.into_iter().find(|bound| took.as_secs_f64() <= f64::from(*bound));
         let (rollout, driver) = (rollout.clone(), new.terms.driver.clone());
         Tally {

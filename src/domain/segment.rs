@@ -28,6 +28,8 @@ pub enum Segment {
     ControlPlane,
     Workers,
     Verification,
+    /// All that comes after a success. No attempt is ever at it; it counts the successes that failed later.
+    AfterSuccess,
 }
 
 impl Segment {

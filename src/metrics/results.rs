@@ -35,9 +35,9 @@ impl Results {
                 let timeouts = Segment::OF_A_CLUSTER.map(|segment| (Some(segment), Outcome::Failed));
                 let steps =
                     Segment::MEASURED.map(|segment| (Some(segment), Outcome::Succeeded)).into_iter().chain(timeouts);
-                for (segment, result) in
-                    Outcome::iter().map(|result| (None, result)).chain(steps.filter(|_| run.nature.whole_cluster))
-                {
+                let results = Outcome::iter().map(|result| (None, result));
+                let results = results.chain([(Some(Segment::AfterSuccess), Outcome::Failed)]);
+                for (segment, result) in results.chain(steps.filter(|_| run.nature.whole_cluster)) {
                     for (stream, driver) in Stream::iter().flat_map(|it| std::iter::repeat(it).zip(run.drivers())) {
                         let (rollout, driver) = (run.rollout.clone(), driver.to_owned());
                         self.times.entry(ResultKind { rollout, driver, stream, result, segment }).or_default();
@@ -76,6 +76,12 @@ impl Results {
             &labels,
             "Steps that missed their deadline.",
         );
+        let mut went_bad = Family::new(
+            MetricType::COUNTER,
+            "upgrades_failed_after_success_total",
+            &["rollout", "driver", "stream"],
+            "Attempts that were counted as succeeded, and have failed since.",
+        );
         for (kind, durations) in &self.times {
             let last = kind.segment.map_or_else(|| kind.result.to_string(), |segment| segment.to_string());
             let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &last];
@@ -86,11 +92,12 @@ impl Results {
                     counts.add(&values, count);
                     times.add(&values, time);
                 }
+                (Some(Segment::AfterSuccess), _) => went_bad.add(&values[..3], count),
                 (Some(_), Outcome::Succeeded) => step_times.add(&values, time),
                 (Some(_), _) => timeouts.add(&values, count),
             }
         }
-        finish([counts, times, step_times, timeouts])
+        finish([counts, times, step_times, timeouts, went_bad])
     }
 }
 

@@ -46,6 +46,24 @@ async fn a_rollback_goes_to_any_version_that_the_target_ran_before() {
     }
 }
 
+#[tokio::test]
+async fn hurrying_a_rollback_keeps_the_version_that_it_goes_to() {
+    for scope in ["--cluster one", "--all-clusters"] {
+        let [one] = members(["one"]).await;
+        let lab = Lab::new(&[&one], rollout("1.1.0", json!({})));
+        lab.once(0).await;
+        lab.amend(json!({"version": "1.2.0"}));
+        lab.once(0).await;
+        lab.edit(|file| file["freezes"] = json!([{"name": "long", "from": "2020-01-01", "to": "2999-01-01"}]));
+        let daemon = lab.start(FAST_PROBES).await;
+        lab.steer(&format!("rollback cart {scope} --to 1.0.0")).await;
+        daemon.sees("one", "RollingBack Frozen").await;
+        lab.steer(&format!("rollback cart {scope} --now")).await;
+        daemon.sees("one", "RolledBack").await;
+        assert_eq!(one.versions().await, ["1.0.0"; 3]);
+    }
+}
+
 /// 1.2.30 is written for 1.2.3, and stopped after the first of two clusters.
 async fn after_a_typo(crashes: bool, code: i32) -> (String, [String; 2], Vec<String>) {
     let [canary, prod] = members(["canary", "prod"]).await;

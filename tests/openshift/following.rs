@@ -193,7 +193,8 @@ async fn a_stall_keeps_its_slot_is_never_forced_and_may_finish_late() {
     assert_eq!(daemon.metric("upgrade_step_timeouts_total", &["control_plane"]).await, Some(1.0));
     one.release();
     daemon.run_is("Completed").await;
-    assert_eq!(lab.attempts().await, ["4.19.1 4.19.5 failed", "4.19.1 4.19.5 succeeded"]);
+    assert_eq!(lab.attempts().await, ["4.19.1 4.19.5 succeeded"; 2]);
+    assert_eq!(upgrade(&daemon.status().await, "one")["countsAsFailure"], true);
     let cluster = fleetup::sim::standins::openshift::OpenShift::new(&one.client);
     let version = cluster.versions.get("version").await.unwrap();
     assert_eq!((&version["metadata"]["generation"], release(&cluster).await), (&json!(2), Some("4.19.5".into())));

@@ -147,7 +147,10 @@ impl Reporter {
                 None => (Activity::Watch, self.ask(Activity::Watch).await?),
             },
         };
-        while known != Passage::Over {
+        if known == Passage::Over {
+            return Ok(());
+        }
+        loop {
             let subscription = match self.subscription.take() {
                 Some(same) if same.activity == activity && same.answer == known => self.subscription.insert(same),
                 Some(_) | None => self.subscribe(activity, known.clone()),
@@ -156,9 +159,8 @@ impl Reporter {
             (&mut subscription.changed).await.ok();
             self.subscription = None;
             if self.ask(activity).await? != known {
-                break;
+                return Ok(());
             }
         }
-        Ok(())
     }
 }

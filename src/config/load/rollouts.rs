@@ -193,8 +193,6 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
         findings
             .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
     }
-    let applies =
-        |check: &CheckSpec| [When::Before, When::During, When::After].into_iter().any(|when| check.applies(when));
     for index in 0..rollout.overrides.len() {
         let first_wave = members.iter().filter(|member| member.variant == index).map(|member| member.wave).min();
         let slip = match first_wave {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{Command, Note};
 use crate::domain::{
     names::some_of,
-    run::{Pause, Run, RunEvent, RunPhase, RunRollback, RunState},
+    run::{Course, Pause, Run, RunEvent, RunPhase, RunRollback, RunState},
     state::State,
     version::Version,
 };
@@ -50,7 +50,12 @@ impl Command {
 
     pub(super) fn roll_back_run(&self, run: &mut Run, state: &State) -> Result<String, String> {
         let name = run.rollout.clone();
-        let to = self.flags.to.as_deref().map(Version::from);
+        // Giving it again, as with `--now`, keeps the version that the run goes back to.
+        let earlier_to = match run.course() {
+            Course::Back(earlier) => earlier.to,
+            Course::Forward | Course::Aborted(_) => None,
+        };
+        let to = self.flags.to.as_deref().map(Version::from).or(earlier_to);
         let upgrades = || state.upgrades_of(&name).filter(|upgrade| upgrade.run == run.number);
         if !run.listed || upgrades().all(|upgrade| upgrade.way_back(to.as_ref()).is_none()) {
             return Err(match to {

@@ -55,7 +55,7 @@ impl Command {
             UpgradeState::Failed(_) => true,
             UpgradeState::Omitted { why, .. } => !matches!(why, Omission::Cancelled | Omission::Removed),
             UpgradeState::Waiting(_) => repair,
-            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.weight == Weight::Excused,
+            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.weight != Weight::Counted,
             UpgradeState::RollbackWaiting { .. } => false,
         };
         if !fits {

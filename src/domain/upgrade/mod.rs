@@ -352,10 +352,14 @@ impl Upgrade {
         (from != to).then_some((from, to))
     }
 
-    /// A person's request to take it back, if there is a way.
+    /// A person's request to take it back, if there is a way. With no version, one that waits keeps its own.
     pub fn rollback_request(&self, note: Note, wanted: Option<&Version>, is_now: bool) -> Option<Box<Rollback>> {
-        let (from, to) = self.way_back(wanted)?;
-        let was_urgent = self.rollback().is_some_and(|rollback| rollback.is_urgent);
+        let waiting = self.rollback();
+        let (from, to) = match waiting.filter(|_| wanted.is_none()) {
+            Some(waiting) => (&waiting.from, &waiting.to),
+            None => self.way_back(wanted)?,
+        };
+        let was_urgent = waiting.is_some_and(|rollback| rollback.is_urgent);
         let is_urgent = is_now || was_urgent || self.failure().is_some() || self.incident().is_some();
         Some(Box::new(Rollback { note, from: from.clone(), to: to.clone(), is_urgent, cause: None }))
     }

@@ -144,7 +144,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
         },
         UpgradeEvent::Retried { repair, note } => match state {
             Waiting(waiting) => retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
-            Arrived(mut arrived) if arrived.weight == Weight::Excused => {
+            Arrived(mut arrived) if arrived.weight != Weight::Counted => {
                 arrived.weight = Weight::Counted;
                 Arrived(arrived)
             }
@@ -250,7 +250,7 @@ pub(super) fn failed(kind: FailureKind, cause: Wait) -> UpgradeState {
     UpgradeState::Failed(Box::new(Failure { kind, cause, todo: None }))
 }
 
-/// The history shows the attempt's final outcome. The counters keep the success that they have counted.
+/// The history shows the attempt's final outcome. A counter cannot go down, so another one counts these.
 fn went_bad(upgrade: &mut Upgrade, cause: Wait, todo: Option<FollowUp>) -> UpgradeState {
     if let Some(attempt) = &mut upgrade.last_attempt {
         attempt.result = Some(Outcome::Failed);

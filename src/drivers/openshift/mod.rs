@@ -167,7 +167,7 @@ impl Driver for OpenShiftDriver {
             Segment::Request => usual.min(Duration::from_mins(15)),
             Segment::ControlPlane => self.control_plane_deadline.map_or(usual, |Parsed(own)| own),
             Segment::Workers => self.workers_deadline.map_or(usual, |Parsed(own)| own),
-            Segment::Rollout | Segment::Verification => usual,
+            Segment::Rollout | Segment::Verification | Segment::AfterSuccess => usual,
         }
     }
 
