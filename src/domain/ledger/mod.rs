@@ -278,9 +278,11 @@ impl Ledger {
                 };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
                 let book = &mut self.books[index];
-                let was = (is_through(run), book.incident_hold.is_some());
+                // A wave that passes ends its probation, and its incidents then count by another rule.
+                let passed = |run: &Run| run.waves.iter().filter(|wave| wave.passed).count();
+                let was = (is_through(run), passed(run), book.incident_hold.is_some());
                 book.review(run, outside, now, &mut self.wake);
-                changed |= was != (is_through(run), book.incident_hold.is_some());
+                changed |= was != (is_through(run), passed(run), book.incident_hold.is_some());
             }
             if !changed {
                 break;

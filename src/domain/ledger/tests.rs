@@ -62,6 +62,20 @@ fn steer(ledger: &mut Ledger, verb: Verb, wave: Option<&str>) {
 }
 
 #[test]
+fn an_incident_within_the_budget_holds_the_next_wave_from_the_moment_its_own_has_passed() {
+    let waves = vec![Wave { max_failures: Quota::Count(1), ..wave("canary") }, wave("prod")];
+    let mut ledger = ledger_with(Rules { waves, ..rules("1.1") }, &["c", "p"]);
+    let mut canary = finished("c", Report::Reached);
+    let mut arrived = canary.arrived().unwrap().clone();
+    arrived.health.observe_fault("its check fails", Duration::ZERO, true, &rules("1.1").terms, at(0));
+    let event = UpgradeEvent::HealthObserved { health: arrived.health, weight: arrived.weight, waits: Vec::new() };
+    canary.transition(event, at(0));
+    store(&mut ledger, canary);
+    assert_eq!(called(&mut ledger, 0), [""; 0]);
+    assert_eq!(gates(&ledger, "p")[0], Reason::UpgradedUnhealthy);
+}
+
+#[test]
 fn members_take_the_slot_in_order_also_after_a_pause() {
     let mut ledger = ledger_with(Rules { paused: true, ..rules("1.1") }, &["b", "a"]);
     ["a", "b"].into_iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::Paused)));
