@@ -1,7 +1,8 @@
 //! The long forms of the fault tests.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
+use fleetup::Fired;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde_json::json;
@@ -24,9 +25,42 @@ fn conclude(report: &Report) {
 }
 
 pub fn core(runs: u64, seed: u64) {
-    let fired = fleetup::rehearse_faults(seed..seed + runs);
-    println!("{runs} runs, 0 promises broken");
-    fired.iter().for_each(|(fault, count)| println!("{count:>9} {fault}"));
+    let mut fired = Fired::default();
+    let broken = fleetup::rehearse_faults(seed..seed + runs, &mut fired);
+    println!("{runs} runs, {} promises broken", broken.len());
+    for (seed, complaint) in &broken {
+        println!("seed {seed}: {complaint}");
+    }
+    print_fired(&fired);
+    goal(broken.is_empty(), "no promise broken");
+    fortnights(seed..seed + runs / 1000);
+}
+
+fn print_fired(fired: &Fired) {
+    for (fault, count) in &fired.0 {
+        println!("{count:>9} {fault}");
+    }
+}
+
+fn fortnights(seeds: Range<u64>) {
+    for crashes in [false, true] {
+        let mut fired = Fired::default();
+        for seed in seeds.clone() {
+            let end = fleetup::rehearse_fortnight(seed, 300, crashes, &mut fired);
+            let version = if crashes { "a version that crashes now and then" } else { "a good version" };
+            print!("300 clusters, seed {seed}, {version}: ");
+            match end.completed_in {
+                Some(took) => println!("completed in {:.1} days", took.as_secs_f64() / 86_400.0),
+                None => println!("waves started: {}; {}", end.waves_started, end.reasons.join("; ")),
+            }
+            if crashes {
+                goal(end.is_halted && end.waves_started == 1, "a bad version stops in its first wave");
+            } else {
+                goal(end.completed_in.is_some(), "a good version completes within a fortnight");
+            }
+        }
+        print_fired(&fired);
+    }
 }
 
 pub async fn campaign(runs: usize, seed: u64) {

@@ -25,7 +25,7 @@ const USAGE: &str = "Name a benchmark:
   gap, waves              how soon the next pod and the next wave follow; plan
   ballast                 clusters with 5,000 pods and 1,000 nodes
   endurance [MINUTES]     rollouts and reloads without a break
-  core [RUNS [SEED]]      faults, for the decision core on virtual time
+  core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
   campaign [RUNS [SEED]]  faults, on the simulator
   kills [KILLS [SEED]]    kill -9, on real API servers
   failover [TIMES]        losing the leader

@@ -21,7 +21,7 @@ mod store;
 mod turnstile;
 mod web;
 
-pub use domain::properties::rehearse_faults;
+pub use domain::properties::{Fired, rehearse_faults, rehearse_fortnight};
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
 fn cryptography() -> rustls::crypto::CryptoProvider {

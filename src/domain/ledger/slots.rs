@@ -132,7 +132,7 @@ impl Slots {
                 taken += used(&Seat::Parked(rollout.clone(), None));
             }
         }
-        taken >= self.size(seat)
+        taken >= self.size(seat) && (errand == Errand::Forward || crate::guard_is_on("rollback_slots"))
     }
 
     pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Errand) -> Option<Wait> {

@@ -1,36 +1,94 @@
-use proptest::{prelude::*, test_runner::RngSeed};
+use std::{process::Command, time::Duration};
 
-use super::*;
-use crate::domain::forecast::{Durations, forecast};
+use super::{upgrader::TAKES, world::beginning, *};
+use crate::domain::{
+    finding::Finding,
+    forecast::{Durations, Forecast, forecast},
+    rehearsal::Rehearsal,
+};
 
-fn config() -> ProptestConfig {
-    ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        max_shrink_iters: 0,
-        ..ProptestConfig::default()
+const SEEDS: u64 = 256;
+
+#[test]
+fn no_untidy_fleet_breaks_a_promise() {
+    let mut fired = Fired::default();
+    assert_eq!(rehearse_faults(0..SEEDS, &mut fired), []);
+    assert_eq!(fired.0.len(), 30, "a kind of fault has not fired: {fired:#?}");
+}
+
+#[test]
+fn with_no_faults_the_forecast_is_the_run() {
+    for seed in 0..96 {
+        let world = World::tidy(seed);
+        let mut first_look = Rehearsal::new(State::default(), &world.agenda, "ours".into(), None, beginning());
+        first_look.ledger.is_closed = true;
+        for cluster in world.clusters.keys() {
+            first_look.look(cluster, beginning(), |upgrade| {
+                let survey = world.targets[&upgrade.id].survey(upgrade.goal(), beginning());
+                Some(Finding { survey: Some(survey), ..Finding::default() })
+            });
+        }
+        let mut durations = Durations::default();
+        durations.assumed = Some(TAKES);
+        let (expected, _) = forecast(first_look.ledger.into_state(), &world.agenda, &durations, beginning());
+        let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
+        assert_eq!(sorted(expected), sorted(Play::through(world, &mut Fired::default()).starts), "seed {seed}");
     }
 }
 
 #[test]
-fn no_start_breaks_a_rule_and_every_run_ends_or_names_its_wait() {
-    assert!(rehearse_faults(0..256).values().all(|count| *count > 0));
+fn a_good_version_gets_through_a_noisy_fleet_unattended() {
+    let end = rehearse_fortnight(0, 60, false, &mut Fired::default());
+    assert!(end.completed_in.is_some_and(|took| took > Duration::from_hours(16)), "{end:#?}");
 }
 
-proptest! {
-    #![proptest_config(config())]
+#[test]
+fn a_version_that_crashes_now_and_then_stops_in_the_first_wave() {
+    let end = rehearse_fortnight(0, 60, true, &mut Fired::default());
+    assert!(end.is_halted && end.waves_started == 1, "{end:#?}");
+}
 
-    #[test]
-    fn with_no_faults_the_forecast_is_the_run(seed: u64) {
-        let world = World::new(seed, false);
-        let mut first_look = Rehearsal::new(State::default(), &world.agenda, "ours".into(), None, beginning());
-        first_look.ledger.is_closed = true;
-        for cluster in world.clusters.keys() {
-            first_look.look(cluster, beginning(), |upgrade| world.find(upgrade, beginning()));
-        }
-        let (seen, mut durations) = (first_look.ledger.into_state(), Durations::default());
-        durations.assumed = Some(TAKES);
-        let sorted = |spans: Forecast| spans.into_iter().collect::<BTreeMap<_, _>>();
-        prop_assert_eq!(sorted(forecast(seen, &world.agenda, &durations, beginning()).0), sorted(play(&world, State::default(), &mut Fired::new()).1));
+/// Fail points hold for a whole process, so the test `name` runs itself again in one of its own.
+fn the_judge_notices(name: &str, guard: &str, complaint: &str) {
+    const IS_CHILD: &str = "FLEETUP_TEST_WITHOUT_GUARD";
+    if std::env::var_os(IS_CHILD).is_some() {
+        fail::cfg(guard, "return").unwrap();
+        let mut complaints = (0..SEEDS).flat_map(|seed| rehearse_faults(seed..seed + 1, &mut Fired::default()));
+        assert!(complaints.any(|(_, text)| text.contains(complaint)), "the judge never said: {complaint}");
+        return;
     }
+    let test = format!("domain::properties::tests::{name}");
+    let output = Command::new(std::env::current_exe().unwrap()).args(["--exact", &test]).env(IS_CHILD, "1").output();
+    let stdout = String::from_utf8(output.unwrap().stdout).unwrap();
+    assert!(stdout.contains("1 passed"), "{stdout}");
+}
+
+#[test]
+fn the_judge_notices_a_start_beside_an_incident() {
+    the_judge_notices("the_judge_notices_a_start_beside_an_incident", "incidents", "upgraded targets are unhealthy");
+}
+
+#[test]
+fn the_judge_notices_a_soak_that_ignores_incidents() {
+    the_judge_notices("the_judge_notices_a_soak_that_ignores_incidents", "soak_again", "short of its soak");
+}
+
+#[test]
+fn the_judge_notices_a_halt_that_lifts_itself() {
+    the_judge_notices("the_judge_notices_a_halt_that_lifts_itself", "late_finish", "lifted by itself");
+}
+
+#[test]
+fn the_judge_notices_a_rollback_with_no_slot() {
+    the_judge_notices("the_judge_notices_a_rollback_with_no_slot", "rollback_slots", "has no slot");
+}
+
+#[test]
+fn the_judge_notices_churn_taken_for_a_fault() {
+    the_judge_notices("the_judge_notices_churn_taken_for_a_fault", "churn", "for mere churn");
+}
+
+#[test]
+fn the_judge_notices_a_soak_that_slow_probes_stall() {
+    the_judge_notices("the_judge_notices_a_soak_that_slow_probes_stall", "slow_probes", "is stalled");
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::world::{World, beginning, covers};
 use crate::domain::{
+    properties::world::{World, beginning, covers},
     schedule::later,
     state::State,
-    upgrade::{Phase, Upgrade},
+    upgrade::{Phase, Upgrade, attempt::Stage},
     wait::Reason,
     window::{Pattern, Window},
 };
@@ -22,7 +22,7 @@ fn is_open(window: &Window, at: Timestamp) -> bool {
 }
 
 /// Panics if this upgrade, which is in flight in `state`, should not have been set moving now.
-pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
+pub fn judge_start(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
     let (id, stream) = (&upgrade.id, upgrade.stream());
     let (cluster, roster) =
         (&world.clusters[&id.cluster], world.agenda.rosters.iter().find(|it| it.rules.name == id.rollout).unwrap());
@@ -33,18 +33,10 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
             "{id:?} is outside its window at {now}"
         );
     }
-    assert!(!hours.freezes.iter().any(|it| covers(Some(it.span), now) && it.scope.covers(stream)), "{id:?} is frozen");
+    assert!(!hours.freezes.iter().any(|it| covers(it.span, now) && it.scope.covers(stream)), "{id:?} is frozen");
     assert!(roster.rules.upgrade_at.is_none_or(|at| at <= now), "{id:?} is early");
 
-    let is_moving = |it: &&Arc<Upgrade>| it.phase() == Phase::Upgrading;
-    let moving: Vec<_> = state.upgrades.values().filter(is_moving).collect();
-    assert_eq!(moving.iter().filter(|it| it.id.cluster == id.cluster).count(), 1, "{id:?} is not alone in its cluster");
-    for limit in world.agenda.limits.iter().filter(|limit| limit.scope.covers(stream)) {
-        let shares =
-            |it: &&&Arc<Upgrade>| limit.per.is_none() || world.clusters[&it.id.cluster].region == cluster.region;
-        let count = moving.iter().filter(shares).filter(|it| limit.scope.covers(it.stream())).count();
-        assert!(count <= limit.max_concurrent.of(0), "{id:?} is over {limit:?}");
-    }
+    judge_slots(world, state, upgrade);
 
     let own = roster.rules.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap();
     for (index, wave) in roster.rules.waves.iter().enumerate() {
@@ -56,14 +48,10 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
                 .count()
         };
         assert!(
-            count(&[Phase::Failed, Phase::RolledBack, Phase::RollingBack]) <= wave.max_failures.of(0),
+            count(&[Phase::Failed, Phase::RolledBack, Phase::RollingBack]) <= wave.max_failures.of(members.len()),
             "{id:?} is past a spent budget"
         );
-        assert!(count(&[Phase::Deferred]) <= wave.max_deferred.of(0), "too many are left behind");
-        assert!(
-            index != own || count(&[Phase::Upgrading]) <= wave.max_concurrent.of(members.len()).max(1),
-            "{id:?} has no slot"
-        );
+        assert!(count(&[Phase::Deferred]) <= wave.max_deferred.of(members.len()), "too many are left behind");
         if index < own {
             // All but those that were left behind had ended, and soaked, by now.
             let is_done = |it: &&&Arc<Upgrade>| !it.phase().is_waiting() && it.phase() != Phase::Upgrading;
@@ -72,7 +60,8 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
                     || later(it.attempt().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak) <= now
             };
             assert!(
-                members.iter().filter(is_done).filter(has_soaked).count() + wave.max_deferred.of(0) >= members.len(),
+                members.iter().filter(is_done).filter(has_soaked).count() + wave.max_deferred.of(members.len())
+                    >= members.len(),
                 "{id:?} is ahead of its wave"
             );
             assert!(members.iter().any(|it| it.is_proven()), "{id:?} had no canary");
@@ -84,4 +73,26 @@ pub fn judge(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
             "{id:?} is ahead of rollout {earlier}"
         );
     }
+}
+
+/// Panics if there is no room for this upgrade or rollback, which is in flight in `state`.
+pub fn judge_slots(world: &World, state: &State, upgrade: &Upgrade) {
+    let id = &upgrade.id;
+    let is_moving = |it: &&Arc<Upgrade>| {
+        !it.is_parked() && it.in_flight().is_some_and(|attempt| matches!(attempt.stage, Stage::Forward | Stage::Back))
+    };
+    let moving: Vec<_> = state.upgrades.values().filter(is_moving).collect();
+    assert_eq!(moving.iter().filter(|it| it.id.cluster == id.cluster).count(), 1, "{id:?} is not alone in its cluster");
+    let region = world.clusters[&id.cluster].region;
+    for limit in world.agenda.limits.iter().filter(|limit| limit.scope.covers(upgrade.stream())) {
+        let shares = |it: &&&Arc<Upgrade>| limit.per.is_none() || world.clusters[&it.id.cluster].region == region;
+        let count = moving.iter().filter(shares).filter(|it| limit.scope.covers(it.stream())).count();
+        assert!(count <= limit.max_concurrent.of(0), "{id:?} has no slot under {limit:?}");
+    }
+
+    let roster = world.agenda.rosters.iter().find(|it| it.rules.name == id.rollout).unwrap();
+    let wave = roster.rules.waves.iter().find(|wave| wave.name == upgrade.wave).unwrap();
+    let size = state.upgrades_of(&id.rollout).filter(|it| it.wave == wave.name).count();
+    let count = moving.iter().filter(|it| it.id.rollout == id.rollout && it.wave == wave.name).count();
+    assert!(count <= wave.max_concurrent.of(size).max(1), "{id:?} has no slot in its wave");
 }
