@@ -144,6 +144,9 @@ impl Workload {
     }
 
     fn restart(&mut self, place: usize, now: Timestamp) {
+        if now < self.pods[place].created_at {
+            return;
+        }
         self.pods[place].restarts += 1;
         self.make_unready(place, RESTART_TAKES, now);
     }
