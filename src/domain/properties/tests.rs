@@ -49,11 +49,13 @@ fn a_version_that_crashes_now_and_then_stops_in_the_first_wave() {
 }
 
 /// Fail points hold for a whole process, so the test `name` runs itself again in one of its own.
-fn the_judge_notices(name: &str, guard: &str, complaint: &str) {
+/// `first_seed` only shortens the search.
+fn the_judge_notices(name: &str, guard: &str, complaint: &str, first_seed: u64) {
     const IS_CHILD: &str = "FLEETUP_TEST_WITHOUT_GUARD";
     if std::env::var_os(IS_CHILD).is_some() {
         fail::cfg(guard, "return").unwrap();
-        let mut complaints = (0..SEEDS).flat_map(|seed| rehearse_faults(seed..seed + 1, &mut Fired::default()));
+        let mut complaints =
+            (first_seed..first_seed + SEEDS).flat_map(|seed| rehearse_faults(seed..seed + 1, &mut Fired::default()));
         assert!(complaints.any(|(_, text)| text.contains(complaint)), "the judge never said: {complaint}");
         return;
     }
@@ -65,30 +67,30 @@ fn the_judge_notices(name: &str, guard: &str, complaint: &str) {
 
 #[test]
 fn the_judge_notices_a_start_beside_an_incident() {
-    the_judge_notices("the_judge_notices_a_start_beside_an_incident", "incidents", "upgraded targets are unhealthy");
+    the_judge_notices("the_judge_notices_a_start_beside_an_incident", "incidents", "upgraded targets are unhealthy", 0);
 }
 
 #[test]
 fn the_judge_notices_a_soak_that_ignores_incidents() {
-    the_judge_notices("the_judge_notices_a_soak_that_ignores_incidents", "soak_again", "short of its soak");
+    the_judge_notices("the_judge_notices_a_soak_that_ignores_incidents", "soak_again", "short of its soak", 0);
 }
 
 #[test]
 fn the_judge_notices_a_halt_that_lifts_itself() {
-    the_judge_notices("the_judge_notices_a_halt_that_lifts_itself", "late_finish", "lifted by itself");
+    the_judge_notices("the_judge_notices_a_halt_that_lifts_itself", "late_finish", "lifted by itself", 0);
 }
 
 #[test]
 fn the_judge_notices_a_rollback_with_no_slot() {
-    the_judge_notices("the_judge_notices_a_rollback_with_no_slot", "rollback_slots", "has no slot");
+    the_judge_notices("the_judge_notices_a_rollback_with_no_slot", "rollback_slots", "has no slot", 149);
 }
 
 #[test]
 fn the_judge_notices_churn_taken_for_a_fault() {
-    the_judge_notices("the_judge_notices_churn_taken_for_a_fault", "churn", "for mere churn");
+    the_judge_notices("the_judge_notices_churn_taken_for_a_fault", "churn", "for mere churn", 0);
 }
 
 #[test]
-fn the_judge_notices_a_soak_that_slow_probes_stall() {
-    the_judge_notices("the_judge_notices_a_soak_that_slow_probes_stall", "slow_probes", "is stalled");
+fn the_judge_notices_a_clock_that_slow_probes_stop() {
+    the_judge_notices("the_judge_notices_a_clock_that_slow_probes_stop", "slow_probes", "an incident that lasts", 0);
 }
