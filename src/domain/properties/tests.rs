@@ -17,6 +17,11 @@ fn no_untidy_fleet_breaks_a_promise() {
 }
 
 #[test]
+fn a_probe_that_fails_one_target_starts_no_other_in_its_cluster() {
+    assert_eq!(rehearse_faults(2412..2413, &mut Fired::default()), []);
+}
+
+#[test]
 fn with_no_faults_the_forecast_is_the_run() {
     for seed in 0..96 {
         let world = World::tidy(seed);

@@ -138,6 +138,7 @@ impl ClusterReconciler {
             moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.terms.nature.whole_cluster);
         let mut busy_with = moving.map(|upgrade| upgrade.id.clone());
         let mut reconciled = Reconciled::default();
+        let mut has_bad_news = false;
 
         let entries = self.entries.clone();
         let mut cases: Vec<_> = entries.iter().zip(clearances).collect();
@@ -184,12 +185,19 @@ impl ClusterReconciler {
             if let (Action::Follow(_), Some(busy)) = (&action, &busy) {
                 upgrade.transition(UpgradeEvent::Blocked { waits: vec![busy.clone()], defer: false }, now);
             }
+            has_bad_news |= (upgrade.spends_budget() && !before.spends_budget())
+                || (upgrade.incident().is_some() && before.incident().is_none());
             reconciled.changes.extend(self.replace(upgrade, now));
 
             if busy.is_none() && action != Action::None {
                 reconciled.next = self.begin(&entry.id, action, &mut reconciled.changes, now);
                 busy_with = Some(entry.id.clone());
             }
+        }
+        // The clearances are older than what this probe has found, so a start needs new ones.
+        if has_bad_news && matches!(reconciled.next, Some(Next::Start(..))) {
+            reconciled.next = None;
+            reconciled.probe_within = Some(Duration::ZERO);
         }
         let pause = earliest(earliest(reconciled.read_within, reconciled.probe_within), interval);
         for timer in self.timers.values_mut() {
