@@ -77,9 +77,8 @@ async fn nothing_more_starts_when_checks_fail_just_after_each_success() {
     let daemon = lab.start(&[]).await;
     daemon.run_is("Progressing UpgradedUnhealthy").await;
     until(async || phases(&daemon).await, |phases| !phases.contains(&"Upgrading".into())).await;
-    let status = daemon.status().await;
     for member in &all[2..] {
-        assert_eq!(standing(&upgrade(&status, &member.name)), "Pending UpgradedUnhealthy");
+        daemon.sees(&member.name, "Pending UpgradedUnhealthy").await;
         member.assert_only_read().await;
     }
 }
