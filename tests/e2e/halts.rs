@@ -54,6 +54,27 @@ async fn a_retry_of_a_target_that_has_recovered_succeeds_and_can_still_be_rolled
 }
 
 #[tokio::test]
+async fn a_retry_of_a_canary_that_is_still_broken_lets_nothing_start() {
+    let [one, two, prod] = members(["canary-1", "canary-2", "prod"]).await;
+    one.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let settings = json!({"maxDeferred": 1, "deferAfter": "1s", "checks": [counting_check()]});
+    let lab = Lab::new(&[&one, &two, &prod], in_waves("0s", settings));
+    let daemon = lab.start(FAST_PROBES).await;
+    daemon.sees("canary-1", "Failed PodFaulty").await;
+    lab.steer_when_at_rest("retry cart --cluster canary-1").await;
+    let waiting = daemon.sees("canary-1", "Pending Unhealthy").await;
+    assert_mentions(&waiting["message"], &["1.1.0 failed here", "--allow-unhealthy"]);
+    daemon.sees("canary-2", "Pending WaitingForRecovery").await;
+    probes_pass(&lab).await;
+    assert_eq!(standing(&upgrade(&daemon.status().await, "canary-1")), "Pending Unhealthy");
+    two.assert_only_read().await;
+    prod.assert_only_read().await;
+
+    one.inject(|faults| faults.crashing.clear());
+    daemon.run_is("Completed").await;
+}
+
+#[tokio::test]
 async fn skip_and_accepted_failures_lift_a_halt() {
     for (command, left_as) in
         [("skip cart --cluster one", "Skipped Skipped"), ("resume cart --accept-failures", "Failed PodFaulty")]

@@ -212,11 +212,9 @@ impl Book {
         put(&mut tally.moved, &position, is_to_go_back || (is_current && is_flying));
         put(&mut tally.kept, &position, counts && upgrade.has_moved() && !is_to_go_back);
         put(&mut tally.going_back, &position, counts && upgrade.rollback().is_some());
-        put(
-            &mut tally.troubled,
-            &position,
-            is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing),
-        );
+        let is_failing = is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
+        let is_unwell = counts && upgrade.is_unwell_on_version();
+        put(&mut tally.troubled, &position, is_failing || is_unwell);
 
         let arrived = upgrade.arrived().filter(|_| counts);
         let weight = arrived.map(|arrived| arrived.weight);
@@ -251,7 +249,7 @@ impl Book {
         }
 
         let is_out_of_reach = weight == Some(Weight::Counted) && upgrade.is_out_of_reach();
-        if (counts && upgrade.is_stuck() && !is_left) || is_out_of_reach {
+        if (counts && upgrade.is_stuck() && !is_left && !is_unwell) || is_out_of_reach {
             tally.stuck.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
         } else {
             tally.stuck.remove(&position);

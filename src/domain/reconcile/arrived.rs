@@ -193,6 +193,10 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
         }
         Some(incident) if timer.last != LastSeen::Unknown && incident.recovering_for.is_some() => reads.push(soon),
         Some(_) => reads.push(interval),
+        // A fault that comes and goes has to be seen at once each time, or clusters start in between.
+        None if answer.is_spreading && arrived.health.incidents > 0 && !arrived.health.has_served_probation() => {
+            reads.push(soon)
+        }
         None if arrived.health.parts.has_unready() => reads.push(interval.min(rules.terms.fail_after())),
         None => {}
     }

@@ -260,7 +260,7 @@ fn ailments(upgrade: &Upgrade, survey: &Survey, situation: Situation<'_>) -> Vec
     let mut waits = Vec::new();
     // Half-way there, a target is rarely at rest; the attempt judges that, as the one before it would have.
     if upgrade.legacy != Some(Legacy::Finishing) {
-        waits.extend(survey.unhealthy.clone());
+        waits.extend(survey.unhealthy.as_ref().map(|wait| with_way_out(wait, survey, situation)));
     }
     waits.extend(situation.finding.unhealthy.iter().cloned());
     if upgrade.rollback_failed && !is_well(survey, situation.finding) {
@@ -268,6 +268,19 @@ fn ailments(upgrade: &Upgrade, survey: &Survey, situation: Situation<'_>) -> Vec
         waits.push(Wait::new(Reason::RollbackFailed, message));
     }
     waits
+}
+
+/// A target that a version has broken does not get well by itself.
+fn with_way_out(wait: &Wait, survey: &Survey, situation: Situation<'_>) -> Wait {
+    let can_go_back = situation.rules.terms.nature.reversible;
+    let Some(mark) = survey.failed.as_ref().filter(|mark| can_go_back && mark.version == survey.set_to) else {
+        return wait.clone();
+    };
+    let (cause, failed, from) = (&wait.message, &mark.version, &mark.from);
+    Wait::new(
+        wait.reason,
+        format!("{cause}; {failed} failed here, so go back to {from} first, or use `fleetup retry --allow-unhealthy`"),
+    )
 }
 
 /// Looks at the whole way, so that no cluster sets out on one that ends short.

@@ -84,7 +84,7 @@ impl Command {
             }
             (None, Some(to)) if upgrade.running.as_ref() == Some(&to) => Err(format!("it runs {to} already")),
             (None, Some(to)) => {
-                Err(format!("it has not run {to}; it ran before: {}", some_of(&upgrade.earlier_versions)))
+                Err(format!("{to} is no version to go back to; it ran before: {}", some_of(&upgrade.earlier_versions)))
             }
         }
     }

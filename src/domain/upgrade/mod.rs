@@ -299,6 +299,16 @@ impl Upgrade {
         }
     }
 
+    /// It waits for another attempt at a version that fleetup has put there, and is not known to be well on it.
+    /// That counts against the version, so it is not left behind as a cluster with trouble of its own is.
+    pub fn is_unwell_on_version(&self) -> bool {
+        let UpgradeState::Waiting(waiting) = &self.state else { return false };
+        let Some(reason) = waiting.waits.first().map(|wait| wait.reason) else { return false };
+        let is_unproven = waiting.retry.is_some() && (reason.is_unknown() || reason == Reason::InProgress);
+        let has_version = self.last_move.as_ref().is_some_and(|last| last.to == *self.hop());
+        has_version && (reason == Reason::Unhealthy || is_unproven)
+    }
+
     /// It is upgraded, its run needs to know its health, and its cluster gives no answer.
     pub fn is_out_of_reach(&self) -> bool {
         self.arrived().is_some() && self.waits_for(Reason::Unreachable)

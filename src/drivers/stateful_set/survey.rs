@@ -61,13 +61,6 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
 
     let image_of = |pod| view.slot.image_of(pod).filter(|_| !view.is_updated(pod));
     let oldest = view.pods.values().find_map(|pod| image_of(pod));
-    let way_back = failed.filter(|mark| mark.version == image::version(&view.slot.image));
-    let hint = way_back.map(|mark| {
-        format!(
-            "; {} failed here, so go back to {} first, or use `fleetup retry --allow-unhealthy`",
-            mark.version, mark.from
-        )
-    });
     let unrest = if view.update_revision().is_some() { Reason::Unhealthy } else { Reason::StaleStatus };
     let failed_pod = |pod: &Pod| unfinished.is_some() && view.is_updated(pod);
     let revisions: BTreeSet<_> =
@@ -86,9 +79,7 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             .into_iter()
             .chain(other_container(view))
             .collect(),
-        unhealthy: view
-            .unrest()
-            .map(|why| Wait::new(unrest, format!("{}: {why}{}", view.title, hint.unwrap_or_default()))),
+        unhealthy: view.unrest().map(|why| Wait::new(unrest, format!("{}: {why}", view.title))),
         failed: failed.cloned(),
         held: hold::held(view),
         saved: json!(Saved {
