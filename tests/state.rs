@@ -155,7 +155,7 @@ async fn a_new_store_finishes_what_a_lost_one_began_and_starts_nothing_else_unti
 }
 
 #[tokio::test]
-async fn a_new_store_tidies_up_after_a_failure_that_a_person_has_finished() {
+async fn a_new_store_keeps_a_failure_that_a_person_has_finished_until_a_retry_tidies_up() {
     let member = Member::running(Backend::A, "one", "1.0.0").await;
     member.inject(|faults| faults.crashing = ["1.1.0".into()].into());
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
@@ -167,6 +167,8 @@ async fn a_new_store_tidies_up_after_a_failure_that_a_person_has_finished() {
     until(async || member.get(SET).await, is_well).await;
 
     fs::remove_dir_all(lab.path(".fleetup")).unwrap();
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed FailedBefore");
+    lab.steer("retry cart --cluster one").await;
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
     assert_eq!(member.get(SET).await["metadata"]["annotations"]["fleetup.io/upgrade"], Value::Null);
 }
