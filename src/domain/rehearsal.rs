@@ -79,7 +79,9 @@ impl Rehearsal {
     fn commit(&mut self, changes: &[Change], now: Timestamp) {
         for change in changes {
             self.ledger.hear(change, now);
-            if let Change::Count(tally) = change {
+            if let Change::Count(tally) = change
+                && tally.kind.segment.is_none()
+            {
                 self.results += tally.count;
             }
         }

@@ -187,6 +187,10 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
     let Some(interval) = interval else { return Pace { read_within: reads.pop(), probe_within: None } };
 
     let soon = (rules.terms.stable_for / 3).min(rules.terms.fail_after() / 3).max(SHORT_PAUSE).min(interval);
+    let has_just_recovered = answer.probation == Probation::Recent
+        && timer.last == LastSeen::Well
+        && arrived.health.incidents > 0
+        && arrived.health.well_for < rules.terms.fail_after().min(PROBATION);
     match &arrived.health.incident {
         Some(incident) if timer.last != LastSeen::Unknown && incident.lasted < rules.terms.fail_after() => {
             reads.push(soon)
@@ -194,9 +198,7 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
         Some(incident) if timer.last != LastSeen::Unknown && incident.recovering_for.is_some() => reads.push(soon),
         Some(_) => reads.push(interval),
         // A fault that comes and goes has to be seen at once each time, or clusters start in between.
-        None if answer.is_spreading && arrived.health.incidents > 0 && !arrived.health.has_served_probation() => {
-            reads.push(soon)
-        }
+        None if answer.is_spreading && has_just_recovered => reads.push(soon),
         None if arrived.health.parts.has_unready() => reads.push(interval.min(rules.terms.fail_after())),
         None => {}
     }
