@@ -87,8 +87,14 @@ async fn it_starts_only_from_an_allowed_phase_with_an_empty_queue() {
     for (phase, is_allowed) in
         [("Updating", false), ("Stopped", false), ("Abnormal", true), ("Failed", true), ("Running", true)]
     {
-        clusters.patch_status("cart", json!({"phase": phase})).await.unwrap();
-        assert_eq!(lab.verdict().await.is_empty(), is_allowed, "{phase}");
+        // A pass of the operator that began before the stall may still put the phase back.
+        let plan_in_phase = async || {
+            clusters.patch_status("cart", json!({"phase": phase})).await.unwrap();
+            let verdict = lab.verdict().await;
+            (clusters.get("cart").await.unwrap()["status"]["phase"] == phase).then_some(verdict)
+        };
+        let verdict = until(plan_in_phase, Option::is_some).await.unwrap();
+        assert_eq!(verdict.is_empty(), is_allowed, "{phase}");
     }
     clusters
         .patch("cart", json!({"metadata": {"annotations": {"kubeblocks.io/ops-request": r#"[{"name":"backup"}]"#}}}))
