@@ -22,6 +22,11 @@ fn a_probe_that_fails_one_target_starts_no_other_in_its_cluster() {
 }
 
 #[test]
+fn two_spells_of_an_unready_pod_are_not_added_up_between_rare_probes() {
+    assert_eq!(rehearse_faults(7675..7676, &mut Fired::default()), []);
+}
+
+#[test]
 fn with_no_faults_the_forecast_is_the_run() {
     for seed in 0..96 {
         let world = World::tidy(seed);

@@ -199,7 +199,10 @@ pub(super) fn pace(upgrade: &Upgrade, timer: &Timer, situation: Situation<'_>, i
         Some(_) => reads.push(interval),
         // A fault that comes and goes has to be seen at once each time, or clusters start in between.
         None if answer.is_spreading && has_just_recovered => reads.push(soon),
-        None if arrived.health.parts.has_unready() => reads.push(interval.min(rules.terms.fail_after())),
+        // Between rare probes a pod could be ready and then unready again, and the two spells would be added up.
+        None if arrived.health.parts.has_unready() => {
+            reads.push((rules.terms.fail_after() / 10).max(SHORT_PAUSE).min(interval))
+        }
         None => {}
     }
     let age =

@@ -134,7 +134,8 @@ impl Judge {
         let was_in_incident = record.last_fault.is_some();
         record.observe(&world.targets[id], shown, rules, now);
         fired.add_if("incidents", !was_in_incident && record.last_fault.is_some());
-        assert!(record.has_shown_fault || upgrade.incident().is_none(), "{id:?} is in an incident for mere churn");
+        let incident = upgrade.incident();
+        assert!(record.has_shown_fault || incident.is_none(), "{id:?} is in an incident for mere churn: {incident:?}");
         if upgrade.arrived().is_none() {
             record.is_upgraded = false;
             return self.check_failure(world, upgrade, fired);
