@@ -10,7 +10,7 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn an_upgrade_takes_thirty_requests_and_two_for_each_pod_however_long_they_take() {
+async fn an_upgrade_takes_thirty_requests_and_one_for_each_pod_however_long_they_take() {
     let member = Member::running(Backend::Own, "one", "1.0.0").await;
     member.deploy(workload::stateful_set("dns", "dns:1", 1)).await;
     member.inject(|faults| faults.pod_start_ms = 4000);
@@ -22,8 +22,7 @@ async fn an_upgrade_takes_thirty_requests_and_two_for_each_pod_however_long_they
     let before = plane.requests().len();
     lab.once(0).await;
     let requests: Vec<_> = plane.requests().into_iter().skip(before).filter(|it| it != "update leases").collect();
-    // Each pod takes one read for the check, and its eviction.
-    assert!((10..=30 + 2 * 3).contains(&requests.len()), "{requests:#?}");
+    assert!((10..=30 + 3).contains(&requests.len()), "{requests:#?}");
 }
 
 #[tokio::test]

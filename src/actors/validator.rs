@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     checks::{
         CheckSpec,
-        runner::{CheckResult, CheckState, ResultSignal},
+        runner::{CheckResult, CheckState, ResultSignal, ScopeHandle},
     },
     k8s::client::Client,
     preflight::{self, Brief, Checks, Inspection, Leases},
@@ -42,6 +42,8 @@ pub struct ReadChecks {
     pub max_pause: Duration,
     /// A check whose last run ended before this is run again at once. Its result is served meanwhile.
     pub refresh_before: Option<Instant>,
+    /// While it lasts, the checks that can be watched are not run again.
+    pub watch_in: Option<ScopeHandle>,
 }
 
 pub struct CheckResults {
@@ -57,7 +59,10 @@ fn sightings(leases: &Leases) -> Leases {
 }
 
 fn next_run_at(state: &CheckState) -> Option<Instant> {
-    let last = state.latest.as_ref().filter(|_| state.running_since.is_none())?;
+    if state.running_since.is_some() || state.watched_result().is_some() {
+        return None;
+    }
+    let last = state.latest.as_ref()?;
     let has_passed = last.reading.blocker("").is_none();
     Some(last.ended_at + if has_passed { PAUSE_AFTER_PASS } else { PAUSE_AFTER_PROBLEM })
 }
@@ -89,18 +94,20 @@ impl Handler<ReadChecks> for Validator {
     type Result = ResponseActFuture<Self, CheckResults>;
 
     fn handle(&mut self, request: ReadChecks, _: &mut Context<Self>) -> Self::Result {
-        let ReadChecks { client, specs, since, max_pause, refresh_before } = request;
+        let ReadChecks { client, specs, since, max_pause, refresh_before, watch_in } = request;
         let checks = self.checks.get_or_insert_default().clone();
         let read = async move {
             let runner = &checks.runner;
-            let usable = |state: &CheckState| state.current_result(since, max_pause, Instant::now()).cloned();
+            let usable = |state: &CheckState| {
+                state.watched_result().or(state.current_result(since, max_pause, Instant::now())).cloned()
+            };
             let start_due = || {
                 for spec in &specs {
                     let state = runner.state(spec, &client);
                     let is_outdated =
                         usable(&state).is_none_or(|last| refresh_before.is_some_and(|at| last.ended_at < at));
                     if is_outdated || next_run_at(&state).is_some_and(|at| at <= Instant::now()) {
-                        runner.start(spec, &client);
+                        runner.start(spec, &client, watch_in.as_ref());
                     }
                     runner.keep_for_attempt(spec, &client);
                 }

@@ -111,6 +111,11 @@ pub trait Check: Settings {
         Vec::new()
     }
 
+    /// Whether all that it reads are lists of the cluster, which watches can keep current.
+    fn is_watchable(&self) -> bool {
+        false
+    }
+
     /// A failed read gives an unknown reading, never a healthy one.
     async fn read(&self, reader: &mut Reader) -> Reading;
 }

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use tokio::{
     sync::watch,
     task::JoinHandle,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 use tracing::Instrument;
 
@@ -23,6 +23,31 @@ use crate::{
 const GRACE: Duration = Duration::from_millis(250);
 /// A check whose last run took longer is not waited for at all.
 const SLOW: Duration = Duration::from_secs(1);
+/// A pod becomes overdue with no event, so a watched check is also judged again after this long.
+const REJUDGE_EVERY: Duration = Duration::from_secs(5);
+
+/// The watches that were started with one of its handles end when it is dropped.
+#[derive(Default)]
+pub struct WatchScope(watch::Sender<()>);
+
+#[derive(Clone, Debug)]
+pub struct ScopeHandle(watch::Receiver<()>);
+
+impl WatchScope {
+    pub fn handle(&self) -> ScopeHandle {
+        ScopeHandle(self.0.subscribe())
+    }
+}
+
+impl ScopeHandle {
+    fn is_open(&self) -> bool {
+        self.0.has_changed().is_ok()
+    }
+
+    async fn closed(&mut self) {
+        self.0.changed().await.ok();
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct CheckResult {
@@ -35,9 +60,16 @@ pub struct CheckResult {
 pub struct CheckState {
     pub latest: Option<CheckResult>,
     pub running_since: Option<Instant>,
+    /// Set while watches wait for a change of what the latest run has read.
+    watched_in: Option<ScopeHandle>,
 }
 
 impl CheckState {
+    /// The latest result, if watches show that it still holds.
+    pub fn watched_result(&self) -> Option<&CheckResult> {
+        self.latest.as_ref().filter(|_| self.watched_in.as_ref().is_some_and(ScopeHandle::is_open))
+    }
+
     /// The latest result, if its run started no earlier than this.
     pub fn result_since(&self, since: Instant) -> Option<&CheckResult> {
         self.latest.as_ref().filter(|result| result.started_at >= since)
@@ -104,6 +136,47 @@ fn status(reading: &Reading) -> [bool; 4] {
     [reading.unknown.is_some(), reading.failing.is_empty(), reading.progressing.is_empty(), reading.stale.is_empty()]
 }
 
+/// The task of one check.
+struct Run {
+    spec: CheckSpec,
+    reader: Reader,
+    state: Rc<RefCell<CheckState>>,
+    changes: watch::Sender<u64>,
+}
+
+impl Run {
+    async fn read(&mut self, started_at: Instant) {
+        let read = AssertUnwindSafe(self.spec.check().read(&mut self.reader)).catch_unwind().await;
+        let reading = read.unwrap_or_else(|_| unknown("it ended with an internal error".into()));
+        let mut state = self.state.borrow_mut();
+        let has_changed = state.latest.as_ref().is_none_or(|last| status(&last.reading) != status(&reading));
+        state.latest = Some(CheckResult { reading, started_at, ended_at: Instant::now() });
+        state.running_since = None;
+        self.changes.send_modify(|count| *count += u64::from(has_changed));
+    }
+
+    /// Reads the check again at each change. After an error it ends, and the next run lists afresh.
+    async fn watch(&mut self, mut scope: ScopeHandle) {
+        while self.state.borrow().latest.as_ref().is_some_and(|last| last.reading.unknown.is_none()) {
+            self.state.borrow_mut().watched_in = Some(scope.clone());
+            let goes_on = tokio::select! {
+                biased;
+                () = scope.closed() => false,
+                changed = self.reader.changed() => changed.is_ok(),
+                () = sleep(REJUDGE_EVERY) => true,
+            };
+            self.state.borrow_mut().watched_in = None;
+            if !goes_on {
+                // So that whoever relies on the watch asks again.
+                return self.changes.send_modify(|_| {});
+            }
+            let started_at = Instant::now();
+            self.state.borrow_mut().running_since = Some(started_at);
+            self.read(started_at).await;
+        }
+    }
+}
+
 impl CheckRunner {
     pub fn state(&self, spec: &CheckSpec, client: &Client) -> CheckState {
         let entries = self.entries.borrow();
@@ -114,8 +187,8 @@ impl CheckRunner {
         ResultSignal(self.changes.subscribe(), *self.changes.borrow())
     }
 
-    /// Starts a run, unless one is under way.
-    pub fn start(&self, spec: &CheckSpec, client: &Client) {
+    /// Starts a run, unless one is under way. With a scope, a check that can be watched then keeps its result current.
+    pub fn start(&self, spec: &CheckSpec, client: &Client, scope: Option<&ScopeHandle>) {
         let mut entries = self.entries.borrow_mut();
         let index = entries.iter().position(|entry| entry.is(spec, client)).unwrap_or(entries.len());
         if index == entries.len() {
@@ -127,21 +200,27 @@ impl CheckRunner {
         if entry.state.borrow().running_since.is_some() {
             return;
         }
+        if let Some(watching) = entry.task.take() {
+            watching.abort();
+        }
         let started_at = Instant::now();
         entry.state.borrow_mut().running_since = Some(started_at);
-        let (spec, state, changes) = (spec.clone(), entry.state.clone(), self.changes.clone());
-        let mut reader = Reader::new(client.clone());
-        let run = async move {
-            let read = AssertUnwindSafe(spec.check().read(&mut reader)).catch_unwind().await;
-            let reading = read.unwrap_or_else(|_| unknown("it ended with an internal error".into()));
-            let mut state = state.borrow_mut();
-            let has_changed = state.latest.as_ref().is_none_or(|last| status(&last.reading) != status(&reading));
-            state.latest = Some(CheckResult { reading, started_at, ended_at: Instant::now() });
-            state.running_since = None;
-            changes.send_modify(|count| *count += u64::from(has_changed));
+        entry.state.borrow_mut().watched_in = None;
+        let scope = if spec.check().is_watchable() { scope.cloned() } else { None };
+        let mut run = Run {
+            spec: spec.clone(),
+            reader: Reader::new(client.clone()),
+            state: entry.state.clone(),
+            changes: self.changes.clone(),
+        };
+        let task = async move {
+            run.read(started_at).await;
+            if let Some(scope) = scope {
+                run.watch(scope).await;
+            }
         };
         // Boxed, since a finished task keeps its memory for as long as its handle lives.
-        entry.task = Some(actix::spawn(Box::pin(run.in_current_span())));
+        entry.task = Some(actix::spawn(Box::pin(task.in_current_span())));
     }
 
     /// Gives the runs that have just started a moment to end.
@@ -190,7 +269,7 @@ mod tests {
         let at = |second| start + Duration::from_secs(second);
         let latest = Some(CheckResult { reading: Reading::default(), started_at: at(10), ended_at: at(20) });
         let is_current = |since, running_since: Option<u64>, now| {
-            let state = CheckState { latest: latest.clone(), running_since: running_since.map(at) };
+            let state = CheckState { latest: latest.clone(), running_since: running_since.map(at), watched_in: None };
             state.current_result(at(since), Duration::from_secs(30), at(now)).is_some()
         };
         assert!(is_current(10, None, 50));

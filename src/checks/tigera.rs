@@ -101,6 +101,10 @@ impl Check for TigeraCheck {
         [read("tigerastatuses"), Permission::optional(Permission::on("default", read("installations")))].concat()
     }
 
+    fn is_watchable(&self) -> bool {
+        true
+    }
+
     async fn read(&self, reader: &mut Reader) -> Reading {
         self.try_read(reader).await.unwrap_or_else(|error| Reading::unknown(error.wait()))
     }

@@ -148,6 +148,10 @@ impl Check for WorkloadsCheck {
         used.flat_map(|(_, resource, _)| read("apps", resource)).chain(read("", "pods")).collect()
     }
 
+    fn is_watchable(&self) -> bool {
+        true
+    }
+
     async fn read(&self, reader: &mut Reader) -> Reading {
         self.try_read(reader).await.unwrap_or_else(|error| Reading::unknown(error.wait()))
     }

@@ -1,6 +1,9 @@
 //! Asks a cluster whether we may do what an upgrade will need.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{
@@ -10,7 +13,13 @@ use k8s_openapi::api::authorization::v1::{
 use kube::{Api, api::PostParams};
 
 use super::{SYSTEM_NAMESPACE, client::Client, error::ApiError, reader::within};
-use crate::domain::wait::{Reason, Wait};
+use crate::domain::{
+    names::short_hash,
+    wait::{Reason, Wait},
+};
+
+/// How long a review that found nothing missing is trusted. The probe before a start often follows another at once.
+const GRANT_HOLDS: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
@@ -98,6 +107,11 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
     let mut sorted: Vec<_> = needed.iter().filter(|needed| !needed.is_optional).collect();
     sorted.sort_by_key(|needed| (needed.listed_in(), *needed));
     sorted.dedup();
+    let asked = short_hash(&format!("{sorted:?}"));
+    let last_grant = client.kept::<(String, Instant)>("permissions");
+    if last_grant.is_some_and(|(granted, at)| granted == asked && at.elapsed() < GRANT_HOLDS) {
+        return Ok(None);
+    }
     let mut denied = BTreeMap::<_, Vec<_>>::new();
     for group in sorted.chunk_by(|a, b| a.listed_in() == b.listed_in()) {
         // One request shows most grants. Webhook authorizers list none, so the rest are asked for one by one.
@@ -108,6 +122,9 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
         for (needed, _) in unsure.into_iter().zip(answers).filter(|(_, allowed)| !allowed) {
             denied.entry((&needed.namespace, &needed.resource, &needed.group)).or_default().push(needed.verb);
         }
+    }
+    if denied.is_empty() {
+        client.keep("permissions", (asked, Instant::now()));
     }
     let phrases: Vec<_> = denied
         .into_iter()

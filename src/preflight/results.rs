@@ -21,6 +21,8 @@ use crate::{
 
 /// A start or a verdict needs results that ended at most this long before it was first due.
 const RECENT: Duration = Duration::from_secs(5);
+/// The probe before a start often follows another at once, and does not repeat a check that passed this lately.
+const JUST_NOW: Duration = Duration::from_secs(1);
 /// Added to two probe intervals, it is how long an upgraded target's check may go without a run.
 const SOAK_SLACK: Duration = Duration::from_secs(60);
 
@@ -145,11 +147,14 @@ impl Checks {
                     let state = self.runner.state(spec, client);
                     let period = periods.get(&target.id).filter(|period| spec.applies(period.moment.when));
                     let is_needed = period.is_some_and(|period| period.usable(&state, occasion).is_none());
+                    let is_before = target.moment.as_ref().is_some_and(|moment| moment.when == When::Before);
                     let is_old = state.latest.is_none_or(|last| {
-                        !occasion.is_for_result || last.ended_at.elapsed() > occasion.probe_interval
+                        let age = last.ended_at.elapsed();
+                        let has_just_passed = is_before && age < JUST_NOW && last.reading.blocker("").is_none();
+                        !has_just_passed && (!occasion.is_for_result || age > occasion.probe_interval)
                     });
                     if is_needed || (is_refresh && is_old) {
-                        self.runner.start(spec, client);
+                        self.runner.start(spec, client, None);
                     }
                 }
             }

@@ -115,13 +115,15 @@ impl Drive<'_> {
             since: Instant::now(),
             not_passed_for: Stopwatches::default(),
         });
+        // A verdict follows a fresh read of the target, and a quick check can be as fresh.
+        let is_for_verdict = when == When::After && sight.fresh;
         let request = ReadChecks {
             client: sight.reader.client().clone(),
             specs: specs.clone(),
             since: question.since,
             max_pause: MAX_PAUSE + 2 * sight.read_took,
-            // A verdict follows a fresh read of the target, and a quick check can be as fresh.
-            refresh_before: (when == When::After && sight.fresh).then(|| sight.reader.born().into()),
+            refresh_before: is_for_verdict.then(|| sight.reader.born().into()),
+            watch_in: (!is_for_verdict).then(|| sight.check_watches.handle()),
         };
         let Ok(CheckResults { results, signal, next_run_at }) = self.checks.validator.ask(request).await else {
             return Err(Interruption::Blind(Wait::new(Reason::CheckUnknown, "the checks are being started again")));

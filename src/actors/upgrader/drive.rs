@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     actors::{Services, cluster::Passage},
+    checks::runner::WatchScope,
     config::job::Job,
     domain::{
         backoff::Backoff,
@@ -75,6 +76,8 @@ pub struct Drive<'a> {
 /// One read of the cluster, kept current by watches.
 pub struct Sight {
     pub reader: Reader,
+    /// The checks' watches are trusted for as long as the target's are.
+    pub check_watches: WatchScope,
     /// Nothing has happened since the read, so a verdict may rest on it.
     pub fresh: bool,
     /// When the reader last caught up.
@@ -232,8 +235,14 @@ impl Drive<'_> {
             Some(reader) => reader.lend(client),
             None => Reader::new(client),
         };
-        let mut sight =
-            Sight { seen_at: reader.born().into(), read_took: Duration::ZERO, reader, fresh: true, sent: None };
+        let mut sight = Sight {
+            seen_at: reader.born().into(),
+            read_took: Duration::ZERO,
+            reader,
+            check_watches: WatchScope::default(),
+            fresh: true,
+            sent: None,
+        };
         loop {
             // The watches outlive a client whose credentials have to be fetched again.
             let client = self.connection.client().await?;
