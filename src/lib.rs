@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod actors;
+mod answer_limit;
 mod checks;
 pub mod cli;
 mod config;

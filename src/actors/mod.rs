@@ -11,7 +11,7 @@ pub mod supervisor;
 mod upgrader;
 mod validator;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use actix::{Actor, ActorContext, ActorFutureExt, ArbiterHandle, Context, ResponseActFuture};
 use tokio::sync::{Semaphore, watch};
@@ -22,7 +22,7 @@ pub use self::{
     child::{Child, Link},
 };
 use crate::{
-    config::settings::Settings,
+    config::{Loader, settings::Settings},
     domain::change::{Change, Event},
     metrics::daemon::DaemonMetrics,
     store::{StoreError, journal::Journal},
@@ -35,8 +35,7 @@ const LOOKS_AT_ONCE: usize = 96;
 pub struct Services {
     pub journal: Journal,
     pub metrics: DaemonMetrics,
-    pub fleet_path: PathBuf,
-    pub exec_plugins: Vec<String>,
+    pub loader: Loader,
     pub probe_interval: Duration,
     /// For the metrics actors.
     quiet_thread: ArbiterHandle,
@@ -56,8 +55,7 @@ impl Services {
         Self {
             journal,
             metrics,
-            fleet_path: settings.fleet.clone(),
-            exec_plugins: settings.exec_plugins.clone(),
+            loader: settings.loader(),
             probe_interval: settings.probe_interval,
             quiet_thread,
             lookout: watch::Sender::new(None),

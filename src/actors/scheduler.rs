@@ -181,7 +181,7 @@ impl Handler<Start> for Scheduler {
 
     fn handle(&mut self, Start(entry, admit): Start, _: &mut Context<Self>) -> Self::Result {
         match entry.timing(admit.upgrade.errand(), admit.upgrade.stream(), None, Timestamp::now()).obstacle() {
-            Some(_) => Box::pin(fut::ready(Ok(Verdict::Refused))),
+            Some(wait) => Box::pin(fut::ready(Ok(Verdict::Refused(vec![wait.clone()])))),
             None => Box::pin(self.admission.ask(admit).into_actor(self)),
         }
     }

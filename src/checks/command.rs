@@ -48,16 +48,16 @@ impl CommandCheck {
     /// Its exit code and its output.
     async fn run(&self, client: &Client) -> anyhow::Result<(i32, Output)> {
         let endpoint = client.endpoint();
-        let (own, others) = match endpoint.secret {
-            Some(_) => (client.kubeconfig().await.map_err(anyhow::Error::msg)?, &[][..]),
-            // The first file's current context wins, so a plain `kubectl` reaches this cluster. No secret is copied.
-            None => (
-                json!({"apiVersion": "v1", "kind": "Config", "current-context": endpoint.context}).to_string(),
-                &endpoint.kubeconfigs[..],
-            ),
-        };
+        // The first file wins, so a plain `kubectl` reaches the server that this client does.
+        let mut own = client.kubeconfig().await.map_err(anyhow::Error::msg)?;
+        let mut others = &[][..];
+        if endpoint.secret.is_none() {
+            // The user is found in the other files, so no secret is copied.
+            own["users"] = json!([]);
+            others = &endpoint.kubeconfigs[..];
+        }
         let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
-        file.write_all(own.as_bytes())?;
+        file.write_all(own.to_string().as_bytes())?;
         let files = std::env::join_paths([file.path()].into_iter().chain(others.iter().map(|file| file.as_path())))?;
         let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
         let command = program::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
@@ -68,9 +68,11 @@ impl CommandCheck {
         let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
         let exit = async {
             tokio::select! {
-                status = child.wait() => status,
-                () = output.read_to_end() => child.wait().await,
-            }
+                           status = child.wait() => status,
+                           read = output.read_to_end() => {
+            read?;
+            child.wait().await }
+                       }
         };
         let ended = tokio::time::timeout(timeout, exit).await.ok();
         drop(group);

@@ -327,6 +327,9 @@ pub struct SettingFlags {
     /// The fleet file, or a folder of them [default: fleet.yaml]
     #[arg(long, short, global = true, value_name = "PATH", value_hint = ValueHint::AnyPath)]
     fleet: Option<String>,
+    /// Also read the subfolders of that folder, except those that start with . or _
+    #[arg(long, global = true)]
+    recursive: bool,
     /// The store: a folder, or a postgres:// URL [default: .fleetup]
     #[arg(long, global = true, value_name = "FOLDER|URL", value_hint = ValueHint::DirPath)]
     state: Option<String>,
@@ -336,6 +339,9 @@ pub struct SettingFlags {
     /// Where the daemon serves metrics and its API [default: 127.0.0.1:9480]
     #[arg(long, global = true, value_name = "ADDRESS")]
     listen: Option<String>,
+    /// Take tokens over plain HTTP from any address, since a proxy in front ends TLS
+    #[arg(long, global = true)]
+    behind_tls_proxy: bool,
     /// How often an idle cluster is looked at [default: 60s]
     #[arg(long, global = true, value_name = "DURATION")]
     probe_interval: Option<String>,
@@ -359,8 +365,12 @@ impl SettingFlags {
     }
 
     pub fn load(&self) -> Result<Settings, ConfigError> {
+        let [recursive, behind_tls_proxy] =
+            [self.recursive, self.behind_tls_proxy].map(|is_given| is_given.then(|| "true".to_owned()));
         let flags = [
             ("fleet", &self.fleet),
+            ("recursive", &recursive),
+            ("behind_tls_proxy", &behind_tls_proxy),
             ("state", &self.state),
             ("retention", &self.retention),
             ("listen", &self.listen),

@@ -1,14 +1,22 @@
 //! `fleetup check`.
 
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Failure, Outcome, args::Output, output, render::count};
 use crate::{
-    config::{self, settings::Settings},
+    config::{
+        fleet::{Fleet, Rollout},
+        known::Known,
+        settings::Settings,
+    },
     domain::{
-        names::{ClusterName, Labels, RolloutName, some_of},
+        agenda::Scope,
+        names::{ClusterName, Labels, RolloutName, WaveName, some_of},
         outlook::Ending,
-        version::Version,
+        version::{Stream, Version},
     },
 };
 
@@ -17,7 +25,58 @@ use crate::{
 struct Summary<'a> {
     clusters: Vec<ClusterSummary<'a>>,
     rollouts: Vec<RolloutSummary<'a>>,
+    windows: Vec<WindowSummary<'a>>,
+    freezes: Vec<FreezeSummary<'a>>,
+    limits: Vec<LimitSummary<'a>>,
     warnings: &'a [String],
+}
+
+/// What a window, a freeze or a limit applies to. An empty `rollouts` or `streams` means all.
+#[derive(Serialize)]
+struct ScopeSummary<'a> {
+    name: &'a str,
+    selector: String,
+    clusters: Vec<&'a ClusterName>,
+    rollouts: &'a [RolloutName],
+    streams: &'a [Stream],
+}
+
+#[derive(Serialize)]
+struct WindowSummary<'a> {
+    #[serde(flatten)]
+    scope: ScopeSummary<'a>,
+    #[serde(flatten)]
+    keys: &'a BTreeMap<String, String>,
+}
+
+#[derive(Serialize)]
+struct FreezeSummary<'a> {
+    #[serde(flatten)]
+    scope: ScopeSummary<'a>,
+    from: Timestamp,
+    to: Timestamp,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct LimitSummary<'a> {
+    #[serde(flatten)]
+    scope: ScopeSummary<'a>,
+    per: Option<&'a str>,
+    max_concurrent: String,
+}
+
+/// Its counts are worked out for its size.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct WaveSummary<'a> {
+    name: &'a WaveName,
+    clusters: Vec<&'a ClusterName>,
+    approval: bool,
+    soak_seconds: f64,
+    max_concurrent: usize,
+    max_failures: usize,
+    max_deferred: usize,
 }
 
 #[derive(Serialize)]
@@ -35,6 +94,10 @@ struct RolloutSummary<'a> {
     paused: bool,
     rollback: &'static str,
     clusters: Vec<&'a ClusterName>,
+    waves: Vec<WaveSummary<'a>>,
+    checks: Vec<&'a str>,
+    after: &'a [RolloutName],
+    exempt: Option<&'a str>,
     overrides: Vec<OverrideSummary<'a>>,
 }
 
@@ -45,8 +108,39 @@ struct OverrideSummary<'a> {
     clusters: Vec<&'a ClusterName>,
 }
 
-pub fn check(settings: &Settings, format: Output) -> Outcome {
-    let fleet = config::load(&settings.fleet).map_err(Failure::usage)?;
+fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a Scope) -> ScopeSummary<'a> {
+    let clusters = fleet.clusters.iter().filter(|cluster| scope.selector.matches(&cluster.labels));
+    ScopeSummary {
+        name,
+        selector: scope.selector.to_string(),
+        clusters: clusters.map(|cluster| &cluster.name).collect(),
+        rollouts: &scope.rollouts,
+        streams: &scope.streams,
+    }
+}
+
+fn waves(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
+    let waves = rollout.rules.waves.iter().enumerate().map(|(index, wave)| {
+        let members = rollout.members.iter().filter(|member| member.wave == Some(index));
+        let clusters: Vec<_> = members.map(|member| &member.id.cluster).collect();
+        WaveSummary {
+            name: &wave.name,
+            approval: wave.approval,
+            soak_seconds: wave.soak.as_secs_f64(),
+            max_concurrent: wave.max_concurrent.of(clusters.len()).max(1),
+            max_failures: wave.max_failures.of(clusters.len()),
+            max_deferred: wave.max_deferred.of(clusters.len()),
+            clusters,
+        }
+    });
+    waves.collect()
+}
+
+pub async fn check(settings: &Settings, format: Output) -> Outcome {
+    // A store on this machine knows which guards had clusters before discovery lost them.
+    let state = settings.state();
+    let in_force = if state.is_shared() { None } else { Known::stored(&state).await.in_force };
+    let fleet = settings.loader().check(&Known { in_force, ..Known::default() }).map_err(Failure::usage)?;
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let clusters = fleet.clusters.iter().map(|cluster| ClusterSummary {
         name: &cluster.name,
@@ -67,11 +161,37 @@ pub fn check(settings: &Settings, format: Output) -> Outcome {
                 clusters: rollout.members.iter().filter(|it| it.variant == index).map(|it| &it.id.cluster).collect(),
             })
             .collect(),
+        waves: waves(rollout),
+        checks: rollout.own.checks.iter().map(|spec| spec.check().name()).collect(),
+        after: &rollout.rules.after,
+        exempt: rollout.rules.exempt.as_deref(),
         paused: rollout.rules.paused,
         rollback: if rollout.rules.terms.auto_rollback { "auto" } else { "manual" },
         clusters: rollout.members.iter().map(|member| &member.id.cluster).collect(),
     });
-    let summary = Summary { clusters: clusters.collect(), rollouts: rollouts.collect(), warnings: &fleet.warnings };
+    let windows = fleet
+        .summary
+        .windows
+        .iter()
+        .map(|it| WindowSummary { scope: scope(&fleet, &it.name, &it.scope), keys: &it.keys });
+    let freezes = fleet.summary.freezes.iter().map(|it| FreezeSummary {
+        scope: scope(&fleet, &it.name, &it.scope),
+        from: it.start,
+        to: it.end,
+    });
+    let limits = fleet.summary.limits.iter().map(|it| LimitSummary {
+        scope: scope(&fleet, &it.name, &it.scope),
+        per: it.per.as_deref(),
+        max_concurrent: it.max_concurrent.to_string(),
+    });
+    let summary = Summary {
+        clusters: clusters.collect(),
+        rollouts: rollouts.collect(),
+        windows: windows.collect(),
+        freezes: freezes.collect(),
+        limits: limits.collect(),
+        warnings: &fleet.warnings,
+    };
     output::result(format, &summary, |Summary { clusters, rollouts, .. }| {
         let (file, sizes) =
             (settings.fleet.display(), [count(clusters.len(), "cluster"), count(rollouts.len(), "rollout")]);

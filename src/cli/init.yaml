@@ -11,7 +11,7 @@ clusters:
 
 rollouts:
   - name: example
-    paused: true               # nothing is written to any cluster until you take this out
+    paused: true               # nothing is written to any cluster until you set this to false
     version: 1.1.0             # the image tag to move to
     # selector: env=dev        # which clusters; default: all
     driver:

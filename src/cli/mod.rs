@@ -135,7 +135,7 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
             output::print(String::from_utf8_lossy(&script)).map(|()| Ok(Ending::Done))?
         }
         Command::Simulate(args) => simulate::simulate(args).await,
-        Command::Check(format) => check::check(&settings()?, format.output),
+        Command::Check(format) => check::check(&settings()?, format.output).await,
         Command::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
         Command::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,
         Command::History(args) => read::history(&settings()?, args).await,

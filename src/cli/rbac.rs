@@ -35,9 +35,12 @@ fn needs(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> 
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
             let driver = render_driver(driver, values)?;
             if let Some(Management { cluster, permissions }) = driver.driver().management() {
-                needed.entry(cluster.to_owned()).or_default().extend(permissions);
+                needed
+                    .entry(cluster.to_owned())
+                    .or_default()
+                    .extend(permissions.into_iter().chain(Permission::identity()));
             }
-            let job = Job { endpoint: cluster.endpoint.clone(), management: None, driver, checks };
+            let job = Job { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
             needed.entry(cluster.name.to_string()).or_default().extend(job.permissions(None));
         }
     }
@@ -115,7 +118,7 @@ fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<V
 }
 
 pub async fn rbac(settings: &Settings, args: &RbacArgs) -> Outcome {
-    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
+    let fleet = settings.discover_fleet().await.map_err(Failure::usage)?;
     let all =
         choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(Failure::usage)?;
     output::print(serde_saphyr::to_string_multiple(&all)?.trim_end())?;

@@ -39,7 +39,7 @@ pub async fn run(settings: &Settings, args: &RunArgs) -> Outcome {
         // Each takes a second or two for a large fleet, and neither writes.
         let (fleet, verified) = tokio::join!(settings.load_fleet(), Store::verify(&location));
         let fleet = fleet.map_err(Failure::usage)?;
-        let keys = Keys::read(settings).map_err(Failure::usage)?;
+        let keys = Keys::read(settings, false).map_err(Failure::usage)?;
         logging::init(settings.log_format, shows_progress);
         fleet.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         verified.with_context(|| format!("cannot open {location}"))?;

@@ -1,6 +1,10 @@
 //! Where reading commands get their answers: a daemon, or the store when none runs.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    net::{IpAddr, TcpStream, UdpSocket},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow, bail};
 use reqwest::{Client, Method, RequestBuilder, Url};
@@ -10,7 +14,7 @@ use super::Failure;
 use crate::{
     config::{
         secret,
-        settings::{Role, Settings},
+        settings::{DEFAULT_LISTEN, Role, Settings},
     },
     domain::{
         history::{History, HistoryQuery},
@@ -25,6 +29,7 @@ use crate::{
 
 /// A command to a standby may have to wait out a failover.
 const DEADLINE: Duration = Duration::from_secs(25);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 
 pub enum Source {
     Daemon(Remote),
@@ -35,7 +40,7 @@ pub struct Remote {
     pub url: Url,
     client: Client,
     token: Option<String>,
-    /// What to add when it does not answer.
+    /// What to add when it does not answer, or refuses the token.
     hint: String,
 }
 
@@ -49,24 +54,62 @@ impl fmt::Display for Source {
     }
 }
 
+/// Whether the user means the daemon at `listen`, though the state folder has a store or another daemon.
+fn means_listen(settings: &Settings, holder: Option<&str>, is_steering: bool) -> bool {
+    let address = Settings::reachable(settings.listen);
+    if address.port() == 0 || holder.is_some_and(|url| url.ends_with(&format!("://{address}"))) {
+        return false;
+    }
+    let is_listening = || TcpStream::connect_timeout(&address, CONNECT_DEADLINE).is_ok();
+    match (settings.has_listen_flag, settings.names_state()) {
+        (true, false) => true,
+        (true, true) => is_listening(),
+        (false, true) => false,
+        // A command must not land in a store that was left in this folder while a daemon with another one runs on.
+        (false, false) => {
+            let is_chosen = settings.listen.to_string() != DEFAULT_LISTEN;
+            (is_chosen || (is_steering && holder.is_none())) && is_listening()
+        }
+    }
+}
+
 impl Source {
     pub fn find(settings: &Settings) -> Result<Self, Failure> {
+        Self::choose(settings, false)
+    }
+
+    pub fn find_to_steer(settings: &Settings) -> Result<Self, Failure> {
+        Self::choose(settings, true)
+    }
+
+    fn choose(settings: &Settings, is_steering: bool) -> Result<Self, Failure> {
         let (server, hint) = match (&settings.server, settings.state()) {
             (Some(server), _) => (server.clone(), String::new()),
             (None, Location::Folder(folder)) => {
-                let nothing_stored = format!("there is no store in {}", folder.path().display());
-                match folder.daemon() {
+                let (path, holder) = (folder.path().display(), folder.daemon());
+                let has_store = folder.database().exists();
+                let means_listen = means_listen(settings, holder.as_deref(), is_steering);
+                match holder {
+                    _ if means_listen && has_store => (
+                        settings.url(settings.listen),
+                        format!("; to use the store in {path} instead, give only --state {path}"),
+                    ),
                     Some(url) => (url, String::new()),
-                    None if folder.database().exists() => return Ok(Self::Store(Location::Folder(folder))),
-                    None if settings.names_state() => return Err(anyhow!(nothing_stored).into()),
-                    None => {
-                        (settings.url(settings.listen), format!(", and {nothing_stored}; give --server or --state"))
+                    None if has_store => return Ok(Self::Store(Location::Folder(folder))),
+                    None if settings.names_state() && !means_listen => {
+                        return Err(anyhow!("there is no store in {path}").into());
                     }
+                    None => (
+                        settings.url(settings.listen),
+                        format!("; there is no store in {path}, so give --server or --state"),
+                    ),
                 }
             }
             (None, shared) => return Ok(Self::Store(shared)),
         };
-        Remote::new(&server, settings, hint).map(Self::Daemon).map_err(Failure::usage)
+        let mut remote = Remote::new(&server, settings, hint).map_err(Failure::usage)?;
+        remote.token = remote.token_for(settings).map_err(Failure::usage)?;
+        Ok(Self::Daemon(remote))
     }
 
     pub async fn status(&self) -> anyhow::Result<Status> {
@@ -90,13 +133,38 @@ pub async fn read(location: &Location) -> anyhow::Result<Store> {
     Store::open_to_read(location).await.with_context(|| format!("cannot open {location}"))
 }
 
+/// Only an address of this machine can be bound.
+fn is_this_machine(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    is_local(host) || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| UdpSocket::bind((ip, 0)).is_ok())
+}
+
 impl Remote {
     fn new(server: &str, settings: &Settings, hint: String) -> anyhow::Result<Self> {
         let scheme = if server.contains("://") { "" } else { "http://" };
         let url = Url::parse(&format!("{scheme}{}/", server.trim_end_matches('/'))).ok();
         let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let url = url.context("`server` must be a URL such as http://127.0.0.1:9480, with no password in it")?;
-        let is_here = settings.server.is_none() || url.host_str().is_some_and(is_local);
+        let is_here = is_this_machine(&url);
+        let mut client = Client::builder().timeout(DEADLINE).redirect(reqwest::redirect::Policy::none());
+        if is_here {
+            client = client.no_proxy();
+        }
+        if url.scheme() == "http" {
+            // A bare image has no root certificates to load.
+            client = client.tls_certs_only([]);
+        } else if settings.server.is_none() && is_here {
+            // The address is this machine's own, and the certificate is for its name.
+            client = client.tls_certs_only([]).tls_danger_accept_invalid_certs(true);
+        } else if let Some(file) = &settings.ca_file {
+            let pem = std::fs::read(file).with_context(|| format!("ca_file: cannot read {}", file.display()))?;
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
+        }
+        Ok(Self { url, client: client.build()?, token: None, hint })
+    }
+
+    fn token_for(&self, settings: &Settings) -> anyhow::Result<Option<String>> {
+        let is_here = is_this_machine(&self.url);
         let token = match &settings.token_file {
             Some(file) => Some(secret::from_file(file)?),
             // This machine's tokens are not offered to another unless the user has named both.
@@ -110,21 +178,14 @@ impl Remote {
             }
             None => None,
         };
-        let mut client = Client::builder().timeout(DEADLINE).redirect(reqwest::redirect::Policy::none());
-        if is_here {
-            client = client.no_proxy();
-        }
-        if url.scheme() == "http" {
-            // A bare image has no root certificates to load.
-            client = client.tls_certs_only([]);
-        } else if settings.server.is_none() {
-            // The address is this machine's own, and the certificate is for its name.
-            client = client.tls_certs_only([]).tls_danger_accept_invalid_certs(true);
-        } else if let Some(file) = &settings.ca_file {
-            let pem = std::fs::read(file).with_context(|| format!("ca_file: cannot read {}", file.display()))?;
-            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
-        }
-        Ok(Self { url, client: client.build()?, token, hint })
+        let is_loopback = self.url.host_str().is_some_and(|host| is_local(host) || ["0.0.0.0", "[::]"].contains(&host));
+        let is_safe = self.url.scheme() == "https" || is_loopback || (is_here && settings.behind_tls_proxy);
+        anyhow::ensure!(
+            token.is_none() || is_safe,
+            "{} is plain HTTP and not on loopback, so no token is sent to it; use https://, or a tunnel such as `kubectl port-forward`",
+            self.url
+        );
+        Ok(token)
     }
 
     /// The daemon at `server`, or else the one on the state folder, or else the one at `listen`.
@@ -178,6 +239,7 @@ impl Remote {
             (400, Some(message)) => Refusal::Usage(message),
             (404, Some(message)) => Refusal::Unknown(message),
             (409, Some(message)) => Refusal::Conflict(message),
+            (401, Some(message)) => bail!("{url} answers {code}: {message}{hint}"),
             (_, message) => bail!("{url} answers {code}: {}", message.as_deref().unwrap_or("is it a fleetup daemon?")),
         }))
     }

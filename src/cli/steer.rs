@@ -23,7 +23,7 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
     let user =
         ["USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()));
     let flags = Flags { reason: args.reason, version: args.version, by: user, ..flags };
-    let receipt = match Source::find(settings)? {
+    let receipt = match Source::find_to_steer(settings)? {
         Source::Daemon(remote) => {
             let receipt = remote.steer(verb, rollout, &flags).await?;
             output::note(format_args!("Sent to the daemon at {}", remote.url));

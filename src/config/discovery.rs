@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
-use super::{file::KubeconfigDiscovery, fleet::Cluster, text::Mistake};
+use super::{file::KubeconfigDiscovery, fleet::Cluster, known::Contexts, text::Mistake};
 use crate::{
     domain::names::{is_label_key, label_safe},
     k8s::kubeconfig::{self, Endpoint, Kubeconfigs},
@@ -18,17 +18,30 @@ pub fn resolve(folder: &Path, path: &Path) -> PathBuf {
     }
 }
 
-fn files(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
-    let folder = glob::Pattern::escape(&folder.to_string_lossy());
-    let pattern = resolve(Path::new(&folder), Path::new(pattern));
+/// One discovery entry, checked.
+pub struct Search<'a> {
+    entry: &'a KubeconfigDiscovery,
+    /// `None` for the files that kubectl reads.
+    glob: Option<String>,
+    contexts: Regex,
+}
+
+pub struct Found {
+    pub contexts: Vec<Contexts>,
+    /// Why files could not be read.
+    pub problems: Vec<String>,
+    /// For each such file, the contexts that it last had are known.
+    pub is_complete: bool,
+}
+
+fn files(pattern: &str) -> Result<Vec<PathBuf>, String> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let found =
-        glob::glob_with(&pattern.to_string_lossy(), options).map_err(|error| format!("bad glob: {}", error.msg))?;
+    let found = glob::glob_with(pattern, options).map_err(|error| error.to_string())?;
     let mut files = found.collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?;
     files.retain(|file| !file.is_dir());
     if files.is_empty() {
         // An unmounted volume must not read as a fleet of none.
-        return Err(format!("no file matches {}; relative paths start at the fleet file", pattern.display()));
+        return Err(format!("no file matches {pattern}; relative paths start at the fleet file"));
     }
     Ok(files)
 }
@@ -44,26 +57,68 @@ fn pattern(contexts: &str) -> Result<Regex, String> {
     unfit.map_or(Ok(regex), |group| Err(format!("the group name {group:?} is not a label key")))
 }
 
-pub fn discover(entry: &KubeconfigDiscovery, folder: &Path) -> Result<Vec<Cluster>, Mistake> {
-    let pattern = pattern(entry.contexts.as_deref().unwrap_or(".*")).map_err(|why| Mistake::at("contexts", why))?;
-    // Files of a glob are read one by one, since tools give the same user name to different clusters' users.
-    let sources = match &entry.path {
-        Some(path) => {
-            files(folder, path).map_err(|why| Mistake::at("path", why))?.into_iter().map(|file| vec![file]).collect()
+impl<'a> Search<'a> {
+    pub fn new(entry: &'a KubeconfigDiscovery, folder: &Path) -> Result<Self, Mistake> {
+        let contexts =
+            pattern(entry.contexts.as_deref().unwrap_or(".*")).map_err(|why| Mistake::at("contexts", why))?;
+        let folder = glob::Pattern::escape(&folder.to_string_lossy());
+        let glob =
+            entry.path.as_ref().map(|path| resolve(Path::new(&folder), Path::new(path)).to_string_lossy().into_owned());
+        if let Some(Err(error)) = glob.as_deref().map(glob::Pattern::new) {
+            return Err(Mistake::at("path", format!("bad glob: {}", error.msg)));
         }
-        None => vec![kubeconfig::default_paths()],
-    };
-    let mut clusters = Vec::new();
-    for paths in sources {
-        let kubeconfigs = Kubeconfigs::read(&paths).map_err(|why| Mistake::at("path", why))?;
-        for context in kubeconfigs.context_names() {
-            let Some(found) = pattern.captures(context) else { continue };
-            let mut labels = entry.labels.clone();
-            let groups = pattern.capture_names().flatten();
-            labels.extend(groups.filter_map(|group| Some((group.to_owned(), label_safe(found.name(group)?.as_str())))));
-            let name = labels.entry("name".into()).or_insert_with(|| label_safe(context)).as_str().into();
-            clusters.push(Cluster { name, labels, endpoint: Endpoint::new(paths.clone(), context) });
-        }
+        Ok(Self { entry, glob, contexts })
     }
-    Ok(clusters)
+
+    /// The name under which what it finds is stored.
+    pub fn key(&self) -> String {
+        self.glob.clone().unwrap_or_default()
+    }
+
+    /// Blocks. A file that cannot be read keeps the contexts that it has in `last`.
+    pub fn run(&self, last: Option<&[Contexts]>) -> Found {
+        // Files of a glob are read one by one, since tools give the same user name to different clusters' users.
+        let sources = match self.glob.as_deref().map(files) {
+            None => vec![kubeconfig::default_paths()],
+            Some(Ok(files)) => files.into_iter().map(|file| vec![file]).collect(),
+            Some(Err(problem)) => {
+                let contexts = last.unwrap_or_default().to_vec();
+                return Found { contexts, problems: vec![problem], is_complete: last.is_some() };
+            }
+        };
+        let mut found = Found { contexts: Vec::new(), problems: Vec::new(), is_complete: true };
+        for files in sources {
+            match Kubeconfigs::read(&files) {
+                Ok(kubeconfigs) => {
+                    let names = kubeconfigs.context_names().into_iter().map(str::to_owned).collect();
+                    found.contexts.push(Contexts { files, names });
+                }
+                Err(problem) => {
+                    let known = last.unwrap_or_default().iter().find(|known| known.files == files);
+                    found.is_complete &= known.is_some();
+                    found.contexts.extend(known.cloned());
+                    found.problems.push(problem);
+                }
+            }
+        }
+        found
+    }
+
+    pub fn clusters(&self, all: &[Contexts]) -> Vec<Cluster> {
+        let mut clusters = Vec::new();
+        for Contexts { files, names } in all {
+            for context in names {
+                let Some(found) = self.contexts.captures(context) else { continue };
+                let mut labels = self.entry.labels.clone();
+                let groups = self.contexts.capture_names().flatten();
+                labels.extend(
+                    groups.filter_map(|group| Some((group.to_owned(), label_safe(found.name(group)?.as_str())))),
+                );
+                let name = labels.entry("name".into()).or_insert_with(|| label_safe(context)).as_str().into();
+                let endpoint = Endpoint::new(files.clone(), context);
+                clusters.push(Cluster { name, labels, endpoint, is_ephemeral: self.entry.ephemeral, hold: None });
+            }
+        }
+        clusters
+    }
 }

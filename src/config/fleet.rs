@@ -1,13 +1,15 @@
 //! The fleet file, checked and with its discoveries made.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use super::{file::notifications::Receiver, job::render_driver, stamp::FleetStamp};
+use super::{file::notifications::Receiver, job::render_driver, known::Listings, path::FleetStamp};
 use crate::{
     checks::CheckSpec,
     domain::{
         agenda::Agenda,
+        edit::FleetSummary,
         edition::Edition,
+        identity::Identities,
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         rollout::{Member, Rules},
         selector::Selector,
@@ -28,7 +30,11 @@ pub struct Fleet {
     pub agenda: Arc<Agenda>,
     /// The files as they were just before they were read.
     pub stamp: FleetStamp,
+    /// See [`super::path::FleetPath::nested_files`].
+    pub nested_files: Vec<PathBuf>,
     pub edition: Edition,
+    pub summary: Arc<FleetSummary>,
+    pub listings: Arc<Listings>,
     /// Whether reading the same files again may find other clusters.
     pub discovers: bool,
     /// What hubs have to be asked for more clusters.
@@ -42,6 +48,10 @@ pub struct Cluster {
     pub name: ClusterName,
     pub endpoint: Endpoint,
     pub labels: Labels,
+    /// A cluster that was never seen may take its place.
+    pub is_ephemeral: bool,
+    /// Why no upgrade starts in it: its hub has not confirmed that it is still there, with these labels.
+    pub hold: Option<Box<Wait>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -82,6 +92,17 @@ impl Method {
 }
 
 impl Cluster {
+    /// The UID of its object in a hub.
+    pub fn hub_object(&self) -> Option<&String> {
+        self.endpoint.secret.as_ref()?.object.as_ref()
+    }
+
+    /// Whether a cluster that was never seen may take the place of the known one.
+    pub fn may_be_replaced(&self, identities: &Identities) -> bool {
+        let is_new_object = self.hub_object().zip(identities.hub_object.as_ref()).is_some_and(|(new, old)| new != old);
+        self.is_ephemeral || is_new_object
+    }
+
     pub fn values<'a>(&'a self, from: Option<&'a Version>, to: &'a Version) -> Values<'a> {
         Values { cluster: &self.name, labels: &self.labels, from, to }
     }

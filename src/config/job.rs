@@ -7,6 +7,7 @@ use super::text::Mistake;
 use crate::{
     checks::CheckSpec,
     domain::{
+        identity::Identity,
         template::{self, Values},
         wait::{Reason, Wait},
     },
@@ -19,6 +20,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub endpoint: Endpoint,
+    /// The cluster that the endpoint led to in preflight.
+    #[serde(default)]
+    pub identity: Option<Identity>,
     #[serde(default)]
     pub management: Option<Endpoint>,
     pub driver: DriverSpec,
@@ -35,6 +39,7 @@ impl Job {
             .into_iter()
             .chain(driver.target().permissions())
             .chain(checks)
+            .chain(Permission::identity())
             .chain(driver.nature().whole_cluster.then(kubernetes::permissions).into_iter().flatten())
             .collect()
     }

@@ -1,41 +1,53 @@
-//! From files to a [`Fleet`]. It reads no cluster, and reports every mistake that it can.
+//! From files to a [`Fleet`]. It needs no network, and reports every mistake that it can.
 
 mod calendar;
 mod checks;
 mod clusters;
+mod discovered;
+mod empty;
+mod exempt;
 mod methods;
 mod notifications;
 mod rollouts;
+mod summary;
 
 use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
+    collections::{HashMap, HashSet},
+    path::PathBuf,
     sync::Arc,
 };
 
-use futures::future::join_all;
 use sha2::{Digest, Sha256};
 
+use self::{discovered::Discovered, empty::EmptyGuards};
 use super::{
     file::FleetFile,
-    fleet::Fleet,
+    fleet::{Cluster, Fleet},
+    history,
+    known::Known,
+    path::FleetPath,
     problem::{MAX_PROBLEMS, Problem, Problems},
     scalars::Parsed,
-    stamp::{FleetStamp, fleet_files},
     text::SelectorText,
     yaml::Source,
 };
-use crate::{
-    domain::{
-        agenda::{Agenda, Roster},
-        edition::Edition,
-        names::is_label_value,
-        quota::Quota,
-        selector::Selector,
-    },
-    k8s::hub::{Query, Registered},
-    metrics::daemon::DaemonMetrics,
+use crate::domain::{
+    agenda::{Agenda, Roster},
+    edition::{Edition, History},
+    names::is_label_value,
+    quota::Quota,
+    selector::Selector,
 };
+
+/// The settings by which a fleet is loaded.
+#[derive(Clone, Debug)]
+pub struct Loader {
+    pub path: FleetPath,
+    /// The exec plugins that a hub's Secret may name.
+    pub plugins: Vec<String>,
+    /// Only daemons that share a store have copies of the file to put in order.
+    pub reads_history: bool,
+}
 
 /// One YAML document of one file.
 struct Document<'a> {
@@ -85,6 +97,7 @@ fn entries<'a, T: 'a>(
 
 #[derive(Default)]
 struct Findings {
+    is_check: bool,
     problems: Vec<Problem>,
     warnings: Vec<String>,
 }
@@ -97,6 +110,15 @@ impl Findings {
     fn refuse(&mut self, place: &Place<'_>, message: impl ToString) {
         if !self.is_full() {
             self.problems.push(place.problem(message));
+        }
+    }
+
+    /// For a kubeconfig or a context that is missing. Outside `check`, that holds only its own clusters.
+    fn refuse_in_check(&mut self, place: &Place<'_>, message: impl ToString) {
+        if self.is_check {
+            self.refuse(place, message);
+        } else if self.warnings.len() < MAX_PROBLEMS {
+            self.warn(place, message);
         }
     }
 
@@ -141,79 +163,109 @@ fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<Quota>>, find
     }
 }
 
-/// Blocks. `path` is a file, or a folder of `.yaml`, `.yml` and `.json` files.
-/// It leaves out the clusters that only a hub knows of.
-pub fn load(path: &Path) -> Result<Fleet, Problems> {
-    load_with(path, None)
-}
-
-/// What hubs have answered, and the exec plugins that their Secrets may name.
-pub struct Answers {
-    pub found: HashMap<Query, Result<Vec<Registered>, String>>,
-    pub plugins: Vec<String>,
-}
-
-/// With the clusters that hubs know of. A lookup that fails is an error, and never a smaller fleet.
-pub async fn load_all(path: &Path, plugins: &[String], metrics: &DaemonMetrics) -> Result<Fleet, Problems> {
-    let read = async |answers: Option<Answers>| {
-        let own = path.to_owned();
-        let loaded = tokio::task::spawn_blocking(move || load_with(&own, answers.as_ref())).await;
-        loaded.map_err(|error| Problem::in_file(path, error))?
-    };
-    let fleet = read(None).await?;
-    if fleet.queries.is_empty() {
-        return Ok(fleet);
+impl Loader {
+    pub async fn load(self, known: Known) -> Result<Fleet, Problems> {
+        let path = self.path.path.clone();
+        let loaded = tokio::task::spawn_blocking(move || self.resolve(&known, false)).await;
+        loaded.map_err(|error| Problem::in_file(&path, error))?
     }
-    let answers = join_all(fleet.queries.iter().map(|query| query.ask(metrics))).await;
-    read(Some(Answers { found: fleet.queries.into_iter().zip(answers).collect(), plugins: plugins.to_vec() })).await
+
+    /// Blocks. It also refuses a kubeconfig or a context that is missing.
+    pub fn check(&self, known: &Known) -> Result<Fleet, Problems> {
+        self.resolve(known, true)
+    }
+
+    fn resolve(&self, known: &Known, is_check: bool) -> Result<Fleet, Problems> {
+        let (path, stamp, nested_files) = (&self.path.path, self.path.stamp(), self.path.nested_files());
+        let files = self.path.files().map_err(|error| Problem::in_file(path, error))?;
+        let sources = files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?;
+        let documents = documents(&sources)?;
+        let discovers = documents.iter().any(|document| !document.content.discovery.is_empty());
+
+        let mut findings = Findings { is_check, ..Findings::default() };
+        let (clusters, discovered) = clusters::resolve(&documents, known, &self.plugins, &mut findings);
+        refuse_nested_files(&nested_files, &clusters, &discovered)?;
+        if !discovers && clusters.is_empty() {
+            let message = "there are no clusters; list some under `clusters`, or add `discovery`";
+            return Err(Problem::in_file(path, message).into());
+        }
+        let Discovered { queries, listings, unlisted } = discovered;
+        let empty = EmptyGuards {
+            clusters: &clusters,
+            in_force: if discovers { known.in_force.as_deref() } else { None },
+            is_undiscovered: clusters.is_empty() || !unlisted.is_empty(),
+        };
+        let mut calendar = calendar::resolve(&documents, &empty, &mut findings);
+        let rollouts = rollouts::resolve(&documents, &empty, &unlisted, &mut calendar, &mut findings);
+        let receivers = notifications::resolve(&documents, &mut findings);
+        summary::check_removed(&documents, &mut findings);
+        if !findings.problems.is_empty() {
+            return Err(Problems(findings.problems));
+        }
+
+        let history = if self.reads_history { history::of(path, &files) } else { History::None };
+        let edition = edition(&sources, history);
+        let summary = Arc::new(summary::of(&documents, &edition.digest, &clusters, &calendar, &rollouts, &receivers));
+        let labelled = clusters.iter().filter(|_| !calendar.limits.is_empty());
+        let agenda = Arc::new(Agenda {
+            rosters: rollouts
+                .iter()
+                .map(|it| Roster { rules: it.rules.clone(), members: it.members.clone() })
+                .collect(),
+            labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
+            limits: calendar.limits,
+            summary: Some(summary.clone()),
+        });
+        Ok(Fleet {
+            clusters,
+            rollouts,
+            receivers,
+            agenda,
+            stamp,
+            nested_files,
+            edition,
+            summary,
+            listings: Arc::new(listings),
+            discovers,
+            queries,
+            warnings: findings.warnings,
+        })
+    }
 }
 
-fn edition(sources: &[Source]) -> Edition {
+fn documents(sources: &[Source]) -> Result<Vec<Document<'_>>, Problem> {
+    let mut documents = Vec::new();
+    for source in sources {
+        let absolute = std::path::absolute(&source.path).map_err(|error| Problem::in_file(&source.path, error))?;
+        let folder = absolute.parent().unwrap_or(&absolute);
+        for (index, content) in source.parse()?.into_iter().enumerate() {
+            documents.push(Document { source, index, folder: folder.to_owned(), content });
+        }
+    }
+    Ok(documents)
+}
+
+/// A freeze in a subfolder must not be left out in silence. The fleet's own kubeconfigs may be there.
+fn refuse_nested_files(nested: &[PathBuf], clusters: &[Arc<Cluster>], discovered: &Discovered) -> Result<(), Problems> {
+    if nested.is_empty() {
+        return Ok(());
+    }
+    let endpoints = clusters.iter().map(|it| &it.endpoint).chain(discovered.queries.iter().map(|it| &it.hub));
+    let searched = discovered.listings.kubeconfigs.values().flatten().flat_map(|it| &it.files);
+    let named: HashSet<_> = endpoints.flat_map(|it| &it.kubeconfigs).chain(searched).collect();
+    let kubeconfigs: HashSet<_> = named.into_iter().filter_map(|file| file.canonicalize().ok()).collect();
+    let unread = nested.iter().filter(|file| !file.canonicalize().is_ok_and(|file| kubeconfigs.contains(&file)));
+    let message = "this file is in a subfolder, and is not read; give --recursive, or start the folder's name with `_`";
+    let problems: Vec<_> = unread.take(MAX_PROBLEMS).map(|file| Problem::in_file(file, message)).collect();
+    if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
+}
+
+fn edition(sources: &[Source], history: History) -> Edition {
     let digest = sources.iter().fold(Sha256::new(), |digest, source| digest.chain_update(source.text())).finalize();
     let dates = sources.iter().filter_map(|source| source.path.metadata().ok()?.modified().ok()?.try_into().ok());
     Edition {
         digest: digest[..16].iter().map(|byte| format!("{byte:02x}")).collect(),
         modified: dates.max().unwrap_or_default(),
+        history,
     }
-}
-
-fn load_with(path: &Path, answers: Option<&Answers>) -> Result<Fleet, Problems> {
-    let stamp = FleetStamp::of(path);
-    let files = fleet_files(path).map_err(|error| Problem::in_file(path, error))?;
-    let sources = files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?;
-    let mut documents = Vec::new();
-    for source in &sources {
-        let absolute = std::path::absolute(&source.path).map_err(|error| Problem::in_file(&source.path, error))?;
-        let folder = absolute.parent().unwrap_or(&absolute);
-        let contents = source.parse()?.into_iter().enumerate();
-        documents.extend(contents.map(|(index, content)| Document {
-            source,
-            index,
-            folder: folder.to_owned(),
-            content,
-        }));
-    }
-    let discovers = documents.iter().any(|document| !document.content.discovery.is_empty());
-    if !discovers && documents.iter().all(|document| document.content.clusters.is_empty()) {
-        return Err(
-            Problem::in_file(path, "there are no clusters; list some under `clusters`, or add `discovery`").into()
-        );
-    }
-
-    let mut findings = Findings::default();
-    let (clusters, queries) = clusters::resolve(&documents, answers, &mut findings);
-    let calendar = calendar::resolve(&documents, &clusters, &mut findings);
-    let rollouts = rollouts::resolve(&documents, &clusters, &calendar, &mut findings);
-    let receivers = notifications::resolve(&documents, &mut findings);
-    if !findings.problems.is_empty() {
-        return Err(Problems(findings.problems));
-    }
-    let labelled = clusters.iter().filter(|_| !calendar.limits.is_empty());
-    let agenda = Arc::new(Agenda {
-        rosters: rollouts.iter().map(|it| Roster { rules: it.rules.clone(), members: it.members.clone() }).collect(),
-        labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
-        limits: calendar.limits,
-    });
-    let edition = edition(&sources);
-    Ok(Fleet { clusters, rollouts, receivers, agenda, stamp, edition, discovers, queries, warnings: findings.warnings })
 }

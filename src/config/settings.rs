@@ -9,15 +9,19 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{discovery::resolve, fleet::Fleet, scalars::FromText};
+use super::{
+    Loader, discovery::resolve, fleet::Fleet, known::Known, path::FleetPath, problem::Problems, scalars::FromText,
+};
 use crate::{
     metrics::daemon::DaemonMetrics,
     store::{Location, folder::StateFolder},
 };
 
 /// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 12] = [
     "fleet",
+    "recursive",
+    "behind_tls_proxy",
     "listen",
     "state",
     "retention",
@@ -37,6 +41,9 @@ const PATH_KEYS: [&str; 6] = ["fleet", "state", "token_file", "ca_file", "tls.ce
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub fleet: PathBuf,
+    /// Whether the subfolders of `fleet` are read too.
+    #[serde(default)]
+    pub recursive: bool,
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
     state: Option<Location>,
@@ -51,6 +58,12 @@ pub struct Settings {
     pub token_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
     pub tls: Option<TlsSetting>,
+    /// Whether tokens are taken over plain HTTP from any address.
+    #[serde(default)]
+    pub behind_tls_proxy: bool,
+    /// Whether the command line has `--listen`.
+    #[serde(skip)]
+    pub has_listen_flag: bool,
     /// Those that a Secret in a hub may name.
     #[serde(default)]
     pub exec_plugins: Vec<String>,
@@ -145,6 +158,7 @@ impl Settings {
         }
 
         let mut settings: Self = layers.build()?.try_deserialize()?;
+        settings.has_listen_flag = flags.iter().any(|(key, value)| *key == "listen" && value.is_some());
         settings
             .tokens
             .iter_mut()
@@ -153,9 +167,30 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The fleet file, with the clusters that hubs know of.
-    pub async fn load_fleet(&self) -> anyhow::Result<Fleet> {
-        Ok(super::load_all(&self.fleet, &self.exec_plugins, &DaemonMetrics::new()?).await?)
+    pub fn loader(&self) -> Loader {
+        Loader {
+            path: FleetPath { path: self.fleet.clone(), is_recursive: self.recursive },
+            plugins: self.exec_plugins.clone(),
+            reads_history: self.state().is_shared(),
+        }
+    }
+
+    /// The fleet file, with the clusters that hubs have listed before. It asks no hub.
+    pub async fn load_fleet(&self) -> Result<Fleet, Problems> {
+        self.loader().load(Known::stored(&self.state()).await).await
+    }
+
+    /// For a command: the fleet file, with the clusters that hubs list now if they answer.
+    pub async fn discover_fleet(&self) -> anyhow::Result<Fleet> {
+        let mut known = Known::stored(&self.state()).await;
+        let fleet = self.loader().load(known.clone()).await?;
+        if fleet.queries.is_empty() {
+            return Ok(fleet);
+        }
+        known.ask_hubs(&fleet.queries, &DaemonMetrics::new()?).await;
+        // As in the daemon, which has put the file in force by the time that a hub answers.
+        known.in_force = Some(fleet.summary);
+        Ok(self.loader().load(known).await?)
     }
 
     pub fn state(&self) -> Location {
@@ -166,12 +201,17 @@ impl Settings {
         self.state = Some(Location::Folder(StateFolder::new(folder)));
     }
 
-    /// Where a client on this machine finds a daemon with these settings that listens on `address`.
-    pub fn url(&self, mut address: SocketAddr) -> String {
+    /// Where a client on this machine reaches a daemon that listens on `address`.
+    pub fn reachable(mut address: SocketAddr) -> SocketAddr {
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
-        format!("{}://{address}", if self.tls.is_some() { "https" } else { "http" })
+        address
+    }
+
+    /// The same as a URL, for a daemon with these settings.
+    pub fn url(&self, address: SocketAddr) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, Self::reachable(address))
     }
 
     /// Whether the user chose the store.

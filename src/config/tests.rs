@@ -1,8 +1,8 @@
 use std::{fs, time::Duration};
 
-use super::{fleet::Fleet, load, problem::Problems};
+use super::{Loader, fleet::Fleet, known::Known, path::FleetPath, problem::Problems};
 
-const KUBECONFIG: &str = r#"
+pub(super) const KUBECONFIG: &str = r#"
 clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
 users: [{name: u, user: {token: s3cret}}]
 contexts:
@@ -26,7 +26,12 @@ rollouts:
       statefulSet: {namespace: \"{{ cluster.labels.env }}\", name: cart}
 ";
 
-fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Problems> {
+pub(super) fn load(path: &std::path::Path) -> Result<Fleet, Problems> {
+    let path = FleetPath { path: path.to_owned(), is_recursive: false };
+    Loader { path, plugins: Vec::new(), reads_history: false }.check(&Known::default())
+}
+
+pub(super) fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Problems> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
     fs::write(folder.path().join("fleet.yaml"), text).unwrap();
@@ -124,12 +129,14 @@ limits:
   - {per: env, maxConcurrent: 2}
 ";
     let fleet = format!(
-        "{FLEET}    after: []\n    exempt: {{windows: [month], reason: CVE}}\n    waves: [{{name: one, soak: 1h}}]\n{calendar}"
+        "{FLEET}    after: []\n    exempt: {{windows: [month], reason: CVE, version: 1.30}}\n    waves: [{{name: one, soak: 1h}}]\n{calendar}"
     );
     let hours = loaded(&fleet).unwrap().rollouts[0].rules.hours[0].clone();
     assert_eq!(hours.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
     let exempt = |version: &str| {
-        loaded(fleet.replace("reason: CVE", &format!("reason: CVE, version: {version}"))).unwrap().rollouts[0]
+        loaded(fleet.replace("reason: CVE, version: 1.30", &format!("reason: CVE, version: {version}")))
+            .unwrap()
+            .rollouts[0]
             .rules
             .exempt
             .is_some()
@@ -151,6 +158,12 @@ limits:
         ("[cart]", "[carts]", "freezes[0].rollouts:", "did you mean `cart`?"),
         ("[X, y]", "[]", "freezes[0].streams:", "empty"),
         ("[month]", "[mnth]", "rollouts[0].exempt.windows:", "did you mean `month`?"),
+        (", version: 1.30}", "}", "rollouts[0].exempt:", "add `version: 1.30`"),
+        ("[month]", "month", "rollouts[0].exempt.windows:", "or `all`"),
+        ("2027-01-03,", "2099-01-03, selector: env=prd,", "freezes[0].selector:", "allowEmpty"),
+        ("per: env,", "selector: env=prd,", "limits[0].selector:", "selects no cluster"),
+        ("soak: 1h}", "selector: env!=prd}, {name: prod}", "rollouts[0].waves[1]:", "earlier waves take all"),
+        ("limits:", "removed: [frezee/sale]\nlimits:", "removed[0]:", "did you mean `freeze`?"),
         ("after: []", "after: [cart]", "rollouts[0].after:", "circle"),
         ("[{name: one, soak: 1h}]", "", "rollouts[0].waves:", "blank"),
         ("soak: 1h}", "soak: 1h}, {name: one}", "rollouts[0].waves[1].name:", "duplicate"),

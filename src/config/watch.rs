@@ -1,11 +1,15 @@
 //! When to read the fleet file again: after a change, and from time to time for its discoveries.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
-use super::{fleet::Fleet, problem::Problems, stamp::FleetStamp};
+use super::{
+    fleet::Fleet,
+    path::{FleetPath, FleetStamp},
+    problem::Problems,
+};
 use crate::metrics::daemon::DaemonMetrics;
 
 pub const POLL_EVERY: Duration = Duration::from_millis(250);
@@ -14,39 +18,58 @@ pub const POLL_EVERY: Duration = Duration::from_millis(250);
 const STILLNESS: Duration = Duration::from_secs(2);
 
 pub struct Watch {
-    path: PathBuf,
+    path: FleetPath,
     /// The files as last seen, and since when they have been so.
     seen: (FleetStamp, Instant),
     /// The files as last read, well or not, and when.
     read: (FleetStamp, Instant),
+    /// The files in subfolders, and when they were listed. There may be many, so they are not part of the stamp.
+    nested: (Vec<PathBuf>, Instant),
     discovers: bool,
     interval: Duration,
+    /// The same files would now give another fleet.
+    pub is_outdated: bool,
     /// Why the file on disk is not the one in force.
     pub error: Option<String>,
 }
 
 impl Watch {
-    pub fn new(path: &Path, fleet: &Fleet, interval: Duration) -> Self {
-        let (path, read) = (path.to_owned(), (fleet.stamp.clone(), Instant::now()));
-        Self { path, seen: read.clone(), read, discovers: fleet.discovers, interval, error: None }
+    pub fn new(path: &FleetPath, fleet: &Fleet, interval: Duration) -> Self {
+        let read = (fleet.stamp.clone(), Instant::now());
+        Self {
+            path: path.clone(),
+            seen: read.clone(),
+            read,
+            nested: (fleet.nested_files.clone(), Instant::now()),
+            discovers: fleet.discovers,
+            interval,
+            is_outdated: false,
+            error: None,
+        }
     }
 
     pub fn is_unread(&self) -> bool {
-        FleetStamp::of(&self.path) != self.read.0
+        self.path.stamp() != self.read.0
     }
 
     /// The files as they are, if it is time to read them.
     pub fn due(&mut self) -> Option<FleetStamp> {
-        let stamp = FleetStamp::of(&self.path);
+        let stamp = self.path.stamp();
         if stamp != self.seen.0 {
             self.seen = (stamp.clone(), Instant::now());
         }
+        if self.nested.1.elapsed() >= STILLNESS {
+            let nested = self.path.nested_files();
+            self.is_outdated |= nested != self.nested.0;
+            self.nested = (nested, Instant::now());
+        }
         let is_due = if stamp == self.read.0 {
-            // A kubeconfig may have been mended, or have gained a context.
-            (self.error.is_some() || self.discovers) && self.read.1.elapsed() >= self.interval
+            // A kubeconfig may have gained a context.
+            self.is_outdated || ((self.error.is_some() || self.discovers) && self.read.1.elapsed() >= self.interval)
         } else {
             self.seen.1.elapsed() >= STILLNESS
         };
+        self.is_outdated &= !is_due;
         is_due.then_some(stamp)
     }
 
@@ -58,7 +81,7 @@ impl Watch {
         metrics: &DaemonMetrics,
     ) -> Option<Fleet> {
         // It changed under the reader, and has to come to rest again.
-        if FleetStamp::of(&self.path) != stamp {
+        if self.path.stamp() != stamp {
             return None;
         }
         self.read = (stamp, Instant::now());

@@ -5,6 +5,7 @@
 use std::{cell::RefCell, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
 use actix::Recipient;
+use jiff::Timestamp;
 use tokio::{sync::watch, time::sleep};
 
 use super::{
@@ -17,7 +18,7 @@ use crate::{
         Mandate, Services,
         supervisor::{IsReady, Supervisor},
     },
-    config::{self, settings::Settings, watch::Watch},
+    config::{self, known::Known, settings::Settings, watch::Watch},
     domain::{backoff::Backoff, change::Change},
     metrics::daemon::DaemonMetrics,
     store::{
@@ -108,7 +109,8 @@ impl Candidate {
             None => self.scribe.open(self.settings.state()).await?,
         };
         loop {
-            let is_behind = store.editions().await?.is_past(&self.mandate.borrow().fleet.edition);
+            let is_behind =
+                store.editions().await?.behind(&self.mandate.borrow().fleet.edition, Timestamp::now()).is_some();
             if store.lead(if is_behind { Bid::Behind } else { Bid::Current }).await? {
                 break;
             }
@@ -126,16 +128,28 @@ impl Candidate {
 
     /// While there is no Supervisor to do so.
     async fn keep_fleet_current(&self) -> Infallible {
-        let Settings { fleet: path, exec_plugins, probe_interval, .. } = &*self.settings;
-        let mut watch = Watch::new(path, &self.mandate.borrow().fleet, *probe_interval);
+        let mut watch = self.watch();
         loop {
             sleep(config::watch::POLL_EVERY).await;
-            let Some(stamp) = watch.due() else { continue };
-            let loaded = config::load_all(path, exec_plugins, &self.metrics).await;
-            if let Some(fleet) = watch.take(stamp, loaded, &self.metrics).map(Arc::new) {
-                self.mandate.borrow_mut().fleet = fleet.clone();
-                self.office.send_modify(|office| office.fleet = fleet);
-            }
+            self.reload_if_due(&mut watch).await;
+        }
+    }
+
+    fn watch(&self) -> Watch {
+        Watch::new(&self.settings.loader().path, &self.mandate.borrow().fleet, self.settings.probe_interval)
+    }
+
+    async fn reload_if_due(&self, watch: &mut Watch) {
+        let Some(stamp) = watch.due() else { return };
+        let mut known = Known::stored(&self.settings.state()).await;
+        // While the store is out of reach, discovery must not lose its clusters.
+        if known.in_force.is_none() {
+            known = Known::of(&self.mandate.borrow().fleet);
+        }
+        let loaded = self.settings.loader().load(known).await;
+        if let Some(fleet) = watch.take(stamp, loaded, &self.metrics).map(Arc::new) {
+            self.mandate.borrow_mut().fleet = fleet.clone();
+            self.office.send_modify(|office| office.fleet = fleet);
         }
     }
 
@@ -151,6 +165,12 @@ impl Candidate {
                 let runs = state.runs.into_values().map(Box::new).map(Change::Run);
                 audience.do_send(Committed(runs.chain(state.upgrades.into_values().map(Change::Upgrade)).collect()));
             }
+            // The last leader may have heard from a hub since this daemon read the store.
+            if self.mandate.borrow().fleet.discovers && !matches!(self.office.borrow().role, Role::Starting) {
+                let mut watch = self.watch();
+                watch.is_outdated = true;
+                self.reload_if_due(&mut watch).await;
+            }
             let supervisor = Supervisor::spawn(services, self.mandate.clone());
             while supervisor.link.ask(IsReady).await != Ok(true) {
                 sleep(Duration::from_millis(5)).await;
@@ -162,7 +182,7 @@ impl Candidate {
             self.take(Role::Leading(term.clone()));
             tokio::select! {
                 ended = duties::relay_commands(&term), if journal.is_shared() => ended,
-                ended = duties::prune(&journal, self.settings.retention) => ended,
+                ended = duties::prune(&term, self.settings.retention) => ended,
             }
         };
         // Whatever fails in a term does so because the journal has ended, which knows why.

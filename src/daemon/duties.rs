@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 
 use super::office::Term;
 use crate::{
-    actors::supervisor::Steer,
+    actors::supervisor::{Prune, Steer},
     domain::schedule::later,
-    store::{StoreError, inbox, journal::Journal},
+    store::{StoreError, inbox},
 };
 
 /// Obeys what other daemons and the CLI have left in the store.
@@ -26,7 +26,7 @@ pub async fn relay_commands(Term { supervisor, journal, .. }: &Term) -> Result<I
     }
 }
 
-pub async fn prune(journal: &Journal, retention: Duration) -> Result<Infallible, StoreError> {
+pub async fn prune(Term { supervisor, journal, .. }: &Term, retention: Duration) -> Result<Infallible, StoreError> {
     let began = (Timestamp::now(), Instant::now());
     let every = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
     // A daemon that is only ever run for a short while has to prune too, but not before it has resumed its work.
@@ -38,8 +38,12 @@ pub async fn prune(journal: &Journal, retention: Duration) -> Result<Infallible,
         while journal.with(move |store| store.prune(cutoff).boxed()).await? {
             sleep(Duration::from_millis(20)).await;
         }
-        let departed = journal.state(None).await?.departed();
-        journal.with(|store| store.forget(departed).boxed()).await?;
+        journal.with(|store| store.prune_earlier_runs().boxed()).await?;
+        let state = journal.state(None).await?;
+        let (upgrades, departed) = (state.gone_since(cutoff), state.departed());
+        drop(state);
+        let clusters = journal.with(|store| store.without_events(departed).boxed()).await?;
+        supervisor.tell(Prune { upgrades, clusters });
         sleep(every).await;
     }
 }

@@ -57,13 +57,13 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn read(settings: &Settings) -> anyhow::Result<Self> {
+    pub fn read(settings: &Settings, is_demo: bool) -> anyhow::Result<Self> {
         ensure!(
             !settings.tokens.is_empty() || !settings.state().is_shared(),
             "with PostgreSQL, every daemon has to know the same tokens; list them under `tokens` in the settings file"
         );
         Ok(Self {
-            tokens: Token::read_all(&settings.tokens)?,
+            tokens: Token::read_all(&settings.tokens, is_demo)?,
             tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,
         })
     }
@@ -82,7 +82,7 @@ impl Prepared {
         let url = settings.url(listener.local_addr()?);
         let scribe = Scribe::start();
         let store = scribe.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
-        let access = Access::new(settings.listen, tokens, location.folder())?;
+        let access = Access::new(settings, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
             folder.announce(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
         }

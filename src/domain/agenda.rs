@@ -1,10 +1,15 @@
 //! All that the fleet file says about who moves when, with no word of how.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::{
+    edit::FleetSummary,
     names::{ClusterName, Labels, RolloutName, RunNumber, UpgradeId, WaveName},
     quota::Quota,
     rollout::{Member, Rules},
@@ -21,6 +26,8 @@ pub struct Agenda {
     pub limits: Vec<Limit>,
     /// Filled only when there are limits.
     pub labels: BTreeMap<ClusterName, Labels>,
+    /// What the next edit is compared with.
+    pub summary: Option<Arc<FleetSummary>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +37,7 @@ pub struct Roster {
 }
 
 /// What a window, a freeze or a limit applies to. An empty list means all.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scope {
     pub selector: Selector,
     pub rollouts: Vec<RolloutName>,
@@ -39,7 +46,10 @@ pub struct Scope {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {
+    pub name: String,
     pub scope: Scope,
+    /// The upgrades that count against it, and that it does not hold.
+    pub exempt: BTreeSet<(RolloutName, ClusterName)>,
     /// Each value of this label has the limit to itself. Clusters without the label share one.
     pub per: Option<String>,
     pub max_concurrent: Quota,

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    edit::Baselines,
     edition::Editions,
     health::{Condition, Truth},
     legacy::Trust,
@@ -28,8 +29,13 @@ pub enum Change {
     PauseAll(Option<Note>),
     Trust(Trust),
     Editions(Editions),
+    Baselines(Arc<Baselines>),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
+    /// Drops the record of a target that is gone.
+    Forget(UpgradeId),
+    /// Drops the record of a cluster that is gone, and those of its targets.
+    ForgetCluster(ClusterName),
     /// Takes back an attempt whose write never landed.
     Withdraw(AttemptId),
     Version(VersionSeen),
@@ -77,7 +83,7 @@ pub struct Event {
     pub run: Option<RunNumber>,
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
-    /// The phase entered, a steering command, `Incident`, `IncidentEnded`, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -112,7 +118,8 @@ impl Event {
             "Warning",
             "Incident",
         ];
-        kinds.contains(&self.kind.as_str()) || self.reason == "Degraded"
+        kinds.contains(&self.kind.as_str())
+            || ["Degraded", "GuardRemoved", "IdentityChanged"].contains(&self.reason.as_str())
     }
 
     fn or_version(self, version: &Version) -> Self {
@@ -259,6 +266,10 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now:
     if let Some(reachable) = after.reachable.filter(|_| before.and_then(|old| old.reachable) != after.reachable) {
         let kind = if reachable { "Reachable" } else { "Unreachable" };
         events.push(Event { message: after.message.clone(), ..Event::new(now, kind, None) });
+    }
+    let replacement = |cluster: &ClusterState| cluster.identities.replacement.clone();
+    if after.identities.replacement.is_some() && before.and_then(replacement) != replacement(after) {
+        events.push(Event::new(now, "Identity", Some(&Wait::new(Reason::IdentityChanged, &after.message))));
     }
     for (name, conditions) in &after.components {
         let old = before.and_then(|old| old.components.get(name)).map(Vec::as_slice).unwrap_or_default();

@@ -1,39 +1,148 @@
-//! Which of two fleet files is the older, for daemons that share a store and each have their own copy.
+//! Which of two fleet files is the later, for daemons that share a store and each have their own copy.
+
+use std::{cmp::Ordering, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::schedule::later;
+
 /// How many of the files that were in force are remembered.
 const REMEMBERED: usize = 500;
+/// A file that is dated further ahead has no date to go by.
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One daemon's copy of the fleet file.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Edition {
     /// Of the text.
     pub digest: String,
     pub modified: Timestamp,
+    pub history: History,
 }
 
-/// Those that were in force, the present one last.
+#[derive(Clone, Debug, PartialEq)]
+pub enum History {
+    /// The copy is in no checkout.
+    None,
+    /// It is in one, and Git cannot be run or fails.
+    Unreadable,
+    /// With `is_whole`, `ancestors` lacks none.
+    Git { head: Commit, ancestors: Vec<String>, is_whole: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub id: String,
+    pub at: Timestamp,
+    /// The fleet's files are as it has them.
+    pub is_clean: bool,
+}
+
+/// Why a copy must not be put in force.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Behind {
+    Older,
+    /// It may be a revert, or a stale copy.
+    Unclear,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Record {
+    digest: String,
+    modified: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    in_force_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    commit: Option<Commit>,
+}
+
+/// The files that were in force, the present one last.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Editions(Vec<Edition>);
+pub struct Editions(Vec<Record>);
+
+impl Behind {
+    pub fn message(self) -> String {
+        let cause = match self {
+            Self::Older => "the fleet file is older than the one last in force",
+            Self::Unclear => {
+                "neither Git's history nor its date tells whether the fleet file is a revert, or older than the one last in force"
+            }
+        };
+        format!(
+            "{cause}, so nothing starts; give this daemon that file, or edit this one (a comment will do) to put it in force"
+        )
+    }
+}
+
+impl Edition {
+    fn head(&self) -> Option<&Commit> {
+        if let History::Git { head, .. } = &self.history { Some(head) } else { None }
+    }
+
+    /// Whether its commit comes after the other, if Git can tell.
+    fn order_in_history(&self, other: &Commit) -> Option<Ordering> {
+        let History::Git { head, ancestors, is_whole } = &self.history else { return None };
+        if ancestors.contains(&other.id) || (!is_whole && head.at > other.at) {
+            Some(Ordering::Greater)
+        } else {
+            (head.at < other.at && head.is_clean).then_some(Ordering::Less)
+        }
+    }
+}
 
 impl Editions {
     pub fn is_at(&self, edition: &Edition) -> bool {
         self.0.last().is_some_and(|last| last.digest == edition.digest)
     }
 
-    /// A copy of an old file has a new date, so the text is what counts. The date decides for one that was never in force.
-    pub fn is_past(&self, edition: &Edition) -> bool {
-        let was_in_force = self.0.iter().any(|known| known.digest == edition.digest);
-        !self.is_at(edition) && (was_in_force || self.0.last().is_some_and(|last| edition.modified < last.modified))
+    /// `None` if the copy is the file in force, or a later one. A revert is a later one.
+    pub fn behind(&self, edition: &Edition, now: Timestamp) -> Option<Behind> {
+        let last = self.0.last().filter(|last| last.digest != edition.digest)?;
+        match last.commit.as_ref().and_then(|commit| edition.order_in_history(commit)) {
+            Some(Ordering::Greater) => return None,
+            Some(Ordering::Less) => return Some(Behind::Older),
+            Some(Ordering::Equal) | None => {}
+        }
+        if edition.modified < last.modified {
+            return Some(Behind::Older);
+        }
+        if self.0.iter().all(|known| known.digest != edition.digest) {
+            return None;
+        }
+        // It has the text of an earlier file. A fresh clone of an old commit has a new date, and so has a copy that came late.
+        let written_at = match (&edition.history, &last.commit) {
+            (History::Git { head, .. }, None) if head.is_clean => head.at,
+            (History::Git { head, .. }, Some(_)) if head.is_clean => return Some(Behind::Unclear),
+            (History::Unreadable, _) => return Some(Behind::Unclear),
+            (History::Git { .. } | History::None, _) => edition.modified,
+        };
+        let is_revert = written_at > last.in_force_at.unwrap_or(last.modified) && written_at <= later(now, CLOCK_SKEW);
+        (!is_revert).then_some(Behind::Unclear)
     }
 
-    /// `None` if it is in force already.
+    /// `None` if that changes nothing.
     pub fn followed_by(&self, edition: &Edition, now: Timestamp) -> Option<Self> {
+        let commit = edition.head().cloned();
+        let latest = match self.0.last().filter(|last| last.digest == edition.digest) {
+            // The same text in a later commit makes every commit in between an older one.
+            Some(last) => {
+                let is_later = |known| edition.order_in_history(known) == Some(Ordering::Greater);
+                if commit.is_none() || !last.commit.as_ref().is_none_or(is_later) {
+                    return None;
+                }
+                Record { commit, ..last.clone() }
+            }
+            // A date in the future would make every later file look older.
+            None => Record {
+                digest: edition.digest.clone(),
+                modified: edition.modified.min(now),
+                in_force_at: Some(now),
+                commit,
+            },
+        };
         let kept = self.0.iter().skip(self.0.len().saturating_sub(REMEMBERED)).filter(|it| it.digest != edition.digest);
-        // A date in the future would make every later file look older.
-        let latest = Edition { modified: edition.modified.min(now), ..edition.clone() };
-        (!self.is_at(edition)).then(|| Self(kept.cloned().chain([latest]).collect()))
+        Some(Self(kept.cloned().chain([latest]).collect()))
     }
 }
 
@@ -42,14 +151,58 @@ mod tests {
     use super::*;
     use crate::domain::fixtures::at;
 
+    fn copy(digest: &str, second: i64, history: History) -> Edition {
+        Edition { digest: digest.into(), modified: at(second), history }
+    }
+
+    /// Commit `n` is dated `10 * n`.
+    fn checkout(head: i64, ancestors: &[i64], is_whole: bool) -> History {
+        let head = Commit { id: head.to_string(), at: at(10 * head), is_clean: true };
+        History::Git { head, ancestors: ancestors.iter().map(i64::to_string).collect(), is_whole }
+    }
+
+    fn in_force(first: History, second: History) -> Editions {
+        let first = Editions::default().followed_by(&copy("a", 10, first), at(12)).unwrap();
+        first.followed_by(&copy("b", 20, second), at(22)).unwrap()
+    }
+
     #[test]
-    fn a_file_is_older_if_it_was_replaced_or_was_written_earlier() {
-        let edition = |digest: &str, second| Edition { digest: digest.into(), modified: at(second) };
-        let first = Editions::default().followed_by(&edition("a", 10), at(99)).unwrap();
-        let both = first.followed_by(&edition("b", 20), at(99)).unwrap();
-        for (digest, second, is_past) in [("a", 50, true), ("b", 0, false), ("c", 15, true), ("c", 25, false)] {
-            assert_eq!(both.is_past(&edition(digest, second)), is_past, "{digest} {second}");
+    fn with_no_checkout_a_copy_is_a_revert_if_it_was_written_after_the_present_file_came_in_force() {
+        let editions = in_force(History::None, History::None);
+        for (digest, second, expected) in [
+            ("a", 10, Some(Behind::Older)),
+            ("a", 20, Some(Behind::Unclear)),
+            ("a", 21, Some(Behind::Unclear)),
+            ("a", 50, None),
+            ("a", 9999, Some(Behind::Unclear)),
+            ("b", 0, None),
+            ("c", 15, Some(Behind::Older)),
+            ("c", 21, None),
+        ] {
+            assert_eq!(editions.behind(&copy(digest, second, History::None), at(99)), expected, "{digest} {second}");
         }
-        assert_eq!(both.followed_by(&edition("b", 30), at(99)), None);
+        assert_eq!(editions.followed_by(&copy("b", 30, History::None), at(99)), None);
+    }
+
+    #[test]
+    fn in_a_checkout_the_history_decides_whatever_the_files_date_is() {
+        let editions = in_force(checkout(1, &[], true), checkout(2, &[1], true));
+        for (second, history, expected) in [
+            (0, checkout(3, &[2, 1], true), None),
+            (90, checkout(1, &[], true), Some(Behind::Older)),
+            (90, checkout(3, &[], false), None),
+            (90, checkout(1, &[], false), Some(Behind::Older)),
+            (90, checkout(3, &[1], true), Some(Behind::Unclear)),
+            (90, History::Unreadable, Some(Behind::Unclear)),
+        ] {
+            assert_eq!(editions.behind(&copy("a", second, history.clone()), at(99)), expected, "{history:?}");
+        }
+    }
+
+    #[test]
+    fn a_commit_that_was_reverted_before_the_leader_saw_it_is_older() {
+        let editions = Editions::default().followed_by(&copy("a", 10, checkout(1, &[], true)), at(12)).unwrap();
+        let editions = editions.followed_by(&copy("a", 30, checkout(3, &[2, 1], true)), at(32)).unwrap();
+        assert_eq!(editions.behind(&copy("b", 90, checkout(2, &[1], true)), at(99)), Some(Behind::Older));
     }
 }

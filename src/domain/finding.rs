@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::{
     agenda::Entry,
+    identity::Manager,
     ledger::{Answer, Question},
     legacy::Trace,
     names::UpgradeId,
@@ -40,6 +41,9 @@ pub struct Finding {
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
     pub trace: Option<Trace>,
+    /// See [`Upgrade::target_uid`] and [`Upgrade::manager`].
+    pub target_uid: Option<Arc<str>>,
+    pub manager: Option<Box<Manager>>,
     /// See [`super::upgrade::attempt::Attempt::job`].
     pub job: Value,
     /// Changes when the driver's settings or the connection do.

@@ -82,6 +82,7 @@ pub fn rules(version: &str) -> Rules {
         after: Vec::new(),
         hours: vec![Arc::default()],
         exempt: None,
+        undiscovered: None,
     }
 }
 

@@ -58,6 +58,11 @@ impl TargetName {
     pub fn stands_for_selector(&self) -> bool {
         self.0.ends_with("/*")
     }
+
+    /// Whether it is the other, or stands for a selector that may find the other.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.0.split('/').zip(other.0.split('/')).all(|(own, other)| own == other || own == "*")
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]

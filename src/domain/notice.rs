@@ -133,9 +133,9 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         reason: wait.map(|wait| wait.reason),
         message: wait.map(|wait| wait.message.clone()),
     };
-    let own_pause = after.paused.as_ref().filter(|pause| pause.is_automatic);
+    let guards = |run: &Run| run.removed_guards.as_ref().map(|guards| guards.message.clone());
+    let has_lost_guard = after.removed_guards.is_some() && before.and_then(guards) != guards(after);
     let topic = match after.phase() {
-        _ if own_pause.is_some() && before.is_some_and(|run| run.paused.as_ref() != own_pause) => Some(Topic::Halted),
         _ if before.is_some_and(|run| run.phase() == after.phase()) => None,
         RunPhase::Halted => Some(Topic::Halted),
         RunPhase::RolledBack => Some(Topic::RolledBack),
@@ -150,5 +150,11 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
         .iter()
         .filter(|wave| wave.phase == WavePhase::WaitingForApproval && after.is_live() && !is_known(wave));
     let approvals = waiting.map(|wave| notice(Topic::ApprovalNeeded, Some(&wave.name), wave.wait.as_ref()));
-    topic.map(|topic| notice(topic, None, after.wait().as_ref())).into_iter().chain(approvals).collect()
+    let of_guards = has_lost_guard.then(|| notice(Topic::Halted, None, after.pause(Timestamp::MIN).as_ref()));
+    topic
+        .map(|topic| notice(topic, None, after.wait().as_ref()))
+        .into_iter()
+        .chain(of_guards)
+        .chain(approvals)
+        .collect()
 }

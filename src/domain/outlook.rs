@@ -43,7 +43,8 @@ impl Outlook {
         now: Duration,
     ) -> Option<Ending> {
         let state = ledger.state();
-        let shown = || state.upgrades.values().filter(|upgrade| upgrade.is_shown());
+        let is_at_rest_unlisted = |upgrade: &Upgrade| upgrade.is_held_unlisted() && upgrade.rollback().is_none();
+        let shown = || state.upgrades.values().filter(|upgrade| upgrade.is_shown() && !is_at_rest_unlisted(upgrade));
         let any_flying = shown().any(|upgrade| upgrade.in_flight().is_some());
         let earlier = std::mem::take(&mut self.stuck_since);
         let mut has_patience = |id: &UpgradeId| {
@@ -63,6 +64,7 @@ impl Outlook {
         }
 
         let of_runs = state.runs.values().filter(|run| run.listed).map(|run| match run.phase() {
+            RunPhase::Completed if run.removed_guards.is_some() => Ending::Waiting,
             RunPhase::Completed if ledger.is_held_by_incidents(&run.rollout) => Ending::Waiting,
             RunPhase::Completed => Ending::Done,
             RunPhase::Progressing | RunPhase::Paused | RunPhase::RollingBack => Ending::Waiting,
@@ -83,7 +85,8 @@ impl Outlook {
 }
 
 pub fn is_mistaken(upgrade: &Upgrade) -> bool {
-    upgrade.is_waiting() && upgrade.obstacles().iter().any(|wait| wait.reason.is_mistake())
+    let is_held = upgrade.is_waiting() && upgrade.obstacles().iter().any(|wait| wait.reason.is_mistake());
+    is_held || upgrade.waits_for(Reason::IdentityChanged)
 }
 
 fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
@@ -97,7 +100,8 @@ fn prospect(upgrade: &Upgrade, ledger: &Ledger, any_flying: bool) -> Prospect {
                 Prospect::Still
             }
             _ if flight.is_parked() && is_doomed => Prospect::Alive,
-            Some(Reason::Paused) if ledger.pause(upgrade).is_some() => Prospect::Still,
+            Some(Reason::IdentityChanged) => Prospect::Still,
+            Some(reason) if reason.is_pause() && ledger.pause(upgrade).is_some() => Prospect::Still,
             Some(reason) if reason.is_unknown() && upgrade.phase() == Phase::Deferred => Prospect::Still,
             Some(reason) if reason == Reason::NoWindow || holds.iter().any(|hold| hold.reason == reason) => {
                 Prospect::Still

@@ -1,6 +1,6 @@
 //! A count of clusters, or a share of them.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Quota {
@@ -14,6 +14,15 @@ impl Quota {
         match self {
             Self::Count(count) => count,
             Self::Percent(percent) => total * percent / 100,
+        }
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => write!(f, "{count}"),
+            Self::Percent(percent) => write!(f, "{percent}%"),
         }
     }
 }

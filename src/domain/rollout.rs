@@ -10,6 +10,7 @@ use super::{
     quota::Quota,
     schedule::Hours,
     version::Version,
+    wait::Wait,
 };
 
 pub const DEFER_AFTER: Duration = Duration::from_mins(30);
@@ -45,6 +46,8 @@ pub struct Rules {
     pub hours: Vec<Arc<Hours>>,
     /// What `hours` leaves out, and why.
     pub exempt: Option<String>,
+    /// Why it may lack clusters: a discovery that could bring some has never been listed.
+    pub undiscovered: Option<Wait>,
     /// With `overrides`: the rules of each, and then the rollout's own. `via` above then has the stops of them all.
     pub variants: Vec<Arc<Rules>>,
 }

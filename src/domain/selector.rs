@@ -3,11 +3,13 @@
 use std::{fmt, str::FromStr, sync::LazyLock};
 
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 
 use super::names::{Labels, is_label_key, is_label_value};
 
 /// Matches when all its requirements do; the default matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Selector(Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,12 +20,40 @@ struct Requirement {
     negated: bool,
 }
 
+impl Requirement {
+    fn matches(&self, labels: &Labels) -> bool {
+        let listed = |value| self.values.as_ref().is_none_or(|values| values.contains(value));
+        labels.get(&self.key).is_some_and(listed) != self.negated
+    }
+}
+
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|requirement| {
-            let listed = |value| requirement.values.as_ref().is_none_or(|values| values.contains(value));
-            labels.get(&requirement.key).is_some_and(listed) != requirement.negated
-        })
+        self.0.iter().all(|requirement| requirement.matches(labels))
+    }
+
+    /// For a cluster that has these labels, and others that are not known.
+    pub fn may_match(&self, known: &Labels) -> bool {
+        self.0.iter().all(|requirement| !known.contains_key(&requirement.key) || requirement.matches(known))
+    }
+
+    /// Whether it is `old` with some requirements left out.
+    pub fn has_lost_part_of(&self, old: &Self) -> bool {
+        self.0.iter().all(|it| old.0.contains(it)) && old.0.iter().any(|it| !self.0.contains(it))
+    }
+}
+
+impl From<Selector> for String {
+    fn from(selector: Selector) -> Self {
+        selector.to_string()
+    }
+}
+
+impl TryFrom<String> for Selector {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.is_empty() { Ok(Self::default()) } else { text.parse() }
     }
 }
 

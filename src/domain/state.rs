@@ -7,22 +7,24 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     change::Change,
+    edit::Baselines,
     edition::Editions,
     health::Condition,
+    identity::{Identities, Identity},
     legacy::Trust,
     matches::MatchesByRollout,
     names::{ClusterName, Labels, RolloutName, UpgradeId},
     run::Run,
     schedule::later,
     steering::Note,
-    upgrade::Upgrade,
+    upgrade::{Omission, Upgrade},
     wait::{Reason, Wait},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterState {
     pub name: ClusterName,
-    /// In the fleet file, or gone from it with an attempt still in flight.
+    /// In the fleet file, or gone from it with an attempt still in flight or a target still held.
     pub listed: bool,
     pub labels: Labels,
     /// `None` until the first probe.
@@ -33,6 +35,11 @@ pub struct ClusterState {
     pub components: BTreeMap<String, Vec<Condition>>,
     #[serde(default)]
     pub matches: MatchesByRollout,
+    #[serde(default)]
+    pub identities: Identities,
+    /// Equal for two entries with the same kubeconfig and context.
+    #[serde(default)]
+    pub address: String,
 }
 
 impl ClusterState {
@@ -55,6 +62,8 @@ impl ClusterState {
             kubernetes_version: None,
             components: BTreeMap::new(),
             matches: MatchesByRollout::new(),
+            identities: Identities::default(),
+            address: String::new(),
         }
     }
 }
@@ -65,6 +74,7 @@ pub struct State {
     pub paused: Option<Note>,
     pub trust: Trust,
     pub editions: Editions,
+    pub baselines: Arc<Baselines>,
     /// The latest run of each rollout.
     pub runs: BTreeMap<RolloutName, Run>,
     pub clusters: BTreeMap<ClusterName, Arc<ClusterState>>,
@@ -81,6 +91,14 @@ impl State {
             Change::PauseAll(note) => self.paused.clone_from(note),
             Change::Trust(trust) => self.trust.clone_from(trust),
             Change::Editions(editions) => self.editions.clone_from(editions),
+            Change::Baselines(baselines) => self.baselines.clone_from(baselines),
+            Change::Forget(id) => drop(self.upgrades.remove(id)),
+            Change::ForgetCluster(name) => {
+                for id in self.part_of(name).upgrades.keys() {
+                    self.upgrades.remove(id);
+                }
+                self.clusters.remove(name);
+            }
             Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) | Change::Notice(_) => {}
         }
     }
@@ -95,15 +113,29 @@ impl State {
         }
     }
 
-    /// The clusters that have left the fleet file, and that no present run holds anything against.
+    /// Whether the status shows the upgrade, or a present run still goes by its failure or its skip.
+    fn needs(&self, upgrade: &Upgrade) -> bool {
+        let is_current = self.runs.get(&upgrade.id.rollout).is_some_and(|run| run.listed && run.number == upgrade.run);
+        let is_skipped = upgrade.omission() == Some(Omission::Skipped);
+        upgrade.is_shown() || (is_current && (upgrade.spends_budget() || is_skipped))
+    }
+
+    /// The clusters that have left the fleet file, and none of whose upgrades is needed.
     pub fn departed(&self) -> Vec<ClusterName> {
-        let matters = |it: &Arc<Upgrade>| {
-            it.is_shown()
-                || (it.spends_budget() && self.runs.get(&it.id.rollout).is_some_and(|run| run.number == it.run))
-        };
-        let gone =
-            self.clusters.values().filter(|it| !it.listed && !self.part_of(&it.name).upgrades.values().any(matters));
+        let unlisted = self.clusters.values().filter(|cluster| !cluster.listed);
+        let gone = unlisted.filter(|cluster| !self.part_of(&cluster.name).upgrades.values().any(|it| self.needs(it)));
         gone.map(|cluster| cluster.name.clone()).collect()
+    }
+
+    /// The upgrades that the fleet file has not asked for since before `cutoff`, and that are not needed.
+    pub fn gone_since(&self, cutoff: Timestamp) -> Vec<UpgradeId> {
+        let old = self.upgrades.values().filter(|upgrade| upgrade.unlisted_at.is_some_and(|at| at < cutoff));
+        old.filter(|upgrade| !self.needs(upgrade)).map(|upgrade| upgrade.id.clone()).collect()
+    }
+
+    /// Whether any entry leads to this cluster, or has before.
+    pub fn has_seen(&self, identity: &Identity) -> bool {
+        self.clusters.values().any(|cluster| cluster.identities.has_seen(identity))
     }
 
     /// It has seen no more than a first run of anything, and nobody has vouched for it.

@@ -55,6 +55,13 @@ impl Version {
         if release.is_ne() { Some(release) } else { build_order(&a.suffix, &b.suffix) }
     }
 
+    /// Whether what was written for this version holds for the other: it is the same, or a vendor's build of it.
+    pub fn stands_for(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|it| it.as_str().trim_start_matches('v'));
+        let is_build = |rest: &str| ["+", "-gke.", "-eks-"].iter().any(|start| rest.starts_with(start));
+        other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || is_build(rest))
+    }
+
     pub fn is_after(&self, other: &Self) -> bool {
         self.order(other) == Some(Ordering::Greater)
     }

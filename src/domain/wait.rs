@@ -22,6 +22,8 @@ pub enum Reason {
     UpgradedUnhealthy,
     NoWave,
     Paused,
+    GuardRemoved,
+    Conflict,
     Halted,
     WaitingForSlot,
     ClusterBusy,
@@ -35,6 +37,7 @@ pub enum Reason {
     Deferred,
     // The cluster or the target is not fit.
     Unreachable,
+    IdentityChanged,
     Unhealthy,
     CheckUnknown,
     NotInstalled,
@@ -74,7 +77,12 @@ impl Reason {
     /// Preflight found a mistake that time will not clear.
     pub fn is_mistake(self) -> bool {
         use Reason::*;
-        matches!(self, Invalid | Forbidden | DisruptionBudget | RollbackFailed | NoWindow | NoWave)
+        let is_misdirected = matches!(self, Conflict | IdentityChanged);
+        is_misdirected || matches!(self, Invalid | Forbidden | DisruptionBudget | RollbackFailed | NoWindow | NoWave)
+    }
+
+    pub fn is_pause(self) -> bool {
+        matches!(self, Self::Paused | Self::GuardRemoved)
     }
 
     /// Preflight did not pass.
@@ -96,7 +104,7 @@ impl Reason {
     pub fn is_hold(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
-        waits || matches!(self, Paused | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
+        waits || self.is_pause() || matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
     }
 
     /// It comes from Admission or the Scheduler, and says nothing against the target.

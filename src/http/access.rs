@@ -1,7 +1,5 @@
 //! Who may use the API.
 
-use std::net::SocketAddr;
-
 use actix_web::{
     Error, HttpRequest, HttpResponse,
     error::InternalError,
@@ -16,11 +14,14 @@ use super::problem;
 use crate::{
     config::{
         secret,
-        settings::{Role, TokenSetting},
+        settings::{Role, Settings, TokenSetting},
     },
     domain::names::is_local,
     store::folder::StateFolder,
 };
+
+/// Guesses are not throttled.
+const MIN_TOKEN_LENGTH: usize = 16;
 
 pub struct Token {
     name: String,
@@ -37,6 +38,8 @@ pub struct Identity {
 
 pub struct Access {
     on_loopback: bool,
+    /// The daemon has TLS, or a proxy in front of it has.
+    is_encrypted: bool,
     tokens: Vec<Token>,
 }
 
@@ -45,9 +48,23 @@ impl Token {
         Self { name: name.to_owned(), role, digest: Sha256::digest(secret).into() }
     }
 
-    pub fn read_all(settings: &[TokenSetting]) -> anyhow::Result<Vec<Self>> {
-        settings.iter().map(|setting| Ok(Self::new(&setting.name, setting.role, &setting.secret()?))).collect()
+    /// With `is_demo`, which has only simulated clusters, the token `demo` is taken too.
+    pub fn read_all(settings: &[TokenSetting], is_demo: bool) -> anyhow::Result<Vec<Self>> {
+        let read = |setting: &TokenSetting| {
+            let secret = setting.secret()?;
+            if !(is_demo && secret == "demo") {
+                check_length(&secret).with_context(|| format!("{} token {:?}", setting.role, setting.name))?;
+            }
+            Ok(Self::new(&setting.name, setting.role, &secret))
+        };
+        settings.iter().map(read).collect()
     }
+}
+
+fn check_length(secret: &str) -> anyhow::Result<()> {
+    let fix = "make one with `openssl rand -hex 32`";
+    anyhow::ensure!(secret.len() >= MIN_TOKEN_LENGTH, "it needs at least {MIN_TOKEN_LENGTH} characters; {fix}");
+    Ok(())
 }
 
 fn text(request: &HttpRequest, name: header::HeaderName) -> Option<&str> {
@@ -56,20 +73,28 @@ fn text(request: &HttpRequest, name: header::HeaderName) -> Option<&str> {
 
 impl Access {
     /// With no token set, one is made and kept in the state folder.
-    pub fn new(listen: SocketAddr, mut tokens: Vec<Token>, folder: Option<&StateFolder>) -> anyhow::Result<Self> {
+    pub fn new(settings: &Settings, mut tokens: Vec<Token>, folder: Option<&StateFolder>) -> anyhow::Result<Self> {
         if let Some(folder) = folder.filter(|_| tokens.is_empty()) {
             let file = folder.token();
             if !file.exists() {
                 let token = [uuid::Uuid::new_v4(), uuid::Uuid::new_v4()].map(|half| half.simple().to_string()).concat();
                 folder.write_private(&file, &token).with_context(|| format!("cannot write {}", file.display()))?;
             }
-            tokens.push(Token::new("local", Role::Operator, &secret::from_file(&file)?));
+            let secret = secret::from_file(&file)?;
+            check_length(&secret).with_context(|| format!("the token in {}", file.display()))?;
+            tokens.push(Token::new("local", Role::Operator, &secret));
         }
-        Ok(Self { on_loopback: listen.ip().is_loopback(), tokens })
+        let is_encrypted = settings.tls.is_some() || settings.behind_tls_proxy;
+        Ok(Self { on_loopback: settings.listen.ip().is_loopback(), is_encrypted, tokens })
     }
 
     fn bearer<'a>(&'a self, request: &HttpRequest) -> Result<&'a Token, Error> {
         let offered = text(request, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let is_from_loopback = request.peer_addr().is_some_and(|peer| peer.ip().to_canonical().is_loopback());
+        if offered.is_some() && !self.is_encrypted && !is_from_loopback {
+            let message = "over plain HTTP, tokens are taken only from loopback; give the daemon `tls`, or set `behind_tls_proxy` if a proxy in front of it ends TLS";
+            return Err(problem(StatusCode::FORBIDDEN, message));
+        }
         let offered = offered
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map(|(_, it)| Sha256::digest(it.trim()));
@@ -123,6 +148,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn over_plain_http_a_token_is_taken_only_from_loopback() {
+        for (peer, is_encrypted, is_taken) in [
+            ("127.0.0.1:1", false, true),
+            ("[::ffff:127.0.0.1]:1", false, true),
+            ("192.0.2.1:1", false, false),
+            ("192.0.2.1:1", true, true),
+        ] {
+            let access =
+                Access { on_loopback: false, is_encrypted, tokens: vec![Token::new("a", Role::Operator, "steer")] };
+            let request = TestRequest::default().peer_addr(peer.parse().unwrap());
+            let request = request.insert_header(("authorization", "Bearer steer")).to_http_request();
+            assert_eq!([access.viewer(&request).is_ok(), access.operator(&request).is_ok()], [is_taken; 2], "{peer}");
+        }
+    }
+
+    #[test]
     fn only_reading_from_a_local_host_on_loopback_needs_no_token() {
         for (on_loopback, host, authorization, allowed) in [
             (true, "localhost:9480", "", (true, false)),
@@ -136,7 +177,7 @@ mod tests {
             (false, "fleet.example.com", "Basic steer", (false, false)),
         ] {
             let tokens = vec![Token::new("a", Role::Viewer, "look"), Token::new("b", Role::Operator, "steer")];
-            let access = Access { on_loopback, tokens };
+            let access = Access { on_loopback, is_encrypted: true, tokens };
             let request = TestRequest::default()
                 .insert_header(("host", host))
                 .insert_header(("authorization", authorization))

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Backend, Problem, backend::MAX_STREAMS, limits::Leash, problem};
+use super::{Backend, Problem, backend::MAX_STREAMS, limits::Answering, problem};
 use crate::domain::history::{EventPage, EventQuery};
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
@@ -72,7 +72,7 @@ pub async fn stream(
     let filter = EventQuery { cluster, rollout, kind, ..EventQuery::default() };
     let tail = Tail {
         backend,
-        leash: Leash::of(&request),
+        answering: Answering::of(&request),
         _place: place,
         filter,
         after: resumed.or(after).unwrap_or(last).clamp(0, last),
@@ -88,7 +88,7 @@ pub async fn stream(
 /// It reads the store, so a slow client misses nothing and costs no memory.
 struct Tail {
     backend: Data<Backend>,
-    leash: Option<Leash>,
+    answering: Option<Answering>,
     _place: OwnedSemaphorePermit,
     filter: EventQuery,
     after: i64,
@@ -97,7 +97,9 @@ struct Tail {
 
 impl Tail {
     async fn next(&mut self) -> Result<Bytes, Error> {
-        self.leash.iter().for_each(Leash::lengthen);
+        if let Some(answering) = &self.answering {
+            answering.note_activity();
+        }
         loop {
             let read = self.backend.read(async |store| {
                 let until = store.last_event().await?.clamp(self.after, self.after + MAX_BURST);

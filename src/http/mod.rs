@@ -12,7 +12,7 @@ mod status_body;
 mod steer;
 pub mod tls;
 
-use std::{io, net::TcpListener};
+use std::{io, net::TcpListener, sync::Arc};
 
 use actix_web::{
     App, Error, HttpResponse, HttpServer,
@@ -23,11 +23,14 @@ use actix_web::{
     middleware::DefaultHeaders,
     web::{self, Data},
 };
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use prometheus::TextEncoder;
 
 pub use self::backend::Backend;
-use self::{backend::PATIENCE, limits::Leash};
+use self::{
+    backend::PATIENCE,
+    limits::{Answering, Connections},
+};
 use crate::{
     actors::supervisor::{IsReady, Overview},
     daemon::office::Role,
@@ -69,8 +72,8 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
         App::new()
             .app_data(backend.clone())
             .wrap_fn(|request, routes| {
-                Leash::of(request.request()).iter().for_each(Leash::lengthen);
-                routes.call(request)
+                let answering = Answering::of(request.request());
+                routes.call(request).inspect(move |_| drop(answering))
             })
             .wrap(DefaultHeaders::new().add(("X-Content-Type-Options", "nosniff")).add(("Cache-Control", "no-store")))
             .service(web::resource("/metrics").get(metrics))
@@ -86,7 +89,10 @@ pub fn serve(listener: TcpListener, tls: Option<rustls::ServerConfig>, backend: 
     };
     // An event stream's client is noticed to have gone, and not waited for.
     let server = HttpServer::new(app).workers(1).disable_signals().h1_allow_half_closed(false);
-    let server = server.tcp_nodelay(true).max_connections(limits::MAX_CONNECTIONS).on_connect(Leash::attach);
+    let connections = Arc::new(Connections::default());
+    actix::spawn(Connections::close_idle(Arc::downgrade(&connections)));
+    let server = server.tcp_nodelay(true).on_connect(move |connection, data| connections.add(connection, data));
+    let server = server.max_connections(limits::MAX_CONNECTIONS).max_connection_rate(limits::MAX_CONNECTIONS);
     Ok(match tls {
         Some(tls) => server.listen_rustls_0_23(listener, tls),
         None => server.listen(listener),

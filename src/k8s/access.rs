@@ -59,6 +59,11 @@ impl Permission {
         each.into_iter().map(|needed| Self { is_optional: true, ..needed }).collect()
     }
 
+    /// For the UID by which a cluster is known. Without it, the cluster is known by its server and its CA.
+    pub fn identity() -> Vec<Self> {
+        Self::optional(Self::on(SYSTEM_NAMESPACE, Self::each(&["get"], "", "namespaces", "")))
+    }
+
     pub fn is_wider_than(&self, other: &Self) -> bool {
         let is_alike = (&self.group, &self.resource, self.verb) == (&other.group, &other.resource, other.verb);
         let covers = (self.namespace.is_empty() || self.namespace == other.namespace)

@@ -10,21 +10,34 @@ use std::{
     time::{Duration, Instant},
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
+use futures::{AsyncBufReadExt, TryStreamExt};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Api;
 use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
 
 use super::{
+    SYSTEM_NAMESPACE,
     connection::{self, Connection},
-    error::{ApiError, ErrorKind},
+    error::{ApiError, ErrorKind, root_cause},
     kubeconfig::Endpoint,
+    limit::ReadByLine,
 };
-use crate::metrics::daemon::DaemonMetrics;
+use crate::{
+    config::stamp::Stamp,
+    domain::{identity::Identity, names::short_hash, wait::one_line},
+    metrics::daemon::DaemonMetrics,
+};
 
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(10);
 
 /// They are megabytes, and one look often follows another at once.
 const METRICS_HOLD: Duration = Duration::from_secs(5);
+/// Of the lines that are kept.
+const MAX_METRICS: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Client {
@@ -36,6 +49,11 @@ pub struct Client {
 pub(super) struct Pass {
     pub config: kube::Config,
     endpoint: Endpoint,
+    /// See [`connection::destination`].
+    pub destination: String,
+    /// Of the kubeconfig files, when they were last seen to have that destination.
+    stamps: Mutex<Vec<Stamp>>,
+    identity: Mutex<Option<(Identity, Instant)>>,
     metrics: DaemonMetrics,
     expires_at: Option<Timestamp>,
     rejected: AtomicBool,
@@ -49,11 +67,20 @@ impl Pass {
     pub fn new(
         config: kube::Config,
         endpoint: Endpoint,
+        destination: String,
         expires_at: Option<Timestamp>,
         metrics: DaemonMetrics,
     ) -> Self {
-        let (rejected, peer, kept) = Default::default();
-        Self { config, endpoint, metrics, expires_at, rejected, peer, kept }
+        let (stamps, identity, rejected, peer, kept) = Default::default();
+        Self { config, endpoint, destination, stamps, identity, metrics, expires_at, rejected, peer, kept }
+    }
+
+    pub fn stamps(&self) -> MutexGuard<'_, Vec<Stamp>> {
+        self.stamps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn identity(&self) -> MutexGuard<'_, Option<(Identity, Instant)>> {
+        self.identity.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// False once its credentials have expired, or a call has gone wrong in a way that new ones may mend.
@@ -87,11 +114,49 @@ impl Client {
         peer.client().await.inspect(|_| *self.pass.peer() = Some(peer))
     }
 
-    /// For a program: a kubeconfig of this cluster alone, with its secrets.
-    pub async fn kubeconfig(&self) -> Result<String, String> {
+    /// The next [`Self::peer`] reads its kubeconfig again.
+    pub fn forget_peer(&self) {
+        *self.pass.peer() = None;
+    }
+
+    /// For a program: a kubeconfig of this cluster alone, with its secrets. It fails if that would lead elsewhere.
+    pub async fn kubeconfig(&self) -> Result<Value, String> {
         let mut config = connection::kubeconfig(self.endpoint(), &self.pass.metrics).await?;
+        if connection::destination(&config) != self.pass.destination {
+            self.pass.rejected.store(true, Ordering::Relaxed);
+            return Err(format!("context {} has just been pointed at another server", self.endpoint().context));
+        }
         (config.api_version, config.kind) = (Some("v1".into()), Some("Config".into()));
-        serde_json::to_string(&config).map_err(|error| error.to_string())
+        serde_json::to_value(&config).map_err(|error| error.to_string())
+    }
+
+    /// Which cluster this is. It asks only if that has not been read within `max_age`.
+    pub async fn identity(&self, max_age: Duration) -> Result<Identity, ApiError> {
+        if let Some((identity, _)) = self.pass.identity().clone().filter(|(_, at)| at.elapsed() < max_age) {
+            return Ok(identity);
+        }
+        let namespaces = Api::<Namespace>::all(self.kube());
+        let read = async {
+            match namespaces.get(SYSTEM_NAMESPACE).await {
+                Ok(namespace) => Ok(namespace.metadata.uid),
+                Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(None),
+                Err(error) => Err(error),
+            }
+        };
+        let uid = self.call("get", "the namespace kube-system", read).await?;
+        let config = &self.pass.config;
+        let identity = Identity {
+            uid: uid.as_deref().map(one_line),
+            server: one_line(config.cluster_url.to_string().trim_end_matches('/')),
+            authority: short_hash(&config.root_cert.iter().flatten().map(|it| STANDARD.encode(it)).collect::<String>()),
+        };
+        *self.pass.identity() = Some((identity.clone(), Instant::now()));
+        Ok(identity)
+    }
+
+    /// As the probe has found it.
+    pub fn known_identity(&self) -> Option<Identity> {
+        self.pass.identity().clone().map(|(identity, _)| identity)
     }
 
     /// The lines of the API server's own /metrics that start with one of these names.
@@ -102,10 +167,25 @@ impl Client {
         {
             return Ok(lines);
         }
-        let request = http::Request::get("/metrics").body(Vec::new()).map_err(kube::Error::HttpError);
-        let text = self.call("get", "the server's /metrics", async { self.kube.request_text(request?).await }).await?;
-        let lines: String =
-            text.split_inclusive('\n').filter(|line| names.iter().any(|name| line.starts_with(name))).collect();
+        let doing = "get the server's /metrics";
+        let read = async {
+            let request = http::Request::get("/metrics").extension(ReadByLine).body(Vec::new());
+            let request = request.map_err(|error| ApiError::unavailable(doing, error))?;
+            let body = self.kube.request_stream(request).await.map_err(|error| ApiError::new(doing, &error))?;
+            let (mut all, mut lines) = (std::pin::pin!(body.lines()), String::new());
+            while let Some(line) =
+                all.try_next().await.map_err(|error| ApiError::unavailable(doing, root_cause(&error)))?
+            {
+                if names.iter().any(|name| line.starts_with(name)) {
+                    lines.extend([&line, "\n"]);
+                }
+                if lines.len() > MAX_METRICS {
+                    return Err(ApiError::unavailable(doing, format!("{names:?} are over the limit of 1 MiB")));
+                }
+            }
+            Ok(lines)
+        };
+        let lines = self.within(CALL_DEADLINE, "get", doing, read).await?;
         self.keep(&question, (Instant::now(), lines.clone()));
         Ok(lines)
     }
@@ -169,7 +249,8 @@ impl Client {
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {
-        let version = self.call("get", "the server's version", self.kube.apiserver_version()).await?.git_version;
+        let version = self.call("get", "the server's version", self.kube.apiserver_version()).await?;
+        let version = one_line(&version.git_version);
         self.keep("/version", version.clone());
         Ok(version)
     }

@@ -9,9 +9,11 @@ use super::{
     credentials,
     error::{ApiError, root_cause},
     kubeconfig::{Endpoint, Kubeconfigs},
+    limit,
 };
 use crate::{
-    domain::{names::is_local, wait::Wait},
+    config::stamp::Stamp,
+    domain::names::{is_local, short_hash},
     metrics::daemon::DaemonMetrics,
 };
 
@@ -51,18 +53,22 @@ impl Connection {
         self.kube.take_if(|_| pass.config.auth_info.auth_provider.is_none());
     }
 
-    /// A client that has just been answered, and the server's version. With a `known` version, nothing is asked.
-    pub async fn probe(&mut self, known: Option<String>) -> (Result<Client, Wait>, Result<String, Wait>) {
-        let probe = async {
-            let client = self.client().await?;
-            let version = match known {
-                Some(version) => version,
-                None => client.server_version().await?,
-            };
-            Ok::<_, ApiError>((version, client))
-        };
-        let probe = probe.await.map_err(|error| error.wait());
-        (probe.clone().map(|(_, client)| client), probe.map(|(version, _)| version))
+    /// Connects anew next time if the kubeconfig now names another server or CA. A hub's Secret is read only `in_doubt`.
+    pub async fn follow_kubeconfig(&mut self, in_doubt: bool) {
+        let Some(pass) = self.pass.clone() else { return };
+        let stamps = stamps(&self.endpoint).await;
+        let is_unchanged = if self.endpoint.secret.is_some() { !in_doubt } else { stamps == *pass.stamps() };
+        if is_unchanged {
+            return;
+        }
+        let current = Box::pin(kubeconfig(&self.endpoint, &self.metrics)).await;
+        if current.is_ok_and(|current| destination(&current) == pass.destination) {
+            *pass.stamps() = stamps;
+        } else {
+            // An attempt in flight keeps its own hold on the pass, and with it the cluster that it began in.
+            self.pass = None;
+            self.kube = None;
+        }
     }
 
     async fn connect(&self, valid: Option<Arc<Pass>>) -> Result<(Arc<Pass>, kube::Client), String> {
@@ -75,13 +81,15 @@ impl Connection {
             || user.client_certificate.is_some()
             || user.client_key.is_some()
             || user.auth_provider.is_some();
-        let build = move || kube::Client::try_from(config).map_err(|error| root_cause(&error));
+        let build = move || limit::client(config).map_err(|error| root_cause(&error));
         let kube = if reads_files { blocking(build).await } else { build() }?;
         Ok((pass, kube))
     }
 
     async fn fetch_pass(&self) -> Result<Pass, String> {
+        let stamps = stamps(&self.endpoint).await;
         let kubeconfig = kubeconfig(&self.endpoint, &self.metrics).await?;
+        let destination = destination(&kubeconfig);
         let mut config = blocking(move || {
             let names_proxy =
                 kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
@@ -97,8 +105,26 @@ impl Connection {
         // kube would retry a 429 for minutes, and that is how a disruption budget says no.
         config.default_retry = false;
         config.connect_timeout = Some(CALL_DEADLINE);
-        Ok(Pass::new(config, self.endpoint.clone(), expires_at, self.metrics.clone()))
+        let pass = Pass::new(config, self.endpoint.clone(), destination, expires_at, self.metrics.clone());
+        *pass.stamps() = stamps;
+        Ok(pass)
     }
+}
+
+/// On another thread, since a dead mount must hold up no other cluster.
+async fn stamps(endpoint: &Endpoint) -> Vec<Stamp> {
+    let files = endpoint.kubeconfigs.clone();
+    blocking(move || Ok(files.iter().map(|file| Stamp::of(file)).collect())).await.unwrap_or_default()
+}
+
+/// A hash of the server, the CA and the proxy that a kubeconfig names.
+pub(super) fn destination(kubeconfig: &Kubeconfig) -> String {
+    let context = kubeconfig.contexts.iter().find(|it| Some(&it.name) == kubeconfig.current_context.as_ref());
+    let name = context.and_then(|it| it.context.as_ref()).map(|it| &it.cluster);
+    let cluster = kubeconfig.clusters.iter().find(|it| Some(&it.name) == name).and_then(|it| it.cluster.as_ref());
+    let parts =
+        cluster.map(|it| [&it.server, &it.certificate_authority, &it.certificate_authority_data, &it.proxy_url]);
+    short_hash(&format!("{parts:?}"))
 }
 
 /// A kubeconfig for this cluster alone.

@@ -5,7 +5,8 @@
 
 use std::{
     collections::HashSet,
-    process::Stdio,
+    io,
+    process::{Output, Stdio},
     sync::{LazyLock, Mutex, PoisonError},
     time::Duration,
 };
@@ -15,7 +16,10 @@ use jiff::{SignedDuration, Timestamp};
 use kube::config::{AuthInfo, ExecConfig};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::Command,
+};
 
 use crate::{
     domain::{names::short_hash, redact},
@@ -24,6 +28,7 @@ use crate::{
 };
 
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(30);
+const MAX_OUTPUT: u64 = 1 << 20;
 
 /// A cloud CLI takes about 100 MiB, so a fleet's worth must not start at once.
 static PLUGINS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(3)));
@@ -74,6 +79,16 @@ struct Issued {
     expiration_timestamp: Option<Timestamp>,
 }
 
+async fn read_output(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let mut output = Vec::new();
+    if let Some(pipe) = pipe
+        && pipe.take(MAX_OUTPUT + 1).read_to_end(&mut output).await? as u64 > MAX_OUTPUT
+    {
+        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MAX_OUTPUT >> 20)));
+    }
+    Ok(output)
+}
+
 async fn run(plugin: &ExecConfig) -> Result<Issued, String> {
     let program = plugin.command.as_deref().ok_or("the exec plugin has no command")?;
     let mut spec = json!({"interactive": false});
@@ -97,10 +112,13 @@ async fn run(plugin: &ExecConfig) -> Result<Issued, String> {
     let name = short_hash(&call.to_string());
     let lane = if hung().contains(&name) { Lane::Suspect } else { Lane::Usual };
     let output = async {
-        let child = command.spawn()?;
+        let mut child = command.spawn()?;
         // What a script has started would live on, and pile up with each try.
         let mut group = Group(child.id());
-        child.wait_with_output().await.inspect(|_| group.0 = None)
+        let (stdout, stderr) = tokio::try_join!(read_output(child.stdout.take()), read_output(child.stderr.take()))?;
+        let status = child.wait().await?;
+        group.0 = None;
+        io::Result::Ok(Output { status, stdout, stderr })
     };
     let ticket = PLUGINS.enter(lane).await;
     let output = ticket.carry(tokio::time::timeout(PLUGIN_DEADLINE, output)).await;

@@ -1,7 +1,7 @@
 //! Types for resources that k8s-openapi lacks. They have only the fields that are read, and none is required.
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::scalars::or_empty;
 
@@ -9,7 +9,7 @@ use crate::config::scalars::or_empty;
 macro_rules! custom_resource {
     ($(#[$doc:meta])* $name:ident($group:literal, $version:literal, $plural:literal) { $($field:ident: $type:ty),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, serde::Deserialize)]
+        #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
         #[serde(default)]
         pub struct $name {
             pub metadata: kube::api::ObjectMeta,
@@ -52,7 +52,7 @@ pub(crate) use custom_resource;
 macro_rules! parts {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, serde::Deserialize)]
+        #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
         #[serde(default, rename_all = "camelCase")]
         pub struct $name {
             $($(#[$note])* #[serde(deserialize_with = "crate::config::scalars::or_empty")] pub $field: $type,)*
@@ -66,7 +66,7 @@ parts! {
 }
 
 /// Some operators write an empty string where they have no time.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "String")]
 pub struct Time(pub Option<Timestamp>);
 
@@ -76,7 +76,7 @@ impl From<String> for Time {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Conditions(#[serde(deserialize_with = "or_empty")] Vec<Condition>);
 
 impl Conditions {

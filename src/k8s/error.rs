@@ -33,7 +33,7 @@ pub enum ErrorKind {
 
 impl ApiError {
     pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
-        let cause = redact::scrub(&cause.to_string()).into();
+        let cause = redact::scrub(cut(&cause.to_string())).into();
         Self { kind: ErrorKind::Unavailable, is_bare_404: false, doing: doing.to_owned(), cause }
     }
 
@@ -66,7 +66,7 @@ impl ApiError {
         };
         let cause = match kind {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
-            _ => format!("{} ({})", status.message.trim(), status.code),
+            _ => format!("{} ({})", cut(status.message.trim()), status.code),
         };
         Self { kind, is_bare_404: status.code == 404 && kind != ErrorKind::NotFound, doing: doing.to_owned(), cause }
     }
@@ -82,6 +82,11 @@ impl ApiError {
         };
         Wait::new(reason, self.to_string())
     }
+}
+
+/// More is kept than is shown, so that no secret is cut in two before it is hidden.
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(64 << 10)]
 }
 
 /// Whether it is an API server's `Status` such as `pods "cart-0" not found`.

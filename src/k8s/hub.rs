@@ -40,7 +40,7 @@ pub struct Query {
     pub namespace: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Registered {
     pub name: String,
     pub labels: Labels,
@@ -55,6 +55,9 @@ pub struct HubSecret {
     pub name: String,
     /// The exec plugins that it may name.
     pub plugins: Vec<String>,
+    /// The UID of the object that stands for the cluster in the hub.
+    #[serde(default)]
+    pub object: Option<String>,
 }
 
 fn field(secret: &Secret, key: &str) -> String {
@@ -63,6 +66,11 @@ fn field(secret: &Secret, key: &str) -> String {
 }
 
 impl Query {
+    /// The name under which what it finds is stored.
+    pub fn key(&self) -> String {
+        json!([self.kind, self.hub.address(), self.namespace]).to_string()
+    }
+
     pub async fn ask(&self, metrics: &DaemonMetrics) -> Result<Vec<Registered>, String> {
         let client = Connection::new(self.hub.clone(), metrics.clone()).client().await;
         let mut reader = Reader::new(client.map_err(|error| error.to_string())?);
@@ -76,7 +84,11 @@ impl Query {
     fn registered(&self, object: &impl ResourceExt, name: String, secret: String) -> Registered {
         let (namespace, mut labels) = (object.namespace().unwrap_or_default(), object.labels().clone());
         labels.insert("fleetup.io/namespace".into(), namespace.clone());
-        Registered { name, labels, secret: HubSecret { kind: self.kind, namespace, name: secret, plugins: Vec::new() } }
+        Registered {
+            name,
+            labels,
+            secret: HubSecret { kind: self.kind, namespace, name: secret, plugins: Vec::new(), object: object.uid() },
+        }
     }
 
     async fn of_cluster_api(&self, reader: &mut Reader) -> anyhow::Result<Vec<Registered>> {

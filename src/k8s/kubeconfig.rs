@@ -10,7 +10,10 @@ use kube::config::{Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use serde::{Deserialize, Serialize};
 
 use super::hub::HubSecret;
-use crate::config::{stamp::Stamp, yaml};
+use crate::{
+    config::{stamp::Stamp, yaml},
+    domain::names::short_hash,
+};
 
 /// Where a cluster's address and credentials are. It holds no secret, so an attempt can store it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,6 +28,13 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(kubeconfigs: Vec<PathBuf>, context: &str) -> Self {
         Self { kubeconfigs, context: context.to_owned(), secret: None }
+    }
+
+    /// Equal for two that name the same files, context and Secret.
+    pub fn address(&self) -> String {
+        let secret = self.secret.as_ref().map(|it| format!("/{}/{}", it.namespace, it.name)).unwrap_or_default();
+        let files: Vec<_> = self.kubeconfigs.iter().map(|file| file.to_string_lossy()).collect();
+        format!("{}/{}{secret}", short_hash(&files.join(":")), self.context)
     }
 }
 

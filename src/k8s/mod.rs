@@ -10,6 +10,7 @@ pub mod events;
 pub mod hub;
 pub mod kubeconfig;
 pub mod lease;
+mod limit;
 pub mod pods;
 pub mod reader;
 mod served;

@@ -21,7 +21,7 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
     runtime::watcher::{self, Event, watcher},
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     client::{CALL_DEADLINE, Client},
@@ -34,12 +34,14 @@ use super::{
 const WATCH_SECONDS: u32 = 60;
 
 /// Objects are cut down as they come in, so this bounds what a large cluster costs meanwhile.
-const PAGE: u32 = 200;
-const MAX_PAGES: u32 = 500;
+const PAGE: u32 = 100;
+const MAX_PAGES: u32 = 1000;
+/// For all objects of one list, as JSON and with the size of their type.
+const MAX_LIST_BYTES: usize = 80 << 20;
 
-pub trait Watched: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
+pub trait Watched: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static {}
 
-impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Watched for K {}
+impl<K: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static> Watched for K {}
 
 pub trait Object: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope> {}
 
@@ -297,8 +299,34 @@ trait Followed: Any + Send {
     fn heard(&self) -> (u64, Instant);
 }
 
-/// By namespace and name.
-type Objects<K> = BTreeMap<(Option<String>, String), Arc<K>>;
+/// By namespace and name, each with its size.
+struct Objects<K> {
+    all: BTreeMap<(Option<String>, String), (Arc<K>, usize)>,
+    bytes: usize,
+}
+
+impl<K> Default for Objects<K> {
+    fn default() -> Self {
+        Self { all: BTreeMap::new(), bytes: 0 }
+    }
+}
+
+impl<K: Watched> Objects<K> {
+    fn insert(&mut self, object: K) {
+        self.remove(&object);
+        let size = size_of::<K>() + serde_json::to_vec(&object).map_or(0, |json| json.len());
+        self.bytes += size;
+        self.all.insert((object.namespace(), object.name_any()), (Arc::new(object), size));
+    }
+
+    fn remove(&mut self, object: &K) {
+        self.bytes -= self.all.remove(&(object.namespace(), object.name_any())).map_or(0, |(_, size)| size);
+    }
+
+    fn values(&self) -> impl Iterator<Item = &Arc<K>> {
+        self.all.values().map(|(object, _)| object)
+    }
+}
 
 struct Mirror<K> {
     what: String,
@@ -326,8 +354,8 @@ impl<K: Watched> Mirror<K> {
         let path = api.resource_url().to_owned();
         let mut mirror = Self {
             what,
-            objects: Objects::new(),
-            incoming: Objects::new(),
+            objects: Objects::default(),
+            incoming: Objects::default(),
             heard_at: Instant::now(),
             is_numerous,
             events: watcher(api, config).boxed(),
@@ -340,7 +368,7 @@ impl<K: Watched> Mirror<K> {
                         Ok(next) => next,
                         Err(error) => return Err(served::confirm(&client.kube(), &path, error).await),
                     };
-                    if mirror.take(next) {
+                    if mirror.take(next)? {
                         return Ok(true);
                     }
                 }
@@ -354,21 +382,24 @@ impl<K: Watched> Mirror<K> {
     }
 
     /// True if the objects may have changed.
-    fn take(&mut self, mut event: Event<K>) -> bool {
+    fn take(&mut self, mut event: Event<K>) -> Result<bool, ApiError> {
         if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.is_numerous) {
             object.meta_mut().managed_fields = None;
         }
-        let key = |object: &K| (object.namespace(), object.name_any());
         self.heard_at = Instant::now();
         let changes = !matches!(event, Event::Init | Event::InitApply(_));
         match event {
-            Event::Init => self.incoming.clear(),
-            Event::InitApply(object) => drop(self.incoming.insert(key(&object), Arc::new(object))),
+            Event::Init => self.incoming = Objects::default(),
+            Event::InitApply(object) => self.incoming.insert(object),
             Event::InitDone => self.objects = std::mem::take(&mut self.incoming),
-            Event::Apply(object) => drop(self.objects.insert(key(&object), Arc::new(object))),
-            Event::Delete(object) => drop(self.objects.remove(&key(&object))),
+            Event::Apply(object) => self.objects.insert(object),
+            Event::Delete(object) => self.objects.remove(&object),
         }
-        changes
+        if self.objects.bytes.max(self.incoming.bytes) > MAX_LIST_BYTES {
+            let cause = format!("the list is over the limit of {} MiB", MAX_LIST_BYTES >> 20);
+            return Err(ApiError::unavailable(&format!("list {}", self.what), cause));
+        }
+        Ok(changes)
     }
 }
 
@@ -384,7 +415,7 @@ impl<K: Watched> Followed for Mirror<K> {
         while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {
             // The watcher goes on to list again by itself.
             if !matches!(&next, Some(Err(watcher::Error::WatchError(status))) if status.code == 410) {
-                changed |= self.take(event(next, &format!("watch {}", self.what))?);
+                changed |= self.take(event(next, &format!("watch {}", self.what))?)?;
             }
         }
         Ok(changed)

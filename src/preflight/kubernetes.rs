@@ -46,6 +46,8 @@ pub struct Waiver {
     pub selector: Selector,
     /// The subjects that it is for, if not all.
     pub only: Option<Vec<String>>,
+    /// The version that it is for, if not any.
+    pub version: Option<Version>,
     pub reason: String,
 }
 

@@ -1,5 +1,6 @@
 //! One look at a cluster: permissions, Leases, targets and checks. It writes nothing. The Validator and `plan` share it.
 
+pub mod identity;
 pub mod kubernetes;
 mod results;
 
@@ -25,6 +26,7 @@ use crate::{
     domain::{
         finding::Finding,
         health::Reading,
+        identity::Identity,
         legacy::Trace,
         matches::{Matches, MatchesByRollout},
         names::{UpgradeId, short_hash},
@@ -154,6 +156,14 @@ async fn denied(job: &Job, discovered: Option<Vec<Permission>>, reader: &mut Rea
     Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
 }
 
+/// A target with no object of its own, such as a cluster's nodes, is known by its cluster.
+fn target_uid(survey: &Survey, id: &UpgradeId, cluster: Option<&Identity>) -> Option<Arc<str>> {
+    if !survey.uid.is_empty() {
+        return Some(survey.uid.as_str().into());
+    }
+    cluster.map(|cluster| format!("{}/{}", cluster.uid.as_ref().unwrap_or(&cluster.server), id.target).into())
+}
+
 type Surveyed = (Survey, Box<dyn Observation>);
 
 struct Inspector<'a> {
@@ -239,6 +249,9 @@ impl<'a> Inspector<'a> {
                 Err(wait) => finding.blockers.push(wait),
             }
         }
+        if upgrade.is_waiting() && !upgrade.is_resting() && upgrade.rollback().is_none() {
+            finding.blockers.extend(self.cluster.hold.as_deref().cloned());
+        }
         let driver = self.driver(rollout, upgrade, &finding);
         let checks = self.render_checks(rollout, upgrade, &mut finding);
         if upgrade.in_flight().is_some() {
@@ -251,7 +264,10 @@ impl<'a> Inspector<'a> {
         }
         if let Ok(driver) = driver {
             let management = rollout.method(self.cluster).manager(&driver).ok().flatten().cloned();
-            let job = Job { endpoint: self.cluster.endpoint.clone(), management, driver, checks };
+            let identity = self.reader.as_ref().ok().and_then(|reader| reader.client().known_identity());
+            finding.target_uid =
+                finding.survey.as_ref().and_then(|survey| target_uid(survey, &upgrade.id, identity.as_ref()));
+            let job = Job { endpoint: self.cluster.endpoint.clone(), identity, management, driver, checks };
             // Where the target itself is a mistake, what it would need is beside the point.
             let is_due = upgrade.is_waiting()
                 && !upgrade.is_resting()
@@ -260,7 +276,10 @@ impl<'a> Inspector<'a> {
                 let denied = denied(&job, permissions, reader).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
                 if job.driver.driver().nature().whole_cluster && upgrade.rollback().is_none() {
-                    let waivers = rollout.waivers.iter().filter(|it| it.selector.matches(&self.cluster.labels));
+                    let waivers = rollout.waivers.iter().filter(|it| {
+                        let is_for_version = it.version.as_ref().is_none_or(|version| version.stands_for(&upgrade.to));
+                        is_for_version && it.selector.matches(&self.cluster.labels)
+                    });
                     let to = hop(upgrade, &finding).clone();
                     kubernetes::examine(job.driver.driver(), &to, &waivers.collect::<Vec<_>>(), reader, &mut finding)
                         .await;
@@ -300,6 +319,12 @@ impl<'a> Inspector<'a> {
     async fn survey(&mut self, rollout: &Rollout, upgrade: &Upgrade, finding: &mut Finding) -> Result<Surveyed, Wait> {
         let spec = self.driver(rollout, upgrade, finding)?;
         let client = self.reader.as_ref().map_err(Wait::clone)?.client();
+        if let (Some(endpoint), Some(management)) =
+            (rollout.method(self.cluster).manager(&spec)?, spec.driver().management())
+        {
+            let manager = identity::manager(client, management.cluster, endpoint, upgrade.manager.as_deref()).await?;
+            finding.manager = Some(Box::new(manager));
+        }
         // The Lease comes first: read last, it could be free only because its holder has just failed.
         if !upgrade.is_proven() {
             let lease =

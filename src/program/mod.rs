@@ -26,6 +26,9 @@ use crate::domain::{
     upgrade::attempt::Exit,
 };
 
+/// A program that prints more than this is ended.
+pub const MAX_OUTPUT: u64 = 64 << 20;
+
 /// The variables that hold API tokens.
 static SECRET_VARIABLES: OnceLock<Vec<String>> = OnceLock::new();
 

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Files, Program, cannot_run, command, create, kill_group};
+use super::{Files, MAX_OUTPUT, Program, cannot_run, command, create, kill_group};
 use crate::domain::{redact, upgrade::attempt::Exit};
 
 /// How much of the end of a program's output is kept.
@@ -17,7 +17,7 @@ const KEPT_BYTES: usize = 4096;
 const KEPT_LINES: usize = 40;
 /// More is read, so that no secret is cut in two before it is hidden.
 const READ_BYTES: u64 = 64 << 10;
-const POLL_EVERY: Duration = Duration::from_millis(50);
+const POLL_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Order {
@@ -44,7 +44,7 @@ fn run(program: &Program, files: &Files) -> io::Result<Exit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
     let (mut log, mut output) = (File::open(&files.locks[1])?, Vec::new());
     let child = command(&program.argv, &program.folder, &files.kubeconfig).stdin(Stdio::inherit()).spawn()?;
-    let failure = wait(child, program.timeout)?;
+    let failure = wait(child, program.timeout, &log)?;
     log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(READ_BYTES)))?;
     log.take(READ_BYTES).read_to_end(&mut output)?;
     let output = redact::without(&String::from_utf8_lossy(&output), redact::secrets_in(&kubeconfig));
@@ -52,15 +52,21 @@ fn run(program: &Program, files: &Files) -> io::Result<Exit> {
     Ok(Exit { failure, output: lines[lines.len().saturating_sub(KEPT_LINES)..].join("\n") })
 }
 
-fn wait(mut child: Child, timeout: Duration) -> io::Result<Option<String>> {
+fn wait(mut child: Child, timeout: Duration, log: &File) -> io::Result<Option<String>> {
     let began = Instant::now();
-    while began.elapsed() < timeout {
-        match child.try_wait()? {
-            Some(status) => return Ok((!status.success()).then(|| format!("it ended with {status}"))),
-            None => std::thread::sleep(POLL_EVERY),
+    let why = loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok((!status.success()).then(|| format!("it ended with {status}")));
         }
-    }
+        if log.metadata()?.len() > MAX_OUTPUT {
+            break format!("it was killed, since its output is over the limit of {} MiB", MAX_OUTPUT >> 20);
+        }
+        if began.elapsed() >= timeout {
+            break format!("it was killed after {}", humantime::format_duration(timeout));
+        }
+        std::thread::sleep(POLL_EVERY);
+    };
     kill_group(child.id());
     child.wait()?;
-    Ok(Some(format!("it was killed after {}", humantime::format_duration(timeout))))
+    Ok(Some(why))
 }

@@ -1,6 +1,6 @@
 //! Steering that does not come through the actors: rows for a shared store's leader, and commands with no daemon.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
@@ -10,7 +10,7 @@ use super::{
     sql::Sql,
 };
 use crate::domain::{
-    change::upgrade_changes,
+    reconcile::ClusterReconciler,
     steering::{Command, Receipt, Refusal, Steered},
 };
 
@@ -70,15 +70,11 @@ impl Store {
             Ok(steered) => steered,
             Err(refusal) => return Ok(Err(refusal)),
         };
+        let mut reconcilers = HashMap::new();
         for (id, occasion) in &upgrades {
-            let before = &state.upgrades[id];
-            let mut after = Arc::unwrap_or_clone(before.clone());
-            match command.event_for(before, *occasion) {
-                Ok(event) => after.transition(event, command.note.at),
-                Err(why) => return Ok(Err(Refusal::Conflict(why))),
-            }
-            changes.push(command.event(Some(occasion.run), Some(id)));
-            changes.extend(upgrade_changes(before, &mut after, command.note.at));
+            let restore = || ClusterReconciler::new(id.cluster.clone(), state.part_of(&id.cluster));
+            let reconciler = reconcilers.entry(&id.cluster).or_insert_with(restore);
+            changes.extend(reconciler.steer(command, id, *occasion, command.note.at).unwrap_or_default());
         }
         self.commit(&[&changes]).await?.into_iter().collect::<Result<(), _>>()?;
         Ok(command.receipt(message, upgrades.into_iter().map(|(id, _)| id).collect()))

@@ -4,9 +4,13 @@ use std::{fmt, path::Path, str::FromStr, sync::Arc};
 
 use reqwest::Url;
 use serde::{Deserialize, Deserializer, de::Error};
-use sqlx::{ConnectOptions, postgres::PgConnectOptions};
+use sqlx::{
+    ConnectOptions,
+    postgres::{PgConnectOptions, PgSslMode},
+};
 
 use super::folder::{FolderLock, LockError, StateFolder};
+use crate::domain::names::is_local;
 
 /// The driver would log any other with its value, and carry on: a slip in `sslmode` would mean no verification.
 const PARAMETERS: [&str; 12] = [
@@ -77,6 +81,11 @@ impl FromStr for Location {
         }
         let options =
             PgConnectOptions::from_url(&url).map_err(|_| "the URL's port or hostaddr is not valid, or its sslmode is none of disable, allow, prefer, require, verify-ca and verify-full")?;
+        let has_mode = url.query_pairs().any(|(key, _)| key == "sslmode")
+            || std::env::var("PGSSLMODE").is_ok_and(|mode| mode.parse::<PgSslMode>().is_ok());
+        let is_here =
+            options.get_socket().is_some() || options.get_host().starts_with('/') || is_local(options.get_host());
+        let options = if has_mode || is_here { options } else { options.ssl_mode(PgSslMode::VerifyFull) };
         let name = options.get_application_name().unwrap_or("fleetup").to_owned();
         Ok(Self::Postgres(Arc::new(options.application_name(&name).disable_statement_logging())))
     }
@@ -109,6 +118,21 @@ impl fmt::Debug for Location {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_database_on_another_machine_is_verified_unless_the_url_says_otherwise() {
+        for (text, expected) in [
+            ("postgres://db.example.com/fleet", "VerifyFull"),
+            ("postgres://localhost/fleet?host=10.0.0.5", "VerifyFull"),
+            ("postgres://db.example.com/fleet?sslmode=disable", "Disable"),
+            ("postgres://127.0.0.1/fleet", "Prefer"),
+            ("postgres://[::1]/fleet", "Prefer"),
+            ("postgres:///fleet?host=/run/postgresql", "Prefer"),
+        ] {
+            let Ok(Location::Postgres(options)) = text.parse() else { panic!("{text}") };
+            assert_eq!(format!("{:?}", options.get_ssl_mode()), expected, "{text}");
+        }
+    }
 
     #[test]
     fn a_password_is_never_shown_however_the_url_is_mistyped() {

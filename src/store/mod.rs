@@ -71,7 +71,11 @@ impl Store {
             return Err(StoreError::Empty);
         }
         let mut store = Self::connect(location, Mode::Read).await?;
-        if store.format().await? == 0 { Err(StoreError::Empty) } else { Ok(store) }
+        // The id is the last thing that a new store is given. Whoever was creating one without it has died.
+        if store.format().await? == 0 || store.stored_id().await?.is_none() {
+            return Err(StoreError::Empty);
+        }
+        Ok(store)
     }
 
     /// A store that is damaged, or from a newer version, is refused before anything is written to it.
@@ -138,8 +142,11 @@ impl Store {
         self.database.close().await
     }
 
+    async fn stored_id(&mut self) -> Result<Option<String>, StoreError> {
+        self.database.value(Sql::new("SELECT value FROM meta WHERE name = 'id'")).await
+    }
+
     pub async fn id(&mut self) -> Result<StoreId, StoreError> {
-        let id: Option<String> = self.database.value(Sql::new("SELECT value FROM meta WHERE name = 'id'")).await?;
-        Ok(id.ok_or(StoreError::Corrupt("it has no id".into()))?.as_str().into())
+        Ok(self.stored_id().await?.ok_or(StoreError::Corrupt("it has no id".into()))?.as_str().into())
     }
 }

@@ -34,22 +34,26 @@ impl Store {
         Ok(!statements.is_empty() && self.write(statements).await? > 0)
     }
 
-    /// Drops the records of earlier runs, and of those `departed` clusters of which no event is left.
-    pub async fn forget(&mut self, departed: Vec<ClusterName>) -> Result<(), StoreError> {
-        let mut statements = vec![
+    pub async fn prune_earlier_runs(&mut self) -> Result<(), StoreError> {
+        let statements = vec![
             Sql::new("DELETE FROM runs WHERE run < (SELECT MAX(run) FROM runs r WHERE r.rollout = runs.rollout)"),
             Sql::new(
                 "DELETE FROM upgrades WHERE run < (SELECT MAX(run) FROM upgrades u
                  WHERE u.cluster = upgrades.cluster AND u.rollout = upgrades.rollout AND u.target = upgrades.target)",
             ),
         ];
-        for (table, column) in [("upgrades", "cluster"), ("clusters", "name")] {
-            let delete = format!(
-                "DELETE FROM {table} WHERE {column} IN ({{rows}})
-                 AND NOT EXISTS (SELECT 1 FROM events WHERE events.cluster = {table}.{column})"
-            );
-            statements.extend(Sql::for_rows(&delete, departed.iter().map(|name| [name.as_str().into()])));
-        }
         self.write(statements).await.map(drop)
+    }
+
+    /// Those of these clusters of which no event is left.
+    pub async fn without_events(&mut self, clusters: Vec<ClusterName>) -> Result<Vec<ClusterName>, StoreError> {
+        let select = "SELECT name FROM clusters WHERE name IN ({rows})
+                      AND NOT EXISTS (SELECT 1 FROM events WHERE events.cluster = clusters.name)";
+        let mut found = Vec::new();
+        for select in Sql::for_rows(select, clusters.iter().map(|name| [name.as_str().into()])) {
+            let rows: Vec<(String,)> = self.database.rows(select).await?;
+            found.extend(rows.iter().map(|(name,)| name.as_str().into()));
+        }
+        Ok(found)
     }
 }

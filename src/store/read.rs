@@ -11,11 +11,10 @@ use super::{
 };
 use crate::domain::{
     change::{Change, ResultKind, Tally},
+    edit::Baselines,
     edition::Editions,
     state::State,
 };
-
-const EDITIONS: &str = "SELECT value FROM meta WHERE name = 'editions'";
 
 type TotalsRow = (String, String, String, String, i64, i64, i64, String);
 
@@ -34,10 +33,13 @@ impl Store {
 
     /// Inside a transaction.
     pub(super) async fn state_within(&mut self) -> Result<State, StoreError> {
-        let mut state = State::default();
-        self.load(&mut state, "SELECT value FROM meta WHERE name = 'paused'", Change::PauseAll).await?;
-        self.load(&mut state, "SELECT value FROM meta WHERE name = 'trust'", Change::Trust).await?;
-        self.load(&mut state, EDITIONS, Change::Editions).await?;
+        let mut state = State {
+            paused: self.meta("paused").await?,
+            trust: self.meta("trust").await?,
+            editions: self.editions().await?,
+            baselines: Arc::new(self.baselines().await?),
+            ..State::default()
+        };
         let runs = "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)";
         self.load(&mut state, runs, |it: RunRecord| Change::Run(Box::new(it.into()))).await?;
         self.load(&mut state, "SELECT body FROM clusters", |it| Change::Cluster(Arc::new(it))).await?;
@@ -48,8 +50,22 @@ impl Store {
     }
 
     pub async fn editions(&mut self) -> Result<Editions, StoreError> {
-        let mut state = State::default();
-        self.load(&mut state, EDITIONS, Change::Editions).await.map(|()| state.editions)
+        self.meta("editions").await
+    }
+
+    pub async fn baselines(&mut self) -> Result<Baselines, StoreError> {
+        self.meta("baselines").await
+    }
+
+    /// What discovery last found.
+    pub async fn listings<T: DeserializeOwned + Default>(&mut self) -> Result<T, StoreError> {
+        self.meta("listings").await
+    }
+
+    async fn meta<T: DeserializeOwned + Default>(&mut self, name: &str) -> Result<T, StoreError> {
+        let select = Sql::new("SELECT value FROM meta WHERE name = $1").bind(name);
+        let value: Option<String> = self.database.value(select).await?;
+        Ok(value.map(|value| serde_json::from_str(&value)).transpose()?.unwrap_or_default())
     }
 
     async fn load<T: DeserializeOwned>(

@@ -143,7 +143,8 @@ impl Database {
         };
         let options = SqliteConnectOptions::new().filename(folder.database()).disable_statement_logging();
         let options = match mode {
-            Mode::Read => options.read_only(true),
+            // A kill while the file was being created leaves a rollback journal, which only a writer can play back.
+            Mode::Read => options.read_only(!folder.path().join("fleetup.db-journal").exists()),
             // Intent must be on the disk before its write is sent, so every commit is synced.
             Mode::Write => options
                 .create_if_missing(true)

@@ -157,7 +157,8 @@ async fn retention_drops_history_and_departed_clusters_but_no_total_and_no_attem
         commit(&mut store, &[transitions("b", vec![]).1, success("a"), success("c"), vec![late]].concat()).await;
         let last = store.last_event().await.unwrap();
         while store.prune(at(50)).await.unwrap() {}
-        store.forget(vec!["a".into(), "c".into()]).await.unwrap();
+        let gone = store.without_events(vec!["a".into(), "c".into()]).await.unwrap();
+        commit(&mut store, &[gone.into_iter().map(Change::ForgetCluster).collect()]).await;
 
         let history = store.history(&EVERYTHING).await.unwrap();
         assert_eq!(history.attempts.iter().map(|it| it.id.as_str()).collect::<Vec<_>>(), ["b", "c"]);

@@ -47,6 +47,12 @@ impl Store {
         self.end().await.map(|()| results)
     }
 
+    /// Replaces what discovery last found.
+    pub async fn write_listings(&mut self, listings: &impl serde::Serialize) -> Result<(), StoreError> {
+        let upsert = "INSERT INTO meta VALUES ('listings', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
+        self.write(vec![Sql::new(upsert).bind(to_string(listings)?)]).await.map(drop)
+    }
+
     async fn ages(&mut self, transitions: &[&[Change]]) -> Result<Ages, StoreError> {
         let select = "SELECT cluster, rollout, target, run, revision FROM ({rows}) AS wanted
                       CROSS JOIN upgrades WHERE cluster = column1 AND rollout = column2 AND target = column3";
@@ -88,6 +94,8 @@ struct Batch<'a> {
     /// Each with its place in the order.
     attempts: HashMap<AttemptId, (usize, AttemptSummary)>,
     withdrawn: Vec<&'a AttemptId>,
+    forgotten: Vec<&'a UpgradeId>,
+    forgotten_clusters: Vec<&'a ClusterName>,
     totals: BTreeMap<(&'a ResultKind, u32), (i64, i64)>,
     versions: Vec<Vec<Cell>>,
     events: Vec<Vec<Cell>>,
@@ -111,6 +119,7 @@ impl<'a> Batch<'a> {
             Change::PauseAll(note) => drop(self.meta.insert("paused", to_string(note)?)),
             Change::Trust(trust) => drop(self.meta.insert("trust", to_string(trust)?)),
             Change::Editions(editions) => drop(self.meta.insert("editions", to_string(editions)?)),
+            Change::Baselines(baselines) => drop(self.meta.insert("baselines", to_string(baselines)?)),
             Change::Run(run) => drop(self.runs.insert((&run.rollout, run.number), run)),
             Change::Cluster(cluster) => drop(self.clusters.insert(&cluster.name, cluster)),
             Change::Upgrade(upgrade) => {
@@ -119,6 +128,15 @@ impl<'a> Batch<'a> {
                     let place = self.attempts.get(&attempt.id).map_or(self.attempts.len(), |(place, _)| *place);
                     self.attempts.insert(attempt.id.clone(), (place, attempt));
                 }
+            }
+            Change::Forget(id) => {
+                self.upgrades.retain(|(other, _), _| *other != id);
+                self.forgotten.push(id);
+            }
+            Change::ForgetCluster(name) => {
+                self.upgrades.retain(|(id, _), _| id.cluster != *name);
+                self.clusters.remove(name);
+                self.forgotten_clusters.push(name);
             }
             Change::Withdraw(attempt) => self.withdrawn.push(attempt),
             Change::Count(tally) => {
@@ -166,7 +184,14 @@ impl<'a> Batch<'a> {
             let names = [kind.rollout.as_str(), &kind.driver, &stream, &result].map(Cell::from);
             names.into_iter().chain([bucket.into(), count.into(), milliseconds.into(), step.into()])
         });
+        let gone_clusters = || self.forgotten_clusters.iter().map(|name| [name.as_str().into()]);
         let statements = [
+            Sql::for_rows(
+                "DELETE FROM upgrades WHERE (cluster, rollout, target) IN ({rows})",
+                self.forgotten.into_iter().map(key),
+            ),
+            Sql::for_rows("DELETE FROM upgrades WHERE cluster IN ({rows})", gone_clusters()),
+            Sql::for_rows("DELETE FROM clusters WHERE name IN ({rows})", gone_clusters()),
             Sql::for_rows("INSERT INTO meta {rows} ON CONFLICT (name) DO UPDATE SET value = excluded.value", meta),
             Sql::for_rows(
                 "INSERT INTO runs {rows} ON CONFLICT (rollout, run) DO UPDATE SET body = excluded.body",

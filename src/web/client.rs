@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use reqwest::{Certificate, Client, Identity, Method, StatusCode, Url, redirect::Policy};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use crate::{
+    answer_limit::AnswerLimit,
     config::{
         secret,
         stamp::Stamp,
@@ -23,7 +24,7 @@ use crate::{
     k8s::error::root_cause,
 };
 
-const MAX_BODY: usize = 8 << 20;
+const MAX_MEBIBYTES: usize = 8;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -163,9 +164,10 @@ impl Web<'_> {
         let request = body.into_iter().fold(request, reqwest::RequestBuilder::json);
         let request = self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
         let (mut response, mut body) = (request.send().await?, Vec::new());
+        let mut limit = AnswerLimit::new(MAX_MEBIBYTES, false);
         while let Some(chunk) = response.chunk().await? {
+            limit.take(&chunk)?;
             body.extend_from_slice(&chunk);
-            ensure!(body.len() <= MAX_BODY, "the answer is over {} MiB", MAX_BODY >> 20);
         }
         Ok((response.status(), body))
     }

@@ -20,9 +20,10 @@ use super::{
     supervisor::{AdmissionReady, Behind, Loaded, Supervisor, Wake},
 };
 use crate::{
-    config::{fleet::Fleet, stamp::FleetStamp},
+    config::fleet::Fleet,
     domain::{
         change::Change,
+        edition,
         ledger::{Activity, Answer, Leave, Ledger, Question, Review, SoakSample},
         names::{AttemptId, RolloutName, UpgradeId},
         outlook::{Ending, Outlook},
@@ -41,9 +42,6 @@ const REVIEW_EVERY: Duration = Duration::from_millis(200);
 /// More than a busy thread or a slewing clock explains.
 const JUMP: Duration = Duration::from_secs(2);
 
-pub const BEHIND: &str = "the fleet file is older than the one last in force, so nothing starts; give this daemon that \
-    file, or edit this one (a comment will do) to put it in force";
-
 pub struct Admission {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
@@ -53,7 +51,8 @@ pub struct Admission {
     born: Instant,
     /// The last reading of both clocks.
     clocks: (Timestamp, Instant),
-    is_behind: bool,
+    behind: Option<edition::Behind>,
+    is_file_refused: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
 }
 
@@ -65,6 +64,11 @@ pub struct Mandate {
     /// Nothing more may start.
     pub stopping: bool,
 }
+
+/// Whether the files on disk could not be loaded when they were last read.
+#[derive(Message)]
+#[rtype("()")]
+pub struct FileRefused(pub bool);
 
 #[derive(Message)]
 #[rtype("Answer")]
@@ -90,7 +94,8 @@ pub struct Admit {
 
 pub enum Verdict {
     Admitted,
-    Refused,
+    /// With the gates that are closed.
+    Refused(Vec<Wait>),
     /// Only the store can tell whether the attempt is there.
     Unknown,
 }
@@ -125,7 +130,8 @@ impl Admission {
             outlook: Outlook::default(),
             born: Instant::now(),
             clocks: (Timestamp::now(), Instant::now()),
-            is_behind: false,
+            behind: None,
+            is_file_refused: false,
             subscriptions: HashMap::new(),
         })
     }
@@ -144,18 +150,22 @@ impl Admission {
     /// What keeps anything at all from starting.
     fn closure(&mut self) -> Option<Wait> {
         let closure = match &self.mandate {
-            None if self.is_behind => Some(Wait::new(Reason::FleetFileBehind, BEHIND)),
-            None => Some(Wait::new(Reason::FleetFileStale, "the fleet file is being loaded")),
+            None => Some(match self.behind {
+                Some(behind) => Wait::new(Reason::FleetFileBehind, behind.message()),
+                None => Wait::new(Reason::FleetFileStale, "the fleet file is being loaded"),
+            }),
             Some(mandate) if mandate.stopping => {
                 Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"))
             }
             // The edit that has not been read yet may be the one that pauses this rollout.
-            Some(mandate) => (FleetStamp::of(&self.services.fleet_path) != mandate.fleet.stamp).then(|| {
-                Wait::new(
-                    Reason::FleetFileStale,
-                    "the fleet file has changed and is not in force yet; try `fleetup check`",
-                )
-            }),
+            Some(mandate) => {
+                (self.is_file_refused || self.services.loader.path.stamp() != mandate.fleet.stamp).then(|| {
+                    Wait::new(
+                        Reason::FleetFileStale,
+                        "the fleet file has changed and is not in force yet; try `fleetup check`",
+                    )
+                })
+            }
         };
         self.ledger.is_closed = closure.is_some();
         closure
@@ -164,7 +174,7 @@ impl Admission {
     /// The answer to an attempt in flight, where the fleet file's freshness decides it and not the ledger.
     fn without_ledger(&self, upgrade: &Upgrade, activity: Activity, closure: Option<&Wait>) -> Option<Leave> {
         let (pause, sets_moving) = (self.ledger.pause(upgrade), sets_moving(upgrade, activity));
-        if self.is_behind {
+        if self.behind.is_some() {
             // With no file there are no windows to go by, so nothing more is set moving.
             let run = self.ledger.state().runs.get(&upgrade.id.rollout);
             let stop = run.and_then(|run| run.course().stop_for(upgrade));
@@ -211,14 +221,14 @@ impl Handler<Mandate> for Admission {
     fn handle(&mut self, mandate: Mandate, ctx: &mut Context<Self>) {
         let (fleet, now, state) = (mandate.fleet.clone(), self.now(), self.ledger.state());
         // To load an older file would be to roll the fleet back. A change that this leader sees happen is meant, though.
-        self.is_behind =
-            self.services.journal.is_shared() && self.mandate.is_none() && state.editions.is_past(&fleet.edition);
-        if self.is_behind {
-            tracing::error!("{BEHIND}");
+        let is_new_leader = self.services.journal.is_shared() && self.mandate.is_none();
+        self.behind = if is_new_leader { state.editions.behind(&fleet.edition, now) } else { None };
+        if let Some(behind) = self.behind {
+            tracing::error!("{}", behind.message());
             let busy = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-            return self.supervisor.do_send(Behind(busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
+            return self.supervisor.do_send(Behind(behind, busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
         }
-        if self.services.journal.is_shared() && self.mandate.is_none() {
+        if is_new_leader {
             let journal = self.services.journal.clone();
             // If it fails, so does the journal, and with that the term.
             ctx.spawn(fut::wrap_future(async move { drop(journal.with(|store| Box::pin(store.catch_up())).await) }));
@@ -235,6 +245,14 @@ impl Handler<Mandate> for Admission {
                 this.supervisor.do_send(Loaded { fleet, runs: this.ledger.state().runs.clone() });
             }
         }));
+    }
+}
+
+impl Handler<FileRefused> for Admission {
+    type Result = ();
+
+    fn handle(&mut self, FileRefused(is_refused): FileRefused, _: &mut Context<Self>) {
+        self.is_file_refused = is_refused;
     }
 }
 
@@ -286,8 +304,9 @@ impl Handler<Admit> for Admission {
     type Result = ResponseActFuture<Self, Verdict>;
 
     fn handle(&mut self, Admit { upgrade, changes }: Admit, _: &mut Context<Self>) -> Self::Result {
-        if self.closure().is_some() || !self.ledger.gates(&upgrade).is_empty() {
-            return Box::pin(fut::ready(Verdict::Refused));
+        let gates: Vec<_> = self.closure().into_iter().chain(self.ledger.gates(&upgrade)).collect();
+        if !gates.is_empty() {
+            return Box::pin(fut::ready(Verdict::Refused(gates)));
         }
         let now = self.now();
         self.ledger.record(upgrade, now);
@@ -319,7 +338,7 @@ impl Handler<Conclude> for Admission {
 
     fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
         self.regroup(ctx);
-        if self.is_behind {
+        if self.behind.is_some() {
             let moves = |it: &Arc<Upgrade>| {
                 it.in_flight().is_some() && it.obstacles().iter().all(|wait| !wait.reason.is_gate())
             };

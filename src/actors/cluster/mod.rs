@@ -3,6 +3,7 @@
 mod flight;
 mod probe;
 mod results;
+mod unlisted;
 
 use std::{cell::Cell, rc::Rc, sync::Arc};
 
@@ -14,6 +15,7 @@ use self::results::ResultWatch;
 pub use self::{
     flight::{Clear, Fetch, Passage, Record},
     probe::RunProbe,
+    unlisted::Forget,
 };
 use super::{
     Child, Link, Services, Unsaved,
@@ -54,6 +56,7 @@ pub struct Cluster {
     components: Box<[(String, Component)]>,
     result_watch: Option<Box<ResultWatch>>,
     probing: Option<SpawnHandle>,
+    is_probing_unlisted: bool,
     /// Asked for while a probe was under way.
     probe_again: Option<Lane>,
     /// How many more probes may be routine. One that is cut short leaves none.
@@ -123,6 +126,7 @@ impl Cluster {
             components: Box::default(),
             result_watch: None,
             probing: None,
+            is_probing_unlisted: false,
             probe_again: None,
             routine_probes: 0,
             has_timed_probe: false,
@@ -131,14 +135,20 @@ impl Cluster {
         })
     }
 
-    /// A cluster that has left the fleet file stays listed until its attempts have ended.
+    /// An attempt is in flight, or a target that the fleet file no longer has is still held.
+    fn has_work(&self) -> bool {
+        self.reconciler.in_flight().chain(self.reconciler.held_unlisted()).next().is_some()
+    }
+
+    /// A cluster that has left the fleet file stays listed for as long as it has work.
     fn record_listing(&mut self, now: Timestamp) -> Vec<Change> {
         let Some(orders) = &self.orders else { return Vec::new() };
-        let is_busy = self.reconciler.in_flight().next().is_some();
+        let is_busy = self.has_work();
         self.reconciler.edit_cluster(now, |state| {
             state.listed = orders.cluster.is_some() || is_busy;
             if let Some(cluster) = &orders.cluster {
                 state.labels.clone_from(&cluster.labels);
+                state.address = cluster.endpoint.address();
             }
         })
     }
@@ -199,12 +209,10 @@ impl Handler<Direct> for Cluster {
     type Result = ResponseActFuture<Self, <Direct as Message>::Result>;
 
     fn handle(&mut self, Direct { id, occasion, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
-        let Some(event) = self.reconciler.get(&id).and_then(|upgrade| command.event_for(upgrade, occasion).ok()) else {
+        let now = Timestamp::now();
+        let Some(mut changes) = self.reconciler.steer(&command, &id, occasion, now) else {
             return Box::pin(fut::ready(Ok(None)));
         };
-        let now = Timestamp::now();
-        let mut changes = vec![command.event(Some(occasion.run), Some(&id))];
-        changes.extend(self.reconciler.transition(&id, event, now));
         changes.extend(self.record_listing(now));
         self.scheduler.link.tell(ResetBackoff);
         self.probe_afresh(Lane::Urgent, ctx);

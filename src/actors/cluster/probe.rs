@@ -19,6 +19,7 @@ use crate::{
     domain::{
         change::Change,
         finding::Inquiry,
+        identity::Identity,
         names::UpgradeId,
         reconcile::{Clearance, Next, Probe, Reconciled},
         run::Course,
@@ -26,7 +27,10 @@ use crate::{
         wait::{Reason, Wait},
     },
     k8s::connection::Connection,
-    preflight::{Brief, Inspection},
+    preflight::{
+        Brief, Inspection,
+        identity::{IDENTITY_HOLDS, Reached, reach},
+    },
     turnstile::{Lane, Ticket},
 };
 
@@ -49,6 +53,9 @@ pub struct RunProbe {
 struct ProbeResult {
     connection: Connection,
     server_version: Result<String, Wait>,
+    identity: Option<Identity>,
+    /// It is another cluster than before, and may take that one's place with no person's word.
+    is_new_cluster: bool,
     inspection: Inspection,
     /// One for each entry.
     clearances: Vec<Clearance>,
@@ -131,6 +138,7 @@ impl Cluster {
 
     fn run_probe(&mut self, RunProbe { ticket, lane, due_at }: RunProbe, ctx: &mut Context<Self>) {
         let Some(orders) = self.orders.clone() else { return };
+        self.probe_unlisted(ctx);
         let Some(cluster) = orders.cluster.clone() else { return self.report_probe(orders, Vec::new(), ctx) };
         let upgrades: Vec<_> = self.reconciler.listed().cloned().collect();
         let kept = self.connection.clone().filter(|connection| *connection.endpoint() == cluster.endpoint);
@@ -142,14 +150,31 @@ impl Cluster {
 
         let routine_probes = std::mem::take(&mut self.routine_probes).checked_sub(1).filter(|_| lane == Lane::Usual);
         let occasion = self.take_occasion(ctx);
+        let is_routine = routine_probes.is_some();
+        let may_start = upgrades.iter().any(|upgrade| upgrade.is_waiting());
+        let is_followed = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
+        let max_age = if may_start || !(is_routine || is_followed) { IDENTITY_HOLDS } else { Duration::MAX };
+        let (identities, journal) = (self.reconciler.cluster().identities.clone(), self.services.journal.clone());
         let work = async move {
-            let (client, server_version) = connection.probe(known).await;
-            let is_routine = routine_probes.is_some();
+            let Reached { client, server_version, identity } =
+                reach(&mut connection, &cluster, &identities, known, max_age).await;
+            let is_new_cluster =
+                match identity.as_ref().filter(|_| client.is_err() && cluster.may_be_replaced(&identities)) {
+                    Some(identity) => journal.state(None).await.is_ok_and(|state| !state.has_seen(identity)),
+                    None => false,
+                };
             let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
             let inspection = validator.ask(Inspect(brief)).await?;
             let inquiries = Inquiry::of_all(&entries, &upgrades, &inspection.findings);
             let clearances = scheduler.ask(Consider(inquiries)).await??;
-            Ok::<_, MailboxError>(ProbeResult { connection, server_version, inspection, clearances })
+            Ok::<_, MailboxError>(ProbeResult {
+                connection,
+                server_version,
+                identity,
+                is_new_cluster,
+                inspection,
+                clearances,
+            })
         };
         let epoch = self.epoch;
         self.probing = Some(ctx.spawn(ticket.carry(Box::pin(work)).into_actor(self).map(move |result, this, ctx| {
@@ -189,7 +214,7 @@ impl Cluster {
         due_at: Instant,
         ctx: &mut Context<Self>,
     ) -> (bool, Option<Duration>) {
-        let ProbeResult { connection, server_version, inspection, clearances } = result;
+        let ProbeResult { connection, server_version, identity, is_new_cluster, inspection, clearances } = result;
         let Inspection { findings, mut leases, components, matches, reader, signal } = inspection;
         let now = Timestamp::now();
         self.connection = Some(connection);
@@ -198,7 +223,13 @@ impl Cluster {
         if self.reconciler.cluster().reachable != Some(server_version.is_ok()) {
             self.scheduler.link.tell(ResetBackoff);
         }
-        let mut changes = self.reconciler.edit_cluster(now, |state| state.probed(server_version));
+        let hub_object = orders.cluster.as_ref().and_then(|cluster| cluster.hub_object());
+        let mut changes = self.reconciler.probed(server_version, identity, hub_object, is_new_cluster, now);
+        if is_new_cluster {
+            self.probe_again.get_or_insert(Lane::Usual);
+            self.services.save_later(changes, ctx);
+            return (true, None);
+        }
         let asked_about = self.reconciler.entries().clone();
         let is_gone = |id: &UpgradeId| {
             let finding = findings.get(id).filter(|finding| finding.survey.is_none());
@@ -257,7 +288,7 @@ impl Cluster {
                 this.upgrader.link.tell(follow);
                 this.report_probe(orders, Vec::new(), ctx);
             }
-            Ok(Verdict::Refused) => this.probe_afresh(Lane::Urgent, ctx),
+            Ok(Verdict::Refused(_)) => this.probe_afresh(Lane::Urgent, ctx),
             Ok(Verdict::Unknown) | Err(_) => ctx.stop(),
         }));
     }
@@ -266,8 +297,7 @@ impl Cluster {
     fn report_probe(&mut self, orders: Arc<Orders>, changes: Vec<Change>, ctx: &mut Context<Self>) {
         ctx.spawn(self.services.save(changes).map(|saved, this: &mut Self, _| {
             if saved.is_ok() {
-                let (cluster, idle) =
-                    (this.reconciler.cluster().name.clone(), this.reconciler.in_flight().next().is_none());
+                let (cluster, idle) = (this.reconciler.cluster().name.clone(), !this.has_work());
                 this.supervisor.do_send(Looked { cluster, orders, idle });
             }
         }));

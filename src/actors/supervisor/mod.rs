@@ -1,6 +1,7 @@
 //! The Supervisor: it keeps the fleet file in force, and an actor alive for each cluster.
 
 mod overview;
+mod prune;
 mod reload;
 mod steer;
 
@@ -15,8 +16,10 @@ use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
+use self::reload::Hubs;
 pub use self::{
     overview::{Lookout, Overview},
+    prune::Prune,
     reload::Reload,
     steer::Steer,
 };
@@ -31,10 +34,11 @@ use super::{
 use crate::{
     config::{
         fleet::Fleet,
+        known::Listings,
         watch::{self, Watch},
     },
     domain::{
-        ledger,
+        edition, ledger,
         names::{ClusterName, RolloutName},
         outlook::Ending,
         run::Run,
@@ -49,6 +53,8 @@ pub struct Supervisor {
     mandate: Rc<RefCell<Mandate>>,
     watch: Watch,
     is_reading: bool,
+    hubs: Hubs,
+    stored_listings: Option<Arc<Listings>>,
     admission: Child<Admission>,
     results: Child<ResultMetrics>,
     gauges: Child<FleetMetrics>,
@@ -61,7 +67,7 @@ pub struct Supervisor {
     inherited: Vec<ClusterName>,
     /// Whether the clusters' orders come from the present mandate.
     in_force: bool,
-    is_behind: bool,
+    behind: Option<edition::Behind>,
     /// Clusters that have not been looked at under their present orders.
     unseen: HashSet<ClusterName>,
 }
@@ -81,7 +87,7 @@ pub(super) struct Loaded {
 /// Admission has refused the fleet file, as older than the one that was last in force. These clusters have work in flight.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Behind(pub Vec<ClusterName>);
+pub(super) struct Behind(pub edition::Behind, pub Vec<ClusterName>);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -144,7 +150,7 @@ impl Supervisor {
             spawned.send((results, Child::spawn(ActorKind::FleetMetrics, &counted, gauges))).ok();
         });
         let (results, gauges) = children.await.map_err(|_| StoreError::Unavailable)?;
-        let watch = Watch::new(&services.fleet_path, &mandate.borrow().fleet, services.probe_interval);
+        let watch = Watch::new(&services.loader.path, &mandate.borrow().fleet, services.probe_interval);
         Ok(Self {
             admission: Child::spawn(ActorKind::Admission, metrics, async move |own| {
                 Admission::restore(shared.clone(), address.clone(), own).await
@@ -158,7 +164,9 @@ impl Supervisor {
             watch,
             clusters: HashMap::new(),
             in_force: false,
-            is_behind: false,
+            behind: None,
+            hubs: Hubs::default(),
+            stored_listings: None,
             is_reading: false,
             handed_down_at: Timestamp::now(),
             unseen: HashSet::new(),
@@ -205,6 +213,7 @@ impl Actor for Supervisor {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.publish();
+        self.poll_files(ctx);
         ctx.run_interval(watch::POLL_EVERY, Self::poll_files);
     }
 }
@@ -213,6 +222,7 @@ impl Handler<AdmissionReady> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, _: AdmissionReady, _: &mut Context<Self>) {
+        self.publish();
         self.hand_down();
     }
 }
@@ -227,7 +237,9 @@ impl Handler<Loaded> for Supervisor {
         }
         orders.into_iter().for_each(|(name, orders)| self.assign(name, Some(orders), ctx));
         self.enlist(&fleet);
-        (self.in_force, self.is_behind) = (Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet), false);
+        self.store_listings(&fleet, ctx);
+        self.in_force = Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet);
+        self.behind = None;
         self.publish();
     }
 }
@@ -235,8 +247,8 @@ impl Handler<Loaded> for Supervisor {
 impl Handler<Behind> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Behind(busy): Behind, ctx: &mut Context<Self>) {
-        self.is_behind = true;
+    fn handle(&mut self, Behind(behind, busy): Behind, ctx: &mut Context<Self>) {
+        self.behind = Some(behind);
         self.publish();
         busy.into_iter().for_each(|name| self.assign(name, None, ctx));
     }
@@ -298,7 +310,7 @@ impl Handler<IsReady> for Supervisor {
     type Result = bool;
 
     fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
-        self.in_force || self.is_behind || !self.clusters.is_empty()
+        self.in_force || self.behind.is_some() || !self.clusters.is_empty()
     }
 }
 
@@ -307,7 +319,7 @@ impl Handler<HasEnded> for Supervisor {
 
     fn handle(&mut self, _: HasEnded, _: &mut Context<Self>) -> Self::Result {
         // What the store says about a cluster is hearsay until it has been looked at.
-        if !(self.in_force || self.is_behind) || !self.unseen.is_empty() {
+        if !(self.in_force || self.behind.is_some()) || !self.unseen.is_empty() || self.is_discovering() {
             return Box::pin(fut::ready(None));
         }
         Box::pin(self.admission.link.ask(Conclude).into_actor(self).map(|ending, _, _| ending.ok()?))

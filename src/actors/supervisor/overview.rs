@@ -8,7 +8,7 @@ use super::Supervisor;
 use crate::{
     actors::{
         Link,
-        admission::BEHIND,
+        admission::FileRefused,
         metrics::{FleetMetrics, Gather, ResultMetrics, Snapshot},
     },
     config::fleet::Fleet,
@@ -44,12 +44,13 @@ impl Lookout {
 
 impl Supervisor {
     pub(super) fn publish(&self) {
+        self.admission.link.tell(FileRefused(self.watch.error.is_some()));
         self.services.lookout.send_replace(Some(Lookout {
             gauges: self.gauges.link.clone(),
             results: self.results.link.clone(),
             fleet: self.mandate.borrow().fleet.clone(),
-            is_behind: self.is_behind,
-            fleet_error: self.watch.error.clone().or_else(|| self.is_behind.then(|| BEHIND.into())),
+            is_behind: self.behind.is_some(),
+            fleet_error: self.watch.error.clone().or_else(|| self.behind.map(|behind| behind.message())),
         }));
     }
 }

@@ -41,7 +41,7 @@ impl Supervisor {
             let directed = upgrades.filter_map(|(id, occasion)| {
                 // A cluster that has left the file gets its actor back for this.
                 if !this.clusters.contains_key(&id.cluster) {
-                    this.assign(id.cluster.clone(), (!this.is_behind).then(Default::default), ctx);
+                    this.assign(id.cluster.clone(), this.behind.is_none().then(Default::default), ctx);
                 }
                 Some(this.clusters.get(&id.cluster)?.0.link.ask(Direct {
                     id: id.clone(),

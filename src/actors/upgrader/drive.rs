@@ -228,7 +228,7 @@ impl Drive<'_> {
         if let Passage::Over = self.reporter.ask(Activity::Watch).await? {
             return Err(Interruption::Over);
         }
-        let client = self.connection.client().await?;
+        let client = self.client().await?;
         let recent = self.preflight.take().filter(|reader| reader.born().elapsed() < STALE_AFTER / 2);
         let mut listing = recent.is_none();
         let reader = match recent {
@@ -245,7 +245,7 @@ impl Drive<'_> {
         };
         loop {
             // The watches outlive a client whose credentials have to be fetched again.
-            let client = self.connection.client().await?;
+            let client = self.client().await?;
             sight.reader.use_client(client.clone());
             self.lease.hold(&client).await?;
             self.collect().await?;
@@ -298,6 +298,18 @@ impl Drive<'_> {
             }
             sight.fresh = false;
         }
+    }
+
+    /// A client for the cluster that the attempt began in. A connection that is made anew may lead to another.
+    async fn client(&mut self) -> Result<Client, Interruption> {
+        let client = self.connection.client().await?;
+        let Some(identity) = &self.job.identity else { return Ok(client) };
+        let title = format!("cluster {}", self.reporter.upgrade.id.cluster);
+        if let Err(wait) = identity.expect(&client.identity(Duration::MAX).await?, &title) {
+            self.connection.follow_kubeconfig(true).await;
+            return Err(Interruption::Blind(wait));
+        }
+        Ok(client)
     }
 
     pub fn reset_clocks(&mut self) {

@@ -50,7 +50,7 @@ impl Drive<'_> {
         }
         self.reporter.record(Report::Launched).await?;
         self.ensure_lead()?;
-        self.program = Some(program.launch(self.files(), self.tag(), kubeconfig));
+        self.program = Some(program.launch(self.files(), self.tag(), kubeconfig.to_string()));
         Ok(Sent::Instead(Flow::Proceed))
     }
 

@@ -19,10 +19,7 @@ use super::{
 };
 use crate::{
     actors::supervisor::Steer,
-    config::{
-        self,
-        settings::{DEFAULT_LISTEN, LogFormat, Settings},
-    },
+    config::settings::{DEFAULT_LISTEN, LogFormat, Settings},
     daemon::{Daemon, Keys, Prepared},
     domain::{
         outlook::Ending,
@@ -57,7 +54,7 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     simulation.write_kubeconfig(&folder.path().join("kubeconfig"))?;
     settings.fleet = folder.path().join("fleet.yaml");
     settings.set_state(&folder.path().join("state"));
-    let keys = Keys::read(&settings).map_err(super::Failure::usage)?;
+    let keys = Keys::read(&settings, true).map_err(super::Failure::usage)?;
     fs::write(&settings.fleet, story.fleet_file(0, Timestamp::now()))?;
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
@@ -68,7 +65,7 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     output::note(&hints);
     let progress = shows_progress.then(Progress::start);
     let audience = progress.as_ref().map(Progress::audience);
-    let daemon = prepared.start(&settings, config::load(&settings.fleet)?, audience).await?;
+    let daemon = prepared.start(&settings, settings.load_fleet().await?, audience).await?;
     let outcome = tokio::select! {
         outcome = play(&story, &daemon, args, &hints, &settings.fleet) => outcome,
         () = stop.requested() => Ok(interrupted),

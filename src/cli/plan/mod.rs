@@ -2,7 +2,11 @@
 
 mod render;
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
@@ -28,12 +32,15 @@ use crate::{
         run::RunPhase,
         state::{ClusterState, State},
         status::Status,
-        upgrade::{Phase, UpgradeEvent},
+        upgrade::{Omission, Phase, UpgradeEvent},
         wait::{Reason, Wait},
     },
     k8s::{connection::Connection, reader::Reader},
     metrics::daemon::DaemonMetrics,
-    preflight::{self, Brief, Checks, Occasion},
+    preflight::{
+        self, Brief, Checks, Occasion,
+        identity::{Reached, reach},
+    },
     store::{Store, StoreError},
 };
 
@@ -41,17 +48,23 @@ use crate::{
 const PARALLEL: usize = 64;
 
 pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
-    let fleet = settings.load_fleet().await.map_err(Failure::usage)?;
+    let fleet = settings.discover_fleet().await.map_err(Failure::usage)?;
     logging::init(settings.log_format, true);
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let (mut state, store, mut durations) = stored(settings).await?;
     durations.assumed = args.assume_duration;
     let metrics = DaemonMetrics::new()?;
-    state.clusters = stream::iter(&fleet.clusters)
-        .map(|cluster| find_targets(&fleet, cluster, &metrics))
-        .buffer_unordered(PARALLEL)
-        .collect()
-        .await;
+    let stored = std::mem::take(&mut state.clusters);
+    let found =
+        stream::iter(&fleet.clusters).map(|cluster| find_targets(&fleet, cluster, stored.get(&cluster.name), &metrics));
+    state.clusters = found.buffer_unordered(PARALLEL).collect().await;
+    // A cluster that has left the file may only have been renamed.
+    for (name, cluster) in stored {
+        state
+            .clusters
+            .entry(name)
+            .or_insert_with(|| Arc::new(ClusterState { listed: false, ..Arc::unwrap_or_clone(cluster) }));
+    }
     let now = args.now.unwrap_or_else(Timestamp::now);
 
     let mut rehearsal = Rehearsal::new(state, &fleet.agenda, store, None, now);
@@ -69,8 +82,17 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
         rehearsal.ledger.review(now);
     }
     let mut state = rehearsal.ledger.into_state();
-    let is_asked = |id: &UpgradeId| state.clusters.contains_key(&id.cluster) && fleet.rollout(&id.rollout).is_some();
-    state.upgrades.retain(|id, upgrade| is_asked(id) || upgrade.in_flight().is_some() || upgrade.spends_budget());
+    let is_asked = |id: &UpgradeId| {
+        state.clusters.get(&id.cluster).is_some_and(|it| it.listed) && fleet.rollout(&id.rollout).is_some()
+    };
+    state.upgrades.retain(|id, upgrade| {
+        let is_skipped = upgrade.omission() == Some(Omission::Skipped) && !upgrade.listed;
+        is_asked(id)
+            || upgrade.in_flight().is_some()
+            || upgrade.spends_budget()
+            || upgrade.is_held_unlisted()
+            || is_skipped
+    });
     let (expected, ending) = forecast(state.clone(), &fleet.agenda, &durations, now);
     add_blockers_to_come(&mut state, &ending, now);
     let is_doomed =
@@ -132,8 +154,18 @@ async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Duration
 }
 
 /// The upgrades of a rollout with a selector are known only once its clusters have been asked.
-async fn find_targets(fleet: &Fleet, cluster: &Cluster, metrics: &DaemonMetrics) -> (ClusterName, Arc<ClusterState>) {
-    let mut state = ClusterState { labels: cluster.labels.clone(), ..ClusterState::new(cluster.name.clone()) };
+async fn find_targets(
+    fleet: &Fleet,
+    cluster: &Cluster,
+    stored: Option<&Arc<ClusterState>>,
+    metrics: &DaemonMetrics,
+) -> (ClusterName, Arc<ClusterState>) {
+    let mut state = ClusterState {
+        labels: cluster.labels.clone(),
+        address: cluster.endpoint.address(),
+        identities: stored.map(|stored| stored.identities.clone()).unwrap_or_default(),
+        ..ClusterState::new(cluster.name.clone())
+    };
     let is_member = |rollout: &&Arc<Rollout>| {
         rollout.rules.selects && rollout.members.iter().any(|it| it.id.cluster == cluster.name)
     };
@@ -156,12 +188,22 @@ async fn look(
     rehearsal: &Rehearsal,
     metrics: &DaemonMetrics,
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
-    let (client, probe) = Connection::new(cluster.endpoint.clone(), metrics.clone()).probe(None).await;
+    let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
+    let mut connection = Connection::new(cluster.endpoint.clone(), metrics.clone());
+    let mut reached = reach(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
+    let is_unseen = reached.identity.as_ref().is_some_and(|identity| !rehearsal.ledger.state().has_seen(identity));
+    if reached.client.is_err() && is_unseen && cluster.may_be_replaced(&state.identities) {
+        state.identities = Default::default();
+        reached = reach(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
+    }
+    let Reached { client, server_version, identity } = reached;
+    state.probed(server_version);
+    if let Some(identity) = identity {
+        state.identities.observe(identity, cluster.hub_object());
+    }
     let upgrades = rehearsal.upgrades_in(&cluster.name).cloned().collect();
     let occasion = Occasion { is_only_probe: true, ..Occasion::default() };
     let rollouts = fleet.rollouts.clone();
     let brief = Brief { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, occasion };
-    let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
-    state.probed(probe);
     (Arc::new(state), preflight::inspect(brief, HashMap::new(), Some(&Checks::default())).await.findings)
 }

@@ -1,6 +1,6 @@
 //! Windows, freezes and limits as they are written.
 
-use std::time::Duration;
+use std::{borrow::Cow, fmt, time::Duration};
 
 use croner::{
     Cron,
@@ -11,12 +11,15 @@ use jiff::{
     civil::{Date, DateTime, Time, Weekday},
     tz::TimeZone,
 };
-use schemars::{JsonSchema, Schema, json_schema};
-use serde::Deserialize;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, SeqAccess, Visitor, value::SeqAccessDeserializer},
+};
 
 use crate::{
     config::{
-        scalars::{FromText, Parsed, choice, not_blank},
+        scalars::{FromText, Parsed, choice, not_blank, or_empty},
         text::SelectorText,
     },
     domain::{quota::Quota, version::Stream},
@@ -83,6 +86,9 @@ scoped! {
     pub struct FreezeEntry {
         pub name: String,
         pub from: Parsed<Moment>,
+        /// Whether it may select no cluster. Default: false.
+        #[serde(default, deserialize_with = "or_empty")]
+        pub allow_empty: bool,
         /// A bare date includes that day.
         pub to: Parsed<Moment>,
         /// An IANA zone. Default: UTC.
@@ -94,10 +100,64 @@ scoped! {
 scoped! {
     /// How many upgrades may be in flight at once, across rollouts.
     pub struct LimitEntry {
+        /// For `exempt` and `removed`. Default: its `per`, or else `fleet`.
+        pub name: Option<String>,
+        /// Whether it may select no cluster. Default: false.
+        #[serde(default, deserialize_with = "or_empty")]
+        pub allow_empty: bool,
         /// A label: each of its values has the limit to itself. Default: one limit for all.
         #[serde(default, deserialize_with = "not_blank")]
         pub per: Option<String>,
         pub max_concurrent: Parsed<Quota>,
+    }
+}
+
+/// A list of names, or the word `all`.
+#[derive(Debug)]
+pub enum Names {
+    All,
+    Listed(Vec<String>),
+}
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NamesVisitor)
+    }
+}
+
+struct NamesVisitor;
+
+impl<'de> Visitor<'de> for NamesVisitor {
+    type Value = Names;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of names, or `all`")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Names, E> {
+        if text.eq_ignore_ascii_case("all") {
+            Ok(Names::All)
+        } else {
+            Err(E::custom(format!("write a list in brackets, as in [{text}], or `all`")))
+        }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Names, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(names)).map(Names::Listed)
+    }
+}
+
+impl JsonSchema for Names {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Names".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": ["array", "string"], "items": {"type": "string"}, "pattern": "^all$"})
     }
 }
 

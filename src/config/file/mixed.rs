@@ -32,6 +32,9 @@ pub struct HubDiscovery {
     /// Only those with these labels in the hub.
     #[serde(default, deserialize_with = "not_blank")]
     pub selector: Option<SelectorText>,
+    /// Whether they are rebuilt from time to time, so that a cluster which was never seen may take the place of one.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub ephemeral: bool,
     /// Labels for every cluster found. They win over those in the hub.
     #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
@@ -62,6 +65,9 @@ pub struct WaiverEntry {
     /// The nodes, budgets or APIs that it is for, as the finding names them. Default: any.
     #[serde(default, deserialize_with = "not_blank")]
     pub only: Option<Vec<String>>,
+    /// The version that it is for. It is required unless there is `only`.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub version: Option<Parsed<Version>>,
     /// For the history.
     pub reason: String,
 }

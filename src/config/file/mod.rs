@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::calendar::{FreezeEntry, LimitEntry, WindowEntry};
+use self::calendar::{FreezeEntry, LimitEntry, Names, WindowEntry};
 use super::{
     scalars::{Parsed, choice, not_blank, or_empty},
     text::SelectorText,
@@ -35,10 +35,11 @@ pub struct FleetFile {
     /// With none, it is always open. With any, a cluster that none selects waits.
     #[serde(default, deserialize_with = "not_blank")]
     pub windows: Option<Vec<WindowEntry>>,
+    pub freezes: Option<Vec<FreezeEntry>>,
+    pub limits: Option<Vec<LimitEntry>>,
+    /// Guards that this edit is meant to take out, such as `freeze/sale`. Without that, their rollouts are paused.
     #[serde(default, deserialize_with = "or_empty")]
-    pub freezes: Vec<FreezeEntry>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub limits: Vec<LimitEntry>,
+    pub removed: Vec<String>,
     #[serde(default, deserialize_with = "or_empty")]
     pub rollouts: Vec<RolloutEntry>,
     #[serde(default, deserialize_with = "or_empty")]
@@ -65,6 +66,9 @@ pub struct ClusterEntry {
     pub kubeconfig: Option<PathBuf>,
     /// Default: the name.
     pub context: Option<String>,
+    /// Whether it is rebuilt from time to time, so that a cluster which was never seen may take its place.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub ephemeral: bool,
     #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
     pub labels: BTreeMap<String, String>,
@@ -91,6 +95,9 @@ pub struct KubeconfigDiscovery {
     /// A regular expression for the whole name of a context. Named groups become labels.
     #[serde(default, deserialize_with = "not_blank")]
     pub contexts: Option<String>,
+    /// Whether they are rebuilt from time to time, so that a cluster which was never seen may take the place of one.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub ephemeral: bool,
     /// Labels for every cluster found.
     #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
@@ -151,17 +158,18 @@ pub struct RolloutEntry {
     pub max_deferred: Option<Parsed<Quota>>,
     /// How long an unreachable or unhealthy cluster is waited for. Default: 30m.
     pub defer_after: Option<Parsed<Duration>>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub checks: Vec<CheckSpec>,
+    pub checks: Option<Vec<CheckSpec>>,
     /// A cluster joins the first that selects it. Default: one wave of all.
     #[serde(default, deserialize_with = "not_blank")]
     pub waves: Option<Vec<WaveEntry>>,
     /// For a mixed fleet. The first that selects a cluster wins, and replaces whole keys.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub overrides: Vec<mixed::Override>,
+    pub overrides: Option<Vec<mixed::Override>>,
     /// Findings of the preflight for Kubernetes that are not to hold a start.
     #[serde(default, deserialize_with = "or_empty")]
     pub waive: Vec<mixed::WaiverEntry>,
+    /// As the fleet's `removed`, for this rollout alone.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub removed: Vec<String>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -183,18 +191,23 @@ pub struct WaveEntry {
     pub max_failures: Option<Parsed<Quota>>,
     /// Default: the rollout's.
     pub max_deferred: Option<Parsed<Quota>>,
+    /// Whether earlier waves may take all its clusters. Default: false.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub allow_empty: bool,
 }
 
-/// Lets this rollout through windows and freezes, by name.
+/// Lets one version of this rollout through windows, freezes, limits and soaks.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exempt {
     /// These count as always open.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub windows: Vec<String>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub freezes: Vec<String>,
-    /// The version that it is for, so that it does not pass on to the next. Default: any.
+    pub windows: Option<Names>,
+    pub freezes: Option<Names>,
+    pub limits: Option<Names>,
+    /// No wave soaks for longer than this.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub soak: Option<Parsed<Duration>>,
+    /// The version that it is for. It is required, so that the exemption does not pass on to the next.
     #[serde(default, deserialize_with = "not_blank")]
     pub version: Option<Parsed<Version>>,
     /// For the history.

@@ -8,13 +8,10 @@ use jiff::{
     tz::TimeZone,
 };
 
-use super::{Document, Findings, Place, Unique, entries, selector};
+use super::{Document, Findings, Place, Unique, empty::EmptyGuards, entries, exempt::Exemption, selector};
 use crate::{
     config::{
-        file::{
-            Exempt,
-            calendar::{END_OF_DAY, Moment, ScopeEntry, WindowEntry},
-        },
+        file::calendar::{END_OF_DAY, Moment, ScopeEntry, WindowEntry},
         fleet::Cluster,
         problem::suggest,
         scalars::Parsed,
@@ -23,31 +20,33 @@ use crate::{
         agenda::{Limit, Scope},
         names::RolloutName,
         schedule::{Freeze, Hours},
-        wait::one_line,
         window::{Pattern, Span, Window, moment},
     },
 };
 
 pub(super) struct Calendar {
-    windows: Vec<Arc<Window>>,
-    freezes: Vec<Arc<Freeze>>,
+    pub windows: Vec<Arc<Window>>,
+    pub freezes: Vec<Arc<Freeze>>,
     pub limits: Vec<Limit>,
 }
 
 struct Resolver<'a> {
     rollouts: Vec<&'a str>,
-    clusters: &'a [Arc<Cluster>],
     findings: &'a mut Findings,
 }
 
-pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], findings: &mut Findings) -> Calendar {
+pub(super) fn resolve(documents: &[Document<'_>], empty: &EmptyGuards<'_>, findings: &mut Findings) -> Calendar {
+    let clusters = empty.clusters;
     let rollouts =
         entries(documents, "rollouts", |file| &file.rollouts).map(|(_, entry)| entry.name.as_str()).collect();
-    let mut resolver = Resolver { rollouts, clusters, findings };
+    let mut resolver = Resolver { rollouts, findings };
     let (mut windows, mut names) = (Vec::new(), Unique::new("window"));
     for (place, entry) in entries(documents, "windows", |file| file.windows.as_deref().unwrap_or_default()) {
         names.claim(&entry.name, &place, resolver.findings);
         let scope = resolver.scope(&place, &entry.scope());
+        if !empty.is_undiscovered && clusters.iter().all(|cluster| !scope.selector.matches(&cluster.labels)) {
+            resolver.findings.warn(&place.at("selector"), "this selects no cluster");
+        }
         let pattern = pattern(entry).map_err(|(key, message)| resolver.findings.refuse(&place.at(key), message));
         let min_remaining = entry.min_remaining.map_or(Duration::ZERO, |Parsed(it)| it);
         let window =
@@ -63,7 +62,7 @@ pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], fin
             .warn(&Place { document, key: "windows".into() }, "with no windows, upgrades may start at any time");
     }
     let (mut freezes, mut names) = (Vec::new(), Unique::new("freeze"));
-    for (place, entry) in entries(documents, "freezes", |file| &file.freezes) {
+    for (place, entry) in entries(documents, "freezes", |file| file.freezes.as_deref().unwrap_or_default()) {
         names.claim(&entry.name, &place, resolver.findings);
         let (scope, zone) = (resolver.scope(&place, &entry.scope()), zone(&entry.timezone));
         match instant(entry.from.0, &zone, false)
@@ -71,13 +70,16 @@ pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], fin
             .filter(|(start, end)| start < end)
         {
             Some((start, end)) => {
+                if end > Timestamp::now() && !entry.allow_empty {
+                    empty.check_selector(&place, "freeze", &scope.selector, resolver.findings);
+                }
                 freezes.push(Arc::new(Freeze { name: entry.name.clone(), scope, span: Span { start, end } }))
             }
             None => resolver.findings.refuse(&place.at("to"), "the freeze has to end after it begins; check the year"),
         }
     }
-    let mut limits = Vec::new();
-    for (place, entry) in entries(documents, "limits", |file| &file.limits) {
+    let (mut limits, mut names) = (Vec::new(), Unique::new("limit"));
+    for (place, entry) in entries(documents, "limits", |file| file.limits.as_deref().unwrap_or_default()) {
         let scope = resolver.scope(&place, &entry.scope());
         if let Some(key) = entry.per.as_ref().filter(|key| clusters.iter().all(|it| !it.labels.contains_key(*key))) {
             resolver
@@ -85,7 +87,20 @@ pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], fin
                 .warn(&place.at("per"), format!("no cluster has the label {key:?}, so all share one limit"));
         }
         super::require_a_slot(&place, Some(entry.max_concurrent), resolver.findings);
-        limits.push(Limit { scope, per: entry.per.clone(), max_concurrent: entry.max_concurrent.0 });
+        if !entry.allow_empty {
+            empty.check_selector(&place, "limit", &scope.selector, resolver.findings);
+        }
+        if let Some(name) = &entry.name {
+            names.claim(name, &place, resolver.findings);
+        }
+        let name = entry.name.clone().or(entry.per.clone()).unwrap_or("fleet".into());
+        limits.push(Limit {
+            name,
+            exempt: Default::default(),
+            scope,
+            per: entry.per.clone(),
+            max_concurrent: entry.max_concurrent.0,
+        });
     }
     Calendar { windows, freezes, limits }
 }
@@ -93,9 +108,6 @@ pub(super) fn resolve(documents: &[Document<'_>], clusters: &[Arc<Cluster>], fin
 impl Resolver<'_> {
     fn scope(&mut self, place: &Place<'_>, entry: &ScopeEntry<'_>) -> Scope {
         let selector = selector(place, entry.selector, self.findings);
-        if !self.clusters.is_empty() && self.clusters.iter().all(|cluster| !selector.matches(&cluster.labels)) {
-            self.findings.warn(&place.at("selector"), "this selects no cluster");
-        }
         for (key, length) in [("rollouts", entry.rollouts.map(<[_]>::len)), ("streams", entry.streams.map(<[_]>::len))]
         {
             if length == Some(0) {
@@ -171,49 +183,30 @@ fn pattern(entry: &WindowEntry) -> Result<Pattern, (&'static str, &'static str)>
 }
 
 impl Calendar {
-    /// Checks an exemption, and words it for the record.
-    pub fn exemption(&self, place: &Place<'_>, exempt: &Exempt, findings: &mut Findings) -> String {
-        let windows: Vec<_> = self.windows.iter().map(|window| window.name.as_str()).collect();
-        let freezes: Vec<_> = self.freezes.iter().map(|freeze| freeze.name.as_str()).collect();
-        let mut lifted = Vec::new();
-        for (noun, names, known) in [("window", &exempt.windows, windows), ("freeze", &exempt.freezes, freezes)] {
-            for name in names {
-                lifted.push(format!("{noun} {name}"));
-                if !known.contains(&name.as_str()) {
-                    findings.refuse(
-                        &place.at(format_args!("{noun}s")),
-                        format!("there is no {noun} {name:?}; {}", suggest(name, &known)),
-                    );
-                }
-            }
-        }
-        if lifted.is_empty() || exempt.reason.trim().is_empty() {
-            findings.refuse(place, "name the `windows` or `freezes` to pass, and give a `reason`");
-        }
-        one_line(&format!("exempt from {}: {}", lifted.join(", "), exempt.reason))
-    }
-
-    /// The distinct hours of these clusters, and each cluster's index into them.
-    pub fn hours(
+    /// The distinct hours of these clusters, each with its exemption, and each cluster's index into them.
+    pub fn hours<'a>(
         &self,
         rollout: &RolloutName,
-        exempt: Option<&Exempt>,
-        clusters: &[&Arc<Cluster>],
+        clusters: impl Iterator<Item = (&'a Cluster, Option<&'a Exemption>)>,
     ) -> (Vec<Arc<Hours>>, Vec<usize>) {
-        let (lifted_windows, lifted_freezes) = exempt.map(|it| (&it.windows[..], &it.freezes[..])).unwrap_or_default();
-        let lift = |window: &Arc<Window>| match lifted_windows.contains(&window.name) {
-            true => Arc::new(Window { pattern: Pattern::Always, ..Window::clone(window) }),
-            false => window.clone(),
-        };
         let (mut all, mut known) = (Vec::new(), HashMap::new());
-        let indexes = clusters.iter().map(|cluster| {
+        let indexes = clusters.map(|(cluster, exemption)| {
             let windows = || self.windows.iter().filter(|it| it.scope.selects(rollout, &cluster.labels));
-            let binds =
-                |it: &&Arc<Freeze>| it.scope.selects(rollout, &cluster.labels) && !lifted_freezes.contains(&it.name);
-            let freezes = || self.freezes.iter().filter(binds);
-            let key = (windows().map(Arc::as_ptr).collect::<Vec<_>>(), freezes().map(Arc::as_ptr).collect::<Vec<_>>());
+            let is_lifted = |freeze: &Freeze| exemption.is_some_and(|it| it.freezes.contains(&freeze.name));
+            let freezes =
+                || self.freezes.iter().filter(|it| it.scope.selects(rollout, &cluster.labels) && !is_lifted(it));
+            let lift = |window: &Arc<Window>| match exemption.is_some_and(|it| it.windows.contains(&window.name)) {
+                true => Arc::new(Window { pattern: Pattern::Always, ..Window::clone(window) }),
+                false => window.clone(),
+            };
+            let key = (
+                windows().map(Arc::as_ptr).collect::<Vec<_>>(),
+                freezes().map(Arc::as_ptr).collect::<Vec<_>>(),
+                exemption.is_some(),
+            );
             *known.entry(key).or_insert_with(|| {
-                let windows = (!self.windows.is_empty()).then(|| windows().map(lift).collect());
+                let is_open = self.windows.is_empty() || exemption.is_some_and(|it| it.has_all_windows);
+                let windows = (!is_open).then(|| windows().map(lift).collect());
                 all.push(Arc::new(Hours { windows, freezes: freezes().cloned().collect() }));
                 all.len() - 1
             })

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use serde_json::json;
 
-use super::{Findings, Place, checks::Components, selector};
+use super::{Findings, Place, checks::Components, exempt, selector};
 use crate::{
     config::{
         discovery,
@@ -41,22 +41,23 @@ impl<'a> Resolver<'a, '_> {
         selected: &[&Arc<Cluster>],
     ) -> (Arc<Rules>, Method, Vec<(Selector, Method)>) {
         let (place, entry) = (self.place, self.entry);
-        if !entry.overrides.is_empty() {
-            let drivers: Vec<_> = entry.overrides.iter().map(|it| json!([it.selector, it.driver])).collect();
+        let written = entry.overrides.as_deref().unwrap_or_default();
+        if !written.is_empty() {
+            let drivers: Vec<_> = written.iter().map(|it| json!([it.selector, it.driver])).collect();
             let edition = |it: &Override| {
                 (
                     it.version.as_ref().map(|it| it.0.clone()),
                     it.driver.as_ref().map(|it| it.driver().edition()).filter(|it| !it.is_empty()),
                 )
             };
-            let editions: Vec<_> = entry.overrides.iter().map(edition).filter(|it| *it != (None, None)).collect();
+            let editions: Vec<_> = written.iter().map(edition).filter(|it| *it != (None, None)).collect();
             rules.settings = short_hash(&json!([rules.settings, drivers]).to_string());
             rules.edition.extend((!editions.is_empty()).then(|| short_hash(&json!(editions).to_string())));
         }
-        let checks = self.components.resolve(place, &entry.checks, self.findings);
+        let checks = self.components.resolve(place, entry.checks.as_deref().unwrap_or_default(), self.findings);
         let own = Method { checks, ..self.method(place, &entry.driver, rules.clone(), selected) };
         let mut overrides = Vec::new();
-        for (index, it) in entry.overrides.iter().enumerate() {
+        for (index, it) in written.iter().enumerate() {
             let place = place.at(format_args!("overrides[{index}]"));
             let method =
                 self.method(&place, it.driver.as_ref().unwrap_or(&entry.driver), self.overridden(&rules, it), selected);
@@ -163,7 +164,7 @@ pub(super) fn waivers(
     selected: &[&Arc<Cluster>],
     findings: &mut Findings,
 ) -> Vec<Waiver> {
-    let mut drivers = entry.overrides.iter().filter_map(|it| it.driver.as_ref()).chain([&entry.driver]);
+    let mut drivers = entry.overrides.iter().flatten().filter_map(|it| it.driver.as_ref()).chain([&entry.driver]);
     if !entry.waive.is_empty() && !drivers.any(|spec| spec.driver().nature().whole_cluster) {
         findings
             .refuse(&place.at("waive"), "only an upgrade of Kubernetes itself has these findings; take the key out");
@@ -180,7 +181,18 @@ pub(super) fn waivers(
         if !selected.iter().any(|cluster| selector.matches(&cluster.labels)) {
             findings.warn(&place.at("selector"), "this selects none of the rollout's clusters");
         }
-        Waiver { concern: it.finding.0, selector, only: it.only.clone(), reason: it.reason.clone() }
+        let version = it.version.as_ref().map(|Parsed(version)| version.clone());
+        if version.is_none() && it.only.is_none() {
+            let line = format!("version: {}", entry.version.0);
+            findings.refuse(
+                &place,
+                format!("it would waive every such finding in every later release; add `{line}`, or `only`"),
+            );
+        }
+        if version.as_ref().is_some_and(|version| !exempt::has_version(entry, version)) {
+            findings.warn(&place, "this is for another version, and does not apply; take it out");
+        }
+        Waiver { concern: it.finding.0, selector, only: it.only.clone(), version, reason: it.reason.clone() }
     });
     waivers.collect()
 }

@@ -12,7 +12,9 @@ use super::{
     Document, Findings, Place, Unique,
     calendar::Calendar,
     checks::Components,
+    empty::EmptyGuards,
     entries,
+    exempt::{self, Exemption},
     methods::{Resolver, waivers},
     require_a_slot, selector,
 };
@@ -25,10 +27,11 @@ use crate::{
         scalars::Parsed,
     },
     domain::{
-        names::{ClusterName, TargetName, short_hash, some_of},
+        names::{ClusterName, Labels, TargetName, short_hash, some_of},
         quota::Quota,
         rollout::{DEFER_AFTER, FAILURE_LIMIT, Member, ONLY_WAVE, RESTART_TOLERANCE, Rules, Terms, Wave},
         selector::Selector,
+        wait::Wait,
     },
 };
 
@@ -43,10 +46,12 @@ fn or<T>(value: Option<Parsed<T>>, default: T) -> T {
 /// In the order in which they get slots.
 pub(super) fn resolve(
     documents: &[Document<'_>],
-    clusters: &[Arc<Cluster>],
-    calendar: &Calendar,
+    empty: &EmptyGuards<'_>,
+    unlisted: &[(Labels, Wait)],
+    calendar: &mut Calendar,
     findings: &mut Findings,
 ) -> Vec<Arc<Rollout>> {
+    let clusters = empty.clusters;
     let all: Vec<_> = entries(documents, "rollouts", |file| &file.rollouts).collect();
     let (mut names, mut components, mut targets) = (Unique::new("rollout"), Components::default(), HashMap::new());
     let mut rollouts = Vec::new();
@@ -57,14 +62,12 @@ pub(super) fn resolve(
         let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
         let (waves, selectors): (Vec<_>, Vec<_>) = waves(place, entry, findings).into_iter().unzip();
         let mut rules = rules(place, entry, waves, findings);
-        let exempt =
-            entry.exempt.as_ref().filter(|exempt| exempt.version.as_ref().is_none_or(|it| *it == entry.version));
-        if entry.exempt.is_some() && exempt.is_none() {
-            findings.warn(&place.at("exempt"), "this is for another version, and does not apply; take it out");
+        rules.undiscovered = unlisted.iter().find(|(labels, _)| own.may_match(labels)).map(|(_, wait)| wait.clone());
+        for (index, _) in entry.waves.iter().flatten().enumerate().filter(|(_, wave)| !wave.allow_empty) {
+            empty.check_wave(&place.at(format_args!("waves[{index}]")), &selectors[..=index], &selected, findings);
         }
-        rules.exempt = exempt.map(|exempt| calendar.exemption(&place.at("exempt"), exempt, findings));
-        let (hours, indexes) = calendar.hours(&rules.name, exempt, &selected);
-        rules.hours = hours;
+        let exemption = exempt::resolve(place, entry, calendar, findings);
+        let indexes = apply_calendar(&mut rules, entry, exemption.as_ref(), &selected, calendar);
         let mut resolver = Resolver { place, entry, clusters, components: &mut components, findings };
         let (rules, own, overrides) = resolver.methods(rules, &selected);
         let waivers = waivers(place, entry, &selected, findings);
@@ -89,6 +92,40 @@ pub(super) fn resolve(
     rollouts.into_iter().map(|(_, rollout)| rollout).collect()
 }
 
+/// Gives the rules their hours, less what the exemption lifts, and returns each cluster's index into those.
+fn apply_calendar(
+    rules: &mut Rules,
+    entry: &RolloutEntry,
+    exemption: Option<&Exemption>,
+    selected: &[&Arc<Cluster>],
+    calendar: &mut Calendar,
+) -> Vec<usize> {
+    let overrides = entry.overrides.iter().flatten();
+    let overrides: Vec<_> = overrides.filter_map(|it| Some((it.selector.selector().ok()?, &it.version))).collect();
+    // An override may have gone on to a version that the exemption is not for.
+    let exemption_of = |cluster: &Cluster| {
+        let own = overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
+        let version = own.and_then(|(_, version)| version.as_ref()).unwrap_or(&entry.version);
+        exemption.filter(|it| it.version.stands_for(&version.0))
+    };
+    let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster)));
+    let (hours, indexes) = calendar.hours(&rules.name, clusters);
+    rules.hours = hours;
+    let Some(exemption) = exemption else { return indexes };
+    rules.exempt = Some(exemption.text.clone());
+    let exempt: Vec<_> = selected.iter().filter(|cluster| exemption_of(cluster).is_some()).collect();
+    for limit in calendar.limits.iter_mut().filter(|limit| exemption.limits.contains(&limit.name)) {
+        limit.exempt.extend(exempt.iter().map(|cluster| (rules.name.clone(), cluster.name.clone())));
+    }
+    // A wave soaks as one, so all of the rollout's versions have to be exempt.
+    if let Some(soak) = exemption.soak.filter(|_| exempt.len() == selected.len()) {
+        for wave in &mut rules.waves {
+            wave.soak = wave.soak.min(soak);
+        }
+    }
+    indexes
+}
+
 fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Vec<(Wave, Selector)> {
     require_a_slot(place, entry.max_concurrent, findings);
     let usual = Wave {
@@ -99,10 +136,9 @@ fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Ve
         approval: false,
         soak: Duration::ZERO,
     };
-    let Some(waves) = &entry.waves else { return vec![(usual, Selector::default())] };
-    if waves.is_empty() {
-        findings.refuse(&place.at("waves"), "this list is empty; fill it, or take the key out for one wave of all");
-    }
+    let Some(waves) = entry.waves.as_ref().filter(|waves| !waves.is_empty()) else {
+        return vec![(usual, Selector::default())];
+    };
     let mut names = Unique::new("wave");
     let waves = waves.iter().enumerate().map(|(index, wave)| {
         let place = place.at(format_args!("waves[{index}]"));
@@ -160,6 +196,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
         waves,
         hours: Vec::new(),
         exempt: None,
+        undiscovered: None,
         variants: Vec::new(),
     }
 }
@@ -186,12 +223,11 @@ fn check_order(place: &Place<'_>, entry: &RolloutEntry, all: &[(Place<'_>, &Roll
 
 fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>], findings: &mut Findings) {
     let Rollout { rules, members, .. } = rollout;
+    if rules.undiscovered.is_some() {
+        return;
+    }
     if selected.is_empty() {
         return findings.warn(&place.at("selector"), "this selects no cluster");
-    }
-    for index in (0..rules.waves.len()).filter(|index| members.iter().all(|member| member.wave != Some(*index))) {
-        findings
-            .warn(&place.at(format_args!("waves[{index}]")), "no cluster is in this wave, so it will wait as NoCanary");
     }
     for index in 0..rollout.overrides.len() {
         let first_wave = members.iter().filter(|member| member.variant == index).map(|member| member.wave).min();
@@ -240,7 +276,7 @@ fn warn_of_rivals(
     }
     if let Some((other, id)) = first {
         let message = format!(
-            "rollout {} also moves {} in cluster {}; order them with `after`",
+            "rollout {} also moves {} in cluster {}, so both will wait as Conflict; order them with `after`",
             other.name, id.target, id.cluster
         );
         findings.warn(&place.at("driver"), message);

@@ -42,6 +42,8 @@ pub struct Answer {
     pub soak: Option<SoakClock>,
     /// More clusters are to take the version, so news of this one is urgent.
     pub is_spreading: bool,
+    /// A person has skipped this target under another name.
+    pub skip: Option<Wait>,
 }
 
 /// What an attempt in flight is about to do.
@@ -85,6 +87,9 @@ impl Ledger {
                 .or_else(|| self.state.kill_switch())
                 .or_else(|| run.pause_for(upgrade));
         }
+        if let Some(conflict) = self.conflict(upgrade) {
+            return Some(conflict);
+        }
         let is_done = |it: &Upgrade| it.is_out_of_scope() || (it.is_proven() && !it.has_counted_incident());
         let earlier = book.rules.after.iter().flat_map(|name| self.state.upgrades_in(name, &upgrade.id.cluster));
         let Some(undone) = earlier.into_iter().find(|it| it.listed && !is_done(it)) else {
@@ -115,7 +120,11 @@ impl Ledger {
 
     /// Every gate but the slot. `None` if the fleet file does not ask for the upgrade.
     pub fn holds(&self, id: &UpgradeId, run: RunNumber, errand: Errand) -> Option<Vec<Wait>> {
-        let (index, position) = self.place(id, run)?;
+        let Some((index, position)) = self.place(id, run) else {
+            let is_rollback =
+                self.state.upgrades.get(id).is_some_and(|it| it.is_held_unlisted() && it.rollback().is_some());
+            return is_rollback.then(|| self.state.kill_switch().into_iter().collect());
+        };
         if let Some(holds) = self.state.upgrades.get(id).and_then(|upgrade| self.holds_on_legacy(upgrade)) {
             return Some(holds);
         }
@@ -127,9 +136,11 @@ impl Ledger {
             Errand::Rescue => Vec::new(),
         };
         let own = self.state.upgrades.get(id).and_then(|upgrade| self.own_gate(book, upgrade));
-        holds.extend(
-            own.filter(|own| holds.iter().all(|wait| wait.reason != own.reason)).into_iter().collect::<Vec<_>>(),
-        );
+        match own {
+            Some(own) if own.reason == Reason::Conflict => holds.insert(0, own),
+            Some(own) if holds.iter().all(|wait| wait.reason != own.reason) => holds.push(own),
+            Some(_) | None => {}
+        }
         Some(holds)
     }
 
@@ -140,8 +151,10 @@ impl Ledger {
         if self.holds_on_legacy(upgrade).is_some() {
             return gates;
         }
-        let has_turn =
-            self.slots.is_called(id) || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
+        // Nobody calls an upgrade that the fleet file does not have.
+        let has_turn = !upgrade.listed
+            || self.slots.is_called(id)
+            || self.state.upgrades.get(id).is_some_and(|it| it.in_flight().is_some());
         let in_line = || Wait::new(Reason::WaitingForSlot, "it is ready, and waits its turn");
         gates.extend(
             self.slots.obstacle(&self.seats(upgrade), id, upgrade.errand()).or_else(|| (!has_turn).then(in_line)),
@@ -189,6 +202,7 @@ impl Ledger {
             gates,
             may_leave_stop,
             opened_at: wave.and_then(|wave| wave.stops.left_at).or(opened_at).filter(|_| leg <= tally.leg),
+            skip: known.and_then(|upgrade| self.inherited_skip(upgrade)),
             course: state.course(),
             defer: tally.deferred.contains(&position),
             probation: wave.map(|wave| wave.probation()).unwrap_or_default(),
@@ -209,7 +223,8 @@ impl Ledger {
 
     /// An attempt that nobody wants any more cannot be deferred, and must not hold its slot for ever on a dead cluster.
     fn given_up(&mut self, upgrade: &Upgrade, unwanted: Option<Wait>, now: Timestamp) -> Option<Wait> {
-        let (id, is_lost) = (&upgrade.id, upgrade.waits_for(Reason::Unreachable));
+        let (id, is_lost) =
+            (&upgrade.id, upgrade.waits_for(Reason::Unreachable) || upgrade.waits_for(Reason::IdentityChanged));
         let Some(why) = unwanted.filter(|_| is_lost) else {
             self.lost_since.remove(id);
             return None;
@@ -276,7 +291,8 @@ impl Ledger {
         let run = self.state.runs.get(&id.rollout);
         let superseded =
             run.filter(|run| run.number != upgrade.run).map(|run| Wait::superseded(run.number, &run.version));
-        let stop = superseded.or_else(|| run?.course().stop_for(upgrade));
+        let renamed = run.and_then(|run| run.renamed_to.as_ref()).map(|_| Wait::removed());
+        let stop = superseded.or_else(|| run?.course().stop_for(upgrade)).or(renamed);
         let unwanted = stop.clone().or_else(|| (!is_listed).then(Wait::removed));
         let stop = self.reason_to_stop(upgrade, activity).or(stop.filter(|_| upgrade.is_parked()));
         if let Some(why) = self.given_up(upgrade, unwanted, now).or(stop) {

@@ -3,11 +3,13 @@
 //! Everything here follows from the fleet file and the store, so a restart loses only running clocks.
 
 mod book;
+mod edits;
 mod gates;
 mod incidents;
 mod slots;
 mod soak;
 mod stops;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -20,6 +22,7 @@ use jiff::Timestamp;
 use self::{
     book::{Book, Lane},
     slots::{Seat, Slots},
+    targets::Targets,
     waves::Outside,
 };
 pub use self::{
@@ -31,12 +34,11 @@ use super::{
     agenda::{Agenda, Roster},
     change::{Change, Event, run_changes},
     legacy::Trust,
-    names::{RolloutName, UpgradeId, some_of},
-    rollout::{ONLY_WAVE, Rules},
-    run::{Course, Pause, Run, RunEvent, RunPhase, WavePhase, WaveState},
+    names::{RolloutName, UpgradeId},
+    rollout::Rules,
+    run::{Course, Run, RunEvent, RunPhase, WavePhase, WaveState},
     schedule::later,
     state::State,
-    steering::Note,
     upgrade::{SlotState, Upgrade},
     wait::{Reason, Wait},
 };
@@ -50,7 +52,10 @@ pub struct Ledger {
     /// In the order in which they get slots.
     books: Vec<Book>,
     slots: Slots,
+    targets: Targets,
     census_ends: Option<Timestamp>,
+    /// Some member has never been seen, so its target may be another's too.
+    has_new_members: bool,
     /// Nobody is called while it is set.
     pub is_closed: bool,
     wake: Wake,
@@ -77,7 +82,9 @@ impl Ledger {
             state,
             books,
             slots,
+            targets: Targets::default(),
             census_ends: None,
+            has_new_members: false,
             is_closed: false,
             wake,
             lost_since,
@@ -106,21 +113,31 @@ impl Ledger {
         (self.agenda, self.has_new_matches) = (agenda.clone(), false);
         (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(later(now, CENSUS)));
         self.state.runs.values_mut().for_each(|run| run.listed = false);
+        let mut removed_guards = self.take_edit(&agenda, now, &mut changes);
+        let mut renamed = Vec::new();
         for roster in &agenda.rosters {
             let latest = stored.get(&roster.rules.name);
             let mut run = run_for(&roster.rules, latest, now, &mut changes);
             if latest.is_none_or(|run| run.paused_in_file.is_none()) {
                 run.paused_in_file = run.paused_in_file.map(|at| self.state.after_steering(&run.rollout, at));
             }
-            if let Some(Pause { note, .. }) =
-                run.paused.as_mut().filter(|_| latest.is_none_or(|run| run.paused.is_none()))
-            {
-                note.at = self.state.after_steering(&run.rollout, note.at);
+            for earlier in self.predecessors(roster, &agenda, &stored) {
+                run.inherit(earlier);
+                renamed.push((earlier.rollout.clone(), run.rollout.clone()));
+            }
+            if let Some(removed) = &mut removed_guards {
+                self.pause_for_guards(&mut run, removed.remove(&roster.rules.name), now, &mut changes);
             }
             let earlier =
                 earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);
             self.open_book(&roster.matched(&self.state.clusters), &run, earlier);
             self.state.runs.insert(run.rollout.clone(), run);
+        }
+        self.targets = Targets::default();
+        let mut members = self.books.iter().flat_map(|book| book.members.iter());
+        self.has_new_members = members.any(|member| !self.state.upgrades.contains_key(&member.id));
+        for (old_name, name) in renamed {
+            self.state.runs.entry(old_name).and_modify(|run| run.renamed_to = Some(name));
         }
         for upgrade in self.state.upgrades.values().cloned().collect::<Vec<_>>() {
             self.enter(&upgrade, true, now);
@@ -170,6 +187,7 @@ impl Ledger {
                     known.map_or(!cluster.matches.is_empty(), |known| known.matches != cluster.matches);
                 self.state.apply(change);
             }
+            Change::Forget(_) | Change::ForgetCluster(_) => self.state.apply(change),
             _ => {}
         }
     }
@@ -205,6 +223,7 @@ impl Ledger {
     /// With `from_checkpoint`, a proven upgrade has soaked for as long as its wave has.
     fn enter(&mut self, upgrade: &Upgrade, from_checkpoint: bool, now: Timestamp) {
         let (id, mut keeps_call) = (&upgrade.id, false);
+        self.index_target(upgrade);
         if upgrade.in_flight().is_none() {
             self.lost_since.remove(id);
         }
@@ -223,7 +242,12 @@ impl Ledger {
                 hours: book.members[position].hours,
                 leg: upgrade.ladder.leg(&book.rules.via),
                 stream: upgrade.stream(),
-                limits: self.slots.limits(id, upgrade.stream(), None),
+                limits: self
+                    .slots
+                    .limits(id, upgrade.stream(), None)
+                    .into_iter()
+                    .filter(|seat| !self.slots.is_exempt(id, seat))
+                    .collect(),
             });
             keeps_call = lane.is_some() && position.and_then(|position| book.lanes.get(&position)) == lane.as_ref();
             let wave = position.and_then(|position| run.waves.get(book.wave_of(position)));
@@ -233,8 +257,9 @@ impl Ledger {
             let soaked = wave.filter(|_| from_checkpoint).filter(is_same).map(|wave| wave.soaked);
             let unseen = book.unseen.len();
             self.books[index].record(upgrade, run, lane, soaked.unwrap_or_default(), now);
-            // Only the clusters can tell a new store what went before, so it hears them out for as long as they answer.
-            if self.books[index].unseen.len() < unseen && self.state.is_new() {
+            // Only the clusters can tell a new store what went before, or show that a new member has another's target. So
+            // starts wait for as long as clusters keep answering.
+            if self.books[index].unseen.len() < unseen && (self.state.is_new() || self.has_new_members) {
                 self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
             }
         }
@@ -273,7 +298,8 @@ impl Ledger {
                 let outside = Outside {
                     fleet_hold: self.state.fleet_hold(),
                     earlier_rollout: self.unfinished(&rules.after),
-                    is_incomplete: self.has_new_matches && rules.selects,
+                    is_incomplete: (self.has_new_matches && rules.selects)
+                        || rules.undiscovered.as_ref().is_some_and(|wait| wait.reason == Reason::InProgress),
                     is_awaited: self.is_awaited(&rules.name),
                 };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
@@ -383,17 +409,6 @@ fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Ve
             }
             Run::new(rules, latest, now)
         });
-    // A file that was cut short is often valid, and would let every cluster go at once.
-    let known = latest.filter(|run| run.is_live()).into_iter().flat_map(|run| &run.waves).map(|wave| &wave.name);
-    let dropped: Vec<_> =
-        known.filter(|name| name.as_str() != ONLY_WAVE && rules.waves.iter().all(|it| it.name != **name)).collect();
-    if !dropped.is_empty() && run.paused.is_none() {
-        let reason = format!("an edit dropped waves of a live run: {}", some_of(dropped));
-        let event = Event { by: Some("fleetup".into()), message: reason.clone(), ..Event::new(now, "Pause", None) };
-        changes.push(event.of_run(&run));
-        run.paused =
-            Some(Pause { note: Note { by: "fleetup".into(), at: now, reason: Some(reason) }, is_automatic: true });
-    }
     run.follow(rules, now);
     run
 }

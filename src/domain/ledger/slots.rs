@@ -71,6 +71,12 @@ impl Slots {
             .collect()
     }
 
+    /// Whether the upgrade takes this seat without waiting for it.
+    pub fn is_exempt(&self, id: &UpgradeId, seat: &Seat) -> bool {
+        let Seat::Limit(index, _) = seat else { return false };
+        self.agenda.limits[*index].exempt.contains(&(id.rollout.clone(), id.cluster.clone()))
+    }
+
     pub fn release(&mut self, id: &UpgradeId) {
         for seat in self.claims.remove(id).into_iter().flat_map(|claim| claim.seats) {
             self.used.entry(seat).and_modify(|used| *used -= 1);
@@ -136,7 +142,7 @@ impl Slots {
     }
 
     pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Errand) -> Option<Wait> {
-        let seat = seats.iter().find(|seat| self.is_full(seat, Some(own), errand))?;
+        let seat = seats.iter().find(|seat| self.is_full(seat, Some(own), errand) && !self.is_exempt(own, seat))?;
         let cause = match seat {
             Seat::Cluster(_) => {
                 return Some(Wait::new(Reason::ClusterBusy, "another target is moving in this cluster"));

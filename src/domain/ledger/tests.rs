@@ -1,4 +1,5 @@
 use super::*;
+use crate::domain::steering::Note;
 use crate::domain::{
     fixtures::{agenda, at, fault, finished, id, rules, upgrading, waiting, wave},
     names::RunNumber,

@@ -20,7 +20,8 @@ pub struct Outside {
     pub earlier_rollout: Option<Wait>,
     /// Another rollout comes `after` this one.
     pub is_awaited: bool,
-    /// A selector has found targets that the books do not have yet, so no wave can be known to be done.
+    /// A selector has found targets that the books do not have yet, or a hub is being asked for the first time, so no
+    /// wave can be known to be done.
     pub is_incomplete: bool,
 }
 
@@ -249,13 +250,14 @@ impl Book {
         if let Some(halt) = halt {
             return ForwardStatus::Halted(halt);
         }
+        let removed_guards = run.pause(Timestamp::MIN).filter(|pause| pause.reason == Reason::GuardRemoved);
         if self.members.is_empty() {
             let wait = Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector");
-            return ForwardStatus::Progressing(Some(wait));
+            return ForwardStatus::Progressing(removed_guards.or(self.rules.undiscovered.clone()).or(Some(wait)));
         }
         let unfinished = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
         if unfinished.is_none() && !self.any(|tally| &tally.open) && !self.any(|tally| &tally.left_behind) {
-            return self.final_status();
+            return self.final_status(removed_guards);
         }
         if let Some(pause) = pause {
             return ForwardStatus::Paused(pause);
@@ -264,12 +266,16 @@ impl Book {
         ForwardStatus::Progressing(self.incident_hold.clone().or_else(of_wave).or_else(|| self.stragglers()))
     }
 
-    fn final_status(&self) -> ForwardStatus {
+    fn final_status(&self, removed_guards: Option<Wait>) -> ForwardStatus {
+        if let Some(wait) = &self.rules.undiscovered {
+            return ForwardStatus::Progressing(removed_guards.or(Some(wait.clone())));
+        }
+        let hold = removed_guards.or(self.incident_hold.clone());
         if self.any(|tally| &tally.missed) {
-            return ForwardStatus::Incomplete(self.incident_hold.clone());
+            return ForwardStatus::Incomplete(hold);
         }
         if self.any(|tally| &tally.on_version) {
-            return ForwardStatus::Completed(self.incident_hold.clone());
+            return ForwardStatus::Completed(hold);
         }
         let wait = if self.members.iter().all(|member| member.id.target.stands_for_selector()) {
             Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")

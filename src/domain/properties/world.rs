@@ -158,7 +158,13 @@ impl World {
             let streams = if rng.bool() { vec![] } else { vec![Stream::Y] };
             if rng.bool() {
                 let scope = Scope { streams, ..Scope::default() };
-                limits.push(Limit { scope, per, max_concurrent: Quota::Count(rng.usize(1..4)) });
+                limits.push(Limit {
+                    name: String::new(),
+                    exempt: Default::default(),
+                    scope,
+                    per,
+                    max_concurrent: Quota::Count(rng.usize(1..4)),
+                });
             }
         }
         let labels = |(name, it): (&ClusterName, &Cluster)| {
@@ -166,7 +172,7 @@ impl World {
         };
         Self {
             kind,
-            agenda: Arc::new(Agenda { rosters, limits, labels: clusters.iter().map(labels).collect() }),
+            agenda: Arc::new(Agenda { rosters, limits, labels: clusters.iter().map(labels).collect(), summary: None }),
             clusters,
             targets,
             hours,

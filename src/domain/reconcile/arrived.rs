@@ -154,7 +154,7 @@ pub(super) fn observe(
         weight = Weight::Counted;
     }
     let mut waits: Vec<_> = health.incident.iter().map(|incident| incident.wait()).collect();
-    waits.extend(unknown.filter(|_| needs_health));
+    waits.extend(unknown.filter(|wait| needs_health || wait.reason == Reason::IdentityChanged));
     upgrade.transition(UpgradeEvent::HealthObserved { health, weight, waits }, now);
 
     if let Some(why) = verdict {

@@ -49,6 +49,10 @@ pub fn decide(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
     if let Some(survey) = survey {
         record(upgrade, survey, situation);
     }
+    if let Some(skip) = answer.skip.clone().filter(|_| !survey.is_some_and(Survey::has_arrived)) {
+        upgrade.transition(UpgradeEvent::Omitted(Omission::Skipped, vec![skip]), now);
+        return Action::None;
+    }
     if follow_course(upgrade, &answer.course, now) || finding.is_unchanged {
         return Action::None;
     }
@@ -91,6 +95,10 @@ fn record(upgrade: &mut Upgrade, survey: &Survey, situation: Situation<'_>) {
         upgrade.remember_version(&earlier);
     }
     upgrade.settings.clone_from(&rules.settings);
+    if finding.target_uid.is_some() {
+        upgrade.target_uid.clone_from(&finding.target_uid);
+        upgrade.manager.clone_from(&finding.manager);
+    }
     upgrade.target_state.clone_from(&finding.state);
     upgrade.warnings.clone_from(&finding.warnings);
     upgrade.held = survey.held.as_ref().map(|held| held.message.clone());

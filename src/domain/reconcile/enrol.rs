@@ -67,6 +67,7 @@ impl ClusterReconciler {
             self.timers.remove(&id);
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
+                upgrade.unlisted_at.get_or_insert(now);
                 // A rollback, and the halt that goes with it, outlast a gap in the file.
                 if upgrade.is_waiting() && upgrade.rollback().is_none() && !id.target.stands_for_selector() {
                     upgrade.transition(UpgradeEvent::Omitted(Omission::Removed, vec![Wait::removed()]), now);
@@ -94,6 +95,7 @@ impl ClusterReconciler {
                     *upgrade = fresh(Some(upgrade));
                 }
                 upgrade.listed = true;
+                upgrade.unlisted_at = None;
                 upgrade.wave = wave.clone();
                 upgrade.transition(UpgradeEvent::Relisted, now);
             });

@@ -5,9 +5,11 @@ mod arrived;
 mod decide;
 mod enrol;
 mod pending;
+mod steer;
 #[cfg(test)]
 mod tests;
 mod timer;
+mod unlisted;
 
 use std::{
     collections::{BTreeMap, HashMap},

@@ -90,7 +90,7 @@ fn is_in_trouble(survey: &Survey, situation: Situation<'_>) -> bool {
 }
 
 fn is_paused(situation: Situation<'_>) -> bool {
-    situation.answer.gates.iter().any(|gate| gate.reason == Reason::Paused)
+    situation.answer.gates.iter().any(|gate| gate.reason.is_pause())
 }
 
 fn go_forward(

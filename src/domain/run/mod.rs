@@ -43,7 +43,11 @@ pub struct Run {
     /// Since when the file has `paused: true`. Taking a paused rollout out of the file does not resume it.
     pub paused_in_file: Option<Timestamp>,
     /// It passes on to the next run.
-    pub paused: Option<Pause>,
+    pub paused: Option<Note>,
+    /// Set while a guard is gone from the fleet file, and nobody has said that it is meant to be.
+    pub removed_guards: Option<RemovedGuards>,
+    /// The rollout that has taken its pause, its abort and its bad versions over, since this one left the file.
+    pub renamed_to: Option<RolloutName>,
     /// What the file exempts it from, and why.
     pub exempt: Option<String>,
     state: RunState,
@@ -53,12 +57,12 @@ pub struct Run {
     pub earlier: EarlierRuns,
 }
 
-/// A pause of one rollout.
+/// The pause that follows when guards vanish.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pause {
-    pub note: Note,
-    /// fleetup has paused the rollout itself, and no person.
-    pub is_automatic: bool,
+pub struct RemovedGuards {
+    pub since: Timestamp,
+    /// Names them, and the ways to go on.
+    pub message: String,
 }
 
 /// What a rollout remembers of its earlier runs.
@@ -88,15 +92,33 @@ impl Run {
         let Some(earlier) = earlier else { return run };
         run.number = RunNumber(earlier.number.0 + 1);
         run.paused.clone_from(&earlier.paused);
+        run.removed_guards.clone_from(&earlier.removed_guards);
         run.earlier = earlier.memory();
-        if let Some(bad) = run.earlier.bad.iter().find(|bad| run.repeats(bad)) {
-            let (version, number, name) = (&run.version, bad.number, &run.rollout);
+        run.halt_if_bad();
+        run
+    }
+
+    fn halt_if_bad(&mut self) {
+        if let Some(bad) = self.earlier.bad.iter().find(|bad| self.repeats(bad)) {
+            let (version, number, name) = (&self.version, bad.number, &self.rollout);
             let message = format!(
                 "version {version} was halted or rolled back in run {number}; to try it again: `fleetup retry {name} --all-clusters`"
             );
-            run.state = RunState::FailedBefore(Wait::new(Reason::FailedBefore, message));
+            self.state = RunState::FailedBefore(Wait::new(Reason::FailedBefore, message));
         }
-        run
+    }
+
+    /// Takes over what has stopped a rollout of the same targets, which has left the fleet file.
+    pub fn inherit(&mut self, earlier: &Self) {
+        self.paused = self.paused.take().or(earlier.paused.clone());
+        self.earlier.bad.extend(earlier.memory().bad);
+        if !matches!(self.state, RunState::Forward(_)) {
+            return;
+        }
+        self.halt_if_bad();
+        if let (RunState::Aborted { note, .. }, true) = (&earlier.state, earlier.version == self.version) {
+            self.transition(RunEvent::Aborted(note.clone()));
+        }
     }
 
     /// With nothing of the fleet file's yet.
@@ -114,6 +136,8 @@ impl Run {
             listed: true,
             paused_in_file: None,
             paused: None,
+            removed_guards: None,
+            renamed_to: None,
             exempt: None,
             state: RunState::Forward(ForwardStatus::Progressing(None)),
             has_completed: false,
@@ -178,6 +202,7 @@ impl Run {
     /// Takes the file's present rules, and keeps what each wave has been through.
     pub fn follow(&mut self, rules: &Rules, now: Timestamp) {
         self.listed = true;
+        self.renamed_to = None;
         self.driver.clone_from(&rules.terms.driver);
         self.exempt.clone_from(&rules.exempt);
         self.nature = rules.terms.nature;
@@ -210,13 +235,17 @@ impl Run {
             Course::Forward => None,
             Course::Aborted(note) | Course::Back(RunRollback { note, .. }) => Some(note.at),
         };
-        [turned, self.paused.as_ref().map(|pause| pause.note.at), self.paused_in_file].into_iter().flatten()
+        let removed_at = self.removed_guards.as_ref().map(|guards| guards.since);
+        [turned, self.paused.as_ref().map(|note| note.at), self.paused_in_file, removed_at].into_iter().flatten()
     }
 
     /// The pause that took effect after `since`, if there is one.
     pub fn pause(&self, since: Timestamp) -> Option<Wait> {
+        if let Some(guards) = self.removed_guards.as_ref().filter(|guards| guards.since >= since) {
+            return Some(Wait::new(Reason::GuardRemoved, &guards.message));
+        }
         let message = match (&self.paused, self.paused_in_file) {
-            (Some(Pause { note, .. }), _) if note.at >= since => {
+            (Some(note), _) if note.at >= since => {
                 format!("paused {note}; go on with `fleetup resume {}`", self.rollout)
             }
             (_, Some(at)) if at >= since && self.listed => "the fleet file has `paused: true`".into(),

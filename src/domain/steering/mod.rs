@@ -3,13 +3,14 @@
 mod run;
 mod upgrade;
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
     change::{Change, Event, run_changes},
+    edit::Baselines,
     legacy::Trust,
     names::{RolloutName, RunNumber, UpgradeId, some_of},
     run::{Run, RunEvent, RunState},
@@ -216,7 +217,7 @@ impl Command {
             Verb::Resume => self.resume(&mut run, state),
             Verb::Abort => self.abort(&mut run, state),
             Verb::Approve => self.approve(&mut run),
-            Verb::Rollback if self.flags.all_clusters => self.roll_back_run(&mut run, state),
+            Verb::Rollback if self.flags.all_clusters && run.listed => self.roll_back_run(&mut run, state),
             Verb::Retry if matches!(run.state(), RunState::FailedBefore(_)) => {
                 run.transition(RunEvent::Retried);
                 Ok(format!("Version {} of {name} is tried again, from the first wave.", run.version))
@@ -239,6 +240,11 @@ impl Command {
             upgrades = self.plan_upgrades(state, before).unwrap_or_default();
         }
         let mut changes = vec![self.event(Some(run.number), None)];
+        if before.removed_guards.is_some() && run.removed_guards.is_none() {
+            let mut baselines = Baselines::clone(&state.baselines);
+            baselines.accept(name);
+            changes.push(Change::Baselines(Arc::new(baselines)));
+        }
         changes.extend(run_changes(Some(before), &run, self.note.at));
         Ok(Steered { changes, upgrades, message })
     }
@@ -252,7 +258,10 @@ impl Command {
         let fits = |wanted: &Option<String>, found: &str| wanted.as_ref().is_none_or(|wanted| wanted == found);
         // The failure of a cluster that has left the file still halts the run.
         let clears_failures = matches!(self.verb, Verb::Skip | Verb::Resume);
-        let is_known = |upgrade: &Upgrade| upgrade.listed || (clears_failures && upgrade.spends_budget());
+        let is_known = |upgrade: &Upgrade| {
+            let is_held = upgrade.is_held_unlisted() && matches!(self.verb, Verb::Skip | Verb::Rollback);
+            upgrade.listed || is_held || (clears_failures && upgrade.spends_budget())
+        };
         let all = || state.upgrades_of(&run.rollout).filter(|upgrade| is_known(upgrade));
         let named = all().filter(|it| {
             fits(wave, it.wave.as_str()) && fits(cluster, it.id.cluster.as_str()) && fits(target, it.id.target.as_str())
@@ -260,7 +269,10 @@ impl Command {
         let occasion = Occasion { run: run.number, at: state.after_steering(&run.rollout, self.note.at) };
         let (mut upgrades, mut refusal) = (Vec::new(), None);
         for upgrade in named {
+            let cluster = state.clusters.get(&upgrade.id.cluster);
+            let is_replaced = cluster.is_some_and(|cluster| cluster.identities.replacement.is_some());
             match self.event_for(upgrade, occasion) {
+                Err(_) if is_replaced && self.verb == Verb::Retry => upgrades.push((upgrade.id.clone(), occasion)),
                 Ok(_) => upgrades.push((upgrade.id.clone(), occasion)),
                 Err(why) => refusal = refusal.or(Some(why)),
             }
@@ -270,6 +282,12 @@ impl Command {
         }
         if let Some(why) = refusal {
             return Err(Refusal::Conflict(format!("nothing was changed: {why}")));
+        }
+        if !run.listed {
+            let name = &run.rollout;
+            return Err(Refusal::Conflict(format!(
+                "rollout {name} has left the fleet file, and fleetup holds no such target for it; put the rollout back first"
+            )));
         }
         let known = some_of(all().map(|it| format!("{} ({})", it.id.cluster, it.id.target)));
         Err(Refusal::Unknown(format!("rollout {} has no such upgrade; it has: {known}", run.rollout)))

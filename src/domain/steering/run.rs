@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{Command, Note};
 use crate::domain::{
     names::some_of,
-    run::{Course, Pause, Run, RunEvent, RunPhase, RunRollback, RunState},
+    run::{Course, Run, RunEvent, RunPhase, RunRollback, RunState},
     state::State,
     version::Version,
 };
@@ -19,7 +19,7 @@ impl Command {
     }
 
     pub(super) fn pause(&self, run: &mut Run, state: &State) -> Result<String, String> {
-        run.paused = Some(Pause { note: self.dated_note(run, state), is_automatic: false });
+        run.paused = Some(self.dated_note(run, state));
         if let Some(wait) = run.pause(Timestamp::MIN) {
             run.transition(RunEvent::Paused(wait));
         }
@@ -28,7 +28,8 @@ impl Command {
 
     pub(super) fn resume(&self, run: &mut Run, state: &State) -> Result<String, String> {
         let name = run.rollout.clone();
-        let was_paused = run.paused.take().is_some();
+        let lacked_guards = run.removed_guards.take().is_some();
+        let was_paused = run.paused.take().is_some() || lacked_guards;
         let other_pause = state.fleet_hold().or(run.pause(Timestamp::MIN));
         if other_pause.is_none() {
             run.transition(RunEvent::Resumed);
@@ -36,6 +37,7 @@ impl Command {
         let is_lifted = self.flags.accept_failures && matches!(run.state(), RunState::Forward(_));
         let halt = run.wait().filter(|_| run.phase() == RunPhase::Halted && !is_lifted);
         match other_pause.or(halt) {
+            None if lacked_guards => Ok(format!("Rollout {name} goes on, without the guards that were removed.")),
             None => Ok(format!("Rollout {name} is not paused any more.")),
             Some(wait) if was_paused || is_lifted => Ok(format!("That is done, but: {}", wait.message)),
             Some(wait) => Err(format!("no command has paused rollout {name}: {}", wait.message)),

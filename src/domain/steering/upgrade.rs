@@ -3,8 +3,9 @@
 use super::{Command, Note, Occasion, Verb};
 use crate::domain::{
     names::some_of,
-    upgrade::{Arrival, Omission, Phase, Upgrade, UpgradeEvent, UpgradeState, Weight, attempt::Stage},
+    upgrade::{Arrival, Omission, Phase, Rollback, Upgrade, UpgradeEvent, UpgradeState, Weight, attempt::Stage},
     version::Version,
+    wait::Reason,
 };
 
 impl Command {
@@ -13,6 +14,14 @@ impl Command {
         let event = match self.verb {
             // This is how a cluster that will never finish gives up its slot, in whichever run.
             Verb::Skip if upgrade.is_overdue() => Ok(UpgradeEvent::Skipped(self.note.clone())),
+            Verb::Skip if upgrade.is_held_unlisted() => Ok(UpgradeEvent::Skipped(self.note.clone())),
+            Verb::Rollback if upgrade.is_held_unlisted() => {
+                self.roll_back_unlisted(upgrade, Note { at, ..self.note.clone() })
+            }
+            // It is the management cluster that has changed. A change of the cluster itself has been accepted by now.
+            Verb::Retry if upgrade.waits_for(Reason::IdentityChanged) && upgrade.in_flight().is_none() => {
+                Ok(UpgradeEvent::ClusterReplaced)
+            }
             _ if upgrade.run != run && upgrade.in_flight().is_some() => Err(has_to_end(upgrade)),
             _ if upgrade.run != run => Err("has not joined this run yet".to_owned()),
             Verb::Skip => self.skip(upgrade),
@@ -62,6 +71,16 @@ impl Command {
             return Err("only what has failed or was skipped can be retried".into());
         }
         Ok(UpgradeEvent::Retried { repair, note: self.note.clone() })
+    }
+
+    fn roll_back_unlisted(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, String> {
+        let attempt =
+            upgrade.holding_attempt().ok_or("its undo is not in the store; put it back in the fleet file first")?;
+        let (from, to) = (attempt.to.clone(), attempt.from.clone());
+        if self.flags.to.as_ref().is_some_and(|wanted| wanted != to.as_str()) {
+            return Err(format!("the fleet file no longer has it, so it can go back only to {to}"));
+        }
+        Ok(UpgradeEvent::RollbackRequested(Box::new(Rollback { note, from, to, is_urgent: true, cause: None })))
     }
 
     fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, String> {

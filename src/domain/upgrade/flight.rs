@@ -99,6 +99,10 @@ fn withdrawn(upgrade: &mut Upgrade, origin: Origin, wait: Wait) -> UpgradeState 
 pub(super) fn abandoned(upgrade: &mut Upgrade, flight: Flight, why: Wait, now: Timestamp) -> UpgradeState {
     let mut attempt = flight.attempt;
     attempt.fault = Some(why.clone());
+    // A probe says it more exactly, if the fleet file still asks for one.
+    if attempt.terms.nature.pausable && attempt.opening == Opening::Landed {
+        upgrade.held.get_or_insert_with(|| format!("the upgrade to {} was stopped half-way", attempt.to));
+    }
     record_result(upgrade, &mut attempt, Outcome::Failed, Some(Vec::new()), now);
     upgrade.last_attempt = Some(Box::new(attempt));
     if let Some(rollback) = flight.next_rollback {

@@ -12,7 +12,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use self::attempt::{Attempt, Report, Stage};
+use self::attempt::{Attempt, Kind, Report, Stage};
 pub use self::{
     state::{
         Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Phase, Retry, Rollback, SlotState,
@@ -22,6 +22,7 @@ pub use self::{
 };
 use super::{
     health::Incident,
+    identity::Manager,
     ladder::Ladder,
     legacy::Legacy,
     names::{RunNumber, UpgradeId, WaveName},
@@ -43,6 +44,8 @@ pub struct Upgrade {
     pub revision: u32,
     /// Whether the fleet file selects this target.
     pub listed: bool,
+    /// Since when it does not.
+    pub unlisted_at: Option<Timestamp>,
     pub wave: WaveName,
     state: UpgradeState,
     /// The latest attempt of this hop, once it has ended.
@@ -75,6 +78,11 @@ pub struct Upgrade {
     pub rollback_failed: bool,
     /// Those that it ran before, the latest last.
     pub earlier_versions: Vec<Version>,
+    /// The same for every name under which the target can be reached.
+    pub target_uid: Option<Arc<str>>,
+    pub manager: Option<Box<Manager>>,
+    /// The attempt that made the change which is `held`, once that is no longer the last attempt.
+    pub held_by: Option<Box<Attempt>>,
 }
 
 /// A move that was not taken back. Going to its `from` is a rollback, and no downgrade.
@@ -105,6 +113,7 @@ impl Upgrade {
             run,
             revision: 0,
             listed: true,
+            unlisted_at: None,
             wave,
             state: UpgradeState::default(),
             last_attempt: None,
@@ -125,6 +134,9 @@ impl Upgrade {
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
             rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),
             earlier_versions: earlier.map(|earlier| earlier.earlier_versions.clone()).unwrap_or_default(),
+            target_uid: earlier.and_then(|earlier| earlier.target_uid.clone()),
+            manager: earlier.and_then(|earlier| earlier.manager.clone()),
+            held_by: earlier.and_then(Self::holding_attempt).cloned().map(Box::new),
         }
     }
 
@@ -253,7 +265,18 @@ impl Upgrade {
     }
 
     pub fn is_shown(&self) -> bool {
-        self.listed || self.flight().is_some()
+        self.listed || self.flight().is_some() || self.is_held_unlisted()
+    }
+
+    /// The fleet file no longer asks for it, and a change of fleetup's is still in place. `skip` gives that up.
+    pub fn is_held_unlisted(&self) -> bool {
+        !self.listed && self.held.is_some() && self.flight().is_none() && self.omission() != Some(Omission::Skipped)
+    }
+
+    /// The attempt that has the undo for what is `held`.
+    pub fn holding_attempt(&self) -> Option<&Attempt> {
+        self.held.as_ref()?;
+        self.last_attempt.as_deref().filter(|attempt| attempt.kind == Kind::Upgrade).or(self.held_by.as_deref())
     }
 
     pub fn is_parked(&self) -> bool {

@@ -57,12 +57,19 @@ pub enum UpgradeEvent {
     Skipped(Note),
     RollbackRequested(Box<Rollback>),
     FailureAccepted,
+    /// Another cluster has taken the place of the one that all this was about.
+    ClusterReplaced,
 }
 
 impl Upgrade {
     pub fn transition(&mut self, event: UpgradeEvent, now: Timestamp) {
+        let holding = self.holding_attempt().cloned();
         let state = std::mem::take(&mut self.state);
         self.state = transition(self, state, event, now);
+        self.held_by = None;
+        if self.held.is_some() && self.holding_attempt().is_none() {
+            self.held_by = holding.map(Box::new);
+        }
         if !self.has_failure() {
             self.is_failure_accepted = false;
         }
@@ -158,12 +165,14 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             InFlight(_) | Arrived(_) | RollbackWaiting { .. } => state,
         },
         UpgradeEvent::Skipped(note) => match state {
+            Arrived(_) if !upgrade.listed && upgrade.held.is_some() => skipped(&note),
             Arrived(arrived) => excused(upgrade, arrived, &note),
             InFlight(flight) if flight.attempt.stage == Stage::Overdue => {
                 upgrade.last_attempt = Some(Box::new(Attempt { stage: Stage::Ended, ..flight.attempt }));
                 skipped(&note)
             }
             Waiting(_) | RollbackWaiting { .. } | Failed(_) => skipped(&note),
+            Omitted { .. } if !upgrade.listed => skipped(&note),
             InFlight(_) | Omitted { .. } => state,
         },
         UpgradeEvent::RollbackRequested(rollback) => match state {
@@ -176,7 +185,39 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             upgrade.is_failure_accepted = true;
             state
         }
+        UpgradeEvent::ClusterReplaced => replaced(upgrade, state, now),
     }
+}
+
+/// Nothing that was known of the target holds for the new one. A failure still counts, and a skip stays.
+fn replaced(upgrade: &mut Upgrade, state: UpgradeState, now: Timestamp) -> UpgradeState {
+    let why = Wait::new(Reason::Removed, "another cluster has taken the place of the one that it was in");
+    upgrade.last_attempt = None;
+    let state = match state {
+        UpgradeState::InFlight(flight) => {
+            let is_rollback = matches!(flight.origin, Origin::Rollback(_)) || flight.next_rollback.is_some();
+            let cause = flight.attempt.fault.clone().or(is_rollback.then(|| why.clone()));
+            let stopped = flight::abandoned(upgrade, *flight, why, now);
+            cause.map_or(stopped, |cause| failed(FailureKind::Failed, cause))
+        }
+        UpgradeState::Failed(failure) => failed(failure.kind, failure.cause),
+        UpgradeState::RollbackWaiting { rollback, .. } => failed(FailureKind::Failed, rollback.cause.unwrap_or(why)),
+        UpgradeState::Arrived(arrived) if arrived.how == Arrival::Late => failed(FailureKind::Failed, why),
+        UpgradeState::Omitted { why, .. } if !why.is_out_of_scope() => state,
+        UpgradeState::Waiting(_) | UpgradeState::Arrived(_) | UpgradeState::Omitted { .. } => UpgradeState::default(),
+    };
+    upgrade.from = None;
+    upgrade.ladder.origin = None;
+    upgrade.ladder.passed.clear();
+    upgrade.running = None;
+    upgrade.held = None;
+    upgrade.target_state = None;
+    upgrade.last_move = None;
+    upgrade.rollback_failed = false;
+    upgrade.earlier_versions.clear();
+    upgrade.target_uid = None;
+    upgrade.manager = None;
+    state
 }
 
 /// The last attempt stays in the history only.

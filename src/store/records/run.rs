@@ -10,8 +10,8 @@ use crate::domain::{
     names::{RolloutName, RunNumber, WaveName},
     rollout::Nature,
     run::{
-        BadRun, Course, EarlierRuns, ForwardStatus, Pause, RollbackStatus, Run, RunPhase, RunRollback, RunState,
-        WavePhase, WaveState, WaveStops,
+        BadRun, Course, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
+        RunState, WavePhase, WaveState, WaveStops,
     },
     steering::Note,
     version::Version,
@@ -35,9 +35,10 @@ pub struct RunRecord {
     listed: bool,
     paused_in_file: Option<Timestamp>,
     paused: Option<Note>,
-    /// A record of format 4 has none, and says so in the note.
-    #[serde(default)]
-    paused_automatically: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    removed_guards: Option<RemovedGuardsRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    renamed_to: Option<RolloutName>,
     course: CourseRecord,
     #[serde(default, skip_serializing_if = "is_default")]
     rollback_to: Option<Version>,
@@ -56,6 +57,12 @@ pub struct RunRecord {
     bad_runs: Vec<BadRunRecord>,
     #[serde(default)]
     unfinished_runs: Vec<RunNumber>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RemovedGuardsRecord {
+    since: Timestamp,
+    message: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -204,8 +211,12 @@ impl From<&Run> for RunRecord {
             created_at: run.created_at,
             listed: run.listed,
             paused_in_file: run.paused_in_file,
-            paused: run.paused.as_ref().map(|pause| pause.note.clone()),
-            paused_automatically: run.paused.as_ref().map(|pause| pause.is_automatic),
+            paused: run.paused.clone(),
+            removed_guards: run
+                .removed_guards
+                .clone()
+                .map(|RemovedGuards { since, message }| RemovedGuardsRecord { since, message }),
+            renamed_to: run.renamed_to.clone(),
             course,
             rollback_to,
             rollback_now,
@@ -264,9 +275,10 @@ impl From<RunRecord> for Run {
         run.edition = record.edition;
         run.listed = record.listed;
         run.paused_in_file = record.paused_in_file;
-        run.paused = record
-            .paused
-            .map(|note| Pause { is_automatic: record.paused_automatically.unwrap_or(note.by == "fleetup"), note });
+        run.paused = record.paused;
+        run.removed_guards =
+            record.removed_guards.map(|RemovedGuardsRecord { since, message }| RemovedGuards { since, message });
+        run.renamed_to = record.renamed_to;
         run.exempt = record.exempt;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();

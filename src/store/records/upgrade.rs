@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{attempt::AttemptRecord, is_default};
 use crate::domain::{
     health::{Health, Incident, PartTracker},
+    identity::Manager,
     ladder::Ladder,
     legacy::Legacy,
     names::{RunNumber, UpgradeId, WaveName},
@@ -69,6 +70,14 @@ pub struct UpgradeRecord {
     /// A record of format 4 has none.
     #[serde(default)]
     earlier_versions: Option<Vec<Version>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unlisted_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    target_uid: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    manager: Option<Box<Manager>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    held_by: Option<AttemptRecord>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -204,6 +213,10 @@ impl From<&Upgrade> for UpgradeRecord {
             }),
             rollback_failed: upgrade.rollback_failed,
             earlier_versions: Some(upgrade.earlier_versions.clone()),
+            unlisted_at: upgrade.unlisted_at,
+            target_uid: upgrade.target_uid.clone(),
+            manager: upgrade.manager.clone(),
+            held_by: upgrade.held_by.clone().map(|attempt| AttemptRecord::new(*attempt, false)),
         }
     }
 }
@@ -236,6 +249,10 @@ impl From<UpgradeRecord> for Upgrade {
             LastResult { from, to, succeeded, alerts, started_at, completed_at }
         });
         upgrade.rollback_failed = record.rollback_failed;
+        upgrade.unlisted_at = record.unlisted_at;
+        upgrade.target_uid = record.target_uid;
+        upgrade.manager = record.manager;
+        upgrade.held_by = record.held_by.map(|attempt| Box::new(attempt.into()));
         let came_from = upgrade.last_move.iter().map(|last| last.from.clone());
         upgrade.earlier_versions = record.earlier_versions.unwrap_or_else(|| came_from.collect());
         upgrade.restored(state, record.attempt.map(Attempt::from), record.failure_accepted)

@@ -1,0 +1,47 @@
+//! Takes the records to drop to the actors that own them.
+
+use std::collections::BTreeMap;
+
+use actix::{Context, Handler, Message};
+
+use super::Supervisor;
+use crate::{
+    actors::cluster::Forget,
+    domain::{
+        change::Change,
+        names::{ClusterName, UpgradeId},
+    },
+};
+
+/// Targets and clusters that have been gone for the whole of `retention`.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Prune {
+    pub upgrades: Vec<UpgradeId>,
+    pub clusters: Vec<ClusterName>,
+}
+
+impl Handler<Prune> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Prune { upgrades, clusters }: Prune, ctx: &mut Context<Self>) {
+        // A cluster that is about to come back has no actor yet.
+        if !self.in_force {
+            return;
+        }
+        let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
+        for id in upgrades {
+            by_cluster.entry(id.cluster.clone()).or_default().push(id);
+        }
+        let mut changes = Vec::new();
+        for (name, ids) in by_cluster {
+            match self.clusters.get(&name) {
+                Some((child, _)) => child.link.tell(Forget(ids)),
+                None => changes.extend(ids.into_iter().map(Change::Forget)),
+            }
+        }
+        changes
+            .extend(clusters.into_iter().filter(|name| !self.clusters.contains_key(name)).map(Change::ForgetCluster));
+        self.services.save_later(changes, ctx);
+    }
+}

@@ -1,0 +1,108 @@
+//! How much one answer of a server may hold. Parsed JSON can take a thousand times its bytes, so its parts are counted too.
+
+const MAX_ITEMS: usize = 20_000;
+const MAX_LISTED_OBJECTS: usize = 100_000;
+const MAX_OBJECTS: usize = 200_000;
+const MAX_VALUES: usize = 2_000_000;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the answer is over the limit of {0} {1}")]
+pub struct TooLarge(usize, &'static str);
+
+/// Counts an answer as it arrives.
+#[derive(Default)]
+pub struct AnswerLimit {
+    max_mebibytes: usize,
+    /// The limits are for each line, as in a watch.
+    is_stream: bool,
+    bytes: usize,
+    /// The objects in a list at the top, such as `items`.
+    items: usize,
+    listed_objects: usize,
+    /// Those that have a key.
+    objects: usize,
+    values: usize,
+    depth: usize,
+    is_in_string: bool,
+    is_escaped: bool,
+    /// The last byte outside a string, other than white space.
+    previous: u8,
+}
+
+impl AnswerLimit {
+    pub fn new(max_mebibytes: usize, is_stream: bool) -> Self {
+        Self { max_mebibytes, is_stream, ..Self::default() }
+    }
+
+    pub fn take(&mut self, chunk: &[u8]) -> Result<(), TooLarge> {
+        for byte in chunk {
+            if *byte == b'\n' && self.is_stream {
+                self.check()?;
+                *self = Self::new(self.max_mebibytes, true);
+            } else {
+                self.count(*byte);
+            }
+        }
+        self.check()
+    }
+
+    fn count(&mut self, byte: u8) {
+        self.bytes += 1;
+        if self.is_in_string {
+            self.is_in_string = self.is_escaped || byte != b'"';
+            self.is_escaped = !self.is_escaped && byte == b'\\';
+            return;
+        }
+        match byte {
+            b' ' | b'\t' | b'\r' | b'\n' => return,
+            b'"' => {
+                self.is_in_string = true;
+                self.objects += usize::from(self.previous == b'{');
+            }
+            b'{' => {
+                let is_listed = matches!(self.previous, b'[' | b',');
+                self.listed_objects += usize::from(is_listed);
+                self.items += usize::from(is_listed && self.depth <= 2);
+                self.depth += 1;
+            }
+            b'[' => {
+                self.values += 4;
+                self.depth += 1;
+            }
+            b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+            b',' => self.values += 1,
+            _ => {}
+        }
+        self.previous = byte;
+    }
+
+    fn check(&self) -> Result<(), TooLarge> {
+        let counts = [
+            (self.bytes.div_ceil(1 << 20), self.max_mebibytes, "MiB"),
+            (self.items, MAX_ITEMS, "items"),
+            (self.listed_objects, MAX_LISTED_OBJECTS, "objects in lists"),
+            (self.objects, MAX_OBJECTS, "objects"),
+            (self.values, MAX_VALUES, "values"),
+        ];
+        match counts.into_iter().find(|(count, limit, _)| count > limit) {
+            Some((_, limit, unit)) => Err(TooLarge(limit, unit)),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_would_be_large_once_parsed_is_refused_and_text_is_only_bytes() {
+        let take = |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|it| it.1);
+        assert_eq!(take(false, format!(r#"{{"items": [{}"#, "{}, ".repeat(20_001))), Err("items"));
+        assert_eq!(take(false, format!(r#"{{"a": {{"b": [{}"#, "{},".repeat(100_001))), Err("objects in lists"));
+        assert_eq!(take(false, format!("{{{}", r#""a":{"b":0},"#.repeat(100))), Ok(()));
+        assert_eq!(take(false, format!(r#"{{"a": "\"{}"}}"#, "{},".repeat(200_000))), Ok(()));
+        assert_eq!(take(false, "x".repeat(1 << 20) + "\n" + &"x".repeat(1 << 20)), Err("MiB"));
+        assert_eq!(take(true, "x".repeat(1 << 20) + "\n" + &"x".repeat(1 << 20)), Ok(()));
+    }
+}

@@ -1,0 +1,241 @@
+//! Seeded fleet files and folders, cut at every line, emptied or removed. The judge reads the resolved fleet as
+//! Admission does, and shares no code with the comparison.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{
+    config::{
+        fleet::{Fleet, Rollout},
+        tests::load,
+    },
+    domain::{edit::Baselines, rollout::Member, version::Stream, window::Pattern},
+};
+
+const SEEDS: u64 = 24;
+const CLUSTERS: [(&str, &str, &str); 5] = [
+    ("dev-1", "dev", "eu"),
+    ("dev-2", "dev", "us"),
+    ("prod-1", "prod", "eu"),
+    ("prod-2", "prod", "us"),
+    ("lab", "lab", "eu"),
+];
+
+/// Block YAML, one value to a line, with the keys in a random order.
+fn write(value: &Value, indent: &str, rng: &mut Rng, text: &mut String) {
+    let mut lines: Vec<(String, &Value)> = match value {
+        Value::Object(keys) => keys.iter().map(|(key, value)| (format!("{key}:"), value)).collect(),
+        Value::Array(items) => items.iter().map(|item| ("-".into(), item)).collect(),
+        scalar => return text.push_str(&format!(" {scalar}\n")),
+    };
+    if value.is_object() {
+        rng.shuffle(&mut lines);
+    }
+    text.push('\n');
+    for (start, value) in lines {
+        text.extend([indent, &start]);
+        write(value, &format!("{indent}  "), rng, text);
+    }
+}
+
+/// `required`, with about two thirds of `optional`.
+fn some(rng: &mut Rng, mut required: Value, optional: Value) -> Value {
+    for (key, value) in optional.as_object().unwrap().iter().filter(|_| rng.u8(..3) > 0) {
+        required[key] = value.clone();
+    }
+    required
+}
+
+fn rollout(rng: &mut Rng, name: &str, after: Option<&str>) -> Value {
+    let waves = [
+        some(
+            rng,
+            json!({"name": "canary", "selector": {"env": "dev", "region": "eu"}}),
+            json!({"soak": "1h", "maxFailures": 0}),
+        ),
+        some(rng, json!({"name": "dev", "selector": "env=dev"}), json!({"soak": "2h"})),
+        some(rng, json!({"name": "prod"}), json!({"approval": true, "maxConcurrent": 1})),
+    ];
+    let checks = json!([
+        {"workloads": {"namespace": "dns", "daemonSets": ["a", "b"], "when": ["before", "soak"]}},
+        {"command": {"name": "smoke", "run": ["./smoke", "--all"]}},
+    ]);
+    let mut optional = json!({
+        "selector": {"managed": "yes"}, "paused": true, "upgradeAt": "2099-01-01T00:00:00Z", "from": "1.0", "via": ["1.5.0", "1.8.0"],
+        "maxConcurrent": 4, "maxFailures": 1, "stableFor": "5m", "failureLimit": 0, "startWithin": "1h", "waves": waves, "checks": checks,
+        "overrides": [{"selector": "region=us", "version": "1.9.0"}],
+    });
+    if let Some(other) = after {
+        optional["after"] = json!([other]);
+    }
+    some(
+        rng,
+        json!({"name": name, "version": "2.0.0", "driver": {"statefulSet": {"namespace": "shop", "name": name}}}),
+        optional,
+    )
+}
+
+/// The text of each file.
+fn generate(rng: &mut Rng) -> Vec<String> {
+    let cluster = |(name, env, region)| {
+        let managed = if env == "lab" { "no" } else { "yes" };
+        json!({"name": name, "kubeconfig": "kubeconfig", "labels": {"env": env, "region": region, "managed": managed}})
+    };
+    let nights = json!({"name": "nights", "from": "22:00", "to": "04:00"});
+    let windows = [
+        json!({"name": "dev", "always": true, "selector": "env!=prod"}),
+        some(
+            rng,
+            nights,
+            json!({"days": ["Mon", "Tue"], "selector": "env=prod", "timezone": "Asia/Tokyo", "minRemaining": "1h"}),
+        ),
+    ];
+    let sale = json!({"name": "sale", "from": "2020-01-01", "to": "2099-01-01"});
+    let freezes = [
+        some(
+            rng,
+            sale,
+            json!({"selector": "env=prod", "streams": ["x", "y"], "rollouts": ["cart", "db"], "timezone": "America/New_York"}),
+        ),
+        json!({"name": "move", "from": "2098-01-01", "to": "2098-02-01", "selector": "region=us"}),
+    ];
+    let limits = [
+        some(rng, json!({"maxConcurrent": "50%"}), json!({"per": "region"})),
+        json!({"selector": "env=prod", "maxConcurrent": 1}),
+    ];
+    let required = json!({"clusters": CLUSTERS.map(cluster), "rollouts": [rollout(rng, "cart", Some("db")), rollout(rng, "db", None)]});
+    let fleet = some(rng, required, json!({"windows": windows, "freezes": freezes, "limits": limits}));
+
+    let mut files = vec![json!({}); rng.usize(1..4)];
+    let count = files.len();
+    for (key, value) in fleet.as_object().unwrap() {
+        files[rng.usize(..count)][key] = value.clone();
+    }
+    let text = |file: &Value| {
+        let mut text = String::new();
+        write(file, "", rng, &mut text);
+        text
+    };
+    files.iter().map(text).collect()
+}
+
+/// All that holds one member back, each as a line. An edit that loses a line has removed a guard.
+fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String> {
+    let cluster = fleet.clusters.iter().find(|cluster| cluster.name == member.id.cluster).unwrap();
+    let (method, hours) = (rollout.method(cluster), &rollout.rules.hours[member.hours]);
+    let rules = &method.rules;
+    let mut guards = BTreeSet::new();
+    for stream in [Stream::X, Stream::Y, Stream::Z] {
+        let freezes = hours.freezes.iter().filter(|freeze| freeze.scope.covers(stream));
+        guards.extend(freezes.map(|freeze| format!("frozen in {stream} until {}", freeze.span.end)));
+    }
+    let monday: Timestamp = "2027-01-11T00:30:00Z".parse().unwrap();
+    let is_always = hours.windows.iter().flatten().any(|window| window.pattern == Pattern::Always);
+    if hours.windows.is_some() && !is_always {
+        let windows = crate::domain::schedule::Hours { freezes: Vec::new(), ..(**hours).clone() };
+        let times = (0..7 * 24).map(|hour| monday + jiff::SignedDuration::from_hours(hour));
+        guards.extend(
+            times.filter(|at| !windows.timing(Stream::X, *at).waits.is_empty()).map(|at| format!("closed at {at}")),
+        );
+    }
+    for limit in fleet.agenda.limits.iter().filter(|limit| limit.scope.selects(&rules.name, &cluster.labels)) {
+        let group = limit.per.as_ref().map(|key| cluster.labels.get(key));
+        guards.insert(format!("limit of {} in {group:?}", limit.max_concurrent));
+    }
+    // A cluster in no wave never starts, which holds it back more than any of these.
+    let Some(index) = member.wave else { return BTreeSet::from(["all".to_owned()]) };
+    for earlier in &rules.waves[..index] {
+        guards.insert(format!("after wave {} and {:?}", earlier.name, earlier.soak));
+    }
+    let wave = &rules.waves[index];
+    guards.extend(wave.approval.then(|| "approval".to_owned()));
+    guards.extend((wave.max_concurrent.of(5)..5).map(|count| format!("at most {count} at a time")));
+    guards.extend((wave.max_failures.of(5)..5).map(|count| format!("at most {count} failures")));
+    guards.extend((rules.failure_limit..5).map(|count| format!("at most {count} incidents")));
+    guards.extend((0..rules.terms.stable_for.as_secs()).map(|second| format!("stable for {second} s")));
+    guards.extend(rules.paused.then(|| "paused".to_owned()));
+    guards.extend(rules.upgrade_at.map(|at| format!("not before {at}")));
+    guards.extend(rules.start_within.map(|within| format!("within {within:?}")));
+    guards.extend(rules.from.iter().map(|from| format!("from {from}")));
+    guards.extend(rules.after.iter().map(|other| format!("after {other}")));
+    guards.extend(rules.via.iter().map(|stop| format!("via {stop}")));
+    guards.extend((rules.version.as_str() == "1.9.0").then(|| "no further than 1.9.0".to_owned()));
+    for spec in &method.checks {
+        let (kind, settings) = (<&str>::from(spec), json!(spec));
+        let items = ["daemonSets", "run"]
+            .into_iter()
+            .flat_map(|key| settings[kind][key].as_array().cloned().unwrap_or_default());
+        for item in items {
+            let moments =
+                [crate::checks::When::Before, crate::checks::When::Soak].into_iter().filter(|it| spec.applies(*it));
+            guards.extend(moments.map(|when| format!("check of {item} at {when:?}")));
+        }
+    }
+    guards
+}
+
+/// A guard that `rollout` of the new fleet has lost.
+fn lost_guard(old: &Fleet, new: &Fleet, rollout: &Rollout) -> Option<String> {
+    let earlier = old.rollout(&rollout.rules.name)?;
+    rollout.members.iter().find_map(|member| {
+        let cluster = &member.id.cluster;
+        let kept = guards(new, rollout, member);
+        if kept.contains("all") {
+            return None;
+        }
+        let Some(was) = earlier.members.iter().find(|it| it.id.cluster == *cluster) else {
+            return Some(format!("{cluster} was not selected"));
+        };
+        guards(old, earlier, was).difference(&kept).next().map(|guard| format!("{cluster}: {guard}"))
+    })
+}
+
+#[derive(Debug, Default)]
+struct Outcomes {
+    refused: u32,
+    paused: u32,
+    harmless: u32,
+}
+
+fn judge(folder: &Path, good: &Fleet, outcomes: &mut Outcomes, edit: &str) {
+    let Ok(fleet) = load(folder) else { return outcomes.refused += 1 };
+    let mut baselines = Baselines::default();
+    baselines.follow(&good.summary, Timestamp::now());
+    let paused = baselines.follow(&fleet.summary, Timestamp::now());
+    for rollout in fleet.rollouts.iter().filter(|rollout| !paused.contains_key(&rollout.rules.name)) {
+        assert_eq!(lost_guard(good, &fleet, rollout), None, "rollout {} is not paused by {edit}", rollout.rules.name);
+    }
+    *(if paused.is_empty() { &mut outcomes.harmless } else { &mut outcomes.paused }) += 1;
+}
+
+#[test]
+fn no_file_that_is_cut_emptied_or_removed_loses_a_guard_without_a_pause_or_an_error() {
+    let mut outcomes = Outcomes::default();
+    for seed in 0..SEEDS {
+        let folder = tempfile::tempdir().unwrap();
+        let contexts = CLUSTERS.map(|(name, ..)| json!({"name": name, "context": {"cluster": "c"}}));
+        let kubeconfig =
+            json!({"clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1"}}], "contexts": contexts});
+        fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+        let files = generate(&mut Rng::with_seed(seed));
+        let path = |index: usize| folder.path().join(format!("{index}.yaml"));
+        for (index, text) in files.iter().enumerate() {
+            fs::write(path(index), text).unwrap();
+        }
+        let good = load(folder.path()).unwrap_or_else(|problems| panic!("seed {seed}: {problems}"));
+        for (index, text) in files.iter().enumerate() {
+            for (end, _) in text.match_indices('\n') {
+                fs::write(path(index), &text[..end]).unwrap();
+                judge(folder.path(), &good, &mut outcomes, &format!("seed {seed}, cut to:{}", &text[..end]));
+            }
+            fs::remove_file(path(index)).unwrap();
+            judge(folder.path(), &good, &mut outcomes, &format!("seed {seed}, without:{text}"));
+            fs::write(path(index), text).unwrap();
+        }
+    }
+    println!("{outcomes:?}");
+    assert!(outcomes.refused > 100 && outcomes.paused > 100 && outcomes.harmless > 100, "{outcomes:?}");
+}

@@ -1,0 +1,179 @@
+//! What edits of a real fleet file pause, and what they do not.
+
+mod cuts;
+
+use jiff::Timestamp;
+
+use super::{
+    fleet::Fleet,
+    tests::{KUBECONFIG, load},
+};
+use crate::domain::edit::{Baselines, compare};
+
+const FLEET: &str = "\
+clusters:
+  - {name: dev-1, kubeconfig: kubeconfig, labels: {env: dev}}
+  - {name: prod-1, kubeconfig: kubeconfig, labels: {env: prod, region: eu}}
+windows:
+  - {name: nights, days: [Mon], from: '22:00', to: '04:00'}
+freezes:
+  - {name: sale, from: 2020-01-01, to: 2099-01-01}
+  - {name: past, from: 2020-01-01, to: 2020-02-01}
+limits:
+  - {per: region, maxConcurrent: 1}
+rollouts:
+  - name: cart
+    version: 1.1.0
+    paused: true
+    upgradeAt: 2099-01-01T00:00:00Z
+    selector: env
+    maxConcurrent: 5
+    driver: {statefulSet: {namespace: shop, name: cart}}
+    checks: [{command: {name: smoke, run: [./smoke]}}]
+    waves:
+      - {name: canary, selector: env=dev, soak: 1h}
+      - {name: prod, approval: true, maxConcurrent: 1}
+";
+
+const SALE: &str = "  - {name: sale, from: 2020-01-01, to: 2099-01-01}\n";
+
+/// One folder, and the daemon's memory of the files that were in it.
+struct Edits {
+    folder: tempfile::TempDir,
+    baselines: Baselines,
+}
+
+impl Edits {
+    fn new(text: &str) -> Self {
+        let mut edits = Self { folder: tempfile::tempdir().unwrap(), baselines: Baselines::default() };
+        std::fs::write(edits.folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
+        assert_eq!(edits.pause_after(text), "");
+        edits
+    }
+
+    fn load(&self, text: &str) -> Fleet {
+        std::fs::write(self.folder.path().join("fleet.yaml"), text).unwrap();
+        load(self.folder.path()).unwrap_or_else(|problems| panic!("{problems}\n{text}"))
+    }
+
+    /// Why rollouts are paused once this text is in force. The baselines pass through their stored form.
+    fn pause_after(&mut self, text: &str) -> String {
+        let fleet = self.load(text);
+        self.baselines = serde_json::from_str(&serde_json::to_string(&self.baselines).unwrap()).unwrap();
+        self.baselines.follow(&fleet.summary, Timestamp::now()).into_values().collect()
+    }
+}
+
+fn edited(old: &str, new: &str) -> String {
+    assert!(FLEET.contains(old), "{old}");
+    FLEET.replace(old, new)
+}
+
+#[test]
+fn a_guard_that_vanishes_pauses_until_the_line_in_the_message_is_added() {
+    let waves = &FLEET[FLEET.find("    waves:").unwrap()..];
+    for (old, new, line) in [
+        (SALE, "", "removed: [freeze/sale]"),
+        ("to: 2099-01-01}", "to: 2099-01-01, selector: env=dev}", "removed: [freeze/sale]"),
+        ("to: 2099-01-01}", "to: 2099-01-01, streams: [x]}", "removed: [freeze/sale]"),
+        ("  - {per: region, maxConcurrent: 1}\n", "", "removed: [limit/region]"),
+        ("windows:\n  - {name: nights, days: [Mon], from: '22:00', to: '04:00'}\n", "", "removed: [window/nights]"),
+        ("days: [Mon], ", "", "removed: [window/nights]"),
+        (waves, "", "removed: [wave/canary, wave/prod]"),
+        (" [{command: {name: smoke, run: [./smoke]}}]", "", "removed: [check/smoke]"),
+        ("    selector: env\n", "", "removed: [selector/cart]"),
+        ("    upgradeAt: 2099-01-01T00:00:00Z\n", "", "removed: [upgradeAt/cart]"),
+        (", region: eu", "", "removed: [label/region]"),
+    ] {
+        let (mut edits, text) = (Edits::new(FLEET), edited(old, new));
+        assert!(edits.pause_after(&text).contains(&format!("`{line}`")), "{old}: {}", edits.pause_after(&text));
+        assert_ne!(edits.pause_after(&text.replace("1.1.0", "1.2.0")), "", "a later edit lifts nothing");
+        assert_eq!(edits.pause_after(&format!("{line}\n{text}")), "", "{old}");
+        assert_eq!(edits.pause_after(&text), "", "the line need not stay");
+    }
+    for (old, line) in [
+        ("paused: true", "paused: false"),
+        ("soak: 1h", "soak: 0s"),
+        ("approval: true,", "approval: false,"),
+        ("true, maxConcurrent: 1", "true, maxConcurrent: 5"),
+    ] {
+        let mut edits = Edits::new(FLEET);
+        let pause = edits.pause_after(&edited(old, if old.starts_with("true") { "true" } else { "" }));
+        assert!(pause.contains(line.trim_start_matches("true, ").trim_end_matches(',')), "{old}: {pause}");
+        assert_eq!(edits.pause_after(&edited(old, line)), "");
+    }
+}
+
+#[test]
+fn daily_edits_renames_and_what_is_said_outright_pause_nothing() {
+    let section = |start: &str, end: &str| &FLEET[FLEET.find(start).unwrap()..FLEET.find(end).unwrap()];
+    for (old, new, said) in [
+        ("1.1.0", "1.2.0", "rollout cart: version changes from 1.1.0 to 1.2.0"),
+        ("windows:", "  - {name: new, kubeconfig: kubeconfig, context: dev-1}\nwindows:", "clusters added: new"),
+        (
+            section("  - {name: prod-1", "windows:"),
+            "  - {name: p, kubeconfig: kubeconfig, context: prod-1, labels: {env: prod, region: eu}}\n",
+            "prod-1 to p",
+        ),
+        (section("  - {name: dev-1", "  - {name: prod-1"), "", "clusters retired: dev-1"),
+        ("  - {name: past, from: 2020-01-01, to: 2020-02-01}\n", "", "freeze past is removed"),
+        ("name: sale", "name: black-friday", "freeze black-friday is added"),
+        ("name: nights", "name: evenings", "window evenings is added"),
+        ("name: canary", "name: first", "is renamed to first"),
+        ("name: smoke", "name: probe", "check smoke is renamed to probe"),
+        ("- name: cart", "- name: basket", "rollout cart is renamed to basket"),
+        (&FLEET[FLEET.find("rollouts:").unwrap()..], "", "rollout cart is retired"),
+        ("to: 2099-01-01}", "to: 2021-01-01}", "freeze sale now lasts only"),
+        (section("freezes:", "limits:"), "freezes: []\n", "freeze sale is gone"),
+        ("region, maxConcurrent: 1", "region, maxConcurrent: 3", "to 3 at a time per region"),
+        (&FLEET[FLEET.find("    waves:").unwrap()..], "    waves: []\n", "wave canary is gone"),
+        ("[{command: {name: smoke, run: [./smoke]}}]", "[]", "check smoke is gone"),
+        ("soak: 1h", "soak: 5m", "soak changes from 1h to 5m"),
+        ("clusters:", "# a comment\nclusters:", "its meaning has not"),
+    ] {
+        let (mut edits, text) = (Edits::new(FLEET), edited(old, new));
+        let message = compare(&edits.load(FLEET).summary, &edits.load(&text).summary, Timestamp::now()).message();
+        assert!(message.contains(said), "{said}: {message}");
+        assert_eq!(edits.pause_after(&text), "", "{said}");
+    }
+}
+
+#[test]
+fn weakened_guards_are_named_first() {
+    let edits = Edits::new(FLEET);
+    let text = edited(SALE, "").replace("1.1.0", "1.2.0");
+    let comparison = compare(&edits.load(FLEET).summary, &edits.load(&text).summary, Timestamp::now());
+    assert!(comparison.lines()[0].starts_with("freeze sale is gone") && comparison.lines()[1].contains("1.2.0"));
+}
+
+#[test]
+fn a_removed_line_that_is_left_over_lets_no_later_guard_go() {
+    let line = "removed: [freeze/sale]\n";
+    let mut edits = Edits::new(&format!("{line}{FLEET}"));
+    let text = format!("{line}{}", edited(SALE, ""));
+    assert!(edits.pause_after(&text).contains("left over"));
+    edits.baselines.accept(&"cart".into());
+    assert_eq!(edits.pause_after(&text.replace("1.1.0", "1.2.0")), "");
+}
+
+#[test]
+fn what_was_retired_by_a_cut_has_to_come_back_with_its_guards() {
+    let clusters = &FLEET[..FLEET.find("windows:").unwrap()];
+    for (back, is_paused) in [(FLEET.to_owned(), false), (edited(SALE, ""), true), (edited(", soak: 1h", ""), true)] {
+        let mut edits = Edits::new(FLEET);
+        assert_eq!(edits.pause_after(clusters), "");
+        assert_eq!(!edits.pause_after(&back).is_empty(), is_paused, "{back}");
+    }
+    let frozen = edited("to: 2099-01-01}", "to: 2099-01-01, selector: env=prod}");
+    let mut edits = Edits::new(&frozen);
+    let without_prod =
+        edited(SALE, "").replace("prod-1, kubeconfig: kubeconfig", "other, kubeconfig: kubeconfig, context: dev-1");
+    assert_eq!(edits.pause_after(&without_prod), "");
+    assert!(edits.pause_after(&edited(SALE, "")).contains("freeze sale"));
+}
+
+#[test]
+fn a_rollout_that_is_added_as_a_freeze_vanishes_is_paused_too() {
+    let mut edits = Edits::new(&FLEET[..FLEET.find("rollouts:").unwrap()]);
+    assert!(edits.pause_after(&edited(SALE, "")).contains("freeze sale"));
+}

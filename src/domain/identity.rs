@@ -1,0 +1,125 @@
+//! Which cluster a context leads to, and whether that is still the cluster that it led to before.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::wait::{Reason, Wait};
+
+/// How many of the clusters that an entry has led to before are remembered.
+const REMEMBERED: usize = 10;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    /// That of the namespace `kube-system`, if it may be read.
+    pub uid: Option<String>,
+    pub server: String,
+    /// A hash of the certificate authority.
+    pub authority: String,
+}
+
+/// The clusters that one entry of the fleet has led to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Identities {
+    pub known: Option<Identity>,
+    /// Set while the entry leads to another cluster than `known`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<Box<Identity>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<Identity>,
+    /// The UID of the hub's object for which `known` was seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hub_object: Option<String>,
+}
+
+/// The management cluster through which a target was last seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manager {
+    pub name: String,
+    pub identity: Identity,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.uid {
+            Some(uid) => write!(f, "{} (kube-system {uid})", self.server),
+            None => write!(f, "{} (CA {})", self.server, self.authority),
+        }
+    }
+}
+
+impl Identity {
+    pub fn is_same(&self, other: &Self) -> bool {
+        match (&self.uid, &other.uid) {
+            (Some(own), Some(other)) => own == other,
+            _ => self.server == other.server && self.authority == other.authority,
+        }
+    }
+
+    /// Fails if `found` is another cluster. `title` names the entry, such as `cluster prod-1`.
+    pub fn expect(&self, found: &Self, title: &str) -> Result<(), Wait> {
+        if self.is_same(found) {
+            return Ok(());
+        }
+        let message = format!(
+            "the context of {title} now leads to {found}, and not to {self}; point it back, or accept the new cluster with `fleetup retry ROLLOUT --cluster NAME`"
+        );
+        Err(Wait::new(Reason::IdentityChanged, message))
+    }
+}
+
+impl Identities {
+    /// Takes what a probe has found.
+    pub fn observe(&mut self, found: Identity, hub_object: Option<&String>) {
+        if self.known.as_ref().is_some_and(|known| !known.is_same(&found)) {
+            self.replacement = Some(Box::new(found));
+            return;
+        }
+        // A permission that is taken away does not make the cluster another one.
+        let uid = found.uid.or(self.known.take().and_then(|known| known.uid));
+        self.known = Some(Identity { uid, ..found });
+        self.replacement = None;
+        self.hub_object = hub_object.cloned();
+    }
+
+    /// From now on the entry stands for its replacement. False if there is none.
+    pub fn accept(&mut self) -> bool {
+        let Some(replacement) = self.replacement.take() else { return false };
+        self.earlier.extend(self.known.replace(*replacement));
+        self.earlier.drain(..self.earlier.len().saturating_sub(REMEMBERED));
+        true
+    }
+
+    pub fn has_seen(&self, identity: &Identity) -> bool {
+        self.known.iter().chain(&self.earlier).any(|seen| seen.is_same(identity))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cluster_is_known_by_its_uid_and_else_by_its_server_and_authority() {
+        let identity = |uid: Option<&str>, server: &str, authority: &str| Identity {
+            uid: uid.map(Into::into),
+            server: server.into(),
+            authority: authority.into(),
+        };
+        let mut identities = Identities::default();
+        for (found, is_same) in [
+            (identity(None, "a", "x"), true),
+            (identity(None, "a", "y"), false),
+            (identity(Some("1"), "b", "x"), false),
+            (identity(Some("1"), "a", "x"), true),
+            (identity(Some("1"), "b", "y"), true),
+            (identity(None, "b", "y"), true),
+            (identity(Some("2"), "b", "y"), false),
+        ] {
+            identities.observe(found.clone(), None);
+            assert_eq!(identities.replacement.is_none(), is_same, "{found:?}");
+        }
+        assert!(identities.accept() && identities.has_seen(&identity(Some("1"), "c", "z")));
+    }
+}

@@ -1,0 +1,48 @@
+//! Upgrades that the fleet file no longer asks for: those whose targets fleetup still holds, and those to forget.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::ClusterReconciler;
+use crate::domain::{
+    change::{Change, upgrade_changes},
+    names::UpgradeId,
+    upgrade::{Upgrade, UpgradeEvent},
+};
+
+impl ClusterReconciler {
+    pub fn held_unlisted(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
+        self.upgrades.values().filter(|upgrade| upgrade.is_held_unlisted())
+    }
+
+    /// Takes what a read of the target has shown, unless the upgrade has changed since `seen`.
+    pub fn record_held(&mut self, seen: &Upgrade, held: Option<String>, now: Timestamp) -> Vec<Change> {
+        self.edit(&seen.id, now, |upgrade| {
+            if (upgrade.run, upgrade.revision) == (seen.run, seen.revision) {
+                upgrade.held = held;
+            }
+        })
+    }
+
+    /// A rollback that waits, with its attempt in flight. There is no rollout to survey it by, so the attempt that made
+    /// the change is taken up again, as for an automatic rollback.
+    pub fn next_unlisted_rollback(&self, now: Timestamp) -> Option<(Arc<Upgrade>, Vec<Change>)> {
+        let waiting = self.held_unlisted().find(|upgrade| upgrade.rollback().is_some())?;
+        let mut attempt = waiting.holding_attempt()?.clone();
+        attempt.turn_back();
+        let mut started = Upgrade::clone(waiting);
+        started.transition(UpgradeEvent::Started(Box::new(attempt)), now);
+        let changes = upgrade_changes(waiting, &mut started, now);
+        Some((Arc::new(started), changes))
+    }
+
+    /// Drops those of these records that are still not shown.
+    pub fn forget(&mut self, mut ids: Vec<UpgradeId>) -> Vec<Change> {
+        ids.retain(|id| self.upgrades.get(id).is_some_and(|upgrade| !upgrade.is_shown()));
+        for id in &ids {
+            self.upgrades.remove(id);
+        }
+        ids.into_iter().map(Change::Forget).collect()
+    }
+}
