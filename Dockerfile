@@ -20,9 +20,10 @@ COPY src src
 RUN cargo install --locked --profile "$CARGO_PROFILE" --path . --root /out
 
 # It keeps a shell, which credential plugins and `command` checks need, and has tini to reap what they leave behind.
+# Git tells a revert of the fleet file from a stale checkout.
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates tini \
+    && apt-get install --yes --no-install-recommends ca-certificates git tini \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 65532 fleetup \
     && useradd --uid 65532 --gid fleetup --no-log-init --shell /usr/sbin/nologin fleetup \

@@ -29,6 +29,8 @@ x-daemon: &daemon
     # For commands such as: docker compose exec fleetup fleetup status
     FLEETUP_SERVER: http://127.0.0.1:9480
     FLEETUP_TOKEN_FILE: /run/secrets/token
+    # The port is published on loopback only, but requests come from Docker's own address.
+    FLEETUP_BEHIND_TLS_PROXY: "true"
   volumes:
     - type: bind
       source: ${FLEET_DIR:?set it to the folder that holds fleet.yaml}

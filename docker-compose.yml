@@ -24,6 +24,8 @@ services:
       # For commands such as: docker compose exec fleetup fleetup status
       FLEETUP_SERVER: http://127.0.0.1:9480
       FLEETUP_TOKEN_FILE: /etc/fleetup/demo-token
+      # The port is published on loopback only, but requests come from Docker's own address.
+      FLEETUP_BEHIND_TLS_PROXY: "true"
     ports: ["127.0.0.1:${FLEETUP_PORT:-9480}:9480"]
     volumes:
       - ./config/compose:/etc/fleetup:ro

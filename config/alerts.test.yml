@@ -278,6 +278,35 @@ tests:
               runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
       - {eval_time: 19m, alertname: FleetupRolloutHeldByIncidents, exp_alerts: []}
 
+  - name: a removed guard and a changed identity fire, and a person's pause does not
+    interval: 1m
+    input_series:
+      - series: 'fleetup_rollout_reason{rollout="cart", reason="GuardRemoved"}'
+        values: 1x5
+      - series: 'fleetup_rollout_reason{rollout="web", reason="Paused"}'
+        values: 1x5
+      - series: 'fleetup_upgrade_phase{cluster="a", rollout="web", target="db", phase="Pending", reason="IdentityChanged"}'
+        values: 1x5
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: FleetupGuardRemoved
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "cart is paused, because a guard is gone from the fleet file"
+              description: "`fleetup status` names the guard. Put it back, or accept the edit with `fleetup resume`."
+              dashboard: "/d/fleetup-rollout?var-rollout=cart"
+              runbook: "docs/runbook.md#fleetupguardremoved"
+      - eval_time: 3m
+        alertname: FleetupWrongTarget
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: a, reason: IdentityChanged}
+            exp_annotations:
+              summary: "a is held as IdentityChanged"
+              description: "Its context leads to another cluster, or two upgrades share a target. Run `fleetup why a`."
+              dashboard: "/d/fleetup-fleet?var-cluster=a"
+              runbook: "docs/runbook.md#fleetupwrongtarget"
+
   - name: breaches fire once for their rollout
     interval: 1m
     input_series:

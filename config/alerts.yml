@@ -72,7 +72,7 @@ groups:
           and on (cluster, rollout, target) time() - fleetup_upgrade_start_timestamp_seconds > 3600
           and on (cluster, rollout, target) fleetup_upgrade_phase{phase=~"Upgrading|RollingBack"}
           unless on (cluster, rollout, target) max_over_time(fleetup_upgrade_phase{
-            reason=~"Paused|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing|UpgradedUnhealthy"
+            reason=~"Paused|GuardRemoved|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing|UpgradedUnhealthy"
           }[1h])
         for: 10m
         labels: {severity: critical}
@@ -133,6 +133,26 @@ groups:
           description: "Too many of its upgraded targets are in an incident. Nothing more starts until they are well, or excused."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
+
+      - alert: FleetupGuardRemoved
+        expr: max by (rollout) (fleetup_rollout_reason{reason="GuardRemoved"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} is paused, because a guard is gone from the fleet file"
+          description: "`fleetup status` names the guard. Put it back, or accept the edit with `fleetup resume`."
+          dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
+          runbook: "docs/runbook.md#fleetupguardremoved"
+
+      - alert: FleetupWrongTarget
+        expr: count by (cluster, reason) (fleetup_upgrade_phase{reason=~"IdentityChanged|Conflict"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} is held as {{ $labels.reason }}"
+          description: "Its context leads to another cluster, or two upgrades share a target. Run `fleetup why {{ $labels.cluster }}`."
+          dashboard: "/d/fleetup-fleet?var-cluster={{ $labels.cluster | urlquery }}"
+          runbook: "docs/runbook.md#fleetupwrongtarget"
 
       - alert: FleetupWindowBreached
         expr: count by (rollout) (fleetup_upgrade_phase{reason="WindowBreached"})

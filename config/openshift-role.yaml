@@ -17,6 +17,7 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [admin-gates, admin-acks], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {nonResourceURLs: [/metrics], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # acks
   - {apiGroups: [""], resources: [configmaps], resourceNames: [admin-acks], verbs: [patch]}
   # controlPlaneOnly

@@ -1,4 +1,5 @@
 # What the driver `statefulSet` needs in its target's namespace. Bind it to the kubeconfig's user.
+# `fleetup rbac` adds a ClusterRole to read the namespace kube-system, by whose UID a cluster is known.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

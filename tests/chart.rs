@@ -32,6 +32,18 @@ async fn render(values: &str) -> Value {
 }
 
 #[tokio::test]
+async fn tokens_are_taken_from_other_pods_only_behind_tls() {
+    for (values, is_behind) in [
+        ("ingress.enabled=true,ingress.host=a.example.com", false),
+        ("ingress.enabled=true,ingress.host=a.example.com,ingress.tlsSecret=tls", true),
+        ("behindTlsProxy=true", true),
+    ] {
+        let settings = render(values).await["ConfigMap"]["data"]["settings.toml"].take();
+        assert_eq!(text(&settings).contains("behind_tls_proxy = true"), is_behind, "{values}");
+    }
+}
+
+#[tokio::test]
 async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
     crds::install(&Backend::Bare.plane().await.admin(), &MONITORING, &[]).await;
     for (values, expected) in [

@@ -16,6 +16,7 @@ mod fleet;
 mod front_door;
 mod frugality;
 mod golden;
+mod guards;
 mod kubernetes;
 mod ladders;
 mod metrics;

@@ -68,10 +68,10 @@ async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothin
     let leader = replica(&lab, &database.url(), &[]).await;
     leader.run_is("Completed").await;
     let old = lab.read("fleet.yaml");
+    lab.write("copy.yaml", &old);
     one.hang("1.1.0");
     lab.amend(json!({"version": "1.1.0", "waves": [{"name": "first", "selector": "env=one"}, {"name": "rest"}]}));
     one.has_a_pod_on("1.1.0").await;
-    lab.write("copy.yaml", &old);
     let standby = replica(&lab, &database.url(), &["-f", "copy.yaml"]).await;
     assert_eq!(standby.metric("fleet_file_behind", &[]).await, Some(1.0));
     leader.signal("TERM").await;
@@ -88,7 +88,7 @@ async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothin
     let third = replica(&lab, &database.url(), &[]).await;
     assert_eq!([standby.leads().await, third.leads().await], [true, false], "it has caught up, and keeps the lead");
     // A revert that the leader sees happen is meant.
-    lab.write("copy.yaml", &old);
+    lab.write("copy.yaml", old.replace(r#""version": "1.0.0""#, r#""version": "1.0.0", "waves": []"#));
     until(async || [one.versions().await, two.versions().await].concat(), |all| *all == ["1.0.0"; 6]).await;
 }
 

@@ -68,7 +68,8 @@ fn is_news(event: &Event) -> bool {
         ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "CheckRunning", "Available"];
     let on_a_bar = ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
     let is_the_runs = event.cluster.is_some()
-        && ["WaitingForApproval", "Halted", "Paused", "UpgradedUnhealthy"].contains(&event.reason.as_str());
+        && ["WaitingForApproval", "Halted", "Paused", "GuardRemoved", "UpgradedUnhealthy"]
+            .contains(&event.reason.as_str());
     !routine.contains(&event.reason.as_str()) && !on_a_bar && !is_the_runs
 }
 

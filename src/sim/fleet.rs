@@ -79,7 +79,9 @@ async fn populate(Blueprint { name, version, distribution, faults }: Blueprint) 
     let client = cluster.client();
     tokio::spawn(cluster.clone().operate());
     workload::deploy(&client, "kube-system", workload::stateful_set("dns", "dns:1", 1)).await?;
-    workload::namespace(&client, "shop").await?;
+    for namespace in ["kube-system", "shop"] {
+        workload::namespace(&client, namespace).await?;
+    }
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
     let changes = cluster.faults.subscribe();

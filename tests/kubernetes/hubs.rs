@@ -13,7 +13,6 @@ use crate::{
         lab::{Lab, rollout, standing, upgrade},
         member::{Backend, Member},
         plane::{DAEMON_TOKEN, kubeconfig},
-        until,
     },
 };
 
@@ -62,23 +61,54 @@ async fn cluster_apis_clusters_are_found_with_their_labels_and_upgraded() {
 }
 
 #[tokio::test]
-async fn a_failed_lookup_never_empties_the_fleet() {
+async fn a_hub_that_is_down_holds_only_its_own_clusters_and_loses_none() {
     let (mut hub, member) =
         (Member::empty(Backend::Bare, "hub").await, Member::running(Backend::A, "one", "1.0.0").await);
     register(&hub, "one", &member, json!({"bearerToken": DAEMON_TOKEN})).await;
     let tap = hub.tap().await;
-    let lab = argo_lab(&hub);
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    daemon.sees("one", "Upgraded").await;
+    let (mut lab, listed) = (argo_lab(&hub), Member::running(Backend::Simulated, "listed", "1.0.0").await);
+    lab.add("listed", &listed);
+    lab.ask_for(&[rollout("1.1.0", json!({}))]);
     tap.cut(true);
-    let status = until(async || daemon.status().await, |status| status["fleetError"].is_string()).await;
-    assert_eq!(standing(&upgrade(&status, "one")), "Upgraded");
-    assert_eq!(lab.run(&["plan"]).await.code, 2);
+    let status = lab.once(3).await;
+    assert_eq!(
+        [&status["rollouts"][0], &upgrade(&status, "listed")].map(standing),
+        ["Progressing Unreachable", "Upgraded"]
+    );
+    tap.cut(false);
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 
-    let later = Member::running(Backend::B, "two", "1.1.0").await;
+    tap.cut(true);
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    lab.amend(json!({"version": "1.2.0"}));
+    listed.has_a_pod_on("1.2.0").await;
+    assert_mentions(&daemon.sees("one", "Pending Unreachable").await["blockers"], &["the hub hub cannot be asked"]);
+    assert!(daemon.status().await["fleetError"].is_null());
+    assert_eq!(standing(&upgrade(&lab.json(&["plan"], 0).await, "one")), "Pending Unreachable");
+
+    let later = Member::running(Backend::B, "two", "1.2.0").await;
     register(&hub, "two", &later, json!({"bearerToken": DAEMON_TOKEN})).await;
     tap.cut(false);
     assert_eq!(items(&daemon.sees("two", "UpToDate").await["blockers"]).count(), 0);
+    daemon.run_is("Completed").await;
+    assert_mentions(lab.events("Discovery").await.join("\n"), &["clusters added: two"]);
+}
+
+#[tokio::test]
+async fn a_hubs_new_object_is_a_new_cluster_and_a_secret_that_is_only_rewritten_is_not() {
+    let (hub, first) = (Member::empty(Backend::Bare, "hub").await, Member::running(Backend::A, "one", "1.1.0").await);
+    let second = Member::in_namespace(Backend::B, "one", first.namespace.clone()).await;
+    second.deploy(fleetup::sim::workload::stateful_set("cart", "shop/cart:1.0.0", 1)).await;
+    let (lab, config) = (argo_lab(&hub), json!({"bearerToken": DAEMON_TOKEN}));
+    register(&hub, "one", &first, config.clone()).await;
+    lab.once(0).await;
+    let tls = json!({"bearerToken": DAEMON_TOKEN, "tlsClientConfig": {"caData": second.cluster["certificate-authority-data"]}});
+    let data = json!({"server": second.cluster["server"], "config": tls.to_string()});
+    hub.patch("api/v1/secrets/cluster-one", json!({"stringData": data})).await;
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "UpToDate IdentityChanged");
+    hub.kubectl(&["delete", "secret", "cluster-one"], "").await;
+    register(&hub, "one", &second, config).await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use super::{
     until,
 };
 
-pub const TOKEN: &str = "operator-secret";
+pub const TOKEN: &str = "an-operators-secret";
 
 /// The flags that every replica needs beside `--state`.
 pub fn with_tokens(lab: &Lab) -> [&'static str; 2] {

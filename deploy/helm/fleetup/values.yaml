@@ -70,6 +70,10 @@ ingress:
   host: ""
   tlsSecret: ""
 
+# Without `tls` or `ingress.tlsSecret`, tokens are taken only through a port-forward. Set this if something else in
+# front of the daemon ends TLS, such as a load balancer or a service mesh.
+behindTlsProxy: false
+
 # Lets only the peers in `from` reach the daemon; with none, nobody. Traffic to the clusters is left alone.
 networkPolicy:
   enabled: false

@@ -9,7 +9,7 @@ use super::{
     pairs::{ClusterPair, ClusterPairs, RolloutPair, counterparts},
     summary::has_lost_part,
 };
-use crate::domain::names::{Labels, RolloutName, some_of};
+use crate::domain::names::{RolloutName, some_of};
 
 pub(super) fn compare(
     old_fleet: &FleetSummary,
@@ -191,14 +191,13 @@ fn find_wider_overrides(old: &RolloutSummary, new: &RolloutSummary, report: &mut
     }
 }
 
-/// A label that is lost can bring a cluster into a rollout, an earlier wave, a window or another group of a limit.
+/// A label that is lost can bring a cluster into a rollout, another wave, a window or another group of a limit.
 fn find_lost_labels(
     fleet: &FleetSummary,
     rollout: &RolloutPair<'_>,
     relabelled: &[&ClusterPair<'_>],
     report: &mut Report<'_>,
 ) {
-    let wave = |labels: &Labels| rollout.new.wave_of(labels).unwrap_or(usize::MAX);
     let mut lost = BTreeMap::<_, Vec<_>>::new();
     for cluster in relabelled {
         let mut complete = cluster.old.clone();
@@ -207,7 +206,7 @@ fn find_lost_labels(
             window.scope.selects(rollout.name, cluster.new) && !window.scope.selects(rollout.name, &complete)
         });
         let is_less_guarded = !rollout.new.selector.matches(&complete)
-            || wave(cluster.new) < wave(&complete)
+            || rollout.new.wave_of(cluster.new).is_some_and(|wave| Some(wave) != rollout.new.wave_of(&complete))
             || rollout.new.override_of(cluster.new) != rollout.new.override_of(&complete)
             || gains_window;
         for key in cluster.old.keys().filter(|key| !cluster.new.contains_key(*key)) {

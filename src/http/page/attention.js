@@ -6,6 +6,7 @@ import { count, number } from "./format.js";
 import { approve, liftHalt } from "./offers.js";
 import { badge, button, clusterLink, mark, prose, when } from "./parts.js";
 import { go, redraw } from "./state.js";
+import { steer } from "./steer.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
@@ -86,10 +87,14 @@ export function attention(fleet) {
   const { rollouts, clusters: all, paused } = fleet.status;
   const { stuck, silent, halted, clusters } = troubles(fleet);
   const held = rollouts.filter((it) => it.reason === "UpgradedUnhealthy");
+  const unguarded = rollouts.filter((it) => it.reason === "GuardRemoved");
   const groups = groupBy(stuck, (it) => `${it.rollout.name} ${it.standing} ${it.why.reason} ${it.upgrade.excused}`);
   const problems = [
     ...halted.map((it) => row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), prose(it.message), liftHalt(it))),
     ...held.map((it) => row(`held ${it.name}`, badge("Held", "unhealthy"), rolloutLink(it), said(it))),
+    ...unguarded.map((it) =>
+      row(`guard ${it.name}`, badge("Paused"), rolloutLink(it), said(it), steer({ verb: "resume", rollout: it }, {})),
+    ),
     ...[...groups].map(troubled),
   ];
   if (silent.length) {
@@ -108,6 +113,7 @@ export function attention(fleet) {
   if (due.length) [standing, headline] = ["held", `${count(due.length, "wave")} to approve`];
   if (clusters) headline = `${count(clusters, "cluster")} ${clusters === 1 ? "needs" : "need"} attention`;
   else if (halted.length) headline = `${count(halted.length, "rollout")} halted`;
+  else if (unguarded.length) headline = "A guard is gone from the fleet file";
   if (problems.length) standing = halted.length || stuck.some((it) => it.standing !== "stuck") ? "failed" : "stuck";
 
   const toggle = () => {

@@ -40,7 +40,7 @@ const OF_PHASE = {
 const ORDINARY = new Set(
   `NotBefore OutsideWindow Frozen WaitingForWave WaitingForRollout WaitingForRecovery WaitingForApproval WaitingForSlot
   ClusterBusy Paused Halted Stopping NoCanary Soaking Deferred InProgress Stabilizing AheadOfTarget NotFrom NoMatch
-  Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning`.split(/\s+/),
+  Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning GuardRemoved`.split(/\s+/),
 );
 
 /** @param {Wait} wait */

@@ -138,7 +138,7 @@ function card(rollout, items, all) {
   const waves = [...rollout.waves, ...strays].filter((wave) => shown.has(wave.name) || !isFiltered());
   const isLive = isUnderWay(rollout) || rollout.phase === "RollingBack";
   /** @type {("pause" | "resume")[]} */
-  const [verb, other] = rollout.reason === "Paused" ? ["resume", "pause"] : ["pause", "resume"];
+  const [verb, other] = ["Paused", "GuardRemoved"].includes(rollout.reason) ? ["resume", "pause"] : ["pause", "resume"];
   const done = all.filter((it) => it.standing === "done").length;
   const parts = tally(all).map(({ standing, amount, label }) =>
     h("i", { key: standing, class: standing, title: label, vars: { amount } }),

@@ -13,7 +13,10 @@ const hasNotStarted = ({ phase, progress }) => ["New", "Pending", "Deferred"].in
 
 /** @param {Upgrade} upgrade */
 export const canRetry = (upgrade) =>
-  [...FAILED, "Skipped"].includes(upgrade.phase) || isLate(upgrade) || upgrade.excused;
+  [...FAILED, "Skipped"].includes(upgrade.phase) ||
+  isLate(upgrade) ||
+  upgrade.excused ||
+  upgrade.reason === "IdentityChanged";
 
 /**
  * Only `retry --allow-unhealthy` starts it.

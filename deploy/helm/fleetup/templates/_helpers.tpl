@@ -72,6 +72,9 @@ retention = {{ .Values.retention | quote }}
 listen = "0.0.0.0:9480"
 probe_interval = {{ .Values.probeInterval | quote }}
 log_format = {{ .Values.logFormat | quote }}
+{{- if or .Values.behindTlsProxy (and .Values.ingress.enabled .Values.ingress.tlsSecret) }}
+behind_tls_proxy = true
+{{- end }}
 {{- if .Values.tls.secret }}
 
 [tls]

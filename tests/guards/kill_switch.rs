@@ -1,0 +1,76 @@
+//! `pause --all` reaches the daemon that was meant, and tokens travel safely.
+
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, rollout},
+    member::{Backend, Member},
+    until,
+};
+
+#[tokio::test]
+async fn the_daemon_at_listen_is_paused_and_not_an_old_store_in_the_folder() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    lab.once(0).await;
+    let daemon = lab.launch(&mut lab.command(&["run", "--state", "real"]));
+    until(async || daemon.is_ready().await, |ready| *ready).await;
+    let address = daemon.address.clone();
+
+    let refused = lab.run(&["pause", "--all", "--listen", &address]).await;
+    assert_eq!((refused.code, refused.stdout.as_str()), (1, ""));
+    assert_mentions(refused.stderr, &["401", "--state .fleetup"]);
+    let by_variable = lab.command(&["pause", "--all"]).env("FLEETUP_LISTEN", &address).output().await.unwrap();
+    assert_eq!(by_variable.status.code(), Some(1));
+    lab.steer(&format!("pause --all --listen {address} --token-file real/token")).await;
+    assert!(daemon.status().await["paused"].is_object());
+
+    daemon.kill().await;
+    let refused = lab.run(&["pause", "--all", "--listen", &address]).await;
+    assert_eq!((refused.code, refused.stderr.contains("no daemon answers")), (1, true));
+    assert!(lab.json(&["status"], 0).await["paused"].is_null());
+}
+
+#[tokio::test]
+async fn idle_and_slow_clients_crowd_out_neither_a_pause_nor_the_probes_nor_a_stream() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let daemon = lab.start(&[]).await;
+    let mut stream = daemon.request("/api/v1/events/stream").send().await.unwrap();
+    let mut clients = Vec::new();
+    for index in 0..400 {
+        let mut socket = TcpStream::connect(&daemon.address).await.unwrap();
+        socket.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        assert!(socket.read_buf(&mut Vec::new()).await.unwrap() > 0, "client {index} got no answer");
+        if index % 2 == 0 {
+            socket.write_all(b"GET /healthz HT").await.unwrap();
+        }
+        clients.push(socket);
+    }
+    lab.steer("pause --all").await;
+    lab.steer("health").await;
+    while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains("Pause") {}
+    // The last to come has not been closed, so no time-out has made the room.
+    let last = clients.last_mut().unwrap();
+    last.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+    assert!(last.read_buf(&mut Vec::new()).await.unwrap() > 0);
+}
+
+#[tokio::test]
+async fn a_short_token_is_refused_and_none_is_sent_in_the_clear() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    lab.write("settings.toml", "tokens = [{name = 'ops', role = 'operator', file = 'token'}]");
+    for token in ["x", "demo", "fifteen-letters"] {
+        lab.write("token", token);
+        let refused = lab.run(&["run", "--once", "--settings", "settings.toml"]).await;
+        assert_eq!((refused.code, refused.stderr.contains("at least 16 characters")), (2, true));
+    }
+    let refused = lab.run(&["pause", "--all", "--server", "http://fleetup.invalid", "--token-file", "token"]).await;
+    assert_eq!((refused.code, refused.stderr.contains("no token is sent")), (2, true));
+}
