@@ -79,7 +79,7 @@ impl TargetLease {
         let duration = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
         (since.elapsed().as_secs() < u64::from(duration)).then(|| {
             let message = format!(
-                "Lease {}/{} is held by {holder}: another fleetup is upgrading this target, or the cluster is listed twice; if its holder has died, it runs out after {duration} s",
+                "Lease {}/{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
                 self.namespace, self.name
             );
             Wait::new(Reason::Locked, message)
