@@ -65,7 +65,7 @@ async fn a_cluster_starts_when_its_window_opens_and_not_in_one_that_it_slept_thr
 async fn an_exemption_lets_one_rollout_through_a_freeze_on_the_record() {
     let member = with_till(Backend::A, "one").await;
     let freezes = json!({"freezes": [{"name": "sale", "from": "2020-01-01", "to": "2999-01-01"}]});
-    let exempt = json!({"exempt": {"freezes": ["sale"], "reason": "CVE-2027-1"}});
+    let exempt = json!({"exempt": {"freezes": ["sale"], "version": "7.0.1", "reason": "CVE-2027-1"}});
     let lab = lab_with(&[&member], freezes, &[rollout("1.1.0", json!({})), till("7.0.1", exempt)]);
     let daemon = lab.start(&[]).await;
     until(async || lab.attempts().await, |attempts| attempts == &["7.0.0 7.0.1 succeeded"]).await;

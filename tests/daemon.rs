@@ -105,10 +105,10 @@ async fn the_api_needs_a_token_unless_the_host_is_local() {
     }
     daemon.kill().await;
 
-    lab.write("secret", "let-me-read\n");
+    lab.write("secret", "let-me-read-the-status\n");
     lab.write("settings.toml", "tokens = [{name = 'grafana', role = 'viewer', file = 'secret'}]");
     let daemon = lab.start(&["--settings", "settings.toml"]).await;
-    for (token, expected) in [("let-me-read", 200), (made.trim(), 401)] {
+    for (token, expected) in [("let-me-read-the-status", 200), (made.trim(), 401)] {
         let answer =
             daemon.request("/api/v1/status").header("host", "fleet.example").bearer_auth(token).send().await.unwrap();
         assert_eq!(answer.status(), expected);

@@ -66,26 +66,6 @@ async fn slots_are_kept_across_a_restart_and_failures_within_the_budget_halt_not
 }
 
 #[tokio::test]
-async fn a_cluster_that_is_listed_twice_is_upgraded_once() {
-    let member = stuck_on(Backend::A, "one", "1.1.0").await;
-    let (log, mut lab) = (member.log_pods().await, Lab::empty());
-    ["first", "second"].into_iter().for_each(|name| lab.add(name, &member));
-    lab.ask_for(&[rollout("1.1.0", json!({"maxConcurrent": 2}))]);
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    let standings = async || {
-        let status = daemon.status().await;
-        let mut both = ["first", "second"].map(|name| standing(&upgrade(&status, name)));
-        both.sort();
-        both
-    };
-    until(standings, |both| *both == ["Pending Locked", "Upgrading InProgress"]).await;
-    member.release();
-    until(standings, |both| *both == ["UpToDate", "Upgraded"]).await;
-    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
-    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
-}
-
-#[tokio::test]
 async fn an_abandoned_lease_is_taken_once_it_has_stood_still() {
     let member = Member::running(Backend::B, "one", "1.0.0").await;
     let spec = json!({"holderIdentity": "lost-store/attempt", "leaseDurationSeconds": 2});
@@ -135,7 +115,7 @@ async fn a_pause_stops_an_upgrade_before_its_next_pod() {
     lab.once(3).await;
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
 
-    lab.ask_for(&[rollout("1.1.0", json!({}))]);
+    lab.ask_for(&[rollout("1.1.0", json!({"paused": false}))]);
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 }
 

@@ -121,6 +121,6 @@ async fn a_stop_that_is_added_during_a_run_is_soaked_at() {
     let waves = json!([{"name": "canary", "soak": "1h"}]);
     let lab = Lab::new(&[&member], rollout("2.0.0", json!({"waves": waves, "paused": true})));
     lab.once(3).await;
-    lab.ask_for(&[rollout("2.0.0", json!({"waves": waves, "via": ["1.1.0"]}))]);
+    lab.ask_for(&[rollout("2.0.0", json!({"waves": waves, "via": ["1.1.0"], "paused": false}))]);
     assert_mentions(&lab.start(&[]).await.run_is("Progressing Soaking").await["message"], &["at the stop 1.1.0"]);
 }

@@ -69,7 +69,7 @@ async fn a_stuck_cluster_is_at_the_top_and_a_viewer_cannot_steer() {
     let tap = member.tap().await;
     tap.cut(true);
     let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    lab.variables.push(("LOOK", "may-look".into()));
+    lab.variables.push(("LOOK", "may-look-at-the-fleet".into()));
     lab.write("settings.toml", "tokens = [{name = 'wall', role = 'viewer', env = 'LOOK'}]");
     let daemon = lab.start(&["--settings", "settings.toml"]).await;
     // Reading needs a token under any name but a local one.
@@ -79,12 +79,12 @@ async fn a_stuck_cluster_is_at_the_top_and_a_viewer_cannot_steer() {
     browser.click("login").await;
     browser.shows("login-error", "token").await;
     browser.counts("upgrade", 0).await;
-    browser.fill("login-token", "may-look").await;
+    browser.fill("login-token", "may-look-at-the-fleet").await;
     browser.click("login").await;
     browser.shows("attention", "Unreachable").await;
 
     browser.click("pause").await;
-    browser.fill("token", "may-look").await;
+    browser.fill("token", "may-look-at-the-fleet").await;
     browser.click("confirm").await;
     browser.shows("error", "operator").await;
     assert_ne!(daemon.status().await["rollouts"][0]["phase"], "Paused");

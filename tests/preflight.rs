@@ -86,7 +86,7 @@ async fn nothing_starts_before_upgrade_at_or_after_start_within() {
     let late = rollout("1.1.0", json!({"upgradeAt": "2020-01-01T00:00:00Z", "startWithin": "1h"}));
     let early = Lab::new(&[&member], late);
     assert_eq!(standing(&upgrade(&early.once(1).await, "one")), "Failed WindowBreached");
-    early.ask_for(&[rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"}))]);
+    early.amend(json!({"upgradeAt": "2999-01-01T00:00:00Z"}));
     let daemon = early.start(&[]).await;
     daemon.sees("one", "Pending NotBefore").await;
     daemon.kill().await;

@@ -170,7 +170,7 @@ async fn going_back_in_the_file_takes_back_a_paused_upgrade_without_finishing_it
 async fn steering_always_needs_an_operators_token() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({"upgradeAt": "2999-01-01T00:00:00Z"})));
-    lab.variables.extend([("LOOK", "may-look".into()), ("STEER", "may-steer".into())]);
+    lab.variables.extend([("LOOK", "may-look-at-the-fleet".into()), ("STEER", "may-steer-the-fleet".into())]);
     lab.write(
         "settings.toml",
         "tokens = [{name = 'page', role = 'viewer', env = 'LOOK'}, {name = 'ci', role = 'operator', env = 'STEER'}]",
@@ -178,12 +178,12 @@ async fn steering_always_needs_an_operators_token() {
     let daemon = lab.start(&["--settings", "settings.toml"]).await;
     for (route, token, body, expected) in [
         ("rollouts/cart/pause", "", "", 401),
-        ("pause", "may-look", "", 403),
-        ("rollouts/cart/explode", "may-steer", "", 404),
-        ("rollouts/cart/pause", "may-steer", r#"{"raeson": "x"}"#, 400),
-        ("rollouts/cart/pause", "may-steer", r#"{"cluster": "one"}"#, 400),
-        ("rollouts/cart/pause", "may-steer", r#"{"version": "9"}"#, 409),
-        ("rollouts/cart/abort", "may-steer", r#"{"reason": "withdrawn", "version": "1.1.0"}"#, 200),
+        ("pause", "may-look-at-the-fleet", "", 403),
+        ("rollouts/cart/explode", "may-steer-the-fleet", "", 404),
+        ("rollouts/cart/pause", "may-steer-the-fleet", r#"{"raeson": "x"}"#, 400),
+        ("rollouts/cart/pause", "may-steer-the-fleet", r#"{"cluster": "one"}"#, 400),
+        ("rollouts/cart/pause", "may-steer-the-fleet", r#"{"version": "9"}"#, 409),
+        ("rollouts/cart/abort", "may-steer-the-fleet", r#"{"reason": "withdrawn", "version": "1.1.0"}"#, 200),
     ] {
         let request = web().post(format!("http://{}/api/v1/{route}", daemon.address)).bearer_auth(token).body(body);
         assert_eq!(request.send().await.unwrap().status(), expected, "{route} {body}");

@@ -221,12 +221,12 @@ async fn a_reload_in_mid_rollout_brings_clusters_in_and_a_cut_off_file_pauses_it
     canary.has_a_pod_on("1.1.0").await;
 
     mount(1);
-    assert_mentions(&daemon.run_is("Paused Paused").await["message"], &["dropped waves"]);
+    assert_mentions(&daemon.run_is("Paused GuardRemoved").await["message"], &["wave canary is gone"]);
+    daemon.sees("prod", "Pending GuardRemoved").await;
     mount(2);
-    daemon.sees("prod-new", "Pending Paused").await;
+    daemon.sees("prod-new", "Pending WaitingForWave").await;
     prod.assert_only_read().await;
     canary.release();
-    lab.steer("resume cart").await;
     daemon.run_is("Completed").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 3]);
 }

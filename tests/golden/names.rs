@@ -154,7 +154,11 @@ pub async fn of_the_outcomes() -> Names {
         ("a good version", json!({"version": "1.1.0"}), &["run --once"][..]),
         ("not yet due", json!({"version": "2.0.0", "upgradeAt": "2100-01-01T00:00:00Z"}), &["run --timeout 1s"]),
         ("aborted", json!({}), &["abort cart", "run --once"]),
-        ("a bad version", json!({"version": "3.0.0", "upgradeAt": null}), &["run --once", "plan", "status"]),
+        (
+            "a bad version",
+            json!({"version": "3.0.0", "upgradeAt": "2000-01-01T00:00:00Z"}),
+            &["run --once", "plan", "status"],
+        ),
     ] {
         lab.amend(change);
         for command in commands {

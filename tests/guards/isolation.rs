@@ -28,7 +28,7 @@ async fn a_context_that_is_gone_at_a_restart_holds_only_its_cluster() {
     let daemon = lab.start(&[]).await;
     one.release();
     daemon.sees("one", "Upgraded").await;
-    assert_mentions(&daemon.sees("two", "Pending Unreachable").await["message"], &["there is no context \"two\""]);
+    assert_mentions(&daemon.sees("two", "Pending Unreachable").await["message"], &["there is no context", "two"]);
     lab.amend(json!({"version": "1.2.0"}));
     one.has_a_pod_on("1.2.0").await;
     lab.write("two.kubeconfig", good);

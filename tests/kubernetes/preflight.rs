@@ -40,9 +40,9 @@ async fn each_finding_has_its_evidence_and_a_waiver_lifts_only_its_own() {
         ],
     );
     lab.amend(json!({"waive": [
-        {"finding": "kubeletSkew", "selector": "name=another", "reason": "not here"},
+        {"finding": "kubeletSkew", "selector": "name=another", "version": Cloud::TO, "reason": "not here"},
         {"finding": "nodeHealth", "only": ["agent-1", "server-1"], "reason": "being replaced"},
-        {"finding": "disruptionBudgets", "reason": "the provider forces drains"},
+        {"finding": "disruptionBudgets", "version": Cloud::TO, "reason": "the provider forces drains"},
     ]}));
     let verdict = lab.verdict().await;
     assert_mentions(&verdict, &["kubeletSkew", "nodeHealth: agent-2 has DiskPressure\n"]);

@@ -271,13 +271,12 @@ async fn paused_pools_stay_paused_and_named_until_the_window_lets_them_move() {
     until(async || site.version().await["status"]["desired"]["version"].take(), |version| version == "4.20.2").await;
     assert_mentions(&upgrade(&daemon.status().await, "one")["held"], &["infra, worker"]);
     daemon.kill().await;
-    let open = site.lab.read("fleet.yaml");
     site.lab.freeze();
     site.member.release();
     let daemon = site.lab.start(&[]).await;
     daemon.sees("one", "Upgrading Frozen").await;
     assert_eq!(site.paused().await, ["infra", "worker"]);
-    site.lab.write("fleet.yaml", open);
+    site.lab.unfreeze();
     assert_eq!((&daemon.sees("one", "Upgraded").await["held"], site.paused().await), (&Value::Null, vec![]));
 }
 

@@ -42,7 +42,8 @@ async fn a_channel_change_waits_for_the_window_and_is_a_write_of_its_own() {
     daemon.sees("one", "Pending Frozen").await;
     daemon.kill().await;
     assert_eq!(site.version().await["metadata"]["generation"], 1);
-    assert_eq!(site.upgrades("4.19.5", json!({"channel": "stable-4.19"})).await["stream"], "y");
+    site.lab.unfreeze();
+    assert_eq!(upgrade(&site.lab.once(0).await, "one")["stream"], "y");
     assert_eq!(site.lab.events("Write").await, ["set the channel to stable-4.19", "request 4.19.5"]);
 }
 

@@ -186,6 +186,10 @@ impl Lab {
         });
     }
 
+    pub fn unfreeze(&self) {
+        self.edit(|fleet| fleet["freezes"] = json!([]));
+    }
+
     /// Gives a command that must work, and returns what it says.
     pub async fn steer(&self, command: &str) -> String {
         let finished = self.run(&command.split(' ').collect::<Vec<_>>()).await;

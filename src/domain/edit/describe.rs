@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    FleetSummary, MethodSummary, RolloutSummary, Setting,
+    FleetSummary, MethodSummary, RolloutSummary, Setting, WeakenedGuard,
     pairs::{ClusterPairs, RolloutPair},
     rollout::{check_counterparts, wave_counterparts},
 };
@@ -14,6 +14,7 @@ pub(super) fn changes(
     new: &FleetSummary,
     rollouts: &[RolloutPair<'_>],
     clusters: &ClusterPairs<'_>,
+    weakened: &[WeakenedGuard],
 ) -> Vec<String> {
     let mut lines = Vec::new();
     for rollout in rollouts {
@@ -26,24 +27,34 @@ pub(super) fn changes(
         lines.push(format!("rollout {name} is retired"));
     }
     describe_clusters(old, new, clusters, &mut lines);
-    describe_list("freeze", &old.freezes, &new.freezes, |it| &it.name, &mut lines);
-    describe_list("window", &old.windows, &new.windows, |it| &it.name, &mut lines);
-    describe_list("limit", &old.limits, &new.limits, |it| &it.name, &mut lines);
+    describe_list("freeze", &old.freezes, &new.freezes, |it| &it.name, weakened, &mut lines);
+    describe_list("window", &old.windows, &new.windows, |it| &it.name, weakened, &mut lines);
+    describe_list("limit", &old.limits, &new.limits, |it| &it.name, weakened, &mut lines);
     let [before, after] = [old, new].map(|fleet| Vec::from_iter(fleet.receivers.clone()));
-    describe_list("receiver", &before, &after, |(name, _)| name, &mut lines);
+    describe_list("receiver", &before, &after, |(name, _)| name, weakened, &mut lines);
     if old.discovery != new.discovery {
         lines.push("the discovery has changed".into());
     }
     lines
 }
 
-fn describe_list<T: PartialEq>(noun: &str, old: &[T], new: &[T], name: fn(&T) -> &String, lines: &mut Vec<String>) {
+fn describe_list<T: PartialEq>(
+    noun: &str,
+    old: &[T],
+    new: &[T],
+    name: fn(&T) -> &String,
+    weakened: &[WeakenedGuard],
+    lines: &mut Vec<String>,
+) {
     for item in new.iter().filter(|item| !old.contains(item)) {
         let is_known = old.iter().any(|other| name(other) == name(item) && !new.contains(other));
         lines.push(format!("{noun} {} {}", name(item), if is_known { "has changed" } else { "is added" }));
     }
     for item in old.iter().filter(|item| new.iter().all(|other| name(other) != name(item))) {
-        lines.push(format!("{noun} {} is removed", name(item)));
+        let id = format!("{noun}/{}", name(item));
+        if weakened.iter().all(|guard| guard.id != id) {
+            lines.push(format!("{noun} {} is removed", name(item)));
+        }
     }
 }
 

@@ -128,8 +128,8 @@ pub fn compare(old: &FleetSummary, new: &FleetSummary, now: Timestamp) -> Compar
     }
     let kept = rollouts.iter().filter(|pair| pair.old.is_some());
     Comparison {
+        changes: describe::changes(old, new, &rollouts, &clusters, &weakened),
         weakened,
-        changes: describe::changes(old, new, &rollouts, &clusters),
         kept_rollouts: kept.map(|pair| (pair.old_name.clone(), pair.name.clone())).collect(),
     }
 }

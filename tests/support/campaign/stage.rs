@@ -110,13 +110,15 @@ impl<'a> Stage<'a> {
             Fault::ClockJump => lab.write("clock", format!("{:+}", self.dice.i32(-300_000..300_000))),
             Fault::Reload => lab.amend(json!({"priority": self.dice.u16(..)})),
             Fault::FreezeByReload => {
-                lab.edit(|fleet| fleet["freezes"].as_array_mut().unwrap().push(freeze("now", "name")));
+                let name = format!("now-{}", self.dice.u32(..));
+                lab.edit(|fleet| fleet["freezes"].as_array_mut().unwrap().push(freeze(&name, "name")));
                 self.judge.notes().frozen_since = Some(Instant::now());
                 sleep(lasts + Duration::from_secs(3)).await;
                 self.judge.notes().frozen_since = None;
-                lab.edit(|fleet| drop(fleet["freezes"].as_array_mut().unwrap().pop()));
-                // Back on an earlier text, the file would be behind for a new leader.
-                lab.amend(json!({"priority": self.dice.u16(..)}));
+                lab.edit(|fleet| {
+                    fleet["freezes"].as_array_mut().unwrap().pop();
+                    fleet["removed"] = json!([format!("freeze/{name}")]);
+                });
             }
             Fault::KillSwitch => {
                 // Through a standby, if there is one.
