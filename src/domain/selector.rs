@@ -37,11 +37,6 @@ impl Selector {
         self.0.iter().all(|requirement| !known.contains_key(&requirement.key) || requirement.matches(known))
     }
 
-    /// Whether it asks for one value of some label, as `env=dev` does.
-    pub fn names_one_value(&self) -> bool {
-        self.0.iter().any(|it| !it.negated && it.values.as_ref().is_some_and(|values| values.len() == 1))
-    }
-
     /// Whether it is `old` with some requirements left out.
     pub fn has_lost_part_of(&self, old: &Self) -> bool {
         self.0.iter().all(|it| old.0.contains(it)) && old.0.iter().any(|it| !self.0.contains(it))

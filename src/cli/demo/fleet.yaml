@@ -19,7 +19,7 @@ rollouts:
     deferAfter: 5s
     waves:
       - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
-      - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1}}
+      - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1{allow_empty}}}
 
   # This version looks well at first, and crashes later. Nothing but the soak keeps it from production.
   - name: dns
@@ -32,7 +32,7 @@ rollouts:
     failAfter: 6s
     waves:
       - {{name: canary, selector: env=canary, soak: 40s}}
-      - {{name: prod}}
+      - {{name: prod{allow_empty}}}
 
   - name: kubernetes
     version: 1.34.3

@@ -155,6 +155,8 @@ impl Story {
             clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
             version = version(release),
             bad_dns = BAD_DNS,
+            // The smallest fleets have nothing but canaries.
+            allow_empty = if self.dns_clusters().count() == 1 { ", allowEmpty: true" } else { "" },
             dns_clusters = self.dns_clusters().collect::<Vec<_>>().join(", "),
             opens = opens.strftime("%H:%M:%S"),
             closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),

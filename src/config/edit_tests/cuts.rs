@@ -128,9 +128,13 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
     let (method, hours) = (rollout.method(cluster), &rollout.rules.hours[member.hours]);
     let rules = &method.rules;
     let mut guards = BTreeSet::new();
-    for stream in [Stream::X, Stream::Y, Stream::Z] {
-        let freezes = hours.freezes.iter().filter(|freeze| freeze.scope.covers(stream));
-        guards.extend(freezes.map(|freeze| format!("frozen in {stream} until {}", freeze.span.end)));
+    // In one freeze, in both, and in the hours that a time zone adds.
+    for at in ["2030-01-01T00:00:00Z", "2098-01-15T00:00:00Z", "2099-01-02T02:00:00Z"] {
+        let at: Timestamp = at.parse().unwrap();
+        for freeze in hours.freezes.iter().filter(|freeze| (freeze.span.start..freeze.span.end).contains(&at)) {
+            let streams = [Stream::X, Stream::Y, Stream::Z].into_iter().filter(|stream| freeze.scope.covers(*stream));
+            guards.extend(streams.map(|stream| format!("frozen in {stream} at {at}")));
+        }
     }
     let monday: Timestamp = "2027-01-11T00:30:00Z".parse().unwrap();
     let is_always = hours.windows.iter().flatten().any(|window| window.pattern == Pattern::Always);

@@ -61,17 +61,12 @@ impl EmptyGuards<'_> {
         if !candidates.all(|cluster| earlier.iter().any(|selector| selector.matches(&cluster.labels))) {
             return;
         }
-        let message = "this wave is empty, because the selectors of earlier waves take all its clusters";
-        // A wave for "the rest" of a fleet that has only `env=dev` so far: no selector there has taken too much.
-        if *own == Selector::default() && earlier.iter().all(Selector::names_one_value) {
-            findings.warn(place, message);
-            return;
-        }
         let is_in_force = self
             .in_force
             .into_iter()
             .flat_map(|fleet| fleet.rollouts.values())
             .any(|rollout| rollout.waves.iter().map(|wave| &wave.selector).take(selectors.len()).eq(selectors));
+        let message = "this wave is empty, because the selectors of earlier waves take all its clusters";
         self.report(place, message.into(), is_in_force, findings);
     }
 }
