@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::{file::KubeconfigDiscovery, fleet::Cluster, known::Contexts, text::Mistake};
 use crate::{
-    domain::names::{is_label_key, label_safe},
+    domain::names::{is_label_key, label_safe, some_of},
     k8s::kubeconfig::{self, Endpoint, Kubeconfigs},
 };
 
@@ -57,6 +57,18 @@ fn pattern(contexts: &str) -> Result<Regex, String> {
     unfit.map_or(Ok(regex), |group| Err(format!("the group name {group:?} is not a label key")))
 }
 
+/// A kubeconfig that has lost every context was emptied or cut short, and has not retired its clusters.
+fn context_names(files: &[PathBuf], known: Option<&Contexts>) -> Result<Vec<String>, String> {
+    let names: Vec<_> = Kubeconfigs::read(files)?.context_names().into_iter().map(str::to_owned).collect();
+    if names.is_empty() && known.is_some_and(|known| !known.names.is_empty()) {
+        let files = some_of(files.iter().map(|file| file.display()));
+        return Err(format!(
+            "the kubeconfig {files} has no context any more; to retire its clusters, take it out of the discovery"
+        ));
+    }
+    Ok(names)
+}
+
 impl<'a> Search<'a> {
     pub fn new(entry: &'a KubeconfigDiscovery, folder: &Path) -> Result<Self, Mistake> {
         let contexts =
@@ -88,13 +100,10 @@ impl<'a> Search<'a> {
         };
         let mut found = Found { contexts: Vec::new(), problems: Vec::new(), is_complete: true };
         for files in sources {
-            match Kubeconfigs::read(&files) {
-                Ok(kubeconfigs) => {
-                    let names = kubeconfigs.context_names().into_iter().map(str::to_owned).collect();
-                    found.contexts.push(Contexts { files, names });
-                }
+            let known = last.unwrap_or_default().iter().find(|known| known.files == files);
+            match context_names(&files, known) {
+                Ok(names) => found.contexts.push(Contexts { files, names }),
                 Err(problem) => {
-                    let known = last.unwrap_or_default().iter().find(|known| known.files == files);
                     found.is_complete &= known.is_some();
                     found.contexts.extend(known.cloned());
                     found.problems.push(problem);

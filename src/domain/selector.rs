@@ -37,9 +37,15 @@ impl Selector {
         self.0.iter().all(|requirement| !known.contains_key(&requirement.key) || requirement.matches(known))
     }
 
-    /// Whether it is `old` with some requirements left out.
-    pub fn has_lost_part_of(&self, old: &Self) -> bool {
-        self.0.iter().all(|it| old.0.contains(it)) && old.0.iter().any(|it| !self.0.contains(it))
+    /// Whether it is `old` with some requirements left out, or cut short or mistyped so that they narrow no more.
+    /// `clusters` has the labels of every cluster.
+    pub fn has_lost_part_of<'a>(&self, old: &Self, clusters: impl Iterator<Item = &'a Labels> + Clone) -> bool {
+        let narrows_no_more = |new: &Requirement| match (&new.values, new.negated) {
+            (_, true) => clusters.clone().all(|labels| new.matches(labels)),
+            (None, false) => old.0.iter().any(|it| it.key == new.key && it.values.is_some()),
+            (Some(_), false) => false,
+        };
+        old.0.iter().any(|it| !self.0.contains(it)) && self.0.iter().all(|it| old.0.contains(it) || narrows_no_more(it))
     }
 }
 
@@ -137,6 +143,26 @@ mod tests {
             let selector: Selector = text.parse().unwrap();
             assert_eq!(selector.matches(&labels), expected, "{text}");
             assert_eq!(selector.to_string().parse(), Ok(selector));
+        }
+    }
+
+    #[test]
+    fn a_requirement_that_is_cut_short_or_excludes_nothing_is_lost() {
+        let clusters = ["dev", "staging", "prod"].map(|env| Labels::from([("env".into(), env.into())]));
+        for (old, new, is_lost) in [
+            ("env=dev,region=eu", "env=dev", true),
+            ("env=dev", "env", true),
+            ("env!=prod", "env!=pr", true),
+            ("env!=prod", "env!=", true),
+            ("env!=prod", "env", true),
+            ("env=dev", "env!=dve", true),
+            ("!env", "!en", true),
+            ("env=dev", "env!=prod", false),
+            ("env=dev", "env in (dev, staging, prod)", false),
+            ("env=dev", "env=dev,region!=eu", false),
+        ] {
+            let [was, is] = [old, new].map(|text| text.parse::<Selector>().unwrap());
+            assert_eq!(is.has_lost_part_of(&was, clusters.iter()), is_lost, "{old} to {new}");
         }
     }
 

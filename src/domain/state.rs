@@ -138,6 +138,12 @@ impl State {
         self.clusters.values().any(|cluster| cluster.identities.has_seen(identity))
     }
 
+    /// What is known of a kubeconfig and context under any entry's name, so that a rename accepts no other cluster.
+    pub fn identities_at(&self, address: &str) -> Option<Identities> {
+        let same = self.clusters.values().filter(|it| it.address == address && it.identities.known.is_some());
+        same.max_by_key(|cluster| cluster.listed).map(|cluster| cluster.identities.clone())
+    }
+
     /// It has seen no more than a first run of anything, and nobody has vouched for it.
     pub fn is_new(&self) -> bool {
         self.trust == Trust::Untested && self.runs.values().all(|run| run.number.0 == 1)

@@ -15,6 +15,7 @@ use tokio::{
 use super::{Store, StoreError};
 use crate::domain::{
     change::{Change, Tally},
+    identity::Identities,
     names::{ClusterName, StoreId},
     state::State,
 };
@@ -38,6 +39,7 @@ enum Job {
     Follow(Recipient<Committed>, Reply<State>),
     FollowTotals(Recipient<Committed>, Reply<(State, Vec<Tally>)>),
     State(Option<ClusterName>, Reply<State>),
+    IdentitiesAt(String, Reply<Option<Identities>>),
     Other(Errand),
     Close(Reply<()>),
 }
@@ -118,6 +120,11 @@ impl Journal {
         self.ask(|reply| Job::State(cluster, reply)).await
     }
 
+    /// See [`State::identities_at`].
+    pub async fn identities_at(&self, address: String) -> Result<Option<Identities>, StoreError> {
+        self.ask(|reply| Job::IdentitiesAt(address, reply)).await
+    }
+
     /// Runs short work on the store, between two commits.
     pub async fn with<T: Send + 'static>(
         &self,
@@ -175,6 +182,7 @@ impl Writer<'_> {
                     }
                     Job::State(None, reply) => drop(reply.send(Ok(self.state.clone()))),
                     Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.part_of(&cluster)))),
+                    Job::IdentitiesAt(address, reply) => drop(reply.send(Ok(self.state.identities_at(&address)))),
                     Job::Other(errand) => errand(&mut self.store).await?,
                     Job::Close(reply) => {
                         reply.send(self.store.close().await).ok();

@@ -37,9 +37,17 @@ async fn a_context_that_is_pointed_at_another_cluster_holds_until_retry() {
     daemon.kill().await;
     assert_eq!(standing(&upgrade(&lab.once(1).await, "staging")), "Pending IdentityChanged");
     assert_eq!(standing(&upgrade(&lab.json(&["plan"], 1).await, "staging")), "Pending IdentityChanged");
+    assert_eq!(lab.run(&["retry", "cart", "--all-clusters"]).await.code, 1);
+
+    lab.edit(|fleet| {
+        fleet["clusters"][0]["context"] = "staging".into();
+        fleet["clusters"][0]["name"] = "renamed".into();
+    });
+    assert_eq!(standing(&upgrade(&lab.json(&["plan"], 1).await, "renamed")), "Pending IdentityChanged");
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "renamed")), "Pending IdentityChanged");
     prod.assert_untouched().await;
 
-    lab.steer("retry cart --cluster staging").await;
+    lab.steer("retry cart --cluster renamed").await;
     lab.once(0).await;
     assert_eq!(prod.versions().await, ["1.1.0"; 3]);
     staging.assert_untouched().await;

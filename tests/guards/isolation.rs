@@ -56,6 +56,8 @@ async fn discovered_clusters_stay_while_their_kubeconfigs_cannot_be_read() {
     lab.write("found/two", "clusters: [");
     let status = lab.once(3).await;
     assert_eq!(["one", "two"].map(|it| standing(&upgrade(&status, it))), ["Upgraded", "Pending Unreachable"]);
+    lab.write("found/two", "");
+    assert_eq!(standing(&upgrade(&lab.once(3).await, "two")), "Pending Unreachable");
     fs::remove_dir_all(lab.path("found")).unwrap();
     assert_eq!(standing(&upgrade(&lab.once(3).await, "two")), "Pending Unreachable");
 }

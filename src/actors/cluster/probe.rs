@@ -19,7 +19,7 @@ use crate::{
     domain::{
         change::Change,
         finding::Inquiry,
-        identity::Identity,
+        identity::{Identities, Identity},
         names::UpgradeId,
         reconcile::{Clearance, Next, Probe, Reconciled},
         run::Course,
@@ -54,6 +54,8 @@ struct ProbeResult {
     connection: Connection,
     server_version: Result<String, Wait>,
     identity: Option<Identity>,
+    /// For a new entry: what was known of its context under another name.
+    inherited: Option<Identities>,
     /// It is another cluster than before, and may take that one's place with no person's word.
     is_new_cluster: bool,
     inspection: Inspection,
@@ -156,6 +158,12 @@ impl Cluster {
         let max_age = if may_start || !(is_routine || is_followed) { IDENTITY_HOLDS } else { Duration::MAX };
         let (identities, journal) = (self.reconciler.cluster().identities.clone(), self.services.journal.clone());
         let work = async move {
+            let inherited = match identities.known {
+                Some(_) => None,
+                // Without the store, nothing starts anyway.
+                None => journal.identities_at(cluster.endpoint.address()).await.ok().flatten(),
+            };
+            let identities = inherited.clone().unwrap_or(identities);
             let Reached { client, server_version, identity } =
                 reach(&mut connection, &cluster, &identities, known, max_age).await;
             let is_new_cluster =
@@ -171,6 +179,7 @@ impl Cluster {
                 connection,
                 server_version,
                 identity,
+                inherited,
                 is_new_cluster,
                 inspection,
                 clearances,
@@ -214,7 +223,8 @@ impl Cluster {
         due_at: Instant,
         ctx: &mut Context<Self>,
     ) -> (bool, Option<Duration>) {
-        let ProbeResult { connection, server_version, identity, is_new_cluster, inspection, clearances } = result;
+        let ProbeResult { connection, server_version, identity, inherited, is_new_cluster, inspection, clearances } =
+            result;
         let Inspection { findings, mut leases, components, matches, reader, signal } = inspection;
         let now = Timestamp::now();
         self.connection = Some(connection);
@@ -224,7 +234,8 @@ impl Cluster {
             self.scheduler.link.tell(ResetBackoff);
         }
         let hub_object = orders.cluster.as_ref().and_then(|cluster| cluster.hub_object());
-        let mut changes = self.reconciler.probed(server_version, identity, hub_object, is_new_cluster, now);
+        let mut changes = inherited.map(|identities| self.reconciler.inherit(identities, now)).unwrap_or_default();
+        changes.extend(self.reconciler.probed(server_version, identity, hub_object, is_new_cluster, now));
         if is_new_cluster {
             self.probe_again.get_or_insert(Lane::Usual);
             self.services.save_later(changes, ctx);

@@ -190,6 +190,9 @@ async fn look(
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
     let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
     let mut connection = Connection::new(cluster.endpoint.clone(), metrics.clone());
+    if state.identities.known.is_none() {
+        state.identities = rehearsal.ledger.state().identities_at(&state.address).unwrap_or_default();
+    }
     let mut reached = reach(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
     let is_unseen = reached.identity.as_ref().is_some_and(|identity| !rehearsal.ledger.state().has_seen(identity));
     if reached.client.is_err() && is_unseen && cluster.may_be_replaced(&state.identities) {

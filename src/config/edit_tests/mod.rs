@@ -76,6 +76,8 @@ fn a_guard_that_vanishes_pauses_until_the_line_in_the_message_is_added() {
         (SALE, "", "removed: [freeze/sale]"),
         ("to: 2099-01-01}", "to: 2099-01-01, selector: env=dev}", "removed: [freeze/sale]"),
         ("to: 2099-01-01}", "to: 2099-01-01, streams: [x]}", "removed: [freeze/sale]"),
+        ("from: 2020-01-01, to: 2099-01-01}", "from: 2098-01-01, to: 2099-06-01}", "removed: [freeze/sale]"),
+        ("    selector: env\n", "    selector: env!=prd\n", "removed: [selector/cart]"),
         ("  - {per: region, maxConcurrent: 1}\n", "", "removed: [limit/region]"),
         ("windows:\n  - {name: nights, days: [Mon], from: '22:00', to: '04:00'}\n", "", "removed: [window/nights]"),
         ("days: [Mon], ", "", "removed: [window/nights]"),

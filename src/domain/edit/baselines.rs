@@ -125,7 +125,7 @@ fn message(rollout: &RolloutName, guards: &[WeakenedGuard]) -> String {
     let (mut lines, mut ids) = (Vec::new(), Vec::new());
     for guard in guards {
         match &guard.consent {
-            Consent::NeedsLine(line) => lines.push(format!("`{line}`")),
+            Consent::NeedsLine(line) => lines.push(format!("`{line}` in its place")),
             Consent::NeedsRemoved => ids.push(guard.id.as_str()),
             Consent::Given | Consent::LeftOver => {}
         }

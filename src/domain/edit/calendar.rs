@@ -93,6 +93,10 @@ fn compare_freeze(
         Some(same) if freed.iter().any(|cluster| !still_covers(&freeze.scope, &same.scope, rollout, cluster)) => {
             (format!("freeze {name} no longer holds all upgrades of {}", names(&freed)), Consent::NeedsRemoved)
         }
+        // An entry that is used again for next year, while this year's freeze still lasts.
+        Some(same) if freeze.start <= now && same.start > now => {
+            (format!("freeze {name} had begun, and now begins only at {:.0}", same.start), Consent::NeedsRemoved)
+        }
         Some(same) if freeze.has_timezone && !same.has_timezone => {
             (format!("freeze {name} has lost its timezone"), Consent::NeedsLine("timezone: UTC".into()))
         }
@@ -191,7 +195,7 @@ fn compare_window(
         lost.push("streams");
     }
     if members.iter().any(|cluster| !old.scope.selects(rollout.old_name, cluster.old)) {
-        if new.scope.selector.has_lost_part_of(&old.scope.selector) {
+        if report.has_lost_part(&old.scope.selector, &new.scope.selector) {
             lost.push("selector");
         }
         if !old.scope.rollouts.is_empty() && new.scope.rollouts.is_empty() {

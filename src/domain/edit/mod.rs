@@ -19,7 +19,7 @@ pub use self::{
         Setting, WaveSummary, WindowSummary,
     },
 };
-use super::{names::RolloutName, wait::one_line};
+use super::{names::RolloutName, selector::Selector, wait::one_line};
 
 /// What may stand before the `/` of an item of `removed`.
 pub const GUARD_KINDS: [&str; 27] = [
@@ -91,10 +91,16 @@ pub enum Consent {
 /// Collects the weakened guards of one rollout.
 struct Report<'a> {
     rollout: &'a RolloutName,
+    /// After the edit.
+    fleet: &'a FleetSummary,
     weakened: &'a mut Vec<WeakenedGuard>,
 }
 
 impl Report<'_> {
+    fn has_lost_part(&self, old: &Selector, new: &Selector) -> bool {
+        new.has_lost_part_of(old, self.fleet.clusters.values().map(|cluster| &cluster.labels))
+    }
+
     fn add(&mut self, id: String, text: String, consent: Consent) {
         self.weakened.push(WeakenedGuard { rollout: self.rollout.clone(), id, text, consent });
     }
@@ -114,7 +120,7 @@ pub fn compare(old: &FleetSummary, new: &FleetSummary, now: Timestamp) -> Compar
     let rollouts = RolloutPair::all(old, new);
     let mut weakened = Vec::new();
     for pair in &rollouts {
-        let mut report = Report { rollout: pair.name, weakened: &mut weakened };
+        let mut report = Report { rollout: pair.name, fleet: new, weakened: &mut weakened };
         calendar::compare(old, new, pair, &clusters, now, &mut report);
         rollout::compare(old, new, pair, &clusters, now, &mut report);
     }

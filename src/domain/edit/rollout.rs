@@ -66,7 +66,7 @@ impl Setting {
 
 fn compare_conditions(old: &RolloutSummary, new: &RolloutSummary, now: Timestamp, report: &mut Report<'_>) {
     let name = report.rollout;
-    if new.selector.has_lost_part_of(&old.selector) {
+    if report.has_lost_part(&old.selector, &new.selector) {
         let text = format!("rollout {name} has lost its selector `{}`, or a part of it", old.selector);
         report.add(format!("selector/{name}"), text, Consent::NeedsRemoved);
     }
@@ -132,7 +132,7 @@ fn compare_waves(old: &RolloutSummary, new: &RolloutSummary, report: &mut Report
             continue;
         };
         let title = format!("wave {} of rollout {rollout}", is.name);
-        if is.selector.has_lost_part_of(&was.selector) {
+        if report.has_lost_part(&was.selector, &is.selector) {
             let text = format!("{title} has lost its selector `{}`, or a part of it", was.selector);
             report.add(format!("wave/{}", is.name), text, Consent::NeedsRemoved);
         }
@@ -184,7 +184,7 @@ fn compare_methods(old: &MethodSummary, new: &MethodSummary, report: &mut Report
 
 fn find_wider_overrides(old: &RolloutSummary, new: &RolloutSummary, report: &mut Report<'_>) {
     for ((was, _), (is, _)) in old.overrides.iter().zip(&new.overrides) {
-        if is.has_lost_part_of(was) && new.overrides.iter().all(|(other, _)| other != was) {
+        if report.has_lost_part(was, is) && new.overrides.iter().all(|(other, _)| other != was) {
             let text = format!("an override of rollout {} has lost a part of its selector `{was}`", report.rollout);
             report.add(format!("override/{}", report.rollout), text, Consent::NeedsRemoved);
         }

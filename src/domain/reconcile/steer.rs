@@ -5,9 +5,9 @@ use jiff::Timestamp;
 use super::ClusterReconciler;
 use crate::domain::{
     change::{Change, Event},
-    identity::Identity,
+    identity::{Identities, Identity},
     names::UpgradeId,
-    steering::{Command, Occasion, Verb},
+    steering::{Command, Occasion},
     upgrade::UpgradeEvent,
     wait::Wait,
 };
@@ -21,7 +21,7 @@ impl ClusterReconciler {
         occasion: Occasion,
         now: Timestamp,
     ) -> Option<Vec<Change>> {
-        let mut changes = if command.verb == Verb::Retry { self.accept_replacement(now) } else { Vec::new() };
+        let mut changes = if command.accepts_identity() { self.accept_replacement(now) } else { Vec::new() };
         if let Ok(event) = command.event_for(self.get(id)?, occasion) {
             changes.extend(self.transition(id, event, now));
         } else if changes.is_empty() {
@@ -29,6 +29,10 @@ impl ClusterReconciler {
         }
         changes.insert(0, command.event(Some(occasion.run), Some(id)));
         Some(changes)
+    }
+
+    pub fn inherit(&mut self, identities: Identities, now: Timestamp) -> Vec<Change> {
+        self.edit_cluster(now, |cluster| cluster.identities = identities)
     }
 
     /// Takes the server's version or why there is none, and which cluster has answered.

@@ -117,6 +117,11 @@ impl Command {
         Self { verb, rollout: rollout.map(Into::into), flags, note: Note { by: one_line(by), at, reason } }
     }
 
+    /// Another cluster is accepted only by name: a `retry` of many is given for other reasons.
+    pub fn accepts_identity(&self) -> bool {
+        self.verb == Verb::Retry && self.flags.cluster.is_some()
+    }
+
     fn check_flags(&self) -> Result<(), Refusal> {
         let (flags, verb) = (&self.flags, self.verb);
         let scopes = [flags.wave.is_some(), flags.cluster.is_some(), flags.all_clusters];
@@ -177,15 +182,19 @@ impl Command {
         self.check_flags()?;
         let Some(name) = &self.rollout else {
             let paused = (self.verb == Verb::Pause).then(|| self.note.clone());
-            let message = if paused.is_some() {
-                "Everything is paused, automatic rollbacks too."
-            } else {
-                "The pause of everything is lifted."
+            let mut message = match paused {
+                Some(_) => "Everything is paused, automatic rollbacks too.".to_owned(),
+                None => "The pause of everything is lifted.".to_owned(),
             };
+            let is_paused = |run: &&Run| run.listed && run.pause(Timestamp::MIN).is_some();
+            let still_paused = some_of(state.runs.values().filter(is_paused).map(|run| &run.rollout));
+            if paused.is_none() && !still_paused.is_empty() {
+                message.push_str(&format!(" These rollouts have a pause of their own: {still_paused}."));
+            }
             let vouches = paused.is_none() && matches!(state.trust, Trust::Withheld(_));
             let mut changes = vec![Change::PauseAll(paused), self.event(None, None)];
             changes.extend(vouches.then_some(Change::Trust(Trust::Given)));
-            return Ok(Steered { changes, upgrades: Vec::new(), message: message.into() });
+            return Ok(Steered { changes, upgrades: Vec::new(), message });
         };
         let unknown = || {
             Refusal::Unknown(format!(
@@ -272,7 +281,7 @@ impl Command {
             let cluster = state.clusters.get(&upgrade.id.cluster);
             let is_replaced = cluster.is_some_and(|cluster| cluster.identities.replacement.is_some());
             match self.event_for(upgrade, occasion) {
-                Err(_) if is_replaced && self.verb == Verb::Retry => upgrades.push((upgrade.id.clone(), occasion)),
+                Err(_) if is_replaced && self.accepts_identity() => upgrades.push((upgrade.id.clone(), occasion)),
                 Ok(_) => upgrades.push((upgrade.id.clone(), occasion)),
                 Err(why) => refusal = refusal.or(Some(why)),
             }

@@ -20,7 +20,11 @@ impl Command {
             }
             // It is the management cluster that has changed. A change of the cluster itself has been accepted by now.
             Verb::Retry if upgrade.waits_for(Reason::IdentityChanged) && upgrade.in_flight().is_none() => {
-                Ok(UpgradeEvent::ClusterReplaced)
+                if self.accepts_identity() {
+                    Ok(UpgradeEvent::ClusterReplaced)
+                } else {
+                    Err("leads to another cluster than before, which only `--cluster` accepts".to_owned())
+                }
             }
             _ if upgrade.run != run && upgrade.in_flight().is_some() => Err(has_to_end(upgrade)),
             _ if upgrade.run != run => Err("has not joined this run yet".to_owned()),
