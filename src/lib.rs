@@ -24,11 +24,11 @@ mod web;
 
 pub use domain::properties::{Fired, rehearse_faults, rehearse_fortnight};
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default")]
+/// AWS-LC has every kind of key that Go's tools make, where ring lacks P-521. It needs only a C compiler, as SQLite does.
 fn cryptography() -> rustls::crypto::CryptoProvider {
-    use rustls::crypto::ring::{default_provider, kx_group};
-    // As Go's clients do. With P-384 first, the key exchange would cost more than all the rest of a probe.
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
+    // Each probe makes a key exchange, so the cheapest comes first.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1, kx_group::X25519MLKEM768];
     rustls::crypto::CryptoProvider { kx_groups, ..default_provider() }
 }
 

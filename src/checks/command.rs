@@ -68,11 +68,12 @@ impl CommandCheck {
         let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
         let exit = async {
             tokio::select! {
-                           status = child.wait() => status,
-                           read = output.read_to_end() => {
-            read?;
-            child.wait().await }
-                       }
+                status = child.wait() => status,
+                read = output.read_to_end() => {
+                    read?;
+                    child.wait().await
+                }
+            }
         };
         let ended = tokio::time::timeout(timeout, exit).await.ok();
         drop(group);

@@ -7,6 +7,7 @@ use crate::{
     config::text::{Mistake, Text},
     domain::health::Reading,
     k8s::reader::Reader,
+    web::Answer,
 };
 
 web_check! {
@@ -34,7 +35,7 @@ impl Check for HttpCheck {
 
     async fn read(&self, _: &mut Reader) -> Reading {
         let web = self.web();
-        let (status, body) = match web.get(&[], &[]).await {
+        let Answer { status, body, .. } = match web.get(&[], &[]).await {
             Ok(answer) => answer,
             Err(why) => return unknown(why),
         };

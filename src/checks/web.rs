@@ -17,6 +17,18 @@ macro_rules! web_check {
             token_file: Option<Text>,
             /// A variable that holds a bearer token.
             token_env: Option<Text>,
+            /// For basic authentication.
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            username: Option<Text>,
+            /// A file that holds that user's password.
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            password_file: Option<Text>,
+            /// A variable that holds that user's password.
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            password_env: Option<Text>,
+            /// More headers, by name. Each is a text, `{file: PATH}` or `{env: NAME}`.
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            headers: Option<$crate::web::headers::Headers>,
             /// A client certificate, in PEM.
             cert_file: Option<Text>,
             /// Its key, in PEM.
@@ -34,7 +46,10 @@ macro_rules! web_check {
                 $crate::web::Web {
                     // Until its route is known, a placeholder lets the other keys be validated.
                     url: self.url.clone().unwrap_or_else(|| String::from("https://route.invalid").into()),
-                                        token: [self.token_file.as_deref(), self.token_env.as_deref()],
+                    token: [self.token_file.as_deref(), self.token_env.as_deref()],
+                    username: self.username.as_deref(),
+                    password: [self.password_file.as_deref(), self.password_env.as_deref()],
+                    headers: self.headers.clone().into_iter().flatten().collect(),
                     tls: [self.cert_file.as_deref(), self.key_file.as_deref(), self.ca_file.as_deref()],
                     timeout: self.timeout.map_or($crate::web::TIMEOUT, |timeout| timeout.0),
                     ..Default::default()
@@ -52,8 +67,21 @@ macro_rules! web_check {
             }
 
             fn anchor(&mut self, resolve: &super::Resolve<'_>) {
-                let files = [&mut self.token_file, &mut self.cert_file, &mut self.key_file, &mut self.ca_file];
-                files.into_iter().flatten().for_each(|file| file.anchor(resolve));
+                let mut files = vec![
+                    &mut self.token_file,
+                    &mut self.password_file,
+                    &mut self.cert_file,
+                    &mut self.key_file,
+                    &mut self.ca_file,
+                ];
+                for value in self.headers.iter_mut().flat_map(|headers| headers.values_mut()) {
+                    if let $crate::web::headers::HeaderValue::Secret(secret) = value {
+                        files.push(&mut secret.file);
+                    }
+                }
+                for file in files.into_iter().flatten() {
+                    file.anchor(resolve);
+                }
             }
         }
     };

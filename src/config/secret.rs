@@ -1,4 +1,4 @@
-//! Bearer tokens, from files and variables. Errors never quote them.
+//! Tokens and passwords, from files and variables. Errors never quote them.
 
 use std::{fs, path::Path};
 
@@ -25,6 +25,19 @@ pub fn from_variable(name: &str) -> anyhow::Result<String> {
 /// Blocks. `None` if neither is given.
 pub fn from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
     file.map(|file| from_file(Path::new(file))).or_else(|| variable.map(from_variable)).transpose()
+}
+
+/// The same for a password or a header's value, which may have spaces and any letters.
+pub fn line_from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+    let (source, text) = match (file, variable) {
+        (Some(file), _) => (file, fs::read_to_string(file).with_context(|| format!("cannot read {file}"))?),
+        (None, Some(name)) => (name, std::env::var(name).unwrap_or_default()),
+        (None, None) => return Ok(None),
+    };
+    let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    ensure!(!line.is_empty(), "{source} is empty");
+    ensure!(!line.contains(char::is_control), "{source} has more than one line, or a control character");
+    Ok(Some(line.to_owned()))
 }
 
 impl TokenSetting {

@@ -10,24 +10,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::{AsyncBufReadExt, TryStreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use serde_json::Value;
 
 use super::{
     SYSTEM_NAMESPACE,
+    connect::{ClientSettings, ReadByLine, Throttle},
     connection::{self, Connection},
     error::{ApiError, ErrorKind, root_cause},
     kubeconfig::Endpoint,
-    limit::ReadByLine,
+    write::Write,
 };
 use crate::{
     config::stamp::Stamp,
-    domain::{identity::Identity, names::short_hash, wait::one_line},
+    domain::{identity::Identity, names::TargetName, wait::one_line},
     metrics::daemon::DaemonMetrics,
 };
 
@@ -45,17 +45,25 @@ pub struct Client {
     pass: Arc<Pass>,
 }
 
+/// What is known about a server, whichever credentials are in use.
+#[derive(Default)]
+pub(super) struct ServerState {
+    pub throttle: Arc<Throttle>,
+    /// For each target, the opening write that failed because an admission webhook was down.
+    blocked_writes: Mutex<HashMap<TargetName, Write>>,
+}
+
 /// All that it takes to build a client again with no exec plugin, and all that one has learnt. It holds no connection.
 pub(super) struct Pass {
-    pub config: kube::Config,
+    pub settings: Arc<ClientSettings>,
     endpoint: Endpoint,
-    /// See [`connection::destination`].
+    /// See [`super::kubeconfig::Context::destination`].
     pub destination: String,
     /// Of the kubeconfig files, when they were last seen to have that destination.
     stamps: Mutex<Vec<Stamp>>,
     identity: Mutex<Option<(Identity, Instant)>>,
     metrics: DaemonMetrics,
-    expires_at: Option<Timestamp>,
+    server: Arc<ServerState>,
     rejected: AtomicBool,
     /// The last other cluster that was reached for this one.
     peer: Mutex<Option<Connection>>,
@@ -65,14 +73,25 @@ pub(super) struct Pass {
 
 impl Pass {
     pub fn new(
-        config: kube::Config,
+        settings: ClientSettings,
         endpoint: Endpoint,
         destination: String,
-        expires_at: Option<Timestamp>,
+        server: Arc<ServerState>,
         metrics: DaemonMetrics,
     ) -> Self {
         let (stamps, identity, rejected, peer, kept) = Default::default();
-        Self { config, endpoint, destination, stamps, identity, metrics, expires_at, rejected, peer, kept }
+        Self {
+            settings: settings.into(),
+            endpoint,
+            destination,
+            stamps,
+            identity,
+            metrics,
+            server,
+            rejected,
+            peer,
+            kept,
+        }
     }
 
     pub fn stamps(&self) -> MutexGuard<'_, Vec<Stamp>> {
@@ -85,7 +104,7 @@ impl Pass {
 
     /// False once its credentials have expired, or a call has gone wrong in a way that new ones may mend.
     pub fn is_valid(&self) -> bool {
-        !self.rejected.load(Ordering::Relaxed) && self.expires_at.is_none_or(|at| Timestamp::now() < at)
+        !self.rejected.load(Ordering::Relaxed) && self.settings.expires_at.is_none_or(|at| Timestamp::now() < at)
     }
 
     pub fn peer(&self) -> MutexGuard<'_, Option<Connection>> {
@@ -121,13 +140,12 @@ impl Client {
 
     /// For a program: a kubeconfig of this cluster alone, with its secrets. It fails if that would lead elsewhere.
     pub async fn kubeconfig(&self) -> Result<Value, String> {
-        let mut config = connection::kubeconfig(self.endpoint(), &self.pass.metrics).await?;
-        if connection::destination(&config) != self.pass.destination {
+        let context = connection::context(self.endpoint(), &self.pass.metrics).await?;
+        if context.destination() != self.pass.destination {
             self.pass.rejected.store(true, Ordering::Relaxed);
             return Err(format!("context {} has just been pointed at another server", self.endpoint().context));
         }
-        (config.api_version, config.kind) = (Some("v1".into()), Some("Config".into()));
-        serde_json::to_value(&config).map_err(|error| error.to_string())
+        Ok(context.kubeconfig())
     }
 
     /// Which cluster this is. It asks only if that has not been read within `max_age`.
@@ -144,12 +162,9 @@ impl Client {
             }
         };
         let uid = self.call("get", "the namespace kube-system", read).await?;
-        let config = &self.pass.config;
-        let identity = Identity {
-            uid: uid.as_deref().map(one_line),
-            server: one_line(config.cluster_url.to_string().trim_end_matches('/')),
-            authority: short_hash(&config.root_cert.iter().flatten().map(|it| STANDARD.encode(it)).collect::<String>()),
-        };
+        let ClientSettings { server, authority, .. } = &*self.pass.settings;
+        let identity =
+            Identity { uid: uid.as_deref().map(one_line), server: one_line(server), authority: authority.clone() };
         *self.pass.identity() = Some((identity.clone(), Instant::now()));
         Ok(identity)
     }
@@ -192,7 +207,7 @@ impl Client {
 
     /// For services in the cluster that take its tokens.
     pub fn token(&self) -> Option<&SecretString> {
-        self.pass.config.auth_info.token.as_ref()
+        self.pass.settings.token.as_ref()
     }
 
     /// For building requests; send them through [`Self::call`].
@@ -225,7 +240,7 @@ impl Client {
         });
         let outcome = match result.as_ref().map_err(|error| error.kind) {
             Ok(_) => "ok",
-            Err(ErrorKind::Unavailable) => "unavailable",
+            Err(ErrorKind::Unavailable | ErrorKind::WebhookDown) => "unavailable",
             Err(_) => "refused",
         };
         self.pass.metrics.api_request(verb, outcome, start.elapsed());
@@ -234,10 +249,14 @@ impl Client {
 
     /// After a failure the kubeconfig is read again: its address, CA or credentials may have changed.
     pub(super) fn note(&self, error: ApiError) -> ApiError {
-        if matches!(error.kind, ErrorKind::Unauthorized | ErrorKind::Unavailable) {
+        if error.kind == ErrorKind::Unauthorized || (error.kind == ErrorKind::Unavailable && !error.is_overloaded) {
             self.pass.rejected.store(true, Ordering::Relaxed);
         }
-        error.without(self.token().map(ExposeSecret::expose_secret))
+        error.without(self.pass.settings.secret())
+    }
+
+    pub fn blocked_writes(&self) -> MutexGuard<'_, HashMap<TargetName, Write>> {
+        self.pass.server.blocked_writes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn keep<T: Any + Send>(&self, question: &str, answer: T) {

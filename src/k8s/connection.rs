@@ -2,20 +2,13 @@
 
 use std::sync::Arc;
 
-use kube::config::Kubeconfig;
-
 use super::{
-    client::{CALL_DEADLINE, Client, Pass},
-    credentials,
-    error::{ApiError, root_cause},
-    kubeconfig::{Endpoint, Kubeconfigs},
-    limit,
+    client::{Client, Pass, ServerState},
+    connect::{self, ClientSettings, blocking},
+    error::ApiError,
+    kubeconfig::{Context, Endpoint, Kubeconfigs},
 };
-use crate::{
-    config::stamp::Stamp,
-    domain::names::{is_local, short_hash},
-    metrics::daemon::DaemonMetrics,
-};
+use crate::{config::stamp::Stamp, metrics::daemon::DaemonMetrics};
 
 #[derive(Clone)]
 pub struct Connection {
@@ -23,11 +16,12 @@ pub struct Connection {
     metrics: DaemonMetrics,
     pass: Option<Arc<Pass>>,
     kube: Option<kube::Client>,
+    server: Arc<ServerState>,
 }
 
 impl Connection {
     pub fn new(endpoint: Endpoint, metrics: DaemonMetrics) -> Self {
-        Self { endpoint, metrics, pass: None, kube: None }
+        Self { endpoint, metrics, pass: None, kube: None, server: Arc::default() }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -35,22 +29,24 @@ impl Connection {
     }
 
     pub async fn client(&mut self) -> Result<Client, ApiError> {
-        let valid = self.pass.take().filter(|pass| pass.is_valid());
-        let (pass, kube) = match (valid, self.kube.take()) {
-            (Some(pass), Some(kube)) => (pass, kube),
-            (valid, _) => Box::pin(self.connect(valid)).await.map_err(|cause| {
-                ApiError::unavailable(&format!("connect with context {}", self.endpoint.context), cause)
-            })?,
+        let pass = match self.pass.take().filter(|pass| pass.is_valid()) {
+            Some(pass) => pass,
+            None => {
+                self.kube = None;
+                let doing = || format!("connect with context {}", self.endpoint.context);
+                Arc::new(Box::pin(self.fetch_pass()).await.map_err(|cause| ApiError::unavailable(&doing(), cause))?)
+            }
         };
-        Ok(Client::new(self.kube.insert(kube).clone(), self.pass.insert(pass).clone()))
+        let build = || connect::client(pass.settings.clone(), self.server.throttle.clone());
+        Ok(Client::new(self.kube.get_or_insert_with(build).clone(), self.pass.insert(pass).clone()))
     }
 
     /// Lets go of the client and its sockets, and keeps the credentials.
     pub fn rest(&mut self) {
-        let Some(pass) = &self.pass else { return };
-        pass.peer().iter_mut().for_each(Self::rest);
-        // An OIDC client has the only copy of a refresh token that may be good for one use.
-        self.kube.take_if(|_| pass.config.auth_info.auth_provider.is_none());
+        self.kube = None;
+        if let Some(pass) = &self.pass {
+            pass.peer().iter_mut().for_each(Self::rest);
+        }
     }
 
     /// Connects anew next time if the kubeconfig now names another server or CA. A hub's Secret is read only `in_doubt`.
@@ -61,8 +57,8 @@ impl Connection {
         if is_unchanged {
             return;
         }
-        let current = Box::pin(kubeconfig(&self.endpoint, &self.metrics)).await;
-        if current.is_ok_and(|current| destination(&current) == pass.destination) {
+        let current = Box::pin(context(&self.endpoint, &self.metrics)).await;
+        if current.is_ok_and(|current| current.destination() == pass.destination) {
             *pass.stamps() = stamps;
         } else {
             // An attempt in flight keeps its own hold on the pass, and with it the cluster that it began in.
@@ -71,75 +67,27 @@ impl Connection {
         }
     }
 
-    async fn connect(&self, valid: Option<Arc<Pass>>) -> Result<(Arc<Pass>, kube::Client), String> {
-        let pass = match valid {
-            Some(pass) => pass,
-            None => Arc::new(self.fetch_pass().await?),
-        };
-        let (config, user) = (pass.config.clone(), &pass.config.auth_info);
-        let reads_files = config.root_cert.is_none()
-            || user.client_certificate.is_some()
-            || user.client_key.is_some()
-            || user.auth_provider.is_some();
-        let build = move || limit::client(config).map_err(|error| root_cause(&error));
-        let kube = if reads_files { blocking(build).await } else { build() }?;
-        Ok((pass, kube))
-    }
-
     async fn fetch_pass(&self) -> Result<Pass, String> {
         let stamps = stamps(&self.endpoint).await;
-        let kubeconfig = kubeconfig(&self.endpoint, &self.metrics).await?;
-        let destination = destination(&kubeconfig);
-        let mut config = blocking(move || {
-            let names_proxy =
-                kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
-            let mut config = kube::Config::try_from(kubeconfig).map_err(|error| error.to_string())?;
-            // As in kubectl, HTTPS_PROXY does not apply to this machine.
-            if !names_proxy && config.cluster_url.host().is_some_and(is_local) {
-                config.proxy_url = None;
-            }
-            Ok(config)
-        })
-        .await?;
-        let expires_at = credentials::resolve(&mut config.auth_info).await?;
-        // kube would retry a 429 for minutes, and that is how a disruption budget says no.
-        config.default_retry = false;
-        config.connect_timeout = Some(CALL_DEADLINE);
-        let pass = Pass::new(config, self.endpoint.clone(), destination, expires_at, self.metrics.clone());
+        let context = context(&self.endpoint, &self.metrics).await?;
+        let settings = ClientSettings::resolve(&context).await?;
+        let (endpoint, metrics) = (self.endpoint.clone(), self.metrics.clone());
+        let pass = Pass::new(settings, endpoint, context.destination(), self.server.clone(), metrics);
         *pass.stamps() = stamps;
         Ok(pass)
     }
 }
 
-/// On another thread, since a dead mount must hold up no other cluster.
 async fn stamps(endpoint: &Endpoint) -> Vec<Stamp> {
     let files = endpoint.kubeconfigs.clone();
     blocking(move || Ok(files.iter().map(|file| Stamp::of(file)).collect())).await.unwrap_or_default()
 }
 
-/// A hash of the server, the CA and the proxy that a kubeconfig names.
-pub(super) fn destination(kubeconfig: &Kubeconfig) -> String {
-    let context = kubeconfig.contexts.iter().find(|it| Some(&it.name) == kubeconfig.current_context.as_ref());
-    let name = context.and_then(|it| it.context.as_ref()).map(|it| &it.cluster);
-    let cluster = kubeconfig.clusters.iter().find(|it| Some(&it.name) == name).and_then(|it| it.cluster.as_ref());
-    let parts =
-        cluster.map(|it| [&it.server, &it.certificate_authority, &it.certificate_authority_data, &it.proxy_url]);
-    short_hash(&format!("{parts:?}"))
-}
-
-/// A kubeconfig for this cluster alone.
-pub(super) async fn kubeconfig(endpoint: &Endpoint, metrics: &DaemonMetrics) -> Result<Kubeconfig, String> {
+pub(super) async fn context(endpoint: &Endpoint, metrics: &DaemonMetrics) -> Result<Context, String> {
     let own = Endpoint::new(endpoint.kubeconfigs.clone(), &endpoint.context);
     let Some(secret) = &endpoint.secret else {
         return blocking(move || Kubeconfigs::read(&own.kubeconfigs)?.select(&own.context)).await;
     };
     let hub = Box::pin(Connection::new(own, metrics.clone()).client()).await;
     secret.read(hub.map_err(|error| error.to_string())?).await
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
-    match tokio::time::timeout(3 * CALL_DEADLINE, tokio::task::spawn_blocking(work)).await {
-        Ok(finished) => finished.map_err(|error| error.to_string())?,
-        Err(_) => Err("reading the kubeconfig and its credentials takes too long".to_owned()),
-    }
 }

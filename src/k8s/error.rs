@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use super::connect::Throttled;
 use crate::domain::{
     redact,
     wait::{Reason, Wait},
@@ -13,6 +14,8 @@ pub struct ApiError {
     pub kind: ErrorKind,
     /// A 404 that names no object. It is a proxy's, unless discovery shows that the kind is not served.
     pub(super) is_bare_404: bool,
+    /// The server has asked for fewer requests, so new credentials would not help.
+    pub(super) is_overloaded: bool,
     doing: String,
     cause: String,
 }
@@ -29,12 +32,14 @@ pub enum ErrorKind {
     DisruptionBudget,
     /// Validation or an admission webhook said no.
     Refused,
+    /// The API server could not call an admission webhook, so the write has not landed.
+    WebhookDown,
 }
 
 impl ApiError {
     pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
         let cause = redact::scrub(cut(&cause.to_string())).into();
-        Self { kind: ErrorKind::Unavailable, is_bare_404: false, doing: doing.to_owned(), cause }
+        Self { kind: ErrorKind::Unavailable, is_bare_404: false, is_overloaded: false, doing: doing.to_owned(), cause }
     }
 
     /// A proxy or a webhook may quote the request's headers.
@@ -49,6 +54,9 @@ impl ApiError {
     pub fn new(doing: &str, error: &kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::from_status(doing, status),
+            kube::Error::Service(cause) if cause.is::<Throttled>() => {
+                Self { is_overloaded: true, ..Self::unavailable(doing, cause) }
+            }
             other => Self::unavailable(doing, root_cause(other)),
         }
     }
@@ -62,13 +70,15 @@ impl ApiError {
             409 => ErrorKind::Conflict,
             400 | 422 => ErrorKind::Refused,
             429 if causes().any(|cause| cause.reason == "DisruptionBudget") => ErrorKind::DisruptionBudget,
+            500 if status.message.contains("failed calling webhook") => ErrorKind::WebhookDown,
             _ => ErrorKind::Unavailable,
         };
         let cause = match kind {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
             _ => format!("{} ({})", cut(status.message.trim()), status.code),
         };
-        Self { kind, is_bare_404: status.code == 404 && kind != ErrorKind::NotFound, doing: doing.to_owned(), cause }
+        let is_bare_404 = status.code == 404 && kind != ErrorKind::NotFound;
+        Self { kind, is_bare_404, is_overloaded: status.code == 429, doing: doing.to_owned(), cause }
     }
 
     pub fn wait(&self) -> Wait {
@@ -79,6 +89,7 @@ impl ApiError {
             ErrorKind::Conflict => Reason::InProgress,
             ErrorKind::DisruptionBudget => Reason::DisruptionBudget,
             ErrorKind::Refused => Reason::Refused,
+            ErrorKind::WebhookDown => Reason::Unhealthy,
         };
         Wait::new(reason, self.to_string())
     }

@@ -1,16 +1,15 @@
 //! Clusters that a hub knows of, and the Secrets there that lead to them.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::Secret;
-use kube::{ResourceExt, config::Kubeconfig};
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     client::Client,
+    connect::entries::{ClusterEntry, UserEntry, Variable},
     connection::Connection,
-    kubeconfig::Endpoint,
+    kubeconfig::{Context, Endpoint},
     reader::{Filter, Reader},
 };
 use crate::{domain::names::Labels, metrics::daemon::DaemonMetrics};
@@ -18,13 +17,30 @@ use crate::{domain::names::Labels, metrics::daemon::DaemonMetrics};
 /// The best first.
 pub const CLUSTER_API: [&str; 2] = ["cluster.x-k8s.io/v1beta2", "cluster.x-k8s.io/v1beta1"];
 /// Any other variable, such as PATH or LD_PRELOAD, could turn an allowed plugin into another program.
-const PLUGIN_VARIABLES: [&str; 6] = [
+const PLUGIN_VARIABLES: [&str; 15] = [
+    "AWS_ACCESS_KEY_ID",
     "AWS_PROFILE",
     "AWS_REGION",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
     "AWS_STS_REGIONAL_ENDPOINTS",
+    "AAD_ENVIRONMENT_NAME",
     "AAD_LOGIN_METHOD",
+    "AAD_SERVICE_PRINCIPAL_CLIENT_ID",
+    "AAD_SERVICE_PRINCIPAL_CLIENT_SECRET",
+    AUTHORITY_HOST,
     "AZURE_CLIENT_ID",
+    "AZURE_CLIENT_SECRET",
+    "AZURE_FEDERATED_TOKEN_FILE",
     "AZURE_TENANT_ID",
+];
+const AUTHORITY_HOST: &str = "AZURE_AUTHORITY_HOST";
+/// The plugin sends its token file to the authority, so that has to be one of Microsoft's.
+const AUTHORITY_HOSTS: [&str; 4] = [
+    "https://login.microsoftonline.com",
+    "https://login.microsoftonline.us",
+    "https://login.chinacloudapi.cn",
+    "https://login.partner.microsoftonline.cn",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -138,74 +154,76 @@ impl Argo {
         if let Some(variables) = plugin["env"].as_object() {
             plugin["env"] = variables.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
         }
+        if plugin.is_object() {
+            plugin["interactiveMode"] = "Never".into();
+        }
         plugin
     }
 
-    fn kubeconfig(&self, server: &str) -> Value {
+    fn context(&self, server: &str) -> Context {
         let tls = &self.tls_client_config;
         let cluster = json!({
             "server": server, "proxy-url": self.proxy_url, "certificate-authority-data": tls["caData"],
             "tls-server-name": tls["serverName"], "insecure-skip-tls-verify": tls["insecure"],
         });
-        let user = json!({
-            "token": self.bearer_token, "username": self.username, "password": self.password, "exec": self.plugin(),
-            "client-certificate-data": tls["certData"], "client-key-data": tls["keyData"],
-        });
-        let [cluster, user] = [cluster, user].map(|part| {
-            let given = part.as_object().into_iter().flatten().filter(|(_, it)| !it.is_null() && **it != "");
-            json!(given.collect::<BTreeMap<_, _>>())
-        });
-        json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "it",
-            "clusters": [{"name": "it", "cluster": cluster}],
-            "users": [{"name": "it", "user": user}],
-            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-        })
+        let mut user = json!({"exec": self.plugin()});
+        // Argo CD uses nothing else beside a plugin.
+        if user["exec"].is_null() {
+            user = json!({"token": self.bearer_token, "username": self.username, "password": self.password});
+        }
+        user["client-certificate-data"] = tls["certData"].clone();
+        user["client-key-data"] = tls["keyData"].clone();
+        Context::new(cluster, user)
     }
 }
 
 impl HubSecret {
-    pub async fn read(&self, hub: Client) -> Result<Kubeconfig, String> {
+    pub async fn read(&self, hub: Client) -> Result<Context, String> {
         let title = format!("the Secret {}/{} in the hub", self.namespace, self.name);
         let secret =
             Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await.map_err(|it| it.to_string())?;
         let secret = secret.ok_or_else(|| format!("{title} is not there"))?;
-        let text = match self.kind {
-            Hub::ClusterApi => Some(field(&secret, "value")),
-            Hub::ArgoCd => serde_json::from_str::<Argo>(&field(&secret, "config"))
-                .ok()
-                .map(|config| config.kubeconfig(&field(&secret, "server")).to_string()),
+        let context = match self.kind {
+            Hub::ClusterApi => Context::current_in(&field(&secret, "value")),
+            // The parser's own message could quote a key.
+            Hub::ArgoCd => match serde_json::from_str::<Argo>(&field(&secret, "config")) {
+                Ok(config) => Ok(config.context(&field(&secret, "server"))),
+                Err(_) => Err("has no valid config".to_owned()),
+            },
         };
-        // A parser's own message could quote a key.
-        let config = text.and_then(|text| Kubeconfig::from_yaml(&text).ok());
-        let config = config.ok_or_else(|| format!("{title} has no valid way to connect"))?;
-        self.objection(&config).map_or(Ok(config), |why| Err(format!("{title} {why}")))
+        let context = context.map_err(|why| format!("{title} {why}"))?;
+        match self.objection(&context.cluster()?, &context.user()?) {
+            Some(why) => Err(format!("{title} {why}")),
+            None => Ok(context),
+        }
     }
 
     /// Whoever can write the Secret must not get to run a program here, or to have a file of ours sent to them.
-    fn objection(&self, config: &Kubeconfig) -> Option<String> {
-        let users = || config.auth_infos.iter().filter_map(|it| it.auth_info.as_ref());
-        let mut clusters = config.clusters.iter().filter_map(|it| it.cluster.as_ref());
-        if clusters.any(|it| it.certificate_authority.is_some())
-            || users().any(|it| it.token_file.is_some() || it.client_certificate.is_some() || it.client_key.is_some())
-            || users().any(|it| it.auth_provider.is_some())
-        {
+    fn objection(&self, cluster: &ClusterEntry, user: &UserEntry) -> Option<String> {
+        let files = [&cluster.certificate_authority, &user.token_file, &user.client_certificate, &user.client_key];
+        if files.iter().any(|file| !file.is_empty()) || user.auth_provider.is_some() {
             return Some("names a local file or an auth-provider, which a hub may not".into());
         }
-        users().filter_map(|user| user.exec.as_ref()).find_map(|plugin| {
-            let argv: Vec<_> = plugin.command.iter().chain(plugin.args.iter().flatten()).map(String::as_str).collect();
-            let allows = |entry: &String| {
-                !entry.trim().is_empty() && argv.starts_with(&entry.split_whitespace().collect::<Vec<_>>())
-            };
-            if !self.plugins.iter().any(allows) {
-                let program = argv.first().unwrap_or(&"");
-                return Some(format!(
-                    "names the exec plugin {program:?} in a way that the setting exec_plugins does not allow"
-                ));
+        let plugin = user.exec.as_ref()?;
+        let argv: Vec<_> = [plugin.command.as_str()].into_iter().chain(plugin.arguments()).collect();
+        let allows = |entry: &String| {
+            !entry.trim().is_empty() && argv.starts_with(&entry.split_whitespace().collect::<Vec<_>>())
+        };
+        if !self.plugins.iter().any(allows) {
+            let program = &plugin.command;
+            return Some(format!(
+                "names the exec plugin {program:?} in a way that the setting exec_plugins does not allow"
+            ));
+        }
+        plugin.env.iter().find_map(|Variable { name, value }| {
+            let host = value.as_deref().unwrap_or_default().trim_end_matches('/');
+            if !PLUGIN_VARIABLES.contains(&name.as_str()) {
+                Some(format!("sets {name:?} for its exec plugin; it may set only {}", PLUGIN_VARIABLES.join(", ")))
+            } else if name == AUTHORITY_HOST && !AUTHORITY_HOSTS.contains(&host) {
+                Some(format!("sets {name} to none of {}", AUTHORITY_HOSTS.join(", ")))
+            } else {
+                None
             }
-            let mut variables = plugin.env.iter().flatten().filter_map(|entry| entry.get("name"));
-            let unfit = variables.find(|name| !PLUGIN_VARIABLES.contains(&name.as_str()))?;
-            Some(format!("sets {unfit:?} for its exec plugin; it may set only {}", PLUGIN_VARIABLES.join(", ")))
         })
     }
 }

@@ -2,15 +2,14 @@
 
 pub mod access;
 pub mod client;
+mod connect;
 pub mod connection;
-mod credentials;
 pub mod custom;
 pub mod error;
 pub mod events;
 pub mod hub;
 pub mod kubeconfig;
 pub mod lease;
-mod limit;
 pub mod pods;
 pub mod reader;
 mod served;

@@ -4,7 +4,7 @@ use http::header::CONTENT_TYPE;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, EvictParams, Patch, PatchParams, Preconditions},
+    api::{ApiResource, DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -169,12 +169,28 @@ impl Write {
         }
     }
 
+    /// The object as admission would leave it, whatever has changed since it was read. Nothing is stored.
+    pub async fn dry_run(&self, client: &Client) -> Result<Value, ApiError> {
+        let mut request = self.request.clone();
+        let Request::Object { address, action } = &mut request else { return Ok(Value::Null) };
+        if let Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) = action {
+            json_patch::merge(body, &json!({"metadata": {"resourceVersion": null}}));
+        }
+        action.send(address, &self.client(client).await?, true).await
+    }
+
+    async fn client(&self, own: &Client) -> Result<Client, ApiError> {
+        match &self.peer {
+            Some(peer) => own.peer(peer).await,
+            None => Ok(own.clone()),
+        }
+    }
+
     pub async fn send(&self, client: &Client) -> Result<(), ApiError> {
         match &self.request {
-            Request::Object { address, action } => match &self.peer {
-                Some(peer) => action.send(address, &client.peer(peer).await?).await,
-                None => action.send(address, client).await,
-            },
+            Request::Object { address, action } => {
+                action.send(address, &self.client(client).await?, false).await.map(drop)
+            }
             // Alertmanager's trouble is not the cluster's, so it must not stop the clocks.
             Request::Silence(change) => {
                 change.send(client).await.map_err(|why| ApiError::refused(&self.description, why))
@@ -184,44 +200,52 @@ impl Write {
 }
 
 impl Action {
-    async fn send(&self, Address { resource, namespace, name }: &Address, client: &Client) -> Result<(), ApiError> {
+    /// A patch gives the object that it has led to.
+    async fn send(&self, address: &Address, client: &Client, dry_run: bool) -> Result<Value, ApiError> {
+        let Address { resource, namespace, name } = address;
         let api = any_api(client.kube(), resource, namespace);
-        let (object, field_manager) = (format!("{} {name}{}", resource.kind, within(namespace)), Some(MANAGER.into()));
+        let object = format!("{} {name}{}", resource.kind, within(namespace));
+        let query = format!("fieldManager={MANAGER}{}", if dry_run { "&dryRun=All" } else { "" });
         // Names are reused, so only the UID says which object is meant.
         let only = |uid: &Option<String>| {
-            DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None })
+            let preconditions = Preconditions { uid: uid.clone(), resource_version: None };
+            DeleteParams { dry_run, ..DeleteParams::default() }.preconditions(preconditions)
         };
         match self {
             Self::Create(body) => {
                 // A field that the schema lacks would be dropped in silence.
-                let url = format!("{}?fieldManager={MANAGER}&fieldValidation=Strict", api.resource_url());
-                let request = http::Request::post(url)
+                let request = http::Request::post(format!("{}?{query}&fieldValidation=Strict", api.resource_url()))
                     .header(CONTENT_TYPE, "application/json")
                     .body(body.to_string().into_bytes());
                 let create = async { client.kube().request_text(request.map_err(kube::Error::HttpError)?).await };
-                client.call("create", &object, create).await.map(drop)
+                client.call("create", &object, create).await?;
             }
             Self::Patch(patch) => {
-                let params = PatchParams { field_manager, ..PatchParams::default() };
-                client.call("patch", &object, api.patch(name, &params, patch)).await.map(drop)
+                let params = PatchParams { field_manager: Some(MANAGER.into()), dry_run, ..PatchParams::default() };
+                return Ok(client.call("patch", &object, api.patch(name, &params, patch)).await?.data);
             }
             Self::JsonPatch(operations) => {
-                let request = http::Request::patch(format!("{}/{name}?fieldManager={MANAGER}", api.resource_url()))
+                let request = http::Request::patch(format!("{}/{name}?{query}", api.resource_url()))
                     .header(CONTENT_TYPE, "application/json-patch+json")
                     .body(operations.to_string().into_bytes());
                 let patch = async { client.kube().request_text(request.map_err(kube::Error::HttpError)?).await };
-                client.call("patch", &object, patch).await.map(drop)
+                client.call("patch", &object, patch).await?;
             }
             Self::Evict { uid } => {
-                let params = EvictParams { delete_options: Some(only(uid)), ..EvictParams::default() };
+                let post_options = PostParams { dry_run, ..PostParams::default() };
+                let params = EvictParams { delete_options: Some(only(uid)), post_options };
                 let pods = Api::<Pod>::namespaced(client.kube(), namespace);
-                client.call("evict", &object, pods.evict(name, &params)).await.map(drop)
+                client.call("evict", &object, pods.evict(name, &params)).await?;
             }
-            Self::Retract(params) => client.call("delete", &object, api.delete(name, params)).await.map(drop),
+            Self::Retract(params) => {
+                let params = DeleteParams { dry_run, ..DeleteParams::clone(params) };
+                client.call("delete", &object, api.delete(name, &params)).await?;
+            }
             Self::Delete { uid, grace } => {
                 let params = DeleteParams { grace_period_seconds: *grace, ..only(uid) };
-                client.call("delete", &object, api.delete(name, &params)).await.map(drop)
+                client.call("delete", &object, api.delete(name, &params)).await?;
             }
         }
+        Ok(Value::Null)
     }
 }

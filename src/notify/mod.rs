@@ -6,7 +6,7 @@ mod webhook;
 use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
 
@@ -15,12 +15,13 @@ use crate::{
     domain::{backoff::Backoff, notice::Notice, schedule::later},
     metrics::daemon::DaemonMetrics,
     store::{StoreError, journal::Journal},
-    web::Web,
+    web::{Answer, Web},
 };
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_mins(5));
 /// What a receiver has not taken by then is dropped, so that the outbox does not grow for ever.
 const GIVE_UP_AFTER: Duration = Duration::from_hours(72);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// The most that one message sums up.
 const MAX_DIGEST: u32 = 20_000;
 const PAGE: u32 = 100;
@@ -39,7 +40,21 @@ enum Round {
     Sent,
     /// Nothing is due, for this long or until there is news.
     Idle(Duration),
-    Failed(String),
+    Failed(Undelivered),
+}
+
+/// Why a receiver has not taken a message.
+struct Undelivered {
+    why: String,
+    retry_after: Duration,
+    /// It has answered 410, and so wants no other try.
+    is_gone: bool,
+}
+
+impl From<String> for Undelivered {
+    fn from(why: String) -> Self {
+        Self { why, retry_after: Duration::ZERO, is_gone: false }
+    }
 }
 
 impl Courier {
@@ -56,13 +71,13 @@ impl Courier {
                     // Each round reads all that waits, so a burst must not mean a round for each notice.
                     Ok(()) = self.news.changed() => sleep(pause.min(Duration::from_millis(200))).await,
                 },
-                Ok(Round::Failed(why)) => {
+                Ok(Round::Failed(Undelivered { why, retry_after, .. })) => {
                     tracing::warn!(
                         receiver = self.receiver.name,
                         "a notification was not delivered, and will be tried again: {why}"
                     );
                     self.metrics.notified(&self.receiver.name, "failed", 1);
-                    sleep(retries.next(fastrand::f64())).await;
+                    sleep(retries.next(fastrand::f64()).max(retry_after)).await;
                 }
                 Err(error) => return error,
             }
@@ -122,7 +137,11 @@ impl Courier {
         };
         match sent {
             Ok(()) => self.advance(seq, "delivered", count).await,
-            Err(why) => Ok(Round::Failed(why)),
+            Err(Undelivered { why, is_gone: true, .. }) => {
+                tracing::error!(receiver = self.receiver.name, count, "notifications were dropped: {why}");
+                self.advance(seq, "dropped", count).await
+            }
+            Err(undelivered) => Ok(Round::Failed(undelivered)),
         }
     }
 }
@@ -133,7 +152,14 @@ async fn read_secret(file: Option<String>, variable: Option<String>) -> Result<S
     read.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?.ok_or("no secret is set".into())
 }
 
-async fn post(web: &Web<'_>, body: &Value) -> Result<(), String> {
-    let (status, _) = web.send(Method::POST, &[], &[], Some(body)).await?;
-    if status.is_success() { Ok(()) } else { Err(format!("{} answers {status}", web.shown())) }
+async fn post(web: &Web<'_>, body: &Value) -> Result<(), Undelivered> {
+    let Answer { status, retry_after, .. } = web.send(Method::POST, &[], |request| request.json(body)).await?;
+    if status.is_success() {
+        return Ok(());
+    }
+    Err(Undelivered {
+        why: format!("{} answers {status}", web.shown()),
+        retry_after: retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER),
+        is_gone: status == StatusCode::GONE,
+    })
 }

@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{post, read_secret};
+use super::{Undelivered, post, read_secret};
 use crate::{
     config::{file::notifications::Slack, scalars::Parsed},
     domain::{
@@ -97,7 +97,7 @@ fn digest(notices: &[&Notice]) -> String {
     lines.chain(rest).collect::<Vec<_>>().join("\n").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-pub async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), String> {
+pub(super) async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), Undelivered> {
     let url = read_secret(slack.url_file.clone(), slack.url_env.clone()).await?;
     let body = json!({"text": digest(notices), "mrkdwn": false, "unfurl_links": false});
     post(&Web { alias: Some("Slack"), ..Web::to(&url) }, &body).await

@@ -1,34 +1,49 @@
 //! One notice as JSON, signed as the Standard Webhooks specification has it.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, STANDARD_NO_PAD},
+};
 use hmac::{Hmac, KeyInit, Mac};
 use jiff::Timestamp;
 use serde_json::json;
 use sha2::Sha256;
 
-use super::{post, read_secret};
-use crate::{config::file::notifications::Webhook, domain::notice::Notice, web::Web};
+use super::{Undelivered, post, read_secret};
+use crate::{
+    config::file::notifications::Webhook,
+    domain::notice::Notice,
+    web::{Web, headers::HeaderValue},
+};
 
+/// The header may list several signatures, of which a receiver has to accept one.
 fn signature(secret: &str, id: &str, time: i64, body: &str) -> Result<String, String> {
-    let key = match secret.strip_prefix("whsec_") {
+    let keys = match secret.strip_prefix("whsec_") {
         Some(encoded) => {
-            STANDARD.decode(encoded).map_err(|_| "the secret starts with whsec_, and the rest is not base64")?
+            vec![STANDARD.decode(encoded).map_err(|_| "the secret starts with whsec_, and the rest is not base64")?]
         }
-        None => secret.into(),
+        // The standard's libraries decode a secret with no prefix too, while other receivers take it as it is.
+        None => [Vec::from(secret)].into_iter().chain(STANDARD_NO_PAD.decode(secret.trim_end_matches('='))).collect(),
     };
-    let mac = Hmac::<Sha256>::new_from_slice(&key).map_err(|error| error.to_string())?;
-    Ok(format!("v1,{}", STANDARD.encode(mac.chain_update(format!("{id}.{time}.{body}")).finalize().into_bytes())))
+    let mut signatures = Vec::new();
+    for key in keys {
+        let mac = Hmac::<Sha256>::new_from_slice(&key).map_err(|error| error.to_string())?;
+        let signed = mac.chain_update(format!("{id}.{time}.{body}")).finalize().into_bytes();
+        signatures.push(format!("v1,{}", STANDARD.encode(signed)));
+    }
+    Ok(signatures.join(" "))
 }
 
-pub async fn send(hook: &Webhook, id: &str, notice: &Notice) -> Result<(), String> {
+pub(super) async fn send(hook: &Webhook, id: &str, notice: &Notice) -> Result<(), Undelivered> {
     let secret = read_secret(hook.secret_file.clone(), hook.secret_env.clone()).await?;
     let (mut body, time) = (json!(notice), Timestamp::now().as_second());
     body["id"] = id.into();
-    let headers = vec![
+    let headers = [
         ("webhook-id", id.to_owned()),
         ("webhook-timestamp", time.to_string()),
         ("webhook-signature", signature(&secret, id, time, &body.to_string())?),
     ];
+    let headers = headers.map(|(name, value)| (name.to_owned(), HeaderValue::Text(value.into()))).into();
     post(&Web { headers, tls: [None, None, hook.ca_file.as_deref()], ..Web::to(&hook.url) }, &body).await
 }
 
@@ -39,5 +54,12 @@ mod tests {
         let (secret, id) = ("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
         let signature = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#);
         assert_eq!(signature.unwrap(), "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
+    }
+
+    #[test]
+    fn a_secret_with_no_prefix_verifies_with_the_standards_libraries_too() {
+        let (secret, id) = ("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
+        let signatures = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#).unwrap();
+        assert!(signatures.split(' ').any(|it| it == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="));
     }
 }

@@ -40,7 +40,7 @@ use crate::{
     k8s::{
         access::{self, Permission},
         client::Client,
-        error::ApiError,
+        error::{ApiError, ErrorKind},
         lease::TargetLease,
         reader::Reader,
     },
@@ -154,6 +154,18 @@ async fn denied(job: &Job, discovered: Option<Vec<Permission>>, reader: &mut Rea
     };
     let missing = access::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
     Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
+}
+
+/// Whether the admission webhook that failed this target's last start is still down.
+async fn webhook_outage(id: &UpgradeId, client: &Client) -> Option<Wait> {
+    let write = client.blocked_writes().get(&id.target).cloned()?;
+    match Box::pin(write.dry_run(client)).await {
+        Err(error) if matches!(error.kind, ErrorKind::WebhookDown | ErrorKind::Unavailable) => Some(error.wait()),
+        Ok(_) | Err(_) => {
+            client.blocked_writes().remove(&id.target);
+            None
+        }
+    }
 }
 
 /// A target with no object of its own, such as a cluster's nodes, is known by its cluster.
@@ -275,6 +287,7 @@ impl<'a> Inspector<'a> {
             if let (Ok(reader), true) = (&mut self.reader, is_due) {
                 let denied = denied(&job, permissions, reader).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
+                finding.blockers.extend(webhook_outage(&upgrade.id, reader.client()).await);
                 if job.driver.driver().nature().whole_cluster && upgrade.rollback().is_none() {
                     let waivers = rollout.waivers.iter().filter(|it| {
                         let is_for_version = it.version.as_ref().is_none_or(|version| version.stands_for(&upgrade.to));

@@ -139,7 +139,7 @@ impl Store {
             self.database.scan(select, table.numbers.len(), take).await?;
         }
         put(Line::Sha256(hex(&digest)), &mut digest)?;
-        self.database.script("COMMIT").await?;
+        self.database.commit().await?;
         Ok(out.flush().map(|()| rows)?)
     }
 
@@ -155,7 +155,7 @@ impl Store {
         match self.import_within(input, now).await {
             Ok(imported) => Ok(self.end().await.map(|()| imported)?),
             Err(error) => {
-                self.database.script("ROLLBACK").await.ok();
+                self.database.roll_back().await.ok();
                 Err(error)
             }
         }

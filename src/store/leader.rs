@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{FORMAT, Store, StoreError, sql::Sql};
+use super::{
+    FORMAT, Store, StoreError,
+    sql::{BEGIN_SHARED, Sql},
+};
 
 /// The format that brought the row.
 pub(super) const SINCE_FORMAT: i64 = 4;
@@ -87,27 +90,22 @@ impl Store {
     /// Every write begins here. Renewing the row also locks it, so no other epoch can begin before the commit.
     pub(super) async fn begin(&mut self) -> Result<(), StoreError> {
         if !self.database.is_shared() {
-            return self.database.script("BEGIN IMMEDIATE").await.map(drop);
+            return self.database.begin("BEGIN IMMEDIATE").await.map(drop);
         }
         let tenure = self.tenure.as_mut().ok_or(StoreError::Deposed)?;
         let (epoch, term) = (tenure.epoch, TERM.as_millis());
         tenure.begun = Instant::now();
-        // The server ends a transaction whose owner has frozen, which would otherwise keep that lock.
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;
-             SET LOCAL idle_in_transaction_session_timeout = '5s';
-             UPDATE leader SET expires = {NOW} + {term} WHERE epoch = {epoch} AND expires > {NOW}"
-        );
-        if self.database.script(begin).await? == 0 {
+        let renew = format!("UPDATE leader SET expires = {NOW} + {term} WHERE epoch = {epoch} AND expires > {NOW}");
+        if self.database.begin(format!("{BEGIN_SHARED}; {renew}")).await? == 0 {
             self.tenure = None;
-            self.database.script("ROLLBACK").await?;
+            self.database.roll_back().await?;
             return Err(StoreError::Deposed);
         }
         Ok(())
     }
 
     pub(super) async fn end(&mut self) -> Result<(), StoreError> {
-        self.database.script("COMMIT").await?;
+        self.database.commit().await?;
         self.tenure.iter_mut().for_each(|tenure| tenure.renewed = tenure.begun);
         Ok(())
     }

@@ -85,9 +85,18 @@ impl FromStr for Location {
             || std::env::var("PGSSLMODE").is_ok_and(|mode| mode.parse::<PgSslMode>().is_ok());
         let is_here =
             options.get_socket().is_some() || options.get_host().starts_with('/') || is_local(options.get_host());
-        let options = if has_mode || is_here { options } else { options.ssl_mode(PgSslMode::VerifyFull) };
+        let has_authority =
+            url.query_pairs().any(|(key, _)| key == "sslrootcert") || std::env::var_os("PGSSLROOTCERT").is_some();
+        let options = match options.get_ssl_mode() {
+            _ if !has_mode && !is_here => options.ssl_mode(PgSslMode::VerifyFull),
+            // As libpq does. sqlx would leave the authority unused.
+            PgSslMode::Require if has_authority => options.ssl_mode(PgSslMode::VerifyCa),
+            _ => options,
+        };
         let name = options.get_application_name().unwrap_or("fleetup").to_owned();
-        Ok(Self::Postgres(Arc::new(options.application_name(&name).disable_statement_logging())))
+        // PgBouncer refuses a connection that sets extra_float_digits.
+        let options = options.application_name(&name).extra_float_digits(None).disable_statement_logging();
+        Ok(Self::Postgres(Arc::new(options)))
     }
 }
 
@@ -125,6 +134,7 @@ mod tests {
             ("postgres://db.example.com/fleet", "VerifyFull"),
             ("postgres://localhost/fleet?host=10.0.0.5", "VerifyFull"),
             ("postgres://db.example.com/fleet?sslmode=disable", "Disable"),
+            ("postgres://db.example.com/fleet?sslmode=require&sslrootcert=ca.crt", "VerifyCa"),
             ("postgres://127.0.0.1/fleet", "Prefer"),
             ("postgres://[::1]/fleet", "Prefer"),
             ("postgres:///fleet?host=/run/postgresql", "Prefer"),

@@ -22,13 +22,13 @@ impl Store {
     /// What is read until the next `COMMIT` is of one moment.
     pub(super) async fn begin_snapshot(&mut self) -> Result<(), StoreError> {
         let begin = if self.database.is_shared() { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" } else { "BEGIN" };
-        self.database.script(begin).await.map(drop)
+        self.database.begin(begin).await.map(drop)
     }
 
     pub async fn state(&mut self) -> Result<State, StoreError> {
         self.begin_snapshot().await?;
         let state = self.state_within().await?;
-        self.database.script("COMMIT").await.map(|_| state)
+        self.database.commit().await.map(|()| state)
     }
 
     /// Inside a transaction.

@@ -1,4 +1,7 @@
 //! One connection, to SQLite or to PostgreSQL. Statements are written once, in what the two share.
+//!
+//! Nothing outlasts a transaction on PostgreSQL's side, since a pooler such as PgBouncer may give the next one another
+//! session. So statements have no names, each is in a transaction, and no lock is a session's.
 
 use std::time::Duration;
 
@@ -15,6 +18,13 @@ use super::{Location, StoreError};
 
 /// A network can swallow a statement for good. A slow disk is waited for.
 const DEADLINE: Duration = Duration::from_secs(10);
+
+/// The server ends a transaction whose owner has frozen, which would otherwise keep its locks.
+pub const BEGIN_SHARED: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+
+/// Any number that no other user of the database locks.
+const MIGRATION_LOCK: i64 = 0x0066_6c65_6574_7570;
 
 /// Rows go in powers of two up to this many, so that there are few statements to prepare.
 const MAX_ROWS: usize = 64;
@@ -105,7 +115,7 @@ pub enum Mode {
 
 pub enum Database {
     Sqlite(SqliteConnection),
-    Postgres(Box<PgConnection>),
+    Postgres { connection: Box<PgConnection>, is_in_transaction: bool },
 }
 
 /// The same code for each kind of connection.
@@ -113,7 +123,7 @@ macro_rules! on_either {
     ($database:expr, $connection:ident => $work:expr) => {
         match $database {
             Database::Sqlite($connection) => $work,
-            Database::Postgres(boxed) => {
+            Database::Postgres { connection: boxed, .. } => {
                 let $connection = boxed.as_mut();
                 $work
             }
@@ -122,8 +132,8 @@ macro_rules! on_either {
 }
 
 macro_rules! bound {
-    ($make:path, $sql:expr) => {
-        $sql.cells.into_iter().fold($make(AssertSqlSafe($sql.text)), |query, cell| match cell {
+    ($make:path, $sql:expr, $is_remote:expr) => {
+        $sql.cells.into_iter().fold($make(AssertSqlSafe($sql.text)).persistent(!$is_remote), |query, cell| match cell {
             Cell::Number(number) => query.bind(number),
             Cell::Text(text) => query.bind(text),
         })
@@ -138,7 +148,10 @@ async fn within<T>(is_remote: bool, work: impl Future<Output = sqlx::Result<T>>)
 impl Database {
     pub async fn connect(location: &Location, mode: Mode) -> Result<Self, StoreError> {
         let folder = match location {
-            Location::Postgres(options) => return Ok(Self::Postgres(Box::new(within(true, options.connect()).await?))),
+            Location::Postgres(options) => {
+                let connection = Box::new(within(true, options.connect()).await?);
+                return Ok(Self::Postgres { connection, is_in_transaction: false });
+            }
             Location::Folder(folder) => folder,
         };
         let options = SqliteConnectOptions::new().filename(folder.database()).disable_statement_logging();
@@ -155,7 +168,7 @@ impl Database {
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Postgres(_))
+        matches!(self, Self::Postgres { .. })
     }
 
     /// Several statements in one round trip. Like [`Self::execute`], it returns how many rows they changed.
@@ -164,17 +177,64 @@ impl Database {
         on_either!(self, it => Ok(within(is_remote, sqlx::Executor::execute(it, script)).await?.rows_affected()))
     }
 
+    /// Runs a script that starts with `BEGIN`.
+    pub async fn begin(&mut self, script: impl Into<String>) -> Result<u64, StoreError> {
+        if let Self::Postgres { is_in_transaction, .. } = self {
+            *is_in_transaction = true;
+        }
+        self.script(script).await
+    }
+
+    pub async fn commit(&mut self) -> Result<(), StoreError> {
+        self.end("COMMIT").await
+    }
+
+    pub async fn roll_back(&mut self) -> Result<(), StoreError> {
+        self.end("ROLLBACK").await
+    }
+
+    async fn end(&mut self, verb: &str) -> Result<(), StoreError> {
+        if let Self::Postgres { is_in_transaction, .. } = self {
+            *is_in_transaction = false;
+        }
+        self.script(verb).await.map(drop)
+    }
+
+    /// Begins a transaction for one statement, where that needs one. True if it has.
+    async fn begin_single(&mut self) -> Result<bool, StoreError> {
+        let is_needed = matches!(self, Self::Postgres { is_in_transaction: false, .. });
+        if is_needed {
+            self.begin(BEGIN_SHARED).await?;
+        }
+        Ok(is_needed)
+    }
+
+    async fn end_single<T>(&mut self, has_begun: bool, result: Result<T, StoreError>) -> Result<T, StoreError> {
+        match &result {
+            Ok(_) if has_begun => self.commit().await?,
+            Err(error) if has_begun && !matches!(error, StoreError::Silent(_)) => _ = self.roll_back().await,
+            Ok(_) | Err(_) => {}
+        }
+        result
+    }
+
     pub async fn execute(&mut self, sql: Sql) -> Result<u64, StoreError> {
-        let is_remote = self.is_shared();
-        on_either!(self, it => Ok(within(is_remote, bound!(sqlx::query, sql).execute(it)).await?.rows_affected()))
+        let (is_remote, has_begun) = (self.is_shared(), self.begin_single().await?);
+        let changed = on_either!(self, it => {
+            let done = within(is_remote, bound!(sqlx::query, sql, is_remote).execute(it)).await;
+            done.map(|done| done.rows_affected())
+        });
+        self.end_single(has_begun, changed).await
     }
 
     pub async fn rows<T>(&mut self, sql: Sql) -> Result<Vec<T>, StoreError>
     where
         T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        let is_remote = self.is_shared();
-        on_either!(self, it => within(is_remote, bound!(sqlx::query_as, sql).fetch_all(it)).await)
+        let (is_remote, has_begun) = (self.is_shared(), self.begin_single().await?);
+        let rows =
+            on_either!(self, it => within(is_remote, bound!(sqlx::query_as, sql, is_remote).fetch_all(it)).await);
+        self.end_single(has_begun, rows).await
     }
 
     /// The first value of the first row, unless there is none or it is null.
@@ -192,25 +252,35 @@ impl Database {
         numbers: usize,
         mut take: impl FnMut(Vec<Cell>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let is_remote = self.is_shared();
+        let (is_remote, has_begun) = (self.is_shared(), self.begin_single().await?);
         on_either!(self, it => {
-            let mut rows = bound!(sqlx::query, sql).fetch(it);
+            let mut rows = bound!(sqlx::query, sql, is_remote).fetch(it);
             while let Some(row) = within(is_remote, rows.try_next()).await? {
                 let cell = |at| if at < numbers { row.try_get(at).map(Cell::Number) } else { row.try_get(at).map(Cell::Text) };
                 take((0..row.len()).map(cell).collect::<Result<_, _>>().map_err(StoreError::from)?)?;
             }
         });
-        Ok(())
+        Ok(self.end_single(has_begun, Ok(())).await?)
     }
 
-    pub async fn migrate(&mut self, migrator: Migrator) -> Result<(), StoreError> {
-        Ok(on_either!(self, it => migrator.run_direct(None, it, false).await)?)
+    pub async fn migrate(&mut self, mut migrator: Migrator) -> Result<(), StoreError> {
+        let connection = match self {
+            Self::Sqlite(connection) => return Ok(migrator.run_direct(None, connection, false).await?),
+            Self::Postgres { connection, .. } => connection,
+        };
+        let mut transaction = connection.begin().await?;
+        let lock = sqlx::raw_sql(AssertSqlSafe(format!("SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")));
+        sqlx::Executor::execute(&mut *transaction, lock).await?;
+        migrator.set_locking(false).run_direct(None, &mut *transaction, false).await?;
+        // sqlx has given names to its own statements.
+        transaction.clear_cached_statements().await?;
+        Ok(transaction.commit().await?)
     }
 
     pub async fn close(self) -> Result<(), StoreError> {
         match self {
             Self::Sqlite(connection) => within(false, connection.close()).await,
-            Self::Postgres(connection) => within(true, connection.close()).await,
+            Self::Postgres { connection, .. } => within(true, connection.close()).await,
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Web, route::Entrance};
+use super::{Answer, Web, route::Entrance};
 use crate::{
     domain::schedule::later,
     k8s::{MANAGER, client::Client},
@@ -54,8 +54,12 @@ async fn call(
     body: Option<&Value>,
 ) -> Result<Vec<u8>, String> {
     let web = entrance.open(Web { timeout: TIMEOUT, ..Web::default() }, client)?;
-    let (status, answer) = web.send(method, &[&["api", "v2"], path].concat(), &[], body).await?;
-    if status.is_success() { Ok(answer) } else { Err(format!("{} answers {status}", web.shown())) }
+    let with_body = |request: RequestBuilder| match body {
+        Some(body) => request.json(body),
+        None => request,
+    };
+    let Answer { status, body, .. } = web.send(method, &[&["api", "v2"], path].concat(), with_body).await?;
+    if status.is_success() { Ok(body) } else { Err(format!("{} answers {status}", web.shown())) }
 }
 
 /// Ours that have not ended.

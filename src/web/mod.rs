@@ -2,7 +2,8 @@
 
 pub mod alertmanager;
 mod client;
+pub mod headers;
 pub mod prometheus;
 pub mod route;
 
-pub use self::client::{TIMEOUT, Web};
+pub use self::client::{Answer, TIMEOUT, Web, retry_after};

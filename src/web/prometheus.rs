@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::Web;
+use super::{Answer, Web};
 use crate::domain::names::Labels;
 
 pub struct Sample {
@@ -37,17 +37,24 @@ struct Series {
     value: (f64, String),
 }
 
+/// Thanos lists among its warnings the hints that Prometheus keeps apart as `infos`. They leave the answer whole.
+fn is_hint(warning: &str) -> bool {
+    warning.starts_with("PromQL info")
+}
+
 pub async fn query(web: &Web<'_>, query: &str, at: Option<Timestamp>) -> Result<Vec<Sample>, String> {
     let time = at.map(|at| format!("{at:.3}"));
     let parameters: Vec<_> = [("query", query)].into_iter().chain(time.as_deref().map(|time| ("time", time))).collect();
-    let (status, body) = web.get(&["api", "v1", "query"], &parameters).await?;
+    let Answer { status, body, .. } = web.get(&["api", "v1", "query"], &parameters).await?;
     let sample = |labels, (_, value): (f64, String)| Sample { labels, value: value.parse().unwrap_or(f64::NAN) };
     let problem = match serde_json::from_slice(&body) {
         Ok(Reply::Error { error }) => format!("refuses the query: {error}"),
         _ if !status.is_success() => format!("answers {status}"),
         Err(_) => "does not answer like Prometheus, with an instant vector or a scalar".into(),
         // This is how Thanos says that a part of the data is missing.
-        Ok(Reply::Success { warnings, .. }) if !warnings.is_empty() => format!("warns: {}", warnings.join("; ")),
+        Ok(Reply::Success { warnings, .. }) if !warnings.iter().all(|it| is_hint(it)) => {
+            format!("warns: {}", warnings.join("; "))
+        }
         Ok(Reply::Success { data: Data::Scalar(value), .. }) => return Ok(vec![sample(Labels::new(), value)]),
         Ok(Reply::Success { data: Data::Vector(all), .. }) => {
             return Ok(all.into_iter().map(|it| sample(it.metric, it.value)).collect());

@@ -63,7 +63,7 @@ pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<Entrance, Stri
 impl Entrance {
     /// Points `web` at the route.
     pub fn open<'a>(&self, web: Web<'a>, client: &Client) -> Result<Web<'a>, String> {
-        if client.token().is_none() && web.token == [None, None] {
+        if client.token().is_none() && !web.has_credentials() {
             return Err(format!(
                 "{} takes only a bearer token, and the kubeconfig has none; use a ServiceAccount's",
                 self.host

@@ -76,7 +76,14 @@ impl Drive<'_> {
                 (working, AFTER_SUCCESS)
             }
             Err(error) => match error.kind {
-                ErrorKind::Unavailable | ErrorKind::Unauthorized => return Err(error.clone().into()),
+                // Preflight repeats it as a dry run, and holds the next start until the webhook answers.
+                ErrorKind::WebhookDown if effect == Effect::Opens && self.reporter.attempt.is_starting() => {
+                    client.blocked_writes().insert(self.reporter.upgrade.id.target.clone(), write);
+                    return Ok(Sent::Instead(self.withdraw(error.wait())));
+                }
+                ErrorKind::Unavailable | ErrorKind::Unauthorized | ErrorKind::WebhookDown => {
+                    return Err(error.clone().into());
+                }
                 ErrorKind::Conflict | ErrorKind::NotFound => (working, AFTER_CONFLICT),
                 ErrorKind::Refused | ErrorKind::Forbidden if matches!(effect, Effect::Prepares | Effect::Opens) => {
                     (Standing::Faulty(Wait::new(Reason::Refused, error.to_string())), AFTER_REFUSAL)

@@ -1,0 +1,102 @@
+//! From a kubeconfig's context to a client, by client-go's rules.
+//!
+//! kube's own loader refuses files and certificates that kubectl takes, and runs exec plugins with no time limit.
+
+mod credentials;
+pub mod entries;
+mod exec_plugin;
+mod limit;
+mod oidc;
+mod proxy;
+mod tls;
+mod transport;
+mod verify;
+
+use std::{sync::Arc, time::Duration};
+
+use http::HeaderMap;
+use jiff::Timestamp;
+use reqwest::Url;
+use secrecy::SecretString;
+
+use self::{credentials::Credentials, proxy::Proxy, tls::Tls};
+pub use self::{
+    limit::ReadByLine,
+    transport::{Throttle, Throttled, client},
+};
+use super::kubeconfig::Context;
+use crate::domain::names::short_hash;
+
+const FILE_DEADLINE: Duration = Duration::from_secs(30);
+
+/// All that it takes to build a client, with the credentials fetched.
+pub struct ClientSettings {
+    /// With no user and no slash at its end.
+    pub server: String,
+    /// A hash of the certificate authorities.
+    pub authority: String,
+    pub token: Option<SecretString>,
+    /// When the credentials have to be fetched again.
+    pub expires_at: Option<Timestamp>,
+    headers: HeaderMap,
+    tls: Tls,
+    proxy: Option<Arc<Proxy>>,
+}
+
+impl ClientSettings {
+    pub async fn resolve(context: &Context) -> Result<Self, String> {
+        let (mut cluster, user) = (context.cluster()?, context.user()?);
+        let mut server = server_url(&cluster.server)?;
+        let proxy = Proxy::choose(&cluster.proxy_url, &server)?;
+        let mut headers = credentials::impersonation(&user)?;
+        let mut credentials = Credentials::default();
+        let mut authority = None;
+        // kubectl sends no credentials over plain HTTP, and takes no TLS settings for it.
+        if server.scheme() == "https" {
+            (authority, cluster) = blocking(move || Ok((cluster.authority()?, cluster))).await?;
+            credentials = Credentials::fetch(user, &cluster, authority.as_deref()).await?;
+        } else {
+            cluster = entries::ClusterEntry::default();
+        }
+        headers.extend(credentials.authorization(&server)?.map(|value| (http::header::AUTHORIZATION, value)));
+        let Credentials { token, certificate, expires_at, .. } = credentials;
+        let authorities = authority.as_deref().map(tls::authorities).transpose()?;
+        let authority = short_hash(&format!("{:?}", authorities.as_deref().unwrap_or_default()));
+        let tls = blocking(move || Tls::new(&cluster, authorities, certificate)).await?;
+        server.set_username("").and(server.set_password(None)).map_err(|()| "the server's URL has no host")?;
+        let server = server.as_str().trim_end_matches('/').to_owned();
+        let token = token.map(Into::into);
+        Ok(Self { server, authority, token, expires_at, headers, tls, proxy: proxy.map(Arc::new) })
+    }
+
+    /// The credential that each request carries, for hiding it where a proxy quotes the request.
+    pub fn secret(&self) -> Option<&str> {
+        let (_scheme, secret) = self.headers.get(http::header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        Some(secret)
+    }
+}
+
+/// As in kubectl, a bare `host:port` means plain HTTP.
+fn server_url(server: &str) -> Result<Url, String> {
+    if server.is_empty() {
+        return Err("the kubeconfig's cluster has no server".into());
+    }
+    let text = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
+    let mut url = Url::parse(&text).map_err(|error| format!("the kubeconfig's server is not a URL: {error}"))?;
+    if !matches!(url.scheme(), "http" | "https") {
+        return Err("the kubeconfig's server does not start with https:// or http://".into());
+    }
+    url.set_query(None);
+    url.set_fragment(None);
+    Ok(url)
+}
+
+/// On another thread and with a deadline, since a dead mount must hold up no other cluster.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    match tokio::time::timeout(FILE_DEADLINE, tokio::task::spawn_blocking(work)).await {
+        Ok(finished) => finished.map_err(|error| error.to_string())?,
+        Err(_) => Err("reading the kubeconfig and its credentials takes too long".to_owned()),
+    }
+}

@@ -1,0 +1,109 @@
+//! The TLS settings of a client: whom it trusts, and its own certificate.
+
+use std::sync::{Arc, LazyLock};
+
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use rustls::{
+    ClientConfig,
+    client::Resumption,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+
+use super::{
+    credentials::ClientCertificate,
+    entries::ClusterEntry,
+    verify::{Authorities, Verifier, parse},
+};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crate::cryptography().into());
+static SYSTEM_AUTHORITIES: LazyLock<Authorities> =
+    LazyLock::new(|| rustls_native_certs::load_native_certs().certs.into());
+
+#[derive(Clone)]
+pub struct Tls {
+    config: Arc<ClientConfig>,
+    server_name: Option<ServerName<'static>>,
+}
+
+/// As in kubectl, what is not a certificate is passed over.
+fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+    let text = String::from_utf8_lossy(pem);
+    let starts = text.match_indices("-----BEGIN CERTIFICATE-----").map(|(start, _)| start);
+    let found = starts.filter_map(|start| CertificateDer::from_pem_slice(text[start..].as_bytes()).ok());
+    found.filter(|der| parse(der).is_ok()).collect()
+}
+
+pub fn authorities(pem: &[u8]) -> Result<Authorities, String> {
+    let found = certificates(pem);
+    if found.is_empty() {
+        return Err("the kubeconfig's certificate-authority has no certificate in PEM".into());
+    }
+    Ok(found.into())
+}
+
+/// rustls's own constructor refuses an X.509 v1 certificate, which API servers take.
+fn certified_key(ClientCertificate { chain, key }: &ClientCertificate) -> Result<CertifiedKey, String> {
+    let chain = certificates(chain);
+    let leaf = parse(chain.first().ok_or("the client certificate is not a certificate in PEM")?)?;
+    let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| "the client key is not an unencrypted key in PEM")?;
+    // Go goes by the key's content, whatever its PEM label says.
+    let key = PrivateKeyDer::try_from(key.secret_der().to_vec()).unwrap_or(key);
+    let key = PROVIDER
+        .key_provider
+        .load_private_key(key)
+        .map_err(|_| "the client key is not Ed25519, ECDSA on P-256, P-384 or P-521, or RSA with 2048 to 8192 bits")?;
+    if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
+        return Err("the client key does not belong to the client certificate".into());
+    }
+    Ok(CertifiedKey::new(chain.clone(), key))
+}
+
+impl Tls {
+    /// Blocks.
+    pub fn new(
+        cluster: &ClusterEntry,
+        authorities: Option<Authorities>,
+        certificate: Option<ClientCertificate>,
+    ) -> Result<Self, String> {
+        let authorities = match (authorities, cluster.insecure_skip_tls_verify) {
+            (Some(_), true) => {
+                return Err(
+                    "the kubeconfig has both certificate-authority and insecure-skip-tls-verify; keep one".into()
+                );
+            }
+            (None, true) => None,
+            (own, false) => Some(own.unwrap_or_else(|| SYSTEM_AUTHORITIES.clone())),
+        };
+        let verifier = Verifier { authorities, algorithms: PROVIDER.signature_verification_algorithms };
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions();
+        let builder = builder.map_err(|error| error.to_string())?;
+        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let mut config = match certificate {
+            Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certified_key(&own)?))),
+            None => builder.with_no_client_auth(),
+        };
+        // A cache of sessions for each cluster would take more memory than all the rest of its settings.
+        config.resumption = Resumption::disabled();
+        let server_name = match cluster.tls_server_name.as_str() {
+            "" => None,
+            name => Some(ServerName::try_from(name.to_owned()).map_err(|_| "tls-server-name is not a host name")?),
+        };
+        Ok(Self { config: config.into(), server_name })
+    }
+
+    /// Adds TLS to the connections of `inner`, for URLs with `https`.
+    pub fn wrap<C>(&self, inner: C, offers_http2: bool) -> HttpsConnector<C> {
+        let mut builder =
+            HttpsConnectorBuilder::new().with_tls_config(ClientConfig::clone(&self.config)).https_or_http();
+        if let Some(name) = &self.server_name {
+            builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
+        }
+        if offers_http2 {
+            builder.enable_all_versions().wrap_connector(inner)
+        } else {
+            builder.enable_http1().wrap_connector(inner)
+        }
+    }
+}
