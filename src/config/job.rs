@@ -40,7 +40,7 @@ impl Job {
             .chain(driver.target().permissions())
             .chain(checks)
             .chain(Permission::identity())
-            .chain(driver.nature().whole_cluster.then(kubernetes::permissions).into_iter().flatten())
+            .chain(driver.nature().whole_cluster.then(|| kubernetes::permissions(driver)).into_iter().flatten())
             .collect()
     }
 }
@@ -70,7 +70,7 @@ where
 }
 
 pub fn render_driver(spec: &DriverSpec, values: Values<'_>) -> Result<DriverSpec, Wait> {
-    rendered(spec, values, |spec| spec.driver().validate(values.to))
+    rendered(spec, values, |spec| spec.validate(values.to))
 }
 
 pub fn render_check(spec: &CheckSpec, values: Values<'_>) -> Result<CheckSpec, Wait> {

@@ -147,13 +147,20 @@ impl FromText for Version {
     const NAME: &'static str = "version";
 
     fn from_text(text: &str) -> Result<Self, String> {
-        if Version::from(text).is_plain() {
-            Ok(text.into())
-        } else {
-            Err(format!(
+        let version = Version::from(text);
+        let is_sha256 = |hash: &str| hash.len() == 64 && hash.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
+        if !version.without_digest().is_plain() {
+            return Err(format!(
                 "{text:?} is not a version; write it alone, as in 4.17.1, with letters, digits, `.`, `_`, `-` and `+`"
-            ))
+            ));
         }
+        if version.is_wildcard() {
+            return Err(format!("{text:?} stands for several versions; write the one to install"));
+        }
+        if version.digest().is_some_and(|digest| !digest.strip_prefix("sha256:").is_some_and(is_sha256)) {
+            return Err(format!("{text:?} does not end in a digest, which is `@sha256:` and 64 hexadecimal digits"));
+        }
+        Ok(version)
     }
 
     fn schema() -> Schema {

@@ -43,11 +43,11 @@ fn expand(text: &str, mut value: impl FnMut(Variable<'_>) -> Result<String, Stri
 }
 
 /// Names and labels are label values, and versions are plain, so none can break out of a URL, a query or an argument.
-/// `plus` is how to write the one character that is left to escape.
+/// `plus` is how to write the one character that is left to escape. A version is put in without its digest.
 pub fn render(text: &str, values: Values<'_>, plus: &str) -> Result<String, String> {
-    let version = |version: &Version| match version.is_plain() {
-        true => Ok(version.as_str().replace('+', plus)),
-        false => Err(format!("the target's version {:?} is not fit to be put into {text:?}", version.as_str())),
+    let version = |version: &Version| match version.without_digest() {
+        tag if tag.is_plain() => Ok(tag.as_str().replace('+', plus)),
+        _ => Err(format!("the target's version {:?} is not fit to be put into {text:?}", version.as_str())),
     };
     expand(text, |variable| match variable {
         Variable::Cluster => Ok(values.cluster.to_string()),

@@ -18,8 +18,15 @@ use crate::domain::{
 
 pub struct Budgets(pub Vec<Arc<PodDisruptionBudget>>);
 
+/// What the disruption controller says if it cannot count a budget's pods. Such a budget allows no eviction.
+pub fn sync_failure(budget: &PodDisruptionBudget) -> Option<&str> {
+    let mut conditions = budget.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.find(|it| it.type_ == "DisruptionAllowed" && it.reason == "SyncFailed").map(|it| it.message.as_str())
+}
+
 impl Budgets {
-    fn covering(&self, pod: &Pod) -> Result<Option<&PodDisruptionBudget>, Wait> {
+    /// An error if there are several.
+    pub fn covering(&self, pod: &Pod) -> Result<Option<&PodDisruptionBudget>, Wait> {
         // An empty selector covers every pod, and an absent one covers none.
         let covers = |budget: &&PodDisruptionBudget| {
             let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
@@ -47,6 +54,11 @@ impl Budgets {
             Ok(budget) => budget?,
             Err(wait) => return Some(wait),
         };
+        if let Some(cause) = sync_failure(budget) {
+            let message =
+                format!("PodDisruptionBudget {} is in SyncFailed, and allows no eviction: {cause}", budget.name_any());
+            return Some(Wait::new(Reason::DisruptionBudget, message));
+        }
         let expected = i64::from(budget.status.as_ref().map_or(0, |status| status.expected_pods).max(replicas));
         let count = |amount: &IntOrString| match amount {
             IntOrString::Int(count) => Some((i64::from(*count), count.to_string())),
@@ -76,10 +88,18 @@ impl Budgets {
             Err(wait) => return Some(wait),
         };
         let current = budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
-        current.is_none_or(|status| status.disruptions_allowed < 1).then(|| {
-            let message =
-                format!("PodDisruptionBudget {} does not allow evicting pod {} now", budget.name_any(), pod.name_any());
-            Wait::new(Reason::DisruptionBudget, message)
-        })
+        let cause = match (sync_failure(budget), current) {
+            (Some(cause), _) => format!("it is in SyncFailed: {cause}"),
+            (None, None) => "the disruption controller has not seen it yet".into(),
+            (None, Some(status)) if status.disruptions_allowed > 0 => return None,
+            (None, Some(status)) => {
+                format!("it needs {} healthy pods, and has {}", status.desired_healthy, status.current_healthy)
+            }
+        };
+        let (budget, pod) = (budget.name_any(), pod.name_any());
+        Some(Wait::new(
+            Reason::DisruptionBudget,
+            format!("PodDisruptionBudget {budget} does not allow evicting pod {pod} now: {cause}"),
+        ))
     }
 }

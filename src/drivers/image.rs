@@ -23,9 +23,23 @@ pub fn digest(image: &str) -> Option<&str> {
     split(image).2
 }
 
+pub fn tag(image: &str) -> Option<&str> {
+    split(image).1
+}
+
+/// Whether `found` is `written`, or is that with a digest added or from another registry.
+pub fn resembles(found: &str, written: &str) -> bool {
+    let is_same_digest = digest(written).map(|wanted| digest(found) == Some(wanted));
+    is_same_digest.unwrap_or_else(|| version(found) == version(written))
+}
+
 pub fn version(image: &str) -> Version {
     let (_, tag, digest) = split(image);
     tag.or(digest).unwrap_or("latest").into()
+}
+
+pub fn is_digest(text: &str) -> bool {
+    text.split_once(':').is_some_and(|(algorithm, hash)| algorithm.starts_with("sha") && is_tag(hash))
 }
 
 pub fn is_tag(text: &str) -> bool {

@@ -46,6 +46,15 @@ pub enum Hold {
 }
 
 impl<S> Unfinished<S> {
+    /// Whether the last images that its attempt wrote were the previous ones. `None` once that is no longer known.
+    pub fn wrote_previous(&self) -> Option<bool> {
+        match self.hold {
+            Some(Hold::Lifted) => None,
+            Some(Hold::OldTemplate { .. }) => Some(true),
+            _ => Some(self.back),
+        }
+    }
+
     /// Whoever holds the Lease also takes over what another attempt has left.
     pub fn falls_to(&self, goal: &Goal<'_>) -> bool {
         self.attempt == *goal.attempt || goal.adopted

@@ -3,7 +3,7 @@
 //! Deadlines, storing, retries, the Lease, `stableFor`, Events and metrics are the Upgrader's.
 
 mod bookkeeper;
-mod budgets;
+pub mod budgets;
 mod cluster_api;
 mod command;
 mod container;
@@ -15,6 +15,7 @@ pub mod nodes;
 mod openshift;
 mod owners;
 mod place;
+mod refused_pods;
 mod resource;
 mod rolling;
 mod stateful_set;
@@ -99,6 +100,15 @@ drivers! {
 }
 
 impl DriverSpec {
+    /// See [`Driver::validate`].
+    pub fn validate(&self, to: &Version) -> Result<(), Mistake> {
+        if to.digest().is_some() && !self.driver().takes_digest() {
+            let kind: &str = self.into();
+            return Err(Mistake::of_version(format!("the driver {kind} takes no digest; write the version alone")));
+        }
+        self.driver().validate(to)
+    }
+
     /// Makes its paths absolute.
     pub fn anchor(&mut self, resolve: &Resolve<'_>) {
         if let Self::Command(driver) = self {
@@ -118,6 +128,11 @@ pub struct Management<'a> {
 pub trait Driver {
     /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
     fn validate(&self, to: &Version) -> Result<(), Mistake>;
+
+    /// Whether its version may be written with the digest of an image.
+    fn takes_digest(&self) -> bool {
+        false
+    }
 
     fn target(&self) -> Target;
 
@@ -219,6 +234,11 @@ pub trait Observation {
     }
 
     fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Evictions that an upgrade to `to` would ask for. Preflight tries them as dry runs.
+    fn evictions(&self, _to: &Version) -> Vec<Write> {
         Vec::new()
     }
 

@@ -63,18 +63,27 @@ impl ApiError {
 
     pub fn from_status(doing: &str, status: &kube::core::Status) -> Self {
         let causes = || status.details.iter().flat_map(|details| &details.causes);
+        // A webhook or a policy may refuse with any code.
+        let is_denied =
+            ["\" denied the request", "' denied request"].iter().any(|words| status.message.contains(words));
         let kind = match status.code {
+            _ if is_denied => ErrorKind::Refused,
             401 => ErrorKind::Unauthorized,
             403 => ErrorKind::Forbidden,
             404 if names_an_object(status) => ErrorKind::NotFound,
             409 => ErrorKind::Conflict,
             400 | 422 => ErrorKind::Refused,
             429 if causes().any(|cause| cause.reason == "DisruptionBudget") => ErrorKind::DisruptionBudget,
+            500 if status.message.contains("more than one PodDisruptionBudget") => ErrorKind::DisruptionBudget,
             500 if status.message.contains("failed calling webhook") => ErrorKind::WebhookDown,
             _ => ErrorKind::Unavailable,
         };
         let cause = match kind {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
+            ErrorKind::DisruptionBudget => {
+                let said = [&status.message].into_iter().chain(causes().map(|cause| &cause.message));
+                format!("{} ({})", cut(said.map(|it| it.trim()).collect::<Vec<_>>().join(" ").trim()), status.code)
+            }
             _ => format!("{} ({})", cut(status.message.trim()), status.code),
         };
         let is_bare_404 = status.code == 404 && kind != ErrorKind::NotFound;

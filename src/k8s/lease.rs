@@ -90,12 +90,21 @@ impl TargetLease {
     pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<Trace>), ApiError> {
         let lease = self.read(client).await?;
         self.is_vacant = lease.is_none();
+        client.keep(&self.api(client).1, self.is_vacant.then(Instant::now));
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref()?.split_once('/'));
         let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
         Ok((
             self.obstacle(lease.as_ref(), ""),
             store.map(|store| Trace { store: store.into(), kind: TraceKind::Lease, is_leased: true }),
         ))
+    }
+
+    /// In place of [`Self::inspect`], once, if that has just found no Lease.
+    pub fn assume_vacant(&mut self, client: &Client) -> bool {
+        let (_, object) = self.api(client);
+        self.is_vacant = client.kept::<Option<Instant>>(&object).flatten().is_some_and(|at| at.elapsed() < RENEW_EVERY);
+        client.keep(&object, None::<Instant>);
+        self.is_vacant
     }
 
     /// When the request was sent that last took or renewed it, if it is ours.

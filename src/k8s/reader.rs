@@ -22,6 +22,7 @@ use kube::{
     runtime::watcher::{self, Event, watcher},
 };
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use super::{
     client::{CALL_DEADLINE, Client},
@@ -129,6 +130,12 @@ impl Reader {
     pub fn relist(&mut self, url: &str) {
         self.mirrors.retain(|(_, own, _), _| own != url);
         self.peers.iter_mut().for_each(|peer| peer.relist(url));
+    }
+
+    /// Takes the answer to a patch in place of what it had read. False if it has not read that object.
+    pub fn update(&mut self, url: &str, object: &Value) -> bool {
+        let of_kind = self.mirrors.iter_mut().filter(|((_, own, _), _)| own == url);
+        of_kind.map(|(_, mirror)| mirror.update(object)).filter(|is_updated| *is_updated).count() > 0
     }
 
     pub fn client(&self) -> &Client {
@@ -297,6 +304,8 @@ trait Followed: Any + Send {
     fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
 
     fn heard(&self) -> (u64, Instant);
+
+    fn update(&mut self, object: &Value) -> bool;
 }
 
 /// By namespace and name, each with its size.
@@ -404,6 +413,13 @@ impl<K: Watched> Mirror<K> {
 }
 
 impl<K: Watched> Followed for Mirror<K> {
+    fn update(&mut self, object: &Value) -> bool {
+        let is_known = |object: &K| self.objects.values().any(|known| known.meta().uid == object.meta().uid);
+        let Some(object) = K::deserialize(object).ok().filter(is_known) else { return false };
+        self.objects.insert(object);
+        true
+    }
+
     fn heard(&self) -> (u64, Instant) {
         let mut hasher = DefaultHasher::new();
         self.objects.values().for_each(|object| object.meta().resource_version.hash(&mut hasher));

@@ -186,21 +186,19 @@ impl Write {
         }
     }
 
-    pub async fn send(&self, client: &Client) -> Result<(), ApiError> {
+    /// A merge patch gives the object that it has led to. Any other write gives null.
+    pub async fn send(&self, client: &Client) -> Result<Value, ApiError> {
         match &self.request {
-            Request::Object { address, action } => {
-                action.send(address, &self.client(client).await?, false).await.map(drop)
-            }
+            Request::Object { address, action } => action.send(address, &self.client(client).await?, false).await,
             // Alertmanager's trouble is not the cluster's, so it must not stop the clocks.
             Request::Silence(change) => {
-                change.send(client).await.map_err(|why| ApiError::refused(&self.description, why))
+                change.send(client).await.map(|()| Value::Null).map_err(|why| ApiError::refused(&self.description, why))
             }
         }
     }
 }
 
 impl Action {
-    /// A patch gives the object that it has led to.
     async fn send(&self, address: &Address, client: &Client, dry_run: bool) -> Result<Value, ApiError> {
         let Address { resource, namespace, name } = address;
         let api = any_api(client.kube(), resource, namespace);
@@ -222,7 +220,7 @@ impl Action {
             }
             Self::Patch(patch) => {
                 let params = PatchParams { field_manager: Some(MANAGER.into()), dry_run, ..PatchParams::default() };
-                return Ok(client.call("patch", &object, api.patch(name, &params, patch)).await?.data);
+                return Ok(json!(client.call("patch", &object, api.patch(name, &params, patch)).await?));
             }
             Self::JsonPatch(operations) => {
                 let request = http::Request::patch(format!("{}/{name}?{query}", api.resource_url()))

@@ -1,8 +1,8 @@
 //! What stands against an upgrade of Kubernetes itself, whichever driver makes it.
 
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
+use super::evictions;
 use crate::{
     domain::{
         finding::Finding,
@@ -16,11 +16,7 @@ use crate::{
         Driver,
         nodes::{Node, Nodes},
     },
-    k8s::{
-        access::Permission,
-        error::ApiError,
-        reader::{Filter, Reader},
-    },
+    k8s::{access::Permission, error::ApiError, reader::Reader},
 };
 
 const GAUGE: &str = "apiserver_requested_deprecated_apis{";
@@ -51,19 +47,20 @@ pub struct Waiver {
     pub reason: String,
 }
 
-#[derive(Debug, PartialEq)]
-struct Evidence {
-    subject: String,
-    reason: Reason,
-    fact: String,
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Evidence {
+    /// What a waiver's `only` names.
+    pub subject: String,
+    pub reason: Reason,
+    pub fact: String,
 }
 
 /// Without one of these its finding is unknown, which can be waived.
-pub fn permissions() -> Vec<Permission> {
+pub fn permissions(driver: &dyn Driver) -> Vec<Permission> {
     let needed = [("list", "", "nodes"), ("list", "policy", "poddisruptionbudgets"), ("get", "", "/metrics")];
-    Permission::optional(
-        needed.into_iter().flat_map(|(verb, group, resource)| Permission::each(&[verb], group, resource, "")),
-    )
+    let needed = needed.into_iter().flat_map(|(verb, group, resource)| Permission::each(&[verb], group, resource, ""));
+    let for_drains = if driver.yields_to_budgets() { evictions::drain_permissions() } else { Vec::new() };
+    [Permission::optional(needed), for_drains].concat()
 }
 
 /// Adds to `finding`, unless its target needs no start.
@@ -86,8 +83,8 @@ pub async fn examine(
         (Concern::NodeHealth, of_nodes(&health)),
     ];
     if driver.yields_to_budgets() {
-        let budgets = reader.list::<PodDisruptionBudget>("", Filter::All).await;
-        results.push((Concern::DisruptionBudgets, budgets.map(|all| all.iter().filter_map(|it| budget(it)).collect())));
+        results
+            .push((Concern::DisruptionBudgets, Box::pin(evictions::of_cluster(reader, &mut finding.warnings)).await));
     }
     // No patch release removes an API.
     if from.minor() != to.minor() {
@@ -160,27 +157,6 @@ fn health(node: &Node) -> Option<Evidence> {
         None => node.spec.unschedulable.then(|| "is cordoned".to_owned())?,
     };
     Some(Evidence { subject: node.name_any(), reason: Reason::Unhealthy, fact })
-}
-
-fn budget(budget: &PodDisruptionBudget) -> Option<Evidence> {
-    let status = budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
-    let (reason, fact) = match status {
-        None => (Reason::StaleStatus, "has no current status".into()),
-        Some(status) if status.disruptions_allowed > 0 || status.expected_pods == 0 => return None,
-        Some(status) if status.desired_healthy >= status.expected_pods => (
-            Reason::DisruptionBudget,
-            format!("allows no eviction even when all {} pods are healthy", status.expected_pods),
-        ),
-        Some(status) => (
-            Reason::Unhealthy,
-            format!("allows no eviction with {} of {} pods healthy", status.current_healthy, status.expected_pods),
-        ),
-    };
-    Some(Evidence {
-        subject: format!("{}/{}", budget.namespace().unwrap_or_default(), budget.name_any()),
-        reason,
-        fact,
-    })
 }
 
 fn removed_apis(metrics: &str, release: Release) -> Result<Vec<Evidence>, ApiError> {

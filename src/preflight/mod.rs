@@ -1,5 +1,6 @@
 //! One look at a cluster: permissions, Leases, targets and checks. It writes nothing. The Validator and `plan` share it.
 
+mod evictions;
 pub mod identity;
 pub mod kubernetes;
 mod results;
@@ -30,7 +31,7 @@ use crate::{
         legacy::Trace,
         matches::{Matches, MatchesByRollout},
         names::{UpgradeId, short_hash},
-        survey::Survey,
+        survey::{Position, Survey},
         upgrade::Upgrade,
         version::Version,
         wait::{Reason, Wait},
@@ -244,7 +245,7 @@ impl<'a> Inspector<'a> {
             self.inspection.findings.insert(upgrade.id.clone(), finding);
             return;
         }
-        let mut permissions = None;
+        let (mut permissions, mut evictions) = (None, Vec::new());
         if upgrade.in_flight().is_none() {
             let surveyed = self.survey(rollout, upgrade, &mut finding).await;
             match surveyed {
@@ -255,6 +256,9 @@ impl<'a> Inspector<'a> {
                         observation.trace().map(|mark| Trace { is_leased, ..mark }).or(finding.trace.take());
                     if survey.has_arrived() {
                         self.is_unchanged(rollout, upgrade, &finding).await;
+                    }
+                    if upgrade.is_waiting() && upgrade.rollback().is_none() && survey.blockers.is_empty() {
+                        evictions = observation.evictions(goal(upgrade, &finding));
                     }
                     (finding.survey, permissions) = (Some(survey), observation.permissions());
                 }
@@ -288,6 +292,12 @@ impl<'a> Inspector<'a> {
                 let denied = denied(&job, permissions, reader).await;
                 finding.deny(denied.unwrap_or_else(|error| Some(error.wait())));
                 finding.blockers.extend(webhook_outage(&upgrade.id, reader.client()).await);
+                if let Some(survey) =
+                    finding.survey.as_mut().filter(|it| it.unhealthy.is_none() && finding.blockers.is_empty())
+                {
+                    survey.unhealthy =
+                        Box::pin(evictions::of_workload(&upgrade.id.target, evictions, reader.client())).await;
+                }
                 if job.driver.driver().nature().whole_cluster && upgrade.rollback().is_none() {
                     let waivers = rollout.waivers.iter().filter(|it| {
                         let is_for_version = it.version.as_ref().is_none_or(|version| version.stands_for(&upgrade.to));
@@ -338,13 +348,7 @@ impl<'a> Inspector<'a> {
             let manager = identity::manager(client, management.cluster, endpoint, upgrade.manager.as_deref()).await?;
             finding.manager = Some(Box::new(manager));
         }
-        // The Lease comes first: read last, it could be free only because its holder has just failed.
-        if !upgrade.is_proven() {
-            let lease =
-                self.inspection.leases.entry(upgrade.id.clone()).or_insert_with(|| spec.driver().target().lease());
-            (finding.locked, finding.trace) = lease.inspect(client).await.map_err(|error| error.wait())?;
-        }
-        let surveyed = self.survey_hop(rollout, &spec, upgrade, finding).await?;
+        let surveyed = self.survey_with_lease(rollout, &spec, upgrade, finding).await?;
         let stops = upgrade.ladder.needed(&rollout.method(self.cluster).rules.via, &surveyed.0.set_to);
         let is_free = (upgrade.is_waiting() || upgrade.is_out_of_scope())
             && !upgrade.is_resting()
@@ -354,6 +358,34 @@ impl<'a> Inspector<'a> {
         }
         finding.stops = stops;
         self.survey_hop(rollout, &self.driver(rollout, upgrade, finding)?, upgrade, finding).await
+    }
+
+    async fn survey_with_lease(
+        &mut self,
+        rollout: &Rollout,
+        spec: &DriverSpec,
+        upgrade: &Upgrade,
+        finding: &mut Finding,
+    ) -> Result<Surveyed, Wait> {
+        if upgrade.is_proven() {
+            return self.survey_hop(rollout, spec, upgrade, finding).await;
+        }
+        let client = self.reader.as_ref().map_err(Wait::clone)?.client().clone();
+        let mut lease = self.inspection.leases.remove(&upgrade.id).unwrap_or_else(|| spec.driver().target().lease());
+        // The probe before a start often follows another at once. Taking the Lease fails if it is no longer vacant.
+        if upgrade.is_ready() && lease.assume_vacant(&client) {
+            let (survey, observation) = self.survey_hop(rollout, spec, upgrade, finding).await?;
+            if survey.position == Position::Elsewhere && observation.trace().is_none() {
+                self.inspection.leases.insert(upgrade.id.clone(), lease);
+                return Ok((survey, observation));
+            }
+            self.reader = Ok(Reader::new(client.clone()));
+        }
+        // The Lease comes first: read last, it could be free only because its holder has just failed.
+        let inspected = lease.inspect(&client).await;
+        self.inspection.leases.insert(upgrade.id.clone(), lease);
+        (finding.locked, finding.trace) = inspected.map_err(|error| error.wait())?;
+        self.survey_hop(rollout, spec, upgrade, finding).await
     }
 
     async fn survey_hop(

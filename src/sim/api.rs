@@ -104,8 +104,9 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
     } else {
         serde_json::from_slice(body).map_err(|error| bad_request(format!("the simulator takes only JSON: {error}")))?
     };
-    if parameters.contains_key("dryRun") || !body["dryRun"].is_null() {
-        return Err(bad_request("the simulator has no dry run"));
+    let is_dry_run = parameters.contains_key("dryRun") || !body["dryRun"].is_null();
+    if is_dry_run && head.method != "PATCH" && rest.last() != Some(&"eviction") {
+        return Err(bad_request("the simulator has dry runs only of patches and evictions"));
     }
 
     let mut objects = cluster.objects();
@@ -121,11 +122,11 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
             let mut object = Arc::unwrap_or_clone(objects.get(&key)?);
             let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
             patch::apply(content_type.unwrap_or_default(), &mut object, body).map_err(bad_request)?;
-            objects.update(key, object, rest.len() > 1)?
+            if is_dry_run { object.into() } else { objects.update(key, object, rest.len() > 1)? }
         }
         ("DELETE", [_]) => objects.delete(key, &body)?,
         ("POST", [_, "eviction"]) if kind == kinds::POD => {
-            evict(&mut objects, key, &body["deleteOptions"])?;
+            evict(&mut objects, key, &body["deleteOptions"], is_dry_run)?;
             return found(json!({"apiVersion": "v1", "kind": "Status", "status": "Success", "code": 201}));
         }
         _ => return Err(unknown(head)),
@@ -157,7 +158,7 @@ fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String
     Ok(whole(&List { head, items: objects.list(&query).map(|(_, object)| object).collect() }))
 }
 
-fn evict(objects: &mut Objects, key: Key, options: &Value) -> Result<(), Refusal> {
+fn evict(objects: &mut Objects, key: Key, options: &Value, is_dry_run: bool) -> Result<(), Refusal> {
     let pod = objects.get(&key)?;
     check(&key, &pod, &options["preconditions"])?;
     let labels = Labels::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
@@ -175,7 +176,9 @@ fn evict(objects: &mut Objects, key: Key, options: &Value) -> Result<(), Refusal
         let allowed = budget["status"]["disruptionsAllowed"].as_u64().and_then(|allowed| allowed.checked_sub(1));
         let left = allowed.ok_or_else(|| key.refuse(429, "DisruptionBudget", "is needed by its disruption budget"))?;
         budget["status"]["disruptionsAllowed"] = json!(left);
-        objects.update(budget_key, budget, true)?;
+        if !is_dry_run {
+            objects.update(budget_key, budget, true)?;
+        }
     }
-    objects.delete(key, options).map(drop)
+    if is_dry_run { Ok(()) } else { objects.delete(key, options).map(drop) }
 }

@@ -139,12 +139,12 @@ impl Plane {
         json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority-data": ca})
     }
 
-    /// The verbs of the daemon's requests in a namespace, by the server's own record.
+    /// The verbs of the daemon's requests in a namespace, by the server's own record, dry runs aside.
     pub fn audited(&self, namespace: &str) -> std::collections::BTreeSet<String> {
         let log = fs::read_to_string(self.folder.join("audit.log")).unwrap();
         let entries = log
             .lines()
-            .filter(|line| line.contains(namespace))
+            .filter(|line| line.contains(namespace) && !line.contains("dryRun=All"))
             .filter_map(|line| serde_json::from_str::<Value>(line).ok());
         entries.map(|entry| entry["verb"].as_str().unwrap().to_owned()).collect()
     }

@@ -99,7 +99,7 @@ impl Tap {
         self.shared.cut.send_replace(cut);
     }
 
-    /// As `METHOD path`, including those that were cut off.
+    /// As `METHOD path` or `DRY-RUN path`, including those that were cut off.
     pub fn requests(&self) -> Vec<String> {
         self.shared.requests.lock().unwrap().clone()
     }
@@ -108,7 +108,9 @@ impl Tap {
     pub fn writes(&self) -> Vec<String> {
         self.requests()
             .into_iter()
-            .filter(|request| !request.starts_with("GET") && !request.ends_with("reviews"))
+            .filter(|request| {
+                !(request.starts_with("GET") || request.starts_with("DRY-RUN") || request.ends_with("reviews"))
+            })
             .collect()
     }
 }
@@ -116,7 +118,8 @@ impl Tap {
 impl Shared {
     async fn forward(&self, upstream: &Client, request: Request<Incoming>) -> io::Result<Response<Body>> {
         let (mut head, body) = request.into_parts();
-        let line = format!("{} {}", head.method, head.uri.path());
+        let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun=All"));
+        let line = format!("{} {}", if is_dry_run { "DRY-RUN" } else { head.method.as_str() }, head.uri.path());
         self.requests.lock().unwrap().push(line.clone());
         let (mut cut, hang_up) = (self.cut.subscribe(), io::Error::from(io::ErrorKind::ConnectionAborted));
         if *cut.borrow() {

@@ -68,7 +68,7 @@ impl Drive<'_> {
         let working = Standing::Working(Wait::new(Reason::InProgress, &write.description));
         let answer = write.send(&client).await;
         let (standing, patience) = match &answer {
-            Ok(()) => {
+            Ok(_) => {
                 sight.fresh = false;
                 if effect == Effect::Opens {
                     self.reporter.record(Report::Landed).await?;
@@ -97,9 +97,13 @@ impl Drive<'_> {
             sight.reader.forget();
         }
         let has_news = answer.as_ref().err().is_none_or(|error| error.kind == ErrorKind::Conflict);
-        let relisted = write.list_path(&client).filter(|_| effect == Effect::Tidies && has_news);
-        relisted.iter().for_each(|path| sight.reader.relist(path));
-        let is_known = relisted.is_some() || (answer.is_ok() && !write.is_watched());
+        let changed = write.list_path(&client).filter(|_| effect == Effect::Tidies && has_news);
+        if let Some(path) = &changed
+            && !answer.as_ref().is_ok_and(|object| sight.reader.update(path, object))
+        {
+            sight.reader.relist(path);
+        }
+        let is_known = changed.is_some() || (answer.is_ok() && !write.is_watched());
         let within = if is_known { Duration::ZERO } else { patience };
         sight.sent = Some(Sending { write, standing: standing.clone(), at: Instant::now(), patience });
         Ok(Sent::Answered(standing, within))

@@ -108,7 +108,7 @@ impl<'a> Resolver<'a, '_> {
     fn check_driver(&mut self, place: &Place<'_>, spec: &DriverSpec, rules: &Rules) {
         let kind: &str = spec.into();
         let settings = place.at("driver").at(kind);
-        if let Err(mistake) = spec.driver().validate(&rules.version) {
+        if let Err(mistake) = spec.validate(&rules.version) {
             self.findings.refuse(&mistake.key.map_or(place.at("version"), |key| settings.at(key)), mistake.message);
         }
         let ways_back = [("rollback", rules.terms.auto_rollback), ("allowDowngrade", rules.allow_downgrade)];
@@ -152,7 +152,7 @@ fn check_stops(place: &Place<'_>, spec: &DriverSpec, rules: &Rules, findings: &m
             findings.refuse(&place, format!("{stop} does not come before {next}; {fix}"));
         } else if rules.terms.nature.whole_cluster && stop.jumps_to(next) {
             findings.refuse(&place, format!("from {stop} to {next} leaves out a minor version; add a stop on it"));
-        } else if let Err(Mistake { key: None, message }) = spec.driver().validate(stop) {
+        } else if let Err(Mistake { key: None, message }) = spec.validate(stop) {
             findings.refuse(&place, message);
         }
     }

@@ -2,14 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    kinds::Rolling,
-    view::{Saved, View},
-};
+use super::{kinds::Rolling, view::View};
 use crate::{
     domain::survey::Held,
     drivers::{
-        Goal, image,
+        Goal,
+        container::ImagePlan,
         marks::{Hold, UNFINISHED},
     },
     k8s::write::Write,
@@ -40,8 +38,8 @@ impl<K: Rolling> View<K> {
     }
 
     pub(super) fn held(&self) -> Option<Held> {
-        let saved = &self.marks.unfinished.as_ref()?.saved;
-        if saved.container != self.slot.name {
+        let saved = &self.marks.unfinished.as_ref()?.saved.main;
+        if saved.container != self.slot.main.name {
             return None;
         }
         let title = &self.title;
@@ -55,26 +53,26 @@ impl<K: Rolling> View<K> {
                 "{title} is held on OnDelete with its old template; a pod that is deleted comes back on {}",
                 saved.previous_image
             ),
-            _ => format!("{title} is left on OnDelete; a pod that is deleted comes back on {}", self.slot.image),
+            _ => format!("{title} is left on OnDelete; a pod that is deleted comes back on {}", self.slot.main.image),
         };
         Some(Held { message, releasable: self.is_releasable() })
     }
 
     /// The write that marks the failure and stops its controller, if there is an old pod to keep.
-    pub(super) fn hold(&self, goal: &Goal<'_>, saved: Saved) -> Option<Write> {
+    pub(super) fn hold(&self, goal: &Goal<'_>, saved: ImagePlan) -> Option<Write> {
         let slot = &self.slot;
         if self.shape.standstill.is_some() || self.pods.iter().all(|pod| self.is_updated(pod)) {
             return None;
         }
-        let mut marks = self.marks.for_hold(&slot.name, goal, saved)?;
+        let mut marks = self.marks.for_hold(&slot.main.name, goal, saved)?;
         let mark = marks.unfinished.as_mut()?;
-        if slot.image != mark.saved.image || image::version(&slot.image) != *goal.to {
+        if !slot.has(&mark.saved, false) || !slot.has_version(&slot.main.image, goal.to) {
             return None;
         }
         let (mut fields, description) = if let Some(strategy) = &self.shape.update_strategy {
             mark.hold = Some(Hold::OldTemplate { strategy: Some(strategy.clone()) });
             let on_delete = ("/spec/updateStrategy".to_owned(), json!({"type": "OnDelete"}));
-            let fields = vec![on_delete, (slot.pointer(), json!(mark.saved.previous_image))];
+            let fields = [vec![on_delete], slot.previous_fields(&mark.saved)].concat();
             (fields, "hold its old pods with OnDelete and the old template")
         } else {
             mark.hold = Some(Hold::Paused);

@@ -10,7 +10,10 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::k8s::reader::Object;
+use crate::{
+    drivers::refused_pods,
+    k8s::{access::Permission, reader::Object},
+};
 
 pub struct Shape {
     pub selector: LabelSelector,
@@ -27,9 +30,16 @@ pub struct Shape {
     pub update_strategy: Option<Value>,
     /// Its controller's word that the rollout has stalled.
     pub timeout: Option<String>,
+    /// Why its controller cannot create a pod.
+    pub refusal: Option<String>,
 }
 
 pub trait Rolling: Object {
+    /// If not, its pods are its own, and it has no condition for one that it cannot create.
+    const HAS_REPLICA_SETS: bool;
+
+    fn optional_permissions(namespace: &str) -> Vec<Permission>;
+
     fn shape(&self) -> Shape;
 
     /// Selectors may overlap, as a canary's does.
@@ -37,10 +47,17 @@ pub trait Rolling: Object {
 }
 
 impl Rolling for Deployment {
+    const HAS_REPLICA_SETS: bool = true;
+
+    fn optional_permissions(namespace: &str) -> Vec<Permission> {
+        Permission::optional(Permission::each(&["list"], "apps", "replicasets", namespace))
+    }
+
     fn shape(&self) -> Shape {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
-        let timeout =
-            status.conditions.into_iter().flatten().find(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+        let conditions = status.conditions.unwrap_or_default();
+        let timeout = conditions.iter().find(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+        let refusal = conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True");
         Shape {
             selector: spec.selector,
             template: spec.template,
@@ -51,7 +68,8 @@ impl Rolling for Deployment {
             existing: status.replicas.unwrap_or(0),
             standstill: (spec.paused == Some(true)).then_some("it is paused; run `kubectl rollout resume`"),
             update_strategy: None,
-            timeout: timeout.map(|condition| condition.message.unwrap_or_default()),
+            timeout: timeout.map(|condition| condition.message.clone().unwrap_or_default()),
+            refusal: refusal.and_then(|condition| condition.message.clone()),
         }
     }
 
@@ -66,6 +84,12 @@ impl Rolling for Deployment {
 }
 
 impl Rolling for DaemonSet {
+    const HAS_REPLICA_SETS: bool = false;
+
+    fn optional_permissions(namespace: &str) -> Vec<Permission> {
+        refused_pods::permissions(namespace)
+    }
+
     fn shape(&self) -> Shape {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let strategy = spec.update_strategy.unwrap_or_default();
@@ -82,6 +106,7 @@ impl Rolling for DaemonSet {
                 .then_some("its strategy is OnDelete, so its controller replaces no pod; use RollingUpdate"),
             update_strategy: Some(json!({"type": "RollingUpdate", "rollingUpdate": strategy.rolling_update})),
             timeout: None,
+            refusal: None,
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod hold;
 mod kinds;
+mod revisions;
 mod view;
 
 use std::time::Duration;
@@ -10,33 +11,27 @@ use async_trait::async_trait;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::Resource;
 
-use self::view::View;
-use super::{
-    Driver, Focus, Observation, Target, container, or_unfit,
-    place::{Place, namespaced_driver},
-};
+use self::{kinds::Rolling, view::View};
+use super::{Driver, Focus, Observation, Target, container::workload_driver, or_unfit, place::Place};
 use crate::{
-    config::text::{Mistake, Text},
+    config::text::Mistake,
     domain::{rollout::Nature, version::Version},
     k8s::{access::Permission, error::ApiError, reader::Reader},
 };
 
 macro_rules! rolling_driver {
     ($name:ident, $kind:ty) => {
-        namespaced_driver! {
-            pub struct $name {
-                /// The container whose image changes. It may be left out when there is only one.
-                container: Option<Text>,
-                /// Moves the image to this repository, too.
-                repository: Option<Text>,
-            }
-        }
+        workload_driver!($name);
 
         #[async_trait(?Send)]
         impl Driver for $name {
             fn validate(&self, to: &Version) -> Result<(), Mistake> {
                 self.here().validate()?;
-                container::validate(self.container.as_ref(), self.repository.as_ref(), to)
+                self.images().validate(to)
+            }
+
+            fn takes_digest(&self) -> bool {
+                true
             }
 
             fn target(&self) -> Target {
@@ -49,7 +44,9 @@ macro_rules! rolling_driver {
 
             fn permissions(&self) -> Vec<Permission> {
                 let own = self.here().permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
-                [own, Permission::each(&["list", "watch"], "", "pods", self.here().namespace())].concat()
+                let namespace = self.here().namespace();
+                let pods = Permission::each(&["list", "watch"], "", "pods", namespace);
+                [own, pods, <$kind>::optional_permissions(namespace)].concat()
             }
 
             fn default_deadline(&self) -> Duration {
@@ -60,9 +57,8 @@ macro_rules! rolling_driver {
                 Nature { pausable: false, ..Nature::default() }
             }
 
-            async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-                let (container, repository) = (self.container.as_ref(), self.repository.as_ref());
-                Ok(or_unfit(View::<$kind>::read(self.here(), container, repository, reader).await?))
+            async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+                Ok(or_unfit(View::<$kind>::read(self.here(), self.images(), focus, reader).await?))
             }
         }
     };

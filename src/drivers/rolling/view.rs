@@ -5,12 +5,14 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::kinds::{Rolling, Shape};
+use super::{
+    kinds::{Rolling, Shape},
+    revisions::Revisions,
+};
 use crate::{
-    config::text::Text,
     domain::{
         health::{Part, PartState},
         legacy::Trace,
@@ -22,27 +24,19 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{
-        Chore, Goal, Observation, Step,
-        container::Slot,
+        Chore, Focus, Goal, Observation, Step,
+        container::{ImagePlan, Settings, Slot},
         image,
         marks::{Hold, Marks},
         owners,
         place::Place,
+        refused_pods,
     },
     k8s::{error::ApiError, pods, reader::Reader, write::Write},
 };
 
 /// Up to this age, a pod that is not ready may simply be starting.
 const YOUNG: SignedDuration = SignedDuration::from_mins(5);
-
-/// The plan and its undo.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Saved {
-    pub container: String,
-    pub previous_image: String,
-    pub image: String,
-}
 
 pub struct View<K> {
     pub(super) object: Arc<K>,
@@ -53,15 +47,16 @@ pub struct View<K> {
     pub(super) has_old_template: bool,
     /// Its own, but for those that have ended or are ending.
     pub(super) pods: Vec<Arc<Pod>>,
-    pub(super) marks: Marks<Saved>,
+    pub(super) marks: Marks<ImagePlan>,
+    revisions: Revisions,
     read_at: Timestamp,
 }
 
 impl<K: Rolling> View<K> {
     pub async fn read(
         place: Place<'_>,
-        container: Option<&Text>,
-        repository: Option<&Text>,
+        settings: Settings<'_>,
+        focus: &Focus<'_>,
         reader: &mut Reader,
     ) -> Result<Result<Self, String>, ApiError> {
         let object = match place.find::<K>(reader).await? {
@@ -71,33 +66,74 @@ impl<K: Rolling> View<K> {
         let (title, shape) = (place.title(&K::kind(&())), object.shape());
         let mut pods = pods::selected(reader, place.namespace(), &shape.selector).await?;
         pods.retain(|pod| object.owns(pod) && !pods::is_terminating(pod) && !pods::has_ended(pod));
-        Ok(Slot::find(shape.template.spec.as_ref(), container, repository, &title).and_then(|mut slot| {
-            let marks = Marks::<Saved>::read(object.meta()).map_err(|problem| format!("{title}: {problem}"))?;
-            let mut has_old_template = false;
-            if let Some(mark) = &marks.unfinished
-                && matches!(mark.hold, Some(Hold::OldTemplate { .. }))
-                && shape.standstill.is_some()
-                && (&slot.name, &slot.image) == (&mark.saved.container, &mark.saved.previous_image)
-            {
-                has_old_template = true;
-                slot.image.clone_from(&mark.saved.image);
-            }
-            Ok(Self { object, title, shape, slot, has_old_template, pods, marks, read_at: Timestamp::now() })
-        }))
+        let mut view = match Self::new(object, title, shape, pods, settings, focus.to) {
+            Ok(view) => view,
+            Err(why) => return Ok(Err(why)),
+        };
+        let plan = view.marks.unfinished.as_ref().map(|mark| &mark.saved);
+        let is_explained = |pod: &Arc<Pod>| view.image_of(pod).is_some_and(|found| view.slot.explains(found, plan));
+        if !view.is_counted_as_updated() && !view.pods.iter().all(is_explained) {
+            view.revisions = Box::pin(Revisions::read(view.object.as_ref(), &view.shape, &view.pods, reader)).await?;
+        }
+        if !K::HAS_REPLICA_SETS && view.awaits_pod() {
+            let cause = refused_pods::cause(view.object.as_ref(), &view.pods, focus.flight.is_some(), reader.client());
+            view.shape.refusal = Box::pin(cause).await;
+        }
+        if focus.flight.is_none() {
+            view.slot.try_pinning(view.object.as_ref(), focus.to, reader.client()).await?;
+        }
+        Ok(Ok(view))
+    }
+
+    fn new(
+        object: Arc<K>,
+        title: String,
+        shape: Shape,
+        pods: Vec<Arc<Pod>>,
+        settings: Settings<'_>,
+        to: &Version,
+    ) -> Result<Self, String> {
+        let marks = Marks::<ImagePlan>::read(object.meta()).map_err(|problem| format!("{title}: {problem}"))?;
+        let written = marks.unfinished.as_ref().and_then(|mark| Some((&mark.saved, mark.wrote_previous()?)));
+        let mut slot = Slot::find(object.meta(), &shape.template, settings, to, written, &title)?;
+        let mut has_old_template = false;
+        if let Some(mark) = &marks.unfinished
+            && matches!(mark.hold, Some(Hold::OldTemplate { .. }))
+            && shape.standstill.is_some()
+            && slot.main.name == mark.saved.main.container
+            && slot.has(&mark.saved, true)
+        {
+            has_old_template = true;
+            slot.hold_back(&mark.saved);
+        }
+        let (revisions, read_at) = (Revisions::default(), Timestamp::now());
+        Ok(Self { object, title, shape, slot, has_old_template, pods, marks, revisions, read_at })
+    }
+
+    fn image_of<'a>(&'a self, pod: &'a Pod) -> Option<&'a str> {
+        self.slot.image_in(self.revisions.spec_of(pod))
+    }
+
+    /// Whether its controller has a pod to create, and no other to wait for.
+    fn awaits_pod(&self) -> bool {
+        let is_short = usize::try_from(self.shape.desired).is_ok_and(|desired| self.pods.len() < desired);
+        let is_due = self.shape.updated < self.shape.desired && self.shape.standstill.is_none();
+        is_short || (is_due && self.pods.iter().all(|pod| pods::is_ready(pod)))
     }
 
     fn is_stale(&self) -> bool {
         self.shape.observed_generation.is_none() || self.shape.observed_generation < self.object.meta().generation
     }
 
-    /// Admission webhooks rewrite images in pods, so the controller's count of updated ones also settles it.
-    pub(super) fn is_updated(&self, pod: &Pod) -> bool {
+    fn is_counted_as_updated(&self) -> bool {
         let is_all = !self.is_stale()
             && !self.has_old_template
             && self.shape.updated >= self.shape.existing.max(self.shape.desired);
-        let is_counted = is_all && usize::try_from(self.shape.updated).is_ok_and(|count| count >= self.pods.len());
-        is_counted
-            || self.slot.image_of(pod).is_some_and(|found| image::version(found) == image::version(&self.slot.image))
+        is_all && usize::try_from(self.shape.updated).is_ok_and(|count| count >= self.pods.len())
+    }
+
+    pub(super) fn is_updated(&self, pod: &Pod) -> bool {
+        self.is_counted_as_updated() || self.slot.matches(self.revisions.spec_of(pod))
     }
 
     /// Why it is not at rest, by the rules of `kubectl rollout status` and by its pods.
@@ -117,7 +153,7 @@ impl<K: Rolling> View<K> {
             }
             None => return None,
         };
-        Some(format!("{}: {why}", self.title))
+        Some(refused_pods::with_cause(format!("{}: {why}", self.title), self.shape.refusal.as_deref()))
     }
 
     /// Its parts, where a pod is ready only once the controller counts it as available, as after `minReadySeconds`.
@@ -129,7 +165,7 @@ impl<K: Rolling> View<K> {
         for part in parts.iter_mut().filter(|part| part.is_ready()).skip(available) {
             part.state = PartState::Starting(format!("{} is not available yet", part.name));
         }
-        parts
+        refused_pods::explain(parts, self.shape.refusal.as_deref())
     }
 
     /// Whether all that keeps it from rest is a minority of young pods that are starting, as after scaling up.
@@ -168,7 +204,7 @@ impl<K: Rolling> View<K> {
             return Step::faulty(Reason::PodFaulty, format!("{}: {fault}", self.title));
         }
         // The controller's time-out lingers from the failure that a rollback or a retry follows.
-        let is_retry = self.marks.failed.get(&self.slot.name).is_some_and(|mark| mark.version == *goal.to);
+        let is_retry = self.marks.failed.get(&self.slot.main.name).is_some_and(|mark| mark.version == *goal.to);
         if let Some(said) = &self.shape.timeout
             && !(goal.back || goal.repair || is_retry)
             && self.unrest().is_some()
@@ -187,7 +223,9 @@ impl<K: Rolling> View<K> {
             return None;
         }
         let mut marks = self.marks.clone();
-        marks.unfinished.take_if(|mark| mark.falls_to(goal) && image::version(&mark.saved.image) != *goal.to)?;
+        marks
+            .unfinished
+            .take_if(|mark| mark.falls_to(goal) && !self.slot.has_version(&mark.saved.main.image, goal.to))?;
         Some((json!({"metadata": {"annotations": marks.annotations()}}), "remove fleetup's marks".into()))
     }
 
@@ -198,33 +236,39 @@ impl<K: Rolling> View<K> {
             return Some(Wait::new(Reason::Invalid, format!("{}: {cause}", self.title)));
         }
         // Lifting the hold for this container would spread another container's failed image.
-        let other = &self.marks.unfinished.as_ref()?.saved.container;
+        let other = &self.marks.unfinished.as_ref()?.saved.main.container;
         let message =
             format!("{} is held after a failed upgrade of container {other}; retry that or go back first", self.title);
-        (*other != self.slot.name).then(|| Wait::new(Reason::Unhealthy, message))
+        (*other != self.slot.main.name).then(|| Wait::new(Reason::Unhealthy, message))
     }
 }
 
 impl<K: Rolling> Observation for View<K> {
     fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
-        let (slot, set_to) = (&self.slot, image::version(&self.slot.image));
-        let is_set = slot.is_wanted(&slot.image, to);
-        let is_current = |saved: &&Saved| saved.container == slot.name && saved.image == slot.image;
+        let (slot, main) = (&self.slot, &self.slot.main);
+        let failed = self.marks.failed.get(&main.name);
+        let known: Vec<_> =
+            [Some(to), last_move.map(|it| &it.to), failed.map(|it| &it.version)].into_iter().flatten().collect();
+        let version = |image: &str| slot.version(image, &known);
+        let to_leave = slot.image_to_leave(to);
+        let (is_set, set_to) = (to_leave.is_none(), version(to_leave.unwrap_or(&main.image)));
+        let is_current = |plan: &&ImagePlan| plan.main.container == main.name && slot.has(plan, false);
         let unfinished = self.marks.unfinished.as_ref().filter(|mark| is_current(&&mark.saved));
-        let recorded = last_move.and_then(|last| Saved::deserialize(&*last.saved).ok());
-        let earlier = unfinished
-            .map(|mark| &mark.saved)
-            .or(recorded.as_ref())
-            .filter(is_current)
-            .map(|it| it.previous_image.as_str());
-        let old_image = self.pods.iter().filter(|pod| !self.is_updated(pod)).find_map(|pod| slot.image_of(pod));
-        let returns = unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.previous_image, to));
+        let recorded = last_move.and_then(|last| ImagePlan::deserialize(&*last.saved).ok());
+        let earlier = unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(is_current);
+        // An image that admission has left with no tag shows no version.
+        let old_image_of = |pod| match (self.image_of(pod).filter(|_| !self.is_updated(pod))?, earlier) {
+            (found, Some(plan)) if image::tag(found).is_none() => Some(plan.main.previous_image.as_str()),
+            (found, _) => Some(found),
+        };
+        let old_image = self.pods.iter().find_map(|pod| old_image_of(pod));
+        let returns = unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.main.previous_image, to));
         let previous_image = match unfinished {
             // The way back from a later version leads to the pods that were held, and not to the failed image.
-            Some(mark) if !returns && !mark.back && old_image.is_some() => &mark.saved.previous_image,
-            _ if !is_set => &slot.image,
-            Some(mark) => &mark.saved.previous_image,
-            None => old_image.unwrap_or(&slot.image),
+            Some(mark) if !returns && !mark.back && old_image.is_some() => &mark.saved.main.previous_image,
+            _ if !is_set => &main.image,
+            Some(mark) => &mark.saved.main.previous_image,
+            None => old_image.unwrap_or(&main.image),
         };
         let created = self.pods.iter().filter(|pod| self.is_updated(pod)).filter_map(|pod| pod.creation_timestamp());
         let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
@@ -235,31 +279,26 @@ impl<K: Rolling> Observation for View<K> {
             Some(_) if self.shape.standstill.is_some() => Position::Partway { since },
             Some(_) => Position::Moving { since },
         };
-        let failed = self.marks.failed.get(&slot.name);
-        let saved = Saved {
-            container: slot.name.clone(),
-            previous_image: previous_image.into(),
-            image: slot.image_for(to, earlier),
-        };
-        let version_of = |pod: &Arc<Pod>| {
-            image::version(slot.image_of(pod).filter(|_| !self.is_updated(pod)).unwrap_or(&slot.image))
-        };
+        let from = if previous_image == main.image { set_to.clone() } else { version(previous_image) };
         let unrest = if self.is_only_growing(position == Position::Arrived) { None } else { self.unrest() };
         Ok(Survey {
             uid: self.object.uid().unwrap_or_default(),
-            running: image::version(old_image.unwrap_or(&slot.image)),
-            versions: self.pods.iter().map(version_of).collect(),
-            parts: Some(pods::parts(&self.pods, self.shape.desired)),
-            set_by: slot.manager(self.object.meta()),
+            running: version(old_image.unwrap_or(&main.image)),
+            versions: self.pods.iter().map(|pod| version(old_image_of(pod).unwrap_or(&main.image))).collect(),
+            parts: Some(refused_pods::explain(
+                pods::parts(&self.pods, self.shape.desired),
+                self.shape.refusal.as_deref(),
+            )),
+            set_by: main.manager.clone(),
             returns: returns || failed.is_some_and(|mark| mark.version == set_to && mark.from == *to),
-            blockers: self.standstill().into_iter().collect(),
+            blockers: self.standstill().into_iter().chain(slot.blockers(to, earlier)).collect(),
             held: self.held(),
             unhealthy: unrest
                 .map(|why| Wait::new(if self.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, why)),
             failed: failed.cloned(),
-            saved: json!(saved),
+            saved: json!(slot.plan(to, previous_image, earlier)),
             set_to,
-            ..Survey::plain(position, &image::version(previous_image))
+            ..Survey::plain(position, &from)
         })
     }
 
@@ -269,24 +308,22 @@ impl<K: Rolling> Observation for View<K> {
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
         let (slot, total) = (&self.slot, self.shape.desired.unsigned_abs());
-        let saved: Saved = match goal.plan(self.object.meta().uid.as_deref(), &self.title) {
+        let saved: ImagePlan = match goal.plan(self.object.meta().uid.as_deref(), &self.title) {
             Ok(saved) => saved,
             Err(why) => return (Step::gone(why), Progress::default()),
         };
-        let (leaving, wanted) =
-            if goal.back { (&saved.image, &saved.previous_image) } else { (&saved.previous_image, &saved.image) };
         let step = match goal.landed || self.marks.shows(goal) {
-            true if slot.image == *wanted => {
+            true if slot.has(&saved, goal.back) => {
                 let done = self.pods.iter().filter(|pod| self.is_updated(pod) && pods::is_ready(pod)).count();
                 return (self.follow(goal), Progress { done: u32::try_from(done).unwrap_or(total).min(total), total });
             }
-            false if !goal.back || [leaving, wanted].contains(&&slot.image) => {
-                let annotations = self.marks.opening(&slot.name, goal, saved.clone());
+            false if !goal.back || slot.has(&saved, false) || slot.has(&saved, true) => {
+                let annotations = self.marks.opening(&slot.main.name, goal, saved.clone());
                 let mut body = json!({"metadata": {"annotations": annotations}, "spec": self.lifting()});
-                body["spec"]["template"] = slot.template(wanted);
-                Step::Open(Write::patch(self.object.as_ref(), body, format!("set container {} to {wanted}", slot.name)))
+                body["spec"]["template"] = slot.template(&saved, goal.back);
+                Step::Open(Write::patch(self.object.as_ref(), body, saved.describe(goal.back)))
             }
-            _ => Step::reverted(slot.manager(self.object.meta()), &format!("the image to {}", slot.image), &self.title),
+            _ => slot.reverted(&saved, goal.back),
         };
         (step, Progress { done: 0, total })
     }
@@ -301,19 +338,17 @@ impl<K: Rolling> Observation for View<K> {
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        let saved = goal.plan::<Saved>(self.object.meta().uid.as_deref(), &self.title).ok()?;
-        if failed && let Some(write) = self.hold(goal, saved) {
+        let saved = goal.plan::<ImagePlan>(self.object.meta().uid.as_deref(), &self.title).ok()?;
+        let hold = if failed { self.hold(goal, saved) } else { None };
+        if let Some(write) =
+            hold.or_else(|| self.slot.record_admission(self.object.as_ref())).or_else(|| self.release(goal))
+        {
             return Some(Chore::Write(write));
         }
-        if let Some(write) = self.release(goal) {
-            return Some(Chore::Write(write));
-        }
+        let closing = || self.marks.closing(&self.slot.main.name, goal, failed).or_else(|| self.after_recall(goal));
         // The mark is all that tells our hold from a user's pause.
-        if self.is_held() {
-            return None;
-        }
-        let (body, description) =
-            self.marks.closing(&self.slot.name, goal, failed).or_else(|| self.after_recall(goal))?;
+        let closing = if self.is_held() { None } else { closing() };
+        let (body, description) = closing.or_else(|| owners::give_up_fields(self.object.meta()))?;
         Some(Chore::Write(Write::patch(self.object.as_ref(), body, description)))
     }
 }

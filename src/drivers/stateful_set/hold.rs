@@ -10,8 +10,9 @@ use super::{
 use crate::{
     domain::survey::Held,
     drivers::{
-        Goal, image,
+        Goal,
         marks::{Hold, UNFINISHED},
+        owners,
     },
     k8s::{pods, write::Write},
 };
@@ -21,8 +22,11 @@ pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
     if failed && let Some(write) = hold(view, goal, saved) {
         return Some(write);
     }
+    if let Some(write) = view.slot.record_admission(view.set.as_ref()) {
+        return Some(write);
+    }
     let mut marks = view.marks.clone();
-    marks.set_failed(&view.slot.name, goal, failed);
+    marks.set_failed(&view.slot.main.name, goal, failed);
     let mut restored = None;
     if view.hold.is_none() && marks.unfinished.as_ref().is_some_and(|mark| mark.falls_to(goal)) {
         let displaced = view.displaced_strategy();
@@ -32,7 +36,8 @@ pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Write> {
         }
     }
     if marks == view.marks {
-        return None;
+        let (body, description) = owners::give_up_fields(&view.set.metadata)?;
+        return Some(Write::patch(view.set.as_ref(), body, description));
     }
     let mut body = json!({"metadata": {"annotations": marks.annotations()}});
     let description = match restored {
@@ -62,19 +67,20 @@ fn restoring(strategy: &StatefulSetUpdateStrategy, present: &StatefulSetUpdateSt
 fn hold(view: &View, goal: &Goal<'_>, saved: Saved) -> Option<Write> {
     let slot = &view.slot;
     let is_on_delete = partition(&view.strategy).is_none();
-    let has_failed_before = view.marks.failed.get(&slot.name).is_some_and(|mark| mark.version == *goal.to);
+    let has_failed_before = view.marks.failed.get(&slot.main.name).is_some_and(|mark| mark.version == *goal.to);
     // Someone has set a partition of their own, or has put the strategy back since the failure.
     if !is_on_delete && (has_failed_before || !view.would_move(&view.strategy)) {
         return None;
     }
-    let mut marks = view.marks.for_hold(&slot.name, goal, saved)?;
+    let mut marks = view.marks.for_hold(&slot.main.name, goal, saved)?;
     let mark = marks.unfinished.as_mut()?;
-    if slot.image != mark.saved.image || image::version(&slot.image) != *goal.to {
+    if !slot.has(&mark.saved.images, false) || !slot.has_version(&slot.main.image, goal.to) {
         return None;
     }
     let running = view.pods.values().filter(|pod| !pods::is_terminating(pod));
-    let old: Vec<_> = running.filter(|pod| !view.is_updated(pod) && slot.image_of(pod) != Some(&slot.image)).collect();
-    if old.is_empty() || mark.saved.previous_image == slot.image {
+    let old: Vec<_> =
+        running.filter(|pod| !view.is_updated(pod) && view.image_of(pod) != Some(&slot.main.image)).collect();
+    if old.is_empty() || mark.saved.images.main.previous_image == slot.main.image {
         return None;
     }
     // Below a partition a lost pod comes back on currentRevision, which does not advance under OnDelete.
@@ -86,7 +92,7 @@ fn hold(view: &View, goal: &Goal<'_>, saved: Saved) -> Option<Write> {
         (vec![(strategy, value)], "hold its old pods with a partition")
     } else {
         mark.hold = Some(Hold::OldTemplate { strategy: None });
-        let fields = vec![(strategy, json!({"type": "OnDelete"})), (slot.pointer(), json!(mark.saved.previous_image))];
+        let fields = [vec![(strategy, json!({"type": "OnDelete"}))], slot.previous_fields(&mark.saved.images)].concat();
         (fields, "hold its old pods with OnDelete and the old template")
     };
     fields.extend(marks.fields(&view.set.metadata));
@@ -95,18 +101,20 @@ fn hold(view: &View, goal: &Goal<'_>, saved: Saved) -> Option<Write> {
 
 /// What of ours is still in place.
 pub fn held(view: &View) -> Option<Held> {
-    let mark = view.marks.unfinished.as_ref().filter(|mark| mark.saved.container == view.slot.name)?;
+    let mark = view.marks.unfinished.as_ref().filter(|mark| mark.saved.images.main.container == view.slot.main.name)?;
     let title = &view.title;
     if let Some(hold) = &view.hold {
         let how = if *hold == Hold::Partition { "by a partition" } else { "on OnDelete with its old template" };
-        let message =
-            format!("{title} is held {how}; a pod that is deleted comes back on {}", mark.saved.previous_image);
+        let message = format!(
+            "{title} is held {how}; a pod that is deleted comes back on {}",
+            mark.saved.images.main.previous_image
+        );
         return Some(Held { message, releasable: false });
     }
     let Some(strategy) = view.displaced_strategy() else {
         return Some(Held { message: format!("{title} still has the annotation {UNFINISHED}"), releasable: true });
     };
-    let reason = format!("its own strategy would move its other pods to {}", view.slot.image);
+    let reason = format!("its own strategy would move its other pods to {}", view.slot.main.image);
     let message = if partition(&view.strategy).is_some() {
         format!("{title} is left with a partition, because {reason}")
     } else {

@@ -20,11 +20,13 @@ use self::view::View;
 use super::{
     Chore, Driver, Focus, Goal, Observation, Step, Target, Unfit,
     budgets::Budgets,
-    container, or_unfit, owners,
-    place::{Place, namespaced_driver},
+    container::{ImagePlan, workload_driver},
+    owners,
+    place::Place,
+    refused_pods,
 };
 use crate::{
-    config::text::{Mistake, Text},
+    config::text::Mistake,
     domain::{
         legacy::Trace,
         referee::Pods,
@@ -38,25 +40,18 @@ use crate::{
         error::ApiError,
         pods,
         reader::{Filter, Reader},
+        write::Write,
     },
 };
 
-namespaced_driver! {
-    pub struct StatefulSetDriver {
-        /// The container whose image changes. It may be left out when there is only one.
-        container: Option<Text>,
-        /// Moves the image to this repository, too.
-        repository: Option<Text>,
-    }
-}
+workload_driver!(StatefulSetDriver);
 
 /// The plan and its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Saved {
-    container: String,
-    previous_image: String,
-    image: String,
+    #[serde(flatten)]
+    images: ImagePlan,
     strategy: StatefulSetUpdateStrategy,
     /// The revisions of the pods from before the upgrade, which a rollback leaves alone.
     revisions: Vec<String>,
@@ -69,7 +64,11 @@ struct Saved {
 impl Driver for StatefulSetDriver {
     fn validate(&self, to: &Version) -> Result<(), Mistake> {
         self.here().validate()?;
-        container::validate(self.container.as_ref(), self.repository.as_ref(), to)
+        self.images().validate(to)
+    }
+
+    fn takes_digest(&self) -> bool {
+        true
     }
 
     fn target(&self) -> Target {
@@ -86,6 +85,7 @@ impl Driver for StatefulSetDriver {
         needed.extend(Permission::each(&["list", "watch", "delete"], "", "pods", namespace));
         needed.extend(Permission::each(&["create"], "", "pods/eviction", namespace));
         needed.extend(Permission::each(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
+        needed.extend(refused_pods::permissions(namespace));
         needed
     }
 
@@ -111,13 +111,25 @@ impl Driver for StatefulSetDriver {
             Err(why) => return Ok(Box::new(Unfit(why))),
         };
         let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        // Most looks are at a set that has arrived, and has no pod to evict.
-        let bare = View::new(self, set.clone(), Vec::new(), Budgets(Vec::new()));
-        let is_idle = focus.flight.is_none() && bare.is_ok_and(|bare| bare.claims_to_run(focus.to));
-        let budgets = Budgets(if is_idle { Vec::new() } else { reader.list(namespace, Filter::All).await? });
-        // Last, so that what an eviction rests on is the freshest.
+        let mut view = match View::new(self, set, focus.to) {
+            Ok(view) => view,
+            Err(why) => return Ok(Box::new(Unfit(why))),
+        };
+        // Most reads are of a set that has arrived, and has no pod to evict.
+        if !view.claims_to_run(focus.to) {
+            view.budgets = Budgets(reader.list(namespace, Filter::All).await?);
+        }
+        if focus.flight.is_none() {
+            view.slot.try_pinning(view.set.as_ref(), focus.to, reader.client()).await?;
+        }
+        // After those, so that what an eviction rests on is the freshest.
         let pods = pods::selected(reader, namespace, &selector).await?;
-        Ok(or_unfit(View::new(self, set, pods, budgets)))
+        view.take_pods(&pods);
+        if view.missing_ordinal().is_some() {
+            let cause = refused_pods::cause(view.set.as_ref(), &pods, focus.flight.is_some(), reader.client());
+            view.refusal = Box::pin(cause).await;
+        }
+        Ok(Box::new(view))
     }
 }
 
@@ -136,6 +148,10 @@ impl Observation for View {
 
     fn warnings(&self) -> Vec<String> {
         owners::warnings(&self.set.metadata, &self.title)
+    }
+
+    fn evictions(&self, to: &Version) -> Vec<Write> {
+        survey::evictions(self, to)
     }
 
     fn lap(&self) -> Option<&str> {

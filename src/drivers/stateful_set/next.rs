@@ -27,14 +27,13 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
         Ok(saved) => saved,
         Err(why) => return (Step::Gone(Wait::new(Reason::Invalid, why)), Progress { done: 0, total }),
     };
-    let (leaving, wanted) =
-        if goal.back { (&saved.image, &saved.previous_image) } else { (&saved.previous_image, &saved.image) };
     let opened = goal.landed || view.marks.shows(goal);
-    let in_our_hands = view.slot.image == *wanted || (!opened && (!goal.back || view.slot.image == *leaving));
+    let has = |back| view.slot.has(&saved.images, back);
+    let in_our_hands = has(goal.back) || (!opened && (!goal.back || has(false)));
     let step = if !in_our_hands {
-        Step::reverted(view.image_manager(), &format!("the image to {}", view.slot.image), &view.title)
+        view.slot.reverted(&saved.images, goal.back)
     } else if !opened {
-        Step::Open(open(view, goal, &saved, wanted))
+        Step::Open(open(view, goal, &saved))
     } else if view.hold.is_some() {
         // The watch may lag behind the write that lifted the hold, so this counts only after a fresh read.
         Step::Stand(Standing::Lost(Wait::new(Reason::InProgress, format!("{} is held after a failure", view.title))))
@@ -50,15 +49,15 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
 }
 
 /// One patch lifts any hold, keeps the controller from replacing pods, changes the image and leaves the undo in the cluster.
-fn open(view: &View, goal: &Goal<'_>, saved: &Saved, image: &str) -> Write {
+fn open(view: &View, goal: &Goal<'_>, saved: &Saved) -> Write {
     let body = json!({
-        "metadata": {"annotations": view.marks.opening(&view.slot.name, goal, saved.clone())},
+        "metadata": {"annotations": view.marks.opening(&view.slot.main.name, goal, saved.clone())},
         "spec": {
             "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
-            "template": view.slot.template(image),
+            "template": view.slot.template(&saved.images, goal.back),
         },
     });
-    Write::patch(view.set.as_ref(), body, format!("set container {} to {image}, under OnDelete", view.slot.name))
+    Write::patch(view.set.as_ref(), body, format!("{}, under OnDelete", saved.images.describe(goal.back)))
 }
 
 fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&Pod) -> bool) -> Step {

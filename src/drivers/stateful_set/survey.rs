@@ -1,6 +1,6 @@
 //! Where a StatefulSet stands before an attempt, and the plan for moving it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -18,33 +18,56 @@ use crate::{
         version::Version,
         wait::{Reason, Wait},
     },
-    drivers::image,
-    k8s::pods,
+    drivers::{container::ImagePlan, image},
+    k8s::{pods, write::Write},
 };
+
+/// The labels that tell one pod of a set from another.
+const OWN_LABELS: [&str; 3] =
+    ["statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index", "controller-revision-hash"];
+
+/// The pods that a move to `to` would replace, each with its ordinal.
+fn behind<'a>(view: &'a View, to: &Version) -> Vec<(i64, &'a Pod)> {
+    let is_set = view.slot.image_to_leave(to).is_none();
+    // Admission webhooks rewrite images in pods, so the revision counts first.
+    let runs_it = |pod: &Pod| {
+        view.slot.matches(pod.spec.as_ref()) && view.image_of(pod).is_some_and(|it| view.slot.is_wanted(it, to))
+    };
+    let all = view.pods.iter().map(|(ordinal, pod)| (*ordinal, pod.as_ref()));
+    all.filter(|(_, pod)| !(is_set && (view.is_updated(pod) || runs_it(pod)))).collect()
+}
+
+/// One for each group of pods that admission has no label or annotation to tell apart by.
+pub fn evictions(view: &View, to: &Version) -> Vec<Write> {
+    let mut groups = BTreeMap::new();
+    for (_, pod) in behind(view, to).into_iter().filter(|(_, pod)| pods::is_ready(pod)) {
+        let labels: Vec<_> = pod.labels().iter().filter(|(key, _)| !OWN_LABELS.contains(&key.as_str())).collect();
+        groups.insert((labels, pod.annotations()), pod);
+    }
+    groups.into_values().map(|pod| Write::evict(pod, format!("evict pod {}", pod.name_any()))).collect()
+}
 
 pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
     let uid = view.set.uid().ok_or_else(|| Wait::new(Reason::Invalid, format!("{} has no UID", view.title)))?;
-    let wanted = |found: &str| view.slot.is_wanted(found, to);
-    let set_there = wanted(&view.slot.image);
-    // Admission webhooks rewrite images in pods, so the revision counts first.
-    let is_behind = |pod: &Pod| !(set_there && (view.is_updated(pod) || view.slot.image_of(pod).is_some_and(wanted)));
-    let behind: Vec<_> = view.pods.iter().filter(|(_, pod)| is_behind(pod)).collect();
+    let (slot, main, behind) = (&view.slot, &view.slot.main, behind(view, to));
+    let failed = view.marks.failed.get(&main.name);
+    let known: Vec<_> =
+        [Some(to), last_move.map(|it| &it.to), failed.map(|it| &it.version)].into_iter().flatten().collect();
+    let version = |image: &str| slot.version(image, &known);
+    let to_leave = slot.image_to_leave(to);
+    let (set_there, set_to) = (to_leave.is_none(), version(to_leave.unwrap_or(&main.image)));
 
-    let mark = view.marks.unfinished.as_ref();
-    let unfinished = mark.filter(|mark| mark.saved.container == view.slot.name && mark.saved.image == view.slot.image);
-    let returns = unfinished.is_some_and(|mark| wanted(&mark.saved.previous_image));
-    let failed = view.marks.failed.get(&view.slot.name);
-    let leaves_failure =
-        failed.is_some_and(|mark| mark.version == image::version(&view.slot.image) && mark.from == *to);
+    let is_current = |plan: &&ImagePlan| plan.main.container == main.name && slot.has(plan, false);
+    let unfinished = view.marks.unfinished.as_ref().filter(|mark| is_current(&&mark.saved.images));
+    let recorded = last_move.and_then(|last| ImagePlan::deserialize(&*last.saved).ok());
+    let earlier = unfinished.map(|mark| &mark.saved.images).or(recorded.as_ref()).filter(is_current);
+    let returns = unfinished.is_some_and(|mark| slot.is_wanted(&mark.saved.images.main.previous_image, to));
+    let leaves_failure = failed.is_some_and(|mark| mark.version == set_to && mark.from == *to);
     let previous_image = match unfinished {
-        Some(mark) if !returns => mark.saved.previous_image.as_str(),
-        _ if set_there => behind.first().and_then(|(_, pod)| view.slot.image_of(pod)).unwrap_or(&view.slot.image),
-        _ => &view.slot.image,
+        Some(mark) if !returns => mark.saved.images.main.previous_image.as_str(),
+        _ if set_there => behind.first().and_then(|(_, pod)| view.image_of(pod)).unwrap_or(&main.image),
+        _ => &main.image,
     };
-    let recorded = last_move.and_then(|last| Saved::deserialize(&*last.saved).ok());
-    let earlier =
-        unfinished.map(|mark| &mark.saved).or(recorded.as_ref()).filter(|saved| saved.image == view.slot.image);
-    let image = view.slot.image_for(to, earlier.map(|saved| saved.previous_image.as_str()));
     let created = view.pods.values().filter(|pod| view.is_updated(pod)).filter_map(|pod| pod.creation_timestamp());
     let since = unfinished.map(|mark| mark.started_at).or_else(|| created.map(|time| time.0).min());
     let position = if !set_there {
@@ -53,51 +76,55 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         Position::Partway { since }
     } else if behind.is_empty() {
         Position::Arrived
-    } else if behind.iter().all(|(ordinal, _)| view.controller_replaces(**ordinal, &view.strategy)) {
+    } else if behind.iter().all(|(ordinal, _)| view.controller_replaces(*ordinal, &view.strategy)) {
         Position::Moving { since }
     } else {
         Position::Partway { since }
     };
 
-    let image_of = |pod| view.slot.image_of(pod).filter(|_| !view.is_updated(pod));
+    // An image that admission has left with no tag shows no version.
+    let image_of = |pod| match (view.image_of(pod).filter(|_| !view.is_updated(pod))?, earlier) {
+        (found, Some(plan)) if image::tag(found).is_none() => Some(plan.main.previous_image.as_str()),
+        (found, _) => Some(found),
+    };
     let oldest = view.pods.values().find_map(|pod| image_of(pod));
     let unrest = if view.update_revision().is_some() { Reason::Unhealthy } else { Reason::StaleStatus };
     let failed_pod = |pod: &Pod| unfinished.is_some() && view.is_updated(pod);
     let revisions: BTreeSet<_> =
         behind.iter().filter(|(_, pod)| !failed_pod(pod)).filter_map(|(_, pod)| revision(pod).cloned()).collect();
+    let budget_mistake = behind.iter().find_map(|(_, pod)| view.budgets.never_allow(pod, view.replicas()));
+    let unhealthy = view.unrest().map(|why| Wait::new(unrest, format!("{}: {why}", view.title))).or_else(|| {
+        let refusal =
+            behind.iter().filter(|_| budget_mistake.is_none()).find_map(|(_, pod)| view.budgets.refuse_now(pod))?;
+        Some(Wait::new(Reason::Unhealthy, refusal.message))
+    });
+    let from = if previous_image == main.image { set_to.clone() } else { version(previous_image) };
     Ok(Survey {
         uid,
-        running: image::version(oldest.unwrap_or(&view.slot.image)),
-        versions: view.pods.values().map(|pod| image::version(image_of(pod).unwrap_or(&view.slot.image))).collect(),
+        running: version(oldest.unwrap_or(&main.image)),
+        versions: view.pods.values().map(|pod| version(image_of(pod).unwrap_or(&main.image))).collect(),
         parts: Some(view.parts()),
-        set_to: image::version(&view.slot.image),
-        set_by: view.image_manager(),
+        set_to,
+        set_by: main.manager.clone(),
         returns: returns || leaves_failure,
-        blockers: behind
-            .iter()
-            .find_map(|(_, pod)| view.budgets.never_allow(pod, view.replicas()))
-            .into_iter()
-            .chain(other_container(view))
-            .collect(),
-        unhealthy: view.unrest().map(|why| Wait::new(unrest, format!("{}: {why}", view.title))),
+        blockers: budget_mistake.into_iter().chain(other_container(view)).chain(slot.blockers(to, earlier)).collect(),
+        unhealthy,
         failed: failed.cloned(),
         held: hold::held(view),
         saved: json!(Saved {
-            container: view.slot.name.clone(),
-            previous_image: previous_image.to_owned(),
-            image,
+            images: slot.plan(to, previous_image, earlier),
             strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
             revisions: revisions.into_iter().collect(),
             unready: view.pods.values().filter(|pod| !pods::is_ready(pod)).filter_map(|pod| pod.uid()).collect(),
         }),
-        ..Survey::plain(position, &image::version(previous_image))
+        ..Survey::plain(position, &from)
     })
 }
 
 /// Replacing pods for this container would also spread another container's failed image.
 fn other_container(view: &View) -> Option<Wait> {
-    let other = &view.marks.unfinished.as_ref()?.saved.container;
-    (*other != view.slot.name).then(|| {
+    let other = &view.marks.unfinished.as_ref()?.saved.images.main.container;
+    (*other != view.slot.main.name).then(|| {
         let message =
             format!("{} has an unfinished upgrade of container {other}; finish that or go back first", view.title);
         Wait::new(Reason::Unhealthy, message)

@@ -39,13 +39,10 @@ fn view(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> View {
         serde_json::from_value(object).unwrap()
     }
     let driver = typed::<StatefulSetDriver>(json!({"namespace": "shop", "name": "cart"}));
-    View::new(
-        &driver,
-        typed(set),
-        pods.into_iter().map(typed).collect(),
-        Budgets(budgets.into_iter().map(typed).collect()),
-    )
-    .unwrap()
+    let mut view = View::new(&driver, typed(set), &"2.0".into()).unwrap();
+    view.take_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
+    view.budgets = Budgets(budgets.into_iter().map(typed).collect());
+    view
 }
 
 fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {

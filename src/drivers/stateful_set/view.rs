@@ -19,6 +19,7 @@ use crate::{
         container::Slot,
         image,
         marks::{Hold, Marks, manager_of},
+        refused_pods,
     },
     k8s::pods,
 };
@@ -37,6 +38,8 @@ pub struct View {
     /// By ordinal, and only those that the set owns.
     pub pods: BTreeMap<i64, Arc<Pod>>,
     pub budgets: Budgets,
+    /// Why its controller cannot create a pod.
+    pub refusal: Option<String>,
     pub marks: Marks<Saved>,
     /// Our hold, while the strategy and the image are as it left them.
     pub hold: Option<Hold>,
@@ -53,12 +56,8 @@ pub fn partition(strategy: &StatefulSetUpdateStrategy) -> Option<i64> {
 }
 
 impl View {
-    pub fn new(
-        driver: &StatefulSetDriver,
-        set: Arc<StatefulSet>,
-        pods: Vec<Arc<Pod>>,
-        budgets: Budgets,
-    ) -> Result<Self, String> {
+    /// It has no pods and no budgets yet.
+    pub fn new(driver: &StatefulSetDriver, set: Arc<StatefulSet>, to: &Version) -> Result<Self, String> {
         let title = driver.here().title("StatefulSet");
         let spec = set.spec.as_ref().ok_or(format!("{title} has no spec"))?;
         let strategy = spec.update_strategy.clone().unwrap_or_default();
@@ -68,37 +67,52 @@ impl View {
             ));
         }
 
-        let mut slot =
-            Slot::find(spec.template.spec.as_ref(), driver.container.as_ref(), driver.repository.as_ref(), &title)?;
         let marks = Marks::<Saved>::read(&set.metadata).map_err(|problem| format!("{title}: {problem}"))?;
+        let written = marks.unfinished.as_ref().and_then(|mark| Some((&mark.saved.images, mark.wrote_previous()?)));
+        let mut slot = Slot::find(&set.metadata, &spec.template, driver.images(), to, written, &title)?;
         let mut hold = None;
-        if let Some(mark) = marks.unfinished.as_ref().filter(|mark| mark.saved.container == slot.name) {
-            let is_in_force = match (&mark.hold, partition(&strategy)) {
-                (Some(Hold::Partition), Some(HOLDING_PARTITION)) => slot.image == mark.saved.image,
-                (Some(Hold::OldTemplate { .. }), None) => slot.image == mark.saved.previous_image,
-                _ => false,
-            };
-            if is_in_force {
-                hold.clone_from(&mark.hold);
-                slot.image.clone_from(&mark.saved.image);
+        if let Some(mark) = marks.unfinished.as_ref().filter(|mark| mark.saved.images.main.container == slot.main.name)
+        {
+            match (&mark.hold, partition(&strategy)) {
+                (Some(Hold::Partition), Some(HOLDING_PARTITION)) if slot.has(&mark.saved.images, false) => {
+                    hold.clone_from(&mark.hold);
+                }
+                (Some(Hold::OldTemplate { .. }), None) if slot.has(&mark.saved.images, true) => {
+                    hold.clone_from(&mark.hold);
+                    slot.hold_back(&mark.saved.images);
+                }
+                _ => {}
             }
         }
-        let ordinal = |pod: &Pod| {
-            let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
-            pod.name_any().rsplit_once('-').filter(|_| owned)?.1.parse().ok()
-        };
         let first = i64::from(spec.ordinals.as_ref().and_then(|ordinals| ordinals.start).unwrap_or(0));
         Ok(Self {
             slot,
             strategy,
             ordinals: first..first + i64::from(spec.replicas.unwrap_or(1)),
-            pods: pods.into_iter().filter_map(|pod| Some((ordinal(&pod)?, pod))).collect(),
-            budgets,
+            pods: BTreeMap::new(),
+            budgets: Budgets(Vec::new()),
+            refusal: None,
             marks,
             hold,
             title,
             set,
         })
+    }
+
+    pub fn take_pods(&mut self, selected: &[Arc<Pod>]) {
+        let ordinal = |pod: &Pod| {
+            let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == self.set.metadata.uid.as_ref());
+            pod.name_any().rsplit_once('-').filter(|_| owned)?.1.parse().ok()
+        };
+        self.pods = selected.iter().filter_map(|pod| Some((ordinal(pod)?, pod.clone()))).collect();
+    }
+
+    pub fn missing_ordinal(&self) -> Option<i64> {
+        self.ordinals.clone().find(|ordinal| !self.pods.contains_key(ordinal))
+    }
+
+    pub fn image_of<'a>(&self, pod: &'a Pod) -> Option<&'a str> {
+        self.slot.image_in(pod.spec.as_ref())
     }
 
     pub fn replicas(&self) -> i32 {
@@ -114,7 +128,7 @@ impl View {
     /// By its spec and its status, whatever its pods say.
     pub fn claims_to_run(&self, version: &Version) -> bool {
         let updated = self.set.status.as_ref().and_then(|status| status.updated_replicas);
-        self.slot.is_wanted(&self.slot.image, version)
+        self.slot.image_to_leave(version).is_none()
             && self.update_revision().is_some()
             && self.hold.is_none()
             && updated == Some(self.replicas())
@@ -122,10 +136,13 @@ impl View {
 
     pub fn is_updated(&self, pod: &Pod) -> bool {
         if matches!(self.hold, Some(Hold::OldTemplate { .. })) {
-            return self
-                .slot
-                .image_of(pod)
-                .is_some_and(|found| image::version(found) == image::version(&self.slot.image));
+            // The template's revision is the old one, so the failed pods are known by their image, if that has a tag.
+            let is_old = |hash: &String| {
+                let was_there = self.marks.unfinished.as_ref().is_some_and(|mark| mark.saved.revisions.contains(hash));
+                was_there || self.update_revision() == Some(hash)
+            };
+            let has_tag = self.image_of(pod).and_then(image::tag).is_some();
+            return self.slot.matches(pod.spec.as_ref()) || !(has_tag || revision(pod).is_none_or(is_old));
         }
         self.update_revision().is_some_and(|wanted| revision(pod) == Some(wanted))
     }
@@ -149,7 +166,7 @@ impl View {
     /// Without the pods that are being scaled away.
     pub fn parts(&self) -> Vec<Part> {
         let wanted = self.pods.iter().filter(|(ordinal, _)| self.ordinals.contains(ordinal));
-        pods::parts(wanted.map(|(_, pod)| pod), self.replicas())
+        refused_pods::explain(pods::parts(wanted.map(|(_, pod)| pod), self.replicas()), self.refusal.as_deref())
     }
 
     /// The same, where the pod that turned ready last is still starting until `minReadySeconds` has passed.
@@ -178,10 +195,9 @@ impl View {
             true => (!pods::is_ready(pod)).then(|| pods::delay(pod)),
             false => Some(format!("pod {name}-{ordinal} is being scaled away")),
         });
-        let missing = || self.ordinals.clone().find(|ordinal| !self.pods.contains_key(ordinal));
-        unready
-            .or_else(|| missing().map(|ordinal| format!("pod {name}-{ordinal} does not exist yet")))
-            .or_else(|| self.warming_up())
+        let missing = self.missing_ordinal().map(|ordinal| format!("pod {name}-{ordinal} does not exist yet"));
+        let missing = missing.map(|why| refused_pods::with_cause(why, self.refusal.as_deref()));
+        unready.or(missing).or_else(|| self.warming_up())
     }
 
     /// `minReadySeconds` is on the cluster's clock, so the controller's count decides, once it covers every updated pod.
@@ -192,10 +208,6 @@ impl View {
         let counted = usize::try_from(status.updated_replicas.unwrap_or(0)).is_ok_and(|count| count >= updated);
         (!counted || status.available_replicas.unwrap_or(0) < self.replicas())
             .then(|| format!("not every pod has been ready for minReadySeconds ({seconds})"))
-    }
-
-    pub fn image_manager(&self) -> Option<String> {
-        self.slot.manager(&self.set.metadata)
     }
 
     pub fn strategy_manager(&self) -> Option<String> {

@@ -1,8 +1,12 @@
 //! Versions as vendors write them: their order, and the stream of a move between two.
 
+mod parts;
+
 use std::{cmp::Ordering, fmt};
 
 use serde::{Deserialize, Serialize};
+
+use self::parts::{Parts, date_order};
 
 /// A version as written. Equality is of the text, because an image tag matches exactly.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -45,20 +49,38 @@ impl Version {
         self.0.starts_with(|c: char| c.is_ascii_alphanumeric()) && self.0.len() <= 128 && self.0.chars().all(is_plain)
     }
 
-    /// `None` where there is no order: commit hashes, or two flavours of one release.
+    /// The digest of an image that is written after it, as in `1.1.0@sha256:…`.
+    pub fn digest(&self) -> Option<&str> {
+        self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    pub fn without_digest(&self) -> Self {
+        self.0.split('@').next().unwrap_or_default().into()
+    }
+
+    /// Whether it stands for several versions, as `1.33.x` does.
+    pub fn is_wildcard(&self) -> bool {
+        let core = self.0.trim_start_matches('v').split(['-', '+', '@']).next().unwrap_or_default();
+        let is_wild = |part: &str| part.is_empty() || part.eq_ignore_ascii_case("x");
+        core.split('.').any(is_wild) && core.split('.').all(|part| is_wild(part) || part.parse::<u64>().is_ok())
+    }
+
+    /// The word that tells one build of a release from another, such as `alpine` in `1.2.3-alpine3.20`.
+    pub fn variant(&self) -> Option<String> {
+        let (name, number) = self.split_name();
+        let parts = Parts::parse(number)?;
+        if name.is_empty() { parts.variant().map(String::from) } else { Some(name.trim_end_matches('-').into()) }
+    }
+
+    /// `None` where there is no order: commit hashes, or two variants of one release.
     pub fn order(&self, other: &Self) -> Option<Ordering> {
-        let (a, b) = self.parts_with(other)?;
-        let release = a.numbers.cmp(&b.numbers).then_with(|| match (a.pre_release, b.pre_release) {
-            (true, true) => a.suffix.cmp(&b.suffix),
-            (a, b) => b.cmp(&a),
-        });
-        if release.is_ne() { Some(release) } else { build_order(&a.suffix, &b.suffix) }
+        date_order(&self.0, &other.0).or_else(|| self.parts_with(other).and_then(|(own, other)| own.order(&other)))
     }
 
     /// Whether what was written for this version holds for the other: it is the same, or a vendor's build of it.
     pub fn stands_for(&self, other: &Self) -> bool {
         let [own, other] = [self, other].map(|it| it.as_str().trim_start_matches('v'));
-        let is_build = |rest: &str| ["+", "-gke.", "-eks-"].iter().any(|start| rest.starts_with(start));
+        let is_build = |rest: &str| ["+", "@", "-gke.", "-eks-"].iter().any(|start| rest.starts_with(start));
         other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || is_build(rest))
     }
 
@@ -69,7 +91,7 @@ impl Version {
     /// `1.3` takes in `v1.3.7` and `1.3.7-alpine`, but not `1.30`.
     pub fn takes_in(&self, other: &Self) -> bool {
         let [own, other] = [self, other].map(|version| version.0.trim_start_matches('v'));
-        other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+']))
+        other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+', '@']))
     }
 
     /// Whether a Kubernetes that reports `found` is on this version. A release candidate is not on its release.
@@ -147,64 +169,6 @@ impl fmt::Display for Version {
     }
 }
 
-struct Parts {
-    numbers: [u64; 4],
-    pre_release: bool,
-    suffix: Vec<Token>,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Token {
-    Number(u64),
-    Word(String),
-}
-
-const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
-
-/// Git abbreviates a commit to seven characters, which are sometimes all digits.
-const HASH_LENGTH: usize = 7;
-
-impl Parts {
-    fn parse(text: &str) -> Option<Self> {
-        let text = text.strip_prefix(['v', 'V']).unwrap_or(text);
-        let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-        let (core, rest) = text.split_at(end);
-        let looks_like_hash = text.len() >= HASH_LENGTH && text.chars().all(|c| c.is_ascii_hexdigit());
-        if looks_like_hash || (!core.contains('.') && core.len() >= HASH_LENGTH) {
-            return None;
-        }
-        let mut numbers = [0; 4];
-        for (index, part) in core.trim_end_matches('.').split('.').enumerate() {
-            *numbers.get_mut(index)? = part.parse().ok()?;
-        }
-        let suffix = tokens(rest);
-        let first_word = suffix.iter().find(|token| **token != Token::Number(0));
-        let pre_release = !rest.starts_with('+')
-            && matches!(first_word, Some(Token::Word(word)) if PRE_RELEASES.contains(&word.as_str()));
-        let delimited = rest.is_empty() || rest.starts_with(['-', '+', '_']);
-        (delimited || pre_release || core.contains('.')).then_some(Self { numbers, pre_release, suffix })
-    }
-}
-
-fn tokens(text: &str) -> Vec<Token> {
-    text.split(|c: char| !c.is_ascii_alphanumeric())
-        .flat_map(|word| word.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()))
-        .map(|chunk| String::from_utf8_lossy(chunk).to_ascii_lowercase())
-        .map(|chunk| chunk.parse().map_or(Token::Word(chunk), Token::Number))
-        .collect()
-}
-
-/// Builds are ordered by their numbers, if the words around them are the same.
-fn build_order(a: &[Token], b: &[Token]) -> Option<Ordering> {
-    if a == b {
-        return Some(Ordering::Equal);
-    }
-    let alike = |pair| matches!(pair, (&Token::Number(_), &Token::Number(_))) || pair.0 == pair.1;
-    // What follows `eks` is a commit hash.
-    let hashed = matches!(a.first(), Some(Token::Word(word)) if word == "eks");
-    (a.len() == b.len() && a.iter().zip(b).all(alike) && !hashed).then(|| a.cmp(b))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -229,6 +193,16 @@ mod tests {
             ("17beta1", "17"),
             ("4.19.0-0.nightly-2026", "4.19.0"),
             ("7.4.1.1", "7.4.1.2"),
+            ("v2.1.0-40-g0c77d1e", "v2.1.0-150-gfe12ab3"),
+            ("v2.1.0", "v2.1.0-40-g0c77d1e"),
+            ("v2.1.0-rc.1-4-gfe12ab3", "v2.1.0-rc.1-12-g0c77d1e"),
+            ("RELEASE.2024-12-18T13-15-44Z", "RELEASE.2026-06-01T10-00-00Z"),
+            ("RELEASE.2026-06-01T09-00-00Z", "RELEASE.2026-06-01T10-00-00Z"),
+            ("20261130", "20261201"),
+            ("main-20261130-fe12ab3", "main-20261201-0c77d1e"),
+            ("1.2.3-20261130", "1.2.3-20261201"),
+            ("2026.06.01.9", "2026.06.01.10"),
+            ("1.1.0@sha256:ff", "1.2.0@sha256:00"),
         ] {
             assert_eq!(order(earlier, later), Some(Ordering::Less), "{earlier} {later}");
             assert_eq!(order(later, earlier), Some(Ordering::Greater), "{earlier} {later}");
@@ -243,11 +217,47 @@ mod tests {
             ("3fa9c1d", "1.0.0"),
             ("1234567", "7654321"),
             ("12ec345", "13ec345"),
+            ("2027.3.9-93a4127", "2027.3.9-15a9033"),
+            ("2027.3.9-9304127", "2027.3.9-1509033"),
+            ("2027.3.9.93a4127", "2027.3.9.15a9033"),
+            ("1.4.0-g8812345", "1.4.0-g2204567"),
+            ("1.4.0-dev-93a4127", "1.4.0-dev-15a9033"),
+            ("1.4.0+sha.9304127", "1.4.0+sha.1509033"),
+            ("v2.1.0-40-gfe12ab3", "v2.1.0-40-g0c77d1e"),
+            ("main-20261201-fe12ab3", "main-20261201-0c77d1e"),
+            ("main-20261130", "next-20261201"),
             ("latest", "1.0"),
             ("", "1"),
         ] {
             assert_eq!(order(a, b), None, "{a} {b}");
         }
+    }
+
+    #[test]
+    fn a_variant_is_a_word_that_is_no_stage_and_no_hash() {
+        for (version, variant) in [
+            ("1.2.3-alpine3.20", Some("alpine")),
+            ("17.5-standard-trixie", Some("standard")),
+            ("1.2.3-rc.1-bookworm", Some("bookworm")),
+            ("7.4.1-debian-12-r3", Some("debian")),
+            ("distroless-1.2.3", Some("distroless")),
+            ("1.2.3", None),
+            ("1.2.3-rc.1", None),
+            ("1.2.3-r3", None),
+            ("6.1.2.Final", None),
+            ("v2.1.0-150-gfe12ab3", None),
+            ("latest", None),
+        ] {
+            assert_eq!(Version::from(version).variant().as_deref(), variant, "{version}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_is_told_from_a_version_with_an_x() {
+        assert!(
+            ["1.33.x", "v1.X", "1.x.x", "1.33.", "1.33.x-alpine"].iter().all(|it| Version::from(*it).is_wildcard())
+        );
+        assert!(!["1.33", "1.33.0-x", "linux.x", "8u412"].iter().any(|it| Version::from(*it).is_wildcard()));
     }
 
     #[test]

@@ -1,0 +1,137 @@
+//! Takes a version's text apart, to put two in order.
+
+use std::{cmp::Ordering, sync::LazyLock};
+
+use regex::Regex;
+
+const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
+/// Words after a version that name no variant.
+const BUILD_WORDS: [&str; 9] = ["build", "patch", "fix", "hotfix", "final", "ga", "release", "rev", "dirty"];
+/// What follows one of these is a commit hash, whatever it looks like.
+const BEFORE_HASH: [&str; 4] = ["eks", "git", "sha", "commit"];
+
+/// Git abbreviates a commit to seven characters, which are sometimes all digits.
+const HASH_LENGTH: usize = 7;
+
+pub struct Parts {
+    pub numbers: [u64; 4],
+    pre_release: bool,
+    suffix: Vec<Token>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Token {
+    Number(u64),
+    Word(String),
+    Hash(String),
+}
+
+impl Parts {
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.split('@').next()?;
+        let text = text.strip_prefix(['v', 'V']).unwrap_or(text);
+        let mut end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+        // A hash after a dot may start with digits.
+        if let Some(dot) = text[..end].rfind('.')
+            && words(&text[dot..]).next().is_some_and(is_mixed_hash)
+        {
+            end = dot;
+        }
+        let (core, rest) = text.split_at(end);
+        let looks_like_hash = text.len() >= HASH_LENGTH && text.chars().all(|c| c.is_ascii_hexdigit());
+        if looks_like_hash || (!core.contains('.') && core.len() >= HASH_LENGTH) {
+            return None;
+        }
+        let mut numbers = [0; 4];
+        for (index, part) in core.trim_end_matches('.').split('.').enumerate() {
+            *numbers.get_mut(index)? = part.parse().ok()?;
+        }
+        let suffix = tokens(rest);
+        let first_word = suffix.iter().find(|token| **token != Token::Number(0));
+        let pre_release = !rest.starts_with('+')
+            && matches!(first_word, Some(Token::Word(word)) if PRE_RELEASES.contains(&word.as_str()));
+        let delimited = rest.is_empty() || rest.starts_with(['-', '+', '_', '.']);
+        (delimited || pre_release || core.contains('.')).then_some(Self { numbers, pre_release, suffix })
+    }
+
+    pub fn order(&self, other: &Self) -> Option<Ordering> {
+        let release = self.numbers.cmp(&other.numbers).then(other.pre_release.cmp(&self.pre_release));
+        if release.is_ne() || self.suffix == other.suffix {
+            return Some(release);
+        }
+        let (own, other) = (&self.suffix[..], &other.suffix[..]);
+        let common = own.iter().zip(other).take_while(|(a, b)| a == b).count();
+        let is_alike = |pair| match pair {
+            (&Token::Number(_), &Token::Number(_)) | (&Token::Hash(_), &Token::Hash(_)) => true,
+            (a, b) => a == b,
+        };
+        match (&own[common..], &other[common..]) {
+            ([Token::Hash(_), ..], _) | (_, [Token::Hash(_), ..]) => None,
+            // `git describe` adds a count of commits and a hash to the last tag.
+            ([], [Token::Number(_), Token::Hash(_)]) => Some(Ordering::Less),
+            ([Token::Number(_), Token::Hash(_)], []) => Some(Ordering::Greater),
+            (own, other) if self.pre_release => Some(own.cmp(other)),
+            // Builds are ordered by their numbers, if the words around them are the same.
+            (own, other) => (own.len() == other.len() && own.iter().zip(other).all(is_alike)).then(|| own.cmp(other)),
+        }
+    }
+
+    pub fn variant(&self) -> Option<&str> {
+        let is_known = |word: &str| [&PRE_RELEASES[..], &BUILD_WORDS, &BEFORE_HASH].iter().any(|it| it.contains(&word));
+        self.suffix.iter().find_map(|token| match token {
+            Token::Word(word) if word.len() > 1 && !is_known(word) => Some(word.as_str()),
+            _ => None,
+        })
+    }
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+/// It has a letter, if only the `g` that `git describe` puts in front.
+fn is_mixed_hash(word: &str) -> bool {
+    let hash = word.strip_prefix('g').unwrap_or(word);
+    hash.len() >= HASH_LENGTH - 1 && hash.chars().all(|c| c.is_ascii_hexdigit()) && word.parse::<u128>().is_err()
+}
+
+fn tokens(text: &str) -> Vec<Token> {
+    let mut tokens = Vec::new();
+    for word in words(&text.to_ascii_lowercase()) {
+        let is_hash = match tokens.last() {
+            Some(Token::Word(before)) if BEFORE_HASH.contains(&before.as_str()) => true,
+            // As in `gke.1234000`, the word says that it is a number.
+            Some(Token::Word(before)) if ["gke", "build"].contains(&before.as_str()) => is_mixed_hash(word),
+            _ if word.parse::<u64>().is_ok() => [7, 8].contains(&word.len()) && date(word).is_none(),
+            _ => is_mixed_hash(word),
+        };
+        if is_hash {
+            tokens.push(Token::Hash(word.to_owned()));
+            continue;
+        }
+        for chunk in word.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+            let chunk = String::from_utf8_lossy(chunk).into_owned();
+            tokens.push(chunk.parse().map_or(Token::Word(chunk), Token::Number));
+        }
+    }
+    tokens
+}
+
+/// What comes before a date, which has no digit, and the digits of the date and of any time after it.
+fn date(text: &str) -> Option<(&str, String)> {
+    static DATE: LazyLock<Regex> = LazyLock::new(|| {
+        let day = r"20\d\d[-.]?(?:0[1-9]|1[0-2])[-.]?(?:0[1-9]|[12]\d|3[01])";
+        let time = r"[Tt_.-]?[0-2]\d[-.]?[0-5]\d(?:[-.]?[0-5]\d)?";
+        Regex::new(&format!(r"(?-u)^([A-Za-z._-]*)({day}(?:{time})?)(?:$|[Zz._+@-])"))
+            .expect("the pattern is a constant")
+    });
+    let (_, [name, date]) = DATE.captures(text)?.extract();
+    Some((name, date.chars().filter(char::is_ascii_digit).collect()))
+}
+
+/// For tags such as `RELEASE.2026-06-01T10-00-00Z` and `main-20260601-fe12ab3`. `None` unless their dates differ.
+pub fn date_order(own: &str, other: &str) -> Option<Ordering> {
+    let ((name, own), (other_name, other)) = (date(own)?, date(other)?);
+    let length = own.len().min(other.len());
+    Some(own[..length].cmp(&other[..length])).filter(|order| order.is_ne() && name == other_name)
+}
