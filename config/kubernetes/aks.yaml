@@ -3,7 +3,7 @@
 # Credentials: an `az login` of the daemon's user, with the role Azure Kubernetes Service Contributor Role.
 # Limits: one minor at a time, to a version that `az aks get-upgrades` lists. Surge nodes need spare quota. If only the
 #   control plane was upgraded, and without failure, az may do nothing: use `az aks nodepool upgrade`. No rollback.
-# Checked against the Azure CLI's reference. Not run against a live cluster.
+# Tested with a stand-in for az. Not run against a live cluster.
 rollouts:
   - name: aks
     version: "1.33"

@@ -35,21 +35,45 @@ follow() {
   done
 }
 
+upgrade_group() {
+  local where=(--cluster-name "$cluster" --nodegroup-name "$1") version update
+  settle describe-nodegroup "${where[@]}" --query nodegroup.status
+  version=$(eks describe-nodegroup "${where[@]}" --query nodegroup.version)
+  [[ $version != "$2" ]] || return 0
+  echo "node group $1: $version to $2"
+  update=$(eks update-nodegroup-version "${where[@]}" --kubernetes-version "$2" --query update.id)
+  follow --update-id "$update" --nodegroup-name "$1"
+}
+
+refuse() {
+  echo "nothing was changed, because node group $group could not follow to $to: $1" >&2
+  exit 1
+}
+
+# A control plane does not go back by itself, so every group is looked at before it moves.
+groups=$(eks list-nodegroups --cluster-name "$cluster" --query nodegroups)
+for group in $groups; do
+  facts=$(eks describe-nodegroup --cluster-name "$cluster" --nodegroup-name "$group" \
+    --query 'nodegroup.[version,amiType,status]')
+  read -r version image status <<<"$facts"
+  [[ $version != "$to" ]] || continue
+  [[ $image != CUSTOM ]] || refuse "it has a custom AMI, and needs a new launch template"
+  [[ $image != AL2_* ]] || ((${to#*.} <= 32)) || refuse "Amazon Linux 2 ends at 1.32; move it to AL2023"
+  [[ $status == ACTIVE || $status == UPDATING ]] || refuse "it is $status"
+done
+
 settle describe-cluster --name "$cluster" --query cluster.status
-version=$(eks describe-cluster --name "$cluster" --query cluster.version)
-if [[ $version != "$to" ]]; then
-  echo "control plane: $version to $to"
+current=$(eks describe-cluster --name "$cluster" --query cluster.version)
+if [[ $current != "$to" ]]; then
+  # EKS wants the groups level with the control plane before that moves on.
+  for group in $groups; do
+    upgrade_group "$group" "$current"
+  done
+  echo "control plane: $current to $to"
   update=$(eks update-cluster-version --name "$cluster" --kubernetes-version "$to" --query update.id)
   follow --update-id "$update"
 fi
 
-groups=$(eks list-nodegroups --cluster-name "$cluster" --query nodegroups)
 for group in $groups; do
-  where=(--cluster-name "$cluster" --nodegroup-name "$group")
-  settle describe-nodegroup "${where[@]}" --query nodegroup.status
-  version=$(eks describe-nodegroup "${where[@]}" --query nodegroup.version)
-  [[ $version != "$to" ]] || continue
-  echo "node group $group: $version to $to"
-  update=$(eks update-nodegroup-version "${where[@]}" --kubernetes-version "$to" --query update.id)
-  follow --update-id "$update" --nodegroup-name "$group"
+  upgrade_group "$group" "$to"
 done

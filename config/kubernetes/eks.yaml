@@ -3,8 +3,9 @@
 # Credentials: that profile, with eks:DescribeCluster, UpdateClusterVersion, DescribeUpdate, ListNodegroups,
 #   DescribeNodegroup and UpdateNodegroupVersion.
 # Limits: give a minor, one above the cluster's. Add-ons, Fargate, Karpenter and self-managed nodes are not moved; with
-#   such nodes, set `verify: controlPlane`. A group with a custom AMI fails. Node groups cannot go back.
-# Checked against the AWS CLI's reference. Not run against a live cluster.
+#   such nodes, set `verify: controlPlane`. Groups that lag are first brought level with the control plane. A group that
+#   could not follow (a custom AMI, Amazon Linux 2 past 1.32, or not ACTIVE) fails it before any change. No rollback.
+# Tested with the real AWS CLI against a stand-in for EKS. Not run against a live cluster.
 rollouts:
   - name: eks
     version: "1.33"

@@ -5,7 +5,7 @@
 # Limits: give a full version, at most one minor up. ssh must reach each node by its name, and the packages must come from
 #   pkgs.k8s.io through /etc/apt/sources.list.d/kubernetes.list. Draining deletes emptyDir data. Every node ends
 #   uncordoned, even one that was cordoned before. The CNI is not upgraded. No rollback: back up etcd first.
-# Checked against the reference of kubeadm and of kubectl drain. Not run against a live cluster.
+# Tested with the real kubectl, and a stand-in for ssh and the nodes. Not run against a live cluster.
 rollouts:
   - name: kubeadm
     version: 1.33.4

@@ -3,7 +3,7 @@
 # Credentials: a talosconfig (TALOSCONFIG, or ~/.talos/config) with an os:admin context named after each cluster.
 # Limits: give a full version, at most one minor up, that both talosctl and the nodes' Talos support. Talos itself is not
 #   upgraded. Nodes are not drained. No rollback.
-# Checked against talosctl's reference. Not run against a live cluster.
+# Tested with a stand-in for talosctl. Not run against a live cluster.
 rollouts:
   - name: talos
     version: 1.33.4

@@ -17,11 +17,21 @@ rollouts:
           self.status.sync.status == 'Synced' ? self.status.sync.revision
           : self.status.history[size(self.status.history) - 1].revision
         ready: self.status.sync.status == 'Synced' && self.status.health.status == 'Healthy'
+        # Until the comparison after the sync, the health is the old version's.
         done: >-
           !has(self.operation)
-          && !(has(self.status.operationState) && self.status.operationState.phase in ['Running', 'Terminating'])
+          && (!has(self.status.operationState) || (
+          !(self.status.operationState.phase in ['Running', 'Terminating'])
+          && self.status.reconciledAt >= self.status.operationState.finishedAt))
         failed: >-
           !has(self.operation) && has(self.status.operationState)
           && self.status.operationState.phase in ['Failed', 'Error']
           && has(self.status.operationState.operation.sync.revision)
           && self.status.operationState.operation.sync.revision == to
+        # Automated sync never returns to a revision that has failed, so a retry asks for a sync.
+        # Add `prune: true` and `syncOptions` here if the Application's syncPolicy has them.
+        onRetry:
+          patch:
+            operation:
+              initiatedBy: {username: fleetup}
+              sync: {revision: "{{ to }}"}

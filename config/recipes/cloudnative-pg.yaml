@@ -10,17 +10,19 @@ rollouts:
         namespace: "*"
         selector: upgrades=fleetup
         field: spec.imageName
-        value: "ghcr.io/cloudnative-pg/postgresql:{{ to }}"
+        # Write the whole tag that your clusters have: a bare 17.6 is an older Debian, whose glibc sorts text differently.
+        # A cluster with another image or variant is held as Invalid.
+        value: "ghcr.io/cloudnative-pg/postgresql:{{ to }}-standard-trixie"
         # The status names the new image, and is healthy, before any pod has restarted. So the pods have to show it.
         podLabel: cnpg.io/cluster
         running: >-
-          (pods.map(p, p.spec.containers[0]).filter(c, c.name == 'postgres' && c.image != self.spec.imageName).map(c, c.image)
-          + [self.status.image])[0]
+          (pods.filter(p, p.spec.containers.exists(c, c.name == 'postgres' && c.image != self.spec.imageName))
+          .map(p, p.spec.containers.filter(c, c.name == 'postgres')[0].image) + [self.status.image])[0]
         ready: >-
           self.status.phase == 'Cluster in healthy state'
           && has(self.status.readyInstances) && self.status.readyInstances == self.spec.instances
         done: >-
-          pods.filter(p, p.spec.containers[0].name == 'postgres' && p.spec.containers[0].image == self.spec.imageName).size()
+          pods.filter(p, p.spec.containers.exists(c, c.name == 'postgres' && c.image == self.spec.imageName)).size()
           >= self.spec.instances
         # A bad image has no phase of its own, and ends at progressDeadline.
         failed: >-

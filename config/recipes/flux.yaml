@@ -18,3 +18,16 @@ rollouts:
         done: "!self.status.conditions.exists(c, c.type == 'Reconciling' && c.status == 'True')"
         # Flux has used up its own retries.
         failed: self.status.conditions.exists(c, c.type == 'Stalled' && c.status == 'True')
+        # It stays so until its failure counts are reset, as `flux reconcile helmrelease --reset` does.
+        onRetry:
+          annotations: [reconcile.fluxcd.io/requestedAt, reconcile.fluxcd.io/resetAt]
+        observed: >-
+          !has(self.metadata.annotations) || !('reconcile.fluxcd.io/resetAt' in self.metadata.annotations)
+          || (has(self.status.lastHandledResetAt)
+          && self.status.lastHandledResetAt == self.metadata.annotations['reconcile.fluxcd.io/resetAt'])
+    # A HelmRelease stays Ready when its pods crash later, so only this check can fail a soak.
+    checks:
+      - workloads:
+          # The release's targetNamespace, if it has one.
+          namespace: apps
+          selector: helm.toolkit.fluxcd.io/name=podinfo

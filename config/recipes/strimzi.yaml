@@ -14,7 +14,14 @@ rollouts:
         field: spec.kafka.version
         running: self.status.kafkaVersion
         ready: self.status.conditions.exists(c, c.type == 'Ready' && c.status == 'True')
-        done: self.status.kafkaVersion == to
+        done: self.status.kafkaVersion == to && !has(self.spec.kafka.image)
+        requires:
+          - rule: "!has(self.spec.kafka.image)"
+            message: with spec.kafka.image, the old brokers would run while the status names the new version; take it out
+          - rule: has(self.spec.kafka.metadataVersion)
+            message: >-
+              Strimzi would raise the metadata version, and then there is no way back;
+              set spec.kafka.metadataVersion to status.kafkaMetadataVersion, and raise it yourself afterwards
         # Other reasons, such as a time-out, can clear on a later pass.
         failed: >-
           self.status.conditions.exists(c, c.type == 'NotReady' && c.status == 'True' && has(c.reason)

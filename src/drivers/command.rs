@@ -258,6 +258,10 @@ impl Observation for View {
         (step, Progress { done: done + u32::from(to.is_met_by(&self.server)), total: total + 1 })
     }
 
+    fn warnings(&self) -> Vec<String> {
+        self.nodes.left_out.clone()
+    }
+
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
         self.marks.closing(PART, goal, failed).map(|(body, description)| Chore::Write(self.note(body, description)))
     }

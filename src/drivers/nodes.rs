@@ -15,7 +15,7 @@ use crate::{
         upgrade::Move,
         upgrade::attempt::Progress,
         version::Version,
-        wait::{Reason, Wait},
+        wait::{Reason, Wait, one_line},
     },
     k8s::{
         access::Permission,
@@ -27,11 +27,13 @@ use crate::{
 };
 
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+pub const OS: &str = "kubernetes.io/os";
 
 custom_resource!(Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus });
 
 parts! {
-    NodeSpec { unschedulable: bool }
+    NodeSpec { unschedulable: bool, taints: Vec<Taint> }
+    Taint { key: String }
     NodeStatus { conditions: Conditions, node_info: NodeInfo }
     NodeInfo { kubelet_version: String }
 }
@@ -47,6 +49,24 @@ impl Node {
 
     pub fn is_control_plane(&self) -> bool {
         self.labels().contains_key(CONTROL_PLANE)
+    }
+
+    /// It stands for a service such as Azure Container Instances, and its version is that of its own program.
+    fn is_virtual(&self) -> bool {
+        let has = |key: &str, value: &str| self.labels().get(key).is_some_and(|found| found == value);
+        let is_tainted = self.spec.taints.iter().any(|taint| taint.key == "virtual-kubelet.io/provider");
+        is_tainted || has("type", "virtual-kubelet") || has("liqo.io/type", "virtual-node")
+    }
+
+    pub fn is_windows(&self) -> bool {
+        self.labels().get(OS).is_some_and(|os| os == "windows")
+    }
+
+    /// Its version as `to` would spell it. RKE2's Windows kubelets leave the `+rke2r1` out.
+    fn version_beside(&self, to: &Version) -> Version {
+        let is_bare =
+            self.is_windows() && to.as_str().split_once('+').is_some_and(|(bare, _)| self.version().is_same(bare));
+        if is_bare { to.clone() } else { self.version() }
     }
 
     /// A node that is not Ready may be joining or leaving, so only time makes that a fault.
@@ -66,7 +86,7 @@ impl Node {
     /// What it lacks to count as upgraded.
     pub fn lack(&self, to: &Version) -> Option<String> {
         let name = self.name_any();
-        match self.version() {
+        match self.version_beside(to) {
             version if version.as_str().is_empty() => Some(format!("node {name} reports no version")),
             version if !to.is_met_by(&version) => Some(format!("node {name} reports {version}")),
             _ => (!self.is_ready()).then(|| format!("node {name} is not Ready")),
@@ -128,28 +148,46 @@ pub fn as_written(found: &Version, to: &Version, last_move: Option<&Move>) -> Ve
 }
 
 #[derive(Default)]
-pub struct Nodes(pub Vec<Arc<Node>>);
+pub struct Nodes {
+    pub all: Vec<Arc<Node>>,
+    /// A sentence for each kind of node that is not among them.
+    pub left_out: Vec<String>,
+}
 
 impl Nodes {
     pub async fn read(reader: &mut Reader) -> Result<Self, ApiError> {
-        reader.list("", Filter::All).await.map(Self)
+        let nodes = Self { all: reader.list("", Filter::All).await?, left_out: Vec::new() };
+        Ok(nodes.without(Node::is_virtual, "virtual nodes have no kubelet to upgrade, and are left out"))
+    }
+
+    pub fn without(mut self, is_left_out: impl Fn(&Node) -> bool, why: &str) -> Self {
+        let gone: Vec<_> = self.all.extract_if(.., |node| is_left_out(node)).collect();
+        if !gone.is_empty() {
+            let names = some_of(gone.iter().map(|node| format!("{} ({})", node.name_any(), node.version())));
+            self.left_out.push(one_line(&format!("{why}: {names}")));
+        }
+        self
     }
 
     pub fn only(&self, is_wanted: impl Fn(&Node) -> bool) -> Self {
-        Self(self.0.iter().filter(|node| is_wanted(node)).cloned().collect())
+        Self { all: self.all.iter().filter(|node| is_wanted(node)).cloned().collect(), left_out: Vec::new() }
+    }
+
+    fn versions_beside(&self, to: &Version) -> impl Iterator<Item = Version> {
+        self.all.iter().map(|node| node.version_beside(to)).filter(|version| !version.as_str().is_empty())
     }
 
     pub fn versions(&self) -> impl Iterator<Item = Version> {
-        self.0.iter().map(|node| node.version()).filter(|version| !version.as_str().is_empty())
+        self.all.iter().map(|node| node.version()).filter(|version| !version.as_str().is_empty())
     }
 
     /// Whether every kubelet that has reported is on this version, well or not.
     pub fn run(&self, to: &Version) -> bool {
-        self.versions().all(|version| to.is_met_by(&version))
+        self.versions_beside(to).all(|version| to.is_met_by(&version))
     }
 
     pub fn lack(&self, to: &Version) -> Option<String> {
-        let lacks: Vec<_> = self.0.iter().filter_map(|node| node.lack(to)).collect();
+        let lacks: Vec<_> = self.all.iter().filter_map(|node| node.lack(to)).collect();
         (!lacks.is_empty()).then(|| some_of(lacks))
     }
 
@@ -159,14 +197,14 @@ impl Nodes {
     }
 
     pub fn parts(&self) -> Vec<Part> {
-        self.0.iter().filter(|node| node.metadata.deletion_timestamp.is_none()).map(|node| node.part()).collect()
+        self.all.iter().filter(|node| node.metadata.deletion_timestamp.is_none()).map(|node| node.part()).collect()
     }
 
     pub fn progress(&self, to: &Version) -> Progress {
         let count = |nodes: usize| u32::try_from(nodes).unwrap_or(u32::MAX);
         Progress {
-            done: count(self.0.iter().filter(|node| node.lack(to).is_none()).count()),
-            total: count(self.0.len()),
+            done: count(self.all.iter().filter(|node| node.lack(to).is_none()).count()),
+            total: count(self.all.len()),
         }
     }
 
@@ -179,7 +217,7 @@ impl Nodes {
         last_move: Option<&Move>,
     ) -> Survey {
         let written = |found: &Version| as_written(found, to, last_move);
-        let versions: Vec<_> = self.versions().chain([control_plane.clone()]).map(|it| written(&it)).collect();
+        let versions: Vec<_> = self.versions_beside(to).chain([control_plane.clone()]).map(|it| written(&it)).collect();
         let behind = oldest(versions.iter().filter(|version| *version != to).cloned());
         let set_to = written(control_plane);
         let from = if set_to == *to { behind.unwrap_or(to.clone()) } else { set_to.clone() };
@@ -187,7 +225,7 @@ impl Nodes {
         Survey {
             running: oldest(versions.clone()).unwrap_or(from.clone()),
             versions,
-            parts: (!self.0.is_empty()).then(|| self.parts()),
+            parts: (!self.all.is_empty()).then(|| self.parts()),
             set_to,
             unhealthy: self.lack(to).filter(|_| has_arrived).map(|lack| Wait::new(Reason::Unhealthy, lack)),
             ..Survey::plain(position, &from)

@@ -4,7 +4,7 @@ use http::header::CONTENT_TYPE;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{ApiResource, DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
 };
 use serde_json::{Value, json};
 
@@ -240,7 +240,9 @@ impl Action {
                 client.call("delete", &object, api.delete(name, &params)).await?;
             }
             Self::Delete { uid, grace } => {
-                let params = DeleteParams { grace_period_seconds: *grace, ..only(uid) };
+                // A Job's default would leave its pods behind.
+                let propagation_policy = Some(PropagationPolicy::Background);
+                let params = DeleteParams { grace_period_seconds: *grace, propagation_policy, ..only(uid) };
                 client.call("delete", &object, api.delete(name, &params)).await?;
             }
         }

@@ -76,7 +76,7 @@ pub async fn examine(
     let Some(from) = survey.map(|survey| survey.set_to.clone()).filter(|from| !from.is_after(to)) else { return };
     let (release, nodes) = (release(&from, to, reader).await, Nodes::read(reader).await);
     let of_nodes = |judge: &dyn Fn(&Node) -> Option<Evidence>| {
-        nodes.as_ref().map(|nodes| nodes.0.iter().filter_map(|node| judge(node)).collect()).map_err(ApiError::clone)
+        nodes.as_ref().map(|nodes| nodes.all.iter().filter_map(|node| judge(node)).collect()).map_err(ApiError::clone)
     };
     let mut results = vec![
         (Concern::KubeletSkew, release.clone().and_then(|release| of_nodes(&|node| skew(node, release)))),

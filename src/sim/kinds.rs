@@ -39,11 +39,13 @@ pub const COMPONENT_VERSION: &Kind = &global("apps.kubeblocks.io/v1", "component
 pub const OPS_REQUEST: &Kind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
 pub const JOB: &Kind = &namespaced("batch/v1", "jobs", "Job");
 pub const PLAN: &Kind = &namespaced("upgrade.cattle.io/v1", "plans", "Plan");
-/// A Cluster, its control plane, and its MachineDeployments.
-pub const CLUSTER_API: [&Kind; 3] = [
+/// A Cluster, its control plane, its MachineDeployments, its MachinePools and its Machines.
+pub const CLUSTER_API: [&Kind; 5] = [
     &namespaced("cluster.x-k8s.io/v1beta2", "clusters", "Cluster"),
     &namespaced("controlplane.cluster.x-k8s.io/v1beta2", "kubeadmcontrolplanes", "KubeadmControlPlane"),
     &namespaced("cluster.x-k8s.io/v1beta2", "machinedeployments", "MachineDeployment"),
+    &namespaced("cluster.x-k8s.io/v1beta2", "machinepools", "MachinePool"),
+    &namespaced("cluster.x-k8s.io/v1beta2", "machines", "Machine"),
 ];
 pub const LEASE: &Kind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
 
@@ -81,6 +83,8 @@ pub const CUSTOM: &[&Kind] = &[
     PLAN,
     CLUSTER_API[0],
     CLUSTER_API[2],
+    CLUSTER_API[3],
+    CLUSTER_API[4],
     CLUSTER_API[1],
 ];
 

@@ -76,7 +76,7 @@ impl Remote {
     }
 
     pub async fn delete(&self, name: &str) -> kube::Result<()> {
-        self.api.delete(name, &DeleteParams::default().grace_period(0)).await.map(drop)
+        self.api.delete(name, &DeleteParams::background().grace_period(0)).await.map(drop)
     }
 }
 

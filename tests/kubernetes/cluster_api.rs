@@ -63,7 +63,7 @@ async fn a_stuck_drain_is_named() {
     let deleting = json!({"type": "Deleting", "status": "True", "reason": "DrainingNode", "message": why});
     let status = json!({"nodeRef": {"name": "agent-1"}, "v1beta2": {"conditions": [deleting]}});
     let machine = json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": "main"}}, "status": status});
-    hub.remote(crds::OLD_MACHINE).create("old", machine).await.unwrap();
+    hub.remote(crds::OLD_CLUSTER_API[4]).create("old", machine).await.unwrap();
     let lab = lab(&hub, &member, "1.33.4");
     let daemon = lab.start(&[]).await;
     let message = async || upgrade(&daemon.status().await, "one")["message"].to_string();

@@ -24,12 +24,13 @@ pub const APPLICATION: &Kind = &kinds::namespaced("argoproj.io/v1alpha1", "appli
 pub const POSTGRES: &Kind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
 pub const KAFKA: &Kind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
 
-pub const OLD_CLUSTER_API: [&Kind; 3] = [
+pub const OLD_CLUSTER_API: [&Kind; 5] = [
     &kinds::namespaced("cluster.x-k8s.io/v1beta1", "clusters", "Cluster"),
     &kinds::namespaced("controlplane.cluster.x-k8s.io/v1beta1", "kubeadmcontrolplanes", "KubeadmControlPlane"),
     &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machinedeployments", "MachineDeployment"),
+    &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machinepools", "MachinePool"),
+    &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machines", "Machine"),
 ];
-pub const OLD_MACHINE: &Kind = &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machines", "Machine");
 
 /// Those of which a cluster has only one set.
 fn own_kinds() -> impl Iterator<Item = &'static Kind> {
@@ -60,7 +61,7 @@ pub async fn install_for(backend: Backend, client: &Client) {
             install(client, &kinds, &["kubeblocks/v0.7", "embedded-cluster/early"]).await;
         }
         Backend::Middle => {
-            install(client, &[&OLD_CLUSTER_API[..], &[OLD_MACHINE]].concat(), &["cluster-api"]).await;
+            install(client, &OLD_CLUSTER_API, &["cluster-api"]).await;
             install(client, &[OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, OLD_COMPONENT_VERSION], &["kubeblocks/v0.9"])
                 .await
         }
@@ -120,6 +121,7 @@ async fn clear(client: &Client) {
         kinds::LEASE,
         kinds::POD,
         kinds::BUDGET,
+        kinds::JOB,
     ]) {
         for object in Remote::new(client, kind, "").list().await.unwrap() {
             let remote = Remote::new(client, kind, text(&object["metadata"]["namespace"]));

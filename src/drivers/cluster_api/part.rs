@@ -39,7 +39,7 @@ impl Part {
     fn version_path(&self) -> &'static [&'static str] {
         match self.resource.kind.as_str() {
             "Cluster" => &["topology", "version"],
-            KUBEADM => &["version"],
+            KUBEADM | "Machine" => &["version"],
             _ => &["template", "spec", "version"],
         }
     }
@@ -70,6 +70,32 @@ impl Part {
             .then(|| format!("Cluster API has not yet seen the latest change to {}", self.title()))
     }
 
+    /// A reconcile that ends in an error writes conditions about the present spec, and leaves `observedGeneration` behind.
+    pub fn struggle(&self) -> Option<String> {
+        let lists = [&self.status()["v1beta2"]["conditions"], &self.status()["conditions"]];
+        let all = lists.into_iter().filter_map(|list| Vec::<Condition>::deserialize(list).ok()).flatten();
+        let current: Vec<_> = all.filter(|it| it.observed_generation >= self.object.metadata.generation).collect();
+        let said = current.iter().find(|it| !it.message.is_empty()).map(|it| format!(": {it}")).unwrap_or_default();
+        (!current.is_empty())
+            .then(|| format!("Cluster API is at work on {}, and has not got through{said}", self.title()))
+    }
+
+    /// Whether this Machine is one of its own.
+    pub fn owns(&self, machine: &Self) -> bool {
+        let label = |key: &str| machine.object.labels().get(&format!("cluster.x-k8s.io/{key}"));
+        match self.resource.kind.as_str() {
+            KUBEADM => label("control-plane").is_some(),
+            "MachineDeployment" => label("deployment-name") == self.object.metadata.name.as_ref(),
+            _ => false,
+        }
+    }
+
+    /// The node of a Machine, or those of a MachinePool.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        let several = self.status()["nodeRefs"].as_array().into_iter().flatten();
+        several.chain([&self.status()["nodeRef"]]).filter_map(|reference| reference["name"].as_str())
+    }
+
     pub fn pause(&self) -> Option<String> {
         (self.spec()["paused"] == true || self.object.annotations().contains_key("cluster.x-k8s.io/paused"))
             .then(|| format!("{} is paused", self.title()))
@@ -89,8 +115,10 @@ impl Part {
         // A MachinePool may not count them.
         let current = current.unwrap_or(if self.resource.kind == "MachinePool" { wanted } else { 0 });
         if [all, ready, current] != [wanted; 3] {
+            let unready = self.condition("MachinesReady").filter(|it| it.status == "False" && !it.message.is_empty());
+            let said = unready.map(|it| format!(" ({})", it.message)).unwrap_or_default();
             return Some(format!(
-                "{} wants {wanted} machines: {all} exist, {current} are up to date and {ready} ready",
+                "{} wants {wanted} machines: {all} exist, {current} are up to date and {ready} ready{said}",
                 self.title()
             ));
         }

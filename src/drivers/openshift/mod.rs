@@ -10,6 +10,7 @@ mod drains;
 mod next;
 mod offer;
 mod pools;
+mod request;
 mod silences;
 mod survey;
 mod tidy;
@@ -21,7 +22,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use self::view::View;
+use self::{request::Answer, view::View};
 use super::{Chore, Driver, Focus, Goal, Observation, Step, Target, image, or_unfit};
 use crate::{
     config::{
@@ -198,7 +199,13 @@ impl Observation for View {
     }
 
     fn to_time(&self) -> Vec<String> {
-        self.drains.nodes.iter().cloned().chain(self.is_unlisted().then(|| offer::UNLISTED.into())).collect()
+        let is_unanswered = matches!(self.answer(), Some(Answer::NoneYet | Answer::Overdue));
+        let waits = [self.is_unlisted().then_some(offer::UNLISTED), is_unanswered.then_some(request::UNANSWERED)];
+        self.drains.nodes.iter().cloned().chain(waits.into_iter().flatten().map(String::from)).collect()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.turned_back().into_iter().collect()
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{api::ClusterOperator, survey::not_upgradeable, view::View};
+use super::{api::ClusterOperator, request::Answer, survey::not_upgradeable, view::View};
 use crate::{
     domain::{
         names::some_of,
@@ -26,8 +26,8 @@ pub fn next(view: &View, goal: &Goal<'_>) -> Step {
     if view.is_accepted() {
         return follow(view, goal);
     }
-    if view.is_requested() {
-        return requested(view);
+    if let Some(answer) = view.answer() {
+        return requested(view, answer);
     }
     if !goal.landed {
         return prepare(view);
@@ -78,19 +78,30 @@ fn request(view: &View, image: &str) -> Write {
     Write::merge(view.cluster.as_ref(), json!({"spec": {"desiredUpdate": update}}), format!("request {}", view.to))
 }
 
-fn requested(view: &View) -> Step {
-    let is_stale = view.cluster.status.observed_generation < view.cluster.metadata.generation.unwrap_or_default();
-    Step::Unheard(match view.refusal() {
-        Some(refusal) => {
-            Standing::Faulty(Wait::new(Reason::Refused, format!("the cluster refuses {}: {refusal}", view.to)))
+/// Only what is `Unheard` is taken back when the window closes.
+fn requested(view: &View, answer: Answer<'_>) -> Step {
+    let (to, status) = (&view.to, &view.cluster.status);
+    let is_stale = status.observed_generation < view.cluster.metadata.generation.unwrap_or_default();
+    match answer {
+        Answer::NoneYet if is_stale => Step::Stand(Standing::Stale(format!(
+            "the cluster-version operator may be pulling {to}, and says nothing for up to 4 minutes meanwhile"
+        ))),
+        Answer::NoneYet => Step::working(format!("{to} is requested, and not accepted yet")),
+        Answer::Overdue if is_stale => {
+            Step::Unheard(Standing::Stale("the cluster-version operator has not seen the request".into()))
         }
-        None if is_stale && view.acceptance().is_none() => {
-            Standing::Stale("the cluster-version operator has not seen the request".into())
+        Answer::Overdue => Step::Unheard(Standing::Working(Wait::new(
+            Reason::InProgress,
+            format!("{to} is requested, and not accepted yet"),
+        ))),
+        Answer::AtWork(condition) => Step::working(format!("the cluster is taking {to} up: {condition}")),
+        Answer::BackingUp(condition) => {
+            Step::working(format!("the cluster backs etcd up before it takes {to}: {condition}"))
         }
-        None => {
-            Standing::Working(Wait::new(Reason::InProgress, format!("{} is requested, and not accepted yet", view.to)))
+        Answer::Refused(refusal) => {
+            Step::Unheard(Standing::Faulty(Wait::new(Reason::Refused, format!("the cluster refuses {to}: {refusal}"))))
         }
-    })
+    }
 }
 
 fn follow(view: &View, goal: &Goal<'_>) -> Step {

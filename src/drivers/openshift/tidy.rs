@@ -3,9 +3,13 @@
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{api::MachineConfigPool, view::View};
+use super::{api::MachineConfigPool, request::Answer, view::View};
 use crate::{
-    domain::{names::some_of, survey::Held},
+    domain::{
+        names::some_of,
+        survey::Held,
+        wait::{Reason, Wait},
+    },
     drivers::{Chore, Goal},
     k8s::write::Write,
 };
@@ -16,6 +20,16 @@ pub const PART: &str = "release";
 pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
     if view.cluster.metadata.uid.as_deref() != Some(goal.target_uid) {
         return None;
+    }
+    let is_at_work = match view.answer() {
+        Some(Answer::NoneYet | Answer::AtWork(_)) => true,
+        // A backup that has outlasted the deadline is stuck.
+        Some(Answer::BackingUp(_)) => !failed,
+        Some(Answer::Overdue | Answer::Refused(_)) | None => false,
+    };
+    if is_at_work {
+        let message = format!("the cluster may be at work on {}, so the request is followed to its answer", view.to);
+        return Some(Chore::Await(Wait::new(Reason::InProgress, message)));
     }
     let pool =
         || view.pools.iter().find(|pool| pool.is_marked() && may_unpause(view, pool)).map(MachineConfigPool::unpause);

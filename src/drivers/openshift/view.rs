@@ -1,6 +1,6 @@
 //! One read of an OpenShift cluster, and what it says about the hop in hand.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::ResourceExt;
 
@@ -12,6 +12,7 @@ use super::{
     drains::Drains,
     offer::{REFETCH, UNLISTED},
     pools::Pools,
+    request::UNANSWERED,
     silences::Silences,
 };
 use crate::{
@@ -22,7 +23,6 @@ use crate::{
     },
     drivers::{Focus, image, marks::Marks},
     k8s::{
-        custom::Condition,
         error::ApiError,
         reader::{Filter, Reader, if_served},
     },
@@ -43,6 +43,7 @@ pub struct View {
     pub silences: Option<Silences>,
     /// A pinned release is not listed, and the channel is too new for that to mean anything.
     pub may_list_late: bool,
+    pub unanswered_for: Duration,
 }
 
 impl View {
@@ -76,6 +77,7 @@ impl View {
             capacity: None,
             silences,
             may_list_late: false,
+            unanswered_for: focus.flight.map(|stopwatches| stopwatches.lasted(UNANSWERED)).unwrap_or_default(),
         };
         // An attempt begins only after this has been asked, and the answer never changes.
         if focus.flight.is_none() {
@@ -131,20 +133,6 @@ impl View {
     pub fn is_accepted(&self) -> bool {
         let desired = &self.cluster.status.desired;
         desired.version == self.to.as_str() && self.is_wanted(&desired.version, &desired.image)
-    }
-
-    /// The operator's word on our request. A condition that names another release is left from an earlier one.
-    pub fn acceptance(&self) -> Option<&Condition> {
-        let names = |text: &str| {
-            text.contains(&format!("version=\"{}\"", self.to))
-                || self.request().is_some_and(|it| !it.image.is_empty() && text.contains(&it.image))
-        };
-        self.cluster.status.conditions.get("ReleaseAccepted").filter(|condition| names(&condition.message))
-    }
-
-    pub fn refusal(&self) -> Option<&Condition> {
-        let refusal = self.acceptance().filter(|condition| condition.status == "False");
-        refusal.or(self.cluster.status.conditions.if_true("Invalid")).filter(|_| self.is_requested())
     }
 
     /// This hop's entry. An older one of the same version is another upgrade's.

@@ -10,12 +10,13 @@ use async_trait::async_trait;
 use kube::api::{ApiResource, GroupVersionKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use self::{field::Field, view::View};
 use super::{Driver, Focus, Observation, Target, or_unfit, place::Place};
 use crate::{
     config::{
-        scalars::not_blank,
+        scalars::{not_blank, or_empty},
         text::{Mistake, SelectorText, Text},
     },
     domain::{
@@ -54,6 +55,30 @@ pub struct ResourceDriver {
     observed: Option<Text>,
     /// The label whose value, on the object's pods, is its name.
     pod_label: Option<Text>,
+    /// What has to hold for an upgrade to start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "or_empty")]
+    requires: Vec<Requirement>,
+    /// What makes its controller try a version again that has failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    on_retry: Option<OnRetry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Requirement {
+    /// CEL.
+    rule: Text,
+    /// What to do if it is false.
+    message: Text,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct OnRetry {
+    /// Annotations that each get the same new value.
+    annotations: Vec<Text>,
+    /// A merge patch, for the way forward.
+    patch: Map<String, Value>,
 }
 
 impl ResourceDriver {
@@ -91,9 +116,19 @@ impl Driver for ResourceDriver {
         if self.pod_label.as_ref().is_some_and(|label| !is_label_key(&label.sample()) || self.namespace.is_none()) {
             return Err(Mistake::at("podLabel", "this needs the key of a label, and a `namespace`"));
         }
+        if let Some(OnRetry { annotations, patch }) = &self.on_retry
+            && (!annotations.iter().all(|key| is_label_key(&key.sample()))
+                || ["metadata", "status"].iter().any(|key| patch.contains_key(*key)))
+        {
+            return Err(Mistake::at(
+                "onRetry",
+                "list keys in `annotations`, and keep `metadata` and `status` out of `patch`",
+            ));
+        }
         let required =
             [("running", &self.running), ("ready", &self.ready), ("done", &self.done), ("failed", &self.failed)];
-        required.into_iter().chain(self.observed.as_ref().map(|source| ("observed", source))).try_for_each(
+        let rules = self.requires.iter().map(|it| ("requires", &it.rule));
+        required.into_iter().chain(self.observed.as_ref().map(|source| ("observed", source))).chain(rules).try_for_each(
             |(key, source)| {
                 expression::check(&source.sample(), self.pod_label.is_some()).map_err(|why| Mistake::at(key, why))
             },

@@ -155,8 +155,11 @@ impl View {
     fn verdict(&self, to: &Version) -> Result<Verdict, String> {
         let (settings, scope) = (&self.settings, &self.scope);
         let running = scope.text("running", &settings.running, to.as_str())?;
+        // Flux, for one, adds build metadata of its own to a chart's version.
+        let has_build = self.found.contains('+') || to.as_str().contains('+');
+        let running = if has_build { &running } else { running.split('+').next().unwrap_or_default() };
         // It may be easier to name the whole of what the field held.
-        let running = self.version_in(&running, to).unwrap_or(running.as_str().into());
+        let running = self.version_in(running, to).unwrap_or(running.into());
         let is_ready = scope.truth("ready", &settings.ready, to.as_str())?;
         Ok(Verdict {
             is_done: running == *to && is_ready && scope.truth("done", &settings.done, to.as_str())?,
@@ -170,6 +173,51 @@ impl View {
         let (before, after) = self.wanted.rsplit_once(to.as_str())?;
         let version = text.strip_prefix(before)?.strip_suffix(after)?;
         Some(if to.is_same(version) { to.clone() } else { version.into() })
+    }
+
+    /// Whether writing `value` would change more of the field than its version.
+    fn other_shape(&self, to: &Version) -> Option<String> {
+        let is_alike = match self.version_in(&self.found, to) {
+            Some(version) if self.settings.value.is_some() && !version.is_plain() => false,
+            Some(version) => version.variant().is_none() || to.variant().is_some(),
+            None => false,
+        };
+        let (title, field, found, wanted) = (&self.title, &self.settings.field, &self.found, &self.wanted);
+        (!is_alike).then(|| {
+            format!(
+                "{title} has {found} in {field}, and {wanted} would change more than the version; make `value` fit it"
+            )
+        })
+    }
+
+    /// `is_new` is whether the field would get a text that it has not had before.
+    fn blockers(&self, to: &Version, is_new: bool) -> Vec<Wait> {
+        let unknown = |why| Wait::new(Reason::CheckUnknown, format!("{}: {why}", self.title));
+        // After the write it would be too late to mend, since an attempt keeps its settings.
+        let mut waits: Vec<_> =
+            self.scope.truth("failed", &self.settings.failed, to.as_str()).err().map(unknown).into_iter().collect();
+        waits.extend(self.other_shape(to).filter(|_| is_new).map(|why| Wait::new(Reason::Invalid, why)));
+        for requirement in &self.settings.requires {
+            match self.scope.truth("requires", &requirement.rule, to.as_str()) {
+                Ok(true) => {}
+                Ok(false) => waits.push(Wait::new(Reason::Invalid, format!("{}: {}", self.title, requirement.message))),
+                Err(why) => waits.push(unknown(why)),
+            }
+        }
+        waits
+    }
+
+    /// Adds `onRetry` to the opening write, if the controller has given up on the version that it leads to.
+    fn ask_to_retry(&self, body: &mut Value, goal: &Goal<'_>) {
+        let to = if goal.back { goal.from } else { goal.to };
+        let has_failed = self.scope.truth("failed", &self.settings.failed, to.as_str()) == Ok(true);
+        let Some(retry) = self.settings.on_retry.as_ref().filter(|_| has_failed) else { return };
+        for key in &retry.annotations {
+            body["metadata"]["annotations"][&**key] = format!("{}-{to}", goal.attempt).into();
+        }
+        if !goal.back {
+            json_patch::merge(body, &json!(retry.patch));
+        }
     }
 
     fn manager(&self) -> Option<String> {
@@ -252,8 +300,8 @@ impl Observation for View {
         let unfinished = self.marks.unfinished.as_ref().filter(|mark| !mark.back && mark.saved.value == self.found);
         let recorded = last_move.filter(|last| last.from == *to).and_then(|last| Saved::deserialize(&*last.saved).ok());
         // Going back restores the text exactly.
-        let value =
-            recorded.filter(|saved| saved.value == self.found).map_or(self.wanted.clone(), |saved| saved.previous);
+        let restored = recorded.filter(|saved| saved.value == self.found).map(|saved| saved.previous);
+        let (is_restored, value) = (restored.is_some(), restored.unwrap_or(self.wanted.clone()));
         let (is_set, stale) = (self.found == value, self.staleness(to));
         let set_to = self.version_in(&self.found, to).filter(Version::is_plain).unwrap_or(verdict.running.clone());
         let position = match is_set {
@@ -277,14 +325,7 @@ impl Observation for View {
             set_by: self.manager(),
             returns: unfinished.is_some_and(|mark| mark.saved.previous == value),
             unhealthy: stale.map(|why| Wait::new(Reason::StaleStatus, why)).or(unwell),
-            // After the write it would be too late to mend, since an attempt keeps its settings.
-            blockers: self
-                .scope
-                .truth("failed", &self.settings.failed, to.as_str())
-                .err()
-                .map(|why| Wait::new(Reason::CheckUnknown, format!("{}: {why}", self.title)))
-                .into_iter()
-                .collect(),
+            blockers: self.blockers(to, !is_set && !is_restored),
             failed: failed.cloned(),
             saved: json!(Saved { previous, value, status: None }),
             set_to,
@@ -312,6 +353,7 @@ impl Observation for View {
                 let mark = Saved { status: is_change.then(|| self.status_hash()), ..saved.clone() };
                 let mut body = self.field.patch(&self.object.data, wanted);
                 body["metadata"] = json!({"annotations": self.marks.opening(path, goal, mark)});
+                self.ask_to_retry(&mut body, goal);
                 Step::Open(Write::merge_any(
                     &self.resource,
                     self.object.as_ref(),
@@ -335,7 +377,10 @@ impl Observation for View {
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
         goal.plan::<Saved>(self.object.metadata.uid.as_deref(), &self.title).ok()?;
-        let (body, description) = self.marks.closing(&self.settings.field, goal, failed)?;
+        let (body, description) = self
+            .marks
+            .closing(&self.settings.field, goal, failed)
+            .or_else(|| owners::give_up_fields(&self.object.metadata))?;
         Some(Chore::Write(Write::merge_any(&self.resource, self.object.as_ref(), body, description)))
     }
 }

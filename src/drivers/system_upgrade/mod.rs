@@ -1,11 +1,12 @@
-//! Driver `systemUpgrade`: k3s and RKE2, through two Plans that last as long as the upgrade does.
+//! Driver `systemUpgrade`: k3s and RKE2, through Plans that last as long as the upgrade does.
 
 mod view;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 use self::view::View;
 use super::{
     Driver, Focus, Observation, Target,
-    nodes::{self, CONTROL_PLANE, Node, Nodes},
+    nodes::{self, CONTROL_PLANE, Node, Nodes, OS},
     or_unfit,
     place::not_served,
 };
@@ -21,7 +22,7 @@ use crate::{
     config::text::{Mistake, Text},
     domain::{rollout::Nature, version::Version},
     k8s::{
-        access::Permission,
+        access::{self, Permission},
         custom::{Conditions, custom_resource, parts},
         error::ApiError,
         reader::{Filter, Reader, if_served},
@@ -29,12 +30,13 @@ use crate::{
 };
 
 const GROUP: &str = "upgrade.cattle.io";
+const ETCD: &str = "node-role.kubernetes.io/etcd";
 const STOCK: &str = "system-upgrade";
 
 custom_resource!(Plan("upgrade.cattle.io", "v1", "plans") { spec: PlanSpec, status: PlanStatus });
 
 parts! {
-    PlanSpec { version: String, upgrade: Container }
+    PlanSpec { version: String, upgrade: Container, node_selector: LabelSelector }
     Container { image: String }
     PlanStatus { latest_version: String, applying: Vec<String>, conditions: Conditions }
 }
@@ -56,19 +58,40 @@ pub struct SystemUpgradeDriver {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
+    /// A server that runs etcd, and no API server.
+    Etcd,
     Server,
     Agent,
 }
 
 impl Role {
-    const IN_ORDER: [Self; 2] = [Self::Server, Self::Agent];
+    const IN_ORDER: [Self; 3] = [Self::Etcd, Self::Server, Self::Agent];
 
     fn plan(self) -> &'static str {
-        if self == Self::Server { "fleetup-server" } else { "fleetup-agent" }
+        match self {
+            Self::Etcd => "fleetup-etcd",
+            Self::Server => "fleetup-server",
+            Self::Agent => "fleetup-agent",
+        }
     }
 
     fn of(node: &Node) -> Self {
-        if node.is_control_plane() { Self::Server } else { Self::Agent }
+        if node.is_control_plane() {
+            Self::Server
+        } else if node.labels().contains_key(ETCD) {
+            Self::Etcd
+        } else {
+            Self::Agent
+        }
+    }
+
+    /// The `matchExpressions` for the nodes that [`Self::of`] gives this role.
+    fn selector(self) -> Vec<Value> {
+        let with = |key, is_there| json!({"key": key, "operator": if is_there { "Exists" } else { "DoesNotExist" }});
+        let mut all = vec![with(CONTROL_PLANE, self == Self::Server)];
+        all.extend((self != Self::Server).then(|| with(ETCD, self == Self::Etcd)));
+        all.push(json!({"key": OS, "operator": "NotIn", "values": ["windows"]}));
+        all
     }
 }
 
@@ -82,18 +105,21 @@ impl SystemUpgradeDriver {
         self.namespace.as_deref().unwrap_or(STOCK)
     }
 
+    fn delete_jobs(&self) -> Vec<Permission> {
+        Permission::each(&["delete"], "batch", "jobs", self.namespace())
+    }
+
     fn spec(&self, role: Role, to: &Version) -> Value {
         let stock = || format!("rancher/{}-upgrade", distribution(to).unwrap_or_default());
         let image = self.image.as_ref().map_or_else(stock, Text::to_string);
-        let operator = if role == Role::Server { "Exists" } else { "DoesNotExist" };
         let mut spec = json!({
             "version": to.spelled_like(&"v".into()),
             "upgrade": {"image": image},
             "serviceAccountName": self.service_account_name.as_deref().unwrap_or(STOCK),
-            "nodeSelector": {"matchExpressions": [{"key": CONTROL_PLANE, "operator": operator}]},
+            "nodeSelector": {"matchExpressions": role.selector()},
             "tolerations": [{"operator": "Exists"}],
             // Without this it selects no node, and is complete at once.
-            "concurrency": if role == Role::Server { 1 } else { self.concurrency.unwrap_or(1) },
+            "concurrency": if role == Role::Agent { self.concurrency.unwrap_or(1) } else { 1 },
             "cordon": true,
         });
         if role == Role::Agent && self.drain {
@@ -129,7 +155,8 @@ impl Driver for SystemUpgradeDriver {
 
     fn permissions(&self) -> Vec<Permission> {
         let plans = Permission::each(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
-        [plans, Permission::each(&["list", "watch"], "batch", "jobs", self.namespace()), nodes::permissions()].concat()
+        let jobs = Permission::each(&["list", "watch"], "batch", "jobs", self.namespace());
+        [plans, jobs, Permission::optional(self.delete_jobs()), nodes::permissions()].concat()
     }
 
     fn yields_to_budgets(&self) -> bool {
@@ -144,12 +171,18 @@ impl Driver for SystemUpgradeDriver {
         Nature { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let Some(plans) = if_served(reader.list::<Plan>(self.namespace(), Filter::All).await)? else {
             return Ok(or_unfit(Err::<View, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
         };
         let ours = format!("{GROUP}/plan in ({})", Role::IN_ORDER.map(Role::plan).join(","));
         let jobs = reader.list::<Job>(self.namespace(), Filter::Labels(ours)).await?;
-        Ok(Box::new(View { settings: self.clone(), plans, jobs, nodes: Nodes::read(reader).await? }))
+        let why = "the upgrade image is for Linux, so Windows nodes are left out; upgrade them yourself";
+        let nodes = Nodes::read(reader).await?.without(Node::is_windows, why);
+        let mut view = View { settings: self.clone(), plans, jobs, nodes, may_delete_jobs: true };
+        if view.leftover(focus.to).is_some() {
+            view.may_delete_jobs = access::missing(reader.client(), &self.delete_jobs()).await?.is_none();
+        }
+        Ok(Box::new(view))
     }
 }

@@ -24,13 +24,15 @@ use crate::{
     k8s::write::{Address, Write},
 };
 
-const STOPPED: &str = "fleetup.io/stopped";
+/// In the selector of a Plan that is stopped. An annotation would go into its Jobs' pods, and restart them.
+const NO_HOST: &str = "none.fleetup.io";
 
 pub struct View {
     pub settings: SystemUpgradeDriver,
     pub plans: Vec<Arc<Plan>>,
     pub jobs: Vec<Arc<Job>>,
     pub nodes: Nodes,
+    pub may_delete_jobs: bool,
 }
 
 fn label<'a>(job: &'a Job, key: &str) -> &'a str {
@@ -45,14 +47,15 @@ fn ending<'a>(job: &'a Job, kind: &str) -> Option<&'a str> {
 
 impl Plan {
     fn is_stopped(&self) -> bool {
-        self.annotations().contains_key(STOPPED)
+        let expressions = self.spec.node_selector.match_expressions.iter().flatten();
+        expressions.flat_map(|it| it.values.iter().flatten()).any(|host| host == NO_HOST)
     }
 
     /// Leaves it only the nodes that it is at work on.
     fn stop(&self) -> Write {
-        let hosts: Vec<_> = self.status.applying.iter().map(String::as_str).chain(["none.fleetup.io"]).collect();
+        let hosts: Vec<_> = self.status.applying.iter().map(String::as_str).chain([NO_HOST]).collect();
         let only = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": hosts}]});
-        let body = json!({"metadata": {"annotations": {STOPPED: "true"}}, "spec": {"nodeSelector": only}});
+        let body = json!({"spec": {"nodeSelector": only}});
         Write::merge(self, body, format!("keep Plan {} from starting on another node", self.name_any()))
     }
 
@@ -77,13 +80,33 @@ impl View {
 
     /// A Job of an earlier Plan of the same name says nothing about this one.
     fn jobs<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = &'a Job> {
-        let is_own =
-            |job: &&Job| job.owner_references().iter().all(|owner| Some(&owner.uid) == plan.metadata.uid.as_ref());
         let is_alike = |job: &&Job| {
             label(job, "plan") == plan.name_any() && label(job, "version") == plan.spec.version.replace('+', "-")
         };
         let is_new = |job: &&Job| job.creation_timestamp() >= plan.creation_timestamp();
-        self.jobs.iter().map(Arc::as_ref).filter(is_alike).filter(is_own).filter(is_new)
+        self.jobs.iter().map(Arc::as_ref).filter(is_alike).filter(is_new)
+    }
+
+    /// A failed Job outlives its Plan, and the next Plan for its node and version would take it for its own.
+    pub fn leftover(&self, to: &Version) -> Option<&Job> {
+        self.jobs.iter().map(Arc::as_ref).find(|job| {
+            let has_plan = self.ours().any(|plan| plan.name_any() == label(job, "plan"));
+            let is_for_version = Version::from(label(job, "version")).is_same(&to.as_str().replace('+', "-"));
+            is_for_version && !has_plan && ending(job, "Failed").is_some()
+        })
+    }
+
+    /// The Job's status does not say that this is why it has failed, and the node is cordoned by then.
+    fn build_date_hint(&self, job: &Job, to: &Version) -> String {
+        let node = self.nodes.all.iter().find(|node| node.name_any() == label(job, "node"));
+        let running =
+            node.map(|node| node.version()).filter(|it| it.minor() < to.minor() && distribution(to) == Some("k3s"));
+        let hint = |running| {
+            format!(
+                "; k3s refuses {to} if it was built in an earlier month than {running}, so read the Job's log, and take a later patch if it says so"
+            )
+        };
+        running.map(hint).unwrap_or_default()
     }
 
     fn is_at_work(&self) -> bool {
@@ -93,15 +116,20 @@ impl View {
 
     /// Progress on one node can overwrite the Plan's word on another, so the Jobs come first.
     fn failure(&self, plan: &Plan) -> Option<String> {
-        let of_job =
-            |job: &Job| Some(format!("the Job for node {} failed: {}", label(job, "node"), ending(job, "Failed")?));
+        let of_job = |job: &Job| {
+            let (cause, hint) = (ending(job, "Failed")?, self.build_date_hint(job, &plan.spec.version.as_str().into()));
+            Some(format!("the Job for node {} failed: {cause}{hint}", label(job, "node")))
+        };
         let conditions = &plan.status.conditions;
         let own = conditions.if_false("Validated").or(conditions.if_false("LatestResolved"));
         let own = own.or(conditions.if_false("Complete").filter(|it| it.reason == "JobFailed"));
         let failure = self.jobs(plan).find_map(of_job).or(own.map(|it| format!("Plan {} has {it}", plan.name_any())))?;
         let cordoned = self.nodes.only(|node| node.spec.unschedulable);
-        let cordoned =
-            if cordoned.0.is_empty() { "no node".into() } else { some_of(cordoned.0.iter().map(|it| it.name_any())) };
+        let cordoned = if cordoned.all.is_empty() {
+            "no node".into()
+        } else {
+            some_of(cordoned.all.iter().map(|it| it.name_any()))
+        };
         Some(format!("{failure}; left cordoned: {cordoned}"))
     }
 
@@ -135,7 +163,7 @@ impl View {
                 .map(|lack| Step::faulty(Reason::OperatorFailed, format!("Plan {name} was stopped, and {lack}")));
         }
         Some(Step::working(match (&plan.status.applying[..], plan.status.conditions.is_true("Complete")) {
-            ([], true) if nodes.0.is_empty() && role == Role::Server => format!("Plan {name} selects no node"),
+            ([], true) if nodes.all.is_empty() && role == Role::Server => format!("Plan {name} selects no node"),
             ([], true) => format!("Plan {name} is complete, but {}", self.lack(role, to)?),
             ([], false) => format!("Plan {name} is about to go on"),
             (applying, _) => format!("Plan {name} is upgrading {}", some_of(applying)),
@@ -148,7 +176,7 @@ impl View {
             let is_ours = self.ours().any(|ours| ours.name_any() == plan.name_any());
             if is_ours { !to.is_same(&plan.spec.version) } else { is_alike }
         };
-        let mut nodes = self.nodes.0.iter();
+        let mut nodes = self.nodes.all.iter();
         let mistake = self.plans.iter().find(is_rival).map(|plan| {
             format!("Plan {} also sets the version of its nodes; delete it once it has finished", plan.name_any())
         });
@@ -167,7 +195,12 @@ impl View {
                     .map(|_| format!("node {name} has {key}=disabled"))
             })
         });
-        mistake.map(|mistake| Wait::new(Reason::Invalid, mistake))
+        let leftover = self.leftover(to).filter(|_| !self.may_delete_jobs).map(|job| {
+            let name = job.name_any();
+            let message = format!("the failed Job {name} would fail the next Plan, and fleetup may not delete it; delete it, or wait 15 minutes");
+            Wait::new(Reason::Unhealthy, message)
+        });
+        mistake.map(|mistake| Wait::new(Reason::Invalid, mistake)).or(leftover)
     }
 }
 
@@ -187,7 +220,7 @@ impl Observation for View {
             false => Position::Elsewhere,
         };
         // That is how a Job leaves its node when it fails late.
-        let cordoned = self.nodes.0.iter().find(|node| node.spec.unschedulable && position == Position::Arrived);
+        let cordoned = self.nodes.all.iter().find(|node| node.spec.unschedulable && position == Position::Arrived);
         let cordoned =
             cordoned.map(|node| Wait::new(Reason::Unhealthy, format!("node {} is cordoned", node.name_any())));
         let survey = self.nodes.survey(position, &control_plane, to, last_move);
@@ -204,12 +237,22 @@ impl Observation for View {
 
     fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
         let step = match Role::IN_ORDER.into_iter().find_map(|role| self.step(role, goal.to)) {
-            Some(Step::Open(write)) => nodes::open_or_release(write, goal),
+            Some(Step::Open(write)) => match (nodes::open_or_release(write, goal), self.leftover(goal.to)) {
+                (step, None) => step,
+                (step, Some(job)) => {
+                    let delete = Write::delete(job, format!("delete the failed Job {}", job.name_any()));
+                    if matches!(step, Step::Open(_)) { Step::Prepare(delete) } else { Step::Write(delete) }
+                }
+            },
             Some(step) => step,
-            None if self.nodes.0.is_empty() => Step::working("it has no nodes"),
+            None if self.nodes.all.is_empty() => Step::working("it has no nodes"),
             None => Step::done(self.nodes.parts()),
         };
         (step, self.nodes.progress(goal.to))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.nodes.left_out.clone()
     }
 
     /// Left standing, a Plan would try again at any hour, and move each node that joins. But its Jobs end with it.

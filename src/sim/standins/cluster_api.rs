@@ -4,10 +4,13 @@ use kube::Client;
 use serde_json::{Value, json};
 
 use super::nodes;
-use crate::sim::{
-    Faults,
-    kinds::{self, Kind},
-    remote::{Reconcile, Remote, name, set_condition, text},
+use crate::{
+    domain::names::short_hash,
+    sim::{
+        Faults,
+        kinds::{self, Kind},
+        remote::{Reconcile, Remote, name, set_condition, text},
+    },
 };
 
 /// Of the Cluster. Each child is named after its node.
@@ -18,6 +21,8 @@ pub struct ClusterApi {
     pub clusters: Remote,
     pub control_planes: Remote,
     pub deployments: Remote,
+    pub pools: Remote,
+    pub machines: Remote,
     pub nodes: Remote,
     namespace: String,
     is_v1beta1: bool,
@@ -29,14 +34,24 @@ fn wanted(child: &Value) -> &str {
 
 impl ClusterApi {
     /// `kinds` are as in [`kinds::CLUSTER_API`].
-    pub fn new(management: &Client, namespace: &str, kinds: [&'static Kind; 3], member: &Client) -> Self {
-        let [clusters, control_planes, deployments] = kinds.map(|kind| Remote::new(management, kind, namespace));
+    pub fn new(management: &Client, namespace: &str, kinds: [&'static Kind; 5], member: &Client) -> Self {
+        let [clusters, control_planes, deployments, pools, machines] =
+            kinds.map(|kind| Remote::new(management, kind, namespace));
         let (nodes, is_v1beta1) = (Remote::new(member, kinds::NODE, ""), kinds[0].api_version.ends_with("v1beta1"));
-        Self { clusters, control_planes, deployments, nodes, namespace: namespace.to_owned(), is_v1beta1 }
+        Self {
+            clusters,
+            control_planes,
+            deployments,
+            pools,
+            machines,
+            nodes,
+            namespace: namespace.to_owned(),
+            is_v1beta1,
+        }
     }
 
-    pub fn watched(&self) -> [Remote; 3] {
-        [&self.clusters, &self.control_planes, &self.deployments].map(Remote::clone)
+    pub fn watched(&self) -> [Remote; 4] {
+        [&self.clusters, &self.control_planes, &self.deployments, &self.pools].map(Remote::clone)
     }
 
     fn reference(&self, group: &str, kind: &str, name: &str) -> Value {
@@ -74,47 +89,104 @@ impl ClusterApi {
         Ok(())
     }
 
-    /// True if it took a step. With an unsigned version, the machine's image is pinned and its kubelet stays.
-    async fn roll(&self, remote: &Remote, child: &Value, faults: &Faults) -> kube::Result<bool> {
-        let (version, is_control_plane) = (wanted(child), name(child) == nodes::SERVER);
-        let is_seen = child["status"]["observedGeneration"] == child["metadata"]["generation"];
-        let has_failed = is_control_plane && faults.crashing.contains(version);
-        let is_done = is_seen && !has_failed && !faults.hanging.contains(version);
-        if is_done
-            && !faults.unsigned.contains(version)
-            && nodes::version(&self.nodes.get(name(child)).await?) != version
-        {
-            nodes::set_version(&self.nodes, name(child), version).await?;
-        }
+    /// Adds a MachinePool with one node of the same name.
+    pub async fn add_pool(&self, pool: &str, version: &str) -> kube::Result<()> {
+        self.nodes.create(pool, json!({"status": nodes::status(version)})).await?;
+        let spec = json!({"clusterName": NAME, "replicas": 1, "template": {"spec": {"version": version}}});
+        self.pools
+            .create(pool, json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": NAME}}, "spec": spec}))
+            .await
+    }
+
+    fn counts(&self, all: usize) -> Value {
         let current = if self.is_v1beta1 { "updatedReplicas" } else { "upToDateReplicas" };
-        let mut status = json!({
-            "observedGeneration": child["metadata"]["generation"],
-            "replicas": if is_done { 1 } else { 2 }, "readyReplicas": 1, current: 1,
-        });
-        if is_control_plane && is_done {
+        json!({"replicas": all, "readyReplicas": 1, current: 1})
+    }
+
+    /// With an unsigned version, the machine's image is pinned and its kubelet stays. True if it has moved.
+    async fn move_kubelet(&self, node: &str, version: &str, faults: &Faults) -> kube::Result<bool> {
+        let moves = !faults.unsigned.contains(version) && nodes::version(&self.nodes.get(node).await?) != version;
+        if moves {
+            nodes::set_version(&self.nodes, node, version).await?;
+        }
+        Ok(moves)
+    }
+
+    /// A pool calls all its replicas up to date, whatever they run.
+    async fn roll_pool(&self, pool: &Value, faults: &Faults) -> kube::Result<bool> {
+        let mut status = self.counts(1);
+        status["observedGeneration"] = pool["metadata"]["generation"].clone();
+        status["nodeRefs"] = json!([{"name": name(pool)}]);
+        if self.pools.set_status(pool, status).await? {
+            return Ok(true);
+        }
+        Ok(!faults.hanging.contains(name(pool)) && self.move_kubelet(name(pool), wanted(pool), faults).await?)
+    }
+
+    /// One step in replacing the child's Machine. True if it took one.
+    async fn roll(&self, remote: &Remote, child: &Value, faults: &Faults) -> kube::Result<bool> {
+        // The first status about a new spec still has the counts of the old one.
+        if remote.set_status(child, json!({"observedGeneration": child["metadata"]["generation"]})).await? {
+            return Ok(true);
+        }
+        let (node, version) = (name(child), wanted(child));
+        let mut own = self.machines.list().await?;
+        own.retain(|machine| name(machine).starts_with(node));
+        let Some(new) = own.iter().find(|machine| wanted(machine) == version) else {
+            let role = if node == nodes::SERVER { "control-plane" } else { "deployment-name" };
+            let labels = json!({"cluster.x-k8s.io/cluster-name": NAME, format!("cluster.x-k8s.io/{role}"): node});
+            let infrastructure = self.reference("infrastructure", "DockerMachine", node);
+            let spec = json!({"clusterName": NAME, "version": version, "bootstrap": {"dataSecretName": NAME}, "infrastructureRef": infrastructure});
+            self.machines
+                .create(
+                    &format!("{node}-{}", short_hash(version)),
+                    json!({"metadata": {"labels": labels}, "spec": spec}),
+                )
+                .await?;
+            remote.set_status(child, self.counts(own.len() + 1)).await?;
+            return Ok(true);
+        };
+        // Only the Machine tells of its failure.
+        if faults.crashing.contains(version) {
+            let failure = json!({"failureMessage": "no image for this version"});
+            let status = if self.is_v1beta1 { failure } else { json!({"deprecated": {"v1beta1": failure}}) };
+            return self.machines.set_status(new, status).await;
+        }
+        if faults.hanging.contains(version) || faults.hanging.contains(node) {
+            return Ok(false);
+        }
+        let mut moved = self.move_kubelet(node, version, faults).await?;
+        moved |= self.machines.set_status(new, json!({"nodeRef": {"name": node}})).await?;
+        for old in own.iter().filter(|machine| wanted(machine) != version) {
+            self.machines.delete(name(old)).await?;
+        }
+        let mut status = self.counts(1);
+        if node == nodes::SERVER {
             status["version"] = version.into();
         }
-        if has_failed {
-            let failure = json!({"failureMessage": "the new machine cannot join"});
-            json_patch::merge(
-                &mut status,
-                &if self.is_v1beta1 { failure } else { json!({"deprecated": {"v1beta1": failure}}) },
-            );
-        }
-        remote.set_status(child, status).await
+        Ok(remote.set_status(child, status).await? || moved)
     }
 }
 
 impl Reconcile for ClusterApi {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
         let (cluster, control_plane) = (self.clusters.get(NAME).await?, self.control_planes.get(nodes::SERVER).await?);
-        if cluster.is_null() || cluster["spec"]["paused"] == true {
+        if cluster.is_null() {
             return Ok(false);
+        }
+        // `observedGeneration` stays behind for the whole pause.
+        if cluster["spec"]["paused"] == true {
+            let mut status = json!({"conditions": cluster["status"]["conditions"]});
+            set_condition(&mut status, "TopologyReconciled", false, "Paused", "the Cluster is paused");
+            return self.clusters.set_status(&cluster, status).await;
         }
         let mut moved = self.roll(&self.control_planes, &control_plane, faults).await?;
         let deployments = self.deployments.list().await?;
         for deployment in &deployments {
             moved |= self.roll(&self.deployments, deployment, faults).await?;
+        }
+        for pool in self.pools.list().await? {
+            moved |= self.roll_pool(&pool, faults).await?;
         }
         let mut status = json!({"observedGeneration": cluster["metadata"]["generation"]});
         if let Some(version) = cluster["spec"]["topology"]["version"].as_str() {

@@ -14,23 +14,28 @@ impl Reconcile for Flux {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
         let mut moved = false;
         for release in self.0.list().await? {
-            let (wanted, mut status) = (text(&release["spec"]["chart"]["spec"]["version"]), release["status"].clone());
-            let is_seen = status["observedGeneration"] == release["metadata"]["generation"];
+            let (chart, mut status) = (&release["spec"]["chart"]["spec"], release["status"].clone());
+            let (wanted, generation) = (text(&chart["version"]), &release["metadata"]["generation"]);
+            let [asked_at, reset_at] = ["requestedAt", "resetAt"]
+                .map(|key| &release["metadata"]["annotations"][format!("reconcile.fluxcd.io/{key}")]);
+            let is_reset = reset_at == asked_at && *reset_at != status["lastHandledResetAt"];
+            let is_seen = status["observedGeneration"] == *generation && !is_reset;
+            // Once it has used up its retries, only a new spec or a reset makes it try again.
+            if is_seen && is_true(&status, "Stalled") {
+                continue;
+            }
             let is_working = !is_seen || (faults.hanging.contains(wanted) && !is_true(&status, "Ready"));
             let has_failed = !is_working && faults.crashing.contains(wanted);
-            json_patch::merge(&mut status, &json!({"observedGeneration": release["metadata"]["generation"]}));
+            json_patch::merge(&mut status, &json!({"observedGeneration": generation, "lastHandledResetAt": reset_at}));
             if !is_working && !has_failed {
-                status["history"] = json!([{"chartVersion": wanted, "status": "deployed"}]);
+                // A chart that is packaged again with its values files gets a generation as build metadata.
+                let build = if chart["valuesFiles"].is_null() { String::new() } else { format!("+{generation}") };
+                status["history"] = json!([{"chartVersion": format!("{wanted}{build}"), "status": "deployed"}]);
             }
             set_condition(&mut status, "Reconciling", is_working, "Progressing", "");
             set_condition(&mut status, "Stalled", has_failed, "RetriesExceeded", "");
-            set_condition(
-                &mut status,
-                "Ready",
-                !is_working && !has_failed,
-                "Checked",
-                if has_failed { "the upgrade timed out" } else { "" },
-            );
+            let message = if has_failed { "the upgrade timed out" } else { "" };
+            set_condition(&mut status, "Ready", !is_working && !has_failed, "Checked", message);
             moved |= self.0.set_status(&release, status).await?;
         }
         Ok(moved)

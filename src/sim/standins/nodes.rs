@@ -24,7 +24,8 @@ pub fn is_server(node: &Value) -> bool {
 
 pub async fn install(nodes: &Remote, version: &str, annotations: Value) -> kube::Result<()> {
     for name in [SERVER].into_iter().chain(AGENTS) {
-        let labels = if name == SERVER { json!({CONTROL_PLANE: "true"}) } else { json!({}) };
+        let mut labels = if name == SERVER { json!({CONTROL_PLANE: "true"}) } else { json!({}) };
+        labels["kubernetes.io/hostname"] = name.into();
         nodes
             .create(
                 name,

@@ -95,6 +95,18 @@ impl OpenShift {
 /// Accepts or refuses a request. As in a real cluster, a refused one is tried again for as long as it stands.
 fn consider(asked: &Value, status: &mut Value, obstacle: Option<String>, faults: &Faults) {
     let current = text(&status["desired"]["version"]).to_owned();
+    // It applies a release from the moment that it has loaded it, and only then moves `desired`. If the request is
+    // gone by then, it applies the old release over that.
+    let loaded = items(&status["conditions"]).find(|it| it["type"] == "ReleaseAccepted" && it["status"] == "True");
+    let quoted = loaded.map(|it| text(&it["message"]).split('"').map(String::from).collect::<Vec<_>>());
+    if let Some([_, version, _, image, ..]) = quoted.as_deref().filter(|words| words.get(1) != Some(&current)) {
+        begin(status, version, image);
+        if asked["version"] != **version {
+            begin(status, &current, &graph::image(&current));
+            set_condition(status, "ReleaseAccepted", true, "PayloadLoaded", &format!("version={current:?}"));
+        }
+        return;
+    }
     let wanted = Some(text(&asked["version"])).filter(|version| !version.is_empty()).unwrap_or(&current);
     let is_offered = items(&status["availableUpdates"]).any(|release| release["version"] == wanted);
     let is_invalid = wanted != current && text(&asked["image"]).is_empty() && !is_offered;
@@ -126,9 +138,10 @@ fn consider(asked: &Value, status: &mut Value, obstacle: Option<String>, faults:
         reason,
         &format!("version={wanted:?} image={image:?}: {why}"),
     );
-    if refusal.is_none() && wanted != current {
-        let entry = json!({"state": "Partial", "version": wanted, "image": image, "startedTime": now(), "completionTime": null, "verified": true});
-        status["history"] = [&entry].into_iter().chain(items(&status["history"])).cloned().collect();
-        status["desired"] = json!({"version": wanted, "image": image, "channels": graph::channels(wanted)});
-    }
+}
+
+fn begin(status: &mut Value, version: &str, image: &str) {
+    let entry = json!({"state": "Partial", "version": version, "image": image, "startedTime": now(), "completionTime": null, "verified": true});
+    status["history"] = [&entry].into_iter().chain(items(&status["history"])).cloned().collect();
+    status["desired"] = json!({"version": version, "image": image, "channels": graph::channels(version)});
 }
