@@ -71,14 +71,14 @@ async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
 
 #[tokio::test]
 async fn the_default_is_one_daemon_on_a_claim() {
-    let objects = render("retention=30d").await;
+    let objects = render("retention=30d,execPlugins={aws eks get-token}").await;
     let spec = &objects["StatefulSet"]["spec"];
     assert_eq!(spec["replicas"], 1);
     assert_eq!(spec["volumeClaimTemplates"][0]["metadata"]["name"], "state");
     assert!(spec["template"]["spec"]["affinity"].is_null());
     assert!(objects["Deployment"].is_null() && objects["PodDisruptionBudget"].is_null());
     let settings = text(&objects["ConfigMap"]["data"]["settings.toml"]);
-    assert_mentions(settings, &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#]);
+    assert_mentions(settings, &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#, r#"exec_plugins = ["aws eks get-token"]"#]);
 }
 
 #[tokio::test]

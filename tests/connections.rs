@@ -1,20 +1,11 @@
 //! The ways in which a kubeconfig leads to a cluster.
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    sync::{Arc, Mutex},
-};
+use std::{fs, os::unix::fs::PermissionsExt};
 
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
 
 use crate::support::{
-    Task, assert_mentions,
+    assert_mentions,
     lab::{Lab, rollout, standing, upgrade},
     member::{Backend, Member},
     plane::{ADMIN_TOKEN, kubeconfig},
@@ -90,14 +81,6 @@ async fn credentials_are_fetched_again_after_a_401_or_an_expiry_and_never_shown(
 }
 
 #[tokio::test]
-async fn a_server_with_an_unknown_certificate_is_not_trusted() {
-    let mut member = up_to_date().await;
-    member.cluster["certificate-authority-data"] =
-        Backend::B.plane().await.cluster()["certificate-authority-data"].take();
-    assert_mentions(&upgrade(&lab_for(&member).once(3).await, "one")["message"], &["certificate"]);
-}
-
-#[tokio::test]
 async fn a_context_may_be_spread_over_the_files_of_kubeconfig() {
     let member = up_to_date().await;
     let mut lab = Lab::empty();
@@ -111,26 +94,4 @@ async fn a_context_may_be_spread_over_the_files_of_kubeconfig() {
         json!({"clusters": [cluster], "rollouts": [rollout("1.0.0", json!({"deferAfter": "0s"}))]}).to_string(),
     );
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
-}
-
-#[tokio::test]
-async fn a_proxy_is_used() {
-    let mut member = up_to_date().await;
-    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Backend::A.plane().await.port);
-    member.cluster["proxy-url"] = json!(format!("http://{}", listener.local_addr().unwrap()));
-    let asked = Arc::new(Mutex::new(String::new()));
-    let notes = asked.clone();
-    let _proxy = Task::spawn(async move {
-        let mut tunnels = JoinSet::new();
-        while let Ok((socket, _)) = listener.accept().await {
-            let (mut client, mut head) = (BufReader::new(socket), String::new());
-            while client.read_line(&mut head).await.unwrap() > 2 {}
-            *notes.lock().unwrap() = head;
-            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-            let mut server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-            tunnels.spawn(async move { copy_bidirectional(&mut client, &mut server).await });
-        }
-    });
-    lab_for(&member).once(0).await;
-    assert_mentions(asked.lock().unwrap(), &[&format!("CONNECT 127.0.0.1:{port}")]);
 }

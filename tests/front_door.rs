@@ -5,14 +5,14 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
 };
 
 use crate::support::{
-    PATIENCE, Task, assert_mentions,
+    PATIENCE, assert_mentions,
     lab::{Lab, rollout, upgrade, web},
     member::{Backend, Member},
-    plane, until,
+    plane, server::Server, until,
 };
 
 /// All that comes back until the daemon hangs up.
@@ -81,18 +81,12 @@ async fn no_credential_is_in_a_log_an_answer_a_metric_or_the_store() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let mut lab = Lab::empty();
     ["one", "echo", "plugin", "proxy", "broken"].into_iter().for_each(|name| lab.add(name, &member));
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let echo = listener.local_addr().unwrap();
-    let _echo = Task::spawn(async move {
-        while let Ok((mut socket, _)) = listener.accept().await {
-            let mut request = Vec::new();
-            socket.read_buf(&mut request).await.ok();
-            let body = String::from_utf8_lossy(&request).replace("Bearer", "");
-            let answer =
-                format!("HTTP/1.1 502 No\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-            socket.write_all(answer.as_bytes()).await.ok();
-        }
-    });
+    let echo = Server::start(true, |request| {
+        let quoted = request.headers()["authorization"].to_str().unwrap().replace("Bearer", "authorization: ");
+        std::future::ready(http::Response::builder().status(502).body(quoted).unwrap())
+    })
+    .await;
+    lab.write("echo.crt", &echo.authority);
     let printed = json!({"status": {"token": "hush-printed"}});
     lab.write(
         "plugin",
@@ -103,11 +97,11 @@ async fn no_credential_is_in_a_log_an_answer_a_metric_or_the_store() {
     fs::set_permissions(lab.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
     let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": lab.path("plugin"), "env": [{"name": "KEY", "value": "hush-variable"}]});
     for (name, cluster, user) in [
-        ("echo", json!({"server": format!("http://{echo}")}), json!({"token": "hush-echoed"})),
+        ("echo", json!({"server": echo.url, "certificate-authority": "echo.crt"}), json!({"token": "hush-echoed"})),
         ("plugin", member.cluster.clone(), json!({"exec": plugin})),
         (
             "proxy",
-            json!({"server": member.cluster["server"], "proxy-url": format!("ftp://me:hush-proxy@{echo}")}),
+            json!({"server": member.cluster["server"], "proxy-url": echo.url.replace("https://", "ftp://me:hush-proxy@")}),
             json!({}),
         ),
         ("broken", member.cluster.clone(), json!({"client-key-data": "hush-key", "client-certificate-data": "AAAA"})),

@@ -1,5 +1,6 @@
 //! Every test here runs the built binary, against servers that it has started itself. `tests/run` fetches them.
 
+mod admission;
 mod api;
 mod calendar;
 mod campaign;
@@ -17,6 +18,8 @@ mod front_door;
 mod frugality;
 mod golden;
 mod guards;
+mod images;
+mod kubeconfigs;
 mod kubernetes;
 mod ladders;
 mod metrics;
@@ -30,6 +33,7 @@ mod preflight;
 mod replicas;
 mod rolling;
 mod selectors;
+mod services;
 mod simulator;
 mod slow;
 mod state;

@@ -159,3 +159,34 @@ async fn a_url_without_its_scheme_in_a_settings_file_makes_no_folder() {
     assert!(refused.code == 2 && !refused.stderr.contains("hush"), "{}", refused.stderr);
     assert_mentions(refused.stderr, &["give a folder, or a URL"]);
 }
+
+#[tokio::test]
+async fn behind_pgbouncer_two_daemons_migrate_together_and_fail_over() {
+    let (member, pool) = (Member::running(Backend::A, "one", "1.0.0").await, Database::create().await.pool().await);
+    member.hang("1.1.0");
+    let (pods, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
+    let (first, second) = tokio::join!(replica(&lab, &pool.url, &[]), replica(&lab, &pool.url, &[]));
+    member.has_a_pod_on("1.1.0").await;
+    let (leader, standby) = if first.leads().await { (first, second) } else { (second, first) };
+    assert!(!standby.leads().await);
+    leader.kill().await;
+    member.release();
+    standby.sees("one", "Upgraded").await;
+    assert_eq!(pods.seen().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
+    for command in ["history", "state export"] {
+        let finished = lab.run(&[command.split(' ').collect(), vec!["--state", &pool.url]].concat()).await;
+        assert!(finished.code == 0 && finished.stdout.contains("1.1.0"), "{}", finished.stderr);
+    }
+}
+
+#[tokio::test]
+async fn an_authority_is_checked_under_sslmode_require_too() {
+    let (database, lab) = (Database::create().await, Lab::empty());
+    lab.write("fleet.yaml", "clusters: []\nrollouts: []");
+    let url = database.url().replace("verify-full", "require");
+    lab.write("other.crt", crate::support::server::tls().1);
+    let wrong = format!("{}sslrootcert={}", url.split("sslrootcert=").next().unwrap(), lab.path("other.crt").display());
+    let refused = lab.run(&["status", "--state", &wrong]).await;
+    assert_mentions(refused.stderr, &["certificate"]);
+    assert!(!lab.run(&["status", "--state", &url]).await.stderr.contains("certificate"));
+}

@@ -26,6 +26,14 @@ pub fn workload(name: &str, version: &str, daemon_of: Option<&str>) -> Value {
     workload
 }
 
+/// Three nodes for the DaemonSets of this member alone.
+pub async fn add_nodes(member: &Member) {
+    for node in 0..3 {
+        let labelled = json!({"metadata": {"labels": {"of": member.namespace}}});
+        member.remote(kinds::NODE).create(&format!("{}-{node}", member.namespace), labelled).await.unwrap();
+    }
+}
+
 impl<const IS_DAEMON: bool> Fixture for Rolling<IS_DAEMON> {
     const FROM: &str = "1.0.0";
     const TO: &str = "1.1.0";
@@ -37,9 +45,8 @@ impl<const IS_DAEMON: bool> Fixture for Rolling<IS_DAEMON> {
     }
 
     async fn install(member: &Member, version: &str) {
-        for node in (0..3).filter(|_| IS_DAEMON) {
-            let labelled = json!({"metadata": {"labels": {"of": member.namespace}}});
-            member.remote(kinds::NODE).create(&format!("{}-{node}", member.namespace), labelled).await.unwrap();
+        if IS_DAEMON {
+            add_nodes(member).await;
         }
         let (path, count) = if IS_DAEMON {
             ("apis/apps/v1/daemonsets", "numberAvailable")

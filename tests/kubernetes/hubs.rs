@@ -130,3 +130,28 @@ async fn a_secrets_exec_plugin_runs_only_if_the_settings_allow_it() {
     assert_eq!((standing(&upgrade(&plan, "one")), lab.read("plugin.ran")), ("UpToDate".into(), "eu\n".into()));
     assert_mentions(&upgrade(&plan, "two")["message"], &["LD_PRELOAD"]);
 }
+
+#[tokio::test]
+async fn argo_cds_secrets_for_aks_and_eks_work_and_a_plugin_wins_over_a_token() {
+    let (hub, member) = (Member::empty(Backend::Bare, "hub").await, Member::running(Backend::A, "one", "1.1.0").await);
+    let lab = argo_lab(&hub);
+    let plugin = lab.path("plugin");
+    lab.write("plugin", format!("#!/bin/sh\necho '{}'\n", json!({"status": {"token": DAEMON_TOKEN}})));
+    std::fs::set_permissions(&plugin, std::fs::Permissions::from_mode(0o700)).unwrap();
+    lab.write("settings.toml", format!("exec_plugins = [{plugin:?}]"));
+    let azure = "AAD_ENVIRONMENT_NAME AZURE_TENANT_ID AAD_LOGIN_METHOD";
+    for (names, authority, expected) in [
+        (format!("{azure} AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE"), Some("https://login.microsoftonline.com/"), "UpToDate"),
+        (format!("{azure} AAD_SERVICE_PRINCIPAL_CLIENT_ID AAD_SERVICE_PRINCIPAL_CLIENT_SECRET"), None, "UpToDate"),
+        ("AWS_REGION AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN".into(), None, "UpToDate"),
+        ("AZURE_FEDERATED_TOKEN_FILE".into(), Some("https://example.com"), "Pending Unreachable"),
+    ] {
+        let mut env: Value = names.split(' ').map(|name| (name, "made-up")).collect();
+        json_patch::merge(&mut env, &json!({"AZURE_AUTHORITY_HOST": authority}));
+        let exec = json!({"command": plugin, "env": env, "apiVersion": "client.authentication.k8s.io/v1beta1"});
+        register(&hub, "one", &member, json!({"execProviderConfig": exec, "bearerToken": "expired"})).await;
+        let plan = lab.json(&["plan", "--settings", "settings.toml"], 0).await;
+        assert_eq!(standing(&upgrade(&plan, "one")), expected, "{names}");
+        hub.kubectl(&["delete", "secret", "cluster-one"], "").await;
+    }
+}

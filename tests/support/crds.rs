@@ -122,6 +122,7 @@ async fn clear(client: &Client) {
         kinds::POD,
         kinds::BUDGET,
         kinds::JOB,
+        super::webhook::WEBHOOKS,
     ]) {
         for object in Remote::new(client, kind, "").list().await.unwrap() {
             let remote = Remote::new(client, kind, text(&object["metadata"]["namespace"]));

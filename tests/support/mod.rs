@@ -14,7 +14,9 @@ pub mod prometheus;
 pub mod receiver;
 pub mod replicas;
 pub mod router;
+pub mod server;
 pub mod tap;
+pub mod webhook;
 
 use std::{fmt::Debug, time::Duration};
 

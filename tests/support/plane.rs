@@ -49,15 +49,20 @@ fn words(text: &str) -> Vec<String> {
 
 impl Plane {
     pub async fn start(with_controllers: bool) -> Self {
-        Self::start_with("kube-apiserver", with_controllers).await
+        Self::start_with("kube-apiserver", with_controllers, "").await
+    }
+
+    /// With more flags for its API server, which win over the usual ones.
+    pub async fn with_flags(flags: &str) -> Self {
+        Self::start_with("kube-apiserver", false, flags).await
     }
 
     /// When the process in its folder's file `pid` ends, the one named in `program` takes its place.
     pub async fn replaceable(version: &str) -> Self {
-        Self::start_with(&format!("kube-apiserver-{version}"), false).await
+        Self::start_with(&format!("kube-apiserver-{version}"), false, "").await
     }
 
-    async fn start_with(program: &str, with_controllers: bool) -> Self {
+    async fn start_with(program: &str, with_controllers: bool, flags: &str) -> Self {
         fleetup::install_tls();
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
@@ -93,7 +98,7 @@ impl Plane {
              --endpoint-reconciler-type none --token-auth-file tokens.csv --authorization-mode RBAC
              --service-account-key-file accounts.pub --service-account-signing-key-file accounts.key
              --service-account-issuer https://127.0.0.1 --service-cluster-ip-range 10.96.0.0/24
-             --disable-admission-plugins ServiceAccount --audit-policy-file audit.json --audit-log-path audit.log"
+             --disable-admission-plugins ServiceAccount --audit-policy-file audit.json --audit-log-path audit.log {flags}"
         );
         write("program", &find(program).display().to_string());
         let supervise = r#"while test -e program; do "$(cat program)" "$@" & echo $! >pid; wait; sleep 0.1; done"#;

@@ -1,6 +1,6 @@
 //! A stand-in for OpenShift's router: TLS with a certificate of its own, a bearer token, and paths under `/api`.
 
-use std::{io, sync::Arc};
+use std::io;
 
 use http::{Request, Response, header::AUTHORIZATION};
 use http_body_util::{BodyExt, Full};
@@ -10,7 +10,6 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tokio_rustls::TlsAcceptor;
 
@@ -27,20 +26,8 @@ pub struct Router {
 
 impl Router {
     pub fn new() -> Self {
-        fleetup::install_tls();
-        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-        let tls = ServerConfig::builder_with_provider(rustls::crypto::CryptoProvider::get_default().unwrap().clone())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![identity.cert.der().clone()], key.into());
-        Self {
-            authority: identity.cert.pem(),
-            outage: watch::Sender::default(),
-            tls: Arc::new(tls.unwrap()).into(),
-            tasks: Vec::new(),
-        }
+        let (tls, authority) = super::server::tls();
+        Self { authority, outage: watch::Sender::default(), tls, tasks: Vec::new() }
     }
 
     /// Returns the host at which `upstream` can be reached.

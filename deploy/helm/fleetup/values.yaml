@@ -35,6 +35,7 @@ tls:
 probeInterval: 60s
 logFormat: json
 retention: 90d             # how long history is kept
+execPlugins: []            # those that a hub's Secrets may name, such as "aws eks get-token"
 
 # More than 1 needs PostgreSQL. One leads, and the others stand by.
 replicas: 1
@@ -43,7 +44,7 @@ replicas: 1
 postgres:
   url: {secret: "", key: url}             # postgres://user:password@host:5432/database, which must exist
   password: {secret: "", key: password}   # if the URL has none
-  ca: {secret: "", key: ca.crt}           # with it, sslmode is verify-full unless the URL says otherwise
+  ca: {secret: "", key: ca.crt}           # with it, sslmode is verify-full; `require` in the URL checks only the authority
 
 # The SQLite store. Its claim outlives the release. Kubernetes refuses later changes here; to grow it, edit the claim.
 persistence:

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 use http::{Method, Request, Response};
@@ -21,12 +22,13 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{judge::Judge, plot::Fault};
-use crate::support::Task;
+use crate::support::{Task, server};
 
 type Answer = Response<UnsyncBoxBody<Bytes, kube::Error>>;
 
 pub struct Saboteur {
-    pub url: String,
+    /// The `cluster` entry of a kubeconfig.
+    pub cluster: Value,
     shared: Arc<Shared>,
     _server: Task,
 }
@@ -52,7 +54,8 @@ fn refusal(code: u16) -> Answer {
 impl Saboteur {
     pub async fn start(index: usize, judge: Arc<Judge>, requests: watch::Sender<u64>, dice: Rng) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (url, (tls, authority)) = (format!("https://{}", listener.local_addr().unwrap()), server::tls());
+        let cluster = json!({"server": url, "certificate-authority-data": STANDARD.encode(authority)});
         let shared = Arc::new(Shared {
             index,
             judge,
@@ -72,10 +75,13 @@ impl Saboteur {
                     let answer = tokio::spawn(state.clone().answer(request));
                     async { answer.await.map_err(io::Error::other)? }
                 });
-                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+                let accepted = tls.accept(socket);
+                connections.spawn(async move {
+                    http1::Builder::new().serve_connection(TokioIo::new(accepted.await.ok()?), service).await.ok()
+                });
             }
         });
-        Self { url, shared, _server: server }
+        Self { cluster, shared, _server: server }
     }
 
     pub async fn misbehave(&self, fault: Fault, lasts: Duration) {
@@ -103,7 +109,8 @@ impl Shared {
             self.judge.fire(Fault::ExpiredToken);
             return Ok(refusal(401));
         }
-        let (path, is_write) = (head.uri.path().to_owned(), head.method != Method::GET);
+        let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun=All"));
+        let (path, is_write) = (head.uri.path().to_owned(), head.method != Method::GET && !is_dry_run);
         let is_delete = head.method == Method::DELETE;
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
         let (fault, die) = (*self.fault.borrow(), self.dice.lock().unwrap().usize(..4));
@@ -121,7 +128,7 @@ impl Shared {
             self.judge.fire(fault);
             return Ok(refusal(code));
         }
-        if head.method == Method::PATCH || path.ends_with("/eviction") {
+        if is_write && (head.method == Method::PATCH || path.ends_with("/eviction")) {
             self.judge.hear(self.index, who, &serde_json::from_slice(&body).unwrap()).await;
         }
         // The request waits in the server, and takes effect long after its client has given up.

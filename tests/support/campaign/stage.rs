@@ -58,7 +58,7 @@ pub fn furnish(judge: &Judge, saboteurs: &[Saboteur]) -> Lab {
             "apiVersion": "client.authentication.k8s.io/v1", "command": lab.path("plugin"), "args": [name],
             "env": [{"name": "LD_PRELOAD", "value": ""}],
         });
-        let config = plane::kubeconfig(name, &json!({"server": saboteur.url}), &json!({"exec": plugin}));
+        let config = plane::kubeconfig(name, &saboteur.cluster, &json!({"exec": plugin}));
         lab.write(&format!("{name}.kubeconfig"), config.to_string());
         lab.write(&format!("{name}.token"), "0");
     }

@@ -26,6 +26,7 @@ tls: {secret: fleetup-tls}
 probeInterval: 30s
 logFormat: text
 retention: 30d
+execPlugins: [aws eks get-token]
 
 persistence: {storageClass: fast, accessMode: ReadWriteOncePod, size: 10Gi}
 serviceAccount:

@@ -69,6 +69,9 @@ fleet = "fleet.yaml"
 state = "/var/lib/fleetup/state"
 {{- end }}
 retention = {{ .Values.retention | quote }}
+{{- with .Values.execPlugins }}
+exec_plugins = {{ toJson . }}
+{{- end }}
 listen = "0.0.0.0:9480"
 probe_interval = {{ .Values.probeInterval | quote }}
 log_format = {{ .Values.logFormat | quote }}

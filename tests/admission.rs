@@ -1,0 +1,157 @@
+//! Real admission webhooks on a real API server: they rewrite images, refuse pods and evictions, and go down.
+
+use fleetup::sim::{kinds, workload};
+use serde_json::json;
+
+use crate::{
+    images::{Cart, DRIVERS, digest},
+    support::{
+        assert_mentions,
+        lab::{Lab, rollout, standing, upgrade},
+        member::{Backend, Member},
+        until,
+        webhook::Webhook,
+    },
+};
+
+const TEMPLATES: [&str; 3] = ["statefulsets", "deployments", "daemonsets"];
+
+/// As a registry would have it: one for each minor.
+fn digest_of(image: &str) -> String {
+    digest(image.split('.').rev().nth(1).and_then(|minor| minor.chars().next()).unwrap())
+}
+
+fn pin(image: &str) -> String {
+    if image.contains('@') { image.into() } else { format!("{image}@{}", digest_of(image)) }
+}
+
+fn drop_tag(image: &str) -> String {
+    format!("shop/cart@{}", pin(image).split_once('@').unwrap().1)
+}
+
+fn mirror(image: &str) -> String {
+    format!("mirror/{}", image.trim_start_matches("mirror/"))
+}
+
+/// 1.1.0 crashes and is rolled back. Then 1.2.0 and 1.3.0 succeed.
+async fn goes_back_and_on(cart: &Cart, settings: serde_json::Value) {
+    cart.crash("1.1.0");
+    cart.crash(&digest('1'));
+    let (lab, before) = (cart.lab("1.1.0", settings, json!({"rollback": "auto"})), cart.images().await);
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RolledBack PodFaulty");
+    assert_eq!(cart.images().await, before);
+    for version in ["1.2.0", "1.3.0"] {
+        lab.amend(json!({"version": version}));
+        for _ in 0..2 {
+            let ended = upgrade(&lab.once(0).await, "one");
+            assert_eq!((standing(&ended), &ended["running"]), ("Upgraded".into(), &json!(version)));
+        }
+    }
+    assert_eq!(lab.attempts().await[1..][1], "1.2.0 1.3.0 succeeded");
+}
+
+async fn with_rewritten(resources: &[&str], rewrite: fn(&str) -> String, settings: serde_json::Value) {
+    for driver in DRIVERS {
+        let cart = Cart::absent(driver).await;
+        let _webhook = Webhook::rewriting(&cart.member, resources, rewrite).await;
+        cart.install(json!({"containers": [{"name": "cart", "image": "shop/cart:1.0.0"}]})).await;
+        goes_back_and_on(&cart, settings.clone()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_digest_that_admission_adds_to_the_template_is_what_was_written() {
+    with_rewritten(&TEMPLATES, pin, json!({})).await;
+}
+
+#[tokio::test]
+async fn so_is_a_digest_in_place_of_the_tag() {
+    with_rewritten(&TEMPLATES, drop_tag, json!({})).await;
+}
+
+#[tokio::test]
+async fn so_is_another_registry() {
+    with_rewritten(&TEMPLATES, mirror, json!({"repository": "shop/cart"})).await;
+}
+
+#[tokio::test]
+async fn pods_whose_images_show_no_version_are_told_apart_by_revision() {
+    with_rewritten(&["pods"], drop_tag, json!({})).await;
+}
+
+#[tokio::test]
+async fn admission_that_keeps_the_old_image_is_named_and_is_no_success() {
+    let cart = Cart::on("deployment", "shop/cart:1.0.0").await;
+    let _webhook = Webhook::rewriting(&cart.member, &TEMPLATES, |_| "shop/cart:1.0.0".into()).await;
+    let failed = upgrade(&cart.lab("1.1.0", json!({}), json!({})).once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed Reverted");
+    assert_mentions(&failed["message"], &["admission has changed"]);
+}
+
+#[tokio::test]
+async fn pods_that_admission_refuses_are_named_with_its_words() {
+    for driver in DRIVERS {
+        let cart = Cart::on(driver, "shop/cart:1.0.0").await;
+        let refuse = |pod: &mut serde_json::Value| match pod["spec"].to_string().contains("1.1.0") {
+            true => Err((403, "the image is not signed")),
+            false => Ok(()),
+        };
+        let _webhook = Webhook::start(&cart.member, &["pods"], refuse).await;
+        let lab = cart.lab("1.1.0", json!({}), json!({"progressDeadline": "5s"}));
+        lab.use_least_permissions(&cart.member).await;
+        let failed = upgrade(&lab.once(1).await, "one");
+        assert_mentions(&failed["message"], &["cannot create a pod", "the image is not signed"]);
+    }
+}
+
+#[tokio::test]
+async fn an_eviction_that_admission_would_refuse_holds_the_start() {
+    for code in [403, 429, 500] {
+        let member = Member::running(Backend::A, "one", "1.0.0").await;
+        member.patch("api/v1/pods/cart-0", json!({"metadata": {"labels": {"role": "leader"}}})).await;
+        let refuse = move |eviction: &mut serde_json::Value| match eviction["metadata"]["name"] == "cart-0" {
+            true => Err((code, "the leader stays")),
+            false => Ok(()),
+        };
+        let _webhook = Webhook::start(&member, &["pods/eviction"], refuse).await;
+        let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+        assert_mentions(lab.verdict().await, &["Unhealthy", "cart-0", "the leader stays"]);
+        lab.start(&[]).await.sees("one", "Pending Unhealthy").await;
+        member.assert_untouched().await;
+        assert_eq!(member.versions().await, ["1.0.0"; 3]);
+    }
+}
+
+#[tokio::test]
+async fn a_budget_in_sync_failed_holds_the_start_until_its_cause_is_gone() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "backup", "uid": "1", "controller": true});
+    let metadata = json!({"labels": {"app": "cart"}, "ownerReferences": [owner]});
+    let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "backup", "image": "backup:1"}]}});
+    member.remote(kinds::POD).create("backup", pod).await.unwrap();
+    member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let verdict = until(async || lab.verdict().await, |verdict| verdict.contains("SyncFailed")).await;
+    assert_mentions(verdict, &["DisruptionBudget", "jobs.batch"]);
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Pending DisruptionBudget").await;
+    member.assert_untouched().await;
+    member.remote(kinds::POD).delete("backup").await.unwrap();
+    daemon.sees("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_webhook_that_is_down_is_named_and_starts_one_attempt_once_it_is_back() {
+    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let webhook = Webhook::start(&member, &TEMPLATES, |_| Ok(())).await;
+    webhook.set_down(true);
+    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    let patches = async || daemon.metric("api_requests_total", &["\"patch\""]).await;
+    until(patches, |count| *count >= Some(4.0)).await;
+    assert_mentions(&daemon.sees("one", "Pending Unhealthy").await["message"], &["failed calling webhook"]);
+    assert_eq!(daemon.metric("api_requests_total", &["\"delete\""]).await, Some(1.0), "the Lease was taken once");
+    webhook.set_down(false);
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+}

@@ -1,0 +1,72 @@
+//! A small web server on loopback that answers as a test says.
+
+use std::{convert::Infallible, sync::Arc};
+
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    body::{Bytes, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+use serde_json::Value;
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_rustls::TlsAcceptor;
+
+use super::Task;
+
+/// An acceptor with a new certificate for 127.0.0.1, and that certificate in PEM.
+pub fn tls() -> (TlsAcceptor, String) {
+    fleetup::install_tls();
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key.into());
+    (Arc::new(config.unwrap()).into(), identity.cert.pem())
+}
+
+pub fn json_response(status: u16, body: &Value) -> Response<String> {
+    Response::builder().status(status).header("content-type", "application/json").body(body.to_string()).unwrap()
+}
+
+pub struct Server {
+    pub url: String,
+    /// In PEM. It is empty for plain HTTP.
+    pub authority: String,
+    _task: Task,
+}
+
+impl Server {
+    pub async fn start<F>(has_tls: bool, answer: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Response<String>> + Send + 'static,
+    {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("{}://{}", if has_tls { "https" } else { "http" }, listener.local_addr().unwrap());
+        let ((acceptor, authority), answer) = (has_tls.then(tls).unzip(), Arc::new(answer));
+        let task = Task::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                let (acceptor, answer) = (acceptor.clone(), answer.clone());
+                let service = service_fn(move |request: Request<Incoming>| {
+                    let answer = answer.clone();
+                    async move {
+                        let (head, body) = request.into_parts();
+                        let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+                        let response = answer(Request::from_parts(head, String::from_utf8_lossy(&body).into())).await;
+                        Ok::<_, Infallible>(response.map(|body| Full::new(Bytes::from(body))))
+                    }
+                });
+                connections.spawn(async move {
+                    let http = http1::Builder::new();
+                    match acceptor {
+                        Some(tls) => http.serve_connection(TokioIo::new(tls.accept(socket).await.ok()?), service).await.ok(),
+                        None => http.serve_connection(TokioIo::new(socket), service).await.ok(),
+                    }
+                });
+            }
+        });
+        Self { url, authority: authority.unwrap_or_default(), _task: task }
+    }
+}
