@@ -55,5 +55,5 @@ async fn an_upgrade_outlasts_the_death_of_a_real_api_server() {
     daemon.sees("one", "Upgraded").await;
     assert_eq!(member.versions().await, ["1.1.0"; 3]);
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
-    assert_eq!(daemon.metric("api_requests_total", &["evict", "\"ok\""]).await, Some(3.0));
+    assert_eq!(daemon.metric("api_requests_total", &["\"evict\"", "\"ok\""]).await, Some(3.0));
 }

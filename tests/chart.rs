@@ -78,7 +78,10 @@ async fn the_default_is_one_daemon_on_a_claim() {
     assert!(spec["template"]["spec"]["affinity"].is_null());
     assert!(objects["Deployment"].is_null() && objects["PodDisruptionBudget"].is_null());
     let settings = text(&objects["ConfigMap"]["data"]["settings.toml"]);
-    assert_mentions(settings, &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#, r#"exec_plugins = ["aws eks get-token"]"#]);
+    assert_mentions(
+        settings,
+        &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#, r#"exec_plugins = ["aws eks get-token"]"#],
+    );
 }
 
 #[tokio::test]

@@ -12,7 +12,9 @@ use crate::support::{
     PATIENCE, assert_mentions,
     lab::{Lab, rollout, upgrade, web},
     member::{Backend, Member},
-    plane, server::Server, until,
+    plane,
+    server::Server,
+    until,
 };
 
 /// All that comes back until the daemon hangs up.

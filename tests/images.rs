@@ -113,7 +113,10 @@ async fn a_variant_is_kept_by_tag_and_never_lost() {
     assert_mentions(lab.verdict().await, &["Invalid", "would lose that variant"]);
     lab.amend(json!({"driver": {"deployment": {"tag": "{{ to }}-alpine"}}}));
     lab.once(0).await;
-    assert_eq!((cart.images().await, lab.attempts().await), (vec!["shop/cart:1.2.4-alpine".into()], vec!["1.2.3 1.2.4 succeeded".into()]));
+    assert_eq!(
+        (cart.images().await, lab.attempts().await),
+        (vec!["shop/cart:1.2.4-alpine".into()], vec!["1.2.3 1.2.4 succeeded".into()])
+    );
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
     cart.lab("1.2.5-bookworm", json!({}), json!({})).once(0).await;
     assert_eq!(cart.images().await, ["shop/cart:1.2.5-bookworm"]);
@@ -126,7 +129,8 @@ async fn containers_that_share_the_image_move_and_go_back_together() {
         "containers": [container("cart", "shop/cart:1.0.0"), container("worker", "shop/cart:1.0.0")],
         "initContainers": [container("migrate", "shop/cart:1.0.0"), container("wait", "shop/tools:1.0.0")],
     });
-    let expected = |cart: &str, tools: &str| [vec![format!("shop/cart:{cart}"); 3], vec![format!("shop/tools:{tools}")]].concat();
+    let expected =
+        |cart: &str, tools: &str| [vec![format!("shop/cart:{cart}"); 3], vec![format!("shop/tools:{tools}")]].concat();
     for driver in DRIVERS {
         let cart = Cart::absent(driver).await;
         cart.install(pod.clone()).await;
@@ -166,7 +170,11 @@ async fn what_is_no_version_or_no_tag_is_refused() {
         ("1.33.x".to_owned(), json!({}), "stands for several versions"),
         ("^1.33".into(), json!({}), "is not a version"),
         ("1.1.0@sha256:abc".into(), json!({}), "64 hexadecimal digits"),
-        (format!("1.33.4@{}", digest('a')), json!({"driver": {"statefulSet": null, "command": {"upgrade": ["true"]}}}), "takes no digest"),
+        (
+            format!("1.33.4@{}", digest('a')),
+            json!({"driver": {"statefulSet": null, "command": {"upgrade": ["true"]}}}),
+            "takes no digest",
+        ),
         ("1.1.0".into(), set(json!({"tag": "alpine"})), "with the version in it"),
         ("1.1.0".into(), set(json!({"containers": []})), "each container once"),
         ("1.1.0".into(), set(json!({"containers": ["a"], "container": "a"})), "not both"),
@@ -183,14 +191,21 @@ async fn helm_is_named_and_its_next_upgrade_works_after_a_success_and_after_a_fa
         let cart = Cart::absent(driver).await;
         let lab = cart.lab("1.1.0", json!({}), json!({}));
         let image = "shop/cart:{{ .Values.tag }}";
-        let mut object = if kind == "Deployment" { rolling::workload("cart", "{{ .Values.tag }}", None) } else { workload::stateful_set("cart", image, 3) };
+        let mut object = if kind == "Deployment" {
+            rolling::workload("cart", "{{ .Values.tag }}", None)
+        } else {
+            workload::stateful_set("cart", image, 3)
+        };
         json_patch::merge(&mut object, &json!({"apiVersion": "apps/v1", "kind": kind}));
         std::fs::create_dir_all(lab.path("chart/templates")).unwrap();
         lab.write("chart/Chart.yaml", "{apiVersion: v2, name: shop, version: 1.0.0}");
         lab.write("chart/templates/cart.yaml", format!("{object:#}"));
         let helm = async |tag: &str| {
             let [chart, config] = ["chart", "one.kubeconfig"].map(|file| lab.path(file).display().to_string());
-            let line = format!("upgrade --install shop {chart} --kubeconfig {config} -n {} --set tag={tag}", cart.member.namespace);
+            let line = format!(
+                "upgrade --install shop {chart} --kubeconfig {config} -n {} --set tag={tag}",
+                cart.member.namespace
+            );
             crate::support::programs::output("helm", &line.split(' ').collect::<Vec<_>>(), "").await;
             assert_eq!(cart.images().await, [format!("shop/cart:{tag}")]);
         };

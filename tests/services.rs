@@ -24,8 +24,12 @@ async fn a_check_sends_its_headers_and_its_password_and_a_hint_is_no_warning() {
         let hint = "PromQL info: metric might not be a counter, name does not end in _total";
         let warning = if request.uri().query().unwrap().contains("partial") { "a store is down" } else { hint };
         let data = json!({"resultType": "vector", "result": [{"metric": {}, "value": [0, "1"]}]});
-        let is_known = has("x-scope-orgid", "one") && has("x-key", "hush-key") && has("authorization", "Basic bWU6aHVzaA==");
-        ready(json_response(if is_known { 200 } else { 401 }, &json!({"status": "success", "data": data, "warnings": [warning]})))
+        let is_known =
+            has("x-scope-orgid", "one") && has("x-key", "hush-key") && has("authorization", "Basic bWU6aHVzaA==");
+        ready(json_response(
+            if is_known { 200 } else { 401 },
+            &json!({"status": "success", "data": data, "warnings": [warning]}),
+        ))
     })
     .await;
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
@@ -34,14 +38,22 @@ async fn a_check_sends_its_headers_and_its_password_and_a_hint_is_no_warning() {
     lab.variables.push(("KEY", "hush-key".into()));
     let headers = json!({"X-Scope-OrgID": "{{ cluster.name }}", "X-Key": {"env": "KEY"}});
     let good = json!({"url": querier.url, "query": "errors", "max": 1, "headers": headers, "username": "me", "passwordFile": "password"});
-    for (change, expected) in [(json!({}), ""), (json!({"query": "partial"}), "a store is down"), (json!({"headers": null}), "401")] {
+    for (change, expected) in
+        [(json!({}), ""), (json!({"query": "partial"}), "a store is down"), (json!({"headers": null}), "401")]
+    {
         let mut check = good.clone();
         json_patch::merge(&mut check, &change);
         lab.ask_for(&[rollout("1.1.0", json!({"checks": [{"promql": check}]}))]);
         let verdict = lab.verdict().await;
-        assert!(verdict.contains(expected) && verdict.is_empty() == expected.is_empty() && !verdict.contains("hush"), "{verdict}");
+        assert!(
+            verdict.contains(expected) && verdict.is_empty() == expected.is_empty() && !verdict.contains("hush"),
+            "{verdict}"
+        );
     }
-    lab.ask_for(&[rollout("1.1.0", json!({"checks": [{"http": {"url": querier.url, "headers": {"Authorization": "x"}}}]}))]);
+    lab.ask_for(&[rollout(
+        "1.1.0",
+        json!({"checks": [{"http": {"url": querier.url, "headers": {"Authorization": "x"}}}]}),
+    )]);
     assert_mentions(lab.run(&["check"]).await.stderr, &["is a credential"]);
 }
 
@@ -80,7 +92,8 @@ async fn an_api_server_gets_the_pause_that_it_asks_for_and_the_credentials_are_k
     let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
     lab.write("ca.crt", &server.authority);
     let script = format!(r#"echo >>{}; echo '{{"status": {{"token": "any"}}}}'"#, lab.path("runs").display());
-    let user = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}});
+    let user =
+        json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}});
     let cluster = json!({"server": server.url, "certificate-authority": "ca.crt"});
     lab.write("one.kubeconfig", kubeconfig("one", &cluster, &user).to_string());
     let daemon = lab.start(&["--probe-interval", "200ms"]).await;

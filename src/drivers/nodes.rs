@@ -28,6 +28,7 @@ use crate::{
 
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub const OS: &str = "kubernetes.io/os";
+pub const VIRTUAL_LABELS: [(&str, &str); 2] = [("type", "virtual-kubelet"), ("liqo.io/type", "virtual-node")];
 
 custom_resource!(Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus });
 
@@ -53,9 +54,9 @@ impl Node {
 
     /// It stands for a service such as Azure Container Instances, and its version is that of its own program.
     fn is_virtual(&self) -> bool {
-        let has = |key: &str, value: &str| self.labels().get(key).is_some_and(|found| found == value);
+        let has = |(key, value): (&str, &str)| self.labels().get(key).is_some_and(|found| found == value);
         let is_tainted = self.spec.taints.iter().any(|taint| taint.key == "virtual-kubelet.io/provider");
-        is_tainted || has("type", "virtual-kubelet") || has("liqo.io/type", "virtual-node")
+        is_tainted || VIRTUAL_LABELS.into_iter().any(has)
     }
 
     pub fn is_windows(&self) -> bool {

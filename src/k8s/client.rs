@@ -222,8 +222,17 @@ impl Client {
         object: &str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
-        let doing = format!("{verb} {object}");
-        self.within(CALL_DEADLINE, verb, &doing, async { request.await.map_err(|error| ApiError::new(&doing, &error)) })
+        self.call_as(verb, &format!("{verb} {object}"), request).await
+    }
+
+    /// `verb` is for metrics, and `doing` for the error.
+    pub(super) async fn call_as<T>(
+        &self,
+        verb: &'static str,
+        doing: &str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        self.within(CALL_DEADLINE, verb, doing, async { request.await.map_err(|error| ApiError::new(doing, &error)) })
             .await
     }
 

@@ -233,7 +233,9 @@ impl Action {
                 let post_options = PostParams { dry_run, ..PostParams::default() };
                 let params = EvictParams { delete_options: Some(only(uid)), post_options };
                 let pods = Api::<Pod>::namespaced(client.kube(), namespace);
-                client.call("evict", &object, pods.evict(name, &params)).await?;
+                // A dry run must not be counted among evictions.
+                let verb = if dry_run { "dry_run_evict" } else { "evict" };
+                client.call_as(verb, &format!("evict {object}"), pods.evict(name, &params)).await?;
             }
             Self::Retract(params) => {
                 let params = DeleteParams { dry_run, ..DeleteParams::clone(params) };

@@ -25,7 +25,7 @@ pub enum ActorKind {
     Notifier,
 }
 
-const VERBS: [&str; 7] = ["get", "list", "create", "update", "patch", "delete", "evict"];
+const VERBS: [&str; 8] = ["get", "list", "create", "update", "patch", "delete", "evict", "dry_run_evict"];
 const OUTCOMES: [&str; 3] = ["ok", "refused", "unavailable"];
 
 /// Every actor and connection has a copy.

@@ -51,13 +51,17 @@ async fn fleetup_gets_in_where_kubectl_does_and_nowhere_else() {
     assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
     let folder = lab.path("");
     let (at, names) = (folder.display(), BTreeSet::from(SERVERS.map(|(name, ..)| name)));
-    let flags: Vec<_> = names.iter().map(|name| format!("--tls-sni-cert-key {at}{name}.crt,{at}{name}.key:{name}.test")).collect();
+    let flags: Vec<_> =
+        names.iter().map(|name| format!("--tls-sni-cert-key {at}{name}.crt,{at}{name}.key:{name}.test")).collect();
     let plane = Plane::with_flags(&format!("{} --client-ca-file {at}ca.crt", flags.join(" "))).await;
     workload::namespace(&plane.admin(), "shop").await.unwrap();
     let set = workload::stateful_set("cart", "shop/cart:1.0.0", 1);
     workload::create::<k8s_openapi::api::apps::v1::StatefulSet>(&plane.admin(), "shop", set).await.unwrap();
     let admin = kubeconfig("one", &plane.cluster(), &json!({"token": ADMIN_TOKEN})).to_string();
-    for command in ["create serviceaccount me", "create clusterrolebinding me --clusterrole cluster-admin --serviceaccount shop:me"] {
+    for command in [
+        "create serviceaccount me",
+        "create clusterrolebinding me --clusterrole cluster-admin --serviceaccount shop:me",
+    ] {
         kubectl(&lab, &admin, &format!("-n shop {command}")).await.unwrap();
     }
     let token = kubectl(&lab, &admin, "-n shop create token me").await.unwrap().trim().to_owned();
@@ -79,7 +83,10 @@ async fn fleetup_gets_in_where_kubectl_does_and_nowhere_else() {
         let ours = upgrade(&serde_json::from_str(&planned.stdout).unwrap_or(Value::Null), "one");
         if theirs.is_ok() != *gets_in || (ours["from"] == "1.0.0") != *gets_in || ours.is_null() {
             let theirs = theirs.map(drop);
-            differences.push(format!("{name:.200}: {gets_in}, but kubectl: {theirs:?}; fleetup: {} {}", ours["message"], planned.stderr));
+            differences.push(format!(
+                "{name:.200}: {gets_in}, but kubectl: {theirs:?}; fleetup: {} {}",
+                ours["message"], planned.stderr
+            ));
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
@@ -97,7 +104,10 @@ async fn a_bad_entry_hurts_only_its_own_cluster_and_is_named() {
     ];
     for (name, user, _) in &bad {
         config["users"].as_array_mut().unwrap().push(json!({"name": name, "user": user}));
-        config["contexts"].as_array_mut().unwrap().push(json!({"name": name, "context": {"cluster": "one", "user": name}}));
+        config["contexts"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": name, "context": {"cluster": "one", "user": name}}));
         clusters.push(json!({"name": name, "kubeconfig": "all", "labels": {"namespace": name}}));
     }
     let lab = Lab::empty();

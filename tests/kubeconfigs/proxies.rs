@@ -18,7 +18,11 @@ pub async fn start(port: u16) -> (String, Task) {
             tunnels.spawn(async move {
                 let mut client = BufReader::new(socket);
                 let is_socks = client.fill_buf().await.ok()?.first() == Some(&5);
-                if is_socks { socks(&mut client).await? } else { connect(&mut client).await? }
+                if is_socks {
+                    socks(&mut client).await?
+                } else {
+                    connect(&mut client).await?
+                }
                 copy_bidirectional(&mut client, &mut TcpStream::connect(("127.0.0.1", port)).await.ok()?).await.ok()
             });
         }

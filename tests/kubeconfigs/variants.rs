@@ -69,7 +69,8 @@ impl Variants<'_> {
             let patch = json!({"tls-server-name": format!("{server}.test"), "certificate-authority": file, "certificate-authority-data": null});
             self.with_cluster(patch, is_trusted);
         }
-        let (server, data) = (self.cluster["server"].as_str().unwrap().to_owned(), self.cluster["certificate-authority-data"].clone());
+        let (server, data) =
+            (self.cluster["server"].as_str().unwrap().to_owned(), self.cluster["certificate-authority-data"].clone());
         let authority = String::from_utf8(STANDARD.decode(data.as_str().unwrap()).unwrap()).unwrap();
         let lines: Vec<_> = data.as_str().unwrap().as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
         let bundle = format!("a comment\n{}{}{authority}", self.pem("user-rsa.key"), self.pem("expired-ca.crt"));
@@ -91,7 +92,10 @@ impl Variants<'_> {
             (json!({"server": server.replace("https", "HTTPS")}), true),
             (json!({"server": server.replace("https", "ftp")}), false),
             (json!({"tls-server-name": "no name"}), false),
-            (json!({"disable-compression": true, "unknown-key": 1, "extensions": [{"name": "a", "extension": {"b": 1}}]}), true),
+            (
+                json!({"disable-compression": true, "unknown-key": 1, "extensions": [{"name": "a", "extension": {"b": 1}}]}),
+                true,
+            ),
             (behind(format!("http://me:p%40ss@{proxy}")), true),
             (behind(format!("socks5://me:p%40ss@{proxy}")), true),
             (behind(format!("http://{proxy}")), false),
@@ -128,7 +132,10 @@ impl Variants<'_> {
             (json!({"token": ADMIN_TOKEN, "username": "me", "password": "mine"}), false),
             (json!({"token": ADMIN_TOKEN, "exec": null, "as": "", "client-certificate-data": ""}), true),
             (json!({"token": ADMIN_TOKEN, "as": "guest"}), false),
-            (json!({"token": ADMIN_TOKEN, "as": "guest", "as-uid": "1", "as-groups": ["system:masters"], "as-user-extra": {"a/b": ["c"]}}), true),
+            (
+                json!({"token": ADMIN_TOKEN, "as": "guest", "as-uid": "1", "as-groups": ["system:masters"], "as-user-extra": {"a/b": ["c"]}}),
+                true,
+            ),
             (json!({"token": ADMIN_TOKEN, "as-groups": ["system:masters"]}), false),
             (json!({"auth-provider": {"name": "gcp", "config": {"access-token": ADMIN_TOKEN}}}), false),
         ] {
@@ -138,14 +145,17 @@ impl Variants<'_> {
 
     pub fn plugins(&mut self) {
         const V1: &str = "client.authentication.k8s.io/v1";
-        let credential = |version: &str, status: Value| json!({"apiVersion": version, "kind": "ExecCredential", "status": status}).to_string();
+        let credential = |version: &str, status: Value| {
+            json!({"apiVersion": version, "kind": "ExecCredential", "status": status}).to_string()
+        };
         let plugin = |output: String, script: &str, more: Value| {
             let exec = json!({"apiVersion": V1, "interactiveMode": "Never", "command": "sh", "args": ["-c", format!("{script} printf %s \"$OUT\"")], "env": [{"name": "OUT", "value": output}]});
             json!({"exec": merged(exec, &more)})
         };
         let token = || credential(V1, json!({"token": ADMIN_TOKEN}));
         let beta = format!("{V1}beta1");
-        let certificate = json!({"clientCertificateData": self.pem("user-v1.crt"), "clientKeyData": self.pem("user-rsa.key")});
+        let certificate =
+            json!({"clientCertificateData": self.pem("user-v1.crt"), "clientKeyData": self.pem("user-rsa.key")});
         let in_yaml = format!("apiVersion: {V1}\nkind: ExecCredential\nstatus:\n  token: {ADMIN_TOKEN}\n");
         let needs_server = "case $KUBERNETES_EXEC_INFO in *127.0.0.1*) ;; *) exit 1;; esac;";
         for (user, gets_in) in [
@@ -157,7 +167,14 @@ impl Variants<'_> {
             (plugin(token(), needs_server, json!({"provideClusterInfo": true})), true),
             (plugin(token(), needs_server, json!({})), false),
             (plugin(token(), "", json!({"apiVersion": beta})), false),
-            (plugin(credential(&beta, json!({"token": ADMIN_TOKEN})), "", json!({"apiVersion": beta, "interactiveMode": null})), true),
+            (
+                plugin(
+                    credential(&beta, json!({"token": ADMIN_TOKEN})),
+                    "",
+                    json!({"apiVersion": beta, "interactiveMode": null}),
+                ),
+                true,
+            ),
             (plugin(token(), "", json!({"apiVersion": format!("{V1}alpha1")})), false),
             (plugin(credential(V1, certificate), "", json!({})), true),
             (plugin(credential(V1, json!({"token": format!("{ADMIN_TOKEN}\n")})), "", json!({})), false),
@@ -177,7 +194,10 @@ impl Variants<'_> {
             (json!({"refresh-token": "good"}), true),
             (json!({"refresh-token": "revoked"}), false),
         ] {
-            self.with_user(json!({"auth-provider": {"name": "oidc", "config": merged(config.clone(), &more)}}), gets_in);
+            self.with_user(
+                json!({"auth-provider": {"name": "oidc", "config": merged(config.clone(), &more)}}),
+                gets_in,
+            );
         }
     }
 
@@ -194,18 +214,30 @@ impl Variants<'_> {
              contexts:\n- name: *name\n  context: {{cluster: one, user: one}}\nusers:\n- name: one\n  user:\n    token: {ADMIN_TOKEN}\n"
         );
         for (name, text, gets_in) in [
-            ("a context with no cluster", with("contexts", json!({"name": "unused", "context": {"user": "one"}})), true),
+            (
+                "a context with no cluster",
+                with("contexts", json!({"name": "unused", "context": {"user": "one"}})),
+                true,
+            ),
             ("a context with no name", with("contexts", json!({"context": {"cluster": "one"}})), true),
             ("a null context", with("contexts", json!({"name": "unused", "context": null})), true),
             ("a null user", with("users", json!({"name": "unused", "user": null})), true),
-            ("a null config", with("users", json!({"name": "unused", "user": {"auth-provider": {"name": "gcp", "config": null}}})), true),
+            (
+                "a null config",
+                with("users", json!({"name": "unused", "user": {"auth-provider": {"name": "gcp", "config": null}}})),
+                true,
+            ),
             ("a cluster with no server", with("clusters", json!({"name": "unused", "cluster": {}})), true),
             ("no current context", merged(usual.clone(), &json!({"current-context": "gone"})).to_string(), true),
             ("no cluster", merged(usual.clone(), &json!({"clusters": []})).to_string(), false),
             ("YAML", yaml.clone(), true),
             ("a mark and CRLF", format!("\u{feff}---\n{yaml}").replace('\n', "\r\n"), true),
             ("a key twice", format!("users: []\n{yaml}"), true),
-            ("yes for true", yaml.replace(&format!("certificate-authority-data: {data}"), "insecure-skip-tls-verify: yes"), true),
+            (
+                "yes for true",
+                yaml.replace(&format!("certificate-authority-data: {data}"), "insecure-skip-tls-verify: yes"),
+                true,
+            ),
             ("a block's newline", yaml.replace("token: ", "token: |\n      "), false),
             ("cut short", yaml[..yaml.len() / 2].to_owned(), false),
         ] {

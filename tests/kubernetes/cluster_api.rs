@@ -1,16 +1,16 @@
 //! Cluster API v1beta1, in a management cluster that is not the member.
 
 use fleetup::sim::{
-    remote::operate,
+    remote::{now, operate},
     standins::{cluster_api::ClusterApi, nodes},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     conformance::kubernetes::kubelets,
     support::{
         assert_mentions, crds,
-        lab::{Lab, rollout, standing, upgrade},
+        lab::{Daemon, Lab, rollout, standing, upgrade},
         member::{Backend, Member},
         until,
     },
@@ -88,4 +88,79 @@ async fn mistakes_are_named_before_any_write() {
         lab.amend(json!({"driver": {"clusterApi": settings}}));
         assert_mentions(lab.verdict().await, &["Invalid", expected]);
     }
+}
+
+async fn says(daemon: &Daemon<'_>, words: &str) {
+    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains(words)).await;
+}
+
+fn version_of(child: Value) -> Value {
+    child["spec"]["template"]["spec"]["version"].clone()
+}
+
+#[tokio::test]
+async fn old_counts_under_a_new_generation_do_not_start_the_next_machine_deployment() {
+    let (hub, member, operator) = managed(false).await;
+    // The stand-in shows each status for a quarter of this.
+    member.inject(|faults| faults.pod_start_ms = 2400);
+    member.hang(nodes::AGENTS[0]);
+    let lab = lab(&hub, &member, "1.33.4");
+    let daemon = lab.start(&[]).await;
+    says(&daemon, "MachineDeployment agent-1 wants 1 machines: 2 exist").await;
+    assert_eq!(version_of(operator.deployments.get(nodes::AGENTS[1]).await.unwrap()), "v1.32.3");
+    member.inject(|faults| faults.pod_start_ms = 0);
+    member.release();
+    daemon.sees("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_machine_pool_is_done_only_once_its_kubelets_are() {
+    let (hub, member, operator) = managed(false).await;
+    for pool in ["pool-1", "pool-2"] {
+        operator.add_pool(pool, "v1.32.3").await.unwrap();
+    }
+    member.hang("pool-1");
+    let lab = lab(&hub, &member, "1.33.4");
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    says(&daemon, "in MachinePool pool-1, node pool-1 reports v1.32.3").await;
+    assert_eq!(version_of(operator.pools.get("pool-2").await.unwrap()), "v1.32.3");
+    member.release();
+    daemon.sees("one", "Upgraded").await;
+    assert_eq!(kubelets(&member).await.unwrap(), "v1.33.4");
+}
+
+#[tokio::test]
+async fn a_paused_cluster_on_the_version_is_up_to_date_and_another_names_its_pause() {
+    let (hub, member, operator) = managed(true).await;
+    operator.clusters.patch("main", json!({"spec": {"paused": true}})).await.unwrap();
+    let lab = lab(&hub, &member, "1.32.3");
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+    lab.amend(json!({"version": "1.33.4"}));
+    assert_eq!(lab.verdict().await, "Unhealthy: Cluster main is paused\n");
+}
+
+#[tokio::test]
+async fn a_failure_that_only_the_machine_tells_of_is_quoted() {
+    let (hub, member, _) = managed(true).await;
+    member.inject(|faults| faults.crashing.extend(["v1.33.4".into()]));
+    let failed = upgrade(&lab(&hub, &member, "1.33.4").once(1).await, "one");
+    assert_eq!(standing(&failed), "Failed OperatorFailed");
+    assert_mentions(&failed["message"], &["Machine server-1-", "no image for this version"]);
+}
+
+#[tokio::test]
+async fn a_reconcile_that_keeps_failing_runs_into_the_deadline() {
+    let (hub, member, operator) = managed(false).await;
+    member.stall(true);
+    let lab = lab(&hub, &member, "1.33.4");
+    lab.amend(json!({"progressDeadline": "2s"}));
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    let condition = json!({
+        "type": "ScalingUp", "status": "True", "reason": "ScalingUp", "message": "the template does not exist",
+        "observedGeneration": 2, "lastTransitionTime": now(),
+    });
+    operator.control_planes.patch_status(nodes::SERVER, json!({"v1beta2": {"conditions": [condition]}})).await.unwrap();
+    let failed = daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
+    assert_mentions(&failed["message"], &["the template does not exist"]);
 }

@@ -162,18 +162,3 @@ async fn a_minor_is_met_by_a_providers_build_and_a_missing_program_is_named() {
     assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["./absent", "cannot be run"]);
     assert_eq!(Cloud::running(&member).await.unwrap(), "v1.33.4-eks-49a6c0");
 }
-
-#[tokio::test]
-async fn each_recipe_is_a_valid_rollout() {
-    let (member, folder) = (Member::empty(Backend::Simulated, "one").await, "config/kubernetes");
-    for name in ["eks", "gke", "aks", "talos", "kubeadm"] {
-        let recipe =
-            std::fs::read_to_string(format!("{}/{folder}/{name}.yaml", crate::support::programs::ROOT)).unwrap();
-        let lab = Lab::new(&[&member], serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0].take());
-        lab.amend(json!({"selector": null}));
-        let labels = recipe.split("cluster.labels.").skip(1).filter_map(|rest| rest.split(' ').next());
-        lab.edit(|fleet| labels.for_each(|key| fleet["clusters"][0]["labels"][key] = "x".into()));
-        let checked = lab.json(&["check"], 0).await;
-        assert_eq!((&checked["rollouts"][0]["driver"], &checked["warnings"]), (&json!("command"), &json!([])));
-    }
-}

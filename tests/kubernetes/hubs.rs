@@ -141,7 +141,11 @@ async fn argo_cds_secrets_for_aks_and_eks_work_and_a_plugin_wins_over_a_token() 
     lab.write("settings.toml", format!("exec_plugins = [{plugin:?}]"));
     let azure = "AAD_ENVIRONMENT_NAME AZURE_TENANT_ID AAD_LOGIN_METHOD";
     for (names, authority, expected) in [
-        (format!("{azure} AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE"), Some("https://login.microsoftonline.com/"), "UpToDate"),
+        (
+            format!("{azure} AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE"),
+            Some("https://login.microsoftonline.com/"),
+            "UpToDate",
+        ),
         (format!("{azure} AAD_SERVICE_PRINCIPAL_CLIENT_ID AAD_SERVICE_PRINCIPAL_CLIENT_SECRET"), None, "UpToDate"),
         ("AWS_REGION AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN".into(), None, "UpToDate"),
         ("AZURE_FEDERATED_TOKEN_FILE".into(), Some("https://example.com"), "Pending Unreachable"),

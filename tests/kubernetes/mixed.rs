@@ -1,6 +1,5 @@
-//! One rollout for several distributions, and what is particular to k3s.
+//! One rollout for several distributions.
 
-use fleetup::sim::{kinds, standins::nodes};
 use serde_json::{Value, json};
 
 use crate::{
@@ -91,51 +90,4 @@ async fn mistakes_in_overrides_and_waivers_are_named() {
         assert_eq!(refused.code, 2, "{}", refused.stdout);
         assert_mentions(refused.stderr, &[expected]);
     }
-}
-
-#[tokio::test]
-async fn a_complete_plan_that_moved_no_node_is_no_success() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Simulated, K3s::FROM, json!({"progressDeadline": "2s"})).await;
-    member.inject(|faults| faults.unsigned.extend([K3s::TO.into()]));
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["is complete, but node server-1 reports"]);
-    assert_eq!(member.remote(kinds::PLAN).list().await.unwrap(), [Value::Null; 0]);
-}
-
-#[tokio::test]
-async fn a_failed_job_names_its_node_and_a_repair_goes_on_from_there() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({})).await;
-    nodes::set_version(&member.remote(kinds::NODE), nodes::SERVER, K3s::TO).await.unwrap();
-    K3s::make_faulty(&member);
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["node agent-1 failed", "left cordoned: agent-1"]);
-    member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-}
-
-#[tokio::test]
-async fn a_plan_that_misses_its_deadline_starts_no_other_node_and_goes_when_its_job_ends() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({"progressDeadline": "2s"})).await;
-    member.hang(K3s::TO);
-    let (daemon, plans) = (lab.start(&[]).await, member.remote(kinds::PLAN));
-    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
-    assert_mentions(&plans.get("fleetup-server").await.unwrap()["spec"]["nodeSelector"], &["hostname", "server-1"]);
-    assert_eq!(member.leases().await.len(), 1);
-    member.release();
-    crate::support::until(async || plans.list().await.unwrap(), Vec::is_empty).await;
-    daemon.sees("one", "Failed").await;
-    assert_eq!(member.remote(kinds::JOB).list().await.unwrap().len(), 1);
-}
-
-#[tokio::test]
-async fn another_distribution_and_a_rival_plan_are_refused() {
-    let (member, tap, lab) = prepare::<K3s>(Backend::Simulated, "v1.33.4+rke2r1", json!({})).await;
-    assert_mentions(lab.verdict().await, &["Invalid", "not the distribution"]);
-    lab.amend(json!({"version": "v1.34.3+rke2r1"}));
-    member
-        .remote(kinds::PLAN)
-        .create("theirs", json!({"spec": {"upgrade": {"image": "rancher/rke2-upgrade"}}}))
-        .await
-        .unwrap();
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["Plan theirs"]);
-    assert_eq!(tap.writes(), [""; 0]);
 }

@@ -3,6 +3,9 @@
 mod cluster_api;
 mod command;
 mod control_planes;
+mod eks;
 mod hubs;
 mod mixed;
 mod preflight;
+mod scripts;
+mod system_upgrade;

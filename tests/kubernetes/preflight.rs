@@ -1,6 +1,6 @@
 //! What is found before Kubernetes is upgraded.
 
-use fleetup::sim::{kinds, standins::nodes, workload};
+use fleetup::sim::{kinds, remote::now, standins::nodes, workload};
 use serde_json::json;
 
 use crate::{
@@ -11,9 +11,10 @@ use crate::{
     },
     support::{
         assert_mentions,
-        lab::{Lab, rollout},
+        lab::{Lab, rollout, standing, upgrade},
         member::{Backend, Member},
         until,
+        webhook::Webhook,
     },
 };
 
@@ -76,4 +77,54 @@ async fn openshift_has_the_same_preflight() {
     let driver = json!({"statefulSet": null, "openshift": {"channel": "stable-4.19"}});
     let lab = Lab::new(&[&member], rollout("4.19.5", json!({"driver": driver})));
     assert_mentions(lab.verdict().await, &["kubeletSkew: node-1", "behind 1.35"]);
+}
+
+#[tokio::test]
+async fn a_virtual_node_is_left_out_and_named() {
+    let (member, _tap, lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    let taint = json!({"key": "virtual-kubelet.io/provider", "value": "azure", "effect": "NoSchedule"});
+    let node = json!({"spec": {"taints": [taint]}, "status": nodes::status("v1.20.4-vk-azure-aci")});
+    member.remote(kinds::NODE).create("virtual-1", node).await.unwrap();
+    assert_mentions(lab.run(&["plan"]).await.stdout, &["virtual nodes", "virtual-1 (v1.20.4-vk-azure-aci)"]);
+    let ended = upgrade(&lab.once(0).await, "one");
+    assert_eq!((standing(&ended), &ended["from"]), ("Upgraded".into(), &json!(Cloud::FROM)));
+}
+
+/// A cluster with two pods of `cart`, where the daemon has only what `rbac` prints.
+async fn to_drain() -> (Member, Lab) {
+    let member = Member::empty(Backend::Own, "one").await;
+    Cloud::install(&member, Cloud::FROM).await;
+    member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 2)).await;
+    let mut rollout = rollout(Cloud::TO, json!({}));
+    rollout["driver"] = Cloud::driver();
+    let lab = Lab::new(&[&member], rollout);
+    lab.use_least_permissions(&member).await;
+    until(async || lab.verdict().await, String::is_empty).await;
+    (member, lab)
+}
+
+#[tokio::test]
+async fn a_drain_that_a_webhook_or_overlapping_budgets_would_stop_is_found_first() {
+    let (member, lab) = to_drain().await;
+    let _webhook = Webhook::start(&member, &["pods/eviction"], |_| Err((403, "the leader stays"))).await;
+    assert_mentions(lab.verdict().await, &["disruptionBudgets", &member.namespace, "the leader stays"]);
+    for name in ["first", "second"] {
+        member.remote(kinds::BUDGET).create(name, workload::budget("cart", 1)).await.unwrap();
+    }
+    assert_mentions(lab.verdict().await, &["cannot go", "first", "second"]);
+    assert_eq!(member.versions().await, ["1.0.0"; 2]);
+}
+
+#[tokio::test]
+async fn so_is_one_that_a_budget_in_sync_failed_would_stop() {
+    let (member, lab) = to_drain().await;
+    member.stall(true);
+    let condition = json!({
+        "type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "lastTransitionTime": now(),
+        "message": "jobs.batch does not implement the scale subresource",
+    });
+    let mut budget = workload::budget("cart", 1);
+    budget["status"] = json!({"conditions": [condition]});
+    member.remote(kinds::BUDGET).create("cart", budget).await.unwrap();
+    assert_mentions(lab.verdict().await, &["DisruptionBudget: ", "SyncFailed", "jobs.batch does not implement"]);
 }

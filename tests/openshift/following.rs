@@ -90,21 +90,6 @@ async fn a_refusal_of_another_release_is_not_ours() {
 }
 
 #[tokio::test]
-async fn a_request_that_nobody_has_picked_up_does_not_outlast_the_window() {
-    let site = Site::on("4.19.1").await;
-    site.member.stall(true);
-    site.ask("4.19.5", json!({}));
-    let daemon = site.lab.start(&[]).await;
-    daemon.sees("one", "Upgrading StaleStatus").await;
-    site.lab.freeze();
-    daemon.sees("one", "Pending Frozen").await;
-    assert_eq!(
-        (site.version().await["spec"]["desiredUpdate"].take(), site.lab.attempts().await),
-        (Value::Null, vec![])
-    );
-}
-
-#[tokio::test]
 async fn a_daemon_that_comes_too_late_starts_nothing() {
     let site = Site::on("4.18.10").await;
     let late = json!({"upgradeAt": "2020-01-01T00:00:00Z", "startWithin": "2h", "via": ["4.18.5"]});

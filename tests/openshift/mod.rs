@@ -3,6 +3,7 @@
 mod following;
 mod help;
 mod monitoring;
+mod requests;
 mod validation;
 
 use fleetup::sim::{

@@ -3,5 +3,6 @@
 mod bookkeeper;
 mod embedded_cluster;
 mod kubeblocks;
+mod recipes;
 mod resource;
 mod tigera;

@@ -71,7 +71,7 @@ pub async fn fail_over(backend: Backend, loss: Loss) -> Duration {
     assert_eq!(second.metric("upgrades_total", &[]).await, Some(1.0));
     if matches!(loss, Loss::Frozen | Loss::Isolated) {
         until(async || first.is_ready().await, |ready| *ready).await;
-        assert_eq!(first.metric("api_requests_total", &["evict"]).await, Some(1.0), "the old leader has written");
+        assert_eq!(first.metric("api_requests_total", &["\"evict\""]).await, Some(1.0), "the old leader has written");
         assert_eq!(first.metric("upgrades_total", &[]).await, None);
     }
     took

@@ -19,10 +19,14 @@ use super::Task;
 
 /// An acceptor with a new certificate for 127.0.0.1, and that certificate in PEM.
 pub fn tls() -> (TlsAcceptor, String) {
-    fleetup::install_tls();
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key.into());
+    let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key.into());
     (Arc::new(config.unwrap()).into(), identity.cert.pem())
 }
 
@@ -61,7 +65,9 @@ impl Server {
                 connections.spawn(async move {
                     let http = http1::Builder::new();
                     match acceptor {
-                        Some(tls) => http.serve_connection(TokioIo::new(tls.accept(socket).await.ok()?), service).await.ok(),
+                        Some(tls) => {
+                            http.serve_connection(TokioIo::new(tls.accept(socket).await.ok()?), service).await.ok()
+                        }
                         None => http.serve_connection(TokioIo::new(socket), service).await.ok(),
                     }
                 });

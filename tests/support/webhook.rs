@@ -37,7 +37,8 @@ impl Webhook {
             let mut review: Value = serde_json::from_str(request.body()).unwrap();
             let request = review["request"].take();
             let mut object = request["object"].clone();
-            review["response"] = match if request["kind"]["kind"] == "ConfigMap" { Ok(()) } else { admit(&mut object) } {
+            review["response"] = match if request["kind"]["kind"] == "ConfigMap" { Ok(()) } else { admit(&mut object) }
+            {
                 Ok(()) => {
                     let patch = STANDARD.encode(json!(json_patch::diff(&request["object"], &object)).to_string());
                     json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch})

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use self::view::View;
 use super::{
     Driver, Focus, Observation, Target,
-    nodes::{self, CONTROL_PLANE, Node, Nodes, OS},
+    nodes::{self, CONTROL_PLANE, Node, Nodes, OS, VIRTUAL_LABELS},
     or_unfit,
     place::not_served,
 };
@@ -90,7 +90,8 @@ impl Role {
         let with = |key, is_there| json!({"key": key, "operator": if is_there { "Exists" } else { "DoesNotExist" }});
         let mut all = vec![with(CONTROL_PLANE, self == Self::Server)];
         all.extend((self != Self::Server).then(|| with(ETCD, self == Self::Etcd)));
-        all.push(json!({"key": OS, "operator": "NotIn", "values": ["windows"]}));
+        let left_out = [(OS, "windows")].into_iter().chain(VIRTUAL_LABELS);
+        all.extend(left_out.map(|(key, value)| json!({"key": key, "operator": "NotIn", "values": [value]})));
         all
     }
 }

@@ -89,6 +89,11 @@ fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| &spec.containers)
 }
 
+fn tag_and_digest(image: &str) -> impl Iterator<Item = &str> {
+    let mut parts = image.split('@');
+    parts.next().and_then(|name| name.rsplit(':').next()).into_iter().chain(parts)
+}
+
 fn restart_count(pod: &Pod) -> i32 {
     pods::container_statuses(pod).next().map_or(0, |container| container.restart_count)
 }
@@ -109,8 +114,7 @@ fn state(pod: &Pod) -> State {
 fn next_state(pod: &Pod, seen: Seen, faults: &Faults, mut has_passed: impl FnMut(Instant) -> bool) -> State {
     let (state, restarts) = seen.state;
     let name = pod.name_any();
-    let tags =
-        || containers(pod).filter_map(|container| container.image.as_ref()?.split('@').next()?.rsplit(':').next());
+    let tags = || containers(pod).filter_map(|container| container.image.as_deref()).flat_map(tag_and_digest);
     let time_in = |by_tag: &BTreeMap<String, u32>| tags().find_map(|tag| by_tag.get(tag)).copied().map(millis);
     if state == State::Pending && !has_passed(seen.created + millis(faults.pod_start_ms)) {
         return state;

@@ -1,0 +1,88 @@
+use fleetup::sim::{
+    Faults,
+    remote::{Reconcile, Remote, items, now, text},
+};
+use serde_json::{Value, json};
+
+use super::by_recipe;
+use crate::support::{
+    crds::APPLICATION,
+    lab::{Lab, standing, upgrade},
+    member::Member,
+    until,
+};
+
+/// The application controller, with automated sync.
+struct ArgoCd(Remote);
+
+impl ArgoCd {
+    async fn sync(&self, application: &Value, faults: &Faults) -> kube::Result<()> {
+        let (operation, status) = (&application["operation"], &application["status"]);
+        if status["operationState"]["phase"] != "Running" {
+            let state = json!({"phase": "Running", "operation": operation, "finishedAt": null});
+            return self.0.patch_status("cart", json!({"operationState": state})).await;
+        }
+        let revision = text(&operation["sync"]["revision"]);
+        let has_failed = faults.crashing.contains(revision);
+        let synced = (!has_failed).then(|| json!({"revision": revision}));
+        let history: Vec<_> = items(&status["history"]).cloned().chain(synced).collect();
+        let state = json!({"phase": if has_failed { "Failed" } else { "Succeeded" }, "finishedAt": now()});
+        self.0.patch("cart", json!({"operation": null})).await?;
+        self.0.patch_status("cart", json!({"operationState": state, "history": history})).await
+    }
+}
+
+impl Reconcile for ArgoCd {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        let application = self.0.get("cart").await?;
+        if !application["operation"].is_null() {
+            return self.sync(&application, faults).await.map(|()| true);
+        }
+        let (source, status) = (&application["spec"]["source"], &application["status"]);
+        let wanted = text(&source["targetRevision"]);
+        let live = items(&status["history"]).last().map_or("", |entry| text(&entry["revision"]));
+        let compared = json!({
+            "sync": {"status": if live == wanted { "Synced" } else { "OutOfSync" }, "revision": wanted, "comparedTo": {"source": source}},
+            "health": {"status": if faults.hanging.contains(live) { "Progressing" } else { "Healthy" }},
+            "reconciledAt": status["operationState"]["finishedAt"],
+        });
+        if self.0.set_status(&application, compared).await? {
+            return Ok(true);
+        }
+        // Automated sync tries each revision once.
+        let is_due = live != wanted && status["operationState"]["operation"]["sync"]["revision"] != wanted;
+        if is_due {
+            self.0.patch("cart", json!({"operation": {"sync": {"revision": wanted}}})).await?;
+        }
+        Ok(is_due)
+    }
+}
+
+async fn application() -> (Member, Remote, Lab) {
+    let object = json!({"spec": {"source": {"targetRevision": "2.3.0"}}});
+    by_recipe("argo-cd", (APPLICATION, object), |member| ArgoCd(member.remote(APPLICATION)), "2.4.0").await
+}
+
+#[tokio::test]
+async fn it_waits_for_the_comparison_the_sync_and_health() {
+    let (member, _, lab) = application().await;
+    member.stall(true);
+    member.hang("2.4.0");
+    let daemon = lab.start(&[]).await;
+    daemon.sees("one", "Upgrading StaleStatus").await;
+    member.stall(false);
+    until(async || daemon.status().await.to_string(), |status| status.contains("runs 2.4.0, and is not done")).await;
+    member.release();
+    assert_eq!(daemon.sees("one", "Upgraded").await["from"], "2.3.0");
+}
+
+#[tokio::test]
+async fn a_retry_asks_for_the_sync_that_argo_cd_would_not_repeat() {
+    let (member, remote, lab) = application().await;
+    member.inject(|faults| faults.crashing.extend(["2.4.0".into()]));
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
+    member.inject(|faults| faults.crashing.clear());
+    lab.steer("retry cart --cluster one").await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(remote.get("cart").await.unwrap()["status"]["history"][1]["revision"], "2.4.0");
+}

@@ -1,0 +1,61 @@
+use fleetup::sim::{
+    Faults, kinds,
+    remote::{Reconcile, Remote, text},
+};
+use serde_json::json;
+
+use super::by_recipe;
+use crate::support::{assert_mentions, crds::POSTGRES, lab::Lab, member::Member, until};
+
+/// The operator for one instance, whose first container is a mesh's proxy.
+struct CloudNativePg {
+    clusters: Remote,
+    pods: Remote,
+}
+
+impl Reconcile for CloudNativePg {
+    async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
+        let (cluster, pod) = (self.clusters.get("cart").await?, self.pods.get("cart-1").await?);
+        let image = text(&cluster["spec"]["imageName"]);
+        // The status names the new image, and is healthy, before any pod has restarted.
+        let status = json!({"phase": "Cluster in healthy state", "readyInstances": 1, "image": image});
+        if self.clusters.set_status(&cluster, status).await? {
+            return Ok(true);
+        }
+        if pod["spec"]["containers"][1]["image"] == image || !faults.hanging.is_empty() {
+            return Ok(false);
+        }
+        if !pod.is_null() {
+            self.pods.delete("cart-1").await?;
+        }
+        let containers = json!([{"name": "proxy", "image": "mesh/proxy:1.0.0"}, {"name": "postgres", "image": image}]);
+        let pod = json!({"metadata": {"labels": {"cnpg.io/cluster": "cart"}}, "spec": {"containers": containers}});
+        self.pods.create("cart-1", pod).await.map(|()| true)
+    }
+}
+
+async fn database(image: &str) -> (Member, Remote, Lab) {
+    let object = json!({"spec": {"imageName": format!("ghcr.io/cloudnative-pg/{image}"), "instances": 1}});
+    let operator =
+        |member: &Member| CloudNativePg { clusters: member.remote(POSTGRES), pods: member.remote(kinds::POD) };
+    by_recipe("cloudnative-pg", (POSTGRES, object), operator, "17.6").await
+}
+
+#[tokio::test]
+async fn only_the_postgres_containers_are_believed_and_the_variant_stays() {
+    let (member, remote, lab) = database("postgresql:17.5-standard-trixie").await;
+    member.hang("17.6");
+    let daemon = lab.start(&[]).await;
+    until(async || daemon.status().await.to_string(), |status| status.contains("runs 17.5, and is not done")).await;
+    member.release();
+    assert_eq!(daemon.sees("one", "Upgraded").await["from"], "17.5");
+    assert_mentions(&remote.get("cart").await.unwrap()["spec"]["imageName"], &["postgresql:17.6-standard-trixie"]);
+}
+
+#[tokio::test]
+async fn another_debian_or_another_image_is_never_overwritten() {
+    for image in ["postgresql:17.5", "postgresql:17.5-minimal-trixie", "postgis:17.5-3.5-standard-trixie"] {
+        let (_member, _, lab) = database(image).await;
+        assert_mentions(lab.verdict().await, &["Invalid", image, "would change more than the version"]);
+    }
+}

@@ -1,0 +1,50 @@
+use fleetup::sim::{kinds::HELM_RELEASE, remote::Remote, standins::flux::Flux, workload};
+use serde_json::{Value, json};
+
+use super::by_recipe;
+use crate::support::{
+    assert_mentions,
+    lab::{Lab, standing, upgrade},
+    member::Member,
+    programs::ROOT,
+};
+
+async fn release(mut chart: Value) -> (Member, Remote, Lab) {
+    json_patch::merge(&mut chart, &json!({"chart": "cart", "version": "6.6.0"}));
+    let object = json!({"spec": {"chart": {"spec": chart}}});
+    by_recipe("flux", (HELM_RELEASE, object), |member| Flux(member.remote(HELM_RELEASE)), "6.7.1").await
+}
+
+#[tokio::test]
+async fn the_build_number_that_values_files_add_is_no_part_of_the_version() {
+    let (_member, remote, lab) = release(json!({"valuesFiles": ["production.yaml"]})).await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(remote.get("cart").await.unwrap()["status"]["history"][0]["chartVersion"], "6.7.1+2");
+    assert_eq!(lab.attempts().await, ["6.6.0 6.7.1 succeeded"]);
+}
+
+#[tokio::test]
+async fn a_retry_resets_a_stalled_release() {
+    let (member, _, lab) = release(json!({})).await;
+    member.inject(|faults| faults.crashing.extend(["6.7.1".into()]));
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
+    member.inject(|faults| faults.crashing.clear());
+    lab.steer("retry cart --cluster one").await;
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+}
+
+#[tokio::test]
+async fn pods_that_crash_under_a_ready_release_fail_the_soak() {
+    let (member, _, lab) = release(json!({})).await;
+    let mut set = workload::stateful_set("cart", "shop/cart:1.0.0", 1);
+    set["metadata"]["labels"] = json!({"helm.toolkit.fluxcd.io/name": "podinfo"});
+    member.deploy(set).await;
+    let recipe = std::fs::read_to_string(format!("{ROOT}/config/recipes/flux.yaml")).unwrap();
+    let mut checks = serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0]["checks"].take();
+    checks[0]["workloads"]["namespace"] = member.namespace.clone().into();
+    lab.amend(json!({"checks": checks, "waves": [{"name": "canary", "soak": "1h"}]}));
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    daemon.sees("one", "Upgraded").await;
+    member.break_pod("cart-0").await;
+    assert_mentions(&daemon.sees("one", "Failed").await["message"], &["cart-0", "CrashLoopBackOff"]);
+}
