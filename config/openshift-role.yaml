@@ -18,6 +18,10 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {nonResourceURLs: [/metrics], verbs: [get]}
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  # Optional: without these, preflight does not find overlapping budgets, or webhooks that would stop a drain.
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations, validatingadmissionpolicies], verbs: [list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # acks
   - {apiGroups: [""], resources: [configmaps], resourceNames: [admin-acks], verbs: [patch]}
   # controlPlaneOnly

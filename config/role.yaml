@@ -14,3 +14,5 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, delete]}
   # Optional: without it there are no Kubernetes Events.
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # Optional: without it, pods that admission refuses are not named.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
