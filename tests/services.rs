@@ -83,7 +83,8 @@ async fn a_receiver_gets_the_pause_that_it_asks_for_and_one_that_is_gone_no_seco
     lab.edit(|fleet| fleet["notifications"] = json!([hook("busy", &busy), hook("gone", &gone)]));
     let daemon = lab.start(&[]).await;
     assert_waits(&busy_times).await;
-    assert_eq!((gone_times.lock().unwrap().len(), daemon.metric("notifications_pending", &[]).await), (1, Some(1.0)));
+    assert_eq!(gone_times.lock().unwrap().len(), 1);
+    assert_eq!(daemon.metric("notifications_total", &["gone", "dropped"]).await, Some(1.0));
 }
 
 #[tokio::test]

@@ -69,7 +69,7 @@ async fn only_the_named_container_changes() {
 
     let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
     assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["several containers", "cart, proxy"]);
-    lab.ask_for(&[rollout("1.0.1", json!({"driver": {"statefulSet": {"container": "cart"}}}))]);
+    lab.ask_for(&[rollout("1.0.1", json!({"driver": {"statefulSet": {"container": "cart", "unpin": true}}}))]);
     lab.once(0).await;
     assert_eq!(images().await, ["images.example:5000/cart:1.0.1", "proxy:9"]);
     lab.ask_for(&[rollout(
@@ -89,15 +89,27 @@ async fn a_budget_blocks_and_then_allows() {
     member
         .create(BUDGETS, json!({"metadata": {"name": "shop"}, "spec": {"maxUnavailable": 1, "selector": selector}}))
         .await;
-    member.break_pod("till-0").await;
-    until(async || member.get(&format!("{BUDGETS}/shop")).await, |it| it["status"]["currentHealthy"] == 3).await;
+    let use_it_up = async |healthy: u32| {
+        member.break_pod("till-0").await;
+        until(async || member.get(&format!("{BUDGETS}/shop")).await, |it| it["status"]["currentHealthy"] == healthy)
+            .await;
+    };
+    use_it_up(3).await;
     let log = member.log_pods().await;
 
     let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
-    let daemon = lab.start(&[]).await;
+    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    assert_mentions(&daemon.sees("one", "Pending Unhealthy").await["message"], &["PodDisruptionBudget shop"]);
+    member.assert_untouched().await;
+
+    member.hang("1.0.1");
+    member.inject(|faults| faults.broken_pods.clear());
+    member.has_a_pod_on("1.0.1").await;
+    use_it_up(2).await;
+    member.release();
     let blocked = daemon.sees("one", "Upgrading DisruptionBudget").await;
-    assert_mentions(&blocked["message"], &["PodDisruptionBudget shop", "cart-2"]);
-    assert_eq!(log.seen().await.taken_down, [""; 0]);
+    assert_mentions(&blocked["message"], &["PodDisruptionBudget shop"]);
+    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0"]);
     assert_mentions(&member.leases().await[0]["metadata"]["name"], &["fleetup-statefulset-cart"]);
 
     member.inject(|faults| faults.broken_pods.clear());

@@ -16,9 +16,10 @@ use crate::{
     conformance::kubernetes::kubelets,
     support::{
         assert_mentions,
-        lab::{Lab, standing, upgrade},
+        lab::{Lab, upgrade},
         member::{Backend, Member},
         server::{Server, json_response},
+        until,
     },
 };
 
@@ -148,10 +149,14 @@ async fn a_lagging_group_goes_first_and_a_retry_goes_on_from_a_failed_update() {
     let cluster = Cluster::on_1_33().await;
     nodes::set_version(&cluster.member.remote(kinds::NODE), "agent-1", "v1.32.1-eks-49a6c0").await.unwrap();
     cluster.eks.lock().await.failing = Some("agent-2");
-    let failed = upgrade(&cluster.lab.once(1).await, "one");
-    assert_mentions(&failed["message"], &["agent-2", "pods could not be evicted"]);
-    cluster.lab.steer("retry cart --cluster one").await;
-    assert_eq!(standing(&upgrade(&cluster.lab.once(0).await, "one")), "Upgraded");
+    let daemon = cluster.lab.start(&[]).await;
+    // Each call of the CLI takes a second or more, which is too much for one wait.
+    for count in 1..=4 {
+        until(async || cluster.updates().await, |updates| updates.len() >= count).await;
+    }
+    assert_mentions(&daemon.sees("one", "Failed").await["message"], &["agent-2", "pods could not be evicted"]);
+    cluster.lab.steer_when_at_rest("retry cart --cluster one").await;
+    daemon.sees("one", "Upgraded").await;
     assert_eq!(
         cluster.updates().await,
         [

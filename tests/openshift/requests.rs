@@ -70,7 +70,7 @@ async fn a_request_with_no_answer_for_longer_than_any_pull_does_not_outlast_the_
     const STOPWATCH: &str = r#""the request has no answer":{"secs":"#;
     let site = silent().await;
     let daemon = site.lab.start(&[]).await;
-    let url = format!("sqlite://{}", site.lab.path(".fleetup/state.db").display());
+    let url = format!("sqlite://{}", site.lab.path(".fleetup/fleetup.db").display());
     let execute = async |statement: String| {
         let mut store = SqliteConnection::connect(&url).await.unwrap();
         sqlx::query(AssertSqlSafe(statement)).bind(STOPWATCH).fetch_all(&mut store).await.unwrap().len()

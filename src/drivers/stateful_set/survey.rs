@@ -82,8 +82,12 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         Position::Partway { since }
     };
 
+    // The patch that ends an attempt leaves the status stale for a moment, and the template as it was.
+    let has_ended = unfinished.is_none() && earlier.is_some();
+    let last_revision = view.set.status.as_ref().and_then(|status| status.update_revision.as_ref());
+    let is_updated = |pod| view.is_updated(pod) || (has_ended && revision(pod) == last_revision);
     // An image that admission has left with no tag shows no version.
-    let image_of = |pod| match (view.image_of(pod).filter(|_| !view.is_updated(pod))?, earlier) {
+    let image_of = |pod| match (view.image_of(pod).filter(|_| !is_updated(pod))?, earlier) {
         (found, Some(plan)) if image::tag(found).is_none() => Some(plan.main.previous_image.as_str()),
         (found, _) => Some(found),
     };

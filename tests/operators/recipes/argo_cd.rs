@@ -82,7 +82,7 @@ async fn a_retry_asks_for_the_sync_that_argo_cd_would_not_repeat() {
     member.inject(|faults| faults.crashing.extend(["2.4.0".into()]));
     assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
     member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one").await;
+    lab.steer("retry cart --cluster one --allow-unhealthy").await;
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
     assert_eq!(remote.get("cart").await.unwrap()["status"]["history"][1]["revision"], "2.4.0");
 }

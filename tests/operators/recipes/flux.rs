@@ -29,7 +29,7 @@ async fn a_retry_resets_a_stalled_release() {
     member.inject(|faults| faults.crashing.extend(["6.7.1".into()]));
     assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
     member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one").await;
+    lab.steer("retry cart --cluster one --allow-unhealthy").await;
     assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
 }
 
@@ -42,7 +42,7 @@ async fn pods_that_crash_under_a_ready_release_fail_the_soak() {
     let recipe = std::fs::read_to_string(format!("{ROOT}/config/recipes/flux.yaml")).unwrap();
     let mut checks = serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0]["checks"].take();
     checks[0]["workloads"]["namespace"] = member.namespace.clone().into();
-    lab.amend(json!({"checks": checks, "waves": [{"name": "canary", "soak": "1h"}]}));
+    lab.amend(json!({"checks": checks, "failAfter": "1s", "waves": [{"name": "canary", "soak": "1h"}]}));
     let daemon = lab.start(&["--probe-interval", "500ms"]).await;
     daemon.sees("one", "Upgraded").await;
     member.break_pod("cart-0").await;
