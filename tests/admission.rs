@@ -89,6 +89,31 @@ async fn admission_that_keeps_the_old_image_is_named_and_is_no_success() {
 }
 
 #[tokio::test]
+async fn nor_are_pods_that_admission_gives_the_old_image() {
+    for driver in DRIVERS {
+        let cart = Cart::on(driver, "shop/cart:1.0.0").await;
+        let _webhook = Webhook::rewriting(&cart.member, &["pods"], |_| "shop/cart:1.0.0".into()).await;
+        let lab = cart.lab("1.1.0", json!({}), json!({}));
+        let failed = upgrade(&lab.once(1).await, "one");
+        assert_eq!(standing(&failed), "Failed Reverted");
+        assert_mentions(&failed["message"], &["the image shop/cart:1.0.0 in place of shop/cart:1.1.0"]);
+    }
+}
+
+#[tokio::test]
+async fn nor_is_another_digest_than_the_one_that_was_asked_for() {
+    let resolve = |image: &str| pin(image.split('@').next().unwrap());
+    for (driver, resources) in [("deployment", &TEMPLATES[..]), ("deployment", &["pods"]), ("statefulSet", &["pods"])] {
+        let cart = Cart::on(driver, "shop/cart:1.0.0").await;
+        let _webhook = Webhook::rewriting(&cart.member, resources, resolve).await;
+        let lab = cart.lab(&format!("1.1.0@{}", digest('a')), json!({}), json!({}));
+        let failed = upgrade(&lab.once(1).await, "one");
+        assert_eq!(standing(&failed), "Failed Reverted");
+        assert_mentions(&failed["message"], &["admission has", &digest('1')]);
+    }
+}
+
+#[tokio::test]
 async fn pods_that_admission_refuses_are_named_with_its_words() {
     for driver in DRIVERS {
         let cart = Cart::on(driver, "shop/cart:1.0.0").await;

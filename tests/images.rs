@@ -149,6 +149,89 @@ async fn containers_that_share_the_image_move_and_go_back_together() {
     }
 }
 
+async fn with_images(driver: &'static str, images: &[&str]) -> Cart {
+    let cart = Cart::absent(driver).await;
+    let containers: Vec<_> =
+        ["cart", "side"].iter().zip(images).map(|(name, it)| json!({"name": name, "image": it})).collect();
+    cart.install(json!({"containers": containers})).await;
+    cart
+}
+
+#[tokio::test]
+async fn a_rollback_restores_the_very_images_whatever_the_keys_would_write() {
+    let before = [&format!("shop/cart:1.0.0-debian@{}", digest('a')), "shop/side:0.9.0"];
+    let keys =
+        json!({"containers": ["cart", "side"], "repository": "new/cart", "tag": "{{ to }}-alpine", "unpin": true});
+    for (driver, code) in [("statefulSet", 0), ("deployment", 0), ("statefulSet", 1), ("daemonSet", 1)] {
+        let cart = with_images(driver, &before).await;
+        if code == 1 {
+            cart.crash("1.1.0-alpine");
+        }
+        let lab = cart.lab("1.1.0", keys.clone(), json!({}));
+        lab.once(code).await;
+        lab.steer("rollback cart --cluster one").await;
+        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        assert_eq!(cart.images().await, before);
+    }
+}
+
+#[tokio::test]
+async fn what_a_tag_would_lose_or_take_down_holds_the_start() {
+    let both = || json!({"containers": ["cart", "side"]});
+    for (images, version, keys, said) in [
+        (&["app:stable-alpine"][..], "1.27.0", json!({}), "would lose that variant"),
+        (&["app:1.0.0-management-alpine"], "1.1.0-alpine", json!({}), "would lose that variant"),
+        (&["app:1.0.0-alpine", "app:1.0.0-debug"], "1.1.0-alpine", both(), "would lose its own variant"),
+        (&["app:1.0.0", "app:2.0.0"], "1.1.0", both(), "2.0.0, which is later than 1.1.0"),
+    ] {
+        let cart = with_images("deployment", images).await;
+        assert_mentions(cart.lab(version, keys, json!({})).verdict().await, &["Invalid", said]);
+    }
+}
+
+#[tokio::test]
+async fn tag_counts_on_the_same_version_too_and_is_never_doubled() {
+    let cart = Cart::on("deployment", "shop/cart:1.0.0").await;
+    for (version, tag) in [("1.0.0", "1.0.0-alpine"), ("1.1.0-alpine", "1.1.0-alpine")] {
+        cart.lab(version, json!({"tag": "{{ to }}-alpine"}), json!({})).once(0).await;
+        assert_eq!(cart.images().await, [format!("shop/cart:{tag}")]);
+    }
+}
+
+#[tokio::test]
+async fn an_image_is_shared_under_its_long_name_too_and_a_container_that_stays_behind_is_named() {
+    let cart = Cart::absent("deployment").await;
+    let init = json!([{"name": "migrate", "image": "app:1.0.0"}, {"name": "seed", "image": "app:0.9.0"}]);
+    cart.install(
+        json!({"containers": [{"name": "cart", "image": "docker.io/library/app:1.0.0"}], "initContainers": init}),
+    )
+    .await;
+    let ended = upgrade(&cart.lab("1.1.0", json!({}), json!({})).once(0).await, "one");
+    assert_eq!(cart.images().await, ["docker.io/library/app:1.1.0", "app:1.1.0", "app:0.9.0"]);
+    assert_mentions(&ended["warnings"], &["container seed", "stays on app:0.9.0"]);
+}
+
+#[tokio::test]
+async fn a_lower_fix_that_someone_has_set_already_is_a_repair() {
+    let cart = Cart::on("statefulSet", "shop/cart:1.0.0").await;
+    cart.crash("6.6.6");
+    let lab = cart.lab("6.6.6", json!({}), json!({}));
+    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed PodFaulty");
+    cart.member.set_image("helm", "shop/cart:1.0.1").await;
+    lab.amend(json!({"version": "1.0.1"}));
+    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(cart.member.versions().await, ["1.0.1"; 3]);
+}
+
+#[tokio::test]
+async fn a_hash_that_looks_like_a_huge_number_needs_no_quotes() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let lab = Lab::new(&[&member], rollout("11e4567", json!({})));
+    lab.write("fleet.yaml", lab.read("fleet.yaml").replace("\"11e4567\"", "11e4567"));
+    lab.once(0).await;
+    assert_eq!(member.versions().await, ["11e4567"; 3]);
+}
+
 #[tokio::test]
 async fn hashes_have_no_order_and_dates_and_counts_have() {
     for (from, to, code, expected) in [

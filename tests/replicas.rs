@@ -7,6 +7,7 @@ use crate::support::{
     cable::Cable,
     lab::{Lab, rollout, standing, upgrade},
     member::{Backend, Member},
+    pgbouncer::PgBouncer,
     postgres::{Database, PASSWORD},
     replicas::{Loss, fail_over, replica, with_tokens},
     until,
@@ -162,7 +163,8 @@ async fn a_url_without_its_scheme_in_a_settings_file_makes_no_folder() {
 
 #[tokio::test]
 async fn behind_pgbouncer_two_daemons_migrate_together_and_fail_over() {
-    let (member, pool) = (Member::running(Backend::A, "one", "1.0.0").await, Database::create().await.pool().await);
+    let (member, pool) =
+        (Member::running(Backend::A, "one", "1.0.0").await, PgBouncer::start(&Database::create().await).await);
     member.hang("1.1.0");
     let (pods, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
     let (first, second) = tokio::join!(replica(&lab, &pool.url, &[]), replica(&lab, &pool.url, &[]));

@@ -22,7 +22,7 @@ const MAX_NODES: usize = 2_000_000;
 
 const BLANK: &str = "this is blank; give it a value, or take it out";
 
-pub fn options() -> serde_saphyr::Options {
+fn options() -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_nodes = MAX_NODES;
     budget.max_events = 2 * MAX_NODES;
@@ -35,6 +35,13 @@ pub fn options() -> serde_saphyr::Options {
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = MAX_NODES;
     options.with_snippet = false;
+    options
+}
+
+/// For reading with no types at hand, where a hash such as `11e4567` would be refused as too large a number.
+pub fn untyped_options() -> serde_saphyr::Options {
+    let mut options = options();
+    options.non_finite_float_policy = serde_saphyr::NonFiniteFloatPolicy::AsString;
     options
 }
 
@@ -75,7 +82,7 @@ impl Source {
     /// One value for each document that is not empty.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Problem> {
         // First the syntax and the limits alone, so that an alias bomb is called by its name.
-        serde_saphyr::from_multiple_with_options::<IgnoredAny>(&self.text, options())
+        serde_saphyr::from_multiple_with_options::<IgnoredAny>(&self.text, untyped_options())
             .map_err(|error| self.explain(&error, false))?;
         serde_saphyr::from_multiple_with_options(&self.text, options()).map_err(|error| self.explain(&error, true))
     }
@@ -166,7 +173,8 @@ impl Source {
     }
 
     fn outline(&self) -> &[Outline] {
-        self.outline.get_or_init(|| serde_saphyr::from_multiple_with_options(&self.text, options()).unwrap_or_default())
+        self.outline
+            .get_or_init(|| serde_saphyr::from_multiple_with_options(&self.text, untyped_options()).unwrap_or_default())
     }
 
     /// A problem at `key`, such as `clusters[2].name`, or at as much of it as the document has.

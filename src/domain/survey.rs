@@ -38,6 +38,8 @@ pub struct Survey {
     pub held: Option<Held>,
     /// The driver's plan and its undo, stored with the attempt before the first write.
     pub saved: Value,
+    /// The plan for a person's rollback, where the driver's settings would not lead back to just what ran before.
+    pub undo: Option<Value>,
 }
 
 impl Survey {
@@ -58,6 +60,7 @@ impl Survey {
             failed: None,
             held: None,
             saved: Value::Null,
+            undo: None,
         }
     }
 

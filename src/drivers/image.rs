@@ -19,6 +19,13 @@ pub fn repository(image: &str) -> &str {
     split(image).0
 }
 
+/// Its repository without what a container runtime would add by itself.
+pub fn short_repository(image: &str) -> &str {
+    let name = repository(image);
+    let name = name.strip_prefix("docker.io/").or(name.strip_prefix("index.docker.io/")).unwrap_or(name);
+    name.strip_prefix("library/").unwrap_or(name)
+}
+
 pub fn digest(image: &str) -> Option<&str> {
     split(image).2
 }

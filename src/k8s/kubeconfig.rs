@@ -111,7 +111,7 @@ impl Indexed {
             indexed.add(only);
             return Ok(indexed);
         }
-        let mut options = yaml::options();
+        let mut options = yaml::untyped_options();
         options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
         let mut bytes = text.as_bytes();
         for (position, document) in serde_saphyr::read_with_options(&mut bytes, options).enumerate() {

@@ -143,6 +143,9 @@ impl Web<'_> {
         let has_token = self.token != [None, None];
         match (self.username, self.password) {
             (_, [Some(_), Some(_)]) => Err(Mistake::at("passwordEnv", "give passwordFile or passwordEnv, not both")),
+            (Some(name), _) if name.contains(':') => {
+                Err(Mistake::at("username", "basic authentication allows no colon in it"))
+            }
             (Some(_), [None, None]) => Err(Mistake::at("username", "this needs passwordFile or passwordEnv")),
             (None, [Some(_), _]) => Err(Mistake::at("passwordFile", "this needs a `username`")),
             (None, [_, Some(_)]) => Err(Mistake::at("passwordEnv", "this needs a `username`")),

@@ -231,6 +231,7 @@ impl Variants<'_> {
             ("no current context", merged(usual.clone(), &json!({"current-context": "gone"})).to_string(), true),
             ("no cluster", merged(usual.clone(), &json!({"clusters": []})).to_string(), false),
             ("YAML", yaml.clone(), true),
+            ("a huge number", format!("{yaml}- name: unused\n  user:\n    token: 11e4567\n"), true),
             ("a mark and CRLF", format!("\u{feff}---\n{yaml}").replace('\n', "\r\n"), true),
             ("a key twice", format!("users: []\n{yaml}"), true),
             (

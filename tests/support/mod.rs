@@ -6,6 +6,7 @@ pub mod campaign;
 pub mod crds;
 pub mod lab;
 pub mod member;
+pub mod pgbouncer;
 pub mod plane;
 pub mod pod_log;
 pub mod postgres;

@@ -25,14 +25,8 @@ struct Server {
 
 pub struct Database {
     pub port: u16,
-    name: String,
+    pub name: String,
     authority: PathBuf,
-}
-
-pub struct Pool {
-    pub url: String,
-    _leash: Leash,
-    _folder: tempfile::TempDir,
 }
 
 impl Server {
@@ -97,25 +91,6 @@ impl Database {
     pub fn url_through(&self, port: u16) -> String {
         let (name, authority) = (&self.name, self.authority.display());
         format!("postgres://fleetup:{PASSWORD}@127.0.0.1:{port}/{name}?sslmode=verify-full&sslrootcert={authority}")
-    }
-
-    /// A real PgBouncer in front of it, in transaction mode and otherwise with its defaults. It takes no TLS.
-    pub async fn pool(&self) -> Pool {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-        fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
-        fs::write(folder.path().join("users"), format!("\"fleetup\" \"{PASSWORD}\"\n")).unwrap();
-        let settings = format!(
-            "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
-             auth_type = scram-sha-256\nauth_file = users\nserver_tls_sslmode = require\npool_mode = transaction\n\
-             default_pool_size = 3\nserver_round_robin = 1\n",
-            self.port
-        );
-        fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();
-        let leash = Leash::start(folder.path(), "pgbouncer", &["pgbouncer.ini".into()]);
-        let log = async || fs::read_to_string(folder.path().join("pgbouncer.log")).unwrap();
-        super::until(log, |log| log.contains("process up")).await;
-        let url = format!("postgres://fleetup:{PASSWORD}@127.0.0.1:{port}/{}?sslmode=disable", self.name);
-        Pool { url, _leash: leash, _folder: folder }
     }
 
     pub async fn execute(&self, sql: &str) {

@@ -61,7 +61,7 @@ impl Drive<'_> {
         let has_failed = !survey.has_arrived()
             && survey.failed.as_ref().is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
         let changed = survey.uid != attempt.target_uid
-            || survey.saved != *attempt.saved
+            || (survey.saved != *attempt.saved && survey.undo.as_ref() != Some(&attempt.saved))
             || (has_failed && upgrade.retry().is_none() && upgrade.rollback().is_none());
         let again = (changed || !(self.may_open || attempt.prepared))
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));

@@ -107,7 +107,10 @@ impl PartTracker {
             Some(format!("{} restarted more than once", some_of(repeated)))
         } else if !restarted.is_empty() && touched > tolerated {
             let names = some_of(restarted);
-            Some(format!("{names} restarted; {touched} of {} pods have, and {tolerated} may", parts.len()))
+            Some(format!(
+                "{names} restarted; that makes {touched} of {} pods in 24 hours, and restartTolerance allows {tolerated}",
+                parts.len()
+            ))
         } else {
             None
         }

@@ -76,7 +76,10 @@ fn go_back(
         return start(upgrade, attempt, situation);
     }
     // Going back is how a broken target gets well again, so its health cannot be a condition.
-    let attempt = new_attempt(new_id(), Kind::Recall, &rollback.from, &rollback.to, survey, situation);
+    let mut attempt = new_attempt(new_id(), Kind::Recall, &rollback.from, &rollback.to, survey, situation);
+    if !is_adopted && let Some(undo) = &survey.undo {
+        attempt.saved = undo.clone().into();
+    }
     start(upgrade, Attempt { repair: true, adopted: is_adopted, ..attempt }, situation)
 }
 
@@ -243,6 +246,13 @@ fn is_tidy(upgrade: &Upgrade, survey: &Survey) -> bool {
 
 /// The target is set to a later version that has failed there, or whose attempt was cut short.
 fn is_lower_fix(upgrade: &Upgrade, survey: &Survey, nature: Nature) -> bool {
+    // Or someone has set it to the fix, and only pods of the failed version are later.
+    if let Some(mark) = survey.failed.as_ref().filter(|_| nature.reversible && survey.set_to == *upgrade.hop()) {
+        let mut later = survey.versions.iter().filter(|version| version.is_after(upgrade.hop())).peekable();
+        return later.peek().is_some()
+            && later.all(|version| *version == mark.version)
+            && !mark.from.is_after(upgrade.hop());
+    }
     let is_marked = survey.failed.as_ref().is_some_and(|mark| mark.version == survey.set_to);
     let has_failed = upgrade.last_result.as_ref().is_some_and(|last| !last.succeeded && last.to == survey.set_to);
     let is_our_move = upgrade.last_move.as_ref().is_some_and(|last| last.to == survey.set_to);

@@ -6,7 +6,7 @@ use std::{cmp::Ordering, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use self::parts::{Parts, date_order};
+use self::parts::{Parts, date_order, variants_in_name, variants_in_other_tag};
 
 /// A version as written. Equality is of the text, because an image tag matches exactly.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -65,11 +65,18 @@ impl Version {
         core.split('.').any(is_wild) && core.split('.').all(|part| is_wild(part) || part.parse::<u64>().is_ok())
     }
 
-    /// The word that tells one build of a release from another, such as `alpine` in `1.2.3-alpine3.20`.
-    pub fn variant(&self) -> Option<String> {
+    /// The words that tell one build of a release from another, such as `alpine` in `1.2.3-alpine3.20`.
+    pub fn variants(&self) -> Vec<String> {
         let (name, number) = self.split_name();
-        let parts = Parts::parse(number)?;
-        if name.is_empty() { parts.variant().map(String::from) } else { Some(name.trim_end_matches('-').into()) }
+        match Parts::parse(number) {
+            Some(parts) => [variants_in_name(name), parts.variants()].concat(),
+            None => variants_in_other_tag(self.without_digest().as_str()),
+        }
+    }
+
+    /// Whether a move to `to` drops a variant. One that `to` has in its place is a choice, and no loss.
+    pub fn loses_variant_to(&self, to: &Self) -> bool {
+        to.variants().len() < self.variants().len()
     }
 
     /// `None` where there is no order: commit hashes, or two variants of one release.
@@ -236,19 +243,23 @@ mod tests {
     #[test]
     fn a_variant_is_a_word_that_is_no_stage_and_no_hash() {
         for (version, variant) in [
-            ("1.2.3-alpine3.20", Some("alpine")),
-            ("17.5-standard-trixie", Some("standard")),
-            ("1.2.3-rc.1-bookworm", Some("bookworm")),
-            ("7.4.1-debian-12-r3", Some("debian")),
-            ("distroless-1.2.3", Some("distroless")),
-            ("1.2.3", None),
-            ("1.2.3-rc.1", None),
-            ("1.2.3-r3", None),
-            ("6.1.2.Final", None),
-            ("v2.1.0-150-gfe12ab3", None),
-            ("latest", None),
+            ("1.2.3-alpine3.20", "alpine"),
+            ("17.5-standard-trixie", "standard trixie"),
+            ("1.2.3-rc.1-bookworm", "bookworm"),
+            ("7.4.1-debian-12-r3", "debian"),
+            ("distroless-1.2.3", "distroless"),
+            ("stable-alpine", "alpine"),
+            ("RELEASE.2026-06-01T10-00-00Z-cpuv1", "cpuv"),
+            ("RELEASE.2026-06-01T10-00-00Z", ""),
+            ("main-20261130-fe12ab3", ""),
+            ("1.2.3", ""),
+            ("1.2.3-rc.1", ""),
+            ("1.2.3-r3", ""),
+            ("6.1.2.Final", ""),
+            ("v2.1.0-150-gfe12ab3", ""),
+            ("latest", ""),
         ] {
-            assert_eq!(Version::from(version).variant().as_deref(), variant, "{version}");
+            assert_eq!(Version::from(version).variants().join(" "), variant, "{version}");
         }
     }
 

@@ -10,6 +10,24 @@ const BUILD_WORDS: [&str; 9] = ["build", "patch", "fix", "hotfix", "final", "ga"
 /// What follows one of these is a commit hash, whatever it looks like.
 const BEFORE_HASH: [&str; 4] = ["eks", "git", "sha", "commit"];
 
+/// In a tag with no version, any other word may be a branch or a channel.
+const BASE_IMAGES: [&str; 14] = [
+    "alpine",
+    "bookworm",
+    "bullseye",
+    "debian",
+    "debug",
+    "distroless",
+    "fips",
+    "jammy",
+    "musl",
+    "noble",
+    "slim",
+    "trixie",
+    "ubi",
+    "ubuntu",
+];
+
 /// Git abbreviates a commit to seven characters, which are sometimes all digits.
 const HASH_LENGTH: usize = 7;
 
@@ -76,13 +94,31 @@ impl Parts {
         }
     }
 
-    pub fn variant(&self) -> Option<&str> {
-        let is_known = |word: &str| [&PRE_RELEASES[..], &BUILD_WORDS, &BEFORE_HASH].iter().any(|it| it.contains(&word));
-        self.suffix.iter().find_map(|token| match token {
-            Token::Word(word) if word.len() > 1 && !is_known(word) => Some(word.as_str()),
-            _ => None,
-        })
+    pub fn variants(&self) -> Vec<String> {
+        variants_among(&self.suffix)
     }
+}
+
+fn variants_among(tokens: &[Token]) -> Vec<String> {
+    let is_known = |word: &str| [&PRE_RELEASES[..], &BUILD_WORDS, &BEFORE_HASH].iter().any(|it| it.contains(&word));
+    let variant = |token: &Token| match token {
+        Token::Word(word) if word.len() > 1 && !is_known(word) => Some(word.clone()),
+        _ => None,
+    };
+    tokens.iter().filter_map(variant).collect()
+}
+
+/// For the name in front of a version, such as `distroless-`.
+pub fn variants_in_name(name: &str) -> Vec<String> {
+    variants_among(&tokens(name))
+}
+
+/// For a tag with no version number: the words after its date, or else those that name a base image.
+pub fn variants_in_other_tag(tag: &str) -> Vec<String> {
+    if let Some((name, _)) = date(tag) {
+        return variants_among(&tokens(&tag[name.len()..]));
+    }
+    variants_in_name(tag).into_iter().filter(|word| BASE_IMAGES.contains(&word.as_str())).collect()
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

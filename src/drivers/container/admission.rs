@@ -1,13 +1,13 @@
 //! Admission webhooks change the images that fleetup writes: they add a digest, drop the tag, or swap the registry.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
-use k8s_openapi::api::core::v1::PodSpec;
-use kube::api::ObjectMeta;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Container, ImageChange, Slot, containers};
+use super::{Container, ImageChange, ImagePlan, Slot, containers};
 use crate::{
     domain::{
         version::Version,
@@ -57,13 +57,48 @@ impl Container {
             Some(tag) => image::version(written).takes_in(&tag.into()),
             None => image::digest(&self.stored).is_some_and(|digest| image::digest(leaving) != Some(digest)),
         };
-        if shows_version && self.stored != leaving && self.manager.as_deref().is_none_or(|it| it == MANAGER) {
+        let has_digest = image::digest(written).is_none_or(|digest| image::digest(&self.stored) == Some(digest));
+        if shows_version
+            && has_digest
+            && self.stored != leaving
+            && self.manager.as_deref().is_none_or(|it| it == MANAGER)
+        {
             written.clone_into(&mut self.image);
         }
     }
 }
 
+/// Whether `found` shows that it is not the image `written`. `leaving` is the one that this has replaced.
+fn contradicts(found: &str, written: &str, leaving: Option<&str>) -> bool {
+    if let (Some(found), Some(written)) = (image::digest(found), image::digest(written)) {
+        return found != written;
+    }
+    let (Some(tag), Some(wanted)) = (image::tag(found), image::tag(written)) else { return false };
+    if tag != wanted && leaving.and_then(image::tag) == Some(tag) {
+        return true;
+    }
+    let (tag, wanted) = (Version::from(tag), Version::from(wanted));
+    !wanted.takes_in(&tag) && wanted.order(&tag).is_some_and(Ordering::is_ne)
+}
+
 impl Slot {
+    /// For a pod of the present revision: how admission has given it another version or another digest.
+    /// `written` is the attempt's plan, and whether it goes back.
+    pub fn swapped_image(&self, pod: &Pod, written: Option<(&ImagePlan, bool)>) -> Option<String> {
+        self.containers().find_map(|container| {
+            let (found, wanted) = (container.image_in(pod.spec.as_ref())?, &container.image);
+            let leaving = written.and_then(|(plan, back)| Some(plan.of(&container.name)?.direction(back).0));
+            let is_swapped = found != container.stored && contradicts(found, wanted, leaving);
+            is_swapped.then(|| {
+                format!(
+                    "admission has given pod {} of {} the image {found} in place of {wanted}",
+                    pod.name_any(),
+                    self.title
+                )
+            })
+        })
+    }
+
     /// The write that brings the record up to date. It has to come before the attempt's mark is removed.
     pub fn record_admission<K: Object>(&self, workload: &K) -> Option<Write> {
         let before = recorded(workload.meta());

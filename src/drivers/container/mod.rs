@@ -1,6 +1,7 @@
 //! The containers of a pod template whose images a driver sets.
 
 mod admission;
+mod losses;
 mod plan;
 mod settings;
 
@@ -54,8 +55,11 @@ impl Container {
     }
 
     fn runs_same_image_as(&self, other: &Self) -> bool {
-        let name = |it: &Self| (image::repository(&it.image).to_owned(), image::version(&it.image));
-        name(self) == name(other)
+        self.has_same_repository_as(other) && image::version(&self.image) == image::version(&other.image)
+    }
+
+    fn has_same_repository_as(&self, other: &Self) -> bool {
+        image::short_repository(&self.image) == image::short_repository(&other.image)
     }
 
     /// Whether it has the image that this change writes, or what admission makes of that.
@@ -71,6 +75,8 @@ impl Container {
 pub struct Slot {
     pub main: Container,
     others: Vec<Container>,
+    /// Those that the fleet file says nothing about, and that run another version from the main one's repository.
+    left_behind: Vec<Container>,
     title: String,
     repository: Option<String>,
     /// What `tag` has before and after the version.
@@ -115,14 +121,23 @@ impl Slot {
             None => main_position(&all, template),
         };
         let main = all.remove(position.ok_or_else(|| advise("has several containers".into()))?);
-        all.retain(
-            |it| if names.is_empty() { it.runs_same_image_as(&main) } else { names.contains(&it.name.as_str()) },
-        );
+        let moves = |it: &Container| {
+            if names.is_empty() { it.runs_same_image_as(&main) } else { names.contains(&it.name.as_str()) }
+        };
+        let (others, mut left_behind): (Vec<_>, Vec<_>) = all.into_iter().partition(moves);
+        left_behind.retain(|it| names.is_empty() && it.has_same_repository_as(&main));
         let version = to.without_digest();
-        let affixes = settings.tag.map(|tag| tag.split_once(version.as_str()).unwrap_or_default());
+        let affixes = match settings.tag.map(|tag| tag.split_once(version.as_str()).unwrap_or_default()) {
+            // Nobody means `1.1.0-alpine-alpine`.
+            Some((before, after)) if version.as_str().starts_with(before) && version.as_str().ends_with(after) => {
+                Some(("", ""))
+            }
+            affixes => affixes,
+        };
         Ok(Self {
             main,
-            others: all,
+            others,
+            left_behind,
             title: title.to_owned(),
             repository: settings.repository.map(String::from),
             affixes: affixes.map(|(before, after)| (before.to_owned(), after.to_owned())),
@@ -192,12 +207,18 @@ impl Slot {
 
     /// `repository` is for the containers that run the main one's.
     fn repository_for(&self, container: &Container) -> Option<&str> {
-        let is_like_main = image::repository(&container.image) == image::repository(&self.main.image);
-        self.repository.as_deref().filter(|_| is_like_main)
+        if container.has_same_repository_as(&self.main) { self.repository.as_deref() } else { None }
     }
 
     fn is_wanted_in(&self, container: &Container, found: &str, to: &Version) -> bool {
-        self.has_version(found, to) && self.repository_for(container).is_none_or(|it| image::repository(found) == it)
+        let has_tag = self.affixes.is_none() || image::tag(found).is_none_or(|tag| tag == self.tag_for(to));
+        let has_repository = self.repository_for(container).is_none_or(|it| image::repository(found) == it);
+        self.has_version(found, to) && has_tag && has_repository
+    }
+
+    fn tag_for(&self, to: &Version) -> String {
+        let (before, after) = self.affixes.clone().unwrap_or_default();
+        format!("{before}{}{after}", to.without_digest())
     }
 
     pub fn is_wanted(&self, found: &str, to: &Version) -> bool {
@@ -229,9 +250,8 @@ impl Slot {
         if image::is_digest(to.as_str()) {
             return format!("{repository}@{to}");
         }
-        let (before, after) = self.affixes.clone().unwrap_or_default();
         let digest = to.digest().map(|digest| format!("@{digest}")).unwrap_or_default();
-        format!("{repository}:{before}{}{after}{digest}", to.without_digest())
+        format!("{repository}:{}{digest}", self.tag_for(to))
     }
 
     /// `previous_image` is the main container's way back. `earlier` is the move that has led to the present images.
@@ -250,23 +270,25 @@ impl Slot {
         ImagePlan { main: change(&self.main, previous_image), others: self.others.iter().map(other).collect() }
     }
 
-    /// What a move to `to` would lose without a word: a variant, or a digest.
-    pub fn blockers(&self, to: &Version, earlier: Option<&ImagePlan>) -> Vec<Wait> {
-        let renamed: Vec<_> = self.containers().filter(|it| self.known_image(it, to, earlier).is_none()).collect();
-        let (title, mut problems) = (&self.title, Vec::new());
-        let with_variant = renamed.iter().find(|it| image::version(&it.image).variant().is_some());
-        if let Some(Container { image, .. }) = with_variant.filter(|_| self.affixes.is_none() && to.variant().is_none())
-        {
-            problems.push(format!(
-                "{title} runs {image}, and {to} would lose that variant; add it to the version, or set `tag`, as in \"{{{{ to }}}}-alpine\""
-            ));
+    /// The plan that puts back the very images from before `earlier`, if `to` is the version that it has left.
+    pub fn undo(&self, to: &Version, earlier: Option<&ImagePlan>) -> Option<ImagePlan> {
+        let earlier = earlier?;
+        let left = &earlier.changes().find(|change| change.previous_image != change.image)?.previous_image;
+        if !self.has_version(left, to) || self.has_version(&earlier.main.image, to) {
+            return None;
         }
-        let is_apart = |it: &&Container| image::repository(&it.image) != image::repository(&self.main.image);
-        if let Some(Container { name, .. }) = self.containers().find(is_apart).filter(|_| to.digest().is_some()) {
-            problems.push(format!("container {name} of {title} runs another repository, which has other digests"));
-        }
-        let lost_pin = self.lost_pin.clone().filter(|_| renamed.iter().any(|it| it.is_pinned));
-        problems.into_iter().map(|problem| Wait::new(Reason::Invalid, problem)).chain(lost_pin).collect()
+        let change = |it: &Container| ImageChange {
+            container: it.name.clone(),
+            previous_image: it.image.clone(),
+            image: earlier.of(&it.name).map_or(&it.image, |change| &change.previous_image).clone(),
+        };
+        Some(ImagePlan { main: change(&self.main), others: self.others.iter().map(change).collect() })
+    }
+
+    /// The versions in its template that differ from the main container's.
+    pub fn other_versions(&self, known: &[&Version]) -> Vec<Version> {
+        let own = self.version(&self.main.image, known);
+        self.others.iter().map(|it| self.version(&it.image, known)).filter(|version| *version != own).collect()
     }
 
     fn changes<'a>(&'a self, plan: &'a ImagePlan, back: bool) -> impl Iterator<Item = (&'a Container, &'a str)> {

@@ -179,7 +179,7 @@ impl View {
     fn other_shape(&self, to: &Version) -> Option<String> {
         let is_alike = match self.version_in(&self.found, to) {
             Some(version) if self.settings.value.is_some() && !version.is_plain() => false,
-            Some(version) => version.variant().is_none() || to.variant().is_some(),
+            Some(version) => !version.loses_variant_to(to),
             None => false,
         };
         let (title, field, found, wanted) = (&self.title, &self.settings.field, &self.found, &self.wanted);

@@ -193,10 +193,17 @@ impl<K: Rolling> View<K> {
         self.is_stale() || self.shape.updated < self.shape.existing || !self.pods.iter().all(|pod| self.is_updated(pod))
     }
 
-    fn follow(&self, goal: &Goal<'_>) -> Step {
+    fn swapped_image(&self, written: Option<(&ImagePlan, bool)>) -> Option<String> {
+        self.pods.iter().filter(|pod| self.is_updated(pod)).find_map(|pod| self.slot.swapped_image(pod, written))
+    }
+
+    fn follow(&self, goal: &Goal<'_>, saved: &ImagePlan) -> Step {
         let why = self.unrest().unwrap_or_else(|| format!("{}: an old pod is left", self.title));
         if self.is_stale() {
             return Step::Stand(Standing::Stale(why));
+        }
+        if let Some(why) = self.swapped_image(Some((saved, goal.back))) {
+            return Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, why)));
         }
         if let Some(fault) =
             self.pods.iter().filter(|pod| self.is_updated(pod)).find_map(|pod| pods::lasting_fault(pod))
@@ -281,10 +288,12 @@ impl<K: Rolling> Observation for View<K> {
         };
         let from = if previous_image == main.image { set_to.clone() } else { version(previous_image) };
         let unrest = if self.is_only_growing(position == Position::Arrived) { None } else { self.unrest() };
+        let versions = self.pods.iter().map(|pod| version(old_image_of(pod).unwrap_or(&main.image)));
+        let unrest = unrest.or_else(|| if is_set { self.swapped_image(None) } else { None });
         Ok(Survey {
             uid: self.object.uid().unwrap_or_default(),
             running: version(old_image.unwrap_or(&main.image)),
-            versions: self.pods.iter().map(|pod| version(old_image_of(pod).unwrap_or(&main.image))).collect(),
+            versions: versions.chain(slot.other_versions(&known)).collect(),
             parts: Some(refused_pods::explain(
                 pods::parts(&self.pods, self.shape.desired),
                 self.shape.refusal.as_deref(),
@@ -297,6 +306,7 @@ impl<K: Rolling> Observation for View<K> {
                 .map(|why| Wait::new(if self.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, why)),
             failed: failed.cloned(),
             saved: json!(slot.plan(to, previous_image, earlier)),
+            undo: slot.undo(to, earlier).map(|plan| json!(plan)),
             set_to,
             ..Survey::plain(position, &from)
         })
@@ -315,7 +325,10 @@ impl<K: Rolling> Observation for View<K> {
         let step = match goal.landed || self.marks.shows(goal) {
             true if slot.has(&saved, goal.back) => {
                 let done = self.pods.iter().filter(|pod| self.is_updated(pod) && pods::is_ready(pod)).count();
-                return (self.follow(goal), Progress { done: u32::try_from(done).unwrap_or(total).min(total), total });
+                return (
+                    self.follow(goal, &saved),
+                    Progress { done: u32::try_from(done).unwrap_or(total).min(total), total },
+                );
             }
             false if !goal.back || slot.has(&saved, false) || slot.has(&saved, true) => {
                 let annotations = self.marks.opening(&slot.main.name, goal, saved.clone());
@@ -334,7 +347,7 @@ impl<K: Rolling> Observation for View<K> {
     }
 
     fn warnings(&self) -> Vec<String> {
-        owners::warnings(self.object.meta(), &self.title)
+        owners::warnings(self.object.meta(), &self.title).into_iter().chain(self.slot.warnings()).collect()
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {

@@ -147,7 +147,7 @@ impl Observation for View {
     }
 
     fn warnings(&self) -> Vec<String> {
-        owners::warnings(&self.set.metadata, &self.title)
+        owners::warnings(&self.set.metadata, &self.title).into_iter().chain(self.slot.warnings()).collect()
     }
 
     fn evictions(&self, to: &Version) -> Vec<Write> {

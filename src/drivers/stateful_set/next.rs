@@ -66,6 +66,9 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     if view.update_revision().is_none() {
         return Step::Stand(Standing::Stale(format!("{}: {}", view.title, view.unrest().unwrap_or_default())));
     }
+    if let Some(why) = view.swapped_image(Some((&saved.images, goal.back))) {
+        return Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, why)));
+    }
     let outdated = || view.pods.iter().rev().filter(|(_, pod)| !is_there(pod));
 
     // A broken pod uses up the budget that its eviction needs, and the controller never replaces it by itself.

@@ -102,11 +102,22 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
             behind.iter().filter(|_| budget_mistake.is_none()).find_map(|(_, pod)| view.budgets.refuse_now(pod))?;
         Some(Wait::new(Reason::Unhealthy, refusal.message))
     });
+    let swapped = if set_there { view.swapped_image(None) } else { None };
+    let unhealthy = unhealthy.or(swapped.map(|why| Wait::new(Reason::Unhealthy, why)));
     let from = if previous_image == main.image { set_to.clone() } else { version(previous_image) };
+    let versions = view.pods.values().map(|pod| version(image_of(pod).unwrap_or(&main.image)));
+    let saved = |images| {
+        json!(Saved {
+            images,
+            strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
+            revisions: revisions.iter().cloned().collect(),
+            unready: view.pods.values().filter(|pod| !pods::is_ready(pod)).filter_map(|pod| pod.uid()).collect(),
+        })
+    };
     Ok(Survey {
         uid,
         running: version(oldest.unwrap_or(&main.image)),
-        versions: view.pods.values().map(|pod| version(image_of(pod).unwrap_or(&main.image))).collect(),
+        versions: versions.chain(slot.other_versions(&known)).collect(),
         parts: Some(view.parts()),
         set_to,
         set_by: main.manager.clone(),
@@ -115,12 +126,8 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         unhealthy,
         failed: failed.cloned(),
         held: hold::held(view),
-        saved: json!(Saved {
-            images: slot.plan(to, previous_image, earlier),
-            strategy: view.displaced_strategy().unwrap_or(&view.strategy).clone(),
-            revisions: revisions.into_iter().collect(),
-            unready: view.pods.values().filter(|pod| !pods::is_ready(pod)).filter_map(|pod| pod.uid()).collect(),
-        }),
+        saved: saved(slot.plan(to, previous_image, earlier)),
+        undo: slot.undo(to, earlier).map(saved),
         ..Survey::plain(position, &from)
     })
 }

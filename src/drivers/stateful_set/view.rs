@@ -16,7 +16,7 @@ use crate::{
     },
     drivers::{
         budgets::Budgets,
-        container::Slot,
+        container::{ImagePlan, Slot},
         image,
         marks::{Hold, Marks, manager_of},
         refused_pods,
@@ -128,8 +128,9 @@ impl View {
     /// By its spec and its status, whatever its pods say.
     pub fn claims_to_run(&self, version: &Version) -> bool {
         let updated = self.set.status.as_ref().and_then(|status| status.updated_replicas);
+        // The patch that ends an attempt leaves the status stale, and nothing is evicted until that has caught up.
         self.slot.image_to_leave(version).is_none()
-            && self.update_revision().is_some()
+            && (self.update_revision().is_some() || self.marks.unfinished.is_none())
             && self.hold.is_none()
             && updated == Some(self.replicas())
     }
@@ -145,6 +146,10 @@ impl View {
             return self.slot.matches(pod.spec.as_ref()) || !(has_tag || revision(pod).is_none_or(is_old));
         }
         self.update_revision().is_some_and(|wanted| revision(pod) == Some(wanted))
+    }
+
+    pub fn swapped_image(&self, written: Option<(&ImagePlan, bool)>) -> Option<String> {
+        self.pods.values().filter(|pod| self.is_updated(pod)).find_map(|pod| self.slot.swapped_image(pod, written))
     }
 
     pub fn controller_replaces(&self, ordinal: i64, strategy: &StatefulSetUpdateStrategy) -> bool {
