@@ -18,6 +18,7 @@ use http::HeaderMap;
 use jiff::Timestamp;
 use reqwest::Url;
 use secrecy::SecretString;
+use tokio::{sync::Semaphore, time::timeout};
 
 use self::{credentials::Credentials, proxy::Proxy, tls::Tls};
 pub use self::{
@@ -28,6 +29,10 @@ use super::kubeconfig::Context;
 use crate::domain::names::short_hash;
 
 const FILE_DEADLINE: Duration = Duration::from_secs(30);
+/// A thread for each cluster would take a tenth of a MiB each.
+static READERS: Semaphore = Semaphore::const_new(4);
+/// After this a read takes a thread anyway, since those readers may hang on a dead mount.
+const WAIT_FOR_READER: Duration = Duration::from_millis(500);
 
 /// All that it takes to build a client, with the credentials fetched.
 pub struct ClientSettings {
@@ -95,7 +100,8 @@ fn server_url(server: &str) -> Result<Url, String> {
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Result<T, String> {
-    match tokio::time::timeout(FILE_DEADLINE, tokio::task::spawn_blocking(work)).await {
+    let _permit = timeout(WAIT_FOR_READER, READERS.acquire()).await;
+    match timeout(FILE_DEADLINE, tokio::task::spawn_blocking(work)).await {
         Ok(finished) => finished.map_err(|error| error.to_string())?,
         Err(_) => Err("reading the kubeconfig and its credentials takes too long".to_owned()),
     }
