@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use super::{
     lab::Lab,
-    programs::{self, Leash},
+    programs::{self, ProcessGuard},
     until,
 };
 
 pub struct Browser {
     client: Client,
-    _leash: Leash,
+    _guard: ProcessGuard,
     _folder: Lab,
 }
 
@@ -25,7 +25,7 @@ fn selector(hook: &str) -> String {
 impl Browser {
     pub async fn open(url: &str) -> Self {
         let (folder, port) = (Lab::empty(), programs::free_port());
-        let leash = Leash::start(&folder.path(""), "chromedriver", &[format!("--port={port}")]);
+        let guard = ProcessGuard::start(&folder.path(""), "chromedriver", &[format!("--port={port}")]);
         let args = [
             "--headless",
             // It has no sandbox as root, and sees only the daemon's page.
@@ -43,7 +43,7 @@ impl Browser {
         until(async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok(), |is_up| *is_up).await;
         let client = builder.connect(&format!("http://127.0.0.1:{port}")).await.unwrap();
         client.goto(url).await.unwrap();
-        Self { client, _leash: leash, _folder: folder }
+        Self { client, _guard: guard, _folder: folder }
     }
 
     pub async fn eval(&self, expression: &str) -> Value {

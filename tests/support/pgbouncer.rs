@@ -7,13 +7,13 @@ use std::{
 
 use super::{
     postgres::{Database, PASSWORD},
-    programs::{Leash, free_port},
+    programs::{ProcessGuard, free_port},
     until,
 };
 
 pub struct PgBouncer {
     pub url: String,
-    _leash: Leash,
+    _guard: ProcessGuard,
     _folder: tempfile::TempDir,
 }
 
@@ -29,10 +29,10 @@ impl PgBouncer {
             database.port
         );
         fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();
-        let leash = Leash::start(folder.path(), "pgbouncer", &["pgbouncer.ini".into()]);
+        let guard = ProcessGuard::start(folder.path(), "pgbouncer", &["pgbouncer.ini".into()]);
         let log = async || fs::read_to_string(folder.path().join("pgbouncer.log")).unwrap();
         until(log, |log| log.contains("process up")).await;
         let url = format!("postgres://fleetup:{PASSWORD}@127.0.0.1:{port}/{}?sslmode=disable", database.name);
-        Self { url, _leash: leash, _folder: folder }
+        Self { url, _guard: guard, _folder: folder }
     }
 }

@@ -9,7 +9,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::{Value, json};
 
 use super::{
-    programs::{Leash, find, free_port},
+    programs::{ProcessGuard, find, free_port},
     until,
 };
 
@@ -24,7 +24,7 @@ pub struct Plane {
     pub port: u16,
     pub folder: PathBuf,
     authority: CertifiedIssuer<'static, KeyPair>,
-    leashes: Vec<Leash>,
+    guards: Vec<ProcessGuard>,
 }
 
 pub fn kubeconfig(name: &str, cluster: &Value, user: &Value) -> Value {
@@ -102,16 +102,16 @@ impl Plane {
         );
         write("program", &find(program).display().to_string());
         let supervise = r#"while test -e program; do "$(cat program)" "$@" & echo $! >pid; wait; sleep 0.1; done"#;
-        let leashes = vec![
-            Leash::remove_later(&folder),
-            Leash::start(&folder, "etcd", &words(&etcd_args)),
-            Leash::start(
+        let guards = vec![
+            ProcessGuard::remove_later(&folder),
+            ProcessGuard::start(&folder, "etcd", &words(&etcd_args)),
+            ProcessGuard::start(
                 &folder,
                 "sh",
                 &[vec!["-c".into(), supervise.into(), "sh".into()], words(&server_args)].concat(),
             ),
         ];
-        let mut plane = Self { port, folder, authority, leashes };
+        let mut plane = Self { port, folder, authority, guards };
         let admin = kubeconfig("admin", &plane.cluster(), &json!({"token": ADMIN_TOKEN}));
         let (client, log) = (client(&admin), plane.folder.join("sh.log"));
         let ready = async || {
@@ -124,7 +124,7 @@ impl Plane {
             let args =
                 "--kubeconfig kubeconfig --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 500
                         --controllers statefulset,deployment,replicaset,daemonset,disruption";
-            plane.leashes.push(Leash::start(&plane.folder, "kube-controller-manager", &words(args)));
+            plane.guards.push(ProcessGuard::start(&plane.folder, "kube-controller-manager", &words(args)));
         }
         plane
     }

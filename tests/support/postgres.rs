@@ -12,7 +12,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair}
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tokio::sync::OnceCell;
 
-use super::programs::{Leash, find, free_port};
+use super::programs::{ProcessGuard, find, free_port};
 
 pub const PASSWORD: &str = "database-secret";
 const NOBODY: u32 = 65534;
@@ -20,7 +20,7 @@ const NOBODY: u32 = 65534;
 struct Server {
     port: u16,
     folder: PathBuf,
-    _leashes: [Leash; 2],
+    _guards: [ProcessGuard; 2],
 }
 
 pub struct Database {
@@ -60,8 +60,9 @@ impl Server {
              --ssl=on --ssl_cert_file=../server.crt --ssl_key_file=../server.key"
         );
         let args: Vec<_> = args.split_whitespace().map(String::from).collect();
-        let leashes = [Leash::remove_later(&folder), Leash::ending_with("QUIT", &folder, "postgres", &args)];
-        let server = Self { port, folder, _leashes: leashes };
+        let guards =
+            [ProcessGuard::remove_later(&folder), ProcessGuard::ending_with("QUIT", &folder, "postgres", &args)];
+        let server = Self { port, folder, _guards: guards };
         for _ in 0..1000 {
             if PgConnection::connect(&server.database("postgres".into()).url()).await.is_ok() {
                 return server;

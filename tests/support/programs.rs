@@ -37,9 +37,9 @@ pub fn free_port() -> u16 {
 }
 
 /// A shell that acts when its stdin closes, as it does when this is dropped or the process dies.
-pub struct Leash(Child);
+pub struct ProcessGuard(Child);
 
-impl Leash {
+impl ProcessGuard {
     fn hold(script: &str, shell: impl FnOnce(&mut Command) -> &mut Command) -> Self {
         let mut command = Command::new("sh");
         command.args(["-c", script, "sh"]).stdin(Stdio::piped()).process_group(0);
@@ -65,7 +65,7 @@ impl Leash {
     }
 }
 
-impl Drop for Leash {
+impl Drop for ProcessGuard {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
         self.0.wait().ok();

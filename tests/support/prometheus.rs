@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 
 use super::{
     lab::{Lab, web},
-    programs::{self, Leash},
+    programs::{self, ProcessGuard},
     until,
 };
 
 pub struct Prometheus {
     pub url: String,
-    _leash: Leash,
+    _guard: ProcessGuard,
     _folder: Lab,
 }
 
@@ -27,8 +27,8 @@ impl Prometheus {
         folder.write("rules.yml", json!({"groups": [{"name": "all", "rules": rules}]}).to_string());
         let args =
             ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", &format!("--web.listen-address={address}")];
-        let leash = Leash::start(&folder.path(""), "prometheus", &args.map(String::from));
-        Self { url: format!("http://{address}"), _leash: leash, _folder: folder }
+        let guard = ProcessGuard::start(&folder.path(""), "prometheus", &args.map(String::from));
+        Self { url: format!("http://{address}"), _guard: guard, _folder: folder }
     }
 
     async fn query(&self, query: &str) -> Option<Value> {
@@ -60,7 +60,7 @@ impl Prometheus {
 
 pub struct Alertmanager {
     pub url: String,
-    _leash: Leash,
+    _guard: ProcessGuard,
     _folder: Lab,
 }
 
@@ -79,10 +79,10 @@ impl Alertmanager {
             "--cluster.listen-address=",
             &format!("--web.listen-address={address}"),
         ];
-        let leash = Leash::start(&folder.path(""), "alertmanager", &args.map(String::from));
+        let guard = ProcessGuard::start(&folder.path(""), "alertmanager", &args.map(String::from));
         let url = format!("http://{address}");
         until(async || web().get(format!("{url}/-/ready")).send().await.is_ok(), |is_up| *is_up).await;
-        Self { url, _leash: leash, _folder: folder }
+        Self { url, _guard: guard, _folder: folder }
     }
 
     /// Those that have not ended.
