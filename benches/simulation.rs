@@ -55,7 +55,7 @@ impl Simulation {
     }
 
     pub async fn inject(&self, indexes: impl Iterator<Item = usize>, faults: Value) {
-        fleetup::install_tls();
+        fleetup::install_crypto_provider();
         let config: Value = serde_json::from_str(&self.lab.read("sim.json")).unwrap();
         for index in indexes {
             let own = plane::kubeconfig("it", &config["clusters"][index]["cluster"], &config["users"][index]["user"]);

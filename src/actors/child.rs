@@ -11,9 +11,9 @@ use prometheus::IntGauge;
 use tokio::{sync::watch, task::JoinHandle};
 
 use crate::{
-    domain::backoff::Backoff,
     metrics::daemon::{ActorKind, DaemonMetrics},
     store::StoreError,
+    util::backoff::Backoff,
 };
 
 const RESTARTS: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));

@@ -3,11 +3,11 @@
 use actix::{Actor, Addr, Context, Handler, Message, MessageResult};
 
 use crate::{
-    domain::{change::Change, state::State},
+    domain::events::{change::Change, state::State},
     metrics::results::Results,
     store::{
         StoreError,
-        journal::{Committed, Journal},
+        writer::{Committed, Journal},
     },
 };
 

@@ -1,11 +1,12 @@
 //! The daemon's actors. They exchange typed messages, and keep nothing that is not in the store.
 
 mod admission;
+mod assignments;
 mod child;
 mod cluster;
+pub mod leader_state;
 mod metrics;
 mod notifier;
-mod orders;
 mod scheduler;
 pub mod supervisor;
 mod upgrader;
@@ -23,10 +24,10 @@ pub use self::{
 };
 use crate::{
     config::{Loader, settings::Settings},
-    domain::change::{Change, Event},
+    domain::events::change::{Change, Event},
     metrics::daemon::DaemonMetrics,
-    store::{StoreError, journal::Journal},
-    turnstile::Turnstile,
+    store::{StoreError, writer::Journal},
+    util::limiter::Turnstile,
 };
 
 const LOOKS_AT_ONCE: usize = 96;

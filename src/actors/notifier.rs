@@ -13,9 +13,9 @@ use tokio::sync::watch;
 use super::Services;
 use crate::{
     config::file::notifications::Receiver,
-    domain::change::Change,
+    domain::events::change::Change,
     notify::Courier,
-    store::{StoreError, journal::Committed},
+    store::{StoreError, writer::Committed},
 };
 
 const SWEEP_EVERY: Duration = Duration::from_secs(5);

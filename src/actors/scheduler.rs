@@ -15,8 +15,12 @@ use super::{
     cluster::{Cluster, RunProbe},
 };
 use crate::{
-    domain::{agenda::Entry, backoff::Backoff, finding::Inquiry, ledger::Leave, reconcile::Clearance},
-    turnstile::Lane,
+    domain::{
+        admission::Leave,
+        reconcile::{Clearance, preflight_result::Inquiry},
+        spec::fleet::Entry,
+    },
+    util::{backoff::Backoff, limiter::Lane},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);

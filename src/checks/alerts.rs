@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Check, prometheus, unknown, web::web_check};
+use super::{Check, http_settings::web_check, prometheus, unknown};
 use crate::{
-    config::{
+    clients,
+    domain::{health::Reading, schedule::window::Span, types::names::some_of},
+    k8s::{rbac::Permission, read::Reader},
+    schema::{
         scalars::or_empty,
         text::{Mistake, Text},
     },
-    domain::{health::Reading, names::some_of, window::Span},
-    k8s::{access::Permission, reader::Reader},
-    web,
 };
 
 const FIRING: &str = r#"ALERTS{alertstate="firing"}"#;
@@ -43,7 +43,7 @@ impl AlertsCheck {
             |list: &[Text], value: Option<&String>| list.is_empty() || value.is_none_or(|value| has(list, value));
         let source = prometheus::locate(self.url.as_ref(), self.web(), reader).await?;
         let samples =
-            web::prometheus::query(&source, &format!("count by (alertname, severity, namespace) ({query})"), at)
+            clients::prometheus::query(&source, &format!("count by (alertname, severity, namespace) ({query})"), at)
                 .await?;
         // Some of OpenShift's alerts always fire.
         let critical = [Text::from("critical".to_owned())];

@@ -10,16 +10,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{Check, Resolve, Settings, When, output::Output, unknown};
+use super::{Check, Settings, When, output::Output, unknown};
 use crate::{
-    config::{
+    domain::health::Reading,
+    exec::{self, Group},
+    k8s::{client::Client, read::Reader},
+    schema::{
+        paths::Resolve,
         scalars::Parsed,
         text::{Mistake, Text},
     },
-    domain::health::Reading,
-    k8s::{client::Client, reader::Reader},
-    program::{self, Group},
-    turnstile::{Lane, Turnstile},
+    util::limiter::{Lane, Turnstile},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,7 +61,7 @@ impl CommandCheck {
         file.write_all(own.to_string().as_bytes())?;
         let files = std::env::join_paths([file.path()].into_iter().chain(others.iter().map(|file| file.as_path())))?;
         let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
-        let command = program::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
+        let command = exec::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
         let (mut output, pipe) = Output::new()?;
         let mut child = Command::from(command).stdout(pipe.try_clone()?).stderr(pipe).spawn()?;
         // It ends all that the program started, however the check ends.

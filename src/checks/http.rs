@@ -2,12 +2,12 @@
 
 use async_trait::async_trait;
 
-use super::{Check, unknown, web::web_check};
+use super::{Check, http_settings::web_check, unknown};
 use crate::{
-    config::text::{Mistake, Text},
+    clients::Answer,
     domain::health::Reading,
-    k8s::reader::Reader,
-    web::Answer,
+    k8s::read::Reader,
+    schema::text::{Mistake, Text},
 };
 
 web_check! {

@@ -3,12 +3,12 @@
 mod alerts;
 mod command;
 mod http;
+mod http_settings;
 mod output;
 mod prometheus;
 mod promql;
 pub mod runner;
 mod tigera;
-mod web;
 mod workloads;
 
 use std::{
@@ -21,16 +21,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{
+    domain::{
+        health::Reading,
+        schedule::window::Span,
+        types::wait::{Reason, Wait, one_line},
+    },
+    k8s::{rbac::Permission, read::Reader},
+    schema::{
         scalars::{Parsed, choice},
         text::{Mistake, Text},
     },
-    domain::{
-        health::Reading,
-        wait::{Reason, Wait, one_line},
-        window::Span,
-    },
-    k8s::{access::Permission, reader::Reader},
 };
 
 macro_rules! checks {
@@ -85,9 +85,6 @@ pub enum When {
     Soak,
 }
 choice!(When, "moment");
-
-/// Makes a path of the fleet file absolute.
-pub type Resolve<'a> = dyn Fn(&Path) -> PathBuf + 'a;
 
 /// The keys that all checks have.
 pub trait Settings {

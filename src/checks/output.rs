@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::net::unix::pipe::Receiver;
 
-use crate::{domain::redact, k8s::client::Client, program::MAX_OUTPUT};
+use crate::{exec::MAX_OUTPUT, k8s::client::Client, util::redact};
 
 /// What is shown has to fit into one message.
 const SHOWN_BYTES: usize = 500;

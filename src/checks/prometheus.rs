@@ -1,19 +1,21 @@
 //! Which Prometheus a check asks: the one at its `url`, or else the cluster's own.
 
 use crate::{
-    config::text::Text,
-    k8s::{access::Permission, reader::Reader},
-    web::{Web, route},
+    clients::{Web, openshift_route},
+    k8s::{rbac::Permission, read::Reader},
+    schema::text::Text,
 };
 
 pub fn permissions(url: Option<&Text>) -> Vec<Permission> {
-    if url.is_some() { Vec::new() } else { route::permissions(route::PROMETHEUS) }
+    if url.is_some() { Vec::new() } else { openshift_route::permissions(openshift_route::PROMETHEUS) }
 }
 
 pub async fn locate<'a>(url: Option<&Text>, web: Web<'a>, reader: &mut Reader) -> Result<Web<'a>, String> {
     if url.is_some() {
         return Ok(web);
     }
-    let entrance = route::find(reader, route::PROMETHEUS).await.map_err(|why| format!("it has no `url`, and {why}"))?;
+    let entrance = openshift_route::find(reader, openshift_route::PROMETHEUS)
+        .await
+        .map_err(|why| format!("it has no `url`, and {why}"))?;
     entrance.open(web, reader.client())
 }

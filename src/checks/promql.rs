@@ -2,12 +2,12 @@
 
 use async_trait::async_trait;
 
-use super::{Check, prometheus, unknown, web::web_check};
+use super::{Check, http_settings::web_check, prometheus, unknown};
 use crate::{
-    config::text::{Mistake, Text},
-    domain::{health::Reading, names::some_of},
-    k8s::{access::Permission, reader::Reader},
-    web,
+    clients,
+    domain::{health::Reading, types::names::some_of},
+    k8s::{rbac::Permission, read::Reader},
+    schema::text::{Mistake, Text},
 };
 
 web_check! {
@@ -43,8 +43,12 @@ impl Check for PromqlCheck {
 
     async fn read(&self, reader: &mut Reader) -> Reading {
         let samples = async {
-            web::prometheus::query(&prometheus::locate(self.url.as_ref(), self.web(), reader).await?, &self.query, None)
-                .await
+            clients::prometheus::query(
+                &prometheus::locate(self.url.as_ref(), self.web(), reader).await?,
+                &self.query,
+                None,
+            )
+            .await
         };
         let samples = match samples.await {
             Ok(samples) => samples,

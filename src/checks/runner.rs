@@ -14,9 +14,9 @@ use super::{CheckSpec, unknown};
 use crate::{
     domain::{
         health::Reading,
-        wait::{Reason, Wait},
+        types::wait::{Reason, Wait},
     },
-    k8s::{client::Client, kubeconfig::Endpoint, reader::Reader},
+    k8s::{client::Client, connect::kubeconfig::Endpoint, read::Reader},
 };
 
 /// How long a caller waits for a run that has just started, so that a quick check costs no second probe.

@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{Check, Settings, When, unknown};
 use crate::{
-    config::{
+    domain::{health::Reading, types::names::some_of},
+    k8s::{
+        error::{ApiError, ErrorKind},
+        rbac::Permission,
+        read::{Filter, Reader, if_served},
+        resources::custom::{Conditions, custom_resource, parts},
+    },
+    schema::{
         scalars::or_empty,
         text::{Mistake, Text},
-    },
-    domain::{health::Reading, names::some_of},
-    k8s::{
-        access::Permission,
-        custom::{Conditions, custom_resource, parts},
-        error::{ApiError, ErrorKind},
-        reader::{Filter, Reader, if_served},
     },
 };
 

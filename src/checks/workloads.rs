@@ -12,16 +12,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{Check, Settings, When};
 use crate::{
-    config::{
-        scalars::or_empty,
-        text::{Mistake, SelectorText, Text},
-    },
     domain::health::Reading,
     k8s::{
-        access::Permission,
         error::ApiError,
-        pods,
-        reader::{Filter, Object, Reader},
+        rbac::Permission,
+        read::{Filter, Object, Reader},
+        resources::pods,
+    },
+    schema::{
+        scalars::or_empty,
+        text::{Mistake, SelectorText, Text},
     },
 };
 

@@ -6,10 +6,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use config::ConfigError;
 use jiff::Timestamp;
 
-use crate::{
-    config::{scalars::FromText, settings::Settings},
-    sim::Faults,
-};
+use crate::{config::settings::Settings, schema::scalars::FromText, sim::Faults};
 
 /// Upgrades fleets of Kubernetes clusters, and the workloads on them, safely and unattended.
 #[derive(Debug, Parser)]

@@ -13,10 +13,12 @@ use crate::{
         settings::Settings,
     },
     domain::{
-        agenda::Scope,
-        names::{ClusterName, Labels, RolloutName, WaveName, some_of},
-        outlook::Ending,
-        version::{Stream, Version},
+        forecast::completion::Ending,
+        spec::fleet::Scope,
+        types::{
+            names::{ClusterName, Labels, RolloutName, WaveName, some_of},
+            version::{Stream, Version},
+        },
     },
 };
 

@@ -15,11 +15,13 @@ use super::{Failure, Outcome, output, render::count};
 use crate::{
     config::{file::FleetFile, settings::Settings},
     domain::{
-        names::{is_label_value, label_safe, short_hash},
-        outlook::Ending,
-        wait::one_line,
+        forecast::completion::Ending,
+        types::{
+            names::{is_label_value, label_safe, short_hash},
+            wait::one_line,
+        },
     },
-    k8s::kubeconfig::{Kubeconfigs, default_paths},
+    k8s::connect::kubeconfig::{Kubeconfigs, default_paths},
 };
 
 /// Hidden, so that a folder of fleet files does not count it among them.

@@ -24,10 +24,12 @@ use clap::{CommandFactory, Parser};
 use config::ConfigError;
 
 use self::args::{Cli, Command, ScopeArgs, SettingFlags, StateCommand};
-use crate::config::settings::Settings;
-use crate::domain::{
-    outlook::Ending,
-    steering::{Flags, Verb},
+use crate::{
+    config::settings::Settings,
+    domain::{
+        forecast::completion::Ending,
+        steering::{Flags, Verb},
+    },
 };
 
 enum Failure {
@@ -54,7 +56,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // Only test builds have fail points.
     let _scenario = fail::has_failpoints().then(fail::FailScenario::setup);
-    crate::install_tls();
+    crate::util::tls::install_crypto_provider();
     let system = actix::System::new();
     let outcome = system.block_on(dispatch(cli));
     // Dropping the runtime would wait for any read that hangs on a dead mount.
@@ -83,7 +85,7 @@ fn settings(flags: &SettingFlags) -> Result<Settings, Failure> {
         }
         other => Failure::usage(anyhow::anyhow!("settings: {other}")),
     })?;
-    crate::program::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+    crate::exec::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
     Ok(settings)
 }
 
@@ -125,7 +127,7 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         Command::Rbac(args) => rbac::rbac(&settings()?, &args).await,
         Command::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
         Command::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
-        Command::Attend { order } => crate::program::warden::attend(&order).map(|()| Ok(Ending::Done))?,
+        Command::Attend { order } => crate::exec::shim::attend(&order).map(|()| Ok(Ending::Done))?,
         Command::Health => read::health(&settings()?).await,
         Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
         Command::Completions { shell } => {

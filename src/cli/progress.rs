@@ -11,13 +11,17 @@ use super::{
 };
 use crate::{
     domain::{
-        change::{Change, Event},
-        names::{RolloutName, UpgradeId},
-        state::State,
+        events::{
+            change::{Change, Event},
+            state::State,
+        },
+        types::{
+            names::{RolloutName, UpgradeId},
+            wait::one_line,
+        },
         upgrade::Upgrade,
-        wait::one_line,
     },
-    store::journal::Committed,
+    store::writer::Committed,
 };
 
 /// More would scroll the rollouts' own bars off the screen.

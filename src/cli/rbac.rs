@@ -10,16 +10,18 @@ use crate::{
     config::{
         fleet::{Fleet, Method},
         job::{Job, render_check, render_driver},
-        problem::suggest,
         settings::Settings,
     },
     domain::{
-        names::{is_object_name, short_hash, some_of},
-        outlook::Ending,
-        wait::Wait,
+        forecast::completion::Ending,
+        types::{
+            names::{is_object_name, short_hash, some_of},
+            wait::Wait,
+        },
     },
     drivers::Management,
-    k8s::{SYSTEM_NAMESPACE, access::Permission},
+    k8s::{SYSTEM_NAMESPACE, rbac::Permission},
+    schema::diagnostic::suggest,
 };
 
 const GROUP: &str = "rbac.authorization.k8s.io";

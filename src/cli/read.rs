@@ -14,8 +14,8 @@ use super::{
     source::{Remote, Source},
 };
 use crate::{
-    config::{problem::suggest, settings::Settings},
-    domain::{history::HistoryQuery, outlook::Ending},
+    api::history::HistoryQuery, config::settings::Settings, domain::forecast::completion::Ending,
+    schema::diagnostic::suggest,
 };
 
 const WATCH_EVERY: Duration = Duration::from_millis(500);

@@ -6,15 +6,19 @@ use comfy_table::Table;
 use jiff::Timestamp;
 use strum::IntoEnumIterator;
 
-use crate::domain::{
-    change::Event,
-    health::Truth,
-    history::{AttemptSummary, History},
-    rollout::ONLY_WAVE,
-    run::WavePhase,
-    status::{ClusterStatus, RolloutStatus, Status, UpgradeStatus, WaveStatus},
-    upgrade::Phase,
-    wait::{Reason, one_line},
+use crate::{
+    api::{
+        history::{AttemptSummary, History},
+        status::{ClusterStatus, RolloutStatus, Status, UpgradeStatus, WaveStatus},
+    },
+    domain::{
+        events::change::Event,
+        health::Truth,
+        run::WavePhase,
+        spec::rollout::ONLY_WAVE,
+        types::wait::{Reason, one_line},
+        upgrade::Phase,
+    },
 };
 
 pub fn count(number: usize, noun: &str) -> String {
@@ -310,11 +314,13 @@ pub fn history(History { attempts, versions, events, .. }: &History) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::domain::{
-        fixtures::{at, finished, note, state_of},
-        health::Health,
-        upgrade::{Upgrade, UpgradeEvent, Weight, attempt::Report},
-        wait::Wait,
+    use crate::{
+        domain::{
+            health::Health,
+            types::wait::Wait,
+            upgrade::{Upgrade, UpgradeEvent, Weight, attempt::Report},
+        },
+        testing::fixtures::{at, finished, note, state_of},
     };
 
     fn in_an_incident(cluster: &str, weight: Weight) -> Upgrade {

@@ -15,9 +15,10 @@ use super::{
 };
 use crate::{
     actors::supervisor::{HasEnded, HasNotified, Reload, StopStarting},
+    api::status::Status,
     config::settings::{LogFormat, Settings},
     daemon::{Daemon, Keys, Prepared},
-    domain::{outlook::Ending, status::Status},
+    domain::forecast::completion::Ending,
     store::Store,
 };
 

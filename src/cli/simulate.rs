@@ -4,7 +4,7 @@ use anyhow::{Context, anyhow};
 
 use super::{Failure, Outcome, args::SimulateArgs, output, render::count, signals::Stop};
 use crate::{
-    domain::outlook::Ending,
+    domain::forecast::completion::Ending,
     sim::fleet::{Blueprint, Distribution, Fleet},
 };
 

@@ -12,18 +12,17 @@ use serde::de::DeserializeOwned;
 
 use super::Failure;
 use crate::{
-    config::{
-        secret,
-        settings::{DEFAULT_LISTEN, Role, Settings},
-    },
-    domain::{
+    api::{
         history::{History, HistoryQuery},
-        names::is_local,
         status::Status,
+    },
+    config::settings::{DEFAULT_LISTEN, Role, Settings},
+    domain::{
         steering::{Flags, Receipt, Refusal, Verb},
-        wait::one_line,
+        types::{names::is_local, wait::one_line},
     },
     k8s::error::root_cause,
+    schema::secret,
     store::{Location, Store, folder::StateFolder},
 };
 

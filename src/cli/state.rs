@@ -11,11 +11,11 @@ use anyhow::{Context, anyhow};
 use super::{Failure, Outcome, output, source};
 use crate::{
     config::settings::Settings,
-    domain::outlook::Ending,
+    domain::forecast::completion::Ending,
     store::{
         Location, Store,
         backup::{Imported, Unfit},
-        leader::Bid,
+        election::Bid,
     },
 };
 

@@ -12,9 +12,9 @@ use super::{
 use crate::{
     config::settings::Settings,
     domain::{
-        outlook::Ending,
+        forecast::completion::Ending,
         steering::{Command, Flags, Receipt, Refusal, Verb},
-        wait::one_line,
+        types::wait::one_line,
     },
     store::{Location, Store},
 };

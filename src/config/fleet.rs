@@ -5,20 +5,25 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use super::{file::notifications::Receiver, job::render_driver, known::Listings, path::FleetStamp};
 use crate::{
     checks::CheckSpec,
+    discovery::hub::Query,
     domain::{
-        agenda::Agenda,
-        edit::FleetSummary,
-        edition::Edition,
-        identity::Identities,
-        names::{ClusterName, Labels, RolloutName, UpgradeId},
-        rollout::{Member, Rules},
-        selector::Selector,
-        template::Values,
-        version::Version,
-        wait::{Reason, Wait},
+        spec::{
+            config_revision::Edition,
+            edit::FleetSummary,
+            fleet::Agenda,
+            rollout::{Member, Rules},
+        },
+        types::{
+            cluster_identity::Identities,
+            names::{ClusterName, Labels, RolloutName, UpgradeId},
+            selector::Selector,
+            template::Values,
+            version::Version,
+            wait::{Reason, Wait},
+        },
     },
     drivers::DriverSpec,
-    k8s::{hub::Query, kubeconfig::Endpoint},
+    k8s::connect::kubeconfig::Endpoint,
     preflight::kubernetes::Waiver,
 };
 

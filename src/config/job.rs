@@ -3,17 +3,17 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::text::Mistake;
 use crate::{
     checks::CheckSpec,
-    domain::{
-        identity::Identity,
+    domain::types::{
+        cluster_identity::Identity,
         template::{self, Values},
         wait::{Reason, Wait},
     },
     drivers::DriverSpec,
-    k8s::{access::Permission, kubeconfig::Endpoint},
+    k8s::{connect::kubeconfig::Endpoint, rbac::Permission},
     preflight::kubernetes,
+    schema::text::Mistake,
 };
 
 /// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.

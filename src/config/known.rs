@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::fleet::Fleet;
 use crate::{
-    domain::edit::FleetSummary,
-    k8s::hub::{Query, Registered},
+    discovery::hub::{Query, Registered},
+    domain::spec::edit::FleetSummary,
     metrics::daemon::DaemonMetrics,
     store::{Location, Store},
 };

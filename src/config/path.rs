@@ -7,7 +7,7 @@ use std::{
 
 use walkdir::{DirEntry, WalkDir};
 
-use super::stamp::Stamp;
+use crate::util::file_stamp::Stamp;
 
 /// A fleet file, or a folder of them.
 #[derive(Clone, Debug)]

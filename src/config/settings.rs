@@ -9,11 +9,11 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{
-    Loader, discovery::resolve, fleet::Fleet, known::Known, path::FleetPath, problem::Problems, scalars::FromText,
-};
+use super::{Loader, fleet::Fleet, known::Known, path::FleetPath};
 use crate::{
+    discovery::kubeconfig_files::resolve,
     metrics::daemon::DaemonMetrics,
+    schema::{diagnostic::Problems, scalars::FromText},
     store::{Location, folder::StateFolder},
 };
 

@@ -1,6 +1,7 @@
 use std::{fs, time::Duration};
 
-use super::{Loader, fleet::Fleet, known::Known, path::FleetPath, problem::Problems};
+use super::{Loader, fleet::Fleet, known::Known, path::FleetPath};
+use crate::schema::diagnostic::Problems;
 
 pub(super) const KUBECONFIG: &str = r#"
 clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]

@@ -8,9 +8,8 @@ use std::{
 use super::{
     fleet::Fleet,
     path::{FleetPath, FleetStamp},
-    problem::Problems,
 };
-use crate::metrics::daemon::DaemonMetrics;
+use crate::{metrics::daemon::DaemonMetrics, schema::diagnostic::Problems};
 
 pub const POLL_EVERY: Duration = Duration::from_millis(250);
 

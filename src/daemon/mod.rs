@@ -1,9 +1,8 @@
 //! Starts and stops the whole: the state folder, the HTTP server, and the bid for the lead that brings the actors to life.
 
-mod candidate;
-mod duties;
-pub mod office;
-mod scribe;
+mod election;
+mod leader_tasks;
+mod store_thread;
 
 use std::{net::TcpListener, rc::Rc, sync::Arc, time::Duration};
 
@@ -12,20 +11,17 @@ use actix_web::dev::ServerHandle;
 use anyhow::{Context, ensure};
 use tokio::{sync::watch, task::JoinHandle};
 
-use self::{
-    candidate::Candidate,
-    office::{Office, Role, Term},
-    scribe::Scribe,
-};
+use self::{election::Candidate, store_thread::Scribe};
 use crate::{
+    actors::leader_state::{Office, Role, Term},
     config::{fleet::Fleet, settings::Settings},
-    domain::state::State,
+    domain::events::state::State,
     http::{
         self, Backend,
-        access::{Access, Token},
+        auth::{Access, Token},
     },
     metrics::daemon::DaemonMetrics,
-    store::{Location, Store, StoreError, folder::FolderLock, journal::Committed},
+    store::{Location, Store, StoreError, folder::FolderLock, writer::Committed},
 };
 
 /// With the time to get there, a stop stays within 5 s.

@@ -2,24 +2,10 @@
 //!
 //! Deadlines, storing, retries, the Lease, `stableFor`, Events and metrics are the Upgrader's.
 
-mod bookkeeper;
-pub mod budgets;
-mod cluster_api;
-mod command;
-mod container;
-mod embedded_cluster;
-pub mod image;
-mod kubeblocks;
-mod marks;
-pub mod nodes;
-mod openshift;
-mod owners;
-mod place;
-mod refused_pods;
-mod resource;
-mod rolling;
-mod stateful_set;
-mod system_upgrade;
+pub mod cluster;
+pub mod common;
+pub mod operator;
+pub mod workload;
 
 use std::time::Duration;
 
@@ -29,29 +15,32 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use self::place::Place;
+use self::common::target_ref::Place;
 use crate::{
-    checks::Resolve,
-    config::text::Mistake,
     domain::{
         health::Part,
-        legacy::Trace,
-        names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
-        referee::{Pods, Standing},
-        rollout::Nature,
-        segment::{Detail, Segment},
-        stopwatch::Stopwatches,
-        survey::Survey,
-        upgrade::Move,
-        upgrade::attempt::{Launch, Progress},
-        version::Version,
-        wait::{Reason, Wait},
+        reconcile::target_status::Survey,
+        spec::rollout::Nature,
+        types::{
+            names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
+            step::{Detail, Segment},
+            stopwatch::Stopwatches,
+            version::Version,
+            wait::{Reason, Wait},
+        },
+        upgrade::{
+            Move,
+            attempt::{Launch, Progress},
+            orphan::Trace,
+            progress::{Pods, Standing},
+        },
     },
+    exec::{Presence, Program},
     k8s::{
-        SYSTEM_NAMESPACE, access::Permission, error::ApiError, kubeconfig::Endpoint, lease::TargetLease,
-        reader::Reader, write::Write,
+        SYSTEM_NAMESPACE, connect::kubeconfig::Endpoint, error::ApiError, lease::TargetLease, rbac::Permission,
+        read::Reader, write::Write,
     },
-    program::{Presence, Program},
+    schema::{paths::Resolve, text::Mistake},
 };
 
 macro_rules! drivers {

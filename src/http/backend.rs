@@ -9,15 +9,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{access::Access, forecaster::Forecaster, unavailable};
+use super::{auth::Access, forecaster::Forecaster, unavailable};
 use crate::{
-    actors::supervisor::{Lookout, Overview, Steer},
-    daemon::office::{Office, Term},
-    domain::{change::Change, steering::Command},
+    actors::{
+        leader_state::{Office, Term},
+        supervisor::{Lookout, Overview, Steer},
+    },
+    domain::{events::change::Change, steering::Command},
     metrics::{daemon::DaemonMetrics, results::Results},
     store::{
         Location, Store, StoreError,
-        inbox::{self, Answer},
+        commands::{self, Answer},
         readers::Readers,
     },
 };
@@ -90,10 +92,10 @@ impl Backend {
             loop {
                 match self.read(async |store| store.answer_to(&slip).await).await {
                     Ok(Some(answer)) => return answer,
-                    Ok(None) | Err(_) => sleep(inbox::POLL_EVERY).await,
+                    Ok(None) | Err(_) => sleep(commands::POLL_EVERY).await,
                 }
             }
         };
-        Ok(timeout(inbox::PATIENCE, answer).await.ok().flatten())
+        Ok(timeout(commands::PATIENCE, answer).await.ok().flatten())
     }
 }

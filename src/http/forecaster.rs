@@ -12,8 +12,8 @@ use tokio::sync::watch;
 use crate::{
     actors::supervisor::Overview,
     domain::{
-        agenda::Agenda,
         forecast::{Forecast, forecast},
+        spec::fleet::Agenda,
     },
 };
 

@@ -1,15 +1,11 @@
 //! The daemon's HTTP side: metrics, probes, the API and the page.
 
-pub mod access;
+pub mod auth;
 mod backend;
-mod events;
 mod forecaster;
 mod limits;
-mod openapi;
 mod page;
-mod read;
-mod status_body;
-mod steer;
+pub mod routes;
 pub mod tls;
 
 use std::{io, net::TcpListener, sync::Arc};
@@ -32,8 +28,10 @@ use self::{
     limits::{Answering, Connections},
 };
 use crate::{
-    actors::supervisor::{IsReady, Overview},
-    daemon::office::Role,
+    actors::{
+        leader_state::Role,
+        supervisor::{IsReady, Overview},
+    },
     metrics::{daemon, fleet, gauge::Text},
 };
 

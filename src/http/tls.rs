@@ -10,7 +10,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-use crate::config::{settings::TlsSetting, stamp::Stamp};
+use crate::{config::settings::TlsSetting, util::file_stamp::Stamp};
 
 #[derive(Debug)]
 struct Renewing {
@@ -30,7 +30,7 @@ fn read(TlsSetting { cert_file, key_file }: &TlsSetting) -> anyhow::Result<Arc<C
     let key = PrivateKeyDer::from_pem_file(key_file)
         .map_err(|_| anyhow!("tls.key_file: cannot read a key in PEM from {}", key_file.display()))?;
     Ok(Arc::new(
-        CertifiedKey::from_der(chain, key, &crate::cryptography())
+        CertifiedKey::from_der(chain, key, &crate::util::tls::crypto_provider())
             .context("tls: the key does not fit the certificate")?,
     ))
 }
@@ -51,7 +51,7 @@ impl ResolvesServerCert for Renewing {
 
 pub fn server_config(files: &TlsSetting) -> anyhow::Result<ServerConfig> {
     let renewing = Renewing { current: Mutex::new((stamps(files), read(files)?)), files: files.clone() };
-    let builder =
-        ServerConfig::builder_with_provider(crate::cryptography().into()).with_safe_default_protocol_versions()?;
+    let builder = ServerConfig::builder_with_provider(crate::util::tls::crypto_provider().into())
+        .with_safe_default_protocol_versions()?;
     Ok(builder.with_no_client_auth().with_cert_resolver(Arc::new(renewing)))
 }

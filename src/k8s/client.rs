@@ -19,16 +19,15 @@ use serde_json::Value;
 
 use super::{
     SYSTEM_NAMESPACE,
-    connect::{ClientSettings, ReadByLine, Throttle},
+    connect::{ClientSettings, ReadByLine, Throttle, kubeconfig::Endpoint},
     connection::{self, Connection},
     error::{ApiError, ErrorKind, root_cause},
-    kubeconfig::Endpoint,
     write::Write,
 };
 use crate::{
-    config::stamp::Stamp,
-    domain::{identity::Identity, names::TargetName, wait::one_line},
+    domain::types::{cluster_identity::Identity, names::TargetName, wait::one_line},
     metrics::daemon::DaemonMetrics,
+    util::file_stamp::Stamp,
 };
 
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
@@ -57,7 +56,7 @@ pub(super) struct ServerState {
 pub(super) struct Pass {
     pub settings: Arc<ClientSettings>,
     endpoint: Endpoint,
-    /// See [`super::kubeconfig::Context::destination`].
+    /// See [`super::connect::kubeconfig::Context::destination`].
     pub destination: String,
     /// Of the kubeconfig files, when they were last seen to have that destination.
     stamps: Mutex<Vec<Stamp>>,

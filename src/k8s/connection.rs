@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use super::{
     client::{Client, Pass, ServerState},
-    connect::{self, ClientSettings, blocking},
+    connect::{
+        self, ClientSettings, blocking,
+        kubeconfig::{Context, Endpoint, Kubeconfigs},
+    },
     error::ApiError,
-    kubeconfig::{Context, Endpoint, Kubeconfigs},
 };
-use crate::{config::stamp::Stamp, metrics::daemon::DaemonMetrics};
+use crate::{metrics::daemon::DaemonMetrics, util::file_stamp::Stamp};
 
 #[derive(Clone)]
 pub struct Connection {

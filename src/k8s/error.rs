@@ -3,9 +3,9 @@
 use std::error::Error;
 
 use super::connect::Throttled;
-use crate::domain::{
-    redact,
-    wait::{Reason, Wait},
+use crate::{
+    domain::types::wait::{Reason, Wait},
+    util::redact,
 };
 
 #[derive(Clone, Debug, thiserror::Error)]

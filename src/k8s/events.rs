@@ -13,7 +13,7 @@ use kube::{
 };
 
 use super::{MANAGER, client::Client, error::ErrorKind};
-use crate::domain::{names::AttemptId, wait::one_line};
+use crate::domain::types::{names::AttemptId, wait::one_line};
 
 /// An Event is a courtesy, and must not hold an upgrade up for long.
 const PATIENCE: Duration = Duration::from_secs(5);

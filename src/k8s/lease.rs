@@ -14,13 +14,13 @@ use kube::{
 use tokio::time::Instant;
 
 use super::{
-    access::Permission,
     client::Client,
     error::{ApiError, ErrorKind},
+    rbac::Permission,
 };
 use crate::domain::{
-    legacy::{Trace, TraceKind},
-    wait::{Reason, Wait},
+    types::wait::{Reason, Wait},
+    upgrade::orphan::{Trace, TraceKind},
 };
 
 const DURATION_SECONDS: i32 = 30;
@@ -66,7 +66,7 @@ impl TargetLease {
 
     async fn read(&self, client: &Client) -> Result<Option<Lease>, ApiError> {
         let (api, object) = self.api(client);
-        super::reader::if_served(client.call("get", &object, api.get(&self.name)).await)
+        super::read::if_served(client.call("get", &object, api.get(&self.name)).await)
     }
 
     fn obstacle(&mut self, lease: Option<&Lease>, us: &str) -> Option<Wait> {

@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use super::{
     MANAGER,
     client::Client,
+    connect::kubeconfig::Endpoint,
     error::ApiError,
-    kubeconfig::Endpoint,
-    reader::{Object, any_api, within},
+    read::{Object, any_api, within},
 };
-use crate::web::alertmanager::SilenceChange;
+use crate::clients::alertmanager::SilenceChange;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {

@@ -8,7 +8,7 @@ use super::{
     family::seconds,
     gauge::{Gauge, Text},
 };
-use crate::domain::{health::Truth, state::State, upgrade::Phase};
+use crate::domain::{events::state::State, health::Truth, upgrade::Phase};
 
 pub fn write(state: &State, text: &mut Text) {
     text.add(clusters(state));

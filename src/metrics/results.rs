@@ -7,11 +7,10 @@ use strum::IntoEnumIterator;
 
 use super::family::{Family, finish};
 use crate::domain::{
-    change::{Change, DURATION_BUCKETS, ResultKind},
+    events::change::{Change, DURATION_BUCKETS, ResultKind},
     forecast::Durations,
-    segment::Segment,
+    types::{step::Segment, version::Stream},
     upgrade::attempt::Outcome,
-    version::Stream,
 };
 
 #[derive(Clone, Default)]

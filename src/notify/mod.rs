@@ -11,11 +11,13 @@ use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    config::{file::notifications::Receiver, scalars::Parsed, secret},
-    domain::{backoff::Backoff, notice::Notice, schedule::later},
+    clients::{Answer, Web},
+    config::file::notifications::Receiver,
+    domain::{events::notification::Notice, schedule::later},
     metrics::daemon::DaemonMetrics,
-    store::{StoreError, journal::Journal},
-    web::{Answer, Web},
+    schema::{scalars::Parsed, secret},
+    store::{StoreError, writer::Journal},
+    util::backoff::Backoff,
 };
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_mins(5));

@@ -10,13 +10,14 @@ use serde_json::json;
 
 use super::{Undelivered, post, read_secret};
 use crate::{
-    config::{file::notifications::Slack, scalars::Parsed},
+    clients::Web,
+    config::file::notifications::Slack,
     domain::{
-        names::{RolloutName, RunNumber, WaveName, some_of},
-        notice::{Notice, Topic},
+        events::notification::{Notice, Topic},
         schedule::later,
+        types::names::{RolloutName, RunNumber, WaveName, some_of},
     },
-    web::Web,
+    schema::scalars::Parsed,
 };
 
 const GROUP_FOR: Duration = Duration::from_secs(30);
@@ -106,11 +107,13 @@ pub(super) async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), Undel
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::domain::{
-        fixtures::{at, finished, upgrading},
-        notice::of_upgrade,
-        upgrade::attempt::Report,
-        wait::{Reason, Wait},
+    use crate::{
+        domain::{
+            events::notification::of_upgrade,
+            types::wait::{Reason, Wait},
+            upgrade::attempt::Report,
+        },
+        testing::fixtures::{at, finished, upgrading},
     };
 
     fn failure(cluster: &str) -> Notice {

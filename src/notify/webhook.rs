@@ -11,9 +11,9 @@ use sha2::Sha256;
 
 use super::{Undelivered, post, read_secret};
 use crate::{
+    clients::{Web, headers::HeaderValue},
     config::file::notifications::Webhook,
-    domain::notice::Notice,
-    web::{Web, headers::HeaderValue},
+    domain::events::notification::Notice,
 };
 
 /// The header may list several signatures, of which a receiver has to accept one.

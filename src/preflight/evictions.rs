@@ -16,17 +16,17 @@ use serde_json::Value;
 
 use super::kubernetes::Evidence;
 use crate::{
-    domain::{
+    domain::types::{
         names::TargetName,
         wait::{Reason, Wait},
     },
-    drivers::budgets::{Budgets, sync_failure},
+    drivers::common::disruption_budgets::{Budgets, sync_failure},
     k8s::{
-        access::Permission,
         client::Client,
         error::{ApiError, ErrorKind},
-        pods,
-        reader::{Filter, Reader, if_served},
+        rbac::Permission,
+        read::{Filter, Reader, if_served},
+        resources::pods,
         write::Write,
     },
 };

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::{
     config::fleet::Cluster,
-    domain::{
-        identity::{Identities, Identity, Manager},
+    domain::types::{
+        cluster_identity::{Identities, Identity, Manager},
         wait::Wait,
     },
-    k8s::{client::Client, connection::Connection, kubeconfig::Endpoint},
+    k8s::{client::Client, connect::kubeconfig::Endpoint, connection::Connection},
 };
 
 /// Before a start, the identity has been read within this time. Another cluster may take over an address and its CA.

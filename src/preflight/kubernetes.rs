@@ -5,18 +5,19 @@ use kube::ResourceExt;
 use super::evictions;
 use crate::{
     domain::{
-        finding::Finding,
-        names::some_of,
-        selector::Selector,
-        survey::Position,
-        version::Version,
-        wait::{Reason, Wait, one_line},
+        reconcile::{preflight_result::Finding, target_status::Position},
+        types::{
+            names::some_of,
+            selector::Selector,
+            version::Version,
+            wait::{Reason, Wait, one_line},
+        },
     },
     drivers::{
         Driver,
-        nodes::{Node, Nodes},
+        common::nodes::{Node, Nodes},
     },
-    k8s::{access::Permission, error::ApiError, reader::Reader},
+    k8s::{error::ApiError, rbac::Permission, read::Reader},
 };
 
 const GAUGE: &str = "apiserver_requested_deprecated_apis{";

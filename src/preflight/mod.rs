@@ -25,25 +25,28 @@ use crate::{
         job::{Job, render_check, render_driver},
     },
     domain::{
-        finding::Finding,
         health::Reading,
-        identity::Identity,
-        legacy::Trace,
-        matches::{Matches, MatchesByRollout},
-        names::{UpgradeId, short_hash},
-        survey::{Position, Survey},
-        upgrade::Upgrade,
-        version::Version,
-        wait::{Reason, Wait},
-        window::Span,
+        reconcile::{
+            preflight_result::Finding,
+            target_status::{Position, Survey},
+        },
+        schedule::window::Span,
+        spec::selector_matches::{Matches, MatchesByRollout},
+        types::{
+            cluster_identity::Identity,
+            names::{UpgradeId, short_hash},
+            version::Version,
+            wait::{Reason, Wait},
+        },
+        upgrade::{Upgrade, orphan::Trace},
     },
     drivers::{DriverSpec, Focus, Observation},
     k8s::{
-        access::{self, Permission},
         client::Client,
         error::{ApiError, ErrorKind},
         lease::TargetLease,
-        reader::Reader,
+        rbac::{self, Permission},
+        read::Reader,
     },
 };
 
@@ -149,11 +152,11 @@ fn goal<'a>(upgrade: &'a Upgrade, finding: &'a Finding) -> &'a Version {
 
 /// The permissions that are missing, in the cluster or else in its management cluster.
 async fn denied(job: &Job, discovered: Option<Vec<Permission>>, reader: &mut Reader) -> Result<Option<Wait>, ApiError> {
-    let own = access::missing(reader.client(), &job.permissions(discovered)).await?;
+    let own = rbac::missing(reader.client(), &job.permissions(discovered)).await?;
     let (None, Some(endpoint), Some(management)) = (&own, &job.management, job.driver.driver().management()) else {
         return Ok(own);
     };
-    let missing = access::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
+    let missing = rbac::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
     Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
 }
 

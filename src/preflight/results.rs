@@ -11,11 +11,13 @@ use crate::{
         runner::{CheckResult, CheckRunner, CheckState, running_wait},
     },
     domain::{
-        finding::Finding,
         health::Reading,
-        names::{RunNumber, UpgradeId},
+        reconcile::preflight_result::Finding,
+        types::{
+            names::{RunNumber, UpgradeId},
+            version::Version,
+        },
         upgrade::Upgrade,
-        version::Version,
     },
 };
 

@@ -17,7 +17,7 @@ use super::{
     patch,
     standins::nodes,
 };
-use crate::domain::{names::Labels, version::Version};
+use crate::domain::types::{names::Labels, version::Version};
 
 pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 

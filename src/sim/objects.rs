@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kinds::Kind;
-use crate::domain::{names::Labels, selector::Selector};
+use crate::domain::types::{names::Labels, selector::Selector};
 
 /// A watch that starts further back than this is told to list again, as after a compaction.
 const HISTORY: usize = 48;

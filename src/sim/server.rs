@@ -38,7 +38,7 @@ struct Endpoint {
 impl Server {
     pub async fn bind(clusters: &[(String, Cluster)]) -> anyhow::Result<Self> {
         let (mut endpoints, mut servers, mut users, mut contexts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut provider = crate::cryptography();
+        let mut provider = crate::util::tls::crypto_provider();
         // A real API server takes the client's first choice, where rustls would insist on the slowest.
         provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
         let (provider, mut port) = (Arc::new(provider), 0);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::migrate::MigrateError;
 
-use crate::domain::names::UpgradeId;
+use crate::domain::types::names::UpgradeId;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {

@@ -10,7 +10,7 @@ use sqlx::{
 };
 
 use super::folder::{FolderLock, LockError, StateFolder};
-use crate::domain::names::is_local;
+use crate::domain::types::names::is_local;
 
 /// The driver would log any other with its value, and carry on: a slip in `sslmode` would mean no verification.
 const PARAMETERS: [&str; 12] = [

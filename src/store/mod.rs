@@ -1,13 +1,13 @@
 //! The store: SQLite in the state folder, or PostgreSQL.
 
 pub mod backup;
+pub mod commands;
+mod commit;
+pub mod election;
 mod error;
 pub mod folder;
-pub mod inbox;
-pub mod journal;
-pub mod leader;
+mod history;
 mod location;
-mod log;
 mod outbox;
 mod prune;
 mod read;
@@ -16,7 +16,7 @@ mod records;
 mod sql;
 #[cfg(test)]
 mod tests;
-mod write;
+pub mod writer;
 
 use sqlx::{
     AssertSqlSafe, SqlSafeStr,
@@ -25,7 +25,7 @@ use sqlx::{
 
 use self::sql::{Database, Mode, Sql};
 pub use self::{error::StoreError, location::Location};
-use crate::domain::names::StoreId;
+use crate::domain::types::names::StoreId;
 
 /// A released migration is never edited: its checksum is in every store.
 const MIGRATIONS: [(i64, &str, &str); 5] = [
@@ -45,7 +45,7 @@ const OLDEST_FORMAT: i64 = 4;
 pub struct Store {
     database: Database,
     /// Set once it leads a shared store.
-    tenure: Option<leader::Tenure>,
+    tenure: Option<election::Tenure>,
 }
 
 impl Store {
@@ -57,7 +57,7 @@ impl Store {
     pub async fn open(location: &Location) -> Result<Self, StoreError> {
         let mut store = Self::connect(location, Mode::Write).await?;
         // A shared store that is in use is migrated by whoever leads it next, and not under its present leader.
-        if store.format().await? < leader::SINCE_FORMAT || !location.is_shared() {
+        if store.format().await? < election::SINCE_FORMAT || !location.is_shared() {
             store.migrate().await?;
         }
         // At every opening, since whoever made the tables may have died before this.

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{Store, StoreError, sql::Sql};
-use crate::domain::notice::Notice;
+use crate::domain::events::notification::Notice;
 
 impl Store {
     /// Keeps these receivers and no others. One that is new is not told of what happened before `since`.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{Store, StoreError, sql::Sql};
-use crate::domain::{history::Log, names::ClusterName};
+use crate::{api::history::Log, domain::types::names::ClusterName};
 
 /// Few enough that no commit waits long behind them.
 const ROWS: u32 = 1000;

@@ -10,10 +10,11 @@ use super::{
     sql::Sql,
 };
 use crate::domain::{
-    change::{Change, ResultKind, Tally},
-    edit::Baselines,
-    edition::Editions,
-    state::State,
+    events::{
+        change::{Change, ResultKind, Tally},
+        state::State,
+    },
+    spec::{config_revision::Editions, edit::Baselines},
 };
 
 type TotalsRow = (String, String, String, String, i64, i64, i64, String);

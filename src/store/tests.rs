@@ -12,17 +12,21 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tempfile::TempDir;
 
-use super::{folder::StateFolder, leader::Bid, *};
-use crate::domain::{
-    change::{Change, Event, upgrade_changes},
-    fixtures::{at, ended, fault, new, upgrading},
-    history::{EventQuery, HistoryQuery},
-    state::ClusterState,
-    steering::{Command, Flags, Verb},
-    upgrade::Upgrade,
-    upgrade::UpgradeEvent,
-    upgrade::attempt::Attempt,
-    upgrade::attempt::Report,
+use super::{election::Bid, folder::StateFolder, *};
+use crate::{
+    api::history::{EventQuery, HistoryQuery},
+    domain::{
+        events::{
+            change::{Change, Event, upgrade_changes},
+            state::ClusterState,
+        },
+        steering::{Command, Flags, Verb},
+        upgrade::{
+            Upgrade, UpgradeEvent,
+            attempt::{Attempt, Report},
+        },
+    },
+    testing::fixtures::{at, ended, fault, new, upgrading},
 };
 
 const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };

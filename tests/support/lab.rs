@@ -67,7 +67,7 @@ pub fn time(value: &Value) -> jiff::Timestamp {
 }
 
 pub fn web() -> reqwest::Client {
-    fleetup::install_tls();
+    fleetup::install_crypto_provider();
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }
 

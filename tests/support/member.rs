@@ -80,7 +80,7 @@ impl Member {
     }
 
     pub async fn in_namespace(backend: Backend, name: &str, namespace: String) -> Self {
-        fleetup::install_tls();
+        fleetup::install_crypto_provider();
         let mut tasks = Vec::new();
         let own = if backend == Backend::Own { Some(OwnPlane::take().await) } else { None };
         let (cluster, user, faults) = if backend == Backend::Simulated {

@@ -63,7 +63,7 @@ impl Plane {
     }
 
     async fn start_with(program: &str, with_controllers: bool, flags: &str) -> Self {
-        fleetup::install_tls();
+        fleetup::install_crypto_provider();
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
         let mut params = CertificateParams::default();

@@ -22,18 +22,19 @@ use super::{
 use crate::{
     config::fleet::Fleet,
     domain::{
-        change::Change,
-        edition,
-        ledger::{Activity, Answer, Leave, Ledger, Question, Review, SoakSample},
-        names::{AttemptId, RolloutName, UpgradeId},
-        outlook::{Ending, Outlook},
-        rollout::DEFER_AFTER,
+        admission::{Activity, Answer, Leave, Ledger, Question, Review, SoakSample},
+        events::change::Change,
+        forecast::completion::{Ending, Outlook},
         schedule::later,
+        spec::{config_revision, rollout::DEFER_AFTER},
         steering::{Command, Refusal, Steered},
+        types::{
+            names::{AttemptId, RolloutName, UpgradeId},
+            wait::{Reason, Wait},
+        },
         upgrade::Upgrade,
-        wait::{Reason, Wait},
     },
-    store::{StoreError, journal::Committed},
+    store::{StoreError, writer::Committed},
 };
 
 /// Time alone opens windows, ends soaks and passes turns on.
@@ -51,7 +52,7 @@ pub struct Admission {
     born: Instant,
     /// The last reading of both clocks.
     clocks: (Timestamp, Instant),
-    behind: Option<edition::Behind>,
+    behind: Option<config_revision::Behind>,
     is_file_refused: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
 }

@@ -7,8 +7,8 @@ use super::Admission;
 use crate::{
     actors::cluster::Passage,
     domain::{
-        ledger::{Activity, Leave},
-        names::{AttemptId, UpgradeId},
+        admission::{Activity, Leave},
+        types::names::{AttemptId, UpgradeId},
     },
 };
 

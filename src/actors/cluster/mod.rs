@@ -1,6 +1,6 @@
 //! The Cluster actor: one cluster's connection and upgrades, and the three children that work on them.
 
-mod flight;
+mod in_flight;
 mod probe;
 mod results;
 mod unlisted;
@@ -13,14 +13,14 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use self::results::ResultWatch;
 pub use self::{
-    flight::{Clear, Fetch, Passage, Record},
+    in_flight::{Clear, Fetch, Passage, Record},
     probe::RunProbe,
     unlisted::Forget,
 };
 use super::{
     Child, Link, Services, Unsaved,
     admission::Admission,
-    orders::Orders,
+    assignments::Orders,
     scheduler::{ResetBackoff, Scheduler},
     supervisor::{ClusterReady, Supervisor},
     upgrader::{Peers, Upgrader},
@@ -28,17 +28,17 @@ use super::{
 };
 use crate::{
     domain::{
-        change::Change,
+        events::change::Change,
         health::conditions,
-        names::{ClusterName, UpgradeId},
         reconcile::ClusterReconciler,
         steering::{Command, Occasion},
+        types::names::{ClusterName, UpgradeId},
     },
     k8s::connection::Connection,
     metrics::daemon::ActorKind,
     preflight::Component,
     store::StoreError,
-    turnstile::Lane,
+    util::limiter::Lane,
 };
 
 pub struct Cluster {

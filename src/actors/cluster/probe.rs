@@ -10,28 +10,29 @@ use super::Cluster;
 use crate::{
     actors::{
         admission::{AddSamples, Admit, Verdict},
-        orders::Orders,
+        assignments::Orders,
         scheduler::{Consider, PlanProbe, RequestProbe, ResetBackoff, Start},
         supervisor::Looked,
         upgrader::Follow,
         validator::Inspect,
     },
     domain::{
-        change::Change,
-        finding::Inquiry,
-        identity::{Identities, Identity},
-        names::UpgradeId,
-        reconcile::{Clearance, Next, Probe, Reconciled},
+        events::change::Change,
+        reconcile::{Clearance, Next, Probe, Reconciled, preflight_result::Inquiry},
         run::Course,
+        types::{
+            cluster_identity::{Identities, Identity},
+            names::UpgradeId,
+            wait::{Reason, Wait},
+        },
         upgrade::Upgrade,
-        wait::{Reason, Wait},
     },
     k8s::connection::Connection,
     preflight::{
         Brief, Inspection,
         identity::{IDENTITY_HOLDS, Reached, reach},
     },
-    turnstile::{Lane, Ticket},
+    util::limiter::{Lane, Ticket},
 };
 
 /// Between two probes that read everything.

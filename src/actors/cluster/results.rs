@@ -7,9 +7,12 @@ use actix::{ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
 use super::Cluster;
 use crate::{
     checks::runner::ResultSignal,
-    domain::{finding::Finding, names::UpgradeId, wait::Reason},
+    domain::{
+        reconcile::preflight_result::Finding,
+        types::{names::UpgradeId, wait::Reason},
+    },
     preflight::Occasion,
-    turnstile::Lane,
+    util::limiter::Lane,
 };
 
 /// It lasts from the end of one probe to the start of the next.

@@ -14,11 +14,11 @@ use crate::{
     },
     config::job::Job,
     domain::{
-        names::UpgradeId,
+        types::names::UpgradeId,
         upgrade::{Upgrade, UpgradeEvent},
     },
     drivers::Focus,
-    k8s::{connection::Connection, reader::Reader},
+    k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
 };
 

@@ -1,8 +1,8 @@
 //! The Supervisor: it keeps the fleet file in force, and an actor alive for each cluster.
 
-mod overview;
 mod prune;
 mod reload;
+mod status_reader;
 mod steer;
 
 use std::{
@@ -18,18 +18,18 @@ use tokio::sync::oneshot;
 
 use self::reload::Hubs;
 pub use self::{
-    overview::{Lookout, Overview},
     prune::Prune,
     reload::Reload,
+    status_reader::{Lookout, Overview},
     steer::Steer,
 };
 use super::{
     Child, Services,
     admission::{Admission, Conclude, Mandate},
+    assignments::Orders,
     cluster::{Assign, Cluster, Look},
     metrics::{FleetMetrics, ResultMetrics},
     notifier::{Enlist, Flush, Notifier},
-    orders::Orders,
 };
 use crate::{
     config::{
@@ -38,14 +38,15 @@ use crate::{
         watch::{self, Watch},
     },
     domain::{
-        edition, ledger,
-        names::{ClusterName, RolloutName},
-        outlook::Ending,
+        admission,
+        forecast::completion::Ending,
         run::Run,
+        spec::config_revision,
+        types::names::{ClusterName, RolloutName},
     },
     metrics::daemon::ActorKind,
     store::StoreError,
-    turnstile::Lane,
+    util::limiter::Lane,
 };
 
 pub struct Supervisor {
@@ -67,7 +68,7 @@ pub struct Supervisor {
     inherited: Vec<ClusterName>,
     /// Whether the clusters' orders come from the present mandate.
     in_force: bool,
-    behind: Option<edition::Behind>,
+    behind: Option<config_revision::Behind>,
     /// Clusters that have not been looked at under their present orders.
     unseen: HashSet<ClusterName>,
 }
@@ -87,11 +88,11 @@ pub(super) struct Loaded {
 /// Admission has refused the fleet file, as older than the one that was last in force. These clusters have work in flight.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Behind(pub edition::Behind, pub Vec<ClusterName>);
+pub(super) struct Behind(pub config_revision::Behind, pub Vec<ClusterName>);
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Wake(pub ledger::Wake);
+pub(super) struct Wake(pub admission::Wake);
 
 #[derive(Message)]
 #[rtype("()")]

@@ -8,8 +8,8 @@ use super::Supervisor;
 use crate::{
     actors::cluster::Forget,
     domain::{
-        change::Change,
-        names::{ClusterName, UpgradeId},
+        events::change::Change,
+        types::names::{ClusterName, UpgradeId},
     },
 };
 

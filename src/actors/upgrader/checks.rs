@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    drive::{Drive, Flow, Interruption, Sight},
+    attempt_loop::{Drive, Flow, Interruption, Sight},
     send::Sent,
 };
 use crate::{
@@ -18,10 +18,14 @@ use crate::{
         runner::{ResultSignal, running_wait},
     },
     domain::{
-        referee::Standing,
-        stopwatch::Stopwatches,
-        upgrade::attempt::{Kind, Report, Stage},
-        wait::{Reason, Wait},
+        types::{
+            stopwatch::Stopwatches,
+            wait::{Reason, Wait},
+        },
+        upgrade::{
+            attempt::{Kind, Report, Stage},
+            progress::Standing,
+        },
     },
     k8s::write::Write,
 };

@@ -1,13 +1,15 @@
 //! What stands between a driver's wish and a write: gates and second thoughts.
 
-use super::drive::{Drive, Flow, Interruption, Sight};
+use super::attempt_loop::{Drive, Flow, Interruption, Sight};
 use crate::{
     actors::cluster::Passage,
     domain::{
-        ledger::Activity,
-        legacy::Legacy,
-        upgrade::attempt::{Opening, Report, Stage},
-        wait::{Reason, Wait},
+        admission::Activity,
+        types::wait::{Reason, Wait},
+        upgrade::{
+            attempt::{Opening, Report, Stage},
+            orphan::Legacy,
+        },
     },
     drivers::{Observation, Step},
 };

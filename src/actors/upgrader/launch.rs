@@ -5,17 +5,17 @@ use std::time::Duration;
 use tokio::sync::oneshot::error::TryRecvError;
 
 use super::{
-    drive::{Drive, Flow, Interruption, Sight},
+    attempt_loop::{Drive, Flow, Interruption, Sight},
     reporter::Dismissed,
     send::Sent,
 };
 use crate::{
     domain::{
-        ledger::Activity,
+        admission::Activity,
+        types::wait::{Reason, Wait, one_line},
         upgrade::attempt::{Launch, Report, Stage},
-        wait::{Reason, Wait, one_line},
     },
-    program::{Files, Presence, Program},
+    exec::{Files, Presence, Program},
 };
 
 /// Neither a program's end nor the server's version can be watched.

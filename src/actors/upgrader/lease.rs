@@ -9,14 +9,14 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::{drive::Interruption, reporter::Dismissed};
+use super::{attempt_loop::Interruption, reporter::Dismissed};
 use crate::{
-    domain::wait::Wait,
+    domain::types::wait::Wait,
     k8s::{
         client::Client,
         lease::{RENEW_EVERY, TargetLease, WRITE_WITHIN},
     },
-    store::journal::Journal,
+    store::writer::Journal,
 };
 
 /// Dropping it ends the renewals, and leaves the Lease to run out.

@@ -1,16 +1,16 @@
 //! The Upgrader: how. It takes its cluster's attempts through to their end, whichever driver they use.
 
+mod actions;
+mod attempt_loop;
 mod checks;
-mod continuity;
-mod drive;
+mod cleanup;
+mod events;
 mod guards;
 mod launch;
 mod lease;
-mod milestones;
 mod reporter;
+mod resume;
 mod send;
-mod steps;
-mod wind_up;
 
 use std::{collections::HashMap, rc::Rc, sync::Arc};
 
@@ -25,10 +25,10 @@ use super::{
 };
 use crate::{
     domain::{
-        names::{RunNumber, UpgradeId},
+        types::names::{RunNumber, UpgradeId},
         upgrade::Upgrade,
     },
-    k8s::{connection::Connection, lease::TargetLease, reader::Reader},
+    k8s::{connection::Connection, lease::TargetLease, read::Reader},
     preflight::span,
 };
 
@@ -84,7 +84,7 @@ impl Handler<Follow> for Upgrader {
             return;
         }
         let (services, peers) = (self.services.clone(), self.peers.clone());
-        let work = async move { Box::pin(drive::drive(&services, peers, follow)).await }.instrument(span(&id));
+        let work = async move { Box::pin(attempt_loop::drive(&services, peers, follow)).await }.instrument(span(&id));
         self.taken.insert(id, age);
         ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
             if ended.is_err() {

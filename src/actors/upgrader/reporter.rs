@@ -13,10 +13,12 @@ use crate::{
         cluster::{Clear, Cluster, Passage, Record},
     },
     domain::{
-        ledger::Activity,
-        upgrade::Upgrade,
-        upgrade::attempt::{Attempt, Report},
-        wait::{Reason, Wait},
+        admission::Activity,
+        types::wait::{Reason, Wait},
+        upgrade::{
+            Upgrade,
+            attempt::{Attempt, Report},
+        },
     },
 };
 

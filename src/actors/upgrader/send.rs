@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::drive::{Drive, Flow, Interruption, Sending, Sight};
+use super::attempt_loop::{Drive, Flow, Interruption, Sending, Sight};
 use crate::{
     domain::{
-        ledger::Activity,
-        referee::Standing,
-        upgrade::attempt::Report,
-        wait::{Reason, Wait},
+        admission::Activity,
+        types::wait::{Reason, Wait},
+        upgrade::{attempt::Report, progress::Standing},
     },
     k8s::{client::CALL_DEADLINE, error::ErrorKind, write::Write},
 };

@@ -1,13 +1,13 @@
 //! `fleetup demo`: the daemon, as `run` starts it, on a simulated fleet in a temporary folder.
 
-mod story;
+mod scenario;
 
 use std::{fs, net::TcpListener, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 
-use self::story::{Part, Story};
+use self::scenario::{Part, Story};
 use super::{
     Outcome,
     args::DemoArgs,
@@ -19,14 +19,14 @@ use super::{
 };
 use crate::{
     actors::supervisor::Steer,
+    api::status::Status,
     config::settings::{DEFAULT_LISTEN, LogFormat, Settings},
     daemon::{Daemon, Keys, Prepared},
     domain::{
-        outlook::Ending,
+        forecast::completion::Ending,
         run::{WavePhase, WaveState},
-        status::Status,
         steering::{Command, Flags, Verb},
-        wait::Reason,
+        types::wait::Reason,
     },
     sim,
 };
@@ -149,14 +149,14 @@ async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file
         output::note(format_args!("{hints}The daemon keeps running; Ctrl-C ends it and removes its files."));
         for release in (1..).take_while(|_| args.keep_releasing) {
             tokio::time::sleep(BETWEEN_RELEASES).await;
-            output::note(format_args!("The demo releases cart {}.", story::version(release)));
+            output::note(format_args!("The demo releases cart {}.", scenario::version(release)));
             fs::write(file, story.fleet_file(release, Timestamp::now()))?;
             while daemon
                 .state()
                 .await?
                 .runs
                 .get("cart")
-                .is_none_or(|run| run.version.as_str() != story::version(release))
+                .is_none_or(|run| run.version.as_str() != scenario::version(release))
             {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }

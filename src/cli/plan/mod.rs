@@ -18,24 +18,31 @@ use super::{
     logging, output,
 };
 use crate::{
+    api::status::Status,
     config::{
         fleet::{Cluster, Fleet, Rollout},
         settings::Settings,
     },
     domain::{
-        change::Change,
-        finding::Finding,
-        forecast::{Durations, forecast},
-        names::{ClusterName, StoreId, UpgradeId},
-        outlook::{Ending, is_mistaken},
-        rehearsal::Rehearsal,
+        events::{
+            change::Change,
+            state::{ClusterState, State},
+        },
+        forecast::{
+            Durations,
+            completion::{Ending, is_mistaken},
+            forecast,
+            simulation::Rehearsal,
+        },
+        reconcile::preflight_result::Finding,
         run::RunPhase,
-        state::{ClusterState, State},
-        status::Status,
+        types::{
+            names::{ClusterName, StoreId, UpgradeId},
+            wait::{Reason, Wait},
+        },
         upgrade::{Omission, Phase, UpgradeEvent},
-        wait::{Reason, Wait},
     },
-    k8s::{connection::Connection, reader::Reader},
+    k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{
         self, Brief, Checks, Occasion,

@@ -5,11 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::{
+    api::status::{RolloutStatus, Status, UpgradeStatus},
     cli::render::{count, heading, in_order, qualified_phase, table, warnings, waves, way},
     domain::{
         forecast::{DEFAULT_DURATION, Durations},
-        status::{RolloutStatus, Status, UpgradeStatus},
-        wait::{Wait, one_line},
+        types::wait::{Wait, one_line},
     },
 };
 
@@ -61,7 +61,7 @@ fn blockers(rollout: &RolloutStatus) -> Vec<(String, &Wait)> {
             found[at].0.push(upgrade.cluster.as_str());
         }
     }
-    found.into_iter().map(|(clusters, wait)| (crate::domain::names::some_of(clusters), wait)).collect()
+    found.into_iter().map(|(clusters, wait)| (crate::domain::types::names::some_of(clusters), wait)).collect()
 }
 
 /// Nothing in it can be a link, a tag, a mention or the end of a cell.

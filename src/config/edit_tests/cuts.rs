@@ -12,7 +12,11 @@ use crate::{
         fleet::{Fleet, Rollout},
         tests::load,
     },
-    domain::{edit::Baselines, rollout::Member, version::Stream, window::Pattern},
+    domain::{
+        schedule::window::Pattern,
+        spec::{edit::Baselines, rollout::Member},
+        types::version::Stream,
+    },
 };
 
 const SEEDS: u64 = 24;

@@ -8,7 +8,7 @@ use super::{
     fleet::Fleet,
     tests::{KUBECONFIG, load},
 };
-use crate::domain::edit::{Baselines, compare};
+use crate::domain::spec::edit::{Baselines, compare};
 
 const FLEET: &str = "\
 clusters:

@@ -18,11 +18,11 @@ use serde::{
 };
 
 use crate::{
-    config::{
+    domain::types::{int_or_percent::Quota, version::Stream},
+    schema::{
         scalars::{FromText, Parsed, choice, not_blank, or_empty},
         text::SelectorText,
     },
-    domain::{quota::Quota, version::Stream},
 };
 
 /// `serde(flatten)` would lose unknown keys and their lines.

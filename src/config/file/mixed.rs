@@ -8,13 +8,13 @@ use serde::Deserialize;
 use super::LabelsSchema;
 use crate::{
     checks::CheckSpec,
-    config::{
+    domain::types::version::Version,
+    drivers::DriverSpec,
+    preflight::kubernetes::Concern,
+    schema::{
         scalars::{Parsed, choice, not_blank, or_empty},
         text::SelectorText,
     },
-    domain::version::Version,
-    drivers::DriverSpec,
-    preflight::kubernetes::Concern,
 };
 
 choice!(Concern, "finding");

@@ -11,14 +11,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::calendar::{FreezeEntry, LimitEntry, Names, WindowEntry};
-use super::{
-    scalars::{Parsed, choice, not_blank, or_empty},
-    text::SelectorText,
-};
 use crate::{
     checks::CheckSpec,
-    domain::{quota::Quota, version::Version},
+    domain::types::{int_or_percent::Quota, version::Version},
     drivers::DriverSpec,
+    schema::{
+        scalars::{Parsed, choice, not_blank, or_empty},
+        text::SelectorText,
+    },
 };
 
 /// A fleet of Kubernetes clusters, and the versions that it should run.

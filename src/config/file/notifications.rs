@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
-    config::scalars::{Parsed, choice, not_blank},
-    domain::notice::Topic,
+    domain::events::notification::Topic,
+    schema::scalars::{Parsed, choice, not_blank},
 };
 
 choice!(Topic, "event");

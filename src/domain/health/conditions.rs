@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::domain::wait::{Reason, Wait, one_line};
+use crate::domain::types::wait::{Reason, Wait, one_line};
 
 /// One look at a component. With nothing listed, it is healthy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -119,7 +119,7 @@ pub fn conditions(
 #[cfg(test)]
 mod tests {
     use super::{Truth::*, *};
-    use crate::domain::fixtures::at;
+    use crate::testing::fixtures::at;
 
     fn statuses(reading: &Reading, failed: &[String]) -> Vec<Truth> {
         conditions(reading, failed, &[], at(0)).iter().map(|condition| condition.status).collect()

@@ -6,9 +6,11 @@ use jiff::Timestamp;
 
 use super::{Part, PartState, PartTracker};
 use crate::domain::{
-    quota::Quota,
-    rollout::Terms,
-    wait::{Reason, Wait, one_line},
+    spec::rollout::Terms,
+    types::{
+        int_or_percent::Quota,
+        wait::{Reason, Wait, one_line},
+    },
 };
 
 /// A target is on probation until it has been well for this long, or its wave has passed.
@@ -85,7 +87,7 @@ impl Health {
         let has_run_out = self.incident.as_ref().is_some_and(|incident| incident.lasted >= terms.fail_after());
         let longest = self.parts.longest_unready(&all, if has_run_out { Duration::ZERO } else { elapsed });
         let overdue = longest
-            .filter(|(_, lasted)| *lasted >= terms.fail_after() || !crate::guard_is_on("churn"))
+            .filter(|(_, lasted)| *lasted >= terms.fail_after() || !crate::util::fail_point::guard_is_on("churn"))
             .and_then(|(part, _)| part.problem());
 
         let failing = parts.iter().find(|part| matches!(part.state, PartState::Failing(_))).and_then(Part::problem);

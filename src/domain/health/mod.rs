@@ -2,10 +2,10 @@
 
 mod conditions;
 mod incident;
-mod parts;
+mod instances;
 
 pub use self::{
     conditions::{Condition, Reading, Truth, conditions},
     incident::{Health, Incident, PROBATION},
-    parts::{Part, PartState, PartTracker},
+    instances::{Part, PartState, PartTracker},
 };

@@ -4,20 +4,24 @@ use jiff::Timestamp;
 
 use super::pending::pending;
 use crate::domain::{
-    finding::Finding,
-    ledger::Answer,
-    legacy::{self, Legacy},
-    names::{AttemptId, StoreId},
-    rollout::Rules,
+    admission::Answer,
+    reconcile::{
+        preflight_result::Finding,
+        target_status::{Position, Survey},
+    },
     run::{Course, Probation},
     schedule::Timing,
+    spec::rollout::Rules,
     steering::Note,
-    survey::{Position, Survey},
+    types::{
+        names::{AttemptId, StoreId},
+        wait::{Reason, Wait},
+    },
     upgrade::{
         Failure, FailureKind, FollowUp, Omission, Rollback, Upgrade, UpgradeEvent, UpgradeState,
         attempt::{Outcome, Stage},
+        orphan::{self, Legacy},
     },
-    wait::{Reason, Wait},
 };
 
 /// All that a decision about one upgrade rests on.
@@ -86,7 +90,7 @@ pub fn decide(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
 
 fn record(upgrade: &mut Upgrade, survey: &Survey, situation: Situation<'_>) {
     let Situation { rules, finding, .. } = situation;
-    if upgrade.running.is_none() && legacy::foreign(survey, situation).is_some() {
+    if upgrade.running.is_none() && orphan::foreign(survey, situation).is_some() {
         upgrade.legacy = Some(Legacy::Met);
     }
     if let Some(earlier) = upgrade.running.replace(survey.running.clone())

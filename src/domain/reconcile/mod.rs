@@ -1,15 +1,17 @@
 //! One cluster's part of the state, and the one function that acts on a probe of it. The daemon, `plan`, the forecast
 //! and the seeded model all call it. Every method returns the changes that bring the store up to date.
 
-mod arrived;
+mod apply_spec;
 mod decide;
-mod enrol;
+mod observed_time;
 mod pending;
+pub mod preflight_result;
 mod steer;
+pub mod target_status;
 #[cfg(test)]
 mod tests;
-mod timer;
 mod unlisted;
+mod upgraded;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,17 +22,20 @@ use std::{
 use jiff::Timestamp;
 
 pub use self::decide::{Action, Situation, decide};
-use self::timer::Timer;
+use self::{observed_time::Timer, preflight_result::Finding};
 use super::{
-    agenda::Entry,
-    change::{Change, cluster_changes, upgrade_changes},
-    finding::Finding,
-    ledger::{Answer, SoakSample},
-    names::{AttemptId, ClusterName, StoreId, UpgradeId},
+    admission::{Answer, SoakSample},
+    events::{
+        change::{Change, cluster_changes, upgrade_changes},
+        state::{ClusterState, State},
+    },
     schedule::Timing,
-    state::{ClusterState, State},
+    spec::fleet::Entry,
+    types::{
+        names::{AttemptId, ClusterName, StoreId, UpgradeId},
+        wait::{Reason, Wait},
+    },
     upgrade::{SlotState, Upgrade, UpgradeEvent},
-    wait::{Reason, Wait},
 };
 
 /// What the clock and Admission say to one upgrade.
@@ -172,11 +177,11 @@ impl ClusterReconciler {
                     Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
                 action = decide(&mut upgrade, situation, &mut new_id);
                 if before.arrived().is_some() && upgrade.arrived().is_some() {
-                    let observed = arrived::observe(&mut upgrade, &mut timer, situation, elapsed, is_draining);
+                    let observed = upgraded::observe(&mut upgrade, &mut timer, situation, elapsed, is_draining);
                     reconciled.samples.extend(observed.sample.map(|sample| (entry.id.clone(), sample)));
                 }
                 if upgrade.arrived().is_some() {
-                    let pace = arrived::pace(&upgrade, &timer, situation, interval);
+                    let pace = upgraded::pace(&upgrade, &timer, situation, interval);
                     reconciled.read_within = earliest(reconciled.read_within, pace.read_within);
                     reconciled.probe_within = earliest(reconciled.probe_within, pace.probe_within);
                 }

@@ -3,17 +3,19 @@
 use super::{Action, Situation, decide::is_well};
 use crate::domain::{
     health::PartState,
-    legacy::{self, Legacy},
-    names::AttemptId,
-    rollout::{Nature, Terms},
-    segment::Detail,
-    survey::{Position, Survey},
+    reconcile::target_status::{Position, Survey},
+    spec::rollout::{Nature, Terms},
+    types::{
+        names::AttemptId,
+        step::Detail,
+        version::Version,
+        wait::{Reason, Wait},
+    },
     upgrade::{
         Omission, Rollback, Upgrade, UpgradeEvent,
         attempt::{Attempt, Kind, Opening, Progress, Report, Stage},
+        orphan::{self, Legacy},
     },
-    version::Version,
-    wait::{Reason, Wait},
 };
 
 pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOnce() -> AttemptId) -> Action {
@@ -27,7 +29,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: i
         is_reaimed = upgrade.ladder.ahead.first() != finding.stops.first();
         upgrade.ladder.ahead.clone_from(&finding.stops);
     }
-    if legacy::take_up(upgrade, survey, situation) {
+    if orphan::take_up(upgrade, survey, situation) {
         let waits = vec![Wait::new(Reason::InProgress, "it has found another store's unfinished work")];
         upgrade.transition(UpgradeEvent::Blocked { waits, defer: false }, now);
         return Action::None;

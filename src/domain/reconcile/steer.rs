@@ -4,12 +4,14 @@ use jiff::Timestamp;
 
 use super::ClusterReconciler;
 use crate::domain::{
-    change::{Change, Event},
-    identity::{Identities, Identity},
-    names::UpgradeId,
+    events::change::{Change, Event},
     steering::{Command, Occasion},
+    types::{
+        cluster_identity::{Identities, Identity},
+        names::UpgradeId,
+        wait::Wait,
+    },
     upgrade::UpgradeEvent,
-    wait::Wait,
 };
 
 impl ClusterReconciler {

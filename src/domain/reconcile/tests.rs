@@ -1,14 +1,16 @@
 use super::*;
-use crate::domain::{
-    fixtures::{agenda, at, ended, fault, finished, id, look, new, note, rules, state_of, survey, upgrading},
-    names::RunNumber,
-    rollout::Rules,
-    run::Run,
-    survey::{FailureMark, Position, Survey},
-    upgrade::{
-        Phase,
-        attempt::{Report, Stage},
+use crate::{
+    domain::{
+        reconcile::target_status::{FailureMark, Position, Survey},
+        run::Run,
+        spec::rollout::Rules,
+        types::names::RunNumber,
+        upgrade::{
+            Phase,
+            attempt::{Report, Stage},
+        },
     },
+    testing::fixtures::{agenda, at, ended, fault, finished, id, look, new, note, rules, state_of, survey, upgrading},
 };
 
 fn open(upgrade: &mut Upgrade, survey: Survey) -> Action {

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::ClusterReconciler;
 use crate::domain::{
-    change::{Change, upgrade_changes},
-    names::UpgradeId,
+    events::change::{Change, upgrade_changes},
+    types::names::UpgradeId,
     upgrade::{Upgrade, UpgradeEvent},
 };
 

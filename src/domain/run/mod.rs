@@ -12,12 +12,14 @@ pub use self::{
     wave::{Probation, WavePhase, WaveState, WaveStops},
 };
 use super::{
-    names::{RolloutName, RunNumber},
-    rollout::{Nature, Rules},
+    spec::rollout::{Nature, Rules},
     steering::Note,
+    types::{
+        names::{RolloutName, RunNumber},
+        version::Version,
+        wait::{Reason, Wait},
+    },
     upgrade::Upgrade,
-    version::Version,
-    wait::{Reason, Wait},
 };
 
 /// How many bad versions, and how many unfinished runs, a rollout remembers.

@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::domain::{
     steering::Note,
-    version::Version,
-    wait::{Reason, Wait},
+    types::{
+        version::Version,
+        wait::{Reason, Wait},
+    },
 };
 
 /// A run's state as users see it.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{names::WaveName, version::Version, wait::Wait};
+use crate::domain::types::{names::WaveName, version::Version, wait::Wait};
 
 /// A wave's state as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]

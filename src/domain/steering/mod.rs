@@ -9,14 +9,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    change::{Change, Event, run_changes},
-    edit::Baselines,
-    legacy::Trust,
-    names::{RolloutName, RunNumber, UpgradeId, some_of},
+    events::{
+        change::{Change, Event, run_changes},
+        state::State,
+    },
     run::{Run, RunEvent, RunState},
-    state::State,
-    upgrade::Upgrade,
-    wait::one_line,
+    spec::edit::Baselines,
+    types::{
+        names::{RolloutName, RunNumber, UpgradeId, some_of},
+        wait::one_line,
+    },
+    upgrade::{Upgrade, orphan::Trust},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]

@@ -4,10 +4,9 @@ use jiff::Timestamp;
 
 use super::{Command, Note};
 use crate::domain::{
-    names::some_of,
+    events::state::State,
     run::{Course, Run, RunEvent, RunPhase, RunRollback, RunState},
-    state::State,
-    version::Version,
+    types::{names::some_of, version::Version},
 };
 
 /// Each returns what to tell the person, or why it does not fit the run. The phase that it sets is for a store with no

@@ -2,10 +2,8 @@
 
 use super::{Command, Note, Occasion, Verb};
 use crate::domain::{
-    names::some_of,
+    types::{names::some_of, version::Version, wait::Reason},
     upgrade::{Arrival, Omission, Phase, Rollback, Upgrade, UpgradeEvent, UpgradeState, Weight, attempt::Stage},
-    version::Version,
-    wait::Reason,
 };
 
 impl Command {

@@ -8,12 +8,14 @@ use serde_json::Value;
 
 use crate::domain::{
     health::PartTracker,
-    names::AttemptId,
-    referee::Clocks,
-    rollout::Terms,
-    segment::Detail,
-    version::{Stream, Version},
-    wait::Wait,
+    spec::rollout::Terms,
+    types::{
+        names::AttemptId,
+        step::Detail,
+        version::{Stream, Version},
+        wait::Wait,
+    },
+    upgrade::progress::Clocks,
 };
 
 /// One try at one hop of an upgrade.

@@ -1,7 +1,9 @@
 //! An upgrade: one run on one target.
 
 pub mod attempt;
-mod flight;
+mod in_flight;
+pub mod orphan;
+pub mod progress;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -12,7 +14,10 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use self::attempt::{Attempt, Kind, Report, Stage};
+use self::{
+    attempt::{Attempt, Kind, Report, Stage},
+    orphan::Legacy,
+};
 pub use self::{
     state::{
         Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Phase, Retry, Rollback, SlotState,
@@ -22,14 +27,15 @@ pub use self::{
 };
 use super::{
     health::Incident,
-    identity::Manager,
-    ladder::Ladder,
-    legacy::Legacy,
-    names::{RunNumber, UpgradeId, WaveName},
     schedule::Errand,
+    spec::upgrade_path::Ladder,
     steering::Note,
-    version::{Stream, Version},
-    wait::{Reason, Wait},
+    types::{
+        cluster_identity::Manager,
+        names::{RunNumber, UpgradeId, WaveName},
+        version::{Stream, Version},
+        wait::{Reason, Wait},
+    },
 };
 
 /// How many of a target's earlier versions `rollback --to` knows.
@@ -69,7 +75,7 @@ pub struct Upgrade {
     pub was_delayed: bool,
     /// Of the settings through which the target was last seen.
     pub fingerprint: String,
-    /// The [`super::rollout::Rules::settings`] under which it was last seen.
+    /// The [`super::spec::rollout::Rules::settings`] under which it was last seen.
     pub settings: String,
     pub legacy: Option<Legacy>,
     /// This and the fields below are about the target, and pass from run to run.
@@ -360,7 +366,9 @@ impl Upgrade {
             UpgradeState::InFlight(flight) => {
                 flight.attempt.fault.is_some() || flight.next_rollback.is_some() || self.rollback().is_some()
             }
-            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late && crate::guard_is_on("late_finish"),
+            UpgradeState::Arrived(arrived) => {
+                arrived.how == Arrival::Late && crate::util::fail_point::guard_is_on("late_finish")
+            }
             UpgradeState::Waiting(_) | UpgradeState::Omitted { .. } => false,
         }
     }

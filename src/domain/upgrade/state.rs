@@ -3,7 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::attempt::{Attempt, Kind, Outcome, Stage};
-use crate::domain::{health::Health, steering::Note, version::Version, wait::Wait};
+use crate::domain::{
+    health::Health,
+    steering::Note,
+    types::{version::Version, wait::Wait},
+};
 
 /// An upgrade's state as users see it.
 #[derive(

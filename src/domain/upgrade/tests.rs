@@ -2,7 +2,7 @@ use super::{
     attempt::{Outcome, Report, Stage},
     *,
 };
-use crate::domain::fixtures::{at, ended, fault, finished, note, upgrading, upgrading_with};
+use crate::testing::fixtures::{at, ended, fault, finished, note, upgrading, upgrading_with};
 
 fn after(auto_rollback: bool, reports: impl IntoIterator<Item = Report>) -> Upgrade {
     let mut upgrade = upgrading_with("a", |terms| terms.auto_rollback = auto_rollback);

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{
     Upgrade,
     attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
-    flight,
+    in_flight,
     state::{
         Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Retry, Rollback, SlotState,
         UpgradeState, Waiting, WaitingStage, Weight,
@@ -16,7 +16,7 @@ use super::{
 use crate::domain::{
     health::Health,
     steering::Note,
-    wait::{Reason, Wait},
+    types::wait::{Reason, Wait},
 };
 
 /// Something that has happened to an upgrade. An event that does not fit the present state changes nothing.
@@ -120,7 +120,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reported(report) => match state {
-            InFlight(flight) => flight::reported(upgrade, flight, report, now),
+            InFlight(flight) => in_flight::reported(upgrade, flight, report, now),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::SlotChanged(slot) => match state {
@@ -128,7 +128,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Abandoned(why) => match state {
-            InFlight(flight) => flight::abandoned(upgrade, *flight, why, now),
+            InFlight(flight) => in_flight::abandoned(upgrade, *flight, why, now),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::HealthObserved { health, weight, waits } => match state {
@@ -197,7 +197,7 @@ fn replaced(upgrade: &mut Upgrade, state: UpgradeState, now: Timestamp) -> Upgra
         UpgradeState::InFlight(flight) => {
             let is_rollback = matches!(flight.origin, Origin::Rollback(_)) || flight.next_rollback.is_some();
             let cause = flight.attempt.fault.clone().or(is_rollback.then(|| why.clone()));
-            let stopped = flight::abandoned(upgrade, *flight, why, now);
+            let stopped = in_flight::abandoned(upgrade, *flight, why, now);
             cause.map_or(stopped, |cause| failed(FailureKind::Failed, cause))
         }
         UpgradeState::Failed(failure) => failed(failure.kind, failure.cause),

@@ -22,9 +22,12 @@ use super::{
     entries::{ClusterEntry, ExecEntry},
 };
 use crate::{
-    domain::{names::short_hash, redact},
-    program::{self, Group},
-    turnstile::{Lane, Turnstile},
+    domain::types::names::short_hash,
+    exec::{self, Group},
+    util::{
+        limiter::{Lane, Turnstile},
+        redact,
+    },
 };
 
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(30);
@@ -131,7 +134,7 @@ pub async fn run(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&
     validate(plugin)?;
     let program = &plugin.command;
     let mut command = Command::new(program);
-    program::withhold_settings(command.as_std_mut());
+    exec::withhold_settings(command.as_std_mut());
     command
         .args(plugin.arguments())
         .envs(plugin.env.iter().map(|variable| (&variable.name, variable.value.as_deref().unwrap_or_default())))

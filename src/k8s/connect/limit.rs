@@ -9,7 +9,7 @@ use http::{Response, request::Parts};
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use tower::BoxError;
 
-use crate::answer_limit::AnswerLimit;
+use crate::util::response_limit::AnswerLimit;
 
 /// A page of a list, or an event of a watch. etcd takes 1.5 MiB for an object.
 const MAX_MEBIBYTES: usize = 24;

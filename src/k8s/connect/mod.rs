@@ -5,6 +5,7 @@
 mod credentials;
 pub mod entries;
 mod exec_plugin;
+pub mod kubeconfig;
 mod limit;
 mod oidc;
 mod proxy;
@@ -20,13 +21,12 @@ use reqwest::Url;
 use secrecy::SecretString;
 use tokio::{sync::Semaphore, time::timeout};
 
-use self::{credentials::Credentials, proxy::Proxy, tls::Tls};
+use self::{credentials::Credentials, kubeconfig::Context, proxy::Proxy, tls::Tls};
 pub use self::{
     limit::ReadByLine,
     transport::{Throttle, Throttled, client},
 };
-use super::kubeconfig::Context;
-use crate::domain::names::short_hash;
+use crate::domain::types::names::short_hash;
 
 const FILE_DEADLINE: Duration = Duration::from_secs(30);
 /// A thread for each cluster would take a tenth of a MiB each.

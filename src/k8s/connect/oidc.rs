@@ -11,7 +11,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::{blocking, entries::data_or_file};
-use crate::web::Web;
+use crate::clients::Web;
 
 /// As in kubectl, a token with less time left counts as expired.
 const LEAST_LIFE: SignedDuration = SignedDuration::from_secs(10);

@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt};
 
 use super::tls::Tls;
-use crate::domain::names::is_local;
+use crate::domain::types::names::is_local;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 

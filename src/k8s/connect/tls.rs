@@ -17,7 +17,7 @@ use super::{
     verify::{Authorities, Verifier, parse},
 };
 
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crate::cryptography().into());
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crate::util::tls::crypto_provider().into());
 static SYSTEM_AUTHORITIES: LazyLock<Authorities> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs.into());
 

@@ -24,7 +24,7 @@ use super::{
     limit::{self, LimitedBody},
     proxy,
 };
-use crate::{k8s::client::CALL_DEADLINE, web::retry_after};
+use crate::{clients::retry_after, k8s::client::CALL_DEADLINE};
 
 const AGENT: &str = concat!("fleetup/", env!("CARGO_PKG_VERSION"));
 /// What a watch that nobody reads can pile up. The connection's window is far larger, so that it blocks no other request.

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::api_of;
 use crate::{
-    k8s::reader::{Object, api},
+    k8s::read::{Object, api},
     sim::{Faults, kinds, remote::Remote},
 };
 

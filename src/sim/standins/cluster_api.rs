@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::nodes;
 use crate::{
-    domain::names::short_hash,
+    domain::types::names::short_hash,
     sim::{
         Faults,
         kinds::{self, Kind},

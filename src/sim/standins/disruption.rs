@@ -13,7 +13,7 @@ use kube::{
 use serde_json::json;
 
 use super::{Action, is_owned_by, update_status};
-use crate::k8s::pods;
+use crate::k8s::resources::pods;
 
 pub fn reconcile(
     client: &Client,

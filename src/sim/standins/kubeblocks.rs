@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    domain::version::Version,
+    domain::types::version::Version,
     sim::{
         Faults,
         remote::{Reconcile, Remote, items, name, set_condition, text},

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Action, delete, set_status};
-use crate::{k8s::pods, sim::Faults};
+use crate::{k8s::resources::pods, sim::Faults};
 
 /// From a container's exit to its restart, outside a crash loop.
 const RESTART_DELAY: Duration = Duration::from_millis(200);

@@ -36,7 +36,7 @@ use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
 use super::Faults;
-use crate::k8s::reader::Object;
+use crate::k8s::read::Object;
 
 const AFTER_ERROR: Duration = Duration::from_millis(200);
 const IDLE: Duration = Duration::from_secs(3600);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    drivers::nodes::CONTROL_PLANE,
+    drivers::common::nodes::CONTROL_PLANE,
     sim::remote::{Remote, text},
 };
 

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::{Action, delete, update_status};
 use crate::{
-    domain::names::short_hash,
-    k8s::{pods, reader::Object},
+    domain::types::names::short_hash,
+    k8s::{read::Object, resources::pods},
 };
 
 const HASH: &str = "pod-template-hash";

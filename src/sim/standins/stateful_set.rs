@@ -14,7 +14,7 @@ use kube::{Api, Client, Resource, ResourceExt, api::PostParams};
 use serde_json::json;
 
 use super::{Action, delete, is_owned_by, update_status};
-use crate::{domain::names::short_hash, k8s::pods};
+use crate::{domain::types::names::short_hash, k8s::resources::pods};
 
 const REVISION: &str = "controller-revision-hash";
 

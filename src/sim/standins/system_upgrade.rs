@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::nodes;
 use crate::{
-    domain::names::{Labels, short_hash},
+    domain::types::names::{Labels, short_hash},
     sim::{
         Faults, kinds,
         remote::{Reconcile, Remote, is_true, items, name, now, set_condition, text},

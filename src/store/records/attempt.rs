@@ -8,12 +8,9 @@ use serde_json::Value;
 
 use super::is_default;
 use crate::domain::{
-    names::AttemptId,
-    rollout::Terms,
-    segment::Detail,
+    spec::rollout::Terms,
+    types::{names::AttemptId, step::Detail, version::Version, wait::Wait},
     upgrade::attempt::{Attempt, Checkpoint, Kind, Launch, Opening, Outcome, Progress, Stage},
-    version::Version,
-    wait::Wait,
 };
 
 #[derive(Serialize, Deserialize)]

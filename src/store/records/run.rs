@@ -7,15 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::is_default;
 use crate::domain::{
-    names::{RolloutName, RunNumber, WaveName},
-    rollout::Nature,
     run::{
         BadRun, Course, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
         RunState, WavePhase, WaveState, WaveStops,
     },
+    spec::rollout::Nature,
     steering::Note,
-    version::Version,
-    wait::{Reason, Wait},
+    types::{
+        names::{RolloutName, RunNumber, WaveName},
+        version::Version,
+        wait::{Reason, Wait},
+    },
 };
 
 #[derive(Serialize, Deserialize)]

@@ -9,18 +9,20 @@ use serde_json::Value;
 use super::{attempt::AttemptRecord, is_default};
 use crate::domain::{
     health::{Health, Incident, PartTracker},
-    identity::Manager,
-    ladder::Ladder,
-    legacy::Legacy,
-    names::{RunNumber, UpgradeId, WaveName},
+    spec::upgrade_path::Ladder,
     steering::Note,
+    types::{
+        cluster_identity::Manager,
+        names::{RunNumber, UpgradeId, WaveName},
+        version::Version,
+        wait::{Reason, Wait},
+    },
     upgrade::{
         Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, LastResult, Move, Omission, Origin, Phase, Retry,
         Rollback, SlotState, Upgrade, UpgradeState, Waiting, WaitingStage, Weight,
         attempt::{Attempt, Outcome, Stage},
+        orphan::Legacy,
     },
-    version::Version,
-    wait::{Reason, Wait},
 };
 
 #[derive(Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::domain::{names::short_hash, version::Version};
+use crate::domain::types::{names::short_hash, version::Version};
 
 const RELEASES: [&str; 9] = ["4.18.10", "4.18.30", "4.19.1", "4.19.5", "4.19.7", "4.20.2", "4.22.3", "4.22.9", "5.0.1"];
 /// A conditional update, and its risks.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{OpenShift, graph};
 use crate::{
-    domain::version::{Stream, Version},
+    domain::types::version::{Stream, Version},
     sim::{
         Faults,
         remote::{is_true, items, name, now, set_condition, text},

@@ -1,0 +1,120 @@
+//! The JSON of `history` and of the event log. Fields may be added, and never renamed or taken away.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::status::reason_and_message;
+use crate::domain::{
+    events::change::{Event, VersionSeen},
+    types::{
+        names::{AttemptId, RunNumber, UpgradeId},
+        version::{Stream, Version},
+    },
+    upgrade::{Upgrade, attempt::Outcome},
+};
+
+pub fn page_size(limit: Option<u32>) -> u16 {
+    limit.map_or(50, |limit| u16::try_from(limit).unwrap_or(u16::MAX).clamp(1, 10_000))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Log {
+    Attempts,
+    Versions,
+    Events,
+}
+
+/// The latest entries of each kind, oldest first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct History {
+    pub attempts: Vec<AttemptSummary>,
+    pub versions: Vec<VersionSeen>,
+    pub events: Vec<Event>,
+    /// With `only`: the `before` of the next page, if there is one.
+    pub next: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct HistoryQuery {
+    pub cluster: Option<String>,
+    pub rollout: Option<String>,
+    /// Of each kind: up to 10,000, and 50 by default.
+    pub limit: Option<u32>,
+    /// Leaves the other two lists empty.
+    #[param(inline)]
+    pub only: Option<Log>,
+    /// The `next` of the last page. It needs `only`.
+    pub before: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EventQuery {
+    pub cluster: Option<String>,
+    pub rollout: Option<String>,
+    /// Such as `Failed` or `Write`.
+    pub kind: Option<String>,
+    /// Up to 10,000, and 50 by default.
+    pub limit: Option<u32>,
+    /// The `next` of the last page.
+    pub before: Option<i64>,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct EventPage {
+    /// The newest first.
+    pub events: Vec<NumberedEvent>,
+    /// The `before` of the next page, if there is one.
+    pub next: Option<i64>,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct NumberedEvent {
+    pub seq: i64,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AttemptSummary {
+    pub id: AttemptId,
+    #[serde(flatten)]
+    pub upgrade: UpgradeId,
+    pub run: RunNumber,
+    pub driver: String,
+    pub from: Version,
+    pub to: Version,
+    pub stream: Stream,
+    pub result: Option<Outcome>,
+    pub reason: String,
+    pub message: String,
+    pub started_at: Timestamp,
+    pub completed_at: Option<Timestamp>,
+}
+
+impl AttemptSummary {
+    pub fn of(upgrade: &Upgrade) -> Option<Self> {
+        let attempt = upgrade.attempt()?;
+        let (reason, message) = reason_and_message(attempt.fault.as_ref());
+        Some(Self {
+            id: attempt.id.clone(),
+            upgrade: upgrade.id.clone(),
+            run: upgrade.run,
+            driver: attempt.terms.driver.clone(),
+            from: attempt.from.clone(),
+            to: attempt.to.clone(),
+            stream: attempt.stream(),
+            result: attempt.result,
+            reason,
+            message,
+            started_at: attempt.started_at,
+            completed_at: attempt.completed_at,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! What Git knows of the fleet's files, if they are in a checkout.
+
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use jiff::Timestamp;
+
+use crate::{
+    domain::spec::config_revision::{Commit, History},
+    exec,
+};
+
+/// A daemon that is further behind is told by its commit's date.
+const MAX_COMMITS: usize = 2000;
+
+/// Blocks. `path` is the file or the folder that `-f` names, and `files` are those that were read.
+pub fn of(path: &Path, files: &[PathBuf]) -> History {
+    let Ok(path) = path.canonicalize() else { return History::None };
+    let owner = |path: &Path| path.metadata().map(|it| it.uid()).ok();
+    // A repository's settings can run programs, so another user's repository further up is not ours to read.
+    let Some(root) = path.ancestors().find(|it| owner(&it.join(".git")).is_some_and(|uid| Some(uid) == owner(&path)))
+    else {
+        return History::None;
+    };
+    let files: Vec<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
+    read(root, &files).unwrap_or(History::Unreadable)
+}
+
+/// `None` if Git cannot be run, or fails.
+fn git(root: &Path, args: &[&str], files: &[PathBuf]) -> Option<String> {
+    let mut command = Command::new("git");
+    exec::withhold_settings(&mut command);
+    // The checkout is often another user's, such as a sidecar's.
+    command.args(["-c", "safe.directory=*", "-c", "core.fsmonitor=false", "-c", "log.showSignature=false"]);
+    command.args(["--no-optional-locks", "--literal-pathspecs"]).args(args).arg("--").args(files);
+    command.current_dir(root).env("GIT_NO_LAZY_FETCH", "1").env_remove("GIT_DIR").env_remove("GIT_WORK_TREE");
+    let output = command.stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+fn read(root: &Path, files: &[PathBuf]) -> Option<History> {
+    let inside: Vec<_> = files.iter().filter(|file| file.starts_with(root)).cloned().collect();
+    if inside.is_empty() || git(root, &["ls-files"], &inside)?.is_empty() {
+        return Some(History::None);
+    }
+    let log = git(root, &["log", &format!("--max-count={MAX_COMMITS}"), "--format=%H %ct"], &[])?;
+    let commits: Vec<_> = log.lines().filter_map(|line| line.split_once(' ')).collect();
+    let (id, seconds) = commits.first()?;
+    let is_clean =
+        inside.len() == files.len() && git(root, &["status", "--porcelain", "--ignored"], &inside)?.is_empty();
+    let is_shallow = git(root, &["rev-parse", "--is-shallow-repository"], &[])?.starts_with("true");
+    Some(History::Git {
+        head: Commit { id: (*id).to_owned(), at: Timestamp::from_second(seconds.parse().ok()?).ok()?, is_clean },
+        ancestors: commits.iter().skip(1).map(|(id, _)| (*id).to_owned()).collect(),
+        is_whole: !is_shallow && commits.len() < MAX_COMMITS,
+    })
+}

@@ -1,0 +1,51 @@
+//! What a leader does for the store, beside its actors. Each ends only when the journal does.
+
+use std::{convert::Infallible, time::Duration};
+
+use futures::FutureExt;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    actors::{
+        leader_state::Term,
+        supervisor::{Prune, Steer},
+    },
+    domain::schedule::later,
+    store::{StoreError, commands},
+};
+
+/// Obeys what other daemons and the CLI have left in the store.
+pub async fn relay_commands(Term { supervisor, journal, .. }: &Term) -> Result<Infallible, StoreError> {
+    loop {
+        match journal.with(|store| store.take_command().boxed()).await? {
+            Some((slip, command)) => {
+                let answer = supervisor.ask(Steer(command)).await.ok().flatten();
+                journal.with(|store| store.reply(slip, answer).boxed()).await?;
+            }
+            None => sleep(commands::POLL_EVERY).await,
+        }
+    }
+}
+
+pub async fn prune(Term { supervisor, journal, .. }: &Term, retention: Duration) -> Result<Infallible, StoreError> {
+    let began = (Timestamp::now(), Instant::now());
+    let every = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
+    // A daemon that is only ever run for a short while has to prune too, but not before it has resumed its work.
+    sleep(every.min(Duration::from_secs(10))).await;
+    loop {
+        // A clock that jumps ahead must not take the history with it.
+        let now = Timestamp::now().min(later(began.0, began.1.elapsed()));
+        let cutoff = now.checked_sub(retention).unwrap_or(Timestamp::MIN);
+        while journal.with(move |store| store.prune(cutoff).boxed()).await? {
+            sleep(Duration::from_millis(20)).await;
+        }
+        journal.with(|store| store.prune_earlier_runs().boxed()).await?;
+        let state = journal.state(None).await?;
+        let (upgrades, departed) = (state.gone_since(cutoff), state.departed());
+        drop(state);
+        let clusters = journal.with(|store| store.without_events(departed).boxed()).await?;
+        supervisor.tell(Prune { upgrades, clusters });
+        sleep(every).await;
+    }
+}

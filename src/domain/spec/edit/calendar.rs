@@ -1,0 +1,212 @@
+//! What an edit does to the guards of the whole fleet: freezes, limits, windows and discovery.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+
+use super::{
+    Consent, FleetSummary, FreezeSummary, LimitSummary, Report, WindowSummary,
+    pairs::{ClusterPair, ClusterPairs, RolloutPair},
+    summary::has_lost_part,
+};
+use crate::domain::{
+    spec::fleet::Scope,
+    types::{int_or_percent::Quota, names::some_of},
+};
+
+/// Without one of these a window is open for longer, or at other times.
+const NARROWING_KEYS: [&str; 3] = ["days", "timezone", "minRemaining"];
+
+pub(super) fn compare(
+    old: &FleetSummary,
+    new: &FleetSummary,
+    rollout: &RolloutPair<'_>,
+    clusters: &ClusterPairs<'_>,
+    now: Timestamp,
+    report: &mut Report<'_>,
+) {
+    // Whoever labels a cluster in its hub has not edited the file.
+    if old.digest == new.digest {
+        return;
+    }
+    for freeze in old.freezes.iter().filter(|freeze| freeze.end > now) {
+        let covered = covered(&freeze.scope, rollout, clusters, new.freezes.contains(freeze));
+        compare_freeze(freeze, new, rollout, covered, now, report);
+    }
+    for limit in &old.limits {
+        let covered = covered(&limit.scope, rollout, clusters, new.limits.contains(limit));
+        compare_limit(limit, old, new, rollout, covered, report);
+    }
+    let members = clusters.affected(rollout, old.windows == new.windows);
+    find_lost_windows(old, new, rollout, &members, report);
+    for window in &new.windows {
+        if let Some(earlier) = old.windows.iter().find(|earlier| earlier.name == window.name) {
+            compare_window(earlier, window, rollout, &members, report);
+        }
+    }
+    for (kind, keys) in new.discovery.iter().filter(|entry| !old.discovery.contains(entry)) {
+        let mut dropped = old.discovery.iter().filter(|entry| !new.discovery.contains(entry));
+        if dropped.any(|(old_kind, old_keys)| old_kind == kind && has_lost_part(old_keys, keys)) {
+            let text = format!("the discovery by {kind} has lost a key, and may find more clusters");
+            report.add(format!("discovery/{kind}"), text, Consent::NeedsRemoved);
+        }
+    }
+}
+
+/// Those of the rollout's clusters that a guard applied to, and for which it can have changed.
+fn covered<'a>(
+    scope: &Scope,
+    rollout: &RolloutPair<'_>,
+    clusters: &'a ClusterPairs<'a>,
+    is_unchanged: bool,
+) -> Vec<&'a ClusterPair<'a>> {
+    let mut covered = clusters.affected(rollout, is_unchanged);
+    covered.retain(|cluster| scope.selects(rollout.old_name, cluster.old));
+    covered
+}
+
+/// Whether `new` holds the cluster in every stream in which `old` did.
+fn still_covers(old: &Scope, new: &Scope, rollout: &RolloutPair<'_>, cluster: &ClusterPair<'_>) -> bool {
+    let has_streams =
+        new.streams.is_empty() || (!old.streams.is_empty() && old.streams.iter().all(|it| new.covers(*it)));
+    has_streams && new.selects(rollout.name, cluster.new)
+}
+
+fn names(clusters: &[&ClusterPair<'_>]) -> String {
+    some_of(clusters.iter().map(|cluster| cluster.name))
+}
+
+fn compare_freeze(
+    freeze: &FreezeSummary,
+    new: &FleetSummary,
+    rollout: &RolloutPair<'_>,
+    mut freed: Vec<&ClusterPair<'_>>,
+    now: Timestamp,
+    report: &mut Report<'_>,
+) {
+    for other in new.freezes.iter().filter(|other| other.start <= freeze.start.max(now) && other.end >= freeze.end) {
+        freed.retain(|cluster| !still_covers(&freeze.scope, &other.scope, rollout, cluster));
+    }
+    if freed.is_empty() {
+        return;
+    }
+    let name = &freeze.name;
+    let (text, consent) = match new.freezes.iter().find(|other| other.name == *name) {
+        None => (format!("freeze {name} is gone, and was to last until {:.0}", freeze.end), Consent::NeedsRemoved),
+        Some(same) if freed.iter().any(|cluster| !still_covers(&freeze.scope, &same.scope, rollout, cluster)) => {
+            (format!("freeze {name} no longer holds all upgrades of {}", names(&freed)), Consent::NeedsRemoved)
+        }
+        // An entry that is used again for next year, while this year's freeze still lasts.
+        Some(same) if freeze.start <= now && same.start > now => {
+            (format!("freeze {name} had begun, and now begins only at {:.0}", same.start), Consent::NeedsRemoved)
+        }
+        Some(same) if freeze.has_timezone && !same.has_timezone => {
+            (format!("freeze {name} has lost its timezone"), Consent::NeedsLine("timezone: UTC".into()))
+        }
+        Some(same) => {
+            (format!("freeze {name} now lasts only from {:.0} to {:.0}", same.start, same.end), Consent::Given)
+        }
+    };
+    report.add(format!("freeze/{name}"), text, consent);
+}
+
+fn is_as_strict(new: &LimitSummary, old: &LimitSummary) -> bool {
+    match (new.max_concurrent, old.max_concurrent) {
+        (Quota::Count(count), Quota::Count(earlier)) => count <= earlier && (new.per == old.per || new.per.is_none()),
+        (Quota::Percent(share), Quota::Percent(earlier)) => share <= earlier && new.per == old.per,
+        _ => false,
+    }
+}
+
+fn compare_limit(
+    limit: &LimitSummary,
+    old: &FleetSummary,
+    new: &FleetSummary,
+    rollout: &RolloutPair<'_>,
+    mut freed: Vec<&ClusterPair<'_>>,
+    report: &mut Report<'_>,
+) {
+    for other in new.limits.iter().filter(|other| is_as_strict(other, limit)) {
+        freed.retain(|cluster| !still_covers(&limit.scope, &other.scope, rollout, cluster));
+    }
+    if freed.is_empty() {
+        return;
+    }
+    let mut edited = new.limits.iter().filter(|other| !old.limits.contains(other));
+    let successor = edited.find(|other| {
+        let has_lost_per = limit.per.is_some() && other.per.is_none();
+        let is_alike = other.name == limit.name || other.scope == limit.scope;
+        is_alike && !has_lost_per && freed.iter().all(|it| still_covers(&limit.scope, &other.scope, rollout, it))
+    });
+    let (name, was) = (&limit.name, limit.text());
+    let (text, consent) = match successor {
+        Some(successor) => (format!("limit {name} changes from {was} to {}", successor.text()), Consent::Given),
+        None => (format!("limit {name} ({was}) no longer holds {}", names(&freed)), Consent::NeedsRemoved),
+    };
+    report.add(format!("limit/{name}"), text, consent);
+}
+
+fn find_lost_windows(
+    old: &FleetSummary,
+    new: &FleetSummary,
+    rollout: &RolloutPair<'_>,
+    members: &[&ClusterPair<'_>],
+    report: &mut Report<'_>,
+) {
+    let mut lost = BTreeSet::new();
+    let mut left_without = Vec::new();
+    for cluster in members {
+        if new.windows.iter().any(|window| window.scope.selects(rollout.name, cluster.new)) {
+            continue;
+        }
+        let mut own: Vec<_> = old.windows.iter().filter(|it| it.scope.selects(rollout.old_name, cluster.old)).collect();
+        // It waited for a window of its own, and now needs none.
+        if own.is_empty() && new.windows.is_empty() {
+            own.extend(&old.windows);
+        }
+        if !own.is_empty() {
+            lost.extend(own.iter().map(|window| &window.name));
+            left_without.push(*cluster);
+        }
+    }
+    for name in lost {
+        let text = if new.windows.is_empty() {
+            format!("window {name} is gone, and with no windows upgrades start at any time")
+        } else {
+            format!("without window {name}, there is no window for {}", names(&left_without))
+        };
+        report.add(format!("window/{name}"), text, Consent::NeedsRemoved);
+    }
+}
+
+fn compare_window(
+    old: &WindowSummary,
+    new: &WindowSummary,
+    rollout: &RolloutPair<'_>,
+    members: &[&ClusterPair<'_>],
+    report: &mut Report<'_>,
+) {
+    let members: Vec<_> = members.iter().filter(|cluster| new.scope.selects(rollout.name, cluster.new)).collect();
+    if members.is_empty() {
+        return;
+    }
+    // A window that is now written in another form has no use for `days`.
+    let is_same_form = old.keys.contains_key("from") == new.keys.contains_key("from");
+    let is_lost = |key: &&str| is_same_form && old.keys.contains_key(*key) && !new.keys.contains_key(*key);
+    let mut lost: Vec<_> = NARROWING_KEYS.into_iter().filter(is_lost).collect();
+    if !old.scope.streams.is_empty() && new.scope.streams.is_empty() {
+        lost.push("streams");
+    }
+    if members.iter().any(|cluster| !old.scope.selects(rollout.old_name, cluster.old)) {
+        if report.has_lost_part(&old.scope.selector, &new.scope.selector) {
+            lost.push("selector");
+        }
+        if !old.scope.rollouts.is_empty() && new.scope.rollouts.is_empty() {
+            lost.push("rollouts");
+        }
+    }
+    if !lost.is_empty() {
+        let text = format!("window {} has lost its {}", new.name, lost.join(" and "));
+        report.add(format!("window/{}", new.name), text, Consent::NeedsRemoved);
+    }
+}

@@ -1,0 +1,186 @@
+//! An edit's changes in words. Those that weaken a guard have words of their own.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::{
+    FleetSummary, MethodSummary, RolloutSummary, Setting, WeakenedGuard,
+    pairs::{ClusterPairs, RolloutPair},
+    rollout::{check_counterparts, wave_counterparts},
+};
+use crate::domain::types::names::{Labels, some_of};
+
+pub(super) fn changes(
+    old: &FleetSummary,
+    new: &FleetSummary,
+    rollouts: &[RolloutPair<'_>],
+    clusters: &ClusterPairs<'_>,
+    weakened: &[WeakenedGuard],
+) -> Vec<String> {
+    let mut lines = Vec::new();
+    for rollout in rollouts {
+        match rollout.old {
+            Some(earlier) => describe_rollout(earlier, rollout, clusters, &mut lines),
+            None => lines.push(format!("rollout {} is added, with version {}", rollout.name, rollout.new.own.version)),
+        }
+    }
+    for name in old.rollouts.keys().filter(|name| rollouts.iter().all(|it| it.old_name != *name)) {
+        lines.push(format!("rollout {name} is retired"));
+    }
+    describe_clusters(old, new, clusters, &mut lines);
+    describe_list("freeze", &old.freezes, &new.freezes, |it| &it.name, weakened, &mut lines);
+    describe_list("window", &old.windows, &new.windows, |it| &it.name, weakened, &mut lines);
+    describe_list("limit", &old.limits, &new.limits, |it| &it.name, weakened, &mut lines);
+    let [before, after] = [old, new].map(|fleet| Vec::from_iter(fleet.receivers.clone()));
+    describe_list("receiver", &before, &after, |(name, _)| name, weakened, &mut lines);
+    if old.discovery != new.discovery {
+        lines.push("the discovery has changed".into());
+    }
+    lines
+}
+
+fn describe_list<T: PartialEq>(
+    noun: &str,
+    old: &[T],
+    new: &[T],
+    name: fn(&T) -> &String,
+    weakened: &[WeakenedGuard],
+    lines: &mut Vec<String>,
+) {
+    for item in new.iter().filter(|item| !old.contains(item)) {
+        let is_known = old.iter().any(|other| name(other) == name(item) && !new.contains(other));
+        lines.push(format!("{noun} {} {}", name(item), if is_known { "has changed" } else { "is added" }));
+    }
+    for item in old.iter().filter(|item| new.iter().all(|other| name(other) != name(item))) {
+        let id = format!("{noun}/{}", name(item));
+        if weakened.iter().all(|guard| guard.id != id) {
+            lines.push(format!("{noun} {} is removed", name(item)));
+        }
+    }
+}
+
+fn describe_clusters(old: &FleetSummary, new: &FleetSummary, clusters: &ClusterPairs<'_>, lines: &mut Vec<String>) {
+    let kept: HashSet<_> = clusters.all.iter().flat_map(|cluster| [cluster.old_name, cluster.name]).collect();
+    let own_labels = |labels: &Labels| Labels::from_iter(labels.clone().into_iter().filter(|(key, _)| key != "name"));
+    let relabelled = clusters.relabelled().filter(|it| own_labels(it.old) != own_labels(it.new));
+    let moved = clusters.all.iter().filter(|it| old.clusters[it.old_name].address != new.clusters[it.name].address);
+    let renamed = clusters.all.iter().filter(|it| it.old_name != it.name);
+    let groups: [(&str, Vec<_>); 5] = [
+        ("added", new.clusters.keys().filter(|name| !kept.contains(name)).map(ToString::to_string).collect()),
+        ("retired", old.clusters.keys().filter(|name| !kept.contains(name)).map(ToString::to_string).collect()),
+        ("renamed", renamed.map(|it| format!("{} to {}", it.old_name, it.name)).collect()),
+        ("with other labels", relabelled.map(|it| it.name.to_string()).collect()),
+        ("with another context or kubeconfig", moved.map(|it| it.name.to_string()).collect()),
+    ];
+    for (what, names) in groups.into_iter().filter(|(_, names)| !names.is_empty()) {
+        lines.push(format!("clusters {what}: {}", some_of(names)));
+    }
+}
+
+fn describe_rollout(
+    old: &RolloutSummary,
+    pair: &RolloutPair<'_>,
+    clusters: &ClusterPairs<'_>,
+    lines: &mut Vec<String>,
+) {
+    let (new, title) = (pair.new, format!("rollout {}", pair.name));
+    if pair.old_name != pair.name {
+        lines.push(format!("rollout {} is renamed to {}", pair.old_name, pair.name));
+    }
+    describe_method(&old.own, &new.own, &title, lines);
+    let [before, after] = [old, new].map(|rollout| {
+        [
+            ("selector", rollout.selector.to_string()),
+            ("from", rollout.from.as_ref().map(ToString::to_string).unwrap_or_default()),
+            ("upgradeAt", rollout.upgrade_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
+            ("after", some_of(&rollout.after)),
+        ]
+    });
+    for ((key, was), (_, is)) in before.iter().zip(&after).filter(|(was, is)| was != is) {
+        let [was, is] = [was, is].map(|text| if text.is_empty() { "none" } else { text });
+        lines.push(format!("{title}: {key} changes from {was} to {is}"));
+    }
+    describe_settings(&old.settings, &new.settings, &title, lines);
+    if old.exempt.is_some() && new.exempt.is_none() {
+        lines.push(format!("{title} is no longer exempt"));
+    }
+    if old.waivers.len() > new.waivers.len() {
+        lines.push(format!("{title} has fewer waivers"));
+    }
+    for (selector, method) in &new.overrides {
+        let title = format!("the override for {selector} of {title}");
+        match old.overrides.iter().find(|(other, _)| other == selector) {
+            Some((_, earlier)) => describe_method(earlier, method, &title, lines),
+            None => lines.push(format!("{title} is added, with version {}", method.version)),
+        }
+    }
+    for (selector, _) in old.overrides.iter().filter(|(own, _)| new.overrides.iter().all(|(other, _)| other != own)) {
+        lines.push(format!("the override for {selector} of {title} is removed"));
+    }
+    describe_waves(old, pair, clusters, lines);
+}
+
+fn describe_settings(
+    old: &BTreeMap<String, Setting>,
+    new: &BTreeMap<String, Setting>,
+    title: &str,
+    lines: &mut Vec<String>,
+) {
+    for (key, is) in new {
+        if let Some(was) = old.get(key).filter(|was| was.text != is.text && was.strictness <= is.strictness) {
+            lines.push(is.change_from(was, key, title));
+        }
+    }
+}
+
+fn describe_method(old: &MethodSummary, new: &MethodSummary, title: &str, lines: &mut Vec<String>) {
+    if old.version != new.version {
+        lines.push(format!("{title}: version changes from {} to {}", old.version, new.version));
+    }
+    if old.via != new.via {
+        lines.push(format!("{title}: via changes from {} to {}", some_of(&old.via), some_of(&new.via)));
+    }
+    if old.driver != new.driver {
+        lines.push(format!("{title}: the driver's settings have changed"));
+    }
+    let counterparts = check_counterparts(old, new);
+    for (index, check) in new.checks.iter().enumerate() {
+        let name = &check.name;
+        match counterparts.iter().position(|it| *it == Some(index)).map(|index| &old.checks[index]) {
+            None => lines.push(format!("{title}: check {name} is added")),
+            Some(was) if was.name != *name => lines.push(format!("{title}: check {} is renamed to {name}", was.name)),
+            Some(was) if was != check => lines.push(format!("{title}: check {name} has changed")),
+            Some(_) => {}
+        }
+    }
+}
+
+fn describe_waves(old: &RolloutSummary, pair: &RolloutPair<'_>, clusters: &ClusterPairs<'_>, lines: &mut Vec<String>) {
+    let (new, name) = (pair.new, pair.name);
+    let counterparts = wave_counterparts(old, new);
+    for (index, wave) in new.waves.iter().enumerate() {
+        let title = format!("wave {} of rollout {name}", wave.name);
+        let Some(was) = counterparts.iter().position(|it| *it == Some(index)).map(|index| &old.waves[index]) else {
+            lines.push(format!("{title} is added"));
+            continue;
+        };
+        if was.name != wave.name {
+            lines.push(format!("wave {} of rollout {name} is renamed to {}", was.name, wave.name));
+        }
+        describe_settings(&was.settings, &wave.settings, &title, lines);
+    }
+    if !counterparts.iter().flatten().is_sorted() {
+        lines.push(format!("the waves of rollout {name} are in another order"));
+    }
+    let mut moves = BTreeMap::<_, BTreeSet<_>>::new();
+    for cluster in clusters.affected(pair, false).into_iter().filter(|it| old.selector.matches(it.old)) {
+        if let (Some(was), Some(is)) = (old.wave_of(cluster.old), new.wave_of(cluster.new))
+            && counterparts[was] != Some(is)
+        {
+            moves.entry((was, is)).or_default().insert(cluster.name);
+        }
+    }
+    for ((was, is), moved) in moves {
+        let (was, is) = (&old.waves[was].name, &new.waves[is].name);
+        lines.push(format!("rollout {name}: from wave {was} to wave {is}: {}", some_of(moved)));
+    }
+}

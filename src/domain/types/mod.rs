@@ -1,0 +1,11 @@
+//! Small value types: names, versions, selectors, templates and wait reasons.
+
+pub mod cluster_identity;
+pub mod int_or_percent;
+pub mod names;
+pub mod selector;
+pub mod step;
+pub mod stopwatch;
+pub mod template;
+pub mod version;
+pub mod wait;

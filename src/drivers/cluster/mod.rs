@@ -1,0 +1,6 @@
+//! Drivers that upgrade Kubernetes itself.
+
+pub mod cluster_api;
+pub mod command;
+pub mod openshift;
+pub mod system_upgrade;

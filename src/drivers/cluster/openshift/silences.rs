@@ -1,0 +1,91 @@
+//! Maintenance silences: which there should be, and the next write that gets there.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::observation::View;
+use crate::{
+    clients::{
+        alertmanager::{self, LIFE, Silence, SilenceChange},
+        openshift_route::{self, Entrance},
+    },
+    domain::{
+        schedule::later,
+        types::wait::{Reason, Wait},
+    },
+    k8s::{read::Reader, write::Write},
+};
+
+/// Each change to a node or an operator is a step, and Alertmanager need not be asked at all of them.
+const KEPT_FOR: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Silences {
+    found: Result<(Entrance, Vec<Silence>), String>,
+    read_at: Timestamp,
+}
+
+impl Silences {
+    /// Routers restart during an upgrade, so a failed read must not hide the rest of the cluster.
+    pub async fn read(reader: &mut Reader) -> Self {
+        if let Some(known) = reader.recall::<Self>().filter(|known| Timestamp::now() < later(known.read_at, KEPT_FOR)) {
+            return known;
+        }
+        let found = async {
+            let entrance = openshift_route::find(reader, openshift_route::ALERTMANAGER).await?;
+            alertmanager::silences(&entrance, reader.client()).await.map(|ours| (entrance, ours))
+        };
+        let silences = Self { found: found.await, read_at: Timestamp::now() };
+        reader.remember(silences.clone());
+        silences
+    }
+
+    pub fn unreadable(&self) -> Option<Wait> {
+        self.found
+            .as_ref()
+            .err()
+            .map(|why| Wait::new(Reason::CheckUnknown, format!("the silences cannot be read: {why}")))
+    }
+
+    pub fn remove(&self) -> Option<Write> {
+        let (entrance, ours) = self.found.as_ref().ok()?;
+        ours.first().map(|silence| expire(entrance, silence))
+    }
+}
+
+fn expire(entrance: &Entrance, silence: &Silence) -> Write {
+    Write::silence(SilenceChange::expire(entrance, silence), format!("remove the silence {}", silence.id))
+}
+
+impl View {
+    /// The next write that makes the silences what this part of the upgrade needs.
+    pub fn silence(&self) -> Option<Write> {
+        let silences = self.silences.as_ref()?;
+        let (entrance, ours) = silences.found.as_ref().ok()?;
+        let platform =
+            vec![("severity", "warning|info".into()), ("namespace", "openshift.*|kube.*|redhat.*|default".into())];
+        let mut wanted = vec![(format!("Upgrade to {}: the platform's warnings", self.to), platform)];
+        if !self.settings.silence_alerts.is_empty() && !self.is_control_plane_done() {
+            let names: Vec<_> = self.settings.silence_alerts.iter().map(|name| regex::escape(name)).collect();
+            wanted.push((
+                format!("Upgrade to {}: the control plane's alerts", self.to),
+                vec![("alertname", names.join("|"))],
+            ));
+        }
+        let spent = ours.iter().find(|silence| wanted.iter().all(|(comment, _)| *comment != silence.comment));
+        spent.map(|silence| expire(entrance, silence)).or_else(|| {
+            wanted.iter().find_map(|(comment, matchers)| {
+                let known =
+                    ours.iter().filter(|silence| silence.comment == *comment).max_by_key(|silence| silence.ends_at);
+                let verb = if known.is_some() { "extend" } else { "create" };
+                known.is_none_or(|silence| silence.ends_at < later(silences.read_at, LIFE / 2)).then(|| {
+                    Write::silence(
+                        SilenceChange::set(entrance, known, comment, matchers),
+                        format!("{verb} the silence {comment:?}"),
+                    )
+                })
+            })
+        })
+    }
+}

@@ -1,0 +1,191 @@
+//! Driver `systemUpgrade`: k3s and RKE2, through Plans that last as long as the upgrade does.
+
+mod observation;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use kube::ResourceExt;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::observation::View;
+use crate::{
+    domain::{spec::rollout::Nature, types::version::Version},
+    drivers::{
+        Driver, Focus, Observation, Target,
+        common::{
+            nodes::{self, CONTROL_PLANE, Node, Nodes, OS, VIRTUAL_LABELS},
+            target_ref::not_served,
+        },
+        or_unfit,
+    },
+    k8s::{
+        error::ApiError,
+        rbac::{self, Permission},
+        read::{Filter, Reader, if_served},
+        resources::custom::{Conditions, custom_resource, parts},
+    },
+    schema::text::{Mistake, Text},
+};
+
+const GROUP: &str = "upgrade.cattle.io";
+const ETCD: &str = "node-role.kubernetes.io/etcd";
+const STOCK: &str = "system-upgrade";
+
+custom_resource!(Plan("upgrade.cattle.io", "v1", "plans") { spec: PlanSpec, status: PlanStatus });
+
+parts! {
+    PlanSpec { version: String, upgrade: Container, node_selector: LabelSelector }
+    Container { image: String }
+    PlanStatus { latest_version: String, applying: Vec<String>, conditions: Conditions }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct SystemUpgradeDriver {
+    /// The controller's. Default: system-upgrade.
+    namespace: Option<Text>,
+    /// The Jobs'. Default: system-upgrade.
+    service_account_name: Option<Text>,
+    /// With no tag, for a mirror. Default: rancher/k3s-upgrade or rancher/rke2-upgrade.
+    image: Option<Text>,
+    /// Agents at once; servers always go one by one. Default: 1.
+    concurrency: Option<u16>,
+    /// Drain each agent, and not only cordon it. Default: false.
+    drain: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// A server that runs etcd, and no API server.
+    Etcd,
+    Server,
+    Agent,
+}
+
+impl Role {
+    const IN_ORDER: [Self; 3] = [Self::Etcd, Self::Server, Self::Agent];
+
+    fn plan(self) -> &'static str {
+        match self {
+            Self::Etcd => "fleetup-etcd",
+            Self::Server => "fleetup-server",
+            Self::Agent => "fleetup-agent",
+        }
+    }
+
+    fn of(node: &Node) -> Self {
+        if node.is_control_plane() {
+            Self::Server
+        } else if node.labels().contains_key(ETCD) {
+            Self::Etcd
+        } else {
+            Self::Agent
+        }
+    }
+
+    /// The `matchExpressions` for the nodes that [`Self::of`] gives this role.
+    fn selector(self) -> Vec<Value> {
+        let with = |key, is_there| json!({"key": key, "operator": if is_there { "Exists" } else { "DoesNotExist" }});
+        let mut all = vec![with(CONTROL_PLANE, self == Self::Server)];
+        all.extend((self != Self::Server).then(|| with(ETCD, self == Self::Etcd)));
+        let left_out = [(OS, "windows")].into_iter().chain(VIRTUAL_LABELS);
+        all.extend(left_out.map(|(key, value)| json!({"key": key, "operator": "NotIn", "values": [value]})));
+        all
+    }
+}
+
+fn distribution(version: &Version) -> Option<&'static str> {
+    let (_, build) = version.as_str().split_once('+')?;
+    ["k3s", "rke2"].into_iter().find(|name| build.strip_prefix(name).is_some_and(|number| !number.is_empty()))
+}
+
+impl SystemUpgradeDriver {
+    fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or(STOCK)
+    }
+
+    fn delete_jobs(&self) -> Vec<Permission> {
+        Permission::each(&["delete"], "batch", "jobs", self.namespace())
+    }
+
+    fn spec(&self, role: Role, to: &Version) -> Value {
+        let stock = || format!("rancher/{}-upgrade", distribution(to).unwrap_or_default());
+        let image = self.image.as_ref().map_or_else(stock, Text::to_string);
+        let mut spec = json!({
+            "version": to.spelled_like(&"v".into()),
+            "upgrade": {"image": image},
+            "serviceAccountName": self.service_account_name.as_deref().unwrap_or(STOCK),
+            "nodeSelector": {"matchExpressions": role.selector()},
+            "tolerations": [{"operator": "Exists"}],
+            // Without this it selects no node, and is complete at once.
+            "concurrency": if role == Role::Agent { self.concurrency.unwrap_or(1) } else { 1 },
+            "cordon": true,
+        });
+        if role == Role::Agent && self.drain {
+            spec["drain"] = json!({"force": true});
+        }
+        spec
+    }
+}
+
+#[async_trait(?Send)]
+impl Driver for SystemUpgradeDriver {
+    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+        self.namespace.iter().try_for_each(|it| it.require_name("namespace"))?;
+        self.service_account_name.iter().try_for_each(|it| it.require_name("serviceAccountName"))?;
+        if self.concurrency == Some(0) {
+            return Err(Mistake::at("concurrency", "0 would select no node"));
+        }
+        if self
+            .image
+            .as_ref()
+            .and_then(|it| it.rsplit('/').next())
+            .is_some_and(|it| it.is_empty() || it.contains([':', '@']))
+        {
+            return Err(Mistake::at("image", "give it with no tag: the version becomes that"));
+        }
+        let unfit = || Mistake::of_version(format!("{to} is no release, such as v1.33.4+k3s1 or v1.33.4+rke2r1"));
+        distribution(to).filter(|_| to.is_whole()).map(drop).ok_or_else(unfit)
+    }
+
+    fn target(&self) -> Target {
+        nodes::target()
+    }
+
+    fn permissions(&self) -> Vec<Permission> {
+        let plans = Permission::each(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
+        let jobs = Permission::each(&["list", "watch"], "batch", "jobs", self.namespace());
+        [plans, jobs, Permission::optional(self.delete_jobs()), nodes::permissions()].concat()
+    }
+
+    fn yields_to_budgets(&self) -> bool {
+        self.drain
+    }
+
+    fn default_deadline(&self) -> Duration {
+        Duration::from_mins(30)
+    }
+
+    fn nature(&self) -> Nature {
+        Nature { reversible: false, pausable: false, whole_cluster: true }
+    }
+
+    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let Some(plans) = if_served(reader.list::<Plan>(self.namespace(), Filter::All).await)? else {
+            return Ok(or_unfit(Err::<View, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
+        };
+        let ours = format!("{GROUP}/plan in ({})", Role::IN_ORDER.map(Role::plan).join(","));
+        let jobs = reader.list::<Job>(self.namespace(), Filter::Labels(ours)).await?;
+        let why = "the upgrade image is for Linux, so Windows nodes are left out; upgrade them yourself";
+        let nodes = Nodes::read(reader).await?.without(Node::is_windows, why);
+        let mut view = View { settings: self.clone(), plans, jobs, nodes, may_delete_jobs: true };
+        if view.leftover(focus.to).is_some() {
+            view.may_delete_jobs = rbac::missing(reader.client(), &self.delete_jobs()).await?.is_none();
+        }
+        Ok(Box::new(view))
+    }
+}

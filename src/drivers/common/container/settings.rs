@@ -1,0 +1,94 @@
+//! The keys by which a workload's driver says which containers move, and to which image.
+
+use super::super::image;
+use crate::{
+    domain::types::version::Version,
+    schema::text::{Mistake, Text},
+};
+
+/// Declares the settings of a driver that sets images in a pod template.
+macro_rules! workload_driver {
+    ($name:ident) => {
+        $crate::drivers::common::target_ref::namespaced_driver! {
+            pub struct $name {
+                /// The one container whose image changes. Default: the main one, and all that run the same image.
+                container: Option<$crate::schema::text::Text>,
+                /// In place of `container`: several, which all get the same tag.
+                #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::schema::scalars::not_blank")]
+                containers: Option<Vec<$crate::schema::text::Text>>,
+                /// Moves the image to this repository, too.
+                repository: Option<$crate::schema::text::Text>,
+                /// The tag to write, such as `"{{ to }}-alpine"`. Default: the version.
+                #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::schema::scalars::not_blank")]
+                tag: Option<$crate::schema::text::Text>,
+                /// Lets an image that is pinned by a digest move to a tag alone. Default: false.
+                #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+                unpin: bool,
+            }
+        }
+
+        impl $name {
+            fn images(&self) -> $super::Settings<'_> {
+                $super::Settings {
+                    container: self.container.as_ref(),
+                    containers: self.containers.as_deref(),
+                    repository: self.repository.as_deref(),
+                    tag: self.tag.as_ref(),
+                    unpin: self.unpin,
+                }
+            }
+        }
+    };
+}
+pub(in crate::drivers) use workload_driver;
+
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    pub container: Option<&'a Text>,
+    pub containers: Option<&'a [Text]>,
+    pub repository: Option<&'a str>,
+    pub tag: Option<&'a Text>,
+    pub unpin: bool,
+}
+
+impl<'a> Settings<'a> {
+    /// The containers that the fleet file names. The first is the main one.
+    pub fn names(self) -> Vec<&'a str> {
+        self.container.into_iter().chain(self.containers.unwrap_or_default()).map(|name| &**name).collect()
+    }
+
+    pub fn validate(self, to: &Version) -> Result<(), Mistake> {
+        self.container.iter().try_for_each(|container| container.require_name("container"))?;
+        if let Some(names) = self.containers {
+            if self.container.is_some() {
+                return Err(Mistake::at("containers", "give `container` or `containers`, not both"));
+            }
+            if names.is_empty() || (1..names.len()).any(|index| names[..index].contains(&names[index])) {
+                return Err(Mistake::at("containers", "list each container once, or take the key out"));
+            }
+            names.iter().try_for_each(|name| name.require_name("containers"))?;
+        }
+        let is_repository = |text: &&str| image::is_repository(&Text::from((*text).to_owned()).sample());
+        if let Some(repository) = self.repository.filter(|text| !is_repository(text)) {
+            let message = format!("{repository:?} is not an image repository; leave out any tag, digest or https://");
+            return Err(Mistake::at("repository", message));
+        }
+        let version = to.without_digest();
+        // An image with no tag has its digest for a version, and a rollback may lead to that.
+        if image::is_digest(version.as_str()) {
+            return Ok(());
+        }
+        if !image::is_tag(version.as_str()) {
+            return Err(Mistake::of_version(format!(
+                "{:?} cannot be an image tag, which has only letters, digits, `_`, `.` and `-`",
+                version.as_str()
+            )));
+        }
+        match self.tag.map(|tag| tag.sample_with(version.as_str())) {
+            Some(tag) if !tag.contains(version.as_str()) || !image::is_tag(&tag) => {
+                Err(Mistake::at("tag", "write a tag with the version in it, as in \"{{ to }}-alpine\""))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Container image references: `[registry[:port]/]path[:tag][@digest]`.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::domain::types::version::Version;
+
+fn split(image: &str) -> (&str, Option<&str>, Option<&str>) {
+    let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
+    // A colon before the last slash belongs to the registry's port.
+    match named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+        Some((repository, tag)) => (repository, Some(tag), digest),
+        None => (named, None, digest),
+    }
+}
+
+pub fn repository(image: &str) -> &str {
+    split(image).0
+}
+
+/// Its repository without what a container runtime would add by itself.
+pub fn short_repository(image: &str) -> &str {
+    let name = repository(image);
+    let name = name.strip_prefix("docker.io/").or(name.strip_prefix("index.docker.io/")).unwrap_or(name);
+    name.strip_prefix("library/").unwrap_or(name)
+}
+
+pub fn digest(image: &str) -> Option<&str> {
+    split(image).2
+}
+
+pub fn tag(image: &str) -> Option<&str> {
+    split(image).1
+}
+
+/// Whether `found` is `written`, or is that with a digest added or from another registry.
+pub fn resembles(found: &str, written: &str) -> bool {
+    let is_same_digest = digest(written).map(|wanted| digest(found) == Some(wanted));
+    is_same_digest.unwrap_or_else(|| version(found) == version(written))
+}
+
+pub fn version(image: &str) -> Version {
+    let (_, tag, digest) = split(image);
+    tag.or(digest).unwrap_or("latest").into()
+}
+
+pub fn is_digest(text: &str) -> bool {
+    text.split_once(':').is_some_and(|(algorithm, hash)| algorithm.starts_with("sha") && is_tag(hash))
+}
+
+pub fn is_tag(text: &str) -> bool {
+    static TAG: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("^(?-u)\\w[\\w.-]{0,127}$").expect("the pattern is a constant"));
+    TAG.is_match(text)
+}
+
+pub fn is_repository(text: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:".contains(c);
+    repository(text) == text && text.chars().all(allowed) && !text.split('/').any(str::is_empty)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_no_tag_and_a_digest_is_no_repository() {
+        for (image, expected) in [
+            ("cart", ("cart", "latest")),
+            ("registry.test:5000/cart", ("registry.test:5000/cart", "latest")),
+            ("registry.test:5000/shop/cart:1.2@sha256:ab", ("registry.test:5000/shop/cart", "1.2")),
+            ("cart@sha256:ab", ("cart", "sha256:ab")),
+        ] {
+            assert_eq!((repository(image), version(image).as_str()), expected);
+        }
+        assert!(
+            is_repository("registry.test:5000/cart") && !is_repository("cart:1.2") && !is_repository("https://a/b")
+        );
+        assert!(is_tag("v1.2_a-b") && !is_tag("1.2+k3s1") && !is_tag("-1"));
+    }
+}

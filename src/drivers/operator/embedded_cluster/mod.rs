@@ -1,0 +1,96 @@
+//! Driver `embeddedCluster`. An upgrade is a new Installation, which only releases up to 1.7 act on.
+
+mod installation;
+mod observation;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use self::observation::View;
+use crate::{
+    domain::{
+        spec::rollout::Nature,
+        types::{names::short_hash, step::Segment, version::Version},
+    },
+    drivers::{Driver, Focus, Observation, Target, common::target_ref::not_served, or_unfit},
+    k8s::{
+        error::ApiError,
+        rbac::Permission,
+        read::{Filter, Reader, if_served},
+    },
+    schema::{
+        scalars::{Parsed, or_empty},
+        text::Mistake,
+    },
+};
+
+const API_VERSION: &str = "embeddedcluster.replicated.com/v1beta1";
+const PICKUP_DEADLINE: Duration = Duration::from_mins(5);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct EmbeddedClusterDriver {
+    /// Merged over the current Installation's `spec.config`; null removes a key. A change to it starts a new run.
+    #[serde(deserialize_with = "or_empty")]
+    config: Map<String, Value>,
+    /// How long the operator may take to pick a new Installation up, before it is deleted. Default: 5m.
+    pickup_deadline: Option<Parsed<Duration>>,
+}
+
+#[async_trait(?Send)]
+impl Driver for EmbeddedClusterDriver {
+    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+        if self.config.contains_key("version") {
+            return Err(Mistake::at("config", "the version is the rollout's; take it out of `config`"));
+        }
+        if self.pickup_deadline == Some(Parsed(Duration::ZERO)) {
+            return Err(Mistake::at("pickupDeadline", "0 leaves no time at all"));
+        }
+        to.minor()
+            .map(drop)
+            .ok_or_else(|| Mistake::of_version(format!("{to} is not a release, such as 1.7.0+k8s-1.29")))
+    }
+
+    /// Each upgrade has an Installation of its own, so the target is whichever is the current one.
+    fn target(&self) -> Target {
+        Target {
+            api_version: API_VERSION.into(),
+            kind: "Installation".into(),
+            namespace: String::new(),
+            name: "current".into(),
+        }
+    }
+
+    fn edition(&self) -> String {
+        if self.config.is_empty() { String::new() } else { short_hash(&json!(self.config).to_string()) }
+    }
+
+    fn permissions(&self) -> Vec<Permission> {
+        Permission::each(&["list", "watch", "create", "delete"], "embeddedcluster.replicated.com", "installations", "")
+    }
+
+    fn default_deadline(&self) -> Duration {
+        Duration::from_hours(1)
+    }
+
+    fn deadline(&self, segment: Segment, usual: Duration) -> Duration {
+        if segment == Segment::Request {
+            self.pickup_deadline.map_or(PICKUP_DEADLINE, |Parsed(own)| own)
+        } else {
+            usual
+        }
+    }
+
+    fn nature(&self) -> Nature {
+        Nature { reversible: false, pausable: false, whole_cluster: false }
+    }
+
+    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let all = if_served(reader.list("", Filter::All).await)?.ok_or_else(|| not_served("Installation", API_VERSION));
+        Ok(or_unfit(all.map(|all| View { settings: self.clone(), all })))
+    }
+}

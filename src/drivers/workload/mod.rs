@@ -1,0 +1,4 @@
+//! Drivers for the built-in workload kinds: StatefulSet, Deployment and DaemonSet.
+
+pub mod rolling;
+pub mod stateful_set;

@@ -1,0 +1,72 @@
+//! Drivers `deployment` and `daemonSet`. One patch sets the image, and their own controllers replace the pods.
+
+mod hold;
+mod kinds;
+mod observation;
+mod revisions;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use kube::Resource;
+
+use self::{kinds::Rolling, observation::View};
+use crate::{
+    domain::{spec::rollout::Nature, types::version::Version},
+    drivers::{
+        Driver, Focus, Observation, Target,
+        common::{container::workload_driver, target_ref::Place},
+        or_unfit,
+    },
+    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    schema::text::Mistake,
+};
+
+macro_rules! rolling_driver {
+    ($name:ident, $kind:ty) => {
+        workload_driver!($name);
+
+        #[async_trait(?Send)]
+        impl Driver for $name {
+            fn validate(&self, to: &Version) -> Result<(), Mistake> {
+                self.here().validate()?;
+                self.images().validate(to)
+            }
+
+            fn takes_digest(&self) -> bool {
+                true
+            }
+
+            fn target(&self) -> Target {
+                self.here().target("apps/v1", &<$kind>::kind(&()))
+            }
+
+            fn place(&self) -> Option<Place<'_>> {
+                Some(self.here())
+            }
+
+            fn permissions(&self) -> Vec<Permission> {
+                let own = self.here().permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
+                let namespace = self.here().namespace();
+                let pods = Permission::each(&["list", "watch"], "", "pods", namespace);
+                [own, pods, <$kind>::optional_permissions(namespace)].concat()
+            }
+
+            fn default_deadline(&self) -> Duration {
+                Duration::from_mins(10)
+            }
+
+            fn nature(&self) -> Nature {
+                Nature { pausable: false, ..Nature::default() }
+            }
+
+            async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+                Ok(or_unfit(View::<$kind>::read(self.here(), self.images(), focus, reader).await?))
+            }
+        }
+    };
+}
+
+rolling_driver!(DeploymentDriver, Deployment);
+rolling_driver!(DaemonSetDriver, DaemonSet);

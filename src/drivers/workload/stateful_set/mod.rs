@@ -1,0 +1,168 @@
+//! Driver `statefulSet`.
+//!
+//! The controller's own rolling update deletes pods past their disruption budget. So the set is switched to
+//! `OnDelete` together with the new image, and its pods are evicted one at a time.
+
+mod hold;
+mod next;
+mod observation;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetUpdateStrategy};
+use serde::{Deserialize, Serialize};
+
+use self::observation::View;
+use crate::{
+    domain::{
+        reconcile::target_status::Survey,
+        types::{version::Version, wait::Wait},
+        upgrade::{Move, attempt::Progress, orphan::Trace, progress::Pods},
+    },
+    drivers::{
+        Chore, Driver, Focus, Goal, Observation, Step, Target, Unfit,
+        common::{
+            container::{ImagePlan, workload_driver},
+            disruption_budgets::Budgets,
+            owners, refused_pods,
+            target_ref::Place,
+        },
+    },
+    k8s::{
+        error::ApiError,
+        rbac::Permission,
+        read::{Filter, Reader},
+        resources::pods,
+        write::Write,
+    },
+    schema::text::Mistake,
+};
+
+workload_driver!(StatefulSetDriver);
+
+/// The plan and its undo.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Saved {
+    #[serde(flatten)]
+    images: ImagePlan,
+    strategy: StatefulSetUpdateStrategy,
+    /// The revisions of the pods from before the upgrade, which a rollback leaves alone.
+    revisions: Vec<String>,
+    /// The UIDs of the pods that were not ready, which a repair replaces first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    unready: Vec<String>,
+}
+
+#[async_trait(?Send)]
+impl Driver for StatefulSetDriver {
+    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+        self.here().validate()?;
+        self.images().validate(to)
+    }
+
+    fn takes_digest(&self) -> bool {
+        true
+    }
+
+    fn target(&self) -> Target {
+        self.here().target("apps/v1", "StatefulSet")
+    }
+
+    fn place(&self) -> Option<Place<'_>> {
+        Some(self.here())
+    }
+
+    fn permissions(&self) -> Vec<Permission> {
+        let namespace = self.here().namespace();
+        let mut needed = self.here().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
+        needed.extend(Permission::each(&["list", "watch", "delete"], "", "pods", namespace));
+        needed.extend(Permission::each(&["create"], "", "pods/eviction", namespace));
+        needed.extend(Permission::each(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
+        needed.extend(refused_pods::permissions(namespace));
+        needed
+    }
+
+    fn default_deadline(&self) -> Duration {
+        Duration::from_mins(10)
+    }
+
+    /// Its status counts its pods, so one that turns unready or is replaced shows there.
+    /// What becomes of a pod that is unready already does not.
+    async fn glance(&self, reader: &mut Reader) -> Option<String> {
+        let set = self.here().find::<StatefulSet>(reader).await.ok()?.ok()?;
+        let ready = set.status.as_ref()?.ready_replicas.unwrap_or(0);
+        if ready < set.spec.as_ref()?.replicas.unwrap_or(1) {
+            return None;
+        }
+        set.metadata.resource_version.clone()
+    }
+
+    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let namespace = &self.namespace;
+        let set = match self.here().find::<StatefulSet>(reader).await? {
+            Ok(set) => set,
+            Err(why) => return Ok(Box::new(Unfit(why))),
+        };
+        let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
+        let mut view = match View::new(self, set, focus.to) {
+            Ok(view) => view,
+            Err(why) => return Ok(Box::new(Unfit(why))),
+        };
+        // Most reads are of a set that has arrived, and has no pod to evict.
+        if !view.claims_to_run(focus.to) {
+            view.budgets = Budgets(reader.list(namespace, Filter::All).await?);
+        }
+        if focus.flight.is_none() {
+            view.slot.try_pinning(view.set.as_ref(), focus.to, reader.client()).await?;
+        }
+        // After those, so that what an eviction rests on is the freshest.
+        let pods = pods::selected(reader, namespace, &selector).await?;
+        view.take_pods(&pods);
+        if view.missing_ordinal().is_some() {
+            let cause = refused_pods::cause(view.set.as_ref(), &pods, focus.flight.is_some(), reader.client());
+            view.refusal = Box::pin(cause).await;
+        }
+        Ok(Box::new(view))
+    }
+}
+
+impl Observation for View {
+    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+        status::survey(self, to, last_move)
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        self.marks.trace()
+    }
+
+    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+        next::next(self, goal)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        owners::warnings(&self.set.metadata, &self.title).into_iter().chain(self.slot.warnings()).collect()
+    }
+
+    fn evictions(&self, to: &Version) -> Vec<Write> {
+        status::evictions(self, to)
+    }
+
+    fn lap(&self) -> Option<&str> {
+        self.update_revision().map(String::as_str)
+    }
+
+    fn pods(&self) -> Option<Pods> {
+        self.update_revision()?;
+        let (updated, old): (Vec<_>, Vec<_>) = self.pods.values().partition(|pod| self.is_updated(pod));
+        Some(Pods { updated: pods::parts(updated, 0), old: old.len() })
+    }
+
+    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
+        hold::tidy(self, goal, failed).map(Chore::Write)
+    }
+}

@@ -1,0 +1,214 @@
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::domain::{reconcile::target_status::Position, types::names::RunNumber, upgrade::progress::Standing};
+
+/// A set whose template is on 2.0, the revision `new`, under `OnDelete`.
+fn set(replicas: u32) -> Value {
+    json!({
+        "metadata": {"name": "cart", "namespace": "shop", "uid": "set", "generation": 2},
+        "spec": {"replicas": replicas, "selector": {}, "updateStrategy": {"type": "OnDelete"},
+                 "template": {"spec": {"containers": [{"name": "app", "image": "cart:2.0"}]}}},
+        "status": {"replicas": replicas, "observedGeneration": 2, "updateRevision": "new"},
+    })
+}
+
+fn pod(ordinal: u32, revision: &str) -> Value {
+    json!({
+        "metadata": {"name": format!("cart-{ordinal}"), "uid": format!("{revision}-{ordinal}"),
+                     "labels": {"controller-revision-hash": revision},
+                     "ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "cart", "uid": "set"}]},
+        "spec": {"containers": [{"name": "app", "image": if revision == "new" { "cart:2.0" } else { "cart:1.0" }}]},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    })
+}
+
+fn with(mut object: Value, patch: Value) -> Value {
+    json_patch::merge(&mut object, &patch);
+    object
+}
+
+fn unready(pod: Value) -> Value {
+    with(pod, json!({"status": {"conditions": null}}))
+}
+
+fn view(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> View {
+    fn typed<K: serde::de::DeserializeOwned>(object: Value) -> Arc<K> {
+        serde_json::from_value(object).unwrap()
+    }
+    let driver = typed::<StatefulSetDriver>(json!({"namespace": "shop", "name": "cart"}));
+    let mut view = View::new(&driver, typed(set), &"2.0".into()).unwrap();
+    view.take_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
+    view.budgets = Budgets(budgets.into_iter().map(typed).collect());
+    view
+}
+
+fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
+    decide(&Goal {
+        store: &"store".into(),
+        rollout: &"shop".into(),
+        run: RunNumber(1),
+        attempt: &"attempt".into(),
+        started_at: jiff::Timestamp::UNIX_EPOCH,
+        target_uid: "set",
+        from: &"1.0".into(),
+        to: &"2.0".into(),
+        saved: &json!({"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
+                       "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}),
+        back: false,
+        landed,
+        repair: false,
+        hands_off: false,
+        adopted: false,
+        rerun: false,
+        launch: None,
+        presence: crate::exec::Presence::Absent,
+    })
+}
+
+fn step(set: Value, pods: Vec<Value>) -> String {
+    match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
+        Step::Write(write) | Step::Open(write) => write.description,
+        Step::Stand(Standing::Done { parts }) => parts.iter().find_map(|it| it.problem()).unwrap_or("done").into(),
+        Step::Stand(Standing::Stale(message)) => message,
+        Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
+        | Step::Gone(wait)
+        | Step::Wary { wait, .. } => wait.to_string(),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn ordinals_are_numbers_and_may_start_anywhere() {
+    let set = with(set(3), json!({"spec": {"ordinals": {"start": 8}}}));
+    assert_eq!(step(set, vec![pod(8, "old"), pod(9, "old"), pod(10, "old")]), "evict pod cart-10");
+}
+
+#[test]
+fn stale_status_a_missing_pod_or_no_pod_is_not_success() {
+    assert_eq!(step(set(1), vec![pod(0, "new")]), "done");
+    let stale = with(set(1), json!({"status": {"observedGeneration": 1, "updateRevision": "old"}}));
+    assert!(step(stale, vec![pod(0, "old")]).contains("has not yet seen"));
+    assert!(step(set(2), vec![pod(0, "new")]).contains("only 1 of 2 pods exist"));
+    assert!(step(set(0), vec![]).contains("scaled to 0"));
+    let stranger = with(pod(0, "new"), json!({"metadata": {"ownerReferences": null}}));
+    assert!(step(set(1), vec![stranger]).contains("only 0 of 1 pods exist"));
+}
+
+#[test]
+fn no_pod_goes_while_any_other_is_down() {
+    assert!(step(set(2), vec![unready(pod(0, "old")), pod(1, "old")]).contains("cart-0 is not ready"));
+    let terminating = with(pod(1, "old"), json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}}));
+    assert!(step(set(2), vec![pod(0, "old"), terminating]).contains("cart-1 is terminating"));
+}
+
+#[test]
+fn min_ready_seconds_holds_the_next_eviction() {
+    let pods = || vec![pod(0, "old"), pod(1, "new")];
+    let set = |status| with(set(2), json!({"spec": {"minReadySeconds": 9}, "status": status}));
+    assert!(step(set(json!({"availableReplicas": 1, "updatedReplicas": 1})), pods()).contains("minReadySeconds"));
+    assert!(
+        step(set(json!({"availableReplicas": 2})), pods()).contains("minReadySeconds"),
+        "status from before the eviction"
+    );
+    assert_eq!(step(set(json!({"availableReplicas": 2, "updatedReplicas": 1})), pods()), "evict pod cart-0");
+}
+
+#[test]
+fn a_faulty_init_container_is_a_fault_only_in_a_new_pod() {
+    let status = json!({"status": {"initContainerStatuses": [{"name": "init", "state": {"waiting": {"reason": "ErrImagePull"}}}]}});
+    let broken = |revision| vec![with(unready(pod(0, revision)), status.clone())];
+    assert!(step(set(1), broken("new")).starts_with("PodFaulty"));
+    assert!(step(set(1), broken("old")).starts_with("InProgress"));
+}
+
+#[test]
+fn a_controller_that_rolls_by_itself_is_only_followed() {
+    let rolling = |partition| {
+        with(
+            set(2),
+            json!({"spec": {"updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"partition": partition}}}}),
+        )
+    };
+    let pods = || vec![pod(0, "old"), pod(1, "new")];
+    assert!(step(rolling(0), pods()).contains("its controller is about to"));
+    assert!(step(rolling(1), pods()).starts_with("Reverted"));
+    let survey = |partition| view(rolling(partition), pods(), vec![]).survey(&"2.0".into(), None).unwrap();
+    assert_eq!((survey(0).position, survey(0).from), (Position::Moving { since: None }, "1.0".into()));
+    assert_eq!(survey(1).position, Position::Partway { since: None });
+}
+
+/// The set after the opening write, with this `currentRevision`.
+fn opened(current: &str) -> Value {
+    let Step::Open(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
+        panic!("not opened")
+    };
+    with(with(set(2), open.body().unwrap().clone()), json!({"status": {"currentRevision": current}}))
+}
+
+fn after_failure(set: Value, pods: Vec<Value>) -> Option<Value> {
+    in_goal(true, |goal| hold::tidy(&view(set, pods, vec![]), goal, true)).map(|write| write.body().unwrap().clone())
+}
+
+#[test]
+fn with_no_old_pod_left_the_strategy_returns() {
+    let patch = after_failure(opened("old"), vec![pod(0, "new"), pod(1, "new")]).unwrap();
+    assert_eq!(patch["spec"], json!({"updateStrategy": {"type": "RollingUpdate"}}));
+}
+
+#[test]
+fn a_held_set_reads_as_partway_to_the_failed_version() {
+    let pods = || vec![pod(0, "old"), pod(1, "new")];
+    for (current, strategy, image) in [("old", "RollingUpdate", "cart:2.0"), ("older", "OnDelete", "cart:1.0")] {
+        let mut set = opened(current);
+        let patch: json_patch::Patch = serde_json::from_value(after_failure(set.clone(), pods()).unwrap()).unwrap();
+        json_patch::patch(&mut set, &patch).unwrap();
+        assert_eq!(set["spec"]["updateStrategy"]["type"], strategy);
+        assert_eq!(set["spec"]["template"]["spec"]["containers"][0]["image"], image);
+        assert_eq!(after_failure(set.clone(), pods()), None);
+
+        let survey = |to: &str| view(set.clone(), pods(), vec![]).survey(&to.into(), None).unwrap();
+        let failed = survey("2.0");
+        assert!(matches!(failed.position, Position::Partway { .. }) && !failed.held.unwrap().releasable);
+        assert_eq!([failed.from, failed.running, failed.set_to], ["1.0", "1.0", "2.0"].map(Version::from));
+        assert_eq!(failed.saved["strategy"], json!({"type": "RollingUpdate"}));
+        assert!(survey("1.0").returns);
+    }
+}
+
+#[test]
+fn a_failed_set_on_on_delete_with_the_new_template_and_no_recorded_hold_is_understood() {
+    let mark = json!({"store": "store", "attempt": "attempt", "startedAt": "2027-01-01T00:00:00Z", "back": false,
+                      "saved": {"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
+                                "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}});
+    let set = with(set(2), json!({"metadata": {"annotations": {"fleetup.io/upgrade": mark.to_string()}}}));
+    let survey = view(set, vec![pod(0, "old"), pod(1, "new")], vec![]).survey(&"1.0".into(), None).unwrap();
+    assert!(survey.returns && survey.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable));
+    assert_eq!(survey.saved["strategy"], json!({"type": "RollingUpdate"}));
+}
+
+#[test]
+fn a_budget_that_can_never_allow_an_eviction_is_a_blocker() {
+    let blocked = |specs: &[Value]| {
+        let budgets = specs
+            .iter()
+            .map(|spec| json!({"metadata": {"name": "pdb"}, "spec": with(json!({"selector": {}}), spec.clone())}));
+        !view(set(3), vec![pod(0, "old")], budgets.collect()).survey(&"2.0".into(), None).unwrap().blockers.is_empty()
+    };
+    for spec in [
+        json!({"maxUnavailable": 0}),
+        json!({"maxUnavailable": "0%"}),
+        json!({"minAvailable": 3}),
+        json!({"minAvailable": "70%"}),
+    ] {
+        assert!(blocked(std::slice::from_ref(&spec)), "{spec}");
+    }
+    for spec in
+        [json!({"maxUnavailable": "1%"}), json!({"minAvailable": 2}), json!({"maxUnavailable": 0, "selector": null})]
+    {
+        assert!(!blocked(std::slice::from_ref(&spec)), "{spec}");
+    }
+    assert!(blocked(&[json!({"maxUnavailable": 1}), json!({"maxUnavailable": 1})]));
+}

@@ -1,0 +1,449 @@
+//! Reads that turn into watches.
+//!
+//! The first read of a query lists it. Awaiting [`Reader::changed`] then keeps every query current, so
+//! drivers and checks are written once for a single look and for following an upgrade.
+
+pub mod served;
+
+use std::{
+    any::{Any, TypeId},
+    collections::BTreeMap,
+    fmt::Debug,
+    future::poll_fn,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream::BoxStream};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+    runtime::watcher::{self, Event, watcher},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{
+    client::{CALL_DEADLINE, Client},
+    connect::kubeconfig::Endpoint,
+    error::{ApiError, ErrorKind},
+};
+
+/// A watch that died in silence is noticed and opened again after about this long.
+const WATCH_SECONDS: u32 = 60;
+
+/// Objects are cut down as they come in, so this bounds what a large cluster costs meanwhile.
+const PAGE: u32 = 100;
+const MAX_PAGES: u32 = 1000;
+/// For all objects of one list, as JSON and with the size of their type.
+const MAX_LIST_BYTES: usize = 80 << 20;
+
+pub trait Watched: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static {}
+
+impl<K: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static> Watched for K {}
+
+pub trait Object: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope> {}
+
+impl<K: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope>> Object for K {}
+
+pub fn api<K: Object>(client: kube::Client, namespace: &str) -> Api<K> {
+    if namespace.is_empty() { Api::all(client) } else { Api::namespaced(client, namespace) }
+}
+
+pub fn any_api(client: kube::Client, resource: &ApiResource, namespace: &str) -> Api<DynamicObject> {
+    if namespace.is_empty() {
+        Api::all_with(client, resource)
+    } else {
+        Api::namespaced_with(client, namespace, resource)
+    }
+}
+
+/// The end of a phrase that names objects.
+pub fn within(namespace: &str) -> String {
+    if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") }
+}
+
+/// Makes `None` of `NotFound`, which for a list means that the cluster has no such kind.
+pub fn if_served<T>(read: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    read.map(Some).or_else(|error| if error.kind == ErrorKind::NotFound { Ok(None) } else { Err(error) })
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Filter {
+    All,
+    Name(String),
+    Labels(String),
+    /// The pods of one node.
+    Node(String),
+}
+
+type Query = (TypeId, String, Filter);
+
+/// A hash of what each query showed, and when its watch last spoke.
+#[derive(Default)]
+pub struct Heard(BTreeMap<Query, (u64, Instant)>);
+
+pub struct Reader {
+    client: Client,
+    mirrors: BTreeMap<Query, Box<dyn Followed>>,
+    /// By their paths.
+    fetched: BTreeMap<String, Box<dyn Any + Send>>,
+    /// What was read from outside the API server.
+    remembered: BTreeMap<TypeId, Box<dyn Any + Send>>,
+    /// Of the management clusters that were read too.
+    peers: Vec<Self>,
+    /// An earlier look's lists. Each is taken up when it is asked for, so that none is watched in vain.
+    lent: BTreeMap<Query, Box<dyn Followed>>,
+    born: Instant,
+}
+
+impl Reader {
+    pub fn new(client: Client) -> Self {
+        Self {
+            client,
+            mirrors: BTreeMap::new(),
+            fetched: BTreeMap::new(),
+            remembered: BTreeMap::new(),
+            peers: Vec::new(),
+            lent: BTreeMap::new(),
+            born: Instant::now(),
+        }
+    }
+
+    /// One that has the lists of this, for as long as they are needed at once, and nothing else.
+    pub fn lend(self, client: Client) -> Self {
+        Self { lent: self.mirrors, born: self.born, ..Self::new(client) }
+    }
+
+    pub fn return_loan(&mut self) {
+        self.lent.clear();
+    }
+
+    /// Nothing that it holds was read earlier.
+    pub fn born(&self) -> Instant {
+        self.born
+    }
+
+    /// The next read of this kind lists it again, which takes fewer requests than opening every watch.
+    pub fn relist(&mut self, url: &str) {
+        self.mirrors.retain(|(_, own, _), _| own != url);
+        self.peers.iter_mut().for_each(|peer| peer.relist(url));
+    }
+
+    /// Takes the answer to a patch in place of what it had read. False if it has not read that object.
+    pub fn update(&mut self, url: &str, object: &Value) -> bool {
+        let of_kind = self.mirrors.iter_mut().filter(|((_, own, _), _)| own == url);
+        of_kind.map(|(_, mirror)| mirror.update(object)).filter(|is_updated| *is_updated).count() > 0
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub async fn get<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
+        Ok(self.list(namespace, Filter::Name(name.to_owned())).await?.pop())
+    }
+
+    /// A reader of another cluster, whose changes count as this one's.
+    pub async fn peer(&mut self, endpoint: &Endpoint) -> Result<&mut Self, ApiError> {
+        let client = self.client.peer(endpoint).await?;
+        let index = self.peers.iter().position(|peer| peer.client.endpoint() == endpoint).unwrap_or(self.peers.len());
+        self.peers.extend((index == self.peers.len()).then(|| Self::new(client.clone())));
+        self.peers[index].use_client(client);
+        Ok(&mut self.peers[index])
+    }
+
+    /// For reads from now on.
+    pub fn use_client(&mut self, client: Client) {
+        self.client = client;
+    }
+
+    pub fn remember<T: Any + Send>(&mut self, value: T) {
+        self.remembered.insert(TypeId::of::<T>(), Box::new(value));
+    }
+
+    pub fn recall<T: Any + Clone>(&self) -> Option<T> {
+        self.remembered.get(&TypeId::of::<T>())?.downcast_ref().cloned()
+    }
+
+    /// After a write that no watch will show.
+    pub fn forget(&mut self) {
+        self.remembered.clear();
+    }
+
+    /// Reads an object once, and does not watch it. It is also `None` if the cluster has no such kind.
+    pub async fn fetch<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
+        let api = api::<K>(self.client.kube(), namespace);
+        let path = format!("{}/{name}", api.resource_url());
+        if let Some(known) = self.fetched.get(&path).and_then(|known| known.downcast_ref::<Option<Arc<K>>>()) {
+            return Ok(known.clone());
+        }
+        let what = format!("{} {name}{}", K::kind(&()), within(namespace));
+        let found = served::get(&self.client, &what, api.resource_url(), api.get(name)).await?.map(Arc::new);
+        self.fetched.insert(path, Box::new(found.clone()));
+        Ok(found)
+    }
+
+    /// For what is settled when a cluster is installed: it is read once for each connection.
+    pub async fn fetch_fixed<K: Object>(&mut self, name: &str) -> Result<Option<Arc<K>>, ApiError> {
+        let question = format!("{}/{name}", K::plural(&()));
+        if let Some(known) = self.client.kept(&question) {
+            return Ok(known);
+        }
+        let found = self.fetch::<K>("", name).await?;
+        self.client.keep(&question, found.clone());
+        Ok(found)
+    }
+
+    /// An empty namespace means all of them, or none.
+    pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+        self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)
+            .await
+    }
+
+    /// For a kind that is known only at run time.
+    pub async fn list_any(
+        &mut self,
+        resource: &ApiResource,
+        namespace: &str,
+        filter: Filter,
+    ) -> Result<Vec<Arc<DynamicObject>>, ApiError> {
+        let api = any_api(self.client.kube(), resource, namespace);
+        self.mirror(api, format!("{}{}", resource.plural, within(namespace)), filter).await
+    }
+
+    /// The kinds of a group and version, each with whether it is in a namespace. There are none if it is not served.
+    pub async fn discover(&mut self, api_version: &str) -> Result<Vec<(ApiResource, bool)>, ApiError> {
+        if let Some(known) =
+            self.fetched.get(api_version).and_then(|known| known.downcast_ref::<Vec<(ApiResource, bool)>>())
+        {
+            return Ok(known.clone());
+        }
+        let (kube, (group, version)) = (self.client.kube(), api_version.split_once('/').unwrap_or(("", api_version)));
+        let list = async {
+            if group.is_empty() {
+                kube.list_core_api_resources(version).await
+            } else {
+                kube.list_api_group_resources(api_version).await
+            }
+        };
+        let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
+        let list = served::get(&self.client, &format!("the kinds of {api_version}"), &path, list).await?;
+        let whole = list.into_iter().flat_map(|list| list.resources).filter(|it| !it.name.contains('/'));
+        let kinds: Vec<_> = whole
+            .map(|it| {
+                (
+                    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &it.kind), &it.name),
+                    it.namespaced,
+                )
+            })
+            .collect();
+        self.fetched.insert(api_version.to_owned(), Box::new(kinds.clone()));
+        Ok(kinds)
+    }
+
+    pub async fn kind(&mut self, api_version: &str, kind: &str) -> Result<Option<ApiResource>, ApiError> {
+        Ok(self.discover(api_version).await?.into_iter().map(|(it, _)| it).find(|it| it.kind == kind))
+    }
+
+    /// Each `group/version` in which a group is served.
+    pub async fn versions_of(&self, group: &str) -> Result<Vec<String>, ApiError> {
+        let all = self.client.call("get", "the API groups", self.client.kube().list_api_groups()).await?.groups;
+        Ok(all
+            .into_iter()
+            .filter(|it| it.name == group)
+            .flat_map(|it| it.versions)
+            .map(|it| it.group_version)
+            .collect())
+    }
+
+    async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+        let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
+        self.mirrors.extend(self.lent.remove_entry(&key));
+        let known = self.mirrors.get(&key).and_then(|mirror| (mirror.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
+        if let Some(mirror) = known {
+            return Ok(mirror.objects.values().cloned().collect());
+        }
+        let mirror = Box::pin(Mirror::open(&self.client, api, what, &key.2)).await?;
+        let objects = mirror.objects.values().cloned().collect();
+        self.mirrors.insert(key, Box::new(mirror));
+        Ok(objects)
+    }
+
+    /// For how long a watch of `earlier` may have been dead: this later read shows a change that it did not.
+    pub fn missed_by(&self, earlier: &Heard) -> Duration {
+        let missed = self.heard().0.into_iter().filter_map(|(query, (versions, _))| {
+            earlier.0.get(&query).filter(|(known, _)| *known != versions).map(|(_, at)| at.elapsed())
+        });
+        missed.max().unwrap_or_default()
+    }
+
+    pub fn heard(&self) -> Heard {
+        let mirrors = self.mirrors.iter().chain(self.peers.iter().flat_map(|peer| &peer.mirrors));
+        Heard(mirrors.map(|(query, mirror)| (query.clone(), mirror.heard())).collect())
+    }
+
+    /// Waits until something that was read has changed. It is safe to cancel.
+    /// After an error the reader is out of date for good: make a new one.
+    pub async fn changed(&mut self) -> Result<(), ApiError> {
+        poll_fn(|cx| if self.catch_up(cx)? { Poll::Ready(Ok(())) } else { Poll::Pending }).await
+    }
+
+    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
+        let mut changed = false;
+        for mirror in self.mirrors.values_mut() {
+            changed |= mirror.catch_up(cx).map_err(|error| self.client.note(error))?;
+        }
+        self.peers.iter_mut().try_fold(changed, |changed, peer| Ok(peer.catch_up(cx)? || changed))
+    }
+}
+
+trait Followed: Any + Send {
+    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
+
+    fn heard(&self) -> (u64, Instant);
+
+    fn update(&mut self, object: &Value) -> bool;
+}
+
+/// By namespace and name, each with its size.
+struct Objects<K> {
+    all: BTreeMap<(Option<String>, String), (Arc<K>, usize)>,
+    bytes: usize,
+}
+
+impl<K> Default for Objects<K> {
+    fn default() -> Self {
+        Self { all: BTreeMap::new(), bytes: 0 }
+    }
+}
+
+impl<K: Watched> Objects<K> {
+    fn insert(&mut self, object: K) {
+        self.remove(&object);
+        let size = size_of::<K>() + serde_json::to_vec(&object).map_or(0, |json| json.len());
+        self.bytes += size;
+        self.all.insert((object.namespace(), object.name_any()), (Arc::new(object), size));
+    }
+
+    fn remove(&mut self, object: &K) {
+        self.bytes -= self.all.remove(&(object.namespace(), object.name_any())).map_or(0, |(_, size)| size);
+    }
+
+    fn values(&self) -> impl Iterator<Item = &Arc<K>> {
+        self.all.values().map(|(object, _)| object)
+    }
+}
+
+struct Mirror<K> {
+    what: String,
+    objects: Objects<K>,
+    /// A list under way. One follows a watch that has fallen behind.
+    incoming: Objects<K>,
+    heard_at: Instant,
+    /// Pods and nodes, of whose fields nobody asks who set them.
+    is_numerous: bool,
+    events: BoxStream<'static, watcher::Result<Event<K>>>,
+}
+
+impl<K: Watched> Mirror<K> {
+    async fn open(client: &Client, api: Api<K>, what: String, filter: &Filter) -> Result<Self, ApiError> {
+        let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
+        let config = match filter {
+            Filter::All => config,
+            Filter::Name(name) => config.fields(&format!("metadata.name={name}")),
+            Filter::Labels(selector) => config.labels(selector),
+            Filter::Node(name) => config.fields(&format!("spec.nodeName={name}")),
+        };
+        let is_typed = TypeId::of::<K>() != TypeId::of::<DynamicObject>();
+        let is_numerous = is_typed && ["/pods", "/nodes"].iter().any(|end| api.resource_url().ends_with(end));
+        let doing = format!("list {what}");
+        let path = api.resource_url().to_owned();
+        let mut mirror = Self {
+            what,
+            objects: Objects::default(),
+            incoming: Objects::default(),
+            heard_at: Instant::now(),
+            is_numerous,
+            events: watcher(api, config).boxed(),
+        };
+        // Each page has a deadline of its own, or a large list could never be read from a slow server.
+        for _ in 0..MAX_PAGES {
+            let page = async {
+                for _ in 0..=PAGE {
+                    let next = match event(mirror.events.next().await, &doing) {
+                        Ok(next) => next,
+                        Err(error) => return Err(served::confirm(&client.kube(), &path, error).await),
+                    };
+                    if mirror.take(next)? {
+                        return Ok(true);
+                    }
+                }
+                Ok(false)
+            };
+            if client.within(CALL_DEADLINE, "list", &doing, page).await? {
+                return Ok(mirror);
+            }
+        }
+        Err(ApiError::unavailable(&doing, format!("the list has more than {} objects", MAX_PAGES * PAGE)))
+    }
+
+    /// True if the objects may have changed.
+    fn take(&mut self, mut event: Event<K>) -> Result<bool, ApiError> {
+        if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.is_numerous) {
+            object.meta_mut().managed_fields = None;
+        }
+        self.heard_at = Instant::now();
+        let changes = !matches!(event, Event::Init | Event::InitApply(_));
+        match event {
+            Event::Init => self.incoming = Objects::default(),
+            Event::InitApply(object) => self.incoming.insert(object),
+            Event::InitDone => self.objects = std::mem::take(&mut self.incoming),
+            Event::Apply(object) => self.objects.insert(object),
+            Event::Delete(object) => self.objects.remove(&object),
+        }
+        if self.objects.bytes.max(self.incoming.bytes) > MAX_LIST_BYTES {
+            let cause = format!("the list is over the limit of {} MiB", MAX_LIST_BYTES >> 20);
+            return Err(ApiError::unavailable(&format!("list {}", self.what), cause));
+        }
+        Ok(changes)
+    }
+}
+
+impl<K: Watched> Followed for Mirror<K> {
+    fn update(&mut self, object: &Value) -> bool {
+        let is_known = |object: &K| self.objects.values().any(|known| known.meta().uid == object.meta().uid);
+        let Some(object) = K::deserialize(object).ok().filter(is_known) else { return false };
+        self.objects.insert(object);
+        true
+    }
+
+    fn heard(&self) -> (u64, Instant) {
+        let mut hasher = DefaultHasher::new();
+        self.objects.values().for_each(|object| object.meta().resource_version.hash(&mut hasher));
+        (hasher.finish(), self.heard_at)
+    }
+
+    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
+        let mut changed = false;
+        while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {
+            // The watcher goes on to list again by itself.
+            if !matches!(&next, Some(Err(watcher::Error::WatchError(status))) if status.code == 410) {
+                changed |= self.take(event(next, &format!("watch {}", self.what))?)?;
+            }
+        }
+        Ok(changed)
+    }
+}
+
+fn event<K>(next: Option<watcher::Result<Event<K>>>, doing: &str) -> Result<Event<K>, ApiError> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    next.ok_or_else(|| ApiError::unavailable(doing, "the stream ended"))?.map_err(|error| match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => ApiError::new(doing, &error),
+        WatchError(status) => ApiError::from_status(doing, &status),
+        other => ApiError::unavailable(doing, other),
+    })
+}

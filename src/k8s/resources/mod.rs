@@ -1,0 +1,4 @@
+//! Typed views of Kubernetes objects that several drivers and checks read.
+
+pub mod custom;
+pub mod pods;

@@ -1,0 +1,8 @@
+//! Building blocks of the fleet file's syntax: templated text, scalars, secrets, paths, and errors with file and line.
+
+pub mod diagnostic;
+pub mod paths;
+pub mod scalars;
+pub mod secret;
+pub mod text;
+pub mod yaml;

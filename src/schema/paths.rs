@@ -1,0 +1,6 @@
+//! Paths in the fleet file.
+
+use std::path::{Path, PathBuf};
+
+/// Makes a path of the fleet file absolute.
+pub type Resolve<'a> = dyn Fn(&Path) -> PathBuf + 'a;

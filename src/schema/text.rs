@@ -1,0 +1,177 @@
+//! Strings of drivers and checks, which may hold templates.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Deref};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use super::{
+    paths::Resolve,
+    scalars::{FromText, Parsed},
+};
+use crate::domain::types::{names::is_object_name, selector::Selector, template};
+
+/// What is wrong with a driver's or a check's settings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mistake {
+    /// `None` if it is the rollout's version that does not fit.
+    pub key: Option<&'static str>,
+    pub message: String,
+}
+
+impl Mistake {
+    pub fn at(key: &'static str, message: impl Into<String>) -> Self {
+        Self { key: Some(key), message: message.into() }
+    }
+
+    pub fn of_version(message: String) -> Self {
+        Self { key: None, message }
+    }
+}
+
+/// Text that may use `{{ cluster.name }}`, `{{ cluster.labels.KEY }}`, `{{ from }}` and `{{ to }}`.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "Parsed<Text>")]
+#[schemars(with = "String", inline)]
+pub struct Text(String);
+
+impl Text {
+    pub fn sample(&self) -> String {
+        self.sample_with("x")
+    }
+
+    pub fn sample_with(&self, value: &str) -> String {
+        template::sample(&self.0, value).unwrap_or_default()
+    }
+
+    /// For text that is a path.
+    pub fn anchor(&mut self, resolve: &Resolve<'_>) {
+        self.0 = resolve(self.0.as_ref()).to_string_lossy().into_owned();
+    }
+
+    pub fn require_name(&self, key: &'static str) -> Result<(), Mistake> {
+        if is_object_name(&self.sample()) {
+            return Ok(());
+        }
+        Err(Mistake::at(
+            key,
+            format!("{self:?} is not a Kubernetes name, which has lower-case letters, digits, `-` and `.`"),
+        ))
+    }
+}
+
+impl FromText for Text {
+    const NAME: &'static str = "text";
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        template::sample(text, "x").map(|_| Self(text.to_owned()))
+    }
+
+    fn schema() -> Schema {
+        json_schema!({"type": "string"})
+    }
+}
+
+impl From<Parsed<Text>> for Text {
+    fn from(parsed: Parsed<Text>) -> Self {
+        parsed.0
+    }
+}
+
+impl From<String> for Text {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl Deref for Text {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A label selector, written as a string or a map. It is known to parse once its templates are filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct SelectorText(String);
+
+impl SelectorText {
+    /// For selectors of clusters, where templates mean nothing.
+    pub fn selector(&self) -> Result<Selector, String> {
+        self.0.parse()
+    }
+}
+
+impl fmt::Display for SelectorText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for SelectorText {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SelectorVisitor)
+    }
+}
+
+struct SelectorVisitor;
+
+impl<'de> Visitor<'de> for SelectorVisitor {
+    type Value = SelectorText;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a selector such as `env=prod` or `{env: prod}`")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<SelectorText, E> {
+        Err(E::custom("the selector is blank; give one, or take the key out to select everything"))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<SelectorText, E> {
+        if text.trim().is_empty() {
+            return self.visit_unit();
+        }
+        template::sample(text, "x").and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
+        Ok(SelectorText(text.to_owned()))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<SelectorText, A::Error> {
+        let labels = BTreeMap::<String, String>::deserialize(MapAccessDeserializer::new(map))?;
+        if let Some((key, value)) = labels.iter().find(|(key, value)| key.contains(',') || value.contains(',')) {
+            return Err(de::Error::custom(format!(
+                "bad selector: for several values, write `{key} in ({value})` as a string"
+            )));
+        }
+        self.visit_str(&labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl JsonSchema for SelectorText {
+    fn schema_name() -> Cow<'static, str> {
+        "Selector".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "type": ["string", "object"],
+            "additionalProperties": {"type": ["string", "number", "boolean"]},
+            "examples": ["env in (dev, prod)", {"env": "prod"}],
+        })
+    }
+}

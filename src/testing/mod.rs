@@ -1,0 +1,7 @@
+//! Fixtures and property tests that span modules. The benchmarks run the property tests too.
+
+#[cfg_attr(not(test), allow(dead_code, reason = "unit tests use the rest"))]
+pub mod fixtures;
+#[cfg(test)]
+mod parser_properties;
+pub mod properties;

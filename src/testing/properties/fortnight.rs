@@ -1,0 +1,171 @@
+//! Two weeks of a large fleet with the default timers, in which something is always restarting, scaling or away.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use fastrand::Rng;
+use jiff::{Timestamp, tz::TimeZone};
+
+use super::{
+    Fired,
+    runner::Play,
+    workload::{Event, Workload},
+    world::{Cluster, Kind, VERSION, World, ZONES, beginning, seconds},
+};
+use crate::{
+    domain::{
+        run::RunPhase,
+        schedule::{
+            Hours, later,
+            window::{Span, Window},
+        },
+        spec::{
+            fleet::{Agenda, Roster},
+            rollout::{Member, Rules, Wave},
+        },
+        types::{
+            int_or_percent::Quota,
+            names::{ClusterName, UpgradeId},
+        },
+    },
+    testing::fixtures,
+};
+
+const DAY: Duration = Duration::from_hours(24);
+const FORTNIGHT: Duration = Duration::from_hours(14 * 24);
+
+/// Each wave's name, the percentage of the fleet that is upgraded once it is done, and its soak in hours.
+const WAVES: [(&str, usize, u64); 4] = [("canary", 2, 6), ("early", 12, 4), ("half", 50, 4), ("rest", 100, 2)];
+
+/// How a fortnight has ended.
+#[derive(Debug)]
+pub struct Fortnight {
+    /// How long the run took, if it completed.
+    pub completed_in: Option<Duration>,
+    pub is_halted: bool,
+    /// How many waves have had a start.
+    pub waves_started: usize,
+    /// What the run waits for, and the cause of each failure.
+    pub reasons: Vec<String>,
+}
+
+/// Random moments of the fortnight, with this mean time between them.
+fn moments(rng: &mut Rng, mean: Duration) -> Vec<Timestamp> {
+    let mut moments = Vec::new();
+    let mut passed = Duration::ZERO;
+    loop {
+        passed += Duration::from_secs(mean.mul_f64(-(1.0 - rng.f64()).ln()).as_secs());
+        if passed >= FORTNIGHT {
+            return moments;
+        }
+        moments.push(later(beginning(), passed));
+    }
+}
+
+/// Out of reach every five days, for 2 minutes to 8 hours.
+fn noisy_cluster(rng: &mut Rng, region: usize) -> Cluster {
+    let mut cluster = Cluster { region, ..Cluster::with_random_speed(rng, 1) };
+    for start in moments(rng, 5 * DAY) {
+        let length = Duration::from_secs((120.0 * 240_f64.powf(rng.f64())) as u64);
+        cluster.outages.push(Span { start, end: later(start, length) });
+    }
+    cluster
+}
+
+/// Each pod restarts every 30 days, a node is lost every 3 days, and a third of the targets scale twice an hour.
+fn noisy_workload(rng: &mut Rng) -> Workload {
+    let pods = rng.u32(3..=12);
+    let mut workload = Workload::new("1.1.0", VERSION, pods, seconds(rng, 5, 60));
+    for at in moments(rng, 30 * DAY / pods) {
+        workload.schedule(at, Event::Restart { place: rng.usize(..1000) });
+    }
+    for at in moments(rng, 3 * DAY) {
+        // Now and then the replacement has to wait for a new node.
+        let starts_in = if rng.u8(..10) == 0 { seconds(rng, 180, 900) } else { seconds(rng, 10, 120) };
+        workload.schedule(at, Event::LoseNode { place: rng.usize(..1000), starts_in });
+    }
+    if rng.u8(..3) == 0 {
+        for at in moments(rng, Duration::from_hours(1)) {
+            workload.schedule(at, Event::ScaleUp { starts_in: seconds(rng, 10, 240) });
+            workload.schedule(later(at, seconds(rng, 300, 7200)), Event::ScaleDown);
+        }
+    }
+    workload
+}
+
+/// Each pod of the new version crashes every 20 to 90 minutes.
+fn add_crashes(rng: &mut Rng, workload: &mut Workload) {
+    for place in 0..workload.pods.len() {
+        let mut at = beginning();
+        while at < later(beginning(), FORTNIGHT) {
+            at = later(at, seconds(rng, 20 * 60, 90 * 60));
+            workload.schedule(at, Event::Crash { place });
+        }
+    }
+}
+
+fn rules() -> Rules {
+    let nightly = |zone: &&str| {
+        let window = Window { zone: TimeZone::get(zone).unwrap(), ..fixtures::daily("01:00", "05:00") };
+        Arc::new(Hours { windows: Some(vec![Arc::new(window)]), freezes: Vec::new() })
+    };
+    let wave = |(name, _, soak): &(&str, usize, u64)| Wave {
+        max_concurrent: Quota::Percent(10),
+        max_deferred: Quota::Percent(5),
+        soak: Duration::from_hours(*soak),
+        ..fixtures::wave(name)
+    };
+    let waves = WAVES.iter().map(wave).collect();
+    let mut rules = Rules { waves, hours: ZONES.iter().map(nightly).collect(), ..fixtures::rules(VERSION) };
+    rules.terms.progress_deadline = Duration::from_mins(10);
+    rules
+}
+
+fn world(seed: u64, size: usize, crashes: bool) -> World {
+    let mut rng = Rng::with_seed(seed);
+    let rules = rules();
+    let mut clusters = BTreeMap::new();
+    let mut targets = BTreeMap::new();
+    let mut members = Vec::new();
+    for index in 0..size {
+        let name = ClusterName::from(format!("c{index:03}").as_str());
+        let id = UpgradeId { rollout: rules.name.clone(), cluster: name.clone(), target: "cart".into() };
+        let wave = WAVES.iter().position(|(_, percent, _)| index * 100 < size * percent);
+        let region = index % ZONES.len();
+        let mut workload = noisy_workload(&mut rng);
+        // A start in any later wave is a miss already.
+        if crashes && wave == Some(0) {
+            add_crashes(&mut rng, &mut workload);
+        }
+        clusters.insert(name, noisy_cluster(&mut rng, region));
+        targets.insert(id.clone(), workload);
+        members.push(Member { id, wave, hours: region, variant: 0 });
+    }
+    let hours = rules.hours.clone();
+    let rosters = vec![Roster { rules: Arc::new(rules), members: members.into() }];
+    World {
+        kind: Kind::Fortnight,
+        clusters,
+        targets,
+        agenda: Arc::new(Agenda { rosters, ..Agenda::default() }),
+        hours,
+        restarts: moments(&mut rng, DAY),
+        probe_interval: Duration::from_secs(60),
+        end: later(beginning(), FORTNIGHT),
+        rng,
+    }
+}
+
+/// Rolls a version out to `size` clusters with nobody's help, and panics if a promise is broken.
+pub fn rehearse_fortnight(seed: u64, size: usize, crashes: bool, fired: &mut Fired) -> Fortnight {
+    let play = Play::through(world(seed, size, crashes), fired);
+    let state = play.state();
+    let run = state.runs.values().next().unwrap();
+    let has_start = |wave: &&Wave| play.starts.keys().any(|id| state.upgrades[id].wave == wave.name);
+    let failures = state.upgrades.values().filter_map(|it| Some(format!("{}: {}", it.id.cluster, it.failure()?.cause)));
+    Fortnight {
+        completed_in: (run.phase() == RunPhase::Completed).then(|| play.now.duration_since(beginning()).unsigned_abs()),
+        is_halted: run.phase() == RunPhase::Halted,
+        waves_started: play.world.agenda.rosters[0].rules.waves.iter().filter(has_start).count(),
+        reasons: run.wait().map(|wait| wait.to_string()).into_iter().chain(failures).collect(),
+    }
+}
