@@ -65,27 +65,27 @@ macro_rules! drivers {
 
 drivers! {
     /// Replaces a StatefulSet's pods one at a time, by eviction.
-    StatefulSet(stateful_set::StatefulSetDriver),
+    StatefulSet(workload::stateful_set::StatefulSetDriver),
     /// Sets a Deployment's image, and follows its controller.
-    Deployment(rolling::DeploymentDriver),
+    Deployment(workload::rolling::DeploymentDriver),
     /// Sets a DaemonSet's image, and follows its controller.
-    DaemonSet(rolling::DaemonSetDriver),
+    DaemonSet(workload::rolling::DaemonSetDriver),
     /// Upgrades a KubeBlocks database, with an OpsRequest.
-    Kubeblocks(kubeblocks::KubeBlocksDriver),
+    Kubeblocks(operator::kubeblocks::KubeBlocksDriver),
     /// Upgrades a Replicated Embedded Cluster, with a new Installation.
-    EmbeddedCluster(embedded_cluster::EmbeddedClusterDriver),
+    EmbeddedCluster(operator::embedded_cluster::EmbeddedClusterDriver),
     /// Upgrades a BookkeeperCluster, through its operator.
-    Bookkeeper(bookkeeper::BookkeeperDriver),
+    Bookkeeper(operator::bookkeeper::BookkeeperDriver),
     /// Sets a field of any object, and judges it by CEL expressions.
-    Resource(Box<resource::ResourceDriver>),
+    Resource(Box<operator::resource::ResourceDriver>),
     /// Upgrades an OpenShift cluster, through its ClusterVersion.
-    Openshift(openshift::OpenShiftDriver),
+    Openshift(cluster::openshift::OpenShiftDriver),
     /// Upgrades Kubernetes through Cluster API.
-    ClusterApi(cluster_api::ClusterApiDriver),
+    ClusterApi(cluster::cluster_api::ClusterApiDriver),
     /// Upgrades k3s or RKE2, with Plans for system-upgrade-controller.
-    SystemUpgrade(system_upgrade::SystemUpgradeDriver),
+    SystemUpgrade(cluster::system_upgrade::SystemUpgradeDriver),
     /// Upgrades Kubernetes with any program, and verifies the result.
-    Command(command::CommandDriver),
+    Command(cluster::command::CommandDriver),
 }
 
 impl DriverSpec {
