@@ -11,10 +11,7 @@ pub mod runner;
 mod tigera;
 mod workloads;
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -28,6 +25,7 @@ use crate::{
     },
     k8s::{rbac::Permission, read::Reader},
     schema::{
+        paths::Resolve,
         scalars::{Parsed, choice},
         text::{Mistake, Text},
     },

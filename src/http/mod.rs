@@ -26,6 +26,7 @@ pub use self::backend::Backend;
 use self::{
     backend::PATIENCE,
     limits::{Answering, Connections},
+    routes::{events, openapi, read, steer},
 };
 use crate::{
     actors::{

@@ -1,7 +1,7 @@
 //! Talking to Kubernetes: connections, reads, writes, Leases and Events.
 
 pub mod client;
-mod connect;
+pub mod connect;
 pub mod connection;
 pub mod error;
 pub mod events;

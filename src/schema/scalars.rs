@@ -66,12 +66,12 @@ impl<T: FromText> JsonSchema for Parsed<T> {
 /// Reads an enum from the name of a variant, in any letter case.
 macro_rules! choice {
     ($choice:ident, $name:literal) => {
-        impl $self::FromText for $choice {
+        impl $crate::schema::scalars::FromText for $choice {
             const NAME: &'static str = $name;
 
             fn from_text(text: &str) -> Result<Self, String> {
                 let names = <Self as strum::VariantNames>::VARIANTS;
-                let fix = || $super::diagnostic::suggest(text, names);
+                let fix = || $crate::schema::diagnostic::suggest(text, names);
                 text.trim().parse().map_err(|_| format!("`{text}` is not known here; {}", fix()))
             }
 
@@ -80,8 +80,8 @@ macro_rules! choice {
             }
         }
 
-        impl From<$self::Parsed<Self>> for $choice {
-            fn from(parsed: $self::Parsed<Self>) -> Self {
+        impl From<$crate::schema::scalars::Parsed<Self>> for $choice {
+            fn from(parsed: $crate::schema::scalars::Parsed<Self>) -> Self {
                 parsed.0
             }
         }

@@ -250,7 +250,7 @@ async fn an_earlier_store_is_exported_as_it_is_and_migrated_on_import() {
 async fn an_earlier_shared_store_is_migrated_by_the_first_new_leader_and_not_under_the_old_one() {
     let location = shared().await;
     let mut old_leader = of_the_oldest_format(&location).await;
-    old_leader.database.script(format!("UPDATE leader SET expires = {} + 3600000", leader::NOW)).await.unwrap();
+    old_leader.database.script(format!("UPDATE leader SET expires = {} + 3600000", election::NOW)).await.unwrap();
     let mut standby = Store::verify_and_open(&location).await.unwrap();
     assert!(!standby.lead(Bid::Current).await.unwrap());
     assert_eq!(standby.export(&mut Vec::new()).await.unwrap(), 601);

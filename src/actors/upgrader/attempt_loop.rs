@@ -39,7 +39,7 @@ use crate::{
         client::Client,
         connection::Connection,
         error::{ApiError, ErrorKind},
-        events::{self, Milestone},
+        events::{Milestone, publish},
         read::{Heard, Reader},
         write::Write,
     },
@@ -336,7 +336,7 @@ impl Drive<'_> {
             if !self.announced.contains(&milestone) {
                 self.announced.push(milestone);
                 let target = self.job.driver.driver().target().reference(&attempt.target_uid);
-                events::publish(client, target, &attempt.id, milestone, &note).await;
+                publish(client, target, &attempt.id, milestone, &note).await;
             }
         }
     }

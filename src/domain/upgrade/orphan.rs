@@ -55,14 +55,14 @@ impl Trust {
 }
 
 /// The trace of an attempt that is not ours, and has not ended. One that has failed keeps its mark, for the undo.
-pub(super) fn foreign(survey: &Survey, situation: Situation<'_>) -> Option<TraceKind> {
+pub(in crate::domain) fn foreign(survey: &Survey, situation: Situation<'_>) -> Option<TraceKind> {
     let has_failed = survey.failed.as_ref().is_some_and(|mark| mark.version == survey.set_to);
     let trace = situation.finding.trace.as_ref().filter(|trace| trace.store != *situation.store)?;
     (trace.kind != TraceKind::Mark || !has_failed).then_some(trace.kind)
 }
 
 /// Works out whether a waiting upgrade goes on with such work. True if that has changed, and with it its gates.
-pub(super) fn take_up(upgrade: &mut Upgrade, survey: &Survey, situation: Situation<'_>) -> bool {
+pub(in crate::domain) fn take_up(upgrade: &mut Upgrade, survey: &Survey, situation: Situation<'_>) -> bool {
     let Some(before) = upgrade.legacy else { return false };
     let (trace, nature) = (foreign(survey, situation), situation.rules.terms.nature);
     let failed = survey.failed.as_ref().filter(|mark| mark.version == upgrade.to && mark.from == survey.set_to);

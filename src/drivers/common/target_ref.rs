@@ -38,14 +38,14 @@ macro_rules! namespaced_driver {
         }
 
         impl $name {
-            fn here(&self) -> $self::Place<'_> {
+            fn here(&self) -> $crate::drivers::common::target_ref::Place<'_> {
                 let (namespace, name, selector) = (Some(&self.namespace), self.name.as_ref(), self.selector.as_ref());
-                $self::Place { namespace, name, selector }
+                $crate::drivers::common::target_ref::Place { namespace, name, selector }
             }
         }
     };
 }
-pub(super) use namespaced_driver;
+pub(in crate::drivers) use namespaced_driver;
 
 #[derive(Clone, Copy)]
 pub struct Place<'a> {

@@ -204,11 +204,11 @@ impl Context {
         Kubeconfigs(vec![Arc::new(indexed)]).select(&name).map_err(|why| format!("cannot be used: {why}"))
     }
 
-    pub(super) fn cluster(&self) -> Result<ClusterEntry, String> {
+    pub fn cluster(&self) -> Result<ClusterEntry, String> {
         entries::parse("cluster", &self.cluster)
     }
 
-    pub(super) fn user(&self) -> Result<UserEntry, String> {
+    pub fn user(&self) -> Result<UserEntry, String> {
         entries::parse("user", &self.user)
     }
 

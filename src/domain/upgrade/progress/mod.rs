@@ -53,7 +53,7 @@ pub enum Ruling {
 }
 
 /// Lease renewals are closer together than this, so a longer gap means that the process stood still.
-pub(super) const LONGEST_GAP: Duration = Duration::from_secs(30);
+pub(in crate::domain) const LONGEST_GAP: Duration = Duration::from_secs(30);
 
 /// Every write leaves a status stale for a moment, which is no news.
 const USUAL_LAG: Duration = Duration::from_secs(2);

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{self as core, PodSpec, PodTemplateSpec};
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-pub(super) use self::settings::workload_driver;
+pub(in crate::drivers) use self::settings::workload_driver;
 pub use self::{
     plan::{ImageChange, ImagePlan},
     settings::Settings,

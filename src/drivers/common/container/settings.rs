@@ -28,8 +28,8 @@ macro_rules! workload_driver {
         }
 
         impl $name {
-            fn images(&self) -> $super::Settings<'_> {
-                $super::Settings {
+            fn images(&self) -> $crate::drivers::common::container::Settings<'_> {
+                $crate::drivers::common::container::Settings {
                     container: self.container.as_ref(),
                     containers: self.containers.as_deref(),
                     repository: self.repository.as_deref(),
