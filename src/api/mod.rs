@@ -2,4 +2,5 @@
 
 pub mod calendar;
 pub mod history;
+mod schemas;
 pub mod status;

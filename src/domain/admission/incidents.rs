@@ -41,7 +41,7 @@ impl Book {
 
     pub(super) fn held_by_incidents(&self, index: usize, wave: &WaveState) -> Option<Wait> {
         let incidents = &self.tallies[index].incidents;
-        if incidents.open.is_empty() || !crate::util::fail_point::guard_is_on("incidents") {
+        if incidents.open.is_empty() {
             return None;
         }
         if let Some(wait) = self.incidents_on_probation(index, wave) {

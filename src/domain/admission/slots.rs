@@ -141,7 +141,6 @@ impl Slots {
             }
         }
         taken >= self.size(seat)
-            && (errand == Errand::Forward || crate::util::fail_point::guard_is_on("rollback_slots"))
     }
 
     pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Errand) -> Option<Wait> {

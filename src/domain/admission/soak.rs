@@ -78,7 +78,7 @@ impl Clocks {
     /// `soaked` is what a new clock starts from. `incident` is when the target's present incident began.
     pub fn keep(&mut self, id: &UpgradeId, soaked: Duration, incident: Option<Timestamp>) {
         let mut clock = self.take(id).unwrap_or(Clock { soaked, last: None, charged_for: incident });
-        if incident.is_some() && clock.charged_for != incident && crate::util::fail_point::guard_is_on("soak_again") {
+        if incident.is_some() && clock.charged_for != incident {
             clock.soaked = clock.soaked.saturating_sub(TAKEN_BACK);
             clock.charged_for = incident;
             clock.last = Some(SoakSample::InIncident);

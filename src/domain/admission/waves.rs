@@ -99,10 +99,7 @@ impl Book {
             }
             state.stops.untried = untried;
             let is_through = state.passed || state.phase == WavePhase::Completed;
-            if !is_through
-                && crate::util::fail_point::guard_is_on("waves")
-                && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave)
-            {
+            if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
             }
             let is_soaking = state.phase == WavePhase::Soaking && may_soak;

@@ -49,7 +49,7 @@ pub enum Change {
     Notice(Notice),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VersionSeen {
     pub at: Timestamp,
     #[serde(flatten)]
@@ -80,7 +80,7 @@ pub struct ResultKind {
 /// Upper bounds in seconds, from one quick pod to a day of draining nodes.
 pub const DURATION_BUCKETS: [u32; 14] = [5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 28800, 86400];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     pub at: Timestamp,
     pub rollout: Option<RolloutName>,

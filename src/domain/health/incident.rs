@@ -86,9 +86,7 @@ impl Health {
         // Clocks that have run out stand still, or each probe would be a change to store.
         let has_run_out = self.incident.as_ref().is_some_and(|incident| incident.lasted >= terms.fail_after());
         let longest = self.parts.longest_unready(&all, if has_run_out { Duration::ZERO } else { elapsed });
-        let overdue = longest
-            .filter(|(_, lasted)| *lasted >= terms.fail_after() || !crate::util::fail_point::guard_is_on("churn"))
-            .and_then(|(part, _)| part.problem());
+        let overdue = longest.filter(|(_, lasted)| *lasted >= terms.fail_after()).and_then(|(part, _)| part.problem());
 
         let failing = parts.iter().find(|part| matches!(part.state, PartState::Failing(_))).and_then(Part::problem);
         if let Some(why) = failing {

@@ -44,7 +44,6 @@ impl Timer {
         let gap = self.probed_at.replace(now).and_then(|then| Duration::try_from(now.duration_since(then)).ok());
         let Some(gap) = gap else { return Duration::ZERO };
         let Some(planned) = self.planned else { return gap };
-        let took = if crate::util::fail_point::guard_is_on("slow_probes") { took } else { Duration::ZERO };
         let explained = planned + planned / 20 + took + SLACK;
         if gap > explained + TOO_LATE { Duration::ZERO } else { gap.min(explained) }
     }

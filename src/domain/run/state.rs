@@ -11,9 +11,7 @@ use crate::domain::{
 };
 
 /// A run's state as users see it.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum RunPhase {
     Progressing,
     Paused,

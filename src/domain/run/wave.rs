@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::domain::types::{names::WaveName, version::Version, wait::Wait};
 
 /// A wave's state as users see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum WavePhase {
     Pending,
     WaitingForApproval,

@@ -137,7 +137,7 @@ pub fn timing(
     opened_at: Option<Timestamp>,
     now: Timestamp,
 ) -> Timing {
-    let keeps_hours = errand != Errand::Rescue && crate::util::fail_point::guard_is_on("calendar");
+    let keeps_hours = errand != Errand::Rescue;
     let mut timing = if keeps_hours { hours.timing(stream, now) } else { Timing::default() };
     if errand != Errand::Forward {
         return timing;

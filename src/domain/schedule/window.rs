@@ -38,7 +38,7 @@ pub enum Pattern {
 }
 
 /// From `start`, up to but not including `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Span {
     pub start: Timestamp,
     pub end: Timestamp,

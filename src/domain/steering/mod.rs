@@ -22,7 +22,7 @@ use super::{
     upgrade::{Upgrade, orphan::Trust},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Pause,
@@ -35,7 +35,7 @@ pub enum Verb {
 }
 
 /// A command's flags, and the JSON body of its route.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Flags {
     pub reason: Option<String>,
@@ -58,7 +58,7 @@ pub struct Flags {
 }
 
 /// Who, when and why.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {
     pub by: String,
     pub at: Timestamp,
@@ -101,7 +101,7 @@ pub struct Occasion {
 }
 
 /// The answer to a command.
-#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Receipt {
     pub message: String,
     pub upgrades: Vec<UpgradeId>,

@@ -7,9 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{names::RunNumber, version::Version};
 use crate::util::redact::scrub;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum Reason {
     // Not this upgrade's turn.
     NotBefore,
@@ -133,7 +131,7 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wait {
     pub reason: Reason,
     /// Names the object and what to try. It holds no clock, or every look would be a change to store.

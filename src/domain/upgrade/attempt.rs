@@ -128,7 +128,6 @@ pub enum Opening {
     strum::Display,
     strum::EnumString,
     strum::EnumIter,
-    utoipa::ToSchema,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -139,7 +138,7 @@ pub enum Outcome {
     RollbackFailed,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u32,
     pub total: u32,

@@ -366,9 +366,7 @@ impl Upgrade {
             UpgradeState::InFlight(flight) => {
                 flight.attempt.fault.is_some() || flight.next_rollback.is_some() || self.rollback().is_some()
             }
-            UpgradeState::Arrived(arrived) => {
-                arrived.how == Arrival::Late && crate::util::fail_point::guard_is_on("late_finish")
-            }
+            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late,
             UpgradeState::Waiting(_) | UpgradeState::Omitted { .. } => false,
         }
     }

@@ -10,9 +10,7 @@ use crate::domain::{
 };
 
 /// An upgrade's state as users see it.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum Phase {
     New,
     Pending,

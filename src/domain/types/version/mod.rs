@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use self::parts::{Parts, date_order, variants_in_name, variants_in_other_tag};
 
 /// A version as written. Equality is of the text, because an image tag matches exactly.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version(String);
 
 #[derive(
@@ -27,7 +27,6 @@ pub struct Version(String);
     strum::Display,
     strum::EnumString,
     strum::EnumIter,
-    utoipa::ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
