@@ -3,16 +3,13 @@
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
+pub use crate::k8s::connect::hub_secret::{Hub, HubSecret};
 use crate::{
     domain::types::names::Labels,
     k8s::{
-        client::Client,
-        connect::{
-            entries::{ClusterEntry, UserEntry, Variable},
-            kubeconfig::{Context, Endpoint},
-        },
+        connect::{hub_secret::field, kubeconfig::Endpoint},
         connection::Connection,
         read::{Filter, Reader},
     },
@@ -21,38 +18,6 @@ use crate::{
 
 /// The best first.
 pub const CLUSTER_API: [&str; 2] = ["cluster.x-k8s.io/v1beta2", "cluster.x-k8s.io/v1beta1"];
-/// Any other variable, such as PATH or LD_PRELOAD, could turn an allowed plugin into another program.
-const PLUGIN_VARIABLES: [&str; 15] = [
-    "AWS_ACCESS_KEY_ID",
-    "AWS_PROFILE",
-    "AWS_REGION",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_STS_REGIONAL_ENDPOINTS",
-    "AAD_ENVIRONMENT_NAME",
-    "AAD_LOGIN_METHOD",
-    "AAD_SERVICE_PRINCIPAL_CLIENT_ID",
-    "AAD_SERVICE_PRINCIPAL_CLIENT_SECRET",
-    AUTHORITY_HOST,
-    "AZURE_CLIENT_ID",
-    "AZURE_CLIENT_SECRET",
-    "AZURE_FEDERATED_TOKEN_FILE",
-    "AZURE_TENANT_ID",
-];
-const AUTHORITY_HOST: &str = "AZURE_AUTHORITY_HOST";
-/// The plugin sends its token file to the authority, so that has to be one of Microsoft's.
-const AUTHORITY_HOSTS: [&str; 4] = [
-    "https://login.microsoftonline.com",
-    "https://login.microsoftonline.us",
-    "https://login.chinacloudapi.cn",
-    "https://login.partner.microsoftonline.cn",
-];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Hub {
-    ClusterApi,
-    ArgoCd,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Query {
@@ -66,24 +31,6 @@ pub struct Registered {
     pub name: String,
     pub labels: Labels,
     pub secret: HubSecret,
-}
-
-/// It is read for each new connection, and never kept.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct HubSecret {
-    pub kind: Hub,
-    pub namespace: String,
-    pub name: String,
-    /// The exec plugins that it may name.
-    pub plugins: Vec<String>,
-    /// The UID of the object that stands for the cluster in the hub.
-    #[serde(default)]
-    pub object: Option<String>,
-}
-
-fn field(secret: &Secret, key: &str) -> String {
-    let bytes = secret.data.as_ref().and_then(|data| data.get(key));
-    bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned()).unwrap_or_default()
 }
 
 impl Query {
@@ -129,106 +76,5 @@ impl Query {
         let outside = all.iter().filter(|it| !field(it, "server").starts_with("https://kubernetes.default.svc"));
         let name = |it: &Secret| Some(field(it, "name")).filter(|name| !name.is_empty()).unwrap_or(it.name_any());
         Ok(outside.map(|it| self.registered(&**it, name(it), it.name_any())).collect())
-    }
-}
-
-/// Argo CD's `config`.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Argo {
-    bearer_token: Value,
-    username: Value,
-    password: Value,
-    proxy_url: Value,
-    tls_client_config: Value,
-    aws_auth_config: Value,
-    exec_provider_config: Value,
-}
-
-impl Argo {
-    fn plugin(&self) -> Value {
-        let (aws, mut plugin) = (&self.aws_auth_config, self.exec_provider_config.clone());
-        if aws.is_object() {
-            let flags = [("--cluster-name", "clusterName"), ("--role-arn", "roleARN"), ("--profile", "profile")];
-            let flags = flags
-                .into_iter()
-                .filter_map(|(flag, key)| Some([flag, aws[key].as_str().filter(|it| !it.is_empty())?]));
-            let args: Vec<_> = ["eks", "get-token"].into_iter().chain(flags.flatten()).collect();
-            return json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "aws", "args": args});
-        }
-        if let Some(variables) = plugin["env"].as_object() {
-            plugin["env"] = variables.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-        }
-        if plugin.is_object() {
-            plugin["interactiveMode"] = "Never".into();
-        }
-        plugin
-    }
-
-    fn context(&self, server: &str) -> Context {
-        let tls = &self.tls_client_config;
-        let cluster = json!({
-            "server": server, "proxy-url": self.proxy_url, "certificate-authority-data": tls["caData"],
-            "tls-server-name": tls["serverName"], "insecure-skip-tls-verify": tls["insecure"],
-        });
-        let mut user = json!({"exec": self.plugin()});
-        // Argo CD uses nothing else beside a plugin.
-        if user["exec"].is_null() {
-            user = json!({"token": self.bearer_token, "username": self.username, "password": self.password});
-        }
-        user["client-certificate-data"] = tls["certData"].clone();
-        user["client-key-data"] = tls["keyData"].clone();
-        Context::new(cluster, user)
-    }
-}
-
-impl HubSecret {
-    pub async fn read(&self, hub: Client) -> Result<Context, String> {
-        let title = format!("the Secret {}/{} in the hub", self.namespace, self.name);
-        let secret =
-            Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await.map_err(|it| it.to_string())?;
-        let secret = secret.ok_or_else(|| format!("{title} is not there"))?;
-        let context = match self.kind {
-            Hub::ClusterApi => Context::current_in(&field(&secret, "value")),
-            // The parser's own message could quote a key.
-            Hub::ArgoCd => match serde_json::from_str::<Argo>(&field(&secret, "config")) {
-                Ok(config) => Ok(config.context(&field(&secret, "server"))),
-                Err(_) => Err("has no valid config".to_owned()),
-            },
-        };
-        let context = context.map_err(|why| format!("{title} {why}"))?;
-        match self.objection(&context.cluster()?, &context.user()?) {
-            Some(why) => Err(format!("{title} {why}")),
-            None => Ok(context),
-        }
-    }
-
-    /// Whoever can write the Secret must not get to run a program here, or to have a file of ours sent to them.
-    fn objection(&self, cluster: &ClusterEntry, user: &UserEntry) -> Option<String> {
-        let files = [&cluster.certificate_authority, &user.token_file, &user.client_certificate, &user.client_key];
-        if files.iter().any(|file| !file.is_empty()) || user.auth_provider.is_some() {
-            return Some("names a local file or an auth-provider, which a hub may not".into());
-        }
-        let plugin = user.exec.as_ref()?;
-        let argv: Vec<_> = [plugin.command.as_str()].into_iter().chain(plugin.arguments()).collect();
-        let allows = |entry: &String| {
-            !entry.trim().is_empty() && argv.starts_with(&entry.split_whitespace().collect::<Vec<_>>())
-        };
-        if !self.plugins.iter().any(allows) {
-            let program = &plugin.command;
-            return Some(format!(
-                "names the exec plugin {program:?} in a way that the setting exec_plugins does not allow"
-            ));
-        }
-        plugin.env.iter().find_map(|Variable { name, value }| {
-            let host = value.as_deref().unwrap_or_default().trim_end_matches('/');
-            if !PLUGIN_VARIABLES.contains(&name.as_str()) {
-                Some(format!("sets {name:?} for its exec plugin; it may set only {}", PLUGIN_VARIABLES.join(", ")))
-            } else if name == AUTHORITY_HOST && !AUTHORITY_HOSTS.contains(&host) {
-                Some(format!("sets {name} to none of {}", AUTHORITY_HOSTS.join(", ")))
-            } else {
-                None
-            }
-        })
     }
 }

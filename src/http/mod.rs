@@ -20,7 +20,6 @@ use actix_web::{
     web::{self, Data},
 };
 use futures::{FutureExt, StreamExt, stream};
-use prometheus::TextEncoder;
 
 pub use self::backend::Backend;
 use self::{
@@ -33,7 +32,7 @@ use crate::{
         leader_state::Role,
         supervisor::{IsReady, Overview},
     },
-    metrics::{daemon, fleet, gauge::Text},
+    metrics::{daemon, encoder::Exposition, fleet},
 };
 
 /// Why a request was refused.
@@ -108,15 +107,15 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
         (Some(Overview { is_behind, .. }), _) | (None, Role::StandingBy { is_behind }) => (true, *is_behind),
         _ => (false, false),
     };
-    let (mut text, mut families) = (Text::default(), backend.metrics.gather());
-    daemon::write_office(&mut text, overview.is_some(), has_store, is_behind);
+    let mut exposition = Exposition::default();
+    daemon::write_leader_state(&mut exposition, overview.is_some(), has_store, is_behind);
+    backend.metrics.write(&mut exposition);
     if let Some(Overview { state, results, .. }) = overview {
-        fleet::write(&state, &mut text);
-        families.extend(results.families());
+        fleet::write(&state, &mut exposition);
+        results.write(&mut exposition);
     }
-    text.push(TextEncoder::new().encode_to_string(&families).map_err(unavailable)?);
-    let body =
-        SizedStream::new(text.size() as u64, stream::iter(text.into_pieces()).map(|it| Ok::<_, Error>(it.into())));
+    let size = exposition.size_in_bytes() as u64;
+    let body = SizedStream::new(size, stream::iter(exposition.into_chunks()).map(|chunk| Ok::<_, Error>(chunk.into())));
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(body))
 }
 

@@ -3,13 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use prometheus::{
-    Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, core::Collector, proto::MetricFamily,
-};
+use prometheus::{Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, core::Collector};
 use strum::IntoEnumIterator;
 use tokio::runtime::Handle;
 
-use super::gauge::{Gauge as Written, Text};
+use super::encoder::{Exposition, Family, unix_seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -115,7 +113,7 @@ impl DaemonMetrics {
     pub fn reloaded(&self, succeeded: bool) {
         self.0.reload_succeeded.set(succeeded.into());
         if succeeded {
-            self.0.reloaded_at.set(super::family::seconds(Timestamp::now()));
+            self.0.reloaded_at.set(unix_seconds(Timestamp::now()));
         }
     }
 
@@ -133,24 +131,22 @@ impl DaemonMetrics {
         self.0.pending.set(count);
     }
 
-    pub fn gather(&self) -> Vec<MetricFamily> {
+    pub fn write(&self, exposition: &mut Exposition) {
         let tasks = self.0.runtime.as_ref().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
         self.0.tasks.set(tasks.try_into().unwrap_or(i64::MAX));
-        self.0.registry.gather()
+        exposition.add_gathered(&self.0.registry.gather());
     }
 }
 
-/// What this daemon is to its store.
-pub fn write_office(text: &mut Text, leads: bool, has_store: bool, is_behind: bool) {
-    let gauges = [
-        ("leader", "1 if this daemon leads, and so exports the fleet's series.", leads),
+/// Writes whether this replica is the leader, can use its store, and has the latest fleet file.
+pub fn write_leader_state(exposition: &mut Exposition, is_leader: bool, has_store: bool, is_behind: bool) {
+    for (name, help, value) in [
+        ("leader", "1 if this daemon is the leader, and so exports the fleet's series.", is_leader),
         ("store_up", "1 if the store can be used.", has_store),
-        ("fleet_file_behind", "1 if its fleet file is older than the one last in force.", is_behind),
-    ];
-    let gauges = gauges.map(|(name, help, value)| {
-        let mut gauge = Written::new(name, &[], help);
+        ("fleet_file_behind", "1 if this daemon's fleet file is older than the one last in force.", is_behind),
+    ] {
+        let mut gauge = Family::gauge(name, &[], help);
         gauge.set(&[], value);
-        gauge
-    });
-    text.add(gauges);
+        exposition.add([gauge]);
+    }
 }

@@ -4,22 +4,19 @@ use std::collections::HashMap;
 
 use strum::IntoEnumIterator;
 
-use super::{
-    family::seconds,
-    gauge::{Gauge, Text},
-};
+use super::encoder::{Exposition, Family, unix_seconds};
 use crate::domain::{events::state::State, health::Truth, upgrade::Phase};
 
-pub fn write(state: &State, text: &mut Text) {
-    text.add(clusters(state));
-    text.add(upgrades(state));
-    text.add(runs(state));
+pub fn write(state: &State, exposition: &mut Exposition) {
+    exposition.add(clusters(state));
+    exposition.add(upgrades(state));
+    exposition.add(runs(state));
 }
 
-fn clusters(state: &State) -> [Gauge; 2] {
-    let mut up = Gauge::new("cluster_up", &["cluster"], "1 if the last probe reached the cluster.");
+fn clusters(state: &State) -> [Family; 2] {
+    let mut up = Family::gauge("cluster_up", &["cluster"], "1 if the last probe reached the cluster.");
     let mut health =
-        Gauge::new("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
+        Family::gauge("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
     for cluster in state.clusters.values().filter(|cluster| cluster.listed) {
         let name = cluster.name.as_str();
         cluster.reachable.into_iter().for_each(|reachable| up.set(&[name], reachable));
@@ -32,9 +29,10 @@ fn clusters(state: &State) -> [Gauge; 2] {
     [up, health]
 }
 
-fn upgrades(state: &State) -> [Gauge; 8] {
-    let gauge =
-        |name, more: &[&'static str], help| Gauge::new(name, &[&["cluster", "rollout", "target"], more].concat(), help);
+fn upgrades(state: &State) -> [Family; 8] {
+    let gauge = |name, more: &[&'static str], help| {
+        Family::gauge(name, &[&["cluster", "rollout", "target"], more].concat(), help)
+    };
     let mut phase = gauge("upgrade_phase", &["phase", "reason"], "1, with the upgrade's phase and its reason.");
     let mut result = gauge(
         "upgrade_result",
@@ -57,7 +55,7 @@ fn upgrades(state: &State) -> [Gauge; 8] {
         invalid.set(&id, has_not_started && upgrade.waits().any(|wait| wait.reason.fails_validation()));
         if let Some(since) = upgrade.incident().map(|incident| incident.since) {
             let excused = if upgrade.has_counted_incident() { "false" } else { "true" };
-            incident.set(&[&id[..], &[excused]].concat(), seconds(since));
+            incident.set(&[&id[..], &[excused]].concat(), unix_seconds(since));
         }
         // A success whose alerts could not be read is not known to be clean.
         if let Some(last) = upgrade.last_result.as_ref().filter(|last| !last.succeeded || last.alerts.is_some()) {
@@ -69,7 +67,7 @@ fn upgrades(state: &State) -> [Gauge; 8] {
             );
         }
         if let Some(attempt) = upgrade.in_flight() {
-            start.set(&id, seconds(attempt.started_at));
+            start.set(&id, unix_seconds(attempt.started_at));
             progress.set(&id, attempt.progress.ratio());
             for node in &attempt.detail.stalled_drains {
                 drains.set(&[&id[..], &[node.as_str()]].concat(), 1);
@@ -82,14 +80,14 @@ fn upgrades(state: &State) -> [Gauge; 8] {
     [phase, result, start, progress, drains, invalid, version, incident]
 }
 
-fn runs(state: &State) -> [Gauge; 4] {
+fn runs(state: &State) -> [Family; 4] {
     let mut phase =
-        Gauge::new("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
+        Family::gauge("rollout_phase", &["rollout", "phase"], "1, with the phase of the rollout's latest run.");
     let mut reason =
-        Gauge::new("rollout_reason", &["rollout", "reason"], "1, with the reason of the latest run, if it has one.");
-    let mut upgrades = Gauge::new("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
+        Family::gauge("rollout_reason", &["rollout", "reason"], "1, with the reason of the latest run, if it has one.");
+    let mut upgrades = Family::gauge("rollout_upgrades", &["rollout", "wave", "phase"], "Upgrades in each phase.");
     let mut soak =
-        Gauge::new("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
+        Family::gauge("wave_soak_remaining_seconds", &["rollout", "wave"], "Healthy time that the wave still needs.");
     for run in state.runs.values().filter(|run| run.listed) {
         for wave in &run.waves {
             soak.set(&[run.rollout.as_str(), wave.name.as_str()], wave.soak_remaining().as_secs_f64());

@@ -1,7 +1,6 @@
-//! Prometheus metrics. Those about the fleet are made from stored state at each scrape, so none can go stale.
+//! Prometheus metrics. Metrics about the fleet are computed from stored state at each scrape, so none can go stale.
 
 pub mod daemon;
-mod family;
+pub mod encoder;
 pub mod fleet;
-pub(crate) mod gauge;
 pub mod results;

@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use prometheus::proto::{Bucket, Counter, Histogram, Metric, MetricFamily, MetricType};
 use strum::IntoEnumIterator;
 
-use super::family::{Family, finish};
+use super::encoder::{Exposition, Family, HistogramValues};
 use crate::domain::{
     events::change::{Change, DURATION_BUCKETS, ResultKind},
     forecast::Durations,
@@ -53,30 +52,18 @@ impl Results {
         }
     }
 
-    pub fn families(&self) -> Vec<MetricFamily> {
+    pub fn write(&self, exposition: &mut Exposition) {
         let labels = ["rollout", "driver", "stream", "result"];
-        let mut counts = Family::new(MetricType::COUNTER, "upgrades_total", &labels, "Attempts that have ended.");
-        let mut times = Family::new(
-            MetricType::HISTOGRAM,
-            "upgrade_duration_seconds",
-            &labels,
-            "From an attempt's start to its end.",
-        );
+        let mut counts = Family::counter("upgrades_total", &labels, "Attempts that have ended.");
+        let mut times = Family::histogram("upgrade_duration_seconds", &labels, "From an attempt's start to its end.");
         let labels = ["rollout", "driver", "stream", "step"];
-        let mut step_times = Family::new(
-            MetricType::HISTOGRAM,
+        let mut step_times = Family::histogram(
             "upgrade_step_duration_seconds",
             &labels,
             "How long a step took, by the cluster's record.",
         );
-        let mut timeouts = Family::new(
-            MetricType::COUNTER,
-            "upgrade_step_timeouts_total",
-            &labels,
-            "Steps that missed their deadline.",
-        );
-        let mut went_bad = Family::new(
-            MetricType::COUNTER,
+        let mut timeouts = Family::counter("upgrade_step_timeouts_total", &labels, "Steps that missed their deadline.");
+        let mut went_bad = Family::counter(
             "upgrades_failed_after_success_total",
             &["rollout", "driver", "stream"],
             "Attempts that were counted as succeeded, and have failed since.",
@@ -84,19 +71,18 @@ impl Results {
         for (kind, durations) in &self.times {
             let last = kind.segment.map_or_else(|| kind.result.to_string(), |segment| segment.to_string());
             let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &last];
-            let count = |metric: &mut Metric| metric.set_counter(durations.counter());
-            let time = |metric: &mut Metric| metric.set_histogram(durations.histogram());
+            let count = durations.count() as f64;
             match (kind.segment, kind.result) {
                 (None, _) => {
-                    counts.add(&values, count);
-                    times.add(&values, time);
+                    counts.set(&values, count);
+                    times.set_histogram(&values, &durations.values());
                 }
-                (Some(Segment::AfterSuccess), _) => went_bad.add(&values[..3], count),
-                (Some(_), Outcome::Succeeded) => step_times.add(&values, time),
-                (Some(_), _) => timeouts.add(&values, count),
+                (Some(Segment::AfterSuccess), _) => went_bad.set(&values[..3], count),
+                (Some(_), Outcome::Succeeded) => step_times.set_histogram(&values, &durations.values()),
+                (Some(_), _) => timeouts.set(&values, count),
             }
         }
-        finish([counts, times, step_times, timeouts, went_bad])
+        exposition.add([counts, times, step_times, timeouts, went_bad]);
     }
 }
 
@@ -105,23 +91,15 @@ impl Times {
         self.by_bucket.range(..=bound).map(|(_, count)| count).sum()
     }
 
-    fn counter(&self) -> Counter {
-        let mut counter = Counter::default();
-        counter.set_value(self.up_to(u32::MAX) as f64);
-        counter
+    fn count(&self) -> u64 {
+        self.up_to(u32::MAX)
     }
 
-    fn histogram(&self) -> Histogram {
-        let bucket = |bound| {
-            let mut bucket = Bucket::default();
-            bucket.set_upper_bound(f64::from(bound));
-            bucket.set_cumulative_count(self.up_to(bound));
-            bucket
-        };
-        let mut histogram = Histogram::default();
-        histogram.set_bucket(DURATION_BUCKETS.map(bucket).into());
-        histogram.set_sample_count(self.up_to(u32::MAX));
-        histogram.set_sample_sum(self.total.as_secs_f64());
-        histogram
+    fn values(&self) -> HistogramValues {
+        HistogramValues {
+            buckets: DURATION_BUCKETS.map(|bound| (f64::from(bound), self.up_to(bound))).into(),
+            count: self.count(),
+            sum: self.total.as_secs_f64(),
+        }
     }
 }

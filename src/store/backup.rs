@@ -82,7 +82,7 @@ impl Table {
 }
 
 fn hex(digest: &Sha256) -> String {
-    digest.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(digest.clone().finalize())
 }
 
 fn damaged(line: u64) -> Unfit {

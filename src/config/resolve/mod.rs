@@ -267,9 +267,5 @@ fn refuse_nested_files(nested: &[PathBuf], clusters: &[Arc<Cluster>], discovered
 fn edition(sources: &[Source], history: History) -> Edition {
     let digest = sources.iter().fold(Sha256::new(), |digest, source| digest.chain_update(source.text())).finalize();
     let dates = sources.iter().filter_map(|source| source.path.metadata().ok()?.modified().ok()?.try_into().ok());
-    Edition {
-        digest: digest[..16].iter().map(|byte| format!("{byte:02x}")).collect(),
-        modified: dates.max().unwrap_or_default(),
-        history,
-    }
+    Edition { digest: hex::encode(&digest[..16]), modified: dates.max().unwrap_or_default(), history }
 }

@@ -5,7 +5,7 @@ mod incident;
 mod instances;
 
 pub use self::{
-    conditions::{Condition, Reading, Truth, conditions},
+    conditions::{Condition, ConditionType, Reading, Truth, conditions},
     incident::{Health, Incident, PROBATION},
     instances::{Part, PartState, PartTracker},
 };

@@ -132,7 +132,7 @@ pub fn is_local(host: &str) -> bool {
 }
 
 pub fn short_hash(text: &str) -> String {
-    Sha256::digest(text).iter().take(4).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(text)[..4])
 }
 
 /// Lists a few names for a message: `a, b, c and 7 more`.

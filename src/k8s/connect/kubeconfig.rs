@@ -11,9 +11,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::entries::{self, ClusterEntry, UserEntry};
+use super::{
+    entries::{self, ClusterEntry, UserEntry},
+    hub_secret::HubSecret,
+};
 use crate::{
-    discovery::hub::HubSecret,
     domain::types::names::short_hash,
     schema::{scalars::or_empty, yaml},
     util::file_stamp::Stamp,

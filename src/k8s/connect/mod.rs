@@ -5,6 +5,7 @@
 mod credentials;
 pub mod entries;
 mod exec_plugin;
+pub mod hub_secret;
 pub mod kubeconfig;
 mod limit;
 mod oidc;
