@@ -21,7 +21,7 @@ use crate::{
         steering::{Flags, Receipt, Refusal, Verb},
         types::{names::is_local, wait::one_line},
     },
-    k8s::error::root_cause,
+    util::http::root_cause,
     schema::secret,
     store::{Location, Store, folder::StateFolder},
 };

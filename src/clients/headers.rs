@@ -1,4 +1,4 @@
-//! The headers that a check adds to its requests. A secret one comes from a file or a variable.
+//! The headers that a check adds to its requests. A secret header comes from a file or a variable.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -14,11 +14,13 @@ use crate::schema::{
     text::{Mistake, Text},
 };
 
-/// The fleet file is stored with each attempt, so these may not be written out in it.
+/// The fleet file is stored with each attempt, so these headers may not be written out in it.
 const CREDENTIALS: [&str; 3] = ["authorization", "proxy-authorization", "cookie"];
 
+/// Header values by name.
 pub type Headers = BTreeMap<String, HeaderValue>;
 
+/// A header's value: text, or where to read a secret.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum HeaderValue {
@@ -26,6 +28,7 @@ pub enum HeaderValue {
     Secret(HeaderSecret),
 }
 
+/// Where to read a secret header's value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HeaderSecret {
@@ -79,7 +82,7 @@ pub fn validate(headers: &[(String, HeaderValue)]) -> Result<(), Mistake> {
     Ok(())
 }
 
-/// Blocks.
+/// Builds the headers. Blocks while it reads the secret ones.
 pub fn read(headers: &[(String, HeaderValue)]) -> anyhow::Result<HeaderMap> {
     let mut map = HeaderMap::new();
     for (name, value) in headers {

@@ -1,73 +1,77 @@
-//! An HTTP client with a deadline, a limit on size and no redirects.
+//! Requests to an HTTP endpoint that the fleet file describes: its URL, credentials and TLS files.
 
 use std::{
     collections::HashMap,
-    fs,
+    fs, io,
     path::Path,
     sync::{LazyLock, Mutex, PoisonError},
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
-use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use reqwest::{
-    Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url,
-    header::{HeaderMap, RETRY_AFTER},
-    redirect::Policy,
-};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, Url};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::headers::{self, HeaderValue};
 use crate::{
     domain::types::names::is_local,
-    k8s::error::root_cause,
     schema::{
         secret,
         text::{Mistake, Text},
     },
-    util::{file_stamp::Stamp, response_limit::AnswerLimit},
+    util::{file_stamp::Stamp, http::{self, Answer, RequestError}},
 };
-
-const MAX_MEBIBYTES: usize = 8;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A URL, with the credentials and the timeout for requests to it.
 #[derive(Default)]
 pub struct Web<'a> {
     pub url: Text,
-    /// What a cluster provides for its own services, unless the files below are given.
+    /// The cluster's token and CA, for the cluster's own services. The credentials and files below take precedence.
     pub cluster_token: Option<SecretString>,
     pub cluster_authority: Option<String>,
     pub headers: Vec<(String, HeaderValue)>,
     pub username: Option<&'a str>,
-    /// The file and the variable.
+    /// The file and the environment variable that may hold the password.
     pub password: [Option<&'a str>; 2],
-    /// What errors call it, if the whole URL is a secret.
+    /// The endpoint's name in errors, if the whole URL is a secret.
     pub alias: Option<&'a str>,
-    /// The file and the variable.
+    /// The file and the environment variable that may hold the token.
     pub token: [Option<&'a str>; 2],
     /// The files of the certificate, its key and the authorities.
     pub tls: [Option<&'a str>; 3],
     pub timeout: Duration,
 }
 
-pub struct Answer {
-    pub status: StatusCode,
-    pub body: Vec<u8>,
-    pub retry_after: Option<Duration>,
+/// A failed request to an endpoint.
+#[derive(Debug, thiserror::Error)]
+#[error("{endpoint}: {cause}")]
+pub struct HttpError {
+    /// See [`Web::shown`].
+    endpoint: String,
+    cause: HttpErrorCause,
 }
 
-/// The pause that an answer asks for, in seconds or as a date.
-pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    if let Ok(seconds) = text.parse() {
-        return Some(Duration::from_secs(seconds));
-    }
-    let until = DateTimeParser::new().parse_timestamp(text).ok()?;
-    Some(until.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+/// The step of a request that failed.
+#[derive(Debug, thiserror::Error)]
+enum HttpErrorCause {
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
+    Url(#[from] url::ParseError),
+    #[error("cannot read {file}: {cause}")]
+    ReadFile { file: String, cause: io::Error },
+    #[error("{certificate} and {key} are not a certificate and its key in PEM")]
+    ClientCertificate { certificate: String, key: String },
+    #[error("{0} has no certificate in PEM")]
+    Authority(String),
+    #[error("{0:#}")]
+    Secret(#[from] anyhow::Error),
+    #[error(transparent)]
+    Task(#[from] tokio::task::JoinError),
 }
 
-/// All that a client is built from.
+/// The settings that a reqwest client is built from, and cached by.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Recipe {
     tls: [Option<String>; 3],
@@ -79,35 +83,34 @@ struct Recipe {
 
 type Clients = HashMap<Recipe, (Vec<Stamp>, Client)>;
 
-/// Loading the system's authorities takes too long to do for every look.
+/// Clients are cached, because loading the system's CAs takes too long to do for every probe.
 static CLIENTS: LazyLock<Mutex<Clients>> = LazyLock::new(Mutex::default);
 
 impl Recipe {
-    /// Blocks.
-    fn client(self) -> anyhow::Result<Client> {
+    /// The cached client, or a new one if its TLS files have changed. Blocks on file reads.
+    fn client(self) -> Result<Client, HttpErrorCause> {
         let clients = || CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
         let stamps: Vec<_> = self.tls.iter().flatten().map(|file| Stamp::of(Path::new(file))).collect();
         if let Some((_, client)) = clients().get(&self).filter(|(seen, _)| *seen == stamps) {
             return Ok(client.clone());
         }
-        let read = |file: &String| fs::read(file).with_context(|| format!("cannot read {file}"));
-        // A redirect could carry the question to a login page that answers 200.
-        let mut builder = Client::builder().redirect(Policy::none());
+        let read = |file: &String| fs::read(file).map_err(|cause| HttpErrorCause::ReadFile { file: file.clone(), cause });
+        let mut builder = http::client_builder(self.is_local);
         if let [Some(certificate), Some(key), _] = &self.tls {
             let identity = Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'));
             builder = builder.identity(
-                identity.map_err(|_| anyhow!("{certificate} and {key} are not a certificate and its key in PEM"))?,
+                identity.map_err(|_| HttpErrorCause::ClientCertificate { certificate: certificate.clone(), key: key.clone() })?,
             );
         }
         if let [.., Some(file)] = &self.tls {
             let authorities = Certificate::from_pem_bundle(&read(file)?).ok().filter(|found| !found.is_empty());
-            builder = builder.tls_certs_only(authorities.with_context(|| format!("{file} has no certificate in PEM"))?);
+            builder = builder.tls_certs_only(authorities.ok_or_else(|| HttpErrorCause::Authority(file.clone()))?);
         } else if let Some(pem) = &self.authority {
-            builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?);
+            builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes()).map_err(RequestError::from)?);
         } else if !self.is_secure {
             builder = builder.tls_certs_only([]);
         }
-        let client = if self.is_local { builder.no_proxy() } else { builder }.build()?;
+        let client = builder.build().map_err(RequestError::from)?;
         clients().insert(self, (stamps, client.clone()));
         Ok(client)
     }
@@ -131,7 +134,7 @@ impl Web<'_> {
             (_, _, [Some(_), None, _] | [None, Some(_), _]) => {
                 Err(Mistake::at("certFile", "certFile and keyFile go together"))
             }
-            _ if self.timeout.is_zero() => Err(Mistake::at("timeout", "0 leaves no time for an answer")),
+            _ if self.timeout.is_zero() => Err(Mistake::at("timeout", "a timeout of 0 leaves no time for an answer")),
             _ => self.validate_authorization(),
         }
     }
@@ -143,7 +146,7 @@ impl Web<'_> {
         match (self.username, self.password) {
             (_, [Some(_), Some(_)]) => Err(Mistake::at("passwordEnv", "give passwordFile or passwordEnv, not both")),
             (Some(name), _) if name.contains(':') => {
-                Err(Mistake::at("username", "basic authentication allows no colon in it"))
+                Err(Mistake::at("username", "basic authentication allows no colon in a username"))
             }
             (Some(_), [None, None]) => Err(Mistake::at("username", "this needs passwordFile or passwordEnv")),
             (None, [Some(_), _]) => Err(Mistake::at("passwordFile", "this needs a `username`")),
@@ -156,7 +159,7 @@ impl Web<'_> {
         }
     }
 
-    /// Whether it has credentials of its own, in place of the cluster's token.
+    /// Whether the endpoint has credentials of its own, in place of the cluster's token.
     pub fn has_credentials(&self) -> bool {
         let has_header = self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
         has_header || self.token != [None, None] || self.username.is_some()
@@ -167,25 +170,21 @@ impl Web<'_> {
         self.alias.or(self.url.split('?').next()).unwrap_or_default()
     }
 
-    /// `path` is added to the URL's own.
-    pub async fn get(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Answer, String> {
+    /// Sends a GET. `path` is appended to the URL's path.
+    pub async fn get(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Answer, HttpError> {
         self.send(Method::GET, path, |request| request.query(query)).await
     }
 
-    /// `finish` adds the query or the body.
+    /// Sends a request. `finish` adds the query or the body.
     pub async fn send(
         &self,
         method: Method,
         path: &[&str],
         finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, String> {
-        let answer = tokio::time::timeout(self.timeout, self.try_send(method, path, finish)).await;
-        let answer =
-            answer.unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(self.timeout))));
-        answer.map_err(|error| match error.downcast::<reqwest::Error>() {
-            Ok(error) => format!("{}: {}", self.shown(), root_cause(&error.without_url())),
-            Err(other) => format!("{}: {other:#}", self.shown()),
-        })
+    ) -> Result<Answer, HttpError> {
+        let response = tokio::time::timeout(self.timeout, self.try_send(method, path, finish)).await;
+        let response = response.unwrap_or(Err(RequestError::Timeout(self.timeout).into()));
+        response.map_err(|cause| HttpError { endpoint: self.shown().to_owned(), cause })
     }
 
     async fn try_send(
@@ -193,23 +192,23 @@ impl Web<'_> {
         method: Method,
         path: &[&str],
         finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> anyhow::Result<Answer> {
+    ) -> Result<Answer, HttpErrorCause> {
         let mut url = Url::parse(&self.url)?;
         if !path.is_empty() {
-            url.path_segments_mut().map_err(|()| anyhow!("it has no path"))?.pop_if_empty().extend(path);
+            url.path_segments_mut().map_err(|()| url::ParseError::RelativeUrlWithCannotBeABaseBase)?.pop_if_empty().extend(path);
         }
-        let recipe = Recipe {
+        let key = Recipe {
             tls: self.tls.map(|file| file.map(String::from)),
             authority: self.cluster_authority.clone(),
             is_secure: url.scheme() == "https",
             is_local: url.host_str().is_some_and(is_local),
         };
-        let [token, password] = [self.token, self.password].map(|sources| sources.map(|it| it.map(String::from)));
+        let [token, password] = [self.token, self.password].map(|sources| sources.map(|source| source.map(String::from)));
         let headers = self.headers.clone();
         let prepare = move || {
             let token = secret::from_either(token[0].as_deref(), token[1].as_deref())?;
             let password = secret::line_from_either(password[0].as_deref(), password[1].as_deref())?;
-            anyhow::Ok((recipe.client()?, token, password, headers::read(&headers)?))
+            Ok::<_, HttpErrorCause>((key.client()?, token, password, headers::read(&headers)?))
         };
         let (client, token, password, headers) = tokio::task::spawn_blocking(prepare).await??;
         let mut request = client.request(method, url).headers(headers);
@@ -217,15 +216,9 @@ impl Web<'_> {
             request = request.basic_auth(username, password);
         } else if let Some(token) = token {
             request = request.bearer_auth(token);
-        } else if let Some(token) = self.cluster_token.as_ref().filter(|_| !self.has_credentials()) {
+        } else if let Some(token) = &self.cluster_token && !self.has_credentials() {
             request = request.bearer_auth(token.expose_secret());
         }
-        let (mut response, mut body) = (finish(request).send().await?, Vec::new());
-        let mut limit = AnswerLimit::new(MAX_MEBIBYTES, false);
-        while let Some(chunk) = response.chunk().await? {
-            limit.take(&chunk)?;
-            body.extend_from_slice(&chunk);
-        }
-        Ok(Answer { status: response.status(), body, retry_after: retry_after(response.headers()) })
+        Ok(http::send(finish(request)).await?)
     }
 }

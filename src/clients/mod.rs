@@ -1,4 +1,4 @@
-//! HTTP to what is not an API server: applications, Prometheus and Alertmanager.
+//! HTTP clients for servers other than API servers: applications, Prometheus and Alertmanager.
 
 pub mod alertmanager;
 pub mod headers;
@@ -6,4 +6,5 @@ mod http;
 pub mod openshift_route;
 pub mod prometheus;
 
-pub use self::http::{Answer, TIMEOUT, Web, retry_after};
+pub use self::http::{HttpError, TIMEOUT, Web};
+pub use crate::util::http::Answer;

@@ -1,10 +1,11 @@
-//! OpenShift's own monitoring, as its routes show it to the outside.
+//! Finds the routes that expose OpenShift's own Prometheus and Alertmanager.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::Web;
 use crate::k8s::{
     client::Client,
+    error::ApiError,
     rbac::Permission,
     read::Reader,
     resources::custom::{custom_resource, parts},
@@ -22,6 +23,20 @@ parts! {
     RouteStatus { ingress: Vec<Host> }
 }
 
+/// Why a monitoring route cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum RouteError {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("this cluster has no OpenShift route {MONITORING}/{0}")]
+    NotFound(String),
+    #[error("route {MONITORING}/{name} has the host {host:?}, which is not a host name")]
+    InvalidHost { name: String, host: String },
+    #[error("{host} takes only a bearer token, and the kubeconfig has none; use a ServiceAccount's")]
+    NoToken { host: String },
+}
+
+/// The host of a monitoring route, and the CA of its router.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entrance {
     host: String,
@@ -32,44 +47,38 @@ pub struct Entrance {
 pub fn permissions(routes: &[&str]) -> Vec<Permission> {
     let route = Permission::each(&["get"], "route.openshift.io", "routes", MONITORING);
     let authority = Permission::each(&["get"], "", "configmaps", AUTHORITY.0);
-    // The proxy behind the route asks for these.
-    let (verbs, resource, name) = match routes == ALERTMANAGER {
-        true => (&["get", "create", "delete"][..], "alertmanagers/api", "main"),
-        false => (&["get"][..], "prometheuses/api", "k8s"),
-    };
+    // The proxy behind the route checks these permissions.
+    let (verbs, resource, name) = if routes == ALERTMANAGER { (&["get", "create", "delete"][..], "alertmanagers/api", "main") } else { (&["get"][..], "prometheuses/api", "k8s") };
     let behind = Permission::on(name, Permission::each(verbs, "monitoring.coreos.com", resource, MONITORING));
     let others = routes[1..].iter().flat_map(|name| Permission::on(name, route.clone()));
     let optional = Permission::optional(behind.chain(others));
     Permission::on(routes[0], route).chain(Permission::on(AUTHORITY.1, authority)).chain(optional).collect()
 }
 
-/// By the first of these routes that exists.
-pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<Entrance, String> {
+/// Reads the first of these routes that exists.
+pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<Entrance, RouteError> {
     for name in routes {
-        let Some(route) = reader.fetch::<Route>(MONITORING, name).await.map_err(|error| error.to_string())? else {
+        let Some(route) = reader.fetch::<Route>(MONITORING, name).await? else {
             continue;
         };
-        let host = &route.status.ingress.iter().find(|it| !it.host.is_empty()).unwrap_or(&route.spec).host;
+        let host = &route.status.ingress.iter().find(|ingress| !ingress.host.is_empty()).unwrap_or(&route.spec).host;
         if host.is_empty() || !host.chars().all(|c| c.is_ascii_alphanumeric() || ".-:".contains(c)) {
-            return Err(format!("route {MONITORING}/{name} has the host {host:?}, which is none"));
+            return Err(RouteError::InvalidHost { name: name.to_string(), host: host.clone() });
         }
-        let bundle = reader.fetch::<ConfigMap>(AUTHORITY.0, AUTHORITY.1).await.map_err(|error| error.to_string())?;
+        let bundle = reader.fetch::<ConfigMap>(AUTHORITY.0, AUTHORITY.1).await?;
         let authority = bundle.and_then(|map| map.data.as_ref()?.get("ca-bundle.crt").cloned());
         return Ok(Entrance { host: host.clone(), authority });
     }
-    Err(format!("this cluster has no OpenShift route {MONITORING}/{}", routes[0]))
+    Err(RouteError::NotFound(routes[0].to_owned()))
 }
 
 impl Entrance {
-    /// Points `web` at the route.
-    pub fn open<'a>(&self, web: Web<'a>, client: &Client) -> Result<Web<'a>, String> {
-        if client.token().is_none() && !web.has_credentials() {
-            return Err(format!(
-                "{} takes only a bearer token, and the kubeconfig has none; use a ServiceAccount's",
-                self.host
-            ));
+    /// Points `settings` at the route.
+    pub fn open<'a>(&self, settings: Web<'a>, client: &Client) -> Result<Web<'a>, RouteError> {
+        if client.token().is_none() && !settings.has_credentials() {
+            return Err(RouteError::NoToken { host: self.host.clone() });
         }
         let url = format!("https://{}", self.host).into();
-        Ok(Web { url, cluster_token: client.token().cloned(), cluster_authority: self.authority.clone(), ..web })
+        Ok(Web { url, cluster_token: client.token().cloned(), cluster_authority: self.authority.clone(), ..settings })
     }
 }

@@ -1,11 +1,28 @@
-//! An instant query, and an answer that is only believed when it says that it is whole.
+//! Instant queries to Prometheus. A response with warnings is an error, because its data may be partial.
 
 use jiff::Timestamp;
+use reqwest::StatusCode;
 use serde::Deserialize;
 
-use super::{Answer, Web};
+use super::{Answer, HttpError, Web};
 use crate::domain::types::names::Labels;
 
+/// Why a query has no result that can be trusted.
+#[derive(Debug, thiserror::Error)]
+pub enum QueryError {
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("{url} refuses the query: {message}")]
+    Refused { url: String, message: String },
+    #[error("{url} answers {status}")]
+    Status { url: String, status: StatusCode },
+    #[error("{url} does not answer like Prometheus, with an instant vector or a scalar")]
+    NotPrometheus { url: String },
+    #[error("{url} warns: {}", warnings.join("; "))]
+    Warnings { url: String, warnings: Vec<String> },
+}
+
+/// One series of a query's result.
 pub struct Sample {
     pub labels: Labels,
     pub value: f64,
@@ -37,28 +54,28 @@ struct Series {
     value: (f64, String),
 }
 
-/// Thanos lists among its warnings the hints that Prometheus keeps apart as `infos`. They leave the answer whole.
+/// Thanos lists among its warnings the hints that Prometheus keeps apart as `infos`. They mean no missing data.
 fn is_hint(warning: &str) -> bool {
     warning.starts_with("PromQL info")
 }
 
-pub async fn query(web: &Web<'_>, query: &str, at: Option<Timestamp>) -> Result<Vec<Sample>, String> {
+pub async fn query(endpoint: &Web<'_>, query: &str, at: Option<Timestamp>) -> Result<Vec<Sample>, QueryError> {
     let time = at.map(|at| format!("{at:.3}"));
     let parameters: Vec<_> = [("query", query)].into_iter().chain(time.as_deref().map(|time| ("time", time))).collect();
-    let Answer { status, body, .. } = web.get(&["api", "v1", "query"], &parameters).await?;
+    let Answer { status, body, .. } = endpoint.get(&["api", "v1", "query"], &parameters).await?;
     let sample = |labels, (_, value): (f64, String)| Sample { labels, value: value.parse().unwrap_or(f64::NAN) };
-    let problem = match serde_json::from_slice(&body) {
-        Ok(Reply::Error { error }) => format!("refuses the query: {error}"),
-        _ if !status.is_success() => format!("answers {status}"),
-        Err(_) => "does not answer like Prometheus, with an instant vector or a scalar".into(),
+    let url = endpoint.shown().to_owned();
+    match serde_json::from_slice(&body) {
+        Ok(Reply::Error { error }) => Err(QueryError::Refused { url, message: error }),
+        _ if !status.is_success() => Err(QueryError::Status { url, status }),
+        Err(_) => Err(QueryError::NotPrometheus { url }),
         // This is how Thanos says that a part of the data is missing.
-        Ok(Reply::Success { warnings, .. }) if !warnings.iter().all(|it| is_hint(it)) => {
-            format!("warns: {}", warnings.join("; "))
+        Ok(Reply::Success { warnings, .. }) if !warnings.iter().all(|warning| is_hint(warning)) => {
+            Err(QueryError::Warnings { url, warnings })
         }
-        Ok(Reply::Success { data: Data::Scalar(value), .. }) => return Ok(vec![sample(Labels::new(), value)]),
+        Ok(Reply::Success { data: Data::Scalar(value), .. }) => Ok(vec![sample(Labels::new(), value)]),
         Ok(Reply::Success { data: Data::Vector(all), .. }) => {
-            return Ok(all.into_iter().map(|it| sample(it.metric, it.value)).collect());
+            Ok(all.into_iter().map(|series| sample(series.metric, series.value)).collect())
         }
-    };
-    Err(format!("{} {problem}", web.shown()))
+    }
 }

@@ -19,32 +19,33 @@ use serde_json::Value;
 
 use super::{
     SYSTEM_NAMESPACE,
-    connect::{ClientSettings, ReadByLine, Throttle, kubeconfig::Endpoint},
+    connect::{ClientSettings, ConnectError, ReadByLine, Throttle, kubeconfig::Endpoint},
     connection::{self, Connection},
-    error::{ApiError, ErrorKind, root_cause},
+    error::{ApiError, ErrorKind},
     write::Write,
 };
 use crate::{
     domain::types::{cluster_identity::Identity, names::TargetName, wait::one_line},
     metrics::daemon::DaemonMetrics,
-    util::file_stamp::Stamp,
+    util::{file_stamp::Stamp, http::root_cause},
 };
 
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(10);
 
-/// They are megabytes, and one look often follows another at once.
-const METRICS_HOLD: Duration = Duration::from_secs(5);
-/// Of the lines that are kept.
-const MAX_METRICS: usize = 1 << 20;
+/// The API server's metrics are megabytes, and one probe often directly follows another.
+const METRICS_CACHE_TTL: Duration = Duration::from_secs(5);
+/// The limit for the lines of /metrics that are kept.
+const MAX_METRICS_BYTES: usize = 1 << 20;
 
+/// A client for one cluster.
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
     pass: Arc<Pass>,
 }
 
-/// What is known about a server, whichever credentials are in use.
+/// State about an API server that holds whichever credentials are in use.
 #[derive(Default)]
 pub(super) struct ServerState {
     pub throttle: Arc<Throttle>,
@@ -52,21 +53,21 @@ pub(super) struct ServerState {
     blocked_writes: Mutex<HashMap<TargetName, Write>>,
 }
 
-/// All that it takes to build a client again with no exec plugin, and all that one has learnt. It holds no connection.
+/// The credentials from which a client can be rebuilt without its exec plugin, and the client's caches. No sockets.
 pub(super) struct Pass {
     pub settings: Arc<ClientSettings>,
     endpoint: Endpoint,
     /// See [`super::connect::kubeconfig::Context::destination`].
     pub destination: String,
-    /// Of the kubeconfig files, when they were last seen to have that destination.
+    /// The stamps of the kubeconfig files, when they were last seen to have that destination.
     stamps: Mutex<Vec<Stamp>>,
     identity: Mutex<Option<(Identity, Instant)>>,
     metrics: DaemonMetrics,
     server: Arc<ServerState>,
     rejected: AtomicBool,
-    /// The last other cluster that was reached for this one.
+    /// The connection to this cluster's management cluster, if one was needed.
     peer: Mutex<Option<Connection>>,
-    /// Answers that outlast a look, by what was asked.
+    /// Responses that are kept from one probe to the next, by key.
     kept: Mutex<HashMap<String, Box<dyn Any + Send>>>,
 }
 
@@ -78,18 +79,17 @@ impl Pass {
         server: Arc<ServerState>,
         metrics: DaemonMetrics,
     ) -> Self {
-        let (stamps, identity, rejected, peer, kept) = Default::default();
         Self {
             settings: settings.into(),
             endpoint,
             destination,
-            stamps,
-            identity,
+            stamps: Mutex::default(),
+            identity: Mutex::default(),
             metrics,
             server,
-            rejected,
-            peer,
-            kept,
+            rejected: AtomicBool::new(false),
+            peer: Mutex::default(),
+            kept: Mutex::default(),
         }
     }
 
@@ -101,7 +101,7 @@ impl Pass {
         self.identity.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// False once its credentials have expired, or a call has gone wrong in a way that new ones may mend.
+    /// False once the credentials have expired, or a call has failed in a way that new credentials may fix.
     pub fn is_valid(&self) -> bool {
         !self.rejected.load(Ordering::Relaxed) && self.settings.expires_at.is_none_or(|at| Timestamp::now() < at)
     }
@@ -112,24 +112,26 @@ impl Pass {
 }
 
 impl Client {
-    pub(super) fn new(kube: kube::Client, pass: Arc<Pass>) -> Self {
-        Self { kube, pass }
+    pub(super) fn new(kube: kube::Client, state: Arc<Pass>) -> Self {
+        Self { kube, pass: state }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.pass.endpoint
     }
 
-    /// False once its connection would build a new one.
+    /// False once the [`Connection`] would build a new client.
     pub fn is_valid(&self) -> bool {
         self.pass.is_valid()
     }
 
-    /// A client for another cluster, such as the one that manages this.
+    /// A client for another cluster, such as the one that manages this cluster.
     pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
         let known = self.pass.peer().clone().filter(|peer| peer.endpoint() == endpoint);
         let mut peer = known.unwrap_or_else(|| Connection::new(endpoint.clone(), self.pass.metrics.clone()));
-        peer.client().await.inspect(|_| *self.pass.peer() = Some(peer))
+        let client = peer.client().await?;
+        *self.pass.peer() = Some(peer);
+        Ok(client)
     }
 
     /// The next [`Self::peer`] reads its kubeconfig again.
@@ -137,17 +139,17 @@ impl Client {
         *self.pass.peer() = None;
     }
 
-    /// For a program: a kubeconfig of this cluster alone, with its secrets. It fails if that would lead elsewhere.
-    pub async fn kubeconfig(&self) -> Result<Value, String> {
+    /// For a program: a kubeconfig of this cluster alone, with its secrets. Fails if it names another server.
+    pub async fn kubeconfig(&self) -> Result<Value, ConnectError> {
         let context = connection::context(self.endpoint(), &self.pass.metrics).await?;
         if context.destination() != self.pass.destination {
             self.pass.rejected.store(true, Ordering::Relaxed);
-            return Err(format!("context {} has just been pointed at another server", self.endpoint().context));
+            return Err(ConnectError::ServerChanged { context: self.endpoint().context.clone() });
         }
         Ok(context.kubeconfig())
     }
 
-    /// Which cluster this is. It asks only if that has not been read within `max_age`.
+    /// Which cluster this is. The identity is read again only if it is older than `max_age`.
     pub async fn identity(&self, max_age: Duration) -> Result<Identity, ApiError> {
         if let Some((identity, _)) = self.pass.identity().clone().filter(|(_, at)| at.elapsed() < max_age) {
             return Ok(identity);
@@ -168,43 +170,44 @@ impl Client {
         Ok(identity)
     }
 
-    /// As the probe has found it.
+    /// The identity that the latest probe read.
     pub fn known_identity(&self) -> Option<Identity> {
         self.pass.identity().clone().map(|(identity, _)| identity)
     }
 
     /// The lines of the API server's own /metrics that start with one of these names.
     pub async fn server_metrics(&self, names: &[&str]) -> Result<String, ApiError> {
-        let question = format!("/metrics {names:?}");
+        let key = format!("/metrics {names:?}");
         if let Some((_, lines)) =
-            self.kept::<(Instant, String)>(&question).filter(|(at, _)| at.elapsed() < METRICS_HOLD)
+            self.kept::<(Instant, String)>(&key).filter(|(at, _)| at.elapsed() < METRICS_CACHE_TTL)
         {
             return Ok(lines);
         }
-        let doing = "get the server's /metrics";
+        let operation = "get the server's /metrics";
         let read = async {
             let request = http::Request::get("/metrics").extension(ReadByLine).body(Vec::new());
-            let request = request.map_err(|error| ApiError::unavailable(doing, error))?;
-            let body = self.kube.request_stream(request).await.map_err(|error| ApiError::new(doing, &error))?;
-            let (mut all, mut lines) = (std::pin::pin!(body.lines()), String::new());
+            let request = request.map_err(|error| ApiError::unavailable(operation, error))?;
+            let body = self.kube.request_stream(request).await.map_err(|error| ApiError::new(operation, &error))?;
+            let mut all = std::pin::pin!(body.lines());
+            let mut lines = String::new();
             while let Some(line) =
-                all.try_next().await.map_err(|error| ApiError::unavailable(doing, root_cause(&error)))?
+                all.try_next().await.map_err(|error| ApiError::unavailable(operation, root_cause(&error)))?
             {
                 if names.iter().any(|name| line.starts_with(name)) {
                     lines.extend([&line, "\n"]);
                 }
-                if lines.len() > MAX_METRICS {
-                    return Err(ApiError::unavailable(doing, format!("{names:?} are over the limit of 1 MiB")));
+                if lines.len() > MAX_METRICS_BYTES {
+                    return Err(ApiError::unavailable(operation, format!("{names:?} are over the limit of 1 MiB")));
                 }
             }
             Ok(lines)
         };
-        let lines = self.within(CALL_DEADLINE, "get", doing, read).await?;
-        self.keep(&question, (Instant::now(), lines.clone()));
+        let lines = self.within(CALL_DEADLINE, "get", operation, read).await?;
+        self.keep(&key, (Instant::now(), lines.clone()));
         Ok(lines)
     }
 
-    /// For services in the cluster that take its tokens.
+    /// The bearer token, for services that accept the cluster's tokens.
     pub fn token(&self) -> Option<&SecretString> {
         self.pass.settings.token.as_ref()
     }
@@ -224,14 +227,14 @@ impl Client {
         self.call_as(verb, &format!("{verb} {object}"), request).await
     }
 
-    /// `verb` is for metrics, and `doing` for the error.
+    /// `verb` is for metrics, and `operation` for the error.
     pub(super) async fn call_as<T>(
         &self,
         verb: &'static str,
-        doing: &str,
+        operation: &str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
-        self.within(CALL_DEADLINE, verb, doing, async { request.await.map_err(|error| ApiError::new(doing, &error)) })
+        self.within(CALL_DEADLINE, verb, operation, async { request.await.map_err(|error| ApiError::new(operation, &error)) })
             .await
     }
 
@@ -239,12 +242,12 @@ impl Client {
         &self,
         deadline: Duration,
         verb: &'static str,
-        doing: &str,
+        operation: &str,
         request: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
         let start = Instant::now();
         let result = tokio::time::timeout(deadline, request).await.unwrap_or_else(|_| {
-            Err(ApiError::unavailable(doing, format!("no answer within {} s", deadline.as_secs())))
+            Err(ApiError::unavailable(operation, format!("no answer within {} s", deadline.as_secs())))
         });
         let outcome = match result.as_ref().map_err(|error| error.kind) {
             Ok(_) => "ok",
@@ -267,12 +270,12 @@ impl Client {
         self.pass.server.blocked_writes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn keep<T: Any + Send>(&self, question: &str, answer: T) {
-        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(question.into(), Box::new(answer));
+    pub fn keep<T: Any + Send>(&self, key: &str, value: T) {
+        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), Box::new(value));
     }
 
-    pub fn kept<T: Any + Clone>(&self, question: &str) -> Option<T> {
-        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).get(question)?.downcast_ref().cloned()
+    pub fn kept<T: Any + Clone>(&self, key: &str) -> Option<T> {
+        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.downcast_ref().cloned()
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {
@@ -282,7 +285,7 @@ impl Client {
         Ok(version)
     }
 
-    /// As the probe that began this look has found it.
+    /// The server version that the current probe has already read.
     pub async fn probed_version(&self) -> Result<String, ApiError> {
         match self.kept("/version") {
             Some(version) => Ok(version),

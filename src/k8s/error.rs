@@ -1,18 +1,17 @@
-//! What can go wrong in a call to a cluster. Any of it is worth another try, sooner or later.
-
-use std::error::Error;
+//! Errors of calls to an API server. Each is worth a retry, sooner or later; `ErrorKind` says what must change first.
 
 use super::connect::Throttled;
 use crate::{
     domain::types::wait::{Reason, Wait},
-    util::redact,
+    util::{http::root_cause, redact},
 };
 
+/// A failed call to an API server. It holds its cause as text, because credentials are removed from that text.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot {doing}: {cause}")]
 pub struct ApiError {
     pub kind: ErrorKind,
-    /// A 404 that names no object. It is a proxy's, unless discovery shows that the kind is not served.
+    /// A 404 that names no object. It comes from a proxy, unless discovery shows that the kind is not served.
     pub(super) is_bare_404: bool,
     /// The server has asked for fewer requests, so new credentials would not help.
     pub(super) is_overloaded: bool,
@@ -20,9 +19,10 @@ pub struct ApiError {
     cause: String,
 }
 
+/// How a call to an API server failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// No usable answer. A write may have landed all the same.
+    /// No usable response. A write may have been applied all the same.
     Unavailable,
     Unauthorized,
     Forbidden,
@@ -30,38 +30,38 @@ pub enum ErrorKind {
     /// The object is no longer the one that was read.
     Conflict,
     DisruptionBudget,
-    /// Validation or an admission webhook said no.
+    /// Validation or an admission webhook denied the request.
     Refused,
-    /// The API server could not call an admission webhook, so the write has not landed.
+    /// The API server could not call an admission webhook, so the write was not applied.
     WebhookDown,
 }
 
 impl ApiError {
-    pub fn unavailable(doing: &str, cause: impl ToString) -> Self {
-        let cause = redact::scrub(cut(&cause.to_string())).into();
-        Self { kind: ErrorKind::Unavailable, is_bare_404: false, is_overloaded: false, doing: doing.to_owned(), cause }
+    pub fn unavailable(operation: &str, cause: impl ToString) -> Self {
+        let cause = redact::scrub(truncate(&cause.to_string())).into();
+        Self { kind: ErrorKind::Unavailable, is_bare_404: false, is_overloaded: false, doing: operation.to_owned(), cause }
     }
 
-    /// A proxy or a webhook may quote the request's headers.
+    /// Removes a credential from the message, because a proxy or a webhook may quote the request's headers.
     pub fn without(self, secret: Option<&str>) -> Self {
         Self { cause: redact::without(&self.cause, secret), ..self }
     }
 
-    pub fn refused(doing: &str, cause: impl ToString) -> Self {
-        Self { kind: ErrorKind::Refused, ..Self::unavailable(doing, cause) }
+    pub fn refused(operation: &str, cause: impl ToString) -> Self {
+        Self { kind: ErrorKind::Refused, ..Self::unavailable(operation, cause) }
     }
 
-    pub fn new(doing: &str, error: &kube::Error) -> Self {
+    pub fn new(operation: &str, error: &kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::from_status(doing, status),
+            kube::Error::Api(status) => Self::from_status(operation, status),
             kube::Error::Service(cause) if cause.is::<Throttled>() => {
-                Self { is_overloaded: true, ..Self::unavailable(doing, cause) }
+                Self { is_overloaded: true, ..Self::unavailable(operation, cause) }
             }
-            other => Self::unavailable(doing, root_cause(other)),
+            other => Self::unavailable(operation, root_cause(other)),
         }
     }
 
-    pub fn from_status(doing: &str, status: &kube::core::Status) -> Self {
+    pub fn from_status(operation: &str, status: &kube::core::Status) -> Self {
         let causes = || status.details.iter().flat_map(|details| &details.causes);
         // A webhook or a policy may refuse with any code.
         let is_denied =
@@ -81,15 +81,16 @@ impl ApiError {
         let cause = match kind {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
             ErrorKind::DisruptionBudget => {
-                let said = [&status.message].into_iter().chain(causes().map(|cause| &cause.message));
-                format!("{} ({})", cut(said.map(|it| it.trim()).collect::<Vec<_>>().join(" ").trim()), status.code)
+                let messages = [&status.message].into_iter().chain(causes().map(|cause| &cause.message));
+                format!("{} ({})", truncate(messages.map(|message| message.trim()).collect::<Vec<_>>().join(" ").trim()), status.code)
             }
-            _ => format!("{} ({})", cut(status.message.trim()), status.code),
+            _ => format!("{} ({})", truncate(status.message.trim()), status.code),
         };
         let is_bare_404 = status.code == 404 && kind != ErrorKind::NotFound;
-        Self { kind, is_bare_404, is_overloaded: status.code == 429, doing: doing.to_owned(), cause }
+        Self { kind, is_bare_404, is_overloaded: status.code == 429, doing: operation.to_owned(), cause }
     }
 
+    /// The error as a reason for an upgrade to wait.
     pub fn wait(&self) -> Wait {
         let reason = match self.kind {
             ErrorKind::Unavailable | ErrorKind::Unauthorized => Reason::Unreachable,
@@ -105,20 +106,12 @@ impl ApiError {
 }
 
 /// More is kept than is shown, so that no secret is cut in two before it is hidden.
-fn cut(text: &str) -> &str {
+fn truncate(text: &str) -> &str {
     &text[..text.floor_char_boundary(64 << 10)]
 }
 
-/// Whether it is an API server's `Status` such as `pods "cart-0" not found`.
+/// Whether this is an API server's `Status` such as `pods "cart-0" not found`.
 fn names_an_object(status: &kube::core::Status) -> bool {
     let has_name = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
     status.reason == "NotFound" && (has_name || status.message.ends_with("\" not found"))
-}
-
-/// The outer layers say only "client error (Connect)".
-pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    let is_cut_off =
-        cause.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::UnexpectedEof);
-    if is_cut_off { "the server closed the connection".into() } else { cause.to_string() }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes Events on the target, for whoever looks at it with kubectl.
+//! Kubernetes Events on the target, for people who look at the target with kubectl.
 
 use std::time::Duration;
 
@@ -15,9 +15,10 @@ use kube::{
 use super::{MANAGER, client::Client, error::ErrorKind};
 use crate::domain::types::{names::AttemptId, wait::one_line};
 
-/// An Event is a courtesy, and must not hold an upgrade up for long.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// An Event is optional, and must not delay an upgrade for long.
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The reason of an Event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Milestone {
     UpgradeStarted,
@@ -28,6 +29,7 @@ pub enum Milestone {
     RollbackFailed,
 }
 
+/// Creates an Event. A failure is only logged.
 pub async fn publish(
     client: &Client,
     regarding: ObjectReference,
@@ -53,13 +55,13 @@ pub async fn publish(
         reporting_instance: Some(attempt.to_string()),
         ..Event::default()
     };
-    match tokio::time::timeout(PATIENCE, client.call("create", "an Event", api.create(&PostParams::default(), &event)))
+    match tokio::time::timeout(PUBLISH_TIMEOUT, client.call("create", "an Event", api.create(&PostParams::default(), &event)))
         .await
     {
         Ok(Err(error)) if error.kind != ErrorKind::Conflict => {
-            tracing::warn!(%error, %milestone, "no Event was recorded")
+            tracing::warn!(%error, %milestone, "cannot create a Kubernetes Event")
         }
-        Err(_) => tracing::warn!(%milestone, "recording an Event took too long"),
+        Err(_) => tracing::warn!(%milestone, "creating a Kubernetes Event timed out"),
         Ok(_) => {}
     }
 }

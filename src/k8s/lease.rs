@@ -1,4 +1,6 @@
-//! The Lease that keeps a second driver off a target. Every change to it is a compare-and-swap.
+//! The Lease that keeps a second fleetup from upgrading the same target. Every change to the Lease is a compare-and-swap.
+//!
+//! `actors/upgrader/lease.rs` renews it during an attempt, and stops all writes after a failed renewal.
 
 use std::time::Duration;
 
@@ -27,17 +29,19 @@ const DURATION_SECONDS: i32 = 30;
 
 pub const RENEW_EVERY: Duration = Duration::from_secs(10);
 
-/// No write is sent later than this after a renewal was, so each has ended, by its deadline, before the Lease has.
+/// No write is sent later than this after the last renewal, so each write reaches its deadline before the Lease expires.
 pub const WRITE_WITHIN: Duration = Duration::from_secs(15);
 
 /// One target's Lease, as this process has seen it.
 pub struct TargetLease {
     namespace: String,
     name: String,
-    /// Another holder's resourceVersion, and since when it has stayed the same. Their clock is not trusted.
+    /// The resourceVersion of a Lease that another process holds, and since when it has been unchanged.
+    /// The other holder's clock is not trusted.
     foreign: Option<(Option<String>, Instant)>,
+    /// The Lease as this process last wrote it, and when that request was sent.
     ours: Option<(Box<Lease>, Instant)>,
-    /// Preflight has just found none. A create fails if that is out of date.
+    /// Preflight has just found no Lease. If one has appeared since, creating it fails.
     is_vacant: bool,
 }
 
@@ -69,24 +73,25 @@ impl TargetLease {
         super::read::if_served(client.call("get", &object, api.get(&self.name)).await)
     }
 
-    fn obstacle(&mut self, lease: Option<&Lease>, us: &str) -> Option<Wait> {
+    fn obstacle(&mut self, lease: Option<&Lease>, identity: &str) -> Option<Wait> {
         let before = self.foreign.take();
         let (lease, spec) = lease.and_then(|lease| Some((lease, lease.spec.as_ref()?)))?;
-        let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != us)?;
+        let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != identity)?;
         let since =
             before.filter(|(version, _)| *version == lease.resource_version()).map_or_else(Instant::now, |(_, at)| at);
         self.foreign = Some((lease.resource_version(), since));
         let duration = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
-        (since.elapsed().as_secs() < u64::from(duration)).then(|| {
+        if since.elapsed().as_secs() >= u64::from(duration) {
+            return None;
+        }
             let message = format!(
                 "Lease {}/{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
                 self.namespace, self.name
             );
-            Wait::new(Reason::Locked, message)
-        })
+Some(Wait::new(Reason::Locked, message))
     }
 
-    /// Reads only. It says who is in the way, and which store has left the Lease, whether or not that has run out.
+    /// Reads the Lease. Returns the wait for another holder, and the store that left the Lease, even if it has expired.
     pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<Trace>), ApiError> {
         let lease = self.read(client).await?;
         self.is_vacant = lease.is_none();
@@ -99,7 +104,7 @@ impl TargetLease {
         ))
     }
 
-    /// In place of [`Self::inspect`], once, if that has just found no Lease.
+    /// Saves a read: returns true, once, if [`Self::inspect`] has just found no Lease.
     pub fn assume_vacant(&mut self, client: &Client) -> bool {
         let (_, object) = self.api(client);
         self.is_vacant = client.kept::<Option<Instant>>(&object).flatten().is_some_and(|at| at.elapsed() < RENEW_EVERY);
@@ -107,13 +112,13 @@ impl TargetLease {
         self.is_vacant
     }
 
-    /// When the request was sent that last took or renewed it, if it is ours.
+    /// When the request was sent that last acquired or renewed the Lease, if this process holds it.
     pub fn renewed_at(&self) -> Option<Instant> {
         self.ours.as_ref().map(|(_, sent_at)| *sent_at)
     }
 
-    /// Takes the Lease, or renews it when that is due. Nothing may be written unless this succeeds.
-    pub async fn hold(&mut self, client: &Client, us: &str) -> Result<(), Wait> {
+    /// Acquires the Lease, or renews it when renewal is due. Nothing may be written unless this succeeds.
+    pub async fn hold(&mut self, client: &Client, identity: &str) -> Result<(), Wait> {
         if self.renewed_at().is_some_and(|at| at.elapsed() < RENEW_EVERY) {
             return Ok(());
         }
@@ -122,22 +127,24 @@ impl TargetLease {
             None if std::mem::take(&mut self.is_vacant) => None,
             None => self.read(client).await.map_err(|error| error.wait())?,
         };
-        if let Some(wait) = self.obstacle(known.as_ref(), us) {
+        if let Some(wait) = self.obstacle(known.as_ref(), identity) {
             return Err(wait);
         }
         let now = Some(MicroTime(Timestamp::now()));
-        let kept = known
+        let own_spec = known
             .as_ref()
             .and_then(|lease| lease.spec.as_ref())
-            .filter(|spec| spec.holder_identity.as_deref() == Some(us));
+            .filter(|spec| spec.holder_identity.as_deref() == Some(identity));
         let spec = Some(LeaseSpec {
-            holder_identity: Some(us.to_owned()),
+            holder_identity: Some(identity.to_owned()),
             lease_duration_seconds: Some(DURATION_SECONDS),
-            acquire_time: kept.map_or(now.clone(), |spec| spec.acquire_time.clone()),
+            acquire_time: own_spec.map_or(now.clone(), |spec| spec.acquire_time.clone()),
             renew_time: now,
             ..LeaseSpec::default()
         });
-        let ((api, object), params, sent_at) = (self.api(client), PostParams::default(), Instant::now());
+        let (api, object) = self.api(client);
+        let params = PostParams::default();
+        let sent_at = Instant::now();
         let written = match known {
             Some(lease) => {
                 client.call("update", &object, api.replace(&self.name, &params, &Lease { spec, ..lease })).await
@@ -155,7 +162,7 @@ impl TargetLease {
         Ok(())
     }
 
-    /// Deletes the Lease if it is ours. One that is left behind runs out by itself.
+    /// Deletes the Lease if it is ours. A Lease that is left behind expires by itself.
     pub async fn release(&mut self, client: &Client) {
         let Some((lease, _)) = self.ours.take() else { return };
         let (api, object) = self.api(client);

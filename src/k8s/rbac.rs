@@ -1,4 +1,4 @@
-//! Asks a cluster whether we may do what an upgrade will need.
+//! Asks a cluster whether fleetup has the permissions that an upgrade needs.
 
 use std::{
     collections::BTreeMap,
@@ -18,9 +18,10 @@ use crate::domain::types::{
     wait::{Reason, Wait},
 };
 
-/// How long a review that found nothing missing is trusted. The probe before a start often follows another at once.
-const GRANT_HOLDS: Duration = Duration::from_secs(10);
+/// How long a review that found nothing missing is trusted. The probe before a start often directly follows another probe.
+const GRANT_CACHE_TTL: Duration = Duration::from_secs(10);
 
+/// One verb on one resource.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
     /// Empty for the whole cluster.
@@ -31,7 +32,7 @@ pub struct Permission {
     pub verb: &'static str,
     /// Set where a grant for this one object is enough.
     pub name: Option<String>,
-    /// Preflight does not ask for it: an upgrade can do without, or it is not this server that checks it.
+    /// Preflight does not check this permission: an upgrade can do without it, or another server enforces it.
     pub is_optional: bool,
 }
 
@@ -50,7 +51,7 @@ impl Permission {
             .collect()
     }
 
-    /// A grant for this one object is enough.
+    /// Narrows permissions to one object.
     pub fn on(name: &str, each: Vec<Self>) -> impl Iterator<Item = Self> {
         each.into_iter().map(move |needed| Self { name: Some(name.to_owned()), ..needed })
     }
@@ -59,7 +60,7 @@ impl Permission {
         each.into_iter().map(|needed| Self { is_optional: true, ..needed }).collect()
     }
 
-    /// For the UID by which a cluster is known. Without it, the cluster is known by its server and its CA.
+    /// The permission to read the UID that identifies a cluster. Without it, a cluster is identified by its server and its CA.
     pub fn identity() -> Vec<Self> {
         Self::optional(Self::on(SYSTEM_NAMESPACE, Self::each(&["get"], "", "namespaces", "")))
     }
@@ -71,8 +72,8 @@ impl Permission {
         is_alike && covers && (&self.namespace, &self.name) != (&other.namespace, &other.name)
     }
 
-    /// Rules are listed for a namespace, together with those for the whole cluster.
-    fn listed_in(&self) -> &str {
+    /// The namespace whose rules review shows this permission. Every namespace's review has the cluster-wide rules.
+    fn review_namespace(&self) -> &str {
         if self.namespace.is_empty() { SYSTEM_NAMESPACE } else { &self.namespace }
     }
 
@@ -110,17 +111,17 @@ impl Permission {
 /// Names every permission that is missing.
 pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wait>, ApiError> {
     let mut sorted: Vec<_> = needed.iter().filter(|needed| !needed.is_optional).collect();
-    sorted.sort_by_key(|needed| (needed.listed_in(), *needed));
+    sorted.sort_by_key(|needed| (needed.review_namespace(), *needed));
     sorted.dedup();
     let asked = short_hash(&format!("{sorted:?}"));
     let last_grant = client.kept::<(String, Instant)>("permissions");
-    if last_grant.is_some_and(|(granted, at)| granted == asked && at.elapsed() < GRANT_HOLDS) {
+    if last_grant.is_some_and(|(granted, at)| granted == asked && at.elapsed() < GRANT_CACHE_TTL) {
         return Ok(None);
     }
     let mut denied = BTreeMap::<_, Vec<_>>::new();
-    for group in sorted.chunk_by(|a, b| a.listed_in() == b.listed_in()) {
-        // One request shows most grants. Webhook authorizers list none, so the rest are asked for one by one.
-        let rules = rules(client, group[0].listed_in()).await?;
+    for group in sorted.chunk_by(|a, b| a.review_namespace() == b.review_namespace()) {
+        // One request shows most grants. Webhook authorizers list none, so the rest are checked one by one.
+        let rules = rules(client, group[0].review_namespace()).await?;
         let unsure: Vec<_> =
             group.iter().filter(|needed| !rules.iter().any(|rule| needed.is_granted_by(rule))).collect();
         let answers = try_join_all(unsure.iter().map(|needed| needed.is_allowed(client))).await?;
@@ -130,6 +131,7 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
     }
     if denied.is_empty() {
         client.keep("permissions", (asked, Instant::now()));
+        return Ok(None);
     }
     let phrases: Vec<_> = denied
         .into_iter()
@@ -138,12 +140,8 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
             format!("{} {resource}{dot}{group}{}", verbs.join(", "), within(namespace))
         })
         .collect();
-    Ok((!phrases.is_empty()).then(|| {
-        Wait::new(
-            Reason::Forbidden,
-            format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor ")),
-        )
-    }))
+    let message = format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor "));
+    Ok(Some(Wait::new(Reason::Forbidden, message)))
 }
 
 async fn rules(client: &Client, namespace: &str) -> Result<Vec<ResourceRule>, ApiError> {

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 
 use super::encoder::{Exposition, Family, unix_seconds};
 
+/// The values of the label `actor`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum ActorKind {
@@ -26,7 +27,7 @@ pub enum ActorKind {
 const VERBS: [&str; 8] = ["get", "list", "create", "update", "patch", "delete", "evict", "dry_run_evict"];
 const OUTCOMES: [&str; 3] = ["ok", "refused", "unavailable"];
 
-/// Every actor and connection has a copy.
+/// A handle to the daemon's own metrics. Every actor and connection has a copy.
 #[derive(Clone)]
 pub struct DaemonMetrics(Arc<Collectors>);
 
@@ -59,40 +60,43 @@ impl DaemonMetrics {
             .const_label("version", env!("CARGO_PKG_VERSION"));
         add(&registry, IntGauge::with_opts(build))?.set(1);
         let restarts = Opts::new("fleetup_actor_restarts_total", "Actors rebuilt after a panic or a refused commit.");
-        let requests = Opts::new("fleetup_api_requests_total", "Requests to clusters, watches aside.");
+        let requests = Opts::new("fleetup_api_requests_total", "Requests to clusters, not counting watches.");
         let latency = HistogramOpts::new("fleetup_api_request_duration_seconds", "Time until a cluster answered.");
         let notifications =
-            Opts::new("fleetup_notifications_total", "Notices delivered or dropped, and tries that failed.");
+            Opts::new("fleetup_notifications_total", "Notifications delivered or dropped, and deliveries that failed.");
         let metrics = Collectors {
             restarts: add(&registry, IntCounterVec::new(restarts, &["actor"]))?,
             requests: add(&registry, IntCounterVec::new(requests, &["verb", "outcome"]))?,
             latency: add(&registry, HistogramVec::new(latency, &["verb"]))?,
             reload_succeeded: add(
                 &registry,
-                IntGauge::new("fleetup_last_reload_successful", "1 if the fleet file was good when last read."),
+                IntGauge::new("fleetup_last_reload_successful", "1 if the fleet file was valid when last read."),
             )?,
             notifications: add(&registry, IntCounterVec::new(notifications, &["receiver", "outcome"]))?,
             pending: add(
                 &registry,
-                IntGauge::new("fleetup_notifications_pending", "Notices that some receiver has yet to get."),
+                IntGauge::new("fleetup_notifications_pending", "Notifications that some receiver has not yet received."),
             )?,
             reloaded_at: add(
                 &registry,
-                Gauge::new("fleetup_last_reload_success_timestamp_seconds", "When a good fleet file was last read."),
+                Gauge::new("fleetup_last_reload_success_timestamp_seconds", "When a valid fleet file was last read."),
             )?,
             actors: add(&registry, IntGauge::new("fleetup_actors", "Actors that are alive."))?,
             tasks: add(
                 &registry,
-                IntGauge::new("fleetup_tasks", "Tasks beside the actors: clients and their connections."),
+                IntGauge::new("fleetup_tasks", "Tasks other than actors: clients and their connections."),
             )?,
             runtime: Handle::try_current().ok(),
             registry,
         };
+        // A counter that first appears at 1 is invisible to `increase()`, so every series starts at 0.
         for actor in ActorKind::iter() {
             metrics.restarts.with_label_values(&[<&str>::from(actor)]);
         }
         for verb in VERBS {
-            OUTCOMES.iter().for_each(|outcome| drop(metrics.requests.with_label_values(&[verb, outcome])));
+            for outcome in OUTCOMES {
+                metrics.requests.with_label_values(&[verb, outcome]);
+            }
         }
         Ok(Self(Arc::new(metrics)))
     }
@@ -119,7 +123,9 @@ impl DaemonMetrics {
 
     pub fn receivers(&self, names: &[String]) {
         for name in names {
-            ["delivered", "failed", "dropped"].into_iter().for_each(|outcome| self.notified(name, outcome, 0));
+            for outcome in ["delivered", "failed", "dropped"] {
+                self.notified(name, outcome, 0);
+            }
         }
     }
 

@@ -19,7 +19,9 @@ fn clusters(state: &State) -> [Family; 2] {
         Family::gauge("health_condition", &["cluster", "component", "condition"], "1 if the condition is true.");
     for cluster in state.clusters.values().filter(|cluster| cluster.listed) {
         let name = cluster.name.as_str();
-        cluster.reachable.into_iter().for_each(|reachable| up.set(&[name], reachable));
+        if let Some(reachable) = cluster.reachable {
+            up.set(&[name], reachable);
+        }
         for (component, conditions) in &cluster.components {
             for condition in conditions {
                 health.set(&[name, component, &condition.kind.to_string()], condition.status == Truth::True);
@@ -50,7 +52,7 @@ fn upgrades(state: &State) -> [Family; 8] {
         let id = [upgrade.id.cluster.as_str(), upgrade.id.rollout.as_str(), upgrade.id.target.as_str()];
         let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
         phase.set(&[&id[..], &[&upgrade.phase().to_string(), &reason]].concat(), 1);
-        // A target that was found on the version has no attempt either, and its incident is no preflight.
+        // A target that was found on the version has no attempt either, but its incident is not a failed preflight.
         let has_not_started = upgrade.attempt().is_none() && upgrade.arrived().is_none();
         invalid.set(&id, has_not_started && upgrade.waits().any(|wait| wait.reason.fails_validation()));
         if let Some(since) = upgrade.incident().map(|incident| incident.since) {
@@ -59,8 +61,8 @@ fn upgrades(state: &State) -> [Family; 8] {
         }
         // A success whose alerts could not be read is not known to be clean.
         if let Some(last) = upgrade.last_result.as_ref().filter(|last| !last.succeeded || last.alerts.is_some()) {
-            let (stream, alerts) =
-                (last.from.stream_to(&last.to).to_string(), last.alerts.as_deref().unwrap_or_default().join(","));
+            let stream = last.from.stream_to(&last.to).to_string();
+            let alerts = last.alerts.as_deref().unwrap_or_default().join(",");
             result.set(
                 &[&id[..], &[last.from.as_str(), last.to.as_str(), &stream, &alerts]].concat(),
                 last.succeeded && alerts.is_empty(),
@@ -100,11 +102,11 @@ fn runs(state: &State) -> [Family; 4] {
         for upgrade in state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()) {
             *counts.entry((&upgrade.wave, upgrade.phase())).or_default() += 1;
         }
-        for (wave, each) in run.waves.iter().flat_map(|wave| Phase::iter().map(move |each| (&wave.name, each))) {
-            upgrades.set(
-                &[run.rollout.as_str(), wave.as_str(), &each.to_string()],
-                counts.get(&(wave, each)).copied().unwrap_or(0),
-            );
+        for wave in &run.waves {
+            for phase in Phase::iter() {
+                let count = counts.get(&(&wave.name, phase)).copied().unwrap_or(0);
+                upgrades.set(&[run.rollout.as_str(), wave.name.as_str(), &phase.to_string()], count);
+            }
         }
     }
     [phase, reason, upgrades, soak]

@@ -12,10 +12,11 @@ use crate::domain::{
     upgrade::attempt::Outcome,
 };
 
+/// The counts and durations of all attempts that have ended.
 #[derive(Clone, Default)]
 pub struct Results {
     times: BTreeMap<ResultKind, Times>,
-    /// For forecasts.
+    /// The typical durations that forecasts use.
     pub durations: Durations,
 }
 
@@ -30,23 +31,26 @@ impl Results {
         match change {
             // A counter that first appears at 1 is invisible to `increase()`.
             Change::Run(run) if run.listed => {
-                let timeouts = Segment::OF_A_CLUSTER.map(|segment| (Some(segment), Outcome::Failed));
-                let steps =
-                    Segment::MEASURED.map(|segment| (Some(segment), Outcome::Succeeded)).into_iter().chain(timeouts);
-                let results = Outcome::iter().map(|result| (None, result));
-                let results = results.chain([(Some(Segment::AfterSuccess), Outcome::Failed)]);
-                for (segment, result) in results.chain(steps.filter(|_| run.nature.whole_cluster)) {
-                    for (stream, driver) in Stream::iter().flat_map(|it| std::iter::repeat(it).zip(run.drivers())) {
-                        let (rollout, driver) = (run.rollout.clone(), driver.to_owned());
-                        self.times.entry(ResultKind { rollout, driver, stream, result, segment }).or_default();
+                let mut kinds: Vec<_> = Outcome::iter().map(|result| (None, result)).collect();
+                kinds.push((Some(Segment::AfterSuccess), Outcome::Failed));
+                if run.nature.whole_cluster {
+                    kinds.extend(Segment::MEASURED.map(|step| (Some(step), Outcome::Succeeded)));
+                    kinds.extend(Segment::OF_A_CLUSTER.map(|step| (Some(step), Outcome::Failed)));
+                }
+                for (segment, result) in kinds {
+                    for stream in Stream::iter() {
+                        for driver in run.drivers() {
+                            let kind = ResultKind { rollout: run.rollout.clone(), driver: driver.to_owned(), stream, result, segment };
+                            self.times.entry(kind).or_default();
+                        }
                     }
                 }
             }
-            Change::Count(tally) => {
-                self.durations.add(tally);
-                let durations = self.times.entry(tally.kind.clone()).or_default();
-                *durations.by_bucket.entry(tally.bucket).or_default() += tally.count;
-                durations.total += tally.total;
+            Change::Count(count) => {
+                self.durations.add(count);
+                let durations = self.times.entry(count.kind.clone()).or_default();
+                *durations.by_bucket.entry(count.bucket).or_default() += count.count;
+                durations.total += count.total;
             }
             _ => {}
         }
@@ -63,13 +67,13 @@ impl Results {
             "How long a step took, by the cluster's record.",
         );
         let mut timeouts = Family::counter("upgrade_step_timeouts_total", &labels, "Steps that missed their deadline.");
-        let mut went_bad = Family::counter(
+        let mut failed_after_success = Family::counter(
             "upgrades_failed_after_success_total",
             &["rollout", "driver", "stream"],
             "Attempts that were counted as succeeded, and have failed since.",
         );
         for (kind, durations) in &self.times {
-            let last = kind.segment.map_or_else(|| kind.result.to_string(), |segment| segment.to_string());
+            let last = kind.segment.map_or_else(|| kind.result.to_string(), |step| step.to_string());
             let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &last];
             let count = durations.count() as f64;
             match (kind.segment, kind.result) {
@@ -77,12 +81,12 @@ impl Results {
                     counts.set(&values, count);
                     times.set_histogram(&values, &durations.values());
                 }
-                (Some(Segment::AfterSuccess), _) => went_bad.set(&values[..3], count),
+                (Some(Segment::AfterSuccess), _) => failed_after_success.set(&values[..3], count),
                 (Some(_), Outcome::Succeeded) => step_times.set_histogram(&values, &durations.values()),
                 (Some(_), _) => timeouts.set(&values, count),
             }
         }
-        exposition.add([counts, times, step_times, timeouts, went_bad]);
+        exposition.add([counts, times, step_times, timeouts, failed_after_success]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Takes notices from the outbox to one receiver, in order and at least once.
+//! Sends notifications from the outbox to one receiver, in order and at least once.
 
 mod slack;
 mod webhook;
@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    clients::{Answer, Web},
+    clients::{Answer, HttpError, Web},
     config::file::notifications::Receiver,
     domain::{events::notification::Notice, schedule::later},
     metrics::daemon::DaemonMetrics,
@@ -21,147 +21,167 @@ use crate::{
 };
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_mins(5));
-/// What a receiver has not taken by then is dropped, so that the outbox does not grow for ever.
+/// A notification that is not delivered by then is dropped, so that the outbox does not grow for ever.
 const GIVE_UP_AFTER: Duration = Duration::from_hours(72);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
-/// The most that one message sums up.
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
+/// The most notifications in one Slack message.
 const MAX_DIGEST: u32 = 20_000;
 const PAGE: u32 = 100;
 
+/// Delivers the outbox to one receiver.
 pub struct Courier {
     pub receiver: Receiver,
     pub journal: Journal,
     pub metrics: DaemonMetrics,
-    /// Marked when the outbox has grown.
+    /// Changes when the outbox has grown.
     pub news: watch::Receiver<()>,
-    /// True once the daemon is about to end, so nothing waits for company.
+    /// True once the daemon is about to end, so that batched notifications are sent now.
     pub hurry: watch::Receiver<bool>,
 }
 
 enum Round {
     Sent,
-    /// Nothing is due, for this long or until there is news.
+    /// Nothing is due, for this long or until the outbox grows.
     Idle(Duration),
-    Failed(Undelivered),
+    Failed(DeliveryError),
 }
 
-/// Why a receiver has not taken a message.
-struct Undelivered {
-    why: String,
-    retry_after: Duration,
-    /// It has answered 410, and so wants no other try.
-    is_gone: bool,
+/// Why a receiver has not accepted a message.
+#[derive(Debug, thiserror::Error)]
+enum DeliveryError {
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("{receiver} answers {status}")]
+    Status { receiver: String, status: StatusCode, retry_after: Option<Duration> },
+    #[error("{0:#}")]
+    ReadSecret(anyhow::Error),
+    #[error("no secret is set")]
+    NoSecret,
+    #[error("the secret starts with whsec_, and the rest is not base64")]
+    SecretNotBase64,
+    #[error(transparent)]
+    SigningKey(#[from] hmac::digest::InvalidLength),
+    #[error(transparent)]
+    Task(#[from] tokio::task::JoinError),
 }
 
-impl From<String> for Undelivered {
-    fn from(why: String) -> Self {
-        Self { why, retry_after: Duration::ZERO, is_gone: false }
+impl DeliveryError {
+    /// A receiver that answers 410 Gone wants no retry.
+    fn is_retryable(&self) -> bool {
+        !matches!(self, Self::Status { status: StatusCode::GONE, .. })
+    }
+
+    /// The delay that the receiver has asked for.
+    fn retry_after(&self) -> Duration {
+        match self {
+            Self::Status { retry_after: Some(delay), .. } => MAX_RETRY_AFTER.min(*delay),
+            _ => Duration::ZERO,
+        }
     }
 }
 
 impl Courier {
-    /// It ends only if the store fails.
+    /// Returns only if the store fails.
     pub async fn run(mut self) -> StoreError {
-        let (mut retries, mut told) = (RETRIES, BTreeSet::new());
+        let mut retries = RETRIES;
+        let mut sent_subjects = BTreeSet::new();
         loop {
             self.news.mark_unchanged();
-            match self.round(&mut told).await {
+            match self.deliver_next(&mut sent_subjects).await {
                 Ok(Round::Sent) => retries.reset(),
                 Ok(Round::Idle(pause)) => tokio::select! {
                     () = sleep(pause) => {}
                     Ok(()) = self.hurry.changed() => {}
-                    // Each round reads all that waits, so a burst must not mean a round for each notice.
+                    // Each delivery reads all undelivered notifications, so a burst must not cause a read for each.
                     Ok(()) = self.news.changed() => sleep(pause.min(Duration::from_millis(200))).await,
                 },
-                Ok(Round::Failed(Undelivered { why, retry_after, .. })) => {
+                Ok(Round::Failed(error)) => {
                     tracing::warn!(
                         receiver = self.receiver.name,
-                        "a notification was not delivered, and will be tried again: {why}"
+                        "a notification was not delivered, and will be tried again: {error}"
                     );
                     self.metrics.notified(&self.receiver.name, "failed", 1);
-                    sleep(retries.next(fastrand::f64()).max(retry_after)).await;
+                    sleep(retries.next(fastrand::f64()).max(error.retry_after())).await;
                 }
                 Err(error) => return error,
             }
         }
     }
 
-    fn wants(&self, notice: &Notice) -> bool {
+    fn is_subscribed_to(&self, notification: &Notice) -> bool {
         let Receiver { rollouts, events, .. } = &self.receiver;
-        rollouts.as_ref().is_none_or(|names| names.iter().any(|name| name == notice.rollout.as_str()))
-            && events.as_ref().is_none_or(|events| events.contains(&Parsed(notice.event)))
+        rollouts.as_ref().is_none_or(|names| names.iter().any(|name| name == notification.rollout.as_str()))
+            && events.as_ref().is_none_or(|events| events.contains(&Parsed(notification.event)))
     }
 
-    async fn advance(&self, seq: i64, outcome: &str, count: usize) -> Result<Round, StoreError> {
+    async fn mark_done(&self, seq: i64, outcome: &str, count: usize) -> Result<Round, StoreError> {
         let name = self.receiver.name.clone();
         self.journal.with(move |store| Box::pin(async move { store.delivered(&name, seq).await })).await?;
         self.metrics.notified(&self.receiver.name, outcome, count);
         Ok(Round::Sent)
     }
 
-    /// `told` is what chat has heard of each rollout's latest run.
-    async fn round(&self, told: &mut BTreeSet<slack::Subject>) -> Result<Round, StoreError> {
-        let (name, limit) = (self.receiver.name.clone(), if self.receiver.slack.is_some() { MAX_DIGEST } else { PAGE });
+    /// Sends the next message. `sent_subjects` has the subjects already sent to Slack for each rollout's latest run.
+    async fn deliver_next(&self, sent_subjects: &mut BTreeSet<slack::Subject>) -> Result<Round, StoreError> {
+        let name = self.receiver.name.clone();
+        let limit = if self.receiver.slack.is_some() { MAX_DIGEST } else { PAGE };
         let waiting =
             self.journal.with(move |store| Box::pin(async move { store.undelivered(&name, limit).await })).await?;
         let Some((last, _)) = waiting.last() else { return Ok(Round::Idle(Duration::from_hours(1))) };
-        let (wanted, now): (Vec<_>, _) =
-            (waiting.iter().filter(|(_, notice)| self.wants(notice)).collect(), Timestamp::now());
-        let expired: Vec<_> = wanted.iter().take_while(|(_, notice)| later(notice.at, GIVE_UP_AFTER) < now).collect();
+        let wanted: Vec<_> = waiting.iter().filter(|(_, notification)| self.is_subscribed_to(notification)).collect();
+        let now = Timestamp::now();
+        let expired: Vec<_> = wanted.iter().take_while(|(_, notification)| later(notification.at, GIVE_UP_AFTER) < now).collect();
         if let Some((seq, _)) = expired.last() {
             tracing::error!(
                 receiver = self.receiver.name,
                 count = expired.len(),
                 "notifications were dropped, after three days"
             );
-            return self.advance(*seq, "dropped", expired.len()).await;
+            return self.mark_done(*seq, "dropped", expired.len()).await;
         }
         let (sent, seq, count) = match (wanted.first(), &self.receiver.webhook, &self.receiver.slack) {
-            (Some((seq, notice)), Some(hook), _) => {
-                (webhook::send(hook, &format!("{}-{seq}", self.journal.id()), notice).await, *seq, 1)
+            (Some((seq, notification)), Some(hook), _) => {
+                (webhook::send(hook, &format!("{}-{seq}", self.journal.id()), notification).await, *seq, 1)
             }
             (Some(_), _, Some(chat)) => {
-                let notices: Vec<_> = wanted.iter().map(|(_, notice)| notice).collect();
+                let notifications: Vec<_> = wanted.iter().map(|(_, notification)| notification).collect();
                 let is_full = u32::try_from(waiting.len()) == Ok(limit);
-                match slack::time_left(chat, &notices, told, now).filter(|_| !is_full && !*self.hurry.borrow()) {
-                    Some(left) => return Ok(Round::Idle(left)),
-                    None => {
-                        let sent = slack::send(chat, &notices).await;
-                        for notice in notices.iter().filter(|it| sent.is_ok() && !it.is_routine()) {
-                            told.retain(|(_, rollout, run, ..)| *rollout != notice.rollout || *run == notice.run);
-                            told.insert(slack::subject(notice));
-                        }
-                        (sent, *last, notices.len())
+                let must_send_now = is_full || *self.hurry.borrow();
+                if !must_send_now && let Some(left) = slack::time_left(chat, &notifications, sent_subjects, now) {
+                    return Ok(Round::Idle(left));
+                }
+                let sent = slack::send(chat, &notifications).await;
+                if sent.is_ok() {
+                    for notification in notifications.iter().filter(|notification| !notification.is_routine()) {
+                        sent_subjects.retain(|(_, rollout, run, ..)| *rollout != notification.rollout || *run == notification.run);
+                        sent_subjects.insert(slack::subject(notification));
                     }
                 }
+                (sent, *last, notifications.len())
             }
             _ => (Ok(()), *last, 0),
         };
         match sent {
-            Ok(()) => self.advance(seq, "delivered", count).await,
-            Err(Undelivered { why, is_gone: true, .. }) => {
-                tracing::error!(receiver = self.receiver.name, count, "notifications were dropped: {why}");
-                self.advance(seq, "dropped", count).await
+            Ok(()) => self.mark_done(seq, "delivered", count).await,
+            Err(error) if !error.is_retryable() => {
+                tracing::error!(receiver = self.receiver.name, count, "notifications were dropped: {error}");
+                self.mark_done(seq, "dropped", count).await
             }
-            Err(undelivered) => Ok(Round::Failed(undelivered)),
+            Err(error) => Ok(Round::Failed(error)),
         }
     }
 }
 
-/// It is read for each message, so that it can be replaced.
-async fn read_secret(file: Option<String>, variable: Option<String>) -> Result<String, String> {
-    let read = tokio::task::spawn_blocking(move || secret::from_either(file.as_deref(), variable.as_deref())).await;
-    read.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?.ok_or("no secret is set".into())
+/// A secret is read for each message, so that it can be rotated.
+async fn read_secret(file: Option<String>, variable: Option<String>) -> Result<String, DeliveryError> {
+    let read = tokio::task::spawn_blocking(move || secret::from_either(file.as_deref(), variable.as_deref())).await?;
+    read.map_err(DeliveryError::ReadSecret)?.ok_or(DeliveryError::NoSecret)
 }
 
-async fn post(web: &Web<'_>, body: &Value) -> Result<(), Undelivered> {
-    let Answer { status, retry_after, .. } = web.send(Method::POST, &[], |request| request.json(body)).await?;
+async fn post(endpoint: &Web<'_>, body: &Value) -> Result<(), DeliveryError> {
+    let Answer { status, retry_after, .. } = endpoint.send(Method::POST, &[], |request| request.json(body)).await?;
     if status.is_success() {
         return Ok(());
     }
-    Err(Undelivered {
-        why: format!("{} answers {status}", web.shown()),
-        retry_after: retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER),
-        is_gone: status == StatusCode::GONE,
-    })
+    Err(DeliveryError::Status { receiver: endpoint.shown().to_owned(), status, retry_after })
 }

@@ -1,4 +1,4 @@
-//! Many notices as one message.
+//! Sends many notifications to Slack as one message.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{Undelivered, post, read_secret};
+use super::{DeliveryError, post, read_secret};
 use crate::{
     clients::Web,
     config::file::notifications::Slack,
@@ -28,34 +28,34 @@ const MAX_LINES: usize = 20;
 /// What one line of a message is about.
 pub type Subject = (Topic, RolloutName, RunNumber, String, String, Option<WaveName>);
 
-pub fn subject(notice: &Notice) -> Subject {
-    let wave = notice.wave.clone().filter(|_| notice.event == Topic::ApprovalNeeded);
-    let phase = if notice.is_routine() { String::new() } else { notice.phase.clone() };
-    (notice.event, notice.rollout.clone(), notice.run, notice.to.to_string(), phase, wave)
+pub fn subject(notification: &Notice) -> Subject {
+    let wave = if notification.event == Topic::ApprovalNeeded { notification.wave.clone() } else { None };
+    let phase = if notification.is_routine() { String::new() } else { notification.phase.clone() };
+    (notification.event, notification.rollout.clone(), notification.run, notification.to.to_string(), phase, wave)
 }
 
-/// How long a notice waits for more news.
-fn delay(slack: &Slack, notice: &Notice, told: &BTreeSet<Subject>) -> Duration {
-    let group_for = slack.group_for.map_or(GROUP_FOR, |Parsed(own)| own);
-    let is_repeat = notice.cluster.is_some() && told.contains(&subject(notice));
-    if notice.event == Topic::Degraded {
+/// How long a notification waits to be batched with later ones.
+fn delay(slack: &Slack, notification: &Notice, sent_subjects: &BTreeSet<Subject>) -> Duration {
+    let group_for = slack.group_for.map_or(GROUP_FOR, |Parsed(duration)| duration);
+    let is_repeat = notification.cluster.is_some() && sent_subjects.contains(&subject(notification));
+    if notification.event == Topic::Degraded {
         // A target may be down now. Repeats are still grouped, or a whole fleet would be a message for each cluster.
         if is_repeat { group_for } else { Duration::ZERO }
-    } else if notice.is_routine() || is_repeat {
-        slack.digest_every.map_or(DIGEST_EVERY, |Parsed(own)| own)
+    } else if notification.is_routine() || is_repeat {
+        slack.digest_every.map_or(DIGEST_EVERY, |Parsed(duration)| duration)
     } else {
         group_for
     }
 }
 
-/// How much longer these should wait for more, if at all.
-pub fn time_left(slack: &Slack, notices: &[&Notice], told: &BTreeSet<Subject>, now: Timestamp) -> Option<Duration> {
-    let due = |notice: &&Notice| later(notice.at, delay(slack, notice, told));
-    notices.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
+/// How much longer this batch should wait, or `None` if it is due.
+pub fn time_left(slack: &Slack, notifications: &[&Notice], sent_subjects: &BTreeSet<Subject>, now: Timestamp) -> Option<Duration> {
+    let due = |notification: &&Notice| later(notification.at, delay(slack, notification, sent_subjects));
+    notifications.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
 }
 
 fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &Notice) -> String {
-    let what = match event {
+    let summary = match event {
         Topic::Halted if phase == "Paused" => "has PAUSED itself",
         Topic::Halted => "has HALTED",
         Topic::Failed if phase == "RollbackFailed" => "FAILED, and so did its ROLLBACK,",
@@ -70,37 +70,36 @@ fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &N
         Topic::Succeeded => "succeeded",
         Topic::Started => "started",
     };
-    let clusters: Vec<_> = group.iter().filter_map(|notice| notice.cluster.as_ref()).collect();
+    let clusters: Vec<_> = group.iter().filter_map(|notification| notification.cluster.as_ref()).collect();
     let place = if clusters.is_empty() { String::new() } else { format!(" on {}", some_of(&clusters)) };
-    let first =
-        clusters.first().filter(|_| clusters.len() > 1).map(|cluster| format!("{cluster}: ")).unwrap_or_default();
+    let first = if clusters.len() > 1 { format!("{}: ", clusters[0]) } else { String::new() };
     format!(
-        "{rollout} {to} {what}{place}{}",
+        "{rollout} {to} {summary}{place}{}",
         message.as_ref().map(|message| format!(". {first}{message}")).unwrap_or_default()
     )
 }
 
-/// A line for each kind of news, the gravest first.
-fn digest(notices: &[&Notice]) -> String {
+/// One line for each subject, the most severe first.
+fn digest(notifications: &[&Notice]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    let news: Vec<_> = notices.iter().enumerate().filter(|(_, notice)| notice.event != Topic::Succeeded).collect();
-    for (index, notice) in notices.iter().enumerate() {
-        let mut later = news.iter().rev().take_while(|(place, _)| *place > index);
-        let is_good = matches!(notice.event, Topic::Succeeded | Topic::Completed);
-        if !(is_good && later.any(|(_, later)| notice.is_overtaken_by(later))) {
-            groups.entry(subject(notice)).or_default().push(*notice);
+    let non_successes: Vec<_> = notifications.iter().enumerate().filter(|(_, notification)| notification.event != Topic::Succeeded).collect();
+    for (index, notification) in notifications.iter().enumerate() {
+        let mut later = non_successes.iter().rev().take_while(|(position, _)| *position > index);
+        let is_good = matches!(notification.event, Topic::Succeeded | Topic::Completed);
+        if !(is_good && later.any(|(_, later)| notification.is_overtaken_by(later))) {
+            groups.entry(subject(notification)).or_default().push(*notification);
         }
     }
     let lines = groups.values().filter_map(|group| Some(line(group, group.first()?))).take(MAX_LINES);
     let rest = (groups.len() > MAX_LINES)
         .then(|| format!("There is more: see `fleetup history` ({} lines).", groups.len() - MAX_LINES));
-    // These three are all that Slack takes for links and mentions.
+    // Escaping these three characters keeps a cluster's text from becoming a link or a mention.
     lines.chain(rest).collect::<Vec<_>>().join("\n").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-pub(super) async fn send(slack: &Slack, notices: &[&Notice]) -> Result<(), Undelivered> {
+pub(super) async fn send(slack: &Slack, notifications: &[&Notice]) -> Result<(), DeliveryError> {
     let url = read_secret(slack.url_file.clone(), slack.url_env.clone()).await?;
-    let body = json!({"text": digest(notices), "mrkdwn": false, "unfurl_links": false});
+    let body = json!({"text": digest(notifications), "mrkdwn": false, "unfurl_links": false});
     post(&Web { alias: Some("Slack"), ..Web::to(&url) }, &body).await
 }
 
@@ -122,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn good_news_that_has_been_overtaken_is_left_out() {
+    fn a_success_that_a_later_failure_overtook_is_left_out() {
         let success = of_upgrade(&upgrading("a"), &finished("a", Report::Reached), at(5)).next().unwrap();
         let end = Notice { event: Topic::Completed, cluster: None, phase: "Completed".into(), ..success.clone() };
         assert_eq!(digest(&[&success, &end, &failure("a")]), "shop 1.1 FAILED on a. it crashes");
@@ -133,9 +132,9 @@ mod tests {
     fn the_first_failure_is_urgent_and_more_of_the_same_are_not() {
         let slack = Slack { url_file: None, url_env: None, group_for: None, digest_every: None };
         let left =
-            |notice: &Notice, told: &[Subject]| time_left(&slack, &[notice], &told.iter().cloned().collect(), at(10));
-        let (told, worse) = ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
-        let lefts = [left(&failure("a"), &[]), left(&failure("b"), &told), left(&worse, &told)];
+            |notification: &Notice, sent_subjects: &[Subject]| time_left(&slack, &[notification], &sent_subjects.iter().cloned().collect(), at(10));
+        let (sent_subjects, worse) = ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
+        let lefts = [left(&failure("a"), &[]), left(&failure("b"), &sent_subjects), left(&worse, &sent_subjects)];
         assert_eq!(lefts, [GROUP_FOR, DIGEST_EVERY, GROUP_FOR].map(Some));
     }
 
@@ -149,14 +148,14 @@ mod tests {
 
     #[test]
     fn five_hundred_clusters_are_one_line_and_their_text_stays_text() {
-        let verdict = |index| {
+        let report = |index| {
             if index == 7 { Report::Fault(Wait::new(Reason::PodFaulty, "<!channel>")) } else { Report::Reached }
         };
-        let mut notices = Vec::new();
+        let mut notifications = Vec::new();
         for (index, name) in (0..500).map(|index| (index, format!("c{index}"))) {
-            notices.extend(of_upgrade(&upgrading(&name), &finished(&name, verdict(index)), at(10)));
+            notifications.extend(of_upgrade(&upgrading(&name), &finished(&name, report(index)), at(10)));
         }
         let expected = "shop 1.1 FAILED on c7. &lt;!channel&gt;\nshop 1.1 succeeded on c0, c1, c2, c3, c4 and 494 more";
-        assert_eq!(digest(&notices.iter().collect::<Vec<_>>()), expected);
+        assert_eq!(digest(&notifications.iter().collect::<Vec<_>>()), expected);
     }
 }

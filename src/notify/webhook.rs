@@ -1,4 +1,4 @@
-//! One notice as JSON, signed as the Standard Webhooks specification has it.
+//! Sends one notification as JSON, signed by the Standard Webhooks specification.
 
 use base64::{
     Engine,
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use sha2::Sha256;
 
-use super::{Undelivered, post, read_secret};
+use super::{DeliveryError, post, read_secret};
 use crate::{
     clients::{Web, headers::HeaderValue},
     config::file::notifications::Webhook,
@@ -17,26 +17,27 @@ use crate::{
 };
 
 /// The header may list several signatures, of which a receiver has to accept one.
-fn signature(secret: &str, id: &str, time: i64, body: &str) -> Result<String, String> {
+fn signature(secret: &str, id: &str, time: i64, body: &str) -> Result<String, DeliveryError> {
     let keys = match secret.strip_prefix("whsec_") {
         Some(encoded) => {
-            vec![STANDARD.decode(encoded).map_err(|_| "the secret starts with whsec_, and the rest is not base64")?]
+            vec![STANDARD.decode(encoded).map_err(|_| DeliveryError::SecretNotBase64)?]
         }
         // The standard's libraries decode a secret with no prefix too, while other receivers take it as it is.
         None => [Vec::from(secret)].into_iter().chain(STANDARD_NO_PAD.decode(secret.trim_end_matches('='))).collect(),
     };
     let mut signatures = Vec::new();
     for key in keys {
-        let mac = Hmac::<Sha256>::new_from_slice(&key).map_err(|error| error.to_string())?;
+        let mac = Hmac::<Sha256>::new_from_slice(&key)?;
         let signed = mac.chain_update(format!("{id}.{time}.{body}")).finalize().into_bytes();
         signatures.push(format!("v1,{}", STANDARD.encode(signed)));
     }
     Ok(signatures.join(" "))
 }
 
-pub(super) async fn send(hook: &Webhook, id: &str, notice: &Notice) -> Result<(), Undelivered> {
+pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notice) -> Result<(), DeliveryError> {
     let secret = read_secret(hook.secret_file.clone(), hook.secret_env.clone()).await?;
-    let (mut body, time) = (json!(notice), Timestamp::now().as_second());
+    let time = Timestamp::now().as_second();
+    let mut body = json!(notification);
     body["id"] = id.into();
     let headers = [
         ("webhook-id", id.to_owned()),
@@ -60,6 +61,6 @@ mod tests {
     fn a_secret_with_no_prefix_verifies_with_the_standards_libraries_too() {
         let (secret, id) = ("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
         let signatures = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#).unwrap();
-        assert!(signatures.split(' ').any(|it| it == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="));
+        assert!(signatures.split(' ').any(|signature| signature == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="));
     }
 }

@@ -1,8 +1,8 @@
-//! Telling whether a file has changed, without reading it.
+//! Tells whether a file has changed, without reading it.
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
-/// Links are followed, so a ConfigMap's swap shows, as does an editor's rename.
+/// A file's inode, size and change time. Links are followed, so a ConfigMap update shows, as does an editor's rename.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stamp(Option<(u64, u64, i64, i64)>);
 

@@ -1,4 +1,4 @@
-//! Lets only so much work run at once, without letting work that hangs keep the rest out.
+//! Limits how many tasks run at once, without letting tasks that hang block the others.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -8,55 +8,58 @@ use tokio::{
     time::Instant,
 };
 
-/// However busy the thread is, each lane lets one in about this often.
-const LONGEST_WAIT: Duration = Duration::from_millis(25);
+/// However busy the thread is, each priority starts a task about this often.
+const MAX_IDLE_WAIT: Duration = Duration::from_millis(25);
 
-/// Each has places of its own.
+/// Each priority has its own permits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
-    /// Something waits for it.
+    /// A person or an upgrade waits for the task.
     Urgent,
     Usual,
-    /// It failed last time, and may well hang. It keeps its place for as long as it takes.
+    /// The task failed last time, and may hang. It keeps its permit until it ends.
     Suspect,
 }
 
+/// Limits how many tasks of each priority run at once.
 pub struct Turnstile {
-    /// The places, and the door through which they are taken one by one.
-    lanes: [(Arc<Semaphore>, Arc<Mutex<()>>); 3],
-    patience: Duration,
+    /// For each priority, the permits and a lock that makes tasks start one at a time.
+    priorities: [(Arc<Semaphore>, Arc<Mutex<()>>); 3],
+    release_after: Duration,
 }
 
+/// The right to run one task.
 pub struct Ticket {
-    place: Option<OwnedSemaphorePermit>,
-    patience: Duration,
+    permit: Option<OwnedSemaphorePermit>,
+    release_after: Duration,
 }
 
 impl Turnstile {
-    /// Work that takes longer than `patience` goes on, and gives its place to the next.
-    pub fn new(places: usize, patience: Duration) -> Self {
-        Self { lanes: std::array::from_fn(|_| (Arc::new(Semaphore::new(places)), Arc::default())), patience }
+    /// A task that takes longer than `release_after` continues, and gives its permit to the next task.
+    pub fn new(permits: usize, release_after: Duration) -> Self {
+        Self { priorities: std::array::from_fn(|_| (Arc::new(Semaphore::new(permits)), Arc::default())), release_after }
     }
 
-    pub fn enter(&self, lane: Lane) -> impl Future<Output = Ticket> + use<> {
-        let ((places, door), patience) = (self.lanes[lane as usize].clone(), self.patience);
-        let patience = if lane == Lane::Suspect { Duration::MAX } else { patience };
+    pub fn enter(&self, priority: Lane) -> impl Future<Output = Ticket> + use<> {
+        let (permits, start_lock) = self.priorities[priority as usize].clone();
+        let release_after = if priority == Lane::Suspect { Duration::MAX } else { self.release_after };
         async move {
-            let (place, _door) = (places.acquire_owned().await.ok(), door.lock().await);
-            lull(Duration::from_millis(if lane == Lane::Urgent { 10 } else { 2 })).await;
-            Ticket { place, patience }
+            let permit = permits.acquire_owned().await.ok();
+            let _starting = start_lock.lock().await;
+            wait_until_idle(Duration::from_millis(if priority == Lane::Urgent { 10 } else { 2 })).await;
+            Ticket { permit, release_after }
         }
     }
 }
 
-/// Waits until all else that is ready on this thread takes less than `short`. Work that has begun thus comes first.
-/// Otherwise a crowd of looks would slow each upgrade until its reads were too old to act on, and had to be repeated.
-async fn lull(short: Duration) {
+/// Waits until the other ready tasks on this thread take less than `short` in all, so that running tasks come first.
+/// Otherwise a burst of probes would slow each upgrade until its reads were too old to act on, and had to be repeated.
+async fn wait_until_idle(short: Duration) {
     let began = Instant::now();
     loop {
         let round = Instant::now();
         yield_now().await;
-        if round.elapsed() < short || began.elapsed() > LONGEST_WAIT {
+        if round.elapsed() < short || began.elapsed() > MAX_IDLE_WAIT {
             return;
         }
     }
@@ -65,10 +68,10 @@ async fn lull(short: Duration) {
 impl Ticket {
     pub async fn carry<T>(self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
-        if let Ok(done) = tokio::time::timeout(self.patience, &mut work).await {
+        if let Ok(done) = tokio::time::timeout(self.release_after, &mut work).await {
             return done;
         }
-        drop(self.place);
+        drop(self.permit);
         work.await
     }
 }
@@ -80,15 +83,16 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn work_that_hangs_holds_only_its_own_kind_up_for_long() {
-        let (turnstile, began) = (Turnstile::new(1, Duration::from_secs(2)), Instant::now());
-        let pass = async |lane, seconds| {
-            turnstile.enter(lane).await.carry(sleep(Duration::from_secs(seconds))).await;
+    async fn a_task_that_hangs_blocks_others_only_if_all_have_failed_before() {
+        let limiter = Turnstile::new(1, Duration::from_secs(2));
+        let began = Instant::now();
+        let pass = async |priority, seconds| {
+            limiter.enter(priority).await.carry(sleep(Duration::from_secs(seconds))).await;
             began.elapsed().as_secs()
         };
         let jobs = [(Lane::Usual, 30), (Lane::Usual, 1), (Lane::Suspect, 30), (Lane::Suspect, 1), (Lane::Urgent, 1)];
         assert_eq!(
-            futures::future::join_all(jobs.map(|(lane, seconds)| pass(lane, seconds))).await,
+            futures::future::join_all(jobs.map(|(priority, seconds)| pass(priority, seconds))).await,
             [30, 3, 30, 31, 1]
         );
     }

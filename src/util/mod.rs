@@ -3,6 +3,7 @@
 pub mod backoff;
 pub mod fail_point;
 pub mod file_stamp;
+pub mod http;
 pub mod limiter;
 pub mod redact;
 pub mod response_limit;

@@ -1,4 +1,4 @@
-//! Keeps credentials out of text that others have written, and that we quote.
+//! Keeps credentials out of the text that fleetup quotes from servers and programs.
 
 use std::{borrow::Cow, sync::LazyLock};
 
@@ -6,10 +6,10 @@ use regex::Regex;
 
 const HIDDEN: &str = "[hidden]";
 
-/// Hiding a shorter one would garble the text, and give the secret away by where it does.
-const SHORTEST: usize = 8;
+/// Hiding a shorter secret would garble the text, and the hidden places would give the secret away.
+const MIN_SECRET_LENGTH: usize = 8;
 
-/// Hides what has the shape of a credential: a URL's password, a bearer token, a JWT.
+/// Hides text that has the shape of a credential: a URL's password, a bearer token, a JWT.
 pub fn scrub(text: &str) -> Cow<'_, str> {
     static SHAPES: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(
@@ -20,9 +20,9 @@ pub fn scrub(text: &str) -> Cow<'_, str> {
     SHAPES.replace_all(text, format!("${{1}}${{3}}{HIDDEN}${{2}}"))
 }
 
-/// Hides these too.
+/// Hides these secrets, and everything that [`scrub`] hides.
 pub fn without<'a>(text: &str, secrets: impl IntoIterator<Item = &'a str>) -> String {
-    let secrets = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST);
+    let secrets = secrets.into_iter().filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
     scrub(&secrets.fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN))).into_owned()
 }
 
@@ -43,7 +43,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn credentials_go_and_the_rest_stays() {
+    fn credentials_are_hidden_and_other_text_is_kept() {
         assert_eq!(scrub("proxy socks5://me:p@ss@host:1080/ is down"), "proxy socks5://[hidden]@host:1080/ is down");
         assert_eq!(scrub("sent Bearer abcdefghijklmnop."), "sent Bearer [hidden]");
         assert_eq!(scrub("got eyJhbGciOiJub25l.eyJzdWIiOiJ4In0.c2ln, no"), "got [hidden], no");

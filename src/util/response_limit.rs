@@ -1,15 +1,16 @@
-//! How much one answer of a server may hold. Parsed JSON can take a thousand times its bytes, so its parts are counted too.
+//! Limits the size of a server's response. Parsed JSON can take a thousand times its bytes, so values are counted too.
 
 const MAX_ITEMS: usize = 20_000;
 const MAX_LISTED_OBJECTS: usize = 100_000;
 const MAX_OBJECTS: usize = 200_000;
 const MAX_VALUES: usize = 2_000_000;
 
+/// A response is over a limit, which is given as a number and its unit.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("the answer is over the limit of {0} {1}")]
 pub struct TooLarge(usize, &'static str);
 
-/// Counts an answer as it arrives.
+/// Counts a response as it arrives.
 #[derive(Default)]
 pub struct AnswerLimit {
     max_mebibytes: usize,
@@ -19,7 +20,7 @@ pub struct AnswerLimit {
     /// The objects in a list at the top, such as `items`.
     items: usize,
     listed_objects: usize,
-    /// Those that have a key.
+    /// The objects that have at least one key.
     objects: usize,
     values: usize,
     depth: usize,
@@ -96,8 +97,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_would_be_large_once_parsed_is_refused_and_text_is_only_bytes() {
-        let take = |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|it| it.1);
+    fn json_that_is_large_once_parsed_is_refused_and_strings_count_only_as_bytes() {
+        let take = |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|error| error.1);
         assert_eq!(take(false, format!(r#"{{"items": [{}"#, "{}, ".repeat(20_001))), Err("items"));
         assert_eq!(take(false, format!(r#"{{"a": {{"b": [{}"#, "{},".repeat(100_001))), Err("objects in lists"));
         assert_eq!(take(false, format!("{{{}", r#""a":{"b":0},"#.repeat(100))), Ok(()));

@@ -8,7 +8,7 @@ pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::CryptoProvider { kx_groups, ..default_provider() }
 }
 
-/// Call it before making any TLS client.
+/// Call this before making any TLS client.
 pub fn install_crypto_provider() {
     crypto_provider().install_default().ok();
 }

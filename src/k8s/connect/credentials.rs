@@ -1,4 +1,4 @@
-//! A kubeconfig's user as plain credentials with an expiry.
+//! Turns a kubeconfig's user into plain credentials with an expiry.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -9,13 +9,15 @@ use reqwest::Url;
 use super::{
     blocking,
     entries::{ClusterEntry, UserEntry, data_or_file, read_file},
+    error::{ConnectError, CredentialError},
     exec_plugin, oidc,
 };
 
 /// As often as kubectl reads a token file or a certificate file again.
-const FILE_LIFE: SignedDuration = SignedDuration::from_mins(1);
+const FILE_REREAD_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
 const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_secs(30);
 
+/// The credentials that requests carry.
 #[derive(Default)]
 pub struct Credentials {
     pub token: Option<String>,
@@ -25,69 +27,68 @@ pub struct Credentials {
     pub expires_at: Option<Timestamp>,
 }
 
-/// Both in PEM.
+/// A client certificate and its key, both in PEM.
 pub struct ClientCertificate {
     pub chain: Vec<u8>,
     pub key: Vec<u8>,
 }
 
 impl Credentials {
-    /// `authority` is the cluster's, in PEM.
-    pub async fn fetch(user: UserEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Result<Self, String> {
-        let (mut own, user) = blocking(move || Ok((Self::written_in(&user)?, user))).await?;
-        let has_header = own.token.is_some() || own.basic.is_some();
+    /// Reads the user's files, or asks its exec plugin or OIDC issuer. `authority` is the cluster's CA, in PEM.
+    pub async fn fetch(user: UserEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Result<Self, ConnectError> {
+        let (mut credentials, user) = blocking(move || Ok((Self::from_entry(&user)?, user))).await?;
+        let has_header = credentials.token.is_some() || credentials.basic.is_some();
         match (&user.exec, &user.auth_provider) {
-            (Some(_), Some(_)) => return Err("the kubeconfig's user has both exec and auth-provider; keep one".into()),
-            (Some(plugin), None) if !has_header && own.certificate.is_none() => {
-                let issued = exec_plugin::run(plugin, cluster, authority).await?;
-                own.token = issued.token;
-                own.certificate = issued.certificate;
-                own.expire_before(issued.expires_at);
+            (Some(_), Some(_)) => return Err(CredentialError::ExecAndAuthProvider.into()),
+            (Some(plugin), None) if !has_header && credentials.certificate.is_none() => {
+                let issued = exec_plugin::run(plugin, cluster, authority).await.map_err(ConnectError::ExecPlugin)?;
+                credentials.token = issued.token;
+                credentials.certificate = issued.certificate;
+                credentials.expire_before(issued.expires_at);
             }
             (None, Some(provider)) if provider.name != "oidc" => {
-                let name = &provider.name;
-                return Err(format!("kubectl has no auth-provider {name:?}; use the provider's exec plugin"));
+                return Err(CredentialError::UnknownAuthProvider(provider.name.clone()).into());
             }
             (None, Some(provider)) if !has_header => {
                 let (token, expires_at) = oidc::id_token(&provider.config).await?;
-                own.token = Some(token);
-                own.expire_before(Some(expires_at));
+                credentials.token = Some(token);
+                credentials.expire_before(Some(expires_at));
             }
             _ => {}
         }
-        Ok(own)
+        Ok(credentials)
     }
 
-    /// Blocks. Those that the entry holds, or names the files of.
-    fn written_in(user: &UserEntry) -> Result<Self, String> {
-        let mut own = Self::default();
+    /// The credentials that the entry holds, or whose files it names. Blocks on file reads.
+    fn from_entry(user: &UserEntry) -> Result<Self, ConnectError> {
+        let mut credentials = Self::default();
         if !user.token_file.is_empty() {
-            match token_in(&user.token_file) {
-                Ok(token) => own.token = Some(token),
-                Err(why) if user.token.is_empty() => return Err(why),
+            match read_token(&user.token_file) {
+                Ok(token) => credentials.token = Some(token),
+                Err(error) if user.token.is_empty() => return Err(error),
                 Err(_) => {}
             }
         }
-        if own.token.is_none() && !user.token.is_empty() {
-            own.token = Some(user.token.clone());
+        if credentials.token.is_none() && !user.token.is_empty() {
+            credentials.token = Some(user.token.clone());
         }
         if !user.username.is_empty() {
-            if own.token.is_some() {
-                return Err("the kubeconfig's user has both a token and a username; keep one".into());
+            if credentials.token.is_some() {
+                return Err(CredentialError::TokenAndUsername.into());
             }
-            own.basic = Some(format!("{}:{}", user.username, user.password));
+            credentials.basic = Some(format!("{}:{}", user.username, user.password));
         }
         if let Some(chain) =
             data_or_file("client-certificate", &user.client_certificate_data, &user.client_certificate)?
         {
             let key = data_or_file("client-key", &user.client_key_data, &user.client_key)?;
-            let key = key.ok_or("the kubeconfig's user has a client-certificate and no client-key")?;
-            own.certificate = Some(ClientCertificate { chain, key });
+            let key = key.ok_or(CredentialError::NoClientKey)?;
+            credentials.certificate = Some(ClientCertificate { chain, key });
         }
         if !user.token_file.is_empty() || !user.client_certificate.is_empty() {
-            own.expires_at = Timestamp::now().checked_add(FILE_LIFE).ok();
+            credentials.expires_at = Timestamp::now().checked_add(FILE_REREAD_INTERVAL).ok();
         }
-        Ok(own)
+        Ok(credentials)
     }
 
     fn expire_before(&mut self, expiry: Option<Timestamp>) {
@@ -97,8 +98,8 @@ impl Credentials {
         self.expires_at = Some(self.expires_at.map_or(renew_at, |at| at.min(renew_at)));
     }
 
-    /// As in kubectl, a user in the server's URL wins.
-    pub fn authorization(&self, server: &Url) -> Result<Option<HeaderValue>, String> {
+    /// The `Authorization` header. As in kubectl, a user in the server's URL wins.
+    pub fn authorization(&self, server: &Url) -> Result<Option<HeaderValue>, CredentialError> {
         let text = if !server.username().is_empty() {
             let pair = format!("{}:{}", server.username(), server.password().unwrap_or_default());
             format!("Basic {}", STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()))
@@ -115,19 +116,19 @@ impl Credentials {
     }
 }
 
-fn token_in(path: &str) -> Result<String, String> {
+fn read_token(path: &str) -> Result<String, ConnectError> {
     match String::from_utf8_lossy(&read_file("the token file", path)?).trim() {
-        "" => Err(format!("the token file {path} is empty")),
+        "" => Err(CredentialError::EmptyTokenFile(path.to_owned()).into()),
         token => Ok(token.to_owned()),
     }
 }
 
-fn header_value(what: &str, text: &str) -> Result<HeaderValue, String> {
+fn header_value(source: &'static str, text: &str) -> Result<HeaderValue, CredentialError> {
     HeaderValue::from_bytes(text.as_bytes())
-        .map_err(|_| format!("{what} has a newline or another control character, which no header may have"))
+        .map_err(|_| CredentialError::ControlCharacter(source))
 }
 
-pub fn impersonation(user: &UserEntry) -> Result<HeaderMap, String> {
+pub fn impersonation(user: &UserEntry) -> Result<HeaderMap, CredentialError> {
     let mut pairs = Vec::new();
     if !user.as_uid.is_empty() {
         pairs.push(("impersonate-uid".to_owned(), &user.as_uid));
@@ -140,13 +141,13 @@ pub fn impersonation(user: &UserEntry) -> Result<HeaderMap, String> {
     if !user.r#as.is_empty() {
         pairs.push(("impersonate-user".to_owned(), &user.r#as));
     } else if !pairs.is_empty() {
-        return Err("the kubeconfig's user has as-uid, as-groups or as-user-extra without `as`".into());
+        return Err(CredentialError::ImpersonationWithoutUser);
     }
     let mut headers = HeaderMap::new();
     for (name, value) in pairs {
-        let name = HeaderName::try_from(name).map_err(|_| "a key of as-user-extra is too long")?;
+        let name = HeaderName::try_from(name).map_err(|_| CredentialError::ExtraKeyTooLong)?;
         let value = header_value("a name to impersonate", value)?;
-        headers.try_append(name, value).map_err(|_| "as-user-extra has too many keys")?;
+        headers.try_append(name, value).map_err(|_| CredentialError::TooManyExtraKeys)?;
     }
     Ok(headers)
 }

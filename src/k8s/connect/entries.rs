@@ -9,10 +9,13 @@ use base64::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-/// Of a certificate, a key or a token. The system's whole list of authorities takes a twentieth of it.
-const MAX_FILE: u64 = 4 << 20;
+use super::error::KubeconfigError;
+
+/// The largest certificate, key or token file. The system's whole list of CAs is a twentieth of this size.
+const MAX_FILE_BYTES: u64 = 4 << 20;
 const BASE64: GeneralPurpose = GeneralPurpose::new(&alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
 
+/// A kubeconfig's `cluster`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct ClusterEntry {
@@ -26,6 +29,7 @@ pub struct ClusterEntry {
     pub extensions: Vec<Value>,
 }
 
+/// A kubeconfig's `user`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct UserEntry {
@@ -46,6 +50,7 @@ pub struct UserEntry {
     pub exec: Option<ExecEntry>,
 }
 
+/// A user's `auth-provider`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct AuthProvider {
@@ -53,6 +58,7 @@ pub struct AuthProvider {
     pub config: BTreeMap<String, String>,
 }
 
+/// A user's `exec`: a program that prints credentials.
 #[derive(Default, Deserialize, serde::Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ExecEntry {
@@ -65,6 +71,7 @@ pub struct ExecEntry {
     pub interactive_mode: String,
 }
 
+/// An environment variable of an exec plugin.
 #[derive(Default, Deserialize, serde::Serialize)]
 #[serde(default)]
 pub struct Variable {
@@ -79,14 +86,14 @@ impl ExecEntry {
 }
 
 impl ClusterEntry {
-    /// In PEM.
-    pub fn authority(&self) -> Result<Option<Vec<u8>>, String> {
+    /// The cluster's CA, in PEM. Blocks on a file read.
+    pub fn authority(&self) -> Result<Option<Vec<u8>>, KubeconfigError> {
         data_or_file("certificate-authority", &self.certificate_authority_data, &self.certificate_authority)
     }
 }
 
 /// `kind` is `cluster` or `user`. The parser's own message would quote values, so the error names only the key.
-pub fn parse<T: DeserializeOwned>(kind: &str, entry: &Value) -> Result<T, String> {
+pub fn parse<T: DeserializeOwned>(kind: &'static str, entry: &Value) -> Result<T, KubeconfigError> {
     let mut without_nulls = json!({});
     if !entry.is_null() {
         json_patch::merge(&mut without_nulls, entry);
@@ -94,32 +101,32 @@ pub fn parse<T: DeserializeOwned>(kind: &str, entry: &Value) -> Result<T, String
     T::deserialize(&without_nulls).map_err(|_| {
         let mut fields = without_nulls.as_object().into_iter().flatten();
         match fields.find(|(key, value)| T::deserialize(json!({*key: value})).is_err()) {
-            Some((key, _)) => format!("{key} of the kubeconfig's {kind} has a value of the wrong type"),
-            None => format!("the kubeconfig's {kind} is not a map"),
+            Some((key, _)) => KubeconfigError::WrongType { kind, key: key.clone() },
+            None => KubeconfigError::NotAMap(kind),
         }
     })
 }
 
-/// Blocks. The content of `KEY-data`, or of the file that `KEY` names.
-pub fn data_or_file(key: &str, data: &str, file: &str) -> Result<Option<Vec<u8>>, String> {
+/// The content of `KEY-data`, or of the file that `KEY` names. Blocks on a file read.
+pub fn data_or_file(key: &'static str, data: &str, file: &str) -> Result<Option<Vec<u8>>, KubeconfigError> {
     match (data, file) {
         ("", "") => Ok(None),
         ("", file) => read_file(key, file).map(Some),
         (data, "") => match BASE64.decode(data.replace(['\r', '\n'], "")) {
             Ok(bytes) => Ok(Some(bytes)),
-            Err(_) => Err(format!("{key}-data is not base64")),
+            Err(_) => Err(KubeconfigError::NotBase64(key)),
         },
-        _ => Err(format!("the kubeconfig has both {key} and {key}-data; keep one")),
+        _ => Err(KubeconfigError::DataAndFile(key)),
     }
 }
 
-/// Blocks.
-pub fn read_file(key: &str, path: &str) -> Result<Vec<u8>, String> {
+/// Reads the file that `key` names, blocking.
+pub fn read_file(key: &'static str, path: &str) -> Result<Vec<u8>, KubeconfigError> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     match read {
-        Ok(size) if size as u64 > MAX_FILE => Err(format!("{key} {path} is over the limit of {} MiB", MAX_FILE >> 20)),
+        Ok(size) if size as u64 > MAX_FILE_BYTES => Err(KubeconfigError::NamedFileTooLarge { key, path: path.to_owned(), max_mebibytes: MAX_FILE_BYTES >> 20 }),
         Ok(_) => Ok(bytes),
-        Err(error) => Err(format!("cannot read {key} {path}: {error}")),
+        Err(cause) => Err(KubeconfigError::ReadNamedFile { key, path: path.to_owned(), cause }),
     }
 }

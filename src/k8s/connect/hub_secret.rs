@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     entries::{ClusterEntry, UserEntry, Variable},
+    error::{ConnectError, KubeconfigError, KubeconfigSyntaxError},
     kubeconfig::Context,
 };
 use crate::k8s::{client::Client, read::Reader};
@@ -37,34 +38,36 @@ const AUTHORITY_HOSTS: [&str; 4] = [
     "https://login.partner.microsoftonline.cn",
 ];
 
+/// The software in a hub that keeps a Secret for each cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Hub {
     ClusterApi,
     ArgoCd,
 }
 
-/// It is read for each new connection, and never kept.
+/// Names the Secret with a cluster's credentials. The Secret is read for each new connection, and never stored.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HubSecret {
     pub kind: Hub,
     pub namespace: String,
     pub name: String,
-    /// The exec plugins that it may name.
+    /// The exec plugins that the Secret may name.
     pub plugins: Vec<String>,
     /// The UID of the object that stands for the cluster in the hub.
     #[serde(default)]
     pub object: Option<String>,
 }
 
+/// One key of a Secret as text, or an empty string.
 pub fn field(secret: &Secret, key: &str) -> String {
     let bytes = secret.data.as_ref().and_then(|data| data.get(key));
     bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned()).unwrap_or_default()
 }
 
-/// Argo CD's `config`.
+/// The key `config` of an Argo CD cluster Secret.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Argo {
+struct ArgoConfig {
     bearer_token: Value,
     username: Value,
     password: Value,
@@ -74,14 +77,14 @@ struct Argo {
     exec_provider_config: Value,
 }
 
-impl Argo {
+impl ArgoConfig {
     fn plugin(&self) -> Value {
         let (aws, mut plugin) = (&self.aws_auth_config, self.exec_provider_config.clone());
         if aws.is_object() {
             let flags = [("--cluster-name", "clusterName"), ("--role-arn", "roleARN"), ("--profile", "profile")];
             let flags = flags
                 .into_iter()
-                .filter_map(|(flag, key)| Some([flag, aws[key].as_str().filter(|it| !it.is_empty())?]));
+                .filter_map(|(flag, key)| Some([flag, aws[key].as_str().filter(|value| !value.is_empty())?]));
             let args: Vec<_> = ["eks", "get-token"].into_iter().chain(flags.flatten()).collect();
             return json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "aws", "args": args});
         }
@@ -111,53 +114,74 @@ impl Argo {
     }
 }
 
+/// Why a hub's Secret gives no usable context. Each message continues a sentence that names the Secret.
+#[derive(Debug, thiserror::Error)]
+pub enum HubSecretError {
+    #[error("is not there")]
+    NotFound,
+    #[error(transparent)]
+    Syntax(#[from] KubeconfigSyntaxError),
+    #[error("has no current-context")]
+    NoCurrentContext,
+    #[error("cannot be used: {0}")]
+    Context(KubeconfigError),
+    /// The parser's own message is left out, because it could quote a key.
+    #[error("has no valid config")]
+    ArgoConfig,
+    #[error("names a local file or an auth-provider, which a hub may not")]
+    LocalFile,
+    #[error("names the exec plugin {0:?} in a way that the setting exec_plugins does not allow")]
+    PluginNotAllowed(String),
+    #[error("sets {0:?} for its exec plugin; it may set only {allowed}", allowed = PLUGIN_VARIABLES.join(", "))]
+    VariableNotAllowed(String),
+    #[error("sets {AUTHORITY_HOST} to none of {allowed}", allowed = AUTHORITY_HOSTS.join(", "))]
+    AuthorityHostNotAllowed,
+}
+
 impl HubSecret {
-    pub async fn read(&self, hub: Client) -> Result<Context, String> {
-        let title = format!("the Secret {}/{} in the hub", self.namespace, self.name);
-        let secret =
-            Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await.map_err(|it| it.to_string())?;
-        let secret = secret.ok_or_else(|| format!("{title} is not there"))?;
-        let context = match self.kind {
-            Hub::ClusterApi => Context::current_in(&field(&secret, "value")),
-            // The parser's own message could quote a key.
-            Hub::ArgoCd => match serde_json::from_str::<Argo>(&field(&secret, "config")) {
-                Ok(config) => Ok(config.context(&field(&secret, "server"))),
-                Err(_) => Err("has no valid config".to_owned()),
+    pub async fn read(&self, hub: Client) -> Result<Context, ConnectError> {
+        let secret = Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await?;
+        let context = secret.ok_or(HubSecretError::NotFound).and_then(|secret| self.parse(&secret));
+        let in_this_secret =
+            |cause| ConnectError::HubSecret { namespace: self.namespace.clone(), name: self.name.clone(), cause };
+        let context = context.map_err(in_this_secret)?;
+        self.check_allowed(&context.cluster()?, &context.user()?).map_err(in_this_secret)?;
+        Ok(context)
+    }
+
+    fn parse(&self, secret: &Secret) -> Result<Context, HubSecretError> {
+        match self.kind {
+            Hub::ClusterApi => Context::current_in(&field(secret, "value")),
+            Hub::ArgoCd => match serde_json::from_str::<ArgoConfig>(&field(secret, "config")) {
+                Ok(config) => Ok(config.context(&field(secret, "server"))),
+                Err(_) => Err(HubSecretError::ArgoConfig),
             },
-        };
-        let context = context.map_err(|why| format!("{title} {why}"))?;
-        match self.objection(&context.cluster()?, &context.user()?) {
-            Some(why) => Err(format!("{title} {why}")),
-            None => Ok(context),
         }
     }
 
-    /// Whoever can write the Secret must not get to run a program here, or to have a file of ours sent to them.
-    fn objection(&self, cluster: &ClusterEntry, user: &UserEntry) -> Option<String> {
+    /// A person who can write the Secret must not be able to run a program on this machine, or to read its files.
+    fn check_allowed(&self, cluster: &ClusterEntry, user: &UserEntry) -> Result<(), HubSecretError> {
         let files = [&cluster.certificate_authority, &user.token_file, &user.client_certificate, &user.client_key];
         if files.iter().any(|file| !file.is_empty()) || user.auth_provider.is_some() {
-            return Some("names a local file or an auth-provider, which a hub may not".into());
+            return Err(HubSecretError::LocalFile);
         }
-        let plugin = user.exec.as_ref()?;
+        let Some(plugin) = &user.exec else { return Ok(()) };
         let argv: Vec<_> = [plugin.command.as_str()].into_iter().chain(plugin.arguments()).collect();
         let allows = |entry: &String| {
             !entry.trim().is_empty() && argv.starts_with(&entry.split_whitespace().collect::<Vec<_>>())
         };
         if !self.plugins.iter().any(allows) {
-            let program = &plugin.command;
-            return Some(format!(
-                "names the exec plugin {program:?} in a way that the setting exec_plugins does not allow"
-            ));
+            return Err(HubSecretError::PluginNotAllowed(plugin.command.clone()));
         }
-        plugin.env.iter().find_map(|Variable { name, value }| {
-            let host = value.as_deref().unwrap_or_default().trim_end_matches('/');
+        for Variable { name, value } in &plugin.env {
             if !PLUGIN_VARIABLES.contains(&name.as_str()) {
-                Some(format!("sets {name:?} for its exec plugin; it may set only {}", PLUGIN_VARIABLES.join(", ")))
-            } else if name == AUTHORITY_HOST && !AUTHORITY_HOSTS.contains(&host) {
-                Some(format!("sets {name} to none of {}", AUTHORITY_HOSTS.join(", ")))
-            } else {
-                None
+                return Err(HubSecretError::VariableNotAllowed(name.clone()));
             }
-        })
+            let host = value.as_deref().unwrap_or_default().trim_end_matches('/');
+            if name == AUTHORITY_HOST && !AUTHORITY_HOSTS.contains(&host) {
+                return Err(HubSecretError::AuthorityHostNotAllowed);
+            }
+        }
+        Ok(())
     }
 }

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use super::{
     entries::{self, ClusterEntry, UserEntry},
-    hub_secret::HubSecret,
+    error::{KubeconfigError, KubeconfigSyntaxError},
+    hub_secret::{HubSecret, HubSecretError},
 };
 use crate::{
     domain::types::names::short_hash,
@@ -29,7 +30,7 @@ const MAX_BYTES: u64 = 128 << 20;
 pub struct Endpoint {
     pub kubeconfigs: Vec<PathBuf>,
     pub context: String,
-    /// With this, the two above lead to a hub, and the Secret there to the cluster.
+    /// If set, `kubeconfigs` and `context` lead to a hub, and this Secret in the hub has the cluster's kubeconfig.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<HubSecret>,
 }
@@ -39,9 +40,9 @@ impl Endpoint {
         Self { kubeconfigs, context: context.to_owned(), secret: None }
     }
 
-    /// Equal for two that name the same files, context and Secret.
+    /// A key that is equal for two endpoints that name the same files, context and Secret.
     pub fn address(&self) -> String {
-        let secret = self.secret.as_ref().map(|it| format!("/{}/{}", it.namespace, it.name)).unwrap_or_default();
+        let secret = self.secret.as_ref().map(|secret| format!("/{}/{}", secret.namespace, secret.name)).unwrap_or_default();
         let files: Vec<_> = self.kubeconfigs.iter().map(|file| file.to_string_lossy()).collect();
         format!("{}/{}{secret}", short_hash(&files.join(":")), self.context)
     }
@@ -90,12 +91,13 @@ struct Document {
     contexts: Vec<Option<NamedEntry>>,
 }
 
-/// By name. `None` stands for a name that one list has twice.
+/// Entries by name. `None` stands for a name that one list has twice.
 type Entries = HashMap<String, Option<Body>>;
 
+/// One kubeconfig file, with its entries by name.
 #[derive(Default)]
 struct Indexed {
-    /// Where its relative paths start.
+    /// The folder that the file's relative paths start from.
     folder: PathBuf,
     current_context: Option<String>,
     context_names: Vec<String>,
@@ -105,8 +107,7 @@ struct Indexed {
 }
 
 impl Indexed {
-    /// The error gives only the line, since the parser's own message would quote tokens and keys.
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, KubeconfigSyntaxError> {
         let mut indexed = Self::default();
         if let Ok(only) = serde_json::from_str(text) {
             indexed.add(only);
@@ -120,10 +121,7 @@ impl Indexed {
                 Ok(document) => indexed.add(document),
                 // kubectl reads only the first document.
                 Err(_) if position > 0 => break,
-                Err(error) => {
-                    let line = error.location().map(|at| format!(" (line {})", at.line())).unwrap_or_default();
-                    return Err(format!("is not a valid kubeconfig{line}"));
-                }
+                Err(error) => return Err(KubeconfigSyntaxError { line: error.location().map(|location| location.line()) }),
             }
         }
         Ok(indexed)
@@ -139,7 +137,7 @@ impl Indexed {
     }
 }
 
-/// An earlier document wins.
+/// Adds the entries of one document. For a name that is known already, the earlier document wins.
 fn index(known: &mut Entries, list: Vec<Option<NamedEntry>>, body: fn(NamedEntry) -> Body) {
     let mut own = Entries::new();
     for mut entry in list.into_iter().flatten() {
@@ -154,22 +152,23 @@ fn index(known: &mut Entries, list: Vec<Option<NamedEntry>>, body: fn(NamedEntry
 /// Thousands of clusters may share one file, which is parsed once for as long as it stays the same.
 static PARSED: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
 
-/// Each file has a lock of its own, so that many who ask at once parse it once, and a dead mount holds up no other.
+/// Each file has its own lock, so that concurrent callers parse the file once, and a dead mount blocks no other file.
 type Cache = HashMap<PathBuf, Arc<Mutex<Option<(Stamp, Arc<Indexed>)>>>>;
 
-fn read(path: &Path) -> Result<Arc<Indexed>, String> {
+fn read(path: &Path) -> Result<Arc<Indexed>, KubeconfigError> {
     let entry = PARSED.lock().unwrap_or_else(PoisonError::into_inner).entry(path.to_owned()).or_default().clone();
-    let (mut entry, stamp) = (entry.lock().unwrap_or_else(PoisonError::into_inner), Stamp::of(path));
+    let mut entry = entry.lock().unwrap_or_else(PoisonError::into_inner);
+    let stamp = Stamp::of(path);
     if let Some((_, indexed)) = entry.as_ref().filter(|(seen, _)| *seen == stamp) {
         return Ok(indexed.clone());
     }
     let mut bytes = Vec::new();
     let size = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if size.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64 > MAX_BYTES {
-        return Err(format!("{} is over the limit of {} MiB", path.display(), MAX_BYTES >> 20));
+    if size.map_err(|cause| KubeconfigError::Read { path: path.to_owned(), cause })? as u64 > MAX_BYTES {
+        return Err(KubeconfigError::TooLarge { path: path.to_owned(), max_mebibytes: MAX_BYTES >> 20 });
     }
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let indexed = Indexed::parse(&text).map_err(|why| format!("{} {why}", path.display()))?;
+    let indexed = Indexed::parse(&text).map_err(|cause| KubeconfigError::Syntax { path: path.to_owned(), cause })?;
     let indexed = Indexed { folder: path.parent().unwrap_or(path).to_owned(), ..indexed };
     Ok(entry.insert((stamp, Arc::new(indexed))).1.clone())
 }
@@ -199,22 +198,22 @@ impl Context {
         Self { name: "default".into(), context: json!({"cluster": "default", "user": "default"}), cluster, user }
     }
 
-    /// The current context of a kubeconfig that is not a file.
-    pub fn current_in(text: &str) -> Result<Self, String> {
+    /// The current context of the kubeconfig in a hub's Secret.
+    pub fn current_in(text: &str) -> Result<Self, HubSecretError> {
         let indexed = Indexed::parse(text)?;
-        let name = indexed.current_context.clone().ok_or("has no current-context")?;
-        Kubeconfigs(vec![Arc::new(indexed)]).select(&name).map_err(|why| format!("cannot be used: {why}"))
+        let name = indexed.current_context.clone().ok_or(HubSecretError::NoCurrentContext)?;
+        Kubeconfigs(vec![Arc::new(indexed)]).select(&name).map_err(HubSecretError::Context)
     }
 
-    pub fn cluster(&self) -> Result<ClusterEntry, String> {
+    pub fn cluster(&self) -> Result<ClusterEntry, KubeconfigError> {
         entries::parse("cluster", &self.cluster)
     }
 
-    pub fn user(&self) -> Result<UserEntry, String> {
+    pub fn user(&self) -> Result<UserEntry, KubeconfigError> {
         entries::parse("user", &self.user)
     }
 
-    /// A hash of the server, the certificate authority and the proxy that it names.
+    /// A hash of the server, the certificate authority and the proxy that the context names.
     pub fn destination(&self) -> String {
         let keys = ["server", "certificate-authority", "certificate-authority-data", "proxy-url"];
         short_hash(&json!(keys.map(|key| &self.cluster[key])).to_string())
@@ -234,12 +233,12 @@ impl Context {
     }
 }
 
-/// Several kubeconfigs read as one: the first to have a name wins.
+/// Several kubeconfigs read as one: the first file that has a name wins.
 pub struct Kubeconfigs(Vec<Arc<Indexed>>);
 
 impl Kubeconfigs {
-    /// Blocks. Like kubectl, it passes over missing files, as long as one is there.
-    pub fn read(paths: &[PathBuf]) -> Result<Self, String> {
+    /// Reads the files, blocking. As in kubectl, missing files are skipped as long as one file exists.
+    pub fn read(paths: &[PathBuf]) -> Result<Self, KubeconfigError> {
         let any_exists = paths.iter().any(|path| path.exists());
         paths
             .iter()
@@ -264,23 +263,21 @@ impl Kubeconfigs {
     }
 
     /// The entry of this `kind` from the first file that has its name.
-    fn entry(&self, kind: &str, entries: fn(&Indexed) -> &Entries, name: &str) -> Result<Option<Value>, String> {
+    fn entry(&self, kind: &'static str, entries: fn(&Indexed) -> &Entries, name: &str) -> Result<Option<Value>, KubeconfigError> {
         let Some((file, body)) = self.0.iter().find_map(|file| Some((file, entries(file).get(name)?))) else {
             return Ok(None);
         };
-        let Body(json) = body.as_ref().ok_or(format!("the kubeconfig has two {kind}s with the name {name:?}"))?;
+        let Body(json) = body.as_ref().ok_or_else(|| KubeconfigError::DuplicateName { kind, name: name.to_owned() })?;
         let mut entry = serde_json::from_str(json).unwrap_or_default();
         anchor(&mut entry, &file.folder);
         Ok(Some(entry))
     }
 
-    pub fn select(&self, name: &str) -> Result<Context, String> {
+    pub fn select(&self, name: &str) -> Result<Context, KubeconfigError> {
         let context = self.entry("context", |file| &file.contexts, name)?;
-        let context = context.ok_or(format!("there is no context {name:?}"))?;
+        let context = context.ok_or_else(|| KubeconfigError::NoContext(name.to_owned()))?;
         let [cluster_name, user_name] = ["cluster", "user"].map(|key| context[key].as_str().unwrap_or_default());
-        let missing = |kind: &str, which: &str| {
-            format!("context {name:?} names the {kind} {which:?}, which the kubeconfig lacks")
-        };
+        let missing = |kind, entry: &str| KubeconfigError::MissingEntry { context: name.to_owned(), kind, name: entry.to_owned() };
         let cluster = self.entry("cluster", |file| &file.clusters, cluster_name)?;
         let cluster = cluster.ok_or_else(|| missing("cluster", cluster_name))?;
         let user = self.entry("user", |file| &file.users, user_name)?;

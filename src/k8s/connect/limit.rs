@@ -1,4 +1,4 @@
-//! The limit on the size of an API server's answer.
+//! The limit on the size of an API server's response.
 
 use std::{
     pin::Pin,
@@ -11,20 +11,21 @@ use tower::BoxError;
 
 use crate::util::response_limit::AnswerLimit;
 
-/// A page of a list, or an event of a watch. etcd takes 1.5 MiB for an object.
+/// For one page of a list, or one event of a watch. etcd takes 1.5 MiB for an object.
 const MAX_MEBIBYTES: usize = 24;
 
-pub fn limited(request: &Parts, answer: Response<Incoming>) -> Response<LimitedBody> {
+pub fn limited(request: &Parts, response: Response<Incoming>) -> Response<LimitedBody> {
     let is_watch = request.uri.query().unwrap_or_default().split('&').any(|pair| pair == "watch=true");
     let is_read_by_line = is_watch || request.extensions.get::<ReadByLine>().is_some();
-    let limit = AnswerLimit::new(MAX_MEBIBYTES, is_read_by_line && answer.status().is_success());
-    answer.map(|body| LimitedBody { body, limit })
+    let limit = AnswerLimit::new(MAX_MEBIBYTES, is_read_by_line && response.status().is_success());
+    response.map(|body| LimitedBody { body, limit })
 }
 
-/// Marks a request whose answer is read one line at a time.
+/// Marks a request whose response is read one line at a time.
 #[derive(Clone)]
 pub struct ReadByLine;
 
+/// A response body that fails once it is over the limit.
 pub struct LimitedBody {
     body: Incoming,
     limit: AnswerLimit,

@@ -1,9 +1,10 @@
-//! From a kubeconfig's context to a client, by client-go's rules.
+//! Builds a client from a kubeconfig's context, by client-go's rules.
 //!
 //! kube's own loader refuses files and certificates that kubectl takes, and runs exec plugins with no time limit.
 
 mod credentials;
 pub mod entries;
+mod error;
 mod exec_plugin;
 pub mod hub_secret;
 pub mod kubeconfig;
@@ -24,20 +25,21 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use self::{credentials::Credentials, kubeconfig::Context, proxy::Proxy, tls::Tls};
 pub use self::{
+    error::{ConnectError, KubeconfigError},
     limit::ReadByLine,
     transport::{Throttle, Throttled, client},
 };
 use crate::domain::types::names::short_hash;
 
-const FILE_DEADLINE: Duration = Duration::from_secs(30);
-/// A thread for each cluster would take a tenth of a MiB each.
+const FILE_READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Limits the threads that read files, because one thread for each cluster would take 0.1 MiB each.
 static READERS: Semaphore = Semaphore::const_new(4);
-/// After this a read takes a thread anyway, since those readers may hang on a dead mount.
+/// After this wait a read starts a thread anyway, because the other readers may hang on a dead mount.
 const WAIT_FOR_READER: Duration = Duration::from_millis(500);
 
-/// All that it takes to build a client, with the credentials fetched.
+/// Everything needed to build a client, with the credentials fetched.
 pub struct ClientSettings {
-    /// With no user and no slash at its end.
+    /// The server's URL, with no user and no trailing slash.
     pub server: String,
     /// A hash of the certificate authorities.
     pub authority: String,
@@ -50,8 +52,9 @@ pub struct ClientSettings {
 }
 
 impl ClientSettings {
-    pub async fn resolve(context: &Context) -> Result<Self, String> {
-        let (mut cluster, user) = (context.cluster()?, context.user()?);
+    pub async fn resolve(context: &Context) -> Result<Self, ConnectError> {
+        let mut cluster = context.cluster()?;
+        let user = context.user()?;
         let mut server = server_url(&cluster.server)?;
         let proxy = Proxy::choose(&cluster.proxy_url, &server)?;
         let mut headers = credentials::impersonation(&user)?;
@@ -68,8 +71,8 @@ impl ClientSettings {
         let Credentials { token, certificate, expires_at, .. } = credentials;
         let authorities = authority.as_deref().map(tls::authorities).transpose()?;
         let authority = short_hash(&format!("{:?}", authorities.as_deref().unwrap_or_default()));
-        let tls = blocking(move || Tls::new(&cluster, authorities, certificate)).await?;
-        server.set_username("").and(server.set_password(None)).map_err(|()| "the server's URL has no host")?;
+        let tls = blocking(move || Ok(Tls::new(&cluster, authorities, certificate)?)).await?;
+        server.set_username("").and(server.set_password(None)).map_err(|()| KubeconfigError::ServerHost)?;
         let server = server.as_str().trim_end_matches('/').to_owned();
         let token = token.map(Into::into);
         Ok(Self { server, authority, token, expires_at, headers, tls, proxy: proxy.map(Arc::new) })
@@ -83,27 +86,27 @@ impl ClientSettings {
 }
 
 /// As in kubectl, a bare `host:port` means plain HTTP.
-fn server_url(server: &str) -> Result<Url, String> {
+fn server_url(server: &str) -> Result<Url, KubeconfigError> {
     if server.is_empty() {
-        return Err("the kubeconfig's cluster has no server".into());
+        return Err(KubeconfigError::NoServer);
     }
     let text = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
-    let mut url = Url::parse(&text).map_err(|error| format!("the kubeconfig's server is not a URL: {error}"))?;
+    let mut url = Url::parse(&text).map_err(KubeconfigError::ServerUrl)?;
     if !matches!(url.scheme(), "http" | "https") {
-        return Err("the kubeconfig's server does not start with https:// or http://".into());
+        return Err(KubeconfigError::ServerScheme);
     }
     url.set_query(None);
     url.set_fragment(None);
     Ok(url)
 }
 
-/// On another thread and with a deadline, since a dead mount must hold up no other cluster.
+/// Runs file reads on another thread and with a deadline, because a dead mount must hold up no other cluster.
 pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, String> + Send + 'static,
-) -> Result<T, String> {
+    work: impl FnOnce() -> Result<T, ConnectError> + Send + 'static,
+) -> Result<T, ConnectError> {
     let _permit = timeout(WAIT_FOR_READER, READERS.acquire()).await;
-    match timeout(FILE_DEADLINE, tokio::task::spawn_blocking(work)).await {
-        Ok(finished) => finished.map_err(|error| error.to_string())?,
-        Err(_) => Err("reading the kubeconfig and its credentials takes too long".to_owned()),
+    match timeout(FILE_READ_TIMEOUT, tokio::task::spawn_blocking(work)).await {
+        Ok(finished) => finished?,
+        Err(_) => Err(ConnectError::Timeout),
     }
 }

@@ -3,24 +3,27 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Arc, LazyLock, Mutex, PoisonError},
+    time::Duration,
 };
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::{SignedDuration, Timestamp};
-use reqwest::Method;
+use reqwest::{Certificate, RequestBuilder, Url};
 use serde_json::Value;
 
-use super::{blocking, entries::data_or_file};
-use crate::clients::Web;
+use super::{blocking, entries::data_or_file, error::{ConnectError, OidcError}};
+use crate::{domain::types::names::is_local, util::http::{self, Answer, RequestError}};
 
 /// As in kubectl, a token with less time left counts as expired.
-const LEAST_LIFE: SignedDuration = SignedDuration::from_secs(10);
+const MIN_TIME_LEFT: SignedDuration = SignedDuration::from_secs(10);
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Config = BTreeMap<String, String>;
 /// The issuer, the client and the refresh token, as in the kubeconfig.
 type SignIn = [String; 3];
 
-/// A refresh token may be good for one use, so all clusters with the same sign-in share what the issuer last gave.
+/// A refresh token may be good for one use, so all clusters with the same sign-in share the issuer's latest tokens.
 static ISSUED: LazyLock<Mutex<HashMap<SignIn, Arc<tokio::sync::Mutex<Tokens>>>>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
@@ -40,18 +43,18 @@ fn expiry(token: &str) -> Option<Timestamp> {
 }
 
 fn if_current(token: &str) -> Option<(String, Timestamp)> {
-    let expiry = expiry(token).filter(|at| at.duration_since(Timestamp::now()) > LEAST_LIFE)?;
+    let expiry = expiry(token).filter(|at| at.duration_since(Timestamp::now()) > MIN_TIME_LEFT)?;
     Some((token.to_owned(), expiry))
 }
 
-/// With its expiry.
-pub async fn id_token(config: &Config) -> Result<(String, Timestamp), String> {
+/// A current ID token, with its expiry.
+pub async fn id_token(config: &Config) -> Result<(String, Timestamp), ConnectError> {
     if let Some(current) = if_current(setting(config, "id-token")) {
         return Ok(current);
     }
     let sign_in = ["idp-issuer-url", "client-id", "refresh-token"].map(|key| setting(config, key).to_owned());
     if sign_in.iter().any(String::is_empty) {
-        return Err("the id-token has expired; a new one needs idp-issuer-url, client-id and refresh-token".into());
+        return Err(OidcError::CannotRefresh.into());
     }
     let shared = ISSUED.lock().unwrap_or_else(PoisonError::into_inner).entry(sign_in).or_default().clone();
     let config = config.clone();
@@ -61,44 +64,70 @@ pub async fn id_token(config: &Config) -> Result<(String, Timestamp), String> {
         if if_current(&tokens.id).is_none() {
             refresh(config, &mut tokens).await?;
         }
-        Ok((tokens.id.clone(), expiry(&tokens.id).ok_or("the OIDC issuer gave no id_token with an expiry")?))
+        Ok((tokens.id.clone(), expiry(&tokens.id).ok_or(OidcError::NoExpiry)?))
     });
-    refreshed.await.map_err(|error| error.to_string())?
+    refreshed.await?
 }
 
-async fn refresh(config: Config, tokens: &mut Tokens) -> Result<(), String> {
-    const AUTHORITY: &str = "idp-certificate-authority";
-    let [data, file] = [&format!("{AUTHORITY}-data"), AUTHORITY].map(|key| setting(&config, key).to_owned());
-    let authority = blocking(move || data_or_file(AUTHORITY, &data, if data.is_empty() { &file } else { "" })).await?;
-    let authority = authority.map(|pem| String::from_utf8_lossy(&pem).into_owned());
-    let at = |url: &str| Web { cluster_authority: authority.clone(), ..Web::to(url) };
+/// The URL with no query, which may hold a secret.
+fn without_query(url: &str) -> String {
+    url.split('?').next().unwrap_or_default().to_owned()
+}
 
-    let issuer = at(setting(&config, "idp-issuer-url"));
-    let discovery = issuer.get(&[".well-known", "openid-configuration"], &[]).await?;
+/// Sends the request that `build` makes for `url`. `authority` is the issuer's CA, in PEM.
+async fn send(
+    url: &str,
+    authority: Option<&[u8]>,
+    build: impl FnOnce(reqwest::Client) -> RequestBuilder,
+) -> Result<Answer, ConnectError> {
+    let failed = |cause| OidcError::Request { url: without_query(url), cause };
+    let mut builder = http::client_builder(Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_local)));
+    if let Some(pem) = authority {
+        builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem).map_err(|error| failed(error.into()))?);
+    } else if url.starts_with("http://") {
+        builder = builder.tls_certs_only([]);
+    }
+    // Building a client may load the system's CAs from disk.
+    let client = blocking(move || Ok(builder.build())).await?.map_err(|error| failed(error.into()))?;
+    let response = tokio::time::timeout(REQUEST_TIMEOUT, http::send(build(client))).await;
+    Ok(response.unwrap_or(Err(RequestError::Timeout(REQUEST_TIMEOUT))).map_err(failed)?)
+}
+
+async fn refresh(config: Config, tokens: &mut Tokens) -> Result<(), ConnectError> {
+    const AUTHORITY: &str = "idp-certificate-authority";
+    let data = setting(&config, "idp-certificate-authority-data").to_owned();
+    let file = if data.is_empty() { setting(&config, AUTHORITY).to_owned() } else { String::new() };
+    let authority = blocking(move || Ok(data_or_file(AUTHORITY, &data, &file)?)).await?;
+    let authority = authority.as_deref();
+
+    let issuer = setting(&config, "idp-issuer-url");
+    let discovery_url = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
+    let discovery = send(issuer, authority, |http| http.get(discovery_url)).await?;
     let metadata: Value = serde_json::from_slice(&discovery.body).unwrap_or_default();
-    let Some(endpoint) = metadata["token_endpoint"].as_str().map(at) else {
-        return Err(format!("the OIDC issuer {} answers {}, with no token_endpoint", issuer.shown(), discovery.status));
+    let Some(endpoint) = metadata["token_endpoint"].as_str() else {
+        return Err(OidcError::NoTokenEndpoint { url: without_query(issuer), status: discovery.status }.into());
     };
     if tokens.refresh.is_empty() {
         setting(&config, "refresh-token").clone_into(&mut tokens.refresh);
     }
-    let (client, secret) = (setting(&config, "client-id"), setting(&config, "client-secret"));
+    let client = setting(&config, "client-id");
+    let secret = setting(&config, "client-secret");
     let mut form = vec![("grant_type", "refresh_token"), ("refresh_token", &tokens.refresh)];
     let [user, password] =
-        [client, secret].map(|it| form_urlencoded::byte_serialize(it.as_bytes()).collect::<String>());
-    let mut answer = endpoint.send(Method::POST, &[], |it| it.basic_auth(user, Some(password)).form(&form)).await?;
+        [client, secret].map(|text| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>());
+    let mut response = send(endpoint, authority, |http| http.post(endpoint).basic_auth(user, Some(password)).form(&form)).await?;
     // Issuers take the client's name in the header or in the form, and kubectl tries both too.
-    if !answer.status.is_success() {
+    if !response.status.is_success() {
         form.push(("client_id", client));
         if !secret.is_empty() {
             form.push(("client_secret", secret));
         }
-        answer = endpoint.send(Method::POST, &[], |request| request.form(&form)).await?;
+        response = send(endpoint, authority, |http| http.post(endpoint).form(&form)).await?;
     }
-    let issued: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-    if !answer.status.is_success() {
+    let issued: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+    if !response.status.is_success() {
         let code = issued["error"].as_str().unwrap_or("no reason");
-        return Err(format!("the OIDC issuer refuses the refresh-token ({}: {code}); sign in again", answer.status));
+        return Err(OidcError::Refused { status: response.status, code: code.to_owned() }.into());
     }
     issued["id_token"].as_str().unwrap_or_default().clone_into(&mut tokens.id);
     if let Some(next) = issued["refresh_token"].as_str() {

@@ -1,4 +1,4 @@
-//! Which proxy leads to a server, and opening a TCP connection with or without one.
+//! Chooses the proxy for a server, and opens a TCP connection with or without a proxy.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,19 +18,20 @@ use reqwest::Url;
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt};
 
-use super::tls::Tls;
+use super::{error::KubeconfigError, tls::Tls};
 use crate::domain::types::names::is_local;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// To a proxy with `https`, it has TLS of its own.
+/// A connection towards an API server. A connection to an `https` proxy has its own TLS.
 pub type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
 
+/// An HTTP, HTTPS or SOCKS5 proxy.
 pub struct Proxy(Intercept);
 
-/// Like Go, it prefers the name in capitals.
+/// Reads a proxy variable. As in Go, the name in capitals wins.
 fn variable(name: &str) -> String {
-    let mut values = [name.to_uppercase(), name.to_lowercase()].into_iter().filter_map(|it| std::env::var(it).ok());
+    let mut values = [name.to_uppercase(), name.to_lowercase()].into_iter().filter_map(|name| std::env::var(name).ok());
     values.find(|value| !value.is_empty()).unwrap_or_default()
 }
 
@@ -53,18 +54,18 @@ fn exceptions(list: &str, server: &Url) -> String {
 }
 
 impl Proxy {
-    /// `named` is the kubeconfig's `proxy-url`, to which neither `NO_PROXY` nor the exception for loopback applies.
-    pub fn choose(named: &str, server: &Url) -> Result<Option<Self>, String> {
+    /// `proxy_url` is the kubeconfig's `proxy-url`, to which neither `NO_PROXY` nor the exception for loopback applies.
+    pub fn choose(proxy_url: &str, server: &Url) -> Result<Option<Self>, KubeconfigError> {
         let host = server.host_str().unwrap_or_default();
         let target: Uri =
-            format!("{}://{host}", server.scheme()).parse().map_err(|_| "the server's host is not valid")?;
-        if !named.is_empty() {
-            let proxy = Matcher::builder().all(named).build().intercept(&target);
+            format!("{}://{host}", server.scheme()).parse().map_err(|_| KubeconfigError::ServerHost)?;
+        if !proxy_url.is_empty() {
+            let proxy = Matcher::builder().all(proxy_url).build().intercept(&target);
             let is_known =
-                |it: &Intercept| matches!(it.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
-            return match proxy.filter(|proxy| named.contains("://") && is_known(proxy)) {
+                |proxy: &Intercept| matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
+            return match proxy.filter(|proxy| proxy_url.contains("://") && is_known(proxy)) {
                 Some(proxy) => Ok(Some(Self(proxy))),
-                None => Err("proxy-url is not a URL that starts with http://, https:// or socks5://".into()),
+                None => Err(KubeconfigError::ProxyUrl),
             };
         }
         if is_local(host) {

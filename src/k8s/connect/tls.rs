@@ -1,4 +1,4 @@
-//! The TLS settings of a client: whom it trusts, and its own certificate.
+//! The TLS settings of a client: the CAs that it trusts, and its own certificate.
 
 use std::sync::{Arc, LazyLock};
 
@@ -14,6 +14,7 @@ use rustls::{
 use super::{
     credentials::ClientCertificate,
     entries::ClusterEntry,
+    error::TlsError,
     verify::{Authorities, Verifier, parse},
 };
 
@@ -21,13 +22,14 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crate::util::t
 static SYSTEM_AUTHORITIES: LazyLock<Authorities> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs.into());
 
+/// The TLS settings for one cluster's connections.
 #[derive(Clone)]
 pub struct Tls {
     config: Arc<ClientConfig>,
     server_name: Option<ServerName<'static>>,
 }
 
-/// As in kubectl, what is not a certificate is passed over.
+/// The certificates in PEM text. As in kubectl, anything else in the text is skipped.
 fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     let text = String::from_utf8_lossy(pem);
     let starts = text.match_indices("-----BEGIN CERTIFICATE-----").map(|(start, _)| start);
@@ -35,50 +37,49 @@ fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     found.filter(|der| parse(der).is_ok()).collect()
 }
 
-pub fn authorities(pem: &[u8]) -> Result<Authorities, String> {
+pub fn authorities(pem: &[u8]) -> Result<Authorities, TlsError> {
     let found = certificates(pem);
     if found.is_empty() {
-        return Err("the kubeconfig's certificate-authority has no certificate in PEM".into());
+        return Err(TlsError::NoAuthority);
     }
     Ok(found.into())
 }
 
 /// rustls's own constructor refuses an X.509 v1 certificate, which API servers take.
-fn certified_key(ClientCertificate { chain, key }: &ClientCertificate) -> Result<CertifiedKey, String> {
+fn certified_key(ClientCertificate { chain, key }: &ClientCertificate) -> Result<CertifiedKey, TlsError> {
     let chain = certificates(chain);
-    let leaf = parse(chain.first().ok_or("the client certificate is not a certificate in PEM")?)?;
-    let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| "the client key is not an unencrypted key in PEM")?;
+    let leaf = parse(chain.first().ok_or(TlsError::NoClientCertificate)?)?;
+    let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| TlsError::KeyFormat)?;
     // Go goes by the key's content, whatever its PEM label says.
     let key = PrivateKeyDer::try_from(key.secret_der().to_vec()).unwrap_or(key);
     let key = PROVIDER
         .key_provider
         .load_private_key(key)
-        .map_err(|_| "the client key is not Ed25519, ECDSA on P-256, P-384 or P-521, or RSA with 2048 to 8192 bits")?;
+        .map_err(|_| TlsError::KeyAlgorithm)?;
     if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
-        return Err("the client key does not belong to the client certificate".into());
+        return Err(TlsError::KeyMismatch);
     }
     Ok(CertifiedKey::new(chain.clone(), key))
 }
 
 impl Tls {
-    /// Blocks.
+    /// Blocks, because it may load the system's CAs.
     pub fn new(
         cluster: &ClusterEntry,
         authorities: Option<Authorities>,
         certificate: Option<ClientCertificate>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, TlsError> {
         let authorities = match (authorities, cluster.insecure_skip_tls_verify) {
             (Some(_), true) => {
                 return Err(
-                    "the kubeconfig has both certificate-authority and insecure-skip-tls-verify; keep one".into()
+                    TlsError::AuthorityAndInsecure
                 );
             }
             (None, true) => None,
             (own, false) => Some(own.unwrap_or_else(|| SYSTEM_AUTHORITIES.clone())),
         };
         let verifier = Verifier { authorities, algorithms: PROVIDER.signature_verification_algorithms };
-        let builder = ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions();
-        let builder = builder.map_err(|error| error.to_string())?;
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions()?;
         let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match certificate {
             Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certified_key(&own)?))),
@@ -88,7 +89,7 @@ impl Tls {
         config.resumption = Resumption::disabled();
         let server_name = match cluster.tls_server_name.as_str() {
             "" => None,
-            name => Some(ServerName::try_from(name.to_owned()).map_err(|_| "tls-server-name is not a host name")?),
+            name => Some(ServerName::try_from(name.to_owned()).map_err(|_| TlsError::ServerName)?),
         };
         Ok(Self { config: config.into(), server_name })
     }

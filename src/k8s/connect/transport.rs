@@ -24,23 +24,25 @@ use super::{
     limit::{self, LimitedBody},
     proxy,
 };
-use crate::{clients::retry_after, k8s::client::CALL_DEADLINE};
+use crate::{k8s::client::CALL_DEADLINE, util::http::retry_after};
 
-const AGENT: &str = concat!("fleetup/", env!("CARGO_PKG_VERSION"));
-/// What a watch that nobody reads can pile up. The connection's window is far larger, so that it blocks no other request.
+const USER_AGENT_VALUE: &str = concat!("fleetup/", env!("CARGO_PKG_VERSION"));
+/// How many bytes an unread watch can buffer. The connection's window is far larger, so that such a watch blocks no
+/// other request.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 /// client-go's times for noticing a dead connection.
 const PING_AFTER: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
-/// A read waits for this long in all. A write never waits, since its gates were checked just before it.
-const READ_PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_THROTTLE: Duration = Duration::from_mins(5);
+/// How long a read may wait for a throttled server. A write never waits, because its gates were checked just before.
+const MAX_READ_DELAY: Duration = Duration::from_secs(5);
+const MAX_THROTTLE: Duration = Duration::from_mins(5);
 
 /// Until when an API server has asked, with `Retry-After`, to get no request.
 #[derive(Default)]
 pub struct Throttle(Mutex<Option<Instant>>);
 
+/// A request was not sent, because the API server has asked for a pause.
 #[derive(Debug, thiserror::Error)]
 #[error("the API server is overloaded, and has asked for a pause with Retry-After")]
 pub struct Throttled;
@@ -51,20 +53,22 @@ impl Throttle {
         until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
     }
 
-    /// True if the answer asks for a pause.
-    fn note(&self, path: &str, answer: &Response<Incoming>) -> bool {
-        // A disruption budget also says no with 429, in JSON. The server's own limits answer in plain text.
+    /// Records the pause that a response asks for. Returns whether there is one.
+    fn record(&self, path: &str, response: &Response<Incoming>) -> bool {
+        // A disruption budget also refuses with 429, in JSON. The server's own limits answer in plain text.
         let is_from_budget = path.ends_with("/eviction")
-            && answer.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json");
-        let is_overloaded = answer.status() == StatusCode::TOO_MANY_REQUESTS || answer.status().is_server_error();
-        let Some(pause) = retry_after(answer.headers()).filter(|_| is_overloaded && !is_from_budget) else {
+            && response.headers().get(CONTENT_TYPE).is_some_and(|value| value == "application/json");
+        let is_overloaded = response.status() == StatusCode::TOO_MANY_REQUESTS || response.status().is_server_error();
+        if !is_overloaded || is_from_budget {
             return false;
-        };
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now() + pause.min(LONGEST_THROTTLE));
+        }
+        let Some(pause) = retry_after(response.headers()) else { return false };
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now() + pause.min(MAX_THROTTLE));
         !pause.is_zero()
     }
 }
 
+/// Builds a kube client that sends its requests with these settings.
 pub fn client(settings: Arc<ClientSettings>, throttle: Arc<Throttle>) -> kube::Client {
     let (proxy, tls) = (settings.proxy.clone(), settings.tls.clone());
     let tcp = service_fn(move |server: Uri| proxy::dial(server, proxy.clone(), tls.clone()).boxed());
@@ -98,21 +102,21 @@ async fn send(
 ) -> Result<Response<LimitedBody>, BoxError> {
     let (mut head, mut body) = request.into_parts();
     head.uri = format!("{}{}", settings.server, head.uri).parse()?;
-    head.headers.try_insert(USER_AGENT, HeaderValue::from_static(AGENT))?;
+    head.headers.try_insert(USER_AGENT, HeaderValue::from_static(USER_AGENT_VALUE))?;
     for (name, value) in &settings.headers {
         head.headers.try_append(name, value.clone())?;
     }
-    let mut patience = if head.method == Method::GET { READ_PATIENCE } else { Duration::ZERO };
+    let mut allowed_delay = if head.method == Method::GET { MAX_READ_DELAY } else { Duration::ZERO };
     loop {
         let pause = throttle.remaining();
-        patience = patience.checked_sub(pause).ok_or(Throttled)?;
+        allowed_delay = allowed_delay.checked_sub(pause).ok_or(Throttled)?;
         if !pause.is_zero() {
             sleep(pause).await;
         }
         // Only a GET is sent again, and it has no body.
-        let answer = http(Request::from_parts(head.clone(), std::mem::replace(&mut body, Body::empty()))).await?;
-        if !throttle.note(head.uri.path(), &answer) || throttle.remaining() >= patience {
-            return Ok(limit::limited(&head, answer));
+        let response = http(Request::from_parts(head.clone(), std::mem::replace(&mut body, Body::empty()))).await?;
+        if !throttle.record(head.uri.path(), &response) || throttle.remaining() >= allowed_delay {
+            return Ok(limit::limited(&head, response));
         }
     }
 }

@@ -21,8 +21,12 @@ use x509_parser::{
     prelude::{FromDer, X509Version},
 };
 
+use super::error::TlsError;
+
+/// The CAs that a client trusts.
 pub type Authorities = Arc<[CertificateDer<'static>]>;
 
+/// Verifies an API server's certificate as kubectl does.
 #[derive(Debug)]
 pub struct Verifier {
     /// `None` for `insecure-skip-tls-verify`.
@@ -30,9 +34,9 @@ pub struct Verifier {
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
-pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
+pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, TlsError> {
     let (_, certificate) =
-        X509Certificate::from_der(der).map_err(|error| format!("a certificate is not valid: {error}"))?;
+        X509Certificate::from_der(der).map_err(TlsError::Certificate)?;
     Ok(certificate)
 }
 
@@ -40,7 +44,7 @@ fn parse_peer<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Er
     parse(der).map_err(|_| CertificateError::BadEncoding.into())
 }
 
-/// What holds for every certificate of a chain.
+/// Checks the dates and the key usage, which every certificate of a chain must pass.
 fn check_use(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(), CertificateError> {
     let now = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
     if now < certificate.validity().not_before.timestamp() {
@@ -101,7 +105,7 @@ impl Verifier {
         } else {
             let mut roots = RootCertStore::empty();
             roots.add(authority.clone())?;
-            let may_sign = |der: &&CertificateDer<'_>| parse(der).is_ok_and(|it| self::path_length(&it).is_some());
+            let may_sign = |der: &&CertificateDer<'_>| parse(der).is_ok_and(|issuer| self::path_length(&issuer).is_some());
             let usable: Vec<_> = intermediates.iter().filter(may_sign).take(path_length).cloned().collect();
             let leaf = ParsedCertificate::try_from(leaf)?;
             verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &usable, now, self.algorithms.all)?;
@@ -128,7 +132,7 @@ impl ServerCertVerifier for Verifier {
         let presented: Vec<_> = [leaf].into_iter().chain(intermediates).filter_map(|der| parse(der).ok()).collect();
         let mut failure = CertificateError::UnknownIssuer.into();
         for authority in authorities.iter() {
-            if parse(authority).is_ok_and(|root| presented.iter().any(|it| it.issuer() == root.subject())) {
+            if parse(authority).is_ok_and(|root| presented.iter().any(|certificate| certificate.issuer() == root.subject())) {
                 match self.check_chain(authority, leaf, intermediates, now) {
                     Ok(()) => return Ok(ServerCertVerified::assertion()),
                     Err(error) => failure = error,

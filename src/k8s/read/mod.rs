@@ -1,7 +1,7 @@
 //! Reads that turn into watches.
 //!
-//! The first read of a query lists it. Awaiting [`Reader::changed`] then keeps every query current, so
-//! drivers and checks are written once for a single look and for following an upgrade.
+//! The first read of a query lists resource. Awaiting [`Reader::changed`] then keeps every query current, so
+//! drivers and checks are written once for a single probe and for following an upgrade.
 
 pub mod served;
 
@@ -32,19 +32,21 @@ use super::{
     error::{ApiError, ErrorKind},
 };
 
-/// A watch that died in silence is noticed and opened again after about this long.
+/// A watch that died silently is noticed and opened again after about this long.
 const WATCH_SECONDS: u32 = 60;
 
-/// Objects are cut down as they come in, so this bounds what a large cluster costs meanwhile.
-const PAGE: u32 = 100;
+/// Objects are trimmed as they arrive, so the page size bounds the memory that a large list takes on the way.
+const PAGE_SIZE: u32 = 100;
 const MAX_PAGES: u32 = 1000;
 /// For all objects of one list, as JSON and with the size of their type.
 const MAX_LIST_BYTES: usize = 80 << 20;
 
+/// A resource type that can be listed and watched.
 pub trait Watched: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static {}
 
 impl<K: Resource + Clone + DeserializeOwned + Serialize + Debug + Send + Sync + 'static> Watched for K {}
 
+/// A resource type that is known at compile time.
 pub trait Object: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope> {}
 
 impl<K: Watched + Resource<DynamicType = (), Scope = NamespaceResourceScope>> Object for K {}
@@ -61,16 +63,21 @@ pub fn any_api(client: kube::Client, resource: &ApiResource, namespace: &str) ->
     }
 }
 
-/// The end of a phrase that names objects.
+/// " in namespace NAME", or nothing for an empty namespace.
 pub fn within(namespace: &str) -> String {
     if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") }
 }
 
-/// Makes `None` of `NotFound`, which for a list means that the cluster has no such kind.
+/// Turns `NotFound` into `None`. `NotFound` for a list means that the cluster has no such kind.
 pub fn if_served<T>(read: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
-    read.map(Some).or_else(|error| if error.kind == ErrorKind::NotFound { Ok(None) } else { Err(error) })
+    match read {
+        Ok(found) => Ok(Some(found)),
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
+/// Which objects of a kind to list.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
     All,
@@ -82,20 +89,21 @@ pub enum Filter {
 
 type Query = (TypeId, String, Filter);
 
-/// A hash of what each query showed, and when its watch last spoke.
+/// For each list, a hash of its objects' versions and the time of its last watch event.
 #[derive(Default)]
 pub struct Heard(BTreeMap<Query, (u64, Instant)>);
 
+/// Reads objects from one cluster, caches them, and can then watch everything that it has read.
 pub struct Reader {
     client: Client,
     mirrors: BTreeMap<Query, Box<dyn Followed>>,
-    /// By their paths.
+    /// Objects that are read once and not watched, by their paths.
     fetched: BTreeMap<String, Box<dyn Any + Send>>,
-    /// What was read from outside the API server.
+    /// Values that were read from outside the API server.
     remembered: BTreeMap<TypeId, Box<dyn Any + Send>>,
-    /// Of the management clusters that were read too.
+    /// The readers of management clusters.
     peers: Vec<Self>,
-    /// An earlier look's lists. Each is taken up when it is asked for, so that none is watched in vain.
+    /// An earlier probe's lists. Each moves to the watched lists when it is asked for, so that none is watched in vain.
     lent: BTreeMap<Query, Box<dyn Followed>>,
     born: Instant,
 }
@@ -113,7 +121,7 @@ impl Reader {
         }
     }
 
-    /// One that has the lists of this, for as long as they are needed at once, and nothing else.
+    /// A new reader that may reuse this reader's lists, until [`Self::return_loan`].
     pub fn lend(self, client: Client) -> Self {
         Self { lent: self.mirrors, born: self.born, ..Self::new(client) }
     }
@@ -122,21 +130,28 @@ impl Reader {
         self.lent.clear();
     }
 
-    /// Nothing that it holds was read earlier.
+    /// Nothing in this reader was read before this time.
     pub fn born(&self) -> Instant {
         self.born
     }
 
     /// The next read of this kind lists it again, which takes fewer requests than opening every watch.
     pub fn relist(&mut self, url: &str) {
-        self.mirrors.retain(|(_, own, _), _| own != url);
-        self.peers.iter_mut().for_each(|peer| peer.relist(url));
+        self.mirrors.retain(|(_, list_url, _), _| list_url != url);
+        for peer in &mut self.peers {
+            peer.relist(url);
+        }
     }
 
-    /// Takes the answer to a patch in place of what it had read. False if it has not read that object.
+    /// Replaces a cached object with the response to a patch. Returns false if that object was never read.
     pub fn update(&mut self, url: &str, object: &Value) -> bool {
-        let of_kind = self.mirrors.iter_mut().filter(|((_, own, _), _)| own == url);
-        of_kind.map(|(_, mirror)| mirror.update(object)).filter(|is_updated| *is_updated).count() > 0
+        let mut is_updated = false;
+        for ((_, list_url, _), watch) in &mut self.mirrors {
+            if list_url == url {
+                is_updated |= watch.update(object);
+            }
+        }
+        is_updated
     }
 
     pub fn client(&self) -> &Client {
@@ -147,16 +162,18 @@ impl Reader {
         Ok(self.list(namespace, Filter::Name(name.to_owned())).await?.pop())
     }
 
-    /// A reader of another cluster, whose changes count as this one's.
+    /// A reader of another cluster, whose changes also wake [`Self::changed`].
     pub async fn peer(&mut self, endpoint: &Endpoint) -> Result<&mut Self, ApiError> {
         let client = self.client.peer(endpoint).await?;
         let index = self.peers.iter().position(|peer| peer.client.endpoint() == endpoint).unwrap_or(self.peers.len());
-        self.peers.extend((index == self.peers.len()).then(|| Self::new(client.clone())));
+        if index == self.peers.len() {
+            self.peers.push(Self::new(client.clone()));
+        }
         self.peers[index].use_client(client);
         Ok(&mut self.peers[index])
     }
 
-    /// For reads from now on.
+    /// Sets the client for later reads.
     pub fn use_client(&mut self, client: Client) {
         self.client = client;
     }
@@ -169,42 +186,42 @@ impl Reader {
         self.remembered.get(&TypeId::of::<T>())?.downcast_ref().cloned()
     }
 
-    /// After a write that no watch will show.
+    /// Call this after a write that no watch will show.
     pub fn forget(&mut self) {
         self.remembered.clear();
     }
 
-    /// Reads an object once, and does not watch it. It is also `None` if the cluster has no such kind.
+    /// Reads an object once, and does not watch resource. Also returns `None` if the cluster has no such kind.
     pub async fn fetch<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
         let api = api::<K>(self.client.kube(), namespace);
         let path = format!("{}/{name}", api.resource_url());
         if let Some(known) = self.fetched.get(&path).and_then(|known| known.downcast_ref::<Option<Arc<K>>>()) {
             return Ok(known.clone());
         }
-        let what = format!("{} {name}{}", K::kind(&()), within(namespace));
-        let found = served::get(&self.client, &what, api.resource_url(), api.get(name)).await?.map(Arc::new);
+        let description = format!("{} {name}{}", K::kind(&()), within(namespace));
+        let found = served::get(&self.client, &description, api.resource_url(), api.get(name)).await?.map(Arc::new);
         self.fetched.insert(path, Box::new(found.clone()));
         Ok(found)
     }
 
-    /// For what is settled when a cluster is installed: it is read once for each connection.
+    /// Reads an object that never changes after a cluster is installed, once for each connection.
     pub async fn fetch_fixed<K: Object>(&mut self, name: &str) -> Result<Option<Arc<K>>, ApiError> {
-        let question = format!("{}/{name}", K::plural(&()));
-        if let Some(known) = self.client.kept(&question) {
+        let key = format!("{}/{name}", K::plural(&()));
+        if let Some(known) = self.client.kept(&key) {
             return Ok(known);
         }
         let found = self.fetch::<K>("", name).await?;
-        self.client.keep(&question, found.clone());
+        self.client.keep(&key, found.clone());
         Ok(found)
     }
 
-    /// An empty namespace means all of them, or none.
+    /// An empty namespace means all namespaces, or a cluster-scoped kind.
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)
             .await
     }
 
-    /// For a kind that is known only at run time.
+    /// Lists a kind that is known only at run time.
     pub async fn list_any(
         &mut self,
         resource: &ApiResource,
@@ -215,14 +232,15 @@ impl Reader {
         self.mirror(api, format!("{}{}", resource.plural, within(namespace)), filter).await
     }
 
-    /// The kinds of a group and version, each with whether it is in a namespace. There are none if it is not served.
+    /// The kinds of a group and version, each with whether it is namespaced. Empty if the version is not served.
     pub async fn discover(&mut self, api_version: &str) -> Result<Vec<(ApiResource, bool)>, ApiError> {
         if let Some(known) =
             self.fetched.get(api_version).and_then(|known| known.downcast_ref::<Vec<(ApiResource, bool)>>())
         {
             return Ok(known.clone());
         }
-        let (kube, (group, version)) = (self.client.kube(), api_version.split_once('/').unwrap_or(("", api_version)));
+        let kube = self.client.kube();
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let list = async {
             if group.is_empty() {
                 kube.list_core_api_resources(version).await
@@ -232,12 +250,12 @@ impl Reader {
         };
         let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
         let list = served::get(&self.client, &format!("the kinds of {api_version}"), &path, list).await?;
-        let whole = list.into_iter().flat_map(|list| list.resources).filter(|it| !it.name.contains('/'));
-        let kinds: Vec<_> = whole
-            .map(|it| {
+        let resources = list.into_iter().flat_map(|list| list.resources).filter(|resource| !resource.name.contains('/'));
+        let kinds: Vec<_> = resources
+            .map(|resource| {
                 (
-                    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &it.kind), &it.name),
-                    it.namespaced,
+                    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &resource.kind), &resource.name),
+                    resource.namespaced,
                 )
             })
             .collect();
@@ -246,7 +264,7 @@ impl Reader {
     }
 
     pub async fn kind(&mut self, api_version: &str, kind: &str) -> Result<Option<ApiResource>, ApiError> {
-        Ok(self.discover(api_version).await?.into_iter().map(|(it, _)| it).find(|it| it.kind == kind))
+        Ok(self.discover(api_version).await?.into_iter().map(|(resource, _)| resource).find(|resource| resource.kind == kind))
     }
 
     /// Each `group/version` in which a group is served.
@@ -254,22 +272,22 @@ impl Reader {
         let all = self.client.call("get", "the API groups", self.client.kube().list_api_groups()).await?.groups;
         Ok(all
             .into_iter()
-            .filter(|it| it.name == group)
-            .flat_map(|it| it.versions)
-            .map(|it| it.group_version)
+            .filter(|served| served.name == group)
+            .flat_map(|served| served.versions)
+            .map(|version| version.group_version)
             .collect())
     }
 
-    async fn mirror<K: Watched>(&mut self, api: Api<K>, what: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+    async fn mirror<K: Watched>(&mut self, api: Api<K>, description: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
         let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
         self.mirrors.extend(self.lent.remove_entry(&key));
-        let known = self.mirrors.get(&key).and_then(|mirror| (mirror.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
-        if let Some(mirror) = known {
-            return Ok(mirror.objects.values().cloned().collect());
+        let known = self.mirrors.get(&key).and_then(|watch| (watch.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
+        if let Some(watch) = known {
+            return Ok(watch.objects.values().cloned().collect());
         }
-        let mirror = Box::pin(Mirror::open(&self.client, api, what, &key.2)).await?;
-        let objects = mirror.objects.values().cloned().collect();
-        self.mirrors.insert(key, Box::new(mirror));
+        let watch = Box::pin(Mirror::open(&self.client, api, description, &key.2)).await?;
+        let objects = watch.objects.values().cloned().collect();
+        self.mirrors.insert(key, Box::new(watch));
         Ok(objects)
     }
 
@@ -282,34 +300,38 @@ impl Reader {
     }
 
     pub fn heard(&self) -> Heard {
-        let mirrors = self.mirrors.iter().chain(self.peers.iter().flat_map(|peer| &peer.mirrors));
-        Heard(mirrors.map(|(query, mirror)| (query.clone(), mirror.heard())).collect())
+        let watches = self.mirrors.iter().chain(self.peers.iter().flat_map(|peer| &peer.mirrors));
+        Heard(watches.map(|(key, watch)| (key.clone(), watch.heard())).collect())
     }
 
     /// Waits until something that was read has changed. It is safe to cancel.
     /// After an error the reader is out of date for good: make a new one.
     pub async fn changed(&mut self) -> Result<(), ApiError> {
-        poll_fn(|cx| if self.catch_up(cx)? { Poll::Ready(Ok(())) } else { Poll::Pending }).await
+        poll_fn(|cx| if self.apply_pending_events(cx)? { Poll::Ready(Ok(())) } else { Poll::Pending }).await
     }
 
-    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
+    fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
-        for mirror in self.mirrors.values_mut() {
-            changed |= mirror.catch_up(cx).map_err(|error| self.client.note(error))?;
+        for watch in self.mirrors.values_mut() {
+            changed |= watch.apply_pending_events(cx).map_err(|error| self.client.note(error))?;
         }
-        self.peers.iter_mut().try_fold(changed, |changed, peer| Ok(peer.catch_up(cx)? || changed))
+        for peer in &mut self.peers {
+            changed |= peer.apply_pending_events(cx)?;
+        }
+        Ok(changed)
     }
 }
 
+/// A watched list, whatever the type of its objects.
 trait Followed: Any + Send {
-    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
+    fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
 
     fn heard(&self) -> (u64, Instant);
 
     fn update(&mut self, object: &Value) -> bool;
 }
 
-/// By namespace and name, each with its size.
+/// Objects by namespace and name, each with its size in bytes.
 struct Objects<K> {
     all: BTreeMap<(Option<String>, String), (Arc<K>, usize)>,
     bytes: usize,
@@ -338,20 +360,21 @@ impl<K: Watched> Objects<K> {
     }
 }
 
+/// The objects of one list, which a watch keeps current.
 struct Mirror<K> {
-    what: String,
+    description: String,
     objects: Objects<K>,
-    /// A list under way. One follows a watch that has fallen behind.
+    /// The objects of a list that is still arriving, as after a watch has fallen behind.
     incoming: Objects<K>,
     heard_at: Instant,
-    /// Pods and nodes, of whose fields nobody asks who set them.
-    is_numerous: bool,
+    /// True for pods and nodes, which are many, and whose field managers nothing reads.
+    drops_managed_fields: bool,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
 }
 
 impl<K: Watched> Mirror<K> {
-    async fn open(client: &Client, api: Api<K>, what: String, filter: &Filter) -> Result<Self, ApiError> {
-        let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
+    async fn open(client: &Client, api: Api<K>, description: String, filter: &Filter) -> Result<Self, ApiError> {
+        let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
         let config = match filter {
             Filter::All => config,
             Filter::Name(name) => config.fields(&format!("metadata.name={name}")),
@@ -359,41 +382,41 @@ impl<K: Watched> Mirror<K> {
             Filter::Node(name) => config.fields(&format!("spec.nodeName={name}")),
         };
         let is_typed = TypeId::of::<K>() != TypeId::of::<DynamicObject>();
-        let is_numerous = is_typed && ["/pods", "/nodes"].iter().any(|end| api.resource_url().ends_with(end));
-        let doing = format!("list {what}");
+        let drops_managed_fields = is_typed && ["/pods", "/nodes"].iter().any(|end| api.resource_url().ends_with(end));
+        let operation = format!("list {description}");
         let path = api.resource_url().to_owned();
-        let mut mirror = Self {
-            what,
+        let mut watch = Self {
+            description,
             objects: Objects::default(),
             incoming: Objects::default(),
             heard_at: Instant::now(),
-            is_numerous,
+            drops_managed_fields,
             events: watcher(api, config).boxed(),
         };
         // Each page has a deadline of its own, or a large list could never be read from a slow server.
         for _ in 0..MAX_PAGES {
             let page = async {
-                for _ in 0..=PAGE {
-                    let next = match event(mirror.events.next().await, &doing) {
+                for _ in 0..=PAGE_SIZE {
+                    let next = match event(watch.events.next().await, &operation) {
                         Ok(next) => next,
                         Err(error) => return Err(served::confirm(&client.kube(), &path, error).await),
                     };
-                    if mirror.take(next)? {
+                    if watch.take(next)? {
                         return Ok(true);
                     }
                 }
                 Ok(false)
             };
-            if client.within(CALL_DEADLINE, "list", &doing, page).await? {
-                return Ok(mirror);
+            if client.within(CALL_DEADLINE, "list", &operation, page).await? {
+                return Ok(watch);
             }
         }
-        Err(ApiError::unavailable(&doing, format!("the list has more than {} objects", MAX_PAGES * PAGE)))
+        Err(ApiError::unavailable(&operation, format!("the list has more than {} objects", MAX_PAGES * PAGE_SIZE)))
     }
 
-    /// True if the objects may have changed.
+    /// Applies a watch event. Returns true if the objects may have changed.
     fn take(&mut self, mut event: Event<K>) -> Result<bool, ApiError> {
-        if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.is_numerous) {
+        if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.drops_managed_fields) {
             object.meta_mut().managed_fields = None;
         }
         self.heard_at = Instant::now();
@@ -407,7 +430,7 @@ impl<K: Watched> Mirror<K> {
         }
         if self.objects.bytes.max(self.incoming.bytes) > MAX_LIST_BYTES {
             let cause = format!("the list is over the limit of {} MiB", MAX_LIST_BYTES >> 20);
-            return Err(ApiError::unavailable(&format!("list {}", self.what), cause));
+            return Err(ApiError::unavailable(&format!("list {}", self.description), cause));
         }
         Ok(changes)
     }
@@ -423,27 +446,29 @@ impl<K: Watched> Followed for Mirror<K> {
 
     fn heard(&self) -> (u64, Instant) {
         let mut hasher = DefaultHasher::new();
-        self.objects.values().for_each(|object| object.meta().resource_version.hash(&mut hasher));
+        for object in self.objects.values() {
+            object.meta().resource_version.hash(&mut hasher);
+        }
         (hasher.finish(), self.heard_at)
     }
 
-    fn catch_up(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
+    fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
         while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {
             // The watcher goes on to list again by itself.
             if !matches!(&next, Some(Err(watcher::Error::WatchError(status))) if status.code == 410) {
-                changed |= self.take(event(next, &format!("watch {}", self.what))?)?;
+                changed |= self.take(event(next, &format!("watch {}", self.description))?)?;
             }
         }
         Ok(changed)
     }
 }
 
-fn event<K>(next: Option<watcher::Result<Event<K>>>, doing: &str) -> Result<Event<K>, ApiError> {
+fn event<K>(next: Option<watcher::Result<Event<K>>>, operation: &str) -> Result<Event<K>, ApiError> {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-    next.ok_or_else(|| ApiError::unavailable(doing, "the stream ended"))?.map_err(|error| match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => ApiError::new(doing, &error),
-        WatchError(status) => ApiError::from_status(doing, &status),
-        other => ApiError::unavailable(doing, other),
+    next.ok_or_else(|| ApiError::unavailable(operation, "the stream ended"))?.map_err(|error| match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => ApiError::new(operation, &error),
+        WatchError(status) => ApiError::from_status(operation, &status),
+        other => ApiError::unavailable(operation, other),
     })
 }

@@ -6,24 +6,24 @@ use crate::k8s::{
     error::{ApiError, ErrorKind},
 };
 
-/// Runs a read. It gives `None` if there is no such object, or if what is at `path` is not served.
+/// Runs a read. Returns `None` if there is no such object, or if `path` is not served.
 pub async fn get<T>(
     client: &Client,
-    what: &str,
+    object: &str,
     path: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<Option<T>, ApiError> {
-    let doing = format!("get {what}");
+    let operation = format!("get {object}");
     let confirmed = async {
         match request.await {
             Ok(found) => Ok(found),
-            Err(error) => Err(confirm(&client.kube(), path, ApiError::new(&doing, &error)).await),
+            Err(error) => Err(confirm(&client.kube(), path, ApiError::new(&operation, &error)).await),
         }
     };
-    if_served(client.within(CALL_DEADLINE, "get", &doing, confirmed).await)
+    if_served(client.within(CALL_DEADLINE, "get", &operation, confirmed).await)
 }
 
-/// Makes `NotFound` of a bare 404, if discovery answers properly and lacks the version or the resource.
+/// Turns a bare 404 into `NotFound`, if discovery answers properly and lacks the version or the resource.
 /// `path` is that of a version, or of a list in it.
 pub async fn confirm(kube: &kube::Client, path: &str, mut error: ApiError) -> ApiError {
     if error.is_bare_404 && Box::pin(is_absent(kube, path)).await.unwrap_or(false) {
@@ -33,8 +33,8 @@ pub async fn confirm(kube: &kube::Client, path: &str, mut error: ApiError) -> Ap
 }
 
 async fn is_absent(kube: &kube::Client, path: &str) -> kube::Result<bool> {
-    let steps: Vec<_> = path.split('/').filter(|step| !step.is_empty()).collect();
-    let (group, version, plural) = match steps[..] {
+    let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
+    let (group, version, plural) = match segments[..] {
         ["api", version] => return Ok(version != "v1"),
         ["apis", group, version] => (group, version, None),
         // Built-in groups have no dot in their names, and are always served.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::schema::scalars::or_empty;
 
-/// Declares a resource. One that is in no namespace is read with an empty one.
+/// Declares a resource. A cluster-scoped resource is read with an empty namespace.
 macro_rules! custom_resource {
     ($(#[$doc:meta])* $name:ident($group:literal, $version:literal, $plural:literal) { $($field:ident: $type:ty),* $(,)? }) => {
         $(#[$doc])*
@@ -48,7 +48,7 @@ macro_rules! custom_resource {
 }
 pub(crate) use custom_resource;
 
-/// Declares parts of resources, whose fields may each be absent or null.
+/// Declares nested objects of resources, whose fields may each be absent or null.
 macro_rules! parts {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
@@ -62,10 +62,11 @@ macro_rules! parts {
 pub(crate) use parts;
 
 parts! {
+    /// One entry of `status.conditions`.
     Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: Time, observed_generation: Option<i64> }
 }
 
-/// Some operators write an empty string where they have no time.
+/// A time that may be missing: some operators write an empty string where they have no time.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "String")]
 pub struct Time(pub Option<Timestamp>);
@@ -76,6 +77,7 @@ impl From<String> for Time {
     }
 }
 
+/// A resource's `status.conditions`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Conditions(#[serde(deserialize_with = "or_empty")] Vec<Condition>);
 
@@ -104,9 +106,11 @@ impl Conditions {
 impl std::fmt::Display for Condition {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}={}", self.r#type, self.status)?;
-        [&self.reason, &self.message]
-            .into_iter()
-            .filter(|text| !text.is_empty())
-            .try_for_each(|text| write!(f, ": {text}"))
+        for text in [&self.reason, &self.message] {
+            if !text.is_empty() {
+                write!(f, ": {text}")?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What a pod's status says about it.
+//! Lists a workload's pods, and interprets their status.
 
 use std::sync::Arc;
 
@@ -21,10 +21,10 @@ use crate::{
 const CRASH_LOOP_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 /// After a failed liveness probe, the kubelet may report the pod unready only once the next container has started.
 const RESTART_REPORT_LAG: SignedDuration = SignedDuration::from_secs(5);
-/// A bound on what a huge `replicas` can cost.
-const MOST_MISSING: usize = 10_000;
+/// Limits the memory that a huge `replicas` can take.
+const MAX_MISSING_PODS: usize = 10_000;
 
-const FAULTY_WAITS: [&str; 8] = [
+const FAULTY_WAITING_REASONS: [&str; 8] = [
     "CrashLoopBackOff",
     "ImagePullBackOff",
     "ErrImagePull",
@@ -35,6 +35,7 @@ const FAULTY_WAITS: [&str; 8] = [
     "RunContainerError",
 ];
 
+/// The pods that a workload's selector matches.
 pub async fn selected(
     reader: &mut Reader,
     namespace: &str,
@@ -53,22 +54,22 @@ pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
 
-/// Such a pod stays around, as after an eviction by the kubelet, and will never run again.
+/// Whether the pod will never run again. Such a pod may remain, as after an eviction by the kubelet.
 pub fn has_ended(pod: &Pod) -> bool {
     pod.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))
 }
 
-/// A terminating pod can still say Ready, but is as good as down.
+/// A terminating pod can still say Ready, but counts as unready.
 pub fn is_ready(pod: &Pod) -> bool {
     !is_terminating(pod) && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
-/// When a pod that is ready turned so.
+/// When a ready pod became ready.
 pub fn ready_since(pod: &Pod) -> Option<Timestamp> {
     Some(condition(pod, "Ready")?.last_transition_time.as_ref()?.0)
 }
 
-/// Init containers and sidecars too.
+/// The statuses of all containers, including init containers and sidecars.
 pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
@@ -87,7 +88,7 @@ pub fn fault(pod: &Pod) -> Option<String> {
             .waiting
             .as_ref()
             .and_then(|waiting| waiting.reason.as_deref())
-            .filter(|reason| FAULTY_WAITS.contains(reason));
+            .filter(|reason| FAULTY_WAITING_REASONS.contains(reason));
         let crashed = state.terminated.as_ref().filter(|ended| ended.exit_code != 0);
         let reason = waiting.or(crashed.map(|ended| ended.reason.as_deref().unwrap_or("Error")))?;
         Some(format!("pod {name}: container {} ({}) is in {reason}", container.name, container.image))
@@ -96,11 +97,11 @@ pub fn fault(pod: &Pod) -> Option<String> {
     of_container.or_else(|| failed.then(|| format!("pod {name} has failed")))
 }
 
-/// The same, but one exit of a container does not count: the kubelet restarts that at once.
+/// Like [`fault`], but a single exit of a container does not count, because the kubelet restarts it at once.
 pub fn lasting_fault(pod: &Pod) -> Option<String> {
     let is_lasting = |container: &ContainerStatus| {
         let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_deref());
-        waiting.is_some_and(|reason| FAULTY_WAITS.contains(&reason)) || has_exited_again(container)
+        waiting.is_some_and(|reason| FAULTY_WAITING_REASONS.contains(&reason)) || has_exited_again(container)
     };
     if container_statuses(pod).any(is_lasting) { fault(pod) } else { None }
 }
@@ -120,7 +121,7 @@ fn has_exited_again(container: &ContainerStatus) -> bool {
     last.zip(previous).is_some_and(|(last, previous)| last.duration_since(previous) < CRASH_LOOP_WINDOW)
 }
 
-/// Whether its containers were ready after the last of them started, and no longer are.
+/// Whether the pod's containers were ready after the last of them started, and no longer are.
 /// When a node is lost, only the condition `Ready` turns false, so that does not count.
 fn has_lost_readiness(pod: &Pod) -> bool {
     let unready = condition(pod, "ContainersReady").filter(|ready| ready.status == "False");
@@ -134,7 +135,7 @@ fn has_lost_readiness(pod: &Pod) -> bool {
     !containers.is_empty() && containers.iter().all(was_ready)
 }
 
-/// Its restarts, with those that the kubelet is about to make.
+/// The pod's restarts, including those that the kubelet is about to make.
 fn crashes(pod: &Pod) -> u32 {
     let Some(status) = &pod.status else { return 0 };
     let count = |container: &ContainerStatus, may_complete: bool| {
@@ -148,13 +149,13 @@ fn crashes(pod: &Pod) -> u32 {
     init.chain(main).fold(0, u32::saturating_add)
 }
 
-/// The pod as a part of its target. `None` if it has ended or is ending.
+/// The pod as an instance of its target. `None` if the pod has ended or is terminating.
 pub fn part(pod: &Pod) -> Option<Part> {
     if is_terminating(pod) || has_ended(pod) {
         return None;
     }
     let name = format!("pod {}", pod.name_any());
-    let is_disrupted = condition(pod, "DisruptionTarget").is_some_and(|it| it.status == "True");
+    let is_disrupted = condition(pod, "DisruptionTarget").is_some_and(|condition| condition.status == "True");
     let state = if is_ready(pod) {
         PartState::Ready
     } else if is_disrupted {
@@ -171,19 +172,19 @@ pub fn part(pod: &Pod) -> Option<Part> {
     Some(Part { id: pod.uid().unwrap_or(name.clone()), name, restarts, state })
 }
 
-/// The parts of a workload that should have `desired` pods.
+/// The instances of a workload that should have `desired` pods.
 pub fn parts<'a>(pods: impl IntoIterator<Item = &'a Arc<Pod>>, desired: i32) -> Vec<Part> {
-    let mut parts: Vec<_> = pods.into_iter().filter_map(|pod| part(pod)).collect();
-    let why = format!("only {} of {desired} pods exist", parts.len());
-    let missing = usize::try_from(desired).unwrap_or(0).saturating_sub(parts.len());
-    for index in 0..missing.min(MOST_MISSING) {
-        let state = PartState::Missing(why.clone());
-        parts.push(Part { id: format!("missing-{index}"), name: "a missing pod".into(), restarts: 0, state });
+    let mut instances: Vec<_> = pods.into_iter().filter_map(|pod| part(pod)).collect();
+    let message = format!("only {} of {desired} pods exist", instances.len());
+    let missing = usize::try_from(desired).unwrap_or(0).saturating_sub(instances.len());
+    for index in 0..missing.min(MAX_MISSING_PODS) {
+        let state = PartState::Missing(message.clone());
+        instances.push(Part { id: format!("missing-{index}"), name: "a missing pod".into(), restarts: 0, state });
     }
-    parts
+    instances
 }
 
-/// Why a pod is not ready, as far as it tells.
+/// Why a pod is not ready, as far as its status says.
 pub fn delay(pod: &Pod) -> String {
     let name = pod.name_any();
     if is_terminating(pod) {
@@ -197,7 +198,7 @@ pub fn delay(pod: &Pod) -> String {
     })
 }
 
-/// Running, and unready for longer than its probes can explain.
+/// Whether the pod is running, and has been unready for longer than its probes can explain.
 pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
     let seconds = |probe: &Option<Probe>| {
         probe.as_ref().map_or(0, |probe| {
@@ -224,7 +225,7 @@ pub fn restarts(pod: &Pod) -> i64 {
     container_statuses(pod).map(|container| i64::from(container.restart_count)).sum()
 }
 
-/// Changes whenever the pod is replaced, restarts, or loses and regains readiness.
+/// Text that changes whenever the pod is replaced, restarts, or loses and regains readiness.
 pub fn life(pod: &Pod) -> String {
     serde_json::json!([pod.uid(), restarts(pod), condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
         .to_string()
@@ -245,8 +246,8 @@ mod tests {
         let condition = |kind, status| json!({"type": kind, "status": status, "lastTransitionTime": time(1000)});
         let conditions = [condition("Ready", "False"), condition("ContainersReady", containers_ready)];
         let pod = json!({"status": {"conditions": conditions, "containerStatuses": [container]}});
-        let part = part(&serde_json::from_value(pod).unwrap()).unwrap();
-        (if matches!(part.state, PartState::Failing(_)) { "failing" } else { "starting" }, part.restarts)
+        let instance = part(&serde_json::from_value(pod).unwrap()).unwrap();
+        (if matches!(instance.state, PartState::Failing(_)) { "failing" } else { "starting" }, instance.restarts)
     }
 
     #[test]

@@ -1,0 +1,76 @@
+//! The rules for every HTTP request that does not go to an API server: no redirects, a deadline and a size limit.
+
+use std::{error::Error, io, time::Duration};
+
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use reqwest::{
+    ClientBuilder, RequestBuilder, StatusCode,
+    header::{HeaderMap, RETRY_AFTER},
+    redirect::Policy,
+};
+
+use super::response_limit::{AnswerLimit, TooLarge};
+
+const MAX_MEBIBYTES: usize = 8;
+
+/// A response that has been read to its end.
+pub struct Answer {
+    pub status: StatusCode,
+    pub body: Vec<u8>,
+    pub retry_after: Option<Duration>,
+}
+
+/// Why a request got no usable response. No message has the URL, which may hold a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("no answer within {}", humantime::format_duration(*.0))]
+    Timeout(Duration),
+    #[error("{}", root_cause(.0))]
+    Transport(reqwest::Error),
+    #[error(transparent)]
+    TooLarge(#[from] TooLarge),
+}
+
+impl From<reqwest::Error> for RequestError {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Transport(error.without_url())
+    }
+}
+
+/// A server on this machine is reached with no proxy.
+pub fn client_builder(is_local: bool) -> ClientBuilder {
+    // A redirect could take a health check to a login page that answers 200.
+    let builder = reqwest::Client::builder().redirect(Policy::none());
+    if is_local { builder.no_proxy() } else { builder }
+}
+
+/// Sends a request and reads the whole response. The caller sets the deadline.
+pub async fn send(request: RequestBuilder) -> Result<Answer, RequestError> {
+    let mut response = request.send().await?;
+    let mut body = Vec::new();
+    let mut limit = AnswerLimit::new(MAX_MEBIBYTES, false);
+    while let Some(chunk) = response.chunk().await? {
+        limit.take(&chunk)?;
+        body.extend_from_slice(&chunk);
+    }
+    Ok(Answer { status: response.status(), body, retry_after: retry_after(response.headers()) })
+}
+
+/// The delay that a response asks for with `Retry-After`, in seconds or as a date.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    if let Ok(seconds) = text.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let until = DateTimeParser::new().parse_timestamp(text).ok()?;
+    Some(until.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+}
+
+/// The innermost error's message. The outer errors of an HTTP client say only "client error (Connect)".
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+    match cause.downcast_ref::<io::Error>() {
+        Some(error) if error.kind() == io::ErrorKind::UnexpectedEof => "the server closed the connection".into(),
+        _ => cause.to_string(),
+    }
+}
