@@ -1,34 +1,28 @@
 //! Check `command`: a program exits with 0. There is no shell, so arguments stay as they are.
 
-use std::{io::Write, path::Path, sync::LazyLock, time::Duration};
+use std::time::Duration;
 
-use anyhow::Context;
 use async_trait::async_trait;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::process::Command;
 
-use super::{Check, Settings, When, output::Output, unknown};
+use super::{Check, Settings, When, unknown};
 use crate::{
+    clients::Clients,
     domain::health::Reading,
-    exec::{self, Group},
-    k8s::{client::Client, read::Reader},
+    exec::{Capture, Program},
+    k8s::read::Reader,
     schema::{
         paths::Resolve,
         scalars::Parsed,
         text::{Mistake, Text},
     },
-    util::limiter::{Lane, Turnstile},
 };
 
-const TIMEOUT: Duration = Duration::from_secs(30);
-/// How long the rest of its output may take to arrive. A process that has left its group can keep the pipe open.
-const LAST_OUTPUT: Duration = Duration::from_millis(200);
-
-/// A fleet's worth must not start at once.
-static PROGRAMS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(5)));
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The output that is shown has to fit into one message.
+const MAX_SHOWN_BYTES: usize = 500;
+const MAX_SHOWN_LINES: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -46,48 +40,26 @@ pub struct CommandCheck {
 }
 
 impl CommandCheck {
-    /// Its exit code and its output.
-    async fn run(&self, client: &Client) -> anyhow::Result<(i32, Output)> {
-        let endpoint = client.endpoint();
-        // The first file wins, so a plain `kubectl` reaches the server that this client does.
-        let mut own = client.kubeconfig().await.map_err(anyhow::Error::msg)?;
-        let mut others = &[][..];
-        if endpoint.secret.is_none() {
-            // The user is found in the other files, so no secret is copied.
-            own["users"] = json!([]);
-            others = &endpoint.kubeconfigs[..];
+    fn program(&self) -> Program {
+        Program {
+            argv: self.run.iter().map(ToString::to_string).collect(),
+            folder: self.folder.as_deref().unwrap_or(".").into(),
+            timeout: self.timeout.map_or(DEFAULT_TIMEOUT, |Parsed(timeout)| timeout),
         }
-        let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
-        file.write_all(own.to_string().as_bytes())?;
-        let files = std::env::join_paths([file.path()].into_iter().chain(others.iter().map(|file| file.as_path())))?;
-        let argv: Vec<_> = self.run.iter().map(|word| &**word).collect();
-        let command = exec::command(&argv, Path::new(self.folder.as_deref().unwrap_or(".")), files);
-        let (mut output, pipe) = Output::new()?;
-        let mut child = Command::from(command).stdout(pipe.try_clone()?).stderr(pipe).spawn()?;
-        // It ends all that the program started, however the check ends.
-        let group = Group(child.id());
-        let timeout = self.timeout.map_or(TIMEOUT, |timeout| timeout.0);
-        let exit = async {
-            tokio::select! {
-                status = child.wait() => status,
-                read = output.read_to_end() => {
-                    read?;
-                    child.wait().await
-                }
-            }
-        };
-        let ended = tokio::time::timeout(timeout, exit).await.ok();
-        drop(group);
-        let status =
-            ended.with_context(|| format!("it did not end within {}", humantime::format_duration(timeout)))??;
-        // 126 and 127 are how a script says that it could not run something.
-        let code = status.code().filter(|code| !matches!(code, 126 | 127));
-        let code = code.with_context(|| format!("it ended with {status}"))?;
-        if code != 0 {
-            tokio::time::timeout(LAST_OUTPUT, output.read_to_end()).await.ok();
-        }
-        Ok((code, output))
     }
+}
+
+/// The end of a program's output. `None` if it is blank, or if it cannot be redacted.
+async fn last_lines(output: &[u8], clients: &Clients<'_>) -> Option<String> {
+    let text = String::from_utf8_lossy(output);
+    if text.trim().is_empty() {
+        return None;
+    }
+    let text = clients.redact(&text).await?;
+    let text = text.trim_end();
+    let tail = &text[text.ceil_char_boundary(text.len().saturating_sub(MAX_SHOWN_BYTES))..];
+    let lines: Vec<_> = tail.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    Some(lines[lines.len().saturating_sub(MAX_SHOWN_LINES)..].join(" | "))
 }
 
 impl Settings for CommandCheck {
@@ -119,14 +91,21 @@ impl Check for CommandCheck {
     }
 
     async fn read(&self, reader: &mut Reader) -> Reading {
-        let program = self.run.first().map(ToString::to_string).unwrap_or_default();
-        match PROGRAMS.enter(Lane::Usual).await.carry(self.run(reader.client())).await {
-            Ok((0, _)) => Reading::default(),
-            Ok((code, output)) => {
-                let said = output.last_lines(reader.client()).await.map(|lines| format!(": {lines}"));
-                Reading::failing_if(true, format!("{program} exits with {code}{}", said.unwrap_or_default()))
+        let program = self.program();
+        let name = program.name();
+        let clients = Clients { kubernetes: reader };
+        let output = match clients.run(&program, Capture::Combined).await {
+            Ok(output) => output,
+            Err(error) => return unknown(format!("cannot run {name}: {error}")),
+        };
+        match output.status.code() {
+            Some(0) => Reading::default(),
+            // 126 and 127 are how a script says that it could not run a command.
+            None | Some(126 | 127) => unknown(format!("cannot run {name}: it ended with {}", output.status)),
+            Some(code) => {
+                let printed = last_lines(&output.stdout, &clients).await.map(|lines| format!(": {lines}"));
+                Reading::failing_if(true, format!("{name} exits with {code}{}", printed.unwrap_or_default()))
             }
-            Err(error) => unknown(format!("cannot run {program}: {error:#}")),
         }
     }
 }

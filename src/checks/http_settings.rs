@@ -66,6 +66,11 @@ macro_rules! web_check {
                 self.when.as_deref()
             }
 
+            fn template_mode(&self, key: &str) -> $crate::schema::text::TemplateMode {
+                use $crate::schema::text::TemplateMode;
+                if key == "url" { TemplateMode::Url } else { TemplateMode::Text }
+            }
+
             fn anchor(&mut self, resolve: &crate::schema::paths::Resolve<'_>) {
                 let mut files = vec![
                     &mut self.token_file,

@@ -4,7 +4,6 @@ mod alerts;
 mod command;
 mod http;
 mod http_settings;
-mod output;
 mod prometheus;
 mod promql;
 pub mod runner;
@@ -27,7 +26,7 @@ use crate::{
     schema::{
         paths::Resolve,
         scalars::{Parsed, choice},
-        text::{Mistake, Text},
+        text::{Mistake, TemplateMode, Text},
     },
 };
 
@@ -92,6 +91,11 @@ pub trait Settings {
     fn when(&self) -> Option<&[When]>;
 
     fn anchor(&mut self, _: &Resolve<'_>) {}
+
+    /// How to fill in the templates in the text under this key, at any depth of the settings.
+    fn template_mode(&self, _key: &str) -> TemplateMode {
+        TemplateMode::Text
+    }
 }
 
 #[async_trait(?Send)]

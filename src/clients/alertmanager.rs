@@ -7,11 +7,8 @@ use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Web, openshift_route::Entrance};
-use crate::{
-    domain::schedule::later,
-    k8s::{MANAGER, client::Client},
-};
+use super::{Answer, Clients, Web, openshift_route::Entrance};
+use crate::{domain::schedule::later, k8s::MANAGER};
 
 /// A silence that nobody is left to remove ends by itself after this long.
 pub const LIFE: Duration = Duration::from_hours(1);
@@ -48,23 +45,23 @@ enum Action {
 
 async fn call(
     entrance: &Entrance,
-    client: &Client,
+    clients: &Clients<'_>,
     method: Method,
     path: &[&str],
     body: Option<&Value>,
 ) -> Result<Vec<u8>, String> {
-    let web = entrance.open(Web { timeout: TIMEOUT, ..Web::default() }, client)?;
+    let web = entrance.open(Web { timeout: TIMEOUT, ..Web::default() }, clients.kubernetes.client())?;
     let with_body = |request: RequestBuilder| match body {
         Some(body) => request.json(body),
         None => request,
     };
-    let Answer { status, body, .. } = web.send(method, &[&["api", "v2"], path].concat(), with_body).await?;
+    let Answer { status, body, .. } = clients.http(&web, method, &[&["api", "v2"], path].concat(), with_body).await?;
     if status.is_success() { Ok(body) } else { Err(format!("{} answers {status}", web.shown())) }
 }
 
 /// Ours that have not ended.
-pub async fn silences(entrance: &Entrance, client: &Client) -> Result<Vec<Silence>, String> {
-    let answer = call(entrance, client, Method::GET, &["silences"], None).await?;
+pub async fn silences(entrance: &Entrance, clients: &Clients<'_>) -> Result<Vec<Silence>, String> {
+    let answer = call(entrance, clients, Method::GET, &["silences"], None).await?;
     let mut all: Vec<Silence> =
         serde_json::from_slice(&answer).map_err(|_| "its route does not answer like Alertmanager")?;
     all.retain(|silence| silence.created_by == MANAGER && silence.status.state != "expired");
@@ -85,15 +82,15 @@ impl SilenceChange {
         Self { entrance: entrance.clone(), action: Action::Expire(silence.id.clone()) }
     }
 
-    pub async fn send(&self, client: &Client) -> Result<(), String> {
+    pub async fn send(&self, clients: &Clients<'_>) -> Result<(), String> {
         match &self.action {
             Action::Set(given) => {
                 let now = Timestamp::now();
                 let mut body = json!({"startsAt": now, "endsAt": later(now, LIFE)});
                 json_patch::merge(&mut body, given);
-                call(&self.entrance, client, Method::POST, &["silences"], Some(&body)).await.map(drop)
+                call(&self.entrance, clients, Method::POST, &["silences"], Some(&body)).await.map(drop)
             }
-            Action::Expire(id) => call(&self.entrance, client, Method::DELETE, &["silence", id], None).await.map(drop),
+            Action::Expire(id) => call(&self.entrance, clients, Method::DELETE, &["silence", id], None).await.map(drop),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use super::{file::notifications::Receiver, job::render_driver, known::Listings, path::FleetStamp};
 use crate::{
     checks::CheckSpec,
+    config::waiver::Waiver,
     discovery::hub::Query,
     domain::{
         spec::{
@@ -24,7 +25,6 @@ use crate::{
     },
     drivers::DriverSpec,
     k8s::connect::kubeconfig::Endpoint,
-    preflight::kubernetes::Waiver,
 };
 
 #[derive(Debug, PartialEq)]

@@ -3,14 +3,14 @@
 use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    time::Duration,
 };
 
 use jiff::Timestamp;
 
 use crate::{
     domain::spec::config_revision::{Commit, History},
-    exec,
+    exec::{self, Capture, Leftovers, RunOptions},
 };
 
 /// A daemon that is further behind is told by its commit's date.
@@ -31,13 +31,14 @@ pub fn of(path: &Path, files: &[PathBuf]) -> History {
 
 /// `None` if Git cannot be run, or fails.
 fn git(root: &Path, args: &[&str], files: &[PathBuf]) -> Option<String> {
-    let mut command = Command::new("git");
-    exec::withhold_settings(&mut command);
+    let mut command = exec::command("git");
     // The checkout is often another user's, such as a sidecar's.
     command.args(["-c", "safe.directory=*", "-c", "core.fsmonitor=false", "-c", "log.showSignature=false"]);
     command.args(["--no-optional-locks", "--literal-pathspecs"]).args(args).arg("--").args(files);
     command.current_dir(root).env("GIT_NO_LAZY_FETCH", "1").env_remove("GIT_DIR").env_remove("GIT_WORK_TREE");
-    let output = command.stdin(Stdio::null()).output().ok()?;
+    let capture = Capture::Separate { max_bytes: u64::MAX };
+    let options = RunOptions { timeout: Duration::MAX, capture, leftovers: Leftovers::Keep };
+    let output = exec::run_blocking(command, options).ok()?;
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 

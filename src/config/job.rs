@@ -1,6 +1,6 @@
 //! A rollout's driver and checks, for one cluster.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{
@@ -10,10 +10,9 @@ use crate::{
         template::{self, Values},
         wait::{Reason, Wait},
     },
-    drivers::DriverSpec,
-    k8s::{connect::kubeconfig::Endpoint, rbac::Permission},
-    preflight::kubernetes,
-    schema::text::Mistake,
+    drivers::{Driver, DriverSpec},
+    k8s::{connect::kubeconfig::Endpoint, rbac::Permission, resources::admission},
+    schema::text::{Mistake, TemplateMode},
 };
 
 /// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
@@ -40,39 +39,84 @@ impl Job {
             .chain(driver.target().permissions())
             .chain(checks)
             .chain(Permission::identity())
-            .chain(driver.nature().whole_cluster.then(|| kubernetes::permissions(driver)).into_iter().flatten())
+            .chain(
+                driver.nature().whole_cluster.then(|| kubernetes_preflight_permissions(driver)).into_iter().flatten(),
+            )
             .collect()
     }
 }
 
-fn fill(key: &str, value: &mut Value, values: Values<'_>) -> Result<(), String> {
+/// The permissions that the preflight of Kubernetes itself uses. Without one, a concern is unknown and can be waived.
+fn kubernetes_preflight_permissions(driver: &dyn Driver) -> Vec<Permission> {
+    let mut permissions = vec![
+        Permission::each(&["list"], "", "nodes", ""),
+        Permission::each(&["list"], "policy", "poddisruptionbudgets", ""),
+        Permission::each(&["get"], "", "/metrics", ""),
+    ];
+    // These show what admission and overlapping disruption budgets would do to a drain.
+    if driver.yields_to_budgets() {
+        for (_, plural) in admission::KINDS {
+            permissions.push(Permission::each(&["list"], admission::GROUP, plural, ""));
+        }
+        permissions.push(Permission::each(&["list"], "", "pods", ""));
+        permissions.push(Permission::each(&["create"], "", "pods/eviction", ""));
+    }
+    Permission::optional(permissions.concat())
+}
+
+/// Fills in the templates of every string in `value`. `key` is the innermost key that holds it.
+fn fill(key: &str, value: &mut Value, values: Values<'_>, mode_of: &dyn Fn(&str) -> TemplateMode) -> Result<(), Wait> {
     match value {
-        // The driver `command` fills in the versions when it knows which way it goes.
-        Value::String(text) if matches!(key, "upgrade" | "rollback") => *text = template::render_cluster(text, values)?,
-        Value::String(text) => *text = template::render(text, values, if key == "url" { "%2B" } else { "+" })?,
-        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(key, item, values))?,
-        Value::Object(fields) => fields.iter_mut().try_for_each(|(key, field)| fill(key, field, values))?,
-        _ => {}
+        Value::String(text) => {
+            let rendered = match mode_of(key) {
+                TemplateMode::Text => template::render(text, values, "+"),
+                TemplateMode::Url => template::render(text, values, "%2B"),
+                TemplateMode::KeepVersions => template::render_cluster(text, values),
+            };
+            *text = rendered.map_err(invalid)?;
+        }
+        Value::Array(items) => {
+            for item in items {
+                fill(key, item, values, mode_of)?;
+            }
+        }
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                fill(key, field, values, mode_of)?;
+            }
+        }
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }
     Ok(())
 }
 
-fn rendered<T>(spec: &T, values: Values<'_>, validate: impl Fn(&T) -> Result<(), Mistake>) -> Result<T, Wait>
+fn render<T>(spec: &T, values: Values<'_>, mode_of: &dyn Fn(&str) -> TemplateMode) -> Result<T, Wait>
 where
-    T: Serialize + for<'de> Deserialize<'de>,
+    T: Serialize + DeserializeOwned,
 {
-    let invalid = |message: String| Wait::new(Reason::Invalid, message);
     let mut value = json!(spec);
-    fill("", &mut value, values).map_err(invalid)?;
-    let spec = serde_json::from_value(value).map_err(|error| invalid(error.to_string()))?;
-    validate(&spec).map_err(|mistake| invalid(format!("{}: {}", mistake.key.unwrap_or("version"), mistake.message)))?;
-    Ok(spec)
+    fill("", &mut value, values, mode_of)?;
+    serde_json::from_value(value).map_err(invalid)
 }
 
+fn invalid(error: impl ToString) -> Wait {
+    Wait::new(Reason::Invalid, error.to_string())
+}
+
+fn invalid_field(error: Mistake) -> Wait {
+    invalid(format!("{}: {}", error.key.unwrap_or("version"), error.message))
+}
+
+/// The driver's settings for one cluster and version, validated again with the values filled in.
 pub fn render_driver(spec: &DriverSpec, values: Values<'_>) -> Result<DriverSpec, Wait> {
-    rendered(spec, values, |spec| spec.validate(values.to))
+    let rendered = render(spec, values, &|key| spec.driver().template_mode(key))?;
+    rendered.validate(values.to).map_err(invalid_field)?;
+    Ok(rendered)
 }
 
+/// The check's settings for one cluster and version, validated again with the values filled in.
 pub fn render_check(spec: &CheckSpec, values: Values<'_>) -> Result<CheckSpec, Wait> {
-    rendered(spec, values, |spec| spec.check().validate())
+    let rendered = render(spec, values, &|key| spec.check().template_mode(key))?;
+    rendered.check().validate().map_err(invalid_field)?;
+    Ok(rendered)
 }

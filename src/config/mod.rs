@@ -12,6 +12,7 @@ mod resolve;
 pub mod settings;
 #[cfg(test)]
 mod tests;
+pub mod waiver;
 pub mod watch;
 
 pub use resolve::Loader;

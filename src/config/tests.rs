@@ -55,6 +55,21 @@ fn values_are_read_as_they_were_written() {
 }
 
 #[test]
+fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
+    let identity = |driver: &str| {
+        let (head, _) = FLEET.split_once("    rollback: auto").unwrap();
+        loaded(format!("{head}    driver: {{{driver}}}\n")).unwrap().rollouts[0].rules.settings.clone()
+    };
+    assert_eq!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], timeout: 3h}"));
+    assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./other]}"));
+    let cart = identity("statefulSet: {namespace: shop, name: cart}");
+    assert_eq!(cart, identity("statefulSet: {namespace: shop, name: cart, unpin: true}"));
+    assert_ne!(cart, identity("statefulSet: {namespace: shop, name: cart, container: proxy}"));
+    assert_ne!(cart, identity("statefulSet: {namespace: shop, name: search}"));
+    assert_ne!(cart, identity("deployment: {namespace: shop, name: cart}"));
+}
+
+#[test]
 fn other_spellings_of_a_file_mean_the_same() {
     let json = r#"{"clusters": [{"name": "dev-1", "kubeconfig": "kubeconfig", "labels": {"env": "dev", "canary": true, "tier": 1, "k8s": 1.30}}],
         "rollouts": [{"name": "cart", "version": 1.30, "selector": "canary=true,k8s=1.30,tier=1", "stableFor": "90m", "rollback": "auto",

@@ -1,72 +1,74 @@
-//! A small process between the daemon and a program. It keeps the timeout and the exit code, whatever becomes of the daemon.
+//! The shim: a small process between the daemon and a launched program. It enforces the program's timeout and records
+//! its exit, whatever becomes of the daemon.
 
 use std::{
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom},
-    process::{Child, Stdio},
-    time::{Duration, Instant},
+    process::Stdio,
 };
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{Files, MAX_OUTPUT, Program, cannot_run, command, create, kill_group};
+use super::{
+    Capture, Files, Leftovers, Program, RunError, RunOptions,
+    detached::{create_private, failed_to_run},
+    run_blocking,
+};
 use crate::{domain::upgrade::attempt::Exit, util::redact};
 
-/// How much of the end of a program's output is kept.
-const KEPT_BYTES: usize = 4096;
-const KEPT_LINES: usize = 40;
-/// More is read, so that no secret is cut in two before it is hidden.
-const READ_BYTES: u64 = 64 << 10;
-const POLL_EVERY: Duration = Duration::from_millis(10);
+/// How much of the end of a program's output is stored.
+const MAX_STORED_BYTES: usize = 4096;
+const MAX_STORED_LINES: usize = 40;
+/// More is read than is stored, so that no secret is cut in two before redaction.
+const MAX_READ_BYTES: u64 = 64 << 10;
 
+/// The argument of the hidden command `fleetup attend`.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct ShimRequest {
     pub program: Program,
     pub files: Files,
     pub tag: String,
 }
 
+/// How a program has exited, as the shim leaves it for any daemon to read.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Verdict {
+pub(super) struct ShimResult {
     pub tag: String,
     pub exit: Exit,
 }
 
-/// Its input and output are the program's locked files.
-pub fn attend(order: &str) -> io::Result<()> {
-    let Order { program, files, tag } = serde_json::from_str(order)?;
-    let exit = run(&program, &files).unwrap_or_else(cannot_run);
+/// The shim's main function. The shim's own stdin, stdout and stderr are the program's locked files.
+pub fn attend(request: &str) -> io::Result<()> {
+    let ShimRequest { program, files, tag } = serde_json::from_str(request)?;
+    let exit = run_program(&program, &files).unwrap_or_else(|error| failed_to_run(&error));
     fs::remove_file(&files.kubeconfig).ok();
-    Ok(serde_json::to_writer(create(&files.verdict)?, &Verdict { tag, exit })?)
+    Ok(serde_json::to_writer(create_private(&files.result)?, &ShimResult { tag, exit })?)
 }
 
-fn run(program: &Program, files: &Files) -> io::Result<Exit> {
+fn run_program(program: &Program, files: &Files) -> io::Result<Exit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
-    let (mut log, mut output) = (File::open(&files.locks[1])?, Vec::new());
-    let child = command(&program.argv, &program.folder, &files.kubeconfig).stdin(Stdio::inherit()).spawn()?;
-    let failure = wait(child, program.timeout, &log)?;
-    log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(READ_BYTES)))?;
-    log.take(READ_BYTES).read_to_end(&mut output)?;
-    let output = redact::without(&String::from_utf8_lossy(&output), redact::secrets_in(&kubeconfig));
-    let lines: Vec<_> = output[output.ceil_char_boundary(output.len().saturating_sub(KEPT_BYTES))..].lines().collect();
-    Ok(Exit { failure, output: lines[lines.len().saturating_sub(KEPT_LINES)..].join("\n") })
+    let output = File::open(files.output())?;
+    let mut command = program.to_command(&files.kubeconfig);
+    command.stdin(Stdio::inherit());
+    let capture = Capture::Inherited(output.try_clone()?);
+    let options = RunOptions { timeout: program.timeout, capture, leftovers: Leftovers::Keep };
+    let failure = match run_blocking(command, options) {
+        Ok(exited) if exited.status.success() => None,
+        Ok(exited) => Some(format!("it ended with {}", exited.status)),
+        Err(RunError::TimedOut(after)) => Some(format!("it was killed after {}", humantime::format_duration(after))),
+        Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("it was killed, since {error}")),
+        Err(RunError::Io(error)) => return Err(error),
+    };
+    Ok(Exit { failure, output: redacted_tail(output, &kubeconfig)? })
 }
 
-fn wait(mut child: Child, timeout: Duration, log: &File) -> io::Result<Option<String>> {
-    let began = Instant::now();
-    let why = loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok((!status.success()).then(|| format!("it ended with {status}")));
-        }
-        if log.metadata()?.len() > MAX_OUTPUT {
-            break format!("it was killed, since its output is over the limit of {} MiB", MAX_OUTPUT >> 20);
-        }
-        if began.elapsed() >= timeout {
-            break format!("it was killed after {}", humantime::format_duration(timeout));
-        }
-        std::thread::sleep(POLL_EVERY);
-    };
-    kill_group(child.id());
-    child.wait()?;
-    Ok(Some(why))
+fn redacted_tail(mut output: File, kubeconfig: &Value) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
+    output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
+    let text = redact::without(&String::from_utf8_lossy(&bytes), redact::secrets_in(kubeconfig));
+    let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
+    let lines: Vec<_> = text[start..].lines().collect();
+    Ok(lines[lines.len().saturating_sub(MAX_STORED_LINES)..].join("\n"))
 }

@@ -15,21 +15,15 @@ use super::{
     error::ApiError,
     read::{Object, any_api, within},
 };
-use crate::clients::alertmanager::SilenceChange;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
     /// What it does, for the event log.
     pub description: String,
-    request: Request,
+    address: Address,
+    action: Action,
     /// Set if it goes to another cluster than the target's.
     peer: Option<Box<Endpoint>>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Request {
-    Object { address: Box<Address>, action: Action },
-    Silence(Box<SilenceChange>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +64,7 @@ fn as_read(mut body: Value, object: &impl ResourceExt) -> Value {
 
 impl Write {
     fn to(address: Address, description: String, action: Action) -> Self {
-        Self { description, request: Request::Object { address: Box::new(address), action }, peer: None }
+        Self { description, address, action, peer: None }
     }
 
     /// A strategic merge patch that lands only on the object as it was read.
@@ -120,7 +114,7 @@ impl Write {
     }
 
     pub fn is_eviction(&self) -> bool {
-        matches!(self.request, Request::Object { action: Action::Evict { .. }, .. })
+        matches!(self.action, Action::Evict { .. })
     }
 
     /// Unlike an eviction, this ignores disruption budgets.
@@ -133,50 +127,35 @@ impl Write {
         Self::to(Address::of(pod), description, Action::Delete { uid: pod.uid(), grace: Some(0) })
     }
 
-    pub fn silence(change: SilenceChange, description: String) -> Self {
-        Self { description, request: Request::Silence(Box::new(change)), peer: None }
-    }
-
     pub fn at(self, peer: &Endpoint) -> Self {
         Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
     /// The kind and the name of the object that it goes to.
-    pub fn object(&self) -> Option<(&str, &str)> {
-        let Request::Object { address, .. } = &self.request else { return None };
-        Some((&address.resource.kind, &address.name))
+    pub fn object(&self) -> (&str, &str) {
+        (&self.address.resource.kind, &self.address.name)
     }
 
     /// The path of the list that it changes.
-    pub fn list_path(&self, client: &Client) -> Option<String> {
-        let Request::Object { address, .. } = &self.request else { return None };
-        Some(any_api(client.kube(), &address.resource, &address.namespace).resource_url().to_owned())
-    }
-
-    /// Whether a watch can show that it has landed.
-    pub fn is_watched(&self) -> bool {
-        matches!(self.request, Request::Object { .. })
+    pub fn list_path(&self, client: &Client) -> String {
+        any_api(client.kube(), &self.address.resource, &self.address.namespace).resource_url().to_owned()
     }
 
     #[cfg(test)]
     pub(crate) fn body(&self) -> Option<&Value> {
-        match &self.request {
-            Request::Object {
-                action: Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) | Action::JsonPatch(body),
-                ..
-            } => Some(body),
+        match &self.action {
+            Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) | Action::JsonPatch(body) => Some(body),
             _ => None,
         }
     }
 
     /// The object as admission would leave it, whatever has changed since it was read. Nothing is stored.
     pub async fn dry_run(&self, client: &Client) -> Result<Value, ApiError> {
-        let mut request = self.request.clone();
-        let Request::Object { address, action } = &mut request else { return Ok(Value::Null) };
-        if let Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) = action {
+        let mut action = self.action.clone();
+        if let Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) = &mut action {
             json_patch::merge(body, &json!({"metadata": {"resourceVersion": null}}));
         }
-        action.send(address, &self.client(client).await?, true).await
+        action.send(&self.address, &self.client(client).await?, true).await
     }
 
     async fn client(&self, own: &Client) -> Result<Client, ApiError> {
@@ -188,13 +167,7 @@ impl Write {
 
     /// A merge patch gives the object that it has led to. Any other write gives null.
     pub async fn send(&self, client: &Client) -> Result<Value, ApiError> {
-        match &self.request {
-            Request::Object { address, action } => action.send(address, &self.client(client).await?, false).await,
-            // Alertmanager's trouble is not the cluster's, so it must not stop the clocks.
-            Request::Silence(change) => {
-                change.send(client).await.map(|()| Value::Null).map_err(|why| ApiError::refused(&self.description, why))
-            }
-        }
+        self.action.send(&self.address, &self.client(client).await?, false).await
     }
 }
 

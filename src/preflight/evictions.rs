@@ -24,32 +24,17 @@ use crate::{
     k8s::{
         client::Client,
         error::{ApiError, ErrorKind},
-        rbac::Permission,
         read::{Filter, Reader, if_served},
-        resources::pods,
+        resources::{admission, pods},
         write::Write,
     },
 };
 
-const ADMISSION: &str = "admissionregistration.k8s.io";
-/// Each kind with its plural.
-const ADMISSION_KINDS: [(&str, &str); 3] = [
-    ("ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
-    ("MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
-    ("ValidatingAdmissionPolicy", "validatingadmissionpolicies"),
-];
 /// How long dry runs that passed are trusted: for one workload, and for a whole cluster.
 const WORKLOAD_PASS_HOLDS: Duration = Duration::from_mins(1);
 const CLUSTER_PASS_HOLDS: Duration = Duration::from_mins(10);
 const CLUSTER_REFUSAL_HOLDS: Duration = Duration::from_mins(1);
 const DRY_RUNS_AT_ONCE: usize = 8;
-
-/// Without these, what admission and overlapping budgets would do to a drain is not checked.
-pub fn drain_permissions() -> Vec<Permission> {
-    let admission = ADMISSION_KINDS.map(|(_, plural)| Permission::each(&["list"], ADMISSION, plural, ""));
-    let pods = [Permission::each(&["list"], "", "pods", ""), Permission::each(&["create"], "", "pods/eviction", "")];
-    Permission::optional([admission.concat(), pods.concat()].concat())
-}
 
 /// The server's refusal of this eviction, if it would refuse.
 async fn refusal(eviction: &Write, client: &Client) -> Result<Option<ApiError>, ApiError> {
@@ -173,8 +158,8 @@ async fn admission(reader: &mut Reader) -> Result<Vec<Evidence>, ApiError> {
         return Ok(evidence);
     }
     let mut has_a_say = false;
-    for (kind, plural) in ADMISSION_KINDS {
-        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(ADMISSION, "v1", kind), plural);
+    for (kind, plural) in admission::KINDS {
+        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(admission::GROUP, "v1", kind), plural);
         let all = if_served(reader.list_any(&resource, "", Filter::All).await)?.unwrap_or_default();
         has_a_say |= all.iter().any(|object| is_about_evictions(&object.data));
     }

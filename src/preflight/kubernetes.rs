@@ -4,11 +4,11 @@ use kube::ResourceExt;
 
 use super::evictions;
 use crate::{
+    config::waiver::{Concern, Waiver},
     domain::{
         reconcile::{preflight_result::Finding, target_status::Position},
         types::{
             names::some_of,
-            selector::Selector,
             version::Version,
             wait::{Reason, Wait, one_line},
         },
@@ -17,7 +17,7 @@ use crate::{
         Driver,
         common::nodes::{Node, Nodes},
     },
-    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    k8s::{error::ApiError, read::Reader},
 };
 
 const GAUGE: &str = "apiserver_requested_deprecated_apis{";
@@ -28,40 +28,12 @@ const PRESSURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "
 /// A major and a minor number.
 type Release = (u64, u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
-#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
-pub enum Concern {
-    KubeletSkew,
-    NodeHealth,
-    DisruptionBudgets,
-    RemovedApis,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Waiver {
-    pub concern: Concern,
-    pub selector: Selector,
-    /// The subjects that it is for, if not all.
-    pub only: Option<Vec<String>>,
-    /// The version that it is for, if not any.
-    pub version: Option<Version>,
-    pub reason: String,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Evidence {
     /// What a waiver's `only` names.
     pub subject: String,
     pub reason: Reason,
     pub fact: String,
-}
-
-/// Without one of these its finding is unknown, which can be waived.
-pub fn permissions(driver: &dyn Driver) -> Vec<Permission> {
-    let needed = [("list", "", "nodes"), ("list", "policy", "poddisruptionbudgets"), ("get", "", "/metrics")];
-    let needed = needed.into_iter().flat_map(|(verb, group, resource)| Permission::each(&[verb], group, resource, ""));
-    let for_drains = if driver.yields_to_budgets() { evictions::drain_permissions() } else { Vec::new() };
-    [Permission::optional(needed), for_drains].concat()
 }
 
 /// Adds to `finding`, unless its target needs no start.

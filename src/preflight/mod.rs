@@ -2,7 +2,7 @@
 
 mod evictions;
 pub mod identity;
-pub mod kubernetes;
+mod kubernetes;
 mod results;
 
 use std::{
@@ -20,6 +20,7 @@ pub use self::results::{Checks, Occasion};
 use self::results::{Moment, TargetChecks};
 use crate::{
     checks::{self, CheckSpec, runner::ResultSignal},
+    clients::Clients,
     config::{
         fleet::{Cluster, Rollout},
         job::{Job, render_check, render_driver},
@@ -399,11 +400,9 @@ impl<'a> Inspector<'a> {
         finding: &Finding,
     ) -> Result<Surveyed, Wait> {
         let (to, management) = (goal(upgrade, finding), rollout.method(self.cluster).manager(spec)?);
-        let (reader, focus) = (
-            self.reader.as_mut().map_err(|wait| wait.clone())?,
-            Focus { to, end: &upgrade.to, flight: None, management },
-        );
-        let observation = spec.driver().observe(reader, &focus).await.map_err(|error| error.wait())?;
+        let clients = Clients { kubernetes: self.reader.as_mut().map_err(|wait| wait.clone())? };
+        let mut context = Focus { clients, to, end: &upgrade.to, flight: None, management, results: None };
+        let observation = spec.driver().observe(&mut context).await.map_err(|error| error.wait())?;
         Ok((observation.survey(to, upgrade.last_move.as_ref())?, observation))
     }
 

@@ -32,6 +32,16 @@ impl Mistake {
     }
 }
 
+/// How the templates under one key of a driver's or a check's settings are filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TemplateMode {
+    Text,
+    /// The `+` of a version is percent-encoded.
+    Url,
+    /// `{{ from }}` and `{{ to }}` are left for the driver to fill in.
+    KeepVersions,
+}
+
 /// Text that may use `{{ cluster.name }}`, `{{ cluster.labels.KEY }}`, `{{ from }}` and `{{ to }}`.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "Parsed<Text>")]

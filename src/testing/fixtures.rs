@@ -84,6 +84,7 @@ pub fn rules(version: &str) -> Rules {
         },
         waves: vec![wave("all")],
         settings: String::new(),
+        all_settings_hash: None,
         edition: String::new(),
         selects: false,
         from: None,

@@ -64,7 +64,7 @@ impl Cluster {
             self.reconciler.get(&entry.id).is_some_and(|it| {
                 let has_alerts = it.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
                 let is_plain = !entry.rules.selects && !entry.rules.terms.nature.whole_cluster;
-                is_plain && it.is_proven() && it.settings == entry.rules.settings && has_alerts
+                is_plain && it.is_proven() && entry.rules.has_identity(&it.settings) && has_alerts
             })
         };
         let is_well = self.reconciler.cluster().reachable == Some(true)

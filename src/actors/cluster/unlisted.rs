@@ -12,6 +12,7 @@ use crate::{
         admission::{Admit, Verdict},
         upgrader::Follow,
     },
+    clients::Clients,
     config::job::Job,
     domain::{
         types::names::UpgradeId,
@@ -37,8 +38,15 @@ async fn read_held(upgrade: &Upgrade, own: Option<Connection>, metrics: &DaemonM
     if job.identity.as_ref().is_some_and(|identity| !identity.is_same(&found)) {
         return None;
     }
-    let focus = Focus { to: &attempt.to, end: &upgrade.to, flight: None, management: job.management.as_ref() };
-    let observation = job.driver.driver().observe(&mut Reader::new(client), &focus).await.ok()?;
+    let mut context = Focus {
+        clients: Clients { kubernetes: &mut Reader::new(client) },
+        results: Some(&attempt.results),
+        to: &attempt.to,
+        end: &upgrade.to,
+        flight: None,
+        management: job.management.as_ref(),
+    };
+    let observation = job.driver.driver().observe(&mut context).await.ok()?;
     // A target that is gone, or that someone has set to a third version, is not held for this attempt.
     let survey = observation.survey(&attempt.to, upgrade.last_move.as_ref()).ok();
     let survey = survey.filter(|it| it.uid == attempt.target_uid && [&attempt.from, &attempt.to].contains(&&it.set_to));

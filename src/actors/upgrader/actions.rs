@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use super::{
     attempt_loop::{Drive, Flow, Interruption, Sight},
-    send::{Effect, Sent},
+    send::{Purpose, Sent},
 };
 use crate::{
     domain::{
         admission::Activity,
         types::wait::{Reason, Wait},
         upgrade::{
-            attempt::{Kind, Opening, Report, Stage},
+            attempt::{Kind, Report, Stage},
             progress::{Ruling, Standing},
         },
     },
-    drivers::{Goal, Observation, Step},
-    k8s::write::Write,
+    drivers::{Effect, Goal, Observation, Step},
 };
 
 const SETTLING: Duration = Duration::from_secs(1);
@@ -27,25 +26,9 @@ impl Drive<'_> {
     pub async fn step(&mut self, observation: &dyn Observation, sight: &mut Sight) -> Result<Flow, Interruption> {
         let (attempt, id) = (self.reporter.attempt.clone(), self.reporter.upgrade.id.clone());
         let is_called_off = self.is_called_off(observation).await?;
-        let goal = Goal {
-            store: self.store,
-            rollout: &id.rollout,
-            run: self.reporter.upgrade.run,
-            attempt: &attempt.id,
-            started_at: attempt.started_at,
-            target_uid: &attempt.target_uid,
-            from: &attempt.from,
-            to: &attempt.to,
-            saved: &attempt.saved,
-            back: attempt.stage == Stage::Back,
-            landed: attempt.opening == Opening::Landed,
-            repair: attempt.repair,
-            adopted: attempt.adopted,
-            rerun: attempt.rerun,
-            launch: attempt.launch.as_ref(),
-            presence: self.presence(),
-            hands_off: is_called_off || matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
-        };
+        let mut goal = Goal::new(self.store, &id.rollout, self.reporter.upgrade.run, &attempt);
+        goal.presence = self.presence();
+        goal.hands_off |= is_called_off;
         if matches!(attempt.stage, Stage::Tidying(_) | Stage::Withdrawing) {
             return self.tidy(observation, &goal, sight).await;
         }
@@ -145,27 +128,27 @@ impl Drive<'_> {
                 };
             }
             Step::Launch(program) => return self.launch(program, sight).await,
-            Step::Prepare(write) => return self.send(write, Effect::Prepares, sight).await,
-            Step::Open(write) => return self.send(write, Effect::Opens, sight).await,
+            Step::Prepare(write) => return self.send(write, Purpose::Prepares, sight).await,
+            Step::Open(write) => return self.send(write, Purpose::Opens, sight).await,
             Step::Release(write) => return self.release(write, sight).await,
             Step::Write(write) => return self.write(write, sight).await,
         };
         Ok(Sent::Answered(standing, Duration::MAX))
     }
 
-    async fn release(&mut self, write: Write, sight: &mut Sight) -> Result<Sent, Interruption> {
-        if !sight.has_sent(&write)
+    async fn release(&mut self, write: Box<dyn Effect>, sight: &mut Sight) -> Result<Sent, Interruption> {
+        if !sight.has_sent(write.as_ref())
             && let Some(instead) = self.check_before(sight).await?
         {
             return Ok(instead);
         }
-        self.send(write, Effect::Releases, sight).await
+        self.send(write, Purpose::Releases, sight).await
     }
 
-    async fn write(&mut self, write: Write, sight: &mut Sight) -> Result<Sent, Interruption> {
-        match self.check_during(&write, sight).await? {
+    async fn write(&mut self, write: Box<dyn Effect>, sight: &mut Sight) -> Result<Sent, Interruption> {
+        match self.check_during(write.as_ref(), sight).await? {
             Some(instead) => Ok(instead),
-            None => self.send(write, Effect::Plain, sight).await,
+            None => self.send(write, Purpose::Plain, sight).await,
         }
     }
 }

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     actors::{Services, cluster::Passage},
     checks::runner::WatchScope,
+    clients::Clients,
     config::job::Job,
     domain::{
         admission::Activity,
@@ -34,14 +35,13 @@ use crate::{
             progress::{Referee, Standing},
         },
     },
-    drivers::Focus,
+    drivers::{Effect, Focus},
     k8s::{
         client::Client,
         connection::Connection,
         error::{ApiError, ErrorKind},
         events::{Milestone, publish},
         read::{Heard, Reader},
-        write::Write,
     },
     store::writer::Journal,
     util::backoff::Backoff,
@@ -93,13 +93,13 @@ pub struct Sight {
 }
 
 impl Sight {
-    pub fn has_sent(&self, write: &Write) -> bool {
-        self.sent.as_ref().is_some_and(|sent| sent.write == *write)
+    pub fn has_sent(&self, write: &dyn Effect) -> bool {
+        self.sent.as_ref().is_some_and(|sent| sent.idempotency_key == write.idempotency_key())
     }
 }
 
 pub struct Sending {
-    pub write: Write,
+    pub idempotency_key: String,
     pub standing: Standing,
     pub at: Instant,
     /// How long until it is worth reading again, and perhaps repeating.
@@ -255,13 +255,15 @@ impl Drive<'_> {
             self.collect().await?;
             self.stopwatches.advance(self.began.elapsed());
             let (attempt, end) = (&self.reporter.attempt, &self.reporter.upgrade.to);
-            let focus = Focus {
+            let mut context = Focus {
+                clients: Clients { kubernetes: &mut sight.reader },
                 to: &attempt.to,
                 end,
                 flight: Some(&self.stopwatches),
                 management: self.job.management.as_ref(),
+                results: Some(&attempt.results),
             };
-            let observation = self.job.driver.driver().observe(&mut sight.reader, &focus).await?;
+            let observation = self.job.driver.driver().observe(&mut context).await?;
             self.stopwatches.keep(observation.to_time());
             sight.reader.return_loan();
             self.continuity.note_read();

@@ -27,7 +27,7 @@ use crate::{
             progress::Standing,
         },
     },
-    k8s::write::Write,
+    drivers::Effect,
 };
 
 /// Beyond the time that reading the target takes, how long a check may go without a run before its result is void.
@@ -201,13 +201,14 @@ impl Drive<'_> {
     }
 
     /// A driver asks for an eviction only once the last pod is ready, so the runs that count started after that.
-    pub async fn check_during(&mut self, write: &Write, sight: &Sight) -> Result<Option<Sent>, Interruption> {
+    pub async fn check_during(&mut self, write: &dyn Effect, sight: &Sight) -> Result<Option<Sent>, Interruption> {
         let attempt = &self.reporter.attempt;
         let is_forward = attempt.stage == Stage::Forward && attempt.kind == Kind::Upgrade && !attempt.repair;
-        if !is_forward || !write.is_eviction() || !self.job.driver.driver().nature().pausable || sight.has_sent(write) {
+        let is_eviction = write.as_kubernetes_write().is_some_and(|write| write.is_eviction());
+        if !is_forward || !is_eviction || !self.job.driver.driver().nature().pausable || sight.has_sent(write) {
             return Ok(None);
         }
-        let problems = self.read_checks(When::During, &write.description, sight).await?;
+        let problems = self.read_checks(When::During, write.description(), sight).await?;
         self.hold_for(Problems { progressing: None, ..problems })
     }
 

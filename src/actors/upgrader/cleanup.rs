@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     attempt_loop::{Drive, Flow, Interruption, Sight},
-    send::{AFTER_REFUSAL, Effect, Sent},
+    send::{AFTER_REFUSAL, Purpose, Sent},
 };
 use crate::{
     checks,
@@ -45,7 +45,7 @@ impl Drive<'_> {
         if let Some(chore) = observation.tidy(&Goal { from, to, ..*goal }, !as_asked).filter(|_| !untouched) {
             let (standing, within) = match chore {
                 Chore::Await(wait) => (Standing::Working(wait), AFTER_REFUSAL),
-                Chore::Write(write) => match self.send(write, Effect::Tidies, sight).await? {
+                Chore::Write(write) => match self.send(write, Purpose::Tidies, sight).await? {
                     Sent::Answered(standing, within) => (standing, within),
                     Sent::Instead(flow) => return Ok(flow),
                 },

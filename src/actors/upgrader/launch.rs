@@ -62,7 +62,9 @@ impl Drive<'_> {
     }
 
     fn files(&self) -> Files {
-        Files::of(self.store, &self.reporter.upgrade.id.cluster)
+        let id = &self.reporter.upgrade.id;
+        let target = if self.job.driver.driver().nature().whole_cluster { None } else { Some(&id.target) };
+        Files::of(self.store, &id.cluster, target)
     }
 
     /// Tells this launch from every other in the cluster.

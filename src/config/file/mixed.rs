@@ -8,9 +8,9 @@ use serde::Deserialize;
 use super::LabelsSchema;
 use crate::{
     checks::CheckSpec,
+    config::waiver::Concern,
     domain::types::version::Version,
     drivers::DriverSpec,
-    preflight::kubernetes::Concern,
     schema::{
         scalars::{Parsed, choice, not_blank, or_empty},
         text::SelectorText,

@@ -10,6 +10,7 @@ use crate::{
         file::{RolloutEntry, mixed::Override},
         fleet::{Cluster, Method},
         job::render_driver,
+        waiver::Waiver,
     },
     discovery::kubeconfig_files,
     domain::{
@@ -17,7 +18,6 @@ use crate::{
         types::{names::short_hash, selector::Selector, template, version::Version},
     },
     drivers::DriverSpec,
-    preflight::kubernetes::Waiver,
     schema::{scalars::Parsed, text::Mistake},
 };
 
@@ -47,7 +47,10 @@ impl<'a> Resolver<'a, '_> {
                 )
             };
             let editions: Vec<_> = written.iter().map(edition).filter(|it| *it != (None, None)).collect();
-            rules.settings = short_hash(&json!([rules.settings, drivers]).to_string());
+            let identities: Vec<_> =
+                written.iter().map(|it| json!([it.selector, it.driver.as_ref().map(DriverSpec::identity)])).collect();
+            rules.settings = short_hash(&json!([rules.settings, identities]).to_string());
+            rules.all_settings_hash = Some(short_hash(&json!([rules.all_settings_hash, drivers]).to_string()));
             rules.edition.extend((!editions.is_empty()).then(|| short_hash(&json!(editions).to_string())));
         }
         let checks = self.components.resolve(place, entry.checks.as_deref().unwrap_or_default(), self.findings);
@@ -89,7 +92,7 @@ impl<'a> Resolver<'a, '_> {
         self.check_driver(place, driver, &rules);
         check_stops(place, driver, &rules, self.findings);
         let mut driver = driver.clone();
-        driver.anchor(&|path| kubeconfig_files::resolve(&place.document.folder, path));
+        driver.driver_mut().anchor(&|path| kubeconfig_files::resolve(&place.document.folder, path));
         let manager = |cluster: &&Arc<Cluster>| {
             let rendered = render_driver(&driver, cluster.values(None, &rules.version)).ok()?;
             Some(rendered.driver().management()?.cluster.to_owned())
@@ -109,7 +112,8 @@ impl<'a> Resolver<'a, '_> {
         }
         let ways_back = [("rollback", rules.terms.auto_rollback), ("allowDowngrade", rules.allow_downgrade)];
         for (key, _) in ways_back.into_iter().filter(|(_, is_asked)| *is_asked && !rules.terms.nature.reversible) {
-            let lack = if kind == "command" { " without a `rollback` of its own" } else { "" };
+            let lack =
+                spec.driver().rollback_key().map(|key| format!(" without a `{key}` of its own")).unwrap_or_default();
             let message = format!("the driver {kind} cannot go back to an earlier version{lack}; take the key out");
             self.findings.refuse(&self.place.at(key), message);
         }

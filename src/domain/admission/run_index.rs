@@ -193,7 +193,7 @@ impl Book {
         let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
         // What was proven through other settings proves nothing until it has been seen through these.
         let is_outdated = (upgrade.is_proven() || upgrade.omission() == Some(Omission::NoMatch))
-            && upgrade.settings != self.rules.settings;
+            && !self.rules.has_identity(&upgrade.settings);
         let counts = is_current && upgrade.listed && !is_outdated;
         let has_ended = counts && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_flying));
         let is_left = counts && upgrade.phase() == Phase::Deferred;

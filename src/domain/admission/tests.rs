@@ -220,6 +220,18 @@ fn other_driver_settings_go_through_the_waves_again() {
 }
 
 #[test]
+fn a_stored_hash_of_all_driver_settings_keeps_proof_and_approval() {
+    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
+    store(&mut ledger, finished("c1", Report::Reached));
+    steer(&mut ledger, Verb::Approve, Some("prod"));
+    let all_settings_hash = Some(ledger.state.runs["shop"].settings.clone());
+    ledger.load(agenda(Rules { settings: "identity".into(), all_settings_hash, ..two_waves() }, &["c1", "p1"]), at(0));
+    assert_eq!(called(&mut ledger, 0), ["p1"]);
+    assert!(ledger.state.runs["shop"].waves[1].approved);
+    assert_eq!(ledger.state.runs["shop"].settings, "identity");
+}
+
+#[test]
 fn a_parked_attempt_goes_on_neither_past_a_halt_nor_by_leaving_the_file() {
     let mut ledger = ledger(&["a", "b"]);
     store(&mut ledger, parked("a"));

@@ -75,7 +75,7 @@ pub fn decide(upgrade: &mut Upgrade, situation: Situation<'_>, new_id: impl FnOn
         UpgradeState::Arrived(_) => on_version(upgrade, has_same_settings, situation),
         UpgradeState::Failed(failure) => return after_failure(upgrade, Failure::clone(failure), situation),
         UpgradeState::Omitted { why, .. } => {
-            let has_new_selector = *why == Omission::NoMatch && upgrade.settings != rules.settings;
+            let has_new_selector = *why == Omission::NoMatch && !rules.has_identity(&upgrade.settings);
             if why.is_out_of_scope() && (survey.is_some() || has_new_selector) {
                 return pending(upgrade, situation, new_id);
             }

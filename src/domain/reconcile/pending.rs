@@ -13,7 +13,7 @@ use crate::domain::{
     },
     upgrade::{
         Omission, Rollback, Upgrade, UpgradeEvent,
-        attempt::{Attempt, Kind, Opening, Progress, Report, Stage},
+        attempt::{Attempt, EffectResults, Kind, Opening, Progress, Report, Stage},
         orphan::{self, Legacy},
     },
 };
@@ -217,6 +217,7 @@ fn new_attempt(
         progress: Progress::default(),
         checkpoint: None,
         launch: None,
+        results: EffectResults::new(),
         last_write: None,
         fault: None,
         result: None,

@@ -212,9 +212,10 @@ impl Run {
         self.other_drivers = drivers.into_iter().filter(|driver| **driver != self.driver).cloned().collect();
         self.paused_in_file = rules.paused.then(|| self.paused_in_file.unwrap_or(now));
         // Other settings may mean another target, which no canary has tried and nobody has approved.
-        if std::mem::replace(&mut self.settings, rules.settings.clone()) != rules.settings {
+        if !rules.has_identity(&self.settings) {
             self.waves.clear();
         }
+        self.settings.clone_from(&rules.settings);
         let waves = rules.waves.iter().map(|wave| {
             let known = self.waves.iter().find(|known| known.name == wave.name).cloned();
             let known = known.unwrap_or_else(|| WaveState::new(wave.name.clone()));

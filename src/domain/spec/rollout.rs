@@ -37,8 +37,10 @@ pub struct Rules {
     /// How many incidents a target on probation may have.
     pub failure_limit: u32,
     pub terms: Terms,
-    /// Changes when the driver's settings do.
+    /// A hash of the driver's identity: the settings that say which target is upgraded, and what it gets.
     pub settings: String,
+    /// A hash of all the driver's settings. Stores of earlier releases have this in place of the identity.
+    pub all_settings_hash: Option<String>,
     /// Like the version, a change of it starts a new run.
     pub edition: String,
     /// Its driver has a selector, so each member stands for the targets that match in its cluster.
@@ -55,6 +57,11 @@ pub struct Rules {
 }
 
 impl Rules {
+    /// Whether a stored hash stands for the same target, so that what was proven and approved under it still counts.
+    pub fn has_identity(&self, stored: &str) -> bool {
+        stored == self.settings || self.all_settings_hash.as_deref() == Some(stored)
+    }
+
     /// Those that this member moves by.
     pub fn of(self: &Arc<Self>, member: &Member) -> &Arc<Self> {
         self.variants.get(member.variant).unwrap_or(self)

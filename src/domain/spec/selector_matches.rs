@@ -27,7 +27,7 @@ pub type MatchesByRollout = BTreeMap<RolloutName, Matches>;
 
 fn expand(id: &UpgradeId, rules: &Rules, cluster: Option<&ClusterState>) -> Vec<UpgradeId> {
     let matches = cluster.and_then(|cluster| cluster.matches.get(&rules.name));
-    match matches.filter(|it| rules.selects && it.settings == rules.settings && !it.targets.is_empty()) {
+    match matches.filter(|it| rules.selects && rules.has_identity(&it.settings) && !it.targets.is_empty()) {
         Some(matches) => {
             matches.targets.iter().map(|target| UpgradeId { target: target.clone(), ..id.clone() }).collect()
         }

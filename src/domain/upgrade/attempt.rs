@@ -48,6 +48,7 @@ pub struct Attempt {
     pub checkpoint: Option<Arc<Checkpoint>>,
     /// Of the driver's program, in the present direction.
     pub launch: Option<Launch>,
+    pub results: EffectResults,
     /// The write last intended, in words.
     pub last_write: Option<String>,
     pub fault: Option<Wait>,
@@ -55,6 +56,9 @@ pub struct Attempt {
     pub result: Option<Outcome>,
     pub completed_at: Option<Timestamp>,
 }
+
+/// What a driver's effects have returned, such as a revision or a pull request's number, under keys of the driver's.
+pub type EffectResults = BTreeMap<String, Value>;
 
 /// The time that an attempt's clocks have counted, so that a restart or a failover loses little of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,6 +168,11 @@ pub enum Report {
     Preparing,
     /// A write is about to be sent.
     Intent(String),
+    /// An effect has returned a result that its driver needs later.
+    EffectResult {
+        key: String,
+        value: Value,
+    },
     Landed,
     Launched,
     Exited(Exit),

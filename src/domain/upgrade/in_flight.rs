@@ -35,6 +35,9 @@ pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: R
                 attempt.opening = Opening::Sent;
             }
         }
+        Report::EffectResult { key, value } => {
+            attempt.results.insert(key, value);
+        }
         Report::Landed => {
             attempt.opening = Opening::Landed;
             if let Origin::Upgrade(retry) = &mut flight.origin {

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ObjectMeta;
 use schemars::JsonSchema;
@@ -13,7 +12,6 @@ use serde_json::{Value, json};
 use crate::{
     domain::{
         reconcile::target_status::{Position, Survey},
-        schedule::later,
         spec::rollout::Nature,
         types::{
             template,
@@ -22,9 +20,8 @@ use crate::{
         },
         upgrade::{
             Move,
-            attempt::{Exit, Launch, Progress},
+            attempt::{Launch, Progress},
             orphan::Trace,
-            progress::Standing,
         },
     },
     drivers::{
@@ -32,27 +29,25 @@ use crate::{
         common::{
             annotations::Marks,
             nodes::{self, Nodes},
+            program,
         },
         or_unfit,
     },
-    exec::{Presence, Program},
+    exec::Program,
     k8s::{
         SYSTEM_NAMESPACE,
         error::ApiError,
         rbac::Permission,
-        read::Reader,
         write::{Address, Write},
     },
     schema::{
         paths::Resolve,
         scalars::{Parsed, not_blank},
-        text::{Mistake, Text},
+        text::{Mistake, TemplateMode, Text},
     },
 };
 
 const TIMEOUT: Duration = Duration::from_hours(2);
-/// For its warden to kill the program, and to say so.
-const GRACE: Duration = Duration::from_secs(5);
 /// The ConfigMap that has the marks, and their one part.
 const NOTEBOOK: &str = "fleetup-kubernetes";
 const PART: &str = "kubernetes";
@@ -83,10 +78,6 @@ enum Verify {
 }
 
 impl CommandDriver {
-    pub fn anchor(&mut self, resolve: &Resolve<'_>) {
-        self.folder.get_or_insert_default().anchor(resolve);
-    }
-
     fn timeout(&self) -> Duration {
         self.timeout.map_or(TIMEOUT, |Parsed(own)| own)
     }
@@ -126,6 +117,24 @@ impl Driver for CommandDriver {
         nodes::target()
     }
 
+    fn identity(&self) -> Value {
+        let Self { upgrade, verify, folder, rollback: _, timeout: _ } = self;
+        json!({"upgrade": upgrade, "verify": verify, "folder": folder})
+    }
+
+    fn anchor(&mut self, resolve: &Resolve<'_>) {
+        self.folder.get_or_insert_default().anchor(resolve);
+    }
+
+    /// The versions are filled in at the launch, when the direction is known.
+    fn template_mode(&self, key: &str) -> TemplateMode {
+        if matches!(key, "upgrade" | "rollback") { TemplateMode::KeepVersions } else { TemplateMode::Text }
+    }
+
+    fn rollback_key(&self) -> Option<&'static str> {
+        Some("rollback")
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         let on_marks = |verbs| Permission::each(verbs, "", "configmaps", SYSTEM_NAMESPACE);
         let own = Permission::on(NOTEBOOK, on_marks(&["list", "watch", "patch"])).chain(on_marks(&["create"]));
@@ -144,7 +153,8 @@ impl Driver for CommandDriver {
         Nature { reversible: self.rollback.is_some(), pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let nodes = if self.moves_nodes() { Nodes::read(reader).await? } else { Nodes::default() };
         let notebook = reader.get::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK).await?;
         let server = reader.client().server_version().await?.as_str().into();
@@ -183,34 +193,9 @@ impl View {
         }
     }
 
-    fn follow(&self, launch: &Launch, name: &str, to: &Version, goal: &Goal<'_>) -> Step {
-        let running = |why: String| Step::Running(Wait::new(Reason::InProgress, why));
-        let is_overdue = Timestamp::now() >= later(launch.at, self.settings.timeout() + GRACE);
-        match (&launch.exit, self.lack(to)) {
-            (Some(Exit { failure: Some(failure), output }), _) => {
-                let last = output.trim().lines().last().unwrap_or("it printed nothing");
-                Step::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last}"))
-            }
-            (Some(_), None) => self.done(),
-            (Some(_), Some(lack)) => Step::working(format!("{name} has exited with 0, but {lack}")),
-            (None, lack) => match goal.presence {
-                Presence::Attended => running(format!("{name} is running")),
-                Presence::Orphaned if !is_overdue => running(format!(
-                    "{name} was launched before a restart, and {}",
-                    lack.unwrap_or("is still running".into())
-                )),
-                Presence::Unknown if !is_overdue => {
-                    running(format!("{name} was launched on another machine, and may run until its timeout"))
-                }
-                // It may have stopped half-way, or still be at work, so nothing is launched to take it back.
-                Presence::Orphaned | Presence::Unknown | Presence::Absent => {
-                    let versions = lack.unwrap_or(format!("the cluster reports {to}"));
-                    let message =
-                        format!("the exit code of {name} is lost, and {versions}; `fleetup retry` runs it again");
-                    Step::Stand(Standing::Lost(Wait::new(Reason::OutcomeUnknown, message)))
-                }
-            },
-        }
+    fn follow(&self, launch: &Launch, program: &Program, to: &Version, goal: &Goal<'_>) -> Step {
+        let lack = self.lack(to);
+        program::follow(program, launch, goal.presence, to, lack).unwrap_or_else(|| self.done())
     }
 
     fn done(&self) -> Step {
@@ -247,12 +232,10 @@ impl Observation for View {
             (_, None | Some(Launch { exit: Some(_), .. })) if goal.hands_off => self.watch(to),
             (_, None) if goal.adopted && !goal.back && !goal.rerun => self.watch(to),
             (Err(why), _) => Step::gone(why),
-            (Ok(program), Some(launch)) => {
-                self.follow(launch, program.argv.first().map_or("", String::as_str), to, goal)
-            }
+            (Ok(program), Some(launch)) => self.follow(launch, &program, to, goal),
             (Ok(_), None) if !goal.landed && !self.marks.shows(goal) => {
                 let body = json!({"metadata": {"annotations": self.marks.opening(PART, goal, Value::Null)}});
-                Step::Open(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
+                Step::open(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
             }
             (Ok(_), None) if self.lack(to).is_none() && !goal.back && !goal.rerun => self.done(),
             (Ok(_), None) if !goal.back && to.is_after(from) && self.server.cut_like(to).is_after(to) => {
@@ -269,6 +252,6 @@ impl Observation for View {
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        self.marks.closing(PART, goal, failed).map(|(body, description)| Chore::Write(self.note(body, description)))
+        self.marks.closing(PART, goal, failed).map(|(body, description)| Chore::write(self.note(body, description)))
     }
 }

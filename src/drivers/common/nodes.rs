@@ -17,13 +17,12 @@ use crate::{
         },
         upgrade::{Move, attempt::Progress},
     },
-    drivers::{Goal, Step, Target},
+    drivers::{Effect, Goal, Step, Target},
     k8s::{
         error::ApiError,
         rbac::Permission,
         read::{Filter, Reader},
         resources::custom::{Conditions, custom_resource, parts},
-        write::Write,
     },
 };
 
@@ -113,8 +112,9 @@ struct FirstObject {
 }
 
 impl FirstObject {
-    fn of(write: &Write) -> Option<Self> {
-        write.object().map(|(kind, name)| Self { kind: kind.into(), name: name.into() })
+    fn of(write: &dyn Effect) -> Option<Self> {
+        let (kind, name) = write.as_kubernetes_write()?.object();
+        Some(Self { kind: kind.into(), name: name.into() })
     }
 
     fn stored(saved: &Value) -> Option<Self> {
@@ -127,12 +127,12 @@ impl FirstObject {
 
 /// What to store as the plan, if `step` is the first.
 pub fn plan(step: Option<&Step>) -> Value {
-    if let Some(Step::Open(write)) = step { json!(FirstObject::of(write)) } else { Value::Null }
+    if let Some(Step::Open(write)) = step { json!(FirstObject::of(write.as_ref())) } else { Value::Null }
 }
 
 /// A write to any other object than the planned one shows that the planned write has landed.
-pub fn open_or_release(write: Write, goal: &Goal<'_>) -> Step {
-    if goal.landed || FirstObject::stored(goal.saved) != FirstObject::of(&write) {
+pub fn open_or_release(write: Box<dyn Effect>, goal: &Goal<'_>) -> Step {
+    if goal.landed || FirstObject::stored(goal.saved) != FirstObject::of(write.as_ref()) {
         Step::Release(write)
     } else {
         Step::Open(write)
@@ -238,13 +238,13 @@ impl Nodes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::k8s::write::Address;
+    use crate::k8s::write::{Address, Write};
 
     #[test]
     fn a_plan_names_its_object_whatever_the_write_is_called_and_a_stored_sentence_does_too() {
         let write = Write::create(Address::new::<Node>("", "a"), json!({}), "any words".into());
         let object = FirstObject::of(&write);
-        assert_eq!(FirstObject::stored(&plan(Some(&Step::Open(write)))), object);
+        assert_eq!(FirstObject::stored(&plan(Some(&Step::open(write)))), object);
         assert_eq!(FirstObject::stored(&json!("set Node a to v1.34.3")), object);
         assert_ne!(FirstObject::stored(&json!("create Node b for v1.34.3")), object);
         assert_eq!(FirstObject::stored(&Value::Null), None);

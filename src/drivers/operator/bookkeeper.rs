@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     domain::{
@@ -29,7 +29,6 @@ use crate::{
     k8s::{
         error::ApiError,
         rbac::Permission,
-        read::Reader,
         resources::custom::{Condition, Conditions, custom_resource, parts},
         write::Write,
     },
@@ -71,6 +70,11 @@ impl Driver for BookkeeperDriver {
         Some(self.here())
     }
 
+    fn identity(&self) -> Value {
+        let Self { namespace, name, selector } = self;
+        json!({"namespace": namespace, "name": name, "selector": selector})
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         self.here().permissions(&["list", "watch", "patch"], "bookkeeper.pravega.io", "bookkeeperclusters")
     }
@@ -84,7 +88,8 @@ impl Driver for BookkeeperDriver {
         Nature { pausable: false, ..Nature::default() }
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let title = self.here().title(KIND);
         let found = self.here().find::<BookkeeperCluster>(reader).await?;
         Ok(or_unfit(found.and_then(|cluster| Ok(View { marks: Marks::read(&cluster.metadata)?, cluster, title }))))
@@ -182,7 +187,7 @@ impl View {
                 format!("{}: its operator takes a rollback only once it has given up", self.title),
             )),
             State::Idle if !self.is_pending() => Step::Gone(Wait::new(Reason::Refused, self.no_way_back())),
-            _ => Step::Open(self.set(goal.from.as_str(), &marks)),
+            _ => Step::open(self.set(goal.from.as_str(), &marks)),
         }
     }
 
@@ -263,7 +268,7 @@ impl Observation for View {
         let step = match goal.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title) {
             Err(why) => Step::gone(why),
             Ok(()) if set_to == wanted => self.follow(wanted),
-            Ok(()) if !goal.landed && !goal.back => Step::Open(self.set(wanted, &self.marks)),
+            Ok(()) if !goal.landed && !goal.back => Step::open(self.set(wanted, &self.marks)),
             Ok(()) if !goal.landed && set_to == goal.to.as_str() => self.open_way_back(goal),
             Ok(()) => Step::reverted(self.manager(), &format!("the version to {set_to}"), &self.title),
         };
@@ -284,11 +289,11 @@ impl Observation for View {
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
         goal.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title).ok()?;
         if self.is_pending() && self.cluster.spec.version == goal.to.as_str() {
-            return (!goal.adopted).then(|| Chore::Write(self.set(&self.cluster.status.current_version, &self.marks)));
+            return (!goal.adopted).then(|| Chore::write(self.set(&self.cluster.status.current_version, &self.marks)));
         }
         // In any other state the operator's webhook refuses an edit, and its condition is the record.
         let (body, description) =
             self.marks.closing(PART, goal, failed).filter(|_| matches!(self.machine(), State::Idle))?;
-        Some(Chore::Write(Write::merge(self.cluster.as_ref(), body, description)))
+        Some(Chore::write(Write::merge(self.cluster.as_ref(), body, description)))
     }
 }

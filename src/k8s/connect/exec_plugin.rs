@@ -2,8 +2,7 @@
 
 use std::{
     collections::HashSet,
-    io,
-    process::{Output, Stdio},
+    os::unix::process::CommandExt,
     sync::{LazyLock, Mutex, PoisonError},
     time::Duration,
 };
@@ -12,10 +11,6 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt},
-    process::Command,
-};
 
 use super::{
     credentials::ClientCertificate,
@@ -23,7 +18,7 @@ use super::{
 };
 use crate::{
     domain::types::names::short_hash,
-    exec::{self, Group},
+    exec::{self, Capture, Leftovers, RunError, RunOptions},
     util::{
         limiter::{Lane, Turnstile},
         redact,
@@ -35,8 +30,6 @@ const MAX_OUTPUT: u64 = 1 << 20;
 const API_VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 /// The extension of a cluster entry that holds the plugin's own settings.
 const EXTENSION: &str = "client.authentication.k8s.io/exec";
-/// How long the rest of its errors may take to arrive. An agent that it has started can keep the pipe open.
-const LAST_ERRORS: Duration = Duration::from_millis(200);
 
 /// A cloud CLI takes about 100 MiB, so a fleet's worth must not start at once.
 static PLUGINS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(3)));
@@ -119,60 +112,32 @@ fn issued(plugin: &ExecEntry, stdout: &[u8]) -> Result<Issued, String> {
     Ok(Issued { token, certificate, expires_at: status.expiration_timestamp })
 }
 
-async fn read_output(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
-    let mut output = Vec::new();
-    if let Some(pipe) = pipe
-        && pipe.take(MAX_OUTPUT + 1).read_to_end(&mut output).await? as u64 > MAX_OUTPUT
-    {
-        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MAX_OUTPUT >> 20)));
-    }
-    Ok(output)
-}
-
 /// `authority` is the cluster's, in PEM.
 pub async fn run(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Result<Issued, String> {
     validate(plugin)?;
     let program = &plugin.command;
-    let mut command = Command::new(program);
-    exec::withhold_settings(command.as_std_mut());
+    let mut command = exec::command(program);
     command
         .args(plugin.arguments())
         .envs(plugin.env.iter().map(|variable| (&variable.name, variable.value.as_deref().unwrap_or_default())))
         .env("KUBERNETES_EXEC_INFO", exec_info(plugin, cluster, authority).to_string())
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .process_group(0)
-        .kill_on_drop(true);
+        // A timeout kills the group. Otherwise the children of a script would pile up with each try.
+        .process_group(0);
 
     let (call, hung) = (json!(plugin), || HUNG.lock().unwrap_or_else(PoisonError::into_inner));
     let name = short_hash(&call.to_string());
     let lane = if hung().contains(&name) { Lane::Suspect } else { Lane::Usual };
-    let output = async {
-        let mut child = command.spawn()?;
-        // What a script has started would live on, and pile up with each try.
-        let mut group = Group(child.id());
-        let mut errors = std::pin::pin!(read_output(child.stderr.take()));
-        let mut ended = std::pin::pin!(async { Ok((read_output(child.stdout.take()).await?, child.wait().await?)) });
-        let ((stdout, status), stderr) = tokio::select! {
-            stderr = &mut errors => {
-                let stderr = stderr?;
-                (ended.await?, stderr)
-            }
-            ended = &mut ended => {
-                let ended: io::Result<_> = ended;
-                (ended?, tokio::time::timeout(LAST_ERRORS, errors).await.unwrap_or(Ok(Vec::new()))?)
-            }
-        };
-        group.0 = None;
-        io::Result::Ok(Output { status, stdout, stderr })
-    };
-    let ticket = PLUGINS.enter(lane).await;
-    let output = ticket.carry(tokio::time::timeout(PLUGIN_DEADLINE, output)).await;
-    _ = if output.is_err() { hung().insert(name) } else { hung().remove(&name) };
-    let output = output
-        .map_err(|_| format!("the exec plugin {program} gave no answer within {} s", PLUGIN_DEADLINE.as_secs()))?
-        .map_err(|error| format!("cannot run the exec plugin {program}: {error} {}", plugin.install_hint))?;
+    // A plugin may start an agent that is meant to stay.
+    let capture = Capture::Separate { max_bytes: MAX_OUTPUT };
+    let options = RunOptions { timeout: PLUGIN_DEADLINE, capture, leftovers: Leftovers::Keep };
+    let result = PLUGINS.enter(lane).await.carry(exec::run(command, options)).await;
+    if let Err(RunError::TimedOut(timeout)) = result {
+        hung().insert(name);
+        return Err(format!("the exec plugin {program} gave no answer within {} s", timeout.as_secs()));
+    }
+    hung().remove(&name);
+    let output =
+        result.map_err(|error| format!("cannot run the exec plugin {program}: {error} {}", plugin.install_hint))?;
     if !output.status.success() {
         // Credentials go to stdout, which is never quoted.
         let known = json!([call, serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()]);

@@ -1,4 +1,5 @@
 //! Typed views of Kubernetes objects that several drivers and checks read.
 
+pub mod admission;
 pub mod custom;
 pub mod pods;

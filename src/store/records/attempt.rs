@@ -10,7 +10,7 @@ use super::is_default;
 use crate::domain::{
     spec::rollout::Terms,
     types::{names::AttemptId, step::Detail, version::Version, wait::Wait},
-    upgrade::attempt::{Attempt, Checkpoint, Kind, Launch, Opening, Outcome, Progress, Stage},
+    upgrade::attempt::{Attempt, Checkpoint, EffectResults, Kind, Launch, Opening, Outcome, Progress, Stage},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +41,8 @@ pub(super) struct AttemptRecord {
     checkpoint: Option<Arc<Checkpoint>>,
     #[serde(default)]
     launch: Option<Launch>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    results: EffectResults,
     last_write: Option<String>,
     fault: Option<Wait>,
     result: Option<Outcome>,
@@ -69,6 +71,7 @@ impl AttemptRecord {
             progress,
             checkpoint,
             launch,
+            results,
             last_write,
             fault,
             result,
@@ -95,6 +98,7 @@ impl AttemptRecord {
             progress,
             checkpoint,
             launch,
+            results,
             last_write,
             fault,
             result,
@@ -126,6 +130,7 @@ impl From<AttemptRecord> for Attempt {
             progress,
             checkpoint,
             launch,
+            results,
             last_write,
             fault,
             result,
@@ -151,10 +156,30 @@ impl From<AttemptRecord> for Attempt {
             progress,
             checkpoint,
             launch,
+            results,
             last_write,
             fault,
             result,
             completed_at,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::fixtures::upgrading;
+
+    #[test]
+    fn effect_results_are_stored_and_a_row_without_them_still_opens() {
+        let mut attempt = upgrading("a").attempt().unwrap().clone();
+        let reopen = |row: Value| Attempt::from(AttemptRecord::deserialize(row).unwrap());
+        let row = json!(AttemptRecord::new(attempt.clone(), false));
+        assert_eq!(row.get("results"), None);
+        assert_eq!(reopen(row), attempt);
+        attempt.results.insert("pullRequest".into(), json!(7));
+        assert_eq!(reopen(json!(AttemptRecord::new(attempt.clone(), false))), attempt);
     }
 }

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use self::{object::Part, observation::View};
 use crate::{
@@ -120,6 +121,11 @@ impl Driver for ClusterApiDriver {
         nodes::target()
     }
 
+    fn identity(&self) -> Value {
+        let Self { management, namespace, name } = self;
+        json!({"management": management, "namespace": namespace, "name": name})
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         nodes::permissions()
     }
@@ -146,8 +152,9 @@ impl Driver for ClusterApiDriver {
         Nature { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(or_unfit(match focus.management {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
+        Ok(or_unfit(match context.management {
             Some(management) => self.read(reader, management).await?,
             None => Err(format!("the fleet has no cluster {}", self.management)),
         }))

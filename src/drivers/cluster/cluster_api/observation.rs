@@ -144,7 +144,7 @@ impl View {
 
     /// A Cluster's own conditions can run ahead of its children, so each of those is asked.
     fn step(&self, to: &Version) -> Step {
-        let set = |part: &Part| Step::Open(part.set(to).at(&self.management));
+        let set = |part: &Part| Step::open(part.set(to).at(&self.management));
         if !self.head().is_set_to(to) {
             return set(self.head());
         }

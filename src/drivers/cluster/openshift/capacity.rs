@@ -68,7 +68,7 @@ impl Capacity {
                 &json!({"replicas": 1, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}}),
             );
             let body = json!({"metadata": {"labels": {SPARE: "true"}}, "spec": spec});
-            return Some(Step::Prepare(Write::create(
+            return Some(Step::prepare(Write::create(
                 Address::new::<MachineSet>(NAMESPACE, &name),
                 body,
                 format!("create MachineSet {name}"),

@@ -35,11 +35,14 @@ pub fn tidy(view: &View, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
     }
     let pool =
         || view.pools.iter().find(|pool| pool.is_marked() && may_unpause(view, pool)).map(MachineConfigPool::unpause);
-    let silence = || view.silences.as_ref()?.remove();
+    let silence = || view.silences.as_ref()?.remove().map(Chore::write);
     let spare = || view.capacity.as_ref()?.release();
-    let write = withdraw(view, goal, failed).or_else(silence).or_else(pool).or_else(spare);
+    let write = withdraw(view, goal, failed)
+        .map(Chore::write)
+        .or_else(silence)
+        .or_else(|| pool().or_else(spare).map(Chore::write));
     let wait = || view.capacity.as_ref().and_then(|it| it.lingering()).or_else(|| view.silences.as_ref()?.unreadable());
-    write.map(Chore::Write).or_else(|| wait().map(Chore::Await))
+    write.or_else(|| wait().map(Chore::Await))
 }
 
 /// A request that stayed in the spec could be accepted later, at any hour.

@@ -21,6 +21,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use self::{observation::View, request::Answer};
 use crate::{
@@ -36,7 +37,7 @@ use crate::{
         upgrade::{Move, attempt::Progress},
     },
     drivers::{Chore, Driver, Focus, Goal, Observation, Step, Target, common::image, or_unfit},
-    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    k8s::{error::ApiError, rbac::Permission},
     schema::{
         scalars::{Parsed, or_empty},
         text::{Mistake, Text},
@@ -133,6 +134,25 @@ impl Driver for OpenShiftDriver {
         }
     }
 
+    fn identity(&self) -> Value {
+        let Self {
+            channel,
+            image,
+            control_plane_only,
+            acks: _,
+            accept_risks: _,
+            control_plane_deadline: _,
+            workers_deadline: _,
+            silences: _,
+            silence_alerts: _,
+            capacity_reservation: _,
+            drain_stalled_after: _,
+            force_drain_after: _,
+            force_drain_except: _,
+        } = self;
+        json!({"channel": channel, "image": image, "controlPlaneOnly": control_plane_only})
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         let follow = |group, resource| Permission::each(&["list", "watch"], group, resource, "");
         let always = [
@@ -181,8 +201,8 @@ impl Driver for OpenShiftDriver {
         Nature { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(or_unfit(View::read(self, reader, focus).await?))
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        Ok(or_unfit(View::read(self, context).await?))
     }
 }
 

@@ -45,7 +45,7 @@ pub fn next(view: &View, goal: &Goal<'_>) -> Step {
 fn prepare(view: &View) -> Step {
     let preparing = |wait: Wait| Step::Preparing(Wait::new(Reason::InProgress, wait.message));
     if let Some(write) = view.change_channel() {
-        return Step::Prepare(write);
+        return Step::prepare(write);
     }
     let image = match view.image() {
         Ok(image) => image,
@@ -58,7 +58,7 @@ fn prepare(view: &View) -> Step {
         ));
     }
     if let Some(write) = view.gates.acknowledge() {
-        return Step::Prepare(write);
+        return Step::prepare(write);
     }
     if let Some(wait) = not_upgradeable(view) {
         return preparing(wait);
@@ -70,7 +70,10 @@ fn prepare(view: &View) -> Step {
     }
     let mut workers = view.pools.iter().filter(|pool| view.keeps_pools_paused() && !pool.is_control_plane());
     let pause = workers.find(|pool| !pool.spec.paused).map(|pool| pool.pause(&view.current()));
-    pause.or_else(|| view.silence()).map_or_else(|| Step::Open(request(view, image)), Step::Prepare)
+    if let Some(pause) = pause {
+        return Step::prepare(pause);
+    }
+    view.silence().map_or_else(|| Step::open(request(view, image)), Step::prepare)
 }
 
 /// All four keys are sent, as `oc` does, so that no earlier `force` or `architecture` is left.
@@ -114,15 +117,20 @@ fn follow(view: &View, goal: &Goal<'_>) -> Step {
                 Reason::ClusterFailing,
                 format!("{why}; its workers stay paused"),
             ))),
-            None => Step::Release(pool.unpause()),
+            None => Step::release(pool.unpause()),
         };
     }
     let standing = standing(view);
     let is_helped = !goal.hands_off && segment(view) != Segment::Verification;
-    is_helped
-        .then(|| view.drains.force().or_else(|| view.silence()))
-        .flatten()
-        .map_or(Step::Stand(standing), Step::Write)
+    if is_helped {
+        if let Some(removal) = view.drains.force() {
+            return Step::write(removal);
+        }
+        if let Some(silence) = view.silence() {
+            return Step::write(silence);
+        }
+    }
+    Step::Stand(standing)
 }
 
 fn standing(view: &View) -> Standing {

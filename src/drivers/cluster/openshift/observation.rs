@@ -29,7 +29,7 @@ use crate::{
     },
     k8s::{
         error::ApiError,
-        read::{Filter, Reader, if_served},
+        read::{Filter, if_served},
     },
 };
 
@@ -53,11 +53,8 @@ pub struct View {
 
 impl View {
     /// The inner error says why this cluster cannot be driven.
-    pub async fn read(
-        settings: &OpenShiftDriver,
-        reader: &mut Reader,
-        focus: &Focus<'_>,
-    ) -> Result<Result<Self, String>, ApiError> {
+    pub async fn read(settings: &OpenShiftDriver, context: &mut Focus<'_>) -> Result<Result<Self, String>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         // It may be slow to answer, so it comes before what a write rests on.
         let silences = if settings.silences { Some(Silences::read(reader).await) } else { None };
         let Some(cluster) = if_served(reader.get::<ClusterVersion>("", NAME).await)?.flatten() else {
@@ -67,7 +64,7 @@ impl View {
             Ok(marks) => marks,
             Err(why) => return Ok(Err(why)),
         };
-        let (settings, to, end) = (settings.clone(), focus.to.clone(), focus.end.clone());
+        let (settings, to, end) = (settings.clone(), context.to.clone(), context.end.clone());
         let (operators, pools, gates, drains) = Default::default();
         let mut view = Self {
             settings,
@@ -82,17 +79,17 @@ impl View {
             capacity: None,
             silences,
             may_list_late: false,
-            unanswered_for: focus.flight.map(|stopwatches| stopwatches.lasted(UNANSWERED)).unwrap_or_default(),
+            unanswered_for: context.flight.map(|stopwatches| stopwatches.lasted(UNANSWERED)).unwrap_or_default(),
         };
         // An attempt begins only after this has been asked, and the answer never changes.
-        if focus.flight.is_none() {
+        if context.flight.is_none() {
             let infrastructure = reader.fetch_fixed::<Infrastructure>("cluster").await?;
             if infrastructure.is_some_and(|it| it.status.control_plane_topology == "External") {
                 return Ok(Err("its control plane is hosted; upgrade that from its management cluster".into()));
             }
         }
         view.may_list_late =
-            view.is_unlisted() && focus.flight.is_some_and(|stopwatches| stopwatches.lasted(UNLISTED) < REFETCH);
+            view.is_unlisted() && context.flight.is_some_and(|stopwatches| stopwatches.lasted(UNLISTED) < REFETCH);
         view.operators = reader.list("", Filter::All).await?;
         view.pools = Pools::read(reader, view.is_accepted()).await?;
         let is_gated =
@@ -103,7 +100,7 @@ impl View {
         if view.settings.capacity_reservation {
             view.capacity = Some(Capacity::read(reader).await?);
         }
-        if let Some(stopwatches) = focus.flight.filter(|_| view.is_accepted() && view.pools.any_rolling()) {
+        if let Some(stopwatches) = context.flight.filter(|_| view.is_accepted() && view.pools.any_rolling()) {
             view.drains = Drains::read(reader, &view.settings, stopwatches).await?;
         }
         Ok(Ok(view))

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use async_trait::async_trait;
 use jiff::Timestamp;
+use serde_json::Value;
 
 use super::observation::View;
 use crate::{
     clients::{
+        Clients,
         alertmanager::{self, LIFE, Silence, SilenceChange},
         openshift_route::{self, Entrance},
     },
@@ -14,11 +17,36 @@ use crate::{
         schedule::later,
         types::wait::{Reason, Wait},
     },
-    k8s::{read::Reader, write::Write},
+    drivers::Effect,
+    k8s::{error::ApiError, read::Reader},
 };
 
 /// Each change to a node or an operator is a step, and Alertmanager need not be asked at all of them.
 const KEPT_FOR: Duration = Duration::from_secs(10);
+
+/// Creates, extends or removes one silence in the cluster's Alertmanager.
+#[derive(Debug)]
+pub struct SilenceEffect {
+    change: SilenceChange,
+    description: String,
+}
+
+#[async_trait(?Send)]
+impl Effect for SilenceEffect {
+    fn description(&self) -> &str {
+        &self.description
+    }
+
+    fn idempotency_key(&self) -> String {
+        format!("{:?}", self.change)
+    }
+
+    async fn send(&self, clients: &Clients<'_>) -> Result<Value, ApiError> {
+        // An outage of Alertmanager is not an outage of the cluster, so it must not stop the attempt's clocks.
+        self.change.send(clients).await.map_err(|cause| ApiError::refused(&self.description, cause))?;
+        Ok(Value::Null)
+    }
+}
 
 #[derive(Clone)]
 pub struct Silences {
@@ -34,7 +62,7 @@ impl Silences {
         }
         let found = async {
             let entrance = openshift_route::find(reader, openshift_route::ALERTMANAGER).await?;
-            alertmanager::silences(&entrance, reader.client()).await.map(|ours| (entrance, ours))
+            alertmanager::silences(&entrance, &Clients { kubernetes: reader }).await.map(|ours| (entrance, ours))
         };
         let silences = Self { found: found.await, read_at: Timestamp::now() };
         reader.remember(silences.clone());
@@ -48,19 +76,22 @@ impl Silences {
             .map(|why| Wait::new(Reason::CheckUnknown, format!("the silences cannot be read: {why}")))
     }
 
-    pub fn remove(&self) -> Option<Write> {
+    pub fn remove(&self) -> Option<SilenceEffect> {
         let (entrance, ours) = self.found.as_ref().ok()?;
         ours.first().map(|silence| expire(entrance, silence))
     }
 }
 
-fn expire(entrance: &Entrance, silence: &Silence) -> Write {
-    Write::silence(SilenceChange::expire(entrance, silence), format!("remove the silence {}", silence.id))
+fn expire(entrance: &Entrance, silence: &Silence) -> SilenceEffect {
+    SilenceEffect {
+        change: SilenceChange::expire(entrance, silence),
+        description: format!("remove the silence {}", silence.id),
+    }
 }
 
 impl View {
     /// The next write that makes the silences what this part of the upgrade needs.
-    pub fn silence(&self) -> Option<Write> {
+    pub fn silence(&self) -> Option<SilenceEffect> {
         let silences = self.silences.as_ref()?;
         let (entrance, ours) = silences.found.as_ref().ok()?;
         let platform =
@@ -79,11 +110,9 @@ impl View {
                 let known =
                     ours.iter().filter(|silence| silence.comment == *comment).max_by_key(|silence| silence.ends_at);
                 let verb = if known.is_some() { "extend" } else { "create" };
-                known.is_none_or(|silence| silence.ends_at < later(silences.read_at, LIFE / 2)).then(|| {
-                    Write::silence(
-                        SilenceChange::set(entrance, known, comment, matchers),
-                        format!("{verb} the silence {comment:?}"),
-                    )
+                known.is_none_or(|silence| silence.ends_at < later(silences.read_at, LIFE / 2)).then(|| SilenceEffect {
+                    change: SilenceChange::set(entrance, known, comment, matchers),
+                    description: format!("{verb} the silence {comment:?}"),
                 })
             })
         })

@@ -25,7 +25,7 @@ use crate::{
     k8s::{
         error::ApiError,
         rbac::{self, Permission},
-        read::{Filter, Reader, if_served},
+        read::{Filter, if_served},
         resources::custom::{Conditions, custom_resource, parts},
     },
     schema::text::{Mistake, Text},
@@ -156,6 +156,11 @@ impl Driver for SystemUpgradeDriver {
         nodes::target()
     }
 
+    fn identity(&self) -> Value {
+        let Self { namespace, image, service_account_name: _, concurrency: _, drain: _ } = self;
+        json!({"namespace": namespace, "image": image})
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         let plans = Permission::each(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
         let jobs = Permission::each(&["list", "watch"], "batch", "jobs", self.namespace());
@@ -174,7 +179,8 @@ impl Driver for SystemUpgradeDriver {
         Nature { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let Some(plans) = if_served(reader.list::<Plan>(self.namespace(), Filter::All).await)? else {
             return Ok(or_unfit(Err::<View, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
         };
@@ -183,7 +189,7 @@ impl Driver for SystemUpgradeDriver {
         let why = "the upgrade image is for Linux, so Windows nodes are left out; upgrade them yourself";
         let nodes = Nodes::read(reader).await?.without(Node::is_windows, why);
         let mut view = View { settings: self.clone(), plans, jobs, nodes, may_delete_jobs: true };
-        if view.leftover(focus.to).is_some() {
+        if view.leftover(context.to).is_some() {
             view.may_delete_jobs = rbac::missing(reader.client(), &self.delete_jobs()).await?.is_none();
         }
         Ok(Box::new(view))

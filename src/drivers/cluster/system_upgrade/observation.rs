@@ -148,7 +148,7 @@ impl View {
                 json!({"spec": self.settings.spec(role, to)}),
                 format!("create Plan {name} for {to}"),
             );
-            return if nodes.run(to) { self.lack(role, to).map(Step::working) } else { Some(Step::Open(create)) };
+            return if nodes.run(to) { self.lack(role, to).map(Step::working) } else { Some(Step::open(create)) };
         };
         if let Some(failure) = self.failure(plan) {
             return Some(Step::faulty(Reason::OperatorFailed, failure));
@@ -241,7 +241,7 @@ impl Observation for View {
                 (step, None) => step,
                 (step, Some(job)) => {
                     let delete = Write::delete(job, format!("delete the failed Job {}", job.name_any()));
-                    if matches!(step, Step::Open(_)) { Step::Prepare(delete) } else { Step::Write(delete) }
+                    if matches!(step, Step::Open(_)) { Step::prepare(delete) } else { Step::write(delete) }
                 }
             },
             Some(step) => step,
@@ -259,10 +259,10 @@ impl Observation for View {
     fn tidy(&self, goal: &Goal<'_>, _: bool) -> Option<Chore> {
         let mut plans = Role::IN_ORDER.into_iter().filter_map(|role| self.plan(role, goal.to));
         if self.is_at_work() {
-            return plans.find(|plan| !plan.is_stopped()).map(|plan| Chore::Write(plan.stop()));
+            return plans.find(|plan| !plan.is_stopped()).map(|plan| Chore::write(plan.stop()));
         }
         let plan = plans.next()?;
         let description = format!("delete Plan {}", plan.name_any());
-        Some(Chore::Write(Write::retract(&ApiResource::erase::<Plan>(&()), plan, description)))
+        Some(Chore::write(Write::retract(&ApiResource::erase::<Plan>(&()), plan, description)))
     }
 }

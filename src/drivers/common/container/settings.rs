@@ -28,6 +28,15 @@ macro_rules! workload_driver {
         }
 
         impl $name {
+            /// See [`crate::drivers::Driver::identity`].
+            fn workload_identity(&self) -> serde_json::Value {
+                let Self { namespace, name, selector, container, containers, repository, tag, unpin: _ } = self;
+                serde_json::json!({
+                    "namespace": namespace, "name": name, "selector": selector,
+                    "container": container, "containers": containers, "repository": repository, "tag": tag,
+                })
+            }
+
             fn images(&self) -> $crate::drivers::common::container::Settings<'_> {
                 $crate::drivers::common::container::Settings {
                     container: self.container.as_ref(),

@@ -20,11 +20,11 @@ use crate::{
     k8s::{
         error::ApiError,
         rbac::Permission,
-        read::{Filter, Reader, if_served},
+        read::{Filter, if_served},
     },
     schema::{
         scalars::{Parsed, or_empty},
-        text::Mistake,
+        text::{Mistake, TemplateMode},
     },
 };
 
@@ -69,6 +69,16 @@ impl Driver for EmbeddedClusterDriver {
         if self.config.is_empty() { String::new() } else { short_hash(&json!(self.config).to_string()) }
     }
 
+    fn identity(&self) -> Value {
+        let Self { config, pickup_deadline: _ } = self;
+        json!({"config": config})
+    }
+
+    /// `config` may hold URLs.
+    fn template_mode(&self, key: &str) -> TemplateMode {
+        if key == "url" { TemplateMode::Url } else { TemplateMode::Text }
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         Permission::each(&["list", "watch", "create", "delete"], "embeddedcluster.replicated.com", "installations", "")
     }
@@ -89,7 +99,8 @@ impl Driver for EmbeddedClusterDriver {
         Nature { reversible: false, pausable: false, whole_cluster: false }
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let all = if_served(reader.list("", Filter::All).await)?.ok_or_else(|| not_served("Installation", API_VERSION));
         Ok(or_unfit(all.map(|all| View { settings: self.clone(), all })))
     }

@@ -151,7 +151,7 @@ impl Observation for View {
         let ours = self.ours(goal);
         let lost = |why: String| Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, why)));
         let step = match (ours, self.current().zip(Self::name(goal))) {
-            (None, Some((current, name))) if !goal.landed => Step::Open(self.create(current, goal, &name)),
+            (None, Some((current, name))) if !goal.landed => Step::open(self.create(current, goal, &name)),
             (None, _) if !goal.landed => Step::gone("it has no Installation any more"),
             (None, _) => lost("someone has deleted the Installation".into()),
             (Some(ours), newest) if newest.as_ref().is_none_or(|(current, name)| current.name_any() != *name) => {
@@ -184,6 +184,6 @@ impl Observation for View {
         let ours = self.ours(goal).filter(|it| it.is("") && it.annotations().contains_key(EDITION))?;
         let description = format!("delete Installation {}, which was not picked up", ours.name_any());
         let has_other = self.all.iter().any(|it| it.name_any() < ours.name_any() && !it.is("Obsolete"));
-        has_other.then(|| Chore::Write(Write::retract(&ApiResource::erase::<Installation>(&()), ours, description)))
+        has_other.then(|| Chore::write(Write::retract(&ApiResource::erase::<Installation>(&()), ours, description)))
     }
 }

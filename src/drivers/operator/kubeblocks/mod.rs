@@ -9,6 +9,7 @@ mod status;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde_json::{Value, json};
 
 use self::{api::Generation, observation::View};
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
         },
         or_unfit,
     },
-    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    k8s::{error::ApiError, rbac::Permission},
     schema::text::{Mistake, Text},
 };
 
@@ -84,6 +85,11 @@ impl Driver for KubeBlocksDriver {
         [Generation::V1, Generation::V09].map(|generation| generation.apps("Cluster").api_version).into()
     }
 
+    fn identity(&self) -> Value {
+        let Self { namespace, name, selector, components } = self;
+        json!({"namespace": namespace, "name": name, "selector": selector, "components": components})
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         [Generation::V07, Generation::V09, Generation::V1]
             .into_iter()
@@ -99,7 +105,8 @@ impl Driver for KubeBlocksDriver {
         Nature { pausable: false, ..Nature::default() }
     }
 
-    async fn observe(&self, reader: &mut Reader, _: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         Ok(or_unfit(View::read(self, reader).await?))
     }
 }
@@ -126,6 +133,6 @@ impl Observation for View {
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(Chore::Write)
+        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(Chore::write)
     }
 }

@@ -69,7 +69,7 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
 
 fn open(view: &View, goal: &Goal<'_>, leaving: &Configuration, wanted: &Configuration) -> Step {
     if let Some(write) = retract(view, goal).filter(|_| goal.back) {
-        return Step::Prepare(write);
+        return Step::prepare(write);
     }
     let is_busy = view.requests.iter().any(|request| !request.has_ended()) || view.cluster.status.phase == "Updating";
     let forces = is_busy && (goal.back || goal.repair);
@@ -78,7 +78,7 @@ fn open(view: &View, goal: &Goal<'_>, leaving: &Configuration, wanted: &Configur
         (_, Configuration::ClusterVersion(name)) if forces && view.generation == Generation::V07 => {
             let (body, description) =
                 (json!({"spec": {"clusterVersionRef": name}}), format!("set clusterVersionRef to {name}"));
-            return Step::Open(Write::merge_any(
+            return Step::open(Write::merge_any(
                 &view.generation.apps("Cluster"),
                 &handle(&view.cluster.metadata),
                 body,
@@ -102,7 +102,7 @@ fn open(view: &View, goal: &Goal<'_>, leaving: &Configuration, wanted: &Configur
         &json!({"metadata": {"annotations": marks.annotations()}, "spec": {"force": forces.then_some(true)}}),
     );
     let description = format!("create OpsRequest {name}");
-    Step::Open(Write::create(
+    Step::open(Write::create(
         Address { resource: view.generation.requests(), namespace: place.namespace().into(), name },
         body,
         description,

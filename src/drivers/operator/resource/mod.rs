@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use kube::api::{ApiResource, GroupVersionKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use self::{field::Field, observation::View};
 use crate::{
@@ -22,10 +22,10 @@ use crate::{
         },
     },
     drivers::{Driver, Focus, Observation, Target, common::target_ref::Place, or_unfit},
-    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    k8s::{error::ApiError, rbac::Permission},
     schema::{
         scalars::{not_blank, or_empty},
-        text::{Mistake, SelectorText, Text},
+        text::{Mistake, SelectorText, TemplateMode, Text},
     },
 };
 
@@ -146,6 +146,36 @@ impl Driver for ResourceDriver {
     }
 
     /// Without a cluster, the plural is a guess by the usual rules.
+    fn identity(&self) -> Value {
+        let Self {
+            api_version,
+            kind,
+            namespace,
+            name,
+            selector,
+            field,
+            value,
+            running,
+            ready,
+            done,
+            failed,
+            observed,
+            pod_label,
+            requires: _,
+            on_retry: _,
+        } = self;
+        json!({
+            "apiVersion": api_version, "kind": kind, "namespace": namespace, "name": name, "selector": selector,
+            "field": field, "value": value, "running": running, "ready": ready, "done": done, "failed": failed,
+            "observed": observed, "podLabel": pod_label,
+        })
+    }
+
+    /// `onRetry.patch` may set a URL.
+    fn template_mode(&self, key: &str) -> TemplateMode {
+        if key == "url" { TemplateMode::Url } else { TemplateMode::Text }
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         let (group, version) = self.api_version.split_once('/').unwrap_or(("", &self.api_version));
         self.permissions_on(&ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, &self.kind)))
@@ -160,7 +190,8 @@ impl Driver for ResourceDriver {
         Nature { pausable: false, ..Nature::default() }
     }
 
-    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(or_unfit(View::read(self, reader, focus.to).await?))
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
+        Ok(or_unfit(View::read(self, reader, context.to).await?))
     }
 }

@@ -355,7 +355,7 @@ impl Observation for View {
                 let mut body = self.field.patch(&self.object.data, wanted);
                 body["metadata"] = json!({"annotations": self.marks.opening(path, goal, mark)});
                 self.ask_to_retry(&mut body, goal);
-                Step::Open(Write::merge_any(
+                Step::open(Write::merge_any(
                     &self.resource,
                     self.object.as_ref(),
                     body,
@@ -382,6 +382,6 @@ impl Observation for View {
             .marks
             .closing(&self.settings.field, goal, failed)
             .or_else(|| owners::give_up_fields(&self.object.metadata))?;
-        Some(Chore::Write(Write::merge_any(&self.resource, self.object.as_ref(), body, description)))
+        Some(Chore::write(Write::merge_any(&self.resource, self.object.as_ref(), body, description)))
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::Resource;
+use serde_json::Value;
 
 use self::{kinds::Rolling, observation::View};
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
         common::{container::workload_driver, target_ref::Place},
         or_unfit,
     },
-    k8s::{error::ApiError, rbac::Permission, read::Reader},
+    k8s::{error::ApiError, rbac::Permission},
     schema::text::Mistake,
 };
 
@@ -46,6 +47,10 @@ macro_rules! rolling_driver {
                 Some(self.here())
             }
 
+            fn identity(&self) -> Value {
+                self.workload_identity()
+            }
+
             fn permissions(&self) -> Vec<Permission> {
                 let own = self.here().permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
                 let namespace = self.here().namespace();
@@ -61,8 +66,8 @@ macro_rules! rolling_driver {
                 Nature { pausable: false, ..Nature::default() }
             }
 
-            async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-                Ok(or_unfit(View::<$kind>::read(self.here(), self.images(), focus, reader).await?))
+            async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+                Ok(or_unfit(View::<$kind>::read(self.here(), self.images(), context).await?))
             }
         }
     };

@@ -36,7 +36,7 @@ use crate::{
             target_ref::Place,
         },
     },
-    k8s::{error::ApiError, read::Reader, resources::pods, write::Write},
+    k8s::{error::ApiError, resources::pods, write::Write},
 };
 
 /// Up to this age, a pod that is not ready may simply be starting.
@@ -60,9 +60,9 @@ impl<K: Rolling> View<K> {
     pub async fn read(
         place: Place<'_>,
         settings: Settings<'_>,
-        focus: &Focus<'_>,
-        reader: &mut Reader,
+        context: &mut Focus<'_>,
     ) -> Result<Result<Self, String>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let object = match place.find::<K>(reader).await? {
             Ok(object) => object,
             Err(why) => return Ok(Err(why)),
@@ -70,7 +70,7 @@ impl<K: Rolling> View<K> {
         let (title, shape) = (place.title(&K::kind(&())), object.shape());
         let mut pods = pods::selected(reader, place.namespace(), &shape.selector).await?;
         pods.retain(|pod| object.owns(pod) && !pods::is_terminating(pod) && !pods::has_ended(pod));
-        let mut view = match Self::new(object, title, shape, pods, settings, focus.to) {
+        let mut view = match Self::new(object, title, shape, pods, settings, context.to) {
             Ok(view) => view,
             Err(why) => return Ok(Err(why)),
         };
@@ -80,11 +80,12 @@ impl<K: Rolling> View<K> {
             view.revisions = Box::pin(Revisions::read(view.object.as_ref(), &view.shape, &view.pods, reader)).await?;
         }
         if !K::HAS_REPLICA_SETS && view.awaits_pod() {
-            let cause = refused_pods::cause(view.object.as_ref(), &view.pods, focus.flight.is_some(), reader.client());
+            let cause =
+                refused_pods::cause(view.object.as_ref(), &view.pods, context.flight.is_some(), reader.client());
             view.shape.refusal = Box::pin(cause).await;
         }
-        if focus.flight.is_none() {
-            view.slot.try_pinning(view.object.as_ref(), focus.to, reader.client()).await?;
+        if context.flight.is_none() {
+            view.slot.try_pinning(view.object.as_ref(), context.to, reader.client()).await?;
         }
         Ok(Ok(view))
     }
@@ -338,7 +339,7 @@ impl<K: Rolling> Observation for View<K> {
                 let annotations = self.marks.opening(&slot.main.name, goal, saved.clone());
                 let mut body = json!({"metadata": {"annotations": annotations}, "spec": self.lifting()});
                 body["spec"]["template"] = slot.template(&saved, goal.back);
-                Step::Open(Write::patch(self.object.as_ref(), body, saved.describe(goal.back)))
+                Step::open(Write::patch(self.object.as_ref(), body, saved.describe(goal.back)))
             }
             _ => slot.reverted(&saved, goal.back),
         };
@@ -360,12 +361,12 @@ impl<K: Rolling> Observation for View<K> {
         if let Some(write) =
             hold.or_else(|| self.slot.record_admission(self.object.as_ref())).or_else(|| self.release(goal))
         {
-            return Some(Chore::Write(write));
+            return Some(Chore::write(write));
         }
         let closing = || self.marks.closing(&self.slot.main.name, goal, failed).or_else(|| self.after_recall(goal));
         // The mark is all that tells our hold from a user's pause.
         let closing = if self.is_held() { None } else { closing() };
         let (body, description) = closing.or_else(|| owners::give_up_fields(self.object.meta()))?;
-        Some(Chore::Write(Write::patch(self.object.as_ref(), body, description)))
+        Some(Chore::write(Write::patch(self.object.as_ref(), body, description)))
     }
 }

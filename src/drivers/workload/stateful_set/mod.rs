@@ -15,6 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetUpdateStrategy};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::observation::View;
 use crate::{
@@ -77,6 +78,10 @@ impl Driver for StatefulSetDriver {
         Some(self.here())
     }
 
+    fn identity(&self) -> Value {
+        self.workload_identity()
+    }
+
     fn permissions(&self) -> Vec<Permission> {
         let namespace = self.here().namespace();
         let mut needed = self.here().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
@@ -102,29 +107,30 @@ impl Driver for StatefulSetDriver {
         set.metadata.resource_version.clone()
     }
 
-    async fn observe(&self, reader: &mut Reader, focus: &Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        let reader = &mut *context.clients.kubernetes;
         let namespace = &self.namespace;
         let set = match self.here().find::<StatefulSet>(reader).await? {
             Ok(set) => set,
             Err(why) => return Ok(Box::new(Unfit(why))),
         };
         let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let mut view = match View::new(self, set, focus.to) {
+        let mut view = match View::new(self, set, context.to) {
             Ok(view) => view,
             Err(why) => return Ok(Box::new(Unfit(why))),
         };
         // Most reads are of a set that has arrived, and has no pod to evict.
-        if !view.claims_to_run(focus.to) {
+        if !view.claims_to_run(context.to) {
             view.budgets = Budgets(reader.list(namespace, Filter::All).await?);
         }
-        if focus.flight.is_none() {
-            view.slot.try_pinning(view.set.as_ref(), focus.to, reader.client()).await?;
+        if context.flight.is_none() {
+            view.slot.try_pinning(view.set.as_ref(), context.to, reader.client()).await?;
         }
         // After those, so that what an eviction rests on is the freshest.
         let pods = pods::selected(reader, namespace, &selector).await?;
         view.take_pods(&pods);
         if view.missing_ordinal().is_some() {
-            let cause = refused_pods::cause(view.set.as_ref(), &pods, focus.flight.is_some(), reader.client());
+            let cause = refused_pods::cause(view.set.as_ref(), &pods, context.flight.is_some(), reader.client());
             view.refusal = Box::pin(cause).await;
         }
         Ok(Box::new(view))
@@ -163,6 +169,6 @@ impl Observation for View {
     }
 
     fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        hold::tidy(self, goal, failed).map(Chore::Write)
+        hold::tidy(self, goal, failed).map(Chore::write)
     }
 }

@@ -32,7 +32,7 @@ pub fn next(view: &View, goal: &Goal<'_>) -> (Step, Progress) {
     let step = if !in_our_hands {
         view.slot.reverted(&saved.images, goal.back)
     } else if !opened {
-        Step::Open(open(view, goal, &saved))
+        Step::open(open(view, goal, &saved))
     } else if view.hold.is_some() {
         // The watch may lag behind the write that lifted the hold, so this counts only after a fresh read.
         Step::Stand(Standing::Lost(Wait::new(Reason::InProgress, format!("{} is held after a failure", view.title))))
@@ -76,7 +76,7 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
     let broken =
         view.pods.iter().rev().find(|(_, pod)| is_old(pod) && !pods::is_ready(pod) && !pods::is_terminating(pod));
     if let Some((_, pod)) = broken.filter(|_| goal.back || goal.repair) {
-        return Step::Write(Write::delete(pod.as_ref(), format!("delete pod {}, which is not ready", pod.name_any())));
+        return Step::write(Write::delete(pod.as_ref(), format!("delete pod {}, which is not ready", pod.name_any())));
     }
     if let Some(fault) = view.pods.values().filter(|pod| view.is_updated(pod)).find_map(|pod| pods::lasting_fault(pod))
     {
@@ -104,10 +104,10 @@ fn replace_pods(view: &View, goal: &Goal<'_>, saved: &Saved, is_there: impl Fn(&
         // With no readiness probe, a container that crashes shows as ready in between.
         let shaky: Vec<_> =
             view.pods.values().filter(|pod| !goal.back && view.is_updated(pod) && restarts(pod) > 0).collect();
-        let Some(first) = shaky.first() else { return Step::Write(write) };
+        let Some(first) = shaky.first() else { return Step::write(write) };
         let why = format!("{}: pod {} has restarted, and must stay ready for faultyFor", view.title, first.name_any());
         Step::Wary {
-            write,
+            write: Box::new(write),
             proof: shaky.iter().map(|pod| life(pod)).collect(),
             wait: Wait::new(Reason::InProgress, why),
         }

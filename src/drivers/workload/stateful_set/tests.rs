@@ -65,12 +65,13 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         rerun: false,
         launch: None,
         presence: crate::exec::Presence::Absent,
+        results: &Default::default(),
     })
 }
 
 fn step(set: Value, pods: Vec<Value>) -> String {
     match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
-        Step::Write(write) | Step::Open(write) => write.description,
+        Step::Write(write) | Step::Open(write) => write.description().to_owned(),
         Step::Stand(Standing::Done { parts }) => parts.iter().find_map(|it| it.problem()).unwrap_or("done").into(),
         Step::Stand(Standing::Stale(message)) => message,
         Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
@@ -145,7 +146,10 @@ fn opened(current: &str) -> Value {
     let Step::Open(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
         panic!("not opened")
     };
-    with(with(set(2), open.body().unwrap().clone()), json!({"status": {"currentRevision": current}}))
+    with(
+        with(set(2), open.as_kubernetes_write().unwrap().body().unwrap().clone()),
+        json!({"status": {"currentRevision": current}}),
+    )
 }
 
 fn after_failure(set: Value, pods: Vec<Value>) -> Option<Value> {

@@ -1,0 +1,65 @@
+//! Following a program that a driver has launched with [`Step::Launch`], across restarts and failovers.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::{
+    domain::{
+        schedule::later,
+        types::{
+            version::Version,
+            wait::{Reason, Wait},
+        },
+        upgrade::{
+            attempt::{Exit, Launch},
+            progress::Standing,
+        },
+    },
+    drivers::Step,
+    exec::{Presence, Program},
+};
+
+/// The time that the shim gets, after a program's timeout, to kill the program and record that.
+const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
+
+/// The action for a launched program. `None` once the program has exited with 0 and the target has arrived.
+///
+/// `shortfall` says why the target does not count as being on `to` yet, since an exit code alone proves nothing.
+pub fn follow(
+    program: &Program,
+    launch: &Launch,
+    presence: Presence,
+    to: &Version,
+    shortfall: Option<String>,
+) -> Option<Step> {
+    let name = program.name();
+    match &launch.exit {
+        Some(Exit { failure: Some(failure), output }) => {
+            let last_line = output.trim().lines().last().unwrap_or("it printed nothing");
+            return Some(Step::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last_line}")));
+        }
+        Some(Exit { failure: None, .. }) => {
+            return shortfall.map(|shortfall| Step::working(format!("{name} has exited with 0, but {shortfall}")));
+        }
+        None => {}
+    }
+    let running = |message: String| Step::Running(Wait::new(Reason::InProgress, message));
+    let is_overdue = Timestamp::now() >= later(launch.at, program.timeout + KILL_GRACE_PERIOD);
+    Some(match presence {
+        Presence::Attended => running(format!("{name} is running")),
+        Presence::Orphaned if !is_overdue => {
+            let state = shortfall.unwrap_or("is still running".into());
+            running(format!("{name} was launched before a restart, and {state}"))
+        }
+        Presence::Unknown if !is_overdue => {
+            running(format!("{name} was launched on another machine, and may run until its timeout"))
+        }
+        // The program may have stopped half-way, or may still be running, so no rollback is launched.
+        Presence::Orphaned | Presence::Unknown | Presence::Absent => {
+            let state = shortfall.unwrap_or(format!("the cluster reports {to}"));
+            let message = format!("the exit code of {name} is lost, and {state}; `fleetup retry` runs it again");
+            Step::Stand(Standing::Lost(Wait::new(Reason::OutcomeUnknown, message)))
+        }
+    })
+}

@@ -1,0 +1,167 @@
+//! Programs that outlive the daemon: launching one under a shim, and finding it again through its files.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    os::unix::{
+        fs::{MetadataExt, OpenOptionsExt},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::{
+    Program, command,
+    shim::{ShimRequest, ShimResult},
+};
+use crate::domain::{
+    types::names::{ClusterName, StoreId, TargetName, short_hash},
+    upgrade::attempt::Exit,
+};
+
+/// Whether a launched program is still running, as far as this daemon can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// The program is running, and this daemon will learn how it exits.
+    Attended,
+    /// The program is running, but the daemon that launched it is gone.
+    Orphaned,
+    /// The program was launched on another machine, and may still be running.
+    Unknown,
+    /// No program is running.
+    Absent,
+}
+
+/// The temporary files of a launched program. A running shim shares this format with a newer daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Files {
+    pub(super) kubeconfig: PathBuf,
+    /// Names the launch that the files belong to. They stay behind when another machine has finished the attempt.
+    tag: PathBuf,
+    /// The shim writes a [`ShimResult`] here as its last act.
+    #[serde(rename = "verdict")]
+    pub(super) result: PathBuf,
+    /// The program's empty input, and its output. It has both open and locked, since scripts redirect one or the other.
+    locks: [PathBuf; 2],
+}
+
+impl Files {
+    /// The files are named for the target, so that a later daemon and a later attempt find them.
+    /// `target` is `None` for the cluster itself.
+    pub fn of(store: &StoreId, cluster: &ClusterName, target: Option<&TargetName>) -> Self {
+        let stem = match target {
+            // No cluster's name has a `+`.
+            Some(target) => format!("fleetup-{store}-{cluster}+{}", short_hash(target.as_str())),
+            None => format!("fleetup-{store}-{cluster}"),
+        };
+        let path = |extension| std::env::temp_dir().join(format!("{stem}.{extension}"));
+        Self { kubeconfig: path("kubeconfig"), tag: path("tag"), result: path("exit"), locks: ["in", "out"].map(path) }
+    }
+
+    fn input(&self) -> &Path {
+        &self.locks[0]
+    }
+
+    pub(super) fn output(&self) -> &Path {
+        &self.locks[1]
+    }
+
+    /// `Orphaned` while any process holds the locks, and otherwise `Absent`.
+    pub fn presence(&self) -> Presence {
+        let is_locked =
+            |path| File::open(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+        if self.locks.iter().any(is_locked) { Presence::Orphaned } else { Presence::Absent }
+    }
+
+    /// Whether the files on this machine belong to the launch with this tag.
+    pub fn are_of(&self, tag: &str) -> bool {
+        open_if_owned(&self.tag).and_then(|file| io::read_to_string(file).ok()).is_some_and(|found| found == tag)
+    }
+
+    /// How the program that was launched with this tag has exited, if it has.
+    pub fn exit(&self, tag: &str) -> Option<Exit> {
+        let result: ShimResult = serde_json::from_reader(open_if_owned(&self.result)?).ok()?;
+        (result.tag == tag).then_some(result.exit)
+    }
+
+    /// Removes the files, except the locks of a running program, which keep a second program from starting beside it.
+    pub fn abandon(&self) {
+        match self.presence() {
+            Presence::Orphaned => drop(fs::remove_file(&self.kubeconfig)),
+            Presence::Attended | Presence::Unknown | Presence::Absent => self.remove(),
+        }
+    }
+
+    pub fn remove(&self) {
+        for path in self.locks.iter().chain([&self.kubeconfig, &self.result, &self.tag]) {
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+impl Program {
+    /// Starts the program under a shim. The program outlives its actor and the daemon, because cutting an upgrade
+    /// short does more harm than losing track of it.
+    pub fn launch(self, files: Files, tag: String, kubeconfig: String) -> oneshot::Receiver<Exit> {
+        let (sender, receiver) = oneshot::channel();
+        let request = ShimRequest { program: self, files, tag };
+        std::thread::spawn(move || {
+            let exit = run_shim(&request, &kubeconfig).unwrap_or_else(|error| Some(failed_to_run(&error)));
+            // With no result the sender is dropped: the shim has died, and the program may still be running.
+            if let Some(exit) = exit {
+                sender.send(exit).ok();
+            }
+        });
+        receiver
+    }
+}
+
+pub(super) fn failed_to_run(error: &io::Error) -> Exit {
+    Exit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
+}
+
+/// Any user can write to the temporary folder, so another user's file is ignored.
+fn open_if_owned(path: &Path) -> Option<File> {
+    let file = File::open(path).ok()?;
+    (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(file)
+}
+
+pub(super) fn create_private(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
+}
+
+/// Blocks until the shim has exited. The shim keeps the limits, so it is not run by [`super::run`], which could kill it.
+fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<Exit>> {
+    let ShimRequest { files, tag, .. } = request;
+    files.remove();
+    create_private(&files.tag)?.write_all(tag.as_bytes())?;
+    create_private(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
+    // These are files because a pipe would break when the daemon ends.
+    let input = create_private(files.input())?;
+    let output = create_private(files.output())?;
+    input.lock()?;
+    output.lock()?;
+    // This path leads to the running binary even after a new binary has been installed.
+    let mut shim = command("/proc/self/exe");
+    shim.arg0("fleetup").args(["attend", &serde_json::to_string(request)?]).process_group(0);
+    shim.stdin(input).stdout(output.try_clone()?).stderr(output).status()?;
+    Ok(files.exit(tag))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_target_of_a_cluster_has_files_of_its_own() {
+        let result = |target: Option<&str>| {
+            Files::of(&"store".into(), &"eu".into(), target.map(TargetName::from).as_ref()).result
+        };
+        assert!(result(None).ends_with("fleetup-store-eu.exit"));
+        assert_ne!(result(Some("release/shop/cart")), result(None));
+        assert_ne!(result(Some("release/shop/cart")), result(Some("release/shop/search")));
+    }
+}
