@@ -44,7 +44,8 @@ impl AlertsCheck {
         let source = prometheus::locate(self.url.as_ref(), self.web(), reader).await?;
         let samples =
             clients::prometheus::query(&source, &format!("count by (alertname, severity, namespace) ({query})"), at)
-                .await?;
+                .await
+                .map_err(|error| error.to_string())?;
         // Some of OpenShift's alerts always fire.
         let critical = [Text::from("critical".to_owned())];
         let severities =

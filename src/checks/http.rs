@@ -37,7 +37,7 @@ impl Check for HttpCheck {
         let web = self.web();
         let Answer { status, body, .. } = match web.get(&[], &[]).await {
             Ok(answer) => answer,
-            Err(why) => return unknown(why),
+            Err(error) => return unknown(error.to_string()),
         };
         let (is_expected, answers) = (
             self.status.map_or(status.is_success(), |wanted| status == wanted),

@@ -17,5 +17,5 @@ pub async fn locate<'a>(url: Option<&Text>, web: Web<'a>, reader: &mut Reader) -
     let entrance = openshift_route::find(reader, openshift_route::PROMETHEUS)
         .await
         .map_err(|why| format!("it has no `url`, and {why}"))?;
-    entrance.open(web, reader.client())
+    entrance.open(web, reader.client()).map_err(|error| error.to_string())
 }

@@ -49,6 +49,7 @@ impl Check for PromqlCheck {
                 None,
             )
             .await
+            .map_err(|error| error.to_string())
         };
         let samples = match samples.await {
             Ok(samples) => samples,

@@ -45,7 +45,7 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> Outcome {
     if let Some(odd) = files.iter().find(|file| file.starts_with("/dev") || (file.exists() && !file.is_file())) {
         return Err(no_clusters(format!("{} is not a plain file, which the daemon could read again", odd.display())));
     }
-    let kubeconfigs = Kubeconfigs::read(&files).map_err(no_clusters)?;
+    let kubeconfigs = Kubeconfigs::read(&files).map_err(|error| no_clusters(error.to_string()))?;
     // The daemon may not have this shell's KUBECONFIG. A list of files cannot be named, and the default need not be.
     let chosen = kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
     let named = files.first().filter(|_| chosen && files.len() == 1).map(|file| portable(file, &path));
@@ -109,7 +109,7 @@ fn clusters(kubeconfigs: &Kubeconfigs, file: Option<&Path>) -> (String, usize) {
     let (mut lines, mut names) = (Vec::new(), HashSet::new());
     for context in kubeconfigs.context_names() {
         if let Err(why) = kubeconfigs.select(context) {
-            lines.push(format!("  # Left out: {}", one_line(&why)));
+            lines.push(format!("  # Left out: {}", one_line(&why.to_string())));
             continue;
         }
         let mut name = label_safe(context);

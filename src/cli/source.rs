@@ -21,9 +21,9 @@ use crate::{
         steering::{Flags, Receipt, Refusal, Verb},
         types::{names::is_local, wait::one_line},
     },
-    util::http::root_cause,
     schema::secret,
     store::{Location, Store, folder::StateFolder},
+    util::http::root_cause,
 };
 
 /// A command to a standby may have to wait out a failover.

@@ -18,7 +18,10 @@ use crate::{
         secret,
         text::{Mistake, Text},
     },
-    util::{file_stamp::Stamp, http::{self, Answer, RequestError}},
+    util::{
+        file_stamp::Stamp,
+        http::{self, Answer, RequestError},
+    },
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -94,13 +97,15 @@ impl Recipe {
         if let Some((_, client)) = clients().get(&self).filter(|(seen, _)| *seen == stamps) {
             return Ok(client.clone());
         }
-        let read = |file: &String| fs::read(file).map_err(|cause| HttpErrorCause::ReadFile { file: file.clone(), cause });
+        let read =
+            |file: &String| fs::read(file).map_err(|cause| HttpErrorCause::ReadFile { file: file.clone(), cause });
         let mut builder = http::client_builder(self.is_local);
         if let [Some(certificate), Some(key), _] = &self.tls {
             let identity = Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'));
-            builder = builder.identity(
-                identity.map_err(|_| HttpErrorCause::ClientCertificate { certificate: certificate.clone(), key: key.clone() })?,
-            );
+            builder = builder.identity(identity.map_err(|_| HttpErrorCause::ClientCertificate {
+                certificate: certificate.clone(),
+                key: key.clone(),
+            })?);
         }
         if let [.., Some(file)] = &self.tls {
             let authorities = Certificate::from_pem_bundle(&read(file)?).ok().filter(|found| !found.is_empty());
@@ -195,7 +200,10 @@ impl Web<'_> {
     ) -> Result<Answer, HttpErrorCause> {
         let mut url = Url::parse(&self.url)?;
         if !path.is_empty() {
-            url.path_segments_mut().map_err(|()| url::ParseError::RelativeUrlWithCannotBeABaseBase)?.pop_if_empty().extend(path);
+            url.path_segments_mut()
+                .map_err(|()| url::ParseError::RelativeUrlWithCannotBeABaseBase)?
+                .pop_if_empty()
+                .extend(path);
         }
         let key = Recipe {
             tls: self.tls.map(|file| file.map(String::from)),
@@ -203,7 +211,8 @@ impl Web<'_> {
             is_secure: url.scheme() == "https",
             is_local: url.host_str().is_some_and(is_local),
         };
-        let [token, password] = [self.token, self.password].map(|sources| sources.map(|source| source.map(String::from)));
+        let [token, password] =
+            [self.token, self.password].map(|sources| sources.map(|source| source.map(String::from)));
         let headers = self.headers.clone();
         let prepare = move || {
             let token = secret::from_either(token[0].as_deref(), token[1].as_deref())?;
@@ -216,7 +225,9 @@ impl Web<'_> {
             request = request.basic_auth(username, password);
         } else if let Some(token) = token {
             request = request.bearer_auth(token);
-        } else if let Some(token) = &self.cluster_token && !self.has_credentials() {
+        } else if let Some(token) = &self.cluster_token
+            && !self.has_credentials()
+        {
             request = request.bearer_auth(token.expose_secret());
         }
         Ok(http::send(finish(request)).await?)

@@ -48,7 +48,11 @@ pub fn permissions(routes: &[&str]) -> Vec<Permission> {
     let route = Permission::each(&["get"], "route.openshift.io", "routes", MONITORING);
     let authority = Permission::each(&["get"], "", "configmaps", AUTHORITY.0);
     // The proxy behind the route checks these permissions.
-    let (verbs, resource, name) = if routes == ALERTMANAGER { (&["get", "create", "delete"][..], "alertmanagers/api", "main") } else { (&["get"][..], "prometheuses/api", "k8s") };
+    let (verbs, resource, name) = if routes == ALERTMANAGER {
+        (&["get", "create", "delete"][..], "alertmanagers/api", "main")
+    } else {
+        (&["get"][..], "prometheuses/api", "k8s")
+    };
     let behind = Permission::on(name, Permission::each(verbs, "monitoring.coreos.com", resource, MONITORING));
     let others = routes[1..].iter().flat_map(|name| Permission::on(name, route.clone()));
     let optional = Permission::optional(behind.chain(others));

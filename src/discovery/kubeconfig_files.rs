@@ -60,7 +60,12 @@ fn pattern(contexts: &str) -> Result<Regex, String> {
 
 /// A kubeconfig that has lost every context was emptied or cut short, and has not retired its clusters.
 fn context_names(files: &[PathBuf], known: Option<&Contexts>) -> Result<Vec<String>, String> {
-    let names: Vec<_> = Kubeconfigs::read(files)?.context_names().into_iter().map(str::to_owned).collect();
+    let names: Vec<_> = Kubeconfigs::read(files)
+        .map_err(|error| error.to_string())?
+        .context_names()
+        .into_iter()
+        .map(str::to_owned)
+        .collect();
     if names.is_empty() && known.is_some_and(|known| !known.names.is_empty()) {
         let files = some_of(files.iter().map(|file| file.display()));
         return Err(format!(

@@ -234,8 +234,10 @@ impl Client {
         operation: &str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
-        self.within(CALL_DEADLINE, verb, operation, async { request.await.map_err(|error| ApiError::new(operation, &error)) })
-            .await
+        self.within(CALL_DEADLINE, verb, operation, async {
+            request.await.map_err(|error| ApiError::new(operation, &error))
+        })
+        .await
     }
 
     pub(super) async fn within<T>(

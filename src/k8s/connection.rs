@@ -47,7 +47,9 @@ impl Connection {
     /// Drops the client and its sockets, and keeps the credentials.
     pub fn rest(&mut self) {
         self.kube = None;
-        if let Some(state) = &self.pass && let Some(peer) = state.peer().as_mut() {
+        if let Some(state) = &self.pass
+            && let Some(peer) = state.peer().as_mut()
+        {
             peer.rest();
         }
     }

@@ -39,7 +39,13 @@ pub enum ErrorKind {
 impl ApiError {
     pub fn unavailable(operation: &str, cause: impl ToString) -> Self {
         let cause = redact::scrub(truncate(&cause.to_string())).into();
-        Self { kind: ErrorKind::Unavailable, is_bare_404: false, is_overloaded: false, doing: operation.to_owned(), cause }
+        Self {
+            kind: ErrorKind::Unavailable,
+            is_bare_404: false,
+            is_overloaded: false,
+            doing: operation.to_owned(),
+            cause,
+        }
     }
 
     /// Removes a credential from the message, because a proxy or a webhook may quote the request's headers.
@@ -82,7 +88,11 @@ impl ApiError {
             ErrorKind::Unauthorized => "the server rejects the kubeconfig's credentials (401)".to_owned(),
             ErrorKind::DisruptionBudget => {
                 let messages = [&status.message].into_iter().chain(causes().map(|cause| &cause.message));
-                format!("{} ({})", truncate(messages.map(|message| message.trim()).collect::<Vec<_>>().join(" ").trim()), status.code)
+                format!(
+                    "{} ({})",
+                    truncate(messages.map(|message| message.trim()).collect::<Vec<_>>().join(" ").trim()),
+                    status.code
+                )
             }
             _ => format!("{} ({})", truncate(status.message.trim()), status.code),
         };

@@ -55,8 +55,11 @@ pub async fn publish(
         reporting_instance: Some(attempt.to_string()),
         ..Event::default()
     };
-    match tokio::time::timeout(PUBLISH_TIMEOUT, client.call("create", "an Event", api.create(&PostParams::default(), &event)))
-        .await
+    match tokio::time::timeout(
+        PUBLISH_TIMEOUT,
+        client.call("create", "an Event", api.create(&PostParams::default(), &event)),
+    )
+    .await
     {
         Ok(Err(error)) if error.kind != ErrorKind::Conflict => {
             tracing::warn!(%error, %milestone, "cannot create a Kubernetes Event")

@@ -84,11 +84,11 @@ impl TargetLease {
         if since.elapsed().as_secs() >= u64::from(duration) {
             return None;
         }
-            let message = format!(
-                "Lease {}/{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
-                self.namespace, self.name
-            );
-Some(Wait::new(Reason::Locked, message))
+        let message = format!(
+            "Lease {}/{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
+            self.namespace, self.name
+        );
+        Some(Wait::new(Reason::Locked, message))
     }
 
     /// Reads the Lease. Returns the wait for another holder, and the store that left the Lease, even if it has expired.

@@ -140,7 +140,8 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
             format!("{} {resource}{dot}{group}{}", verbs.join(", "), within(namespace))
         })
         .collect();
-    let message = format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor "));
+    let message =
+        format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor "));
     Ok(Some(Wait::new(Reason::Forbidden, message)))
 }
 

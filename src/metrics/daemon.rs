@@ -75,7 +75,10 @@ impl DaemonMetrics {
             notifications: add(&registry, IntCounterVec::new(notifications, &["receiver", "outcome"]))?,
             pending: add(
                 &registry,
-                IntGauge::new("fleetup_notifications_pending", "Notifications that some receiver has not yet received."),
+                IntGauge::new(
+                    "fleetup_notifications_pending",
+                    "Notifications that some receiver has not yet received.",
+                ),
             )?,
             reloaded_at: add(
                 &registry,

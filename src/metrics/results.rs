@@ -40,7 +40,13 @@ impl Results {
                 for (segment, result) in kinds {
                     for stream in Stream::iter() {
                         for driver in run.drivers() {
-                            let kind = ResultKind { rollout: run.rollout.clone(), driver: driver.to_owned(), stream, result, segment };
+                            let kind = ResultKind {
+                                rollout: run.rollout.clone(),
+                                driver: driver.to_owned(),
+                                stream,
+                                result,
+                                segment,
+                            };
                             self.times.entry(kind).or_default();
                         }
                     }

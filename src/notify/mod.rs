@@ -130,7 +130,8 @@ impl Courier {
         let Some((last, _)) = waiting.last() else { return Ok(Round::Idle(Duration::from_hours(1))) };
         let wanted: Vec<_> = waiting.iter().filter(|(_, notification)| self.is_subscribed_to(notification)).collect();
         let now = Timestamp::now();
-        let expired: Vec<_> = wanted.iter().take_while(|(_, notification)| later(notification.at, GIVE_UP_AFTER) < now).collect();
+        let expired: Vec<_> =
+            wanted.iter().take_while(|(_, notification)| later(notification.at, GIVE_UP_AFTER) < now).collect();
         if let Some((seq, _)) = expired.last() {
             tracing::error!(
                 receiver = self.receiver.name,
@@ -153,7 +154,9 @@ impl Courier {
                 let sent = slack::send(chat, &notifications).await;
                 if sent.is_ok() {
                     for notification in notifications.iter().filter(|notification| !notification.is_routine()) {
-                        sent_subjects.retain(|(_, rollout, run, ..)| *rollout != notification.rollout || *run == notification.run);
+                        sent_subjects.retain(|(_, rollout, run, ..)| {
+                            *rollout != notification.rollout || *run == notification.run
+                        });
                         sent_subjects.insert(slack::subject(notification));
                     }
                 }

@@ -49,7 +49,12 @@ fn delay(slack: &Slack, notification: &Notice, sent_subjects: &BTreeSet<Subject>
 }
 
 /// How much longer this batch should wait, or `None` if it is due.
-pub fn time_left(slack: &Slack, notifications: &[&Notice], sent_subjects: &BTreeSet<Subject>, now: Timestamp) -> Option<Duration> {
+pub fn time_left(
+    slack: &Slack,
+    notifications: &[&Notice],
+    sent_subjects: &BTreeSet<Subject>,
+    now: Timestamp,
+) -> Option<Duration> {
     let due = |notification: &&Notice| later(notification.at, delay(slack, notification, sent_subjects));
     notifications.iter().map(due).min()?.duration_since(now).try_into().ok().filter(|left: &Duration| !left.is_zero())
 }
@@ -82,7 +87,8 @@ fn line(group: &[&Notice], Notice { event, rollout, to, phase, message, .. }: &N
 /// One line for each subject, the most severe first.
 fn digest(notifications: &[&Notice]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    let non_successes: Vec<_> = notifications.iter().enumerate().filter(|(_, notification)| notification.event != Topic::Succeeded).collect();
+    let non_successes: Vec<_> =
+        notifications.iter().enumerate().filter(|(_, notification)| notification.event != Topic::Succeeded).collect();
     for (index, notification) in notifications.iter().enumerate() {
         let mut later = non_successes.iter().rev().take_while(|(position, _)| *position > index);
         let is_good = matches!(notification.event, Topic::Succeeded | Topic::Completed);
@@ -131,9 +137,11 @@ mod tests {
     #[test]
     fn the_first_failure_is_urgent_and_more_of_the_same_are_not() {
         let slack = Slack { url_file: None, url_env: None, group_for: None, digest_every: None };
-        let left =
-            |notification: &Notice, sent_subjects: &[Subject]| time_left(&slack, &[notification], &sent_subjects.iter().cloned().collect(), at(10));
-        let (sent_subjects, worse) = ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
+        let left = |notification: &Notice, sent_subjects: &[Subject]| {
+            time_left(&slack, &[notification], &sent_subjects.iter().cloned().collect(), at(10))
+        };
+        let (sent_subjects, worse) =
+            ([subject(&failure("a"))], Notice { phase: "RollbackFailed".into(), ..failure("b") });
         let lefts = [left(&failure("a"), &[]), left(&failure("b"), &sent_subjects), left(&worse, &sent_subjects)];
         assert_eq!(lefts, [GROUP_FOR, DIGEST_EVERY, GROUP_FOR].map(Some));
     }

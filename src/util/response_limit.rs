@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn json_that_is_large_once_parsed_is_refused_and_strings_count_only_as_bytes() {
-        let take = |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|error| error.1);
+        let take =
+            |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|error| error.1);
         assert_eq!(take(false, format!(r#"{{"items": [{}"#, "{}, ".repeat(20_001))), Err("items"));
         assert_eq!(take(false, format!(r#"{{"a": {{"b": [{}"#, "{},".repeat(100_001))), Err("objects in lists"));
         assert_eq!(take(false, format!("{{{}", r#""a":{"b":0},"#.repeat(100))), Ok(()));

@@ -37,8 +37,10 @@ impl Drive<'_> {
             return Ok(instead);
         }
         let client = sight.reader.client().clone();
-        let kubeconfig =
-            client.kubeconfig().await.map_err(|why| Interruption::Blind(Wait::new(Reason::Unreachable, why)))?;
+        let kubeconfig = client
+            .kubeconfig()
+            .await
+            .map_err(|error| Interruption::Blind(Wait::new(Reason::Unreachable, error.to_string())))?;
         let description = one_line(&format!("run {}", program.argv.join(" ")));
         self.reporter.record(Report::Intent(description)).await?;
         self.hold_lease(&client).await?;
@@ -62,7 +64,9 @@ impl Drive<'_> {
     }
 
     fn files(&self) -> Files {
-        Files::of(self.store, &self.reporter.upgrade.id.cluster)
+        let id = &self.reporter.upgrade.id;
+        let target = if self.job.driver.driver().nature().whole_cluster { None } else { Some(&id.target) };
+        Files::of(self.store, &id.cluster, target)
     }
 
     /// Tells this launch from every other in the cluster.

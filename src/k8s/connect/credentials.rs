@@ -35,7 +35,11 @@ pub struct ClientCertificate {
 
 impl Credentials {
     /// Reads the user's files, or asks its exec plugin or OIDC issuer. `authority` is the cluster's CA, in PEM.
-    pub async fn fetch(user: UserEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Result<Self, ConnectError> {
+    pub async fn fetch(
+        user: UserEntry,
+        cluster: &ClusterEntry,
+        authority: Option<&[u8]>,
+    ) -> Result<Self, ConnectError> {
         let (mut credentials, user) = blocking(move || Ok((Self::from_entry(&user)?, user))).await?;
         let has_header = credentials.token.is_some() || credentials.basic.is_some();
         match (&user.exec, &user.auth_provider) {
@@ -124,8 +128,7 @@ fn read_token(path: &str) -> Result<String, ConnectError> {
 }
 
 fn header_value(source: &'static str, text: &str) -> Result<HeaderValue, CredentialError> {
-    HeaderValue::from_bytes(text.as_bytes())
-        .map_err(|_| CredentialError::ControlCharacter(source))
+    HeaderValue::from_bytes(text.as_bytes()).map_err(|_| CredentialError::ControlCharacter(source))
 }
 
 pub fn impersonation(user: &UserEntry) -> Result<HeaderMap, CredentialError> {

@@ -125,7 +125,9 @@ pub fn read_file(key: &'static str, path: &str) -> Result<Vec<u8>, KubeconfigErr
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     match read {
-        Ok(size) if size as u64 > MAX_FILE_BYTES => Err(KubeconfigError::NamedFileTooLarge { key, path: path.to_owned(), max_mebibytes: MAX_FILE_BYTES >> 20 }),
+        Ok(size) if size as u64 > MAX_FILE_BYTES => {
+            Err(KubeconfigError::NamedFileTooLarge { key, path: path.to_owned(), max_mebibytes: MAX_FILE_BYTES >> 20 })
+        }
         Ok(_) => Ok(bytes),
         Err(cause) => Err(KubeconfigError::ReadNamedFile { key, path: path.to_owned(), cause }),
     }

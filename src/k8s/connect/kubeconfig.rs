@@ -42,7 +42,8 @@ impl Endpoint {
 
     /// A key that is equal for two endpoints that name the same files, context and Secret.
     pub fn address(&self) -> String {
-        let secret = self.secret.as_ref().map(|secret| format!("/{}/{}", secret.namespace, secret.name)).unwrap_or_default();
+        let secret =
+            self.secret.as_ref().map(|secret| format!("/{}/{}", secret.namespace, secret.name)).unwrap_or_default();
         let files: Vec<_> = self.kubeconfigs.iter().map(|file| file.to_string_lossy()).collect();
         format!("{}/{}{secret}", short_hash(&files.join(":")), self.context)
     }
@@ -121,7 +122,9 @@ impl Indexed {
                 Ok(document) => indexed.add(document),
                 // kubectl reads only the first document.
                 Err(_) if position > 0 => break,
-                Err(error) => return Err(KubeconfigSyntaxError { line: error.location().map(|location| location.line()) }),
+                Err(error) => {
+                    return Err(KubeconfigSyntaxError { line: error.location().map(|location| location.line()) });
+                }
             }
         }
         Ok(indexed)
@@ -263,7 +266,12 @@ impl Kubeconfigs {
     }
 
     /// The entry of this `kind` from the first file that has its name.
-    fn entry(&self, kind: &'static str, entries: fn(&Indexed) -> &Entries, name: &str) -> Result<Option<Value>, KubeconfigError> {
+    fn entry(
+        &self,
+        kind: &'static str,
+        entries: fn(&Indexed) -> &Entries,
+        name: &str,
+    ) -> Result<Option<Value>, KubeconfigError> {
         let Some((file, body)) = self.0.iter().find_map(|file| Some((file, entries(file).get(name)?))) else {
             return Ok(None);
         };
@@ -277,7 +285,11 @@ impl Kubeconfigs {
         let context = self.entry("context", |file| &file.contexts, name)?;
         let context = context.ok_or_else(|| KubeconfigError::NoContext(name.to_owned()))?;
         let [cluster_name, user_name] = ["cluster", "user"].map(|key| context[key].as_str().unwrap_or_default());
-        let missing = |kind, entry: &str| KubeconfigError::MissingEntry { context: name.to_owned(), kind, name: entry.to_owned() };
+        let missing = |kind, entry: &str| KubeconfigError::MissingEntry {
+            context: name.to_owned(),
+            kind,
+            name: entry.to_owned(),
+        };
         let cluster = self.entry("cluster", |file| &file.clusters, cluster_name)?;
         let cluster = cluster.ok_or_else(|| missing("cluster", cluster_name))?;
         let user = self.entry("user", |file| &file.users, user_name)?;

@@ -11,8 +11,15 @@ use jiff::{SignedDuration, Timestamp};
 use reqwest::{Certificate, RequestBuilder, Url};
 use serde_json::Value;
 
-use super::{blocking, entries::data_or_file, error::{ConnectError, OidcError}};
-use crate::{domain::types::names::is_local, util::http::{self, Answer, RequestError}};
+use super::{
+    blocking,
+    entries::data_or_file,
+    error::{ConnectError, OidcError},
+};
+use crate::{
+    domain::types::names::is_local,
+    util::http::{self, Answer, RequestError},
+};
 
 /// As in kubectl, a token with less time left counts as expired.
 const MIN_TIME_LEFT: SignedDuration = SignedDuration::from_secs(10);
@@ -115,7 +122,8 @@ async fn refresh(config: Config, tokens: &mut Tokens) -> Result<(), ConnectError
     let mut form = vec![("grant_type", "refresh_token"), ("refresh_token", &tokens.refresh)];
     let [user, password] =
         [client, secret].map(|text| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>());
-    let mut response = send(endpoint, authority, |http| http.post(endpoint).basic_auth(user, Some(password)).form(&form)).await?;
+    let mut response =
+        send(endpoint, authority, |http| http.post(endpoint).basic_auth(user, Some(password)).form(&form)).await?;
     // Issuers take the client's name in the header or in the form, and kubectl tries both too.
     if !response.status.is_success() {
         form.push(("client_id", client));

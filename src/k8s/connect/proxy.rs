@@ -57,8 +57,7 @@ impl Proxy {
     /// `proxy_url` is the kubeconfig's `proxy-url`, to which neither `NO_PROXY` nor the exception for loopback applies.
     pub fn choose(proxy_url: &str, server: &Url) -> Result<Option<Self>, KubeconfigError> {
         let host = server.host_str().unwrap_or_default();
-        let target: Uri =
-            format!("{}://{host}", server.scheme()).parse().map_err(|_| KubeconfigError::ServerHost)?;
+        let target: Uri = format!("{}://{host}", server.scheme()).parse().map_err(|_| KubeconfigError::ServerHost)?;
         if !proxy_url.is_empty() {
             let proxy = Matcher::builder().all(proxy_url).build().intercept(&target);
             let is_known =

@@ -52,10 +52,7 @@ fn certified_key(ClientCertificate { chain, key }: &ClientCertificate) -> Result
     let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| TlsError::KeyFormat)?;
     // Go goes by the key's content, whatever its PEM label says.
     let key = PrivateKeyDer::try_from(key.secret_der().to_vec()).unwrap_or(key);
-    let key = PROVIDER
-        .key_provider
-        .load_private_key(key)
-        .map_err(|_| TlsError::KeyAlgorithm)?;
+    let key = PROVIDER.key_provider.load_private_key(key).map_err(|_| TlsError::KeyAlgorithm)?;
     if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
         return Err(TlsError::KeyMismatch);
     }
@@ -71,9 +68,7 @@ impl Tls {
     ) -> Result<Self, TlsError> {
         let authorities = match (authorities, cluster.insecure_skip_tls_verify) {
             (Some(_), true) => {
-                return Err(
-                    TlsError::AuthorityAndInsecure
-                );
+                return Err(TlsError::AuthorityAndInsecure);
             }
             (None, true) => None,
             (own, false) => Some(own.unwrap_or_else(|| SYSTEM_AUTHORITIES.clone())),

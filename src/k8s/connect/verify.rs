@@ -35,8 +35,7 @@ pub struct Verifier {
 }
 
 pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, TlsError> {
-    let (_, certificate) =
-        X509Certificate::from_der(der).map_err(TlsError::Certificate)?;
+    let (_, certificate) = X509Certificate::from_der(der).map_err(TlsError::Certificate)?;
     Ok(certificate)
 }
 
@@ -105,7 +104,8 @@ impl Verifier {
         } else {
             let mut roots = RootCertStore::empty();
             roots.add(authority.clone())?;
-            let may_sign = |der: &&CertificateDer<'_>| parse(der).is_ok_and(|issuer| self::path_length(&issuer).is_some());
+            let may_sign =
+                |der: &&CertificateDer<'_>| parse(der).is_ok_and(|issuer| self::path_length(&issuer).is_some());
             let usable: Vec<_> = intermediates.iter().filter(may_sign).take(path_length).cloned().collect();
             let leaf = ParsedCertificate::try_from(leaf)?;
             verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &usable, now, self.algorithms.all)?;
@@ -132,7 +132,9 @@ impl ServerCertVerifier for Verifier {
         let presented: Vec<_> = [leaf].into_iter().chain(intermediates).filter_map(|der| parse(der).ok()).collect();
         let mut failure = CertificateError::UnknownIssuer.into();
         for authority in authorities.iter() {
-            if parse(authority).is_ok_and(|root| presented.iter().any(|certificate| certificate.issuer() == root.subject())) {
+            if parse(authority)
+                .is_ok_and(|root| presented.iter().any(|certificate| certificate.issuer() == root.subject()))
+            {
                 match self.check_chain(authority, leaf, intermediates, now) {
                     Ok(()) => return Ok(ServerCertVerified::assertion()),
                     Err(error) => failure = error,

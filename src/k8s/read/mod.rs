@@ -250,11 +250,15 @@ impl Reader {
         };
         let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
         let list = served::get(&self.client, &format!("the kinds of {api_version}"), &path, list).await?;
-        let resources = list.into_iter().flat_map(|list| list.resources).filter(|resource| !resource.name.contains('/'));
+        let resources =
+            list.into_iter().flat_map(|list| list.resources).filter(|resource| !resource.name.contains('/'));
         let kinds: Vec<_> = resources
             .map(|resource| {
                 (
-                    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &resource.kind), &resource.name),
+                    ApiResource::from_gvk_with_plural(
+                        &GroupVersionKind::gvk(group, version, &resource.kind),
+                        &resource.name,
+                    ),
                     resource.namespaced,
                 )
             })
@@ -264,7 +268,12 @@ impl Reader {
     }
 
     pub async fn kind(&mut self, api_version: &str, kind: &str) -> Result<Option<ApiResource>, ApiError> {
-        Ok(self.discover(api_version).await?.into_iter().map(|(resource, _)| resource).find(|resource| resource.kind == kind))
+        Ok(self
+            .discover(api_version)
+            .await?
+            .into_iter()
+            .map(|(resource, _)| resource)
+            .find(|resource| resource.kind == kind))
     }
 
     /// Each `group/version` in which a group is served.
@@ -278,7 +287,12 @@ impl Reader {
             .collect())
     }
 
-    async fn mirror<K: Watched>(&mut self, api: Api<K>, description: String, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+    async fn mirror<K: Watched>(
+        &mut self,
+        api: Api<K>,
+        description: String,
+        filter: Filter,
+    ) -> Result<Vec<Arc<K>>, ApiError> {
         let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
         self.mirrors.extend(self.lent.remove_entry(&key));
         let known = self.mirrors.get(&key).and_then(|watch| (watch.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
