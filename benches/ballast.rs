@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fleetup::sim::{kinds, remote::Remote};
+use fleetup::sim::{kinds, remote::JsonApi};
 use futures::{StreamExt, stream};
 use serde_json::json;
 
@@ -11,7 +11,7 @@ use crate::{
     process::Process,
     simulation::reaches,
     support::{
-        lab::{Lab, rollout},
+        lab::{TestEnv, rollout},
         member::{Backend, Member},
     },
 };
@@ -22,18 +22,18 @@ async fn add_nodes(member: &Member, numbers: std::ops::Range<usize>) {
     let images: Vec<_> =
         (0..50).map(|it| json!({"names": [format!("shop/image-{it}@sha256:{it:064}")], "sizeBytes": 1})).collect();
     let status = json!({"nodeInfo": {"kubeletVersion": "v1.34.3"}, "conditions": [{"type": "Ready", "status": "True"}], "images": images});
-    let nodes = Remote::new(&member.client, kinds::NODE, "");
+    let nodes = JsonApi::new(&member.client, kinds::NODE, "");
     let add = async |number| nodes.create(&format!("node-{number}"), json!({"status": status})).await.unwrap();
     stream::iter(numbers).for_each_concurrent(16, add).await;
 }
 
 /// One API server is listed so many times, with a StatefulSet and Kubernetes itself to look after.
 async fn resident(member: &Member) -> f64 {
-    let mut lab = Lab::empty();
-    (0..CLUSTERS).for_each(|number| lab.add(&format!("c{number}"), member));
+    let mut lab = TestEnv::empty();
+    (0..CLUSTERS).for_each(|number| lab.add_cluster(&format!("c{number}"), member));
     let kubernetes = json!({"name": "kubernetes", "version": "1.34", "driver": {"command": {"upgrade": ["false"]}}});
-    lab.ask_for(&[rollout("1.0.0", json!({})), kubernetes]);
-    let daemon = lab.start(&[]).await;
+    lab.write_fleet(&[rollout("1.0.0", json!({})), kubernetes]);
+    let daemon = lab.start_daemon(&[]).await;
     reaches(&daemon, "rollout_upgrades", &["UpToDate"], 2 * CLUSTERS, Duration::from_secs(1)).await;
     tokio::time::sleep(Duration::from_secs(15)).await;
     let process = Process(daemon.pid());
@@ -42,7 +42,7 @@ async fn resident(member: &Member) -> f64 {
 }
 
 pub async fn run() {
-    let member = Member::running(Backend::Own, "large", "1.0.0").await;
+    let member = Member::running(Backend::Dedicated, "large", "1.0.0").await;
     // The stand-in kubelet would take minutes over the other pods.
     member.tasks.lock().unwrap().clear();
     add_nodes(&member, 0..3).await;

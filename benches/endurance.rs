@@ -21,7 +21,7 @@ pub async fn run(minutes: usize) {
         )
     };
     ask(1, 0);
-    let daemon = fleet.lab.start(&["--retention", "2m"]).await;
+    let daemon = fleet.lab.start_daemon(&["--retention", "2m"]).await;
     let (began, process, mut release, mut samples) = (Instant::now(), Process(daemon.pid()), 1, Vec::new());
     while began.elapsed() < Duration::from_mins(minutes as u64) {
         sleep(RELOAD_EVERY).await;

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use fleetup::Fired;
+use fleetup::FaultCounts;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde_json::json;
@@ -12,21 +12,21 @@ use crate::{
     process::Process,
     simulation::{Simulation, last_end, reaches},
     support::{
-        campaign::{Report, plot::Plot, wage},
+        campaign::{Report, plot::Scenario, run_campaign},
         member::Backend,
-        replicas::{Loss, fail_over},
+        replicas::{LeaderLoss, fail_over},
     },
 };
 
 fn conclude(report: &Report) {
     eprint!("{}", report.logs);
     print!("{report}");
-    goal(report.broken.is_empty(), "no promise broken");
+    goal(report.violations.is_empty(), "no promise broken");
 }
 
 pub fn core(runs: u64, seed: u64) {
-    let mut fired = Fired::default();
-    let broken = fleetup::rehearse_faults(seed..seed + runs, &mut fired);
+    let mut fired = FaultCounts::default();
+    let broken = fleetup::simulate_faults(seed..seed + runs, &mut fired);
     println!("{runs} runs, {} promises broken", broken.len());
     for (seed, complaint) in &broken {
         println!("seed {seed}: {complaint}");
@@ -36,7 +36,7 @@ pub fn core(runs: u64, seed: u64) {
     fortnights(seed..seed + runs / 1000);
 }
 
-fn print_fired(fired: &Fired) {
+fn print_fired(fired: &FaultCounts) {
     for (fault, count) in &fired.0 {
         println!("{count:>9} {fault}");
     }
@@ -44,9 +44,9 @@ fn print_fired(fired: &Fired) {
 
 fn fortnights(seeds: Range<u64>) {
     for crashes in [false, true] {
-        let mut fired = Fired::default();
+        let mut fired = FaultCounts::default();
         for seed in seeds.clone() {
-            let end = fleetup::rehearse_fortnight(seed, 300, crashes, &mut fired);
+            let end = fleetup::simulate_fortnight(seed, 300, crashes, &mut fired);
             let version = if crashes { "a version that crashes now and then" } else { "a good version" };
             print!("300 clusters, seed {seed}, {version}: ");
             match end.completed_in {
@@ -64,26 +64,26 @@ fn fortnights(seeds: Range<u64>) {
 }
 
 pub async fn campaign(runs: usize, seed: u64) {
-    let report = wage(Backend::Simulated, (seed..).take(runs).map(Plot::new), 32).await;
+    let report = run_campaign(Backend::Simulated, (seed..).take(runs).map(Scenario::new), 32).await;
     conclude(&report);
-    goal(runs < 100 || report.unfired().is_empty(), "every kind of fault fired");
+    goal(runs < 100 || report.unfired_faults().is_empty(), "every kind of fault fired");
 }
 
 pub async fn kills(count: usize, seed: u64) {
     let mut report = Report::default();
     while report.fired.get("Kill").copied().unwrap_or(0) < count.try_into().unwrap() {
         let next = seed + u64::from(report.runs);
-        let on = |backend, first: u64| wage(backend, (first..first + 2).map(Plot::of_kills), 2);
-        let (one, other) = tokio::join!(on(Backend::A, next), on(Backend::B, next + 2));
-        report = report.and(one).and(other);
+        let on = |backend, first: u64| run_campaign(backend, (first..first + 2).map(Scenario::kills_only), 2);
+        let (one, other) = tokio::join!(on(Backend::RealA, next), on(Backend::RealB, next + 2));
+        report = report.merge(one).merge(other);
     }
     conclude(&report);
 }
 
 pub async fn failovers(times: usize) {
-    let losses = [Loss::Killed, Loss::Frozen, Loss::Isolated, Loss::Stopped];
+    let losses = [LeaderLoss::Killed, LeaderLoss::Frozen, LeaderLoss::Isolated, LeaderLoss::Stopped];
     let each = stream::iter(losses.into_iter().cycle().take(times))
-        .map(async |loss| (loss, fail_over(Backend::A, loss).await));
+        .map(async |loss| (loss, fail_over(Backend::RealA, loss).await));
     let all: Vec<_> = each.buffer_unordered(4).collect().await;
     for loss in losses {
         println!(
@@ -102,7 +102,7 @@ pub async fn hanging() {
         std::fs::remove_dir_all(fleet.lab.path(".fleetup")).ok();
         fleet.ask_for(clusters, version, json!({"maxConcurrent": 50}));
         let began = Timestamp::now();
-        let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+        let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
         reaches(&daemon, "upgrades_total", &["succeeded"], 450, Duration::from_secs(2)).await;
         times.push(last_end(&daemon).await.duration_since(began).as_secs_f64());
         println!("{} hanging: {:.1} s", clusters - 450, times[times.len() - 1]);

@@ -6,7 +6,7 @@ use fleetup::sim::workload;
 use serde_json::json;
 
 use crate::support::{
-    lab::{Lab, rollout},
+    lab::{TestEnv, rollout},
     member::{Backend, Member},
 };
 
@@ -15,17 +15,17 @@ const VERSIONS: [&str; 5] = ["1.0.1", "1.0.2", "1.0.3", "1.0.4", "1.0.5"];
 const GOAL: Duration = Duration::from_millis(30);
 
 async fn gaps(with_budget: bool) -> Vec<Duration> {
-    let member = Member::empty(Backend::A, "bench").await;
+    let member = Member::empty(Backend::RealA, "bench").await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", PODS)).await;
     if with_budget {
-        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
     }
     member.inject(|faults| faults.pod_start_ms = 200);
     let mut gaps = Vec::new();
     for version in VERSIONS {
         let log = member.log_pods().await;
-        Lab::new(&[&member], rollout(version, json!({}))).once(0).await;
-        gaps.extend(log.seen().await.gaps);
+        TestEnv::new(&[&member], rollout(version, json!({}))).run_once(0).await;
+        gaps.extend(log.history().await.gaps);
     }
     gaps.sort();
     gaps

@@ -16,7 +16,7 @@ use crate::{
     goal,
     process::Process,
     support::{
-        lab::{Lab, rollout},
+        lab::{TestEnv, rollout},
         member::{Backend, Member},
         programs::find,
     },
@@ -47,8 +47,9 @@ impl Track {
     }
 
     async fn lap(&self, members: &[Member], work: impl Future<Output = ()>) -> Lap {
-        let requests =
-            async || Backend::A.plane().await.requests().into_iter().filter(|it| it != "update leases").count();
+        let requests = async || {
+            Backend::RealA.control_plane().await.requests().into_iter().filter(|it| it != "update leases").count()
+        };
         let (before, began, mut mebibytes) = (requests().await, Instant::now(), 0.0_f64);
         let sample = async {
             loop {
@@ -63,7 +64,7 @@ impl Track {
 }
 
 async fn member(index: usize) -> Member {
-    let member = Member::empty(Backend::A, &format!("m{index}")).await;
+    let member = Member::empty(Backend::RealA, &format!("m{index}")).await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", PODS)).await;
     member.deploy(workload::stateful_set("dns", "dns:1", 1)).await;
     member.inject(|faults| faults.pod_start_ms = POD_START.as_millis().try_into().unwrap());
@@ -79,7 +80,7 @@ async fn race(members: &[Member]) -> [Lap; 2] {
         let [theirs, ours] = [0, 1].map(|side| format!("{}.{round}.{side}", members.len() + 1));
         let check = json!({"workloads": {"name": "dns", "namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["dns"]}});
         let rules = json!({"stableFor": "0s", "maxConcurrent": "100%", "checks": [check]});
-        let lab = Lab::new(&members.iter().collect::<Vec<_>>(), rollout(&ours, rules));
+        let lab = TestEnv::new(&members.iter().collect::<Vec<_>>(), rollout(&ours, rules));
         let script = async |member: &Member| {
             for words in [
                 format!("set image statefulset/cart cart=shop/cart:{theirs}"),

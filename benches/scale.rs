@@ -15,7 +15,7 @@ use crate::{
     goal,
     process::Process,
     simulation::{ENDLESS, Simulation, UPGRADE, last_end, reaches},
-    support::{lab::Daemon, postgres::Database, replicas::replica},
+    support::{lab::Daemon, postgres::Database, replicas::start_replica},
 };
 
 /// Two whole probe intervals.
@@ -72,7 +72,7 @@ impl Answers {
 async fn idle(fleet: &Simulation) -> Cost {
     fleet.ask_for(fleet.size, "1.0.0", json!({}));
     let began = Instant::now();
-    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+    let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
     rlimit::prlimit(daemon.pid().cast_signed(), Resource::NOFILE, Some((1024, 1024)), None).unwrap();
     reaches(&daemon, "rollout_upgrades", &["UpToDate"], fleet.size, 2 * SECOND).await;
     let (probed, process, mut answers) = (began.elapsed(), Process(daemon.pid()), Answers::default());
@@ -153,7 +153,7 @@ async fn restart(fleet: &Simulation, daemon: Daemon<'_>) {
     store.close().await.unwrap();
 
     let began = Instant::now();
-    let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+    let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
     let mut first = None;
     while first.is_none() {
         first = daemon.metric("upgrades_total", &[]).await;
@@ -175,7 +175,7 @@ pub async fn run(sizes: &[usize]) {
         let fleet = Simulation::start(*size).await;
         println!("{size} clusters");
         let idle = idle(&fleet).await;
-        let daemon = fleet.lab.launch(&mut fleet.lab.command(&["run"]));
+        let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
         costs.push([idle, rollout(&fleet, &daemon).await].concat());
         restart(&fleet, daemon).await;
     }
@@ -191,7 +191,7 @@ pub async fn on_postgres(size: usize) {
     let (fleet, database) = (Simulation::start(size).await, Database::create().await);
     fleet.ask_for(size, "1.0.0", json!({}));
     let (leader, standby) =
-        (replica(&fleet.lab, &database.url(), &[]).await, replica(&fleet.lab, &database.url(), &[]).await);
+        (start_replica(&fleet.lab, &database.url(), &[]).await, start_replica(&fleet.lab, &database.url(), &[]).await);
     rollout(&fleet, &leader).await;
     let mut answers = Answers::default();
     answers.take_status(&standby).await;

@@ -8,7 +8,7 @@ use tokio::{process::Child, time::sleep};
 use crate::{
     process::Process,
     support::{
-        lab::{Daemon, Lab},
+        lab::{Daemon, TestEnv},
         plane,
     },
 };
@@ -20,14 +20,14 @@ pub const UPGRADE: Duration = Duration::from_secs(10);
 pub const ENDLESS: &str = "9.0.0";
 
 pub struct Simulation {
-    pub lab: Lab,
+    pub lab: TestEnv,
     pub size: usize,
     simulator: Child,
 }
 
 impl Simulation {
     pub async fn start(size: usize) -> Self {
-        let (lab, faults) = (Lab::empty(), json!({"podStartMs": UPGRADE.as_millis() / 3, "hanging": [ENDLESS]}));
+        let (lab, faults) = (TestEnv::empty(), json!({"podStartMs": UPGRADE.as_millis() / 3, "hanging": [ENDLESS]}));
         let args =
             ["simulate", "--kubeconfig", "sim.json", "--clusters", &size.to_string(), "--faults", &faults.to_string()];
         let mut simulator = lab.command(&args).stderr(Stdio::null()).spawn().unwrap();
@@ -77,5 +77,5 @@ pub async fn reaches(daemon: &Daemon<'_>, name: &str, parts: &[&str], count: usi
 /// When the last upgrade ended, by the daemon's record, which is finer than any polling.
 pub async fn last_end(daemon: &Daemon<'_>) -> jiff::Timestamp {
     let events: Value = serde_json::from_str(&daemon.text("/api/v1/events?kind=Upgraded&limit=1").await).unwrap();
-    crate::support::lab::time(&events["events"][0]["at"])
+    crate::support::lab::parse_time(&events["events"][0]["at"])
 }

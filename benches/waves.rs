@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::support::{
-    lab::{Lab, rollout, time, upgrade},
+    lab::{TestEnv, parse_time, rollout, upgrade},
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 const SOAK: Duration = Duration::from_secs(3);
@@ -15,14 +15,16 @@ const CLUSTERS: usize = 5000;
 
 /// From the canary's end, plus the soak, to the next wave's start: every delay on the way counts against it.
 async fn handover() {
-    let (canary, prod) =
-        (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await);
+    let (canary, prod) = (
+        Member::running(Backend::RealA, "canary", "1.0.0").await,
+        Member::running(Backend::RealB, "prod", "1.0.0").await,
+    );
     let waves = json!({"waves": [{"name": "canary", "selector": "env=canary", "soak": format!("{}s", SOAK.as_secs())}, {"name": "prod"}]});
     let mut delays = Vec::new();
     for patch in 1..=10 {
-        let status = Lab::new(&[&canary, &prod], rollout(&format!("1.0.{patch}"), waves.clone())).once(0).await;
-        let gap = time(&upgrade(&status, "prod")["startedAt"])
-            .duration_since(time(&upgrade(&status, "canary")["completedAt"]));
+        let status = TestEnv::new(&[&canary, &prod], rollout(&format!("1.0.{patch}"), waves.clone())).run_once(0).await;
+        let gap = parse_time(&upgrade(&status, "prod")["startedAt"])
+            .duration_since(parse_time(&upgrade(&status, "canary")["completedAt"]));
         delays.push(gap.unsigned_abs().checked_sub(SOAK).expect("the soak should be served in full"));
     }
     delays.sort();
@@ -31,13 +33,13 @@ async fn handover() {
 }
 
 async fn plan() {
-    let mut lab = Lab::empty();
+    let mut lab = TestEnv::empty();
     let _simulator = lab
         .command(&["simulate", "--kubeconfig", "sim.yaml", "--clusters", &CLUSTERS.to_string()])
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    until(async || lab.path("sim.yaml").exists(), |exists| *exists).await;
+    wait_until(async || lab.path("sim.yaml").exists(), |exists| *exists).await;
     let zones = [("eu", "Europe/Berlin"), ("us", "America/New_York"), ("ap", "Asia/Tokyo")];
     let cluster = |index: usize| {
         let env = ["canary", "staging", "prod"][[50, 500].iter().filter(|end| index >= **end).count()];

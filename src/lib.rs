@@ -23,6 +23,6 @@ mod store;
 mod testing;
 mod util;
 
-pub use testing::properties::{Fired, rehearse_faults, rehearse_fortnight};
+pub use testing::properties::{FaultCounts, simulate_faults, simulate_fortnight};
 
 pub use util::tls::install_crypto_provider;

@@ -6,10 +6,10 @@ use serde_json::json;
 use crate::{
     images::{Cart, DRIVERS, digest},
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
-        until,
+        wait_until,
         webhook::Webhook,
     },
 };
@@ -38,13 +38,13 @@ async fn goes_back_and_on(cart: &Cart, settings: serde_json::Value) {
     cart.crash("1.1.0");
     cart.crash(&digest('1'));
     let (lab, before) = (cart.lab("1.1.0", settings, json!({"rollback": "auto"})), cart.images().await);
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RolledBack PodFaulty");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "RolledBack PodFaulty");
     assert_eq!(cart.images().await, before);
     for version in ["1.2.0", "1.3.0"] {
-        lab.amend(json!({"version": version}));
+        lab.patch_rollout(json!({"version": version}));
         for _ in 0..2 {
-            let ended = upgrade(&lab.once(0).await, "one");
-            assert_eq!((standing(&ended), &ended["running"]), ("Upgraded".into(), &json!(version)));
+            let ended = upgrade(&lab.run_once(0).await, "one");
+            assert_eq!((phase_and_reason(&ended), &ended["running"]), ("Upgraded".into(), &json!(version)));
         }
     }
     assert_eq!(lab.attempts().await[1..][1], "1.2.0 1.3.0 succeeded");
@@ -83,9 +83,9 @@ async fn pods_whose_images_show_no_version_are_told_apart_by_revision() {
 async fn admission_that_keeps_the_old_image_is_named_and_is_no_success() {
     let cart = Cart::on("deployment", "shop/cart:1.0.0").await;
     let _webhook = Webhook::rewriting(&cart.member, &TEMPLATES, |_| "shop/cart:1.0.0".into()).await;
-    let failed = upgrade(&cart.lab("1.1.0", json!({}), json!({})).once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed Reverted");
-    assert_mentions(&failed["message"], &["admission has changed"]);
+    let failed = upgrade(&cart.lab("1.1.0", json!({}), json!({})).run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed Reverted");
+    assert_contains_all(&failed["message"], &["admission has changed"]);
 }
 
 #[tokio::test]
@@ -94,9 +94,9 @@ async fn nor_are_pods_that_admission_gives_the_old_image() {
         let cart = Cart::on(driver, "shop/cart:1.0.0").await;
         let _webhook = Webhook::rewriting(&cart.member, &["pods"], |_| "shop/cart:1.0.0".into()).await;
         let lab = cart.lab("1.1.0", json!({}), json!({}));
-        let failed = upgrade(&lab.once(1).await, "one");
-        assert_eq!(standing(&failed), "Failed Reverted");
-        assert_mentions(&failed["message"], &["the image shop/cart:1.0.0 in place of shop/cart:1.1.0"]);
+        let failed = upgrade(&lab.run_once(1).await, "one");
+        assert_eq!(phase_and_reason(&failed), "Failed Reverted");
+        assert_contains_all(&failed["message"], &["the image shop/cart:1.0.0 in place of shop/cart:1.1.0"]);
     }
 }
 
@@ -107,9 +107,9 @@ async fn nor_is_another_digest_than_the_one_that_was_asked_for() {
         let cart = Cart::on(driver, "shop/cart:1.0.0").await;
         let _webhook = Webhook::rewriting(&cart.member, resources, resolve).await;
         let lab = cart.lab(&format!("1.1.0@{}", digest('a')), json!({}), json!({}));
-        let failed = upgrade(&lab.once(1).await, "one");
-        assert_eq!(standing(&failed), "Failed Reverted");
-        assert_mentions(&failed["message"], &["admission has", &digest('1')]);
+        let failed = upgrade(&lab.run_once(1).await, "one");
+        assert_eq!(phase_and_reason(&failed), "Failed Reverted");
+        assert_contains_all(&failed["message"], &["admission has", &digest('1')]);
     }
 }
 
@@ -124,24 +124,24 @@ async fn pods_that_admission_refuses_are_named_with_its_words() {
         let _webhook = Webhook::start(&cart.member, &["pods"], refuse).await;
         let lab = cart.lab("1.1.0", json!({}), json!({"progressDeadline": "5s"}));
         lab.use_least_permissions(&cart.member).await;
-        let failed = upgrade(&lab.once(1).await, "one");
-        assert_mentions(&failed["message"], &["cannot create a pod", "the image is not signed"]);
+        let failed = upgrade(&lab.run_once(1).await, "one");
+        assert_contains_all(&failed["message"], &["cannot create a pod", "the image is not signed"]);
     }
 }
 
 #[tokio::test]
 async fn an_eviction_that_admission_would_refuse_holds_the_start() {
     for code in [403, 429, 500] {
-        let member = Member::running(Backend::A, "one", "1.0.0").await;
+        let member = Member::running(Backend::RealA, "one", "1.0.0").await;
         member.patch("api/v1/pods/cart-0", json!({"metadata": {"labels": {"role": "leader"}}})).await;
         let refuse = move |eviction: &mut serde_json::Value| match eviction["metadata"]["name"] == "cart-0" {
             true => Err((code, "the leader stays")),
             false => Ok(()),
         };
         let _webhook = Webhook::start(&member, &["pods/eviction"], refuse).await;
-        let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-        assert_mentions(lab.verdict().await, &["Unhealthy", "cart-0", "the leader stays"]);
-        lab.start(&[]).await.sees("one", "Pending Unhealthy").await;
+        let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+        assert_contains_all(lab.plan_blockers().await, &["Unhealthy", "cart-0", "the leader stays"]);
+        lab.start_daemon(&[]).await.wait_for_upgrade("one", "Pending Unhealthy").await;
         member.assert_untouched().await;
         assert_eq!(member.versions().await, ["1.0.0"; 3]);
     }
@@ -149,34 +149,37 @@ async fn an_eviction_that_admission_would_refuse_holds_the_start() {
 
 #[tokio::test]
 async fn a_budget_in_sync_failed_holds_the_start_until_its_cause_is_gone() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "backup", "uid": "1", "controller": true});
     let metadata = json!({"labels": {"app": "cart"}, "ownerReferences": [owner]});
     let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "backup", "image": "backup:1"}]}});
     member.remote(kinds::POD).create("backup", pod).await.unwrap();
-    member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let verdict = until(async || lab.verdict().await, |verdict| verdict.contains("SyncFailed")).await;
-    assert_mentions(verdict, &["DisruptionBudget", "jobs.batch"]);
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Pending DisruptionBudget").await;
+    member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let verdict = wait_until(async || lab.plan_blockers().await, |verdict| verdict.contains("SyncFailed")).await;
+    assert_contains_all(verdict, &["DisruptionBudget", "jobs.batch"]);
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Pending DisruptionBudget").await;
     member.assert_untouched().await;
     member.remote(kinds::POD).delete("backup").await.unwrap();
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
 }
 
 #[tokio::test]
 async fn a_webhook_that_is_down_is_named_and_starts_one_attempt_once_it_is_back() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let webhook = Webhook::start(&member, &TEMPLATES, |_| Ok(())).await;
     webhook.set_down(true);
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start_daemon(&["--probe-interval", "500ms"]).await;
     let patches = async || daemon.metric("api_requests_total", &["\"patch\""]).await;
-    until(patches, |count| *count >= Some(4.0)).await;
-    assert_mentions(&daemon.sees("one", "Pending Unhealthy").await["message"], &["failed calling webhook"]);
+    wait_until(patches, |count| *count >= Some(4.0)).await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("one", "Pending Unhealthy").await["message"],
+        &["failed calling webhook"],
+    );
     assert_eq!(daemon.metric("api_requests_total", &["\"delete\""]).await, Some(1.0), "the Lease was taken once");
     webhook.set_down(false);
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
 }

@@ -4,8 +4,8 @@ use fleetup::sim::remote::{items, text};
 use serde_json::{Value, json};
 
 use crate::support::{
-    PATIENCE, assert_mentions,
-    lab::{Daemon, Lab, rollout},
+    WAIT_TIMEOUT, assert_contains_all,
+    lab::{Daemon, TestEnv, rollout},
     member::{Backend, Member},
 };
 
@@ -30,7 +30,7 @@ async fn pages(daemon: &Daemon<'_>, route: &str, list: &str) -> Vec<Value> {
 async fn listen(stream: &mut reqwest::Response, last: &str) -> Vec<Value> {
     let mut heard = String::new();
     while !(heard.contains(last) && heard.ends_with("\n\n")) {
-        let chunk = tokio::time::timeout(PATIENCE, stream.chunk()).await.expect(&heard).unwrap().unwrap();
+        let chunk = tokio::time::timeout(WAIT_TIMEOUT, stream.chunk()).await.expect(&heard).unwrap().unwrap();
         heard += str::from_utf8(&chunk).unwrap();
     }
     heard.lines().filter_map(|line| line.strip_prefix("data: ")).map(|data| data.parse().unwrap()).collect()
@@ -38,13 +38,14 @@ async fn listen(stream: &mut reqwest::Response, last: &str) -> Vec<Value> {
 
 #[tokio::test]
 async fn pages_and_the_stream_miss_nothing_and_repeat_nothing() {
-    let (a, b) = (Member::running(Backend::A, "a", "1.0.0").await, Member::running(Backend::B, "b", "1.0.0").await);
-    let lab = Lab::new(&[&a, &b], rollout("1.1.0", json!({})));
-    let daemon = lab.start(&[]).await;
+    let (a, b) =
+        (Member::running(Backend::RealA, "a", "1.0.0").await, Member::running(Backend::RealB, "b", "1.0.0").await);
+    let lab = TestEnv::new(&[&a, &b], rollout("1.1.0", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
     let mut stream = daemon.request("/api/v1/events/stream?after=0").send().await.unwrap();
-    daemon.run_is("Completed").await;
+    daemon.wait_for_run("Completed").await;
     let mut news = daemon.request("/api/v1/events/stream").send().await.unwrap();
-    lab.steer("pause --all --reason the-end").await;
+    lab.run_ok("pause --all --reason the-end").await;
 
     let mut paged = pages(&daemon, "events?limit=3", "events").await;
     paged.reverse();
@@ -68,22 +69,22 @@ async fn pages_and_the_stream_miss_nothing_and_repeat_nothing() {
     ] {
         let answer = daemon.request(&format!("/api/v1/{route}")).send().await.unwrap();
         assert_eq!(answer.status(), 400);
-        assert_mentions(&answer.json::<Value>().await.unwrap()["error"], &[expected]);
+        assert_contains_all(&answer.json::<Value>().await.unwrap()["error"], &[expected]);
     }
 }
 
 #[tokio::test]
 async fn answers_fit_the_openapi_document() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    lab.once(0).await;
-    lab.edit(|fleet| {
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    lab.run_once(0).await;
+    lab.edit_fleet(|fleet| {
         fleet["windows"] =
             json!([{"name": "nights", "days": ["Sat"], "from": "02:00", "to": "05:00", "timezone": "UTC"}]);
         fleet["freezes"] = json!([{"name": "new-year", "from": "2030-01-01", "to": "2030-01-03", "timezone": "UTC"}]);
     });
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgraded").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     let (document, week) = (get(&daemon, "openapi.json").await, "from=2030-01-01T00:00:00Z&to=2030-01-08T00:00:00Z");
 
     let calendar = get(&daemon, &format!("calendar?{week}")).await;
@@ -111,7 +112,7 @@ async fn answers_fit_the_openapi_document() {
 #[tokio::test]
 async fn tls_is_served_from_the_settings_and_renewed_without_a_restart() {
     let member = Member::running(Backend::Simulated, "one", "1.1.0").await;
-    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let mut lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
     lab.variables.extend([("FLEETUP_TLS_CERT_FILE", "tls.crt".into()), ("FLEETUP_TLS_KEY_FILE", "tls.key".into())]);
     let issue = |authority: &str| {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
@@ -120,16 +121,16 @@ async fn tls_is_served_from_the_settings_and_renewed_without_a_restart() {
     };
     let refused = lab.run(&["run"]).await;
     assert_eq!(refused.code, 2);
-    assert_mentions(refused.stderr, &["tls.cert_file", "tls.crt"]);
+    assert_contains_all(refused.stderr, &["tls.cert_file", "tls.crt"]);
 
     issue("first.crt");
-    let daemon = lab.start(&[]).await;
+    let daemon = lab.start_daemon(&[]).await;
     let server = format!("https://{}", daemon.address);
     let ask = async |authority| lab.run(&["status", "--server", &server, "--ca-file", authority]).await;
     let health = async || lab.run(&["health", "--listen", &daemon.address]).await.code;
-    crate::support::until(health, |code| *code == 0).await;
-    assert_mentions(ask("first.crt").await.stdout, &["cart"]);
-    assert_mentions(lab.steer("status").await, &["cart"]);
+    crate::support::wait_until(health, |code| *code == 0).await;
+    assert_contains_all(ask("first.crt").await.stdout, &["cart"]);
+    assert_contains_all(lab.run_ok("status").await, &["cart"]);
     assert!(daemon.request("/metrics").send().await.is_err(), "plain HTTP is not served beside it");
 
     issue("second.crt");

@@ -5,20 +5,20 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, time, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, parse_time, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 fn clock(seconds_from_now: i64) -> String {
     (Timestamp::now() + SignedDuration::from_secs(seconds_from_now)).strftime("%H:%M:%S").to_string()
 }
 
-fn lab_with(members: &[&Member], top: Value, rollouts: &[Value]) -> Lab {
-    let mut lab = Lab::new(members, Value::Null);
-    lab.top = top;
-    lab.ask_for(rollouts);
+fn lab_with(members: &[&Member], top: Value, rollouts: &[Value]) -> TestEnv {
+    let mut lab = TestEnv::new(members, Value::Null);
+    lab.extra_keys = top;
+    lab.write_fleet(rollouts);
     lab
 }
 
@@ -36,9 +36,9 @@ async fn with_till(backend: Backend, name: &str) -> Member {
 #[tokio::test]
 async fn a_cluster_starts_when_its_window_opens_and_not_in_one_that_it_slept_through() {
     let [soon, past, none] = [
-        Member::running(Backend::A, "soon", "1.0.0").await,
-        Member::running(Backend::B, "past", "1.0.0").await,
-        Member::running(Backend::A, "none", "1.0.0").await,
+        Member::running(Backend::RealA, "soon", "1.0.0").await,
+        Member::running(Backend::RealB, "past", "1.0.0").await,
+        Member::running(Backend::RealA, "none", "1.0.0").await,
     ];
     let opens = clock(4);
     let windows = json!([
@@ -46,82 +46,82 @@ async fn a_cluster_starts_when_its_window_opens_and_not_in_one_that_it_slept_thr
         {"name": "past", "selector": "env=past", "from": clock(-7200), "to": clock(-60)},
     ]);
     let lab = lab_with(&[&past, &none, &soon], json!({"windows": windows}), &[rollout("1.1.0", json!({}))]);
-    let daemon = lab.start(&["--probe-interval", "1h"]).await;
-    let started_at = time(&daemon.sees("soon", "Upgraded").await["startedAt"]);
+    let daemon = lab.start_daemon(&["--probe-interval", "1h"]).await;
+    let started_at = parse_time(&daemon.wait_for_upgrade("soon", "Upgraded").await["startedAt"]);
     let late_by = started_at
         .to_zoned(jiff::tz::TimeZone::UTC)
         .time()
         .wrapping_sub(jiff::civil::Time::MIN.duration_until(opens.parse().unwrap()));
     assert_eq!(late_by.hour(), 0, "it started at {started_at}, and the window opened at {opens}");
 
-    let waiting = daemon.sees("past", "Pending OutsideWindow").await;
-    assert_eq!(time(&waiting["expectedStart"]).duration_since(Timestamp::now()).as_hours(), 21);
-    daemon.sees("none", "Pending NoWindow").await;
+    let waiting = daemon.wait_for_upgrade("past", "Pending OutsideWindow").await;
+    assert_eq!(parse_time(&waiting["expectedStart"]).duration_since(Timestamp::now()).as_hours(), 21);
+    daemon.wait_for_upgrade("none", "Pending NoWindow").await;
     past.assert_only_read().await;
     none.assert_only_read().await;
 }
 
 #[tokio::test]
 async fn an_exemption_lets_one_rollout_through_a_freeze_on_the_record() {
-    let member = with_till(Backend::A, "one").await;
+    let member = with_till(Backend::RealA, "one").await;
     let freezes = json!({"freezes": [{"name": "sale", "from": "2020-01-01", "to": "2999-01-01"}]});
     let exempt = json!({"exempt": {"freezes": ["sale"], "version": "7.0.1", "reason": "CVE-2027-1"}});
     let lab = lab_with(&[&member], freezes, &[rollout("1.1.0", json!({})), till("7.0.1", exempt)]);
-    let daemon = lab.start(&[]).await;
-    until(async || lab.attempts().await, |attempts| attempts == &["7.0.0 7.0.1 succeeded"]).await;
-    daemon.sees("one", "Pending Frozen").await;
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || lab.attempts().await, |attempts| attempts == &["7.0.0 7.0.1 succeeded"]).await;
+    daemon.wait_for_upgrade("one", "Pending Frozen").await;
     member.assert_untouched().await;
-    assert_mentions(lab.run(&["history"]).await.stdout, &["till: Exempt: exempt from freeze sale: CVE-2027-1"]);
+    assert_contains_all(lab.run(&["history"]).await.stdout, &["till: Exempt: exempt from freeze sale: CVE-2027-1"]);
 }
 
 #[tokio::test]
 async fn a_freeze_holds_no_automatic_rollback() {
-    let member = Member::running(Backend::B, "one", "1.0.0").await;
-    member.hang("1.1.0");
+    let member = Member::running(Backend::RealB, "one", "1.0.0").await;
+    member.hang_pods_on("1.1.0");
     let cart = rollout("1.1.0", json!({"rollback": "auto"}));
-    let mut lab = Lab::new(&[&member], cart.clone());
-    let daemon = lab.start(&[]).await;
-    member.has_a_pod_on("1.1.0").await;
+    let mut lab = TestEnv::new(&[&member], cart.clone());
+    let daemon = lab.start_daemon(&[]).await;
+    member.wait_for_pod_on("1.1.0").await;
     daemon.kill().await;
-    lab.top = json!({"freezes": [{"name": "sale", "from": "2020-01-01", "to": "2999-01-01"}]});
-    lab.ask_for(&[cart]);
+    lab.extra_keys = json!({"freezes": [{"name": "sale", "from": "2020-01-01", "to": "2999-01-01"}]});
+    lab.write_fleet(&[cart]);
     member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
-    assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+    assert_eq!(upgrade(&lab.run_once(1).await, "one")["phase"], "RolledBack");
 }
 
 #[tokio::test]
 async fn a_limit_holds_across_rollouts_and_priority_gets_it_first() {
     let [first, second, other] = [
-        with_till(Backend::A, "eu-1").await,
-        with_till(Backend::B, "eu-2").await,
-        Member::running(Backend::A, "us-1", "1.0.0").await,
+        with_till(Backend::RealA, "eu-1").await,
+        with_till(Backend::RealB, "eu-2").await,
+        Member::running(Backend::RealA, "us-1", "1.0.0").await,
     ];
-    second.hang("7.0.1");
+    second.hang_pods_on("7.0.1");
     let rollouts =
         [rollout("1.1.0", json!({"maxConcurrent": 9})), till("7.0.1", json!({"priority": 1, "selector": "name=eu-2"}))];
     let lab = lab_with(&[&first, &second, &other], json!({"limits": [{"per": "env", "maxConcurrent": 1}]}), &rollouts);
-    let daemon = lab.start(&[]).await;
-    daemon.sees("us-1", "Upgraded").await;
-    daemon.sees("eu-1", "Pending WaitingForSlot").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("us-1", "Upgraded").await;
+    daemon.wait_for_upgrade("eu-1", "Pending WaitingForSlot").await;
     first.assert_only_read().await;
-    second.release();
-    daemon.run_is("Completed").await;
+    second.unhang_pods();
+    daemon.wait_for_run("Completed").await;
 }
 
 #[tokio::test]
 async fn after_orders_rollouts_and_from_narrows_them() {
-    let (old, new) = (with_till(Backend::A, "old").await, Member::running(Backend::B, "new", "1.1.0").await);
-    old.hang("7.0.1");
+    let (old, new) = (with_till(Backend::RealA, "old").await, Member::running(Backend::RealB, "new", "1.1.0").await);
+    old.hang_pods_on("7.0.1");
     let rollouts =
         [rollout("1.2.0", json!({"after": ["till"], "from": "1.1"})), till("7.0.1", json!({"selector": "name=old"}))];
     let lab = lab_with(&[&old, &new], json!({}), &rollouts);
-    let daemon = lab.start(&[]).await;
-    daemon.sees("new", "Pending WaitingForRollout").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("new", "Pending WaitingForRollout").await;
     new.assert_only_read().await;
-    old.release();
-    let done = json!({"rollouts": [daemon.run_is("Completed").await]});
+    old.unhang_pods();
+    let done = json!({"rollouts": [daemon.wait_for_run("Completed").await]});
     assert_eq!(
-        [upgrade(&done, "old"), upgrade(&done, "new")].each_ref().map(standing),
+        [upgrade(&done, "old"), upgrade(&done, "new")].each_ref().map(phase_and_reason),
         ["Skipped NotFrom", "Upgraded"]
     );
     assert_eq!(lab.attempts().await, ["7.0.0 7.0.1 succeeded", "1.1.0 1.2.0 succeeded"]);
@@ -131,21 +131,21 @@ async fn after_orders_rollouts_and_from_narrows_them() {
 async fn a_start_keeps_to_the_calendar_when_the_clock_jumps() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let hour = |hours: i64| (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(hours)).to_string();
-    let mut lab = Lab::empty();
-    lab.add("one", &member);
-    lab.top = json!({"freezes": [{"name": "later", "from": hour(48), "to": hour(96), "timezone": "UTC"}]});
-    lab.ask_for(&[rollout("1.1.0", json!({"upgradeAt": hour(24)}))]);
+    let mut lab = TestEnv::empty();
+    lab.add_cluster("one", &member);
+    lab.extra_keys = json!({"freezes": [{"name": "later", "from": hour(48), "to": hour(96), "timezone": "UTC"}]});
+    lab.write_fleet(&[rollout("1.1.0", json!({"upgradeAt": hour(24)}))]);
     lab.write("clock", "+0");
     let mut command = lab.command(&["run", "--probe-interval", "1h"]);
-    let daemon = lab.launch(lab.set_clock_by_file(&mut command));
-    daemon.sees("one", "Pending NotBefore").await;
+    let daemon = lab.spawn_daemon(lab.set_clock_by_file(&mut command));
+    daemon.wait_for_upgrade("one", "Pending NotBefore").await;
     for (offset, expected) in [("+72h", "Pending Frozen"), ("-72h", "Pending NotBefore")] {
         lab.write("clock", offset);
-        daemon.sees("one", expected).await;
+        daemon.wait_for_upgrade("one", expected).await;
         member.assert_untouched().await;
     }
     lab.write("clock", "+30h");
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     daemon.signal("TERM").await;
     assert_eq!(daemon.exit_code().await, Some(0));
 }

@@ -1,20 +1,20 @@
 //! The Helm chart's output, on a real API server.
 
 use fleetup::sim::{
-    kinds::{self, Kind},
+    kinds::{self, ResourceKind},
     remote::{items, text},
 };
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions, crds,
-    lab::Lab,
+    assert_contains_all, crds,
+    lab::TestEnv,
     member::{Backend, Member},
     programs,
 };
 
 const CHART: &str = "deploy/helm/fleetup";
-const MONITORING: [&Kind; 2] = [
+const MONITORING: [&ResourceKind; 2] = [
     &kinds::namespaced("monitoring.coreos.com/v1", "servicemonitors", "ServiceMonitor"),
     &kinds::namespaced("monitoring.coreos.com/v1", "prometheusrules", "PrometheusRule"),
 ];
@@ -45,13 +45,13 @@ async fn tokens_are_taken_from_other_pods_only_behind_tls() {
 
 #[tokio::test]
 async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
-    crds::install(&Backend::Bare.plane().await.admin(), &MONITORING, &[]).await;
+    crds::install(&Backend::StandIn.control_plane().await.admin_client(), &MONITORING, &[]).await;
     for (values, expected) in [
         ("values.yaml", &["statefulset.apps/", "service/"][..]),
         ("ci/full-values.yaml", &["servicemonitor.", "prometheusrule.", "ingress.", "networkpolicy."]),
         ("ci/ha-values.yaml", &["deployment.apps/", "poddisruptionbudget.", "servicemonitor."]),
     ] {
-        let (member, values) = (Member::empty(Backend::Bare, "chart").await, format!("{CHART}/{values}"));
+        let (member, values) = (Member::empty(Backend::StandIn, "chart").await, format!("{CHART}/{values}"));
         let namespace = member.namespace.as_str();
         programs::output("helm", &["lint", "--strict", CHART, "-f", &values], "").await;
         let rendered =
@@ -59,13 +59,13 @@ async fn the_chart_lints_and_a_server_takes_it_and_its_fleet_file_is_valid() {
         // The server then warns of a pod template that breaks the standard.
         member.kubectl(&["label", "namespace", namespace, "pod-security.kubernetes.io/warn=restricted"], "").await;
         let applied = member.kubectl(&["apply", "--server-side", "--warnings-as-errors", "-f", "-"], &rendered).await;
-        assert_mentions(applied, expected);
+        assert_contains_all(applied, expected);
 
-        let lab = Lab::empty();
+        let lab = TestEnv::empty();
         for (name, content) in member.get("api/v1/configmaps/fleetup").await["data"].as_object().unwrap() {
             lab.write(name, text(content));
         }
-        lab.json(&["check"], 0).await;
+        lab.run_json(&["check"], 0).await;
     }
 }
 
@@ -78,7 +78,7 @@ async fn the_default_is_one_daemon_on_a_claim() {
     assert!(spec["template"]["spec"]["affinity"].is_null());
     assert!(objects["Deployment"].is_null() && objects["PodDisruptionBudget"].is_null());
     let settings = text(&objects["ConfigMap"]["data"]["settings.toml"]);
-    assert_mentions(
+    assert_contains_all(
         settings,
         &[r#"state = "/var/lib/fleetup/state""#, r#"retention = "30d""#, r#"exec_plugins = ["aws eks get-token"]"#],
     );
@@ -117,7 +117,7 @@ async fn replicas_keep_apart_and_are_drained_and_scraped_one_by_one() {
     let apart = &spec["template"]["spec"]["affinity"]["podAntiAffinity"];
     let term = &apart["preferredDuringSchedulingIgnoredDuringExecution"][0]["podAffinityTerm"];
     assert_eq!(term["labelSelector"], spec["selector"]);
-    assert_mentions(&objects["ServiceMonitor"], &["__meta_kubernetes_pod_name"]);
+    assert_contains_all(&objects["ServiceMonitor"], &["__meta_kubernetes_pod_name"]);
 
     let required = "requiredDuringSchedulingIgnoredDuringExecution";
     let own = render(&format!("{POSTGRES},replicas=3,affinity.podAntiAffinity.{required}[0].topologyKey=zone")).await;
@@ -139,6 +139,6 @@ async fn values_that_cannot_work_are_refused() {
         helm.current_dir(programs::ROOT).env_clear().env("HOME", home.path());
         let output = helm.args(["template", "fleetup", CHART, "--set", values]).output().await.unwrap();
         assert!(!output.status.success(), "{values}");
-        assert_mentions(String::from_utf8_lossy(&output.stderr), &[reason]);
+        assert_contains_all(String::from_utf8_lossy(&output.stderr), &[reason]);
     }
 }

@@ -6,17 +6,17 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::support::{
-    PATIENCE, assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    WAIT_TIMEOUT, assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
 };
 
 #[tokio::test]
 async fn reading_commands_ask_the_daemon_or_else_the_store_and_say_which() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgraded").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.1", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     let read_all = async |source: &str| {
         for (args, words) in [
             (&["status"][..], ["Rollout cart to 1.0.1 (run 1): Completed", "1 Upgraded"]),
@@ -25,21 +25,21 @@ async fn reading_commands_ask_the_daemon_or_else_the_store_and_say_which() {
         ] {
             let finished = lab.run(args).await;
             assert_eq!(finished.code, 0);
-            assert_mentions(finished.stdout, &words);
-            assert_mentions(finished.stderr, &[source]);
+            assert_contains_all(finished.stdout, &words);
+            assert_contains_all(finished.stderr, &[source]);
         }
-        lab.json(&["status"], 0).await
+        lab.run_json(&["status"], 0).await
     };
     let live = read_all("From the daemon").await;
-    assert_eq!(lab.json(&["status", "--server", &daemon.address], 0).await, live);
+    assert_eq!(lab.run_json(&["status", "--server", &daemon.address], 0).await, live);
     daemon.kill().await;
     assert_eq!(read_all("From the store").await, live);
 
     let unknown = lab.run(&["why", "onee"]).await;
     assert_eq!(unknown.code, 2);
-    assert_mentions(unknown.stderr, &["did you mean `one`?"]);
-    let closed = crate::support::tap::Tap::start(member.client.clone()).await;
-    closed.cut(true);
+    assert_contains_all(unknown.stderr, &["did you mean `one`?"]);
+    let closed = crate::support::tap::ApiProxy::start(member.client.clone()).await;
+    closed.set_disconnected(true);
     let explicit = lab.run(&["status", "--server", &closed.url]).await;
     assert_eq!((explicit.code, explicit.stdout.as_str()), (1, ""), "an explicit server never falls back");
 }
@@ -47,35 +47,35 @@ async fn reading_commands_ask_the_daemon_or_else_the_store_and_say_which() {
 #[tokio::test]
 async fn watch_prints_each_change() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    member.hang("1.1.0");
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let _daemon = lab.start(&[]).await;
+    member.hang_pods_on("1.1.0");
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let _daemon = lab.start_daemon(&[]).await;
     let mut watch =
         lab.command(&["status", "--watch", "-o", "json"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
     for expected in ["Upgrading", "Upgraded"] {
         loop {
-            let line = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
-            if standing(&upgrade(&serde_json::from_str::<Value>(&line).unwrap(), "one")).starts_with(expected) {
+            let line = tokio::time::timeout(WAIT_TIMEOUT, lines.next_line()).await.unwrap().unwrap().unwrap();
+            if phase_and_reason(&upgrade(&serde_json::from_str::<Value>(&line).unwrap(), "one")).starts_with(expected) {
                 break;
             }
         }
-        member.release();
+        member.unhang_pods();
     }
 }
 
 #[tokio::test]
 async fn once_prints_plain_lines_when_there_is_no_terminal() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let finished = Lab::new(&[&member], rollout("1.1.0", json!({}))).run(&["run", "--once"]).await;
-    assert_mentions(&finished.stderr, &["cart on one: Write: evict pod cart-2", "cart on one: Upgraded"]);
-    assert_mentions(&finished.stdout, &["CLUSTER", "Completed"]);
+    let finished = TestEnv::new(&[&member], rollout("1.1.0", json!({}))).run(&["run", "--once"]).await;
+    assert_contains_all(&finished.stderr, &["cart on one: Write: evict pod cart-2", "cart on one: Upgraded"]);
+    assert_contains_all(&finished.stdout, &["CLUSTER", "Completed"]);
     assert!(finished.code == 0 && !finished.stderr.contains('\u{1b}'));
 }
 
 #[tokio::test]
 async fn a_bad_file_or_setting_gives_exit_2_and_writes_nothing() {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     lab.write("fleet.yaml", "clusters:\n  - name: one\n    contxt: one\n");
     lab.write("settings.toml", "probe_intervall = '1s'");
     for (args, words) in [
@@ -87,30 +87,30 @@ async fn a_bad_file_or_setting_gives_exit_2_and_writes_nothing() {
     ] {
         let finished = lab.run(args).await;
         assert_eq!(finished.code, 2, "{args:?}");
-        assert_mentions(finished.stderr, &words);
+        assert_contains_all(finished.stderr, &words);
     }
     assert_eq!(fs::read_dir(lab.path("")).unwrap().count(), 2);
 }
 
 #[tokio::test]
 async fn flags_beat_variables_which_beat_the_settings_file() {
-    let mut lab = Lab::empty();
+    let mut lab = TestEnv::empty();
     lab.write("settings.toml", "fleet = 'from-file.yaml'");
     let check = ["check", "--settings", "settings.toml"];
-    assert_mentions(lab.run(&check).await.stderr, &["from-file.yaml"]);
+    assert_contains_all(lab.run(&check).await.stderr, &["from-file.yaml"]);
     lab.variables
         .extend([("FLEETUP_FLEET", "from-variable.yaml".into()), ("FLEETUP_PORT", "tcp://10.0.0.1:9480".into())]);
-    assert_mentions(lab.run(&check).await.stderr, &["from-variable.yaml"]);
-    assert_mentions(lab.run(&[&check[..], &["-f", "from-flag.yaml"]].concat()).await.stderr, &["from-flag.yaml"]);
+    assert_contains_all(lab.run(&check).await.stderr, &["from-variable.yaml"]);
+    assert_contains_all(lab.run(&[&check[..], &["-f", "from-flag.yaml"]].concat()).await.stderr, &["from-flag.yaml"]);
 }
 
 #[tokio::test]
 async fn the_examples_are_valid() {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     for example in ["fleet.yaml", "discovery.yaml"] {
         let config = concat!(env!("CARGO_MANIFEST_DIR"), "/config");
         let (settings, fleet) = (format!("{config}/settings.toml"), format!("{config}/{example}"));
-        let checked = lab.json(&["check", "--settings", &settings, "-f", &fleet], 0).await;
+        let checked = lab.run_json(&["check", "--settings", &settings, "-f", &fleet], 0).await;
         assert_eq!((&checked["warnings"], checked["clusters"].as_array().unwrap().len()), (&json!([]), 3));
     }
 }

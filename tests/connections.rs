@@ -5,22 +5,22 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
     plane::{ADMIN_TOKEN, kubeconfig},
 };
 
 async fn up_to_date() -> Member {
-    Member::running(Backend::A, "one", "1.0.0").await
+    Member::running(Backend::RealA, "one", "1.0.0").await
 }
 
-fn lab_for(member: &Member) -> Lab {
-    Lab::new(&[member], rollout("1.0.0", json!({"deferAfter": "0s"})))
+fn lab_for(member: &Member) -> TestEnv {
+    TestEnv::new(&[member], rollout("1.0.0", json!({"deferAfter": "0s"})))
 }
 
 /// Prints the file `credential`, and counts its runs.
-fn install_plugin(lab: &Lab) {
+fn install_plugin(lab: &TestEnv) {
     lab.write("plugin", "#!/bin/sh\necho \"$GREETING $1\" >> runs\ncat credential\n");
     fs::set_permissions(lab.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
 }
@@ -30,7 +30,7 @@ fn plugin_user() -> Value {
     json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "./plugin", "args": ["there"], "env": env}})
 }
 
-fn issue(lab: &Lab, status: Value) {
+fn issue(lab: &TestEnv, status: Value) {
     lab.write(
         "credential",
         json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status})
@@ -41,7 +41,7 @@ fn issue(lab: &Lab, status: Value) {
 #[tokio::test]
 async fn certificates_token_files_and_plugins_all_get_in() {
     let mut member = up_to_date().await;
-    let (certificate, key) = Backend::A.plane().await.certificate();
+    let (certificate, key) = Backend::RealA.control_plane().await.admin_certificate();
     for user in [
         json!({"client-certificate": "user.crt", "client-key": "user.key"}),
         json!({"tokenFile": "token"}),
@@ -54,7 +54,7 @@ async fn certificates_token_files_and_plugins_all_get_in() {
         lab.write("token", format!("{ADMIN_TOKEN}\n"));
         install_plugin(&lab);
         issue(&lab, json!({"clientCertificateData": certificate, "clientKeyData": key}));
-        assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate", "{}", member.user);
+        assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "UpToDate", "{}", member.user);
     }
 }
 
@@ -65,13 +65,13 @@ async fn credentials_are_fetched_again_after_a_401_or_an_expiry_and_never_shown(
     let lab = lab_for(&member);
     install_plugin(&lab);
     issue(&lab, json!({"token": "revoked-secret"}));
-    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
-    assert_mentions(&daemon.sees("one", "Pending Unreachable").await["message"], &["401"]);
+    let daemon = lab.start_daemon(&["--probe-interval", "200ms"]).await;
+    assert_contains_all(&daemon.wait_for_upgrade("one", "Pending Unreachable").await["message"], &["401"]);
 
     issue(&lab, json!({"token": ADMIN_TOKEN, "expirationTimestamp": "2020-01-01T00:00:00Z"}));
-    daemon.sees("one", "UpToDate").await;
+    daemon.wait_for_upgrade("one", "UpToDate").await;
     let runs = lab.read("runs").lines().count();
-    crate::support::until(async || lab.read("runs"), |now| now.lines().count() > runs).await;
+    crate::support::wait_until(async || lab.read("runs"), |now| now.lines().count() > runs).await;
     assert_eq!(lab.read("runs").lines().next(), Some("hello there"));
 
     daemon.kill().await;
@@ -83,7 +83,7 @@ async fn credentials_are_fetched_again_after_a_401_or_an_expiry_and_never_shown(
 #[tokio::test]
 async fn a_context_may_be_spread_over_the_files_of_kubeconfig() {
     let member = up_to_date().await;
-    let mut lab = Lab::empty();
+    let mut lab = TestEnv::empty();
     let whole = kubeconfig("one", &member.cluster, &member.user);
     lab.write("a", json!({"contexts": whole["contexts"], "users": whole["users"]}).to_string());
     lab.write("b", kubeconfig("one", &member.cluster, &json!({"token": "loses-to-the-first-file"})).to_string());
@@ -93,5 +93,5 @@ async fn a_context_may_be_spread_over_the_files_of_kubeconfig() {
         "fleet.yaml",
         json!({"clusters": [cluster], "rollouts": [rollout("1.0.0", json!({"deferAfter": "0s"}))]}).to_string(),
     );
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "UpToDate");
 }

@@ -6,8 +6,8 @@ use fleetup::sim::remote::{items, text};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::Lab,
+    assert_contains_all,
+    lab::TestEnv,
     programs::{self, ROOT},
     prometheus::Prometheus,
 };
@@ -29,8 +29,8 @@ async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
     let address = format!("127.0.0.1:{}", programs::free_port());
     let prometheus = Prometheus::start(&address, json!([]));
     // Prometheus has to see the counters at zero.
-    prometheus.finds("up", "0").await;
-    let (lab, since) = (Lab::empty(), jiff::Timestamp::now());
+    prometheus.wait_for_value("up", "0").await;
+    let (lab, since) = (TestEnv::empty(), jiff::Timestamp::now());
     let mut demo = lab.command(&["demo", "--keep-releasing", "--listen", &address]);
     let _demo = demo.env("TMPDIR", lab.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
 
@@ -42,11 +42,13 @@ async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
         for query in all {
             let query = ["$rollout", "$cluster"].iter().fold(query, |query, name| query.replace(name, ".*"));
             let spans = ["$__rate_interval", "$__interval", "$__range"];
-            prometheus.has_had_data(&spans.iter().fold(query, |query, name| query.replace(name, "5m")), since).await;
+            prometheus
+                .wait_for_data_since(&spans.iter().fold(query, |query, name| query.replace(name, "5m")), since)
+                .await;
         }
     }
     // The demo has gone on to its second release.
-    prometheus.finds(r#"count(fleetup_version_info{version="1.5.0"}) > bool 0"#, "1").await;
+    prometheus.wait_for_value(r#"count(fleetup_version_info{version="1.5.0"}) > bool 0"#, "1").await;
 }
 
 #[tokio::test]
@@ -67,19 +69,25 @@ async fn attempts_count_once_when_the_lead_goes_and_comes_back() {
         "input_series": [series("a", "10 10 10 11 stale _ _ _ 15 15 16 16"), series("b", "_ _ _ _ 12 13 14 15 stale")],
         "promql_expr_test": [case("Attempts", "{}"), case("Attempts by result", r#"{result="failed"}"#)],
     });
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     lab.write("test.yml", json!({"tests": [test]}).to_string());
     let file = lab.path("test.yml");
-    assert_mentions(programs::output("promtool", &["test", "rules", file.to_str().unwrap()], "").await, &["SUCCESS"]);
+    assert_contains_all(
+        programs::output("promtool", &["test", "rules", file.to_str().unwrap()], "").await,
+        &["SUCCESS"],
+    );
 }
 
 #[tokio::test]
 async fn each_alert_passes_its_tests_and_has_a_runbook_entry() {
-    assert_mentions(programs::output("promtool", &["test", "rules", "config/alerts.test.yml"], "").await, &["SUCCESS"]);
+    assert_contains_all(
+        programs::output("promtool", &["test", "rules", "config/alerts.test.yml"], "").await,
+        &["SUCCESS"],
+    );
     let rules: Value = serde_saphyr::from_str(include_str!("../config/alerts.yml")).unwrap();
     let alerts: Vec<_> =
         items(&rules["groups"]).flat_map(|it| items(&it["rules"])).map(|it| text(&it["alert"])).collect();
     let entries: Vec<_> = include_str!("../docs/runbook.md").lines().filter_map(|it| it.strip_prefix("## ")).collect();
     assert_eq!(alerts, entries);
-    assert_mentions(include_str!("../config/alerts.test.yml"), &alerts);
+    assert_contains_all(include_str!("../config/alerts.test.yml"), &alerts);
 }

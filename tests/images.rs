@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use crate::{
     conformance::rolling,
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
-        until,
+        wait_until,
     },
 };
 
@@ -30,7 +30,7 @@ pub struct Cart {
 
 impl Cart {
     pub async fn absent(driver: &'static str) -> Self {
-        Self { member: Member::empty(Backend::A, "one").await, driver }
+        Self { member: Member::empty(Backend::RealA, "one").await, driver }
     }
 
     pub async fn on(driver: &'static str, image: &str) -> Self {
@@ -61,7 +61,7 @@ impl Cart {
 
     async fn is_ready(&self) {
         let is_ready = |it: &Value| it["status"]["availableReplicas"] == 3 || it["status"]["numberAvailable"] == 3;
-        until(async || self.get().await, is_ready).await;
+        wait_until(async || self.get().await, is_ready).await;
     }
 
     pub async fn get(&self) -> Value {
@@ -74,11 +74,11 @@ impl Cart {
         items(&spec["containers"]).chain(items(&spec["initContainers"])).map(|it| text(&it["image"]).into()).collect()
     }
 
-    pub fn lab(&self, version: &str, mut settings: Value, more: Value) -> Lab {
+    pub fn lab(&self, version: &str, mut settings: Value, more: Value) -> TestEnv {
         json_patch::merge(&mut settings, &json!({"namespace": self.member.namespace, "name": "cart"}));
         let mut rollout = rollout(version, more);
         rollout["driver"] = json!({self.driver: settings});
-        Lab::new(&[&self.member], rollout)
+        TestEnv::new(&[&self.member], rollout)
     }
 
     pub fn crash(&self, version: &str) {
@@ -92,16 +92,16 @@ async fn a_pinned_image_stays_pinned_or_is_invalid() {
     for driver in DRIVERS {
         let cart = Cart::on(driver, &format!("shop/cart:1.2.3@{old}")).await;
         let lab = cart.lab("1.2.4", json!({}), json!({}));
-        assert_mentions(lab.verdict().await, &["Invalid", "1.2.4 has no digest", "unpin: true"]);
+        assert_contains_all(lab.plan_blockers().await, &["Invalid", "1.2.4 has no digest", "unpin: true"]);
         for version in [format!("1.2.4@{new}"), format!("1.2.4@{rebuilt}")] {
-            lab.amend(json!({"version": version}));
-            assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+            lab.patch_rollout(json!({"version": version}));
+            assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
             assert_eq!(cart.images().await, [format!("shop/cart:{version}")]);
         }
-        lab.steer("rollback cart --cluster one").await;
-        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        lab.run_ok("rollback cart --cluster one").await;
+        assert_eq!(upgrade(&lab.run_once(1).await, "one")["phase"], "RolledBack");
         assert_eq!(cart.images().await, [format!("shop/cart:1.2.4@{new}")]);
-        cart.lab("1.2.5", json!({"unpin": true}), json!({})).once(0).await;
+        cart.lab("1.2.5", json!({"unpin": true}), json!({})).run_once(0).await;
         assert_eq!(cart.images().await, ["shop/cart:1.2.5"]);
     }
 }
@@ -110,15 +110,15 @@ async fn a_pinned_image_stays_pinned_or_is_invalid() {
 async fn a_variant_is_kept_by_tag_and_never_lost() {
     let cart = Cart::on("deployment", "shop/cart:1.2.3-alpine").await;
     let lab = cart.lab("1.2.4", json!({}), json!({}));
-    assert_mentions(lab.verdict().await, &["Invalid", "would lose that variant"]);
-    lab.amend(json!({"driver": {"deployment": {"tag": "{{ to }}-alpine"}}}));
-    lab.once(0).await;
+    assert_contains_all(lab.plan_blockers().await, &["Invalid", "would lose that variant"]);
+    lab.patch_rollout(json!({"driver": {"deployment": {"tag": "{{ to }}-alpine"}}}));
+    lab.run_once(0).await;
     assert_eq!(
         (cart.images().await, lab.attempts().await),
         (vec!["shop/cart:1.2.4-alpine".into()], vec!["1.2.3 1.2.4 succeeded".into()])
     );
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-    cart.lab("1.2.5-bookworm", json!({}), json!({})).once(0).await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
+    cart.lab("1.2.5-bookworm", json!({}), json!({})).run_once(0).await;
     assert_eq!(cart.images().await, ["shop/cart:1.2.5-bookworm"]);
 }
 
@@ -136,15 +136,15 @@ async fn containers_that_share_the_image_move_and_go_back_together() {
         cart.install(pod.clone()).await;
         cart.crash("1.1.0");
         let lab = cart.lab("1.1.0", json!({}), json!({}));
-        assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed PodFaulty");
-        lab.steer("rollback cart --cluster one").await;
-        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed PodFaulty");
+        lab.run_ok("rollback cart --cluster one").await;
+        assert_eq!(upgrade(&lab.run_once(1).await, "one")["phase"], "RolledBack");
         assert_eq!(cart.images().await, expected("1.0.0", "1.0.0"));
-        lab.amend(json!({"version": "1.2.0"}));
-        lab.once(0).await;
+        lab.patch_rollout(json!({"version": "1.2.0"}));
+        lab.run_once(0).await;
         assert_eq!(cart.images().await, expected("1.2.0", "1.0.0"));
         let listed = cart.lab("1.2.0", json!({"containers": ["cart", "wait"]}), json!({}));
-        assert_eq!(standing(&upgrade(&listed.once(0).await, "one")), "Upgraded");
+        assert_eq!(phase_and_reason(&upgrade(&listed.run_once(0).await, "one")), "Upgraded");
         assert_eq!(cart.images().await, expected("1.2.0", "1.2.0"));
     }
 }
@@ -168,9 +168,9 @@ async fn a_rollback_restores_the_very_images_whatever_the_keys_would_write() {
             cart.crash("1.1.0-alpine");
         }
         let lab = cart.lab("1.1.0", keys.clone(), json!({}));
-        lab.once(code).await;
-        lab.steer("rollback cart --cluster one").await;
-        assert_eq!(upgrade(&lab.once(1).await, "one")["phase"], "RolledBack");
+        lab.run_once(code).await;
+        lab.run_ok("rollback cart --cluster one").await;
+        assert_eq!(upgrade(&lab.run_once(1).await, "one")["phase"], "RolledBack");
         assert_eq!(cart.images().await, before);
     }
 }
@@ -185,7 +185,7 @@ async fn what_a_tag_would_lose_or_take_down_holds_the_start() {
         (&["app:1.0.0", "app:2.0.0"], "1.1.0", both(), "2.0.0, which is later than 1.1.0"),
     ] {
         let cart = with_images("deployment", images).await;
-        assert_mentions(cart.lab(version, keys, json!({})).verdict().await, &["Invalid", said]);
+        assert_contains_all(cart.lab(version, keys, json!({})).plan_blockers().await, &["Invalid", said]);
     }
 }
 
@@ -193,7 +193,7 @@ async fn what_a_tag_would_lose_or_take_down_holds_the_start() {
 async fn tag_counts_on_the_same_version_too_and_is_never_doubled() {
     let cart = Cart::on("deployment", "shop/cart:1.0.0").await;
     for (version, tag) in [("1.0.0", "1.0.0-alpine"), ("1.1.0-alpine", "1.1.0-alpine")] {
-        cart.lab(version, json!({"tag": "{{ to }}-alpine"}), json!({})).once(0).await;
+        cart.lab(version, json!({"tag": "{{ to }}-alpine"}), json!({})).run_once(0).await;
         assert_eq!(cart.images().await, [format!("shop/cart:{tag}")]);
     }
 }
@@ -206,9 +206,9 @@ async fn an_image_is_shared_under_its_long_name_too_and_a_container_that_stays_b
         json!({"containers": [{"name": "cart", "image": "docker.io/library/app:1.0.0"}], "initContainers": init}),
     )
     .await;
-    let ended = upgrade(&cart.lab("1.1.0", json!({}), json!({})).once(0).await, "one");
+    let ended = upgrade(&cart.lab("1.1.0", json!({}), json!({})).run_once(0).await, "one");
     assert_eq!(cart.images().await, ["docker.io/library/app:1.1.0", "app:1.1.0", "app:0.9.0"]);
-    assert_mentions(&ended["warnings"], &["container seed", "stays on app:0.9.0"]);
+    assert_contains_all(&ended["warnings"], &["container seed", "stays on app:0.9.0"]);
 }
 
 #[tokio::test]
@@ -216,19 +216,19 @@ async fn a_lower_fix_that_someone_has_set_already_is_a_repair() {
     let cart = Cart::on("statefulSet", "shop/cart:1.0.0").await;
     cart.crash("6.6.6");
     let lab = cart.lab("6.6.6", json!({}), json!({}));
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed PodFaulty");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed PodFaulty");
     cart.member.set_image("helm", "shop/cart:1.0.1").await;
-    lab.amend(json!({"version": "1.0.1"}));
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    lab.patch_rollout(json!({"version": "1.0.1"}));
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
     assert_eq!(cart.member.versions().await, ["1.0.1"; 3]);
 }
 
 #[tokio::test]
 async fn a_hash_that_looks_like_a_huge_number_needs_no_quotes() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("11e4567", json!({})));
+    let lab = TestEnv::new(&[&member], rollout("11e4567", json!({})));
     lab.write("fleet.yaml", lab.read("fleet.yaml").replace("\"11e4567\"", "11e4567"));
-    lab.once(0).await;
+    lab.run_once(0).await;
     assert_eq!(member.versions().await, ["11e4567"; 3]);
 }
 
@@ -241,7 +241,10 @@ async fn hashes_have_no_order_and_dates_and_counts_have() {
         ("v2.1.0-150-gfe12ab3", "v2.1.0-40-g0c77d1e", 1, "Skipped AheadOfTarget"),
     ] {
         let member = Member::running(Backend::Simulated, "one", from).await;
-        assert_eq!(standing(&upgrade(&Lab::new(&[&member], rollout(to, json!({}))).once(code).await, "one")), expected);
+        assert_eq!(
+            phase_and_reason(&upgrade(&TestEnv::new(&[&member], rollout(to, json!({}))).run_once(code).await, "one")),
+            expected
+        );
     }
 }
 
@@ -262,9 +265,9 @@ async fn what_is_no_version_or_no_tag_is_refused() {
         ("1.1.0".into(), set(json!({"containers": []})), "each container once"),
         ("1.1.0".into(), set(json!({"containers": ["a"], "container": "a"})), "not both"),
     ] {
-        let checked = Lab::new(&[&member], rollout(&version, more)).run(&["check"]).await;
+        let checked = TestEnv::new(&[&member], rollout(&version, more)).run(&["check"]).await;
         assert_eq!(checked.code, 2, "{version}");
-        assert_mentions(checked.stderr, &[said]);
+        assert_contains_all(checked.stderr, &[said]);
     }
 }
 
@@ -294,12 +297,12 @@ async fn helm_is_named_and_its_next_upgrade_works_after_a_success_and_after_a_fa
         };
         helm("1.0.0").await;
         cart.is_ready().await;
-        assert_mentions(&upgrade(&lab.once(0).await, "one")["warnings"], &["Helm, as release shop, manages"]);
+        assert_contains_all(&upgrade(&lab.run_once(0).await, "one")["warnings"], &["Helm, as release shop, manages"]);
         helm("1.2.0").await;
-        until(async || cart.member.versions().await, |versions| *versions == ["1.2.0"; 3]).await;
+        wait_until(async || cart.member.versions().await, |versions| *versions == ["1.2.0"; 3]).await;
         cart.crash("1.3.0");
         let daemon_lab = cart.lab("1.3.0", json!({}), json!({}));
-        assert_eq!(standing(&upgrade(&daemon_lab.once(1).await, "one")), "Failed PodFaulty");
+        assert_eq!(phase_and_reason(&upgrade(&daemon_lab.run_once(1).await, "one")), "Failed PodFaulty");
         helm("1.4.0").await;
     }
 }

@@ -5,14 +5,14 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::support::{
-    lab::{Lab, rollout, time},
+    lab::{TestEnv, parse_time, rollout},
     member::{Backend, Member},
     programs,
     prometheus::Prometheus,
-    until,
+    wait_until,
 };
 
-fn lint(lab: &Lab, metrics: String) {
+fn lint(lab: &TestEnv, metrics: String) {
     lab.write("scraped", metrics);
     let mut promtool = Command::new(programs::find("promtool"));
     let output =
@@ -22,27 +22,29 @@ fn lint(lab: &Lab, metrics: String) {
 
 #[tokio::test]
 async fn prometheus_scrapes_results_that_outlive_a_restart() {
-    let (minor, patch) =
-        (Member::running(Backend::A, "minor", "1.3.0").await, Member::running(Backend::B, "patch", "1.4.0").await);
-    let bad = Member::running(Backend::A, "bad", "1.4.1").await;
+    let (minor, patch) = (
+        Member::running(Backend::RealA, "minor", "1.3.0").await,
+        Member::running(Backend::RealB, "patch", "1.4.0").await,
+    );
+    let bad = Member::running(Backend::RealA, "bad", "1.4.1").await;
     bad.inject(|faults| faults.crashing.extend(["1.4.2".into()]));
-    minor.hang("1.4.2");
+    minor.hang_pods_on("1.4.2");
     let check =
         json!({"workloads": {"name": "shop", "namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["cart"]}});
     let cart = rollout("1.4.2", json!({"rollback": "auto", "checks": [check]}));
-    let mut lab = Lab::new(&[&minor, &patch, &bad], cart.clone());
-    let daemon = lab.start(&[]).await;
+    let mut lab = TestEnv::new(&[&minor, &patch, &bad], cart.clone());
+    let daemon = lab.start_daemon(&[]).await;
     let prometheus = Prometheus::start(&daemon.address, json!([]));
 
-    prometheus.finds(r#"fleetup_upgrades_total{stream="y",result="succeeded"}"#, "0").await;
+    prometheus.wait_for_value(r#"fleetup_upgrades_total{stream="y",result="succeeded"}"#, "0").await;
     prometheus
-        .finds(
+        .wait_for_value(
             r#"count(fleetup_upgrade_start_timestamp_seconds and fleetup_upgrade_progress_ratio{cluster="minor"})"#,
             "1",
         )
         .await;
     lint(&lab, daemon.text("/metrics").await);
-    minor.release();
+    minor.unhang_pods();
     for (query, expected) in [
         (r#"fleetup_upgrades_total{rollout="cart",driver="statefulSet",stream="z",result="rolled_back"}"#, "1"),
         (r#"changes(fleetup_upgrades_total{stream="y",result="succeeded"}[10m])"#, "1"),
@@ -58,7 +60,7 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
         ("count(fleetup_upgrade_phase)", "3"),
         ("absent(fleetup_upgrade_progress_ratio)", "1"),
     ] {
-        prometheus.finds(query, expected).await;
+        prometheus.wait_for_value(query, expected).await;
     }
     let scraped = daemon.text("/metrics").await;
     lint(&lab, scraped.clone());
@@ -67,11 +69,11 @@ async fn prometheus_scrapes_results_that_outlive_a_restart() {
     let results = |text: &str| {
         text.lines().filter(|line| line.starts_with("fleetup_upgrade")).map(String::from).collect::<Vec<_>>()
     };
-    assert_eq!(results(&lab.start(&[]).await.text("/metrics").await), results(&scraped));
-    lab.remove("patch");
-    lab.ask_for(&[cart]);
-    let daemon = lab.start(&[]).await;
-    until(async || daemon.text("/metrics").await, |text| !text.contains("cluster=\"patch\"")).await;
+    assert_eq!(results(&lab.start_daemon(&[]).await.text("/metrics").await), results(&scraped));
+    lab.remove_cluster("patch");
+    lab.write_fleet(&[cart]);
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || daemon.text("/metrics").await, |text| !text.contains("cluster=\"patch\"")).await;
 }
 
 const INCIDENT: &str = "upgrade_incident_start_timestamp_seconds";
@@ -80,25 +82,25 @@ const INCIDENT: &str = "upgrade_incident_start_timestamp_seconds";
 async fn an_incident_has_a_series_while_it_lasts_in_a_completed_run_too() {
     let member = Member::running(Backend::Simulated, "one", "1.1.0").await;
     let check = json!({"command": {"run": ["test", "!", "-e", "sick"]}});
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
-    let daemon = lab.start(&["--probe-interval", "1s"]).await;
-    daemon.run_is("Completed").await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
+    let daemon = lab.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Completed").await;
     assert_eq!(daemon.metric(INCIDENT, &[]).await, None);
 
     lab.write("sick", "");
-    let since = time(&daemon.sees("one", "UpToDate Unhealthy").await["incident"]["since"]);
-    let start = until(async || daemon.metric(INCIDENT, &[r#"excused="false""#]).await, Option::is_some).await;
+    let since = parse_time(&daemon.wait_for_upgrade("one", "UpToDate Unhealthy").await["incident"]["since"]);
+    let start = wait_until(async || daemon.metric(INCIDENT, &[r#"excused="false""#]).await, Option::is_some).await;
     assert!((start.unwrap() - since.as_duration().as_secs_f64()).abs() < 0.01);
-    until(async || daemon.metric("rollout_reason", &["UpgradedUnhealthy"]).await, Option::is_some).await;
+    wait_until(async || daemon.metric("rollout_reason", &["UpgradedUnhealthy"]).await, Option::is_some).await;
     assert_eq!(daemon.metric("rollout_phase", &["Completed"]).await, Some(1.0));
     assert_eq!(daemon.metric("validation_failed", &[]).await, Some(0.0));
     lint(&lab, daemon.text("/metrics").await);
 
-    lab.steer("skip cart --cluster one").await;
-    until(async || daemon.metric(INCIDENT, &[r#"excused="true""#]).await, Option::is_some).await;
-    until(async || daemon.metric("rollout_reason", &[]).await, Option::is_none).await;
+    lab.run_ok("skip cart --cluster one").await;
+    wait_until(async || daemon.metric(INCIDENT, &[r#"excused="true""#]).await, Option::is_some).await;
+    wait_until(async || daemon.metric("rollout_reason", &[]).await, Option::is_none).await;
     std::fs::remove_file(lab.path("sick")).unwrap();
-    until(async || daemon.metric(INCIDENT, &[]).await, Option::is_none).await;
+    wait_until(async || daemon.metric(INCIDENT, &[]).await, Option::is_none).await;
 }
 
 #[tokio::test]
@@ -107,14 +109,14 @@ async fn a_failure_on_probation_turns_the_result_and_counts_no_second_attempt() 
     let check = json!({"command": {"run": ["test", "!", "-e", "sick"]}});
     let settings =
         json!({"checks": [check], "failAfter": "1s", "rollback": "auto", "waves": [{"name": "canary", "soak": "1h"}]});
-    let lab = Lab::new(&[&member], rollout("1.1.0", settings));
-    let daemon = lab.start(&["--probe-interval", "1s"]).await;
-    until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(1.0)).await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", settings));
+    let daemon = lab.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(1.0)).await;
 
     lab.write("sick", "");
-    until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
+    wait_until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
     std::fs::remove_file(lab.path("sick")).unwrap();
-    until(async || daemon.metric("upgrade_phase", &["RolledBack", "SoakFailed"]).await, Option::is_some).await;
+    wait_until(async || daemon.metric("upgrade_phase", &["RolledBack", "SoakFailed"]).await, Option::is_some).await;
     assert_eq!(daemon.metric("upgrade_result", &[r#",version="1.1.0""#]).await, Some(0.0));
     assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
     assert_eq!(daemon.metric(INCIDENT, &[]).await, None);

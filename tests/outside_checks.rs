@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use crate::support::{
-    Task, assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    Task, assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
     plane::{ADMIN_TOKEN, DAEMON_TOKEN},
     programs,
     prometheus::Prometheus,
-    until,
+    wait_until,
 };
 
 /// An application that answers every request with a status and a text of the test's choosing.
@@ -39,9 +39,9 @@ async fn application(status: u16, text: &'static str) -> (String, watch::Sender<
 }
 
 /// What `plan` says against a start, with this one check.
-async fn verdict(lab: &Lab, check: Value) -> String {
-    lab.ask_for(&[rollout("1.1.0", json!({"checks": [check]}))]);
-    let upgrade = upgrade(&lab.json(&["plan"], 0).await, "one");
+async fn verdict(lab: &TestEnv, check: Value) -> String {
+    lab.write_fleet(&[rollout("1.1.0", json!({"checks": [check]}))]);
+    let upgrade = upgrade(&lab.run_json(&["plan"], 0).await, "one");
     format!("{} {}", upgrade["reason"].as_str().unwrap(), upgrade["message"].as_str().unwrap())
 }
 
@@ -59,9 +59,9 @@ fn rules() -> Value {
 async fn alerts_and_promql_tell_healthy_from_failing_from_unknown() {
     let (address, _set, _server) = application(200, "errors{cluster=\"one\"} 3\n").await;
     let (prometheus, member) =
-        (Prometheus::start(&address, rules()), Member::running(Backend::A, "one", "1.0.0").await);
-    prometheus.finds(r#"count(ALERTS{alertstate="firing"})"#, "2").await;
-    let (lab, url) = (Lab::new(&[&member], Value::Null), &prometheus.url);
+        (Prometheus::start(&address, rules()), Member::running(Backend::RealA, "one", "1.0.0").await);
+    prometheus.wait_for_value(r#"count(ALERTS{alertstate="firing"})"#, "2").await;
+    let (lab, url) = (TestEnv::new(&[&member], Value::Null), &prometheus.url);
     let errors = r#"errors{cluster="{{ cluster.name }}"}"#;
     for (check, expected) in [
         (json!({"alerts": {"url": url}}), "Unhealthy check alerts: firing: Errors, Watchdog"),
@@ -90,38 +90,35 @@ async fn alerts_and_promql_tell_healthy_from_failing_from_unknown() {
 async fn an_alert_that_fired_during_an_upgrade_is_in_its_result() {
     let (address, set, _server) = application(200, "errors 0\n").await;
     let (prometheus, member) =
-        (Prometheus::start(&address, rules()), Member::running(Backend::B, "one", "1.0.0").await);
-    prometheus.finds("errors", "0").await;
-    member.hang("1.1.0");
+        (Prometheus::start(&address, rules()), Member::running(Backend::RealB, "one", "1.0.0").await);
+    prometheus.wait_for_value("errors", "0").await;
+    member.hang_pods_on("1.1.0");
     let check = json!({"alerts": {"url": prometheus.url, "ignore": ["Watchdog"]}});
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
-    let daemon = lab.start(&[]).await;
-    member.has_a_pod_on("1.1.0").await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({"checks": [check]})));
+    let daemon = lab.start_daemon(&[]).await;
+    member.wait_for_pod_on("1.1.0").await;
     set.send_replace((200, "errors 1\n"));
-    prometheus.finds(r#"ALERTS{alertname="Errors"}"#, "1").await;
-    member.release();
-    assert_mentions(&daemon.sees("one", "Upgrading Unhealthy").await["message"], &["firing: Errors"]);
+    prometheus.wait_for_value(r#"ALERTS{alertname="Errors"}"#, "1").await;
+    member.unhang_pods();
+    assert_contains_all(&daemon.wait_for_upgrade("one", "Upgrading Unhealthy").await["message"], &["firing: Errors"]);
 
     set.send_replace((200, "errors 0\n"));
-    assert_eq!(daemon.sees("one", "Upgraded").await["alerts"], json!(["Errors"]));
+    assert_eq!(daemon.wait_for_upgrade("one", "Upgraded").await["alerts"], json!(["Errors"]));
     assert_eq!(daemon.metric("upgrade_result", &["alerts=\"Errors\""]).await, Some(0.0));
     assert_eq!(daemon.metric("upgrades_total", &["succeeded"]).await, Some(1.0));
 }
 
 #[tokio::test]
 async fn http_checks_use_tokens_certificates_and_authorities() {
-    let (member, plane) = (Member::running(Backend::A, "one", "1.0.0").await, Backend::A.plane().await);
+    let (member, plane) = (Member::running(Backend::RealA, "one", "1.0.0").await, Backend::RealA.control_plane().await);
     let (address, _set, _server) = application(503, "down").await;
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut lab = Lab::new(&[&member], Value::Null);
+    let mut lab = TestEnv::new(&[&member], Value::Null);
     lab.variables.push(("SECRET", ADMIN_TOKEN.into()));
-    let (certificate, key) = plane.certificate();
-    for (file, content) in [
-        ("ca.crt", plane.authority_file()),
-        ("user.crt", certificate),
-        ("user.key", key),
-        ("token", ADMIN_TOKEN.into()),
-    ] {
+    let (certificate, key) = plane.admin_certificate();
+    for (file, content) in
+        [("ca.crt", plane.ca_pem()), ("user.crt", certificate), ("user.key", key), ("token", ADMIN_TOKEN.into())]
+    {
         lab.write(file, content);
     }
     let url = format!("https://127.0.0.1:{}/api/v1/namespaces/{{{{ cluster.labels.namespace }}}}", plane.port);
@@ -142,8 +139,8 @@ async fn http_checks_use_tokens_certificates_and_authorities() {
 
 #[tokio::test]
 async fn a_command_gets_its_cluster_and_its_arguments_as_text() {
-    let member = Member::running(Backend::B, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], Value::Null);
+    let member = Member::running(Backend::RealB, "one", "1.0.0").await;
+    let lab = TestEnv::new(&[&member], Value::Null);
     lab.write("probe", "#!/bin/sh\nprintf '%s\\n' \"$1\" \"${FLEETUP_LISTEN-unset}\" > seen\n");
     fs::set_permissions(lab.path("probe"), fs::Permissions::from_mode(0o755)).unwrap();
     let kubectl =
@@ -160,37 +157,38 @@ async fn a_command_gets_its_cluster_and_its_arguments_as_text() {
     }
     assert_eq!(lab.read("seen"), "1.0.0; $(echo 1.1.0)\nunset\n");
     let state = format!("/proc/{}/cmdline", lab.read("child").trim());
-    until(async || fs::read(&state).unwrap_or_default(), Vec::is_empty).await;
+    wait_until(async || fs::read(&state).unwrap_or_default(), Vec::is_empty).await;
 }
 
 #[tokio::test]
 async fn an_unknown_check_after_the_upgrade_holds_it_and_rolls_nothing_back() {
     let (address, set, _server) = application(429, "").await;
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let check = json!({"http": {"url": format!("http://{address}"), "when": ["after"]}});
-    let lab = Lab::new(
+    let lab = TestEnv::new(
         &[&member],
         rollout("1.1.0", json!({"checks": [check], "rollback": "auto", "progressDeadline": "4s", "deferAfter": "6s"})),
     );
-    assert_eq!(standing(&upgrade(&lab.once(3).await, "one")), "Upgrading CheckUnknown");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(3).await, "one")), "Upgrading CheckUnknown");
     set.send_replace((200, ""));
-    lab.once(0).await;
+    lab.run_once(0).await;
 }
 
 #[tokio::test]
 async fn a_failing_command_shows_its_last_lines_without_credentials_and_a_new_text_is_no_event() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let script = "seq 100000; grep -o '\"token\":\"[^\"]*' one.kubeconfig; echo >> runs; echo \"run $(wc -l < runs) finds no database\" >&2; exit 3";
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [{"command": {"run": ["sh", "-c", script]}}]})));
-    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
-    let message = async || daemon.sees("one", "Pending Unhealthy").await["message"].to_string();
+    let lab =
+        TestEnv::new(&[&member], rollout("1.1.0", json!({"checks": [{"command": {"run": ["sh", "-c", script]}}]})));
+    let daemon = lab.start_daemon(&["--probe-interval", "200ms"]).await;
+    let message = async || daemon.wait_for_upgrade("one", "Pending Unhealthy").await["message"].to_string();
     let first = message().await;
-    assert_mentions(&first, &["exits with 3", "100000", "[hidden]", "finds no database"]);
+    assert_contains_all(&first, &["exits with 3", "100000", "[hidden]", "finds no database"]);
     assert!(!first.contains(DAEMON_TOKEN) && !first.contains("99990"), "{first}");
 
     let events = async || (lab.events("Pending").await, lab.events("Health").await);
     let before = events().await;
-    let second = until(message, |message| *message != first).await;
-    until(message, |message| *message != second).await;
+    let second = wait_until(message, |message| *message != first).await;
+    wait_until(message, |message| *message != second).await;
     assert_eq!(events().await, before);
 }

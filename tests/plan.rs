@@ -3,20 +3,20 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, time, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, parse_time, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
 };
 
 #[tokio::test]
 async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
     let members = [
-        Member::running(Backend::A, "canary", "1.0.0").await,
-        Member::running(Backend::B, "prod-1", "1.1.0").await,
-        Member::running(Backend::A, "prod-2", "1.0.0").await,
+        Member::running(Backend::RealA, "canary", "1.0.0").await,
+        Member::running(Backend::RealB, "prod-1", "1.1.0").await,
+        Member::running(Backend::RealA, "prod-2", "1.0.0").await,
     ];
-    let mut lab = Lab::new(&members.each_ref(), Value::Null);
-    lab.top = json!({
+    let mut lab = TestEnv::new(&members.each_ref(), Value::Null);
+    lab.extra_keys = json!({
         "windows": [
             {"name": "any", "selector": "env=canary", "always": true},
             {"name": "night", "selector": "env=prod", "days": ["Mon", "Tue", "Wed", "Thu"], "from": "22:00", "to": "04:00", "timezone": "Europe/Berlin"},
@@ -24,11 +24,11 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
         "freezes": [{"name": "sale", "from": "2027-01-01", "to": "2027-01-14", "selector": "env=prod", "streams": ["y"]}],
     });
     let waves = json!([{"name": "canary", "selector": "env=canary", "soak": "1d"}, {"name": "prod", "approval": true}]);
-    lab.ask_for(&[rollout("1.1.1", json!({"waves": waves}))]);
+    lab.write_fleet(&[rollout("1.1.1", json!({"waves": waves}))]);
 
     // A Monday.
     let args = ["plan", "--now", "2027-01-11T09:00:00Z", "--assume-duration", "20m"];
-    let plan = lab.json(&args, 0).await;
+    let plan = lab.run_json(&args, 0).await;
     for (cluster, stream, start, blockers) in [
         ("canary", "y", "2027-01-11T09:00:00Z", &[][..]),
         ("prod-1", "z", "2027-01-12T21:00:00Z", &["WaitingForWave", "OutsideWindow", "WaitingForApproval"]),
@@ -36,22 +36,25 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
     ] {
         let upgrade = upgrade(&plan, cluster);
         assert_eq!([&upgrade["stream"], &upgrade["expectedStart"]], [stream, start]);
-        assert_eq!(time(&upgrade["expectedEnd"]).duration_since(time(&upgrade["expectedStart"])).as_mins(), 20);
+        assert_eq!(
+            parse_time(&upgrade["expectedEnd"]).duration_since(parse_time(&upgrade["expectedStart"])).as_mins(),
+            20
+        );
         assert_eq!(
             upgrade["blockers"].as_array().unwrap().iter().map(|it| it["reason"].as_str().unwrap()).collect::<Vec<_>>(),
             blockers
         );
     }
-    assert_mentions(
+    assert_contains_all(
         lab.run(&args).await.stdout,
         &["TIMELINE", "Tue 2027-01-12 21:00", "█", "freeze sale", "20m each, as given"],
     );
-    assert_mentions(
+    assert_contains_all(
         lab.run(&[&args[..], &["-o", "markdown"]].concat()).await.stdout,
         &["| prod-2 | prod | statefulset/", "/cart | 1.0.0 | 1.1.1 | y | Fri 2027-01-15 00:00 |"],
     );
-    lab.ask_for(&[rollout("1.1.1", json!({"startWithin": "1h"}))]);
-    assert_mentions(&upgrade(&lab.json(&args, 1).await, "prod-1")["blockers"], &["WindowBreached"]);
+    lab.write_fleet(&[rollout("1.1.1", json!({"startWithin": "1h"}))]);
+    assert_contains_all(&upgrade(&lab.run_json(&args, 1).await, "prod-1")["blockers"], &["WindowBreached"]);
     assert!(!lab.path(".fleetup").exists());
     for member in &members {
         member.assert_only_read().await;
@@ -60,18 +63,21 @@ async fn it_forecasts_waves_soak_windows_and_freezes_and_writes_nothing() {
 
 #[tokio::test]
 async fn it_fails_only_for_what_time_will_not_clear_and_learns_durations() {
-    let member = Member::running(Backend::B, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let done = upgrade(&lab.once(0).await, "one");
-    lab.ask_for(&[rollout("1.2.0", json!({}))]);
-    let next = upgrade(&lab.json(&["plan"], 0).await, "one");
+    let member = Member::running(Backend::RealB, "one", "1.0.0").await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let done = upgrade(&lab.run_once(0).await, "one");
+    lab.write_fleet(&[rollout("1.2.0", json!({}))]);
+    let next = upgrade(&lab.run_json(&["plan"], 0).await, "one");
     let [took, expected] = [[&done["startedAt"], &done["completedAt"]], [&next["expectedStart"], &next["expectedEnd"]]]
-        .map(|[start, end]| time(end).duration_since(time(start)).as_millis());
-    assert_eq!((took, &lab.json(&["status"], 0).await["rollouts"][0]["run"]), (expected, &json!(1)));
+        .map(|[start, end]| parse_time(end).duration_since(parse_time(start)).as_millis());
+    assert_eq!((took, &lab.run_json(&["status"], 0).await["rollouts"][0]["run"]), (expected, &json!(1)));
 
     member.break_pod("cart-0").await;
-    let unhealthy = upgrade(&lab.json(&["plan"], 0).await, "one");
-    assert_eq!((standing(&unhealthy).as_str(), &unhealthy["expectedStart"]), ("Pending Unhealthy", &Value::Null));
-    lab.ask_for(&[rollout("1.2.0", json!({"driver": {"statefulSet": {"name": "kart"}}}))]);
-    lab.json(&["plan"], 1).await;
+    let unhealthy = upgrade(&lab.run_json(&["plan"], 0).await, "one");
+    assert_eq!(
+        (phase_and_reason(&unhealthy).as_str(), &unhealthy["expectedStart"]),
+        ("Pending Unhealthy", &Value::Null)
+    );
+    lab.write_fleet(&[rollout("1.2.0", json!({"driver": {"statefulSet": {"name": "kart"}}}))]);
+    lab.run_json(&["plan"], 1).await;
 }

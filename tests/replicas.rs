@@ -3,46 +3,47 @@
 use serde_json::json;
 
 use crate::support::{
-    PATIENCE, assert_mentions,
-    cable::Cable,
-    lab::{Lab, rollout, standing, upgrade},
+    WAIT_TIMEOUT, assert_contains_all,
+    cable::TcpProxy,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
     pgbouncer::PgBouncer,
     postgres::{Database, PASSWORD},
-    replicas::{Loss, fail_over, replica, with_tokens},
-    until,
+    replicas::{LeaderLoss, fail_over, start_replica, write_token_settings},
+    wait_until,
 };
 
 #[tokio::test]
 async fn a_standby_resumes_the_upgrade_however_the_leader_is_lost() {
-    let losses = [Loss::Killed, Loss::Frozen, Loss::Isolated, Loss::Stopped];
-    futures::future::join_all(losses.map(|loss| fail_over(Backend::A, loss))).await;
+    let losses = [LeaderLoss::Killed, LeaderLoss::Frozen, LeaderLoss::Isolated, LeaderLoss::Stopped];
+    futures::future::join_all(losses.map(|loss| fail_over(Backend::RealA, loss))).await;
 }
 
 #[tokio::test]
 async fn a_standby_and_the_cli_answer_and_steer_through_the_store() {
     let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
-    let mut lab = Lab::new(&[&member], rollout("1.1.0", json!({"waves": [{"name": "all", "approval": true}]})));
+    let mut lab = TestEnv::new(&[&member], rollout("1.1.0", json!({"waves": [{"name": "all", "approval": true}]})));
     lab.variables.push(("FLEETUP_STATE", database.url()));
-    assert_mentions(lab.run(&["pause", "--all"]).await.stderr, &["no daemon has run"]);
-    let (leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
-    assert!(standby.sees("one", "Pending WaitingForApproval").await["expectedStart"].is_string());
+    assert_contains_all(lab.run(&["pause", "--all"]).await.stderr, &["no daemon has run"]);
+    let (leader, standby) =
+        (start_replica(&lab, &database.url(), &[]).await, start_replica(&lab, &database.url(), &[]).await);
+    assert!(standby.wait_for_upgrade("one", "Pending WaitingForApproval").await["expectedStart"].is_string());
 
     let through = format!("--server {} --token-file token", standby.address);
     let refused =
         lab.run(&format!("approve cart --wave all --version 9 {through}").split(' ').collect::<Vec<_>>()).await;
     assert_eq!((refused.code, refused.stderr.contains("is at version 1.1.0")), (1, true));
-    lab.steer("pause cart").await;
-    lab.steer(&format!("approve cart --wave all {through}")).await;
-    leader.sees("one", "Pending Paused").await;
-    assert_mentions(standby.text("/api/v1/events?kind=Approve").await, &["token ops"]);
+    lab.run_ok("pause cart").await;
+    lab.run_ok(&format!("approve cart --wave all {through}")).await;
+    leader.wait_for_upgrade("one", "Pending Paused").await;
+    assert_contains_all(standby.text("/api/v1/events?kind=Approve").await, &["token ops"]);
 
     for daemon in [standby, leader] {
         daemon.signal("TERM").await;
         assert_eq!(daemon.exit_code().await, Some(0));
     }
-    lab.steer("resume cart").await;
-    lab.json(&[&["run", "--once"], &with_tokens(&lab)[..]].concat(), 0).await;
+    lab.run_ok("resume cart").await;
+    lab.run_json(&[&["run", "--once"], &write_token_settings(&lab)[..]].concat(), 0).await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
     assert!(!lab.path(".fleetup").exists() && !lab.read("daemon.log").contains(PASSWORD));
 }
@@ -50,14 +51,15 @@ async fn a_standby_and_the_cli_answer_and_steer_through_the_store() {
 #[tokio::test]
 async fn a_pause_given_during_a_failover_holds_before_the_next_pod() {
     let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
-    member.hang("1.1.0");
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let (leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
-    member.has_a_pod_on("1.1.0").await;
+    member.hang_pods_on("1.1.0");
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let (leader, standby) =
+        (start_replica(&lab, &database.url(), &[]).await, start_replica(&lab, &database.url(), &[]).await);
+    member.wait_for_pod_on("1.1.0").await;
     leader.kill().await;
-    member.release();
-    lab.steer(&format!("pause --all --server {} --token-file token", standby.address)).await;
-    standby.sees("one", "Upgrading Paused").await;
+    member.unhang_pods();
+    lab.run_ok(&format!("pause --all --server {} --token-file token", standby.address)).await;
+    standby.wait_for_upgrade("one", "Upgrading Paused").await;
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
 }
 
@@ -65,65 +67,72 @@ async fn a_pause_given_during_a_failover_holds_before_the_next_pod() {
 async fn a_leader_with_an_older_fleet_file_finishes_what_moves_and_starts_nothing() {
     let one = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let two = Member::running(Backend::Simulated, "two", "1.0.0").await;
-    let (lab, database) = (Lab::new(&[&one, &two], rollout("1.0.0", json!({}))), Database::create().await);
-    let leader = replica(&lab, &database.url(), &[]).await;
-    leader.run_is("Completed").await;
+    let (lab, database) = (TestEnv::new(&[&one, &two], rollout("1.0.0", json!({}))), Database::create().await);
+    let leader = start_replica(&lab, &database.url(), &[]).await;
+    leader.wait_for_run("Completed").await;
     let old = lab.read("fleet.yaml");
     lab.write("copy.yaml", &old);
-    one.hang("1.1.0");
-    lab.amend(json!({"version": "1.1.0", "waves": [{"name": "first", "selector": "env=one"}, {"name": "rest"}]}));
-    one.has_a_pod_on("1.1.0").await;
-    let standby = replica(&lab, &database.url(), &["-f", "copy.yaml"]).await;
+    one.hang_pods_on("1.1.0");
+    lab.patch_rollout(
+        json!({"version": "1.1.0", "waves": [{"name": "first", "selector": "env=one"}, {"name": "rest"}]}),
+    );
+    one.wait_for_pod_on("1.1.0").await;
+    let standby = start_replica(&lab, &database.url(), &["-f", "copy.yaml"]).await;
     assert_eq!(standby.metric("fleet_file_behind", &[]).await, Some(1.0));
     leader.signal("TERM").await;
-    until(async || standby.leads().await, |leads| *leads).await;
-    one.release();
-    standby.sees("one", "Upgraded").await;
+    wait_until(async || standby.is_leader().await, |leads| *leads).await;
+    one.unhang_pods();
+    standby.wait_for_upgrade("one", "Upgraded").await;
     let status = standby.status().await;
-    assert_mentions(&status["fleetError"], &["older than the one last in force"]);
+    assert_contains_all(&status["fleetError"], &["older than the one last in force"]);
     assert_eq!([&status["rollouts"][0]["version"], &upgrade(&status, "two")["phase"]], ["1.1.0", "Pending"]);
     two.assert_untouched().await;
 
     lab.write("copy.yaml", lab.read("fleet.yaml"));
-    standby.sees("two", "Upgraded").await;
-    let third = replica(&lab, &database.url(), &[]).await;
-    assert_eq!([standby.leads().await, third.leads().await], [true, false], "it has caught up, and keeps the lead");
+    standby.wait_for_upgrade("two", "Upgraded").await;
+    let third = start_replica(&lab, &database.url(), &[]).await;
+    assert_eq!(
+        [standby.is_leader().await, third.is_leader().await],
+        [true, false],
+        "it has caught up, and keeps the lead"
+    );
     // A revert that the leader sees happen is meant.
     lab.write("copy.yaml", old.replace(r#""version": "1.0.0""#, r#""version": "1.0.0", "waves": []"#));
-    until(async || [one.versions().await, two.versions().await].concat(), |all| *all == ["1.0.0"; 6]).await;
+    wait_until(async || [one.versions().await, two.versions().await].concat(), |all| *all == ["1.0.0"; 6]).await;
 }
 
 #[tokio::test]
 async fn a_lost_database_stops_writes_and_the_daemon_recovers_by_itself() {
     let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
-    member.hang("1.1.0");
-    let (lab, cable) = (Lab::new(&[&member], rollout("1.1.0", json!({}))), Cable::to(database.port).await);
-    let daemon = replica(&lab, &database.url_through(cable.port), &[]).await;
-    member.has_a_pod_on("1.1.0").await;
-    cable.pull(true);
-    member.release();
-    until(async || daemon.text("/readyz").await, |text| text.contains("store cannot be used")).await;
+    member.hang_pods_on("1.1.0");
+    let (lab, cable) = (TestEnv::new(&[&member], rollout("1.1.0", json!({}))), TcpProxy::start(database.port).await);
+    let daemon = start_replica(&lab, &database.url_through(cable.port), &[]).await;
+    member.wait_for_pod_on("1.1.0").await;
+    cable.set_partitioned(true);
+    member.unhang_pods();
+    wait_until(async || daemon.text("/readyz").await, |text| text.contains("store cannot be used")).await;
     assert_eq!((daemon.text("/healthz").await.trim(), daemon.metric("store_up", &[]).await), ("ok", Some(0.0)));
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "1.1.0"]);
-    cable.pull(false);
-    until(async || daemon.metric("upgrades_total", &[]).await, |count| *count == Some(1.0)).await;
-    assert_eq!(standing(&upgrade(&daemon.status().await, "one")), "Upgraded");
+    cable.set_partitioned(false);
+    wait_until(async || daemon.metric("upgrades_total", &[]).await, |count| *count == Some(1.0)).await;
+    assert_eq!(phase_and_reason(&upgrade(&daemon.status().await, "one")), "Upgraded");
 }
 
 #[tokio::test]
 async fn a_standby_leaves_a_store_that_a_newer_version_has_migrated() {
     let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
-    let (_leader, standby) = (replica(&lab, &database.url(), &[]).await, replica(&lab, &database.url(), &[]).await);
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    let (_leader, standby) =
+        (start_replica(&lab, &database.url(), &[]).await, start_replica(&lab, &database.url(), &[]).await);
     database.execute("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").await;
     assert_eq!(standby.exit_code().await, Some(1));
-    assert_mentions(lab.read("daemon.log"), &["format 99, from a newer fleetup"]);
+    assert_contains_all(lab.read("daemon.log"), &["format 99, from a newer fleetup"]);
 }
 
 #[tokio::test]
 async fn a_database_that_cannot_be_used_is_named_without_its_password() {
     let (member, database) = (Member::running(Backend::Simulated, "one", "1.0.0").await, Database::create().await);
-    let (lab, url) = (Lab::new(&[&member], rollout("1.1.0", json!({}))), database.url());
+    let (lab, url) = (TestEnv::new(&[&member], rollout("1.1.0", json!({}))), database.url());
     let untrusted = url.split('&').next().unwrap().to_owned();
     for (url, tokens, code, cause) in [
         (url.clone(), false, 2, "`tokens`"),
@@ -132,7 +141,7 @@ async fn a_database_that_cannot_be_used_is_named_without_its_password() {
         (url.replace("verify-full", "disable"), true, 1, "pg_hba.conf"),
         (url.replace("sslmode", "ssl_mode"), true, 2, "parameter"),
     ] {
-        let flags = with_tokens(&lab);
+        let flags = write_token_settings(&lab);
         let refused = lab.run(&[&["run", "--state", &url], &flags[..if tokens { 2 } else { 0 }]].concat()).await;
         assert_eq!(refused.code, code, "{}", refused.stderr);
         assert!(refused.stderr.contains(cause) && !refused.stderr.contains(PASSWORD), "{}", refused.stderr);
@@ -143,38 +152,39 @@ async fn a_database_that_cannot_be_used_is_named_without_its_password() {
 #[tokio::test]
 async fn a_daemon_that_waits_for_its_database_stops_on_sigterm() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("postgres://fleetup@{}/fleetup", silent.local_addr().unwrap());
-    let daemon = lab.launch(&mut lab.command(&[&["run", "--state", &url][..], &with_tokens(&lab)].concat()));
-    let _connection = tokio::time::timeout(PATIENCE, silent.accept()).await.unwrap();
+    let daemon =
+        lab.spawn_daemon(&mut lab.command(&[&["run", "--state", &url][..], &write_token_settings(&lab)].concat()));
+    let _connection = tokio::time::timeout(WAIT_TIMEOUT, silent.accept()).await.unwrap();
     daemon.signal("TERM").await;
     assert_eq!(daemon.exit_code().await, Some(0));
 }
 
 #[tokio::test]
 async fn a_url_without_its_scheme_in_a_settings_file_makes_no_folder() {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     lab.write("settings.toml", "state = 'me:hush@db/fleet'");
     let refused = lab.run(&["status", "--settings", lab.path("settings.toml").to_str().unwrap()]).await;
     assert!(refused.code == 2 && !refused.stderr.contains("hush"), "{}", refused.stderr);
-    assert_mentions(refused.stderr, &["give a folder, or a URL"]);
+    assert_contains_all(refused.stderr, &["give a folder, or a URL"]);
 }
 
 #[tokio::test]
 async fn behind_pgbouncer_two_daemons_migrate_together_and_fail_over() {
     let (member, pool) =
-        (Member::running(Backend::A, "one", "1.0.0").await, PgBouncer::start(&Database::create().await).await);
-    member.hang("1.1.0");
-    let (pods, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("1.1.0", json!({}))));
-    let (first, second) = tokio::join!(replica(&lab, &pool.url, &[]), replica(&lab, &pool.url, &[]));
-    member.has_a_pod_on("1.1.0").await;
-    let (leader, standby) = if first.leads().await { (first, second) } else { (second, first) };
-    assert!(!standby.leads().await);
+        (Member::running(Backend::RealA, "one", "1.0.0").await, PgBouncer::start(&Database::create().await).await);
+    member.hang_pods_on("1.1.0");
+    let (pods, lab) = (member.log_pods().await, TestEnv::new(&[&member], rollout("1.1.0", json!({}))));
+    let (first, second) = tokio::join!(start_replica(&lab, &pool.url, &[]), start_replica(&lab, &pool.url, &[]));
+    member.wait_for_pod_on("1.1.0").await;
+    let (leader, standby) = if first.is_leader().await { (first, second) } else { (second, first) };
+    assert!(!standby.is_leader().await);
     leader.kill().await;
-    member.release();
-    standby.sees("one", "Upgraded").await;
-    assert_eq!(pods.seen().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
+    member.unhang_pods();
+    standby.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(pods.history().await.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
     for command in ["history", "state export"] {
         let finished = lab.run(&[command.split(' ').collect(), vec!["--state", &pool.url]].concat()).await;
         assert!(finished.code == 0 && finished.stdout.contains("1.1.0"), "{}", finished.stderr);
@@ -183,12 +193,12 @@ async fn behind_pgbouncer_two_daemons_migrate_together_and_fail_over() {
 
 #[tokio::test]
 async fn an_authority_is_checked_under_sslmode_require_too() {
-    let (database, lab) = (Database::create().await, Lab::empty());
+    let (database, lab) = (Database::create().await, TestEnv::empty());
     lab.write("fleet.yaml", "clusters: []\nrollouts: []");
     let url = database.url().replace("verify-full", "require");
-    lab.write("other.crt", crate::support::server::tls().1);
+    lab.write("other.crt", crate::support::server::self_signed_tls().1);
     let wrong = format!("{}sslrootcert={}", url.split("sslrootcert=").next().unwrap(), lab.path("other.crt").display());
     let refused = lab.run(&["status", "--state", &wrong]).await;
-    assert_mentions(refused.stderr, &["certificate"]);
+    assert_contains_all(refused.stderr, &["certificate"]);
     assert!(!lab.run(&["status", "--state", &url]).await.stderr.contains("certificate"));
 }

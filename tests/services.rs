@@ -9,17 +9,17 @@ use std::{
 use serde_json::json;
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout},
+    assert_contains_all,
+    lab::{TestEnv, rollout},
     member::{Backend, Member},
     plane::kubeconfig,
-    server::{Server, json_response},
-    until,
+    server::{HttpServer, json_response},
+    wait_until,
 };
 
 #[tokio::test]
 async fn a_check_sends_its_headers_and_its_password_and_a_hint_is_no_warning() {
-    let querier = Server::start(false, |request| {
+    let querier = HttpServer::start(false, |request| {
         let has = |name: &str, value: &str| request.headers().get(name).is_some_and(|found| found == value);
         let hint = "PromQL info: metric might not be a counter, name does not end in _total";
         let warning = if request.uri().query().unwrap().contains("partial") { "a store is down" } else { hint };
@@ -33,7 +33,7 @@ async fn a_check_sends_its_headers_and_its_password_and_a_hint_is_no_warning() {
     })
     .await;
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let mut lab = Lab::new(&[&member], json!({}));
+    let mut lab = TestEnv::new(&[&member], json!({}));
     lab.write("password", "hush\n");
     lab.variables.push(("KEY", "hush-key".into()));
     let headers = json!({"X-Scope-OrgID": "{{ cluster.name }}", "X-Key": {"env": "KEY"}});
@@ -43,25 +43,25 @@ async fn a_check_sends_its_headers_and_its_password_and_a_hint_is_no_warning() {
     {
         let mut check = good.clone();
         json_patch::merge(&mut check, &change);
-        lab.ask_for(&[rollout("1.1.0", json!({"checks": [{"promql": check}]}))]);
-        let verdict = lab.verdict().await;
+        lab.write_fleet(&[rollout("1.1.0", json!({"checks": [{"promql": check}]}))]);
+        let verdict = lab.plan_blockers().await;
         assert!(
             verdict.contains(expected) && verdict.is_empty() == expected.is_empty() && !verdict.contains("hush"),
             "{verdict}"
         );
     }
-    lab.ask_for(&[rollout(
+    lab.write_fleet(&[rollout(
         "1.1.0",
         json!({"checks": [{"http": {"url": querier.url, "headers": {"Authorization": "x"}}}]}),
     )]);
-    assert_mentions(lab.run(&["check"]).await.stderr, &["is a credential"]);
+    assert_contains_all(lab.run(&["check"]).await.stderr, &["is a credential"]);
 }
 
 /// Answers everything with this status and `Retry-After: 3`, and notes when.
-async fn refusing(status: u16, has_tls: bool) -> (Server, Arc<Mutex<Vec<Instant>>>) {
+async fn refusing(status: u16, has_tls: bool) -> (HttpServer, Arc<Mutex<Vec<Instant>>>) {
     let times = Arc::<Mutex<Vec<Instant>>>::default();
     let noted = times.clone();
-    let server = Server::start(has_tls, move |_| {
+    let server = HttpServer::start(has_tls, move |_| {
         noted.lock().unwrap().push(Instant::now());
         ready(http::Response::builder().status(status).header("retry-after", "3").body(String::new()).unwrap())
     });
@@ -69,7 +69,7 @@ async fn refusing(status: u16, has_tls: bool) -> (Server, Arc<Mutex<Vec<Instant>
 }
 
 async fn assert_waits(times: &Mutex<Vec<Instant>>) {
-    let times = until(async || times.lock().unwrap().clone(), |times| times.len() >= 3).await;
+    let times = wait_until(async || times.lock().unwrap().clone(), |times| times.len() >= 3).await;
     assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(3)), "{times:?}");
 }
 
@@ -77,11 +77,11 @@ async fn assert_waits(times: &Mutex<Vec<Instant>>) {
 async fn a_receiver_gets_the_pause_that_it_asks_for_and_one_that_is_gone_no_second_try() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     let ((busy, busy_times), (gone, gone_times)) = (refusing(429, false).await, refusing(410, false).await);
-    let hook = |name, server: &Server| json!({"name": name, "events": ["started"], "webhook": {"url": server.url, "secretFile": "key"}});
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
+    let hook = |name, server: &HttpServer| json!({"name": name, "events": ["started"], "webhook": {"url": server.url, "secretFile": "key"}});
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
     lab.write("key", "key-to-sign-with");
-    lab.edit(|fleet| fleet["notifications"] = json!([hook("busy", &busy), hook("gone", &gone)]));
-    let daemon = lab.start(&[]).await;
+    lab.edit_fleet(|fleet| fleet["notifications"] = json!([hook("busy", &busy), hook("gone", &gone)]));
+    let daemon = lab.start_daemon(&[]).await;
     assert_waits(&busy_times).await;
     assert_eq!(gone_times.lock().unwrap().len(), 1);
     assert_eq!(daemon.metric("notifications_total", &["gone", "dropped"]).await, Some(1.0));
@@ -90,15 +90,15 @@ async fn a_receiver_gets_the_pause_that_it_asks_for_and_one_that_is_gone_no_seco
 #[tokio::test]
 async fn an_api_server_gets_the_pause_that_it_asks_for_and_the_credentials_are_kept() {
     let ((server, times), member) = (refusing(429, true).await, Member::empty(Backend::Simulated, "one").await);
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    lab.write("ca.crt", &server.authority);
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    lab.write("ca.crt", &server.ca_pem);
     let script = format!(r#"echo >>{}; echo '{{"status": {{"token": "any"}}}}'"#, lab.path("runs").display());
     let user =
         json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}});
     let cluster = json!({"server": server.url, "certificate-authority": "ca.crt"});
     lab.write("one.kubeconfig", kubeconfig("one", &cluster, &user).to_string());
-    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
+    let daemon = lab.start_daemon(&["--probe-interval", "200ms"]).await;
     assert_waits(&times).await;
-    daemon.sees("one", "Pending Unreachable").await;
+    daemon.wait_for_upgrade("one", "Pending Unreachable").await;
     assert_eq!(lab.read("runs"), "\n");
 }

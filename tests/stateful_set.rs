@@ -4,29 +4,29 @@ use fleetup::sim::workload;
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
-    member::{Backend, Member, SET},
-    tap::Moment,
-    until,
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
+    member::{Backend, Member, STATEFUL_SET_PATH},
+    tap::Intercept,
+    wait_until,
 };
 
 const BUDGETS: &str = "apis/policy/v1/poddisruptionbudgets";
 
 async fn strategy(member: &Member) -> Value {
-    member.get(SET).await["spec"]["updateStrategy"].clone()
+    member.get(STATEFUL_SET_PATH).await["spec"]["updateStrategy"].clone()
 }
 
 async fn with_a_bad_version(backend: Backend) -> Member {
     let member = Member::running(backend, "one", "1.0.0").await;
-    member.create(BUDGETS, workload::budget("cart", 1)).await;
+    member.create(BUDGETS, workload::disruption_budget("cart", 1)).await;
     member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
     member
 }
 
 #[tokio::test]
 async fn a_minor_and_a_patch_upgrade_take_one_pod_at_a_time_and_put_the_strategy_back() {
-    let (minor, patch) = (Member::empty(Backend::A, "minor").await, Member::empty(Backend::B, "patch").await);
+    let (minor, patch) = (Member::empty(Backend::RealA, "minor").await, Member::empty(Backend::RealB, "patch").await);
     let strategies = [json!({"type": "RollingUpdate", "rollingUpdate": {"partition": 2}}), json!({"type": "OnDelete"})];
     let cases = [(&minor, "1.3.0", "y", &strategies[0]), (&patch, "1.4.0", "z", &strategies[1])];
     let mut logs = Vec::new();
@@ -38,23 +38,23 @@ async fn a_minor_and_a_patch_upgrade_take_one_pod_at_a_time_and_put_the_strategy
         logs.push(member.log_pods().await);
     }
 
-    let status = Lab::new(&[&minor, &patch], rollout("1.4.2", json!({"maxConcurrent": 2}))).once(0).await;
+    let status = TestEnv::new(&[&minor, &patch], rollout("1.4.2", json!({"maxConcurrent": 2}))).run_once(0).await;
     assert_eq!(status["rollouts"][0]["phase"], "Completed");
     for ((member, from, stream, found), log) in cases.into_iter().zip(logs) {
-        let (upgrade, seen) = (upgrade(&status, &member.name), log.seen().await);
+        let (upgrade, seen) = (upgrade(&status, &member.name), log.history().await);
         assert_eq!([&upgrade["phase"], &upgrade["from"], &upgrade["stream"]], ["Upgraded", from, stream]);
         assert_eq!(seen.taken_down, [2, 1, 0].map(|ordinal| format!("cart-{ordinal}@{from}")));
-        assert_eq!(seen.most_down, 1);
+        assert_eq!(seen.max_unavailable, 1);
         assert_eq!(member.versions().await, ["1.4.2"; 3]);
         assert_eq!(strategy(member).await, *found);
-        assert_eq!(member.get(SET).await["metadata"]["annotations"], Value::Null);
+        assert_eq!(member.get(STATEFUL_SET_PATH).await["metadata"]["annotations"], Value::Null);
         assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeSucceeded"]);
     }
 }
 
 #[tokio::test]
 async fn only_the_named_container_changes() {
-    let member = Member::empty(Backend::A, "one").await;
+    let member = Member::empty(Backend::RealA, "one").await;
     let mut set =
         workload::stateful_set("cart", &format!("images.example:5000/cart:1.0.0@sha256:{}", "a".repeat(64)), 1);
     set["spec"]["template"]["spec"]["containers"]
@@ -63,26 +63,26 @@ async fn only_the_named_container_changes() {
         .push(json!({"name": "proxy", "image": "proxy:9"}));
     member.deploy(set).await;
     let images = async || {
-        let containers = &member.get(SET).await["spec"]["template"]["spec"]["containers"];
+        let containers = &member.get(STATEFUL_SET_PATH).await["spec"]["template"]["spec"]["containers"];
         [0, 1].map(|index| containers[index]["image"].clone())
     };
 
-    let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["several containers", "cart, proxy"]);
-    lab.ask_for(&[rollout("1.0.1", json!({"driver": {"statefulSet": {"container": "cart", "unpin": true}}}))]);
-    lab.once(0).await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.1", json!({})));
+    assert_contains_all(&upgrade(&lab.run_once(1).await, "one")["message"], &["several containers", "cart, proxy"]);
+    lab.write_fleet(&[rollout("1.0.1", json!({"driver": {"statefulSet": {"container": "cart", "unpin": true}}}))]);
+    lab.run_once(0).await;
     assert_eq!(images().await, ["images.example:5000/cart:1.0.1", "proxy:9"]);
-    lab.ask_for(&[rollout(
+    lab.write_fleet(&[rollout(
         "1.0.1",
         json!({"driver": {"statefulSet": {"container": "cart", "repository": "mirror/cart"}}}),
     )]);
-    lab.once(0).await;
+    lab.run_once(0).await;
     assert_eq!(images().await, ["mirror/cart:1.0.1", "proxy:9"]);
 }
 
 #[tokio::test]
 async fn a_budget_blocks_and_then_allows() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     // A broken neighbour under the same budget uses it up.
     member.deploy(workload::stateful_set("till", "shop/till:1", 1)).await;
     let selector = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["cart", "till"]}]});
@@ -91,166 +91,181 @@ async fn a_budget_blocks_and_then_allows() {
         .await;
     let use_it_up = async |healthy: u32| {
         member.break_pod("till-0").await;
-        until(async || member.get(&format!("{BUDGETS}/shop")).await, |it| it["status"]["currentHealthy"] == healthy)
-            .await;
+        wait_until(
+            async || member.get(&format!("{BUDGETS}/shop")).await,
+            |it| it["status"]["currentHealthy"] == healthy,
+        )
+        .await;
     };
     use_it_up(3).await;
     let log = member.log_pods().await;
 
-    let lab = Lab::new(&[&member], rollout("1.0.1", json!({})));
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    assert_mentions(&daemon.sees("one", "Pending Unhealthy").await["message"], &["PodDisruptionBudget shop"]);
+    let lab = TestEnv::new(&[&member], rollout("1.0.1", json!({})));
+    let daemon = lab.start_daemon(&["--probe-interval", "500ms"]).await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("one", "Pending Unhealthy").await["message"],
+        &["PodDisruptionBudget shop"],
+    );
     member.assert_untouched().await;
 
-    member.hang("1.0.1");
+    member.hang_pods_on("1.0.1");
     member.inject(|faults| faults.broken_pods.clear());
-    member.has_a_pod_on("1.0.1").await;
+    member.wait_for_pod_on("1.0.1").await;
     use_it_up(2).await;
-    member.release();
-    let blocked = daemon.sees("one", "Upgrading DisruptionBudget").await;
-    assert_mentions(&blocked["message"], &["PodDisruptionBudget shop"]);
-    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0"]);
-    assert_mentions(&member.leases().await[0]["metadata"]["name"], &["fleetup-statefulset-cart"]);
+    member.unhang_pods();
+    let blocked = daemon.wait_for_upgrade("one", "Upgrading DisruptionBudget").await;
+    assert_contains_all(&blocked["message"], &["PodDisruptionBudget shop"]);
+    assert_eq!(log.history().await.taken_down, ["cart-2@1.0.0"]);
+    assert_contains_all(&member.leases().await[0]["metadata"]["name"], &["fleetup-statefulset-cart"]);
 
     member.inject(|faults| faults.broken_pods.clear());
-    daemon.sees("one", "Upgraded").await;
-    assert_eq!(log.seen().await.most_down, 1);
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(log.history().await.max_unavailable, 1);
 }
 
 #[tokio::test]
 async fn a_bad_image_is_rolled_back_and_halts_the_run() {
-    let (member, mut next) = (with_a_bad_version(Backend::A).await, Member::running(Backend::B, "two", "1.0.0").await);
-    let (log, found, tap) = (member.log_pods().await, strategy(&member).await, next.tap().await);
+    let (member, mut next) =
+        (with_a_bad_version(Backend::RealA).await, Member::running(Backend::RealB, "two", "1.0.0").await);
+    let (log, found, tap) = (member.log_pods().await, strategy(&member).await, next.start_proxy().await);
 
-    let status = Lab::new(&[&member, &next], rollout("2.0.0", json!({"rollback": "auto"}))).once(1).await;
+    let status = TestEnv::new(&[&member, &next], rollout("2.0.0", json!({"rollback": "auto"}))).run_once(1).await;
     assert_eq!(status["rollouts"][0]["phase"], "Halted");
-    assert_eq!(standing(&upgrade(&status, "one")), "RolledBack PodFaulty");
-    assert_mentions(&upgrade(&status, "one")["message"], &["cart-2", "CrashLoopBackOff"]);
-    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
+    assert_eq!(phase_and_reason(&upgrade(&status, "one")), "RolledBack PodFaulty");
+    assert_contains_all(&upgrade(&status, "one")["message"], &["cart-2", "CrashLoopBackOff"]);
+    assert_eq!(log.history().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
     assert_eq!((member.versions().await, strategy(&member).await), (vec!["1.0.0".to_owned(); 3], found));
     assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeFailed", "RollbackStarted", "RolledBack"]);
-    assert_eq!((standing(&upgrade(&status, "two")).as_str(), tap.writes()), ("Pending Halted", vec![]));
+    assert_eq!((phase_and_reason(&upgrade(&status, "two")).as_str(), tap.writes()), ("Pending Halted", vec![]));
 }
 
 #[tokio::test]
 async fn a_bad_image_without_rollback_leaves_the_other_pods_alone_until_the_file_goes_back() {
-    let member = with_a_bad_version(Backend::B).await;
+    let member = with_a_bad_version(Backend::RealB).await;
     let (log, found) = (member.log_pods().await, strategy(&member).await);
-    let lab = Lab::new(&[&member], rollout("2.0.0", json!({})));
-    let failed = upgrade(&lab.once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed PodFaulty");
-    assert_mentions(&failed["held"], &["partition"]);
+    let lab = TestEnv::new(&[&member], rollout("2.0.0", json!({})));
+    let failed = upgrade(&lab.run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed PodFaulty");
+    assert_contains_all(&failed["held"], &["partition"]);
     assert_eq!(member.versions().await, ["1.0.0", "1.0.0", "2.0.0"]);
     assert!(strategy(&member).await["rollingUpdate"]["partition"].as_u64() > Some(2));
 
-    lab.ask_for(&[rollout("1.0.0", json!({}))]);
-    assert_eq!(upgrade(&lab.once(0).await, "one")["held"], Value::Null);
-    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
+    lab.write_fleet(&[rollout("1.0.0", json!({}))]);
+    assert_eq!(upgrade(&lab.run_once(0).await, "one")["held"], Value::Null);
+    assert_eq!(log.history().await.taken_down, ["cart-2@1.0.0", "cart-2@2.0.0"]);
     assert_eq!((member.versions().await, strategy(&member).await), (vec!["1.0.0".to_owned(); 3], found));
     assert_eq!(lab.attempts().await, ["1.0.0 2.0.0 failed", "2.0.0 1.0.0 rolled_back"]);
 }
 
 #[tokio::test]
 async fn a_rollback_that_fails_too_says_so() {
-    let member = with_a_bad_version(Backend::A).await;
+    let member = with_a_bad_version(Backend::RealA).await;
     member.inject(|faults| faults.crashing.extend(["1.0.0".into()]));
-    let lab = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RollbackFailed PodFaulty");
+    let lab = TestEnv::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "RollbackFailed PodFaulty");
     assert_eq!(lab.attempts().await, ["1.0.0 2.0.0 rollback_failed"]);
     assert_eq!(member.events().await.last().unwrap(), "RollbackFailed");
 }
 
 #[tokio::test]
 async fn a_kill_in_mid_upgrade_evicts_no_pod_twice() {
-    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
-    let (log, tap) = (member.log_pods().await, member.tap().await);
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    for (pod, moment) in
-        [("cart-2/eviction", Moment::After), ("cart-1/eviction", Moment::Before), ("cart-0/eviction", Moment::After)]
-    {
-        let sprung = tap.trap(("POST", pod), moment);
-        let daemon = lab.start(&[]).await;
+    let mut member = Member::running(Backend::RealA, "one", "1.0.0").await;
+    let (log, tap) = (member.log_pods().await, member.start_proxy().await);
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    for (pod, moment) in [
+        ("cart-2/eviction", Intercept::DropResponse),
+        ("cart-1/eviction", Intercept::DropRequest),
+        ("cart-0/eviction", Intercept::DropResponse),
+    ] {
+        let sprung = tap.intercept(("POST", pod), moment);
+        let daemon = lab.start_daemon(&[]).await;
         sprung.await;
         daemon.kill().await;
     }
-    lab.once(0).await;
-    let seen = log.seen().await;
+    lab.run_once(0).await;
+    let seen = log.history().await;
     assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
-    assert_eq!((seen.most_down, lab.attempts().await), (1, vec!["1.0.0 1.1.0 succeeded".to_owned()]));
+    assert_eq!((seen.max_unavailable, lab.attempts().await), (1, vec!["1.0.0 1.1.0 succeeded".to_owned()]));
     assert_eq!(member.events().await, ["UpgradeStarted", "UpgradeSucceeded"]);
 }
 
 #[tokio::test]
 async fn a_kill_in_mid_rollback_replaces_only_the_pods_that_moved() {
-    let mut member = Member::running(Backend::B, "one", "1.0.0").await;
-    let (log, tap) = (member.log_pods().await, member.tap().await);
-    let lab = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
-    let sprung = tap.trap(("POST", "cart-1/eviction"), Moment::Before);
-    let daemon = lab.start(&[]).await;
+    let mut member = Member::running(Backend::RealB, "one", "1.0.0").await;
+    let (log, tap) = (member.log_pods().await, member.start_proxy().await);
+    let lab = TestEnv::new(&[&member], rollout("2.0.0", json!({"rollback": "auto"})));
+    let sprung = tap.intercept(("POST", "cart-1/eviction"), Intercept::DropRequest);
+    let daemon = lab.start_daemon(&[]).await;
     sprung.await;
     daemon.kill().await;
 
     // The first new pod is well, and the second will not be.
     member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
     for request in [("PATCH", "/statefulsets/cart"), ("DELETE", "/pods/cart-1"), ("POST", "cart-2/eviction")] {
-        let sprung = tap.trap(request, Moment::After);
-        let daemon = lab.start(&[]).await;
+        let sprung = tap.intercept(request, Intercept::DropResponse);
+        let daemon = lab.start_daemon(&[]).await;
         sprung.await;
         daemon.kill().await;
     }
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "RolledBack PodFaulty");
-    let seen = log.seen().await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "RolledBack PodFaulty");
+    let seen = log.history().await;
     assert_eq!(seen.taken_down, ["cart-2@1.0.0", "cart-1@1.0.0", "cart-1@2.0.0", "cart-2@2.0.0"]);
-    assert_eq!((seen.most_down, lab.attempts().await), (1, vec!["1.0.0 2.0.0 rolled_back".to_owned()]));
+    assert_eq!((seen.max_unavailable, lab.attempts().await), (1, vec!["1.0.0 2.0.0 rolled_back".to_owned()]));
     assert_eq!(member.versions().await, ["1.0.0"; 3]);
 }
 
 #[tokio::test]
 async fn an_image_that_someone_puts_back_is_not_fought_over() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
-    member.hang("1.1.0");
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
-    let daemon = lab.start(&[]).await;
-    member.has_a_pod_on("1.1.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
+    member.hang_pods_on("1.1.0");
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    let daemon = lab.start_daemon(&[]).await;
+    member.wait_for_pod_on("1.1.0").await;
     member.set_image("argocd-controller", "shop/cart:1.0.0").await;
-    assert_mentions(&daemon.sees("one", "Failed Reverted").await["message"], &["argocd-controller"]);
+    assert_contains_all(&daemon.wait_for_upgrade("one", "Failed Reverted").await["message"], &["argocd-controller"]);
     daemon.kill().await;
 
-    lab.once(1).await;
-    assert_eq!(member.get(SET).await["spec"]["template"]["spec"]["containers"][0]["image"], "shop/cart:1.0.0");
+    lab.run_once(1).await;
+    assert_eq!(
+        member.get(STATEFUL_SET_PATH).await["spec"]["template"]["spec"]["containers"][0]["image"],
+        "shop/cart:1.0.0"
+    );
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 failed"]);
 }
 
 #[tokio::test]
 async fn an_empty_store_does_not_retry_a_failed_version() {
     for rollback in ["auto", "manual"] {
-        let mut member = with_a_bad_version(Backend::B).await;
-        Lab::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).once(1).await;
-        let tap = member.tap().await;
-        let status = Lab::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).once(1).await;
-        assert_eq!((standing(&upgrade(&status, "one")).as_str(), tap.writes()), ("Failed FailedBefore", vec![]));
+        let mut member = with_a_bad_version(Backend::RealB).await;
+        TestEnv::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).run_once(1).await;
+        let tap = member.start_proxy().await;
+        let status = TestEnv::new(&[&member], rollout("2.0.0", json!({"rollback": rollback}))).run_once(1).await;
+        assert_eq!(
+            (phase_and_reason(&upgrade(&status, "one")).as_str(), tap.writes()),
+            ("Failed FailedBefore", vec![])
+        );
     }
 }
 
 #[tokio::test]
 async fn a_set_that_is_already_rolling_is_adopted_with_its_true_previous_version() {
-    let mut member = Member::running(Backend::A, "one", "1.0.0").await;
-    member.hang("1.1.0");
+    let mut member = Member::running(Backend::RealA, "one", "1.0.0").await;
+    member.hang_pods_on("1.1.0");
     member.set_image("kubectl", "shop/cart:1.1.0").await;
-    member.has_a_pod_on("1.1.0").await;
-    let tap = member.tap().await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgrading").await;
-    member.release();
-    daemon.sees("one", "Upgraded").await;
+    member.wait_for_pod_on("1.1.0").await;
+    let tap = member.start_proxy().await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgrading").await;
+    member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"]);
     assert!(!tap.writes().concat().contains("/pods/"), "{:?}", tap.writes());
 }
 
 #[tokio::test]
 async fn a_write_that_admission_denies_fails_as_refused() {
-    let member = Member::running(Backend::B, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealB, "one", "1.0.0").await;
     let rule =
         json!({"apiGroups": ["apps"], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["statefulsets"]});
     let here = json!({"matchLabels": {"kubernetes.io/metadata.name": member.namespace}});
@@ -268,33 +283,37 @@ async fn a_write_that_admission_denies_fails_as_refused() {
             .await
             .unwrap();
     }
-    let probe = format!("{SET}?dryRun=All");
-    until(async || member.try_patch(&probe, json!({"spec": {"replicas": 4}})).await, Result::is_err).await.ok();
+    let probe = format!("{STATEFUL_SET_PATH}?dryRun=All");
+    wait_until(async || member.try_patch(&probe, json!({"spec": {"replicas": 4}})).await, Result::is_err).await.ok();
 
-    let failed = upgrade(&Lab::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"}))).once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed Refused");
-    assert_mentions(&failed["message"], &["images must be signed"]);
+    let failed =
+        upgrade(&TestEnv::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"}))).run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed Refused");
+    assert_contains_all(&failed["message"], &["images must be signed"]);
     member.assert_untouched().await;
 }
 
 #[tokio::test]
 async fn a_pod_that_is_ready_between_crashes_lets_no_other_go() {
-    let member = with_a_bad_version(Backend::A).await;
-    let (log, lab) = (member.log_pods().await, Lab::new(&[&member], rollout("2.0.0", json!({"faultyFor": "5m"}))));
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgrading PodFaulty").await;
+    let member = with_a_bad_version(Backend::RealA).await;
+    let (log, lab) = (member.log_pods().await, TestEnv::new(&[&member], rollout("2.0.0", json!({"faultyFor": "5m"}))));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgrading PodFaulty").await;
     member.inject(|faults| faults.crashing.clear());
-    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("has restarted"))
-        .await;
-    assert_eq!(log.seen().await.taken_down, ["cart-2@1.0.0"]);
+    wait_until(
+        async || upgrade(&daemon.status().await, "one"),
+        |it| it["message"].to_string().contains("has restarted"),
+    )
+    .await;
+    assert_eq!(log.history().await.taken_down, ["cart-2@1.0.0"]);
 }
 
 #[tokio::test]
 async fn the_way_back_outlives_the_store() {
-    let member = Member::empty(Backend::B, "one").await;
+    let member = Member::empty(Backend::RealB, "one").await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 1)).await;
     member.inject(|faults| faults.crashing.extend(["2.0.0".into()]));
-    Lab::new(&[&member], rollout("2.0.0", json!({}))).once(1).await;
-    Lab::new(&[&member], rollout("1.0.0", json!({}))).once(0).await;
+    TestEnv::new(&[&member], rollout("2.0.0", json!({}))).run_once(1).await;
+    TestEnv::new(&[&member], rollout("1.0.0", json!({}))).run_once(0).await;
     assert_eq!(member.versions().await, ["1.0.0"]);
 }

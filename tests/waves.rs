@@ -5,14 +5,14 @@ use std::{fs, os::unix::fs::symlink, time::Duration};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Daemon, Lab, rollout, standing, time, upgrade},
+    assert_contains_all,
+    lab::{Daemon, TestEnv, parse_time, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 async fn canary_and_prod() -> (Member, Member) {
-    (Member::running(Backend::A, "canary", "1.0.0").await, Member::running(Backend::B, "prod", "1.0.0").await)
+    (Member::running(Backend::RealA, "canary", "1.0.0").await, Member::running(Backend::RealB, "prod", "1.0.0").await)
 }
 
 fn in_waves(soak: &str, mut more: Value) -> Value {
@@ -29,9 +29,9 @@ async fn soak_left(daemon: &Daemon<'_>) -> Duration {
 async fn a_bad_version_stops_at_the_canary() {
     let (canary, prod) = canary_and_prod().await;
     canary.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
-    let status = Lab::new(&[&prod, &canary], in_waves("0s", json!({"maxConcurrent": 2}))).once(1).await;
+    let status = TestEnv::new(&[&prod, &canary], in_waves("0s", json!({"maxConcurrent": 2}))).run_once(1).await;
     assert_eq!([&status["rollouts"][0]["phase"], &status["rollouts"][0]["waves"][0]["phase"]], ["Halted"; 2]);
-    assert_eq!(standing(&upgrade(&status, "prod")), "Pending Halted");
+    assert_eq!(phase_and_reason(&upgrade(&status, "prod")), "Pending Halted");
     prod.assert_only_read().await;
 }
 
@@ -43,23 +43,23 @@ async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_is_counted_once() {
         let (canary, prod) = canary_and_prod().await;
         canary.deploy(fleetup::sim::workload::stateful_set("db", "shop/db:1", 1)).await;
         let check = json!({"workloads": {"namespace": canary.namespace, "statefulSets": ["db"], "when": ["soak"]}});
-        let lab = Lab::new(
+        let lab = TestEnv::new(
             &[&canary, &prod],
             in_waves("1h", json!({"progressDeadline": "4s", "rollback": rollback, "checks": [check]})),
         );
-        let daemon = lab.start(&["--probe-interval", "300ms"]).await;
-        daemon.run_is("Progressing Soaking").await;
+        let daemon = lab.start_daemon(&["--probe-interval", "300ms"]).await;
+        daemon.wait_for_run("Progressing Soaking").await;
         canary.break_pod("db-0").await;
-        daemon.sees("canary", "Upgraded Unhealthy").await;
-        assert_mentions(&daemon.sees("canary", expected).await["message"], &["db-0"]);
-        daemon.run_is("Halted Halted").await;
-        until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
+        daemon.wait_for_upgrade("canary", "Upgraded Unhealthy").await;
+        assert_contains_all(&daemon.wait_for_upgrade("canary", expected).await["message"], &["db-0"]);
+        daemon.wait_for_run("Halted Halted").await;
+        wait_until(async || daemon.metric("upgrade_result", &[]).await, |result| *result == Some(0.0)).await;
         assert_eq!(daemon.metric("upgrades_total", &[]).await, Some(1.0));
         assert_eq!(daemon.metric("upgrades_failed_after_success_total", &[]).await, Some(1.0));
         daemon.kill().await;
 
         canary.inject(|faults| faults.broken_pods.clear());
-        assert_eq!(standing(&upgrade(&lab.once(1).await, "canary")), expected);
+        assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "canary")), expected);
         assert_eq!(
             (lab.attempts().await, canary.versions().await),
             (vec![format!("1.0.0 1.1.0 {result}")], vec![version.to_owned(); 3])
@@ -71,28 +71,29 @@ async fn a_canary_that_goes_bad_in_soak_stops_the_run_and_is_counted_once() {
 #[tokio::test]
 async fn soak_keeps_its_credit_through_a_kill_and_gets_none_while_out_of_sight() {
     let (mut canary, prod) = canary_and_prod().await;
-    let tap = canary.tap().await;
-    let lab = Lab::new(&[&canary, &prod], in_waves("12s", json!({})));
-    let daemon = lab.start(&[]).await;
-    let before = until(async || soak_left(&daemon).await, |left| left.as_secs() < 10).await;
+    let tap = canary.start_proxy().await;
+    let lab = TestEnv::new(&[&canary, &prod], in_waves("12s", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    let before = wait_until(async || soak_left(&daemon).await, |left| left.as_secs() < 10).await;
     daemon.kill().await;
-    let stored = lab.json(&["status"], 0).await["rollouts"][0]["waves"][0]["soakRemainingSeconds"].as_f64().unwrap();
+    let stored =
+        lab.run_json(&["status"], 0).await["rollouts"][0]["waves"][0]["soakRemainingSeconds"].as_f64().unwrap();
     let stored = Duration::from_secs_f64(stored);
     assert!(!stored.is_zero() && stored <= before);
 
-    tap.cut(true);
-    let (daemon, tries) = (lab.start(&[]).await, tap.requests().len());
-    until(async || tap.requests().len(), |now| *now > tries + 4).await;
+    tap.set_disconnected(true);
+    let (daemon, tries) = (lab.start_daemon(&[]).await, tap.requests().len());
+    wait_until(async || tap.requests().len(), |now| *now > tries + 4).await;
     assert_eq!(soak_left(&daemon).await, stored);
-    until(
-        async || daemon.run_is("Progressing Soaking").await,
+    wait_until(
+        async || daemon.wait_for_run("Progressing Soaking").await,
         |run| run["message"].to_string().contains("health unknown: canary"),
     )
     .await;
     prod.assert_only_read().await;
     let back_at = jiff::Timestamp::now();
-    tap.cut(false);
-    let started_at = time(&daemon.sees("prod", "Upgraded").await["startedAt"]);
+    tap.set_disconnected(false);
+    let started_at = parse_time(&daemon.wait_for_upgrade("prod", "Upgraded").await["startedAt"]);
     assert!(started_at >= back_at + stored);
 }
 
@@ -100,17 +101,17 @@ async fn soak_keeps_its_credit_through_a_kill_and_gets_none_while_out_of_sight()
 async fn a_wave_waits_for_its_approval_which_is_for_one_version() {
     let (canary, prod) = canary_and_prod().await;
     let waves = json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]});
-    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", waves.clone()));
-    let status = lab.once(3).await;
-    assert_eq!(standing(&upgrade(&status, "prod")), "Pending WaitingForApproval");
+    let lab = TestEnv::new(&[&canary, &prod], rollout("1.1.0", waves.clone()));
+    let status = lab.run_once(3).await;
+    assert_eq!(phase_and_reason(&upgrade(&status, "prod")), "Pending WaitingForApproval");
     assert_eq!(lab.run(&["approve", "cart", "--wave", "prod", "--version", "1.0.9"]).await.code, 1);
-    lab.once(3).await;
+    lab.run_once(3).await;
     prod.assert_only_read().await;
 
-    lab.steer("approve cart --wave prod --version 1.1.0").await;
-    lab.once(0).await;
-    lab.ask_for(&[rollout("1.2.0", waves)]);
-    lab.once(3).await;
+    lab.run_ok("approve cart --wave prod --version 1.1.0").await;
+    lab.run_once(0).await;
+    lab.write_fleet(&[rollout("1.2.0", waves)]);
+    lab.run_once(3).await;
     assert_eq!(
         (canary.versions().await, prod.versions().await),
         (vec!["1.2.0".to_owned(); 3], vec!["1.1.0".to_owned(); 3])
@@ -122,14 +123,14 @@ async fn an_empty_wave_and_a_cluster_in_no_wave_are_reported() {
     let (canary, prod) = canary_and_prod().await;
     let waves =
         json!({"waves": [{"name": "first", "selector": "env=dev"}, {"name": "second", "selector": "env=canary"}]});
-    let lab = Lab::new(&[&canary, &prod], rollout("1.1.0", waves));
-    assert_mentions(lab.run(&["check"]).await.stderr, &["NoCanary", "in no wave, and will never start: prod"]);
-    assert_eq!(standing(&lab.once(1).await["rollouts"][0]), "Progressing NoCanary");
+    let lab = TestEnv::new(&[&canary, &prod], rollout("1.1.0", waves));
+    assert_contains_all(lab.run(&["check"]).await.stderr, &["NoCanary", "in no wave, and will never start: prod"]);
+    assert_eq!(phase_and_reason(&lab.run_once(1).await["rollouts"][0]), "Progressing NoCanary");
     canary.assert_only_read().await;
-    lab.steer("approve cart --wave first --without-canary").await;
-    let status = lab.once(1).await;
+    lab.run_ok("approve cart --wave first --without-canary").await;
+    let status = lab.run_once(1).await;
     assert_eq!(
-        [&status["rollouts"][0], &upgrade(&status, "canary"), &upgrade(&status, "prod")].map(standing),
+        [&status["rollouts"][0], &upgrade(&status, "canary"), &upgrade(&status, "prod")].map(phase_and_reason),
         ["Progressing NoWave", "Upgraded", "Pending NoWave"]
     );
 }
@@ -138,33 +139,34 @@ async fn an_empty_wave_and_a_cluster_in_no_wave_are_reported() {
 async fn leave_two_behind(then: &str) -> [Vec<String>; 2] {
     let (canary, prod) = canary_and_prod().await;
     let (mut early, mut late) = (
-        Member::running(Backend::A, "canary-early", "1.0.0").await,
-        Member::running(Backend::B, "canary-late", "1.0.0").await,
+        Member::running(Backend::RealA, "canary-early", "1.0.0").await,
+        Member::running(Backend::RealB, "canary-late", "1.0.0").await,
     );
-    let taps = [early.tap().await, late.tap().await];
-    taps[0].cut(true);
-    late.hang("1.1.0");
-    let lab = Lab::new(&[&early, &late, &canary, &prod], in_waves("0s", json!({"maxDeferred": 2, "deferAfter": "1s"})));
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    late.has_a_pod_on("1.1.0").await;
-    taps[1].cut(true);
-    daemon.sees("prod", "Upgraded").await;
-    assert_mentions(&daemon.run_is("Progressing Deferred").await["message"], &["canary-early, canary-late"]);
+    let taps = [early.start_proxy().await, late.start_proxy().await];
+    taps[0].set_disconnected(true);
+    late.hang_pods_on("1.1.0");
+    let lab =
+        TestEnv::new(&[&early, &late, &canary, &prod], in_waves("0s", json!({"maxDeferred": 2, "deferAfter": "1s"})));
+    let daemon = lab.start_daemon(&["--probe-interval", "500ms"]).await;
+    late.wait_for_pod_on("1.1.0").await;
+    taps[1].set_disconnected(true);
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
+    assert_contains_all(&daemon.wait_for_run("Progressing Deferred").await["message"], &["canary-early, canary-late"]);
 
-    late.release();
+    late.unhang_pods();
     if then == "abort" {
-        lab.steer("abort cart").await;
-        daemon.sees("canary-late", "Cancelled Aborted").await;
+        lab.run_ok("abort cart").await;
+        daemon.wait_for_upgrade("canary-late", "Cancelled Aborted").await;
     }
     let writes = taps.each_ref().map(|tap| tap.writes().len());
-    taps.iter().for_each(|tap| tap.cut(false));
-    until(async || daemon.metric("cluster_up", &[]).await, |up| *up == Some(4.0)).await;
+    taps.iter().for_each(|tap| tap.set_disconnected(false));
+    wait_until(async || daemon.metric("cluster_up", &[]).await, |up| *up == Some(4.0)).await;
     if then == "abort" {
         daemon.kill().await;
-        assert_eq!(standing(&upgrade(&lab.once(1).await, "canary-early")), "Cancelled Aborted");
+        assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "canary-early")), "Cancelled Aborted");
         assert_eq!(taps.each_ref().map(|tap| tap.writes().len()), writes);
     } else {
-        daemon.run_is("Completed").await;
+        daemon.wait_for_run("Completed").await;
         assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 4]);
     }
     [early.versions().await, late.versions().await]
@@ -183,28 +185,28 @@ async fn after_an_abort_those_left_behind_get_no_write() {
 #[tokio::test]
 async fn without_max_deferred_a_dead_canary_holds_the_next_wave() {
     let (canary, prod) = canary_and_prod().await;
-    let mut dead = Member::empty(Backend::A, "canary-dead").await;
-    let tap = dead.tap().await;
-    tap.cut(true);
-    let status = Lab::new(&[&canary, &dead, &prod], in_waves("0s", json!({"deferAfter": "1s"}))).once(3).await;
-    assert_eq!(standing(&upgrade(&status, "prod")), "Pending WaitingForWave");
+    let mut dead = Member::empty(Backend::RealA, "canary-dead").await;
+    let tap = dead.start_proxy().await;
+    tap.set_disconnected(true);
+    let status = TestEnv::new(&[&canary, &dead, &prod], in_waves("0s", json!({"deferAfter": "1s"}))).run_once(3).await;
+    assert_eq!(phase_and_reason(&upgrade(&status, "prod")), "Pending WaitingForWave");
     prod.assert_only_read().await;
 }
 
 #[tokio::test]
 async fn a_reload_in_mid_rollout_brings_clusters_in_and_a_cut_off_file_pauses_it() {
     let (canary, prod) = canary_and_prod().await;
-    let joiner = Member::running(Backend::A, "prod-new", "1.0.0").await;
-    canary.hang("1.1.0");
-    let mut lab = Lab::empty();
+    let joiner = Member::running(Backend::RealA, "prod-new", "1.0.0").await;
+    canary.hang_pods_on("1.1.0");
+    let mut lab = TestEnv::empty();
     let mut versions = Vec::new();
     for (members, rollout) in [
         (&[&canary, &prod][..], in_waves("0s", json!({}))),
         (&[], rollout("1.1.0", json!({"maxConcurrent": 9}))),
         (&[&joiner], in_waves("0s", json!({}))),
     ] {
-        members.iter().for_each(|member| lab.add(&member.name, member));
-        lab.ask_for(&[rollout]);
+        members.iter().for_each(|member| lab.add_cluster(&member.name, member));
+        lab.write_fleet(&[rollout]);
         versions.push(lab.read("fleet.yaml"));
     }
     // As the kubelet changes a mounted ConfigMap.
@@ -217,16 +219,16 @@ async fn a_reload_in_mid_rollout_brings_clusters_in_and_a_cut_off_file_pauses_it
     fs::remove_file(lab.path("fleet.yaml")).unwrap();
     symlink("..data/fleet.yaml", lab.path("fleet.yaml")).unwrap();
     mount(0);
-    let daemon = lab.start(&[]).await;
-    canary.has_a_pod_on("1.1.0").await;
+    let daemon = lab.start_daemon(&[]).await;
+    canary.wait_for_pod_on("1.1.0").await;
 
     mount(1);
-    assert_mentions(&daemon.run_is("Paused GuardRemoved").await["message"], &["wave canary is gone"]);
-    daemon.sees("prod", "Pending GuardRemoved").await;
+    assert_contains_all(&daemon.wait_for_run("Paused GuardRemoved").await["message"], &["wave canary is gone"]);
+    daemon.wait_for_upgrade("prod", "Pending GuardRemoved").await;
     mount(2);
-    daemon.sees("prod-new", "Pending WaitingForWave").await;
+    daemon.wait_for_upgrade("prod-new", "Pending WaitingForWave").await;
     prod.assert_only_read().await;
-    canary.release();
-    daemon.run_is("Completed").await;
+    canary.unhang_pods();
+    daemon.wait_for_run("Completed").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 succeeded"; 3]);
 }

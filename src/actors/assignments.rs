@@ -9,25 +9,25 @@ use crate::{
     config::fleet::{Cluster, Fleet, Rollout},
     domain::{
         run::Run,
-        spec::fleet::Entry,
+        spec::fleet::UpgradeSpec,
         types::names::{ClusterName, RolloutName},
     },
 };
 
 #[derive(Debug, Default)]
-pub struct Orders {
+pub struct Assignment {
     /// `None` once the file no longer lists the cluster.
     pub cluster: Option<Arc<Cluster>>,
-    pub entries: Arc<[Entry]>,
+    pub entries: Arc<[UpgradeSpec]>,
     /// The rollouts of the entries.
     pub rollouts: Vec<Arc<Rollout>>,
 }
 
-impl Orders {
-    pub fn of(fleet: &Fleet, runs: &BTreeMap<RolloutName, Run>) -> HashMap<ClusterName, Arc<Self>> {
+impl Assignment {
+    pub fn for_all_clusters(fleet: &Fleet, runs: &BTreeMap<RolloutName, Run>) -> HashMap<ClusterName, Arc<Self>> {
         let mut parts: HashMap<_, _> =
             fleet.clusters.iter().map(|cluster| (&cluster.name, (cluster, Vec::new(), Vec::new()))).collect();
-        for entry in fleet.agenda.entries(runs) {
+        for entry in fleet.spec.upgrade_specs(runs) {
             if let Some(((_, entries, rollouts), rollout)) =
                 parts.get_mut(&entry.id.cluster).zip(fleet.rollout(&entry.id.rollout))
             {

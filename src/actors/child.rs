@@ -22,15 +22,15 @@ const RESTARTS: Backoff = Backoff::new(Duration::from_millis(200), Duration::fro
 const SETTLED: Duration = Duration::from_secs(60);
 
 /// The address of whichever incarnation is current. Messages sent between two wait for the next.
-pub struct Link<A: Actor>(watch::Receiver<Addr<A>>);
+pub struct ActorRef<A: Actor>(watch::Receiver<Addr<A>>);
 
-impl<A: Actor> Clone for Link<A> {
+impl<A: Actor> Clone for ActorRef<A> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<A: Actor<Context = Context<A>>> Link<A> {
+impl<A: Actor<Context = Context<A>>> ActorRef<A> {
     pub fn tell<M>(&self, message: M)
     where
         A: Handler<M>,
@@ -66,18 +66,18 @@ impl Drop for Alive {
 }
 
 /// Dropping it ends the actor, with all its futures and children.
-pub struct Child<A: Actor> {
-    pub link: Link<A>,
+pub struct SupervisedActor<A: Actor> {
+    pub actor_ref: ActorRef<A>,
     task: JoinHandle<()>,
 }
 
-impl<A: Actor> Drop for Child<A> {
+impl<A: Actor> Drop for SupervisedActor<A> {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-impl<A: Actor<Context = Context<A>>> Child<A> {
+impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
     /// `build` makes the actor for an address, and does so again whenever it has panicked or stopped.
     pub fn spawn(
         kind: ActorKind,
@@ -111,6 +111,6 @@ impl<A: Actor<Context = Context<A>>> Child<A> {
                 tokio::time::sleep(pause).await;
             }
         });
-        Self { link: Link(link), task }
+        Self { actor_ref: ActorRef(link), task }
     }
 }

@@ -6,42 +6,46 @@ use tokio::sync::watch;
 
 use crate::{
     actors::{
-        Link,
-        supervisor::{Lookout, Supervisor},
+        ActorRef,
+        supervisor::{StatusReader, Supervisor},
     },
     config::fleet::Fleet,
-    store::{StoreError, writer::Journal},
+    store::{StoreError, writer::StoreWriter},
 };
 
 #[derive(Clone)]
-pub struct Office {
-    pub role: Role,
+pub struct LeaderState {
+    pub role: ReplicaRole,
     /// Its own copy of the fleet file, for while it does not lead.
     pub fleet: Arc<Fleet>,
 }
 
 #[derive(Clone)]
-pub enum Role {
+pub enum ReplicaRole {
     Starting,
-    Leading(Term),
+    Leader(LeaderTerm),
     /// Another daemon leads.
-    StandingBy {
+    Standby {
         is_behind: bool,
     },
     /// No actor runs, and the store is tried again from time to time.
-    CutOff(StoreError),
+    StoreUnavailable(StoreError),
 }
 
 /// One spell as the leader. Its actors begin and end with it.
 #[derive(Clone)]
-pub struct Term {
-    pub supervisor: Link<Supervisor>,
-    pub journal: Journal,
-    pub lookout: watch::Receiver<Option<Lookout>>,
+pub struct LeaderTerm {
+    pub supervisor: ActorRef<Supervisor>,
+    pub writer: StoreWriter,
+    pub status_reader: watch::Receiver<Option<StatusReader>>,
 }
 
-impl Office {
-    pub fn term(&self) -> Option<&Term> {
-        if let Role::Leading(term) = &self.role { Some(term).filter(|term| term.journal.leads()) } else { None }
+impl LeaderState {
+    pub fn term(&self) -> Option<&LeaderTerm> {
+        if let ReplicaRole::Leader(term) = &self.role {
+            Some(term).filter(|term| term.writer.is_leader())
+        } else {
+            None
+        }
     }
 }

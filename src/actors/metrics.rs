@@ -4,24 +4,24 @@ use actix::{Actor, Addr, Context, Handler, Message, MessageResult};
 
 use crate::{
     domain::events::{change::Change, state::State},
-    metrics::results::Results,
+    metrics::results::ResultTotals,
     store::{
         StoreError,
-        writer::{Committed, Journal},
+        writer::{Committed, StoreWriter},
     },
 };
 
 /// Counts results, and their durations, by stream.
-pub struct ResultMetrics(Results);
+pub struct ResultMetrics(ResultTotals);
 
 #[derive(Message)]
-#[rtype("Results")]
-pub struct Gather;
+#[rtype("ResultTotals")]
+pub struct GetResults;
 
 impl ResultMetrics {
-    pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
-        let (state, totals) = journal.follow_totals(address.recipient()).await?;
-        let mut results = Results::default();
+    pub async fn restore(journal: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
+        let (state, totals) = journal.subscribe_with_totals(address.recipient()).await?;
+        let mut results = ResultTotals::default();
         let changes =
             state.runs.into_values().map(Box::new).map(Change::Run).chain(totals.into_iter().map(Change::Count));
         changes.for_each(|change| results.apply(&change));
@@ -42,10 +42,10 @@ impl Handler<Committed> for ResultMetrics {
     }
 }
 
-impl Handler<Gather> for ResultMetrics {
-    type Result = MessageResult<Gather>;
+impl Handler<GetResults> for ResultMetrics {
+    type Result = MessageResult<GetResults>;
 
-    fn handle(&mut self, _: Gather, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: GetResults, _: &mut Context<Self>) -> Self::Result {
         MessageResult(self.0.clone())
     }
 }
@@ -56,11 +56,11 @@ pub struct FleetMetrics(State);
 /// The records are shared, so the copy is cheap, and the asker does the formatting on its own thread.
 #[derive(Message)]
 #[rtype("State")]
-pub struct Snapshot;
+pub struct GetState;
 
 impl FleetMetrics {
-    pub async fn restore(journal: &Journal, address: Addr<Self>) -> Result<Self, StoreError> {
-        Ok(Self(journal.follow(address.recipient()).await?))
+    pub async fn restore(journal: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
+        Ok(Self(journal.subscribe(address.recipient()).await?))
     }
 }
 
@@ -77,10 +77,10 @@ impl Handler<Committed> for FleetMetrics {
     }
 }
 
-impl Handler<Snapshot> for FleetMetrics {
-    type Result = MessageResult<Snapshot>;
+impl Handler<GetState> for FleetMetrics {
+    type Result = MessageResult<GetState>;
 
-    fn handle(&mut self, _: Snapshot, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: GetState, _: &mut Context<Self>) -> Self::Result {
         MessageResult(self.0.clone())
     }
 }

@@ -14,7 +14,7 @@ use super::Services;
 use crate::{
     config::file::notifications::Receiver,
     domain::events::change::Change,
-    notify::Courier,
+    notify::NotificationSender,
     store::{StoreError, writer::Committed},
 };
 
@@ -22,7 +22,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Notifier {
     services: Rc<Services>,
-    enlisted: Enlist,
+    enlisted: SetReceivers,
     news: watch::Sender<()>,
     hurry: watch::Sender<bool>,
     work: Option<SpawnHandle>,
@@ -31,32 +31,42 @@ pub struct Notifier {
 /// The receivers of the fleet file, and since when it has been in force.
 #[derive(Clone, Message)]
 #[rtype("()")]
-pub struct Enlist(pub Vec<Receiver>, pub Timestamp);
+pub struct SetReceivers(pub Vec<Receiver>, pub Timestamp);
 
 /// Sends at once what waits for company, and answers whether all is delivered.
 #[derive(Message)]
 #[rtype("bool")]
-pub struct Flush;
+pub struct FlushOutbox;
 
 impl Notifier {
-    pub async fn restore(services: Rc<Services>, enlisted: Enlist, address: Addr<Self>) -> Result<Self, StoreError> {
-        services.journal.follow(address.recipient()).await?;
+    pub async fn restore(
+        services: Rc<Services>,
+        enlisted: SetReceivers,
+        address: Addr<Self>,
+    ) -> Result<Self, StoreError> {
+        services.writer.subscribe(address.recipient()).await?;
         Ok(Self { services, enlisted, news: Default::default(), hurry: Default::default(), work: None })
     }
 
     fn start_work(&mut self, ctx: &mut Context<Self>) {
-        let (Enlist(receivers, since), services) = (self.enlisted.clone(), self.services.clone());
+        let (SetReceivers(receivers, since), services) = (self.enlisted.clone(), self.services.clone());
         let names: Vec<_> = receivers.iter().map(|receiver| receiver.name.clone()).collect();
-        services.metrics.receivers(&names);
+        services.metrics.add_receivers(&names);
         let courier = |receiver| {
-            let (journal, metrics) = (services.journal.clone(), services.metrics.clone());
-            Courier { receiver, journal, metrics, news: self.news.subscribe(), hurry: self.hurry.subscribe() }
-                .run()
-                .boxed_local()
+            let (journal, metrics) = (services.writer.clone(), services.metrics.clone());
+            NotificationSender {
+                receiver,
+                writer: journal,
+                metrics,
+                outbox_changed: self.news.subscribe(),
+                flush: self.hurry.subscribe(),
+            }
+            .run()
+            .boxed_local()
         };
         let couriers: Vec<_> = receivers.into_iter().map(courier).collect();
         let work = async move {
-            match services.journal.with(move |store| store.enlist(names, since).boxed()).await {
+            match services.writer.with_store(move |store| store.set_receivers(names, since).boxed()).await {
                 Ok(()) => select_all(couriers.into_iter().chain([sweep(services).boxed_local()])).await.0,
                 Err(error) => error,
             }
@@ -71,7 +81,7 @@ impl Notifier {
 
 async fn sweep(services: Rc<Services>) -> StoreError {
     loop {
-        match services.journal.with(|store| store.sweep_outbox().boxed()).await {
+        match services.writer.with_store(|store| store.prune_outbox().boxed()).await {
             Ok(pending) => services.metrics.notifications_pending(pending),
             Err(error) => return error,
         }
@@ -87,10 +97,10 @@ impl Actor for Notifier {
     }
 }
 
-impl Handler<Enlist> for Notifier {
+impl Handler<SetReceivers> for Notifier {
     type Result = ();
 
-    fn handle(&mut self, enlisted: Enlist, ctx: &mut Context<Self>) {
+    fn handle(&mut self, enlisted: SetReceivers, ctx: &mut Context<Self>) {
         if enlisted.0 != self.enlisted.0 {
             self.enlisted = enlisted;
             self.start_work(ctx);
@@ -103,20 +113,20 @@ impl Handler<Committed> for Notifier {
 
     fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
         fail::fail_point!("notifier");
-        if changes.iter().any(|change| matches!(change, Change::Notice(_))) {
+        if changes.iter().any(|change| matches!(change, Change::Notification(_))) {
             self.news.send_replace(());
         }
     }
 }
 
-impl Handler<Flush> for Notifier {
+impl Handler<FlushOutbox> for Notifier {
     type Result = ResponseFuture<bool>;
 
-    fn handle(&mut self, _: Flush, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: FlushOutbox, _: &mut Context<Self>) -> Self::Result {
         self.hurry.send_replace(true);
-        let journal = self.services.journal.clone();
-        Box::pin(
-            async move { journal.with(|store| store.sweep_outbox().boxed()).await.is_ok_and(|pending| pending == 0) },
-        )
+        let journal = self.services.writer.clone();
+        Box::pin(async move {
+            journal.with_store(|store| store.prune_outbox().boxed()).await.is_ok_and(|pending| pending == 0)
+        })
     }
 }

@@ -10,25 +10,25 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
-    Link, Services,
-    admission::{Admission, Admit, Consult, Verdict},
-    cluster::{Cluster, RunProbe},
+    ActorRef, Services,
+    admission::{Admission, Admit, AdmitResult, QueryGates},
+    cluster::{ClusterActor, RunProbe},
 };
 use crate::{
     domain::{
-        admission::Leave,
-        reconcile::{Clearance, preflight_result::Inquiry},
-        spec::fleet::Entry,
+        admission::Decision,
+        reconcile::{StartDecision, preflight_result::StartRequest},
+        spec::fleet::UpgradeSpec,
     },
-    util::{backoff::Backoff, limiter::Lane},
+    util::{backoff::Backoff, limiter::Priority},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
 pub struct Scheduler {
     services: Rc<Services>,
-    cluster: Addr<Cluster>,
-    admission: Link<Admission>,
+    cluster: Addr<ClusterActor>,
+    admission: ActorRef<Admission>,
     next: NextProbe,
     /// Counts the changes of `next`. A future that is ready may still run after it was cancelled.
     epoch: u64,
@@ -41,22 +41,22 @@ enum NextProbe {
     /// The Cluster is probing, and will say when the next is due.
     Unplanned,
     Timer(SpawnHandle),
-    Queued(SpawnHandle, Lane),
+    Queued(SpawnHandle, Priority),
 }
 
 /// Queues a probe now.
 #[derive(Message)]
 #[rtype("()")]
-pub struct RequestProbe(pub Lane);
+pub struct RequestProbe(pub Priority);
 
 /// Sets the timer for the next probe, unless one is queued. The answer is the pause until then.
 #[derive(Message)]
 #[rtype("Duration")]
-pub struct PlanProbe {
+pub struct ScheduleProbe {
     /// Something is in the way whose end nobody announces, so probes back off from a short pause.
     pub is_blocked: bool,
     pub within: Option<Duration>,
-    pub lane: Lane,
+    pub lane: Priority,
 }
 
 /// Something has changed, so the next pause is a short one again.
@@ -66,23 +66,23 @@ pub struct ResetBackoff;
 
 /// Answers each inquiry, by Admission and the calendar.
 #[derive(Message)]
-#[rtype("Result<Vec<Clearance>, MailboxError>")]
-pub struct Consider(pub Vec<Inquiry>);
+#[rtype("Result<Vec<StartDecision>, MailboxError>")]
+pub struct DecideStarts(pub Vec<StartRequest>);
 
 #[derive(Message)]
-#[rtype("Result<Verdict, MailboxError>")]
-pub struct Start(pub Entry, pub Admit);
+#[rtype("Result<AdmitResult, MailboxError>")]
+pub struct RequestStart(pub UpgradeSpec, pub Admit);
 
 /// The last question before the write that sets a target moving.
 #[derive(Message)]
-#[rtype("Result<Leave, MailboxError>")]
-pub struct MayOpen(pub Inquiry);
+#[rtype("Result<Decision, MailboxError>")]
+pub struct DecideFirstWrite(pub StartRequest);
 
 impl Scheduler {
     pub fn new(
         services: Rc<Services>,
-        cluster: Addr<Cluster>,
-        admission: Link<Admission>,
+        cluster: Addr<ClusterActor>,
+        admission: ActorRef<Admission>,
         is_replacement: bool,
     ) -> Self {
         let retries = Backoff::new(FIRST_RETRY, services.probe_interval);
@@ -97,13 +97,13 @@ impl Scheduler {
         self.epoch += 1;
     }
 
-    fn enqueue(&mut self, lane: Lane, ctx: &mut Context<Self>) {
-        if matches!(self.next, NextProbe::Queued(_, queued) if queued == Lane::Urgent || lane != Lane::Urgent) {
+    fn enqueue(&mut self, lane: Priority, ctx: &mut Context<Self>) {
+        if matches!(self.next, NextProbe::Queued(_, queued) if queued == Priority::Urgent || lane != Priority::Urgent) {
             return;
         }
         self.cancel(ctx);
         let (epoch, due_at) = (self.epoch, Instant::now());
-        let queued = self.services.looks.enter(lane).into_actor(self).map(move |ticket, this, _| {
+        let queued = self.services.probe_limiter.acquire(lane).into_actor(self).map(move |ticket, this, _| {
             if this.epoch == epoch {
                 this.next = NextProbe::Unplanned;
                 this.cluster.do_send(RunProbe { ticket, lane, due_at });
@@ -112,10 +112,10 @@ impl Scheduler {
         self.next = NextProbe::Queued(ctx.spawn(queued), lane);
     }
 
-    fn clearance(&self, inquiry: Inquiry) -> impl Future<Output = Result<Clearance, MailboxError>> + use<> {
-        let answer = self.admission.ask(Consult(inquiry.question.clone()));
+    fn clearance(&self, inquiry: StartRequest) -> impl Future<Output = Result<StartDecision, MailboxError>> + use<> {
+        let answer = self.admission.ask(QueryGates(inquiry.query.clone()));
         // The clock is read last, so that the answer is no older than it has to be.
-        async move { Ok(inquiry.clearance(answer.await?, Timestamp::now())) }
+        async move { Ok(inquiry.decision(answer.await?, Timestamp::now())) }
     }
 }
 
@@ -124,7 +124,7 @@ impl Actor for Scheduler {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         if self.is_replacement {
-            self.enqueue(Lane::Usual, ctx);
+            self.enqueue(Priority::Normal, ctx);
         }
     }
 }
@@ -137,10 +137,14 @@ impl Handler<RequestProbe> for Scheduler {
     }
 }
 
-impl Handler<PlanProbe> for Scheduler {
-    type Result = MessageResult<PlanProbe>;
+impl Handler<ScheduleProbe> for Scheduler {
+    type Result = MessageResult<ScheduleProbe>;
 
-    fn handle(&mut self, PlanProbe { is_blocked, within, lane }: PlanProbe, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        ScheduleProbe { is_blocked, within, lane }: ScheduleProbe,
+        ctx: &mut Context<Self>,
+    ) -> Self::Result {
         if matches!(self.next, NextProbe::Queued(..)) {
             return MessageResult(Duration::ZERO);
         }
@@ -170,34 +174,34 @@ impl Handler<ResetBackoff> for Scheduler {
     }
 }
 
-impl Handler<Consider> for Scheduler {
-    type Result = ResponseActFuture<Self, <Consider as Message>::Result>;
+impl Handler<DecideStarts> for Scheduler {
+    type Result = ResponseActFuture<Self, <DecideStarts as Message>::Result>;
 
-    fn handle(&mut self, Consider(inquiries): Consider, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, DecideStarts(inquiries): DecideStarts, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("scheduler");
         let answers = futures::future::try_join_all(inquiries.into_iter().map(|inquiry| self.clearance(inquiry)));
         Box::pin(answers.into_actor(self))
     }
 }
 
-impl Handler<Start> for Scheduler {
-    type Result = ResponseActFuture<Self, <Start as Message>::Result>;
+impl Handler<RequestStart> for Scheduler {
+    type Result = ResponseActFuture<Self, <RequestStart as Message>::Result>;
 
-    fn handle(&mut self, Start(entry, admit): Start, _: &mut Context<Self>) -> Self::Result {
-        match entry.timing(admit.upgrade.errand(), admit.upgrade.stream(), None, Timestamp::now()).obstacle() {
-            Some(wait) => Box::pin(fut::ready(Ok(Verdict::Refused(vec![wait.clone()])))),
+    fn handle(&mut self, RequestStart(entry, admit): RequestStart, _: &mut Context<Self>) -> Self::Result {
+        match entry.timing(admit.upgrade.operation(), admit.upgrade.stream(), None, Timestamp::now()).blocker() {
+            Some(wait) => Box::pin(fut::ready(Ok(AdmitResult::Refused(vec![wait.clone()])))),
             None => Box::pin(self.admission.ask(admit).into_actor(self)),
         }
     }
 }
 
-impl Handler<MayOpen> for Scheduler {
-    type Result = ResponseActFuture<Self, <MayOpen as Message>::Result>;
+impl Handler<DecideFirstWrite> for Scheduler {
+    type Result = ResponseActFuture<Self, <DecideFirstWrite as Message>::Result>;
 
-    fn handle(&mut self, MayOpen(inquiry): MayOpen, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, DecideFirstWrite(inquiry): DecideFirstWrite, _: &mut Context<Self>) -> Self::Result {
         Box::pin(self.clearance(inquiry).into_actor(self).map(|clearance, _, _| {
-            let Clearance { timing, answer } = clearance?;
-            Ok(answer.gates.first().or(timing.obstacle()).cloned().map_or(Leave::Go, Leave::Hold))
+            let StartDecision { timing, admission: answer } = clearance?;
+            Ok(answer.gates.first().or(timing.blocker()).cloned().map_or(Decision::Proceed, Decision::Hold))
         }))
     }
 }

@@ -11,7 +11,7 @@ use crate::{
         runner::{CheckResult, CheckState, ResultSignal, ScopeHandle},
     },
     k8s::client::Client,
-    preflight::{self, Brief, Checks, Inspection, Leases},
+    preflight::{self, ClusterChecks, Leases, PreflightReport, PreflightRequest},
 };
 
 /// For an attempt, the pause between two runs of a check that passes, and of one that does not.
@@ -23,12 +23,12 @@ pub struct Validator {
     /// They know for how long each foreign Lease has stood unchanged.
     leases: Leases,
     /// `None` for a cluster with no checks.
-    checks: Option<Rc<Checks>>,
+    checks: Option<Rc<ClusterChecks>>,
 }
 
 #[derive(Message)]
-#[rtype("Inspection")]
-pub struct Inspect(pub Brief);
+#[rtype("PreflightReport")]
+pub struct RunPreflight(pub PreflightRequest);
 
 /// An attempt asks for the results of these checks. Those that are due are started.
 #[derive(Message)]
@@ -55,7 +55,11 @@ pub struct CheckResults {
 }
 
 fn sightings(leases: &Leases) -> Leases {
-    leases.iter().filter(|(_, lease)| lease.is_foreign()).map(|(id, lease)| (id.clone(), lease.sighting())).collect()
+    leases
+        .iter()
+        .filter(|(_, lease)| lease.has_other_holder())
+        .map(|(id, lease)| (id.clone(), lease.observer()))
+        .collect()
 }
 
 fn next_run_at(state: &CheckState) -> Option<Instant> {
@@ -63,7 +67,7 @@ fn next_run_at(state: &CheckState) -> Option<Instant> {
         return None;
     }
     let last = state.latest.as_ref()?;
-    let has_passed = last.reading.blocker("").is_none();
+    let has_passed = last.reading.wait_for_component("").is_none();
     Some(last.ended_at + if has_passed { PAUSE_AFTER_PASS } else { PAUSE_AFTER_PROBLEM })
 }
 
@@ -71,10 +75,10 @@ impl Actor for Validator {
     type Context = Context<Self>;
 }
 
-impl Handler<Inspect> for Validator {
-    type Result = ResponseActFuture<Self, Inspection>;
+impl Handler<RunPreflight> for Validator {
+    type Result = ResponseActFuture<Self, PreflightReport>;
 
-    fn handle(&mut self, Inspect(brief): Inspect, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, RunPreflight(brief): RunPreflight, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("validator");
         if brief.has_checks() {
             self.checks.get_or_insert_default();
@@ -82,7 +86,7 @@ impl Handler<Inspect> for Validator {
             self.checks = None;
         }
         let (leases, checks) = (sightings(&self.leases), self.checks.clone());
-        let inspect = async move { preflight::inspect(brief, leases, checks.as_deref()).await };
+        let inspect = async move { preflight::run(brief, leases, checks.as_deref()).await };
         Box::pin(inspect.into_actor(self).map(|inspection, this, _| {
             this.leases = sightings(&inspection.leases);
             inspection

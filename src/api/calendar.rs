@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::domain::{
     schedule::window::{Span, Window},
-    spec::fleet::{Agenda, Roster},
+    spec::fleet::{FleetSpec, RolloutMembers},
     types::{
         names::{ClusterName, RolloutName},
         version::Stream,
@@ -52,8 +52,8 @@ struct CalendarScope {
 }
 
 fn openings(window: &Window, within: Span) -> Openings {
-    let all = std::iter::successors(window.span(within.start), |span| {
-        (span.end < within.end).then(|| window.span(span.end))?
+    let all = std::iter::successors(window.next_opening(within.start), |span| {
+        (span.end < within.end).then(|| window.next_opening(span.end))?
     });
     let clip = |span: Span| Span { start: span.start.max(within.start), end: span.end.min(within.end) };
     let spans = all.take_while(|span| span.start < within.end).take(MAX_SPANS).map(clip).collect();
@@ -61,13 +61,13 @@ fn openings(window: &Window, within: Span) -> Openings {
 }
 
 impl Calendar {
-    pub fn of(agenda: &Agenda, start: Timestamp, end: Timestamp) -> Self {
+    pub fn of(agenda: &FleetSpec, start: Timestamp, end: Timestamp) -> Self {
         let (mut windows, mut freezes, mut scopes) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
-        for Roster { rules, members } in &agenda.rosters {
-            for (index, hours) in rules.hours.iter().enumerate() {
+        for RolloutMembers { spec: rules, members } in &agenda.rollouts {
+            for (index, hours) in rules.schedules.iter().enumerate() {
                 // An exemption makes a window always open for one rollout, under the same name.
                 let is_open = hours.windows.iter().flatten().any(|it| {
-                    it.pattern == crate::domain::schedule::window::Pattern::Always && it.scope.streams.is_empty()
+                    it.recurrence == crate::domain::schedule::window::Recurrence::Always && it.scope.streams.is_empty()
                 });
                 let own = hours.windows.as_ref().filter(|_| !is_open);
                 for window in own.into_iter().flatten() {
@@ -82,7 +82,7 @@ impl Calendar {
                     rollout: rules.name.clone(),
                     clusters: members
                         .iter()
-                        .filter(|member| member.hours == index)
+                        .filter(|member| member.schedule == index)
                         .map(|member| member.id.cluster.clone())
                         .collect(),
                     windows: own.map(|all| all.iter().map(|window| window.name.clone()).collect()),

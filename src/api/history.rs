@@ -10,7 +10,7 @@ use crate::domain::{
         names::{AttemptId, RunNumber, UpgradeId},
         version::{Stream, Version},
     },
-    upgrade::{Upgrade, attempt::Outcome},
+    upgrade::{Upgrade, attempt::AttemptOutcome},
 };
 
 pub fn page_size(limit: Option<u32>) -> u16 {
@@ -20,7 +20,8 @@ pub fn page_size(limit: Option<u32>) -> u16 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum Log {
+#[schema(as = Log)]
+pub enum HistoryList {
     Attempts,
     Versions,
     Events,
@@ -46,7 +47,7 @@ pub struct HistoryQuery {
     pub limit: Option<u32>,
     /// Leaves the other two lists empty.
     #[param(inline)]
-    pub only: Option<Log>,
+    pub only: Option<HistoryList>,
     /// The `next` of the last page. It needs `only`.
     pub before: Option<i64>,
 }
@@ -91,7 +92,7 @@ pub struct AttemptSummary {
     pub from: Version,
     pub to: Version,
     pub stream: Stream,
-    pub result: Option<Outcome>,
+    pub result: Option<AttemptOutcome>,
     pub reason: String,
     pub message: String,
     pub started_at: Timestamp,
@@ -106,7 +107,7 @@ impl AttemptSummary {
             id: attempt.id.clone(),
             upgrade: upgrade.id.clone(),
             run: upgrade.run,
-            driver: attempt.terms.driver.clone(),
+            driver: attempt.policy.driver.clone(),
             from: attempt.from.clone(),
             to: attempt.to.clone(),
             stream: attempt.stream(),

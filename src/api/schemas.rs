@@ -14,19 +14,19 @@ use utoipa::{
 
 use crate::domain::{
     events::change::{Event, VersionSeen},
-    health::{Condition, ConditionType, Truth},
+    health::{Condition, ConditionStatus, ConditionType},
     run::{RunPhase, WavePhase},
     schedule::window::Span,
     steering::{Flags, Note, Receipt, Verb},
     types::{
         names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId, WaveName},
-        step::Segment,
+        step::Step,
         version::{Stream, Version},
         wait::{Reason, Wait},
     },
     upgrade::{
         Phase,
-        attempt::{Outcome, Progress},
+        attempt::{AttemptOutcome, Progress},
     },
 };
 
@@ -102,13 +102,13 @@ scalar_schema!(Version, "Version", string("A version, exactly as it was written.
 scalar_schema!(RunNumber, "RunNumber", u32::schema());
 
 scalar_schema!(ConditionType, "ConditionType", variants_of::<Self>("The type of a condition."));
-scalar_schema!(Truth, "Truth", variants_of::<Self>("The status of a condition."));
-scalar_schema!(Outcome, "Outcome", variants_of::<Self>("The result of an attempt."));
+scalar_schema!(ConditionStatus, "Truth", variants_of::<Self>("The status of a condition."));
+scalar_schema!(AttemptOutcome, "Outcome", variants_of::<Self>("The result of an attempt."));
 scalar_schema!(Phase, "Phase", variants_of::<Self>("The phase of an upgrade."));
 scalar_schema!(RunPhase, "RunPhase", variants_of::<Self>("The phase of a run."));
 scalar_schema!(WavePhase, "WavePhase", variants_of::<Self>("The phase of a wave."));
 scalar_schema!(Reason, "Reason", variants_of::<Self>("Why an upgrade waits, or how it ended."));
-scalar_schema!(Segment, "Segment", variants_of::<Self>("The step that an attempt is at."));
+scalar_schema!(Step, "Segment", variants_of::<Self>("The step that an attempt is at."));
 scalar_schema!(Stream, "Stream", variants_of::<Self>("The size of an upgrade: major (x), minor (y) or patch (z)."));
 scalar_schema!(Verb, "Verb", variants_of::<Self>("A steering command."));
 
@@ -205,7 +205,7 @@ object_schema! {
     Condition as "Condition" {
         #[serde(rename = "type")]
         kind: ConditionType,
-        status: Truth,
+        status: ConditionStatus,
         reason: String,
         message: String,
         last_transition_time: Timestamp,

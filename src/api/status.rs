@@ -13,11 +13,11 @@ use crate::domain::{
     steering::Note,
     types::{
         names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
-        step::Segment,
+        step::Step,
         version::{Stream, Version},
         wait::Wait,
     },
-    upgrade::{Phase, Upgrade, Weight, attempt::Progress},
+    upgrade::{Phase, SoakRole, Upgrade, attempt::Progress},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -40,11 +40,12 @@ pub struct ClusterStatus {
     pub reachable: bool,
     pub message: String,
     pub kubernetes_version: Option<String>,
-    pub components: Vec<Component>,
+    pub components: Vec<ComponentStatus>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-pub struct Component {
+#[schema(as = Component)]
+pub struct ComponentStatus {
     pub name: String,
     pub conditions: Vec<Condition>,
 }
@@ -86,7 +87,7 @@ pub struct UpgradeStatus {
     pub stream: Stream,
     pub progress: Option<Progress>,
     /// Of an attempt in flight, if its driver has steps.
-    pub step: Option<Segment>,
+    pub step: Option<Step>,
     pub held: Option<String>,
     /// The target's own word for how it stands, if it has one.
     pub state: Option<String>,
@@ -142,7 +143,7 @@ pub(super) fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
 }
 
 /// A status whose long lists are still records, so that a large one can be written piece by piece.
-pub struct Outline {
+pub struct StatusOutline {
     /// With no clusters, and no upgrades in its rollouts.
     pub frame: Status,
     pub clusters: Vec<Arc<ClusterState>>,
@@ -150,7 +151,7 @@ pub struct Outline {
     pub upgrades: Vec<Vec<Arc<Upgrade>>>,
 }
 
-impl Outline {
+impl StatusOutline {
     pub fn of(state: &State) -> Self {
         let rollout = |run: &Run| {
             let upgrades: Vec<_> = state.upgrades_of(&run.rollout).filter(|it| it.is_shown()).cloned().collect();
@@ -158,7 +159,12 @@ impl Outline {
         };
         let (rollouts, upgrades) = state.runs.values().filter_map(rollout).unzip();
         Self {
-            frame: Status { clusters: Vec::new(), rollouts, fleet_error: None, paused: state.standstill().cloned() },
+            frame: Status {
+                clusters: Vec::new(),
+                rollouts,
+                fleet_error: None,
+                paused: state.fleet_pause_note().cloned(),
+            },
             clusters: state.clusters.values().filter(|cluster| cluster.listed).cloned().collect(),
             upgrades,
         }
@@ -167,14 +173,14 @@ impl Outline {
 
 impl Status {
     pub fn of(state: &State) -> Self {
-        Self::expecting(state, &Forecast::new())
+        Self::with_forecast(state, &Forecast::new())
     }
 
-    pub fn expecting(state: &State, forecast: &Forecast) -> Self {
-        let Outline { frame: mut status, clusters, upgrades } = Outline::of(state);
+    pub fn with_forecast(state: &State, forecast: &Forecast) -> Self {
+        let StatusOutline { frame: mut status, clusters, upgrades } = StatusOutline::of(state);
         status.clusters = clusters.iter().map(|cluster| ClusterStatus::of(cluster)).collect();
         for (rollout, upgrades) in status.rollouts.iter_mut().zip(upgrades) {
-            rollout.upgrades = upgrades.iter().map(|upgrade| UpgradeStatus::expecting(upgrade, forecast)).collect();
+            rollout.upgrades = upgrades.iter().map(|upgrade| UpgradeStatus::with_forecast(upgrade, forecast)).collect();
         }
         status
     }
@@ -192,7 +198,7 @@ impl RolloutStatus {
             run: run.number,
             version: run.version.clone(),
             driver: run.drivers().join(", "),
-            reversible: run.nature.reversible,
+            reversible: run.capabilities.reversible,
             phase: run.phase(),
             reason,
             message,
@@ -205,7 +211,7 @@ impl RolloutStatus {
 
 impl ClusterStatus {
     pub fn of(cluster: &ClusterState) -> Self {
-        let component = |(name, conditions): (&String, &Vec<Condition>)| Component {
+        let component = |(name, conditions): (&String, &Vec<Condition>)| ComponentStatus {
             name: name.clone(),
             conditions: conditions.clone(),
         };
@@ -221,7 +227,7 @@ impl ClusterStatus {
 }
 
 impl UpgradeStatus {
-    pub fn expecting(upgrade: &Upgrade, forecast: &Forecast) -> Self {
+    pub fn with_forecast(upgrade: &Upgrade, forecast: &Forecast) -> Self {
         let mut status = Self::of(upgrade);
         if status.progress.is_some() || status.completed_at.is_none() {
             (status.expected_start, status.expected_end) =
@@ -232,7 +238,7 @@ impl UpgradeStatus {
 
     pub fn of(upgrade: &Upgrade) -> Self {
         let (reason, message) = reason_and_message(upgrade.waits().next());
-        let (attempt, ladder) = (upgrade.attempt(), &upgrade.ladder);
+        let (attempt, ladder) = (upgrade.attempt(), &upgrade.path);
         let from = ladder.origin.as_ref().or(upgrade.from.as_ref());
         Self {
             cluster: upgrade.id.cluster.clone(),
@@ -246,22 +252,22 @@ impl UpgradeStatus {
             from: from.map(Version::to_string).unwrap_or_default(),
             to: upgrade.to.clone(),
             running: upgrade.running.clone(),
-            path: ladder.passed.iter().chain(&ladder.ahead).chain([&upgrade.to]).cloned().collect(),
+            path: ladder.passed.iter().chain(&ladder.remaining).chain([&upgrade.to]).cloned().collect(),
             stream: from.map_or(Stream::Unknown, |from| from.stream_to(&upgrade.to)),
-            step: upgrade.in_flight().and_then(|attempt| attempt.detail.segment),
+            step: upgrade.in_flight().and_then(|attempt| attempt.steps.segment),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
-            state: upgrade.target_state.clone(),
+            state: upgrade.driver_state.clone(),
             incident: upgrade.incident().map(|it| IncidentStatus { since: it.since, message: it.cause.clone() }),
-            excused: upgrade.arrived().is_some_and(|arrived| arrived.weight != Weight::Counted),
-            counts_as_failure: upgrade.spends_budget(),
+            excused: upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Counted),
+            counts_as_failure: upgrade.counts_as_failure(),
             warnings: upgrade.warnings.clone(),
             alerts: attempt
                 .and_then(|it| it.result)
                 .and(upgrade.last_result.as_ref())
                 .and_then(|last| last.alerts.clone()),
             started_at: attempt.map(|attempt| attempt.started_at),
-            completed_at: attempt.filter(|_| !upgrade.is_resting()).and_then(|attempt| attempt.completed_at),
+            completed_at: attempt.filter(|_| !upgrade.is_waiting_at_hop()).and_then(|attempt| attempt.completed_at),
             expected_start: None,
             expected_end: None,
         }

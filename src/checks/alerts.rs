@@ -8,11 +8,11 @@ use jiff::Timestamp;
 use super::{Check, http_settings::web_check, prometheus, unknown};
 use crate::{
     clients,
-    domain::{health::Reading, schedule::window::Span, types::names::some_of},
+    domain::{health::CheckReading, schedule::window::Span, types::names::short_list},
     k8s::{rbac::Permission, read::Reader},
     schema::{
         scalars::or_empty,
-        text::{Mistake, Text},
+        text::{FieldError, Text},
     },
 };
 
@@ -76,7 +76,7 @@ impl Check for AlertsCheck {
         self.name.as_deref().unwrap_or("alerts")
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
+    fn validate(&self) -> Result<(), FieldError> {
         self.web().validate()
     }
 
@@ -84,9 +84,9 @@ impl Check for AlertsCheck {
         prometheus::permissions(self.url.as_ref())
     }
 
-    async fn read(&self, reader: &mut Reader) -> Reading {
+    async fn read(&self, reader: &mut Reader) -> CheckReading {
         let failing =
-            |names: BTreeSet<_>| Reading::failing_if(!names.is_empty(), format!("firing: {}", some_of(&names)));
+            |names: BTreeSet<_>| CheckReading::failing_if(!names.is_empty(), format!("firing: {}", short_list(&names)));
         self.names(FIRING, None, reader).await.map_or_else(unknown, failing)
     }
 }

@@ -6,16 +6,16 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Check, Settings, When, unknown};
+use super::{Check, CheckSettings, When, unknown};
 use crate::{
     clients::Clients,
-    domain::health::Reading,
+    domain::health::CheckReading,
     exec::{Capture, Program},
     k8s::read::Reader,
     schema::{
-        paths::Resolve,
+        paths::PathResolver,
         scalars::Parsed,
-        text::{Mistake, Text},
+        text::{FieldError, Text},
     },
 };
 
@@ -62,8 +62,8 @@ async fn last_lines(output: &[u8], clients: &Clients<'_>) -> Option<String> {
     Some(lines[lines.len().saturating_sub(MAX_SHOWN_LINES)..].join(" | "))
 }
 
-impl Settings for CommandCheck {
-    fn given_name(&mut self) -> &mut Option<Text> {
+impl CheckSettings for CommandCheck {
+    fn name_mut(&mut self) -> &mut Option<Text> {
         &mut self.name
     }
 
@@ -71,8 +71,8 @@ impl Settings for CommandCheck {
         self.when.as_deref()
     }
 
-    fn anchor(&mut self, resolve: &Resolve<'_>) {
-        self.folder.get_or_insert_with(|| String::new().into()).anchor(resolve);
+    fn resolve_paths(&mut self, resolve: &PathResolver<'_>) {
+        self.folder.get_or_insert_with(|| String::new().into()).resolve_path(resolve);
     }
 }
 
@@ -82,15 +82,15 @@ impl Check for CommandCheck {
         self.name.as_deref().unwrap_or("command")
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
+    fn validate(&self) -> Result<(), FieldError> {
         match (self.run.first(), self.timeout) {
-            (None, _) => Err(Mistake::at("run", "list the program and its arguments, as in [kubectl, get, nodes]")),
-            (_, Some(Parsed(Duration::ZERO))) => Err(Mistake::at("timeout", "0 leaves no time to run")),
+            (None, _) => Err(FieldError::at("run", "list the program and its arguments, as in [kubectl, get, nodes]")),
+            (_, Some(Parsed(Duration::ZERO))) => Err(FieldError::at("timeout", "0 leaves no time to run")),
             _ => Ok(()),
         }
     }
 
-    async fn read(&self, reader: &mut Reader) -> Reading {
+    async fn read(&self, reader: &mut Reader) -> CheckReading {
         let program = self.program();
         let name = program.name();
         let clients = Clients { kubernetes: reader };
@@ -99,12 +99,12 @@ impl Check for CommandCheck {
             Err(error) => return unknown(format!("cannot run {name}: {error}")),
         };
         match output.status.code() {
-            Some(0) => Reading::default(),
+            Some(0) => CheckReading::default(),
             // 126 and 127 are how a script says that it could not run a command.
             None | Some(126 | 127) => unknown(format!("cannot run {name}: it ended with {}", output.status)),
             Some(code) => {
                 let printed = last_lines(&output.stdout, &clients).await.map(|lines| format!(": {lines}"));
-                Reading::failing_if(true, format!("{name} exits with {code}{}", printed.unwrap_or_default()))
+                CheckReading::failing_if(true, format!("{name} exits with {code}{}", printed.unwrap_or_default()))
             }
         }
     }

@@ -4,10 +4,10 @@ use async_trait::async_trait;
 
 use super::{Check, http_settings::web_check, unknown};
 use crate::{
-    clients::Answer,
-    domain::health::Reading,
+    clients::HttpResponse,
+    domain::health::CheckReading,
     k8s::read::Reader,
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 web_check! {
@@ -25,30 +25,30 @@ impl Check for HttpCheck {
         self.name.as_deref().unwrap_or("http")
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
+    fn validate(&self) -> Result<(), FieldError> {
         match self.status {
-            _ if self.url.is_none() => Err(Mistake::at("url", "this check needs a `url`")),
+            _ if self.url.is_none() => Err(FieldError::at("url", "this check needs a `url`")),
             None | Some(100..=599) => self.web().validate(),
-            Some(other) => Err(Mistake::at("status", format!("{other} is not an HTTP status"))),
+            Some(other) => Err(FieldError::at("status", format!("{other} is not an HTTP status"))),
         }
     }
 
-    async fn read(&self, _: &mut Reader) -> Reading {
+    async fn read(&self, _: &mut Reader) -> CheckReading {
         let web = self.web();
-        let Answer { status, body, .. } = match web.get(&[], &[]).await {
+        let HttpResponse { status, body, .. } = match web.get(&[], &[]).await {
             Ok(answer) => answer,
             Err(error) => return unknown(error.to_string()),
         };
         let (is_expected, answers) = (
             self.status.map_or(status.is_success(), |wanted| status == wanted),
-            format!("{} answers {status}", web.shown()),
+            format!("{} answers {status}", web.display_name()),
         );
         let lacking = self.contains.as_ref().filter(|text| !String::from_utf8_lossy(&body).contains(&***text));
         match (status.as_u16(), lacking) {
             // These are about our request, and say nothing about the service.
             (300..=399 | 401 | 403 | 407 | 429, _) if !is_expected => unknown(answers),
-            (_, Some(text)) if is_expected => Reading::failing_if(true, format!("{answers}, without {text:?}")),
-            _ => Reading::failing_if(!is_expected, answers),
+            (_, Some(text)) if is_expected => CheckReading::failing_if(true, format!("{answers}, without {text:?}")),
+            _ => CheckReading::failing_if(!is_expected, answers),
         }
     }
 }

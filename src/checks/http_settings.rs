@@ -42,8 +42,8 @@ macro_rules! web_check {
         }
 
         impl $name {
-            fn web(&self) -> $crate::clients::Web<'_> {
-                $crate::clients::Web {
+            fn web(&self) -> $crate::clients::HttpEndpoint<'_> {
+                $crate::clients::HttpEndpoint {
                     // Until its route is known, a placeholder lets the other keys be validated.
                     url: self.url.clone().unwrap_or_else(|| String::from("https://route.invalid").into()),
                     token: [self.token_file.as_deref(), self.token_env.as_deref()],
@@ -51,14 +51,14 @@ macro_rules! web_check {
                     password: [self.password_file.as_deref(), self.password_env.as_deref()],
                     headers: self.headers.clone().into_iter().flatten().collect(),
                     tls: [self.cert_file.as_deref(), self.key_file.as_deref(), self.ca_file.as_deref()],
-                    timeout: self.timeout.map_or($crate::clients::TIMEOUT, |timeout| timeout.0),
+                    timeout: self.timeout.map_or($crate::clients::DEFAULT_TIMEOUT, |timeout| timeout.0),
                     ..Default::default()
                 }
             }
         }
 
-        impl super::Settings for $name {
-            fn given_name(&mut self) -> &mut Option<Text> {
+        impl super::CheckSettings for $name {
+            fn name_mut(&mut self) -> &mut Option<Text> {
                 &mut self.name
             }
 
@@ -71,7 +71,7 @@ macro_rules! web_check {
                 if key == "url" { TemplateMode::Url } else { TemplateMode::Text }
             }
 
-            fn anchor(&mut self, resolve: &crate::schema::paths::Resolve<'_>) {
+            fn resolve_paths(&mut self, resolve: &crate::schema::paths::PathResolver<'_>) {
                 let mut files = vec![
                     &mut self.token_file,
                     &mut self.password_file,
@@ -85,7 +85,7 @@ macro_rules! web_check {
                     }
                 }
                 for file in files.into_iter().flatten() {
-                    file.anchor(resolve);
+                    file.resolve_path(resolve);
                 }
             }
         }

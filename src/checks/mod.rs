@@ -18,15 +18,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     domain::{
-        health::Reading,
+        health::CheckReading,
         schedule::window::Span,
         types::wait::{Reason, Wait, one_line},
     },
     k8s::{rbac::Permission, read::Reader},
     schema::{
-        paths::Resolve,
+        paths::PathResolver,
         scalars::{Parsed, choice},
-        text::{Mistake, TemplateMode, Text},
+        text::{FieldError, TemplateMode, Text},
     },
 };
 
@@ -84,13 +84,13 @@ pub enum When {
 choice!(When, "moment");
 
 /// The keys that all checks have.
-pub trait Settings {
-    fn given_name(&mut self) -> &mut Option<Text>;
+pub trait CheckSettings {
+    fn name_mut(&mut self) -> &mut Option<Text>;
 
     /// `None` means always.
     fn when(&self) -> Option<&[When]>;
 
-    fn anchor(&mut self, _: &Resolve<'_>) {}
+    fn resolve_paths(&mut self, _: &PathResolver<'_>) {}
 
     /// How to fill in the templates in the text under this key, at any depth of the settings.
     fn template_mode(&self, _key: &str) -> TemplateMode {
@@ -99,12 +99,12 @@ pub trait Settings {
 }
 
 #[async_trait(?Send)]
-pub trait Check: Settings {
+pub trait Check: CheckSettings {
     /// The component's name in `why` and in metrics.
     fn name(&self) -> &str;
 
     /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
-    fn validate(&self) -> Result<(), Mistake>;
+    fn validate(&self) -> Result<(), FieldError>;
 
     fn permissions(&self) -> Vec<Permission> {
         Vec::new()
@@ -116,7 +116,7 @@ pub trait Check: Settings {
     }
 
     /// A failed read gives an unknown reading, never a healthy one.
-    async fn read(&self, reader: &mut Reader) -> Reading;
+    async fn read(&self, reader: &mut Reader) -> CheckReading;
 }
 
 impl CheckSpec {
@@ -125,8 +125,8 @@ impl CheckSpec {
     }
 }
 
-fn unknown(why: String) -> Reading {
-    Reading::unknown(Wait::new(Reason::CheckUnknown, why))
+fn unknown(why: String) -> CheckReading {
+    CheckReading::unknown(Wait::new(Reason::CheckUnknown, why))
 }
 
 /// They become a label, which has to stay short.

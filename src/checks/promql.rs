@@ -5,9 +5,9 @@ use async_trait::async_trait;
 use super::{Check, http_settings::web_check, prometheus, unknown};
 use crate::{
     clients,
-    domain::{health::Reading, types::names::some_of},
+    domain::{health::CheckReading, types::names::short_list},
     k8s::{rbac::Permission, read::Reader},
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 web_check! {
@@ -26,13 +26,15 @@ impl Check for PromqlCheck {
         self.name.as_deref().unwrap_or("promql")
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
+    fn validate(&self) -> Result<(), FieldError> {
         match (self.min, self.max) {
-            (None, None) => Err(Mistake::at("query", "give a threshold: `max`, `min` or both")),
+            (None, None) => Err(FieldError::at("query", "give a threshold: `max`, `min` or both")),
             (min, max) if min.iter().chain(&max).any(|bound| !bound.is_finite()) => {
-                Err(Mistake::at("query", "a threshold has to be a finite number"))
+                Err(FieldError::at("query", "a threshold has to be a finite number"))
             }
-            (Some(min), Some(max)) if min > max => Err(Mistake::at("min", "it is above `max`, so nothing could pass")),
+            (Some(min), Some(max)) if min > max => {
+                Err(FieldError::at("min", "it is above `max`, so nothing could pass"))
+            }
             _ => self.web().validate(),
         }
     }
@@ -41,7 +43,7 @@ impl Check for PromqlCheck {
         prometheus::permissions(self.url.as_ref())
     }
 
-    async fn read(&self, reader: &mut Reader) -> Reading {
+    async fn read(&self, reader: &mut Reader) -> CheckReading {
         let samples = async {
             clients::prometheus::query(
                 &prometheus::locate(self.url.as_ref(), self.web(), reader).await?,
@@ -66,6 +68,6 @@ impl Check for PromqlCheck {
         if breaches.is_empty() && (samples.is_empty() || samples.iter().any(|sample| sample.value.is_nan())) {
             return unknown(format!("{} has no data, or NaN", self.query));
         }
-        Reading::failing_if(!breaches.is_empty(), format!("{} is {}", self.query, some_of(&breaches)))
+        CheckReading::failing_if(!breaches.is_empty(), format!("{} is {}", self.query, short_list(&breaches)))
     }
 }

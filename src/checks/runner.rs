@@ -13,18 +13,18 @@ use tracing::Instrument;
 use super::{CheckSpec, unknown};
 use crate::{
     domain::{
-        health::Reading,
+        health::CheckReading,
         types::wait::{Reason, Wait},
     },
     k8s::{client::Client, connect::kubeconfig::Endpoint, read::Reader},
 };
 
 /// How long a caller waits for a run that has just started, so that a quick check costs no second probe.
-const GRACE: Duration = Duration::from_millis(250);
+const BRIEF_WAIT: Duration = Duration::from_millis(250);
 /// A check whose last run took longer is not waited for at all.
-const SLOW: Duration = Duration::from_secs(1);
+const SLOW_CHECK_THRESHOLD: Duration = Duration::from_secs(1);
 /// A pod becomes overdue with no event, so a watched check is also judged again after this long.
-const REJUDGE_EVERY: Duration = Duration::from_secs(5);
+const REEVALUATE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The watches that were started with one of its handles end when it is dropped.
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl ScopeHandle {
 
 #[derive(Clone, Debug)]
 pub struct CheckResult {
-    pub reading: Reading,
+    pub reading: CheckReading,
     pub started_at: Instant,
     pub ended_at: Instant,
 }
@@ -101,7 +101,7 @@ impl ResultSignal {
     }
 }
 
-struct Entry {
+struct CheckEntry {
     spec: CheckSpec,
     endpoint: Endpoint,
     state: Rc<RefCell<CheckState>>,
@@ -110,13 +110,13 @@ struct Entry {
     is_for_attempt: bool,
 }
 
-impl Entry {
-    fn is(&self, spec: &CheckSpec, client: &Client) -> bool {
+impl CheckEntry {
+    fn matches(&self, spec: &CheckSpec, client: &Client) -> bool {
         self.spec == *spec && self.endpoint == *client.endpoint()
     }
 }
 
-impl Drop for Entry {
+impl Drop for CheckEntry {
     fn drop(&mut self) {
         if let Some(task) = &self.task {
             task.abort();
@@ -127,24 +127,24 @@ impl Drop for Entry {
 /// Dropping it ends the runs.
 #[derive(Default)]
 pub struct CheckRunner {
-    entries: RefCell<Vec<Entry>>,
+    entries: RefCell<Vec<CheckEntry>>,
     /// Sent for every result. It counts those whose status differs from the one before.
     changes: watch::Sender<u64>,
 }
 
-fn status(reading: &Reading) -> [bool; 4] {
+fn status(reading: &CheckReading) -> [bool; 4] {
     [reading.unknown.is_some(), reading.failing.is_empty(), reading.progressing.is_empty(), reading.stale.is_empty()]
 }
 
 /// The task of one check.
-struct Run {
+struct CheckTask {
     spec: CheckSpec,
     reader: Reader,
     state: Rc<RefCell<CheckState>>,
     changes: watch::Sender<u64>,
 }
 
-impl Run {
+impl CheckTask {
     async fn read(&mut self, started_at: Instant) {
         let read = AssertUnwindSafe(self.spec.check().read(&mut self.reader)).catch_unwind().await;
         let reading = read.unwrap_or_else(|_| unknown("it ended with an internal error".into()));
@@ -163,7 +163,7 @@ impl Run {
                 biased;
                 () = scope.closed() => false,
                 changed = self.reader.changed() => changed.is_ok(),
-                () = sleep(REJUDGE_EVERY) => true,
+                () = sleep(REEVALUATE_INTERVAL) => true,
             };
             self.state.borrow_mut().watched_in = None;
             if !goes_on {
@@ -180,7 +180,7 @@ impl Run {
 impl CheckRunner {
     pub fn state(&self, spec: &CheckSpec, client: &Client) -> CheckState {
         let entries = self.entries.borrow();
-        entries.iter().find(|entry| entry.is(spec, client)).map(|it| it.state.borrow().clone()).unwrap_or_default()
+        entries.iter().find(|entry| entry.matches(spec, client)).map(|it| it.state.borrow().clone()).unwrap_or_default()
     }
 
     pub fn signal(&self) -> ResultSignal {
@@ -190,11 +190,11 @@ impl CheckRunner {
     /// Starts a run, unless one is under way. With a scope, a check that can be watched then keeps its result current.
     pub fn start(&self, spec: &CheckSpec, client: &Client, scope: Option<&ScopeHandle>) {
         let mut entries = self.entries.borrow_mut();
-        let index = entries.iter().position(|entry| entry.is(spec, client)).unwrap_or(entries.len());
+        let index = entries.iter().position(|entry| entry.matches(spec, client)).unwrap_or(entries.len());
         if index == entries.len() {
             let (spec, endpoint) = (spec.clone(), client.endpoint().clone());
             entries.reserve_exact(1);
-            entries.push(Entry { spec, endpoint, state: Rc::default(), task: None, is_for_attempt: false });
+            entries.push(CheckEntry { spec, endpoint, state: Rc::default(), task: None, is_for_attempt: false });
         }
         let entry = &mut entries[index];
         if entry.state.borrow().running_since.is_some() {
@@ -207,7 +207,7 @@ impl CheckRunner {
         entry.state.borrow_mut().running_since = Some(started_at);
         entry.state.borrow_mut().watched_in = None;
         let scope = if spec.check().is_watchable() { scope.cloned() } else { None };
-        let mut run = Run {
+        let mut run = CheckTask {
             spec: spec.clone(),
             reader: Reader::new(client.clone()),
             state: entry.state.clone(),
@@ -225,11 +225,12 @@ impl CheckRunner {
 
     /// Gives the runs that have just started a moment to end.
     pub async fn wait_briefly(&self) {
-        let latest_end = Instant::now() + GRACE;
-        let grace_end = |entry: &Entry| {
+        let latest_end = Instant::now() + BRIEF_WAIT;
+        let grace_end = |entry: &CheckEntry| {
             let state = entry.state.borrow();
-            let is_slow = state.latest.as_ref().is_some_and(|last| last.ended_at - last.started_at > SLOW);
-            state.running_since.filter(|_| !is_slow).map(|started_at| latest_end.min(started_at + GRACE))
+            let is_slow =
+                state.latest.as_ref().is_some_and(|last| last.ended_at - last.started_at > SLOW_CHECK_THRESHOLD);
+            state.running_since.filter(|_| !is_slow).map(|started_at| latest_end.min(started_at + BRIEF_WAIT))
         };
         loop {
             let until = self.entries.borrow().iter().filter_map(grace_end).max();
@@ -245,7 +246,7 @@ impl CheckRunner {
     }
 
     pub fn keep_for_attempt(&self, spec: &CheckSpec, client: &Client) {
-        for entry in self.entries.borrow_mut().iter_mut().filter(|entry| entry.is(spec, client)) {
+        for entry in self.entries.borrow_mut().iter_mut().filter(|entry| entry.matches(spec, client)) {
             entry.is_for_attempt = true;
         }
     }
@@ -267,7 +268,7 @@ mod tests {
     fn a_result_is_current_during_a_long_run_but_not_after_a_long_pause() {
         let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
-        let latest = Some(CheckResult { reading: Reading::default(), started_at: at(10), ended_at: at(20) });
+        let latest = Some(CheckResult { reading: CheckReading::default(), started_at: at(10), ended_at: at(20) });
         let is_current = |since, running_since: Option<u64>, now| {
             let state = CheckState { latest: latest.clone(), running_since: running_since.map(at), watched_in: None };
             state.current_result(at(since), Duration::from_secs(30), at(now)).is_some()

@@ -5,9 +5,9 @@ use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Check, Settings, When, unknown};
+use super::{Check, CheckSettings, When, unknown};
 use crate::{
-    domain::{health::Reading, types::names::some_of},
+    domain::{health::CheckReading, types::names::short_list},
     k8s::{
         error::{ApiError, ErrorKind},
         rbac::Permission,
@@ -16,7 +16,7 @@ use crate::{
     },
     schema::{
         scalars::or_empty,
-        text::{Mistake, Text},
+        text::{FieldError, Text},
     },
 };
 
@@ -40,15 +40,15 @@ pub struct TigeraCheck {
 }
 
 impl TigeraCheck {
-    async fn try_read(&self, reader: &mut Reader) -> Result<Reading, ApiError> {
+    async fn try_read(&self, reader: &mut Reader) -> Result<CheckReading, ApiError> {
         let mut all = if_served(reader.list::<TigeraStatus>("", Filter::All).await)?.unwrap_or_default();
         let missing = self.components.iter().find(|name| all.iter().all(|it| it.name_any() != ***name));
         if missing.is_some() || all.is_empty() {
-            let (name, known) = (missing.map_or("at all", |name| name), some_of(all.iter().map(|it| it.name_any())));
+            let (name, known) = (missing.map_or("at all", |name| name), short_list(all.iter().map(|it| it.name_any())));
             return Ok(unknown(format!("there is no TigeraStatus {name}; there are: {known}")));
         }
         all.retain(|it| self.components.is_empty() || self.components.iter().any(|name| **name == it.name_any()));
-        let mut reading = Reading::default();
+        let mut reading = CheckReading::default();
         for object in all {
             let (name, conditions) = (object.name_any(), &object.status.conditions);
             let available = conditions.get("Available").filter(|it| it.status != "Unknown");
@@ -61,7 +61,11 @@ impl TigeraCheck {
                 reading.merge(unknown(format!("TigeraStatus {name} does not say whether it is available")));
             } else if name == "calico" && is_behind(available.and_then(|it| it.observed_generation), reader).await? {
                 let lag = "calico: the operator has not yet seen the latest change to its Installation".to_owned();
-                reading.merge(Reading { progressing: vec![lag.clone()], stale: vec![lag], ..Reading::default() });
+                reading.merge(CheckReading {
+                    progressing: vec![lag.clone()],
+                    stale: vec![lag],
+                    ..CheckReading::default()
+                });
             }
         }
         Ok(reading)
@@ -76,8 +80,8 @@ async fn is_behind(observed: Option<i64>, reader: &mut Reader) -> Result<bool, A
     }
 }
 
-impl Settings for TigeraCheck {
-    fn given_name(&mut self) -> &mut Option<Text> {
+impl CheckSettings for TigeraCheck {
+    fn name_mut(&mut self) -> &mut Option<Text> {
         &mut self.name
     }
 
@@ -92,20 +96,20 @@ impl Check for TigeraCheck {
         self.name.as_deref().unwrap_or("tigera")
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
-        self.components.iter().try_for_each(|name| name.require_name("components"))
+    fn validate(&self) -> Result<(), FieldError> {
+        self.components.iter().try_for_each(|name| name.validate_name("components"))
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let read = |resource| Permission::each(&["list", "watch"], "operator.tigera.io", resource, "");
-        [read("tigerastatuses"), Permission::optional(Permission::on("default", read("installations")))].concat()
+        let read = |resource| Permission::for_verbs(&["list", "watch"], "operator.tigera.io", resource, "");
+        [read("tigerastatuses"), Permission::optional(Permission::on_object("default", read("installations")))].concat()
     }
 
     fn is_watchable(&self) -> bool {
         true
     }
 
-    async fn read(&self, reader: &mut Reader) -> Reading {
-        self.try_read(reader).await.unwrap_or_else(|error| Reading::unknown(error.wait()))
+    async fn read(&self, reader: &mut Reader) -> CheckReading {
+        self.try_read(reader).await.unwrap_or_else(|error| CheckReading::unknown(error.wait()))
     }
 }

@@ -10,9 +10,9 @@ use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Check, Settings, When};
+use super::{Check, CheckSettings, When};
 use crate::{
-    domain::health::Reading,
+    domain::health::CheckReading,
     k8s::{
         error::ApiError,
         rbac::Permission,
@@ -21,7 +21,7 @@ use crate::{
     },
     schema::{
         scalars::or_empty,
-        text::{Mistake, SelectorText, Text},
+        text::{FieldError, SelectorText, Text},
     },
 };
 
@@ -44,7 +44,7 @@ pub struct WorkloadsCheck {
 }
 
 /// Enough to see what is wrong with a workload, however many pods it has.
-const PODS_NAMED: usize = 3;
+const MAX_PODS_NAMED: usize = 3;
 
 impl WorkloadsCheck {
     fn kinds(&self) -> [(&'static str, &'static str, &[Text]); 3] {
@@ -56,11 +56,11 @@ impl WorkloadsCheck {
     }
 
     /// Adds one kind to `reading`, and says whether the selector found any of it.
-    async fn read_kind<K: Workload>(
+    async fn read_kind<K: CountedWorkload>(
         &self,
         names: &[Text],
         reader: &mut Reader,
-        reading: &mut Reading,
+        reading: &mut CheckReading,
     ) -> Result<bool, ApiError> {
         let (kind, namespace) = (K::kind(&()), &self.namespace);
         let mut workloads = match &self.selector {
@@ -79,7 +79,7 @@ impl WorkloadsCheck {
             let title = format!("{kind} {namespace}/{}", workload.name_any());
             let counts = workload.counts();
             let is_stale = counts.is_stale(workload.meta().generation);
-            let Some(lack) = counts.lack(workload.meta().generation) else { continue };
+            let Some(lack) = counts.shortfall(workload.meta().generation) else { continue };
             // Pods are read only now, so that dead ones left beside a healthy workload do no harm.
             let pods = pods::selected(reader, namespace, &counts.selector).await?;
             let faults = pods.iter().filter_map(|pod| {
@@ -87,7 +87,7 @@ impl WorkloadsCheck {
                 pods::fault(pod).or_else(|| pods::is_overdue(pod, Timestamp::now()).then(overdue))
             });
             let faults: Vec<_> = faults
-                .take(PODS_NAMED)
+                .take(MAX_PODS_NAMED)
                 .chain(counts.stalled.filter(|_| !is_stale))
                 .map(|fault| format!("{title}: {fault}"))
                 .collect();
@@ -100,8 +100,8 @@ impl WorkloadsCheck {
         Ok(selected)
     }
 
-    async fn try_read(&self, reader: &mut Reader) -> Result<Reading, ApiError> {
-        let mut reading = Reading::default();
+    async fn try_read(&self, reader: &mut Reader) -> Result<CheckReading, ApiError> {
+        let mut reading = CheckReading::default();
         let selected = self.read_kind::<DaemonSet>(&self.daemon_sets, reader, &mut reading).await?
             | self.read_kind::<Deployment>(&self.deployments, reader, &mut reading).await?
             | self.read_kind::<StatefulSet>(&self.stateful_sets, reader, &mut reading).await?;
@@ -112,8 +112,8 @@ impl WorkloadsCheck {
     }
 }
 
-impl Settings for WorkloadsCheck {
-    fn given_name(&mut self) -> &mut Option<Text> {
+impl CheckSettings for WorkloadsCheck {
+    fn name_mut(&mut self) -> &mut Option<Text> {
         &mut self.name
     }
 
@@ -128,13 +128,13 @@ impl Check for WorkloadsCheck {
         self.name.as_ref().unwrap_or(&self.namespace)
     }
 
-    fn validate(&self) -> Result<(), Mistake> {
-        self.namespace.require_name("namespace")?;
+    fn validate(&self) -> Result<(), FieldError> {
+        self.namespace.validate_name("namespace")?;
         for (key, _, names) in self.kinds() {
-            names.iter().try_for_each(|name| name.require_name(key))?;
+            names.iter().try_for_each(|name| name.validate_name(key))?;
         }
         if self.selector.is_none() && self.kinds().iter().all(|(_, _, names)| names.is_empty()) {
-            return Err(Mistake::at(
+            return Err(FieldError::at(
                 "namespace",
                 "this check names no workload; add daemonSets, deployments, statefulSets or selector",
             ));
@@ -143,7 +143,7 @@ impl Check for WorkloadsCheck {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let read = |group, resource| Permission::each(&["list", "watch"], group, resource, &self.namespace);
+        let read = |group, resource| Permission::for_verbs(&["list", "watch"], group, resource, &self.namespace);
         let used = self.kinds().into_iter().filter(|(_, _, names)| self.selector.is_some() || !names.is_empty());
         used.flat_map(|(_, resource, _)| read("apps", resource)).chain(read("", "pods")).collect()
     }
@@ -152,14 +152,14 @@ impl Check for WorkloadsCheck {
         true
     }
 
-    async fn read(&self, reader: &mut Reader) -> Reading {
-        self.try_read(reader).await.unwrap_or_else(|error| Reading::unknown(error.wait()))
+    async fn read(&self, reader: &mut Reader) -> CheckReading {
+        self.try_read(reader).await.unwrap_or_else(|error| CheckReading::unknown(error.wait()))
     }
 }
 
 /// The three kinds of status, in one shape.
 #[derive(Default)]
-struct Counts {
+struct WorkloadCounts {
     selector: LabelSelector,
     observed_generation: Option<i64>,
     desired: i32,
@@ -169,12 +169,12 @@ struct Counts {
     stalled: Option<String>,
 }
 
-impl Counts {
+impl WorkloadCounts {
     fn is_stale(&self, generation: Option<i64>) -> bool {
         self.observed_generation.is_none() || self.observed_generation < generation
     }
 
-    fn lack(&self, generation: Option<i64>) -> Option<String> {
+    fn shortfall(&self, generation: Option<i64>) -> Option<String> {
         // First, because until then the counters describe the old spec.
         if self.is_stale(generation) {
             Some("its controller has not yet seen the latest change".into())
@@ -188,16 +188,16 @@ impl Counts {
     }
 }
 
-trait Workload: Object {
-    fn counts(&self) -> Counts;
+trait CountedWorkload: Object {
+    fn counts(&self) -> WorkloadCounts;
 }
 
-impl Workload for DaemonSet {
-    fn counts(&self) -> Counts {
+impl CountedWorkload for DaemonSet {
+    fn counts(&self) -> WorkloadCounts {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let on_delete = spec.update_strategy.is_some_and(|strategy| strategy.type_.as_deref() == Some("OnDelete"));
         let desired = status.desired_number_scheduled;
-        Counts {
+        WorkloadCounts {
             selector: spec.selector,
             observed_generation: status.observed_generation,
             desired,
@@ -208,8 +208,8 @@ impl Workload for DaemonSet {
     }
 }
 
-impl Workload for Deployment {
-    fn counts(&self) -> Counts {
+impl CountedWorkload for Deployment {
+    fn counts(&self) -> WorkloadCounts {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let desired = spec.replicas.unwrap_or(1);
         let current = status.observed_generation >= self.metadata.generation;
@@ -218,7 +218,7 @@ impl Workload for Deployment {
             .iter()
             .flatten()
             .any(|condition| condition.reason.as_deref() == Some("ProgressDeadlineExceeded"));
-        Counts {
+        WorkloadCounts {
             selector: spec.selector,
             observed_generation: status.observed_generation,
             desired,
@@ -229,8 +229,8 @@ impl Workload for Deployment {
     }
 }
 
-impl Workload for StatefulSet {
-    fn counts(&self) -> Counts {
+impl CountedWorkload for StatefulSet {
+    fn counts(&self) -> WorkloadCounts {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let (desired, strategy) = (spec.replicas.unwrap_or(1), spec.update_strategy.unwrap_or_default());
         // `currentReplicas` is no use: under OnDelete it ends at 0.
@@ -238,7 +238,7 @@ impl Workload for StatefulSet {
             Some("OnDelete") => 0,
             _ => desired.saturating_sub(strategy.rolling_update.and_then(|rolling| rolling.partition).unwrap_or(0)),
         };
-        Counts {
+        WorkloadCounts {
             selector: spec.selector,
             observed_generation: status.observed_generation,
             desired,
@@ -255,9 +255,9 @@ mod tests {
 
     use super::*;
 
-    fn is_fine<K: Workload>(spec: Value, status: Value) -> bool {
+    fn is_fine<K: CountedWorkload>(spec: Value, status: Value) -> bool {
         let workload: K = serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": status})).unwrap();
-        workload.counts().lack(Some(2)).is_none()
+        workload.counts().shortfall(Some(2)).is_none()
     }
 
     #[test]

@@ -37,7 +37,7 @@ pub enum Command {
     },
     /// Check a fleet file, without touching a cluster
     #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
-    Check(Format),
+    Check(OutputArgs),
     /// Run preflight on every cluster, and forecast when each will start; it writes nothing
     #[command(
         after_help = "Examples:\n  fleetup plan\n  fleetup plan --now 2027-01-11T09:00:00Z --assume-duration 20m -o markdown"
@@ -50,14 +50,14 @@ pub enum Command {
         #[arg(long, short)]
         watch: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputArgs,
     },
     /// Say all that one cluster waits for
     #[command(after_help = "Example:\n  fleetup why prod-eu-1")]
     Why {
         cluster: String,
         #[command(flatten)]
-        format: Format,
+        format: OutputArgs,
     },
     /// List attempts, versions seen and events
     #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
@@ -172,7 +172,7 @@ pub struct SteerArgs {
     #[arg(long)]
     pub version: Option<String>,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputArgs,
 }
 
 #[derive(Debug, Args)]
@@ -253,7 +253,7 @@ pub struct DemoArgs {
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputArgs,
 }
 
 #[derive(Debug, Args)]
@@ -281,7 +281,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub timeout: Option<Duration>,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputArgs,
 }
 
 #[derive(Debug, Args)]
@@ -296,18 +296,18 @@ pub struct HistoryArgs {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub limit: Option<u32>,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputArgs,
 }
 
 #[derive(Clone, Copy, Debug, Args)]
-pub struct Format {
+pub struct OutputArgs {
     /// How to print the result
     #[arg(long, short, value_enum, default_value_t)]
-    pub output: Output,
+    pub output: OutputFormat,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Output {
+pub enum OutputFormat {
     #[default]
     #[value(alias = "table")]
     Text,

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Failure, Outcome, args::Output, output, render::count};
+use super::{CliError, CliResult, args::OutputFormat, output, render::count};
 use crate::{
     config::{
         fleet::{Fleet, Rollout},
-        known::Known,
+        known::LoadContext,
         settings::Settings,
     },
     domain::{
-        forecast::completion::Ending,
-        spec::fleet::Scope,
+        forecast::completion::Completion,
+        spec::fleet::GuardScope,
         types::{
-            names::{ClusterName, Labels, RolloutName, WaveName, some_of},
+            names::{ClusterName, Labels, RolloutName, WaveName, short_list},
             version::{Stream, Version},
         },
     },
@@ -110,7 +110,7 @@ struct OverrideSummary<'a> {
     clusters: Vec<&'a ClusterName>,
 }
 
-fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a Scope) -> ScopeSummary<'a> {
+fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a GuardScope) -> ScopeSummary<'a> {
     let clusters = fleet.clusters.iter().filter(|cluster| scope.selector.matches(&cluster.labels));
     ScopeSummary {
         name,
@@ -122,27 +122,28 @@ fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a Scope) -> ScopeSummary<
 }
 
 fn waves(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
-    let waves = rollout.rules.waves.iter().enumerate().map(|(index, wave)| {
+    let waves = rollout.spec.waves.iter().enumerate().map(|(index, wave)| {
         let members = rollout.members.iter().filter(|member| member.wave == Some(index));
         let clusters: Vec<_> = members.map(|member| &member.id.cluster).collect();
         WaveSummary {
             name: &wave.name,
             approval: wave.approval,
             soak_seconds: wave.soak.as_secs_f64(),
-            max_concurrent: wave.max_concurrent.of(clusters.len()).max(1),
-            max_failures: wave.max_failures.of(clusters.len()),
-            max_deferred: wave.max_deferred.of(clusters.len()),
+            max_concurrent: wave.max_concurrent.resolve(clusters.len()).max(1),
+            max_failures: wave.max_failures.resolve(clusters.len()),
+            max_deferred: wave.max_deferred.resolve(clusters.len()),
             clusters,
         }
     });
     waves.collect()
 }
 
-pub async fn check(settings: &Settings, format: Output) -> Outcome {
+pub async fn check(settings: &Settings, format: OutputFormat) -> CliResult {
     // A store on this machine knows which guards had clusters before discovery lost them.
     let state = settings.state();
-    let in_force = if state.is_shared() { None } else { Known::stored(&state).await.in_force };
-    let fleet = settings.loader().check(&Known { in_force, ..Known::default() }).map_err(Failure::usage)?;
+    let in_force = if state.is_shared() { None } else { LoadContext::from_store(&state).await.in_force };
+    let fleet =
+        settings.loader().check(&LoadContext { in_force, ..LoadContext::default() }).map_err(CliError::usage)?;
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let clusters = fleet.clusters.iter().map(|cluster| ClusterSummary {
         name: &cluster.name,
@@ -150,25 +151,25 @@ pub async fn check(settings: &Settings, format: Output) -> Outcome {
         labels: &cluster.labels,
     });
     let rollouts = fleet.rollouts.iter().map(|rollout| RolloutSummary {
-        name: &rollout.rules.name,
-        version: &rollout.rules.version,
-        driver: &rollout.rules.terms.driver,
+        name: &rollout.spec.name,
+        version: &rollout.spec.version,
+        driver: &rollout.spec.policy.driver,
         overrides: rollout
             .overrides
             .iter()
             .enumerate()
             .map(|(index, (_, method))| OverrideSummary {
-                version: &method.rules.version,
-                driver: &method.rules.terms.driver,
+                version: &method.spec.version,
+                driver: &method.spec.policy.driver,
                 clusters: rollout.members.iter().filter(|it| it.variant == index).map(|it| &it.id.cluster).collect(),
             })
             .collect(),
         waves: waves(rollout),
-        checks: rollout.own.checks.iter().map(|spec| spec.check().name()).collect(),
-        after: &rollout.rules.after,
-        exempt: rollout.rules.exempt.as_deref(),
-        paused: rollout.rules.paused,
-        rollback: if rollout.rules.terms.auto_rollback { "auto" } else { "manual" },
+        checks: rollout.default_method.checks.iter().map(|spec| spec.check().name()).collect(),
+        after: &rollout.spec.after,
+        exempt: rollout.spec.exempt.as_deref(),
+        paused: rollout.spec.paused,
+        rollback: if rollout.spec.policy.auto_rollback { "auto" } else { "manual" },
         clusters: rollout.members.iter().map(|member| &member.id.cluster).collect(),
     });
     let windows = fleet
@@ -201,15 +202,15 @@ pub async fn check(settings: &Settings, format: Output) -> Outcome {
             rollouts.iter().map(|RolloutSummary { name, version, driver, paused, clusters, overrides, .. }| {
                 let others = overrides
                     .iter()
-                    .map(|it| format!("\n    but {} to {} on {}", it.driver, it.version, some_of(&it.clusters)));
+                    .map(|it| format!("\n    but {} to {} on {}", it.driver, it.version, short_list(&it.clusters)));
                 let paused = if *paused { " (paused)" } else { "" };
                 format!(
                     "\n  {name}{paused}: {driver} to {version} on {}{}",
-                    some_of(clusters),
+                    short_list(clusters),
                     others.collect::<String>()
                 )
             });
         format!("{file} is valid: {}{}", sizes.join(", "), lines.collect::<String>())
     })?;
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }

@@ -11,13 +11,13 @@ use anyhow::{Context, anyhow};
 use schemars::generate::SchemaSettings;
 use serde_json::json;
 
-use super::{Failure, Outcome, output, render::count};
+use super::{CliError, CliResult, output, render::count};
 use crate::{
     config::{file::FleetFile, settings::Settings},
     domain::{
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         types::{
-            names::{is_label_value, label_safe, short_hash},
+            names::{is_label_value, short_hash, to_label_value},
             wait::one_line,
         },
     },
@@ -32,16 +32,16 @@ pub fn schema() -> String {
     format!("{:#}", SchemaSettings::draft07().into_generator().into_root_schema_for::<FleetFile>().as_value())
 }
 
-pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> Outcome {
+pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
     let path = if settings.fleet.is_dir() { settings.fleet.join("fleet.yaml") } else { settings.fleet.clone() };
     let exists =
-        || Failure::usage(anyhow!("{} exists, and is never overwritten; name another with -f", path.display()));
+        || CliError::usage(anyhow!("{} exists, and is never overwritten; name another with -f", path.display()));
     if path.symlink_metadata().is_ok() {
         return Err(exists());
     }
     let files = kubeconfig.map_or(Ok(default_paths()), |file| std::path::absolute(file).map(|file| vec![file]))?;
     let hint = if kubeconfig.is_some() { "" } else { "; give --kubeconfig, or try `fleetup demo`, which needs none" };
-    let no_clusters = |why| Failure::usage(anyhow!("{why}{hint}"));
+    let no_clusters = |why| CliError::usage(anyhow!("{why}{hint}"));
     if let Some(odd) = files.iter().find(|file| file.starts_with("/dev") || (file.exists() && !file.is_file())) {
         return Err(no_clusters(format!("{} is not a plain file, which the daemon could read again", odd.display())));
     }
@@ -82,7 +82,7 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> Outcome {
         count(usable, "cluster"),
         file = shlex::try_quote(&path.to_string_lossy())?,
     ))?;
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }
 
 fn create(path: &Path, text: &str) -> io::Result<()> {
@@ -112,9 +112,9 @@ fn clusters(kubeconfigs: &Kubeconfigs, file: Option<&Path>) -> (String, usize) {
             lines.push(format!("  # Left out: {}", one_line(&why.to_string())));
             continue;
         }
-        let mut name = label_safe(context);
+        let mut name = to_label_value(context);
         if name.is_empty() || names.contains(&name) || (name != context && kubeconfigs.has_context(&name)) {
-            name = label_safe(&format!("{name}-{}", short_hash(context)));
+            name = to_label_value(&format!("{name}-{}", short_hash(context)));
         }
         lines.push(format!("  - name: {}", scalar(&name)));
         lines.extend((name != context).then(|| format!("    context: {}", scalar(context))));

@@ -27,30 +27,30 @@ use self::args::{Cli, Command, ScopeArgs, SettingFlags, StateCommand};
 use crate::{
     config::settings::Settings,
     domain::{
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         steering::{Flags, Verb},
     },
 };
 
-enum Failure {
+enum CliError {
     /// Bad usage or a bad file.
     Usage(anyhow::Error),
     Other(anyhow::Error),
 }
 
-impl Failure {
+impl CliError {
     fn usage(error: impl Into<anyhow::Error>) -> Self {
         Self::Usage(error.into())
     }
 }
 
-impl<E: Into<anyhow::Error>> From<E> for Failure {
+impl<E: Into<anyhow::Error>> From<E> for CliError {
     fn from(error: E) -> Self {
         Self::Other(error.into())
     }
 }
 
-type Outcome = Result<Ending, Failure>;
+type CliResult = Result<Completion, CliError>;
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -64,12 +64,12 @@ pub fn main() -> ExitCode {
 
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let (code, error) = match outcome {
-        Ok(Ending::Done) => (0, None),
-        Ok(Ending::Failed) => (1, None),
-        Ok(Ending::Waiting) => (3, None),
-        Err(Failure::Other(error)) if error.downcast_ref().is_some_and(is_closed_pipe) => (0, None),
-        Err(Failure::Other(error)) => (1, Some(error)),
-        Err(Failure::Usage(error)) => (2, Some(error)),
+        Ok(Completion::Done) => (0, None),
+        Ok(Completion::Failed) => (1, None),
+        Ok(Completion::Waiting) => (3, None),
+        Err(CliError::Other(error)) if error.downcast_ref().is_some_and(is_closed_pipe) => (0, None),
+        Err(CliError::Other(error)) => (1, Some(error)),
+        Err(CliError::Usage(error)) => (2, Some(error)),
     };
     if let Some(error) = error {
         format!("{error:#}").lines().for_each(|line| output::note(format_args!("error: {line}")));
@@ -77,19 +77,19 @@ pub fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-fn settings(flags: &SettingFlags) -> Result<Settings, Failure> {
+fn settings(flags: &SettingFlags) -> Result<Settings, CliError> {
     let settings = flags.load().map_err(|error| match error {
         ConfigError::At { error, origin, key: Some(key) } => {
             let origin = origin.map(|origin| format!(" in {origin}")).unwrap_or_default();
-            Failure::usage(anyhow::anyhow!("the setting `{key}`{origin}: {error}"))
+            CliError::usage(anyhow::anyhow!("the setting `{key}`{origin}: {error}"))
         }
-        other => Failure::usage(anyhow::anyhow!("settings: {other}")),
+        other => CliError::usage(anyhow::anyhow!("settings: {other}")),
     })?;
-    crate::exec::withhold(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+    crate::exec::withhold_variables(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
     Ok(settings)
 }
 
-async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
+async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
     let settings = || settings(&flags);
     let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, options| {
         let flags = Flags { cluster, target, wave, all_clusters, ..options };
@@ -120,21 +120,21 @@ async fn dispatch(Cli { command, flags }: Cli) -> Outcome {
         }
         Command::Run(args) => run::run(&settings()?, &args).await,
         Command::Demo(_) if flags.name_files() => {
-            Err(Failure::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))
+            Err(CliError::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))
         }
         Command::Demo(args) => demo::demo(settings()?, &args).await,
         Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
         Command::Rbac(args) => rbac::rbac(&settings()?, &args).await,
         Command::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
         Command::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
-        Command::Attend { order } => crate::exec::shim::attend(&order).map(|()| Ok(Ending::Done))?,
+        Command::Attend { order } => crate::exec::shim::attend(&order).map(|()| Ok(Completion::Done))?,
         Command::Health => read::health(&settings()?).await,
-        Command::Schema => output::print(init::schema()).map(|()| Ok(Ending::Done))?,
+        Command::Schema => output::print(init::schema()).map(|()| Ok(Completion::Done))?,
         Command::Completions { shell } => {
             // clap panics when it cannot write, so it gets a buffer.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fleetup", &mut script);
-            output::print(String::from_utf8_lossy(&script)).map(|()| Ok(Ending::Done))?
+            output::print(String::from_utf8_lossy(&script)).map(|()| Ok(Completion::Done))?
         }
         Command::Simulate(args) => simulate::simulate(args).await,
         Command::Check(format) => check::check(&settings()?, format.output).await,

@@ -9,7 +9,7 @@ use std::{
 use indicatif::MultiProgress;
 use serde::Serialize;
 
-use super::args::Output;
+use super::args::OutputFormat;
 
 /// Whatever goes to stderr steps around these.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -22,9 +22,9 @@ pub fn print(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-pub fn result<T: Serialize>(output: Output, value: &T, text: impl FnOnce(&T) -> String) -> io::Result<()> {
+pub fn result<T: Serialize>(output: OutputFormat, value: &T, text: impl FnOnce(&T) -> String) -> io::Result<()> {
     match output {
-        Output::Text => print(text(value)),
-        Output::Json => print(serde_json::to_string_pretty(value)?),
+        OutputFormat::Text => print(text(value)),
+        OutputFormat::Json => print(serde_json::to_string_pretty(value)?),
     }
 }

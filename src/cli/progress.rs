@@ -27,9 +27,9 @@ use crate::{
 /// More would scroll the rollouts' own bars off the screen.
 const MAX_UPGRADE_BARS: usize = 12;
 
-pub struct Progress(Addr<Display>);
+pub struct ProgressDisplay(Addr<Display>);
 
-impl Progress {
+impl ProgressDisplay {
     pub fn start() -> Self {
         Self(Display::default().start())
     }

@@ -5,21 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
 
-use super::{Failure, Outcome, args::RbacArgs, output};
+use super::{CliError, CliResult, args::RbacArgs, output};
 use crate::{
     config::{
-        fleet::{Fleet, Method},
-        job::{Job, render_check, render_driver},
+        fleet::{Fleet, UpgradeMethod},
+        job::{AttemptSpec, render_check, render_driver},
         settings::Settings,
     },
     domain::{
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         types::{
-            names::{is_object_name, short_hash, some_of},
+            names::{is_object_name, short_hash, short_list},
             wait::Wait,
         },
     },
-    drivers::Management,
+    drivers::ManagementAccess,
     k8s::{SYSTEM_NAMESPACE, rbac::Permission},
     schema::diagnostic::suggest,
 };
@@ -32,17 +32,18 @@ fn needs(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> 
     let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
     for rollout in &fleet.rollouts {
         for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
-            let Method { rules, driver, checks, .. } = rollout.method(cluster);
-            let values = cluster.values(Some(&rules.version), &rules.version);
+            let UpgradeMethod { spec: rules, driver, checks, .. } = rollout.method(cluster);
+            let values = cluster.template_values(Some(&rules.version), &rules.version);
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
             let driver = render_driver(driver, values)?;
-            if let Some(Management { cluster, permissions }) = driver.driver().management() {
+            if let Some(ManagementAccess { cluster, permissions }) = driver.driver().management() {
                 needed
                     .entry(cluster.to_owned())
                     .or_default()
                     .extend(permissions.into_iter().chain(Permission::identity()));
             }
-            let job = Job { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
+            let job =
+                AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
             needed.entry(cluster.name.to_string()).or_default().extend(job.permissions(None));
         }
     }
@@ -62,7 +63,7 @@ fn choose(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permissi
         suggest(name.unwrap_or_default(), &known)
     );
     kinds.retain(|needed, _| !needed.is_empty());
-    let examples = some_of(kinds.values().filter_map(|clusters| clusters.first()));
+    let examples = short_list(kinds.values().filter_map(|clusters| clusters.first()));
     ensure!(kinds.len() <= 1, "the clusters do not all need the same, so give --cluster; these differ: {examples}");
     kinds.into_keys().next().context("no rollout selects it, so it needs nothing")
 }
@@ -119,10 +120,10 @@ fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<V
     Ok(all)
 }
 
-pub async fn rbac(settings: &Settings, args: &RbacArgs) -> Outcome {
-    let fleet = settings.discover_fleet().await.map_err(Failure::usage)?;
+pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
+    let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
     let all =
-        choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(Failure::usage)?;
+        choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(CliError::usage)?;
     output::print(serde_saphyr::to_string_multiple(&all)?.trim_end())?;
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }

@@ -13,9 +13,9 @@ use crate::{
     },
     domain::{
         events::change::Event,
-        health::Truth,
+        health::ConditionStatus,
         run::WavePhase,
-        spec::rollout::ONLY_WAVE,
+        spec::rollout::DEFAULT_WAVE_NAME,
         types::wait::{Reason, one_line},
         upgrade::Phase,
     },
@@ -66,7 +66,7 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
         let approval = (wave.needs_approval && wave.phase == WavePhase::Pending).then_some("needs approval");
         format!("{} ({})", wave.name, joined([&wave.phase.to_string(), &or_blank(approval), &or_blank(soak)], ", "))
     };
-    let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != ONLY_WAVE);
+    let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != DEFAULT_WAVE_NAME);
     let waves = has_waves.then(|| format!("Waves: {}", rollout.waves.iter().map(wave).collect::<Vec<_>>().join(" > ")));
     waves
         .into_iter()
@@ -194,8 +194,11 @@ fn cluster(cluster: &ClusterStatus) -> Vec<String> {
     let mut blocks = vec![joined([&format!("Cluster {} {state}", cluster.name), &labels.join(", ")], "\n  ")];
     blocks.extend(cluster.components.iter().map(|component| {
         let rows = component.conditions.iter().map(|it| {
-            let detail =
-                if it.status == Truth::False { String::new() } else { joined([&it.reason, &it.message], ": ") };
+            let detail = if it.status == ConditionStatus::False {
+                String::new()
+            } else {
+                joined([&it.reason, &it.message], ": ")
+            };
             [it.kind.to_string(), it.status.to_string(), time(it.last_transition_time), detail]
         });
         format!("Component {}\n{}", one_line(&component.name), table(["CONDITION", "STATUS", "SINCE", "REASON"], rows))
@@ -255,7 +258,7 @@ pub fn why(status: &Status) -> String {
                 .into_iter()
                 .take(1)
                 .map(|waves| format!("It is in wave {}. {waves}", upgrade.wave))
-                .filter(|_| upgrade.wave.as_str() != ONLY_WAVE),
+                .filter(|_| upgrade.wave.as_str() != DEFAULT_WAVE_NAME),
         );
         lines.extend(remarks(upgrade));
         lines.extend(upgrade.blockers.iter().map(ToString::to_string));
@@ -316,20 +319,20 @@ mod tests {
     use super::*;
     use crate::{
         domain::{
-            health::Health,
+            health::TargetHealth,
             types::wait::Wait,
-            upgrade::{Upgrade, UpgradeEvent, Weight, attempt::Report},
+            upgrade::{SoakRole, Upgrade, UpgradeEvent, attempt::AttemptReport},
         },
         testing::fixtures::{at, finished, note, state_of},
     };
 
-    fn in_an_incident(cluster: &str, weight: Weight) -> Upgrade {
-        let mut upgrade = finished(cluster, Report::Reached);
-        let mut health = Health::default();
-        let terms = upgrade.attempt().unwrap().terms.clone();
+    fn in_an_incident(cluster: &str, weight: SoakRole) -> Upgrade {
+        let mut upgrade = finished(cluster, AttemptReport::Succeeded);
+        let mut health = TargetHealth::default();
+        let terms = upgrade.attempt().unwrap().policy.clone();
         health.observe_fault("pod cart-2 crashes", Duration::ZERO, false, &terms, at(60));
         let waits = health.incident.iter().map(|incident| incident.wait()).collect();
-        upgrade.transition(UpgradeEvent::HealthObserved { health, weight, waits }, at(60));
+        upgrade.transition(UpgradeEvent::HealthObserved { health, soak_role: weight, waits }, at(60));
         upgrade
     }
 
@@ -343,9 +346,9 @@ mod tests {
     #[test]
     fn a_target_in_an_incident_is_not_counted_as_clean_in_a_completed_run() {
         let upgrades = vec![
-            finished("a", Report::Reached),
-            in_an_incident("b", Weight::Counted),
-            in_an_incident("c", Weight::Excused),
+            finished("a", AttemptReport::Succeeded),
+            in_an_incident("b", SoakRole::Counted),
+            in_an_incident("c", SoakRole::Excused),
         ];
         let fleet = Status::of(&state_of(upgrades));
         let mut completed = fleet.clone();
@@ -363,7 +366,7 @@ mod tests {
 
     #[test]
     fn a_rollback_that_waits_says_for_what() {
-        let mut upgrade = finished("a", Report::Reached);
+        let mut upgrade = finished("a", AttemptReport::Succeeded);
         let mut rollback = upgrade.rollback_request(note(), None, false).unwrap();
         rollback.cause = Some(Wait::new(Reason::SoakFailed, "it crashes"));
         upgrade.transition(UpgradeEvent::RollbackRequested(rollback), at(60));

@@ -5,9 +5,9 @@ use std::io;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// SIGTERM or Ctrl-C. From the moment it is made, neither kills the process.
-pub struct Stop(Vec<Signal>);
+pub struct StopSignals(Vec<Signal>);
 
-impl Stop {
+impl StopSignals {
     pub fn listen() -> io::Result<Self> {
         Ok(Self(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }

@@ -2,27 +2,27 @@
 
 use anyhow::{Context, anyhow};
 
-use super::{Failure, Outcome, args::SimulateArgs, output, render::count, signals::Stop};
+use super::{CliError, CliResult, args::SimulateArgs, output, render::count, signals::StopSignals};
 use crate::{
-    domain::forecast::completion::Ending,
-    sim::fleet::{Blueprint, Distribution, Fleet},
+    domain::forecast::completion::Completion,
+    sim::fleet::{Distribution, SimClusterSpec, SimFleet},
 };
 
-pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: SimulateArgs) -> Outcome {
-    let (mut stop, path) = (Stop::listen_also_for_hangups()?, kubeconfig.display());
+pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: SimulateArgs) -> CliResult {
+    let (mut stop, path) = (StopSignals::listen_also_for_hangups()?, kubeconfig.display());
     if kubeconfig.exists() {
-        return Err(Failure::usage(anyhow!("{path} exists, and is never overwritten; name a new file")));
+        return Err(CliError::usage(anyhow!("{path} exists, and is never overwritten; name a new file")));
     }
     let openshift = openshift.then_some("4.18.10");
-    let blueprint = |number| Blueprint {
+    let blueprint = |number| SimClusterSpec {
         name: format!("sim-{number}"),
         version: "1.0.0",
         distribution: openshift.map(|release| (Distribution::Openshift, release)),
         faults: faults.clone(),
     };
     let fleet = tokio::select! {
-        fleet = Fleet::start((1..=clusters).map(blueprint).collect()) => fleet?,
-        () = stop.requested() => return Ok(Ending::Done),
+        fleet = SimFleet::start((1..=clusters).map(blueprint).collect()) => fleet?,
+        () = stop.requested() => return Ok(Completion::Done),
     };
     fleet.write_kubeconfig(&kubeconfig).with_context(|| format!("cannot write {path}"))?;
     output::note(format_args!(
@@ -33,5 +33,5 @@ pub async fn simulate(SimulateArgs { kubeconfig, clusters, faults, openshift }: 
     ));
     stop.requested().await;
     std::fs::remove_file(&kubeconfig).ok();
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use reqwest::{Client, Method, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
-use super::Failure;
+use super::CliError;
 use crate::{
     api::{
         history::{History, HistoryQuery},
@@ -19,7 +19,7 @@ use crate::{
     config::settings::{DEFAULT_LISTEN, Role, Settings},
     domain::{
         steering::{Flags, Receipt, Refusal, Verb},
-        types::{names::is_local, wait::one_line},
+        types::{names::is_loopback_host, wait::one_line},
     },
     schema::secret,
     store::{Location, Store, folder::StateFolder},
@@ -30,12 +30,12 @@ use crate::{
 const DEADLINE: Duration = Duration::from_secs(25);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 
-pub enum Source {
-    Daemon(Remote),
+pub enum DataSource {
+    Daemon(DaemonClient),
     Store(Location),
 }
 
-pub struct Remote {
+pub struct DaemonClient {
     pub url: Url,
     client: Client,
     token: Option<String>,
@@ -43,7 +43,7 @@ pub struct Remote {
     hint: String,
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for DataSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Daemon(remote) => write!(f, "From the daemon at {}", remote.url),
@@ -55,12 +55,12 @@ impl fmt::Display for Source {
 
 /// Whether the user means the daemon at `listen`, though the state folder has a store or another daemon.
 fn means_listen(settings: &Settings, holder: Option<&str>, is_steering: bool) -> bool {
-    let address = Settings::reachable(settings.listen);
+    let address = Settings::local_address(settings.listen);
     if address.port() == 0 || holder.is_some_and(|url| url.ends_with(&format!("://{address}"))) {
         return false;
     }
     let is_listening = || TcpStream::connect_timeout(&address, CONNECT_DEADLINE).is_ok();
-    match (settings.has_listen_flag, settings.names_state()) {
+    match (settings.has_listen_flag, settings.has_explicit_state()) {
         (true, false) => true,
         (true, true) => is_listening(),
         (false, true) => false,
@@ -72,21 +72,21 @@ fn means_listen(settings: &Settings, holder: Option<&str>, is_steering: bool) ->
     }
 }
 
-impl Source {
-    pub fn find(settings: &Settings) -> Result<Self, Failure> {
+impl DataSource {
+    pub fn find(settings: &Settings) -> Result<Self, CliError> {
         Self::choose(settings, false)
     }
 
-    pub fn find_to_steer(settings: &Settings) -> Result<Self, Failure> {
+    pub fn find_to_steer(settings: &Settings) -> Result<Self, CliError> {
         Self::choose(settings, true)
     }
 
-    fn choose(settings: &Settings, is_steering: bool) -> Result<Self, Failure> {
+    fn choose(settings: &Settings, is_steering: bool) -> Result<Self, CliError> {
         let (server, hint) = match (&settings.server, settings.state()) {
             (Some(server), _) => (server.clone(), String::new()),
             (None, Location::Folder(folder)) => {
-                let (path, holder) = (folder.path().display(), folder.daemon());
-                let has_store = folder.database().exists();
+                let (path, holder) = (folder.path().display(), folder.daemon_url());
+                let has_store = folder.database_path().exists();
                 let means_listen = means_listen(settings, holder.as_deref(), is_steering);
                 match holder {
                     _ if means_listen && has_store => (
@@ -95,7 +95,7 @@ impl Source {
                     ),
                     Some(url) => (url, String::new()),
                     None if has_store => return Ok(Self::Store(Location::Folder(folder))),
-                    None if settings.names_state() && !means_listen => {
+                    None if settings.has_explicit_state() && !means_listen => {
                         return Err(anyhow!("there is no store in {path}").into());
                     }
                     None => (
@@ -106,8 +106,8 @@ impl Source {
             }
             (None, shared) => return Ok(Self::Store(shared)),
         };
-        let mut remote = Remote::new(&server, settings, hint).map_err(Failure::usage)?;
-        remote.token = remote.token_for(settings).map_err(Failure::usage)?;
+        let mut remote = DaemonClient::new(&server, settings, hint).map_err(CliError::usage)?;
+        remote.token = remote.token_for(settings).map_err(CliError::usage)?;
         Ok(Self::Daemon(remote))
     }
 
@@ -135,10 +135,11 @@ pub async fn read(location: &Location) -> anyhow::Result<Store> {
 /// Only an address of this machine can be bound.
 fn is_this_machine(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
-    is_local(host) || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| UdpSocket::bind((ip, 0)).is_ok())
+    is_loopback_host(host)
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| UdpSocket::bind((ip, 0)).is_ok())
 }
 
-impl Remote {
+impl DaemonClient {
     fn new(server: &str, settings: &Settings, hint: String) -> anyhow::Result<Self> {
         let scheme = if server.contains("://") { "" } else { "http://" };
         let url = Url::parse(&format!("{scheme}{}/", server.trim_end_matches('/'))).ok();
@@ -165,19 +166,20 @@ impl Remote {
     fn token_for(&self, settings: &Settings) -> anyhow::Result<Option<String>> {
         let is_here = is_this_machine(&self.url);
         let token = match &settings.token_file {
-            Some(file) => Some(secret::from_file(file)?),
+            Some(file) => Some(secret::token_from_file(file)?),
             // This machine's tokens are not offered to another unless the user has named both.
-            None if is_here || settings.names_state() => {
+            None if is_here || settings.has_explicit_state() => {
                 let mut tokens: Vec<_> = settings.tokens.iter().collect();
                 tokens.sort_by_key(|token| token.role != Role::Operator);
                 tokens
                     .iter()
                     .find_map(|token| token.secret().ok())
-                    .or_else(|| secret::from_file(&settings.state().folder()?.token()).ok())
+                    .or_else(|| secret::token_from_file(&settings.state().folder()?.token_path()).ok())
             }
             None => None,
         };
-        let is_loopback = self.url.host_str().is_some_and(|host| is_local(host) || ["0.0.0.0", "[::]"].contains(&host));
+        let is_loopback =
+            self.url.host_str().is_some_and(|host| is_loopback_host(host) || ["0.0.0.0", "[::]"].contains(&host));
         let is_safe = self.url.scheme() == "https" || is_loopback || (is_here && settings.behind_tls_proxy);
         anyhow::ensure!(
             token.is_none() || is_safe,
@@ -189,7 +191,7 @@ impl Remote {
 
     /// The daemon at `server`, or else the one on the state folder, or else the one at `listen`.
     pub fn to_probe(settings: &Settings) -> anyhow::Result<Self> {
-        let url = settings.server.clone().or_else(|| settings.state().folder().and_then(StateFolder::daemon));
+        let url = settings.server.clone().or_else(|| settings.state().folder().and_then(StateFolder::daemon_url));
         Self::new(&url.unwrap_or_else(|| settings.url(settings.listen)), settings, String::new())
     }
 

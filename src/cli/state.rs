@@ -8,14 +8,14 @@ use std::{
 
 use anyhow::{Context, anyhow};
 
-use super::{Failure, Outcome, output, source};
+use super::{CliError, CliResult, output, source};
 use crate::{
     config::settings::Settings,
-    domain::forecast::completion::Ending,
+    domain::forecast::completion::Completion,
     store::{
         Location, Store,
-        backup::{Imported, Unfit},
-        election::Bid,
+        backup::{ImportSummary, InvalidImport},
+        election::CandidateKind,
     },
 };
 
@@ -23,19 +23,19 @@ fn is_stream(file: &Path) -> bool {
     file == Path::new("-")
 }
 
-fn store_of(settings: &Settings) -> Result<Location, Failure> {
-    if settings.server.is_some() && !settings.names_state() {
-        return Err(Failure::usage(anyhow!("this works on the store itself, and not through --server; give --state")));
+fn store_of(settings: &Settings) -> Result<Location, CliError> {
+    if settings.server.is_some() && !settings.has_explicit_state() {
+        return Err(CliError::usage(anyhow!("this works on the store itself, and not through --server; give --state")));
     }
     Ok(settings.state())
 }
 
-pub async fn export(settings: &Settings, file: &Path) -> Outcome {
+pub async fn export(settings: &Settings, file: &Path) -> CliResult {
     if is_stream(file) && io::stdout().is_terminal() {
-        return Err(Failure::usage(anyhow!("name a file to write, or redirect the output")));
+        return Err(CliError::usage(anyhow!("name a file to write, or redirect the output")));
     }
     if !is_stream(file) && file.exists() {
-        return Err(Failure::usage(anyhow!("{} exists, and is never overwritten; name a new file", file.display())));
+        return Err(CliError::usage(anyhow!("{} exists, and is never overwritten; name a new file", file.display())));
     }
     let location = store_of(settings)?;
     let mut store = source::read(&location).await?;
@@ -57,20 +57,20 @@ pub async fn export(settings: &Settings, file: &Path) -> Outcome {
         write.await.with_context(|| format!("cannot export to {}", file.display()))?
     };
     output::note(format_args!("Exported {rows} rows of {location}."));
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }
 
-pub async fn import(settings: &Settings, file: &Path) -> Outcome {
+pub async fn import(settings: &Settings, file: &Path) -> CliResult {
     let input: Box<dyn BufRead> = if is_stream(file) {
         Box::new(io::stdin().lock())
     } else {
         let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()));
-        Box::new(BufReader::new(opened.map_err(Failure::usage)?))
+        Box::new(BufReader::new(opened.map_err(CliError::usage)?))
     };
     let location = store_of(settings)?;
     let _lock = location.lock().await?;
     let mut store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
-    if !store.lead(Bid::Command).await? {
+    if !store.try_acquire_leadership(CandidateKind::Cli).await? {
         return Err(
             anyhow!("a daemon runs on {location}, or did within the last 10 s; import into a new database").into()
         );
@@ -78,8 +78,8 @@ pub async fn import(settings: &Settings, file: &Path) -> Outcome {
     let imported = store.import(input, jiff::Timestamp::now()).await;
     let closed = store.close().await;
     let imported = imported.with_context(|| format!("nothing was imported into {location}"));
-    let Imported { rows, is_paused } =
-        imported.map_err(|error| if error.is::<Unfit>() { Failure::Usage(error) } else { Failure::Other(error) })?;
+    let ImportSummary { rows, is_paused } = imported
+        .map_err(|error| if error.is::<InvalidImport>() { CliError::Usage(error) } else { CliError::Other(error) })?;
     closed?;
     output::note(format_args!(
         "Imported {rows} rows into {location}. Start no daemon on the store that they came from."
@@ -89,5 +89,5 @@ pub async fn import(settings: &Settings, file: &Path) -> Outcome {
             "The export is not recent, so everything is paused. Look at `fleetup status`, then `fleetup resume --all`.",
         );
     }
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }

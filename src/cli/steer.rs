@@ -4,32 +4,32 @@ use anyhow::Context;
 use jiff::Timestamp;
 
 use super::{
-    Failure, Outcome,
+    CliError, CliResult,
     args::SteerArgs,
     output,
-    source::{self, Source},
+    source::{self, DataSource},
 };
 use crate::{
     config::settings::Settings,
     domain::{
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         steering::{Command, Flags, Receipt, Refusal, Verb},
         types::wait::one_line,
     },
     store::{Location, Store},
 };
 
-pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags: Flags, args: SteerArgs) -> Outcome {
+pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags: Flags, args: SteerArgs) -> CliResult {
     let user =
         ["USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()));
     let flags = Flags { reason: args.reason, version: args.version, by: user, ..flags };
-    let receipt = match Source::find_to_steer(settings)? {
-        Source::Daemon(remote) => {
+    let receipt = match DataSource::find_to_steer(settings)? {
+        DataSource::Daemon(remote) => {
             let receipt = remote.steer(verb, rollout, &flags).await?;
             output::note(format_args!("Sent to the daemon at {}", remote.url));
             receipt
         }
-        Source::Store(file) => {
+        DataSource::Store(file) => {
             let by = flags.by.clone().unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
             let receipt = through_store(&file, &Command::new(verb, rollout, flags, &by, Timestamp::now())).await?;
             if receipt.is_ok() {
@@ -40,11 +40,11 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
         }
     };
     let receipt = receipt.map_err(|refusal| match refusal {
-        Refusal::Conflict(_) => Failure::from(refusal),
-        Refusal::Usage(_) | Refusal::Unknown(_) => Failure::usage(refusal),
+        Refusal::Conflict(_) => CliError::from(refusal),
+        Refusal::Usage(_) | Refusal::Unknown(_) => CliError::usage(refusal),
     })?;
     output::result(args.format.output, &receipt, |receipt| one_line(&receipt.message))?;
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }
 
 async fn through_store(location: &Location, command: &Command) -> anyhow::Result<Result<Receipt, Refusal>> {

@@ -12,18 +12,19 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::{Answer, HttpError, Web};
+use super::{HttpEndpoint, HttpError, HttpResponse};
 use crate::{
     exec::{self, Capture, Leftovers, ProcessOutput, Program, RunError, RunOptions},
     k8s::{connect::ConnectError, read::Reader},
     util::{
-        limiter::{Lane, Turnstile},
+        limiter::{ConcurrencyLimiter, Priority},
         redact,
     },
 };
 
 /// The programs of a whole fleet must not all start at once.
-static PROGRAM_LIMITER: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(5)));
+static PROGRAM_LIMITER: LazyLock<ConcurrencyLimiter> =
+    LazyLock::new(|| ConcurrencyLimiter::new(16, Duration::from_secs(5)));
 
 /// Access to one cluster's API server, to HTTP services, and to programs that act on that cluster.
 pub struct Clients<'a> {
@@ -47,18 +48,18 @@ impl Clients<'_> {
     /// Sends one HTTP request, with a deadline and a limit on the size of the response. `finish` adds a query or a body.
     pub async fn http(
         &self,
-        server: &Web<'_>,
+        server: &HttpEndpoint<'_>,
         method: Method,
         path: &[&str],
         finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, HttpError> {
+    ) -> Result<HttpResponse, HttpError> {
         server.send(method, path, finish).await
     }
 
     /// Runs a short program with a `KUBECONFIG` for this cluster, and then kills all that the program has started.
     /// Pass its output through [`Self::redact`] before showing or storing it.
     pub async fn run(&self, program: &Program, capture: Capture) -> Result<ProcessOutput, ProgramError> {
-        PROGRAM_LIMITER.enter(Lane::Usual).await.carry(self.run_now(program, capture)).await
+        PROGRAM_LIMITER.acquire(Priority::Normal).await.run(self.run_now(program, capture)).await
     }
 
     async fn run_now(&self, program: &Program, capture: Capture) -> Result<ProcessOutput, ProgramError> {
@@ -83,6 +84,6 @@ impl Clients<'_> {
         let client = self.kubernetes.client();
         let kubeconfig = client.kubeconfig().await.ok()?;
         let token = client.token().map(ExposeSecret::expose_secret);
-        Some(redact::without(output, redact::secrets_in(&kubeconfig).into_iter().chain(token)))
+        Some(redact::hide_secrets(output, redact::secrets_in(&kubeconfig).into_iter().chain(token)))
     }
 }

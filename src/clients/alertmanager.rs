@@ -8,13 +8,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Answer, Clients, HttpError, Web,
-    openshift_route::{Entrance, RouteError},
+    Clients, HttpEndpoint, HttpError, HttpResponse,
+    openshift_route::{MonitoringRoute, RouteError},
 };
-use crate::{domain::schedule::later, k8s::MANAGER};
+use crate::{domain::schedule::time_after, k8s::MANAGER};
 
 /// A silence that fleetup fails to remove ends by itself after this long.
-pub const LIFE: Duration = Duration::from_hours(1);
+pub const SILENCE_DURATION: Duration = Duration::from_hours(1);
 /// Alertmanager is queried at each step of an upgrade, which must not fall behind while routers restart.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -40,50 +40,51 @@ pub struct Silence {
     pub ends_at: Timestamp,
     starts_at: Timestamp,
     created_by: String,
-    status: State,
+    status: SilenceStatus,
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct State {
+struct SilenceStatus {
     state: String,
 }
 
 /// A request that creates, extends or expires a silence.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SilenceChange {
-    route: Entrance,
-    action: Action,
+    route: MonitoringRoute,
+    action: SilenceAction,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Action {
+enum SilenceAction {
     Set(Value),
     Expire(String),
 }
 
 async fn call(
-    route: &Entrance,
+    route: &MonitoringRoute,
     clients: &Clients<'_>,
     method: Method,
     path: &[&str],
     body: Option<&Value>,
 ) -> Result<Vec<u8>, AlertmanagerError> {
-    let endpoint = route.open(Web { timeout: TIMEOUT, ..Web::default() }, clients.kubernetes.client())?;
+    let endpoint =
+        route.endpoint(HttpEndpoint { timeout: TIMEOUT, ..HttpEndpoint::default() }, clients.kubernetes.client())?;
     let with_body = |request: RequestBuilder| match body {
         Some(body) => request.json(body),
         None => request,
     };
-    let Answer { status, body, .. } =
+    let HttpResponse { status, body, .. } =
         clients.http(&endpoint, method, &[&["api", "v2"], path].concat(), with_body).await?;
     if status.is_success() {
         Ok(body)
     } else {
-        Err(AlertmanagerError::Status { url: endpoint.shown().to_owned(), status })
+        Err(AlertmanagerError::Status { url: endpoint.display_name().to_owned(), status })
     }
 }
 
 /// fleetup's silences that have not expired.
-pub async fn silences(route: &Entrance, clients: &Clients<'_>) -> Result<Vec<Silence>, AlertmanagerError> {
+pub async fn silences(route: &MonitoringRoute, clients: &Clients<'_>) -> Result<Vec<Silence>, AlertmanagerError> {
     let body = call(route, clients, Method::GET, &["silences"], None).await?;
     let mut all: Vec<Silence> = serde_json::from_slice(&body)?;
     all.retain(|silence| silence.created_by == MANAGER && silence.status.state != "expired");
@@ -91,8 +92,8 @@ pub async fn silences(route: &Entrance, clients: &Clients<'_>) -> Result<Vec<Sil
 }
 
 impl SilenceChange {
-    /// Creates a silence, or gives `known` a new [`LIFE`]. Each matcher is a label and a regular expression.
-    pub fn set(route: &Entrance, known: Option<&Silence>, comment: &str, matchers: &[(&str, String)]) -> Self {
+    /// Creates a silence, or gives `known` a new [`SILENCE_DURATION`]. Each matcher is a label and a regular expression.
+    pub fn set(route: &MonitoringRoute, known: Option<&Silence>, comment: &str, matchers: &[(&str, String)]) -> Self {
         let matchers: Vec<_> =
             matchers.iter().map(|(name, value)| json!({"name": name, "value": value, "isRegex": true})).collect();
         let mut body = json!({"matchers": matchers, "createdBy": MANAGER, "comment": comment});
@@ -100,22 +101,24 @@ impl SilenceChange {
             &mut body,
             &json!({"id": known.map(|silence| &silence.id), "startsAt": known.map(|silence| silence.starts_at)}),
         );
-        Self { route: route.clone(), action: Action::Set(body) }
+        Self { route: route.clone(), action: SilenceAction::Set(body) }
     }
 
-    pub fn expire(route: &Entrance, silence: &Silence) -> Self {
-        Self { route: route.clone(), action: Action::Expire(silence.id.clone()) }
+    pub fn expire(route: &MonitoringRoute, silence: &Silence) -> Self {
+        Self { route: route.clone(), action: SilenceAction::Expire(silence.id.clone()) }
     }
 
     pub async fn send(&self, clients: &Clients<'_>) -> Result<(), AlertmanagerError> {
         match &self.action {
-            Action::Set(given) => {
+            SilenceAction::Set(given) => {
                 let now = Timestamp::now();
-                let mut body = json!({"startsAt": now, "endsAt": later(now, LIFE)});
+                let mut body = json!({"startsAt": now, "endsAt": time_after(now, SILENCE_DURATION)});
                 json_patch::merge(&mut body, given);
                 call(&self.route, clients, Method::POST, &["silences"], Some(&body)).await.map(drop)
             }
-            Action::Expire(id) => call(&self.route, clients, Method::DELETE, &["silence", id], None).await.map(drop),
+            SilenceAction::Expire(id) => {
+                call(&self.route, clients, Method::DELETE, &["silence", id], None).await.map(drop)
+            }
         }
     }
 }

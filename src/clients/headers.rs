@@ -11,7 +11,7 @@ use serde::{
 
 use crate::schema::{
     secret,
-    text::{Mistake, Text},
+    text::{FieldError, Text},
 };
 
 /// The fleet file is stored with each attempt, so these headers may not be written out in it.
@@ -62,10 +62,10 @@ impl<'de> Visitor<'de> for HeaderVisitor {
     }
 }
 
-pub fn validate(headers: &[(String, HeaderValue)]) -> Result<(), Mistake> {
+pub fn validate(headers: &[(String, HeaderValue)]) -> Result<(), FieldError> {
     for (name, value) in headers {
         let Ok(known) = HeaderName::try_from(name) else {
-            return Err(Mistake::at("headers", format!("{name:?} is not the name of a header")));
+            return Err(FieldError::at("headers", format!("{name:?} is not the name of a header")));
         };
         let problem = match value {
             HeaderValue::Text(_) if CREDENTIALS.contains(&known.as_str()) => {
@@ -77,7 +77,7 @@ pub fn validate(headers: &[(String, HeaderValue)]) -> Result<(), Mistake> {
             }
             HeaderValue::Text(_) | HeaderValue::Secret(_) => continue,
         };
-        return Err(Mistake::at("headers", format!("the header {name} {problem}")));
+        return Err(FieldError::at("headers", format!("the header {name} {problem}")));
     }
     Ok(())
 }
@@ -89,7 +89,7 @@ pub fn read(headers: &[(String, HeaderValue)]) -> anyhow::Result<HeaderMap> {
         let text = match value {
             HeaderValue::Text(text) => text.to_string(),
             HeaderValue::Secret(HeaderSecret { file, env }) => {
-                secret::line_from_either(file.as_deref(), env.as_deref())?.unwrap_or_default()
+                secret::line_from_file_or_env(file.as_deref(), env.as_deref())?.unwrap_or_default()
             }
         };
         let mut value = reqwest::header::HeaderValue::try_from(text)?;

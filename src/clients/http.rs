@@ -13,22 +13,22 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::headers::{self, HeaderValue};
 use crate::{
-    domain::types::names::is_local,
+    domain::types::names::is_loopback_host,
     schema::{
         secret,
-        text::{Mistake, Text},
+        text::{FieldError, Text},
     },
     util::{
-        file_stamp::Stamp,
-        http::{self, Answer, RequestError},
+        file_stamp::FileStamp,
+        http::{self, HttpResponse, RequestError},
     },
 };
 
-pub const TIMEOUT: Duration = Duration::from_secs(10);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A URL, with the credentials and the timeout for requests to it.
 #[derive(Default)]
-pub struct Web<'a> {
+pub struct HttpEndpoint<'a> {
     pub url: Text,
     /// The cluster's token and CA, for the cluster's own services. The credentials and files below take precedence.
     pub cluster_token: Option<SecretString>,
@@ -50,7 +50,7 @@ pub struct Web<'a> {
 #[derive(Debug, thiserror::Error)]
 #[error("{endpoint}: {cause}")]
 pub struct HttpError {
-    /// See [`Web::shown`].
+    /// See [`HttpEndpoint::display_name`].
     endpoint: String,
     cause: HttpErrorCause,
 }
@@ -76,7 +76,7 @@ enum HttpErrorCause {
 
 /// The settings that a reqwest client is built from, and cached by.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Recipe {
+struct HttpClientKey {
     tls: [Option<String>; 3],
     /// In PEM.
     authority: Option<String>,
@@ -84,16 +84,16 @@ struct Recipe {
     is_local: bool,
 }
 
-type Clients = HashMap<Recipe, (Vec<Stamp>, Client)>;
+type HttpClientCache = HashMap<HttpClientKey, (Vec<FileStamp>, Client)>;
 
 /// Clients are cached, because loading the system's CAs takes too long to do for every probe.
-static CLIENTS: LazyLock<Mutex<Clients>> = LazyLock::new(Mutex::default);
+static CLIENTS: LazyLock<Mutex<HttpClientCache>> = LazyLock::new(Mutex::default);
 
-impl Recipe {
+impl HttpClientKey {
     /// The cached client, or a new one if its TLS files have changed. Blocks on file reads.
     fn client(self) -> Result<Client, HttpErrorCause> {
         let clients = || CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
-        let stamps: Vec<_> = self.tls.iter().flatten().map(|file| Stamp::of(Path::new(file))).collect();
+        let stamps: Vec<_> = self.tls.iter().flatten().map(|file| FileStamp::of(Path::new(file))).collect();
         if let Some((_, client)) = clients().get(&self).filter(|(seen, _)| *seen == stamps) {
             return Ok(client.clone());
         }
@@ -121,44 +121,46 @@ impl Recipe {
     }
 }
 
-impl Web<'_> {
-    pub fn to(url: &str) -> Self {
-        Self { url: url.to_owned().into(), timeout: TIMEOUT, ..Self::default() }
+impl HttpEndpoint<'_> {
+    pub fn new(url: &str) -> Self {
+        Self { url: url.to_owned().into(), timeout: DEFAULT_TIMEOUT, ..Self::default() }
     }
 
-    pub fn validate(&self) -> Result<(), Mistake> {
+    pub fn validate(&self) -> Result<(), FieldError> {
         // A template may stand for a host, a port or a path.
         let url = Url::parse(&self.url.sample_with("1")).or_else(|_| Url::parse(&self.url.sample())).ok();
         match (url.filter(|url| matches!(url.scheme(), "http" | "https")), self.token, self.tls) {
-            (None, ..) => Err(Mistake::at("url", "this is not a URL that starts with http:// or https://")),
-            (Some(url), ..) if url.password().is_some() || !url.username().is_empty() => Err(Mistake::at(
+            (None, ..) => Err(FieldError::at("url", "this is not a URL that starts with http:// or https://")),
+            (Some(url), ..) if url.password().is_some() || !url.username().is_empty() => Err(FieldError::at(
                 "url",
                 "a user or password does not belong in the URL; use `username` and passwordFile",
             )),
-            (_, [Some(_), Some(_)], _) => Err(Mistake::at("tokenEnv", "give tokenFile or tokenEnv, not both")),
+            (_, [Some(_), Some(_)], _) => Err(FieldError::at("tokenEnv", "give tokenFile or tokenEnv, not both")),
             (_, _, [Some(_), None, _] | [None, Some(_), _]) => {
-                Err(Mistake::at("certFile", "certFile and keyFile go together"))
+                Err(FieldError::at("certFile", "certFile and keyFile go together"))
             }
-            _ if self.timeout.is_zero() => Err(Mistake::at("timeout", "a timeout of 0 leaves no time for an answer")),
+            _ if self.timeout.is_zero() => {
+                Err(FieldError::at("timeout", "a timeout of 0 leaves no time for an answer"))
+            }
             _ => self.validate_authorization(),
         }
     }
 
-    fn validate_authorization(&self) -> Result<(), Mistake> {
+    fn validate_authorization(&self) -> Result<(), FieldError> {
         headers::validate(&self.headers)?;
         let has_header = self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
         let has_token = self.token != [None, None];
         match (self.username, self.password) {
-            (_, [Some(_), Some(_)]) => Err(Mistake::at("passwordEnv", "give passwordFile or passwordEnv, not both")),
+            (_, [Some(_), Some(_)]) => Err(FieldError::at("passwordEnv", "give passwordFile or passwordEnv, not both")),
             (Some(name), _) if name.contains(':') => {
-                Err(Mistake::at("username", "basic authentication allows no colon in a username"))
+                Err(FieldError::at("username", "basic authentication allows no colon in a username"))
             }
-            (Some(_), [None, None]) => Err(Mistake::at("username", "this needs passwordFile or passwordEnv")),
-            (None, [Some(_), _]) => Err(Mistake::at("passwordFile", "this needs a `username`")),
-            (None, [_, Some(_)]) => Err(Mistake::at("passwordEnv", "this needs a `username`")),
-            (Some(_), _) if has_token => Err(Mistake::at("username", "give a token or a username, not both")),
+            (Some(_), [None, None]) => Err(FieldError::at("username", "this needs passwordFile or passwordEnv")),
+            (None, [Some(_), _]) => Err(FieldError::at("passwordFile", "this needs a `username`")),
+            (None, [_, Some(_)]) => Err(FieldError::at("passwordEnv", "this needs a `username`")),
+            (Some(_), _) if has_token => Err(FieldError::at("username", "give a token or a username, not both")),
             (user, _) if has_header && (has_token || user.is_some()) => {
-                Err(Mistake::at("headers", "the header Authorization leaves no room for a token or a username"))
+                Err(FieldError::at("headers", "the header Authorization leaves no room for a token or a username"))
             }
             _ => Ok(()),
         }
@@ -171,12 +173,12 @@ impl Web<'_> {
     }
 
     /// The URL with no query, which may hold a secret.
-    pub fn shown(&self) -> &str {
+    pub fn display_name(&self) -> &str {
         self.alias.or(self.url.split('?').next()).unwrap_or_default()
     }
 
     /// Sends a GET. `path` is appended to the URL's path.
-    pub async fn get(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Answer, HttpError> {
+    pub async fn get(&self, path: &[&str], query: &[(&str, &str)]) -> Result<HttpResponse, HttpError> {
         self.send(Method::GET, path, |request| request.query(query)).await
     }
 
@@ -186,10 +188,10 @@ impl Web<'_> {
         method: Method,
         path: &[&str],
         finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, HttpError> {
+    ) -> Result<HttpResponse, HttpError> {
         let response = tokio::time::timeout(self.timeout, self.try_send(method, path, finish)).await;
         let response = response.unwrap_or(Err(RequestError::Timeout(self.timeout).into()));
-        response.map_err(|cause| HttpError { endpoint: self.shown().to_owned(), cause })
+        response.map_err(|cause| HttpError { endpoint: self.display_name().to_owned(), cause })
     }
 
     async fn try_send(
@@ -197,7 +199,7 @@ impl Web<'_> {
         method: Method,
         path: &[&str],
         finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, HttpErrorCause> {
+    ) -> Result<HttpResponse, HttpErrorCause> {
         let mut url = Url::parse(&self.url)?;
         if !path.is_empty() {
             url.path_segments_mut()
@@ -205,18 +207,18 @@ impl Web<'_> {
                 .pop_if_empty()
                 .extend(path);
         }
-        let key = Recipe {
+        let key = HttpClientKey {
             tls: self.tls.map(|file| file.map(String::from)),
             authority: self.cluster_authority.clone(),
             is_secure: url.scheme() == "https",
-            is_local: url.host_str().is_some_and(is_local),
+            is_local: url.host_str().is_some_and(is_loopback_host),
         };
         let [token, password] =
             [self.token, self.password].map(|sources| sources.map(|source| source.map(String::from)));
         let headers = self.headers.clone();
         let prepare = move || {
-            let token = secret::from_either(token[0].as_deref(), token[1].as_deref())?;
-            let password = secret::line_from_either(password[0].as_deref(), password[1].as_deref())?;
+            let token = secret::token_from_file_or_env(token[0].as_deref(), token[1].as_deref())?;
+            let password = secret::line_from_file_or_env(password[0].as_deref(), password[1].as_deref())?;
             Ok::<_, HttpErrorCause>((key.client()?, token, password, headers::read(&headers)?))
         };
         let (client, token, password, headers) = tokio::task::spawn_blocking(prepare).await??;

@@ -9,6 +9,6 @@ pub mod prometheus;
 
 pub use self::{
     access::Clients,
-    http::{HttpError, TIMEOUT, Web},
+    http::{DEFAULT_TIMEOUT, HttpEndpoint, HttpError},
 };
-pub use crate::util::http::Answer;
+pub use crate::util::http::HttpResponse;

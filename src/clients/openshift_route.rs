@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use super::Web;
+use super::HttpEndpoint;
 use crate::k8s::{
     client::Client,
     error::ApiError,
@@ -38,29 +38,33 @@ pub enum RouteError {
 
 /// The host of a monitoring route, and the CA of its router.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entrance {
+pub struct MonitoringRoute {
     host: String,
     /// The router's certificate need not chain to the kubeconfig's authority.
     authority: Option<String>,
 }
 
 pub fn permissions(routes: &[&str]) -> Vec<Permission> {
-    let route = Permission::each(&["get"], "route.openshift.io", "routes", MONITORING);
-    let authority = Permission::each(&["get"], "", "configmaps", AUTHORITY.0);
+    let route = Permission::for_verbs(&["get"], "route.openshift.io", "routes", MONITORING);
+    let authority = Permission::for_verbs(&["get"], "", "configmaps", AUTHORITY.0);
     // The proxy behind the route checks these permissions.
     let (verbs, resource, name) = if routes == ALERTMANAGER {
         (&["get", "create", "delete"][..], "alertmanagers/api", "main")
     } else {
         (&["get"][..], "prometheuses/api", "k8s")
     };
-    let behind = Permission::on(name, Permission::each(verbs, "monitoring.coreos.com", resource, MONITORING));
-    let others = routes[1..].iter().flat_map(|name| Permission::on(name, route.clone()));
+    let behind =
+        Permission::on_object(name, Permission::for_verbs(verbs, "monitoring.coreos.com", resource, MONITORING));
+    let others = routes[1..].iter().flat_map(|name| Permission::on_object(name, route.clone()));
     let optional = Permission::optional(behind.chain(others));
-    Permission::on(routes[0], route).chain(Permission::on(AUTHORITY.1, authority)).chain(optional).collect()
+    Permission::on_object(routes[0], route)
+        .chain(Permission::on_object(AUTHORITY.1, authority))
+        .chain(optional)
+        .collect()
 }
 
 /// Reads the first of these routes that exists.
-pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<Entrance, RouteError> {
+pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<MonitoringRoute, RouteError> {
     for name in routes {
         let Some(route) = reader.fetch::<Route>(MONITORING, name).await? else {
             continue;
@@ -71,18 +75,23 @@ pub async fn find(reader: &mut Reader, routes: &[&str]) -> Result<Entrance, Rout
         }
         let bundle = reader.fetch::<ConfigMap>(AUTHORITY.0, AUTHORITY.1).await?;
         let authority = bundle.and_then(|map| map.data.as_ref()?.get("ca-bundle.crt").cloned());
-        return Ok(Entrance { host: host.clone(), authority });
+        return Ok(MonitoringRoute { host: host.clone(), authority });
     }
     Err(RouteError::NotFound(routes[0].to_owned()))
 }
 
-impl Entrance {
+impl MonitoringRoute {
     /// Points `settings` at the route.
-    pub fn open<'a>(&self, settings: Web<'a>, client: &Client) -> Result<Web<'a>, RouteError> {
+    pub fn endpoint<'a>(&self, settings: HttpEndpoint<'a>, client: &Client) -> Result<HttpEndpoint<'a>, RouteError> {
         if client.token().is_none() && !settings.has_credentials() {
             return Err(RouteError::NoToken { host: self.host.clone() });
         }
         let url = format!("https://{}", self.host).into();
-        Ok(Web { url, cluster_token: client.token().cloned(), cluster_authority: self.authority.clone(), ..settings })
+        Ok(HttpEndpoint {
+            url,
+            cluster_token: client.token().cloned(),
+            cluster_authority: self.authority.clone(),
+            ..settings
+        })
     }
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use reqwest::StatusCode;
 use serde::Deserialize;
 
-use super::{Answer, HttpError, Web};
+use super::{HttpEndpoint, HttpError, HttpResponse};
 use crate::domain::types::names::Labels;
 
 /// Why a query has no result that can be trusted.
@@ -30,9 +30,9 @@ pub struct Sample {
 
 #[derive(Deserialize)]
 #[serde(tag = "status", rename_all = "lowercase")]
-enum Reply {
+enum QueryResponse {
     Success {
-        data: Data,
+        data: QueryData,
         #[serde(default)]
         warnings: Vec<String>,
     },
@@ -43,7 +43,7 @@ enum Reply {
 
 #[derive(Deserialize)]
 #[serde(tag = "resultType", content = "result", rename_all = "lowercase")]
-enum Data {
+enum QueryData {
     Vector(Vec<Series>),
     Scalar((f64, String)),
 }
@@ -59,22 +59,22 @@ fn is_hint(warning: &str) -> bool {
     warning.starts_with("PromQL info")
 }
 
-pub async fn query(endpoint: &Web<'_>, query: &str, at: Option<Timestamp>) -> Result<Vec<Sample>, QueryError> {
+pub async fn query(endpoint: &HttpEndpoint<'_>, query: &str, at: Option<Timestamp>) -> Result<Vec<Sample>, QueryError> {
     let time = at.map(|at| format!("{at:.3}"));
     let parameters: Vec<_> = [("query", query)].into_iter().chain(time.as_deref().map(|time| ("time", time))).collect();
-    let Answer { status, body, .. } = endpoint.get(&["api", "v1", "query"], &parameters).await?;
+    let HttpResponse { status, body, .. } = endpoint.get(&["api", "v1", "query"], &parameters).await?;
     let sample = |labels, (_, value): (f64, String)| Sample { labels, value: value.parse().unwrap_or(f64::NAN) };
-    let url = endpoint.shown().to_owned();
+    let url = endpoint.display_name().to_owned();
     match serde_json::from_slice(&body) {
-        Ok(Reply::Error { error }) => Err(QueryError::Refused { url, message: error }),
+        Ok(QueryResponse::Error { error }) => Err(QueryError::Refused { url, message: error }),
         _ if !status.is_success() => Err(QueryError::Status { url, status }),
         Err(_) => Err(QueryError::NotPrometheus { url }),
         // This is how Thanos says that a part of the data is missing.
-        Ok(Reply::Success { warnings, .. }) if !warnings.iter().all(|warning| is_hint(warning)) => {
+        Ok(QueryResponse::Success { warnings, .. }) if !warnings.iter().all(|warning| is_hint(warning)) => {
             Err(QueryError::Warnings { url, warnings })
         }
-        Ok(Reply::Success { data: Data::Scalar(value), .. }) => Ok(vec![sample(Labels::new(), value)]),
-        Ok(Reply::Success { data: Data::Vector(all), .. }) => {
+        Ok(QueryResponse::Success { data: QueryData::Scalar(value), .. }) => Ok(vec![sample(Labels::new(), value)]),
+        Ok(QueryResponse::Success { data: QueryData::Vector(all), .. }) => {
             Ok(all.into_iter().map(|series| sample(series.metric, series.value)).collect())
         }
     }

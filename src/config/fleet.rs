@@ -2,23 +2,23 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use super::{file::notifications::Receiver, job::render_driver, known::Listings, path::FleetStamp};
+use super::{file::notifications::Receiver, job::render_driver, known::DiscoveryCache, path::FleetStamp};
 use crate::{
     checks::CheckSpec,
     config::waiver::Waiver,
-    discovery::hub::Query,
+    discovery::hub::HubQuery,
     domain::{
         spec::{
-            config_revision::Edition,
-            edit::FleetSummary,
-            fleet::Agenda,
-            rollout::{Member, Rules},
+            config_revision::ConfigRevision,
+            edit::FleetSpecSummary,
+            fleet::FleetSpec,
+            rollout::{Member, RolloutSpec},
         },
         types::{
-            cluster_identity::Identities,
+            cluster_identity::IdentityHistory,
             names::{ClusterName, Labels, RolloutName, UpgradeId},
             selector::Selector,
-            template::Values,
+            template::TemplateValues,
             version::Version,
             wait::{Reason, Wait},
         },
@@ -32,18 +32,18 @@ pub struct Fleet {
     pub clusters: Vec<Arc<Cluster>>,
     pub rollouts: Vec<Arc<Rollout>>,
     pub receivers: Vec<Receiver>,
-    pub agenda: Arc<Agenda>,
+    pub spec: Arc<FleetSpec>,
     /// The files as they were just before they were read.
     pub stamp: FleetStamp,
     /// See [`super::path::FleetPath::nested_files`].
     pub nested_files: Vec<PathBuf>,
-    pub edition: Edition,
-    pub summary: Arc<FleetSummary>,
-    pub listings: Arc<Listings>,
+    pub revision: ConfigRevision,
+    pub summary: Arc<FleetSpecSummary>,
+    pub discovery_cache: Arc<DiscoveryCache>,
     /// Whether reading the same files again may find other clusters.
-    pub discovers: bool,
+    pub has_discovery: bool,
     /// What hubs have to be asked for more clusters.
-    pub queries: Vec<Query>,
+    pub hub_queries: Vec<HubQuery>,
     /// What is legal, and probably not meant.
     pub warnings: Vec<String>,
 }
@@ -61,36 +61,36 @@ pub struct Cluster {
 
 #[derive(Debug, PartialEq)]
 pub struct Rollout {
-    pub rules: Arc<Rules>,
-    pub own: Method,
-    pub overrides: Vec<(Selector, Method)>,
+    pub spec: Arc<RolloutSpec>,
+    pub default_method: UpgradeMethod,
+    pub overrides: Vec<(Selector, UpgradeMethod)>,
     pub waivers: Vec<Waiver>,
     pub members: Arc<[Member]>,
 }
 
 /// How some of a rollout's clusters are moved.
 #[derive(Debug, PartialEq)]
-pub struct Method {
-    pub rules: Arc<Rules>,
+pub struct UpgradeMethod {
+    pub spec: Arc<RolloutSpec>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
     /// The clusters that the driver names as `management`.
-    pub managers: BTreeMap<String, Endpoint>,
+    pub management_clusters: BTreeMap<String, Endpoint>,
 }
 
 impl Rollout {
-    pub fn method(&self, cluster: &Cluster) -> &Method {
+    pub fn method(&self, cluster: &Cluster) -> &UpgradeMethod {
         let chosen = self.overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
-        chosen.map_or(&self.own, |(_, method)| method)
+        chosen.map_or(&self.default_method, |(_, method)| method)
     }
 }
 
-impl Method {
+impl UpgradeMethod {
     /// The management cluster of a driver whose templates are filled in, if it has one.
-    pub fn manager(&self, driver: &DriverSpec) -> Result<Option<&Endpoint>, Wait> {
+    pub fn management_cluster(&self, driver: &DriverSpec) -> Result<Option<&Endpoint>, Wait> {
         let find = |name| {
             let message = format!("management: the fleet has no cluster {name:?}; list it under `clusters`");
-            self.managers.get(name).ok_or_else(|| Wait::new(Reason::Invalid, message))
+            self.management_clusters.get(name).ok_or_else(|| Wait::new(Reason::Invalid, message))
         };
         driver.driver().management().map(|management| find(management.cluster)).transpose()
     }
@@ -98,30 +98,31 @@ impl Method {
 
 impl Cluster {
     /// The UID of its object in a hub.
-    pub fn hub_object(&self) -> Option<&String> {
+    pub fn hub_object_uid(&self) -> Option<&String> {
         self.endpoint.secret.as_ref()?.object.as_ref()
     }
 
     /// Whether a cluster that was never seen may take the place of the known one.
-    pub fn may_be_replaced(&self, identities: &Identities) -> bool {
-        let is_new_object = self.hub_object().zip(identities.hub_object.as_ref()).is_some_and(|(new, old)| new != old);
+    pub fn may_be_replaced(&self, identities: &IdentityHistory) -> bool {
+        let is_new_object =
+            self.hub_object_uid().zip(identities.hub_object.as_ref()).is_some_and(|(new, old)| new != old);
         self.is_ephemeral || is_new_object
     }
 
-    pub fn values<'a>(&'a self, from: Option<&'a Version>, to: &'a Version) -> Values<'a> {
-        Values { cluster: &self.name, labels: &self.labels, from, to }
+    pub fn template_values<'a>(&'a self, from: Option<&'a Version>, to: &'a Version) -> TemplateValues<'a> {
+        TemplateValues { cluster: &self.name, labels: &self.labels, from, to }
     }
 }
 
 impl Fleet {
     pub fn rollout(&self, name: &RolloutName) -> Option<&Arc<Rollout>> {
-        self.rollouts.iter().find(|rollout| rollout.rules.name == *name)
+        self.rollouts.iter().find(|rollout| rollout.spec.name == *name)
     }
 }
 
 /// The upgrade that a rollout asks for in `cluster`. If a label is missing, its target keeps the template.
-pub fn upgrade_id(rules: &Rules, driver: &DriverSpec, cluster: &Cluster) -> UpgradeId {
-    let rendered = render_driver(driver, cluster.values(None, &rules.version));
+pub fn upgrade_id(rules: &RolloutSpec, driver: &DriverSpec, cluster: &Cluster) -> UpgradeId {
+    let rendered = render_driver(driver, cluster.template_values(None, &rules.version));
     let target = rendered.as_ref().unwrap_or(driver).driver().target().id();
     UpgradeId { rollout: rules.name.clone(), cluster: cluster.name.clone(), target }
 }

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 
 use crate::{
-    domain::spec::config_revision::{Commit, History},
+    domain::spec::config_revision::{GitCommit, GitHistory},
     exec::{self, Capture, Leftovers, RunOptions},
 };
 
@@ -17,16 +17,16 @@ use crate::{
 const MAX_COMMITS: usize = 2000;
 
 /// Blocks. `path` is the file or the folder that `-f` names, and `files` are those that were read.
-pub fn of(path: &Path, files: &[PathBuf]) -> History {
-    let Ok(path) = path.canonicalize() else { return History::None };
+pub fn history_of(path: &Path, files: &[PathBuf]) -> GitHistory {
+    let Ok(path) = path.canonicalize() else { return GitHistory::None };
     let owner = |path: &Path| path.metadata().map(|it| it.uid()).ok();
     // A repository's settings can run programs, so another user's repository further up is not ours to read.
     let Some(root) = path.ancestors().find(|it| owner(&it.join(".git")).is_some_and(|uid| Some(uid) == owner(&path)))
     else {
-        return History::None;
+        return GitHistory::None;
     };
     let files: Vec<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
-    read(root, &files).unwrap_or(History::Unreadable)
+    read(root, &files).unwrap_or(GitHistory::Unreadable)
 }
 
 /// `None` if Git cannot be run, or fails.
@@ -42,10 +42,10 @@ fn git(root: &Path, args: &[&str], files: &[PathBuf]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn read(root: &Path, files: &[PathBuf]) -> Option<History> {
+fn read(root: &Path, files: &[PathBuf]) -> Option<GitHistory> {
     let inside: Vec<_> = files.iter().filter(|file| file.starts_with(root)).cloned().collect();
     if inside.is_empty() || git(root, &["ls-files"], &inside)?.is_empty() {
-        return Some(History::None);
+        return Some(GitHistory::None);
     }
     let log = git(root, &["log", &format!("--max-count={MAX_COMMITS}"), "--format=%H %ct"], &[])?;
     let commits: Vec<_> = log.lines().filter_map(|line| line.split_once(' ')).collect();
@@ -53,9 +53,9 @@ fn read(root: &Path, files: &[PathBuf]) -> Option<History> {
     let is_clean =
         inside.len() == files.len() && git(root, &["status", "--porcelain", "--ignored"], &inside)?.is_empty();
     let is_shallow = git(root, &["rev-parse", "--is-shallow-repository"], &[])?.starts_with("true");
-    Some(History::Git {
-        head: Commit { id: (*id).to_owned(), at: Timestamp::from_second(seconds.parse().ok()?).ok()?, is_clean },
+    Some(GitHistory::Git {
+        head: GitCommit { id: (*id).to_owned(), at: Timestamp::from_second(seconds.parse().ok()?).ok()?, is_clean },
         ancestors: commits.iter().skip(1).map(|(id, _)| (*id).to_owned()).collect(),
-        is_whole: !is_shallow && commits.len() < MAX_COMMITS,
+        is_complete: !is_shallow && commits.len() < MAX_COMMITS,
     })
 }

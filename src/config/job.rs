@@ -6,29 +6,29 @@ use serde_json::{Value, json};
 use crate::{
     checks::CheckSpec,
     domain::types::{
-        cluster_identity::Identity,
-        template::{self, Values},
+        cluster_identity::ClusterIdentity,
+        template::{self, TemplateValues},
         wait::{Reason, Wait},
     },
     drivers::{Driver, DriverSpec},
     k8s::{connect::kubeconfig::Endpoint, rbac::Permission, resources::admission},
-    schema::text::{Mistake, TemplateMode},
+    schema::text::{FieldError, TemplateMode},
 };
 
 /// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
+pub struct AttemptSpec {
     pub endpoint: Endpoint,
     /// The cluster that the endpoint led to in preflight.
     #[serde(default)]
-    pub identity: Option<Identity>,
+    pub identity: Option<ClusterIdentity>,
     #[serde(default)]
     pub management: Option<Endpoint>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
 }
 
-impl Job {
+impl AttemptSpec {
     /// `discovered` are the driver's, if a read has shown which it needs.
     pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();
@@ -40,7 +40,12 @@ impl Job {
             .chain(checks)
             .chain(Permission::identity())
             .chain(
-                driver.nature().whole_cluster.then(|| kubernetes_preflight_permissions(driver)).into_iter().flatten(),
+                driver
+                    .capabilities()
+                    .whole_cluster
+                    .then(|| kubernetes_preflight_permissions(driver))
+                    .into_iter()
+                    .flatten(),
             )
             .collect()
     }
@@ -49,23 +54,28 @@ impl Job {
 /// The permissions that the preflight of Kubernetes itself uses. Without one, a concern is unknown and can be waived.
 fn kubernetes_preflight_permissions(driver: &dyn Driver) -> Vec<Permission> {
     let mut permissions = vec![
-        Permission::each(&["list"], "", "nodes", ""),
-        Permission::each(&["list"], "policy", "poddisruptionbudgets", ""),
-        Permission::each(&["get"], "", "/metrics", ""),
+        Permission::for_verbs(&["list"], "", "nodes", ""),
+        Permission::for_verbs(&["list"], "policy", "poddisruptionbudgets", ""),
+        Permission::for_verbs(&["get"], "", "/metrics", ""),
     ];
     // These show what admission and overlapping disruption budgets would do to a drain.
-    if driver.yields_to_budgets() {
+    if driver.respects_disruption_budgets() {
         for (_, plural) in admission::KINDS {
-            permissions.push(Permission::each(&["list"], admission::GROUP, plural, ""));
+            permissions.push(Permission::for_verbs(&["list"], admission::GROUP, plural, ""));
         }
-        permissions.push(Permission::each(&["list"], "", "pods", ""));
-        permissions.push(Permission::each(&["create"], "", "pods/eviction", ""));
+        permissions.push(Permission::for_verbs(&["list"], "", "pods", ""));
+        permissions.push(Permission::for_verbs(&["create"], "", "pods/eviction", ""));
     }
     Permission::optional(permissions.concat())
 }
 
 /// Fills in the templates of every string in `value`. `key` is the innermost key that holds it.
-fn fill(key: &str, value: &mut Value, values: Values<'_>, mode_of: &dyn Fn(&str) -> TemplateMode) -> Result<(), Wait> {
+fn fill(
+    key: &str,
+    value: &mut Value,
+    values: TemplateValues<'_>,
+    mode_of: &dyn Fn(&str) -> TemplateMode,
+) -> Result<(), Wait> {
     match value {
         Value::String(text) => {
             let rendered = match mode_of(key) {
@@ -90,7 +100,7 @@ fn fill(key: &str, value: &mut Value, values: Values<'_>, mode_of: &dyn Fn(&str)
     Ok(())
 }
 
-fn render<T>(spec: &T, values: Values<'_>, mode_of: &dyn Fn(&str) -> TemplateMode) -> Result<T, Wait>
+fn render<T>(spec: &T, values: TemplateValues<'_>, mode_of: &dyn Fn(&str) -> TemplateMode) -> Result<T, Wait>
 where
     T: Serialize + DeserializeOwned,
 {
@@ -103,19 +113,19 @@ fn invalid(error: impl ToString) -> Wait {
     Wait::new(Reason::Invalid, error.to_string())
 }
 
-fn invalid_field(error: Mistake) -> Wait {
+fn invalid_field(error: FieldError) -> Wait {
     invalid(format!("{}: {}", error.key.unwrap_or("version"), error.message))
 }
 
 /// The driver's settings for one cluster and version, validated again with the values filled in.
-pub fn render_driver(spec: &DriverSpec, values: Values<'_>) -> Result<DriverSpec, Wait> {
+pub fn render_driver(spec: &DriverSpec, values: TemplateValues<'_>) -> Result<DriverSpec, Wait> {
     let rendered = render(spec, values, &|key| spec.driver().template_mode(key))?;
     rendered.validate(values.to).map_err(invalid_field)?;
     Ok(rendered)
 }
 
 /// The check's settings for one cluster and version, validated again with the values filled in.
-pub fn render_check(spec: &CheckSpec, values: Values<'_>) -> Result<CheckSpec, Wait> {
+pub fn render_check(spec: &CheckSpec, values: TemplateValues<'_>) -> Result<CheckSpec, Wait> {
     let rendered = render(spec, values, &|key| spec.check().template_mode(key))?;
     rendered.check().validate().map_err(invalid_field)?;
     Ok(rendered)

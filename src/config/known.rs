@@ -11,57 +11,65 @@ use serde::{Deserialize, Serialize};
 
 use super::fleet::Fleet;
 use crate::{
-    discovery::hub::{Query, Registered},
-    domain::spec::edit::FleetSummary,
+    discovery::hub::{HubCluster, HubQuery},
+    domain::spec::edit::FleetSpecSummary,
     metrics::daemon::DaemonMetrics,
     store::{Location, Store},
 };
 
 /// What each discovery entry last found. The store keeps it, so that a source which is down loses no cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Listings {
-    /// By [`Query::key`].
-    pub hubs: BTreeMap<String, Vec<Registered>>,
+pub struct DiscoveryCache {
+    /// By [`HubQuery::key`].
+    pub hubs: BTreeMap<String, Vec<HubCluster>>,
     /// By the entry's `path`.
-    pub kubeconfigs: BTreeMap<String, Vec<Contexts>>,
+    pub kubeconfigs: BTreeMap<String, Vec<KubeconfigContexts>>,
 }
 
 /// The contexts of kubeconfig files that are read as one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Contexts {
+pub struct KubeconfigContexts {
     pub files: Vec<PathBuf>,
     pub names: Vec<String>,
 }
 
 /// What a hub said when it was last asked.
-pub type HubAnswer = Result<Vec<Registered>, String>;
+pub type HubResult = Result<Vec<HubCluster>, String>;
 
 #[derive(Clone, Default)]
-pub struct Known {
-    pub listings: Arc<Listings>,
-    pub in_force: Option<Arc<FleetSummary>>,
-    /// By [`Query::key`]. It has only what this process has heard.
-    pub answers: HashMap<String, HubAnswer>,
+pub struct LoadContext {
+    pub discovery_cache: Arc<DiscoveryCache>,
+    pub in_force: Option<Arc<FleetSpecSummary>>,
+    /// By [`HubQuery::key`]. It has only what this process has heard.
+    pub hub_results: HashMap<String, HubResult>,
 }
 
-impl Known {
+impl LoadContext {
     /// A store that cannot be read knows nothing. Whoever goes on to use it reports why.
-    pub async fn stored(location: &Location) -> Self {
+    pub async fn from_store(location: &Location) -> Self {
         let read = async {
             let mut store = Store::open_to_read(location).await.ok()?;
-            let (listings, baselines) = (store.listings().await.ok()?, store.baselines().await.ok()?);
+            let (listings, baselines) = (store.discovery_cache().await.ok()?, store.baselines().await.ok()?);
             store.close().await.ok();
-            Some(Self { listings: Arc::new(listings), in_force: baselines.in_force, answers: HashMap::new() })
+            Some(Self {
+                discovery_cache: Arc::new(listings),
+                in_force: baselines.in_force,
+                hub_results: HashMap::new(),
+            })
         };
         read.await.unwrap_or_default()
     }
 
-    pub fn of(fleet: &Fleet) -> Self {
-        Self { listings: fleet.listings.clone(), in_force: Some(fleet.summary.clone()), answers: HashMap::new() }
+    pub fn from_fleet(fleet: &Fleet) -> Self {
+        Self {
+            discovery_cache: fleet.discovery_cache.clone(),
+            in_force: Some(fleet.summary.clone()),
+            hub_results: HashMap::new(),
+        }
     }
 
-    pub async fn ask_hubs(&mut self, queries: &[Query], metrics: &DaemonMetrics) {
-        let answers = join_all(queries.iter().map(|query| query.ask(metrics))).await;
-        self.answers.extend(queries.iter().map(Query::key).zip(answers));
+    pub async fn query_hubs(&mut self, queries: &[HubQuery], metrics: &DaemonMetrics) {
+        let answers = join_all(queries.iter().map(|query| query.list_clusters(metrics))).await;
+        self.hub_results.extend(queries.iter().map(HubQuery::key).zip(answers));
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use walkdir::{DirEntry, WalkDir};
 
-use crate::util::file_stamp::Stamp;
+use crate::util::file_stamp::FileStamp;
 
 /// A fleet file, or a folder of them.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct FleetPath {
 
 /// The state on disk of a fleet's files.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FleetStamp(Vec<(PathBuf, Stamp)>);
+pub struct FleetStamp(Vec<(PathBuf, FileStamp)>);
 
 fn is_fleet_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -67,7 +67,9 @@ impl FleetPath {
     }
 
     pub fn stamp(&self) -> FleetStamp {
-        FleetStamp(self.files().unwrap_or_default().into_iter().map(|file| (file.clone(), Stamp::of(&file))).collect())
+        FleetStamp(
+            self.files().unwrap_or_default().into_iter().map(|file| (file.clone(), FileStamp::of(&file))).collect(),
+        )
     }
 }
 

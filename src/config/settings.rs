@@ -9,11 +9,11 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Loader, fleet::Fleet, known::Known, path::FleetPath};
+use super::{Loader, fleet::Fleet, known::LoadContext, path::FleetPath};
 use crate::{
     discovery::kubeconfig_files::resolve,
     metrics::daemon::DaemonMetrics,
-    schema::{diagnostic::Problems, scalars::FromText},
+    schema::{diagnostic::Diagnostics, scalars::FromText},
     store::{Location, folder::StateFolder},
 };
 
@@ -170,24 +170,24 @@ impl Settings {
     pub fn loader(&self) -> Loader {
         Loader {
             path: FleetPath { path: self.fleet.clone(), is_recursive: self.recursive },
-            plugins: self.exec_plugins.clone(),
-            reads_history: self.state().is_shared(),
+            exec_plugins: self.exec_plugins.clone(),
+            reads_git_history: self.state().is_shared(),
         }
     }
 
     /// The fleet file, with the clusters that hubs have listed before. It asks no hub.
-    pub async fn load_fleet(&self) -> Result<Fleet, Problems> {
-        self.loader().load(Known::stored(&self.state()).await).await
+    pub async fn load_fleet(&self) -> Result<Fleet, Diagnostics> {
+        self.loader().load(LoadContext::from_store(&self.state()).await).await
     }
 
     /// For a command: the fleet file, with the clusters that hubs list now if they answer.
     pub async fn discover_fleet(&self) -> anyhow::Result<Fleet> {
-        let mut known = Known::stored(&self.state()).await;
+        let mut known = LoadContext::from_store(&self.state()).await;
         let fleet = self.loader().load(known.clone()).await?;
-        if fleet.queries.is_empty() {
+        if fleet.hub_queries.is_empty() {
             return Ok(fleet);
         }
-        known.ask_hubs(&fleet.queries, &DaemonMetrics::new()?).await;
+        known.query_hubs(&fleet.hub_queries, &DaemonMetrics::new()?).await;
         // As in the daemon, which has put the file in force by the time that a hub answers.
         known.in_force = Some(fleet.summary);
         Ok(self.loader().load(known).await?)
@@ -202,7 +202,7 @@ impl Settings {
     }
 
     /// Where a client on this machine reaches a daemon that listens on `address`.
-    pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    pub fn local_address(mut address: SocketAddr) -> SocketAddr {
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
@@ -211,11 +211,11 @@ impl Settings {
 
     /// The same as a URL, for a daemon with these settings.
     pub fn url(&self, address: SocketAddr) -> String {
-        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, Self::reachable(address))
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, Self::local_address(address))
     }
 
     /// Whether the user chose the store.
-    pub fn names_state(&self) -> bool {
+    pub fn has_explicit_state(&self) -> bool {
         self.state.is_some()
     }
 }

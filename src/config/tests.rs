@@ -1,7 +1,7 @@
 use std::{fs, time::Duration};
 
-use super::{Loader, fleet::Fleet, known::Known, path::FleetPath};
-use crate::schema::diagnostic::Problems;
+use super::{Loader, fleet::Fleet, known::LoadContext, path::FleetPath};
+use crate::schema::diagnostic::Diagnostics;
 
 pub(super) const KUBECONFIG: &str = r#"
 clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
@@ -27,12 +27,12 @@ rollouts:
       statefulSet: {namespace: \"{{ cluster.labels.env }}\", name: cart}
 ";
 
-pub(super) fn load(path: &std::path::Path) -> Result<Fleet, Problems> {
+pub(super) fn load(path: &std::path::Path) -> Result<Fleet, Diagnostics> {
     let path = FleetPath { path: path.to_owned(), is_recursive: false };
-    Loader { path, plugins: Vec::new(), reads_history: false }.check(&Known::default())
+    Loader { path, exec_plugins: Vec::new(), reads_git_history: false }.check(&LoadContext::default())
 }
 
-pub(super) fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Problems> {
+pub(super) fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Diagnostics> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
     fs::write(folder.path().join("fleet.yaml"), text).unwrap();
@@ -48,8 +48,8 @@ fn refusal(text: impl AsRef<[u8]>) -> String {
 fn values_are_read_as_they_were_written() {
     let fleet = loaded(FLEET).unwrap();
     let rollout = &fleet.rollouts[0];
-    assert_eq!(rollout.rules.version.as_str(), "1.30");
-    assert_eq!(rollout.rules.terms.stable_for, Duration::from_mins(90));
+    assert_eq!(rollout.spec.version.as_str(), "1.30");
+    assert_eq!(rollout.spec.policy.stable_for, Duration::from_mins(90));
     assert_eq!(fleet.clusters[0].labels["k8s"], "1.30");
     assert_eq!(rollout.members[0].id.target.as_str(), "statefulset/dev/cart");
 }
@@ -58,7 +58,7 @@ fn values_are_read_as_they_were_written() {
 fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
     let identity = |driver: &str| {
         let (head, _) = FLEET.split_once("    rollback: auto").unwrap();
-        loaded(format!("{head}    driver: {{{driver}}}\n")).unwrap().rollouts[0].rules.settings.clone()
+        loaded(format!("{head}    driver: {{{driver}}}\n")).unwrap().rollouts[0].spec.settings_hash.clone()
     };
     assert_eq!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], timeout: 3h}"));
     assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./other]}"));
@@ -147,13 +147,13 @@ limits:
     let fleet = format!(
         "{FLEET}    after: []\n    exempt: {{windows: [month], reason: CVE, version: 1.30}}\n    waves: [{{name: one, soak: 1h}}]\n{calendar}"
     );
-    let hours = loaded(&fleet).unwrap().rollouts[0].rules.hours[0].clone();
+    let hours = loaded(&fleet).unwrap().rollouts[0].spec.schedules[0].clone();
     assert_eq!(hours.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
     let exempt = |version: &str| {
         loaded(fleet.replace("reason: CVE, version: 1.30", &format!("reason: CVE, version: {version}")))
             .unwrap()
             .rollouts[0]
-            .rules
+            .spec
             .exempt
             .is_some()
     };

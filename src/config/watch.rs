@@ -9,14 +9,14 @@ use super::{
     fleet::Fleet,
     path::{FleetPath, FleetStamp},
 };
-use crate::{metrics::daemon::DaemonMetrics, schema::diagnostic::Problems};
+use crate::{metrics::daemon::DaemonMetrics, schema::diagnostic::Diagnostics};
 
-pub const POLL_EVERY: Duration = Duration::from_millis(250);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A half-written file is often valid, so a change counts only once it has been still for this long.
 const STILLNESS: Duration = Duration::from_secs(2);
 
-pub struct Watch {
+pub struct FleetWatcher {
     path: FleetPath,
     /// The files as last seen, and since when they have been so.
     seen: (FleetStamp, Instant),
@@ -32,7 +32,7 @@ pub struct Watch {
     pub error: Option<String>,
 }
 
-impl Watch {
+impl FleetWatcher {
     pub fn new(path: &FleetPath, fleet: &Fleet, interval: Duration) -> Self {
         let read = (fleet.stamp.clone(), Instant::now());
         Self {
@@ -40,19 +40,19 @@ impl Watch {
             seen: read.clone(),
             read,
             nested: (fleet.nested_files.clone(), Instant::now()),
-            discovers: fleet.discovers,
+            discovers: fleet.has_discovery,
             interval,
             is_outdated: false,
             error: None,
         }
     }
 
-    pub fn is_unread(&self) -> bool {
+    pub fn has_unread_changes(&self) -> bool {
         self.path.stamp() != self.read.0
     }
 
     /// The files as they are, if it is time to read them.
-    pub fn due(&mut self) -> Option<FleetStamp> {
+    pub fn reload_due(&mut self) -> Option<FleetStamp> {
         let stamp = self.path.stamp();
         if stamp != self.seen.0 {
             self.seen = (stamp.clone(), Instant::now());
@@ -73,10 +73,10 @@ impl Watch {
     }
 
     /// Takes what was read of the files at `stamp`, and returns it if it is good.
-    pub fn take(
+    pub fn finish_reload(
         &mut self,
         stamp: FleetStamp,
-        loaded: Result<Fleet, Problems>,
+        loaded: Result<Fleet, Diagnostics>,
         metrics: &DaemonMetrics,
     ) -> Option<Fleet> {
         // It changed under the reader, and has to come to rest again.
@@ -85,10 +85,10 @@ impl Watch {
         }
         self.read = (stamp, Instant::now());
         metrics.reloaded(loaded.is_ok());
-        let earlier = std::mem::replace(&mut self.error, loaded.as_ref().err().map(Problems::to_string));
+        let earlier = std::mem::replace(&mut self.error, loaded.as_ref().err().map(Diagnostics::to_string));
         if let Some(error) = self.error.as_ref().filter(|_| earlier != self.error) {
             tracing::error!(%error, "the fleet file cannot be loaded; the last good one stays in force");
         }
-        loaded.ok().inspect(|fleet| self.discovers = fleet.discovers)
+        loaded.ok().inspect(|fleet| self.discovers = fleet.has_discovery)
     }
 }

@@ -8,20 +8,20 @@ use actix::Recipient;
 use jiff::Timestamp;
 use tokio::{sync::watch, time::sleep};
 
-use super::{leader_tasks, store_thread::Scribe};
+use super::{leader_tasks, store_thread::StoreThread};
 use crate::{
     actors::{
-        Mandate, Services,
-        leader_state::{Office, Role, Term},
+        DesiredState, Services,
+        leader_state::{LeaderState, LeaderTerm, ReplicaRole},
         supervisor::{IsReady, Supervisor},
     },
-    config::{self, known::Known, settings::Settings, watch::Watch},
+    config::{self, known::LoadContext, settings::Settings, watch::FleetWatcher},
     domain::events::change::Change,
     metrics::daemon::DaemonMetrics,
     store::{
         Store, StoreError,
-        election::Bid,
-        writer::{Committed, Journal},
+        election::CandidateKind,
+        writer::{Committed, StoreWriter},
     },
     util::backoff::Backoff,
 };
@@ -29,25 +29,25 @@ use crate::{
 const BID_EVERY: Duration = Duration::from_millis(500);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
 
-pub struct Candidate {
+pub struct Election {
     settings: Rc<Settings>,
     metrics: DaemonMetrics,
-    office: watch::Sender<Office>,
+    office: watch::Sender<LeaderState>,
     audience: Option<Recipient<Committed>>,
-    scribe: Scribe,
+    scribe: StoreThread,
     /// Outlives each term, so that a broken file cannot be what the next starts from.
-    mandate: Rc<RefCell<Mandate>>,
+    mandate: Rc<RefCell<DesiredState>>,
 }
 
-impl Candidate {
+impl Election {
     pub fn new(
         settings: Rc<Settings>,
         metrics: DaemonMetrics,
-        office: watch::Sender<Office>,
+        office: watch::Sender<LeaderState>,
         audience: Option<Recipient<Committed>>,
-        scribe: Scribe,
+        scribe: StoreThread,
     ) -> Self {
-        let mandate = Rc::new(RefCell::new(Mandate { fleet: office.borrow().fleet.clone(), stopping: false }));
+        let mandate = Rc::new(RefCell::new(DesiredState { fleet: office.borrow().fleet.clone(), stopping: false }));
         metrics.reloaded(true);
         Self { settings, metrics, office, audience, scribe, mandate }
     }
@@ -67,22 +67,21 @@ impl Candidate {
         }
     }
 
-    fn take(&self, role: Role) {
-        self.office.send_replace(Office { role, fleet: self.mandate.borrow().fleet.clone() });
+    fn take(&self, role: ReplicaRole) {
+        self.office.send_replace(LeaderState { role, fleet: self.mandate.borrow().fleet.clone() });
     }
 
     /// True if there is no going on.
     fn suffer(&self, error: StoreError) -> bool {
-        let is_known =
-            matches!(&self.office.borrow().role, Role::CutOff(known) if known.to_string() == error.to_string());
+        let is_known = matches!(&self.office.borrow().role, ReplicaRole::StoreUnavailable(known) if known.to_string() == error.to_string());
         if !is_known {
             tracing::error!(%error, "nothing is written to any cluster until this daemon leads again");
         }
         let is_lasting = error.is_lasting();
-        self.take(if matches!(error, StoreError::Deposed) {
-            Role::StandingBy { is_behind: false }
+        self.take(if matches!(error, StoreError::NotLeader) {
+            ReplicaRole::Standby { is_behind: false }
         } else {
-            Role::CutOff(error)
+            ReplicaRole::StoreUnavailable(error)
         });
         is_lasting
     }
@@ -107,19 +106,25 @@ impl Candidate {
             None => self.scribe.open(self.settings.state()).await?,
         };
         loop {
-            let is_behind =
-                store.editions().await?.behind(&self.mandate.borrow().fleet.edition, Timestamp::now()).is_some();
-            if store.lead(if is_behind { Bid::Behind } else { Bid::Current }).await? {
+            let is_behind = store
+                .config_revisions()
+                .await?
+                .staleness(&self.mandate.borrow().fleet.revision, Timestamp::now())
+                .is_some();
+            if store
+                .try_acquire_leadership(if is_behind { CandidateKind::Behind } else { CandidateKind::Current })
+                .await?
+            {
                 break;
             }
-            if !matches!(self.office.borrow().role, Role::StandingBy { is_behind: known } if known == is_behind) {
+            if !matches!(self.office.borrow().role, ReplicaRole::Standby { is_behind: known } if known == is_behind) {
                 tracing::info!(fleet_file_behind = is_behind, "standing by: the lead is taken");
-                self.take(Role::StandingBy { is_behind });
+                self.take(ReplicaRole::Standby { is_behind });
             }
             sleep(BID_EVERY).await;
         }
         if has_failed {
-            store.prove_room().await?;
+            store.check_free_space().await?;
         }
         Ok(store)
     }
@@ -128,56 +133,61 @@ impl Candidate {
     async fn keep_fleet_current(&self) -> Infallible {
         let mut watch = self.watch();
         loop {
-            sleep(config::watch::POLL_EVERY).await;
+            sleep(config::watch::POLL_INTERVAL).await;
             self.reload_if_due(&mut watch).await;
         }
     }
 
-    fn watch(&self) -> Watch {
-        Watch::new(&self.settings.loader().path, &self.mandate.borrow().fleet, self.settings.probe_interval)
+    fn watch(&self) -> FleetWatcher {
+        FleetWatcher::new(&self.settings.loader().path, &self.mandate.borrow().fleet, self.settings.probe_interval)
     }
 
-    async fn reload_if_due(&self, watch: &mut Watch) {
-        let Some(stamp) = watch.due() else { return };
-        let mut known = Known::stored(&self.settings.state()).await;
+    async fn reload_if_due(&self, watch: &mut FleetWatcher) {
+        let Some(stamp) = watch.reload_due() else { return };
+        let mut known = LoadContext::from_store(&self.settings.state()).await;
         // While the store is out of reach, discovery must not lose its clusters.
         if known.in_force.is_none() {
-            known = Known::of(&self.mandate.borrow().fleet);
+            known = LoadContext::from_fleet(&self.mandate.borrow().fleet);
         }
         let loaded = self.settings.loader().load(known).await;
-        if let Some(fleet) = watch.take(stamp, loaded, &self.metrics).map(Arc::new) {
+        if let Some(fleet) = watch.finish_reload(stamp, loaded, &self.metrics).map(Arc::new) {
             self.mandate.borrow_mut().fleet = fleet.clone();
             self.office.send_modify(|office| office.fleet = fleet);
         }
     }
 
     async fn lead(&self, mut store: Store) -> Result<Infallible, StoreError> {
-        store.obey_waiting().await?;
-        let (journal, writer) = Journal::new(store).await?;
+        store.apply_pending_commands().await?;
+        let (journal, writer) = StoreWriter::new(store).await?;
         let writer = self.scribe.spawn(writer);
         let services = Services::new(journal.clone(), self.metrics.clone(), &self.settings, self.scribe.thread());
-        let lookout = services.lookout.subscribe();
+        let lookout = services.status_reader.subscribe();
         let serve = async {
             if let Some(audience) = &self.audience {
-                let state = journal.follow(audience.clone()).await?;
+                let state = journal.subscribe(audience.clone()).await?;
                 let runs = state.runs.into_values().map(Box::new).map(Change::Run);
                 audience.do_send(Committed(runs.chain(state.upgrades.into_values().map(Change::Upgrade)).collect()));
             }
             // The last leader may have heard from a hub since this daemon read the store.
-            if self.mandate.borrow().fleet.discovers && !matches!(self.office.borrow().role, Role::Starting) {
+            if self.mandate.borrow().fleet.has_discovery && !matches!(self.office.borrow().role, ReplicaRole::Starting)
+            {
                 let mut watch = self.watch();
                 watch.is_outdated = true;
                 self.reload_if_due(&mut watch).await;
             }
             let supervisor = Supervisor::spawn(services, self.mandate.clone());
-            while supervisor.link.ask(IsReady).await != Ok(true) {
+            while supervisor.actor_ref.ask(IsReady).await != Ok(true) {
                 sleep(Duration::from_millis(5)).await;
             }
-            if journal.is_shared() || !matches!(self.office.borrow().role, Role::Starting) {
+            if journal.is_shared() || !matches!(self.office.borrow().role, ReplicaRole::Starting) {
                 tracing::info!("leading");
             }
-            let term = Term { supervisor: supervisor.link.clone(), journal: journal.clone(), lookout };
-            self.take(Role::Leading(term.clone()));
+            let term = LeaderTerm {
+                supervisor: supervisor.actor_ref.clone(),
+                writer: journal.clone(),
+                status_reader: lookout,
+            };
+            self.take(ReplicaRole::Leader(term.clone()));
             tokio::select! {
                 ended = leader_tasks::relay_commands(&term), if journal.is_shared() => ended,
                 ended = leader_tasks::prune(&term, self.settings.retention) => ended,
@@ -185,8 +195,8 @@ impl Candidate {
         };
         // Whatever fails in a term does so because the journal has ended, which knows why.
         let error = tokio::select! {
-            error = journal.lapse() => error,
-            Err(_) = serve => journal.lapse().await,
+            error = journal.leadership_lost() => error,
+            Err(_) = serve => journal.leadership_lost().await,
         };
         // A renewal may have landed at the last moment, and must not keep a lead that has no actors.
         writer.abort();

@@ -11,9 +11,9 @@ use actix_web::dev::ServerHandle;
 use anyhow::{Context, ensure};
 use tokio::{sync::watch, task::JoinHandle};
 
-use self::{election::Candidate, store_thread::Scribe};
+use self::{election::Election, store_thread::StoreThread};
 use crate::{
-    actors::leader_state::{Office, Role, Term},
+    actors::leader_state::{LeaderState, LeaderTerm, ReplicaRole},
     config::{fleet::Fleet, settings::Settings},
     domain::events::state::State,
     http::{
@@ -28,10 +28,10 @@ use crate::{
 const STOP_DEADLINE: Duration = Duration::from_secs(4);
 
 /// It holds the state folder and the port, and has not yet touched a cluster.
-pub struct Prepared {
+pub struct PreparedDaemon {
     pub url: String,
     store: Store,
-    scribe: Scribe,
+    scribe: StoreThread,
     tls: Option<rustls::ServerConfig>,
     listener: TcpListener,
     access: Access,
@@ -39,7 +39,7 @@ pub struct Prepared {
 }
 
 pub struct Daemon {
-    office: watch::Receiver<Office>,
+    office: watch::Receiver<LeaderState>,
     location: Location,
     candidacy: JoinHandle<()>,
     server: ServerHandle,
@@ -47,12 +47,12 @@ pub struct Daemon {
 }
 
 /// What the HTTP side needs from files and variables. A mistake in it is the user's.
-pub struct Keys {
+pub struct HttpCredentials {
     tokens: Vec<Token>,
     tls: Option<rustls::ServerConfig>,
 }
 
-impl Keys {
+impl HttpCredentials {
     pub fn read(settings: &Settings, is_demo: bool) -> anyhow::Result<Self> {
         ensure!(
             !settings.tokens.is_empty() || !settings.state().is_shared(),
@@ -65,8 +65,8 @@ impl Keys {
     }
 }
 
-impl Prepared {
-    pub async fn new(settings: &Settings, Keys { tokens, tls }: Keys) -> anyhow::Result<Self> {
+impl PreparedDaemon {
+    pub async fn new(settings: &Settings, HttpCredentials { tokens, tls }: HttpCredentials) -> anyhow::Result<Self> {
         // Each watch needs a connection of its own.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!(%error, "the limit on open files cannot be raised");
@@ -76,11 +76,11 @@ impl Prepared {
         let listener = TcpListener::bind(settings.listen)
             .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
         let url = settings.url(listener.local_addr()?);
-        let scribe = Scribe::start();
+        let scribe = StoreThread::start();
         let store = scribe.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
         let access = Access::new(settings, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
-            folder.announce(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
+            folder.write_daemon_url(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
         }
         Ok(Self { url, store, scribe, tls, listener, access, lock })
     }
@@ -94,11 +94,11 @@ impl Prepared {
     ) -> anyhow::Result<Daemon> {
         let Self { url, store, scribe, tls, listener, access, lock } = self;
         let (clusters, rollouts, metrics) = (fleet.clusters.len(), fleet.rollouts.len(), DaemonMetrics::new()?);
-        let (publish, mut office) = watch::channel(Office { role: Role::Starting, fleet: Arc::new(fleet) });
-        let candidate = Candidate::new(Rc::new(settings.clone()), metrics.clone(), publish, audience, scribe);
+        let (publish, mut office) = watch::channel(LeaderState { role: ReplicaRole::Starting, fleet: Arc::new(fleet) });
+        let candidate = Election::new(Rc::new(settings.clone()), metrics.clone(), publish, audience, scribe);
         let candidacy = actix::spawn(candidate.run(store));
         // Requests queue meanwhile, so that the first scrape already has every rollout's counters.
-        office.wait_for(|office| !matches!(office.role, Role::Starting)).await?;
+        office.wait_for(|office| !matches!(office.role, ReplicaRole::Starting)).await?;
         let server = http::serve(listener, tls, Backend::new(office.clone(), settings.state(), metrics, access))?;
         let handle = server.handle();
         actix::spawn(server);
@@ -109,13 +109,13 @@ impl Prepared {
 
 impl Daemon {
     /// `None` while it does not lead.
-    pub fn term(&self) -> Option<Term> {
+    pub fn term(&self) -> Option<LeaderTerm> {
         self.office.borrow().term().cloned()
     }
 
     pub async fn state(&self) -> Result<State, StoreError> {
         match self.term() {
-            Some(term) => term.journal.state(None).await,
+            Some(term) => term.writer.state(None).await,
             None => Store::open_to_read(&self.location).await?.state().await,
         }
     }
@@ -124,7 +124,7 @@ impl Daemon {
     pub async fn failure(&self) -> anyhow::Error {
         let mut office = self.office.clone();
         loop {
-            if let Role::CutOff(error) = &office.borrow_and_update().role
+            if let ReplicaRole::StoreUnavailable(error) = &office.borrow_and_update().role
                 && error.is_lasting()
             {
                 return anyhow::Error::from(error.clone()).context(format!("cannot use {}", self.location));
@@ -142,7 +142,7 @@ impl Daemon {
         let stopped = tokio::time::timeout(STOP_DEADLINE, async {
             self.server.stop(false).await;
             match term {
-                Some(term) => term.journal.close().await,
+                Some(term) => term.writer.close().await,
                 None => Ok(()),
             }
         });

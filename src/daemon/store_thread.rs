@@ -8,9 +8,9 @@ use futures::{
 
 use crate::store::{Location, Store, StoreError};
 
-pub struct Scribe(Arbiter);
+pub struct StoreThread(Arbiter);
 
-impl Scribe {
+impl StoreThread {
     pub fn start() -> Self {
         Self(Arbiter::new())
     }

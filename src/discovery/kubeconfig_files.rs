@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 use crate::{
-    config::{file::KubeconfigDiscovery, fleet::Cluster, known::Contexts},
-    domain::types::names::{is_label_key, label_safe, some_of},
+    config::{file::KubeconfigDiscovery, fleet::Cluster, known::KubeconfigContexts},
+    domain::types::names::{is_label_key, short_list, to_label_value},
     k8s::connect::kubeconfig::{self, Endpoint, Kubeconfigs},
-    schema::text::Mistake,
+    schema::text::FieldError,
 };
 
 /// Resolves `~` and relative paths, which start at `folder`.
@@ -28,7 +28,7 @@ pub struct Search<'a> {
 }
 
 pub struct Found {
-    pub contexts: Vec<Contexts>,
+    pub contexts: Vec<KubeconfigContexts>,
     /// Why files could not be read.
     pub problems: Vec<String>,
     /// For each such file, the contexts that it last had are known.
@@ -59,7 +59,7 @@ fn pattern(contexts: &str) -> Result<Regex, String> {
 }
 
 /// A kubeconfig that has lost every context was emptied or cut short, and has not retired its clusters.
-fn context_names(files: &[PathBuf], known: Option<&Contexts>) -> Result<Vec<String>, String> {
+fn context_names(files: &[PathBuf], known: Option<&KubeconfigContexts>) -> Result<Vec<String>, String> {
     let names: Vec<_> = Kubeconfigs::read(files)
         .map_err(|error| error.to_string())?
         .context_names()
@@ -67,7 +67,7 @@ fn context_names(files: &[PathBuf], known: Option<&Contexts>) -> Result<Vec<Stri
         .map(str::to_owned)
         .collect();
     if names.is_empty() && known.is_some_and(|known| !known.names.is_empty()) {
-        let files = some_of(files.iter().map(|file| file.display()));
+        let files = short_list(files.iter().map(|file| file.display()));
         return Err(format!(
             "the kubeconfig {files} has no context any more; to retire its clusters, take it out of the discovery"
         ));
@@ -76,14 +76,14 @@ fn context_names(files: &[PathBuf], known: Option<&Contexts>) -> Result<Vec<Stri
 }
 
 impl<'a> Search<'a> {
-    pub fn new(entry: &'a KubeconfigDiscovery, folder: &Path) -> Result<Self, Mistake> {
+    pub fn new(entry: &'a KubeconfigDiscovery, folder: &Path) -> Result<Self, FieldError> {
         let contexts =
-            pattern(entry.contexts.as_deref().unwrap_or(".*")).map_err(|why| Mistake::at("contexts", why))?;
+            pattern(entry.contexts.as_deref().unwrap_or(".*")).map_err(|why| FieldError::at("contexts", why))?;
         let folder = glob::Pattern::escape(&folder.to_string_lossy());
         let glob =
             entry.path.as_ref().map(|path| resolve(Path::new(&folder), Path::new(path)).to_string_lossy().into_owned());
         if let Some(Err(error)) = glob.as_deref().map(glob::Pattern::new) {
-            return Err(Mistake::at("path", format!("bad glob: {}", error.msg)));
+            return Err(FieldError::at("path", format!("bad glob: {}", error.msg)));
         }
         Ok(Self { entry, glob, contexts })
     }
@@ -94,7 +94,7 @@ impl<'a> Search<'a> {
     }
 
     /// Blocks. A file that cannot be read keeps the contexts that it has in `last`.
-    pub fn run(&self, last: Option<&[Contexts]>) -> Found {
+    pub fn run(&self, last: Option<&[KubeconfigContexts]>) -> Found {
         // Files of a glob are read one by one, since tools give the same user name to different clusters' users.
         let sources = match self.glob.as_deref().map(files) {
             None => vec![kubeconfig::default_paths()],
@@ -108,7 +108,7 @@ impl<'a> Search<'a> {
         for files in sources {
             let known = last.unwrap_or_default().iter().find(|known| known.files == files);
             match context_names(&files, known) {
-                Ok(names) => found.contexts.push(Contexts { files, names }),
+                Ok(names) => found.contexts.push(KubeconfigContexts { files, names }),
                 Err(problem) => {
                     found.is_complete &= known.is_some();
                     found.contexts.extend(known.cloned());
@@ -119,17 +119,17 @@ impl<'a> Search<'a> {
         found
     }
 
-    pub fn clusters(&self, all: &[Contexts]) -> Vec<Cluster> {
+    pub fn clusters(&self, all: &[KubeconfigContexts]) -> Vec<Cluster> {
         let mut clusters = Vec::new();
-        for Contexts { files, names } in all {
+        for KubeconfigContexts { files, names } in all {
             for context in names {
                 let Some(found) = self.contexts.captures(context) else { continue };
                 let mut labels = self.entry.labels.clone();
                 let groups = self.contexts.capture_names().flatten();
                 labels.extend(
-                    groups.filter_map(|group| Some((group.to_owned(), label_safe(found.name(group)?.as_str())))),
+                    groups.filter_map(|group| Some((group.to_owned(), to_label_value(found.name(group)?.as_str())))),
                 );
-                let name = labels.entry("name".into()).or_insert_with(|| label_safe(context)).as_str().into();
+                let name = labels.entry("name".into()).or_insert_with(|| to_label_value(context)).as_str().into();
                 let endpoint = Endpoint::new(files.clone(), context);
                 clusters.push(Cluster { name, labels, endpoint, is_ephemeral: self.entry.ephemeral, hold: None });
             }

@@ -7,40 +7,40 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{common::target_ref::Place, effect::Effect};
+use super::{common::target_ref::TargetRef, effect::Effect};
 use crate::{
     clients::Clients,
     domain::{
-        health::Part,
-        reconcile::target_status::Survey,
-        spec::rollout::Nature,
+        health::Instance,
+        reconcile::target_status::TargetStatus,
+        spec::rollout::Capabilities,
         types::{
             names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
-            step::{Detail, Segment},
-            stopwatch::Stopwatches,
+            step::{Step, StepProgress},
+            stopwatch::ConditionTimers,
             version::Version,
             wait::{Reason, Wait},
         },
         upgrade::{
-            Move,
-            attempt::{Attempt, EffectResults, Launch, Opening, Progress, Stage},
-            orphan::Trace,
-            progress::{Pods, Standing},
+            VersionChange,
+            attempt::{Attempt, AttemptStage, EffectResults, OpeningWrite, ProgramLaunch, Progress},
+            orphan::OrphanEvidence,
+            progress::{PodsByRevision, TargetState},
         },
     },
-    exec::{Presence, Program},
+    exec::{Program, ProgramPresence},
     k8s::{
         SYSTEM_NAMESPACE, connect::kubeconfig::Endpoint, error::ApiError, lease::TargetLease, rbac::Permission,
         read::Reader, write::Write,
     },
     schema::{
-        paths::Resolve,
-        text::{Mistake, TemplateMode},
+        paths::PathResolver,
+        text::{FieldError, TemplateMode},
     },
 };
 
 /// Another cluster of the fleet, through which a driver works.
-pub struct Management<'a> {
+pub struct ManagementAccess<'a> {
     pub cluster: &'a str,
     pub permissions: Vec<Permission>,
 }
@@ -49,22 +49,22 @@ pub struct Management<'a> {
 #[async_trait(?Send)]
 pub trait Driver {
     /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
-    fn validate(&self, to: &Version) -> Result<(), Mistake>;
+    fn validate(&self, to: &Version) -> Result<(), FieldError>;
 
     /// Whether its version may be written with the digest of an image.
-    fn takes_digest(&self) -> bool {
+    fn accepts_digest(&self) -> bool {
         false
     }
 
     /// Makes the paths in the settings absolute.
-    fn anchor(&mut self, _: &Resolve<'_>) {}
+    fn resolve_paths(&mut self, _: &PathResolver<'_>) {}
 
     /// How to fill in the templates in the text under this key, at any depth of the settings.
     fn template_mode(&self, _key: &str) -> TemplateMode {
         TemplateMode::Text
     }
 
-    fn target(&self) -> Target;
+    fn target(&self) -> TargetObject;
 
     /// A JSON object of the settings that say which target is upgraded, what it gets, and how it is judged.
     ///
@@ -73,7 +73,7 @@ pub trait Driver {
     fn identity(&self) -> Value;
 
     /// For a driver with `namespace`, `name` and `selector`.
-    fn place(&self) -> Option<Place<'_>> {
+    fn target_ref(&self) -> Option<TargetRef<'_>> {
         None
     }
 
@@ -83,31 +83,31 @@ pub trait Driver {
     }
 
     /// Text whose change starts a new run, as the version's does.
-    fn edition(&self) -> String {
+    fn run_key(&self) -> String {
         String::new()
     }
 
     /// As far as can be told without a cluster.
     fn permissions(&self) -> Vec<Permission>;
 
-    fn management(&self) -> Option<Management<'_>> {
+    fn management(&self) -> Option<ManagementAccess<'_>> {
         None
     }
 
     /// For a driver of Kubernetes itself: whether a disruption budget can stop its drains for good.
-    fn yields_to_budgets(&self) -> bool {
+    fn respects_disruption_budgets(&self) -> bool {
         true
     }
 
     fn default_deadline(&self) -> Duration;
 
     /// The longest time without progress in one part of an attempt. `usual` is the rollout's.
-    fn deadline(&self, _: Segment, usual: Duration) -> Duration {
+    fn step_deadline(&self, _: Step, usual: Duration) -> Duration {
         usual
     }
 
-    fn nature(&self) -> Nature {
-        Nature::default()
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     /// The optional key without which the driver cannot roll back, for the message that refuses `rollback: auto`.
@@ -116,37 +116,37 @@ pub trait Driver {
     }
 
     /// Text that stays the same only while the target does, if one read can give that. It makes probes cheap.
-    async fn glance(&self, _: &mut Reader) -> Option<String> {
+    async fn fingerprint(&self, _: &mut Reader) -> Option<String> {
         None
     }
 
     /// Reads the target. It must change nothing: `plan` calls it too.
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError>;
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError>;
 }
 
 /// What a read is for, so that a driver reads no more than it needs.
-pub struct Focus<'a> {
+pub struct ObserveContext<'a> {
     pub clients: Clients<'a>,
     /// The version that this hop ends on, and the one that the last hop does.
     pub to: &'a Version,
-    pub end: &'a Version,
-    /// Set while an attempt is followed: the times of what [`Observation::to_time`] has named.
-    pub flight: Option<&'a Stopwatches>,
+    pub final_version: &'a Version,
+    /// Set while an attempt is followed: the times of what [`Observation::timed_conditions`] has named.
+    pub timers: Option<&'a ConditionTimers>,
     /// See [`Driver::management`].
     pub management: Option<&'a Endpoint>,
-    /// The attempt's [`Goal::results`], such as a pull request to read. `None` if the read is for no attempt.
+    /// The attempt's [`AttemptContext::results`], such as a pull request to read. `None` if the read is for no attempt.
     pub results: Option<&'a EffectResults>,
 }
 
 /// What a driver read. Everything that follows from it is a pure function.
 pub trait Observation {
     /// Where the target stands towards `to`; an error if the settings do not fit it.
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait>;
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait>;
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress);
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress);
 
     /// The mark of an attempt that has not been wound up, for a driver that leaves one.
-    fn trace(&self) -> Option<Trace> {
+    fn orphan_evidence(&self) -> Option<OrphanEvidence> {
         None
     }
 
@@ -156,16 +156,16 @@ pub trait Observation {
     }
 
     /// For a driver that can tell new pods from old, so that crashes and progress are seen in mid-upgrade.
-    fn pods(&self) -> Option<Pods> {
+    fn pods(&self) -> Option<PodsByRevision> {
         None
     }
 
-    fn detail(&self, _: &Goal<'_>) -> Detail {
-        Detail::default()
+    fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
+        StepProgress::default()
     }
 
     /// The target's own word for how it stands. Each change of it is recorded.
-    fn state(&self) -> Option<String> {
+    fn driver_state(&self) -> Option<String> {
         None
     }
 
@@ -184,40 +184,40 @@ pub trait Observation {
     }
 
     /// Conditions for which it matters how long they have been seen to last.
-    fn to_time(&self) -> Vec<String> {
+    fn timed_conditions(&self) -> Vec<String> {
         Vec::new()
     }
 
     /// The next step in putting back what the attempt changed on its way, and in marking a failure. `None` when done.
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore>;
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction>;
 }
 
 /// The target is not there, or is one that cannot be driven.
-pub(super) struct Unfit(pub String);
+pub(super) struct InvalidTarget(pub String);
 
-pub(super) fn or_unfit(view: Result<impl Observation + 'static, String>) -> Box<dyn Observation> {
+pub(super) fn or_invalid(view: Result<impl Observation + 'static, String>) -> Box<dyn Observation> {
     match view {
         Ok(view) => Box::new(view),
-        Err(why) => Box::new(Unfit(why)),
+        Err(why) => Box::new(InvalidTarget(why)),
     }
 }
 
-impl Observation for Unfit {
-    fn survey(&self, _: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for InvalidTarget {
+    fn status(&self, _: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         Err(Wait::new(Reason::Invalid, &self.0))
     }
 
-    fn next(&self, _: &Goal<'_>) -> (Step, Progress) {
-        (Step::Gone(Wait::new(Reason::Invalid, &self.0)), Progress::default())
+    fn next(&self, _: &AttemptContext<'_>) -> (Action, Progress) {
+        (Action::TargetGone(Wait::new(Reason::Invalid, &self.0)), Progress::default())
     }
 
-    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Chore> {
+    fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
         None
     }
 }
 
 /// What an attempt is after.
-pub struct Goal<'a> {
+pub struct AttemptContext<'a> {
     pub store: &'a StoreId,
     pub rollout: &'a RolloutName,
     pub run: RunNumber,
@@ -226,26 +226,26 @@ pub struct Goal<'a> {
     pub target_uid: &'a str,
     pub from: &'a Version,
     pub to: &'a Version,
-    /// From [`Survey::saved`].
-    pub saved: &'a Value,
+    /// From [`TargetStatus::saved_plan`].
+    pub saved_plan: &'a Value,
     /// Back to where the attempt began.
-    pub back: bool,
+    pub is_rollback: bool,
     /// The write that opens this direction is known to have landed.
-    pub landed: bool,
-    pub repair: bool,
+    pub has_started: bool,
+    pub is_repair: bool,
     /// Someone else set the target moving.
-    pub adopted: bool,
+    pub is_adopted: bool,
     /// It has failed or was called off, and is only watched now.
-    pub hands_off: bool,
+    pub is_watch_only: bool,
     /// A person has retried a program that failed or was lost, so it runs again whatever the versions say.
-    pub rerun: bool,
-    pub launch: Option<&'a Launch>,
-    pub presence: Presence,
+    pub is_rerun: bool,
+    pub launch: Option<&'a ProgramLaunch>,
+    pub presence: ProgramPresence,
     /// What the attempt's effects have returned so far, in both directions. See [`Effect::result_key`].
     pub results: &'a EffectResults,
 }
 
-impl<'a> Goal<'a> {
+impl<'a> AttemptContext<'a> {
     /// The context of an attempt that has no program running.
     pub fn new(store: &'a StoreId, rollout: &'a RolloutName, run: RunNumber, attempt: &'a Attempt) -> Self {
         Self {
@@ -257,15 +257,15 @@ impl<'a> Goal<'a> {
             target_uid: &attempt.target_uid,
             from: &attempt.from,
             to: &attempt.to,
-            saved: &attempt.saved,
-            back: attempt.stage == Stage::Back,
-            landed: attempt.opening == Opening::Landed,
-            repair: attempt.repair,
-            adopted: attempt.adopted,
-            hands_off: matches!(attempt.stage, Stage::Overdue | Stage::Recheck),
-            rerun: attempt.rerun,
+            saved_plan: &attempt.saved_plan,
+            is_rollback: attempt.stage == AttemptStage::Back,
+            has_started: attempt.opening_write == OpeningWrite::Landed,
+            is_repair: attempt.repair,
+            is_adopted: attempt.adopted,
+            is_watch_only: matches!(attempt.stage, AttemptStage::Overdue | AttemptStage::Recheck),
+            is_rerun: attempt.rerun,
             launch: attempt.launch.as_ref(),
-            presence: Presence::Absent,
+            presence: ProgramPresence::Absent,
             results: &attempt.results,
         }
     }
@@ -275,98 +275,98 @@ impl<'a> Goal<'a> {
         if uid != Some(self.target_uid) {
             return Err(format!("{title} was deleted and created again"));
         }
-        S::deserialize(self.saved).map_err(|error| format!("the stored plan cannot be read: {error}"))
+        S::deserialize(self.saved_plan).map_err(|error| format!("the stored plan cannot be read: {error}"))
     }
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum Action {
     /// A write ahead of the opening one. It is put back if that never comes.
     Prepare(Box<dyn Effect>),
     /// A wait for such writes to take effect.
-    Preparing(Wait),
+    AwaitPreparation(Wait),
     /// The write that sets the target moving.
-    Open(Box<dyn Effect>),
+    Start(Box<dyn Effect>),
     /// The target's controller has not taken that write up. `tidy` takes it back if the window closes first.
-    Unheard(Standing),
+    AwaitPickup(TargetState),
     /// A later write that sets more of the target moving, and so waits for the window again.
-    Release(Box<dyn Effect>),
+    Advance(Box<dyn Effect>),
     Write(Box<dyn Effect>),
     /// A part that has moved is up, but has crashed before. The write must wait until `proof` has held.
-    Wary {
+    WriteWhenStable {
         write: Box<dyn Effect>,
-        proof: String,
+        fingerprint: String,
         wait: Wait,
     },
     /// Sets the target moving like a `Release`, and is never repeated.
     Launch(Program),
     /// That program is at work.
-    Running(Wait),
-    Stand(Standing),
+    AwaitProgram(Wait),
+    Report(TargetState),
     /// The target is gone, and this tells nothing about the opening write.
-    Gone(Wait),
+    TargetGone(Wait),
 }
 
-impl Step {
+impl Action {
     /// Whether it means that the opening write has landed.
-    pub fn shows_opening(&self) -> bool {
-        !matches!(self, Self::Prepare(_) | Self::Preparing(_) | Self::Open(_) | Self::Gone(_))
+    pub fn implies_started(&self) -> bool {
+        !matches!(self, Self::Prepare(_) | Self::AwaitPreparation(_) | Self::Start(_) | Self::TargetGone(_))
     }
 
     pub(super) fn prepare(effect: impl Effect + 'static) -> Self {
         Self::Prepare(Box::new(effect))
     }
 
-    pub(super) fn open(effect: impl Effect + 'static) -> Self {
-        Self::Open(Box::new(effect))
+    pub(super) fn start(effect: impl Effect + 'static) -> Self {
+        Self::Start(Box::new(effect))
     }
 
-    pub(super) fn release(effect: impl Effect + 'static) -> Self {
-        Self::Release(Box::new(effect))
+    pub(super) fn advance(effect: impl Effect + 'static) -> Self {
+        Self::Advance(Box::new(effect))
     }
 
     pub(super) fn write(effect: impl Effect + 'static) -> Self {
         Self::Write(Box::new(effect))
     }
 
-    pub(super) fn done(parts: Vec<Part>) -> Self {
-        Self::Stand(Standing::Done { parts })
+    pub(super) fn done(parts: Vec<Instance>) -> Self {
+        Self::Report(TargetState::Done { instances: parts })
     }
 
     pub(super) fn faulty(reason: Reason, why: impl AsRef<str>) -> Self {
-        Self::Stand(Standing::Faulty(Wait::new(reason, why)))
+        Self::Report(TargetState::Faulty(Wait::new(reason, why)))
     }
 
     pub(super) fn gone(why: impl AsRef<str>) -> Self {
-        Self::Gone(Wait::new(Reason::Invalid, why))
+        Self::TargetGone(Wait::new(Reason::Invalid, why))
     }
 
     pub(super) fn reverted(manager: Option<String>, what: &str, title: &str) -> Self {
         let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
         let message =
             format!("{who} set {what} on {title}; fleetup does not fight over it, so change it at its source");
-        Self::Stand(Standing::Lost(Wait::new(Reason::Reverted, message)))
+        Self::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 
     pub(super) fn working(why: impl AsRef<str>) -> Self {
-        Self::Stand(Standing::Working(Wait::new(Reason::InProgress, why)))
+        Self::Report(TargetState::Working(Wait::new(Reason::InProgress, why)))
     }
 }
 
 #[derive(Debug)]
-pub enum Chore {
+pub enum CleanupAction {
     Write(Box<dyn Effect>),
     Await(Wait),
 }
 
-impl Chore {
+impl CleanupAction {
     pub(super) fn write(effect: impl Effect + 'static) -> Self {
         Self::Write(Box::new(effect))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
+pub struct TargetObject {
     pub api_version: String,
     pub kind: String,
     /// Empty for an object of the whole cluster.
@@ -374,7 +374,7 @@ pub struct Target {
     pub name: String,
 }
 
-impl Target {
+impl TargetObject {
     pub fn id(&self) -> TargetName {
         let parts = [&self.kind.to_lowercase(), &self.namespace, &self.name].map(String::clone);
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/").as_str().into()
@@ -390,7 +390,7 @@ impl Target {
     /// For its Lease and its Events. If it stands for a selector, for those of whatever that finds.
     pub fn permissions(&self) -> Vec<Permission> {
         let namespace = if self.namespace == "*" { "" } else { &self.namespace };
-        let events = Permission::each(
+        let events = Permission::for_verbs(
             &["create"],
             "events.k8s.io",
             "events",

@@ -15,12 +15,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::contract::{Unfit, or_unfit};
+use self::contract::{InvalidTarget, or_invalid};
 pub use self::{
-    contract::{Chore, Driver, Focus, Goal, Management, Observation, Step, Target},
+    contract::{
+        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
+    },
     effect::Effect,
 };
-use crate::{domain::types::version::Version, schema::text::Mistake};
+use crate::{domain::types::version::Version, schema::text::FieldError};
 
 macro_rules! drivers {
     ($($(#[$doc:meta])* $variant:ident($driver:ty)),* $(,)?) => {
@@ -75,10 +77,10 @@ drivers! {
 
 impl DriverSpec {
     /// See [`Driver::validate`].
-    pub fn validate(&self, to: &Version) -> Result<(), Mistake> {
-        if to.digest().is_some() && !self.driver().takes_digest() {
+    pub fn validate(&self, to: &Version) -> Result<(), FieldError> {
+        if to.digest().is_some() && !self.driver().accepts_digest() {
             let kind: &str = self.into();
-            return Err(Mistake::of_version(format!("the driver {kind} takes no digest; write the version alone")));
+            return Err(FieldError::in_version(format!("the driver {kind} takes no digest; write the version alone")));
         }
         self.driver().validate(to)
     }

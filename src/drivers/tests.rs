@@ -8,12 +8,12 @@ use super::*;
 use crate::{
     clients::Clients,
     domain::{
-        reconcile::target_status::{Position, Survey},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::wait::Wait,
         upgrade::{
-            Move, Upgrade,
-            attempt::{Progress, Report},
-            progress::Standing,
+            Upgrade, VersionChange,
+            attempt::{AttemptReport, Progress},
+            progress::TargetState,
         },
     },
     exec::{Capture, Program},
@@ -41,12 +41,12 @@ async fn stdout_of(program: &Program, clients: &Clients<'_>) -> Result<String, A
 
 #[async_trait(?Send)]
 impl Driver for ForgeDriver {
-    fn validate(&self, _: &Version) -> Result<(), Mistake> {
+    fn validate(&self, _: &Version) -> Result<(), FieldError> {
         Ok(())
     }
 
-    fn target(&self) -> Target {
-        Target { api_version: "v1".into(), kind: "File".into(), namespace: String::new(), name: "version".into() }
+    fn target(&self) -> TargetObject {
+        TargetObject { api_version: "v1".into(), kind: "File".into(), namespace: String::new(), name: "version".into() }
     }
 
     fn identity(&self) -> Value {
@@ -61,7 +61,7 @@ impl Driver for ForgeDriver {
         Duration::from_hours(1)
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let mut is_merged = false;
         if let Some(number) = context.results.and_then(|results| results.get(PULL_REQUEST)) {
             let read_state = shell(format!("cat {number}"), self.forge.clone());
@@ -77,20 +77,23 @@ struct ForgeObservation {
 }
 
 impl Observation for ForgeObservation {
-    fn survey(&self, to: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
-        Ok(Survey::plain(if self.is_merged { Position::Arrived } else { Position::Elsewhere }, to))
+    fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        Ok(TargetStatus::healthy(
+            if self.is_merged { VersionPosition::Arrived } else { VersionPosition::OtherVersion },
+            to,
+        ))
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         let step = match goal.results.get(PULL_REQUEST) {
-            None => Step::open(OpenPullRequest { forge: self.forge.clone(), branch: goal.attempt.to_string() }),
-            Some(_) if self.is_merged => Step::done(Vec::new()),
-            Some(number) => Step::working(format!("pull request {number} is not merged yet")),
+            None => Action::start(OpenPullRequest { forge: self.forge.clone(), branch: goal.attempt.to_string() }),
+            Some(_) if self.is_merged => Action::done(Vec::new()),
+            Some(number) => Action::working(format!("pull request {number} is not merged yet")),
         };
         (step, Progress::default())
     }
 
-    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Chore> {
+    fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
         None
     }
 }
@@ -122,18 +125,18 @@ impl Effect for OpenPullRequest {
 }
 
 /// Observes and asks for the next action as the Upgrader does, with nothing kept but the upgrade.
-async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader) -> Step {
+async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader) -> Action {
     let attempt = upgrade.attempt().unwrap();
-    let mut context = Focus {
+    let mut context = ObserveContext {
         clients: Clients { kubernetes: reader },
         to: &attempt.to,
-        end: &upgrade.to,
-        flight: None,
+        final_version: &upgrade.to,
+        timers: None,
         management: None,
         results: Some(&attempt.results),
     };
     let observation = driver.observe(&mut context).await.unwrap();
-    observation.next(&Goal::new(&"store".into(), &upgrade.id.rollout, upgrade.run, attempt)).0
+    observation.next(&AttemptContext::new(&"store".into(), &upgrade.id.rollout, upgrade.run, attempt)).0
 }
 
 /// A reader of a cluster that is never asked: the programs only get its kubeconfig.
@@ -157,16 +160,16 @@ async fn the_result_of_an_effect_outside_kubernetes_comes_back_to_its_driver() {
     let mut reader = idle_reader(folder.path()).await;
     let mut upgrade = upgrading("a");
 
-    let Step::Open(effect) = next_action(&driver, &upgrade, &mut reader).await else { panic!("no effect") };
+    let Action::Start(effect) = next_action(&driver, &upgrade, &mut reader).await else { panic!("no effect") };
     assert!(effect.as_kubernetes_write().is_none());
     let value = effect.send(&Clients { kubernetes: &mut reader }).await.unwrap();
-    upgrade.report(Report::EffectResult { key: effect.result_key().unwrap().into(), value }, at(1));
+    upgrade.report(AttemptReport::EffectResult { key: effect.result_key().unwrap().into(), value }, at(1));
 
-    let Step::Stand(Standing::Working(wait)) = next_action(&driver, &upgrade, &mut reader).await else {
+    let Action::Report(TargetState::Working(wait)) = next_action(&driver, &upgrade, &mut reader).await else {
         panic!("the driver does not wait")
     };
     assert_eq!(wait.message, "pull request 7 is not merged yet");
 
     fs::write(folder.path().join("7"), "merged").unwrap();
-    assert!(matches!(next_action(&driver, &upgrade, &mut reader).await, Step::Stand(Standing::Done { .. })));
+    assert!(matches!(next_action(&driver, &upgrade, &mut reader).await, Action::Report(TargetState::Done { .. })));
 }

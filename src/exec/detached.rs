@@ -19,14 +19,14 @@ use super::{
 };
 use crate::domain::{
     types::names::{ClusterName, StoreId, TargetName, short_hash},
-    upgrade::attempt::Exit,
+    upgrade::attempt::ProgramExit,
 };
 
 /// Whether a launched program is still running, as far as this daemon can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
+pub enum ProgramPresence {
     /// The program is running, and this daemon will learn how it exits.
-    Attended,
+    Supervised,
     /// The program is running, but the daemon that launched it is gone.
     Orphaned,
     /// The program was launched on another machine, and may still be running.
@@ -37,7 +37,7 @@ pub enum Presence {
 
 /// The temporary files of a launched program. A running shim shares this format with a newer daemon.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Files {
+pub struct LaunchFiles {
     pub(super) kubeconfig: PathBuf,
     /// Names the launch that the files belong to. They stay behind when another machine has finished the attempt.
     tag: PathBuf,
@@ -48,10 +48,10 @@ pub struct Files {
     locks: [PathBuf; 2],
 }
 
-impl Files {
+impl LaunchFiles {
     /// The files are named for the target, so that a later daemon and a later attempt find them.
     /// `target` is `None` for the cluster itself.
-    pub fn of(store: &StoreId, cluster: &ClusterName, target: Option<&TargetName>) -> Self {
+    pub fn new(store: &StoreId, cluster: &ClusterName, target: Option<&TargetName>) -> Self {
         let stem = match target {
             // No cluster's name has a `+`.
             Some(target) => format!("fleetup-{store}-{cluster}+{}", short_hash(target.as_str())),
@@ -70,19 +70,19 @@ impl Files {
     }
 
     /// `Orphaned` while any process holds the locks, and otherwise `Absent`.
-    pub fn presence(&self) -> Presence {
+    pub fn presence(&self) -> ProgramPresence {
         let is_locked =
             |path| File::open(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
-        if self.locks.iter().any(is_locked) { Presence::Orphaned } else { Presence::Absent }
+        if self.locks.iter().any(is_locked) { ProgramPresence::Orphaned } else { ProgramPresence::Absent }
     }
 
     /// Whether the files on this machine belong to the launch with this tag.
-    pub fn are_of(&self, tag: &str) -> bool {
+    pub fn has_tag(&self, tag: &str) -> bool {
         open_if_owned(&self.tag).and_then(|file| io::read_to_string(file).ok()).is_some_and(|found| found == tag)
     }
 
     /// How the program that was launched with this tag has exited, if it has.
-    pub fn exit(&self, tag: &str) -> Option<Exit> {
+    pub fn exit(&self, tag: &str) -> Option<ProgramExit> {
         let result: ShimResult = serde_json::from_reader(open_if_owned(&self.result)?).ok()?;
         (result.tag == tag).then_some(result.exit)
     }
@@ -90,8 +90,8 @@ impl Files {
     /// Removes the files, except the locks of a running program, which keep a second program from starting beside it.
     pub fn abandon(&self) {
         match self.presence() {
-            Presence::Orphaned => drop(fs::remove_file(&self.kubeconfig)),
-            Presence::Attended | Presence::Unknown | Presence::Absent => self.remove(),
+            ProgramPresence::Orphaned => drop(fs::remove_file(&self.kubeconfig)),
+            ProgramPresence::Supervised | ProgramPresence::Unknown | ProgramPresence::Absent => self.remove(),
         }
     }
 
@@ -105,7 +105,7 @@ impl Files {
 impl Program {
     /// Starts the program under a shim. The program outlives its actor and the daemon, because cutting an upgrade
     /// short does more harm than losing track of it.
-    pub fn launch(self, files: Files, tag: String, kubeconfig: String) -> oneshot::Receiver<Exit> {
+    pub fn launch(self, files: LaunchFiles, tag: String, kubeconfig: String) -> oneshot::Receiver<ProgramExit> {
         let (sender, receiver) = oneshot::channel();
         let request = ShimRequest { program: self, files, tag };
         std::thread::spawn(move || {
@@ -119,8 +119,8 @@ impl Program {
     }
 }
 
-pub(super) fn failed_to_run(error: &io::Error) -> Exit {
-    Exit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
+pub(super) fn failed_to_run(error: &io::Error) -> ProgramExit {
+    ProgramExit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
 }
 
 /// Any user can write to the temporary folder, so another user's file is ignored.
@@ -134,7 +134,7 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
 }
 
 /// Blocks until the shim has exited. The shim keeps the limits, so it is not run by [`super::run`], which could kill it.
-fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<Exit>> {
+fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<ProgramExit>> {
     let ShimRequest { files, tag, .. } = request;
     files.remove();
     create_private(&files.tag)?.write_all(tag.as_bytes())?;
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn each_target_of_a_cluster_has_files_of_its_own() {
         let result = |target: Option<&str>| {
-            Files::of(&"store".into(), &"eu".into(), target.map(TargetName::from).as_ref()).result
+            LaunchFiles::new(&"store".into(), &"eu".into(), target.map(TargetName::from).as_ref()).result
         };
         assert!(result(None).ends_with("fleetup-store-eu.exit"));
         assert_ne!(result(Some("release/shop/cart")), result(None));

@@ -10,7 +10,7 @@ use std::{
 static SECRET_VARIABLES: OnceLock<Vec<String>> = OnceLock::new();
 
 /// Names more environment variables that no program may inherit. Only the first call counts.
-pub fn withhold(variables: Vec<String>) {
+pub fn withhold_variables(variables: Vec<String>) {
     SECRET_VARIABLES.set(variables).ok();
 }
 

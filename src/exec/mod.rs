@@ -10,8 +10,8 @@ use std::{ffi::OsStr, os::unix::process::CommandExt, path::PathBuf, process::Com
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    detached::{Files, Presence},
-    environment::{command, withhold},
+    detached::{LaunchFiles, ProgramPresence},
+    environment::{command, withhold_variables},
     process::{Capture, Leftovers, ProcessOutput, RunError, RunOptions, run, run_blocking},
 };
 

@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Capture, Files, Leftovers, Program, RunError, RunOptions,
+    Capture, LaunchFiles, Leftovers, Program, RunError, RunOptions,
     detached::{create_private, failed_to_run},
     run_blocking,
 };
-use crate::{domain::upgrade::attempt::Exit, util::redact};
+use crate::{domain::upgrade::attempt::ProgramExit, util::redact};
 
 /// How much of the end of a program's output is stored.
 const MAX_STORED_BYTES: usize = 4096;
@@ -27,7 +27,7 @@ const MAX_READ_BYTES: u64 = 64 << 10;
 #[derive(Serialize, Deserialize)]
 pub(super) struct ShimRequest {
     pub program: Program,
-    pub files: Files,
+    pub files: LaunchFiles,
     pub tag: String,
 }
 
@@ -35,7 +35,7 @@ pub(super) struct ShimRequest {
 #[derive(Serialize, Deserialize)]
 pub(super) struct ShimResult {
     pub tag: String,
-    pub exit: Exit,
+    pub exit: ProgramExit,
 }
 
 /// The shim's main function. The shim's own stdin, stdout and stderr are the program's locked files.
@@ -46,7 +46,7 @@ pub fn attend(request: &str) -> io::Result<()> {
     Ok(serde_json::to_writer(create_private(&files.result)?, &ShimResult { tag, exit })?)
 }
 
-fn run_program(program: &Program, files: &Files) -> io::Result<Exit> {
+fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
     let output = File::open(files.output())?;
     let mut command = program.to_command(&files.kubeconfig);
@@ -60,14 +60,14 @@ fn run_program(program: &Program, files: &Files) -> io::Result<Exit> {
         Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("it was killed, since {error}")),
         Err(RunError::Io(error)) => return Err(error),
     };
-    Ok(Exit { failure, output: redacted_tail(output, &kubeconfig)? })
+    Ok(ProgramExit { failure, output: redacted_tail(output, &kubeconfig)? })
 }
 
 fn redacted_tail(mut output: File, kubeconfig: &Value) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
     output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
-    let text = redact::without(&String::from_utf8_lossy(&bytes), redact::secrets_in(kubeconfig));
+    let text = redact::hide_secrets(&String::from_utf8_lossy(&bytes), redact::secrets_in(kubeconfig));
     let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
     let lines: Vec<_> = text[start..].lines().collect();
     Ok(lines[lines.len().saturating_sub(MAX_STORED_LINES)..].join("\n"))

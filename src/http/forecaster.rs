@@ -10,10 +10,10 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::{
-    actors::supervisor::Overview,
+    actors::supervisor::FleetSnapshot,
     domain::{
         forecast::{Forecast, forecast},
-        spec::fleet::Agenda,
+        spec::fleet::FleetSpec,
     },
 };
 
@@ -27,7 +27,7 @@ const SHOWN_FOR: Duration = Duration::from_mins(3);
 
 struct Made {
     forecast: Arc<Forecast>,
-    agenda: Arc<Agenda>,
+    agenda: Arc<FleetSpec>,
     began: Instant,
     good_until: Instant,
 }
@@ -47,11 +47,11 @@ pub struct Forecaster {
 
 impl Forecaster {
     /// `None` if there is none yet, and the fleet is large, and the asker is not `patient`.
-    pub async fn of(&self, overview: &Overview, patient: bool) -> Option<Arc<Forecast>> {
+    pub async fn of(&self, overview: &FleetSnapshot, patient: bool) -> Option<Arc<Forecast>> {
         let kept = |grace| {
             let last = self.last.borrow();
             let is_fit =
-                |it: &&Made| Arc::ptr_eq(&it.agenda, &overview.fleet.agenda) && Instant::now() < it.good_until + grace;
+                |it: &&Made| Arc::ptr_eq(&it.agenda, &overview.fleet.spec) && Instant::now() < it.good_until + grace;
             last.as_ref().filter(is_fit).map(|it| it.forecast.clone())
         };
         if let Some(forecast) = kept(Duration::ZERO) {
@@ -65,14 +65,14 @@ impl Forecaster {
         kept(SHOWN_FOR)
     }
 
-    fn make(&self, overview: &Overview, is_awaited: bool) -> watch::Receiver<()> {
+    fn make(&self, overview: &FleetSnapshot, is_awaited: bool) -> watch::Receiver<()> {
         let mut making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(making) =
             making.as_ref().filter(|it| it.ended.has_changed().is_ok() && (it.is_awaited || !is_awaited))
         {
             return making.ended.clone();
         }
-        let (state, agenda) = (overview.state.clone(), overview.fleet.agenda.clone());
+        let (state, agenda) = (overview.state.clone(), overview.fleet.spec.clone());
         let (durations, last, (done, ended)) =
             (overview.results.durations.clone(), self.last.clone(), watch::channel(()));
         // Not in a pool, since a thread cannot raise its priority again. If none starts, `done` is dropped.

@@ -29,8 +29,8 @@ use self::{
 };
 use crate::{
     actors::{
-        leader_state::Role,
-        supervisor::{IsReady, Overview},
+        leader_state::ReplicaRole,
+        supervisor::{FleetSnapshot, IsReady},
     },
     metrics::{daemon, encoder::Exposition, fleet},
 };
@@ -104,13 +104,13 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
         None => None,
     };
     let (has_store, is_behind) = match (&overview, &backend.office.borrow().role) {
-        (Some(Overview { is_behind, .. }), _) | (None, Role::StandingBy { is_behind }) => (true, *is_behind),
+        (Some(FleetSnapshot { is_behind, .. }), _) | (None, ReplicaRole::Standby { is_behind }) => (true, *is_behind),
         _ => (false, false),
     };
     let mut exposition = Exposition::default();
     daemon::write_leader_state(&mut exposition, overview.is_some(), has_store, is_behind);
     backend.metrics.write(&mut exposition);
-    if let Some(Overview { state, results, .. }) = overview {
+    if let Some(FleetSnapshot { state, results, .. }) = overview {
         fleet::write(&state, &mut exposition);
         results.write(&mut exposition);
     }
@@ -123,7 +123,7 @@ async fn metrics(backend: Data<Backend>) -> Result<HttpResponse, Error> {
 async fn is_loaded(backend: &Backend) -> Option<bool> {
     let Some(term) = backend.term() else { return Some(false) };
     let answer = tokio::time::timeout(PATIENCE, term.supervisor.ask(IsReady)).await.ok().and_then(Result::ok);
-    answer.or_else(|| (!term.journal.leads()).then_some(false))
+    answer.or_else(|| (!term.writer.is_leader()).then_some(false))
 }
 
 /// A restart would not bring a store back, so that is no concern of this probe.
@@ -134,9 +134,11 @@ async fn healthz(backend: Data<Backend>) -> Result<&'static str, Error> {
 async fn readyz(backend: Data<Backend>) -> Result<&'static str, Error> {
     let role = backend.office.borrow().role.clone();
     match role {
-        Role::StandingBy { .. } => Ok("ok\n"),
+        ReplicaRole::Standby { .. } => Ok("ok\n"),
         // This route is open, and the cause may name hosts and users.
-        Role::CutOff(_) => Err(ErrorServiceUnavailable("the store cannot be used; the log says why\n")),
+        ReplicaRole::StoreUnavailable(_) => {
+            Err(ErrorServiceUnavailable("the store cannot be used; the log says why\n"))
+        }
         _ if is_loaded(&backend).await == Some(true) => Ok("ok\n"),
         _ => Err(ErrorServiceUnavailable("the fleet is not loaded\n")),
     }

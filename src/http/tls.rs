@@ -10,16 +10,16 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-use crate::{config::settings::TlsSetting, util::file_stamp::Stamp};
+use crate::{config::settings::TlsSetting, util::file_stamp::FileStamp};
 
 #[derive(Debug)]
 struct Renewing {
     files: TlsSetting,
-    current: Mutex<([Stamp; 2], Arc<CertifiedKey>)>,
+    current: Mutex<([FileStamp; 2], Arc<CertifiedKey>)>,
 }
 
-fn stamps(files: &TlsSetting) -> [Stamp; 2] {
-    [Stamp::of(&files.cert_file), Stamp::of(&files.key_file)]
+fn stamps(files: &TlsSetting) -> [FileStamp; 2] {
+    [FileStamp::of(&files.cert_file), FileStamp::of(&files.key_file)]
 }
 
 fn read(TlsSetting { cert_file, key_file }: &TlsSetting) -> anyhow::Result<Arc<CertifiedKey>> {

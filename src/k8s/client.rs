@@ -25,9 +25,9 @@ use super::{
     write::Write,
 };
 use crate::{
-    domain::types::{cluster_identity::Identity, names::TargetName, wait::one_line},
+    domain::types::{cluster_identity::ClusterIdentity, names::TargetName, wait::one_line},
     metrics::daemon::DaemonMetrics,
-    util::{file_stamp::Stamp, http::root_cause},
+    util::{file_stamp::FileStamp, http::root_cause},
 };
 
 /// Short enough that a Lease renewal can fail and be tried again before the Lease runs out.
@@ -42,7 +42,7 @@ const MAX_METRICS_BYTES: usize = 1 << 20;
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
-    pass: Arc<Pass>,
+    state: Arc<ClientState>,
 }
 
 /// State about an API server that holds whichever credentials are in use.
@@ -54,24 +54,24 @@ pub(super) struct ServerState {
 }
 
 /// The credentials from which a client can be rebuilt without its exec plugin, and the client's caches. No sockets.
-pub(super) struct Pass {
+pub(super) struct ClientState {
     pub settings: Arc<ClientSettings>,
     endpoint: Endpoint,
     /// See [`super::connect::kubeconfig::Context::destination`].
     pub destination: String,
     /// The stamps of the kubeconfig files, when they were last seen to have that destination.
-    stamps: Mutex<Vec<Stamp>>,
-    identity: Mutex<Option<(Identity, Instant)>>,
+    stamps: Mutex<Vec<FileStamp>>,
+    identity: Mutex<Option<(ClusterIdentity, Instant)>>,
     metrics: DaemonMetrics,
     server: Arc<ServerState>,
     rejected: AtomicBool,
     /// The connection to this cluster's management cluster, if one was needed.
     peer: Mutex<Option<Connection>>,
     /// Responses that are kept from one probe to the next, by key.
-    kept: Mutex<HashMap<String, Box<dyn Any + Send>>>,
+    cache: Mutex<HashMap<String, Box<dyn Any + Send>>>,
 }
 
-impl Pass {
+impl ClientState {
     pub fn new(
         settings: ClientSettings,
         endpoint: Endpoint,
@@ -89,15 +89,15 @@ impl Pass {
             server,
             rejected: AtomicBool::new(false),
             peer: Mutex::default(),
-            kept: Mutex::default(),
+            cache: Mutex::default(),
         }
     }
 
-    pub fn stamps(&self) -> MutexGuard<'_, Vec<Stamp>> {
+    pub fn stamps(&self) -> MutexGuard<'_, Vec<FileStamp>> {
         self.stamps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn identity(&self) -> MutexGuard<'_, Option<(Identity, Instant)>> {
+    fn identity(&self) -> MutexGuard<'_, Option<(ClusterIdentity, Instant)>> {
         self.identity.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -112,46 +112,46 @@ impl Pass {
 }
 
 impl Client {
-    pub(super) fn new(kube: kube::Client, state: Arc<Pass>) -> Self {
-        Self { kube, pass: state }
+    pub(super) fn new(kube: kube::Client, state: Arc<ClientState>) -> Self {
+        Self { kube, state: state }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
-        &self.pass.endpoint
+        &self.state.endpoint
     }
 
     /// False once the [`Connection`] would build a new client.
     pub fn is_valid(&self) -> bool {
-        self.pass.is_valid()
+        self.state.is_valid()
     }
 
     /// A client for another cluster, such as the one that manages this cluster.
     pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
-        let known = self.pass.peer().clone().filter(|peer| peer.endpoint() == endpoint);
-        let mut peer = known.unwrap_or_else(|| Connection::new(endpoint.clone(), self.pass.metrics.clone()));
+        let known = self.state.peer().clone().filter(|peer| peer.endpoint() == endpoint);
+        let mut peer = known.unwrap_or_else(|| Connection::new(endpoint.clone(), self.state.metrics.clone()));
         let client = peer.client().await?;
-        *self.pass.peer() = Some(peer);
+        *self.state.peer() = Some(peer);
         Ok(client)
     }
 
     /// The next [`Self::peer`] reads its kubeconfig again.
     pub fn forget_peer(&self) {
-        *self.pass.peer() = None;
+        *self.state.peer() = None;
     }
 
     /// For a program: a kubeconfig of this cluster alone, with its secrets. Fails if it names another server.
     pub async fn kubeconfig(&self) -> Result<Value, ConnectError> {
-        let context = connection::context(self.endpoint(), &self.pass.metrics).await?;
-        if context.destination() != self.pass.destination {
-            self.pass.rejected.store(true, Ordering::Relaxed);
+        let context = connection::context(self.endpoint(), &self.state.metrics).await?;
+        if context.destination() != self.state.destination {
+            self.state.rejected.store(true, Ordering::Relaxed);
             return Err(ConnectError::ServerChanged { context: self.endpoint().context.clone() });
         }
         Ok(context.kubeconfig())
     }
 
     /// Which cluster this is. The identity is read again only if it is older than `max_age`.
-    pub async fn identity(&self, max_age: Duration) -> Result<Identity, ApiError> {
-        if let Some((identity, _)) = self.pass.identity().clone().filter(|(_, at)| at.elapsed() < max_age) {
+    pub async fn identity(&self, max_age: Duration) -> Result<ClusterIdentity, ApiError> {
+        if let Some((identity, _)) = self.state.identity().clone().filter(|(_, at)| at.elapsed() < max_age) {
             return Ok(identity);
         }
         let namespaces = Api::<Namespace>::all(self.kube());
@@ -163,23 +163,26 @@ impl Client {
             }
         };
         let uid = self.call("get", "the namespace kube-system", read).await?;
-        let ClientSettings { server, authority, .. } = &*self.pass.settings;
-        let identity =
-            Identity { uid: uid.as_deref().map(one_line), server: one_line(server), authority: authority.clone() };
-        *self.pass.identity() = Some((identity.clone(), Instant::now()));
+        let ClientSettings { server, authority, .. } = &*self.state.settings;
+        let identity = ClusterIdentity {
+            uid: uid.as_deref().map(one_line),
+            server: one_line(server),
+            authority: authority.clone(),
+        };
+        *self.state.identity() = Some((identity.clone(), Instant::now()));
         Ok(identity)
     }
 
     /// The identity that the latest probe read.
-    pub fn known_identity(&self) -> Option<Identity> {
-        self.pass.identity().clone().map(|(identity, _)| identity)
+    pub fn known_identity(&self) -> Option<ClusterIdentity> {
+        self.state.identity().clone().map(|(identity, _)| identity)
     }
 
     /// The lines of the API server's own /metrics that start with one of these names.
     pub async fn server_metrics(&self, names: &[&str]) -> Result<String, ApiError> {
         let key = format!("/metrics {names:?}");
         if let Some((_, lines)) =
-            self.kept::<(Instant, String)>(&key).filter(|(at, _)| at.elapsed() < METRICS_CACHE_TTL)
+            self.cached::<(Instant, String)>(&key).filter(|(at, _)| at.elapsed() < METRICS_CACHE_TTL)
         {
             return Ok(lines);
         }
@@ -202,14 +205,14 @@ impl Client {
             }
             Ok(lines)
         };
-        let lines = self.within(CALL_DEADLINE, "get", operation, read).await?;
-        self.keep(&key, (Instant::now(), lines.clone()));
+        let lines = self.with_deadline(CALL_DEADLINE, "get", operation, read).await?;
+        self.cache(&key, (Instant::now(), lines.clone()));
         Ok(lines)
     }
 
     /// The bearer token, for services that accept the cluster's tokens.
     pub fn token(&self) -> Option<&SecretString> {
-        self.pass.settings.token.as_ref()
+        self.state.settings.token.as_ref()
     }
 
     /// For building requests; send them through [`Self::call`].
@@ -234,13 +237,13 @@ impl Client {
         operation: &str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
-        self.within(CALL_DEADLINE, verb, operation, async {
+        self.with_deadline(CALL_DEADLINE, verb, operation, async {
             request.await.map_err(|error| ApiError::new(operation, &error))
         })
         .await
     }
 
-    pub(super) async fn within<T>(
+    pub(super) async fn with_deadline<T>(
         &self,
         deadline: Duration,
         verb: &'static str,
@@ -256,40 +259,40 @@ impl Client {
             Err(ErrorKind::Unavailable | ErrorKind::WebhookDown) => "unavailable",
             Err(_) => "refused",
         };
-        self.pass.metrics.api_request(verb, outcome, start.elapsed());
-        result.map_err(|error| self.note(error))
+        self.state.metrics.api_request(verb, outcome, start.elapsed());
+        result.map_err(|error| self.record_error(error))
     }
 
     /// After a failure the kubeconfig is read again: its address, CA or credentials may have changed.
-    pub(super) fn note(&self, error: ApiError) -> ApiError {
+    pub(super) fn record_error(&self, error: ApiError) -> ApiError {
         if error.kind == ErrorKind::Unauthorized || (error.kind == ErrorKind::Unavailable && !error.is_overloaded) {
-            self.pass.rejected.store(true, Ordering::Relaxed);
+            self.state.rejected.store(true, Ordering::Relaxed);
         }
-        error.without(self.pass.settings.secret())
+        error.hide_secret(self.state.settings.secret())
     }
 
     pub fn blocked_writes(&self) -> MutexGuard<'_, HashMap<TargetName, Write>> {
-        self.pass.server.blocked_writes.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.server.blocked_writes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn keep<T: Any + Send>(&self, key: &str, value: T) {
-        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), Box::new(value));
+    pub fn cache<T: Any + Send>(&self, key: &str, value: T) {
+        self.state.cache.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), Box::new(value));
     }
 
-    pub fn kept<T: Any + Clone>(&self, key: &str) -> Option<T> {
-        self.pass.kept.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.downcast_ref().cloned()
+    pub fn cached<T: Any + Clone>(&self, key: &str) -> Option<T> {
+        self.state.cache.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.downcast_ref().cloned()
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {
         let version = self.call("get", "the server's version", self.kube.apiserver_version()).await?;
         let version = one_line(&version.git_version);
-        self.keep("/version", version.clone());
+        self.cache("/version", version.clone());
         Ok(version)
     }
 
     /// The server version that the current probe has already read.
     pub async fn probed_version(&self) -> Result<String, ApiError> {
-        match self.kept("/version") {
+        match self.cached("/version") {
             Some(version) => Ok(version),
             None => self.server_version().await,
         }

@@ -8,14 +8,14 @@ use crate::{
 
 /// A failed call to an API server. It holds its cause as text, because credentials are removed from that text.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot {doing}: {cause}")]
+#[error("cannot {operation}: {cause}")]
 pub struct ApiError {
     pub kind: ErrorKind,
     /// A 404 that names no object. It comes from a proxy, unless discovery shows that the kind is not served.
     pub(super) is_bare_404: bool,
     /// The server has asked for fewer requests, so new credentials would not help.
     pub(super) is_overloaded: bool,
-    doing: String,
+    operation: String,
     cause: String,
 }
 
@@ -43,14 +43,14 @@ impl ApiError {
             kind: ErrorKind::Unavailable,
             is_bare_404: false,
             is_overloaded: false,
-            doing: operation.to_owned(),
+            operation: operation.to_owned(),
             cause,
         }
     }
 
     /// Removes a credential from the message, because a proxy or a webhook may quote the request's headers.
-    pub fn without(self, secret: Option<&str>) -> Self {
-        Self { cause: redact::without(&self.cause, secret), ..self }
+    pub fn hide_secret(self, secret: Option<&str>) -> Self {
+        Self { cause: redact::hide_secrets(&self.cause, secret), ..self }
     }
 
     pub fn refused(operation: &str, cause: impl ToString) -> Self {
@@ -97,7 +97,7 @@ impl ApiError {
             _ => format!("{} ({})", truncate(status.message.trim()), status.code),
         };
         let is_bare_404 = status.code == 404 && kind != ErrorKind::NotFound;
-        Self { kind, is_bare_404, is_overloaded: status.code == 429, doing: operation.to_owned(), cause }
+        Self { kind, is_bare_404, is_overloaded: status.code == 429, operation: operation.to_owned(), cause }
     }
 
     /// The error as a reason for an upgrade to wait.

@@ -22,15 +22,15 @@ use super::{
 };
 use crate::domain::{
     types::wait::{Reason, Wait},
-    upgrade::orphan::{Trace, TraceKind},
+    upgrade::orphan::{OrphanEvidence, OrphanEvidenceKind},
 };
 
 const DURATION_SECONDS: i32 = 30;
 
-pub const RENEW_EVERY: Duration = Duration::from_secs(10);
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(10);
 
 /// No write is sent later than this after the last renewal, so each write reaches its deadline before the Lease expires.
-pub const WRITE_WITHIN: Duration = Duration::from_secs(15);
+pub const MAX_AGE_FOR_WRITES: Duration = Duration::from_secs(15);
 
 /// One target's Lease, as this process has seen it.
 pub struct TargetLease {
@@ -38,30 +38,30 @@ pub struct TargetLease {
     name: String,
     /// The resourceVersion of a Lease that another process holds, and since when it has been unchanged.
     /// The other holder's clock is not trusted.
-    foreign: Option<(Option<String>, Instant)>,
+    other_holder: Option<(Option<String>, Instant)>,
     /// The Lease as this process last wrote it, and when that request was sent.
-    ours: Option<(Box<Lease>, Instant)>,
+    held: Option<(Box<Lease>, Instant)>,
     /// Preflight has just found no Lease. If one has appeared since, creating it fails.
     is_vacant: bool,
 }
 
 impl TargetLease {
     pub fn new(namespace: &str, name: String) -> Self {
-        Self { namespace: namespace.to_owned(), name, foreign: None, ours: None, is_vacant: false }
+        Self { namespace: namespace.to_owned(), name, other_holder: None, held: None, is_vacant: false }
     }
 
     pub fn permissions(&self) -> Vec<Permission> {
-        let each = |verbs| Permission::each(verbs, "coordination.k8s.io", "leases", &self.namespace);
-        Permission::on(&self.name, each(&["get", "update", "delete"])).chain(each(&["create"])).collect()
+        let each = |verbs| Permission::for_verbs(verbs, "coordination.k8s.io", "leases", &self.namespace);
+        Permission::on_object(&self.name, each(&["get", "update", "delete"])).chain(each(&["create"])).collect()
     }
 
-    pub fn is_foreign(&self) -> bool {
-        self.foreign.is_some()
+    pub fn has_other_holder(&self) -> bool {
+        self.other_holder.is_some()
     }
 
     /// A copy that knows for how long the Lease has been seen abandoned.
-    pub fn sighting(&self) -> Self {
-        Self { foreign: self.foreign.clone(), ..Self::new(&self.namespace, self.name.clone()) }
+    pub fn observer(&self) -> Self {
+        Self { other_holder: self.other_holder.clone(), ..Self::new(&self.namespace, self.name.clone()) }
     }
 
     fn api(&self, client: &Client) -> (Api<Lease>, String) {
@@ -73,13 +73,13 @@ impl TargetLease {
         super::read::if_served(client.call("get", &object, api.get(&self.name)).await)
     }
 
-    fn obstacle(&mut self, lease: Option<&Lease>, identity: &str) -> Option<Wait> {
-        let before = self.foreign.take();
+    fn wait_for_other_holder(&mut self, lease: Option<&Lease>, identity: &str) -> Option<Wait> {
+        let before = self.other_holder.take();
         let (lease, spec) = lease.and_then(|lease| Some((lease, lease.spec.as_ref()?)))?;
         let holder = spec.holder_identity.as_deref().filter(|holder| !holder.is_empty() && *holder != identity)?;
         let since =
             before.filter(|(version, _)| *version == lease.resource_version()).map_or_else(Instant::now, |(_, at)| at);
-        self.foreign = Some((lease.resource_version(), since));
+        self.other_holder = Some((lease.resource_version(), since));
         let duration = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
         if since.elapsed().as_secs() >= u64::from(duration) {
             return None;
@@ -92,42 +92,43 @@ impl TargetLease {
     }
 
     /// Reads the Lease. Returns the wait for another holder, and the store that left the Lease, even if it has expired.
-    pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<Trace>), ApiError> {
+    pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<OrphanEvidence>), ApiError> {
         let lease = self.read(client).await?;
         self.is_vacant = lease.is_none();
-        client.keep(&self.api(client).1, self.is_vacant.then(Instant::now));
+        client.cache(&self.api(client).1, self.is_vacant.then(Instant::now));
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref()?.split_once('/'));
         let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
         Ok((
-            self.obstacle(lease.as_ref(), ""),
-            store.map(|store| Trace { store: store.into(), kind: TraceKind::Lease, is_leased: true }),
+            self.wait_for_other_holder(lease.as_ref(), ""),
+            store.map(|store| OrphanEvidence { store: store.into(), kind: OrphanEvidenceKind::Lease, is_leased: true }),
         ))
     }
 
     /// Saves a read: returns true, once, if [`Self::inspect`] has just found no Lease.
     pub fn assume_vacant(&mut self, client: &Client) -> bool {
         let (_, object) = self.api(client);
-        self.is_vacant = client.kept::<Option<Instant>>(&object).flatten().is_some_and(|at| at.elapsed() < RENEW_EVERY);
-        client.keep(&object, None::<Instant>);
+        self.is_vacant =
+            client.cached::<Option<Instant>>(&object).flatten().is_some_and(|at| at.elapsed() < RENEW_INTERVAL);
+        client.cache(&object, None::<Instant>);
         self.is_vacant
     }
 
     /// When the request was sent that last acquired or renewed the Lease, if this process holds it.
     pub fn renewed_at(&self) -> Option<Instant> {
-        self.ours.as_ref().map(|(_, sent_at)| *sent_at)
+        self.held.as_ref().map(|(_, sent_at)| *sent_at)
     }
 
     /// Acquires the Lease, or renews it when renewal is due. Nothing may be written unless this succeeds.
-    pub async fn hold(&mut self, client: &Client, identity: &str) -> Result<(), Wait> {
-        if self.renewed_at().is_some_and(|at| at.elapsed() < RENEW_EVERY) {
+    pub async fn acquire_or_renew(&mut self, client: &Client, identity: &str) -> Result<(), Wait> {
+        if self.renewed_at().is_some_and(|at| at.elapsed() < RENEW_INTERVAL) {
             return Ok(());
         }
-        let known = match self.ours.take() {
+        let known = match self.held.take() {
             Some((lease, _)) => Some(*lease),
             None if std::mem::take(&mut self.is_vacant) => None,
             None => self.read(client).await.map_err(|error| error.wait())?,
         };
-        if let Some(wait) = self.obstacle(known.as_ref(), identity) {
+        if let Some(wait) = self.wait_for_other_holder(known.as_ref(), identity) {
             return Err(wait);
         }
         let now = Some(MicroTime(Timestamp::now()));
@@ -158,13 +159,13 @@ impl TargetLease {
             ErrorKind::Conflict => Wait::new(Reason::Locked, format!("someone else has just taken {object}")),
             _ => error.wait(),
         })?;
-        self.ours = Some((Box::new(lease), sent_at));
+        self.held = Some((Box::new(lease), sent_at));
         Ok(())
     }
 
     /// Deletes the Lease if it is ours. A Lease that is left behind expires by itself.
     pub async fn release(&mut self, client: &Client) {
-        let Some((lease, _)) = self.ours.take() else { return };
+        let Some((lease, _)) = self.held.take() else { return };
         let (api, object) = self.api(client);
         let params = DeleteParams::default()
             .preconditions(Preconditions { uid: lease.uid(), resource_version: lease.resource_version() });
@@ -195,8 +196,8 @@ mod tests {
         let mut lease = TargetLease::new("shop", "cart".into());
         for (wait, version, locked) in [(0, "1", true), (29, "2", true), (29, "2", true), (1, "2", false)] {
             tokio::time::advance(Duration::from_secs(wait)).await;
-            assert_eq!(lease.obstacle(Some(&held(version)), "us").is_some(), locked);
+            assert_eq!(lease.wait_for_other_holder(Some(&held(version)), "us").is_some(), locked);
         }
-        assert!(lease.obstacle(Some(&held("3")), "them").is_none(), "its holder resumes at once");
+        assert!(lease.wait_for_other_holder(Some(&held("3")), "them").is_none(), "its holder resumes at once");
     }
 }

@@ -12,7 +12,7 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::{Api, api::PostParams};
 
-use super::{SYSTEM_NAMESPACE, client::Client, error::ApiError, read::within};
+use super::{SYSTEM_NAMESPACE, client::Client, error::ApiError, read::in_namespace};
 use crate::domain::types::{
     names::short_hash,
     wait::{Reason, Wait},
@@ -37,7 +37,7 @@ pub struct Permission {
 }
 
 impl Permission {
-    pub fn each(verbs: &[&'static str], group: &str, resource: &str, namespace: &str) -> Vec<Self> {
+    pub fn for_verbs(verbs: &[&'static str], group: &str, resource: &str, namespace: &str) -> Vec<Self> {
         verbs
             .iter()
             .map(|verb| Self {
@@ -52,7 +52,7 @@ impl Permission {
     }
 
     /// Narrows permissions to one object.
-    pub fn on(name: &str, each: Vec<Self>) -> impl Iterator<Item = Self> {
+    pub fn on_object(name: &str, each: Vec<Self>) -> impl Iterator<Item = Self> {
         each.into_iter().map(move |needed| Self { name: Some(name.to_owned()), ..needed })
     }
 
@@ -62,7 +62,7 @@ impl Permission {
 
     /// The permission to read the UID that identifies a cluster. Without it, a cluster is identified by its server and its CA.
     pub fn identity() -> Vec<Self> {
-        Self::optional(Self::on(SYSTEM_NAMESPACE, Self::each(&["get"], "", "namespaces", "")))
+        Self::optional(Self::on_object(SYSTEM_NAMESPACE, Self::for_verbs(&["get"], "", "namespaces", "")))
     }
 
     pub fn is_wider_than(&self, other: &Self) -> bool {
@@ -114,7 +114,7 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
     sorted.sort_by_key(|needed| (needed.review_namespace(), *needed));
     sorted.dedup();
     let asked = short_hash(&format!("{sorted:?}"));
-    let last_grant = client.kept::<(String, Instant)>("permissions");
+    let last_grant = client.cached::<(String, Instant)>("permissions");
     if last_grant.is_some_and(|(granted, at)| granted == asked && at.elapsed() < GRANT_CACHE_TTL) {
         return Ok(None);
     }
@@ -130,14 +130,14 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
         }
     }
     if denied.is_empty() {
-        client.keep("permissions", (asked, Instant::now()));
+        client.cache("permissions", (asked, Instant::now()));
         return Ok(None);
     }
     let phrases: Vec<_> = denied
         .into_iter()
         .map(|((namespace, resource, group), verbs)| {
             let dot = if group.is_empty() { "" } else { "." };
-            format!("{} {resource}{dot}{group}{}", verbs.join(", "), within(namespace))
+            format!("{} {resource}{dot}{group}{}", verbs.join(", "), in_namespace(namespace))
         })
         .collect();
     let message =

@@ -13,42 +13,42 @@ use super::{
     client::Client,
     connect::kubeconfig::Endpoint,
     error::ApiError,
-    read::{Object, any_api, within},
+    read::{Object, any_api, in_namespace},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
     /// What it does, for the event log.
     pub description: String,
-    address: Address,
-    action: Action,
+    address: ObjectAddress,
+    request: WriteRequest,
     /// Set if it goes to another cluster than the target's.
     peer: Option<Box<Endpoint>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Address {
+pub struct ObjectAddress {
     pub resource: ApiResource,
     pub namespace: String,
     pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Action {
+enum WriteRequest {
     Create(Value),
     Patch(Patch<Value>),
     JsonPatch(Value),
     Evict { uid: Option<String> },
     Delete { uid: Option<String>, grace: Option<u32> },
-    Retract(Box<DeleteParams>),
+    DeleteIfUnchanged(Box<DeleteParams>),
 }
 
-impl Address {
+impl ObjectAddress {
     pub fn new<K: Object>(namespace: &str, name: &str) -> Self {
         Self { resource: ApiResource::erase::<K>(&()), namespace: namespace.to_owned(), name: name.to_owned() }
     }
 
-    fn of_any(resource: &ApiResource, object: &impl ResourceExt) -> Self {
+    fn of_dynamic(resource: &ApiResource, object: &impl ResourceExt) -> Self {
         Self { resource: resource.clone(), namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
     }
 
@@ -57,24 +57,32 @@ impl Address {
     }
 }
 
-fn as_read(mut body: Value, object: &impl ResourceExt) -> Value {
+fn with_resource_version(mut body: Value, object: &impl ResourceExt) -> Value {
     body["metadata"]["resourceVersion"] = json!(object.resource_version());
     body
 }
 
 impl Write {
-    fn to(address: Address, description: String, action: Action) -> Self {
-        Self { description, address, action, peer: None }
+    fn to(address: ObjectAddress, description: String, action: WriteRequest) -> Self {
+        Self { description, address, request: action, peer: None }
     }
 
     /// A strategic merge patch that lands only on the object as it was read.
     pub fn patch<K: Object>(object: &K, body: Value, description: String) -> Self {
-        Self::to(Address::of(object), description, Action::Patch(Patch::Strategic(as_read(body, object))))
+        Self::to(
+            ObjectAddress::of(object),
+            description,
+            WriteRequest::Patch(Patch::Strategic(with_resource_version(body, object))),
+        )
     }
 
     /// The same as a plain merge patch, for custom resources.
     pub fn merge<K: Object>(object: &K, body: Value, description: String) -> Self {
-        Self::to(Address::of(object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+        Self::to(
+            ObjectAddress::of(object),
+            description,
+            WriteRequest::Patch(Patch::Merge(with_resource_version(body, object))),
+        )
     }
 
     /// Sets fields, each named by a JSON pointer, unless the spec has changed since it was read. Unlike
@@ -85,49 +93,57 @@ impl Write {
             json!({"op": "test", "path": "/metadata/generation", "value": object.meta().generation}),
         ];
         operations.extend(fields.into_iter().map(|(path, value)| json!({"op": "add", "path": path, "value": value})));
-        Self::to(Address::of(object), description, Action::JsonPatch(operations.into()))
+        Self::to(ObjectAddress::of(object), description, WriteRequest::JsonPatch(operations.into()))
     }
 
-    pub fn merge_any(resource: &ApiResource, object: &impl ResourceExt, body: Value, description: String) -> Self {
-        Self::to(Address::of_any(resource, object), description, Action::Patch(Patch::Merge(as_read(body, object))))
+    pub fn merge_dynamic(resource: &ApiResource, object: &impl ResourceExt, body: Value, description: String) -> Self {
+        Self::to(
+            ObjectAddress::of_dynamic(resource, object),
+            description,
+            WriteRequest::Patch(Patch::Merge(with_resource_version(body, object))),
+        )
     }
 
     /// Deletes a request, unless its controller has touched it since it was read.
-    pub fn retract(resource: &ApiResource, object: &impl ResourceExt, description: String) -> Self {
+    pub fn delete_if_unchanged(resource: &ApiResource, object: &impl ResourceExt, description: String) -> Self {
         let params = DeleteParams::default()
             .preconditions(Preconditions { uid: object.uid(), resource_version: object.resource_version() });
-        Self::to(Address::of_any(resource, object), description, Action::Retract(Box::new(params)))
+        Self::to(
+            ObjectAddress::of_dynamic(resource, object),
+            description,
+            WriteRequest::DeleteIfUnchanged(Box::new(params)),
+        )
     }
 
     /// The name is its precondition.
-    pub fn create(address: Address, mut body: Value, description: String) -> Self {
-        let Address { resource, name, .. } = &address;
+    pub fn create(address: ObjectAddress, mut body: Value, description: String) -> Self {
+        let ObjectAddress { resource, name, .. } = &address;
         json_patch::merge(
             &mut body,
             &json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": name}}),
         );
-        Self::to(address, description, Action::Create(body))
+        Self::to(address, description, WriteRequest::Create(body))
     }
 
     pub fn evict(pod: &Pod, description: String) -> Self {
-        Self::to(Address::of(pod), description, Action::Evict { uid: pod.uid() })
+        Self::to(ObjectAddress::of(pod), description, WriteRequest::Evict { uid: pod.uid() })
     }
 
     pub fn is_eviction(&self) -> bool {
-        matches!(self.action, Action::Evict { .. })
+        matches!(self.request, WriteRequest::Evict { .. })
     }
 
     /// Unlike an eviction, this ignores disruption budgets.
     pub fn delete<K: Object>(object: &K, description: String) -> Self {
-        Self::to(Address::of(object), description, Action::Delete { uid: object.uid(), grace: None })
+        Self::to(ObjectAddress::of(object), description, WriteRequest::Delete { uid: object.uid(), grace: None })
     }
 
     /// Does not wait for the kubelet.
     pub fn delete_now(pod: &Pod, description: String) -> Self {
-        Self::to(Address::of(pod), description, Action::Delete { uid: pod.uid(), grace: Some(0) })
+        Self::to(ObjectAddress::of(pod), description, WriteRequest::Delete { uid: pod.uid(), grace: Some(0) })
     }
 
-    pub fn at(self, peer: &Endpoint) -> Self {
+    pub fn in_cluster(self, peer: &Endpoint) -> Self {
         Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
@@ -143,16 +159,18 @@ impl Write {
 
     #[cfg(test)]
     pub(crate) fn body(&self) -> Option<&Value> {
-        match &self.action {
-            Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) | Action::JsonPatch(body) => Some(body),
+        match &self.request {
+            WriteRequest::Patch(Patch::Strategic(body) | Patch::Merge(body)) | WriteRequest::JsonPatch(body) => {
+                Some(body)
+            }
             _ => None,
         }
     }
 
     /// The object as admission would leave it, whatever has changed since it was read. Nothing is stored.
     pub async fn dry_run(&self, client: &Client) -> Result<Value, ApiError> {
-        let mut action = self.action.clone();
-        if let Action::Patch(Patch::Strategic(body) | Patch::Merge(body)) = &mut action {
+        let mut action = self.request.clone();
+        if let WriteRequest::Patch(Patch::Strategic(body) | Patch::Merge(body)) = &mut action {
             json_patch::merge(body, &json!({"metadata": {"resourceVersion": null}}));
         }
         action.send(&self.address, &self.client(client).await?, true).await
@@ -167,15 +185,15 @@ impl Write {
 
     /// A merge patch gives the object that it has led to. Any other write gives null.
     pub async fn send(&self, client: &Client) -> Result<Value, ApiError> {
-        self.action.send(&self.address, &self.client(client).await?, false).await
+        self.request.send(&self.address, &self.client(client).await?, false).await
     }
 }
 
-impl Action {
-    async fn send(&self, address: &Address, client: &Client, dry_run: bool) -> Result<Value, ApiError> {
-        let Address { resource, namespace, name } = address;
+impl WriteRequest {
+    async fn send(&self, address: &ObjectAddress, client: &Client, dry_run: bool) -> Result<Value, ApiError> {
+        let ObjectAddress { resource, namespace, name } = address;
         let api = any_api(client.kube(), resource, namespace);
-        let object = format!("{} {name}{}", resource.kind, within(namespace));
+        let object = format!("{} {name}{}", resource.kind, in_namespace(namespace));
         let query = format!("fieldManager={MANAGER}{}", if dry_run { "&dryRun=All" } else { "" });
         // Names are reused, so only the UID says which object is meant.
         let only = |uid: &Option<String>| {
@@ -210,7 +228,7 @@ impl Action {
                 let verb = if dry_run { "dry_run_evict" } else { "evict" };
                 client.call_as(verb, &format!("evict {object}"), pods.evict(name, &params)).await?;
             }
-            Self::Retract(params) => {
+            Self::DeleteIfUnchanged(params) => {
                 let params = DeleteParams { dry_run, ..DeleteParams::clone(params) };
                 client.call("delete", &object, api.delete(name, &params)).await?;
             }

@@ -124,7 +124,7 @@ impl DaemonMetrics {
         }
     }
 
-    pub fn receivers(&self, names: &[String]) {
+    pub fn add_receivers(&self, names: &[String]) {
         for name in names {
             for outcome in ["delivered", "failed", "dropped"] {
                 self.notified(name, outcome, 0);

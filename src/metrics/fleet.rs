@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use strum::IntoEnumIterator;
 
 use super::encoder::{Exposition, Family, unix_seconds};
-use crate::domain::{events::state::State, health::Truth, upgrade::Phase};
+use crate::domain::{events::state::State, health::ConditionStatus, upgrade::Phase};
 
 pub fn write(state: &State, exposition: &mut Exposition) {
     exposition.add(clusters(state));
@@ -24,7 +24,7 @@ fn clusters(state: &State) -> [Family; 2] {
         }
         for (component, conditions) in &cluster.components {
             for condition in conditions {
-                health.set(&[name, component, &condition.kind.to_string()], condition.status == Truth::True);
+                health.set(&[name, component, &condition.kind.to_string()], condition.status == ConditionStatus::True);
             }
         }
     }
@@ -71,7 +71,7 @@ fn upgrades(state: &State) -> [Family; 8] {
         if let Some(attempt) = upgrade.in_flight() {
             start.set(&id, unix_seconds(attempt.started_at));
             progress.set(&id, attempt.progress.ratio());
-            for node in &attempt.detail.stalled_drains {
+            for node in &attempt.steps.stalled_drains {
                 drains.set(&[&id[..], &[node.as_str()]].concat(), 1);
             }
         }

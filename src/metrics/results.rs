@@ -7,35 +7,35 @@ use strum::IntoEnumIterator;
 use super::encoder::{Exposition, Family, HistogramValues};
 use crate::domain::{
     events::change::{Change, DURATION_BUCKETS, ResultKind},
-    forecast::Durations,
-    types::{step::Segment, version::Stream},
-    upgrade::attempt::Outcome,
+    forecast::UpgradeDurations,
+    types::{step::Step, version::Stream},
+    upgrade::attempt::AttemptOutcome,
 };
 
 /// The counts and durations of all attempts that have ended.
 #[derive(Clone, Default)]
-pub struct Results {
-    times: BTreeMap<ResultKind, Times>,
+pub struct ResultTotals {
+    times: BTreeMap<ResultKind, DurationHistogram>,
     /// The typical durations that forecasts use.
-    pub durations: Durations,
+    pub durations: UpgradeDurations,
 }
 
 #[derive(Clone, Default)]
-struct Times {
+struct DurationHistogram {
     by_bucket: BTreeMap<u32, u64>,
     total: Duration,
 }
 
-impl Results {
+impl ResultTotals {
     pub fn apply(&mut self, change: &Change) {
         match change {
             // A counter that first appears at 1 is invisible to `increase()`.
             Change::Run(run) if run.listed => {
-                let mut kinds: Vec<_> = Outcome::iter().map(|result| (None, result)).collect();
-                kinds.push((Some(Segment::AfterSuccess), Outcome::Failed));
-                if run.nature.whole_cluster {
-                    kinds.extend(Segment::MEASURED.map(|step| (Some(step), Outcome::Succeeded)));
-                    kinds.extend(Segment::OF_A_CLUSTER.map(|step| (Some(step), Outcome::Failed)));
+                let mut kinds: Vec<_> = AttemptOutcome::iter().map(|result| (None, result)).collect();
+                kinds.push((Some(Step::AfterSuccess), AttemptOutcome::Failed));
+                if run.capabilities.whole_cluster {
+                    kinds.extend(Step::MEASURED.map(|step| (Some(step), AttemptOutcome::Succeeded)));
+                    kinds.extend(Step::CLUSTER_STEPS.map(|step| (Some(step), AttemptOutcome::Failed)));
                 }
                 for (segment, result) in kinds {
                     for stream in Stream::iter() {
@@ -45,7 +45,7 @@ impl Results {
                                 driver: driver.to_owned(),
                                 stream,
                                 result,
-                                segment,
+                                step: segment,
                             };
                             self.times.entry(kind).or_default();
                         }
@@ -79,16 +79,16 @@ impl Results {
             "Attempts that were counted as succeeded, and have failed since.",
         );
         for (kind, durations) in &self.times {
-            let last = kind.segment.map_or_else(|| kind.result.to_string(), |step| step.to_string());
+            let last = kind.step.map_or_else(|| kind.result.to_string(), |step| step.to_string());
             let values = [kind.rollout.as_str(), &kind.driver, &kind.stream.to_string(), &last];
             let count = durations.count() as f64;
-            match (kind.segment, kind.result) {
+            match (kind.step, kind.result) {
                 (None, _) => {
                     counts.set(&values, count);
                     times.set_histogram(&values, &durations.values());
                 }
-                (Some(Segment::AfterSuccess), _) => failed_after_success.set(&values[..3], count),
-                (Some(_), Outcome::Succeeded) => step_times.set_histogram(&values, &durations.values()),
+                (Some(Step::AfterSuccess), _) => failed_after_success.set(&values[..3], count),
+                (Some(_), AttemptOutcome::Succeeded) => step_times.set_histogram(&values, &durations.values()),
                 (Some(_), _) => timeouts.set(&values, count),
             }
         }
@@ -96,7 +96,7 @@ impl Results {
     }
 }
 
-impl Times {
+impl DurationHistogram {
     fn up_to(&self, bound: u32) -> u64 {
         self.by_bucket.range(..=bound).map(|(_, count)| count).sum()
     }

@@ -11,12 +11,12 @@ use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    clients::{Answer, HttpError, Web},
+    clients::{HttpEndpoint, HttpError, HttpResponse},
     config::file::notifications::Receiver,
-    domain::{events::notification::Notice, schedule::later},
+    domain::{events::notification::Notification, schedule::time_after},
     metrics::daemon::DaemonMetrics,
     schema::{scalars::Parsed, secret},
-    store::{StoreError, writer::Journal},
+    store::{StoreError, writer::StoreWriter},
     util::backoff::Backoff,
 };
 
@@ -29,17 +29,17 @@ const MAX_DIGEST: u32 = 20_000;
 const PAGE: u32 = 100;
 
 /// Delivers the outbox to one receiver.
-pub struct Courier {
+pub struct NotificationSender {
     pub receiver: Receiver,
-    pub journal: Journal,
+    pub writer: StoreWriter,
     pub metrics: DaemonMetrics,
     /// Changes when the outbox has grown.
-    pub news: watch::Receiver<()>,
+    pub outbox_changed: watch::Receiver<()>,
     /// True once the daemon is about to end, so that batched notifications are sent now.
-    pub hurry: watch::Receiver<bool>,
+    pub flush: watch::Receiver<bool>,
 }
 
-enum Round {
+enum DeliveryOutcome {
     Sent,
     /// Nothing is due, for this long or until the outbox grows.
     Idle(Duration),
@@ -80,22 +80,22 @@ impl DeliveryError {
     }
 }
 
-impl Courier {
+impl NotificationSender {
     /// Returns only if the store fails.
     pub async fn run(mut self) -> StoreError {
         let mut retries = RETRIES;
         let mut sent_subjects = BTreeSet::new();
         loop {
-            self.news.mark_unchanged();
+            self.outbox_changed.mark_unchanged();
             match self.deliver_next(&mut sent_subjects).await {
-                Ok(Round::Sent) => retries.reset(),
-                Ok(Round::Idle(pause)) => tokio::select! {
+                Ok(DeliveryOutcome::Sent) => retries.reset(),
+                Ok(DeliveryOutcome::Idle(pause)) => tokio::select! {
                     () = sleep(pause) => {}
-                    Ok(()) = self.hurry.changed() => {}
+                    Ok(()) = self.flush.changed() => {}
                     // Each delivery reads all undelivered notifications, so a burst must not cause a read for each.
-                    Ok(()) = self.news.changed() => sleep(pause.min(Duration::from_millis(200))).await,
+                    Ok(()) = self.outbox_changed.changed() => sleep(pause.min(Duration::from_millis(200))).await,
                 },
-                Ok(Round::Failed(error)) => {
+                Ok(DeliveryOutcome::Failed(error)) => {
                     tracing::warn!(
                         receiver = self.receiver.name,
                         "a notification was not delivered, and will be tried again: {error}"
@@ -108,30 +108,30 @@ impl Courier {
         }
     }
 
-    fn is_subscribed_to(&self, notification: &Notice) -> bool {
+    fn is_subscribed_to(&self, notification: &Notification) -> bool {
         let Receiver { rollouts, events, .. } = &self.receiver;
         rollouts.as_ref().is_none_or(|names| names.iter().any(|name| name == notification.rollout.as_str()))
             && events.as_ref().is_none_or(|events| events.contains(&Parsed(notification.event)))
     }
 
-    async fn mark_done(&self, seq: i64, outcome: &str, count: usize) -> Result<Round, StoreError> {
+    async fn mark_done(&self, seq: i64, outcome: &str, count: usize) -> Result<DeliveryOutcome, StoreError> {
         let name = self.receiver.name.clone();
-        self.journal.with(move |store| Box::pin(async move { store.delivered(&name, seq).await })).await?;
+        self.writer.with_store(move |store| Box::pin(async move { store.mark_delivered(&name, seq).await })).await?;
         self.metrics.notified(&self.receiver.name, outcome, count);
-        Ok(Round::Sent)
+        Ok(DeliveryOutcome::Sent)
     }
 
     /// Sends the next message. `sent_subjects` has the subjects already sent to Slack for each rollout's latest run.
-    async fn deliver_next(&self, sent_subjects: &mut BTreeSet<slack::Subject>) -> Result<Round, StoreError> {
+    async fn deliver_next(&self, sent_subjects: &mut BTreeSet<slack::Subject>) -> Result<DeliveryOutcome, StoreError> {
         let name = self.receiver.name.clone();
         let limit = if self.receiver.slack.is_some() { MAX_DIGEST } else { PAGE };
         let waiting =
-            self.journal.with(move |store| Box::pin(async move { store.undelivered(&name, limit).await })).await?;
-        let Some((last, _)) = waiting.last() else { return Ok(Round::Idle(Duration::from_hours(1))) };
+            self.writer.with_store(move |store| Box::pin(async move { store.undelivered(&name, limit).await })).await?;
+        let Some((last, _)) = waiting.last() else { return Ok(DeliveryOutcome::Idle(Duration::from_hours(1))) };
         let wanted: Vec<_> = waiting.iter().filter(|(_, notification)| self.is_subscribed_to(notification)).collect();
         let now = Timestamp::now();
         let expired: Vec<_> =
-            wanted.iter().take_while(|(_, notification)| later(notification.at, GIVE_UP_AFTER) < now).collect();
+            wanted.iter().take_while(|(_, notification)| time_after(notification.at, GIVE_UP_AFTER) < now).collect();
         if let Some((seq, _)) = expired.last() {
             tracing::error!(
                 receiver = self.receiver.name,
@@ -142,14 +142,14 @@ impl Courier {
         }
         let (sent, seq, count) = match (wanted.first(), &self.receiver.webhook, &self.receiver.slack) {
             (Some((seq, notification)), Some(hook), _) => {
-                (webhook::send(hook, &format!("{}-{seq}", self.journal.id()), notification).await, *seq, 1)
+                (webhook::send(hook, &format!("{}-{seq}", self.writer.id()), notification).await, *seq, 1)
             }
             (Some(_), _, Some(chat)) => {
                 let notifications: Vec<_> = wanted.iter().map(|(_, notification)| notification).collect();
                 let is_full = u32::try_from(waiting.len()) == Ok(limit);
-                let must_send_now = is_full || *self.hurry.borrow();
+                let must_send_now = is_full || *self.flush.borrow();
                 if !must_send_now && let Some(left) = slack::time_left(chat, &notifications, sent_subjects, now) {
-                    return Ok(Round::Idle(left));
+                    return Ok(DeliveryOutcome::Idle(left));
                 }
                 let sent = slack::send(chat, &notifications).await;
                 if sent.is_ok() {
@@ -170,21 +170,24 @@ impl Courier {
                 tracing::error!(receiver = self.receiver.name, count, "notifications were dropped: {error}");
                 self.mark_done(seq, "dropped", count).await
             }
-            Err(error) => Ok(Round::Failed(error)),
+            Err(error) => Ok(DeliveryOutcome::Failed(error)),
         }
     }
 }
 
 /// A secret is read for each message, so that it can be rotated.
 async fn read_secret(file: Option<String>, variable: Option<String>) -> Result<String, DeliveryError> {
-    let read = tokio::task::spawn_blocking(move || secret::from_either(file.as_deref(), variable.as_deref())).await?;
+    let read =
+        tokio::task::spawn_blocking(move || secret::token_from_file_or_env(file.as_deref(), variable.as_deref()))
+            .await?;
     read.map_err(DeliveryError::ReadSecret)?.ok_or(DeliveryError::NoSecret)
 }
 
-async fn post(endpoint: &Web<'_>, body: &Value) -> Result<(), DeliveryError> {
-    let Answer { status, retry_after, .. } = endpoint.send(Method::POST, &[], |request| request.json(body)).await?;
+async fn post(endpoint: &HttpEndpoint<'_>, body: &Value) -> Result<(), DeliveryError> {
+    let HttpResponse { status, retry_after, .. } =
+        endpoint.send(Method::POST, &[], |request| request.json(body)).await?;
     if status.is_success() {
         return Ok(());
     }
-    Err(DeliveryError::Status { receiver: endpoint.shown().to_owned(), status, retry_after })
+    Err(DeliveryError::Status { receiver: endpoint.display_name().to_owned(), status, retry_after })
 }

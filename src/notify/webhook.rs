@@ -11,9 +11,9 @@ use sha2::Sha256;
 
 use super::{DeliveryError, post, read_secret};
 use crate::{
-    clients::{Web, headers::HeaderValue},
+    clients::{HttpEndpoint, headers::HeaderValue},
     config::file::notifications::Webhook,
-    domain::events::notification::Notice,
+    domain::events::notification::Notification,
 };
 
 /// The header may list several signatures, of which a receiver has to accept one.
@@ -34,7 +34,7 @@ fn signature(secret: &str, id: &str, time: i64, body: &str) -> Result<String, De
     Ok(signatures.join(" "))
 }
 
-pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notice) -> Result<(), DeliveryError> {
+pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notification) -> Result<(), DeliveryError> {
     let secret = read_secret(hook.secret_file.clone(), hook.secret_env.clone()).await?;
     let time = Timestamp::now().as_second();
     let mut body = json!(notification);
@@ -45,7 +45,8 @@ pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notice) -> Res
         ("webhook-signature", signature(&secret, id, time, &body.to_string())?),
     ];
     let headers = headers.map(|(name, value)| (name.to_owned(), HeaderValue::Text(value.into()))).into();
-    post(&Web { headers, tls: [None, None, hook.ca_file.as_deref()], ..Web::to(&hook.url) }, &body).await
+    post(&HttpEndpoint { headers, tls: [None, None, hook.ca_file.as_deref()], ..HttpEndpoint::new(&hook.url) }, &body)
+        .await
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use crate::{
         names::TargetName,
         wait::{Reason, Wait},
     },
-    drivers::common::disruption_budgets::{Budgets, sync_failure},
+    drivers::common::disruption_budgets::{DisruptionBudgets, sync_failure},
     k8s::{
         client::Client,
         error::{ApiError, ErrorKind},
@@ -49,7 +49,8 @@ async fn refusal(eviction: &Write, client: &Client) -> Result<Option<ApiError>, 
 /// Why one workload's upgrade could not evict its pods.
 pub async fn of_workload(target: &TargetName, evictions: Vec<Write>, client: &Client) -> Option<Wait> {
     let question = format!("evictions {target}");
-    if evictions.is_empty() || client.kept::<Instant>(&question).is_some_and(|at| at.elapsed() < WORKLOAD_PASS_HOLDS) {
+    if evictions.is_empty() || client.cached::<Instant>(&question).is_some_and(|at| at.elapsed() < WORKLOAD_PASS_HOLDS)
+    {
         return None;
     }
     for eviction in &evictions {
@@ -59,7 +60,7 @@ pub async fn of_workload(target: &TargetName, evictions: Vec<Write>, client: &Cl
             Err(error) => return Some(error.wait()),
         }
     }
-    client.keep(&question, Instant::now());
+    client.cache(&question, Instant::now());
     None
 }
 
@@ -126,7 +127,7 @@ async fn overlaps(budgets: Vec<Arc<PodDisruptionBudget>>, reader: &mut Reader) -
         if !(1..group.len()).any(|index| group[..index].iter().any(|other| may_overlap(other, &group[index]))) {
             continue;
         }
-        let (namespace, budgets) = (group[0].namespace().unwrap_or_default(), Budgets(group.to_vec()));
+        let (namespace, budgets) = (group[0].namespace().unwrap_or_default(), DisruptionBudgets(group.to_vec()));
         let all = reader.list::<Pod>(&namespace, Filter::All).await?;
         let mut running = all.iter().filter(|pod| is_drained(pod.as_ref()) && !pods::has_ended(pod));
         if let Some(wait) = running.find_map(|pod| budgets.covering(pod).err()) {
@@ -152,7 +153,7 @@ fn is_about_evictions(object: &Value) -> bool {
 /// Where admission has a say in evictions, tries that of one pod of each controller.
 async fn admission(reader: &mut Reader) -> Result<Vec<Evidence>, ApiError> {
     const QUESTION: &str = "evictions in a drain";
-    if let Some((at, evidence)) = reader.client().kept::<(Instant, Vec<Evidence>)>(QUESTION)
+    if let Some((at, evidence)) = reader.client().cached::<(Instant, Vec<Evidence>)>(QUESTION)
         && at.elapsed() < if evidence.is_empty() { CLUSTER_PASS_HOLDS } else { CLUSTER_REFUSAL_HOLDS }
     {
         return Ok(evidence);
@@ -179,7 +180,7 @@ async fn admission(reader: &mut Reader) -> Result<Vec<Evidence>, ApiError> {
     }
     let evidence: Vec<_> =
         by_namespace.into_iter().map(|(subject, fact)| Evidence { subject, reason: Reason::Unhealthy, fact }).collect();
-    client.keep(QUESTION, (Instant::now(), evidence.clone()));
+    client.cache(QUESTION, (Instant::now(), evidence.clone()));
     Ok(evidence)
 }
 

@@ -5,31 +5,31 @@ use std::time::Duration;
 use crate::{
     config::fleet::Cluster,
     domain::types::{
-        cluster_identity::{Identities, Identity, Manager},
+        cluster_identity::{ClusterIdentity, IdentityHistory, ManagementCluster},
         wait::Wait,
     },
     k8s::{client::Client, connect::kubeconfig::Endpoint, connection::Connection},
 };
 
 /// Before a start, the identity has been read within this time. Another cluster may take over an address and its CA.
-pub const IDENTITY_HOLDS: Duration = Duration::from_secs(10);
+pub const MAX_IDENTITY_AGE: Duration = Duration::from_secs(10);
 
-pub struct Reached {
+pub struct ConnectResult {
     /// Why there is none, if the cluster cannot be reached or is another.
     pub client: Result<Client, Wait>,
     pub server_version: Result<String, Wait>,
-    pub identity: Option<Identity>,
+    pub identity: Option<ClusterIdentity>,
 }
 
 /// With a `known_version` the server is not asked for it. An identity that was read within `max_age` is not read again.
-pub async fn reach(
+pub async fn connect(
     connection: &mut Connection,
     cluster: &Cluster,
-    identities: &Identities,
+    identities: &IdentityHistory,
     known_version: Option<String>,
     max_age: Duration,
-) -> Reached {
-    connection.follow_kubeconfig(identities.replacement.is_some()).await;
+) -> ConnectResult {
+    connection.reload_kubeconfig_if_changed(identities.replacement.is_some()).await;
     let mut identity = None;
     let reached = async {
         let client = connection.client().await.map_err(|error| error.wait())?;
@@ -39,30 +39,30 @@ pub async fn reach(
         };
         let found = identity.insert(client.identity(max_age).await.map_err(|error| error.wait())?);
         if let Some(known) = &identities.known {
-            known.expect(found, &format!("cluster {}", cluster.name))?;
+            known.ensure_same(found, &format!("cluster {}", cluster.name))?;
         }
         Ok((client, version))
     };
     match reached.await {
-        Ok((client, version)) => Reached { client: Ok(client), server_version: Ok(version), identity },
-        Err(wait) => Reached { client: Err(Wait::clone(&wait)), server_version: Err(wait), identity },
+        Ok((client, version)) => ConnectResult { client: Ok(client), server_version: Ok(version), identity },
+        Err(wait) => ConnectResult { client: Err(Wait::clone(&wait)), server_version: Err(wait), identity },
     }
 }
 
 /// The management cluster `name`, unless that has turned into another since it was `known`.
-pub(super) async fn manager(
+pub(super) async fn verify_management_cluster(
     client: &Client,
     name: &str,
     endpoint: &Endpoint,
-    known: Option<&Manager>,
-) -> Result<Manager, Wait> {
+    known: Option<&ManagementCluster>,
+) -> Result<ManagementCluster, Wait> {
     let peer = client.peer(endpoint).await.map_err(|error| error.wait())?;
     let identity = peer.identity(Duration::MAX).await.map_err(|error| error.wait())?;
     if let Some(known) = known.filter(|known| known.name == name) {
         known
             .identity
-            .expect(&identity, &format!("management cluster {name}"))
+            .ensure_same(&identity, &format!("management cluster {name}"))
             .inspect_err(|_| client.forget_peer())?;
     }
-    Ok(Manager { name: name.to_owned(), identity })
+    Ok(ManagementCluster { name: name.to_owned(), identity })
 }

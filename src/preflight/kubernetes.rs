@@ -6,9 +6,9 @@ use super::evictions;
 use crate::{
     config::waiver::{Concern, Waiver},
     domain::{
-        reconcile::{preflight_result::Finding, target_status::Position},
+        reconcile::{preflight_result::PreflightResult, target_status::VersionPosition},
         types::{
-            names::some_of,
+            names::short_list,
             version::Version,
             wait::{Reason, Wait, one_line},
         },
@@ -26,7 +26,7 @@ const ALWAYS_THERE: &str = "apiserver_current_inflight_requests";
 const PRESSURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
 
 /// A major and a minor number.
-type Release = (u64, u64);
+type MinorVersion = (u64, u64);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Evidence {
@@ -37,15 +37,17 @@ pub(super) struct Evidence {
 }
 
 /// Adds to `finding`, unless its target needs no start.
-pub async fn examine(
+pub async fn check_concerns(
     driver: &dyn Driver,
     to: &Version,
     waivers: &[&Waiver],
     reader: &mut Reader,
-    finding: &mut Finding,
+    finding: &mut PreflightResult,
 ) {
-    let survey =
-        finding.survey.as_ref().filter(|it| matches!(it.position, Position::Elsewhere | Position::Partway { .. }));
+    let survey = finding
+        .status
+        .as_ref()
+        .filter(|it| matches!(it.position, VersionPosition::OtherVersion | VersionPosition::Partway { .. }));
     let Some(from) = survey.map(|survey| survey.set_to.clone()).filter(|from| !from.is_after(to)) else { return };
     let (release, nodes) = (release(&from, to, reader).await, Nodes::read(reader).await);
     let of_nodes = |judge: &dyn Fn(&Node) -> Option<Evidence>| {
@@ -55,12 +57,12 @@ pub async fn examine(
         (Concern::KubeletSkew, release.clone().and_then(|release| of_nodes(&|node| skew(node, release)))),
         (Concern::NodeHealth, of_nodes(&health)),
     ];
-    if driver.yields_to_budgets() {
+    if driver.respects_disruption_budgets() {
         results
             .push((Concern::DisruptionBudgets, Box::pin(evictions::of_cluster(reader, &mut finding.warnings)).await));
     }
     // No patch release removes an API.
-    if from.minor() != to.minor() {
+    if from.major_minor() != to.major_minor() {
         let calls = async { removed_apis(&reader.client().server_metrics(&[GAUGE, ALWAYS_THERE]).await?, release?) };
         results.push((Concern::RemovedApis, calls.await));
     }
@@ -72,13 +74,13 @@ pub async fn examine(
                 fact: format!("it is unknown: {error}"),
             }]
         };
-        weigh(concern, result.unwrap_or_else(unknown), waivers, finding);
+        apply_waivers(concern, result.unwrap_or_else(unknown), waivers, finding);
     }
 }
 
-fn weigh(concern: Concern, mut evidence: Vec<Evidence>, waivers: &[&Waiver], finding: &mut Finding) {
+fn apply_waivers(concern: Concern, mut evidence: Vec<Evidence>, waivers: &[&Waiver], finding: &mut PreflightResult) {
     let facts = |evidence: &[Evidence]| {
-        some_of(evidence.iter().map(|it| format!("{} {}", it.subject, it.fact).trim().to_owned()))
+        short_list(evidence.iter().map(|it| format!("{} {}", it.subject, it.fact).trim().to_owned()))
     };
     for waiver in waivers.iter().filter(|waiver| waiver.concern == concern) {
         let is_lifted = |it: &mut Evidence| waiver.only.as_ref().is_none_or(|only| only.contains(&it.subject));
@@ -86,31 +88,33 @@ fn weigh(concern: Concern, mut evidence: Vec<Evidence>, waivers: &[&Waiver], fin
         let note = || one_line(&format!("{concern} is waived ({}): {}", waiver.reason, facts(&lifted)));
         finding.warnings.extend((!lifted.is_empty()).then(note));
     }
-    let Some(gravest) = evidence.iter().map(|it| it.reason).max_by_key(|reason| reason.is_mistake()) else { return };
+    let Some(gravest) = evidence.iter().map(|it| it.reason).max_by_key(|reason| reason.is_misconfiguration()) else {
+        return;
+    };
     let wait = Wait::new(gravest, format!("{concern}: {}", facts(&evidence)));
     // A repair may start on nodes that the last attempt has left unwell, and on nothing else.
-    match finding.survey.as_mut().filter(|_| concern != Concern::NodeHealth) {
+    match finding.status.as_mut().filter(|_| concern != Concern::NodeHealth) {
         Some(survey) => survey.blockers.push(wait),
         None => finding.unhealthy.push(wait),
     }
 }
 
 /// A distribution with numbers of its own, like OpenShift, takes one minor of Kubernetes with each of its own.
-async fn release(from: &Version, to: &Version, reader: &Reader) -> Result<Release, ApiError> {
-    let (from, to) = (from.minor().unwrap_or_default(), to.minor().unwrap_or_default());
+async fn release(from: &Version, to: &Version, reader: &Reader) -> Result<MinorVersion, ApiError> {
+    let (from, to) = (from.major_minor().unwrap_or_default(), to.major_minor().unwrap_or_default());
     if to.0 == 1 {
         return Ok(to);
     }
     let server = reader.client().probed_version().await?;
-    let now = Version::from(server.as_str()).minor();
+    let now = Version::from(server.as_str()).major_minor();
     let (major, minor) = now.ok_or_else(|| ApiError::unavailable("read the server's version", server))?;
     Ok((major, minor + if from.0 == to.0 { to.1.saturating_sub(from.1) } else { 1 }))
 }
 
-fn skew(node: &Node, (major, minor): Release) -> Option<Evidence> {
+fn skew(node: &Node, (major, minor): MinorVersion) -> Option<Evidence> {
     let version = node.version();
     // One that has reported no version is not Ready either.
-    let own = version.minor()?;
+    let own = version.major_minor()?;
     let lag = if own < (1, 25) { 2 } else { 3 };
     let fact = match own {
         _ if own > (major, minor) => format!("runs {version}, which is later than {major}.{minor}"),
@@ -132,7 +136,7 @@ fn health(node: &Node) -> Option<Evidence> {
     Some(Evidence { subject: node.name_any(), reason: Reason::Unhealthy, fact })
 }
 
-fn removed_apis(metrics: &str, release: Release) -> Result<Vec<Evidence>, ApiError> {
+fn removed_apis(metrics: &str, release: MinorVersion) -> Result<Vec<Evidence>, ApiError> {
     if !metrics.lines().any(|line| line.starts_with("apiserver_")) {
         return Err(ApiError::unavailable("read the server's /metrics", "it has no series of an API server"));
     }
@@ -142,7 +146,7 @@ fn removed_apis(metrics: &str, release: Release) -> Result<Vec<Evidence>, ApiErr
         let label =
             |name| labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
         let removed = label("removed_release").filter(|_| value.trim() != "0")?;
-        Version::from(removed).minor().filter(|removed| *removed <= release)?;
+        Version::from(removed).major_minor().filter(|removed| *removed <= release)?;
         let subject = [label("resource")?, label("version")?, label("group")?].join(".").trim_end_matches('.').into();
         Some(Evidence { subject, reason: Reason::Invalid, fact: format!("has been called, and is gone in {removed}") })
     };

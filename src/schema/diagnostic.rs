@@ -2,10 +2,10 @@
 
 use std::{fmt, path::PathBuf};
 
-use crate::domain::types::{names::some_of, wait::one_line};
+use crate::domain::types::{names::short_list, wait::one_line};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
+pub struct Diagnostic {
     pub file: PathBuf,
     pub line: Option<u64>,
     /// Such as `rollouts[0].selector`.
@@ -13,13 +13,13 @@ pub struct Problem {
     pub message: String,
 }
 
-impl Problem {
+impl Diagnostic {
     pub fn in_file(file: impl Into<PathBuf>, message: impl ToString) -> Self {
         Self { file: file.into(), line: None, key: String::new(), message: message.to_string() }
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
         let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
@@ -28,20 +28,20 @@ impl fmt::Display for Problem {
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub struct Problems(pub Vec<Problem>);
+pub struct Diagnostics(pub Vec<Diagnostic>);
 
 /// More would be the same mistake over again, in a generated file.
-pub const MAX_PROBLEMS: usize = 20;
+pub const MAX_DIAGNOSTICS: usize = 20;
 
-impl From<Problem> for Problems {
-    fn from(problem: Problem) -> Self {
+impl From<Diagnostic> for Diagnostics {
+    fn from(problem: Diagnostic) -> Self {
         Self(vec![problem])
     }
 }
 
-impl fmt::Display for Problems {
+impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))
+        f.write_str(&self.0.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n"))
     }
 }
 
@@ -51,6 +51,6 @@ pub fn suggest(written: &str, known: &[&str]) -> String {
     match known.iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((likeness, name)) if likeness >= 0.6 => format!("did you mean `{name}`?"),
         _ if known.len() <= 25 && !known.is_empty() => format!("choose from: {}", known.join(", ")),
-        _ => format!("choose from: {}", some_of(known)),
+        _ => format!("choose from: {}", short_list(known)),
     }
 }

@@ -3,4 +3,4 @@
 use std::path::{Path, PathBuf};
 
 /// Makes a path of the fleet file absolute.
-pub type Resolve<'a> = dyn Fn(&Path) -> PathBuf + 'a;
+pub type PathResolver<'a> = dyn Fn(&Path) -> PathBuf + 'a;

@@ -9,7 +9,7 @@ use serde::{
     de::{self, Visitor},
 };
 
-use crate::domain::types::{int_or_percent::Quota, version::Version};
+use crate::domain::types::{int_or_percent::IntOrPercent, version::Version};
 
 pub trait FromText: Sized {
     const NAME: &'static str;
@@ -131,7 +131,7 @@ impl FromText for Timestamp {
     }
 }
 
-impl FromText for Quota {
+impl FromText for IntOrPercent {
     const NAME: &'static str = "count or percentage";
 
     fn from_text(text: &str) -> Result<Self, String> {
@@ -149,7 +149,7 @@ impl FromText for Version {
     fn from_text(text: &str) -> Result<Self, String> {
         let version = Version::from(text);
         let is_sha256 = |hash: &str| hash.len() == 64 && hash.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
-        if !version.without_digest().is_plain() {
+        if !version.without_digest().is_safe_to_interpolate() {
             return Err(format!(
                 "{text:?} is not a version; write it alone, as in 4.17.1, with letters, digits, `.`, `_`, `-` and `+`"
             ));

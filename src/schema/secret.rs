@@ -13,22 +13,22 @@ fn checked(token: &str) -> anyhow::Result<String> {
     Ok(token.to_owned())
 }
 
-pub fn from_file(file: &Path) -> anyhow::Result<String> {
+pub fn token_from_file(file: &Path) -> anyhow::Result<String> {
     let token = fs::read_to_string(file).map_err(Into::into).and_then(|text| checked(&text));
     token.with_context(|| format!("cannot use the token in {}", file.display()))
 }
 
-pub fn from_variable(name: &str) -> anyhow::Result<String> {
+pub fn token_from_env(name: &str) -> anyhow::Result<String> {
     checked(&std::env::var(name).unwrap_or_default()).with_context(|| format!("cannot use the variable {name}"))
 }
 
 /// Blocks. `None` if neither is given.
-pub fn from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
-    file.map(|file| from_file(Path::new(file))).or_else(|| variable.map(from_variable)).transpose()
+pub fn token_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+    file.map(|file| token_from_file(Path::new(file))).or_else(|| variable.map(token_from_env)).transpose()
 }
 
 /// The same for a password or a header's value, which may have spaces and any letters.
-pub fn line_from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+pub fn line_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
     let (source, text) = match (file, variable) {
         (Some(file), _) => (file, fs::read_to_string(file).with_context(|| format!("cannot read {file}"))?),
         (None, Some(name)) => (name, std::env::var(name).unwrap_or_default()),
@@ -43,8 +43,8 @@ pub fn line_from_either(file: Option<&str>, variable: Option<&str>) -> anyhow::R
 impl TokenSetting {
     pub fn secret(&self) -> anyhow::Result<String> {
         let secret = match (&self.file, &self.env) {
-            (Some(file), None) => from_file(file),
-            (None, Some(name)) => from_variable(name),
+            (Some(file), None) => token_from_file(file),
+            (None, Some(name)) => token_from_env(name),
             _ => bail!("token {:?} needs either `file` or `env`", self.name),
         };
         secret.with_context(|| format!("{} token {:?}", self.role, self.name))

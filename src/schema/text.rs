@@ -9,25 +9,25 @@ use serde::{
 };
 
 use super::{
-    paths::Resolve,
+    paths::PathResolver,
     scalars::{FromText, Parsed},
 };
 use crate::domain::types::{names::is_object_name, selector::Selector, template};
 
 /// What is wrong with a driver's or a check's settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mistake {
+pub struct FieldError {
     /// `None` if it is the rollout's version that does not fit.
     pub key: Option<&'static str>,
     pub message: String,
 }
 
-impl Mistake {
+impl FieldError {
     pub fn at(key: &'static str, message: impl Into<String>) -> Self {
         Self { key: Some(key), message: message.into() }
     }
 
-    pub fn of_version(message: String) -> Self {
+    pub fn in_version(message: String) -> Self {
         Self { key: None, message }
     }
 }
@@ -54,19 +54,19 @@ impl Text {
     }
 
     pub fn sample_with(&self, value: &str) -> String {
-        template::sample(&self.0, value).unwrap_or_default()
+        template::render_sample(&self.0, value).unwrap_or_default()
     }
 
     /// For text that is a path.
-    pub fn anchor(&mut self, resolve: &Resolve<'_>) {
+    pub fn resolve_path(&mut self, resolve: &PathResolver<'_>) {
         self.0 = resolve(self.0.as_ref()).to_string_lossy().into_owned();
     }
 
-    pub fn require_name(&self, key: &'static str) -> Result<(), Mistake> {
+    pub fn validate_name(&self, key: &'static str) -> Result<(), FieldError> {
         if is_object_name(&self.sample()) {
             return Ok(());
         }
-        Err(Mistake::at(
+        Err(FieldError::at(
             key,
             format!("{self:?} is not a Kubernetes name, which has lower-case letters, digits, `-` and `.`"),
         ))
@@ -77,7 +77,7 @@ impl FromText for Text {
     const NAME: &'static str = "text";
 
     fn from_text(text: &str) -> Result<Self, String> {
-        template::sample(text, "x").map(|_| Self(text.to_owned()))
+        template::render_sample(text, "x").map(|_| Self(text.to_owned()))
     }
 
     fn schema() -> Schema {
@@ -157,7 +157,7 @@ impl<'de> Visitor<'de> for SelectorVisitor {
         if text.trim().is_empty() {
             return self.visit_unit();
         }
-        template::sample(text, "x").and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
+        template::render_sample(text, "x").and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
         Ok(SelectorText(text.to_owned()))
     }
 

@@ -14,7 +14,7 @@ use serde::{
 };
 use serde_saphyr::{Error, Spanned, UserMessageFormatter};
 
-use super::diagnostic::{Problem, suggest};
+use super::diagnostic::{Diagnostic, suggest};
 
 /// Room for more than 50,000 clusters with ten labels each, written out or through aliases.
 const MAX_BYTES: u64 = 32 << 20;
@@ -45,25 +45,25 @@ pub fn untyped_options() -> serde_saphyr::Options {
     options
 }
 
-pub struct Source {
+pub struct YamlFile {
     pub path: PathBuf,
     text: String,
     /// Built only when there is a mistake to locate.
     outline: OnceCell<Vec<Outline>>,
 }
 
-impl Source {
+impl YamlFile {
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    pub fn read(path: &Path) -> Result<Self, Problem> {
+    pub fn read(path: &Path) -> Result<Self, Diagnostic> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| Problem::in_file(path, format!("cannot read the fleet file: {error}")))?;
+            .map_err(|error| Diagnostic::in_file(path, format!("cannot read the fleet file: {error}")))?;
         if bytes.len() as u64 > MAX_BYTES {
-            return Err(Problem::in_file(
+            return Err(Diagnostic::in_file(
                 path,
                 format!("it is over the limit of {} MiB; split it into a folder of files", MAX_BYTES >> 20),
             ));
@@ -71,23 +71,23 @@ impl Source {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
         if let Some(at) = text.find(['\0', char::REPLACEMENT_CHARACTER]).filter(|_| malformed || text.contains('\0')) {
             let line = Some(text[..at].matches('\n').count() as u64 + 1);
-            return Err(Problem {
+            return Err(Diagnostic {
                 line,
-                ..Problem::in_file(path, "this is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8")
+                ..Diagnostic::in_file(path, "this is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8")
             });
         }
         Ok(Self { path: path.to_owned(), text: text.into_owned(), outline: OnceCell::new() })
     }
 
     /// One value for each document that is not empty.
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Problem> {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Diagnostic> {
         // First the syntax and the limits alone, so that an alias bomb is called by its name.
         serde_saphyr::from_multiple_with_options::<IgnoredAny>(&self.text, untyped_options())
             .map_err(|error| self.explain(&error, false))?;
         serde_saphyr::from_multiple_with_options(&self.text, options()).map_err(|error| self.explain(&error, true))
     }
 
-    fn explain(&self, error: &Error, well_formed: bool) -> Problem {
+    fn explain(&self, error: &Error, well_formed: bool) -> Diagnostic {
         let place = error
             .locations()
             .map(|places| places.defined_location)
@@ -122,8 +122,8 @@ impl Source {
                 let tabbed =
                     self.text.lines().skip(first).take(2).position(|it| it.trim_start_matches(' ').starts_with('\t'));
                 if let Some(offset) = tabbed.filter(|_| !well_formed) {
-                    let problem = Problem::in_file(&self.path, "YAML cannot be indented with tabs; use spaces");
-                    return Problem { line: Some((first + offset) as u64 + 1), ..problem };
+                    let problem = Diagnostic::in_file(&self.path, "YAML cannot be indented with tabs; use spaces");
+                    return Diagnostic { line: Some((first + offset) as u64 + 1), ..problem };
                 }
                 let pasted = self
                     .text
@@ -132,8 +132,8 @@ impl Source {
                     .position(|it| it.split('#').next().is_some_and(|it| it.contains('\u{a0}')));
                 if let Some(index) = pasted.filter(|_| !well_formed) {
                     let problem =
-                        Problem::in_file(&self.path, "this line has a no-break space (U+00A0); use a plain one");
-                    return Problem { line: Some(index as u64 + 1), ..problem };
+                        Diagnostic::in_file(&self.path, "this line has a no-break space (U+00A0); use a plain one");
+                    return Diagnostic { line: Some(index as u64 + 1), ..problem };
                 }
                 match () {
                     () if well_formed
@@ -164,7 +164,7 @@ impl Source {
                 key.rsplit_once('.').filter(|_| !key.ends_with(']')).map_or(key.as_str(), |(parent, _)| parent)
             );
         }
-        Problem {
+        Diagnostic {
             file: self.path.clone(),
             line: place.map(|place| place.line()),
             key: key.trim_start_matches('.').to_owned(),
@@ -178,14 +178,14 @@ impl Source {
     }
 
     /// A problem at `key`, such as `clusters[2].name`, or at as much of it as the document has.
-    pub fn problem(&self, document: usize, key: &str, message: impl ToString) -> Problem {
+    pub fn diagnostic(&self, document: usize, key: &str, message: impl ToString) -> Diagnostic {
         let mut steps =
             key.split_inclusive(']').flat_map(|part| part.split(['.', '['])).filter(|step| !step.is_empty());
         let (mut outline, mut line) = (self.outline().get(document), None);
         while let Some(entry) = steps.next().and_then(|step| outline?.0.iter().find(|entry| entry.step[1..] == *step)) {
             (outline, line) = (Some(&entry.inner), Some(entry.position.0));
         }
-        Problem { file: self.path.clone(), line, key: key.to_owned(), message: message.to_string() }
+        Diagnostic { file: self.path.clone(), line, key: key.to_owned(), message: message.to_string() }
     }
 }
 

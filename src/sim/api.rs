@@ -12,23 +12,23 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Cluster, kinds,
-    objects::{Key, Objects, Query, Refusal, check},
+    SimCluster, kinds,
+    objects::{Key, ObjectFilter, ObjectStorage, StatusError, check_preconditions},
     patch,
     standins::nodes,
 };
 use crate::domain::types::{names::Labels, version::Version};
 
-pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub type SimResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
-pub fn reply(result: Result<Value, Refusal>) -> Reply {
+pub fn reply(result: Result<Value, StatusError>) -> SimResponse {
     let (code, body) = result.map_or_else(|refusal| (refusal.code, refusal.status()), |body| (200, body));
     let mut reply = whole(&body);
     *reply.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     reply
 }
 
-fn whole(body: &impl Serialize) -> Reply {
+fn whole(body: &impl Serialize) -> SimResponse {
     as_json(Full::from(serde_json::to_vec(body).unwrap_or_default()).boxed_unsync())
 }
 
@@ -39,22 +39,22 @@ struct List<'a> {
     items: Vec<&'a Arc<Value>>,
 }
 
-fn as_json(body: UnsyncBoxBody<Bytes, Infallible>) -> Reply {
+fn as_json(body: UnsyncBoxBody<Bytes, Infallible>) -> SimResponse {
     let mut reply = Response::new(body);
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     reply
 }
 
-fn stream(events: impl Stream<Item = Vec<u8>> + Send + 'static) -> Reply {
+fn stream(events: impl Stream<Item = Vec<u8>> + Send + 'static) -> SimResponse {
     as_json(StreamBody::new(events.map(|event| Ok(Frame::data(event.into())))).boxed_unsync())
 }
 
-pub fn bad_request(message: impl ToString) -> Refusal {
-    Refusal { code: 400, reason: "BadRequest", message: message.to_string() }
+pub fn bad_request(message: impl ToString) -> StatusError {
+    StatusError { code: 400, reason: "BadRequest", message: message.to_string() }
 }
 
-fn unknown(head: &Parts) -> Refusal {
-    Refusal {
+fn unknown(head: &Parts) -> StatusError {
+    StatusError {
         code: 404,
         reason: "NotFound",
         message: format!("the simulator has no {} {}", head.method, head.uri.path()),
@@ -62,19 +62,19 @@ fn unknown(head: &Parts) -> Refusal {
 }
 
 /// That of the node which stands for the control plane, if there is one.
-fn version(cluster: &Cluster) -> Value {
+fn version(cluster: &SimCluster) -> Value {
     let node =
         cluster.objects().get(&Key { kind: kinds::NODE, namespace: String::new(), name: nodes::SERVER.into() }).ok();
     let version = Version::from(node.as_deref().map_or("v1.34.0+simulated", nodes::version));
-    let (major, minor) = version.minor().unwrap_or_default();
+    let (major, minor) = version.major_minor().unwrap_or_default();
     json!({"major": major.to_string(), "minor": minor.to_string(), "gitVersion": version})
 }
 
-pub fn answer(cluster: &Cluster, head: &Parts, body: &[u8]) -> Reply {
+pub fn handle_request(cluster: &SimCluster, head: &Parts, body: &[u8]) -> SimResponse {
     route(cluster, head, body).unwrap_or_else(|refusal| reply(Err(refusal)))
 }
 
-fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal> {
+fn route(cluster: &SimCluster, head: &Parts, body: &[u8]) -> Result<SimResponse, StatusError> {
     let found = |value| Ok(reply(Ok(value)));
     let path: Vec<_> = head.uri.path().split('/').filter(|step| !step.is_empty()).collect();
     let (api_version, rest) = match path[..] {
@@ -134,7 +134,11 @@ fn route(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<Reply, Refusal>
     Ok(whole(&object))
 }
 
-fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String>) -> Result<Reply, Refusal> {
+fn list(
+    objects: &mut ObjectStorage,
+    mut key: Key,
+    parameters: &HashMap<String, String>,
+) -> Result<SimResponse, StatusError> {
     let mut node = None;
     match parameters.get("fieldSelector").map(|fields| fields.split_once('=').filter(|_| !fields.contains(','))) {
         None => {}
@@ -144,7 +148,7 @@ fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String
     }
     let labels = parameters.get("labelSelector").map(|text| text.parse()).transpose().map_err(bad_request)?;
     let number = |name| parameters.get(name).map(|text| text.parse::<u64>()).transpose().map_err(bad_request);
-    let query = Query { key, labels, node };
+    let query = ObjectFilter { key, labels, node };
     if parameters.get("watch").is_some_and(|watch| watch == "true" || watch == "1") {
         let timeout = Duration::from_secs(number("timeoutSeconds")?.unwrap_or(1800));
         let events = objects.watch(query, number("resourceVersion")?.filter(|version| *version > 0));
@@ -158,23 +162,26 @@ fn list(objects: &mut Objects, mut key: Key, parameters: &HashMap<String, String
     Ok(whole(&List { head, items: objects.list(&query).map(|(_, object)| object).collect() }))
 }
 
-fn evict(objects: &mut Objects, key: Key, options: &Value, is_dry_run: bool) -> Result<(), Refusal> {
+fn evict(objects: &mut ObjectStorage, key: Key, options: &Value, is_dry_run: bool) -> Result<(), StatusError> {
     let pod = objects.get(&key)?;
-    check(&key, &pod, &options["preconditions"])?;
+    check_preconditions(&key, &pod, &options["preconditions"])?;
     let labels = Labels::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
     let covers = |budget: &Value| {
         let selector = LabelSelector::deserialize(&budget["spec"]["selector"]).ok();
         selector.and_then(|it| kube::core::Selector::try_from(it).ok()).is_some_and(|it| it.matches(&labels))
     };
-    let budgets =
-        Query { key: Key { kind: kinds::BUDGET, name: String::new(), ..key.clone() }, labels: None, node: None };
+    let budgets = ObjectFilter {
+        key: Key { kind: kinds::POD_DISRUPTION_BUDGET, name: String::new(), ..key.clone() },
+        labels: None,
+        node: None,
+    };
     let budget = objects.list(&budgets).find(|(_, budget)| covers(budget));
     let is_running = pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
     if let Some((budget_key, mut budget)) =
         budget.filter(|_| is_running).map(|(key, it)| (key.clone(), Value::clone(it)))
     {
         let allowed = budget["status"]["disruptionsAllowed"].as_u64().and_then(|allowed| allowed.checked_sub(1));
-        let left = allowed.ok_or_else(|| key.refuse(429, "DisruptionBudget", "is needed by its disruption budget"))?;
+        let left = allowed.ok_or_else(|| key.error(429, "DisruptionBudget", "is needed by its disruption budget"))?;
         budget["status"]["disruptionsAllowed"] = json!(left);
         if !is_dry_run {
             objects.update(budget_key, budget, true)?;

@@ -12,14 +12,14 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{
-    Cluster, Faults, Server, kinds,
-    remote::operate,
+    Faults, Server, SimCluster, kinds,
+    remote::run_operator,
     standins::{cluster_api::ClusterApi, nodes, openshift::OpenShift, system_upgrade::SystemUpgrade},
     workload,
 };
 
 /// A cluster that runs the StatefulSet `shop/cart`, three pods under a disruption budget, and `kube-system/dns`, one pod.
-pub struct Blueprint {
+pub struct SimClusterSpec {
     pub name: String,
     pub version: &'static str,
     /// Gives it nodes, and operators that upgrade them, on this release.
@@ -38,13 +38,13 @@ pub enum Distribution {
 }
 
 /// Dropping it ends the simulation.
-pub struct Fleet {
+pub struct SimFleet {
     kubeconfig: Value,
     _stop: oneshot::Sender<()>,
 }
 
-impl Fleet {
-    pub async fn start(blueprints: Vec<Blueprint>) -> anyhow::Result<Self> {
+impl SimFleet {
+    pub async fn start(blueprints: Vec<SimClusterSpec>) -> anyhow::Result<Self> {
         // Both ends of each connection may be in this process. Too low a limit shows as errors later.
         rlimit::increase_nofile_limit(u64::MAX).ok();
         let ((ready, started), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
@@ -66,7 +66,7 @@ impl Fleet {
     }
 }
 
-async fn build(blueprints: Vec<Blueprint>) -> anyhow::Result<Value> {
+async fn build(blueprints: Vec<SimClusterSpec>) -> anyhow::Result<Value> {
     let clusters: Vec<_> = stream::iter(blueprints).map(populate).buffered(32).try_collect().await?;
     let server = Server::bind(&clusters).await?;
     let kubeconfig = server.kubeconfig.clone();
@@ -74,15 +74,17 @@ async fn build(blueprints: Vec<Blueprint>) -> anyhow::Result<Value> {
     Ok(kubeconfig)
 }
 
-async fn populate(Blueprint { name, version, distribution, faults }: Blueprint) -> anyhow::Result<(String, Cluster)> {
-    let cluster = Cluster::default();
+async fn populate(
+    SimClusterSpec { name, version, distribution, faults }: SimClusterSpec,
+) -> anyhow::Result<(String, SimCluster)> {
+    let cluster = SimCluster::default();
     let client = cluster.client();
-    tokio::spawn(cluster.clone().operate());
+    tokio::spawn(cluster.clone().run_controllers());
     workload::deploy(&client, "kube-system", workload::stateful_set("dns", "dns:1", 1)).await?;
     for namespace in ["kube-system", "shop"] {
         workload::namespace(&client, namespace).await?;
     }
-    workload::create::<PodDisruptionBudget>(&client, "shop", workload::budget("cart", 1)).await?;
+    workload::create::<PodDisruptionBudget>(&client, "shop", workload::disruption_budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
     let changes = cluster.faults.subscribe();
     match distribution {
@@ -94,13 +96,13 @@ async fn populate(Blueprint { name, version, distribution, faults }: Blueprint) 
         Some((Distribution::ClusterApi, release)) => {
             let operator = ClusterApi::new(&client, "shop", kinds::CLUSTER_API, &client);
             operator.install(release, true).await?;
-            tokio::spawn(async move { operate(operator.clone(), &operator.watched(), changes).await });
+            tokio::spawn(async move { run_operator(operator.clone(), &operator.watched(), changes).await });
         }
         Some((Distribution::K3s, release)) => {
             let operator = SystemUpgrade::new(&client, "system-upgrade");
             workload::namespace(&client, "system-upgrade").await?;
             nodes::install(&operator.nodes, release, serde_json::json!({})).await?;
-            tokio::spawn(async move { operate(operator.clone(), &[operator.plans], changes).await });
+            tokio::spawn(async move { run_operator(operator.clone(), &[operator.plans], changes).await });
         }
         None => {}
     }

@@ -3,68 +3,77 @@
 use serde_json::{Value, json};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kind {
+pub struct ResourceKind {
     pub api_version: &'static str,
     pub plural: &'static str,
     pub name: &'static str,
     pub is_namespaced: bool,
 }
 
-pub const fn namespaced(api_version: &'static str, plural: &'static str, name: &'static str) -> Kind {
-    Kind { api_version, plural, name, is_namespaced: true }
+pub const fn namespaced(api_version: &'static str, plural: &'static str, name: &'static str) -> ResourceKind {
+    ResourceKind { api_version, plural, name, is_namespaced: true }
 }
 
-pub const fn global(api_version: &'static str, plural: &'static str, name: &'static str) -> Kind {
-    Kind { api_version, plural, name, is_namespaced: false }
+pub const fn cluster_scoped(api_version: &'static str, plural: &'static str, name: &'static str) -> ResourceKind {
+    ResourceKind { api_version, plural, name, is_namespaced: false }
 }
 
-pub const POD: &Kind = &namespaced("v1", "pods", "Pod");
-pub const NODE: &Kind = &global("v1", "nodes", "Node");
-pub const CONFIG_MAP: &Kind = &namespaced("v1", "configmaps", "ConfigMap");
-pub const BUDGET: &Kind = &namespaced("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget");
-pub const CLUSTER_VERSION: &Kind = &global("config.openshift.io/v1", "clusterversions", "ClusterVersion");
-pub const CLUSTER_OPERATOR: &Kind = &global("config.openshift.io/v1", "clusteroperators", "ClusterOperator");
-pub const INFRASTRUCTURE: &Kind = &global("config.openshift.io/v1", "infrastructures", "Infrastructure");
-pub const POOL: &Kind = &global("machineconfiguration.openshift.io/v1", "machineconfigpools", "MachineConfigPool");
-pub const MACHINE_CONFIG: &Kind = &global("machineconfiguration.openshift.io/v1", "machineconfigs", "MachineConfig");
-pub const MACHINE_SET: &Kind = &namespaced("machine.openshift.io/v1beta1", "machinesets", "MachineSet");
-pub const MACHINE: &Kind = &namespaced("machine.openshift.io/v1beta1", "machines", "Machine");
-pub const ROUTE: &Kind = &namespaced("route.openshift.io/v1", "routes", "Route");
-pub const BOOKKEEPER: &Kind = &namespaced("bookkeeper.pravega.io/v1alpha1", "bookkeeperclusters", "BookkeeperCluster");
-pub const INSTALLATION: &Kind = &global("embeddedcluster.replicated.com/v1beta1", "installations", "Installation");
-pub const HELM_RELEASE: &Kind = &namespaced("helm.toolkit.fluxcd.io/v2", "helmreleases", "HelmRelease");
-pub const DATABASE: &Kind = &namespaced("apps.kubeblocks.io/v1", "clusters", "Cluster");
-pub const COMPONENT: &Kind = &namespaced("apps.kubeblocks.io/v1", "components", "Component");
-pub const COMPONENT_VERSION: &Kind = &global("apps.kubeblocks.io/v1", "componentversions", "ComponentVersion");
-pub const OPS_REQUEST: &Kind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
-pub const JOB: &Kind = &namespaced("batch/v1", "jobs", "Job");
-pub const PLAN: &Kind = &namespaced("upgrade.cattle.io/v1", "plans", "Plan");
+pub const POD: &ResourceKind = &namespaced("v1", "pods", "Pod");
+pub const NODE: &ResourceKind = &cluster_scoped("v1", "nodes", "Node");
+pub const CONFIG_MAP: &ResourceKind = &namespaced("v1", "configmaps", "ConfigMap");
+pub const POD_DISRUPTION_BUDGET: &ResourceKind =
+    &namespaced("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget");
+pub const CLUSTER_VERSION: &ResourceKind =
+    &cluster_scoped("config.openshift.io/v1", "clusterversions", "ClusterVersion");
+pub const CLUSTER_OPERATOR: &ResourceKind =
+    &cluster_scoped("config.openshift.io/v1", "clusteroperators", "ClusterOperator");
+pub const INFRASTRUCTURE: &ResourceKind =
+    &cluster_scoped("config.openshift.io/v1", "infrastructures", "Infrastructure");
+pub const POOL: &ResourceKind =
+    &cluster_scoped("machineconfiguration.openshift.io/v1", "machineconfigpools", "MachineConfigPool");
+pub const MACHINE_CONFIG: &ResourceKind =
+    &cluster_scoped("machineconfiguration.openshift.io/v1", "machineconfigs", "MachineConfig");
+pub const MACHINE_SET: &ResourceKind = &namespaced("machine.openshift.io/v1beta1", "machinesets", "MachineSet");
+pub const MACHINE: &ResourceKind = &namespaced("machine.openshift.io/v1beta1", "machines", "Machine");
+pub const ROUTE: &ResourceKind = &namespaced("route.openshift.io/v1", "routes", "Route");
+pub const BOOKKEEPER: &ResourceKind =
+    &namespaced("bookkeeper.pravega.io/v1alpha1", "bookkeeperclusters", "BookkeeperCluster");
+pub const INSTALLATION: &ResourceKind =
+    &cluster_scoped("embeddedcluster.replicated.com/v1beta1", "installations", "Installation");
+pub const HELM_RELEASE: &ResourceKind = &namespaced("helm.toolkit.fluxcd.io/v2", "helmreleases", "HelmRelease");
+pub const DATABASE: &ResourceKind = &namespaced("apps.kubeblocks.io/v1", "clusters", "Cluster");
+pub const COMPONENT: &ResourceKind = &namespaced("apps.kubeblocks.io/v1", "components", "Component");
+pub const COMPONENT_VERSION: &ResourceKind =
+    &cluster_scoped("apps.kubeblocks.io/v1", "componentversions", "ComponentVersion");
+pub const OPS_REQUEST: &ResourceKind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
+pub const JOB: &ResourceKind = &namespaced("batch/v1", "jobs", "Job");
+pub const PLAN: &ResourceKind = &namespaced("upgrade.cattle.io/v1", "plans", "Plan");
 /// A Cluster, its control plane, its MachineDeployments, its MachinePools and its Machines.
-pub const CLUSTER_API: [&Kind; 5] = [
+pub const CLUSTER_API: [&ResourceKind; 5] = [
     &namespaced("cluster.x-k8s.io/v1beta2", "clusters", "Cluster"),
     &namespaced("controlplane.cluster.x-k8s.io/v1beta2", "kubeadmcontrolplanes", "KubeadmControlPlane"),
     &namespaced("cluster.x-k8s.io/v1beta2", "machinedeployments", "MachineDeployment"),
     &namespaced("cluster.x-k8s.io/v1beta2", "machinepools", "MachinePool"),
     &namespaced("cluster.x-k8s.io/v1beta2", "machines", "Machine"),
 ];
-pub const LEASE: &Kind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
+pub const LEASE: &ResourceKind = &namespaced("coordination.k8s.io/v1", "leases", "Lease");
 
-const BUILT_IN: &[&Kind] = &[
+const BUILT_IN: &[&ResourceKind] = &[
     POD,
     NODE,
     CONFIG_MAP,
-    &global("v1", "namespaces", "Namespace"),
+    &cluster_scoped("v1", "namespaces", "Namespace"),
     &namespaced("apps/v1", "statefulsets", "StatefulSet"),
     &namespaced("apps/v1", "deployments", "Deployment"),
     &namespaced("apps/v1", "daemonsets", "DaemonSet"),
-    BUDGET,
+    POD_DISRUPTION_BUDGET,
     JOB,
     LEASE,
     &namespaced("events.k8s.io/v1", "events", "Event"),
 ];
 
 /// Those for which a real API server needs a CRD.
-pub const CUSTOM: &[&Kind] = &[
+pub const CUSTOM: &[&ResourceKind] = &[
     CLUSTER_VERSION,
     CLUSTER_OPERATOR,
     INFRASTRUCTURE,
@@ -88,14 +97,14 @@ pub const CUSTOM: &[&Kind] = &[
     CLUSTER_API[1],
 ];
 
-fn all() -> impl Iterator<Item = &'static Kind> {
+fn all() -> impl Iterator<Item = &'static ResourceKind> {
     BUILT_IN.iter().chain(CUSTOM).copied()
 }
 
 const SHORT_NAMES: [(&str, &str); 4] =
     [("Pod", "po"), ("Namespace", "ns"), ("StatefulSet", "sts"), ("PodDisruptionBudget", "pdb")];
 
-pub fn find(api_version: &str, plural: &str) -> Option<&'static Kind> {
+pub fn find(api_version: &str, plural: &str) -> Option<&'static ResourceKind> {
     all().find(|kind| kind.api_version == api_version && kind.plural == plural)
 }
 

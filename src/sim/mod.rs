@@ -16,17 +16,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::watch;
 
 pub use self::{faults::Faults, server::Server};
-use self::{objects::Objects, standins::StandIns};
+use self::{objects::ObjectStorage, standins::StandIns};
 
 /// One cluster: its objects, and what is wrong with it.
 #[derive(Clone, Default)]
-pub struct Cluster {
-    objects: Arc<Mutex<Objects>>,
+pub struct SimCluster {
+    objects: Arc<Mutex<ObjectStorage>>,
     pub faults: watch::Sender<Faults>,
 }
 
-impl Cluster {
-    fn objects(&self) -> MutexGuard<'_, Objects> {
+impl SimCluster {
+    fn objects(&self) -> MutexGuard<'_, ObjectStorage> {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -37,14 +37,14 @@ impl Cluster {
             let cluster = cluster.clone();
             async move {
                 let (head, body) = request.into_parts();
-                Ok::<_, kube::Error>(api::answer(&cluster, &head, &body.collect_bytes().await?))
+                Ok::<_, kube::Error>(api::handle_request(&cluster, &head, &body.collect_bytes().await?))
             }
         });
         kube::Client::new(service, "default")
     }
 
     /// Runs the kubelet and the controllers. It never returns.
-    pub async fn operate(self) {
+    pub async fn run_controllers(self) {
         StandIns { client: self.client(), namespace: None, controllers: true, faults: self.faults.subscribe() }
             .run()
             .await;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::kinds::Kind;
+use super::kinds::ResourceKind;
 use crate::domain::types::{names::Labels, selector::Selector};
 
 /// A watch that starts further back than this is told to list again, as after a compaction.
@@ -18,13 +18,13 @@ const HISTORY: usize = 48;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
-    pub kind: &'static Kind,
+    pub kind: &'static ResourceKind,
     pub namespace: String,
     pub name: String,
 }
 
 /// An empty namespace or name matches any.
-pub struct Query {
+pub struct ObjectFilter {
     pub key: Key,
     pub labels: Option<Selector>,
     pub node: Option<String>,
@@ -32,7 +32,7 @@ pub struct Query {
 
 /// What becomes a `Status` with that code.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct StatusError {
     pub code: u16,
     pub reason: &'static str,
     pub message: String,
@@ -46,16 +46,16 @@ struct Revision {
 }
 
 #[derive(Default)]
-pub struct Objects {
+pub struct ObjectStorage {
     stored: BTreeMap<Key, Arc<Value>>,
     pub version: u64,
     history: VecDeque<Revision>,
-    watches: Vec<(Query, UnboundedSender<Vec<u8>>)>,
+    watches: Vec<(ObjectFilter, UnboundedSender<Vec<u8>>)>,
 }
 
 impl Key {
-    pub fn refuse(&self, code: u16, reason: &'static str, what: &str) -> Refusal {
-        Refusal { code, reason, message: format!("{} {:?} {what}", self.kind.plural, self.name) }
+    pub fn error(&self, code: u16, reason: &'static str, what: &str) -> StatusError {
+        StatusError { code, reason, message: format!("{} {:?} {what}", self.kind.plural, self.name) }
     }
 }
 
@@ -67,7 +67,7 @@ fn line(kind: &str, object: &Value) -> Vec<u8> {
     line
 }
 
-impl Query {
+impl ObjectFilter {
     fn matches(&self, key: &Key, object: &Value) -> bool {
         let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         let labels = || Labels::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
@@ -92,23 +92,23 @@ impl Query {
     }
 }
 
-impl Objects {
-    pub fn get(&self, key: &Key) -> Result<Arc<Value>, Refusal> {
-        self.stored.get(key).cloned().ok_or_else(|| key.refuse(404, "NotFound", "not found"))
+impl ObjectStorage {
+    pub fn get(&self, key: &Key) -> Result<Arc<Value>, StatusError> {
+        self.stored.get(key).cloned().ok_or_else(|| key.error(404, "NotFound", "not found"))
     }
 
-    pub fn list<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
+    pub fn list<'a>(&'a self, query: &'a ObjectFilter) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
         self.stored.iter().filter(|(key, object)| query.matches(key, object))
     }
 
     /// Without a version to start from, it begins with what there is.
-    pub fn watch(&mut self, query: Query, since: Option<u64>) -> UnboundedReceiver<Vec<u8>> {
+    pub fn watch(&mut self, query: ObjectFilter, since: Option<u64>) -> UnboundedReceiver<Vec<u8>> {
         let (sender, receiver) = unbounded();
         let send = |event| drop(sender.unbounded_send(event));
         match since {
             None => self.list(&query).for_each(|(_, object)| send(line("ADDED", object))),
             Some(since) if self.history.front().is_some_and(|oldest| oldest.number - 1 > since) => {
-                let expired = Refusal { code: 410, reason: "Expired", message: "too old resource version".into() };
+                let expired = StatusError { code: 410, reason: "Expired", message: "too old resource version".into() };
                 send(line("ERROR", &expired.status()));
                 return receiver;
             }
@@ -121,9 +121,9 @@ impl Objects {
         receiver
     }
 
-    pub fn create(&mut self, key: Key, mut object: Value) -> Result<Arc<Value>, Refusal> {
+    pub fn create(&mut self, key: Key, mut object: Value) -> Result<Arc<Value>, StatusError> {
         if self.stored.contains_key(&key) {
-            return Err(key.refuse(409, "AlreadyExists", "already exists"));
+            return Err(key.error(409, "AlreadyExists", "already exists"));
         }
         let namespace = Some(&key.namespace).filter(|namespace| !namespace.is_empty());
         let (uid, now) = (uuid::Uuid::new_v4(), format!("{:.0}", Timestamp::now()));
@@ -135,9 +135,9 @@ impl Objects {
     }
 
     /// Writes either the status or all the rest, as the two routes of a real server do.
-    pub fn update(&mut self, key: Key, mut wanted: Value, status_only: bool) -> Result<Arc<Value>, Refusal> {
+    pub fn update(&mut self, key: Key, mut wanted: Value, status_only: bool) -> Result<Arc<Value>, StatusError> {
         let stored = self.get(&key)?;
-        check(&key, &stored, &wanted["metadata"])?;
+        check_preconditions(&key, &stored, &wanted["metadata"])?;
         let (mut object, status) = match status_only {
             true => (Value::clone(&stored), wanted.get_mut("status").map(Value::take)),
             false => (wanted, stored.get("status").cloned()),
@@ -154,9 +154,9 @@ impl Objects {
     }
 
     /// A pod on a node is only marked, until its kubelet deletes it with no grace.
-    pub fn delete(&mut self, key: Key, options: &Value) -> Result<Arc<Value>, Refusal> {
+    pub fn delete(&mut self, key: Key, options: &Value) -> Result<Arc<Value>, StatusError> {
         let stored = self.get(&key)?;
-        check(&key, &stored, &options["preconditions"])?;
+        check_preconditions(&key, &stored, &options["preconditions"])?;
         if !stored["spec"]["nodeName"].is_string() || options["gracePeriodSeconds"] == 0 {
             let before = self.stored.remove(&key);
             self.publish(key, before, None);
@@ -188,15 +188,15 @@ impl Objects {
     }
 }
 
-pub fn check(key: &Key, stored: &Value, preconditions: &Value) -> Result<(), Refusal> {
+pub fn check_preconditions(key: &Key, stored: &Value, preconditions: &Value) -> Result<(), StatusError> {
     let differs = |field: &&str| !preconditions[field].is_null() && preconditions[field] != stored["metadata"][field];
     match ["uid", "resourceVersion"].into_iter().find(differs) {
-        Some(field) => Err(key.refuse(409, "Conflict", &format!("has another {field} by now"))),
+        Some(field) => Err(key.error(409, "Conflict", &format!("has another {field} by now"))),
         None => Ok(()),
     }
 }
 
-impl Refusal {
+impl StatusError {
     pub fn status(&self) -> Value {
         let Self { code, reason, message } = self;
         let causes = [json!({"reason": reason, "message": message})];

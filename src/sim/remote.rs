@@ -12,19 +12,19 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Faults, kinds::Kind};
+use super::{Faults, kinds::ResourceKind};
 
 const AFTER_ERROR: Duration = Duration::from_millis(100);
 
 /// The objects of one kind, in one namespace or in all.
 #[derive(Clone)]
-pub struct Remote {
+pub struct JsonApi {
     api: Api<DynamicObject>,
-    kind: &'static Kind,
+    kind: &'static ResourceKind,
 }
 
-impl Remote {
-    pub fn new(client: &Client, kind: &'static Kind, namespace: &str) -> Self {
+impl JsonApi {
+    pub fn new(client: &Client, kind: &'static ResourceKind, namespace: &str) -> Self {
         let (group, version) = kind.api_version.split_once('/').unwrap_or(("", kind.api_version));
         let resource =
             ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind.name), kind.plural);
@@ -120,9 +120,9 @@ pub trait Reconcile {
 }
 
 /// Reconciles whenever one of `watched` or the faults change, and pauses between steps. It never returns.
-pub async fn operate(operator: impl Reconcile, watched: &[Remote], mut faults: watch::Receiver<Faults>) {
+pub async fn run_operator(operator: impl Reconcile, watched: &[JsonApi], mut faults: watch::Receiver<Faults>) {
     let changes =
-        |remote: &Remote| watcher(remote.api.clone(), watcher::Config::default()).default_backoff().map(drop).boxed();
+        |remote: &JsonApi| watcher(remote.api.clone(), watcher::Config::default()).default_backoff().map(drop).boxed();
     let mut changes = stream::select_all(watched.iter().map(changes)).ready_chunks(1024);
     loop {
         let now = faults.borrow_and_update().clone();

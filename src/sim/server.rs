@@ -15,28 +15,28 @@ use tokio::{net::TcpListener, task::JoinSet};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Cluster, Faults,
-    api::{self, Reply, bad_request, reply},
-    objects::Refusal,
+    Faults, SimCluster,
+    api::{self, SimResponse, bad_request, reply},
+    objects::StatusError,
 };
 
 /// What a real server takes.
 const MAX_BODY: usize = 3 << 20;
 
 pub struct Server {
-    endpoints: Vec<(TcpListener, Arc<Endpoint>)>,
+    endpoints: Vec<(TcpListener, Arc<ClusterEndpoint>)>,
     /// It has a context for each cluster.
     pub kubeconfig: Value,
 }
 
-struct Endpoint {
+struct ClusterEndpoint {
     tls: TlsAcceptor,
     authorization: String,
-    cluster: Cluster,
+    cluster: SimCluster,
 }
 
 impl Server {
-    pub async fn bind(clusters: &[(String, Cluster)]) -> anyhow::Result<Self> {
+    pub async fn bind(clusters: &[(String, SimCluster)]) -> anyhow::Result<Self> {
         let (mut endpoints, mut servers, mut users, mut contexts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut provider = crate::util::tls::crypto_provider();
         // A real API server takes the client's first choice, where rustls would insist on the slowest.
@@ -61,7 +61,7 @@ impl Server {
             users.push(json!({"name": name, "user": {"token": token}}));
             contexts.push(json!({"name": name, "context": {"cluster": name, "user": name}}));
             let (tls, authorization) = (Arc::new(tls).into(), format!("Bearer {token}"));
-            endpoints.push((listener, Arc::new(Endpoint { tls, authorization, cluster: cluster.clone() })));
+            endpoints.push((listener, Arc::new(ClusterEndpoint { tls, authorization, cluster: cluster.clone() })));
         }
         let kubeconfig = json!({
             "apiVersion": "v1",
@@ -85,7 +85,7 @@ impl Server {
     }
 }
 
-async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>) {
+async fn accept(listener: TcpListener, endpoint: Arc<ClusterEndpoint>) {
     let mut connections = JoinSet::new();
     loop {
         let socket = tokio::select! {
@@ -107,10 +107,13 @@ async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>) {
 }
 
 /// An error closes the connection with no answer.
-async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Request<Incoming>) -> io::Result<Reply> {
+async fn serve(
+    ClusterEndpoint { authorization, cluster, .. }: &ClusterEndpoint,
+    request: Request<Incoming>,
+) -> io::Result<SimResponse> {
     let (head, body) = request.into_parts();
     if head.headers.get(AUTHORIZATION).is_none_or(|offered| offered != authorization) {
-        return Ok(reply(Err(Refusal { code: 401, reason: "Unauthorized", message: "Unauthorized".into() })));
+        return Ok(reply(Err(StatusError { code: 401, reason: "Unauthorized", message: "Unauthorized".into() })));
     }
     let body = Limited::new(body, MAX_BODY).collect().await.map_err(io::Error::other)?.to_bytes();
     if head.uri.path() == "/faults" {
@@ -125,7 +128,7 @@ async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Requ
         return Err(cut());
     }
     if proxy_not_found {
-        let mut answer = Reply::new(Full::from("404 page not found\n").boxed_unsync());
+        let mut answer = SimResponse::new(Full::from("404 page not found\n").boxed_unsync());
         *answer.status_mut() = StatusCode::NOT_FOUND;
         return Ok(answer);
     }
@@ -133,13 +136,13 @@ async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Requ
         tokio::time::sleep(Duration::from_millis(latency_ms.into())).await;
     }
     if fastrand::f64() < error_rate {
-        return Ok(reply(Err(Refusal {
+        return Ok(reply(Err(StatusError {
             code: 503,
             reason: "ServiceUnavailable",
             message: "a simulated error".into(),
         })));
     }
-    let answer = api::answer(cluster, &head, &body);
+    let answer = api::handle_request(cluster, &head, &body);
     if fastrand::f64() < lost_reply_rate {
         return Err(cut());
     }
@@ -148,7 +151,7 @@ async fn serve(Endpoint { authorization, cluster, .. }: &Endpoint, request: Requ
 }
 
 /// A `PUT` changes the keys that it gives.
-fn faults(cluster: &Cluster, method: &Method, body: &[u8]) -> Result<Value, Refusal> {
+fn faults(cluster: &SimCluster, method: &Method, body: &[u8]) -> Result<Value, StatusError> {
     let mut faults = json!(*cluster.faults.borrow());
     if method != Method::GET {
         json_patch::merge(&mut faults, &serde_json::from_slice(body).map_err(bad_request)?);

@@ -27,7 +27,7 @@ pub fn stateful_set(name: &str, image: &str, replicas: u32) -> Value {
     })
 }
 
-pub fn budget(app: &str, max_unavailable: u32) -> Value {
+pub fn disruption_budget(app: &str, max_unavailable: u32) -> Value {
     json!({"metadata": {"name": app}, "spec": {"maxUnavailable": max_unavailable, "selector": {"matchLabels": {"app": app}}}})
 }
 

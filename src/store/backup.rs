@@ -15,7 +15,7 @@ use super::{
     folder::StateFolder,
     sql::{Cell, Mode, Sql},
 };
-use crate::domain::{schedule::later, steering::Note};
+use crate::domain::{schedule::time_after, steering::Note};
 
 pub(super) struct Table {
     pub name: &'static str,
@@ -52,7 +52,7 @@ const ROWS_AT_ONCE: usize = 512;
 const FRESH_FOR: Duration = Duration::from_mins(10);
 
 #[derive(Debug)]
-pub struct Imported {
+pub struct ImportSummary {
     pub rows: u64,
     pub is_paused: bool,
 }
@@ -68,7 +68,7 @@ enum Line {
 /// The file is no whole export, or the store is not one to import into. Nothing has been imported.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Unfit(String);
+pub struct InvalidImport(String);
 
 impl Table {
     pub fn columns(&self) -> String {
@@ -85,12 +85,12 @@ fn hex(digest: &Sha256) -> String {
     hex::encode(digest.clone().finalize())
 }
 
-fn damaged(line: u64) -> Unfit {
-    Unfit(format!("line {line} is not what `fleetup state export` writes; is it still compressed?"))
+fn damaged(line: u64) -> InvalidImport {
+    InvalidImport(format!("line {line} is not what `fleetup state export` writes; is it still compressed?"))
 }
 
-fn cut_short() -> Unfit {
-    Unfit("the export is empty, or cut short".into())
+fn cut_short() -> InvalidImport {
+    InvalidImport("the export is empty, or cut short".into())
 }
 
 /// An export whose header has been read.
@@ -108,7 +108,7 @@ impl<R: BufRead> Export<R> {
         let header = lines.next().ok_or_else(cut_short)?.with_context(|| damaged(1))?;
         let Ok(Line::FleetupState { format, at }) = serde_json::from_str(&header) else { bail!(damaged(1)) };
         let Some(tables) = tables_of(format) else {
-            bail!(Unfit(format!(
+            bail!(InvalidImport(format!(
                 "it has format {format}, and this fleetup reads {OLDEST_FORMAT} to {FORMAT}; use the one that wrote it"
             )))
         };
@@ -150,7 +150,7 @@ impl Store {
     }
 
     /// All of it or nothing, into a store that leads and has nothing yet. It takes on the id of the one exported.
-    pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<Imported> {
+    pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<ImportSummary> {
         self.begin().await?;
         match self.import_within(input, now).await {
             Ok(imported) => Ok(self.end().await.map(|()| imported)?),
@@ -161,8 +161,11 @@ impl Store {
         }
     }
 
-    async fn import_within(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<Imported> {
-        ensure!(self.is_unused().await?, Unfit("the store is in use, and is never overwritten; name a new one".into()));
+    async fn import_within(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<ImportSummary> {
+        ensure!(
+            self.is_unused().await?,
+            InvalidImport("the store is in use, and is never overwritten; name a new one".into())
+        );
         if self.database.is_shared() {
             self.database.script("SET LOCAL idle_in_transaction_session_timeout = '5min'").await?;
         }
@@ -175,8 +178,8 @@ impl Store {
             self.read_earlier_rows(export).await?
         };
         let readable = async { self.state_within().await.and(self.totals().await).and(self.id().await) }.await;
-        readable.map_err(|_| Unfit("it is of a store with a record that cannot be read".into()))?;
-        let is_paused = later(made_at, FRESH_FOR) < now;
+        readable.map_err(|_| InvalidImport("it is of a store with a record that cannot be read".into()))?;
+        let is_paused = time_after(made_at, FRESH_FOR) < now;
         if is_paused {
             let reason = format!("restored from a backup of {made_at:.0}, which lacks any later command");
             let note = serde_json::to_string(&Note { by: "fleetup".into(), at: now, reason: Some(reason) })?;
@@ -184,7 +187,7 @@ impl Store {
                 "INSERT INTO meta VALUES ('paused', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
             self.database.execute(Sql::new(pause).bind(note)).await?;
         }
-        Ok(Imported { rows: count, is_paused })
+        Ok(ImportSummary { rows: count, is_paused })
     }
 
     async fn clear(&mut self, tables: &[Table]) -> anyhow::Result<()> {
@@ -214,7 +217,7 @@ impl Store {
                     count += 1;
                 }
                 Some(Line::Sha256(sum)) => {
-                    ensure!(sum == hex(&digest), Unfit("the export does not match its checksum".into()));
+                    ensure!(sum == hex(&digest), InvalidImport("the export does not match its checksum".into()));
                     is_whole = true;
                 }
                 _ => bail!(damaged(number)),

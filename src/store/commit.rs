@@ -52,7 +52,7 @@ impl Store {
     }
 
     /// Replaces what discovery last found.
-    pub async fn write_listings(&mut self, listings: &impl serde::Serialize) -> Result<(), StoreError> {
+    pub async fn write_discovery_cache(&mut self, listings: &impl serde::Serialize) -> Result<(), StoreError> {
         let upsert = "INSERT INTO meta VALUES ('listings', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
         self.write(vec![Sql::new(upsert).bind(to_string(listings)?)]).await.map(drop)
     }
@@ -122,7 +122,7 @@ impl<'a> Batch<'a> {
         match change {
             Change::PauseAll(note) => drop(self.meta.insert("paused", to_string(note)?)),
             Change::Trust(trust) => drop(self.meta.insert("trust", to_string(trust)?)),
-            Change::Editions(editions) => drop(self.meta.insert("editions", to_string(editions)?)),
+            Change::ConfigRevisions(editions) => drop(self.meta.insert("editions", to_string(editions)?)),
             Change::Baselines(baselines) => drop(self.meta.insert("baselines", to_string(baselines)?)),
             Change::Run(run) => drop(self.runs.insert((&run.rollout, run.number), run)),
             Change::Cluster(cluster) => drop(self.clusters.insert(&cluster.name, cluster)),
@@ -133,7 +133,7 @@ impl<'a> Batch<'a> {
                     self.attempts.insert(attempt.id.clone(), (place, attempt));
                 }
             }
-            Change::Forget(id) => {
+            Change::ForgetUpgrade(id) => {
                 self.upgrades.retain(|(other, _), _| *other != id);
                 self.forgotten.push(id);
             }
@@ -142,7 +142,7 @@ impl<'a> Batch<'a> {
                 self.clusters.remove(name);
                 self.forgotten_clusters.push(name);
             }
-            Change::Withdraw(attempt) => self.withdrawn.push(attempt),
+            Change::WithdrawAttempt(attempt) => self.withdrawn.push(attempt),
             Change::Count(tally) => {
                 let (count, milliseconds) = self.totals.entry((&tally.kind, tally.bucket)).or_default();
                 *count += tally.count.cast_signed();
@@ -158,7 +158,7 @@ impl<'a> Batch<'a> {
                 event.kind.as_str().into(),
                 to_string(event)?.into(),
             ]),
-            Change::Notice(notice) => self.notices.push(vec![to_string(notice)?.into()]),
+            Change::Notification(notice) => self.notices.push(vec![to_string(notice)?.into()]),
         }
         Ok(())
     }
@@ -184,7 +184,7 @@ impl<'a> Batch<'a> {
         let attempts: Rows = BTreeMap::from_iter(self.attempts.into_values()).into_values().map(attempt).collect();
         let totals = self.totals.into_iter().map(|((kind, bucket), (count, milliseconds))| {
             let (stream, result) = (kind.stream.to_string(), kind.result.to_string());
-            let step = kind.segment.map(|segment| segment.to_string()).unwrap_or_default();
+            let step = kind.step.map(|segment| segment.to_string()).unwrap_or_default();
             let names = [kind.rollout.as_str(), &kind.driver, &stream, &result].map(Cell::from);
             names.into_iter().chain([bucket.into(), count.into(), milliseconds.into(), step.into()])
         });

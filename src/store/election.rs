@@ -25,13 +25,13 @@ pub(super) const NOW: &str = "(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::BI
 
 /// Who asks for the lead.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Bid {
+pub enum CandidateKind {
     /// A daemon. It also takes the lead from one that is behind.
     Current,
     /// A daemon with an older fleet file. It lets the others go first.
     Behind,
     /// The CLI, for a moment.
-    Command,
+    Cli,
 }
 
 #[derive(Clone, Copy)]
@@ -45,17 +45,17 @@ pub(super) struct Tenure {
 
 impl Store {
     /// True if this store may write now.
-    pub async fn lead(&mut self, bid: Bid) -> Result<bool, StoreError> {
+    pub async fn try_acquire_leadership(&mut self, bid: CandidateKind) -> Result<bool, StoreError> {
         if !self.database.is_shared() {
             return Ok(true);
         }
         let (format, sent) = (self.format().await?, Instant::now());
         let is_free = match bid {
-            Bid::Current => format!("expires <= {NOW} OR behind = 1"),
-            Bid::Behind => format!("expires + 2000 <= {NOW}"),
-            Bid::Command => format!("expires <= {NOW}"),
+            CandidateKind::Current => format!("expires <= {NOW} OR behind = 1"),
+            CandidateKind::Behind => format!("expires + 2000 <= {NOW}"),
+            CandidateKind::Cli => format!("expires <= {NOW}"),
         };
-        let (term, behind) = (TERM.as_millis(), u8::from(bid == Bid::Behind));
+        let (term, behind) = (TERM.as_millis(), u8::from(bid == CandidateKind::Behind));
         let claim = format!(
             "UPDATE leader SET epoch = epoch + 1, expires = {NOW} + {term}, behind = {behind} WHERE {is_free} RETURNING epoch"
         );
@@ -68,7 +68,7 @@ impl Store {
     }
 
     /// The leader's fleet file is in force, so nobody may take the lead from it any more.
-    pub async fn catch_up(&mut self) -> Result<(), StoreError> {
+    pub async fn mark_leader_current(&mut self) -> Result<(), StoreError> {
         self.write(vec![Sql::new("UPDATE leader SET behind = 0")]).await.map(drop)
     }
 
@@ -92,14 +92,14 @@ impl Store {
         if !self.database.is_shared() {
             return self.database.begin("BEGIN IMMEDIATE").await.map(drop);
         }
-        let tenure = self.tenure.as_mut().ok_or(StoreError::Deposed)?;
+        let tenure = self.tenure.as_mut().ok_or(StoreError::NotLeader)?;
         let (epoch, term) = (tenure.epoch, TERM.as_millis());
         tenure.begun = Instant::now();
         let renew = format!("UPDATE leader SET expires = {NOW} + {term} WHERE epoch = {epoch} AND expires > {NOW}");
         if self.database.begin(format!("{BEGIN_SHARED}; {renew}")).await? == 0 {
             self.tenure = None;
             self.database.roll_back().await?;
-            return Err(StoreError::Deposed);
+            return Err(StoreError::NotLeader);
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Store {
     }
 
     /// After a failure: a disk with room for one more page is still full.
-    pub async fn prove_room(&mut self) -> Result<(), StoreError> {
+    pub async fn check_free_space(&mut self) -> Result<(), StoreError> {
         let filler: String = std::iter::repeat_with(fastrand::alphanumeric).take(256 << 10).collect();
         let fill = "INSERT INTO meta VALUES ('room', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
         self.write(vec![Sql::new(fill).bind(filler)]).await?;

@@ -11,9 +11,9 @@ pub enum StoreError {
     #[error("the store failed: {0}")]
     Database(String),
     #[error("the database gave no answer within {} s", .0.as_secs())]
-    Silent(Duration),
+    Timeout(Duration),
     #[error("the store has format {0}, from a newer fleetup, and is left as it is; use that version or a later one")]
-    Newer(i64),
+    NewerFormat(i64),
     #[error("the store is damaged, and is left as it is ({0}); restore a backup with `fleetup state import`")]
     Corrupt(String),
     #[error("no daemon has run on it yet")]
@@ -22,7 +22,7 @@ pub enum StoreError {
     #[error("the upgrade of {} in cluster {} was changed by another writer", .0.target, .0.cluster)]
     Conflict(UpgradeId),
     #[error("this daemon does not lead any more")]
-    Deposed,
+    NotLeader,
     /// The journal has ended, and says why.
     #[error("the store is not available")]
     Unavailable,
@@ -31,7 +31,7 @@ pub enum StoreError {
 impl StoreError {
     /// No waiting will mend it.
     pub fn is_lasting(&self) -> bool {
-        matches!(self, Self::Newer(_) | Self::Corrupt(_))
+        matches!(self, Self::NewerFormat(_) | Self::Corrupt(_))
     }
 }
 
@@ -52,7 +52,7 @@ impl From<sqlx::Error> for StoreError {
 impl From<MigrateError> for StoreError {
     fn from(error: MigrateError) -> Self {
         match error {
-            MigrateError::VersionMissing(version) => Self::Newer(version),
+            MigrateError::VersionMissing(version) => Self::NewerFormat(version),
             MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
             other => Self::Corrupt(other.to_string()),
         }

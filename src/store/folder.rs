@@ -34,11 +34,11 @@ impl StateFolder {
         &self.0
     }
 
-    pub fn database(&self) -> PathBuf {
+    pub fn database_path(&self) -> PathBuf {
         self.0.join("fleetup.db")
     }
 
-    pub fn token(&self) -> PathBuf {
+    pub fn token_path(&self) -> PathBuf {
         self.0.join("token")
     }
 
@@ -63,13 +63,13 @@ impl StateFolder {
     }
 
     /// The URL of the daemon that holds this folder, if one does.
-    pub fn daemon(&self) -> Option<String> {
+    pub fn daemon_url(&self) -> Option<String> {
         let lock = File::open(self.0.join("lock")).ok()?;
         matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
         Some(fs::read_to_string(self.0.join("address")).ok()?.trim().to_owned())
     }
 
-    pub fn announce(&self, url: &str) -> io::Result<()> {
+    pub fn write_daemon_url(&self, url: &str) -> io::Result<()> {
         self.write_private(&self.0.join("address"), url)
     }
 

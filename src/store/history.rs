@@ -3,9 +3,9 @@
 use serde::de::DeserializeOwned;
 
 use super::{Store, StoreError, sql::Sql};
-use crate::api::history::{EventPage, EventQuery, History, HistoryQuery, Log, NumberedEvent, page_size};
+use crate::api::history::{EventPage, EventQuery, History, HistoryList, HistoryQuery, NumberedEvent, page_size};
 
-fn select(log: Log, filter: &EventQuery) -> Sql {
+fn select(log: HistoryList, filter: &EventQuery) -> Sql {
     let columns = [("cluster", &filter.cluster), ("rollout", &filter.rollout), ("kind", &filter.kind)];
     let given = columns.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?)));
     let all = Sql::new(format!("SELECT seq, body FROM {log} WHERE TRUE"));
@@ -21,7 +21,7 @@ impl Store {
     /// The newest first, and the `before` of the next page if there is one.
     async fn page<T: DeserializeOwned>(
         &mut self,
-        log: Log,
+        log: HistoryList,
         filter: &EventQuery,
     ) -> Result<(Vec<(i64, T)>, Option<i64>), StoreError> {
         let (before, size) = (filter.before.unwrap_or(i64::MAX), page_size(filter.limit));
@@ -35,7 +35,7 @@ impl Store {
 
     async fn part<T: DeserializeOwned>(
         &mut self,
-        log: Log,
+        log: HistoryList,
         query: &HistoryQuery,
         next: &mut Option<i64>,
     ) -> Result<Vec<T>, StoreError> {
@@ -51,19 +51,19 @@ impl Store {
     pub async fn history(&mut self, query: &HistoryQuery) -> Result<History, StoreError> {
         let mut next = None;
         Ok(History {
-            attempts: self.part(Log::Attempts, query, &mut next).await?,
-            versions: self.part(Log::Versions, query, &mut next).await?,
-            events: self.part(Log::Events, query, &mut next).await?,
+            attempts: self.part(HistoryList::Attempts, query, &mut next).await?,
+            versions: self.part(HistoryList::Versions, query, &mut next).await?,
+            events: self.part(HistoryList::Events, query, &mut next).await?,
             next,
         })
     }
 
     pub async fn events(&mut self, filter: &EventQuery) -> Result<EventPage, StoreError> {
-        let (rows, next) = self.page(Log::Events, filter).await?;
+        let (rows, next) = self.page(HistoryList::Events, filter).await?;
         Ok(EventPage { events: rows.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect(), next })
     }
 
-    pub async fn last_event(&mut self) -> Result<i64, StoreError> {
+    pub async fn last_event_seq(&mut self) -> Result<i64, StoreError> {
         Ok(self.database.value(Sql::new("SELECT MAX(seq) FROM events")).await?.unwrap_or(0))
     }
 
@@ -74,7 +74,7 @@ impl Store {
         after: i64,
         until: i64,
     ) -> Result<Vec<NumberedEvent>, StoreError> {
-        let query = select(Log::Events, filter).then(" AND seq > ", after).then(" AND seq <= ", until);
+        let query = select(HistoryList::Events, filter).then(" AND seq > ", after).then(" AND seq <= ", until);
         let query = query.then(" ORDER BY seq LIMIT ", until - after);
         Ok(self.rows(query).await?.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect())
     }

@@ -10,7 +10,7 @@ use sqlx::{
 };
 
 use super::folder::{FolderLock, LockError, StateFolder};
-use crate::domain::types::names::is_local;
+use crate::domain::types::names::is_loopback_host;
 
 /// The driver would log any other with its value, and carry on: a slip in `sslmode` would mean no verification.
 const PARAMETERS: [&str; 12] = [
@@ -83,8 +83,9 @@ impl FromStr for Location {
             PgConnectOptions::from_url(&url).map_err(|_| "the URL's port or hostaddr is not valid, or its sslmode is none of disable, allow, prefer, require, verify-ca and verify-full")?;
         let has_mode = url.query_pairs().any(|(key, _)| key == "sslmode")
             || std::env::var("PGSSLMODE").is_ok_and(|mode| mode.parse::<PgSslMode>().is_ok());
-        let is_here =
-            options.get_socket().is_some() || options.get_host().starts_with('/') || is_local(options.get_host());
+        let is_here = options.get_socket().is_some()
+            || options.get_host().starts_with('/')
+            || is_loopback_host(options.get_host());
         let has_authority =
             url.query_pairs().any(|(key, _)| key == "sslrootcert") || std::env::var_os("PGSSLROOTCERT").is_some();
         let options = match options.get_ssl_mode() {
@@ -109,7 +110,7 @@ impl<'de> Deserialize<'de> for Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Folder(folder) => folder.database().display().fmt(f),
+            Self::Folder(folder) => folder.database_path().display().fmt(f),
             Self::Postgres(options) => {
                 let database = options.get_database().unwrap_or(options.get_username());
                 write!(f, "postgres://{}:{}/{database}", options.get_host(), options.get_port())

@@ -67,7 +67,7 @@ impl Store {
     }
 
     pub async fn open_to_read(location: &Location) -> Result<Self, StoreError> {
-        if location.folder().is_some_and(|folder| !folder.database().exists()) {
+        if location.folder().is_some_and(|folder| !folder.database_path().exists()) {
             return Err(StoreError::Empty);
         }
         let mut store = Self::connect(location, Mode::Read).await?;
@@ -117,7 +117,7 @@ impl Store {
         }
         match self.database.value(Sql::new("SELECT MAX(version) FROM _sqlx_migrations")).await?.unwrap_or(0) {
             format @ ..=FORMAT => Ok(format),
-            format => Err(StoreError::Newer(format)),
+            format => Err(StoreError::NewerFormat(format)),
         }
     }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{Store, StoreError, sql::Sql};
-use crate::{api::history::Log, domain::types::names::ClusterName};
+use crate::{api::history::HistoryList, domain::types::names::ClusterName};
 
 /// Few enough that no commit waits long behind them.
 const ROWS: u32 = 1000;
@@ -20,7 +20,7 @@ impl Store {
     /// Drops some of the history from before `cutoff`. True if there may be more.
     pub async fn prune(&mut self, cutoff: Timestamp) -> Result<bool, StoreError> {
         let mut statements = Vec::new();
-        for log in [Log::Events, Log::Versions, Log::Attempts] {
+        for log in [HistoryList::Events, HistoryList::Versions, HistoryList::Attempts] {
             // The last row stays, so that no `seq` is used twice.
             let oldest =
                 format!("SELECT seq, body FROM {log} WHERE seq < (SELECT MAX(seq) FROM {log}) ORDER BY seq LIMIT $1");
@@ -46,7 +46,10 @@ impl Store {
     }
 
     /// Those of these clusters of which no event is left.
-    pub async fn without_events(&mut self, clusters: Vec<ClusterName>) -> Result<Vec<ClusterName>, StoreError> {
+    pub async fn clusters_without_events(
+        &mut self,
+        clusters: Vec<ClusterName>,
+    ) -> Result<Vec<ClusterName>, StoreError> {
         let select = "SELECT name FROM clusters WHERE name IN ({rows})
                       AND NOT EXISTS (SELECT 1 FROM events WHERE events.cluster = clusters.name)";
         let mut found = Vec::new();

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::domain::{
     events::{
-        change::{Change, ResultKind, Tally},
+        change::{Change, ResultCount, ResultKind},
         state::State,
     },
-    spec::{config_revision::Editions, edit::Baselines},
+    spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines},
 };
 
 type TotalsRow = (String, String, String, String, i64, i64, i64, String);
@@ -37,7 +37,7 @@ impl Store {
         let mut state = State {
             paused: self.meta("paused").await?,
             trust: self.meta("trust").await?,
-            editions: self.editions().await?,
+            config_revisions: self.config_revisions().await?,
             baselines: Arc::new(self.baselines().await?),
             ..State::default()
         };
@@ -50,16 +50,16 @@ impl Store {
         Ok(state)
     }
 
-    pub async fn editions(&mut self) -> Result<Editions, StoreError> {
+    pub async fn config_revisions(&mut self) -> Result<ConfigRevisionHistory, StoreError> {
         self.meta("editions").await
     }
 
-    pub async fn baselines(&mut self) -> Result<Baselines, StoreError> {
+    pub async fn baselines(&mut self) -> Result<GuardBaselines, StoreError> {
         self.meta("baselines").await
     }
 
     /// What discovery last found.
-    pub async fn listings<T: DeserializeOwned + Default>(&mut self) -> Result<T, StoreError> {
+    pub async fn discovery_cache<T: DeserializeOwned + Default>(&mut self) -> Result<T, StoreError> {
         self.meta("listings").await
     }
 
@@ -81,17 +81,17 @@ impl Store {
         Ok(())
     }
 
-    pub async fn totals(&mut self) -> Result<Vec<Tally>, StoreError> {
+    pub async fn totals(&mut self) -> Result<Vec<ResultCount>, StoreError> {
         let select = "SELECT rollout, driver, stream, result, bucket, count, milliseconds, step FROM totals";
         let rows: Vec<TotalsRow> = self.database.rows(Sql::new(select)).await?;
         let tallies = rows.into_iter().map(|(rollout, driver, stream, result, bucket, count, milliseconds, step)| {
-            Some(Tally {
+            Some(ResultCount {
                 kind: ResultKind {
                     rollout: rollout.as_str().into(),
                     driver,
                     stream: stream.parse().ok()?,
                     result: result.parse().ok()?,
-                    segment: (!step.is_empty()).then(|| step.parse()).transpose().ok()?,
+                    step: (!step.is_empty()).then(|| step.parse()).transpose().ok()?,
                 },
                 bucket: bucket.try_into().ok()?,
                 count: count.try_into().ok()?,

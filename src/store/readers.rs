@@ -8,13 +8,13 @@ use super::{Location, Store, StoreError};
 
 const CONNECTIONS: usize = 4;
 
-pub struct Readers {
+pub struct ReaderPool {
     location: Location,
     turns: Semaphore,
     idle: Mutex<Vec<Store>>,
 }
 
-impl Readers {
+impl ReaderPool {
     pub fn new(location: Location) -> Self {
         Self { location, turns: Semaphore::new(CONNECTIONS), idle: Mutex::default() }
     }
@@ -23,7 +23,10 @@ impl Readers {
         self.location.is_shared()
     }
 
-    pub async fn with<T>(&self, work: impl AsyncFnOnce(&mut Store) -> Result<T, StoreError>) -> Result<T, StoreError> {
+    pub async fn with_store<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Store) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
         let (_turn, idle) = (self.turns.acquire().await, || self.idle.lock().unwrap_or_else(PoisonError::into_inner));
         let mut kept = idle().pop();
         // The database may have restarted, or been migrated, since.

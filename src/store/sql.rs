@@ -142,7 +142,7 @@ macro_rules! bound {
 
 async fn within<T>(is_remote: bool, work: impl Future<Output = sqlx::Result<T>>) -> Result<T, StoreError> {
     let deadline = if is_remote { DEADLINE } else { Duration::MAX };
-    Ok(tokio::time::timeout(deadline, work).await.map_err(|_| StoreError::Silent(deadline))??)
+    Ok(tokio::time::timeout(deadline, work).await.map_err(|_| StoreError::Timeout(deadline))??)
 }
 
 impl Database {
@@ -154,7 +154,7 @@ impl Database {
             }
             Location::Folder(folder) => folder,
         };
-        let options = SqliteConnectOptions::new().filename(folder.database()).disable_statement_logging();
+        let options = SqliteConnectOptions::new().filename(folder.database_path()).disable_statement_logging();
         let options = match mode {
             // A kill while the file was being created leaves a rollback journal, which only a writer can play back.
             Mode::Read => options.read_only(!folder.path().join("fleetup.db-journal").exists()),
@@ -212,7 +212,7 @@ impl Database {
     async fn end_single<T>(&mut self, has_begun: bool, result: Result<T, StoreError>) -> Result<T, StoreError> {
         match &result {
             Ok(_) if has_begun => self.commit().await?,
-            Err(error) if has_begun && !matches!(error, StoreError::Silent(_)) => _ = self.roll_back().await,
+            Err(error) if has_begun && !matches!(error, StoreError::Timeout(_)) => _ = self.roll_back().await,
             Ok(_) | Err(_) => {}
         }
         result

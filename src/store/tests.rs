@@ -12,7 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tempfile::TempDir;
 
-use super::{election::Bid, folder::StateFolder, *};
+use super::{election::CandidateKind, folder::StateFolder, *};
 use crate::{
     api::history::{EventQuery, HistoryQuery},
     domain::{
@@ -23,10 +23,10 @@ use crate::{
         steering::{Command, Flags, Verb},
         upgrade::{
             Upgrade, UpgradeEvent,
-            attempt::{Attempt, Report},
+            attempt::{Attempt, AttemptReport},
         },
     },
-    testing::fixtures::{at, ended, fault, new, upgrading},
+    testing::fixtures::{at, ended, fault, new_upgrade, upgrading},
 };
 
 const EVERYTHING: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };
@@ -43,15 +43,15 @@ async fn both() -> (TempDir, [Location; 2]) {
 
 async fn leader(location: &Location) -> Store {
     let mut store = Store::verify_and_open(location).await.unwrap();
-    assert!(store.lead(Bid::Current).await.unwrap());
+    assert!(store.try_acquire_leadership(CandidateKind::Current).await.unwrap());
     store
 }
 
-fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>>) {
-    let mut upgrade = new(cluster);
+fn transitions(cluster: &str, reports: Vec<AttemptReport>) -> (Upgrade, Vec<Vec<Change>>) {
+    let mut upgrade = new_upgrade(cluster);
     let attempt = Attempt { id: cluster.into(), ..upgrading(cluster).attempt().unwrap().clone() };
     upgrade.transition(UpgradeEvent::Started(Box::new(attempt)), at(0));
-    let mut transitions = vec![upgrade_changes(&new(cluster), &mut upgrade, at(0))];
+    let mut transitions = vec![upgrade_changes(&new_upgrade(cluster), &mut upgrade, at(0))];
     for report in reports {
         let before = upgrade.clone();
         upgrade.report(report, at(7));
@@ -61,7 +61,7 @@ fn transitions(cluster: &str, reports: Vec<Report>) -> (Upgrade, Vec<Vec<Change>
 }
 
 fn success(cluster: &str) -> Vec<Vec<Change>> {
-    transitions(cluster, vec![Report::Reached, ended()]).1
+    transitions(cluster, vec![AttemptReport::Succeeded, ended()]).1
 }
 
 async fn commit(store: &mut Store, transitions: &[Vec<Change>]) -> Vec<bool> {
@@ -85,7 +85,7 @@ async fn a_transition_that_is_sent_twice_counts_once_and_outlives_the_process() 
     for location in locations {
         let mut store = leader(&location).await;
         let id = store.id().await.unwrap();
-        let (upgrade, mut transitions) = transitions("a", vec![Report::Reached, ended()]);
+        let (upgrade, mut transitions) = transitions("a", vec![AttemptReport::Succeeded, ended()]);
         // The count comes first, so that it has to be kept out after the fact.
         transitions.push(transitions[2].iter().rev().cloned().collect());
         assert_eq!(commit(&mut store, &transitions).await, [true, true, true, false]);
@@ -120,7 +120,7 @@ async fn a_withdrawn_attempt_is_left_only_in_the_event_log() {
     let (_folder, locations) = both().await;
     for location in locations {
         let mut store = leader(&location).await;
-        commit(&mut store, &transitions("a", vec![Report::Withdrawn(fault())]).1).await;
+        commit(&mut store, &transitions("a", vec![AttemptReport::Withdrawn(fault())]).1).await;
         let history = store.history(&EVERYTHING).await.unwrap();
         assert_eq!(history.attempts, []);
         assert_eq!(history.events.iter().map(|it| it.kind.as_str()).collect::<Vec<_>>(), ["Upgrading", "Pending"]);
@@ -142,8 +142,8 @@ async fn a_store_that_is_newer_or_has_a_damaged_record_is_refused() {
         store.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
         assert!(matches!(Store::verify_and_open(&location).await, Err(StoreError::Corrupt(_))));
         store.database.script("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").await.unwrap();
-        assert!(matches!(Store::open(&location).await, Err(StoreError::Newer(99))));
-        assert!(matches!(Store::open_to_read(&location).await, Err(StoreError::Newer(99))));
+        assert!(matches!(Store::open(&location).await, Err(StoreError::NewerFormat(99))));
+        assert!(matches!(Store::open_to_read(&location).await, Err(StoreError::NewerFormat(99))));
     }
 }
 
@@ -159,9 +159,9 @@ async fn retention_drops_history_and_departed_clusters_but_no_total_and_no_attem
             Change::Event(Event { cluster: Some("c".into()), ..Event::new(at(99), "Late", None) }),
         ];
         commit(&mut store, &[transitions("b", vec![]).1, success("a"), success("c"), vec![late]].concat()).await;
-        let last = store.last_event().await.unwrap();
+        let last = store.last_event_seq().await.unwrap();
         while store.prune(at(50)).await.unwrap() {}
-        let gone = store.without_events(vec!["a".into(), "c".into()]).await.unwrap();
+        let gone = store.clusters_without_events(vec!["a".into(), "c".into()]).await.unwrap();
         commit(&mut store, &[gone.into_iter().map(Change::ForgetCluster).collect()]).await;
 
         let history = store.history(&EVERYTHING).await.unwrap();
@@ -236,8 +236,8 @@ async fn an_earlier_store_is_exported_as_it_is_and_migrated_on_import() {
             (String::new(), "empty"),
         ] {
             let error = store.import(bad.as_bytes(), Timestamp::now()).await.unwrap_err();
-            assert!(error.is::<backup::Unfit>() && error.to_string().contains(why), "{error}");
-            assert_eq!(store.last_event().await.unwrap(), 0);
+            assert!(error.is::<backup::InvalidImport>() && error.to_string().contains(why), "{error}");
+            assert_eq!(store.last_event_seq().await.unwrap(), 0);
         }
         assert_eq!(store.import(text.as_bytes(), Timestamp::now()).await.unwrap().rows, 601);
         assert_eq!(store.format().await.unwrap(), FORMAT);
@@ -252,12 +252,12 @@ async fn an_earlier_shared_store_is_migrated_by_the_first_new_leader_and_not_und
     let mut old_leader = of_the_oldest_format(&location).await;
     old_leader.database.script(format!("UPDATE leader SET expires = {} + 3600000", election::NOW)).await.unwrap();
     let mut standby = Store::verify_and_open(&location).await.unwrap();
-    assert!(!standby.lead(Bid::Current).await.unwrap());
+    assert!(!standby.try_acquire_leadership(CandidateKind::Current).await.unwrap());
     assert_eq!(standby.export(&mut Vec::new()).await.unwrap(), 601);
     assert_eq!(standby.format().await.unwrap(), OLDEST_FORMAT);
 
     old_leader.database.script("UPDATE leader SET expires = 0").await.unwrap();
-    assert!(standby.lead(Bid::Current).await.unwrap());
+    assert!(standby.try_acquire_leadership(CandidateKind::Current).await.unwrap());
     assert_eq!(standby.format().await.unwrap(), FORMAT);
     assert_eq!(standby.history(&EVERYTHING).await.unwrap().events.len(), 50);
     assert_eq!(commit(&mut standby, &success("a")).await, [true; 3]);
@@ -275,12 +275,19 @@ async fn an_old_export_comes_in_paused() {
 async fn only_a_current_daemon_takes_the_lead_from_one_that_is_behind() {
     let location = shared().await;
     let mut stores = Vec::new();
-    for (bid, wins) in
-        [(Bid::Behind, true), (Bid::Behind, false), (Bid::Command, false), (Bid::Current, true), (Bid::Current, false)]
-    {
-        assert_eq!(stores.push_mut(Store::open(&location).await.unwrap()).lead(bid).await.unwrap(), wins);
+    for (bid, wins) in [
+        (CandidateKind::Behind, true),
+        (CandidateKind::Behind, false),
+        (CandidateKind::Cli, false),
+        (CandidateKind::Current, true),
+        (CandidateKind::Current, false),
+    ] {
+        assert_eq!(
+            stores.push_mut(Store::open(&location).await.unwrap()).try_acquire_leadership(bid).await.unwrap(),
+            wins
+        );
     }
-    assert!(matches!(stores[0].commit(&[]).await, Err(StoreError::Deposed)));
+    assert!(matches!(stores[0].commit(&[]).await, Err(StoreError::NotLeader)));
 }
 
 #[tokio::test]
@@ -302,12 +309,12 @@ async fn an_export_has_every_table_and_column() {
 async fn a_deposed_leader_commits_nothing() {
     let location = shared().await;
     let (mut first, mut second) = (leader(&location).await, Store::open(&location).await.unwrap());
-    assert!(!second.lead(Bid::Current).await.unwrap());
-    assert!(matches!(second.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
+    assert!(!second.try_acquire_leadership(CandidateKind::Current).await.unwrap());
+    assert!(matches!(second.commit(&[&success("a")[0]]).await, Err(StoreError::NotLeader)));
     second.database.script("UPDATE leader SET expires = 0").await.unwrap();
-    assert!(second.lead(Bid::Current).await.unwrap());
-    assert!(matches!(first.commit(&[&success("a")[0]]).await, Err(StoreError::Deposed)));
-    assert!(matches!(first.delivered("chat", 1).await, Err(StoreError::Deposed)));
+    assert!(second.try_acquire_leadership(CandidateKind::Current).await.unwrap());
+    assert!(matches!(first.commit(&[&success("a")[0]]).await, Err(StoreError::NotLeader)));
+    assert!(matches!(first.mark_delivered("chat", 1).await, Err(StoreError::NotLeader)));
     first.close().await.unwrap();
     assert_eq!(commit(&mut second, &success("a")).await, [true; 3]);
 }
@@ -319,7 +326,7 @@ async fn a_leader_that_freezes_in_a_transaction_does_not_keep_the_lead() {
     first.begin().await.unwrap();
     first.database.script("INSERT INTO clusters VALUES ('a', '{')").await.unwrap();
     let take_over = async {
-        while !second.lead(Bid::Current).await.unwrap() {
+        while !second.try_acquire_leadership(CandidateKind::Current).await.unwrap() {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     };
@@ -332,14 +339,15 @@ async fn a_leader_that_freezes_in_a_transaction_does_not_keep_the_lead() {
 async fn a_command_that_waits_is_obeyed_once_by_the_next_leader() {
     let location = shared().await;
     let mut standby = Store::open(&location).await.unwrap();
-    let slip = standby.submit(&Command::new(Verb::Pause, None, Flags::default(), "someone", at(0))).await.unwrap();
-    assert!(standby.answer_to(&slip).await.unwrap().is_none());
+    let slip =
+        standby.submit_command(&Command::new(Verb::Pause, None, Flags::default(), "someone", at(0))).await.unwrap();
+    assert!(standby.command_reply(&slip).await.unwrap().is_none());
     for _ in 0..2 {
         let mut store = leader(&location).await;
-        store.obey_waiting().await.unwrap();
+        store.apply_pending_commands().await.unwrap();
         store.close().await.unwrap();
     }
-    assert!(matches!(standby.answer_to(&slip).await.unwrap(), Some(Some(Ok(_)))));
+    assert!(matches!(standby.command_reply(&slip).await.unwrap(), Some(Some(Ok(_)))));
     assert!(standby.state().await.unwrap().paused.is_some());
     assert_eq!(standby.history(&EVERYTHING).await.unwrap().events.len(), 1);
 }

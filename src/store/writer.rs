@@ -15,11 +15,11 @@ use tokio::{
 use super::{Store, StoreError};
 use crate::domain::{
     events::{
-        change::{Change, Tally},
+        change::{Change, ResultCount},
         state::State,
     },
     types::{
-        cluster_identity::Identities,
+        cluster_identity::IdentityHistory,
         names::{ClusterName, StoreId},
     },
 };
@@ -41,15 +41,15 @@ type Standing = Result<Option<Instant>, StoreError>;
 enum Job {
     Commit(Vec<Change>, Reply<()>),
     Follow(Recipient<Committed>, Reply<State>),
-    FollowTotals(Recipient<Committed>, Reply<(State, Vec<Tally>)>),
+    FollowTotals(Recipient<Committed>, Reply<(State, Vec<ResultCount>)>),
     State(Option<ClusterName>, Reply<State>),
-    IdentitiesAt(String, Reply<Option<Identities>>),
+    IdentitiesAt(String, Reply<Option<IdentityHistory>>),
     Other(Errand),
     Close(Reply<()>),
 }
 
 #[derive(Clone)]
-pub struct Journal {
+pub struct StoreWriter {
     id: StoreId,
     is_shared: bool,
     /// Unbounded, so that a commit has its place in the order at once. Writers wait for their commits, which bounds it.
@@ -57,7 +57,7 @@ pub struct Journal {
     standing: watch::Receiver<Standing>,
 }
 
-impl Journal {
+impl StoreWriter {
     /// Takes a store that leads. The future does the work.
     pub async fn new(mut store: Store) -> Result<(Self, impl Future<Output = ()>), StoreError> {
         let (id, state, is_shared) = (store.id().await?, store.state().await?, store.database.is_shared());
@@ -80,13 +80,13 @@ impl Journal {
     }
 
     /// Whether clusters may be written to. It reads the clock, so it is right at once in a process that was frozen.
-    pub fn leads(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         !self.jobs.is_closed()
             && self.standing.borrow().as_ref().is_ok_and(|until| until.is_none_or(|until| Instant::now() < until))
     }
 
     /// Waits until it leads no more, and says why.
-    pub async fn lapse(&self) -> StoreError {
+    pub async fn leadership_lost(&self) -> StoreError {
         let mut standing = self.standing.clone();
         loop {
             let until = match standing.borrow_and_update().clone() {
@@ -115,7 +115,7 @@ impl Journal {
     }
 
     /// The present; `follower` then gets every later commit.
-    pub fn follow(&self, follower: Recipient<Committed>) -> impl Future<Output = Result<State, StoreError>> + use<> {
+    pub fn subscribe(&self, follower: Recipient<Committed>) -> impl Future<Output = Result<State, StoreError>> + use<> {
         self.ask(|reply| Job::Follow(follower, reply))
     }
 
@@ -125,12 +125,12 @@ impl Journal {
     }
 
     /// See [`State::identities_at`].
-    pub async fn identities_at(&self, address: String) -> Result<Option<Identities>, StoreError> {
+    pub async fn identities_at(&self, address: String) -> Result<Option<IdentityHistory>, StoreError> {
         self.ask(|reply| Job::IdentitiesAt(address, reply)).await
     }
 
     /// Runs short work on the store, between two commits.
-    pub async fn with<T: Send + 'static>(
+    pub async fn with_store<T: Send + 'static>(
         &self,
         work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
     ) -> Result<T, StoreError> {
@@ -140,8 +140,11 @@ impl Journal {
         .await
     }
 
-    /// As [`Self::follow`], with the totals of that same moment.
-    pub async fn follow_totals(&self, follower: Recipient<Committed>) -> Result<(State, Vec<Tally>), StoreError> {
+    /// As [`Self::subscribe`], with the totals of that same moment.
+    pub async fn subscribe_with_totals(
+        &self,
+        follower: Recipient<Committed>,
+    ) -> Result<(State, Vec<ResultCount>), StoreError> {
         self.ask(|reply| Job::FollowTotals(follower, reply)).await
     }
 
@@ -185,7 +188,7 @@ impl Writer<'_> {
                         reply.send(Ok((self.state.clone(), self.store.totals().await?))).ok();
                     }
                     Job::State(None, reply) => drop(reply.send(Ok(self.state.clone()))),
-                    Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.part_of(&cluster)))),
+                    Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.for_cluster(&cluster)))),
                     Job::IdentitiesAt(address, reply) => drop(reply.send(Ok(self.state.identities_at(&address)))),
                     Job::Other(errand) => errand(&mut self.store).await?,
                     Job::Close(reply) => {

@@ -5,48 +5,48 @@ use std::{sync::Arc, time::Duration};
 use jiff::{Timestamp, civil::Weekday, tz::TimeZone};
 
 use crate::domain::{
-    admission::{Answer, Ledger},
+    admission::{AdmissionState, GateStatus},
     events::state::State,
     reconcile::{
-        Action, Situation, decide,
-        preflight_result::Finding,
-        target_status::{Position, Survey},
+        DecisionContext, NextAction, decide,
+        preflight_result::PreflightResult,
+        target_status::{TargetStatus, VersionPosition},
     },
     schedule::{
-        Timing,
-        window::{Pattern, Window},
+        ScheduleStatus,
+        window::{Recurrence, Window},
     },
     spec::{
-        fleet::{Agenda, Roster, Scope},
-        rollout::{FAILURE_LIMIT, Member, RESTART_TOLERANCE, Rules, Terms, Wave},
+        fleet::{FleetSpec, GuardScope, RolloutMembers},
+        rollout::{AttemptPolicy, DEFAULT_FAILURE_LIMIT, DEFAULT_RESTART_TOLERANCE, Member, RolloutSpec, WaveSpec},
     },
     steering::Note,
     types::{
-        int_or_percent::Quota,
+        int_or_percent::IntOrPercent,
         names::{RunNumber, UpgradeId},
         wait::{Reason, Wait},
     },
     upgrade::{
         Upgrade, UpgradeEvent,
-        attempt::{Ending, Report},
+        attempt::{AttemptEnd, AttemptReport},
     },
 };
 
-pub fn daily(from: &str, to: &str) -> Window {
+pub fn daily_window(from: &str, to: &str) -> Window {
     let days = Weekday::Monday.cycle_forward().take(7).collect();
-    let pattern = Pattern::Weekly { days, from: from.parse().unwrap(), to: to.parse().unwrap() };
+    let pattern = Recurrence::Weekly { days, from: from.parse().unwrap(), to: to.parse().unwrap() };
     Window {
         name: "nightly".into(),
-        scope: Scope::default(),
-        pattern,
+        scope: GuardScope::default(),
+        recurrence: pattern,
         zone: TimeZone::UTC,
         min_remaining: Duration::ZERO,
     }
 }
 
-pub fn wave(name: &str) -> Wave {
-    let (one, none) = (Quota::Count(1), Quota::Count(0));
-    Wave {
+pub fn wave(name: &str) -> WaveSpec {
+    let (one, none) = (IntOrPercent::Count(1), IntOrPercent::Count(0));
+    WaveSpec {
         name: name.into(),
         max_concurrent: one,
         max_failures: none,
@@ -60,8 +60,8 @@ pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + second).unwrap()
 }
 
-pub fn rules(version: &str) -> Rules {
-    Rules {
+pub fn rollout_spec(version: &str) -> RolloutSpec {
+    RolloutSpec {
         variants: Vec::new(),
         name: "shop".into(),
         version: version.into(),
@@ -71,8 +71,8 @@ pub fn rules(version: &str) -> Rules {
         paused: false,
         allow_downgrade: false,
         defer_after: Duration::from_secs(1800),
-        failure_limit: FAILURE_LIMIT,
-        terms: Terms {
+        failure_limit: DEFAULT_FAILURE_LIMIT,
+        policy: AttemptPolicy {
             driver: "statefulSet".into(),
             nature: Default::default(),
             progress_deadline: Duration::from_secs(60),
@@ -80,22 +80,22 @@ pub fn rules(version: &str) -> Rules {
             faulty_for: Duration::from_secs(20),
             auto_rollback: false,
             fail_after: None,
-            restart_tolerance: RESTART_TOLERANCE,
+            restart_tolerance: DEFAULT_RESTART_TOLERANCE,
         },
         waves: vec![wave("all")],
-        settings: String::new(),
+        settings_hash: String::new(),
         all_settings_hash: None,
-        edition: String::new(),
-        selects: false,
+        run_key: String::new(),
+        has_target_selector: false,
         from: None,
         after: Vec::new(),
-        hours: vec![Arc::default()],
+        schedules: vec![Arc::default()],
         exempt: None,
-        undiscovered: None,
+        pending_discovery: None,
     }
 }
 
-pub fn id(cluster: &str) -> UpgradeId {
+pub fn upgrade_id(cluster: &str) -> UpgradeId {
     UpgradeId { rollout: "shop".into(), cluster: cluster.into(), target: "statefulset/shop/cart".into() }
 }
 
@@ -103,35 +103,50 @@ pub fn fault() -> Wait {
     Wait::new(Reason::PodFaulty, "pod cart-2 crashes")
 }
 
-pub fn ended() -> Report {
-    Report::Ended(Ending::default())
+pub fn ended() -> AttemptReport {
+    AttemptReport::Ended(AttemptEnd::default())
 }
 
 pub fn note() -> Note {
     Note { by: "test".into(), at: at(0), reason: None }
 }
 
-pub fn survey(from: &str) -> Survey {
-    Survey::plain(Position::Elsewhere, &from.into())
+pub fn status_on(from: &str) -> TargetStatus {
+    TargetStatus::healthy(VersionPosition::OtherVersion, &from.into())
 }
 
 /// A first run's upgrade to 1.1.
-pub fn new(cluster: &str) -> Upgrade {
-    Upgrade::new(id(cluster), RunNumber(1), "all".into(), "1.1".into(), None)
+pub fn new_upgrade(cluster: &str) -> Upgrade {
+    Upgrade::new(upgrade_id(cluster), RunNumber(1), "all".into(), "1.1".into(), None)
 }
 
 pub fn waiting(cluster: &str, reason: Reason) -> Upgrade {
-    let mut upgrade = new(cluster);
+    let mut upgrade = new_upgrade(cluster);
     upgrade.transition(UpgradeEvent::Blocked { waits: vec![Wait::new(reason, "")], defer: false }, at(0));
     upgrade
 }
 
-pub fn look(upgrade: &mut Upgrade, rules: &Rules, survey: Survey, timing: &Timing, gates: &[Wait]) -> Action {
-    let finding = Finding { survey: Some(survey), ..Finding::default() };
-    let answer = &Answer { gates: gates.into(), ..Answer::default() };
-    decide(upgrade, Situation { rules, finding: &finding, timing, answer, store: &"ours".into(), now: at(0) }, || {
-        "attempt".into()
-    })
+pub fn decide_with(
+    upgrade: &mut Upgrade,
+    rules: &RolloutSpec,
+    survey: TargetStatus,
+    timing: &ScheduleStatus,
+    gates: &[Wait],
+) -> NextAction {
+    let finding = PreflightResult { status: Some(survey), ..PreflightResult::default() };
+    let answer = &GateStatus { gates: gates.into(), ..GateStatus::default() };
+    decide(
+        upgrade,
+        DecisionContext {
+            rollout: rules,
+            preflight: &finding,
+            timing,
+            admission: answer,
+            store: &"ours".into(),
+            now: at(0),
+        },
+        || "attempt".into(),
+    )
 }
 
 /// Admitted, from 1.0 to 1.1.
@@ -139,41 +154,43 @@ pub fn upgrading(cluster: &str) -> Upgrade {
     upgrading_with(cluster, |_| {})
 }
 
-pub fn upgrading_with(cluster: &str, edit: impl FnOnce(&mut Terms)) -> Upgrade {
-    let mut rules = rules("1.1");
-    edit(&mut rules.terms);
-    match look(&mut new(cluster), &rules, survey("1.0"), &Timing::default(), &[]) {
-        Action::Start(upgrade) => *upgrade,
+pub fn upgrading_with(cluster: &str, edit: impl FnOnce(&mut AttemptPolicy)) -> Upgrade {
+    let mut rules = rollout_spec("1.1");
+    edit(&mut rules.policy);
+    match decide_with(&mut new_upgrade(cluster), &rules, status_on("1.0"), &ScheduleStatus::default(), &[]) {
+        NextAction::Start(upgrade) => *upgrade,
         other => panic!("{other:?}"),
     }
 }
 
-pub fn finished(cluster: &str, verdict: Report) -> Upgrade {
+pub fn finished(cluster: &str, verdict: AttemptReport) -> Upgrade {
     let mut upgrade = upgrading(cluster);
-    for report in [Report::Landed, verdict, ended()] {
+    for report in [AttemptReport::WriteLanded, verdict, ended()] {
         upgrade.report(report, at(10));
     }
     upgrade
 }
 
 /// A cluster is in the wave whose name begins with its first letter, or else in the first.
-pub fn agenda(rules: Rules, clusters: &[&str]) -> Arc<Agenda> {
+pub fn fleet_spec(rules: RolloutSpec, clusters: &[&str]) -> Arc<FleetSpec> {
     let wave =
         |cluster: &str| rules.waves.iter().position(|wave| wave.name.as_str().starts_with(&cluster[..1])).or(Some(0));
-    let members =
-        clusters.iter().map(|cluster| Member { id: id(cluster), wave: wave(cluster), hours: 0, variant: 0 }).collect();
-    Arc::new(Agenda { rosters: vec![Roster { rules: Arc::new(rules), members }], ..Agenda::default() })
+    let members = clusters
+        .iter()
+        .map(|cluster| Member { id: upgrade_id(cluster), wave: wave(cluster), schedule: 0, variant: 0 })
+        .collect();
+    Arc::new(FleetSpec { rollouts: vec![RolloutMembers { spec: Arc::new(rules), members }], ..FleetSpec::default() })
 }
 
-pub fn ledger_of(upgrades: Vec<Upgrade>) -> Ledger {
+pub fn admission_of(upgrades: Vec<Upgrade>) -> AdmissionState {
     let clusters: Vec<_> = upgrades.iter().map(|upgrade| upgrade.id.cluster.as_str()).collect();
-    let mut ledger = Ledger::new(State::default());
-    ledger.load(agenda(rules("1.1"), &clusters), at(0));
-    upgrades.into_iter().for_each(|upgrade| ledger.record(Arc::new(upgrade), at(0)));
+    let mut ledger = AdmissionState::new(State::default());
+    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &clusters), at(0));
+    upgrades.into_iter().for_each(|upgrade| ledger.record_upgrade(Arc::new(upgrade), at(0)));
     ledger.review(at(0));
     ledger
 }
 
 pub fn state_of(upgrades: Vec<Upgrade>) -> State {
-    ledger_of(upgrades).into_state()
+    admission_of(upgrades).into_state()
 }

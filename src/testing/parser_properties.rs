@@ -41,8 +41,8 @@ proptest! {
         let (a, b) = (Version::from(&*a), Version::from(&*b));
         prop_assert_eq!(a.order(&b), b.order(&a).map(Ordering::reverse));
         prop_assert_eq!(a.stream_to(&b), b.stream_to(&a));
-        prop_assert!(!a.is_after(&a) && a.is_met_by(&a) && !(a.jumps_to(&b) && b.jumps_to(&a)));
-        prop_assert!(a.spelled_like(&b).as_str().starts_with(a.cut_like(&b).as_str()));
+        prop_assert!(!a.is_after(&a) && a.is_met_by(&a) && !(a.skips_minor_to(&b) && b.skips_minor_to(&a)));
+        prop_assert!(a.with_v_prefix_of(&b).as_str().starts_with(a.with_precision_of(&b).as_str()));
         prop_assert_eq!(<[&str; 2]>::from(a.split_name()).concat(), a.as_str());
     }
 

@@ -9,12 +9,12 @@ use reqwest::{
     redirect::Policy,
 };
 
-use super::response_limit::{AnswerLimit, TooLarge};
+use super::response_limit::{ResponseLimit, ResponseTooLarge};
 
 const MAX_MEBIBYTES: usize = 8;
 
 /// A response that has been read to its end.
-pub struct Answer {
+pub struct HttpResponse {
     pub status: StatusCode,
     pub body: Vec<u8>,
     pub retry_after: Option<Duration>,
@@ -28,7 +28,7 @@ pub enum RequestError {
     #[error("{}", root_cause(.0))]
     Transport(reqwest::Error),
     #[error(transparent)]
-    TooLarge(#[from] TooLarge),
+    TooLarge(#[from] ResponseTooLarge),
 }
 
 impl From<reqwest::Error> for RequestError {
@@ -45,15 +45,15 @@ pub fn client_builder(is_local: bool) -> ClientBuilder {
 }
 
 /// Sends a request and reads the whole response. The caller sets the deadline.
-pub async fn send(request: RequestBuilder) -> Result<Answer, RequestError> {
+pub async fn send(request: RequestBuilder) -> Result<HttpResponse, RequestError> {
     let mut response = request.send().await?;
     let mut body = Vec::new();
-    let mut limit = AnswerLimit::new(MAX_MEBIBYTES, false);
+    let mut limit = ResponseLimit::new(MAX_MEBIBYTES, false);
     while let Some(chunk) = response.chunk().await? {
-        limit.take(&chunk)?;
+        limit.add(&chunk)?;
         body.extend_from_slice(&chunk);
     }
-    Ok(Answer { status: response.status(), body, retry_after: retry_after(response.headers()) })
+    Ok(HttpResponse { status: response.status(), body, retry_after: retry_after(response.headers()) })
 }
 
 /// The delay that a response asks for with `Retry-After`, in seconds or as a date.

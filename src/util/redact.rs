@@ -21,7 +21,7 @@ pub fn scrub(text: &str) -> Cow<'_, str> {
 }
 
 /// Hides these secrets, and everything that [`scrub`] hides.
-pub fn without<'a>(text: &str, secrets: impl IntoIterator<Item = &'a str>) -> String {
+pub fn hide_secrets<'a>(text: &str, secrets: impl IntoIterator<Item = &'a str>) -> String {
     let secrets = secrets.into_iter().filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
     scrub(&secrets.fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN))).into_owned()
 }
@@ -51,6 +51,6 @@ mod tests {
             assert_eq!(scrub(plain), plain);
         }
         let config = serde_json::json!({"users": [{"name": "somebody", "user": {"token": "0123456789"}}]});
-        assert_eq!(without("somebody has 0123456789", secrets_in(&config)), "somebody has [hidden]");
+        assert_eq!(hide_secrets("somebody has 0123456789", secrets_in(&config)), "somebody has [hidden]");
     }
 }

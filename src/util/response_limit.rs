@@ -8,11 +8,11 @@ const MAX_VALUES: usize = 2_000_000;
 /// A response is over a limit, which is given as a number and its unit.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("the answer is over the limit of {0} {1}")]
-pub struct TooLarge(usize, &'static str);
+pub struct ResponseTooLarge(usize, &'static str);
 
 /// Counts a response as it arrives.
 #[derive(Default)]
-pub struct AnswerLimit {
+pub struct ResponseLimit {
     max_mebibytes: usize,
     /// The limits are for each line, as in a watch.
     is_stream: bool,
@@ -30,12 +30,12 @@ pub struct AnswerLimit {
     previous: u8,
 }
 
-impl AnswerLimit {
+impl ResponseLimit {
     pub fn new(max_mebibytes: usize, is_stream: bool) -> Self {
         Self { max_mebibytes, is_stream, ..Self::default() }
     }
 
-    pub fn take(&mut self, chunk: &[u8]) -> Result<(), TooLarge> {
+    pub fn add(&mut self, chunk: &[u8]) -> Result<(), ResponseTooLarge> {
         for byte in chunk {
             if *byte == b'\n' && self.is_stream {
                 self.check()?;
@@ -77,7 +77,7 @@ impl AnswerLimit {
         self.previous = byte;
     }
 
-    fn check(&self) -> Result<(), TooLarge> {
+    fn check(&self) -> Result<(), ResponseTooLarge> {
         let counts = [
             (self.bytes.div_ceil(1 << 20), self.max_mebibytes, "MiB"),
             (self.items, MAX_ITEMS, "items"),
@@ -86,7 +86,7 @@ impl AnswerLimit {
             (self.values, MAX_VALUES, "values"),
         ];
         match counts.into_iter().find(|(count, limit, _)| count > limit) {
-            Some((_, limit, unit)) => Err(TooLarge(limit, unit)),
+            Some((_, limit, unit)) => Err(ResponseTooLarge(limit, unit)),
             None => Ok(()),
         }
     }
@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn json_that_is_large_once_parsed_is_refused_and_strings_count_only_as_bytes() {
         let take =
-            |is_stream, text: String| AnswerLimit::new(2, is_stream).take(text.as_bytes()).map_err(|error| error.1);
+            |is_stream, text: String| ResponseLimit::new(2, is_stream).add(text.as_bytes()).map_err(|error| error.1);
         assert_eq!(take(false, format!(r#"{{"items": [{}"#, "{}, ".repeat(20_001))), Err("items"));
         assert_eq!(take(false, format!(r#"{{"a": {{"b": [{}"#, "{},".repeat(100_001))), Err("objects in lists"));
         assert_eq!(take(false, format!("{{{}", r#""a":{"b":0},"#.repeat(100))), Ok(()));

@@ -2,7 +2,7 @@
 
 use fleetup::sim::{
     Faults, kinds,
-    remote::{Reconcile, Remote, name, operate, text},
+    remote::{JsonApi, Reconcile, name, run_operator, text},
     standins::{cluster_api::ClusterApi, nodes, system_upgrade::SystemUpgrade},
 };
 use serde_json::{Value, json};
@@ -31,7 +31,7 @@ impl Fixture for K3s {
 
     async fn install(member: &Member, version: &str) {
         nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
-        member.reconcile(SystemUpgrade::new(&member.client, &member.namespace), &[kinds::PLAN]);
+        member.spawn_reconciler(SystemUpgrade::new(&member.client, &member.namespace), &[kinds::PLAN]);
     }
 
     async fn running(member: &Member) -> Option<String> {
@@ -60,7 +60,8 @@ impl<const HAS_TOPOLOGY: bool> Fixture for Managed<HAS_TOPOLOGY> {
     async fn install(member: &Member, version: &str) {
         let operator = ClusterApi::new(&member.client, &member.namespace, kinds::CLUSTER_API, &member.client);
         operator.install(version, HAS_TOPOLOGY).await.unwrap();
-        member.operate(|faults| async move { operate(operator.clone(), &operator.watched(), faults).await });
+        member
+            .spawn_operator(|faults| async move { run_operator(operator.clone(), &operator.watched(), faults).await });
     }
 
     async fn running(member: &Member) -> Option<String> {
@@ -83,7 +84,7 @@ while sleep 0.2 && test -e launches; do
 done
 "#;
 
-struct Provider(Remote);
+struct Provider(JsonApi);
 
 impl Reconcile for Provider {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
@@ -121,7 +122,7 @@ impl Fixture for Cloud {
 
     async fn install(member: &Member, version: &str) {
         nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
-        member.reconcile(Provider(member.remote(kinds::NODE)), &[kinds::NODE]);
+        member.spawn_reconciler(Provider(member.remote(kinds::NODE)), &[kinds::NODE]);
     }
 
     async fn running(member: &Member) -> Option<String> {

@@ -72,21 +72,21 @@ macro_rules! conformance {
     };
 }
 
-conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet, A, Bare);
-conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Own, Own);
-conformance!(driver_deployment, crate::conformance::rolling::Deployment, A, Bare);
-conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, B, Bare);
+conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet, RealA, StandIn);
+conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Dedicated, Dedicated);
+conformance!(driver_deployment, crate::conformance::rolling::Deployment, RealA, StandIn);
+conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, StandIn);
 conformance!(driver_bookkeeper, crate::conformance::operators::Bookies, Operators, Operators);
-conformance!(driver_embedded_cluster, crate::conformance::operators::Installations, Own, Own);
+conformance!(driver_embedded_cluster, crate::conformance::operators::Installations, Dedicated, Dedicated);
 conformance!(driver_resource, crate::conformance::operators::HelmRelease, Operators, Operators);
 conformance!(driver_kubeblocks_1, crate::conformance::operators::Database, Operators, Operators);
-conformance!(driver_kubeblocks_0_9, crate::conformance::operators::Database, only on Middle);
-conformance!(driver_kubeblocks_0_7, crate::conformance::operators::Database, only on Early);
-conformance!(driver_system_upgrade, crate::conformance::kubernetes::K3s, Own, Own);
-conformance!(driver_cluster_api, crate::conformance::kubernetes::Managed<false>, Own, Own);
-conformance!(driver_cluster_api_topology, crate::conformance::kubernetes::Managed<true>, only on Own);
+conformance!(driver_kubeblocks_0_9, crate::conformance::operators::Database, only on OlderCrds);
+conformance!(driver_kubeblocks_0_7, crate::conformance::operators::Database, only on OldestCrds);
+conformance!(driver_system_upgrade, crate::conformance::kubernetes::K3s, Dedicated, Dedicated);
+conformance!(driver_cluster_api, crate::conformance::kubernetes::Managed<false>, Dedicated, Dedicated);
+conformance!(driver_cluster_api_topology, crate::conformance::kubernetes::Managed<true>, only on Dedicated);
 // Its permissions are tested on control planes that really change their version.
 mod driver_command {
-    conformance!(@on real, crate::conformance::kubernetes::Cloud, Own, Own);
+    conformance!(@on real, crate::conformance::kubernetes::Cloud, Dedicated, Dedicated);
     conformance!(@on simulated, crate::conformance::kubernetes::Cloud, Simulated, Simulated);
 }

@@ -1,7 +1,7 @@
 //! The drivers that work through an operator.
 
 use fleetup::sim::{
-    kinds::{self, Kind},
+    kinds::{self, ResourceKind},
     remote::{is_true, text},
     standins::{bookkeeper::Bookkeeper, embedded_cluster::EmbeddedCluster, flux::Flux, kubeblocks},
 };
@@ -11,13 +11,13 @@ use super::Fixture;
 use crate::support::{
     crds,
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 const NAMESPACE: &str = "{{ cluster.labels.namespace }}";
 
 async fn settles<F: Fixture>(member: &Member, version: &str) {
-    until(async || F::running(member).await, |running| running.as_deref() == Some(version)).await;
+    wait_until(async || F::running(member).await, |running| running.as_deref() == Some(version)).await;
 }
 
 pub struct Bookies;
@@ -38,7 +38,7 @@ impl Fixture for Bookies {
             .create("cart", json!({"spec": {"version": version, "replicas": 3}}))
             .await
             .unwrap();
-        member.reconcile(Bookkeeper(member.remote(kinds::BOOKKEEPER)), &[kinds::BOOKKEEPER]);
+        member.spawn_reconciler(Bookkeeper(member.remote(kinds::BOOKKEEPER)), &[kinds::BOOKKEEPER]);
         settles::<Self>(member, version).await;
     }
 
@@ -72,7 +72,7 @@ impl Fixture for Installations {
             .create("20240101000000", json!({"spec": Self::spec(version)}))
             .await
             .unwrap();
-        member.reconcile(EmbeddedCluster(member.remote(kinds::INSTALLATION)), &[kinds::INSTALLATION]);
+        member.spawn_reconciler(EmbeddedCluster(member.remote(kinds::INSTALLATION)), &[kinds::INSTALLATION]);
         settles::<Self>(member, version).await;
     }
 
@@ -108,7 +108,7 @@ impl Fixture for HelmRelease {
     async fn install(member: &Member, version: &str) {
         let spec = json!({"chart": {"spec": {"chart": "cart", "version": version}}});
         member.remote(kinds::HELM_RELEASE).create("cart", json!({"spec": spec})).await.unwrap();
-        member.reconcile(Flux(member.remote(kinds::HELM_RELEASE)), &[kinds::HELM_RELEASE]);
+        member.spawn_reconciler(Flux(member.remote(kinds::HELM_RELEASE)), &[kinds::HELM_RELEASE]);
         settles::<Self>(member, version).await;
     }
 
@@ -123,15 +123,15 @@ pub struct Database;
 
 impl Database {
     /// Those of Clusters and of OpsRequests.
-    pub fn kinds(member: &Member) -> [&'static Kind; 2] {
+    pub fn kinds(member: &Member) -> [&'static ResourceKind; 2] {
         match member.backend {
-            Backend::Early | Backend::Middle => [crds::OLD_DATABASE, crds::OLD_REQUEST],
+            Backend::OldestCrds | Backend::OlderCrds => [crds::OLD_DATABASE, crds::OLD_REQUEST],
             _ => [kinds::DATABASE, kinds::OPS_REQUEST],
         }
     }
 
     /// Tests share the catalogue, so an entry may be there already.
-    pub async fn publish(member: &Member, kind: &'static Kind, name: &str, spec: Value, phase: &str) {
+    pub async fn publish(member: &Member, kind: &'static ResourceKind, name: &str, spec: Value, phase: &str) {
         member.remote(kind).create(name, json!({"spec": spec})).await.ok();
         member.remote(kind).patch_status(name, json!({"phase": phase, "observedGeneration": 1})).await.unwrap();
     }
@@ -146,7 +146,7 @@ impl Database {
             {"name": "pg", "componentDef": "postgresql-14", "serviceVersion": version, "replicas": 2},
             {"name": "proxy", "componentDef": "proxy-1", "serviceVersion": "1.0.0", "replicas": 3},
         ]});
-        if member.backend == Backend::Early {
+        if member.backend == Backend::OldestCrds {
             let components = [("pg", 2), ("proxy", 3)]
                 .map(|(name, replicas)| json!({"name": name, "componentDefRef": name, "replicas": replicas}));
             json_patch::merge(
@@ -175,7 +175,7 @@ impl Fixture for Database {
 
     async fn install(member: &Member, version: &str) {
         let versions = [Self::FROM, Self::TO];
-        if member.backend == Backend::Early {
+        if member.backend == Backend::OldestCrds {
             for version in versions {
                 let spec = Self::cluster_version("pg", &[("pg", version), ("proxy", "1")]);
                 Self::publish(member, crds::CLUSTER_VERSION, &format!("pg-{version}"), spec, "Available").await;
@@ -184,13 +184,16 @@ impl Fixture for Database {
             let releases =
                 versions.map(|it| json!({"name": it, "serviceVersion": it, "images": {"pg": format!("pg:{it}")}}));
             let spec = json!({"releases": releases, "compatibilityRules": [{"compDefs": [r"^postgresql-\d+$"], "releases": versions}]});
-            let kind =
-                if member.backend == Backend::Middle { crds::OLD_COMPONENT_VERSION } else { kinds::COMPONENT_VERSION };
+            let kind = if member.backend == Backend::OlderCrds {
+                crds::OLD_COMPONENT_VERSION
+            } else {
+                kinds::COMPONENT_VERSION
+            };
             Self::publish(member, kind, "postgresql", spec, "Available").await;
         }
         Self::add(member, "cart", version).await;
         let [clusters, requests] = Self::kinds(member).map(|kind| member.remote(kind));
-        member.reconcile(kubeblocks::KubeBlocks { clusters, requests }, &Self::kinds(member));
+        member.spawn_reconciler(kubeblocks::KubeBlocks { clusters, requests }, &Self::kinds(member));
         settles::<Self>(member, version).await;
     }
 

@@ -2,7 +2,7 @@ use fleetup::sim::kinds;
 use serde_json::{Value, json};
 
 use super::Fixture;
-use crate::support::{member::Member, until};
+use crate::support::{member::Member, wait_until};
 
 pub type Deployment = Rolling<false>;
 pub type DaemonSet = Rolling<true>;
@@ -54,7 +54,8 @@ impl<const IS_DAEMON: bool> Fixture for Rolling<IS_DAEMON> {
             ("apis/apps/v1/deployments", "availableReplicas")
         };
         member.create(path, workload("cart", version, IS_DAEMON.then_some(&member.namespace))).await;
-        until(async || member.get(&format!("{path}/cart")).await["status"].take(), |status| status[count] == 3).await;
+        wait_until(async || member.get(&format!("{path}/cart")).await["status"].take(), |status| status[count] == 3)
+            .await;
     }
 
     async fn running(member: &Member) -> Option<String> {

@@ -18,7 +18,7 @@ impl Fixture for StatefulSet {
 
     async fn install(member: &Member, version: &str) {
         member.deploy(workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await;
-        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
     }
 
     async fn running(member: &Member) -> Option<String> {

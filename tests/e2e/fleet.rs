@@ -5,7 +5,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use crate::support::{
-    lab::{Daemon, Lab, rollout},
+    lab::{Daemon, TestEnv, rollout},
     member::{Backend, Member},
 };
 
@@ -13,7 +13,7 @@ pub const FAST_PROBES: &[&str] = &["--probe-interval", "500ms"];
 
 /// Each has three pods on 1.0.0, under the real controllers.
 pub async fn members<const N: usize>(names: [&str; N]) -> [Member; N] {
-    let backends = [Backend::A, Backend::B].into_iter().cycle();
+    let backends = [Backend::RealA, Backend::RealB].into_iter().cycle();
     let started =
         join_all(names.iter().zip(backends).map(|(name, backend)| Member::running(backend, name, "1.0.0"))).await;
     started.try_into().ok().unwrap()
@@ -32,9 +32,9 @@ pub fn switched_check() -> Value {
 }
 
 /// Returns once the daemon has probed its clusters several more times, as the runs of [`counting_check`] show.
-pub async fn probes_pass(lab: &Lab) {
+pub async fn probes_pass(lab: &TestEnv) {
     let before = lab.read("probes").len();
-    crate::support::until(async || lab.read("probes").len(), |now| *now >= before + 12).await;
+    crate::support::wait_until(async || lab.read("probes").len(), |now| *now >= before + 12).await;
 }
 
 pub fn counting_check() -> Value {
@@ -42,8 +42,8 @@ pub fn counting_check() -> Value {
 }
 
 /// Each event as `cluster kind reason`, the oldest first.
-pub async fn event_log(lab: &Lab) -> Vec<String> {
-    let history = lab.json(&["history", "--limit", "5000"], 0).await;
+pub async fn event_log(lab: &TestEnv) -> Vec<String> {
+    let history = lab.run_json(&["history", "--limit", "5000"], 0).await;
     items(&history["events"]).map(|it| ["cluster", "kind", "reason"].map(|key| text(&it[key])).join(" ")).collect()
 }
 

@@ -4,25 +4,25 @@ use serde_json::json;
 
 use super::fleet::{FAST_PROBES, members, switched_check};
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
 };
 
 #[tokio::test]
 async fn in_a_freeze_a_cluster_whose_check_fails_goes_back_at_once_and_a_healthy_one_waits() {
     let [sick, well] = members(["sick", "well"]).await;
-    let lab = Lab::new(&[&sick, &well], rollout("1.1.0", json!({"checks": [switched_check()]})));
-    lab.once(0).await;
+    let lab = TestEnv::new(&[&sick, &well], rollout("1.1.0", json!({"checks": [switched_check()]})));
+    lab.run_once(0).await;
     lab.freeze();
     lab.write("bad-sick", "");
     // No probe has seen the check fail when the command is given.
-    lab.steer("rollback cart --all-clusters").await;
-    let daemon = lab.start(&[]).await;
-    daemon.sees("sick", "RolledBack").await;
-    assert_mentions(&daemon.sees("well", "RollingBack Frozen").await["message"], &["freeze now"]);
+    lab.run_ok("rollback cart --all-clusters").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("sick", "RolledBack").await;
+    assert_contains_all(&daemon.wait_for_upgrade("well", "RollingBack Frozen").await["message"], &["freeze now"]);
     assert_eq!(well.versions().await, ["1.1.0"; 3]);
-    lab.steer("rollback cart --all-clusters --now").await;
-    daemon.run_is("RolledBack Aborted").await;
+    lab.run_ok("rollback cart --all-clusters --now").await;
+    daemon.wait_for_run("RolledBack Aborted").await;
     assert_eq!(well.versions().await, ["1.0.0"; 3]);
 }
 
@@ -30,18 +30,18 @@ async fn in_a_freeze_a_cluster_whose_check_fails_goes_back_at_once_and_a_healthy
 async fn a_rollback_goes_to_any_version_that_the_target_ran_before() {
     for scope in ["--cluster one", "--all-clusters"] {
         let [one] = members(["one"]).await;
-        let lab = Lab::new(&[&one], rollout("1.1.0", json!({})));
-        lab.once(0).await;
-        lab.amend(json!({"version": "1.2.0"}));
-        lab.once(0).await;
-        lab.amend(json!({"version": "1.3.0", "paused": true}));
-        let daemon = lab.start(FAST_PROBES).await;
-        daemon.sees("one", "Pending Paused").await;
+        let lab = TestEnv::new(&[&one], rollout("1.1.0", json!({})));
+        lab.run_once(0).await;
+        lab.patch_rollout(json!({"version": "1.2.0"}));
+        lab.run_once(0).await;
+        lab.patch_rollout(json!({"version": "1.3.0", "paused": true}));
+        let daemon = lab.start_daemon(FAST_PROBES).await;
+        daemon.wait_for_upgrade("one", "Pending Paused").await;
         let refused = lab.run(&format!("rollback cart {scope} --to 0.9.0").split(' ').collect::<Vec<_>>()).await;
         assert_eq!(refused.code, 1);
-        assert_mentions(refused.stderr, &["1.0.0, 1.1.0"]);
-        lab.steer(&format!("rollback cart {scope} --to 1.0.0")).await;
-        daemon.sees("one", "RolledBack").await;
+        assert_contains_all(refused.stderr, &["1.0.0, 1.1.0"]);
+        lab.run_ok(&format!("rollback cart {scope} --to 1.0.0")).await;
+        daemon.wait_for_upgrade("one", "RolledBack").await;
         assert_eq!(one.versions().await, ["1.0.0"; 3]);
     }
 }
@@ -50,16 +50,16 @@ async fn a_rollback_goes_to_any_version_that_the_target_ran_before() {
 async fn hurrying_a_rollback_keeps_the_version_that_it_goes_to() {
     for scope in ["--cluster one", "--all-clusters"] {
         let [one] = members(["one"]).await;
-        let lab = Lab::new(&[&one], rollout("1.1.0", json!({})));
-        lab.once(0).await;
-        lab.amend(json!({"version": "1.2.0"}));
-        lab.once(0).await;
-        lab.edit(|file| file["freezes"] = json!([{"name": "long", "from": "2020-01-01", "to": "2999-01-01"}]));
-        let daemon = lab.start(FAST_PROBES).await;
-        lab.steer(&format!("rollback cart {scope} --to 1.0.0")).await;
-        daemon.sees("one", "RollingBack Frozen").await;
-        lab.steer(&format!("rollback cart {scope} --now")).await;
-        daemon.sees("one", "RolledBack").await;
+        let lab = TestEnv::new(&[&one], rollout("1.1.0", json!({})));
+        lab.run_once(0).await;
+        lab.patch_rollout(json!({"version": "1.2.0"}));
+        lab.run_once(0).await;
+        lab.edit_fleet(|file| file["freezes"] = json!([{"name": "long", "from": "2020-01-01", "to": "2999-01-01"}]));
+        let daemon = lab.start_daemon(FAST_PROBES).await;
+        lab.run_ok(&format!("rollback cart {scope} --to 1.0.0")).await;
+        daemon.wait_for_upgrade("one", "RollingBack Frozen").await;
+        lab.run_ok(&format!("rollback cart {scope} --now")).await;
+        daemon.wait_for_upgrade("one", "RolledBack").await;
         assert_eq!(one.versions().await, ["1.0.0"; 3]);
     }
 }
@@ -68,20 +68,22 @@ async fn hurrying_a_rollback_keeps_the_version_that_it_goes_to() {
 async fn after_a_typo(crashes: bool, code: i32) -> (String, [String; 2], Vec<String>) {
     let [canary, prod] = members(["canary", "prod"]).await;
     canary.inject(|faults| faults.crashing.extend(crashes.then(|| "1.2.30".into())));
-    let lab = Lab::new(&[&canary, &prod], rollout("1.2.30", json!({})));
-    lab.amend(json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]}));
-    lab.once(if crashes { 1 } else { 3 }).await;
-    lab.amend(json!({"version": "1.2.3"}));
+    let lab = TestEnv::new(&[&canary, &prod], rollout("1.2.30", json!({})));
+    lab.patch_rollout(
+        json!({"waves": [{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]}),
+    );
+    lab.run_once(if crashes { 1 } else { 3 }).await;
+    lab.patch_rollout(json!({"version": "1.2.3"}));
     if !crashes {
-        assert_eq!(standing(&lab.once(3).await["rollouts"][0]), "Progressing NoCanary");
-        lab.steer("approve cart --wave canary --without-canary").await;
+        assert_eq!(phase_and_reason(&lab.run_once(3).await["rollouts"][0]), "Progressing NoCanary");
+        lab.run_ok("approve cart --wave canary --without-canary").await;
     }
-    lab.once(3).await;
-    lab.steer("approve cart --wave prod").await;
-    let status = lab.once(code).await;
+    lab.run_once(3).await;
+    lab.run_ok("approve cart --wave prod").await;
+    let status = lab.run_once(code).await;
     (
-        standing(&status["rollouts"][0]),
-        ["canary", "prod"].map(|name| standing(&upgrade(&status, name))),
+        phase_and_reason(&status["rollouts"][0]),
+        ["canary", "prod"].map(|name| phase_and_reason(&upgrade(&status, name))),
         canary.versions().await,
     )
 }

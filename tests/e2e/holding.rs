@@ -10,12 +10,12 @@ use crate::{
         scenarios::prepare,
     },
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
-        member::{Backend, Member, SET},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
+        member::{Backend, Member, STATEFUL_SET_PATH},
         pod_log::tag,
-        tap::Moment,
-        until,
+        tap::Intercept,
+        wait_until,
     },
 };
 
@@ -27,10 +27,10 @@ async fn count(member: &Member, version: &str) -> usize {
 }
 
 /// Runs 1.1.0, which crashes, to its failure, and returns what the status says is held.
-async fn fail(member: &Member, lab: &Lab) -> Value {
+async fn fail(member: &Member, lab: &TestEnv) -> Value {
     member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
-    let mut failed = upgrade(&lab.once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed PodFaulty");
+    let mut failed = upgrade(&lab.run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed PodFaulty");
     failed["held"].take()
 }
 
@@ -41,11 +41,11 @@ async fn lose_a_good_pod(member: &Member) -> String {
     let good = before.iter().find(|pod| tag(pod) == "1.0.0").unwrap();
     member.pods().delete(&good.name_any(), &Default::default()).await.unwrap();
     let replacement = async || list().await.iter().find(|pod| before.iter().all(|it| it.uid() != pod.uid())).map(tag);
-    until(replacement, Option::is_some).await.unwrap()
+    wait_until(replacement, Option::is_some).await.unwrap()
 }
 
 /// Ends the hold in this way, and expects all pods on the version that follows, with the user's own settings.
-async fn recover(member: &Member, lab: &Lab, way: &str, path: &str, before: &Value) {
+async fn recover(member: &Member, lab: &TestEnv, way: &str, path: &str, before: &Value) {
     let version = if way == "retry" {
         "1.1.0"
     } else if way == "fix" {
@@ -55,23 +55,23 @@ async fn recover(member: &Member, lab: &Lab, way: &str, path: &str, before: &Val
     };
     match way {
         "retry" => member.inject(|faults| faults.crashing.clear()),
-        "rollback" => drop(lab.steer("rollback cart --cluster one").await),
-        _ => lab.amend(json!({"version": version})),
+        "rollback" => drop(lab.run_ok("rollback cart --cluster one").await),
+        _ => lab.patch_rollout(json!({"version": version})),
     }
-    let daemon = lab.start(&[]).await;
+    let daemon = lab.start_daemon(&[]).await;
     if way == "fix" {
-        daemon.sees("one", "Pending Unhealthy").await;
+        daemon.wait_for_upgrade("one", "Pending Unhealthy").await;
     }
     if way == "fix" || way == "retry" {
-        lab.steer_when_at_rest("retry cart --cluster one --allow-unhealthy").await;
+        lab.run_ok_when_idle("retry cart --cluster one --allow-unhealthy").await;
     }
     let end = match way {
         "rollback" => "RolledBack",
         "revert" => "UpToDate",
         _ => "Upgraded",
     };
-    assert_eq!(daemon.sees("one", end).await["held"], Value::Null, "{way}");
-    until(async || member.versions().await, |versions| versions.iter().all(|found| found == version)).await;
+    assert_eq!(daemon.wait_for_upgrade("one", end).await["held"], Value::Null, "{way}");
+    wait_until(async || member.versions().await, |versions| versions.iter().all(|found| found == version)).await;
     let after = member.get(path).await;
     for key in ["updateStrategy", "strategy", "paused"] {
         assert_eq!(after["spec"][key], before["spec"][key], "{way}");
@@ -83,10 +83,10 @@ const WAYS: [&str; 4] = ["retry", "rollback", "revert", "fix"];
 
 #[tokio::test]
 async fn a_failed_deployment_of_8_keeps_6_good_pods_although_its_bad_ones_are_ready_for_moments() {
-    let (member, _tap, lab) = prepare::<Deployment>(Backend::A, "1.0.0", json!({"faultyFor": "2s"})).await;
+    let (member, _tap, lab) = prepare::<Deployment>(Backend::RealA, "1.0.0", json!({"faultyFor": "2s"})).await;
     member.patch(DEPLOYMENT, json!({"spec": {"replicas": 8}})).await;
-    until(async || member.get(DEPLOYMENT).await, |it| it["status"]["availableReplicas"] == 8).await;
-    assert_mentions(fail(&member, &lab).await, &["paused", "may still scale"]);
+    wait_until(async || member.get(DEPLOYMENT).await, |it| it["status"]["availableReplicas"] == 8).await;
+    assert_contains_all(fail(&member, &lab).await, &["paused", "may still scale"]);
     member.inject(|faults| {
         faults.crashing.clear();
         faults.crash_every_ms.insert("1.1.0".into(), 500);
@@ -95,15 +95,15 @@ async fn a_failed_deployment_of_8_keeps_6_good_pods_although_its_bad_ones_are_re
         let pods = member.pods().list(&ListParams::default()).await.unwrap();
         pods.iter().filter_map(|pod| json!(pod.status)["containerStatuses"][0]["restartCount"].as_u64()).max()
     };
-    until(most_restarts, |count| *count >= Some(6)).await;
+    wait_until(most_restarts, |count| *count >= Some(6)).await;
     assert_eq!(count(&member, "1.0.0").await, 6);
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed PodFaulty");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed PodFaulty");
 }
 
 #[tokio::test]
 async fn each_way_out_resumes_a_paused_deployment() {
     for way in WAYS {
-        let (member, _tap, lab) = prepare::<Deployment>(Backend::A, "1.0.0", json!({})).await;
+        let (member, _tap, lab) = prepare::<Deployment>(Backend::RealA, "1.0.0", json!({})).await;
         let before = member.get(DEPLOYMENT).await;
         fail(&member, &lab).await;
         assert_eq!(lose_a_good_pod(&member).await, "1.0.0");
@@ -114,12 +114,12 @@ async fn each_way_out_resumes_a_paused_deployment() {
 #[tokio::test]
 async fn a_failed_daemon_set_gets_its_old_template_until_it_is_mended() {
     for way in WAYS {
-        let (member, _tap, lab) = prepare::<DaemonSet>(Backend::B, "1.0.0", json!({})).await;
+        let (member, _tap, lab) = prepare::<DaemonSet>(Backend::RealB, "1.0.0", json!({})).await;
         member
             .patch(DAEMON_SET, json!({"spec": {"updateStrategy": {"rollingUpdate": {"maxUnavailable": "20%"}}}}))
             .await;
         let before = member.get(DAEMON_SET).await;
-        assert_mentions(fail(&member, &lab).await, &["OnDelete", "comes back on shop/cart:1.0.0"]);
+        assert_contains_all(fail(&member, &lab).await, &["OnDelete", "comes back on shop/cart:1.0.0"]);
         assert_eq!(lose_a_good_pod(&member).await, "1.0.0");
         recover(&member, &lab, way, DAEMON_SET, &before).await;
     }
@@ -127,62 +127,64 @@ async fn a_failed_daemon_set_gets_its_old_template_until_it_is_mended() {
 
 #[tokio::test]
 async fn a_fix_that_fails_too_is_held_on_the_good_version() {
-    let (member, _tap, lab) = prepare::<DaemonSet>(Backend::B, "1.0.0", json!({})).await;
+    let (member, _tap, lab) = prepare::<DaemonSet>(Backend::RealB, "1.0.0", json!({})).await;
     fail(&member, &lab).await;
     member.inject(|faults| faults.crashing.extend(["1.1.1".into()]));
-    lab.amend(json!({"version": "1.1.1"}));
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Pending Unhealthy").await;
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    daemon.sees("one", "Failed PodFaulty").await;
+    lab.patch_rollout(json!({"version": "1.1.1"}));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Pending Unhealthy").await;
+    lab.run_ok("retry cart --cluster one --allow-unhealthy").await;
+    daemon.wait_for_upgrade("one", "Failed PodFaulty").await;
     assert_eq!(lose_a_good_pod(&member).await, "1.0.0");
 }
 
 #[tokio::test]
 async fn a_good_pod_of_a_failed_stateful_set_comes_back_on_its_old_image() {
     for way in WAYS {
-        let member = Member::running(Backend::A, "one", "1.0.0").await;
-        let (lab, before) = (Lab::new(&[&member], rollout("1.1.0", json!({}))), member.get(SET).await);
-        assert_mentions(fail(&member, &lab).await, &["partition"]);
+        let member = Member::running(Backend::RealA, "one", "1.0.0").await;
+        let (lab, before) =
+            (TestEnv::new(&[&member], rollout("1.1.0", json!({}))), member.get(STATEFUL_SET_PATH).await);
+        assert_contains_all(fail(&member, &lab).await, &["partition"]);
         assert_eq!(lose_a_good_pod(&member).await, "1.0.0");
-        recover(&member, &lab, way, SET, &before).await;
+        recover(&member, &lab, way, STATEFUL_SET_PATH, &before).await;
     }
 }
 
 #[tokio::test]
 async fn a_stateful_set_whose_current_revision_is_out_of_date_gets_its_old_template() {
     for way in WAYS {
-        let member = Member::empty(Backend::B, "one").await;
+        let member = Member::empty(Backend::RealB, "one").await;
         let mut set = workload::stateful_set("cart", "shop/cart:0.9.0", 3);
         set["spec"]["updateStrategy"] = json!({"type": "OnDelete"});
         member.deploy(set).await;
-        let (lab, before) = (Lab::new(&[&member], rollout("1.0.0", json!({}))), member.get(SET).await);
-        lab.once(0).await;
-        lab.amend(json!({"version": "1.1.0"}));
-        assert_mentions(fail(&member, &lab).await, &["OnDelete with its old template"]);
+        let (lab, before) =
+            (TestEnv::new(&[&member], rollout("1.0.0", json!({}))), member.get(STATEFUL_SET_PATH).await);
+        lab.run_once(0).await;
+        lab.patch_rollout(json!({"version": "1.1.0"}));
+        assert_contains_all(fail(&member, &lab).await, &["OnDelete with its old template"]);
         assert_eq!(lose_a_good_pod(&member).await, "1.0.0");
-        recover(&member, &lab, way, SET, &before).await;
+        recover(&member, &lab, way, STATEFUL_SET_PATH, &before).await;
     }
 }
 
 #[tokio::test]
 async fn the_hold_lands_although_the_status_has_changed_and_a_person_may_lift_it() {
-    let (member, tap, lab) = prepare::<Deployment>(Backend::A, "1.0.0", json!({})).await;
-    member.hang("1.1.0");
-    let daemon = lab.start(&[]).await;
-    member.has_a_pod_on("1.1.0").await;
+    let (member, tap, lab) = prepare::<Deployment>(Backend::RealA, "1.0.0", json!({})).await;
+    member.hang_pods_on("1.1.0");
+    let daemon = lab.start_daemon(&[]).await;
+    member.wait_for_pod_on("1.1.0").await;
     let patches = || tap.writes().iter().filter(|write| write.starts_with("PATCH")).count();
-    let sprung = tap.trap(("PATCH", "/deployments/cart"), Moment::Held);
+    let sprung = tap.intercept(("PATCH", "/deployments/cart"), Intercept::HoldRequest);
     member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
     sprung.await;
     let sent = patches();
     member.patch(&format!("{DEPLOYMENT}/status"), json!({"status": {"collisionCount": 0}})).await;
-    tap.let_go();
-    daemon.sees("one", "Failed PodFaulty").await;
+    tap.release_request();
+    daemon.wait_for_upgrade("one", "Failed PodFaulty").await;
     assert_eq!((&member.get(DEPLOYMENT).await["spec"]["paused"], patches()), (&json!(true), sent));
     daemon.kill().await;
 
     member.patch(DEPLOYMENT, json!({"spec": {"paused": null}})).await;
-    assert_eq!(upgrade(&lab.once(1).await, "one")["held"], Value::Null);
+    assert_eq!(upgrade(&lab.run_once(1).await, "one")["held"], Value::Null);
     assert_eq!(member.get(DEPLOYMENT).await["spec"]["paused"], Value::Null);
 }

@@ -6,35 +6,38 @@ use serde_json::json;
 
 use super::fleet::{FAST_PROBES, event_log, in_waves, members, phases, switched_check};
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, time, upgrade},
-    until,
+    assert_contains_all,
+    lab::{TestEnv, parse_time, phase_and_reason, rollout, upgrade},
+    wait_until,
 };
 
 #[tokio::test]
 async fn a_soak_ends_although_pods_come_and_go_and_one_restarts() {
     let [canary, prod] = members(["canary", "prod"]).await;
-    let lab = Lab::new(&[&canary, &prod], in_waves("10s", json!({})));
-    let daemon = lab.start(&[]).await;
-    daemon.run_is("Progressing Soaking").await;
+    let lab = TestEnv::new(&[&canary, &prod], in_waves("10s", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
     canary.inject(|faults| {
         faults.autoscale_every_ms = 1500;
         faults.pod_start_ms = 400;
         faults.pod_restarts.insert("cart-0".into(), 1);
     });
-    daemon.run_is("Completed").await;
+    daemon.wait_for_run("Completed").await;
     assert_eq!(lab.events("Incident").await, [""; 0]);
 }
 
 #[tokio::test]
 async fn a_canary_whose_pods_crash_and_are_ready_in_between_fails_its_soak() {
     let [canary, prod] = members(["canary", "prod"]).await;
-    let lab = Lab::new(&[&canary, &prod], in_waves("30s", json!({})));
-    let daemon = lab.start(&[]).await;
-    daemon.run_is("Progressing Soaking").await;
+    let lab = TestEnv::new(&[&canary, &prod], in_waves("30s", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
     canary.inject(|faults| _ = faults.crash_every_ms.insert("1.1.0".into(), 4000));
-    assert_mentions(&daemon.sees("canary", "Failed SoakFailed").await["message"], &["failureLimit (2)", "cart-"]);
-    daemon.run_is("Halted Halted").await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("canary", "Failed SoakFailed").await["message"],
+        &["failureLimit (2)", "cart-"],
+    );
+    daemon.wait_for_run("Halted Halted").await;
     assert_eq!(lab.attempts().await, ["1.0.0 1.1.0 failed"]);
     prod.assert_only_read().await;
 }
@@ -43,10 +46,15 @@ async fn a_canary_whose_pods_crash_and_are_ready_in_between_fails_its_soak() {
 async fn a_check_that_fails_and_passes_in_turn_is_one_incident_that_fails_the_soak() {
     let [canary, prod] = members(["canary", "prod"]).await;
     let flaps = json!({"command": {"run": ["sh", "-c", "test $(($(date +%s) % 10)) -ge 6"], "when": ["soak"]}});
-    let lab =
-        Lab::new(&[&canary, &prod], in_waves("10s", json!({"checks": [flaps], "stableFor": "8s", "failAfter": "15s"})));
-    let daemon = lab.start(&[]).await;
-    assert_mentions(&daemon.sees("canary", "Failed SoakFailed").await["message"], &["lasted 15s (failAfter)"]);
+    let lab = TestEnv::new(
+        &[&canary, &prod],
+        in_waves("10s", json!({"checks": [flaps], "stableFor": "8s", "failAfter": "15s"})),
+    );
+    let daemon = lab.start_daemon(&[]).await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("canary", "Failed SoakFailed").await["message"],
+        &["lasted 15s (failAfter)"],
+    );
     assert_eq!(lab.events("Incident").await.len(), 1);
     prod.assert_only_read().await;
 }
@@ -54,31 +62,34 @@ async fn a_check_that_fails_and_passes_in_turn_is_one_incident_that_fails_the_so
 #[tokio::test]
 async fn an_incident_takes_the_soak_back_and_is_recorded_with_its_cause() {
     let [canary, prod] = members(["canary", "prod"]).await;
-    let lab = Lab::new(&[&canary, &prod], in_waves("15s", json!({"checks": [switched_check()]})));
-    let daemon = lab.start(&[]).await;
+    let lab = TestEnv::new(&[&canary, &prod], in_waves("15s", json!({"checks": [switched_check()]})));
+    let daemon = lab.start_daemon(&[]).await;
     let left = async || daemon.status().await["rollouts"][0]["waves"][0]["soakRemainingSeconds"].as_f64();
-    until(left, |left| left.is_some_and(|left| left < 12.0)).await;
+    wait_until(left, |left| left.is_some_and(|left| left < 12.0)).await;
     lab.write("bad-canary", "");
-    assert_mentions(&daemon.sees("canary", "Upgraded Unhealthy").await["incident"]["message"], &["checkout is down"]);
-    until(left, |left| *left == Some(15.0)).await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("canary", "Upgraded Unhealthy").await["incident"]["message"],
+        &["checkout is down"],
+    );
+    wait_until(left, |left| *left == Some(15.0)).await;
 
     let mended_at = jiff::Timestamp::now();
     fs::remove_file(lab.path("bad-canary")).unwrap();
-    let started_at = time(&daemon.sees("prod", "Upgraded").await["startedAt"]);
+    let started_at = parse_time(&daemon.wait_for_upgrade("prod", "Upgraded").await["startedAt"]);
     assert!(started_at >= mended_at + jiff::SignedDuration::from_secs(15));
-    assert_mentions(lab.events("IncidentEnded").await.concat(), &["well again after", "checkout is down"]);
+    assert_contains_all(lab.events("IncidentEnded").await.concat(), &["well again after", "checkout is down"]);
 }
 
 #[tokio::test]
 async fn nothing_more_starts_when_checks_fail_just_after_each_success() {
     let all = members(["prod-1", "prod-2", "prod-3", "prod-4"]).await;
     let fails_later = json!({"command": {"run": ["false"], "when": ["soak"]}});
-    let lab = Lab::new(&all.each_ref(), rollout("1.1.0", json!({"checks": [fails_later], "stableFor": "6s"})));
-    let daemon = lab.start(&[]).await;
-    daemon.run_is("Progressing UpgradedUnhealthy").await;
-    until(async || phases(&daemon).await, |phases| !phases.contains(&"Upgrading".into())).await;
+    let lab = TestEnv::new(&all.each_ref(), rollout("1.1.0", json!({"checks": [fails_later], "stableFor": "6s"})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    wait_until(async || phases(&daemon).await, |phases| !phases.contains(&"Upgrading".into())).await;
     for member in &all[2..] {
-        daemon.sees(&member.name, "Pending UpgradedUnhealthy").await;
+        daemon.wait_for_upgrade(&member.name, "Pending UpgradedUnhealthy").await;
         member.assert_only_read().await;
     }
 }
@@ -90,16 +101,16 @@ async fn six_clusters_that_go_bad_in_soak_are_all_rolled_back_one_at_a_time() {
         "checks": [switched_check()], "rollback": "auto", "failAfter": "2s", "maxFailures": 2,
         "waves": [{"name": "canary", "soak": "1h", "maxConcurrent": 6}],
     });
-    let lab = Lab::new(&all.each_ref(), rollout("1.1.0", settings));
-    let daemon = lab.start(FAST_PROBES).await;
-    daemon.run_is("Progressing Soaking").await;
+    let lab = TestEnv::new(&all.each_ref(), rollout("1.1.0", settings));
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    daemon.wait_for_run("Progressing Soaking").await;
     daemon.kill().await;
-    lab.edit(|fleet| fleet["limits"] = json!([{"maxConcurrent": 1}]));
+    lab.edit_fleet(|fleet| fleet["limits"] = json!([{"maxConcurrent": 1}]));
     lab.write("bad", "");
     let upgraded = event_log(&lab).await.len();
 
-    let daemon = lab.start(FAST_PROBES).await;
-    until(async || phases(&daemon).await, |phases| *phases == ["RolledBack"; 6]).await;
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    wait_until(async || phases(&daemon).await, |phases| *phases == ["RolledBack"; 6]).await;
     let mut writers: Vec<_> = event_log(&lab).await.split_off(upgraded);
     writers.retain(|event| event.contains(" Write"));
     writers.dedup();
@@ -111,23 +122,25 @@ async fn six_clusters_that_go_bad_in_soak_are_all_rolled_back_one_at_a_time() {
 async fn a_canary_that_goes_down_after_its_wave_holds_production_until_it_is_excused() {
     let [canary, prod] = members(["canary", "prod"]).await;
     let waves = json!([{"name": "canary", "selector": "env=canary"}, {"name": "prod", "approval": true}]);
-    let lab =
-        Lab::new(&[&canary, &prod], rollout("1.1.0", json!({"waves": waves, "failAfter": "1s", "rollback": "auto"})));
-    let daemon = lab.start(FAST_PROBES).await;
-    daemon.run_is("Progressing WaitingForApproval").await;
+    let lab = TestEnv::new(
+        &[&canary, &prod],
+        rollout("1.1.0", json!({"waves": waves, "failAfter": "1s", "rollback": "auto"})),
+    );
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    daemon.wait_for_run("Progressing WaitingForApproval").await;
     canary.inject(|faults| faults.unready_pods.extend(["cart-0", "cart-1", "cart-2"].map(String::from)));
-    daemon.sees("canary", "Upgraded Unhealthy").await;
-    lab.steer("approve cart --wave prod").await;
-    daemon.sees("prod", "Pending UpgradedUnhealthy").await;
+    daemon.wait_for_upgrade("canary", "Upgraded Unhealthy").await;
+    lab.run_ok("approve cart --wave prod").await;
+    daemon.wait_for_upgrade("prod", "Pending UpgradedUnhealthy").await;
     daemon.kill().await;
 
-    let daemon = lab.start(FAST_PROBES).await;
-    daemon.run_is("Progressing UpgradedUnhealthy").await;
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
     prod.assert_only_read().await;
-    lab.steer("skip cart --cluster canary").await;
-    let run = daemon.run_is("Completed").await;
+    lab.run_ok("skip cart --cluster canary").await;
+    let run = daemon.wait_for_run("Completed").await;
     assert_eq!(
-        (standing(&run["upgrades"][0]), &run["upgrades"][0]["excused"]),
+        (phase_and_reason(&run["upgrades"][0]), &run["upgrades"][0]["excused"]),
         ("Upgraded Unhealthy".into(), &json!(true))
     );
     assert_eq!(canary.versions().await, ["1.1.0"; 3]);
@@ -136,33 +149,33 @@ async fn a_canary_that_goes_down_after_its_wave_holds_production_until_it_is_exc
 #[tokio::test]
 async fn a_completed_run_shows_an_incident_for_as_long_as_it_lasts() {
     let [one] = members(["one"]).await;
-    let lab = Lab::new(&[&one], rollout("1.1.0", json!({})));
-    let daemon = lab.start(FAST_PROBES).await;
-    daemon.run_is("Completed").await;
+    let lab = TestEnv::new(&[&one], rollout("1.1.0", json!({})));
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    daemon.wait_for_run("Completed").await;
     one.break_pod("cart-1").await;
-    assert_mentions(
-        &daemon.run_is("Completed UpgradedUnhealthy").await["upgrades"][0]["incident"]["message"],
+    assert_contains_all(
+        &daemon.wait_for_run("Completed UpgradedUnhealthy").await["upgrades"][0]["incident"]["message"],
         &["cart-1"],
     );
     one.inject(|faults| faults.broken_pods.clear());
-    assert!(daemon.run_is("Completed").await["upgrades"][0]["incident"].is_null());
+    assert!(daemon.wait_for_run("Completed").await["upgrades"][0]["incident"].is_null());
 }
 
 #[tokio::test]
 async fn an_unreachable_canary_is_left_out_of_the_soak_but_never_the_last_one() {
     let [mut first, mut second, prod] = members(["canary-1", "canary-2", "prod"]).await;
-    let taps = [first.tap().await, second.tap().await];
-    let lab = Lab::new(&[&first, &second, &prod], in_waves("20s", json!({"maxDeferred": 2, "deferAfter": "1s"})));
-    let daemon = lab.start(FAST_PROBES).await;
-    daemon.run_is("Progressing Soaking").await;
-    taps[0].cut(true);
-    until(async || upgrade(&daemon.status().await, "canary-1"), |it| it["excused"] == true).await;
-    taps[1].cut(true);
-    daemon.sees("canary-2", "Upgraded Unreachable").await;
+    let taps = [first.start_proxy().await, second.start_proxy().await];
+    let lab = TestEnv::new(&[&first, &second, &prod], in_waves("20s", json!({"maxDeferred": 2, "deferAfter": "1s"})));
+    let daemon = lab.start_daemon(FAST_PROBES).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    taps[0].set_disconnected(true);
+    wait_until(async || upgrade(&daemon.status().await, "canary-1"), |it| it["excused"] == true).await;
+    taps[1].set_disconnected(true);
+    daemon.wait_for_upgrade("canary-2", "Upgraded Unreachable").await;
     let tries = taps[1].requests().len();
-    until(async || taps[1].requests().len(), |now| *now > tries + 10).await;
+    wait_until(async || taps[1].requests().len(), |now| *now > tries + 10).await;
     assert_eq!(upgrade(&daemon.status().await, "canary-2")["excused"], false);
     prod.assert_only_read().await;
-    taps[1].cut(false);
-    daemon.run_is("Completed").await;
+    taps[1].set_disconnected(false);
+    daemon.wait_for_run("Completed").await;
 }

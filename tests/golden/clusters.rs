@@ -2,7 +2,7 @@
 
 use fleetup::sim::{
     kinds,
-    remote::{Remote, items, name, text},
+    remote::{JsonApi, items, name, text},
     standins::nodes,
     workload,
 };
@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use crate::{
     conformance::{Fixture, operators::Installations},
     support::{
-        lab::Lab,
-        member::{Backend, Member, SET},
-        plane, until,
+        lab::TestEnv,
+        member::{Backend, Member, STATEFUL_SET_PATH},
+        plane, wait_until,
     },
 };
 
@@ -44,7 +44,7 @@ pub fn namespace(cluster: &str) -> String {
     format!("golden-{cluster}")
 }
 
-pub fn write_kubeconfig(lab: &Lab, member: &Member) {
+pub fn write_kubeconfig(lab: &TestEnv, member: &Member) {
     let kubeconfig = plane::kubeconfig(&member.name, &member.cluster, &member.user);
     lab.write(&format!("{}.kubeconfig", member.name), kubeconfig.to_string());
 }
@@ -78,7 +78,7 @@ pub async fn installations(member: &Member) -> Vec<Value> {
 }
 
 pub async fn command_marks(member: &Member) -> Value {
-    let marks = Remote::new(&member.client, kinds::CONFIG_MAP, SYSTEM).get(COMMAND_MARKS).await.unwrap();
+    let marks = JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM).get(COMMAND_MARKS).await.unwrap();
     marks["metadata"]["annotations"].clone()
 }
 
@@ -113,7 +113,7 @@ pub async fn record(member: &Member) -> Value {
         }
         return json!({"configMapAnnotations": command_marks(member).await, "leases": leases});
     }
-    let set = member.get(SET).await;
+    let set = member.get(STATEFUL_SET_PATH).await;
     let pod = |pod: &Value| {
         let crashes = pod["status"].to_string().contains("CrashLoopBackOff");
         json!({"name": name(pod), "image": image_of(&pod["spec"]), "revision": revision(pod), "crashes": crashes})
@@ -135,13 +135,13 @@ pub async fn recreate(backend: Backend, cluster: &str, pinned: &Value) -> (Membe
     } else if pinned["pods"].is_null() {
         let member = with_nodes(cluster, KUBERNETES_TO).await;
         let marks = json!({"metadata": {"annotations": pinned["configMapAnnotations"]}});
-        Remote::new(&member.client, kinds::CONFIG_MAP, SYSTEM).create(COMMAND_MARKS, marks).await.unwrap();
+        JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM).create(COMMAND_MARKS, marks).await.unwrap();
         (member, Renames::new())
     } else {
         recreate_set(backend, cluster, pinned).await
     };
     for lease in items(&pinned["leases"]) {
-        let leases = Remote::new(&member.client, kinds::LEASE, text(&lease["metadata"]["namespace"]));
+        let leases = JsonApi::new(&member.client, kinds::LEASE, text(&lease["metadata"]["namespace"]));
         leases.create(name(lease), lease.clone()).await.unwrap();
     }
     (member, renames)
@@ -169,16 +169,18 @@ async fn recreate_installations(cluster: &str, pinned: &Value) -> (Member, Renam
 async fn recreate_set(backend: Backend, cluster: &str, pinned: &Value) -> (Member, Renames) {
     let first_image = text(&pinned["pods"][0]["image"]);
     let member = with_a_set(backend, cluster, first_image.rsplit(':').next().unwrap()).await;
-    let uid = text(&member.get(SET).await["metadata"]["uid"]).to_owned();
+    let uid = text(&member.get(STATEFUL_SET_PATH).await["metadata"]["uid"]).to_owned();
     let mut renames = vec![(text(&pinned["uid"]).to_owned(), uid)];
-    member.patch(SET, json!({"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}})).await;
+    member
+        .patch(STATEFUL_SET_PATH, json!({"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}}))
+        .await;
     for pod in items(&pinned["pods"]).filter(|pod| pod["image"] != first_image) {
         set_image(&member, text(&pod["image"])).await;
         member.pods().delete(name_of(pod), &DeleteParams::default()).await.unwrap();
         let is_replaced = |found: &Value| {
             image_of(&found["spec"]) == pod["image"] && found["status"]["containerStatuses"][0]["ready"] == true
         };
-        until(async || member.remote(kinds::POD).get(name_of(pod)).await.unwrap(), is_replaced).await;
+        wait_until(async || member.remote(kinds::POD).get(name_of(pod)).await.unwrap(), is_replaced).await;
     }
     set_image(&member, text(&pinned["image"])).await;
     for (pod, found) in items(&pinned["pods"]).zip(pods(&member).await) {
@@ -189,7 +191,7 @@ async fn recreate_set(backend: Backend, cluster: &str, pinned: &Value) -> (Membe
     }
     let annotations: Value = serde_json::from_str(&renamed(&pinned["annotations"].to_string(), &renames)).unwrap();
     let marks = json!({"metadata": {"annotations": annotations}, "spec": {"updateStrategy": pinned["updateStrategy"]}});
-    member.patch(SET, marks).await;
+    member.patch(STATEFUL_SET_PATH, marks).await;
     (member, renames)
 }
 
@@ -201,5 +203,5 @@ fn name_of(pinned_pod: &Value) -> &str {
 async fn set_image(member: &Member, image: &str) {
     member.set_image("fleetup", image).await;
     let is_seen = |set: &Value| set["status"]["observedGeneration"] == set["metadata"]["generation"];
-    until(async || member.get(SET).await, is_seen).await;
+    wait_until(async || member.get(STATEFUL_SET_PATH).await, is_seen).await;
 }

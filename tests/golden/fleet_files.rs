@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Map, Value, json};
 
 use super::{RELEASE, Release, assert_keeps};
-use crate::support::lab::Lab;
+use crate::support::lab::TestEnv;
 
 const CONTEXTS: [&str; 10] =
     ["dev-eu", "prod-eu", "prod-us", "dev-1", "prod-1", "hub", "gitops", "sim-1", "sim-2", "sim-3"];
@@ -21,7 +21,7 @@ const WITH_EMPTY_GUARD: [(&str, &str); 5] = [
 
 /// What `check` makes of each. It asks no cluster.
 pub async fn check_all(release: Release) -> Value {
-    let mut lab = Lab::empty();
+    let mut lab = TestEnv::empty();
     let contexts = CONTEXTS.map(|name| json!({"name": name, "context": {"cluster": "none", "user": "none"}}));
     let kubeconfig = json!({
         "clusters": [{"name": "none", "cluster": {"server": "https://cluster.invalid"}}],
@@ -42,7 +42,7 @@ pub async fn check_all(release: Release) -> Value {
         {
             lab.write(&name, lab.read(&name).replacen(guard, &format!("{guard}, allowEmpty: true"), 1));
         }
-        let mut summary = lab.json(&["check", "-f", &name], 0).await;
+        let mut summary = lab.run_json(&["check", "-f", &name], 0).await;
         // A later version may warn of more.
         summary.as_object_mut().unwrap().remove("warnings");
         checked.insert(name, summary);

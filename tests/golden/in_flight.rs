@@ -12,13 +12,13 @@ use super::{
     names, sees, stores, upgrade_of,
 };
 use crate::support::{
-    lab::{Daemon, Lab, standing},
-    member::{Backend, Member, SET},
+    lab::{Daemon, TestEnv, phase_and_reason},
+    member::{Backend, Member, STATEFUL_SET_PATH},
     pod_log::PodLog,
     postgres::Database,
     receiver::Receiver,
-    replicas::replica,
-    until,
+    replicas::start_replica,
+    wait_until,
 };
 
 /// A cluster, the phase and reason that it comes to, and every pod that is taken down on the way.
@@ -76,7 +76,7 @@ const AFTER_STEERING: [Outcome; 5] = [
 const COMMANDS: [&str; 2] = ["exited", "running"];
 
 struct Fleet {
-    lab: Lab,
+    lab: TestEnv,
     members: BTreeMap<String, (Member, PodLog)>,
     renames: Renames,
     webhook: Receiver,
@@ -87,7 +87,7 @@ impl Fleet {
         let pinned = release.json("clusters.json");
         let made = pinned.as_object().unwrap().iter().map(|(name, it)| clusters::recreate(backend, name, it));
         let webhook = Receiver::start(Some(200)).await;
-        let mut fleet = Self { lab: Lab::empty(), members: BTreeMap::new(), renames: Renames::new(), webhook };
+        let mut fleet = Self { lab: TestEnv::empty(), members: BTreeMap::new(), renames: Renames::new(), webhook };
         for (member, renames) in join_all(made).await {
             clusters::write_kubeconfig(&fleet.lab, &member);
             fleet.renames.extend(renames);
@@ -114,7 +114,7 @@ impl Fleet {
     async fn assert_reached(&self, daemon: &Daemon<'_>, outcomes: &[Outcome]) {
         for (cluster, expected, taken_down) in outcomes {
             sees(daemon, cluster, expected).await;
-            assert_eq!(self.members[*cluster].1.seen().await.taken_down, *taken_down, "{cluster}");
+            assert_eq!(self.members[*cluster].1.history().await.taken_down, *taken_down, "{cluster}");
         }
     }
 
@@ -122,10 +122,10 @@ impl Fleet {
     async fn assert_put_back(&self, outcomes: &[Outcome]) {
         for (cluster, ..) in outcomes {
             let member = self.member(cluster);
-            let set = member.get(SET).await;
+            let set = member.get(STATEFUL_SET_PATH).await;
             assert_eq!(set["spec"]["updateStrategy"]["type"], "RollingUpdate", "{cluster}");
             assert_eq!(set["metadata"]["annotations"]["fleetup.io/upgrade"], Value::Null, "{cluster}");
-            until(async || member.leases().await, Vec::is_empty).await;
+            wait_until(async || member.leases().await, Vec::is_empty).await;
         }
     }
 
@@ -162,7 +162,7 @@ async fn assert_soak_goes_on(release: Release, daemon: &Daemon<'_>) {
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         soak_left(&daemon.status().await)
     };
-    until(look, is_over).await;
+    wait_until(look, is_over).await;
 }
 
 /// Each attempt that was in flight adds one result, and nothing else has changed.
@@ -172,7 +172,8 @@ async fn assert_counters_kept(release: Release, daemon: &Daemon<'_>) {
         let has_ended = rollout == "soak" || FINISHED.iter().map(|it| it.0).chain(COMMANDS).any(|it| it == rollout);
         let expected = results.as_f64().unwrap() + if has_ended { 1.0 } else { 0.0 };
         let label = format!("rollout=\"{rollout}\"");
-        until(async || (rollout, daemon.metric("upgrades_total", &[&label]).await), |it| it.1 == Some(expected)).await;
+        wait_until(async || (rollout, daemon.metric("upgrades_total", &[&label]).await), |it| it.1 == Some(expected))
+            .await;
     }
 }
 
@@ -190,7 +191,7 @@ async fn take_over(release: Release, fleet: &Fleet, daemon: &Daemon<'_>, end_pro
     }
 
     sees(daemon, "exited", "Upgraded").await;
-    assert_eq!(standing(&upgrade_of(&daemon.status().await, "running")), "Upgrading InProgress");
+    assert_eq!(phase_and_reason(&upgrade_of(&daemon.status().await, "running")), "Upgrading InProgress");
     end_program();
     sees(daemon, "running", "Upgraded").await;
     assert_eq!(lab.read("launches"), "", "no program may be launched again");
@@ -206,7 +207,7 @@ async fn take_over(release: Release, fleet: &Fleet, daemon: &Daemon<'_>, end_pro
     assert_counters_kept(release, daemon).await;
     for pinned in items(&release.json("notifications.json")) {
         let find = async || fleet.webhook.posts().iter().map(|it| it.json()).find(|it| it["id"] == pinned["id"]);
-        assert_keeps(&until(find, Option::is_some).await.unwrap(), pinned, "notification");
+        assert_keeps(&wait_until(find, Option::is_some).await.unwrap(), pinned, "notification");
     }
     names::assert_none_gone(release, "api.txt", &names::of_the_api(daemon).await);
     names::assert_none_gone(release, "metrics.txt", &names::of_the_metrics(&daemon.text("/metrics").await));
@@ -215,9 +216,9 @@ async fn take_over(release: Release, fleet: &Fleet, daemon: &Daemon<'_>, end_pro
     fleet.member("held").inject(|faults| faults.broken_pods.clear());
     fleet.member("deferred").inject(|faults| faults.broken_pods.clear());
     for command in ["resume paused", "rollback held --cluster held", "rollback done --cluster done"] {
-        lab.steer(command).await;
+        lab.run_ok(command).await;
     }
-    lab.edit(|file| file["freezes"] = json!([]));
+    lab.edit_fleet(|file| file["freezes"] = json!([]));
     fleet.assert_reached(daemon, &AFTER_STEERING).await;
     fleet.assert_put_back(&AFTER_STEERING).await;
     for (cluster, version) in [("back", "1.0.0"), ("held", "1.0.0"), ("done", "1.5.0"), ("paused", "2.0.0")] {
@@ -227,22 +228,22 @@ async fn take_over(release: Release, fleet: &Fleet, daemon: &Daemon<'_>, end_pro
 
 #[tokio::test]
 async fn work_in_flight_is_finished_on_the_store_as_it_was_left() {
-    let fleet = Fleet::recreate(RELEASE, Backend::A).await;
+    let fleet = Fleet::recreate(RELEASE, Backend::RealA).await;
     stores::install_store(RELEASE, &fleet.lab, &fleet.renames).await;
     names::assert_none_gone(RELEASE, "output.txt", &names::of_the_output(&fleet.lab).await);
     let end_program = fleet.keep_program_running(RELEASE);
-    let daemon = fleet.lab.start(&[]).await;
-    until(async || daemon.is_ready().await, |ready| *ready).await;
+    let daemon = fleet.lab.start_daemon(&[]).await;
+    wait_until(async || daemon.is_ready().await, |ready| *ready).await;
     take_over(RELEASE, &fleet, &daemon, end_program).await;
 }
 
 #[tokio::test]
 async fn work_in_flight_is_finished_on_postgresql_from_the_export() {
-    let (mut fleet, database) = tokio::join!(Fleet::recreate(RELEASE, Backend::B), Database::create());
+    let (mut fleet, database) = tokio::join!(Fleet::recreate(RELEASE, Backend::RealB), Database::create());
     fleet.lab.variables.push(("FLEETUP_STATE", database.url()));
     fleet.lab.write("export.jsonl", stores::fresh_export(RELEASE, &fleet.renames));
-    fleet.lab.steer("state import export.jsonl").await;
+    fleet.lab.run_ok("state import export.jsonl").await;
     let end_program = fleet.keep_program_running(RELEASE);
-    let daemon = replica(&fleet.lab, &database.url(), &[]).await;
+    let daemon = start_replica(&fleet.lab, &database.url(), &[]).await;
     take_over(RELEASE, &fleet, &daemon, end_program).await;
 }

@@ -16,9 +16,9 @@ use fleetup::sim::remote::items;
 use serde_json::Value;
 
 use crate::support::{
-    lab::{Daemon, standing},
+    lab::{Daemon, phase_and_reason},
     programs::ROOT,
-    until,
+    wait_until,
 };
 
 /// A folder beside this file.
@@ -53,7 +53,7 @@ fn upgrade_of(status: &Value, cluster: &str) -> Value {
 /// Waits until the cluster's phase and reason start with `expected`.
 async fn sees(daemon: &Daemon<'_>, cluster: &str, expected: &str) {
     let look = async || (cluster, expected, upgrade_of(&daemon.status().await, cluster));
-    until(look, |(.., upgrade)| standing(upgrade).starts_with(expected)).await;
+    wait_until(look, |(.., upgrade)| phase_and_reason(upgrade).starts_with(expected)).await;
 }
 
 /// Fields may be added. Every one that was pinned must have its pinned value.

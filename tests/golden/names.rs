@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{RELEASE, Release};
 use crate::support::{
-    lab::{Daemon, Lab, rollout},
+    lab::{Daemon, TestEnv, rollout},
     member::{Backend, Member},
 };
 
@@ -59,7 +59,7 @@ fn add_value(names: &mut Names, value: &Value, path: &str) {
 }
 
 pub async fn of_the_fleet_file() -> Names {
-    let schema: Value = serde_json::from_str(&Lab::empty().steer("schema").await).unwrap();
+    let schema: Value = serde_json::from_str(&TestEnv::empty().run_ok("schema").await).unwrap();
     let mut names = Names::new();
     add_schema(&mut names, &schema, &schema, "", &[]);
     names
@@ -67,12 +67,12 @@ pub async fn of_the_fleet_file() -> Names {
 
 /// Commands, their flags and the values of those, from the help.
 pub async fn of_the_commands() -> Names {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     let flag = Regex::new(r"^ +(?:(-\w), )?(--[\w-]+)(?:.*\[possible values: (.*?)\])?").unwrap();
     let mut names = Names::new();
     let mut commands = vec![String::new()];
     while let Some(command) = commands.pop() {
-        let help = lab.steer(format!("{command} -h").trim()).await;
+        let help = lab.run_ok(format!("{command} -h").trim()).await;
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
         for name in listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
             commands.push(format!("{command} {name}"));
@@ -124,13 +124,13 @@ const VARIABLES: [(&str, &str, &str); 11] = [
 pub async fn of_the_outcomes() -> Names {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     member.inject(|faults| faults.crashing.extend(["3.0.0".into()]));
-    let mut lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let mut lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
     lab.write("settings.toml", SETTINGS);
     lab.write("unknown.toml", "no_such_key = 1");
     lab.write("broken.yaml", "rollouts: [{}]");
     let address = text(&member.cluster["server"]).trim_start_matches("https://");
     let mut names = Names::new();
-    let mut note = async |lab: &Lab, case: &str, command: &str| {
+    let mut note = async |lab: &TestEnv, case: &str, command: &str| {
         let code = lab.run(&command.replace("ADDRESS", address).split(' ').collect::<Vec<_>>()).await.code;
         names.insert(format!("{case}: `{command}` exits with {code}"));
     };
@@ -160,7 +160,7 @@ pub async fn of_the_outcomes() -> Names {
             &["run --once", "plan", "status"],
         ),
     ] {
-        lab.amend(change);
+        lab.patch_rollout(change);
         for command in commands {
             note(&lab, case, command).await;
         }
@@ -196,7 +196,7 @@ pub async fn of_the_api(daemon: &Daemon<'_>) -> Names {
 }
 
 /// The fields that the commands print for the pinned fleet.
-pub async fn of_the_output(lab: &Lab) -> Names {
+pub async fn of_the_output(lab: &TestEnv) -> Names {
     let mut names = Names::new();
     for command in ["check", "plan", "status", "history --limit 10000", "why paused"] {
         let finished = lab.run(&command.split(' ').chain(["-o", "json"]).collect::<Vec<_>>()).await;

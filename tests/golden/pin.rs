@@ -17,11 +17,11 @@ use super::{
 use crate::{
     conformance::{Fixture, operators::Installations},
     support::{
-        lab::{Daemon, Lab, rollout},
+        lab::{Daemon, TestEnv, rollout},
         member::{Backend, Member},
         receiver::Receiver,
-        tap::{Moment, Tap},
-        until,
+        tap::{ApiProxy, Intercept},
+        wait_until,
     },
 };
 
@@ -93,15 +93,15 @@ async fn make_members(rollouts: &[Value]) -> Members {
         } else if driver["command"].is_object() {
             clusters::with_nodes(name, KUBERNETES_FROM).await
         } else {
-            clusters::with_a_set(Backend::A, name, FIRST_VERSION).await
+            clusters::with_a_set(Backend::RealA, name, FIRST_VERSION).await
         };
         (name.to_owned(), member)
     };
     join_all(all.map(make)).await.into_iter().collect()
 }
 
-fn amend(lab: &Lab, name: &str, more: Value) {
-    lab.edit(|fleet| {
+fn amend(lab: &TestEnv, name: &str, more: Value) {
+    lab.edit_fleet(|fleet| {
         let rollout = fleet["rollouts"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == name);
         json_patch::merge(rollout.unwrap(), &more);
     });
@@ -109,46 +109,49 @@ fn amend(lab: &Lab, name: &str, more: Value) {
 
 async fn inject_faults(members: &Members) {
     for name in ["forward", "stabilizing", "tidying", "back", "paused"] {
-        members[name].hang(NEW);
+        members[name].hang_pods_on(NEW);
     }
     for name in ["held", "rolledback", "stuck"] {
         members[name].inject(|faults| faults.crashing.extend([NEW.into()]));
     }
     for name in ["overdue", "recheck"] {
-        members[name].hang(Installations::TO);
+        members[name].hang_pods_on(Installations::TO);
     }
     members["stuck"].inject(|faults| faults.crashing.extend([FIRST_VERSION.into()]));
     members["deferred"].break_pod("cart-0").await;
 }
 
-async fn reach_the_states_that_last(lab: &Lab, daemon: &Daemon<'_>, members: &Members) {
+async fn reach_the_states_that_last(lab: &TestEnv, daemon: &Daemon<'_>, members: &Members) {
     for name in ["paused", "back"] {
-        members[name].has_a_pod_on(NEW).await;
-        lab.steer(&format!("pause {name} --reason maintenance")).await;
-        members[name].release();
+        members[name].wait_for_pod_on(NEW).await;
+        lab.run_ok(&format!("pause {name} --reason maintenance")).await;
+        members[name].unhang_pods();
         sees(daemon, name, "Upgrading Paused").await;
     }
     // Its first new pod is well and its second crashes, so the rollback has one more pod to move.
     let back = &members["back"];
-    until(async || back.get("api/v1/pods/cart-2").await, |it| it["status"]["containerStatuses"][0]["ready"] == true)
-        .await;
+    wait_until(
+        async || back.get("api/v1/pods/cart-2").await,
+        |it| it["status"]["containerStatuses"][0]["ready"] == true,
+    )
+    .await;
     back.inject(|faults| faults.crashing.extend([NEW.into()]));
-    back.hang(FIRST_VERSION);
-    lab.steer("resume back").await;
+    back.hang_pods_on(FIRST_VERSION);
+    lab.run_ok("resume back").await;
     sees(daemon, "back", "RollingBack").await;
-    until(async || back.versions().await, |versions| *versions == [FIRST_VERSION, FIRST_VERSION, NEW]).await;
+    wait_until(async || back.versions().await, |versions| *versions == [FIRST_VERSION, FIRST_VERSION, NEW]).await;
 
     for name in ["recalled", "recalling", "reverting", "done", "soakfailed"] {
         sees(daemon, name, "Upgraded").await;
     }
-    members["recalling"].hang(FIRST_VERSION);
-    members["reverting"].hang(FIRST_VERSION);
+    members["recalling"].hang_pods_on(FIRST_VERSION);
+    members["reverting"].hang_pods_on(FIRST_VERSION);
     amend(lab, "reverting", json!({"version": FIRST_VERSION}));
     let freeze = json!({"name": "long", "from": "2020-01-01", "to": "2100-01-01", "rollouts": ["recalled"]});
-    lab.edit(|fleet| fleet["freezes"] = json!([freeze]));
+    lab.edit_fleet(|fleet| fleet["freezes"] = json!([freeze]));
     amend(lab, "done", json!({"version": NEW}));
     amend(lab, "soakfailed", json!({"progressDeadline": "2s"}));
-    until(async || members["done"].versions().await, |versions| *versions == [NEW; 3]).await;
+    wait_until(async || members["done"].versions().await, |versions| *versions == [NEW; 3]).await;
     members["soakfailed"].break_pod("cart-1").await;
     for command in [
         "rollback recalled --cluster recalled",
@@ -157,7 +160,7 @@ async fn reach_the_states_that_last(lab: &Lab, daemon: &Daemon<'_>, members: &Me
         "approve soak --wave prod",
         "skip soak --cluster soak-skipped",
     ] {
-        lab.steer(command).await;
+        lab.run_ok(command).await;
     }
     for (name, expected) in [
         ("done", "Upgraded"),
@@ -173,30 +176,39 @@ async fn reach_the_states_that_last(lab: &Lab, daemon: &Daemon<'_>, members: &Me
     ] {
         sees(daemon, name, expected).await;
     }
-    members["recalling"].has_a_pod_on(FIRST_VERSION).await;
-    members["reverting"].has_a_pod_on(FIRST_VERSION).await;
-    until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
+    members["recalling"].wait_for_pod_on(FIRST_VERSION).await;
+    members["reverting"].wait_for_pod_on(FIRST_VERSION).await;
+    wait_until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
 }
 
 /// These pass within seconds, so the daemon has to be killed right after.
-async fn reach_the_states_that_pass(lab: &Lab, daemon: &Daemon<'_>, members: &Members, taps: &BTreeMap<&str, Tap>) {
-    lab.steer("approve soak --wave canary").await;
+async fn reach_the_states_that_pass(
+    lab: &TestEnv,
+    daemon: &Daemon<'_>,
+    members: &Members,
+    taps: &BTreeMap<&str, ApiProxy>,
+) {
+    lab.run_ok("approve soak --wave canary").await;
     let soak_left = async || daemon.metric("wave_soak_remaining_seconds", &["\"soak\"", "canary"]).await.unwrap();
     sees(daemon, "soak-canary", "Upgraded").await;
-    until(soak_left, |left| *left <= SOAK_SECONDS * 0.65).await;
-    let trap = |name, moment| taps[name].trap(("PATCH", "/statefulsets/cart"), moment);
-    let sprung = [trap("unsent", Moment::Before), trap("unanswered", Moment::After), trap("tidying", Moment::Before)];
-    members["tidying"].release();
-    members["stabilizing"].release();
-    members["recheck"].release();
-    lab.steer("approve unsent --wave all").await;
-    lab.steer("approve unanswered --wave all").await;
+    wait_until(soak_left, |left| *left <= SOAK_SECONDS * 0.65).await;
+    let trap = |name, moment| taps[name].intercept(("PATCH", "/statefulsets/cart"), moment);
+    let sprung = [
+        trap("unsent", Intercept::DropRequest),
+        trap("unanswered", Intercept::DropResponse),
+        trap("tidying", Intercept::DropRequest),
+    ];
+    members["tidying"].unhang_pods();
+    members["stabilizing"].unhang_pods();
+    members["recheck"].unhang_pods();
+    lab.run_ok("approve unsent --wave all").await;
+    lab.run_ok("approve unanswered --wave all").await;
     join_all(sprung).await;
     sees(daemon, "stabilizing", "Upgrading Stabilizing").await;
     let is_installed = |all: &Vec<Value>| all.last().unwrap()["status"]["state"] == "Installed";
-    until(async || clusters::installations(&members["recheck"]).await, is_installed).await;
+    wait_until(async || clusters::installations(&members["recheck"]).await, is_installed).await;
     // The status does not tell this stage from the one before.
-    until(async || lab.steer("state export").await.contains("Recheck"), |is_stored| *is_stored).await;
+    wait_until(async || lab.run_ok("state export").await.contains("Recheck"), |is_stored| *is_stored).await;
 }
 
 fn save(release: Release, name: &str, content: impl AsRef<[u8]>) {
@@ -213,7 +225,7 @@ fn save_names(release: Release, file: &str, names: Names) {
 }
 
 /// Lets the programs end with no daemon to hear of it.
-async fn save_command_files(release: Release, lab: &Lab) {
+async fn save_command_files(release: Release, lab: &TestEnv) {
     lab.write("go", "");
     let files = async || {
         let names = fs::read_dir(lab.path("tmp")).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
@@ -224,18 +236,18 @@ async fn save_command_files(release: Release, lab: &Lab) {
     let have_ended = |files: &Map<String, Value>| {
         files.iter().filter(|(name, content)| name.ends_with(".exit") && *content != "").count() == 2
     };
-    save(release, "command-files.json", format!("{:#}\n", Value::from(until(files, have_ended).await)));
+    save(release, "command-files.json", format!("{:#}\n", Value::from(wait_until(files, have_ended).await)));
 }
 
-async fn save_store(release: Release, lab: &Lab) {
+async fn save_store(release: Release, lab: &TestEnv) {
     // The write-ahead log goes into the file, so that there is only one to keep.
     let mut store = stores::open_sqlite(lab).await;
     sqlx::query("VACUUM").execute(&mut store).await.unwrap();
     store.close().await.unwrap();
     save(release, "fleetup.db", fs::read(lab.path(stores::STORE)).unwrap());
-    save(release, "export.jsonl", lab.steer("state export").await);
-    save_json(release, "status.json", lab.json(&["status"], 0).await);
-    save_json(release, "history.json", lab.json(&stores::WHOLE_HISTORY, 0).await);
+    save(release, "export.jsonl", lab.run_ok("state export").await);
+    save_json(release, "status.json", lab.run_json(&["status"], 0).await);
+    save_json(release, "history.json", lab.run_json(&stores::WHOLE_HISTORY, 0).await);
 }
 
 #[tokio::test]
@@ -247,9 +259,9 @@ async fn pin_a_release() {
     let mut members = make_members(&rollouts).await;
     let mut taps = BTreeMap::new();
     for name in ["unsent", "unanswered", "tidying"] {
-        taps.insert(name, members.get_mut(name).unwrap().tap().await);
+        taps.insert(name, members.get_mut(name).unwrap().start_proxy().await);
     }
-    let mut lab = Lab::empty();
+    let mut lab = TestEnv::empty();
     fs::create_dir(lab.path("tmp")).unwrap();
     lab.variables.push(("TMPDIR", lab.path("tmp").display().to_string()));
     lab.variables.push(("USER", "alice".into()));
@@ -266,10 +278,10 @@ async fn pin_a_release() {
     lab.write("fleet.yaml", json!({"clusters": listed, "rollouts": rollouts, "notifications": [receiver]}).to_string());
 
     lab.write("key", "signing-key");
-    lab.steer("check").await;
+    lab.run_ok("check").await;
 
     inject_faults(&members).await;
-    let daemon = lab.start(&["--probe-interval", "3s"]).await;
+    let daemon = lab.start_daemon(&["--probe-interval", "3s"]).await;
     reach_the_states_that_last(&lab, &daemon, &members).await;
     save_names(release, "api.txt", names::of_the_api(&daemon).await);
     save_names(release, "metrics.txt", names::of_the_metrics(&daemon.text("/metrics").await));
@@ -285,7 +297,7 @@ async fn pin_a_release() {
     let fleet: Value = serde_json::from_str(&lab.read("fleet.yaml").replace(&webhook.url, WEBHOOK)).unwrap();
     save(release, "fleet.yaml", format!("{fleet:#}\n"));
     save_json(release, "counters.json", results_by_rollout(&fleet, &scrape));
-    let mut notice = webhook.has(1).await[0].json();
+    let mut notice = webhook.wait_for_posts(1).await[0].json();
     notice.as_object_mut().unwrap().remove("at");
     save_json(release, "notifications.json", [notice]);
     save_command_files(release, &lab).await;

@@ -10,22 +10,22 @@ use super::{
     RELEASE, Release, assert_keeps,
     clusters::{Renames, renamed},
 };
-use crate::support::{assert_mentions, lab::Lab, postgres::Database};
+use crate::support::{assert_contains_all, lab::TestEnv, postgres::Database};
 
 pub const STORE: &str = ".fleetup/fleetup.db";
 pub const WHOLE_HISTORY: [&str; 3] = ["history", "--limit", "10000"];
 
-pub async fn open_sqlite(lab: &Lab) -> SqliteConnection {
+pub async fn open_sqlite(lab: &TestEnv) -> SqliteConnection {
     SqliteConnectOptions::new().filename(lab.path(STORE)).connect().await.unwrap()
 }
 
-fn copy_store(release: Release, lab: &Lab) {
+fn copy_store(release: Release, lab: &TestEnv) {
     fs::create_dir(lab.path(".fleetup")).unwrap();
     lab.write(STORE, fs::read(release.path("fleetup.db")).unwrap());
 }
 
 /// The pinned SQLite file, with this test's UIDs. Its notices are dated now, since old ones are dropped.
-pub async fn install_store(release: Release, lab: &Lab, renames: &Renames) {
+pub async fn install_store(release: Release, lab: &TestEnv, renames: &Renames) {
     copy_store(release, lab);
     let mut store = open_sqlite(lab).await;
     for table in ["upgrades", "attempts"] {
@@ -69,17 +69,17 @@ fn rows<'a>(export: &'a str, table: &str) -> Vec<&'a str> {
     rows
 }
 
-async fn assert_whole(release: Release, lab: &Lab) {
-    assert_keeps(&lab.json(&["status"], 0).await, &release.json("status.json"), "status");
-    assert_keeps(&lab.json(&WHOLE_HISTORY, 0).await, &release.json("history.json"), "history");
+async fn assert_whole(release: Release, lab: &TestEnv) {
+    assert_keeps(&lab.run_json(&["status"], 0).await, &release.json("status.json"), "status");
+    assert_keeps(&lab.run_json(&WHOLE_HISTORY, 0).await, &release.json("history.json"), "history");
 }
 
 #[tokio::test]
 async fn the_store_is_read_and_exported_with_no_migration() {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     copy_store(RELEASE, &lab);
     assert_whole(RELEASE, &lab).await;
-    let (exported, pinned) = (lab.steer("state export").await, RELEASE.read("export.jsonl"));
+    let (exported, pinned) = (lab.run_ok("state export").await, RELEASE.read("export.jsonl"));
     assert_eq!(rows(&exported, ""), rows(&pinned, ""));
     let format = |export: &str| {
         serde_json::from_str::<Value>(export.lines().next().unwrap()).unwrap()["fleetupState"]["format"].take()
@@ -92,12 +92,12 @@ async fn the_store_is_read_and_exported_with_no_migration() {
 #[tokio::test]
 async fn the_export_is_imported_whole_into_sqlite_and_postgresql() {
     for state in [".fleetup".to_owned(), Database::create().await.url()] {
-        let mut lab = Lab::empty();
+        let mut lab = TestEnv::empty();
         lab.variables.push(("FLEETUP_STATE", state));
         lab.write("export.jsonl", fresh_export(RELEASE, &Renames::new()));
-        lab.steer("state import export.jsonl").await;
+        lab.run_ok("state import export.jsonl").await;
         assert_whole(RELEASE, &lab).await;
-        let (exported, pinned) = (lab.steer("state export").await, RELEASE.read("export.jsonl"));
+        let (exported, pinned) = (lab.run_ok("state export").await, RELEASE.read("export.jsonl"));
         assert_eq!(rows(&exported, "totals"), rows(&pinned, "totals"));
         assert_eq!(rows(&exported, "").len(), rows(&pinned, "").len());
     }
@@ -105,12 +105,12 @@ async fn the_export_is_imported_whole_into_sqlite_and_postgresql() {
 
 #[tokio::test]
 async fn the_export_as_it_was_written_is_imported_and_comes_in_paused() {
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     lab.write("export.jsonl", RELEASE.read("export.jsonl"));
     lab.write("clock", "+10y");
     let mut import = lab.command(&["state", "import", "export.jsonl"]);
     let imported = lab.set_clock_by_file(&mut import).output().await.unwrap();
     assert!(imported.status.success(), "{}", String::from_utf8_lossy(&imported.stderr));
-    assert_mentions(&lab.json(&["status"], 0).await["paused"]["reason"], &["restored from a backup"]);
-    assert_keeps(&lab.json(&WHOLE_HISTORY, 0).await, &RELEASE.json("history.json"), "history");
+    assert_contains_all(&lab.run_json(&["status"], 0).await["paused"]["reason"], &["restored from a backup"]);
+    assert_keeps(&lab.run_json(&WHOLE_HISTORY, 0).await, &RELEASE.json("history.json"), "history");
 }

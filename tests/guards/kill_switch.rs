@@ -7,40 +7,40 @@ use tokio::{
 };
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout},
+    assert_contains_all,
+    lab::{TestEnv, rollout},
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 #[tokio::test]
 async fn the_daemon_at_listen_is_paused_and_not_an_old_store_in_the_folder() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
-    lab.once(0).await;
-    let daemon = lab.launch(&mut lab.command(&["run", "--state", "real"]));
-    until(async || daemon.is_ready().await, |ready| *ready).await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    lab.run_once(0).await;
+    let daemon = lab.spawn_daemon(&mut lab.command(&["run", "--state", "real"]));
+    wait_until(async || daemon.is_ready().await, |ready| *ready).await;
     let address = daemon.address.clone();
 
     let refused = lab.run(&["pause", "--all", "--listen", &address]).await;
     assert_eq!((refused.code, refused.stdout.as_str()), (1, ""));
-    assert_mentions(refused.stderr, &["401", "--state .fleetup"]);
+    assert_contains_all(refused.stderr, &["401", "--state .fleetup"]);
     let by_variable = lab.command(&["pause", "--all"]).env("FLEETUP_LISTEN", &address).output().await.unwrap();
     assert_eq!(by_variable.status.code(), Some(1));
-    lab.steer(&format!("pause --all --listen {address} --token-file real/token")).await;
+    lab.run_ok(&format!("pause --all --listen {address} --token-file real/token")).await;
     assert!(daemon.status().await["paused"].is_object());
 
     daemon.kill().await;
     let refused = lab.run(&["pause", "--all", "--listen", &address]).await;
     assert_eq!((refused.code, refused.stderr.contains("no daemon answers")), (1, true));
-    assert!(lab.json(&["status"], 0).await["paused"].is_null());
+    assert!(lab.run_json(&["status"], 0).await["paused"].is_null());
 }
 
 #[tokio::test]
 async fn idle_and_slow_clients_crowd_out_neither_a_pause_nor_the_probes_nor_a_stream() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
-    let daemon = lab.start(&[]).await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
     let mut stream = daemon.request("/api/v1/events/stream").send().await.unwrap();
     let mut clients = Vec::new();
     for index in 0..400 {
@@ -52,8 +52,8 @@ async fn idle_and_slow_clients_crowd_out_neither_a_pause_nor_the_probes_nor_a_st
         }
         clients.push(socket);
     }
-    lab.steer("pause --all").await;
-    lab.steer("health").await;
+    lab.run_ok("pause --all").await;
+    lab.run_ok("health").await;
     while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains("Pause") {}
     // The last to come has not been closed, so no time-out has made the room.
     let last = clients.last_mut().unwrap();
@@ -64,7 +64,7 @@ async fn idle_and_slow_clients_crowd_out_neither_a_pause_nor_the_probes_nor_a_st
 #[tokio::test]
 async fn a_short_token_is_refused_and_none_is_sent_in_the_clear() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
     lab.write("settings.toml", "tokens = [{name = 'ops', role = 'operator', file = 'token'}]");
     for token in ["x", "demo", "fifteen-letters"] {
         lab.write("token", token);

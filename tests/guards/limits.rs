@@ -9,11 +9,11 @@ use tokio::{
 use crate::{
     conformance::{Fixture, kubernetes::Cloud, scenarios::prepare},
     support::{
-        Task, assert_mentions,
-        lab::{Daemon, Lab, rollout, standing, upgrade},
+        Task, assert_contains_all,
+        lab::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
         plane::kubeconfig,
-        until,
+        wait_until,
     },
 };
 
@@ -68,32 +68,33 @@ fn bytes(daemon: &Daemon<'_>, key: &str) -> u64 {
 }
 
 /// Upgrades a good cluster while `edit` has added a party that floods, and waits until the status names the limit.
-async fn survives(edit: impl FnOnce(&Lab, &Member), expected: &[&str]) {
+async fn survives(edit: impl FnOnce(&TestEnv, &Member), expected: &[&str]) {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
-    let daemon = lab.start(&[]).await;
-    daemon.run_is("Completed").await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_run("Completed").await;
     let (before, cap) = (bytes(&daemon, "VmHWM"), bytes(&daemon, "VmData") + 5 * MAX_COST);
     rlimit::prlimit(daemon.pid().try_into().unwrap(), rlimit::Resource::DATA, Some((cap, cap)), None).unwrap();
-    lab.amend(json!({"version": "1.1.0"}));
+    lab.patch_rollout(json!({"version": "1.1.0"}));
     edit(&lab, &member);
-    daemon.sees("one", "Upgraded").await;
-    let status = until(async || daemon.status().await.to_string(), |status| status.contains("over the limit")).await;
-    assert_mentions(status, expected);
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    let status =
+        wait_until(async || daemon.status().await.to_string(), |status| status.contains("over the limit")).await;
+    assert_contains_all(status, expected);
     let cost = bytes(&daemon, "VmHWM") - before;
     assert!(cost < MAX_COST, "{} MiB", cost >> 20);
 }
 
-fn add_cluster(lab: &Lab, cluster: &Value, user: &Value) {
+fn add_cluster(lab: &TestEnv, cluster: &Value, user: &Value) {
     lab.write("bad.kubeconfig", kubeconfig("bad", cluster, user).to_string());
     let entry = json!({"name": "bad", "kubeconfig": "bad.kubeconfig", "labels": {"namespace": "shop"}});
-    lab.edit(|fleet| fleet["clusters"].as_array_mut().unwrap().push(entry));
+    lab.edit_fleet(|fleet| fleet["clusters"].as_array_mut().unwrap().push(entry));
 }
 
 /// In a rollout of its own, which waits for it.
-fn add_check(lab: &Lab, check: Value) {
+fn add_check(lab: &TestEnv, check: Value) {
     let other = json!({"name": "checked", "driver": {"statefulSet": {"name": "other"}}, "checks": [check]});
-    lab.edit(|fleet| fleet["rollouts"].as_array_mut().unwrap().push(rollout("1.1.0", other)));
+    lab.edit_fleet(|fleet| fleet["rollouts"].as_array_mut().unwrap().push(rollout("1.1.0", other)));
 }
 
 #[tokio::test]
@@ -106,9 +107,9 @@ async fn a_member_that_answers_without_end_fails_alone() {
 async fn a_hub_whose_list_has_no_end_fails_alone() {
     for (with, limit) in [(endless_items as Answer, "20000 items"), (endless_pages, "80 MiB")] {
         let (url, _server) = serve(with).await;
-        let add_hub = |lab: &Lab, _: &Member| {
+        let add_hub = |lab: &TestEnv, _: &Member| {
             lab.write("hub", kubeconfig("hub", &json!({"server": url}), &json!({})).to_string());
-            lab.edit(|fleet| fleet["discovery"] = json!([{"argoCd": {"kubeconfig": "hub", "context": "hub"}}]));
+            lab.edit_fleet(|fleet| fleet["discovery"] = json!([{"argoCd": {"kubeconfig": "hub", "context": "hub"}}]));
         };
         survives(add_hub, &["the hub hub", limit]).await;
     }
@@ -131,8 +132,8 @@ async fn a_check_that_sends_without_end_is_unknown() {
 async fn a_program_that_prints_without_end_is_killed() {
     let (_member, _tap, lab) =
         prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
-    lab.amend(json!({"driver": {"command": {"upgrade": ["yes"], "rollback": null}}}));
-    let failed = upgrade(&lab.once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed CommandFailed");
-    assert_mentions(&failed["message"], &["over the limit of 64 MiB"]);
+    lab.patch_rollout(json!({"driver": {"command": {"upgrade": ["yes"], "rollback": null}}}));
+    let failed = upgrade(&lab.run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed CommandFailed");
+    assert_contains_all(&failed["message"], &["over the limit of 64 MiB"]);
 }

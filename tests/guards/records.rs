@@ -6,40 +6,40 @@ use fleetup::sim::{kinds, remote::items, workload};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
-    member::{Backend, Member, SET},
-    until,
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
+    member::{Backend, Member, STATEFUL_SET_PATH},
+    wait_until,
 };
 
-const SETS: &kinds::Kind = &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet");
+const SETS: &kinds::ResourceKind = &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet");
 
-async fn failed_and_deleted() -> (Member, Lab) {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+async fn failed_and_deleted() -> (Member, TestEnv) {
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     member.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({})));
-    lab.once(1).await;
-    lab.ask_for(&[]);
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
+    lab.run_once(1).await;
+    lab.write_fleet(&[]);
     (member, lab)
 }
 
 #[tokio::test]
 async fn a_failed_rollout_that_is_deleted_is_still_named_and_can_be_rolled_back() {
     let (member, lab) = failed_and_deleted().await;
-    let held = upgrade(&lab.once(0).await, "one");
-    assert!(standing(&held).starts_with("Failed") && held["held"].is_string(), "{held}");
+    let held = upgrade(&lab.run_once(0).await, "one");
+    assert!(phase_and_reason(&held).starts_with("Failed") && held["held"].is_string(), "{held}");
     for command in ["status", "why one"] {
-        assert_mentions(lab.steer(command).await, &["cart", "Held"]);
+        assert_contains_all(lab.run_ok(command).await, &["cart", "Held"]);
     }
-    lab.steer("pause --all").await;
-    lab.steer("rollback cart --all-clusters").await;
-    let daemon = lab.start(&[]).await;
+    lab.run_ok("pause --all").await;
+    lab.run_ok("rollback cart --all-clusters").await;
+    let daemon = lab.start_daemon(&[]).await;
     let is_paused = |status: &Value| upgrade(status, "one")["blockers"].to_string().contains("Paused");
-    until(async || daemon.status().await, is_paused).await;
-    lab.steer("resume --all").await;
-    until(async || daemon.status().await, |status| status["rollouts"] == json!([])).await;
+    wait_until(async || daemon.status().await, is_paused).await;
+    lab.run_ok("resume --all").await;
+    wait_until(async || daemon.status().await, |status| status["rollouts"] == json!([])).await;
     assert_eq!(member.versions().await, ["1.0.0"; 3]);
-    let strategy = &member.get(SET).await["spec"]["updateStrategy"];
+    let strategy = &member.get(STATEFUL_SET_PATH).await["spec"]["updateStrategy"];
     assert_eq!((&strategy["type"], &strategy["rollingUpdate"]["partition"]), (&json!("RollingUpdate"), &json!(0)));
     assert_eq!(lab.attempts().await.len(), 1);
 }
@@ -48,14 +48,14 @@ async fn a_failed_rollout_that_is_deleted_is_still_named_and_can_be_rolled_back(
 async fn a_held_target_is_named_after_its_cluster_has_left_too_and_until_it_is_gone() {
     let (member, mut lab) = failed_and_deleted().await;
     let other = Member::empty(Backend::Simulated, "other").await;
-    lab.add("other", &other);
-    lab.remove("one");
-    lab.ask_for(&[]);
-    let daemon = lab.start(&["--probe-interval", "200ms"]).await;
-    until(async || daemon.status().await, |status| items(&status["clusters"]).count() == 2).await;
-    assert_mentions(lab.steer("why one").await, &["Held"]);
+    lab.add_cluster("other", &other);
+    lab.remove_cluster("one");
+    lab.write_fleet(&[]);
+    let daemon = lab.start_daemon(&["--probe-interval", "200ms"]).await;
+    wait_until(async || daemon.status().await, |status| items(&status["clusters"]).count() == 2).await;
+    assert_contains_all(lab.run_ok("why one").await, &["Held"]);
     member.kubectl(&["delete", "statefulset", "cart", "--wait=false"], "").await;
-    until(async || daemon.status().await, |it| it["rollouts"] == json!([]) && items(&it["clusters"]).count() == 1)
+    wait_until(async || daemon.status().await, |it| it["rollouts"] == json!([]) && items(&it["clusters"]).count() == 1)
         .await;
 }
 
@@ -63,8 +63,8 @@ async fn a_held_target_is_named_after_its_cluster_has_left_too_and_until_it_is_g
 async fn the_records_of_targets_that_come_and_go_are_pruned() {
     let member = Member::empty(Backend::Simulated, "one").await;
     let by_selector = json!({"driver": {"statefulSet": {"name": null, "selector": "tier=web"}}});
-    let lab = Lab::new(&[&member], rollout("1.0.0", by_selector));
-    let daemon = lab.start(&["--probe-interval", "200ms", "--retention", "1s"]).await;
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", by_selector));
+    let daemon = lab.start_daemon(&["--probe-interval", "200ms", "--retention", "1s"]).await;
     let names: Vec<_> = (0..80).map(|index| format!("db-{index}")).collect();
     for name in &names {
         let mut set = workload::stateful_set(name, "db:1.0.0", 0);
@@ -72,32 +72,32 @@ async fn the_records_of_targets_that_come_and_go_are_pruned() {
         member.create("apis/apps/v1/statefulsets", set).await;
     }
     let rows = async || {
-        lab.steer("state export").await.lines().filter(|it| it.contains("\"upgrades\"") && it.contains("/db-")).count()
+        lab.run_ok("state export").await.lines().filter(|it| it.contains("\"upgrades\"") && it.contains("/db-")).count()
     };
-    until(rows, |rows| *rows == 80).await;
+    wait_until(rows, |rows| *rows == 80).await;
     for name in &names[1..] {
         member.remote(SETS).delete(name).await.unwrap();
     }
-    until(rows, |rows| *rows == 1).await;
+    wait_until(rows, |rows| *rows == 1).await;
     assert_eq!(items(&daemon.status().await["rollouts"][0]["upgrades"]).count(), 1);
 }
 
 #[tokio::test]
 async fn a_store_opens_after_a_kill_at_any_moment_of_its_creation() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.0.0", json!({})));
+    let lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
     let folder = lab.path(".fleetup");
     // Each life ends a little longer after the file has appeared.
     for step in 0..12 {
         fs::remove_dir_all(&folder).ok();
-        let daemon = lab.launch(&mut lab.command(&["run"]));
+        let daemon = lab.spawn_daemon(&mut lab.command(&["run"]));
         while !folder.join("fleetup.db").exists() {
             tokio::task::yield_now().await;
         }
         tokio::time::sleep(std::time::Duration::from_micros(100 << step.min(9))).await;
         daemon.kill().await;
-        lab.json(&["plan"], 0).await;
-        lab.once(0).await;
+        lab.run_json(&["plan"], 0).await;
+        lab.run_once(0).await;
     }
 
     // A rollback journal as SQLite leaves it while it first writes the file: its magic, no pages, and 512-byte sectors.
@@ -108,5 +108,5 @@ async fn a_store_opens_after_a_kill_at_any_moment_of_its_creation() {
     journal.resize(512, 0);
     fs::write(folder.join("fleetup.db-journal"), journal).unwrap();
     fs::write(folder.join("fleetup.db"), [b"SQLite format 3\0".as_slice(), &[0; 4080]].concat()).unwrap();
-    lab.once(0).await;
+    lab.run_once(0).await;
 }

@@ -10,17 +10,17 @@ use serde_json::{Value, json};
 
 use self::variants::{SERVERS, Variants};
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, rollout, standing, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
-    plane::{ADMIN_TOKEN, Plane, kubeconfig},
+    plane::{ADMIN_TOKEN, ControlPlane, kubeconfig},
     programs,
-    server::{Server, json_response},
+    server::{HttpServer, json_response},
 };
 
 /// Gives `token` for the refresh token `good`.
-async fn issuer(token: String) -> Server {
-    Server::start(true, move |request| {
+async fn issuer(token: String) -> HttpServer {
+    HttpServer::start(true, move |request| {
         let endpoint = format!("https://{}/token", request.headers()["host"].to_str().unwrap());
         std::future::ready(match request.uri().path() {
             "/.well-known/openid-configuration" => json_response(200, &json!({"token_endpoint": endpoint})),
@@ -33,7 +33,7 @@ async fn issuer(token: String) -> Server {
     .await
 }
 
-async fn kubectl(lab: &Lab, config: &str, args: &str) -> Result<String, String> {
+async fn kubectl(lab: &TestEnv, config: &str, args: &str) -> Result<String, String> {
     // It writes a new ID token back, so it gets a copy.
     lab.write("for-kubectl", config);
     let mut command = tokio::process::Command::new(programs::find("kubectl"));
@@ -46,17 +46,17 @@ async fn kubectl(lab: &Lab, config: &str, args: &str) -> Result<String, String> 
 
 #[tokio::test]
 async fn fleetup_gets_in_where_kubectl_does_and_nowhere_else() {
-    let (lab, script) = (Lab::empty(), format!("{}/tests/kubeconfigs/certificates.sh", programs::ROOT));
+    let (lab, script) = (TestEnv::empty(), format!("{}/tests/kubeconfigs/certificates.sh", programs::ROOT));
     let made = tokio::process::Command::new(script).arg(lab.path("")).output().await.unwrap();
     assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
     let folder = lab.path("");
     let (at, names) = (folder.display(), BTreeSet::from(SERVERS.map(|(name, ..)| name)));
     let flags: Vec<_> =
         names.iter().map(|name| format!("--tls-sni-cert-key {at}{name}.crt,{at}{name}.key:{name}.test")).collect();
-    let plane = Plane::with_flags(&format!("{} --client-ca-file {at}ca.crt", flags.join(" "))).await;
-    workload::namespace(&plane.admin(), "shop").await.unwrap();
+    let plane = ControlPlane::with_flags(&format!("{} --client-ca-file {at}ca.crt", flags.join(" "))).await;
+    workload::namespace(&plane.admin_client(), "shop").await.unwrap();
     let set = workload::stateful_set("cart", "shop/cart:1.0.0", 1);
-    workload::create::<k8s_openapi::api::apps::v1::StatefulSet>(&plane.admin(), "shop", set).await.unwrap();
+    workload::create::<k8s_openapi::api::apps::v1::StatefulSet>(&plane.admin_client(), "shop", set).await.unwrap();
     let admin = kubeconfig("one", &plane.cluster(), &json!({"token": ADMIN_TOKEN})).to_string();
     for command in [
         "create serviceaccount me",
@@ -71,7 +71,7 @@ async fn fleetup_gets_in_where_kubectl_does_and_nowhere_else() {
     variants.clusters(&proxy);
     variants.users();
     variants.plugins();
-    variants.sign_ins(&token, &issuer.url, &issuer.authority);
+    variants.sign_ins(&token, &issuer.url, &issuer.ca_pem);
     variants.files();
     let cluster = json!({"name": "one", "kubeconfig": "for-fleetup", "labels": {"namespace": "shop"}});
     lab.write("fleet.yaml", json!({"clusters": [cluster], "rollouts": [rollout("1.1.0", json!({}))]}).to_string());
@@ -94,7 +94,7 @@ async fn fleetup_gets_in_where_kubectl_does_and_nowhere_else() {
 
 #[tokio::test]
 async fn a_bad_entry_hurts_only_its_own_cluster_and_is_named() {
-    let member = Member::running(Backend::A, "one", "1.0.0").await;
+    let member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let mut config = kubeconfig("one", &member.cluster, &member.user);
     let mut clusters = vec![json!({"name": "one", "kubeconfig": "all", "labels": {"namespace": member.namespace}})];
     let bad = [
@@ -110,13 +110,13 @@ async fn a_bad_entry_hurts_only_its_own_cluster_and_is_named() {
             .push(json!({"name": name, "context": {"cluster": "one", "user": name}}));
         clusters.push(json!({"name": name, "kubeconfig": "all", "labels": {"namespace": name}}));
     }
-    let lab = Lab::empty();
+    let lab = TestEnv::empty();
     lab.write("all", config.to_string());
     lab.write("fleet.yaml", json!({"clusters": clusters, "rollouts": [rollout("1.0.0", json!({}))]}).to_string());
-    let plan = lab.json(&["plan"], 0).await;
-    assert_eq!(standing(&upgrade(&plan, "one")), "UpToDate");
+    let plan = lab.run_json(&["plan"], 0).await;
+    assert_eq!(phase_and_reason(&upgrade(&plan, "one")), "UpToDate");
     for (name, _, cause) in bad {
-        assert_eq!(standing(&upgrade(&plan, name)), "Pending Unreachable");
-        assert_mentions(&upgrade(&plan, name)["message"], &[cause]);
+        assert_eq!(phase_and_reason(&upgrade(&plan, name)), "Pending Unreachable");
+        assert_contains_all(&upgrade(&plan, name)["message"], &[cause]);
     }
 }

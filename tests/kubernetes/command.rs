@@ -6,18 +6,18 @@ use serde_json::{Value, json};
 use crate::{
     conformance::{Fixture, kubernetes::Cloud, scenarios::prepare},
     support::{
-        assert_mentions,
-        lab::{Lab, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, upgrade},
         member::{Backend, Member},
         postgres::Database,
-        replicas::replica,
-        until,
+        replicas::start_replica,
+        wait_until,
     },
 };
 
-fn use_script(lab: &Lab, script: &str, more: Value) {
-    lab.amend(json!({"driver": {"command": {"upgrade": ["sh", "-c", script, "sh", "{{ from }} $HOME;{{ to }}"], "rollback": null}}}));
-    lab.amend(json!({"driver": {"command": more}}));
+fn use_script(lab: &TestEnv, script: &str, more: Value) {
+    lab.patch_rollout(json!({"driver": {"command": {"upgrade": ["sh", "-c", script, "sh", "{{ from }} $HOME;{{ to }}"], "rollback": null}}}));
+    lab.patch_rollout(json!({"driver": {"command": more}}));
 }
 
 async fn move_nodes(member: &Member, names: &[&str], version: &str) {
@@ -37,8 +37,8 @@ async fn exit_0_is_not_success_and_the_program_gets_one_cluster_and_no_setting()
         r#"echo "got $1"; echo "settings: $(env | grep -c FLEETUP)"; echo "$KUBECONFIG" >path; kubectl config get-contexts -o name"#,
         json!({}),
     );
-    let failed = upgrade(&lab.once(1).await, "one");
-    assert_mentions(&failed["message"], &["exited with 0", "node agent-2 reports v1.33.4"]);
+    let failed = upgrade(&lab.run_once(1).await, "one");
+    assert_contains_all(&failed["message"], &["exited with 0", "node agent-2 reports v1.33.4"]);
     assert_eq!(lab.events("Output").await, ["got v1.33.4 $HOME;v1.34.3", "settings: 0", "one"]);
     assert!(!std::path::Path::new(lab.read("path").trim()).exists());
 }
@@ -48,11 +48,11 @@ async fn a_time_out_ends_the_whole_group_and_the_output_is_bounded() {
     let (_member, _tap, lab) =
         prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
     use_script(&lab, "seq 100000; sleep 600 & echo $! >pid; wait", json!({"timeout": "3s"}));
-    let failed = upgrade(&lab.once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed CommandFailed");
-    assert_mentions(&failed["message"], &["killed after 3s", "100000"]);
+    let failed = upgrade(&lab.run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed CommandFailed");
+    assert_contains_all(&failed["message"], &["killed after 3s", "100000"]);
     let state = async || std::fs::read_to_string(format!("/proc/{}/stat", lab.read("pid").trim())).unwrap_or_default();
-    until(state, |state| state.is_empty() || state.contains(") Z")).await;
+    wait_until(state, |state| state.is_empty() || state.contains(") Z")).await;
     assert_eq!(lab.events("Output").await.len(), 40);
 }
 
@@ -73,24 +73,26 @@ async fn after_a_crash_it_is_not_launched_again_and_its_exit_code_still_counts()
             ),
             json!({"timeout": timeout}),
         );
-        let daemon = lab.start(&[]).await;
-        until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+        let daemon = lab.start_daemon(&[]).await;
+        wait_until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
         daemon.kill().await;
-        let daemon = lab.start(&[]).await;
-        until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("before a restart")).await;
+        let daemon = lab.start_daemon(&[]).await;
+        wait_until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("before a restart"))
+            .await;
         if timeout == "10m" {
             move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
-            until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("still running")).await;
+            wait_until(async || upgrade(&daemon.status().await, "one"), |it| it.to_string().contains("still running"))
+                .await;
         }
         lab.write("go", "");
-        daemon.sees("one", expected).await;
+        daemon.wait_for_upgrade("one", expected).await;
         assert_eq!(lab.read("launches").lines().count(), 1);
         assert!(!std::path::Path::new(lab.read("launches").trim()).exists());
         if timeout != "10m" {
-            lab.steer("retry cart --cluster one").await;
-            daemon.sees("one", "Upgrading Locked").await;
+            lab.run_ok("retry cart --cluster one").await;
+            daemon.wait_for_upgrade("one", "Upgrading Locked").await;
             lab.write("free", "");
-            until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
+            wait_until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
         }
     }
 }
@@ -104,8 +106,8 @@ async fn a_leader_on_another_machine_waits_for_the_timeout_and_does_not_believe_
         json!({"timeout": "25s"}),
     );
     let url = Database::create().await.url();
-    let first = replica(&lab, &url, &[]).await;
-    until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+    let first = start_replica(&lab, &url, &[]).await;
+    wait_until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
     first.signal("TERM").await;
     first.exit_code().await;
     move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
@@ -114,9 +116,9 @@ async fn a_leader_on_another_machine_waits_for_the_timeout_and_does_not_believe_
     for end in ["in", "out", "tag"] {
         lab.write(&format!("{}.{end}", lab.read("launches").trim()), "left by an earlier launch on that machine");
     }
-    let second = replica(&lab, &url, &[]).await;
-    until(async || second.status().await.to_string(), |status| status.contains("on another machine")).await;
-    second.sees("one", "Failed OutcomeUnknown").await;
+    let second = start_replica(&lab, &url, &[]).await;
+    wait_until(async || second.status().await.to_string(), |status| status.contains("on another machine")).await;
+    second.wait_for_upgrade("one", "Failed OutcomeUnknown").await;
     assert_eq!(lab.read("launches").lines().count(), 1);
 }
 
@@ -126,20 +128,20 @@ async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_what
     // Its parent keeps the exit code, and dies with it.
     let script = "echo run >>launches; while test -e launches -a ! -e go; do sleep 0.2; done; kill -9 $PPID $$";
     use_script(&lab, script, json!({}));
-    let daemon = lab.start(&[]).await;
-    until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || lab.read("launches"), |launches| !launches.is_empty()).await;
     daemon.kill().await;
     move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
     lab.write("go", "");
     for _ in 0..2 {
-        assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OutcomeUnknown");
+        assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed OutcomeUnknown");
     }
     assert_eq!(lab.read("launches").lines().count(), 1);
 
     use_script(&lab, r#"echo "$1" >again"#, json!({}));
-    lab.steer("retry cart --cluster one").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-    assert_mentions(lab.read("again"), &[Cloud::FROM, Cloud::TO]);
+    lab.run_ok("retry cart --cluster one").await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
+    assert_contains_all(lab.read("again"), &[Cloud::FROM, Cloud::TO]);
 }
 
 #[tokio::test]
@@ -147,9 +149,9 @@ async fn a_program_that_failed_is_not_overruled_by_the_version() {
     let (member, _tap, lab) =
         prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.34"})).await;
     use_script(&lab, r#"echo "$1"; exit 3"#, json!({"verify": "controlPlane"}));
-    lab.once(1).await;
+    lab.run_once(1).await;
     move_nodes(&member, &[nodes::SERVER], Cloud::TO).await;
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed CommandFailed");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed CommandFailed");
     assert_eq!(lab.events("Output").await, ["1.33 $HOME;1.34"]);
 }
 
@@ -157,8 +159,8 @@ async fn a_program_that_failed_is_not_overruled_by_the_version() {
 async fn a_minor_is_met_by_a_providers_build_and_a_missing_program_is_named() {
     let (member, _tap, lab) =
         prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.33"})).await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
-    lab.amend(json!({"version": "1.34", "driver": {"command": {"upgrade": ["./absent"]}}}));
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["./absent", "cannot be run"]);
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "UpToDate");
+    lab.patch_rollout(json!({"version": "1.34", "driver": {"command": {"upgrade": ["./absent"]}}}));
+    assert_contains_all(&upgrade(&lab.run_once(1).await, "one")["message"], &["./absent", "cannot be run"]);
     assert_eq!(Cloud::running(&member).await.unwrap(), "v1.33.4-eks-49a6c0");
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use fleetup::sim::{
     kinds,
-    remote::{Remote, text},
+    remote::{JsonApi, text},
     standins::nodes,
 };
 use http::{Request, Response};
@@ -15,11 +15,11 @@ use super::scripts::by_recipe;
 use crate::{
     conformance::kubernetes::kubelets,
     support::{
-        assert_mentions,
-        lab::{Lab, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, upgrade},
         member::{Backend, Member},
-        server::{Server, json_response},
-        until,
+        server::{HttpServer, json_response},
+        wait_until,
     },
 };
 
@@ -34,7 +34,7 @@ struct Update {
 
 /// The node `server-1` stands for the control plane, and each agent for a node group of its name.
 struct Eks {
-    nodes: Remote,
+    nodes: JsonApi,
     /// By node group, where it is not AL2023.
     images: BTreeMap<&'static str, &'static str>,
     /// The node group whose next update fails.
@@ -113,8 +113,8 @@ impl Eks {
 struct Cluster {
     member: Member,
     eks: Arc<Mutex<Eks>>,
-    lab: Lab,
-    _server: Server,
+    lab: TestEnv,
+    _server: HttpServer,
 }
 
 impl Cluster {
@@ -124,7 +124,7 @@ impl Cluster {
         nodes::install(&nodes, "v1.33.1-eks-49a6c0", json!({})).await.unwrap();
         let eks = Arc::new(Mutex::new(Eks { nodes, images: BTreeMap::new(), failing: None, updates: Vec::new() }));
         let shared = eks.clone();
-        let server = Server::start(false, move |request| {
+        let server = HttpServer::start(false, move |request| {
             let eks = shared.clone();
             async move { eks.lock().await.answer(request).await }
         })
@@ -149,14 +149,17 @@ async fn a_lagging_group_goes_first_and_a_retry_goes_on_from_a_failed_update() {
     let cluster = Cluster::on_1_33().await;
     nodes::set_version(&cluster.member.remote(kinds::NODE), "agent-1", "v1.32.1-eks-49a6c0").await.unwrap();
     cluster.eks.lock().await.failing = Some("agent-2");
-    let daemon = cluster.lab.start(&[]).await;
+    let daemon = cluster.lab.start_daemon(&[]).await;
     // Each call of the CLI takes a second or more, which is too much for one wait.
     for count in 1..=4 {
-        until(async || cluster.updates().await, |updates| updates.len() >= count).await;
+        wait_until(async || cluster.updates().await, |updates| updates.len() >= count).await;
     }
-    assert_mentions(&daemon.sees("one", "Failed").await["message"], &["agent-2", "pods could not be evicted"]);
-    cluster.lab.steer_when_at_rest("retry cart --cluster one").await;
-    daemon.sees("one", "Upgraded").await;
+    assert_contains_all(
+        &daemon.wait_for_upgrade("one", "Failed").await["message"],
+        &["agent-2", "pods could not be evicted"],
+    );
+    cluster.lab.run_ok_when_idle("retry cart --cluster one").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(
         cluster.updates().await,
         [
@@ -175,7 +178,7 @@ async fn the_control_plane_stays_if_a_group_could_not_follow() {
     for (image, cause) in [("AL2_x86_64", "Amazon Linux 2 ends at 1.32"), ("CUSTOM", "launch template")] {
         let cluster = Cluster::on_1_33().await;
         cluster.eks.lock().await.images.insert("agent-2", image);
-        assert_mentions(&upgrade(&cluster.lab.once(1).await, "one")["message"], &["node group agent-2", cause]);
+        assert_contains_all(&upgrade(&cluster.lab.run_once(1).await, "one")["message"], &["node group agent-2", cause]);
         assert_eq!(cluster.updates().await, [""; 0]);
     }
 }

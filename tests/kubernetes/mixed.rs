@@ -9,8 +9,8 @@ use crate::{
         scenarios::prepare,
     },
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
     },
 };
@@ -40,20 +40,20 @@ fn mixed() -> Value {
 async fn one_rollout_takes_each_distribution_along_its_own_ladder() {
     let (capi, cloud) = (member::<Managed<true>>("capi", "v1.32.3").await, member::<Cloud>("cloud", "v1.32.3").await);
     let (first, second) = (member::<K3s>("k3s-1", "v1.32.3+k3s1").await, member::<K3s>("k3s-2", "v1.32.3+k3s1").await);
-    let lab = Lab::new(&[&capi, &cloud, &first, &second], mixed());
-    let plan = lab.json(&["plan"], 0).await;
+    let lab = TestEnv::new(&[&capi, &cloud, &first, &second], mixed());
+    let plan = lab.run_json(&["plan"], 0).await;
     assert_eq!(upgrade(&plan, "k3s-2")["path"], json!(["v1.33.4+k3s1", K3s::TO]));
     assert_eq!(upgrade(&plan, "cloud")["path"], json!(["v1.33.4", "v1.34.3"]));
 
-    let daemon = lab.start(&[]).await;
-    daemon.run_is("Completed").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_run("Completed").await;
     for (member, version) in [(&capi, "v1.34.3"), (&cloud, "v1.34.3"), (&first, K3s::TO), (&second, K3s::TO)] {
         assert_eq!(kubelets(member).await.unwrap(), version);
     }
     for (driver, count) in [("clusterApi", 2.0), ("command", 2.0), ("systemUpgrade", 4.0)] {
         assert_eq!(daemon.metric("upgrades_total", &[driver, "\"succeeded\""]).await, Some(count));
     }
-    let attempts = lab.json(&["history"], 0).await["attempts"].take();
+    let attempts = lab.run_json(&["history"], 0).await["attempts"].take();
     assert_eq!([&attempts[6]["cluster"], &attempts[7]["cluster"]], ["k3s-2"; 2]);
     assert_eq!(
         ["capi", "k3s-1", "cloud"].map(|name| lab.path(&format!("checked-{name}")).exists()),
@@ -64,12 +64,12 @@ async fn one_rollout_takes_each_distribution_along_its_own_ladder() {
 #[tokio::test]
 async fn a_new_label_or_a_new_version_in_an_override_moves_a_cluster_on() {
     let (_member, _tap, lab) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"version": Cloud::FROM})).await;
-    lab.amend(json!({"overrides": [{"selector": "track=fast", "version": "v1.33.5"}]}));
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "UpToDate");
-    lab.edit(|fleet| fleet["clusters"][0]["labels"]["track"] = "fast".into());
-    lab.once(0).await;
-    lab.amend(json!({"overrides": [{"selector": "track=fast", "version": Cloud::TO}]}));
-    assert_eq!(lab.once(0).await["rollouts"][0]["run"], 2);
+    lab.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": "v1.33.5"}]}));
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "UpToDate");
+    lab.edit_fleet(|fleet| fleet["clusters"][0]["labels"]["track"] = "fast".into());
+    lab.run_once(0).await;
+    lab.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": Cloud::TO}]}));
+    assert_eq!(lab.run_once(0).await["rollouts"][0]["run"], 2);
     assert_eq!(lab.read("launches"), "v1.33.5\nv1.34.3\n");
 }
 
@@ -84,10 +84,10 @@ async fn mistakes_in_overrides_and_waivers_are_named() {
         (json!({"waive": [{"finding": "removedApi", "reason": "x"}]}), "removedApis"),
         (json!({"waive": [{"finding": "nodeHealth", "reason": " "}]}), "waive[0].reason"),
     ] {
-        let lab = Lab::new(&[&member], mixed());
-        lab.amend(settings);
+        let lab = TestEnv::new(&[&member], mixed());
+        lab.patch_rollout(settings);
         let refused = lab.run(&["check"]).await;
         assert_eq!(refused.code, 2, "{}", refused.stdout);
-        assert_mentions(refused.stderr, &[expected]);
+        assert_contains_all(refused.stderr, &[expected]);
     }
 }

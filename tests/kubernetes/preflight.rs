@@ -10,17 +10,17 @@ use crate::{
         scenarios::prepare,
     },
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
-        until,
+        wait_until,
         webhook::Webhook,
     },
 };
 
 #[tokio::test]
 async fn each_finding_has_its_evidence_and_a_waiver_lifts_only_its_own() {
-    let (member, tap, lab) = prepare::<Cloud>(Backend::Own, Cloud::FROM, json!({})).await;
+    let (member, tap, lab) = prepare::<Cloud>(Backend::Dedicated, Cloud::FROM, json!({})).await;
     let all = member.remote(kinds::NODE);
     // That is within the skew of today's version, and not of the target's.
     nodes::set_version(&all, "agent-1", "v1.30.9").await.unwrap();
@@ -29,10 +29,10 @@ async fn each_finding_has_its_evidence_and_a_waiver_lifts_only_its_own() {
     all.patch_status("agent-2", json!({"conditions": conditions})).await.unwrap();
     all.patch_status("server-1", json!({"conditions": [{"type": "Ready", "status": "Unknown"}]})).await.unwrap();
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 2)).await;
-    member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 0)).await;
+    member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 0)).await;
 
-    let verdict = until(async || lab.verdict().await, |verdict| verdict.contains("DisruptionBudget:")).await;
-    assert_mentions(
+    let verdict = wait_until(async || lab.plan_blockers().await, |verdict| verdict.contains("DisruptionBudget:")).await;
+    assert_contains_all(
         verdict,
         &[
             "Invalid: kubeletSkew: agent-1 runs v1.30.9, more than 3 minors behind 1.34",
@@ -40,33 +40,33 @@ async fn each_finding_has_its_evidence_and_a_waiver_lifts_only_its_own() {
             &format!("disruptionBudgets: {}/cart allows no eviction", member.namespace),
         ],
     );
-    lab.amend(json!({"waive": [
+    lab.patch_rollout(json!({"waive": [
         {"finding": "kubeletSkew", "selector": "name=another", "version": Cloud::TO, "reason": "not here"},
         {"finding": "nodeHealth", "only": ["agent-1", "server-1"], "reason": "being replaced"},
         {"finding": "disruptionBudgets", "version": Cloud::TO, "reason": "the provider forces drains"},
     ]}));
-    let verdict = lab.verdict().await;
-    assert_mentions(&verdict, &["kubeletSkew", "nodeHealth: agent-2 has DiskPressure\n"]);
+    let verdict = lab.plan_blockers().await;
+    assert_contains_all(&verdict, &["kubeletSkew", "nodeHealth: agent-2 has DiskPressure\n"]);
     assert_eq!((verdict.lines().count(), tap.writes()), (2, vec![]));
-    assert_mentions(lab.run(&["plan"]).await.stdout, &["disruptionBudgets is waived (the provider forces drains)"]);
+    assert_contains_all(lab.run(&["plan"]).await.stdout, &["disruptionBudgets is waived (the provider forces drains)"]);
 }
 
 #[tokio::test]
 async fn a_refused_read_of_the_metric_is_unknown_for_a_minor_and_not_needed_for_a_patch() {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     K3s::install(&member, K3s::FROM).await;
     let mut rollout = rollout(K3s::TO, json!({}));
     rollout["driver"] = K3s::driver();
-    let lab = Lab::new(&[&member], rollout);
+    let lab = TestEnv::new(&[&member], rollout);
     lab.use_least_permissions(&member).await;
     let role = format!("{0}.{0}", member.namespace);
     member
         .kubectl(&["patch", "clusterrole", &role, "--type=json", "-p", r#"[{"op": "remove", "path": "/rules/0"}]"#], "")
         .await;
-    let verdict = until(async || lab.verdict().await, |verdict| verdict.contains("removedApis")).await;
-    assert_mentions(verdict, &["CheckUnknown: removedApis", "/metrics", "403"]);
-    lab.amend(json!({"version": "v1.33.5+k3s1"}));
-    assert_eq!(lab.verdict().await, "");
+    let verdict = wait_until(async || lab.plan_blockers().await, |verdict| verdict.contains("removedApis")).await;
+    assert_contains_all(verdict, &["CheckUnknown: removedApis", "/metrics", "403"]);
+    lab.patch_rollout(json!({"version": "v1.33.5+k3s1"}));
+    assert_eq!(lab.plan_blockers().await, "");
 }
 
 #[tokio::test]
@@ -75,8 +75,8 @@ async fn openshift_has_the_same_preflight() {
     let openshift = member.install_openshift("4.18.30").await;
     nodes::set_version(&openshift.nodes, "node-1", "v1.31.0").await.unwrap();
     let driver = json!({"statefulSet": null, "openshift": {"channel": "stable-4.19"}});
-    let lab = Lab::new(&[&member], rollout("4.19.5", json!({"driver": driver})));
-    assert_mentions(lab.verdict().await, &["kubeletSkew: node-1", "behind 1.35"]);
+    let lab = TestEnv::new(&[&member], rollout("4.19.5", json!({"driver": driver})));
+    assert_contains_all(lab.plan_blockers().await, &["kubeletSkew: node-1", "behind 1.35"]);
 }
 
 #[tokio::test]
@@ -85,21 +85,21 @@ async fn a_virtual_node_is_left_out_and_named() {
     let taint = json!({"key": "virtual-kubelet.io/provider", "value": "azure", "effect": "NoSchedule"});
     let node = json!({"spec": {"taints": [taint]}, "status": nodes::status("v1.20.4-vk-azure-aci")});
     member.remote(kinds::NODE).create("virtual-1", node).await.unwrap();
-    assert_mentions(lab.run(&["plan"]).await.stdout, &["virtual nodes", "virtual-1 (v1.20.4-vk-azure-aci)"]);
-    let ended = upgrade(&lab.once(0).await, "one");
-    assert_eq!((standing(&ended), &ended["from"]), ("Upgraded".into(), &json!(Cloud::FROM)));
+    assert_contains_all(lab.run(&["plan"]).await.stdout, &["virtual nodes", "virtual-1 (v1.20.4-vk-azure-aci)"]);
+    let ended = upgrade(&lab.run_once(0).await, "one");
+    assert_eq!((phase_and_reason(&ended), &ended["from"]), ("Upgraded".into(), &json!(Cloud::FROM)));
 }
 
 /// A cluster with two pods of `cart`, where the daemon has only what `rbac` prints.
-async fn to_drain() -> (Member, Lab) {
-    let member = Member::empty(Backend::Own, "one").await;
+async fn to_drain() -> (Member, TestEnv) {
+    let member = Member::empty(Backend::Dedicated, "one").await;
     Cloud::install(&member, Cloud::FROM).await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 2)).await;
     let mut rollout = rollout(Cloud::TO, json!({}));
     rollout["driver"] = Cloud::driver();
-    let lab = Lab::new(&[&member], rollout);
+    let lab = TestEnv::new(&[&member], rollout);
     lab.use_least_permissions(&member).await;
-    until(async || lab.verdict().await, String::is_empty).await;
+    wait_until(async || lab.plan_blockers().await, String::is_empty).await;
     (member, lab)
 }
 
@@ -107,24 +107,27 @@ async fn to_drain() -> (Member, Lab) {
 async fn a_drain_that_a_webhook_or_overlapping_budgets_would_stop_is_found_first() {
     let (member, lab) = to_drain().await;
     let _webhook = Webhook::start(&member, &["pods/eviction"], |_| Err((403, "the leader stays"))).await;
-    assert_mentions(lab.verdict().await, &["disruptionBudgets", &member.namespace, "the leader stays"]);
+    assert_contains_all(lab.plan_blockers().await, &["disruptionBudgets", &member.namespace, "the leader stays"]);
     for name in ["first", "second"] {
-        member.remote(kinds::BUDGET).create(name, workload::budget("cart", 1)).await.unwrap();
+        member.remote(kinds::POD_DISRUPTION_BUDGET).create(name, workload::disruption_budget("cart", 1)).await.unwrap();
     }
-    assert_mentions(lab.verdict().await, &["cannot go", "first", "second"]);
+    assert_contains_all(lab.plan_blockers().await, &["cannot go", "first", "second"]);
     assert_eq!(member.versions().await, ["1.0.0"; 2]);
 }
 
 #[tokio::test]
 async fn so_is_one_that_a_budget_in_sync_failed_would_stop() {
     let (member, lab) = to_drain().await;
-    member.stall(true);
+    member.set_stalled(true);
     let condition = json!({
         "type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "lastTransitionTime": now(),
         "message": "jobs.batch does not implement the scale subresource",
     });
-    let mut budget = workload::budget("cart", 1);
+    let mut budget = workload::disruption_budget("cart", 1);
     budget["status"] = json!({"conditions": [condition]});
-    member.remote(kinds::BUDGET).create("cart", budget).await.unwrap();
-    assert_mentions(lab.verdict().await, &["DisruptionBudget: ", "SyncFailed", "jobs.batch does not implement"]);
+    member.remote(kinds::POD_DISRUPTION_BUDGET).create("cart", budget).await.unwrap();
+    assert_contains_all(
+        lab.plan_blockers().await,
+        &["DisruptionBudget: ", "SyncFailed", "jobs.batch does not implement"],
+    );
 }

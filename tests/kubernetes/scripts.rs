@@ -8,20 +8,20 @@ use serde_json::{Value, json};
 use crate::{
     conformance::kubernetes::kubelets,
     support::{
-        assert_mentions,
-        lab::{Lab, rollout, standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, phase_and_reason, rollout, upgrade},
         member::{Backend, Member},
         programs::ROOT,
     },
 };
 
 /// The recipe's rollout for the cluster `one`. Each label that it reads has its own key as the value.
-pub fn by_recipe(name: &str, member: &Member, version: &str) -> Lab {
+pub fn by_recipe(name: &str, member: &Member, version: &str) -> TestEnv {
     let path = format!("{ROOT}/config/kubernetes/{name}");
     let recipe = fs::read_to_string(format!("{path}.yaml")).unwrap();
-    let mut lab = Lab::new(&[member], serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0].take());
-    lab.amend(rollout(version, json!({"driver": null, "paused": false})));
-    lab.edit(|fleet| {
+    let mut lab = TestEnv::new(&[member], serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0].take());
+    lab.patch_rollout(rollout(version, json!({"driver": null, "paused": false})));
+    lab.edit_fleet(|fleet| {
         let labels = &mut fleet["clusters"][0]["labels"];
         labels["distribution"] = name.into();
         for key in recipe.split("cluster.labels.").skip(1).filter_map(|rest| rest.split(' ').next()) {
@@ -35,18 +35,18 @@ pub fn by_recipe(name: &str, member: &Member, version: &str) -> Lab {
 
 /// The recipe fails at the step `failing`, and a retry finishes. Returns the steps of both runs.
 async fn fails_and_goes_on(name: &str, version: &str, failing: &str) -> Vec<String> {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     nodes::install(&member.remote(kinds::NODE), "v1.33.4", json!({})).await.unwrap();
     let lab = by_recipe(name, &member, version);
-    assert_eq!(lab.json(&["check"], 0).await["warnings"], json!([]));
+    assert_eq!(lab.run_json(&["check"], 0).await["warnings"], json!([]));
     lab.write("failing", failing);
-    let failed = upgrade(&lab.once(1).await, "one");
-    assert_eq!(standing(&failed), "Failed CommandFailed");
-    assert_mentions(&failed["message"], &[&format!("{failing} has failed")]);
+    let failed = upgrade(&lab.run_once(1).await, "one");
+    assert_eq!(phase_and_reason(&failed), "Failed CommandFailed");
+    assert_contains_all(&failed["message"], &[&format!("{failing} has failed")]);
     lab.write("failing", "");
-    lab.steer("retry cart --cluster one").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-    assert_mentions(kubelets(&member).await.unwrap(), &["v1.34.3"]);
+    lab.run_ok("retry cart --cluster one").await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
+    assert_contains_all(kubelets(&member).await.unwrap(), &["v1.34.3"]);
     lab.read("steps").lines().map(String::from).collect()
 }
 

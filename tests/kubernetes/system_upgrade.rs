@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use crate::{
     conformance::{Fixture, kubernetes::K3s, scenarios::prepare},
     support::{
-        assert_mentions,
-        lab::{standing, upgrade},
+        assert_contains_all,
+        lab::{phase_and_reason, upgrade},
         member::{Backend, Member},
-        until,
+        wait_until,
     },
 };
 
@@ -27,34 +27,40 @@ async fn nodes_with_a_job(member: &Member) -> Vec<String> {
 async fn a_complete_plan_that_moved_no_node_is_no_success() {
     let (member, _tap, lab) = prepare::<K3s>(Backend::Simulated, K3s::FROM, json!({"progressDeadline": "2s"})).await;
     member.inject(|faults| faults.unsigned.extend([K3s::TO.into()]));
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["is complete, but node server-1 reports"]);
+    assert_contains_all(
+        &upgrade(&lab.run_once(1).await, "one")["message"],
+        &["is complete, but node server-1 reports"],
+    );
     assert_eq!(member.remote(kinds::PLAN).list().await.unwrap(), [Value::Null; 0]);
 }
 
 #[tokio::test]
 async fn a_failed_job_names_its_node_and_a_repair_goes_on_from_there() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({})).await;
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Dedicated, K3s::FROM, json!({})).await;
     nodes::set_version(&member.remote(kinds::NODE), nodes::SERVER, K3s::TO).await.unwrap();
     K3s::make_faulty(&member);
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["node agent-1 failed", "left cordoned: agent-1"]);
+    assert_contains_all(
+        &upgrade(&lab.run_once(1).await, "one")["message"],
+        &["node agent-1 failed", "left cordoned: agent-1"],
+    );
     member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    lab.run_ok("retry cart --cluster one --allow-unhealthy").await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
 }
 
 #[tokio::test]
 async fn a_plan_that_misses_its_deadline_starts_no_other_node_and_goes_when_its_job_ends() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({"progressDeadline": "2s"})).await;
-    member.hang(K3s::TO);
-    let (daemon, plans) = (lab.start(&[]).await, member.remote(kinds::PLAN));
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Dedicated, K3s::FROM, json!({"progressDeadline": "2s"})).await;
+    member.hang_pods_on(K3s::TO);
+    let (daemon, plans) = (lab.start_daemon(&[]).await, member.remote(kinds::PLAN));
     let jobs = async || member.remote(kinds::JOB).list().await.unwrap();
-    let job = until(jobs, |jobs| !jobs.is_empty()).await[0]["metadata"]["uid"].take();
-    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
-    assert_mentions(&plans.get("fleetup-server").await.unwrap()["spec"]["nodeSelector"], &["hostname", "server-1"]);
+    let job = wait_until(jobs, |jobs| !jobs.is_empty()).await[0]["metadata"]["uid"].take();
+    daemon.wait_for_upgrade("one", "Failed ProgressDeadlineExceeded").await;
+    assert_contains_all(&plans.get("fleetup-server").await.unwrap()["spec"]["nodeSelector"], &["hostname", "server-1"]);
     assert_eq!(member.leases().await.len(), 1);
-    member.release();
-    until(async || plans.list().await.unwrap(), Vec::is_empty).await;
-    daemon.sees("one", "Failed").await;
+    member.unhang_pods();
+    wait_until(async || plans.list().await.unwrap(), Vec::is_empty).await;
+    daemon.wait_for_upgrade("one", "Failed").await;
     let uids: Vec<_> = jobs().await.into_iter().map(|mut job| job["metadata"]["uid"].take()).collect();
     assert_eq!(uids, [job], "stopping the Plan has not replaced its Job");
 }
@@ -62,47 +68,53 @@ async fn a_plan_that_misses_its_deadline_starts_no_other_node_and_goes_when_its_
 #[tokio::test]
 async fn another_distribution_and_a_rival_plan_are_refused() {
     let (member, tap, lab) = prepare::<K3s>(Backend::Simulated, "v1.33.4+rke2r1", json!({})).await;
-    assert_mentions(lab.verdict().await, &["Invalid", "not the distribution"]);
-    lab.amend(json!({"version": "v1.34.3+rke2r1"}));
+    assert_contains_all(lab.plan_blockers().await, &["Invalid", "not the distribution"]);
+    lab.patch_rollout(json!({"version": "v1.34.3+rke2r1"}));
     member
         .remote(kinds::PLAN)
         .create("theirs", json!({"spec": {"upgrade": {"image": "rancher/rke2-upgrade"}}}))
         .await
         .unwrap();
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["Plan theirs"]);
+    assert_contains_all(&upgrade(&lab.run_once(1).await, "one")["message"], &["Plan theirs"]);
     assert_eq!(tap.writes(), [""; 0]);
 }
 
 #[tokio::test]
 async fn etcd_servers_go_first_and_one_at_a_time_whatever_the_concurrency() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, K3s::FROM, json!({})).await;
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Dedicated, K3s::FROM, json!({})).await;
     for name in ["etcd-1", "etcd-2", "etcd-3"] {
         add_node(&member, name, K3s::FROM, json!({"node-role.kubernetes.io/etcd": "true"})).await;
     }
-    member.hang("etcd-2");
-    lab.amend(json!({"driver": {"systemUpgrade": {"concurrency": 3}}}));
-    let daemon = lab.start(&[]).await;
-    until(async || daemon.status().await.to_string(), |status| status.contains("is upgrading etcd-2\"")).await;
-    assert_eq!(until(async || nodes_with_a_job(&member).await, |all| all.len() > 1).await, ["etcd-1", "etcd-2"]);
-    member.release();
-    daemon.sees("one", "Upgraded").await;
+    member.hang_pods_on("etcd-2");
+    lab.patch_rollout(json!({"driver": {"systemUpgrade": {"concurrency": 3}}}));
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || daemon.status().await.to_string(), |status| status.contains("is upgrading etcd-2\"")).await;
+    assert_eq!(wait_until(async || nodes_with_a_job(&member).await, |all| all.len() > 1).await, ["etcd-1", "etcd-2"]);
+    member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(K3s::running(&member).await.unwrap(), K3s::TO);
 }
 
 #[tokio::test]
 async fn windows_and_virtual_nodes_get_no_job_and_are_named() {
-    let (member, _tap, lab) = prepare::<K3s>(Backend::Own, "v1.33.4+rke2r1", json!({})).await;
-    lab.amend(json!({"version": "v1.34.3+rke2r1"}));
+    let (member, _tap, lab) = prepare::<K3s>(Backend::Dedicated, "v1.33.4+rke2r1", json!({})).await;
+    lab.patch_rollout(json!({"version": "v1.34.3+rke2r1"}));
     add_node(&member, "windows-1", "v1.33.4", json!({"kubernetes.io/os": "windows"})).await;
     add_node(&member, "virtual-1", "v1.20.4-vk-azure-aci", json!({"type": "virtual-kubelet"})).await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
     assert_eq!(nodes_with_a_job(&member).await, ["agent-1", "agent-2", "server-1"]);
-    assert_mentions(lab.events("Warning").await.concat(), &["Windows nodes are left out", "windows-1", "virtual-1"]);
+    assert_contains_all(
+        lab.events("Warning").await.concat(),
+        &["Windows nodes are left out", "windows-1", "virtual-1"],
+    );
 }
 
 #[tokio::test]
 async fn a_job_that_fails_on_a_new_minor_of_k3s_names_the_rule_about_build_dates() {
     let (member, _tap, lab) = prepare::<K3s>(Backend::Simulated, K3s::FROM, json!({})).await;
     K3s::make_faulty(&member);
-    assert_mentions(&upgrade(&lab.once(1).await, "one")["message"], &["node server-1", "built in an earlier month"]);
+    assert_contains_all(
+        &upgrade(&lab.run_once(1).await, "one")["message"],
+        &["node server-1", "built in an earlier month"],
+    );
 }

@@ -2,18 +2,18 @@
 
 use fleetup::sim::{
     kinds,
-    remote::{Remote, name},
+    remote::{JsonApi, name},
     workload,
 };
 use serde_json::{Value, json};
 
 use super::{Site, to};
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, standing, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, upgrade},
     plane::GUEST_TOKEN,
-    tap::Moment,
-    until,
+    tap::Intercept,
+    wait_until,
 };
 
 impl Site {
@@ -36,7 +36,7 @@ impl Site {
     async fn add_pod(&self, pod: &str, node: &str, metadata: Value) {
         let spec = json!({"nodeName": node, "terminationGracePeriodSeconds": 1, "containers": [{"name": "app", "image": "app:1"}]});
         self.member.remote(kinds::POD).create(pod, json!({"metadata": metadata, "spec": spec})).await.unwrap();
-        until(
+        wait_until(
             async || self.member.remote(kinds::POD).get(pod).await.unwrap(),
             |pod| pod["status"]["phase"] == "Running",
         )
@@ -45,7 +45,7 @@ impl Site {
 
     async fn protect(&self, selector: Value) {
         self.member
-            .remote(kinds::BUDGET)
+            .remote(kinds::POD_DISRUPTION_BUDGET)
             .create("strict", json!({"spec": {"minAvailable": 100, "selector": selector}}))
             .await
             .unwrap();
@@ -55,16 +55,19 @@ impl Site {
 #[tokio::test]
 async fn every_set_of_workers_gets_its_spare_even_across_a_crash_and_all_go_afterwards() {
     let mut site = Site::on("4.19.1").await;
-    assert_mentions(site.verdict("4.19.5", json!({"capacityReservation": true})).await, &["Invalid", "no MachineSet"]);
+    assert_contains_all(
+        site.verdict("4.19.5", json!({"capacityReservation": true})).await,
+        &["Invalid", "no MachineSet"],
+    );
     site.add_machine_sets().await;
-    site.member.hang("4.19.5");
-    let tap = site.member.tap().await;
-    let lab = Lab::new(&[&site.member], to("4.19.5", json!({"capacityReservation": true}), json!({})));
-    let sprung = tap.trap(("POST", "/machinesets"), Moment::After);
-    let daemon = lab.start(&[]).await;
+    site.member.hang_pods_on("4.19.5");
+    let tap = site.member.start_proxy().await;
+    let lab = TestEnv::new(&[&site.member], to("4.19.5", json!({"capacityReservation": true}), json!({})));
+    let sprung = tap.intercept(("POST", "/machinesets"), Intercept::DropResponse);
+    let daemon = lab.start_daemon(&[]).await;
     sprung.await;
     daemon.kill().await;
-    let daemon = lab.start(&[]).await;
+    let daemon = lab.start_daemon(&[]).await;
     site.shows("Progressing", true).await;
     let spares = site.spares().await;
     assert_eq!(spares.iter().map(name).collect::<Vec<_>>(), ["a-spare", "b-spare", "a-spare", "b-spare"]);
@@ -74,8 +77,8 @@ async fn every_set_of_workers_gets_its_spare_even_across_a_crash_and_all_go_afte
         (&json!(1), &json!("b"))
     );
     assert_eq!(spec["selector"]["matchLabels"]["machine.openshift.io/cluster-api-machineset"], "b-spare");
-    site.member.release();
-    daemon.sees("one", "Upgraded").await;
+    site.member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(site.spares().await, [Value::Null; 0]);
 }
 
@@ -83,17 +86,17 @@ async fn every_set_of_workers_gets_its_spare_even_across_a_crash_and_all_go_afte
 async fn a_window_that_closes_during_preparations_starts_nothing_and_they_are_put_back() {
     let site = Site::on("4.19.1").await;
     site.add_machine_sets().await;
-    site.member.hang("b-spare");
+    site.member.hang_pods_on("b-spare");
     site.ask("4.19.5", json!({"capacityReservation": true}));
-    let daemon = site.lab.start(&[]).await;
-    until(
+    let daemon = site.lab.start_daemon(&[]).await;
+    wait_until(
         async || upgrade(&daemon.status().await, "one"),
         |it| it["message"].to_string().contains("b-spare is not ready"),
     )
     .await;
     site.lab.freeze();
-    site.member.release();
-    daemon.sees("one", "Pending Frozen").await;
+    site.member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Pending Frozen").await;
     assert_eq!((site.spares().await, &site.version().await["metadata"]["generation"]), (vec![], &json!(1)));
 }
 
@@ -101,9 +104,9 @@ async fn a_window_that_closes_during_preparations_starts_nothing_and_they_are_pu
 async fn a_spare_that_never_comes_fails_the_upgrade_before_it_starts() {
     let site = Site::on("4.19.1").await;
     site.add_machine_sets().await;
-    site.member.hang("b-spare");
-    site.lab.ask_for(&[to("4.19.5", json!({"capacityReservation": true}), json!({"progressDeadline": "3s"}))]);
-    assert_eq!(standing(&upgrade(&site.lab.once(1).await, "one")), "Failed ProgressDeadlineExceeded");
+    site.member.hang_pods_on("b-spare");
+    site.lab.write_fleet(&[to("4.19.5", json!({"capacityReservation": true}), json!({"progressDeadline": "3s"}))]);
+    assert_eq!(phase_and_reason(&upgrade(&site.lab.run_once(1).await, "one")), "Failed ProgressDeadlineExceeded");
     assert_eq!((site.spares().await, &site.version().await["metadata"]["generation"]), (vec![], &json!(1)));
 }
 
@@ -113,16 +116,17 @@ async fn a_stalled_drain_is_reported_and_left_alone_unless_forcing_is_asked_for(
     site.add_pod("db", "node-1", json!({"labels": {"app": "db"}})).await;
     site.protect(json!({})).await;
     site.ask("4.19.5", json!({"drainStalledAfter": "1s", "forceDrainAfter": "1s", "forceDrainExcept": ["one-*"]}));
-    let daemon = site.lab.start(&[]).await;
-    until(async || daemon.metric("node_drain_stalled", &["node=\"node-1\""]).await, |value| *value == Some(1.0)).await;
-    until(
+    let daemon = site.lab.start_daemon(&[]).await;
+    wait_until(async || daemon.metric("node_drain_stalled", &["node=\"node-1\""]).await, |value| *value == Some(1.0))
+        .await;
+    wait_until(
         async || upgrade(&daemon.status().await, "one"),
         |it| it["message"].to_string().contains("stalled on node-1"),
     )
     .await;
     assert_eq!(site.lab.events("Write").await, ["request 4.19.5"]);
-    site.member.remote(kinds::BUDGET).delete("strict").await.unwrap();
-    daemon.sees("one", "Upgraded").await;
+    site.member.remote(kinds::POD_DISRUPTION_BUDGET).delete("strict").await.unwrap();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(daemon.metric("node_drain_stalled", &[]).await, None);
 }
 
@@ -145,13 +149,18 @@ async fn a_forced_drain_takes_only_blocking_pods_and_only_from_nodes_that_are_be
         site.add_pod(pod, node, metadata).await;
     }
     site.protect(json!({"matchLabels": {"app": "db"}, "matchExpressions": [{"key": "tier", "operator": "In", "values": ["data"]}]})).await;
-    Remote::new(&site.member.client, kinds::BUDGET, "default").create("db", workload::budget("db", 0)).await.unwrap();
+    JsonApi::new(&site.member.client, kinds::POD_DISRUPTION_BUDGET, "default")
+        .create("db", workload::disruption_budget("db", 0))
+        .await
+        .unwrap();
     site.ask("4.19.5", json!({"forceDrainAfter": "1s"}));
-    site.lab.amend(json!({"waive": [{"finding": "nodeHealth", "only": ["by-hand"], "reason": "it is being mended"}]}));
-    site.lab.once(0).await;
+    site.lab.patch_rollout(
+        json!({"waive": [{"finding": "nodeHealth", "only": ["by-hand"], "reason": "it is being mended"}]}),
+    );
+    site.lab.run_once(0).await;
     let left = site.member.remote(kinds::POD).list().await.unwrap();
     assert_eq!(left.iter().map(name).collect::<Vec<_>>(), ["agent", "elsewhere", "half-match"]);
-    assert_mentions(
+    assert_contains_all(
         site.lab.events("Write").await.join("\n"),
         &["/db, which blocks the drain of node-1: PodDisruptionBudget strict", "finalizers of pod"],
     );
@@ -164,12 +173,12 @@ async fn the_shipped_role_is_enough() {
     site.cluster.managed.patch("admin-gates", json!({"data": {"ack-4.18-apis": "Some APIs go."}})).await.unwrap();
     site.member.user = json!({"token": GUEST_TOKEN});
     let settings = json!({"channel": "eus-4.20", "controlPlaneOnly": true, "acks": ["ack-4.18-apis"], "capacityReservation": true, "forceDrainAfter": "1h"});
-    let lab = Lab::new(&[&site.member], to("4.20.2", settings, json!({"via": ["4.19.5"]})));
-    assert_mentions(
-        &upgrade(&lab.json(&["plan"], 1).await, "one")["message"],
+    let lab = TestEnv::new(&[&site.member], to("4.20.2", settings, json!({"via": ["4.19.5"]})));
+    assert_contains_all(
+        &upgrade(&lab.run_json(&["plan"], 1).await, "one")["message"],
         &["patch, watch clusterversions.config.openshift.io;"],
     );
-    site.member.grant(serde_saphyr::from_str(include_str!("../../config/openshift-role.yaml")).unwrap()).await;
-    until(async || lab.run(&["plan"]).await.code, |code| *code == 0).await;
-    lab.once(0).await;
+    site.member.grant_to_guest(serde_saphyr::from_str(include_str!("../../config/openshift-role.yaml")).unwrap()).await;
+    wait_until(async || lab.run(&["plan"]).await.code, |code| *code == 0).await;
+    lab.run_once(0).await;
 }

@@ -7,15 +7,15 @@ mod requests;
 mod validation;
 
 use fleetup::sim::{
-    remote::{self, Remote, text},
+    remote::{self, JsonApi, text},
     standins::openshift::OpenShift,
 };
 use serde_json::{Value, json};
 
 use crate::support::{
-    lab::{Lab, rollout, standing, upgrade},
+    lab::{TestEnv, phase_and_reason, rollout, upgrade},
     member::{Backend, Member},
-    until,
+    wait_until,
 };
 
 /// The release that the control plane and every node have, read without fleetup.
@@ -38,30 +38,33 @@ pub fn to(version: &str, settings: Value, more: Value) -> Value {
 struct Site {
     member: Member,
     cluster: OpenShift,
-    lab: Lab,
+    lab: TestEnv,
 }
 
 impl Site {
     async fn on(release: &str) -> Self {
-        let member = Member::empty(Backend::Own, "one").await;
-        let (cluster, lab) = (member.install_openshift(release).await, Lab::new(&[&member], Value::Null));
+        let member = Member::empty(Backend::Dedicated, "one").await;
+        let (cluster, lab) = (member.install_openshift(release).await, TestEnv::new(&[&member], Value::Null));
         Self { member, cluster, lab }
     }
 
     fn ask(&self, version: &str, settings: Value) {
-        self.lab.ask_for(&[to(version, settings, json!({}))]);
+        self.lab.write_fleet(&[to(version, settings, json!({}))]);
     }
 
     /// What `plan` has against a start, or an empty text.
     async fn verdict(&self, version: &str, settings: Value) -> String {
         self.ask(version, settings);
-        self.lab.verdict().await
+        self.lab.plan_blockers().await
     }
 
     async fn upgrades(&self, version: &str, settings: Value) -> Value {
         self.ask(version, settings);
-        let upgrade = upgrade(&self.lab.once(0).await, "one");
-        assert_eq!((standing(&upgrade), release(&self.cluster).await), ("Upgraded".into(), Some(version.into())));
+        let upgrade = upgrade(&self.lab.run_once(0).await, "one");
+        assert_eq!(
+            (phase_and_reason(&upgrade), release(&self.cluster).await),
+            ("Upgraded".into(), Some(version.into()))
+        );
         upgrade
     }
 
@@ -74,7 +77,8 @@ impl Site {
     }
 
     async fn shows(&self, kind: &str, holds: bool) {
-        until(async || self.version().await["status"].take(), |status| remote::is_true(status, kind) == holds).await;
+        wait_until(async || self.version().await["status"].take(), |status| remote::is_true(status, kind) == holds)
+            .await;
     }
 
     async fn paused(&self) -> Vec<String> {
@@ -87,7 +91,7 @@ impl Site {
     }
 }
 
-pub async fn set_condition(objects: &Remote, name: &str, kind: &str, holds: bool) {
+pub async fn set_condition(objects: &JsonApi, name: &str, kind: &str, holds: bool) {
     let mut status = objects.get(name).await.unwrap()["status"].take();
     remote::set_condition(&mut status, kind, holds, "Tested", "as the test says");
     objects.patch_status(name, json!({"conditions": status["conditions"]})).await.unwrap();

@@ -4,19 +4,19 @@ use serde_json::{Value, json};
 use crate::{
     conformance::{Fixture, operators::Installations, scenarios::prepare},
     support::{
-        assert_mentions,
-        lab::{Lab, rollout},
-        lab::{standing, upgrade},
+        assert_contains_all,
+        lab::{TestEnv, rollout},
+        lab::{phase_and_reason, upgrade},
         member::Backend,
         member::Member,
-        until,
+        wait_until,
     },
 };
 
-fn lab_for(member: &Member, version: &str, settings: Value) -> Lab {
+fn lab_for(member: &Member, version: &str, settings: Value) -> TestEnv {
     let mut rollout = rollout(version, json!({}));
     rollout["driver"] = json!({"embeddedCluster": settings});
-    Lab::new(&[member], rollout)
+    TestEnv::new(&[member], rollout)
 }
 
 async fn add(member: &Member, name: &str, spec: Value, state: &str) {
@@ -28,26 +28,26 @@ async fn all(member: &Member) -> Vec<Value> {
 }
 
 fn operate(member: &Member) {
-    member.reconcile(EmbeddedCluster(member.remote(kinds::INSTALLATION)), &[kinds::INSTALLATION]);
+    member.spawn_reconciler(EmbeddedCluster(member.remote(kinds::INSTALLATION)), &[kinds::INSTALLATION]);
 }
 
 #[tokio::test]
 async fn with_no_installation_it_waits_and_then_copies_the_whole_spec_under_a_later_name() {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     member.inject(|faults| faults.pod_start_ms = 2000);
     let lab = lab_for(&member, Installations::TO, json!({}));
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Pending NotInstalled").await;
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Pending NotInstalled").await;
     assert_eq!(daemon.metric("validation_failed", &[]).await, Some(0.0));
     let mut spec = Installations::spec(Installations::FROM);
     json_patch::merge(&mut spec, &json!({"highAvailability": true, "proxy": {"httpProxy": "http://proxy.test"}}));
     add(&member, "29990101000000", spec, "Installed").await;
     operate(&member);
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     let [mut old, new] = all(&member).await.try_into().unwrap();
     old["spec"]["config"]["version"] = Installations::TO.into();
     assert_eq!((name(&new), &new["spec"]), ("29990101000001", &old["spec"]));
-    assert_mentions(
+    assert_contains_all(
         lab.events("State").await.join("\n"),
         &["01 is Enqueued", "01 is Installing", "01 is AddonsInstalling", "01 is Installed"],
     );
@@ -55,19 +55,25 @@ async fn with_no_installation_it_waits_and_then_copies_the_whole_spec_under_a_la
 
 #[tokio::test]
 async fn the_early_crd_works_too() {
-    let member = Member::empty(Backend::Early, "one").await;
+    let member = Member::empty(Backend::OldestCrds, "one").await;
     Installations::install(&member, Installations::FROM).await;
-    assert_eq!(standing(&upgrade(&lab_for(&member, Installations::TO, json!({})).once(0).await, "one")), "Upgraded");
+    assert_eq!(
+        phase_and_reason(&upgrade(&lab_for(&member, Installations::TO, json!({})).run_once(0).await, "one")),
+        "Upgraded"
+    );
 }
 
 #[tokio::test]
 async fn empty_fields_and_a_leading_v_are_no_change_but_a_new_config_is_a_new_run() {
-    let (member, tap, lab) = prepare::<Installations>(Backend::Own, "v1.7.0+k8s-1.29", json!({})).await;
-    lab.amend(json!({"driver": {"embeddedCluster": {"config": {"roles": {"custom": []}, "unsupportedOverrides": {"k0s": ""}}}}}));
-    assert_eq!((standing(&upgrade(&lab.once(0).await, "one")), tap.writes()), ("UpToDate".into(), vec![]));
-    lab.amend(json!({"driver": {"embeddedCluster": {"config": {"unsupportedOverrides": {"k0s": "tuned"}}}}}));
-    let status = lab.once(0).await;
-    assert_eq!((&status["rollouts"][0]["run"], standing(&upgrade(&status, "one"))), (&json!(2), "Upgraded".into()));
+    let (member, tap, lab) = prepare::<Installations>(Backend::Dedicated, "v1.7.0+k8s-1.29", json!({})).await;
+    lab.patch_rollout(json!({"driver": {"embeddedCluster": {"config": {"roles": {"custom": []}, "unsupportedOverrides": {"k0s": ""}}}}}));
+    assert_eq!((phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), tap.writes()), ("UpToDate".into(), vec![]));
+    lab.patch_rollout(json!({"driver": {"embeddedCluster": {"config": {"unsupportedOverrides": {"k0s": "tuned"}}}}}));
+    let status = lab.run_once(0).await;
+    assert_eq!(
+        (&status["rollouts"][0]["run"], phase_and_reason(&upgrade(&status, "one"))),
+        (&json!(2), "Upgraded".into())
+    );
     assert_eq!(all(&member).await[1]["spec"]["config"]["unsupportedOverrides"]["k0s"], "tuned");
 }
 
@@ -75,36 +81,39 @@ async fn empty_fields_and_a_leading_v_are_no_change_but_a_new_config_is_a_new_ru
 async fn it_waits_for_the_app_and_records_the_state_meanwhile() {
     let check = json!({"workloads": {"namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["cart"]}});
     let (member, tap, lab) =
-        prepare::<Installations>(Backend::Own, Installations::FROM, json!({"checks": [check]})).await;
-    let daemon = lab.start(&[]).await;
-    assert_eq!(daemon.sees("one", "Pending Unhealthy").await["state"], "Installation 20240101000000 is Installed");
+        prepare::<Installations>(Backend::Dedicated, Installations::FROM, json!({"checks": [check]})).await;
+    let daemon = lab.start_daemon(&[]).await;
+    assert_eq!(
+        daemon.wait_for_upgrade("one", "Pending Unhealthy").await["state"],
+        "Installation 20240101000000 is Installed"
+    );
     assert_eq!(tap.writes(), [""; 0]);
     member.deploy(fleetup::sim::workload::stateful_set("cart", "cart:1", 1)).await;
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
 }
 
 #[tokio::test]
 async fn on_later_releases_nothing_is_created_and_an_upgrade_from_elsewhere_is_followed() {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     add(&member, "20240101000000", Installations::spec("1.8.0+k8s-1.29"), "Installed").await;
     let lab = lab_for(&member, "2.1.0+k8s-1.30", json!({}));
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    assert_mentions(&daemon.sees("one", "Pending Invalid").await["message"], &["would do harm"]);
+    let daemon = lab.start_daemon(&["--probe-interval", "500ms"]).await;
+    assert_contains_all(&daemon.wait_for_upgrade("one", "Pending Invalid").await["message"], &["would do harm"]);
     add(&member, "20250101000000", Installations::spec("2.1.0+k8s-1.30"), "Installing").await;
-    assert_eq!(daemon.sees("one", "Upgrading").await["from"], "1.8.0+k8s-1.29");
+    assert_eq!(daemon.wait_for_upgrade("one", "Upgrading").await["from"], "1.8.0+k8s-1.29");
     operate(&member);
-    daemon.sees("one", "Upgraded").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(all(&member).await.len(), 2);
 }
 
 #[tokio::test]
 async fn an_installation_that_is_not_picked_up_is_deleted_unless_it_is_the_only_one_left() {
     for obsoletes in [false, true] {
-        let member = Member::empty(Backend::Own, "one").await;
+        let member = Member::empty(Backend::Dedicated, "one").await;
         add(&member, "20240101000000", Installations::spec(Installations::FROM), "Installed").await;
         let lab = lab_for(&member, Installations::TO, json!({"pickupDeadline": "3s"}));
-        let daemon = lab.start(&[]).await;
-        until(async || all(&member).await.len(), |count| *count == 2).await;
+        let daemon = lab.start_daemon(&[]).await;
+        wait_until(async || all(&member).await.len(), |count| *count == 2).await;
         if obsoletes {
             member
                 .remote(kinds::INSTALLATION)
@@ -112,35 +121,44 @@ async fn an_installation_that_is_not_picked_up_is_deleted_unless_it_is_the_only_
                 .await
                 .unwrap();
         }
-        daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
+        daemon.wait_for_upgrade("one", "Failed ProgressDeadlineExceeded").await;
         assert_eq!(all(&member).await.len(), 1 + usize::from(obsoletes));
     }
 }
 
 #[tokio::test]
 async fn an_equal_config_that_has_failed_is_not_upgraded_and_kubernetes_never_goes_back() {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     add(&member, "20240101000000", Installations::spec(Installations::TO), "Installed").await;
-    assert_mentions(lab_for(&member, "1.7.1+k8s-1.28", json!({})).verdict().await, &["Invalid", "from 1.29 to 1.28"]);
-    assert_mentions(lab_for(&member, "1.7.1", json!({})).verdict().await, &["Invalid", "in full"]);
+    assert_contains_all(
+        lab_for(&member, "1.7.1+k8s-1.28", json!({})).plan_blockers().await,
+        &["Invalid", "from 1.29 to 1.28"],
+    );
+    assert_contains_all(lab_for(&member, "1.7.1", json!({})).plan_blockers().await, &["Invalid", "in full"]);
     member.remote(kinds::INSTALLATION).patch_status("20240101000000", json!({"state": "Failed"})).await.unwrap();
-    assert_mentions(lab_for(&member, Installations::TO, json!({})).verdict().await, &["Unhealthy", "is Failed"]);
+    assert_contains_all(
+        lab_for(&member, Installations::TO, json!({})).plan_blockers().await,
+        &["Unhealthy", "is Failed"],
+    );
 }
 
 #[tokio::test]
 async fn a_newer_installation_is_not_taken_for_ours() {
-    let (member, _tap, lab) = prepare::<Installations>(Backend::Own, Installations::FROM, json!({})).await;
-    member.hang(Installations::TO);
-    let daemon = lab.start(&[]).await;
-    until(async || all(&member).await.len(), |count| *count == 2).await;
+    let (member, _tap, lab) = prepare::<Installations>(Backend::Dedicated, Installations::FROM, json!({})).await;
+    member.hang_pods_on(Installations::TO);
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || all(&member).await.len(), |count| *count == 2).await;
     add(&member, "29990101000000", Installations::spec("1.6.5+k8s-1.28"), "Installed").await;
-    daemon.sees("one", "Failed Reverted").await;
+    daemon.wait_for_upgrade("one", "Failed Reverted").await;
 }
 
 #[tokio::test]
 async fn a_failed_upgrade_to_a_later_release_is_not_retried_with_an_installation() {
-    let member = Member::empty(Backend::Own, "one").await;
+    let member = Member::empty(Backend::Dedicated, "one").await;
     add(&member, "20240101000000", Installations::spec(Installations::TO), "Obsolete").await;
     add(&member, "20250101000000", Installations::spec("1.9.0+k8s-1.29"), "HelmChartUpdateFailure").await;
-    assert_mentions(lab_for(&member, "1.9.0+k8s-1.29", json!({})).verdict().await, &["Invalid", "would do harm"]);
+    assert_contains_all(
+        lab_for(&member, "1.9.0+k8s-1.29", json!({})).plan_blockers().await,
+        &["Invalid", "would do harm"],
+    );
 }

@@ -3,7 +3,7 @@ use serde_json::json;
 
 use crate::{
     conformance::{Fixture, operators::HelmRelease, scenarios::prepare},
-    support::{assert_mentions, lab::upgrade, member::Backend, until},
+    support::{assert_contains_all, lab::upgrade, member::Backend, wait_until},
 };
 
 #[tokio::test]
@@ -23,45 +23,45 @@ async fn check_compiles_the_expressions_and_preflight_lists_what_is_there() {
         ("ready", "self.kind", false, "neither true nor false"),
     ] {
         lab.write("fleet.yaml", &good);
-        lab.amend(json!({"driver": {"resource": {key: value}}}));
+        lab.patch_rollout(json!({"driver": {"resource": {key: value}}}));
         let checked = lab.run(&["check"]).await;
         assert_eq!(checked.code, if in_file { 2 } else { 0 }, "{value}: {}", checked.stderr);
-        assert_mentions(if in_file { checked.stderr } else { lab.verdict().await }, &[said]);
+        assert_contains_all(if in_file { checked.stderr } else { lab.plan_blockers().await }, &[said]);
     }
 }
 
 #[tokio::test]
 async fn a_field_that_someone_puts_back_is_not_fought_over_and_a_person_can_roll_back() {
     let (member, _tap, lab) = prepare::<HelmRelease>(Backend::Operators, HelmRelease::FROM, json!({})).await;
-    lab.once(0).await;
-    lab.steer("rollback cart --cluster one").await;
-    lab.once(1).await;
+    lab.run_once(0).await;
+    lab.run_ok("rollback cart --cluster one").await;
+    lab.run_once(1).await;
     assert_eq!(HelmRelease::running(&member).await.as_deref(), Some(HelmRelease::FROM));
-    member.hang(HelmRelease::TO);
-    lab.steer("retry cart --cluster one").await;
-    let daemon = lab.start(&[]).await;
-    until(async || HelmRelease::running(&member).await, Option::is_none).await;
+    member.hang_pods_on(HelmRelease::TO);
+    lab.run_ok("retry cart --cluster one").await;
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || HelmRelease::running(&member).await, Option::is_none).await;
     member
         .remote(kinds::HELM_RELEASE)
         .patch("cart", json!({"spec": {"chart": {"spec": {"version": HelmRelease::FROM}}}}))
         .await
         .unwrap();
-    daemon.sees("one", "Failed Reverted").await;
+    daemon.wait_for_upgrade("one", "Failed Reverted").await;
 }
 
 #[tokio::test]
 async fn an_old_condition_is_no_success_and_a_current_one_keeps_the_deadline_running() {
     let (member, _tap, lab) =
         prepare::<HelmRelease>(Backend::Operators, HelmRelease::FROM, json!({"progressDeadline": "3s"})).await;
-    member.stall(true);
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgrading StaleStatus").await;
+    member.set_stalled(true);
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgrading StaleStatus").await;
     let condition = |kind, generation| json!({"type": kind, "status": "True", "observedGeneration": generation});
     let history = json!([{"chartVersion": HelmRelease::TO, "status": "deployed"}]);
     let status = json!({"observedGeneration": null, "history": history, "conditions": [condition("Ready", 1), condition("Other", 2)]});
     member.remote(kinds::HELM_RELEASE).patch_status("cart", status).await.unwrap();
-    until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("is not done"))
+    wait_until(async || upgrade(&daemon.status().await, "one"), |it| it["message"].to_string().contains("is not done"))
         .await;
     member.remote(kinds::HELM_RELEASE).patch_status("cart", json!({"observedGeneration": 1})).await.unwrap();
-    daemon.sees("one", "Failed ProgressDeadlineExceeded").await;
+    daemon.wait_for_upgrade("one", "Failed ProgressDeadlineExceeded").await;
 }

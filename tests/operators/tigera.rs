@@ -2,16 +2,16 @@ use serde_json::json;
 
 use crate::support::{
     crds::{TIGERA_INSTALLATION, TIGERA_STATUS},
-    lab::{Lab, rollout},
+    lab::{TestEnv, rollout},
     member::{Backend, Member},
 };
 
 #[tokio::test]
 async fn available_alone_is_no_gate_and_what_is_missing_or_behind_is_unknown() {
-    let member = Member::running(Backend::Own, "one", "1.0.0").await;
-    let lab = Lab::new(&[&member], rollout("1.1.0", json!({"checks": [{"tigera": {}}]})));
+    let member = Member::running(Backend::Dedicated, "one", "1.0.0").await;
+    let lab = TestEnv::new(&[&member], rollout("1.1.0", json!({"checks": [{"tigera": {}}]})));
     let says = async |expected: &str| {
-        let verdict = lab.verdict().await;
+        let verdict = lab.plan_blockers().await;
         assert!(verdict.starts_with(expected) && verdict.is_empty() == expected.is_empty(), "{expected}: {verdict}");
     };
     says("CheckUnknown").await;
@@ -30,6 +30,6 @@ async fn available_alone_is_no_gate_and_what_is_missing_or_behind_is_unknown() {
     says("").await;
     member.remote(TIGERA_INSTALLATION).patch("default", json!({"spec": {"variant": "Calico"}})).await.unwrap();
     says("StaleStatus").await;
-    lab.amend(json!({"checks": [{"tigera": {"components": ["apiserver"]}}]}));
+    lab.patch_rollout(json!({"checks": [{"tigera": {"components": ["apiserver"]}}]}));
     says("CheckUnknown: check tigera: there is no TigeraStatus apiserver; there are: calico").await;
 }

@@ -5,15 +5,15 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use serde_json::{Value, json};
 
 use super::{
-    lab::Lab,
+    lab::TestEnv,
     programs::{self, ProcessGuard},
-    until,
+    wait_until,
 };
 
 pub struct Browser {
     client: Client,
     _guard: ProcessGuard,
-    _folder: Lab,
+    _folder: TestEnv,
 }
 
 /// `upgrade[data-cluster=a]` is the element with `data-test="upgrade"` and that cluster.
@@ -24,7 +24,7 @@ fn selector(hook: &str) -> String {
 
 impl Browser {
     pub async fn open(url: &str) -> Self {
-        let (folder, port) = (Lab::empty(), programs::free_port());
+        let (folder, port) = (TestEnv::empty(), programs::free_port());
         let guard = ProcessGuard::start(&folder.path(""), "chromedriver", &[format!("--port={port}")]);
         let args = [
             "--headless",
@@ -40,7 +40,7 @@ impl Browser {
         let options = json!({"binary": programs::find("chromium"), "args": args});
         let mut builder = ClientBuilder::new(HttpConnector::new());
         builder.capabilities([("goog:chromeOptions".into(), options)].into_iter().collect());
-        until(async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok(), |is_up| *is_up).await;
+        wait_until(async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok(), |is_up| *is_up).await;
         let client = builder.connect(&format!("http://127.0.0.1:{port}")).await.unwrap();
         client.goto(url).await.unwrap();
         Self { client, _guard: guard, _folder: folder }
@@ -50,32 +50,35 @@ impl Browser {
         self.client.execute(&format!("return {expression}"), Vec::new()).await.unwrap()
     }
 
-    pub async fn counts(&self, hook: &str, expected: usize) {
+    pub async fn wait_for_count(&self, hook: &str, expected: usize) {
         let count = format!("document.querySelectorAll({:?}).length", selector(hook));
-        until(async || (hook, self.eval(&count).await), |(_, count)| *count == expected).await;
+        wait_until(async || (hook, self.eval(&count).await), |(_, count)| *count == expected).await;
     }
 
     /// Waits for such an element with this in its text.
-    pub async fn shows(&self, hook: &str, part: &str) {
+    pub async fn wait_for_text(&self, hook: &str, part: &str) {
         let text = format!("document.querySelector({:?})?.textContent", selector(hook));
-        until(async || (hook, self.eval(&text).await), |(_, text)| text.as_str().is_some_and(|it| it.contains(part)))
-            .await;
+        wait_until(
+            async || (hook, self.eval(&text).await),
+            |(_, text)| text.as_str().is_some_and(|it| it.contains(part)),
+        )
+        .await;
     }
 
     pub async fn click(&self, hook: &str) {
         let click = async || self.client.find(Locator::Css(&selector(hook))).await?.click().await;
-        until(click, Result::is_ok).await.unwrap();
+        wait_until(click, Result::is_ok).await.unwrap();
     }
 
     pub async fn fill(&self, hook: &str, text: &str) {
-        self.shows(hook, "").await;
+        self.wait_for_text(hook, "").await;
         let field = self.client.find(Locator::Css(&selector(hook))).await.unwrap();
         field.clear().await.unwrap();
         field.send_keys(text).await.unwrap();
     }
 
     /// To whatever has the focus.
-    pub async fn press(&self, keys: &str) {
+    pub async fn press_keys(&self, keys: &str) {
         self.client.active_element().await.unwrap().send_keys(keys).await.unwrap();
     }
 }

@@ -9,14 +9,14 @@ use tokio::{
 
 use super::Task;
 
-pub struct Cable {
+pub struct TcpProxy {
     pub port: u16,
-    pulled: watch::Sender<bool>,
+    partitioned: watch::Sender<bool>,
     _server: Task,
 }
 
-impl Cable {
-    pub async fn to(upstream: u16) -> Self {
+impl TcpProxy {
+    pub async fn start(upstream: u16) -> Self {
         let (listener, pulled) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), watch::Sender::new(false));
         let (port, state) = (listener.local_addr().unwrap().port(), pulled.subscribe());
         let server = Task::spawn(async move {
@@ -35,11 +35,11 @@ impl Cable {
                 });
             }
         });
-        Self { port, pulled, _server: server }
+        Self { port, partitioned: pulled, _server: server }
     }
 
     /// While it is pulled nothing gets through, and neither end is told. What was open is closed when it is back.
-    pub fn pull(&self, pulled: bool) {
-        self.pulled.send_replace(pulled);
+    pub fn set_partitioned(&self, pulled: bool) {
+        self.partitioned.send_replace(pulled);
     }
 }

@@ -3,28 +3,32 @@
 use std::{fs, ops::Deref, path::Path, sync::Mutex};
 
 use fleetup::sim::{
-    kinds::{self, Kind},
-    remote::{Remote, is_true, name, text},
+    kinds::{self, ResourceKind},
+    remote::{JsonApi, is_true, name, text},
 };
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::{member::Backend, plane::Plane, until};
+use super::{member::Backend, plane::ControlPlane, wait_until};
 
-const CRD: &Kind = &kinds::global("apiextensions.k8s.io/v1", "customresourcedefinitions", "CustomResourceDefinition");
+const CRD: &ResourceKind =
+    &kinds::cluster_scoped("apiextensions.k8s.io/v1", "customresourcedefinitions", "CustomResourceDefinition");
 
-pub const TIGERA_STATUS: &Kind = &kinds::global("operator.tigera.io/v1", "tigerastatuses", "TigeraStatus");
-pub const TIGERA_INSTALLATION: &Kind = &kinds::global("operator.tigera.io/v1", "installations", "Installation");
-pub const OLD_DATABASE: &Kind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "clusters", "Cluster");
-pub const OLD_REQUEST: &Kind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
-pub const OLD_COMPONENT_VERSION: &Kind =
-    &kinds::global("apps.kubeblocks.io/v1alpha1", "componentversions", "ComponentVersion");
-pub const CLUSTER_VERSION: &Kind = &kinds::global("apps.kubeblocks.io/v1alpha1", "clusterversions", "ClusterVersion");
-pub const APPLICATION: &Kind = &kinds::namespaced("argoproj.io/v1alpha1", "applications", "Application");
-pub const POSTGRES: &Kind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
-pub const KAFKA: &Kind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
+pub const TIGERA_STATUS: &ResourceKind =
+    &kinds::cluster_scoped("operator.tigera.io/v1", "tigerastatuses", "TigeraStatus");
+pub const TIGERA_INSTALLATION: &ResourceKind =
+    &kinds::cluster_scoped("operator.tigera.io/v1", "installations", "Installation");
+pub const OLD_DATABASE: &ResourceKind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "clusters", "Cluster");
+pub const OLD_REQUEST: &ResourceKind = &kinds::namespaced("apps.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
+pub const OLD_COMPONENT_VERSION: &ResourceKind =
+    &kinds::cluster_scoped("apps.kubeblocks.io/v1alpha1", "componentversions", "ComponentVersion");
+pub const CLUSTER_VERSION: &ResourceKind =
+    &kinds::cluster_scoped("apps.kubeblocks.io/v1alpha1", "clusterversions", "ClusterVersion");
+pub const APPLICATION: &ResourceKind = &kinds::namespaced("argoproj.io/v1alpha1", "applications", "Application");
+pub const POSTGRES: &ResourceKind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
+pub const KAFKA: &ResourceKind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
 
-pub const OLD_CLUSTER_API: [&Kind; 5] = [
+pub const OLD_CLUSTER_API: [&ResourceKind; 5] = [
     &kinds::namespaced("cluster.x-k8s.io/v1beta1", "clusters", "Cluster"),
     &kinds::namespaced("controlplane.cluster.x-k8s.io/v1beta1", "kubeadmcontrolplanes", "KubeadmControlPlane"),
     &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machinedeployments", "MachineDeployment"),
@@ -33,7 +37,7 @@ pub const OLD_CLUSTER_API: [&Kind; 5] = [
 ];
 
 /// Those of which a cluster has only one set.
-fn own_kinds() -> impl Iterator<Item = &'static Kind> {
+fn own_kinds() -> impl Iterator<Item = &'static ResourceKind> {
     let groups = ["openshift", "x-k8s.io", "cattle.io", "replicated.com"];
     kinds::CUSTOM.iter().copied().filter(move |kind| groups.iter().any(|group| kind.api_version.contains(group)))
 }
@@ -56,11 +60,11 @@ pub async fn install_for(backend: Backend, client: &Client) {
             ];
             install(client, &kinds, &["bookkeeper", "kubeblocks/v1.0"]).await;
         }
-        Backend::Early => {
+        Backend::OldestCrds => {
             let kinds = [OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, INSTALLATION];
             install(client, &kinds, &["kubeblocks/v0.7", "embedded-cluster/early"]).await;
         }
-        Backend::Middle => {
+        Backend::OlderCrds => {
             install(client, &OLD_CLUSTER_API, &["cluster-api"]).await;
             install(client, &[OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, OLD_COMPONENT_VERSION], &["kubeblocks/v0.9"])
                 .await
@@ -69,24 +73,24 @@ pub async fn install_for(backend: Backend, client: &Client) {
     }
 }
 
-static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
 /// Starting a server takes seconds, so it is emptied and used again.
-pub struct OwnPlane(Option<Plane>);
+pub struct DedicatedControlPlane(Option<ControlPlane>);
 
-impl OwnPlane {
-    pub async fn take() -> Self {
+impl DedicatedControlPlane {
+    pub async fn acquire() -> Self {
         let idle = IDLE.lock().unwrap().pop();
         let plane = match idle {
             Some(plane) => {
-                clear(&plane.admin()).await;
+                clear(&plane.admin_client()).await;
                 plane
             }
             None => {
-                let plane = Plane::start(false).await;
+                let plane = ControlPlane::start(false).await;
                 let kinds: Vec<_> = own_kinds().chain([TIGERA_STATUS, TIGERA_INSTALLATION]).collect();
                 install(
-                    &plane.admin(),
+                    &plane.admin_client(),
                     &kinds,
                     &["openshift", "embedded-cluster/current", "tigera", "cluster-api", "system-upgrade"],
                 )
@@ -98,15 +102,15 @@ impl OwnPlane {
     }
 }
 
-impl Deref for OwnPlane {
-    type Target = Plane;
+impl Deref for DedicatedControlPlane {
+    type Target = ControlPlane;
 
-    fn deref(&self) -> &Plane {
+    fn deref(&self) -> &ControlPlane {
         self.0.as_ref().unwrap()
     }
 }
 
-impl Drop for OwnPlane {
+impl Drop for DedicatedControlPlane {
     fn drop(&mut self) {
         IDLE.lock().unwrap().extend(self.0.take().filter(|_| !std::thread::panicking()));
     }
@@ -120,12 +124,12 @@ async fn clear(client: &Client) {
         kinds::CONFIG_MAP,
         kinds::LEASE,
         kinds::POD,
-        kinds::BUDGET,
+        kinds::POD_DISRUPTION_BUDGET,
         kinds::JOB,
         super::webhook::WEBHOOKS,
     ]) {
-        for object in Remote::new(client, kind, "").list().await.unwrap() {
-            let remote = Remote::new(client, kind, text(&object["metadata"]["namespace"]));
+        for object in JsonApi::new(client, kind, "").list().await.unwrap() {
+            let remote = JsonApi::new(client, kind, text(&object["metadata"]["namespace"]));
             remote.patch(name(&object), json!({"metadata": {"finalizers": null}})).await.ok();
             remote.delete(name(&object)).await.ok();
         }
@@ -145,8 +149,8 @@ fn upstream(folders: &[&str]) -> Vec<Value> {
 }
 
 /// A kind with no upstream definition gets one with no schema.
-pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
-    let (crds, upstream) = (Remote::new(client, CRD, ""), upstream(folders));
+pub async fn install(client: &Client, kinds: &[&ResourceKind], folders: &[&str]) {
+    let (crds, upstream) = (JsonApi::new(client, CRD, ""), upstream(folders));
     for kind in kinds {
         let (group, version) = kind.api_version.split_once('/').unwrap();
         let full_name = format!("{}.{group}", kind.plural);
@@ -165,6 +169,9 @@ pub async fn install(client: &Client, kinds: &[&Kind], folders: &[&str]) {
         }
         crds.create(&full_name, json!({"spec": spec})).await.unwrap();
     }
-    until(async || crds.list().await.unwrap().iter().all(|crd| is_true(&crd["status"], "Established")), |all| *all)
-        .await;
+    wait_until(
+        async || crds.list().await.unwrap().iter().all(|crd| is_true(&crd["status"], "Established")),
+        |all| *all,
+    )
+    .await;
 }

@@ -12,22 +12,22 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::{
-    PATIENCE,
+    WAIT_TIMEOUT,
     member::Member,
     plane,
     programs::{find, free_port},
-    until,
+    wait_until,
 };
 
-pub struct Lab {
+pub struct TestEnv {
     folder: TempDir,
     clusters: Vec<Value>,
     /// More top-level keys of the fleet file.
-    pub top: Value,
+    pub extra_keys: Value,
     pub variables: Vec<(&'static str, String)>,
 }
 
-pub struct Finished {
+pub struct CommandOutput {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -53,7 +53,7 @@ pub fn upgrade(status: &Value, cluster: &str) -> Value {
 }
 
 /// The phase, and the reason if there is one: `Failed PodFaulty`.
-pub fn standing(upgrade: &Value) -> String {
+pub fn phase_and_reason(upgrade: &Value) -> String {
     ["phase", "reason"].map(|key| upgrade[key].as_str().unwrap_or_default()).join(" ").trim().to_owned()
 }
 
@@ -62,29 +62,34 @@ pub async fn signal(child: &Child, name: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
 }
 
-pub fn time(value: &Value) -> jiff::Timestamp {
+pub fn parse_time(value: &Value) -> jiff::Timestamp {
     value.as_str().unwrap_or_else(|| panic!("{value} is not a time")).parse().unwrap()
 }
 
-pub fn web() -> reqwest::Client {
+pub fn http_client() -> reqwest::Client {
     fleetup::install_crypto_provider();
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }
 
-impl Lab {
+impl TestEnv {
     pub fn new(members: &[&Member], rollout: Value) -> Self {
         let mut lab = Self::empty();
-        members.iter().for_each(|member| lab.add(&member.name, member));
-        lab.ask_for(&[rollout]);
+        members.iter().for_each(|member| lab.add_cluster(&member.name, member));
+        lab.write_fleet(&[rollout]);
         lab
     }
 
     pub fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), clusters: Vec::new(), top: json!({}), variables: Vec::new() }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            clusters: Vec::new(),
+            extra_keys: json!({}),
+            variables: Vec::new(),
+        }
     }
 
     /// The name, up to any `-`, is also its label `env`.
-    pub fn add(&mut self, name: &str, member: &Member) {
+    pub fn add_cluster(&mut self, name: &str, member: &Member) {
         let file = format!("{name}.kubeconfig");
         self.write(&file, plane::kubeconfig(name, &member.cluster, &member.user).to_string());
         self.clusters.push(json!({"name": name, "kubeconfig": file, "labels": {"namespace": member.namespace, "env": name.split('-').next()}}));
@@ -93,19 +98,19 @@ impl Lab {
     /// From now on the daemon is a ServiceAccount there, with what `rbac` prints and no more.
     pub async fn use_least_permissions(&self, member: &Member) {
         let (name, account) = (&member.name, &member.namespace);
-        let printed = self.steer(&format!("rbac --cluster {name} --service-account {account}:{account}")).await;
+        let printed = self.run_ok(&format!("rbac --cluster {name} --service-account {account}:{account}")).await;
         member.kubectl(&["apply", "-f", "-"], &printed).await;
         let user = json!({"token": member.kubectl(&["create", "token", account], "").await.trim()});
         self.write(&format!("{name}.kubeconfig"), plane::kubeconfig(name, &member.cluster, &user).to_string());
     }
 
-    pub fn remove(&mut self, name: &str) {
+    pub fn remove_cluster(&mut self, name: &str) {
         self.clusters.retain(|cluster| cluster["name"] != name);
     }
 
-    pub fn ask_for(&self, rollouts: &[Value]) {
+    pub fn write_fleet(&self, rollouts: &[Value]) {
         let mut fleet = json!({"clusters": self.clusters, "rollouts": rollouts});
-        json_patch::merge(&mut fleet, &self.top);
+        json_patch::merge(&mut fleet, &self.extra_keys);
         self.write("fleet.yaml", format!("{fleet:#}"));
     }
 
@@ -133,30 +138,30 @@ impl Lab {
         command
     }
 
-    pub async fn run(&self, args: &[&str]) -> Finished {
+    pub async fn run(&self, args: &[&str]) -> CommandOutput {
         let log = format!("{:08x}.log", fastrand::u32(..));
         let mut command = self.command(args);
         let child = command.stdout(Stdio::piped()).stderr(File::create(self.path(&log)).unwrap()).spawn().unwrap();
-        let output = tokio::time::timeout(PATIENCE, child.wait_with_output()).await;
+        let output = tokio::time::timeout(WAIT_TIMEOUT, child.wait_with_output()).await;
         let stderr = self.read(&log);
         fs::remove_file(self.path(&log)).unwrap();
         let output = output.unwrap_or_else(|_| panic!("fleetup {args:?} did not end:\n{stderr}")).unwrap();
-        Finished { code: output.status.code().unwrap(), stdout: String::from_utf8(output.stdout).unwrap(), stderr }
+        CommandOutput { code: output.status.code().unwrap(), stdout: String::from_utf8(output.stdout).unwrap(), stderr }
     }
 
-    pub async fn json(&self, args: &[&str], code: i32) -> Value {
+    pub async fn run_json(&self, args: &[&str], code: i32) -> Value {
         let finished = self.run(&[args, &["-o", "json"]].concat()).await;
         assert_eq!(finished.code, code, "{}\n{}", finished.stderr, finished.stdout);
         serde_json::from_str(&finished.stdout).unwrap_or_else(|error| panic!("{error}: {}", finished.stderr))
     }
 
     /// Runs to the end, expecting this exit code, and returns the status.
-    pub async fn once(&self, code: i32) -> Value {
-        self.json(&["run", "--once"], code).await
+    pub async fn run_once(&self, code: i32) -> Value {
+        self.run_json(&["run", "--once"], code).await
     }
 
     /// What `plan` has against the first rollout in the cluster `one`, a line for each; or nothing.
-    pub async fn verdict(&self) -> String {
+    pub async fn plan_blockers(&self) -> String {
         let planned = self.run(&["plan", "-o", "json"]).await;
         let upgrade = upgrade(&serde_json::from_str(&planned.stdout).expect(&planned.stderr), "one");
         items(&upgrade["blockers"]).map(|it| format!("{}: {}\n", text(&it["reason"]), text(&it["message"]))).collect()
@@ -164,61 +169,61 @@ impl Lab {
 
     /// The messages of the events of one kind.
     pub async fn events(&self, kind: &str) -> Vec<String> {
-        let history = self.json(&["history", "--limit", "1000"], 0).await;
+        let history = self.run_json(&["history", "--limit", "1000"], 0).await;
         items(&history["events"]).filter(|it| it["kind"] == kind).map(|it| text(&it["message"]).to_owned()).collect()
     }
 
     /// Changes the fleet file as it is.
-    pub fn edit(&self, edit: impl FnOnce(&mut Value)) {
+    pub fn edit_fleet(&self, edit: impl FnOnce(&mut Value)) {
         let mut fleet: Value = serde_json::from_str(&self.read("fleet.yaml")).unwrap();
         edit(&mut fleet);
         self.write("fleet.yaml", fleet.to_string());
     }
 
     /// Merges this over the first rollout.
-    pub fn amend(&self, more: Value) {
-        self.edit(|fleet| json_patch::merge(&mut fleet["rollouts"][0], &more));
+    pub fn patch_rollout(&self, more: Value) {
+        self.edit_fleet(|fleet| json_patch::merge(&mut fleet["rollouts"][0], &more));
     }
 
     pub fn freeze(&self) {
-        self.edit(|fleet| {
+        self.edit_fleet(|fleet| {
             fleet["freezes"] = json!([{"name": "now", "from": "2020-01-01", "to": "2100-01-01", "timezone": "UTC"}])
         });
     }
 
     pub fn unfreeze(&self) {
-        self.edit(|fleet| fleet["freezes"] = json!([]));
+        self.edit_fleet(|fleet| fleet["freezes"] = json!([]));
     }
 
     /// Gives a command that must work, and returns what it says.
-    pub async fn steer(&self, command: &str) -> String {
+    pub async fn run_ok(&self, command: &str) -> String {
         let finished = self.run(&command.split(' ').collect::<Vec<_>>()).await;
         assert_eq!(finished.code, 0, "{command}: {}", finished.stderr);
         finished.stdout
     }
 
     /// After a failed soak the attempt is taken up once more, to mark the failure, and takes no command meanwhile.
-    pub async fn steer_when_at_rest(&self, command: &str) {
+    pub async fn run_ok_when_idle(&self, command: &str) {
         let give = async || {
-            let Finished { code, stderr, .. } = self.run(&command.split(' ').collect::<Vec<_>>()).await;
+            let CommandOutput { code, stderr, .. } = self.run(&command.split(' ').collect::<Vec<_>>()).await;
             (code, stderr)
         };
         let is_busy = |said: &str| said.contains("moved on meanwhile") || said.contains("has to end first");
-        let (code, said) = until(give, |(_, said)| !is_busy(said)).await;
+        let (code, said) = wait_until(give, |(_, said)| !is_busy(said)).await;
         assert_eq!(code, 0, "{command}: {said}");
     }
 
     /// Each attempt, as `1.0.0 2.0.0 succeeded`.
     pub async fn attempts(&self) -> Vec<String> {
-        let history = self.json(&["history"], 0).await;
+        let history = self.run_json(&["history"], 0).await;
         let line = |attempt: &Value| ["from", "to", "result"].map(|key| attempt[key].as_str().unwrap_or("-")).join(" ");
         history["attempts"].as_array().unwrap().iter().map(line).collect()
     }
 
-    pub async fn start(&self, args: &[&str]) -> Daemon<'_> {
+    pub async fn start_daemon(&self, args: &[&str]) -> Daemon<'_> {
         fs::remove_file(self.path(".fleetup/address")).ok();
-        let mut daemon = self.spawn(&mut self.command(&[&["run"], args].concat()), String::new());
-        let address = until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
+        let mut daemon = self.spawn_with_log(&mut self.command(&[&["run"], args].concat()), String::new());
+        let address = wait_until(async || self.read(".fleetup/address"), |address| !address.is_empty()).await;
         daemon.address = address.trim().split_once("://").unwrap().1.to_owned();
         daemon
     }
@@ -231,27 +236,32 @@ impl Lab {
     }
 
     /// For a daemon that has no folder to leave its address in, or that is not waited for.
-    pub fn launch(&self, command: &mut Command) -> Daemon<'_> {
+    pub fn spawn_daemon(&self, command: &mut Command) -> Daemon<'_> {
         let address = format!("127.0.0.1:{}", free_port());
-        self.spawn(command.env("FLEETUP_LISTEN", &address), address)
+        self.spawn_with_log(command.env("FLEETUP_LISTEN", &address), address)
     }
 
-    fn spawn(&self, command: &mut Command, address: String) -> Daemon<'_> {
+    fn spawn_with_log(&self, command: &mut Command, address: String) -> Daemon<'_> {
         let log = File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
-        Daemon { lab: self, child: command.stderr(log).stdout(Stdio::null()).spawn().unwrap(), address, web: web() }
+        Daemon {
+            lab: self,
+            child: command.stderr(log).stdout(Stdio::null()).spawn().unwrap(),
+            address,
+            client: http_client(),
+        }
     }
 }
 
 pub struct Daemon<'a> {
-    lab: &'a Lab,
+    lab: &'a TestEnv,
     child: Child,
     pub address: String,
-    web: reqwest::Client,
+    client: reqwest::Client,
 }
 
 impl Daemon<'_> {
     pub fn request(&self, path: &str) -> reqwest::RequestBuilder {
-        self.web.get(format!("http://{}{path}", self.address))
+        self.client.get(format!("http://{}{path}", self.address))
     }
 
     pub async fn text(&self, path: &str) -> String {
@@ -271,7 +281,7 @@ impl Daemon<'_> {
         self.try_text("/readyz").await.is_some_and(|text| text == "ok\n")
     }
 
-    pub async fn leads(&self) -> bool {
+    pub async fn is_leader(&self) -> bool {
         self.metric("leader", &[]).await == Some(1.0)
     }
 
@@ -279,14 +289,19 @@ impl Daemon<'_> {
         self.child.id().unwrap()
     }
 
-    /// Waits for a cluster's [`standing`] to start with `expected`, and returns its upgrade.
-    pub async fn sees(&self, cluster: &str, expected: &str) -> Value {
-        until(async || upgrade(&self.status().await, cluster), |upgrade| standing(upgrade).starts_with(expected)).await
+    /// Waits for a cluster's [`phase_and_reason`] to start with `expected`, and returns its upgrade.
+    pub async fn wait_for_upgrade(&self, cluster: &str, expected: &str) -> Value {
+        wait_until(
+            async || upgrade(&self.status().await, cluster),
+            |upgrade| phase_and_reason(upgrade).starts_with(expected),
+        )
+        .await
     }
 
-    /// Waits for the first rollout's own [`standing`] to be `expected`.
-    pub async fn run_is(&self, expected: &str) -> Value {
-        until(async || self.status().await["rollouts"][0].take(), |rollout| standing(rollout) == expected).await
+    /// Waits for the first rollout's own [`phase_and_reason`] to be `expected`.
+    pub async fn wait_for_run(&self, expected: &str) -> Value {
+        wait_until(async || self.status().await["rollouts"][0].take(), |rollout| phase_and_reason(rollout) == expected)
+            .await
     }
 
     /// The sum of the samples whose line has all these parts, if there are any.
@@ -306,7 +321,7 @@ impl Daemon<'_> {
     }
 
     pub async fn exit_code(mut self) -> Option<i32> {
-        tokio::time::timeout(PATIENCE, self.child.wait()).await.expect("the daemon should end").unwrap().code()
+        tokio::time::timeout(WAIT_TIMEOUT, self.child.wait()).await.expect("the daemon should end").unwrap().code()
     }
 }
 

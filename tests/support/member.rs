@@ -2,7 +2,7 @@
 
 use fleetup::sim::{
     self, Faults, kinds,
-    remote::{self, Reconcile, Remote},
+    remote::{self, JsonApi, Reconcile},
     standins::{StandIns, openshift::OpenShift},
     workload,
 };
@@ -13,49 +13,50 @@ use tokio::sync::{OnceCell, watch};
 
 use super::{
     Task,
-    crds::{self, OwnPlane},
-    plane::{self, ADMIN_TOKEN, DAEMON_TOKEN, Plane},
+    crds::{self, DedicatedControlPlane},
+    plane::{self, ADMIN_TOKEN, ControlPlane, DAEMON_TOKEN},
     pod_log::{self, PodLog},
-    tap::Tap,
+    tap::ApiProxy,
 };
 
-pub const SET: &str = "apis/apps/v1/statefulsets/cart";
-const ROLE: &kinds::Kind = &kinds::global("rbac.authorization.k8s.io/v1", "clusterroles", "ClusterRole");
-const BINDING: &kinds::Kind =
-    &kinds::global("rbac.authorization.k8s.io/v1", "clusterrolebindings", "ClusterRoleBinding");
+pub const STATEFUL_SET_PATH: &str = "apis/apps/v1/statefulsets/cart";
+const ROLE: &kinds::ResourceKind =
+    &kinds::cluster_scoped("rbac.authorization.k8s.io/v1", "clusterroles", "ClusterRole");
+const BINDING: &kinds::ResourceKind =
+    &kinds::cluster_scoped("rbac.authorization.k8s.io/v1", "clusterrolebindings", "ClusterRoleBinding");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
     /// Real, with the real controllers.
-    A,
+    RealA,
     /// Another like it.
-    B,
+    RealB,
     /// A real API server with the stand-in controllers, which a test can stall.
-    Bare,
+    StandIn,
     /// The same, with the CRDs of operators. KubeBlocks is 1.x.
     Operators,
     /// With KubeBlocks 0.9, and Cluster API v1beta1.
-    Middle,
+    OlderCrds,
     /// With KubeBlocks 0.7, and an early Embedded Cluster.
-    Early,
+    OldestCrds,
     /// With the CRDs of what a cluster has only one of, and for this test alone.
-    Own,
+    Dedicated,
     Simulated,
 }
 
 impl Backend {
-    pub async fn plane(self) -> &'static Plane {
-        static PLANES: [OnceCell<Plane>; 6] = [const { OnceCell::const_new() }; 6];
+    pub async fn control_plane(self) -> &'static ControlPlane {
+        static PLANES: [OnceCell<ControlPlane>; 6] = [const { OnceCell::const_new() }; 6];
         let start = async || {
-            let plane = Plane::start(self.has_real_controllers()).await;
-            crds::install_for(self, &plane.admin()).await;
+            let plane = ControlPlane::start(self.has_real_controllers()).await;
+            crds::install_for(self, &plane.admin_client()).await;
             plane
         };
         PLANES[self as usize].get_or_init(start).await
     }
 
     fn has_real_controllers(self) -> bool {
-        matches!(self, Self::A | Self::B)
+        matches!(self, Self::RealA | Self::RealB)
     }
 }
 
@@ -71,7 +72,7 @@ pub struct Member {
     faults: watch::Sender<Faults>,
     /// Its stand-ins.
     pub tasks: std::sync::Mutex<Vec<Task>>,
-    pub own: Option<OwnPlane>,
+    pub dedicated: Option<DedicatedControlPlane>,
 }
 
 impl Member {
@@ -82,9 +83,9 @@ impl Member {
     pub async fn in_namespace(backend: Backend, name: &str, namespace: String) -> Self {
         fleetup::install_crypto_provider();
         let mut tasks = Vec::new();
-        let own = if backend == Backend::Own { Some(OwnPlane::take().await) } else { None };
+        let own = if backend == Backend::Dedicated { Some(DedicatedControlPlane::acquire().await) } else { None };
         let (cluster, user, faults) = if backend == Backend::Simulated {
-            let simulated = sim::Cluster::default();
+            let simulated = sim::SimCluster::default();
             let server = sim::Server::bind(&[(name.to_owned(), simulated.clone())]).await.unwrap();
             let config = server.kubeconfig.clone();
             tasks.push(Task::spawn(server.run()));
@@ -92,7 +93,7 @@ impl Member {
         } else {
             let plane = match &own {
                 Some(own) => own,
-                None => backend.plane().await,
+                None => backend.control_plane().await,
             };
             (plane.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
         };
@@ -106,7 +107,17 @@ impl Member {
         };
         tasks.push(Task::spawn(stand_ins.run()));
         let user = if backend == Backend::Simulated { user } else { json!({"token": DAEMON_TOKEN}) };
-        Self { name: name.to_owned(), backend, namespace, client, cluster, user, faults, tasks: tasks.into(), own }
+        Self {
+            name: name.to_owned(),
+            backend,
+            namespace,
+            client,
+            cluster,
+            user,
+            faults,
+            tasks: tasks.into(),
+            dedicated: own,
+        }
     }
 
     /// With the StatefulSet `cart`: three ready pods on `version`.
@@ -117,12 +128,12 @@ impl Member {
     }
 
     pub async fn deploy(&self, set: Value) {
-        let deployed = tokio::time::timeout(super::PATIENCE, workload::deploy(&self.client, &self.namespace, set));
+        let deployed = tokio::time::timeout(super::WAIT_TIMEOUT, workload::deploy(&self.client, &self.namespace, set));
         deployed.await.expect("the pods should turn ready").unwrap();
     }
 
     /// Runs a stand-in operator for as long as the member lasts.
-    pub fn operate<F: Future<Output = ()> + Send + 'static>(
+    pub fn spawn_operator<F: Future<Output = ()> + Send + 'static>(
         &self,
         operator: impl FnOnce(watch::Receiver<Faults>) -> F,
     ) {
@@ -130,22 +141,26 @@ impl Member {
     }
 
     /// The objects of a kind: in its namespace, if the kind has one.
-    pub fn remote(&self, kind: &'static kinds::Kind) -> Remote {
-        Remote::new(&self.client, kind, if kind.is_namespaced { &self.namespace } else { "" })
+    pub fn remote(&self, kind: &'static kinds::ResourceKind) -> JsonApi {
+        JsonApi::new(&self.client, kind, if kind.is_namespaced { &self.namespace } else { "" })
     }
 
     /// Runs a stand-in operator on these kinds.
-    pub fn reconcile(&self, operator: impl Reconcile + Send + Sync + 'static, watched: &[&'static kinds::Kind]) {
+    pub fn spawn_reconciler(
+        &self,
+        operator: impl Reconcile + Send + Sync + 'static,
+        watched: &[&'static kinds::ResourceKind],
+    ) {
         let watched: Vec<_> = watched.iter().map(|kind| self.remote(kind)).collect();
-        self.operate(|faults| async move { remote::operate(operator, &watched, faults).await });
+        self.spawn_operator(|faults| async move { remote::run_operator(operator, &watched, faults).await });
     }
 
     /// Binds a ClusterRole to the user `guest`.
-    pub async fn grant(&self, role: Value) {
+    pub async fn grant_to_guest(&self, role: Value) {
         let (name, group) = (&self.namespace, "rbac.authorization.k8s.io");
-        Remote::new(&self.client, ROLE, "").create(name, json!({"rules": role["rules"]})).await.unwrap();
+        JsonApi::new(&self.client, ROLE, "").create(name, json!({"rules": role["rules"]})).await.unwrap();
         let binding = json!({"roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": name}, "subjects": [{"kind": "User", "name": "guest"}]});
-        Remote::new(&self.client, BINDING, "").create(name, binding).await.unwrap();
+        JsonApi::new(&self.client, BINDING, "").create(name, binding).await.unwrap();
     }
 
     /// As an administrator, in its namespace.
@@ -162,7 +177,7 @@ impl Member {
     pub async fn install_openshift(&self, release: &str) -> OpenShift {
         let openshift = OpenShift::new(&self.client);
         openshift.install(release).await.unwrap();
-        self.operate(|faults| openshift.clone().run(faults));
+        self.spawn_operator(|faults| openshift.clone().run(faults));
         openshift
     }
 
@@ -174,17 +189,17 @@ impl Member {
     pub async fn break_pod(&self, name: &str) {
         self.inject(|faults| faults.broken_pods.extend([name.into()]));
         let status = async || self.get(&format!("api/v1/pods/{name}")).await["status"].to_string();
-        super::until(status, |status| status.contains("CrashLoopBackOff")).await;
+        super::wait_until(status, |status| status.contains("CrashLoopBackOff")).await;
     }
 
     /// From now on the daemon reaches this member through the tap.
-    pub async fn tap(&mut self) -> Tap {
-        let tap = Tap::start(self.client.clone()).await;
+    pub async fn start_proxy(&mut self) -> ApiProxy {
+        let tap = ApiProxy::start(self.client.clone()).await;
         (self.cluster, self.user) = (json!({"server": tap.url}), json!({}));
         tap
     }
 
-    /// `path` is an API path without its namespace, such as [`SET`].
+    /// `path` is an API path without its namespace, such as [`STATEFUL_SET_PATH`].
     async fn call(&self, method: &str, path: &str, content_type: &str, body: &Value) -> kube::Result<Value> {
         let (prefix, rest) = path.split_once("/v1/").unwrap();
         let uri = format!("/{prefix}/v1/namespaces/{}/{rest}", self.namespace);
@@ -212,7 +227,7 @@ impl Member {
     /// As another tool would.
     pub async fn set_image(&self, manager: &str, image: &str) {
         let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": "cart", "image": image}]}}}});
-        self.patch(&format!("{SET}?fieldManager={manager}"), patch).await;
+        self.patch(&format!("{STATEFUL_SET_PATH}?fieldManager={manager}"), patch).await;
     }
 
     pub fn pods(&self) -> Api<Pod> {
@@ -224,22 +239,23 @@ impl Member {
         self.pods().list(&ListParams::default().labels("app=cart")).await.unwrap().iter().map(pod_log::tag).collect()
     }
 
-    /// Until [`Self::release`], its new pods on `version` never turn ready.
-    pub fn hang(&self, version: &str) {
+    /// Until [`Self::unhang_pods`], its new pods on `version` never turn ready.
+    pub fn hang_pods_on(&self, version: &str) {
         self.inject(|faults| faults.hanging.extend([version.into()]));
     }
 
     /// Its stand-in controllers and operators stand still, or go on.
-    pub fn stall(&self, stalled: bool) {
+    pub fn set_stalled(&self, stalled: bool) {
         self.inject(|faults| faults.stalled = stalled);
     }
 
-    pub fn release(&self) {
+    pub fn unhang_pods(&self) {
         self.inject(|faults| faults.hanging.clear());
     }
 
-    pub async fn has_a_pod_on(&self, version: &str) {
-        super::until(async || self.versions().await, |versions| versions.iter().any(|found| found == version)).await;
+    pub async fn wait_for_pod_on(&self, version: &str) {
+        super::wait_until(async || self.versions().await, |versions| versions.iter().any(|found| found == version))
+            .await;
     }
 
     pub async fn log_pods(&self) -> PodLog {
@@ -255,15 +271,17 @@ impl Member {
     }
 
     pub async fn leases(&self) -> Vec<Value> {
-        let is_shared = self.own.is_none() && self.backend != Backend::Simulated;
-        let all =
-            Remote::new(&self.client, kinds::LEASE, if is_shared { &self.namespace } else { "" }).list().await.unwrap();
+        let is_shared = self.dedicated.is_none() && self.backend != Backend::Simulated;
+        let all = JsonApi::new(&self.client, kinds::LEASE, if is_shared { &self.namespace } else { "" })
+            .list()
+            .await
+            .unwrap();
         all.into_iter().filter(|lease| remote::name(lease).starts_with("fleetup")).collect()
     }
 
     /// By the audit log, the daemon has looked at this member and has asked to change nothing.
     pub async fn assert_only_read(&self) {
-        let verbs = self.backend.plane().await.audited(&self.namespace);
+        let verbs = self.backend.control_plane().await.audited_verbs(&self.namespace);
         assert!(
             verbs.contains("list") && verbs.iter().all(|verb| ["get", "list", "watch"].contains(&verb.as_str())),
             "{verbs:?}"
@@ -272,7 +290,7 @@ impl Member {
 
     /// Holds for a set whose spec nobody has changed since it was created.
     pub async fn assert_untouched(&self) {
-        let metadata = &self.get(SET).await["metadata"];
+        let metadata = &self.get(STATEFUL_SET_PATH).await["metadata"];
         assert!(metadata["generation"] == 1 && metadata["annotations"].is_null(), "{metadata}");
     }
 }

@@ -24,11 +24,11 @@ use std::{fmt::Debug, time::Duration};
 use tokio::{task::JoinHandle, time::Instant};
 
 /// Only a test that has failed ever waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Looks until `done` accepts what it sees, and returns that.
-pub async fn until<T: Debug>(look: impl AsyncFn() -> T, done: impl Fn(&T) -> bool) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub async fn wait_until<T: Debug>(look: impl AsyncFn() -> T, done: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         let seen = look().await;
         if done(&seen) {
@@ -55,7 +55,7 @@ impl Drop for Task {
 }
 
 #[track_caller]
-pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
+pub fn assert_contains_all(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");

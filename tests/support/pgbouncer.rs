@@ -8,7 +8,7 @@ use std::{
 use super::{
     postgres::{Database, PASSWORD},
     programs::{ProcessGuard, free_port},
-    until,
+    wait_until,
 };
 
 pub struct PgBouncer {
@@ -31,7 +31,7 @@ impl PgBouncer {
         fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();
         let guard = ProcessGuard::start(folder.path(), "pgbouncer", &["pgbouncer.ini".into()]);
         let log = async || fs::read_to_string(folder.path().join("pgbouncer.log")).unwrap();
-        until(log, |log| log.contains("process up")).await;
+        wait_until(log, |log| log.contains("process up")).await;
         let url = format!("postgres://fleetup:{PASSWORD}@127.0.0.1:{port}/{}?sslmode=disable", database.name);
         Self { url, _guard: guard, _folder: folder }
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     programs::{ProcessGuard, find, free_port},
-    until,
+    wait_until,
 };
 
 pub const ADMIN_TOKEN: &str = "admin-secret";
@@ -20,7 +20,7 @@ pub const GUEST_TOKEN: &str = "guest-secret";
 /// An administrator's too, but each of its requests is in the audit log.
 pub const DAEMON_TOKEN: &str = "daemon-secret";
 
-pub struct Plane {
+pub struct ControlPlane {
     pub port: u16,
     pub folder: PathBuf,
     authority: CertifiedIssuer<'static, KeyPair>,
@@ -47,7 +47,7 @@ fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(String::from).collect()
 }
 
-impl Plane {
+impl ControlPlane {
     pub async fn start(with_controllers: bool) -> Self {
         Self::start_with("kube-apiserver", with_controllers, "").await
     }
@@ -118,7 +118,7 @@ impl Plane {
             let answer = client.request_text(http::Request::get("/readyz").body(Vec::new()).unwrap()).await;
             answer.map_err(|error| (error, fs::read_to_string(&log).unwrap().lines().last().map(String::from)))
         };
-        until(ready, Result::is_ok).await.unwrap();
+        wait_until(ready, Result::is_ok).await.unwrap();
         if with_controllers {
             fs::write(plane.folder.join("kubeconfig"), admin.to_string()).unwrap();
             let args =
@@ -129,23 +129,23 @@ impl Plane {
         plane
     }
 
-    pub fn admin(&self) -> Client {
+    pub fn admin_client(&self) -> Client {
         client(&kubeconfig("admin", &self.cluster(), &json!({"token": ADMIN_TOKEN})))
     }
 
     /// What a client has to trust, in PEM.
-    pub fn authority_file(&self) -> String {
+    pub fn ca_pem(&self) -> String {
         fs::read_to_string(self.folder.join("server.crt")).unwrap()
     }
 
     /// The `cluster` entry of a kubeconfig.
     pub fn cluster(&self) -> Value {
-        let ca = STANDARD.encode(self.authority_file());
+        let ca = STANDARD.encode(self.ca_pem());
         json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority-data": ca})
     }
 
     /// The verbs of the daemon's requests in a namespace, by the server's own record, dry runs aside.
-    pub fn audited(&self, namespace: &str) -> std::collections::BTreeSet<String> {
+    pub fn audited_verbs(&self, namespace: &str) -> std::collections::BTreeSet<String> {
         let log = fs::read_to_string(self.folder.join("audit.log")).unwrap();
         let entries = log
             .lines()
@@ -162,7 +162,7 @@ impl Plane {
     }
 
     /// An administrator's client certificate and key, in PEM.
-    pub fn certificate(&self) -> (String, String) {
+    pub fn admin_certificate(&self) -> (String, String) {
         let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
         params.distinguished_name.push(DnType::CommonName, "holder");
         params.distinguished_name.push(DnType::OrganizationName, "system:masters");

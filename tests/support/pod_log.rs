@@ -13,13 +13,13 @@ use kube::{
     api::{ListParams, WatchEvent, WatchParams},
 };
 
-use super::{Task, until};
+use super::{Task, wait_until};
 
 #[derive(Clone, Debug, Default)]
-pub struct Seen {
+pub struct PodHistory {
     /// Each pod that was evicted or deleted, as `cart-2@1.0.0`.
     pub taken_down: Vec<String>,
-    pub most_down: usize,
+    pub max_unavailable: usize,
     /// From a pod turning ready to the next going down.
     pub gaps: Vec<Duration>,
     /// Each pod's resource version, and whether it is ready.
@@ -28,7 +28,7 @@ pub struct Seen {
 
 pub struct PodLog {
     api: Api<Pod>,
-    seen: Arc<Mutex<Seen>>,
+    seen: Arc<Mutex<PodHistory>>,
     _watch: Task,
 }
 
@@ -50,7 +50,7 @@ impl PodLog {
     pub async fn start(api: Api<Pod>) -> Self {
         let list = api.list(&ListParams::default().labels("app=cart")).await.unwrap();
         let (total, mut version) = (list.items.len(), list.metadata.resource_version.unwrap());
-        let seen = Arc::new(Mutex::new(Seen { pods: index(&list.items), ..Seen::default() }));
+        let seen = Arc::new(Mutex::new(PodHistory { pods: index(&list.items), ..PodHistory::default() }));
         let follow = |api: Api<Pod>, version: String| async move {
             api.watch(&WatchParams::default().labels("app=cart"), &version).await.map(Box::pin)
         };
@@ -82,18 +82,18 @@ impl PodLog {
                 seen.pods.remove(&name);
                 seen.pods.extend(index(&[pod]).into_iter().filter(|_| !deleted));
                 let ready = seen.pods.values().filter(|(_, ready)| *ready).count();
-                seen.most_down = seen.most_down.max(total.saturating_sub(ready));
+                seen.max_unavailable = seen.max_unavailable.max(total.saturating_sub(ready));
             }
         });
         Self { api, seen, _watch: watch }
     }
 
     /// All that has happened up to now.
-    pub async fn seen(&self) -> Seen {
+    pub async fn history(&self) -> PodHistory {
         let both = async || {
             let listed = self.api.list(&ListParams::default().labels("app=cart")).await.unwrap();
             (index(&listed.items), self.seen.lock().unwrap().clone())
         };
-        until(both, |(listed, seen)| *listed == seen.pods).await.1
+        wait_until(both, |(listed, seen)| *listed == seen.pods).await.1
     }
 }

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use super::{Task, until};
+use super::{Task, wait_until};
 
 #[derive(Clone, Debug)]
 pub struct Post {
@@ -56,8 +56,8 @@ impl Receiver {
         self.posts.borrow().clone()
     }
 
-    pub async fn has(&self, count: usize) -> Vec<Post> {
-        until(async || self.posts(), |posts| posts.len() >= count).await
+    pub async fn wait_for_posts(&self, count: usize) -> Vec<Post> {
+        wait_until(async || self.posts(), |posts| posts.len() >= count).await
     }
 }
 

@@ -13,11 +13,11 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Task, lab::web, plane::DAEMON_TOKEN};
+use super::{Task, lab::http_client, plane::DAEMON_TOKEN};
 
 pub struct Router {
     /// In PEM.
-    pub authority: String,
+    pub ca_pem: String,
     /// While it is set, this is the answer to everything.
     pub outage: watch::Sender<Option<(u16, &'static str)>>,
     tls: TlsAcceptor,
@@ -26,8 +26,8 @@ pub struct Router {
 
 impl Router {
     pub fn new() -> Self {
-        let (tls, authority) = super::server::tls();
-        Self { authority, outage: watch::Sender::default(), tls, tasks: Vec::new() }
+        let (tls, authority) = super::server::self_signed_tls();
+        Self { ca_pem: authority, outage: watch::Sender::default(), tls, tasks: Vec::new() }
     }
 
     /// Returns the host at which `upstream` can be reached.
@@ -65,7 +65,7 @@ async fn forward(
         None => {
             let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
             let request =
-                web().request(head.method, format!("{upstream}{}", head.uri)).headers(head.headers).body(body);
+                http_client().request(head.method, format!("{upstream}{}", head.uri)).headers(head.headers).body(body);
             let answer = request.send().await.map_err(io::Error::other)?;
             (answer.status().as_u16(), answer.bytes().await.map_err(io::Error::other)?)
         }

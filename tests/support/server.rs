@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use super::Task;
 
 /// An acceptor with a new certificate for 127.0.0.1, and that certificate in PEM.
-pub fn tls() -> (TlsAcceptor, String) {
+pub fn self_signed_tls() -> (TlsAcceptor, String) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
@@ -34,21 +34,21 @@ pub fn json_response(status: u16, body: &Value) -> Response<String> {
     Response::builder().status(status).header("content-type", "application/json").body(body.to_string()).unwrap()
 }
 
-pub struct Server {
+pub struct HttpServer {
     pub url: String,
     /// In PEM. It is empty for plain HTTP.
-    pub authority: String,
+    pub ca_pem: String,
     _task: Task,
 }
 
-impl Server {
+impl HttpServer {
     pub async fn start<F>(has_tls: bool, answer: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Response<String>> + Send + 'static,
     {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("{}://{}", if has_tls { "https" } else { "http" }, listener.local_addr().unwrap());
-        let ((acceptor, authority), answer) = (has_tls.then(tls).unzip(), Arc::new(answer));
+        let ((acceptor, authority), answer) = (has_tls.then(self_signed_tls).unzip(), Arc::new(answer));
         let task = Task::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((socket, _)) = listener.accept().await {
@@ -73,6 +73,6 @@ impl Server {
                 });
             }
         });
-        Self { url, authority: authority.unwrap_or_default(), _task: task }
+        Self { url, ca_pem: authority.unwrap_or_default(), _task: task }
     }
 }

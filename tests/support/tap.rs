@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use fleetup::sim::{kinds, remote::Remote, standins::nodes};
+use fleetup::sim::{kinds, remote::JsonApi, standins::nodes};
 use futures::StreamExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -19,41 +19,41 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{PATIENCE, Task};
+use super::{Task, WAIT_TIMEOUT};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Moment {
+pub enum Intercept {
     /// The server never gets the request.
-    Before,
+    DropRequest,
     /// The server acts on it, and the daemon never gets the answer.
-    After,
-    /// The request waits for [`Tap::let_go`], and is then answered.
-    Held,
+    DropResponse,
+    /// The request waits for [`ApiProxy::release_request`], and is then answered.
+    HoldRequest,
 }
 
-struct Trap {
+struct Interception {
     /// The start of `METHOD path`, and a part of the path.
     pattern: (&'static str, &'static str),
-    moment: Moment,
+    moment: Intercept,
     sprung: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
 struct Shared {
     requests: Mutex<Vec<String>>,
-    trap: Mutex<Option<Trap>>,
+    trap: Mutex<Option<Interception>>,
     cut: watch::Sender<bool>,
     let_go: Notify,
     delay: Mutex<Duration>,
 }
 
-pub struct Tap {
+pub struct ApiProxy {
     pub url: String,
     shared: Arc<Shared>,
     _server: Task,
 }
 
-impl Tap {
+impl ApiProxy {
     pub async fn start(upstream: Client) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (url, shared) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Shared>::default());
@@ -79,23 +79,27 @@ impl Tap {
     }
 
     /// Stops the next request that matches. The future ends once it has.
-    pub fn trap(&self, pattern: (&'static str, &'static str), moment: Moment) -> impl Future<Output = ()> + use<> {
+    pub fn intercept(
+        &self,
+        pattern: (&'static str, &'static str),
+        moment: Intercept,
+    ) -> impl Future<Output = ()> + use<> {
         let (sprung, signal) = oneshot::channel();
-        *self.shared.trap.lock().unwrap() = Some(Trap { pattern, moment, sprung });
-        async move { tokio::time::timeout(PATIENCE, signal).await.expect("the request should come").unwrap() }
+        *self.shared.trap.lock().unwrap() = Some(Interception { pattern, moment, sprung });
+        async move { tokio::time::timeout(WAIT_TIMEOUT, signal).await.expect("the request should come").unwrap() }
     }
 
-    pub fn let_go(&self) {
+    pub fn release_request(&self) {
         self.shared.let_go.notify_one();
     }
 
     /// From now on every request takes this much longer.
-    pub fn delay(&self, delay: Duration) {
+    pub fn set_delay(&self, delay: Duration) {
         *self.shared.delay.lock().unwrap() = delay;
     }
 
     /// While cut, every request and watch ends with no answer.
-    pub fn cut(&self, cut: bool) {
+    pub fn set_disconnected(&self, cut: bool) {
         self.shared.cut.send_replace(cut);
     }
 
@@ -131,7 +135,7 @@ impl Shared {
         }
         // A real server's version cannot be changed, so a node's stands in for it, as in the simulator.
         if line == "GET /version" {
-            let node = Remote::new(upstream, kinds::NODE, "").get(nodes::SERVER).await.map_err(io::Error::other)?;
+            let node = JsonApi::new(upstream, kinds::NODE, "").get(nodes::SERVER).await.map_err(io::Error::other)?;
             if !node.is_null() {
                 let body = serde_json::json!({"gitVersion": nodes::version(&node)}).to_string();
                 return Ok(Response::new(Body::from(body.into_bytes())));
@@ -139,16 +143,16 @@ impl Shared {
         }
         head.headers.remove("host");
         let request = Request::from_parts(head, Body::from(body.collect().await.map_err(io::Error::other)?.to_bytes()));
-        let matches = |trap: &mut Trap| line.starts_with(trap.pattern.0) && line.contains(trap.pattern.1);
+        let matches = |trap: &mut Interception| line.starts_with(trap.pattern.0) && line.contains(trap.pattern.1);
         let Some(trap) = self.trap.lock().unwrap().take_if(matches) else {
             return upstream.send(request).await.map_err(io::Error::other);
         };
-        if trap.moment == Moment::Held {
+        if trap.moment == Intercept::HoldRequest {
             trap.sprung.send(()).ok();
             self.let_go.notified().await;
             return upstream.send(request).await.map_err(io::Error::other);
         }
-        if trap.moment == Moment::After {
+        if trap.moment == Intercept::DropResponse {
             let status = upstream.send(request).await.map_err(io::Error::other)?.status();
             if !status.is_success() {
                 // It did not land, so the moment has not come.

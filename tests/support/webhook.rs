@@ -6,21 +6,24 @@ use std::sync::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use fleetup::sim::kinds::{self, Kind};
+use fleetup::sim::kinds::{self, ResourceKind};
 use serde_json::{Value, json};
 
 use super::{
     member::Member,
-    server::{Server, json_response},
-    until,
+    server::{HttpServer, json_response},
+    wait_until,
 };
 
-pub const WEBHOOKS: &Kind =
-    &kinds::global("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations", "MutatingWebhookConfiguration");
+pub const WEBHOOKS: &ResourceKind = &kinds::cluster_scoped(
+    "admissionregistration.k8s.io/v1",
+    "mutatingwebhookconfigurations",
+    "MutatingWebhookConfiguration",
+);
 
 pub struct Webhook {
     is_down: Arc<AtomicBool>,
-    _server: Server,
+    _server: HttpServer,
 }
 
 impl Webhook {
@@ -32,7 +35,7 @@ impl Webhook {
     ) -> Self {
         let (is_down, is_called) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
         let (down, called) = (is_down.clone(), is_called.clone());
-        let server = Server::start(true, move |request| {
+        let server = HttpServer::start(true, move |request| {
             called.store(true, Ordering::Relaxed);
             let mut review: Value = serde_json::from_str(request.body()).unwrap();
             let request = review["request"].take();
@@ -53,7 +56,7 @@ impl Webhook {
         let resources = [resources, &["configmaps"]].concat();
         let webhook = json!({
             "name": "policy.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-            "clientConfig": {"url": server.url, "caBundle": STANDARD.encode(&server.authority)},
+            "clientConfig": {"url": server.url, "caBundle": STANDARD.encode(&server.ca_pem)},
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": member.namespace}},
             "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": resources}],
         });
@@ -64,7 +67,7 @@ impl Webhook {
             member.create("api/v1/configmaps?dryRun=All", json!({"metadata": {"name": "probe"}})).await;
             is_called.load(Ordering::Relaxed)
         };
-        until(try_it, |is_called| *is_called).await;
+        wait_until(try_it, |is_called| *is_called).await;
         Self { is_down, _server: server }
     }
 

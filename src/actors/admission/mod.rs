@@ -17,17 +17,17 @@ use jiff::Timestamp;
 pub use self::subscriptions::Subscribe;
 use super::{
     Services,
-    supervisor::{AdmissionReady, Behind, Loaded, Supervisor, Wake},
+    supervisor::{AdmissionReady, FleetFileBehind, FleetLoaded, Supervisor, WakeClusters},
 };
 use crate::{
     config::fleet::Fleet,
     domain::{
-        admission::{Activity, Answer, Leave, Ledger, Question, Review, SoakSample},
+        admission::{Activity, AdmissionState, Decision, GateQuery, GateStatus, Review, SoakSample},
         events::change::Change,
-        forecast::completion::{Ending, Outlook},
-        schedule::later,
-        spec::{config_revision, rollout::DEFER_AFTER},
-        steering::{Command, Refusal, Steered},
+        forecast::completion::{Completion, CompletionTracker},
+        schedule::time_after,
+        spec::{config_revision, rollout::DEFAULT_DEFER_AFTER},
+        steering::{Command, CommandPlan, Refusal},
         types::{
             names::{AttemptId, RolloutName, UpgradeId},
             wait::{Reason, Wait},
@@ -46,13 +46,13 @@ const JUMP: Duration = Duration::from_secs(2);
 pub struct Admission {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
-    ledger: Ledger,
-    mandate: Option<Mandate>,
-    outlook: Outlook,
+    ledger: AdmissionState,
+    mandate: Option<DesiredState>,
+    outlook: CompletionTracker,
     born: Instant,
     /// The last reading of both clocks.
     clocks: (Timestamp, Instant),
-    behind: Option<config_revision::Behind>,
+    behind: Option<config_revision::StaleRevision>,
     is_file_refused: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
 }
@@ -60,7 +60,7 @@ pub struct Admission {
 /// What the daemon has been told to do.
 #[derive(Clone, Message)]
 #[rtype("()")]
-pub struct Mandate {
+pub struct DesiredState {
     pub fleet: Arc<Fleet>,
     /// Nothing more may start.
     pub stopping: bool,
@@ -69,11 +69,11 @@ pub struct Mandate {
 /// Whether the files on disk could not be loaded when they were last read.
 #[derive(Message)]
 #[rtype("()")]
-pub struct FileRefused(pub bool);
+pub struct SetFleetFileInvalid(pub bool);
 
 #[derive(Message)]
-#[rtype("Answer")]
-pub struct Consult(pub Question);
+#[rtype("GateStatus")]
+pub struct QueryGates(pub GateQuery);
 
 /// What a probe has found of upgraded targets whose waves soak.
 #[derive(Message)]
@@ -82,18 +82,18 @@ pub struct AddSamples(pub Vec<(UpgradeId, SoakSample)>);
 
 /// Whether an attempt that has begun may go on.
 #[derive(Message)]
-#[rtype("Leave")]
-pub struct GoOn(pub Arc<Upgrade>, pub Activity);
+#[rtype("Decision")]
+pub struct DecideActivity(pub Arc<Upgrade>, pub Activity);
 
 /// Stores a new attempt if its gates are open. The slot is that stored attempt.
 #[derive(Message)]
-#[rtype("Verdict")]
+#[rtype("AdmitResult")]
 pub struct Admit {
     pub upgrade: Arc<Upgrade>,
     pub changes: Vec<Change>,
 }
 
-pub enum Verdict {
+pub enum AdmitResult {
     Admitted,
     /// With the gates that are closed.
     Refused(Vec<Wait>),
@@ -103,17 +103,17 @@ pub enum Verdict {
 
 /// Checks a command, and stores what it changes in its run. `None` if that could not be stored.
 #[derive(Message)]
-#[rtype("Option<Result<Steered, Refusal>>")]
-pub struct Obey(pub Command);
+#[rtype("Option<Result<CommandPlan, Refusal>>")]
+pub struct ApplyCommand(pub Command);
 
 /// `None` while something can still happen without a person.
 #[derive(Message)]
-#[rtype("Option<Ending>")]
-pub struct Conclude;
+#[rtype("Option<Completion>")]
+pub struct CheckCompletion;
 
 /// Whether this counts as a start, and so needs the fleet file to be in force.
 fn sets_moving(upgrade: &Upgrade, activity: Activity) -> bool {
-    activity == Activity::Move || (activity != Activity::Watch && upgrade.is_parked())
+    activity == Activity::Advance || (activity != Activity::Watch && upgrade.is_parked())
 }
 
 impl Admission {
@@ -122,13 +122,13 @@ impl Admission {
         supervisor: Addr<Supervisor>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let ledger = Ledger::new(services.journal.follow(address.recipient()).await?);
+        let ledger = AdmissionState::new(services.writer.subscribe(address.recipient()).await?);
         Ok(Self {
             services,
             supervisor,
             ledger,
             mandate: None,
-            outlook: Outlook::default(),
+            outlook: CompletionTracker::default(),
             born: Instant::now(),
             clocks: (Timestamp::now(), Instant::now()),
             behind: None,
@@ -140,10 +140,10 @@ impl Admission {
     fn now(&mut self) -> Timestamp {
         let (now, steady) = (Timestamp::now(), Instant::now());
         let (then, earlier) = std::mem::replace(&mut self.clocks, (now, steady));
-        let jump = now.duration_since(later(then, steady - earlier));
+        let jump = now.duration_since(time_after(then, steady - earlier));
         if jump.unsigned_abs() > JUMP {
             tracing::warn!(seconds = jump.as_secs(), "the clock has jumped");
-            self.ledger.clock_has_jumped(now);
+            self.ledger.handle_clock_jump(now);
         }
         now
     }
@@ -168,27 +168,27 @@ impl Admission {
                 })
             }
         };
-        self.ledger.is_closed = closure.is_some();
+        self.ledger.starts_blocked = closure.is_some();
         closure
     }
 
     /// The answer to an attempt in flight, where the fleet file's freshness decides it and not the ledger.
-    fn without_ledger(&self, upgrade: &Upgrade, activity: Activity, closure: Option<&Wait>) -> Option<Leave> {
-        let (pause, sets_moving) = (self.ledger.pause(upgrade), sets_moving(upgrade, activity));
+    fn without_ledger(&self, upgrade: &Upgrade, activity: Activity, closure: Option<&Wait>) -> Option<Decision> {
+        let (pause, sets_moving) = (self.ledger.pause_for(upgrade), sets_moving(upgrade, activity));
         if self.behind.is_some() {
             // With no file there are no windows to go by, so nothing more is set moving.
             let run = self.ledger.state().runs.get(&upgrade.id.rollout);
-            let stop = run.and_then(|run| run.course().stop_for(upgrade));
+            let stop = run.and_then(|run| run.direction().stop_reason_for(upgrade));
             let closed = if sets_moving { stop.or(closure.cloned()) } else { None };
-            return Some(pause.or(closed).map_or(Leave::Go, Leave::Hold));
+            return Some(pause.or(closed).map_or(Decision::Proceed, Decision::Hold));
         }
         let is_held = self.mandate.is_none() || (sets_moving && pause.is_none());
-        closure.filter(|_| is_held).cloned().map(Leave::Hold)
+        closure.filter(|_| is_held).cloned().map(Decision::Hold)
     }
 
     fn regroup(&mut self, ctx: &mut Context<Self>) {
         let now = self.now();
-        let changes = self.ledger.regroup(now);
+        let changes = self.ledger.apply_selector_matches(now);
         self.services.save_later(changes, ctx);
         self.review(ctx);
     }
@@ -197,8 +197,8 @@ impl Admission {
         let now = self.now();
         let Review { changes, wake } = self.ledger.review(now);
         self.services.save_later(changes, ctx);
-        if !wake.called.is_empty() || !wake.told.is_empty() {
-            self.supervisor.do_send(Wake(wake));
+        if !wake.to_reconcile.is_empty() || !wake.to_refresh.is_empty() {
+            self.supervisor.do_send(WakeClusters(wake));
         }
     }
 }
@@ -216,43 +216,51 @@ impl Actor for Admission {
     }
 }
 
-impl Handler<Mandate> for Admission {
+impl Handler<DesiredState> for Admission {
     type Result = ();
 
-    fn handle(&mut self, mandate: Mandate, ctx: &mut Context<Self>) {
+    fn handle(&mut self, mandate: DesiredState, ctx: &mut Context<Self>) {
         let (fleet, now, state) = (mandate.fleet.clone(), self.now(), self.ledger.state());
         // To load an older file would be to roll the fleet back. A change that this leader sees happen is meant, though.
-        let is_new_leader = self.services.journal.is_shared() && self.mandate.is_none();
-        self.behind = if is_new_leader { state.editions.behind(&fleet.edition, now) } else { None };
+        let is_new_leader = self.services.writer.is_shared() && self.mandate.is_none();
+        self.behind = if is_new_leader { state.config_revisions.staleness(&fleet.revision, now) } else { None };
         if let Some(behind) = self.behind {
             tracing::error!("{}", behind.message());
             let busy = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-            return self.supervisor.do_send(Behind(behind, busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
+            return self
+                .supervisor
+                .do_send(FleetFileBehind(behind, busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
         }
         if is_new_leader {
-            let journal = self.services.journal.clone();
+            let journal = self.services.writer.clone();
             // If it fails, so does the journal, and with that the term.
-            ctx.spawn(fut::wrap_future(async move { drop(journal.with(|store| Box::pin(store.catch_up())).await) }));
+            ctx.spawn(fut::wrap_future(async move {
+                drop(journal.with_store(|store| Box::pin(store.mark_leader_current())).await)
+            }));
         }
-        let mut changes: Vec<_> =
-            state.editions.followed_by(&fleet.edition, now).map(Change::Editions).into_iter().collect();
-        self.ledger.steer(&changes, now);
-        changes.extend(self.ledger.load(fleet.agenda.clone(), now));
+        let mut changes: Vec<_> = state
+            .config_revisions
+            .with_revision(&fleet.revision, now)
+            .map(Change::ConfigRevisions)
+            .into_iter()
+            .collect();
+        self.ledger.apply_steering(&changes, now);
+        changes.extend(self.ledger.load_spec(fleet.spec.clone(), now));
         self.mandate = Some(mandate);
         self.closure();
         // A run is stored before any cluster hears of it.
         ctx.wait(self.services.save(changes).map(move |saved, this: &mut Self, _| {
             if saved.is_ok() {
-                this.supervisor.do_send(Loaded { fleet, runs: this.ledger.state().runs.clone() });
+                this.supervisor.do_send(FleetLoaded { fleet, runs: this.ledger.state().runs.clone() });
             }
         }));
     }
 }
 
-impl Handler<FileRefused> for Admission {
+impl Handler<SetFleetFileInvalid> for Admission {
     type Result = ();
 
-    fn handle(&mut self, FileRefused(is_refused): FileRefused, _: &mut Context<Self>) {
+    fn handle(&mut self, SetFleetFileInvalid(is_refused): SetFleetFileInvalid, _: &mut Context<Self>) {
         self.is_file_refused = is_refused;
     }
 }
@@ -262,17 +270,17 @@ impl Handler<Committed> for Admission {
 
     fn handle(&mut self, Committed(changes): Committed, ctx: &mut Context<Self>) {
         let now = self.now();
-        changes.iter().for_each(|change| self.ledger.hear(change, now));
+        changes.iter().for_each(|change| self.ledger.apply_committed(change, now));
         self.review(ctx);
     }
 }
 
-impl Handler<Consult> for Admission {
-    type Result = MessageResult<Consult>;
+impl Handler<QueryGates> for Admission {
+    type Result = MessageResult<QueryGates>;
 
-    fn handle(&mut self, Consult(question): Consult, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, QueryGates(question): QueryGates, _: &mut Context<Self>) -> Self::Result {
         let closure = self.closure();
-        let mut answer = self.ledger.consult(question);
+        let mut answer = self.ledger.query_gates(question);
         answer.gates.splice(..0, closure);
         MessageResult(answer)
     }
@@ -283,48 +291,52 @@ impl Handler<AddSamples> for Admission {
 
     fn handle(&mut self, AddSamples(samples): AddSamples, _: &mut Context<Self>) {
         for (id, sample) in samples {
-            self.ledger.add_sample(&id, sample);
+            self.ledger.add_soak_sample(&id, sample);
         }
     }
 }
 
-impl Handler<GoOn> for Admission {
-    type Result = MessageResult<GoOn>;
+impl Handler<DecideActivity> for Admission {
+    type Result = MessageResult<DecideActivity>;
 
-    fn handle(&mut self, GoOn(upgrade, activity): GoOn, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, DecideActivity(upgrade, activity): DecideActivity, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
         let now = self.now();
         let needs_file = sets_moving(&upgrade, activity) || self.mandate.is_none();
         let closure = if needs_file { self.closure() } else { None };
         let outside = self.without_ledger(&upgrade, activity, closure.as_ref());
-        MessageResult(outside.unwrap_or_else(|| self.ledger.leave(&upgrade, activity, now)))
+        MessageResult(outside.unwrap_or_else(|| self.ledger.decide_activity(&upgrade, activity, now)))
     }
 }
 
 impl Handler<Admit> for Admission {
-    type Result = ResponseActFuture<Self, Verdict>;
+    type Result = ResponseActFuture<Self, AdmitResult>;
 
     fn handle(&mut self, Admit { upgrade, changes }: Admit, _: &mut Context<Self>) -> Self::Result {
-        let gates: Vec<_> = self.closure().into_iter().chain(self.ledger.gates(&upgrade)).collect();
+        let gates: Vec<_> = self.closure().into_iter().chain(self.ledger.start_gates(&upgrade)).collect();
         if !gates.is_empty() {
-            return Box::pin(fut::ready(Verdict::Refused(gates)));
+            return Box::pin(fut::ready(AdmitResult::Refused(gates)));
         }
         let now = self.now();
-        self.ledger.record(upgrade, now);
-        Box::pin(self.services.save(changes).map(|saved, _, _| saved.map_or(Verdict::Unknown, |()| Verdict::Admitted)))
+        self.ledger.record_upgrade(upgrade, now);
+        Box::pin(
+            self.services
+                .save(changes)
+                .map(|saved, _, _| saved.map_or(AdmitResult::Unknown, |()| AdmitResult::Admitted)),
+        )
     }
 }
 
-impl Handler<Obey> for Admission {
-    type Result = ResponseActFuture<Self, <Obey as Message>::Result>;
+impl Handler<ApplyCommand> for Admission {
+    type Result = ResponseActFuture<Self, <ApplyCommand as Message>::Result>;
 
-    fn handle(&mut self, Obey(command): Obey, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, ApplyCommand(command): ApplyCommand, ctx: &mut Context<Self>) -> Self::Result {
         let mut steered = match command.plan(self.ledger.state()) {
             Ok(steered) => steered,
             Err(refusal) => return Box::pin(fut::ready(Some(Err(refusal)))),
         };
         let now = self.now();
-        self.ledger.steer(&steered.changes, now);
+        self.ledger.apply_steering(&steered.changes, now);
         let stored = self.services.save(std::mem::take(&mut steered.changes));
         // The gates close now, not at the next tick, and the answer waits until the status shows it.
         self.review(ctx);
@@ -334,20 +346,20 @@ impl Handler<Obey> for Admission {
     }
 }
 
-impl Handler<Conclude> for Admission {
-    type Result = Option<Ending>;
+impl Handler<CheckCompletion> for Admission {
+    type Result = Option<Completion>;
 
-    fn handle(&mut self, _: Conclude, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: CheckCompletion, ctx: &mut Context<Self>) -> Self::Result {
         self.regroup(ctx);
         if self.behind.is_some() {
             let moves = |it: &Arc<Upgrade>| {
-                it.in_flight().is_some() && it.obstacles().iter().all(|wait| !wait.reason.is_gate())
+                it.in_flight().is_some() && it.current_waits().iter().all(|wait| !wait.reason.is_gate())
             };
-            return (!self.ledger.state().upgrades.values().any(moves)).then_some(Ending::Waiting);
+            return (!self.ledger.state().upgrades.values().any(moves)).then_some(Completion::Waiting);
         }
-        let Mandate { fleet, stopping } = self.mandate.as_ref()?;
+        let DesiredState { fleet, stopping } = self.mandate.as_ref()?;
         let patience =
-            |name: &RolloutName| fleet.rollout(name).map_or(DEFER_AFTER, |rollout| rollout.rules.defer_after);
-        self.outlook.ending(&self.ledger, *stopping, patience, self.born.elapsed())
+            |name: &RolloutName| fleet.rollout(name).map_or(DEFAULT_DEFER_AFTER, |rollout| rollout.spec.defer_after);
+        self.outlook.check(&self.ledger, *stopping, patience, self.born.elapsed())
     }
 }

@@ -5,9 +5,9 @@ use tokio::sync::oneshot;
 
 use super::Admission;
 use crate::{
-    actors::cluster::Passage,
+    actors::cluster::AttemptDecision,
     domain::{
-        admission::{Activity, Leave},
+        admission::{Activity, Decision},
         types::names::{AttemptId, UpgradeId},
     },
 };
@@ -19,7 +19,7 @@ pub struct Subscribe {
     pub upgrade: UpgradeId,
     pub attempt: AttemptId,
     pub activity: Activity,
-    pub known: Passage,
+    pub known: AttemptDecision,
     pub notify: oneshot::Sender<()>,
 }
 
@@ -43,11 +43,11 @@ impl Admission {
             let upgrade = upgrade.filter(|upgrade| upgrade.in_flight().is_some_and(|flying| flying.id == attempt));
             let leave = upgrade.map(|upgrade| {
                 let outside = self.without_ledger(&upgrade, *activity, closure.as_ref());
-                outside.unwrap_or_else(|| self.ledger.preview_leave(&upgrade, *activity, now))
+                outside.unwrap_or_else(|| self.ledger.preview_decision(&upgrade, *activity, now))
             });
             let still_holds = match (leave, known) {
-                (Some(Leave::Go), Passage::Open) => true,
-                (Some(Leave::Hold(wait)), Passage::Held(known)) => wait == *known,
+                (Some(Decision::Proceed), AttemptDecision::Proceed) => true,
+                (Some(Decision::Hold(wait)), AttemptDecision::Hold(known)) => wait == *known,
                 _ => false,
             };
             if !still_holds {

@@ -13,52 +13,52 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use self::results::ResultWatch;
 pub use self::{
-    in_flight::{Clear, Fetch, Passage, Record},
+    in_flight::{AttemptDecision, ListInFlight, RecordReport, RequestDecision},
     probe::RunProbe,
-    unlisted::Forget,
+    unlisted::ForgetUpgrades,
 };
 use super::{
-    Child, Link, Services, Unsaved,
+    ActorRef, SaveFailed, Services, SupervisedActor,
     admission::Admission,
-    assignments::Orders,
+    assignments::Assignment,
     scheduler::{ResetBackoff, Scheduler},
     supervisor::{ClusterReady, Supervisor},
-    upgrader::{Peers, Upgrader},
+    upgrader::{Upgrader, UpgraderPeers},
     validator::Validator,
 };
 use crate::{
     domain::{
         events::change::Change,
-        health::conditions,
+        health::component_conditions,
         reconcile::ClusterReconciler,
-        steering::{Command, Occasion},
+        steering::{Command, CommandStamp},
         types::names::{ClusterName, UpgradeId},
     },
     k8s::connection::Connection,
     metrics::daemon::ActorKind,
-    preflight::Component,
+    preflight::ComponentResult,
     store::StoreError,
-    util::limiter::Lane,
+    util::limiter::Priority,
 };
 
-pub struct Cluster {
+pub struct ClusterActor {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
-    scheduler: Child<Scheduler>,
-    validator: Child<Validator>,
-    upgrader: Child<Upgrader>,
-    admission: Link<Admission>,
+    scheduler: SupervisedActor<Scheduler>,
+    validator: SupervisedActor<Validator>,
+    upgrader: SupervisedActor<Upgrader>,
+    admission: ActorRef<Admission>,
     reconciler: ClusterReconciler,
-    orders: Option<Arc<Orders>>,
+    orders: Option<Arc<Assignment>>,
     connection: Option<Connection>,
     /// Without one, the connection rests between looks.
     kept: Option<OwnedSemaphorePermit>,
-    components: Box<[(String, Component)]>,
+    components: Box<[(String, ComponentResult)]>,
     result_watch: Option<Box<ResultWatch>>,
     probing: Option<SpawnHandle>,
     is_probing_unlisted: bool,
     /// Asked for while a probe was under way.
-    probe_again: Option<Lane>,
+    probe_again: Option<Priority>,
     /// How many more probes may be routine. One that is cut short leaves none.
     routine_probes: u8,
     /// The last probe has asked for the next at a time of its own.
@@ -71,44 +71,48 @@ pub struct Cluster {
 
 #[derive(Message)]
 #[rtype("()")]
-pub struct Assign(pub Arc<Orders>);
+pub struct Assign(pub Arc<Assignment>);
 
 /// Something may have changed: probe, inspect and decide.
 #[derive(Message)]
 #[rtype("()")]
-pub struct Look(pub Lane);
+pub struct TriggerProbe(pub Priority);
 
 /// A person's `retry`, `skip` or `rollback`. The answer is the upgrade's id, if that changed it.
 #[derive(Message)]
-#[rtype("Result<Option<UpgradeId>, Unsaved>")]
-pub struct Direct {
+#[rtype("Result<Option<UpgradeId>, SaveFailed>")]
+pub struct SteerUpgrade {
     pub id: UpgradeId,
-    pub occasion: Occasion,
+    pub occasion: CommandStamp,
     pub command: Command,
 }
 
-impl Cluster {
+impl ClusterActor {
     pub async fn restore(
         name: ClusterName,
         services: Rc<Services>,
         supervisor: Addr<Supervisor>,
-        admission: Link<Admission>,
+        admission: ActorRef<Admission>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let reconciler = ClusterReconciler::new(name.clone(), services.journal.state(Some(name)).await?);
+        let reconciler = ClusterReconciler::new(name.clone(), services.writer.state(Some(name)).await?);
         let metrics = &services.metrics;
-        let validator = Child::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default()));
+        let validator = SupervisedActor::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default()));
         let scheduler = {
             let (services, cluster, admission) = (services.clone(), address.clone(), admission.clone());
             let has_lived = Cell::new(false);
-            Child::spawn(ActorKind::Scheduler, metrics, async move |_| {
+            SupervisedActor::spawn(ActorKind::Scheduler, metrics, async move |_| {
                 Ok(Scheduler::new(services.clone(), cluster.clone(), admission.clone(), has_lived.replace(true)))
             })
         };
         let upgrader = {
             let services = services.clone();
-            let peers = Peers { cluster: address, validator: validator.link.clone(), admission: admission.clone() };
-            Child::spawn(ActorKind::Upgrader, metrics, async move |_| {
+            let peers = UpgraderPeers {
+                cluster: address,
+                validator: validator.actor_ref.clone(),
+                admission: admission.clone(),
+            };
+            SupervisedActor::spawn(ActorKind::Upgrader, metrics, async move |_| {
                 Ok(Upgrader::new(services.clone(), peers.clone()))
             })
         };
@@ -157,24 +161,24 @@ impl Cluster {
     fn update_health(&mut self, now: Timestamp) -> Vec<Change> {
         let health = self.components.iter().map(|(name, component)| {
             let failed = component
-                .guards
+                .used_by
                 .iter()
                 .filter_map(|id| self.reconciler.get(id))
-                .filter(|it| it.has_failure() && !it.is_proven());
+                .filter(|it| it.has_failure() && !it.is_on_final_version());
             let failed: Vec<_> =
                 failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
             let before = self.reconciler.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
             if component.is_pending {
                 return (name.clone(), before.to_vec());
             }
-            (name.clone(), conditions(&component.reading, &failed, before, now))
+            (name.clone(), component_conditions(&component.reading, &failed, before, now))
         });
         let health = health.filter(|(_, conditions)| !conditions.is_empty()).collect();
         self.reconciler.edit_cluster(now, |state| state.components = health)
     }
 }
 
-impl Actor for Cluster {
+impl Actor for ClusterActor {
     type Context = Context<Self>;
 
     fn started(&mut self, _: &mut Context<Self>) {
@@ -182,40 +186,44 @@ impl Actor for Cluster {
     }
 }
 
-impl Handler<Assign> for Cluster {
+impl Handler<Assign> for ClusterActor {
     type Result = ();
 
     fn handle(&mut self, Assign(orders): Assign, ctx: &mut Context<Self>) {
         let now = Timestamp::now();
-        let mut changes = self.reconciler.assign(orders.entries.clone(), now);
+        let mut changes = self.reconciler.apply_spec(orders.entries.clone(), now);
         self.orders = Some(orders);
         self.routine_probes = 0;
         changes.extend(self.record_listing(now));
         self.services.save_later(changes, ctx);
-        self.scheduler.link.tell(ResetBackoff);
-        self.probe_afresh(Lane::Usual, ctx);
+        self.scheduler.actor_ref.tell(ResetBackoff);
+        self.probe_afresh(Priority::Normal, ctx);
     }
 }
 
-impl Handler<Look> for Cluster {
+impl Handler<TriggerProbe> for ClusterActor {
     type Result = ();
 
-    fn handle(&mut self, Look(lane): Look, _: &mut Context<Self>) {
+    fn handle(&mut self, TriggerProbe(lane): TriggerProbe, _: &mut Context<Self>) {
         self.request_probe(lane);
     }
 }
 
-impl Handler<Direct> for Cluster {
-    type Result = ResponseActFuture<Self, <Direct as Message>::Result>;
+impl Handler<SteerUpgrade> for ClusterActor {
+    type Result = ResponseActFuture<Self, <SteerUpgrade as Message>::Result>;
 
-    fn handle(&mut self, Direct { id, occasion, command }: Direct, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        SteerUpgrade { id, occasion, command }: SteerUpgrade,
+        ctx: &mut Context<Self>,
+    ) -> Self::Result {
         let now = Timestamp::now();
         let Some(mut changes) = self.reconciler.steer(&command, &id, occasion, now) else {
             return Box::pin(fut::ready(Ok(None)));
         };
         changes.extend(self.record_listing(now));
-        self.scheduler.link.tell(ResetBackoff);
-        self.probe_afresh(Lane::Urgent, ctx);
+        self.scheduler.actor_ref.tell(ResetBackoff);
+        self.probe_afresh(Priority::Urgent, ctx);
         Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| Some(id))))
     }
 }

@@ -6,22 +6,22 @@ use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Mailbo
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::Cluster;
+use super::ClusterActor;
 use crate::{
     actors::{
-        admission::{AddSamples, Admit, Verdict},
-        assignments::Orders,
-        scheduler::{Consider, PlanProbe, RequestProbe, ResetBackoff, Start},
-        supervisor::Looked,
-        upgrader::Follow,
-        validator::Inspect,
+        admission::{AddSamples, Admit, AdmitResult},
+        assignments::Assignment,
+        scheduler::{DecideStarts, RequestProbe, RequestStart, ResetBackoff, ScheduleProbe},
+        supervisor::ProbeFinished,
+        upgrader::RunAttempt,
+        validator::RunPreflight,
     },
     domain::{
         events::change::Change,
-        reconcile::{Clearance, Next, Probe, Reconciled, preflight_result::Inquiry},
-        run::Course,
+        reconcile::{NextAttempt, ReconcileInput, ReconcileOutput, StartDecision, preflight_result::StartRequest},
+        run::Direction,
         types::{
-            cluster_identity::{Identities, Identity},
+            cluster_identity::{ClusterIdentity, IdentityHistory},
             names::UpgradeId,
             wait::{Reason, Wait},
         },
@@ -29,10 +29,10 @@ use crate::{
     },
     k8s::connection::Connection,
     preflight::{
-        Brief, Inspection,
-        identity::{IDENTITY_HOLDS, Reached, reach},
+        PreflightReport, PreflightRequest,
+        identity::{ConnectResult, MAX_IDENTITY_AGE, connect},
     },
-    util::limiter::{Lane, Ticket},
+    util::limiter::{Permit, Priority},
 };
 
 /// Between two probes that read everything.
@@ -46,25 +46,25 @@ const SOON: Duration = Duration::from_secs(15);
 #[derive(Message)]
 #[rtype("()")]
 pub struct RunProbe {
-    pub ticket: Ticket,
-    pub lane: Lane,
+    pub ticket: Permit,
+    pub lane: Priority,
     pub due_at: Instant,
 }
 
 struct ProbeResult {
     connection: Connection,
     server_version: Result<String, Wait>,
-    identity: Option<Identity>,
+    identity: Option<ClusterIdentity>,
     /// For a new entry: what was known of its context under another name.
-    inherited: Option<Identities>,
+    inherited: Option<IdentityHistory>,
     /// It is another cluster than before, and may take that one's place with no person's word.
     is_new_cluster: bool,
-    inspection: Inspection,
+    inspection: PreflightReport,
     /// One for each entry.
-    clearances: Vec<Clearance>,
+    clearances: Vec<StartDecision>,
 }
 
-impl Handler<RunProbe> for Cluster {
+impl Handler<RunProbe> for ClusterActor {
     type Result = ();
 
     fn handle(&mut self, probe: RunProbe, ctx: &mut Context<Self>) {
@@ -76,7 +76,7 @@ impl Handler<RunProbe> for Cluster {
     }
 }
 
-impl Cluster {
+impl ClusterActor {
     pub(super) fn cancel_probe(&mut self, ctx: &mut Context<Self>) {
         if let Some(probing) = self.probing.take() {
             ctx.cancel_future(probing);
@@ -86,30 +86,30 @@ impl Cluster {
     }
 
     /// What a probe under way would find is out of date.
-    pub(super) fn probe_afresh(&mut self, lane: Lane, ctx: &mut Context<Self>) {
+    pub(super) fn probe_afresh(&mut self, lane: Priority, ctx: &mut Context<Self>) {
         self.cancel_probe(ctx);
         self.request_probe(lane);
     }
 
-    fn usual_lane(&self) -> Lane {
-        if self.reconciler.cluster().reachable == Some(false) { Lane::Suspect } else { Lane::Usual }
+    fn usual_lane(&self) -> Priority {
+        if self.reconciler.cluster().reachable == Some(false) { Priority::FailedBefore } else { Priority::Normal }
     }
 
-    pub(super) fn request_probe(&mut self, lane: Lane) {
+    pub(super) fn request_probe(&mut self, lane: Priority) {
         if self.probing.is_some() {
-            if self.probe_again != Some(Lane::Urgent) {
+            if self.probe_again != Some(Priority::Urgent) {
                 self.probe_again = Some(lane);
             }
             return;
         }
-        self.scheduler.link.tell(RequestProbe(if lane == Lane::Urgent { lane } else { self.usual_lane() }));
-        if self.kept.is_none() && lane != Lane::Urgent {
+        self.scheduler.actor_ref.tell(RequestProbe(if lane == Priority::Urgent { lane } else { self.usual_lane() }));
+        if self.kept.is_none() && lane != Priority::Urgent {
             self.rest_connection();
         }
     }
 
     pub(super) fn plan_probe(&mut self, is_blocked: bool, within: Option<Duration>, ctx: &mut Context<Self>) {
-        let planned = self.scheduler.link.ask(PlanProbe { is_blocked, within, lane: self.usual_lane() });
+        let planned = self.scheduler.actor_ref.ask(ScheduleProbe { is_blocked, within, lane: self.usual_lane() });
         ctx.spawn(planned.into_actor(self).map(|pause, this, _| {
             let is_soon = pause.is_ok_and(|pause| pause < SOON) || this.reconciler.in_flight().next().is_some();
             let place = this.kept.take().or_else(|| this.services.kept_connections.clone().try_acquire_owned().ok());
@@ -122,18 +122,18 @@ impl Cluster {
 
     fn rest_connection(&mut self) {
         if let Some(connection) = &mut self.connection {
-            connection.rest();
+            connection.close_sockets();
         }
     }
 
     /// The server's version, if this probe need not ask for it.
-    fn known_version(&self, upgrades: &[Arc<Upgrade>], lane: Lane) -> Option<String> {
+    fn known_version(&self, upgrades: &[Arc<Upgrade>], lane: Priority) -> Option<String> {
         // An Upgrader that reaches the cluster renews its Lease, which is as good as a probe.
         let is_followed = |it: &Arc<Upgrade>| it.in_flight().is_some() && !it.waits_for(Reason::Unreachable);
         // So are the reads of a probe that comes before a start, where the server's version does not matter.
-        let is_called = lane == Lane::Urgent
+        let is_called = lane == Priority::Urgent
             && upgrades.iter().any(|it| it.is_ready())
-            && self.reconciler.entries().iter().all(|entry| !entry.rules.terms.nature.whole_cluster);
+            && self.reconciler.specs().iter().all(|entry| !entry.rollout.policy.nature.whole_cluster);
         let state = self.reconciler.cluster();
         let is_known = is_called || (!upgrades.is_empty() && upgrades.iter().all(is_followed));
         if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
@@ -148,16 +148,17 @@ impl Cluster {
         let known = kept.as_ref().and_then(|_| self.known_version(&upgrades, lane));
         let mut connection =
             kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
-        let (validator, scheduler) = (self.validator.link.clone(), self.scheduler.link.clone());
-        let (rollouts, entries) = (orders.rollouts.clone(), self.reconciler.entries().clone());
+        let (validator, scheduler) = (self.validator.actor_ref.clone(), self.scheduler.actor_ref.clone());
+        let (rollouts, entries) = (orders.rollouts.clone(), self.reconciler.specs().clone());
 
-        let routine_probes = std::mem::take(&mut self.routine_probes).checked_sub(1).filter(|_| lane == Lane::Usual);
+        let routine_probes =
+            std::mem::take(&mut self.routine_probes).checked_sub(1).filter(|_| lane == Priority::Normal);
         let occasion = self.take_occasion(ctx);
         let is_routine = routine_probes.is_some();
         let may_start = upgrades.iter().any(|upgrade| upgrade.is_waiting());
         let is_followed = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
-        let max_age = if may_start || !(is_routine || is_followed) { IDENTITY_HOLDS } else { Duration::MAX };
-        let (identities, journal) = (self.reconciler.cluster().identities.clone(), self.services.journal.clone());
+        let max_age = if may_start || !(is_routine || is_followed) { MAX_IDENTITY_AGE } else { Duration::MAX };
+        let (identities, journal) = (self.reconciler.cluster().identities.clone(), self.services.writer.clone());
         let work = async move {
             let inherited = match identities.known {
                 Some(_) => None,
@@ -165,17 +166,18 @@ impl Cluster {
                 None => journal.identities_at(cluster.endpoint.address()).await.ok().flatten(),
             };
             let identities = inherited.clone().unwrap_or(identities);
-            let Reached { client, server_version, identity } =
-                reach(&mut connection, &cluster, &identities, known, max_age).await;
+            let ConnectResult { client, server_version, identity } =
+                connect(&mut connection, &cluster, &identities, known, max_age).await;
             let is_new_cluster =
                 match identity.as_ref().filter(|_| client.is_err() && cluster.may_be_replaced(&identities)) {
                     Some(identity) => journal.state(None).await.is_ok_and(|state| !state.has_seen(identity)),
                     None => false,
                 };
-            let brief = Brief { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
-            let inspection = validator.ask(Inspect(brief)).await?;
-            let inquiries = Inquiry::of_all(&entries, &upgrades, &inspection.findings);
-            let clearances = scheduler.ask(Consider(inquiries)).await??;
+            let brief =
+                PreflightRequest { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
+            let inspection = validator.ask(RunPreflight(brief)).await?;
+            let inquiries = StartRequest::for_all(&entries, &upgrades, &inspection.results);
+            let clearances = scheduler.ask(DecideStarts(inquiries)).await??;
             Ok::<_, MailboxError>(ProbeResult {
                 connection,
                 server_version,
@@ -187,13 +189,13 @@ impl Cluster {
             })
         };
         let epoch = self.epoch;
-        self.probing = Some(ctx.spawn(ticket.carry(Box::pin(work)).into_actor(self).map(move |result, this, ctx| {
+        self.probing = Some(ctx.spawn(ticket.run(Box::pin(work)).into_actor(self).map(move |result, this, ctx| {
             if this.epoch != epoch {
                 return;
             }
             this.probing = None;
             let Ok(result) = result else { return this.plan_probe(true, None, ctx) };
-            let has_read_all = result.inspection.findings.values().all(|it| it.survey.is_some() || it.is_unchanged);
+            let has_read_all = result.inspection.results.values().all(|it| it.status.is_some() || it.is_unchanged);
             let (must_read, within) = this.reconcile(orders, result, due_at, ctx);
             this.has_timed_probe = within.is_some();
             if has_read_all && !must_read {
@@ -208,8 +210,8 @@ impl Cluster {
 
     fn plan_after_probe(&mut self, within: Option<Duration>, ctx: &mut Context<Self>) {
         let is_blocked = |it: &Arc<Upgrade>| {
-            let has_follow_up = it.failure().is_some_and(|failure| failure.todo.is_some());
-            has_follow_up || (it.is_waiting() && it.obstacles().iter().any(|wait| wait.reason.ends_unannounced()))
+            let has_follow_up = it.failure().is_some_and(|failure| failure.follow_up.is_some());
+            has_follow_up || (it.is_waiting() && it.current_waits().iter().any(|wait| wait.reason.needs_polling()))
         };
         let is_blocked = self.reconciler.listed().any(is_blocked) || self.reconciler.cluster().reachable != Some(true);
         let is_locked = self.reconciler.listed().any(|upgrade| upgrade.waits_for(Reason::Locked));
@@ -219,68 +221,88 @@ impl Cluster {
     /// Returns whether the next probe has to read every target whole, and when it is due if that is sooner than usual.
     fn reconcile(
         &mut self,
-        orders: Arc<Orders>,
+        orders: Arc<Assignment>,
         result: ProbeResult,
         due_at: Instant,
         ctx: &mut Context<Self>,
     ) -> (bool, Option<Duration>) {
         let ProbeResult { connection, server_version, identity, inherited, is_new_cluster, inspection, clearances } =
             result;
-        let Inspection { findings, mut leases, components, matches, reader, signal } = inspection;
+        let PreflightReport { results: findings, mut leases, components, matches, reader, signal } = inspection;
         let now = Timestamp::now();
         self.connection = Some(connection);
         self.components = components.into_iter().collect();
-        self.has_stopped_run = clearances.iter().any(|it| it.answer.course != Course::Forward);
+        self.has_stopped_run = clearances.iter().any(|it| it.admission.direction != Direction::Forward);
         if self.reconciler.cluster().reachable != Some(server_version.is_ok()) {
-            self.scheduler.link.tell(ResetBackoff);
+            self.scheduler.actor_ref.tell(ResetBackoff);
         }
-        let hub_object = orders.cluster.as_ref().and_then(|cluster| cluster.hub_object());
-        let mut changes = inherited.map(|identities| self.reconciler.inherit(identities, now)).unwrap_or_default();
-        changes.extend(self.reconciler.probed(server_version, identity, hub_object, is_new_cluster, now));
+        let hub_object = orders.cluster.as_ref().and_then(|cluster| cluster.hub_object_uid());
+        let mut changes =
+            inherited.map(|identities| self.reconciler.inherit_identities(identities, now)).unwrap_or_default();
+        changes.extend(self.reconciler.record_probe(server_version, identity, hub_object, is_new_cluster, now));
         if is_new_cluster {
-            self.probe_again.get_or_insert(Lane::Usual);
+            self.probe_again.get_or_insert(Priority::Normal);
             self.services.save_later(changes, ctx);
             return (true, None);
         }
-        let asked_about = self.reconciler.entries().clone();
+        let asked_about = self.reconciler.specs().clone();
         let is_gone = |id: &UpgradeId| {
-            let finding = findings.get(id).filter(|finding| finding.survey.is_none());
+            let finding = findings.get(id).filter(|finding| finding.status.is_none());
             finding.is_some_and(|finding| finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid))
         };
-        changes.extend(self.reconciler.rematch(matches, is_gone, now));
+        changes.extend(self.reconciler.apply_selector_matches(matches, is_gone, now));
         changes.extend(self.record_listing(now));
-        if !self.reconciler.entries().iter().map(|entry| &entry.id).eq(asked_about.iter().map(|entry| &entry.id)) {
-            self.probe_again.get_or_insert(Lane::Usual);
+        if !self.reconciler.specs().iter().map(|entry| &entry.id).eq(asked_about.iter().map(|entry| &entry.id)) {
+            self.probe_again.get_or_insert(Priority::Normal);
             self.services.save_later(changes, ctx);
             return (true, None);
         }
 
-        let (interval, store) = (Some(self.services.probe_interval), self.services.journal.id());
-        let probe = Probe { findings: &findings, clearances, took: due_at.elapsed(), interval, store, now };
+        let (interval, store) = (Some(self.services.probe_interval), self.services.writer.id());
+        let probe = ReconcileInput {
+            preflights: &findings,
+            decisions: clearances,
+            took: due_at.elapsed(),
+            interval,
+            store,
+            now,
+        };
         let reconciled = self.reconciler.reconcile(probe, || uuid::Uuid::new_v4().to_string().as_str().into());
-        let Reconciled { changes: decided, next, samples, read_within, probe_within, clock_changes_at } = reconciled;
+        let ReconcileOutput {
+            changes: decided,
+            next,
+            samples,
+            read_within,
+            probe_within,
+            schedule_changes_at: clock_changes_at,
+        } = reconciled;
         if !samples.is_empty() {
             self.admission.tell(AddSamples(samples));
         }
         if decided.iter().any(|change| matches!(change, Change::Upgrade(it) if it.needs_prompt_probe())) {
-            self.scheduler.link.tell(ResetBackoff);
+            self.scheduler.actor_ref.tell(ResetBackoff);
         }
         changes.extend(decided);
         changes.extend(self.update_health(now));
         self.watch_results(signal, &findings, ctx);
         let connection = self.connection.clone();
         match next {
-            Some(Next::Start(upgrade, start)) => {
+            Some(NextAttempt::Start(upgrade, start)) => {
                 self.services.save_later(changes, ctx);
                 self.start(
                     orders,
-                    Follow { lease: leases.remove(&upgrade.id), upgrade, connection, reader },
+                    RunAttempt { lease: leases.remove(&upgrade.id), upgrade, connection, reader },
                     start,
                     ctx,
                 );
             }
-            Some(Next::Follow(upgrade)) => {
-                self.upgrader.link.tell(Follow { lease: leases.remove(&upgrade.id), upgrade, connection, reader });
+            Some(NextAttempt::Follow(upgrade)) => {
+                self.upgrader.actor_ref.tell(RunAttempt {
+                    lease: leases.remove(&upgrade.id),
+                    upgrade,
+                    connection,
+                    reader,
+                });
                 self.report_probe(orders, changes, ctx);
             }
             None => self.report_probe(orders, changes, ctx),
@@ -290,27 +312,27 @@ impl Cluster {
     }
 
     /// No other message is taken until Admission has answered, so the upgrade cannot change meanwhile.
-    fn start(&mut self, orders: Arc<Orders>, follow: Follow, changes: Vec<Change>, ctx: &mut Context<Self>) {
+    fn start(&mut self, orders: Arc<Assignment>, follow: RunAttempt, changes: Vec<Change>, ctx: &mut Context<Self>) {
         let upgrade = follow.upgrade.clone();
-        let Some(entry) = self.reconciler.entries().iter().find(|entry| entry.id == upgrade.id) else { return };
-        let verdict = self.scheduler.link.ask(Start(entry.clone(), Admit { upgrade, changes }));
+        let Some(entry) = self.reconciler.specs().iter().find(|entry| entry.id == upgrade.id) else { return };
+        let verdict = self.scheduler.actor_ref.ask(RequestStart(entry.clone(), Admit { upgrade, changes }));
         ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict.flatten() {
-            Ok(Verdict::Admitted) => {
-                this.reconciler.accept(follow.upgrade.clone());
-                this.upgrader.link.tell(follow);
+            Ok(AdmitResult::Admitted) => {
+                this.reconciler.insert_stored(follow.upgrade.clone());
+                this.upgrader.actor_ref.tell(follow);
                 this.report_probe(orders, Vec::new(), ctx);
             }
-            Ok(Verdict::Refused(_)) => this.probe_afresh(Lane::Urgent, ctx),
-            Ok(Verdict::Unknown) | Err(_) => ctx.stop(),
+            Ok(AdmitResult::Refused(_)) => this.probe_afresh(Priority::Urgent, ctx),
+            Ok(AdmitResult::Unknown) | Err(_) => ctx.stop(),
         }));
     }
 
     /// Tells the Supervisor, once all that the probe found is stored.
-    fn report_probe(&mut self, orders: Arc<Orders>, changes: Vec<Change>, ctx: &mut Context<Self>) {
+    fn report_probe(&mut self, orders: Arc<Assignment>, changes: Vec<Change>, ctx: &mut Context<Self>) {
         ctx.spawn(self.services.save(changes).map(|saved, this: &mut Self, _| {
             if saved.is_ok() {
                 let (cluster, idle) = (this.reconciler.cluster().name.clone(), !this.has_work());
-                this.supervisor.do_send(Looked { cluster, orders, idle });
+                this.supervisor.do_send(ProbeFinished { cluster, orders, idle });
             }
         }));
     }

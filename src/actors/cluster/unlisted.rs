@@ -6,19 +6,19 @@ use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Messag
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::Cluster;
+use super::ClusterActor;
 use crate::{
     actors::{
-        admission::{Admit, Verdict},
-        upgrader::Follow,
+        admission::{Admit, AdmitResult},
+        upgrader::RunAttempt,
     },
     clients::Clients,
-    config::job::Job,
+    config::job::AttemptSpec,
     domain::{
         types::names::UpgradeId,
         upgrade::{Upgrade, UpgradeEvent},
     },
-    drivers::Focus,
+    drivers::ObserveContext,
     k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
 };
@@ -26,34 +26,34 @@ use crate::{
 /// Drops the records of targets that have been gone for the whole of `retention`.
 #[derive(Message)]
 #[rtype("()")]
-pub struct Forget(pub Vec<UpgradeId>);
+pub struct ForgetUpgrades(pub Vec<UpgradeId>);
 
 /// What is still held, read through the settings that the attempt has kept. The outer `None` is for a failed read.
 async fn read_held(upgrade: &Upgrade, own: Option<Connection>, metrics: &DaemonMetrics) -> Option<Option<String>> {
     let attempt = upgrade.holding_attempt()?;
-    let job = Job::deserialize(&*attempt.job).ok()?;
+    let job = AttemptSpec::deserialize(&*attempt.job).ok()?;
     let own = own.filter(|connection| *connection.endpoint() == job.endpoint);
     let client = own.unwrap_or_else(|| Connection::new(job.endpoint.clone(), metrics.clone())).client().await.ok()?;
     let found = client.identity(Duration::MAX).await.ok()?;
     if job.identity.as_ref().is_some_and(|identity| !identity.is_same(&found)) {
         return None;
     }
-    let mut context = Focus {
+    let mut context = ObserveContext {
         clients: Clients { kubernetes: &mut Reader::new(client) },
         results: Some(&attempt.results),
         to: &attempt.to,
-        end: &upgrade.to,
-        flight: None,
+        final_version: &upgrade.to,
+        timers: None,
         management: job.management.as_ref(),
     };
     let observation = job.driver.driver().observe(&mut context).await.ok()?;
     // A target that is gone, or that someone has set to a third version, is not held for this attempt.
-    let survey = observation.survey(&attempt.to, upgrade.last_move.as_ref()).ok();
+    let survey = observation.status(&attempt.to, upgrade.last_change.as_ref()).ok();
     let survey = survey.filter(|it| it.uid == attempt.target_uid && [&attempt.from, &attempt.to].contains(&&it.set_to));
     Some(survey.and_then(|survey| survey.held).map(|held| held.message))
 }
 
-impl Cluster {
+impl ClusterActor {
     /// Reads each such target again, and then starts a rollback that waits.
     pub(super) fn probe_unlisted(&mut self, ctx: &mut Context<Self>) {
         let upgrades: Vec<_> = self.reconciler.held_unlisted().cloned().collect();
@@ -90,25 +90,25 @@ impl Cluster {
         let Some((upgrade, changes)) = self.reconciler.next_unlisted_rollback(Timestamp::now()) else { return };
         let verdict = self.admission.ask(Admit { upgrade: upgrade.clone(), changes });
         ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict {
-            Ok(Verdict::Admitted) => {
-                this.reconciler.accept(upgrade.clone());
+            Ok(AdmitResult::Admitted) => {
+                this.reconciler.insert_stored(upgrade.clone());
                 let connection = this.connection.clone();
-                this.upgrader.link.tell(Follow { upgrade, connection, lease: None, reader: None });
+                this.upgrader.actor_ref.tell(RunAttempt { upgrade, connection, lease: None, reader: None });
             }
-            Ok(Verdict::Refused(waits)) => {
+            Ok(AdmitResult::Refused(waits)) => {
                 let blocked = UpgradeEvent::Blocked { waits, defer: false };
                 let changes = this.reconciler.transition(&upgrade.id, blocked, Timestamp::now());
                 this.services.save_later(changes, ctx);
             }
-            Ok(Verdict::Unknown) | Err(_) => ctx.stop(),
+            Ok(AdmitResult::Unknown) | Err(_) => ctx.stop(),
         }));
     }
 }
 
-impl Handler<Forget> for Cluster {
+impl Handler<ForgetUpgrades> for ClusterActor {
     type Result = ();
 
-    fn handle(&mut self, Forget(ids): Forget, ctx: &mut Context<Self>) {
+    fn handle(&mut self, ForgetUpgrades(ids): ForgetUpgrades, ctx: &mut Context<Self>) {
         let changes = self.reconciler.forget(ids);
         // The connection keeps a little for each target that it has read.
         if !changes.is_empty() {

@@ -20,55 +20,55 @@ use self::reload::Hubs;
 pub use self::{
     prune::Prune,
     reload::Reload,
-    status_reader::{Lookout, Overview},
+    status_reader::{FleetSnapshot, StatusReader},
     steer::Steer,
 };
 use super::{
-    Child, Services,
-    admission::{Admission, Conclude, Mandate},
-    assignments::Orders,
-    cluster::{Assign, Cluster, Look},
+    Services, SupervisedActor,
+    admission::{Admission, CheckCompletion, DesiredState},
+    assignments::Assignment,
+    cluster::{Assign, ClusterActor, TriggerProbe},
     metrics::{FleetMetrics, ResultMetrics},
-    notifier::{Enlist, Flush, Notifier},
+    notifier::{FlushOutbox, Notifier, SetReceivers},
 };
 use crate::{
     config::{
         fleet::Fleet,
-        known::Listings,
-        watch::{self, Watch},
+        known::DiscoveryCache,
+        watch::{self, FleetWatcher},
     },
     domain::{
         admission,
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         run::Run,
         spec::config_revision,
         types::names::{ClusterName, RolloutName},
     },
     metrics::daemon::ActorKind,
     store::StoreError,
-    util::limiter::Lane,
+    util::limiter::Priority,
 };
 
 pub struct Supervisor {
     services: Rc<Services>,
-    mandate: Rc<RefCell<Mandate>>,
-    watch: Watch,
+    mandate: Rc<RefCell<DesiredState>>,
+    watch: FleetWatcher,
     is_reading: bool,
     hubs: Hubs,
-    stored_listings: Option<Arc<Listings>>,
-    admission: Child<Admission>,
-    results: Child<ResultMetrics>,
-    gauges: Child<FleetMetrics>,
+    stored_listings: Option<Arc<DiscoveryCache>>,
+    admission: SupervisedActor<Admission>,
+    results: SupervisedActor<ResultMetrics>,
+    gauges: SupervisedActor<FleetMetrics>,
     /// It starts once a file is in force, and is told of that file's receivers.
-    notifier: Option<(Child<Notifier>, Rc<RefCell<Enlist>>)>,
+    notifier: Option<(SupervisedActor<Notifier>, Rc<RefCell<SetReceivers>>)>,
     handed_down_at: Timestamp,
     /// One with no orders follows its attempts in flight, and does nothing else.
-    clusters: HashMap<ClusterName, (Child<Cluster>, Option<Arc<Orders>>)>,
+    clusters: HashMap<ClusterName, (SupervisedActor<ClusterActor>, Option<Arc<Assignment>>)>,
     /// Stored clusters, which have to be wound up if the file no longer lists them.
     inherited: Vec<ClusterName>,
     /// Whether the clusters' orders come from the present mandate.
     in_force: bool,
-    behind: Option<config_revision::Behind>,
+    behind: Option<config_revision::StaleRevision>,
     /// Clusters that have not been looked at under their present orders.
     unseen: HashSet<ClusterName>,
 }
@@ -80,7 +80,7 @@ pub(super) struct AdmissionReady;
 /// Admission has stored the runs of this fleet.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Loaded {
+pub(super) struct FleetLoaded {
     pub fleet: Arc<Fleet>,
     pub runs: BTreeMap<RolloutName, Run>,
 }
@@ -88,11 +88,11 @@ pub(super) struct Loaded {
 /// Admission has refused the fleet file, as older than the one that was last in force. These clusters have work in flight.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Behind(pub config_revision::Behind, pub Vec<ClusterName>);
+pub(super) struct FleetFileBehind(pub config_revision::StaleRevision, pub Vec<ClusterName>);
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Wake(pub admission::Wake);
+pub(super) struct WakeClusters(pub admission::ClustersToWake);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -100,9 +100,9 @@ pub(super) struct ClusterReady(pub ClusterName);
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Looked {
+pub(super) struct ProbeFinished {
     pub cluster: ClusterName,
-    pub orders: Arc<Orders>,
+    pub orders: Arc<Assignment>,
     pub idle: bool,
 }
 
@@ -118,42 +118,42 @@ pub struct IsReady;
 
 /// How things ended, or `None` while something can still happen without a person.
 #[derive(Message)]
-#[rtype("Option<Ending>")]
-pub struct HasEnded;
+#[rtype("Option<Completion>")]
+pub struct GetCompletion;
 
 /// Sends notifications without further delay. True once none is left.
 #[derive(Message)]
 #[rtype("bool")]
-pub struct HasNotified;
+pub struct FlushNotifications;
 
 impl Supervisor {
-    pub fn spawn(services: Services, mandate: Rc<RefCell<Mandate>>) -> Child<Self> {
+    pub fn spawn(services: Services, mandate: Rc<RefCell<DesiredState>>) -> SupervisedActor<Self> {
         let (metrics, services) = (services.metrics.clone(), Rc::new(services));
-        Child::spawn(ActorKind::Supervisor, &metrics, async move |address| {
+        SupervisedActor::spawn(ActorKind::Supervisor, &metrics, async move |address| {
             Self::restore(services.clone(), mandate.clone(), address).await
         })
     }
 
     async fn restore(
         services: Rc<Services>,
-        mandate: Rc<RefCell<Mandate>>,
+        mandate: Rc<RefCell<DesiredState>>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let stored = services.journal.state(None).await?.clusters;
+        let stored = services.writer.state(None).await?.clusters;
         let (metrics, shared) = (&services.metrics, services.clone());
-        let (journal, counted) = (services.journal.clone(), metrics.clone());
+        let (journal, counted) = (services.writer.clone(), metrics.clone());
         let (spawned, children) = oneshot::channel();
-        services.quiet_thread.spawn_fn(move || {
+        services.metrics_thread.spawn_fn(move || {
             let other = journal.clone();
             let results = async move |own| ResultMetrics::restore(&journal, own).await;
             let gauges = async move |own| FleetMetrics::restore(&other, own).await;
-            let results = Child::spawn(ActorKind::ResultMetrics, &counted, results);
-            spawned.send((results, Child::spawn(ActorKind::FleetMetrics, &counted, gauges))).ok();
+            let results = SupervisedActor::spawn(ActorKind::ResultMetrics, &counted, results);
+            spawned.send((results, SupervisedActor::spawn(ActorKind::FleetMetrics, &counted, gauges))).ok();
         });
         let (results, gauges) = children.await.map_err(|_| StoreError::Unavailable)?;
-        let watch = Watch::new(&services.loader.path, &mandate.borrow().fleet, services.probe_interval);
+        let watch = FleetWatcher::new(&services.loader.path, &mandate.borrow().fleet, services.probe_interval);
         Ok(Self {
-            admission: Child::spawn(ActorKind::Admission, metrics, async move |own| {
+            admission: SupervisedActor::spawn(ActorKind::Admission, metrics, async move |own| {
                 Admission::restore(shared.clone(), address.clone(), own).await
             }),
             results,
@@ -176,34 +176,34 @@ impl Supervisor {
 
     fn hand_down(&mut self) {
         (self.in_force, self.handed_down_at) = (false, Timestamp::now());
-        self.admission.link.tell(self.mandate.borrow().clone());
+        self.admission.actor_ref.tell(self.mandate.borrow().clone());
     }
 
     fn enlist(&mut self, fleet: &Fleet) {
-        let enlist = Enlist(fleet.receivers.clone(), self.handed_down_at);
+        let enlist = SetReceivers(fleet.receivers.clone(), self.handed_down_at);
         if let Some((notifier, latest)) = &self.notifier {
             latest.replace(enlist.clone());
-            return notifier.link.tell(enlist);
+            return notifier.actor_ref.tell(enlist);
         }
         let latest = Rc::new(RefCell::new(enlist));
         let (services, shared) = (self.services.clone(), latest.clone());
-        let notifier = Child::spawn(ActorKind::Notifier, &self.services.metrics, async move |own| {
+        let notifier = SupervisedActor::spawn(ActorKind::Notifier, &self.services.metrics, async move |own| {
             let enlist = shared.borrow().clone();
             Notifier::restore(services.clone(), enlist, own).await
         });
         self.notifier = Some((notifier, latest));
     }
 
-    fn assign(&mut self, name: ClusterName, orders: Option<Arc<Orders>>, ctx: &Context<Self>) {
+    fn assign(&mut self, name: ClusterName, orders: Option<Arc<Assignment>>, ctx: &Context<Self>) {
         self.unseen.extend(orders.is_some().then(|| name.clone()));
         if let Some((child, current)) = self.clusters.get_mut(&name) {
             current.clone_from(&orders);
-            return orders.into_iter().for_each(|orders| child.link.tell(Assign(orders)));
+            return orders.into_iter().for_each(|orders| child.actor_ref.tell(Assign(orders)));
         }
         let (own, services) = (name.clone(), self.services.clone());
-        let (supervisor, admission) = (ctx.address(), self.admission.link.clone());
-        let child = Child::spawn(ActorKind::Cluster, &self.services.metrics, async move |address| {
-            Cluster::restore(own.clone(), services.clone(), supervisor.clone(), admission.clone(), address).await
+        let (supervisor, admission) = (ctx.address(), self.admission.actor_ref.clone());
+        let child = SupervisedActor::spawn(ActorKind::Cluster, &self.services.metrics, async move |address| {
+            ClusterActor::restore(own.clone(), services.clone(), supervisor.clone(), admission.clone(), address).await
         });
         self.clusters.insert(name, (child, orders));
     }
@@ -215,7 +215,7 @@ impl Actor for Supervisor {
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.publish();
         self.poll_files(ctx);
-        ctx.run_interval(watch::POLL_EVERY, Self::poll_files);
+        ctx.run_interval(watch::POLL_INTERVAL, Self::poll_files);
     }
 }
 
@@ -228,11 +228,11 @@ impl Handler<AdmissionReady> for Supervisor {
     }
 }
 
-impl Handler<Loaded> for Supervisor {
+impl Handler<FleetLoaded> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Loaded { fleet, runs }: Loaded, ctx: &mut Context<Self>) {
-        let mut orders = Orders::of(&fleet, &runs);
+    fn handle(&mut self, FleetLoaded { fleet, runs }: FleetLoaded, ctx: &mut Context<Self>) {
+        let mut orders = Assignment::for_all_clusters(&fleet, &runs);
         for name in self.clusters.keys().cloned().chain(self.inherited.drain(..)) {
             orders.entry(name).or_default();
         }
@@ -245,10 +245,10 @@ impl Handler<Loaded> for Supervisor {
     }
 }
 
-impl Handler<Behind> for Supervisor {
+impl Handler<FleetFileBehind> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Behind(behind, busy): Behind, ctx: &mut Context<Self>) {
+    fn handle(&mut self, FleetFileBehind(behind, busy): FleetFileBehind, ctx: &mut Context<Self>) {
         self.behind = Some(behind);
         self.publish();
         busy.into_iter().for_each(|name| self.assign(name, None, ctx));
@@ -260,28 +260,30 @@ impl Handler<ClusterReady> for Supervisor {
 
     fn handle(&mut self, ClusterReady(name): ClusterReady, _: &mut Context<Self>) {
         if let Some((child, Some(orders))) = self.clusters.get(&name) {
-            child.link.tell(Assign(orders.clone()));
+            child.actor_ref.tell(Assign(orders.clone()));
             self.unseen.insert(name);
         }
     }
 }
 
-impl Handler<Wake> for Supervisor {
+impl Handler<WakeClusters> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Wake(wake): Wake, _: &mut Context<Self>) {
+    fn handle(&mut self, WakeClusters(wake): WakeClusters, _: &mut Context<Self>) {
         fail::fail_point!("supervisor");
-        let called = wake.called.iter().map(|name| (name, Lane::Urgent));
-        for (name, lane) in called.chain(wake.told.difference(&wake.called).map(|name| (name, Lane::Usual))) {
-            self.clusters.get(name).into_iter().for_each(|(child, _)| child.link.tell(Look(lane)));
+        let called = wake.to_reconcile.iter().map(|name| (name, Priority::Urgent));
+        for (name, lane) in
+            called.chain(wake.to_refresh.difference(&wake.to_reconcile).map(|name| (name, Priority::Normal)))
+        {
+            self.clusters.get(name).into_iter().for_each(|(child, _)| child.actor_ref.tell(TriggerProbe(lane)));
         }
     }
 }
 
-impl Handler<Looked> for Supervisor {
+impl Handler<ProbeFinished> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Looked { cluster, orders, idle }: Looked, _: &mut Context<Self>) {
+    fn handle(&mut self, ProbeFinished { cluster, orders, idle }: ProbeFinished, _: &mut Context<Self>) {
         if self
             .clusters
             .get(&cluster)
@@ -315,23 +317,23 @@ impl Handler<IsReady> for Supervisor {
     }
 }
 
-impl Handler<HasEnded> for Supervisor {
-    type Result = ResponseActFuture<Self, Option<Ending>>;
+impl Handler<GetCompletion> for Supervisor {
+    type Result = ResponseActFuture<Self, Option<Completion>>;
 
-    fn handle(&mut self, _: HasEnded, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: GetCompletion, _: &mut Context<Self>) -> Self::Result {
         // What the store says about a cluster is hearsay until it has been looked at.
         if !(self.in_force || self.behind.is_some()) || !self.unseen.is_empty() || self.is_discovering() {
             return Box::pin(fut::ready(None));
         }
-        Box::pin(self.admission.link.ask(Conclude).into_actor(self).map(|ending, _, _| ending.ok()?))
+        Box::pin(self.admission.actor_ref.ask(CheckCompletion).into_actor(self).map(|ending, _, _| ending.ok()?))
     }
 }
 
-impl Handler<HasNotified> for Supervisor {
+impl Handler<FlushNotifications> for Supervisor {
     type Result = ResponseActFuture<Self, bool>;
 
-    fn handle(&mut self, _: HasNotified, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: FlushNotifications, _: &mut Context<Self>) -> Self::Result {
         let Some((notifier, _)) = &self.notifier else { return Box::pin(fut::ready(true)) };
-        Box::pin(notifier.link.ask(Flush).into_actor(self).map(|done, _, _| done == Ok(true)))
+        Box::pin(notifier.actor_ref.ask(FlushOutbox).into_actor(self).map(|done, _, _| done == Ok(true)))
     }
 }

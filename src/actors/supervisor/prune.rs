@@ -6,7 +6,7 @@ use actix::{Context, Handler, Message};
 
 use super::Supervisor;
 use crate::{
-    actors::cluster::Forget,
+    actors::cluster::ForgetUpgrades,
     domain::{
         events::change::Change,
         types::names::{ClusterName, UpgradeId},
@@ -36,8 +36,8 @@ impl Handler<Prune> for Supervisor {
         let mut changes = Vec::new();
         for (name, ids) in by_cluster {
             match self.clusters.get(&name) {
-                Some((child, _)) => child.link.tell(Forget(ids)),
-                None => changes.extend(ids.into_iter().map(Change::Forget)),
+                Some((child, _)) => child.actor_ref.tell(ForgetUpgrades(ids)),
+                None => changes.extend(ids.into_iter().map(Change::ForgetUpgrade)),
             }
         }
         changes

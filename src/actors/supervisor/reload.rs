@@ -12,7 +12,7 @@ use futures::FutureExt;
 use super::Supervisor;
 use crate::config::{
     fleet::Fleet,
-    known::{HubAnswer, Known},
+    known::{HubResult, LoadContext},
     path::FleetStamp,
 };
 
@@ -26,7 +26,7 @@ pub struct Reload;
 /// The hubs of the fleet in force, by their keys.
 #[derive(Default)]
 pub(super) struct Hubs {
-    answers: HashMap<String, HubAnswer>,
+    answers: HashMap<String, HubResult>,
     /// When each is to be asked next. `None` while it is being asked.
     due: HashMap<String, Option<Instant>>,
 }
@@ -35,25 +35,25 @@ impl Supervisor {
     pub(super) fn poll_files(&mut self, ctx: &mut Context<Self>) {
         self.ask_hubs(ctx);
         if !self.is_reading
-            && let Some(stamp) = self.watch.due()
+            && let Some(stamp) = self.watch.reload_due()
         {
             self.reload(stamp, ctx);
         }
     }
 
     pub(super) fn is_reloading(&self) -> bool {
-        !self.in_force || self.watch.is_unread()
+        !self.in_force || self.watch.has_unread_changes()
     }
 
     /// Whether the fleet in force lacks the first answer of a hub, or its latest.
     pub(super) fn is_discovering(&self) -> bool {
         let fleet = &self.mandate.borrow().fleet;
-        let is_awaited = fleet.queries.iter().any(|query| !self.hubs.answers.contains_key(&query.key()));
-        is_awaited || (!fleet.queries.is_empty() && (self.is_reading || self.watch.is_outdated))
+        let is_awaited = fleet.hub_queries.iter().any(|query| !self.hubs.answers.contains_key(&query.key()));
+        is_awaited || (!fleet.hub_queries.is_empty() && (self.is_reading || self.watch.is_outdated))
     }
 
     fn ask_hubs(&mut self, ctx: &mut Context<Self>) {
-        let queries = self.mandate.borrow().fleet.queries.clone();
+        let queries = self.mandate.borrow().fleet.hub_queries.clone();
         let is_listed = |key: &String| queries.iter().any(|query| query.key() == *key);
         self.hubs.answers.retain(|key, _| is_listed(key));
         self.hubs.due.retain(|key, due| due.is_none() || is_listed(key));
@@ -64,7 +64,7 @@ impl Supervisor {
                 continue;
             }
             let metrics = self.services.metrics.clone();
-            let answer = async move { query.ask(&metrics).await };
+            let answer = async move { query.list_clusters(&metrics).await };
             ctx.spawn(answer.into_actor(self).map(move |answer, this, ctx| {
                 let interval = this.services.probe_interval;
                 let pause = if answer.is_ok() { interval } else { interval.min(RETRY_HUB_AFTER) };
@@ -78,11 +78,14 @@ impl Supervisor {
 
     fn reload(&mut self, stamp: FleetStamp, ctx: &mut Context<Self>) {
         self.is_reading = true;
-        let known = Known { answers: self.hubs.answers.clone(), ..Known::of(&self.mandate.borrow().fleet) };
+        let known = LoadContext {
+            hub_results: self.hubs.answers.clone(),
+            ..LoadContext::from_fleet(&self.mandate.borrow().fleet)
+        };
         let load = self.services.loader.clone().load(known);
         ctx.spawn(load.into_actor(self).map(move |loaded, this, _| {
             this.is_reading = false;
-            let loaded = this.watch.take(stamp, loaded, &this.services.metrics);
+            let loaded = this.watch.finish_reload(stamp, loaded, &this.services.metrics);
             let earlier = this.mandate.borrow().fleet.clone();
             if let Some(fleet) = loaded.filter(|fleet| *fleet != *earlier) {
                 for warning in fleet.warnings.iter().filter(|warning| !earlier.warnings.contains(warning)) {
@@ -102,13 +105,15 @@ impl Supervisor {
 
     /// Stores what discovery has found, if that is news.
     pub(super) fn store_listings(&mut self, fleet: &Fleet, ctx: &mut Context<Self>) {
-        if self.stored_listings.replace(fleet.listings.clone()).as_ref() == Some(&fleet.listings) || !fleet.discovers {
+        if self.stored_listings.replace(fleet.discovery_cache.clone()).as_ref() == Some(&fleet.discovery_cache)
+            || !fleet.has_discovery
+        {
             return;
         }
-        let (journal, listings) = (self.services.journal.clone(), fleet.listings.clone());
+        let (journal, listings) = (self.services.writer.clone(), fleet.discovery_cache.clone());
         // If it fails, so does the journal, and with that the term.
         let write = async move {
-            drop(journal.with(|store| async move { store.write_listings(&*listings).await }.boxed()).await)
+            drop(journal.with_store(|store| async move { store.write_discovery_cache(&*listings).await }.boxed()).await)
         };
         ctx.wait(write.into_actor(self));
     }

@@ -7,18 +7,18 @@ use actix::MailboxError;
 use super::Supervisor;
 use crate::{
     actors::{
-        Link,
-        admission::FileRefused,
-        metrics::{FleetMetrics, Gather, ResultMetrics, Snapshot},
+        ActorRef,
+        admission::SetFleetFileInvalid,
+        metrics::{FleetMetrics, GetResults, GetState, ResultMetrics},
     },
     config::fleet::Fleet,
     domain::events::state::State,
-    metrics::results::Results,
+    metrics::results::ResultTotals,
 };
 
-pub struct Overview {
+pub struct FleetSnapshot {
     pub state: State,
-    pub results: Results,
+    pub results: ResultTotals,
     pub fleet: Arc<Fleet>,
     pub is_behind: bool,
     pub fleet_error: Option<String>,
@@ -26,28 +26,28 @@ pub struct Overview {
 
 /// What the Supervisor has last published.
 #[derive(Clone)]
-pub struct Lookout {
-    gauges: Link<FleetMetrics>,
-    results: Link<ResultMetrics>,
+pub struct StatusReader {
+    gauges: ActorRef<FleetMetrics>,
+    results: ActorRef<ResultMetrics>,
     fleet: Arc<Fleet>,
     is_behind: bool,
     fleet_error: Option<String>,
 }
 
-impl Lookout {
-    pub async fn overview(self) -> Result<Overview, MailboxError> {
+impl StatusReader {
+    pub async fn snapshot(self) -> Result<FleetSnapshot, MailboxError> {
         let Self { gauges, results, fleet, is_behind, fleet_error } = self;
-        let (state, results) = (gauges.ask(Snapshot), results.ask(Gather));
-        Ok(Overview { state: state.await?, results: results.await?, fleet, is_behind, fleet_error })
+        let (state, results) = (gauges.ask(GetState), results.ask(GetResults));
+        Ok(FleetSnapshot { state: state.await?, results: results.await?, fleet, is_behind, fleet_error })
     }
 }
 
 impl Supervisor {
     pub(super) fn publish(&self) {
-        self.admission.link.tell(FileRefused(self.watch.error.is_some()));
-        self.services.lookout.send_replace(Some(Lookout {
-            gauges: self.gauges.link.clone(),
-            results: self.results.link.clone(),
+        self.admission.actor_ref.tell(SetFleetFileInvalid(self.watch.error.is_some()));
+        self.services.status_reader.send_replace(Some(StatusReader {
+            gauges: self.gauges.actor_ref.clone(),
+            results: self.results.actor_ref.clone(),
             fleet: self.mandate.borrow().fleet.clone(),
             is_behind: self.behind.is_some(),
             fleet_error: self.watch.error.clone().or_else(|| self.behind.map(|behind| behind.message())),

@@ -5,9 +5,9 @@ use futures::future::join_all;
 
 use super::Supervisor;
 use crate::{
-    actors::{admission::Obey, cluster::Direct},
-    config::watch::POLL_EVERY,
-    domain::steering::{Command, Receipt, Refusal, Steered, Verb},
+    actors::{admission::ApplyCommand, cluster::SteerUpgrade},
+    config::watch::POLL_INTERVAL,
+    domain::steering::{Command, CommandPlan, Receipt, Refusal, Verb},
 };
 
 /// Time enough for a file to come to rest, and for its clusters to be looked at.
@@ -32,30 +32,34 @@ impl Supervisor {
     fn steer(&mut self, command: Command, polls: u32) -> ResponseActFuture<Self, <Steer as Message>::Result> {
         if polls > 0 && (self.is_reloading() || !self.unseen.is_empty()) {
             return Box::pin(
-                tokio::time::sleep(POLL_EVERY).into_actor(self).then(move |(), this, _| this.steer(command, polls - 1)),
+                tokio::time::sleep(POLL_INTERVAL)
+                    .into_actor(self)
+                    .then(move |(), this, _| this.steer(command, polls - 1)),
             );
         }
-        Box::pin(self.admission.link.ask(Obey(command.clone())).into_actor(self).then(|obeyed, this, ctx| {
-            let obeyed = obeyed.ok().flatten();
-            let upgrades = obeyed.iter().flatten().flat_map(|steered| &steered.upgrades);
-            let directed = upgrades.filter_map(|(id, occasion)| {
-                // A cluster that has left the file gets its actor back for this.
-                if !this.clusters.contains_key(&id.cluster) {
-                    this.assign(id.cluster.clone(), this.behind.is_none().then(Default::default), ctx);
-                }
-                Some(this.clusters.get(&id.cluster)?.0.link.ask(Direct {
-                    id: id.clone(),
-                    occasion: *occasion,
-                    command: command.clone(),
-                }))
-            });
-            let directed = join_all(directed.collect::<Vec<_>>());
-            let receipt = async move {
-                let changed = directed.await.into_iter().map(|it| it.ok()?.ok()).collect::<Option<Vec<_>>>()?;
-                let changed = changed.into_iter().flatten().collect();
-                Some(obeyed?.and_then(|Steered { message, .. }| command.receipt(message, changed)))
-            };
-            receipt.into_actor(this)
-        }))
+        Box::pin(self.admission.actor_ref.ask(ApplyCommand(command.clone())).into_actor(self).then(
+            |obeyed, this, ctx| {
+                let obeyed = obeyed.ok().flatten();
+                let upgrades = obeyed.iter().flatten().flat_map(|steered| &steered.upgrades);
+                let directed = upgrades.filter_map(|(id, occasion)| {
+                    // A cluster that has left the file gets its actor back for this.
+                    if !this.clusters.contains_key(&id.cluster) {
+                        this.assign(id.cluster.clone(), this.behind.is_none().then(Default::default), ctx);
+                    }
+                    Some(this.clusters.get(&id.cluster)?.0.actor_ref.ask(SteerUpgrade {
+                        id: id.clone(),
+                        occasion: *occasion,
+                        command: command.clone(),
+                    }))
+                });
+                let directed = join_all(directed.collect::<Vec<_>>());
+                let receipt = async move {
+                    let changed = directed.await.into_iter().map(|it| it.ok()?.ok()).collect::<Option<Vec<_>>>()?;
+                    let changed = changed.into_iter().flatten().collect();
+                    Some(obeyed?.and_then(|CommandPlan { message, .. }| command.receipt(message, changed)))
+                };
+                receipt.into_actor(this)
+            },
+        ))
     }
 }

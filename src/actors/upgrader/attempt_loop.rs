@@ -9,101 +9,101 @@ use tokio::{
 };
 
 use super::{
-    Follow, Peers,
+    RunAttempt, UpgraderPeers,
     checks::{self, AttemptChecks},
     events,
     lease::LeaseHolder,
-    reporter::{Dismissed, Reporter},
+    reporter::{AttemptStopped, Reporter},
     resume::Continuity,
-    send::STALE_AFTER,
+    send::MAX_OBSERVATION_AGE,
 };
 use crate::{
-    actors::{Services, cluster::Passage},
+    actors::{Services, cluster::AttemptDecision},
     checks::runner::WatchScope,
     clients::Clients,
-    config::job::Job,
+    config::job::AttemptSpec,
     domain::{
         admission::Activity,
         types::{
             names::StoreId,
-            step::Segment,
-            stopwatch::Stopwatches,
+            step::Step,
+            stopwatch::ConditionTimers,
             wait::{Reason, Wait},
         },
         upgrade::{
-            attempt::{Ending, Exit, Opening, Report},
-            progress::{Referee, Standing},
+            attempt::{AttemptEnd, AttemptReport, OpeningWrite, ProgramExit},
+            progress::{ProgressTracker, TargetState},
         },
     },
-    drivers::{Effect, Focus},
+    drivers::{Effect, ObserveContext},
     k8s::{
         client::Client,
         connection::Connection,
         error::{ApiError, ErrorKind},
         events::{Milestone, publish},
-        read::{Heard, Reader},
+        read::{Reader, WatchSnapshot},
     },
-    store::writer::Journal,
+    store::writer::StoreWriter,
     util::backoff::Backoff,
 };
 
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
 /// A wait that is over sooner is not stored.
-const FLEETING: Duration = Duration::from_millis(200);
+const MIN_STORED_WAIT: Duration = Duration::from_millis(200);
 
-pub struct Drive<'a> {
+pub struct AttemptTask<'a> {
     pub store: &'a StoreId,
-    pub journal: &'a Journal,
-    pub job: &'a Job,
+    pub writer: &'a StoreWriter,
+    pub spec: &'a AttemptSpec,
     pub reporter: Reporter,
     pub lease: LeaseHolder,
-    pub referee: Referee,
-    pub stopwatches: Stopwatches,
+    pub tracker: ProgressTracker,
+    pub timers: ConditionTimers,
     /// The one whose deadline the referee has.
-    pub segment: Option<Segment>,
+    pub tracked_step: Option<Step>,
     pub began: Instant,
     /// Whether preflight is recent enough for the opening write to rest on it.
-    pub may_open: bool,
+    pub is_preflight_recent: bool,
     pub checks: AttemptChecks,
     pub continuity: Continuity,
     /// The driver's program, while this task has one running.
-    pub program: Option<oneshot::Receiver<Exit>>,
+    pub program: Option<oneshot::Receiver<ProgramExit>>,
     connection: Connection,
     retries: Backoff,
-    announced: Vec<Milestone>,
+    published: Vec<Milestone>,
     /// What the watches had shown when the last read was given up.
-    heard: Heard,
-    preflight: Option<Reader>,
+    last_snapshot: WatchSnapshot,
+    preflight_reader: Option<Reader>,
 }
 
 /// One read of the cluster, kept current by watches.
-pub struct Sight {
+pub struct WatchSession {
     pub reader: Reader,
     /// The checks' watches are trusted for as long as the target's are.
     pub check_watches: WatchScope,
     /// Nothing has happened since the read, so a verdict may rest on it.
-    pub fresh: bool,
+    pub is_fresh: bool,
     /// When the reader last caught up.
     pub seen_at: Instant,
     /// How long it took to list the target.
     pub read_took: Duration,
     /// The last write and how it went. The watches lag behind it, so the driver may ask for it again.
-    pub sent: Option<Sending>,
+    pub last_sent: Option<SentEffect>,
 }
 
-impl Sight {
+impl WatchSession {
     pub fn has_sent(&self, write: &dyn Effect) -> bool {
-        self.sent.as_ref().is_some_and(|sent| sent.idempotency_key == write.idempotency_key())
+        self.last_sent.as_ref().is_some_and(|sent| sent.idempotency_key == write.idempotency_key())
     }
 }
 
-pub struct Sending {
+pub struct SentEffect {
     pub idempotency_key: String,
-    pub standing: Standing,
+    pub state: TargetState,
     pub at: Instant,
     /// How long until it is worth reading again, and perhaps repeating.
-    pub patience: Duration,
+    pub retry_after: Duration,
 }
 
 pub enum Flow {
@@ -112,111 +112,113 @@ pub enum Flow {
     /// Wait for a change, for this long at most.
     Await(Duration),
     /// Wait until this is allowed, or until the reason changes.
-    Held(Activity, Wait),
+    Hold(Activity, Wait),
     Reread,
-    End(Report),
+    End(AttemptReport),
 }
 
 pub enum Interruption {
     /// The target cannot be seen or held. That stops the clocks and fails nothing.
-    Blind(Wait),
+    Unobservable(Wait),
     /// Its Cluster has ended the attempt.
-    Over,
-    Dismissed,
+    Ended,
+    Stopped,
 }
 
 impl From<ApiError> for Interruption {
     fn from(error: ApiError) -> Self {
-        Self::Blind(error.wait())
+        Self::Unobservable(error.wait())
     }
 }
 
-impl From<Dismissed> for Interruption {
-    fn from(_: Dismissed) -> Self {
-        Self::Dismissed
+impl From<AttemptStopped> for Interruption {
+    fn from(_: AttemptStopped) -> Self {
+        Self::Stopped
     }
 }
 
-pub async fn drive(
+pub async fn run_attempt(
     services: &Services,
-    Peers { cluster, validator, admission }: Peers,
-    Follow { upgrade, connection, lease, reader }: Follow,
-) -> Result<(), Dismissed> {
+    UpgraderPeers { cluster, validator, admission }: UpgraderPeers,
+    RunAttempt { upgrade, connection, lease, reader }: RunAttempt,
+) -> Result<(), AttemptStopped> {
     let mut reporter = Reporter::new(cluster, admission, upgrade.as_ref().clone())?;
-    let job = match Job::deserialize(&*reporter.attempt.job) {
+    let job = match AttemptSpec::deserialize(&*reporter.attempt.job) {
         Ok(job) => job,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
-            reporter.record(Report::Lost(wait)).await?;
-            return reporter.record(Report::Ended(Ending::default())).await;
+            reporter.record(AttemptReport::ChangedExternally(wait)).await?;
+            return reporter.record(AttemptReport::Ended(AttemptEnd::default())).await;
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == job.endpoint);
-    let identity = format!("{}/{}", services.journal.id(), reporter.attempt.id);
+    let identity = format!("{}/{}", services.writer.id(), reporter.attempt.id);
     let is_resumed = lease.is_none();
     let lease = lease.unwrap_or_else(|| job.driver.driver().target().lease());
     let checkpoint = reporter.attempt.checkpoint.as_deref().cloned();
     let (clocks, timed) = checkpoint.map(|checkpoint| (checkpoint.clocks, checkpoint.timed)).unwrap_or_default();
-    let drive = Drive {
-        store: services.journal.id(),
-        journal: &services.journal,
-        job: &job,
-        may_open: !is_resumed,
+    let drive = AttemptTask {
+        store: services.writer.id(),
+        writer: &services.writer,
+        spec: &job,
+        is_preflight_recent: !is_resumed,
         checks: AttemptChecks::new(validator),
-        lease: LeaseHolder::new(lease, identity, services.journal.clone()),
+        lease: LeaseHolder::new(lease, identity, services.writer.clone()),
         continuity: Continuity::new(&reporter.attempt, is_resumed),
-        referee: Referee::resume(reporter.attempt.terms.clone(), clocks),
-        stopwatches: Stopwatches::resume(timed),
-        segment: None,
+        tracker: ProgressTracker::resume(reporter.attempt.policy.clone(), clocks),
+        timers: ConditionTimers::resume(timed),
+        tracked_step: None,
         program: None,
         reporter,
         began: Instant::now(),
         connection: connection.unwrap_or_else(|| Connection::new(job.endpoint.clone(), services.metrics.clone())),
-        retries: RETRIES,
-        announced: Vec::new(),
-        heard: Heard::default(),
-        preflight: reader.filter(|reader| *reader.client().endpoint() == job.endpoint),
+        retries: RETRY_BACKOFF,
+        published: Vec::new(),
+        last_snapshot: WatchSnapshot::default(),
+        preflight_reader: reader.filter(|reader| *reader.client().endpoint() == job.endpoint),
     };
     drive.run().await
 }
 
-impl Drive<'_> {
-    async fn run(mut self) -> Result<(), Dismissed> {
+impl AttemptTask<'_> {
+    async fn run(mut self) -> Result<(), AttemptStopped> {
         let mut in_sight = true;
         let last = loop {
-            match self.follow().await {
+            match self.follow_watches().await {
                 Ok(None) => in_sight = true,
-                Ok(Some(report @ (Report::Ended(Ending { is_moving: true, .. }) | Report::Withdrawing(_)))) => {
+                Ok(Some(
+                    report @ (AttemptReport::Ended(AttemptEnd { is_moving: true, .. }) | AttemptReport::Withdrawing(_)),
+                )) => {
                     self.reporter.record(report).await?;
                     self.reset_clocks();
                 }
                 Ok(Some(report)) => break Some(report),
                 // A cluster that was left behind gets no write at all once its run is over, so its Lease runs out.
-                Err(Interruption::Over) if !in_sight => {
-                    self.clean_up();
+                Err(Interruption::Ended) if !in_sight => {
+                    self.remove_stale_program_files();
                     return Ok(());
                 }
-                Err(Interruption::Over) => break None,
-                Err(Interruption::Dismissed) => return Err(Dismissed),
-                Err(Interruption::Blind(wait)) => {
+                Err(Interruption::Ended) => break None,
+                Err(Interruption::Stopped) => return Err(AttemptStopped),
+                Err(Interruption::Unobservable(wait)) => {
                     let attempt = &self.reporter.attempt;
-                    if attempt.is_starting() && attempt.opening == Opening::Unsent {
-                        break Some(Report::Withdrawn(wait));
+                    if attempt.is_starting() && attempt.opening_write == OpeningWrite::Unsent {
+                        break Some(AttemptReport::Withdrawn(wait));
                     }
-                    (self.may_open, in_sight) = (false, false);
-                    self.referee.suspend();
-                    self.stopwatches.suspend();
+                    (self.is_preflight_recent, in_sight) = (false, false);
+                    self.tracker.suspend();
+                    self.timers.suspend();
                     self.checks.suspend();
                     self.continuity.interrupt(&wait);
-                    self.reporter.note(Report::Waiting(wait));
+                    self.reporter.note(AttemptReport::Waiting(wait));
                     sleep(self.retries.next(fastrand::f64())).await;
                 }
             }
         };
-        self.clean_up();
+        self.remove_stale_program_files();
         // Before the last report: after it, nobody would come back for the Lease.
         if let Ok(client) = self.connection.client().await {
-            self.ensure_lead()?;
+            self.ensure_leader()?;
             self.lease.release(&client).await;
         }
         match last {
@@ -226,65 +228,66 @@ impl Drive<'_> {
     }
 
     /// Follows one read, until another is due or the attempt has its last report.
-    async fn follow(&mut self) -> Result<Option<Report>, Interruption> {
-        self.collect().await?;
+    async fn follow_watches(&mut self) -> Result<Option<AttemptReport>, Interruption> {
+        self.collect_program_exit().await?;
         // Taking the Lease is a write too.
-        if let Passage::Over = self.reporter.ask(Activity::Watch).await? {
-            return Err(Interruption::Over);
+        if let AttemptDecision::Ended = self.reporter.request_decision(Activity::Watch).await? {
+            return Err(Interruption::Ended);
         }
         let client = self.client().await?;
-        let recent = self.preflight.take().filter(|reader| reader.born().elapsed() < STALE_AFTER / 2);
+        let recent =
+            self.preflight_reader.take().filter(|reader| reader.created_at().elapsed() < MAX_OBSERVATION_AGE / 2);
         let mut listing = recent.is_none();
         let reader = match recent {
-            Some(reader) => reader.lend(client),
+            Some(reader) => reader.reuse_lists(client),
             None => Reader::new(client),
         };
-        let mut sight = Sight {
-            seen_at: reader.born().into(),
+        let mut sight = WatchSession {
+            seen_at: reader.created_at().into(),
             read_took: Duration::ZERO,
             reader,
             check_watches: WatchScope::default(),
-            fresh: true,
-            sent: None,
+            is_fresh: true,
+            last_sent: None,
         };
         loop {
             // The watches outlive a client whose credentials have to be fetched again.
             let client = self.client().await?;
             sight.reader.use_client(client.clone());
             self.lease.hold(&client).await?;
-            self.collect().await?;
-            self.stopwatches.advance(self.began.elapsed());
+            self.collect_program_exit().await?;
+            self.timers.advance(self.began.elapsed());
             let (attempt, end) = (&self.reporter.attempt, &self.reporter.upgrade.to);
-            let mut context = Focus {
+            let mut context = ObserveContext {
                 clients: Clients { kubernetes: &mut sight.reader },
                 to: &attempt.to,
-                end,
-                flight: Some(&self.stopwatches),
-                management: self.job.management.as_ref(),
+                final_version: end,
+                timers: Some(&self.timers),
+                management: self.spec.management.as_ref(),
                 results: Some(&attempt.results),
             };
-            let observation = self.job.driver.driver().observe(&mut context).await?;
-            self.stopwatches.keep(observation.to_time());
-            sight.reader.return_loan();
+            let observation = self.spec.driver.driver().observe(&mut context).await?;
+            self.timers.set_active(observation.timed_conditions());
+            sight.reader.drop_reusable_lists();
             self.continuity.note_read();
             if std::mem::take(&mut listing) {
-                self.referee.disregard(sight.reader.missed_by(&std::mem::take(&mut self.heard)));
+                self.tracker.discount_unobserved(sight.reader.missed_by(&std::mem::take(&mut self.last_snapshot)));
                 sight.read_took = sight.seen_at.elapsed();
                 sight.seen_at = Instant::now();
             }
             self.checks.begin_step();
             let flow = self.step(observation.as_ref(), &mut sight).await?;
             let wake = self.checks.end_step();
-            self.announce(&client).await;
+            self.publish_events(&client).await;
             let (within, held) = match flow {
                 Flow::Proceed => continue,
                 Flow::Reread => {
-                    self.heard = sight.reader.heard();
+                    self.last_snapshot = sight.reader.snapshot();
                     return Ok(None);
                 }
                 Flow::End(report) => return Ok(Some(report)),
                 Flow::Await(within) => (within, None),
-                Flow::Held(activity, wait) => (Duration::MAX, Some((activity, wait))),
+                Flow::Hold(activity, wait) => (Duration::MAX, Some((activity, wait))),
             };
             // A quiet watch proves nothing. But the Lease's renewals show that the cluster answers, and no verdict or
             // write rests on an old read.
@@ -294,32 +297,32 @@ impl Drive<'_> {
                 biased;
                 changed = sight.reader.changed() => match changed {
                     Ok(()) => sight.seen_at = Instant::now(),
-                    Err(error) if error.kind == ErrorKind::Unauthorized && !sight.fresh => return Ok(None),
+                    Err(error) if error.kind == ErrorKind::Unauthorized && !sight.is_fresh => return Ok(None),
                     Err(error) => return Err(error.into()),
                 },
                 () = sleep(within.min(until_renewal).min(until_checkpoint)) => self.retries.reset(),
-                () = checks::woken(wake) => {}
-                () = sleep(FLEETING), if self.reporter.has_unsent() => self.reporter.flush(),
-                changed = self.reporter.answer_changed(held) => return changed.map(|()| None).map_err(Into::into),
+                () = checks::wait_for_wakeup(wake) => {}
+                () = sleep(MIN_STORED_WAIT), if self.reporter.has_unsent() => self.reporter.flush(),
+                changed = self.reporter.decision_changed(held) => return changed.map(|()| None).map_err(Into::into),
             }
-            sight.fresh = false;
+            sight.is_fresh = false;
         }
     }
 
     /// A client for the cluster that the attempt began in. A connection that is made anew may lead to another.
     async fn client(&mut self) -> Result<Client, Interruption> {
         let client = self.connection.client().await?;
-        let Some(identity) = &self.job.identity else { return Ok(client) };
+        let Some(identity) = &self.spec.identity else { return Ok(client) };
         let title = format!("cluster {}", self.reporter.upgrade.id.cluster);
-        if let Err(wait) = identity.expect(&client.identity(Duration::MAX).await?, &title) {
-            self.connection.follow_kubeconfig(true).await;
-            return Err(Interruption::Blind(wait));
+        if let Err(wait) = identity.ensure_same(&client.identity(Duration::MAX).await?, &title) {
+            self.connection.reload_kubeconfig_if_changed(true).await;
+            return Err(Interruption::Unobservable(wait));
         }
         Ok(client)
     }
 
     pub fn reset_clocks(&mut self) {
-        (self.referee, self.segment) = (Referee::new(self.reporter.attempt.terms.clone()), None);
+        (self.tracker, self.tracked_step) = (ProgressTracker::new(self.reporter.attempt.policy.clone()), None);
     }
 
     /// For a write. It waits for no renewal while the last one is recent enough.
@@ -328,16 +331,16 @@ impl Drive<'_> {
     }
 
     /// The last thing before a write. The end of a term takes a moment to reach every actor.
-    pub fn ensure_lead(&self) -> Result<(), Dismissed> {
-        self.journal.leads().then_some(()).ok_or(Dismissed)
+    pub fn ensure_leader(&self) -> Result<(), AttemptStopped> {
+        self.writer.is_leader().then_some(()).ok_or(AttemptStopped)
     }
 
-    async fn announce(&mut self, client: &Client) {
+    async fn publish_events(&mut self, client: &Client) {
         let attempt = self.reporter.attempt.clone();
-        for (milestone, note) in events::reached(&attempt) {
-            if !self.announced.contains(&milestone) {
-                self.announced.push(milestone);
-                let target = self.job.driver.driver().target().reference(&attempt.target_uid);
+        for (milestone, note) in events::milestones_reached(&attempt) {
+            if !self.published.contains(&milestone) {
+                self.published.push(milestone);
+                let target = self.spec.driver.driver().target().reference(&attempt.target_uid);
                 publish(client, target, &attempt.id, milestone, &note).await;
             }
         }

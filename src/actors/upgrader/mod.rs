@@ -18,9 +18,9 @@ use actix::{Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Ha
 use tracing::Instrument;
 
 use super::{
-    Link, Services,
+    ActorRef, Services,
     admission::Admission,
-    cluster::{Cluster, Fetch},
+    cluster::{ClusterActor, ListInFlight},
     validator::Validator,
 };
 use crate::{
@@ -29,27 +29,27 @@ use crate::{
         upgrade::Upgrade,
     },
     k8s::{connection::Connection, lease::TargetLease, read::Reader},
-    preflight::span,
+    preflight::upgrade_span,
 };
 
 /// The actors that an attempt talks to.
 #[derive(Clone)]
-pub struct Peers {
-    pub cluster: Addr<Cluster>,
-    pub validator: Link<Validator>,
-    pub admission: Link<Admission>,
+pub struct UpgraderPeers {
+    pub cluster: Addr<ClusterActor>,
+    pub validator: ActorRef<Validator>,
+    pub admission: ActorRef<Admission>,
 }
 
 pub struct Upgrader {
     services: Rc<Services>,
-    peers: Peers,
+    peers: UpgraderPeers,
     /// The state in which each upgrade was last taken on, so that an order which is no newer is dropped.
     taken: HashMap<UpgradeId, (RunNumber, u32)>,
 }
 
 #[derive(Message)]
 #[rtype("()")]
-pub struct Follow {
+pub struct RunAttempt {
     pub upgrade: Arc<Upgrade>,
     pub connection: Option<Connection>,
     /// As preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
@@ -59,7 +59,7 @@ pub struct Follow {
 }
 
 impl Upgrader {
-    pub fn new(services: Rc<Services>, peers: Peers) -> Self {
+    pub fn new(services: Rc<Services>, peers: UpgraderPeers) -> Self {
         Self { services, peers, taken: HashMap::new() }
     }
 }
@@ -68,23 +68,24 @@ impl Actor for Upgrader {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.wait(self.peers.cluster.send(Fetch).into_actor(self).map(|flying, this, ctx| match flying {
+        ctx.wait(self.peers.cluster.send(ListInFlight).into_actor(self).map(|flying, this, ctx| match flying {
             Ok(flying) => flying.into_iter().for_each(|follow| this.handle(follow, ctx)),
             Err(_) => ctx.stop(),
         }));
     }
 }
 
-impl Handler<Follow> for Upgrader {
+impl Handler<RunAttempt> for Upgrader {
     type Result = ();
 
-    fn handle(&mut self, follow: Follow, ctx: &mut Context<Self>) {
+    fn handle(&mut self, follow: RunAttempt, ctx: &mut Context<Self>) {
         let (id, age) = (follow.upgrade.id.clone(), (follow.upgrade.run, follow.upgrade.revision));
         if self.taken.get(&id).is_some_and(|taken| *taken >= age) {
             return;
         }
         let (services, peers) = (self.services.clone(), self.peers.clone());
-        let work = async move { Box::pin(attempt_loop::drive(&services, peers, follow)).await }.instrument(span(&id));
+        let work = async move { Box::pin(attempt_loop::run_attempt(&services, peers, follow)).await }
+            .instrument(upgrade_span(&id));
         self.taken.insert(id, age);
         ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
             if ended.is_err() {

@@ -5,19 +5,19 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::attempt_loop::Drive;
+use super::attempt_loop::AttemptTask;
 use crate::domain::{
     admission::Activity,
     types::wait::{Reason, Wait},
-    upgrade::attempt::{Attempt, Checkpoint, Report},
+    upgrade::attempt::{Attempt, AttemptReport, Checkpoint},
 };
 
 /// After a longer gap, going on has to wait for a window too.
 const LONG_GAP: Duration = Duration::from_mins(5);
 
-const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
 /// A daemon that has just restarted may do so again soon, so its first checkpoints come closer together.
-const FIRST_CHECKPOINT: Duration = Duration::from_secs(1);
+const FIRST_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Continuity {
     read_at: Timestamp,
@@ -38,7 +38,7 @@ enum Gap {
 
 impl Continuity {
     pub fn new(attempt: &Attempt, is_resumed: bool) -> Self {
-        let checkpoint_pause = if is_resumed { FIRST_CHECKPOINT } else { CHECKPOINT_EVERY };
+        let checkpoint_pause = if is_resumed { FIRST_CHECKPOINT_INTERVAL } else { CHECKPOINT_INTERVAL };
         Self {
             read_at: attempt.checkpoint.as_ref().map_or(attempt.started_at, |checkpoint| checkpoint.at),
             gap: if is_resumed { Gap::Open { is_long: false } } else { Gap::None },
@@ -63,7 +63,7 @@ impl Continuity {
     }
 
     /// The first write after a gap counts as a start.
-    pub fn widen(&self, activity: Activity) -> Activity {
+    pub fn activity_after_gap(&self, activity: Activity) -> Activity {
         match (activity, self.gap) {
             (Activity::Write, Gap::Open { is_long }) => Activity::Continue { after_long_gap: is_long },
             _ => activity,
@@ -86,23 +86,23 @@ impl Continuity {
     }
 }
 
-impl Drive<'_> {
+impl AttemptTask<'_> {
     /// Stores the clocks if that is due and they have moved. Returns the time until it is next due.
     pub fn store_clocks(&mut self) -> Duration {
         let (continuity, attempt, now) = (&mut self.continuity, &self.reporter.attempt, Instant::now());
         if now < continuity.checkpoint_due {
             return continuity.checkpoint_due - now;
         }
-        continuity.checkpoint_pause = (continuity.checkpoint_pause * 2).min(CHECKPOINT_EVERY);
+        continuity.checkpoint_pause = (continuity.checkpoint_pause * 2).min(CHECKPOINT_INTERVAL);
         continuity.checkpoint_due = now + continuity.checkpoint_pause;
         let checkpoint = Checkpoint {
             at: continuity.seen_at(attempt),
-            clocks: self.referee.clocks(),
-            timed: self.stopwatches.all().clone(),
+            clocks: self.tracker.clocks(),
+            timed: self.timers.durations().clone(),
         };
         let stored = attempt.checkpoint.as_deref();
         if stored.is_none_or(|stored| (&stored.clocks, &stored.timed) != (&checkpoint.clocks, &checkpoint.timed)) {
-            self.reporter.note(Report::Counted(Arc::new(checkpoint)));
+            self.reporter.note(AttemptReport::Checkpointed(Arc::new(checkpoint)));
         }
         self.continuity.checkpoint_pause
     }

@@ -9,21 +9,21 @@ use jiff::Timestamp;
 
 use self::scenario::{Part, Story};
 use super::{
-    Outcome,
+    CliResult,
     args::DemoArgs,
     logging, output,
-    progress::Progress,
+    progress::ProgressDisplay,
     render::{self, count},
     run::until_end,
-    signals::Stop,
+    signals::StopSignals,
 };
 use crate::{
     actors::supervisor::Steer,
     api::status::Status,
     config::settings::{DEFAULT_LISTEN, LogFormat, Settings},
-    daemon::{Daemon, Keys, Prepared},
+    daemon::{Daemon, HttpCredentials, PreparedDaemon},
     domain::{
-        forecast::completion::Ending,
+        forecast::completion::Completion,
         run::{WavePhase, WaveState},
         steering::{Command, Flags, Verb},
         types::wait::Reason,
@@ -35,9 +35,9 @@ use crate::{
 const MAX_ROWS: u16 = 50;
 const BETWEEN_RELEASES: Duration = Duration::from_secs(20);
 
-pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
-    let mut stop = Stop::listen_also_for_hangups()?;
-    let interrupted = if args.once { Ending::Waiting } else { Ending::Done };
+pub async fn demo(mut settings: Settings, args: &DemoArgs) -> CliResult {
+    let mut stop = StopSignals::listen_also_for_hangups()?;
+    let interrupted = if args.once { Completion::Waiting } else { Completion::Done };
     let shows_progress = settings.log_format == LogFormat::Text;
     logging::init(settings.log_format, shows_progress);
     let story = Story::new(args.clusters.into());
@@ -48,23 +48,23 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     let folder =
         tempfile::Builder::new().prefix("fleetup-demo-").tempdir().context("cannot make a temporary folder")?;
     let simulation = tokio::select! {
-        simulation = sim::fleet::Fleet::start(story.blueprints()) => simulation?,
+        simulation = sim::fleet::SimFleet::start(story.blueprints()) => simulation?,
         () = stop.requested() => return Ok(interrupted),
     };
     simulation.write_kubeconfig(&folder.path().join("kubeconfig"))?;
     settings.fleet = folder.path().join("fleet.yaml");
     settings.set_state(&folder.path().join("state"));
-    let keys = Keys::read(&settings, true).map_err(super::Failure::usage)?;
+    let keys = HttpCredentials::read(&settings, true).map_err(super::CliError::usage)?;
     fs::write(&settings.fleet, story.fleet_file(0, Timestamp::now()))?;
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
     }
 
-    let prepared = Prepared::new(&settings, keys).await?;
+    let prepared = PreparedDaemon::new(&settings, keys).await?;
     let hints = things_to_try(&story, &prepared, &settings, folder.path());
     output::note(&hints);
-    let progress = shows_progress.then(Progress::start);
-    let audience = progress.as_ref().map(Progress::audience);
+    let progress = shows_progress.then(ProgressDisplay::start);
+    let audience = progress.as_ref().map(ProgressDisplay::audience);
     let daemon = prepared.start(&settings, settings.load_fleet().await?, audience).await?;
     let outcome = tokio::select! {
         outcome = play(&story, &daemon, args, &hints, &settings.fleet) => outcome,
@@ -77,7 +77,7 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> Outcome {
     outcome
 }
 
-fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder: &Path) -> String {
+fn things_to_try(story: &Story, prepared: &PreparedDaemon, settings: &Settings, folder: &Path) -> String {
     let (url, folder, state) = (&prepared.url, folder.display(), format!("{}/state", folder.display()));
     let token =
         if settings.tokens.is_empty() { format!(" (to steer, use the token in {state}/token)") } else { String::new() };
@@ -95,7 +95,7 @@ fn things_to_try(story: &Story, prepared: &Prepared, settings: &Settings, folder
 async fn until_approval_is_due(daemon: &Daemon) -> anyhow::Result<()> {
     let is_due =
         |wave: &WaveState| wave.phase == WavePhase::WaitingForApproval && wave.needs_approval && !wave.approved;
-    while !daemon.state().await?.runs.values().any(|run| run.is_live() && run.waves.iter().any(is_due)) {
+    while !daemon.state().await?.runs.values().any(|run| run.is_active() && run.waves.iter().any(is_due)) {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     Ok(())
@@ -128,7 +128,7 @@ async fn follow(daemon: &Daemon) -> anyhow::Result<Status> {
     }
 }
 
-async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file: &Path) -> Outcome {
+async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file: &Path) -> CliResult {
     let status = follow(daemon).await?;
     let text = |status: &Status| match args.clusters {
         ..=MAX_ROWS => format!("\n{}\n", render::status(status)),
@@ -164,5 +164,5 @@ async fn play(story: &Story, daemon: &Daemon, args: &DemoArgs, hints: &str, file
         }
         std::future::pending::<()>().await;
     }
-    Ok(Ending::Done)
+    Ok(Completion::Done)
 }

@@ -9,13 +9,13 @@ use crate::{
     api::status::Status,
     domain::{
         run::RunPhase,
-        schedule::later,
+        schedule::time_after,
         types::{version::Stream, wait::Reason},
         upgrade::Phase,
     },
     sim::{
         Faults,
-        fleet::{Blueprint, Distribution},
+        fleet::{Distribution, SimClusterSpec},
     },
 };
 
@@ -125,8 +125,8 @@ impl Story {
         lines.join("\n")
     }
 
-    pub fn blueprints(&self) -> Vec<Blueprint> {
-        let blueprint = |Player { name, part, kubernetes, .. }: &Player| Blueprint {
+    pub fn blueprints(&self) -> Vec<SimClusterSpec> {
+        let blueprint = |Player { name, part, kubernetes, .. }: &Player| SimClusterSpec {
             distribution: kubernetes.map(|(distribution, release, _)| (distribution, release)),
             name: name.clone(),
             version: match part {
@@ -155,7 +155,7 @@ impl Story {
             let labels = json!({"env": env, "region": region, "distribution": distribution});
             format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {labels}}}")
         };
-        let opens = later(now, UNTIL_NIGHT);
+        let opens = time_after(now, UNTIL_NIGHT);
         format!(
             include_str!("fleet.yaml"),
             clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
@@ -165,7 +165,7 @@ impl Story {
             allow_empty = if self.dns_clusters().count() == 1 { ", allowEmpty: true" } else { "" },
             dns_clusters = self.dns_clusters().collect::<Vec<_>>().join(", "),
             opens = opens.strftime("%H:%M:%S"),
-            closes = later(opens, Duration::from_hours(8)).strftime("%H:%M"),
+            closes = time_after(opens, Duration::from_hours(8)).strftime("%H:%M"),
             max_concurrent = self.0.len().div_ceil(TURNS),
             per_region = self.0.len().div_ceil(7),
         )

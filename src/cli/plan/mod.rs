@@ -13,7 +13,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 use super::{
-    Failure, Outcome,
+    CliError, CliResult,
     args::{PlanArgs, PlanOutput},
     logging, output,
 };
@@ -29,12 +29,12 @@ use crate::{
             state::{ClusterState, State},
         },
         forecast::{
-            Durations,
-            completion::{Ending, is_mistaken},
+            UpgradeDurations,
+            completion::{Completion, is_misconfigured},
             forecast,
-            simulation::Rehearsal,
+            simulation::Simulation,
         },
-        reconcile::preflight_result::Finding,
+        reconcile::preflight_result::PreflightResult,
         run::RunPhase,
         types::{
             names::{ClusterName, StoreId, UpgradeId},
@@ -45,8 +45,8 @@ use crate::{
     k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{
-        self, Brief, Checks, Occasion,
-        identity::{Reached, reach},
+        self, ClusterChecks, PreflightRequest, ProbeContext,
+        identity::{ConnectResult, connect},
     },
     store::{Store, StoreError},
 };
@@ -54,8 +54,8 @@ use crate::{
 /// Clusters that are read at once.
 const PARALLEL: usize = 64;
 
-pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
-    let fleet = settings.discover_fleet().await.map_err(Failure::usage)?;
+pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
+    let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
     logging::init(settings.log_format, true);
     fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     let (mut state, store, mut durations) = stored(settings).await?;
@@ -74,8 +74,8 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     }
     let now = args.now.unwrap_or_else(Timestamp::now);
 
-    let mut rehearsal = Rehearsal::new(state, &fleet.agenda, store, None, now);
-    rehearsal.ledger.is_closed = true;
+    let mut rehearsal = Simulation::new(state, &fleet.spec, store, None, now);
+    rehearsal.admission.starts_blocked = true;
     let looks = stream::iter(&fleet.clusters).map(|cluster| look(&fleet, cluster, &rehearsal, &metrics));
     let began = Instant::now();
     let seen: Vec<_> = looks.buffer_unordered(PARALLEL).collect().await;
@@ -83,12 +83,12 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
     // What one cluster shows can close or open the gates of the others, so all are then told once more.
     for _ in 0..2 {
         for (cluster, findings) in &seen {
-            rehearsal.ledger.hear(&Change::Cluster(cluster.clone()), now);
-            rehearsal.look(&cluster.name, now, |upgrade| findings.get(&upgrade.id).cloned());
+            rehearsal.admission.apply_committed(&Change::Cluster(cluster.clone()), now);
+            rehearsal.probe(&cluster.name, now, |upgrade| findings.get(&upgrade.id).cloned());
         }
-        rehearsal.ledger.review(now);
+        rehearsal.admission.review(now);
     }
-    let mut state = rehearsal.ledger.into_state();
+    let mut state = rehearsal.admission.into_state();
     let is_asked = |id: &UpgradeId| {
         state.clusters.get(&id.cluster).is_some_and(|it| it.listed) && fleet.rollout(&id.rollout).is_some()
     };
@@ -96,20 +96,20 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
         let is_skipped = upgrade.omission() == Some(Omission::Skipped) && !upgrade.listed;
         is_asked(id)
             || upgrade.in_flight().is_some()
-            || upgrade.spends_budget()
+            || upgrade.counts_as_failure()
             || upgrade.is_held_unlisted()
             || is_skipped
     });
-    let (expected, ending) = forecast(state.clone(), &fleet.agenda, &durations, now);
+    let (expected, ending) = forecast(state.clone(), &fleet.spec, &durations, now);
     add_blockers_to_come(&mut state, &ending, now);
     let is_doomed =
-        state.upgrades.values().any(|it| it.listed && (is_mistaken(it) || it.waits_for(Reason::WindowBreached)))
+        state.upgrades.values().any(|it| it.listed && (is_misconfigured(it) || it.waits_for(Reason::WindowBreached)))
             || state.runs.values().any(|run| run.listed && run.phase() == RunPhase::Halted);
 
-    let mut status = Status::expecting(&state, &expected);
+    let mut status = Status::with_forecast(&state, &expected);
     let first = status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades);
     for upgrade in
-        first.filter(|it| it.expected_start == Some(now) && it.blockers.iter().all(|wait| wait.reason.is_queue()))
+        first.filter(|it| it.expected_start == Some(now) && it.blockers.iter().all(|wait| wait.reason.is_queued()))
     {
         (upgrade.blockers, upgrade.reason, upgrade.message) = Default::default();
     }
@@ -120,7 +120,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> Outcome {
         PlanOutput::Json => serde_json::to_string_pretty(&status)?,
     };
     output::print(text).ok();
-    Ok(if is_doomed { Ending::Failed } else { Ending::Done })
+    Ok(if is_doomed { Completion::Failed } else { Completion::Done })
 }
 
 /// The daemon names these only once they are what an upgrade waits for.
@@ -136,19 +136,19 @@ fn add_blockers_to_come(state: &mut State, ending: &State, now: Timestamp) {
         let untried = ending
             .upgrades
             .get(&upgrade.id)
-            .and_then(|it| it.obstacles().iter().find(|wait| wait.reason == Reason::NoCanary));
+            .and_then(|it| it.current_waits().iter().find(|wait| wait.reason == Reason::NoCanary));
         let to_come =
             approval.into_iter().chain(breach).chain(untried.cloned()).filter(|it| !upgrade.waits_for(it.reason));
-        let waits: Vec<_> = upgrade.obstacles().iter().cloned().chain(to_come).collect();
-        if waits.len() > upgrade.obstacles().len() {
+        let waits: Vec<_> = upgrade.current_waits().iter().cloned().chain(to_come).collect();
+        if waits.len() > upgrade.current_waits().len() {
             let defer = upgrade.phase() == Phase::Deferred;
             Arc::make_mut(upgrade).transition(UpgradeEvent::Blocked { waits, defer }, now);
         }
     }
 }
 
-async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, Durations)> {
-    let (location, mut durations) = (settings.state(), Durations::default());
+async fn stored(settings: &Settings) -> anyhow::Result<(State, StoreId, UpgradeDurations)> {
+    let (location, mut durations) = (settings.state(), UpgradeDurations::default());
     let mut store = match Store::open_to_read(&location).await {
         Err(StoreError::Empty) => {
             output::note(format_args!("There is no store at {location}, so every run is taken to be new."));
@@ -174,7 +174,7 @@ async fn find_targets(
         ..ClusterState::new(cluster.name.clone())
     };
     let is_member = |rollout: &&Arc<Rollout>| {
-        rollout.rules.selects && rollout.members.iter().any(|it| it.id.cluster == cluster.name)
+        rollout.spec.has_target_selector && rollout.members.iter().any(|it| it.id.cluster == cluster.name)
     };
     let rollouts: Vec<_> = fleet.rollouts.iter().filter(is_member).collect();
     if !rollouts.is_empty()
@@ -182,8 +182,8 @@ async fn find_targets(
     {
         let mut reader = Reader::new(client);
         for rollout in rollouts {
-            let matches = preflight::matches(rollout, cluster, &mut reader).await;
-            state.matches.extend(matches.ok().map(|matches| (rollout.rules.name.clone(), matches)));
+            let matches = preflight::selector_matches(rollout, cluster, &mut reader).await;
+            state.matches.extend(matches.ok().map(|matches| (rollout.spec.name.clone(), matches)));
         }
     }
     (cluster.name.clone(), Arc::new(state))
@@ -192,28 +192,28 @@ async fn find_targets(
 async fn look(
     fleet: &Fleet,
     cluster: &Arc<Cluster>,
-    rehearsal: &Rehearsal,
+    rehearsal: &Simulation,
     metrics: &DaemonMetrics,
-) -> (Arc<ClusterState>, HashMap<UpgradeId, Finding>) {
-    let mut state = ClusterState::clone(&rehearsal.ledger.state().clusters[&cluster.name]);
+) -> (Arc<ClusterState>, HashMap<UpgradeId, PreflightResult>) {
+    let mut state = ClusterState::clone(&rehearsal.admission.state().clusters[&cluster.name]);
     let mut connection = Connection::new(cluster.endpoint.clone(), metrics.clone());
     if state.identities.known.is_none() {
-        state.identities = rehearsal.ledger.state().identities_at(&state.address).unwrap_or_default();
+        state.identities = rehearsal.admission.state().identities_at(&state.address).unwrap_or_default();
     }
-    let mut reached = reach(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
-    let is_unseen = reached.identity.as_ref().is_some_and(|identity| !rehearsal.ledger.state().has_seen(identity));
+    let mut reached = connect(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
+    let is_unseen = reached.identity.as_ref().is_some_and(|identity| !rehearsal.admission.state().has_seen(identity));
     if reached.client.is_err() && is_unseen && cluster.may_be_replaced(&state.identities) {
         state.identities = Default::default();
-        reached = reach(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
+        reached = connect(&mut connection, cluster, &state.identities, None, Duration::MAX).await;
     }
-    let Reached { client, server_version, identity } = reached;
-    state.probed(server_version);
+    let ConnectResult { client, server_version, identity } = reached;
+    state.record_probe(server_version);
     if let Some(identity) = identity {
-        state.identities.observe(identity, cluster.hub_object());
+        state.identities.observe(identity, cluster.hub_object_uid());
     }
     let upgrades = rehearsal.upgrades_in(&cluster.name).cloned().collect();
-    let occasion = Occasion { is_only_probe: true, ..Occasion::default() };
+    let occasion = ProbeContext { is_only_probe: true, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
-    let brief = Brief { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, occasion };
-    (Arc::new(state), preflight::inspect(brief, HashMap::new(), Some(&Checks::default())).await.findings)
+    let brief = PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, occasion };
+    (Arc::new(state), preflight::run(brief, HashMap::new(), Some(&ClusterChecks::default())).await.results)
 }

@@ -8,7 +8,7 @@ use crate::{
     api::status::{RolloutStatus, Status, UpgradeStatus},
     cli::render::{count, heading, in_order, qualified_phase, table, warnings, waves, way},
     domain::{
-        forecast::{DEFAULT_DURATION, Durations},
+        forecast::{DEFAULT_DURATION, UpgradeDurations},
         types::wait::{Wait, one_line},
     },
 };
@@ -18,7 +18,7 @@ const TIMELINE_WIDTH: usize = 32;
 
 pub struct Plan<'a> {
     pub status: &'a Status,
-    pub durations: &'a Durations,
+    pub durations: &'a UpgradeDurations,
     pub now: Timestamp,
 }
 
@@ -55,13 +55,13 @@ fn blockers(rollout: &RolloutStatus) -> Vec<(String, &Wait)> {
     let mut found: Vec<(Vec<&str>, &Wait)> = Vec::new();
     let mut index = std::collections::HashMap::new();
     for upgrade in in_order(rollout) {
-        for wait in upgrade.blockers.iter().filter(|wait| !wait.reason.is_queue()) {
+        for wait in upgrade.blockers.iter().filter(|wait| !wait.reason.is_queued()) {
             let at = *index.entry(&wait.message).or_insert(found.len());
             found.extend((at == found.len()).then(|| (Vec::new(), wait)));
             found[at].0.push(upgrade.cluster.as_str());
         }
     }
-    found.into_iter().map(|(clusters, wait)| (crate::domain::types::names::some_of(clusters), wait)).collect()
+    found.into_iter().map(|(clusters, wait)| (crate::domain::types::names::short_list(clusters), wait)).collect()
 }
 
 /// Nothing in it can be a link, a tag, a mention or the end of a cell.

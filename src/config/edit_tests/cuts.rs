@@ -13,8 +13,8 @@ use crate::{
         tests::load,
     },
     domain::{
-        schedule::window::Pattern,
-        spec::{edit::Baselines, rollout::Member},
+        schedule::window::Recurrence,
+        spec::{edit::GuardBaselines, rollout::Member},
         types::version::Stream,
     },
 };
@@ -129,8 +129,8 @@ fn generate(rng: &mut Rng) -> Vec<String> {
 /// All that holds one member back, each as a line. An edit that loses a line has removed a guard.
 fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String> {
     let cluster = fleet.clusters.iter().find(|cluster| cluster.name == member.id.cluster).unwrap();
-    let (method, hours) = (rollout.method(cluster), &rollout.rules.hours[member.hours]);
-    let rules = &method.rules;
+    let (method, hours) = (rollout.method(cluster), &rollout.spec.schedules[member.schedule]);
+    let rules = &method.spec;
     let mut guards = BTreeSet::new();
     // In one freeze, in both, and in the hours that a time zone adds.
     for at in ["2030-01-01T00:00:00Z", "2098-01-15T00:00:00Z", "2099-01-02T02:00:00Z"] {
@@ -141,15 +141,15 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
         }
     }
     let monday: Timestamp = "2027-01-11T00:30:00Z".parse().unwrap();
-    let is_always = hours.windows.iter().flatten().any(|window| window.pattern == Pattern::Always);
+    let is_always = hours.windows.iter().flatten().any(|window| window.recurrence == Recurrence::Always);
     if hours.windows.is_some() && !is_always {
-        let windows = crate::domain::schedule::Hours { freezes: Vec::new(), ..(**hours).clone() };
+        let windows = crate::domain::schedule::Schedule { freezes: Vec::new(), ..(**hours).clone() };
         let times = (0..7 * 24).map(|hour| monday + jiff::SignedDuration::from_hours(hour));
         guards.extend(
-            times.filter(|at| !windows.timing(Stream::X, *at).waits.is_empty()).map(|at| format!("closed at {at}")),
+            times.filter(|at| !windows.check(Stream::X, *at).waits.is_empty()).map(|at| format!("closed at {at}")),
         );
     }
-    for limit in fleet.agenda.limits.iter().filter(|limit| limit.scope.selects(&rules.name, &cluster.labels)) {
+    for limit in fleet.spec.limits.iter().filter(|limit| limit.scope.selects(&rules.name, &cluster.labels)) {
         let group = limit.per.as_ref().map(|key| cluster.labels.get(key));
         guards.insert(format!("limit of {} in {group:?}", limit.max_concurrent));
     }
@@ -160,10 +160,10 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
     }
     let wave = &rules.waves[index];
     guards.extend(wave.approval.then(|| "approval".to_owned()));
-    guards.extend((wave.max_concurrent.of(5)..5).map(|count| format!("at most {count} at a time")));
-    guards.extend((wave.max_failures.of(5)..5).map(|count| format!("at most {count} failures")));
+    guards.extend((wave.max_concurrent.resolve(5)..5).map(|count| format!("at most {count} at a time")));
+    guards.extend((wave.max_failures.resolve(5)..5).map(|count| format!("at most {count} failures")));
     guards.extend((rules.failure_limit..5).map(|count| format!("at most {count} incidents")));
-    guards.extend((0..rules.terms.stable_for.as_secs()).map(|second| format!("stable for {second} s")));
+    guards.extend((0..rules.policy.stable_for.as_secs()).map(|second| format!("stable for {second} s")));
     guards.extend(rules.paused.then(|| "paused".to_owned()));
     guards.extend(rules.upgrade_at.map(|at| format!("not before {at}")));
     guards.extend(rules.start_within.map(|within| format!("within {within:?}")));
@@ -187,7 +187,7 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
 
 /// A guard that `rollout` of the new fleet has lost.
 fn lost_guard(old: &Fleet, new: &Fleet, rollout: &Rollout) -> Option<String> {
-    let earlier = old.rollout(&rollout.rules.name)?;
+    let earlier = old.rollout(&rollout.spec.name)?;
     rollout.members.iter().find_map(|member| {
         let cluster = &member.id.cluster;
         let kept = guards(new, rollout, member);
@@ -210,11 +210,11 @@ struct Outcomes {
 
 fn judge(folder: &Path, good: &Fleet, outcomes: &mut Outcomes, edit: &str) {
     let Ok(fleet) = load(folder) else { return outcomes.refused += 1 };
-    let mut baselines = Baselines::default();
-    baselines.follow(&good.summary, Timestamp::now());
-    let paused = baselines.follow(&fleet.summary, Timestamp::now());
-    for rollout in fleet.rollouts.iter().filter(|rollout| !paused.contains_key(&rollout.rules.name)) {
-        assert_eq!(lost_guard(good, &fleet, rollout), None, "rollout {} is not paused by {edit}", rollout.rules.name);
+    let mut baselines = GuardBaselines::default();
+    baselines.apply_edit(&good.summary, Timestamp::now());
+    let paused = baselines.apply_edit(&fleet.summary, Timestamp::now());
+    for rollout in fleet.rollouts.iter().filter(|rollout| !paused.contains_key(&rollout.spec.name)) {
+        assert_eq!(lost_guard(good, &fleet, rollout), None, "rollout {} is not paused by {edit}", rollout.spec.name);
     }
     *(if paused.is_empty() { &mut outcomes.harmless } else { &mut outcomes.paused }) += 1;
 }

@@ -8,7 +8,7 @@ use super::{
     fleet::Fleet,
     tests::{KUBECONFIG, load},
 };
-use crate::domain::spec::edit::{Baselines, compare};
+use crate::domain::spec::edit::{GuardBaselines, compare};
 
 const FLEET: &str = "\
 clusters:
@@ -40,12 +40,12 @@ const SALE: &str = "  - {name: sale, from: 2020-01-01, to: 2099-01-01}\n";
 /// One folder, and the daemon's memory of the files that were in it.
 struct Edits {
     folder: tempfile::TempDir,
-    baselines: Baselines,
+    baselines: GuardBaselines,
 }
 
 impl Edits {
     fn new(text: &str) -> Self {
-        let mut edits = Self { folder: tempfile::tempdir().unwrap(), baselines: Baselines::default() };
+        let mut edits = Self { folder: tempfile::tempdir().unwrap(), baselines: GuardBaselines::default() };
         std::fs::write(edits.folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
         assert_eq!(edits.pause_after(text), "");
         edits
@@ -60,7 +60,7 @@ impl Edits {
     fn pause_after(&mut self, text: &str) -> String {
         let fleet = self.load(text);
         self.baselines = serde_json::from_str(&serde_json::to_string(&self.baselines).unwrap()).unwrap();
-        self.baselines.follow(&fleet.summary, Timestamp::now()).into_values().collect()
+        self.baselines.apply_edit(&fleet.summary, Timestamp::now()).into_values().collect()
     }
 }
 
@@ -154,7 +154,7 @@ fn a_removed_line_that_is_left_over_lets_no_later_guard_go() {
     let mut edits = Edits::new(&format!("{line}{FLEET}"));
     let text = format!("{line}{}", edited(SALE, ""));
     assert!(edits.pause_after(&text).contains("left over"));
-    edits.baselines.accept(&"cart".into());
+    edits.baselines.accept_removed_guards(&"cart".into());
     assert_eq!(edits.pause_after(&text.replace("1.1.0", "1.2.0")), "");
 }
 

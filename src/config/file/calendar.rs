@@ -18,7 +18,7 @@ use serde::{
 };
 
 use crate::{
-    domain::types::{int_or_percent::Quota, version::Stream},
+    domain::types::{int_or_percent::IntOrPercent, version::Stream},
     schema::{
         scalars::{FromText, Parsed, choice, not_blank, or_empty},
         text::SelectorText,
@@ -108,7 +108,7 @@ scoped! {
         /// A label: each of its values has the limit to itself. Default: one limit for all.
         #[serde(default, deserialize_with = "not_blank")]
         pub per: Option<String>,
-        pub max_concurrent: Parsed<Quota>,
+        pub max_concurrent: Parsed<IntOrPercent>,
     }
 }
 

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use self::calendar::{FreezeEntry, LimitEntry, Names, WindowEntry};
 use crate::{
     checks::CheckSpec,
-    domain::types::{int_or_percent::Quota, version::Version},
+    domain::types::{int_or_percent::IntOrPercent, version::Version},
     drivers::DriverSpec,
     schema::{
         scalars::{Parsed, choice, not_blank, or_empty},
@@ -147,15 +147,15 @@ pub struct RolloutEntry {
     /// How many incidents a target on probation may have. One more fails it. Default: 2.
     pub failure_limit: Option<u32>,
     /// How many of an upgraded target's pods may restart once within 24 hours without an incident. Default: 10%.
-    pub restart_tolerance: Option<Parsed<Quota>>,
+    pub restart_tolerance: Option<Parsed<IntOrPercent>>,
     /// Default: manual, since an old version may not read the new one's data.
     pub rollback: Option<Rollback>,
     /// Upgrades in flight at once. Default: 1.
-    pub max_concurrent: Option<Parsed<Quota>>,
+    pub max_concurrent: Option<Parsed<IntOrPercent>>,
     /// Failures that do not yet halt the run. Default: 0.
-    pub max_failures: Option<Parsed<Quota>>,
+    pub max_failures: Option<Parsed<IntOrPercent>>,
     /// Clusters that may be left behind, to catch up later. Default: 0.
-    pub max_deferred: Option<Parsed<Quota>>,
+    pub max_deferred: Option<Parsed<IntOrPercent>>,
     /// How long an unreachable or unhealthy cluster is waited for. Default: 30m.
     pub defer_after: Option<Parsed<Duration>>,
     pub checks: Option<Vec<CheckSpec>>,
@@ -186,11 +186,11 @@ pub struct WaveEntry {
     #[serde(default, deserialize_with = "not_blank")]
     pub soak: Option<Parsed<Duration>>,
     /// Default: the rollout's.
-    pub max_concurrent: Option<Parsed<Quota>>,
+    pub max_concurrent: Option<Parsed<IntOrPercent>>,
     /// Default: the rollout's.
-    pub max_failures: Option<Parsed<Quota>>,
+    pub max_failures: Option<Parsed<IntOrPercent>>,
     /// Default: the rollout's.
-    pub max_deferred: Option<Parsed<Quota>>,
+    pub max_deferred: Option<Parsed<IntOrPercent>>,
     /// Whether earlier waves may take all its clusters. Default: false.
     #[serde(default, deserialize_with = "or_empty")]
     pub allow_empty: bool,

@@ -16,10 +16,10 @@ use crate::{
     },
     domain::{
         schedule::{
-            Freeze, Hours,
-            window::{Pattern, Span, Window, moment},
+            Freeze, Schedule,
+            window::{Recurrence, Span, Window, resolve_local_time},
         },
-        spec::fleet::{Limit, Scope},
+        spec::fleet::{GuardScope, Limit},
         types::names::RolloutName,
     },
     schema::{diagnostic::suggest, scalars::Parsed},
@@ -50,8 +50,13 @@ pub(super) fn resolve(documents: &[Document<'_>], empty: &EmptyGuards<'_>, findi
         }
         let pattern = pattern(entry).map_err(|(key, message)| resolver.findings.refuse(&place.at(key), message));
         let min_remaining = entry.min_remaining.map_or(Duration::ZERO, |Parsed(it)| it);
-        let window =
-            |pattern| Window { name: entry.name.clone(), scope, pattern, zone: zone(&entry.timezone), min_remaining };
+        let window = |pattern| Window {
+            name: entry.name.clone(),
+            scope,
+            recurrence: pattern,
+            zone: zone(&entry.timezone),
+            min_remaining,
+        };
         windows.extend(pattern.ok().map(window).map(Arc::new));
     }
     for document in documents
@@ -107,7 +112,7 @@ pub(super) fn resolve(documents: &[Document<'_>], empty: &EmptyGuards<'_>, findi
 }
 
 impl Resolver<'_> {
-    fn scope(&mut self, place: &Place<'_>, entry: &ScopeEntry<'_>) -> Scope {
+    fn scope(&mut self, place: &Place<'_>, entry: &ScopeEntry<'_>) -> GuardScope {
         let selector = selector(place, entry.selector, self.findings);
         for (key, length) in [("rollouts", entry.rollouts.map(<[_]>::len)), ("streams", entry.streams.map(<[_]>::len))]
         {
@@ -123,7 +128,7 @@ impl Resolver<'_> {
                 format!("there is no rollout {name:?}; {}", suggest(name, &self.rollouts)),
             );
         }
-        Scope {
+        GuardScope {
             selector,
             rollouts: rollouts.iter().map(|name| name.as_str().into()).collect(),
             streams: entry.streams.unwrap_or_default().iter().map(|Parsed(stream)| *stream).collect(),
@@ -138,16 +143,18 @@ fn zone(written: &Option<Parsed<TimeZone>>) -> TimeZone {
 fn instant(written: Moment, zone: &TimeZone, is_end: bool) -> Option<Timestamp> {
     match written {
         Moment::Exact(at) => Some(at),
-        Moment::Local(time) => moment(zone, time),
-        Moment::Day(day) => moment(zone, if is_end { day.tomorrow().ok()? } else { day }.to_datetime(Time::midnight())),
+        Moment::Local(time) => resolve_local_time(zone, time),
+        Moment::Day(day) => {
+            resolve_local_time(zone, if is_end { day.tomorrow().ok()? } else { day }.to_datetime(Time::midnight()))
+        }
     }
 }
 
-fn pattern(entry: &WindowEntry) -> Result<Pattern, (&'static str, &'static str)> {
+fn pattern(entry: &WindowEntry) -> Result<Recurrence, (&'static str, &'static str)> {
     let WindowEntry { always, days, from, to, cron, duration, .. } = entry;
     let is_weekly = days.is_some() || from.is_some() || to.is_some();
     match (*always == Some(true), is_weekly, cron.is_some() || duration.is_some()) {
-        (true, false, false) => Ok(Pattern::Always),
+        (true, false, false) => Ok(Recurrence::Always),
         (false, true, false) => {
             let (from, to) = match (from, to) {
                 (Some(Parsed(END_OF_DAY)), _) => {
@@ -167,12 +174,12 @@ fn pattern(entry: &WindowEntry) -> Result<Pattern, (&'static str, &'static str)>
             if days.is_empty() {
                 Err(("days", "it would never open; list days, or take the key out"))
             } else {
-                Ok(Pattern::Weekly { days, from, to })
+                Ok(Recurrence::Weekly { days, from, to })
             }
         }
         (false, false, true) => match (cron, duration.filter(|Parsed(duration)| !duration.is_zero())) {
             (Some(Parsed(cron)), Some(Parsed(duration))) => {
-                Ok(Pattern::Cron { cron: Box::new(cron.clone()), duration })
+                Ok(Recurrence::Cron { cron: Box::new(cron.clone()), duration })
             }
             _ => Err(("cron", "give both `cron`, for when it opens, and a `duration` above 0")),
         },
@@ -189,7 +196,7 @@ impl Calendar {
         &self,
         rollout: &RolloutName,
         clusters: impl Iterator<Item = (&'a Cluster, Option<&'a Exemption>)>,
-    ) -> (Vec<Arc<Hours>>, Vec<usize>) {
+    ) -> (Vec<Arc<Schedule>>, Vec<usize>) {
         let (mut all, mut known) = (Vec::new(), HashMap::new());
         let indexes = clusters.map(|(cluster, exemption)| {
             let windows = || self.windows.iter().filter(|it| it.scope.selects(rollout, &cluster.labels));
@@ -197,7 +204,7 @@ impl Calendar {
             let freezes =
                 || self.freezes.iter().filter(|it| it.scope.selects(rollout, &cluster.labels) && !is_lifted(it));
             let lift = |window: &Arc<Window>| match exemption.is_some_and(|it| it.windows.contains(&window.name)) {
-                true => Arc::new(Window { pattern: Pattern::Always, ..Window::clone(window) }),
+                true => Arc::new(Window { recurrence: Recurrence::Always, ..Window::clone(window) }),
                 false => window.clone(),
             };
             let key = (
@@ -208,7 +215,7 @@ impl Calendar {
             *known.entry(key).or_insert_with(|| {
                 let is_open = self.windows.is_empty() || exemption.is_some_and(|it| it.has_all_windows);
                 let windows = (!is_open).then(|| windows().map(lift).collect());
-                all.push(Arc::new(Hours { windows, freezes: freezes().cloned().collect() }));
+                all.push(Arc::new(Schedule { windows, freezes: freezes().cloned().collect() }));
                 all.len() - 1
             })
         });

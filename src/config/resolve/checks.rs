@@ -14,7 +14,7 @@ impl<'a> Components<'a> {
         let resolve = |(index, spec): (usize, &CheckSpec)| {
             let place = rollout.at(format_args!("checks[{index}]")).at(<&str>::from(spec));
             let mut spec = spec.clone();
-            spec.check_mut().anchor(&|path| kubeconfig_files::resolve(&place.document.folder, path));
+            spec.check_mut().resolve_paths(&|path| kubeconfig_files::resolve(&place.document.folder, path));
             if let Err(mistake) = spec.check().validate() {
                 findings.refuse(&place.at(mistake.key.unwrap_or_default()), mistake.message);
             }
@@ -28,7 +28,7 @@ impl<'a> Components<'a> {
     }
 
     fn name(&mut self, mut spec: CheckSpec, place: Place<'a>, findings: &mut Findings) -> CheckSpec {
-        let (plain, is_named) = (spec.check().name().to_owned(), spec.check_mut().given_name().is_some());
+        let (plain, is_named) = (spec.check().name().to_owned(), spec.check_mut().name_mut().is_some());
         for number in 2.. {
             let (first, first_place) =
                 self.0.entry(spec.check().name().to_owned()).or_insert((spec.clone(), place.clone()));
@@ -43,7 +43,7 @@ impl<'a> Components<'a> {
                 findings.refuse(&place.at("name"), message);
                 break;
             }
-            *spec.check_mut().given_name() = Some(format!("{plain}-{number}").into());
+            *spec.check_mut().name_mut() = Some(format!("{plain}-{number}").into());
         }
         spec
     }

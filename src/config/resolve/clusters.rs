@@ -11,19 +11,19 @@ use crate::{
     config::{
         file::{ClusterEntry, DiscoveryEntry},
         fleet::Cluster,
-        known::Known,
+        known::LoadContext,
     },
-    discovery::{hub::Hub, kubeconfig_files},
-    domain::types::names::{Labels, is_label_key, is_label_value, label_safe},
+    discovery::{hub::HubKind, kubeconfig_files},
+    domain::types::names::{Labels, is_label_key, is_label_value, to_label_value},
     k8s::connect::kubeconfig::{self, Endpoint, Kubeconfigs},
-    schema::diagnostic::{MAX_PROBLEMS, suggest},
+    schema::diagnostic::{MAX_DIAGNOSTICS, suggest},
 };
 
 pub(super) const LABEL_RULE: &str = "up to 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end";
 
 pub(super) fn resolve(
     documents: &[Document<'_>],
-    known: &Known,
+    known: &LoadContext,
     plugins: &[String],
     findings: &mut Findings,
 ) -> (Vec<Arc<Cluster>>, Discovered) {
@@ -50,9 +50,9 @@ pub(super) fn resolve(
         let new = match entry {
             DiscoveryEntry::Kubeconfig(entry) => discovered.in_kubeconfigs(&place, entry, known, findings),
             DiscoveryEntry::ClusterApi(hub) => {
-                discovered.in_hub(&place, (Hub::ClusterApi, hub), known, plugins, findings)
+                discovered.in_hub(&place, (HubKind::ClusterApi, hub), known, plugins, findings)
             }
-            DiscoveryEntry::ArgoCd(hub) => discovered.in_hub(&place, (Hub::ArgoCd, hub), known, plugins, findings),
+            DiscoveryEntry::ArgoCd(hub) => discovered.in_hub(&place, (HubKind::ArgoCd, hub), known, plugins, findings),
         };
         for cluster in new {
             // An earlier entry for the same cluster wins, which is how one cluster gets labels of its own.
@@ -90,7 +90,7 @@ pub(super) fn resolve(
 fn listed(place: &Place<'_>, entry: &ClusterEntry, findings: &mut Findings) -> Cluster {
     let name = &entry.name;
     if !is_label_value(name) {
-        let fix = format!("write `name: {}`, and give the context under `context`", label_safe(name));
+        let fix = format!("write `name: {}`, and give the context under `context`", to_label_value(name));
         findings.refuse(&place.at("name"), format!("a cluster's name has {LABEL_RULE}; {fix}"));
     }
     check_labels(place, &entry.labels, findings);
@@ -117,7 +117,7 @@ pub(super) fn endpoint(
         Err(why) => findings.refuse_in_check(&place.at("kubeconfig"), why),
         Ok(kubeconfigs) if !kubeconfigs.has_context(&endpoint.context) => {
             // A suggestion takes a pass over all contexts.
-            if !findings.is_check && findings.warnings.len() >= MAX_PROBLEMS {
+            if !findings.is_check && findings.warnings.len() >= MAX_DIAGNOSTICS {
                 return endpoint;
             }
             let files: Vec<_> = endpoint.kubeconfigs.iter().map(|path| path.to_string_lossy()).collect();
@@ -143,7 +143,7 @@ pub(super) fn check_labels(place: &Place<'_>, labels: &Labels, findings: &mut Fi
         } else if !is_label_key(key) {
             format!("{key:?} is not a label key, which has {LABEL_RULE}, and perhaps a `domain/` before that")
         } else if !is_label_value(value) {
-            format!("{value:?} is not a label value, which has {LABEL_RULE}; try {}", label_safe(value))
+            format!("{value:?} is not a label value, which has {LABEL_RULE}; try {}", to_label_value(value))
         } else {
             continue;
         };

@@ -9,14 +9,14 @@ use crate::{
     config::{
         file::{KubeconfigDiscovery, mixed::HubDiscovery},
         fleet::Cluster,
-        known::{Known, Listings},
+        known::{DiscoveryCache, LoadContext},
     },
     discovery::{
-        hub::{Hub, HubSecret, Query, Registered},
+        hub::{HubCluster, HubKind, HubQuery, HubSecret},
         kubeconfig_files::{self, Search},
     },
     domain::types::{
-        names::{Labels, is_object_name, label_safe},
+        names::{Labels, is_object_name, to_label_value},
         wait::{Reason, Wait},
     },
     k8s::connect::kubeconfig::Endpoint,
@@ -25,8 +25,8 @@ use crate::{
 /// What the discovery entries have come to, beside their clusters.
 #[derive(Default)]
 pub(super) struct Discovered {
-    pub queries: Vec<Query>,
-    pub listings: Listings,
+    pub queries: Vec<HubQuery>,
+    pub listings: DiscoveryCache,
     /// The entries that have never been listed: the labels that their clusters will have, and why there are none yet.
     pub unlisted: Vec<(Labels, Wait)>,
 }
@@ -36,7 +36,7 @@ impl Discovered {
         &mut self,
         place: &Place<'_>,
         entry: &KubeconfigDiscovery,
-        known: &Known,
+        known: &LoadContext,
         findings: &mut Findings,
     ) -> Vec<Cluster> {
         check_labels(place, &entry.labels, findings);
@@ -47,7 +47,7 @@ impl Discovered {
                 return Vec::new();
             }
         };
-        let last = known.listings.kubeconfigs.get(&search.key());
+        let last = known.discovery_cache.kubeconfigs.get(&search.key());
         let kubeconfig_files::Found { contexts, problems, is_complete } = search.run(last.map(Vec::as_slice));
         for problem in &problems {
             findings.refuse_in_check(&place.at("path"), problem);
@@ -69,8 +69,8 @@ impl Discovered {
     pub fn in_hub(
         &mut self,
         place: &Place<'_>,
-        (kind, entry): (Hub, &HubDiscovery),
-        known: &Known,
+        (kind, entry): (HubKind, &HubDiscovery),
+        known: &LoadContext,
         plugins: &[String],
         findings: &mut Findings,
     ) -> Vec<Cluster> {
@@ -80,14 +80,14 @@ impl Discovered {
         }
         let wanted = selector(place, entry.selector.as_ref(), findings);
         let hub = endpoint(place, entry.kubeconfig.as_deref(), &entry.context, "context", findings);
-        let query = Query { kind, hub: hub.clone(), namespace: entry.namespace.clone() };
+        let query = HubQuery { kind, hub: hub.clone(), namespace: entry.namespace.clone() };
         let key = query.key();
         if !self.queries.contains(&query) {
             self.queries.push(query);
         }
 
-        let last = known.listings.hubs.get(&key);
-        let (listing, hold) = match known.answers.get(&key) {
+        let last = known.discovery_cache.hubs.get(&key);
+        let (listing, hold) = match known.hub_results.get(&key) {
             Some(Ok(listing)) => (Some(listing), None),
             Some(Err(why)) => {
                 let message = format!("the hub {} cannot be asked for its clusters: {why}", entry.context);
@@ -105,8 +105,8 @@ impl Discovered {
             return Vec::new();
         };
         self.listings.hubs.insert(key, listing.clone());
-        let cluster = |Registered { name, mut labels, secret }| {
-            let name = label_safe(&name);
+        let cluster = |HubCluster { name, mut labels, secret }| {
+            let name = to_label_value(&name);
             labels.extend(entry.labels.clone().into_iter().chain([("name".into(), name.clone())]));
             let secret = Some(HubSecret { plugins: plugins.to_vec(), ..secret });
             Cluster {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::{Findings, Place};
 use crate::{
     config::fleet::Cluster,
-    domain::{spec::edit::FleetSummary, types::selector::Selector},
+    domain::{spec::edit::FleetSpecSummary, types::selector::Selector},
 };
 
 /// Tells a guard that a mistake has left empty from one whose clusters discovery has yet to bring, or has taken away.
 pub(super) struct EmptyGuards<'a> {
     pub clusters: &'a [Arc<Cluster>],
     /// Set only for a fleet with `discovery`.
-    pub in_force: Option<&'a FleetSummary>,
+    pub in_force: Option<&'a FleetSpecSummary>,
     /// Some discovery has never been listed, or the fleet has no cluster at all.
     pub is_undiscovered: bool,
 }

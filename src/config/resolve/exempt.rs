@@ -25,7 +25,7 @@ pub(super) struct Exemption {
 /// Whether the rollout or one of its overrides has this version.
 pub(super) fn has_version(entry: &RolloutEntry, wanted: &Version) -> bool {
     let of_overrides = entry.overrides.iter().flatten().filter_map(|it| it.version.as_ref());
-    [&entry.version].into_iter().chain(of_overrides).any(|version| wanted.stands_for(&version.0))
+    [&entry.version].into_iter().chain(of_overrides).any(|version| wanted.matches_build(&version.0))
 }
 
 pub(super) fn resolve(

@@ -24,22 +24,22 @@ use super::{
     file::FleetFile,
     fleet::{Cluster, Fleet},
     git,
-    known::Known,
+    known::LoadContext,
     path::FleetPath,
 };
 use crate::{
     domain::{
         spec::{
-            config_revision::{Edition, History},
-            fleet::{Agenda, Roster},
+            config_revision::{ConfigRevision, GitHistory},
+            fleet::{FleetSpec, RolloutMembers},
         },
-        types::{int_or_percent::Quota, names::is_label_value, selector::Selector},
+        types::{int_or_percent::IntOrPercent, names::is_label_value, selector::Selector},
     },
     schema::{
-        diagnostic::{MAX_PROBLEMS, Problem, Problems},
+        diagnostic::{Diagnostic, Diagnostics, MAX_DIAGNOSTICS},
         scalars::Parsed,
         text::SelectorText,
-        yaml::Source,
+        yaml::YamlFile,
     },
 };
 
@@ -48,14 +48,14 @@ use crate::{
 pub struct Loader {
     pub path: FleetPath,
     /// The exec plugins that a hub's Secret may name.
-    pub plugins: Vec<String>,
+    pub exec_plugins: Vec<String>,
     /// Only daemons that share a store have copies of the file to put in order.
-    pub reads_history: bool,
+    pub reads_git_history: bool,
 }
 
 /// One YAML document of one file.
 struct Document<'a> {
-    source: &'a Source,
+    source: &'a YamlFile,
     index: usize,
     /// Where relative paths start.
     folder: PathBuf,
@@ -74,8 +74,8 @@ impl<'a> Place<'a> {
         Self { document: self.document, key: format!("{}.{key}", self.key) }
     }
 
-    fn problem(&self, message: impl ToString) -> Problem {
-        self.document.source.problem(self.document.index, &self.key, message)
+    fn problem(&self, message: impl ToString) -> Diagnostic {
+        self.document.source.diagnostic(self.document.index, &self.key, message)
     }
 
     /// `file:line`, to point at from another place.
@@ -102,13 +102,13 @@ fn entries<'a, T: 'a>(
 #[derive(Default)]
 struct Findings {
     is_check: bool,
-    problems: Vec<Problem>,
+    problems: Vec<Diagnostic>,
     warnings: Vec<String>,
 }
 
 impl Findings {
     fn is_full(&self) -> bool {
-        self.problems.len() >= MAX_PROBLEMS
+        self.problems.len() >= MAX_DIAGNOSTICS
     }
 
     fn refuse(&mut self, place: &Place<'_>, message: impl ToString) {
@@ -121,7 +121,7 @@ impl Findings {
     fn refuse_in_check(&mut self, place: &Place<'_>, message: impl ToString) {
         if self.is_check {
             self.refuse(place, message);
-        } else if self.warnings.len() < MAX_PROBLEMS {
+        } else if self.warnings.len() < MAX_DIAGNOSTICS {
             self.warn(place, message);
         }
     }
@@ -161,37 +161,37 @@ fn selector(place: &Place<'_>, text: Option<&SelectorText>, findings: &mut Findi
     parsed.inspect_err(|why| findings.refuse(&place.at("selector"), why)).unwrap_or_default()
 }
 
-fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<Quota>>, findings: &mut Findings) {
-    if matches!(max_concurrent, Some(Parsed(Quota::Count(0) | Quota::Percent(0)))) {
+fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<IntOrPercent>>, findings: &mut Findings) {
+    if matches!(max_concurrent, Some(Parsed(IntOrPercent::Count(0) | IntOrPercent::Percent(0)))) {
         findings.refuse(&place.at("maxConcurrent"), "it is at least 1; to let nothing start, set `paused: true`");
     }
 }
 
 impl Loader {
-    pub async fn load(self, known: Known) -> Result<Fleet, Problems> {
+    pub async fn load(self, known: LoadContext) -> Result<Fleet, Diagnostics> {
         let path = self.path.path.clone();
         let loaded = tokio::task::spawn_blocking(move || self.resolve(&known, false)).await;
-        loaded.map_err(|error| Problem::in_file(&path, error))?
+        loaded.map_err(|error| Diagnostic::in_file(&path, error))?
     }
 
     /// Blocks. It also refuses a kubeconfig or a context that is missing.
-    pub fn check(&self, known: &Known) -> Result<Fleet, Problems> {
+    pub fn check(&self, known: &LoadContext) -> Result<Fleet, Diagnostics> {
         self.resolve(known, true)
     }
 
-    fn resolve(&self, known: &Known, is_check: bool) -> Result<Fleet, Problems> {
+    fn resolve(&self, known: &LoadContext, is_check: bool) -> Result<Fleet, Diagnostics> {
         let (path, stamp, nested_files) = (&self.path.path, self.path.stamp(), self.path.nested_files());
-        let files = self.path.files().map_err(|error| Problem::in_file(path, error))?;
-        let sources = files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?;
+        let files = self.path.files().map_err(|error| Diagnostic::in_file(path, error))?;
+        let sources = files.iter().map(|file| YamlFile::read(file)).collect::<Result<Vec<_>, _>>()?;
         let documents = documents(&sources)?;
         let discovers = documents.iter().any(|document| !document.content.discovery.is_empty());
 
         let mut findings = Findings { is_check, ..Findings::default() };
-        let (clusters, discovered) = clusters::resolve(&documents, known, &self.plugins, &mut findings);
+        let (clusters, discovered) = clusters::resolve(&documents, known, &self.exec_plugins, &mut findings);
         refuse_nested_files(&nested_files, &clusters, &discovered)?;
         if !discovers && clusters.is_empty() {
             let message = "there are no clusters; list some under `clusters`, or add `discovery`";
-            return Err(Problem::in_file(path, message).into());
+            return Err(Diagnostic::in_file(path, message).into());
         }
         let Discovered { queries, listings, unlisted } = discovered;
         let empty = EmptyGuards {
@@ -204,17 +204,17 @@ impl Loader {
         let receivers = notifications::resolve(&documents, &mut findings);
         summary::check_removed(&documents, &mut findings);
         if !findings.problems.is_empty() {
-            return Err(Problems(findings.problems));
+            return Err(Diagnostics(findings.problems));
         }
 
-        let history = if self.reads_history { git::of(path, &files) } else { History::None };
+        let history = if self.reads_git_history { git::history_of(path, &files) } else { GitHistory::None };
         let edition = edition(&sources, history);
         let summary = Arc::new(summary::of(&documents, &edition.digest, &clusters, &calendar, &rollouts, &receivers));
         let labelled = clusters.iter().filter(|_| !calendar.limits.is_empty());
-        let agenda = Arc::new(Agenda {
-            rosters: rollouts
+        let agenda = Arc::new(FleetSpec {
+            rollouts: rollouts
                 .iter()
-                .map(|it| Roster { rules: it.rules.clone(), members: it.members.clone() })
+                .map(|it| RolloutMembers { spec: it.spec.clone(), members: it.members.clone() })
                 .collect(),
             labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
             limits: calendar.limits,
@@ -224,23 +224,23 @@ impl Loader {
             clusters,
             rollouts,
             receivers,
-            agenda,
+            spec: agenda,
             stamp,
             nested_files,
-            edition,
+            revision: edition,
             summary,
-            listings: Arc::new(listings),
-            discovers,
-            queries,
+            discovery_cache: Arc::new(listings),
+            has_discovery: discovers,
+            hub_queries: queries,
             warnings: findings.warnings,
         })
     }
 }
 
-fn documents(sources: &[Source]) -> Result<Vec<Document<'_>>, Problem> {
+fn documents(sources: &[YamlFile]) -> Result<Vec<Document<'_>>, Diagnostic> {
     let mut documents = Vec::new();
     for source in sources {
-        let absolute = std::path::absolute(&source.path).map_err(|error| Problem::in_file(&source.path, error))?;
+        let absolute = std::path::absolute(&source.path).map_err(|error| Diagnostic::in_file(&source.path, error))?;
         let folder = absolute.parent().unwrap_or(&absolute);
         for (index, content) in source.parse()?.into_iter().enumerate() {
             documents.push(Document { source, index, folder: folder.to_owned(), content });
@@ -250,7 +250,11 @@ fn documents(sources: &[Source]) -> Result<Vec<Document<'_>>, Problem> {
 }
 
 /// A freeze in a subfolder must not be left out in silence. The fleet's own kubeconfigs may be there.
-fn refuse_nested_files(nested: &[PathBuf], clusters: &[Arc<Cluster>], discovered: &Discovered) -> Result<(), Problems> {
+fn refuse_nested_files(
+    nested: &[PathBuf],
+    clusters: &[Arc<Cluster>],
+    discovered: &Discovered,
+) -> Result<(), Diagnostics> {
     if nested.is_empty() {
         return Ok(());
     }
@@ -260,12 +264,12 @@ fn refuse_nested_files(nested: &[PathBuf], clusters: &[Arc<Cluster>], discovered
     let kubeconfigs: HashSet<_> = named.into_iter().filter_map(|file| file.canonicalize().ok()).collect();
     let unread = nested.iter().filter(|file| !file.canonicalize().is_ok_and(|file| kubeconfigs.contains(&file)));
     let message = "this file is in a subfolder, and is not read; give --recursive, or start the folder's name with `_`";
-    let problems: Vec<_> = unread.take(MAX_PROBLEMS).map(|file| Problem::in_file(file, message)).collect();
-    if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
+    let problems: Vec<_> = unread.take(MAX_DIAGNOSTICS).map(|file| Diagnostic::in_file(file, message)).collect();
+    if problems.is_empty() { Ok(()) } else { Err(Diagnostics(problems)) }
 }
 
-fn edition(sources: &[Source], history: History) -> Edition {
+fn edition(sources: &[YamlFile], history: GitHistory) -> ConfigRevision {
     let digest = sources.iter().fold(Sha256::new(), |digest, source| digest.chain_update(source.text())).finalize();
     let dates = sources.iter().filter_map(|source| source.path.metadata().ok()?.modified().ok()?.try_into().ok());
-    Edition { digest: hex::encode(&digest[..16]), modified: dates.max().unwrap_or_default(), history }
+    ConfigRevision { digest: hex::encode(&digest[..16]), modified: dates.max().unwrap_or_default(), history }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Document, Findings, Place, Unique, entries};
 use crate::{
-    clients::Web,
+    clients::HttpEndpoint,
     config::file::notifications::Receiver,
     discovery::kubeconfig_files,
     schema::{diagnostic::suggest, secret},
@@ -45,7 +45,7 @@ pub(super) fn resolve(documents: &[Document<'_>], findings: &mut Findings) -> Ve
                 [hook.secret_file.is_some(), hook.secret_env.is_some()],
                 findings,
             );
-            if let Err(mistake) = Web::to(&hook.url).validate() {
+            if let Err(mistake) = HttpEndpoint::new(&hook.url).validate() {
                 findings.refuse(&place.at("url"), mistake.message);
             }
             hook.secret_file.iter_mut().chain(&mut hook.ca_file).for_each(anchor);
@@ -62,7 +62,7 @@ pub(super) fn resolve(documents: &[Document<'_>], findings: &mut Findings) -> Ve
         let of_hook = receiver.webhook.iter().map(|it| (&it.secret_file, &it.secret_env));
         for (file, variable) in of_hook.chain(receiver.slack.iter().map(|it| (&it.url_file, &it.url_env))) {
             // Not an error: it may be there by the time that it is needed, or only where the daemon runs.
-            if let Err(error) = secret::from_either(file.as_deref(), variable.as_deref()) {
+            if let Err(error) = secret::token_from_file_or_env(file.as_deref(), variable.as_deref()) {
                 findings.warn(&place, format!("nothing can be sent to it: {error:#}"));
             }
         }

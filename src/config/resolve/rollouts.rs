@@ -21,14 +21,17 @@ use super::{
 use crate::{
     config::{
         file::{Rollback, RolloutEntry},
-        fleet::{Cluster, Method, Rollout, upgrade_id},
+        fleet::{Cluster, Rollout, UpgradeMethod, upgrade_id},
         job::{render_check, render_driver},
     },
     domain::{
-        spec::rollout::{DEFER_AFTER, FAILURE_LIMIT, Member, ONLY_WAVE, RESTART_TOLERANCE, Rules, Terms, Wave},
+        spec::rollout::{
+            AttemptPolicy, DEFAULT_DEFER_AFTER, DEFAULT_FAILURE_LIMIT, DEFAULT_RESTART_TOLERANCE, DEFAULT_WAVE_NAME,
+            Member, RolloutSpec, WaveSpec,
+        },
         types::{
-            int_or_percent::Quota,
-            names::{ClusterName, Labels, TargetName, short_hash, some_of},
+            int_or_percent::IntOrPercent,
+            names::{ClusterName, Labels, TargetName, short_hash, short_list},
             selector::Selector,
             wait::Wait,
         },
@@ -63,7 +66,8 @@ pub(super) fn resolve(
         let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
         let (waves, selectors): (Vec<_>, Vec<_>) = waves(place, entry, findings).into_iter().unzip();
         let mut rules = rules(place, entry, waves, findings);
-        rules.undiscovered = unlisted.iter().find(|(labels, _)| own.may_match(labels)).map(|(_, wait)| wait.clone());
+        rules.pending_discovery =
+            unlisted.iter().find(|(labels, _)| own.may_match(labels)).map(|(_, wait)| wait.clone());
         for (index, _) in entry.waves.iter().flatten().enumerate().filter(|(_, wave)| !wave.allow_empty) {
             empty.check_wave(&place.at(format_args!("waves[{index}]")), &selectors[..=index], &selected, findings);
         }
@@ -72,14 +76,14 @@ pub(super) fn resolve(
         let mut resolver = Resolver { place, entry, clusters, components: &mut components, findings };
         let (rules, own, overrides) = resolver.methods(rules, &selected);
         let waivers = waivers(place, entry, &selected, findings);
-        let mut rollout = Rollout { rules, own, overrides, waivers, members: [].into() };
+        let mut rollout = Rollout { spec: rules, default_method: own, overrides, waivers, members: [].into() };
         let members = selected.iter().zip(indexes).map(|(cluster, hours)| {
-            let Method { rules, driver, .. } = rollout.method(cluster);
+            let UpgradeMethod { spec: rules, driver, .. } = rollout.method(cluster);
             Member {
                 id: upgrade_id(rules, driver, cluster),
                 wave: selectors.iter().position(|selector| selector.matches(&cluster.labels)),
-                hours,
-                variant: rollout.rules.variants.iter().position(|it| Arc::ptr_eq(it, rules)).unwrap_or(0),
+                schedule: hours,
+                variant: rollout.spec.variants.iter().position(|it| Arc::ptr_eq(it, rules)).unwrap_or(0),
             }
         });
         rollout.members = members.collect();
@@ -95,7 +99,7 @@ pub(super) fn resolve(
 
 /// Gives the rules their hours, less what the exemption lifts, and returns each cluster's index into those.
 fn apply_calendar(
-    rules: &mut Rules,
+    rules: &mut RolloutSpec,
     entry: &RolloutEntry,
     exemption: Option<&Exemption>,
     selected: &[&Arc<Cluster>],
@@ -107,11 +111,11 @@ fn apply_calendar(
     let exemption_of = |cluster: &Cluster| {
         let own = overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
         let version = own.and_then(|(_, version)| version.as_ref()).unwrap_or(&entry.version);
-        exemption.filter(|it| it.version.stands_for(&version.0))
+        exemption.filter(|it| it.version.matches_build(&version.0))
     };
     let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster)));
     let (hours, indexes) = calendar.hours(&rules.name, clusters);
-    rules.hours = hours;
+    rules.schedules = hours;
     let Some(exemption) = exemption else { return indexes };
     rules.exempt = Some(exemption.text.clone());
     let exempt: Vec<_> = selected.iter().filter(|cluster| exemption_of(cluster).is_some()).collect();
@@ -127,13 +131,13 @@ fn apply_calendar(
     indexes
 }
 
-fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Vec<(Wave, Selector)> {
+fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Vec<(WaveSpec, Selector)> {
     require_a_slot(place, entry.max_concurrent, findings);
-    let usual = Wave {
-        name: ONLY_WAVE.into(),
-        max_concurrent: or(entry.max_concurrent, Quota::Count(1)),
-        max_failures: or(entry.max_failures, Quota::Count(0)),
-        max_deferred: or(entry.max_deferred, Quota::Count(0)),
+    let usual = WaveSpec {
+        name: DEFAULT_WAVE_NAME.into(),
+        max_concurrent: or(entry.max_concurrent, IntOrPercent::Count(1)),
+        max_failures: or(entry.max_failures, IntOrPercent::Count(0)),
+        max_deferred: or(entry.max_deferred, IntOrPercent::Count(0)),
         approval: false,
         soak: Duration::ZERO,
     };
@@ -145,7 +149,7 @@ fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Ve
         let place = place.at(format_args!("waves[{index}]"));
         names.claim(&wave.name, &place, findings);
         require_a_slot(&place, wave.max_concurrent, findings);
-        let resolved = Wave {
+        let resolved = WaveSpec {
             name: wave.name.as_str().into(),
             max_concurrent: or(wave.max_concurrent, usual.max_concurrent),
             max_failures: or(wave.max_failures, usual.max_failures),
@@ -158,7 +162,7 @@ fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Ve
     waves.collect()
 }
 
-fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &mut Findings) -> Rules {
+fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<WaveSpec>, findings: &mut Findings) -> RolloutSpec {
     let deadlines = [
         ("progressDeadline", entry.progress_deadline),
         ("startWithin", entry.start_within),
@@ -169,7 +173,7 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
             findings.refuse(&place.at(key), "0 would fail every upgrade; give a longer time, or take the key out");
         }
     }
-    Rules {
+    RolloutSpec {
         name: entry.name.as_str().into(),
         version: entry.version.0.clone(),
         via: entry.via.iter().flatten().map(|Parsed(stop)| stop.clone()).collect(),
@@ -179,26 +183,26 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<Wave>, findings: &m
         start_within: entry.start_within.map(|Parsed(within)| within),
         paused: entry.paused.unwrap_or(false),
         allow_downgrade: entry.allow_downgrade.unwrap_or(false),
-        defer_after: or(entry.defer_after, DEFER_AFTER),
-        failure_limit: entry.failure_limit.unwrap_or(FAILURE_LIMIT),
-        terms: Terms {
+        defer_after: or(entry.defer_after, DEFAULT_DEFER_AFTER),
+        failure_limit: entry.failure_limit.unwrap_or(DEFAULT_FAILURE_LIMIT),
+        policy: AttemptPolicy {
             driver: <&str>::from(&entry.driver).to_owned(),
-            nature: entry.driver.driver().nature(),
+            nature: entry.driver.driver().capabilities(),
             progress_deadline: or(entry.progress_deadline, entry.driver.driver().default_deadline()),
             stable_for: or(entry.stable_for, STABLE_FOR),
             faulty_for: or(entry.faulty_for, FAULTY_FOR),
             auto_rollback: entry.rollback == Some(Rollback::Auto),
             fail_after: entry.fail_after.map(|Parsed(after)| after),
-            restart_tolerance: or(entry.restart_tolerance, RESTART_TOLERANCE),
+            restart_tolerance: or(entry.restart_tolerance, DEFAULT_RESTART_TOLERANCE),
         },
-        settings: short_hash(&entry.driver.identity().to_string()),
+        settings_hash: short_hash(&entry.driver.identity().to_string()),
         all_settings_hash: Some(short_hash(&json!(entry.driver).to_string())),
-        edition: entry.driver.driver().edition(),
-        selects: entry.driver.selector().is_some(),
+        run_key: entry.driver.driver().run_key(),
+        has_target_selector: entry.driver.selector().is_some(),
         waves,
-        hours: Vec::new(),
+        schedules: Vec::new(),
         exempt: None,
-        undiscovered: None,
+        pending_discovery: None,
         variants: Vec::new(),
     }
 }
@@ -224,8 +228,8 @@ fn check_order(place: &Place<'_>, entry: &RolloutEntry, all: &[(Place<'_>, &Roll
 }
 
 fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>], findings: &mut Findings) {
-    let Rollout { rules, members, .. } = rollout;
-    if rules.undiscovered.is_some() {
+    let Rollout { spec: rules, members, .. } = rollout;
+    if rules.pending_discovery.is_some() {
         return;
     }
     if selected.is_empty() {
@@ -240,21 +244,24 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
         };
         findings.warn(&place.at(format_args!("overrides[{index}]")), slip);
     }
-    let has_no_window = |member: &Member| rules.hours[member.hours].windows.as_ref().is_some_and(Vec::is_empty);
+    let has_no_window = |member: &Member| rules.schedules[member.schedule].windows.as_ref().is_some_and(Vec::is_empty);
     for (lack, lacks) in
         [("wave", (&|member: &Member| member.wave.is_none()) as &dyn Fn(&Member) -> bool), ("window", &has_no_window)]
     {
         let clusters: Vec<_> = members.iter().filter(|member| lacks(member)).map(|member| &member.id.cluster).collect();
         if !clusters.is_empty() {
-            findings
-                .warn(place, format!("these clusters are in no {lack}, and will never start: {}", some_of(clusters)));
+            findings.warn(
+                place,
+                format!("these clusters are in no {lack}, and will never start: {}", short_list(clusters)),
+            );
         }
     }
     let invalid = selected.iter().find_map(|cluster| {
         let method = rollout.method(cluster);
-        let values = cluster.values(Some(&method.rules.version), &method.rules.version);
+        let values = cluster.template_values(Some(&method.spec.version), &method.spec.version);
         let of_checks = || method.checks.iter().find_map(|check| render_check(check, values).err());
-        let driver = render_driver(&method.driver, values).and_then(|driver| method.manager(&driver).map(drop));
+        let driver =
+            render_driver(&method.driver, values).and_then(|driver| method.management_cluster(&driver).map(drop));
         driver.err().or_else(of_checks).map(|wait| (&cluster.name, wait))
     });
     if let Some((cluster, wait)) = invalid {
@@ -266,15 +273,15 @@ fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>
 fn warn_of_rivals(
     place: &Place<'_>,
     rollout: &Rollout,
-    targets: &mut HashMap<(ClusterName, TargetName), Arc<Rules>>,
+    targets: &mut HashMap<(ClusterName, TargetName), Arc<RolloutSpec>>,
     findings: &mut Findings,
 ) {
-    let is_ordered = |rules: &Rules| rules.from.is_some() || !rules.after.is_empty();
+    let is_ordered = |rules: &RolloutSpec| rules.from.is_some() || !rules.after.is_empty();
     let mut first = None;
-    for Member { id, .. } in rollout.members.iter().filter(|_| !rollout.rules.selects) {
-        let other = targets.insert((id.cluster.clone(), id.target.clone()), rollout.rules.clone());
+    for Member { id, .. } in rollout.members.iter().filter(|_| !rollout.spec.has_target_selector) {
+        let other = targets.insert((id.cluster.clone(), id.target.clone()), rollout.spec.clone());
         first =
-            first.or(other.filter(|other| !is_ordered(other) && !is_ordered(&rollout.rules)).map(|other| (other, id)));
+            first.or(other.filter(|other| !is_ordered(other) && !is_ordered(&rollout.spec)).map(|other| (other, id)));
     }
     if let Some((other, id)) = first {
         let message = format!(

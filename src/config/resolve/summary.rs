@@ -18,17 +18,18 @@ use crate::{
             calendar::{END_OF_DAY, WindowEntry},
             notifications::Receiver,
         },
-        fleet::{Cluster, Method, Rollout},
+        fleet::{Cluster, Rollout, UpgradeMethod},
     },
     domain::{
         spec::{
             edit::{
-                CheckSummary, ClusterSummary, FleetSummary, FreezeSummary, GUARD_KINDS, LimitSummary, MethodSummary,
-                RolloutSummary, Setting, WaveSummary, WindowSummary,
+                CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, GUARD_KINDS,
+                LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary,
+                WindowSpecSummary,
             },
-            rollout::{Rules, Wave},
+            rollout::{RolloutSpec, WaveSpec},
         },
-        types::{int_or_percent::Quota, names::short_hash, selector::Selector},
+        types::{int_or_percent::IntOrPercent, names::short_hash, selector::Selector},
     },
     schema::{diagnostic::suggest, scalars::Parsed, text::SelectorText},
 };
@@ -40,35 +41,35 @@ pub(super) fn of(
     calendar: &Calendar,
     rollouts: &[Arc<Rollout>],
     receivers: &[Receiver],
-) -> FleetSummary {
+) -> FleetSpecSummary {
     let cluster = |it: &Arc<Cluster>| {
-        (it.name.clone(), ClusterSummary { address: it.endpoint.address(), labels: it.labels.clone() })
+        (it.name.clone(), ClusterSpecSummary { address: it.endpoint.address(), labels: it.labels.clone() })
     };
     let windows = entries(documents, "windows", |file| file.windows.as_deref().unwrap_or_default());
-    let windows = windows.zip(&calendar.windows).map(|((_, entry), window)| WindowSummary {
+    let windows = windows.zip(&calendar.windows).map(|((_, entry), window)| WindowSpecSummary {
         name: window.name.clone(),
         scope: window.scope.clone(),
         keys: window_keys(entry),
     });
     let freezes = entries(documents, "freezes", |file| file.freezes.as_deref().unwrap_or_default());
-    let freezes = freezes.zip(&calendar.freezes).map(|((_, entry), freeze)| FreezeSummary {
+    let freezes = freezes.zip(&calendar.freezes).map(|((_, entry), freeze)| FreezeSpecSummary {
         name: freeze.name.clone(),
         scope: freeze.scope.clone(),
         start: freeze.span.start,
         end: freeze.span.end,
         has_timezone: entry.timezone.is_some(),
     });
-    let limits = calendar.limits.iter().map(|limit| LimitSummary {
+    let limits = calendar.limits.iter().map(|limit| LimitSpecSummary {
         name: limit.name.clone(),
         scope: limit.scope.clone(),
         per: limit.per.clone(),
         max_concurrent: limit.max_concurrent,
     });
     let summaries = entries(documents, "rollouts", |file| &file.rollouts).filter_map(|(_, entry)| {
-        let resolved = rollouts.iter().find(|rollout| rollout.rules.name.as_str() == entry.name)?;
-        Some((resolved.rules.name.clone(), rollout(entry, resolved)))
+        let resolved = rollouts.iter().find(|rollout| rollout.spec.name.as_str() == entry.name)?;
+        Some((resolved.spec.name.clone(), rollout(entry, resolved)))
     });
-    FleetSummary {
+    FleetSpecSummary {
         digest: digest.to_owned(),
         clusters: clusters.iter().map(cluster).collect(),
         discovery: entries(documents, "discovery", |file| &file.discovery).map(|(_, it)| discovery(it)).collect(),
@@ -161,11 +162,11 @@ fn parsed(selector: Option<&SelectorText>) -> Selector {
     selector.and_then(|text| text.selector().ok()).unwrap_or_default()
 }
 
-fn rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSummary {
-    let rules = &rollout.own.rules;
+fn rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSummary {
+    let rules = &rollout.default_method.spec;
     let waves = entry.waves.iter().flatten().zip(&rules.waves).enumerate().map(|(index, (entry, wave))| {
         let size = rollout.members.iter().filter(|member| member.wave == Some(index)).count();
-        WaveSummary {
+        WaveSpecSummary {
             name: wave.name.clone(),
             selector: parsed(entry.selector.as_ref()),
             settings: wave_settings(entry, wave, size),
@@ -175,14 +176,14 @@ fn rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSummary {
         let own_keys = [("version", written.version.is_some()), ("driver", written.driver.is_some())];
         let own_keys = own_keys.into_iter().filter(|(_, is_own)| *is_own).map(|(key, _)| key.to_owned()).collect();
         let checks = if written.checks.is_some() { &written.checks } else { &entry.checks };
-        (selector.clone(), MethodSummary { own_keys, ..method(resolved, checks) })
+        (selector.clone(), MethodSpecSummary { own_keys, ..method(resolved, checks) })
     });
     let waivers = entry.waive.iter().map(|it| {
         let version = it.version.as_ref().map(|version| &version.0);
         let only = it.only.as_ref().map(|only| only.join(" "));
         json!({"finding": it.finding.0.to_string(), "selector": it.selector, "only": only, "version": version})
     });
-    RolloutSummary {
+    RolloutSpecSummary {
         selector: parsed(entry.selector.as_ref()),
         from: rules.from.clone(),
         after: rules.after.clone(),
@@ -191,15 +192,15 @@ fn rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSummary {
         waivers: waivers.collect(),
         settings: rollout_settings(entry, rules, rollout.members.len()),
         waves: waves.collect(),
-        own: method(&rollout.own, &entry.checks),
+        own: method(&rollout.default_method, &entry.checks),
         overrides: overrides.collect(),
     }
 }
 
-fn method(method: &Method, written_checks: &Option<Vec<CheckSpec>>) -> MethodSummary {
-    MethodSummary {
-        version: method.rules.version.clone(),
-        via: method.rules.via.clone(),
+fn method(method: &UpgradeMethod, written_checks: &Option<Vec<CheckSpec>>) -> MethodSpecSummary {
+    MethodSpecSummary {
+        version: method.spec.version.clone(),
+        via: method.spec.via.clone(),
         target: method.driver.driver().target().id().to_string(),
         driver: json!(method.driver),
         checks: method.checks.iter().map(check).collect(),
@@ -208,7 +209,7 @@ fn method(method: &Method, written_checks: &Option<Vec<CheckSpec>>) -> MethodSum
     }
 }
 
-fn check(spec: &CheckSpec) -> CheckSummary {
+fn check(spec: &CheckSpec) -> CheckSpecSummary {
     let mut settings = json!(spec);
     if let Some(keys) = settings[<&str>::from(spec)].as_object_mut() {
         // To lose one of these weakens no check.
@@ -222,25 +223,25 @@ fn check(spec: &CheckSpec) -> CheckSummary {
             }
         }
     }
-    CheckSummary { name: spec.check().name().to_owned(), settings }
+    CheckSpecSummary { name: spec.check().name().to_owned(), settings }
 }
 
 fn milliseconds(duration: Duration) -> i64 {
     duration.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
-fn setting<T>(key: &str, written: &Option<T>, text: impl ToString, strictness: i64) -> (String, Setting) {
-    (key.to_owned(), Setting { text: text.to_string(), strictness, is_written: written.is_some() })
+fn setting<T>(key: &str, written: &Option<T>, text: impl ToString, strictness: i64) -> (String, SettingSummary) {
+    (key.to_owned(), SettingSummary { text: text.to_string(), strictness, is_written: written.is_some() })
 }
 
 /// For a count or a share of `size`, where less is stricter.
-fn quota<T>(key: &str, written: &Option<T>, value: Quota, size: usize) -> (String, Setting) {
-    setting(key, written, value, -value.of(size).try_into().unwrap_or(i64::MAX))
+fn quota<T>(key: &str, written: &Option<T>, value: IntOrPercent, size: usize) -> (String, SettingSummary) {
+    setting(key, written, value, -value.resolve(size).try_into().unwrap_or(i64::MAX))
 }
 
-fn rollout_settings(entry: &RolloutEntry, rules: &Rules, size: usize) -> BTreeMap<String, Setting> {
-    let Rules { terms, start_within, .. } = rules;
-    let or = |written: Option<Parsed<Quota>>, count| written.map_or(Quota::Count(count), |it| it.0);
+fn rollout_settings(entry: &RolloutEntry, rules: &RolloutSpec, size: usize) -> BTreeMap<String, SettingSummary> {
+    let RolloutSpec { policy: terms, start_within, .. } = rules;
+    let or = |written: Option<Parsed<IntOrPercent>>, count| written.map_or(IntOrPercent::Count(count), |it| it.0);
     BTreeMap::from([
         setting("paused", &entry.paused, rules.paused, rules.paused.into()),
         setting("allowDowngrade", &entry.allow_downgrade, rules.allow_downgrade, -i64::from(rules.allow_downgrade)),
@@ -266,7 +267,7 @@ fn rollout_settings(entry: &RolloutEntry, rules: &Rules, size: usize) -> BTreeMa
     ])
 }
 
-fn wave_settings(entry: &WaveEntry, wave: &Wave, size: usize) -> BTreeMap<String, Setting> {
+fn wave_settings(entry: &WaveEntry, wave: &WaveSpec, size: usize) -> BTreeMap<String, SettingSummary> {
     // As it is written, since an exemption shortens it for one version only.
     let soak = entry.soak.map_or(Duration::ZERO, |soak| soak.0);
     BTreeMap::from([

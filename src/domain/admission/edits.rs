@@ -7,22 +7,22 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::Ledger;
+use super::AdmissionState;
 use crate::domain::{
     events::change::{Change, Event},
     run::{RemovedGuards, Run},
     spec::{
-        edit::{Baselines, compare},
-        fleet::{Agenda, Roster},
+        edit::{GuardBaselines, compare},
+        fleet::{FleetSpec, RolloutMembers},
     },
     types::names::RolloutName,
 };
 
-impl Ledger {
+impl AdmissionState {
     /// Records the edit, and returns why rollouts are paused for their guards. `None` if the fleet is the one in force.
     pub(super) fn take_edit(
         &mut self,
-        agenda: &Agenda,
+        agenda: &FleetSpec,
         now: Timestamp,
         changes: &mut Vec<Change>,
     ) -> Option<BTreeMap<RolloutName, String>> {
@@ -31,7 +31,7 @@ impl Ledger {
         if old.as_ref().is_some_and(|old| Arc::ptr_eq(old, new)) {
             return None;
         }
-        let mut baselines = Baselines::clone(&self.state.baselines);
+        let mut baselines = GuardBaselines::clone(&self.state.baselines);
         if old.as_ref() == Some(new) {
             // From now on the test above is enough, and the fleet is in memory once.
             baselines.in_force = Some(new.clone());
@@ -43,7 +43,7 @@ impl Ledger {
             let message = compare(&old, new, now).message();
             changes.push(Change::Event(Event { message, ..Event::new(now, kind, None) }));
         }
-        let removed = baselines.follow(new, now);
+        let removed = baselines.apply_edit(new, now);
         self.state.baselines = Arc::new(baselines);
         changes.push(Change::Baselines(self.state.baselines.clone()));
         Some(removed)
@@ -59,10 +59,10 @@ impl Ledger {
         if run.removed_guards.as_ref().map(|guards| &guards.message) == message.as_ref() {
             return;
         }
-        let since = self.state.after_steering(&run.rollout, now);
+        let since = self.state.next_steering_time(&run.rollout, now);
         run.removed_guards = message.map(|message| RemovedGuards { since, message });
         let event = match &run.removed_guards {
-            Some(_) => Event::new(now, "Pause", run.pause(Timestamp::MIN).as_ref()),
+            Some(_) => Event::new(now, "Pause", run.pause_since(Timestamp::MIN).as_ref()),
             None => {
                 let message = "the guards are back, or the fleet file says that they are meant to go".into();
                 Event { message, ..Event::new(now, "Resume", None) }
@@ -74,14 +74,14 @@ impl Ledger {
     /// The runs of rollouts that have left the file, and whose targets this one has taken over.
     pub(super) fn predecessors<'a>(
         &self,
-        roster: &Roster,
-        agenda: &Agenda,
+        roster: &RolloutMembers,
+        agenda: &FleetSpec,
         stored: &'a BTreeMap<RolloutName, Run>,
     ) -> Vec<&'a Run> {
-        let is_new = stored.get(&roster.rules.name).is_none_or(|run| !run.listed);
-        let has_left = |run: &Run| agenda.rosters.iter().all(|it| it.rules.name != run.rollout);
+        let is_new = stored.get(&roster.spec.name).is_none_or(|run| !run.listed);
+        let has_left = |run: &Run| agenda.rollouts.iter().all(|it| it.spec.name != run.rollout);
         // A rename can also take two edits: one that adds the new name, and one that drops the old.
-        let is_candidate = |run: &Run| is_new || (run.listed && run.version == roster.rules.version);
+        let is_candidate = |run: &Run| is_new || (run.listed && run.version == roster.spec.version);
         let mut found: Vec<_> =
             stored.values().filter(|run| run.renamed_to.is_none() && has_left(run) && is_candidate(run)).collect();
         if found.is_empty() {

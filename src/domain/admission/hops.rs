@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{
     run_index::{Book, Members},
     soak::Clocks,
-    waves::Wake,
+    waves::ClustersToWake,
 };
 use crate::domain::{
     run::WaveState,
@@ -28,11 +28,11 @@ pub struct Rung {
 impl WaveState {
     /// The index of the stop that it is at or on its way to. Past the last, it is on its way to the end.
     pub(super) fn leg(&self, via: &[Version]) -> usize {
-        via.iter().position(|stop| self.stops.at.as_ref() == Some(stop)).unwrap_or(via.len())
+        via.iter().position(|stop| self.hops.current.as_ref() == Some(stop)).unwrap_or(via.len())
     }
 
     pub(super) fn has_passed(&self, stop: &Version) -> bool {
-        self.passed || self.stops.passed.contains(stop)
+        self.passed || self.hops.passed.contains(stop)
     }
 }
 
@@ -51,18 +51,18 @@ impl Book {
     /// canary that has failed or was away still has to soak when it comes back.
     pub(super) fn climb(&self, index: usize, state: &mut WaveState, is_open: bool, now: Timestamp) {
         let tally = &self.tallies[index];
-        state.stops.at = None;
+        state.hops.current = None;
         for (leg, (stop, rung)) in self.rules.via.iter().zip(&tally.rungs).enumerate() {
             let has_guests = rung.resting.ids().next().is_some();
             if state.has_passed(stop) || (rung.climbing.is_empty() && !has_guests) {
                 continue;
             }
             if !is_open || !self.has_gathered(index, leg) || !rung.resting.are_done(state.soak) {
-                state.stops.at = Some(stop.clone());
+                state.hops.current = Some(stop.clone());
                 return;
             }
-            state.stops.passed.push(stop.clone());
-            state.stops.left_at = (!tally.moved.is_empty()).then_some(now);
+            state.hops.passed.push(stop.clone());
+            state.hops.left_at = (!tally.moved.is_empty()).then_some(now);
         }
     }
 
@@ -76,15 +76,18 @@ impl Book {
     }
 
     /// Says what keeps members from each stop and from the end, and returns the first untried stop that one waits for.
-    pub(super) fn guard_stops(&mut self, index: usize, waves: &[WaveState], wake: &mut Wake) -> Option<Version> {
+    pub(super) fn guard_stops(
+        &mut self,
+        index: usize,
+        waves: &[WaveState],
+        wake: &mut ClustersToWake,
+    ) -> Option<Version> {
         let (state, via) = (&waves[index], &self.rules.via);
         let (leg, is_open) = (state.leg(via), state.opened_at.is_some());
         let is_tried = |stop: &Version| {
             index == 0
                 || waves[..index].iter().any(|wave| wave.waived)
-                || waves[..=index]
-                    .iter()
-                    .any(|wave| wave.stops.passed.contains(stop) || wave.stops.waived.contains(stop))
+                || waves[..=index].iter().any(|wave| wave.hops.passed.contains(stop) || wave.hops.waived.contains(stop))
         };
         let gate = |place: usize| match via.get(place) {
             _ if !is_open => None,
@@ -100,14 +103,14 @@ impl Book {
         let untried =
             reachable.find(|(stop, rung)| !rung.waiting.is_empty() && !is_tried(stop)).map(|(stop, _)| stop.clone());
         if !via.is_empty()
-            && (tally.leg, tally.stops_passed, &tally.stop_gates) != (leg, state.stops.passed.len(), &gates)
+            && (tally.leg, tally.stops_passed, &tally.stop_gates) != (leg, state.hops.passed.len(), &gates)
         {
-            wake.called.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
+            wake.to_reconcile.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
         }
         let tally = &mut self.tallies[index];
         // The soak at the next stop is another one.
         tally.is_soaking &= tally.leg == leg;
-        (tally.leg, tally.stops_passed, tally.stop_gates) = (leg, state.stops.passed.len(), gates);
+        (tally.leg, tally.stops_passed, tally.stop_gates) = (leg, state.hops.passed.len(), gates);
         untried
     }
 }

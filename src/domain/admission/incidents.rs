@@ -1,13 +1,13 @@
 //! When the incidents of upgraded targets hold a run.
 
-use super::{Ledger, run_index::Book};
+use super::{AdmissionState, run_index::Book};
 use crate::domain::{
     run::{Probation, WaveState},
     types::{
-        names::{RolloutName, some_of},
+        names::{RolloutName, short_list},
         wait::{Reason, Wait},
     },
-    upgrade::{Upgrade, Weight},
+    upgrade::{SoakRole, Upgrade},
 };
 
 /// Of a wave's upgraded targets that are no longer on probation, this many in a hundred may be in an incident.
@@ -23,7 +23,7 @@ impl Book {
     }
 
     fn hold_for(&self, wave: &WaveState, positions: &[&usize], limit: &str) -> Wait {
-        let clusters = some_of(self.clusters(positions.iter().copied()));
+        let clusters = short_list(self.clusters(positions.iter().copied()));
         let message = format!(
             "nothing more starts while upgraded targets of wave {} are unhealthy, beyond {limit}: {clusters}; see `fleetup why CLUSTER`, and `fleetup skip` excuses one",
             wave.name
@@ -35,7 +35,7 @@ impl Book {
     pub(super) fn incidents_on_probation(&self, index: usize, wave: &WaveState) -> Option<Wait> {
         let tally = &self.tallies[index];
         let open: Vec<_> = tally.incidents.open.iter().filter(|it| self.is_on_probation(index, wave, **it)).collect();
-        let budget_left = self.rules.waves[index].max_failures.of(tally.size).saturating_sub(tally.failed.len());
+        let budget_left = self.rules.waves[index].max_failures.resolve(tally.size).saturating_sub(tally.failed.len());
         (open.len() > budget_left).then(|| self.hold_for(wave, &open, "what maxFailures has left"))
     }
 
@@ -58,7 +58,7 @@ impl Book {
     }
 }
 
-impl Ledger {
+impl AdmissionState {
     pub fn is_held_by_incidents(&self, rollout: &RolloutName) -> bool {
         self.book(rollout).is_some_and(|index| self.books[index].incident_hold.is_some())
     }
@@ -69,7 +69,7 @@ impl Ledger {
         let Some(position) = book.positions.get(&upgrade.id).copied() else { return false };
         let index = book.wave_of(position);
         let Some(wave) = self.state.runs[&upgrade.id.rollout].waves.get(index) else { return false };
-        upgrade.arrived().is_some_and(|arrived| arrived.weight != Weight::Excused)
+        upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Excused)
             && book.is_on_probation(index, wave, position)
     }
 }

@@ -20,9 +20,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 pub use self::{
-    gates::{Activity, Answer, Leave, Question},
+    gates::{Activity, Decision, GateQuery, GateStatus},
     soak::SoakSample,
-    waves::Wake,
+    waves::ClustersToWake,
 };
 use self::{
     run_index::{Book, Lane},
@@ -35,24 +35,24 @@ use super::{
         change::{Change, Event, run_changes},
         state::State,
     },
-    run::{Course, Run, RunEvent, RunPhase, WavePhase, WaveState},
-    schedule::later,
+    run::{Direction, Run, RunEvent, RunPhase, WavePhase, WaveState},
+    schedule::time_after,
     spec::{
-        fleet::{Agenda, Roster},
-        rollout::Rules,
+        fleet::{FleetSpec, RolloutMembers},
+        rollout::RolloutSpec,
     },
     types::{
         names::{RolloutName, UpgradeId},
         wait::{Reason, Wait},
     },
-    upgrade::{SlotState, Upgrade, orphan::Trust},
+    upgrade::{SlotState, Upgrade, orphan::StoreTrust},
 };
 
 /// How long first starts wait for every member to be looked at, which may bring a failure to light.
 const CENSUS: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub struct Ledger {
+pub struct AdmissionState {
     state: State,
     /// In the order in which they get slots.
     books: Vec<Book>,
@@ -62,11 +62,11 @@ pub struct Ledger {
     /// Some member has never been seen, so its target may be another's too.
     has_new_members: bool,
     /// Nobody is called while it is set.
-    pub is_closed: bool,
-    wake: Wake,
+    pub starts_blocked: bool,
+    wake: ClustersToWake,
     /// Since when each attempt that nobody wants any more has been out of reach.
     lost_since: HashMap<UpgradeId, Timestamp>,
-    agenda: Arc<Agenda>,
+    agenda: Arc<FleetSpec>,
     /// A selector has found other targets than the books have.
     has_new_matches: bool,
     /// For the next review to hand out.
@@ -77,10 +77,10 @@ pub struct Ledger {
 #[derive(Debug, Default)]
 pub struct Review {
     pub changes: Vec<Change>,
-    pub wake: Wake,
+    pub wake: ClustersToWake,
 }
 
-impl Ledger {
+impl AdmissionState {
     pub fn new(state: State) -> Self {
         let (books, slots, wake, lost_since, agenda) = Default::default();
         Self {
@@ -90,7 +90,7 @@ impl Ledger {
             targets: Targets::default(),
             census_ends: None,
             has_new_members: false,
-            is_closed: false,
+            starts_blocked: false,
             wake,
             lost_since,
             agenda,
@@ -112,30 +112,30 @@ impl Ledger {
     }
 
     /// Takes the fleet file. A changed version begins a new run.
-    pub fn load(&mut self, agenda: Arc<Agenda>, now: Timestamp) -> Vec<Change> {
+    pub fn load_spec(&mut self, agenda: Arc<FleetSpec>, now: Timestamp) -> Vec<Change> {
         let (mut changes, mut earlier_books) = (Vec::new(), std::mem::take(&mut self.books));
         let stored = self.state.runs.clone();
         (self.agenda, self.has_new_matches) = (agenda.clone(), false);
-        (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(later(now, CENSUS)));
+        (self.slots, self.census_ends) = (Slots::new(agenda.clone()), Some(time_after(now, CENSUS)));
         self.state.runs.values_mut().for_each(|run| run.listed = false);
         let mut removed_guards = self.take_edit(&agenda, now, &mut changes);
         let mut renamed = Vec::new();
-        for roster in &agenda.rosters {
-            let latest = stored.get(&roster.rules.name);
-            let mut run = run_for(&roster.rules, latest, now, &mut changes);
+        for roster in &agenda.rollouts {
+            let latest = stored.get(&roster.spec.name);
+            let mut run = run_for(&roster.spec, latest, now, &mut changes);
             if latest.is_none_or(|run| run.paused_in_file.is_none()) {
-                run.paused_in_file = run.paused_in_file.map(|at| self.state.after_steering(&run.rollout, at));
+                run.paused_in_file = run.paused_in_file.map(|at| self.state.next_steering_time(&run.rollout, at));
             }
             for earlier in self.predecessors(roster, &agenda, &stored) {
                 run.inherit(earlier);
                 renamed.push((earlier.rollout.clone(), run.rollout.clone()));
             }
             if let Some(removed) = &mut removed_guards {
-                self.pause_for_guards(&mut run, removed.remove(&roster.rules.name), now, &mut changes);
+                self.pause_for_guards(&mut run, removed.remove(&roster.spec.name), now, &mut changes);
             }
             let earlier =
                 earlier_books.iter_mut().find(|book| book.rules.name == run.rollout && book.run == run.number);
-            self.open_book(&roster.matched(&self.state.clusters), &run, earlier);
+            self.open_book(&roster.expand_selectors(&self.state.clusters), &run, earlier);
             self.state.runs.insert(run.rollout.clone(), run);
         }
         self.targets = Targets::default();
@@ -153,21 +153,21 @@ impl Ledger {
     }
 
     /// Takes in what selectors have found. It is a pass over the fleet, so one call should serve many findings.
-    pub fn regroup(&mut self, now: Timestamp) -> Vec<Change> {
-        if self.has_new_matches { self.load(self.agenda.clone(), now) } else { Vec::new() }
+    pub fn apply_selector_matches(&mut self, now: Timestamp) -> Vec<Change> {
+        if self.has_new_matches { self.load_spec(self.agenda.clone(), now) } else { Vec::new() }
     }
 
-    fn open_book(&mut self, roster: &Roster, run: &Run, mut earlier: Option<&mut Book>) {
+    fn open_book(&mut self, roster: &RolloutMembers, run: &Run, mut earlier: Option<&mut Book>) {
         let mut book = Book::new(roster.clone(), run.number);
-        for (index, wave) in roster.rules.waves.iter().enumerate() {
-            let seats = wave.max_concurrent.of(book.tallies[index].size);
+        for (index, wave) in roster.spec.waves.iter().enumerate() {
+            let seats = wave.max_concurrent.resolve(book.tallies[index].size);
             self.slots.resize(Seat::Wave(run.rollout.clone(), Some(index)), seats);
             // A reload stops no clock.
             let Some(earlier) = earlier.as_deref_mut() else { continue };
             let Some(same) = earlier.rules.waves.iter().position(|known| known.name == wave.name) else { continue };
             // Nobody is woken for a gate that it knows of.
             book.tallies[index].gates.clone_from(&earlier.tallies[same].gates);
-            if earlier.rules.via == roster.rules.via {
+            if earlier.rules.via == roster.spec.via {
                 let mut clocks = std::mem::take(earlier.tallies[same].clocks_mut());
                 clocks.retain(|id| book.positions.get(id).is_some_and(|position| book.wave_of(*position) == index));
                 let tally = &mut book.tallies[index];
@@ -183,27 +183,29 @@ impl Ledger {
     }
 
     /// Takes what others have committed. Runs are the ledger's own.
-    pub fn hear(&mut self, change: &Change, now: Timestamp) {
+    pub fn apply_committed(&mut self, change: &Change, now: Timestamp) {
         match change {
-            Change::Upgrade(upgrade) => self.record(upgrade.clone(), now),
+            Change::Upgrade(upgrade) => self.record_upgrade(upgrade.clone(), now),
             Change::Cluster(cluster) => {
                 let known = self.state.clusters.get(&cluster.name);
                 self.has_new_matches |=
                     known.map_or(!cluster.matches.is_empty(), |known| known.matches != cluster.matches);
                 self.state.apply(change);
             }
-            Change::Forget(_) | Change::ForgetCluster(_) => self.state.apply(change),
+            Change::ForgetUpgrade(_) | Change::ForgetCluster(_) => self.state.apply(change),
             _ => {}
         }
     }
 
     /// Takes the changes of a steering command, or others that Admission makes itself.
-    pub fn steer(&mut self, changes: &[Change], now: Timestamp) {
+    pub fn apply_steering(&mut self, changes: &[Change], now: Timestamp) {
         for change in changes {
             self.state.apply(change);
             let Change::Run(run) = change else { continue };
-            let Some(index) = self.book(&run.rollout).filter(|_| run.course() != Course::Forward) else { continue };
-            self.wake.called.extend(self.books[index].members.iter().map(|member| member.id.cluster.clone()));
+            let Some(index) = self.book(&run.rollout).filter(|_| run.direction() != Direction::Forward) else {
+                continue;
+            };
+            self.wake.to_reconcile.extend(self.books[index].members.iter().map(|member| member.id.cluster.clone()));
             // Who has to go back depends on the version that the rollback names.
             for upgrade in self.state.upgrades_of(&run.rollout).cloned().collect::<Vec<_>>() {
                 self.enter(&upgrade, false, now);
@@ -213,11 +215,11 @@ impl Ledger {
             .books
             .iter()
             .flat_map(|book| book.tallies.iter().flat_map(|it| &it.going_back).map(|it| &book.members[*it]));
-        self.wake.told.extend(recalled.map(|member| member.id.cluster.clone()));
+        self.wake.to_refresh.extend(recalled.map(|member| member.id.cluster.clone()));
     }
 
     /// Takes an upgrade's new state, unless a later one is known.
-    pub fn record(&mut self, upgrade: Arc<Upgrade>, now: Timestamp) {
+    pub fn record_upgrade(&mut self, upgrade: Arc<Upgrade>, now: Timestamp) {
         let age = |upgrade: &Upgrade| (upgrade.run, upgrade.revision);
         if self.state.upgrades.get(&upgrade.id).is_none_or(|known| age(known) < age(&upgrade)) {
             self.enter(&upgrade, false, now);
@@ -232,20 +234,20 @@ impl Ledger {
         if upgrade.in_flight().is_none() {
             self.lost_since.remove(id);
         }
-        if upgrade.legacy.is_some() && self.state.is_new() {
-            let note = Trust::withheld(&id.cluster, now);
+        if upgrade.orphan.is_some() && self.state.is_new() {
+            let note = StoreTrust::withheld_note(&id.cluster, now);
             let message = format!("all rollouts, {note}");
             let event = Event { by: Some(note.by.clone()), message, ..Event::new(now, "Pause", None) };
-            self.state.trust = Trust::Withheld(note);
+            self.state.trust = StoreTrust::Withheld(note);
             self.unsaved.extend([Change::Trust(self.state.trust.clone()), Change::Event(event)]);
         }
         if let Some(index) = self.book(&id.rollout) {
             let (book, run) = (&self.books[index], &self.state.runs[&id.rollout]);
             let position = book.positions.get(id).copied();
             let lane = position.filter(|_| upgrade.is_ready()).map(|position| Lane {
-                errand: upgrade.errand(),
-                hours: book.members[position].hours,
-                leg: upgrade.ladder.leg(&book.rules.via),
+                errand: upgrade.operation(),
+                hours: book.members[position].schedule,
+                leg: upgrade.path.hop_index(&book.rules.via),
                 stream: upgrade.stream(),
                 limits: self
                     .slots
@@ -257,7 +259,7 @@ impl Ledger {
             keeps_call = lane.is_some() && position.and_then(|position| book.lanes.get(&position)) == lane.as_ref();
             let wave = position.and_then(|position| run.waves.get(book.wave_of(position)));
             let is_same = |wave: &&WaveState| {
-                wave.name == upgrade.wave && wave.leg(&book.rules.via) == upgrade.ladder.leg(&book.rules.via)
+                wave.name == upgrade.wave && wave.leg(&book.rules.via) == upgrade.path.hop_index(&book.rules.via)
             };
             let soaked = wave.filter(|_| from_checkpoint).filter(is_same).map(|wave| wave.soaked);
             let unseen = book.unseen.len();
@@ -265,10 +267,10 @@ impl Ledger {
             // Only the clusters can tell a new store what went before, or show that a new member has another's target. So
             // starts wait for as long as clusters keep answering.
             if self.books[index].unseen.len() < unseen && (self.state.is_new() || self.has_new_members) {
-                self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
+                self.census_ends = self.census_ends.map(|_| time_after(now, CENSUS));
             }
         }
-        match upgrade.flight().map(|flight| flight.slot) {
+        match upgrade.active_attempt().map(|flight| flight.slot) {
             Some(SlotState::Held) => self.slots.claim(id, self.seats(upgrade), None),
             // It has been given leave to go on, and is about to say so.
             Some(SlotState::Parked | SlotState::Deferred) if self.slots.is_called(id) => {}
@@ -303,8 +305,8 @@ impl Ledger {
                 let outside = Outside {
                     fleet_hold: self.state.fleet_hold(),
                     earlier_rollout: self.unfinished(&rules.after),
-                    is_incomplete: (self.has_new_matches && rules.selects)
-                        || rules.undiscovered.as_ref().is_some_and(|wait| wait.reason == Reason::InProgress),
+                    is_incomplete: (self.has_new_matches && rules.has_target_selector)
+                        || rules.pending_discovery.as_ref().is_some_and(|wait| wait.reason == Reason::InProgress),
                     is_awaited: self.is_awaited(&rules.name),
                 };
                 let Some(run) = self.state.runs.get_mut(&rules.name) else { continue };
@@ -351,8 +353,8 @@ impl Ledger {
     }
 
     /// The wall clock has been set. No time has passed by that, and every alarm is wrong.
-    pub fn clock_has_jumped(&mut self, now: Timestamp) {
-        self.census_ends = self.census_ends.map(|_| later(now, CENSUS));
+    pub fn handle_clock_jump(&mut self, now: Timestamp) {
+        self.census_ends = self.census_ends.map(|_| time_after(now, CENSUS));
         self.lost_since.clear();
         self.slots.call_again(now);
         for book in &mut self.books {
@@ -360,7 +362,7 @@ impl Ledger {
                 tally.stuck.values_mut().for_each(|since| *since = now);
                 tally.clocks_mut().stop();
             }
-            self.wake.told.extend(book.members.iter().map(|member| member.id.cluster.clone()));
+            self.wake.to_refresh.extend(book.members.iter().map(|member| member.id.cluster.clone()));
         }
     }
 
@@ -377,11 +379,11 @@ impl Ledger {
         book.tallies[wave]
             .clocks()
             .read(id, book.rules.waves[wave].soak)
-            .is_some_and(|it| it.is_running && !it.left.is_zero())
+            .is_some_and(|it| it.is_running && !it.remaining.is_zero())
     }
 
     /// Whether a slot is being kept for this upgrade.
-    pub fn is_called(&self, id: &UpgradeId) -> bool {
+    pub fn has_reservation(&self, id: &UpgradeId) -> bool {
         self.slots.is_called(id)
     }
 
@@ -400,12 +402,12 @@ fn is_through(run: &Run) -> bool {
     let has_passed = run.waves.iter().all(|wave| wave.passed || wave.phase == WavePhase::Completed);
     // Only a target on the version, or a person's word, passes a wave for good.
     let has_canary = run.waves.iter().any(|wave| wave.passed);
-    has_passed && has_canary && run.course() == Course::Forward && run.phase() != RunPhase::Halted
+    has_passed && has_canary && run.direction() == Direction::Forward && run.phase() != RunPhase::Halted
 }
 
-fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Vec<Change>) -> Run {
+fn run_for(rules: &RolloutSpec, latest: Option<&Run>, now: Timestamp, changes: &mut Vec<Change>) -> Run {
     let mut run = latest
-        .filter(|run| run.version == rules.version && run.edition == rules.edition)
+        .filter(|run| run.version == rules.version && run.run_key == rules.run_key)
         .cloned()
         .unwrap_or_else(|| {
             if let Some(mut superseded) = latest.cloned() {
@@ -414,6 +416,6 @@ fn run_for(rules: &Rules, latest: Option<&Run>, now: Timestamp, changes: &mut Ve
             }
             Run::new(rules, latest, now)
         });
-    run.follow(rules, now);
+    run.apply_spec(rules, now);
     run
 }

@@ -5,19 +5,19 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    Ledger,
+    AdmissionState,
     run_index::{Lane, Tally},
     slots::Seat,
 };
 use crate::domain::{
-    schedule::{Errand, later, timing},
+    schedule::{Operation, check_schedule, time_after},
     types::{names::UpgradeId, wait::Reason},
 };
 
 /// A slot is kept for as long as its cluster's preflight takes. This often, it is checked that it can still be used.
 const RECHECK_CALL: Duration = Duration::from_secs(1);
 
-impl Ledger {
+impl AdmissionState {
     /// Gives every free slot to the first member that can use it.
     pub(super) fn call(&mut self, now: Timestamp) {
         for id in self.slots.called_before(now.checked_sub(RECHECK_CALL).unwrap_or(now)) {
@@ -32,7 +32,7 @@ impl Ledger {
         }
         self.census_ends =
             self.census_ends.filter(|end| now < *end && self.books.iter().any(|book| !book.unseen.is_empty()));
-        if self.census_ends.is_some() || self.is_closed {
+        if self.census_ends.is_some() || self.starts_blocked {
             return;
         }
         for book in 0..self.books.len() {
@@ -40,7 +40,7 @@ impl Ledger {
                 let lanes = self.open_lanes(book, wave, now);
                 while let Some(id) = self.next_in(book, wave, &lanes) {
                     self.slots.claim(&id, self.seats(&self.state.upgrades[&id]), Some(now));
-                    self.wake.called.insert(id.cluster);
+                    self.wake.to_reconcile.insert(id.cluster);
                 }
             }
         }
@@ -50,9 +50,10 @@ impl Ledger {
         let Some(upgrade) = self.state.upgrades.get(id).filter(|upgrade| upgrade.is_ready()) else { return false };
         let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
         let Some(position) = book.positions.get(id) else { return false };
-        let hours = &book.rules.hours[book.members[*position].hours];
-        let is_open = timing(&book.rules, hours, upgrade.errand(), upgrade.stream(), None, now).waits.is_empty();
-        is_open && !self.is_closed && self.gates(upgrade).is_empty()
+        let hours = &book.rules.schedules[book.members[*position].schedule];
+        let is_open =
+            check_schedule(&book.rules, hours, upgrade.operation(), upgrade.stream(), None, now).waits.is_empty();
+        is_open && !self.starts_blocked && self.start_gates(upgrade).is_empty()
     }
 
     fn open_lanes(&mut self, book: usize, wave: usize, now: Timestamp) -> Vec<Lane> {
@@ -62,13 +63,14 @@ impl Ledger {
         let mut lanes = Vec::new();
         for (lane, queue) in tally.queues.iter_mut().filter(|(_, queue)| !queue.members.is_empty()) {
             let forward = forward && tally.stop_gates.get(lane.leg).is_none_or(Option::is_none);
-            if (lane.errand == Errand::Forward && !forward) || (lane.errand == Errand::Recall && !recall) {
+            if (lane.errand == Operation::Upgrade && !forward) || (lane.errand == Operation::ManualRollback && !recall)
+            {
                 queue.is_open = None;
                 continue;
             }
             queue.is_open.take_if(|(_, from, until)| now < *from || until.is_some_and(|until| now >= until));
             let (is_open, ..) = queue.is_open.get_or_insert_with(|| {
-                let timing = timing(rules, &rules.hours[lane.hours], lane.errand, lane.stream, None, now);
+                let timing = check_schedule(rules, &rules.schedules[lane.hours], lane.errand, lane.stream, None, now);
                 (timing.waits.is_empty(), now, timing.changes_at)
             });
             lanes.extend(is_open.then(|| lane.clone()));
@@ -81,7 +83,7 @@ impl Ledger {
         let seat = Seat::Wave(book.rules.name.clone(), (wave < book.rules.waves.len()).then_some(wave));
         let is_free = |position: &&usize| {
             let id = &book.members[**position].id;
-            !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None, Errand::Forward)
+            !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None, Operation::Upgrade)
                 && self.own_gate(book, &self.state.upgrades[id]).is_none()
         };
         let has_room =
@@ -89,7 +91,7 @@ impl Ledger {
         let first_of = |lane: &Lane| {
             let position = book.tallies[wave].queues.get(lane)?.members.iter().find(is_free)?;
             // Rollbacks go first.
-            Some((lane.errand == Errand::Forward, *position))
+            Some((lane.errand == Operation::Upgrade, *position))
         };
         let (_, first) = lanes.iter().filter(has_room).filter_map(first_of).min()?;
         Some(book.members[first].id.clone())
@@ -102,12 +104,12 @@ impl Ledger {
             for (wave, state) in self.state.runs[&book.rules.name].waves.iter().enumerate() {
                 let tally = &book.tallies[wave];
                 let is_open = tally.gates.iter().all(|gate| gate.reason == Reason::UpgradedUnhealthy);
-                if !is_open || tally.deferred.len() >= book.rules.waves[wave].max_deferred.of(tally.size) {
+                if !is_open || tally.deferred.len() >= book.rules.waves[wave].max_deferred.resolve(tally.size) {
                     continue;
                 }
                 for (position, since) in tally.stuck.iter().filter(|(position, _)| tally.may_defer(**position)) {
                     let since = state.opened_at.map_or(*since, |opened_at| opened_at.max(*since));
-                    deferrals.push((index, wave, *position, later(since, book.rules.defer_after)));
+                    deferrals.push((index, wave, *position, time_after(since, book.rules.defer_after)));
                 }
             }
         }
@@ -118,10 +120,10 @@ impl Ledger {
         for (book, wave, position, due) in self.deferrals() {
             let book = &mut self.books[book];
             let tally = &mut book.tallies[wave];
-            let has_room = tally.deferred.len() < book.rules.waves[wave].max_deferred.of(tally.size);
+            let has_room = tally.deferred.len() < book.rules.waves[wave].max_deferred.resolve(tally.size);
             if due <= now && has_room && tally.may_defer(position) {
                 tally.deferred.insert(position);
-                self.wake.called.insert(book.members[position].id.cluster.clone());
+                self.wake.to_reconcile.insert(book.members[position].id.cluster.clone());
             }
         }
     }

@@ -10,18 +10,18 @@ use jiff::Timestamp;
 
 use super::{hops::Rung, slots::Seat, soak::Clocks};
 use crate::domain::{
-    run::{Course, Run},
-    schedule::Errand,
+    run::{Direction, Run},
+    schedule::Operation,
     spec::{
-        fleet::Roster,
-        rollout::{Member, Rules},
+        fleet::RolloutMembers,
+        rollout::{Member, RolloutSpec},
     },
     types::{
         names::{RunNumber, UpgradeId},
         version::Stream,
         wait::{Reason, Wait},
     },
-    upgrade::{Omission, Phase, Upgrade, Weight},
+    upgrade::{Omission, Phase, SoakRole, Upgrade},
 };
 
 /// Members are known by their position in the roster.
@@ -30,7 +30,7 @@ pub type Members = BTreeSet<usize>;
 /// Members of a wave that the clock and the limits treat alike, so that one answer serves them all.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
-    pub errand: Errand,
+    pub errand: Operation,
     pub hours: usize,
     pub leg: usize,
     pub stream: Stream,
@@ -99,7 +99,7 @@ pub struct Incidents {
 
 #[derive(Debug)]
 pub struct Book {
-    pub rules: Arc<Rules>,
+    pub rules: Arc<RolloutSpec>,
     pub run: RunNumber,
     pub members: Arc<[Member]>,
     pub positions: HashMap<UpgradeId, usize>,
@@ -149,7 +149,7 @@ impl Tally {
 }
 
 impl Book {
-    pub fn new(Roster { rules, members }: Roster, run: RunNumber) -> Self {
+    pub fn new(RolloutMembers { spec: rules, members }: RolloutMembers, run: RunNumber) -> Self {
         let mut book = Self {
             positions: members.iter().enumerate().map(|(position, member)| (member.id.clone(), position)).collect(),
             tallies: std::iter::repeat_with(Tally::default).take(rules.waves.len() + 1).collect(),
@@ -185,74 +185,76 @@ impl Book {
         // A failure is not forgiven because its cluster, or its wave, has left the file.
         let stored_wave = || self.rules.waves.iter().position(|wave| wave.name == upgrade.wave);
         let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
-        put(&mut self.tallies[wave].failed, id, is_current && upgrade.spends_budget());
+        put(&mut self.tallies[wave].failed, id, is_current && upgrade.counts_as_failure());
         put(&mut self.rollback_failed, id, is_current && upgrade.phase() == Phase::RollbackFailed);
         let Some(position) = position else { return };
 
         let wave = self.wave_of(position);
         let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
         // What was proven through other settings proves nothing until it has been seen through these.
-        let is_outdated = (upgrade.is_proven() || upgrade.omission() == Some(Omission::NoMatch))
-            && !self.rules.has_identity(&upgrade.settings);
+        let is_outdated = (upgrade.is_on_final_version() || upgrade.omission() == Some(Omission::NoMatch))
+            && !self.rules.has_identity(&upgrade.settings_hash);
         let counts = is_current && upgrade.listed && !is_outdated;
         let has_ended = counts && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_flying));
         let is_left = counts && upgrade.phase() == Phase::Deferred;
         // A run that never completed has not earned its version a place in the fleet.
-        let is_left_ahead = upgrade.omission() == Some(Omission::Ahead)
-            && upgrade.last_move.as_ref().is_some_and(|last| {
+        let is_left_ahead = upgrade.omission() == Some(Omission::AheadOfTarget)
+            && upgrade.last_change.as_ref().is_some_and(|last| {
                 upgrade.running.as_ref() == Some(&last.to) && run.earlier.unfinished.contains(&last.run)
             });
-        let wanted = if let Course::Back(order) = run.course() { order.to } else { None };
-        let is_to_go_back = counts && upgrade.is_to_go_back(wanted.as_ref());
+        let wanted = if let Direction::RollingBack(order) = run.direction() { order.to } else { None };
+        let is_to_go_back = counts && upgrade.needs_rollback(wanted.as_ref());
         put(&mut self.unseen, &position, !is_flying && (!counts || upgrade.phase() == Phase::New));
         put(&mut tally.open, &position, !has_ended && !is_left);
         put(&mut tally.left_behind, &position, is_left);
-        put(&mut tally.on_version, &position, counts && upgrade.is_proven());
+        put(&mut tally.on_version, &position, counts && upgrade.is_on_final_version());
         put(
             &mut tally.missed,
             &position,
-            has_ended && !upgrade.is_proven() && (!upgrade.is_out_of_scope() || is_left_ahead),
+            has_ended && !upgrade.is_on_final_version() && (!upgrade.is_out_of_scope() || is_left_ahead),
         );
         put(&mut tally.moved, &position, is_to_go_back || (is_current && is_flying));
-        put(&mut tally.kept, &position, counts && upgrade.has_moved() && !is_to_go_back);
+        put(&mut tally.kept, &position, counts && upgrade.has_changed_version() && !is_to_go_back);
         put(&mut tally.going_back, &position, counts && upgrade.rollback().is_some());
         let is_failing = is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
-        let is_unwell = counts && upgrade.is_unwell_on_version();
+        let is_unwell = counts && upgrade.is_unhealthy_on_version();
         put(&mut tally.troubled, &position, is_failing || is_unwell);
 
         let arrived = upgrade.arrived().filter(|_| counts);
-        let weight = arrived.map(|arrived| arrived.weight);
-        let is_out_of_soak = weight == Some(Weight::Deferred);
-        let is_watched = weight == Some(Weight::Counted) || (is_out_of_soak && !upgrade.is_out_of_reach());
+        let weight = arrived.map(|arrived| arrived.soak_role);
+        let is_out_of_soak = weight == Some(SoakRole::Deferred);
+        let is_watched =
+            weight == Some(SoakRole::Counted) || (is_out_of_soak && !upgrade.is_upgraded_and_unreachable());
         let incident = upgrade.incident().map(|incident| incident.since);
         put(&mut tally.out_of_soak, &position, is_out_of_soak);
         put(&mut tally.incidents.watched, &position, is_watched);
         put(
             &mut tally.incidents.recent,
             &position,
-            is_watched && arrived.is_some_and(|it| !it.health.has_served_probation()),
+            is_watched && arrived.is_some_and(|it| !it.health.has_passed_probation()),
         );
         put(&mut tally.incidents.open, &position, is_watched && incident.is_some());
 
-        let leg = if counts { upgrade.ladder.leg(&self.rules.via) } else { 0 };
-        let is_resting = counts && upgrade.is_resting() && self.rules.via.get(leg) == Some(upgrade.hop());
+        let leg = if counts { upgrade.path.hop_index(&self.rules.via) } else { 0 };
+        let is_resting =
+            counts && upgrade.is_waiting_at_hop() && self.rules.via.get(leg) == Some(upgrade.hop_version());
         let is_aimed = counts && !is_resting && upgrade.is_waiting() && upgrade.from.is_some();
         for (place, rung) in tally.rungs.iter_mut().enumerate() {
             put(&mut rung.climbing, &position, !has_ended && !is_left && place == leg + usize::from(is_resting));
             put(&mut rung.waiting, &position, is_aimed && place == leg);
-            if is_resting && place == leg && weight == Some(Weight::Counted) {
+            if is_resting && place == leg && weight == Some(SoakRole::Counted) {
                 rung.resting.keep(id, soaked, incident);
             } else {
                 rung.resting.remove(id);
             }
         }
-        if upgrade.is_proven() && weight == Some(Weight::Counted) {
+        if upgrade.is_on_final_version() && weight == Some(SoakRole::Counted) {
             tally.proven.keep(id, soaked, incident);
         } else {
             tally.proven.remove(id);
         }
 
-        let is_out_of_reach = weight == Some(Weight::Counted) && upgrade.is_out_of_reach();
+        let is_out_of_reach = weight == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();
         if (counts && upgrade.is_stuck() && !is_left && !is_unwell) || is_out_of_reach {
             tally.stuck.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
         } else {

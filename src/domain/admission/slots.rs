@@ -5,8 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use jiff::Timestamp;
 
 use crate::domain::{
-    schedule::Errand,
-    spec::fleet::Agenda,
+    schedule::Operation,
+    spec::fleet::FleetSpec,
     types::{
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         version::Stream,
@@ -35,14 +35,14 @@ struct Claim {
 
 #[derive(Debug, Default)]
 pub struct Slots {
-    agenda: Arc<Agenda>,
+    agenda: Arc<FleetSpec>,
     sizes: HashMap<Seat, usize>,
     used: HashMap<Seat, usize>,
     claims: HashMap<UpgradeId, Claim>,
 }
 
 impl Slots {
-    pub fn new(agenda: Arc<Agenda>) -> Self {
+    pub fn new(agenda: Arc<FleetSpec>) -> Self {
         let mut sizes = HashMap::new();
         for (index, limit) in agenda.limits.iter().enumerate() {
             let mut groups = HashMap::<_, usize>::new();
@@ -52,7 +52,7 @@ impl Slots {
             sizes.extend(
                 groups
                     .into_iter()
-                    .map(|(value, total)| (Seat::Limit(index, value.cloned()), limit.max_concurrent.of(total))),
+                    .map(|(value, total)| (Seat::Limit(index, value.cloned()), limit.max_concurrent.resolve(total))),
             );
         }
         Self { agenda, sizes, ..Self::default() }
@@ -123,7 +123,7 @@ impl Slots {
     }
 
     /// What `own` holds does not count.
-    pub fn is_full(&self, seat: &Seat, own: Option<&UpgradeId>, errand: Errand) -> bool {
+    pub fn is_full(&self, seat: &Seat, own: Option<&UpgradeId>, errand: Operation) -> bool {
         let own = own.and_then(|id| self.claims.get(id));
         let used = |seat: &Seat| {
             self.used.get(seat).copied().unwrap_or(0) - usize::from(own.is_some_and(|it| it.seats.contains(seat)))
@@ -133,17 +133,17 @@ impl Slots {
             if wave.is_some() {
                 taken += used(&Seat::Wave(rollout.clone(), None));
             }
-            if errand == Errand::Forward {
+            if errand == Operation::Upgrade {
                 taken += used(&Seat::Parked(rollout.clone(), *wave));
             }
-            if errand == Errand::Forward && wave.is_some() {
+            if errand == Operation::Upgrade && wave.is_some() {
                 taken += used(&Seat::Parked(rollout.clone(), None));
             }
         }
         taken >= self.size(seat)
     }
 
-    pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Errand) -> Option<Wait> {
+    pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Operation) -> Option<Wait> {
         let seat = seats.iter().find(|seat| self.is_full(seat, Some(own), errand) && !self.is_exempt(own, seat))?;
         let cause = match seat {
             Seat::Cluster(_) => {

@@ -16,7 +16,7 @@ const TAKEN_BACK: Duration = Duration::from_hours(24);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SoakSample {
     /// With the time for which it has been well since the last probe.
-    Well(Duration),
+    Healthy(Duration),
     InIncident,
     Unknown,
 }
@@ -25,7 +25,7 @@ pub enum SoakSample {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SoakClock {
     pub soak: Duration,
-    pub left: Duration,
+    pub remaining: Duration,
     /// The time since the last probe counts, if this one finds the target well too.
     pub is_running: bool,
 }
@@ -50,7 +50,7 @@ pub struct Clocks {
 
 impl Clock {
     fn is_well(&self) -> bool {
-        matches!(self.last, Some(SoakSample::Well(_)))
+        matches!(self.last, Some(SoakSample::Healthy(_)))
     }
 }
 
@@ -122,7 +122,7 @@ impl Clocks {
 
     pub fn read(&self, id: &UpgradeId, soak: Duration) -> Option<SoakClock> {
         let clock = self.each.get(id)?;
-        Some(SoakClock { soak, left: soak.saturating_sub(clock.soaked), is_running: clock.is_well() })
+        Some(SoakClock { soak, remaining: soak.saturating_sub(clock.soaked), is_running: clock.is_well() })
     }
 
     /// The targets whose health was unknown at their last probe.
@@ -132,7 +132,7 @@ impl Clocks {
 
     pub fn add(&mut self, id: &UpgradeId, sample: SoakSample, soak: Duration) {
         let Some(mut clock) = self.take(id) else { return };
-        if let (true, SoakSample::Well(elapsed)) = (clock.is_well(), sample) {
+        if let (true, SoakSample::Healthy(elapsed)) = (clock.is_well(), sample) {
             clock.soaked = (clock.soaked + elapsed).min(soak.max(clock.soaked));
         }
         clock.last = Some(sample);
@@ -143,19 +143,19 @@ impl Clocks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::fixtures::{at, id};
+    use crate::testing::fixtures::{at, upgrade_id};
 
     const WEEK: Duration = Duration::from_hours(7 * 24);
 
     fn well(hours: u64) -> SoakSample {
-        SoakSample::Well(Duration::from_hours(hours))
+        SoakSample::Healthy(Duration::from_hours(hours))
     }
 
     fn after(samples: &[SoakSample]) -> Clocks {
         let mut clocks = Clocks::default();
-        clocks.keep(&id("a"), Duration::ZERO, None);
+        clocks.keep(&upgrade_id("a"), Duration::ZERO, None);
         for sample in samples {
-            clocks.add(&id("a"), *sample, WEEK);
+            clocks.add(&upgrade_id("a"), *sample, WEEK);
         }
         clocks
     }
@@ -172,7 +172,7 @@ mod tests {
     fn each_incident_takes_back_a_day_at_most() {
         let mut clocks = after(&[well(0), well(30)]);
         let left = [Some(at(1)), Some(at(1)), None, Some(at(2))].map(|incident| {
-            clocks.keep(&id("a"), Duration::ZERO, incident);
+            clocks.keep(&upgrade_id("a"), Duration::ZERO, incident);
             clocks.least().as_secs() / 3600
         });
         assert_eq!(left, [6, 6, 6, 0]);
@@ -182,7 +182,7 @@ mod tests {
     fn the_sums_agree_with_the_clocks() {
         let (mut clocks, mut rng) = (Clocks::default(), fastrand::Rng::with_seed(1));
         for second in 0..5000 {
-            let one = id(["a", "b", "c"][rng.usize(..3)]);
+            let one = upgrade_id(["a", "b", "c"][rng.usize(..3)]);
             match rng.u8(..40) {
                 0 => clocks.remove(&one),
                 1 => clocks.retain(|id| *id != one),

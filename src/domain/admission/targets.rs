@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::Ledger;
+use super::AdmissionState;
 use crate::domain::{
     types::{
         names::{ClusterName, RolloutName, UpgradeId},
@@ -30,7 +30,7 @@ struct Writer {
     is_unseen: bool,
 }
 
-impl Ledger {
+impl AdmissionState {
     /// Call it before the ledger's own record of the upgrade is replaced.
     pub(super) fn index_target(&mut self, upgrade: &Upgrade) {
         let id = &upgrade.id;
@@ -58,9 +58,9 @@ impl Ledger {
         let mut writers = self.targets.writers.remove(&uid).unwrap_or_default();
         let earlier = writers.iter().position(|it| it.id == *id).map(|index| writers.remove(index));
         if earlier != writer {
-            self.wake.told.extend(writers.iter().map(|other| other.id.cluster.clone()));
+            self.wake.to_refresh.extend(writers.iter().map(|other| other.id.cluster.clone()));
             if !writers.is_empty() {
-                self.wake.told.insert(id.cluster.clone());
+                self.wake.to_refresh.insert(id.cluster.clone());
             }
         }
         writers.reserve_exact(writer.iter().len());

@@ -6,9 +6,9 @@ use jiff::Timestamp;
 
 use super::run_index::{Book, Tally};
 use crate::domain::{
-    run::{Course, ForwardStatus, RollbackStatus, Run, RunEvent, RunState, WavePhase, WaveState},
+    run::{Direction, ForwardStatus, RollbackStatus, Run, RunEvent, RunState, WavePhase, WaveState},
     types::{
-        names::{ClusterName, UpgradeId, some_of},
+        names::{ClusterName, UpgradeId, short_list},
         wait::{Reason, Wait},
     },
 };
@@ -29,9 +29,9 @@ pub struct Outside {
 
 /// Clusters to wake. Those that are `told` only have a reason to bring up to date.
 #[derive(Debug, Default)]
-pub struct Wake {
-    pub called: BTreeSet<ClusterName>,
-    pub told: BTreeSet<ClusterName>,
+pub struct ClustersToWake {
+    pub to_reconcile: BTreeSet<ClusterName>,
+    pub to_refresh: BTreeSet<ClusterName>,
 }
 
 impl Book {
@@ -44,12 +44,12 @@ impl Book {
 
     fn overspent(&self, index: usize) -> Option<Wait> {
         let (wave, Tally { failed, size, .. }) = (&self.rules.waves[index], &self.tallies[index]);
-        let budget = wave.max_failures.of(*size);
+        let budget = wave.max_failures.resolve(*size);
         (failed.len() > budget).then(|| {
             let name = |id: &UpgradeId| {
-                if self.rules.selects { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }
+                if self.rules.has_target_selector { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }
             };
-            let failed = some_of(failed.iter().map(name));
+            let failed = short_list(failed.iter().map(name));
             let message = format!(
                 "failures in wave {} are over maxFailures ({budget}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
                 wave.name
@@ -61,27 +61,26 @@ impl Book {
     /// Trouble that would halt the run if it lasted holds new starts meanwhile.
     fn troubled(&self, index: usize) -> Option<Wait> {
         let Tally { failed, troubled, size, .. } = &self.tallies[index];
-        (!troubled.is_empty() && failed.len() + troubled.len() > self.rules.waves[index].max_failures.of(*size)).then(
-            || {
-                let clusters = some_of(self.clusters(troubled.iter()));
+        (!troubled.is_empty() && failed.len() + troubled.len() > self.rules.waves[index].max_failures.resolve(*size))
+            .then(|| {
+                let clusters = short_list(self.clusters(troubled.iter()));
                 Wait::new(
                     Reason::WaitingForRecovery,
                     format!("nothing more starts while these report trouble: {clusters}"),
                 )
-            },
-        )
+            })
     }
 
     /// Moves the waves on, and writes how things stand into `run`.
-    pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut Wake) {
-        let pause = outside.fleet_hold.or_else(|| run.pause(Timestamp::MIN));
+    pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut ClustersToWake) {
+        let pause = outside.fleet_hold.or_else(|| run.pause_since(Timestamp::MIN));
         let halt = match run.state() {
             RunState::FailedBefore(wait) => Some(Wait::new(Reason::Halted, &wait.message)),
             _ => (0..run.waves.len()).find_map(|index| self.overspent(index)),
         };
         let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
         let mut holds: Vec<_> =
-            [run.course().stop(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
+            [run.direction().stop_reason(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
         // An incident stops its own target's soak, and no other's.
         let may_soak = holds.is_empty();
         self.incident_hold = run.waves.iter().enumerate().find_map(|(index, wave)| self.held_by_incidents(index, wave));
@@ -97,7 +96,7 @@ impl Book {
             if let Some(stop) = untried.as_ref().filter(|_| state.phase != WavePhase::Halted) {
                 (state.phase, state.wait) = (WavePhase::WaitingForApproval, Some(self.untried_wait(state, stop)));
             }
-            state.stops.untried = untried;
+            state.hops.untried = untried;
             let is_through = state.passed || state.phase == WavePhase::Completed;
             if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
                 closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
@@ -170,7 +169,7 @@ impl Book {
                 let at = stop.map(|stop| format!(" at the stop {stop}")).unwrap_or_default();
                 let blind: BTreeSet<_> = clocks.unknown().map(|id| &id.cluster).collect();
                 let unseen =
-                    if blind.is_empty() { String::new() } else { format!("; health unknown: {}", some_of(blind)) };
+                    if blind.is_empty() { String::new() } else { format!("; health unknown: {}", short_list(blind)) };
                 (
                     WavePhase::Soaking,
                     Some(Wait::new(
@@ -190,14 +189,14 @@ impl Book {
         gate
     }
 
-    fn publish(&mut self, index: usize, gates: Vec<Wait>, is_soaking: bool, wake: &mut Wake) {
+    fn publish(&mut self, index: usize, gates: Vec<Wait>, is_soaking: bool, wake: &mut ClustersToWake) {
         let tally = &self.tallies[index];
         let is_news = !tally.gates.iter().map(|it| it.reason).eq(gates.iter().map(|it| it.reason));
         if is_news || (tally.open.len() <= FEW && tally.gates != gates) {
-            wake.told.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
+            wake.to_refresh.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
         }
         if tally.is_soaking != is_soaking {
-            let woken = if is_soaking { &mut wake.called } else { &mut wake.told };
+            let woken = if is_soaking { &mut wake.to_reconcile } else { &mut wake.to_refresh };
             woken.extend(tally.clocks().ids().map(|id| id.cluster.clone()));
             self.tallies[index].clocks_mut().stop();
         }
@@ -205,13 +204,13 @@ impl Book {
     }
 
     /// A run goes back through its waves in reverse, and no further once a rollback has failed.
-    fn order_recalls(&mut self, run: &Run, wake: &mut Wake) {
+    fn order_recalls(&mut self, run: &Run, wake: &mut ClustersToWake) {
         let mut gate = self.rollback_halt();
         for index in (0..self.tallies.len()).rev() {
-            let own = gate.clone().filter(|_| matches!(run.course(), Course::Back(_)));
+            let own = gate.clone().filter(|_| matches!(run.direction(), Direction::RollingBack(_)));
             let tally = &self.tallies[index];
             if tally.recall_gate != own {
-                wake.told.extend(self.clusters(tally.going_back.iter()));
+                wake.to_refresh.extend(self.clusters(tally.going_back.iter()));
             }
             if let Some(wave) = run.waves.get(index).filter(|_| gate.is_none() && !tally.moved.is_empty()) {
                 gate = Some(Wait::new(
@@ -241,7 +240,7 @@ impl Book {
 
     fn rollback_halt(&self) -> Option<Wait> {
         self.rollback_failed.first()?;
-        let failed = some_of(self.rollback_failed.iter().map(|id| &id.cluster));
+        let failed = short_list(self.rollback_failed.iter().map(|id| &id.cluster));
         Some(Wait::new(Reason::Halted, format!("the rollback has failed on {failed}")))
     }
 
@@ -249,10 +248,10 @@ impl Book {
         if let Some(halt) = halt {
             return ForwardStatus::Halted(halt);
         }
-        let removed_guards = run.pause(Timestamp::MIN).filter(|pause| pause.reason == Reason::GuardRemoved);
+        let removed_guards = run.pause_since(Timestamp::MIN).filter(|pause| pause.reason == Reason::GuardRemoved);
         if self.members.is_empty() {
             let wait = Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector");
-            return ForwardStatus::Progressing(removed_guards.or(self.rules.undiscovered.clone()).or(Some(wait)));
+            return ForwardStatus::Progressing(removed_guards.or(self.rules.pending_discovery.clone()).or(Some(wait)));
         }
         let unfinished = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
         if unfinished.is_none() && !self.any(|tally| &tally.open) && !self.any(|tally| &tally.left_behind) {
@@ -266,7 +265,7 @@ impl Book {
     }
 
     fn final_status(&self, removed_guards: Option<Wait>) -> ForwardStatus {
-        if let Some(wait) = &self.rules.undiscovered {
+        if let Some(wait) = &self.rules.pending_discovery {
             return ForwardStatus::Progressing(removed_guards.or(Some(wait.clone())));
         }
         let hold = removed_guards.or(self.incident_hold.clone());
@@ -276,7 +275,7 @@ impl Book {
         if self.any(|tally| &tally.on_version) {
             return ForwardStatus::Completed(hold);
         }
-        let wait = if self.members.iter().all(|member| member.id.target.stands_for_selector()) {
+        let wait = if self.members.iter().all(|member| member.id.target.is_selector_placeholder()) {
             Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")
         } else {
             Wait::new(Reason::NoCanary, "no target is on the version: each is ahead of it, not on `from`, or unmatched")
@@ -289,11 +288,11 @@ impl Book {
         let left: Vec<_> = self.clusters(self.tallies.iter().flat_map(|tally| &tally.left_behind)).collect();
         if strays.is_empty() {
             (!left.is_empty())
-                .then(|| Wait::new(Reason::Deferred, format!("left behind, to catch up later: {}", some_of(left))))
+                .then(|| Wait::new(Reason::Deferred, format!("left behind, to catch up later: {}", short_list(left))))
         } else {
             Some(Wait::new(
                 Reason::NoWave,
-                format!("selected, but in no wave: {}", some_of(self.clusters(strays.iter()))),
+                format!("selected, but in no wave: {}", short_list(self.clusters(strays.iter()))),
             ))
         }
     }

@@ -6,24 +6,24 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    notification::{self, Notice},
+    notification::{self, Notification},
     state::ClusterState,
 };
 use crate::domain::{
-    health::{Condition, Truth},
+    health::{Condition, ConditionStatus},
     run::{Run, WavePhase},
-    spec::{config_revision::Editions, edit::Baselines, rollout::ONLY_WAVE},
+    spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines, rollout::DEFAULT_WAVE_NAME},
     steering::Note,
     types::{
         names::{AttemptId, ClusterName, RolloutName, RunNumber, TargetName, UpgradeId},
-        step::Segment,
+        step::Step,
         version::{Stream, Version},
         wait::{Reason, Wait},
     },
     upgrade::{
         Upgrade,
-        attempt::{Attempt, Outcome},
-        orphan::Trust,
+        attempt::{Attempt, AttemptOutcome},
+        orphan::StoreTrust,
     },
 };
 
@@ -31,22 +31,22 @@ use crate::domain::{
 pub enum Change {
     Run(Box<Run>),
     PauseAll(Option<Note>),
-    Trust(Trust),
-    Editions(Editions),
-    Baselines(Arc<Baselines>),
+    Trust(StoreTrust),
+    ConfigRevisions(ConfigRevisionHistory),
+    Baselines(Arc<GuardBaselines>),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
     /// Drops the record of a target that is gone.
-    Forget(UpgradeId),
+    ForgetUpgrade(UpgradeId),
     /// Drops the record of a cluster that is gone, and those of its targets.
     ForgetCluster(ClusterName),
     /// Takes back an attempt whose write never landed.
-    Withdraw(AttemptId),
+    WithdrawAttempt(AttemptId),
     Version(VersionSeen),
-    Count(Tally),
+    Count(ResultCount),
     Event(Event),
     /// For the outbox.
-    Notice(Notice),
+    Notification(Notification),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub struct VersionSeen {
 
 /// Results of one kind whose durations fall into one bucket.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tally {
+pub struct ResultCount {
     pub kind: ResultKind,
     /// The bucket's upper bound in seconds, or `u32::MAX`.
     pub bucket: u32,
@@ -72,9 +72,9 @@ pub struct ResultKind {
     pub rollout: RolloutName,
     pub driver: String,
     pub stream: Stream,
-    pub result: Outcome,
+    pub result: AttemptOutcome,
     /// Set if this is about a part of attempts: it has succeeded by ending, or failed by running out of time.
-    pub segment: Option<Segment>,
+    pub step: Option<Step>,
 }
 
 /// Upper bounds in seconds, from one quick pod to a day of draining nodes.
@@ -110,7 +110,7 @@ impl Event {
         }
     }
 
-    pub fn is_bad_news(&self) -> bool {
+    pub fn is_problem(&self) -> bool {
         let kinds = [
             "Failed",
             "RollingBack",
@@ -165,15 +165,15 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
         changes.push(Change::Version(VersionSeen { at: now, id: after.id.clone(), version }));
     }
     let state =
-        after.target_state.iter().filter(|_| before.target_state != after.target_state).map(|state| ("State", state));
+        after.driver_state.iter().filter(|_| before.driver_state != after.driver_state).map(|state| ("State", state));
     let warnings =
         after.warnings.iter().filter(|warning| !before.warnings.contains(warning)).map(|warning| ("Warning", warning));
     for (kind, message) in state.chain(warnings) {
         changes.push(Event { message: message.clone(), ..Event::new(now, kind, None) }.of(after));
     }
-    changes.extend(notification::of_upgrade(before, after, now).map(Change::Notice));
+    changes.extend(notification::of_upgrade(before, after, now).map(Change::Notification));
     match (before.attempt(), after.attempt()) {
-        (Some(old), None) if old.result.is_none() => changes.push(Change::Withdraw(old.id.clone())),
+        (Some(old), None) if old.result.is_none() => changes.push(Change::WithdrawAttempt(old.id.clone())),
         (Some(old), Some(new)) if old.id == new.id => {
             if let Some(message) = new.last_write.clone().filter(|_| old.last_write != new.last_write) {
                 changes.push(Event { message, ..Event::new(now, "Write", None) }.of(after));
@@ -208,28 +208,28 @@ fn incident_event(before: &Upgrade, after: &Upgrade, now: Timestamp) -> Option<E
 }
 
 /// What an attempt's change adds to the counters.
-fn tallies(rollout: &RolloutName, old: &Attempt, new: &Attempt) -> impl Iterator<Item = Tally> {
+fn tallies(rollout: &RolloutName, old: &Attempt, new: &Attempt) -> impl Iterator<Item = ResultCount> {
     let whole =
         new.result.zip(new.duration()).filter(|_| old.result.is_none()).map(|(result, took)| (None, result, took));
-    let ended = new.detail.durations.iter().filter(|(segment, _)| !old.detail.durations.contains_key(segment));
-    let ended = ended.map(|(segment, took)| (Some(*segment), Outcome::Succeeded, *took));
+    let ended = new.steps.durations.iter().filter(|(segment, _)| !old.steps.durations.contains_key(segment));
+    let ended = ended.map(|(segment, took)| (Some(*segment), AttemptOutcome::Succeeded, *took));
     let is_late =
         old.fault.is_none() && new.fault.as_ref().is_some_and(|it| it.reason == Reason::ProgressDeadlineExceeded);
     let late = new
-        .detail
+        .steps
         .segment
-        .filter(|_| is_late && new.terms.nature.whole_cluster)
-        .map(|segment| (Some(segment), Outcome::Failed, Duration::ZERO));
-    let went_bad = (old.result == Some(Outcome::Succeeded) && new.result != old.result).then_some((
-        Some(Segment::AfterSuccess),
-        Outcome::Failed,
+        .filter(|_| is_late && new.policy.nature.whole_cluster)
+        .map(|segment| (Some(segment), AttemptOutcome::Failed, Duration::ZERO));
+    let went_bad = (old.result == Some(AttemptOutcome::Succeeded) && new.result != old.result).then_some((
+        Some(Step::AfterSuccess),
+        AttemptOutcome::Failed,
         Duration::ZERO,
     ));
     whole.into_iter().chain(ended).chain(late).chain(went_bad).map(|(segment, result, took)| {
         let bucket = DURATION_BUCKETS.into_iter().find(|bound| took.as_secs_f64() <= f64::from(*bound));
-        let (rollout, driver) = (rollout.clone(), new.terms.driver.clone());
-        Tally {
-            kind: ResultKind { rollout, driver, stream: new.stream(), result, segment },
+        let (rollout, driver) = (rollout.clone(), new.policy.driver.clone());
+        ResultCount {
+            kind: ResultKind { rollout, driver, stream: new.stream(), result, step: segment },
             bucket: bucket.unwrap_or(u32::MAX),
             count: 1,
             // As the store keeps it, so that a restart does not make a sum go down.
@@ -249,13 +249,15 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     {
         changes.push(Event { message, ..Event::new(now, "Exempt", None) }.of_run(after));
     }
-    for wave in after.waves.iter().filter(|wave| wave.name.as_str() != ONLY_WAVE && wave.phase != WavePhase::Pending) {
+    for wave in
+        after.waves.iter().filter(|wave| wave.name.as_str() != DEFAULT_WAVE_NAME && wave.phase != WavePhase::Pending)
+    {
         if !before.is_some_and(|run| run.waves.iter().any(|old| (&old.name, old.phase) == (&wave.name, wave.phase))) {
             let (reason, message) = (wave.phase.to_string(), wave.name.to_string());
             changes.push(Event { reason, message, ..Event::new(now, "Wave", None) }.of_run(after));
         }
     }
-    changes.extend(notification::of_run(before, after, now).into_iter().map(Change::Notice));
+    changes.extend(notification::of_run(before, after, now).into_iter().map(Change::Notification));
     let headline = |run: &Run| (run.phase(), run.wait().map(|wait| wait.reason));
     if before.map(headline) != Some(headline(after)) {
         changes.push(Event::new(now, after.phase(), after.wait().as_ref()).or_version(&after.version).of_run(after));
@@ -279,7 +281,8 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now:
     for (name, conditions) in &after.components {
         let old = before.and_then(|old| old.components.get(name)).map(Vec::as_slice).unwrap_or_default();
         let turned = |new: &&Condition| {
-            new.status == Truth::True && !old.iter().any(|old| (old.kind, old.status) == (new.kind, new.status))
+            new.status == ConditionStatus::True
+                && !old.iter().any(|old| (old.kind, old.status) == (new.kind, new.status))
         };
         events.extend(conditions.iter().filter(turned).map(|condition| Event {
             reason: condition.kind.to_string(),
@@ -295,7 +298,7 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now:
 mod tests {
     use super::*;
     use crate::{
-        domain::upgrade::attempt::Report,
+        domain::upgrade::attempt::AttemptReport,
         testing::fixtures::{at, ended, upgrading},
     };
 
@@ -304,7 +307,7 @@ mod tests {
         let mut upgrade = upgrading("a");
         upgrade.revision = 1;
         let mut counts = Vec::new();
-        for report in [Report::Landed, Report::Reached, ended(), ended()] {
+        for report in [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended(), ended()] {
             let before = upgrade.clone();
             upgrade.report(report, at(40));
             counts.extend(upgrade_changes(&before, &mut upgrade, at(40)).into_iter().filter_map(

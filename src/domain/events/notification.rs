@@ -12,7 +12,7 @@ use crate::domain::{
     },
     upgrade::{
         Phase, Upgrade,
-        attempt::{Kind, Opening, Stage},
+        attempt::{AttemptKind, AttemptStage, OpeningWrite},
     },
 };
 
@@ -35,7 +35,7 @@ pub enum Topic {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Notice {
+pub struct Notification {
     pub event: Topic,
     pub at: Timestamp,
     pub rollout: RolloutName,
@@ -51,7 +51,7 @@ pub struct Notice {
     pub message: Option<String>,
 }
 
-impl Notice {
+impl Notification {
     /// Every cluster has these, and nobody has to act on them at once.
     pub fn is_routine(&self) -> bool {
         let was_asked_for = self.cluster.is_some() && self.reason == Some(Reason::Recalled);
@@ -59,7 +59,7 @@ impl Notice {
     }
 
     /// Whether this is good news that a later notice has made untrue.
-    pub fn is_overtaken_by(&self, later: &Self) -> bool {
+    pub fn is_superseded_by(&self, later: &Self) -> bool {
         let is_bad = matches!(later.event, Topic::Failed | Topic::RolledBack | Topic::Halted | Topic::Degraded);
         (&self.rollout, self.run) == (&later.rollout, later.run)
             && match self.event {
@@ -75,23 +75,27 @@ impl Notice {
 impl Upgrade {
     /// It is its turn or it is moving, and something that needs looking at holds it.
     pub(super) fn is_delayed(&self) -> bool {
-        let is_due = self.is_waiting() && self.obstacles().iter().all(|wait| !wait.reason.is_gate());
-        let is_blocked =
-            self.obstacles().first().is_some_and(|wait| wait.reason.is_ailment() || wait.reason.is_mistake());
-        let has_stalled = self.in_flight().is_some_and(|attempt| !attempt.detail.stalled_drains.is_empty());
+        let is_due = self.is_waiting() && self.current_waits().iter().all(|wait| !wait.reason.is_gate());
+        let is_blocked = self
+            .current_waits()
+            .first()
+            .is_some_and(|wait| wait.reason.is_deferrable() || wait.reason.is_misconfiguration());
+        let has_stalled = self.in_flight().is_some_and(|attempt| !attempt.steps.stalled_drains.is_empty());
         (is_due && is_blocked) || has_stalled || self.phase() == Phase::Deferred || self.waits_for(Reason::PoolPaused)
     }
 }
 
-pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iterator<Item = Notice> {
+pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iterator<Item = Notification> {
     let under_way = |upgrade: &Upgrade| {
-        let attempt = upgrade.in_flight().filter(|it| it.stage == Stage::Forward && it.opening == Opening::Landed);
-        attempt.filter(|it| it.kind != Kind::Recall).map(|it| it.id.clone())
+        let attempt = upgrade
+            .in_flight()
+            .filter(|it| it.stage == AttemptStage::Forward && it.opening_write == OpeningWrite::Landed);
+        attempt.filter(|it| it.kind != AttemptKind::Recall).map(|it| it.id.clone())
     };
     let success =
         |upgrade: &Upgrade| upgrade.last_result.as_ref().filter(|last| last.succeeded).map(|last| last.completed_at);
     let enters = |phases: &[Phase]| before.phase() != after.phase() && phases.contains(&after.phase());
-    let goes_back = |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == Stage::Back);
+    let goes_back = |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == AttemptStage::Back);
     // The way back may be long, or held.
     let turns_back = goes_back(after) && !goes_back(before) && !before.has_failure();
     let topics = [
@@ -104,7 +108,7 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
     ];
     topics.into_iter().filter(|(_, applies)| *applies).map(move |(event, _)| {
         let wait = after.waits().next().filter(|_| !matches!(event, Topic::Started | Topic::Succeeded));
-        Notice {
+        Notification {
             event,
             at,
             rollout: after.id.rollout.clone(),
@@ -114,7 +118,7 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
             cluster: Some(after.id.cluster.clone()),
             target: Some(after.id.target.clone()),
             from: after.from.clone(),
-            to: after.hop().clone(),
+            to: after.hop_version().clone(),
             reason: wait.map(|wait| wait.reason),
             message: wait.map(|wait| wait.message.clone()),
         }
@@ -122,8 +126,8 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
 }
 
 /// `before` is the same run as it was, if it is not new.
-pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
-    let notice = |event, wave: Option<&WaveName>, wait: Option<&Wait>| Notice {
+pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notification> {
+    let notice = |event, wave: Option<&WaveName>, wait: Option<&Wait>| Notification {
         event,
         at,
         rollout: after.rollout.clone(),
@@ -152,9 +156,9 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notice> {
     let waiting = after
         .waves
         .iter()
-        .filter(|wave| wave.phase == WavePhase::WaitingForApproval && after.is_live() && !is_known(wave));
+        .filter(|wave| wave.phase == WavePhase::WaitingForApproval && after.is_active() && !is_known(wave));
     let approvals = waiting.map(|wave| notice(Topic::ApprovalNeeded, Some(&wave.name), wave.wait.as_ref()));
-    let of_guards = has_lost_guard.then(|| notice(Topic::Halted, None, after.pause(Timestamp::MIN).as_ref()));
+    let of_guards = has_lost_guard.then(|| notice(Topic::Halted, None, after.pause_since(Timestamp::MIN).as_ref()));
     topic
         .map(|topic| notice(topic, None, after.wait().as_ref()))
         .into_iter()

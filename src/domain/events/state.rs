@@ -9,15 +9,15 @@ use super::change::Change;
 use crate::domain::{
     health::Condition,
     run::Run,
-    schedule::later,
-    spec::{config_revision::Editions, edit::Baselines, selector_matches::MatchesByRollout},
+    schedule::time_after,
+    spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines, selector_matches::MatchesByRollout},
     steering::Note,
     types::{
-        cluster_identity::{Identities, Identity},
+        cluster_identity::{ClusterIdentity, IdentityHistory},
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         wait::{Reason, Wait},
     },
-    upgrade::{Omission, Upgrade, orphan::Trust},
+    upgrade::{Omission, Upgrade, orphan::StoreTrust},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct ClusterState {
     #[serde(default)]
     pub matches: MatchesByRollout,
     #[serde(default)]
-    pub identities: Identities,
+    pub identities: IdentityHistory,
     /// Equal for two entries with the same kubeconfig and context.
     #[serde(default)]
     pub address: String,
@@ -43,7 +43,7 @@ pub struct ClusterState {
 
 impl ClusterState {
     /// Takes the server's version, or why there is none.
-    pub fn probed(&mut self, probe: Result<String, Wait>) {
+    pub fn record_probe(&mut self, probe: Result<String, Wait>) {
         self.reachable = Some(probe.is_ok());
         match probe {
             Ok(version) => (self.kubernetes_version, self.message) = (Some(version), String::new()),
@@ -61,7 +61,7 @@ impl ClusterState {
             kubernetes_version: None,
             components: BTreeMap::new(),
             matches: MatchesByRollout::new(),
-            identities: Identities::default(),
+            identities: IdentityHistory::default(),
             address: String::new(),
         }
     }
@@ -71,9 +71,9 @@ impl ClusterState {
 pub struct State {
     /// Set by `pause --all`.
     pub paused: Option<Note>,
-    pub trust: Trust,
-    pub editions: Editions,
-    pub baselines: Arc<Baselines>,
+    pub trust: StoreTrust,
+    pub config_revisions: ConfigRevisionHistory,
+    pub baselines: Arc<GuardBaselines>,
     /// The latest run of each rollout.
     pub runs: BTreeMap<RolloutName, Run>,
     pub clusters: BTreeMap<ClusterName, Arc<ClusterState>>,
@@ -89,21 +89,25 @@ impl State {
             Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
             Change::PauseAll(note) => self.paused.clone_from(note),
             Change::Trust(trust) => self.trust.clone_from(trust),
-            Change::Editions(editions) => self.editions.clone_from(editions),
+            Change::ConfigRevisions(editions) => self.config_revisions.clone_from(editions),
             Change::Baselines(baselines) => self.baselines.clone_from(baselines),
-            Change::Forget(id) => drop(self.upgrades.remove(id)),
+            Change::ForgetUpgrade(id) => drop(self.upgrades.remove(id)),
             Change::ForgetCluster(name) => {
-                for id in self.part_of(name).upgrades.keys() {
+                for id in self.for_cluster(name).upgrades.keys() {
                     self.upgrades.remove(id);
                 }
                 self.clusters.remove(name);
             }
-            Change::Withdraw(_) | Change::Version(_) | Change::Count(_) | Change::Event(_) | Change::Notice(_) => {}
+            Change::WithdrawAttempt(_)
+            | Change::Version(_)
+            | Change::Count(_)
+            | Change::Event(_)
+            | Change::Notification(_) => {}
         }
     }
 
     /// One cluster's record and its upgrades.
-    pub fn part_of(&self, cluster: &ClusterName) -> Self {
+    pub fn for_cluster(&self, cluster: &ClusterName) -> Self {
         let upgrades = self.runs.keys().flat_map(|rollout| self.upgrades_in(rollout, cluster));
         Self {
             clusters: self.clusters.get(cluster).map(|it| (cluster.clone(), it.clone())).into_iter().collect(),
@@ -116,51 +120,52 @@ impl State {
     fn needs(&self, upgrade: &Upgrade) -> bool {
         let is_current = self.runs.get(&upgrade.id.rollout).is_some_and(|run| run.listed && run.number == upgrade.run);
         let is_skipped = upgrade.omission() == Some(Omission::Skipped);
-        upgrade.is_shown() || (is_current && (upgrade.spends_budget() || is_skipped))
+        upgrade.is_shown() || (is_current && (upgrade.counts_as_failure() || is_skipped))
     }
 
     /// The clusters that have left the fleet file, and none of whose upgrades is needed.
-    pub fn departed(&self) -> Vec<ClusterName> {
+    pub fn removable_clusters(&self) -> Vec<ClusterName> {
         let unlisted = self.clusters.values().filter(|cluster| !cluster.listed);
-        let gone = unlisted.filter(|cluster| !self.part_of(&cluster.name).upgrades.values().any(|it| self.needs(it)));
+        let gone =
+            unlisted.filter(|cluster| !self.for_cluster(&cluster.name).upgrades.values().any(|it| self.needs(it)));
         gone.map(|cluster| cluster.name.clone()).collect()
     }
 
     /// The upgrades that the fleet file has not asked for since before `cutoff`, and that are not needed.
-    pub fn gone_since(&self, cutoff: Timestamp) -> Vec<UpgradeId> {
+    pub fn removable_upgrades(&self, cutoff: Timestamp) -> Vec<UpgradeId> {
         let old = self.upgrades.values().filter(|upgrade| upgrade.unlisted_at.is_some_and(|at| at < cutoff));
         old.filter(|upgrade| !self.needs(upgrade)).map(|upgrade| upgrade.id.clone()).collect()
     }
 
     /// Whether any entry leads to this cluster, or has before.
-    pub fn has_seen(&self, identity: &Identity) -> bool {
+    pub fn has_seen(&self, identity: &ClusterIdentity) -> bool {
         self.clusters.values().any(|cluster| cluster.identities.has_seen(identity))
     }
 
     /// What is known of a kubeconfig and context under any entry's name, so that a rename accepts no other cluster.
-    pub fn identities_at(&self, address: &str) -> Option<Identities> {
+    pub fn identities_at(&self, address: &str) -> Option<IdentityHistory> {
         let same = self.clusters.values().filter(|it| it.address == address && it.identities.known.is_some());
         same.max_by_key(|cluster| cluster.listed).map(|cluster| cluster.identities.clone())
     }
 
     /// It has seen no more than a first run of anything, and nobody has vouched for it.
     pub fn is_new(&self) -> bool {
-        self.trust == Trust::Untested && self.runs.values().all(|run| run.number.0 == 1)
+        self.trust == StoreTrust::Untested && self.runs.values().all(|run| run.number.0 == 1)
     }
 
     /// Why nothing starts: the kill switch, or another store's unfinished work.
-    pub fn standstill(&self) -> Option<&Note> {
-        self.paused.as_ref().or(if let Trust::Withheld(note) = &self.trust { Some(note) } else { None })
+    pub fn fleet_pause_note(&self) -> Option<&Note> {
+        self.paused.as_ref().or(if let StoreTrust::Withheld(note) = &self.trust { Some(note) } else { None })
     }
 
     /// `at`, or just after the rollout's last pause, abort or rollback if that was dated by a clock that is ahead. The
     /// later of a stop and a rollback wins, so their dates have to keep their order.
-    pub fn after_steering(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
+    pub fn next_steering_time(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
         let whole = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
         let recalls = self
             .upgrades_of(rollout)
-            .filter_map(|it| Some(it.rollback().or_else(|| it.flight()?.next_rollback.as_ref())?.note.at));
-        whole.chain(recalls).map(|it| later(it, Duration::from_nanos(1))).fold(at, Timestamp::max)
+            .filter_map(|it| Some(it.rollback().or_else(|| it.active_attempt()?.next_rollback.as_ref())?.note.at));
+        whole.chain(recalls).map(|it| time_after(it, Duration::from_nanos(1))).fold(at, Timestamp::max)
     }
 
     pub fn kill_switch(&self) -> Option<Wait> {
@@ -169,7 +174,7 @@ impl State {
 
     pub fn fleet_hold(&self) -> Option<Wait> {
         let message = |note| format!("everything was paused {note}; go on with `fleetup resume --all`");
-        self.standstill().map(|note| Wait::new(Reason::Paused, message(note)))
+        self.fleet_pause_note().map(|note| Wait::new(Reason::Paused, message(note)))
     }
 
     pub fn upgrades_in<'a>(

@@ -13,16 +13,16 @@ use std::{
 
 use jiff::Timestamp;
 
-use self::simulation::Rehearsal;
+use self::simulation::Simulation;
 use super::{
-    admission::{Activity, Leave},
-    events::{change::Tally, state::State},
+    admission::{Activity, Decision},
+    events::{change::ResultCount, state::State},
     reconcile::{
-        preflight_result::Finding,
-        target_status::{Position, Survey},
+        preflight_result::PreflightResult,
+        target_status::{TargetStatus, VersionPosition},
     },
-    schedule::{later, window::Span},
-    spec::fleet::Agenda,
+    schedule::{time_after, window::Span},
+    spec::fleet::FleetSpec,
     types::{
         names::{ClusterName, RolloutName, UpgradeId},
         version::Stream,
@@ -30,7 +30,7 @@ use super::{
     },
     upgrade::{
         SlotState, Upgrade, UpgradeEvent,
-        attempt::{Ending, Outcome, Report, Stage},
+        attempt::{AttemptEnd, AttemptOutcome, AttemptReport, AttemptStage},
     },
 };
 
@@ -43,15 +43,15 @@ const HORIZON: Duration = Duration::from_hours(24 * 366 * 2);
 
 /// How long one upgrade takes.
 #[derive(Clone, Debug, Default)]
-pub struct Durations {
+pub struct UpgradeDurations {
     pub assumed: Option<Duration>,
     /// The count and the sum of successes.
     seen: BTreeMap<(RolloutName, Stream), (u64, Duration)>,
 }
 
-impl Durations {
-    pub fn add(&mut self, Tally { kind, count, total, .. }: &Tally) {
-        if kind.result == Outcome::Succeeded && kind.segment.is_none() {
+impl UpgradeDurations {
+    pub fn add(&mut self, ResultCount { kind, count, total, .. }: &ResultCount) {
+        if kind.result == AttemptOutcome::Succeeded && kind.step.is_none() {
             let seen = self.seen.entry((kind.rollout.clone(), kind.stream)).or_default();
             *seen = (seen.0 + count, seen.1 + *total);
         }
@@ -77,55 +77,67 @@ enum Happening {
 }
 
 /// What a look would find if the target stayed as it was last seen.
-fn as_stored(upgrade: &Upgrade) -> Option<Finding> {
+fn as_stored(upgrade: &Upgrade) -> Option<PreflightResult> {
     let blockers: Vec<_> = upgrade
-        .obstacles()
+        .current_waits()
         .iter()
         .filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress)
         .cloned()
         .collect();
     let (position, version) = match &upgrade.from {
-        _ if !upgrade.is_waiting() && !upgrade.is_proven() => return upgrade.has_moved().then(Finding::default),
-        _ if !blockers.is_empty() => return upgrade.is_waiting().then(|| Finding { blockers, ..Finding::default() }),
-        _ if upgrade.is_proven() || upgrade.is_resting() => (Position::Arrived, upgrade.hop()),
-        _ if upgrade.rollback().is_some() => (Position::Elsewhere, &upgrade.rollback()?.from),
-        from => (Position::Elsewhere, from.as_ref()?),
+        _ if !upgrade.is_waiting() && !upgrade.is_on_final_version() => {
+            return upgrade.has_changed_version().then(PreflightResult::default);
+        }
+        _ if !blockers.is_empty() => {
+            return upgrade.is_waiting().then(|| PreflightResult { blockers, ..PreflightResult::default() });
+        }
+        _ if upgrade.is_on_final_version() || upgrade.is_waiting_at_hop() => {
+            (VersionPosition::Arrived, upgrade.hop_version())
+        }
+        _ if upgrade.rollback().is_some() => (VersionPosition::OtherVersion, &upgrade.rollback()?.from),
+        from => (VersionPosition::OtherVersion, from.as_ref()?),
     };
     // Preflight has passed, so a move to an earlier version is one that is allowed.
-    let survey = Survey { returns: true, ..Survey::plain(position, version) };
-    let (stops, fingerprint) = (upgrade.ladder.ahead.clone(), upgrade.fingerprint.clone());
-    Some(Finding {
-        survey: Some(survey),
-        stops,
+    let survey = TargetStatus { is_previous_version: true, ..TargetStatus::healthy(position, version) };
+    let (stops, fingerprint) = (upgrade.path.remaining.clone(), upgrade.fingerprint.clone());
+    Some(PreflightResult {
+        status: Some(survey),
+        remaining_hops: stops,
         fingerprint,
-        state: upgrade.target_state.clone(),
-        ..Finding::default()
+        driver_state: upgrade.driver_state.clone(),
+        ..PreflightResult::default()
     })
 }
 
 /// Also returns how things will stand at the end.
-pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start: Timestamp) -> (Forecast, State) {
-    let mut fleet = Rehearsal::new(state, agenda, "".into(), None, start);
-    fleet.ledger.assume_approvals();
+pub fn forecast(
+    state: State,
+    agenda: &Arc<FleetSpec>,
+    durations: &UpgradeDurations,
+    start: Timestamp,
+) -> (Forecast, State) {
+    let mut fleet = Simulation::new(state, agenda, "".into(), None, start);
+    fleet.admission.assume_approvals();
     let (mut spans, mut diary, mut now) = (Forecast::new(), BTreeSet::new(), start);
     // One entry for each cluster, so that looks which are no longer wanted do not multiply.
     let mut watches = HashMap::<ClusterName, Timestamp>::new();
 
-    let flying = fleet.ledger.state().upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
+    let flying = fleet.admission.state().upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
     let mut waiting_to_go_on: Vec<_> =
         flying.filter(|upgrade| !upgrade.is_stuck() && !upgrade.is_overdue()).cloned().collect();
     // Only `startWithin` changes an upgrade that has not been called, so only then are all told.
-    let has_deadlines = agenda.rosters.iter().any(|roster| roster.rules.start_within.is_some());
-    let members = agenda.rosters.iter().flat_map(|roster| roster.members.iter()).filter(|_| has_deadlines);
+    let has_deadlines = agenda.rollouts.iter().any(|roster| roster.spec.start_within.is_some());
+    let members = agenda.rollouts.iter().flat_map(|roster| roster.members.iter()).filter(|_| has_deadlines);
     diary.extend(members.map(|member| (now, Happening::Look(member.id.cluster.clone()))));
-    while now < later(start, HORIZON) {
+    while now < time_after(start, HORIZON) {
         waiting_to_go_on.retain(|upgrade| {
-            let leave = fleet.ledger.leave(upgrade, Activity::Write, now);
-            let Some(attempt) = upgrade.in_flight().filter(|_| matches!(leave, Leave::Go | Leave::Resume)) else {
+            let leave = fleet.admission.decide_activity(upgrade, Activity::Write, now);
+            let Some(attempt) = upgrade.in_flight().filter(|_| matches!(leave, Decision::Proceed | Decision::Resume))
+            else {
                 return true;
             };
             let left = durations.of(upgrade).mul_f64(1.0 - attempt.progress.ratio().min(1.0));
-            let end = later(attempt.started_at, durations.of(upgrade)).max(later(now, left));
+            let end = time_after(attempt.started_at, durations.of(upgrade)).max(time_after(now, left));
             fleet.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::Held), now);
             spans.insert(upgrade.id.clone(), Span { start: attempt.started_at, end });
             diary.insert((end, Happening::End(upgrade.id.clone())));
@@ -142,10 +154,10 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
                 None => {}
             }
         }
-        let wake = fleet.ledger.review(now).wake;
-        looks.extend(wake.called.into_iter().chain(wake.told.into_iter().filter(|_| has_deadlines)));
+        let wake = fleet.admission.review(now).wake;
+        looks.extend(wake.to_reconcile.into_iter().chain(wake.to_refresh.into_iter().filter(|_| has_deadlines)));
         for cluster in &looks {
-            let looked = fleet.look(cluster, now, as_stored);
+            let looked = fleet.probe(cluster, now, as_stored);
             if let Some(earlier) = watches.remove(cluster) {
                 diary.remove(&(earlier, Happening::Look(cluster.clone())));
             }
@@ -153,7 +165,7 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
                 upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some()
             };
             let again = fleet.upgrades_in(cluster).any(is_due).then_some(now);
-            if let Some(at) = [again, looked.deadline, looked.watch.filter(|_| is_ripening(&fleet, cluster))]
+            if let Some(at) = [again, looked.deadline, looked.next_probe_at.filter(|_| is_ripening(&fleet, cluster))]
                 .into_iter()
                 .flatten()
                 .min()
@@ -161,14 +173,14 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
                 diary.insert((at, Happening::Look(cluster.clone())));
                 watches.insert(cluster.clone(), at);
             }
-            if let Some(upgrade) = looked.began {
-                let end = later(now, durations.of(&upgrade));
+            if let Some(upgrade) = looked.started {
+                let end = time_after(now, durations.of(&upgrade));
                 spans.entry(upgrade.id.clone()).or_insert(Span { start: now, end }).end = end;
                 diary.insert((end, Happening::End(upgrade.id.clone())));
             }
         }
         if looks.is_empty() {
-            let Some(next) = diary.first().map(|(at, _)| *at).into_iter().chain(fleet.ledger.next_change()).min()
+            let Some(next) = diary.first().map(|(at, _)| *at).into_iter().chain(fleet.admission.next_change()).min()
             else {
                 break;
             };
@@ -176,20 +188,20 @@ pub fn forecast(state: State, agenda: &Arc<Agenda>, durations: &Durations, start
         }
     }
     // One that will be held at a stop has no end to expect.
-    spans.retain(|id, _| fleet.ledger.state().upgrades.get(id).is_none_or(|it| !it.is_waiting()));
-    (spans, fleet.ledger.into_state())
+    spans.retain(|id, _| fleet.admission.state().upgrades.get(id).is_none_or(|it| !it.is_waiting()));
+    (spans, fleet.admission.into_state())
 }
 
 /// Whether more looks can bring a soak of this cluster any further.
-fn is_ripening(fleet: &Rehearsal, cluster: &ClusterName) -> bool {
-    fleet.upgrades_in(cluster).any(|upgrade| fleet.ledger.is_ripening(&upgrade.id))
+fn is_ripening(fleet: &Simulation, cluster: &ClusterName) -> bool {
+    fleet.upgrades_in(cluster).any(|upgrade| fleet.admission.is_ripening(&upgrade.id))
 }
 
-fn succeed(fleet: &mut Rehearsal, id: &UpgradeId, now: Timestamp) {
-    let attempt = fleet.ledger.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
-    if attempt.is_some_and(|attempt| !matches!(attempt.stage, Stage::Tidying(_))) {
-        fleet.report(id, Report::Landed, now);
-        fleet.report(id, Report::Reached, now);
+fn succeed(fleet: &mut Simulation, id: &UpgradeId, now: Timestamp) {
+    let attempt = fleet.admission.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
+    if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::Tidying(_))) {
+        fleet.report(id, AttemptReport::WriteLanded, now);
+        fleet.report(id, AttemptReport::Succeeded, now);
     }
-    fleet.report(id, Report::Ended(Ending::default()), now);
+    fleet.report(id, AttemptReport::Ended(AttemptEnd::default()), now);
 }

@@ -7,7 +7,7 @@ use crate::domain::types::wait::{Reason, Wait, one_line};
 
 /// One look at a component. With nothing listed, it is healthy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
+pub struct CheckReading {
     pub progressing: Vec<String>,
     pub failing: Vec<String>,
     /// Those of `progressing` whose status is older than their spec, and so says nothing.
@@ -16,7 +16,7 @@ pub struct Reading {
     pub unknown: Option<Wait>,
 }
 
-impl Reading {
+impl CheckReading {
     pub fn unknown(why: Wait) -> Self {
         Self { unknown: Some(why), ..Self::default() }
     }
@@ -34,7 +34,7 @@ impl Reading {
     }
 
     /// What a gate on this component waits for.
-    pub fn blocker(&self, component: &str) -> Option<Wait> {
+    pub fn wait_for_component(&self, component: &str) -> Option<Wait> {
         if let Some(why) = &self.unknown {
             return Some(Wait::new(why.reason, format!("check {component}: {}", why.message)));
         }
@@ -53,7 +53,7 @@ pub enum ConditionType {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     Unknown,
@@ -64,7 +64,7 @@ pub enum Truth {
 pub struct Condition {
     #[serde(rename = "type")]
     pub kind: ConditionType,
-    pub status: Truth,
+    pub status: ConditionStatus,
     pub reason: String,
     pub message: String,
     pub last_transition_time: Timestamp,
@@ -79,8 +79,8 @@ fn lines(problems: &[String]) -> String {
 }
 
 /// The three conditions. One keeps its transition time for as long as it keeps its status.
-pub fn conditions(
-    reading: &Reading,
+pub fn component_conditions(
+    reading: &CheckReading,
     failed_upgrades: &[String],
     before: &[Condition],
     now: Timestamp,
@@ -99,10 +99,10 @@ pub fn conditions(
     let (holds, reason, message) = cause.unwrap_or((Available, "Passing", "the check passes".into()));
     let condition = |kind| {
         let (status, reason, message) = match &reading.unknown {
-            _ if kind == holds && kind == Degraded => (Truth::True, reason.to_owned(), message.clone()),
-            Some(why) => (Truth::Unknown, why.reason.to_string(), why.message.clone()),
-            None if kind == holds => (Truth::True, reason.to_owned(), message.clone()),
-            None => (Truth::False, reason.to_owned(), String::new()),
+            _ if kind == holds && kind == Degraded => (ConditionStatus::True, reason.to_owned(), message.clone()),
+            Some(why) => (ConditionStatus::Unknown, why.reason.to_string(), why.message.clone()),
+            None if kind == holds => (ConditionStatus::True, reason.to_owned(), message.clone()),
+            None => (ConditionStatus::False, reason.to_owned(), String::new()),
         };
         let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
         Condition {
@@ -118,37 +118,39 @@ pub fn conditions(
 
 #[cfg(test)]
 mod tests {
-    use super::{Truth::*, *};
+    use super::{ConditionStatus::*, *};
     use crate::testing::fixtures::at;
 
-    fn statuses(reading: &Reading, failed: &[String]) -> Vec<Truth> {
-        conditions(reading, failed, &[], at(0)).iter().map(|condition| condition.status).collect()
+    fn statuses(reading: &CheckReading, failed: &[String]) -> Vec<ConditionStatus> {
+        component_conditions(reading, failed, &[], at(0)).iter().map(|condition| condition.status).collect()
     }
 
     #[test]
     fn a_failed_read_is_neither_available_nor_degraded() {
-        let reading = Reading::unknown(Wait::new(Reason::Unreachable, "refused"));
+        let reading = CheckReading::unknown(Wait::new(Reason::Unreachable, "refused"));
         assert_eq!(statuses(&reading, &[]), [Unknown, Unknown, Unknown]);
-        assert!(reading.blocker("calico").is_some());
+        assert!(reading.wait_for_component("calico").is_some());
     }
 
     #[test]
     fn a_failed_upgrade_degrades_healthy_workloads() {
-        assert_eq!(statuses(&Reading::default(), &[]), [True, False, False]);
-        assert_eq!(statuses(&Reading::default(), &["it failed".into()]), [False, False, True]);
+        assert_eq!(statuses(&CheckReading::default(), &[]), [True, False, False]);
+        assert_eq!(statuses(&CheckReading::default(), &["it failed".into()]), [False, False, True]);
     }
 
     #[test]
     fn only_a_new_status_moves_the_transition_time() {
-        let progressing = |problems: &[&str]| Reading {
+        let progressing = |problems: &[&str]| CheckReading {
             progressing: problems.iter().map(|p| p.to_string()).collect(),
-            ..Reading::default()
+            ..CheckReading::default()
         };
-        let first = conditions(&progressing(&["a", "b"]), &[], &[], at(0));
-        assert_eq!(conditions(&progressing(&["b", "a"]), &[], &first, at(5)), first);
-        assert_eq!(conditions(&progressing(&["c"]), &[], &first, at(5))[1].last_transition_time, at(0));
-        let times: Vec<_> =
-            conditions(&Reading::default(), &[], &first, at(9)).iter().map(|c| c.last_transition_time).collect();
+        let first = component_conditions(&progressing(&["a", "b"]), &[], &[], at(0));
+        assert_eq!(component_conditions(&progressing(&["b", "a"]), &[], &first, at(5)), first);
+        assert_eq!(component_conditions(&progressing(&["c"]), &[], &first, at(5))[1].last_transition_time, at(0));
+        let times: Vec<_> = component_conditions(&CheckReading::default(), &[], &first, at(9))
+            .iter()
+            .map(|c| c.last_transition_time)
+            .collect();
         assert_eq!(times, [at(9), at(9), at(0)]);
     }
 }

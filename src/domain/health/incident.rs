@@ -4,27 +4,27 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Part, PartState, PartTracker};
+use super::{Instance, InstanceState, InstanceTracker};
 use crate::domain::{
-    spec::rollout::Terms,
+    spec::rollout::AttemptPolicy,
     types::{
-        int_or_percent::Quota,
+        int_or_percent::IntOrPercent,
         wait::{Reason, Wait, one_line},
     },
 };
 
 /// A target is on probation until it has been well for this long, or its wave has passed.
-pub const PROBATION: Duration = Duration::from_hours(1);
+pub const PROBATION_PERIOD: Duration = Duration::from_hours(1);
 
 /// What is known of an upgraded target's health. All its clocks count observed time only.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Health {
-    pub parts: PartTracker,
+pub struct TargetHealth {
+    pub instances: InstanceTracker,
     pub incident: Option<Incident>,
     /// How many incidents have begun on probation.
-    pub incidents: u32,
-    /// Since its success or its last incident, in steps. It stays at [`PROBATION`] once it is there.
-    pub well_for: Duration,
+    pub incident_count: u32,
+    /// Since its success or its last incident, in steps. It stays at [`PROBATION_PERIOD`] once it is there.
+    pub healthy_for: Duration,
 }
 
 /// A spell in which a check fails, the driver finds the target unhealthy, or its containers restart.
@@ -52,48 +52,52 @@ impl Incident {
 }
 
 /// At least one of two or more pods may restart, unless the tolerance is none at all.
-fn tolerated_restarts(tolerance: Quota, pods: usize) -> usize {
+fn tolerated_restarts(tolerance: IntOrPercent, pods: usize) -> usize {
     match tolerance {
-        Quota::Percent(percent) if percent > 0 && pods >= 2 => tolerance.of(pods).max(1),
-        Quota::Percent(_) | Quota::Count(_) => tolerance.of(pods),
+        IntOrPercent::Percent(percent) if percent > 0 && pods >= 2 => tolerance.resolve(pods).max(1),
+        IntOrPercent::Percent(_) | IntOrPercent::Count(_) => tolerance.resolve(pods),
     }
 }
 
-impl Health {
-    pub fn new(parts: PartTracker) -> Self {
-        Self { parts, ..Self::default() }
+impl TargetHealth {
+    pub fn new(parts: InstanceTracker) -> Self {
+        Self { instances: parts, ..Self::default() }
     }
 
-    pub fn has_served_probation(&self) -> bool {
-        self.well_for >= PROBATION
+    pub fn has_passed_probation(&self) -> bool {
+        self.healthy_for >= PROBATION_PERIOD
     }
 
     /// What is wrong with the target's parts, apart from churn. `parts` is `None` if they were not read, and `others`
     /// stand for checks that wait for pods of their own.
-    pub fn fault_of(
+    pub fn find_instance_fault(
         &mut self,
-        parts: Option<&[Part]>,
-        others: &[Part],
-        terms: &Terms,
+        parts: Option<&[Instance]>,
+        others: &[Instance],
+        terms: &AttemptPolicy,
         elapsed: Duration,
         now: Timestamp,
     ) -> Option<String> {
         let restarted = parts.and_then(|parts| {
-            self.parts.new_restarts(parts, tolerated_restarts(terms.restart_tolerance, parts.len()), now)
+            self.instances.observe_restarts(parts, tolerated_restarts(terms.restart_tolerance, parts.len()), now)
         });
         let parts = parts.unwrap_or_default();
         let all = [parts, others].concat();
         // Clocks that have run out stand still, or each probe would be a change to store.
         let has_run_out = self.incident.as_ref().is_some_and(|incident| incident.lasted >= terms.fail_after());
-        let longest = self.parts.longest_unready(&all, if has_run_out { Duration::ZERO } else { elapsed });
-        let overdue = longest.filter(|(_, lasted)| *lasted >= terms.fail_after()).and_then(|(part, _)| part.problem());
+        let longest = self.instances.observe_unready(&all, if has_run_out { Duration::ZERO } else { elapsed });
+        let overdue =
+            longest.filter(|(_, lasted)| *lasted >= terms.fail_after()).and_then(|(part, _)| part.unready_reason());
 
-        let failing = parts.iter().find(|part| matches!(part.state, PartState::Failing(_))).and_then(Part::problem);
+        let failing = parts
+            .iter()
+            .find(|part| matches!(part.state, InstanceState::Failing(_)))
+            .and_then(Instance::unready_reason);
         if let Some(why) = failing {
             return Some(why.to_owned());
         }
-        if parts.len() >= 2 && !parts.iter().any(Part::is_ready) {
-            let why = parts.iter().find_map(Part::problem).unwrap_or_default();
+        if parts.len() >= 2 && !parts.iter().any(Instance::is_ready) {
+            let why = parts.iter().find_map(Instance::unready_reason).unwrap_or_default();
             return Some(format!("none of its pods or nodes is ready: {why}"));
         }
         let fail_after = humantime::format_duration(terms.fail_after());
@@ -106,7 +110,7 @@ impl Health {
         cause: &str,
         elapsed: Duration,
         is_on_probation: bool,
-        terms: &Terms,
+        terms: &AttemptPolicy,
         now: Timestamp,
     ) {
         let cause = one_line(cause);
@@ -118,15 +122,15 @@ impl Health {
         }
         self.incident = Some(Incident { since: now, cause, lasted: Duration::ZERO, recovering_for: None });
         if is_on_probation {
-            self.incidents += 1;
+            self.incident_count += 1;
         }
-        if !self.has_served_probation() {
-            self.well_for = Duration::ZERO;
+        if !self.has_passed_probation() {
+            self.healthy_for = Duration::ZERO;
         }
     }
 
     /// Takes an observation that found nothing wrong. An incident ends after `stableFor` of those.
-    pub fn observe_health(&mut self, elapsed: Duration, terms: &Terms) {
+    pub fn observe_healthy(&mut self, elapsed: Duration, terms: &AttemptPolicy) {
         let Some(incident) = &mut self.incident else { return };
         let recovering_for = incident.recovering_for.map_or(Duration::ZERO, |earlier| earlier + elapsed);
         incident.lasted = (incident.lasted + elapsed).min(terms.fail_after());
@@ -137,13 +141,13 @@ impl Health {
     }
 
     /// Why a target on probation has failed. Ask only after an observation that found a fault.
-    pub fn verdict(&self, terms: &Terms, failure_limit: u32) -> Option<String> {
+    pub fn probation_failure(&self, terms: &AttemptPolicy, failure_limit: u32) -> Option<String> {
         let Incident { cause, lasted, .. } = self.incident.as_ref()?;
         if *lasted >= terms.fail_after() {
             let fail_after = humantime::format_duration(terms.fail_after());
             Some(format!("an incident has lasted {fail_after} (failAfter): {cause}"))
-        } else if self.incidents > failure_limit {
-            Some(format!("incident {} is over failureLimit ({failure_limit}): {cause}", self.incidents))
+        } else if self.incident_count > failure_limit {
+            Some(format!("incident {} is over failureLimit ({failure_limit}): {cause}", self.incident_count))
         } else {
             None
         }

@@ -5,26 +5,26 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{schedule::later, types::names::some_of};
+use crate::domain::{schedule::time_after, types::names::short_list};
 
 /// For how long a restart counts towards `restartTolerance`.
 const RESTART_MEMORY: Duration = Duration::from_hours(24);
 
 /// One pod or node of a target. Drivers leave out those that are terminating.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct Instance {
     /// Stays the same for as long as the part lives, as a pod's UID does.
     pub id: String,
     /// Such as `pod cart-0`, for messages.
     pub name: String,
     /// Of all its containers. A container that has crashed, and is about to restart, counts already.
     pub restarts: u32,
-    pub state: PartState,
+    pub state: InstanceState,
 }
 
 /// How a part stands. Each text names the part, and quotes the cause.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum PartState {
+pub enum InstanceState {
     Ready,
     /// Not ready for an ordinary reason: it is new, has just restarted, or its node is leaving.
     Starting(String),
@@ -34,22 +34,22 @@ pub enum PartState {
     Failing(String),
 }
 
-impl Part {
+impl Instance {
     /// A part that has no containers, and that its name identifies: a node, or an operator's report.
-    pub fn named(name: impl Into<String>, state: PartState) -> Self {
+    pub fn named(name: impl Into<String>, state: InstanceState) -> Self {
         let name = name.into();
         Self { id: name.clone(), name, restarts: 0, state }
     }
 
     pub fn is_ready(&self) -> bool {
-        self.state == PartState::Ready
+        self.state == InstanceState::Ready
     }
 
     /// Why it is not ready.
-    pub fn problem(&self) -> Option<&str> {
+    pub fn unready_reason(&self) -> Option<&str> {
         match &self.state {
-            PartState::Ready => None,
-            PartState::Starting(why) | PartState::Missing(why) | PartState::Failing(why) => Some(why),
+            InstanceState::Ready => None,
+            InstanceState::Starting(why) | InstanceState::Missing(why) | InstanceState::Failing(why) => Some(why),
         }
     }
 }
@@ -57,7 +57,7 @@ impl Part {
 /// What has to be remembered about a target's parts between two observations. It is stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct PartTracker {
+pub struct InstanceTracker {
     /// By id, for the parts that have restarted. `None` until the first observation, whose counts are no news.
     restarts: Option<BTreeMap<String, Restarts>>,
     /// By id, for how long each part has been seen starting or missing.
@@ -74,14 +74,14 @@ struct Restarts {
 
 impl Restarts {
     fn is_recent(&self, now: Timestamp) -> bool {
-        self.seen_at.is_some_and(|at| now < later(at, RESTART_MEMORY))
+        self.seen_at.is_some_and(|at| now < time_after(at, RESTART_MEMORY))
     }
 }
 
-impl PartTracker {
+impl InstanceTracker {
     /// Takes an observation, and describes the restarts since the last one unless they are tolerated.
     /// They are while no part has restarted twice within 24 hours, and at most `tolerated` parts have once.
-    pub fn new_restarts(&mut self, parts: &[Part], tolerated: usize, now: Timestamp) -> Option<String> {
+    pub fn observe_restarts(&mut self, parts: &[Instance], tolerated: usize, now: Timestamp) -> Option<String> {
         let is_first = self.restarts.is_none();
         let known = self.restarts.get_or_insert_default();
         let mut restarted = Vec::new();
@@ -104,9 +104,9 @@ impl PartTracker {
 
         let touched = known.values().filter(|record| record.is_recent(now)).count();
         if !repeated.is_empty() {
-            Some(format!("{} restarted more than once", some_of(repeated)))
+            Some(format!("{} restarted more than once", short_list(repeated)))
         } else if !restarted.is_empty() && touched > tolerated {
-            let names = some_of(restarted);
+            let names = short_list(restarted);
             Some(format!(
                 "{names} restarted; that makes {touched} of {} pods in 24 hours, and restartTolerance allows {tolerated}",
                 parts.len()
@@ -118,11 +118,15 @@ impl PartTracker {
 
     /// Takes an observation that comes `elapsed` after the last, and returns the part that has been starting or
     /// missing for longest, with that time.
-    pub fn longest_unready<'a>(&mut self, parts: &'a [Part], elapsed: Duration) -> Option<(&'a Part, Duration)> {
+    pub fn observe_unready<'a>(
+        &mut self,
+        parts: &'a [Instance],
+        elapsed: Duration,
+    ) -> Option<(&'a Instance, Duration)> {
         let earlier = std::mem::take(&mut self.unready);
-        let mut longest: Option<(&Part, Duration)> = None;
+        let mut longest: Option<(&Instance, Duration)> = None;
         for part in parts {
-            if !matches!(part.state, PartState::Starting(_) | PartState::Missing(_)) {
+            if !matches!(part.state, InstanceState::Starting(_) | InstanceState::Missing(_)) {
                 continue;
             }
             let lasted = earlier.get(&part.id).map_or(Duration::ZERO, |lasted| *lasted + elapsed);
@@ -139,7 +143,7 @@ impl PartTracker {
     }
 
     /// The restart counts of the next observation will be no news, as after a drain of the cluster.
-    pub fn forget_counts(&mut self) {
+    pub fn reset(&mut self) {
         *self = Self::default();
     }
 }
@@ -149,22 +153,22 @@ mod tests {
     use super::*;
     use crate::testing::fixtures::at;
 
-    fn pods(restarts: &[u32]) -> Vec<Part> {
-        let pod = |(index, restarts): (usize, &u32)| Part {
+    fn pods(restarts: &[u32]) -> Vec<Instance> {
+        let pod = |(index, restarts): (usize, &u32)| Instance {
             id: index.to_string(),
             name: format!("pod cart-{index}"),
             restarts: *restarts,
-            state: PartState::Ready,
+            state: InstanceState::Ready,
         };
         restarts.iter().enumerate().map(pod).collect()
     }
 
     /// Whether each observation shows restarts that are not tolerated, where one pod may restart.
     fn news(observations: &[(i64, [u32; 3])]) -> Vec<bool> {
-        let mut tracker = PartTracker::default();
+        let mut tracker = InstanceTracker::default();
         observations
             .iter()
-            .map(|(second, counts)| tracker.new_restarts(&pods(counts), 1, at(*second)).is_some())
+            .map(|(second, counts)| tracker.observe_restarts(&pods(counts), 1, at(*second)).is_some())
             .collect()
     }
 
@@ -181,11 +185,12 @@ mod tests {
 
     #[test]
     fn each_starting_pod_has_a_clock_of_its_own() {
-        let starting =
-            |id: &str| [Part { id: id.into(), state: PartState::Starting(String::new()), ..pods(&[0])[0].clone() }];
-        let mut tracker = PartTracker::default();
+        let starting = |id: &str| {
+            [Instance { id: id.into(), state: InstanceState::Starting(String::new()), ..pods(&[0])[0].clone() }]
+        };
+        let mut tracker = InstanceTracker::default();
         let lasted = ["a", "a", "a", "b"]
-            .map(|id| tracker.longest_unready(&starting(id), Duration::from_secs(10)).unwrap().1.as_secs());
+            .map(|id| tracker.observe_unready(&starting(id), Duration::from_secs(10)).unwrap().1.as_secs());
         assert_eq!(lasted, [0, 10, 20, 0]);
     }
 }

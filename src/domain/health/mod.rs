@@ -5,7 +5,7 @@ mod incident;
 mod instances;
 
 pub use self::{
-    conditions::{Condition, ConditionType, Reading, Truth, conditions},
-    incident::{Health, Incident, PROBATION},
-    instances::{Part, PartState, PartTracker},
+    conditions::{CheckReading, Condition, ConditionStatus, ConditionType, component_conditions},
+    incident::{Incident, PROBATION_PERIOD, TargetHealth},
+    instances::{Instance, InstanceState, InstanceTracker},
 };

@@ -7,29 +7,32 @@ use jiff::Timestamp;
 use super::ClusterReconciler;
 use crate::domain::{
     events::change::Change,
-    spec::{fleet::Entry, selector_matches::MatchesByRollout},
+    spec::{fleet::UpgradeSpec, selector_matches::MatchesByRollout},
     types::{names::UpgradeId, wait::Wait},
     upgrade::{Omission, Upgrade, UpgradeEvent},
 };
 
 impl ClusterReconciler {
-    pub fn assign(&mut self, asked: Arc<[Entry]>, now: Timestamp) -> Vec<Change> {
+    pub fn apply_spec(&mut self, asked: Arc<[UpgradeSpec]>, now: Timestamp) -> Vec<Change> {
         self.asked = Some(asked);
-        self.enrol(now)
+        self.sync_upgrades(now)
     }
 
     /// Takes what selectors have found. One that could not be read keeps its last matches, and a run keeps the targets
     /// that it has touched for as long as they exist: an upgrade may change the very label that found them.
-    pub fn rematch(
+    pub fn apply_selector_matches(
         &mut self,
         mut found: MatchesByRollout,
         is_gone: impl Fn(&UpgradeId) -> bool,
         now: Timestamp,
     ) -> Vec<Change> {
-        let entries = self.entries.clone();
-        for entry in entries.iter().filter(|entry| entry.rules.selects && !entry.id.target.stands_for_selector()) {
+        let entries = self.specs.clone();
+        for entry in entries
+            .iter()
+            .filter(|entry| entry.rollout.has_target_selector && !entry.id.target.is_selector_placeholder())
+        {
             let is_touched = |it: &Arc<Upgrade>| {
-                it.in_flight().is_some() || (it.run == entry.run && (it.has_moved() || it.has_failure()))
+                it.in_flight().is_some() || (it.run == entry.run && (it.has_changed_version() || it.has_failure()))
             };
             let is_kept = self.get(&entry.id).is_some_and(is_touched) && !is_gone(&entry.id);
             if let Some(matches) = found.get_mut(&entry.id.rollout)
@@ -43,21 +46,21 @@ impl ClusterReconciler {
             matches.targets.sort();
         }
         let mut changes = self.edit_cluster(now, |state| {
-            state
-                .matches
-                .retain(|name, _| entries.iter().any(|entry| entry.rules.selects && entry.id.rollout == *name));
+            state.matches.retain(|name, _| {
+                entries.iter().any(|entry| entry.rollout.has_target_selector && entry.id.rollout == *name)
+            });
             state.matches.extend(found);
         });
-        changes.extend(self.enrol(now));
+        changes.extend(self.sync_upgrades(now));
         changes
     }
 
     /// An attempt in flight keeps its run, and the next run waits for its end.
-    pub(super) fn enrol(&mut self, now: Timestamp) -> Vec<Change> {
+    pub(super) fn sync_upgrades(&mut self, now: Timestamp) -> Vec<Change> {
         let Some(asked) = &self.asked else { return Vec::new() };
-        let has_selector = asked.iter().any(|entry| entry.rules.selects);
-        self.entries = if has_selector { self.cluster.matched(asked).into() } else { asked.clone() };
-        let entries = self.entries.clone();
+        let has_selector = asked.iter().any(|entry| entry.rollout.has_target_selector);
+        self.specs = if has_selector { self.cluster.expand_selectors(asked).into() } else { asked.clone() };
+        let entries = self.specs.clone();
         let wanted: HashSet<_> = entries.iter().map(|entry| &entry.id).collect();
         let dropped: Vec<_> = self.upgrades.keys().filter(|id| !wanted.contains(id)).cloned().collect();
         let mut changes = Vec::new();
@@ -67,7 +70,7 @@ impl ClusterReconciler {
                 upgrade.listed = false;
                 upgrade.unlisted_at.get_or_insert(now);
                 // A rollback, and the halt that goes with it, outlast a gap in the file.
-                if upgrade.is_waiting() && upgrade.rollback().is_none() && !id.target.stands_for_selector() {
+                if upgrade.is_waiting() && upgrade.rollback().is_none() && !id.target.is_selector_placeholder() {
                     upgrade.transition(UpgradeEvent::Omitted(Omission::Removed, vec![Wait::removed()]), now);
                 }
             }));
@@ -78,11 +81,11 @@ impl ClusterReconciler {
         changes
     }
 
-    fn enter(&mut self, entry: &Entry, now: Timestamp) -> Vec<Change> {
-        let (Entry { id, run, wave, .. }, to) = (entry, &entry.rules.version);
+    fn enter(&mut self, entry: &UpgradeSpec, now: Timestamp) -> Vec<Change> {
+        let (UpgradeSpec { id, run, wave, .. }, to) = (entry, &entry.rollout.version);
         let fresh = |earlier: Option<&Upgrade>| {
             let mut upgrade = Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), earlier);
-            upgrade.ladder.ahead.clone_from(&entry.rules.via);
+            upgrade.path.remaining.clone_from(&entry.rollout.via);
             upgrade
         };
         if self.get(id).is_some_and(|upgrade| upgrade.run == *run || upgrade.in_flight().is_some()) {
@@ -103,7 +106,7 @@ impl ClusterReconciler {
                 upgrade.transition(UpgradeEvent::Omitted(Omission::Cancelled, vec![Wait::superseded(*run, to)]), now);
             }
         });
-        self.accept(Arc::new(fresh(self.get(id).map(Arc::as_ref))));
+        self.insert_stored(Arc::new(fresh(self.get(id).map(Arc::as_ref))));
         changes.extend(self.edit(id, now, |_| {}));
         changes
     }

@@ -21,16 +21,16 @@ use std::{
 
 use jiff::Timestamp;
 
-pub use self::decide::{Action, Situation, decide};
-use self::{observed_time::Timer, preflight_result::Finding};
+pub use self::decide::{DecisionContext, NextAction, decide};
+use self::{observed_time::ObservedTime, preflight_result::PreflightResult};
 use super::{
-    admission::{Answer, SoakSample},
+    admission::{GateStatus, SoakSample},
     events::{
         change::{Change, cluster_changes, upgrade_changes},
         state::{ClusterState, State},
     },
-    schedule::Timing,
-    spec::fleet::Entry,
+    schedule::ScheduleStatus,
+    spec::fleet::UpgradeSpec,
     types::{
         names::{AttemptId, ClusterName, StoreId, UpgradeId},
         wait::{Reason, Wait},
@@ -40,17 +40,17 @@ use super::{
 
 /// What the clock and Admission say to one upgrade.
 #[derive(Clone, Debug, Default)]
-pub struct Clearance {
-    pub timing: Timing,
-    pub answer: Answer,
+pub struct StartDecision {
+    pub timing: ScheduleStatus,
+    pub admission: GateStatus,
 }
 
 /// All that one probe of a cluster has brought.
-pub struct Probe<'a> {
+pub struct ReconcileInput<'a> {
     /// An upgrade that has none is left as it is.
-    pub findings: &'a HashMap<UpgradeId, Finding>,
+    pub preflights: &'a HashMap<UpgradeId, PreflightResult>,
     /// One for each entry.
-    pub clearances: Vec<Clearance>,
+    pub decisions: Vec<StartDecision>,
     /// From when the probe was due until now.
     pub took: Duration,
     /// The longest pause between two probes. `None` probes only when something is due.
@@ -61,10 +61,10 @@ pub struct Probe<'a> {
 
 /// What follows from a probe.
 #[derive(Debug, Default)]
-pub struct Reconciled {
+pub struct ReconcileOutput {
     pub changes: Vec<Change>,
     /// One target of a cluster moves at a time.
-    pub next: Option<Next>,
+    pub next: Option<NextAttempt>,
     /// For Admission's soak clocks.
     pub samples: Vec<(UpgradeId, SoakSample)>,
     /// An upgraded target has to be read whole within this time.
@@ -72,13 +72,13 @@ pub struct Reconciled {
     /// A routine probe is due within this time, which is shorter than usual.
     pub probe_within: Option<Duration>,
     /// When a window, a freeze or `upgradeAt` next changes the answer to an upgrade that waits.
-    pub clock_changes_at: Option<Timestamp>,
+    pub schedule_changes_at: Option<Timestamp>,
 }
 
 /// The attempt that a probe leads to.
 #[derive(Debug)]
-pub enum Next {
-    /// Admission has to allow and store these changes. Then [`ClusterReconciler::accept`] the upgrade.
+pub enum NextAttempt {
+    /// Admission has to allow and store these changes. Then [`ClusterReconciler::insert_stored`] the upgrade.
     Start(Arc<Upgrade>, Vec<Change>),
     /// It sets nothing moving, so it needs no admission, and is among the changes already.
     Follow(Arc<Upgrade>),
@@ -91,10 +91,10 @@ pub struct ClusterReconciler {
     is_stored: bool,
     upgrades: BTreeMap<UpgradeId, Arc<Upgrade>>,
     /// What the fleet file asks of this cluster. `None` until a file is in force.
-    asked: Option<Arc<[Entry]>>,
+    asked: Option<Arc<[UpgradeSpec]>>,
     /// The same, with a selector's entry replaced by one for each match.
-    entries: Arc<[Entry]>,
-    timers: HashMap<UpgradeId, Timer>,
+    specs: Arc<[UpgradeSpec]>,
+    timers: HashMap<UpgradeId, ObservedTime>,
     /// It goes to the back of the line, so that one which keeps being withdrawn holds no other up.
     last_started: Option<UpgradeId>,
 }
@@ -111,7 +111,7 @@ impl ClusterReconciler {
             cluster: cluster.unwrap_or_else(|| ClusterState::new(name)),
             upgrades: stored.upgrades,
             asked: None,
-            entries: Arc::default(),
+            specs: Arc::default(),
             timers: HashMap::new(),
             last_started: None,
         }
@@ -121,8 +121,8 @@ impl ClusterReconciler {
         &self.cluster
     }
 
-    pub fn entries(&self) -> &Arc<[Entry]> {
-        &self.entries
+    pub fn specs(&self) -> &Arc<[UpgradeSpec]> {
+        &self.specs
     }
 
     pub fn get(&self, id: &UpgradeId) -> Option<&Arc<Upgrade>> {
@@ -131,50 +131,56 @@ impl ClusterReconciler {
 
     /// The upgrade of each entry.
     pub fn listed(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
-        self.entries.iter().filter_map(|entry| self.get(&entry.id))
+        self.specs.iter().filter_map(|entry| self.get(&entry.id))
     }
 
     pub fn in_flight(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
         self.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some())
     }
 
-    pub fn reconcile(&mut self, probe: Probe<'_>, mut new_id: impl FnMut() -> AttemptId) -> Reconciled {
-        let Probe { findings, clearances, took, interval, store, now } = probe;
+    pub fn reconcile(&mut self, probe: ReconcileInput<'_>, mut new_id: impl FnMut() -> AttemptId) -> ReconcileOutput {
+        let ReconcileInput { preflights: findings, decisions: clearances, took, interval, store, now } = probe;
         let moving = self.in_flight().find(|upgrade| !upgrade.is_parked());
         let is_draining =
-            moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.terms.nature.whole_cluster);
+            moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.policy.nature.whole_cluster);
         let mut busy_with = moving.map(|upgrade| upgrade.id.clone());
-        let mut reconciled = Reconciled::default();
+        let mut reconciled = ReconcileOutput::default();
         let mut has_bad_news = false;
 
-        let entries = self.entries.clone();
+        let entries = self.specs.clone();
         let mut cases: Vec<_> = entries.iter().zip(clearances).collect();
         cases.sort_by_key(|(entry, _)| Some(&entry.id) == self.last_started.as_ref());
-        for (entry, Clearance { timing, mut answer }) in cases {
+        for (entry, StartDecision { timing, admission: mut answer }) in cases {
             let Some(before) = self.get(&entry.id).cloned() else { continue };
             let busy = busy_with.as_ref().map(|UpgradeId { rollout, target, .. }| {
                 Wait::new(Reason::ClusterBusy, format!("rollout {rollout} is moving {target} in this cluster"))
             });
             if let Some(busy) = &busy {
-                answer.gates.retain(|gate| !gate.reason.is_queue());
+                answer.gates.retain(|gate| !gate.reason.is_queued());
                 answer.gates.push(busy.clone());
             }
             if before.is_waiting() {
-                reconciled.clock_changes_at = earliest(reconciled.clock_changes_at, timing.changes_at);
+                reconciled.schedule_changes_at = earliest(reconciled.schedule_changes_at, timing.changes_at);
             }
 
             let mut timer = self.timers.remove(&entry.id).unwrap_or_default();
             let elapsed = timer.lap(took, now);
             let mut upgrade = Upgrade::clone(&before);
-            timer.count_stuck_time(&mut upgrade, elapsed, entry.rules.defer_after);
-            let mut action = Action::None;
+            timer.count_stuck_time(&mut upgrade, elapsed, entry.rollout.defer_after);
+            let mut action = NextAction::None;
             if upgrade.in_flight().is_some() {
                 if answer.defer && upgrade.is_stuck() {
                     upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Deferred), now);
                 }
             } else if let Some(finding) = findings.get(&entry.id) {
-                let situation =
-                    Situation { rules: &entry.rules, finding, timing: &timing, answer: &answer, store, now };
+                let situation = DecisionContext {
+                    rollout: &entry.rollout,
+                    preflight: finding,
+                    timing: &timing,
+                    admission: &answer,
+                    store,
+                    now,
+                };
                 action = decide(&mut upgrade, situation, &mut new_id);
                 if before.arrived().is_some() && upgrade.arrived().is_some() {
                     let observed = upgraded::observe(&mut upgrade, &mut timer, situation, elapsed, is_draining);
@@ -189,20 +195,20 @@ impl ClusterReconciler {
             if upgrade.arrived().is_some() || upgrade.is_stuck() {
                 self.timers.insert(entry.id.clone(), timer);
             }
-            if let (Action::Follow(_), Some(busy)) = (&action, &busy) {
+            if let (NextAction::Follow(_), Some(busy)) = (&action, &busy) {
                 upgrade.transition(UpgradeEvent::Blocked { waits: vec![busy.clone()], defer: false }, now);
             }
-            has_bad_news |= (upgrade.spends_budget() && !before.spends_budget())
+            has_bad_news |= (upgrade.counts_as_failure() && !before.counts_as_failure())
                 || (upgrade.incident().is_some() && before.incident().is_none());
             reconciled.changes.extend(self.replace(upgrade, now));
 
-            if busy.is_none() && action != Action::None {
+            if busy.is_none() && action != NextAction::None {
                 reconciled.next = self.begin(&entry.id, action, &mut reconciled.changes, now);
                 busy_with = Some(entry.id.clone());
             }
         }
         // The clearances are older than what this probe has found, so a start needs new ones.
-        if has_bad_news && matches!(reconciled.next, Some(Next::Start(..))) {
+        if has_bad_news && matches!(reconciled.next, Some(NextAttempt::Start(..))) {
             reconciled.next = None;
             reconciled.probe_within = Some(Duration::ZERO);
         }
@@ -213,23 +219,29 @@ impl ClusterReconciler {
         reconciled
     }
 
-    fn begin(&mut self, id: &UpgradeId, action: Action, changes: &mut Vec<Change>, now: Timestamp) -> Option<Next> {
+    fn begin(
+        &mut self,
+        id: &UpgradeId,
+        action: NextAction,
+        changes: &mut Vec<Change>,
+        now: Timestamp,
+    ) -> Option<NextAttempt> {
         self.last_started = Some(id.clone());
         match action {
-            Action::None => None,
-            Action::Start(mut upgrade) => {
+            NextAction::None => None,
+            NextAction::Start(mut upgrade) => {
                 let changes = upgrade_changes(self.get(id)?, &mut upgrade, now);
-                Some(Next::Start(Arc::new(*upgrade), changes))
+                Some(NextAttempt::Start(Arc::new(*upgrade), changes))
             }
-            Action::Follow(upgrade) => {
+            NextAction::Follow(upgrade) => {
                 changes.extend(self.replace(*upgrade, now));
-                self.get(id).cloned().map(Next::Follow)
+                self.get(id).cloned().map(NextAttempt::Follow)
             }
         }
     }
 
     /// Takes an upgrade that Admission has stored.
-    pub fn accept(&mut self, upgrade: Arc<Upgrade>) {
+    pub fn insert_stored(&mut self, upgrade: Arc<Upgrade>) {
         self.upgrades.insert(upgrade.id.clone(), upgrade);
     }
 
@@ -237,7 +249,7 @@ impl ClusterReconciler {
     pub fn transition(&mut self, id: &UpgradeId, event: UpgradeEvent, now: Timestamp) -> Vec<Change> {
         let mut changes = self.edit(id, now, |upgrade| upgrade.transition(event, now));
         if self.get(id).is_some_and(|upgrade| upgrade.in_flight().is_none()) {
-            changes.extend(self.enrol(now));
+            changes.extend(self.sync_upgrades(now));
         }
         changes
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::domain::{health::Health, upgrade::Upgrade};
+use crate::domain::{health::TargetHealth, upgrade::Upgrade};
 
 /// Probes are spread by a twentieth of their interval, and timers ring a little late.
 const SLACK: Duration = Duration::from_secs(2);
@@ -17,7 +17,7 @@ const STEPS: u32 = 20;
 
 /// The clocks of one target that is upgraded or stuck.
 #[derive(Debug, Default)]
-pub(super) struct Timer {
+pub(super) struct ObservedTime {
     probed_at: Option<Timestamp>,
     /// The pause that was planned after that probe. `None` has no limit.
     planned: Option<Duration>,
@@ -38,7 +38,7 @@ pub(super) enum LastSeen {
     InIncident,
 }
 
-impl Timer {
+impl ObservedTime {
     /// The observed time since the last probe. This one has taken `took`.
     pub fn lap(&mut self, took: Duration, now: Timestamp) -> Duration {
         let gap = self.probed_at.replace(now).and_then(|then| Duration::try_from(now.duration_since(then)).ok());
@@ -53,7 +53,7 @@ impl Timer {
     }
 
     pub fn count_stuck_time(&mut self, upgrade: &mut Upgrade, elapsed: Duration, defer_after: Duration) {
-        if !upgrade.is_stuck() && !upgrade.is_out_of_reach() {
+        if !upgrade.is_stuck() && !upgrade.is_upgraded_and_unreachable() {
             self.unstored_stuck = Duration::ZERO;
             return;
         }
@@ -64,10 +64,10 @@ impl Timer {
     }
 
     /// Counts towards the end of probation. `None` is an incident, which takes the unstored time back.
-    pub fn count_healthy_time(&mut self, health: &mut Health, elapsed: Option<Duration>, probation: Duration) {
+    pub fn count_healthy_time(&mut self, health: &mut TargetHealth, elapsed: Option<Duration>, probation: Duration) {
         self.unstored_health = elapsed.map_or(Duration::ZERO, |elapsed| self.unstored_health + elapsed);
         if self.unstored_health >= probation / STEPS {
-            health.well_for = (health.well_for + std::mem::take(&mut self.unstored_health)).min(probation);
+            health.healthy_for = (health.healthy_for + std::mem::take(&mut self.unstored_health)).min(probation);
         }
     }
 }

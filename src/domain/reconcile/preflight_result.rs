@@ -4,27 +4,27 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde_json::Value;
 
-use super::{Clearance, target_status::Survey};
+use super::{StartDecision, target_status::TargetStatus};
 use crate::domain::{
-    admission::{Answer, Question},
-    spec::fleet::Entry,
+    admission::{GateQuery, GateStatus},
+    spec::fleet::UpgradeSpec,
     types::{
-        cluster_identity::Manager,
+        cluster_identity::ManagementCluster,
         names::UpgradeId,
         version::{Stream, Version},
         wait::Wait,
     },
-    upgrade::{Upgrade, orphan::Trace},
+    upgrade::{Upgrade, orphan::OrphanEvidence},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Finding {
+pub struct PreflightResult {
     /// `None` if the target could not be read; `blockers` then says why.
-    pub survey: Option<Survey>,
+    pub status: Option<TargetStatus>,
     /// The stops that it has yet to leave. The survey is towards the first, if there is one.
-    pub stops: Vec<Version>,
-    /// See [`Upgrade::target_state`] and [`Upgrade::warnings`].
-    pub state: Option<String>,
+    pub remaining_hops: Vec<Version>,
+    /// See [`Upgrade::driver_state`] and [`Upgrade::warnings`].
+    pub driver_state: Option<String>,
     pub warnings: Vec<String>,
     /// The upgrade stands for a selector, which matches nothing here.
     pub no_match: Option<Wait>,
@@ -40,10 +40,10 @@ pub struct Finding {
     pub is_unchanged: bool,
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
-    pub trace: Option<Trace>,
-    /// See [`Upgrade::target_uid`] and [`Upgrade::manager`].
+    pub orphan_evidence: Option<OrphanEvidence>,
+    /// See [`Upgrade::target_uid`] and [`Upgrade::management_cluster`].
     pub target_uid: Option<Arc<str>>,
-    pub manager: Option<Box<Manager>>,
+    pub management_cluster: Option<Box<ManagementCluster>>,
     /// See [`crate::domain::upgrade::attempt::Attempt::job`].
     pub job: Value,
     /// Changes when the driver's settings or the connection do.
@@ -54,17 +54,17 @@ pub struct Finding {
 
 /// What is put to the clock and to Admission about one upgrade, after a look at it.
 #[derive(Clone, Debug)]
-pub struct Inquiry {
-    pub entry: Entry,
-    pub question: Question,
+pub struct StartRequest {
+    pub spec: UpgradeSpec,
+    pub query: GateQuery,
     stream: Stream,
     /// A person who asks for another try means now, however late that is.
     may_be_late: bool,
 }
 
-impl Finding {
+impl PreflightResult {
     /// Takes the review of permissions, which names all that is missing, in place of the first read that was refused.
-    pub fn deny(&mut self, review: Option<Wait>) {
+    pub fn apply_permission_review(&mut self, review: Option<Wait>) {
         if let Some(wait) = review {
             self.blockers.retain(|blocker| blocker.reason != wait.reason);
             self.blockers.insert(0, wait);
@@ -72,9 +72,13 @@ impl Finding {
     }
 }
 
-impl Inquiry {
+impl StartRequest {
     /// `upgrades` has one for each entry.
-    pub fn of_all(entries: &[Entry], upgrades: &[Arc<Upgrade>], findings: &HashMap<UpgradeId, Finding>) -> Vec<Self> {
+    pub fn for_all(
+        entries: &[UpgradeSpec],
+        upgrades: &[Arc<Upgrade>],
+        findings: &HashMap<UpgradeId, PreflightResult>,
+    ) -> Vec<Self> {
         entries
             .iter()
             .zip(upgrades)
@@ -82,19 +86,19 @@ impl Inquiry {
             .collect()
     }
 
-    pub fn new(entry: &Entry, upgrade: &Upgrade, finding: Option<&Finding>) -> Self {
-        let survey = finding.and_then(|finding| finding.survey.as_ref()).filter(|_| upgrade.rollback().is_none());
-        let hop = finding.and_then(|finding| finding.stops.first()).unwrap_or(&upgrade.to);
+    pub fn new(entry: &UpgradeSpec, upgrade: &Upgrade, finding: Option<&PreflightResult>) -> Self {
+        let survey = finding.and_then(|finding| finding.status.as_ref()).filter(|_| upgrade.rollback().is_none());
+        let hop = finding.and_then(|finding| finding.remaining_hops.first()).unwrap_or(&upgrade.to);
         Self {
-            question: Question { id: entry.id.clone(), run: entry.run, errand: upgrade.errand() },
+            query: GateQuery { id: entry.id.clone(), run: entry.run, operation: upgrade.operation() },
             stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(hop)),
             may_be_late: upgrade.retry().is_some(),
-            entry: entry.clone(),
+            spec: entry.clone(),
         }
     }
 
-    pub fn clearance(&self, answer: Answer, now: jiff::Timestamp) -> Clearance {
+    pub fn decision(&self, answer: GateStatus, now: jiff::Timestamp) -> StartDecision {
         let opened_at = answer.opened_at.filter(|_| !self.may_be_late);
-        Clearance { timing: self.entry.timing(self.question.errand, self.stream, opened_at, now), answer }
+        StartDecision { timing: self.spec.timing(self.query.operation, self.stream, opened_at, now), admission: answer }
     }
 }

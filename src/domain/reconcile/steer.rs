@@ -5,9 +5,9 @@ use jiff::Timestamp;
 use super::ClusterReconciler;
 use crate::domain::{
     events::change::{Change, Event},
-    steering::{Command, Occasion},
+    steering::{Command, CommandStamp},
     types::{
-        cluster_identity::{Identities, Identity},
+        cluster_identity::{ClusterIdentity, IdentityHistory},
         names::UpgradeId,
         wait::Wait,
     },
@@ -20,7 +20,7 @@ impl ClusterReconciler {
         &mut self,
         command: &Command,
         id: &UpgradeId,
-        occasion: Occasion,
+        occasion: CommandStamp,
         now: Timestamp,
     ) -> Option<Vec<Change>> {
         let mut changes = if command.accepts_identity() { self.accept_replacement(now) } else { Vec::new() };
@@ -33,15 +33,15 @@ impl ClusterReconciler {
         Some(changes)
     }
 
-    pub fn inherit(&mut self, identities: Identities, now: Timestamp) -> Vec<Change> {
+    pub fn inherit_identities(&mut self, identities: IdentityHistory, now: Timestamp) -> Vec<Change> {
         self.edit_cluster(now, |cluster| cluster.identities = identities)
     }
 
     /// Takes the server's version or why there is none, and which cluster has answered.
-    pub fn probed(
+    pub fn record_probe(
         &mut self,
         server_version: Result<String, Wait>,
-        identity: Option<Identity>,
+        identity: Option<ClusterIdentity>,
         hub_object: Option<&String>,
         is_new_cluster: bool,
         now: Timestamp,
@@ -51,7 +51,7 @@ impl ClusterReconciler {
             return self.accept_replacement(now);
         }
         self.edit_cluster(now, |cluster| {
-            cluster.probed(server_version);
+            cluster.record_probe(server_version);
             if let Some(identity) = identity {
                 cluster.identities.observe(identity, hub_object);
             }
@@ -62,7 +62,7 @@ impl ClusterReconciler {
     fn accept_replacement(&mut self, now: Timestamp) -> Vec<Change> {
         let Some(replacement) = self.cluster.identities.replacement.clone() else { return Vec::new() };
         let mut changes = self.edit_cluster(now, |cluster| {
-            cluster.identities.accept();
+            cluster.identities.accept_replacement();
             cluster.components.clear();
         });
         let (cluster, message) = (Some(self.cluster.name.clone()), format!("the cluster is now {replacement}"));
@@ -70,7 +70,7 @@ impl ClusterReconciler {
         for id in self.upgrades.keys().cloned().collect::<Vec<_>>() {
             changes.extend(self.edit(&id, now, |upgrade| upgrade.transition(UpgradeEvent::ClusterReplaced, now)));
         }
-        changes.extend(self.enrol(now));
+        changes.extend(self.sync_upgrades(now));
         changes
     }
 }

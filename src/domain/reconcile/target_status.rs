@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::domain::{
-    health::Part,
+    health::Instance,
     types::{
         names::{RolloutName, RunNumber, StoreId},
         version::Version,
@@ -14,9 +14,9 @@ use crate::domain::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Survey {
+pub struct TargetStatus {
     pub uid: String,
-    pub position: Position,
+    pub position: VersionPosition,
     /// The version that a move would leave: the true previous one, if the move has begun.
     pub from: Version,
     /// What runs now; the older version while two do.
@@ -25,60 +25,60 @@ pub struct Survey {
     pub versions: Vec<Version>,
     /// Its pods or nodes. Once it is upgraded they alone say how it is, and `unhealthy` only holds a start.
     /// `None` if the driver sees no parts: `unhealthy` then says both.
-    pub parts: Option<Vec<Part>>,
+    pub instances: Option<Vec<Instance>>,
     /// What its spec asks for.
     pub set_to: Version,
     /// Who last set the version.
     pub set_by: Option<String>,
     /// The wanted version is the one that a mark in the cluster records as the previous one.
-    pub returns: bool,
+    pub is_previous_version: bool,
     /// What stands in the way of any move.
     pub blockers: Vec<Wait>,
     /// What stands in the way of a move that is not a repair.
     pub unhealthy: Option<Wait>,
-    pub failed: Option<FailureMark>,
-    pub held: Option<Held>,
+    pub failure_annotation: Option<FailureAnnotation>,
+    pub held: Option<HeldChange>,
     /// The driver's plan and its undo, stored with the attempt before the first write.
-    pub saved: Value,
+    pub saved_plan: Value,
     /// The plan for a person's rollback, where the driver's settings would not lead back to just what ran before.
-    pub undo: Option<Value>,
+    pub rollback_plan: Option<Value>,
 }
 
-impl Survey {
+impl TargetStatus {
     /// A healthy target on this version, with no marks.
-    pub fn plain(position: Position, version: &Version) -> Self {
+    pub fn healthy(position: VersionPosition, version: &Version) -> Self {
         Self {
             uid: String::new(),
             position,
             from: version.clone(),
             running: version.clone(),
             versions: Vec::new(),
-            parts: None,
+            instances: None,
             set_to: version.clone(),
             set_by: None,
-            returns: false,
+            is_previous_version: false,
             blockers: Vec::new(),
             unhealthy: None,
-            failed: None,
+            failure_annotation: None,
             held: None,
-            saved: Value::Null,
-            undo: None,
+            saved_plan: Value::Null,
+            rollback_plan: None,
         }
     }
 
     pub fn is_moving(&self) -> bool {
-        matches!(self.position, Position::Moving { .. })
+        matches!(self.position, VersionPosition::Moving { .. })
     }
 
     pub fn has_arrived(&self) -> bool {
-        self.position == Position::Arrived
+        self.position == VersionPosition::Arrived
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Position {
+pub enum VersionPosition {
     /// Set to another version.
-    Elsewhere,
+    OtherVersion,
     /// Set to the wanted version, but it will not get there by itself.
     Partway {
         since: Option<Timestamp>,
@@ -92,7 +92,7 @@ pub enum Position {
 
 /// A change of fleetup's that is still in place, because it holds pods or nodes back.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Held {
+pub struct HeldChange {
     pub message: String,
     /// Undoing it now would move nothing.
     pub releasable: bool,
@@ -100,7 +100,7 @@ pub struct Held {
 
 /// The last failed version, kept in the cluster so that it outlives the store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FailureMark {
+pub struct FailureAnnotation {
     pub version: Version,
     /// The way back.
     pub from: Version,

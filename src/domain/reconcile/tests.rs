@@ -1,24 +1,27 @@
 use super::*;
 use crate::{
     domain::{
-        reconcile::target_status::{FailureMark, Position, Survey},
+        reconcile::target_status::{FailureAnnotation, TargetStatus, VersionPosition},
         run::Run,
-        spec::rollout::Rules,
+        spec::rollout::RolloutSpec,
         types::names::RunNumber,
         upgrade::{
             Phase,
-            attempt::{Report, Stage},
+            attempt::{AttemptReport, AttemptStage},
         },
     },
-    testing::fixtures::{agenda, at, ended, fault, finished, id, look, new, note, rules, state_of, survey, upgrading},
+    testing::fixtures::{
+        at, decide_with, ended, fault, finished, fleet_spec, new_upgrade, note, rollout_spec, state_of, status_on,
+        upgrade_id, upgrading,
+    },
 };
 
-fn open(upgrade: &mut Upgrade, survey: Survey) -> Action {
-    look(upgrade, &rules(upgrade.to.as_str()), survey, &Timing::default(), &[])
+fn open(upgrade: &mut Upgrade, survey: TargetStatus) -> NextAction {
+    decide_with(upgrade, &rollout_spec(upgrade.to.as_str()), survey, &ScheduleStatus::default(), &[])
 }
 
-fn arrived() -> Survey {
-    Survey { position: Position::Arrived, ..survey("1.1") }
+fn arrived() -> TargetStatus {
+    TargetStatus { position: VersionPosition::Arrived, ..status_on("1.1") }
 }
 
 fn unready() -> Option<Wait> {
@@ -26,13 +29,13 @@ fn unready() -> Option<Wait> {
 }
 
 fn second_run(version: &str, earlier: &Upgrade) -> Upgrade {
-    Upgrade::new(id("a"), RunNumber(2), "all".into(), version.into(), Some(earlier))
+    Upgrade::new(upgrade_id("a"), RunNumber(2), "all".into(), version.into(), Some(earlier))
 }
 
 #[test]
 fn being_on_the_version_is_not_enough_without_health() {
-    let mut upgrade = new("a");
-    assert_eq!(open(&mut upgrade, Survey { unhealthy: unready(), ..arrived() }), Action::None);
+    let mut upgrade = new_upgrade("a");
+    assert_eq!(open(&mut upgrade, TargetStatus { unhealthy: unready(), ..arrived() }), NextAction::None);
     assert_eq!(upgrade.reason(), Some(Reason::Unhealthy));
     open(&mut upgrade, arrived());
     assert_eq!(upgrade.phase(), Phase::UpToDate);
@@ -40,65 +43,79 @@ fn being_on_the_version_is_not_enough_without_health() {
 
 #[test]
 fn a_downgrade_needs_leave() {
-    let mut upgrade = new("a");
-    assert_eq!(open(&mut upgrade, survey("1.2")), Action::None);
+    let mut upgrade = new_upgrade("a");
+    assert_eq!(open(&mut upgrade, status_on("1.2")), NextAction::None);
     assert!(upgrade.is_out_of_scope());
-    let rules = Rules { allow_downgrade: true, ..rules("1.1") };
-    assert!(matches!(look(&mut upgrade, &rules, survey("1.2"), &Timing::default(), &[]), Action::Start(_)));
+    let rules = RolloutSpec { allow_downgrade: true, ..rollout_spec("1.1") };
+    assert!(matches!(
+        decide_with(&mut upgrade, &rules, status_on("1.2"), &ScheduleStatus::default(), &[]),
+        NextAction::Start(_)
+    ));
 }
 
 #[test]
 fn going_back_to_the_recorded_version_is_a_rollback_even_when_broken() {
-    let mut upgrade = second_run("1.0", &finished("a", Report::Fault(fault())));
-    let next = open(&mut upgrade, Survey { unhealthy: unready(), ..survey("1.1") });
-    assert!(matches!(next, Action::Start(started) if started.phase() == Phase::RollingBack));
+    let mut upgrade = second_run("1.0", &finished("a", AttemptReport::Fault(fault())));
+    let next = open(&mut upgrade, TargetStatus { unhealthy: unready(), ..status_on("1.1") });
+    assert!(matches!(next, NextAction::Start(started) if started.phase() == Phase::RollingBack));
 }
 
 #[test]
 fn a_mark_from_another_store_fails_the_upgrade_and_spends_budget() {
     let marked = |store: &str| {
-        let mark = FailureMark {
+        let mark = FailureAnnotation {
             version: "1.1".into(),
             from: "1.0".into(),
             store: store.into(),
             rollout: "shop".into(),
             run: RunNumber(1),
         };
-        Survey { failed: Some(mark), ..survey("1.0") }
+        TargetStatus { failure_annotation: Some(mark), ..status_on("1.0") }
     };
-    let mut upgrade = second_run("1.1", &new("a"));
-    assert!(matches!(open(&mut upgrade.clone(), marked("ours")), Action::Start(_)));
-    assert_eq!(open(&mut upgrade, marked("lost")), Action::None);
-    assert!(upgrade.spends_budget());
+    let mut upgrade = second_run("1.1", &new_upgrade("a"));
+    assert!(matches!(open(&mut upgrade.clone(), marked("ours")), NextAction::Start(_)));
+    assert_eq!(open(&mut upgrade, marked("lost")), NextAction::None);
+    assert!(upgrade.counts_as_failure());
 }
 
 #[test]
 fn only_a_target_that_moves_by_itself_passes_a_closed_gate() {
     let gates = [Wait::new(Reason::Halted, "")];
     let since = Some(at(-50));
-    let next =
-        |position| look(&mut new("a"), &rules("1.1"), Survey { position, ..survey("1.0") }, &Timing::default(), &gates);
-    assert_eq!(next(Position::Partway { since }), Action::None);
-    let Action::Follow(adopted) = next(Position::Moving { since }) else { panic!("not adopted") };
+    let next = |position| {
+        decide_with(
+            &mut new_upgrade("a"),
+            &rollout_spec("1.1"),
+            TargetStatus { position, ..status_on("1.0") },
+            &ScheduleStatus::default(),
+            &gates,
+        )
+    };
+    assert_eq!(next(VersionPosition::Partway { since }), NextAction::None);
+    let NextAction::Follow(adopted) = next(VersionPosition::Moving { since }) else { panic!("not adopted") };
     let attempt = adopted.attempt().unwrap();
     assert_eq!((attempt.started_at, attempt.from.as_str()), (at(-50), "1.0"));
 }
 
 #[test]
 fn a_breach_fails_only_what_still_had_to_move() {
-    let timing = Timing { breach: Some(Wait::new(Reason::WindowBreached, "")), ..Timing::default() };
-    for (survey, phase) in [(survey("1.0"), Phase::Failed), (arrived(), Phase::UpToDate)] {
-        let mut upgrade = new("a");
-        assert_eq!(look(&mut upgrade, &rules("1.1"), survey, &timing, &[]), Action::None);
+    let timing =
+        ScheduleStatus { missed_deadline: Some(Wait::new(Reason::WindowBreached, "")), ..ScheduleStatus::default() };
+    for (survey, phase) in [(status_on("1.0"), Phase::Failed), (arrived(), Phase::UpToDate)] {
+        let mut upgrade = new_upgrade("a");
+        assert_eq!(decide_with(&mut upgrade, &rollout_spec("1.1"), survey, &timing, &[]), NextAction::None);
         assert_eq!(upgrade.phase(), phase);
     }
 }
 
 #[test]
 fn a_success_that_was_taken_back_fails_and_is_not_redone() {
-    let mut upgrade = finished("a", Report::Reached);
+    let mut upgrade = finished("a", AttemptReport::Succeeded);
     for _ in 0..2 {
-        assert_eq!(open(&mut upgrade, Survey { set_by: Some("argocd".into()), ..survey("1.0") }), Action::None);
+        assert_eq!(
+            open(&mut upgrade, TargetStatus { set_by: Some("argocd".into()), ..status_on("1.0") }),
+            NextAction::None
+        );
         assert_eq!((upgrade.phase(), upgrade.reason()), (Phase::Failed, Some(Reason::Reverted)));
     }
     assert!(upgrade.failure().unwrap().cause.message.contains("argocd"));
@@ -106,17 +123,21 @@ fn a_success_that_was_taken_back_fails_and_is_not_redone() {
 
 #[test]
 fn a_late_finish_is_watched_before_it_is_believed() {
-    assert_eq!(open(&mut finished("a", Report::Fault(fault())), arrived()), Action::None, "a crash is not forgotten");
-    let mut upgrade = finished("a", Report::Fault(Wait::new(Reason::ProgressDeadlineExceeded, "")));
-    let Action::Follow(reopened) = open(&mut upgrade, arrived()) else { panic!("not followed") };
-    assert_eq!((reopened.phase(), reopened.attempt().unwrap().stage), (Phase::Failed, Stage::Recheck));
+    assert_eq!(
+        open(&mut finished("a", AttemptReport::Fault(fault())), arrived()),
+        NextAction::None,
+        "a crash is not forgotten"
+    );
+    let mut upgrade = finished("a", AttemptReport::Fault(Wait::new(Reason::ProgressDeadlineExceeded, "")));
+    let NextAction::Follow(reopened) = open(&mut upgrade, arrived()) else { panic!("not followed") };
+    assert_eq!((reopened.phase(), reopened.attempt().unwrap().stage), (Phase::Failed, AttemptStage::Recheck));
 }
 
 #[test]
 fn a_success_lasts_only_while_the_target_is_there_or_beyond() {
     for (set_to, phase) in [("1.2", Phase::Upgraded), ("fff999", Phase::Failed), ("0.9", Phase::Failed)] {
-        let mut upgrade = finished("a", Report::Reached);
-        open(&mut upgrade, survey(set_to));
+        let mut upgrade = finished("a", AttemptReport::Succeeded);
+        open(&mut upgrade, status_on(set_to));
         assert_eq!(upgrade.phase(), phase, "{set_to}");
     }
 }
@@ -124,72 +145,76 @@ fn a_success_lasts_only_while_the_target_is_there_or_beyond() {
 #[test]
 fn a_target_that_is_partly_ahead_is_neither_skipped_nor_downgraded() {
     for (set_to, running) in [("1.0", "3.0"), ("3.0", "1.0")] {
-        let mut upgrade = new("a");
-        assert_eq!(open(&mut upgrade, Survey { versions: vec![running.into()], ..survey(set_to) }), Action::None);
+        let mut upgrade = new_upgrade("a");
+        assert_eq!(
+            open(&mut upgrade, TargetStatus { versions: vec![running.into()], ..status_on(set_to) }),
+            NextAction::None
+        );
         assert_eq!((upgrade.phase(), upgrade.reason()), (Phase::Pending, Some(Reason::Invalid)));
     }
 }
 
 #[test]
 fn what_was_adopted_past_a_gate_is_not_rolled_back() {
-    let mut rules = rules("1.1");
-    rules.terms.auto_rollback = true;
+    let mut rules = rollout_spec("1.1");
+    rules.policy.auto_rollback = true;
     for (gate, rolls_back) in [(Reason::WaitingForSlot, true), (Reason::Halted, false)] {
-        let moving = Survey { position: Position::Moving { since: None }, ..survey("1.0") };
-        let next = look(&mut new("a"), &rules, moving, &Timing::default(), &[Wait::new(gate, "")]);
-        assert!(matches!(next, Action::Follow(it) if it.attempt().unwrap().terms.auto_rollback == rolls_back));
+        let moving = TargetStatus { position: VersionPosition::Moving { since: None }, ..status_on("1.0") };
+        let next =
+            decide_with(&mut new_upgrade("a"), &rules, moving, &ScheduleStatus::default(), &[Wait::new(gate, "")]);
+        assert!(matches!(next, NextAction::Follow(it) if it.attempt().unwrap().policy.auto_rollback == rolls_back));
     }
 }
 
 #[test]
 fn a_retry_on_the_version_goes_through_stable_for_and_keeps_the_way_back() {
-    let mut upgrade = finished("a", Report::Fault(fault()));
+    let mut upgrade = finished("a", AttemptReport::Fault(fault()));
     upgrade.transition(UpgradeEvent::Retried { repair: false, note: note() }, at(20));
-    let Action::Follow(verifying) = open(&mut upgrade, arrived()) else { panic!("{upgrade:?}") };
+    let NextAction::Follow(verifying) = open(&mut upgrade, arrived()) else { panic!("{upgrade:?}") };
     assert_eq!(verifying.phase(), Phase::Upgrading);
-    assert_eq!(verifying.way_back(None), Some((&"1.1".into(), &"1.0".into())));
+    assert_eq!(verifying.rollback_versions(None), Some((&"1.1".into(), &"1.0".into())));
 }
 
 #[test]
 fn a_broken_target_takes_a_lower_fix_but_none_below_where_it_came_from() {
-    let broken = || Survey { unhealthy: unready(), ..survey("1.1") };
-    let failed = finished("a", Report::Fault(fault()));
-    let Action::Start(fixing) = open(&mut second_run("1.0.5", &failed), broken()) else { panic!("refused") };
+    let broken = || TargetStatus { unhealthy: unready(), ..status_on("1.1") };
+    let failed = finished("a", AttemptReport::Fault(fault()));
+    let NextAction::Start(fixing) = open(&mut second_run("1.0.5", &failed), broken()) else { panic!("refused") };
     assert!(fixing.attempt().unwrap().repair);
-    assert_eq!(open(&mut second_run("0.9", &failed), broken()), Action::None);
-    assert_eq!(open(&mut second_run("1.0.5", &finished("a", Report::Reached)), broken()), Action::None);
+    assert_eq!(open(&mut second_run("0.9", &failed), broken()), NextAction::None);
+    assert_eq!(open(&mut second_run("1.0.5", &finished("a", AttemptReport::Succeeded)), broken()), NextAction::None);
 }
 
-fn run(number: u32) -> Arc<[Entry]> {
-    let mut run = Run::new(&rules("3.0"), None, at(0));
+fn run(number: u32) -> Arc<[UpgradeSpec]> {
+    let mut run = Run::new(&rollout_spec("3.0"), None, at(0));
     run.number = RunNumber(number);
-    agenda(rules("3.0"), &["a"]).entries(&[(run.rollout.clone(), run)].into()).collect()
+    fleet_spec(rollout_spec("3.0"), &["a"]).upgrade_specs(&[(run.rollout.clone(), run)].into()).collect()
 }
 
 fn standing(reconciler: &ClusterReconciler) -> (u32, Phase, bool) {
-    let upgrade = reconciler.get(&id("a")).unwrap();
+    let upgrade = reconciler.get(&upgrade_id("a")).unwrap();
     (upgrade.run.0, upgrade.phase(), upgrade.listed)
 }
 
 #[test]
 fn a_new_run_waits_for_the_attempt_in_flight() {
     let mut reconciler = ClusterReconciler::new("a".into(), state_of(vec![upgrading("a")]));
-    reconciler.assign(run(2), at(0));
+    reconciler.apply_spec(run(2), at(0));
     assert_eq!(standing(&reconciler), (1, Phase::Upgrading, true));
-    for report in [Report::Landed, Report::Reached, ended()] {
-        reconciler.transition(&id("a"), UpgradeEvent::Reported(report), at(1));
+    for report in [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended()] {
+        reconciler.transition(&upgrade_id("a"), UpgradeEvent::Reported(report), at(1));
     }
     assert_eq!(standing(&reconciler), (2, Phase::New, true));
-    assert!(reconciler.get(&id("a")).unwrap().last_move.is_some());
+    assert!(reconciler.get(&upgrade_id("a")).unwrap().last_change.is_some());
 }
 
 #[test]
 fn an_upgrade_that_is_listed_again_starts_over() {
     let mut reconciler = ClusterReconciler::new("a".into(), State::default());
-    reconciler.assign(run(1), at(0));
-    assert_eq!(reconciler.assign(run(1), at(1)), []);
-    reconciler.assign(Arc::default(), at(2));
+    reconciler.apply_spec(run(1), at(0));
+    assert_eq!(reconciler.apply_spec(run(1), at(1)), []);
+    reconciler.apply_spec(Arc::default(), at(2));
     assert_eq!(standing(&reconciler), (1, Phase::Cancelled, false));
-    reconciler.assign(run(1), at(3));
+    reconciler.apply_spec(run(1), at(3));
     assert_eq!(standing(&reconciler), (1, Phase::New, true));
 }

@@ -30,7 +30,7 @@ impl ClusterReconciler {
     pub fn next_unlisted_rollback(&self, now: Timestamp) -> Option<(Arc<Upgrade>, Vec<Change>)> {
         let waiting = self.held_unlisted().find(|upgrade| upgrade.rollback().is_some())?;
         let mut attempt = waiting.holding_attempt()?.clone();
-        attempt.turn_back();
+        attempt.begin_rollback();
         let mut started = Upgrade::clone(waiting);
         started.transition(UpgradeEvent::Started(Box::new(attempt)), now);
         let changes = upgrade_changes(waiting, &mut started, now);
@@ -43,6 +43,6 @@ impl ClusterReconciler {
         for id in &ids {
             self.upgrades.remove(id);
         }
-        ids.into_iter().map(Change::Forget).collect()
+        ids.into_iter().map(Change::ForgetUpgrade).collect()
     }
 }

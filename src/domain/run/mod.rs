@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 pub use self::{
-    state::{Course, ForwardStatus, RollbackStatus, RunEvent, RunPhase, RunRollback, RunState},
-    wave::{Probation, WavePhase, WaveState, WaveStops},
+    state::{Direction, ForwardStatus, RollbackStatus, RunEvent, RunPhase, RunRollback, RunState},
+    wave::{Probation, WaveHops, WavePhase, WaveState},
 };
 use super::{
-    spec::rollout::{Nature, Rules},
+    spec::rollout::{Capabilities, RolloutSpec},
     steering::Note,
     types::{
         names::{RolloutName, RunNumber},
@@ -34,11 +34,11 @@ pub struct Run {
     pub driver: String,
     /// Those of its overrides, beside that.
     pub other_drivers: Vec<String>,
-    pub nature: Nature,
-    /// See [`Rules::settings`].
-    pub settings: String,
-    /// See [`Rules::edition`].
-    pub edition: String,
+    pub capabilities: Capabilities,
+    /// See [`RolloutSpec::settings_hash`].
+    pub settings_hash: String,
+    /// See [`RolloutSpec::run_key`].
+    pub run_key: String,
     pub created_at: Timestamp,
     /// Whether the fleet file has this rollout.
     pub listed: bool,
@@ -81,16 +81,16 @@ pub struct EarlierRuns {
 pub struct BadRun {
     pub number: RunNumber,
     pub version: Version,
-    pub edition: String,
+    pub run_key: String,
 }
 
 impl Run {
-    pub fn new(rules: &Rules, earlier: Option<&Self>, now: Timestamp) -> Self {
+    pub fn new(rules: &RolloutSpec, earlier: Option<&Self>, now: Timestamp) -> Self {
         let mut run = Self::first(rules.name.clone(), rules.version.clone(), now);
-        run.driver.clone_from(&rules.terms.driver);
-        run.nature = rules.terms.nature;
-        run.settings.clone_from(&rules.settings);
-        run.edition.clone_from(&rules.edition);
+        run.driver.clone_from(&rules.policy.driver);
+        run.capabilities = rules.policy.nature;
+        run.settings_hash.clone_from(&rules.settings_hash);
+        run.run_key.clone_from(&rules.run_key);
         let Some(earlier) = earlier else { return run };
         run.number = RunNumber(earlier.number.0 + 1);
         run.paused.clone_from(&earlier.paused);
@@ -131,9 +131,9 @@ impl Run {
             version,
             driver: String::new(),
             other_drivers: Vec::new(),
-            nature: Nature::default(),
-            settings: String::new(),
-            edition: String::new(),
+            capabilities: Capabilities::default(),
+            settings_hash: String::new(),
+            run_key: String::new(),
             created_at: now,
             listed: true,
             paused_in_file: None,
@@ -154,7 +154,7 @@ impl Run {
     }
 
     fn repeats(&self, bad: &BadRun) -> bool {
-        bad.version.is_same(self.version.as_str()) && bad.edition == self.edition
+        bad.version.is_same(self.version.as_str()) && bad.run_key == self.run_key
     }
 
     /// What the next run has to know, if this one ends now.
@@ -164,7 +164,7 @@ impl Run {
             memory.bad.push(BadRun {
                 number: self.number,
                 version: self.version.clone(),
-                edition: self.edition.clone(),
+                run_key: self.run_key.clone(),
             });
         }
         if !self.has_completed {
@@ -197,25 +197,25 @@ impl Run {
         self.state.wait()
     }
 
-    pub fn course(&self) -> Course {
-        self.state.course()
+    pub fn direction(&self) -> Direction {
+        self.state.direction()
     }
 
     /// Takes the file's present rules, and keeps what each wave has been through.
-    pub fn follow(&mut self, rules: &Rules, now: Timestamp) {
+    pub fn apply_spec(&mut self, rules: &RolloutSpec, now: Timestamp) {
         self.listed = true;
         self.renamed_to = None;
-        self.driver.clone_from(&rules.terms.driver);
+        self.driver.clone_from(&rules.policy.driver);
         self.exempt.clone_from(&rules.exempt);
-        self.nature = rules.terms.nature;
-        let drivers: BTreeSet<_> = rules.variants.iter().map(|variant| &variant.terms.driver).collect();
+        self.capabilities = rules.policy.nature;
+        let drivers: BTreeSet<_> = rules.variants.iter().map(|variant| &variant.policy.driver).collect();
         self.other_drivers = drivers.into_iter().filter(|driver| **driver != self.driver).cloned().collect();
         self.paused_in_file = rules.paused.then(|| self.paused_in_file.unwrap_or(now));
         // Other settings may mean another target, which no canary has tried and nobody has approved.
-        if !rules.has_identity(&self.settings) {
+        if !rules.has_identity(&self.settings_hash) {
             self.waves.clear();
         }
-        self.settings.clone_from(&rules.settings);
+        self.settings_hash.clone_from(&rules.settings_hash);
         let waves = rules.waves.iter().map(|wave| {
             let known = self.waves.iter().find(|known| known.name == wave.name).cloned();
             let known = known.unwrap_or_else(|| WaveState::new(wave.name.clone()));
@@ -228,22 +228,22 @@ impl Run {
         [&self.driver].into_iter().chain(&self.other_drivers).map(String::as_str).collect()
     }
 
-    pub fn is_live(&self) -> bool {
+    pub fn is_active(&self) -> bool {
         matches!(self.phase(), RunPhase::Progressing | RunPhase::Paused | RunPhase::Halted)
     }
 
     /// The dates of its pauses, and of its abort or rollback.
     pub fn steered_at(&self) -> impl Iterator<Item = Timestamp> {
-        let turned = match self.course() {
-            Course::Forward => None,
-            Course::Aborted(note) | Course::Back(RunRollback { note, .. }) => Some(note.at),
+        let turned = match self.direction() {
+            Direction::Forward => None,
+            Direction::Aborted(note) | Direction::RollingBack(RunRollback { note, .. }) => Some(note.at),
         };
         let removed_at = self.removed_guards.as_ref().map(|guards| guards.since);
         [turned, self.paused.as_ref().map(|note| note.at), self.paused_in_file, removed_at].into_iter().flatten()
     }
 
     /// The pause that took effect after `since`, if there is one.
-    pub fn pause(&self, since: Timestamp) -> Option<Wait> {
+    pub fn pause_since(&self, since: Timestamp) -> Option<Wait> {
         if let Some(guards) = self.removed_guards.as_ref().filter(|guards| guards.since >= since) {
             return Some(Wait::new(Reason::GuardRemoved, &guards.message));
         }
@@ -264,18 +264,18 @@ impl Run {
     /// rollback, and none holds an automatic one.
     pub fn pause_for(&self, upgrade: &Upgrade) -> Option<Wait> {
         match upgrade.rollback() {
-            None => self.pause(Timestamp::MIN),
+            None => self.pause_since(Timestamp::MIN),
             Some(rollback) if rollback.is_automatic() => None,
-            Some(rollback) => self.pause(rollback.note.at),
+            Some(rollback) => self.pause_since(rollback.note.at),
         }
     }
 }
 
-impl Course {
+impl Direction {
     /// Why this upgrade may not start or go on. Only a later abort stops a rollback, and only a person's.
-    pub fn stop_for(&self, upgrade: &Upgrade) -> Option<Wait> {
-        let Some(rollback) = upgrade.rollback() else { return self.stop() };
+    pub fn stop_reason_for(&self, upgrade: &Upgrade) -> Option<Wait> {
+        let Some(rollback) = upgrade.rollback() else { return self.stop_reason() };
         let is_aborted_since = matches!(self, Self::Aborted(note) if note.at > rollback.note.at);
-        if is_aborted_since && !rollback.is_automatic() { self.stop() } else { None }
+        if is_aborted_since && !rollback.is_automatic() { self.stop_reason() } else { None }
     }
 }

@@ -35,7 +35,7 @@ pub enum RunState {
         note: Note,
         is_bad: bool,
     },
-    GoingBack(RunRollback, RollbackStatus),
+    RollingBack(RunRollback, RollbackStatus),
     Superseded,
 }
 
@@ -66,7 +66,7 @@ pub struct RunRollback {
     /// By default each target goes to the version that the run found it on.
     pub to: Option<Version>,
     /// Healthy targets wait for no window or freeze either.
-    pub is_now: bool,
+    pub ignores_schedule: bool,
 }
 
 /// Something that has happened to a run. An event that does not fit the present state changes nothing.
@@ -83,35 +83,35 @@ pub enum RunEvent {
 }
 
 pub(super) fn transition(state: RunState, event: RunEvent) -> RunState {
-    use RunState::{Aborted, FailedBefore, Forward, GoingBack, Superseded};
+    use RunState::{Aborted, FailedBefore, Forward, RollingBack, Superseded};
 
     match event {
         RunEvent::Reviewed(forward, back) => match state {
             Forward(_) => Forward(forward),
-            GoingBack(rollback, _) => GoingBack(rollback, back),
+            RollingBack(rollback, _) => RollingBack(rollback, back),
             FailedBefore(_) | Aborted { .. } | Superseded => state,
         },
         RunEvent::Paused(wait) => match state {
             Forward(ForwardStatus::Progressing(_)) => Forward(ForwardStatus::Paused(wait)),
-            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) | Superseded => state,
+            FailedBefore(_) | Forward(_) | Aborted { .. } | RollingBack(..) | Superseded => state,
         },
         RunEvent::Resumed => match state {
             Forward(ForwardStatus::Paused(_)) => Forward(ForwardStatus::Progressing(None)),
-            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) | Superseded => state,
+            FailedBefore(_) | Forward(_) | Aborted { .. } | RollingBack(..) | Superseded => state,
         },
         RunEvent::Retried => match state {
             FailedBefore(_) => Forward(ForwardStatus::Progressing(None)),
-            Forward(_) | Aborted { .. } | GoingBack(..) | Superseded => state,
+            Forward(_) | Aborted { .. } | RollingBack(..) | Superseded => state,
         },
         RunEvent::Aborted(note) => match state {
-            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) => {
+            FailedBefore(_) | Forward(_) | Aborted { .. } | RollingBack(..) => {
                 Aborted { note, is_bad: state.shows_bad_version() }
             }
             Superseded => state,
         },
         RunEvent::RollbackRequested(rollback) => match state {
-            FailedBefore(_) | Forward(_) | Aborted { .. } | GoingBack(..) => {
-                GoingBack(rollback, RollbackStatus::Running)
+            FailedBefore(_) | Forward(_) | Aborted { .. } | RollingBack(..) => {
+                RollingBack(rollback, RollbackStatus::Running)
             }
             Superseded => state,
         },
@@ -121,11 +121,11 @@ pub(super) fn transition(state: RunState, event: RunEvent) -> RunState {
 
 /// Which way a run's upgrades may move.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Course {
+pub enum Direction {
     #[default]
     Forward,
     Aborted(Note),
-    Back(RunRollback),
+    RollingBack(RunRollback),
 }
 
 impl RunState {
@@ -136,12 +136,12 @@ impl RunState {
             Self::Forward(ForwardStatus::Completed(_)) => RunPhase::Completed,
             Self::FailedBefore(_)
             | Self::Forward(ForwardStatus::Halted(_))
-            | Self::GoingBack(_, RollbackStatus::Halted(_)) => RunPhase::Halted,
-            Self::Forward(ForwardStatus::Incomplete(_)) | Self::GoingBack(_, RollbackStatus::Partial) => {
+            | Self::RollingBack(_, RollbackStatus::Halted(_)) => RunPhase::Halted,
+            Self::Forward(ForwardStatus::Incomplete(_)) | Self::RollingBack(_, RollbackStatus::Partial) => {
                 RunPhase::Incomplete
             }
-            Self::GoingBack(_, RollbackStatus::Running) => RunPhase::RollingBack,
-            Self::GoingBack(_, RollbackStatus::Done) => RunPhase::RolledBack,
+            Self::RollingBack(_, RollbackStatus::Running) => RunPhase::RollingBack,
+            Self::RollingBack(_, RollbackStatus::Done) => RunPhase::RolledBack,
             Self::Aborted { .. } => RunPhase::Aborted,
             Self::Superseded => RunPhase::Superseded,
         }
@@ -153,24 +153,24 @@ impl RunState {
         match self {
             Self::FailedBefore(wait)
             | Self::Forward(Paused(wait) | Halted(wait))
-            | Self::GoingBack(_, RollbackStatus::Halted(wait)) => Some(wait.clone()),
+            | Self::RollingBack(_, RollbackStatus::Halted(wait)) => Some(wait.clone()),
             Self::Forward(Progressing(wait) | Completed(wait) | Incomplete(wait)) => wait.clone(),
-            Self::Aborted { .. } | Self::GoingBack(..) | Self::Superseded => self.course().stop(),
+            Self::Aborted { .. } | Self::RollingBack(..) | Self::Superseded => self.direction().stop_reason(),
         }
     }
 
-    pub fn course(&self) -> Course {
+    pub fn direction(&self) -> Direction {
         match self {
-            Self::FailedBefore(_) | Self::Forward(_) | Self::Superseded => Course::Forward,
-            Self::Aborted { note, .. } => Course::Aborted(note.clone()),
-            Self::GoingBack(rollback, _) => Course::Back(rollback.clone()),
+            Self::FailedBefore(_) | Self::Forward(_) | Self::Superseded => Direction::Forward,
+            Self::Aborted { note, .. } => Direction::Aborted(note.clone()),
+            Self::RollingBack(rollback, _) => Direction::RollingBack(rollback.clone()),
         }
     }
 
     /// Whether a run that ends in this state leaves its version marked as bad.
     pub fn shows_bad_version(&self) -> bool {
         match self {
-            Self::FailedBefore(_) | Self::GoingBack(..) => true,
+            Self::FailedBefore(_) | Self::RollingBack(..) => true,
             Self::Forward(status) => matches!(status, ForwardStatus::Halted(_)),
             Self::Aborted { is_bad, .. } => *is_bad,
             Self::Superseded => false,
@@ -178,13 +178,13 @@ impl RunState {
     }
 }
 
-impl Course {
+impl Direction {
     /// Why nothing more moves forward.
-    pub fn stop(&self) -> Option<Wait> {
+    pub fn stop_reason(&self) -> Option<Wait> {
         match self {
             Self::Forward => None,
             Self::Aborted(note) => Some(Wait::new(Reason::Aborted, format!("the run was aborted {note}"))),
-            Self::Back(RunRollback { note, .. }) => {
+            Self::RollingBack(RunRollback { note, .. }) => {
                 Some(Wait::new(Reason::Aborted, format!("the run was rolled back {note}")))
             }
         }

@@ -38,14 +38,14 @@ pub struct WaveState {
     pub has_begun_soak: bool,
     /// The checkpoint: the least that any of its clusters has soaked.
     pub soaked: Duration,
-    pub stops: WaveStops,
+    pub hops: WaveHops,
 }
 
 /// A wave's way through `via`. It goes all of it before the next wave opens.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct WaveStops {
+pub struct WaveHops {
     /// The one that it is at, or on its way to.
-    pub at: Option<Version>,
+    pub current: Option<Version>,
     /// Those that it has soaked at.
     pub passed: Vec<Version>,
     /// Those that a person has let it enter untried.
@@ -81,7 +81,7 @@ impl WaveState {
             soak: Duration::ZERO,
             has_begun_soak: false,
             soaked: Duration::ZERO,
-            stops: WaveStops::default(),
+            hops: WaveHops::default(),
         }
     }
 

@@ -9,21 +9,21 @@ use jiff::{
     tz::{AmbiguousOffset, TimeZone},
 };
 
-use super::later;
-use crate::domain::spec::fleet::Scope;
+use super::time_after;
+use crate::domain::spec::fleet::GuardScope;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Window {
     pub name: String,
-    pub scope: Scope,
-    pub pattern: Pattern,
+    pub scope: GuardScope,
+    pub recurrence: Recurrence,
     pub zone: TimeZone,
     /// Nothing starts with less than this left.
     pub min_remaining: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Pattern {
+pub enum Recurrence {
     Always,
     /// `days` are those on which it opens. It closes the next day unless `to` is after `from`.
     Weekly {
@@ -48,7 +48,7 @@ pub struct Span {
 const MAX_SHIFT: SignedDuration = SignedDuration::from_hours(3);
 
 /// The first moment at which the zone's clocks show this time, or have jumped past it.
-pub fn moment(zone: &TimeZone, time: DateTime) -> Option<Timestamp> {
+pub fn resolve_local_time(zone: &TimeZone, time: DateTime) -> Option<Timestamp> {
     let ambiguous = zone.to_ambiguous_timestamp(time);
     let earlier = ambiguous.earlier().ok()?;
     match ambiguous.offset() {
@@ -59,10 +59,10 @@ pub fn moment(zone: &TimeZone, time: DateTime) -> Option<Timestamp> {
 
 impl Window {
     /// The first opening that has not ended by `now`.
-    pub fn span(&self, now: Timestamp) -> Option<Span> {
-        match &self.pattern {
-            Pattern::Always => Some(Span { start: Timestamp::MIN, end: Timestamp::MAX }),
-            Pattern::Weekly { days, from, to } => {
+    pub fn next_opening(&self, now: Timestamp) -> Option<Span> {
+        match &self.recurrence {
+            Recurrence::Always => Some(Span { start: Timestamp::MIN, end: Timestamp::MAX }),
+            Recurrence::Weekly { days, from, to } => {
                 let yesterday = self.zone.to_datetime(now).date().yesterday().ok()?;
                 let dates = std::iter::successors(Some(yesterday), |date| date.tomorrow().ok()).take(10);
                 let spans = dates.filter(|date| days.contains(&date.weekday())).filter_map(|date| {
@@ -70,20 +70,21 @@ impl Window {
                         date.to_datetime(*from),
                         if to > from { date } else { date.tomorrow().ok()? }.to_datetime(*to),
                     );
-                    let (start, end) = (moment(&self.zone, opens)?, moment(&self.zone, closes)?);
+                    let (start, end) =
+                        (resolve_local_time(&self.zone, opens)?, resolve_local_time(&self.zone, closes)?);
                     // One that the clocks skip altogether opens at the jump, for its usual length.
                     let end = if end > start { end } else { start.checked_add(closes.duration_since(opens)).ok()? };
                     Some(Span { start, end })
                 });
                 spans.into_iter().find(|span| span.end > now)
             }
-            Pattern::Cron { cron, duration } => {
+            Recurrence::Cron { cron, duration } => {
                 let since = now.checked_sub(*duration).ok()?;
                 // Just after the clocks have jumped, an opening may have a wall time from before the jump.
                 let offset = self.zone.to_offset(since).min(self.zone.to_offset(since.checked_sub(MAX_SHIFT).ok()?));
                 let earliest = offset.to_datetime(since);
-                let starts = cron.iter_after(earliest).map_while(|time| moment(&self.zone, time));
-                starts.map(|start| Span { start, end: later(start, *duration) }).find(|span| span.end > now)
+                let starts = cron.iter_after(earliest).map_while(|time| resolve_local_time(&self.zone, time));
+                starts.map(|start| Span { start, end: time_after(start, *duration) }).find(|span| span.end > now)
             }
         }
     }
@@ -93,20 +94,26 @@ impl Window {
 mod tests {
     use super::*;
 
-    fn weekly(days: &[Weekday], from: &str, to: &str) -> Pattern {
-        Pattern::Weekly { days: days.into(), from: from.parse().unwrap(), to: to.parse().unwrap() }
+    fn weekly(days: &[Weekday], from: &str, to: &str) -> Recurrence {
+        Recurrence::Weekly { days: days.into(), from: from.parse().unwrap(), to: to.parse().unwrap() }
     }
 
-    fn cron(text: &str, minutes: u64) -> Pattern {
-        Pattern::Cron { cron: Box::new(text.parse().unwrap()), duration: Duration::from_mins(minutes) }
+    fn cron(text: &str, minutes: u64) -> Recurrence {
+        Recurrence::Cron { cron: Box::new(text.parse().unwrap()), duration: Duration::from_mins(minutes) }
     }
 
     /// The next two openings in Berlin, in UTC.
-    fn openings(pattern: Pattern, now: &str) -> [String; 2] {
+    fn openings(pattern: Recurrence, now: &str) -> [String; 2] {
         let zone = TimeZone::get("Europe/Berlin").unwrap();
-        let window = Window { name: "w".into(), scope: Scope::default(), pattern, zone, min_remaining: Duration::ZERO };
-        let first = window.span(now.parse().unwrap()).unwrap();
-        [first, window.span(first.end).unwrap()]
+        let window = Window {
+            name: "w".into(),
+            scope: GuardScope::default(),
+            recurrence: pattern,
+            zone,
+            min_remaining: Duration::ZERO,
+        };
+        let first = window.next_opening(now.parse().unwrap()).unwrap();
+        [first, window.next_opening(first.end).unwrap()]
             .map(|it| format!("{}-{}", it.start.strftime("%m-%d %H:%M"), it.end.strftime("%H:%M")))
     }
 

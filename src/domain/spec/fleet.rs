@@ -9,14 +9,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    edit::FleetSummary,
-    rollout::{Member, Rules},
+    edit::FleetSpecSummary,
+    rollout::{Member, RolloutSpec},
 };
 use crate::domain::{
     run::Run,
-    schedule::{Errand, Hours, Timing, timing},
+    schedule::{Operation, Schedule, ScheduleStatus, check_schedule},
     types::{
-        int_or_percent::Quota,
+        int_or_percent::IntOrPercent,
         names::{ClusterName, Labels, RolloutName, RunNumber, UpgradeId, WaveName},
         selector::Selector,
         version::Stream,
@@ -24,25 +24,25 @@ use crate::domain::{
 };
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Agenda {
+pub struct FleetSpec {
     /// In the order in which they get slots.
-    pub rosters: Vec<Roster>,
+    pub rollouts: Vec<RolloutMembers>,
     pub limits: Vec<Limit>,
     /// Filled only when there are limits.
     pub labels: BTreeMap<ClusterName, Labels>,
     /// What the next edit is compared with.
-    pub summary: Option<Arc<FleetSummary>>,
+    pub summary: Option<Arc<FleetSpecSummary>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Roster {
-    pub rules: Arc<Rules>,
+pub struct RolloutMembers {
+    pub spec: Arc<RolloutSpec>,
     pub members: Arc<[Member]>,
 }
 
 /// What a window, a freeze or a limit applies to. An empty list means all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Scope {
+pub struct GuardScope {
     pub selector: Selector,
     pub rollouts: Vec<RolloutName>,
     pub streams: Vec<Stream>,
@@ -51,25 +51,25 @@ pub struct Scope {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {
     pub name: String,
-    pub scope: Scope,
+    pub scope: GuardScope,
     /// The upgrades that count against it, and that it does not hold.
     pub exempt: BTreeSet<(RolloutName, ClusterName)>,
     /// Each value of this label has the limit to itself. Clusters without the label share one.
     pub per: Option<String>,
-    pub max_concurrent: Quota,
+    pub max_concurrent: IntOrPercent,
 }
 
 /// An upgrade that the fleet file asks for.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct UpgradeSpec {
     pub id: UpgradeId,
     pub run: RunNumber,
     pub wave: WaveName,
-    pub rules: Arc<Rules>,
-    hours: Arc<Hours>,
+    pub rollout: Arc<RolloutSpec>,
+    schedule: Arc<Schedule>,
 }
 
-impl Scope {
+impl GuardScope {
     pub fn selects(&self, rollout: &RolloutName, labels: &Labels) -> bool {
         (self.rollouts.is_empty() || self.rollouts.contains(rollout)) && self.selector.matches(labels)
     }
@@ -84,27 +84,33 @@ impl Scope {
     }
 }
 
-impl Agenda {
-    pub fn entries<'a>(&'a self, runs: &'a BTreeMap<RolloutName, Run>) -> impl Iterator<Item = Entry> + 'a {
-        let rosters = self.rosters.iter().filter_map(|roster| Some((roster, runs.get(&roster.rules.name)?.number)));
-        rosters.flat_map(|(Roster { rules, members }, run)| {
-            members.iter().map(move |member| Entry {
+impl FleetSpec {
+    pub fn upgrade_specs<'a>(&'a self, runs: &'a BTreeMap<RolloutName, Run>) -> impl Iterator<Item = UpgradeSpec> + 'a {
+        let rosters = self.rollouts.iter().filter_map(|roster| Some((roster, runs.get(&roster.spec.name)?.number)));
+        rosters.flat_map(|(RolloutMembers { spec: rules, members }, run)| {
+            members.iter().map(move |member| UpgradeSpec {
                 id: member.id.clone(),
                 run,
                 wave: member.wave.map_or("".into(), |wave| rules.waves[wave].name.clone()),
-                rules: rules.of(member).clone(),
-                hours: rules.hours[member.hours].clone(),
+                rollout: rules.for_member(member).clone(),
+                schedule: rules.schedules[member.schedule].clone(),
             })
         })
     }
 }
 
-impl Entry {
+impl UpgradeSpec {
     pub(super) fn with_id(&self, id: UpgradeId) -> Self {
         Self { id, ..self.clone() }
     }
 
-    pub fn timing(&self, errand: Errand, stream: Stream, opened_at: Option<Timestamp>, now: Timestamp) -> Timing {
-        timing(&self.rules, &self.hours, errand, stream, opened_at, now)
+    pub fn timing(
+        &self,
+        errand: Operation,
+        stream: Stream,
+        opened_at: Option<Timestamp>,
+        now: Timestamp,
+    ) -> ScheduleStatus {
+        check_schedule(&self.rollout, &self.schedule, errand, stream, opened_at, now)
     }
 }

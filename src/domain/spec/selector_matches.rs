@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    fleet::{Entry, Roster},
-    rollout::{Member, Rules},
+    fleet::{RolloutMembers, UpgradeSpec},
+    rollout::{Member, RolloutSpec},
 };
 use crate::domain::{
     events::state::ClusterState,
@@ -17,17 +17,17 @@ use crate::domain::{
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Matches {
-    /// The [`Rules::settings`] that found them.
+pub struct SelectorMatches {
+    /// The [`RolloutSpec::settings_hash`] that found them.
     pub settings: String,
     pub targets: Vec<TargetName>,
 }
 
-pub type MatchesByRollout = BTreeMap<RolloutName, Matches>;
+pub type MatchesByRollout = BTreeMap<RolloutName, SelectorMatches>;
 
-fn expand(id: &UpgradeId, rules: &Rules, cluster: Option<&ClusterState>) -> Vec<UpgradeId> {
+fn expand(id: &UpgradeId, rules: &RolloutSpec, cluster: Option<&ClusterState>) -> Vec<UpgradeId> {
     let matches = cluster.and_then(|cluster| cluster.matches.get(&rules.name));
-    match matches.filter(|it| rules.selects && rules.has_identity(&it.settings) && !it.targets.is_empty()) {
+    match matches.filter(|it| rules.has_target_selector && rules.has_identity(&it.settings) && !it.targets.is_empty()) {
         Some(matches) => {
             matches.targets.iter().map(|target| UpgradeId { target: target.clone(), ..id.clone() }).collect()
         }
@@ -35,23 +35,23 @@ fn expand(id: &UpgradeId, rules: &Rules, cluster: Option<&ClusterState>) -> Vec<
     }
 }
 
-impl Roster {
-    pub fn matched(&self, clusters: &BTreeMap<ClusterName, Arc<ClusterState>>) -> Self {
-        if !self.rules.selects {
+impl RolloutMembers {
+    pub fn expand_selectors(&self, clusters: &BTreeMap<ClusterName, Arc<ClusterState>>) -> Self {
+        if !self.spec.has_target_selector {
             return self.clone();
         }
         let members = self.members.iter().flat_map(|member| {
-            let ids = expand(&member.id, &self.rules, clusters.get(&member.id.cluster).map(Arc::as_ref));
+            let ids = expand(&member.id, &self.spec, clusters.get(&member.id.cluster).map(Arc::as_ref));
             ids.into_iter().map(|id| Member { id, ..member.clone() })
         });
-        Self { rules: self.rules.clone(), members: members.collect() }
+        Self { spec: self.spec.clone(), members: members.collect() }
     }
 }
 
 impl ClusterState {
-    pub fn matched(&self, entries: &[Entry]) -> Vec<Entry> {
-        let each = |entry: &Entry| {
-            expand(&entry.id, &entry.rules, Some(self)).into_iter().map(|id| entry.with_id(id)).collect::<Vec<_>>()
+    pub fn expand_selectors(&self, entries: &[UpgradeSpec]) -> Vec<UpgradeSpec> {
+        let each = |entry: &UpgradeSpec| {
+            expand(&entry.id, &entry.rollout, Some(self)).into_iter().map(|id| entry.with_id(id)).collect::<Vec<_>>()
         };
         entries.iter().flat_map(each).collect()
     }

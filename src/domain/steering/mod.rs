@@ -14,12 +14,12 @@ use super::{
         state::State,
     },
     run::{Run, RunEvent, RunState},
-    spec::edit::Baselines,
+    spec::edit::GuardBaselines,
     types::{
-        names::{RolloutName, RunNumber, UpgradeId, some_of},
+        names::{RolloutName, RunNumber, UpgradeId, short_list},
         wait::one_line,
     },
-    upgrade::{Upgrade, orphan::Trust},
+    upgrade::{Upgrade, orphan::StoreTrust},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
@@ -87,15 +87,15 @@ pub enum Refusal {
 
 /// A command, checked. `changes` are the run's; each of `upgrades` is then changed by its owner.
 #[derive(Debug, Default)]
-pub struct Steered {
+pub struct CommandPlan {
     pub changes: Vec<Change>,
-    pub upgrades: Vec<(UpgradeId, Occasion)>,
+    pub upgrades: Vec<(UpgradeId, CommandStamp)>,
     pub message: String,
 }
 
 /// The run that a command was checked against, and its date among the rollout's other commands.
 #[derive(Clone, Copy, Debug)]
-pub struct Occasion {
+pub struct CommandStamp {
     pub run: RunNumber,
     at: Timestamp,
 }
@@ -181,7 +181,7 @@ impl Command {
         })
     }
 
-    pub fn plan(&self, state: &State) -> Result<Steered, Refusal> {
+    pub fn plan(&self, state: &State) -> Result<CommandPlan, Refusal> {
         self.check_flags()?;
         let Some(name) = &self.rollout else {
             let paused = (self.verb == Verb::Pause).then(|| self.note.clone());
@@ -189,21 +189,21 @@ impl Command {
                 Some(_) => "Everything is paused, automatic rollbacks too.".to_owned(),
                 None => "The pause of everything is lifted.".to_owned(),
             };
-            let is_paused = |run: &&Run| run.listed && run.pause(Timestamp::MIN).is_some();
-            let still_paused = some_of(state.runs.values().filter(is_paused).map(|run| &run.rollout));
+            let is_paused = |run: &&Run| run.listed && run.pause_since(Timestamp::MIN).is_some();
+            let still_paused = short_list(state.runs.values().filter(is_paused).map(|run| &run.rollout));
             if paused.is_none() && !still_paused.is_empty() {
                 message.push_str(&format!(" These rollouts have a pause of their own: {still_paused}."));
             }
-            let vouches = paused.is_none() && matches!(state.trust, Trust::Withheld(_));
+            let vouches = paused.is_none() && matches!(state.trust, StoreTrust::Withheld(_));
             let mut changes = vec![Change::PauseAll(paused), self.event(None, None)];
-            changes.extend(vouches.then_some(Change::Trust(Trust::Given)));
-            return Ok(Steered { changes, upgrades: Vec::new(), message });
+            changes.extend(vouches.then_some(Change::Trust(StoreTrust::Given)));
+            return Ok(CommandPlan { changes, upgrades: Vec::new(), message });
         };
         let unknown = || {
             Refusal::Unknown(format!(
                 "there is no rollout {:?}; there are: {}",
                 name.as_str(),
-                some_of(state.runs.keys())
+                short_list(state.runs.keys())
             ))
         };
         let before = state.runs.get(name).ok_or_else(unknown)?;
@@ -213,11 +213,11 @@ impl Command {
         if let Some(wave) =
             self.flags.wave.as_ref().filter(|wave| before.waves.iter().all(|it| it.name.as_str() != *wave))
         {
-            let known = some_of(before.waves.iter().map(|wave| &wave.name));
+            let known = short_list(before.waves.iter().map(|wave| &wave.name));
             return Err(Refusal::Unknown(format!("rollout {name} has no wave {wave:?}; it has: {known}")));
         }
 
-        if self.verb == Verb::Rollback && !before.nature.reversible {
+        if self.verb == Verb::Rollback && !before.capabilities.reversible {
             let driver = before.drivers().join(" or ");
             return Err(Refusal::Conflict(format!(
                 "the driver {driver} cannot roll back; `abort` stops the rest of {name}"
@@ -235,7 +235,7 @@ impl Command {
                 Ok(format!("Version {} of {name} is tried again, from the first wave.", run.version))
             }
             Verb::Retry | Verb::Skip | Verb::Rollback => {
-                return Ok(Steered { upgrades: self.plan_upgrades(state, before)?, ..Steered::default() });
+                return Ok(CommandPlan { upgrades: self.plan_upgrades(state, before)?, ..CommandPlan::default() });
             }
         };
         let mut message = message.map_err(Refusal::Conflict)?;
@@ -247,23 +247,24 @@ impl Command {
                     run.number
                 ))
             })?;
-            message = format!("Failures accepted: {}. {message}", some_of(upgrades.iter().map(|(id, _)| &id.cluster)));
+            message =
+                format!("Failures accepted: {}. {message}", short_list(upgrades.iter().map(|(id, _)| &id.cluster)));
         } else if self.verb == Verb::Retry {
             upgrades = self.plan_upgrades(state, before).unwrap_or_default();
         }
         let mut changes = vec![self.event(Some(run.number), None)];
         if before.removed_guards.is_some() && run.removed_guards.is_none() {
-            let mut baselines = Baselines::clone(&state.baselines);
-            baselines.accept(name);
+            let mut baselines = GuardBaselines::clone(&state.baselines);
+            baselines.accept_removed_guards(name);
             changes.push(Change::Baselines(Arc::new(baselines)));
         }
         changes.extend(run_changes(Some(before), &run, self.note.at));
-        Ok(Steered { changes, upgrades, message })
+        Ok(CommandPlan { changes, upgrades, message })
     }
 
     /// The upgrades that the command names and fits.
-    fn plan_upgrades(&self, state: &State, run: &Run) -> Result<Vec<(UpgradeId, Occasion)>, Refusal> {
-        if let Some(stop) = run.course().stop().filter(|_| self.verb == Verb::Retry) {
+    fn plan_upgrades(&self, state: &State, run: &Run) -> Result<Vec<(UpgradeId, CommandStamp)>, Refusal> {
+        if let Some(stop) = run.direction().stop_reason().filter(|_| self.verb == Verb::Retry) {
             return Err(Refusal::Conflict(format!("{}; a change of version starts a new one", stop.message)));
         }
         let Flags { wave, cluster, target, .. } = &self.flags;
@@ -272,13 +273,13 @@ impl Command {
         let clears_failures = matches!(self.verb, Verb::Skip | Verb::Resume);
         let is_known = |upgrade: &Upgrade| {
             let is_held = upgrade.is_held_unlisted() && matches!(self.verb, Verb::Skip | Verb::Rollback);
-            upgrade.listed || is_held || (clears_failures && upgrade.spends_budget())
+            upgrade.listed || is_held || (clears_failures && upgrade.counts_as_failure())
         };
         let all = || state.upgrades_of(&run.rollout).filter(|upgrade| is_known(upgrade));
         let named = all().filter(|it| {
             fits(wave, it.wave.as_str()) && fits(cluster, it.id.cluster.as_str()) && fits(target, it.id.target.as_str())
         });
-        let occasion = Occasion { run: run.number, at: state.after_steering(&run.rollout, self.note.at) };
+        let occasion = CommandStamp { run: run.number, at: state.next_steering_time(&run.rollout, self.note.at) };
         let (mut upgrades, mut refusal) = (Vec::new(), None);
         for upgrade in named {
             let cluster = state.clusters.get(&upgrade.id.cluster);
@@ -301,7 +302,7 @@ impl Command {
                 "rollout {name} has left the fleet file, and fleetup holds no such target for it; put the rollout back first"
             )));
         }
-        let known = some_of(all().map(|it| format!("{} ({})", it.id.cluster, it.id.target)));
+        let known = short_list(all().map(|it| format!("{} ({})", it.id.cluster, it.id.target)));
         Err(Refusal::Unknown(format!("rollout {} has no such upgrade; it has: {known}", run.rollout)))
     }
 
@@ -318,7 +319,7 @@ impl Command {
             Verb::Rollback => "To be rolled back",
             Verb::Pause | Verb::Resume | Verb::Approve | Verb::Abort => "Changed",
         };
-        let message = format!("{done}: {}.", some_of(upgrades.iter().map(|id| &id.cluster)));
+        let message = format!("{done}: {}.", short_list(upgrades.iter().map(|id| &id.cluster)));
         Ok(Receipt { message, upgrades })
     }
 }

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use super::{Command, Note};
 use crate::domain::{
     events::state::State,
-    run::{Course, Run, RunEvent, RunPhase, RunRollback, RunState},
-    types::{names::some_of, version::Version},
+    run::{Direction, Run, RunEvent, RunPhase, RunRollback, RunState},
+    types::{names::short_list, version::Version},
 };
 
 /// Each returns what to tell the person, or why it does not fit the run. The phase that it sets is for a store with no
@@ -14,12 +14,12 @@ use crate::domain::{
 impl Command {
     /// The command's note, dated after the rollout's other commands.
     fn dated_note(&self, run: &Run, state: &State) -> Note {
-        Note { at: state.after_steering(&run.rollout, self.note.at), ..self.note.clone() }
+        Note { at: state.next_steering_time(&run.rollout, self.note.at), ..self.note.clone() }
     }
 
     pub(super) fn pause(&self, run: &mut Run, state: &State) -> Result<String, String> {
         run.paused = Some(self.dated_note(run, state));
-        if let Some(wait) = run.pause(Timestamp::MIN) {
+        if let Some(wait) = run.pause_since(Timestamp::MIN) {
             run.transition(RunEvent::Paused(wait));
         }
         Ok(format!("Rollout {} is paused.", run.rollout))
@@ -29,7 +29,7 @@ impl Command {
         let name = run.rollout.clone();
         let lacked_guards = run.removed_guards.take().is_some();
         let was_paused = run.paused.take().is_some() || lacked_guards;
-        let other_pause = state.fleet_hold().or(run.pause(Timestamp::MIN));
+        let other_pause = state.fleet_hold().or(run.pause_since(Timestamp::MIN));
         if other_pause.is_none() {
             run.transition(RunEvent::Resumed);
         }
@@ -52,13 +52,13 @@ impl Command {
     pub(super) fn roll_back_run(&self, run: &mut Run, state: &State) -> Result<String, String> {
         let name = run.rollout.clone();
         // Giving it again, as with `--now`, keeps the version that the run goes back to.
-        let earlier_to = match run.course() {
-            Course::Back(earlier) => earlier.to,
-            Course::Forward | Course::Aborted(_) => None,
+        let earlier_to = match run.direction() {
+            Direction::RollingBack(earlier) => earlier.to,
+            Direction::Forward | Direction::Aborted(_) => None,
         };
         let to = self.flags.to.as_deref().map(Version::from).or(earlier_to);
         let upgrades = || state.upgrades_of(&name).filter(|upgrade| upgrade.run == run.number);
-        if !run.listed || upgrades().all(|upgrade| upgrade.way_back(to.as_ref()).is_none()) {
+        if !run.listed || upgrades().all(|upgrade| upgrade.rollback_versions(to.as_ref()).is_none()) {
             return Err(match to {
                 None => format!(
                     "no cluster in the fleet file has taken {} in this run, so none can go back; `--to VERSION` goes to an earlier one",
@@ -69,12 +69,12 @@ impl Command {
                         upgrades().flat_map(|it| &it.earlier_versions).map(Version::as_str).collect();
                     known.sort_unstable();
                     known.dedup();
-                    format!("no target of {name} has to go back to {to}; they ran before: {}", some_of(known))
+                    format!("no target of {name} has to go back to {to}; they ran before: {}", short_list(known))
                 }
             });
         }
         let note = self.dated_note(run, state);
-        run.transition(RunEvent::RollbackRequested(RunRollback { note, to, is_now: self.flags.now }));
+        run.transition(RunEvent::RollbackRequested(RunRollback { note, to, ignores_schedule: self.flags.now }));
         let hours = if self.flags.now {
             ""
         } else {
@@ -84,7 +84,7 @@ impl Command {
     }
 
     pub(super) fn approve(&self, run: &mut Run) -> Result<String, String> {
-        if let Some(stop) = run.course().stop() {
+        if let Some(stop) = run.direction().stop_reason() {
             return Err(stop.message);
         }
         let (name, version) = (run.rollout.clone(), run.version.clone());
@@ -92,17 +92,17 @@ impl Command {
         let wave = run.waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
         let wave = wave.ok_or("there is no such wave")?;
         if !self.flags.without_canary {
-            let lacks_canary = wave.stops.untried.is_some() || (wave.lacks_canary && !wave.waived);
+            let lacks_canary = wave.hops.untried.is_some() || (wave.lacks_canary && !wave.waived);
             if !wave.needs_approval || (wave.approved && lacks_canary) {
                 return Err(format!("wave {} needs no approval{waiting}", wave.name));
             }
             wave.approved = true;
             return Ok(format!("Wave {} of {name} is approved for {version}.", wave.name));
         }
-        if let Some(stop) = wave.stops.untried.take() {
+        if let Some(stop) = wave.hops.untried.take() {
             let message =
                 format!("Wave {} of {name} may enter the stop {stop}, which no earlier wave has tried.", wave.name);
-            wave.stops.waived.push(stop);
+            wave.hops.waived.push(stop);
             return Ok(message);
         }
         if !wave.lacks_canary && !wave.waived {

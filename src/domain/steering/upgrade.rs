@@ -1,14 +1,16 @@
 //! The commands that change single upgrades.
 
-use super::{Command, Note, Occasion, Verb};
+use super::{Command, CommandStamp, Note, Verb};
 use crate::domain::{
-    types::{names::some_of, version::Version, wait::Reason},
-    upgrade::{Arrival, Omission, Phase, Rollback, Upgrade, UpgradeEvent, UpgradeState, Weight, attempt::Stage},
+    types::{names::short_list, version::Version, wait::Reason},
+    upgrade::{
+        Arrival, Omission, Phase, RollbackRequest, SoakRole, Upgrade, UpgradeEvent, UpgradeState, attempt::AttemptStage,
+    },
 };
 
 impl Command {
     /// What the command does to this upgrade, or why it does not fit.
-    pub fn event_for(&self, upgrade: &Upgrade, Occasion { run, at }: Occasion) -> Result<UpgradeEvent, String> {
+    pub fn event_for(&self, upgrade: &Upgrade, CommandStamp { run, at }: CommandStamp) -> Result<UpgradeEvent, String> {
         let event = match self.verb {
             // This is how a cluster that will never finish gives up its slot, in whichever run.
             Verb::Skip if upgrade.is_overdue() => Ok(UpgradeEvent::Skipped(self.note.clone())),
@@ -29,7 +31,7 @@ impl Command {
             Verb::Skip => self.skip(upgrade),
             Verb::Retry => self.retry(upgrade),
             Verb::Rollback => self.roll_back(upgrade, Note { at, ..self.note.clone() }),
-            Verb::Resume if upgrade.spends_budget() => Ok(UpgradeEvent::FailureAccepted),
+            Verb::Resume if upgrade.counts_as_failure() => Ok(UpgradeEvent::FailureAccepted),
             Verb::Resume => Err("has no failure to accept".to_owned()),
             Verb::Pause | Verb::Approve | Verb::Abort => Err("this command is for a whole run".to_owned()),
         };
@@ -41,8 +43,8 @@ impl Command {
             UpgradeState::InFlight(_) => return Err(has_to_end(upgrade)),
             UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } | UpgradeState::Failed(_) => true,
             UpgradeState::Arrived(arrived) => {
-                let is_troubled = !arrived.waits.is_empty() && arrived.weight != Weight::Excused;
-                is_troubled || upgrade.spends_budget()
+                let is_troubled = !arrived.waits.is_empty() && arrived.soak_role != SoakRole::Excused;
+                is_troubled || upgrade.counts_as_failure()
             }
             UpgradeState::Omitted { .. } => false,
         };
@@ -64,9 +66,9 @@ impl Command {
                 return Err("needs --allow-unhealthy".into());
             }
             UpgradeState::Failed(_) => true,
-            UpgradeState::Omitted { why, .. } => !matches!(why, Omission::Cancelled | Omission::Removed),
+            UpgradeState::Omitted { reason: why, .. } => !matches!(why, Omission::Cancelled | Omission::Removed),
             UpgradeState::Waiting(_) => repair,
-            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.weight != Weight::Counted,
+            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.soak_role != SoakRole::Counted,
             UpgradeState::RollbackWaiting { .. } => false,
         };
         if !fits {
@@ -82,14 +84,14 @@ impl Command {
         if self.flags.to.as_ref().is_some_and(|wanted| wanted != to.as_str()) {
             return Err(format!("the fleet file no longer has it, so it can go back only to {to}"));
         }
-        Ok(UpgradeEvent::RollbackRequested(Box::new(Rollback { note, from, to, is_urgent: true, cause: None })))
+        Ok(UpgradeEvent::RollbackRequested(Box::new(RollbackRequest { note, from, to, is_urgent: true, cause: None })))
     }
 
     fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, String> {
         if let Some(attempt) = upgrade.in_flight() {
             // An attempt that only cleans up ends in a moment, and one that fleetup moves pod by pod can be stopped.
-            let is_ending = matches!(attempt.stage, Stage::Tidying(_) | Stage::Recheck);
-            let can_stop = attempt.terms.nature.pausable && attempt.stage == Stage::Forward;
+            let is_ending = matches!(attempt.stage, AttemptStage::Tidying(_) | AttemptStage::Recheck);
+            let can_stop = attempt.policy.nature.pausable && attempt.stage == AttemptStage::Forward;
             if upgrade.rollback().is_some() || !(is_ending || can_stop) {
                 return Err(has_to_end(upgrade));
             }
@@ -104,15 +106,16 @@ impl Command {
                 Err("there is no move of this run to take back; `--to VERSION` goes to an earlier version".into())
             }
             (None, Some(to)) if upgrade.running.as_ref() == Some(&to) => Err(format!("it runs {to} already")),
-            (None, Some(to)) => {
-                Err(format!("{to} is no version to go back to; it ran before: {}", some_of(&upgrade.earlier_versions)))
-            }
+            (None, Some(to)) => Err(format!(
+                "{to} is no version to go back to; it ran before: {}",
+                short_list(&upgrade.earlier_versions)
+            )),
         }
     }
 }
 
 fn has_to_end(upgrade: &Upgrade) -> String {
-    let can_stop = upgrade.in_flight().is_some_and(|attempt| attempt.terms.nature.pausable);
+    let can_stop = upgrade.in_flight().is_some_and(|attempt| attempt.policy.nature.pausable);
     let way = if can_stop { "; `pause` and then `abort` end it" } else { "" };
     format!("its attempt has to end first{way}")
 }

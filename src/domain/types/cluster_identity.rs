@@ -10,7 +10,7 @@ use super::wait::{Reason, Wait};
 const REMEMBERED: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct ClusterIdentity {
     /// That of the namespace `kube-system`, if it may be read.
     pub uid: Option<String>,
     pub server: String,
@@ -21,13 +21,13 @@ pub struct Identity {
 /// The clusters that one entry of the fleet has led to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Identities {
-    pub known: Option<Identity>,
+pub struct IdentityHistory {
+    pub known: Option<ClusterIdentity>,
     /// Set while the entry leads to another cluster than `known`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub replacement: Option<Box<Identity>>,
+    pub replacement: Option<Box<ClusterIdentity>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    earlier: Vec<Identity>,
+    earlier: Vec<ClusterIdentity>,
     /// The UID of the hub's object for which `known` was seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hub_object: Option<String>,
@@ -35,12 +35,12 @@ pub struct Identities {
 
 /// The management cluster through which a target was last seen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Manager {
+pub struct ManagementCluster {
     pub name: String,
-    pub identity: Identity,
+    pub identity: ClusterIdentity,
 }
 
-impl fmt::Display for Identity {
+impl fmt::Display for ClusterIdentity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.uid {
             Some(uid) => write!(f, "{} (kube-system {uid})", self.server),
@@ -49,7 +49,7 @@ impl fmt::Display for Identity {
     }
 }
 
-impl Identity {
+impl ClusterIdentity {
     pub fn is_same(&self, other: &Self) -> bool {
         match (&self.uid, &other.uid) {
             (Some(own), Some(other)) => own == other,
@@ -58,7 +58,7 @@ impl Identity {
     }
 
     /// Fails if `found` is another cluster. `title` names the entry, such as `cluster prod-1`.
-    pub fn expect(&self, found: &Self, title: &str) -> Result<(), Wait> {
+    pub fn ensure_same(&self, found: &Self, title: &str) -> Result<(), Wait> {
         if self.is_same(found) {
             return Ok(());
         }
@@ -69,29 +69,29 @@ impl Identity {
     }
 }
 
-impl Identities {
+impl IdentityHistory {
     /// Takes what a probe has found.
-    pub fn observe(&mut self, found: Identity, hub_object: Option<&String>) {
+    pub fn observe(&mut self, found: ClusterIdentity, hub_object: Option<&String>) {
         if self.known.as_ref().is_some_and(|known| !known.is_same(&found)) {
             self.replacement = Some(Box::new(found));
             return;
         }
         // A permission that is taken away does not make the cluster another one.
         let uid = found.uid.or(self.known.take().and_then(|known| known.uid));
-        self.known = Some(Identity { uid, ..found });
+        self.known = Some(ClusterIdentity { uid, ..found });
         self.replacement = None;
         self.hub_object = hub_object.cloned();
     }
 
     /// From now on the entry stands for its replacement. False if there is none.
-    pub fn accept(&mut self) -> bool {
+    pub fn accept_replacement(&mut self) -> bool {
         let Some(replacement) = self.replacement.take() else { return false };
         self.earlier.extend(self.known.replace(*replacement));
         self.earlier.drain(..self.earlier.len().saturating_sub(REMEMBERED));
         true
     }
 
-    pub fn has_seen(&self, identity: &Identity) -> bool {
+    pub fn has_seen(&self, identity: &ClusterIdentity) -> bool {
         self.known.iter().chain(&self.earlier).any(|seen| seen.is_same(identity))
     }
 }
@@ -102,12 +102,12 @@ mod tests {
 
     #[test]
     fn a_cluster_is_known_by_its_uid_and_else_by_its_server_and_authority() {
-        let identity = |uid: Option<&str>, server: &str, authority: &str| Identity {
+        let identity = |uid: Option<&str>, server: &str, authority: &str| ClusterIdentity {
             uid: uid.map(Into::into),
             server: server.into(),
             authority: authority.into(),
         };
-        let mut identities = Identities::default();
+        let mut identities = IdentityHistory::default();
         for (found, is_same) in [
             (identity(None, "a", "x"), true),
             (identity(None, "a", "y"), false),
@@ -120,6 +120,6 @@ mod tests {
             identities.observe(found.clone(), None);
             assert_eq!(identities.replacement.is_none(), is_same, "{found:?}");
         }
-        assert!(identities.accept() && identities.has_seen(&identity(Some("1"), "c", "z")));
+        assert!(identities.accept_replacement() && identities.has_seen(&identity(Some("1"), "c", "z")));
     }
 }

@@ -3,14 +3,14 @@
 use std::{fmt, str::FromStr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Quota {
+pub enum IntOrPercent {
     Count(usize),
     Percent(usize),
 }
 
-impl Quota {
+impl IntOrPercent {
     /// Percentages round down.
-    pub fn of(self, total: usize) -> usize {
+    pub fn resolve(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,
             Self::Percent(percent) => total * percent / 100,
@@ -18,7 +18,7 @@ impl Quota {
     }
 }
 
-impl fmt::Display for Quota {
+impl fmt::Display for IntOrPercent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Count(count) => write!(f, "{count}"),
@@ -27,7 +27,7 @@ impl fmt::Display for Quota {
     }
 }
 
-impl FromStr for Quota {
+impl FromStr for IntOrPercent {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -45,10 +45,10 @@ mod tests {
 
     #[test]
     fn percentages_round_down() {
-        assert_eq!("25%".parse::<Quota>().unwrap().of(7), 1);
-        assert_eq!("3".parse::<Quota>().unwrap().of(1), 3);
+        assert_eq!("25%".parse::<IntOrPercent>().unwrap().resolve(7), 1);
+        assert_eq!("3".parse::<IntOrPercent>().unwrap().resolve(1), 3);
         for text in ["2.6", "-1", "101%", "many"] {
-            assert!(text.parse::<Quota>().is_err(), "{text}");
+            assert!(text.parse::<IntOrPercent>().is_err(), "{text}");
         }
     }
 }

@@ -54,7 +54,7 @@ name!(AttemptId);
 
 impl TargetName {
     /// It has `*` for a name, and stands for whatever a selector will find.
-    pub fn stands_for_selector(&self) -> bool {
+    pub fn is_selector_placeholder(&self) -> bool {
         self.0.ends_with("/*")
     }
 
@@ -107,7 +107,7 @@ pub fn is_object_name(text: &str) -> bool {
 }
 
 /// Makes a label value of any text. Long texts end in a hash, so that they stay distinct.
-pub fn label_safe(text: &str) -> String {
+pub fn to_label_value(text: &str) -> String {
     if is_label_value(text) {
         return text.to_owned();
     }
@@ -126,7 +126,7 @@ pub fn label_safe(text: &str) -> String {
 }
 
 /// Whether a URL's host is this machine.
-pub fn is_local(host: &str) -> bool {
+pub fn is_loopback_host(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost")
         || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
@@ -136,7 +136,7 @@ pub fn short_hash(text: &str) -> String {
 }
 
 /// Lists a few names for a message: `a, b, c and 7 more`.
-pub fn some_of<T: fmt::Display>(names: impl IntoIterator<Item = T>) -> String {
+pub fn short_list<T: fmt::Display>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let shown: Vec<_> = names.by_ref().take(5).map(|name| name.to_string()).collect();
     match names.count() {
@@ -152,15 +152,15 @@ mod tests {
 
     #[test]
     fn context_names_become_label_values() {
-        assert_eq!(label_safe("arn:aws:eks:eu-west-1:123:cluster/shop"), "arn-aws-eks-eu-west-1-123-cluster-shop");
-        assert_eq!(label_safe("default/api-x:6443/kube:admin"), "default-api-x-6443-kube-admin");
-        assert_eq!(label_safe("gke_shop_eu_main"), "gke_shop_eu_main");
-        assert!(is_label_value(&label_safe("日本")));
+        assert_eq!(to_label_value("arn:aws:eks:eu-west-1:123:cluster/shop"), "arn-aws-eks-eu-west-1-123-cluster-shop");
+        assert_eq!(to_label_value("default/api-x:6443/kube:admin"), "default-api-x-6443-kube-admin");
+        assert_eq!(to_label_value("gke_shop_eu_main"), "gke_shop_eu_main");
+        assert!(is_label_value(&to_label_value("日本")));
     }
 
     #[test]
     fn long_names_stay_distinct() {
-        let [a, b] = ["a", "b"].map(|start| label_safe(&format!("{start}:{}", "x".repeat(80))));
+        let [a, b] = ["a", "b"].map(|start| to_label_value(&format!("{start}:{}", "x".repeat(80))));
         assert_ne!(a, b);
         assert!(is_label_value(&a) && is_label_value(&b));
     }

@@ -10,17 +10,17 @@ use super::names::{Labels, is_label_key, is_label_value};
 /// Matches when all its requirements do; the default matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Selector(Vec<Requirement>);
+pub struct Selector(Vec<LabelRequirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Requirement {
+struct LabelRequirement {
     key: String,
     /// `None` asks only whether the key is there.
     values: Option<Vec<String>>,
     negated: bool,
 }
 
-impl Requirement {
+impl LabelRequirement {
     fn matches(&self, labels: &Labels) -> bool {
         let listed = |value| self.values.as_ref().is_none_or(|values| values.contains(value));
         labels.get(&self.key).is_some_and(listed) != self.negated
@@ -39,8 +39,8 @@ impl Selector {
 
     /// Whether it is `old` with some requirements left out, or cut short or mistyped so that they narrow no more.
     /// `clusters` has the labels of every cluster.
-    pub fn has_lost_part_of<'a>(&self, old: &Self, clusters: impl Iterator<Item = &'a Labels> + Clone) -> bool {
-        let narrows_no_more = |new: &Requirement| match (&new.values, new.negated) {
+    pub fn is_truncation_of<'a>(&self, old: &Self, clusters: impl Iterator<Item = &'a Labels> + Clone) -> bool {
+        let narrows_no_more = |new: &LabelRequirement| match (&new.values, new.negated) {
             (_, true) => clusters.clone().all(|labels| new.matches(labels)),
             (None, false) => old.0.iter().any(|it| it.key == new.key && it.values.is_some()),
             (Some(_), false) => false,
@@ -84,7 +84,7 @@ static REQUIREMENT: LazyLock<Regex> = LazyLock::new(|| {
     .expect("the pattern is a constant")
 });
 
-impl FromStr for Requirement {
+impl FromStr for LabelRequirement {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -111,7 +111,7 @@ impl FromStr for Requirement {
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.0.iter().map(|Requirement { key, values, negated }| match (values.as_deref(), negated) {
+        let parts = self.0.iter().map(|LabelRequirement { key, values, negated }| match (values.as_deref(), negated) {
             (None, false) => key.clone(),
             (None, true) => format!("!{key}"),
             (Some([value]), false) => format!("{key}={value}"),
@@ -162,7 +162,7 @@ mod tests {
             ("env=dev", "env=dev,region!=eu", false),
         ] {
             let [was, is] = [old, new].map(|text| text.parse::<Selector>().unwrap());
-            assert_eq!(is.has_lost_part_of(&was, clusters.iter()), is_lost, "{old} to {new}");
+            assert_eq!(is.is_truncation_of(&was, clusters.iter()), is_lost, "{old} to {new}");
         }
     }
 

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Segment {
+pub enum Step {
     Preparation,
     Request,
     /// The whole of the work, where it has no parts.
@@ -32,23 +32,23 @@ pub enum Segment {
     AfterSuccess,
 }
 
-impl Segment {
+impl Step {
     /// The cluster records when these begin and end.
     pub const MEASURED: [Self; 2] = [Self::ControlPlane, Self::Workers];
-    pub const OF_A_CLUSTER: [Self; 5] =
+    pub const CLUSTER_STEPS: [Self; 5] =
         [Self::Preparation, Self::Request, Self::ControlPlane, Self::Workers, Self::Verification];
 }
 
 /// How far an attempt has come, beyond its count of parts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Detail {
-    pub segment: Option<Segment>,
+pub struct StepProgress {
+    pub segment: Option<Step>,
     /// How long those took that have ended.
-    pub durations: BTreeMap<Segment, Duration>,
+    pub durations: BTreeMap<Step, Duration>,
     pub stalled_drains: Vec<String>,
 }
 
-impl Detail {
+impl StepProgress {
     /// Nothing goes back, so a flapping cluster neither restarts a deadline nor is measured twice.
     pub fn advance(&mut self, seen: Self) {
         self.segment = self.segment.max(seen.segment);

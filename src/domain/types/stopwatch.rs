@@ -2,37 +2,38 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::domain::upgrade::progress::LONGEST_GAP;
+use crate::domain::upgrade::progress::MAX_OBSERVATION_GAP;
 
 #[derive(Debug, Default)]
-pub struct Stopwatches {
+pub struct ConditionTimers {
     lasted: BTreeMap<String, Duration>,
     read_at: Option<Duration>,
 }
 
-impl Stopwatches {
-    /// Goes on from what [`Self::all`] gave. The time since then does not count.
+impl ConditionTimers {
+    /// Goes on from what [`Self::durations`] gave. The time since then does not count.
     pub fn resume(lasted: BTreeMap<String, Duration>) -> Self {
         Self { lasted, read_at: None }
     }
 
-    pub fn all(&self) -> &BTreeMap<String, Duration> {
+    pub fn durations(&self) -> &BTreeMap<String, Duration> {
         &self.lasted
     }
 
-    pub fn lasted(&self, name: &str) -> Duration {
+    pub fn duration_of(&self, name: &str) -> Duration {
         self.lasted.get(name).copied().unwrap_or_default()
     }
 
     /// `now` is on any steady clock.
     pub fn advance(&mut self, now: Duration) {
-        let gap = self.read_at.replace(now).map(|then| now.saturating_sub(then)).filter(|gap| *gap <= LONGEST_GAP);
+        let gap =
+            self.read_at.replace(now).map(|then| now.saturating_sub(then)).filter(|gap| *gap <= MAX_OBSERVATION_GAP);
         self.lasted.values_mut().for_each(|lasted| *lasted += gap.unwrap_or_default());
     }
 
     /// Starts those that are new, and drops the rest.
-    pub fn keep(&mut self, names: Vec<String>) {
-        self.lasted = names.into_iter().map(|name| (name.clone(), self.lasted(&name))).collect();
+    pub fn set_active(&mut self, names: Vec<String>) {
+        self.lasted = names.into_iter().map(|name| (name.clone(), self.duration_of(&name))).collect();
     }
 
     /// The time until the next reading will not count.

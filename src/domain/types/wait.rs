@@ -74,7 +74,7 @@ pub enum Reason {
 
 impl Reason {
     /// Preflight found a mistake that time will not clear.
-    pub fn is_mistake(self) -> bool {
+    pub fn is_misconfiguration(self) -> bool {
         use Reason::*;
         let is_misdirected = matches!(self, Conflict | IdentityChanged);
         is_misdirected || matches!(self, Invalid | Forbidden | DisruptionBudget | RollbackFailed | NoWindow | NoWave)
@@ -86,21 +86,21 @@ impl Reason {
 
     /// Preflight did not pass.
     pub fn fails_validation(self) -> bool {
-        self.is_mistake() || matches!(self, Self::Unhealthy | Self::FailedBefore)
+        self.is_misconfiguration() || matches!(self, Self::Unhealthy | Self::FailedBefore)
     }
 
     /// It waits only for another upgrade to end.
-    pub fn is_queue(self) -> bool {
+    pub fn is_queued(self) -> bool {
         matches!(self, Self::WaitingForSlot | Self::ClusterBusy)
     }
 
     /// It comes from the clock, and the clock will end it.
-    pub fn is_clock(self) -> bool {
+    pub fn is_schedule(self) -> bool {
         matches!(self, Self::NotBefore | Self::OutsideWindow | Self::Frozen)
     }
 
     /// It comes from how the run stands.
-    pub fn is_hold(self) -> bool {
+    pub fn is_run_hold(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
         waits || self.is_pause() || matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
@@ -112,7 +112,7 @@ impl Reason {
             self,
             Self::NoWindow | Self::FleetFileStale | Self::FleetFileBehind | Self::Stopping | Self::Soaking
         );
-        self.is_queue() || self.is_clock() || self.is_hold() || is_ours || self == Self::CheckRunning
+        self.is_queued() || self.is_schedule() || self.is_run_hold() || is_ours || self == Self::CheckRunning
     }
 
     /// Something could not be read, which is neither good nor bad.
@@ -121,12 +121,12 @@ impl Reason {
     }
 
     /// The cluster may get well by itself, or not: `deferAfter` applies.
-    pub fn is_ailment(self) -> bool {
+    pub fn is_deferrable(self) -> bool {
         self.is_unknown() || self == Self::Unhealthy
     }
 
     /// Nothing tells the daemon when this wait is over, so it has to keep looking.
-    pub fn ends_unannounced(self) -> bool {
+    pub fn needs_polling(self) -> bool {
         !self.is_gate() || self == Self::FleetFileStale
     }
 }
@@ -146,7 +146,7 @@ impl Wait {
         Self { reason, message: one_line(message.as_ref()) }
     }
 
-    pub fn unasked() -> Self {
+    pub fn not_in_fleet_file() -> Self {
         Self::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade")
     }
 

@@ -3,84 +3,92 @@
 use jiff::Timestamp;
 
 use super::{
-    LastResult, Move, Upgrade,
-    attempt::{Attempt, Ending, Kind, Launch, Opening, Outcome, Report, Stage},
-    state::{Arrival, FailureKind, Flight, Omission, Origin, SlotState, UpgradeState},
+    LastResult, Upgrade, VersionChange,
+    attempt::{
+        Attempt, AttemptEnd, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, OpeningWrite, ProgramLaunch,
+    },
+    state::{ActiveAttempt, Arrival, AttemptOrigin, FailureKind, Omission, SlotState, UpgradeState},
     transition::{arrived, failed, pending, rollback_waiting, rolled_back},
 };
 use crate::domain::{
-    health::Health,
+    health::TargetHealth,
     types::wait::{Reason, Wait},
 };
 
-pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: Report, now: Timestamp) -> UpgradeState {
+pub(super) fn reported(
+    upgrade: &mut Upgrade,
+    mut flight: Box<ActiveAttempt>,
+    report: AttemptReport,
+    now: Timestamp,
+) -> UpgradeState {
     let attempt = &mut flight.attempt;
     let stage = attempt.stage;
     match report {
-        Report::Waiting(wait) => flight.wait = Some(wait),
-        Report::StillMoving(wait) => {
+        AttemptReport::Waiting(wait) => flight.wait = Some(wait),
+        AttemptReport::StillMoving(wait) => {
             flight.wait = Some(wait);
-            if let Origin::Failure { is_seen_moving, .. } = &mut flight.origin {
+            if let AttemptOrigin::Failure { is_seen_moving, .. } = &mut flight.origin {
                 *is_seen_moving = true;
             }
         }
-        Report::Progressed(progress) => attempt.progress = progress,
-        Report::Counted(checkpoint) => attempt.checkpoint = Some(checkpoint),
-        Report::Detailed(detail) => attempt.detail.advance(detail),
-        Report::Preparing => attempt.prepared = true,
-        Report::State(state) => upgrade.target_state = state,
-        Report::Intent(write) => {
+        AttemptReport::Progressed(progress) => attempt.progress = progress,
+        AttemptReport::Checkpointed(checkpoint) => attempt.checkpoint = Some(checkpoint),
+        AttemptReport::StepsProgressed(detail) => attempt.steps.advance(detail),
+        AttemptReport::Preparing => attempt.prepared = true,
+        AttemptReport::DriverState(state) => upgrade.driver_state = state,
+        AttemptReport::WriteIntended(write) => {
             attempt.last_write = Some(write);
-            if attempt.opening == Opening::Unsent {
-                attempt.opening = Opening::Sent;
+            if attempt.opening_write == OpeningWrite::Unsent {
+                attempt.opening_write = OpeningWrite::Sent;
             }
         }
-        Report::EffectResult { key, value } => {
+        AttemptReport::EffectResult { key, value } => {
             attempt.results.insert(key, value);
         }
-        Report::Landed => {
-            attempt.opening = Opening::Landed;
-            if let Origin::Upgrade(retry) = &mut flight.origin {
+        AttemptReport::WriteLanded => {
+            attempt.opening_write = OpeningWrite::Landed;
+            if let AttemptOrigin::Upgrade(retry) = &mut flight.origin {
                 *retry = None;
             }
             // An attempt that only verifies a version must not replace the way back.
-            if attempt.kind == Kind::Upgrade && attempt.from != attempt.to {
+            if attempt.kind == AttemptKind::Upgrade && attempt.from != attempt.to {
                 let (from, to) = (attempt.from.clone(), attempt.to.clone());
                 upgrade.remember_version(&from);
-                upgrade.last_move = Some(Move { run: upgrade.run, from, to, saved: attempt.saved.clone() });
+                upgrade.last_change =
+                    Some(VersionChange { run: upgrade.run, from, to, saved_plan: attempt.saved_plan.clone() });
             }
         }
-        Report::Launched => attempt.launch = Some(Launch { at: now, exit: None }),
-        Report::Exited(exit) => {
+        AttemptReport::Launched => attempt.launch = Some(ProgramLaunch { at: now, exit: None }),
+        AttemptReport::Exited(exit) => {
             if let Some(launch) = &mut attempt.launch {
                 launch.exit = Some(exit);
             }
         }
-        Report::Reached => {
+        AttemptReport::Succeeded => {
             attempt.reach();
             flight.slot = SlotState::Held;
         }
-        Report::Fault(fault) => {
+        AttemptReport::Fault(fault) => {
             attempt.fail(fault, true);
             flight.slot = SlotState::Held;
             flight.wait = None;
         }
-        Report::Lost(fault) => {
+        AttemptReport::ChangedExternally(fault) => {
             attempt.fail(fault, false);
             flight.slot = SlotState::Held;
             flight.wait = None;
         }
-        Report::Withdrawing(wait) => {
-            attempt.stage = Stage::Withdrawing;
-            if attempt.opening == Opening::Landed {
-                upgrade.last_move = None;
+        AttemptReport::Withdrawing(wait) => {
+            attempt.stage = AttemptStage::Withdrawing;
+            if attempt.opening_write == OpeningWrite::Landed {
+                upgrade.last_change = None;
             }
             flight.slot = SlotState::Held;
             flight.wait = Some(wait);
         }
-        Report::Withdrawn(wait) => return withdrawn(upgrade, flight.origin, wait),
-        Report::Ended(ending) => {
-            if let Stage::Tidying(outcome) = attempt.stage {
+        AttemptReport::Withdrawn(wait) => return withdrawn(upgrade, flight.origin, wait),
+        AttemptReport::Ended(ending) => {
+            if let AttemptStage::Tidying(outcome) = attempt.stage {
                 return ended(upgrade, *flight, outcome, ending, now);
             }
         }
@@ -91,22 +99,24 @@ pub(super) fn reported(upgrade: &mut Upgrade, mut flight: Box<Flight>, report: R
     UpgradeState::InFlight(flight)
 }
 
-fn withdrawn(upgrade: &mut Upgrade, origin: Origin, wait: Wait) -> UpgradeState {
+fn withdrawn(upgrade: &mut Upgrade, origin: AttemptOrigin, wait: Wait) -> UpgradeState {
     match origin {
-        Origin::Upgrade(retry) => pending(upgrade, vec![wait], retry),
-        Origin::Rollback(rollback) => UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![wait] },
-        Origin::Failure { kind, .. } => failed(kind, wait),
+        AttemptOrigin::Upgrade(retry) => pending(upgrade, vec![wait], retry),
+        AttemptOrigin::Rollback(rollback) => {
+            UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![wait] }
+        }
+        AttemptOrigin::Failure { kind, .. } => failed(kind, wait),
     }
 }
 
-pub(super) fn abandoned(upgrade: &mut Upgrade, flight: Flight, why: Wait, now: Timestamp) -> UpgradeState {
+pub(super) fn abandoned(upgrade: &mut Upgrade, flight: ActiveAttempt, why: Wait, now: Timestamp) -> UpgradeState {
     let mut attempt = flight.attempt;
     attempt.fault = Some(why.clone());
     // A probe says it more exactly, if the fleet file still asks for one.
-    if attempt.terms.nature.pausable && attempt.opening == Opening::Landed {
+    if attempt.policy.nature.pausable && attempt.opening_write == OpeningWrite::Landed {
         upgrade.held.get_or_insert_with(|| format!("the upgrade to {} was stopped half-way", attempt.to));
     }
-    record_result(upgrade, &mut attempt, Outcome::Failed, Some(Vec::new()), now);
+    record_result(upgrade, &mut attempt, AttemptOutcome::Failed, Some(Vec::new()), now);
     upgrade.last_attempt = Some(Box::new(attempt));
     if let Some(rollback) = flight.next_rollback {
         // The attempt stays until the rollback starts, so that its result is stored.
@@ -116,21 +126,27 @@ pub(super) fn abandoned(upgrade: &mut Upgrade, flight: Flight, why: Wait, now: T
         return state;
     }
     let omission = if why.reason == Reason::Removed { Omission::Removed } else { Omission::Cancelled };
-    UpgradeState::Omitted { why: omission, waits: vec![why] }
+    UpgradeState::Omitted { reason: omission, waits: vec![why] }
 }
 
-fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending, now: Timestamp) -> UpgradeState {
-    let Flight { mut attempt, origin, next_rollback, .. } = flight;
-    let Ending { running, held, alerts, is_moving, parts } = ending;
+fn ended(
+    upgrade: &mut Upgrade,
+    flight: ActiveAttempt,
+    outcome: AttemptOutcome,
+    ending: AttemptEnd,
+    now: Timestamp,
+) -> UpgradeState {
+    let ActiveAttempt { mut attempt, origin, next_rollback, .. } = flight;
+    let AttemptEnd { running, held, alerts, is_moving, instances: parts } = ending;
     if let Some(running) = running {
         upgrade.running = Some(running);
     }
     upgrade.held = held;
     record_result(upgrade, &mut attempt, outcome, alerts, now);
     if is_moving {
-        attempt.stage = Stage::Overdue;
-        let origin = Origin::Failure { kind: FailureKind::Failed, is_seen_moving: false };
-        return UpgradeState::InFlight(Box::new(Flight {
+        attempt.stage = AttemptStage::Overdue;
+        let origin = AttemptOrigin::Failure { kind: FailureKind::Failed, is_seen_moving: false };
+        return UpgradeState::InFlight(Box::new(ActiveAttempt {
             attempt,
             origin,
             slot: SlotState::Held,
@@ -140,26 +156,30 @@ fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending
     }
 
     let cause = attempt.fault.clone().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back"));
-    if outcome == Outcome::RolledBack {
-        upgrade.last_move = None;
+    if outcome == AttemptOutcome::RolledBack {
+        upgrade.last_change = None;
     }
     let state = match (outcome, origin) {
-        (Outcome::Succeeded, Origin::Failure { .. }) => arrived(upgrade, Arrival::Late, Health::new(parts)),
-        (Outcome::Succeeded, Origin::Upgrade(_) | Origin::Rollback(_)) => {
-            arrived(upgrade, Arrival::Upgraded, Health::new(parts))
+        (AttemptOutcome::Succeeded, AttemptOrigin::Failure { .. }) => {
+            arrived(upgrade, Arrival::Late, TargetHealth::new(parts))
         }
-        (Outcome::RolledBack, Origin::Rollback(rollback)) => rolled_back(upgrade, rollback),
+        (AttemptOutcome::Succeeded, AttemptOrigin::Upgrade(_) | AttemptOrigin::Rollback(_)) => {
+            arrived(upgrade, Arrival::Upgraded, TargetHealth::new(parts))
+        }
+        (AttemptOutcome::RolledBack, AttemptOrigin::Rollback(rollback)) => rolled_back(upgrade, rollback),
         // This run asked for the older version, and has it.
-        (Outcome::RolledBack, Origin::Upgrade(_)) if attempt.kind == Kind::Revert => {
-            arrived(upgrade, Arrival::UpToDate, Health::new(parts))
+        (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_)) if attempt.kind == AttemptKind::Revert => {
+            arrived(upgrade, Arrival::UpToDate, TargetHealth::new(parts))
         }
-        (Outcome::RolledBack, Origin::Upgrade(_) | Origin::Failure { .. }) => failed(FailureKind::RolledBack, cause),
-        (Outcome::Failed, _) => failed(FailureKind::Failed, cause),
-        (Outcome::RollbackFailed, _) => failed(FailureKind::RollbackFailed, cause),
+        (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_) | AttemptOrigin::Failure { .. }) => {
+            failed(FailureKind::RolledBack, cause)
+        }
+        (AttemptOutcome::Failed, _) => failed(FailureKind::Failed, cause),
+        (AttemptOutcome::RollbackFailed, _) => failed(FailureKind::RollbackFailed, cause),
     };
     let state = match next_rollback {
-        Some(mut rollback) if matches!(outcome, Outcome::Succeeded | Outcome::Failed) => {
-            rollback.is_urgent |= outcome == Outcome::Failed;
+        Some(mut rollback) if matches!(outcome, AttemptOutcome::Succeeded | AttemptOutcome::Failed) => {
+            rollback.is_urgent |= outcome == AttemptOutcome::Failed;
             rollback_waiting(upgrade, rollback)
         }
         Some(_) | None => state,
@@ -171,28 +191,29 @@ fn ended(upgrade: &mut Upgrade, flight: Flight, outcome: Outcome, ending: Ending
 fn record_result(
     upgrade: &mut Upgrade,
     attempt: &mut Attempt,
-    outcome: Outcome,
+    outcome: AttemptOutcome,
     alerts: Option<Vec<String>>,
     now: Timestamp,
 ) {
     // An attempt that is taken up again keeps the alerts and the end that were recorded first.
     let recorded = attempt.result.and(upgrade.last_result.as_ref()).and_then(|last| last.alerts.clone());
-    if outcome == Outcome::RollbackFailed && attempt.result != Some(outcome) {
+    if outcome == AttemptOutcome::RollbackFailed && attempt.result != Some(outcome) {
         upgrade.is_failure_accepted = false;
     }
-    attempt.stage = Stage::Ended;
+    attempt.stage = AttemptStage::Ended;
     attempt.checkpoint = None;
     attempt.result = Some(outcome);
     let completed_at = *attempt.completed_at.get_or_insert(now);
-    let (from, to) = attempt.judged();
+    let (from, to) = attempt.judged_versions();
     upgrade.last_result = Some(LastResult {
         from: from.clone(),
         to: to.clone(),
-        succeeded: outcome == Outcome::Succeeded || (outcome == Outcome::RolledBack && attempt.kind == Kind::Revert),
+        succeeded: outcome == AttemptOutcome::Succeeded
+            || (outcome == AttemptOutcome::RolledBack && attempt.kind == AttemptKind::Revert),
         alerts: recorded.or(alerts),
         started_at: attempt.started_at,
         completed_at,
     });
-    upgrade.rollback_failed = outcome == Outcome::RollbackFailed;
-    upgrade.legacy = None;
+    upgrade.rollback_failed = outcome == AttemptOutcome::RollbackFailed;
+    upgrade.orphan = None;
 }

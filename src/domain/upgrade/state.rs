@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::attempt::{Attempt, Kind, Outcome, Stage};
+use super::attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage};
 use crate::domain::{
-    health::Health,
+    health::TargetHealth,
     steering::Note,
     types::{version::Version, wait::Wait},
 };
@@ -37,18 +37,18 @@ impl Phase {
 #[derive(Clone, Debug, PartialEq)]
 pub enum UpgradeState {
     Waiting(Waiting),
-    InFlight(Box<Flight>),
+    InFlight(Box<ActiveAttempt>),
     /// The target is on the version, or at a stop of `via`, and its health is watched.
     Arrived(Box<Arrived>),
     /// A rollback waits for its slot and its gates.
     RollbackWaiting {
-        rollback: Box<Rollback>,
+        rollback: Box<RollbackRequest>,
         waits: Vec<Wait>,
     },
-    Failed(Box<Failure>),
+    Failed(Box<UpgradeFailure>),
     /// The run ended for this target, with neither a success nor a fault of the version.
     Omitted {
-        why: Omission,
+        reason: Omission,
         waits: Vec<Wait>,
     },
 }
@@ -83,21 +83,21 @@ pub struct Retry {
 
 /// An attempt in flight.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Flight {
+pub struct ActiveAttempt {
     pub attempt: Attempt,
-    pub origin: Origin,
+    pub origin: AttemptOrigin,
     pub slot: SlotState,
     /// What the attempt waits for now.
     pub wait: Option<Wait>,
     /// A person's rollback, which begins once this attempt has stopped.
-    pub next_rollback: Option<Rollback>,
+    pub next_rollback: Option<RollbackRequest>,
 }
 
 /// The state that an attempt in flight came from.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Origin {
+pub enum AttemptOrigin {
     Upgrade(Option<Retry>),
-    Rollback(Rollback),
+    Rollback(RollbackRequest),
     /// The attempt has failed already. It cleans up, or watches a target that may finish late.
     Failure {
         kind: FailureKind,
@@ -120,9 +120,9 @@ pub enum SlotState {
 pub struct Arrived {
     pub how: Arrival,
     /// It is at a stop of `via`, and waits there for its wave.
-    pub is_at_stop: bool,
-    pub health: Health,
-    pub weight: Weight,
+    pub is_at_hop: bool,
+    pub health: TargetHealth,
+    pub soak_role: SoakRole,
     /// Its incident, or why its health is unknown.
     pub waits: Vec<Wait>,
 }
@@ -138,7 +138,7 @@ pub enum Arrival {
 
 /// Whether an upgraded target's health counts for its run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Weight {
+pub enum SoakRole {
     #[default]
     Counted,
     /// It was unreachable for `deferAfter`, so its wave's soak goes on without it.
@@ -149,7 +149,7 @@ pub enum Weight {
 
 /// A request to take a target back to an earlier version.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rollback {
+pub struct RollbackRequest {
     pub note: Note,
     pub from: Version,
     pub to: Version,
@@ -161,11 +161,11 @@ pub struct Rollback {
 
 /// An upgrade that has failed, whether or not its target was taken back.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Failure {
+pub struct UpgradeFailure {
     pub kind: FailureKind,
     pub cause: Wait,
     /// Set when a target has failed after its attempt had ended well.
-    pub todo: Option<FollowUp>,
+    pub follow_up: Option<FollowUp>,
 }
 
 /// Where a failure has left the target.
@@ -187,7 +187,7 @@ pub enum FollowUp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Omission {
     /// The target runs a later version.
-    Ahead,
+    AheadOfTarget,
     NotFrom,
     /// The driver's selector matches nothing in this cluster.
     NoMatch,
@@ -204,16 +204,16 @@ pub enum Omission {
 impl Omission {
     /// The run does not apply to the target as it is now, and may once the target changes.
     pub fn is_out_of_scope(self) -> bool {
-        matches!(self, Self::Ahead | Self::NotFrom | Self::NoMatch)
+        matches!(self, Self::AheadOfTarget | Self::NotFrom | Self::NoMatch)
     }
 }
 
 impl FailureKind {
-    pub fn outcome(self) -> Outcome {
+    pub fn outcome(self) -> AttemptOutcome {
         match self {
-            Self::Failed => Outcome::Failed,
-            Self::RolledBack => Outcome::RolledBack,
-            Self::RollbackFailed => Outcome::RollbackFailed,
+            Self::Failed => AttemptOutcome::Failed,
+            Self::RolledBack => AttemptOutcome::RolledBack,
+            Self::RollbackFailed => AttemptOutcome::RollbackFailed,
         }
     }
 
@@ -226,7 +226,7 @@ impl FailureKind {
     }
 }
 
-impl Rollback {
+impl RollbackRequest {
     pub fn is_automatic(&self) -> bool {
         self.cause.is_some()
     }
@@ -247,15 +247,15 @@ impl UpgradeState {
                 WaitingStage::Deferred => Phase::Deferred,
             },
             Self::InFlight(flight) => flight.phase(),
-            Self::Arrived(arrived) if arrived.is_at_stop => Phase::Pending,
+            Self::Arrived(arrived) if arrived.is_at_hop => Phase::Pending,
             Self::Arrived(arrived) => match arrived.how {
                 Arrival::Upgraded | Arrival::Late => Phase::Upgraded,
                 Arrival::UpToDate => Phase::UpToDate,
             },
             Self::RollbackWaiting { .. } => Phase::RollingBack,
             Self::Failed(failure) => failure.kind.phase(),
-            Self::Omitted { why, .. } => match why {
-                Omission::Ahead | Omission::NotFrom | Omission::NoMatch | Omission::Skipped => Phase::Skipped,
+            Self::Omitted { reason: why, .. } => match why {
+                Omission::AheadOfTarget | Omission::NotFrom | Omission::NoMatch | Omission::Skipped => Phase::Skipped,
                 Omission::MissedWindow => Phase::Failed,
                 Omission::Cancelled | Omission::Removed => Phase::Cancelled,
             },
@@ -273,7 +273,7 @@ impl UpgradeState {
     }
 
     /// What it waits for now, or why it was left out.
-    pub fn obstacles(&self) -> &[Wait] {
+    pub fn current_waits(&self) -> &[Wait] {
         match self {
             Self::Waiting(Waiting { waits, .. })
             | Self::RollbackWaiting { waits, .. }
@@ -285,16 +285,18 @@ impl UpgradeState {
     }
 }
 
-impl Flight {
+impl ActiveAttempt {
     fn phase(&self) -> Phase {
-        if let Origin::Failure { kind, .. } = self.origin {
+        if let AttemptOrigin::Failure { kind, .. } = self.origin {
             return kind.phase();
         }
-        let has_turned_back =
-            matches!(self.attempt.stage, Stage::Back | Stage::Tidying(Outcome::RolledBack | Outcome::RollbackFailed));
+        let has_turned_back = matches!(
+            self.attempt.stage,
+            AttemptStage::Back | AttemptStage::Tidying(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
+        );
         if self.slot == SlotState::Deferred {
             Phase::Deferred
-        } else if has_turned_back || self.attempt.kind != Kind::Upgrade {
+        } else if has_turned_back || self.attempt.kind != AttemptKind::Upgrade {
             Phase::RollingBack
         } else {
             Phase::Upgrading

@@ -6,15 +6,15 @@ use jiff::Timestamp;
 
 use super::{
     Upgrade,
-    attempt::{Attempt, Kind, Opening, Outcome, Report, Stage},
+    attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, OpeningWrite},
     in_flight,
     state::{
-        Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, Omission, Origin, Retry, Rollback, SlotState,
-        UpgradeState, Waiting, WaitingStage, Weight,
+        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, Omission, Retry, RollbackRequest,
+        SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
     },
 };
 use crate::domain::{
-    health::Health,
+    health::TargetHealth,
     steering::Note,
     types::wait::{Reason, Wait},
 };
@@ -37,25 +37,25 @@ pub enum UpgradeEvent {
     /// The fleet file asks for it again.
     Relisted,
     Started(Box<Attempt>),
-    Reported(Report),
+    Reported(AttemptReport),
     SlotChanged(SlotState),
     /// The attempt ends where it stands, with no further write.
     Abandoned(Wait),
     HealthObserved {
-        health: Health,
-        weight: Weight,
+        health: TargetHealth,
+        soak_role: SoakRole,
         waits: Vec<Wait>,
     },
     /// A success has turned out not to be one.
-    WentBad(Wait, Option<FollowUp>),
+    FailedAfterSuccess(Wait, Option<FollowUp>),
     /// The failed attempt is taken up again at this stage. `None` drops the follow-up that was due.
-    FollowedUp(Option<Stage>),
+    FollowedUp(Option<AttemptStage>),
     Retried {
         repair: bool,
         note: Note,
     },
     Skipped(Note),
-    RollbackRequested(Box<Rollback>),
+    RollbackRequested(Box<RollbackRequest>),
     FailureAccepted,
     /// Another cluster has taken the place of the one that all this was about.
     ClusterReplaced,
@@ -73,7 +73,7 @@ impl Upgrade {
         if !self.has_failure() {
             self.is_failure_accepted = false;
         }
-        if !self.is_stuck() && !self.is_out_of_reach() {
+        if !self.is_stuck() && !self.is_upgraded_and_unreachable() {
             self.stuck_for = Duration::ZERO;
         }
     }
@@ -86,37 +86,41 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
     match event {
         UpgradeEvent::Blocked { waits, defer } => match state {
             Waiting(waiting) => blocked(upgrade, waits, waiting.retry, defer),
-            Omitted { why, .. } if why.is_out_of_scope() => blocked(upgrade, waits, None, defer),
+            Omitted { reason: why, .. } if why.is_out_of_scope() => blocked(upgrade, waits, None, defer),
             RollbackWaiting { rollback, .. } => RollbackWaiting { rollback, waits },
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reopened(waits) => match state {
-            Arrived(_) | Omitted { why: Omission::MissedWindow, .. } => pending(upgrade, waits, None),
+            Arrived(_) | Omitted { reason: Omission::MissedWindow, .. } => pending(upgrade, waits, None),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundOnVersion => match state {
-            Waiting(_) => arrived(upgrade, Arrival::UpToDate, Health::default()),
-            Omitted { why, .. } if why.is_out_of_scope() => arrived(upgrade, Arrival::UpToDate, Health::default()),
+            Waiting(_) => arrived(upgrade, Arrival::UpToDate, TargetHealth::default()),
+            Omitted { reason: why, .. } if why.is_out_of_scope() => {
+                arrived(upgrade, Arrival::UpToDate, TargetHealth::default())
+            }
             RollbackWaiting { rollback, .. } => rolled_back(upgrade, *rollback),
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundFailedBefore(cause) => match state {
             Waiting(_) => failed(FailureKind::Failed, cause),
-            Omitted { why, .. } if why.is_out_of_scope() => failed(FailureKind::Failed, cause),
+            Omitted { reason: why, .. } if why.is_out_of_scope() => failed(FailureKind::Failed, cause),
             InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Omitted(why, waits) => match state {
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { why, waits },
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason: why, waits },
             InFlight(_) | Failed(_) => state,
         },
         UpgradeEvent::Relisted => match state {
-            Omitted { why: Omission::Removed, .. } => UpgradeState::default(),
+            Omitted { reason: Omission::Removed, .. } => UpgradeState::default(),
             Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Started(attempt) => match state {
-            Waiting(waiting) => started(upgrade, *attempt, Origin::Upgrade(waiting.retry)),
-            Omitted { why, .. } if why.is_out_of_scope() => started(upgrade, *attempt, Origin::Upgrade(None)),
-            RollbackWaiting { rollback, .. } => started(upgrade, *attempt, Origin::Rollback(*rollback)),
+            Waiting(waiting) => started(upgrade, *attempt, AttemptOrigin::Upgrade(waiting.retry)),
+            Omitted { reason: why, .. } if why.is_out_of_scope() => {
+                started(upgrade, *attempt, AttemptOrigin::Upgrade(None))
+            }
+            RollbackWaiting { rollback, .. } => started(upgrade, *attempt, AttemptOrigin::Rollback(*rollback)),
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reported(report) => match state {
@@ -124,24 +128,24 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::SlotChanged(slot) => match state {
-            InFlight(flight) => InFlight(Box::new(Flight { slot, ..*flight })),
+            InFlight(flight) => InFlight(Box::new(ActiveAttempt { slot, ..*flight })),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Abandoned(why) => match state {
             InFlight(flight) => in_flight::abandoned(upgrade, *flight, why, now),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::HealthObserved { health, weight, waits } => match state {
+        UpgradeEvent::HealthObserved { health, soak_role: weight, waits } => match state {
             Arrived(mut arrived) => {
                 arrived.health = health;
-                arrived.weight = weight;
+                arrived.soak_role = weight;
                 arrived.waits = waits;
-                arrived.waits.extend(arrived.is_at_stop.then(|| upgrade.stop_wait()));
+                arrived.waits.extend(arrived.is_at_hop.then(|| upgrade.stop_wait()));
                 Arrived(arrived)
             }
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::WentBad(cause, todo) => match state {
+        UpgradeEvent::FailedAfterSuccess(cause, todo) => match state {
             Arrived(_) => went_bad(upgrade, cause, todo),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
@@ -151,14 +155,14 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
         },
         UpgradeEvent::Retried { repair, note } => match state {
             Waiting(waiting) => retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
-            Arrived(mut arrived) if arrived.weight != Weight::Counted => {
-                arrived.weight = Weight::Counted;
+            Arrived(mut arrived) if arrived.soak_role != SoakRole::Counted => {
+                arrived.soak_role = SoakRole::Counted;
                 Arrived(arrived)
             }
             Arrived(ref arrived) if arrived.how == Arrival::Late => {
                 retried(upgrade, Retry { repair, rerun: false }, &note)
             }
-            InFlight(ref flight) if flight.attempt.stage == Stage::Overdue => {
+            InFlight(ref flight) if flight.attempt.stage == AttemptStage::Overdue => {
                 retried(upgrade, Retry { repair, rerun: false }, &note)
             }
             Failed(_) | Omitted { .. } => retried(upgrade, Retry { repair, rerun: has_lost_program(upgrade) }, &note),
@@ -167,8 +171,8 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
         UpgradeEvent::Skipped(note) => match state {
             Arrived(_) if !upgrade.listed && upgrade.held.is_some() => skipped(&note),
             Arrived(arrived) => excused(upgrade, arrived, &note),
-            InFlight(flight) if flight.attempt.stage == Stage::Overdue => {
-                upgrade.last_attempt = Some(Box::new(Attempt { stage: Stage::Ended, ..flight.attempt }));
+            InFlight(flight) if flight.attempt.stage == AttemptStage::Overdue => {
+                upgrade.last_attempt = Some(Box::new(Attempt { stage: AttemptStage::Ended, ..flight.attempt }));
                 skipped(&note)
             }
             Waiting(_) | RollbackWaiting { .. } | Failed(_) => skipped(&note),
@@ -176,7 +180,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             InFlight(_) | Omitted { .. } => state,
         },
         UpgradeEvent::RollbackRequested(rollback) => match state {
-            InFlight(flight) => InFlight(Box::new(Flight { next_rollback: Some(*rollback), ..*flight })),
+            InFlight(flight) => InFlight(Box::new(ActiveAttempt { next_rollback: Some(*rollback), ..*flight })),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
                 rollback_waiting(upgrade, *rollback)
             }
@@ -195,7 +199,7 @@ fn replaced(upgrade: &mut Upgrade, state: UpgradeState, now: Timestamp) -> Upgra
     upgrade.last_attempt = None;
     let state = match state {
         UpgradeState::InFlight(flight) => {
-            let is_rollback = matches!(flight.origin, Origin::Rollback(_)) || flight.next_rollback.is_some();
+            let is_rollback = matches!(flight.origin, AttemptOrigin::Rollback(_)) || flight.next_rollback.is_some();
             let cause = flight.attempt.fault.clone().or(is_rollback.then(|| why.clone()));
             let stopped = in_flight::abandoned(upgrade, *flight, why, now);
             cause.map_or(stopped, |cause| failed(FailureKind::Failed, cause))
@@ -203,20 +207,20 @@ fn replaced(upgrade: &mut Upgrade, state: UpgradeState, now: Timestamp) -> Upgra
         UpgradeState::Failed(failure) => failed(failure.kind, failure.cause),
         UpgradeState::RollbackWaiting { rollback, .. } => failed(FailureKind::Failed, rollback.cause.unwrap_or(why)),
         UpgradeState::Arrived(arrived) if arrived.how == Arrival::Late => failed(FailureKind::Failed, why),
-        UpgradeState::Omitted { why, .. } if !why.is_out_of_scope() => state,
+        UpgradeState::Omitted { reason: why, .. } if !why.is_out_of_scope() => state,
         UpgradeState::Waiting(_) | UpgradeState::Arrived(_) | UpgradeState::Omitted { .. } => UpgradeState::default(),
     };
     upgrade.from = None;
-    upgrade.ladder.origin = None;
-    upgrade.ladder.passed.clear();
+    upgrade.path.origin = None;
+    upgrade.path.passed.clear();
     upgrade.running = None;
     upgrade.held = None;
-    upgrade.target_state = None;
-    upgrade.last_move = None;
+    upgrade.driver_state = None;
+    upgrade.last_change = None;
     upgrade.rollback_failed = false;
     upgrade.earlier_versions.clear();
     upgrade.target_uid = None;
-    upgrade.manager = None;
+    upgrade.management_cluster = None;
     state
 }
 
@@ -227,7 +231,7 @@ pub(super) fn pending(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Ret
 
 fn blocked(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Retry>, defer: bool) -> UpgradeState {
     upgrade.last_attempt = None;
-    let is_stuck = waits.first().is_some_and(|wait| wait.reason.is_ailment());
+    let is_stuck = waits.first().is_some_and(|wait| wait.reason.is_deferrable());
     let stage = if defer && is_stuck { WaitingStage::Deferred } else { WaitingStage::Pending };
     UpgradeState::Waiting(Waiting { stage, waits, retry })
 }
@@ -243,31 +247,34 @@ fn has_lost_program(upgrade: &Upgrade) -> bool {
 }
 
 fn skipped(note: &Note) -> UpgradeState {
-    UpgradeState::Omitted { why: Omission::Skipped, waits: vec![Wait::new(Reason::Skipped, format!("skipped {note}"))] }
+    UpgradeState::Omitted {
+        reason: Omission::Skipped,
+        waits: vec![Wait::new(Reason::Skipped, format!("skipped {note}"))],
+    }
 }
 
 /// A target at a stop has hops left, so it is skipped whole. Any other stays upgraded.
 fn excused(upgrade: &mut Upgrade, mut arrived: Box<Arrived>, note: &Note) -> UpgradeState {
-    if arrived.is_at_stop {
+    if arrived.is_at_hop {
         return skipped(note);
     }
     if arrived.how == Arrival::Late && !upgrade.is_failure_accepted {
         upgrade.is_failure_accepted = true;
     } else {
-        arrived.weight = Weight::Excused;
+        arrived.soak_role = SoakRole::Excused;
     }
     UpgradeState::Arrived(arrived)
 }
 
-fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: Origin) -> UpgradeState {
+fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: AttemptOrigin) -> UpgradeState {
     let (from, to) =
-        if attempt.stage == Stage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
+        if attempt.stage == AttemptStage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
     let wait = Wait::new(Reason::InProgress, format!("moving from {from} to {to}"));
-    if attempt.kind != Kind::Recall {
+    if attempt.kind != AttemptKind::Recall {
         upgrade.from = Some(attempt.from.clone());
     }
     upgrade.last_attempt = None;
-    UpgradeState::InFlight(Box::new(Flight {
+    UpgradeState::InFlight(Box::new(ActiveAttempt {
         attempt,
         origin,
         slot: SlotState::Held,
@@ -276,39 +283,39 @@ fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: Origin) -> UpgradeSt
     }))
 }
 
-pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: Health) -> UpgradeState {
-    let is_at_stop = !upgrade.ladder.ahead.is_empty();
+pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: TargetHealth) -> UpgradeState {
+    let is_at_stop = !upgrade.path.remaining.is_empty();
     let mut waits = Vec::new();
     if is_at_stop {
-        upgrade.ladder.origin = upgrade.ladder.origin.take().or(upgrade.from.clone());
+        upgrade.path.origin = upgrade.path.origin.take().or(upgrade.from.clone());
         waits.push(upgrade.stop_wait());
     }
     upgrade.rollback_failed = false;
-    UpgradeState::Arrived(Box::new(Arrived { how, is_at_stop, health, weight: Weight::Counted, waits }))
+    UpgradeState::Arrived(Box::new(Arrived { how, is_at_hop: is_at_stop, health, soak_role: SoakRole::Counted, waits }))
 }
 
 pub(super) fn failed(kind: FailureKind, cause: Wait) -> UpgradeState {
-    UpgradeState::Failed(Box::new(Failure { kind, cause, todo: None }))
+    UpgradeState::Failed(Box::new(UpgradeFailure { kind, cause, follow_up: None }))
 }
 
 /// The history shows the attempt's final outcome. A counter cannot go down, so another one counts these.
 fn went_bad(upgrade: &mut Upgrade, cause: Wait, todo: Option<FollowUp>) -> UpgradeState {
     if let Some(attempt) = &mut upgrade.last_attempt {
-        attempt.result = Some(Outcome::Failed);
+        attempt.result = Some(AttemptOutcome::Failed);
         attempt.fault = Some(cause.clone());
         if let Some(last) = &mut upgrade.last_result {
             last.succeeded = false;
         }
     }
-    UpgradeState::Failed(Box::new(Failure { kind: FailureKind::Failed, cause, todo }))
+    UpgradeState::Failed(Box::new(UpgradeFailure { kind: FailureKind::Failed, cause, follow_up: todo }))
 }
 
-fn followed_up(upgrade: &mut Upgrade, failure: Failure, stage: Option<Stage>) -> UpgradeState {
+fn followed_up(upgrade: &mut Upgrade, failure: UpgradeFailure, stage: Option<AttemptStage>) -> UpgradeState {
     let Some(stage) = stage else { return failed(failure.kind, failure.cause) };
     let Some(attempt) = upgrade.last_attempt.take() else { return failed(failure.kind, failure.cause) };
-    UpgradeState::InFlight(Box::new(Flight {
-        attempt: Attempt { stage, opening: Opening::Landed, fault: Some(failure.cause), ..*attempt },
-        origin: Origin::Failure { kind: failure.kind, is_seen_moving: false },
+    UpgradeState::InFlight(Box::new(ActiveAttempt {
+        attempt: Attempt { stage, opening_write: OpeningWrite::Landed, fault: Some(failure.cause), ..*attempt },
+        origin: AttemptOrigin::Failure { kind: failure.kind, is_seen_moving: false },
         slot: SlotState::Held,
         wait: None,
         next_rollback: None,
@@ -316,7 +323,7 @@ fn followed_up(upgrade: &mut Upgrade, failure: Failure, stage: Option<Stage>) ->
 }
 
 /// An automatic rollback takes the failed attempt up again, so that attempt is kept.
-pub(super) fn rollback_waiting(upgrade: &mut Upgrade, rollback: Rollback) -> UpgradeState {
+pub(super) fn rollback_waiting(upgrade: &mut Upgrade, rollback: RollbackRequest) -> UpgradeState {
     let mut message = format!("to be rolled back to {}", rollback.to);
     if !rollback.is_automatic() {
         upgrade.last_attempt = None;
@@ -325,8 +332,11 @@ pub(super) fn rollback_waiting(upgrade: &mut Upgrade, rollback: Rollback) -> Upg
     UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![Wait::new(Reason::InProgress, message)] }
 }
 
-pub(super) fn rolled_back(upgrade: &mut Upgrade, Rollback { note, to, cause, .. }: Rollback) -> UpgradeState {
-    upgrade.last_move = None;
+pub(super) fn rolled_back(
+    upgrade: &mut Upgrade,
+    RollbackRequest { note, to, cause, .. }: RollbackRequest,
+) -> UpgradeState {
+    upgrade.last_change = None;
     upgrade.rollback_failed = false;
     let asked = || Wait::new(Reason::Recalled, format!("rolled back to {to}, as asked {note}"));
     failed(FailureKind::RolledBack, cause.unwrap_or_else(asked))

@@ -11,39 +11,39 @@ use serde_json::{Value, json};
 
 use crate::{
     domain::{
-        reconcile::target_status::{Position, Survey},
-        spec::rollout::Nature,
+        reconcile::target_status::{TargetStatus, VersionPosition},
+        spec::rollout::Capabilities,
         types::{
             template,
             version::Version,
             wait::{Reason, Wait},
         },
         upgrade::{
-            Move,
-            attempt::{Launch, Progress},
-            orphan::Trace,
+            VersionChange,
+            attempt::{ProgramLaunch, Progress},
+            orphan::OrphanEvidence,
         },
     },
     drivers::{
-        Chore, Driver, Focus, Goal, Observation, Step, Target,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
         common::{
-            annotations::Marks,
+            annotations::Annotations,
             nodes::{self, Nodes},
             program,
         },
-        or_unfit,
+        or_invalid,
     },
     exec::Program,
     k8s::{
         SYSTEM_NAMESPACE,
         error::ApiError,
         rbac::Permission,
-        write::{Address, Write},
+        write::{ObjectAddress, Write},
     },
     schema::{
-        paths::Resolve,
+        paths::PathResolver,
         scalars::{Parsed, not_blank},
-        text::{Mistake, TemplateMode, Text},
+        text::{FieldError, TemplateMode, Text},
     },
 };
 
@@ -98,22 +98,22 @@ impl CommandDriver {
 
 #[async_trait(?Send)]
 impl Driver for CommandDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         for (key, argv) in [("upgrade", Some(&self.upgrade)), ("rollback", self.rollback.as_ref())] {
             if argv.is_some_and(|argv| argv.first().is_none_or(|program| program.is_empty())) {
-                return Err(Mistake::at(key, "list the program and its arguments, as in [./upgrade, \"{{ to }}\"]"));
+                return Err(FieldError::at(key, "list the program and its arguments, as in [./upgrade, \"{{ to }}\"]"));
             }
         }
         if self.timeout().is_zero() {
-            return Err(Mistake::at("timeout", "0 leaves no time to run"));
+            return Err(FieldError::at("timeout", "0 leaves no time to run"));
         }
-        if to.minor().is_none() || !to.as_str().contains('.') {
-            return Err(Mistake::of_version(format!("{to} is not a version of Kubernetes, such as 1.33 or 1.33.4")));
+        if to.major_minor().is_none() || !to.as_str().contains('.') {
+            return Err(FieldError::in_version(format!("{to} is not a version of Kubernetes, such as 1.33 or 1.33.4")));
         }
         Ok(())
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         nodes::target()
     }
 
@@ -122,8 +122,8 @@ impl Driver for CommandDriver {
         json!({"upgrade": upgrade, "verify": verify, "folder": folder})
     }
 
-    fn anchor(&mut self, resolve: &Resolve<'_>) {
-        self.folder.get_or_insert_default().anchor(resolve);
+    fn resolve_paths(&mut self, resolve: &PathResolver<'_>) {
+        self.folder.get_or_insert_default().resolve_path(resolve);
     }
 
     /// The versions are filled in at the launch, when the direction is known.
@@ -136,12 +136,12 @@ impl Driver for CommandDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let on_marks = |verbs| Permission::each(verbs, "", "configmaps", SYSTEM_NAMESPACE);
-        let own = Permission::on(NOTEBOOK, on_marks(&["list", "watch", "patch"])).chain(on_marks(&["create"]));
+        let on_marks = |verbs| Permission::for_verbs(verbs, "", "configmaps", SYSTEM_NAMESPACE);
+        let own = Permission::on_object(NOTEBOOK, on_marks(&["list", "watch", "patch"])).chain(on_marks(&["create"]));
         own.chain(nodes::permissions()).collect()
     }
 
-    fn yields_to_budgets(&self) -> bool {
+    fn respects_disruption_budgets(&self) -> bool {
         self.moves_nodes()
     }
 
@@ -149,17 +149,17 @@ impl Driver for CommandDriver {
         Duration::from_hours(1)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { reversible: self.rollback.is_some(), pausable: false, whole_cluster: true }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: self.rollback.is_some(), pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
         let nodes = if self.moves_nodes() { Nodes::read(reader).await? } else { Nodes::default() };
         let notebook = reader.get::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK).await?;
         let server = reader.client().server_version().await?.as_str().into();
-        let marks = Marks::read(notebook.as_ref().map_or(&ObjectMeta::default(), |it| &it.metadata));
-        Ok(or_unfit(marks.map(|marks| View { settings: self.clone(), server, nodes, notebook, marks })))
+        let marks = Annotations::read(notebook.as_ref().map_or(&ObjectMeta::default(), |it| &it.metadata));
+        Ok(or_invalid(marks.map(|marks| View { settings: self.clone(), server, nodes, notebook, marks })))
     }
 }
 
@@ -168,7 +168,7 @@ struct View {
     server: Version,
     nodes: Nodes,
     notebook: Option<Arc<ConfigMap>>,
-    marks: Marks<Value>,
+    marks: Annotations<Value>,
 }
 
 impl View {
@@ -178,7 +178,9 @@ impl View {
 
     fn lack(&self, to: &Version) -> Option<String> {
         let server = (!to.is_met_by(&self.server)).then(|| format!("the API server reports {}", self.server));
-        server.or_else(|| self.nodes.behind(to)).or_else(|| self.has_no_nodes().then(|| "it has no nodes".into()))
+        server
+            .or_else(|| self.nodes.outdated_reason(to))
+            .or_else(|| self.has_no_nodes().then(|| "it has no nodes".into()))
     }
 
     fn note(&self, body: Value, description: String) -> Write {
@@ -188,70 +190,77 @@ impl View {
                 // A create takes no nulls.
                 let mut whole = json!({});
                 json_patch::merge(&mut whole, &body);
-                Write::create(Address::new::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK), whole, description)
+                Write::create(ObjectAddress::new::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK), whole, description)
             }
         }
     }
 
-    fn follow(&self, launch: &Launch, program: &Program, to: &Version, goal: &Goal<'_>) -> Step {
+    fn follow(&self, launch: &ProgramLaunch, program: &Program, to: &Version, goal: &AttemptContext<'_>) -> Action {
         let lack = self.lack(to);
         program::follow(program, launch, goal.presence, to, lack).unwrap_or_else(|| self.done())
     }
 
-    fn done(&self) -> Step {
-        Step::done(self.nodes.parts())
+    fn done(&self) -> Action {
+        Action::done(self.nodes.instances())
     }
 
     /// The step of an attempt that launches nothing.
-    fn watch(&self, to: &Version) -> Step {
-        self.lack(to).map_or_else(|| self.done(), Step::working)
+    fn watch(&self, to: &Version) -> Action {
+        self.lack(to).map_or_else(|| self.done(), Action::working)
     }
 }
 
 impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         if self.has_no_nodes() {
             return Err(Wait::new(Reason::Invalid, "no node reports a version; set `verify: controlPlane`"));
         }
-        let position = match (to.is_met_by(&self.server), self.nodes.run(to)) {
-            (true, true) => Position::Arrived,
-            (true, false) => Position::Partway { since: None },
-            (false, _) => Position::Elsewhere,
+        let position = match (to.is_met_by(&self.server), self.nodes.all_run_version(to)) {
+            (true, true) => VersionPosition::Arrived,
+            (true, false) => VersionPosition::Partway { since: None },
+            (false, _) => VersionPosition::OtherVersion,
         };
         let failed = self.marks.failed.get(PART).cloned();
-        Ok(Survey { failed, ..self.nodes.survey(position, &self.server, to, last_move) })
+        Ok(TargetStatus {
+            failure_annotation: failed,
+            ..self.nodes.target_status(position, &self.server, to, last_move)
+        })
     }
 
-    fn trace(&self) -> Option<Trace> {
-        self.marks.trace()
+    fn orphan_evidence(&self) -> Option<OrphanEvidence> {
+        self.marks.orphan()
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
-        let (from, to) = if goal.back { (goal.to, goal.from) } else { (goal.from, goal.to) };
-        let step = match (self.settings.program(from, to, goal.back || from.is_after(to)), goal.launch) {
-            (_, None | Some(Launch { exit: Some(_), .. })) if goal.hands_off => self.watch(to),
-            (_, None) if goal.adopted && !goal.back && !goal.rerun => self.watch(to),
-            (Err(why), _) => Step::gone(why),
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
+        let (from, to) = if goal.is_rollback { (goal.to, goal.from) } else { (goal.from, goal.to) };
+        let step = match (self.settings.program(from, to, goal.is_rollback || from.is_after(to)), goal.launch) {
+            (_, None | Some(ProgramLaunch { exit: Some(_), .. })) if goal.is_watch_only => self.watch(to),
+            (_, None) if goal.is_adopted && !goal.is_rollback && !goal.is_rerun => self.watch(to),
+            (Err(why), _) => Action::gone(why),
             (Ok(program), Some(launch)) => self.follow(launch, &program, to, goal),
-            (Ok(_), None) if !goal.landed && !self.marks.shows(goal) => {
-                let body = json!({"metadata": {"annotations": self.marks.opening(PART, goal, Value::Null)}});
-                Step::open(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
+            (Ok(_), None) if !goal.has_started && !self.marks.records_start_of(goal) => {
+                let body = json!({"metadata": {"annotations": self.marks.start_patch(PART, goal, Value::Null)}});
+                Action::start(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
             }
-            (Ok(_), None) if self.lack(to).is_none() && !goal.back && !goal.rerun => self.done(),
-            (Ok(_), None) if !goal.back && to.is_after(from) && self.server.cut_like(to).is_after(to) => {
-                Step::reverted(None, self.server.as_str(), "the cluster")
+            (Ok(_), None) if self.lack(to).is_none() && !goal.is_rollback && !goal.is_rerun => self.done(),
+            (Ok(_), None)
+                if !goal.is_rollback && to.is_after(from) && self.server.with_precision_of(to).is_after(to) =>
+            {
+                Action::reverted(None, self.server.as_str(), "the cluster")
             }
-            (Ok(program), None) => Step::Launch(program),
+            (Ok(program), None) => Action::Launch(program),
         };
         let Progress { done, total } = self.nodes.progress(to);
         (step, Progress { done: done + u32::from(to.is_met_by(&self.server)), total: total + 1 })
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.nodes.left_out.clone()
+        self.nodes.exclusion_warnings.clone()
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        self.marks.closing(PART, goal, failed).map(|(body, description)| Chore::write(self.note(body, description)))
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        self.marks
+            .cleanup_patch(PART, goal, failed)
+            .map(|(body, description)| CleanupAction::write(self.note(body, description)))
     }
 }

@@ -9,20 +9,20 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     domain::{
-        reconcile::target_status::FailureMark,
+        reconcile::target_status::FailureAnnotation,
         types::names::{AttemptId, StoreId},
-        upgrade::orphan::{Trace, TraceKind},
+        upgrade::orphan::{OrphanEvidence, OrphanEvidenceKind},
     },
-    drivers::Goal,
+    drivers::AttemptContext,
 };
 
-pub const UNFINISHED: &str = "fleetup.io/upgrade";
-const FAILED: &str = "fleetup.io/failed";
+pub const UPGRADE_ANNOTATION: &str = "fleetup.io/upgrade";
+const FAILED_ANNOTATION: &str = "fleetup.io/failed";
 
 /// There for as long as a change of fleetup's is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Unfinished<S> {
+pub struct UpgradeAnnotation<S> {
     pub store: StoreId,
     pub attempt: AttemptId,
     pub started_at: Timestamp,
@@ -47,9 +47,9 @@ pub enum Hold {
     Lifted,
 }
 
-impl<S> Unfinished<S> {
+impl<S> UpgradeAnnotation<S> {
     /// Whether the last images that its attempt wrote were the previous ones. `None` once that is no longer known.
-    pub fn wrote_previous(&self) -> Option<bool> {
+    pub fn wrote_previous_images(&self) -> Option<bool> {
         match self.hold {
             Some(Hold::Lifted) => None,
             Some(Hold::OldTemplate { .. }) => Some(true),
@@ -58,19 +58,19 @@ impl<S> Unfinished<S> {
     }
 
     /// Whoever holds the Lease also takes over what another attempt has left.
-    pub fn falls_to(&self, goal: &Goal<'_>) -> bool {
-        self.attempt == *goal.attempt || goal.adopted
+    pub fn is_owned_by(&self, goal: &AttemptContext<'_>) -> bool {
+        self.attempt == *goal.attempt || goal.is_adopted
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Marks<S> {
-    pub unfinished: Option<Unfinished<S>>,
+pub struct Annotations<S> {
+    pub upgrade: Option<UpgradeAnnotation<S>>,
     /// The last failed version of each part, such as a container.
-    pub failed: BTreeMap<String, FailureMark>,
+    pub failed: BTreeMap<String, FailureAnnotation>,
 }
 
-impl<S: Serialize + DeserializeOwned> Marks<S> {
+impl<S: Serialize + DeserializeOwned> Annotations<S> {
     /// A mark that cannot be read may hide a failed version or an undo, so that is an error.
     pub fn read(metadata: &ObjectMeta) -> Result<Self, String> {
         fn parse<T: DeserializeOwned>(metadata: &ObjectMeta, key: &str) -> Result<Option<T>, String> {
@@ -79,34 +79,43 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
                 .transpose()
                 .map_err(|error| format!("the annotation {key} cannot be read ({error}); remove it"))
         }
-        Ok(Self { unfinished: parse(metadata, UNFINISHED)?, failed: parse(metadata, FAILED)?.unwrap_or_default() })
+        Ok(Self {
+            upgrade: parse(metadata, UPGRADE_ANNOTATION)?,
+            failed: parse(metadata, FAILED_ANNOTATION)?.unwrap_or_default(),
+        })
     }
 
-    pub fn trace(&self) -> Option<Trace> {
-        let mark = self.unfinished.as_ref()?;
-        Some(Trace {
+    pub fn orphan(&self) -> Option<OrphanEvidence> {
+        let mark = self.upgrade.as_ref()?;
+        Some(OrphanEvidence {
             store: mark.store.clone(),
-            kind: if mark.back { TraceKind::MarkBack } else { TraceKind::Mark },
+            kind: if mark.back { OrphanEvidenceKind::RollbackAnnotation } else { OrphanEvidenceKind::Annotation },
             is_leased: false,
         })
     }
 
-    pub fn shows(&self, goal: &Goal<'_>) -> bool {
-        self.unfinished.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt && mark.back == goal.back)
+    pub fn records_start_of(&self, goal: &AttemptContext<'_>) -> bool {
+        self.upgrade.as_ref().is_some_and(|mark| mark.attempt == *goal.attempt && mark.back == goal.is_rollback)
     }
 
-    pub fn open(&mut self, goal: &Goal<'_>, saved: S) {
+    pub fn record_start(&mut self, goal: &AttemptContext<'_>, saved: S) {
         let (store, attempt) = (goal.store.clone(), goal.attempt.clone());
-        self.unfinished =
-            Some(Unfinished { store, attempt, started_at: goal.started_at, back: goal.back, saved, hold: None });
+        self.upgrade = Some(UpgradeAnnotation {
+            store,
+            attempt,
+            started_at: goal.started_at,
+            back: goal.is_rollback,
+            saved,
+            hold: None,
+        });
     }
 
-    pub fn set_failed(&mut self, part: &str, goal: &Goal<'_>, failed: bool) {
+    pub fn set_failed(&mut self, part: &str, goal: &AttemptContext<'_>, failed: bool) {
         if failed {
             let (store, rollout) = (goal.store.clone(), goal.rollout.clone());
             self.failed.insert(
                 part.to_owned(),
-                FailureMark { version: goal.to.clone(), from: goal.from.clone(), store, rollout, run: goal.run },
+                FailureAnnotation { version: goal.to.clone(), from: goal.from.clone(), store, rollout, run: goal.run },
             );
         } else if self.failed.get(part).is_some_and(|mark| mark.version == *goal.to) {
             self.failed.remove(part);
@@ -114,43 +123,43 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
     }
 
     /// For a driver whose marks are all that it has to put back: the body of the patch, and what it does.
-    pub fn closing(&self, part: &str, goal: &Goal<'_>, failed: bool) -> Option<(Value, String)>
+    pub fn cleanup_patch(&self, part: &str, goal: &AttemptContext<'_>, failed: bool) -> Option<(Value, String)>
     where
         S: Clone + PartialEq,
     {
         let mut marks = self.clone();
         marks.set_failed(part, goal, failed);
         // After a failure, the undo is still needed.
-        marks.unfinished.take_if(|mark| mark.falls_to(goal) && (!failed || mark.back));
+        marks.upgrade.take_if(|mark| mark.is_owned_by(goal) && (!failed || mark.back));
         let description =
             if failed { format!("mark version {} as failed", goal.to) } else { "remove fleetup's marks".into() };
-        (marks != *self).then(|| (json!({"metadata": {"annotations": marks.annotations()}}), description))
+        (marks != *self).then(|| (json!({"metadata": {"annotations": marks.merge_patch()}}), description))
     }
 
     /// The annotations of the write that opens this direction.
-    pub fn opening(&self, part: &str, goal: &Goal<'_>, saved: S) -> Value
+    pub fn start_patch(&self, part: &str, goal: &AttemptContext<'_>, saved: S) -> Value
     where
         S: Clone,
     {
         let mut marks = self.clone();
-        marks.open(goal, saved);
-        if goal.back {
+        marks.record_start(goal, saved);
+        if goal.is_rollback {
             marks.set_failed(part, goal, true);
         }
-        marks.annotations()
+        marks.merge_patch()
     }
 
     /// The marks of a failure, for a hold to be recorded in. `None` if the move is not this attempt's to hold: it is
     /// another's, or a rollback, or was held before.
-    pub fn for_hold(&self, part: &str, goal: &Goal<'_>, saved: S) -> Option<Self>
+    pub fn for_hold(&self, part: &str, goal: &AttemptContext<'_>, saved: S) -> Option<Self>
     where
         S: Clone,
     {
         let mut marks = self.clone();
-        match &self.unfinished {
+        match &self.upgrade {
             Some(mark) if mark.attempt == *goal.attempt && !mark.back && mark.hold.is_none() => {}
             Some(mark) if mark.attempt == *goal.attempt => return None,
-            _ if goal.adopted => marks.open(goal, saved),
+            _ if goal.is_adopted => marks.record_start(goal, saved),
             _ => return None,
         }
         marks.set_failed(part, goal, true);
@@ -158,12 +167,12 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
     }
 
     /// The marks that there are, as JSON pointers into an object with this metadata, and their values.
-    pub fn fields(&self, metadata: &ObjectMeta) -> Vec<(String, Value)> {
+    pub fn json_patch_fields(&self, metadata: &ObjectMeta) -> Vec<(String, Value)> {
         let mut fields = Vec::new();
         if metadata.annotations.is_none() {
             fields.push(("/metadata/annotations".to_owned(), json!({})));
         }
-        for (key, value) in self.annotations().as_object().into_iter().flatten() {
+        for (key, value) in self.merge_patch().as_object().into_iter().flatten() {
             if !value.is_null() {
                 fields.push((format!("/metadata/annotations/{}", key.replace('/', "~1")), value.clone()));
             }
@@ -172,15 +181,18 @@ impl<S: Serialize + DeserializeOwned> Marks<S> {
     }
 
     /// The annotations of a merge patch, where null removes.
-    pub fn annotations(&self) -> Value {
-        let unfinished = self.unfinished.as_ref().map(|mark| json!(mark).to_string());
+    pub fn merge_patch(&self) -> Value {
+        let unfinished = self.upgrade.as_ref().map(|mark| json!(mark).to_string());
         let failed = (!self.failed.is_empty()).then(|| json!(self.failed).to_string());
-        Value::Object(Map::from_iter([(UNFINISHED.into(), json!(unfinished)), (FAILED.into(), json!(failed))]))
+        Value::Object(Map::from_iter([
+            (UPGRADE_ANNOTATION.into(), json!(unfinished)),
+            (FAILED_ANNOTATION.into(), json!(failed)),
+        ]))
     }
 }
 
 /// The field manager that owns the field at `path`, in the notation of `managedFields`.
-pub fn manager_of(metadata: &ObjectMeta, path: &[&str]) -> Option<String> {
+pub fn field_manager(metadata: &ObjectMeta, path: &[&str]) -> Option<String> {
     let owners = metadata.managed_fields.iter().flatten().filter(|entry| {
         entry.fields_v1.as_ref().and_then(|fields| path.iter().try_fold(&fields.0, |node, key| node.get(key))).is_some()
     });

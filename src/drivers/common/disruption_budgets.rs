@@ -12,11 +12,11 @@ use kube::{
 };
 
 use crate::domain::types::{
-    names::some_of,
+    names::short_list,
     wait::{Reason, Wait},
 };
 
-pub struct Budgets(pub Vec<Arc<PodDisruptionBudget>>);
+pub struct DisruptionBudgets(pub Vec<Arc<PodDisruptionBudget>>);
 
 /// What the disruption controller says if it cannot count a budget's pods. Such a budget allows no eviction.
 pub fn sync_failure(budget: &PodDisruptionBudget) -> Option<&str> {
@@ -24,7 +24,7 @@ pub fn sync_failure(budget: &PodDisruptionBudget) -> Option<&str> {
     conditions.find(|it| it.type_ == "DisruptionAllowed" && it.reason == "SyncFailed").map(|it| it.message.as_str())
 }
 
-impl Budgets {
+impl DisruptionBudgets {
     /// An error if there are several.
     pub fn covering(&self, pod: &Pod) -> Result<Option<&PodDisruptionBudget>, Wait> {
         // An empty selector covers every pod, and an absent one covers none.
@@ -42,14 +42,14 @@ impl Budgets {
                 format!(
                     "pod {} is covered by several PodDisruptionBudgets ({}), so Kubernetes refuses to evict it; keep one",
                     pod.name_any(),
-                    some_of(several.iter().map(|budget| budget.name_any()))
+                    short_list(several.iter().map(|budget| budget.name_any()))
                 ),
             )),
         }
     }
 
     /// A budget that refuses this pod even when all `replicas`, and whatever else it covers, are healthy.
-    pub fn never_allow(&self, pod: &Pod, replicas: i32) -> Option<Wait> {
+    pub fn permanent_blocker(&self, pod: &Pod, replicas: i32) -> Option<Wait> {
         let budget = match self.covering(pod) {
             Ok(budget) => budget?,
             Err(wait) => return Some(wait),
@@ -82,7 +82,7 @@ impl Budgets {
     }
 
     /// Saves asking for an eviction that would be refused. The API server has the last word.
-    pub fn refuse_now(&self, pod: &Pod) -> Option<Wait> {
+    pub fn current_blocker(&self, pod: &Pod) -> Option<Wait> {
         let budget = match self.covering(pod) {
             Ok(budget) => budget?,
             Err(wait) => return Some(wait),

@@ -35,7 +35,7 @@ pub fn tag(image: &str) -> Option<&str> {
 }
 
 /// Whether `found` is `written`, or is that with a digest added or from another registry.
-pub fn resembles(found: &str, written: &str) -> bool {
+pub fn is_equivalent(found: &str, written: &str) -> bool {
     let is_same_digest = digest(written).map(|wanted| digest(found) == Some(wanted));
     is_same_digest.unwrap_or_else(|| version(found) == version(written))
 }

@@ -8,7 +8,7 @@ use crate::k8s::MANAGER;
 /// The body of a patch that makes fleetup the manager of no field, and what it does.
 ///
 /// Helm 4 and `kubectl apply --server-side` refuse to change a field that another manager has set.
-pub fn give_up_fields(metadata: &ObjectMeta) -> Option<(Value, String)> {
+pub fn release_fields_patch(metadata: &ObjectMeta) -> Option<(Value, String)> {
     let entries = metadata.managed_fields.iter().flatten();
     let (ours, others): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.manager.as_deref() == Some(MANAGER));
     let applier =

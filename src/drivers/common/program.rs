@@ -1,4 +1,4 @@
-//! Following a program that a driver has launched with [`Step::Launch`], across restarts and failovers.
+//! Following a program that a driver has launched with [`Action::ProgramLaunch`], across restarts and failovers.
 
 use std::time::Duration;
 
@@ -6,18 +6,18 @@ use jiff::Timestamp;
 
 use crate::{
     domain::{
-        schedule::later,
+        schedule::time_after,
         types::{
             version::Version,
             wait::{Reason, Wait},
         },
         upgrade::{
-            attempt::{Exit, Launch},
-            progress::Standing,
+            attempt::{ProgramExit, ProgramLaunch},
+            progress::TargetState,
         },
     },
-    drivers::Step,
-    exec::{Presence, Program},
+    drivers::Action,
+    exec::{Program, ProgramPresence},
 };
 
 /// The time that the shim gets, after a program's timeout, to kill the program and record that.
@@ -28,38 +28,38 @@ const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
 /// `shortfall` says why the target does not count as being on `to` yet, since an exit code alone proves nothing.
 pub fn follow(
     program: &Program,
-    launch: &Launch,
-    presence: Presence,
+    launch: &ProgramLaunch,
+    presence: ProgramPresence,
     to: &Version,
     shortfall: Option<String>,
-) -> Option<Step> {
+) -> Option<Action> {
     let name = program.name();
     match &launch.exit {
-        Some(Exit { failure: Some(failure), output }) => {
+        Some(ProgramExit { failure: Some(failure), output }) => {
             let last_line = output.trim().lines().last().unwrap_or("it printed nothing");
-            return Some(Step::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last_line}")));
+            return Some(Action::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last_line}")));
         }
-        Some(Exit { failure: None, .. }) => {
-            return shortfall.map(|shortfall| Step::working(format!("{name} has exited with 0, but {shortfall}")));
+        Some(ProgramExit { failure: None, .. }) => {
+            return shortfall.map(|shortfall| Action::working(format!("{name} has exited with 0, but {shortfall}")));
         }
         None => {}
     }
-    let running = |message: String| Step::Running(Wait::new(Reason::InProgress, message));
-    let is_overdue = Timestamp::now() >= later(launch.at, program.timeout + KILL_GRACE_PERIOD);
+    let running = |message: String| Action::AwaitProgram(Wait::new(Reason::InProgress, message));
+    let is_overdue = Timestamp::now() >= time_after(launch.at, program.timeout + KILL_GRACE_PERIOD);
     Some(match presence {
-        Presence::Attended => running(format!("{name} is running")),
-        Presence::Orphaned if !is_overdue => {
+        ProgramPresence::Supervised => running(format!("{name} is running")),
+        ProgramPresence::Orphaned if !is_overdue => {
             let state = shortfall.unwrap_or("is still running".into());
             running(format!("{name} was launched before a restart, and {state}"))
         }
-        Presence::Unknown if !is_overdue => {
+        ProgramPresence::Unknown if !is_overdue => {
             running(format!("{name} was launched on another machine, and may run until its timeout"))
         }
         // The program may have stopped half-way, or may still be running, so no rollback is launched.
-        Presence::Orphaned | Presence::Unknown | Presence::Absent => {
+        ProgramPresence::Orphaned | ProgramPresence::Unknown | ProgramPresence::Absent => {
             let state = shortfall.unwrap_or(format!("the cluster reports {to}"));
             let message = format!("the exit code of {name} is lost, and {state}; `fleetup retry` runs it again");
-            Step::Stand(Standing::Lost(Wait::new(Reason::OutcomeUnknown, message)))
+            Action::Report(TargetState::ChangedExternally(Wait::new(Reason::OutcomeUnknown, message)))
         }
     })
 }

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 
 use crate::{
-    domain::health::{Part, PartState},
+    domain::health::{Instance, InstanceState},
     k8s::{client::Client, rbac::Permission},
 };
 
@@ -26,7 +26,7 @@ struct Stall {
 }
 
 pub fn permissions(namespace: &str) -> Vec<Permission> {
-    Permission::optional(Permission::each(&["list"], "", "events", namespace))
+    Permission::optional(Permission::for_verbs(&["list"], "", "events", namespace))
 }
 
 /// For a workload that lacks a pod. It is `None` too if Events may not be read.
@@ -38,7 +38,7 @@ pub async fn cause(
 ) -> Option<String> {
     let uid = workload.uid()?;
     let (question, uids) = (format!("refused pods {uid}"), pods.iter().map(|pod| pod.uid()).collect());
-    let known = client.kept::<Stall>(&question).filter(|stall| stall.pods == uids);
+    let known = client.cached::<Stall>(&question).filter(|stall| stall.pods == uids);
     let first_at = Instant::now() + if is_followed { USUAL_GAP } else { Duration::ZERO };
     let mut stall = known.unwrap_or(Stall { pods: uids, next_at: first_at, cause: None });
     if stall.next_at <= Instant::now() {
@@ -51,7 +51,7 @@ pub async fn cause(
         stall.cause = latest.filter(|event| event.last_timestamp >= last_created).and_then(|event| event.message);
         stall.next_at = Instant::now() + ASK_EVERY;
     }
-    client.keep(&question, stall.clone());
+    client.cache(&question, stall.clone());
     stall.cause
 }
 
@@ -63,9 +63,9 @@ pub fn with_cause(why: String, cause: Option<&str>) -> String {
 }
 
 /// Adds the cause to each part that is missing.
-pub fn explain(mut parts: Vec<Part>, cause: Option<&str>) -> Vec<Part> {
+pub fn explain(mut parts: Vec<Instance>, cause: Option<&str>) -> Vec<Instance> {
     for part in &mut parts {
-        if let PartState::Missing(why) = &mut part.state {
+        if let InstanceState::Missing(why) = &mut part.state {
             *why = with_cause(std::mem::take(why), cause);
         }
     }

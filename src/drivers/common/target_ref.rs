@@ -7,16 +7,16 @@ use serde_json::json;
 
 use crate::{
     domain::types::{
-        names::{TargetName, some_of},
+        names::{TargetName, short_list},
         wait::{Reason, Wait},
     },
-    drivers::{DriverSpec, Target},
+    drivers::{DriverSpec, TargetObject},
     k8s::{
         error::ApiError,
         rbac::Permission,
         read::{Filter, Object, Reader, if_served},
     },
-    schema::text::{Mistake, SelectorText, Text},
+    schema::text::{FieldError, SelectorText, Text},
 };
 
 const ANY: &str = "*";
@@ -38,9 +38,9 @@ macro_rules! namespaced_driver {
         }
 
         impl $name {
-            fn here(&self) -> $crate::drivers::common::target_ref::Place<'_> {
+            fn here(&self) -> $crate::drivers::common::target_ref::TargetRef<'_> {
                 let (namespace, name, selector) = (Some(&self.namespace), self.name.as_ref(), self.selector.as_ref());
-                $crate::drivers::common::target_ref::Place { namespace, name, selector }
+                $crate::drivers::common::target_ref::TargetRef { namespace, name, selector }
             }
         }
     };
@@ -48,26 +48,26 @@ macro_rules! namespaced_driver {
 pub(in crate::drivers) use namespaced_driver;
 
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct TargetRef<'a> {
     /// `None` for an object of the whole cluster.
     pub namespace: Option<&'a Text>,
     pub name: Option<&'a Text>,
     pub selector: Option<&'a SelectorText>,
 }
 
-impl<'a> Place<'a> {
-    pub fn validate(self) -> Result<(), Mistake> {
+impl<'a> TargetRef<'a> {
+    pub fn validate(self) -> Result<(), FieldError> {
         match (self.name, self.selector) {
-            (Some(_), Some(_)) => return Err(Mistake::at("selector", "give `name` or `selector`, not both")),
-            (None, None) => return Err(Mistake::at("name", "give `name`, or a `selector` for several targets")),
-            (Some(name), None) => name.require_name("name")?,
+            (Some(_), Some(_)) => return Err(FieldError::at("selector", "give `name` or `selector`, not both")),
+            (None, None) => return Err(FieldError::at("name", "give `name`, or a `selector` for several targets")),
+            (Some(name), None) => name.validate_name("name")?,
             (None, Some(_)) => {}
         }
         match self.namespace {
             Some(any) if &**any == ANY && self.selector.is_none() => {
-                Err(Mistake::at("namespace", "all namespaces need a `selector` in place of `name`"))
+                Err(FieldError::at("namespace", "all namespaces need a `selector` in place of `name`"))
             }
-            Some(namespace) if &**namespace != ANY => namespace.require_name("namespace"),
+            Some(namespace) if &**namespace != ANY => namespace.validate_name("namespace"),
             _ => Ok(()),
         }
     }
@@ -81,9 +81,9 @@ impl<'a> Place<'a> {
         self.name.map_or(ANY, |name| name)
     }
 
-    pub fn target(self, api_version: &str, kind: &str) -> Target {
+    pub fn target(self, api_version: &str, kind: &str) -> TargetObject {
         let namespace = self.namespace.map(ToString::to_string).unwrap_or_default();
-        Target { api_version: api_version.into(), kind: kind.into(), namespace, name: self.name().into() }
+        TargetObject { api_version: api_version.into(), kind: kind.into(), namespace, name: self.name().into() }
     }
 
     /// `Deployment shop/cart`, for messages.
@@ -94,9 +94,9 @@ impl<'a> Place<'a> {
 
     /// On the target itself.
     pub fn permissions(self, verbs: &[&'static str], group: &str, resource: &str) -> Vec<Permission> {
-        let each = Permission::each(verbs, group, resource, self.namespace());
+        let each = Permission::for_verbs(verbs, group, resource, self.namespace());
         match self.name {
-            Some(name) => Permission::on(name, each).collect(),
+            Some(name) => Permission::on_object(name, each).collect(),
             None => each,
         }
     }
@@ -111,7 +111,7 @@ impl<'a> Place<'a> {
         })
     }
 
-    pub async fn find_any(
+    pub async fn find_dynamic(
         self,
         resource: &ApiResource,
         reader: &mut Reader,
@@ -124,7 +124,8 @@ impl<'a> Place<'a> {
 
     fn lack(self, kind: &str, others: Result<Vec<Arc<impl ResourceExt>>, ApiError>) -> String {
         let has = if self.namespace().is_empty() { "cluster" } else { "namespace" };
-        let hint = others.map(|all| format!("; the {has} has: {}", some_of(all.iter().map(|other| other.name_any()))));
+        let hint =
+            others.map(|all| format!("; the {has} has: {}", short_list(all.iter().map(|other| other.name_any()))));
         format!("there is no {}{}", self.title(kind), hint.unwrap_or_default())
     }
 
@@ -143,13 +144,13 @@ pub fn not_served(kind: &str, api_version: &str) -> String {
 
 impl DriverSpec {
     pub fn selector(&self) -> Option<&SelectorText> {
-        self.driver().place()?.selector
+        self.driver().target_ref()?.selector
     }
 
     /// The targets that its selector finds. A cluster that lacks their kind has none.
-    pub async fn matches(&self, reader: &mut Reader) -> Result<Vec<TargetName>, Wait> {
+    pub async fn matching_targets(&self, reader: &mut Reader) -> Result<Vec<TargetName>, Wait> {
         let (driver, mut found) = (self.driver(), Vec::new());
-        let (Some(place), Some(selector), target) = (driver.place(), self.selector(), driver.target()) else {
+        let (Some(place), Some(selector), target) = (driver.target_ref(), self.selector(), driver.target()) else {
             return Ok(found);
         };
         for api_version in driver.api_versions() {
@@ -159,7 +160,7 @@ impl DriverSpec {
                 if kinds.is_empty() {
                     continue;
                 }
-                let known = some_of(kinds.iter().map(|(resource, _)| &resource.kind));
+                let known = short_list(kinds.iter().map(|(resource, _)| &resource.kind));
                 return Err(Wait::new(
                     Reason::Invalid,
                     format!("{api_version} has no kind {}, but: {known}", target.kind),
@@ -174,18 +175,19 @@ impl DriverSpec {
                 .into_iter()
                 .filter(|it| it.metadata.deletion_timestamp.is_none());
             found.extend(alive.map(|it| {
-                Target { namespace: it.namespace().unwrap_or_default(), name: it.name_any(), ..target.clone() }.id()
+                TargetObject { namespace: it.namespace().unwrap_or_default(), name: it.name_any(), ..target.clone() }
+                    .id()
             }));
             return Ok(found);
         }
         let group = target.api_version.split_once('/').map_or("", |(group, _)| group);
         let served = reader.versions_of(group).await.map_err(|error| error.wait())?;
-        let message = format!("the cluster does not serve {}, but: {}", target.api_version, some_of(&served));
+        let message = format!("the cluster does not serve {}, but: {}", target.api_version, short_list(&served));
         if served.is_empty() { Ok(found) } else { Err(Wait::new(Reason::Invalid, message)) }
     }
 
     /// The same settings, naming one of the selector's matches.
-    pub fn aimed_at(self, target: &TargetName) -> Result<Self, Wait> {
+    pub fn for_target(self, target: &TargetName) -> Result<Self, Wait> {
         if self.selector().is_none() {
             return Ok(self);
         }

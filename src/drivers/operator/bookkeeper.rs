@@ -8,23 +8,23 @@ use serde_json::{Value, json};
 
 use crate::{
     domain::{
-        health::{Part, PartState},
-        reconcile::target_status::{Position, Survey},
-        spec::rollout::Nature,
+        health::{Instance, InstanceState},
+        reconcile::target_status::{TargetStatus, VersionPosition},
+        spec::rollout::Capabilities,
         types::{
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{Move, attempt::Progress, progress::Standing},
+        upgrade::{VersionChange, attempt::Progress, progress::TargetState},
     },
     drivers::{
-        Chore, Driver, Focus, Goal, Observation, Step, Target,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
         common::{
-            annotations::{Marks, manager_of},
+            annotations::{Annotations, field_manager},
             owners,
-            target_ref::{Place, namespaced_driver},
+            target_ref::{TargetRef, namespaced_driver},
         },
-        or_unfit,
+        or_invalid,
     },
     k8s::{
         error::ApiError,
@@ -32,7 +32,7 @@ use crate::{
         resources::custom::{Condition, Conditions, custom_resource, parts},
         write::Write,
     },
-    schema::text::Mistake,
+    schema::text::FieldError,
 };
 
 const KIND: &str = "BookkeeperCluster";
@@ -52,21 +52,23 @@ namespaced_driver! {
 
 #[async_trait(?Send)]
 impl Driver for BookkeeperDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         self.here().validate()?;
-        if to.minor().is_none() || to.as_str().split('-').next().is_some_and(|number| number.split('.').count() < 3) {
-            return Err(Mistake::of_version(format!(
+        if to.major_minor().is_none()
+            || to.as_str().split('-').next().is_some_and(|number| number.split('.').count() < 3)
+        {
+            return Err(FieldError::in_version(format!(
                 "the operator takes only versions that start as x.y.z, and {to} does not"
             )));
         }
         Ok(())
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         self.here().target("bookkeeper.pravega.io/v1alpha1", KIND)
     }
 
-    fn place(&self) -> Option<Place<'_>> {
+    fn target_ref(&self) -> Option<TargetRef<'_>> {
         Some(self.here())
     }
 
@@ -84,27 +86,29 @@ impl Driver for BookkeeperDriver {
         Duration::from_mins(15)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { pausable: false, ..Nature::default() }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { pausable: false, ..Capabilities::default() }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
         let title = self.here().title(KIND);
         let found = self.here().find::<BookkeeperCluster>(reader).await?;
-        Ok(or_unfit(found.and_then(|cluster| Ok(View { marks: Marks::read(&cluster.metadata)?, cluster, title }))))
+        Ok(or_invalid(found.and_then(|cluster| {
+            Ok(BookkeeperObservation { annotations: Annotations::read(&cluster.metadata)?, cluster, title })
+        })))
     }
 }
 
-struct View {
+struct BookkeeperObservation {
     cluster: Arc<BookkeeperCluster>,
     title: String,
-    marks: Marks<()>,
+    annotations: Annotations<()>,
 }
 
 /// The operator's state machine.
 #[derive(Clone, Copy)]
-enum State<'a> {
+enum OperatorState<'a> {
     Idle,
     Upgrading,
     UpgradeFailed(&'a Condition),
@@ -112,16 +116,16 @@ enum State<'a> {
     RollbackFailed(&'a Condition),
 }
 
-impl View {
-    fn machine(&self) -> State<'_> {
+impl BookkeeperObservation {
+    fn operator_state(&self) -> OperatorState<'_> {
         let conditions = &self.cluster.status.conditions;
         match conditions.if_true("Error") {
-            Some(error) if error.reason == "RollbackFailed" => State::RollbackFailed(error),
+            Some(error) if error.reason == "RollbackFailed" => OperatorState::RollbackFailed(error),
             // The error stays for as long as a rollback lasts.
-            _ if conditions.is_true("RollbackInProgress") => State::RollingBack,
-            Some(error) => State::UpgradeFailed(error),
-            None if conditions.is_true("Upgrading") => State::Upgrading,
-            None => State::Idle,
+            _ if conditions.is_true("RollbackInProgress") => OperatorState::RollingBack,
+            Some(error) => OperatorState::UpgradeFailed(error),
+            None if conditions.is_true("Upgrading") => OperatorState::Upgrading,
+            None => OperatorState::Idle,
         }
     }
 
@@ -131,63 +135,68 @@ impl View {
 
     /// The spec asks for a version that the operator has not begun on.
     fn is_pending(&self) -> bool {
-        matches!(self.machine(), State::Idle) && self.cluster.spec.version != self.cluster.status.current_version
+        matches!(self.operator_state(), OperatorState::Idle)
+            && self.cluster.spec.version != self.cluster.status.current_version
     }
 
     /// The one version that the operator rolls back to.
-    fn way_back(&self) -> &str {
+    fn rollback_version(&self) -> &str {
         self.cluster.status.version_history.last().unwrap_or(&self.cluster.status.current_version)
     }
 
-    fn unrest(&self) -> Option<String> {
+    fn not_ready_reason(&self) -> Option<String> {
         let status = &self.cluster.status;
-        let why = match self.machine() {
-            State::UpgradeFailed(error) | State::RollbackFailed(error) => error.to_string(),
-            State::Upgrading => format!("its operator is upgrading it to {}", self.cluster.spec.version),
-            State::RollingBack => format!("its operator is rolling it back to {}", self.way_back()),
-            State::Idle if !self.is_ready() => {
+        let why = match self.operator_state() {
+            OperatorState::UpgradeFailed(error) | OperatorState::RollbackFailed(error) => error.to_string(),
+            OperatorState::Upgrading => format!("its operator is upgrading it to {}", self.cluster.spec.version),
+            OperatorState::RollingBack => format!("its operator is rolling it back to {}", self.rollback_version()),
+            OperatorState::Idle if !self.is_ready() => {
                 format!("{} of {} pods are ready", status.ready_replicas, status.replicas)
             }
-            State::Idle if self.is_pending() => format!("its operator has not begun on {}", self.cluster.spec.version),
-            State::Idle => return None,
+            OperatorState::Idle if self.is_pending() => {
+                format!("its operator has not begun on {}", self.cluster.spec.version)
+            }
+            OperatorState::Idle => return None,
         };
         Some(format!("{}: {why}", self.title))
     }
 
-    fn set(&self, version: &str, marks: &Marks<()>) -> Write {
+    fn set(&self, version: &str, marks: &Annotations<()>) -> Write {
         let mut body = json!({"spec": {"version": version}});
-        if *marks != self.marks {
-            body["metadata"] = json!({"annotations": marks.annotations()});
+        if *marks != self.annotations {
+            body["metadata"] = json!({"annotations": marks.merge_patch()});
         }
         Write::merge(self.cluster.as_ref(), body, format!("set spec.version to {version}"))
     }
 
     fn manager(&self) -> Option<String> {
-        manager_of(&self.cluster.metadata, &["f:spec", "f:version"])
+        field_manager(&self.cluster.metadata, &["f:spec", "f:version"])
     }
 
     /// The operator only counts its ready pods, so a pod that is down looks like one that was added.
-    fn parts(&self) -> Vec<Part> {
+    fn instances(&self) -> Vec<Instance> {
         let status = &self.cluster.status;
         let is_down = status.replicas > 0 && status.ready_replicas == 0 && !self.is_ready();
-        let state = match self.unrest() {
-            None => PartState::Ready,
-            Some(why) if is_down || status.conditions.is_true("Error") => PartState::Failing(why),
-            Some(why) => PartState::Starting(why),
+        let state = match self.not_ready_reason() {
+            None => InstanceState::Ready,
+            Some(why) if is_down || status.conditions.is_true("Error") => InstanceState::Failing(why),
+            Some(why) => InstanceState::Starting(why),
         };
-        vec![Part::named(&self.title, state)]
+        vec![Instance::named(&self.title, state)]
     }
 
-    fn open_way_back(&self, goal: &Goal<'_>) -> Step {
-        let mut marks = self.marks.clone();
+    fn open_way_back(&self, goal: &AttemptContext<'_>) -> Action {
+        let mut marks = self.annotations.clone();
         marks.set_failed(PART, goal, true);
-        match self.machine() {
-            State::Upgrading => Step::Preparing(Wait::new(
+        match self.operator_state() {
+            OperatorState::Upgrading => Action::AwaitPreparation(Wait::new(
                 Reason::InProgress,
                 format!("{}: its operator takes a rollback only once it has given up", self.title),
             )),
-            State::Idle if !self.is_pending() => Step::Gone(Wait::new(Reason::Refused, self.no_way_back())),
-            _ => Step::open(self.set(goal.from.as_str(), &marks)),
+            OperatorState::Idle if !self.is_pending() => {
+                Action::TargetGone(Wait::new(Reason::Refused, self.no_way_back()))
+            }
+            _ => Action::start(self.set(goal.from.as_str(), &marks)),
         }
     }
 
@@ -198,23 +207,27 @@ impl View {
         )
     }
 
-    fn follow(&self, wanted: &str) -> Step {
-        let Some(why) = self.unrest() else { return Step::done(self.parts()) };
-        match self.machine() {
-            State::RollbackFailed(_) => Step::faulty(Reason::OperatorFailed, why),
-            State::UpgradeFailed(_) if wanted != self.way_back() => Step::faulty(Reason::OperatorFailed, why),
+    fn follow(&self, wanted: &str) -> Action {
+        let Some(why) = self.not_ready_reason() else { return Action::done(self.instances()) };
+        match self.operator_state() {
+            OperatorState::RollbackFailed(_) => Action::faulty(Reason::OperatorFailed, why),
+            OperatorState::UpgradeFailed(_) if wanted != self.rollback_version() => {
+                Action::faulty(Reason::OperatorFailed, why)
+            }
             // There is no observedGeneration, but an operator that runs would have begun.
-            State::Idle if self.is_pending() && self.is_ready() => Step::Unheard(Standing::Stale(why)),
-            State::Idle if self.is_pending() => Step::Unheard(Standing::Working(Wait::new(Reason::InProgress, why))),
-            State::Idle if self.cluster.status.ready_replicas > 0 => Step::done(self.parts()),
-            _ => Step::working(why),
+            OperatorState::Idle if self.is_pending() && self.is_ready() => Action::AwaitPickup(TargetState::Stale(why)),
+            OperatorState::Idle if self.is_pending() => {
+                Action::AwaitPickup(TargetState::Working(Wait::new(Reason::InProgress, why)))
+            }
+            OperatorState::Idle if self.cluster.status.ready_replicas > 0 => Action::done(self.instances()),
+            _ => Action::working(why),
         }
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
-        let (spec, status, state) = (&self.cluster.spec, &self.cluster.status, self.machine());
+impl Observation for BookkeeperObservation {
+    fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        let (spec, status, state) = (&self.cluster.spec, &self.cluster.status, self.operator_state());
         if status.current_version.is_empty() {
             return Err(Wait::new(
                 Reason::StaleStatus,
@@ -222,59 +235,60 @@ impl Observation for View {
             ));
         }
         let (set_to, current) = (Version::from(spec.version.as_str()), Version::from(status.current_version.as_str()));
-        let returns = matches!(state, State::UpgradeFailed(_) | State::RollingBack) && to.as_str() == self.way_back();
+        let returns = matches!(state, OperatorState::UpgradeFailed(_) | OperatorState::RollingBack)
+            && to.as_str() == self.rollback_version();
         let position = match state {
-            State::Idle if set_to == *to && current == *to => Position::Arrived,
-            State::Idle | State::Upgrading if set_to == *to => {
-                Position::Moving { since: status.conditions.since("Upgrading").filter(|_| !self.is_pending()) }
+            OperatorState::Idle if set_to == *to && current == *to => VersionPosition::Arrived,
+            OperatorState::Idle | OperatorState::Upgrading if set_to == *to => {
+                VersionPosition::Moving { since: status.conditions.since("Upgrading").filter(|_| !self.is_pending()) }
             }
-            _ if set_to == *to => Position::Partway { since: None },
-            _ => Position::Elsewhere,
+            _ if set_to == *to => VersionPosition::Partway { since: None },
+            _ => VersionPosition::OtherVersion,
         };
         let blocker = match state {
-            State::RollbackFailed(_) => Some(Wait::new(
+            OperatorState::RollbackFailed(_) => Some(Wait::new(
                 Reason::RollbackFailed,
-                format!("{} needs repair by hand", self.unrest().unwrap_or_default()),
+                format!("{} needs repair by hand", self.not_ready_reason().unwrap_or_default()),
             )),
             _ if returns => None,
-            State::UpgradeFailed(_) => Some(Wait::new(
+            OperatorState::UpgradeFailed(_) => Some(Wait::new(
                 Reason::Unhealthy,
-                format!("{} has to go back to {} first", self.title, self.way_back()),
+                format!("{} has to go back to {} first", self.title, self.rollback_version()),
             )),
-            State::Idle if current.is_after(to) => Some(Wait::new(Reason::Invalid, self.no_way_back())),
+            OperatorState::Idle if current.is_after(to) => Some(Wait::new(Reason::Invalid, self.no_way_back())),
             // An edit now would wait, and start by itself at any hour.
-            _ => self.unrest().map(|why| Wait::new(Reason::Unhealthy, why)),
+            _ => self.not_ready_reason().map(|why| Wait::new(Reason::Unhealthy, why)),
         };
-        Ok(Survey {
+        Ok(TargetStatus {
             uid: self.cluster.uid().unwrap_or_default(),
             from: if returns { set_to.clone() } else { current.clone() },
-            parts: Some(self.parts()),
+            instances: Some(self.instances()),
             set_by: self.manager(),
             unhealthy: self
-                .unrest()
+                .not_ready_reason()
                 .map(|why| Wait::new(Reason::Unhealthy, why))
-                .filter(|wait| blocker.as_ref() != Some(wait) || position == Position::Arrived),
+                .filter(|wait| blocker.as_ref() != Some(wait) || position == VersionPosition::Arrived),
             blockers: blocker.into_iter().collect(),
-            failed: self.marks.failed.get(PART).cloned(),
+            failure_annotation: self.annotations.failed.get(PART).cloned(),
             set_to,
-            returns,
-            ..Survey::plain(position, &current)
+            is_previous_version: returns,
+            ..TargetStatus::healthy(position, &current)
         })
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         let (status, set_to) = (&self.cluster.status, self.cluster.spec.version.as_str());
-        let wanted = if goal.back { goal.from } else { goal.to }.as_str();
+        let wanted = if goal.is_rollback { goal.from } else { goal.to }.as_str();
         let step = match goal.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title) {
-            Err(why) => Step::gone(why),
+            Err(why) => Action::gone(why),
             Ok(()) if set_to == wanted => self.follow(wanted),
-            Ok(()) if !goal.landed && !goal.back => Step::open(self.set(wanted, &self.marks)),
-            Ok(()) if !goal.landed && set_to == goal.to.as_str() => self.open_way_back(goal),
-            Ok(()) => Step::reverted(self.manager(), &format!("the version to {set_to}"), &self.title),
+            Ok(()) if !goal.has_started && !goal.is_rollback => Action::start(self.set(wanted, &self.annotations)),
+            Ok(()) if !goal.has_started && set_to == goal.to.as_str() => self.open_way_back(goal),
+            Ok(()) => Action::reverted(self.manager(), &format!("the version to {set_to}"), &self.title),
         };
         // The operator writes its count of updated pods as the message.
         let moving = ["RollbackInProgress", "Upgrading"].into_iter().find_map(|kind| status.conditions.if_true(kind));
-        let done = if matches!(step, Step::Stand(Standing::Done { .. })) {
+        let done = if matches!(step, Action::Report(TargetState::Done { .. })) {
             Some(status.replicas)
         } else {
             moving.and_then(|it| it.message.parse().ok())
@@ -286,14 +300,17 @@ impl Observation for View {
         owners::warnings(&self.cluster.metadata, &self.title)
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
         goal.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title).ok()?;
         if self.is_pending() && self.cluster.spec.version == goal.to.as_str() {
-            return (!goal.adopted).then(|| Chore::write(self.set(&self.cluster.status.current_version, &self.marks)));
+            return (!goal.is_adopted)
+                .then(|| CleanupAction::write(self.set(&self.cluster.status.current_version, &self.annotations)));
         }
         // In any other state the operator's webhook refuses an edit, and its condition is the record.
-        let (body, description) =
-            self.marks.closing(PART, goal, failed).filter(|_| matches!(self.machine(), State::Idle))?;
-        Some(Chore::write(Write::merge(self.cluster.as_ref(), body, description)))
+        let (body, description) = self
+            .annotations
+            .cleanup_patch(PART, goal, failed)
+            .filter(|_| matches!(self.operator_state(), OperatorState::Idle))?;
+        Some(CleanupAction::write(Write::merge(self.cluster.as_ref(), body, description)))
     }
 }

@@ -13,7 +13,7 @@ use subtle::ConstantTimeEq;
 use super::problem;
 use crate::{
     config::settings::{Role, Settings, TokenSetting},
-    domain::types::names::is_local,
+    domain::types::names::is_loopback_host,
     schema::secret,
     store::folder::StateFolder,
 };
@@ -73,12 +73,12 @@ impl Access {
     /// With no token set, one is made and kept in the state folder.
     pub fn new(settings: &Settings, mut tokens: Vec<Token>, folder: Option<&StateFolder>) -> anyhow::Result<Self> {
         if let Some(folder) = folder.filter(|_| tokens.is_empty()) {
-            let file = folder.token();
+            let file = folder.token_path();
             if !file.exists() {
                 let token = [uuid::Uuid::new_v4(), uuid::Uuid::new_v4()].map(|half| half.simple().to_string()).concat();
                 folder.write_private(&file, &token).with_context(|| format!("cannot write {}", file.display()))?;
             }
-            let secret = secret::from_file(&file)?;
+            let secret = secret::token_from_file(&file)?;
             check_length(&secret).with_context(|| format!("the token in {}", file.display()))?;
             tokens.push(Token::new("local", Role::Operator, &secret));
         }
@@ -117,7 +117,7 @@ impl Access {
         let host = text(request, header::HOST).and_then(|host| host.parse::<Authority>().ok());
         // HTTP/2 has no such header.
         let host = host.or_else(|| request.uri().authority().cloned());
-        if self.on_loopback && host.is_some_and(|host| is_local(host.host())) {
+        if self.on_loopback && host.is_some_and(|host| is_loopback_host(host.host())) {
             Ok(())
         } else {
             self.bearer(request).map(drop)

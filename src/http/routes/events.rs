@@ -70,7 +70,7 @@ pub async fn stream(
         problem(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_STREAMS} streams are open already; poll /api/v1/events"))
     };
     let place = backend.streams.clone().try_acquire_owned().map_err(crowded)?;
-    let last = backend.read(async |store| store.last_event().await).await?;
+    let last = backend.read(async |store| store.last_event_seq().await).await?;
     let filter = EventQuery { cluster, rollout, kind, ..EventQuery::default() };
     let tail = Tail {
         backend,
@@ -104,7 +104,7 @@ impl Tail {
         }
         loop {
             let read = self.backend.read(async |store| {
-                let until = store.last_event().await?.clamp(self.after, self.after + MAX_BURST);
+                let until = store.last_event_seq().await?.clamp(self.after, self.after + MAX_BURST);
                 Ok((until, store.events_between(&self.filter, self.after, until).await?))
             });
             let ((until, events), mut text) = (read.await?, String::new());

@@ -14,7 +14,7 @@ use crate::{
     api::{
         calendar::Calendar,
         history::{History, HistoryQuery},
-        status::{Outline, Status},
+        status::{Status, StatusOutline},
     },
     http::{Backend, Problem, auth::Identity, problem, unavailable},
 };
@@ -48,7 +48,7 @@ pub async fn status(
     let overview = backend.overview().await?;
     // A file that is not the one in force foretells nothing.
     let forecast = if overview.is_behind { None } else { backend.forecaster.of(&overview, query.await_forecast).await };
-    let mut outline = Outline::of(&overview.state);
+    let mut outline = StatusOutline::of(&overview.state);
     outline.frame.fleet_error = overview.fleet_error;
     let pieces = status_body::pieces(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
     let mut answer = HttpResponse::Ok();
@@ -102,7 +102,7 @@ pub async fn calendar(
     if to <= from || to.duration_since(from) > LONGEST_CALENDAR {
         return Err(problem(StatusCode::BAD_REQUEST, "`to` has to be after `from`, by at most 62 days"));
     }
-    let agenda = backend.overview().await?.fleet.agenda.clone();
+    let agenda = backend.overview().await?.fleet.spec.clone();
     Ok(Json(web::block(move || Calendar::of(&agenda, from, to)).await?))
 }
 

@@ -5,7 +5,7 @@ use std::{iter, sync::Arc};
 use serde::Serialize;
 
 use crate::{
-    api::status::{ClusterStatus, Outline, UpgradeStatus},
+    api::status::{ClusterStatus, StatusOutline, UpgradeStatus},
     domain::forecast::Forecast,
 };
 
@@ -15,7 +15,7 @@ const PIECE: usize = 48 << 10;
 type Piece = serde_json::Result<Vec<u8>>;
 
 /// Together they are what serde makes of the whole status.
-pub fn pieces(outline: Outline, forecast: Arc<Forecast>) -> serde_json::Result<impl Iterator<Item = Piece>> {
+pub fn pieces(outline: StatusOutline, forecast: Arc<Forecast>) -> serde_json::Result<impl Iterator<Item = Piece>> {
     // Quotes in a string are escaped, so no text can pass for one of these keys.
     let frame = serde_json::to_string(&outline.frame)?;
     let between = frame.split_inclusive(r#""clusters":["#).flat_map(|it| it.split_inclusive(r#""upgrades":["#));
@@ -24,7 +24,7 @@ pub fn pieces(outline: Outline, forecast: Arc<Forecast>) -> serde_json::Result<i
     let mut lists = outline.upgrades.into_iter();
     Ok(clusters.chain(between.flat_map(move |text| {
         let (upgrades, forecast) = (lists.next().unwrap_or_default(), forecast.clone());
-        iter::once(text).chain(list(upgrades, move |upgrade| UpgradeStatus::expecting(upgrade, &forecast)))
+        iter::once(text).chain(list(upgrades, move |upgrade| UpgradeStatus::with_forecast(upgrade, &forecast)))
     })))
 }
 
@@ -58,12 +58,12 @@ mod tests {
             run::Run,
             schedule::window::Span,
         },
-        testing::fixtures::{at, id, new, state_of},
+        testing::fixtures::{at, new_upgrade, state_of, upgrade_id},
     };
 
     fn assert_same(state: &State, forecast: Forecast) -> usize {
-        let whole = serde_json::to_string(&Status::expecting(state, &forecast)).unwrap();
-        let pieces: Vec<_> = pieces(Outline::of(state), forecast.into()).unwrap().map(Result::unwrap).collect();
+        let whole = serde_json::to_string(&Status::with_forecast(state, &forecast)).unwrap();
+        let pieces: Vec<_> = pieces(StatusOutline::of(state), forecast.into()).unwrap().map(Result::unwrap).collect();
         assert_eq!(String::from_utf8(pieces.concat()).unwrap(), whole);
         pieces.len()
     }
@@ -73,7 +73,7 @@ mod tests {
         assert_same(&State::default(), Forecast::new());
 
         let names: Vec<_> = (0..500).map(|number| format!("c{number}")).collect();
-        let mut state = state_of(names.iter().map(|name| new(name)).collect());
+        let mut state = state_of(names.iter().map(|name| new_upgrade(name)).collect());
         names.iter().for_each(|name| state.apply(&Change::Cluster(ClusterState::new(name.as_str().into()).into())));
         let run = state.runs.values().next().unwrap().clone();
         for empty in ["a", "z"] {
@@ -82,7 +82,7 @@ mod tests {
             other.exempt = Some(r#""upgrades":[ "clusters":[ \"#.into());
             state.apply(&Change::Run(other.into()));
         }
-        let count = assert_same(&state, [(id("c7"), Span { start: at(1), end: at(2) })].into());
+        let count = assert_same(&state, [(upgrade_id("c7"), Span { start: at(1), end: at(2) })].into());
         assert!(count > 10, "the lists should be long enough to be cut");
     }
 }

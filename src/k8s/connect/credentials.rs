@@ -8,7 +8,7 @@ use reqwest::Url;
 
 use super::{
     blocking,
-    entries::{ClusterEntry, UserEntry, data_or_file, read_file},
+    entries::{KubeconfigCluster, KubeconfigUser, data_or_file, read_file},
     error::{ConnectError, CredentialError},
     exec_plugin, oidc,
 };
@@ -36,8 +36,8 @@ pub struct ClientCertificate {
 impl Credentials {
     /// Reads the user's files, or asks its exec plugin or OIDC issuer. `authority` is the cluster's CA, in PEM.
     pub async fn fetch(
-        user: UserEntry,
-        cluster: &ClusterEntry,
+        user: KubeconfigUser,
+        cluster: &KubeconfigCluster,
         authority: Option<&[u8]>,
     ) -> Result<Self, ConnectError> {
         let (mut credentials, user) = blocking(move || Ok((Self::from_entry(&user)?, user))).await?;
@@ -64,7 +64,7 @@ impl Credentials {
     }
 
     /// The credentials that the entry holds, or whose files it names. Blocks on file reads.
-    fn from_entry(user: &UserEntry) -> Result<Self, ConnectError> {
+    fn from_entry(user: &KubeconfigUser) -> Result<Self, ConnectError> {
         let mut credentials = Self::default();
         if !user.token_file.is_empty() {
             match read_token(&user.token_file) {
@@ -131,7 +131,7 @@ fn header_value(source: &'static str, text: &str) -> Result<HeaderValue, Credent
     HeaderValue::from_bytes(text.as_bytes()).map_err(|_| CredentialError::ControlCharacter(source))
 }
 
-pub fn impersonation(user: &UserEntry) -> Result<HeaderMap, CredentialError> {
+pub fn impersonation(user: &KubeconfigUser) -> Result<HeaderMap, CredentialError> {
     let mut pairs = Vec::new();
     if !user.as_uid.is_empty() {
         pairs.push(("impersonate-uid".to_owned(), &user.as_uid));

@@ -18,7 +18,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(&alphabet::STANDARD, PAD.with
 /// A kubeconfig's `cluster`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct ClusterEntry {
+pub struct KubeconfigCluster {
     pub server: String,
     pub tls_server_name: String,
     pub insecure_skip_tls_verify: bool,
@@ -32,7 +32,7 @@ pub struct ClusterEntry {
 /// A kubeconfig's `user`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct UserEntry {
+pub struct KubeconfigUser {
     pub client_certificate: String,
     pub client_certificate_data: String,
     pub client_key: String,
@@ -47,7 +47,7 @@ pub struct UserEntry {
     pub as_groups: Vec<String>,
     pub as_user_extra: BTreeMap<String, Vec<String>>,
     pub auth_provider: Option<AuthProvider>,
-    pub exec: Option<ExecEntry>,
+    pub exec: Option<KubeconfigExec>,
 }
 
 /// A user's `auth-provider`.
@@ -61,11 +61,11 @@ pub struct AuthProvider {
 /// A user's `exec`: a program that prints credentials.
 #[derive(Default, Deserialize, serde::Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ExecEntry {
+pub struct KubeconfigExec {
     pub api_version: String,
     pub command: String,
     pub args: Vec<Option<String>>,
-    pub env: Vec<Variable>,
+    pub env: Vec<ExecVariable>,
     pub install_hint: String,
     pub provide_cluster_info: bool,
     pub interactive_mode: String,
@@ -74,18 +74,18 @@ pub struct ExecEntry {
 /// An environment variable of an exec plugin.
 #[derive(Default, Deserialize, serde::Serialize)]
 #[serde(default)]
-pub struct Variable {
+pub struct ExecVariable {
     pub name: String,
     pub value: Option<String>,
 }
 
-impl ExecEntry {
+impl KubeconfigExec {
     pub fn arguments(&self) -> impl Iterator<Item = &str> {
         self.args.iter().map(|argument| argument.as_deref().unwrap_or_default())
     }
 }
 
-impl ClusterEntry {
+impl KubeconfigCluster {
     /// The cluster's CA, in PEM. Blocks on a file read.
     pub fn authority(&self) -> Result<Option<Vec<u8>>, KubeconfigError> {
         data_or_file("certificate-authority", &self.certificate_authority_data, &self.certificate_authority)

@@ -14,13 +14,13 @@ use serde_json::{Value, json};
 
 use super::{
     credentials::ClientCertificate,
-    entries::{ClusterEntry, ExecEntry},
+    entries::{KubeconfigCluster, KubeconfigExec},
 };
 use crate::{
     domain::types::names::short_hash,
     exec::{self, Capture, Leftovers, RunError, RunOptions},
     util::{
-        limiter::{Lane, Turnstile},
+        limiter::{ConcurrencyLimiter, Priority},
         redact,
     },
 };
@@ -32,12 +32,12 @@ const API_VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.auth
 const EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 /// A cloud CLI takes about 100 MiB, so a fleet's worth must not start at once.
-static PLUGINS: LazyLock<Turnstile> = LazyLock::new(|| Turnstile::new(16, Duration::from_secs(3)));
+static PLUGINS: LazyLock<ConcurrencyLimiter> = LazyLock::new(|| ConcurrencyLimiter::new(16, Duration::from_secs(3)));
 
 /// The calls that hung when they were last made.
 static HUNG: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
 
-pub struct Issued {
+pub struct PluginCredentials {
     pub token: Option<String>,
     pub certificate: Option<ClientCertificate>,
     pub expires_at: Option<Timestamp>,
@@ -47,19 +47,19 @@ pub struct Issued {
 #[serde(rename_all = "camelCase")]
 struct ExecCredential {
     api_version: Option<String>,
-    status: Status,
+    status: ExecCredentialStatus,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Status {
+struct ExecCredentialStatus {
     token: Option<String>,
     client_certificate_data: Option<String>,
     client_key_data: Option<String>,
     expiration_timestamp: Option<Timestamp>,
 }
 
-fn validate(plugin: &ExecEntry) -> Result<(), String> {
+fn validate(plugin: &KubeconfigExec) -> Result<(), String> {
     if plugin.command.is_empty() {
         return Err("the exec plugin has no command".into());
     }
@@ -76,7 +76,7 @@ fn validate(plugin: &ExecEntry) -> Result<(), String> {
 }
 
 /// What the plugin gets in `KUBERNETES_EXEC_INFO`.
-fn exec_info(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Value {
+fn exec_info(plugin: &KubeconfigExec, cluster: &KubeconfigCluster, authority: Option<&[u8]>) -> Value {
     let mut spec = json!({"interactive": false});
     if plugin.provide_cluster_info {
         let extension = cluster.extensions.iter().find(|extension| extension["name"] == EXTENSION);
@@ -96,7 +96,7 @@ fn exec_info(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&[u8]
 }
 
 /// The error completes a sentence about the plugin, and never quotes what it printed.
-fn issued(plugin: &ExecEntry, stdout: &[u8]) -> Result<Issued, String> {
+fn issued(plugin: &KubeconfigExec, stdout: &[u8]) -> Result<PluginCredentials, String> {
     let ExecCredential { api_version, status } =
         serde_saphyr::from_slice(stdout).map_err(|_| "did not print an ExecCredential")?;
     if api_version.is_some_and(|version| version != plugin.api_version) {
@@ -109,11 +109,15 @@ fn issued(plugin: &ExecEntry, stdout: &[u8]) -> Result<Issued, String> {
         (None, None) if token.is_some() => None,
         _ => return Err("printed neither a token nor a certificate with its key".into()),
     };
-    Ok(Issued { token, certificate, expires_at: status.expiration_timestamp })
+    Ok(PluginCredentials { token, certificate, expires_at: status.expiration_timestamp })
 }
 
 /// `authority` is the cluster's, in PEM.
-pub async fn run(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&[u8]>) -> Result<Issued, String> {
+pub async fn run(
+    plugin: &KubeconfigExec,
+    cluster: &KubeconfigCluster,
+    authority: Option<&[u8]>,
+) -> Result<PluginCredentials, String> {
     validate(plugin)?;
     let program = &plugin.command;
     let mut command = exec::command(program);
@@ -126,11 +130,11 @@ pub async fn run(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&
 
     let (call, hung) = (json!(plugin), || HUNG.lock().unwrap_or_else(PoisonError::into_inner));
     let name = short_hash(&call.to_string());
-    let lane = if hung().contains(&name) { Lane::Suspect } else { Lane::Usual };
+    let lane = if hung().contains(&name) { Priority::FailedBefore } else { Priority::Normal };
     // A plugin may start an agent that is meant to stay.
     let capture = Capture::Separate { max_bytes: MAX_OUTPUT };
     let options = RunOptions { timeout: PLUGIN_DEADLINE, capture, leftovers: Leftovers::Keep };
-    let result = PLUGINS.enter(lane).await.carry(exec::run(command, options)).await;
+    let result = PLUGINS.acquire(lane).await.run(exec::run(command, options)).await;
     if let Err(RunError::TimedOut(timeout)) = result {
         hung().insert(name);
         return Err(format!("the exec plugin {program} gave no answer within {} s", timeout.as_secs()));
@@ -141,7 +145,7 @@ pub async fn run(plugin: &ExecEntry, cluster: &ClusterEntry, authority: Option<&
     if !output.status.success() {
         // Credentials go to stdout, which is never quoted.
         let known = json!([call, serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()]);
-        let stderr = redact::without(&String::from_utf8_lossy(&output.stderr), redact::secrets_in(&known));
+        let stderr = redact::hide_secrets(&String::from_utf8_lossy(&output.stderr), redact::secrets_in(&known));
         let complaint = stderr.trim().lines().last().unwrap_or_default();
         return Err(format!("the exec plugin {program} failed ({}): {complaint}", output.status));
     }

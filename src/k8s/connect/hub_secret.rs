@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    entries::{ClusterEntry, UserEntry, Variable},
+    entries::{ExecVariable, KubeconfigCluster, KubeconfigUser},
     error::{ConnectError, KubeconfigError, KubeconfigSyntaxError},
-    kubeconfig::Context,
+    kubeconfig::KubeContext,
 };
 use crate::k8s::{client::Client, read::Reader};
 
@@ -40,7 +40,7 @@ const AUTHORITY_HOSTS: [&str; 4] = [
 
 /// The software in a hub that keeps a Secret for each cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Hub {
+pub enum HubKind {
     ClusterApi,
     ArgoCd,
 }
@@ -48,7 +48,7 @@ pub enum Hub {
 /// Names the Secret with a cluster's credentials. The Secret is read for each new connection, and never stored.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HubSecret {
-    pub kind: Hub,
+    pub kind: HubKind,
     pub namespace: String,
     pub name: String,
     /// The exec plugins that the Secret may name.
@@ -97,7 +97,7 @@ impl ArgoConfig {
         plugin
     }
 
-    fn context(&self, server: &str) -> Context {
+    fn context(&self, server: &str) -> KubeContext {
         let tls = &self.tls_client_config;
         let cluster = json!({
             "server": server, "proxy-url": self.proxy_url, "certificate-authority-data": tls["caData"],
@@ -110,7 +110,7 @@ impl ArgoConfig {
         }
         user["client-certificate-data"] = tls["certData"].clone();
         user["client-key-data"] = tls["keyData"].clone();
-        Context::new(cluster, user)
+        KubeContext::new(cluster, user)
     }
 }
 
@@ -139,7 +139,7 @@ pub enum HubSecretError {
 }
 
 impl HubSecret {
-    pub async fn read(&self, hub: Client) -> Result<Context, ConnectError> {
+    pub async fn read(&self, hub: Client) -> Result<KubeContext, ConnectError> {
         let secret = Reader::new(hub).fetch::<Secret>(&self.namespace, &self.name).await?;
         let context = secret.ok_or(HubSecretError::NotFound).and_then(|secret| self.parse(&secret));
         let in_this_secret =
@@ -149,10 +149,10 @@ impl HubSecret {
         Ok(context)
     }
 
-    fn parse(&self, secret: &Secret) -> Result<Context, HubSecretError> {
+    fn parse(&self, secret: &Secret) -> Result<KubeContext, HubSecretError> {
         match self.kind {
-            Hub::ClusterApi => Context::current_in(&field(secret, "value")),
-            Hub::ArgoCd => match serde_json::from_str::<ArgoConfig>(&field(secret, "config")) {
+            HubKind::ClusterApi => KubeContext::current_in(&field(secret, "value")),
+            HubKind::ArgoCd => match serde_json::from_str::<ArgoConfig>(&field(secret, "config")) {
                 Ok(config) => Ok(config.context(&field(secret, "server"))),
                 Err(_) => Err(HubSecretError::ArgoConfig),
             },
@@ -160,7 +160,7 @@ impl HubSecret {
     }
 
     /// A person who can write the Secret must not be able to run a program on this machine, or to read its files.
-    fn check_allowed(&self, cluster: &ClusterEntry, user: &UserEntry) -> Result<(), HubSecretError> {
+    fn check_allowed(&self, cluster: &KubeconfigCluster, user: &KubeconfigUser) -> Result<(), HubSecretError> {
         let files = [&cluster.certificate_authority, &user.token_file, &user.client_certificate, &user.client_key];
         if files.iter().any(|file| !file.is_empty()) || user.auth_provider.is_some() {
             return Err(HubSecretError::LocalFile);
@@ -173,7 +173,7 @@ impl HubSecret {
         if !self.plugins.iter().any(allows) {
             return Err(HubSecretError::PluginNotAllowed(plugin.command.clone()));
         }
-        for Variable { name, value } in &plugin.env {
+        for ExecVariable { name, value } in &plugin.env {
             if !PLUGIN_VARIABLES.contains(&name.as_str()) {
                 return Err(HubSecretError::VariableNotAllowed(name.clone()));
             }

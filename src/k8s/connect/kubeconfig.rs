@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    entries::{self, ClusterEntry, UserEntry},
+    entries::{self, KubeconfigCluster, KubeconfigUser},
     error::{KubeconfigError, KubeconfigSyntaxError},
     hub_secret::{HubSecret, HubSecretError},
 };
 use crate::{
     domain::types::names::short_hash,
     schema::{scalars::or_empty, yaml},
-    util::file_stamp::Stamp,
+    util::file_stamp::FileStamp,
 };
 
 /// Room for 20,000 clusters, each with a certificate authority and a client certificate.
@@ -63,9 +63,9 @@ pub fn default_paths() -> Vec<PathBuf> {
 /// An entry's body as JSON. It is parsed only when it is used, so a bad entry hurts only its own contexts.
 #[derive(Default, Deserialize)]
 #[serde(from = "Value")]
-struct Body(Box<str>);
+struct EntryBody(Box<str>);
 
-impl From<Value> for Body {
+impl From<Value> for EntryBody {
     fn from(value: Value) -> Self {
         Self(value.to_string().into())
     }
@@ -75,14 +75,14 @@ impl From<Value> for Body {
 #[serde(default)]
 struct NamedEntry {
     name: Option<String>,
-    cluster: Body,
-    user: Body,
-    context: Body,
+    cluster: EntryBody,
+    user: EntryBody,
+    context: EntryBody,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct Document {
+struct KubeconfigDocument {
     current_context: Option<String>,
     #[serde(deserialize_with = "or_empty")]
     clusters: Vec<Option<NamedEntry>>,
@@ -93,11 +93,11 @@ struct Document {
 }
 
 /// Entries by name. `None` stands for a name that one list has twice.
-type Entries = HashMap<String, Option<Body>>;
+type Entries = HashMap<String, Option<EntryBody>>;
 
 /// One kubeconfig file, with its entries by name.
 #[derive(Default)]
-struct Indexed {
+struct KubeconfigIndex {
     /// The folder that the file's relative paths start from.
     folder: PathBuf,
     current_context: Option<String>,
@@ -107,7 +107,7 @@ struct Indexed {
     users: Entries,
 }
 
-impl Indexed {
+impl KubeconfigIndex {
     fn parse(text: &str) -> Result<Self, KubeconfigSyntaxError> {
         let mut indexed = Self::default();
         if let Ok(only) = serde_json::from_str(text) {
@@ -130,7 +130,7 @@ impl Indexed {
         Ok(indexed)
     }
 
-    fn add(&mut self, document: Document) {
+    fn add(&mut self, document: KubeconfigDocument) {
         let names = document.contexts.iter().flatten().filter_map(|entry| entry.name.clone());
         self.context_names.extend(names.filter(|name| !name.is_empty()));
         self.current_context = self.current_context.take().or(document.current_context);
@@ -141,7 +141,7 @@ impl Indexed {
 }
 
 /// Adds the entries of one document. For a name that is known already, the earlier document wins.
-fn index(known: &mut Entries, list: Vec<Option<NamedEntry>>, body: fn(NamedEntry) -> Body) {
+fn index(known: &mut Entries, list: Vec<Option<NamedEntry>>, body: fn(NamedEntry) -> EntryBody) {
     let mut own = Entries::new();
     for mut entry in list.into_iter().flatten() {
         let name = entry.name.take().unwrap_or_default();
@@ -156,12 +156,12 @@ fn index(known: &mut Entries, list: Vec<Option<NamedEntry>>, body: fn(NamedEntry
 static PARSED: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
 
 /// Each file has its own lock, so that concurrent callers parse the file once, and a dead mount blocks no other file.
-type Cache = HashMap<PathBuf, Arc<Mutex<Option<(Stamp, Arc<Indexed>)>>>>;
+type Cache = HashMap<PathBuf, Arc<Mutex<Option<(FileStamp, Arc<KubeconfigIndex>)>>>>;
 
-fn read(path: &Path) -> Result<Arc<Indexed>, KubeconfigError> {
+fn read(path: &Path) -> Result<Arc<KubeconfigIndex>, KubeconfigError> {
     let entry = PARSED.lock().unwrap_or_else(PoisonError::into_inner).entry(path.to_owned()).or_default().clone();
     let mut entry = entry.lock().unwrap_or_else(PoisonError::into_inner);
-    let stamp = Stamp::of(path);
+    let stamp = FileStamp::of(path);
     if let Some((_, indexed)) = entry.as_ref().filter(|(seen, _)| *seen == stamp) {
         return Ok(indexed.clone());
     }
@@ -171,13 +171,14 @@ fn read(path: &Path) -> Result<Arc<Indexed>, KubeconfigError> {
         return Err(KubeconfigError::TooLarge { path: path.to_owned(), max_mebibytes: MAX_BYTES >> 20 });
     }
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let indexed = Indexed::parse(&text).map_err(|cause| KubeconfigError::Syntax { path: path.to_owned(), cause })?;
-    let indexed = Indexed { folder: path.parent().unwrap_or(path).to_owned(), ..indexed };
+    let indexed =
+        KubeconfigIndex::parse(&text).map_err(|cause| KubeconfigError::Syntax { path: path.to_owned(), cause })?;
+    let indexed = KubeconfigIndex { folder: path.parent().unwrap_or(path).to_owned(), ..indexed };
     Ok(entry.insert((stamp, Arc::new(indexed))).1.clone())
 }
 
 /// Relative paths start at the kubeconfig. A plugin with a bare name is looked for on the PATH.
-fn anchor(entry: &mut Value, folder: &Path) {
+fn resolve_paths(entry: &mut Value, folder: &Path) {
     for pointer in ["/certificate-authority", "/client-certificate", "/client-key", "/tokenFile", "/exec/command"] {
         if let Some(Value::String(path)) = entry.pointer_mut(pointer)
             && !path.is_empty()
@@ -189,30 +190,30 @@ fn anchor(entry: &mut Value, folder: &Path) {
 }
 
 /// One context with its cluster and its user, as they are written.
-pub struct Context {
+pub struct KubeContext {
     name: String,
     context: Value,
     cluster: Value,
     user: Value,
 }
 
-impl Context {
+impl KubeContext {
     pub fn new(cluster: Value, user: Value) -> Self {
         Self { name: "default".into(), context: json!({"cluster": "default", "user": "default"}), cluster, user }
     }
 
     /// The current context of the kubeconfig in a hub's Secret.
     pub fn current_in(text: &str) -> Result<Self, HubSecretError> {
-        let indexed = Indexed::parse(text)?;
+        let indexed = KubeconfigIndex::parse(text)?;
         let name = indexed.current_context.clone().ok_or(HubSecretError::NoCurrentContext)?;
         Kubeconfigs(vec![Arc::new(indexed)]).select(&name).map_err(HubSecretError::Context)
     }
 
-    pub fn cluster(&self) -> Result<ClusterEntry, KubeconfigError> {
+    pub fn cluster(&self) -> Result<KubeconfigCluster, KubeconfigError> {
         entries::parse("cluster", &self.cluster)
     }
 
-    pub fn user(&self) -> Result<UserEntry, KubeconfigError> {
+    pub fn user(&self) -> Result<KubeconfigUser, KubeconfigError> {
         entries::parse("user", &self.user)
     }
 
@@ -237,7 +238,7 @@ impl Context {
 }
 
 /// Several kubeconfigs read as one: the first file that has a name wins.
-pub struct Kubeconfigs(Vec<Arc<Indexed>>);
+pub struct Kubeconfigs(Vec<Arc<KubeconfigIndex>>);
 
 impl Kubeconfigs {
     /// Reads the files, blocking. As in kubectl, missing files are skipped as long as one file exists.
@@ -269,19 +270,20 @@ impl Kubeconfigs {
     fn entry(
         &self,
         kind: &'static str,
-        entries: fn(&Indexed) -> &Entries,
+        entries: fn(&KubeconfigIndex) -> &Entries,
         name: &str,
     ) -> Result<Option<Value>, KubeconfigError> {
         let Some((file, body)) = self.0.iter().find_map(|file| Some((file, entries(file).get(name)?))) else {
             return Ok(None);
         };
-        let Body(json) = body.as_ref().ok_or_else(|| KubeconfigError::DuplicateName { kind, name: name.to_owned() })?;
+        let EntryBody(json) =
+            body.as_ref().ok_or_else(|| KubeconfigError::DuplicateName { kind, name: name.to_owned() })?;
         let mut entry = serde_json::from_str(json).unwrap_or_default();
-        anchor(&mut entry, &file.folder);
+        resolve_paths(&mut entry, &file.folder);
         Ok(Some(entry))
     }
 
-    pub fn select(&self, name: &str) -> Result<Context, KubeconfigError> {
+    pub fn select(&self, name: &str) -> Result<KubeContext, KubeconfigError> {
         let context = self.entry("context", |file| &file.contexts, name)?;
         let context = context.ok_or_else(|| KubeconfigError::NoContext(name.to_owned()))?;
         let [cluster_name, user_name] = ["cluster", "user"].map(|key| context[key].as_str().unwrap_or_default());
@@ -298,6 +300,6 @@ impl Kubeconfigs {
         if user.is_none() && needs_user && !user_name.is_empty() {
             return Err(missing("user", user_name));
         }
-        Ok(Context { name: name.to_owned(), context, cluster, user: user.unwrap_or_default() })
+        Ok(KubeContext { name: name.to_owned(), context, cluster, user: user.unwrap_or_default() })
     }
 }

@@ -23,7 +23,7 @@ use reqwest::Url;
 use secrecy::SecretString;
 use tokio::{sync::Semaphore, time::timeout};
 
-use self::{credentials::Credentials, kubeconfig::Context, proxy::Proxy, tls::Tls};
+use self::{credentials::Credentials, kubeconfig::KubeContext, proxy::Proxy, tls::ClientTls};
 pub use self::{
     error::{ConnectError, KubeconfigError},
     limit::ReadByLine,
@@ -47,12 +47,12 @@ pub struct ClientSettings {
     /// When the credentials have to be fetched again.
     pub expires_at: Option<Timestamp>,
     headers: HeaderMap,
-    tls: Tls,
+    tls: ClientTls,
     proxy: Option<Arc<Proxy>>,
 }
 
 impl ClientSettings {
-    pub async fn resolve(context: &Context) -> Result<Self, ConnectError> {
+    pub async fn resolve(context: &KubeContext) -> Result<Self, ConnectError> {
         let mut cluster = context.cluster()?;
         let user = context.user()?;
         let mut server = server_url(&cluster.server)?;
@@ -65,13 +65,13 @@ impl ClientSettings {
             (authority, cluster) = blocking(move || Ok((cluster.authority()?, cluster))).await?;
             credentials = Credentials::fetch(user, &cluster, authority.as_deref()).await?;
         } else {
-            cluster = entries::ClusterEntry::default();
+            cluster = entries::KubeconfigCluster::default();
         }
         headers.extend(credentials.authorization(&server)?.map(|value| (http::header::AUTHORIZATION, value)));
         let Credentials { token, certificate, expires_at, .. } = credentials;
         let authorities = authority.as_deref().map(tls::authorities).transpose()?;
         let authority = short_hash(&format!("{:?}", authorities.as_deref().unwrap_or_default()));
-        let tls = blocking(move || Ok(Tls::new(&cluster, authorities, certificate)?)).await?;
+        let tls = blocking(move || Ok(ClientTls::new(&cluster, authorities, certificate)?)).await?;
         server.set_username("").and(server.set_password(None)).map_err(|()| KubeconfigError::ServerHost)?;
         let server = server.as_str().trim_end_matches('/').to_owned();
         let token = token.map(Into::into);

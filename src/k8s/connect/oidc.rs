@@ -17,8 +17,8 @@ use super::{
     error::{ConnectError, OidcError},
 };
 use crate::{
-    domain::types::names::is_local,
-    util::http::{self, Answer, RequestError},
+    domain::types::names::is_loopback_host,
+    util::http::{self, HttpResponse, RequestError},
 };
 
 /// As in kubectl, a token with less time left counts as expired.
@@ -26,7 +26,7 @@ const MIN_TIME_LEFT: SignedDuration = SignedDuration::from_secs(10);
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Config = BTreeMap<String, String>;
+type OidcConfig = BTreeMap<String, String>;
 /// The issuer, the client and the refresh token, as in the kubeconfig.
 type SignIn = [String; 3];
 
@@ -39,7 +39,7 @@ struct Tokens {
     refresh: String,
 }
 
-fn setting<'a>(config: &'a Config, key: &str) -> &'a str {
+fn setting<'a>(config: &'a OidcConfig, key: &str) -> &'a str {
     config.get(key).map_or("", String::as_str)
 }
 
@@ -55,7 +55,7 @@ fn if_current(token: &str) -> Option<(String, Timestamp)> {
 }
 
 /// A current ID token, with its expiry.
-pub async fn id_token(config: &Config) -> Result<(String, Timestamp), ConnectError> {
+pub async fn id_token(config: &OidcConfig) -> Result<(String, Timestamp), ConnectError> {
     if let Some(current) = if_current(setting(config, "id-token")) {
         return Ok(current);
     }
@@ -86,9 +86,10 @@ async fn send(
     url: &str,
     authority: Option<&[u8]>,
     build: impl FnOnce(reqwest::Client) -> RequestBuilder,
-) -> Result<Answer, ConnectError> {
+) -> Result<HttpResponse, ConnectError> {
     let failed = |cause| OidcError::Request { url: without_query(url), cause };
-    let mut builder = http::client_builder(Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_local)));
+    let mut builder =
+        http::client_builder(Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_loopback_host)));
     if let Some(pem) = authority {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem).map_err(|error| failed(error.into()))?);
     } else if url.starts_with("http://") {
@@ -100,7 +101,7 @@ async fn send(
     Ok(response.unwrap_or(Err(RequestError::Timeout(REQUEST_TIMEOUT))).map_err(failed)?)
 }
 
-async fn refresh(config: Config, tokens: &mut Tokens) -> Result<(), ConnectError> {
+async fn refresh(config: OidcConfig, tokens: &mut Tokens) -> Result<(), ConnectError> {
     const AUTHORITY: &str = "idp-certificate-authority";
     let data = setting(&config, "idp-certificate-authority-data").to_owned();
     let file = if data.is_empty() { setting(&config, AUTHORITY).to_owned() } else { String::new() };

@@ -18,13 +18,13 @@ use reqwest::Url;
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt};
 
-use super::{error::KubeconfigError, tls::Tls};
-use crate::domain::types::names::is_local;
+use super::{error::KubeconfigError, tls::ClientTls};
+use crate::domain::types::names::is_loopback_host;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// A connection towards an API server. A connection to an `https` proxy has its own TLS.
-pub type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
+pub type ServerStream = MaybeHttpsStream<TokioIo<TcpStream>>;
 
 /// An HTTP, HTTPS or SOCKS5 proxy.
 pub struct Proxy(Intercept);
@@ -67,7 +67,7 @@ impl Proxy {
                 None => Err(KubeconfigError::ProxyUrl),
             };
         }
-        if is_local(host) {
+        if is_loopback_host(host) {
             return Ok(None);
         }
         let proxy = variable(&format!("{}_proxy", server.scheme()));
@@ -76,12 +76,12 @@ impl Proxy {
     }
 }
 
-pub async fn dial(server: Uri, proxy: Option<Arc<Proxy>>, tls: Tls) -> Result<Stream, BoxError> {
+pub async fn dial(server: Uri, proxy: Option<Arc<Proxy>>, tls: ClientTls) -> Result<ServerStream, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(TCP_KEEPALIVE));
-    let Some(Proxy(proxy)) = proxy.as_deref() else { return Ok(Stream::Http(tcp.oneshot(server).await?)) };
+    let Some(Proxy(proxy)) = proxy.as_deref() else { return Ok(ServerStream::Http(tcp.oneshot(server).await?)) };
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 });
     let server: Uri = format!("https://{}:{port}", server.host().unwrap_or_default()).parse()?;
     if matches!(proxy.uri().scheme_str(), Some("http" | "https")) {
@@ -98,7 +98,7 @@ pub async fn dial(server: Uri, proxy: Option<Arc<Proxy>>, tls: Tls) -> Result<St
     if let Some((user, password)) = proxy.raw_auth() {
         socks = socks.with_auth(user.to_owned(), password.to_owned());
     }
-    Ok(Stream::Http(socks.oneshot(server).await?))
+    Ok(ServerStream::Http(socks.oneshot(server).await?))
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use rustls::{
 
 use super::{
     credentials::ClientCertificate,
-    entries::ClusterEntry,
+    entries::KubeconfigCluster,
     error::TlsError,
     verify::{Authorities, Verifier, parse},
 };
@@ -24,7 +24,7 @@ static SYSTEM_AUTHORITIES: LazyLock<Authorities> =
 
 /// The TLS settings for one cluster's connections.
 #[derive(Clone)]
-pub struct Tls {
+pub struct ClientTls {
     config: Arc<ClientConfig>,
     server_name: Option<ServerName<'static>>,
 }
@@ -59,10 +59,10 @@ fn certified_key(ClientCertificate { chain, key }: &ClientCertificate) -> Result
     Ok(CertifiedKey::new(chain.clone(), key))
 }
 
-impl Tls {
+impl ClientTls {
     /// Blocks, because it may load the system's CAs.
     pub fn new(
-        cluster: &ClusterEntry,
+        cluster: &KubeconfigCluster,
         authorities: Option<Authorities>,
         certificate: Option<ClientCertificate>,
     ) -> Result<Self, TlsError> {

@@ -64,7 +64,7 @@ pub fn any_api(client: kube::Client, resource: &ApiResource, namespace: &str) ->
 }
 
 /// " in namespace NAME", or nothing for an empty namespace.
-pub fn within(namespace: &str) -> String {
+pub fn in_namespace(namespace: &str) -> String {
     if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") }
 }
 
@@ -87,57 +87,57 @@ pub enum Filter {
     Node(String),
 }
 
-type Query = (TypeId, String, Filter);
+type ListKey = (TypeId, String, Filter);
 
 /// For each list, a hash of its objects' versions and the time of its last watch event.
 #[derive(Default)]
-pub struct Heard(BTreeMap<Query, (u64, Instant)>);
+pub struct WatchSnapshot(BTreeMap<ListKey, (u64, Instant)>);
 
 /// Reads objects from one cluster, caches them, and can then watch everything that it has read.
 pub struct Reader {
     client: Client,
-    mirrors: BTreeMap<Query, Box<dyn Followed>>,
+    watches: BTreeMap<ListKey, Box<dyn AnyWatchCache>>,
     /// Objects that are read once and not watched, by their paths.
     fetched: BTreeMap<String, Box<dyn Any + Send>>,
     /// Values that were read from outside the API server.
-    remembered: BTreeMap<TypeId, Box<dyn Any + Send>>,
+    external: BTreeMap<TypeId, Box<dyn Any + Send>>,
     /// The readers of management clusters.
     peers: Vec<Self>,
     /// An earlier probe's lists. Each moves to the watched lists when it is asked for, so that none is watched in vain.
-    lent: BTreeMap<Query, Box<dyn Followed>>,
-    born: Instant,
+    reusable: BTreeMap<ListKey, Box<dyn AnyWatchCache>>,
+    created_at: Instant,
 }
 
 impl Reader {
     pub fn new(client: Client) -> Self {
         Self {
             client,
-            mirrors: BTreeMap::new(),
+            watches: BTreeMap::new(),
             fetched: BTreeMap::new(),
-            remembered: BTreeMap::new(),
+            external: BTreeMap::new(),
             peers: Vec::new(),
-            lent: BTreeMap::new(),
-            born: Instant::now(),
+            reusable: BTreeMap::new(),
+            created_at: Instant::now(),
         }
     }
 
-    /// A new reader that may reuse this reader's lists, until [`Self::return_loan`].
-    pub fn lend(self, client: Client) -> Self {
-        Self { lent: self.mirrors, born: self.born, ..Self::new(client) }
+    /// A new reader that may reuse this reader's lists, until [`Self::drop_reusable_lists`].
+    pub fn reuse_lists(self, client: Client) -> Self {
+        Self { reusable: self.watches, created_at: self.created_at, ..Self::new(client) }
     }
 
-    pub fn return_loan(&mut self) {
-        self.lent.clear();
+    pub fn drop_reusable_lists(&mut self) {
+        self.reusable.clear();
     }
 
     /// Nothing in this reader was read before this time.
-    pub fn born(&self) -> Instant {
-        self.born
+    pub fn created_at(&self) -> Instant {
+        self.created_at
     }
 
     /// The next read of this kind lists it again, which takes fewer requests than opening every watch.
     pub fn relist(&mut self, url: &str) {
-        self.mirrors.retain(|(_, list_url, _), _| list_url != url);
+        self.watches.retain(|(_, list_url, _), _| list_url != url);
         for peer in &mut self.peers {
             peer.relist(url);
         }
@@ -146,7 +146,7 @@ impl Reader {
     /// Replaces a cached object with the response to a patch. Returns false if that object was never read.
     pub fn update(&mut self, url: &str, object: &Value) -> bool {
         let mut is_updated = false;
-        for ((_, list_url, _), watch) in &mut self.mirrors {
+        for ((_, list_url, _), watch) in &mut self.watches {
             if list_url == url {
                 is_updated |= watch.update(object);
             }
@@ -178,17 +178,17 @@ impl Reader {
         self.client = client;
     }
 
-    pub fn remember<T: Any + Send>(&mut self, value: T) {
-        self.remembered.insert(TypeId::of::<T>(), Box::new(value));
+    pub fn cache_external<T: Any + Send>(&mut self, value: T) {
+        self.external.insert(TypeId::of::<T>(), Box::new(value));
     }
 
-    pub fn recall<T: Any + Clone>(&self) -> Option<T> {
-        self.remembered.get(&TypeId::of::<T>())?.downcast_ref().cloned()
+    pub fn cached_external<T: Any + Clone>(&self) -> Option<T> {
+        self.external.get(&TypeId::of::<T>())?.downcast_ref().cloned()
     }
 
     /// Call this after a write that no watch will show.
-    pub fn forget(&mut self) {
-        self.remembered.clear();
+    pub fn clear_external(&mut self) {
+        self.external.clear();
     }
 
     /// Reads an object once, and does not watch resource. Also returns `None` if the cluster has no such kind.
@@ -198,7 +198,7 @@ impl Reader {
         if let Some(known) = self.fetched.get(&path).and_then(|known| known.downcast_ref::<Option<Arc<K>>>()) {
             return Ok(known.clone());
         }
-        let description = format!("{} {name}{}", K::kind(&()), within(namespace));
+        let description = format!("{} {name}{}", K::kind(&()), in_namespace(namespace));
         let found = served::get(&self.client, &description, api.resource_url(), api.get(name)).await?.map(Arc::new);
         self.fetched.insert(path, Box::new(found.clone()));
         Ok(found)
@@ -207,18 +207,22 @@ impl Reader {
     /// Reads an object that never changes after a cluster is installed, once for each connection.
     pub async fn fetch_fixed<K: Object>(&mut self, name: &str) -> Result<Option<Arc<K>>, ApiError> {
         let key = format!("{}/{name}", K::plural(&()));
-        if let Some(known) = self.client.kept(&key) {
+        if let Some(known) = self.client.cached(&key) {
             return Ok(known);
         }
         let found = self.fetch::<K>("", name).await?;
-        self.client.keep(&key, found.clone());
+        self.client.cache(&key, found.clone());
         Ok(found)
     }
 
     /// An empty namespace means all namespaces, or a cluster-scoped kind.
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
-        self.mirror(api(self.client.kube(), namespace), format!("{}{}", K::plural(&()), within(namespace)), filter)
-            .await
+        self.list_cached(
+            api(self.client.kube(), namespace),
+            format!("{}{}", K::plural(&()), in_namespace(namespace)),
+            filter,
+        )
+        .await
     }
 
     /// Lists a kind that is known only at run time.
@@ -229,7 +233,7 @@ impl Reader {
         filter: Filter,
     ) -> Result<Vec<Arc<DynamicObject>>, ApiError> {
         let api = any_api(self.client.kube(), resource, namespace);
-        self.mirror(api, format!("{}{}", resource.plural, within(namespace)), filter).await
+        self.list_cached(api, format!("{}{}", resource.plural, in_namespace(namespace)), filter).await
     }
 
     /// The kinds of a group and version, each with whether it is namespaced. Empty if the version is not served.
@@ -287,35 +291,36 @@ impl Reader {
             .collect())
     }
 
-    async fn mirror<K: Watched>(
+    async fn list_cached<K: Watched>(
         &mut self,
         api: Api<K>,
         description: String,
         filter: Filter,
     ) -> Result<Vec<Arc<K>>, ApiError> {
         let key = (TypeId::of::<K>(), api.resource_url().to_owned(), filter);
-        self.mirrors.extend(self.lent.remove_entry(&key));
-        let known = self.mirrors.get(&key).and_then(|watch| (watch.as_ref() as &dyn Any).downcast_ref::<Mirror<K>>());
+        self.watches.extend(self.reusable.remove_entry(&key));
+        let known =
+            self.watches.get(&key).and_then(|watch| (watch.as_ref() as &dyn Any).downcast_ref::<WatchCache<K>>());
         if let Some(watch) = known {
             return Ok(watch.objects.values().cloned().collect());
         }
-        let watch = Box::pin(Mirror::open(&self.client, api, description, &key.2)).await?;
+        let watch = Box::pin(WatchCache::open(&self.client, api, description, &key.2)).await?;
         let objects = watch.objects.values().cloned().collect();
-        self.mirrors.insert(key, Box::new(watch));
+        self.watches.insert(key, Box::new(watch));
         Ok(objects)
     }
 
     /// For how long a watch of `earlier` may have been dead: this later read shows a change that it did not.
-    pub fn missed_by(&self, earlier: &Heard) -> Duration {
-        let missed = self.heard().0.into_iter().filter_map(|(query, (versions, _))| {
+    pub fn missed_by(&self, earlier: &WatchSnapshot) -> Duration {
+        let missed = self.snapshot().0.into_iter().filter_map(|(query, (versions, _))| {
             earlier.0.get(&query).filter(|(known, _)| *known != versions).map(|(_, at)| at.elapsed())
         });
         missed.max().unwrap_or_default()
     }
 
-    pub fn heard(&self) -> Heard {
-        let watches = self.mirrors.iter().chain(self.peers.iter().flat_map(|peer| &peer.mirrors));
-        Heard(watches.map(|(key, watch)| (key.clone(), watch.heard())).collect())
+    pub fn snapshot(&self) -> WatchSnapshot {
+        let watches = self.watches.iter().chain(self.peers.iter().flat_map(|peer| &peer.watches));
+        WatchSnapshot(watches.map(|(key, watch)| (key.clone(), watch.snapshot())).collect())
     }
 
     /// Waits until something that was read has changed. It is safe to cancel.
@@ -326,8 +331,8 @@ impl Reader {
 
     fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
         let mut changed = false;
-        for watch in self.mirrors.values_mut() {
-            changed |= watch.apply_pending_events(cx).map_err(|error| self.client.note(error))?;
+        for watch in self.watches.values_mut() {
+            changed |= watch.apply_pending_events(cx).map_err(|error| self.client.record_error(error))?;
         }
         for peer in &mut self.peers {
             changed |= peer.apply_pending_events(cx)?;
@@ -337,27 +342,27 @@ impl Reader {
 }
 
 /// A watched list, whatever the type of its objects.
-trait Followed: Any + Send {
+trait AnyWatchCache: Any + Send {
     fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError>;
 
-    fn heard(&self) -> (u64, Instant);
+    fn snapshot(&self) -> (u64, Instant);
 
     fn update(&mut self, object: &Value) -> bool;
 }
 
 /// Objects by namespace and name, each with its size in bytes.
-struct Objects<K> {
+struct ObjectSet<K> {
     all: BTreeMap<(Option<String>, String), (Arc<K>, usize)>,
     bytes: usize,
 }
 
-impl<K> Default for Objects<K> {
+impl<K> Default for ObjectSet<K> {
     fn default() -> Self {
         Self { all: BTreeMap::new(), bytes: 0 }
     }
 }
 
-impl<K: Watched> Objects<K> {
+impl<K: Watched> ObjectSet<K> {
     fn insert(&mut self, object: K) {
         self.remove(&object);
         let size = size_of::<K>() + serde_json::to_vec(&object).map_or(0, |json| json.len());
@@ -375,18 +380,18 @@ impl<K: Watched> Objects<K> {
 }
 
 /// The objects of one list, which a watch keeps current.
-struct Mirror<K> {
+struct WatchCache<K> {
     description: String,
-    objects: Objects<K>,
+    objects: ObjectSet<K>,
     /// The objects of a list that is still arriving, as after a watch has fallen behind.
-    incoming: Objects<K>,
-    heard_at: Instant,
+    incoming: ObjectSet<K>,
+    last_event_at: Instant,
     /// True for pods and nodes, which are many, and whose field managers nothing reads.
     drops_managed_fields: bool,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
 }
 
-impl<K: Watched> Mirror<K> {
+impl<K: Watched> WatchCache<K> {
     async fn open(client: &Client, api: Api<K>, description: String, filter: &Filter) -> Result<Self, ApiError> {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
         let config = match filter {
@@ -401,9 +406,9 @@ impl<K: Watched> Mirror<K> {
         let path = api.resource_url().to_owned();
         let mut watch = Self {
             description,
-            objects: Objects::default(),
-            incoming: Objects::default(),
-            heard_at: Instant::now(),
+            objects: ObjectSet::default(),
+            incoming: ObjectSet::default(),
+            last_event_at: Instant::now(),
             drops_managed_fields,
             events: watcher(api, config).boxed(),
         };
@@ -415,13 +420,13 @@ impl<K: Watched> Mirror<K> {
                         Ok(next) => next,
                         Err(error) => return Err(served::confirm(&client.kube(), &path, error).await),
                     };
-                    if watch.take(next)? {
+                    if watch.apply(next)? {
                         return Ok(true);
                     }
                 }
                 Ok(false)
             };
-            if client.within(CALL_DEADLINE, "list", &operation, page).await? {
+            if client.with_deadline(CALL_DEADLINE, "list", &operation, page).await? {
                 return Ok(watch);
             }
         }
@@ -429,14 +434,14 @@ impl<K: Watched> Mirror<K> {
     }
 
     /// Applies a watch event. Returns true if the objects may have changed.
-    fn take(&mut self, mut event: Event<K>) -> Result<bool, ApiError> {
+    fn apply(&mut self, mut event: Event<K>) -> Result<bool, ApiError> {
         if let (Event::InitApply(object) | Event::Apply(object), true) = (&mut event, self.drops_managed_fields) {
             object.meta_mut().managed_fields = None;
         }
-        self.heard_at = Instant::now();
+        self.last_event_at = Instant::now();
         let changes = !matches!(event, Event::Init | Event::InitApply(_));
         match event {
-            Event::Init => self.incoming = Objects::default(),
+            Event::Init => self.incoming = ObjectSet::default(),
             Event::InitApply(object) => self.incoming.insert(object),
             Event::InitDone => self.objects = std::mem::take(&mut self.incoming),
             Event::Apply(object) => self.objects.insert(object),
@@ -450,7 +455,7 @@ impl<K: Watched> Mirror<K> {
     }
 }
 
-impl<K: Watched> Followed for Mirror<K> {
+impl<K: Watched> AnyWatchCache for WatchCache<K> {
     fn update(&mut self, object: &Value) -> bool {
         let is_known = |object: &K| self.objects.values().any(|known| known.meta().uid == object.meta().uid);
         let Some(object) = K::deserialize(object).ok().filter(is_known) else { return false };
@@ -458,12 +463,12 @@ impl<K: Watched> Followed for Mirror<K> {
         true
     }
 
-    fn heard(&self) -> (u64, Instant) {
+    fn snapshot(&self) -> (u64, Instant) {
         let mut hasher = DefaultHasher::new();
         for object in self.objects.values() {
             object.meta().resource_version.hash(&mut hasher);
         }
-        (hasher.finish(), self.heard_at)
+        (hasher.finish(), self.last_event_at)
     }
 
     fn apply_pending_events(&mut self, cx: &mut Context<'_>) -> Result<bool, ApiError> {
@@ -471,7 +476,7 @@ impl<K: Watched> Followed for Mirror<K> {
         while let Poll::Ready(next) = self.events.poll_next_unpin(cx) {
             // The watcher goes on to list again by itself.
             if !matches!(&next, Some(Err(watcher::Error::WatchError(status))) if status.code == 410) {
-                changed |= self.take(event(next, &format!("watch {}", self.description))?)?;
+                changed |= self.apply(event(next, &format!("watch {}", self.description))?)?;
             }
         }
         Ok(changed)

@@ -20,7 +20,7 @@ pub async fn get<T>(
             Err(error) => Err(confirm(&client.kube(), path, ApiError::new(&operation, &error)).await),
         }
     };
-    if_served(client.within(CALL_DEADLINE, "get", &operation, confirmed).await)
+    if_served(client.with_deadline(CALL_DEADLINE, "get", &operation, confirmed).await)
 }
 
 /// Turns a bare 404 into `NotFound`, if discovery answers properly and lacks the version or the resource.

@@ -63,15 +63,15 @@ pub(crate) use parts;
 
 parts! {
     /// One entry of `status.conditions`.
-    Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: Time, observed_generation: Option<i64> }
+    Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: LenientTime, observed_generation: Option<i64> }
 }
 
 /// A time that may be missing: some operators write an empty string where they have no time.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "String")]
-pub struct Time(pub Option<Timestamp>);
+pub struct LenientTime(pub Option<Timestamp>);
 
-impl From<String> for Time {
+impl From<String> for LenientTime {
     fn from(text: String) -> Self {
         Self(text.parse().ok())
     }

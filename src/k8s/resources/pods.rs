@@ -10,7 +10,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, core::Selector};
 
 use crate::{
-    domain::health::{Part, PartState},
+    domain::health::{Instance, InstanceState},
     k8s::{
         error::ApiError,
         read::{Filter, Reader},
@@ -150,42 +150,42 @@ fn crashes(pod: &Pod) -> u32 {
 }
 
 /// The pod as an instance of its target. `None` if the pod has ended or is terminating.
-pub fn part(pod: &Pod) -> Option<Part> {
+pub fn instance(pod: &Pod) -> Option<Instance> {
     if is_terminating(pod) || has_ended(pod) {
         return None;
     }
     let name = format!("pod {}", pod.name_any());
     let is_disrupted = condition(pod, "DisruptionTarget").is_some_and(|condition| condition.status == "True");
     let state = if is_ready(pod) {
-        PartState::Ready
+        InstanceState::Ready
     } else if is_disrupted {
-        PartState::Starting(format!("{name} is being removed from its node"))
+        InstanceState::Starting(format!("{name} is being removed from its node"))
     } else if let Some(fault) = lasting_fault(pod) {
-        PartState::Failing(fault)
+        InstanceState::Failing(fault)
     } else if has_lost_readiness(pod) {
-        PartState::Failing(format!("{name} was ready, and no longer is"))
+        InstanceState::Failing(format!("{name} was ready, and no longer is"))
     } else {
-        PartState::Starting(delay(pod))
+        InstanceState::Starting(not_ready_reason(pod))
     };
     // The kubelet stops the containers of a pod that it removes, which is no crash.
     let restarts = if is_disrupted { u32::try_from(restarts(pod)).unwrap_or(u32::MAX) } else { crashes(pod) };
-    Some(Part { id: pod.uid().unwrap_or(name.clone()), name, restarts, state })
+    Some(Instance { id: pod.uid().unwrap_or(name.clone()), name, restarts, state })
 }
 
 /// The instances of a workload that should have `desired` pods.
-pub fn parts<'a>(pods: impl IntoIterator<Item = &'a Arc<Pod>>, desired: i32) -> Vec<Part> {
-    let mut instances: Vec<_> = pods.into_iter().filter_map(|pod| part(pod)).collect();
+pub fn instances<'a>(pods: impl IntoIterator<Item = &'a Arc<Pod>>, desired: i32) -> Vec<Instance> {
+    let mut instances: Vec<_> = pods.into_iter().filter_map(|pod| instance(pod)).collect();
     let message = format!("only {} of {desired} pods exist", instances.len());
     let missing = usize::try_from(desired).unwrap_or(0).saturating_sub(instances.len());
     for index in 0..missing.min(MAX_MISSING_PODS) {
-        let state = PartState::Missing(message.clone());
-        instances.push(Part { id: format!("missing-{index}"), name: "a missing pod".into(), restarts: 0, state });
+        let state = InstanceState::Missing(message.clone());
+        instances.push(Instance { id: format!("missing-{index}"), name: "a missing pod".into(), restarts: 0, state });
     }
     instances
 }
 
 /// Why a pod is not ready, as far as its status says.
-pub fn delay(pod: &Pod) -> String {
+pub fn not_ready_reason(pod: &Pod) -> String {
     let name = pod.name_any();
     if is_terminating(pod) {
         return format!("pod {name} is terminating");
@@ -226,7 +226,7 @@ pub fn restarts(pod: &Pod) -> i64 {
 }
 
 /// Text that changes whenever the pod is replaced, restarts, or loses and regains readiness.
-pub fn life(pod: &Pod) -> String {
+pub fn fingerprint(pod: &Pod) -> String {
     serde_json::json!([pod.uid(), restarts(pod), condition(pod, "Ready").map(|ready| &ready.last_transition_time)])
         .to_string()
 }
@@ -246,8 +246,8 @@ mod tests {
         let condition = |kind, status| json!({"type": kind, "status": status, "lastTransitionTime": time(1000)});
         let conditions = [condition("Ready", "False"), condition("ContainersReady", containers_ready)];
         let pod = json!({"status": {"conditions": conditions, "containerStatuses": [container]}});
-        let instance = part(&serde_json::from_value(pod).unwrap()).unwrap();
-        (if matches!(instance.state, PartState::Failing(_)) { "failing" } else { "starting" }, instance.restarts)
+        let instance = instance(&serde_json::from_value(pod).unwrap()).unwrap();
+        (if matches!(instance.state, InstanceState::Failing(_)) { "failing" } else { "starting" }, instance.restarts)
     }
 
     #[test]

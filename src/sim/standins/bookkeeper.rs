@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use crate::sim::{
     Faults,
-    remote::{Reconcile, Remote, is_true, items, set_condition, text},
+    remote::{JsonApi, Reconcile, is_true, items, set_condition, text},
 };
 
 const REPLICAS: u32 = 3;
 
 /// Works on these BookkeeperClusters.
-pub struct Bookkeeper(pub Remote);
+pub struct Bookkeeper(pub JsonApi);
 
 impl Reconcile for Bookkeeper {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {

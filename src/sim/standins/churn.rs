@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::api_of;
 use crate::{
     k8s::read::{Object, api},
-    sim::{Faults, kinds, remote::Remote},
+    sim::{Faults, kinds, remote::JsonApi},
 };
 
 /// How many pods or nodes there are beyond the usual, step by step.
@@ -78,7 +78,7 @@ impl Churn {
     }
 
     async fn add_or_remove_node(&self, before: u64, after: u64) -> kube::Result<()> {
-        let nodes = Remote::new(&self.client, kinds::NODE, "");
+        let nodes = JsonApi::new(&self.client, kinds::NODE, "");
         let name = format!("extra-{}-{}", self.namespace, before.max(after));
         if after < before {
             return nodes.delete(&name).await;

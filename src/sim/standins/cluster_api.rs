@@ -8,8 +8,8 @@ use crate::{
     domain::types::names::short_hash,
     sim::{
         Faults,
-        kinds::{self, Kind},
-        remote::{Reconcile, Remote, name, set_condition, text},
+        kinds::{self, ResourceKind},
+        remote::{JsonApi, Reconcile, name, set_condition, text},
     },
 };
 
@@ -18,12 +18,12 @@ pub const NAME: &str = "main";
 
 #[derive(Clone)]
 pub struct ClusterApi {
-    pub clusters: Remote,
-    pub control_planes: Remote,
-    pub deployments: Remote,
-    pub pools: Remote,
-    pub machines: Remote,
-    pub nodes: Remote,
+    pub clusters: JsonApi,
+    pub control_planes: JsonApi,
+    pub deployments: JsonApi,
+    pub pools: JsonApi,
+    pub machines: JsonApi,
+    pub nodes: JsonApi,
     namespace: String,
     is_v1beta1: bool,
 }
@@ -34,10 +34,10 @@ fn wanted(child: &Value) -> &str {
 
 impl ClusterApi {
     /// `kinds` are as in [`kinds::CLUSTER_API`].
-    pub fn new(management: &Client, namespace: &str, kinds: [&'static Kind; 5], member: &Client) -> Self {
+    pub fn new(management: &Client, namespace: &str, kinds: [&'static ResourceKind; 5], member: &Client) -> Self {
         let [clusters, control_planes, deployments, pools, machines] =
-            kinds.map(|kind| Remote::new(management, kind, namespace));
-        let (nodes, is_v1beta1) = (Remote::new(member, kinds::NODE, ""), kinds[0].api_version.ends_with("v1beta1"));
+            kinds.map(|kind| JsonApi::new(management, kind, namespace));
+        let (nodes, is_v1beta1) = (JsonApi::new(member, kinds::NODE, ""), kinds[0].api_version.ends_with("v1beta1"));
         Self {
             clusters,
             control_planes,
@@ -50,8 +50,8 @@ impl ClusterApi {
         }
     }
 
-    pub fn watched(&self) -> [Remote; 4] {
-        [&self.clusters, &self.control_planes, &self.deployments, &self.pools].map(Remote::clone)
+    pub fn watched(&self) -> [JsonApi; 4] {
+        [&self.clusters, &self.control_planes, &self.deployments, &self.pools].map(JsonApi::clone)
     }
 
     fn reference(&self, group: &str, kind: &str, name: &str) -> Value {
@@ -124,7 +124,7 @@ impl ClusterApi {
     }
 
     /// One step in replacing the child's Machine. True if it took one.
-    async fn roll(&self, remote: &Remote, child: &Value, faults: &Faults) -> kube::Result<bool> {
+    async fn roll(&self, remote: &JsonApi, child: &Value, faults: &Faults) -> kube::Result<bool> {
         // The first status about a new spec still has the counts of the old one.
         if remote.set_status(child, json!({"observedGeneration": child["metadata"]["generation"]})).await? {
             return Ok(true);

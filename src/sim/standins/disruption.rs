@@ -12,7 +12,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{Action, is_owned_by, update_status};
+use super::{PendingRequest, is_owned_by, update_status};
 use crate::k8s::resources::pods;
 
 pub fn reconcile(
@@ -20,7 +20,7 @@ pub fn reconcile(
     budget: &PodDisruptionBudget,
     sets: &[Arc<StatefulSet>],
     all: &[Arc<Pod>],
-) -> Option<Action> {
+) -> Option<PendingRequest> {
     let spec = budget.spec.as_ref()?;
     let selector = Selector::try_from(spec.selector.clone()?).ok()?;
     let covered = || all.iter().filter(|pod| pod.namespace() == budget.namespace() && selector.matches(pod.labels()));

@@ -4,11 +4,11 @@ use serde_json::json;
 
 use crate::sim::{
     Faults,
-    remote::{Reconcile, Remote, text},
+    remote::{JsonApi, Reconcile, text},
 };
 
 /// Works on these Installations.
-pub struct EmbeddedCluster(pub Remote);
+pub struct EmbeddedCluster(pub JsonApi);
 
 impl Reconcile for EmbeddedCluster {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {

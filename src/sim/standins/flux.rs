@@ -4,11 +4,11 @@ use serde_json::json;
 
 use crate::sim::{
     Faults,
-    remote::{Reconcile, Remote, is_true, set_condition, text},
+    remote::{JsonApi, Reconcile, is_true, set_condition, text},
 };
 
 /// Works on these HelmReleases.
-pub struct Flux(pub Remote);
+pub struct Flux(pub JsonApi);
 
 impl Reconcile for Flux {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {

@@ -6,13 +6,13 @@ use crate::{
     domain::types::version::Version,
     sim::{
         Faults,
-        remote::{Reconcile, Remote, items, name, set_condition, text},
+        remote::{JsonApi, Reconcile, items, name, set_condition, text},
     },
 };
 
 pub struct KubeBlocks {
-    pub clusters: Remote,
-    pub requests: Remote,
+    pub clusters: JsonApi,
+    pub requests: JsonApi,
 }
 
 fn has_ended(request: &Value) -> bool {

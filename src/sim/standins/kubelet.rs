@@ -12,7 +12,7 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Action, delete, set_status};
+use super::{PendingRequest, delete, set_status};
 use crate::{k8s::resources::pods, sim::Faults};
 
 /// From a container's exit to its restart, outside a crash loop.
@@ -23,19 +23,19 @@ const PROBE_TIME: SignedDuration = SignedDuration::from_secs(10);
 #[derive(Default)]
 pub struct Kubelet {
     /// By UID.
-    seen: HashMap<Option<String>, Seen>,
+    seen: HashMap<Option<String>, TrackedPod>,
 }
 
 #[derive(Clone, Copy)]
-struct Seen {
+struct TrackedPod {
     created: Instant,
     /// With the restart count.
-    state: (State, i32),
+    state: (SimPodState, i32),
     changed: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum SimPodState {
     Pending,
     Ready,
     /// Running, and not ready.
@@ -47,14 +47,19 @@ enum State {
 
 impl Kubelet {
     /// What to do now, and when something will next be due.
-    pub fn reconcile(&mut self, client: &Client, all: &[Arc<Pod>], faults: &Faults) -> (Vec<Action>, Option<Instant>) {
+    pub fn reconcile(
+        &mut self,
+        client: &Client,
+        all: &[Arc<Pod>],
+        faults: &Faults,
+    ) -> (Vec<PendingRequest>, Option<Instant>) {
         let now = Instant::now();
         let known = std::mem::take(&mut self.seen);
         let mut actions = Vec::new();
         let mut dues = Vec::new();
         for pod in all {
             let state = (state(pod), restart_count(pod));
-            let mut seen = known.get(&pod.uid()).copied().unwrap_or(Seen { created: now, state, changed: now });
+            let mut seen = known.get(&pod.uid()).copied().unwrap_or(TrackedPod { created: now, state, changed: now });
             if seen.state != state {
                 seen.state = state;
                 seen.changed = now;
@@ -66,7 +71,7 @@ impl Kubelet {
                 }
                 now >= due
             };
-            if state.0 == State::Terminating {
+            if state.0 == SimPodState::Terminating {
                 if has_passed(seen.changed + millis(faults.pod_stop_ms)) {
                     actions.push(delete(client, pod, Some(0)));
                 }
@@ -98,72 +103,77 @@ fn restart_count(pod: &Pod) -> i32 {
     pods::container_statuses(pod).next().map_or(0, |container| container.restart_count)
 }
 
-fn state(pod: &Pod) -> State {
+fn state(pod: &Pod) -> SimPodState {
     let has_exited =
         pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|state| state.terminated.is_some()));
     match pods::condition(pod, "Ready") {
-        _ if pods::is_terminating(pod) => State::Terminating,
-        None => State::Pending,
-        Some(ready) if ready.status == "True" => State::Ready,
-        Some(_) if has_exited => State::Exited,
-        Some(_) if pods::fault(pod).is_some() => State::CrashLoop,
-        Some(_) => State::Unready,
+        _ if pods::is_terminating(pod) => SimPodState::Terminating,
+        None => SimPodState::Pending,
+        Some(ready) if ready.status == "True" => SimPodState::Ready,
+        Some(_) if has_exited => SimPodState::Exited,
+        Some(_) if pods::fault(pod).is_some() => SimPodState::CrashLoop,
+        Some(_) => SimPodState::Unready,
     }
 }
 
-fn next_state(pod: &Pod, seen: Seen, faults: &Faults, mut has_passed: impl FnMut(Instant) -> bool) -> State {
+fn next_state(
+    pod: &Pod,
+    seen: TrackedPod,
+    faults: &Faults,
+    mut has_passed: impl FnMut(Instant) -> bool,
+) -> SimPodState {
     let (state, restarts) = seen.state;
     let name = pod.name_any();
     let tags = || containers(pod).filter_map(|container| container.image.as_deref()).flat_map(tag_and_digest);
     let time_in = |by_tag: &BTreeMap<String, u32>| tags().find_map(|tag| by_tag.get(tag)).copied().map(millis);
-    if state == State::Pending && !has_passed(seen.created + millis(faults.pod_start_ms)) {
+    if state == SimPodState::Pending && !has_passed(seen.created + millis(faults.pod_start_ms)) {
         return state;
     }
     let is_due_to_crash = time_in(&faults.crashing_after_ms).is_some_and(|delay| has_passed(seen.created + delay));
     if is_due_to_crash || faults.broken_pods.contains(&name) {
-        return State::CrashLoop;
+        return SimPodState::CrashLoop;
     }
-    if state == State::Ready {
+    if state == SimPodState::Ready {
         let owes_restart = faults.pod_restarts.get(&name).is_some_and(|count| i64::from(*count) > restarts.into());
         if owes_restart || time_in(&faults.crash_every_ms).is_some_and(|period| has_passed(seen.changed + period)) {
-            return State::Exited;
+            return SimPodState::Exited;
         }
-        return if faults.unready_pods.contains(&name) { State::Unready } else { State::Ready };
+        return if faults.unready_pods.contains(&name) { SimPodState::Unready } else { SimPodState::Ready };
     }
-    if state == State::Exited && !has_passed(seen.changed + RESTART_DELAY) {
+    if state == SimPodState::Exited && !has_passed(seen.changed + RESTART_DELAY) {
         state
     } else if tags().any(|tag| faults.crashing.contains(tag)) {
-        State::CrashLoop
+        SimPodState::CrashLoop
     } else if tags().any(|tag| faults.hanging.contains(tag)) || faults.unready_pods.contains(&name) {
-        State::Unready
+        SimPodState::Unready
     } else {
-        State::Ready
+        SimPodState::Ready
     }
 }
 
 /// The status of a pod that goes from one state to another, as a merge patch.
-fn status(pod: &Pod, from: State, to: State) -> Value {
+fn status(pod: &Pod, from: SimPodState, to: SimPodState) -> Value {
     let text = |time: Timestamp| format!("{time:.0}");
     let now = Timestamp::now();
     let before = json!(pods::container_statuses(pod).next());
     let exit = json!({"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": text(now)}});
     let state = match (from, to) {
-        (_, State::CrashLoop) => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
-        (_, State::Exited) => exit.clone(),
-        (State::Ready, _) => json!({"running": {"startedAt": text(now - PROBE_TIME)}}),
-        (State::Unready, _) => before["state"].clone(),
+        (_, SimPodState::CrashLoop) => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
+        (_, SimPodState::Exited) => exit.clone(),
+        (SimPodState::Ready, _) => json!({"running": {"startedAt": text(now - PROBE_TIME)}}),
+        (SimPodState::Unready, _) => before["state"].clone(),
         _ => json!({"running": {"startedAt": text(now)}}),
     };
     let last_state = match (from, to) {
-        (_, State::CrashLoop) => exit,
-        (State::Exited, _) => before["state"].clone(),
+        (_, SimPodState::CrashLoop) => exit,
+        (SimPodState::Exited, _) => before["state"].clone(),
         _ => before["lastState"].clone(),
     };
     // The first restart is immediate, so a container in a crash loop has had one.
-    let has_restarted = to == State::CrashLoop || matches!(from, State::Exited | State::CrashLoop);
+    let has_restarted = to == SimPodState::CrashLoop || matches!(from, SimPodState::Exited | SimPodState::CrashLoop);
     let restarts = restart_count(pod) + i32::from(has_restarted);
-    let ready = to == State::Ready;
-    let kept_time = pods::condition(pod, "Ready").filter(|_| !ready && from != State::Ready);
+    let ready = to == SimPodState::Ready;
+    let kept_time = pods::condition(pod, "Ready").filter(|_| !ready && from != SimPodState::Ready);
     let since = kept_time.and_then(|it| it.last_transition_time.as_ref()).map_or(now, |time| time.0);
     let condition =
         |kind| json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": text(since)});

@@ -42,7 +42,7 @@ const AFTER_ERROR: Duration = Duration::from_millis(200);
 const IDLE: Duration = Duration::from_secs(3600);
 
 /// Each has a precondition, so one that rests on a stale view does no harm.
-type Action = BoxFuture<'static, kube::Result<()>>;
+type PendingRequest = BoxFuture<'static, kube::Result<()>>;
 
 pub struct StandIns {
     pub client: Client,
@@ -73,8 +73,9 @@ impl StandIns {
             .into_iter()
             .filter(|_| self.controllers);
         let mut changes = stream::select_all(others.chain([pod_changes])).ready_chunks(1024);
-        let (mut kubelet, mut controller) = (kubelet::Kubelet::default(), stateful_set::Controller::default());
-        let mut rolling = rolling::Controller::default();
+        let (mut kubelet, mut controller) =
+            (kubelet::Kubelet::default(), stateful_set::StatefulSetController::default());
+        let mut rolling = rolling::RollingController::default();
         let mut wake_at = Instant::now();
         loop {
             tokio::select! {
@@ -122,19 +123,19 @@ fn api_of<K: Object>(client: &Client, object: &K) -> Api<K> {
     Api::namespaced(client.clone(), &object.namespace().unwrap_or_default())
 }
 
-fn set_status<K: Object>(client: &Client, object: &K, status: Value) -> Action {
+fn set_status<K: Object>(client: &Client, object: &K, status: Value) -> PendingRequest {
     let (api, name) = (api_of(client, object), object.name_any());
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version()}, "status": status}));
     async move { api.patch_status(&name, &PatchParams::default(), &patch).await.map(drop) }.boxed()
 }
 
 /// Writes only when one of the fields given differs. Servers leave zeroes out.
-fn update_status<K: Object>(client: &Client, object: &K, found: &Value, status: Value) -> Option<Action> {
+fn update_status<K: Object>(client: &Client, object: &K, found: &Value, status: Value) -> Option<PendingRequest> {
     let differs = |(name, value): (&String, &Value)| found[name] != *value && !(found[name].is_null() && *value == 0);
     status.as_object()?.iter().any(differs).then(|| set_status(client, object, status))
 }
 
-fn delete(client: &Client, pod: &Pod, grace_period_seconds: Option<u32>) -> Action {
+fn delete(client: &Client, pod: &Pod, grace_period_seconds: Option<u32>) -> PendingRequest {
     let (api, name) = (api_of(client, pod), pod.name_any());
     let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
     let params = DeleteParams { grace_period_seconds, preconditions, ..DeleteParams::default() };

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::{
-    drivers::common::nodes::CONTROL_PLANE,
-    sim::remote::{Remote, text},
+    drivers::common::nodes::CONTROL_PLANE_LABEL,
+    sim::remote::{JsonApi, text},
 };
 
 pub const SERVER: &str = "server-1";
@@ -19,12 +19,12 @@ pub fn version(node: &Value) -> &str {
 }
 
 pub fn is_server(node: &Value) -> bool {
-    node["metadata"]["labels"][CONTROL_PLANE].is_string()
+    node["metadata"]["labels"][CONTROL_PLANE_LABEL].is_string()
 }
 
-pub async fn install(nodes: &Remote, version: &str, annotations: Value) -> kube::Result<()> {
+pub async fn install(nodes: &JsonApi, version: &str, annotations: Value) -> kube::Result<()> {
     for name in [SERVER].into_iter().chain(AGENTS) {
-        let mut labels = if name == SERVER { json!({CONTROL_PLANE: "true"}) } else { json!({}) };
+        let mut labels = if name == SERVER { json!({CONTROL_PLANE_LABEL: "true"}) } else { json!({}) };
         labels["kubernetes.io/hostname"] = name.into();
         nodes
             .create(
@@ -36,6 +36,6 @@ pub async fn install(nodes: &Remote, version: &str, annotations: Value) -> kube:
     Ok(())
 }
 
-pub async fn set_version(nodes: &Remote, name: &str, version: &str) -> kube::Result<()> {
+pub async fn set_version(nodes: &JsonApi, name: &str, version: &str) -> kube::Result<()> {
     nodes.patch_status(name, status(version)).await
 }

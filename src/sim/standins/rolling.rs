@@ -8,7 +8,7 @@ use kube::{Api, Client, ResourceExt, api::PostParams};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Action, delete, update_status};
+use super::{PendingRequest, delete, update_status};
 use crate::{
     domain::types::names::short_hash,
     k8s::{read::Object, resources::pods},
@@ -19,20 +19,20 @@ const HASH: &str = "pod-template-hash";
 const DAEMONS: u64 = 3;
 
 #[derive(Default)]
-pub struct Controller {
+pub struct RollingController {
     /// The template that each pod was last made from, by its owner's UID and its name. While a Deployment is paused,
     /// a lost pod comes back as it was.
     templates: HashMap<(Option<String>, String), Value>,
 }
 
-impl Controller {
+impl RollingController {
     pub fn reconcile<K: Object + Serialize>(
         &mut self,
         client: &Client,
         workload: &K,
         all: &[Arc<Pod>],
         extra_nodes: u64,
-    ) -> Vec<Action> {
+    ) -> Vec<PendingRequest> {
         // That is how a test gets one workload with a stale status.
         if workload.labels().contains_key("simulated/stalled") {
             return Vec::new();
@@ -79,7 +79,7 @@ impl Controller {
     }
 }
 
-fn create<K: Object>(client: &Client, workload: &K, name: &str, template: &Value) -> Option<Action> {
+fn create<K: Object>(client: &Client, workload: &K, name: &str, template: &Value) -> Option<PendingRequest> {
     let hash = short_hash(&template.to_string());
     let (kind, owner) = if K::kind(&()) == "DaemonSet" {
         ("DaemonSet", workload.name_any())

@@ -13,19 +13,19 @@ use k8s_openapi::api::{
 use kube::{Api, Client, Resource, ResourceExt, api::PostParams};
 use serde_json::json;
 
-use super::{Action, delete, is_owned_by, update_status};
+use super::{PendingRequest, delete, is_owned_by, update_status};
 use crate::{domain::types::names::short_hash, k8s::resources::pods};
 
 const REVISION: &str = "controller-revision-hash";
 
 #[derive(Default)]
-pub struct Controller {
+pub struct StatefulSetController {
     /// By revision. A pod below the partition comes back on an earlier one.
     templates: HashMap<String, PodTemplateSpec>,
 }
 
-impl Controller {
-    pub fn reconcile(&mut self, client: &Client, set: &StatefulSet, all: &[Arc<Pod>]) -> Vec<Action> {
+impl StatefulSetController {
+    pub fn reconcile(&mut self, client: &Client, set: &StatefulSet, all: &[Arc<Pod>]) -> Vec<PendingRequest> {
         let Some(spec) = &set.spec else { return Vec::new() };
         let ordinal = |pod: &Pod| pod.name_any().rsplit_once('-')?.1.parse::<i32>().ok();
         let owned = all.iter().filter(|pod| is_owned_by(pod, set));
@@ -73,7 +73,7 @@ impl Controller {
         step.into_iter().chain(update_status(client, set, &json!(set.status), status)).collect()
     }
 
-    fn create(&self, client: &Client, set: &StatefulSet, ordinal: i32, revision: &str) -> Option<Action> {
+    fn create(&self, client: &Client, set: &StatefulSet, ordinal: i32, revision: &str) -> Option<PendingRequest> {
         let PodTemplateSpec { metadata, spec } = self.templates.get(revision)?.clone();
         let mut pod = Pod { metadata: metadata.unwrap_or_default(), spec, status: None };
         pod.metadata.name = Some(format!("{}-{ordinal}", set.name_any()));

@@ -13,15 +13,15 @@ use crate::{
     domain::types::names::{Labels, short_hash},
     sim::{
         Faults, kinds,
-        remote::{Reconcile, Remote, is_true, items, name, now, set_condition, text},
+        remote::{JsonApi, Reconcile, is_true, items, name, now, set_condition, text},
     },
 };
 
 #[derive(Clone)]
 pub struct SystemUpgrade {
-    pub plans: Remote,
-    pub jobs: Remote,
-    pub nodes: Remote,
+    pub plans: JsonApi,
+    pub jobs: JsonApi,
+    pub nodes: JsonApi,
 }
 
 /// A node that is done has it in this label. It does not depend on which Plan of that name it was.
@@ -39,8 +39,8 @@ fn selects(plan: &Value, node: &Value) -> bool {
 
 impl SystemUpgrade {
     pub fn new(client: &Client, namespace: &str) -> Self {
-        let [plans, jobs] = [kinds::PLAN, kinds::JOB].map(|kind| Remote::new(client, kind, namespace));
-        Self { plans, jobs, nodes: Remote::new(client, kinds::NODE, "") }
+        let [plans, jobs] = [kinds::PLAN, kinds::JOB].map(|kind| JsonApi::new(client, kind, namespace));
+        Self { plans, jobs, nodes: JsonApi::new(client, kinds::NODE, "") }
     }
 
     /// One step of the Job for this node. True if it took one.

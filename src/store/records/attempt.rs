@@ -8,44 +8,47 @@ use serde_json::Value;
 
 use super::is_default;
 use crate::domain::{
-    spec::rollout::Terms,
-    types::{names::AttemptId, step::Detail, version::Version, wait::Wait},
-    upgrade::attempt::{Attempt, Checkpoint, EffectResults, Kind, Launch, Opening, Outcome, Progress, Stage},
+    spec::rollout::AttemptPolicy,
+    types::{names::AttemptId, step::StepProgress, version::Version, wait::Wait},
+    upgrade::attempt::{
+        Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, OpeningWrite, ProgramLaunch,
+        Progress,
+    },
 };
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct AttemptRecord {
     id: AttemptId,
-    kind: Kind,
+    kind: AttemptKind,
     from: Version,
     to: Version,
     target_uid: String,
-    terms: Terms,
+    terms: AttemptPolicy,
     job: Arc<Value>,
     saved: Arc<Value>,
     repair: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     rerun: bool,
     started_at: Timestamp,
-    pub stage: Stage,
+    pub stage: AttemptStage,
     pub parked: bool,
-    opening: Opening,
+    opening: OpeningWrite,
     #[serde(default)]
     prepared: bool,
     #[serde(default)]
     adopted: bool,
     #[serde(default)]
-    detail: Detail,
+    detail: StepProgress,
     progress: Progress,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     checkpoint: Option<Arc<Checkpoint>>,
     #[serde(default)]
-    launch: Option<Launch>,
+    launch: Option<ProgramLaunch>,
     #[serde(default, skip_serializing_if = "is_default")]
     results: EffectResults,
     last_write: Option<String>,
     fault: Option<Wait>,
-    result: Option<Outcome>,
+    result: Option<AttemptOutcome>,
     completed_at: Option<Timestamp>,
 }
 
@@ -57,17 +60,17 @@ impl AttemptRecord {
             from,
             to,
             target_uid,
-            terms,
+            policy: terms,
             job,
-            saved,
+            saved_plan: saved,
             repair,
             rerun,
             started_at,
             stage,
-            opening,
+            opening_write: opening,
             prepared,
             adopted,
-            detail,
+            steps: detail,
             progress,
             checkpoint,
             launch,
@@ -142,17 +145,17 @@ impl From<AttemptRecord> for Attempt {
             from,
             to,
             target_uid,
-            terms,
+            policy: terms,
             job,
-            saved,
+            saved_plan: saved,
             repair,
             rerun,
             started_at,
             stage,
-            opening,
+            opening_write: opening,
             prepared,
             adopted,
-            detail,
+            steps: detail,
             progress,
             checkpoint,
             launch,

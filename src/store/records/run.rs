@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::is_default;
 use crate::domain::{
     run::{
-        BadRun, Course, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
-        RunState, WavePhase, WaveState, WaveStops,
+        BadRun, Direction, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
+        RunState, WaveHops, WavePhase, WaveState,
     },
-    spec::rollout::Nature,
+    spec::rollout::Capabilities,
     steering::Note,
     types::{
         names::{RolloutName, RunNumber, WaveName},
@@ -29,7 +29,7 @@ pub struct RunRecord {
     #[serde(default)]
     other_drivers: Vec<String>,
     #[serde(default)]
-    nature: Nature,
+    nature: Capabilities,
     settings: String,
     #[serde(default)]
     edition: String,
@@ -125,10 +125,10 @@ impl From<WaveState> for WaveRecord {
             soak,
             has_begun_soak,
             soaked,
-            stops,
+            hops: stops,
         } = wave;
         let stops = {
-            let WaveStops { at, passed, waived, untried, left_at } = stops;
+            let WaveHops { current: at, passed, waived, untried, left_at } = stops;
             StopsRecord { at, passed, waived, untried, left_at }
         };
         let lacks_canary = Some(lacks_canary);
@@ -169,7 +169,7 @@ impl From<WaveRecord> for WaveState {
         } = record;
         let stops = {
             let StopsRecord { at, passed, waived, untried, left_at } = stops;
-            WaveStops { at, passed, waived, untried, left_at }
+            WaveHops { current: at, passed, waived, untried, left_at }
         };
         // A record of format 4 has these two only in its phase and its wait.
         let waits_for_canary = wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
@@ -188,17 +188,19 @@ impl From<WaveRecord> for WaveState {
             soak,
             has_begun_soak,
             soaked,
-            stops,
+            hops: stops,
         }
     }
 }
 
 impl From<&Run> for RunRecord {
     fn from(run: &Run) -> Self {
-        let (course, rollback_to, rollback_now) = match run.course() {
-            Course::Forward => (CourseRecord::Forward, None, false),
-            Course::Aborted(note) => (CourseRecord::Aborted(note), None, false),
-            Course::Back(RunRollback { note, to, is_now }) => (CourseRecord::Back(note), to, is_now),
+        let (course, rollback_to, rollback_now) = match run.direction() {
+            Direction::Forward => (CourseRecord::Forward, None, false),
+            Direction::Aborted(note) => (CourseRecord::Aborted(note), None, false),
+            Direction::RollingBack(RunRollback { note, to, ignores_schedule: is_now }) => {
+                (CourseRecord::Back(note), to, is_now)
+            }
         };
         let EarlierRuns { bad, unfinished } = run.earlier.clone();
         Self {
@@ -207,9 +209,9 @@ impl From<&Run> for RunRecord {
             version: run.version.clone(),
             driver: run.driver.clone(),
             other_drivers: run.other_drivers.clone(),
-            nature: run.nature,
-            settings: run.settings.clone(),
-            edition: run.edition.clone(),
+            nature: run.capabilities,
+            settings: run.settings_hash.clone(),
+            edition: run.run_key.clone(),
             created_at: run.created_at,
             listed: run.listed,
             paused_in_file: run.paused_in_file,
@@ -230,7 +232,7 @@ impl From<&Run> for RunRecord {
             waves: run.waves.iter().cloned().map(WaveRecord::from).collect(),
             bad_runs: bad
                 .into_iter()
-                .map(|BadRun { number, version, edition }| BadRunRecord { number, version, edition })
+                .map(|BadRun { number, version, run_key: edition }| BadRunRecord { number, version, edition })
                 .collect(),
             unfinished_runs: unfinished,
         }
@@ -263,8 +265,8 @@ impl From<RunRecord> for Run {
         let state = match record.course {
             CourseRecord::Forward => forward_state(record.phase, record.wait),
             CourseRecord::Aborted(note) => RunState::Aborted { note, is_bad: record.aborted_as_bad },
-            CourseRecord::Back(note) => RunState::GoingBack(
-                RunRollback { note, to: record.rollback_to, is_now: record.rollback_now },
+            CourseRecord::Back(note) => RunState::RollingBack(
+                RunRollback { note, to: record.rollback_to, ignores_schedule: record.rollback_now },
                 rollback_status(record.phase, record.wait),
             ),
         };
@@ -272,9 +274,9 @@ impl From<RunRecord> for Run {
         run.number = record.number;
         run.driver = record.driver;
         run.other_drivers = record.other_drivers;
-        run.nature = record.nature;
-        run.settings = record.settings;
-        run.edition = record.edition;
+        run.capabilities = record.nature;
+        run.settings_hash = record.settings;
+        run.run_key = record.edition;
         run.listed = record.listed;
         run.paused_in_file = record.paused_in_file;
         run.paused = record.paused;
@@ -287,7 +289,7 @@ impl From<RunRecord> for Run {
         let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, edition }| BadRun {
             number,
             version,
-            edition,
+            run_key: edition,
         });
         run.earlier = EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs };
         run.restored(state)

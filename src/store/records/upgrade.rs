@@ -8,20 +8,21 @@ use serde_json::Value;
 
 use super::{attempt::AttemptRecord, is_default};
 use crate::domain::{
-    health::{Health, Incident, PartTracker},
-    spec::upgrade_path::Ladder,
+    health::{Incident, InstanceTracker, TargetHealth},
+    spec::upgrade_path::UpgradePath,
     steering::Note,
     types::{
-        cluster_identity::Manager,
+        cluster_identity::ManagementCluster,
         names::{RunNumber, UpgradeId, WaveName},
         version::Version,
         wait::{Reason, Wait},
     },
     upgrade::{
-        Arrival, Arrived, Failure, FailureKind, Flight, FollowUp, LastResult, Move, Omission, Origin, Phase, Retry,
-        Rollback, SlotState, Upgrade, UpgradeState, Waiting, WaitingStage, Weight,
-        attempt::{Attempt, Outcome, Stage},
-        orphan::Legacy,
+        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, LastResult, Omission, Phase, Retry,
+        RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeFailure, UpgradeState, VersionChange, Waiting,
+        WaitingStage,
+        attempt::{Attempt, AttemptOutcome, AttemptStage},
+        orphan::OrphanState,
     },
 };
 
@@ -56,7 +57,7 @@ pub struct UpgradeRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     next_rollback: Option<RollbackRecord>,
     /// The stage at which a failed attempt is to be taken up again.
-    owed: Option<Stage>,
+    owed: Option<AttemptStage>,
     #[serde(default, skip_serializing_if = "is_default")]
     failure_accepted: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -64,7 +65,7 @@ pub struct UpgradeRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     health: Option<HealthRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    legacy: Option<Legacy>,
+    legacy: Option<OrphanState>,
     attempt: Option<AttemptRecord>,
     last_move: Option<MoveRecord>,
     last_result: Option<ResultRecord>,
@@ -77,7 +78,7 @@ pub struct UpgradeRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     target_uid: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    manager: Option<Box<Manager>>,
+    manager: Option<Box<ManagementCluster>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     held_by: Option<AttemptRecord>,
 }
@@ -112,8 +113,8 @@ struct RollbackRecord {
 struct HealthRecord {
     how: Arrival,
     #[serde(default, skip_serializing_if = "is_default")]
-    weight: Weight,
-    parts: PartTracker,
+    weight: SoakRole,
+    parts: InstanceTracker,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     incident: Option<IncidentRecord>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -148,29 +149,30 @@ struct ResultRecord {
     completed_at: Timestamp,
 }
 
-impl From<&Rollback> for RollbackRecord {
-    fn from(rollback: &Rollback) -> Self {
-        let Rollback { note, from, to, is_urgent, cause } = rollback.clone();
+impl From<&RollbackRequest> for RollbackRecord {
+    fn from(rollback: &RollbackRequest) -> Self {
+        let RollbackRequest { note, from, to, is_urgent, cause } = rollback.clone();
         Self { note, from: Some(from), to, is_rescue: is_urgent, cause }
     }
 }
 
 impl From<&Arrived> for HealthRecord {
     fn from(arrived: &Arrived) -> Self {
-        let Health { parts, incident, incidents, well_for } = arrived.health.clone();
+        let TargetHealth { instances: parts, incident, incident_count: incidents, healthy_for: well_for } =
+            arrived.health.clone();
         let incident = incident.map(|Incident { since, cause, lasted, recovering_for }| IncidentRecord {
             since,
             cause,
             lasted,
             recovering_for,
         });
-        Self { how: arrived.how, weight: arrived.weight, parts, incident, incidents, well_for }
+        Self { how: arrived.how, weight: arrived.soak_role, parts, incident, incidents, well_for }
     }
 }
 
 impl From<&Upgrade> for UpgradeRecord {
     fn from(upgrade: &Upgrade) -> Self {
-        let Ladder { origin, passed, ahead } = upgrade.ladder.clone();
+        let UpgradePath { origin, passed, remaining: ahead } = upgrade.path.clone();
         let retry = upgrade.retry();
         Self {
             id: upgrade.id.clone(),
@@ -182,33 +184,34 @@ impl From<&Upgrade> for UpgradeRecord {
             waits: upgrade.waits().cloned().collect(),
             from: upgrade.from.clone(),
             to: upgrade.to.clone(),
-            ladder: LadderRecord { origin, passed, ahead, is_at_stop: upgrade.is_resting() },
+            ladder: LadderRecord { origin, passed, ahead, is_at_stop: upgrade.is_waiting_at_hop() },
             running: upgrade.running.clone(),
             held: upgrade.held.clone(),
-            state: upgrade.target_state.clone(),
+            state: upgrade.driver_state.clone(),
             warnings: upgrade.warnings.clone(),
             was_delayed: upgrade.was_delayed,
             fingerprint: upgrade.fingerprint.clone(),
-            settings: upgrade.settings.clone(),
+            settings: upgrade.settings_hash.clone(),
             retry: retry.map(|retry| if retry.repair { RetryRecord::Repair } else { RetryRecord::Plain }),
             rerun: retry.is_some_and(|retry| retry.rerun),
             recalled: upgrade.rollback().map(RollbackRecord::from),
-            next_rollback: upgrade.flight().and_then(|flight| flight.next_rollback.as_ref()).map(RollbackRecord::from),
-            owed: upgrade.failure().and_then(|failure| failure.todo).map(|todo| match todo {
-                FollowUp::MarkFailed => Stage::Tidying(Outcome::Failed),
-                FollowUp::RollBack => Stage::Back,
+            next_rollback: upgrade
+                .active_attempt()
+                .and_then(|flight| flight.next_rollback.as_ref())
+                .map(RollbackRecord::from),
+            owed: upgrade.failure().and_then(|failure| failure.follow_up).map(|todo| match todo {
+                FollowUp::MarkFailed => AttemptStage::Tidying(AttemptOutcome::Failed),
+                FollowUp::RollBack => AttemptStage::Back,
             }),
             failure_accepted: upgrade.is_failure_accepted(),
             stuck_for: upgrade.stuck_for,
             health: upgrade.arrived().map(HealthRecord::from),
-            legacy: upgrade.legacy,
+            legacy: upgrade.orphan,
             attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.is_parked())),
-            last_move: upgrade.last_move.clone().map(|Move { run, from, to, saved }| MoveRecord {
-                run,
-                from,
-                to,
-                saved,
-            }),
+            last_move: upgrade
+                .last_change
+                .clone()
+                .map(|VersionChange { run, from, to, saved_plan: saved }| MoveRecord { run, from, to, saved }),
             last_result: upgrade.last_result.clone().map(|result| {
                 let LastResult { from, to, succeeded, alerts, started_at, completed_at } = result;
                 ResultRecord { from, to, succeeded, alerts, started_at, completed_at }
@@ -217,7 +220,7 @@ impl From<&Upgrade> for UpgradeRecord {
             earlier_versions: Some(upgrade.earlier_versions.clone()),
             unlisted_at: upgrade.unlisted_at,
             target_uid: upgrade.target_uid.clone(),
-            manager: upgrade.manager.clone(),
+            manager: upgrade.management_cluster.clone(),
             held_by: upgrade.held_by.clone().map(|attempt| AttemptRecord::new(*attempt, false)),
         }
     }
@@ -225,7 +228,7 @@ impl From<&Upgrade> for UpgradeRecord {
 
 impl From<UpgradeRecord> for Upgrade {
     fn from(mut record: UpgradeRecord) -> Self {
-        let flying = record.attempt.take_if(|attempt| attempt.stage != Stage::Ended);
+        let flying = record.attempt.take_if(|attempt| attempt.stage != AttemptStage::Ended);
         let state = match flying {
             Some(attempt) => record.take_flight(attempt),
             None => record.take_state(),
@@ -235,17 +238,22 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.listed = record.listed;
         upgrade.stuck_for = record.stuck_for;
         upgrade.from = record.from;
-        upgrade.ladder =
-            Ladder { origin: record.ladder.origin, passed: record.ladder.passed, ahead: record.ladder.ahead };
+        upgrade.path =
+            UpgradePath { origin: record.ladder.origin, passed: record.ladder.passed, remaining: record.ladder.ahead };
         upgrade.running = record.running;
         upgrade.held = record.held;
-        upgrade.target_state = record.state;
+        upgrade.driver_state = record.state;
         upgrade.warnings = record.warnings;
         upgrade.was_delayed = record.was_delayed;
         upgrade.fingerprint = record.fingerprint;
-        upgrade.settings = record.settings;
-        upgrade.legacy = record.legacy;
-        upgrade.last_move = record.last_move.map(|MoveRecord { run, from, to, saved }| Move { run, from, to, saved });
+        upgrade.settings_hash = record.settings;
+        upgrade.orphan = record.legacy;
+        upgrade.last_change = record.last_move.map(|MoveRecord { run, from, to, saved }| VersionChange {
+            run,
+            from,
+            to,
+            saved_plan: saved,
+        });
         upgrade.last_result = record.last_result.map(|result| {
             let ResultRecord { from, to, succeeded, alerts, started_at, completed_at } = result;
             LastResult { from, to, succeeded, alerts, started_at, completed_at }
@@ -253,9 +261,9 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.rollback_failed = record.rollback_failed;
         upgrade.unlisted_at = record.unlisted_at;
         upgrade.target_uid = record.target_uid;
-        upgrade.manager = record.manager;
+        upgrade.management_cluster = record.manager;
         upgrade.held_by = record.held_by.map(|attempt| Box::new(attempt.into()));
-        let came_from = upgrade.last_move.iter().map(|last| last.from.clone());
+        let came_from = upgrade.last_change.iter().map(|last| last.from.clone());
         upgrade.earlier_versions = record.earlier_versions.unwrap_or_else(|| came_from.collect());
         upgrade.restored(state, record.attempt.map(Attempt::from), record.failure_accepted)
     }
@@ -266,10 +274,10 @@ impl UpgradeRecord {
         self.retry.map(|retry| Retry { repair: retry == RetryRecord::Repair, rerun: self.rerun })
     }
 
-    fn rollback(&self, record: RollbackRecord) -> Rollback {
+    fn rollback(&self, record: RollbackRecord) -> RollbackRequest {
         let taken = || self.last_move.as_ref().map_or(&self.to, |last| &last.to).clone();
         let RollbackRecord { note, from, to, is_rescue, cause } = record;
-        Rollback { note, from: from.unwrap_or_else(taken), to, is_urgent: is_rescue, cause }
+        RollbackRequest { note, from: from.unwrap_or_else(taken), to, is_urgent: is_rescue, cause }
     }
 
     fn failure_kind(&self) -> Option<FailureKind> {
@@ -297,14 +305,14 @@ impl UpgradeRecord {
             (_, false) => SlotState::Held,
         };
         let origin = match (self.failure_kind(), self.recalled.take()) {
-            (Some(kind), _) => Origin::Failure { kind, is_seen_moving: false },
-            (None, Some(rollback)) => Origin::Rollback(self.rollback(rollback)),
-            (None, None) => Origin::Upgrade(self.retry()),
+            (Some(kind), _) => AttemptOrigin::Failure { kind, is_seen_moving: false },
+            (None, Some(rollback)) => AttemptOrigin::Rollback(self.rollback(rollback)),
+            (None, None) => AttemptOrigin::Upgrade(self.retry()),
         };
         let attempt = Attempt::from(attempt);
         let wait = self.take_waits(attempt.fault.as_ref()).pop();
         let next_rollback = self.next_rollback.take().map(|rollback| self.rollback(rollback));
-        UpgradeState::InFlight(Box::new(Flight { attempt, origin, slot, wait, next_rollback }))
+        UpgradeState::InFlight(Box::new(ActiveAttempt { attempt, origin, slot, wait, next_rollback }))
     }
 
     fn take_state(&mut self) -> UpgradeState {
@@ -313,7 +321,7 @@ impl UpgradeRecord {
             return UpgradeState::RollbackWaiting { waits: self.take_waits(rollback.cause.as_ref()), rollback };
         }
         let waits = self.take_waits(None);
-        let omission = |why, waits| UpgradeState::Omitted { why, waits };
+        let omission = |why, waits| UpgradeState::Omitted { reason: why, waits };
         let waiting = |stage, waits| UpgradeState::Waiting(Waiting { stage, waits, retry: self.retry() });
         match (self.phase, waits.first().map(|wait| wait.reason)) {
             (Phase::Pending, _) if self.ladder.is_at_stop => self.take_arrived(Arrival::Upgraded, waits),
@@ -322,27 +330,38 @@ impl UpgradeRecord {
             (Phase::Deferred, _) => waiting(WaitingStage::Deferred, waits),
             (Phase::Upgraded, _) => self.take_arrived(Arrival::Upgraded, waits),
             (Phase::UpToDate, _) => self.take_arrived(Arrival::UpToDate, waits),
-            (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::Ahead, waits),
+            (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::AheadOfTarget, waits),
             (Phase::Skipped, Some(Reason::NotFrom)) => omission(Omission::NotFrom, waits),
             (Phase::Skipped, Some(Reason::NoMatch)) => omission(Omission::NoMatch, waits),
             (Phase::Skipped, _) => omission(Omission::Skipped, waits),
             (Phase::Cancelled, Some(Reason::Removed)) => omission(Omission::Removed, waits),
             (Phase::Cancelled, _) => omission(Omission::Cancelled, waits),
             (Phase::Failed, Some(Reason::WindowBreached)) => omission(Omission::MissedWindow, waits),
-            (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, _) => UpgradeState::Failed(Box::new(Failure {
-                kind: self.failure_kind().unwrap_or(FailureKind::Failed),
-                cause: waits.into_iter().next().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back")),
-                todo: self
-                    .owed
-                    .map(|stage| if stage == Stage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }),
-            })),
+            (Phase::Failed | Phase::RolledBack | Phase::RollbackFailed, _) => {
+                UpgradeState::Failed(Box::new(UpgradeFailure {
+                    kind: self.failure_kind().unwrap_or(FailureKind::Failed),
+                    cause: waits
+                        .into_iter()
+                        .next()
+                        .unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back")),
+                    follow_up: self.owed.map(|stage| {
+                        if stage == AttemptStage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }
+                    }),
+                }))
+            }
         }
     }
 
     /// `how` is for a record of format 4, which has no health.
     fn take_arrived(&mut self, how: Arrival, waits: Vec<Wait>) -> UpgradeState {
         let is_at_stop = self.phase == Phase::Pending;
-        let mut arrived = Arrived { how, is_at_stop, health: Health::default(), weight: Weight::Counted, waits };
+        let mut arrived = Arrived {
+            how,
+            is_at_hop: is_at_stop,
+            health: TargetHealth::default(),
+            soak_role: SoakRole::Counted,
+            waits,
+        };
         if let Some(HealthRecord { how, weight, parts, incident, incidents, well_for }) = self.health.take() {
             let incident = incident.map(|IncidentRecord { since, cause, lasted, recovering_for }| Incident {
                 since,
@@ -351,8 +370,9 @@ impl UpgradeRecord {
                 recovering_for,
             });
             arrived.how = how;
-            arrived.weight = weight;
-            arrived.health = Health { parts, incident, incidents, well_for };
+            arrived.soak_role = weight;
+            arrived.health =
+                TargetHealth { instances: parts, incident, incident_count: incidents, healthy_for: well_for };
         }
         UpgradeState::Arrived(Box::new(arrived))
     }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use jiff::{Timestamp, tz::TimeZone};
 
 use super::{
-    Fired,
+    FaultCounts,
     runner::Play,
     workload::{Event, Workload},
     world::{Cluster, Kind, VERSION, World, ZONES, beginning, seconds},
@@ -15,15 +15,15 @@ use crate::{
     domain::{
         run::RunPhase,
         schedule::{
-            Hours, later,
+            Schedule, time_after,
             window::{Span, Window},
         },
         spec::{
-            fleet::{Agenda, Roster},
-            rollout::{Member, Rules, Wave},
+            fleet::{FleetSpec, RolloutMembers},
+            rollout::{Member, RolloutSpec, WaveSpec},
         },
         types::{
-            int_or_percent::Quota,
+            int_or_percent::IntOrPercent,
             names::{ClusterName, UpgradeId},
         },
     },
@@ -38,7 +38,7 @@ const WAVES: [(&str, usize, u64); 4] = [("canary", 2, 6), ("early", 12, 4), ("ha
 
 /// How a fortnight has ended.
 #[derive(Debug)]
-pub struct Fortnight {
+pub struct FortnightResult {
     /// How long the run took, if it completed.
     pub completed_in: Option<Duration>,
     pub is_halted: bool,
@@ -57,7 +57,7 @@ fn moments(rng: &mut Rng, mean: Duration) -> Vec<Timestamp> {
         if passed >= FORTNIGHT {
             return moments;
         }
-        moments.push(later(beginning(), passed));
+        moments.push(time_after(beginning(), passed));
     }
 }
 
@@ -66,7 +66,7 @@ fn noisy_cluster(rng: &mut Rng, region: usize) -> Cluster {
     let mut cluster = Cluster { region, ..Cluster::with_random_speed(rng, 1) };
     for start in moments(rng, 5 * DAY) {
         let length = Duration::from_secs((120.0 * 240_f64.powf(rng.f64())) as u64);
-        cluster.outages.push(Span { start, end: later(start, length) });
+        cluster.outages.push(Span { start, end: time_after(start, length) });
     }
     cluster
 }
@@ -86,7 +86,7 @@ fn noisy_workload(rng: &mut Rng) -> Workload {
     if rng.u8(..3) == 0 {
         for at in moments(rng, Duration::from_hours(1)) {
             workload.schedule(at, Event::ScaleUp { starts_in: seconds(rng, 10, 240) });
-            workload.schedule(later(at, seconds(rng, 300, 7200)), Event::ScaleDown);
+            workload.schedule(time_after(at, seconds(rng, 300, 7200)), Event::ScaleDown);
         }
     }
     workload
@@ -96,27 +96,28 @@ fn noisy_workload(rng: &mut Rng) -> Workload {
 fn add_crashes(rng: &mut Rng, workload: &mut Workload) {
     for place in 0..workload.pods.len() {
         let mut at = beginning();
-        while at < later(beginning(), FORTNIGHT) {
-            at = later(at, seconds(rng, 20 * 60, 90 * 60));
+        while at < time_after(beginning(), FORTNIGHT) {
+            at = time_after(at, seconds(rng, 20 * 60, 90 * 60));
             workload.schedule(at, Event::Crash { place });
         }
     }
 }
 
-fn rules() -> Rules {
+fn rules() -> RolloutSpec {
     let nightly = |zone: &&str| {
-        let window = Window { zone: TimeZone::get(zone).unwrap(), ..fixtures::daily("01:00", "05:00") };
-        Arc::new(Hours { windows: Some(vec![Arc::new(window)]), freezes: Vec::new() })
+        let window = Window { zone: TimeZone::get(zone).unwrap(), ..fixtures::daily_window("01:00", "05:00") };
+        Arc::new(Schedule { windows: Some(vec![Arc::new(window)]), freezes: Vec::new() })
     };
-    let wave = |(name, _, soak): &(&str, usize, u64)| Wave {
-        max_concurrent: Quota::Percent(10),
-        max_deferred: Quota::Percent(5),
+    let wave = |(name, _, soak): &(&str, usize, u64)| WaveSpec {
+        max_concurrent: IntOrPercent::Percent(10),
+        max_deferred: IntOrPercent::Percent(5),
         soak: Duration::from_hours(*soak),
         ..fixtures::wave(name)
     };
     let waves = WAVES.iter().map(wave).collect();
-    let mut rules = Rules { waves, hours: ZONES.iter().map(nightly).collect(), ..fixtures::rules(VERSION) };
-    rules.terms.progress_deadline = Duration::from_mins(10);
+    let mut rules =
+        RolloutSpec { waves, schedules: ZONES.iter().map(nightly).collect(), ..fixtures::rollout_spec(VERSION) };
+    rules.policy.progress_deadline = Duration::from_mins(10);
     rules
 }
 
@@ -138,34 +139,34 @@ fn world(seed: u64, size: usize, crashes: bool) -> World {
         }
         clusters.insert(name, noisy_cluster(&mut rng, region));
         targets.insert(id.clone(), workload);
-        members.push(Member { id, wave, hours: region, variant: 0 });
+        members.push(Member { id, wave, schedule: region, variant: 0 });
     }
-    let hours = rules.hours.clone();
-    let rosters = vec![Roster { rules: Arc::new(rules), members: members.into() }];
+    let hours = rules.schedules.clone();
+    let rosters = vec![RolloutMembers { spec: Arc::new(rules), members: members.into() }];
     World {
         kind: Kind::Fortnight,
         clusters,
         targets,
-        agenda: Arc::new(Agenda { rosters, ..Agenda::default() }),
+        agenda: Arc::new(FleetSpec { rollouts: rosters, ..FleetSpec::default() }),
         hours,
         restarts: moments(&mut rng, DAY),
         probe_interval: Duration::from_secs(60),
-        end: later(beginning(), FORTNIGHT),
+        end: time_after(beginning(), FORTNIGHT),
         rng,
     }
 }
 
 /// Rolls a version out to `size` clusters with nobody's help, and panics if a promise is broken.
-pub fn rehearse_fortnight(seed: u64, size: usize, crashes: bool, fired: &mut Fired) -> Fortnight {
+pub fn simulate_fortnight(seed: u64, size: usize, crashes: bool, fired: &mut FaultCounts) -> FortnightResult {
     let play = Play::through(world(seed, size, crashes), fired);
     let state = play.state();
     let run = state.runs.values().next().unwrap();
-    let has_start = |wave: &&Wave| play.starts.keys().any(|id| state.upgrades[id].wave == wave.name);
+    let has_start = |wave: &&WaveSpec| play.starts.keys().any(|id| state.upgrades[id].wave == wave.name);
     let failures = state.upgrades.values().filter_map(|it| Some(format!("{}: {}", it.id.cluster, it.failure()?.cause)));
-    Fortnight {
+    FortnightResult {
         completed_in: (run.phase() == RunPhase::Completed).then(|| play.now.duration_since(beginning()).unsigned_abs()),
         is_halted: run.phase() == RunPhase::Halted,
-        waves_started: play.world.agenda.rosters[0].rules.waves.iter().filter(has_start).count(),
+        waves_started: play.world.agenda.rollouts[0].spec.waves.iter().filter(has_start).count(),
         reasons: run.wait().map(|wait| wait.to_string()).into_iter().chain(failures).collect(),
     }
 }

@@ -15,15 +15,15 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-pub use self::fortnight::rehearse_fortnight;
+pub use self::fortnight::simulate_fortnight;
 use self::{runner::Play, world::World};
 use crate::domain::{events::state::State, run::RunPhase, types::wait::Reason};
 
 /// How often each fault has hit something.
 #[derive(Debug, Default)]
-pub struct Fired(pub BTreeMap<&'static str, u64>);
+pub struct FaultCounts(pub BTreeMap<&'static str, u64>);
 
-impl Fired {
+impl FaultCounts {
     fn add(&mut self, fault: &'static str) {
         *self.0.entry(fault).or_default() += 1;
     }
@@ -55,7 +55,7 @@ fn check_end(state: &State) {
 }
 
 /// Plays an untidy fleet for each seed. Returns the seeds that broke a promise, each with the judge's complaint.
-pub fn rehearse_faults(seeds: Range<u64>, fired: &mut Fired) -> Vec<(u64, String)> {
+pub fn simulate_faults(seeds: Range<u64>, fired: &mut FaultCounts) -> Vec<(u64, String)> {
     let mut broken = Vec::new();
     for seed in seeds {
         let play = AssertUnwindSafe(|| check_end(Play::through(World::untidy(seed), fired).state()));

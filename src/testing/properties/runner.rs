@@ -11,7 +11,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    Fired,
+    FaultCounts,
     judge::{Judge, Shown},
     upgrader::Upgrader,
     world::{Kind, World, beginning, seconds},
@@ -20,12 +20,12 @@ use crate::domain::{
     events::state::State,
     forecast::{
         Forecast,
-        simulation::{Looked, Rehearsal},
+        simulation::{SimulatedProbe, Simulation},
     },
-    reconcile::preflight_result::Finding,
+    reconcile::preflight_result::PreflightResult,
     run::{Probation, RunPhase},
-    schedule::later,
-    spec::rollout::DEFER_AFTER,
+    schedule::time_after,
+    spec::rollout::DEFAULT_DEFER_AFTER,
     types::{
         names::{ClusterName, UpgradeId},
         wait::{Reason, Wait},
@@ -47,9 +47,9 @@ pub enum Task {
 
 pub struct Play<'a> {
     pub world: World,
-    pub fleet: Rehearsal,
+    pub fleet: Simulation,
     pub judge: Judge,
-    pub fired: &'a mut Fired,
+    pub fired: &'a mut FaultCounts,
     pub now: Timestamp,
     pub tasks: BTreeSet<(Timestamp, Task)>,
     pub upgraders: BTreeMap<UpgradeId, Upgrader>,
@@ -60,13 +60,13 @@ pub struct Play<'a> {
     pub checks: BTreeMap<UpgradeId, Timestamp>,
 }
 
-fn start_daemon(world: &World, state: State, now: Timestamp) -> Rehearsal {
-    Rehearsal::new(state, &world.agenda, "ours".into(), Some(world.probe_interval), now)
+fn start_daemon(world: &World, state: State, now: Timestamp) -> Simulation {
+    Simulation::new(state, &world.agenda, "ours".into(), Some(world.probe_interval), now)
 }
 
 impl<'a> Play<'a> {
     /// Plays until nothing more can happen, or to the end of the world.
-    pub fn through(world: World, fired: &'a mut Fired) -> Self {
+    pub fn through(world: World, fired: &'a mut FaultCounts) -> Self {
         let mut play = Self {
             fleet: start_daemon(&world, State::default(), beginning()),
             judge: Judge::new(&world),
@@ -89,7 +89,7 @@ impl<'a> Play<'a> {
     }
 
     pub fn state(&self) -> &State {
-        self.fleet.ledger.state()
+        self.fleet.admission.state()
     }
 
     fn run(&mut self) {
@@ -106,7 +106,7 @@ impl<'a> Play<'a> {
             }
             if has_news || review_at.is_some_and(|at| at <= self.now) {
                 self.review();
-                review_at = self.fleet.ledger.next_change();
+                review_at = self.fleet.admission.next_change();
             }
             has_news = self.probe_due();
             let is_complete = || self.state().runs.values().all(|run| run.phase() == RunPhase::Completed);
@@ -135,9 +135,9 @@ impl<'a> Play<'a> {
     }
 
     fn review(&mut self) {
-        let wake = self.fleet.ledger.review(self.now).wake;
-        self.judge.reviewed(&self.world, self.fleet.ledger.state(), self.now, self.fired);
-        for cluster in wake.called.iter().chain(&wake.told) {
+        let wake = self.fleet.admission.review(self.now).wake;
+        self.judge.reviewed(&self.world, self.fleet.admission.state(), self.now, self.fired);
+        for cluster in wake.to_reconcile.iter().chain(&wake.to_refresh) {
             self.request_probe(cluster, self.now);
         }
     }
@@ -145,7 +145,7 @@ impl<'a> Play<'a> {
     fn restart(&mut self) {
         self.fired.add("restarts of the daemon");
         self.fired.add_if("restarts of the daemon with an attempt in flight", !self.upgraders.is_empty());
-        self.now = later(self.now, seconds(&mut self.world.rng, 1, 120));
+        self.now = time_after(self.now, seconds(&mut self.world.rng, 1, 120));
         let results = self.fleet.results;
         self.fleet = start_daemon(&self.world, self.state().clone(), self.now);
         self.fleet.results = results;
@@ -165,7 +165,7 @@ impl<'a> Play<'a> {
 
     /// Has a probe begin at `at`, unless one begins sooner.
     pub fn request_probe(&mut self, cluster: &ClusterName, at: Timestamp) {
-        let back_at = later(at, self.world.clusters[cluster].probe_takes);
+        let back_at = time_after(at, self.world.clusters[cluster].probe_takes);
         if self.probes.get(cluster).is_some_and(|planned| *planned <= back_at) {
             return;
         }
@@ -184,7 +184,7 @@ impl<'a> Play<'a> {
         }
         let seen: Vec<_> = clusters.iter().flat_map(|cluster| self.probe(cluster)).collect();
         for (id, shown) in seen {
-            self.judge.probed(&self.world, &self.fleet.ledger.state().upgrades[&id], shown, self.now, self.fired);
+            self.judge.probed(&self.world, &self.fleet.admission.state().upgrades[&id], shown, self.now, self.fired);
         }
         !clusters.is_empty()
     }
@@ -198,20 +198,26 @@ impl<'a> Play<'a> {
         self.fired.add_if("probes that take over 30 s", cluster.probe_takes > Duration::from_secs(30));
 
         let mut seen = Vec::new();
-        let mut looked = self.fleet.slow_look(name, cluster.probe_takes, now, |upgrade| {
+        let mut looked = self.fleet.slow_probe(name, cluster.probe_takes, now, |upgrade| {
             let id = &upgrade.id;
             let workload = self.world.targets.get_mut(id)?;
             workload.advance(now, self.fired);
             if is_down {
                 seen.push((id.clone(), Shown::Unreachable));
-                return Some(Finding { blockers: vec![Wait::new(Reason::Unreachable, "")], ..Finding::default() });
+                return Some(PreflightResult {
+                    blockers: vec![Wait::new(Reason::Unreachable, "")],
+                    ..PreflightResult::default()
+                });
             }
             // The check of an upgraded target runs in the background, so only its first result is awaited.
-            let check_ends = self.checks.entry(id.clone()).or_insert(later(now, cluster.check_takes));
-            if upgrade.is_waiting() && later(*check_ends, RECENT + cluster.probe_takes) < now {
-                *check_ends = later(now, cluster.check_takes);
+            let check_ends = self.checks.entry(id.clone()).or_insert(time_after(now, cluster.check_takes));
+            if upgrade.is_waiting() && time_after(*check_ends, RECENT + cluster.probe_takes) < now {
+                *check_ends = time_after(now, cluster.check_takes);
             }
-            let mut finding = Finding { survey: Some(workload.survey(upgrade.goal(), now)), ..Finding::default() };
+            let mut finding = PreflightResult {
+                status: Some(workload.survey(upgrade.next_version(), now)),
+                ..PreflightResult::default()
+            };
             let shown = if now < *check_ends {
                 self.fired.add("probes that find a check still running");
                 finding.awaited_check = Some(Wait::new(Reason::CheckRunning, "running"));
@@ -226,7 +232,7 @@ impl<'a> Play<'a> {
             seen.push((id.clone(), shown));
             Some(finding)
         });
-        if let Some(upgrade) = looked.began.take() {
+        if let Some(upgrade) = looked.started.take() {
             self.begin(&upgrade);
         }
         if let Some(at) = self.next_probe(name, &looked) {
@@ -236,7 +242,7 @@ impl<'a> Play<'a> {
     }
 
     /// The first of the daemon's next probes that can change anything.
-    fn next_probe(&self, name: &ClusterName, looked: &Looked) -> Option<Timestamp> {
+    fn next_probe(&self, name: &ClusterName, looked: &SimulatedProbe) -> Option<Timestamp> {
         let now = self.now;
         let cluster = &self.world.clusters[name];
         let down_until = cluster.down_until(now);
@@ -247,7 +253,7 @@ impl<'a> Play<'a> {
         for upgrade in self.fleet.upgrades_in(name) {
             has_running_clock |= self.has_running_clock(upgrade, down_until.is_some());
             // Only a person or Admission lifts a hold, and Admission would tell.
-            if upgrade.is_waiting() && !upgrade.obstacles().iter().any(|wait| wait.reason.is_hold()) {
+            if upgrade.is_waiting() && !upgrade.current_waits().iter().any(|wait| wait.reason.is_run_hold()) {
                 alarms.push(looked.clock_changes_at);
             }
             let may_finish_late =
@@ -263,22 +269,22 @@ impl<'a> Play<'a> {
             }
         }
         if down_until.is_none() || has_running_clock {
-            alarms.push(looked.watch);
+            alarms.push(looked.next_probe_at);
         }
         let change = if has_running_clock { Some(now) } else { changes.into_iter().flatten().min() };
         if let Some(change) = change {
             let intervals = change.duration_since(now).as_secs().max(1).unsigned_abs().div_ceil(interval.as_secs());
-            alarms.push(Some(later(now, interval * intervals as u32)));
+            alarms.push(Some(time_after(now, interval * intervals as u32)));
         }
         alarms.into_iter().flatten().min()
     }
 
     /// Whether each probe counts time for it, or has something to do, though the target stays as it is.
     fn has_running_clock(&self, upgrade: &Upgrade, is_down: bool) -> bool {
-        if upgrade.is_stuck() || upgrade.is_out_of_reach() {
-            return upgrade.stuck_for < DEFER_AFTER;
+        if upgrade.is_stuck() || upgrade.is_upgraded_and_unreachable() {
+            return upgrade.stuck_for < DEFAULT_DEFER_AFTER;
         }
-        let is_recent = upgrade.arrived().is_some_and(|it| !it.health.has_served_probation());
+        let is_recent = upgrade.arrived().is_some_and(|it| !it.health.has_passed_probation());
         let waves = &self.state().runs[&upgrade.id.rollout].waves;
         let counts_its_hour = waves.iter().any(|it| it.name == upgrade.wave && it.probation() == Probation::Recent);
         !is_down && (upgrade.needs_prompt_probe() || (is_recent && counts_its_hour))

@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Fired, world::beginning};
+use super::{FaultCounts, world::beginning};
 use crate::domain::{
-    health::{Part, PartState},
-    reconcile::target_status::{Position, Survey},
-    schedule::{later, window::Span},
+    health::{Instance, InstanceState},
+    reconcile::target_status::{TargetStatus, VersionPosition},
+    schedule::{time_after, window::Span},
     types::{
         version::Version,
         wait::{Reason, Wait},
@@ -73,7 +73,7 @@ impl Fault {
             return Some(self.span.start);
         }
         let edge = if self.shows(now) { self.bad_for } else { self.period };
-        (now < self.span.end).then(|| later(now, edge - self.time_in_period(now)).min(self.span.end))
+        (now < self.span.end).then(|| time_after(now, edge - self.time_in_period(now)).min(self.span.end))
     }
 }
 
@@ -130,8 +130,8 @@ impl Workload {
 
     fn new_pod(&mut self, is_new: bool, is_added: bool, starts_in: Duration, now: Timestamp) -> Pod {
         self.last_id += 1;
-        let created_at = later(now, CREATION_TAKES);
-        let ready_at = later(created_at, starts_in);
+        let created_at = time_after(now, CREATION_TAKES);
+        let ready_at = time_after(created_at, starts_in);
         let end = self.stuck_until.filter(|_| is_new).map_or(ready_at, |until| until.max(ready_at));
         Pod { id: self.last_id, is_new, restarts: 0, is_added, created_at, unready: Span { start: now, end } }
     }
@@ -141,7 +141,7 @@ impl Workload {
         if unready.end <= now {
             unready.start = now;
         }
-        unready.end = unready.end.max(later(now, length));
+        unready.end = unready.end.max(time_after(now, length));
     }
 
     fn restart(&mut self, place: usize, now: Timestamp) {
@@ -153,7 +153,7 @@ impl Workload {
     }
 
     /// Lets all happen that is due by `now`.
-    pub fn advance(&mut self, now: Timestamp, fired: &mut Fired) {
+    pub fn advance(&mut self, now: Timestamp, fired: &mut FaultCounts) {
         while let Some(entry) = self.events.first_entry().filter(|entry| *entry.key() <= now) {
             let (at, events) = entry.remove_entry();
             for event in events {
@@ -162,7 +162,7 @@ impl Workload {
         }
     }
 
-    fn apply(&mut self, event: Event, now: Timestamp, fired: &mut Fired) {
+    fn apply(&mut self, event: Event, now: Timestamp, fired: &mut FaultCounts) {
         let count = self.pods.len();
         match event {
             Event::ScaleUp { starts_in } => {
@@ -179,7 +179,10 @@ impl Workload {
             Event::LoseNode { place, starts_in } => {
                 fired.add("nodes lost");
                 self.make_unready(place % count, EVICTION_DELAY, now);
-                self.schedule(later(now, EVICTION_DELAY), Event::Evict { id: self.pods[place % count].id, starts_in });
+                self.schedule(
+                    time_after(now, EVICTION_DELAY),
+                    Event::Evict { id: self.pods[place % count].id, starts_in },
+                );
             }
             Event::Evict { id, starts_in } => {
                 if let Some(place) = self.pods.iter().position(|pod| pod.id == id) {
@@ -252,36 +255,36 @@ impl Workload {
     }
 
     /// As a driver would report the pod.
-    pub fn part(&self, pod: &Pod, now: Timestamp) -> Part {
+    pub fn part(&self, pod: &Pod, now: Timestamp) -> Instance {
         let state = if now < pod.created_at {
-            PartState::Missing("a pod is missing".into())
+            InstanceState::Missing("a pod is missing".into())
         } else if self.is_crash_looping(pod, now) {
-            PartState::Failing("a pod is in a crash loop".into())
+            InstanceState::Failing("a pod is in a crash loop".into())
         } else if now < pod.unready.end {
-            PartState::Starting("a pod is not ready".into())
+            InstanceState::Starting("a pod is not ready".into())
         } else {
-            PartState::Ready
+            InstanceState::Ready
         };
         let id = if now < pod.created_at { "missing".into() } else { pod.id.to_string() };
-        Part { id, name: "a pod".into(), restarts: pod.restarts, state }
+        Instance { id, name: "a pod".into(), restarts: pod.restarts, state }
     }
 
-    pub fn parts(&self, now: Timestamp) -> Vec<Part> {
+    pub fn parts(&self, now: Timestamp) -> Vec<Instance> {
         self.pods.iter().map(|pod| self.part(pod, now)).collect()
     }
 
-    pub fn survey(&self, goal: &Version, now: Timestamp) -> Survey {
+    pub fn survey(&self, goal: &Version, now: Timestamp) -> TargetStatus {
         let set_to = if self.is_set_to_new { &self.to } else { &self.from };
         let position = if set_to != goal {
-            Position::Elsewhere
+            VersionPosition::OtherVersion
         } else if self.old_pods() > 0 {
-            Position::Partway { since: None }
+            VersionPosition::Partway { since: None }
         } else {
-            Position::Arrived
+            VersionPosition::Arrived
         };
         // A driver lets an upgrade start while an autoscaler's pods are starting.
         let is_ill = |pod: &Pod| self.is_crash_looping(pod, now) || (!pod.is_added && now < pod.unready.end);
         let unhealthy = self.pods.iter().any(is_ill).then(|| Wait::new(Reason::Unhealthy, "unready"));
-        Survey { parts: Some(self.parts(now)), unhealthy, ..Survey::plain(position, set_to) }
+        TargetStatus { instances: Some(self.parts(now)), unhealthy, ..TargetStatus::healthy(position, set_to) }
     }
 }

@@ -10,21 +10,21 @@ use jiff::{
 };
 
 use super::{
-    Fired,
+    FaultCounts,
     workload::{Event, Fault, Workload},
 };
 use crate::{
     domain::{
         schedule::{
-            Freeze, Hours, later,
-            window::{Pattern, Span, Window},
+            Freeze, Schedule, time_after,
+            window::{Recurrence, Span, Window},
         },
         spec::{
-            fleet::{Agenda, Limit, Roster, Scope},
-            rollout::{Member, Rules, Wave},
+            fleet::{FleetSpec, GuardScope, Limit, RolloutMembers},
+            rollout::{Member, RolloutSpec, WaveSpec},
         },
         types::{
-            int_or_percent::Quota,
+            int_or_percent::IntOrPercent,
             names::{ClusterName, Labels, UpgradeId},
             version::Stream,
         },
@@ -50,8 +50,8 @@ pub fn seconds(rng: &mut Rng, least: u64, most: u64) -> Duration {
 
 /// It begins `within` so many minutes of `from`.
 fn span(rng: &mut Rng, from: Timestamp, within: u64, longest: u64) -> Span {
-    let start = later(from, seconds(rng, 1, within * 60));
-    Span { start, end: later(start, minutes(rng, longest)) }
+    let start = time_after(from, seconds(rng, 1, within * 60));
+    Span { start, end: time_after(start, minutes(rng, longest)) }
 }
 
 pub fn covers(span: Span, now: Timestamp) -> bool {
@@ -121,9 +121,9 @@ pub struct World {
     pub kind: Kind,
     pub clusters: BTreeMap<ClusterName, Cluster>,
     pub targets: BTreeMap<UpgradeId, Workload>,
-    pub agenda: Arc<Agenda>,
+    pub agenda: Arc<FleetSpec>,
     /// By region.
-    pub hours: Vec<Arc<Hours>>,
+    pub hours: Vec<Arc<Schedule>>,
     /// Of the daemon.
     pub restarts: Vec<Timestamp>,
     pub probe_interval: Duration,
@@ -155,23 +155,23 @@ impl World {
                     let id = UpgradeId { rollout: name.into(), cluster: cluster.clone(), target };
                     let from = ["1.0.0", "1.1.0", "1.1.0", "1.0.0", VERSION][rng.usize(..5)];
                     targets.insert(id.clone(), Workload::new(from, VERSION, rng.u32(2..=4), seconds(&mut rng, 5, 60)));
-                    members.push(Member { id, wave, hours: *region, variant: 0 });
+                    members.push(Member { id, wave, schedule: *region, variant: 0 });
                 }
             }
-            rosters.push(Roster { rules: Arc::new(rules), members: members.into() });
+            rosters.push(RolloutMembers { spec: Arc::new(rules), members: members.into() });
         }
 
         let mut limits = Vec::new();
         for per in [Some("region".to_owned()), None] {
             let streams = if rng.bool() { vec![] } else { vec![Stream::Y] };
             if rng.bool() {
-                let scope = Scope { streams, ..Scope::default() };
+                let scope = GuardScope { streams, ..GuardScope::default() };
                 limits.push(Limit {
                     name: String::new(),
                     exempt: Default::default(),
                     scope,
                     per,
-                    max_concurrent: Quota::Count(rng.usize(1..4)),
+                    max_concurrent: IntOrPercent::Count(rng.usize(1..4)),
                 });
             }
         }
@@ -180,13 +180,18 @@ impl World {
         };
         Self {
             kind,
-            agenda: Arc::new(Agenda { rosters, limits, labels: clusters.iter().map(labels).collect(), summary: None }),
+            agenda: Arc::new(FleetSpec {
+                rollouts: rosters,
+                limits,
+                labels: clusters.iter().map(labels).collect(),
+                summary: None,
+            }),
             clusters,
             targets,
             hours,
             restarts: Vec::new(),
             probe_interval: Duration::from_mins(10),
-            end: later(beginning(), Duration::from_hours(24 * 200)),
+            end: time_after(beginning(), Duration::from_hours(24 * 200)),
             rng,
         }
     }
@@ -215,13 +220,13 @@ impl World {
                 cluster.sick = Some(Fault::steady(span(rng, beginning(), 3000, 300)));
             }
         }
-        world.restarts = (0..2).map(|_| later(beginning(), minutes(rng, 4000))).collect();
+        world.restarts = (0..2).map(|_| time_after(beginning(), minutes(rng, 4000))).collect();
         world.probe_interval = Duration::from_mins(if rng.u8(..10) == 0 { 1 } else { 5 });
         world
     }
 
     /// Schedules what follows the start of an upgrade. Returns when the daemon is to restart, if it is.
-    pub fn follow_start(&mut self, id: &UpgradeId, now: Timestamp, fired: &mut Fired) -> Option<Timestamp> {
+    pub fn follow_start(&mut self, id: &UpgradeId, now: Timestamp, fired: &mut FaultCounts) -> Option<Timestamp> {
         let Kind::Untidy(quality) = self.kind else { return None };
         let rng = &mut self.rng;
         let workload = self.targets.get_mut(id)?;
@@ -234,9 +239,9 @@ impl World {
                 fired.add("versions whose check fails once, for minutes");
             }
             (Quality::BadLate, _) => {
-                let start = later(now, Duration::from_secs(3600 - now.as_second().unsigned_abs() % 1800));
+                let start = time_after(now, Duration::from_secs(3600 - now.as_second().unsigned_abs() % 1800));
                 workload.failing_check =
-                    Some(Fault::steady(Span { start, end: later(start, Duration::from_mins(25)) }));
+                    Some(Fault::steady(Span { start, end: time_after(start, Duration::from_mins(25)) }));
                 fired.add("versions whose check fails late");
             }
             _ => {}
@@ -245,7 +250,7 @@ impl World {
         if rng.u8(..8) == 0 {
             self.clusters.get_mut(&id.cluster)?.outages.push(span(rng, now, within, 120));
         }
-        (rng.u8(..12) == 0).then(|| later(now, seconds(rng, 1, within * 60)))
+        (rng.u8(..12) == 0).then(|| time_after(now, seconds(rng, 1, within * 60)))
     }
 }
 
@@ -253,7 +258,7 @@ impl World {
 fn add_churn(rng: &mut Rng, workload: &mut Workload, now: Timestamp) {
     let moment = |rng: &mut Rng| {
         let within = [180, 7200][rng.usize(..2)];
-        later(now, seconds(rng, 1, within))
+        time_after(now, seconds(rng, 1, within))
     };
     if rng.u8(..3) == 0 {
         // An autoscaler, or nodes that join and leave under a DaemonSet. One in four never lets the target rest.
@@ -265,7 +270,7 @@ fn add_churn(rng: &mut Rng, workload: &mut Workload, now: Timestamp) {
                 at,
                 if is_up { Event::ScaleUp { starts_in: seconds(rng, 20, 90) } } else { Event::ScaleDown },
             );
-            at = later(at, seconds(rng, 10, longest_pause));
+            at = time_after(at, seconds(rng, 10, longest_pause));
         }
     }
     if rng.u8(..4) == 0 {
@@ -286,7 +291,7 @@ fn add_fault(rng: &mut Rng, workload: &mut Workload, now: Timestamp) -> &'static
             "versions that crash at once"
         }
         1 => {
-            let until = later(now, minutes(rng, 60));
+            let until = time_after(now, minutes(rng, 60));
             workload.stuck_until = Some(until);
             workload.schedule(until, Event::Finish);
             "versions that are stuck, and finish by themselves"
@@ -309,47 +314,48 @@ fn add_fault(rng: &mut Rng, workload: &mut Workload, now: Timestamp) -> &'static
             let mut at = late.start;
             while at < late.end {
                 workload.schedule(at, Event::Crash { place: rng.usize(..12) });
-                at = later(at, seconds(rng, 4, longest_pause));
+                at = time_after(at, seconds(rng, 4, longest_pause));
             }
             "versions that are ready between crashes"
         }
     }
 }
 
-fn rules(rng: &mut Rng, name: &str, hours: &[Arc<Hours>]) -> Rules {
+fn rules(rng: &mut Rng, name: &str, hours: &[Arc<Schedule>]) -> RolloutSpec {
     let waves = (0..rng.usize(1..4)).map(|index| wave(rng, index)).collect();
-    let mut rules = Rules { name: name.into(), waves, hours: hours.to_vec(), ..fixtures::rules(VERSION) };
+    let mut rules =
+        RolloutSpec { name: name.into(), waves, schedules: hours.to_vec(), ..fixtures::rollout_spec(VERSION) };
     rules.after.extend((name == "b" && rng.bool()).then(|| "a".into()));
-    rules.upgrade_at = (rng.u8(..4) == 0).then(|| later(beginning(), minutes(rng, 2000)));
+    rules.upgrade_at = (rng.u8(..4) == 0).then(|| time_after(beginning(), minutes(rng, 2000)));
     rules.start_within = (rng.u8(..5) == 0).then(|| minutes(rng, 5000));
-    rules.terms.progress_deadline = Duration::from_mins(20);
-    rules.terms.auto_rollback = rng.bool();
+    rules.policy.progress_deadline = Duration::from_mins(20);
+    rules.policy.auto_rollback = rng.bool();
     rules
 }
 
-fn hours(rng: &mut Rng, zone: &str) -> Hours {
+fn hours(rng: &mut Rng, zone: &str) -> Schedule {
     let mut days: Vec<_> = Weekday::Monday.cycle_forward().take(7).filter(|_| rng.bool()).collect();
     days.push(Weekday::Sunday);
     let from = Time::constant([22, 1, 9][rng.usize(..3)], 30, 0, 0);
-    let pattern = Pattern::Weekly { days, from, to: from.wrapping_add(Duration::from_hours(rng.u64(3..9))) };
+    let pattern = Recurrence::Weekly { days, from, to: from.wrapping_add(Duration::from_hours(rng.u64(3..9))) };
     let zone = TimeZone::get(zone).unwrap();
     let window = Window {
-        pattern,
+        recurrence: pattern,
         zone,
         min_remaining: Duration::from_mins(rng.u64(..2) * 40),
-        ..fixtures::daily("00:00", "01:00")
+        ..fixtures::daily_window("00:00", "01:00")
     };
-    let scope = Scope { streams: if rng.bool() { vec![] } else { vec![Stream::Y] }, ..Scope::default() };
+    let scope = GuardScope { streams: if rng.bool() { vec![] } else { vec![Stream::Y] }, ..GuardScope::default() };
     let freeze =
         rng.bool().then(|| Arc::new(Freeze { name: "freeze".into(), scope, span: span(rng, beginning(), 2000, 4000) }));
-    Hours { windows: (rng.u8(..3) > 0).then(|| vec![Arc::new(window)]), freezes: freeze.into_iter().collect() }
+    Schedule { windows: (rng.u8(..3) > 0).then(|| vec![Arc::new(window)]), freezes: freeze.into_iter().collect() }
 }
 
-fn wave(rng: &mut Rng, index: usize) -> Wave {
-    Wave {
-        max_concurrent: [Quota::Count(1), Quota::Count(3), Quota::Percent(50)][rng.usize(..3)],
-        max_failures: Quota::Count(rng.usize(..2)),
-        max_deferred: Quota::Count(rng.usize(..3)),
+fn wave(rng: &mut Rng, index: usize) -> WaveSpec {
+    WaveSpec {
+        max_concurrent: [IntOrPercent::Count(1), IntOrPercent::Count(3), IntOrPercent::Percent(50)][rng.usize(..3)],
+        max_failures: IntOrPercent::Count(rng.usize(..2)),
+        max_deferred: IntOrPercent::Count(rng.usize(..3)),
         soak: if rng.bool() { minutes(rng, 180) } else { Duration::ZERO },
         ..fixtures::wave(&format!("w{index}"))
     }

@@ -1,19 +1,19 @@
 use fleetup::sim::{
     Faults,
-    remote::{Reconcile, Remote, items, now, text},
+    remote::{JsonApi, Reconcile, items, now, text},
 };
 use serde_json::{Value, json};
 
 use super::by_recipe;
 use crate::support::{
     crds::APPLICATION,
-    lab::{Lab, standing, upgrade},
+    lab::{TestEnv, phase_and_reason, upgrade},
     member::Member,
-    until,
+    wait_until,
 };
 
 /// The application controller, with automated sync.
-struct ArgoCd(Remote);
+struct ArgoCd(JsonApi);
 
 impl ArgoCd {
     async fn sync(&self, application: &Value, faults: &Faults) -> kube::Result<()> {
@@ -58,7 +58,7 @@ impl Reconcile for ArgoCd {
     }
 }
 
-async fn application() -> (Member, Remote, Lab) {
+async fn application() -> (Member, JsonApi, TestEnv) {
     let object = json!({"spec": {"source": {"targetRevision": "2.3.0"}}});
     by_recipe("argo-cd", (APPLICATION, object), |member| ArgoCd(member.remote(APPLICATION)), "2.4.0").await
 }
@@ -66,23 +66,24 @@ async fn application() -> (Member, Remote, Lab) {
 #[tokio::test]
 async fn it_waits_for_the_comparison_the_sync_and_health() {
     let (member, _, lab) = application().await;
-    member.stall(true);
-    member.hang("2.4.0");
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Upgrading StaleStatus").await;
-    member.stall(false);
-    until(async || daemon.status().await.to_string(), |status| status.contains("runs 2.4.0, and is not done")).await;
-    member.release();
-    assert_eq!(daemon.sees("one", "Upgraded").await["from"], "2.3.0");
+    member.set_stalled(true);
+    member.hang_pods_on("2.4.0");
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgrading StaleStatus").await;
+    member.set_stalled(false);
+    wait_until(async || daemon.status().await.to_string(), |status| status.contains("runs 2.4.0, and is not done"))
+        .await;
+    member.unhang_pods();
+    assert_eq!(daemon.wait_for_upgrade("one", "Upgraded").await["from"], "2.3.0");
 }
 
 #[tokio::test]
 async fn a_retry_asks_for_the_sync_that_argo_cd_would_not_repeat() {
     let (member, remote, lab) = application().await;
     member.inject(|faults| faults.crashing.extend(["2.4.0".into()]));
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed OperatorFailed");
     member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    lab.run_ok("retry cart --cluster one --allow-unhealthy").await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
     assert_eq!(remote.get("cart").await.unwrap()["status"]["history"][1]["revision"], "2.4.0");
 }

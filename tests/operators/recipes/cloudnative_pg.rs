@@ -1,16 +1,16 @@
 use fleetup::sim::{
     Faults, kinds,
-    remote::{Reconcile, Remote, text},
+    remote::{JsonApi, Reconcile, text},
 };
 use serde_json::json;
 
 use super::by_recipe;
-use crate::support::{assert_mentions, crds::POSTGRES, lab::Lab, member::Member, until};
+use crate::support::{assert_contains_all, crds::POSTGRES, lab::TestEnv, member::Member, wait_until};
 
 /// The operator for one instance, whose first container is a mesh's proxy.
 struct CloudNativePg {
-    clusters: Remote,
-    pods: Remote,
+    clusters: JsonApi,
+    pods: JsonApi,
 }
 
 impl Reconcile for CloudNativePg {
@@ -34,7 +34,7 @@ impl Reconcile for CloudNativePg {
     }
 }
 
-async fn database(image: &str) -> (Member, Remote, Lab) {
+async fn database(image: &str) -> (Member, JsonApi, TestEnv) {
     let object = json!({"spec": {"imageName": format!("ghcr.io/cloudnative-pg/{image}"), "instances": 1}});
     let operator =
         |member: &Member| CloudNativePg { clusters: member.remote(POSTGRES), pods: member.remote(kinds::POD) };
@@ -44,18 +44,19 @@ async fn database(image: &str) -> (Member, Remote, Lab) {
 #[tokio::test]
 async fn only_the_postgres_containers_are_believed_and_the_variant_stays() {
     let (member, remote, lab) = database("postgresql:17.5-standard-trixie").await;
-    member.hang("17.6");
-    let daemon = lab.start(&[]).await;
-    until(async || daemon.status().await.to_string(), |status| status.contains("runs 17.5, and is not done")).await;
-    member.release();
-    assert_eq!(daemon.sees("one", "Upgraded").await["from"], "17.5");
-    assert_mentions(&remote.get("cart").await.unwrap()["spec"]["imageName"], &["postgresql:17.6-standard-trixie"]);
+    member.hang_pods_on("17.6");
+    let daemon = lab.start_daemon(&[]).await;
+    wait_until(async || daemon.status().await.to_string(), |status| status.contains("runs 17.5, and is not done"))
+        .await;
+    member.unhang_pods();
+    assert_eq!(daemon.wait_for_upgrade("one", "Upgraded").await["from"], "17.5");
+    assert_contains_all(&remote.get("cart").await.unwrap()["spec"]["imageName"], &["postgresql:17.6-standard-trixie"]);
 }
 
 #[tokio::test]
 async fn another_debian_or_another_image_is_never_overwritten() {
     for image in ["postgresql:17.5", "postgresql:17.5-minimal-trixie", "postgis:17.5-3.5-standard-trixie"] {
         let (_member, _, lab) = database(image).await;
-        assert_mentions(lab.verdict().await, &["Invalid", image, "would change more than the version"]);
+        assert_contains_all(lab.plan_blockers().await, &["Invalid", image, "would change more than the version"]);
     }
 }

@@ -1,15 +1,15 @@
-use fleetup::sim::{kinds::HELM_RELEASE, remote::Remote, standins::flux::Flux, workload};
+use fleetup::sim::{kinds::HELM_RELEASE, remote::JsonApi, standins::flux::Flux, workload};
 use serde_json::{Value, json};
 
 use super::by_recipe;
 use crate::support::{
-    assert_mentions,
-    lab::{Lab, standing, upgrade},
+    assert_contains_all,
+    lab::{TestEnv, phase_and_reason, upgrade},
     member::Member,
     programs::ROOT,
 };
 
-async fn release(mut chart: Value) -> (Member, Remote, Lab) {
+async fn release(mut chart: Value) -> (Member, JsonApi, TestEnv) {
     json_patch::merge(&mut chart, &json!({"chart": "cart", "version": "6.6.0"}));
     let object = json!({"spec": {"chart": {"spec": chart}}});
     by_recipe("flux", (HELM_RELEASE, object), |member| Flux(member.remote(HELM_RELEASE)), "6.7.1").await
@@ -18,7 +18,7 @@ async fn release(mut chart: Value) -> (Member, Remote, Lab) {
 #[tokio::test]
 async fn the_build_number_that_values_files_add_is_no_part_of_the_version() {
     let (_member, remote, lab) = release(json!({"valuesFiles": ["production.yaml"]})).await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
     assert_eq!(remote.get("cart").await.unwrap()["status"]["history"][0]["chartVersion"], "6.7.1+2");
     assert_eq!(lab.attempts().await, ["6.6.0 6.7.1 succeeded"]);
 }
@@ -27,10 +27,10 @@ async fn the_build_number_that_values_files_add_is_no_part_of_the_version() {
 async fn a_retry_resets_a_stalled_release() {
     let (member, _, lab) = release(json!({})).await;
     member.inject(|faults| faults.crashing.extend(["6.7.1".into()]));
-    assert_eq!(standing(&upgrade(&lab.once(1).await, "one")), "Failed OperatorFailed");
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), "Failed OperatorFailed");
     member.inject(|faults| faults.crashing.clear());
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
+    lab.run_ok("retry cart --cluster one --allow-unhealthy").await;
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
 }
 
 #[tokio::test]
@@ -42,9 +42,9 @@ async fn pods_that_crash_under_a_ready_release_fail_the_soak() {
     let recipe = std::fs::read_to_string(format!("{ROOT}/config/recipes/flux.yaml")).unwrap();
     let mut checks = serde_saphyr::from_str::<Value>(&recipe).unwrap()["rollouts"][0]["checks"].take();
     checks[0]["workloads"]["namespace"] = member.namespace.clone().into();
-    lab.amend(json!({"checks": checks, "failAfter": "1s", "waves": [{"name": "canary", "soak": "1h"}]}));
-    let daemon = lab.start(&["--probe-interval", "500ms"]).await;
-    daemon.sees("one", "Upgraded").await;
+    lab.patch_rollout(json!({"checks": checks, "failAfter": "1s", "waves": [{"name": "canary", "soak": "1h"}]}));
+    let daemon = lab.start_daemon(&["--probe-interval", "500ms"]).await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
     member.break_pod("cart-0").await;
-    assert_mentions(&daemon.sees("one", "Failed").await["message"], &["cart-0", "CrashLoopBackOff"]);
+    assert_contains_all(&daemon.wait_for_upgrade("one", "Failed").await["message"], &["cart-0", "CrashLoopBackOff"]);
 }

@@ -1,20 +1,20 @@
 use fleetup::sim::{
     Faults,
-    remote::{Reconcile, Remote, text},
+    remote::{JsonApi, Reconcile, text},
 };
 use serde_json::{Value, json};
 
 use super::by_recipe;
 use crate::support::{
-    assert_mentions,
+    assert_contains_all,
     crds::KAFKA,
-    lab::{Lab, standing, upgrade},
+    lab::{TestEnv, phase_and_reason, upgrade},
     member::Member,
-    until,
+    wait_until,
 };
 
 /// The cluster operator. Its status echoes `version` whatever `image` is.
-struct Strimzi(Remote);
+struct Strimzi(JsonApi);
 
 impl Reconcile for Strimzi {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
@@ -33,7 +33,7 @@ impl Reconcile for Strimzi {
     }
 }
 
-async fn kafka(mut settings: Value) -> (Member, Remote, Lab) {
+async fn kafka(mut settings: Value) -> (Member, JsonApi, TestEnv) {
     settings["version"] = "4.0.0".into();
     let object = json!({"spec": {"kafka": settings}});
     by_recipe("strimzi", (KAFKA, object), |member| Strimzi(member.remote(KAFKA)), "4.1.0").await
@@ -42,11 +42,11 @@ async fn kafka(mut settings: Value) -> (Member, Remote, Lab) {
 #[tokio::test]
 async fn a_pinned_image_or_a_metadata_version_that_would_rise_holds_the_start() {
     let (_member, remote, lab) = kafka(json!({"image": "kafka:4.0.0"})).await;
-    assert_mentions(lab.verdict().await, &["Invalid", "spec.kafka.image", "set spec.kafka.metadataVersion"]);
+    assert_contains_all(lab.plan_blockers().await, &["Invalid", "spec.kafka.image", "set spec.kafka.metadataVersion"]);
     remote.patch("cart", json!({"spec": {"kafka": {"image": null, "metadataVersion": "4.0"}}})).await.unwrap();
-    assert_eq!(standing(&upgrade(&lab.once(0).await, "one")), "Upgraded");
-    lab.steer("rollback cart --cluster one").await;
-    assert_mentions(standing(&upgrade(&lab.once(1).await, "one")), &["RolledBack"]);
+    assert_eq!(phase_and_reason(&upgrade(&lab.run_once(0).await, "one")), "Upgraded");
+    lab.run_ok("rollback cart --cluster one").await;
+    assert_contains_all(phase_and_reason(&upgrade(&lab.run_once(1).await, "one")), &["RolledBack"]);
     assert_eq!(remote.get("cart").await.unwrap()["status"]["kafkaVersion"], "4.0.0");
 }
 
@@ -54,12 +54,12 @@ async fn a_pinned_image_or_a_metadata_version_that_would_rise_holds_the_start() 
 async fn no_failure_is_taken_from_a_stale_status() {
     let (member, _, lab) = kafka(json!({"metadataVersion": "4.0"})).await;
     member.inject(|faults| faults.crashing.extend(["4.0.0".into()]));
-    until(async || lab.verdict().await, |verdict| verdict.starts_with("Unhealthy")).await;
-    member.stall(true);
-    let daemon = lab.start(&[]).await;
-    daemon.sees("one", "Pending Unhealthy").await;
-    lab.steer("retry cart --cluster one --allow-unhealthy").await;
-    daemon.sees("one", "Upgrading StaleStatus").await;
-    member.stall(false);
-    daemon.sees("one", "Upgraded").await;
+    wait_until(async || lab.plan_blockers().await, |verdict| verdict.starts_with("Unhealthy")).await;
+    member.set_stalled(true);
+    let daemon = lab.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Pending Unhealthy").await;
+    lab.run_ok("retry cart --cluster one --allow-unhealthy").await;
+    daemon.wait_for_upgrade("one", "Upgrading StaleStatus").await;
+    member.set_stalled(false);
+    daemon.wait_for_upgrade("one", "Upgraded").await;
 }

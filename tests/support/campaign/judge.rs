@@ -12,8 +12,8 @@ use serde_json::Value;
 use super::plot::{CLUSTERS, MAX_CONCURRENT, NEW, OLD};
 use crate::support::{
     lab::upgrade,
-    member::{Member, SET},
-    pod_log::Seen,
+    member::{Member, STATEFUL_SET_PATH},
+    pod_log::PodHistory,
 };
 
 /// From the daemon's last look at the fleet file to its write's arrival, on a busy machine.
@@ -21,23 +21,23 @@ const IN_TRANSIT: Duration = Duration::from_millis(1500);
 const MARK: &str = "fleetup.io/upgrade";
 
 #[derive(Default)]
-pub struct Notes {
-    pub broken: Vec<String>,
+pub struct CheckerState {
+    pub violations: Vec<String>,
     /// How often each fault has hit something.
     pub fired: BTreeMap<String, u32>,
     pub frozen_since: Option<Instant>,
     pub paused_since: Option<Instant>,
-    pub has_rival: bool,
+    pub has_second_daemon: bool,
     /// For each cluster, whose write of the Lease was the last to land.
-    pub holders: HashMap<usize, String>,
+    pub lease_holders: HashMap<usize, String>,
     /// The cluster that was last written to.
-    pub busiest: usize,
+    pub last_written_cluster: usize,
 }
 
-pub struct Judge {
+pub struct InvariantChecker {
     pub members: Vec<Member>,
-    pub bad: Option<&'static str>,
-    pub notes: Mutex<Notes>,
+    pub crashing_cluster: Option<&'static str>,
+    pub state: Mutex<CheckerState>,
 }
 
 fn tag(spec: &Value) -> &str {
@@ -53,30 +53,30 @@ async fn is_well_on(member: &Member, version: &str) -> bool {
     items(&member.get("api/v1/pods").await["items"]).filter(is_well).count() == 3
 }
 
-impl Judge {
-    pub fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap()
+impl InvariantChecker {
+    pub fn state(&self) -> MutexGuard<'_, CheckerState> {
+        self.state.lock().unwrap()
     }
 
-    pub fn fire(&self, fault: impl std::fmt::Debug) {
-        *self.notes().fired.entry(format!("{fault:?}")).or_default() += 1;
+    pub fn count_fault(&self, fault: impl std::fmt::Debug) {
+        *self.state().fired.entry(format!("{fault:?}")).or_default() += 1;
     }
 
     pub fn require(&self, holds: bool, promise: impl std::fmt::Display) {
-        self.notes().broken.extend((!holds).then(|| promise.to_string()));
+        self.state().violations.extend((!holds).then(|| promise.to_string()));
     }
 
     /// A patch or an eviction has come in from `who`, and has not been passed on yet.
-    pub async fn hear(&self, index: usize, who: &str, body: &Value) {
+    pub async fn check_write(&self, index: usize, who: &str, body: &Value) {
         let (member, name) = (&self.members[index], CLUSTERS[index]);
         let (holder, is_frozen, is_paused, stores) = {
-            let mut notes = self.notes();
-            notes.busiest = index;
+            let mut notes = self.state();
+            notes.last_written_cluster = index;
             let is_frozen = notes.frozen_since.is_some_and(|since| since.elapsed() > IN_TRANSIT);
             let is_paused = who == "ours" && notes.paused_since.is_some_and(|since| since.elapsed() > IN_TRANSIT);
-            (notes.holders.get(&index).cloned(), is_frozen, is_paused, 1 + usize::from(notes.has_rival))
+            (notes.lease_holders.get(&index).cloned(), is_frozen, is_paused, 1 + usize::from(notes.has_second_daemon))
         };
-        let (set, is_eviction) = (member.get(SET).await, body["deleteOptions"].is_object());
+        let (set, is_eviction) = (member.get(STATEFUL_SET_PATH).await, body["deleteOptions"].is_object());
         let precondition = if is_eviction {
             &body["deleteOptions"]["preconditions"]["uid"]
         } else {
@@ -99,11 +99,12 @@ impl Judge {
                 self.require(is_due, format!("{name}: it was started ahead of the canary"));
                 let mut moving = 0;
                 for other in &self.members {
-                    moving += usize::from(other.get(SET).await["metadata"]["annotations"][MARK].is_string());
+                    moving +=
+                        usize::from(other.get(STATEFUL_SET_PATH).await["metadata"]["annotations"][MARK].is_string());
                 }
                 self.require(moving < MAX_CONCURRENT * stores, format!("{name}: it was started with no slot free"));
             }
-            OLD => self.require(self.bad == Some(name), format!("{name}: a good version was rolled back")),
+            OLD => self.require(self.crashing_cluster == Some(name), format!("{name}: a good version was rolled back")),
             _ if body["spec"]["updateStrategy"].is_object() => {
                 self.require(is_well_on(member, set_to).await, format!("{name}: it was let go before it was well"));
             }
@@ -112,10 +113,10 @@ impl Judge {
     }
 
     /// Whether the clusters show no more work to be done.
-    pub async fn is_over(&self) -> bool {
+    pub async fn is_rollout_over(&self) -> bool {
         let (mut moved, mut has_failed) = (0, false);
         for member in &self.members {
-            let metadata = member.get(SET).await["metadata"].take();
+            let metadata = member.get(STATEFUL_SET_PATH).await["metadata"].take();
             if metadata["annotations"][MARK].is_string() {
                 return false;
             }
@@ -125,7 +126,7 @@ impl Judge {
         has_failed || moved == CLUSTERS.len() - 1
     }
 
-    pub fn every_wait_has_a_reason(&self, status: &Value) {
+    pub fn check_waits_have_reasons(&self, status: &Value) {
         for it in items(&status["rollouts"][0]["upgrades"]).filter(|it| it["phase"] == "Pending") {
             self.require(
                 it["reason"] != "" && it["message"] != "",
@@ -135,14 +136,14 @@ impl Judge {
     }
 
     /// When all is at rest. `attempts` and `counted` are what all stores have together.
-    pub async fn conclude(&self, pods: &[Seen], status: &Value, attempts: &[Value], counted: f64) {
+    pub async fn check_final_state(&self, pods: &[PodHistory], status: &Value, attempts: &[Value], counted: f64) {
         let mut moved = 0.0;
         for (member, seen) in self.members.iter().zip(pods) {
-            let (name, set) = (member.name.as_str(), member.get(SET).await);
+            let (name, set) = (member.name.as_str(), member.get(STATEFUL_SET_PATH).await);
             let was_moved = set["metadata"]["generation"] != 1;
             let (version, evicted, result, phases): (_, &[&str], &[&str], _) = match was_moved {
                 false => (OLD, &[], &[], ["Pending"; 2]),
-                true if self.bad == Some(name) => {
+                true if self.crashing_cluster == Some(name) => {
                     (OLD, &["cart-2@1.0.0", "cart-2@1.1.0"], &["rolled_back"], ["RolledBack", "Failed"])
                 }
                 true => {
@@ -154,10 +155,10 @@ impl Judge {
                 attempts.iter().filter(|it| it["cluster"] == name).map(|it| text(&it["result"])).collect();
             let (claim, strategy) = (upgrade(status, name), &set["spec"]["updateStrategy"]["type"]);
             for (holds, promise) in [
-                (was_moved || name == "frozen" || self.bad.is_some(), "it was never upgraded".into()),
+                (was_moved || name == "frozen" || self.crashing_cluster.is_some(), "it was never upgraded".into()),
                 (is_well_on(member, version).await, format!("it is not well on {version}")),
                 (seen.taken_down == evicted, format!("a needless or missing eviction: {:?}", seen.taken_down)),
-                (seen.most_down <= 1, format!("{} pods were down at once", seen.most_down)),
+                (seen.max_unavailable <= 1, format!("{} pods were down at once", seen.max_unavailable)),
                 (
                     strategy == "RollingUpdate" && set["metadata"]["annotations"][MARK].is_null(),
                     "something was not put back".into(),

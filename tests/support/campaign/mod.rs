@@ -25,25 +25,25 @@ use tokio::{
 };
 
 use self::{
-    judge::Judge,
-    plot::{ACTORS, CLUSTERS, Fault, NEW, OLD, Plot},
-    saboteur::Saboteur,
-    stage::Stage,
+    judge::InvariantChecker,
+    plot::{ACTORS, CLUSTERS, Fault, NEW, OLD, Scenario},
+    saboteur::FaultInjector,
+    stage::ScenarioRunner,
 };
 use super::{
-    PATIENCE,
-    cable::Cable,
+    WAIT_TIMEOUT,
+    cable::TcpProxy,
     lab::Daemon,
     member::{Backend, Member},
     postgres::Database,
-    until,
+    wait_until,
 };
 
 #[derive(Default)]
 pub struct Report {
     pub runs: u32,
     /// Each with its seed.
-    pub broken: Vec<String>,
+    pub violations: Vec<String>,
     pub fired: BTreeMap<String, u32>,
     /// Those of the runs that broke a promise.
     pub logs: String,
@@ -51,44 +51,44 @@ pub struct Report {
 
 impl Report {
     /// The kinds of fault that never hit anything.
-    pub fn unfired(&self) -> Vec<String> {
+    pub fn unfired_faults(&self) -> Vec<String> {
         let kinds =
             Fault::iter().map(|fault| format!("{fault:?}")).chain(ACTORS.map(|(actor, _)| format!("Panic in {actor}")));
         kinds.filter(|kind| !self.fired.contains_key(kind)).collect()
     }
 
-    pub fn and(mut self, other: Self) -> Self {
+    pub fn merge(mut self, other: Self) -> Self {
         other.fired.into_iter().for_each(|(fault, count)| *self.fired.entry(fault).or_default() += count);
-        let (runs, broken) = (self.runs + other.runs, [self.broken, other.broken].concat());
-        Self { runs, broken, logs: self.logs + &other.logs, fired: self.fired }
+        let (runs, broken) = (self.runs + other.runs, [self.violations, other.violations].concat());
+        Self { runs, violations: broken, logs: self.logs + &other.logs, fired: self.fired }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} runs, {} promises broken", self.runs, self.broken.len())?;
+        writeln!(f, "{} runs, {} promises broken", self.runs, self.violations.len())?;
         self.fired.iter().try_for_each(|(fault, count)| writeln!(f, "{count:>7} {fault}"))?;
-        self.broken.iter().try_for_each(|broken| writeln!(f, "{broken}"))
+        self.violations.iter().try_for_each(|broken| writeln!(f, "{broken}"))
     }
 }
 
-pub async fn wage(backend: Backend, plots: impl IntoIterator<Item = Plot>, at_once: usize) -> Report {
+pub async fn run_campaign(backend: Backend, plots: impl IntoIterator<Item = Scenario>, at_once: usize) -> Report {
     // Each on a thread of its own, or its clusters would be as slow as all of them together.
     let alone = move |plot| Builder::new_current_thread().enable_all().build().unwrap().block_on(play(backend, plot));
     let runs = stream::iter(plots)
         .map(async |plot| spawn_blocking(move || alone(plot)).await.unwrap())
         .buffer_unordered(at_once);
-    runs.fold(Report::default(), async |all, one| all.and(one)).await
+    runs.fold(Report::default(), async |all, one| all.merge(one)).await
 }
 
-async fn populate(backend: Backend, plot: &Plot, name: &str) -> Member {
+async fn populate(backend: Backend, plot: &Scenario, name: &str) -> Member {
     let member = Member::running(backend, name, OLD).await;
     if plot.has_budgets {
-        member.create("apis/policy/v1/poddisruptionbudgets", workload::budget("cart", 1)).await;
+        member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
     }
     member.inject(|faults| {
         (faults.pod_start_ms, faults.pod_stop_ms) = (300, 50);
-        faults.crashing.extend((plot.bad == Some(name)).then(|| NEW.into()));
+        faults.crashing.extend((plot.crashing_cluster == Some(name)).then(|| NEW.into()));
     });
     member
 }
@@ -109,25 +109,25 @@ async fn status_of(daemon: &Daemon<'_>) -> Value {
 }
 
 /// The status, once nothing more will happen.
-async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
+async fn at_rest(stage: &ScenarioRunner<'_>) -> Option<Value> {
     let daemon = &stage.daemons[stage.leader().await];
     let status = status_of(daemon).await;
-    stage.judge.every_wait_has_a_reason(&status);
+    stage.checker.check_waits_have_reasons(&status);
     if status["paused"].is_object() {
         // It has come upon the rival's work. A person would look, and then let it go on.
-        stage::give(daemon, "resume").await;
+        stage::send_command(daemon, "resume").await;
     }
     let is_parked =
         items(&status["rollouts"][0]["upgrades"]).any(|it| it["phase"] == "Upgrading" && it["reason"] == "Halted");
     if is_parked && !stage.lab.read("fleet.yaml").contains("maxFailures") {
         // It was paused when another failed, and only a person can let it go on.
-        stage.lab.amend(json!({"maxFailures": 1}));
+        stage.lab.patch_rollout(json!({"maxFailures": 1}));
     }
     let ends = ["Upgraded", "UpToDate", "RolledBack", "Failed"];
     let is_halted = status["rollouts"][0]["phase"] == "Halted" && !stage.lab.read("fleet.yaml").contains("maxFailures");
     let has_ended =
         phases(&status).iter().filter(|phase| ends.contains(phase)).count() == 4 || (is_halted && !is_moving(&status));
-    let is_rival_still = match &stage.rival {
+    let is_rival_still = match &stage.second_daemon {
         Some(rival) => Some(status_of(rival).await).is_some_and(|it| {
             let is_halted = it["rollouts"][0]["phase"] == "Halted" || it["paused"].is_object();
             // What the rival has done shows only at the next probe.
@@ -136,79 +136,86 @@ async fn at_rest(stage: &Stage<'_>) -> Option<Value> {
             !phases(&it).is_empty()
                 && !phases(&it).into_iter().zip(phases(&status)).any(is_news)
                 && !is_moving(&it)
-                && (is_halted || stage.plot.bad.is_none() || stage.lab.read("fleet.yaml").contains("maxFailures"))
+                && (is_halted
+                    || stage.scenario.crashing_cluster.is_none()
+                    || stage.lab.read("fleet.yaml").contains("maxFailures"))
         }),
         None => true,
     };
     (has_ended && is_rival_still).then_some(status)
 }
 
-async fn play(backend: Backend, plot: Plot) -> Report {
+async fn play(backend: Backend, plot: Scenario) -> Report {
     let mut dice = Rng::with_seed(!plot.seed);
     let members = join_all(CLUSTERS.map(|name| populate(backend, &plot, name))).await;
     let pods = join_all(members.iter().map(Member::log_pods)).await;
-    let (judge, requests) =
-        (Arc::new(Judge { members, bad: plot.bad, notes: Default::default() }), watch::Sender::new(0));
+    let (judge, requests) = (
+        Arc::new(InvariantChecker { members, crashing_cluster: plot.crashing_cluster, state: Default::default() }),
+        watch::Sender::new(0),
+    );
     let saboteurs =
-        join_all((0..CLUSTERS.len()).map(|at| Saboteur::start(at, judge.clone(), requests.clone(), dice.fork()))).await;
-    let (lab, mut stores) = (stage::furnish(&judge, &saboteurs), vec![("ours".to_owned(), None)]);
-    if plot.is_shared {
+        join_all((0..CLUSTERS.len()).map(|at| FaultInjector::start(at, judge.clone(), requests.clone(), dice.fork())))
+            .await;
+    let (lab, mut stores) = (stage::create_env(&judge, &saboteurs), vec![("ours".to_owned(), None)]);
+    if plot.uses_postgres {
         let database = Database::create().await;
-        let cables = join_all([(); 2].map(|()| Cable::to(database.port))).await;
+        let cables = join_all([(); 2].map(|()| TcpProxy::start(database.port))).await;
         stores = cables.into_iter().map(|cable| (database.url_through(cable.port), Some(cable))).collect();
     }
-    let mut stage = Stage {
-        plot: &plot,
+    let mut stage = ScenarioRunner {
+        scenario: &plot,
         lab: &lab,
-        judge: &judge,
-        saboteurs: &saboteurs,
+        checker: &judge,
+        injectors: &saboteurs,
         stores: &stores,
         daemons: Vec::new(),
-        rival: None,
-        dice,
+        second_daemon: None,
+        rng: dice,
         pids: Vec::new(),
     };
     stage.daemons = stores.iter().map(|(store, _)| stage.launch("ours", store)).collect();
 
-    for blow in &plot.blows {
-        let due = *requests.borrow() + blow.after;
-        timeout(PATIENCE, requests.subscribe().wait_for(|count| *count >= due)).await.ok();
+    for blow in &plot.faults {
+        let due = *requests.borrow() + blow.after_requests;
+        timeout(WAIT_TIMEOUT, requests.subscribe().wait_for(|count| *count >= due)).await.ok();
         // A fault that falls after the end would prove nothing.
-        if judge.is_over().await {
+        if judge.is_rollout_over().await {
             break;
         }
-        stage.strike(blow).await;
+        stage.inject(blow).await;
     }
-    let deadline = Instant::now() + 2 * PATIENCE;
-    while at_rest(&stage).await.is_none() && Instant::now() < deadline && judge.notes().broken.is_empty() {
+    let deadline = Instant::now() + 2 * WAIT_TIMEOUT;
+    while at_rest(&stage).await.is_none() && Instant::now() < deadline && judge.state().violations.is_empty() {
         sleep(Duration::from_millis(250)).await;
     }
-    if judge.notes().broken.is_empty() {
+    if judge.state().violations.is_empty() {
         judge.require(Instant::now() < deadline, "it does not come to rest");
         let (mut attempts, mut counted) = (Vec::new(), 0.0);
         let total = async |daemon: &Daemon<'_>| daemon.metric("upgrades_total", &[]).await;
-        until(async || total(&stage.daemons[stage.leader().await]).await, Option::is_some).await;
+        wait_until(async || total(&stage.daemons[stage.leader().await]).await, Option::is_some).await;
         let leader = &stage.daemons[stage.leader().await];
-        for daemon in [leader].into_iter().chain(&stage.rival) {
-            counted += until(async || total(daemon).await, Option::is_some).await.unwrap();
+        for daemon in [leader].into_iter().chain(&stage.second_daemon) {
+            counted += wait_until(async || total(daemon).await, Option::is_some).await.unwrap();
             let history: Value = serde_json::from_str(&daemon.text("/api/v1/history?only=attempts").await).unwrap();
             attempts.extend(items(&history["attempts"]).cloned());
         }
-        let status = until(async || leader.status().await, |status| status["rollouts"].is_array()).await;
-        judge.conclude(&join_all(pods.iter().map(|log| log.seen())).await, &status, &attempts, counted).await;
+        let status = wait_until(async || leader.status().await, |status| status["rollouts"].is_array()).await;
+        judge
+            .check_final_state(&join_all(pods.iter().map(|log| log.history())).await, &status, &attempts, counted)
+            .await;
     }
     drop(stage);
 
-    let (log, mut notes) = (lab.read("daemon.log"), std::mem::take(&mut *judge.notes()));
+    let (log, mut notes) = (lab.read("daemon.log"), std::mem::take(&mut *judge.state()));
     for line in log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
         if line["panicked"] == true {
             *notes.fired.entry(format!("Panic in {}", text(&line["actor"]))).or_default() += 1;
         }
-        notes.broken.extend(line["panic"].as_str().filter(|panic| !panic.contains("failpoint")).map(String::from));
+        notes.violations.extend(line["panic"].as_str().filter(|panic| !panic.contains("failpoint")).map(String::from));
     }
     let hangs = lab.read("hangs").len().try_into().unwrap();
     notes.fired.extend((hangs > 0).then(|| (format!("{:?}", Fault::HungPlugin), hangs)));
-    let logs = if notes.broken.is_empty() { String::new() } else { format!("{plot:?}\n{log}\n") };
-    let broken = notes.broken.iter().map(|promise| format!("seed {}: {promise}", plot.seed)).collect();
-    Report { runs: 1, broken, fired: notes.fired, logs }
+    let logs = if notes.violations.is_empty() { String::new() } else { format!("{plot:?}\n{log}\n") };
+    let broken = notes.violations.iter().map(|promise| format!("seed {}: {promise}", plot.seed)).collect();
+    Report { runs: 1, violations: broken, fired: notes.fired, logs }
 }

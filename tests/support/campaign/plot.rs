@@ -52,27 +52,27 @@ pub enum Fault {
 }
 
 #[derive(Debug)]
-pub struct Blow {
+pub struct ScheduledFault {
     pub fault: Fault,
     /// It falls after so many more requests, so that it finds the daemon at work on any machine.
-    pub after: u64,
-    pub lasts: Duration,
+    pub after_requests: u64,
+    pub duration: Duration,
 }
 
 #[derive(Debug)]
-pub struct Plot {
+pub struct Scenario {
     pub seed: u64,
     /// Two replicas on PostgreSQL, and not one daemon on SQLite.
-    pub is_shared: bool,
+    pub uses_postgres: bool,
     pub has_budgets: bool,
     /// Where the new version crashes.
-    pub bad: Option<&'static str>,
-    pub blows: Vec<Blow>,
+    pub crashing_cluster: Option<&'static str>,
+    pub faults: Vec<ScheduledFault>,
     /// Fail points of guards that are taken out.
-    pub unguarded: &'static [&'static str],
+    pub disabled_guards: &'static [&'static str],
 }
 
-impl Plot {
+impl Scenario {
     pub fn new(seed: u64) -> Self {
         let (rng, kinds) = (&mut Rng::with_seed(seed), Fault::iter().collect::<Vec<_>>());
         // Any stretch of seeds has every kind, early enough to be sure of its turn.
@@ -84,24 +84,31 @@ impl Plot {
         let blows = faults.enumerate().map(|(index, fault)| {
             // One in six outlasts a call's deadline, and a leader's term.
             let lasts = Duration::from_millis(if rng.u8(..6) == 0 { 12_000 } else { rng.u64(300..2500) });
-            Blow { fault, after: rng.u64(1..25) + if index == 0 { 40 } else { 0 }, lasts }
+            ScheduledFault { fault, after_requests: rng.u64(1..25) + if index == 0 { 40 } else { 0 }, duration: lasts }
         });
         let blows = blows.collect();
         let bad = (rng.u8(..4) == 0).then(|| CLUSTERS[rng.usize(..4)]);
-        Self { seed, is_shared, has_budgets: rng.bool(), bad, blows, unguarded: &[] }
+        Self {
+            seed,
+            uses_postgres: is_shared,
+            has_budgets: rng.bool(),
+            crashing_cluster: bad,
+            faults: blows,
+            disabled_guards: &[],
+        }
     }
 
     /// The same fleet on SQLite, with nothing but kills.
-    pub fn of_kills(seed: u64) -> Self {
-        let mut plot = Self { is_shared: false, ..Self::new(seed) };
-        plot.blows.iter_mut().for_each(|blow| blow.fault = Fault::Kill);
+    pub fn kills_only(seed: u64) -> Self {
+        let mut plot = Self { uses_postgres: false, ..Self::new(seed) };
+        plot.faults.iter_mut().for_each(|blow| blow.fault = Fault::Kill);
         plot
     }
 
     /// For a daemon that is about to start: in each of its lives, one actor will panic.
     pub fn fail_points(&self, rng: &mut Rng) -> String {
         let (actor, passes) = ACTORS[rng.usize(..ACTORS.len())];
-        let guards = self.unguarded.iter().map(|guard| format!("{guard}=return;"));
+        let guards = self.disabled_guards.iter().map(|guard| format!("{guard}=return;"));
         guards.chain([format!("{actor}={}*off->1*panic", rng.u32(..passes))]).collect()
     }
 }

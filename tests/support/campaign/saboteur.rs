@@ -21,12 +21,12 @@ use kube::client::Body;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use super::{judge::Judge, plot::Fault};
+use super::{judge::InvariantChecker, plot::Fault};
 use crate::support::{Task, server};
 
 type Answer = Response<UnsyncBoxBody<Bytes, kube::Error>>;
 
-pub struct Saboteur {
+pub struct FaultInjector {
     /// The `cluster` entry of a kubeconfig.
     pub cluster: Value,
     shared: Arc<Shared>,
@@ -35,7 +35,7 @@ pub struct Saboteur {
 
 struct Shared {
     index: usize,
-    judge: Arc<Judge>,
+    judge: Arc<InvariantChecker>,
     requests: watch::Sender<u64>,
     fault: watch::Sender<Option<Fault>>,
     /// A token is its owner's name, and this.
@@ -51,10 +51,11 @@ fn refusal(code: u16) -> Answer {
     Response::builder().status(code).body(Body::from(status(code).to_string().into_bytes()).boxed_unsync()).unwrap()
 }
 
-impl Saboteur {
-    pub async fn start(index: usize, judge: Arc<Judge>, requests: watch::Sender<u64>, dice: Rng) -> Self {
+impl FaultInjector {
+    pub async fn start(index: usize, judge: Arc<InvariantChecker>, requests: watch::Sender<u64>, dice: Rng) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (url, (tls, authority)) = (format!("https://{}", listener.local_addr().unwrap()), server::tls());
+        let (url, (tls, authority)) =
+            (format!("https://{}", listener.local_addr().unwrap()), server::self_signed_tls());
         let cluster = json!({"server": url, "certificate-authority-data": STANDARD.encode(authority)});
         let shared = Arc::new(Shared {
             index,
@@ -84,7 +85,7 @@ impl Saboteur {
         Self { cluster, shared, _server: server }
     }
 
-    pub async fn misbehave(&self, fault: Fault, lasts: Duration) {
+    pub async fn inject(&self, fault: Fault, lasts: Duration) {
         self.shared.fault.send_replace(Some(fault));
         tokio::time::sleep(lasts).await;
         self.shared.fault.send_replace(None);
@@ -106,7 +107,7 @@ impl Shared {
         let token = head.headers.remove("authorization").unwrap();
         let (who, generation) = token.to_str().unwrap().trim_start_matches("Bearer ").split_once('.').unwrap();
         if generation != self.generation.lock().unwrap().to_string() {
-            self.judge.fire(Fault::ExpiredToken);
+            self.judge.count_fault(Fault::ExpiredToken);
             return Ok(refusal(401));
         }
         let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun=All"));
@@ -125,22 +126,22 @@ impl Shared {
             _ => None,
         };
         if let Some((fault, code)) = fault.zip(code) {
-            self.judge.fire(fault);
+            self.judge.count_fault(fault);
             return Ok(refusal(code));
         }
         if is_write && (head.method == Method::PATCH || path.ends_with("/eviction")) {
-            self.judge.hear(self.index, who, &serde_json::from_slice(&body).unwrap()).await;
+            self.judge.check_write(self.index, who, &serde_json::from_slice(&body).unwrap()).await;
         }
         // The request waits in the server, and takes effect long after its client has given up.
         if fault == Some(Fault::ServerHang) {
-            self.judge.fire(Fault::ServerHang);
+            self.judge.count_fault(Fault::ServerHang);
             self.fault.subscribe().wait_for(|fault| *fault != Some(Fault::ServerHang)).await.ok();
         }
         head.headers.remove("host");
         let upstream = self.judge.members[self.index].client.send(Request::from_parts(head, Body::from(body)));
         let answer = upstream.await.map_err(io::Error::other)?;
         if is_write && answer.status().is_success() && path.contains("/leases") {
-            self.judge.notes().holders.insert(self.index, if is_delete { "nobody" } else { who }.into());
+            self.judge.state().lease_holders.insert(self.index, if is_delete { "nobody" } else { who }.into());
         }
         if is_write
             && answer.status().is_success()
@@ -148,7 +149,7 @@ impl Shared {
             && !path.ends_with("reviews")
             && die < 3
         {
-            self.judge.fire(Fault::LostAnswer);
+            self.judge.count_fault(Fault::LostAnswer);
             return Err(cut());
         }
         Ok(answer.map(|body| if is_watch { self.watch(body) } else { body.boxed_unsync() }))
@@ -165,7 +166,7 @@ impl Shared {
                 frame = frames.next() => return Some((frame?, Some((shared, frames)))),
                 fault = upset => fault?,
             };
-            shared.judge.fire(fault);
+            shared.judge.count_fault(fault);
             match fault {
                 Fault::SilentWatch => std::future::pending().await,
                 Fault::Answer410 => Some((

@@ -10,8 +10,8 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Comparison, Consent, FleetSummary, WeakenedGuard, compare};
-use crate::domain::{schedule::later, types::names::RolloutName};
+use super::{Consent, FleetDiff, FleetSpecSummary, WeakenedGuard, compare};
+use crate::domain::{schedule::time_after, types::names::RolloutName};
 
 /// A file that was cut short retires rollouts and clusters. One that comes back within this time must bring its guards.
 const RETIRED_FOR: Duration = Duration::from_hours(7 * 24);
@@ -20,15 +20,15 @@ const MAX_RETIRED: usize = 16;
 const NAMED: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Baselines {
-    pub in_force: Option<Arc<FleetSummary>>,
+pub struct GuardBaselines {
+    pub in_force: Option<Arc<FleetSpecSummary>>,
     earlier: Vec<Baseline>,
 }
 
 /// An earlier fleet that has guards which the one in force lacks, or rollouts or clusters that have been retired.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Baseline {
-    fleet: Arc<FleetSummary>,
+    fleet: Arc<FleetSpecSummary>,
     /// When it was replaced, or last paused a rollout.
     needed_at: Timestamp,
     /// The rollouts that have lost nothing of it, or that a person has resumed.
@@ -40,17 +40,17 @@ struct Baseline {
 }
 
 impl Baseline {
-    fn new(fleet: Arc<FleetSummary>, needed_at: Timestamp) -> Self {
+    fn new(fleet: Arc<FleetSpecSummary>, needed_at: Timestamp) -> Self {
         let (settled, removed, paused) = Default::default();
         Self { fleet, needed_at, settled, removed, paused }
     }
 
     /// Returns the guards that `new` lacks without consent, and whether this baseline is still needed.
-    fn follow(&mut self, new: &FleetSummary, now: Timestamp) -> (Vec<WeakenedGuard>, bool) {
+    fn follow(&mut self, new: &FleetSpecSummary, now: Timestamp) -> (Vec<WeakenedGuard>, bool) {
         if !self.fleet.removed.is_subset(&new.removed) {
             Arc::make_mut(&mut self.fleet).removed.retain(|item| new.removed.contains(item));
         }
-        let Comparison { mut weakened, kept_rollouts, .. } = compare(&self.fleet, new, now);
+        let FleetDiff { mut weakened, kept_rollouts, .. } = compare(&self.fleet, new, now);
         self.removed.extend(&new.removed - &self.fleet.removed);
         for (old_name, name) in &kept_rollouts {
             if self.settled.contains(old_name) {
@@ -71,21 +71,21 @@ impl Baseline {
         } else {
             self.fleet.rollouts.keys().any(|name| !self.settled.contains(name) && !kept_rollouts.contains_key(name))
         };
-        (weakened, !self.paused.is_empty() || (awaits_return && now < later(self.needed_at, RETIRED_FOR)))
+        (weakened, !self.paused.is_empty() || (awaits_return && now < time_after(self.needed_at, RETIRED_FOR)))
     }
 }
 
 /// The clusters that an edit has dropped, with the freezes, windows and limits that they had.
-fn retired_clusters(old: &FleetSummary, new: &FleetSummary) -> Option<FleetSummary> {
-    let mut retired = FleetSummary { rollouts: BTreeMap::new(), discovery: Vec::new(), ..old.clone() };
+fn retired_clusters(old: &FleetSpecSummary, new: &FleetSpecSummary) -> Option<FleetSpecSummary> {
+    let mut retired = FleetSpecSummary { rollouts: BTreeMap::new(), discovery: Vec::new(), ..old.clone() };
     retired.clusters.retain(|name, _| !new.clusters.contains_key(name));
     let has_guards = !(old.freezes.is_empty() && old.windows.is_empty() && old.limits.is_empty());
     (old.digest != new.digest && has_guards && !retired.clusters.is_empty()).then_some(retired)
 }
 
-impl Baselines {
+impl GuardBaselines {
     /// Puts a fleet in force. Returns why each rollout that has lost a guard is paused.
-    pub fn follow(&mut self, new: &Arc<FleetSummary>, now: Timestamp) -> BTreeMap<RolloutName, String> {
+    pub fn apply_edit(&mut self, new: &Arc<FleetSpecSummary>, now: Timestamp) -> BTreeMap<RolloutName, String> {
         if let Some(old) = self.in_force.replace(new.clone()) {
             let retired = retired_clusters(&old, new).map(Arc::new);
             self.earlier.extend([old].into_iter().chain(retired).map(|fleet| Baseline::new(fleet, now)));
@@ -109,7 +109,7 @@ impl Baselines {
     }
 
     /// A person has accepted that the rollout's guards are gone.
-    pub fn accept(&mut self, rollout: &RolloutName) {
+    pub fn accept_removed_guards(&mut self, rollout: &RolloutName) {
         for baseline in &mut self.earlier {
             baseline.paused.remove(rollout);
             baseline.settled.insert(rollout.clone());

@@ -5,25 +5,25 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::{
-    Consent, FleetSummary, FreezeSummary, LimitSummary, Report, WindowSummary,
+    Consent, FleetSpecSummary, FreezeSpecSummary, GuardCollector, LimitSpecSummary, WindowSpecSummary,
     pairs::{ClusterPair, ClusterPairs, RolloutPair},
     summary::has_lost_part,
 };
 use crate::domain::{
-    spec::fleet::Scope,
-    types::{int_or_percent::Quota, names::some_of},
+    spec::fleet::GuardScope,
+    types::{int_or_percent::IntOrPercent, names::short_list},
 };
 
 /// Without one of these a window is open for longer, or at other times.
 const NARROWING_KEYS: [&str; 3] = ["days", "timezone", "minRemaining"];
 
 pub(super) fn compare(
-    old: &FleetSummary,
-    new: &FleetSummary,
+    old: &FleetSpecSummary,
+    new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     clusters: &ClusterPairs<'_>,
     now: Timestamp,
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     // Whoever labels a cluster in its hub has not edited the file.
     if old.digest == new.digest {
@@ -55,7 +55,7 @@ pub(super) fn compare(
 
 /// Those of the rollout's clusters that a guard applied to, and for which it can have changed.
 fn covered<'a>(
-    scope: &Scope,
+    scope: &GuardScope,
     rollout: &RolloutPair<'_>,
     clusters: &'a ClusterPairs<'a>,
     is_unchanged: bool,
@@ -66,23 +66,23 @@ fn covered<'a>(
 }
 
 /// Whether `new` holds the cluster in every stream in which `old` did.
-fn still_covers(old: &Scope, new: &Scope, rollout: &RolloutPair<'_>, cluster: &ClusterPair<'_>) -> bool {
+fn still_covers(old: &GuardScope, new: &GuardScope, rollout: &RolloutPair<'_>, cluster: &ClusterPair<'_>) -> bool {
     let has_streams =
         new.streams.is_empty() || (!old.streams.is_empty() && old.streams.iter().all(|it| new.covers(*it)));
     has_streams && new.selects(rollout.name, cluster.new)
 }
 
 fn names(clusters: &[&ClusterPair<'_>]) -> String {
-    some_of(clusters.iter().map(|cluster| cluster.name))
+    short_list(clusters.iter().map(|cluster| cluster.name))
 }
 
 fn compare_freeze(
-    freeze: &FreezeSummary,
-    new: &FleetSummary,
+    freeze: &FreezeSpecSummary,
+    new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     mut freed: Vec<&ClusterPair<'_>>,
     now: Timestamp,
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     for other in new.freezes.iter().filter(|other| other.start <= freeze.start.max(now) && other.end >= freeze.end) {
         freed.retain(|cluster| !still_covers(&freeze.scope, &other.scope, rollout, cluster));
@@ -110,21 +110,23 @@ fn compare_freeze(
     report.add(format!("freeze/{name}"), text, consent);
 }
 
-fn is_as_strict(new: &LimitSummary, old: &LimitSummary) -> bool {
+fn is_as_strict(new: &LimitSpecSummary, old: &LimitSpecSummary) -> bool {
     match (new.max_concurrent, old.max_concurrent) {
-        (Quota::Count(count), Quota::Count(earlier)) => count <= earlier && (new.per == old.per || new.per.is_none()),
-        (Quota::Percent(share), Quota::Percent(earlier)) => share <= earlier && new.per == old.per,
+        (IntOrPercent::Count(count), IntOrPercent::Count(earlier)) => {
+            count <= earlier && (new.per == old.per || new.per.is_none())
+        }
+        (IntOrPercent::Percent(share), IntOrPercent::Percent(earlier)) => share <= earlier && new.per == old.per,
         _ => false,
     }
 }
 
 fn compare_limit(
-    limit: &LimitSummary,
-    old: &FleetSummary,
-    new: &FleetSummary,
+    limit: &LimitSpecSummary,
+    old: &FleetSpecSummary,
+    new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     mut freed: Vec<&ClusterPair<'_>>,
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     for other in new.limits.iter().filter(|other| is_as_strict(other, limit)) {
         freed.retain(|cluster| !still_covers(&limit.scope, &other.scope, rollout, cluster));
@@ -147,11 +149,11 @@ fn compare_limit(
 }
 
 fn find_lost_windows(
-    old: &FleetSummary,
-    new: &FleetSummary,
+    old: &FleetSpecSummary,
+    new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     members: &[&ClusterPair<'_>],
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     let mut lost = BTreeSet::new();
     let mut left_without = Vec::new();
@@ -180,11 +182,11 @@ fn find_lost_windows(
 }
 
 fn compare_window(
-    old: &WindowSummary,
-    new: &WindowSummary,
+    old: &WindowSpecSummary,
+    new: &WindowSpecSummary,
     rollout: &RolloutPair<'_>,
     members: &[&ClusterPair<'_>],
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     let members: Vec<_> = members.iter().filter(|cluster| new.scope.selects(rollout.name, cluster.new)).collect();
     if members.is_empty() {

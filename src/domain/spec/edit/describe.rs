@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    FleetSummary, MethodSummary, RolloutSummary, Setting, WeakenedGuard,
+    FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard,
     pairs::{ClusterPairs, RolloutPair},
     rollout::{check_counterparts, wave_counterparts},
 };
-use crate::domain::types::names::{Labels, some_of};
+use crate::domain::types::names::{Labels, short_list};
 
 pub(super) fn changes(
-    old: &FleetSummary,
-    new: &FleetSummary,
+    old: &FleetSpecSummary,
+    new: &FleetSpecSummary,
     rollouts: &[RolloutPair<'_>],
     clusters: &ClusterPairs<'_>,
     weakened: &[WeakenedGuard],
@@ -58,7 +58,12 @@ fn describe_list<T: PartialEq>(
     }
 }
 
-fn describe_clusters(old: &FleetSummary, new: &FleetSummary, clusters: &ClusterPairs<'_>, lines: &mut Vec<String>) {
+fn describe_clusters(
+    old: &FleetSpecSummary,
+    new: &FleetSpecSummary,
+    clusters: &ClusterPairs<'_>,
+    lines: &mut Vec<String>,
+) {
     let kept: HashSet<_> = clusters.all.iter().flat_map(|cluster| [cluster.old_name, cluster.name]).collect();
     let own_labels = |labels: &Labels| Labels::from_iter(labels.clone().into_iter().filter(|(key, _)| key != "name"));
     let relabelled = clusters.relabelled().filter(|it| own_labels(it.old) != own_labels(it.new));
@@ -72,12 +77,12 @@ fn describe_clusters(old: &FleetSummary, new: &FleetSummary, clusters: &ClusterP
         ("with another context or kubeconfig", moved.map(|it| it.name.to_string()).collect()),
     ];
     for (what, names) in groups.into_iter().filter(|(_, names)| !names.is_empty()) {
-        lines.push(format!("clusters {what}: {}", some_of(names)));
+        lines.push(format!("clusters {what}: {}", short_list(names)));
     }
 }
 
 fn describe_rollout(
-    old: &RolloutSummary,
+    old: &RolloutSpecSummary,
     pair: &RolloutPair<'_>,
     clusters: &ClusterPairs<'_>,
     lines: &mut Vec<String>,
@@ -92,7 +97,7 @@ fn describe_rollout(
             ("selector", rollout.selector.to_string()),
             ("from", rollout.from.as_ref().map(ToString::to_string).unwrap_or_default()),
             ("upgradeAt", rollout.upgrade_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
-            ("after", some_of(&rollout.after)),
+            ("after", short_list(&rollout.after)),
         ]
     });
     for ((key, was), (_, is)) in before.iter().zip(&after).filter(|(was, is)| was != is) {
@@ -120,8 +125,8 @@ fn describe_rollout(
 }
 
 fn describe_settings(
-    old: &BTreeMap<String, Setting>,
-    new: &BTreeMap<String, Setting>,
+    old: &BTreeMap<String, SettingSummary>,
+    new: &BTreeMap<String, SettingSummary>,
     title: &str,
     lines: &mut Vec<String>,
 ) {
@@ -132,12 +137,12 @@ fn describe_settings(
     }
 }
 
-fn describe_method(old: &MethodSummary, new: &MethodSummary, title: &str, lines: &mut Vec<String>) {
+fn describe_method(old: &MethodSpecSummary, new: &MethodSpecSummary, title: &str, lines: &mut Vec<String>) {
     if old.version != new.version {
         lines.push(format!("{title}: version changes from {} to {}", old.version, new.version));
     }
     if old.via != new.via {
-        lines.push(format!("{title}: via changes from {} to {}", some_of(&old.via), some_of(&new.via)));
+        lines.push(format!("{title}: via changes from {} to {}", short_list(&old.via), short_list(&new.via)));
     }
     if old.driver != new.driver {
         lines.push(format!("{title}: the driver's settings have changed"));
@@ -154,7 +159,12 @@ fn describe_method(old: &MethodSummary, new: &MethodSummary, title: &str, lines:
     }
 }
 
-fn describe_waves(old: &RolloutSummary, pair: &RolloutPair<'_>, clusters: &ClusterPairs<'_>, lines: &mut Vec<String>) {
+fn describe_waves(
+    old: &RolloutSpecSummary,
+    pair: &RolloutPair<'_>,
+    clusters: &ClusterPairs<'_>,
+    lines: &mut Vec<String>,
+) {
     let (new, name) = (pair.new, pair.name);
     let counterparts = wave_counterparts(old, new);
     for (index, wave) in new.waves.iter().enumerate() {
@@ -181,6 +191,6 @@ fn describe_waves(old: &RolloutSummary, pair: &RolloutPair<'_>, clusters: &Clust
     }
     for ((was, is), moved) in moves {
         let (was, is) = (&old.waves[was].name, &new.waves[is].name);
-        lines.push(format!("rollout {name}: from wave {was} to wave {is}: {}", some_of(moved)));
+        lines.push(format!("rollout {name}: from wave {was} to wave {is}: {}", short_list(moved)));
     }
 }

@@ -13,10 +13,10 @@ use jiff::Timestamp;
 
 use self::pairs::{ClusterPairs, RolloutPair};
 pub use self::{
-    baselines::Baselines,
+    baselines::GuardBaselines,
     summary::{
-        CheckSummary, ClusterSummary, FleetSummary, FreezeSummary, LimitSummary, MethodSummary, RolloutSummary,
-        Setting, WaveSummary, WindowSummary,
+        CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, LimitSpecSummary, MethodSpecSummary,
+        RolloutSpecSummary, SettingSummary, WaveSpecSummary, WindowSpecSummary,
     },
 };
 use crate::domain::types::{names::RolloutName, selector::Selector, wait::one_line};
@@ -57,7 +57,7 @@ const DESCRIBED: usize = 40;
 
 /// What differs between two fleets.
 #[derive(Debug, Default, PartialEq)]
-pub struct Comparison {
+pub struct FleetDiff {
     pub weakened: Vec<WeakenedGuard>,
     /// Every other change, in words.
     pub changes: Vec<String>,
@@ -89,16 +89,16 @@ pub enum Consent {
 }
 
 /// Collects the weakened guards of one rollout.
-struct Report<'a> {
+struct GuardCollector<'a> {
     rollout: &'a RolloutName,
     /// After the edit.
-    fleet: &'a FleetSummary,
+    fleet: &'a FleetSpecSummary,
     weakened: &'a mut Vec<WeakenedGuard>,
 }
 
-impl Report<'_> {
+impl GuardCollector<'_> {
     fn has_lost_part(&self, old: &Selector, new: &Selector) -> bool {
-        new.has_lost_part_of(old, self.fleet.clusters.values().map(|cluster| &cluster.labels))
+        new.is_truncation_of(old, self.fleet.clusters.values().map(|cluster| &cluster.labels))
     }
 
     fn add(&mut self, id: String, text: String, consent: Consent) {
@@ -107,7 +107,7 @@ impl Report<'_> {
 }
 
 impl WeakenedGuard {
-    /// Whether one of these [`FleetSummary::removed`] covers it.
+    /// Whether one of these [`FleetSpecSummary::removed`] covers it.
     fn is_among(&self, removed: &BTreeSet<String>) -> bool {
         let kind = self.id.split('/').next().unwrap_or_default();
         [kind, &self.id].iter().any(|id| removed.contains(*id) || removed.contains(&format!("{}:{id}", self.rollout)))
@@ -115,12 +115,12 @@ impl WeakenedGuard {
 }
 
 /// Compares two fleets. `now` tells which freezes have ended.
-pub fn compare(old: &FleetSummary, new: &FleetSummary, now: Timestamp) -> Comparison {
+pub fn compare(old: &FleetSpecSummary, new: &FleetSpecSummary, now: Timestamp) -> FleetDiff {
     let clusters = ClusterPairs::of(old, new);
     let rollouts = RolloutPair::all(old, new);
     let mut weakened = Vec::new();
     for pair in &rollouts {
-        let mut report = Report { rollout: pair.name, fleet: new, weakened: &mut weakened };
+        let mut report = GuardCollector { rollout: pair.name, fleet: new, weakened: &mut weakened };
         calendar::compare(old, new, pair, &clusters, now, &mut report);
         rollout::compare(old, new, pair, &clusters, now, &mut report);
     }
@@ -133,14 +133,14 @@ pub fn compare(old: &FleetSummary, new: &FleetSummary, now: Timestamp) -> Compar
         }
     }
     let kept = rollouts.iter().filter(|pair| pair.old.is_some());
-    Comparison {
+    FleetDiff {
         changes: describe::changes(old, new, &rollouts, &clusters, &weakened),
         weakened,
         kept_rollouts: kept.map(|pair| (pair.old_name.clone(), pair.name.clone())).collect(),
     }
 }
 
-impl Comparison {
+impl FleetDiff {
     /// Each change once, weakened guards first.
     pub fn lines(&self) -> Vec<&str> {
         let mut seen = BTreeSet::new();

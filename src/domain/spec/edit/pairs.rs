@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{FleetSummary, RolloutSummary};
+use super::{FleetSpecSummary, RolloutSpecSummary};
 use crate::domain::types::names::{ClusterName, Labels, RolloutName};
 
 /// A cluster that both fleets have.
@@ -20,7 +20,7 @@ pub(super) struct ClusterPairs<'a> {
 }
 
 impl<'a> ClusterPairs<'a> {
-    pub fn of(old: &'a FleetSummary, new: &'a FleetSummary) -> Self {
+    pub fn of(old: &'a FleetSpecSummary, new: &'a FleetSpecSummary) -> Self {
         let dropped = old.clusters.iter().filter(|(name, _)| !new.clusters.contains_key(*name));
         let dropped: HashMap<_, _> = dropped.map(|(name, cluster)| (&cluster.address, (name, cluster))).collect();
         let mut all = Vec::new();
@@ -54,17 +54,17 @@ pub(super) struct RolloutPair<'a> {
     /// The same as `name` for a rollout that is new.
     pub old_name: &'a RolloutName,
     pub name: &'a RolloutName,
-    pub old: Option<&'a RolloutSummary>,
-    pub new: &'a RolloutSummary,
+    pub old: Option<&'a RolloutSpecSummary>,
+    pub new: &'a RolloutSpecSummary,
 }
 
 impl<'a> RolloutPair<'a> {
-    pub fn all(old: &'a FleetSummary, new: &'a FleetSummary) -> Vec<Self> {
+    pub fn all(old: &'a FleetSpecSummary, new: &'a FleetSpecSummary) -> Vec<Self> {
         let dropped: Vec<_> = old.rollouts.iter().filter(|(name, _)| !new.rollouts.contains_key(*name)).collect();
         let mut pairs = Vec::new();
         for (name, rollout) in &new.rollouts {
             let same_target = dropped.iter().filter(|(_, it)| it.own.target == rollout.own.target);
-            let likeness = |it: &RolloutSummary| (it.selector == rollout.selector, it.own == rollout.own);
+            let likeness = |it: &RolloutSpecSummary| (it.selector == rollout.selector, it.own == rollout.own);
             let renamed = same_target.max_by_key(|(_, it)| likeness(it)).copied();
             let earlier = old.rollouts.get_key_value(name).or(renamed);
             pairs.push(Self {

@@ -5,19 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::{
-    CheckSummary, Consent, FleetSummary, MethodSummary, Report, RolloutSummary, Setting, WaveSummary,
+    CheckSpecSummary, Consent, FleetSpecSummary, GuardCollector, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
+    WaveSpecSummary,
     pairs::{ClusterPair, ClusterPairs, RolloutPair, counterparts},
     summary::has_lost_part,
 };
-use crate::domain::types::names::{RolloutName, some_of};
+use crate::domain::types::names::{RolloutName, short_list};
 
 pub(super) fn compare(
-    old_fleet: &FleetSummary,
-    new_fleet: &FleetSummary,
+    old_fleet: &FleetSpecSummary,
+    new_fleet: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     clusters: &ClusterPairs<'_>,
     now: Timestamp,
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     let (name, new) = (rollout.name, rollout.new);
     let Some(old) = rollout.old.filter(|_| old_fleet.digest != new_fleet.digest) else { return };
@@ -36,11 +37,11 @@ pub(super) fn compare(
 
 /// `owner` is the name in the guard's id, and `title` names the rollout or the wave in messages.
 fn compare_settings(
-    old: &BTreeMap<String, Setting>,
-    new: &BTreeMap<String, Setting>,
+    old: &BTreeMap<String, SettingSummary>,
+    new: &BTreeMap<String, SettingSummary>,
     owner: &str,
     title: &str,
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     for (key, was) in old {
         let Some(is) = new.get(key).filter(|is| is.text != was.text && is.strictness < was.strictness) else {
@@ -57,14 +58,19 @@ fn compare_settings(
     }
 }
 
-impl Setting {
+impl SettingSummary {
     pub(super) fn change_from(&self, old: &Self, key: &str, title: &str) -> String {
         let [was, is] = [old, self].map(|setting| if setting.text.is_empty() { "none" } else { &setting.text });
         format!("{title}: {key} changes from {was} to {is}")
     }
 }
 
-fn compare_conditions(old: &RolloutSummary, new: &RolloutSummary, now: Timestamp, report: &mut Report<'_>) {
+fn compare_conditions(
+    old: &RolloutSpecSummary,
+    new: &RolloutSpecSummary,
+    now: Timestamp,
+    report: &mut GuardCollector<'_>,
+) {
     let name = report.rollout;
     if report.has_lost_part(&old.selector, &new.selector) {
         let text = format!("rollout {name} has lost its selector `{}`, or a part of it", old.selector);
@@ -101,13 +107,14 @@ fn compare_conditions(old: &RolloutSummary, new: &RolloutSummary, now: Timestamp
 }
 
 fn compare_order(
-    old: &RolloutSummary,
-    new: &RolloutSummary,
-    old_fleet: &FleetSummary,
-    new_fleet: &FleetSummary,
-    report: &mut Report<'_>,
+    old: &RolloutSpecSummary,
+    new: &RolloutSpecSummary,
+    old_fleet: &FleetSpecSummary,
+    new_fleet: &FleetSpecSummary,
+    report: &mut GuardCollector<'_>,
 ) {
-    let target = |fleet: &FleetSummary, name: &RolloutName| fleet.rollouts.get(name).map(|it| it.own.target.clone());
+    let target =
+        |fleet: &FleetSpecSummary, name: &RolloutName| fleet.rollouts.get(name).map(|it| it.own.target.clone());
     for other in old.after.iter().filter(|other| !new.after.contains(other)) {
         let is_renamed = !new_fleet.rollouts.contains_key(other)
             && new.after.iter().any(|name| target(new_fleet, name) == target(old_fleet, other));
@@ -118,12 +125,13 @@ fn compare_order(
     }
 }
 
-pub(super) fn wave_counterparts(old: &RolloutSummary, new: &RolloutSummary) -> Vec<Option<usize>> {
-    let tests: [fn(&WaveSummary, &WaveSummary) -> bool; 2] = [|a, b| a.name == b.name, |a, b| a.selector == b.selector];
+pub(super) fn wave_counterparts(old: &RolloutSpecSummary, new: &RolloutSpecSummary) -> Vec<Option<usize>> {
+    let tests: [fn(&WaveSpecSummary, &WaveSpecSummary) -> bool; 2] =
+        [|a, b| a.name == b.name, |a, b| a.selector == b.selector];
     counterparts(&old.waves, &new.waves, &tests)
 }
 
-fn compare_waves(old: &RolloutSummary, new: &RolloutSummary, report: &mut Report<'_>) {
+fn compare_waves(old: &RolloutSpecSummary, new: &RolloutSpecSummary, report: &mut GuardCollector<'_>) {
     let rollout = report.rollout;
     for (was, counterpart) in old.waves.iter().zip(wave_counterparts(old, new)) {
         let Some(is) = counterpart.map(|index| &new.waves[index]) else {
@@ -140,14 +148,14 @@ fn compare_waves(old: &RolloutSummary, new: &RolloutSummary, report: &mut Report
     }
 }
 
-pub(super) fn check_counterparts(old: &MethodSummary, new: &MethodSummary) -> Vec<Option<usize>> {
-    let tests: [fn(&CheckSummary, &CheckSummary) -> bool; 2] =
+pub(super) fn check_counterparts(old: &MethodSpecSummary, new: &MethodSpecSummary) -> Vec<Option<usize>> {
+    let tests: [fn(&CheckSpecSummary, &CheckSpecSummary) -> bool; 2] =
         [|a, b| a.settings == b.settings, |a, b| a.name == b.name];
     counterparts(&old.checks, &new.checks, &tests)
 }
 
 /// Some cluster was moved by `old`, and is now moved by `new`.
-fn compare_methods(old: &MethodSummary, new: &MethodSummary, report: &mut Report<'_>) {
+fn compare_methods(old: &MethodSpecSummary, new: &MethodSpecSummary, report: &mut GuardCollector<'_>) {
     let rollout = report.rollout;
     for (was, counterpart) in old.checks.iter().zip(check_counterparts(old, new)) {
         let (name, id) = (&was.name, format!("check/{}", was.name));
@@ -177,12 +185,12 @@ fn compare_methods(old: &MethodSummary, new: &MethodSummary, report: &mut Report
     // Another version has stops of its own.
     let lost_stops: Vec<_> = old.via.iter().filter(|stop| !new.via.contains(stop)).collect();
     if old.version == new.version && !lost_stops.is_empty() && new.via.iter().all(|stop| old.via.contains(stop)) {
-        let text = format!("rollout {rollout} no longer stops at {}", some_of(lost_stops));
+        let text = format!("rollout {rollout} no longer stops at {}", short_list(lost_stops));
         report.add(format!("via/{rollout}"), text, Consent::NeedsRemoved);
     }
 }
 
-fn find_wider_overrides(old: &RolloutSummary, new: &RolloutSummary, report: &mut Report<'_>) {
+fn find_wider_overrides(old: &RolloutSpecSummary, new: &RolloutSpecSummary, report: &mut GuardCollector<'_>) {
     for ((was, _), (is, _)) in old.overrides.iter().zip(&new.overrides) {
         if report.has_lost_part(was, is) && new.overrides.iter().all(|(other, _)| other != was) {
             let text = format!("an override of rollout {} has lost a part of its selector `{was}`", report.rollout);
@@ -193,10 +201,10 @@ fn find_wider_overrides(old: &RolloutSummary, new: &RolloutSummary, report: &mut
 
 /// A label that is lost can bring a cluster into a rollout, another wave, a window or another group of a limit.
 fn find_lost_labels(
-    fleet: &FleetSummary,
+    fleet: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     relabelled: &[&ClusterPair<'_>],
-    report: &mut Report<'_>,
+    report: &mut GuardCollector<'_>,
 ) {
     let mut lost = BTreeMap::<_, Vec<_>>::new();
     for cluster in relabelled {
@@ -216,7 +224,7 @@ fn find_lost_labels(
         }
     }
     for (key, clusters) in lost {
-        let text = format!("the label {key} is gone from {}", some_of(clusters));
+        let text = format!("the label {key} is gone from {}", short_list(clusters));
         report.add(format!("label/{key}"), text, Consent::NeedsRemoved);
     }
 }

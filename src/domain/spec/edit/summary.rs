@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::domain::{
-    spec::fleet::Scope,
+    spec::fleet::GuardScope,
     types::{
-        int_or_percent::Quota,
+        int_or_percent::IntOrPercent,
         names::{ClusterName, Labels, RolloutName, WaveName},
         selector::Selector,
         version::Version,
@@ -17,16 +17,16 @@ use crate::domain::{
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FleetSummary {
+pub struct FleetSpecSummary {
     /// Of the files' text. Discovery changes a fleet, and not this.
     pub digest: String,
-    pub clusters: BTreeMap<ClusterName, ClusterSummary>,
+    pub clusters: BTreeMap<ClusterName, ClusterSpecSummary>,
     /// Each entry's kind, with the keys that narrow it.
     pub discovery: Vec<(String, Value)>,
-    pub windows: Vec<WindowSummary>,
-    pub freezes: Vec<FreezeSummary>,
-    pub limits: Vec<LimitSummary>,
-    pub rollouts: BTreeMap<RolloutName, RolloutSummary>,
+    pub windows: Vec<WindowSpecSummary>,
+    pub freezes: Vec<FreezeSpecSummary>,
+    pub limits: Vec<LimitSpecSummary>,
+    pub rollouts: BTreeMap<RolloutName, RolloutSpecSummary>,
     /// A hash of each receiver's settings.
     pub receivers: BTreeMap<String, String>,
     /// The items of `removed`, and the kind of each list that is written as `[]`. A rollout's own start with `NAME:`.
@@ -34,68 +34,68 @@ pub struct FleetSummary {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ClusterSummary {
+pub struct ClusterSpecSummary {
     /// Equal for two entries with the same kubeconfig and context.
     pub address: String,
     pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WindowSummary {
+pub struct WindowSpecSummary {
     pub name: String,
-    pub scope: Scope,
+    pub scope: GuardScope,
     /// The keys that say when it is open, as text.
     pub keys: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FreezeSummary {
+pub struct FreezeSpecSummary {
     pub name: String,
-    pub scope: Scope,
+    pub scope: GuardScope,
     pub start: Timestamp,
     pub end: Timestamp,
     pub has_timezone: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LimitSummary {
+pub struct LimitSpecSummary {
     pub name: String,
-    pub scope: Scope,
+    pub scope: GuardScope,
     pub per: Option<String>,
-    pub max_concurrent: Quota,
+    pub max_concurrent: IntOrPercent,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RolloutSummary {
+pub struct RolloutSpecSummary {
     pub selector: Selector,
     pub from: Option<Version>,
     pub after: Vec<RolloutName>,
     pub upgrade_at: Option<Timestamp>,
     pub exempt: Option<String>,
     pub waivers: Vec<Value>,
-    pub settings: BTreeMap<String, Setting>,
+    pub settings: BTreeMap<String, SettingSummary>,
     /// Empty if the file lists none.
-    pub waves: Vec<WaveSummary>,
-    pub own: MethodSummary,
-    pub overrides: Vec<(Selector, MethodSummary)>,
+    pub waves: Vec<WaveSpecSummary>,
+    pub own: MethodSpecSummary,
+    pub overrides: Vec<(Selector, MethodSpecSummary)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WaveSummary {
+pub struct WaveSpecSummary {
     pub name: WaveName,
     pub selector: Selector,
-    pub settings: BTreeMap<String, Setting>,
+    pub settings: BTreeMap<String, SettingSummary>,
 }
 
 /// How some of a rollout's clusters are moved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MethodSummary {
+pub struct MethodSpecSummary {
     pub version: Version,
     pub via: Vec<Version>,
     /// With its templates.
     pub target: String,
     pub driver: Value,
-    pub checks: Vec<CheckSummary>,
+    pub checks: Vec<CheckSpecSummary>,
     /// Its checks are written as `[]`.
     pub says_no_checks: bool,
     /// For an override: which of `version` and `driver` it has itself.
@@ -103,7 +103,7 @@ pub struct MethodSummary {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CheckSummary {
+pub struct CheckSpecSummary {
     pub name: String,
     /// Those that say what it requires, and when.
     pub settings: Value,
@@ -111,7 +111,7 @@ pub struct CheckSummary {
 
 /// A key with a single value, written or by default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setting {
+pub struct SettingSummary {
     /// As it would be written. Empty if only leaving the key out gives this value.
     pub text: String,
     /// Of two values of one key, the higher holds a rollout back more.
@@ -119,7 +119,7 @@ pub struct Setting {
     pub is_written: bool,
 }
 
-impl RolloutSummary {
+impl RolloutSpecSummary {
     /// The index of a cluster's wave.
     pub fn wave_of(&self, labels: &Labels) -> Option<usize> {
         self.waves.iter().position(|wave| wave.selector.matches(labels))
@@ -130,12 +130,12 @@ impl RolloutSummary {
         self.overrides.iter().position(|(selector, _)| selector.matches(labels))
     }
 
-    pub(super) fn method(&self, of_override: Option<usize>) -> &MethodSummary {
+    pub(super) fn method(&self, of_override: Option<usize>) -> &MethodSpecSummary {
         of_override.map_or(&self.own, |index| &self.overrides[index].1)
     }
 }
 
-impl LimitSummary {
+impl LimitSpecSummary {
     pub(super) fn text(&self) -> String {
         let per = self.per.as_ref().map(|key| format!(" per {key}")).unwrap_or_default();
         format!("{} at a time{per}", self.max_concurrent)

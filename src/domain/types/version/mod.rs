@@ -6,7 +6,7 @@ use std::{cmp::Ordering, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use self::parts::{Parts, date_order, variants_in_name, variants_in_other_tag};
+use self::parts::{ParsedVersion, date_order, variants_in_name, variants_in_other_tag};
 
 /// A version as written. Equality is of the text, because an image tag matches exactly.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ impl Version {
     }
 
     /// It has nothing that a URL, a query or a command line could take for syntax, `+` aside.
-    pub fn is_plain(&self) -> bool {
+    pub fn is_safe_to_interpolate(&self) -> bool {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
         self.0.starts_with(|c: char| c.is_ascii_alphanumeric()) && self.0.len() <= 128 && self.0.chars().all(is_plain)
     }
@@ -67,7 +67,7 @@ impl Version {
     /// The words that tell one build of a release from another, such as `alpine` in `1.2.3-alpine3.20`.
     pub fn variants(&self) -> Vec<String> {
         let (name, number) = self.split_name();
-        match Parts::parse(number) {
+        match ParsedVersion::parse(number) {
             Some(parts) => [variants_in_name(name), parts.variants()].concat(),
             None => variants_in_other_tag(self.without_digest().as_str()),
         }
@@ -84,7 +84,7 @@ impl Version {
     }
 
     /// Whether what was written for this version holds for the other: it is the same, or a vendor's build of it.
-    pub fn stands_for(&self, other: &Self) -> bool {
+    pub fn matches_build(&self, other: &Self) -> bool {
         let [own, other] = [self, other].map(|it| it.as_str().trim_start_matches('v'));
         let is_build = |rest: &str| ["+", "@", "-gke.", "-eks-"].iter().any(|start| rest.starts_with(start));
         other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || is_build(rest))
@@ -95,42 +95,42 @@ impl Version {
     }
 
     /// `1.3` takes in `v1.3.7` and `1.3.7-alpine`, but not `1.30`.
-    pub fn takes_in(&self, other: &Self) -> bool {
+    pub fn is_prefix_of(&self, other: &Self) -> bool {
         let [own, other] = [self, other].map(|version| version.0.trim_start_matches('v'));
         other.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '-', '+', '@']))
     }
 
     /// Whether a Kubernetes that reports `found` is on this version. A release candidate is not on its release.
     pub fn is_met_by(&self, found: &Self) -> bool {
-        self.takes_in(found) && !self.is_after(found)
+        self.is_prefix_of(found) && !self.is_after(found)
     }
 
     /// In as few parts as `other` is written in: `v1.32.4-eks-49a6c0` is `1.32` beside `1.33`.
-    pub fn cut_like(&self, other: &Self) -> Self {
-        let whole = self.spelled_like(other);
+    pub fn with_precision_of(&self, other: &Self) -> Self {
+        let whole = self.with_v_prefix_of(other);
         let numbers = whole.0.split(['-', '+']).next().unwrap_or_default().split('.');
         let cut = Self(numbers.take(other.0.split('.').count()).collect::<Vec<_>>().join("."));
         if other.0.contains(['-', '+']) || !cut.is_met_by(self) { whole } else { cut }
     }
 
     /// Whether it has a major, a minor and a patch number.
-    pub fn is_whole(&self) -> bool {
-        self.minor().is_some() && self.0.split(['-', '+']).next().is_some_and(|it| it.split('.').count() == 3)
+    pub fn has_patch_number(&self) -> bool {
+        self.major_minor().is_some() && self.0.split(['-', '+']).next().is_some_and(|it| it.split('.').count() == 3)
     }
 
     /// With a leading `v` if `other` has one, and without if not.
-    pub fn spelled_like(&self, other: &Self) -> Self {
+    pub fn with_v_prefix_of(&self, other: &Self) -> Self {
         Self(format!("{}{}", if other.0.starts_with('v') { "v" } else { "" }, self.0.trim_start_matches('v')))
     }
 
     /// The major and the minor number.
-    pub fn minor(&self) -> Option<(u64, u64)> {
-        Parts::parse(&self.0).map(|parts| (parts.numbers[0], parts.numbers[1]))
+    pub fn major_minor(&self) -> Option<(u64, u64)> {
+        ParsedVersion::parse(&self.0).map(|parts| (parts.numbers[0], parts.numbers[1]))
     }
 
     /// Whether a move to `to` leaves out a minor release, as far as the numbers tell.
-    pub fn jumps_to(&self, to: &Self) -> bool {
-        self.minor().zip(to.minor()).is_some_and(|((major, minor), to)| {
+    pub fn skips_minor_to(&self, to: &Self) -> bool {
+        self.major_minor().zip(to.major_minor()).is_some_and(|((major, minor), to)| {
             to > (major, minor.saturating_add(1)) && to != (major.saturating_add(1), 0)
         })
     }
@@ -146,15 +146,15 @@ impl Version {
 
     /// Splits `postgresql-14.8.0` into its name, with the dash, and its number. A plain version has no name.
     pub fn split_name(&self) -> (&str, &str) {
-        let is_number = |at: &usize| self.0[*at..].contains('.') && Parts::parse(&self.0[*at..]).is_some();
+        let is_number = |at: &usize| self.0[*at..].contains('.') && ParsedVersion::parse(&self.0[*at..]).is_some();
         let mut starts = [0].into_iter().chain(self.0.match_indices('-').map(|(at, _)| at + 1));
-        self.0.split_at(starts.find(is_number).filter(|_| Parts::parse(&self.0).is_none()).unwrap_or(0))
+        self.0.split_at(starts.find(is_number).filter(|_| ParsedVersion::parse(&self.0).is_none()).unwrap_or(0))
     }
 
     /// Two versions can be compared only under the same name.
-    fn parts_with(&self, other: &Self) -> Option<(Parts, Parts)> {
+    fn parts_with(&self, other: &Self) -> Option<(ParsedVersion, ParsedVersion)> {
         let ((name, own), (other_name, other)) = (self.split_name(), other.split_name());
-        Parts::parse(own).zip(Parts::parse(other)).filter(|_| name == other_name)
+        ParsedVersion::parse(own).zip(ParsedVersion::parse(other)).filter(|_| name == other_name)
     }
 
     /// The same but for a leading `v`.

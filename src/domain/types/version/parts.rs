@@ -31,20 +31,20 @@ const BASE_IMAGES: [&str; 14] = [
 /// Git abbreviates a commit to seven characters, which are sometimes all digits.
 const HASH_LENGTH: usize = 7;
 
-pub struct Parts {
+pub struct ParsedVersion {
     pub numbers: [u64; 4],
     pre_release: bool,
-    suffix: Vec<Token>,
+    suffix: Vec<SuffixToken>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Token {
+enum SuffixToken {
     Number(u64),
     Word(String),
     Hash(String),
 }
 
-impl Parts {
+impl ParsedVersion {
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.split('@').next()?;
         let text = text.strip_prefix(['v', 'V']).unwrap_or(text);
@@ -65,9 +65,9 @@ impl Parts {
             *numbers.get_mut(index)? = part.parse().ok()?;
         }
         let suffix = tokens(rest);
-        let first_word = suffix.iter().find(|token| **token != Token::Number(0));
+        let first_word = suffix.iter().find(|token| **token != SuffixToken::Number(0));
         let pre_release = !rest.starts_with('+')
-            && matches!(first_word, Some(Token::Word(word)) if PRE_RELEASES.contains(&word.as_str()));
+            && matches!(first_word, Some(SuffixToken::Word(word)) if PRE_RELEASES.contains(&word.as_str()));
         let delimited = rest.is_empty() || rest.starts_with(['-', '+', '_', '.']);
         (delimited || pre_release || core.contains('.')).then_some(Self { numbers, pre_release, suffix })
     }
@@ -80,14 +80,14 @@ impl Parts {
         let (own, other) = (&self.suffix[..], &other.suffix[..]);
         let common = own.iter().zip(other).take_while(|(a, b)| a == b).count();
         let is_alike = |pair| match pair {
-            (&Token::Number(_), &Token::Number(_)) | (&Token::Hash(_), &Token::Hash(_)) => true,
+            (&SuffixToken::Number(_), &SuffixToken::Number(_)) | (&SuffixToken::Hash(_), &SuffixToken::Hash(_)) => true,
             (a, b) => a == b,
         };
         match (&own[common..], &other[common..]) {
-            ([Token::Hash(_), ..], _) | (_, [Token::Hash(_), ..]) => None,
+            ([SuffixToken::Hash(_), ..], _) | (_, [SuffixToken::Hash(_), ..]) => None,
             // `git describe` adds a count of commits and a hash to the last tag.
-            ([], [Token::Number(_), Token::Hash(_)]) => Some(Ordering::Less),
-            ([Token::Number(_), Token::Hash(_)], []) => Some(Ordering::Greater),
+            ([], [SuffixToken::Number(_), SuffixToken::Hash(_)]) => Some(Ordering::Less),
+            ([SuffixToken::Number(_), SuffixToken::Hash(_)], []) => Some(Ordering::Greater),
             (own, other) if self.pre_release => Some(own.cmp(other)),
             // Builds are ordered by their numbers, if the words around them are the same.
             (own, other) => (own.len() == other.len() && own.iter().zip(other).all(is_alike)).then(|| own.cmp(other)),
@@ -99,10 +99,10 @@ impl Parts {
     }
 }
 
-fn variants_among(tokens: &[Token]) -> Vec<String> {
+fn variants_among(tokens: &[SuffixToken]) -> Vec<String> {
     let is_known = |word: &str| [&PRE_RELEASES[..], &BUILD_WORDS, &BEFORE_HASH].iter().any(|it| it.contains(&word));
-    let variant = |token: &Token| match token {
-        Token::Word(word) if word.len() > 1 && !is_known(word) => Some(word.clone()),
+    let variant = |token: &SuffixToken| match token {
+        SuffixToken::Word(word) if word.len() > 1 && !is_known(word) => Some(word.clone()),
         _ => None,
     };
     tokens.iter().filter_map(variant).collect()
@@ -131,23 +131,23 @@ fn is_mixed_hash(word: &str) -> bool {
     hash.len() >= HASH_LENGTH - 1 && hash.chars().all(|c| c.is_ascii_hexdigit()) && word.parse::<u128>().is_err()
 }
 
-fn tokens(text: &str) -> Vec<Token> {
+fn tokens(text: &str) -> Vec<SuffixToken> {
     let mut tokens = Vec::new();
     for word in words(&text.to_ascii_lowercase()) {
         let is_hash = match tokens.last() {
-            Some(Token::Word(before)) if BEFORE_HASH.contains(&before.as_str()) => true,
+            Some(SuffixToken::Word(before)) if BEFORE_HASH.contains(&before.as_str()) => true,
             // As in `gke.1234000`, the word says that it is a number.
-            Some(Token::Word(before)) if ["gke", "build"].contains(&before.as_str()) => is_mixed_hash(word),
+            Some(SuffixToken::Word(before)) if ["gke", "build"].contains(&before.as_str()) => is_mixed_hash(word),
             _ if word.parse::<u64>().is_ok() => [7, 8].contains(&word.len()) && date(word).is_none(),
             _ => is_mixed_hash(word),
         };
         if is_hash {
-            tokens.push(Token::Hash(word.to_owned()));
+            tokens.push(SuffixToken::Hash(word.to_owned()));
             continue;
         }
         for chunk in word.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
             let chunk = String::from_utf8_lossy(chunk).into_owned();
-            tokens.push(chunk.parse().map_or(Token::Word(chunk), Token::Number));
+            tokens.push(chunk.parse().map_or(SuffixToken::Word(chunk), SuffixToken::Number));
         }
     }
     tokens

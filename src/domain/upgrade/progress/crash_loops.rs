@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{health::Part, spec::rollout::Terms};
+use crate::domain::{health::Instance, spec::rollout::AttemptPolicy};
 
 /// Fewer restarts than this are no loop, however far apart they are.
 const LEAST_RESTARTS: u32 = 3;
@@ -13,14 +13,14 @@ const LEAST_RESTARTS: u32 = 3;
 #[serde(default)]
 pub struct CrashLoops {
     /// By id, for the pods that have restarted. `None` until the first reading, whose counts are no news.
-    pods: Option<BTreeMap<String, Series>>,
+    pods: Option<BTreeMap<String, RestartSeries>>,
     /// It stays, so that the fresh read which has to confirm it gives the same verdict.
     found: Option<String>,
 }
 
 /// Restarts of one pod with no long quiet time between them. The times are observed time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Series {
+struct RestartSeries {
     restart_count: u32,
     length: u32,
     first: Duration,
@@ -33,7 +33,7 @@ impl CrashLoops {
         self.found.as_deref()
     }
 
-    pub fn read(&mut self, parts: &[Part], terms: &Terms, observed: Duration) {
+    pub fn read(&mut self, parts: &[Instance], terms: &AttemptPolicy, observed: Duration) {
         let is_first = self.pods.is_none();
         let mut earlier = self.pods.take().unwrap_or_default();
         let pods = self.pods.insert(BTreeMap::new());

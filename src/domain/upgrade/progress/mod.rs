@@ -15,8 +15,8 @@ use self::{
 };
 use super::attempt::Progress;
 use crate::domain::{
-    health::{Part, PartState},
-    spec::rollout::Terms,
+    health::{Instance, InstanceState},
+    spec::rollout::AttemptPolicy,
     types::wait::{Reason, Wait},
 };
 
@@ -24,7 +24,7 @@ const MOST_DISREGARDED: u8 = 3;
 
 /// How a target stands, by its driver and its checks.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum TargetState {
     Working(Wait),
     /// Its status is older than its spec, and so says nothing.
     Stale(String),
@@ -32,14 +32,14 @@ pub enum Standing {
     Faulty(Wait),
     /// Nothing old is left, though some of its `parts` may be starting. A driver that sees no parts gives none.
     Done {
-        parts: Vec<Part>,
+        instances: Vec<Instance>,
     },
     /// Someone else has changed the target.
-    Lost(Wait),
+    ChangedExternally(Wait),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ruling {
+pub enum ProgressDecision {
     /// Look again when something changes, and after `within` at the latest.
     Continue {
         wait: Wait,
@@ -47,28 +47,28 @@ pub enum Ruling {
     },
     /// A verdict is due, but only a fresh read may give it.
     Confirm,
-    Reached,
+    Succeeded,
     Fault(Wait),
-    Lost(Wait),
+    ChangedExternally(Wait),
 }
 
 /// Lease renewals are closer together than this, so a longer gap means that the process stood still.
-pub(in crate::domain) const LONGEST_GAP: Duration = Duration::from_secs(30);
+pub(in crate::domain) const MAX_OBSERVATION_GAP: Duration = Duration::from_secs(30);
 
 /// Every write leaves a status stale for a moment, which is no news.
 const USUAL_LAG: Duration = Duration::from_secs(2);
 
 /// The pods of a target whose driver can tell new ones from old.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pods {
-    pub updated: Vec<Part>,
+pub struct PodsByRevision {
+    pub updated: Vec<Instance>,
     pub old: usize,
 }
 
-/// All that a [`Referee`] has counted. It is stored with the attempt, so that a restart of the daemon loses no time.
+/// All that a [`ProgressTracker`] has counted. It is stored with the attempt, so that a restart of the daemon loses no time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Clocks {
+pub struct ProgressClocks {
     /// All the time that has counted.
     observed: Duration,
     /// Time without progress.
@@ -92,28 +92,28 @@ pub struct Clocks {
 }
 
 #[derive(Debug)]
-pub struct Referee {
-    terms: Terms,
-    clocks: Clocks,
+pub struct ProgressTracker {
+    terms: AttemptPolicy,
+    clocks: ProgressClocks,
     /// When the cluster was last heard from, unless sight was lost since.
     heard_at: Option<Duration>,
     stale_since: Option<Duration>,
     has_begun_segment: bool,
     /// For the next reading.
-    pods: Option<Pods>,
+    pods: Option<PodsByRevision>,
 }
 
-impl Referee {
-    pub fn new(terms: Terms) -> Self {
-        Self::resume(terms, Clocks::default())
+impl ProgressTracker {
+    pub fn new(terms: AttemptPolicy) -> Self {
+        Self::resume(terms, ProgressClocks::default())
     }
 
     /// Goes on from stored clocks. The time since they were stored does not count.
-    pub fn resume(terms: Terms, clocks: Clocks) -> Self {
+    pub fn resume(terms: AttemptPolicy, clocks: ProgressClocks) -> Self {
         Self { terms, clocks, heard_at: None, stale_since: None, has_begun_segment: false, pods: None }
     }
 
-    pub fn clocks(&self) -> Clocks {
+    pub fn clocks(&self) -> ProgressClocks {
         self.clocks.clone()
     }
 
@@ -123,7 +123,7 @@ impl Referee {
     }
 
     /// On a new lap, progress counts from nothing again.
-    pub fn track(&mut self, lap: Option<&str>) {
+    pub fn track_lap(&mut self, lap: Option<&str>) {
         if lap.is_some() && self.clocks.lap.as_deref() != lap {
             self.clocks.lap = lap.map(String::from);
             self.clocks.most_done = 0;
@@ -131,12 +131,12 @@ impl Referee {
     }
 
     /// The pods that go with the next reading.
-    pub fn track_pods(&mut self, pods: Option<Pods>) {
+    pub fn track_pods(&mut self, pods: Option<PodsByRevision>) {
         self.pods = pods;
     }
 
     /// A new part of the attempt has a deadline of its own.
-    pub fn begin_segment(&mut self, deadline: Duration) {
+    pub fn begin_step(&mut self, deadline: Duration) {
         // After a restart, the segment that was under way is begun again.
         if self.has_begun_segment || self.clocks.segment_deadline != Some(deadline) {
             self.clocks.stalled = Duration::ZERO;
@@ -148,7 +148,7 @@ impl Referee {
     }
 
     /// A watch turns out to have been dead for up to this long, so that time was not observed after all.
-    pub fn disregard(&mut self, unseen: Duration) {
+    pub fn discount_unobserved(&mut self, unseen: Duration) {
         // Watches that never work must not put the deadline off for ever.
         if unseen > USUAL_LAG && self.clocks.disregarded < MOST_DISREGARDED {
             self.clocks.stalled = self.clocks.stalled.saturating_sub(unseen);
@@ -157,7 +157,7 @@ impl Referee {
     }
 
     /// How much longer `proof` has to hold before more may be moved.
-    pub fn probation(&mut self, proof: String, now: Duration) -> Duration {
+    pub fn remaining_stable_time(&mut self, proof: String, now: Duration) -> Duration {
         self.credit(now);
         let earlier = self.clocks.probation.take().filter(|(seen, _)| *seen == proof);
         let held = earlier.map_or(Duration::ZERO, |(_, held)| held);
@@ -166,24 +166,30 @@ impl Referee {
     }
 
     /// Takes a reading. `now` is on any steady clock, and the cluster must just have answered.
-    pub fn rule(&mut self, standing: Standing, progress: Progress, fresh: bool, now: Duration) -> Ruling {
+    pub fn observe(
+        &mut self,
+        standing: TargetState,
+        progress: Progress,
+        fresh: bool,
+        now: Duration,
+    ) -> ProgressDecision {
         self.credit(now);
         let pods = self.pods.take();
-        let done_parts = if let Standing::Done { parts } = &standing { Some(parts) } else { None };
+        let done_parts = if let TargetState::Done { instances: parts } = &standing { Some(parts) } else { None };
         if let Some(parts) = done_parts.or(pods.as_ref().map(|pods| &pods.updated)) {
             self.clocks.crash_loops.read(parts, &self.terms, self.clocks.observed);
         }
         self.note_progress(progress, done_parts.map(|_| 0).or(pods.map(|pods| pods.old)));
         match self.judge(standing, now) {
-            ruling @ Ruling::Continue { .. } => ruling,
+            ruling @ ProgressDecision::Continue { .. } => ruling,
             verdict if fresh => verdict,
-            _ => Ruling::Confirm,
+            _ => ProgressDecision::Confirm,
         }
     }
 
     fn credit(&mut self, now: Duration) {
         let gap = self.heard_at.replace(now).map(|then| now.saturating_sub(then));
-        let Some(gap) = gap.filter(|gap| *gap <= LONGEST_GAP) else { return };
+        let Some(gap) = gap.filter(|gap| *gap <= MAX_OBSERVATION_GAP) else { return };
         let clocks = &mut self.clocks;
         clocks.observed += gap;
         if clocks.stable.has_begun() {
@@ -220,33 +226,33 @@ impl Referee {
         }
     }
 
-    fn judge(&mut self, standing: Standing, now: Duration) -> Ruling {
+    fn judge(&mut self, standing: TargetState, now: Duration) -> ProgressDecision {
         let stale_since = self.stale_since.take();
         match (standing, self.clocks.crash_loops.found()) {
-            (Standing::Stale(message), _) => {
+            (TargetState::Stale(message), _) => {
                 self.suspend();
                 let lag = now.saturating_sub(*self.stale_since.insert(stale_since.unwrap_or(now)));
                 let (reason, within) = match USUAL_LAG.saturating_sub(lag) {
-                    Duration::ZERO => (Reason::StaleStatus, LONGEST_GAP),
+                    Duration::ZERO => (Reason::StaleStatus, MAX_OBSERVATION_GAP),
                     within => (Reason::InProgress, within),
                 };
-                Ruling::Continue { wait: Wait::new(reason, message), within }
+                ProgressDecision::Continue { wait: Wait::new(reason, message), within }
             }
-            (Standing::Lost(wait), _) => Ruling::Lost(wait),
-            (Standing::Faulty(wait), Some(_)) => Ruling::Fault(wait),
-            (_, Some(crash_loop)) => Ruling::Fault(Wait::new(Reason::PodFaulty, crash_loop)),
-            (Standing::Done { parts }, None) => self.judge_parts(&parts),
-            (Standing::Faulty(wait), None) => self.judge_fault(wait),
-            (Standing::Working(wait), None) => {
+            (TargetState::ChangedExternally(wait), _) => ProgressDecision::ChangedExternally(wait),
+            (TargetState::Faulty(wait), Some(_)) => ProgressDecision::Fault(wait),
+            (_, Some(crash_loop)) => ProgressDecision::Fault(Wait::new(Reason::PodFaulty, crash_loop)),
+            (TargetState::Done { instances: parts }, None) => self.judge_parts(&parts),
+            (TargetState::Faulty(wait), None) => self.judge_fault(wait),
+            (TargetState::Working(wait), None) => {
                 self.break_stability();
                 self.await_progress(wait)
             }
         }
     }
 
-    fn judge_parts(&mut self, parts: &[Part]) -> Ruling {
+    fn judge_parts(&mut self, parts: &[Instance]) -> ProgressDecision {
         for part in parts {
-            if let PartState::Failing(why) = &part.state {
+            if let InstanceState::Failing(why) = &part.state {
                 return self.judge_fault(Wait::new(Reason::PodFaulty, why));
             }
         }
@@ -267,32 +273,32 @@ impl Referee {
                 self.clocks.suspected = None;
                 let stable_for = humantime::format_duration(self.terms.stable_for);
                 let message = match paused {
-                    None if left.is_zero() => return Ruling::Reached,
+                    None if left.is_zero() => return ProgressDecision::Succeeded,
                     None => format!("all is in place, and must stay so for {stable_for}"),
                     Some(why) => format!("stableFor stands still until half of it is ready: {why}"),
                 };
-                Ruling::Continue { wait: Wait::new(Reason::Stabilizing, message), within }
+                ProgressDecision::Continue { wait: Wait::new(Reason::Stabilizing, message), within }
             }
         }
     }
 
-    fn judge_fault(&mut self, wait: Wait) -> Ruling {
+    fn judge_fault(&mut self, wait: Wait) -> ProgressDecision {
         self.break_stability();
         let suspected = *self.clocks.suspected.get_or_insert_default();
         match self.terms.faulty_for.saturating_sub(suspected).min(self.until_deadline()) {
-            Duration::ZERO => Ruling::Fault(wait),
-            within => Ruling::Continue { wait, within },
+            Duration::ZERO => ProgressDecision::Fault(wait),
+            within => ProgressDecision::Continue { wait, within },
         }
     }
 
-    fn await_progress(&self, wait: Wait) -> Ruling {
+    fn await_progress(&self, wait: Wait) -> ProgressDecision {
         let within = self.until_deadline();
         if !within.is_zero() {
-            return Ruling::Continue { wait, within };
+            return ProgressDecision::Continue { wait, within };
         }
         let deadline = humantime::format_duration(self.terms.progress_deadline);
         let message = format!("no progress for {deadline}: {}", wait.message);
-        Ruling::Fault(Wait::new(Reason::ProgressDeadlineExceeded, message))
+        ProgressDecision::Fault(Wait::new(Reason::ProgressDeadlineExceeded, message))
     }
 
     fn break_stability(&mut self) {

@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{
-    health::{Part, PartState, PartTracker},
-    schedule::later,
-    spec::rollout::Terms,
+    health::{Instance, InstanceState, InstanceTracker},
+    schedule::time_after,
+    spec::rollout::AttemptPolicy,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct Stability {
     is_stuck: bool,
     /// The observed time of the last reading.
     read_at: Option<Duration>,
-    parts: PartTracker,
+    parts: InstanceTracker,
 }
 
 /// What one reading of the parts means.
@@ -60,12 +60,12 @@ impl Stability {
     }
 
     /// Takes a reading in which no part is failing. `observed` is the attempt's observed time.
-    pub fn read(&mut self, parts: &[Part], terms: &Terms, observed: Duration) -> Stable {
+    pub fn read(&mut self, parts: &[Instance], terms: &AttemptPolicy, observed: Duration) -> Stable {
         let elapsed = self.read_at.replace(observed).map_or(Duration::ZERO, |then| observed.saturating_sub(then));
-        let tolerated = terms.restart_tolerance.of(parts.len());
-        let restarts = self.parts.new_restarts(parts, tolerated, later(Timestamp::UNIX_EPOCH, observed));
-        let slowest = self.parts.longest_unready(parts, elapsed);
-        let problem = slowest.and_then(|(part, _)| part.problem()).unwrap_or_default();
+        let tolerated = terms.restart_tolerance.resolve(parts.len());
+        let restarts = self.parts.observe_restarts(parts, tolerated, time_after(Timestamp::UNIX_EPOCH, observed));
+        let slowest = self.parts.observe_unready(parts, elapsed);
+        let problem = slowest.and_then(|(part, _)| part.unready_reason()).unwrap_or_default();
         let unready_for = slowest.map(|(_, lasted)| lasted);
         self.is_stuck = unready_for.is_some_and(|lasted| lasted >= terms.fail_after());
 
@@ -92,18 +92,18 @@ impl Stability {
     }
 
     /// The problem of a part that was there when the last old one had gone, and has not been ready since.
-    fn await_parts(&mut self, parts: &[Part]) -> Option<String> {
+    fn await_parts(&mut self, parts: &[Instance]) -> Option<String> {
         // The replacement of a part that never turned ready has to be awaited in its place.
         self.awaited.take_if(|awaited| awaited.iter().any(|id| parts.iter().all(|part| part.id != *id)));
         let unready = || parts.iter().filter(|part| !part.is_ready());
         if self.awaited.is_none()
-            && let Some(missing) = unready().find(|part| matches!(part.state, PartState::Missing(_)))
+            && let Some(missing) = unready().find(|part| matches!(part.state, InstanceState::Missing(_)))
         {
-            return missing.problem().map(String::from);
+            return missing.unready_reason().map(String::from);
         }
-        let is_awaited = |part: &&Part| self.awaited.as_ref().is_none_or(|awaited| awaited.contains(&part.id));
+        let is_awaited = |part: &&Instance| self.awaited.as_ref().is_none_or(|awaited| awaited.contains(&part.id));
         let remaining: Vec<_> = unready().filter(is_awaited).collect();
         self.awaited = Some(remaining.iter().map(|part| part.id.clone()).collect());
-        remaining.first()?.problem().map(String::from)
+        remaining.first()?.unready_reason().map(String::from)
     }
 }

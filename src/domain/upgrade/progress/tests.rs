@@ -1,49 +1,52 @@
 use super::*;
-use crate::testing::fixtures::{fault, rules};
+use crate::testing::fixtures::{fault, rollout_spec};
 
 /// A deadline of 60 s, `stableFor` 30 s and `faultyFor` 20 s.
-fn referee() -> Referee {
-    Referee::new(rules("2.0").terms)
+fn referee() -> ProgressTracker {
+    ProgressTracker::new(rollout_spec("2.0").policy)
 }
 
-fn read(referee: &mut Referee, standing: Standing, done: u32, second: u64) -> Ruling {
-    referee.rule(standing, Progress { done, total: 3 }, true, Duration::from_secs(second))
+fn read(referee: &mut ProgressTracker, standing: TargetState, done: u32, second: u64) -> ProgressDecision {
+    referee.observe(standing, Progress { done, total: 3 }, true, Duration::from_secs(second))
 }
 
-fn working() -> Standing {
-    Standing::Working(Wait::new(Reason::InProgress, "pod is starting"))
+fn working() -> TargetState {
+    TargetState::Working(Wait::new(Reason::InProgress, "pod is starting"))
 }
 
 /// One pod for each letter: in capitals if it is ready. `?` is a missing one, and `!` one that is failing.
-fn pods(letters: &str) -> Vec<Part> {
+fn pods(letters: &str) -> Vec<Instance> {
     let pod = |letter: char| {
         let name = format!("pod {}", letter.to_ascii_lowercase());
         let state = match letter {
-            '?' => PartState::Missing("a pod is missing".into()),
-            '!' => PartState::Failing("a pod is failing".into()),
-            'A'..='Z' => PartState::Ready,
-            _ => PartState::Starting(format!("{name} is not ready")),
+            '?' => InstanceState::Missing("a pod is missing".into()),
+            '!' => InstanceState::Failing("a pod is failing".into()),
+            'A'..='Z' => InstanceState::Ready,
+            _ => InstanceState::Starting(format!("{name} is not ready")),
         };
-        Part::named(name, state)
+        Instance::named(name, state)
     };
     letters.chars().map(pod).collect()
 }
 
-fn done(letters: &str) -> Standing {
-    Standing::Done { parts: pods(letters) }
+fn done(letters: &str) -> TargetState {
+    TargetState::Done { instances: pods(letters) }
 }
 
 /// Three ready pods, with these restart counts.
-fn restarted(counts: [u32; 3]) -> Vec<Part> {
-    pods("ABC").into_iter().zip(counts).map(|(pod, restarts)| Part { restarts, ..pod }).collect()
+fn restarted(counts: [u32; 3]) -> Vec<Instance> {
+    pods("ABC").into_iter().zip(counts).map(|(pod, restarts)| Instance { restarts, ..pod }).collect()
 }
 
 /// Reads once in 10 s, and returns the first verdict with its second.
-fn verdict(referee: &mut Referee, mut reading: impl FnMut(&mut Referee, u64) -> Ruling) -> (u64, String) {
+fn verdict(
+    referee: &mut ProgressTracker,
+    mut reading: impl FnMut(&mut ProgressTracker, u64) -> ProgressDecision,
+) -> (u64, String) {
     for second in (0..1000).step_by(10) {
         match reading(referee, second) {
-            Ruling::Continue { .. } => {}
-            Ruling::Fault(wait) => return (second, wait.reason.to_string()),
+            ProgressDecision::Continue { .. } => {}
+            ProgressDecision::Fault(wait) => return (second, wait.reason.to_string()),
             other => return (second, format!("{other:?}")),
         }
     }
@@ -56,9 +59,9 @@ fn verdict_on(readings: &[&str]) -> (u64, String) {
     verdict(&mut referee(), |referee, second| read(referee, done(readings.next().unwrap()), 3, second))
 }
 
-fn left(ruling: Ruling) -> u64 {
+fn left(ruling: ProgressDecision) -> u64 {
     match ruling {
-        Ruling::Continue { within, .. } => within.as_secs(),
+        ProgressDecision::Continue { within, .. } => within.as_secs(),
         other => panic!("{other:?}"),
     }
 }
@@ -68,7 +71,7 @@ fn success_that_never_holds_runs_into_the_deadline() {
     let verdict = verdict(&mut referee(), |referee, second| {
         let mut parts = restarted([1, 0, 0]);
         parts[0].id = (second / 20).to_string();
-        read(referee, Standing::Done { parts }, 3, second)
+        read(referee, TargetState::Done { instances: parts }, 3, second)
     });
     assert_eq!(verdict, (80, "ProgressDeadlineExceeded".into()));
 }
@@ -86,7 +89,7 @@ fn time_with_most_pods_starting_counts_for_nothing() {
     let replaced = verdict(&mut referee(), |referee, second| {
         let mut parts = pods(if second % 80 == 0 { "A" } else { "a" });
         parts[0].id = second.to_string();
-        read(referee, Standing::Done { parts }, 3, second)
+        read(referee, TargetState::Done { instances: parts }, 3, second)
     });
     assert_eq!(replaced.1, "ProgressDeadlineExceeded");
 }
@@ -95,7 +98,8 @@ fn time_with_most_pods_starting_counts_for_nothing() {
 fn a_failing_pod_or_one_that_stays_unready_breaks_stable_for() {
     assert_eq!(verdict_on(&["ABC", "ABC", "AB!", "ABC"]), (60, "Reached".into()));
     assert_eq!(verdict_on(&["ABC", "AB!"]), (30, "PodFaulty".into()));
-    let mut referee = Referee::new(Terms { stable_for: Duration::from_secs(300), ..rules("2.0").terms });
+    let mut referee =
+        ProgressTracker::new(AttemptPolicy { stable_for: Duration::from_secs(300), ..rollout_spec("2.0").policy });
     let verdict = verdict(&mut referee, |referee, at| read(referee, done(if at == 0 { "ABC" } else { "ABCd" }), 3, at));
     assert_eq!(verdict, (130, "ProgressDeadlineExceeded".into()));
 }
@@ -103,14 +107,14 @@ fn a_failing_pod_or_one_that_stays_unready_breaks_stable_for() {
 #[test]
 fn a_pod_that_is_ready_between_crashes_is_faulty_also_across_restarts_of_the_daemon() {
     let verdict = verdict(&mut referee(), |referee, second| {
-        let crash = |referee: &mut Referee| {
+        let crash = |referee: &mut ProgressTracker| {
             let updated = restarted([u32::try_from(second / 10).unwrap(), 0, 0]);
-            referee.track_pods(Some(Pods { updated, old: 2 }));
+            referee.track_pods(Some(PodsByRevision { updated, old: 2 }));
             read(referee, working(), 1, second)
         };
         crash(referee);
         let stored = serde_json::to_string(&referee.clocks()).unwrap();
-        *referee = Referee::resume(rules("2.0").terms, serde_json::from_str(&stored).unwrap());
+        *referee = ProgressTracker::resume(rollout_spec("2.0").policy, serde_json::from_str(&stored).unwrap());
         crash(referee)
     });
     assert_eq!(verdict, (30, "PodFaulty".into()));
@@ -120,21 +124,21 @@ fn a_pod_that_is_ready_between_crashes_is_faulty_also_across_restarts_of_the_dae
 fn a_resumed_segment_keeps_its_time() {
     let deadline = Duration::from_secs(100);
     let mut referee = referee();
-    referee.begin_segment(deadline);
+    referee.begin_step(deadline);
     read(&mut referee, working(), 0, 0);
     read(&mut referee, working(), 0, 20);
-    let mut referee = Referee::resume(rules("2.0").terms, referee.clocks());
-    referee.begin_segment(deadline);
+    let mut referee = ProgressTracker::resume(rollout_spec("2.0").policy, referee.clocks());
+    referee.begin_step(deadline);
     assert_eq!(left(read(&mut referee, working(), 0, 0)), 80);
-    referee.begin_segment(deadline);
+    referee.begin_step(deadline);
     assert_eq!(left(read(&mut referee, working(), 0, 0)), 100);
 }
 
 #[test]
 fn progress_counts_after_scaling_down_and_added_pods_are_no_progress() {
-    let read = |referee: &mut Referee, done, old, total, second| {
-        referee.track_pods(Some(Pods { updated: Vec::new(), old }));
-        referee.rule(working(), Progress { done, total }, true, Duration::from_secs(second))
+    let read = |referee: &mut ProgressTracker, done, old, total, second| {
+        referee.track_pods(Some(PodsByRevision { updated: Vec::new(), old }));
+        referee.observe(working(), Progress { done, total }, true, Duration::from_secs(second))
     };
     let mut shrinking = referee();
     let readings = [(0, 10, 10, 0), (6, 4, 10, 10), (2, 2, 4, 30), (3, 1, 4, 50)];
@@ -153,8 +157,11 @@ fn progress_counts_after_scaling_down_and_added_pods_are_no_progress() {
 fn a_new_lap_makes_progress_from_nothing() {
     let mut referee = referee();
     for (lap, done, second) in [("a", 2, 0), ("b", 0, 25), ("b", 1, 50), ("b", 2, 75)] {
-        referee.track(Some(lap));
-        assert!(matches!(read(&mut referee, Standing::Working(fault()), done, second), Ruling::Continue { .. }));
+        referee.track_lap(Some(lap));
+        assert!(matches!(
+            read(&mut referee, TargetState::Working(fault()), done, second),
+            ProgressDecision::Continue { .. }
+        ));
     }
 }
 
@@ -174,7 +181,7 @@ fn time_behind_a_dead_watch_is_given_back_but_not_for_ever() {
     read(&mut referee, working(), 0, 0);
     let mut round = |round: u64| {
         read(&mut referee, working(), 0, round * 20);
-        referee.disregard(Duration::from_secs(20));
+        referee.discount_unobserved(Duration::from_secs(20));
         left(read(&mut referee, working(), 0, round * 20))
     };
     assert_eq!([1, 2, 3, 4].map(&mut round), [60, 60, 60, 40]);
@@ -187,26 +194,26 @@ fn a_flapping_pod_does_not_put_the_deadline_off() {
         read(&mut referee, working(), done, second);
     }
     let ruling = read(&mut referee, working(), 0, 60);
-    assert!(matches!(ruling, Ruling::Fault(wait) if wait.reason == Reason::ProgressDeadlineExceeded));
+    assert!(matches!(ruling, ProgressDecision::Fault(wait) if wait.reason == Reason::ProgressDeadlineExceeded));
 }
 
 #[test]
 fn success_must_hold_without_a_restart() {
     let mut referee = referee();
     read(&mut referee, done("ABC"), 3, 0);
-    let once = || Standing::Done { parts: restarted([0, 1, 0]) };
+    let once = || TargetState::Done { instances: restarted([0, 1, 0]) };
     assert_eq!(left(read(&mut referee, once(), 3, 25)), 30);
     read(&mut referee, working(), 2, 30);
     assert_eq!(left(read(&mut referee, once(), 3, 31)), 30);
-    assert_eq!(read(&mut referee, once(), 3, 61), Ruling::Reached);
+    assert_eq!(read(&mut referee, once(), 3, 61), ProgressDecision::Succeeded);
 }
 
 #[test]
 fn a_crash_loop_is_a_fault_but_one_crash_is_not() {
     let mut referee = referee();
-    assert_eq!(left(read(&mut referee, Standing::Faulty(fault()), 0, 0)), 20);
+    assert_eq!(left(read(&mut referee, TargetState::Faulty(fault()), 0, 0)), 20);
     assert_eq!(left(read(&mut referee, working(), 0, 25)), 35);
-    assert_eq!(read(&mut referee, Standing::Faulty(fault()), 0, 26), Ruling::Fault(fault()));
+    assert_eq!(read(&mut referee, TargetState::Faulty(fault()), 0, 26), ProgressDecision::Fault(fault()));
 }
 
 #[test]
@@ -214,5 +221,5 @@ fn a_verdict_needs_a_fresh_read() {
     let mut referee = referee();
     read(&mut referee, done("ABC"), 3, 0);
     let progress = Progress { done: 3, total: 3 };
-    assert_eq!(referee.rule(done("ABC"), progress, false, Duration::from_secs(30)), Ruling::Confirm);
+    assert_eq!(referee.observe(done("ABC"), progress, false, Duration::from_secs(30)), ProgressDecision::Confirm);
 }

@@ -11,20 +11,20 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::{object::Part, observation::View};
+use self::{object::ClusterApiObject, observation::ClusterApiObservation};
 use crate::{
-    discovery::hub::CLUSTER_API,
+    discovery::hub::CLUSTER_API_VERSIONS,
     domain::{
-        spec::rollout::Nature,
-        types::{names::some_of, version::Version},
+        spec::rollout::Capabilities,
+        types::{names::short_list, version::Version},
     },
     drivers::{
-        Driver, Focus, Management, Observation, Target,
+        Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
         common::{
             nodes::{self, Nodes},
             target_ref::not_served,
         },
-        or_unfit,
+        or_invalid,
     },
     k8s::{
         connect::kubeconfig::Endpoint,
@@ -32,7 +32,7 @@ use crate::{
         rbac::Permission,
         read::{Filter, Reader},
     },
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 const GROUP: &str = "cluster.x-k8s.io";
@@ -56,23 +56,30 @@ impl ClusterApiDriver {
         version: &str,
         kind: &str,
         filter: Filter,
-    ) -> Result<Option<Vec<Part>>, ApiError> {
+    ) -> Result<Option<Vec<ClusterApiObject>>, ApiError> {
         let Some(resource) = hub.kind(version, kind).await? else { return Ok(None) };
         let all = hub.list_any(&resource, &self.namespace, filter).await?;
-        Ok(Some(all.into_iter().map(|object| Part { resource: resource.clone(), object }).collect()))
+        Ok(Some(all.into_iter().map(|object| ClusterApiObject { resource: resource.clone(), object }).collect()))
     }
 
-    async fn read(&self, reader: &mut Reader, management: &Endpoint) -> Result<Result<View, String>, ApiError> {
+    async fn read(
+        &self,
+        reader: &mut Reader,
+        management: &Endpoint,
+    ) -> Result<Result<ClusterApiObservation, String>, ApiError> {
         let nodes = Nodes::read(reader).await?;
         let hub = reader.peer(management).await?;
-        let version =
-            if hub.kind(CLUSTER_API[0], "Cluster").await?.is_some() { CLUSTER_API[0] } else { CLUSTER_API[1] };
+        let version = if hub.kind(CLUSTER_API_VERSIONS[0], "Cluster").await?.is_some() {
+            CLUSTER_API_VERSIONS[0]
+        } else {
+            CLUSTER_API_VERSIONS[1]
+        };
         let Some(mut found) = self.parts(hub, version, "Cluster", Filter::Name(self.name.to_string())).await? else {
             return Ok(Err(format!("{}: {}", self.management, not_served("Cluster", GROUP))));
         };
         let Some(cluster) = found.pop() else {
             let all = self.parts(hub, version, "Cluster", Filter::All).await?.unwrap_or_default();
-            let known = some_of(all.iter().map(|it| it.object.name_any()));
+            let known = short_list(all.iter().map(|it| it.object.name_any()));
             return Ok(Err(format!(
                 "{} has no Cluster {}/{}; there are: {known}",
                 self.management, self.namespace, self.name
@@ -103,21 +110,28 @@ impl ClusterApiDriver {
         let mut workers = children("MachineDeployment").await?;
         workers.extend(children("MachinePool").await?);
         let machines = children("Machine").await?;
-        Ok(Ok(View { management: management.clone(), cluster, control_plane, workers, machines, nodes }))
+        Ok(Ok(ClusterApiObservation {
+            management: management.clone(),
+            cluster,
+            control_plane,
+            workers,
+            machines,
+            nodes,
+        }))
     }
 }
 
 #[async_trait(?Send)]
 impl Driver for ClusterApiDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
-        self.namespace.require_name("namespace")?;
-        self.name.require_name("name")?;
-        to.is_whole().then_some(()).ok_or_else(|| {
-            Mistake::of_version(format!("Cluster API needs a whole version, such as 1.33.4, and not {to}"))
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
+        self.namespace.validate_name("namespace")?;
+        self.name.validate_name("name")?;
+        to.has_patch_number().then_some(()).ok_or_else(|| {
+            FieldError::in_version(format!("Cluster API needs a whole version, such as 1.33.4, and not {to}"))
         })
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         nodes::target()
     }
 
@@ -130,17 +144,17 @@ impl Driver for ClusterApiDriver {
         nodes::permissions()
     }
 
-    fn management(&self) -> Option<Management<'_>> {
+    fn management(&self) -> Option<ManagementAccess<'_>> {
         let driven = [
             (GROUP, "clusters"),
             (GROUP, "machinedeployments"),
             (GROUP, "machinepools"),
             (CONTROL_PLANE_GROUP, "kubeadmcontrolplanes"),
         ];
-        let driven =
-            driven.map(|(group, plural)| Permission::each(&["list", "watch", "patch"], group, plural, &self.namespace));
-        let read = Permission::each(&["list", "watch"], GROUP, "machines", &self.namespace);
-        Some(Management { cluster: &self.management, permissions: [driven.concat(), read].concat() })
+        let driven = driven
+            .map(|(group, plural)| Permission::for_verbs(&["list", "watch", "patch"], group, plural, &self.namespace));
+        let read = Permission::for_verbs(&["list", "watch"], GROUP, "machines", &self.namespace);
+        Some(ManagementAccess { cluster: &self.management, permissions: [driven.concat(), read].concat() })
     }
 
     /// One machine has to come up, and another be drained.
@@ -148,13 +162,13 @@ impl Driver for ClusterApiDriver {
         Duration::from_mins(45)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { reversible: false, pausable: false, whole_cluster: true }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
-        Ok(or_unfit(match context.management {
+        Ok(or_invalid(match context.management {
             Some(management) => self.read(reader, management).await?,
             None => Err(format!("the fleet has no cluster {}", self.management)),
         }))

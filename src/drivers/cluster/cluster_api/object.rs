@@ -18,12 +18,12 @@ use crate::{
     },
 };
 
-pub struct Part {
+pub struct ClusterApiObject {
     pub resource: ApiResource,
     pub object: Arc<DynamicObject>,
 }
 
-impl Part {
+impl ClusterApiObject {
     pub fn title(&self) -> String {
         format!("{} {}", self.resource.kind, self.object.name_any())
     }
@@ -53,10 +53,15 @@ impl Part {
         self.version().is_some_and(|version| to.is_same(version.as_str()))
     }
 
-    pub fn set(&self, to: &Version) -> Write {
-        let to = to.spelled_like(&"v".into());
+    pub fn set_version(&self, to: &Version) -> Write {
+        let to = to.with_v_prefix_of(&"v".into());
         let spec = self.version_path().iter().rev().fold(json!(to), |value, key| json!({*key: value}));
-        Write::merge_any(&self.resource, &*self.object, json!({"spec": spec}), format!("set {} to {to}", self.title()))
+        Write::merge_dynamic(
+            &self.resource,
+            &*self.object,
+            json!({"spec": spec}),
+            format!("set {} to {to}", self.title()),
+        )
     }
 
     /// v1beta1 has the newer conditions in a place of their own.
@@ -65,13 +70,13 @@ impl Part {
         lists.into_iter().find_map(|list| Conditions::deserialize(list).ok()?.get(kind).cloned())
     }
 
-    pub fn staleness(&self) -> Option<String> {
+    pub fn stale_reason(&self) -> Option<String> {
         (self.status()["observedGeneration"].as_i64() < self.object.metadata.generation)
             .then(|| format!("Cluster API has not yet seen the latest change to {}", self.title()))
     }
 
     /// A reconcile that ends in an error writes conditions about the present spec, and leaves `observedGeneration` behind.
-    pub fn struggle(&self) -> Option<String> {
+    pub fn incomplete_reconcile(&self) -> Option<String> {
         let lists = [&self.status()["v1beta2"]["conditions"], &self.status()["conditions"]];
         let all = lists.into_iter().filter_map(|list| Vec::<Condition>::deserialize(list).ok()).flatten();
         let current: Vec<_> = all.filter(|it| it.observed_generation >= self.object.metadata.generation).collect();
@@ -96,7 +101,7 @@ impl Part {
         several.chain([&self.status()["nodeRef"]]).filter_map(|reference| reference["name"].as_str())
     }
 
-    pub fn pause(&self) -> Option<String> {
+    pub fn paused_reason(&self) -> Option<String> {
         (self.spec()["paused"] == true || self.object.annotations().contains_key("cluster.x-k8s.io/paused"))
             .then(|| format!("{} is paused", self.title()))
     }
@@ -108,7 +113,7 @@ impl Part {
     }
 
     /// Why its machines are not all as its spec has them. A count that is 0 is left out of a status.
-    pub fn unrest(&self) -> Option<String> {
+    pub fn not_ready_reason(&self) -> Option<String> {
         let (status, wanted) = (self.status(), self.spec()["replicas"].as_i64().unwrap_or(1));
         let [all, ready] = ["replicas", "readyReplicas"].map(|key| status[key].as_i64().unwrap_or(0));
         let current = status["upToDateReplicas"].as_i64().or(status["updatedReplicas"].as_i64());

@@ -2,54 +2,54 @@
 
 use kube::ResourceExt;
 
-use super::object::Part;
+use super::object::ClusterApiObject;
 use crate::{
     domain::{
-        health::{self, PartState},
-        reconcile::target_status::{Position, Survey},
+        health::{self, InstanceState},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::{
-            step::Detail,
+            step::StepProgress,
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{Move, attempt::Progress, progress::Standing},
+        upgrade::{VersionChange, attempt::Progress, progress::TargetState},
     },
     drivers::{
-        Chore, Goal, Observation, Step,
+        Action, AttemptContext, CleanupAction, Observation,
         common::{
-            annotations::manager_of,
-            nodes::{self, Node, Nodes, as_written},
+            annotations::field_manager,
+            nodes::{self, Node, Nodes, version_as_written},
             owners,
         },
     },
     k8s::connect::kubeconfig::Endpoint,
 };
 
-pub struct View {
+pub struct ClusterApiObservation {
     pub management: Endpoint,
-    pub cluster: Part,
+    pub cluster: ClusterApiObject,
     /// `None` for a kind that only the topology knows how to drive.
-    pub control_plane: Option<Part>,
-    pub workers: Vec<Part>,
-    pub machines: Vec<Part>,
+    pub control_plane: Option<ClusterApiObject>,
+    pub workers: Vec<ClusterApiObject>,
+    pub machines: Vec<ClusterApiObject>,
     pub nodes: Nodes,
 }
 
-impl View {
+impl ClusterApiObservation {
     fn has_topology(&self) -> bool {
         self.cluster.version().is_some()
     }
 
     /// What the opening write goes to.
-    fn head(&self) -> &Part {
+    fn head(&self) -> &ClusterApiObject {
         self.control_plane.as_ref().filter(|_| !self.has_topology()).unwrap_or(&self.cluster)
     }
 
-    fn children(&self) -> impl Iterator<Item = &Part> {
+    fn children(&self) -> impl Iterator<Item = &ClusterApiObject> {
         self.control_plane.iter().chain(&self.workers)
     }
 
-    fn all(&self) -> impl Iterator<Item = &Part> {
+    fn all(&self) -> impl Iterator<Item = &ClusterApiObject> {
         [&self.cluster].into_iter().chain(self.children())
     }
 
@@ -73,29 +73,34 @@ impl View {
     }
 
     fn drains(&self) -> impl Iterator<Item = (String, String)> {
-        self.machines.iter().filter_map(Part::drain)
+        self.machines.iter().filter_map(ClusterApiObject::drain)
     }
 
     /// The objects whose status is older than their spec. That of a paused one stays so, and is no reason to wait.
-    fn stale(&self) -> impl Iterator<Item = &Part> {
-        self.all().filter(|part| part.staleness().is_some() && part.pause().or(self.cluster.pause()).is_none())
+    fn stale(&self) -> impl Iterator<Item = &ClusterApiObject> {
+        self.all().filter(|part| {
+            part.stale_reason().is_some() && part.paused_reason().or(self.cluster.paused_reason()).is_none()
+        })
     }
 
-    fn machines_of<'a>(&'a self, part: &'a Part) -> impl Iterator<Item = &'a Part> {
+    fn machines_of<'a>(&'a self, part: &'a ClusterApiObject) -> impl Iterator<Item = &'a ClusterApiObject> {
         self.machines.iter().filter(|machine| part.owns(machine))
     }
 
-    fn nodes_of(&self, part: &Part) -> Nodes {
-        let names: Vec<_> = self.machines_of(part).chain([part]).flat_map(Part::node_names).collect();
-        self.nodes.only(|node| names.contains(&node.name_any().as_str()))
+    fn nodes_of(&self, part: &ClusterApiObject) -> Nodes {
+        let names: Vec<_> = self.machines_of(part).chain([part]).flat_map(ClusterApiObject::node_names).collect();
+        self.nodes.filtered(|node| names.contains(&node.name_any().as_str()))
     }
 
     /// What a child that is set to `to` has yet to replace. Its counts are no proof: a MachineDeployment repeats the
     /// old ones for a moment, and a MachinePool's say nothing about versions.
-    fn outdated(&self, part: &Part, to: &Version) -> Option<String> {
+    fn outdated(&self, part: &ClusterApiObject, to: &Version) -> Option<String> {
         if part.resource.kind == "MachinePool" {
             let nodes = self.nodes_of(part);
-            return nodes.lack(to).filter(|_| !nodes.run(to)).map(|lack| format!("in {}, {lack}", part.title()));
+            return nodes
+                .not_upgraded_reason(to)
+                .filter(|_| !nodes.all_run_version(to))
+                .map(|lack| format!("in {}, {lack}", part.title()));
         }
         let old = self.machines_of(part).find(|machine| machine.version().is_some() && !machine.is_set_to(to))?;
         Some(format!("{} still has {}, on {}", part.title(), old.title(), old.version()?))
@@ -105,60 +110,63 @@ impl View {
     fn unfinished(&self, to: &Version) -> Option<String> {
         self.children()
             .filter(|part| part.is_set_to(to))
-            .find_map(|part| part.unrest().or_else(|| self.outdated(part, to)))
+            .find_map(|part| part.not_ready_reason().or_else(|| self.outdated(part, to)))
     }
 
     /// Once no kubelet is behind, a machine that fails is one that an autoscaler has added.
     fn failure(&self, to: &Version) -> Option<String> {
-        let is_new = |machine: &&Part| machine.is_set_to(to) && machine.object.metadata.deletion_timestamp.is_none();
-        let new = self.machines.iter().filter(is_new).filter(|_| !self.nodes.run(to));
-        self.all().chain(new).find_map(Part::failure)
+        let is_new =
+            |machine: &&ClusterApiObject| machine.is_set_to(to) && machine.object.metadata.deletion_timestamp.is_none();
+        let new = self.machines.iter().filter(is_new).filter(|_| !self.nodes.all_run_version(to));
+        self.all().chain(new).find_map(ClusterApiObject::failure)
     }
 
     fn topology_wait(&self) -> Option<String> {
         let condition = self.cluster.condition("TopologyReconciled");
         let is_done = !self.has_topology()
-            || self.cluster.pause().is_some()
+            || self.cluster.paused_reason().is_some()
             || condition.as_ref().is_some_and(|it| it.status == "True");
         (!is_done)
             .then(|| condition.map_or("its topology is not reconciled".into(), |it| format!("the Cluster has {it}")))
     }
 
     /// Its nodes, and what Cluster API reports about each of its objects.
-    fn health_parts(&self) -> Vec<health::Part> {
-        let mut parts = self.nodes.parts();
+    fn health_parts(&self) -> Vec<health::Instance> {
+        let mut parts = self.nodes.instances();
         for part in self.all() {
             let is_cluster = std::ptr::eq(part, &self.cluster);
-            let unrest = if is_cluster { self.topology_wait() } else { part.unrest() };
-            let state = part.failure().map(PartState::Failing).or(unrest.map(PartState::Starting));
-            parts.push(health::Part::named(part.title(), state.unwrap_or(PartState::Ready)));
+            let unrest = if is_cluster { self.topology_wait() } else { part.not_ready_reason() };
+            let state = part.failure().map(InstanceState::Failing).or(unrest.map(InstanceState::Starting));
+            parts.push(health::Instance::named(part.title(), state.unwrap_or(InstanceState::Ready)));
         }
         parts
     }
 
-    fn working(&self, why: String) -> Step {
+    fn working(&self, why: String) -> Action {
         let drain = self.drains().next().map(|(node, why)| format!("node {node} is being drained: {why}"));
-        let causes = self.all().find_map(Part::pause).into_iter().chain(drain).chain([why]);
-        Step::working(causes.collect::<Vec<_>>().join("; "))
+        let causes = self.all().find_map(ClusterApiObject::paused_reason).into_iter().chain(drain).chain([why]);
+        Action::working(causes.collect::<Vec<_>>().join("; "))
     }
 
     /// A Cluster's own conditions can run ahead of its children, so each of those is asked.
-    fn step(&self, to: &Version) -> Step {
-        let set = |part: &Part| Step::open(part.set(to).at(&self.management));
+    fn step(&self, to: &Version) -> Action {
+        let set = |part: &ClusterApiObject| Action::start(part.set_version(to).in_cluster(&self.management));
         if !self.head().is_set_to(to) {
             return set(self.head());
         }
-        if let Some(unseen) = self.stale().filter(|part| part.struggle().is_none()).find_map(Part::staleness) {
-            return Step::Stand(Standing::Stale(unseen));
+        if let Some(unseen) =
+            self.stale().filter(|part| part.incomplete_reconcile().is_none()).find_map(ClusterApiObject::stale_reason)
+        {
+            return Action::Report(TargetState::Stale(unseen));
         }
-        if let Some(struggle) = self.stale().find_map(Part::struggle) {
+        if let Some(struggle) = self.stale().find_map(ClusterApiObject::incomplete_reconcile) {
             return self.working(struggle);
         }
         if let Some(failure) = self.failure(to) {
-            return Step::faulty(Reason::OperatorFailed, failure);
+            return Action::faulty(Reason::OperatorFailed, failure);
         }
         // Once nothing old is left, machines that come and go are up to `health_parts`.
-        let is_all_new = self.nodes.behind(to).is_none()
+        let is_all_new = self.nodes.outdated_reason(to).is_none()
             && self
                 .children()
                 .all(|part| part.is_set_to(to) && !part.has_old_machines() && self.outdated(part, to).is_none());
@@ -170,26 +178,30 @@ impl View {
         let behind = self.children().find(|part| !part.is_set_to(to));
         let wait = match behind {
             // Set now, it would roll whenever someone lifts the pause.
-            Some(part) if part.pause().or(self.cluster.pause()).is_some() => {
+            Some(part) if part.paused_reason().or(self.cluster.paused_reason()).is_some() => {
                 Some(format!("{} waits for that", part.title()))
             }
             Some(part) if !self.has_topology() => {
                 let moved = self.workers.iter().filter(|part| part.is_set_to(to)).map(|part| self.nodes_of(part));
-                let lack = self.nodes.only(Node::is_control_plane).lack(to);
-                match lack.or_else(|| moved.filter(|nodes| !nodes.run(to)).find_map(|nodes| nodes.lack(to))) {
+                let lack = self.nodes.filtered(Node::is_control_plane).not_upgraded_reason(to);
+                match lack.or_else(|| {
+                    moved.filter(|nodes| !nodes.all_run_version(to)).find_map(|nodes| nodes.not_upgraded_reason(to))
+                }) {
                     None => return set(part),
                     lack => lack.map(pinned),
                 }
             }
             Some(part) => self.topology_wait().or(Some(format!("{} waits its turn", part.title()))),
-            None => self.topology_wait().or_else(|| self.nodes.behind(to).map(pinned)).or_else(|| self.stranger()),
+            None => {
+                self.topology_wait().or_else(|| self.nodes.outdated_reason(to).map(pinned)).or_else(|| self.stranger())
+            }
         };
-        wait.map_or_else(|| Step::done(self.health_parts()), |wait| self.working(wait))
+        wait.map_or_else(|| Action::done(self.health_parts()), |wait| self.working(wait))
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for ClusterApiObservation {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         let invalid = |why| Wait::new(Reason::Invalid, why);
         self.stranger().map(invalid).map_or(Ok(()), Err)?;
         let set_to = self.head().version().ok_or_else(|| invalid(format!("{} has no version", self.head().title())))?;
@@ -200,60 +212,70 @@ impl Observation for View {
                 || self.topology_wait().is_some()
                 || (self.has_topology() && !is_all_set));
         let position = match self.head().is_set_to(to) {
-            false => Position::Elsewhere,
-            true if is_all_set && self.nodes.run(to) => Position::Arrived,
-            true if is_rolling => Position::Moving { since: None },
-            true => Position::Partway { since: None },
+            false => VersionPosition::OtherVersion,
+            true if is_all_set && self.nodes.all_run_version(to) => VersionPosition::Arrived,
+            true if is_rolling => VersionPosition::Moving { since: None },
+            true => VersionPosition::Partway { since: None },
         };
-        let is_at_rest = matches!(position, Position::Elsewhere | Position::Arrived);
-        let unrest = || self.children().find_map(Part::unrest).or_else(|| self.topology_wait()).filter(|_| is_at_rest);
+        let is_at_rest = matches!(position, VersionPosition::OtherVersion | VersionPosition::Arrived);
+        let unrest = || {
+            self.children()
+                .find_map(ClusterApiObject::not_ready_reason)
+                .or_else(|| self.topology_wait())
+                .filter(|_| is_at_rest)
+        };
         let stale = self
             .stale()
-            .find_map(|part| part.struggle().or(part.staleness()))
+            .find_map(|part| part.incomplete_reconcile().or(part.stale_reason()))
             .map(|why| Wait::new(Reason::StaleStatus, why));
         let trouble = self.failure(to).or_else(unrest).map(|why| Wait::new(Reason::Unhealthy, why));
-        let pause = self.all().find_map(Part::pause).filter(|_| position != Position::Arrived);
-        let survey = self.nodes.survey(position, &set_to, to, last_move);
+        let pause =
+            self.all().find_map(ClusterApiObject::paused_reason).filter(|_| position != VersionPosition::Arrived);
+        let survey = self.nodes.target_status(position, &set_to, to, last_move);
         let path =
             if self.has_topology() { &["f:spec", "f:topology", "f:version"][..] } else { &["f:spec", "f:version"] };
-        Ok(Survey {
+        Ok(TargetStatus {
             uid: self.cluster.object.uid().unwrap_or_default(),
-            set_to: as_written(&set_to, to, last_move),
-            saved: nodes::plan(Some(&self.step(to))),
-            set_by: manager_of(&self.head().object.metadata, path),
+            set_to: version_as_written(&set_to, to, last_move),
+            saved_plan: nodes::saved_plan(Some(&self.step(to))),
+            set_by: field_manager(&self.head().object.metadata, path),
             blockers: pause.map(|why| Wait::new(Reason::Unhealthy, why)).into_iter().collect(),
-            parts: stale.is_none().then(|| self.health_parts()),
+            instances: stale.is_none().then(|| self.health_parts()),
             unhealthy: stale.or(trouble).or(survey.unhealthy.clone()),
             ..survey
         })
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         let step = match self.step(goal.to) {
             _ if self.cluster.object.uid().as_deref() != Some(goal.target_uid) => {
-                Step::gone(format!("{} was deleted and created again", self.cluster.title()))
+                Action::gone(format!("{} was deleted and created again", self.cluster.title()))
             }
             // The watch may lag behind our own write, so this counts only after a fresh read.
-            Step::Open(_) if goal.landed && !self.head().is_set_to(goal.to) => {
-                Step::reverted(None, "another version", &self.head().title())
+            Action::Start(_) if goal.has_started && !self.head().is_set_to(goal.to) => {
+                Action::reverted(None, "another version", &self.head().title())
             }
-            Step::Open(write) => nodes::open_or_release(write, goal),
+            Action::Start(write) => nodes::start_or_advance(write, goal),
             step => step,
         };
         (step, self.nodes.progress(goal.to))
     }
 
-    fn detail(&self, _: &Goal<'_>) -> Detail {
+    fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
         let refused = self.drains().filter(|(_, why)| why.contains("disruption budget"));
-        Detail { stalled_drains: refused.map(|(node, _)| node).collect(), ..Detail::default() }
+        StepProgress { stalled_drains: refused.map(|(node, _)| node).collect(), ..StepProgress::default() }
     }
 
     fn warnings(&self) -> Vec<String> {
         let owners = owners::warnings(&self.cluster.object.metadata, &self.cluster.title());
-        owners.into_iter().chain(self.all().find_map(Part::pause)).chain(self.nodes.left_out.clone()).collect()
+        owners
+            .into_iter()
+            .chain(self.all().find_map(ClusterApiObject::paused_reason))
+            .chain(self.nodes.exclusion_warnings.clone())
+            .collect()
     }
 
-    fn tidy(&self, _: &Goal<'_>, _: bool) -> Option<Chore> {
+    fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
         None
     }
 }

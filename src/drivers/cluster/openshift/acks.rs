@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     domain::types::{
-        names::some_of,
+        names::short_list,
         version::Version,
         wait::{Reason, Wait},
     },
@@ -25,13 +25,15 @@ const ACKS: (&str, &str) = ("openshift-config", "admin-acks");
 
 /// With nothing to acknowledge, the gates are only read to name them.
 pub fn permissions(acknowledges: bool) -> Vec<Permission> {
-    let on = |verbs, (namespace, name)| Permission::on(name, Permission::each(verbs, "", "configmaps", namespace));
+    let on = |verbs, (namespace, name)| {
+        Permission::on_object(name, Permission::for_verbs(verbs, "", "configmaps", namespace))
+    };
     let read = on(&["get"], GATES).chain(on(&["list", "watch"], ACKS));
     if acknowledges { read.chain(on(&["patch"], ACKS)).collect() } else { Permission::optional(read) }
 }
 
 #[derive(Default)]
-pub struct Gates {
+pub struct AdminGates {
     /// The keys of those that are shut and listed in `acks`.
     listed: Vec<String>,
     /// The others, with their explanations.
@@ -39,7 +41,7 @@ pub struct Gates {
     acks: Option<Arc<ConfigMap>>,
 }
 
-impl Gates {
+impl AdminGates {
     pub async fn read(reader: &mut Reader, current: &Version, listed: &[Text]) -> Result<Self, ApiError> {
         let read = async {
             Ok::<_, ApiError>((
@@ -52,7 +54,7 @@ impl Gates {
             Err(error) if error.kind == ErrorKind::Forbidden && listed.is_empty() => return Ok(Self::default()),
             read => read?,
         };
-        let (major, minor) = current.minor().unwrap_or_default();
+        let (major, minor) = current.major_minor().unwrap_or_default();
         let is_given =
             |key: &str| acks.as_ref().and_then(|map| map.data.as_ref()?.get(key)).is_some_and(|it| it == "true");
         let all = gates.and_then(|map| map.data.clone()).unwrap_or_default().into_iter();
@@ -74,6 +76,6 @@ impl Gates {
     pub fn acknowledge(&self) -> Option<Write> {
         let acks = self.acks.as_deref().filter(|_| !self.listed.is_empty())?;
         let data: Map<_, _> = self.listed.iter().map(|key| (key.clone(), Value::from("true"))).collect();
-        Some(Write::merge(acks, json!({"data": data}), format!("acknowledge {}", some_of(&self.listed))))
+        Some(Write::merge(acks, json!({"data": data}), format!("acknowledge {}", short_list(&self.listed))))
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::k8s::resources::custom::{Conditions, Time, custom_resource, parts};
+use crate::k8s::resources::custom::{Conditions, LenientTime, custom_resource, parts};
 
 custom_resource!(ClusterVersion("config.openshift.io", "v1", "clusterversions") { spec: VersionSpec, status: VersionStatus });
 custom_resource!(ClusterOperator("config.openshift.io", "v1", "clusteroperators") { status: OperatorStatus });
@@ -30,7 +30,7 @@ parts! {
         conditional_updates: Vec<ConditionalUpdate>,
         conditions: Conditions,
     }
-    Entry { state: String, version: String, image: String, started_time: Time, completion_time: Time }
+    Entry { state: String, version: String, image: String, started_time: LenientTime, completion_time: LenientTime }
     ConditionalUpdate { release: Release, risks: Vec<Risk> }
     Risk { name: String, url: String }
     OperatorStatus { conditions: Conditions, versions: Vec<Operand> }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{api::Release, observation::View};
+use super::{api::Release, observation::OpenShiftObservation};
 use crate::{
     domain::types::{
-        names::some_of,
+        names::short_list,
         wait::{Reason, Wait},
     },
     k8s::write::Write,
@@ -18,13 +18,13 @@ pub const REFETCH: Duration = Duration::from_secs(30);
 /// Its stopwatch. No node has such a name.
 pub const UNLISTED: &str = "not listed";
 
-impl View {
+impl OpenShiftObservation {
     /// The channel that the cluster has to move to first, if any.
     fn new_channel(&self) -> Result<Option<String>, Wait> {
         let Some(channel) = self.settings.channel.as_deref() else { return Ok(None) };
         let (now, known) = (&self.cluster.spec.channel, &self.cluster.status.desired.channels);
         // A release is only in channels near its own minor, so a stop may need one of the same kind.
-        let of_stop = channel.rsplit_once('-').zip(self.to.minor()).filter(|_| self.to != self.end);
+        let of_stop = channel.rsplit_once('-').zip(self.to.major_minor()).filter(|_| self.to != self.final_version);
         let of_stop = of_stop.map(|((kind, _), (major, minor))| format!("{kind}-{major}.{minor}"));
         let mut choices = [channel.to_owned()].into_iter().chain(of_stop);
         match choices.find(|choice| choice == now || known.is_empty() || known.contains(choice)) {
@@ -32,7 +32,7 @@ impl View {
             None => {
                 let message = format!(
                     "its release {} is not in the channel {channel}, but in: {}",
-                    self.current(),
+                    self.current_version(),
                     known.join(", ")
                 );
                 Err(Wait::new(Reason::Invalid, message))
@@ -61,19 +61,19 @@ impl View {
     pub fn is_unlisted(&self) -> bool {
         let is_on_channel = self.settings.channel.is_some() && self.new_channel() == Ok(None);
         let is_listed = self.offers().any(|release| release.version == self.to.as_str());
-        self.pinned().is_some() && is_on_channel && !is_listed && !self.is_accepted() && !self.is_requested()
+        self.pinned_image().is_some() && is_on_channel && !is_listed && !self.is_accepted() && !self.is_requested()
     }
 
     /// The image to ask for. After a failed fetch the cluster keeps its old lists, which may offer what was withdrawn.
     pub fn image(&self) -> Result<&str, Wait> {
         let status = &self.cluster.status;
         let offered = self.offers().find(|release| release.version == self.to.as_str() && !release.image.is_empty());
-        match (self.pinned(), status.conditions.get("RetrievedUpdates"), offered) {
+        match (self.pinned_image(), status.conditions.get("RetrievedUpdates"), offered) {
             (Some(image), ..) => Ok(image),
             (_, Some(retrieved), Some(release)) if retrieved.status == "True" => Ok(&release.image),
             (_, Some(retrieved), None) if retrieved.status == "True" => {
                 let (to, channel, offers) =
-                    (&self.to, &self.cluster.spec.channel, some_of(self.offers().map(Release::name)));
+                    (&self.to, &self.cluster.spec.channel, short_list(self.offers().map(Release::name)));
                 let message = format!(
                     "{to} is not offered in the channel {channel}, which has: {offers}; set `channel` or `via`, or pin `image`"
                 );

@@ -8,15 +8,15 @@ use serde_json::json;
 use super::api::{Machine, MachineSet};
 use crate::{
     domain::types::{
-        names::{label_safe, some_of},
+        names::{short_list, to_label_value},
         wait::{Reason, Wait},
     },
-    drivers::Step,
+    drivers::Action,
     k8s::{
         error::ApiError,
         rbac::Permission,
         read::{Filter, Reader, if_served},
-        write::{Address, Write},
+        write::{ObjectAddress, Write},
     },
 };
 
@@ -26,21 +26,21 @@ const ROLE: &str = "machine.openshift.io/cluster-api-machine-role";
 const SET: &str = "machine.openshift.io/cluster-api-machineset";
 
 pub fn permissions() -> Vec<Permission> {
-    let on = |verbs, resource| Permission::each(verbs, "machine.openshift.io", resource, NAMESPACE);
+    let on = |verbs, resource| Permission::for_verbs(verbs, "machine.openshift.io", resource, NAMESPACE);
     [on(&["list", "watch", "create", "delete"], "machinesets"), on(&["list", "watch"], "machines")].concat()
 }
 
-pub struct Capacity {
+pub struct SpareCapacity {
     workers: Vec<Arc<MachineSet>>,
     spares: Vec<Arc<MachineSet>>,
     machines: Vec<Arc<Machine>>,
 }
 
 fn spare_name(set: &MachineSet) -> String {
-    label_safe(&format!("{}-spare", set.name_any()))
+    to_label_value(&format!("{}-spare", set.name_any()))
 }
 
-impl Capacity {
+impl SpareCapacity {
     pub async fn read(reader: &mut Reader) -> Result<Self, ApiError> {
         let sets = if_served(reader.list::<MachineSet>(NAMESPACE, Filter::All).await)?.unwrap_or_default();
         let (spares, mut workers): (Vec<_>, Vec<_>) =
@@ -57,7 +57,7 @@ impl Capacity {
     }
 
     /// `None` once every set has its spare, ready.
-    pub fn reserve(&self) -> Option<Step> {
+    pub fn reserve(&self) -> Option<Action> {
         if let Some(set) =
             self.workers.iter().find(|set| self.spares.iter().all(|spare| spare.name_any() != spare_name(set)))
         {
@@ -68,8 +68,8 @@ impl Capacity {
                 &json!({"replicas": 1, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}}),
             );
             let body = json!({"metadata": {"labels": {SPARE: "true"}}, "spec": spec});
-            return Some(Step::prepare(Write::create(
-                Address::new::<MachineSet>(NAMESPACE, &name),
+            return Some(Action::prepare(Write::create(
+                ObjectAddress::new::<MachineSet>(NAMESPACE, &name),
                 body,
                 format!("create MachineSet {name}"),
             )));
@@ -77,7 +77,7 @@ impl Capacity {
         let spare = self.spares.iter().find(|spare| spare.status.ready_replicas == 0)?;
         let message =
             format!("the spare worker of MachineSet {} is not ready. {}", spare.name_any(), spare.status.error_message);
-        Some(Step::Preparing(Wait::new(Reason::InProgress, message)))
+        Some(Action::AwaitPreparation(Wait::new(Reason::InProgress, message)))
     }
 
     pub fn release(&self) -> Option<Write> {
@@ -86,7 +86,7 @@ impl Capacity {
     }
 
     pub fn lingering(&self) -> Option<Wait> {
-        let names = some_of(self.machines.iter().map(|machine| machine.name_any()));
+        let names = short_list(self.machines.iter().map(|machine| machine.name_any()));
         (!self.machines.is_empty())
             .then(|| Wait::new(Reason::InProgress, format!("spare machines are being removed: {names}")))
     }

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::{OpenShiftDriver, api::Node};
 use crate::{
-    domain::types::stopwatch::Stopwatches,
-    drivers::common::disruption_budgets::Budgets,
+    domain::types::stopwatch::ConditionTimers,
+    drivers::common::disruption_budgets::DisruptionBudgets,
     k8s::{
         error::ApiError,
         rbac::Permission,
@@ -26,8 +26,8 @@ const CONTROL_PLANE: [&str; 3] =
     ["node-role.kubernetes.io/master", "node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/arbiter"];
 
 pub fn permissions() -> Vec<Permission> {
-    let pods = Permission::each(&["list", "watch", "delete", "patch"], "", "pods", "");
-    [pods, Permission::each(&["list", "watch"], "policy", "poddisruptionbudgets", "")].concat()
+    let pods = Permission::for_verbs(&["list", "watch", "delete", "patch"], "", "pods", "");
+    [pods, Permission::for_verbs(&["list", "watch"], "policy", "poddisruptionbudgets", "")].concat()
 }
 
 #[derive(Default)]
@@ -55,11 +55,12 @@ impl Drains {
     pub async fn read(
         reader: &mut Reader,
         settings: &OpenShiftDriver,
-        stopwatches: &Stopwatches,
+        stopwatches: &ConditionTimers,
     ) -> Result<Self, ApiError> {
         let mut draining = reader.list::<Node>("", Filter::All).await?;
         draining.retain(|node| node.is_draining());
-        let past = |limit: Duration| draining.iter().filter(move |node| stopwatches.lasted(&node.name_any()) >= limit);
+        let past =
+            |limit: Duration| draining.iter().filter(move |node| stopwatches.duration_of(&node.name_any()) >= limit);
         let stalled =
             past(settings.drain_stalled_after.map_or(STALLED_AFTER, |Parsed(after)| after)).map(|node| node.name_any());
         let mut drains = Self {
@@ -71,7 +72,7 @@ impl Drains {
         let is_worker = |node: &&Arc<Node>| CONTROL_PLANE.iter().all(|label| !node.labels().contains_key(*label));
         for node in settings.force_drain_after.into_iter().flat_map(|Parsed(after)| past(after)).filter(is_worker) {
             let pods = reader.list::<Pod>("", Filter::Node(node.name_any())).await?;
-            let budgets = Budgets(reader.list("", Filter::All).await?);
+            let budgets = DisruptionBudgets(reader.list("", Filter::All).await?);
             let mut movable = pods.iter().filter(|pod| !is_exempt(pod, settings));
             drains.removal =
                 drains.removal.or_else(|| movable.find_map(|pod| removal(pod, &budgets, &node.name_any())));
@@ -94,10 +95,10 @@ fn is_exempt(pod: &Pod, settings: &OpenShiftDriver) -> bool {
 }
 
 /// `None` for a pod that the drain can evict by itself, or that is still within its grace period.
-fn removal(pod: &Pod, budgets: &Budgets, node: &str) -> Option<Write> {
+fn removal(pod: &Pod, budgets: &DisruptionBudgets, node: &str) -> Option<Write> {
     let name = format!("pod {}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
     let Some(due) = &pod.metadata.deletion_timestamp else {
-        let why = budgets.refuse_now(pod)?.message;
+        let why = budgets.current_blocker(pod)?.message;
         return Some(Write::delete(pod, format!("delete {name}, which blocks the drain of {node}: {why}")));
     };
     (due.0 <= Timestamp::now()).then(|| match pod.finalizers() {

@@ -23,24 +23,27 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::{observation::View, request::Answer};
+use self::{observation::OpenShiftObservation, request::RequestState};
 use crate::{
     clients::openshift_route,
     domain::{
-        reconcile::target_status::Survey,
-        spec::rollout::Nature,
+        reconcile::target_status::TargetStatus,
+        spec::rollout::Capabilities,
         types::{
-            step::{Detail, Segment},
+            step::{Step, StepProgress},
             version::Version,
             wait::Wait,
         },
-        upgrade::{Move, attempt::Progress},
+        upgrade::{VersionChange, attempt::Progress},
     },
-    drivers::{Chore, Driver, Focus, Goal, Observation, Step, Target, common::image, or_unfit},
+    drivers::{
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject, common::image,
+        or_invalid,
+    },
     k8s::{error::ApiError, rbac::Permission},
     schema::{
         scalars::{Parsed, or_empty},
-        text::{Mistake, Text},
+        text::{FieldError, Text},
     },
 };
 
@@ -89,21 +92,24 @@ pub struct OpenShiftDriver {
 
 #[async_trait(?Send)]
 impl Driver for OpenShiftDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         let release = to.as_str().split('-').next().unwrap_or_default();
         if release.split('.').count() != 3 || release.split('.').any(|number| number.parse::<u32>().is_err()) {
-            return Err(Mistake::of_version(format!(
+            return Err(FieldError::in_version(format!(
                 "{to} is not an OpenShift release; write it in full, as in 4.19.5"
             )));
         }
-        self.channel.iter().try_for_each(|channel| channel.require_name("channel"))?;
+        self.channel.iter().try_for_each(|channel| channel.validate_name("channel"))?;
         let is_hash = |hash: &str| hash.len() == 64 && hash.chars().all(|c| c.is_ascii_hexdigit());
         let is_pinned = |text: &str| {
             image::is_repository(image::repository(text))
                 && image::digest(text).and_then(|it| it.strip_prefix("sha256:")).is_some_and(is_hash)
         };
         if self.image.as_ref().is_some_and(|text| !is_pinned(&text.sample())) {
-            return Err(Mistake::at("image", "signatures are checked by digest, so write it as REPOSITORY@sha256:…"));
+            return Err(FieldError::at(
+                "image",
+                "signatures are checked by digest, so write it as REPOSITORY@sha256:…",
+            ));
         }
         let times = [
             ("controlPlaneDeadline", self.control_plane_deadline),
@@ -112,21 +118,21 @@ impl Driver for OpenShiftDriver {
             ("forceDrainAfter", self.force_drain_after),
         ];
         if let Some((key, _)) = times.into_iter().find(|(_, time)| *time == Some(Parsed(Duration::ZERO))) {
-            return Err(Mistake::at(key, "0 leaves no time at all; give a longer one, or take the key out"));
+            return Err(FieldError::at(key, "0 leaves no time at all; give a longer one, or take the key out"));
         }
         if !self.silences && !self.silence_alerts.is_empty() {
-            return Err(Mistake::at("silenceAlerts", "this needs `silences: true`"));
+            return Err(FieldError::at("silenceAlerts", "this needs `silences: true`"));
         }
         if self.force_drain_after.is_none() && !self.force_drain_except.is_empty() {
-            return Err(Mistake::at("forceDrainExcept", "this needs `forceDrainAfter`"));
+            return Err(FieldError::at("forceDrainExcept", "this needs `forceDrainAfter`"));
         }
         self.force_drain_except
             .iter()
-            .try_for_each(|pattern| Text::from(pattern.replace('*', "x")).require_name("forceDrainExcept"))
+            .try_for_each(|pattern| Text::from(pattern.replace('*', "x")).validate_name("forceDrainExcept"))
     }
 
-    fn target(&self) -> Target {
-        Target {
+    fn target(&self) -> TargetObject {
+        TargetObject {
             api_version: "config.openshift.io/v1".into(),
             kind: "ClusterVersion".into(),
             namespace: String::new(),
@@ -154,10 +160,10 @@ impl Driver for OpenShiftDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let follow = |group, resource| Permission::each(&["list", "watch"], group, resource, "");
+        let follow = |group, resource| Permission::for_verbs(&["list", "watch"], group, resource, "");
         let always = [
-            Permission::each(&["list", "watch", "patch"], CONFIG, "clusterversions", ""),
-            Permission::each(&["get"], CONFIG, "infrastructures", ""),
+            Permission::for_verbs(&["list", "watch", "patch"], CONFIG, "clusterversions", ""),
+            Permission::for_verbs(&["get"], CONFIG, "infrastructures", ""),
             follow(CONFIG, "clusteroperators"),
             follow(MACHINE_CONFIG, "machineconfigpools"),
             follow(MACHINE_CONFIG, "machineconfigs"),
@@ -165,7 +171,7 @@ impl Driver for OpenShiftDriver {
             acks::permissions(!self.acks.is_empty()),
         ];
         let optional = [
-            (self.control_plane_only, Permission::each(&["patch"], MACHINE_CONFIG, "machineconfigpools", "")),
+            (self.control_plane_only, Permission::for_verbs(&["patch"], MACHINE_CONFIG, "machineconfigpools", "")),
             (self.silences, openshift_route::permissions(openshift_route::ALERTMANAGER)),
             (self.capacity_reservation, capacity::permissions()),
             (self.force_drain_after.is_some(), drains::permissions()),
@@ -182,55 +188,55 @@ impl Driver for OpenShiftDriver {
         Duration::from_mins(90)
     }
 
-    fn deadline(&self, segment: Segment, usual: Duration) -> Duration {
+    fn step_deadline(&self, segment: Step, usual: Duration) -> Duration {
         match segment {
-            Segment::Preparation => usual.min(Duration::from_mins(30)),
+            Step::Preparation => usual.min(Duration::from_mins(30)),
             // The longer a request stands, the further from its window it may start.
-            Segment::Request => usual.min(Duration::from_mins(15)),
-            Segment::ControlPlane => self.control_plane_deadline.map_or(usual, |Parsed(own)| own),
-            Segment::Workers => self.workers_deadline.map_or(usual, |Parsed(own)| own),
-            Segment::Rollout | Segment::Verification | Segment::AfterSuccess => usual,
+            Step::Request => usual.min(Duration::from_mins(15)),
+            Step::ControlPlane => self.control_plane_deadline.map_or(usual, |Parsed(own)| own),
+            Step::Workers => self.workers_deadline.map_or(usual, |Parsed(own)| own),
+            Step::Rollout | Step::Verification | Step::AfterSuccess => usual,
         }
     }
 
-    fn yields_to_budgets(&self) -> bool {
+    fn respects_disruption_budgets(&self) -> bool {
         self.force_drain_after.is_none()
     }
 
-    fn nature(&self) -> Nature {
-        Nature { reversible: false, pausable: false, whole_cluster: true }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(or_unfit(View::read(self, context).await?))
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
+        Ok(or_invalid(OpenShiftObservation::read(self, context).await?))
     }
 }
 
-impl Observation for View {
-    fn survey(&self, _: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for OpenShiftObservation {
+    fn status(&self, _: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         Ok(status::survey(self))
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         (next::next(self, goal), next::progress(self))
     }
 
-    fn detail(&self, _: &Goal<'_>) -> Detail {
+    fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
         next::detail(self)
     }
 
-    fn to_time(&self) -> Vec<String> {
-        let is_unanswered = matches!(self.answer(), Some(Answer::NoneYet | Answer::Overdue));
+    fn timed_conditions(&self) -> Vec<String> {
+        let is_unanswered = matches!(self.request_state(), Some(RequestState::Unanswered | RequestState::Overdue));
         let waits =
             [self.is_unlisted().then_some(available_updates::UNLISTED), is_unanswered.then_some(request::UNANSWERED)];
         self.drains.nodes.iter().cloned().chain(waits.into_iter().flatten().map(String::from)).collect()
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.turned_back().into_iter().collect()
+        self.reverted_upgrade_warning().into_iter().collect()
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
         cleanup::tidy(self, goal, failed)
     }
 }

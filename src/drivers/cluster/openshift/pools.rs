@@ -99,12 +99,12 @@ impl MachineConfigPool {
         format!("pool {name} has {} of {} nodes updated and ready", status.ready_machine_count, status.machine_count)
     }
 
-    pub fn is_marked(&self) -> bool {
+    pub fn has_pause_annotation(&self) -> bool {
         self.annotations().contains_key(PAUSED)
     }
 
     /// The release that its nodes were left on, if it is fleetup that holds them there.
-    pub fn held_on(&self) -> Option<Version> {
+    pub fn held_version(&self) -> Option<Version> {
         self.annotations().get(PAUSED).filter(|_| self.spec.paused).map(|version| version.as_str().into())
     }
 

@@ -6,15 +6,15 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::observation::View;
+use super::observation::OpenShiftObservation;
 use crate::{
     clients::{
         Clients,
-        alertmanager::{self, LIFE, Silence, SilenceChange},
-        openshift_route::{self, Entrance},
+        alertmanager::{self, SILENCE_DURATION, Silence, SilenceChange},
+        openshift_route::{self, MonitoringRoute},
     },
     domain::{
-        schedule::later,
+        schedule::time_after,
         types::wait::{Reason, Wait},
     },
     drivers::Effect,
@@ -50,14 +50,16 @@ impl Effect for SilenceEffect {
 
 #[derive(Clone)]
 pub struct Silences {
-    found: Result<(Entrance, Vec<Silence>), String>,
+    found: Result<(MonitoringRoute, Vec<Silence>), String>,
     read_at: Timestamp,
 }
 
 impl Silences {
     /// Routers restart during an upgrade, so a failed read must not hide the rest of the cluster.
     pub async fn read(reader: &mut Reader) -> Self {
-        if let Some(known) = reader.recall::<Self>().filter(|known| Timestamp::now() < later(known.read_at, KEPT_FOR)) {
+        if let Some(known) =
+            reader.cached_external::<Self>().filter(|known| Timestamp::now() < time_after(known.read_at, KEPT_FOR))
+        {
             return known;
         }
         let found = async {
@@ -65,7 +67,7 @@ impl Silences {
             alertmanager::silences(&entrance, &Clients { kubernetes: reader }).await.map(|ours| (entrance, ours))
         };
         let silences = Self { found: found.await.map_err(|error| error.to_string()), read_at: Timestamp::now() };
-        reader.remember(silences.clone());
+        reader.cache_external(silences.clone());
         silences
     }
 
@@ -82,14 +84,14 @@ impl Silences {
     }
 }
 
-fn expire(entrance: &Entrance, silence: &Silence) -> SilenceEffect {
+fn expire(entrance: &MonitoringRoute, silence: &Silence) -> SilenceEffect {
     SilenceEffect {
         change: SilenceChange::expire(entrance, silence),
         description: format!("remove the silence {}", silence.id),
     }
 }
 
-impl View {
+impl OpenShiftObservation {
     /// The next write that makes the silences what this part of the upgrade needs.
     pub fn silence(&self) -> Option<SilenceEffect> {
         let silences = self.silences.as_ref()?;
@@ -110,10 +112,12 @@ impl View {
                 let known =
                     ours.iter().filter(|silence| silence.comment == *comment).max_by_key(|silence| silence.ends_at);
                 let verb = if known.is_some() { "extend" } else { "create" };
-                known.is_none_or(|silence| silence.ends_at < later(silences.read_at, LIFE / 2)).then(|| SilenceEffect {
-                    change: SilenceChange::set(entrance, known, comment, matchers),
-                    description: format!("{verb} the silence {comment:?}"),
-                })
+                known.is_none_or(|silence| silence.ends_at < time_after(silences.read_at, SILENCE_DURATION / 2)).then(
+                    || SilenceEffect {
+                        change: SilenceChange::set(entrance, known, comment, matchers),
+                        description: format!("{verb} the silence {comment:?}"),
+                    },
+                )
             })
         })
     }

@@ -2,68 +2,68 @@
 
 use kube::ResourceExt;
 
-use super::{cleanup, observation::View};
+use super::{cleanup, observation::OpenShiftObservation};
 use crate::{
     domain::{
-        reconcile::target_status::{Position, Survey},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::{
             version::Stream,
             wait::{Reason, Wait},
         },
     },
-    drivers::common::annotations::manager_of,
+    drivers::common::annotations::field_manager,
 };
 
 /// How many minor versions a kubelet may lag, and only from one even minor to the next.
 const MAX_SKEW: u64 = 2;
 
-pub fn survey(view: &View) -> Survey {
+pub fn survey(view: &OpenShiftObservation) -> TargetStatus {
     let position = position(view);
-    let from = if position == Position::Arrived { view.to.clone() } else { view.previous() };
-    let held_on = view.pools.iter().find_map(|pool| pool.held_on());
-    Survey {
+    let from = if position == VersionPosition::Arrived { view.to.clone() } else { view.previous_version() };
+    let held_on = view.pools.iter().find_map(|pool| pool.held_version());
+    TargetStatus {
         uid: view.cluster.uid().unwrap_or_default(),
         running: held_on.unwrap_or(from.clone()),
-        parts: (!view.pools_due().any(|pool| pool.is_stale())).then(|| view.parts()),
+        instances: (!view.pools_to_upgrade().any(|pool| pool.is_stale())).then(|| view.instances()),
         set_to: view.cluster.status.desired.version.as_str().into(),
-        set_by: manager_of(&view.cluster.metadata, &["f:spec", "f:desiredUpdate"]),
-        blockers: if position == Position::Elsewhere { blockers(view) } else { Vec::new() },
+        set_by: field_manager(&view.cluster.metadata, &["f:spec", "f:desiredUpdate"]),
+        blockers: if position == VersionPosition::OtherVersion { blockers(view) } else { Vec::new() },
         unhealthy: unhealthy(view, position),
-        failed: view.marks.failed.get(cleanup::PART).cloned(),
+        failure_annotation: view.annotations.failed.get(cleanup::PART).cloned(),
         held: cleanup::held(view),
-        ..Survey::plain(position, &from)
+        ..TargetStatus::healthy(position, &from)
     }
 }
 
-fn position(view: &View) -> Position {
-    let since = view.entry().and_then(|entry| entry.started_time.0);
+fn position(view: &OpenShiftObservation) -> VersionPosition {
+    let since = view.history_entry().and_then(|entry| entry.started_time.0);
     if !view.is_accepted() {
         return if view.is_requested() && view.refusal().is_none() {
-            Position::Moving { since }
+            VersionPosition::Moving { since }
         } else {
-            Position::Elsewhere
+            VersionPosition::OtherVersion
         };
     }
-    if !view.is_control_plane_done() || view.pools_behind().any(|pool| pool.held_on().is_none()) {
-        Position::Moving { since }
-    } else if view.pools_behind().next().is_some() {
-        Position::Partway { since: None }
+    if !view.is_control_plane_done() || view.outdated_pools().any(|pool| pool.held_version().is_none()) {
+        VersionPosition::Moving { since }
+    } else if view.outdated_pools().next().is_some() {
+        VersionPosition::Partway { since: None }
     } else {
-        Position::Arrived
+        VersionPosition::Arrived
     }
 }
 
-fn unhealthy(view: &View, position: Position) -> Option<Wait> {
+fn unhealthy(view: &OpenShiftObservation, position: VersionPosition) -> Option<Wait> {
     let invalid =
         view.cluster.status.conditions.if_true("Invalid").map(|invalid| format!("the ClusterVersion has {invalid}"));
     // A node that is down uses up its pool's maxUnavailable, and would stall the upgrade. Our spares only join.
     let has_spares = view.capacity.as_ref().is_some_and(|capacity| capacity.release().is_some());
-    let unsettled = view.pools_due().filter(|pool| !pool.spec.paused).find(|pool| match position {
-        Position::Elsewhere if has_spares && !pool.is_control_plane() => pool.is_outdated(),
-        Position::Elsewhere | Position::Arrived => !pool.is_settled(),
-        Position::Moving { .. } | Position::Partway { .. } => false,
+    let unsettled = view.pools_to_upgrade().filter(|pool| !pool.spec.paused).find(|pool| match position {
+        VersionPosition::OtherVersion if has_spares && !pool.is_control_plane() => pool.is_outdated(),
+        VersionPosition::OtherVersion | VersionPosition::Arrived => !pool.is_settled(),
+        VersionPosition::Moving { .. } | VersionPosition::Partway { .. } => false,
     });
-    match (view.trouble().or(invalid), unsettled) {
+    match (view.reported_problem().or(invalid), unsettled) {
         (Some(trouble), _) => Some(Wait::new(Reason::Unhealthy, trouble)),
         (None, pool) => pool.map(|pool| {
             Wait::new(if pool.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, pool.summary())
@@ -71,10 +71,10 @@ fn unhealthy(view: &View, position: Position) -> Option<Wait> {
     }
 }
 
-fn blockers(view: &View) -> Vec<Wait> {
+fn blockers(view: &OpenShiftObservation) -> Vec<Wait> {
     let status = &view.cluster.status;
     let busy = |message: String| vec![Wait::new(Reason::Unhealthy, message)];
-    if let Some(asked) = view.request() {
+    if let Some(asked) = view.pending_request() {
         let refusal = view.refusal().map(|refusal| format!(", which it refuses ({refusal})")).unwrap_or_default();
         return busy(format!(
             "someone has asked it for {}{refusal}; wait, or run `oc adm upgrade --clear`",
@@ -84,7 +84,7 @@ fn blockers(view: &View) -> Vec<Wait> {
     if !status.history.first().is_some_and(|entry| entry.is_completed()) || status.conditions.is_true("Progressing") {
         return busy(format!("an upgrade to {} is in progress", status.desired.name()));
     }
-    if view.current() == view.to {
+    if view.current_version() == view.to {
         return vec![Wait::new(
             Reason::Invalid,
             format!("it runs {} from another image: {}", view.to, status.desired.image),
@@ -101,26 +101,29 @@ fn blockers(view: &View) -> Vec<Wait> {
 }
 
 /// `Upgradeable=False` is about leaving the minor version. Absent and Unknown both allow that.
-pub fn not_upgradeable(view: &View) -> Option<Wait> {
+pub fn not_upgradeable(view: &OpenShiftObservation) -> Option<Wait> {
     let condition = view.cluster.status.conditions.if_false("Upgradeable").filter(|_| view.stream() != Stream::Z)?;
     Some(Wait::new(Reason::Unhealthy, format!("it takes only patch upgrades while it has {condition}")))
 }
 
 /// The condition is passed over while the only cause in sight is a gate that the attempt will acknowledge.
-fn upgradeable(view: &View) -> Option<Wait> {
+fn upgradeable(view: &OpenShiftObservation) -> Option<Wait> {
     let has_other_cause = view.cluster.spec.overrides.iter().any(|it| it.unmanaged)
         || view.operators.iter().any(|operator| operator.status.conditions.if_false("Upgradeable").is_some());
     not_upgradeable(view).filter(|_| has_other_cause || view.gates.acknowledge().is_none())
 }
 
-fn skew(view: &View) -> Option<Wait> {
-    let workers =
-        view.pools.iter().find_map(|pool| pool.held_on()).or(view.keeps_pools_paused().then(|| view.current()))?;
-    let ((major, minor), end) = workers.minor().zip(view.end.minor())?;
+fn skew(view: &OpenShiftObservation) -> Option<Wait> {
+    let workers = view
+        .pools
+        .iter()
+        .find_map(|pool| pool.held_version())
+        .or(view.keeps_pools_paused().then(|| view.current_version()))?;
+    let ((major, minor), end) = workers.major_minor().zip(view.final_version.major_minor())?;
     let furthest = (major, minor.saturating_add(MAX_SKEW - minor % 2));
     let message = format!(
         "controlPlaneOnly cannot keep workers on {workers} until {}: it reaches only as far as the next even minor",
-        view.end
+        view.final_version
     );
-    (end > furthest && workers.jumps_to(&view.end)).then(|| Wait::new(Reason::Invalid, message))
+    (end > furthest && workers.skips_minor_to(&view.final_version)).then(|| Wait::new(Reason::Invalid, message))
 }

@@ -11,16 +11,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::observation::View;
+use self::observation::SystemUpgradeObservation;
 use crate::{
-    domain::{spec::rollout::Nature, types::version::Version},
+    domain::{spec::rollout::Capabilities, types::version::Version},
     drivers::{
-        Driver, Focus, Observation, Target,
+        Driver, Observation, ObserveContext, TargetObject,
         common::{
-            nodes::{self, CONTROL_PLANE, Node, Nodes, OS, VIRTUAL_LABELS},
+            nodes::{self, CONTROL_PLANE_LABEL, Node, Nodes, OS_LABEL, VIRTUAL_NODE_LABELS},
             target_ref::not_served,
         },
-        or_unfit,
+        or_invalid,
     },
     k8s::{
         error::ApiError,
@@ -28,7 +28,7 @@ use crate::{
         read::{Filter, if_served},
         resources::custom::{Conditions, custom_resource, parts},
     },
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 const GROUP: &str = "upgrade.cattle.io";
@@ -59,17 +59,17 @@ pub struct SystemUpgradeDriver {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum NodeRole {
     /// A server that runs etcd, and no API server.
     Etcd,
     Server,
     Agent,
 }
 
-impl Role {
+impl NodeRole {
     const IN_ORDER: [Self; 3] = [Self::Etcd, Self::Server, Self::Agent];
 
-    fn plan(self) -> &'static str {
+    fn plan_name(self) -> &'static str {
         match self {
             Self::Etcd => "fleetup-etcd",
             Self::Server => "fleetup-server",
@@ -90,9 +90,9 @@ impl Role {
     /// The `matchExpressions` for the nodes that [`Self::of`] gives this role.
     fn selector(self) -> Vec<Value> {
         let with = |key, is_there| json!({"key": key, "operator": if is_there { "Exists" } else { "DoesNotExist" }});
-        let mut all = vec![with(CONTROL_PLANE, self == Self::Server)];
+        let mut all = vec![with(CONTROL_PLANE_LABEL, self == Self::Server)];
         all.extend((self != Self::Server).then(|| with(ETCD, self == Self::Etcd)));
-        let left_out = [(OS, "windows")].into_iter().chain(VIRTUAL_LABELS);
+        let left_out = [(OS_LABEL, "windows")].into_iter().chain(VIRTUAL_NODE_LABELS);
         all.extend(left_out.map(|(key, value)| json!({"key": key, "operator": "NotIn", "values": [value]})));
         all
     }
@@ -109,23 +109,23 @@ impl SystemUpgradeDriver {
     }
 
     fn delete_jobs(&self) -> Vec<Permission> {
-        Permission::each(&["delete"], "batch", "jobs", self.namespace())
+        Permission::for_verbs(&["delete"], "batch", "jobs", self.namespace())
     }
 
-    fn spec(&self, role: Role, to: &Version) -> Value {
+    fn spec(&self, role: NodeRole, to: &Version) -> Value {
         let stock = || format!("rancher/{}-upgrade", distribution(to).unwrap_or_default());
         let image = self.image.as_ref().map_or_else(stock, Text::to_string);
         let mut spec = json!({
-            "version": to.spelled_like(&"v".into()),
+            "version": to.with_v_prefix_of(&"v".into()),
             "upgrade": {"image": image},
             "serviceAccountName": self.service_account_name.as_deref().unwrap_or(STOCK),
             "nodeSelector": {"matchExpressions": role.selector()},
             "tolerations": [{"operator": "Exists"}],
             // Without this it selects no node, and is complete at once.
-            "concurrency": if role == Role::Agent { self.concurrency.unwrap_or(1) } else { 1 },
+            "concurrency": if role == NodeRole::Agent { self.concurrency.unwrap_or(1) } else { 1 },
             "cordon": true,
         });
-        if role == Role::Agent && self.drain {
+        if role == NodeRole::Agent && self.drain {
             spec["drain"] = json!({"force": true});
         }
         spec
@@ -134,11 +134,11 @@ impl SystemUpgradeDriver {
 
 #[async_trait(?Send)]
 impl Driver for SystemUpgradeDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
-        self.namespace.iter().try_for_each(|it| it.require_name("namespace"))?;
-        self.service_account_name.iter().try_for_each(|it| it.require_name("serviceAccountName"))?;
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
+        self.namespace.iter().try_for_each(|it| it.validate_name("namespace"))?;
+        self.service_account_name.iter().try_for_each(|it| it.validate_name("serviceAccountName"))?;
         if self.concurrency == Some(0) {
-            return Err(Mistake::at("concurrency", "0 would select no node"));
+            return Err(FieldError::at("concurrency", "0 would select no node"));
         }
         if self
             .image
@@ -146,13 +146,13 @@ impl Driver for SystemUpgradeDriver {
             .and_then(|it| it.rsplit('/').next())
             .is_some_and(|it| it.is_empty() || it.contains([':', '@']))
         {
-            return Err(Mistake::at("image", "give it with no tag: the version becomes that"));
+            return Err(FieldError::at("image", "give it with no tag: the version becomes that"));
         }
-        let unfit = || Mistake::of_version(format!("{to} is no release, such as v1.33.4+k3s1 or v1.33.4+rke2r1"));
-        distribution(to).filter(|_| to.is_whole()).map(drop).ok_or_else(unfit)
+        let unfit = || FieldError::in_version(format!("{to} is no release, such as v1.33.4+k3s1 or v1.33.4+rke2r1"));
+        distribution(to).filter(|_| to.has_patch_number()).map(drop).ok_or_else(unfit)
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         nodes::target()
     }
 
@@ -162,12 +162,13 @@ impl Driver for SystemUpgradeDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let plans = Permission::each(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
-        let jobs = Permission::each(&["list", "watch"], "batch", "jobs", self.namespace());
+        let plans =
+            Permission::for_verbs(&["list", "watch", "create", "patch", "delete"], GROUP, "plans", self.namespace());
+        let jobs = Permission::for_verbs(&["list", "watch"], "batch", "jobs", self.namespace());
         [plans, jobs, Permission::optional(self.delete_jobs()), nodes::permissions()].concat()
     }
 
-    fn yields_to_budgets(&self) -> bool {
+    fn respects_disruption_budgets(&self) -> bool {
         self.drain
     }
 
@@ -175,21 +176,21 @@ impl Driver for SystemUpgradeDriver {
         Duration::from_mins(30)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { reversible: false, pausable: false, whole_cluster: true }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: false, pausable: false, whole_cluster: true }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
         let Some(plans) = if_served(reader.list::<Plan>(self.namespace(), Filter::All).await)? else {
-            return Ok(or_unfit(Err::<View, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
+            return Ok(or_invalid(Err::<SystemUpgradeObservation, _>(not_served("Plan", "upgrade.cattle.io/v1"))));
         };
-        let ours = format!("{GROUP}/plan in ({})", Role::IN_ORDER.map(Role::plan).join(","));
+        let ours = format!("{GROUP}/plan in ({})", NodeRole::IN_ORDER.map(NodeRole::plan_name).join(","));
         let jobs = reader.list::<Job>(self.namespace(), Filter::Labels(ours)).await?;
         let why = "the upgrade image is for Linux, so Windows nodes are left out; upgrade them yourself";
-        let nodes = Nodes::read(reader).await?.without(Node::is_windows, why);
-        let mut view = View { settings: self.clone(), plans, jobs, nodes, may_delete_jobs: true };
-        if view.leftover(context.to).is_some() {
+        let nodes = Nodes::read(reader).await?.excluding(Node::is_windows, why);
+        let mut view = SystemUpgradeObservation { settings: self.clone(), plans, jobs, nodes, may_delete_jobs: true };
+        if view.leftover_job(context.to).is_some() {
             view.may_delete_jobs = rbac::missing(reader.client(), &self.delete_jobs()).await?.is_none();
         }
         Ok(Box::new(view))

@@ -6,28 +6,28 @@ use k8s_openapi::api::batch::v1::Job;
 use kube::{ResourceExt, api::ApiResource};
 use serde_json::json;
 
-use super::{Plan, Role, SystemUpgradeDriver, distribution};
+use super::{NodeRole, Plan, SystemUpgradeDriver, distribution};
 use crate::{
     domain::{
-        reconcile::target_status::{Held, Position, Survey},
+        reconcile::target_status::{HeldChange, TargetStatus, VersionPosition},
         types::{
-            names::some_of,
+            names::short_list,
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{Move, attempt::Progress, progress::Standing},
+        upgrade::{VersionChange, attempt::Progress, progress::TargetState},
     },
     drivers::{
-        Chore, Goal, Observation, Step,
+        Action, AttemptContext, CleanupAction, Observation,
         common::nodes::{self, Nodes, oldest},
     },
-    k8s::write::{Address, Write},
+    k8s::write::{ObjectAddress, Write},
 };
 
 /// In the selector of a Plan that is stopped. An annotation would go into its Jobs' pods, and restart them.
 const NO_HOST: &str = "none.fleetup.io";
 
-pub struct View {
+pub struct SystemUpgradeObservation {
     pub settings: SystemUpgradeDriver,
     pub plans: Vec<Arc<Plan>>,
     pub jobs: Vec<Arc<Job>>,
@@ -65,17 +65,20 @@ impl Plan {
     }
 }
 
-impl View {
-    fn nodes(&self, role: Role) -> Nodes {
-        self.nodes.only(|node| Role::of(node) == role)
+impl SystemUpgradeObservation {
+    fn nodes(&self, role: NodeRole) -> Nodes {
+        self.nodes.filtered(|node| NodeRole::of(node) == role)
     }
 
     fn ours(&self) -> impl Iterator<Item = &Plan> {
-        self.plans.iter().map(Arc::as_ref).filter(|it| Role::IN_ORDER.iter().any(|role| role.plan() == it.name_any()))
+        self.plans
+            .iter()
+            .map(Arc::as_ref)
+            .filter(|it| NodeRole::IN_ORDER.iter().any(|role| role.plan_name() == it.name_any()))
     }
 
-    fn plan(&self, role: Role, to: &Version) -> Option<&Plan> {
-        self.ours().find(|it| it.name_any() == role.plan() && to.is_same(&it.spec.version))
+    fn plan(&self, role: NodeRole, to: &Version) -> Option<&Plan> {
+        self.ours().find(|it| it.name_any() == role.plan_name() && to.is_same(&it.spec.version))
     }
 
     /// A Job of an earlier Plan of the same name says nothing about this one.
@@ -88,7 +91,7 @@ impl View {
     }
 
     /// A failed Job outlives its Plan, and the next Plan for its node and version would take it for its own.
-    pub fn leftover(&self, to: &Version) -> Option<&Job> {
+    pub fn leftover_job(&self, to: &Version) -> Option<&Job> {
         self.jobs.iter().map(Arc::as_ref).find(|job| {
             let has_plan = self.ours().any(|plan| plan.name_any() == label(job, "plan"));
             let is_for_version = Version::from(label(job, "version")).is_same(&to.as_str().replace('+', "-"));
@@ -99,8 +102,9 @@ impl View {
     /// The Job's status does not say that this is why it has failed, and the node is cordoned by then.
     fn build_date_hint(&self, job: &Job, to: &Version) -> String {
         let node = self.nodes.all.iter().find(|node| node.name_any() == label(job, "node"));
-        let running =
-            node.map(|node| node.version()).filter(|it| it.minor() < to.minor() && distribution(to) == Some("k3s"));
+        let running = node
+            .map(|node| node.version())
+            .filter(|it| it.major_minor() < to.major_minor() && distribution(to) == Some("k3s"));
         let hint = |running| {
             format!(
                 "; k3s refuses {to} if it was built in an earlier month than {running}, so read the Job's log, and take a later patch if it says so"
@@ -124,49 +128,53 @@ impl View {
         let own = conditions.if_false("Validated").or(conditions.if_false("LatestResolved"));
         let own = own.or(conditions.if_false("Complete").filter(|it| it.reason == "JobFailed"));
         let failure = self.jobs(plan).find_map(of_job).or(own.map(|it| format!("Plan {} has {it}", plan.name_any())))?;
-        let cordoned = self.nodes.only(|node| node.spec.unschedulable);
+        let cordoned = self.nodes.filtered(|node| node.spec.unschedulable);
         let cordoned = if cordoned.all.is_empty() {
             "no node".into()
         } else {
-            some_of(cordoned.all.iter().map(|it| it.name_any()))
+            short_list(cordoned.all.iter().map(|it| it.name_any()))
         };
         Some(format!("{failure}; left cordoned: {cordoned}"))
     }
 
     /// Servers have to be Ready before an agent moves. After that, a node that is not may be joining or leaving.
-    fn lack(&self, role: Role, to: &Version) -> Option<String> {
-        if self.nodes.behind(to).is_none() { None } else { self.nodes(role).lack(to) }
+    fn lack(&self, role: NodeRole, to: &Version) -> Option<String> {
+        if self.nodes.outdated_reason(to).is_none() { None } else { self.nodes(role).not_upgraded_reason(to) }
     }
 
     /// What is to be done about one role, or `None` once its nodes are upgraded.
-    fn step(&self, role: Role, to: &Version) -> Option<Step> {
-        let (nodes, name) = (self.nodes(role), role.plan());
+    fn step(&self, role: NodeRole, to: &Version) -> Option<Action> {
+        let (nodes, name) = (self.nodes(role), role.plan_name());
         let Some(plan) = self.plan(role, to) else {
-            let address = Address::new::<Plan>(self.settings.namespace(), name);
+            let address = ObjectAddress::new::<Plan>(self.settings.namespace(), name);
             let create = Write::create(
                 address,
                 json!({"spec": self.settings.spec(role, to)}),
                 format!("create Plan {name} for {to}"),
             );
-            return if nodes.run(to) { self.lack(role, to).map(Step::working) } else { Some(Step::open(create)) };
+            return if nodes.all_run_version(to) {
+                self.lack(role, to).map(Action::working)
+            } else {
+                Some(Action::start(create))
+            };
         };
         if let Some(failure) = self.failure(plan) {
-            return Some(Step::faulty(Reason::OperatorFailed, failure));
+            return Some(Action::faulty(Reason::OperatorFailed, failure));
         }
         if !plan.is_seen() {
-            let stale = Standing::Stale(format!("system-upgrade-controller has not seen Plan {name}"));
-            return Some(Step::Unheard(stale));
+            let stale = TargetState::Stale(format!("system-upgrade-controller has not seen Plan {name}"));
+            return Some(Action::AwaitPickup(stale));
         }
         if plan.is_stopped() && !self.is_at_work() {
             return nodes
-                .lack(to)
-                .map(|lack| Step::faulty(Reason::OperatorFailed, format!("Plan {name} was stopped, and {lack}")));
+                .not_upgraded_reason(to)
+                .map(|lack| Action::faulty(Reason::OperatorFailed, format!("Plan {name} was stopped, and {lack}")));
         }
-        Some(Step::working(match (&plan.status.applying[..], plan.status.conditions.is_true("Complete")) {
-            ([], true) if nodes.all.is_empty() && role == Role::Server => format!("Plan {name} selects no node"),
+        Some(Action::working(match (&plan.status.applying[..], plan.status.conditions.is_true("Complete")) {
+            ([], true) if nodes.all.is_empty() && role == NodeRole::Server => format!("Plan {name} selects no node"),
             ([], true) => format!("Plan {name} is complete, but {}", self.lack(role, to)?),
             ([], false) => format!("Plan {name} is about to go on"),
-            (applying, _) => format!("Plan {name} is upgrading {}", some_of(applying)),
+            (applying, _) => format!("Plan {name} is upgrading {}", short_list(applying)),
         }))
     }
 
@@ -182,7 +190,8 @@ impl View {
         });
         let mistake = mistake.or_else(|| {
             nodes.find_map(|node| {
-                let (key, name) = (format!("plan.upgrade.cattle.io/{}", Role::of(node).plan()), node.name_any());
+                let (key, name) =
+                    (format!("plan.upgrade.cattle.io/{}", NodeRole::of(node).plan_name()), node.name_any());
                 if distribution(&node.version()) != distribution(to) {
                     return Some(format!(
                         "node {name} runs {:?}, which is not the distribution of {to}",
@@ -195,7 +204,7 @@ impl View {
                     .map(|_| format!("node {name} has {key}=disabled"))
             })
         });
-        let leftover = self.leftover(to).filter(|_| !self.may_delete_jobs).map(|job| {
+        let leftover = self.leftover_job(to).filter(|_| !self.may_delete_jobs).map(|job| {
             let name = job.name_any();
             let message = format!("the failed Job {name} would fail the next Plan, and fleetup may not delete it; delete it, or wait 15 minutes");
             Wait::new(Reason::Unhealthy, message)
@@ -204,65 +213,66 @@ impl View {
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
-        let servers = self.nodes(Role::Server);
+impl Observation for SystemUpgradeObservation {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        let servers = self.nodes(NodeRole::Server);
         let control_plane = oldest(servers.versions()).ok_or_else(|| {
             Wait::new(Reason::Invalid, "no node is labelled as a server, so a Plan would select none")
         })?;
         let since = self.ours().filter_map(|plan| plan.creation_timestamp()).min().map(|time| time.0);
-        let steps: Vec<_> = Role::IN_ORDER.into_iter().filter_map(|role| self.step(role, to)).collect();
-        let has_plan = Role::IN_ORDER.iter().any(|role| self.plan(*role, to).is_some());
+        let steps: Vec<_> = NodeRole::IN_ORDER.into_iter().filter_map(|role| self.step(role, to)).collect();
+        let has_plan = NodeRole::IN_ORDER.iter().any(|role| self.plan(*role, to).is_some());
         let position = match has_plan && self.is_at_work() {
-            true => Position::Moving { since },
-            false if self.nodes.run(to) => Position::Arrived,
-            false if has_plan || servers.run(to) => Position::Partway { since },
-            false => Position::Elsewhere,
+            true => VersionPosition::Moving { since },
+            false if self.nodes.all_run_version(to) => VersionPosition::Arrived,
+            false if has_plan || servers.all_run_version(to) => VersionPosition::Partway { since },
+            false => VersionPosition::OtherVersion,
         };
         // That is how a Job leaves its node when it fails late.
-        let cordoned = self.nodes.all.iter().find(|node| node.spec.unschedulable && position == Position::Arrived);
+        let cordoned =
+            self.nodes.all.iter().find(|node| node.spec.unschedulable && position == VersionPosition::Arrived);
         let cordoned =
             cordoned.map(|node| Wait::new(Reason::Unhealthy, format!("node {} is cordoned", node.name_any())));
-        let survey = self.nodes.survey(position, &control_plane, to, last_move);
+        let survey = self.nodes.target_status(position, &control_plane, to, last_move);
         let names: Vec<_> = self.ours().map(|plan| plan.name_any()).collect();
         let message = format!("these Plans stay while a Job of theirs runs: {}", names.join(", "));
-        Ok(Survey {
-            blockers: self.blocker(to).filter(|_| position != Position::Arrived).into_iter().collect(),
-            held: has_plan.then(|| Held { message, releasable: !self.is_at_work() }),
-            saved: nodes::plan(steps.first()),
+        Ok(TargetStatus {
+            blockers: self.blocker(to).filter(|_| position != VersionPosition::Arrived).into_iter().collect(),
+            held: has_plan.then(|| HeldChange { message, releasable: !self.is_at_work() }),
+            saved_plan: nodes::saved_plan(steps.first()),
             unhealthy: survey.unhealthy.clone().or(cordoned),
             ..survey
         })
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
-        let step = match Role::IN_ORDER.into_iter().find_map(|role| self.step(role, goal.to)) {
-            Some(Step::Open(write)) => match (nodes::open_or_release(write, goal), self.leftover(goal.to)) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
+        let step = match NodeRole::IN_ORDER.into_iter().find_map(|role| self.step(role, goal.to)) {
+            Some(Action::Start(write)) => match (nodes::start_or_advance(write, goal), self.leftover_job(goal.to)) {
                 (step, None) => step,
                 (step, Some(job)) => {
                     let delete = Write::delete(job, format!("delete the failed Job {}", job.name_any()));
-                    if matches!(step, Step::Open(_)) { Step::prepare(delete) } else { Step::write(delete) }
+                    if matches!(step, Action::Start(_)) { Action::prepare(delete) } else { Action::write(delete) }
                 }
             },
             Some(step) => step,
-            None if self.nodes.all.is_empty() => Step::working("it has no nodes"),
-            None => Step::done(self.nodes.parts()),
+            None if self.nodes.all.is_empty() => Action::working("it has no nodes"),
+            None => Action::done(self.nodes.instances()),
         };
         (step, self.nodes.progress(goal.to))
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.nodes.left_out.clone()
+        self.nodes.exclusion_warnings.clone()
     }
 
     /// Left standing, a Plan would try again at any hour, and move each node that joins. But its Jobs end with it.
-    fn tidy(&self, goal: &Goal<'_>, _: bool) -> Option<Chore> {
-        let mut plans = Role::IN_ORDER.into_iter().filter_map(|role| self.plan(role, goal.to));
+    fn cleanup(&self, goal: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
+        let mut plans = NodeRole::IN_ORDER.into_iter().filter_map(|role| self.plan(role, goal.to));
         if self.is_at_work() {
-            return plans.find(|plan| !plan.is_stopped()).map(|plan| Chore::write(plan.stop()));
+            return plans.find(|plan| !plan.is_stopped()).map(|plan| CleanupAction::write(plan.stop()));
         }
         let plan = plans.next()?;
         let description = format!("delete Plan {}", plan.name_any());
-        Some(Chore::write(Write::retract(&ApiResource::erase::<Plan>(&()), plan, description)))
+        Some(CleanupAction::write(Write::delete_if_unchanged(&ApiResource::erase::<Plan>(&()), plan, description)))
     }
 }

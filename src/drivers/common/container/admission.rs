@@ -7,7 +7,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Container, ImageChange, ImagePlan, Slot, containers};
+use super::{ContainerGroup, ImageChange, ImagePlan, TemplateContainer, containers};
 use crate::{
     domain::types::{
         version::Version,
@@ -27,24 +27,25 @@ use crate::{
 const ADMITTED: &str = "fleetup.io/admitted";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Admitted {
+pub struct AdmittedImage {
     written: String,
     image: String,
 }
 
 /// By container. An annotation that cannot be read explains no image, and the next attempt replaces it.
-pub fn recorded(metadata: &ObjectMeta) -> BTreeMap<String, Admitted> {
+pub fn recorded(metadata: &ObjectMeta) -> BTreeMap<String, AdmittedImage> {
     let text = metadata.annotations.as_ref().and_then(|annotations| annotations.get(ADMITTED));
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
-impl Container {
+impl TemplateContainer {
     /// Reads its image as what was written, if an earlier attempt has recorded that.
-    pub(super) fn read_record(&mut self, recorded: &BTreeMap<String, Admitted>) {
-        let Some(Admitted { written, .. }) = recorded.get(&self.name).filter(|it| it.image == self.stored) else {
+    pub(super) fn read_record(&mut self, recorded: &BTreeMap<String, AdmittedImage>) {
+        let Some(AdmittedImage { written, .. }) = recorded.get(&self.name).filter(|it| it.image == self.admitted_image)
+        else {
             return;
         };
-        self.image = match (image::digest(written), image::digest(&self.stored)) {
+        self.image = match (image::digest(written), image::digest(&self.admitted_image)) {
             (None, Some(digest)) => format!("{written}@{digest}"),
             _ => written.clone(),
         };
@@ -53,14 +54,15 @@ impl Container {
     /// The same for the write of an attempt that has not ended. Admission leaves a field to the manager that set it.
     pub(super) fn read_as_written(&mut self, change: &ImageChange, back: bool) {
         let (leaving, written) = change.direction(back);
-        let shows_version = match image::tag(&self.stored) {
-            Some(tag) => image::version(written).takes_in(&tag.into()),
-            None => image::digest(&self.stored).is_some_and(|digest| image::digest(leaving) != Some(digest)),
+        let shows_version = match image::tag(&self.admitted_image) {
+            Some(tag) => image::version(written).is_prefix_of(&tag.into()),
+            None => image::digest(&self.admitted_image).is_some_and(|digest| image::digest(leaving) != Some(digest)),
         };
-        let has_digest = image::digest(written).is_none_or(|digest| image::digest(&self.stored) == Some(digest));
+        let has_digest =
+            image::digest(written).is_none_or(|digest| image::digest(&self.admitted_image) == Some(digest));
         if shows_version
             && has_digest
-            && self.stored != leaving
+            && self.admitted_image != leaving
             && self.manager.as_deref().is_none_or(|it| it == MANAGER)
         {
             written.clone_into(&mut self.image);
@@ -78,17 +80,17 @@ fn contradicts(found: &str, written: &str, leaving: Option<&str>) -> bool {
         return true;
     }
     let (tag, wanted) = (Version::from(tag), Version::from(wanted));
-    !wanted.takes_in(&tag) && wanted.order(&tag).is_some_and(Ordering::is_ne)
+    !wanted.is_prefix_of(&tag) && wanted.order(&tag).is_some_and(Ordering::is_ne)
 }
 
-impl Slot {
+impl ContainerGroup {
     /// For a pod of the present revision: how admission has given it another version or another digest.
     /// `written` is the attempt's plan, and whether it goes back.
     pub fn swapped_image(&self, pod: &Pod, written: Option<(&ImagePlan, bool)>) -> Option<String> {
         self.containers().find_map(|container| {
             let (found, wanted) = (container.image_in(pod.spec.as_ref())?, &container.image);
-            let leaving = written.and_then(|(plan, back)| Some(plan.of(&container.name)?.direction(back).0));
-            let is_swapped = found != container.stored && contradicts(found, wanted, leaving);
+            let leaving = written.and_then(|(plan, back)| Some(plan.change_for(&container.name)?.direction(back).0));
+            let is_swapped = found != container.admitted_image && contradicts(found, wanted, leaving);
             is_swapped.then(|| {
                 format!(
                     "admission has given pod {} of {} the image {found} in place of {wanted}",
@@ -104,11 +106,11 @@ impl Slot {
         let before = recorded(workload.meta());
         let mut after = before.clone();
         for container in self.containers().filter(|it| !it.is_held_back) {
-            let Container { name, image: written, stored, .. } = container;
+            let TemplateContainer { name, image: written, admitted_image: stored, .. } = container;
             if self.is_wanted_in(container, stored, &self.tag_version(written)) || written == stored {
                 after.remove(name);
             } else if after.get(name).is_none_or(|known| known.image != *stored) {
-                after.insert(name.clone(), Admitted { written: written.clone(), image: stored.clone() });
+                after.insert(name.clone(), AdmittedImage { written: written.clone(), image: stored.clone() });
             }
         }
         let body =
@@ -117,27 +119,27 @@ impl Slot {
     }
 
     /// Finds out by a dry run whether admission would pin the images again that a move to `to` takes the digest from.
-    pub async fn try_pinning<K: Object>(
+    pub async fn check_digest_pinning<K: Object>(
         &mut self,
         workload: &K,
         to: &Version,
         client: &Client,
     ) -> Result<(), ApiError> {
-        let is_unpinned = |it: &&Container| it.is_pinned && !self.is_wanted_in(it, &it.image, to);
+        let is_unpinned = |it: &&TemplateContainer| it.is_pinned && !self.is_wanted_in(it, &it.image, to);
         let names: Vec<_> = self.containers().filter(is_unpinned).map(|it| it.name.clone()).collect();
         if names.is_empty() || self.may_unpin || to.digest().is_some() {
             return Ok(());
         }
-        let template = self.template(&self.plan(to, &self.main.image, None), false);
+        let template = self.template_patch(&self.plan(to, &self.main.image, None), false);
         let write = Write::patch(workload, json!({"spec": {"template": template}}), String::new());
         let unpinned = |more: String| {
             let message = format!(
                 "{} runs {}, and {to} has no digest{more}; write the version as {to}@sha256:…, or set `unpin: true`",
-                self.title, self.main.stored
+                self.title, self.main.admitted_image
             );
             Some(Wait::new(Reason::Invalid, message))
         };
-        self.lost_pin = match Box::pin(write.dry_run(client)).await {
+        self.lost_digest_blocker = match Box::pin(write.dry_run(client)).await {
             Ok(admitted) => {
                 let spec = PodSpec::deserialize(&admitted["spec"]["template"]["spec"]).ok();
                 let mut moved = containers(spec.as_ref()).filter(|(_, _, it)| names.contains(&it.name)).peekable();

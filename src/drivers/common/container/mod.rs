@@ -12,19 +12,19 @@ use serde_json::{Value, json};
 pub(in crate::drivers) use self::settings::workload_driver;
 pub use self::{
     plan::{ImageChange, ImagePlan},
-    settings::Settings,
+    settings::ImageSettings,
 };
-use super::{annotations::manager_of, image};
+use super::{annotations::field_manager, image};
 use crate::{
     domain::{
         types::{
-            names::some_of,
+            names::short_list,
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::progress::Standing,
+        upgrade::progress::TargetState,
     },
-    drivers::Step,
+    drivers::Action,
     k8s::MANAGER,
 };
 
@@ -37,12 +37,12 @@ fn containers(spec: Option<&PodSpec>) -> impl Iterator<Item = (&'static str, usi
     main.map(|(index, it)| ("containers", index, it)).chain(init.map(|(index, it)| ("initContainers", index, it)))
 }
 
-pub struct Container {
+pub struct TemplateContainer {
     pub name: String,
     /// Its image as it was written. Under a hold that has put the old template back, it is the failed one.
     pub image: String,
     /// What the template has, after admission.
-    stored: String,
+    admitted_image: String,
     is_pinned: bool,
     is_held_back: bool,
     /// The field manager of its image.
@@ -52,7 +52,7 @@ pub struct Container {
     index: usize,
 }
 
-impl Container {
+impl TemplateContainer {
     fn image_in<'a>(&self, spec: Option<&'a PodSpec>) -> Option<&'a str> {
         containers(spec).find(|(_, _, it)| it.name == self.name)?.2.image.as_deref()
     }
@@ -70,32 +70,32 @@ impl Container {
         let (leaving, wanted) = change.direction(back);
         let [own, old, new] = [&self.image, leaving, wanted].map(image::repository);
         self.image == wanted
-            || (self.image != leaving && image::resembles(&self.image, wanted) && (own != old || old == new))
+            || (self.image != leaving && image::is_equivalent(&self.image, wanted) && (own != old || old == new))
     }
 }
 
 /// The containers that move together. The main one's image says which version the workload has.
-pub struct Slot {
-    pub main: Container,
-    others: Vec<Container>,
+pub struct ContainerGroup {
+    pub main: TemplateContainer,
+    others: Vec<TemplateContainer>,
     /// Those that the fleet file says nothing about, and that run another version from the main one's repository.
-    left_behind: Vec<Container>,
+    left_behind: Vec<TemplateContainer>,
     title: String,
     repository: Option<String>,
     /// What `tag` has before and after the version.
-    affixes: Option<(String, String)>,
+    tag_affixes: Option<(String, String)>,
     may_unpin: bool,
     /// See [`Self::try_pinning`].
-    lost_pin: Option<Wait>,
+    lost_digest_blocker: Option<Wait>,
 }
 
-impl Slot {
+impl ContainerGroup {
     /// `settings` have been filled in for `to`. `written` is the plan in the workload's mark, and whether the last
     /// write of that attempt went back.
     pub fn find(
         metadata: &ObjectMeta,
         template: &PodTemplateSpec,
-        settings: Settings<'_>,
+        settings: ImageSettings<'_>,
         to: &Version,
         written: Option<(&ImagePlan, bool)>,
         title: &str,
@@ -104,16 +104,27 @@ impl Slot {
         for (list, index, found) in containers(template.spec.as_ref()) {
             let (name, stored) = (found.name.clone(), found.image.clone().unwrap_or_default());
             let (field, item) = (format!("f:{list}"), format!("k:{}", json!({"name": name})));
-            let manager = manager_of(metadata, &["f:spec", "f:template", "f:spec", &field, &item, "f:image"]);
+            let manager = field_manager(metadata, &["f:spec", "f:template", "f:spec", &field, &item, "f:image"]);
             let (image, is_pinned) = (stored.clone(), image::digest(&stored).is_some());
-            let mut container = Container { name, image, stored, is_pinned, is_held_back: false, manager, list, index };
+            let mut container = TemplateContainer {
+                name,
+                image,
+                admitted_image: stored,
+                is_pinned,
+                is_held_back: false,
+                manager,
+                list,
+                index,
+            };
             container.read_record(&recorded);
-            if let Some((change, back)) = written.and_then(|(plan, back)| Some((plan.of(&container.name)?, back))) {
+            if let Some((change, back)) =
+                written.and_then(|(plan, back)| Some((plan.change_for(&container.name)?, back)))
+            {
                 container.read_as_written(change, back);
             }
             all.push(container);
         }
-        let known = some_of(all.iter().map(|it| &it.name));
+        let known = short_list(all.iter().map(|it| &it.name));
         let advise = |problem: String| format!("{title} {problem}; set `container` to one of: {known}");
         let names = settings.names();
         if let Some(name) = names.iter().find(|name| all.iter().all(|it| it.name != **name)) {
@@ -124,7 +135,7 @@ impl Slot {
             None => main_position(&all, template),
         };
         let main = all.remove(position.ok_or_else(|| advise("has several containers".into()))?);
-        let moves = |it: &Container| {
+        let moves = |it: &TemplateContainer| {
             if names.is_empty() { it.runs_same_image_as(&main) } else { names.contains(&it.name.as_str()) }
         };
         let (others, mut left_behind): (Vec<_>, Vec<_>) = all.into_iter().partition(moves);
@@ -143,21 +154,21 @@ impl Slot {
             left_behind,
             title: title.to_owned(),
             repository: settings.repository.map(String::from),
-            affixes: affixes.map(|(before, after)| (before.to_owned(), after.to_owned())),
+            tag_affixes: affixes.map(|(before, after)| (before.to_owned(), after.to_owned())),
             may_unpin: settings.unpin,
-            lost_pin: None,
+            lost_digest_blocker: None,
         })
     }
 
-    fn containers(&self) -> impl Iterator<Item = &Container> {
+    fn containers(&self) -> impl Iterator<Item = &TemplateContainer> {
         [&self.main].into_iter().chain(&self.others)
     }
 
     /// For a hold that has put the old images back into the template: reads the failed ones in their place.
-    pub fn hold_back(&mut self, plan: &ImagePlan) {
+    pub fn use_failed_images(&mut self, plan: &ImagePlan) {
         for container in [&mut self.main].into_iter().chain(&mut self.others) {
-            if let Some(change) = plan.of(&container.name) {
-                (container.image, container.stored) = (change.image.clone(), change.image.clone());
+            if let Some(change) = plan.change_for(&container.name) {
+                (container.image, container.admitted_image) = (change.image.clone(), change.image.clone());
                 container.is_held_back = true;
             }
         }
@@ -169,23 +180,27 @@ impl Slot {
     }
 
     /// Whether a pod with this spec runs what the template has, as far as its images show.
-    pub fn matches(&self, spec: Option<&PodSpec>) -> bool {
-        let runs = |it: &Container| {
-            it.image_in(spec).map(|found| image::resembles(found, &it.stored) || image::resembles(found, &it.image))
+    pub fn matches_template(&self, spec: Option<&PodSpec>) -> bool {
+        let runs = |it: &TemplateContainer| {
+            it.image_in(spec)
+                .map(|found| image::is_equivalent(found, &it.admitted_image) || image::is_equivalent(found, &it.image))
         };
         runs(&self.main) == Some(true) && self.others.iter().all(|it| runs(it) != Some(false))
     }
 
     /// Whether it is letter for letter the main image of the template, or one of this plan's.
-    pub fn explains(&self, found: &str, plan: Option<&ImagePlan>) -> bool {
-        found == self.main.stored || plan.is_some_and(|it| it.main.image == found || it.main.previous_image == found)
+    pub fn is_known_image(&self, found: &str, plan: Option<&ImagePlan>) -> bool {
+        found == self.main.admitted_image
+            || plan.is_some_and(|it| it.main.image == found || it.main.previous_image == found)
     }
 
     /// The version in an image's tag.
     fn tag_version(&self, found: &str) -> Version {
         let tag = image::version(found);
-        let bare =
-            self.affixes.as_ref().and_then(|(before, after)| tag.as_str().strip_prefix(before)?.strip_suffix(after));
+        let bare = self
+            .tag_affixes
+            .as_ref()
+            .and_then(|(before, after)| tag.as_str().strip_prefix(before)?.strip_suffix(after));
         bare.filter(|bare| !bare.is_empty()).map_or_else(|| tag.clone(), Version::from)
     }
 
@@ -209,18 +224,18 @@ impl Slot {
     }
 
     /// `repository` is for the containers that run the main one's.
-    fn repository_for(&self, container: &Container) -> Option<&str> {
+    fn repository_for(&self, container: &TemplateContainer) -> Option<&str> {
         if container.has_same_repository_as(&self.main) { self.repository.as_deref() } else { None }
     }
 
-    fn is_wanted_in(&self, container: &Container, found: &str, to: &Version) -> bool {
-        let has_tag = self.affixes.is_none() || image::tag(found).is_none_or(|tag| tag == self.tag_for(to));
+    fn is_wanted_in(&self, container: &TemplateContainer, found: &str, to: &Version) -> bool {
+        let has_tag = self.tag_affixes.is_none() || image::tag(found).is_none_or(|tag| tag == self.tag_for(to));
         let has_repository = self.repository_for(container).is_none_or(|it| image::repository(found) == it);
         self.has_version(found, to) && has_tag && has_repository
     }
 
     fn tag_for(&self, to: &Version) -> String {
-        let (before, after) = self.affixes.clone().unwrap_or_default();
+        let (before, after) = self.tag_affixes.clone().unwrap_or_default();
         format!("{before}{}{after}", to.without_digest())
     }
 
@@ -229,23 +244,28 @@ impl Slot {
     }
 
     /// The first image in the template that a move to `to` has to change.
-    pub fn image_to_leave(&self, to: &Version) -> Option<&str> {
+    pub fn first_outdated_image(&self, to: &Version) -> Option<&str> {
         self.containers().find(|it| !self.is_wanted_in(it, &it.image, to)).map(|it| it.image.as_str())
     }
 
     /// Whether the template has what `plan` writes in this direction.
-    pub fn has(&self, plan: &ImagePlan, back: bool) -> bool {
-        let has = |it: &Container| plan.of(&it.name).map(|change| it.has(change, back));
+    pub fn has_planned_images(&self, plan: &ImagePlan, back: bool) -> bool {
+        let has = |it: &TemplateContainer| plan.change_for(&it.name).map(|change| it.has(change, back));
         has(&self.main) == Some(true) && self.others.iter().all(|it| has(it) != Some(false))
     }
 
     /// The image that needs no new name: the present one, or the one from before `earlier`, digest and all.
-    fn known_image<'a>(&self, it: &'a Container, to: &Version, earlier: Option<&'a ImagePlan>) -> Option<&'a str> {
-        let before = earlier.and_then(|plan| plan.of(&it.name)).map(|change| change.previous_image.as_str());
+    fn known_image<'a>(
+        &self,
+        it: &'a TemplateContainer,
+        to: &Version,
+        earlier: Option<&'a ImagePlan>,
+    ) -> Option<&'a str> {
+        let before = earlier.and_then(|plan| plan.change_for(&it.name)).map(|change| change.previous_image.as_str());
         [Some(it.image.as_str()), before].into_iter().flatten().find(|image| self.is_wanted_in(it, image, to))
     }
 
-    fn image_for(&self, container: &Container, to: &Version, earlier: Option<&ImagePlan>) -> String {
+    fn image_for(&self, container: &TemplateContainer, to: &Version, earlier: Option<&ImagePlan>) -> String {
         if let Some(known) = self.known_image(container, to, earlier) {
             return known.to_owned();
         }
@@ -259,12 +279,12 @@ impl Slot {
 
     /// `previous_image` is the main container's way back. `earlier` is the move that has led to the present images.
     pub fn plan(&self, to: &Version, previous_image: &str, earlier: Option<&ImagePlan>) -> ImagePlan {
-        let change = |it: &Container, previous_image: &str| ImageChange {
+        let change = |it: &TemplateContainer, previous_image: &str| ImageChange {
             container: it.name.clone(),
             previous_image: previous_image.to_owned(),
             image: self.image_for(it, to, earlier),
         };
-        let other = |it: &Container| match earlier.and_then(|plan| plan.of(&it.name)) {
+        let other = |it: &TemplateContainer| match earlier.and_then(|plan| plan.change_for(&it.name)) {
             _ if previous_image == self.main.image => change(it, &it.image),
             Some(before) => change(it, &before.previous_image),
             None if it.runs_same_image_as(&self.main) => change(it, previous_image),
@@ -274,16 +294,16 @@ impl Slot {
     }
 
     /// The plan that puts back the very images from before `earlier`, if `to` is the version that it has left.
-    pub fn undo(&self, to: &Version, earlier: Option<&ImagePlan>) -> Option<ImagePlan> {
+    pub fn rollback_plan(&self, to: &Version, earlier: Option<&ImagePlan>) -> Option<ImagePlan> {
         let earlier = earlier?;
         let left = &earlier.changes().find(|change| change.previous_image != change.image)?.previous_image;
         if !self.has_version(left, to) || self.has_version(&earlier.main.image, to) {
             return None;
         }
-        let change = |it: &Container| ImageChange {
+        let change = |it: &TemplateContainer| ImageChange {
             container: it.name.clone(),
             previous_image: it.image.clone(),
-            image: earlier.of(&it.name).map_or(&it.image, |change| &change.previous_image).clone(),
+            image: earlier.change_for(&it.name).map_or(&it.image, |change| &change.previous_image).clone(),
         };
         Some(ImagePlan { main: change(&self.main), others: self.others.iter().map(change).collect() })
     }
@@ -294,14 +314,18 @@ impl Slot {
         self.others.iter().map(|it| self.version(&it.image, known)).filter(|version| *version != own).collect()
     }
 
-    fn changes<'a>(&'a self, plan: &'a ImagePlan, back: bool) -> impl Iterator<Item = (&'a Container, &'a str)> {
-        self.containers().filter_map(move |it| Some((it, plan.of(&it.name)?.direction(back).1)))
+    fn changes<'a>(
+        &'a self,
+        plan: &'a ImagePlan,
+        back: bool,
+    ) -> impl Iterator<Item = (&'a TemplateContainer, &'a str)> {
+        self.containers().filter_map(move |it| Some((it, plan.change_for(&it.name)?.direction(back).1)))
     }
 
     /// The template of a strategic merge patch.
-    pub fn template(&self, plan: &ImagePlan, back: bool) -> Value {
+    pub fn template_patch(&self, plan: &ImagePlan, back: bool) -> Value {
         let mut spec = serde_json::Map::new();
-        for (Container { list, name, .. }, image) in self.changes(plan, back) {
+        for (TemplateContainer { list, name, .. }, image) in self.changes(plan, back) {
             if let Value::Array(items) = spec.entry(*list).or_insert(json!([])) {
                 items.push(json!({"name": name, "image": image}));
             }
@@ -310,25 +334,27 @@ impl Slot {
     }
 
     /// The JSON pointers of the images in the workload, each with what `plan` would put back.
-    pub fn previous_fields(&self, plan: &ImagePlan) -> Vec<(String, Value)> {
-        let pointer = |it: &Container| format!("/spec/template/spec/{}/{}/image", it.list, it.index);
+    pub fn previous_image_fields(&self, plan: &ImagePlan) -> Vec<(String, Value)> {
+        let pointer = |it: &TemplateContainer| format!("/spec/template/spec/{}/{}/image", it.list, it.index);
         self.changes(plan, true).map(|(it, image)| (pointer(it), json!(image))).collect()
     }
 
     /// For a template that no longer has what was written in this direction.
-    pub fn reverted(&self, plan: &ImagePlan, back: bool) -> Step {
-        let is_changed = |it: &&Container| plan.of(&it.name).is_some_and(|change| !it.has(change, back));
-        let Container { stored, manager, .. } = self.containers().find(is_changed).unwrap_or(&self.main);
+    pub fn reverted(&self, plan: &ImagePlan, back: bool) -> Action {
+        let is_changed =
+            |it: &&TemplateContainer| plan.change_for(&it.name).is_some_and(|change| !it.has(change, back));
+        let TemplateContainer { admitted_image: stored, manager, .. } =
+            self.containers().find(is_changed).unwrap_or(&self.main);
         if manager.as_deref() != Some(MANAGER) {
-            return Step::reverted(manager.clone(), &format!("the image to {stored}"), &self.title);
+            return Action::reverted(manager.clone(), &format!("the image to {stored}"), &self.title);
         }
         let message = format!("admission has changed the image that fleetup wrote to {} into {stored}", self.title);
-        Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, message)))
+        Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 }
 
 /// The default container, or else the first, if no other runs another image.
-fn main_position(all: &[Container], template: &PodTemplateSpec) -> Option<usize> {
+fn main_position(all: &[TemplateContainer], template: &PodTemplateSpec) -> Option<usize> {
     let default = template.metadata.as_ref().and_then(|it| it.annotations.as_ref()?.get(DEFAULT_CONTAINER));
     let first = all.first()?;
     let is_alone = all.iter().all(|it| it.list != first.list || it.runs_same_image_as(first));

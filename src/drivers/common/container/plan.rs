@@ -30,7 +30,7 @@ impl ImagePlan {
         [&self.main].into_iter().chain(&self.others)
     }
 
-    pub fn of(&self, container: &str) -> Option<&ImageChange> {
+    pub fn change_for(&self, container: &str) -> Option<&ImageChange> {
         self.changes().find(|change| change.container == container)
     }
 

@@ -3,7 +3,7 @@
 use super::super::image;
 use crate::{
     domain::types::version::Version,
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 /// Declares the settings of a driver that sets images in a pod template.
@@ -37,8 +37,8 @@ macro_rules! workload_driver {
                 })
             }
 
-            fn images(&self) -> $crate::drivers::common::container::Settings<'_> {
-                $crate::drivers::common::container::Settings {
+            fn images(&self) -> $crate::drivers::common::container::ImageSettings<'_> {
+                $crate::drivers::common::container::ImageSettings {
                     container: self.container.as_ref(),
                     containers: self.containers.as_deref(),
                     repository: self.repository.as_deref(),
@@ -52,7 +52,7 @@ macro_rules! workload_driver {
 pub(in crate::drivers) use workload_driver;
 
 #[derive(Clone, Copy)]
-pub struct Settings<'a> {
+pub struct ImageSettings<'a> {
     pub container: Option<&'a Text>,
     pub containers: Option<&'a [Text]>,
     pub repository: Option<&'a str>,
@@ -60,27 +60,27 @@ pub struct Settings<'a> {
     pub unpin: bool,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> ImageSettings<'a> {
     /// The containers that the fleet file names. The first is the main one.
     pub fn names(self) -> Vec<&'a str> {
         self.container.into_iter().chain(self.containers.unwrap_or_default()).map(|name| &**name).collect()
     }
 
-    pub fn validate(self, to: &Version) -> Result<(), Mistake> {
-        self.container.iter().try_for_each(|container| container.require_name("container"))?;
+    pub fn validate(self, to: &Version) -> Result<(), FieldError> {
+        self.container.iter().try_for_each(|container| container.validate_name("container"))?;
         if let Some(names) = self.containers {
             if self.container.is_some() {
-                return Err(Mistake::at("containers", "give `container` or `containers`, not both"));
+                return Err(FieldError::at("containers", "give `container` or `containers`, not both"));
             }
             if names.is_empty() || (1..names.len()).any(|index| names[..index].contains(&names[index])) {
-                return Err(Mistake::at("containers", "list each container once, or take the key out"));
+                return Err(FieldError::at("containers", "list each container once, or take the key out"));
             }
-            names.iter().try_for_each(|name| name.require_name("containers"))?;
+            names.iter().try_for_each(|name| name.validate_name("containers"))?;
         }
         let is_repository = |text: &&str| image::is_repository(&Text::from((*text).to_owned()).sample());
         if let Some(repository) = self.repository.filter(|text| !is_repository(text)) {
             let message = format!("{repository:?} is not an image repository; leave out any tag, digest or https://");
-            return Err(Mistake::at("repository", message));
+            return Err(FieldError::at("repository", message));
         }
         let version = to.without_digest();
         // An image with no tag has its digest for a version, and a rollback may lead to that.
@@ -88,14 +88,14 @@ impl<'a> Settings<'a> {
             return Ok(());
         }
         if !image::is_tag(version.as_str()) {
-            return Err(Mistake::of_version(format!(
+            return Err(FieldError::in_version(format!(
                 "{:?} cannot be an image tag, which has only letters, digits, `_`, `.` and `-`",
                 version.as_str()
             )));
         }
         match self.tag.map(|tag| tag.sample_with(version.as_str())) {
             Some(tag) if !tag.contains(version.as_str()) || !image::is_tag(&tag) => {
-                Err(Mistake::at("tag", "write a tag with the version in it, as in \"{{ to }}-alpine\""))
+                Err(FieldError::at("tag", "write a tag with the version in it, as in \"{{ to }}-alpine\""))
             }
             _ => Ok(()),
         }

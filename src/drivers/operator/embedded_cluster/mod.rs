@@ -10,13 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use self::observation::View;
+use self::observation::EmbeddedClusterObservation;
 use crate::{
     domain::{
-        spec::rollout::Nature,
-        types::{names::short_hash, step::Segment, version::Version},
+        spec::rollout::Capabilities,
+        types::{names::short_hash, step::Step, version::Version},
     },
-    drivers::{Driver, Focus, Observation, Target, common::target_ref::not_served, or_unfit},
+    drivers::{Driver, Observation, ObserveContext, TargetObject, common::target_ref::not_served, or_invalid},
     k8s::{
         error::ApiError,
         rbac::Permission,
@@ -24,7 +24,7 @@ use crate::{
     },
     schema::{
         scalars::{Parsed, or_empty},
-        text::{Mistake, TemplateMode},
+        text::{FieldError, TemplateMode},
     },
 };
 
@@ -43,21 +43,21 @@ pub struct EmbeddedClusterDriver {
 
 #[async_trait(?Send)]
 impl Driver for EmbeddedClusterDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         if self.config.contains_key("version") {
-            return Err(Mistake::at("config", "the version is the rollout's; take it out of `config`"));
+            return Err(FieldError::at("config", "the version is the rollout's; take it out of `config`"));
         }
         if self.pickup_deadline == Some(Parsed(Duration::ZERO)) {
-            return Err(Mistake::at("pickupDeadline", "0 leaves no time at all"));
+            return Err(FieldError::at("pickupDeadline", "0 leaves no time at all"));
         }
-        to.minor()
+        to.major_minor()
             .map(drop)
-            .ok_or_else(|| Mistake::of_version(format!("{to} is not a release, such as 1.7.0+k8s-1.29")))
+            .ok_or_else(|| FieldError::in_version(format!("{to} is not a release, such as 1.7.0+k8s-1.29")))
     }
 
     /// Each upgrade has an Installation of its own, so the target is whichever is the current one.
-    fn target(&self) -> Target {
-        Target {
+    fn target(&self) -> TargetObject {
+        TargetObject {
             api_version: API_VERSION.into(),
             kind: "Installation".into(),
             namespace: String::new(),
@@ -65,7 +65,7 @@ impl Driver for EmbeddedClusterDriver {
         }
     }
 
-    fn edition(&self) -> String {
+    fn run_key(&self) -> String {
         if self.config.is_empty() { String::new() } else { short_hash(&json!(self.config).to_string()) }
     }
 
@@ -80,28 +80,29 @@ impl Driver for EmbeddedClusterDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        Permission::each(&["list", "watch", "create", "delete"], "embeddedcluster.replicated.com", "installations", "")
+        Permission::for_verbs(
+            &["list", "watch", "create", "delete"],
+            "embeddedcluster.replicated.com",
+            "installations",
+            "",
+        )
     }
 
     fn default_deadline(&self) -> Duration {
         Duration::from_hours(1)
     }
 
-    fn deadline(&self, segment: Segment, usual: Duration) -> Duration {
-        if segment == Segment::Request {
-            self.pickup_deadline.map_or(PICKUP_DEADLINE, |Parsed(own)| own)
-        } else {
-            usual
-        }
+    fn step_deadline(&self, segment: Step, usual: Duration) -> Duration {
+        if segment == Step::Request { self.pickup_deadline.map_or(PICKUP_DEADLINE, |Parsed(own)| own) } else { usual }
     }
 
-    fn nature(&self) -> Nature {
-        Nature { reversible: false, pausable: false, whole_cluster: false }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: false, pausable: false, whole_cluster: false }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
         let all = if_served(reader.list("", Filter::All).await)?.ok_or_else(|| not_served("Installation", API_VERSION));
-        Ok(or_unfit(all.map(|all| View { settings: self.clone(), all })))
+        Ok(or_invalid(all.map(|all| EmbeddedClusterObservation { settings: self.clone(), installations: all })))
     }
 }

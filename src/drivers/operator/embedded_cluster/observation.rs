@@ -12,16 +12,16 @@ use super::{
 };
 use crate::{
     domain::{
-        reconcile::target_status::{Position, Survey},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::{
-            step::{Detail, Segment},
+            step::{Step, StepProgress},
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{Move, attempt::Progress, progress::Standing},
+        upgrade::{VersionChange, attempt::Progress, progress::TargetState},
     },
-    drivers::{Chore, Driver, Goal, Observation, Step},
-    k8s::write::{Address, Write},
+    drivers::{Action, AttemptContext, CleanupAction, Driver, Observation},
+    k8s::write::{ObjectAddress, Write},
 };
 
 /// On an Installation of ours: which `config` it was made from. The server may have added defaults to that.
@@ -29,23 +29,23 @@ const EDITION: &str = "fleetup.io/config";
 /// From this release on, creating an Installation starts nothing, and stops the operator.
 const FIRST_HARMED: (u64, u64) = (1, 8);
 
-pub struct View {
+pub struct EmbeddedClusterObservation {
     pub settings: EmbeddedClusterDriver,
     /// In the order of their names.
-    pub all: Vec<Arc<Installation>>,
+    pub installations: Vec<Arc<Installation>>,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Saved {
+enum InstallationPlan {
     /// Someone else's, by name.
     Follow(String),
     /// The attempt's start gives it a name that sorts after this one.
     CreateAfter(String),
 }
 
-impl View {
+impl EmbeddedClusterObservation {
     fn current(&self) -> Option<&Installation> {
-        self.all.iter().rev().map(Arc::as_ref).find(|it| !it.is("Obsolete"))
+        self.installations.iter().rev().map(Arc::as_ref).find(|it| !it.is("Obsolete"))
     }
 
     fn config(&self, current: &Installation, to: &Version) -> Value {
@@ -58,30 +58,33 @@ impl View {
     }
 
     fn is_wanted(&self, current: &Installation, to: &Version) -> bool {
-        let is_made_so = current.annotations().get(EDITION) == Some(&self.settings.edition())
+        let is_made_so = current.annotations().get(EDITION) == Some(&self.settings.run_key())
             && to.is_same(current.version().as_str());
         is_made_so || without_empties(&self.config(current, to)) == without_empties(&current.spec["config"])
     }
 
-    fn name(goal: &Goal<'_>) -> Option<String> {
-        Some(match Saved::deserialize(goal.saved).ok()? {
-            Saved::Follow(name) => name,
-            Saved::CreateAfter(greatest) => name_after(&greatest, goal.started_at),
+    fn name(goal: &AttemptContext<'_>) -> Option<String> {
+        Some(match InstallationPlan::deserialize(goal.saved_plan).ok()? {
+            InstallationPlan::Follow(name) => name,
+            InstallationPlan::CreateAfter(greatest) => name_after(&greatest, goal.started_at),
         })
     }
 
     /// By name: whichever is the newest may be someone else's.
-    fn ours(&self, goal: &Goal<'_>) -> Option<&Installation> {
+    fn ours(&self, goal: &AttemptContext<'_>) -> Option<&Installation> {
         let name = Self::name(goal)?;
-        self.all.iter().map(Arc::as_ref).find(|it| it.name_any() == name && goal.to.is_same(it.version().as_str()))
+        self.installations
+            .iter()
+            .map(Arc::as_ref)
+            .find(|it| it.name_any() == name && goal.to.is_same(it.version().as_str()))
     }
 
-    fn create(&self, current: &Installation, goal: &Goal<'_>, name: &str) -> Write {
+    fn create(&self, current: &Installation, goal: &AttemptContext<'_>, name: &str) -> Write {
         let mut spec = current.spec.clone();
         spec["config"] = self.config(current, goal.to);
-        let metadata = json!({"labels": current.labels(), "annotations": {EDITION: self.settings.edition()}});
+        let metadata = json!({"labels": current.labels(), "annotations": {EDITION: self.settings.run_key()}});
         Write::create(
-            Address::new::<Installation>("", name),
+            ObjectAddress::new::<Installation>("", name),
             json!({"metadata": metadata, "spec": spec}),
             format!("create Installation {name}"),
         )
@@ -95,7 +98,7 @@ fn blocker(current: &Installation, running: &Version, to: &Version) -> Option<Wa
         if current.is("") || running.is_after(&current.version()) { running.clone() } else { current.version() };
     let mistake = if kubernetes(&running).is_some() && kubernetes(to).is_none() {
         format!("{to} names no Kubernetes minor; write the release in full, like {running}")
-    } else if running.minor().is_none_or(|minor| minor >= FIRST_HARMED) {
+    } else if running.major_minor().is_none_or(|minor| minor >= FIRST_HARMED) {
         format!(
             "it runs {running}, where a new Installation would do harm; upgrade it in its admin console, and fleetup will follow"
         )
@@ -103,7 +106,7 @@ fn blocker(current: &Installation, running: &Version, to: &Version) -> Option<Wa
         "its config is in a Secret, which overrides that of an Installation".into()
     } else if current.spec["clusterID"].as_str().is_none_or(str::is_empty) {
         "its Installation has no clusterID, so the operator would do nothing".into()
-    } else if let Some((from, to)) = minors.filter(|(from, to)| from.is_after(to) || from.jumps_to(to)) {
+    } else if let Some((from, to)) = minors.filter(|(from, to)| from.is_after(to) || from.skips_minor_to(to)) {
         format!("Kubernetes cannot go from {from} to {to}; it goes up one minor at a time, so use `via`")
     } else {
         return (!current.is("Installed") && !current.has_failed())
@@ -112,12 +115,12 @@ fn blocker(current: &Installation, running: &Version, to: &Version) -> Option<Wa
     Some(Wait::new(Reason::Invalid, mistake))
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, _: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for EmbeddedClusterObservation {
+    fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         let current = self.current().ok_or_else(|| Wait::new(Reason::NotInstalled, "it has no Installation yet"))?;
         // A failed one may have moved nothing, and counts as running only if there is no other.
         let earlier = self
-            .all
+            .installations
             .iter()
             .rev()
             .filter(|it| it.name_any() < current.name_any())
@@ -125,65 +128,74 @@ impl Observation for View {
         let running =
             earlier.filter(|_| !current.is("Installed")).map_or(current.version(), |earlier| earlier.version());
         let position = match self.is_wanted(current, to) {
-            true if current.is("Installed") => Position::Arrived,
+            true if current.is("Installed") => VersionPosition::Arrived,
             true if !current.has_failed() => {
-                Position::Moving { since: current.creation_timestamp().map(|time| time.0) }
+                VersionPosition::Moving { since: current.creation_timestamp().map(|time| time.0) }
             }
-            true => Position::Partway { since: None },
-            false => Position::Elsewhere,
+            true => VersionPosition::Partway { since: None },
+            false => VersionPosition::OtherVersion,
         };
         let saved = match position {
-            Position::Moving { .. } | Position::Arrived => Saved::Follow(current.name_any()),
-            _ => Saved::CreateAfter(self.all.last().map(|it| it.name_any()).unwrap_or_default()),
+            VersionPosition::Moving { .. } | VersionPosition::Arrived => InstallationPlan::Follow(current.name_any()),
+            _ => InstallationPlan::CreateAfter(self.installations.last().map(|it| it.name_any()).unwrap_or_default()),
         };
         let as_written = |version: Version| if to.is_same(version.as_str()) { to.clone() } else { version };
-        Ok(Survey {
+        Ok(TargetStatus {
             uid: current.spec["clusterID"].as_str().unwrap_or_default().into(),
             set_to: as_written(current.version()),
-            blockers: blocker(current, &running, to).filter(|_| position != Position::Arrived).into_iter().collect(),
+            blockers: blocker(current, &running, to)
+                .filter(|_| position != VersionPosition::Arrived)
+                .into_iter()
+                .collect(),
             unhealthy: current.has_failed().then(|| Wait::new(Reason::Unhealthy, current.explanation())),
-            saved: json!(saved),
-            ..Survey::plain(position, &as_written(running))
+            saved_plan: json!(saved),
+            ..TargetStatus::healthy(position, &as_written(running))
         })
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         let ours = self.ours(goal);
-        let lost = |why: String| Step::Stand(Standing::Lost(Wait::new(Reason::Reverted, why)));
+        let lost = |why: String| Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, why)));
         let step = match (ours, self.current().zip(Self::name(goal))) {
-            (None, Some((current, name))) if !goal.landed => Step::open(self.create(current, goal, &name)),
-            (None, _) if !goal.landed => Step::gone("it has no Installation any more"),
+            (None, Some((current, name))) if !goal.has_started => Action::start(self.create(current, goal, &name)),
+            (None, _) if !goal.has_started => Action::gone("it has no Installation any more"),
             (None, _) => lost("someone has deleted the Installation".into()),
             (Some(ours), newest) if newest.as_ref().is_none_or(|(current, name)| current.name_any() != *name) => {
                 lost(format!("someone has replaced Installation {} with a newer one", ours.name_any()))
             }
             // Left standing, it could do harm; so this wait has a deadline.
-            (Some(ours), _) if ours.is("") => Step::Unheard(Standing::Working(Wait::new(
+            (Some(ours), _) if ours.is("") => Action::AwaitPickup(TargetState::Working(Wait::new(
                 Reason::StaleStatus,
                 format!("the operator has not picked up Installation {}", ours.name_any()),
             ))),
-            (Some(ours), _) if ours.is("Installed") => Step::done(Vec::new()),
-            (Some(ours), _) if ours.has_failed() => Step::faulty(Reason::OperatorFailed, ours.explanation()),
-            (Some(ours), _) => Step::working(ours.explanation()),
+            (Some(ours), _) if ours.is("Installed") => Action::done(Vec::new()),
+            (Some(ours), _) if ours.has_failed() => Action::faulty(Reason::OperatorFailed, ours.explanation()),
+            (Some(ours), _) => Action::working(ours.explanation()),
         };
         (step, Progress { done: ours.map_or(0, Installation::stage), total: STAGES })
     }
 
-    fn detail(&self, goal: &Goal<'_>) -> Detail {
-        let is_followed = matches!(Saved::deserialize(goal.saved), Ok(Saved::Follow(_)));
+    fn step_progress(&self, goal: &AttemptContext<'_>) -> StepProgress {
+        let is_followed = matches!(InstallationPlan::deserialize(goal.saved_plan), Ok(InstallationPlan::Follow(_)));
         let is_taken = is_followed || self.ours(goal).is_some_and(|ours| !ours.is(""));
-        Detail { segment: Some(if is_taken { Segment::Rollout } else { Segment::Request }), ..Detail::default() }
+        StepProgress { segment: Some(if is_taken { Step::Rollout } else { Step::Request }), ..StepProgress::default() }
     }
 
-    fn state(&self) -> Option<String> {
+    fn driver_state(&self) -> Option<String> {
         self.current().map(Installation::summary)
     }
 
     /// Once the older ones are `Obsolete`, deleting ours would leave the cluster with none.
-    fn tidy(&self, goal: &Goal<'_>, _: bool) -> Option<Chore> {
+    fn cleanup(&self, goal: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
         let ours = self.ours(goal).filter(|it| it.is("") && it.annotations().contains_key(EDITION))?;
         let description = format!("delete Installation {}, which was not picked up", ours.name_any());
-        let has_other = self.all.iter().any(|it| it.name_any() < ours.name_any() && !it.is("Obsolete"));
-        has_other.then(|| Chore::write(Write::retract(&ApiResource::erase::<Installation>(&()), ours, description)))
+        let has_other = self.installations.iter().any(|it| it.name_any() < ours.name_any() && !it.is("Obsolete"));
+        has_other.then(|| {
+            CleanupAction::write(Write::delete_if_unchanged(
+                &ApiResource::erase::<Installation>(&()),
+                ours,
+                description,
+            ))
+        })
     }
 }

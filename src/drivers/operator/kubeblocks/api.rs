@@ -15,14 +15,14 @@ pub const APPS: &str = "apps.kubeblocks.io";
 const OPERATIONS: &str = "operations.kubeblocks.io";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Generation {
+pub enum ApiGeneration {
     /// With 0.8.
     V07,
     V09,
     V1,
 }
 
-impl Generation {
+impl ApiGeneration {
     /// 1.x still serves the old version of Cluster, so a read of that proves nothing.
     pub async fn discover(reader: &mut Reader) -> Result<Option<Self>, ApiError> {
         if !reader.discover(&Self::V1.requests().api_version).await?.is_empty() {

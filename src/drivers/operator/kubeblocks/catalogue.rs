@@ -5,9 +5,9 @@ use serde_json::Value;
 
 use super::{
     api::{ClusterVersion, ComponentSpec},
-    observation::{Configuration, View},
+    observation::{KubeBlocksObservation, VersionConfig},
 };
-use crate::domain::types::{names::some_of, version::Version};
+use crate::domain::types::{names::short_list, version::Version};
 
 impl ClusterVersion {
     fn name(&self) -> &str {
@@ -19,31 +19,31 @@ impl ClusterVersion {
     }
 }
 
-impl View {
+impl KubeBlocksObservation {
     fn cluster_version(&self, name: &str) -> Option<&ClusterVersion> {
         self.cluster_versions.iter().find(|version| version.name() == name)
     }
 
     /// What the Cluster has once it is on `to`. A ClusterVersion may be given by name, or by the number in its name.
-    pub fn configuration_for(&self, to: &Version) -> Configuration {
+    pub fn configuration_for(&self, to: &Version) -> VersionConfig {
         if !self.has_cluster_version() {
-            return Configuration::ServiceVersions(
+            return VersionConfig::ServiceVersions(
                 self.selected().map(|it| (it.name.clone(), to.to_string())).collect(),
             );
         }
         let current = Version::from(self.cluster.spec.cluster_version_ref.as_str());
         let is_named = self.cluster_version(to.as_str()).is_some() || !to.split_name().0.is_empty();
-        Configuration::ClusterVersion(if is_named { to.to_string() } else { format!("{}{to}", current.split_name().0) })
+        VersionConfig::ClusterVersion(if is_named { to.to_string() } else { format!("{}{to}", current.split_name().0) })
     }
 
     /// The components that a move changes.
-    pub fn changes(&self, from: &Configuration, to: &Configuration) -> Vec<String> {
+    pub fn changes(&self, from: &VersionConfig, to: &VersionConfig) -> Vec<String> {
         let differs = |component: &&ComponentSpec| match (from, to) {
-            (Configuration::ClusterVersion(from), Configuration::ClusterVersion(to)) => {
+            (VersionConfig::ClusterVersion(from), VersionConfig::ClusterVersion(to)) => {
                 let entry = |name| self.cluster_version(name).map(|version| version.entry(component));
                 entry(from) != entry(to)
             }
-            (Configuration::ServiceVersions(from), Configuration::ServiceVersions(to)) => {
+            (VersionConfig::ServiceVersions(from), VersionConfig::ServiceVersions(to)) => {
                 from.get(&component.name) != to.get(&component.name)
             }
             _ => true,
@@ -52,14 +52,14 @@ impl View {
     }
 
     /// Why the Cluster should not be moved like this.
-    pub fn objection(&self, from: &Configuration, to: &Configuration) -> Option<String> {
+    pub fn objection(&self, from: &VersionConfig, to: &VersionConfig) -> Option<String> {
         match (from, to) {
-            (Configuration::ClusterVersion(old), Configuration::ClusterVersion(new)) => {
+            (VersionConfig::ClusterVersion(old), VersionConfig::ClusterVersion(new)) => {
                 let unlisted = self.changes(from, to).into_iter().find(|name| !self.is_selected(name));
                 self.cluster_version_objection(old, new).or(unlisted
                     .map(|name| format!("ClusterVersion {new} also changes component {name}; add it to `components`")))
             }
-            (Configuration::ServiceVersions(old), Configuration::ServiceVersions(new)) => {
+            (VersionConfig::ServiceVersions(old), VersionConfig::ServiceVersions(new)) => {
                 if let Some((name, _)) = old.iter().find(|(_, version)| version.is_empty()) {
                     return Some(format!(
                         "the version of component {name} is not known, so there would be no way back; set its serviceVersion"
@@ -77,7 +77,7 @@ impl View {
             it.status.phase == "Available" && it.spec.cluster_definition_ref == self.cluster.spec.cluster_definition_ref
         };
         let Some(wanted) = self.cluster_version(new).filter(is_usable) else {
-            let known = some_of(self.cluster_versions.iter().filter(is_usable).map(ClusterVersion::name));
+            let known = short_list(self.cluster_versions.iter().filter(is_usable).map(ClusterVersion::name));
             return Some(format!("no ClusterVersion {new} is available for its definition, but: {known}"));
         };
         let Some(current) = self.cluster_version(old) else {
@@ -121,7 +121,7 @@ impl View {
             format!(
                 "the catalogue has no {version} for component {} ({definition}), but: {}{hint}",
                 component.name,
-                some_of(offered.iter().rev())
+                short_list(offered.iter().rev())
             )
         })
     }

@@ -11,24 +11,24 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use self::{api::Generation, observation::View};
+use self::{api::ApiGeneration, observation::KubeBlocksObservation};
 use crate::{
     domain::{
-        reconcile::target_status::Survey,
-        spec::rollout::Nature,
+        reconcile::target_status::TargetStatus,
+        spec::rollout::Capabilities,
         types::{version::Version, wait::Wait},
-        upgrade::{Move, attempt::Progress},
+        upgrade::{VersionChange, attempt::Progress},
     },
     drivers::{
-        Chore, Driver, Focus, Goal, Observation, Step, Target,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
         common::{
             owners,
-            target_ref::{Place, namespaced_driver},
+            target_ref::{TargetRef, namespaced_driver},
         },
-        or_unfit,
+        or_invalid,
     },
     k8s::{error::ApiError, rbac::Permission},
-    schema::text::{Mistake, Text},
+    schema::text::{FieldError, Text},
 };
 
 namespaced_driver! {
@@ -40,49 +40,49 @@ namespaced_driver! {
 }
 
 impl KubeBlocksDriver {
-    fn permissions_in(&self, generation: Generation) -> Vec<Permission> {
+    fn permissions_in(&self, generation: ApiGeneration) -> Vec<Permission> {
         let (namespace, follow) = (self.here().namespace(), &["list", "watch"][..]);
-        let patch = if generation == Generation::V07 { &["patch"][..] } else { &[] };
+        let patch = if generation == ApiGeneration::V07 { &["patch"][..] } else { &[] };
         let own = self.here().permissions(&[follow, patch].concat(), api::APPS, "clusters");
-        let requests = Permission::each(
+        let requests = Permission::for_verbs(
             &["list", "watch", "create", "patch", "delete"],
             &generation.requests().group,
             "opsrequests",
             namespace,
         );
         let others = [
-            ("clusterversions", "", generation != Generation::V1),
-            ("componentversions", "", generation != Generation::V07),
-            ("components", namespace, generation != Generation::V07),
+            ("clusterversions", "", generation != ApiGeneration::V1),
+            ("componentversions", "", generation != ApiGeneration::V07),
+            ("components", namespace, generation != ApiGeneration::V07),
         ];
         let others = others
             .into_iter()
             .filter(|(.., is_read)| *is_read)
-            .flat_map(|(resource, namespace, _)| Permission::each(follow, api::APPS, resource, namespace));
+            .flat_map(|(resource, namespace, _)| Permission::for_verbs(follow, api::APPS, resource, namespace));
         own.into_iter().chain(requests).chain(others).collect()
     }
 }
 
 #[async_trait(?Send)]
 impl Driver for KubeBlocksDriver {
-    fn validate(&self, _: &Version) -> Result<(), Mistake> {
+    fn validate(&self, _: &Version) -> Result<(), FieldError> {
         self.here().validate()?;
         if self.components.as_ref().is_some_and(Vec::is_empty) {
-            return Err(Mistake::at("components", "this list is empty; fill it, or take the key out for all"));
+            return Err(FieldError::at("components", "this list is empty; fill it, or take the key out for all"));
         }
-        self.components.iter().flatten().try_for_each(|name| name.require_name("components"))
+        self.components.iter().flatten().try_for_each(|name| name.validate_name("components"))
     }
 
-    fn target(&self) -> Target {
-        self.here().target(&Generation::V1.apps("Cluster").api_version, "Cluster")
+    fn target(&self) -> TargetObject {
+        self.here().target(&ApiGeneration::V1.apps("Cluster").api_version, "Cluster")
     }
 
-    fn place(&self) -> Option<Place<'_>> {
+    fn target_ref(&self) -> Option<TargetRef<'_>> {
         Some(self.here())
     }
 
     fn api_versions(&self) -> Vec<String> {
-        [Generation::V1, Generation::V09].map(|generation| generation.apps("Cluster").api_version).into()
+        [ApiGeneration::V1, ApiGeneration::V09].map(|generation| generation.apps("Cluster").api_version).into()
     }
 
     fn identity(&self) -> Value {
@@ -91,7 +91,7 @@ impl Driver for KubeBlocksDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        [Generation::V07, Generation::V09, Generation::V1]
+        [ApiGeneration::V07, ApiGeneration::V09, ApiGeneration::V1]
             .into_iter()
             .flat_map(|generation| self.permissions_in(generation))
             .collect()
@@ -101,26 +101,26 @@ impl Driver for KubeBlocksDriver {
         Duration::from_mins(20)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { pausable: false, ..Nature::default() }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { pausable: false, ..Capabilities::default() }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
-        Ok(or_unfit(View::read(self, reader).await?))
+        Ok(or_invalid(KubeBlocksObservation::read(self, reader).await?))
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for KubeBlocksObservation {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         status::survey(self, to, last_move)
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         next::next(self, goal)
     }
 
-    fn state(&self) -> Option<String> {
+    fn driver_state(&self) -> Option<String> {
         Some(self.cluster.status.phase.clone()).filter(|phase| !phase.is_empty())
     }
 
@@ -132,7 +132,7 @@ impl Observation for View {
         Some(self.settings.permissions_in(self.generation))
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(Chore::write)
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(CleanupAction::write)
     }
 }

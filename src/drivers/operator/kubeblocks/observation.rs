@@ -8,12 +8,12 @@ use serde_json::json;
 
 use super::{
     KubeBlocksDriver,
-    api::{APPS, Cluster, ClusterVersion, Component, ComponentSpec, ComponentVersion, Generation, OpsRequest},
+    api::{APPS, ApiGeneration, Cluster, ClusterVersion, Component, ComponentSpec, ComponentVersion, OpsRequest},
 };
 use crate::{
     domain::{
-        health::{Part, PartState},
-        types::names::some_of,
+        health::{Instance, InstanceState},
+        types::names::short_list,
     },
     drivers::common::target_ref::not_served,
     k8s::{
@@ -22,10 +22,10 @@ use crate::{
     },
 };
 
-pub struct View {
+pub struct KubeBlocksObservation {
     pub settings: KubeBlocksDriver,
     pub title: String,
-    pub generation: Generation,
+    pub generation: ApiGeneration,
     pub cluster: Cluster,
     /// The Cluster's components and shardings, with what the controller has resolved their blanks to.
     pub components: Vec<ComponentSpec>,
@@ -40,7 +40,7 @@ pub struct View {
 /// What an upgrade sets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Configuration {
+pub enum VersionConfig {
     ClusterVersion(String),
     /// By component.
     ServiceVersions(BTreeMap<String, String>),
@@ -48,9 +48,9 @@ pub enum Configuration {
 
 /// The plan and its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Saved {
-    pub previous: Configuration,
-    pub wanted: Configuration,
+pub struct KubeBlocksPlan {
+    pub previous: VersionConfig,
+    pub wanted: VersionConfig,
     /// The components that really change.
     pub changed: Vec<String>,
     /// Someone else's request, which is under way.
@@ -71,9 +71,11 @@ async fn list<T: DeserializeOwned>(
     all.iter().map(|object| parse(object, resource)).collect()
 }
 
-impl View {
+impl KubeBlocksObservation {
     pub async fn read(settings: &KubeBlocksDriver, reader: &mut Reader) -> Result<Result<Self, String>, ApiError> {
-        let Some(generation) = Generation::discover(reader).await? else { return Ok(Err(not_served("Cluster", APPS))) };
+        let Some(generation) = ApiGeneration::discover(reader).await? else {
+            return Ok(Err(not_served("Cluster", APPS)));
+        };
         let (place, clusters) = (settings.here(), generation.apps("Cluster"));
         // Before the Cluster, so that one which a finished request has changed is never seen as it was.
         let mut requests: Vec<OpsRequest> = list(reader, &generation.requests(), place.namespace()).await?;
@@ -82,7 +84,7 @@ impl View {
                 && [&it.spec.cluster_name, &it.spec.cluster_ref].iter().any(|name| *name == place.name())
         });
         requests.sort_by_key(|it| it.metadata.creation_timestamp.as_ref().map(|time| time.0));
-        let cluster: Cluster = match place.find_any(&clusters, reader).await? {
+        let cluster: Cluster = match place.find_dynamic(&clusters, reader).await? {
             Ok(object) => parse(&object, &clusters)?,
             Err(why) => return Ok(Err(why)),
         };
@@ -114,7 +116,7 @@ impl View {
             Some(name) => Err(format!(
                 "{} has no component {name}, but: {}",
                 view.title,
-                some_of(view.components.iter().map(|it| &it.name))
+                short_list(view.components.iter().map(|it| &it.name))
             )),
             None => Ok(view),
         })
@@ -139,8 +141,8 @@ impl View {
 
     /// On 0.9 it may have either, and this wins.
     pub fn has_cluster_version(&self) -> bool {
-        self.generation == Generation::V07
-            || (self.generation == Generation::V09 && !self.cluster.spec.cluster_version_ref.is_empty())
+        self.generation == ApiGeneration::V07
+            || (self.generation == ApiGeneration::V09 && !self.cluster.spec.cluster_version_ref.is_empty())
     }
 
     pub fn is_selected(&self, component: &str) -> bool {
@@ -152,10 +154,10 @@ impl View {
     }
 
     /// What the Cluster's spec has now.
-    pub fn configuration(&self) -> Configuration {
+    pub fn configuration(&self) -> VersionConfig {
         match self.has_cluster_version() {
-            true => Configuration::ClusterVersion(self.cluster.spec.cluster_version_ref.clone()),
-            false => Configuration::ServiceVersions(
+            true => VersionConfig::ClusterVersion(self.cluster.spec.cluster_version_ref.clone()),
+            false => VersionConfig::ServiceVersions(
                 self.selected().map(|it| (it.name.clone(), it.service_version.clone())).collect(),
             ),
         }
@@ -173,7 +175,7 @@ impl View {
     }
 
     /// Why a spec that has the version does not prove it. A failed request leaves its version there too.
-    pub fn doubt(&self) -> Option<String> {
+    pub fn unconfirmed_reason(&self) -> Option<String> {
         let settled = |component: &ComponentSpec| self.settled.get(&component.name).copied();
         if let Some(component) = self.selected().find(|component| settled(component) == Some(false)) {
             return Some(format!("component {} does not run its version yet", component.name));
@@ -188,21 +190,21 @@ impl View {
     }
 
     /// By the Cluster's phase. One that is stopped has none, like a workload that is scaled to 0.
-    pub fn parts(&self) -> Vec<Part> {
+    pub fn instances(&self) -> Vec<Instance> {
         let phase = self.cluster.status.phase.as_str();
         let state = match phase {
             "Stopping" | "Stopped" => return Vec::new(),
-            "Running" => {
-                self.doubt().map_or(PartState::Ready, |why| PartState::Starting(format!("{}: {why}", self.title)))
-            }
-            "Abnormal" | "Failed" => PartState::Failing(format!("{} is {phase}", self.title)),
-            _ => PartState::Starting(format!("{} is {phase}", self.title)),
+            "Running" => self
+                .unconfirmed_reason()
+                .map_or(InstanceState::Ready, |why| InstanceState::Starting(format!("{}: {why}", self.title))),
+            "Abnormal" | "Failed" => InstanceState::Failing(format!("{} is {phase}", self.title)),
+            _ => InstanceState::Starting(format!("{} is {phase}", self.title)),
         };
-        vec![Part::named(&self.title, state)]
+        vec![Instance::named(&self.title, state)]
     }
 }
 
-impl Configuration {
+impl VersionConfig {
     fn blank(&self) -> Self {
         match self {
             Self::ClusterVersion(_) => Self::ClusterVersion(String::new()),

@@ -5,31 +5,31 @@ use serde_json::json;
 
 use super::{
     next::PART,
-    observation::{Configuration, Saved, View},
+    observation::{KubeBlocksObservation, KubeBlocksPlan, VersionConfig},
 };
 use crate::{
     domain::{
-        reconcile::target_status::{Position, Survey},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::{
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::Move,
+        upgrade::VersionChange,
     },
-    drivers::common::annotations::Marks,
+    drivers::common::annotations::Annotations,
 };
 
 /// KubeBlocks' own list of the requests that run or are queued.
 const QUEUE: &str = "kubeblocks.io/ops-request";
 
 /// The oldest first. A ClusterVersion is written as `to` is: with its name, or by its number.
-fn versions(configuration: &Configuration, to: &Version, wanted: &Configuration) -> Vec<Version> {
+fn versions(configuration: &VersionConfig, to: &Version, wanted: &VersionConfig) -> Vec<Version> {
     let mut all: Vec<Version> = match configuration {
-        Configuration::ClusterVersion(name) if *wanted == Configuration::ClusterVersion(to.to_string()) => {
+        VersionConfig::ClusterVersion(name) if *wanted == VersionConfig::ClusterVersion(to.to_string()) => {
             vec![name.as_str().into()]
         }
-        Configuration::ClusterVersion(name) => vec![Version::from(name.as_str()).split_name().1.into()],
-        Configuration::ServiceVersions(all) => all.values().map(|version| version.as_str().into()).collect(),
+        VersionConfig::ClusterVersion(name) => vec![Version::from(name.as_str()).split_name().1.into()],
+        VersionConfig::ServiceVersions(all) => all.values().map(|version| version.as_str().into()).collect(),
     };
     let oldest = (0..all.len())
         .find(|index| all[*index] != *to && !all.iter().any(|other| other != to && all[*index].is_after(other)));
@@ -37,10 +37,14 @@ fn versions(configuration: &Configuration, to: &Version, wanted: &Configuration)
     all
 }
 
-pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+pub fn survey(
+    view: &KubeBlocksObservation,
+    to: &Version,
+    last_move: Option<&VersionChange>,
+) -> Result<TargetStatus, Wait> {
     let now = view.configuration();
     let recorded = last_move
-        .and_then(|last| Some((last, Saved::deserialize(&*last.saved).ok()?)))
+        .and_then(|last| Some((last, KubeBlocksPlan::deserialize(&*last.saved_plan).ok()?)))
         .filter(|(_, saved)| saved.wanted == now);
     // Going back restores each component as it was.
     let way_back = recorded.as_ref().filter(|(last, _)| last.from == *to).map(|(_, saved)| saved.previous.clone());
@@ -54,10 +58,14 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
         (None, None) => now.clone(),
     };
     let position = match under_way {
-        Some(request) => Position::Moving { since: request.metadata.creation_timestamp.as_ref().map(|time| time.0) },
-        None if now == wanted && unfinished.is_some() && view.doubt().is_some() => Position::Partway { since: None },
-        None if now == wanted => Position::Arrived,
-        None => Position::Elsewhere,
+        Some(request) => {
+            VersionPosition::Moving { since: request.metadata.creation_timestamp.as_ref().map(|time| time.0) }
+        }
+        None if now == wanted && unfinished.is_some() && view.unconfirmed_reason().is_some() => {
+            VersionPosition::Partway { since: None }
+        }
+        None if now == wanted => VersionPosition::Arrived,
+        None => VersionPosition::OtherVersion,
     };
     let first = |configuration| versions(configuration, to, &wanted).into_iter().next();
     let (from, set_to) = first(&previous)
@@ -66,29 +74,32 @@ pub fn survey(view: &View, to: &Version, last_move: Option<&Move>) -> Result<Sur
     let objection =
         view.objection(&previous, &wanted).map(|why| Wait::new(Reason::Invalid, format!("{}: {why}", view.title)));
     let is_off = ["Creating", "Stopping", "Stopped", "Deleting"].contains(&view.cluster.status.phase.as_str());
-    let failed =
-        view.requests.iter().rev().find_map(|request| Marks::<()>::read(&request.metadata).ok()?.failed.remove(PART));
-    let saved = Saved {
+    let failed = view
+        .requests
+        .iter()
+        .rev()
+        .find_map(|request| Annotations::<()>::read(&request.metadata).ok()?.failed.remove(PART));
+    let saved = KubeBlocksPlan {
         changed: view.changes(&previous, &wanted),
         adopted: under_way.map(|it| it.name().into()),
         previous,
         wanted: wanted.clone(),
     };
-    Ok(Survey {
+    Ok(TargetStatus {
         uid: view.cluster.metadata.uid.clone().unwrap_or_default(),
         versions: versions(&saved.previous, to, &wanted),
-        parts: (!view.is_stale()).then(|| view.parts()),
+        instances: (!view.is_stale()).then(|| view.instances()),
         set_to,
         blockers: objection.into_iter().chain(unfit(view, position).filter(|_| is_off)).collect(),
-        unhealthy: unfit(view, position).filter(|_| !is_off || position == Position::Arrived),
-        failed,
-        saved: json!(saved),
-        ..Survey::plain(position, &from)
+        unhealthy: unfit(view, position).filter(|_| !is_off || position == VersionPosition::Arrived),
+        failure_annotation: failed,
+        saved_plan: json!(saved),
+        ..TargetStatus::healthy(position, &from)
     })
 }
 
 /// An upgrade may be the repair, so it starts from `Abnormal` and `Failed` too. But only `Running` is a success.
-fn unfit(view: &View, position: Position) -> Option<Wait> {
+fn unfit(view: &KubeBlocksObservation, position: VersionPosition) -> Option<Wait> {
     let phase = view.cluster.status.phase.as_str();
     let queue = view
         .cluster
@@ -100,8 +111,10 @@ fn unfit(view: &View, position: Position) -> Option<Wait> {
     let other = view.requests.iter().find(|request| !request.has_ended()).map(|request| request.name());
     let (reason, why) = match other.or(queue.map(String::as_str)) {
         _ if view.is_stale() => (Reason::StaleStatus, "its controller has not yet seen the latest change".into()),
-        _ if position == Position::Arrived && phase == "Running" => (Reason::Unhealthy, view.doubt()?),
-        _ if position == Position::Arrived || !["Running", "Abnormal", "Failed"].contains(&phase) => {
+        _ if position == VersionPosition::Arrived && phase == "Running" => {
+            (Reason::Unhealthy, view.unconfirmed_reason()?)
+        }
+        _ if position == VersionPosition::Arrived || !["Running", "Abnormal", "Failed"].contains(&phase) => {
             (Reason::Unhealthy, format!("it is {phase}"))
         }
         Some(request) => (Reason::Unhealthy, format!("another request has to end first: {request}")),

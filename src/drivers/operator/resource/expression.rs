@@ -61,9 +61,9 @@ fn convert(value: &Value) -> cel::Value {
     }
 }
 
-pub struct Scope(Context<'static, 'static>);
+pub struct CelScope(Context<'static, 'static>);
 
-impl Scope {
+impl CelScope {
     pub fn new(object: &Value, pods: &Value) -> Self {
         let mut context = Context::default();
         context.add_variable_from_value("self", convert(object));

@@ -12,20 +12,20 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use self::{field::Field, observation::View};
+use self::{field::FieldPath, observation::ResourceObservation};
 use crate::{
     domain::{
-        spec::rollout::Nature,
+        spec::rollout::Capabilities,
         types::{
             names::{is_label_key, is_object_name},
             version::Version,
         },
     },
-    drivers::{Driver, Focus, Observation, Target, common::target_ref::Place, or_unfit},
+    drivers::{Driver, Observation, ObserveContext, TargetObject, common::target_ref::TargetRef, or_invalid},
     k8s::{error::ApiError, rbac::Permission},
     schema::{
         scalars::{not_blank, or_empty},
-        text::{Mistake, SelectorText, TemplateMode, Text},
+        text::{FieldError, SelectorText, TemplateMode, Text},
     },
 };
 
@@ -59,7 +59,7 @@ pub struct ResourceDriver {
     pod_label: Option<Text>,
     /// What has to hold for an upgrade to start.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "or_empty")]
-    requires: Vec<Requirement>,
+    requires: Vec<CelRequirement>,
     /// What makes its controller try a version again that has failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     on_retry: Option<OnRetry>,
@@ -67,7 +67,8 @@ pub struct ResourceDriver {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Requirement {
+#[schemars(rename = "Requirement")]
+struct CelRequirement {
     /// CEL.
     rule: Text,
     /// What to do if it is false.
@@ -84,15 +85,15 @@ struct OnRetry {
 }
 
 impl ResourceDriver {
-    fn here(&self) -> Place<'_> {
-        Place { namespace: self.namespace.as_ref(), name: self.name.as_ref(), selector: self.selector.as_ref() }
+    fn here(&self) -> TargetRef<'_> {
+        TargetRef { namespace: self.namespace.as_ref(), name: self.name.as_ref(), selector: self.selector.as_ref() }
     }
 
     fn permissions_on(&self, resource: &ApiResource) -> Vec<Permission> {
         let pods = self
             .pod_label
             .iter()
-            .flat_map(|_| Permission::each(&["list", "watch"], "", "pods", self.here().namespace()));
+            .flat_map(|_| Permission::for_verbs(&["list", "watch"], "", "pods", self.here().namespace()));
         self.here()
             .permissions(&["list", "watch", "patch"], &resource.group, &resource.plural)
             .into_iter()
@@ -103,26 +104,26 @@ impl ResourceDriver {
 
 #[async_trait(?Send)]
 impl Driver for ResourceDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         self.here().validate()?;
         if !self.api_version.sample().splitn(2, '/').all(is_object_name) {
-            return Err(Mistake::at("apiVersion", "write it as in a manifest, such as helm.toolkit.fluxcd.io/v2"));
+            return Err(FieldError::at("apiVersion", "write it as in a manifest, such as helm.toolkit.fluxcd.io/v2"));
         }
         if self.kind.is_empty() || !self.kind.sample().chars().all(|c| c.is_ascii_alphanumeric()) {
-            return Err(Mistake::at("kind", "write it as in a manifest, such as HelmRelease"));
+            return Err(FieldError::at("kind", "write it as in a manifest, such as HelmRelease"));
         }
-        Field::parse(&self.field.sample()).map_err(|why| Mistake::at("field", why))?;
+        FieldPath::parse(&self.field.sample()).map_err(|why| FieldError::at("field", why))?;
         if self.value.as_ref().is_some_and(|value| !value.sample_with(to.as_str()).contains(to.as_str())) {
-            return Err(Mistake::at("value", "this would be the same for every version; put `{{ to }}` in it"));
+            return Err(FieldError::at("value", "this would be the same for every version; put `{{ to }}` in it"));
         }
         if self.pod_label.as_ref().is_some_and(|label| !is_label_key(&label.sample()) || self.namespace.is_none()) {
-            return Err(Mistake::at("podLabel", "this needs the key of a label, and a `namespace`"));
+            return Err(FieldError::at("podLabel", "this needs the key of a label, and a `namespace`"));
         }
         if let Some(OnRetry { annotations, patch }) = &self.on_retry
             && (!annotations.iter().all(|key| is_label_key(&key.sample()))
                 || ["metadata", "status"].iter().any(|key| patch.contains_key(*key)))
         {
-            return Err(Mistake::at(
+            return Err(FieldError::at(
                 "onRetry",
                 "list keys in `annotations`, and keep `metadata` and `status` out of `patch`",
             ));
@@ -132,16 +133,16 @@ impl Driver for ResourceDriver {
         let rules = self.requires.iter().map(|it| ("requires", &it.rule));
         required.into_iter().chain(self.observed.as_ref().map(|source| ("observed", source))).chain(rules).try_for_each(
             |(key, source)| {
-                expression::check(&source.sample(), self.pod_label.is_some()).map_err(|why| Mistake::at(key, why))
+                expression::check(&source.sample(), self.pod_label.is_some()).map_err(|why| FieldError::at(key, why))
             },
         )
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         self.here().target(&self.api_version, &self.kind)
     }
 
-    fn place(&self) -> Option<Place<'_>> {
+    fn target_ref(&self) -> Option<TargetRef<'_>> {
         Some(self.here())
     }
 
@@ -186,12 +187,12 @@ impl Driver for ResourceDriver {
         Duration::from_mins(30)
     }
 
-    fn nature(&self) -> Nature {
-        Nature { pausable: false, ..Nature::default() }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { pausable: false, ..Capabilities::default() }
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
-        Ok(or_unfit(View::read(self, reader, context.to).await?))
+        Ok(or_invalid(ResourceObservation::read(self, reader, context.to).await?))
     }
 }

@@ -10,22 +10,22 @@ use kube::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{ResourceDriver, expression::Scope, field::Field};
+use super::{ResourceDriver, expression::CelScope, field::FieldPath};
 use crate::{
     domain::{
-        health::{Part, PartState},
-        reconcile::target_status::{Position, Survey},
+        health::{Instance, InstanceState},
+        reconcile::target_status::{TargetStatus, VersionPosition},
         types::{
-            names::{short_hash, some_of},
+            names::{short_hash, short_list},
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{Move, attempt::Progress, orphan::Trace, progress::Standing},
+        upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::TargetState},
     },
     drivers::{
-        Chore, Goal, Observation, Step,
+        Action, AttemptContext, CleanupAction, Observation,
         common::{
-            annotations::{Marks, manager_of},
+            annotations::{Annotations, field_manager},
             owners,
             target_ref::{not_served, scope_mistake},
         },
@@ -41,7 +41,7 @@ use crate::{
 
 /// The plan and its undo: the field's text after and before.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Saved {
+struct ResourcePlan {
     previous: String,
     value: String,
     /// Only in the mark: a hash of the status that the write found.
@@ -49,23 +49,23 @@ struct Saved {
     status: Option<String>,
 }
 
-pub struct View {
+pub struct ResourceObservation {
     settings: ResourceDriver,
     resource: ApiResource,
     object: Arc<DynamicObject>,
     title: String,
-    field: Field,
+    field: FieldPath,
     /// The field's text now, and as this hop wants it.
     found: String,
     wanted: String,
-    scope: Scope,
+    scope: CelScope,
     /// Those that `podLabel` finds.
-    pods: Vec<Part>,
-    marks: Marks<Saved>,
+    pods: Vec<Instance>,
+    annotations: Annotations<ResourcePlan>,
 }
 
 /// What the expressions say, towards one version.
-struct Verdict {
+struct Evaluation {
     running: Version,
     is_ready: bool,
     is_done: bool,
@@ -86,7 +86,7 @@ fn without_old_conditions(object: &DynamicObject) -> Value {
     value
 }
 
-impl View {
+impl ResourceObservation {
     pub async fn read(
         settings: &ResourceDriver,
         reader: &mut Reader,
@@ -97,14 +97,14 @@ impl View {
             Some((resource, is_namespaced)) if *is_namespaced == place.namespace.is_some() => resource.clone(),
             Some((_, is_namespaced)) => return Ok(Err(scope_mistake(&settings.kind, *is_namespaced))),
             None => {
-                let known = some_of(kinds.iter().map(|(resource, _)| &resource.kind));
+                let known = short_list(kinds.iter().map(|(resource, _)| &resource.kind));
                 return Ok(Err(format!(
                     "{}. That version has: {known}",
                     not_served(&settings.kind, &settings.api_version)
                 )));
             }
         };
-        let found = place.find_any(&resource, reader).await?;
+        let found = place.find_dynamic(&resource, reader).await?;
         let pods = match &settings.pod_label {
             Some(label) => {
                 reader.list::<Pod>(place.namespace(), Filter::Labels(format!("{label}={}", place.name()))).await?
@@ -112,16 +112,16 @@ impl View {
             None => Vec::new(),
         };
         Ok(found.and_then(|object| {
-            let (title, field) = (place.title(&settings.kind), Field::parse(&settings.field)?);
+            let (title, field) = (place.title(&settings.kind), FieldPath::parse(&settings.field)?);
             Ok(Self {
                 found: field
                     .read(&object.data)
                     .map_err(|why| format!("{title} has no field {}: {why}", settings.field))?
                     .into(),
                 wanted: settings.value.as_deref().unwrap_or(to.as_str()).into(),
-                scope: Scope::new(&without_old_conditions(&object), &json!(pods)),
-                pods: pods::parts(&pods, 0),
-                marks: Marks::read(&object.metadata).map_err(|why| format!("{title}: {why}"))?,
+                scope: CelScope::new(&without_old_conditions(&object), &json!(pods)),
+                pods: pods::instances(&pods, 0),
+                annotations: Annotations::read(&object.metadata).map_err(|why| format!("{title}: {why}"))?,
                 settings: settings.clone(),
                 resource,
                 object,
@@ -139,7 +139,7 @@ impl View {
     fn staleness(&self, to: &Version) -> Option<String> {
         let (status, generation) = (&self.object.data["status"], self.object.metadata.generation.unwrap_or_default());
         let observed = seen(status).or_else(|| status["conditions"].as_array()?.iter().filter_map(seen).max());
-        let mark = self.marks.unfinished.as_ref().filter(|_| observed.is_none() && self.settings.observed.is_none());
+        let mark = self.annotations.upgrade.as_ref().filter(|_| observed.is_none() && self.settings.observed.is_none());
         let is_unchanged = mark.is_some_and(|mark| mark.saved.status == Some(self.status_hash()));
         let by_user = self
             .settings
@@ -153,7 +153,7 @@ impl View {
         }
     }
 
-    fn verdict(&self, to: &Version) -> Result<Verdict, String> {
+    fn verdict(&self, to: &Version) -> Result<Evaluation, String> {
         let (settings, scope) = (&self.settings, &self.scope);
         let running = scope.text("running", &settings.running, to.as_str())?;
         // Flux, for one, adds build metadata of its own to a chart's version.
@@ -162,7 +162,7 @@ impl View {
         // It may be easier to name the whole of what the field held.
         let running = self.version_in(running, to).unwrap_or(running.into());
         let is_ready = scope.truth("ready", &settings.ready, to.as_str())?;
-        Ok(Verdict {
+        Ok(Evaluation {
             is_done: running == *to && is_ready && scope.truth("done", &settings.done, to.as_str())?,
             running,
             is_ready,
@@ -179,7 +179,7 @@ impl View {
     /// Whether writing `value` would change more of the field than its version.
     fn other_shape(&self, to: &Version) -> Option<String> {
         let is_alike = match self.version_in(&self.found, to) {
-            Some(version) if self.settings.value.is_some() && !version.is_plain() => false,
+            Some(version) if self.settings.value.is_some() && !version.is_safe_to_interpolate() => false,
             Some(version) => !version.loses_variant_to(to),
             None => false,
         };
@@ -209,36 +209,36 @@ impl View {
     }
 
     /// Adds `onRetry` to the opening write, if the controller has given up on the version that it leads to.
-    fn ask_to_retry(&self, body: &mut Value, goal: &Goal<'_>) {
-        let to = if goal.back { goal.from } else { goal.to };
+    fn ask_to_retry(&self, body: &mut Value, goal: &AttemptContext<'_>) {
+        let to = if goal.is_rollback { goal.from } else { goal.to };
         let has_failed = self.scope.truth("failed", &self.settings.failed, to.as_str()) == Ok(true);
         let Some(retry) = self.settings.on_retry.as_ref().filter(|_| has_failed) else { return };
         for key in &retry.annotations {
             body["metadata"]["annotations"][&**key] = format!("{}-{to}", goal.attempt).into();
         }
-        if !goal.back {
+        if !goal.is_rollback {
             json_patch::merge(body, &json!(retry.patch));
         }
     }
 
     fn manager(&self) -> Option<String> {
-        manager_of(&self.object.metadata, &self.field.managed_path().iter().map(String::as_str).collect::<Vec<_>>())
+        field_manager(&self.object.metadata, &self.field.managed_path().iter().map(String::as_str).collect::<Vec<_>>())
     }
 
-    fn follow(&self, goal: &Goal<'_>) -> Step {
-        let to = if goal.back { goal.from } else { goal.to };
+    fn follow(&self, goal: &AttemptContext<'_>) -> Action {
+        let to = if goal.is_rollback { goal.from } else { goal.to };
         if let Some(why) = self.staleness(to) {
             // Flux, for one, has seen a change and holds observedGeneration back for as long as it cannot apply it.
             let mut conditions = self.object.data["status"]["conditions"].as_array().into_iter().flatten();
             let is_at_work = conditions.any(|it| seen(it).is_some() && seen(it) >= self.object.metadata.generation);
             return if is_at_work {
-                Step::working(format!("{} is not done{}", self.title, self.complaint()))
+                Action::working(format!("{} is not done{}", self.title, self.complaint()))
             } else {
-                Step::Stand(Standing::Stale(why))
+                Action::Report(TargetState::Stale(why))
             };
         }
-        let verdict = self.verdict(goal.to).and_then(|verdict| match goal.back {
-            true => Ok(Verdict {
+        let verdict = self.verdict(goal.to).and_then(|verdict| match goal.is_rollback {
+            true => Ok(Evaluation {
                 is_done: to.is_same(verdict.running.as_str())
                     && verdict.is_ready
                     && self.scope.truth("done", &self.settings.done, to.as_str())?,
@@ -248,25 +248,25 @@ impl View {
         });
         match (self.scope.truth("failed", &self.settings.failed, to.as_str()), verdict) {
             (Ok(true), _) => {
-                Step::faulty(Reason::OperatorFailed, format!("{}: `failed` is true{}", self.title, self.complaint()))
+                Action::faulty(Reason::OperatorFailed, format!("{}: `failed` is true{}", self.title, self.complaint()))
             }
-            (Err(why), _) | (_, Err(why)) => Step::Stand(Standing::Stale(format!("{}: {why}", self.title))),
-            (_, Ok(verdict)) if verdict.is_done => Step::done(self.pods.clone()),
+            (Err(why), _) | (_, Err(why)) => Action::Report(TargetState::Stale(format!("{}: {why}", self.title))),
+            (_, Ok(verdict)) if verdict.is_done => Action::done(self.pods.clone()),
             (_, Ok(verdict)) => {
-                Step::working(format!("{} runs {}, and is not done{}", self.title, verdict.running, self.complaint()))
+                Action::working(format!("{} runs {}, and is not done{}", self.title, verdict.running, self.complaint()))
             }
         }
     }
 
     /// Its pods, and the object itself, which is `unwell` by the user's expressions.
-    fn parts(&self, unwell: Option<&Wait>, to: &Version) -> Vec<Part> {
+    fn parts(&self, unwell: Option<&Wait>, to: &Version) -> Vec<Instance> {
         let has_failed = || self.scope.truth("failed", &self.settings.failed, to.as_str()) == Ok(true);
         let state = match unwell {
-            None => PartState::Ready,
-            Some(wait) if self.is_reconciling() && !has_failed() => PartState::Starting(wait.message.clone()),
-            Some(wait) => PartState::Failing(wait.message.clone()),
+            None => InstanceState::Ready,
+            Some(wait) if self.is_reconciling() && !has_failed() => InstanceState::Starting(wait.message.clone()),
+            Some(wait) => InstanceState::Failing(wait.message.clone()),
         };
-        self.pods.iter().cloned().chain([Part::named(&self.title, state)]).collect()
+        self.pods.iter().cloned().chain([Instance::named(&self.title, state)]).collect()
     }
 
     /// Whether its controller is at work, by the usual conditions or by a pod that is starting.
@@ -282,7 +282,7 @@ impl View {
         let has_error = conditions().any(|it| it["type"] == "Ready" && it["status"] == "False");
         (conditions().any(says_so) && !has_error)
             || status["health"]["status"] == "Progressing"
-            || self.pods.iter().any(|pod| matches!(pod.state, PartState::Starting(_)))
+            || self.pods.iter().any(|pod| matches!(pod.state, InstanceState::Starting(_)))
     }
 
     /// The object's own words, where it follows the convention.
@@ -294,77 +294,80 @@ impl View {
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for ResourceObservation {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         let verdict =
             self.verdict(to).map_err(|why| Wait::new(Reason::CheckUnknown, format!("{}: {why}", self.title)))?;
-        let unfinished = self.marks.unfinished.as_ref().filter(|mark| !mark.back && mark.saved.value == self.found);
-        let recorded = last_move.filter(|last| last.from == *to).and_then(|last| Saved::deserialize(&*last.saved).ok());
+        let unfinished = self.annotations.upgrade.as_ref().filter(|mark| !mark.back && mark.saved.value == self.found);
+        let recorded = last_move
+            .filter(|last| last.from == *to)
+            .and_then(|last| ResourcePlan::deserialize(&*last.saved_plan).ok());
         // Going back restores the text exactly.
         let restored = recorded.filter(|saved| saved.value == self.found).map(|saved| saved.previous);
         let (is_restored, value) = (restored.is_some(), restored.unwrap_or(self.wanted.clone()));
         let (is_set, stale) = (self.found == value, self.staleness(to));
-        let set_to = self.version_in(&self.found, to).filter(Version::is_plain).unwrap_or(verdict.running.clone());
+        let set_to =
+            self.version_in(&self.found, to).filter(Version::is_safe_to_interpolate).unwrap_or(verdict.running.clone());
         let position = match is_set {
-            false => Position::Elsewhere,
-            true if verdict.running == *to => Position::Arrived,
-            true => Position::Moving { since: unfinished.map(|mark| mark.started_at) },
+            false => VersionPosition::OtherVersion,
+            true if verdict.running == *to => VersionPosition::Arrived,
+            true => VersionPosition::Moving { since: unfinished.map(|mark| mark.started_at) },
         };
         let previous = match unfinished {
             _ if !is_set => self.found.clone(),
             Some(mark) => mark.saved.previous.clone(),
             None => self.wanted.replace(to.as_str(), verdict.running.as_str()),
         };
-        let failed = self.marks.failed.get(&*self.settings.field);
+        let failed = self.annotations.failed.get(&*self.settings.field);
         let is_well = verdict.is_ready && (verdict.is_done || !is_set) && (is_set || set_to == verdict.running);
         let unwell = (!is_well)
             .then(|| Wait::new(Reason::Unhealthy, format!("{} is not ready{}", self.title, self.complaint())));
-        Ok(Survey {
+        Ok(TargetStatus {
             uid: self.object.uid().unwrap_or_default(),
             from: if is_set { verdict.running.clone() } else { set_to.clone() },
-            parts: stale.is_none().then(|| self.parts(unwell.as_ref(), to)),
+            instances: stale.is_none().then(|| self.parts(unwell.as_ref(), to)),
             set_by: self.manager(),
-            returns: unfinished.is_some_and(|mark| mark.saved.previous == value),
+            is_previous_version: unfinished.is_some_and(|mark| mark.saved.previous == value),
             unhealthy: stale.map(|why| Wait::new(Reason::StaleStatus, why)).or(unwell),
             blockers: self.blockers(to, !is_set && !is_restored),
-            failed: failed.cloned(),
-            saved: json!(Saved { previous, value, status: None }),
+            failure_annotation: failed.cloned(),
+            saved_plan: json!(ResourcePlan { previous, value, status: None }),
             set_to,
-            ..Survey::plain(position, &verdict.running)
+            ..TargetStatus::healthy(position, &verdict.running)
         })
     }
 
-    fn trace(&self) -> Option<Trace> {
-        self.marks.trace()
+    fn orphan_evidence(&self) -> Option<OrphanEvidence> {
+        self.annotations.orphan()
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
-        let saved: Saved = match goal.plan(self.object.metadata.uid.as_deref(), &self.title) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
+        let saved: ResourcePlan = match goal.plan(self.object.metadata.uid.as_deref(), &self.title) {
             Ok(saved) => saved,
-            Err(why) => return (Step::gone(why), Progress::default()),
+            Err(why) => return (Action::gone(why), Progress::default()),
         };
         let (leaving, wanted) =
-            if goal.back { (&saved.value, &saved.previous) } else { (&saved.previous, &saved.value) };
+            if goal.is_rollback { (&saved.value, &saved.previous) } else { (&saved.previous, &saved.value) };
         let path = &self.settings.field;
-        let step = match goal.landed || self.marks.shows(goal) {
+        let step = match goal.has_started || self.annotations.records_start_of(goal) {
             true if self.found == *wanted => self.follow(goal),
-            false if !goal.back || [leaving, wanted].contains(&&self.found) => {
+            false if !goal.is_rollback || [leaving, wanted].contains(&&self.found) => {
                 // A status that nothing has to change need not be waited for.
                 let is_change = self.found != *wanted && self.staleness(goal.to).is_none();
-                let mark = Saved { status: is_change.then(|| self.status_hash()), ..saved.clone() };
+                let mark = ResourcePlan { status: is_change.then(|| self.status_hash()), ..saved.clone() };
                 let mut body = self.field.patch(&self.object.data, wanted);
-                body["metadata"] = json!({"annotations": self.marks.opening(path, goal, mark)});
+                body["metadata"] = json!({"annotations": self.annotations.start_patch(path, goal, mark)});
                 self.ask_to_retry(&mut body, goal);
-                Step::open(Write::merge_any(
+                Action::start(Write::merge_dynamic(
                     &self.resource,
                     self.object.as_ref(),
                     body,
                     format!("set {path} to {wanted}"),
                 ))
             }
-            _ => Step::reverted(self.manager(), &format!("{path} to {}", self.found), &self.title),
+            _ => Action::reverted(self.manager(), &format!("{path} to {}", self.found), &self.title),
         };
-        let done = u32::from(matches!(step, Step::Stand(Standing::Done { .. })));
+        let done = u32::from(matches!(step, Action::Report(TargetState::Done { .. })));
         (step, Progress { done, total: 1 })
     }
 
@@ -376,12 +379,12 @@ impl Observation for View {
         Some(self.settings.permissions_on(&self.resource))
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        goal.plan::<Saved>(self.object.metadata.uid.as_deref(), &self.title).ok()?;
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        goal.plan::<ResourcePlan>(self.object.metadata.uid.as_deref(), &self.title).ok()?;
         let (body, description) = self
-            .marks
-            .closing(&self.settings.field, goal, failed)
-            .or_else(|| owners::give_up_fields(&self.object.metadata))?;
-        Some(Chore::write(Write::merge_any(&self.resource, self.object.as_ref(), body, description)))
+            .annotations
+            .cleanup_patch(&self.settings.field, goal, failed)
+            .or_else(|| owners::release_fields_patch(&self.object.metadata))?;
+        Some(CleanupAction::write(Write::merge_dynamic(&self.resource, self.object.as_ref(), body, description)))
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     k8s::{rbac::Permission, read::Object},
 };
 
-pub struct Shape {
+pub struct RollingState {
     pub selector: LabelSelector,
     pub template: PodTemplateSpec,
     pub observed_generation: Option<i64>,
@@ -25,13 +25,13 @@ pub struct Shape {
     /// With those of earlier templates.
     pub existing: i32,
     /// Why its controller would replace no pod.
-    pub standstill: Option<&'static str>,
+    pub halt_reason: Option<&'static str>,
     /// A DaemonSet's, as a patch that restores it.
     pub update_strategy: Option<Value>,
     /// Its controller's word that the rollout has stalled.
-    pub timeout: Option<String>,
+    pub progress_timeout: Option<String>,
     /// Why its controller cannot create a pod.
-    pub refusal: Option<String>,
+    pub pod_creation_error: Option<String>,
 }
 
 pub trait Rolling: Object {
@@ -40,7 +40,7 @@ pub trait Rolling: Object {
 
     fn optional_permissions(namespace: &str) -> Vec<Permission>;
 
-    fn shape(&self) -> Shape;
+    fn shape(&self) -> RollingState;
 
     /// Selectors may overlap, as a canary's does.
     fn owns(&self, pod: &Pod) -> bool;
@@ -50,15 +50,15 @@ impl Rolling for Deployment {
     const HAS_REPLICA_SETS: bool = true;
 
     fn optional_permissions(namespace: &str) -> Vec<Permission> {
-        Permission::optional(Permission::each(&["list"], "apps", "replicasets", namespace))
+        Permission::optional(Permission::for_verbs(&["list"], "apps", "replicasets", namespace))
     }
 
-    fn shape(&self) -> Shape {
+    fn shape(&self) -> RollingState {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let conditions = status.conditions.unwrap_or_default();
         let timeout = conditions.iter().find(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded"));
         let refusal = conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True");
-        Shape {
+        RollingState {
             selector: spec.selector,
             template: spec.template,
             observed_generation: status.observed_generation,
@@ -66,10 +66,10 @@ impl Rolling for Deployment {
             updated: status.updated_replicas.unwrap_or(0),
             available: status.available_replicas.unwrap_or(0),
             existing: status.replicas.unwrap_or(0),
-            standstill: (spec.paused == Some(true)).then_some("it is paused; run `kubectl rollout resume`"),
+            halt_reason: (spec.paused == Some(true)).then_some("it is paused; run `kubectl rollout resume`"),
             update_strategy: None,
-            timeout: timeout.map(|condition| condition.message.clone().unwrap_or_default()),
-            refusal: refusal.and_then(|condition| condition.message.clone()),
+            progress_timeout: timeout.map(|condition| condition.message.clone().unwrap_or_default()),
+            pod_creation_error: refusal.and_then(|condition| condition.message.clone()),
         }
     }
 
@@ -90,11 +90,11 @@ impl Rolling for DaemonSet {
         refused_pods::permissions(namespace)
     }
 
-    fn shape(&self) -> Shape {
+    fn shape(&self) -> RollingState {
         let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
         let strategy = spec.update_strategy.unwrap_or_default();
         let is_on_delete = strategy.type_.as_deref() == Some("OnDelete");
-        Shape {
+        RollingState {
             selector: spec.selector,
             template: spec.template,
             observed_generation: status.observed_generation,
@@ -102,11 +102,11 @@ impl Rolling for DaemonSet {
             updated: status.updated_number_scheduled.unwrap_or(0),
             available: status.number_available.unwrap_or(0),
             existing: status.current_number_scheduled,
-            standstill: is_on_delete
+            halt_reason: is_on_delete
                 .then_some("its strategy is OnDelete, so its controller replaces no pod; use RollingUpdate"),
             update_strategy: Some(json!({"type": "RollingUpdate", "rollingUpdate": strategy.rolling_update})),
-            timeout: None,
-            refusal: None,
+            progress_timeout: None,
+            pod_creation_error: None,
         }
     }
 

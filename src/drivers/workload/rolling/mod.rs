@@ -12,16 +12,16 @@ use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::Resource;
 use serde_json::Value;
 
-use self::{kinds::Rolling, observation::View};
+use self::{kinds::Rolling, observation::RollingObservation};
 use crate::{
-    domain::{spec::rollout::Nature, types::version::Version},
+    domain::{spec::rollout::Capabilities, types::version::Version},
     drivers::{
-        Driver, Focus, Observation, Target,
-        common::{container::workload_driver, target_ref::Place},
-        or_unfit,
+        Driver, Observation, ObserveContext, TargetObject,
+        common::{container::workload_driver, target_ref::TargetRef},
+        or_invalid,
     },
     k8s::{error::ApiError, rbac::Permission},
-    schema::text::Mistake,
+    schema::text::FieldError,
 };
 
 macro_rules! rolling_driver {
@@ -30,20 +30,20 @@ macro_rules! rolling_driver {
 
         #[async_trait(?Send)]
         impl Driver for $name {
-            fn validate(&self, to: &Version) -> Result<(), Mistake> {
+            fn validate(&self, to: &Version) -> Result<(), FieldError> {
                 self.here().validate()?;
                 self.images().validate(to)
             }
 
-            fn takes_digest(&self) -> bool {
+            fn accepts_digest(&self) -> bool {
                 true
             }
 
-            fn target(&self) -> Target {
+            fn target(&self) -> TargetObject {
                 self.here().target("apps/v1", &<$kind>::kind(&()))
             }
 
-            fn place(&self) -> Option<Place<'_>> {
+            fn target_ref(&self) -> Option<TargetRef<'_>> {
                 Some(self.here())
             }
 
@@ -54,7 +54,7 @@ macro_rules! rolling_driver {
             fn permissions(&self) -> Vec<Permission> {
                 let own = self.here().permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
                 let namespace = self.here().namespace();
-                let pods = Permission::each(&["list", "watch"], "", "pods", namespace);
+                let pods = Permission::for_verbs(&["list", "watch"], "", "pods", namespace);
                 [own, pods, <$kind>::optional_permissions(namespace)].concat()
             }
 
@@ -62,12 +62,12 @@ macro_rules! rolling_driver {
                 Duration::from_mins(10)
             }
 
-            fn nature(&self) -> Nature {
-                Nature { pausable: false, ..Nature::default() }
+            fn capabilities(&self) -> Capabilities {
+                Capabilities { pausable: false, ..Capabilities::default() }
             }
 
-            async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
-                Ok(or_unfit(View::<$kind>::read(self.here(), self.images(), context).await?))
+            async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
+                Ok(or_invalid(RollingObservation::<$kind>::read(self.here(), self.images(), context).await?))
             }
         }
     };

@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, ResourceExt, api::ListParams, core::Selector};
 
-use super::kinds::{Rolling, Shape};
+use super::kinds::{Rolling, RollingState};
 use crate::k8s::{
     error::{ApiError, ErrorKind},
     read::Reader,
@@ -28,7 +28,7 @@ fn hash(labels: &BTreeMap<String, String>) -> Option<&String> {
 impl Revisions {
     pub async fn read<K: Rolling>(
         workload: &K,
-        shape: &Shape,
+        shape: &RollingState,
         pods: &[Arc<Pod>],
         reader: &mut Reader,
     ) -> Result<Self, ApiError> {
@@ -37,7 +37,7 @@ impl Revisions {
         }
         let hashes = || pods.iter().filter_map(|pod| hash(pod.labels()));
         // A ReplicaSet's template never changes, so only a new hash is worth a request.
-        let known = reader.recall::<Self>().filter(|known| known.owner == workload.uid());
+        let known = reader.cached_external::<Self>().filter(|known| known.owner == workload.uid());
         if let Some(known) = known.filter(|known| hashes().all(|hash| known.templates.contains_key(hash))) {
             return Ok(known);
         }
@@ -56,12 +56,12 @@ impl Revisions {
             }
         }
         let revisions = Self { owner: workload.uid(), templates };
-        reader.remember(revisions.clone());
+        reader.cache_external(revisions.clone());
         Ok(revisions)
     }
 
     /// Only the present template is known: a pod has the number that the DaemonSet had when it was made.
-    fn of_daemon_set(workload: &impl Rolling, shape: &Shape, pods: &[Arc<Pod>]) -> Self {
+    fn of_daemon_set(workload: &impl Rolling, shape: &RollingState, pods: &[Arc<Pod>]) -> Self {
         let generation = workload.annotations().get("deprecated.daemonset.template.generation");
         let current =
             pods.iter().find(|pod| generation.is_some() && pod.labels().get("pod-template-generation") == generation);

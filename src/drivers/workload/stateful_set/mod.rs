@@ -17,20 +17,20 @@ use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetUpdateStrategy};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::observation::View;
+use self::observation::StatefulSetObservation;
 use crate::{
     domain::{
-        reconcile::target_status::Survey,
+        reconcile::target_status::TargetStatus,
         types::{version::Version, wait::Wait},
-        upgrade::{Move, attempt::Progress, orphan::Trace, progress::Pods},
+        upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
     },
     drivers::{
-        Chore, Driver, Focus, Goal, Observation, Step, Target, Unfit,
+        Action, AttemptContext, CleanupAction, Driver, InvalidTarget, Observation, ObserveContext, TargetObject,
         common::{
             container::{ImagePlan, workload_driver},
-            disruption_budgets::Budgets,
+            disruption_budgets::DisruptionBudgets,
             owners, refused_pods,
-            target_ref::Place,
+            target_ref::TargetRef,
         },
     },
     k8s::{
@@ -40,7 +40,7 @@ use crate::{
         resources::pods,
         write::Write,
     },
-    schema::text::Mistake,
+    schema::text::FieldError,
 };
 
 workload_driver!(StatefulSetDriver);
@@ -48,7 +48,7 @@ workload_driver!(StatefulSetDriver);
 /// The plan and its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Saved {
+struct StatefulSetPlan {
     #[serde(flatten)]
     images: ImagePlan,
     strategy: StatefulSetUpdateStrategy,
@@ -61,20 +61,20 @@ struct Saved {
 
 #[async_trait(?Send)]
 impl Driver for StatefulSetDriver {
-    fn validate(&self, to: &Version) -> Result<(), Mistake> {
+    fn validate(&self, to: &Version) -> Result<(), FieldError> {
         self.here().validate()?;
         self.images().validate(to)
     }
 
-    fn takes_digest(&self) -> bool {
+    fn accepts_digest(&self) -> bool {
         true
     }
 
-    fn target(&self) -> Target {
+    fn target(&self) -> TargetObject {
         self.here().target("apps/v1", "StatefulSet")
     }
 
-    fn place(&self) -> Option<Place<'_>> {
+    fn target_ref(&self) -> Option<TargetRef<'_>> {
         Some(self.here())
     }
 
@@ -85,9 +85,9 @@ impl Driver for StatefulSetDriver {
     fn permissions(&self) -> Vec<Permission> {
         let namespace = self.here().namespace();
         let mut needed = self.here().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
-        needed.extend(Permission::each(&["list", "watch", "delete"], "", "pods", namespace));
-        needed.extend(Permission::each(&["create"], "", "pods/eviction", namespace));
-        needed.extend(Permission::each(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
+        needed.extend(Permission::for_verbs(&["list", "watch", "delete"], "", "pods", namespace));
+        needed.extend(Permission::for_verbs(&["create"], "", "pods/eviction", namespace));
+        needed.extend(Permission::for_verbs(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
         needed.extend(refused_pods::permissions(namespace));
         needed
     }
@@ -98,7 +98,7 @@ impl Driver for StatefulSetDriver {
 
     /// Its status counts its pods, so one that turns unready or is replaced shows there.
     /// What becomes of a pod that is unready already does not.
-    async fn glance(&self, reader: &mut Reader) -> Option<String> {
+    async fn fingerprint(&self, reader: &mut Reader) -> Option<String> {
         let set = self.here().find::<StatefulSet>(reader).await.ok()?.ok()?;
         let ready = set.status.as_ref()?.ready_replicas.unwrap_or(0);
         if ready < set.spec.as_ref()?.replicas.unwrap_or(1) {
@@ -107,51 +107,51 @@ impl Driver for StatefulSetDriver {
         set.metadata.resource_version.clone()
     }
 
-    async fn observe(&self, context: &mut Focus<'_>) -> Result<Box<dyn Observation>, ApiError> {
+    async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
         let namespace = &self.namespace;
         let set = match self.here().find::<StatefulSet>(reader).await? {
             Ok(set) => set,
-            Err(why) => return Ok(Box::new(Unfit(why))),
+            Err(why) => return Ok(Box::new(InvalidTarget(why))),
         };
         let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let mut view = match View::new(self, set, context.to) {
+        let mut view = match StatefulSetObservation::new(self, set, context.to) {
             Ok(view) => view,
-            Err(why) => return Ok(Box::new(Unfit(why))),
+            Err(why) => return Ok(Box::new(InvalidTarget(why))),
         };
         // Most reads are of a set that has arrived, and has no pod to evict.
         if !view.claims_to_run(context.to) {
-            view.budgets = Budgets(reader.list(namespace, Filter::All).await?);
+            view.budgets = DisruptionBudgets(reader.list(namespace, Filter::All).await?);
         }
-        if context.flight.is_none() {
-            view.slot.try_pinning(view.set.as_ref(), context.to, reader.client()).await?;
+        if context.timers.is_none() {
+            view.containers.check_digest_pinning(view.set.as_ref(), context.to, reader.client()).await?;
         }
         // After those, so that what an eviction rests on is the freshest.
         let pods = pods::selected(reader, namespace, &selector).await?;
-        view.take_pods(&pods);
+        view.set_pods(&pods);
         if view.missing_ordinal().is_some() {
-            let cause = refused_pods::cause(view.set.as_ref(), &pods, context.flight.is_some(), reader.client());
-            view.refusal = Box::pin(cause).await;
+            let cause = refused_pods::cause(view.set.as_ref(), &pods, context.timers.is_some(), reader.client());
+            view.pod_creation_error = Box::pin(cause).await;
         }
         Ok(Box::new(view))
     }
 }
 
-impl Observation for View {
-    fn survey(&self, to: &Version, last_move: Option<&Move>) -> Result<Survey, Wait> {
+impl Observation for StatefulSetObservation {
+    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         status::survey(self, to, last_move)
     }
 
-    fn trace(&self) -> Option<Trace> {
-        self.marks.trace()
+    fn orphan_evidence(&self) -> Option<OrphanEvidence> {
+        self.annotations.orphan()
     }
 
-    fn next(&self, goal: &Goal<'_>) -> (Step, Progress) {
+    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
         next::next(self, goal)
     }
 
     fn warnings(&self) -> Vec<String> {
-        owners::warnings(&self.set.metadata, &self.title).into_iter().chain(self.slot.warnings()).collect()
+        owners::warnings(&self.set.metadata, &self.title).into_iter().chain(self.containers.warnings()).collect()
     }
 
     fn evictions(&self, to: &Version) -> Vec<Write> {
@@ -162,13 +162,13 @@ impl Observation for View {
         self.update_revision().map(String::as_str)
     }
 
-    fn pods(&self) -> Option<Pods> {
+    fn pods(&self) -> Option<PodsByRevision> {
         self.update_revision()?;
         let (updated, old): (Vec<_>, Vec<_>) = self.pods.values().partition(|pod| self.is_updated(pod));
-        Some(Pods { updated: pods::parts(updated, 0), old: old.len() })
+        Some(PodsByRevision { updated: pods::instances(updated, 0), old: old.len() })
     }
 
-    fn tidy(&self, goal: &Goal<'_>, failed: bool) -> Option<Chore> {
-        hold::tidy(self, goal, failed).map(Chore::write)
+    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        hold::tidy(self, goal, failed).map(CleanupAction::write)
     }
 }

@@ -3,7 +3,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::domain::{reconcile::target_status::Position, types::names::RunNumber, upgrade::progress::Standing};
+use crate::domain::{
+    reconcile::target_status::VersionPosition, types::names::RunNumber, upgrade::progress::TargetState,
+};
 
 /// A set whose template is on 2.0, the revision `new`, under `OnDelete`.
 fn set(replicas: u32) -> Value {
@@ -34,19 +36,19 @@ fn unready(pod: Value) -> Value {
     with(pod, json!({"status": {"conditions": null}}))
 }
 
-fn view(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> View {
+fn view(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> StatefulSetObservation {
     fn typed<K: serde::de::DeserializeOwned>(object: Value) -> Arc<K> {
         serde_json::from_value(object).unwrap()
     }
     let driver = typed::<StatefulSetDriver>(json!({"namespace": "shop", "name": "cart"}));
-    let mut view = View::new(&driver, typed(set), &"2.0".into()).unwrap();
-    view.take_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
-    view.budgets = Budgets(budgets.into_iter().map(typed).collect());
+    let mut view = StatefulSetObservation::new(&driver, typed(set), &"2.0".into()).unwrap();
+    view.set_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
+    view.budgets = DisruptionBudgets(budgets.into_iter().map(typed).collect());
     view
 }
 
-fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
-    decide(&Goal {
+fn in_goal<T>(landed: bool, decide: impl FnOnce(&AttemptContext<'_>) -> T) -> T {
+    decide(&AttemptContext {
         store: &"store".into(),
         rollout: &"shop".into(),
         run: RunNumber(1),
@@ -55,28 +57,32 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&Goal<'_>) -> T) -> T {
         target_uid: "set",
         from: &"1.0".into(),
         to: &"2.0".into(),
-        saved: &json!({"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
+        saved_plan: &json!({"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
                        "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}),
-        back: false,
-        landed,
-        repair: false,
-        hands_off: false,
-        adopted: false,
-        rerun: false,
+        is_rollback: false,
+        has_started: landed,
+        is_repair: false,
+        is_watch_only: false,
+        is_adopted: false,
+        is_rerun: false,
         launch: None,
-        presence: crate::exec::Presence::Absent,
+        presence: crate::exec::ProgramPresence::Absent,
         results: &Default::default(),
     })
 }
 
 fn step(set: Value, pods: Vec<Value>) -> String {
     match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
-        Step::Write(write) | Step::Open(write) => write.description().to_owned(),
-        Step::Stand(Standing::Done { parts }) => parts.iter().find_map(|it| it.problem()).unwrap_or("done").into(),
-        Step::Stand(Standing::Stale(message)) => message,
-        Step::Stand(Standing::Working(wait) | Standing::Faulty(wait) | Standing::Lost(wait))
-        | Step::Gone(wait)
-        | Step::Wary { wait, .. } => wait.to_string(),
+        Action::Write(write) | Action::Start(write) => write.description().to_owned(),
+        Action::Report(TargetState::Done { instances: parts }) => {
+            parts.iter().find_map(|it| it.unready_reason()).unwrap_or("done").into()
+        }
+        Action::Report(TargetState::Stale(message)) => message,
+        Action::Report(
+            TargetState::Working(wait) | TargetState::Faulty(wait) | TargetState::ChangedExternally(wait),
+        )
+        | Action::TargetGone(wait)
+        | Action::WriteWhenStable { wait, .. } => wait.to_string(),
         other => panic!("{other:?}"),
     }
 }
@@ -136,14 +142,14 @@ fn a_controller_that_rolls_by_itself_is_only_followed() {
     let pods = || vec![pod(0, "old"), pod(1, "new")];
     assert!(step(rolling(0), pods()).contains("its controller is about to"));
     assert!(step(rolling(1), pods()).starts_with("Reverted"));
-    let survey = |partition| view(rolling(partition), pods(), vec![]).survey(&"2.0".into(), None).unwrap();
-    assert_eq!((survey(0).position, survey(0).from), (Position::Moving { since: None }, "1.0".into()));
-    assert_eq!(survey(1).position, Position::Partway { since: None });
+    let survey = |partition| view(rolling(partition), pods(), vec![]).status(&"2.0".into(), None).unwrap();
+    assert_eq!((survey(0).position, survey(0).from), (VersionPosition::Moving { since: None }, "1.0".into()));
+    assert_eq!(survey(1).position, VersionPosition::Partway { since: None });
 }
 
 /// The set after the opening write, with this `currentRevision`.
 fn opened(current: &str) -> Value {
-    let Step::Open(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
+    let Action::Start(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
         panic!("not opened")
     };
     with(
@@ -173,12 +179,12 @@ fn a_held_set_reads_as_partway_to_the_failed_version() {
         assert_eq!(set["spec"]["template"]["spec"]["containers"][0]["image"], image);
         assert_eq!(after_failure(set.clone(), pods()), None);
 
-        let survey = |to: &str| view(set.clone(), pods(), vec![]).survey(&to.into(), None).unwrap();
+        let survey = |to: &str| view(set.clone(), pods(), vec![]).status(&to.into(), None).unwrap();
         let failed = survey("2.0");
-        assert!(matches!(failed.position, Position::Partway { .. }) && !failed.held.unwrap().releasable);
+        assert!(matches!(failed.position, VersionPosition::Partway { .. }) && !failed.held.unwrap().releasable);
         assert_eq!([failed.from, failed.running, failed.set_to], ["1.0", "1.0", "2.0"].map(Version::from));
-        assert_eq!(failed.saved["strategy"], json!({"type": "RollingUpdate"}));
-        assert!(survey("1.0").returns);
+        assert_eq!(failed.saved_plan["strategy"], json!({"type": "RollingUpdate"}));
+        assert!(survey("1.0").is_previous_version);
     }
 }
 
@@ -188,9 +194,12 @@ fn a_failed_set_on_on_delete_with_the_new_template_and_no_recorded_hold_is_under
                       "saved": {"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
                                 "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}});
     let set = with(set(2), json!({"metadata": {"annotations": {"fleetup.io/upgrade": mark.to_string()}}}));
-    let survey = view(set, vec![pod(0, "old"), pod(1, "new")], vec![]).survey(&"1.0".into(), None).unwrap();
-    assert!(survey.returns && survey.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable));
-    assert_eq!(survey.saved["strategy"], json!({"type": "RollingUpdate"}));
+    let survey = view(set, vec![pod(0, "old"), pod(1, "new")], vec![]).status(&"1.0".into(), None).unwrap();
+    assert!(
+        survey.is_previous_version
+            && survey.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable)
+    );
+    assert_eq!(survey.saved_plan["strategy"], json!({"type": "RollingUpdate"}));
 }
 
 #[test]
@@ -199,7 +208,7 @@ fn a_budget_that_can_never_allow_an_eviction_is_a_blocker() {
         let budgets = specs
             .iter()
             .map(|spec| json!({"metadata": {"name": "pdb"}, "spec": with(json!({"selector": {}}), spec.clone())}));
-        !view(set(3), vec![pod(0, "old")], budgets.collect()).survey(&"2.0".into(), None).unwrap().blockers.is_empty()
+        !view(set(3), vec![pod(0, "old")], budgets.collect()).status(&"2.0".into(), None).unwrap().blockers.is_empty()
     };
     for spec in [
         json!({"maxUnavailable": 0}),

@@ -14,7 +14,7 @@ pub fn image(release: &str) -> String {
 
 /// The stable channel of its own minor comes first.
 pub fn channels(release: &str) -> Vec<String> {
-    match Version::from(release).minor().unwrap_or_default() {
+    match Version::from(release).major_minor().unwrap_or_default() {
         (4, 22) => vec!["stable-4.22".into(), "stable-5.0".into()],
         (major, minor) => {
             let next = [format!("stable-{major}.{}", minor + 1), format!("eus-{major}.{}", minor + 2 - minor % 2)];
@@ -33,7 +33,7 @@ pub fn updates(from: &str, channel: &str) -> (Vec<Value>, Vec<Value>) {
     let from = Version::from(from);
     let is_edge = |to: &&str| {
         let to = Version::from(*to);
-        to.is_after(&from) && !from.jumps_to(&to) && channels(to.as_str()).iter().any(|known| known == channel)
+        to.is_after(&from) && !from.skips_minor_to(&to) && channels(to.as_str()).iter().any(|known| known == channel)
     };
     let (risky, plain): (Vec<_>, Vec<_>) = RELEASES.into_iter().filter(is_edge).partition(|to| *to == RISKY.0);
     let risks = RISKY.1.map(|name| {

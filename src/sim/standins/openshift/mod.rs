@@ -12,7 +12,7 @@ use tokio::sync::watch;
 pub use self::graph::image;
 use crate::sim::{
     Faults, kinds,
-    remote::{Reconcile, Remote, now, operate, set_condition},
+    remote::{JsonApi, Reconcile, now, run_operator, set_condition},
     workload,
 };
 
@@ -26,21 +26,21 @@ const NODES: [(&str, &str); 4] =
 #[derive(Clone)]
 pub struct OpenShift {
     client: Client,
-    pub versions: Remote,
-    pub operators: Remote,
-    pub pools: Remote,
-    pub configs: Remote,
-    pub nodes: Remote,
-    pub machine_sets: Remote,
-    pub machines: Remote,
+    pub versions: JsonApi,
+    pub operators: JsonApi,
+    pub pools: JsonApi,
+    pub configs: JsonApi,
+    pub nodes: JsonApi,
+    pub machine_sets: JsonApi,
+    pub machines: JsonApi,
     /// The ConfigMaps of `openshift-config` and `openshift-config-managed`.
-    pub settings: Remote,
-    pub managed: Remote,
+    pub settings: JsonApi,
+    pub managed: JsonApi,
 }
 
 impl OpenShift {
     pub fn new(client: &Client) -> Self {
-        let remote = |kind, namespace| Remote::new(client, kind, namespace);
+        let remote = |kind, namespace| JsonApi::new(client, kind, namespace);
         Self {
             client: client.clone(),
             versions: remote(kinds::CLUSTER_VERSION, ""),
@@ -81,8 +81,8 @@ impl OpenShift {
     /// It never returns.
     pub async fn run(self, faults: watch::Receiver<Faults>) {
         let watched = [&self.versions, &self.operators, &self.pools, &self.machine_sets, &self.settings, &self.managed]
-            .map(Remote::clone);
-        operate(self, &watched, faults).await;
+            .map(JsonApi::clone);
+        run_operator(self, &watched, faults).await;
     }
 }
 

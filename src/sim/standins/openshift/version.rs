@@ -60,7 +60,7 @@ impl OpenShift {
     /// Why the cluster may not leave its minor version.
     async fn obstacle(&self, release: &str, operators: &[Value]) -> kube::Result<Option<String>> {
         let (gates, acks) = (self.managed.get("admin-gates").await?, self.settings.get("admin-acks").await?);
-        let (major, minor) = Version::from(release).minor().unwrap_or_default();
+        let (major, minor) = Version::from(release).major_minor().unwrap_or_default();
         let mut keys = gates["data"].as_object().into_iter().flat_map(|data| data.keys());
         let gate = keys.find(|key| key.starts_with(&format!("ack-{major}.{minor}-")) && acks["data"][key] != "true");
         let objects = |it: &&Value| {

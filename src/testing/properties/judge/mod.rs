@@ -16,12 +16,12 @@ use self::{
     record::Record,
     starts::{judge_slots, judge_start},
 };
-use super::{Fired, world::World};
+use super::{FaultCounts, world::World};
 use crate::domain::{
     events::state::State,
     run::{RunPhase, WavePhase},
-    schedule::later,
-    spec::rollout::{Rules, Wave},
+    schedule::time_after,
+    spec::rollout::{RolloutSpec, WaveSpec},
     types::names::{RolloutName, UpgradeId},
     upgrade::Upgrade,
 };
@@ -44,8 +44,8 @@ pub struct Judge {
     halted: BTreeSet<RolloutName>,
 }
 
-fn rules<'a>(world: &'a World, rollout: &RolloutName) -> &'a Rules {
-    &world.agenda.rosters.iter().find(|it| it.rules.name == *rollout).unwrap().rules
+fn rules<'a>(world: &'a World, rollout: &RolloutName) -> &'a RolloutSpec {
+    &world.agenda.rollouts.iter().find(|it| it.spec.name == *rollout).unwrap().spec
 }
 
 fn wave_index(world: &World, upgrade: &Upgrade) -> usize {
@@ -55,12 +55,12 @@ fn wave_index(world: &World, upgrade: &Upgrade) -> usize {
 impl Judge {
     pub fn new(world: &World) -> Self {
         let mut waves = BTreeMap::new();
-        for roster in &world.agenda.rosters {
-            let mut records: Vec<_> = roster.rules.waves.iter().map(|_| WaveRecord::default()).collect();
+        for roster in &world.agenda.rollouts {
+            let mut records: Vec<_> = roster.spec.waves.iter().map(|_| WaveRecord::default()).collect();
             for member in roster.members.iter() {
                 records[member.wave.unwrap()].members.push(member.id.clone());
             }
-            waves.insert(roster.rules.name.clone(), records);
+            waves.insert(roster.spec.name.clone(), records);
         }
         Self { targets: BTreeMap::new(), waves, halted: BTreeSet::new() }
     }
@@ -79,7 +79,7 @@ impl Judge {
         judge_start(world, state, upgrade, now);
         for rollout in rules(world, &id.rollout).after.iter().chain([&id.rollout]) {
             for (wave, record) in rules(world, rollout).waves.iter().zip(&self.waves[rollout]) {
-                let budget = wave.max_failures.of(record.members.len());
+                let budget = wave.max_failures.resolve(record.members.len());
                 assert!(record.failed.len() <= budget, "{id:?} is past a spent budget");
                 assert!(
                     !self.has_too_many_incidents(wave, record),
@@ -94,13 +94,13 @@ impl Judge {
         judge_slots(world, state, upgrade);
     }
 
-    fn has_too_many_incidents(&self, wave: &Wave, record: &WaveRecord) -> bool {
+    fn has_too_many_incidents(&self, wave: &WaveSpec, record: &WaveRecord) -> bool {
         let tolerated = self.upgraded(record).count() / 10;
         let open: Vec<_> = self.upgraded(record).filter(|(_, it)| it.is_in_incident()).collect();
         if !record.is_open || record.has_passed {
             return open.len() > tolerated;
         }
-        let budget_left = wave.max_failures.of(record.members.len()).saturating_sub(record.failed.len());
+        let budget_left = wave.max_failures.resolve(record.members.len()).saturating_sub(record.failed.len());
         let on_probation = open.iter().filter(|(_, it)| it.is_on_probation(record.has_begun_soak)).count();
         on_probation > budget_left || open.len() > budget_left + tolerated
     }
@@ -122,7 +122,7 @@ impl Judge {
     }
 
     /// A probe has shown this of a target that was at rest, and `upgrade` is what the daemon has made of it.
-    pub fn probed(&mut self, world: &World, upgrade: &Upgrade, shown: Shown, now: Timestamp, fired: &mut Fired) {
+    pub fn probed(&mut self, world: &World, upgrade: &Upgrade, shown: Shown, now: Timestamp, fired: &mut FaultCounts) {
         let id = &upgrade.id;
         let Some(record) = self.targets.get_mut(id).filter(|it| it.is_upgraded) else {
             if upgrade.arrived().is_some() {
@@ -144,11 +144,11 @@ impl Judge {
         assert!(record.last_fault.is_none() || upgrade.incident().is_some(), "{id:?} is shown as healthy, and is not");
         let wave = &self.waves[&id.rollout][wave_index(world, upgrade)];
         let is_on_probation = wave.is_open && !wave.has_passed && record.is_on_probation(wave.has_begun_soak);
-        let has_lasted = record.faulty_since.is_some_and(|since| later(since, Duration::from_mins(10)) <= now);
+        let has_lasted = record.faulty_since.is_some_and(|since| time_after(since, Duration::from_mins(10)) <= now);
         assert!(!(is_on_probation && has_lasted), "{id:?} has not been failed by an incident that lasts");
     }
 
-    pub fn check_failure(&mut self, world: &World, upgrade: &Upgrade, fired: &mut Fired) {
+    pub fn check_failure(&mut self, world: &World, upgrade: &Upgrade, fired: &mut FaultCounts) {
         let id = &upgrade.id;
         if !upgrade.has_failure() {
             return;
@@ -162,7 +162,7 @@ impl Judge {
     }
 
     /// Admission has moved the runs on.
-    pub fn reviewed(&mut self, world: &World, state: &State, now: Timestamp, fired: &mut Fired) {
+    pub fn reviewed(&mut self, world: &World, state: &State, now: Timestamp, fired: &mut FaultCounts) {
         for (name, run) in &state.runs {
             let is_halted = run.phase() == RunPhase::Halted;
             assert!(is_halted || !self.halted.contains(name), "the halt of {name} has lifted by itself");
@@ -170,7 +170,7 @@ impl Judge {
             for (index, (wave, stored)) in rules(world, name).waves.iter().zip(&run.waves).enumerate() {
                 let record = &mut self.waves.get_mut(name).unwrap()[index];
                 assert!(
-                    is_halted || record.failed.len() <= wave.max_failures.of(record.members.len()),
+                    is_halted || record.failed.len() <= wave.max_failures.resolve(record.members.len()),
                     "the halt of {name} is missing or has lifted by itself"
                 );
                 let is_soaking = stored.phase == WavePhase::Soaking;
@@ -186,24 +186,24 @@ impl Judge {
         }
     }
 
-    fn check_pass(&self, wave: &Wave, record: &WaveRecord) {
+    fn check_pass(&self, wave: &WaveSpec, record: &WaveRecord) {
         let name = &wave.name;
         let short: Vec<_> = self.upgraded(record).filter(|(_, it)| it.credit < wave.soak).collect();
         for (id, target) in &short {
             assert!(target.may_be_left_out, "wave {name} has passed with {id:?} short of its soak");
         }
-        assert!(short.len() <= wave.max_deferred.of(record.members.len()), "too many are left out of wave {name}");
+        assert!(short.len() <= wave.max_deferred.resolve(record.members.len()), "too many are left out of wave {name}");
         assert!(short.len() < self.upgraded(record).count(), "wave {name} has passed with no canary");
         let is_troubled = |(_, it): &(_, &Record)| it.is_in_incident() && it.is_on_probation(record.has_begun_soak);
         let troubled = self.upgraded(record).filter(is_troubled).count();
-        let budget = wave.max_failures.of(record.members.len());
+        let budget = wave.max_failures.resolve(record.members.len());
         assert!(troubled + record.failed.len() <= budget, "wave {name} has passed with a canary in an incident");
     }
 
-    fn check_stall(&self, world: &World, wave: &Wave, record: &WaveRecord, now: Timestamp) {
+    fn check_stall(&self, world: &World, wave: &WaveSpec, record: &WaveRecord, now: Timestamp) {
         // The first probe begins the soak, the last ends it, and an incident takes some to end.
         let limit = wave.soak + 3 * (world.probe_interval + Duration::from_mins(3));
-        let is_long_ago = |since: Option<Timestamp>| since.is_some_and(|since| later(since, limit) < now);
+        let is_long_ago = |since: Option<Timestamp>| since.is_some_and(|since| time_after(since, limit) < now);
         let is_stalled =
             is_long_ago(record.soaking_since) && self.upgraded(record).all(|(_, it)| is_long_ago(it.well_since));
         assert!(!is_stalled, "wave {} is stalled: all have been well for longer than its soak", wave.name);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
-    domain::{schedule::later, spec::rollout::Rules},
+    domain::{schedule::time_after, spec::rollout::RolloutSpec},
     testing::properties::workload::Workload,
 };
 
@@ -79,10 +79,10 @@ impl Record {
         self.faulty_since = None;
     }
 
-    pub fn observe(&mut self, workload: &Workload, shown: Shown, rules: &Rules, now: Timestamp) {
+    pub fn observe(&mut self, workload: &Workload, shown: Shown, rules: &RolloutSpec, now: Timestamp) {
         if shown == Shown::Unreachable {
             let since = *self.unreachable_since.get_or_insert(now);
-            self.may_be_left_out |= later(since, rules.defer_after) <= now;
+            self.may_be_left_out |= time_after(since, rules.defer_after) <= now;
             return self.take(Health::Unknown, rules, now);
         }
         self.unreachable_since = None;
@@ -99,14 +99,14 @@ impl Record {
         self.take(health, rules, now);
 
         // The daemon may have seen less of that time, so this allows an incident and demands none.
-        let fail_after = rules.terms.progress_deadline.min(Duration::from_mins(10));
-        if pods.iter().any(|pod| now < pod.unready.end && later(pod.unready.start, fail_after) <= now) {
+        let fail_after = rules.policy.progress_deadline.min(Duration::from_mins(10));
+        if pods.iter().any(|pod| now < pod.unready.end && time_after(pod.unready.start, fail_after) <= now) {
             self.has_shown_fault = true;
             self.well_since = None;
         }
     }
 
-    fn take(&mut self, health: Health, rules: &Rules, now: Timestamp) {
+    fn take(&mut self, health: Health, rules: &RolloutSpec, now: Timestamp) {
         let earlier = self.last.replace((now, health));
         if health != Health::Well {
             self.well_since = None;
@@ -124,7 +124,7 @@ impl Record {
             }
             Health::Well => {
                 self.well_since.get_or_insert(now);
-                self.last_fault.take_if(|at| later(*at, rules.terms.stable_for) <= now);
+                self.last_fault.take_if(|at| time_after(*at, rules.policy.stable_for) <= now);
                 if let Some((then, Health::Well)) = earlier {
                     self.credit += now.duration_since(then).unsigned_abs();
                 }
@@ -140,7 +140,7 @@ impl Record {
         let restarted = workload.pods.iter().filter(|pod| pod.restarts > 0);
         let counts = restarted.clone().map(|pod| (pod.id, pod.restarts)).collect();
         let Some(earlier) = self.restart_counts.replace(counts) else { return false };
-        self.restarts.retain(|(_, at)| now < later(*at, DAY));
+        self.restarts.retain(|(_, at)| now < time_after(*at, DAY));
         let mut has_news = false;
         let mut has_repeated = false;
         for pod in restarted {
