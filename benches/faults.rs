@@ -10,29 +10,29 @@ use serde_json::json;
 use crate::{
     goal,
     process::Process,
-    simulation::{Simulation, last_end, reaches},
+    simulation::{Simulation, last_upgrade_end, wait_for_metric},
     support::{
-        campaign::{Report, plot::Scenario, run_campaign},
+        campaign::{Report, run_campaign, scenario::Scenario},
         member::Backend,
         replicas::{LeaderLoss, fail_over},
     },
 };
 
-fn conclude(report: &Report) {
+fn print_report(report: &Report) {
     eprint!("{}", report.logs);
     print!("{report}");
-    goal(report.violations.is_empty(), "no promise broken");
+    goal(report.violations.is_empty(), "no invariant violated");
 }
 
 pub fn core(runs: u64, seed: u64) {
     let mut fired = FaultCounts::default();
-    let broken = fleetup::simulate_faults(seed..seed + runs, &mut fired);
-    println!("{runs} runs, {} promises broken", broken.len());
-    for (seed, complaint) in &broken {
-        println!("seed {seed}: {complaint}");
+    let violations = fleetup::simulate_faults(seed..seed + runs, &mut fired);
+    println!("{runs} runs, {} invariants violated", violations.len());
+    for (seed, violation) in &violations {
+        println!("seed {seed}: {violation}");
     }
     print_fired(&fired);
-    goal(broken.is_empty(), "no promise broken");
+    goal(violations.is_empty(), "no invariant violated");
     fortnights(seed..seed + runs / 1000);
 }
 
@@ -65,7 +65,7 @@ fn fortnights(seeds: Range<u64>) {
 
 pub async fn campaign(runs: usize, seed: u64) {
     let report = run_campaign(Backend::Simulated, (seed..).take(runs).map(Scenario::new), 32).await;
-    conclude(&report);
+    print_report(&report);
     goal(runs < 100 || report.unfired_faults().is_empty(), "every kind of fault fired");
 }
 
@@ -77,7 +77,7 @@ pub async fn kills(count: usize, seed: u64) {
         let (one, other) = tokio::join!(on(Backend::RealA, next), on(Backend::RealB, next + 2));
         report = report.merge(one).merge(other);
     }
-    conclude(&report);
+    print_report(&report);
 }
 
 pub async fn failovers(times: usize) {
@@ -88,25 +88,30 @@ pub async fn failovers(times: usize) {
     for loss in losses {
         println!(
             "{loss:?}: {:.1?}",
-            all.iter().filter(|it| it.0 == loss).map(|it| it.1.as_secs_f64()).collect::<Vec<_>>()
+            all.iter()
+                .filter(|failover| failover.0 == loss)
+                .map(|failover| failover.1.as_secs_f64())
+                .collect::<Vec<_>>()
         );
     }
     goal(all.iter().all(|(_, took)| *took < Duration::from_secs(15)), "a failover within 15 s");
 }
 
-/// The same 450 clusters are upgraded twice: by themselves, and beside 50 that take requests and never answer.
+/// The same 450 clusters are upgraded twice: alone, and beside 50 clusters that accept requests and never respond.
 pub async fn hanging() {
-    let (fleet, mut times) = (Simulation::start(500).await, Vec::new());
+    let fleet = Simulation::start(500).await;
+    let mut times = Vec::new();
     fleet.inject(450..500, json!({"hung": true})).await;
     for (clusters, version) in [(450, "1.1.0"), (500, "1.2.0")] {
-        std::fs::remove_dir_all(fleet.lab.path(".fleetup")).ok();
-        fleet.ask_for(clusters, version, json!({"maxConcurrent": 50}));
+        std::fs::remove_dir_all(fleet.env.path(".fleetup")).ok();
+        fleet.write_fleet(clusters, version, json!({"maxConcurrent": 50}));
         let began = Timestamp::now();
-        let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
-        reaches(&daemon, "upgrades_total", &["succeeded"], 450, Duration::from_secs(2)).await;
-        times.push(last_end(&daemon).await.duration_since(began).as_secs_f64());
+        let daemon = fleet.env.spawn_daemon(&mut fleet.env.command(&["run"]));
+        wait_for_metric(&daemon, "upgrades_total", &["succeeded"], 450, Duration::from_secs(2)).await;
+        times.push(last_upgrade_end(&daemon).await.duration_since(began).as_secs_f64());
         println!("{} hanging: {:.1} s", clusters - 450, times[times.len() - 1]);
-        let (process, mut samples) = (Process(daemon.pid()), Vec::new());
+        let process = Process(daemon.pid());
+        let mut samples = Vec::new();
         while clusters == 500 && samples.len() < 7 {
             samples.push(process.resident());
             tokio::time::sleep(Duration::from_secs(30)).await;

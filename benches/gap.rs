@@ -6,8 +6,8 @@ use fleetup::sim::workload;
 use serde_json::json;
 
 use crate::support::{
-    lab::{TestEnv, rollout},
     member::{Backend, Member},
+    test_env::{TestEnv, rollout},
 };
 
 const PODS: u32 = 21;

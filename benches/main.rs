@@ -1,9 +1,9 @@
 //! `tests/run bench NAME [NUMBER…]` runs one benchmark against the release binary. docs/performance.md has the methods.
 
-mod ballast;
 mod endurance;
 mod faults;
 mod gap;
+mod large_clusters;
 mod process;
 mod race;
 mod scale;
@@ -23,7 +23,7 @@ const USAGE: &str = "Name a benchmark:
   postgres [CLUSTERS]     that rollout with two daemons, and a failover
   race                    beside kubectl, on a real API server
   gap, waves              how soon the next pod and the next wave follow; plan
-  ballast                 clusters with 5,000 pods and 1,000 nodes
+  large-clusters          clusters with 5,000 pods and 1,000 nodes
   endurance [MINUTES]     rollouts and reloads without a break
   core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
   campaign [RUNS [SEED]]  faults, on the simulator
@@ -33,10 +33,10 @@ const USAGE: &str = "Name a benchmark:
 
 static MISSED: AtomicBool = AtomicBool::new(false);
 
-/// A miss fails the run at its end, so that it hides no later figure.
-fn goal(is_met: bool, what: &str) {
+/// Records a missed goal. The benchmark fails only at its end, so that a miss hides no later figure.
+fn goal(is_met: bool, description: &str) {
     if !is_met {
-        println!("MISSED: {what}");
+        println!("MISSED: {description}");
         MISSED.store(true, Ordering::Relaxed);
     }
 }
@@ -45,7 +45,7 @@ fn goal(is_met: bool, what: &str) {
 async fn main() -> ExitCode {
     let args: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
     let numbers: Vec<usize> = args.iter().skip(1).map(|arg| arg.parse().expect(USAGE)).collect();
-    let number = |at: usize, default| numbers.get(at).copied().unwrap_or(default);
+    let number = |index: usize, default| numbers.get(index).copied().unwrap_or(default);
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     match args.first().map(String::as_str) {
         Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
@@ -53,7 +53,7 @@ async fn main() -> ExitCode {
         Some("race") => race::run().await,
         Some("gap") => gap::run().await,
         Some("waves") => waves::run().await,
-        Some("ballast") => ballast::run().await,
+        Some("large-clusters") => large_clusters::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
         Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
         Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,

@@ -1,12 +1,13 @@
-//! What the kernel says that a process uses.
+//! A process's resource use, as /proc reports it.
 
 use std::{fs, time::Duration};
 
+/// A process, by its id.
 #[derive(Clone, Copy)]
 pub struct Process(pub u32);
 
 impl Process {
-    /// In MiB. It is 0 for a process that has ended.
+    /// A memory figure in MiB, or 0 for a process that has ended.
     fn size(self, file: &str, field: &str) -> f64 {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.0)).unwrap_or_default();
         let kibibytes = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok());
@@ -21,7 +22,7 @@ impl Process {
         self.size("status", "VmHWM:")
     }
 
-    /// With shared pages divided among those who share them.
+    /// The proportional set size in MiB: shared pages are divided among the processes that share them.
     pub fn proportional(self) -> f64 {
         self.size("smaps_rollup", "Pss:")
     }

@@ -16,9 +16,9 @@ use crate::{
     goal,
     process::Process,
     support::{
-        lab::{TestEnv, rollout},
         member::{Backend, Member},
         programs::find,
+        test_env::{TestEnv, rollout},
     },
 };
 
@@ -27,17 +27,17 @@ const POD_START: Duration = Duration::from_millis(500);
 const ROUNDS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-struct Lap {
+struct Measurement {
     seconds: f64,
     mebibytes: f64,
     requests: f64,
 }
 
-/// Runs programs, and samples the memory of all that run.
+/// Runs programs, and samples the total memory of the running programs.
 #[derive(Default)]
-struct Track(RefCell<BTreeSet<u32>>);
+struct ProcessMonitor(RefCell<BTreeSet<u32>>);
 
-impl Track {
+impl ProcessMonitor {
     async fn run(&self, command: &mut Command) {
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let pid = child.id().unwrap();
@@ -46,11 +46,19 @@ impl Track {
         self.0.borrow_mut().remove(&pid);
     }
 
-    async fn lap(&self, members: &[Member], work: impl Future<Output = ()>) -> Lap {
+    async fn measure(&self, members: &[Member], work: impl Future<Output = ()>) -> Measurement {
         let requests = async || {
-            Backend::RealA.control_plane().await.requests().into_iter().filter(|it| it != "update leases").count()
+            Backend::RealA
+                .control_plane()
+                .await
+                .requests()
+                .into_iter()
+                .filter(|request| request != "update leases")
+                .count()
         };
-        let (before, began, mut mebibytes) = (requests().await, Instant::now(), 0.0_f64);
+        let before = requests().await;
+        let began = Instant::now();
+        let mut mebibytes = 0.0_f64;
         let sample = async {
             loop {
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -59,7 +67,7 @@ impl Track {
         };
         tokio::select! { () = work => {} () = sample => {} }
         let seconds = began.elapsed().as_secs_f64();
-        Lap { seconds, mebibytes, requests: (requests().await - before) as f64 / members.len() as f64 }
+        Measurement { seconds, mebibytes, requests: (requests().await - before) as f64 / members.len() as f64 }
     }
 }
 
@@ -71,34 +79,41 @@ async fn member(index: usize) -> Member {
     member
 }
 
-/// The median lap of each.
-async fn race(members: &[Member]) -> [Lap; 2] {
-    // kubectl keeps its discovery cache there, as it would for a person.
+/// The median measurements of kubectl and of fleetup.
+async fn race(members: &[Member]) -> [Measurement; 2] {
+    // kubectl keeps its discovery cache in this home folder, as it would for a person.
     let home = tempfile::tempdir().unwrap();
-    let (track, mut laps) = (Track::default(), [Vec::new(), Vec::new()]);
+    let monitor = ProcessMonitor::default();
+    let mut measurements = [Vec::new(), Vec::new()];
     for round in 0..ROUNDS {
-        let [theirs, ours] = [0, 1].map(|side| format!("{}.{round}.{side}", members.len() + 1));
+        let [kubectl_version, fleetup_version] = [0, 1].map(|side| format!("{}.{round}.{side}", members.len() + 1));
         let check = json!({"workloads": {"name": "dns", "namespace": "{{ cluster.labels.namespace }}", "statefulSets": ["dns"]}});
-        let rules = json!({"stableFor": "0s", "maxConcurrent": "100%", "checks": [check]});
-        let lab = TestEnv::new(&members.iter().collect::<Vec<_>>(), rollout(&ours, rules));
+        let settings = json!({"stableFor": "0s", "maxConcurrent": "100%", "checks": [check]});
+        let env = TestEnv::new(&members.iter().collect::<Vec<_>>(), rollout(&fleetup_version, settings));
         let script = async |member: &Member| {
             for words in [
-                format!("set image statefulset/cart cart=shop/cart:{theirs}"),
+                format!("set image statefulset/cart cart=shop/cart:{kubectl_version}"),
                 "rollout status statefulset/cart".into(),
             ] {
                 let mut kubectl = Command::new(find("kubectl"));
                 kubectl.env_clear().env("HOME", home.path());
-                kubectl.env("KUBECONFIG", lab.path(&format!("{}.kubeconfig", member.name)));
-                track.run(kubectl.args(["-n", &member.namespace]).args(words.split(' '))).await;
+                kubectl.env("KUBECONFIG", env.path(&format!("{}.kubeconfig", member.name)));
+                monitor.run(kubectl.args(["-n", &member.namespace]).args(words.split(' '))).await;
             }
         };
-        laps[0].push(track.lap(members, async { drop(join_all(members.iter().map(script)).await) }).await);
-        laps[1].push(track.lap(members, track.run(&mut lab.command(&["run", "--once"]))).await);
-        assert_eq!(members[0].versions().await, [ours.as_str(); PODS as usize]);
+        measurements[0].push(
+            monitor
+                .measure(members, async {
+                    join_all(members.iter().map(script)).await;
+                })
+                .await,
+        );
+        measurements[1].push(monitor.measure(members, monitor.run(&mut env.command(&["run", "--once"]))).await);
+        assert_eq!(members[0].versions().await, [fleetup_version.as_str(); PODS as usize]);
     }
-    laps.map(|mut laps| {
-        laps.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        laps[ROUNDS / 2]
+    measurements.map(|mut measurements| {
+        measurements.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        measurements[ROUNDS / 2]
     })
 }
 

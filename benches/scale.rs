@@ -14,28 +14,28 @@ use tokio::time::sleep;
 use crate::{
     goal,
     process::Process,
-    simulation::{ENDLESS, Simulation, UPGRADE, last_end, reaches},
-    support::{lab::Daemon, postgres::Database, replicas::start_replica},
+    simulation::{HANGING_VERSION, Simulation, UPGRADE_DURATION, last_upgrade_end, wait_for_metric},
+    support::{postgres::Database, replicas::start_replica, test_env::Daemon},
 };
 
 /// Two whole probe intervals.
-const IDLE_FOR: Duration = Duration::from_secs(120);
-const SCRAPE_EVERY: Duration = Duration::from_secs(15);
+const IDLE_DURATION: Duration = Duration::from_secs(120);
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Memory in MiB, and CPU in seconds.
 type Cost = [f64; 2];
 
 #[derive(Default)]
-struct Answers {
+struct ResponseTimes {
     metrics: Vec<Duration>,
     status: Vec<Duration>,
-    /// The most of any one upgrade, and of any one health component.
+    /// The largest number of series that one upgrade has, and that one health component has.
     series: [usize; 2],
 }
 
-impl Answers {
-    async fn take(&mut self, daemon: &Daemon<'_>) -> String {
+impl ResponseTimes {
+    async fn scrape(&mut self, daemon: &Daemon<'_>) -> String {
         let began = Instant::now();
         let text = daemon.text("/metrics").await;
         self.metrics.push(began.elapsed());
@@ -45,13 +45,14 @@ impl Answers {
                 .entry((line.split("cluster=\"").nth(1).unwrap().split('"').next(), line.contains("component=")))
                 .or_default() += 1;
         }
-        counts
-            .into_iter()
-            .for_each(|((_, kind), count)| self.series[usize::from(kind)] = self.series[usize::from(kind)].max(count));
+        for ((_, is_component), count) in counts {
+            let largest = &mut self.series[usize::from(is_component)];
+            *largest = count.max(*largest);
+        }
         text
     }
 
-    async fn take_status(&mut self, daemon: &Daemon<'_>) {
+    async fn fetch_status(&mut self, daemon: &Daemon<'_>) {
         let began = Instant::now();
         daemon.request("/api/v1/status").send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
         self.status.push(began.elapsed());
@@ -60,7 +61,8 @@ impl Answers {
     fn report(mut self) {
         for (route, times) in [("/metrics", &mut self.metrics), ("/api/v1/status", &mut self.status)] {
             times.sort();
-            let (median, longest) = (times[times.len() / 2], times[times.len() - 1]);
+            let median = times[times.len() / 2];
+            let longest = times[times.len() - 1];
             println!("  {route}: median {median:.0?}, longest {longest:.0?} of {}", times.len());
             goal(longest < Duration::from_millis(250), "answers within 250 ms");
         }
@@ -70,45 +72,54 @@ impl Answers {
 }
 
 async fn idle(fleet: &Simulation) -> Cost {
-    fleet.ask_for(fleet.size, "1.0.0", json!({}));
+    fleet.write_fleet(fleet.size, "1.0.0", json!({}));
     let began = Instant::now();
-    let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
+    let daemon = fleet.env.spawn_daemon(&mut fleet.env.command(&["run"]));
     rlimit::prlimit(daemon.pid().cast_signed(), Resource::NOFILE, Some((1024, 1024)), None).unwrap();
-    reaches(&daemon, "rollout_upgrades", &["UpToDate"], fleet.size, 2 * SECOND).await;
-    let (probed, process, mut answers) = (began.elapsed(), Process(daemon.pid()), Answers::default());
-    let (cpu, began, mut descriptors) = (process.cpu(), Instant::now(), 0);
-    while began.elapsed() < IDLE_FOR {
-        answers.take(&daemon).await;
+    wait_for_metric(&daemon, "rollout_upgrades", &["UpToDate"], fleet.size, 2 * SECOND).await;
+    let probed = began.elapsed();
+    let process = Process(daemon.pid());
+    let mut responses = ResponseTimes::default();
+    let cpu = process.cpu();
+    let began = Instant::now();
+    let mut descriptors = 0;
+    while began.elapsed() < IDLE_DURATION {
+        responses.scrape(&daemon).await;
         descriptors = descriptors.max(process.descriptors());
-        sleep(SCRAPE_EVERY).await;
+        sleep(SCRAPE_INTERVAL).await;
     }
     let cpu = (process.cpu() - cpu).as_secs_f64();
-    let (share, peak) = (100.0 * cpu / began.elapsed().as_secs_f64(), process.peak());
+    let share = 100.0 * cpu / began.elapsed().as_secs_f64();
+    let peak = process.peak();
     println!(
         "idle: all probed after {probed:.0?}; {peak:.0} MiB at the peak, {share:.1}% of a core, {descriptors} descriptors"
     );
     assert_eq!(daemon.metric("api_requests_total", &["unavailable"]).await, Some(0.0));
     goal(peak <= 400.0 && share <= 25.0 && probed <= 60 * SECOND, "400 MiB, 25% of a core, and all probed within 60 s");
     for _ in 0..5 {
-        answers.take_status(&daemon).await;
+        responses.fetch_status(&daemon).await;
     }
-    answers.report();
+    responses.report();
     [peak, cpu]
 }
 
 async fn rollout(fleet: &Simulation, daemon: &Daemon<'_>) -> Cost {
-    let at_once = fleet.size.div_ceil(20);
-    reaches(daemon, "api_requests_total", &["list"], 3 * fleet.size, 2 * SECOND).await;
-    let (process, mut answers) = (Process(daemon.pid()), Answers::default());
-    let (began, cpu, simulated) = (Timestamp::now(), process.cpu(), fleet.process().cpu());
-    fleet.ask_for(fleet.size, "1.1.0", json!({"maxConcurrent": at_once}));
-    let (done, mut descriptors) = (format!("result=\"succeeded\",rollout=\"cart\",stream=\"y\"}} {}\n", fleet.size), 0);
+    let slots = fleet.size.div_ceil(20);
+    wait_for_metric(daemon, "api_requests_total", &["list"], 3 * fleet.size, 2 * SECOND).await;
+    let process = Process(daemon.pid());
+    let mut responses = ResponseTimes::default();
+    let began = Timestamp::now();
+    let cpu = process.cpu();
+    let simulated = fleet.process().cpu();
+    fleet.write_fleet(fleet.size, "1.1.0", json!({"maxConcurrent": slots}));
+    let done = format!("result=\"succeeded\",rollout=\"cart\",stream=\"y\"}} {}\n", fleet.size);
+    let mut descriptors = 0;
     loop {
-        sleep(SCRAPE_EVERY).await;
-        answers.take_status(daemon).await;
+        sleep(SCRAPE_INTERVAL).await;
+        responses.fetch_status(daemon).await;
         descriptors = descriptors.max(process.descriptors());
-        if answers
-            .take(daemon)
+        if responses
+            .scrape(daemon)
             .await
             .lines()
             .any(|line| line.starts_with("fleetup_upgrades_total") && line.ends_with(done.trim()))
@@ -117,34 +128,37 @@ async fn rollout(fleet: &Simulation, daemon: &Daemon<'_>) -> Cost {
         }
         assert!(Timestamp::now().duration_since(began).as_mins() < 20, "the rollout does not end");
     }
-    let (took, ideal) = (last_end(daemon).await.duration_since(began).as_secs_f64(), 20.0 * UPGRADE.as_secs_f64());
-    let (peak, cpu, simulated) =
-        (process.peak(), (process.cpu() - cpu).as_secs_f64(), fleet.process().cpu() - simulated);
+    let took = last_upgrade_end(daemon).await.duration_since(began).as_secs_f64();
+    let ideal = 20.0 * UPGRADE_DURATION.as_secs_f64();
+    let peak = process.peak();
+    let cpu = (process.cpu() - cpu).as_secs_f64();
+    let simulated = fleet.process().cpu() - simulated;
     println!(
-        "rollout, {at_once} at a time: {took:.0} s from the edit, {:.2} times the ideal; {peak:.0} MiB at the peak, \
+        "rollout, {slots} at a time: {took:.0} s from the edit, {:.2} times the ideal; {peak:.0} MiB at the peak, \
          {cpu:.0} s of CPU (the simulator: {simulated:.0?}), {descriptors} descriptors",
         took / ideal
     );
     goal(peak <= 700.0 && took <= 1.2 * ideal, "700 MiB, and 1.2 times the ideal schedule");
-    answers.report();
+    responses.report();
     [peak, cpu]
 }
 
-/// Waits until every slot has an upgrade to [`ENDLESS`], and returns how many that are.
+/// Waits until every slot has an upgrade to [`HANGING_VERSION`], and returns the number of slots.
 async fn fill_slots(fleet: &Simulation, daemon: &Daemon<'_>) -> usize {
-    let at_once = fleet.size.div_ceil(20);
+    let slots = fleet.size.div_ceil(20);
     let before = daemon.metric("api_requests_total", &["evict", "\"ok\""]).await.unwrap_or(0.0) as usize;
-    fleet.ask_for(fleet.size, ENDLESS, json!({"maxConcurrent": at_once}));
-    reaches(daemon, "api_requests_total", &["evict", "\"ok\""], before + at_once, SECOND).await;
-    reaches(daemon, "rollout_upgrades", &["Pending"], fleet.size - at_once, 2 * SECOND).await;
-    at_once
+    fleet.write_fleet(fleet.size, HANGING_VERSION, json!({"maxConcurrent": slots}));
+    wait_for_metric(daemon, "api_requests_total", &["evict", "\"ok\""], before + slots, SECOND).await;
+    wait_for_metric(daemon, "rollout_upgrades", &["Pending"], fleet.size - slots, 2 * SECOND).await;
+    slots
 }
 
 async fn restart(fleet: &Simulation, daemon: Daemon<'_>) {
-    let at_once = fill_slots(fleet, &daemon).await;
+    let slots = fill_slots(fleet, &daemon).await;
     daemon.kill().await;
 
-    let (file, events) = (fleet.lab.path(".fleetup/fleetup.db"), 100 * fleet.size as i64);
+    let file = fleet.env.path(".fleetup/fleetup.db");
+    let events = 100 * fleet.size as i64;
     let mut store = SqliteConnection::connect(file.to_str().unwrap()).await.unwrap();
     let repeat =
         "INSERT INTO events SELECT seq + (SELECT MAX(seq) FROM events), cluster, rollout, body, kind FROM events
@@ -153,7 +167,7 @@ async fn restart(fleet: &Simulation, daemon: Daemon<'_>) {
     store.close().await.unwrap();
 
     let began = Instant::now();
-    let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
+    let daemon = fleet.env.spawn_daemon(&mut fleet.env.command(&["run"]));
     let mut first = None;
     while first.is_none() {
         first = daemon.metric("upgrades_total", &[]).await;
@@ -161,10 +175,11 @@ async fn restart(fleet: &Simulation, daemon: Daemon<'_>) {
     }
     assert_eq!(first, Some(fleet.size as f64), "the first scrape should be right");
     let answered = began.elapsed();
-    reaches(&daemon, "api_requests_total", &["update", "\"ok\""], at_once, Duration::from_millis(100)).await;
-    let (resumed, megabytes) = (began.elapsed(), file.metadata().unwrap().len() >> 20);
+    wait_for_metric(&daemon, "api_requests_total", &["update", "\"ok\""], slots, Duration::from_millis(100)).await;
+    let resumed = began.elapsed();
+    let megabytes = file.metadata().unwrap().len() >> 20;
     println!(
-        "restart with {events} events ({megabytes} MiB): metrics after {answered:.1?}, {at_once} Leases renewed after {resumed:.1?}"
+        "restart with {events} events ({megabytes} MiB): metrics after {answered:.1?}, {slots} Leases renewed after {resumed:.1?}"
     );
     goal(resumed <= 5 * SECOND, "resumed within 5 s");
 }
@@ -175,35 +190,36 @@ pub async fn run(sizes: &[usize]) {
         let fleet = Simulation::start(*size).await;
         println!("{size} clusters");
         let idle = idle(&fleet).await;
-        let daemon = fleet.lab.spawn_daemon(&mut fleet.lab.command(&["run"]));
+        let daemon = fleet.env.spawn_daemon(&mut fleet.env.command(&["run"]));
         costs.push([idle, rollout(&fleet, &daemon).await].concat());
         restart(&fleet, daemon).await;
     }
     if let ([small, large], [from, to]) = (&costs[..], sizes) {
         let growth: Vec<_> = small.iter().zip(large).map(|(small, large)| large / small).collect();
         println!("growth of idle memory, idle CPU, rollout memory and rollout CPU: {growth:.1?}");
-        goal(growth.iter().all(|it| *it <= 1.1 * *to as f64 / *from as f64), "growth in proportion");
+        goal(growth.iter().all(|factor| *factor <= 1.1 * *to as f64 / *from as f64), "growth in proportion");
     }
 }
 
 /// The same rollout with two daemons, and then a failover with every slot taken.
 pub async fn on_postgres(size: usize) {
-    let (fleet, database) = (Simulation::start(size).await, Database::create().await);
-    fleet.ask_for(size, "1.0.0", json!({}));
-    let (leader, standby) =
-        (start_replica(&fleet.lab, &database.url(), &[]).await, start_replica(&fleet.lab, &database.url(), &[]).await);
+    let fleet = Simulation::start(size).await;
+    let database = Database::create().await;
+    fleet.write_fleet(size, "1.0.0", json!({}));
+    let leader = start_replica(&fleet.env, &database.url(), &[]).await;
+    let standby = start_replica(&fleet.env, &database.url(), &[]).await;
     rollout(&fleet, &leader).await;
-    let mut answers = Answers::default();
-    answers.take_status(&standby).await;
+    let mut responses = ResponseTimes::default();
+    responses.fetch_status(&standby).await;
     println!(
         "the standby: {:.0} MiB at the peak, the status in {:.0?}",
         Process(standby.pid()).peak(),
-        answers.status[0]
+        responses.status[0]
     );
-    let at_once = fill_slots(&fleet, &leader).await;
+    let slots = fill_slots(&fleet, &leader).await;
     let began = Instant::now();
     leader.kill().await;
-    reaches(&standby, "api_requests_total", &["update", "\"ok\""], at_once, Duration::from_millis(200)).await;
-    println!("failover: {at_once} Leases renewed after {:.1?}", began.elapsed());
+    wait_for_metric(&standby, "api_requests_total", &["update", "\"ok\""], slots, Duration::from_millis(200)).await;
+    println!("failover: {slots} Leases renewed after {:.1?}", began.elapsed());
     goal(began.elapsed() <= 15 * SECOND, "a failover within 15 s");
 }

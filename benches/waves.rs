@@ -5,20 +5,18 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::support::{
-    lab::{TestEnv, parse_time, rollout, upgrade},
     member::{Backend, Member},
+    test_env::{TestEnv, parse_time, rollout, upgrade},
     wait_until,
 };
 
 const SOAK: Duration = Duration::from_secs(3);
 const CLUSTERS: usize = 5000;
 
-/// From the canary's end, plus the soak, to the next wave's start: every delay on the way counts against it.
-async fn handover() {
-    let (canary, prod) = (
-        Member::running(Backend::RealA, "canary", "1.0.0").await,
-        Member::running(Backend::RealB, "prod", "1.0.0").await,
-    );
+/// Measures the delay from the end of the canary's soak to the next wave's start, including every delay on the way.
+async fn wave_delay() {
+    let canary = Member::running(Backend::RealA, "canary", "1.0.0").await;
+    let prod = Member::running(Backend::RealB, "prod", "1.0.0").await;
     let waves = json!({"waves": [{"name": "canary", "selector": "env=canary", "soak": format!("{}s", SOAK.as_secs())}, {"name": "prod"}]});
     let mut delays = Vec::new();
     for patch in 1..=10 {
@@ -33,13 +31,13 @@ async fn handover() {
 }
 
 async fn plan() {
-    let mut lab = TestEnv::empty();
-    let _simulator = lab
+    let mut env = TestEnv::empty();
+    let _simulator = env
         .command(&["simulate", "--kubeconfig", "sim.yaml", "--clusters", &CLUSTERS.to_string()])
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    wait_until(async || lab.path("sim.yaml").exists(), |exists| *exists).await;
+    wait_until(async || env.path("sim.yaml").exists(), |exists| *exists).await;
     let zones = [("eu", "Europe/Berlin"), ("us", "America/New_York"), ("ap", "Asia/Tokyo")];
     let cluster = |index: usize| {
         let env = ["canary", "staging", "prod"][[50, 500].iter().filter(|end| index >= **end).count()];
@@ -47,7 +45,7 @@ async fn plan() {
     };
     let window = |(name, zone)| json!({"name": name, "selector": {"region": name}, "days": ["Mon", "Tue", "Wed", "Thu"], "from": "22:00", "to": "04:00", "timezone": zone});
     let waves = ["canary", "staging", "prod"].map(|env| json!({"name": env, "selector": {"env": env}, "soak": "1d"}));
-    lab.variables.push(("RUST_LOG", "fleetup::cli::plan=debug".into()));
+    env.variables.push(("RUST_LOG", "fleetup::cli::plan=debug".into()));
     for max_concurrent in [json!("5%"), json!(1)] {
         let fleet = json!({
             "clusters": (0..CLUSTERS).map(cluster).collect::<Vec<_>>(),
@@ -55,15 +53,19 @@ async fn plan() {
             "limits": [{"per": "region", "maxConcurrent": 40}],
             "rollouts": [rollout("1.1.0", json!({"driver": {"statefulSet": {"namespace": "shop"}}, "waves": waves, "maxConcurrent": max_concurrent}))],
         });
-        lab.write("fleet.yaml", fleet.to_string());
+        env.write("fleet.yaml", fleet.to_string());
         let began = Instant::now();
-        let finished = lab.run(&["plan", "-o", "json", "--log-format", "json"]).await;
-        let (whole, plan) = (began.elapsed(), serde_json::from_str::<Value>(&finished.stdout).unwrap());
-        let dated =
-            plan["rollouts"][0]["upgrades"].as_array().unwrap().iter().filter(|it| it["expectedStart"].is_string());
+        let output = env.run(&["plan", "-o", "json", "--log-format", "json"]).await;
+        let whole = began.elapsed();
+        let plan = serde_json::from_str::<Value>(&output.stdout).unwrap();
+        let dated = plan["rollouts"][0]["upgrades"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|upgrade| upgrade["expectedStart"].is_string());
         assert_eq!(dated.count(), CLUSTERS);
         let logged =
-            finished.stderr.lines().find_map(|line| serde_json::from_str::<Value>(line).ok()?["seconds"].as_f64());
+            output.stderr.lines().find_map(|line| serde_json::from_str::<Value>(line).ok()?["seconds"].as_f64());
         let network = Duration::from_secs_f64(logged.expect("plan should log how long it read clusters"));
         println!(
             "plan, maxConcurrent {max_concurrent}: {:.2?}, beside {network:.1?} of reading clusters",
@@ -74,6 +76,6 @@ async fn plan() {
 }
 
 pub async fn run() {
-    handover().await;
+    wave_delay().await;
     plan().await;
 }

@@ -1,43 +1,11 @@
-//! Every test here runs the built binary, against servers that it has started itself. `tests/run` fetches them.
+//! All integration tests, as one binary.
+//!
+//! Except for `layers`, they run the built binary against servers that they start themselves. `tests/run` fetches those
+//! servers.
 
-mod admission;
-mod api;
-mod calendar;
-mod campaign;
-mod chart;
-mod checks;
-mod commands;
 mod conformance;
-mod connections;
-mod daemon;
-mod dashboards;
+mod drivers;
 mod e2e;
-mod first_steps;
-mod fleet;
-mod front_door;
-mod frugality;
 mod golden;
-mod guards;
-mod images;
-mod kubeconfigs;
-mod kubernetes;
-mod ladders;
-mod metrics;
-mod notifications;
-mod openshift;
-mod operators;
-mod outside_checks;
-mod page;
-mod plan;
-mod preflight;
-mod replicas;
-mod rolling;
-mod selectors;
-mod services;
-mod simulator;
-mod slow;
-mod state;
-mod stateful_set;
-mod steering;
+mod layers;
 mod support;
-mod waves;

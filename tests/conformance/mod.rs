@@ -1,10 +1,10 @@
-//! What every driver must do, on real API servers and on the simulator alike.
+//! The rules that every driver must follow, on real API servers and on the simulator.
 //!
-//! A new driver joins with a [`Fixture`] and one `conformance!` line.
+//! To add a driver, implement [`Fixture`] and add one `conformance!` line.
 
-pub mod kubernetes;
+pub mod cluster;
 mod openshift;
-pub mod operators;
+pub mod operator;
 pub mod rolling;
 pub mod scenarios;
 mod stateful_set;
@@ -13,14 +13,15 @@ use serde_json::Value;
 
 use crate::support::member::Member;
 
+/// A driver together with a target for the conformance scenarios to upgrade.
 pub trait Fixture {
     const FROM: &str;
     const TO: &str;
-    /// The method, and a part of the path, of the write that sets the target moving.
+    /// The method, and a part of the path, of the write that starts the upgrade.
     const OPENING_WRITE: (&str, &str);
     /// If false, `rollback: auto` must be refused in the fleet file.
     const ROLLS_BACK: bool;
-    /// How it stands while whatever should act on the request stands still.
+    /// The phase and reason that the upgrade shows while the target's controller or operator is stalled.
     const STALLED: &str = "Upgrading StaleStatus";
 
     /// The rollout's `driver`.
@@ -29,13 +30,13 @@ pub trait Fixture {
     /// Creates the target, healthy on this version.
     async fn install(member: &Member, version: &str);
 
-    /// The version that all of the target runs, read without fleetup.
+    /// The version of the target if all its instances run the same one. It is read without fleetup.
     async fn running(member: &Member) -> Option<String>;
 
-    /// For a driver that asks by creating an object, which a repeat would double.
-    async fn assert_asked_once(_member: &Member) {}
+    /// For a driver that requests an upgrade by creating an object: asserts that the object was created only once.
+    async fn assert_requested_once(_member: &Member) {}
 
-    /// Makes `TO` fail in a way that shows.
+    /// Makes the version `TO` fail visibly.
     fn make_faulty(member: &Member) {
         member.inject(|faults| faults.crashing = [Self::TO.into()].into());
     }
@@ -44,22 +45,22 @@ pub trait Fixture {
 macro_rules! conformance {
     ($name:ident, $fixture:ty, only on $backend:ident) => {
         mod $name {
-            conformance!(@on real, $fixture, $backend, $backend, needs_only_what_rbac_prints);
+            conformance!(@on real, $fixture, $backend, $backend, needs_only_the_permissions_that_rbac_prints);
         }
     };
     ($name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
         mod $name {
-            conformance!(@on real, $fixture, $usual, $stallable, needs_only_what_rbac_prints);
+            conformance!(@on real, $fixture, $usual, $stallable, needs_only_the_permissions_that_rbac_prints);
             conformance!(@on simulated, $fixture, Simulated, Simulated);
         }
     };
-    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident $(, $more:ident)?) => {
+    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident $(, $extra:ident)?) => {
         mod $name {
             conformance!(@each $fixture, $stallable, stale_status_is_neither_success_nor_failure);
             conformance!(@each $fixture, $usual,
-                succeeds, plan_writes_nothing, leaves_what_is_already_there, fails_on_a_fault, fails_at_the_deadline,
+                upgrades_once_and_then_writes_nothing, plan_writes_nothing, writes_nothing_to_an_up_to_date_target, fails_on_a_faulty_version_and_does_not_retry, fails_at_the_deadline,
                 resumes_after_a_kill_before_the_write, resumes_after_a_kill_after_the_write,
-                outlasts_an_outage, rolls_back_or_refuses_to $(, $more)?);
+                an_outage_does_not_count_against_the_deadline, rolls_back_or_rejects_the_rollback_setting $(, $extra)?);
         }
     };
     (@each $fixture:ty, $backend:ident, $($scenario:ident),*) => {
@@ -76,17 +77,18 @@ conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet,
 conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Dedicated, Dedicated);
 conformance!(driver_deployment, crate::conformance::rolling::Deployment, RealA, StandIn);
 conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, StandIn);
-conformance!(driver_bookkeeper, crate::conformance::operators::Bookies, Operators, Operators);
-conformance!(driver_embedded_cluster, crate::conformance::operators::Installations, Dedicated, Dedicated);
-conformance!(driver_resource, crate::conformance::operators::HelmRelease, Operators, Operators);
-conformance!(driver_kubeblocks_1, crate::conformance::operators::Database, Operators, Operators);
-conformance!(driver_kubeblocks_0_9, crate::conformance::operators::Database, only on OlderCrds);
-conformance!(driver_kubeblocks_0_7, crate::conformance::operators::Database, only on OldestCrds);
-conformance!(driver_system_upgrade, crate::conformance::kubernetes::K3s, Dedicated, Dedicated);
-conformance!(driver_cluster_api, crate::conformance::kubernetes::Managed<false>, Dedicated, Dedicated);
-conformance!(driver_cluster_api_topology, crate::conformance::kubernetes::Managed<true>, only on Dedicated);
-// Its permissions are tested on control planes that really change their version.
+conformance!(driver_bookkeeper, crate::conformance::operator::Bookies, Operators, Operators);
+conformance!(driver_embedded_cluster, crate::conformance::operator::Installations, Dedicated, Dedicated);
+conformance!(driver_resource, crate::conformance::operator::HelmRelease, Operators, Operators);
+conformance!(driver_kubeblocks_1, crate::conformance::operator::Database, Operators, Operators);
+conformance!(driver_kubeblocks_0_9, crate::conformance::operator::Database, only on OlderCrds);
+conformance!(driver_kubeblocks_0_7, crate::conformance::operator::Database, only on OldestCrds);
+conformance!(driver_system_upgrade, crate::conformance::cluster::K3s, Dedicated, Dedicated);
+conformance!(driver_cluster_api, crate::conformance::cluster::Managed<false>, Dedicated, Dedicated);
+conformance!(driver_cluster_api_topology, crate::conformance::cluster::Managed<true>, only on Dedicated);
+// The permissions of the driver `command` are tested in `drivers::cluster::control_planes`, where the version really
+// changes.
 mod driver_command {
-    conformance!(@on real, crate::conformance::kubernetes::Cloud, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::conformance::kubernetes::Cloud, Simulated, Simulated);
+    conformance!(@on real, crate::conformance::cluster::Cloud, Dedicated, Dedicated);
+    conformance!(@on simulated, crate::conformance::cluster::Cloud, Simulated, Simulated);
 }

@@ -1,9 +1,12 @@
+//! The fixture for the driver `openshift`.
+
 use fleetup::sim::standins::openshift::OpenShift;
 use serde_json::{Value, json};
 
 use super::Fixture;
-use crate::{openshift::release, support::member::Member};
+use crate::{drivers::cluster::openshift::release, support::member::Member};
 
+/// An OpenShift cluster with stand-in operators.
 pub struct ClusterVersion;
 
 impl Fixture for ClusterVersion {

@@ -1,3 +1,5 @@
+//! Fixtures for the drivers `deployment` and `daemonSet`.
+
 use fleetup::sim::kinds;
 use serde_json::{Value, json};
 
@@ -7,9 +9,11 @@ use crate::support::{member::Member, wait_until};
 pub type Deployment = Rolling<false>;
 pub type DaemonSet = Rolling<true>;
 
+/// A Deployment or a DaemonSet with three pods.
 pub struct Rolling<const IS_DAEMON: bool>;
 
-/// A Deployment of three pods, or a DaemonSet for the nodes of this namespace.
+/// A Deployment of three pods or, with `daemon_of`, a DaemonSet on the nodes that [`add_nodes`] made for that
+/// namespace.
 pub fn workload(name: &str, version: &str, daemon_of: Option<&str>) -> Value {
     let mut workload = json!({
         "metadata": {"name": name, "labels": {"app": name}},
@@ -26,7 +30,7 @@ pub fn workload(name: &str, version: &str, daemon_of: Option<&str>) -> Value {
     workload
 }
 
-/// Three nodes for the DaemonSets of this member alone.
+/// Adds three nodes that only this member's DaemonSets select.
 pub async fn add_nodes(member: &Member) {
     for node in 0..3 {
         let labelled = json!({"metadata": {"labels": {"of": member.namespace}}});

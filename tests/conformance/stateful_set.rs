@@ -1,9 +1,12 @@
+//! The fixture for the driver `statefulSet`.
+
 use fleetup::sim::workload;
 use serde_json::{Value, json};
 
 use super::Fixture;
 use crate::support::member::Member;
 
+/// A StatefulSet with three pods and a disruption budget.
 pub struct StatefulSet;
 
 impl Fixture for StatefulSet {

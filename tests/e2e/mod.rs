@@ -1,11 +1,13 @@
-//! Whole scenarios, from the fleet file to the verdict.
+//! End-to-end tests by feature: from a fleet file, through the built binary, to the clusters.
 
-mod churn;
-mod completion;
-mod fleet;
-mod going_back;
-mod halts;
-mod holding;
-mod incidents;
-mod readme;
-mod stopping;
+mod checks;
+mod cli;
+mod connections;
+mod daemon;
+mod failures;
+mod faults;
+mod fixtures;
+mod guards;
+mod http;
+mod monitoring;
+mod rollouts;

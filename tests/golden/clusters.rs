@@ -1,4 +1,4 @@
-//! The clusters of a pinned fleet: how they are recorded, and how they are made again on a test's own servers.
+//! Records the clusters of a pinned fleet, and recreates them on a test's own servers.
 
 use fleetup::sim::{
     kinds,
@@ -10,11 +10,12 @@ use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, operators::Installations},
+    conformance::{Fixture, operator::Installations},
     support::{
-        lab::TestEnv,
+        control_plane,
         member::{Backend, Member, STATEFUL_SET_PATH},
-        plane, wait_until,
+        test_env::TestEnv,
+        wait_until,
     },
 };
 
@@ -25,48 +26,49 @@ pub const KUBERNETES_TO: &str = "v1.34.3";
 /// The store has a hash of each cluster's paths and driver settings. This path is the same text in every test's folder.
 pub const HERE: &str = "/proc/self/cwd";
 
-const COMMAND_MARKS: &str = "fleetup-kubernetes";
-const SYSTEM: &str = "kube-system";
+const COMMAND_CONFIG_MAP: &str = "fleetup-kubernetes";
+const SYSTEM_NAMESPACE: &str = "kube-system";
 
-/// Pinned text, and what stands for it in this test.
+/// Pairs of a pinned UID or revision, and its replacement in this test.
 pub type Renames = Vec<(String, String)>;
 
 pub fn renamed(text: &str, renames: &Renames) -> String {
     let mut text = text.to_owned();
-    for (pinned, own) in renames {
-        text = text.replace(pinned, own);
+    for (pinned, replacement) in renames {
+        text = text.replace(pinned, replacement);
     }
     text
 }
 
-/// Its namespace is part of that hash too.
+/// A cluster's namespace is fixed, because the namespace is part of the stored hash too.
 pub fn namespace(cluster: &str) -> String {
     format!("golden-{cluster}")
 }
 
-pub fn write_kubeconfig(lab: &TestEnv, member: &Member) {
-    let kubeconfig = plane::kubeconfig(&member.name, &member.cluster, &member.user);
-    lab.write(&format!("{}.kubeconfig", member.name), kubeconfig.to_string());
+pub fn write_kubeconfig(env: &TestEnv, member: &Member) {
+    let kubeconfig = control_plane::kubeconfig(&member.name, &member.cluster, &member.user);
+    env.write(&format!("{}.kubeconfig", member.name), kubeconfig.to_string());
 }
 
 fn image(version: &str) -> String {
     format!("shop/cart:{version}")
 }
 
-pub async fn with_a_set(backend: Backend, cluster: &str, version: &str) -> Member {
+pub async fn with_stateful_set(backend: Backend, cluster: &str, version: &str) -> Member {
     let member = Member::in_namespace(backend, cluster, namespace(cluster)).await;
     member.deploy(workload::stateful_set("cart", &image(version), 3)).await;
     member
 }
 
-/// It is simulated, since a real server's version cannot be changed.
+/// A member with nodes on a Kubernetes version. The member is simulated, since a real server's version cannot be
+/// changed.
 pub async fn with_nodes(cluster: &str, version: &str) -> Member {
     let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
     nodes::install(&member.remote(kinds::NODE), version, json!({})).await.unwrap();
     member
 }
 
-/// An operator's work cannot be stopped, so a failed attempt is followed to its end.
+/// A member with an operator. An operator's work cannot be stopped, so fleetup follows a failed attempt to its end.
 pub async fn with_an_operator(cluster: &str) -> Member {
     let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
     Installations::install(&member, Installations::FROM).await;
@@ -77,9 +79,10 @@ pub async fn installations(member: &Member) -> Vec<Value> {
     member.remote(kinds::INSTALLATION).list().await.unwrap()
 }
 
-pub async fn command_marks(member: &Member) -> Value {
-    let marks = JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM).get(COMMAND_MARKS).await.unwrap();
-    marks["metadata"]["annotations"].clone()
+pub async fn command_annotations(member: &Member) -> Value {
+    let object =
+        JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM_NAMESPACE).get(COMMAND_CONFIG_MAP).await.unwrap();
+    object["metadata"]["annotations"].clone()
 }
 
 async fn pods(member: &Member) -> Vec<Value> {
@@ -111,7 +114,7 @@ pub async fn record(member: &Member) -> Value {
         if !installations.is_empty() {
             return json!({"installations": installations, "leases": leases});
         }
-        return json!({"configMapAnnotations": command_marks(member).await, "leases": leases});
+        return json!({"configMapAnnotations": command_annotations(member).await, "leases": leases});
     }
     let set = member.get(STATEFUL_SET_PATH).await;
     let pod = |pod: &Value| {
@@ -128,14 +131,17 @@ pub async fn record(member: &Member) -> Value {
     })
 }
 
-/// Pods that had not turned ready yet are ready now, as they would be by the time that a new daemon starts.
+/// Recreates a pinned cluster. Pods that were still starting are ready, as they would be when a new daemon starts.
 pub async fn recreate(backend: Backend, cluster: &str, pinned: &Value) -> (Member, Renames) {
     let (member, renames) = if pinned["installations"].is_array() {
         recreate_installations(cluster, pinned).await
     } else if pinned["pods"].is_null() {
         let member = with_nodes(cluster, KUBERNETES_TO).await;
-        let marks = json!({"metadata": {"annotations": pinned["configMapAnnotations"]}});
-        JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM).create(COMMAND_MARKS, marks).await.unwrap();
+        let object = json!({"metadata": {"annotations": pinned["configMapAnnotations"]}});
+        JsonApi::new(&member.client, kinds::CONFIG_MAP, SYSTEM_NAMESPACE)
+            .create(COMMAND_CONFIG_MAP, object)
+            .await
+            .unwrap();
         (member, Renames::new())
     } else {
         recreate_set(backend, cluster, pinned).await
@@ -147,7 +153,7 @@ pub async fn recreate(backend: Backend, cluster: &str, pinned: &Value) -> (Membe
     (member, renames)
 }
 
-/// Its operator has finished meanwhile.
+/// Recreates an Embedded Cluster whose operator has finished its work while no daemon ran.
 async fn recreate_installations(cluster: &str, pinned: &Value) -> (Member, Renames) {
     let member = Member::in_namespace(Backend::Simulated, cluster, namespace(cluster)).await;
     let remote = member.remote(kinds::INSTALLATION);
@@ -159,16 +165,16 @@ async fn recreate_installations(cluster: &str, pinned: &Value) -> (Member, Renam
             object["status"]["state"] = "Installed".into();
         }
         remote.create(name(installation), object).await.unwrap();
-        let made = remote.get(name(installation)).await.unwrap();
-        renames.push((text(&pinned_uid).to_owned(), text(&made["metadata"]["uid"]).to_owned()));
+        let created = remote.get(name(installation)).await.unwrap();
+        renames.push((text(&pinned_uid).to_owned(), text(&created["metadata"]["uid"]).to_owned()));
     }
     (member, renames)
 }
 
-/// The set takes the same steps as the pinned one did, so that its controller has the same revisions.
+/// The StatefulSet takes the same steps as the pinned StatefulSet did, so that its controller has the same revisions.
 async fn recreate_set(backend: Backend, cluster: &str, pinned: &Value) -> (Member, Renames) {
     let first_image = text(&pinned["pods"][0]["image"]);
-    let member = with_a_set(backend, cluster, first_image.rsplit(':').next().unwrap()).await;
+    let member = with_stateful_set(backend, cluster, first_image.rsplit(':').next().unwrap()).await;
     let uid = text(&member.get(STATEFUL_SET_PATH).await["metadata"]["uid"]).to_owned();
     let mut renames = vec![(text(&pinned["uid"]).to_owned(), uid)];
     member
@@ -190,8 +196,9 @@ async fn recreate_set(backend: Backend, cluster: &str, pinned: &Value) -> (Membe
         }
     }
     let annotations: Value = serde_json::from_str(&renamed(&pinned["annotations"].to_string(), &renames)).unwrap();
-    let marks = json!({"metadata": {"annotations": annotations}, "spec": {"updateStrategy": pinned["updateStrategy"]}});
-    member.patch(STATEFUL_SET_PATH, marks).await;
+    let object =
+        json!({"metadata": {"annotations": annotations}, "spec": {"updateStrategy": pinned["updateStrategy"]}});
+    member.patch(STATEFUL_SET_PATH, object).await;
     (member, renames)
 }
 
@@ -199,9 +206,9 @@ fn name_of(pinned_pod: &Value) -> &str {
     text(&pinned_pod["name"])
 }
 
-/// Returns once the controller has seen it.
+/// Returns once the StatefulSet controller has observed the new image.
 async fn set_image(member: &Member, image: &str) {
     member.set_image("fleetup", image).await;
-    let is_seen = |set: &Value| set["status"]["observedGeneration"] == set["metadata"]["generation"];
-    wait_until(async || member.get(STATEFUL_SET_PATH).await, is_seen).await;
+    let is_observed = |set: &Value| set["status"]["observedGeneration"] == set["metadata"]["generation"];
+    wait_until(async || member.get(STATEFUL_SET_PATH).await, is_observed).await;
 }

@@ -4,13 +4,14 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 
-use super::{RELEASE, Release, assert_keeps};
-use crate::support::lab::TestEnv;
+use super::{RELEASE, Release, assert_keeps_pinned_values};
+use crate::support::test_env::TestEnv;
 
 const CONTEXTS: [&str; 10] =
     ["dev-eu", "prod-eu", "prod-us", "dev-1", "prod-1", "hub", "gitops", "sim-1", "sim-2", "sim-3"];
 
-/// These examples have no cluster for one of their guards, and take the upgrade step of CHANGELOG.md.
+/// In these examples one guard selects no cluster. They get `allowEmpty: true`, as the upgrade notes in CHANGELOG.md
+/// say.
 const WITH_EMPTY_GUARD: [(&str, &str); 5] = [
     ("docs-drivers-kubernetes-1.yaml", "{name: prod"),
     ("docs-guide-2.yaml", "{name: prod"),
@@ -19,31 +20,31 @@ const WITH_EMPTY_GUARD: [(&str, &str); 5] = [
     ("docs-waves-4.yaml", "{name: year-end"),
 ];
 
-/// What `check` makes of each. It asks no cluster.
+/// The output of `check` for each pinned fleet file. `check` contacts no cluster.
 pub async fn check_all(release: Release) -> Value {
-    let mut lab = TestEnv::empty();
+    let mut env = TestEnv::empty();
     let contexts = CONTEXTS.map(|name| json!({"name": name, "context": {"cluster": "none", "user": "none"}}));
     let kubeconfig = json!({
         "clusters": [{"name": "none", "cluster": {"server": "https://cluster.invalid"}}],
         "users": [{"name": "none", "user": {}}],
         "contexts": contexts,
     });
-    fs::create_dir(lab.path("clusters")).unwrap();
+    fs::create_dir(env.path("clusters")).unwrap();
     for name in ["kubeconfig.yaml", "sim.yaml", "clusters/all.yaml"] {
-        lab.write(name, kubeconfig.to_string());
+        env.write(name, kubeconfig.to_string());
     }
-    lab.variables.push(("KUBECONFIG", "kubeconfig.yaml".into()));
+    env.variables.push(("KUBECONFIG", "kubeconfig.yaml".into()));
     let mut checked = Map::new();
     for file in fs::read_dir(release.path("fleet-files")).unwrap() {
         let name = file.unwrap().file_name().into_string().unwrap();
-        lab.write(&name, release.read(&format!("fleet-files/{name}")));
+        env.write(&name, release.read(&format!("fleet-files/{name}")));
         if let Some((_, guard)) = WITH_EMPTY_GUARD.iter().find(|(file, _)| *file == name)
-            && lab.run(&["check", "-f", &name]).await.stderr.contains("add `allowEmpty: true`")
+            && env.run(&["check", "-f", &name]).await.stderr.contains("add `allowEmpty: true`")
         {
-            lab.write(&name, lab.read(&name).replacen(guard, &format!("{guard}, allowEmpty: true"), 1));
+            env.write(&name, env.read(&name).replacen(guard, &format!("{guard}, allowEmpty: true"), 1));
         }
-        let mut summary = lab.run_json(&["check", "-f", &name], 0).await;
-        // A later version may warn of more.
+        let mut summary = env.run_json(&["check", "-f", &name], 0).await;
+        // A later version may add warnings.
         summary.as_object_mut().unwrap().remove("warnings");
         checked.insert(name, summary);
     }
@@ -52,6 +53,6 @@ pub async fn check_all(release: Release) -> Value {
 }
 
 #[tokio::test]
-async fn every_documented_fleet_file_means_what_it_did() {
-    assert_keeps(&check_all(RELEASE).await, &RELEASE.json("fleet-files.json"), "check");
+async fn every_fleet_file_that_the_release_documented_keeps_its_meaning() {
+    assert_keeps_pinned_values(&check_all(RELEASE).await, &RELEASE.json("fleet-files.json"), "check");
 }

@@ -1,4 +1,4 @@
-//! Today's daemon takes over from a release that was killed in mid-work.
+//! The current daemon takes over from a release that was killed with upgrades in flight.
 
 use std::{collections::BTreeMap, fs};
 
@@ -7,21 +7,21 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::{
-    RELEASE, Release, WEBHOOK, assert_keeps,
+    RELEASE, Release, WEBHOOK, assert_keeps_pinned_values,
     clusters::{self, Renames},
-    names, sees, stores, upgrade_of,
+    names, stores, upgrade_of, wait_for_upgrade,
 };
 use crate::support::{
-    lab::{Daemon, TestEnv, phase_and_reason},
     member::{Backend, Member, STATEFUL_SET_PATH},
     pod_log::PodLog,
     postgres::Database,
     receiver::Receiver,
     replicas::start_replica,
+    test_env::{Daemon, TestEnv, phase_and_reason},
     wait_until,
 };
 
-/// A cluster, the phase and reason that it comes to, and every pod that is taken down on the way.
+/// A cluster, the phase and reason that the cluster reaches, and every pod that is taken down on the way.
 type Outcome = (&'static str, &'static str, &'static [&'static str]);
 
 const ALL_OLD: &[&str] = &["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"];
@@ -29,7 +29,7 @@ const ALL_NEW: &[&str] = &["cart-2@2.0.0", "cart-1@2.0.0", "cart-0@2.0.0"];
 const TWO_NEW: &[&str] = &["cart-1@2.0.0", "cart-0@2.0.0"];
 const TWO_OLD: &[&str] = &["cart-1@1.0.0", "cart-0@1.0.0"];
 
-/// Each of these ends one attempt with no person's help.
+/// Each of these clusters finishes one attempt without a steering command.
 const FINISHED: [Outcome; 8] = [
     ("forward", "Upgraded", TWO_OLD),
     ("unsent", "Upgraded", ALL_OLD),
@@ -72,11 +72,11 @@ const AFTER_STEERING: [Outcome; 5] = [
     ("deferred", "Upgraded", ALL_OLD),
 ];
 
-/// The program of the first had exited with 0 before the new daemon started, and that of the second still runs.
+/// In `exited` the program had exited with 0 before the new daemon started. In `running` the program still runs.
 const COMMANDS: [&str; 2] = ["exited", "running"];
 
 struct Fleet {
-    lab: TestEnv,
+    env: TestEnv,
     members: BTreeMap<String, (Member, PodLog)>,
     renames: Renames,
     webhook: Receiver,
@@ -85,25 +85,26 @@ struct Fleet {
 impl Fleet {
     async fn recreate(release: Release, backend: Backend) -> Self {
         let pinned = release.json("clusters.json");
-        let made = pinned.as_object().unwrap().iter().map(|(name, it)| clusters::recreate(backend, name, it));
+        let recreated =
+            pinned.as_object().unwrap().iter().map(|(name, recorded)| clusters::recreate(backend, name, recorded));
         let webhook = Receiver::start(Some(200)).await;
-        let mut fleet = Self { lab: TestEnv::empty(), members: BTreeMap::new(), renames: Renames::new(), webhook };
-        for (member, renames) in join_all(made).await {
-            clusters::write_kubeconfig(&fleet.lab, &member);
+        let mut fleet = Self { env: TestEnv::empty(), members: BTreeMap::new(), renames: Renames::new(), webhook };
+        for (member, renames) in join_all(recreated).await {
+            clusters::write_kubeconfig(&fleet.env, &member);
             fleet.renames.extend(renames);
             let log = member.log_pods().await;
             fleet.members.insert(member.name.clone(), (member, log));
         }
-        let lab = &mut fleet.lab;
-        lab.write("fleet.yaml", release.read("fleet.yaml").replace(WEBHOOK, &fleet.webhook.url));
-        lab.write("key", "signing-key");
-        fs::create_dir(lab.path("tmp")).unwrap();
+        let env = &mut fleet.env;
+        env.write("fleet.yaml", release.read("fleet.yaml").replace(WEBHOOK, &fleet.webhook.url));
+        env.write("key", "signing-key");
+        fs::create_dir(env.path("tmp")).unwrap();
         for (name, content) in release.json("command-files.json").as_object().unwrap() {
-            lab.write(&format!("tmp/{name}"), text(content));
+            env.write(&format!("tmp/{name}"), text(content));
         }
-        lab.variables.push(("TMPDIR", lab.path("tmp").display().to_string()));
-        lab.variables.push(("FLEETUP_RETENTION", "10y".into()));
-        lab.variables.push(("FLEETUP_PROBE_INTERVAL", "3s".into()));
+        env.variables.push(("TMPDIR", env.path("tmp").display().to_string()));
+        env.variables.push(("FLEETUP_RETENTION", "10y".into()));
+        env.variables.push(("FLEETUP_PROBE_INTERVAL", "3s".into()));
         fleet
     }
 
@@ -113,13 +114,13 @@ impl Fleet {
 
     async fn assert_reached(&self, daemon: &Daemon<'_>, outcomes: &[Outcome]) {
         for (cluster, expected, taken_down) in outcomes {
-            sees(daemon, cluster, expected).await;
+            wait_for_upgrade(daemon, cluster, expected).await;
             assert_eq!(self.members[*cluster].1.history().await.taken_down, *taken_down, "{cluster}");
         }
     }
 
-    /// The strategy is the set's own again, and the undo and the Lease are gone.
-    async fn assert_put_back(&self, outcomes: &[Outcome]) {
+    /// Asserts that the StatefulSet has its own strategy again, and that the upgrade annotation and the Lease are gone.
+    async fn assert_cleaned_up(&self, outcomes: &[Outcome]) {
         for (cluster, ..) in outcomes {
             let member = self.member(cluster);
             let set = member.get(STATEFUL_SET_PATH).await;
@@ -129,14 +130,15 @@ impl Fleet {
         }
     }
 
-    /// Puts the files of `running` as they were before its program ended. The function that is returned ends it.
+    /// Restores the files of `running` to their state before its program ended. The returned function ends the program.
     fn keep_program_running(&self, release: Release) -> impl FnOnce() {
         let files = release.json("command-files.json");
         let path = |end: &str| {
             let name = files.as_object().unwrap().keys().find(|name| name.ends_with(end)).unwrap();
-            self.lab.path(&format!("tmp/{name}"))
+            self.env.path(&format!("tmp/{name}"))
         };
-        let (exit, aside) = (path("-running.exit"), self.lab.path("exit"));
+        let exit = path("-running.exit");
+        let aside = self.env.path("exit");
         fs::rename(&exit, &aside).unwrap();
         let input = fs::File::open(path("-running.in")).unwrap();
         input.lock().unwrap();
@@ -152,98 +154,104 @@ fn soak_left(status: &Value) -> f64 {
     rollout["waves"][0]["soakRemainingSeconds"].as_f64().unwrap()
 }
 
-async fn assert_soak_goes_on(release: Release, daemon: &Daemon<'_>) {
+async fn assert_soak_continues(release: Release, daemon: &Daemon<'_>) {
     let pinned = soak_left(&release.json("status.json"));
     let is_over = |left: &f64| {
         assert!(*left <= pinned, "{left} s of the soak are left, and only {pinned} s were");
         *left == 0.0
     };
-    let look = async || {
+    let remaining = async || {
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         soak_left(&daemon.status().await)
     };
-    wait_until(look, is_over).await;
+    wait_until(remaining, is_over).await;
 }
 
 /// Each attempt that was in flight adds one result, and nothing else has changed.
 async fn assert_counters_kept(release: Release, daemon: &Daemon<'_>) {
     let pinned = release.json("counters.json");
     for (rollout, results) in pinned.as_object().unwrap() {
-        let has_ended = rollout == "soak" || FINISHED.iter().map(|it| it.0).chain(COMMANDS).any(|it| it == rollout);
+        let has_ended = rollout == "soak"
+            || FINISHED.iter().map(|outcome| outcome.0).chain(COMMANDS).any(|cluster| cluster == rollout);
         let expected = results.as_f64().unwrap() + if has_ended { 1.0 } else { 0.0 };
         let label = format!("rollout=\"{rollout}\"");
-        wait_until(async || (rollout, daemon.metric("upgrades_total", &[&label]).await), |it| it.1 == Some(expected))
-            .await;
+        wait_until(
+            async || (rollout, daemon.metric("upgrades_total", &[&label]).await),
+            |observed| observed.1 == Some(expected),
+        )
+        .await;
     }
 }
 
 async fn take_over(release: Release, fleet: &Fleet, daemon: &Daemon<'_>, end_program: impl FnOnce()) {
-    let lab = &fleet.lab;
-    assert_soak_goes_on(release, daemon).await;
+    let env = &fleet.env;
+    assert_soak_continues(release, daemon).await;
     fleet.assert_reached(daemon, &FINISHED).await;
-    fleet.assert_put_back(&FINISHED).await;
+    fleet.assert_cleaned_up(&FINISHED).await;
     fleet.assert_reached(daemon, &AFTER_THE_SOAK).await;
     fleet.assert_reached(daemon, &LEFT_ALONE).await;
 
     for cluster in ["overdue", "recheck"] {
-        sees(daemon, cluster, "Upgraded").await;
+        wait_for_upgrade(daemon, cluster, "Upgraded").await;
         assert_eq!(clusters::installations(fleet.member(cluster)).await.len(), 2, "{cluster}");
     }
 
-    sees(daemon, "exited", "Upgraded").await;
+    wait_for_upgrade(daemon, "exited", "Upgraded").await;
     assert_eq!(phase_and_reason(&upgrade_of(&daemon.status().await, "running")), "Upgrading InProgress");
     end_program();
-    sees(daemon, "running", "Upgraded").await;
-    assert_eq!(lab.read("launches"), "", "no program may be launched again");
+    wait_for_upgrade(daemon, "running", "Upgraded").await;
+    assert_eq!(env.read("launches"), "", "no program may be launched again");
     for cluster in COMMANDS {
-        assert_eq!(clusters::command_marks(fleet.member(cluster)).await["fleetup.io/upgrade"], Value::Null);
+        assert_eq!(clusters::command_annotations(fleet.member(cluster)).await["fleetup.io/upgrade"], Value::Null);
     }
 
-    let (status, pinned) = (daemon.status().await, release.json("status.json"));
-    for cluster in FINISHED.iter().map(|it| it.0).chain(COMMANDS).filter(|cluster| *cluster != "unsent") {
+    let status = daemon.status().await;
+    let pinned = release.json("status.json");
+    for cluster in FINISHED.iter().map(|outcome| outcome.0).chain(COMMANDS).filter(|cluster| *cluster != "unsent") {
         let started = |status| upgrade_of(status, cluster)["startedAt"].take();
-        assert_eq!(started(&status), started(&pinned), "{cluster} must go on with the attempt that it had");
+        assert_eq!(started(&status), started(&pinned), "{cluster} must continue its pinned attempt");
     }
     assert_counters_kept(release, daemon).await;
     for pinned in items(&release.json("notifications.json")) {
-        let find = async || fleet.webhook.posts().iter().map(|it| it.json()).find(|it| it["id"] == pinned["id"]);
-        assert_keeps(&wait_until(find, Option::is_some).await.unwrap(), pinned, "notification");
+        let find =
+            async || fleet.webhook.posts().iter().map(|post| post.json()).find(|event| event["id"] == pinned["id"]);
+        assert_keeps_pinned_values(&wait_until(find, Option::is_some).await.unwrap(), pinned, "notification");
     }
-    names::assert_none_gone(release, "api.txt", &names::of_the_api(daemon).await);
-    names::assert_none_gone(release, "metrics.txt", &names::of_the_metrics(&daemon.text("/metrics").await));
+    names::assert_none_gone(release, "api.txt", &names::api_names(daemon).await);
+    names::assert_none_gone(release, "metrics.txt", &names::metric_names(&daemon.text("/metrics").await));
 
-    // What had to wait still can go on, and back, by the undo that the release stored.
+    // Upgrades that had to wait can still continue, or roll back with the undo data that the release stored.
     fleet.member("held").inject(|faults| faults.broken_pods.clear());
     fleet.member("deferred").inject(|faults| faults.broken_pods.clear());
     for command in ["resume paused", "rollback held --cluster held", "rollback done --cluster done"] {
-        lab.run_ok(command).await;
+        env.run_ok(command).await;
     }
-    lab.edit_fleet(|file| file["freezes"] = json!([]));
+    env.edit_fleet(|file| file["freezes"] = json!([]));
     fleet.assert_reached(daemon, &AFTER_STEERING).await;
-    fleet.assert_put_back(&AFTER_STEERING).await;
+    fleet.assert_cleaned_up(&AFTER_STEERING).await;
     for (cluster, version) in [("back", "1.0.0"), ("held", "1.0.0"), ("done", "1.5.0"), ("paused", "2.0.0")] {
         assert_eq!(fleet.member(cluster).versions().await, [version; 3], "{cluster}");
     }
 }
 
 #[tokio::test]
-async fn work_in_flight_is_finished_on_the_store_as_it_was_left() {
+async fn upgrades_in_flight_finish_on_the_pinned_sqlite_store() {
     let fleet = Fleet::recreate(RELEASE, Backend::RealA).await;
-    stores::install_store(RELEASE, &fleet.lab, &fleet.renames).await;
-    names::assert_none_gone(RELEASE, "output.txt", &names::of_the_output(&fleet.lab).await);
+    stores::install_store(RELEASE, &fleet.env, &fleet.renames).await;
+    names::assert_none_gone(RELEASE, "output.txt", &names::output_names(&fleet.env).await);
     let end_program = fleet.keep_program_running(RELEASE);
-    let daemon = fleet.lab.start_daemon(&[]).await;
+    let daemon = fleet.env.start_daemon(&[]).await;
     wait_until(async || daemon.is_ready().await, |ready| *ready).await;
     take_over(RELEASE, &fleet, &daemon, end_program).await;
 }
 
 #[tokio::test]
-async fn work_in_flight_is_finished_on_postgresql_from_the_export() {
+async fn upgrades_in_flight_finish_on_postgresql_after_importing_the_pinned_export() {
     let (mut fleet, database) = tokio::join!(Fleet::recreate(RELEASE, Backend::RealB), Database::create());
-    fleet.lab.variables.push(("FLEETUP_STATE", database.url()));
-    fleet.lab.write("export.jsonl", stores::fresh_export(RELEASE, &fleet.renames));
-    fleet.lab.run_ok("state import export.jsonl").await;
+    fleet.env.variables.push(("FLEETUP_STATE", database.url()));
+    fleet.env.write("export.jsonl", stores::fresh_export(RELEASE, &fleet.renames));
+    fleet.env.run_ok("state import export.jsonl").await;
     let end_program = fleet.keep_program_running(RELEASE);
-    let daemon = start_replica(&fleet.lab, &database.url(), &[]).await;
+    let daemon = start_replica(&fleet.env, &database.url(), &[]).await;
     take_over(RELEASE, &fleet, &daemon, end_program).await;
 }

@@ -1,4 +1,4 @@
-//! What a release wrote still works, and no public name of it is gone. See README.md.
+//! The data that a release wrote still works, and none of the release's public names is gone. See README.md.
 
 mod clusters;
 mod fleet_files;
@@ -16,12 +16,12 @@ use fleetup::sim::remote::items;
 use serde_json::Value;
 
 use crate::support::{
-    lab::{Daemon, phase_and_reason},
     programs::ROOT,
+    test_env::{Daemon, phase_and_reason},
     wait_until,
 };
 
-/// A folder beside this file.
+/// The pinned release. Its data is in the folder of this name, beside this file.
 const RELEASE: Release = Release("96d788c");
 
 /// Stands for the webhook's address in the pinned fleet file.
@@ -51,26 +51,26 @@ fn upgrade_of(status: &Value, cluster: &str) -> Value {
 }
 
 /// Waits until the cluster's phase and reason start with `expected`.
-async fn sees(daemon: &Daemon<'_>, cluster: &str, expected: &str) {
-    let look = async || (cluster, expected, upgrade_of(&daemon.status().await, cluster));
-    wait_until(look, |(.., upgrade)| phase_and_reason(upgrade).starts_with(expected)).await;
+async fn wait_for_upgrade(daemon: &Daemon<'_>, cluster: &str, expected: &str) {
+    let observe = async || (cluster, expected, upgrade_of(&daemon.status().await, cluster));
+    wait_until(observe, |(.., upgrade)| phase_and_reason(upgrade).starts_with(expected)).await;
 }
 
-/// Fields may be added. Every one that was pinned must have its pinned value.
+/// Asserts that every pinned field has its pinned value. Fields may be added.
 #[track_caller]
-fn assert_keeps(found: &Value, pinned: &Value, path: &str) {
+fn assert_keeps_pinned_values(found: &Value, pinned: &Value, path: &str) {
     match (found, pinned) {
         (Value::Object(found), Value::Object(pinned)) => {
             for (key, value) in pinned {
                 assert!(found.contains_key(key), "{path}.{key} is gone");
-                assert_keeps(&found[key], value, &format!("{path}.{key}"));
+                assert_keeps_pinned_values(&found[key], value, &format!("{path}.{key}"));
             }
         }
         (Value::Array(found), Value::Array(pinned)) => {
             assert_eq!(found.len(), pinned.len(), "the length of {path}");
             for (index, (found, pinned)) in found.iter().zip(pinned).enumerate() {
                 let name = pinned["name"].as_str().or(pinned["cluster"].as_str()).unwrap_or_default();
-                assert_keeps(found, pinned, &format!("{path}[{index} {name}]"));
+                assert_keeps_pinned_values(found, pinned, &format!("{path}[{index} {name}]"));
             }
         }
         _ => assert_eq!(found, pinned, "{path}"),

@@ -1,4 +1,4 @@
-//! Public names, a line for each. The same code lists those of a release and those of today.
+//! Lists public names, one per line. The same code lists the names of a release and of the current binary.
 
 use std::collections::BTreeSet;
 
@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::{RELEASE, Release};
 use crate::support::{
-    lab::{Daemon, TestEnv, rollout},
     member::{Backend, Member},
+    test_env::{Daemon, TestEnv, rollout},
 };
 
 pub type Names = BTreeSet<String>;
@@ -25,7 +25,8 @@ fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// Paths of fields, and the values that they can have. The names of types are not public, so references are followed.
+/// Adds the paths of a schema's fields, and their allowed values. Type names are not public, so references are
+/// followed.
 fn add_schema(names: &mut Names, root: &Value, schema: &Value, path: &str, outer: &[&str]) {
     if let Some(reference) = schema["$ref"].as_str().filter(|reference| !outer.contains(reference)) {
         let referred = root.pointer(reference.trim_start_matches('#')).unwrap();
@@ -58,21 +59,21 @@ fn add_value(names: &mut Names, value: &Value, path: &str) {
     }
 }
 
-pub async fn of_the_fleet_file() -> Names {
+pub async fn fleet_file_names() -> Names {
     let schema: Value = serde_json::from_str(&TestEnv::empty().run_ok("schema").await).unwrap();
     let mut names = Names::new();
     add_schema(&mut names, &schema, &schema, "", &[]);
     names
 }
 
-/// Commands, their flags and the values of those, from the help.
-pub async fn of_the_commands() -> Names {
-    let lab = TestEnv::empty();
+/// Commands, their flags and the flags' values, as the help lists them.
+pub async fn command_names() -> Names {
+    let env = TestEnv::empty();
     let flag = Regex::new(r"^ +(?:(-\w), )?(--[\w-]+)(?:.*\[possible values: (.*?)\])?").unwrap();
     let mut names = Names::new();
     let mut commands = vec![String::new()];
     while let Some(command) = commands.pop() {
-        let help = lab.run_ok(format!("{command} -h").trim()).await;
+        let help = env.run_ok(format!("{command} -h").trim()).await;
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
         for name in listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
             commands.push(format!("{command} {name}"));
@@ -105,7 +106,8 @@ token_file = "token"
 tokens = [{name = "a", role = "viewer", file = "token"}, {name = "b", role = "operator", env = "TOKEN"}]
 "#;
 
-/// A variable is shown to be read by a value that changes the exit code. `ADDRESS` is a server of the test's.
+/// Each variable has a value that changes a command's exit code, which proves that the variable is read. `ADDRESS`
+/// stands for a server that the test has started.
 const VARIABLES: [(&str, &str, &str); 11] = [
     ("FLEETUP_FLEET", "absent.yaml", "check"),
     ("FLEETUP_LISTEN", "127.0.0.1:port", "check"),
@@ -120,36 +122,36 @@ const VARIABLES: [(&str, &str, &str); 11] = [
     ("FLEETUP_CA_FILE", "absent", "status --server https://ADDRESS"),
 ];
 
-/// Exit codes, and with them the settings.
-pub async fn of_the_outcomes() -> Names {
+/// The exit codes of commands. They also show which settings and variables are read.
+pub async fn exit_code_names() -> Names {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     member.inject(|faults| faults.crashing.extend(["3.0.0".into()]));
-    let mut lab = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
-    lab.write("settings.toml", SETTINGS);
-    lab.write("unknown.toml", "no_such_key = 1");
-    lab.write("broken.yaml", "rollouts: [{}]");
+    let mut env = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    env.write("settings.toml", SETTINGS);
+    env.write("unknown.toml", "no_such_key = 1");
+    env.write("broken.yaml", "rollouts: [{}]");
     let address = text(&member.cluster["server"]).trim_start_matches("https://");
     let mut names = Names::new();
-    let mut note = async |lab: &TestEnv, case: &str, command: &str| {
-        let code = lab.run(&command.replace("ADDRESS", address).split(' ').collect::<Vec<_>>()).await.code;
+    let mut record = async |env: &TestEnv, case: &str, command: &str| {
+        let code = env.run(&command.replace("ADDRESS", address).split(' ').collect::<Vec<_>>()).await.code;
         names.insert(format!("{case}: `{command}` exits with {code}"));
     };
-    note(&lab, "every setting", "check --settings settings.toml").await;
+    record(&env, "every setting", "check --settings settings.toml").await;
     for command in ["no-such-command", "check --no-such-flag", "check -f broken.yaml", "check --settings unknown.toml"]
     {
-        note(&lab, "bad usage", command).await;
+        record(&env, "bad usage", command).await;
     }
     for command in ["check", "plan", "run --once", "status", "history", "why one", "rbac", "state export out.jsonl"] {
-        note(&lab, "up to date", command).await;
+        record(&env, "up to date", command).await;
     }
     for command in ["state export out.jsonl", "state import out.jsonl", "pause absent", "retry cart --cluster one"] {
-        note(&lab, "refused", command).await;
+        record(&env, "refused", command).await;
     }
     for (name, value, command) in VARIABLES {
-        lab.variables = vec![(name, value.replace("ADDRESS", address))];
-        note(&lab, &format!("{name}={value}"), command).await;
+        env.variables = vec![(name, value.replace("ADDRESS", address))];
+        record(&env, &format!("{name}={value}"), command).await;
     }
-    lab.variables.clear();
+    env.variables.clear();
     for (case, change, commands) in [
         ("a good version", json!({"version": "1.1.0"}), &["run --once"][..]),
         ("not yet due", json!({"version": "2.0.0", "upgradeAt": "2100-01-01T00:00:00Z"}), &["run --timeout 1s"]),
@@ -160,16 +162,16 @@ pub async fn of_the_outcomes() -> Names {
             &["run --once", "plan", "status"],
         ),
     ] {
-        lab.patch_rollout(change);
+        env.patch_rollout(change);
         for command in commands {
-            note(&lab, case, command).await;
+            record(&env, case, command).await;
         }
     }
     names
 }
 
-/// Routes with their parameters, bodies and answers.
-pub async fn of_the_api(daemon: &Daemon<'_>) -> Names {
+/// Routes with their parameters, request bodies and responses.
+pub async fn api_names(daemon: &Daemon<'_>) -> Names {
     let api: Value = serde_json::from_str(&daemon.text("/api/v1/openapi.json").await).unwrap();
     let mut names = Names::new();
     for (route, methods) in fields(&api["paths"]) {
@@ -180,8 +182,8 @@ pub async fn of_the_api(daemon: &Daemon<'_>) -> Names {
                 add_schema(&mut names, &api, &parameter["schema"], &path, &[]);
                 names.insert(path);
             }
-            let answers = fields(&operation["responses"]).map(|(code, answer)| (code.as_str(), answer));
-            for (part, message) in answers.chain(operation.get("requestBody").map(|body| ("body", body))) {
+            let responses = fields(&operation["responses"]).map(|(code, response)| (code.as_str(), response));
+            for (part, message) in responses.chain(operation.get("requestBody").map(|body| ("body", body))) {
                 names.insert(format!("{route} {part}"));
                 for (_, content) in fields(&message["content"]) {
                     add_schema(&mut names, &api, &content["schema"], &format!("{route} {part} "), &[]);
@@ -196,24 +198,26 @@ pub async fn of_the_api(daemon: &Daemon<'_>) -> Names {
 }
 
 /// The fields that the commands print for the pinned fleet.
-pub async fn of_the_output(lab: &TestEnv) -> Names {
+pub async fn output_names(env: &TestEnv) -> Names {
     let mut names = Names::new();
     for command in ["check", "plan", "status", "history --limit 10000", "why paused"] {
-        let finished = lab.run(&command.split(' ').chain(["-o", "json"]).collect::<Vec<_>>()).await;
-        let printed = serde_json::from_str(&finished.stdout).expect(&finished.stderr);
+        let output = env.run(&command.split(' ').chain(["-o", "json"]).collect::<Vec<_>>()).await;
+        let printed = serde_json::from_str(&output.stdout).expect(&output.stderr);
         add_value(&mut names, &printed, &format!("{} ", command.split(' ').next().unwrap()));
     }
     names
 }
 
 /// Each metric's type, and each of its labels.
-pub fn of_the_metrics(scrape: &str) -> Names {
+pub fn metric_names(scrape: &str) -> Names {
     let label = Regex::new(r#"(\w+)="(?:[^"\\]|\\.)*""#).unwrap();
     let mut names = Names::new();
     for line in scrape.lines() {
         if let Some(declared) = line.strip_prefix("# TYPE ") {
             names.insert(declared.to_owned());
-        } else if let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#')) {
+        } else if let Some((name, labels)) = line.split_once('{')
+            && !line.starts_with('#')
+        {
             names.extend(label.captures_iter(labels).map(|found| format!("{name}{{{}}}", &found[1])));
         }
     }
@@ -222,11 +226,11 @@ pub fn of_the_metrics(scrape: &str) -> Names {
 
 #[tokio::test]
 async fn no_command_flag_or_key_of_the_fleet_file_is_gone() {
-    assert_none_gone(RELEASE, "commands.txt", &of_the_commands().await);
-    assert_none_gone(RELEASE, "fleet-file.txt", &of_the_fleet_file().await);
+    assert_none_gone(RELEASE, "commands.txt", &command_names().await);
+    assert_none_gone(RELEASE, "fleet-file.txt", &fleet_file_names().await);
 }
 
 #[tokio::test]
-async fn settings_and_exit_codes_are_as_they_were() {
-    assert_none_gone(RELEASE, "outcomes.txt", &of_the_outcomes().await);
+async fn settings_and_exit_codes_are_unchanged() {
+    assert_none_gone(RELEASE, "outcomes.txt", &exit_code_names().await);
 }

@@ -1,4 +1,4 @@
-//! Takes a released binary through every phase, kills it, and keeps what it wrote. See README.md.
+//! Takes a released binary through every phase, kills it, and saves the data that it wrote. See README.md.
 
 use std::{collections::BTreeMap, fs};
 
@@ -12,15 +12,15 @@ use super::{
     clusters::{self, FIRST_VERSION, HERE, KUBERNETES_FROM, KUBERNETES_TO},
     fleet_files,
     names::{self, Names},
-    sees, stores,
+    stores, wait_for_upgrade,
 };
 use crate::{
-    conformance::{Fixture, operators::Installations},
+    conformance::{Fixture, operator::Installations},
     support::{
-        lab::{Daemon, TestEnv, rollout},
+        api_proxy::{ApiProxy, Intercept},
         member::{Backend, Member},
         receiver::Receiver,
-        tap::{ApiProxy, Intercept},
+        test_env::{Daemon, TestEnv, rollout},
         wait_until,
     },
 };
@@ -32,7 +32,7 @@ const PROGRAM: &str = "echo launched >>launches; while test -e launches -a ! -e 
 
 type Members = BTreeMap<String, Member>;
 
-/// Each has one cluster, of the same name, except for `soak`.
+/// Each rollout has one cluster of the same name, except for the rollout `soak`.
 fn rollouts() -> Vec<Value> {
     let gated = json!({"waves": [{"name": "all", "approval": true}]});
     let long_soak = json!([{"name": "all", "soak": "1h"}]);
@@ -76,34 +76,34 @@ fn rollouts() -> Vec<Value> {
         ("exited", command.clone()),
         ("running", command),
     ];
-    let named = |(name, mut more): (&str, Value)| {
-        more["name"] = name.into();
-        more["selector"] = format!("env={name}").into();
-        rollout(NEW, more)
+    let named = |(name, mut extra): (&str, Value)| {
+        extra["name"] = name.into();
+        extra["selector"] = format!("env={name}").into();
+        rollout(NEW, extra)
     };
     all.map(named).into()
 }
 
 async fn make_members(rollouts: &[Value]) -> Members {
-    let own = rollouts.iter().map(|it| (it["name"].as_str().unwrap(), &it["driver"]));
-    let all = own.filter(|(name, _)| *name != "soak").chain(SOAK_CLUSTERS.map(|name| (name, &Value::Null)));
+    let drivers = rollouts.iter().map(|rollout| (rollout["name"].as_str().unwrap(), &rollout["driver"]));
+    let all = drivers.filter(|(name, _)| *name != "soak").chain(SOAK_CLUSTERS.map(|name| (name, &Value::Null)));
     let make = async |(name, driver): (&str, &Value)| {
         let member = if driver["embeddedCluster"].is_object() {
             clusters::with_an_operator(name).await
         } else if driver["command"].is_object() {
             clusters::with_nodes(name, KUBERNETES_FROM).await
         } else {
-            clusters::with_a_set(Backend::RealA, name, FIRST_VERSION).await
+            clusters::with_stateful_set(Backend::RealA, name, FIRST_VERSION).await
         };
         (name.to_owned(), member)
     };
     join_all(all.map(make)).await.into_iter().collect()
 }
 
-fn amend(lab: &TestEnv, name: &str, more: Value) {
-    lab.edit_fleet(|fleet| {
-        let rollout = fleet["rollouts"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == name);
-        json_patch::merge(rollout.unwrap(), &more);
+fn patch_rollout(env: &TestEnv, name: &str, extra: Value) {
+    env.edit_fleet(|fleet| {
+        let rollout = fleet["rollouts"].as_array_mut().unwrap().iter_mut().find(|rollout| rollout["name"] == name);
+        json_patch::merge(rollout.unwrap(), &extra);
     });
 }
 
@@ -121,36 +121,36 @@ async fn inject_faults(members: &Members) {
     members["deferred"].break_pod("cart-0").await;
 }
 
-async fn reach_the_states_that_last(lab: &TestEnv, daemon: &Daemon<'_>, members: &Members) {
+async fn reach_lasting_states(env: &TestEnv, daemon: &Daemon<'_>, members: &Members) {
     for name in ["paused", "back"] {
         members[name].wait_for_pod_on(NEW).await;
-        lab.run_ok(&format!("pause {name} --reason maintenance")).await;
+        env.run_ok(&format!("pause {name} --reason maintenance")).await;
         members[name].unhang_pods();
-        sees(daemon, name, "Upgrading Paused").await;
+        wait_for_upgrade(daemon, name, "Upgrading Paused").await;
     }
-    // Its first new pod is well and its second crashes, so the rollback has one more pod to move.
+    // In `back` the first new pod is healthy and the second crashes, so the rollback has one more pod to move.
     let back = &members["back"];
     wait_until(
         async || back.get("api/v1/pods/cart-2").await,
-        |it| it["status"]["containerStatuses"][0]["ready"] == true,
+        |pod| pod["status"]["containerStatuses"][0]["ready"] == true,
     )
     .await;
     back.inject(|faults| faults.crashing.extend([NEW.into()]));
     back.hang_pods_on(FIRST_VERSION);
-    lab.run_ok("resume back").await;
-    sees(daemon, "back", "RollingBack").await;
+    env.run_ok("resume back").await;
+    wait_for_upgrade(daemon, "back", "RollingBack").await;
     wait_until(async || back.versions().await, |versions| *versions == [FIRST_VERSION, FIRST_VERSION, NEW]).await;
 
     for name in ["recalled", "recalling", "reverting", "done", "soakfailed"] {
-        sees(daemon, name, "Upgraded").await;
+        wait_for_upgrade(daemon, name, "Upgraded").await;
     }
     members["recalling"].hang_pods_on(FIRST_VERSION);
     members["reverting"].hang_pods_on(FIRST_VERSION);
-    amend(lab, "reverting", json!({"version": FIRST_VERSION}));
+    patch_rollout(env, "reverting", json!({"version": FIRST_VERSION}));
     let freeze = json!({"name": "long", "from": "2020-01-01", "to": "2100-01-01", "rollouts": ["recalled"]});
-    lab.edit_fleet(|fleet| fleet["freezes"] = json!([freeze]));
-    amend(lab, "done", json!({"version": NEW}));
-    amend(lab, "soakfailed", json!({"progressDeadline": "2s"}));
+    env.edit_fleet(|fleet| fleet["freezes"] = json!([freeze]));
+    patch_rollout(env, "done", json!({"version": NEW}));
+    patch_rollout(env, "soakfailed", json!({"progressDeadline": "2s"}));
     wait_until(async || members["done"].versions().await, |versions| *versions == [NEW; 3]).await;
     members["soakfailed"].break_pod("cart-1").await;
     for command in [
@@ -160,7 +160,7 @@ async fn reach_the_states_that_last(lab: &TestEnv, daemon: &Daemon<'_>, members:
         "approve soak --wave prod",
         "skip soak --cluster soak-skipped",
     ] {
-        lab.run_ok(command).await;
+        env.run_ok(command).await;
     }
     for (name, expected) in [
         ("done", "Upgraded"),
@@ -174,41 +174,41 @@ async fn reach_the_states_that_last(lab: &TestEnv, daemon: &Daemon<'_>, members:
         ("recheck", "Failed ProgressDeadlineExceeded"),
         ("via", "Pending Soaking"),
     ] {
-        sees(daemon, name, expected).await;
+        wait_for_upgrade(daemon, name, expected).await;
     }
     members["recalling"].wait_for_pod_on(FIRST_VERSION).await;
     members["reverting"].wait_for_pod_on(FIRST_VERSION).await;
-    wait_until(async || lab.read("launches"), |launches| launches.lines().count() == 2).await;
+    wait_until(async || env.read("launches"), |launches| launches.lines().count() == 2).await;
 }
 
-/// These pass within seconds, so the daemon has to be killed right after.
-async fn reach_the_states_that_pass(
-    lab: &TestEnv,
+/// These states end within seconds, so the daemon has to be killed right afterwards.
+async fn reach_transient_states(
+    env: &TestEnv,
     daemon: &Daemon<'_>,
     members: &Members,
-    taps: &BTreeMap<&str, ApiProxy>,
+    proxies: &BTreeMap<&str, ApiProxy>,
 ) {
-    lab.run_ok("approve soak --wave canary").await;
+    env.run_ok("approve soak --wave canary").await;
     let soak_left = async || daemon.metric("wave_soak_remaining_seconds", &["\"soak\"", "canary"]).await.unwrap();
-    sees(daemon, "soak-canary", "Upgraded").await;
+    wait_for_upgrade(daemon, "soak-canary", "Upgraded").await;
     wait_until(soak_left, |left| *left <= SOAK_SECONDS * 0.65).await;
-    let trap = |name, moment| taps[name].intercept(("PATCH", "/statefulsets/cart"), moment);
-    let sprung = [
-        trap("unsent", Intercept::DropRequest),
-        trap("unanswered", Intercept::DropResponse),
-        trap("tidying", Intercept::DropRequest),
+    let intercept_patch = |name, intercept| proxies[name].intercept(("PATCH", "/statefulsets/cart"), intercept);
+    let intercepted = [
+        intercept_patch("unsent", Intercept::DropRequest),
+        intercept_patch("unanswered", Intercept::DropResponse),
+        intercept_patch("tidying", Intercept::DropRequest),
     ];
     members["tidying"].unhang_pods();
     members["stabilizing"].unhang_pods();
     members["recheck"].unhang_pods();
-    lab.run_ok("approve unsent --wave all").await;
-    lab.run_ok("approve unanswered --wave all").await;
-    join_all(sprung).await;
-    sees(daemon, "stabilizing", "Upgrading Stabilizing").await;
+    env.run_ok("approve unsent --wave all").await;
+    env.run_ok("approve unanswered --wave all").await;
+    join_all(intercepted).await;
+    wait_for_upgrade(daemon, "stabilizing", "Upgrading Stabilizing").await;
     let is_installed = |all: &Vec<Value>| all.last().unwrap()["status"]["state"] == "Installed";
     wait_until(async || clusters::installations(&members["recheck"]).await, is_installed).await;
-    // The status does not tell this stage from the one before.
-    wait_until(async || lab.run_ok("state export").await.contains("Recheck"), |is_stored| *is_stored).await;
+    // The status does not distinguish this stage from the previous stage, so the test reads the store.
+    wait_until(async || env.run_ok("state export").await.contains("Recheck"), |is_stored| *is_stored).await;
 }
 
 fn save(release: Release, name: &str, content: impl AsRef<[u8]>) {
@@ -224,12 +224,13 @@ fn save_names(release: Release, file: &str, names: Names) {
     save(release, &format!("names/{file}"), names.into_iter().map(|name| name + "\n").collect::<String>());
 }
 
-/// Lets the programs end with no daemon to hear of it.
-async fn save_command_files(release: Release, lab: &TestEnv) {
-    lab.write("go", "");
+/// Lets the programs exit while no daemon runs, and saves the files that they leave.
+async fn save_command_files(release: Release, env: &TestEnv) {
+    env.write("go", "");
     let files = async || {
-        let names = fs::read_dir(lab.path("tmp")).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
-        let mut files: Map<_, _> = names.map(|name| (name.clone(), lab.read(&format!("tmp/{name}")).into())).collect();
+        let names =
+            fs::read_dir(env.path("tmp")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let mut files: Map<_, _> = names.map(|name| (name.clone(), env.read(&format!("tmp/{name}")).into())).collect();
         files.sort_keys();
         files
     };
@@ -239,53 +240,53 @@ async fn save_command_files(release: Release, lab: &TestEnv) {
     save(release, "command-files.json", format!("{:#}\n", Value::from(wait_until(files, have_ended).await)));
 }
 
-async fn save_store(release: Release, lab: &TestEnv) {
-    // The write-ahead log goes into the file, so that there is only one to keep.
-    let mut store = stores::open_sqlite(lab).await;
+async fn save_store(release: Release, env: &TestEnv) {
+    // VACUUM moves the write-ahead log into the database file, so that there is only one file to save.
+    let mut store = stores::open_sqlite(env).await;
     sqlx::query("VACUUM").execute(&mut store).await.unwrap();
     store.close().await.unwrap();
-    save(release, "fleetup.db", fs::read(lab.path(stores::STORE)).unwrap());
-    save(release, "export.jsonl", lab.run_ok("state export").await);
-    save_json(release, "status.json", lab.run_json(&["status"], 0).await);
-    save_json(release, "history.json", lab.run_json(&stores::WHOLE_HISTORY, 0).await);
+    save(release, "fleetup.db", fs::read(env.path(stores::STORE)).unwrap());
+    save(release, "export.jsonl", env.run_ok("state export").await);
+    save_json(release, "status.json", env.run_json(&["status"], 0).await);
+    save_json(release, "history.json", env.run_json(&stores::WHOLE_HISTORY, 0).await);
 }
 
 #[tokio::test]
-#[ignore = "it is run once for each release, and writes that release's folder"]
+#[ignore = "run once for each release; writes that release's folder"]
 async fn pin_a_release() {
     assert!(std::env::var_os("FLEETUP_TEST_BINARY").is_some(), "set FLEETUP_TEST_BINARY to the released binary");
     let release = Release(std::env::var("FLEETUP_TEST_RELEASE").expect("set FLEETUP_TEST_RELEASE").leak());
     let rollouts = rollouts();
     let mut members = make_members(&rollouts).await;
-    let mut taps = BTreeMap::new();
+    let mut proxies = BTreeMap::new();
     for name in ["unsent", "unanswered", "tidying"] {
-        taps.insert(name, members.get_mut(name).unwrap().start_proxy().await);
+        proxies.insert(name, members.get_mut(name).unwrap().start_proxy().await);
     }
-    let mut lab = TestEnv::empty();
-    fs::create_dir(lab.path("tmp")).unwrap();
-    lab.variables.push(("TMPDIR", lab.path("tmp").display().to_string()));
-    lab.variables.push(("USER", "alice".into()));
+    let mut env = TestEnv::empty();
+    fs::create_dir(env.path("tmp")).unwrap();
+    env.variables.push(("TMPDIR", env.path("tmp").display().to_string()));
+    env.variables.push(("USER", "alice".into()));
     let mut listed = Vec::new();
     for (name, member) in &members {
-        clusters::write_kubeconfig(&lab, member);
+        clusters::write_kubeconfig(&env, member);
         let labels = json!({"namespace": member.namespace, "env": name.split('-').next()});
         listed.push(json!({"name": name, "kubeconfig": format!("{HERE}/{name}.kubeconfig"), "labels": labels}));
     }
-    // It refuses everything, so that notices stay in the outbox.
+    // The receiver refuses every request, so that notifications stay in the outbox.
     let webhook = Receiver::start(Some(503)).await;
     let receiver =
         json!({"name": "log", "webhook": {"url": webhook.url, "secretFile": "key"}, "rollouts": ["rolledback"]});
-    lab.write("fleet.yaml", json!({"clusters": listed, "rollouts": rollouts, "notifications": [receiver]}).to_string());
+    env.write("fleet.yaml", json!({"clusters": listed, "rollouts": rollouts, "notifications": [receiver]}).to_string());
 
-    lab.write("key", "signing-key");
-    lab.run_ok("check").await;
+    env.write("key", "signing-key");
+    env.run_ok("check").await;
 
     inject_faults(&members).await;
-    let daemon = lab.start_daemon(&["--probe-interval", "3s"]).await;
-    reach_the_states_that_last(&lab, &daemon, &members).await;
-    save_names(release, "api.txt", names::of_the_api(&daemon).await);
-    save_names(release, "metrics.txt", names::of_the_metrics(&daemon.text("/metrics").await));
-    reach_the_states_that_pass(&lab, &daemon, &members, &taps).await;
+    let daemon = env.start_daemon(&["--probe-interval", "3s"]).await;
+    reach_lasting_states(&env, &daemon, &members).await;
+    save_names(release, "api.txt", names::api_names(&daemon).await);
+    save_names(release, "metrics.txt", names::metric_names(&daemon.text("/metrics").await));
+    reach_transient_states(&env, &daemon, &members, &proxies).await;
     let scrape = daemon.text("/metrics").await;
     daemon.kill().await;
 
@@ -294,25 +295,25 @@ async fn pin_a_release() {
         recorded.insert(name.clone(), clusters::record(member).await);
     }
     save(release, "clusters.json", format!("{:#}\n", Value::from(recorded)));
-    let fleet: Value = serde_json::from_str(&lab.read("fleet.yaml").replace(&webhook.url, WEBHOOK)).unwrap();
+    let fleet: Value = serde_json::from_str(&env.read("fleet.yaml").replace(&webhook.url, WEBHOOK)).unwrap();
     save(release, "fleet.yaml", format!("{fleet:#}\n"));
     save_json(release, "counters.json", results_by_rollout(&fleet, &scrape));
-    let mut notice = webhook.wait_for_posts(1).await[0].json();
-    notice.as_object_mut().unwrap().remove("at");
-    save_json(release, "notifications.json", [notice]);
-    save_command_files(release, &lab).await;
-    save_store(release, &lab).await;
+    let mut notification = webhook.wait_for_posts(1).await[0].json();
+    notification.as_object_mut().unwrap().remove("at");
+    save_json(release, "notifications.json", [notification]);
+    save_command_files(release, &env).await;
+    save_store(release, &env).await;
 
-    save_names(release, "output.txt", names::of_the_output(&lab).await);
-    save_names(release, "commands.txt", names::of_the_commands().await);
-    save_names(release, "fleet-file.txt", names::of_the_fleet_file().await);
-    save_names(release, "outcomes.txt", names::of_the_outcomes().await);
+    save_names(release, "output.txt", names::output_names(&env).await);
+    save_names(release, "commands.txt", names::command_names().await);
+    save_names(release, "fleet-file.txt", names::fleet_file_names().await);
+    save_names(release, "outcomes.txt", names::exit_code_names().await);
     save_json(release, "fleet-files.json", fleet_files::check_all(release).await);
 }
 
 fn results_by_rollout(fleet: &Value, scrape: &str) -> Map<String, Value> {
     let mut results = Map::new();
-    for name in items(&fleet["rollouts"]).map(|it| it["name"].as_str().unwrap()) {
+    for name in items(&fleet["rollouts"]).map(|rollout| rollout["name"].as_str().unwrap()) {
         let label = format!("rollout=\"{name}\"");
         let samples = scrape.lines().filter(|line| line.starts_with("fleetup_upgrades_total") && line.contains(&label));
         let sum: f64 = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum();

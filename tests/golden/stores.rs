@@ -1,4 +1,4 @@
-//! The pinned store and its export open whole.
+//! The pinned store and its export can be read without loss.
 
 use std::fs;
 
@@ -7,31 +7,32 @@ use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection, sqlite::SqliteConnectOptions};
 
 use super::{
-    RELEASE, Release, assert_keeps,
+    RELEASE, Release, assert_keeps_pinned_values,
     clusters::{Renames, renamed},
 };
-use crate::support::{assert_contains_all, lab::TestEnv, postgres::Database};
+use crate::support::{assert_contains_all, postgres::Database, test_env::TestEnv};
 
 pub const STORE: &str = ".fleetup/fleetup.db";
 pub const WHOLE_HISTORY: [&str; 3] = ["history", "--limit", "10000"];
 
-pub async fn open_sqlite(lab: &TestEnv) -> SqliteConnection {
-    SqliteConnectOptions::new().filename(lab.path(STORE)).connect().await.unwrap()
+pub async fn open_sqlite(env: &TestEnv) -> SqliteConnection {
+    SqliteConnectOptions::new().filename(env.path(STORE)).connect().await.unwrap()
 }
 
-fn copy_store(release: Release, lab: &TestEnv) {
-    fs::create_dir(lab.path(".fleetup")).unwrap();
-    lab.write(STORE, fs::read(release.path("fleetup.db")).unwrap());
+fn copy_store(release: Release, env: &TestEnv) {
+    fs::create_dir(env.path(".fleetup")).unwrap();
+    env.write(STORE, fs::read(release.path("fleetup.db")).unwrap());
 }
 
-/// The pinned SQLite file, with this test's UIDs. Its notices are dated now, since old ones are dropped.
-pub async fn install_store(release: Release, lab: &TestEnv, renames: &Renames) {
-    copy_store(release, lab);
-    let mut store = open_sqlite(lab).await;
+/// Installs the pinned SQLite file with this test's UIDs. Its notifications get the current time, since old
+/// notifications are dropped.
+pub async fn install_store(release: Release, env: &TestEnv, renames: &Renames) {
+    copy_store(release, env);
+    let mut store = open_sqlite(env).await;
     for table in ["upgrades", "attempts"] {
-        for (pinned, own) in renames {
+        for (pinned, replacement) in renames {
             let update = AssertSqlSafe(format!("UPDATE {table} SET body = replace(body, $1, $2)"));
-            sqlx::query(update).bind(pinned).bind(own).execute(&mut store).await.unwrap();
+            sqlx::query(update).bind(pinned).bind(replacement).execute(&mut store).await.unwrap();
         }
     }
     let update = sqlx::query("UPDATE outbox SET body = json_set(body, '$.at', $1)");
@@ -39,7 +40,7 @@ pub async fn install_store(release: Release, lab: &TestEnv, renames: &Renames) {
     store.close().await.unwrap();
 }
 
-/// The pinned export with the same changes, as if it had just been made.
+/// The pinned export with the same changes as in [`install_store`], and dated now.
 pub fn fresh_export(release: Release, renames: &Renames) -> String {
     let now = json!(jiff::Timestamp::now());
     let mut digest = Sha256::new();
@@ -49,9 +50,9 @@ pub fn fresh_export(release: Release, renames: &Renames) -> String {
         if line["fleetupState"].is_object() {
             line["fleetupState"]["at"] = now.clone();
         } else if line["row"][0] == "outbox" {
-            let mut notice: Value = serde_json::from_str(line["row"][1][1].as_str().unwrap()).unwrap();
-            notice["at"] = now.clone();
-            line["row"][1][1] = notice.to_string().into();
+            let mut notification: Value = serde_json::from_str(line["row"][1][1].as_str().unwrap()).unwrap();
+            notification["at"] = now.clone();
+            line["row"][1][1] = notification.to_string().into();
         } else if line["sha256"].is_string() {
             line["sha256"] =
                 digest.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>().into();
@@ -69,48 +70,50 @@ fn rows<'a>(export: &'a str, table: &str) -> Vec<&'a str> {
     rows
 }
 
-async fn assert_whole(release: Release, lab: &TestEnv) {
-    assert_keeps(&lab.run_json(&["status"], 0).await, &release.json("status.json"), "status");
-    assert_keeps(&lab.run_json(&WHOLE_HISTORY, 0).await, &release.json("history.json"), "history");
+async fn assert_status_and_history_kept(release: Release, env: &TestEnv) {
+    assert_keeps_pinned_values(&env.run_json(&["status"], 0).await, &release.json("status.json"), "status");
+    assert_keeps_pinned_values(&env.run_json(&WHOLE_HISTORY, 0).await, &release.json("history.json"), "history");
 }
 
 #[tokio::test]
 async fn the_store_is_read_and_exported_with_no_migration() {
-    let lab = TestEnv::empty();
-    copy_store(RELEASE, &lab);
-    assert_whole(RELEASE, &lab).await;
-    let (exported, pinned) = (lab.run_ok("state export").await, RELEASE.read("export.jsonl"));
+    let env = TestEnv::empty();
+    copy_store(RELEASE, &env);
+    assert_status_and_history_kept(RELEASE, &env).await;
+    let exported = env.run_ok("state export").await;
+    let pinned = RELEASE.read("export.jsonl");
     assert_eq!(rows(&exported, ""), rows(&pinned, ""));
     let format = |export: &str| {
         serde_json::from_str::<Value>(export.lines().next().unwrap()).unwrap()["fleetupState"]["format"].take()
     };
     assert_eq!(format(&exported), format(&pinned));
-    let is_unchanged = fs::read(lab.path(STORE)).unwrap() == fs::read(RELEASE.path("fleetup.db")).unwrap();
+    let is_unchanged = fs::read(env.path(STORE)).unwrap() == fs::read(RELEASE.path("fleetup.db")).unwrap();
     assert!(is_unchanged, "the release must still be able to run on a store that was only read");
 }
 
 #[tokio::test]
-async fn the_export_is_imported_whole_into_sqlite_and_postgresql() {
+async fn the_export_is_imported_without_loss_into_sqlite_and_postgresql() {
     for state in [".fleetup".to_owned(), Database::create().await.url()] {
-        let mut lab = TestEnv::empty();
-        lab.variables.push(("FLEETUP_STATE", state));
-        lab.write("export.jsonl", fresh_export(RELEASE, &Renames::new()));
-        lab.run_ok("state import export.jsonl").await;
-        assert_whole(RELEASE, &lab).await;
-        let (exported, pinned) = (lab.run_ok("state export").await, RELEASE.read("export.jsonl"));
+        let mut env = TestEnv::empty();
+        env.variables.push(("FLEETUP_STATE", state));
+        env.write("export.jsonl", fresh_export(RELEASE, &Renames::new()));
+        env.run_ok("state import export.jsonl").await;
+        assert_status_and_history_kept(RELEASE, &env).await;
+        let exported = env.run_ok("state export").await;
+        let pinned = RELEASE.read("export.jsonl");
         assert_eq!(rows(&exported, "totals"), rows(&pinned, "totals"));
         assert_eq!(rows(&exported, "").len(), rows(&pinned, "").len());
     }
 }
 
 #[tokio::test]
-async fn the_export_as_it_was_written_is_imported_and_comes_in_paused() {
-    let lab = TestEnv::empty();
-    lab.write("export.jsonl", RELEASE.read("export.jsonl"));
-    lab.write("clock", "+10y");
-    let mut import = lab.command(&["state", "import", "export.jsonl"]);
-    let imported = lab.set_clock_by_file(&mut import).output().await.unwrap();
+async fn an_old_export_is_imported_with_the_fleet_paused() {
+    let env = TestEnv::empty();
+    env.write("export.jsonl", RELEASE.read("export.jsonl"));
+    env.write("clock", "+10y");
+    let mut import = env.command(&["state", "import", "export.jsonl"]);
+    let imported = env.set_clock_by_file(&mut import).output().await.unwrap();
     assert!(imported.status.success(), "{}", String::from_utf8_lossy(&imported.stderr));
-    assert_contains_all(&lab.run_json(&["status"], 0).await["paused"]["reason"], &["restored from a backup"]);
-    assert_keeps(&lab.run_json(&WHOLE_HISTORY, 0).await, &RELEASE.json("history.json"), "history");
+    assert_contains_all(&env.run_json(&["status"], 0).await["paused"]["reason"], &["restored from a backup"]);
+    assert_keeps_pinned_values(&env.run_json(&WHOLE_HISTORY, 0).await, &RELEASE.json("history.json"), "history");
 }

@@ -1,4 +1,4 @@
-//! API servers for tests that need one to themselves, with the custom resources installed.
+//! Custom resource definitions, and API servers for tests that need a server to themselves.
 
 use std::{fs, ops::Deref, path::Path, sync::Mutex};
 
@@ -9,7 +9,7 @@ use fleetup::sim::{
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::{member::Backend, plane::ControlPlane, wait_until};
+use super::{control_plane::ControlPlane, member::Backend, wait_until};
 
 const CRD: &ResourceKind =
     &kinds::cluster_scoped("apiextensions.k8s.io/v1", "customresourcedefinitions", "CustomResourceDefinition");
@@ -36,13 +36,13 @@ pub const OLD_CLUSTER_API: [&ResourceKind; 5] = [
     &kinds::namespaced("cluster.x-k8s.io/v1beta1", "machines", "Machine"),
 ];
 
-/// Those of which a cluster has only one set.
-fn own_kinds() -> impl Iterator<Item = &'static ResourceKind> {
+/// The kinds whose objects are singletons in a cluster, so that two tests cannot share a server.
+fn singleton_kinds() -> impl Iterator<Item = &'static ResourceKind> {
     let groups = ["openshift", "x-k8s.io", "cattle.io", "replicated.com"];
     kinds::CUSTOM.iter().copied().filter(move |kind| groups.iter().any(|group| kind.api_version.contains(group)))
 }
 
-/// For the servers that tests share.
+/// Installs the CRDs of a backend that tests share.
 pub async fn install_for(backend: Backend, client: &Client) {
     use kinds::{BOOKKEEPER, COMPONENT, COMPONENT_VERSION, DATABASE, HELM_RELEASE, INSTALLATION, OPS_REQUEST};
     match backend {
@@ -73,32 +73,32 @@ pub async fn install_for(backend: Backend, client: &Client) {
     }
 }
 
-static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
+static IDLE_CONTROL_PLANES: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
-/// Starting a server takes seconds, so it is emptied and used again.
+/// An API server that one test has to itself. Starting a server takes seconds, so the server is emptied and reused.
 pub struct DedicatedControlPlane(Option<ControlPlane>);
 
 impl DedicatedControlPlane {
     pub async fn acquire() -> Self {
-        let idle = IDLE.lock().unwrap().pop();
-        let plane = match idle {
-            Some(plane) => {
-                clear(&plane.admin_client()).await;
-                plane
+        let idle = IDLE_CONTROL_PLANES.lock().unwrap().pop();
+        let control_plane = match idle {
+            Some(control_plane) => {
+                delete_test_objects(&control_plane.admin_client()).await;
+                control_plane
             }
             None => {
-                let plane = ControlPlane::start(false).await;
-                let kinds: Vec<_> = own_kinds().chain([TIGERA_STATUS, TIGERA_INSTALLATION]).collect();
+                let control_plane = ControlPlane::start(false).await;
+                let kinds: Vec<_> = singleton_kinds().chain([TIGERA_STATUS, TIGERA_INSTALLATION]).collect();
                 install(
-                    &plane.admin_client(),
+                    &control_plane.admin_client(),
                     &kinds,
                     &["openshift", "embedded-cluster/current", "tigera", "cluster-api", "system-upgrade"],
                 )
                 .await;
-                plane
+                control_plane
             }
         };
-        Self(Some(plane))
+        Self(Some(control_plane))
     }
 }
 
@@ -112,12 +112,17 @@ impl Deref for DedicatedControlPlane {
 
 impl Drop for DedicatedControlPlane {
     fn drop(&mut self) {
-        IDLE.lock().unwrap().extend(self.0.take().filter(|_| !std::thread::panicking()));
+        // A failed test may have left its server broken.
+        if let Some(control_plane) = self.0.take()
+            && !std::thread::panicking()
+        {
+            IDLE_CONTROL_PLANES.lock().unwrap().push(control_plane);
+        }
     }
 }
 
-async fn clear(client: &Client) {
-    for kind in own_kinds().chain([
+async fn delete_test_objects(client: &Client) {
+    for kind in singleton_kinds().chain([
         TIGERA_STATUS,
         TIGERA_INSTALLATION,
         kinds::NODE,
@@ -137,20 +142,24 @@ async fn clear(client: &Client) {
 }
 
 /// The upstream definitions in these folders of `FLEETUP_TEST_CRDS`, if that is set.
-fn upstream(folders: &[&str]) -> Vec<Value> {
+fn upstream_crds(folders: &[&str]) -> Vec<Value> {
     let Some(root) = std::env::var_os("FLEETUP_TEST_CRDS") else { return Vec::new() };
     let files = folders.iter().flat_map(|folder| fs::read_dir(Path::new(&root).join(folder)).expect(folder));
-    let files = files.map(|file| file.unwrap().path()).filter(|file| file.extension().is_some_and(|it| it == "yaml"));
+    let files = files
+        .map(|file| file.unwrap().path())
+        .filter(|file| file.extension().is_some_and(|extension| extension == "yaml"));
     let mut options = serde_saphyr::Options::default();
-    (options.budget, options.strict_booleans) = (None, true);
+    options.budget = None;
+    options.strict_booleans = true;
     files
         .map(|file| serde_saphyr::from_str_with_options(&fs::read_to_string(file).unwrap(), options.clone()).unwrap())
         .collect()
 }
 
-/// A kind with no upstream definition gets one with no schema.
+/// Installs the CRDs of these kinds. A kind with no upstream definition gets a CRD with no schema.
 pub async fn install(client: &Client, kinds: &[&ResourceKind], folders: &[&str]) {
-    let (crds, upstream) = (JsonApi::new(client, CRD, ""), upstream(folders));
+    let crds = JsonApi::new(client, CRD, "");
+    let upstream = upstream_crds(folders);
     for kind in kinds {
         let (group, version) = kind.api_version.split_once('/').unwrap();
         let full_name = format!("{}.{group}", kind.plural);
@@ -162,9 +171,9 @@ pub async fn install(client: &Client, kinds: &[&ResourceKind], folders: &[&str])
             "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
         }});
         let mut spec = upstream.iter().find(|crd| name(crd) == full_name).unwrap_or(&schemaless)["spec"].clone();
-        // Cluster API's versions need its conversion webhook, so a server has only one of them.
+        // Serving several versions of Cluster API needs its conversion webhook, so a server gets only one version.
         if group.ends_with("cluster.x-k8s.io") {
-            spec["versions"].as_array_mut().unwrap().retain(|it| it["name"] == version);
+            spec["versions"].as_array_mut().unwrap().retain(|served| served["name"] == version);
             spec["versions"][0]["storage"] = true.into();
         }
         crds.create(&full_name, json!({"spec": spec})).await.unwrap();

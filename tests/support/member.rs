@@ -13,10 +13,10 @@ use tokio::sync::{OnceCell, watch};
 
 use super::{
     Task,
+    api_proxy::ApiProxy,
+    control_plane::{self, ADMIN_TOKEN, ControlPlane, DAEMON_TOKEN},
     crds::{self, DedicatedControlPlane},
-    plane::{self, ADMIN_TOKEN, ControlPlane, DAEMON_TOKEN},
     pod_log::{self, PodLog},
-    tap::ApiProxy,
 };
 
 pub const STATEFUL_SET_PATH: &str = "apis/apps/v1/statefulsets/cart";
@@ -25,34 +25,36 @@ const ROLE: &kinds::ResourceKind =
 const BINDING: &kinds::ResourceKind =
     &kinds::cluster_scoped("rbac.authorization.k8s.io/v1", "clusterrolebindings", "ClusterRoleBinding");
 
+/// The kind of API server that a member runs on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
-    /// Real, with the real controllers.
+    /// A real API server with the real controllers.
     RealA,
-    /// Another like it.
+    /// A second server like `RealA`, for tests that need two different clusters.
     RealB,
     /// A real API server with the stand-in controllers, which a test can stall.
     StandIn,
-    /// The same, with the CRDs of operators. KubeBlocks is 1.x.
+    /// Like `StandIn`, with the CRDs of operators. KubeBlocks is 1.x.
     Operators,
-    /// With KubeBlocks 0.9, and Cluster API v1beta1.
+    /// Like `StandIn`, with the CRDs of KubeBlocks 0.9 and Cluster API v1beta1.
     OlderCrds,
-    /// With KubeBlocks 0.7, and an early Embedded Cluster.
+    /// Like `StandIn`, with the CRDs of KubeBlocks 0.7 and an early Embedded Cluster.
     OldestCrds,
-    /// With the CRDs of what a cluster has only one of, and for this test alone.
+    /// Like `StandIn`, but for this test alone, and with the CRDs of cluster-wide singletons such as ClusterVersion.
     Dedicated,
+    /// The simulator, in the test's own process.
     Simulated,
 }
 
 impl Backend {
     pub async fn control_plane(self) -> &'static ControlPlane {
-        static PLANES: [OnceCell<ControlPlane>; 6] = [const { OnceCell::const_new() }; 6];
+        static CONTROL_PLANES: [OnceCell<ControlPlane>; 6] = [const { OnceCell::const_new() }; 6];
         let start = async || {
-            let plane = ControlPlane::start(self.has_real_controllers()).await;
-            crds::install_for(self, &plane.admin_client()).await;
-            plane
+            let control_plane = ControlPlane::start(self.has_real_controllers()).await;
+            crds::install_for(self, &control_plane.admin_client()).await;
+            control_plane
         };
-        PLANES[self as usize].get_or_init(start).await
+        CONTROL_PLANES[self as usize].get_or_init(start).await
     }
 
     fn has_real_controllers(self) -> bool {
@@ -60,22 +62,25 @@ impl Backend {
     }
 }
 
+/// One cluster of a test's fleet.
 pub struct Member {
     pub name: String,
     pub namespace: String,
-    /// An administrator's, for the test itself.
+    /// An administrator's client, for the test itself.
     pub client: Client,
-    /// The two halves of the kubeconfig that the daemon gets.
+    /// The `cluster` entry of the kubeconfig that the daemon gets.
     pub cluster: Value,
+    /// The `user` entry of the kubeconfig that the daemon gets.
     pub user: Value,
     pub backend: Backend,
     faults: watch::Sender<Faults>,
-    /// Its stand-ins.
+    /// The tasks of the member's stand-in controllers and operators.
     pub tasks: std::sync::Mutex<Vec<Task>>,
     pub dedicated: Option<DedicatedControlPlane>,
 }
 
 impl Member {
+    /// A member with a new, empty namespace.
     pub async fn empty(backend: Backend, name: &str) -> Self {
         Self::in_namespace(backend, name, format!("{name}-{:08x}", fastrand::u32(..))).await
     }
@@ -83,7 +88,7 @@ impl Member {
     pub async fn in_namespace(backend: Backend, name: &str, namespace: String) -> Self {
         fleetup::install_crypto_provider();
         let mut tasks = Vec::new();
-        let own = if backend == Backend::Dedicated { Some(DedicatedControlPlane::acquire().await) } else { None };
+        let dedicated = if backend == Backend::Dedicated { Some(DedicatedControlPlane::acquire().await) } else { None };
         let (cluster, user, faults) = if backend == Backend::Simulated {
             let simulated = sim::SimCluster::default();
             let server = sim::Server::bind(&[(name.to_owned(), simulated.clone())]).await.unwrap();
@@ -91,13 +96,13 @@ impl Member {
             tasks.push(Task::spawn(server.run()));
             (config["clusters"][0]["cluster"].clone(), config["users"][0]["user"].clone(), simulated.faults)
         } else {
-            let plane = match &own {
-                Some(own) => own,
+            let control_plane = match &dedicated {
+                Some(dedicated) => dedicated,
                 None => backend.control_plane().await,
             };
-            (plane.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
+            (control_plane.cluster(), json!({"token": ADMIN_TOKEN}), watch::Sender::default())
         };
-        let client = plane::client(&plane::kubeconfig(name, &cluster, &user));
+        let client = control_plane::client(&control_plane::kubeconfig(name, &cluster, &user));
         workload::namespace(&client, &namespace).await.unwrap();
         let stand_ins = StandIns {
             client: client.clone(),
@@ -116,11 +121,11 @@ impl Member {
             user,
             faults,
             tasks: tasks.into(),
-            dedicated: own,
+            dedicated,
         }
     }
 
-    /// With the StatefulSet `cart`: three ready pods on `version`.
+    /// A member with the StatefulSet `cart`, which has three ready pods on `version`.
     pub async fn running(backend: Backend, name: &str, version: &str) -> Self {
         let member = Self::empty(backend, name).await;
         member.deploy(workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await;
@@ -140,7 +145,7 @@ impl Member {
         self.tasks.lock().unwrap().push(Task::spawn(operator(self.faults.subscribe())));
     }
 
-    /// The objects of a kind: in its namespace, if the kind has one.
+    /// The API for objects of a kind, in the member's namespace if the kind is namespaced.
     pub fn remote(&self, kind: &'static kinds::ResourceKind) -> JsonApi {
         JsonApi::new(&self.client, kind, if kind.is_namespaced { &self.namespace } else { "" })
     }
@@ -157,15 +162,16 @@ impl Member {
 
     /// Binds a ClusterRole to the user `guest`.
     pub async fn grant_to_guest(&self, role: Value) {
-        let (name, group) = (&self.namespace, "rbac.authorization.k8s.io");
+        let name = &self.namespace;
+        let group = "rbac.authorization.k8s.io";
         JsonApi::new(&self.client, ROLE, "").create(name, json!({"rules": role["rules"]})).await.unwrap();
         let binding = json!({"roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": name}, "subjects": [{"kind": "User", "name": "guest"}]});
         JsonApi::new(&self.client, BINDING, "").create(name, binding).await.unwrap();
     }
 
-    /// As an administrator, in its namespace.
+    /// Runs kubectl as an administrator, in the member's namespace.
     pub async fn kubectl(&self, args: &[&str], input: &str) -> String {
-        let mut config = plane::kubeconfig("admin", &self.cluster, &json!({"token": ADMIN_TOKEN}));
+        let mut config = control_plane::kubeconfig("admin", &self.cluster, &json!({"token": ADMIN_TOKEN}));
         config["contexts"][0]["context"]["namespace"] = self.namespace.clone().into();
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, config.to_string()).unwrap();
@@ -173,7 +179,7 @@ impl Member {
             .await
     }
 
-    /// Makes it an OpenShift cluster on this release.
+    /// Makes the member an OpenShift cluster on this release.
     pub async fn install_openshift(&self, release: &str) -> OpenShift {
         let openshift = OpenShift::new(&self.client);
         openshift.install(release).await.unwrap();
@@ -181,6 +187,7 @@ impl Member {
         openshift
     }
 
+    /// Changes the faults that the member's stand-ins and simulated API server inject.
     pub fn inject(&self, edit: impl FnOnce(&mut Faults)) {
         self.faults.send_modify(edit);
     }
@@ -192,11 +199,12 @@ impl Member {
         super::wait_until(status, |status| status.contains("CrashLoopBackOff")).await;
     }
 
-    /// From now on the daemon reaches this member through the tap.
+    /// Starts a proxy, and points the member's kubeconfig entries at the proxy.
     pub async fn start_proxy(&mut self) -> ApiProxy {
-        let tap = ApiProxy::start(self.client.clone()).await;
-        (self.cluster, self.user) = (json!({"server": tap.url}), json!({}));
-        tap
+        let proxy = ApiProxy::start(self.client.clone()).await;
+        self.cluster = json!({"server": proxy.url});
+        self.user = json!({});
+        proxy
     }
 
     /// `path` is an API path without its namespace, such as [`STATEFUL_SET_PATH`].
@@ -224,7 +232,7 @@ impl Member {
         self.call("PATCH", path, "application/strategic-merge-patch+json", &patch).await
     }
 
-    /// As another tool would.
+    /// Sets the image of `cart` under another field manager, as another tool would.
     pub async fn set_image(&self, manager: &str, image: &str) {
         let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": "cart", "image": image}]}}}});
         self.patch(&format!("{STATEFUL_SET_PATH}?fieldManager={manager}"), patch).await;
@@ -239,12 +247,12 @@ impl Member {
         self.pods().list(&ListParams::default().labels("app=cart")).await.unwrap().iter().map(pod_log::tag).collect()
     }
 
-    /// Until [`Self::unhang_pods`], its new pods on `version` never turn ready.
+    /// New pods on `version` do not turn ready until [`Self::unhang_pods`] is called.
     pub fn hang_pods_on(&self, version: &str) {
         self.inject(|faults| faults.hanging.extend([version.into()]));
     }
 
-    /// Its stand-in controllers and operators stand still, or go on.
+    /// Stalls or resumes the member's stand-in controllers and operators.
     pub fn set_stalled(&self, stalled: bool) {
         self.inject(|faults| faults.stalled = stalled);
     }
@@ -279,7 +287,7 @@ impl Member {
         all.into_iter().filter(|lease| remote::name(lease).starts_with("fleetup")).collect()
     }
 
-    /// By the audit log, the daemon has looked at this member and has asked to change nothing.
+    /// Asserts from the audit log that the daemon has read this member and has sent no write.
     pub async fn assert_only_read(&self) {
         let verbs = self.backend.control_plane().await.audited_verbs(&self.namespace);
         assert!(
@@ -288,7 +296,7 @@ impl Member {
         );
     }
 
-    /// Holds for a set whose spec nobody has changed since it was created.
+    /// Asserts that nobody has changed the StatefulSet's spec or annotations since its creation.
     pub async fn assert_untouched(&self) {
         let metadata = &self.get(STATEFUL_SET_PATH).await["metadata"];
         assert!(metadata["generation"] == 1 && metadata["annotations"].is_null(), "{metadata}");

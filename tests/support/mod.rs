@@ -1,13 +1,13 @@
-//! What tests and benchmarks share.
+//! The servers, proxies and helpers that tests and benchmarks share.
 
+pub mod api_proxy;
 pub mod browser;
-pub mod cable;
 pub mod campaign;
+pub mod control_plane;
 pub mod crds;
-pub mod lab;
+pub mod http_server;
 pub mod member;
 pub mod pgbouncer;
-pub mod plane;
 pub mod pod_log;
 pub mod postgres;
 pub mod programs;
@@ -15,31 +15,31 @@ pub mod prometheus;
 pub mod receiver;
 pub mod replicas;
 pub mod router;
-pub mod server;
-pub mod tap;
+pub mod tcp_proxy;
+pub mod test_env;
 pub mod webhook;
 
 use std::{fmt::Debug, time::Duration};
 
 use tokio::{task::JoinHandle, time::Instant};
 
-/// Only a test that has failed ever waits this long.
+/// The timeout of every wait. Only a failing test waits this long.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 
-/// Looks until `done` accepts what it sees, and returns that.
-pub async fn wait_until<T: Debug>(look: impl AsyncFn() -> T, done: impl Fn(&T) -> bool) -> T {
+/// Polls `observe` until `is_done` accepts the value, and returns that value.
+pub async fn wait_until<T: Debug>(observe: impl AsyncFn() -> T, is_done: impl Fn(&T) -> bool) -> T {
     let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
-        let seen = look().await;
-        if done(&seen) {
-            return seen;
+        let value = observe().await;
+        if is_done(&value) {
+            return value;
         }
-        assert!(Instant::now() < deadline, "gave up waiting; last seen: {seen:#?}");
+        assert!(Instant::now() < deadline, "timed out; the last value was: {value:#?}");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
 
-/// A task that ends with its owner.
+/// A task that is aborted when this handle is dropped.
 pub struct Task(JoinHandle<()>);
 
 impl Task {

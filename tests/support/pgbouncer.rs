@@ -1,4 +1,5 @@
-//! A real PgBouncer in front of a database, in transaction mode and otherwise with its defaults. It takes no TLS.
+//! A real PgBouncer in front of a database, in transaction mode and otherwise with its defaults. Clients connect
+//! without TLS.
 
 use std::{
     fs::{self, Permissions},
@@ -11,6 +12,7 @@ use super::{
     wait_until,
 };
 
+/// A running PgBouncer.
 pub struct PgBouncer {
     pub url: String,
     _guard: ProcessGuard,
@@ -19,7 +21,8 @@ pub struct PgBouncer {
 
 impl PgBouncer {
     pub async fn start(database: &Database) -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
         fs::write(folder.path().join("users"), format!("\"fleetup\" \"{PASSWORD}\"\n")).unwrap();
         let settings = format!(

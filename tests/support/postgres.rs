@@ -1,4 +1,4 @@
-//! A real PostgreSQL that takes only TLS. Tests share it, a database each.
+//! A real PostgreSQL that accepts only TLS. Tests share the server, with a database for each test.
 
 use std::{
     fs::{self, Permissions},
@@ -23,6 +23,7 @@ struct Server {
     _guards: [ProcessGuard; 2],
 }
 
+/// One test's database on the shared server.
 pub struct Database {
     pub port: u16,
     pub name: String,
@@ -35,8 +36,8 @@ impl Server {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
-        let (authority, key) =
-            (CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
+        let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
         let owner = rustix::process::geteuid().is_root().then_some(NOBODY);
         chown(&folder, owner, owner).unwrap();
@@ -52,8 +53,8 @@ impl Server {
             chown(folder.join(name), owner, owner).unwrap();
         }
         let init = "--pgdata data --username fleetup --pwfile password --encoding UTF8 --no-locale --no-sync";
-        let made = Command::new(find("initdb")).args(init.split(' ')).current_dir(&folder).output().unwrap();
-        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+        let initdb = Command::new(find("initdb")).args(init.split(' ')).current_dir(&folder).output().unwrap();
+        assert!(initdb.status.success(), "initdb: {}", String::from_utf8_lossy(&initdb.stderr));
         let port = free_port();
         let args = format!(
             "-D data -p {port} -h 127.0.0.1 --unix_socket_directories= --max_connections=300 --hba_file=hba.conf
@@ -80,7 +81,8 @@ impl Server {
 impl Database {
     pub async fn create() -> Self {
         static SERVER: OnceCell<Server> = OnceCell::const_new();
-        let (server, name) = (SERVER.get_or_init(Server::start).await, format!("fleet_{:08x}", fastrand::u32(..)));
+        let server = SERVER.get_or_init(Server::start).await;
+        let name = format!("fleet_{:08x}", fastrand::u32(..));
         server.database("postgres".into()).execute(&format!("CREATE DATABASE {name}")).await;
         server.database(name)
     }
@@ -90,7 +92,8 @@ impl Database {
     }
 
     pub fn url_through(&self, port: u16) -> String {
-        let (name, authority) = (&self.name, self.authority.display());
+        let name = &self.name;
+        let authority = self.authority.display();
         format!("postgres://fleetup:{PASSWORD}@127.0.0.1:{port}/{name}?sslmode=verify-full&sslrootcert={authority}")
     }
 

@@ -4,11 +4,12 @@ use fleetup::sim::remote::items;
 use serde_json::{Value, json};
 
 use super::{
-    lab::{TestEnv, http_client},
     programs::{self, ProcessGuard},
+    test_env::{TestEnv, http_client},
     wait_until,
 };
 
+/// A running Prometheus with at most one scrape target.
 pub struct Prometheus {
     pub url: String,
     _guard: ProcessGuard,
@@ -17,8 +18,10 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn start(target: &str, rules: Value) -> Self {
-        let (folder, address) = (TestEnv::empty(), format!("127.0.0.1:{}", programs::free_port()));
-        let job = json!({"job_name": "fleetup", "static_configs": [{"targets": Some(target).filter(|it| !it.is_empty()).as_slice()}]});
+        let folder = TestEnv::empty();
+        let address = format!("127.0.0.1:{}", programs::free_port());
+        let targets = if target.is_empty() { vec![] } else { vec![target] };
+        let job = json!({"job_name": "fleetup", "static_configs": [{"targets": targets}]});
         let global = json!({"scrape_interval": "250ms", "evaluation_interval": "250ms"});
         folder.write(
             "prometheus.yml",
@@ -43,30 +46,31 @@ impl Prometheus {
             .ok()
     }
 
-    /// Waits until the query has given a number at some time since then.
+    /// Waits until the query has returned a number at some time after `since`.
     pub async fn wait_for_data_since(&self, query: &str, since: jiff::Timestamp) {
-        let ask = async || {
+        let query_range = async || {
             let [start, end] = [since, jiff::Timestamp::now()].map(|time| time.to_string());
             let range = [("query", query), ("start", &start), ("end", &end), ("step", "500ms")];
-            let answer =
+            let response =
                 http_client().get(format!("{}/api/v1/query_range", self.url)).query(&range).send().await.unwrap();
-            let answer: Value = answer.json().await.unwrap();
-            assert_eq!(answer["status"], "success", "{query}: {answer}");
-            let mut samples = items(&answer["data"]["result"]).flat_map(|series| items(&series["values"]));
+            let response: Value = response.json().await.unwrap();
+            assert_eq!(response["status"], "success", "{query}: {response}");
+            let mut samples = items(&response["data"]["result"]).flat_map(|series| items(&series["values"]));
             (query, samples.any(|sample| sample[1] != "NaN"))
         };
-        wait_until(ask, |(_, has_data)| *has_data).await;
+        wait_until(query_range, |(_, has_data)| *has_data).await;
     }
 
     /// Waits until the query's first sample has this value.
     pub async fn wait_for_value(&self, query: &str, expected: &str) {
-        let is_there = |(_, answer): &(&str, Option<Value>)| {
-            answer.as_ref().is_some_and(|it| it["data"]["result"][0]["value"][1] == expected)
+        let has_value = |(_, response): &(&str, Option<Value>)| {
+            response.as_ref().is_some_and(|body| body["data"]["result"][0]["value"][1] == expected)
         };
-        wait_until(async || (query, self.query(query).await), is_there).await;
+        wait_until(async || (query, self.query(query).await), has_value).await;
     }
 }
 
+/// A running Alertmanager that notifies nobody.
 pub struct Alertmanager {
     pub url: String,
     _guard: ProcessGuard,
@@ -75,13 +79,16 @@ pub struct Alertmanager {
 
 impl Alertmanager {
     pub async fn start() -> Self {
-        let (folder, address) = (TestEnv::empty(), format!("127.0.0.1:{}", programs::free_port()));
+        let folder = TestEnv::empty();
+        let address = format!("127.0.0.1:{}", programs::free_port());
         folder.write(
             "config.yml",
             json!({"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}).to_string(),
         );
-        // Debian's build needs them to exist.
-        ["default.tmpl", "email.tmpl"].into_iter().for_each(|template| folder.write(template, ""));
+        // Debian's build of Alertmanager needs these templates to exist.
+        for template in ["default.tmpl", "email.tmpl"] {
+            folder.write(template, "");
+        }
         let args = [
             "--config.file=config.yml",
             "--storage.path=data",
@@ -94,7 +101,7 @@ impl Alertmanager {
         Self { url, _guard: guard, _folder: folder }
     }
 
-    /// Those that have not ended.
+    /// The silences that have not expired.
     pub async fn silences(&self) -> Vec<Value> {
         let all: Vec<Value> =
             http_client().get(format!("{}/api/v2/silences", self.url)).send().await.unwrap().json().await.unwrap();

@@ -15,6 +15,7 @@ use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{Task, wait_until};
 
+/// A request that the receiver got.
 #[derive(Clone, Debug)]
 pub struct Post {
     pub headers: HeaderMap,
@@ -27,9 +28,10 @@ impl Post {
     }
 }
 
+/// An HTTP server that records each request.
 pub struct Receiver {
     pub url: String,
-    /// With none, it never answers.
+    /// The status code of the responses. With `None`, the receiver never responds.
     pub status: watch::Sender<Option<u16>>,
     posts: watch::Sender<Vec<Post>>,
     _server: Task,
@@ -39,13 +41,14 @@ impl Receiver {
     pub async fn start(status: Option<u16>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/hooks/secret-path", listener.local_addr().unwrap());
-        let (status, posts) = (watch::Sender::new(status), watch::Sender::default());
+        let status = watch::Sender::new(status);
+        let posts = watch::Sender::default();
         let shared = (status.clone(), posts.clone());
         let server = Task::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((socket, _)) = listener.accept().await {
                 let shared = shared.clone();
-                let service = service_fn(move |request| take(request, *shared.0.borrow(), shared.1.clone()));
+                let service = service_fn(move |request| record_post(request, *shared.0.borrow(), shared.1.clone()));
                 connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
             }
         });
@@ -61,7 +64,7 @@ impl Receiver {
     }
 }
 
-async fn take(
+async fn record_post(
     request: Request<Incoming>,
     status: Option<u16>,
     posts: watch::Sender<Vec<Post>>,

@@ -13,12 +13,13 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Task, lab::http_client, plane::DAEMON_TOKEN};
+use super::{Task, control_plane::DAEMON_TOKEN, test_env::http_client};
 
+/// Exposes HTTP servers as OpenShift routes do.
 pub struct Router {
-    /// In PEM.
+    /// The router's certificate, in PEM.
     pub ca_pem: String,
-    /// While it is set, this is the answer to everything.
+    /// While this is set, every request gets this status and body.
     pub outage: watch::Sender<Option<(u16, &'static str)>>,
     tls: TlsAcceptor,
     tasks: Vec<Task>,
@@ -26,19 +27,23 @@ pub struct Router {
 
 impl Router {
     pub fn new() -> Self {
-        let (tls, authority) = super::server::self_signed_tls();
-        Self { ca_pem: authority, outage: watch::Sender::default(), tls, tasks: Vec::new() }
+        let (tls, ca_pem) = super::http_server::self_signed_tls();
+        Self { ca_pem, outage: watch::Sender::default(), tls, tasks: Vec::new() }
     }
 
     /// Returns the host at which `upstream` can be reached.
     pub async fn expose(&mut self, upstream: &str) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let host = listener.local_addr().unwrap().to_string();
-        let (tls, outage, upstream) = (self.tls.clone(), self.outage.subscribe(), upstream.to_owned());
+        let tls = self.tls.clone();
+        let outage = self.outage.subscribe();
+        let upstream = upstream.to_owned();
         self.tasks.push(Task::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((socket, _)) = listener.accept().await {
-                let (tls, outage, upstream) = (tls.clone(), outage.clone(), upstream.clone());
+                let tls = tls.clone();
+                let outage = outage.clone();
+                let upstream = upstream.clone();
                 connections.spawn(async move {
                     let service = service_fn(|request| forward(&upstream, *outage.borrow(), request));
                     http1::Builder::new()
@@ -66,8 +71,8 @@ async fn forward(
             let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
             let request =
                 http_client().request(head.method, format!("{upstream}{}", head.uri)).headers(head.headers).body(body);
-            let answer = request.send().await.map_err(io::Error::other)?;
-            (answer.status().as_u16(), answer.bytes().await.map_err(io::Error::other)?)
+            let response = request.send().await.map_err(io::Error::other)?;
+            (response.status().as_u16(), response.bytes().await.map_err(io::Error::other)?)
         }
     };
     Ok(Response::builder().status(status).body(Full::new(body)).unwrap())

@@ -10,8 +10,8 @@ use fleetup::sim::kinds::{self, ResourceKind};
 use serde_json::{Value, json};
 
 use super::{
+    http_server::{HttpServer, json_response},
     member::Member,
-    server::{HttpServer, json_response},
     wait_until,
 };
 
@@ -21,6 +21,7 @@ pub const WEBHOOKS: &ResourceKind = &kinds::cluster_scoped(
     "MutatingWebhookConfiguration",
 );
 
+/// A registered mutating webhook.
 pub struct Webhook {
     is_down: Arc<AtomicBool>,
     _server: HttpServer,
@@ -33,15 +34,18 @@ impl Webhook {
         resources: &[&str],
         admit: impl Fn(&mut Value) -> Result<(), (u16, &'static str)> + Send + Sync + 'static,
     ) -> Self {
-        let (is_down, is_called) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
-        let (down, called) = (is_down.clone(), is_called.clone());
+        let is_down = Arc::<AtomicBool>::default();
+        let is_called = Arc::<AtomicBool>::default();
+        let down = is_down.clone();
+        let called = is_called.clone();
         let server = HttpServer::start(true, move |request| {
             called.store(true, Ordering::Relaxed);
             let mut review: Value = serde_json::from_str(request.body()).unwrap();
             let request = review["request"].take();
             let mut object = request["object"].clone();
-            review["response"] = match if request["kind"]["kind"] == "ConfigMap" { Ok(()) } else { admit(&mut object) }
-            {
+            // ConfigMaps serve only to detect that the webhook is active.
+            let decision = if request["kind"]["kind"] == "ConfigMap" { Ok(()) } else { admit(&mut object) };
+            review["response"] = match decision {
                 Ok(()) => {
                     let patch = STANDARD.encode(json!(json_patch::diff(&request["object"], &object)).to_string());
                     json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch})
@@ -62,16 +66,16 @@ impl Webhook {
         });
         let name = format!("{}-{:08x}", member.namespace, fastrand::u32(..));
         member.remote(WEBHOOKS).create(&name, json!({"webhooks": [webhook]})).await.unwrap();
-        // The server takes a moment to see it.
-        let try_it = async || {
+        // The API server takes a moment to start calling a new webhook.
+        let send_dry_run = async || {
             member.create("api/v1/configmaps?dryRun=All", json!({"metadata": {"name": "probe"}})).await;
             is_called.load(Ordering::Relaxed)
         };
-        wait_until(try_it, |is_called| *is_called).await;
+        wait_until(send_dry_run, |is_called| *is_called).await;
         Self { is_down, _server: server }
     }
 
-    /// Gives each image, of a pod or of a template, to `rewrite`.
+    /// Starts a webhook that passes each image of a pod or a pod template through `rewrite`.
     pub async fn rewriting(member: &Member, resources: &[&str], rewrite: fn(&str) -> String) -> Self {
         Self::start(member, resources, move |object| {
             let path = if object["kind"] == "Pod" { "/spec/containers" } else { "/spec/template/spec/containers" };

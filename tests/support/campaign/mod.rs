@@ -1,11 +1,12 @@
-//! The fault campaign: the real binary upgrades a small fleet while all around it fails, and the clusters judge.
+//! The fault campaign: the real binary upgrades a small fleet under injected faults, while safety invariants are
+//! checked.
 //!
-//! A seed fixes the fleet, the faults, their order and their moments. How threads interleave is up to the machine.
+//! A seed fixes the fleet, the faults, their order and their timing. How threads interleave is up to the machine.
 
-mod judge;
-pub mod plot;
-mod saboteur;
-mod stage;
+mod fault_injector;
+mod invariants;
+mod runner;
+pub mod scenario;
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
@@ -25,27 +26,29 @@ use tokio::{
 };
 
 use self::{
-    judge::InvariantChecker,
-    plot::{ACTORS, CLUSTERS, Fault, NEW, OLD, Scenario},
-    saboteur::FaultInjector,
-    stage::ScenarioRunner,
+    fault_injector::FaultInjector,
+    invariants::InvariantChecker,
+    runner::ScenarioRunner,
+    scenario::{ACTORS, CLUSTERS, Fault, NEW, OLD, Scenario},
 };
 use super::{
     WAIT_TIMEOUT,
-    cable::TcpProxy,
-    lab::Daemon,
     member::{Backend, Member},
     postgres::Database,
+    tcp_proxy::TcpProxy,
+    test_env::Daemon,
     wait_until,
 };
 
+/// The combined result of some scenarios.
 #[derive(Default)]
 pub struct Report {
     pub runs: u32,
-    /// Each with its seed.
+    /// Each violated invariant, with the seed of its scenario.
     pub violations: Vec<String>,
+    /// How often each kind of fault has hit something.
     pub fired: BTreeMap<String, u32>,
-    /// Those of the runs that broke a promise.
+    /// The daemon logs of the scenarios that violated an invariant.
     pub logs: String,
 }
 
@@ -58,45 +61,65 @@ impl Report {
     }
 
     pub fn merge(mut self, other: Self) -> Self {
-        other.fired.into_iter().for_each(|(fault, count)| *self.fired.entry(fault).or_default() += count);
-        let (runs, broken) = (self.runs + other.runs, [self.violations, other.violations].concat());
-        Self { runs, violations: broken, logs: self.logs + &other.logs, fired: self.fired }
+        for (fault, count) in other.fired {
+            *self.fired.entry(fault).or_default() += count;
+        }
+        self.runs += other.runs;
+        self.violations.extend(other.violations);
+        self.logs += &other.logs;
+        self
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} runs, {} promises broken", self.runs, self.violations.len())?;
-        self.fired.iter().try_for_each(|(fault, count)| writeln!(f, "{count:>7} {fault}"))?;
-        self.violations.iter().try_for_each(|broken| writeln!(f, "{broken}"))
+        writeln!(f, "{} runs, {} invariants violated", self.runs, self.violations.len())?;
+        for (fault, count) in &self.fired {
+            writeln!(f, "{count:>7} {fault}")?;
+        }
+        for violation in &self.violations {
+            writeln!(f, "{violation}")?;
+        }
+        Ok(())
     }
 }
 
-pub async fn run_campaign(backend: Backend, plots: impl IntoIterator<Item = Scenario>, at_once: usize) -> Report {
-    // Each on a thread of its own, or its clusters would be as slow as all of them together.
-    let alone = move |plot| Builder::new_current_thread().enable_all().build().unwrap().block_on(play(backend, plot));
-    let runs = stream::iter(plots)
-        .map(async |plot| spawn_blocking(move || alone(plot)).await.unwrap())
-        .buffer_unordered(at_once);
-    runs.fold(Report::default(), async |all, one| all.merge(one)).await
+/// Runs the scenarios, `concurrency` at a time.
+pub async fn run_campaign(
+    backend: Backend,
+    scenarios: impl IntoIterator<Item = Scenario>,
+    concurrency: usize,
+) -> Report {
+    // Each scenario gets its own thread, or its clusters would be as slow as those of all scenarios together.
+    let run_on_own_runtime = move |scenario| {
+        Builder::new_current_thread().enable_all().build().unwrap().block_on(run_scenario(backend, scenario))
+    };
+    let runs = stream::iter(scenarios)
+        .map(async |scenario| spawn_blocking(move || run_on_own_runtime(scenario)).await.unwrap())
+        .buffer_unordered(concurrency);
+    runs.fold(Report::default(), async |total, report| total.merge(report)).await
 }
 
-async fn populate(backend: Backend, plot: &Scenario, name: &str) -> Member {
+async fn start_member(backend: Backend, scenario: &Scenario, name: &str) -> Member {
     let member = Member::running(backend, name, OLD).await;
-    if plot.has_budgets {
+    if scenario.has_budgets {
         member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
     }
     member.inject(|faults| {
-        (faults.pod_start_ms, faults.pod_stop_ms) = (300, 50);
-        faults.crashing.extend((plot.crashing_cluster == Some(name)).then(|| NEW.into()));
+        faults.pod_start_ms = 300;
+        faults.pod_stop_ms = 50;
+        if scenario.crashing_cluster == Some(name) {
+            faults.crashing.insert(NEW.into());
+        }
     });
     member
 }
 
+/// The phases of all upgrades, except in the frozen cluster.
 fn phases(status: &Value) -> Vec<&str> {
     items(&status["rollouts"][0]["upgrades"])
-        .filter(|it| it["cluster"] != "frozen")
-        .map(|it| text(&it["phase"]))
+        .filter(|upgrade| upgrade["cluster"] != "frozen")
+        .map(|upgrade| text(&upgrade["phase"]))
         .collect()
 }
 
@@ -108,114 +131,129 @@ async fn status_of(daemon: &Daemon<'_>) -> Value {
     timeout(Duration::from_secs(2), daemon.status()).await.unwrap_or_default()
 }
 
-/// The status, once nothing more will happen.
-async fn at_rest(stage: &ScenarioRunner<'_>) -> Option<Value> {
-    let daemon = &stage.daemons[stage.leader().await];
+/// Returns the status if the rollout has ended. Until then, gives the commands that a person would give.
+async fn status_if_ended(runner: &ScenarioRunner<'_>) -> Option<Value> {
+    let daemon = &runner.daemons[runner.leader().await];
     let status = status_of(daemon).await;
-    stage.checker.check_waits_have_reasons(&status);
+    runner.checker.check_waits_have_reasons(&status);
     if status["paused"].is_object() {
-        // It has come upon the rival's work. A person would look, and then let it go on.
-        stage::send_command(daemon, "resume").await;
+        // The daemon has found the second daemon's work and paused. A person would inspect the fleet, and then resume.
+        runner::send_command(daemon, "resume").await;
     }
-    let is_parked =
-        items(&status["rollouts"][0]["upgrades"]).any(|it| it["phase"] == "Upgrading" && it["reason"] == "Halted");
-    if is_parked && !stage.lab.read("fleet.yaml").contains("maxFailures") {
-        // It was paused when another failed, and only a person can let it go on.
-        stage.lab.patch_rollout(json!({"maxFailures": 1}));
+    let is_halted_mid_upgrade = items(&status["rollouts"][0]["upgrades"])
+        .any(|upgrade| upgrade["phase"] == "Upgrading" && upgrade["reason"] == "Halted");
+    if is_halted_mid_upgrade && !allows_a_failure(runner) {
+        // The upgrade was paused when another upgrade failed, and only a person can let it continue.
+        runner.env.patch_rollout(json!({"maxFailures": 1}));
     }
-    let ends = ["Upgraded", "UpToDate", "RolledBack", "Failed"];
-    let is_halted = status["rollouts"][0]["phase"] == "Halted" && !stage.lab.read("fleet.yaml").contains("maxFailures");
-    let has_ended =
-        phases(&status).iter().filter(|phase| ends.contains(phase)).count() == 4 || (is_halted && !is_moving(&status));
-    let is_rival_still = match &stage.second_daemon {
-        Some(rival) => Some(status_of(rival).await).is_some_and(|it| {
-            let is_halted = it["rollouts"][0]["phase"] == "Halted" || it["paused"].is_object();
-            // What the rival has done shows only at the next probe.
-            let is_news =
-                |(theirs, ours): (&str, &str)| ["Upgraded", "RolledBack"].contains(&theirs) && ours == "Pending";
-            !phases(&it).is_empty()
-                && !phases(&it).into_iter().zip(phases(&status)).any(is_news)
-                && !is_moving(&it)
-                && (is_halted
-                    || stage.scenario.crashing_cluster.is_none()
-                    || stage.lab.read("fleet.yaml").contains("maxFailures"))
-        }),
-        None => true,
-    };
-    (has_ended && is_rival_still).then_some(status)
+    let final_phases = ["Upgraded", "UpToDate", "RolledBack", "Failed"];
+    let is_halted = status["rollouts"][0]["phase"] == "Halted" && !allows_a_failure(runner);
+    let has_ended = phases(&status).iter().filter(|phase| final_phases.contains(phase)).count() == 4
+        || (is_halted && !is_moving(&status));
+    let is_second_done = is_second_daemon_done(runner, &status).await;
+    if has_ended && is_second_done { Some(status) } else { None }
 }
 
-async fn play(backend: Backend, plot: Scenario) -> Report {
-    let mut dice = Rng::with_seed(!plot.seed);
-    let members = join_all(CLUSTERS.map(|name| populate(backend, &plot, name))).await;
-    let pods = join_all(members.iter().map(Member::log_pods)).await;
-    let (judge, requests) = (
-        Arc::new(InvariantChecker { members, crashing_cluster: plot.crashing_cluster, state: Default::default() }),
-        watch::Sender::new(0),
-    );
-    let saboteurs =
-        join_all((0..CLUSTERS.len()).map(|at| FaultInjector::start(at, judge.clone(), requests.clone(), dice.fork())))
-            .await;
-    let (lab, mut stores) = (stage::create_env(&judge, &saboteurs), vec![("ours".to_owned(), None)]);
-    if plot.uses_postgres {
+/// Whether [`status_if_ended`] has raised `maxFailures`.
+fn allows_a_failure(runner: &ScenarioRunner<'_>) -> bool {
+    runner.env.read("fleet.yaml").contains("maxFailures")
+}
+
+/// Whether the second daemon, if there is one, has finished, and the first daemon has noticed all its work.
+async fn is_second_daemon_done(runner: &ScenarioRunner<'_>, first_status: &Value) -> bool {
+    let Some(second_daemon) = &runner.second_daemon else { return true };
+    let status = status_of(second_daemon).await;
+    let is_halted = status["rollouts"][0]["phase"] == "Halted" || status["paused"].is_object();
+    // The first daemon notices the work of the second daemon only at its next probe.
+    let is_unnoticed =
+        |(second, first): (&str, &str)| ["Upgraded", "RolledBack"].contains(&second) && first == "Pending";
+    !phases(&status).is_empty()
+        && !phases(&status).into_iter().zip(phases(first_status)).any(is_unnoticed)
+        && !is_moving(&status)
+        && (is_halted || runner.scenario.crashing_cluster.is_none() || allows_a_failure(runner))
+}
+
+async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
+    let mut rng = Rng::with_seed(!scenario.seed);
+    let members = join_all(CLUSTERS.map(|name| start_member(backend, &scenario, name))).await;
+    let pod_logs = join_all(members.iter().map(Member::log_pods)).await;
+    let checker =
+        Arc::new(InvariantChecker { members, crashing_cluster: scenario.crashing_cluster, state: Default::default() });
+    let requests = watch::Sender::new(0);
+    let injectors = join_all(
+        (0..CLUSTERS.len()).map(|index| FaultInjector::start(index, checker.clone(), requests.clone(), rng.fork())),
+    )
+    .await;
+    let env = runner::create_env(&checker, &injectors);
+    let mut stores = vec![("ours".to_owned(), None)];
+    if scenario.uses_postgres {
         let database = Database::create().await;
-        let cables = join_all([(); 2].map(|()| TcpProxy::start(database.port))).await;
-        stores = cables.into_iter().map(|cable| (database.url_through(cable.port), Some(cable))).collect();
+        let proxies = join_all([(); 2].map(|()| TcpProxy::start(database.port))).await;
+        stores = proxies.into_iter().map(|proxy| (database.url_through(proxy.port), Some(proxy))).collect();
     }
-    let mut stage = ScenarioRunner {
-        scenario: &plot,
-        lab: &lab,
-        checker: &judge,
-        injectors: &saboteurs,
+    let mut runner = ScenarioRunner {
+        scenario: &scenario,
+        env: &env,
+        checker: &checker,
+        injectors: &injectors,
         stores: &stores,
         daemons: Vec::new(),
         second_daemon: None,
-        rng: dice,
+        rng,
         pids: Vec::new(),
     };
-    stage.daemons = stores.iter().map(|(store, _)| stage.launch("ours", store)).collect();
+    runner.daemons = stores.iter().map(|(store, _)| runner.start_daemon("ours", store)).collect();
 
-    for blow in &plot.faults {
-        let due = *requests.borrow() + blow.after_requests;
+    for fault in &scenario.faults {
+        let due = *requests.borrow() + fault.after_requests;
         timeout(WAIT_TIMEOUT, requests.subscribe().wait_for(|count| *count >= due)).await.ok();
-        // A fault that falls after the end would prove nothing.
-        if judge.is_rollout_over().await {
+        // A fault after the end of the rollout would prove nothing.
+        if checker.is_rollout_over().await {
             break;
         }
-        stage.inject(blow).await;
+        runner.inject(fault).await;
     }
     let deadline = Instant::now() + 2 * WAIT_TIMEOUT;
-    while at_rest(&stage).await.is_none() && Instant::now() < deadline && judge.state().violations.is_empty() {
+    while status_if_ended(&runner).await.is_none() && Instant::now() < deadline && checker.state().violations.is_empty()
+    {
         sleep(Duration::from_millis(250)).await;
     }
-    if judge.state().violations.is_empty() {
-        judge.require(Instant::now() < deadline, "it does not come to rest");
-        let (mut attempts, mut counted) = (Vec::new(), 0.0);
+    if checker.state().violations.is_empty() {
+        checker.require(Instant::now() < deadline, "the rollout does not end");
+        let mut attempts = Vec::new();
+        let mut counted = 0.0;
         let total = async |daemon: &Daemon<'_>| daemon.metric("upgrades_total", &[]).await;
-        wait_until(async || total(&stage.daemons[stage.leader().await]).await, Option::is_some).await;
-        let leader = &stage.daemons[stage.leader().await];
-        for daemon in [leader].into_iter().chain(&stage.second_daemon) {
+        wait_until(async || total(&runner.daemons[runner.leader().await]).await, Option::is_some).await;
+        let leader = &runner.daemons[runner.leader().await];
+        for daemon in [leader].into_iter().chain(&runner.second_daemon) {
             counted += wait_until(async || total(daemon).await, Option::is_some).await.unwrap();
             let history: Value = serde_json::from_str(&daemon.text("/api/v1/history?only=attempts").await).unwrap();
             attempts.extend(items(&history["attempts"]).cloned());
         }
         let status = wait_until(async || leader.status().await, |status| status["rollouts"].is_array()).await;
-        judge
-            .check_final_state(&join_all(pods.iter().map(|log| log.history())).await, &status, &attempts, counted)
-            .await;
+        let histories = join_all(pod_logs.iter().map(|log| log.history())).await;
+        checker.check_final_state(&histories, &status, &attempts, counted).await;
     }
-    drop(stage);
+    drop(runner);
 
-    let (log, mut notes) = (lab.read("daemon.log"), std::mem::take(&mut *judge.state()));
+    let log = env.read("daemon.log");
+    let mut recorded = std::mem::take(&mut *checker.state());
     for line in log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
         if line["panicked"] == true {
-            *notes.fired.entry(format!("Panic in {}", text(&line["actor"]))).or_default() += 1;
+            *recorded.fired.entry(format!("Panic in {}", text(&line["actor"]))).or_default() += 1;
         }
-        notes.violations.extend(line["panic"].as_str().filter(|panic| !panic.contains("failpoint")).map(String::from));
+        if let Some(panic) = line["panic"].as_str()
+            && !panic.contains("failpoint")
+        {
+            recorded.violations.push(panic.to_owned());
+        }
     }
-    let hangs = lab.read("hangs").len().try_into().unwrap();
-    notes.fired.extend((hangs > 0).then(|| (format!("{:?}", Fault::HungPlugin), hangs)));
-    let logs = if notes.violations.is_empty() { String::new() } else { format!("{plot:?}\n{log}\n") };
-    let broken = notes.violations.iter().map(|promise| format!("seed {}: {promise}", plot.seed)).collect();
-    Report { runs: 1, violations: broken, fired: notes.fired, logs }
+    let hangs = env.read("hangs").len().try_into().unwrap();
+    if hangs > 0 {
+        recorded.fired.insert(format!("{:?}", Fault::HungPlugin), hangs);
+    }
+    let logs = if recorded.violations.is_empty() { String::new() } else { format!("{scenario:?}\n{log}\n") };
+    let violations =
+        recorded.violations.iter().map(|violation| format!("seed {}: {violation}", scenario.seed)).collect();
+    Report { runs: 1, violations, fired: recorded.fired, logs }
 }

@@ -1,0 +1,96 @@
+//! One rollout for several distributions.
+
+use serde_json::{Value, json};
+
+use crate::{
+    conformance::{
+        Fixture,
+        cluster::{Cloud, K3s, Managed, kubelet_version},
+        scenarios::prepare,
+    },
+    support::{
+        assert_contains_all,
+        member::{Backend, Member},
+        test_env::{TestEnv, phase_and_reason, rollout, upgrade},
+    },
+};
+
+async fn member<F: Fixture>(name: &str, version: &str) -> Member {
+    let member = Member::empty(Backend::Simulated, name).await;
+    F::install(&member, version).await;
+    member
+}
+
+fn mixed() -> Value {
+    let overrides = json!([
+        {"selector": "env=k3s", "driver": K3s::driver(), "version": K3s::TO, "via": ["v1.33.4+k3s1"]},
+        {"selector": "env in (k3s, cloud)", "driver": Cloud::driver(), "checks": []},
+    ]);
+    let checks = json!([{"command": {"run": ["touch", "checked-{{ cluster.name }}"]}}]);
+    let waves = json!([{"name": "canary", "selector": "name!=k3s-2"}, {"name": "prod"}]);
+    let mut rollout = rollout(
+        "v1.34.3",
+        json!({"via": ["v1.33.4"], "overrides": overrides, "checks": checks, "waves": waves, "maxConcurrent": 3}),
+    );
+    rollout["driver"] = Managed::<true>::driver();
+    rollout
+}
+
+#[tokio::test]
+async fn one_rollout_takes_each_distribution_along_its_own_upgrade_path() {
+    let capi = member::<Managed<true>>("capi", "v1.32.3").await;
+    let cloud = member::<Cloud>("cloud", "v1.32.3").await;
+    let first = member::<K3s>("k3s-1", "v1.32.3+k3s1").await;
+    let second = member::<K3s>("k3s-2", "v1.32.3+k3s1").await;
+    let env = TestEnv::new(&[&capi, &cloud, &first, &second], mixed());
+    let plan = env.run_json(&["plan"], 0).await;
+    assert_eq!(upgrade(&plan, "k3s-2")["path"], json!(["v1.33.4+k3s1", K3s::TO]));
+    assert_eq!(upgrade(&plan, "cloud")["path"], json!(["v1.33.4", "v1.34.3"]));
+
+    let daemon = env.start_daemon(&[]).await;
+    daemon.wait_for_run("Completed").await;
+    for (member, version) in [(&capi, "v1.34.3"), (&cloud, "v1.34.3"), (&first, K3s::TO), (&second, K3s::TO)] {
+        assert_eq!(kubelet_version(member).await.unwrap(), version);
+    }
+    for (driver, count) in [("clusterApi", 2.0), ("command", 2.0), ("systemUpgrade", 4.0)] {
+        assert_eq!(daemon.metric("upgrades_total", &[driver, "\"succeeded\""]).await, Some(count));
+    }
+    let attempts = env.run_json(&["history"], 0).await["attempts"].take();
+    assert_eq!([&attempts[6]["cluster"], &attempts[7]["cluster"]], ["k3s-2"; 2]);
+    assert_eq!(
+        ["capi", "k3s-1", "cloud"].map(|name| env.path(&format!("checked-{name}")).exists()),
+        [true, true, false]
+    );
+}
+
+#[tokio::test]
+async fn a_new_label_or_a_new_version_in_an_override_upgrades_a_cluster() {
+    let (_member, _proxy, env) =
+        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"version": Cloud::FROM})).await;
+    env.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": "v1.33.5"}]}));
+    assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "UpToDate");
+    env.edit_fleet(|fleet| fleet["clusters"][0]["labels"]["track"] = "fast".into());
+    env.run_once(0).await;
+    env.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": Cloud::TO}]}));
+    assert_eq!(env.run_once(0).await["rollouts"][0]["run"], 2);
+    assert_eq!(env.read("launches"), "v1.33.5\nv1.34.3\n");
+}
+
+#[tokio::test]
+async fn invalid_overrides_and_waivers_are_reported() {
+    let member = Member::empty(Backend::Simulated, "one").await;
+    for (settings, expected) in [
+        (json!({"overrides": [{"selector": "a=b", "driver": K3s::driver()}]}), "overrides[0].version"),
+        (json!({"overrides": [{"selector": "a=b", "version": "v1.35.0"}]}), "overrides[0].via[0]"),
+        (json!({"overrides": [{"version": "v1.34.4"}]}), "selector"),
+        (json!({"rollback": "auto"}), "cannot go back"),
+        (json!({"waive": [{"finding": "removedApi", "reason": "x"}]}), "removedApis"),
+        (json!({"waive": [{"finding": "nodeHealth", "reason": " "}]}), "waive[0].reason"),
+    ] {
+        let env = TestEnv::new(&[&member], mixed());
+        env.patch_rollout(settings);
+        let refused = env.run(&["check"]).await;
+        assert_eq!(refused.code, 2, "{}", refused.stdout);
+        assert_contains_all(refused.stderr, &[expected]);
+    }
+}

@@ -1,0 +1,5 @@
+//! Behaviour that is specific to one driver. The rules for all drivers are in `conformance`.
+
+pub mod cluster;
+mod operator;
+mod workload;

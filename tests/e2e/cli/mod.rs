@@ -1,0 +1,6 @@
+//! The command line.
+
+mod commands;
+mod getting_started;
+mod plan;
+mod simulate;

@@ -1,0 +1,66 @@
+//! The short form of the fault campaign. `tests/run bench campaign` runs the long form.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+use strum::IntoEnumIterator;
+
+use crate::support::{
+    campaign::{
+        run_campaign,
+        scenario::{Fault, Scenario},
+    },
+    member::{Backend, Member},
+    test_env::{TestEnv, rollout},
+};
+
+#[tokio::test]
+async fn a_scenario_for_each_kind_of_fault_violates_no_invariant() {
+    let report = run_campaign(Backend::Simulated, (0..).take(Fault::iter().len()).map(Scenario::new), 8).await;
+    assert!(report.violations.is_empty(), "{}{report}", report.logs);
+    // Whether a fault hits a request depends on the machine's timing. The long form requires every fault to fire.
+    assert!(report.unfired_faults().len() <= 6, "{:?} never fired", report.unfired_faults());
+}
+
+#[tokio::test]
+async fn killing_the_daemon_on_a_real_api_server_violates_no_invariant() {
+    let report = run_campaign(Backend::RealB, [Scenario::kills_only(1)], 1).await;
+    assert!(report.violations.is_empty() && report.fired["Kill"] > 0, "{}{report}", report.logs);
+}
+
+#[tokio::test]
+async fn the_invariant_checker_reports_each_disabled_guard() {
+    for (disabled_guards, expected) in [
+        (&["calendar"], "written to under a freeze"),
+        (&["waves"], "ahead of the canary"),
+        (&["one_pod_at_a_time"], "pods were down at once"),
+    ] {
+        let scenario = Scenario {
+            faults: Vec::new(),
+            crashing_cluster: None,
+            has_budgets: false,
+            disabled_guards,
+            ..Scenario::kills_only(1)
+        };
+        let report = run_campaign(Backend::Simulated, [scenario], 1).await;
+        assert!(report.violations.iter().any(|violation| violation.contains(expected)), "{}{report}", report.logs);
+    }
+}
+
+/// The campaign imitates a server restart by cutting connections. Here the process dies, and loses its watch cache.
+#[tokio::test]
+async fn an_upgrade_survives_a_crash_of_a_real_api_server() {
+    let member = Member::running(Backend::Dedicated, "one", "1.0.0").await;
+    member.hang_pods_on("1.1.0");
+    let env = TestEnv::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    let daemon = env.start_daemon(&[]).await;
+    let control_plane = member.dedicated.as_ref().unwrap();
+    member.wait_for_pod_on("1.1.0").await;
+    let pid = std::fs::read_to_string(control_plane.folder.join("pid")).unwrap();
+    kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    daemon.wait_for_upgrade("one", "Upgrading Unreachable").await;
+    member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(member.versions().await, ["1.1.0"; 3]);
+    assert_eq!(env.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert_eq!(daemon.metric("api_requests_total", &["\"evict\"", "\"ok\""]).await, Some(3.0));
+}

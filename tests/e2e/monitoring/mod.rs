@@ -1,0 +1,5 @@
+//! Metrics, dashboards, alert rules and notifications.
+
+mod dashboards;
+mod metrics;
+mod notifications;

@@ -1,0 +1,10 @@
+//! How a rollout moves through a fleet: waves, schedules, concurrency, upgrade paths and steering.
+
+mod completion;
+mod concurrency;
+mod readme;
+mod schedule;
+mod steering;
+mod target_selectors;
+mod upgrade_paths;
+mod waves;
