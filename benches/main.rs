@@ -1,4 +1,5 @@
-//! `tests/run bench NAME [NUMBER…]` runs one benchmark against the release binary. docs/performance.md has the methods.
+//! `tests/run bench NAME [NUMBER…]` runs one benchmark against the release binary. docs/reference/performance.md has
+//! the methods.
 
 mod endurance;
 mod faults;

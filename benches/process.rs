@@ -27,7 +27,7 @@ impl Process {
         self.size("smaps_rollup", "Pss:")
     }
 
-    /// User and system time of all its threads.
+    /// The user and system time of all threads of the process.
     pub fn cpu(self) -> Duration {
         let text = fs::read_to_string(format!("/proc/{}/stat", self.0)).unwrap();
         let fields = text.rsplit(')').next().unwrap().split_whitespace();

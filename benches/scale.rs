@@ -201,7 +201,7 @@ pub async fn run(sizes: &[usize]) {
     }
 }
 
-/// The same rollout with two daemons, and then a failover with every slot taken.
+/// Runs the rollout benchmark with two daemons on PostgreSQL, and then a failover with every slot taken.
 pub async fn on_postgres(size: usize) {
     let fleet = Simulation::start(size).await;
     let database = Database::create().await;

@@ -24,7 +24,7 @@ pub const KUBERNETES_FROM: &str = "v1.33.4";
 pub const KUBERNETES_TO: &str = "v1.34.3";
 
 /// The store has a hash of each cluster's paths and driver settings. This path is the same text in every test's folder.
-pub const HERE: &str = "/proc/self/cwd";
+pub const WORKING_DIR: &str = "/proc/self/cwd";
 
 const COMMAND_CONFIG_MAP: &str = "fleetup-kubernetes";
 const SYSTEM_NAMESPACE: &str = "kube-system";

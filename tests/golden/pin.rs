@@ -9,7 +9,7 @@ use sqlx::Connection;
 
 use super::{
     Release, WEBHOOK,
-    clusters::{self, FIRST_VERSION, HERE, KUBERNETES_FROM, KUBERNETES_TO},
+    clusters::{self, FIRST_VERSION, KUBERNETES_FROM, KUBERNETES_TO, WORKING_DIR},
     fleet_files,
     names::{self, Names},
     stores, wait_for_upgrade,
@@ -36,7 +36,7 @@ type Members = BTreeMap<String, Member>;
 fn rollouts() -> Vec<Value> {
     let gated = json!({"waves": [{"name": "all", "approval": true}]});
     let long_soak = json!([{"name": "all", "soak": "1h"}]);
-    let command = json!({"upgrade": ["sh", "-c", PROGRAM], "folder": HERE, "timeout": "3000d"});
+    let command = json!({"upgrade": ["sh", "-c", PROGRAM], "folder": WORKING_DIR, "timeout": "3000d"});
     let command = json!({"version": KUBERNETES_TO, "driver": {"statefulSet": null, "command": command}});
     let late = json!({
         "version": Installations::TO,
@@ -270,7 +270,7 @@ async fn pin_a_release() {
     for (name, member) in &members {
         clusters::write_kubeconfig(&env, member);
         let labels = json!({"namespace": member.namespace, "env": name.split('-').next()});
-        listed.push(json!({"name": name, "kubeconfig": format!("{HERE}/{name}.kubeconfig"), "labels": labels}));
+        listed.push(json!({"name": name, "kubeconfig": format!("{WORKING_DIR}/{name}.kubeconfig"), "labels": labels}));
     }
     // The receiver refuses every request, so that notifications stay in the outbox.
     let webhook = Receiver::start(Some(503)).await;

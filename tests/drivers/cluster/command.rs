@@ -151,7 +151,7 @@ async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_what
 }
 
 #[tokio::test]
-async fn a_program_that_failed_is_not_overruled_by_the_version() {
+async fn a_failed_program_stays_failed_although_the_cluster_reaches_the_version() {
     let (member, _proxy, env) =
         prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.34"})).await;
     use_script(&env, r#"echo "$1"; exit 3"#, json!({"verify": "controlPlane"}));

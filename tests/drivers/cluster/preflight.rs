@@ -71,7 +71,7 @@ async fn forbidden_api_server_metrics_block_a_minor_upgrade_but_not_a_patch_upgr
 }
 
 #[tokio::test]
-async fn openshift_has_the_same_preflight() {
+async fn the_kubelet_skew_preflight_applies_to_openshift_too() {
     let member = Member::empty(Backend::Simulated, "one").await;
     let openshift = member.install_openshift("4.18.30").await;
     nodes::set_version(&openshift.nodes, "node-1", "v1.31.0").await.unwrap();

@@ -98,7 +98,7 @@ async fn the_driver_waits_for_checks_and_reports_the_installation_state_meanwhil
 }
 
 #[tokio::test]
-async fn on_later_releases_nothing_is_created_and_an_upgrade_from_elsewhere_is_followed() {
+async fn for_later_releases_the_driver_creates_nothing_and_follows_an_external_upgrade() {
     let member = Member::empty(Backend::Dedicated, "one").await;
     add_installation(&member, "20240101000000", Installations::spec("1.8.0+k8s-1.29"), "Installed").await;
     let env = env_for(&member, "2.1.0+k8s-1.30", json!({}));

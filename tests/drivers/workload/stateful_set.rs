@@ -258,7 +258,7 @@ async fn an_empty_store_does_not_retry_a_failed_version() {
 }
 
 #[tokio::test]
-async fn a_set_that_is_already_rolling_is_adopted_with_its_true_previous_version() {
+async fn a_stateful_set_that_is_already_rolling_is_adopted_with_its_previous_version() {
     let mut member = Member::running(Backend::RealA, "one", "1.0.0").await;
     member.hang_pods_on("1.1.0");
     member.set_image("kubectl", "shop/cart:1.1.0").await;

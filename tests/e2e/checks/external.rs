@@ -46,6 +46,7 @@ async fn plan_with_check(env: &TestEnv, check: Value) -> String {
     format!("{} {}", upgrade["reason"].as_str().unwrap(), upgrade["message"].as_str().unwrap())
 }
 
+/// With no blocker, the reason and the message are both empty.
 const PASSES: &str = " ";
 
 fn rules() -> Value {

@@ -45,7 +45,7 @@ async fn read_commands_use_the_daemon_or_else_the_store_and_name_their_source() 
 }
 
 #[tokio::test]
-async fn watch_prints_each_change() {
+async fn status_watch_prints_each_change() {
     let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
     member.hang_pods_on("1.1.0");
     let env = TestEnv::new(&[&member], rollout("1.1.0", json!({})));

@@ -14,7 +14,7 @@ use crate::support::{
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
 #[tokio::test]
-async fn a_rollout_is_watched_paused_and_approved_and_a_wrong_token_is_refused() {
+async fn the_page_shows_pauses_and_approves_a_rollout_and_refuses_a_wrong_token() {
     let canary = Member::running(Backend::RealA, "canary", "1.0.0").await;
     let prod = Member::running(Backend::RealB, "prod", "1.0.0").await;
     canary.hang_pods_on("1.1.0");
@@ -64,7 +64,7 @@ async fn a_rollout_is_watched_paused_and_approved_and_a_wrong_token_is_refused()
 }
 
 #[tokio::test]
-async fn a_stuck_cluster_is_at_the_top_and_a_viewer_cannot_steer() {
+async fn the_page_lists_a_stuck_cluster_under_attention_and_a_viewer_cannot_steer() {
     let mut member = Member::running(Backend::RealA, "one", "1.0.0").await;
     let proxy = member.start_proxy().await;
     proxy.set_disconnected(true);

@@ -5,7 +5,7 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 enableServer: false
 healthzPort: 0
 resolvConf: ""
-# The rest keeps it from managing the machine, or from minding its state.
+# The other settings keep the kubelet from managing the machine, and from reacting to the machine's state.
 volumePluginDir: /var/lib/kubelet/volume-plugins
 protectKernelDefaults: true
 cgroupDriver: cgroupfs

@@ -20,7 +20,7 @@ spec:
   serviceName: web
   replicas: @REPLICAS@
   selector: {matchLabels: {app: web}}
-  # Not the default, so that putting it back differs from dropping it.
+  # Not the default, so that restoring the strategy differs from dropping it.
   updateStrategy: {type: RollingUpdate, rollingUpdate: {partition: 1}}
   template:
     metadata: {labels: {app: web}}
@@ -36,5 +36,5 @@ spec:
           imagePullPolicy: Never
           env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
           readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 2}
-          # It serves on until clients have heard that it is going.
+          # The pod keeps serving until clients have seen that it is terminating.
           lifecycle: {preStop: {sleep: {seconds: 2}}}

@@ -102,7 +102,7 @@ impl Scenario {
         Self { seed, uses_postgres, has_budgets: rng.bool(), crashing_cluster, faults, disabled_guards: &[] }
     }
 
-    /// The same fleet on SQLite, with nothing but kills.
+    /// The seed's scenario on SQLite, with every fault replaced by a kill.
     pub fn kills_only(seed: u64) -> Self {
         let mut scenario = Self { uses_postgres: false, ..Self::new(seed) };
         for scheduled in &mut scenario.faults {

@@ -71,17 +71,20 @@ impl OpenShiftEnv {
         upgrade
     }
 
-    async fn version(&self) -> Value {
+    async fn cluster_version(&self) -> Value {
         self.cluster.versions.get("version").await.unwrap()
     }
 
-    async fn patch(&self, spec: Value) {
+    async fn patch_spec(&self, spec: Value) {
         self.cluster.versions.patch("version", json!({"spec": spec})).await.unwrap();
     }
 
     async fn wait_for_condition(&self, kind: &str, holds: bool) {
-        wait_until(async || self.version().await["status"].take(), |status| remote::is_true(status, kind) == holds)
-            .await;
+        wait_until(
+            async || self.cluster_version().await["status"].take(),
+            |status| remote::is_true(status, kind) == holds,
+        )
+        .await;
     }
 
     async fn paused_pools(&self) -> Vec<String> {

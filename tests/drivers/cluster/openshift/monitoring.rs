@@ -63,7 +63,7 @@ async fn an_alerts_check_with_no_url_queries_the_clusters_prometheus_and_an_erro
 }
 
 #[tokio::test]
-async fn the_alerts_that_count_are_configurable_and_a_result_is_computed_once() {
+async fn the_counted_alerts_are_configurable_and_a_stored_result_never_changes() {
     let openshift = OpenShiftEnv::on("4.19.1").await;
     let prometheus = prometheus().await;
     let router = openshift.route("thanos-querier", &prometheus.url).await;

@@ -27,21 +27,21 @@ async fn a_release_has_to_be_offered_or_pinned() {
         openshift.plan_blockers("4.20.2", json!({"image": image("4.20.2")})).await,
         &["Invalid", "leaves out a minor"],
     );
-    openshift.patch(json!({"channel": null})).await;
+    openshift.patch_spec(json!({"channel": null})).await;
     openshift.wait_for_condition("RetrievedUpdates", false).await;
     assert_contains_all(openshift.plan_blockers("4.18.30", json!({})).await, &["Invalid", "NoChannel"]);
     openshift.assert_upgrades_to("4.18.31", json!({"image": image("4.18.31")})).await;
 }
 
 #[tokio::test]
-async fn a_channel_change_waits_for_the_window_and_is_a_write_of_its_own() {
+async fn a_channel_change_waits_for_a_freeze_to_end_and_is_a_separate_write() {
     let openshift = OpenShiftEnv::on("4.18.30").await;
     openshift.write_rollout("4.19.5", json!({"channel": "stable-4.19"}));
     openshift.env.freeze();
     let daemon = openshift.env.start_daemon(&[]).await;
     daemon.wait_for_upgrade("one", "Pending Frozen").await;
     daemon.kill().await;
-    assert_eq!(openshift.version().await["metadata"]["generation"], 1);
+    assert_eq!(openshift.cluster_version().await["metadata"]["generation"], 1);
     openshift.env.unfreeze();
     assert_eq!(upgrade(&openshift.env.run_once(0).await, "one")["stream"], "y");
     assert_eq!(openshift.env.events("Write").await, ["set the channel to stable-4.19", "request 4.19.5"]);
@@ -64,7 +64,7 @@ async fn a_release_that_the_new_channel_lacks_is_invalid_and_not_a_failure() {
 async fn the_list_of_updates_is_not_gated_on_the_observed_generation() {
     let openshift = OpenShiftEnv::on("4.19.1").await;
     openshift.member.set_stalled(true);
-    openshift.patch(json!({"upstream": "https://updates.test/graph"})).await;
+    openshift.patch_spec(json!({"upstream": "https://updates.test/graph"})).await;
     assert_eq!(openshift.plan_blockers("4.19.5", json!({})).await, "");
 }
 
@@ -98,7 +98,7 @@ async fn not_upgradeable_blocks_minors_and_majors_but_no_patch() {
 }
 
 #[tokio::test]
-async fn a_major_is_a_stream_of_its_own() {
+async fn a_major_upgrade_is_in_stream_x() {
     let openshift = OpenShiftEnv::on("4.22.3").await;
     assert_eq!(openshift.assert_upgrades_to("5.0.1", json!({"channel": "stable-5.0"})).await["stream"], "x");
 }
@@ -110,10 +110,10 @@ async fn admin_gates_are_reported_and_only_those_listed_are_acknowledged() {
         json!({"ack-4.18-apis": "Some APIs go.", "ack-4.18-disks": "Disks change.", "ack-4.19-later": "Not yet."});
     openshift.cluster.managed.patch("admin-gates", json!({"data": gates})).await.unwrap();
     openshift.wait_for_condition("Upgradeable", false).await;
-    let expected =
+    let blockers =
         openshift.plan_blockers("4.19.5", json!({"channel": "stable-4.19", "acks": ["ack-4.18-apis"]})).await;
-    assert_contains_all(&expected, &["Invalid", "ack-4.18-disks", "Disks change."]);
-    assert!(!expected.contains("ack-4.18-apis") && !expected.contains("ack-4.19"), "{expected}");
+    assert_contains_all(&blockers, &["Invalid", "ack-4.18-disks", "Disks change."]);
+    assert!(!blockers.contains("ack-4.18-apis") && !blockers.contains("ack-4.19"), "{blockers}");
     openshift
         .assert_upgrades_to(
             "4.19.5",
@@ -161,7 +161,7 @@ async fn an_upgrade_in_progress_to_another_version_blocks_the_start() {
     let openshift = OpenShiftEnv::on("4.18.10").await;
     openshift.member.hang_pods_on("4.18.30");
     openshift.member.set_stalled(true);
-    openshift.patch(json!({"desiredUpdate": {"version": "4.18.30"}})).await;
+    openshift.patch_spec(json!({"desiredUpdate": {"version": "4.18.30"}})).await;
     let settings = json!({"channel": "stable-4.19"});
     assert_contains_all(
         openshift.plan_blockers("4.19.5", settings.clone()).await,
@@ -207,14 +207,14 @@ async fn errors_in_the_fleet_file_name_their_key() {
 #[tokio::test]
 async fn updates_that_the_old_channel_offered_do_not_count_in_the_new_channel() {
     let openshift = OpenShiftEnv::on("4.18.30").await;
-    openshift.patch(json!({"channel": "stable-4.19"})).await;
+    openshift.patch_spec(json!({"channel": "stable-4.19"})).await;
     wait_until(
-        async || openshift.version().await["status"]["availableUpdates"].to_string(),
+        async || openshift.cluster_version().await["status"]["availableUpdates"].to_string(),
         |updates| updates.contains("4.19.5"),
     )
     .await;
     openshift.member.set_stalled(true);
-    openshift.patch(json!({"channel": "stable-4.18"})).await;
+    openshift.patch_spec(json!({"channel": "stable-4.18"})).await;
     assert_contains_all(
         openshift.plan_blockers("4.19.5", json!({"channel": "stable-4.18"})).await,
         &["Invalid", "not offered"],

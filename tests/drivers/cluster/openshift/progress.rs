@@ -21,17 +21,17 @@ async fn the_request_matches_oc_adm_upgrade_and_clears_a_leftover_force_flag() {
     let overrides = json!([{"kind": "Deployment", "group": "apps", "namespace": "a", "name": "b", "unmanaged": false}]);
     let leftovers = json!({"desiredUpdate": {"version": "4.19.1", "image": null, "force": true, "architecture": "Multi"}, "overrides": overrides});
     openshift.member.set_stalled(true);
-    openshift.patch(leftovers.clone()).await;
+    openshift.patch_spec(leftovers.clone()).await;
     let mut oc = Command::new(programs::find("oc"));
     oc.env_clear().env("HOME", openshift.env.path("")).env("KUBECONFIG", openshift.env.path("one.kubeconfig"));
     let ran = oc.args(["adm", "upgrade", "--to", "4.19.5"]).output().await.unwrap();
     assert!(ran.status.success(), "{ran:?}");
-    let by_oc = openshift.version().await;
+    let by_oc = openshift.cluster_version().await;
     assert_eq!((&by_oc["spec"]["desiredUpdate"]["force"], &by_oc["spec"]["overrides"]), (&json!(false), &overrides));
-    openshift.patch(leftovers).await;
+    openshift.patch_spec(leftovers).await;
     openshift.member.set_stalled(false);
     openshift.assert_upgrades_to("4.19.5", json!({})).await;
-    let by_fleetup = openshift.version().await;
+    let by_fleetup = openshift.cluster_version().await;
     assert_eq!(
         (&by_fleetup["spec"], &by_fleetup["metadata"]["annotations"]),
         (&by_oc["spec"], &by_oc["metadata"]["annotations"])
@@ -66,24 +66,24 @@ async fn a_refused_request_fails_with_the_clusters_message_is_withdrawn_and_can_
     let failed = upgrade(&openshift.env.run_once(1).await, "one");
     assert_eq!(phase_and_reason(&failed), "Failed Refused");
     assert_contains_all(&failed["message"], &["RetrievePayload", "its signature cannot be verified"]);
-    assert_eq!(openshift.version().await["spec"]["desiredUpdate"], Value::Null);
+    assert_eq!(openshift.cluster_version().await["spec"]["desiredUpdate"], Value::Null);
     openshift.member.inject(|faults| faults.unsigned.clear());
     let empty_store_env = TestEnv::new(&[&openshift.member], rollout_to("4.19.5", json!({}), json!({})));
     assert_eq!(phase_and_reason(&upgrade(&empty_store_env.run_once(1).await, "one")), "Failed FailedBefore");
     openshift.env.run_ok("retry cart --cluster one").await;
     openshift.assert_upgrades_to("4.19.5", json!({})).await;
     assert_eq!(openshift.env.attempts().await, ["4.19.1 4.19.5 failed", "4.19.1 4.19.5 succeeded"]);
-    assert!(!openshift.version().await["metadata"]["annotations"].to_string().contains("fleetup"));
+    assert!(!openshift.cluster_version().await["metadata"]["annotations"].to_string().contains("fleetup"));
 }
 
 #[tokio::test]
 async fn a_refusal_of_another_release_does_not_fail_the_upgrade() {
     let openshift = OpenShiftEnv::on("4.19.1").await;
     openshift.member.inject(|faults| faults.unsigned.extend(["4.19.50".into()]));
-    openshift.patch(json!({"desiredUpdate": {"version": "4.19.50", "image": image("4.19.50")}})).await;
+    openshift.patch_spec(json!({"desiredUpdate": {"version": "4.19.50", "image": image("4.19.50")}})).await;
     openshift.wait_for_condition("ReleaseAccepted", false).await;
     openshift.member.set_stalled(true);
-    openshift.patch(json!({"desiredUpdate": null})).await;
+    openshift.patch_spec(json!({"desiredUpdate": null})).await;
     openshift.write_rollout("4.19.5", json!({}));
     let daemon = openshift.env.start_daemon(&[]).await;
     daemon.wait_for_upgrade("one", "Upgrading StaleStatus").await;
@@ -97,7 +97,7 @@ async fn no_upgrade_starts_after_start_within_has_passed() {
     let late = json!({"upgradeAt": "2020-01-01T00:00:00Z", "startWithin": "2h", "via": ["4.18.5"]});
     openshift.env.write_fleet(&[rollout_to("4.18.30", json!({}), late)]);
     assert_eq!(phase_and_reason(&upgrade(&openshift.env.run_once(1).await, "one")), "Failed WindowBreached");
-    assert_eq!(openshift.version().await["metadata"]["generation"], 1);
+    assert_eq!(openshift.cluster_version().await["metadata"]["generation"], 1);
 }
 
 #[tokio::test]
@@ -105,7 +105,7 @@ async fn an_upgrade_in_progress_is_adopted_with_its_start_time_and_older_history
     let openshift = OpenShiftEnv::on("4.19.1").await;
     openshift.member.hang_pods_on("4.19.5");
     openshift.member.set_stalled(true);
-    openshift.patch(json!({"desiredUpdate": {"version": "4.19.5"}})).await;
+    openshift.patch_spec(json!({"desiredUpdate": {"version": "4.19.5"}})).await;
     let started = jiff::Timestamp::from_second((jiff::Timestamp::now() - Duration::from_hours(1)).as_second()).unwrap();
     let entry = |state, version| json!({"state": state, "version": version, "image": image(version), "startedTime": started, "completionTime": started, "verified": true});
     let history = [
@@ -136,7 +136,7 @@ async fn an_upgrade_in_progress_is_adopted_with_its_start_time_and_older_history
 async fn pools_that_report_updated_on_the_old_release_are_not_done() {
     let openshift = OpenShiftEnv::on("4.19.1").await;
     openshift.member.set_stalled(true);
-    let mut status = openshift.version().await["status"].take();
+    let mut status = openshift.cluster_version().await["status"].take();
     json_patch::merge(&mut status["history"][0], &json!({"version": "4.19.5", "image": image("4.19.5")}));
     status["desired"] = json!({"version": "4.19.5", "image": image("4.19.5")});
     openshift.cluster.versions.patch_status("version", status).await.unwrap();
@@ -266,7 +266,7 @@ async fn paused_pools_are_reported_and_stay_paused_during_a_freeze() {
     openshift.env.write_fleet(&[eus()]);
     let daemon = openshift.env.start_daemon(&[]).await;
     wait_until(
-        async || openshift.version().await["status"]["desired"]["version"].take(),
+        async || openshift.cluster_version().await["status"]["desired"]["version"].take(),
         |version| version == "4.20.2",
     )
     .await;
@@ -293,7 +293,7 @@ async fn pause_all_withdraws_a_refused_request() {
     daemon.wait_for_upgrade("one", "Upgrading Refused").await;
     openshift.env.run_ok("pause --all").await;
     daemon.wait_for_upgrade("one", "Pending Paused").await;
-    assert_eq!(openshift.version().await["spec"]["desiredUpdate"], Value::Null);
+    assert_eq!(openshift.cluster_version().await["spec"]["desiredUpdate"], Value::Null);
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ async fn stalled_cluster() -> OpenShiftEnv {
 }
 
 async fn set_release_accepted(openshift: &OpenShiftEnv, is_accepted: bool, reason: &str, words: &str) {
-    let mut cluster = openshift.version().await;
+    let mut cluster = openshift.cluster_version().await;
     let message = format!("version=\"4.19.5\" image={:?} {words}", image("4.19.5"));
     set_condition(&mut cluster["status"], "ReleaseAccepted", is_accepted, reason, &message);
     let status =
@@ -37,7 +37,9 @@ async fn wait_for_message(daemon: &Daemon<'_>, words: &str) {
 }
 
 async fn history(openshift: &OpenShiftEnv) -> Vec<String> {
-    items(&openshift.version().await["status"]["history"]).map(|entry| text(&entry["version"]).to_owned()).collect()
+    items(&openshift.cluster_version().await["status"]["history"])
+        .map(|entry| text(&entry["version"]).to_owned())
+        .collect()
 }
 
 #[tokio::test]
@@ -89,7 +91,7 @@ async fn a_request_that_is_unanswered_for_longer_than_any_image_pull_is_withdraw
     }
     openshift.env.freeze();
     openshift.env.start_daemon(&[]).await.wait_for_upgrade("one", "Pending Frozen").await;
-    assert_eq!(openshift.version().await["spec"]["desiredUpdate"], Value::Null);
+    assert_eq!(openshift.cluster_version().await["spec"]["desiredUpdate"], Value::Null);
     assert_eq!(openshift.env.attempts().await, [""; 0]);
 }
 

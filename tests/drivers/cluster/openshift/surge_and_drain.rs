@@ -97,7 +97,10 @@ async fn a_freeze_during_preparation_starts_no_upgrade_and_removes_the_spares() 
     openshift.env.freeze();
     openshift.member.unhang_pods();
     daemon.wait_for_upgrade("one", "Pending Frozen").await;
-    assert_eq!((openshift.spares().await, &openshift.version().await["metadata"]["generation"]), (vec![], &json!(1)));
+    assert_eq!(
+        (openshift.spares().await, &openshift.cluster_version().await["metadata"]["generation"]),
+        (vec![], &json!(1))
+    );
 }
 
 #[tokio::test]
@@ -111,7 +114,10 @@ async fn a_spare_that_never_turns_ready_fails_the_upgrade_before_the_request() {
         json!({"progressDeadline": "3s"}),
     )]);
     assert_eq!(phase_and_reason(&upgrade(&openshift.env.run_once(1).await, "one")), "Failed ProgressDeadlineExceeded");
-    assert_eq!((openshift.spares().await, &openshift.version().await["metadata"]["generation"]), (vec![], &json!(1)));
+    assert_eq!(
+        (openshift.spares().await, &openshift.cluster_version().await["metadata"]["generation"]),
+        (vec![], &json!(1))
+    );
 }
 
 #[tokio::test]
