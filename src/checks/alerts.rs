@@ -1,13 +1,18 @@
-//! Check `alerts`: nothing that matters is firing.
+//! Check `alerts`: none of the selected Prometheus alerts is firing.
 
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Check, http_settings::web_check, prometheus, unknown};
+use super::{
+    Check,
+    http_settings::http_based_check,
+    prometheus::{self, PrometheusError},
+    unknown,
+};
 use crate::{
-    clients,
+    clients::prometheus::Sample,
     domain::{health::CheckReading, schedule::window::Span, types::names::short_list},
     k8s::{rbac::Permission, read::Reader},
     schema::{
@@ -18,12 +23,13 @@ use crate::{
 
 const FIRING: &str = r#"ALERTS{alertstate="firing"}"#;
 
-web_check! {
+http_based_check! {
+    /// Fails while a selected alert is firing.
     pub struct AlertsCheck {
         /// Only alerts of these severities count. Default: all, but only `critical` with no `url`.
         #[serde(default, deserialize_with = "or_empty")]
         severities: Vec<Text>,
-        /// Only alerts of these namespaces count, and those of none. Default: all.
+        /// Only alerts of these namespaces count, and alerts that have no namespace. Default: all.
         #[serde(default, deserialize_with = "or_empty")]
         namespaces: Vec<Text>,
         /// Only alerts of these names count. Default: all.
@@ -35,38 +41,49 @@ web_check! {
     }
 }
 
+fn contains(list: &[Text], value: &str) -> bool {
+    list.iter().any(|item| item.eq_ignore_ascii_case(value))
+}
+
+/// An empty filter lets every alert through, and an alert without the label passes every filter.
+fn passes(filter: &[Text], label: Option<&String>) -> bool {
+    filter.is_empty() || label.is_none_or(|value| contains(filter, value))
+}
+
 impl AlertsCheck {
-    /// The filters are applied here, so that no text of the user's goes into a query.
-    async fn names(&self, query: &str, at: Option<Timestamp>, reader: &mut Reader) -> Result<BTreeSet<String>, String> {
-        let has = |list: &[Text], value: &String| list.iter().any(|item| item.eq_ignore_ascii_case(value));
-        let is_wanted =
-            |list: &[Text], value: Option<&String>| list.is_empty() || value.is_none_or(|value| has(list, value));
-        let source = prometheus::locate(self.url.as_ref(), self.web(), reader).await?;
-        let samples =
-            clients::prometheus::query(&source, &format!("count by (alertname, severity, namespace) ({query})"), at)
-                .await
-                .map_err(|error| error.to_string())?;
-        // Some of OpenShift's alerts always fire.
+    /// The names of the alerts in `series` that count.
+    async fn alert_names(
+        &self,
+        series: &str,
+        at: Option<Timestamp>,
+        reader: &mut Reader,
+    ) -> Result<BTreeSet<String>, PrometheusError> {
+        let query = format!("count by (alertname, severity, namespace) ({series})");
+        let samples = prometheus::query(self.url.as_ref(), self.endpoint(), &query, at, reader).await?;
+        // Some of OpenShift's lesser alerts always fire.
         let critical = [Text::from("critical".to_owned())];
         let severities =
             if self.url.is_none() && self.severities.is_empty() { &critical[..] } else { &self.severities };
-        let counting = samples.into_iter().map(|sample| sample.labels).filter(|labels| {
-            is_wanted(severities, labels.get("severity")) && is_wanted(&self.namespaces, labels.get("namespace"))
-        });
-        Ok(counting
-            .map(|mut labels| labels.remove("alertname").unwrap_or_default())
-            .filter(|name| !has(&self.ignore, name) && is_wanted(&self.only, Some(name)))
-            .collect())
+        // The filters are applied here, so that no text from the fleet file goes into the query.
+        let mut names = BTreeSet::new();
+        for Sample { mut labels, .. } in samples {
+            let name = labels.remove("alertname").unwrap_or_default();
+            if passes(severities, labels.get("severity"))
+                && passes(&self.namespaces, labels.get("namespace"))
+                && passes(&self.only, Some(&name))
+                && !contains(&self.ignore, &name)
+            {
+                names.insert(name);
+            }
+        }
+        Ok(names)
     }
 
-    pub async fn fired_during(
-        &self,
-        Span { start, end }: Span,
-        reader: &mut Reader,
-    ) -> Result<BTreeSet<String>, String> {
-        let range = end.duration_since(start).as_millis().max(1);
+    /// The names of the alerts that count and that fired at any time in `span`.
+    pub async fn fired_during(&self, span: Span, reader: &mut Reader) -> Result<BTreeSet<String>, PrometheusError> {
+        let range = span.end.duration_since(span.start).as_millis().max(1);
         // An alert that was firing at the end may have had no sample since the start.
-        self.names(&format!("max_over_time({FIRING}[{range}ms]) or {FIRING}"), Some(end), reader).await
+        self.alert_names(&format!("max_over_time({FIRING}[{range}ms]) or {FIRING}"), Some(span.end), reader).await
     }
 }
 
@@ -77,7 +94,7 @@ impl Check for AlertsCheck {
     }
 
     fn validate(&self) -> Result<(), FieldError> {
-        self.web().validate()
+        self.endpoint().validate()
     }
 
     fn permissions(&self) -> Vec<Permission> {
@@ -85,8 +102,9 @@ impl Check for AlertsCheck {
     }
 
     async fn read(&self, reader: &mut Reader) -> CheckReading {
-        let failing =
-            |names: BTreeSet<_>| CheckReading::failing_if(!names.is_empty(), format!("firing: {}", short_list(&names)));
-        self.names(FIRING, None, reader).await.map_or_else(unknown, failing)
+        match self.alert_names(FIRING, None, reader).await {
+            Ok(names) => CheckReading::failing_if(!names.is_empty(), format!("firing: {}", short_list(&names))),
+            Err(error) => unknown(error),
+        }
     }
 }

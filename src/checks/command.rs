@@ -24,16 +24,17 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_SHOWN_BYTES: usize = 500;
 const MAX_SHOWN_LINES: usize = 5;
 
+/// Fails while a program exits with a code other than 0.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct CommandCheck {
-    /// The component's name in `why` and in metrics. Default: `command`.
+    /// The component's name in `fleetup why` and in metrics. Default: `command`.
     name: Option<Text>,
     /// The program and its arguments.
     run: Vec<Text>,
-    /// Where it runs. Default: the fleet file's folder.
+    /// The program's working directory. Default: the fleet file's folder.
     folder: Option<Text>,
-    /// Default: 30s.
+    /// How long the program may run. Default: 30s.
     timeout: Option<Parsed<Duration>>,
     /// When the check gates an upgrade. Default: always.
     when: Option<Vec<When>>,
@@ -49,7 +50,7 @@ impl CommandCheck {
     }
 }
 
-/// The end of a program's output. `None` if it is blank, or if it cannot be redacted.
+/// The end of a program's output. `None` if the output is blank, or cannot be redacted.
 async fn last_lines(output: &[u8], clients: &Clients<'_>) -> Option<String> {
     let text = String::from_utf8_lossy(output);
     if text.trim().is_empty() {
@@ -85,7 +86,9 @@ impl Check for CommandCheck {
     fn validate(&self) -> Result<(), FieldError> {
         match (self.run.first(), self.timeout) {
             (None, _) => Err(FieldError::at("run", "list the program and its arguments, as in [kubectl, get, nodes]")),
-            (_, Some(Parsed(Duration::ZERO))) => Err(FieldError::at("timeout", "0 leaves no time to run")),
+            (_, Some(Parsed(Duration::ZERO))) => {
+                Err(FieldError::at("timeout", "a timeout of 0 leaves the program no time to run"))
+            }
             _ => Ok(()),
         }
     }
@@ -101,7 +104,7 @@ impl Check for CommandCheck {
         match output.status.code() {
             Some(0) => CheckReading::default(),
             // 126 and 127 are how a script says that it could not run a command.
-            None | Some(126 | 127) => unknown(format!("cannot run {name}: it ended with {}", output.status)),
+            None | Some(126 | 127) => unknown(format!("cannot run {name}: the program ended with {}", output.status)),
             Some(code) => {
                 let printed = last_lines(&output.stdout, &clients).await.map(|lines| format!(": {lines}"));
                 CheckReading::failing_if(true, format!("{name} exits with {code}{}", printed.unwrap_or_default()))

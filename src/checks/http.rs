@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::{Check, http_settings::web_check, unknown};
+use super::{Check, http_settings::http_based_check, unknown};
 use crate::{
     clients::HttpResponse,
     domain::health::CheckReading,
@@ -10,7 +10,8 @@ use crate::{
     schema::text::{FieldError, Text},
 };
 
-web_check! {
+http_based_check! {
+    /// Fails while a URL answers with an unexpected status or body.
     pub struct HttpCheck {
         /// The status that is healthy. Default: any from 200 to 299.
         status: Option<u16>,
@@ -28,27 +29,25 @@ impl Check for HttpCheck {
     fn validate(&self) -> Result<(), FieldError> {
         match self.status {
             _ if self.url.is_none() => Err(FieldError::at("url", "this check needs a `url`")),
-            None | Some(100..=599) => self.web().validate(),
+            None | Some(100..=599) => self.endpoint().validate(),
             Some(other) => Err(FieldError::at("status", format!("{other} is not an HTTP status"))),
         }
     }
 
     async fn read(&self, _: &mut Reader) -> CheckReading {
-        let web = self.web();
-        let HttpResponse { status, body, .. } = match web.get(&[], &[]).await {
-            Ok(answer) => answer,
-            Err(error) => return unknown(error.to_string()),
+        let endpoint = self.endpoint();
+        let HttpResponse { status, body, .. } = match endpoint.get(&[], &[]).await {
+            Ok(response) => response,
+            Err(error) => return unknown(error),
         };
-        let (is_expected, answers) = (
-            self.status.map_or(status.is_success(), |wanted| status == wanted),
-            format!("{} answers {status}", web.display_name()),
-        );
-        let lacking = self.contains.as_ref().filter(|text| !String::from_utf8_lossy(&body).contains(&***text));
-        match (status.as_u16(), lacking) {
-            // These are about our request, and say nothing about the service.
-            (300..=399 | 401 | 403 | 407 | 429, _) if !is_expected => unknown(answers),
-            (_, Some(text)) if is_expected => CheckReading::failing_if(true, format!("{answers}, without {text:?}")),
-            _ => CheckReading::failing_if(!is_expected, answers),
+        let message = format!("{} answers {status}", endpoint.display_name());
+        if !self.status.map_or(status.is_success(), |expected| status == expected) {
+            // These statuses are about fleetup's request, and say nothing about the service's health.
+            let is_about_request = matches!(status.as_u16(), 300..=399 | 401 | 403 | 407 | 429);
+            return if is_about_request { unknown(message) } else { CheckReading::failing_if(true, message) };
         }
+        let Some(text) = self.contains.as_deref() else { return CheckReading::default() };
+        let has_text = String::from_utf8_lossy(&body).contains(text);
+        CheckReading::failing_if(!has_text, format!("{message}, without {text:?}"))
     }
 }

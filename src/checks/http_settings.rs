@@ -1,15 +1,15 @@
-//! The keys of checks that ask a URL. Whatever keeps an answer from arriving makes such a check unknown.
+//! The keys that all HTTP-based checks share. Such a check is unknown whenever no response arrives.
 
-/// Declares a check that asks a URL. `serde(flatten)` would lose unknown keys and their lines.
-macro_rules! web_check {
+/// Declares the settings of an HTTP-based check. `serde(flatten)` would lose unknown keys and their line numbers.
+macro_rules! http_based_check {
     ($(#[$doc:meta])* pub struct $name:ident { $($fields:tt)* }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(deny_unknown_fields, rename_all = "camelCase")]
         pub struct $name {
-            /// The component's name in `why` and in metrics. Default: the kind of check.
+            /// The component's name in `fleetup why` and in metrics. Default: the kind of check.
             name: Option<Text>,
-            /// Without it, `alerts` and `promql` ask OpenShift's own Prometheus.
+            /// The URL to request. Without a URL, `alerts` and `promql` query OpenShift's own Prometheus.
             #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::schema::scalars::not_blank")]
             url: Option<Text>,
             $($fields)*
@@ -17,7 +17,7 @@ macro_rules! web_check {
             token_file: Option<Text>,
             /// A variable that holds a bearer token.
             token_env: Option<Text>,
-            /// For basic authentication.
+            /// The user name, for basic authentication.
             #[serde(default, skip_serializing_if = "Option::is_none")]
             username: Option<Text>,
             /// A file that holds that user's password.
@@ -31,20 +31,20 @@ macro_rules! web_check {
             headers: Option<$crate::clients::headers::Headers>,
             /// A client certificate, in PEM.
             cert_file: Option<Text>,
-            /// Its key, in PEM.
+            /// The client certificate's key, in PEM.
             key_file: Option<Text>,
             /// The only authorities to trust, in PEM. Default: the system's.
             ca_file: Option<Text>,
-            /// Default: 10s.
+            /// How long to wait for the response. Default: 10s.
             timeout: Option<$crate::schema::scalars::Parsed<std::time::Duration>>,
             /// When the check gates an upgrade. Default: always.
             when: Option<Vec<super::When>>,
         }
 
         impl $name {
-            fn web(&self) -> $crate::clients::HttpEndpoint<'_> {
+            fn endpoint(&self) -> $crate::clients::HttpEndpoint<'_> {
                 $crate::clients::HttpEndpoint {
-                    // Until its route is known, a placeholder lets the other keys be validated.
+                    // Until the OpenShift route is known, a placeholder lets the other keys be validated.
                     url: self.url.clone().unwrap_or_else(|| String::from("https://route.invalid").into()),
                     token: [self.token_file.as_deref(), self.token_env.as_deref()],
                     username: self.username.as_deref(),
@@ -91,4 +91,4 @@ macro_rules! web_check {
         }
     };
 }
-pub(super) use web_check;
+pub(super) use http_based_check;

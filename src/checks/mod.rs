@@ -1,4 +1,7 @@
-//! Checks: health from outside the target, which gates an upgrade's start, its evictions, its end and its soak.
+//! The checks, and their registry. A check reads health from outside the target, and gates an upgrade's start, its
+//! evictions, its success and its soak.
+//!
+//! To add a check, implement [`Check`] in a file of its own, and add a line to `checks!` below.
 
 mod alerts;
 mod command;
@@ -30,8 +33,10 @@ use crate::{
     },
 };
 
+/// Declares [`CheckSpec`], with one variant for each check. A variant's name is the check's key in the fleet file.
 macro_rules! checks {
     ($($(#[$doc:meta])* $variant:ident($check:ty)),* $(,)?) => {
+        /// A health check that gates an upgrade.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
         #[serde(rename_all = "camelCase")]
         #[strum(serialize_all = "camelCase")]
@@ -70,6 +75,7 @@ checks! {
     Command(command::CommandCheck),
 }
 
+/// A moment at which a check gates an upgrade: its start, each eviction, its success, or its soak.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::EnumString, strum::VariantNames,
 )]
@@ -85,11 +91,13 @@ choice!(When, "moment");
 
 /// The keys that all checks have.
 pub trait CheckSettings {
+    /// The key `name`.
     fn name_mut(&mut self) -> &mut Option<Text>;
 
-    /// `None` means always.
+    /// The key `when`. `None` means that the check applies at every moment.
     fn when(&self) -> Option<&[When]>;
 
+    /// Makes the paths in the settings absolute.
     fn resolve_paths(&mut self, _: &PathResolver<'_>) {}
 
     /// How to fill in the templates in the text under this key, at any depth of the settings.
@@ -98,52 +106,54 @@ pub trait CheckSettings {
     }
 }
 
+/// One kind of health check. The type that implements this holds the check's settings from the fleet file.
 #[async_trait(?Send)]
 pub trait Check: CheckSettings {
-    /// The component's name in `why` and in metrics.
+    /// The component's name in `fleetup why` and in metrics.
     fn name(&self) -> &str;
 
-    /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
+    /// Finds the errors in the settings that show without a cluster. Templates may or may not have been filled in.
     fn validate(&self) -> Result<(), FieldError>;
 
     fn permissions(&self) -> Vec<Permission> {
         Vec::new()
     }
 
-    /// Whether all that it reads are lists of the cluster, which watches can keep current.
+    /// Whether the check reads only lists of Kubernetes objects, which watches can keep current.
     fn is_watchable(&self) -> bool {
         false
     }
 
-    /// A failed read gives an unknown reading, never a healthy one.
+    /// Runs the check once. A failed read gives an unknown reading, never a healthy reading.
     async fn read(&self, reader: &mut Reader) -> CheckReading;
 }
 
 impl CheckSpec {
     pub fn applies(&self, when: When) -> bool {
-        self.check().when().is_none_or(|times| times.contains(&when))
+        self.check().when().is_none_or(|moments| moments.contains(&when))
     }
 }
 
-fn unknown(why: String) -> CheckReading {
-    CheckReading::unknown(Wait::new(Reason::CheckUnknown, why))
+/// The reading of a check that could not tell.
+fn unknown(cause: impl ToString) -> CheckReading {
+    CheckReading::unknown(Wait::new(Reason::CheckUnknown, cause.to_string()))
 }
 
-/// They become a label, which has to stay short.
+/// The alerts' names become a metric label, which has to stay short.
 const MAX_ALERTS: usize = 20;
 
-/// The alerts that these checks count and that fired in this time. `None` if one of them cannot tell.
+/// The names of the alerts that these checks count and that fired during `span`. `None` if any check cannot tell.
 pub async fn alerts_during(checks: &[CheckSpec], span: Span, reader: &mut Reader) -> Option<Vec<String>> {
     let mut names = BTreeSet::new();
     for spec in checks {
         let CheckSpec::Alerts(check) = spec else { continue };
-        names.extend(
-            check
-                .fired_during(span, reader)
-                .await
-                .inspect_err(|why| tracing::debug!(why, "alerts cannot be read"))
-                .ok()?,
-        );
+        match check.fired_during(span, reader).await {
+            Ok(fired) => names.extend(fired),
+            Err(error) => {
+                tracing::debug!(%error, "alerts cannot be read");
+                return None;
+            }
+        }
     }
     Some(names.iter().take(MAX_ALERTS).map(|name| one_line(name)).collect())
 }

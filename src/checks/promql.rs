@@ -1,22 +1,39 @@
 //! Check `promql`: every sample of a query is within its bounds.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 
-use super::{Check, http_settings::web_check, prometheus, unknown};
+use super::{Check, http_settings::http_based_check, prometheus, unknown};
 use crate::{
-    clients,
+    clients::prometheus::Sample,
     domain::{health::CheckReading, types::names::short_list},
     k8s::{rbac::Permission, read::Reader},
     schema::text::{FieldError, Text},
 };
 
-web_check! {
+http_based_check! {
+    /// Fails while a sample of a query is out of bounds.
     pub struct PromqlCheck {
+        /// A PromQL query that gives an instant vector or a scalar.
         query: Text,
         /// The lowest value that is healthy.
         min: Option<f64>,
         /// The highest value that is healthy.
         max: Option<f64>,
+    }
+}
+
+impl PromqlCheck {
+    /// Describes a sample that is out of bounds.
+    fn breach(&self, sample: &Sample) -> Option<String> {
+        let side = match (self.min, self.max) {
+            (_, Some(max)) if sample.value > max => format!("above the limit of {max}"),
+            (Some(min), _) if sample.value < min => format!("below the limit of {min}"),
+            _ => return None,
+        };
+        let labels = if sample.labels.is_empty() { String::new() } else { format!(" for {:?}", sample.labels) };
+        Some(format!("{} ({side}){labels}", sample.value))
     }
 }
 
@@ -33,9 +50,9 @@ impl Check for PromqlCheck {
                 Err(FieldError::at("query", "a threshold has to be a finite number"))
             }
             (Some(min), Some(max)) if min > max => {
-                Err(FieldError::at("min", "it is above `max`, so nothing could pass"))
+                Err(FieldError::at("min", "`min` is above `max`, so no value could pass"))
             }
-            _ => self.web().validate(),
+            _ => self.endpoint().validate(),
         }
     }
 
@@ -44,27 +61,11 @@ impl Check for PromqlCheck {
     }
 
     async fn read(&self, reader: &mut Reader) -> CheckReading {
-        let samples = async {
-            clients::prometheus::query(
-                &prometheus::locate(self.url.as_ref(), self.web(), reader).await?,
-                &self.query,
-                None,
-            )
-            .await
-            .map_err(|error| error.to_string())
-        };
-        let samples = match samples.await {
+        let samples = match prometheus::query(self.url.as_ref(), self.endpoint(), &self.query, None, reader).await {
             Ok(samples) => samples,
-            Err(why) => return unknown(why),
+            Err(error) => return unknown(error),
         };
-        let breaches = samples.iter().filter_map(|sample| {
-            let above = self.max.filter(|max| sample.value > *max).map(|max| format!("above the limit of {max}"));
-            let side =
-                above.or(self.min.filter(|min| sample.value < *min).map(|min| format!("below the limit of {min}")))?;
-            let labels = if sample.labels.is_empty() { String::new() } else { format!(" for {:?}", sample.labels) };
-            Some(format!("{} ({side}){labels}", sample.value))
-        });
-        let breaches: std::collections::BTreeSet<_> = breaches.collect();
+        let breaches: BTreeSet<_> = samples.iter().filter_map(|sample| self.breach(sample)).collect();
         if breaches.is_empty() && (samples.is_empty() || samples.iter().any(|sample| sample.value.is_nan())) {
             return unknown(format!("{} has no data, or NaN", self.query));
         }

@@ -19,17 +19,18 @@ use crate::{
     k8s::{client::Client, connect::kubeconfig::Endpoint, read::Reader},
 };
 
-/// How long a caller waits for a run that has just started, so that a quick check costs no second probe.
+/// How long a caller waits for a run that has just started, so that a quick check needs no second probe.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
-/// A check whose last run took longer is not waited for at all.
+/// A caller does not wait at all for a check whose last run took longer than this.
 const SLOW_CHECK_THRESHOLD: Duration = Duration::from_secs(1);
-/// A pod becomes overdue with no event, so a watched check is also judged again after this long.
+/// A pod becomes overdue with no watch event, so a watched check is also evaluated again after this long.
 const REEVALUATE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The watches that were started with one of its handles end when it is dropped.
+/// The lifetime of checks' watches. Dropping the scope ends every watch that was started with one of its handles.
 #[derive(Default)]
 pub struct WatchScope(watch::Sender<()>);
 
+/// Ties a watch to a [`WatchScope`].
 #[derive(Clone, Debug)]
 pub struct ScopeHandle(watch::Receiver<()>);
 
@@ -49,6 +50,7 @@ impl ScopeHandle {
     }
 }
 
+/// The reading of one run of a check, and when the run took place.
 #[derive(Clone, Debug)]
 pub struct CheckResult {
     pub reading: CheckReading,
@@ -56,11 +58,12 @@ pub struct CheckResult {
     pub ended_at: Instant,
 }
 
+/// A check's latest result, and whether the check is running or being watched.
 #[derive(Clone, Debug, Default)]
 pub struct CheckState {
     pub latest: Option<CheckResult>,
     pub running_since: Option<Instant>,
-    /// Set while watches wait for a change of what the latest run has read.
+    /// Set while watches wait for a change to the objects that the latest run has read.
     watched_in: Option<ScopeHandle>,
 }
 
@@ -70,37 +73,44 @@ impl CheckState {
         self.latest.as_ref().filter(|_| self.watched_in.as_ref().is_some_and(ScopeHandle::is_open))
     }
 
-    /// The latest result, if its run started no earlier than this.
+    /// The latest result, if its run started no earlier than `since`.
     pub fn result_since(&self, since: Instant) -> Option<&CheckResult> {
         self.latest.as_ref().filter(|result| result.started_at >= since)
     }
 
-    /// The same, unless the check was then not run for longer than `max_pause`. The next run may take any time.
+    /// Like [`Self::result_since`], unless the check then went without a run for longer than `max_pause`. A run that is
+    /// under way may take any time.
     pub fn current_result(&self, since: Instant, max_pause: Duration, now: Instant) -> Option<&CheckResult> {
         let resumed_at = self.running_since.map_or(now, |started_at| started_at.min(now));
         self.result_since(since).filter(|result| resumed_at.duration_since(result.ended_at) <= max_pause)
     }
 }
 
-/// What is shown while a check has no usable result.
+/// The wait that is shown while a check has no usable result.
 pub fn running_wait(spec: &CheckSpec) -> Wait {
     Wait::new(Reason::CheckRunning, format!("check {} is running", spec.check().name()))
 }
 
-/// Tells of the results that arrive after it was made. It also fires when its runner is gone.
-pub struct ResultSignal(watch::Receiver<u64>, u64);
+/// Signals the results that arrive after the signal was made. It also fires when its runner is dropped.
+pub struct ResultSignal {
+    changes: watch::Receiver<u64>,
+    /// The count of status changes when the signal was made.
+    known_changes: u64,
+}
 
 impl ResultSignal {
+    /// Waits for the next result of any check.
     pub async fn any_result(mut self) {
-        self.0.changed().await.ok();
+        self.changes.changed().await.ok();
     }
 
-    /// A new message alone, such as another value, is no change.
+    /// Waits until a check's status changes. A new message alone, such as another value, is not a change.
     pub async fn changed_result(mut self) {
-        self.0.wait_for(|changes| *changes != self.1).await.ok();
+        self.changes.wait_for(|changes| *changes != self.known_changes).await.ok();
     }
 }
 
+/// One check of one cluster, and the task that runs it.
 struct CheckEntry {
     spec: CheckSpec,
     endpoint: Endpoint,
@@ -124,15 +134,16 @@ impl Drop for CheckEntry {
     }
 }
 
-/// Dropping it ends the runs.
+/// Runs one cluster's checks. Dropping the runner ends the runs.
 #[derive(Default)]
 pub struct CheckRunner {
     entries: RefCell<Vec<CheckEntry>>,
-    /// Sent for every result. It counts those whose status differs from the one before.
+    /// Notified for every result. The value counts the results whose status differs from the previous result's.
     changes: watch::Sender<u64>,
 }
 
-fn status(reading: &CheckReading) -> [bool; 4] {
+/// The parts of a reading that make up its status, without the messages.
+fn status_flags(reading: &CheckReading) -> [bool; 4] {
     [reading.unknown.is_some(), reading.failing.is_empty(), reading.progressing.is_empty(), reading.stale.is_empty()]
 }
 
@@ -147,27 +158,28 @@ struct CheckTask {
 impl CheckTask {
     async fn read(&mut self, started_at: Instant) {
         let read = AssertUnwindSafe(self.spec.check().read(&mut self.reader)).catch_unwind().await;
-        let reading = read.unwrap_or_else(|_| unknown("it ended with an internal error".into()));
+        let reading = read.unwrap_or_else(|_| unknown("the check ended with an internal error"));
         let mut state = self.state.borrow_mut();
-        let has_changed = state.latest.as_ref().is_none_or(|last| status(&last.reading) != status(&reading));
+        let has_changed =
+            state.latest.as_ref().is_none_or(|last| status_flags(&last.reading) != status_flags(&reading));
         state.latest = Some(CheckResult { reading, started_at, ended_at: Instant::now() });
         state.running_since = None;
         self.changes.send_modify(|count| *count += u64::from(has_changed));
     }
 
-    /// Reads the check again at each change. After an error it ends, and the next run lists afresh.
+    /// Runs the check again at each watch event. An error ends the watch, and the next run lists the objects again.
     async fn watch(&mut self, mut scope: ScopeHandle) {
         while self.state.borrow().latest.as_ref().is_some_and(|last| last.reading.unknown.is_none()) {
             self.state.borrow_mut().watched_in = Some(scope.clone());
-            let goes_on = tokio::select! {
+            let is_still_watched = tokio::select! {
                 biased;
                 () = scope.closed() => false,
                 changed = self.reader.changed() => changed.is_ok(),
                 () = sleep(REEVALUATE_INTERVAL) => true,
             };
             self.state.borrow_mut().watched_in = None;
-            if !goes_on {
-                // So that whoever relies on the watch asks again.
+            if !is_still_watched {
+                // Wakes the callers that rely on the watch, so that they start a new run.
                 return self.changes.send_modify(|_| {});
             }
             let started_at = Instant::now();
@@ -180,28 +192,38 @@ impl CheckTask {
 impl CheckRunner {
     pub fn state(&self, spec: &CheckSpec, client: &Client) -> CheckState {
         let entries = self.entries.borrow();
-        entries.iter().find(|entry| entry.matches(spec, client)).map(|it| it.state.borrow().clone()).unwrap_or_default()
+        entries
+            .iter()
+            .find(|entry| entry.matches(spec, client))
+            .map(|entry| entry.state.borrow().clone())
+            .unwrap_or_default()
     }
 
     pub fn signal(&self) -> ResultSignal {
-        ResultSignal(self.changes.subscribe(), *self.changes.borrow())
+        ResultSignal { changes: self.changes.subscribe(), known_changes: *self.changes.borrow() }
     }
 
-    /// Starts a run, unless one is under way. With a scope, a check that can be watched then keeps its result current.
+    /// Starts a run, unless a run is under way. With a scope, a watchable check then keeps its result current.
     pub fn start(&self, spec: &CheckSpec, client: &Client, scope: Option<&ScopeHandle>) {
         let mut entries = self.entries.borrow_mut();
         let index = entries.iter().position(|entry| entry.matches(spec, client)).unwrap_or(entries.len());
         if index == entries.len() {
-            let (spec, endpoint) = (spec.clone(), client.endpoint().clone());
+            // A cluster has few checks, and a fleet has many clusters, so spare capacity would add up.
             entries.reserve_exact(1);
-            entries.push(CheckEntry { spec, endpoint, state: Rc::default(), task: None, is_for_attempt: false });
+            entries.push(CheckEntry {
+                spec: spec.clone(),
+                endpoint: client.endpoint().clone(),
+                state: Rc::default(),
+                task: None,
+                is_for_attempt: false,
+            });
         }
         let entry = &mut entries[index];
         if entry.state.borrow().running_since.is_some() {
             return;
         }
-        if let Some(watching) = entry.task.take() {
-            watching.abort();
+        if let Some(watch_task) = entry.task.take() {
+            watch_task.abort();
         }
         let started_at = Instant::now();
         entry.state.borrow_mut().running_since = Some(started_at);
@@ -219,39 +241,44 @@ impl CheckRunner {
                 run.watch(scope).await;
             }
         };
-        // Boxed, since a finished task keeps its memory for as long as its handle lives.
+        // The future is boxed, since a finished task keeps its memory for as long as its handle lives.
         entry.task = Some(actix::spawn(Box::pin(task.in_current_span())));
     }
 
     /// Gives the runs that have just started a moment to end.
     pub async fn wait_briefly(&self) {
         let latest_end = Instant::now() + BRIEF_WAIT;
-        let grace_end = |entry: &CheckEntry| {
+        let wait_end = |entry: &CheckEntry| {
             let state = entry.state.borrow();
             let is_slow =
                 state.latest.as_ref().is_some_and(|last| last.ended_at - last.started_at > SLOW_CHECK_THRESHOLD);
-            state.running_since.filter(|_| !is_slow).map(|started_at| latest_end.min(started_at + BRIEF_WAIT))
+            if is_slow {
+                return None;
+            }
+            state.running_since.map(|started_at| latest_end.min(started_at + BRIEF_WAIT))
         };
         loop {
-            let until = self.entries.borrow().iter().filter_map(grace_end).max();
+            let until = self.entries.borrow().iter().filter_map(wait_end).max();
             let Some(until) = until.filter(|until| Instant::now() < *until) else { return };
             timeout_at(until, self.signal().any_result()).await.ok();
         }
     }
 
+    /// Waits until no check is running.
     pub async fn wait_for_all(&self) {
         while self.entries.borrow().iter().any(|entry| entry.state.borrow().running_since.is_some()) {
             self.signal().any_result().await;
         }
     }
 
+    /// Keeps this check through [`Self::retain`] for as long as an attempt is in flight.
     pub fn keep_for_attempt(&self, spec: &CheckSpec, client: &Client) {
         for entry in self.entries.borrow_mut().iter_mut().filter(|entry| entry.matches(spec, client)) {
             entry.is_for_attempt = true;
         }
     }
 
-    /// Ends and forgets the checks that are neither listed nor used by an attempt in flight.
+    /// Ends and forgets the checks that are neither in the fleet file nor used by an attempt in flight.
     pub fn retain(&self, endpoint: &Endpoint, is_listed: impl Fn(&CheckSpec) -> bool, has_attempt: bool) {
         self.entries.borrow_mut().retain_mut(|entry| {
             entry.is_for_attempt &= has_attempt;
@@ -274,7 +301,7 @@ mod tests {
             state.current_result(at(since), Duration::from_secs(30), at(now)).is_some()
         };
         assert!(is_current(10, None, 50));
-        assert!(!is_current(11, None, 50), "it started before the moment did");
+        assert!(!is_current(11, None, 50), "the run started before `since`");
         assert!(!is_current(10, None, 51));
         assert!(is_current(10, Some(25), 600));
         assert!(!is_current(10, Some(599), 600));

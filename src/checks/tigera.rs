@@ -20,19 +20,20 @@ use crate::{
     },
 };
 
-custom_resource!(TigeraStatus("operator.tigera.io", "v1", "tigerastatuses") { status: Status });
+custom_resource!(TigeraStatus("operator.tigera.io", "v1", "tigerastatuses") { status: TigeraConditions });
 custom_resource!(Installation("operator.tigera.io", "v1", "installations") {});
 
 parts! {
-    Status { conditions: Conditions }
+    TigeraConditions { conditions: Conditions }
 }
 
+/// Fails while a component of Calico is degraded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct TigeraCheck {
-    /// The component's name in `why` and in metrics. Default: `tigera`.
+    /// The component's name in `fleetup why` and in metrics. Default: `tigera`.
     name: Option<Text>,
-    /// TigeraStatus objects, by name. Default: all that there are.
+    /// TigeraStatus objects, by name. Default: all in the cluster.
     #[serde(default, deserialize_with = "or_empty")]
     components: Vec<Text>,
     /// When the check gates an upgrade. Default: always.
@@ -41,29 +42,35 @@ pub struct TigeraCheck {
 
 impl TigeraCheck {
     async fn try_read(&self, reader: &mut Reader) -> Result<CheckReading, ApiError> {
-        let mut all = if_served(reader.list::<TigeraStatus>("", Filter::All).await)?.unwrap_or_default();
-        let missing = self.components.iter().find(|name| all.iter().all(|it| it.name_any() != ***name));
-        if missing.is_some() || all.is_empty() {
-            let (name, known) = (missing.map_or("at all", |name| name), short_list(all.iter().map(|it| it.name_any())));
+        let mut statuses = if_served(reader.list::<TigeraStatus>("", Filter::All).await)?.unwrap_or_default();
+        let missing = self.components.iter().find(|name| statuses.iter().all(|status| status.name_any() != ***name));
+        if missing.is_some() || statuses.is_empty() {
+            let name = missing.map_or("at all", |name| name);
+            let known = short_list(statuses.iter().map(|status| status.name_any()));
             return Ok(unknown(format!("there is no TigeraStatus {name}; there are: {known}")));
         }
-        all.retain(|it| self.components.is_empty() || self.components.iter().any(|name| **name == it.name_any()));
+        statuses.retain(|status| {
+            self.components.is_empty() || self.components.iter().any(|name| **name == status.name_any())
+        });
         let mut reading = CheckReading::default();
-        for object in all {
-            let (name, conditions) = (object.name_any(), &object.status.conditions);
-            let available = conditions.get("Available").filter(|it| it.status != "Unknown");
-            // `Available` can stay true beside the other two, so it comes last.
+        for object in statuses {
+            let name = object.name_any();
+            let conditions = &object.status.conditions;
+            let available = conditions.get("Available").filter(|condition| condition.status != "Unknown");
+            // `Available` can stay true beside `Degraded` or `Progressing`, so it is tested last.
             if let Some(degraded) = conditions.if_true("Degraded") {
                 reading.failing.push(format!("{name} has {degraded}"));
-            } else if let Some(moving) = conditions.if_true("Progressing").or(conditions.if_false("Available")) {
-                reading.progressing.push(format!("{name} has {moving}"));
+            } else if let Some(progressing) = conditions.if_true("Progressing").or(conditions.if_false("Available")) {
+                reading.progressing.push(format!("{name} has {progressing}"));
             } else if available.is_none() {
                 reading.merge(unknown(format!("TigeraStatus {name} does not say whether it is available")));
-            } else if name == "calico" && is_behind(available.and_then(|it| it.observed_generation), reader).await? {
-                let lag = "calico: the operator has not yet seen the latest change to its Installation".to_owned();
+            } else if name == "calico"
+                && is_status_stale(available.and_then(|condition| condition.observed_generation), reader).await?
+            {
+                let message = "calico: the operator has not yet seen the latest change to its Installation".to_owned();
                 reading.merge(CheckReading {
-                    progressing: vec![lag.clone()],
-                    stale: vec![lag],
+                    progressing: vec![message.clone()],
+                    stale: vec![message],
                     ..CheckReading::default()
                 });
             }
@@ -72,11 +79,14 @@ impl TigeraCheck {
     }
 }
 
-/// The status has no heartbeat; this is the one sign that it is out of date. The permission for it is optional.
-async fn is_behind(observed: Option<i64>, reader: &mut Reader) -> Result<bool, ApiError> {
+/// A TigeraStatus has no heartbeat, so the Installation's generation is the only sign that the status is out of date.
+/// The permission to read the Installation is optional.
+async fn is_status_stale(observed_generation: Option<i64>, reader: &mut Reader) -> Result<bool, ApiError> {
     match reader.get::<Installation>("", "default").await {
         Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => Ok(false),
-        read => Ok(read?.is_some_and(|it| observed.is_some() && observed < it.metadata.generation)),
+        read => Ok(read?.is_some_and(|installation| {
+            observed_generation.is_some() && observed_generation < installation.metadata.generation
+        })),
     }
 }
 

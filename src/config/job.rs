@@ -1,4 +1,4 @@
-//! A rollout's driver and checks, for one cluster.
+//! A rollout's driver and checks for one cluster, with their templates filled in.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -15,13 +15,14 @@ use crate::{
     schema::text::{FieldError, TemplateMode},
 };
 
-/// What an attempt keeps, with every template filled in, so that it does not need the fleet file again.
+/// The settings that are stored with an attempt, so that the attempt does not need the fleet file again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttemptSpec {
     pub endpoint: Endpoint,
     /// The cluster that the endpoint led to in preflight.
     #[serde(default)]
     pub identity: Option<ClusterIdentity>,
+    /// The driver's management cluster, if it has one.
     #[serde(default)]
     pub management: Option<Endpoint>,
     pub driver: DriverSpec,
@@ -29,29 +30,23 @@ pub struct AttemptSpec {
 }
 
 impl AttemptSpec {
-    /// `discovered` are the driver's, if a read has shown which it needs.
+    /// Every permission that the attempt needs. `discovered` replaces the driver's own list, if an observation gave
+    /// one.
     pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();
-        let checks = self.checks.iter().flat_map(|spec| spec.check().permissions());
-        discovered
-            .unwrap_or_else(|| driver.permissions())
-            .into_iter()
-            .chain(driver.target().permissions())
-            .chain(checks)
-            .chain(Permission::identity())
-            .chain(
-                driver
-                    .capabilities()
-                    .whole_cluster
-                    .then(|| kubernetes_preflight_permissions(driver))
-                    .into_iter()
-                    .flatten(),
-            )
-            .collect()
+        let mut permissions = discovered.unwrap_or_else(|| driver.permissions());
+        permissions.extend(driver.target().permissions());
+        permissions.extend(self.checks.iter().flat_map(|spec| spec.check().permissions()));
+        permissions.extend(Permission::identity());
+        if driver.capabilities().whole_cluster {
+            permissions.extend(kubernetes_preflight_permissions(driver));
+        }
+        permissions
     }
 }
 
-/// The permissions that the preflight of Kubernetes itself uses. Without one, a concern is unknown and can be waived.
+/// The permissions that the Kubernetes preflight uses. A concern whose permission is missing is unknown, and can be
+/// waived.
 fn kubernetes_preflight_permissions(driver: &dyn Driver) -> Vec<Permission> {
     let mut permissions = vec![
         Permission::for_verbs(&["list"], "", "nodes", ""),

@@ -1,6 +1,6 @@
 //! Waivers: the concerns of the Kubernetes preflight that the fleet file accepts.
 
-use crate::domain::types::{selector::Selector, version::Version};
+use crate::domain::types::{names::Labels, selector::Selector, version::Version};
 
 /// One thing that preflight checks before an upgrade of Kubernetes itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -22,4 +22,11 @@ pub struct Waiver {
     /// The version that the waiver applies to. `None` applies to any.
     pub version: Option<Version>,
     pub reason: String,
+}
+
+impl Waiver {
+    /// Whether the waiver covers an upgrade to `to` of a cluster with these labels.
+    pub fn applies_to(&self, labels: &Labels, to: &Version) -> bool {
+        self.version.as_ref().is_none_or(|version| version.matches_build(to)) && self.selector.matches(labels)
+    }
 }

@@ -1,13 +1,12 @@
 //! The contract between a driver and the rest of fleetup: the traits that a driver implements, and their types.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use async_trait::async_trait;
-use k8s_openapi::api::core::v1::ObjectReference;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{common::target_ref::TargetRef, effect::Effect};
+use super::{common::target_ref::TargetRef, effect::Effect, target::TargetObject};
 use crate::{
     clients::Clients,
     domain::{
@@ -15,7 +14,7 @@ use crate::{
         reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
         types::{
-            names::{AttemptId, RolloutName, RunNumber, StoreId, TargetName, is_object_name, short_hash},
+            names::{AttemptId, RolloutName, RunNumber, StoreId},
             step::{Step, StepProgress},
             stopwatch::ConditionTimers,
             version::Version,
@@ -29,29 +28,27 @@ use crate::{
         },
     },
     exec::{Program, ProgramPresence},
-    k8s::{
-        SYSTEM_NAMESPACE, connect::kubeconfig::Endpoint, error::ApiError, lease::TargetLease, rbac::Permission,
-        read::Reader, write::Write,
-    },
+    k8s::{connect::kubeconfig::Endpoint, error::ApiError, rbac::Permission, read::Reader, write::Write},
     schema::{
         paths::PathResolver,
         text::{FieldError, TemplateMode},
     },
 };
 
-/// Another cluster of the fleet, through which a driver works.
+/// The management cluster through which a driver works, and the permissions that the driver needs there.
 pub struct ManagementAccess<'a> {
+    /// The cluster's name in the fleet file.
     pub cluster: &'a str,
     pub permissions: Vec<Permission>,
 }
 
-/// A driver is its settings from the fleet file.
+/// One way to upgrade a target. The type that implements this holds the driver's settings from the fleet file.
 #[async_trait(?Send)]
 pub trait Driver {
-    /// Finds what is wrong without a cluster. Templates may or may not have been filled in.
+    /// Finds the errors in the settings that show without a cluster. Templates may or may not have been filled in.
     fn validate(&self, to: &Version) -> Result<(), FieldError>;
 
-    /// Whether its version may be written with the digest of an image.
+    /// Whether the rollout's version may include an image digest.
     fn accepts_digest(&self) -> bool {
         false
     }
@@ -64,48 +61,52 @@ pub trait Driver {
         TemplateMode::Text
     }
 
+    /// The object that stands for the target. It names the target, its Lease and its Events.
     fn target(&self) -> TargetObject;
 
-    /// A JSON object of the settings that say which target is upgraded, what it gets, and how it is judged.
+    /// A JSON object of the settings that say which target is upgraded, what is written, and how success is judged.
     ///
-    /// A change to these sends the run through its waves again, with their soak and approvals. So leave out deadlines
-    /// and other keys that only say how to get there. Destructure `self`, so that a new key cannot be forgotten.
+    /// A change to these settings restarts the run's waves, with their soak and approvals. So leave out deadlines and
+    /// other keys that only tune the upgrade. Destructure `self`, so that a new key cannot be forgotten.
     fn identity(&self) -> Value;
 
-    /// For a driver with `namespace`, `name` and `selector`.
+    /// `Some` for a driver that has the keys `namespace`, `name` and `selector`.
     fn target_ref(&self) -> Option<TargetRef<'_>> {
         None
     }
 
-    /// The versions in which its kind may be served, the best first. Default: that of its target.
+    /// The API versions in which the target's kind may be served, the preferred version first.
     fn api_versions(&self) -> Vec<String> {
         vec![self.target().api_version]
     }
 
-    /// Text whose change starts a new run, as the version's does.
+    /// Text that starts a new run when it changes, as a change of the version does.
     fn run_key(&self) -> String {
         String::new()
     }
 
-    /// As far as can be told without a cluster.
+    /// The permissions that the driver needs, as far as they are known without a cluster.
     fn permissions(&self) -> Vec<Permission>;
 
+    /// `Some` for a driver that works through another cluster of the fleet.
     fn management(&self) -> Option<ManagementAccess<'_>> {
         None
     }
 
-    /// For a driver of Kubernetes itself: whether a disruption budget can stop its drains for good.
+    /// For a driver of Kubernetes itself: whether a disruption budget can block its drains indefinitely.
     fn respects_disruption_budgets(&self) -> bool {
         true
     }
 
+    /// The `progressDeadline` of a rollout that sets none.
     fn default_deadline(&self) -> Duration;
 
-    /// The longest time without progress in one part of an attempt. `usual` is the rollout's.
-    fn step_deadline(&self, _: Step, usual: Duration) -> Duration {
-        usual
+    /// The longest time without progress in one step of an attempt, such as the control plane or the workers.
+    fn step_deadline(&self, _: Step, rollout_deadline: Duration) -> Duration {
+        rollout_deadline
     }
 
+    /// Whether the driver can roll back, can pause half-way, and upgrades the whole cluster.
     fn capabilities(&self) -> Capabilities {
         Capabilities::default()
     }
@@ -115,7 +116,8 @@ pub trait Driver {
         None
     }
 
-    /// Text that stays the same only while the target does, if one read can give that. It makes probes cheap.
+    /// Text that changes whenever the target does, if a single read can give that. A routine probe skips `observe`
+    /// while the text stays the same.
     async fn fingerprint(&self, _: &mut Reader) -> Option<String> {
         None
     }
@@ -124,81 +126,88 @@ pub trait Driver {
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError>;
 }
 
-/// What a read is for, so that a driver reads no more than it needs.
+/// The input of [`Driver::observe`]: the clients to read with, and the purpose of the read, so that a driver reads no
+/// more than it needs.
 pub struct ObserveContext<'a> {
     pub clients: Clients<'a>,
-    /// The version that this hop ends on, and the one that the last hop does.
+    /// The version that the current hop ends on.
     pub to: &'a Version,
+    /// The version that the last hop ends on.
     pub final_version: &'a Version,
-    /// Set while an attempt is followed: the times of what [`Observation::timed_conditions`] has named.
+    /// How long each of [`Observation::timed_conditions`] has lasted. `Some` only while the Upgrader runs an attempt.
     pub timers: Option<&'a ConditionTimers>,
-    /// See [`Driver::management`].
+    /// The endpoint of the cluster that [`Driver::management`] names.
     pub management: Option<&'a Endpoint>,
-    /// The attempt's [`AttemptContext::results`], such as a pull request to read. `None` if the read is for no attempt.
+    /// The attempt's [`AttemptContext::results`], such as a pull request to read. `None` in preflight.
     pub results: Option<&'a EffectResults>,
 }
 
-/// What a driver read. Everything that follows from it is a pure function.
+/// What a driver has read. Every method is a pure function of that data.
 pub trait Observation {
-    /// Where the target stands towards `to`; an error if the settings do not fit it.
-    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait>;
+    /// The target's status relative to `to`. An error if the settings do not fit the target.
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait>;
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress);
+    /// The attempt's next action, and how much of the target is done.
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress);
 
-    /// The mark of an attempt that has not been wound up, for a driver that leaves one.
+    /// The annotation of an unfinished attempt, for a driver that writes such annotations.
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {
         None
     }
 
-    /// Changes when the work begins anew, as after an unrelated edit of a pod template.
+    /// Changes when the work starts over, as after an unrelated edit of a pod template. Progress then counts from zero.
     fn lap(&self) -> Option<&str> {
         None
     }
 
-    /// For a driver that can tell new pods from old, so that crashes and progress are seen in mid-upgrade.
+    /// The new and the old pods, for a driver that can tell them apart, so that crashes and progress show in
+    /// mid-upgrade.
     fn pods(&self) -> Option<PodsByRevision> {
         None
     }
 
+    /// Which step the attempt is in, and how long the finished steps took.
     fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
         StepProgress::default()
     }
 
-    /// The target's own word for how it stands. Each change of it is recorded.
+    /// The state that the target itself reports, such as an operator's phase. Each change is recorded in the history.
     fn driver_state(&self) -> Option<String> {
         None
     }
 
+    /// Facts about the target that the user should know, and that block nothing.
     fn warnings(&self) -> Vec<String> {
         Vec::new()
     }
 
-    /// Evictions that an upgrade to `to` would ask for. Preflight tries them as dry runs.
+    /// The evictions that an upgrade to `to` would ask for. Preflight tries them as dry runs.
     fn evictions(&self, _to: &Version) -> Vec<Write> {
         Vec::new()
     }
 
-    /// In place of the driver's, where they depend on what the cluster serves.
+    /// Replaces [`Driver::permissions`], for permissions that depend on which APIs the cluster serves.
     fn permissions(&self) -> Option<Vec<Permission>> {
         None
     }
 
-    /// Conditions for which it matters how long they have been seen to last.
+    /// The names of the conditions that hold now and whose duration matters. See [`ObserveContext::timers`].
     fn timed_conditions(&self) -> Vec<String> {
         Vec::new()
     }
 
-    /// The next step in putting back what the attempt changed on its way, and in marking a failure. `None` when done.
-    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction>;
+    /// The next action that undoes the attempt's temporary changes or records its failure. `None` when none is left.
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction>;
 }
 
-/// The target is not there, or is one that cannot be driven.
+/// The observation of a target that is missing, or that the driver cannot upgrade. It holds the message.
 pub(super) struct InvalidTarget(pub String);
 
-pub(super) fn or_invalid(view: Result<impl Observation + 'static, String>) -> Box<dyn Observation> {
-    match view {
-        Ok(view) => Box::new(view),
-        Err(why) => Box::new(InvalidTarget(why)),
+/// Boxes an observation, and turns an error into an [`InvalidTarget`].
+pub(super) fn or_invalid(observation: Result<impl Observation + 'static, impl Display>) -> Box<dyn Observation> {
+    match observation {
+        Ok(observation) => Box::new(observation),
+        Err(error) => Box::new(InvalidTarget(error.to_string())),
     }
 }
 
@@ -216,29 +225,32 @@ impl Observation for InvalidTarget {
     }
 }
 
-/// What an attempt is after.
+/// What a driver knows of the attempt when it chooses an action.
 pub struct AttemptContext<'a> {
     pub store: &'a StoreId,
     pub rollout: &'a RolloutName,
     pub run: RunNumber,
     pub attempt: &'a AttemptId,
     pub started_at: jiff::Timestamp,
+    /// The UID that the target had when the attempt began.
     pub target_uid: &'a str,
     pub from: &'a Version,
     pub to: &'a Version,
     /// From [`TargetStatus::saved_plan`].
     pub saved_plan: &'a Value,
-    /// Back to where the attempt began.
+    /// The attempt is in its automatic rollback, from `to` back to `from`.
     pub is_rollback: bool,
-    /// The write that opens this direction is known to have landed.
+    /// The [`Action::Start`] write of the current direction is known to have landed.
     pub has_started: bool,
+    /// Unready instances may be replaced instead of waited for.
     pub is_repair: bool,
-    /// Someone else set the target moving.
+    /// Someone else started the upgrade, and fleetup follows it.
     pub is_adopted: bool,
-    /// It has failed or was called off, and is only watched now.
+    /// The attempt has failed or was cancelled, so the target is watched and no longer written to.
     pub is_watch_only: bool,
-    /// A person has retried a program that failed or was lost, so it runs again whatever the versions say.
+    /// A user has retried a program that failed or was lost, so the program runs again whatever the versions say.
     pub is_rerun: bool,
+    /// The program that was launched in the current direction. See [`super::common::program::follow`].
     pub launch: Option<&'a ProgramLaunch>,
     pub presence: ProgramPresence,
     /// What the attempt's effects have returned so far, in both directions. See [`Effect::result_key`].
@@ -270,45 +282,64 @@ impl<'a> AttemptContext<'a> {
         }
     }
 
-    /// The driver's plan, if the object is still the one that it was made for.
-    pub(super) fn plan<S: DeserializeOwned>(&self, uid: Option<&str>, title: &str) -> Result<S, String> {
+    /// The driver's saved plan, if `uid` is still the object that the plan was made for.
+    pub(super) fn parse_saved_plan<S: DeserializeOwned>(
+        &self,
+        uid: Option<&str>,
+        title: &str,
+    ) -> Result<S, SavedPlanError> {
         if uid != Some(self.target_uid) {
-            return Err(format!("{title} was deleted and created again"));
+            return Err(SavedPlanError::TargetReplaced { title: title.to_owned() });
         }
-        S::deserialize(self.saved_plan).map_err(|error| format!("the stored plan cannot be read: {error}"))
+        S::deserialize(self.saved_plan).map_err(SavedPlanError::Unreadable)
+    }
+
+    // HANDOVER: drivers must call `parse_saved_plan`, and pass its error to `Action::gone`.
+    pub(super) fn plan<S: DeserializeOwned>(&self, uid: Option<&str>, title: &str) -> Result<S, String> {
+        self.parse_saved_plan(uid, title).map_err(|error| error.to_string())
     }
 }
 
+/// Why the plan that an attempt has saved cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum SavedPlanError {
+    #[error("{title} was deleted and created again")]
+    TargetReplaced { title: String },
+    #[error("the stored plan cannot be read: {0}")]
+    Unreadable(#[source] serde_json::Error),
+}
+
+/// What a driver wants next. The Upgrader puts the guards around it.
 #[derive(Debug)]
 pub enum Action {
-    /// A write ahead of the opening one. It is put back if that never comes.
+    /// A write before the starting write. Cleanup undoes it if the attempt never starts.
     Prepare(Box<dyn Effect>),
-    /// A wait for such writes to take effect.
+    /// Waits for the `Prepare` writes to take effect.
     AwaitPreparation(Wait),
-    /// The write that sets the target moving.
+    /// The write that starts the target's upgrade or rollback.
     Start(Box<dyn Effect>),
-    /// The target's controller has not taken that write up. `tidy` takes it back if the window closes first.
+    /// The target's controller has not picked up the starting write. Cleanup withdraws the write if the window closes
+    /// first.
     AwaitPickup(TargetState),
-    /// A later write that sets more of the target moving, and so waits for the window again.
+    /// A later write that starts the upgrade of more of the target, and so waits for the window again.
     Advance(Box<dyn Effect>),
+    /// Any other write of a started attempt, such as an eviction.
     Write(Box<dyn Effect>),
-    /// A part that has moved is up, but has crashed before. The write must wait until `proof` has held.
-    WriteWhenStable {
-        write: Box<dyn Effect>,
-        fingerprint: String,
-        wait: Wait,
-    },
-    /// Sets the target moving like a `Release`, and is never repeated.
+    /// An upgraded instance is ready, but has crashed before. The write waits until `fingerprint` has stayed the same
+    /// for `faultyFor`.
+    WriteWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
+    /// Runs a program that outlives the daemon. It is guarded like `Advance`, and runs at most once in each direction.
     Launch(Program),
-    /// That program is at work.
+    /// The launched program is still running.
     AwaitProgram(Wait),
+    /// There is nothing to write, and the target is in this state.
     Report(TargetState),
-    /// The target is gone, and this tells nothing about the opening write.
+    /// The target is gone, so there is no telling whether the starting write has landed.
     TargetGone(Wait),
 }
 
 impl Action {
-    /// Whether it means that the opening write has landed.
+    /// Whether a driver asks for this action only after the starting write has landed.
     pub fn implies_started(&self) -> bool {
         !matches!(self, Self::Prepare(_) | Self::AwaitPreparation(_) | Self::Start(_) | Self::TargetGone(_))
     }
@@ -329,30 +360,32 @@ impl Action {
         Self::Write(Box::new(effect))
     }
 
-    pub(super) fn done(parts: Vec<Instance>) -> Self {
-        Self::Report(TargetState::Done { instances: parts })
+    pub(super) fn done(instances: Vec<Instance>) -> Self {
+        Self::Report(TargetState::Done { instances })
     }
 
-    pub(super) fn faulty(reason: Reason, why: impl AsRef<str>) -> Self {
-        Self::Report(TargetState::Faulty(Wait::new(reason, why)))
+    pub(super) fn faulty(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self::Report(TargetState::Faulty(Wait::new(reason, message)))
     }
 
-    pub(super) fn gone(why: impl AsRef<str>) -> Self {
-        Self::TargetGone(Wait::new(Reason::Invalid, why))
+    pub(super) fn gone(cause: impl Display) -> Self {
+        Self::TargetGone(Wait::new(Reason::Invalid, cause.to_string()))
     }
 
-    pub(super) fn reverted(manager: Option<String>, what: &str, title: &str) -> Self {
+    /// Reports that someone else has set `value` on the object called `title`.
+    pub(super) fn reverted(manager: Option<String>, value: &str, title: &str) -> Self {
         let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
         let message =
-            format!("{who} set {what} on {title}; fleetup does not fight over it, so change it at its source");
+            format!("{who} set {value} on {title}; fleetup does not fight over it, so change it at its source");
         Self::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 
-    pub(super) fn working(why: impl AsRef<str>) -> Self {
-        Self::Report(TargetState::Working(Wait::new(Reason::InProgress, why)))
+    pub(super) fn working(message: impl AsRef<str>) -> Self {
+        Self::Report(TargetState::Working(Wait::new(Reason::InProgress, message)))
     }
 }
 
+/// What a driver wants next at the end of an attempt.
 #[derive(Debug)]
 pub enum CleanupAction {
     Write(Box<dyn Effect>),
@@ -362,55 +395,5 @@ pub enum CleanupAction {
 impl CleanupAction {
     pub(super) fn write(effect: impl Effect + 'static) -> Self {
         Self::Write(Box::new(effect))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TargetObject {
-    pub api_version: String,
-    pub kind: String,
-    /// Empty for an object of the whole cluster.
-    pub namespace: String,
-    pub name: String,
-}
-
-impl TargetObject {
-    pub fn id(&self) -> TargetName {
-        let parts = [&self.kind.to_lowercase(), &self.namespace, &self.name].map(String::clone);
-        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/").as_str().into()
-    }
-
-    pub fn lease(&self) -> TargetLease {
-        let prefix = format!("fleetup-{}", self.kind.to_lowercase());
-        let name = Some(format!("{prefix}-{}", self.name)).filter(|name| is_object_name(name));
-        let namespace = if self.namespace.is_empty() { SYSTEM_NAMESPACE } else { &self.namespace };
-        TargetLease::new(namespace, name.unwrap_or_else(|| format!("{prefix}-{}", short_hash(&self.name))))
-    }
-
-    /// For its Lease and its Events. If it stands for a selector, for those of whatever that finds.
-    pub fn permissions(&self) -> Vec<Permission> {
-        let namespace = if self.namespace == "*" { "" } else { &self.namespace };
-        let events = Permission::for_verbs(
-            &["create"],
-            "events.k8s.io",
-            "events",
-            if self.namespace.is_empty() { "default" } else { namespace },
-        );
-        let widen =
-            |needed: Permission| Permission { name: None, namespace: needed.namespace.replace('*', ""), ..needed };
-        let lease =
-            self.lease().permissions().into_iter().map(|needed| if self.name == "*" { widen(needed) } else { needed });
-        lease.chain(Permission::optional(events)).collect()
-    }
-
-    pub fn reference(&self, uid: &str) -> ObjectReference {
-        ObjectReference {
-            api_version: Some(self.api_version.clone()),
-            kind: Some(self.kind.clone()),
-            namespace: Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty()),
-            name: Some(self.name.clone()),
-            uid: Some(uid.to_owned()),
-            ..ObjectReference::default()
-        }
     }
 }

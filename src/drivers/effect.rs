@@ -15,22 +15,22 @@ use crate::{
 /// The Upgrader stores the description, checks the Lease, the window and the pauses, and only then calls `send`.
 #[async_trait(?Send)]
 pub trait Effect: Debug {
-    /// What the effect does, for the history and the status. It must hold no secret.
+    /// What the effect does, for the history and the status. The text must hold no secret.
     fn description(&self) -> &str;
 
     /// Equal for two effects only if sending the second would repeat the first. A driver may ask for an effect again
-    /// before its observation shows the change, and the Upgrader then waits instead of sending it. The key is not stored.
+    /// before its observation shows the change, and the Upgrader then waits instead of sending. The key is not stored.
     fn idempotency_key(&self) -> String;
 
     /// Makes the change. A crash can lose the result, so the effect needs a precondition that makes a repeat harmless.
-    /// It must end within [`crate::k8s::client::CALL_DEADLINE`], which the Lease allows for. Launch a program for longer work.
+    /// Sending is cancelled after [`crate::k8s::client::CALL_DEADLINE`]. Longer work needs [`super::Action::Launch`].
     ///
-    /// [`ApiError::refused`] fails an attempt that has not started, and is retried until the deadline later on.
-    /// [`ApiError::unavailable`] stops the attempt's clocks, and is retried.
+    /// [`ApiError::refused`] fails a preparing or starting effect. Any later effect is retried until the deadline.
+    /// [`ApiError::unavailable`] stops the attempt's clocks, and the effect is retried.
     async fn send(&self, clients: &Clients<'_>) -> Result<Value, ApiError>;
 
-    /// The key under which the result of `send` is stored with the attempt, such as `pullRequest`. The driver gets it
-    /// back in [`super::Goal::results`], also after a restart. `None` stores nothing.
+    /// The key under which the result of `send` is stored with the attempt, such as `pullRequest`. The driver gets the
+    /// result back in [`super::AttemptContext::results`], also after a restart. `None` stores nothing.
     fn result_key(&self) -> Option<&str> {
         None
     }

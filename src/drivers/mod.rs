@@ -1,12 +1,14 @@
-//! Drivers. Each knows one API: it reads, and says what should happen next.
+//! The drivers, and their registry. A driver observes one kind of target, and says what should happen next.
 //!
-//! Deadlines, storing, retries, the Lease, `stableFor`, Events and metrics are the Upgrader's.
+//! The Upgrader handles deadlines, storing, retries, the Lease, `stableFor`, Events and metrics for all drivers. To add
+//! a driver, implement [`Driver`] in a folder of its own, and add a line to `drivers!` below.
 
 pub mod cluster;
 pub mod common;
 mod contract;
 mod effect;
 pub mod operator;
+mod target;
 #[cfg(test)]
 mod tests;
 pub mod workload;
@@ -17,13 +19,13 @@ use serde_json::{Value, json};
 
 use self::contract::{InvalidTarget, or_invalid};
 pub use self::{
-    contract::{
-        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
-    },
+    contract::{Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext},
     effect::Effect,
+    target::TargetObject,
 };
 use crate::{domain::types::version::Version, schema::text::FieldError};
 
+/// Declares [`DriverSpec`], with one variant for each driver. A variant's name is the driver's key in the fleet file.
 macro_rules! drivers {
     ($($(#[$doc:meta])* $variant:ident($driver:ty)),* $(,)?) => {
         /// What to upgrade, and how.
@@ -85,7 +87,7 @@ impl DriverSpec {
         self.driver().validate(to)
     }
 
-    /// The driver's name and its [`Driver::identity`]. Unset keys are left out, so that a driver can gain a key.
+    /// The driver's name and its [`Driver::identity`]. Unset keys are left out, so that a new key changes no identity.
     pub fn identity(&self) -> Value {
         let mut keys = self.driver().identity();
         if let Value::Object(keys) = &mut keys {
@@ -95,7 +97,7 @@ impl DriverSpec {
     }
 }
 
-/// Reaches through the box that holds a driver with large settings.
+/// Lets `drivers!` treat a boxed driver like any other. A driver with large settings is boxed to keep the enum small.
 trait AsDriver: Driver + Sized {
     fn as_driver(&self) -> &dyn Driver {
         self

@@ -84,13 +84,13 @@ impl Observation for ForgeObservation {
         ))
     }
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        let step = match goal.results.get(PULL_REQUEST) {
-            None => Action::start(OpenPullRequest { forge: self.forge.clone(), branch: goal.attempt.to_string() }),
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        let action = match context.results.get(PULL_REQUEST) {
+            None => Action::start(OpenPullRequest { forge: self.forge.clone(), branch: context.attempt.to_string() }),
             Some(_) if self.is_merged => Action::done(Vec::new()),
             Some(number) => Action::working(format!("pull request {number} is not merged yet")),
         };
-        (step, Progress::default())
+        (action, Progress::default())
     }
 
     fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {

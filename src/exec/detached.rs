@@ -44,7 +44,8 @@ pub struct LaunchFiles {
     /// The shim writes a [`ShimResult`] here as its last act.
     #[serde(rename = "verdict")]
     pub(super) result: PathBuf,
-    /// The program's empty input, and its output. It has both open and locked, since scripts redirect one or the other.
+    /// The program's empty stdin, and its output. The program holds both open and locked, since a script may redirect
+    /// either.
     locks: [PathBuf; 2],
 }
 
@@ -120,7 +121,7 @@ impl Program {
 }
 
 pub(super) fn failed_to_run(error: &io::Error) -> ProgramExit {
-    ProgramExit { failure: Some(format!("it cannot be run: {error}")), output: String::new() }
+    ProgramExit { failure: Some(format!("the program cannot be run: {error}")), output: String::new() }
 }
 
 /// Any user can write to the temporary folder, so another user's file is ignored.
@@ -133,13 +134,14 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
 }
 
-/// Blocks until the shim has exited. The shim keeps the limits, so it is not run by [`super::run`], which could kill it.
+/// Blocks until the shim has exited. The shim must outlive the daemon, so it is not run by [`super::run`], which could
+/// kill it.
 fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<ProgramExit>> {
     let ShimRequest { files, tag, .. } = request;
     files.remove();
     create_private(&files.tag)?.write_all(tag.as_bytes())?;
     create_private(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
-    // These are files because a pipe would break when the daemon ends.
+    // Input and output are files, because a pipe would break when the daemon ends.
     let input = create_private(files.input())?;
     let output = create_private(files.output())?;
     input.lock()?;

@@ -1,4 +1,4 @@
-//! The one process runner: it starts a program, limits its time and its output, and kills its process group.
+//! The process runner: starts a program, limits its time and its output, and kills its process group.
 
 use std::{
     fs::File,
@@ -32,17 +32,17 @@ pub struct RunOptions {
     pub leftovers: Leftovers,
 }
 
-/// What becomes of a program's stdout and stderr.
+/// Where a program's stdout and stderr go.
 pub enum Capture {
-    /// Each is returned whole. A program that prints more than `max_bytes` to either is killed.
+    /// Both streams are returned whole. A program that prints more than `max_bytes` to either is killed.
     Separate { max_bytes: u64 },
-    /// Both go to one pipe, whose end is returned as `stdout`.
+    /// Both streams go to one pipe, and the end of the output is returned as `stdout`.
     Combined,
-    /// Both are this process's own, which lead to this file. Only the file's size is watched.
+    /// The program inherits both streams, which already lead to this file. Only the file's size is watched.
     Inherited(File),
 }
 
-/// What becomes of the rest of a program's process group after the program has exited by itself.
+/// What happens to the other processes in a program's group after the program has exited by itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Leftovers {
     Kill,
@@ -55,9 +55,9 @@ pub enum RunError {
     /// The program could not be started or waited for.
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it did not end within {}", humantime::format_duration(*.0))]
+    #[error("the program did not end within {}", humantime::format_duration(*.0))]
     TimedOut(Duration),
-    #[error("its output is over the limit of {} MiB", .max_bytes >> 20)]
+    #[error("the program's output is over the limit of {} MiB", .max_bytes >> 20)]
     OutputTooLarge { max_bytes: u64 },
 }
 
@@ -91,7 +91,8 @@ impl Drop for GroupKiller {
     }
 }
 
-/// Runs a program to its exit. On any error, and when the future is dropped, the process group that it leads is killed.
+/// Runs a program until it exits. If the program leads a process group, the group is killed on any error, and when the
+/// future is dropped.
 pub async fn run(command: Command, options: RunOptions) -> Result<ProcessOutput, RunError> {
     let RunOptions { timeout, capture, leftovers } = options;
     let mut command = tokio::process::Command::from(command);
@@ -135,7 +136,7 @@ pub async fn run(command: Command, options: RunOptions) -> Result<ProcessOutput,
     }
 }
 
-/// [`run`], for code that is not async. It has a thread of its own, because one runtime cannot be started in another.
+/// [`run`], for code that is not async. It uses a new thread, because one runtime cannot be started inside another.
 pub fn run_blocking(command: Command, options: RunOptions) -> Result<ProcessOutput, RunError> {
     let thread = std::thread::Builder::new().spawn(move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run(command, options))

@@ -55,9 +55,11 @@ fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit
     let options = RunOptions { timeout: program.timeout, capture, leftovers: Leftovers::Keep };
     let failure = match run_blocking(command, options) {
         Ok(exited) if exited.status.success() => None,
-        Ok(exited) => Some(format!("it ended with {}", exited.status)),
-        Err(RunError::TimedOut(after)) => Some(format!("it was killed after {}", humantime::format_duration(after))),
-        Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("it was killed, since {error}")),
+        Ok(exited) => Some(format!("the program ended with {}", exited.status)),
+        Err(RunError::TimedOut(after)) => {
+            Some(format!("the program was killed after {}", humantime::format_duration(after)))
+        }
+        Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("{error}, so the program was killed")),
         Err(RunError::Io(error)) => return Err(error),
     };
     Ok(ProgramExit { failure, output: redacted_tail(output, &kubeconfig)? })

@@ -1,4 +1,4 @@
-//! The writes that a driver can ask for. Each has a precondition, so a late or repeated one does no harm.
+//! The Kubernetes writes that a driver can ask for. Each has a precondition, so a late or repeated write does no harm.
 
 use http::header::CONTENT_TYPE;
 use k8s_openapi::api::core::v1::Pod;
@@ -16,16 +16,18 @@ use super::{
     read::{Object, any_api, in_namespace},
 };
 
+/// One write to an API server, built now and sent later.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
-    /// What it does, for the event log.
+    /// What the write does, for the history.
     pub description: String,
     address: ObjectAddress,
     request: WriteRequest,
-    /// Set if it goes to another cluster than the target's.
+    /// Set if the write goes to a different cluster than the target's.
     peer: Option<Box<Endpoint>>,
 }
 
+/// The kind, namespace and name of an object.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObjectAddress {
     pub resource: ApiResource,
@@ -33,13 +35,14 @@ pub struct ObjectAddress {
     pub name: String,
 }
 
+/// The verb and the body of a write.
 #[derive(Clone, Debug, PartialEq)]
 enum WriteRequest {
     Create(Value),
     Patch(Patch<Value>),
     JsonPatch(Value),
     Evict { uid: Option<String> },
-    Delete { uid: Option<String>, grace: Option<u32> },
+    Delete { uid: Option<String>, grace_seconds: Option<u32> },
     DeleteIfUnchanged(Box<DeleteParams>),
 }
 
@@ -63,96 +66,103 @@ fn with_resource_version(mut body: Value, object: &impl ResourceExt) -> Value {
 }
 
 impl Write {
-    fn to(address: ObjectAddress, description: String, action: WriteRequest) -> Self {
-        Self { description, address, request: action, peer: None }
+    fn new(address: ObjectAddress, description: String, request: WriteRequest) -> Self {
+        Self { description, address, request, peer: None }
     }
 
     /// A strategic merge patch that lands only on the object as it was read.
     pub fn patch<K: Object>(object: &K, body: Value, description: String) -> Self {
-        Self::to(
+        Self::new(
             ObjectAddress::of(object),
             description,
             WriteRequest::Patch(Patch::Strategic(with_resource_version(body, object))),
         )
     }
 
-    /// The same as a plain merge patch, for custom resources.
+    /// Like [`Self::patch`], but a JSON merge patch, since custom resources accept no strategic merge patch.
     pub fn merge<K: Object>(object: &K, body: Value, description: String) -> Self {
-        Self::to(
+        Self::new(
             ObjectAddress::of(object),
             description,
             WriteRequest::Patch(Patch::Merge(with_resource_version(body, object))),
         )
     }
 
-    /// Sets fields, each named by a JSON pointer, unless the spec has changed since it was read. Unlike
-    /// [`Self::patch`] it lands however often a busy controller writes the status.
+    /// Sets fields, each named by a JSON pointer, unless the spec has changed since the object was read. Unlike
+    /// [`Self::patch`], this write lands however often a busy controller writes the status.
     pub fn set_fields<K: Object>(object: &K, fields: Vec<(String, Value)>, description: String) -> Self {
         let mut operations = vec![
             json!({"op": "test", "path": "/metadata/uid", "value": object.uid()}),
             json!({"op": "test", "path": "/metadata/generation", "value": object.meta().generation}),
         ];
         operations.extend(fields.into_iter().map(|(path, value)| json!({"op": "add", "path": path, "value": value})));
-        Self::to(ObjectAddress::of(object), description, WriteRequest::JsonPatch(operations.into()))
+        Self::new(ObjectAddress::of(object), description, WriteRequest::JsonPatch(operations.into()))
     }
 
+    /// [`Self::merge`] for a kind that is known only at run time.
     pub fn merge_dynamic(resource: &ApiResource, object: &impl ResourceExt, body: Value, description: String) -> Self {
-        Self::to(
+        Self::new(
             ObjectAddress::of_dynamic(resource, object),
             description,
             WriteRequest::Patch(Patch::Merge(with_resource_version(body, object))),
         )
     }
 
-    /// Deletes a request, unless its controller has touched it since it was read.
+    /// Deletes an object, such as an upgrade request, unless its controller has changed it since it was read.
     pub fn delete_if_unchanged(resource: &ApiResource, object: &impl ResourceExt, description: String) -> Self {
         let params = DeleteParams::default()
             .preconditions(Preconditions { uid: object.uid(), resource_version: object.resource_version() });
-        Self::to(
+        Self::new(
             ObjectAddress::of_dynamic(resource, object),
             description,
             WriteRequest::DeleteIfUnchanged(Box::new(params)),
         )
     }
 
-    /// The name is its precondition.
+    /// Creates an object. The precondition is that no object has the name yet.
     pub fn create(address: ObjectAddress, mut body: Value, description: String) -> Self {
         let ObjectAddress { resource, name, .. } = &address;
         json_patch::merge(
             &mut body,
             &json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": name}}),
         );
-        Self::to(address, description, WriteRequest::Create(body))
+        Self::new(address, description, WriteRequest::Create(body))
     }
 
+    /// Evicts the pod that has this UID.
     pub fn evict(pod: &Pod, description: String) -> Self {
-        Self::to(ObjectAddress::of(pod), description, WriteRequest::Evict { uid: pod.uid() })
+        Self::new(ObjectAddress::of(pod), description, WriteRequest::Evict { uid: pod.uid() })
     }
 
     pub fn is_eviction(&self) -> bool {
         matches!(self.request, WriteRequest::Evict { .. })
     }
 
-    /// Unlike an eviction, this ignores disruption budgets.
+    /// Deletes the object that has this UID. Unlike an eviction, a delete ignores disruption budgets.
     pub fn delete<K: Object>(object: &K, description: String) -> Self {
-        Self::to(ObjectAddress::of(object), description, WriteRequest::Delete { uid: object.uid(), grace: None })
+        Self::new(
+            ObjectAddress::of(object),
+            description,
+            WriteRequest::Delete { uid: object.uid(), grace_seconds: None },
+        )
     }
 
-    /// Does not wait for the kubelet.
+    /// Deletes a pod without waiting for its kubelet.
     pub fn delete_now(pod: &Pod, description: String) -> Self {
-        Self::to(ObjectAddress::of(pod), description, WriteRequest::Delete { uid: pod.uid(), grace: Some(0) })
+        Self::new(ObjectAddress::of(pod), description, WriteRequest::Delete { uid: pod.uid(), grace_seconds: Some(0) })
     }
 
+    /// Sends the write to another cluster, such as the target's management cluster.
     pub fn in_cluster(self, peer: &Endpoint) -> Self {
         Self { peer: Some(Box::new(peer.clone())), ..self }
     }
 
-    /// The kind and the name of the object that it goes to.
+    /// The kind and the name of the object that is written.
     pub fn object(&self) -> (&str, &str) {
         (&self.address.resource.kind, &self.address.name)
     }
 
-    /// The path of the list that it changes.
+    /// The URL path of the list that holds the written object.
     pub fn list_path(&self, client: &Client) -> String {
         any_api(client.kube(), &self.address.resource, &self.address.namespace).resource_url().to_owned()
     }
@@ -167,25 +177,26 @@ impl Write {
         }
     }
 
-    /// The object as admission would leave it, whatever has changed since it was read. Nothing is stored.
+    /// Sends the write as a dry run, without its resourceVersion. A patch returns the object as admission would leave
+    /// it.
     pub async fn dry_run(&self, client: &Client) -> Result<Value, ApiError> {
-        let mut action = self.request.clone();
-        if let WriteRequest::Patch(Patch::Strategic(body) | Patch::Merge(body)) = &mut action {
+        let mut request = self.request.clone();
+        if let WriteRequest::Patch(Patch::Strategic(body) | Patch::Merge(body)) = &mut request {
             json_patch::merge(body, &json!({"metadata": {"resourceVersion": null}}));
         }
-        action.send(&self.address, &self.client(client).await?, true).await
+        request.send(&self.address, &self.destination(client).await?, true).await
     }
 
-    async fn client(&self, own: &Client) -> Result<Client, ApiError> {
+    async fn destination(&self, target_client: &Client) -> Result<Client, ApiError> {
         match &self.peer {
-            Some(peer) => own.peer(peer).await,
-            None => Ok(own.clone()),
+            Some(peer) => target_client.peer(peer).await,
+            None => Ok(target_client.clone()),
         }
     }
 
-    /// A merge patch gives the object that it has led to. Any other write gives null.
+    /// Sends the write. A merge patch returns the patched object, and any other write returns null.
     pub async fn send(&self, client: &Client) -> Result<Value, ApiError> {
-        self.request.send(&self.address, &self.client(client).await?, false).await
+        self.request.send(&self.address, &self.destination(client).await?, false).await
     }
 }
 
@@ -196,13 +207,13 @@ impl WriteRequest {
         let object = format!("{} {name}{}", resource.kind, in_namespace(namespace));
         let query = format!("fieldManager={MANAGER}{}", if dry_run { "&dryRun=All" } else { "" });
         // Names are reused, so only the UID says which object is meant.
-        let only = |uid: &Option<String>| {
+        let delete_params = |uid: &Option<String>| {
             let preconditions = Preconditions { uid: uid.clone(), resource_version: None };
             DeleteParams { dry_run, ..DeleteParams::default() }.preconditions(preconditions)
         };
         match self {
             Self::Create(body) => {
-                // A field that the schema lacks would be dropped in silence.
+                // Without strict validation, a field that the schema lacks would be dropped silently.
                 let request = http::Request::post(format!("{}?{query}&fieldValidation=Strict", api.resource_url()))
                     .header(CONTENT_TYPE, "application/json")
                     .body(body.to_string().into_bytes());
@@ -222,7 +233,7 @@ impl WriteRequest {
             }
             Self::Evict { uid } => {
                 let post_options = PostParams { dry_run, ..PostParams::default() };
-                let params = EvictParams { delete_options: Some(only(uid)), post_options };
+                let params = EvictParams { delete_options: Some(delete_params(uid)), post_options };
                 let pods = Api::<Pod>::namespaced(client.kube(), namespace);
                 // A dry run must not be counted among evictions.
                 let verb = if dry_run { "dry_run_evict" } else { "evict" };
@@ -232,10 +243,11 @@ impl WriteRequest {
                 let params = DeleteParams { dry_run, ..DeleteParams::clone(params) };
                 client.call("delete", &object, api.delete(name, &params)).await?;
             }
-            Self::Delete { uid, grace } => {
+            Self::Delete { uid, grace_seconds } => {
                 // A Job's default would leave its pods behind.
                 let propagation_policy = Some(PropagationPolicy::Background);
-                let params = DeleteParams { grace_period_seconds: *grace, propagation_policy, ..only(uid) };
+                let params =
+                    DeleteParams { grace_period_seconds: *grace_seconds, propagation_policy, ..delete_params(uid) };
                 client.call("delete", &object, api.delete(name, &params)).await?;
             }
         }

@@ -1,4 +1,5 @@
-//! The start of a probe: reach the cluster, and make sure that it is the one that the entry stands for.
+//! The start of a probe: connect to the cluster, and make sure that it is still the cluster that fleetup knows by this
+//! name.
 
 use std::time::Duration;
 
@@ -11,17 +12,20 @@ use crate::{
     k8s::{client::Client, connect::kubeconfig::Endpoint, connection::Connection},
 };
 
-/// Before a start, the identity has been read within this time. Another cluster may take over an address and its CA.
+/// A start needs an identity that was read within this time, since another cluster may take over an address and its CA.
 pub const MAX_IDENTITY_AGE: Duration = Duration::from_secs(10);
 
+/// The result of connecting to a cluster.
 pub struct ConnectResult {
-    /// Why there is none, if the cluster cannot be reached or is another.
+    /// The cluster's client. An error if the cluster cannot be reached, or has been replaced by another.
     pub client: Result<Client, Wait>,
     pub server_version: Result<String, Wait>,
+    /// The identity that was read, even if it is not the known identity.
     pub identity: Option<ClusterIdentity>,
 }
 
-/// With a `known_version` the server is not asked for it. An identity that was read within `max_age` is not read again.
+/// Connects, and verifies the cluster's identity. With a `known_version` the server is not asked for its version. An
+/// identity that was read within `max_age` is not read again.
 pub async fn connect(
     connection: &mut Connection,
     cluster: &Cluster,
@@ -31,7 +35,7 @@ pub async fn connect(
 ) -> ConnectResult {
     connection.reload_kubeconfig_if_changed(identities.replacement.is_some()).await;
     let mut identity = None;
-    let reached = async {
+    let connected = async {
         let client = connection.client().await.map_err(|error| error.wait())?;
         let version = match known_version {
             Some(version) => version,
@@ -43,13 +47,13 @@ pub async fn connect(
         }
         Ok((client, version))
     };
-    match reached.await {
+    match connected.await {
         Ok((client, version)) => ConnectResult { client: Ok(client), server_version: Ok(version), identity },
         Err(wait) => ConnectResult { client: Err(Wait::clone(&wait)), server_version: Err(wait), identity },
     }
 }
 
-/// The management cluster `name`, unless that has turned into another since it was `known`.
+/// Reads the identity of the management cluster `name`. An error if the cluster has been replaced since it was `known`.
 pub(super) async fn verify_management_cluster(
     client: &Client,
     name: &str,

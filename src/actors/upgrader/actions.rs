@@ -1,177 +1,211 @@
-//! One step of an attempt: what the driver asks for, with the guards around it.
+//! One iteration of the attempt loop: get the driver's next action, pass the guards, perform the action, and decide
+//! whether the attempt has succeeded or failed.
 
 use std::time::Duration;
 
 use super::{
-    attempt_loop::{AttemptTask, Flow, Interruption, WatchSession},
     send::{ActionOutcome, EffectPurpose},
+    task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
     domain::{
         admission::Activity,
         types::wait::{Reason, Wait},
         upgrade::{
-            attempt::{AttemptKind, AttemptReport, AttemptStage},
+            attempt::{AttemptKind, AttemptReport, AttemptStage, Progress},
             progress::{ProgressDecision, TargetState},
         },
     },
     drivers::{Action, AttemptContext, Effect, Observation},
 };
 
+/// How long the status of a disruption budget may lag behind the pods.
 const BUDGET_LAG: Duration = Duration::from_secs(1);
-/// How often a request that has not been taken up is held against the gates. The cluster is not asked.
+/// How often the gates are checked while the controller has not picked up the starting write. The cluster is not read.
 const PICKUP_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// The activity that Admission has to allow for this action. `None` if the action needs no decision.
+fn activity_of(action: &Action, context: &AttemptContext<'_>) -> Option<Activity> {
+    match action {
+        // A fault is recorded whatever holds the attempt, so that a paused rollout does not delay the rollback.
+        Action::TargetGone(_) | Action::Report(TargetState::Faulty(_) | TargetState::ChangedExternally(_)) => None,
+        Action::Report(_) | Action::AwaitPreparation(_) | Action::AwaitPickup(_) | Action::AwaitProgram(_) => {
+            Some(Activity::Watch)
+        }
+        _ if context.is_watch_only => None,
+        Action::Launch(_) if context.is_rollback => Some(Activity::Write),
+        Action::Advance(_) | Action::Launch(_) => Some(Activity::Advance),
+        Action::Prepare(_) | Action::Start(_) | Action::Write(_) | Action::WriteWhenStable { .. } => {
+            Some(Activity::Write)
+        }
+    }
+}
+
 impl AttemptTask<'_> {
-    pub async fn step(
+    /// Acts on one observation, and returns what the attempt loop does next.
+    pub async fn run_iteration(
         &mut self,
         observation: &dyn Observation,
-        sight: &mut WatchSession,
+        session: &mut WatchSession,
     ) -> Result<Flow, Interruption> {
-        let (attempt, id) = (self.reporter.attempt.clone(), self.reporter.upgrade.id.clone());
-        let is_called_off = self.is_cancelled(observation).await?;
-        let mut goal = AttemptContext::new(self.store, &id.rollout, self.reporter.upgrade.run, &attempt);
-        goal.presence = self.presence();
-        goal.is_watch_only |= is_called_off;
+        let attempt = self.reporter.attempt.clone();
+        let rollout = self.reporter.upgrade.id.rollout.clone();
+        let is_cancelled = self.is_cancelled(observation).await?;
+        let mut context = AttemptContext::new(self.store, &rollout, self.reporter.upgrade.run, &attempt);
+        context.presence = self.presence();
+        context.is_watch_only |= is_cancelled;
         if matches!(attempt.stage, AttemptStage::Tidying(_) | AttemptStage::Withdrawing) {
-            return self.run_cleanup(observation, &goal, sight).await;
+            return self.run_cleanup(observation, &context, session).await;
         }
-        let (step, progress) = observation.next(&goal);
+        let (action, progress) = observation.next(&context);
         self.reporter.note(AttemptReport::Progressed(progress));
-        self.track_progress(observation, &goal);
+        self.track_progress(observation, &context);
         if attempt.stage == AttemptStage::Overdue {
-            return self.follow_overdue(observation, step).await;
+            return self.follow_overdue(observation, action).await;
         }
-        if !goal.has_started && step.implies_started() {
+        // The response to the starting write may have been lost, but the observation shows that the write landed.
+        if !context.has_started && action.implies_started() {
             self.reporter.record(AttemptReport::WriteLanded).await?;
             return Ok(Flow::Proceed);
         }
-        if let Some(flow) = self.withdraw_if_blocked(observation, &step, sight).await? {
+        if let Some(flow) = self.withdraw_if_blocked(observation, &action, session).await? {
             return Ok(flow);
         }
-        let activity = match step {
-            // A fault is noted whatever holds the attempt, so that its rollback is not held by a rollout's pause.
-            Action::TargetGone(_) | Action::Report(TargetState::Faulty(_) | TargetState::ChangedExternally(_)) => None,
-            Action::Report(_) | Action::AwaitPreparation(_) | Action::AwaitPickup(_) | Action::AwaitProgram(_) => {
-                Some(Activity::Watch)
-            }
-            _ if goal.is_watch_only => None,
-            Action::Launch(_) if goal.is_rollback => Some(Activity::Write),
-            Action::Advance(_) | Action::Launch(_) => Some(Activity::Advance),
-            Action::Prepare(_) | Action::Start(_) | Action::Write(_) | Action::WriteWhenStable { .. } => {
-                Some(Activity::Write)
-            }
-        };
-        if let Some(activity) = activity
+        if let Some(activity) = activity_of(&action, &context)
             && let Some(flow) = self.gate(activity).await?
         {
             return Ok(flow);
         }
-        let (standing, within) = match self.perform(step, &goal, sight).await? {
-            ActionOutcome::State(standing, within) => (standing, within),
-            ActionOutcome::Instead(flow) => return Ok(flow),
-        };
-        let ruling = self.tracker.observe(standing, progress, sight.is_fresh, self.began.elapsed());
-        if matches!(ruling, ProgressDecision::Confirm | ProgressDecision::Succeeded)
+        match self.perform(action, &context, session).await? {
+            ActionOutcome::State(state, recheck_after) => {
+                self.decide_progress(state, progress, recheck_after, observation, session).await
+            }
+            ActionOutcome::Instead(flow) => Ok(flow),
+        }
+    }
+
+    /// Lets the progress tracker decide whether the attempt goes on, has succeeded or has failed.
+    async fn decide_progress(
+        &mut self,
+        state: TargetState,
+        progress: Progress,
+        recheck_after: Duration,
+        observation: &dyn Observation,
+        session: &WatchSession,
+    ) -> Result<Flow, Interruption> {
+        let decision = self.tracker.observe(state, progress, session.is_fresh, self.began_at.elapsed());
+        if matches!(decision, ProgressDecision::Confirm | ProgressDecision::Succeeded)
             && let Some(wait) = self.checks.awaited.take()
         {
             self.reporter.note(AttemptReport::Waiting(wait));
             return Ok(Flow::Await(Duration::MAX));
         }
-        let verdict = match ruling {
-            ProgressDecision::Continue { wait, within: due } => {
+        let report = match decision {
+            ProgressDecision::Continue { wait, within: until_due } => {
                 self.reporter.note(AttemptReport::Waiting(wait));
-                return Ok(Flow::Await(within.min(due)));
+                return Ok(Flow::Await(recheck_after.min(until_due)));
             }
             ProgressDecision::Confirm => return Ok(Flow::Reread),
             ProgressDecision::Succeeded => AttemptReport::Succeeded,
-            // What the preparations did not clear is a matter for preflight, and no failure.
+            // A blocker that the preparations did not clear is a matter for preflight, and not a failure.
             ProgressDecision::Fault(wait) => {
-                match self.reporter.attempt.is_starting().then(|| self.start_blocker(observation)).flatten() {
-                    Some(doubt) => return Ok(self.withdraw(doubt)),
-                    None => AttemptReport::Fault(wait),
+                if self.reporter.attempt.is_starting()
+                    && let Some(blocker) = self.start_blocker(observation)
+                {
+                    return Ok(self.withdraw(blocker));
                 }
+                AttemptReport::Fault(wait)
             }
             ProgressDecision::ChangedExternally(wait) => AttemptReport::ChangedExternally(wait),
         };
-        self.reporter.record(verdict).await?;
+        self.reporter.record(report).await?;
         self.reset_clocks();
         Ok(Flow::Proceed)
     }
 
-    fn track_progress(&mut self, observation: &dyn Observation, goal: &AttemptContext<'_>) {
+    /// Passes the observation's details on to the progress tracker and to the stored attempt.
+    fn track_progress(&mut self, observation: &dyn Observation, context: &AttemptContext<'_>) {
         self.tracker.track_lap(observation.lap());
-        self.tracker.track_pods(if goal.has_started { observation.pods() } else { None });
+        self.tracker.track_pods(if context.has_started { observation.pods() } else { None });
         self.reporter.note(AttemptReport::DriverState(observation.driver_state()));
-        self.reporter.note(AttemptReport::StepsProgressed(observation.step_progress(goal)));
+        self.reporter.note(AttemptReport::StepsProgressed(observation.step_progress(context)));
         let attempt = &self.reporter.attempt;
-        if let Some(segment) =
-            attempt.steps.segment.filter(|segment| self.tracked_step.replace(*segment) != Some(*segment))
+        if let Some(step) = attempt.steps.segment
+            && self.tracked_step != Some(step)
         {
-            self.tracker.begin_step(self.spec.driver.driver().step_deadline(segment, attempt.policy.progress_deadline));
+            self.tracked_step = Some(step);
+            self.tracker.begin_step(self.spec.driver.driver().step_deadline(step, attempt.policy.progress_deadline));
         }
     }
 
-    /// Takes the step, and says how the target stands for it.
+    /// Performs the action, and returns the state that it leaves the target in.
     async fn perform(
         &mut self,
-        step: Action,
-        goal: &AttemptContext<'_>,
-        sight: &mut WatchSession,
+        action: Action,
+        context: &AttemptContext<'_>,
+        session: &mut WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
-        let standing = match step {
+        let state = match action {
             Action::TargetGone(wait) => TargetState::ChangedExternally(wait),
             Action::AwaitPreparation(wait) => TargetState::Working(wait),
-            Action::AwaitPickup(standing) => return Ok(ActionOutcome::State(standing, PICKUP_POLL_INTERVAL)),
+            Action::AwaitPickup(state) => return Ok(ActionOutcome::State(state, PICKUP_POLL_INTERVAL)),
             Action::Report(done @ TargetState::Done { .. })
-                if !goal.is_rollback && self.reporter.attempt.kind == AttemptKind::Upgrade =>
+                if !context.is_rollback && self.reporter.attempt.kind == AttemptKind::Upgrade =>
             {
-                return self.check_after(done, sight).await;
+                return self.check_after(done, session).await;
             }
-            // A budget lags behind the pods, so right after a write of ours it blocks nothing yet.
+            // A budget lags behind the pods, so right after fleetup's own write it does not count as blocking yet.
             Action::Report(TargetState::Working(wait)) if wait.reason == Reason::DisruptionBudget => {
-                match sight.last_sent.as_ref().filter(|sent| sent.at.elapsed() < BUDGET_LAG) {
+                match session.last_sent.as_ref().filter(|sent| sent.at.elapsed() < BUDGET_LAG) {
                     Some(sent) => return Ok(ActionOutcome::State(sent.state.clone(), BUDGET_LAG)),
                     None => TargetState::Working(wait),
                 }
             }
-            Action::Report(standing) => standing,
+            Action::Report(state) => state,
             Action::AwaitProgram(wait) => return Ok(self.await_program(wait)),
-            _ if goal.is_watch_only => {
-                TargetState::ChangedExternally(Wait::new(Reason::InProgress, "it has not finished after all"))
-            }
-            Action::WriteWhenStable { write, fingerprint: proof, wait } => {
-                return match self.tracker.remaining_stable_time(proof, self.began.elapsed()) {
-                    Duration::ZERO => self.write(write, sight).await,
-                    probation => Ok(ActionOutcome::State(TargetState::Working(wait), probation)),
+            // Every action below writes, which an attempt that only watches must not do.
+            _ if context.is_watch_only => TargetState::ChangedExternally(Wait::new(
+                Reason::InProgress,
+                "the target has not finished its upgrade after all",
+            )),
+            Action::WriteWhenStable { write: effect, fingerprint, wait } => {
+                return match self.tracker.remaining_stable_time(fingerprint, self.began_at.elapsed()) {
+                    Duration::ZERO => self.write(effect, session).await,
+                    remaining => Ok(ActionOutcome::State(TargetState::Working(wait), remaining)),
                 };
             }
-            Action::Launch(program) => return self.launch(program, sight).await,
-            Action::Prepare(write) => return self.send(write, EffectPurpose::Prepare, sight).await,
-            Action::Start(write) => return self.send(write, EffectPurpose::Start, sight).await,
-            Action::Advance(write) => return self.advance(write, sight).await,
-            Action::Write(write) => return self.write(write, sight).await,
+            Action::Launch(program) => return self.launch(program, session).await,
+            Action::Prepare(effect) => return self.send(effect, EffectPurpose::Prepare, session).await,
+            Action::Start(effect) => return self.send(effect, EffectPurpose::Start, session).await,
+            Action::Advance(effect) => return self.advance(effect, session).await,
+            Action::Write(effect) => return self.write(effect, session).await,
         };
-        Ok(ActionOutcome::State(standing, Duration::MAX))
+        Ok(ActionOutcome::State(state, Duration::MAX))
     }
 
+    /// Sends an effect that upgrades more of the target, once the `before` checks pass.
     async fn advance(
         &mut self,
-        write: Box<dyn Effect>,
-        sight: &mut WatchSession,
+        effect: Box<dyn Effect>,
+        session: &mut WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
-        if !sight.has_sent(write.as_ref())
-            && let Some(instead) = self.check_before(sight).await?
+        if !session.has_sent(effect.as_ref())
+            && let Some(outcome) = self.check_before(session).await?
         {
-            return Ok(instead);
+            return Ok(outcome);
         }
-        self.send(write, EffectPurpose::Advance, sight).await
+        self.send(effect, EffectPurpose::Advance, session).await
     }
 
-    async fn write(&mut self, write: Box<dyn Effect>, sight: &mut WatchSession) -> Result<ActionOutcome, Interruption> {
-        match self.check_during(write.as_ref(), sight).await? {
-            Some(instead) => Ok(instead),
-            None => self.send(write, EffectPurpose::Other, sight).await,
+    /// Sends any other effect of a started attempt. An eviction first waits for the `during` checks.
+    async fn write(
+        &mut self,
+        effect: Box<dyn Effect>,
+        session: &mut WatchSession,
+    ) -> Result<ActionOutcome, Interruption> {
+        match self.check_during(effect.as_ref(), session).await? {
+            Some(outcome) => Ok(outcome),
+            None => self.send(effect, EffectPurpose::Other, session).await,
         }
     }
 }

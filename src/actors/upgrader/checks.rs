@@ -1,12 +1,12 @@
-//! What the checks mean for an attempt. The Validator runs them, so nothing here waits for a slow one.
+//! Applies the rollout's checks to an attempt. The Validator runs the checks, so nothing here waits for a slow check.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    attempt_loop::{AttemptTask, Flow, Interruption, WatchSession},
     send::ActionOutcome,
+    task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
     actors::{
@@ -30,39 +30,42 @@ use crate::{
     drivers::Effect,
 };
 
-/// Beyond the time that reading the target takes, how long a check may go without a run before its result is void.
+/// How long a check may go without a run before its result no longer counts. The time to read the target is added.
 const MAX_CHECK_PAUSE: Duration = Duration::from_secs(15);
 
+/// What an attempt has asked the Validator about its checks.
 pub struct AttemptChecks {
     validator: ActorRef<Validator>,
-    /// It lasts for as long as one step after another asks the same question.
+    /// The current request. It lasts for as long as consecutive iterations ask for the same checks.
     request: Option<CheckRequest>,
-    /// Set by the step that has asked.
+    /// Set by an iteration that has asked for checks.
     wakeup: Option<CheckWakeup>,
-    /// The check that success still has to wait for, though `stableFor` runs.
+    /// The check that success still has to wait for. `stableFor` runs meanwhile.
     pub awaited: Option<Wait>,
 }
 
+/// A request for the checks of one moment. Only runs that started after `since` count.
 struct CheckRequest {
     when: When,
-    /// The write that it is asked for, if each needs runs of its own.
+    /// The description of the write that the checks gate, if each write needs its own runs.
     subject: String,
     since: Instant,
-    /// For how long each check, by its name, has not passed.
+    /// How long each check, by name, has gone without passing.
     not_passed_for: ConditionTimers,
 }
 
+/// Tells the attempt loop when to ask for the checks again.
 pub struct CheckWakeup {
     signal: ResultSignal,
     next_run_at: Option<Instant>,
 }
 
-/// The first check of each kind that does not pass.
+/// The first check that is failing, unknown, progressing, or still running.
 #[derive(Default)]
 pub struct CheckProblems {
     failing: Option<Wait>,
     unknown: Option<Wait>,
-    /// The one that has not passed for longest, with that time.
+    /// The progressing check that has gone longest without passing, with that time.
     progressing: Option<(Wait, Duration)>,
     awaited: Option<Wait>,
 }
@@ -72,30 +75,30 @@ impl AttemptChecks {
         Self { validator, request: None, wakeup: None, awaited: None }
     }
 
-    pub fn begin_step(&mut self) {
+    pub fn begin_iteration(&mut self) {
         self.wakeup = None;
         self.awaited = None;
     }
 
-    /// After a step that did not ask, the target has been in another state, so the next question needs new runs.
-    pub fn end_step(&mut self) -> Option<CheckWakeup> {
+    /// If this iteration asked for no checks, the target has been in another state, so the next request needs new runs.
+    pub fn end_iteration(&mut self) -> Option<CheckWakeup> {
         if self.wakeup.is_none() {
             self.request = None;
         }
         self.wakeup.take()
     }
 
-    /// The time until the next question will not count.
+    /// Stops counting how long checks have gone without passing, until the next request.
     pub fn suspend(&mut self) {
-        if let Some(question) = &mut self.request {
-            question.not_passed_for.suspend();
+        if let Some(request) = &mut self.request {
+            request.not_passed_for.suspend();
         }
     }
 }
 
-/// Ends when a result has arrived, or a run is due.
-pub async fn wait_for_wakeup(wake: Option<CheckWakeup>) {
-    match wake {
+/// Returns when a result has arrived, or a run is due.
+pub async fn wait_for_wakeup(wakeup: Option<CheckWakeup>) {
+    match wakeup {
         None => std::future::pending().await,
         Some(CheckWakeup { signal, next_run_at: None }) => signal.any_result().await,
         Some(CheckWakeup { signal, next_run_at: Some(at) }) => tokio::select! {
@@ -110,39 +113,36 @@ impl AttemptTask<'_> {
         &mut self,
         when: When,
         subject: &str,
-        sight: &WatchSession,
+        session: &WatchSession,
     ) -> Result<CheckProblems, Interruption> {
         let specs: Vec<_> = self.spec.checks.iter().filter(|spec| spec.applies(when)).cloned().collect();
         let mut problems = CheckProblems::default();
         if specs.is_empty() {
             return Ok(problems);
         }
-        self.checks.request.take_if(|question| question.when != when || question.subject != subject);
-        let question = self.checks.request.get_or_insert_with(|| CheckRequest {
+        self.checks.request.take_if(|request| request.when != when || request.subject != subject);
+        let request = self.checks.request.get_or_insert_with(|| CheckRequest {
             when,
             subject: subject.to_owned(),
             since: Instant::now(),
             not_passed_for: ConditionTimers::default(),
         });
-        // A verdict follows a fresh read of the target, and a quick check can be as fresh.
-        let is_for_verdict = when == When::After && sight.is_fresh;
-        let request = ReadChecks {
-            client: sight.reader.client().clone(),
+        // Success is decided on a fresh read of the target, and a quick check can be just as fresh.
+        let is_for_success = when == When::After && session.is_fresh;
+        let message = ReadChecks {
+            client: session.reader.client().clone(),
             specs: specs.clone(),
-            since: question.since,
-            max_pause: MAX_CHECK_PAUSE + 2 * sight.read_took,
-            refresh_before: is_for_verdict.then(|| sight.reader.created_at().into()),
-            watch_in: (!is_for_verdict).then(|| sight.check_watches.handle()),
+            since: request.since,
+            max_pause: MAX_CHECK_PAUSE + 2 * session.read_took,
+            refresh_before: is_for_success.then(|| session.reader.created_at().into()),
+            watch_in: (!is_for_success).then(|| session.check_watches.handle()),
         };
-        let Ok(CheckResults { results, signal, next_run_at }) = self.checks.validator.ask(request).await else {
-            return Err(Interruption::Unobservable(Wait::new(
-                Reason::CheckUnknown,
-                "the checks are being started again",
-            )));
+        let Ok(CheckResults { results, signal, next_run_at }) = self.checks.validator.ask(message).await else {
+            return Err(Interruption::Unobservable(Wait::new(Reason::CheckUnknown, "the checks are being restarted")));
         };
         self.checks.wakeup = Some(CheckWakeup { signal, next_run_at });
 
-        question.not_passed_for.advance(self.began.elapsed());
+        request.not_passed_for.advance(self.began_at.elapsed());
         let mut not_passing = Vec::new();
         for (spec, result) in specs.iter().zip(results) {
             let name = spec.check().name();
@@ -152,19 +152,19 @@ impl AttemptTask<'_> {
             };
             let Some(wait) = reading.wait_for_component(name) else { continue };
             not_passing.push(name.to_owned());
-            // Our own eviction makes a status stale for a moment.
+            // fleetup's own eviction makes a status stale for a moment, so between evictions that is not unknown.
             if reading.unknown.is_some() || (wait.reason.is_unknown() && when != When::During) {
                 problems.unknown.get_or_insert(wait);
             } else if !reading.failing.is_empty() {
                 problems.failing.get_or_insert(wait);
             } else {
-                let lasted = question.not_passed_for.duration_of(name);
+                let lasted = request.not_passed_for.duration_of(name);
                 if problems.progressing.as_ref().is_none_or(|(_, longest)| lasted > *longest) {
                     problems.progressing = Some((wait, lasted));
                 }
             }
         }
-        question.not_passed_for.set_active(not_passing);
+        request.not_passed_for.set_active(not_passing);
         Ok(problems)
     }
 
@@ -175,7 +175,7 @@ impl AttemptTask<'_> {
         Flow::Await(Duration::MAX)
     }
 
-    /// What to do in place of a write, unless there is no problem.
+    /// What to do instead of a write. `None` if the checks pass.
     fn hold_for(&mut self, problems: CheckProblems) -> Result<Option<ActionOutcome>, Interruption> {
         if let Some(wait) = problems.failing.or(problems.progressing.map(|(wait, _)| wait)) {
             return Ok(Some(ActionOutcome::State(TargetState::Working(wait), Duration::MAX)));
@@ -186,66 +186,69 @@ impl AttemptTask<'_> {
         Ok(problems.awaited.map(|wait| ActionOutcome::Instead(self.await_result(wait))))
     }
 
-    /// The checks of a start, for an opening write that follows preparations. A problem takes the attempt back.
-    pub async fn check_before_start(&mut self, sight: &WatchSession) -> Result<Option<Flow>, Interruption> {
+    /// The `before` checks, for a starting write that follows preparations. Any problem withdraws the attempt.
+    pub async fn check_before_start(&mut self, session: &WatchSession) -> Result<Option<Flow>, Interruption> {
         if self.reporter.attempt.repair {
             return Ok(None);
         }
         let CheckProblems { failing, unknown, progressing, awaited } =
-            self.read_checks(When::Before, "", sight).await?;
+            self.read_checks(When::Before, "", session).await?;
         Ok(match failing.or(unknown).or(progressing.map(|(wait, _)| wait)) {
-            Some(wait) if sight.is_fresh => Some(self.withdraw(wait)),
+            Some(wait) if session.is_fresh => Some(self.withdraw(wait)),
             Some(_) => Some(Flow::Reread),
             None => awaited.map(|wait| self.await_result(wait)),
         })
     }
 
-    /// The checks of a start, for a step that sets more of the target moving long after preflight.
-    pub async fn check_before(&mut self, sight: &WatchSession) -> Result<Option<ActionOutcome>, Interruption> {
+    /// The `before` checks, for an action that upgrades more of the target long after preflight.
+    pub async fn check_before(&mut self, session: &WatchSession) -> Result<Option<ActionOutcome>, Interruption> {
         if self.reporter.attempt.repair {
             return Ok(None);
         }
-        let problems = self.read_checks(When::Before, "", sight).await?;
+        let problems = self.read_checks(When::Before, "", session).await?;
         self.hold_for(problems)
     }
 
-    /// A driver asks for an eviction only once the last pod is ready, so the runs that count started after that.
+    /// The `during` checks, for an eviction. A driver asks for an eviction only once the previous pod is ready, so the
+    /// runs that count started after that.
     pub async fn check_during(
         &mut self,
-        write: &dyn Effect,
-        sight: &WatchSession,
+        effect: &dyn Effect,
+        session: &WatchSession,
     ) -> Result<Option<ActionOutcome>, Interruption> {
         let attempt = &self.reporter.attempt;
         let is_forward =
             attempt.stage == AttemptStage::Forward && attempt.kind == AttemptKind::Upgrade && !attempt.repair;
-        let is_eviction = write.as_kubernetes_write().is_some_and(|write| write.is_eviction());
-        if !is_forward || !is_eviction || !self.spec.driver.driver().capabilities().pausable || sight.has_sent(write) {
+        let is_eviction = effect.as_kubernetes_write().is_some_and(|write| write.is_eviction());
+        if !is_forward || !is_eviction || !self.spec.driver.driver().capabilities().pausable || session.has_sent(effect)
+        {
             return Ok(None);
         }
-        let problems = self.read_checks(When::During, write.description(), sight).await?;
+        let problems = self.read_checks(When::During, effect.description(), session).await?;
         self.hold_for(CheckProblems { progressing: None, ..problems })
     }
 
-    /// How a target stands that its driver finds `done`.
+    /// The `after` checks, for a target that its driver reports as done.
     pub async fn check_after(
         &mut self,
         done: TargetState,
-        sight: &WatchSession,
+        session: &WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
-        let CheckProblems { failing, unknown, progressing, awaited } = self.read_checks(When::After, "", sight).await?;
-        if let Some(instead) = self.hold_for(CheckProblems { failing, unknown, ..CheckProblems::default() })? {
-            return Ok(instead);
+        let CheckProblems { failing, unknown, progressing, awaited } =
+            self.read_checks(When::After, "", session).await?;
+        if let Some(outcome) = self.hold_for(CheckProblems { failing, unknown, ..CheckProblems::default() })? {
+            return Ok(outcome);
         }
         let Some((wait, lasted)) = progressing else {
             self.checks.awaited = awaited;
             return Ok(ActionOutcome::State(done, Duration::MAX));
         };
-        // Churn pauses `stableFor` and the deadline. It has a clock of its own, in case it never ends.
+        // A progressing check pauses `stableFor` and the deadline. It has its own clock, in case it never passes.
         let deadline = self.reporter.attempt.policy.progress_deadline;
         if lasted < deadline {
             return Ok(ActionOutcome::Instead(self.await_result(Wait::new(Reason::Stabilizing, wait.message))));
         }
-        if !sight.is_fresh {
+        if !session.is_fresh {
             return Ok(ActionOutcome::Instead(Flow::Reread));
         }
         let message = format!("no progress for {}: {}", humantime::format_duration(deadline), wait.message);

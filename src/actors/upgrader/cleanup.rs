@@ -1,17 +1,16 @@
-//! The end of an attempt: putting back what it changed, and staying with a failed target that still moves.
+//! The end of an attempt: undoing its temporary changes, and watching a failed target that is still being upgraded.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::{
-    attempt_loop::{AttemptTask, Flow, Interruption, WatchSession},
     send::{ActionOutcome, EffectPurpose, RETRY_AFTER_REFUSAL},
+    task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
     checks,
     domain::{
-        health::InstanceTracker,
         reconcile::target_status::TargetStatus,
         schedule::window::Span,
         types::wait::{Reason, Wait},
@@ -28,75 +27,98 @@ impl AttemptTask<'_> {
         observation.status(&self.reporter.attempt.to, self.reporter.upgrade.last_change.as_ref()).ok()
     }
 
+    /// One iteration of an attempt that has its outcome or is being withdrawn: the driver's next cleanup action, or the
+    /// last report.
     pub async fn run_cleanup(
         &mut self,
         observation: &dyn Observation,
-        goal: &AttemptContext<'_>,
-        sight: &mut WatchSession,
+        context: &AttemptContext<'_>,
+        session: &mut WatchSession,
     ) -> Result<Flow, Interruption> {
         let attempt = self.reporter.attempt.clone();
+        // A withdrawn attempt has no outcome.
         let outcome = if let AttemptStage::Tidying(outcome) = attempt.stage { Some(outcome) } else { None };
-        let as_asked = matches!(
-            (outcome, attempt.kind),
-            (None | Some(AttemptOutcome::Succeeded), _) | (Some(AttemptOutcome::RolledBack), AttemptKind::Revert)
-        );
-        let untouched = outcome == Some(AttemptOutcome::Failed) && !goal.has_started && !attempt.prepared;
+        let has_failed = match outcome {
+            None | Some(AttemptOutcome::Succeeded) => false,
+            Some(AttemptOutcome::RolledBack) => attempt.kind != AttemptKind::Revert,
+            Some(AttemptOutcome::Failed | AttemptOutcome::RollbackFailed) => true,
+        };
+        let is_target_untouched = outcome == Some(AttemptOutcome::Failed) && !context.has_started && !attempt.prepared;
         let (from, to) = attempt.judged_versions();
-        if let Some(chore) =
-            observation.cleanup(&AttemptContext { from, to, ..*goal }, !as_asked).filter(|_| !untouched)
+        if !is_target_untouched
+            && let Some(action) = observation.cleanup(&AttemptContext { from, to, ..*context }, has_failed)
         {
-            let (standing, within) = match chore {
-                CleanupAction::Await(wait) => (TargetState::Working(wait), RETRY_AFTER_REFUSAL),
-                CleanupAction::Write(write) => match self.send(write, EffectPurpose::Cleanup, sight).await? {
-                    ActionOutcome::State(standing, within) => (standing, within),
-                    ActionOutcome::Instead(flow) => return Ok(flow),
-                },
-            };
-            // Past the deadline the result stands, and the status names what is left in place.
-            let ruling = self.tracker.observe(standing, Progress::default(), true, self.began.elapsed());
-            if let ProgressDecision::Continue { wait, within: due } = ruling {
-                self.reporter.note(AttemptReport::Waiting(wait));
-                return Ok(if within.is_zero() { Flow::Proceed } else { Flow::Await(within.min(due)) });
+            if let Some(flow) = self.perform_cleanup(action, session).await? {
+                return Ok(flow);
             }
-        } else if attempt.prepared && !sight.is_fresh {
-            // The watches may not have shown yet what there is to put back.
+        } else if attempt.prepared && !session.is_fresh {
+            // The watches may not show the preparations yet that have to be undone.
             return Ok(Flow::Reread);
         }
-        let Some(outcome) = outcome else {
-            return Ok(Flow::End(AttemptReport::Withdrawn(Wait::new(
-                Reason::InProgress,
-                "what it had written is put back",
-            ))));
+        let report = match outcome {
+            Some(outcome) => AttemptReport::Ended(self.attempt_end(outcome, observation, session).await),
+            None => AttemptReport::Withdrawn(Wait::new(Reason::InProgress, "the attempt's writes have been undone")),
         };
-        let survey = self.target_status(observation);
-        let is_moving = outcome == AttemptOutcome::Failed
-            && !attempt.policy.nature.reversible
-            && survey.as_ref().is_some_and(TargetStatus::is_moving);
-        let mut parts = InstanceTracker::default();
-        if let Some(seen) = survey.as_ref().and_then(|survey| survey.instances.as_ref()) {
-            parts.observe_restarts(seen, 0, Timestamp::now());
-        }
-        let (running, held) = survey.map(|survey| (survey.running, survey.held.map(|held| held.message))).unzip();
-        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(Timestamp::now) };
-        let alerts = checks::alerts_during(&self.spec.checks, span, &mut sight.reader).await;
-        Ok(Flow::End(AttemptReport::Ended(AttemptEnd {
-            running,
-            held: held.flatten(),
-            alerts,
-            is_moving,
-            instances: parts,
-        })))
+        Ok(Flow::End(report))
     }
 
-    /// No deadline is left to miss, so this lasts until the target has stopped moving.
-    pub async fn follow_overdue(&mut self, observation: &dyn Observation, step: Action) -> Result<Flow, Interruption> {
-        if !self.target_status(observation).is_some_and(|survey| survey.is_moving()) {
+    /// Returns `None` once the deadline has passed. The outcome then stands, and the status names what is left in
+    /// place.
+    async fn perform_cleanup(
+        &mut self,
+        action: CleanupAction,
+        session: &mut WatchSession,
+    ) -> Result<Option<Flow>, Interruption> {
+        let (state, recheck_after) = match action {
+            CleanupAction::Await(wait) => (TargetState::Working(wait), RETRY_AFTER_REFUSAL),
+            CleanupAction::Write(effect) => match self.send(effect, EffectPurpose::Cleanup, session).await? {
+                ActionOutcome::State(state, recheck_after) => (state, recheck_after),
+                ActionOutcome::Instead(flow) => return Ok(Some(flow)),
+            },
+        };
+        let decision = self.tracker.observe(state, Progress::default(), true, self.began_at.elapsed());
+        let ProgressDecision::Continue { wait, within: until_due } = decision else { return Ok(None) };
+        self.reporter.note(AttemptReport::Waiting(wait));
+        Ok(Some(if recheck_after.is_zero() { Flow::Proceed } else { Flow::Await(recheck_after.min(until_due)) }))
+    }
+
+    /// The state that the attempt leaves its target in, and the alerts that fired during the attempt.
+    async fn attempt_end(
+        &self,
+        outcome: AttemptOutcome,
+        observation: &dyn Observation,
+        session: &mut WatchSession,
+    ) -> AttemptEnd {
+        let attempt = &self.reporter.attempt;
+        let mut end = AttemptEnd::default();
+        if let Some(status) = self.target_status(observation) {
+            end.is_moving =
+                outcome == AttemptOutcome::Failed && !attempt.policy.nature.reversible && status.is_moving();
+            if let Some(instances) = &status.instances {
+                end.instances.observe_restarts(instances, 0, Timestamp::now());
+            }
+            end.running = Some(status.running);
+            end.held = status.held.map(|held| held.message);
+        }
+        let span = Span { start: attempt.started_at, end: attempt.completed_at.unwrap_or_else(Timestamp::now) };
+        end.alerts = checks::alerts_during(&self.spec.checks, span, &mut session.reader).await;
+        end
+    }
+
+    /// One iteration of an attempt that has missed its deadline. No deadline is left, so this lasts until the target
+    /// stops changing.
+    pub async fn follow_overdue(
+        &mut self,
+        observation: &dyn Observation,
+        action: Action,
+    ) -> Result<Flow, Interruption> {
+        if !self.target_status(observation).is_some_and(|status| status.is_moving()) {
             self.reporter.record(AttemptReport::Succeeded).await?;
             return Ok(Flow::Proceed);
         }
-        self.reporter.note(AttemptReport::StillMoving(match step {
+        self.reporter.note(AttemptReport::StillMoving(match action {
             Action::Report(TargetState::Working(wait)) => wait,
-            _ => Wait::new(Reason::InProgress, "it is still moving"),
+            _ => Wait::new(Reason::InProgress, "the target is still being upgraded"),
         }));
         Ok(Flow::Await(Duration::MAX))
     }

@@ -1,22 +1,41 @@
-//! Which Kubernetes Events an attempt has earned so far.
+//! Publishes Kubernetes Events on the target as an attempt starts, fails, rolls back and ends.
 
+use super::task::AttemptTask;
 use crate::{
     domain::upgrade::attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage, OpeningWrite},
-    k8s::events::Milestone,
+    k8s::{
+        client::Client,
+        events::{Milestone, publish},
+    },
 };
 
-pub fn milestones_reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
+impl AttemptTask<'_> {
+    /// Publishes each Event that is due, and that this task has not published yet.
+    pub async fn publish_events(&mut self, client: &Client) {
+        let attempt = self.reporter.attempt.clone();
+        for (milestone, note) in milestones_reached(&attempt) {
+            if !self.published.contains(&milestone) {
+                self.published.push(milestone);
+                let target = self.spec.driver.driver().target().reference(&attempt.target_uid);
+                publish(client, target, &attempt.id, milestone, &note).await;
+            }
+        }
+    }
+}
+
+/// The Events that go with the attempt's current stage, each with its note.
+fn milestones_reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
     let Attempt { from, to, stage, fault, .. } = attempt;
     let fault = fault.as_ref().map(ToString::to_string).unwrap_or_default();
-    let moving = attempt.opening_write == OpeningWrite::Landed;
+    let has_started = attempt.opening_write == OpeningWrite::Landed;
     let back_to = if attempt.kind == AttemptKind::Upgrade { from } else { to };
     let failed = (Milestone::UpgradeFailed, format!("The upgrade from {from} to {to} failed. {fault}"));
     let rolling_back = (Milestone::RollbackStarted, format!("Rolling back to {back_to}"));
     match (stage, attempt.kind) {
-        (AttemptStage::Forward, AttemptKind::Upgrade) if moving => {
+        (AttemptStage::Forward, AttemptKind::Upgrade) if has_started => {
             vec![(Milestone::UpgradeStarted, format!("Upgrading from {from} to {to}"))]
         }
-        (AttemptStage::Forward, _) if moving => vec![rolling_back],
+        (AttemptStage::Forward, _) if has_started => vec![rolling_back],
         (AttemptStage::Back, _) => vec![failed, rolling_back],
         (AttemptStage::Tidying(outcome), _) => vec![match outcome {
             AttemptOutcome::Succeeded => (Milestone::UpgradeSucceeded, format!("Upgraded from {from} to {to}")),

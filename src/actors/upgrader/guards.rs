@@ -1,6 +1,6 @@
-//! What stands between a driver's wish and a write: gates and second thoughts.
+//! The guards between a driver's action and a write: Admission's gates, and the last checks before a start.
 
-use super::attempt_loop::{AttemptTask, Flow, Interruption, WatchSession};
+use super::task::{AttemptTask, Flow, Interruption, WatchSession};
 use crate::{
     actors::cluster::AttemptDecision,
     domain::{
@@ -15,25 +15,26 @@ use crate::{
 };
 
 impl AttemptTask<'_> {
-    /// What a driver times, it may force; but not for a run that nobody wants any more.
+    /// Whether the run was aborted or removed. A driver may force a condition that has lasted too long, such as a
+    /// stalled drain, but must not for such a run. So only a driver with timed conditions needs the answer.
     pub async fn is_cancelled(&mut self, observation: &dyn Observation) -> Result<bool, Interruption> {
         if self.reporter.attempt.is_starting() || observation.timed_conditions().is_empty() {
             return Ok(false);
         }
-        let passage = self.reporter.request_decision(Activity::Advance).await?;
-        Ok(matches!(passage, AttemptDecision::Hold(wait) if matches!(wait.reason, Reason::Aborted | Reason::Removed)))
+        let decision = self.reporter.request_decision(Activity::Advance).await?;
+        Ok(matches!(decision, AttemptDecision::Hold(wait) if matches!(wait.reason, Reason::Aborted | Reason::Removed)))
     }
 
-    /// Takes the attempt back if its target has not set out yet, and should not.
+    /// Withdraws the attempt if the target's upgrade has not begun yet, and must not begin now.
     pub async fn withdraw_if_blocked(
         &mut self,
         observation: &dyn Observation,
-        step: &Action,
-        sight: &WatchSession,
+        action: &Action,
+        session: &WatchSession,
     ) -> Result<Option<Flow>, Interruption> {
         let attempt = self.reporter.attempt.clone();
-        let doubt = match step {
-            // A request that nobody has picked up could start at any hour.
+        let blocker = match action {
+            // A request that the controller has not picked up could start at any hour, even outside the window.
             Action::AwaitPickup(_) if attempt.stage == AttemptStage::Forward && !attempt.adopted => {
                 match self.reporter.request_decision(Activity::Advance).await? {
                     AttemptDecision::Hold(wait) if wait.reason != Reason::FleetFileStale => Some(wait),
@@ -44,49 +45,60 @@ impl AttemptTask<'_> {
             Action::AwaitPreparation(_) if attempt.prepared => None,
             // Preparations take long enough for preflight's checks to be out of date.
             Action::Start(_) if attempt.prepared => match self.start_blocker(observation) {
-                None => return self.check_before_start(sight).await,
-                doubt => doubt,
+                None => return self.check_before_start(session).await,
+                blocker => blocker,
             },
             _ => self.start_blocker(observation),
         };
-        Ok(doubt.map(|wait| if sight.is_fresh { self.withdraw(wait) } else { Flow::Reread }))
+        Ok(blocker.map(|wait| if session.is_fresh { self.withdraw(wait) } else { Flow::Reread }))
     }
 
-    /// Why the plan that was admitted should not be opened after all.
+    /// Why the admitted attempt must not send its starting write after all.
     pub fn start_blocker(&self, observation: &dyn Observation) -> Option<Wait> {
-        let (upgrade, attempt) = (&self.reporter.upgrade, &self.reporter.attempt);
-        let survey = match observation.status(&attempt.to, upgrade.last_change.as_ref()) {
-            Ok(survey) => survey,
+        let upgrade = &self.reporter.upgrade;
+        let attempt = &self.reporter.attempt;
+        let status = match observation.status(&attempt.to, upgrade.last_change.as_ref()) {
+            Ok(status) => status,
             Err(wait) => return Some(wait),
         };
-        // Another store may have tried this version since preflight, and put all else back as it was.
-        let has_failed = !survey.has_arrived()
-            && survey
+        // A daemon with another store may have tried this version since preflight, and restored everything but the
+        // annotation.
+        let has_failed_elsewhere = !status.has_arrived()
+            && status
                 .failure_annotation
                 .as_ref()
-                .is_some_and(|mark| mark.version == attempt.to && mark.store != *self.store);
-        let changed = survey.uid != attempt.target_uid
-            || (survey.saved_plan != *attempt.saved_plan && survey.rollback_plan.as_ref() != Some(&attempt.saved_plan))
-            || (has_failed && upgrade.retry().is_none() && upgrade.rollback().is_none());
-        let again = (changed || !(self.is_preflight_recent || attempt.prepared))
-            .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"));
-        let needs_health = !attempt.repair && upgrade.orphan != Some(OrphanState::Finishing);
-        survey.blockers.into_iter().chain(survey.unhealthy.filter(|_| needs_health)).chain(again).next()
+                .is_some_and(|annotation| annotation.version == attempt.to && annotation.store != *self.store);
+        let has_other_plan =
+            status.saved_plan != *attempt.saved_plan && status.rollback_plan.as_ref() != Some(&attempt.saved_plan);
+        let has_target_changed = status.uid != attempt.target_uid
+            || has_other_plan
+            || (has_failed_elsewhere && upgrade.retry().is_none() && upgrade.rollback().is_none());
+        if let Some(blocker) = status.blockers.into_iter().next() {
+            return Some(blocker);
+        }
+        let must_be_healthy = !attempt.repair && upgrade.orphan != Some(OrphanState::Finishing);
+        if must_be_healthy && status.unhealthy.is_some() {
+            return status.unhealthy;
+        }
+        let is_preflight_outdated = !self.is_preflight_recent && !attempt.prepared;
+        (has_target_changed || is_preflight_outdated)
+            .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"))
     }
 
-    pub fn withdraw(&self, why: Wait) -> Flow {
+    /// Gives up an attempt that has not begun the upgrade. An attempt that has written anything first cleans up.
+    pub fn withdraw(&self, reason: Wait) -> Flow {
         let attempt = &self.reporter.attempt;
         let has_written = attempt.prepared || attempt.opening_write == OpeningWrite::Landed;
-        Flow::End(if has_written { AttemptReport::Withdrawing(why) } else { AttemptReport::Withdrawn(why) })
+        Flow::End(if has_written { AttemptReport::Withdrawing(reason) } else { AttemptReport::Withdrawn(reason) })
     }
 
-    /// Asks the Scheduler, and returns what to do instead if the answer is no.
+    /// Asks whether windows, freezes and pauses allow the activity now. If they do not, returns what to do instead.
     pub async fn gate(&mut self, activity: Activity) -> Result<Option<Flow>, Interruption> {
         let activity =
             if self.reporter.attempt.is_starting() { activity } else { self.continuity.activity_after_gap(activity) };
         let wait = match self.reporter.request_decision(activity).await? {
             AttemptDecision::Proceed => {
-                self.continuity.note_allowed(activity);
+                self.continuity.record_allowed(activity);
                 return Ok(None);
             }
             AttemptDecision::Ended => return Err(Interruption::Ended),
@@ -95,6 +107,7 @@ impl AttemptTask<'_> {
         if self.reporter.attempt.is_starting() {
             return Ok(Some(self.withdraw(wait)));
         }
+        // An aborted or removed run will never allow the next part to be upgraded, so the attempt ends where it is.
         if activity == Activity::Advance && matches!(wait.reason, Reason::Aborted | Reason::Removed) {
             self.reporter.record(AttemptReport::ChangedExternally(wait)).await?;
             return Ok(Some(Flow::Proceed));

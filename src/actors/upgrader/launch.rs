@@ -1,42 +1,48 @@
-//! Running a driver's program, at most once in each direction.
+//! Launches a driver's program, at most once in each direction, and collects its exit.
 
 use std::time::Duration;
 
 use tokio::sync::oneshot::error::TryRecvError;
 
 use super::{
-    attempt_loop::{AttemptTask, Flow, Interruption, WatchSession},
     reporter::AttemptStopped,
     send::ActionOutcome,
+    task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
     domain::{
         admission::Activity,
         types::wait::{Reason, Wait, one_line},
-        upgrade::attempt::{AttemptReport, AttemptStage, ProgramLaunch},
+        upgrade::attempt::{AttemptReport, AttemptStage},
     },
     exec::{LaunchFiles, Program, ProgramPresence},
 };
 
-/// Neither a program's end nor the server's version can be watched.
+/// How often a running program is polled. Neither its exit nor the API server's version can be watched.
 const PROGRAM_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 impl AttemptTask<'_> {
-    pub async fn launch(&mut self, program: Program, sight: &mut WatchSession) -> Result<ActionOutcome, Interruption> {
+    /// Launches the program behind the same guards as an effect. The launch is stored first, so it never happens twice.
+    pub async fn launch(
+        &mut self,
+        program: Program,
+        session: &mut WatchSession,
+    ) -> Result<ActionOutcome, Interruption> {
         if self.files().presence() == ProgramPresence::Orphaned {
             self.is_preflight_recent = false;
-            let message = "the program of an earlier attempt is still running; end it, or wait for it";
+            let message =
+                "the program of an earlier attempt is still running; end that program, or wait for it to exit";
             return Ok(self.await_program(Wait::new(Reason::Locked, message)));
         }
-        let is_back = self.reporter.attempt.stage == AttemptStage::Back;
-        // After a restart or a hold, preflight's checks may be long ago.
-        if !is_back
+        let is_rollback = self.reporter.attempt.stage == AttemptStage::Back;
+        // After a restart or a hold, the results of preflight's checks may be old.
+        if !is_rollback
             && !self.is_preflight_recent
-            && let Some(instead) = self.check_before(sight).await?
+            && let Some(outcome) = self.check_before(session).await?
         {
-            return Ok(instead);
+            return Ok(outcome);
         }
-        let client = sight.reader.client().clone();
+        let client = session.reader.client().clone();
         let kubeconfig = client
             .kubeconfig()
             .await
@@ -44,10 +50,10 @@ impl AttemptTask<'_> {
         let description = one_line(&format!("run {}", program.argv.join(" ")));
         self.reporter.record(AttemptReport::WriteIntended(description)).await?;
         self.hold_lease(&client).await?;
-        if let Some(flow) = self.gate(if is_back { Activity::Write } else { Activity::Advance }).await? {
+        if let Some(flow) = self.gate(if is_rollback { Activity::Write } else { Activity::Advance }).await? {
             return Ok(ActionOutcome::Instead(flow));
         }
-        if !self.lease.covers_a_write() {
+        if !self.lease.is_safe_to_write() {
             return Ok(ActionOutcome::Instead(Flow::Reread));
         }
         self.reporter.record(AttemptReport::Launched).await?;
@@ -56,7 +62,7 @@ impl AttemptTask<'_> {
         Ok(ActionOutcome::Instead(Flow::Proceed))
     }
 
-    /// The program has a time-out of its own, so no deadline runs beside it.
+    /// Waits for a running program. The program has its own timeout, so the progress deadline is suspended.
     pub fn await_program(&mut self, wait: Wait) -> ActionOutcome {
         self.tracker.suspend();
         self.reporter.note(AttemptReport::Waiting(wait));
@@ -69,7 +75,7 @@ impl AttemptTask<'_> {
         LaunchFiles::new(self.store, &id.cluster, target)
     }
 
-    /// Tells this launch from every other in the cluster.
+    /// Tells this launch apart from every other launch for the target.
     fn tag(&self) -> String {
         format!("{} {}", self.reporter.attempt.id, self.reporter.attempt.stage == AttemptStage::Back)
     }
@@ -81,31 +87,49 @@ impl AttemptTask<'_> {
         }
     }
 
+    /// Whether the attempt's program is still running.
     pub fn presence(&self) -> ProgramPresence {
-        match (&self.program, &self.reporter.attempt.launch) {
-            (Some(_), _) => ProgramPresence::Supervised,
-            // In this order: the verdict is written before the locks are let go.
-            (None, Some(ProgramLaunch { exit: None, .. })) => match self.files().presence() {
-                _ if self.files().exit(&self.tag()).is_some() => ProgramPresence::Supervised,
-                _ if self.writer.is_shared() && !self.files().has_tag(&self.tag()) => ProgramPresence::Unknown,
-                presence => presence,
-            },
-            (None, _) => ProgramPresence::Absent,
+        if self.program.is_some() {
+            return ProgramPresence::Supervised;
+        }
+        if !self.has_unfinished_launch() {
+            return ProgramPresence::Absent;
+        }
+        let files = self.files();
+        // The locks are tested before the exit is read, because the shim writes the exit before it lets go of the
+        // locks.
+        let by_locks = files.presence();
+        if files.exit(&self.tag()).is_some() {
+            ProgramPresence::Supervised
+        } else if self.writer.is_shared() && !files.has_tag(&self.tag()) {
+            ProgramPresence::Unknown
+        } else {
+            by_locks
         }
     }
 
-    /// Stores how the program has ended, if it has.
+    fn has_unfinished_launch(&self) -> bool {
+        self.reporter.attempt.launch.as_ref().is_some_and(|launch| launch.exit.is_none())
+    }
+
+    /// Stores the program's exit, if the program has exited.
     pub async fn collect_program_exit(&mut self) -> Result<(), AttemptStopped> {
-        let exit = match (&mut self.program, &self.reporter.attempt.launch) {
-            (Some(program), _) => match program.try_recv() {
-                Err(TryRecvError::Closed) => self.program.take().and(None),
-                received => received.ok(),
-            },
-            (None, Some(ProgramLaunch { exit: None, .. })) => self.files().exit(&self.tag()),
-            (None, _) => None,
+        let exit = match self.program.as_mut().map(|receiver| receiver.try_recv()) {
+            Some(Ok(exit)) => Some(exit),
+            Some(Err(TryRecvError::Empty)) => None,
+            // The shim has died with no result, so from here on only the files can tell.
+            Some(Err(TryRecvError::Closed)) => {
+                self.program = None;
+                None
+            }
+            None if self.has_unfinished_launch() => self.files().exit(&self.tag()),
+            None => None,
         };
-        let Some(exit) = exit else { return Ok(()) };
-        self.program = None;
-        self.reporter.record(AttemptReport::Exited(exit)).await.map(|()| self.files().remove())
+        if let Some(exit) = exit {
+            self.program = None;
+            self.reporter.record(AttemptReport::Exited(exit)).await?;
+            self.files().remove();
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,8 @@
-//! Holds an attempt's Lease, and renews it in a task of its own, however long a read or a write takes.
+//! Holds an attempt's Lease, and renews it in a separate task, however long a read or a write takes.
+//!
+//! After a failed renewal, no write is sent: [`LeaseHolder::is_safe_to_write`] turns false, and the next
+//! [`LeaseHolder::hold`] returns [`Interruption::Unobservable`]. The attempt loop then stops the clocks, and tries for
+//! the Lease again with backoff. The attempt does not fail.
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
@@ -9,7 +13,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::{attempt_loop::Interruption, reporter::AttemptStopped};
+use super::{reporter::AttemptStopped, task::Interruption};
 use crate::{
     domain::types::wait::Wait,
     k8s::{
@@ -19,32 +23,34 @@ use crate::{
     store::writer::StoreWriter,
 };
 
-/// Dropping it ends the renewals, and leaves the Lease to run out.
+/// Holds the Lease of one attempt. Dropping the holder ends the renewals, and leaves the Lease to expire.
 pub struct LeaseHolder {
     shared: Rc<LeaseState>,
     task: Option<JoinHandle<()>>,
 }
 
+/// The state that the attempt shares with the renewal task.
 struct LeaseState {
-    /// Locked for as long as a request about it is under way.
+    /// Locked for as long as a request about the Lease is under way.
     lease: Mutex<TargetLease>,
+    /// The Lease's `holderIdentity`.
     identity: String,
     writer: StoreWriter,
     client: Cell<Option<Client>>,
-    /// When the last renewal was sent, unless it failed.
+    /// When the last renewal was sent. `None` if that renewal failed.
     renewed_at: Cell<Option<Instant>>,
-    /// Why the task's renewal failed, until the attempt has been told.
+    /// Why the renewal task failed. The attempt takes this at its next `hold`.
     failure: Cell<Option<Wait>>,
 }
 
 impl LeaseState {
     async fn renew(&self, lease: &mut TargetLease, client: &Client) -> Result<(), Wait> {
-        let held = lease.acquire_or_renew(client, &self.identity).await;
+        let result = lease.acquire_or_renew(client, &self.identity).await;
         self.renewed_at.set(lease.renewed_at());
-        held
+        result
     }
 
-    /// It ends at the first problem. The attempt then connects again, and starts another.
+    /// The renewal task. It ends at the first problem, and the attempt then connects again and starts a new task.
     async fn keep_renewing(self: Rc<Self>) {
         while let Some(renewed_at) = self.renewed_at.get() {
             sleep_until(renewed_at + RENEW_INTERVAL).await;
@@ -60,13 +66,19 @@ impl LeaseState {
 }
 
 impl LeaseHolder {
-    pub fn new(lease: TargetLease, identity: String, journal: StoreWriter) -> Self {
-        let (client, renewed_at, failure) = Default::default();
-        let shared = LeaseState { lease: Mutex::new(lease), identity, writer: journal, client, renewed_at, failure };
+    pub fn new(lease: TargetLease, identity: String, writer: StoreWriter) -> Self {
+        let shared = LeaseState {
+            lease: Mutex::new(lease),
+            identity,
+            writer,
+            client: Cell::new(None),
+            renewed_at: Cell::new(None),
+            failure: Cell::new(None),
+        };
         Self { shared: Rc::new(shared), task: None }
     }
 
-    /// Takes the Lease, or waits for a renewal that is due. Success shows that the cluster has answered lately.
+    /// Acquires the Lease, or waits for a renewal that is due. Success shows that the cluster has answered recently.
     pub async fn hold(&mut self, client: &Client) -> Result<(), Interruption> {
         self.shared.client.set(Some(client.clone()));
         let mut lease = self.shared.lease.lock().await;
@@ -83,8 +95,8 @@ impl LeaseHolder {
         Ok(())
     }
 
-    /// Whether a write that is sent now will have ended before the Lease can run out.
-    pub fn covers_a_write(&self) -> bool {
+    /// Whether a write that is sent now will have ended before the Lease can expire.
+    pub fn is_safe_to_write(&self) -> bool {
         self.shared.renewed_at.get().is_some_and(|at| at.elapsed() < MAX_AGE_FOR_WRITES)
     }
 
@@ -92,6 +104,7 @@ impl LeaseHolder {
         self.shared.renewed_at.get().map_or(Duration::ZERO, |at| RENEW_INTERVAL.saturating_sub(at.elapsed()))
     }
 
+    /// Stops the renewals, and gives up the Lease if this replica is still the leader.
     pub async fn release(&mut self, client: &Client) {
         let mut lease = self.shared.lease.lock().await;
         self.shared.renewed_at.set(None);

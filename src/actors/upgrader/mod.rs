@@ -1,4 +1,8 @@
-//! The Upgrader: how. It takes its cluster's attempts through to their end, whichever driver they use.
+//! The Upgrader actor runs one cluster's attempts to their end, whichever driver they use.
+//!
+//! Each attempt is one task. `attempt_loop` observes the target, and `actions` asks the driver for the next action.
+//! `guards` and `checks` may hold the action back, and otherwise `send` or `launch` performs it. `reporter` sends the
+//! progress to the cluster's actor to be stored, and `lease` keeps the target's Lease.
 
 mod actions;
 mod attempt_loop;
@@ -11,6 +15,7 @@ mod lease;
 mod reporter;
 mod resume;
 mod send;
+mod task;
 
 use std::{collections::HashMap, rc::Rc, sync::Arc};
 
@@ -40,36 +45,43 @@ pub struct UpgraderPeers {
     pub admission: ActorRef<Admission>,
 }
 
+/// Spawns a task for each attempt of one cluster.
 pub struct Upgrader {
     services: Rc<Services>,
     peers: UpgraderPeers,
-    /// The state in which each upgrade was last taken on, so that an order which is no newer is dropped.
-    taken: HashMap<UpgradeId, (RunNumber, u32)>,
+    /// The run and revision at which each upgrade's task was last started. A request that is no newer is a duplicate.
+    latest_started: HashMap<UpgradeId, (RunNumber, u32)>,
 }
 
+/// Tells the Upgrader to start or resume the attempt that this upgrade has in flight.
 #[derive(Message)]
 #[rtype("()")]
 pub struct RunAttempt {
     pub upgrade: Arc<Upgrade>,
     pub connection: Option<Connection>,
-    /// As preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
+    /// The target's Lease as preflight saw it. `None` when the attempt is resumed, and preflight is out of date.
     pub lease: Option<TargetLease>,
-    /// What preflight has read, to be watched from there on.
+    /// The lists that preflight has read, so that the watches can start from them.
     pub reader: Option<Reader>,
 }
 
 impl Upgrader {
     pub fn new(services: Rc<Services>, peers: UpgraderPeers) -> Self {
-        Self { services, peers, taken: HashMap::new() }
+        Self { services, peers, latest_started: HashMap::new() }
     }
 }
 
 impl Actor for Upgrader {
     type Context = Context<Self>;
 
+    /// Resumes the attempts that are in flight.
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.wait(self.peers.cluster.send(ListInFlight).into_actor(self).map(|flying, this, ctx| match flying {
-            Ok(flying) => flying.into_iter().for_each(|follow| this.handle(follow, ctx)),
+        ctx.wait(self.peers.cluster.send(ListInFlight).into_actor(self).map(|requests, this, ctx| match requests {
+            Ok(requests) => {
+                for request in requests {
+                    this.handle(request, ctx);
+                }
+            }
             Err(_) => ctx.stop(),
         }));
     }
@@ -78,17 +90,19 @@ impl Actor for Upgrader {
 impl Handler<RunAttempt> for Upgrader {
     type Result = ();
 
-    fn handle(&mut self, follow: RunAttempt, ctx: &mut Context<Self>) {
-        let (id, age) = (follow.upgrade.id.clone(), (follow.upgrade.run, follow.upgrade.revision));
-        if self.taken.get(&id).is_some_and(|taken| *taken >= age) {
+    fn handle(&mut self, request: RunAttempt, ctx: &mut Context<Self>) {
+        let id = request.upgrade.id.clone();
+        let revision = (request.upgrade.run, request.upgrade.revision);
+        if self.latest_started.get(&id).is_some_and(|started| *started >= revision) {
             return;
         }
-        let (services, peers) = (self.services.clone(), self.peers.clone());
-        let work = async move { Box::pin(attempt_loop::run_attempt(&services, peers, follow)).await }
+        let services = self.services.clone();
+        let peers = self.peers.clone();
+        let attempt = async move { Box::pin(attempt_loop::run_attempt(&services, peers, request)).await }
             .instrument(upgrade_span(&id));
-        self.taken.insert(id, age);
-        ctx.spawn(work.into_actor(self).map(|ended, _, ctx| {
-            if ended.is_err() {
+        self.latest_started.insert(id, revision);
+        ctx.spawn(attempt.into_actor(self).map(|result, _, ctx| {
+            if result.is_err() {
                 ctx.stop();
             }
         }));

@@ -1,4 +1,4 @@
-//! The Upgrader's side of its talk with the Cluster, which owns the attempt.
+//! Sends an attempt's reports to the cluster's actor, which owns and stores the attempt, and asks it for decisions.
 
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ use crate::{
     },
 };
 
-/// The attempt can no longer be reported on. A new Upgrader will ask for it again.
+/// The task has to stop, because its reports cannot be stored or this replica is no longer the leader. A new Upgrader
+/// resumes the attempt from the store.
 #[derive(Debug)]
 pub struct AttemptStopped;
 
@@ -32,19 +33,19 @@ impl From<MailboxError> for AttemptStopped {
     }
 }
 
-/// Keeps a copy of the upgrade, and applies the same reports to it as the Cluster does.
+/// Keeps a copy of the upgrade, and applies the same reports to the copy as the cluster's actor does to the original.
 pub struct Reporter {
     cluster: Addr<ClusterActor>,
     pub upgrade: Upgrade,
-    /// Stays as it last was once the attempt is withdrawn.
+    /// The upgrade's attempt. It keeps its last value once the attempt is withdrawn.
     pub attempt: Arc<Attempt>,
-    /// A wait that only this copy has yet.
+    /// A wait that this copy has, and that has not been sent to the cluster's actor yet.
     unsent: Option<Wait>,
     admission: ActorRef<Admission>,
     subscription: Option<Subscription>,
 }
 
-/// An answer that holds until Admission says that it has changed.
+/// A decision that stays valid until Admission signals that it has changed.
 struct Subscription {
     activity: Activity,
     decision: AttemptDecision,
@@ -70,14 +71,15 @@ impl Reporter {
     fn apply(&mut self, report: AttemptReport) {
         self.upgrade.report(report, Timestamp::now());
         if let Some(attempt) = self.upgrade.attempt() {
-            if (attempt.stage, attempt.opening_write) != (self.attempt.stage, self.attempt.opening_write) {
+            // Admission's decision depends on how far the attempt has come.
+            if attempt.stage != self.attempt.stage || attempt.opening_write != self.attempt.opening_write {
                 self.subscription = None;
             }
             self.attempt = Arc::new(attempt.clone());
         }
     }
 
-    /// For news that no write depends on: it does not wait for the disk.
+    /// Sends a report that no write depends on, without waiting for it to be stored.
     pub fn note(&mut self, report: AttemptReport) {
         let is_known = match &report {
             AttemptReport::Progressed(progress) => self.attempt.progress == *progress,
@@ -89,15 +91,19 @@ impl Reporter {
         }
         let before = self.upgrade.clone();
         self.apply(report.clone());
+        if self.upgrade == before {
+            return;
+        }
         let is_routine = |upgrade: &Upgrade| upgrade.state().cause().is_none() && upgrade.waits_for(Reason::InProgress);
         match report {
-            _ if self.upgrade == before => {}
-            // A pod goes through several states within milliseconds, and each would be a synced commit.
+            // A pod goes through several states within milliseconds, and storing each would cost a synced commit.
             AttemptReport::Waiting(wait) if is_routine(&before) && is_routine(&self.upgrade) => {
-                self.unsent = Some(wait)
+                self.unsent = Some(wait);
             }
             report => {
-                self.unsent.take_if(|_| matches!(report, AttemptReport::Waiting(_)));
+                if matches!(report, AttemptReport::Waiting(_)) {
+                    self.unsent = None;
+                }
                 self.cluster.do_send(RecordReport(self.attempt.id.clone(), report));
             }
         }
@@ -107,27 +113,28 @@ impl Reporter {
         self.unsent.is_some()
     }
 
+    /// Sends the routine wait that [`Self::note`] has held back.
     pub fn flush(&mut self) {
         if let Some(wait) = self.unsent.take() {
             self.cluster.do_send(RecordReport(self.attempt.id.clone(), AttemptReport::Waiting(wait)));
         }
     }
 
-    /// Returns once this report, and every one before it, is stored.
+    /// Sends a report, and returns once this report and every earlier report are stored.
     pub async fn record(&mut self, report: AttemptReport) -> Result<(), AttemptStopped> {
         if !matches!(report, AttemptReport::WriteIntended(_) | AttemptReport::WriteLanded) {
             self.flush();
         }
-        self.cluster
-            .send(RecordReport(self.attempt.id.clone(), report.clone()))
-            .await?
-            .then_some(())
-            .ok_or(AttemptStopped)?;
+        let is_stored = self.cluster.send(RecordReport(self.attempt.id.clone(), report.clone())).await?;
+        if !is_stored {
+            return Err(AttemptStopped);
+        }
         self.apply(report);
         Ok(())
     }
 
-    /// Only the answer to [`Activity::Watch`] may come from a subscription: each write is asked for anew.
+    /// Asks whether an activity is allowed. Only [`Activity::Watch`] may be answered from a subscription: each write
+    /// gets a new decision.
     pub async fn request_decision(&mut self, activity: Activity) -> Result<AttemptDecision, AttemptStopped> {
         if activity != Activity::Watch {
             return Ok(self.cluster.send(RequestDecision(self.attempt.id.clone(), activity)).await??);
@@ -138,21 +145,22 @@ impl Reporter {
             return Ok(known.decision.clone());
         }
         self.subscription = None;
-        let answer = self.cluster.send(RequestDecision(self.attempt.id.clone(), activity)).await??;
-        self.subscribe(activity, answer.clone());
-        Ok(answer)
+        let decision = self.cluster.send(RequestDecision(self.attempt.id.clone(), activity)).await??;
+        self.subscribe(activity, decision.clone());
+        Ok(decision)
     }
 
-    fn subscribe(&mut self, activity: Activity, answer: AttemptDecision) -> &mut Subscription {
+    fn subscribe(&mut self, activity: Activity, decision: AttemptDecision) -> &mut Subscription {
         let (notify, changed) = oneshot::channel();
-        let (upgrade, attempt) = (self.upgrade.id.clone(), self.attempt.id.clone());
-        self.admission.tell(Subscribe { upgrade, attempt, activity, known: answer.clone(), notify });
-        self.subscription.insert(Subscription { activity, decision: answer, changed })
+        let upgrade = self.upgrade.id.clone();
+        let attempt = self.attempt.id.clone();
+        self.admission.tell(Subscribe { upgrade, attempt, activity, known: decision.clone(), notify });
+        self.subscription.insert(Subscription { activity, decision, changed })
     }
 
-    /// Ends when Admission's answer changes: a hold is lifted, or one comes while nothing happens in the cluster.
-    pub async fn decision_changed(&mut self, held: Option<(Activity, Wait)>) -> Result<(), AttemptStopped> {
-        let (activity, known) = match held {
+    /// Returns when Admission's decision changes: `hold` is lifted, or a new hold arrives while the cluster is quiet.
+    pub async fn decision_changed(&mut self, hold: Option<(Activity, Wait)>) -> Result<(), AttemptStopped> {
+        let (activity, known) = match hold {
             Some((activity, wait)) => (activity, AttemptDecision::Hold(wait)),
             None => match self.subscription.as_ref().filter(|known| known.activity == Activity::Watch) {
                 Some(known) => (Activity::Watch, known.decision.clone()),
@@ -167,7 +175,7 @@ impl Reporter {
                 Some(same) if same.activity == activity && same.decision == known => self.subscription.insert(same),
                 Some(_) | None => self.subscribe(activity, known.clone()),
             };
-            // An Admission that has died closes the channel, which also calls for a new answer.
+            // If the Admission actor dies, the channel closes, which also calls for a new decision.
             (&mut subscription.changed).await.ok();
             self.subscription = None;
             if self.request_decision(activity).await? != known {

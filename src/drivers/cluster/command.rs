@@ -1,4 +1,5 @@
-//! Driver `command`. A program upgrades the cluster, and only the cluster can say that it has.
+//! Driver `command`: a program upgrades the cluster. Success needs the cluster to report the version, not only exit
+//! code 0.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,11 +19,7 @@ use crate::{
             version::Version,
             wait::{Reason, Wait},
         },
-        upgrade::{
-            VersionChange,
-            attempt::{ProgramLaunch, Progress},
-            orphan::OrphanEvidence,
-        },
+        upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence},
     },
     drivers::{
         Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
@@ -47,27 +44,30 @@ use crate::{
     },
 };
 
-const TIMEOUT: Duration = Duration::from_hours(2);
-/// The ConfigMap that has the marks, and their one part.
-const NOTEBOOK: &str = "fleetup-kubernetes";
-const PART: &str = "kubernetes";
+const DEFAULT_TIMEOUT: Duration = Duration::from_hours(2);
+/// The ConfigMap that carries fleetup's annotations, since a cluster has no object of its own.
+const CONFIG_MAP_NAME: &str = "fleetup-kubernetes";
+/// The one key under which those annotations record this driver's attempts.
+const ANNOTATION_KEY: &str = "kubernetes";
 
+/// Upgrades Kubernetes by running a program.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct CommandDriver {
     /// The program and its arguments. There is no shell.
     upgrade: Vec<Text>,
-    /// The same for the way back, where `{{ to }}` is the version to go back to.
+    /// The program that rolls back, and its arguments. Here `{{ to }}` is the version to go back to.
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "not_blank")]
     rollback: Option<Vec<Text>>,
-    /// When its process group is killed. Default: 2h.
+    /// How long the program may run before its process group is killed. Default: 2h.
     timeout: Option<Parsed<Duration>>,
-    /// What has to report the version. Default: nodes.
+    /// Which components have to report the version. Default: nodes.
     verify: Option<Verify>,
-    /// Where it runs. Default: the fleet file's folder.
+    /// The program's working directory. Default: the fleet file's folder.
     folder: Option<Text>,
 }
 
+/// The components that have to report the version.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 enum Verify {
@@ -79,17 +79,19 @@ enum Verify {
 
 impl CommandDriver {
     fn timeout(&self) -> Duration {
-        self.timeout.map_or(TIMEOUT, |Parsed(own)| own)
+        self.timeout.map_or(DEFAULT_TIMEOUT, |Parsed(timeout)| timeout)
     }
 
-    fn moves_nodes(&self) -> bool {
+    fn upgrades_nodes(&self) -> bool {
         self.verify != Some(Verify::ControlPlane)
     }
 
-    fn program(&self, from: &Version, to: &Version, is_back: bool) -> Result<Program, String> {
-        let argv = if is_back { self.rollback.as_ref().ok_or("the driver has no `rollback`")? } else { &self.upgrade };
+    fn program(&self, from: &Version, to: &Version, is_rollback: bool) -> Result<Program, Wait> {
+        let words = if is_rollback { self.rollback.as_ref() } else { Some(&self.upgrade) };
+        let words = words.ok_or_else(|| Wait::new(Reason::Invalid, "the driver has no `rollback` program"))?;
+        let argv: Result<_, _> = words.iter().map(|word| template::render_versions(word, from, to)).collect();
         Ok(Program {
-            argv: argv.iter().map(|word| template::render_versions(word, from, to)).collect::<Result<_, _>>()?,
+            argv: argv.map_err(|error| Wait::new(Reason::Invalid, error.to_string()))?,
             folder: self.folder.as_deref().unwrap_or(".").into(),
             timeout: self.timeout(),
         })
@@ -105,7 +107,7 @@ impl Driver for CommandDriver {
             }
         }
         if self.timeout().is_zero() {
-            return Err(FieldError::at("timeout", "0 leaves no time to run"));
+            return Err(FieldError::at("timeout", "a timeout of 0 leaves the program no time to run"));
         }
         if to.major_minor().is_none() || !to.as_str().contains('.') {
             return Err(FieldError::in_version(format!("{to} is not a version of Kubernetes, such as 1.33 or 1.33.4")));
@@ -136,13 +138,15 @@ impl Driver for CommandDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let on_marks = |verbs| Permission::for_verbs(verbs, "", "configmaps", SYSTEM_NAMESPACE);
-        let own = Permission::on_object(NOTEBOOK, on_marks(&["list", "watch", "patch"])).chain(on_marks(&["create"]));
-        own.chain(nodes::permissions()).collect()
+        let on_config_maps = |verbs| Permission::for_verbs(verbs, "", "configmaps", SYSTEM_NAMESPACE);
+        Permission::on_object(CONFIG_MAP_NAME, on_config_maps(&["list", "watch", "patch"]))
+            .chain(on_config_maps(&["create"]))
+            .chain(nodes::permissions())
+            .collect()
     }
 
     fn respects_disruption_budgets(&self) -> bool {
-        self.moves_nodes()
+        self.upgrades_nodes()
     }
 
     fn default_deadline(&self) -> Duration {
@@ -155,112 +159,131 @@ impl Driver for CommandDriver {
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let reader = &mut *context.clients.kubernetes;
-        let nodes = if self.moves_nodes() { Nodes::read(reader).await? } else { Nodes::default() };
-        let notebook = reader.get::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK).await?;
-        let server = reader.client().server_version().await?.as_str().into();
-        let marks = Annotations::read(notebook.as_ref().map_or(&ObjectMeta::default(), |it| &it.metadata));
-        Ok(or_invalid(marks.map(|marks| View { settings: self.clone(), server, nodes, notebook, marks })))
+        let nodes = if self.upgrades_nodes() { Nodes::read(reader).await? } else { Nodes::default() };
+        let config_map = reader.get::<ConfigMap>(SYSTEM_NAMESPACE, CONFIG_MAP_NAME).await?;
+        let server_version = reader.client().server_version().await?.as_str().into();
+        let annotations =
+            Annotations::read(config_map.as_ref().map_or(&ObjectMeta::default(), |found| &found.metadata));
+        Ok(or_invalid(annotations.map(|annotations| CommandObservation {
+            settings: self.clone(),
+            server_version,
+            nodes,
+            config_map,
+            annotations,
+        })))
     }
 }
 
-struct View {
+/// The versions that a cluster reports, and fleetup's annotations in it.
+struct CommandObservation {
     settings: CommandDriver,
-    server: Version,
+    server_version: Version,
     nodes: Nodes,
-    notebook: Option<Arc<ConfigMap>>,
-    marks: Annotations<Value>,
+    config_map: Option<Arc<ConfigMap>>,
+    annotations: Annotations<Value>,
 }
 
-impl View {
+impl CommandObservation {
     fn has_no_nodes(&self) -> bool {
-        self.settings.moves_nodes() && self.nodes.versions().next().is_none()
+        self.settings.upgrades_nodes() && self.nodes.versions().next().is_none()
     }
 
-    fn lack(&self, to: &Version) -> Option<String> {
-        let server = (!to.is_met_by(&self.server)).then(|| format!("the API server reports {}", self.server));
-        server
-            .or_else(|| self.nodes.outdated_reason(to))
-            .or_else(|| self.has_no_nodes().then(|| "it has no nodes".into()))
-    }
-
-    fn note(&self, body: Value, description: String) -> Write {
-        match &self.notebook {
-            Some(notebook) => Write::merge(&**notebook, body, description),
-            None => {
-                // A create takes no nulls.
-                let mut whole = json!({});
-                json_patch::merge(&mut whole, &body);
-                Write::create(ObjectAddress::new::<ConfigMap>(SYSTEM_NAMESPACE, NOTEBOOK), whole, description)
-            }
+    /// Why the cluster does not count as being on `to` yet.
+    fn shortfall(&self, to: &Version) -> Option<String> {
+        if !to.is_met_by(&self.server_version) {
+            return Some(format!("the API server reports {}", self.server_version));
         }
+        if let Some(reason) = self.nodes.outdated_reason(to) {
+            return Some(reason);
+        }
+        self.has_no_nodes().then(|| "the cluster has no nodes".into())
     }
 
-    fn follow(&self, launch: &ProgramLaunch, program: &Program, to: &Version, goal: &AttemptContext<'_>) -> Action {
-        let lack = self.lack(to);
-        program::follow(program, launch, goal.presence, to, lack).unwrap_or_else(|| self.done())
+    /// Applies a merge patch to the ConfigMap, or creates the ConfigMap from the patch.
+    fn write_config_map(&self, patch: Value, description: String) -> Write {
+        if let Some(config_map) = &self.config_map {
+            return Write::merge(config_map.as_ref(), patch, description);
+        }
+        // Merging into an empty object drops the nulls, which a create does not accept.
+        let mut body = json!({});
+        json_patch::merge(&mut body, &patch);
+        Write::create(ObjectAddress::new::<ConfigMap>(SYSTEM_NAMESPACE, CONFIG_MAP_NAME), body, description)
     }
 
     fn done(&self) -> Action {
         Action::done(self.nodes.instances())
     }
 
-    /// The step of an attempt that launches nothing.
-    fn watch(&self, to: &Version) -> Action {
-        self.lack(to).map_or_else(|| self.done(), Action::working)
+    fn next_action(&self, from: &Version, to: &Version, context: &AttemptContext<'_>) -> Action {
+        // A rollback and a rerun launch the program even if the cluster already reports the version.
+        let must_launch = context.is_rollback || context.is_rerun;
+        let only_watches = match context.launch {
+            Some(launch) => context.is_watch_only && launch.exit.is_some(),
+            None => context.is_watch_only || (context.is_adopted && !must_launch),
+        };
+        let shortfall = self.shortfall(to);
+        if only_watches {
+            return shortfall.map_or_else(|| self.done(), Action::working);
+        }
+        let program = match self.settings.program(from, to, context.is_rollback || from.is_after(to)) {
+            Ok(program) => program,
+            Err(invalid) => return Action::TargetGone(invalid),
+        };
+        if let Some(launch) = context.launch {
+            return program::follow(&program, launch, context.presence, to, shortfall).unwrap_or_else(|| self.done());
+        }
+        if !context.has_started && !self.annotations.records_start_of(context) {
+            let annotations = self.annotations.start_patch(ANNOTATION_KEY, context, Value::Null);
+            let description = format!("mark the move to {to} in ConfigMap {CONFIG_MAP_NAME}");
+            return Action::start(
+                self.write_config_map(json!({"metadata": {"annotations": annotations}}), description),
+            );
+        }
+        if shortfall.is_none() && !must_launch {
+            return self.done();
+        }
+        let is_upgrade = !context.is_rollback && to.is_after(from);
+        if is_upgrade && self.server_version.with_precision_of(to).is_after(to) {
+            return Action::reverted(None, self.server_version.as_str(), "the cluster");
+        }
+        Action::Launch(program)
     }
 }
 
-impl Observation for View {
-    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+impl Observation for CommandObservation {
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         if self.has_no_nodes() {
             return Err(Wait::new(Reason::Invalid, "no node reports a version; set `verify: controlPlane`"));
         }
-        let position = match (to.is_met_by(&self.server), self.nodes.all_run_version(to)) {
+        let position = match (to.is_met_by(&self.server_version), self.nodes.all_run_version(to)) {
             (true, true) => VersionPosition::Arrived,
             (true, false) => VersionPosition::Partway { since: None },
             (false, _) => VersionPosition::OtherVersion,
         };
-        let failed = self.marks.failed.get(PART).cloned();
         Ok(TargetStatus {
-            failure_annotation: failed,
-            ..self.nodes.target_status(position, &self.server, to, last_move)
+            failure_annotation: self.annotations.failed.get(ANNOTATION_KEY).cloned(),
+            ..self.nodes.target_status(position, &self.server_version, to, last_change)
         })
     }
 
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {
-        self.marks.orphan()
+        self.annotations.orphan()
     }
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        let (from, to) = if goal.is_rollback { (goal.to, goal.from) } else { (goal.from, goal.to) };
-        let step = match (self.settings.program(from, to, goal.is_rollback || from.is_after(to)), goal.launch) {
-            (_, None | Some(ProgramLaunch { exit: Some(_), .. })) if goal.is_watch_only => self.watch(to),
-            (_, None) if goal.is_adopted && !goal.is_rollback && !goal.is_rerun => self.watch(to),
-            (Err(why), _) => Action::gone(why),
-            (Ok(program), Some(launch)) => self.follow(launch, &program, to, goal),
-            (Ok(_), None) if !goal.has_started && !self.marks.records_start_of(goal) => {
-                let body = json!({"metadata": {"annotations": self.marks.start_patch(PART, goal, Value::Null)}});
-                Action::start(self.note(body, format!("mark the move to {to} in ConfigMap {NOTEBOOK}")))
-            }
-            (Ok(_), None) if self.lack(to).is_none() && !goal.is_rollback && !goal.is_rerun => self.done(),
-            (Ok(_), None)
-                if !goal.is_rollback && to.is_after(from) && self.server.with_precision_of(to).is_after(to) =>
-            {
-                Action::reverted(None, self.server.as_str(), "the cluster")
-            }
-            (Ok(program), None) => Action::Launch(program),
-        };
-        let Progress { done, total } = self.nodes.progress(to);
-        (step, Progress { done: done + u32::from(to.is_met_by(&self.server)), total: total + 1 })
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        let (from, to) = if context.is_rollback { (context.to, context.from) } else { (context.from, context.to) };
+        let nodes = self.nodes.progress(to);
+        // The API server counts as one more instance.
+        let done = nodes.done + u32::from(to.is_met_by(&self.server_version));
+        (self.next_action(from, to, context), Progress { done, total: nodes.total + 1 })
     }
 
     fn warnings(&self) -> Vec<String> {
         self.nodes.exclusion_warnings.clone()
     }
 
-    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
-        self.marks
-            .cleanup_patch(PART, goal, failed)
-            .map(|(body, description)| CleanupAction::write(self.note(body, description)))
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        let (patch, description) = self.annotations.cleanup_patch(ANNOTATION_KEY, context, failed)?;
+        Some(CleanupAction::write(self.write_config_map(patch, description)))
     }
 }

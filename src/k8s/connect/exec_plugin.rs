@@ -3,7 +3,8 @@
 use std::{
     collections::HashSet,
     os::unix::process::CommandExt,
-    sync::{LazyLock, Mutex, PoisonError},
+    process::{Command, ExitStatus},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -25,18 +26,52 @@ use crate::{
     },
 };
 
-const PLUGIN_DEADLINE: Duration = Duration::from_secs(30);
-const MAX_OUTPUT: u64 = 1 << 20;
+const PLUGIN_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 const API_VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 /// The extension of a cluster entry that holds the plugin's own settings.
-const EXTENSION: &str = "client.authentication.k8s.io/exec";
+const CONFIG_EXTENSION: &str = "client.authentication.k8s.io/exec";
 
-/// A cloud CLI takes about 100 MiB, so a fleet's worth must not start at once.
-static PLUGINS: LazyLock<ConcurrencyLimiter> = LazyLock::new(|| ConcurrencyLimiter::new(16, Duration::from_secs(3)));
+/// A cloud CLI takes about 100 MiB, so the plugins of a whole fleet must not all start at once.
+static PLUGIN_LIMITER: LazyLock<ConcurrencyLimiter> =
+    LazyLock::new(|| ConcurrencyLimiter::new(16, Duration::from_secs(3)));
 
-/// The calls that hung when they were last made.
-static HUNG: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
+/// The hashes of the plugin settings whose last run timed out. They queue apart, so that they delay no other plugin.
+static TIMED_OUT_PLUGINS: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
 
+/// Why an exec plugin gave no credentials.
+#[derive(Debug, thiserror::Error)]
+pub enum ExecPluginError {
+    #[error("the exec plugin has no command")]
+    NoCommand,
+    #[error("the exec plugin's apiVersion is neither {}", API_VERSIONS.join(" nor "))]
+    UnsupportedApiVersion,
+    #[error("a variable of the exec plugin has no name")]
+    UnnamedVariable,
+    #[error("the exec plugin has interactiveMode Always, and fleetup has no terminal for it")]
+    NeedsTerminal,
+    #[error("the exec plugin {program} gave no answer within {} s", PLUGIN_TIMEOUT.as_secs())]
+    TimedOut { program: String },
+    #[error("cannot run the exec plugin {program}: {source} {install_hint}")]
+    Run { program: String, source: RunError, install_hint: String },
+    #[error("the exec plugin {program} failed ({status}): {last_stderr_line}")]
+    Failed { program: String, status: ExitStatus, last_stderr_line: String },
+    #[error("the exec plugin {program} {source}")]
+    Output { program: String, source: ExecOutputError },
+}
+
+/// What is wrong with an exec plugin's stdout. The parser's error is not kept, because it could quote a credential.
+#[derive(Debug, thiserror::Error)]
+pub enum ExecOutputError {
+    #[error("did not print an ExecCredential")]
+    NotExecCredential,
+    #[error("printed another apiVersion than the kubeconfig's {expected}")]
+    OtherApiVersion { expected: String },
+    #[error("printed neither a token nor a certificate with its key")]
+    NoCredentials,
+}
+
+/// The credentials that an exec plugin has printed.
 pub struct PluginCredentials {
     pub token: Option<String>,
     pub certificate: Option<ClientCertificate>,
@@ -59,28 +94,28 @@ struct ExecCredentialStatus {
     expiration_timestamp: Option<Timestamp>,
 }
 
-fn validate(plugin: &KubeconfigExec) -> Result<(), String> {
+fn validate(plugin: &KubeconfigExec) -> Result<(), ExecPluginError> {
     if plugin.command.is_empty() {
-        return Err("the exec plugin has no command".into());
+        return Err(ExecPluginError::NoCommand);
     }
     if !API_VERSIONS.contains(&plugin.api_version.as_str()) {
-        return Err(format!("the exec plugin's apiVersion is neither {}", API_VERSIONS.join(" nor ")));
+        return Err(ExecPluginError::UnsupportedApiVersion);
     }
     if plugin.env.iter().any(|variable| variable.name.is_empty()) {
-        return Err("a variable of the exec plugin has no name".into());
+        return Err(ExecPluginError::UnnamedVariable);
     }
     if plugin.interactive_mode == "Always" {
-        return Err("the exec plugin has interactiveMode Always, and fleetup has no terminal for it".into());
+        return Err(ExecPluginError::NeedsTerminal);
     }
     Ok(())
 }
 
-/// What the plugin gets in `KUBERNETES_EXEC_INFO`.
+/// The value of `KUBERNETES_EXEC_INFO`.
 fn exec_info(plugin: &KubeconfigExec, cluster: &KubeconfigCluster, authority: Option<&[u8]>) -> Value {
     let mut spec = json!({"interactive": false});
     if plugin.provide_cluster_info {
-        let extension = cluster.extensions.iter().find(|extension| extension["name"] == EXTENSION);
-        spec["cluster"] = json!({"server": cluster.server, "config": extension.map(|it| &it["extension"])});
+        let extension = cluster.extensions.iter().find(|extension| extension["name"] == CONFIG_EXTENSION);
+        spec["cluster"] = json!({"server": cluster.server, "config": extension.map(|found| &found["extension"])});
         let optional = [
             ("tls-server-name", json!(cluster.tls_server_name)),
             ("insecure-skip-tls-verify", json!(cluster.insecure_skip_tls_verify)),
@@ -95,59 +130,81 @@ fn exec_info(plugin: &KubeconfigExec, cluster: &KubeconfigCluster, authority: Op
     json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec})
 }
 
-/// The error completes a sentence about the plugin, and never quotes what it printed.
-fn issued(plugin: &KubeconfigExec, stdout: &[u8]) -> Result<PluginCredentials, String> {
+fn parse_credentials(plugin: &KubeconfigExec, stdout: &[u8]) -> Result<PluginCredentials, ExecOutputError> {
     let ExecCredential { api_version, status } =
-        serde_saphyr::from_slice(stdout).map_err(|_| "did not print an ExecCredential")?;
+        serde_saphyr::from_slice(stdout).map_err(|_| ExecOutputError::NotExecCredential)?;
     if api_version.is_some_and(|version| version != plugin.api_version) {
-        return Err(format!("printed another apiVersion than the kubeconfig's {}", plugin.api_version));
+        return Err(ExecOutputError::OtherApiVersion { expected: plugin.api_version.clone() });
     }
-    let given = |text: Option<String>| text.filter(|text| !text.is_empty());
-    let token = given(status.token);
-    let certificate = match (given(status.client_certificate_data), given(status.client_key_data)) {
+    let non_empty = |text: Option<String>| text.filter(|text| !text.is_empty());
+    let token = non_empty(status.token);
+    let certificate = match (non_empty(status.client_certificate_data), non_empty(status.client_key_data)) {
         (Some(chain), Some(key)) => Some(ClientCertificate { chain: chain.into(), key: key.into() }),
         (None, None) if token.is_some() => None,
-        _ => return Err("printed neither a token nor a certificate with its key".into()),
+        _ => return Err(ExecOutputError::NoCredentials),
     };
     Ok(PluginCredentials { token, certificate, expires_at: status.expiration_timestamp })
 }
 
-/// `authority` is the cluster's, in PEM.
-pub async fn run(
-    plugin: &KubeconfigExec,
-    cluster: &KubeconfigCluster,
-    authority: Option<&[u8]>,
-) -> Result<PluginCredentials, String> {
-    validate(plugin)?;
-    let program = &plugin.command;
-    let mut command = exec::command(program);
+fn plugin_command(plugin: &KubeconfigExec, cluster: &KubeconfigCluster, authority: Option<&[u8]>) -> Command {
+    let mut command = exec::command(&plugin.command);
     command
         .args(plugin.arguments())
         .envs(plugin.env.iter().map(|variable| (&variable.name, variable.value.as_deref().unwrap_or_default())))
         .env("KUBERNETES_EXEC_INFO", exec_info(plugin, cluster, authority).to_string())
         // A timeout kills the group. Otherwise the children of a script would pile up with each try.
         .process_group(0);
+    command
+}
 
-    let (call, hung) = (json!(plugin), || HUNG.lock().unwrap_or_else(PoisonError::into_inner));
-    let name = short_hash(&call.to_string());
-    let lane = if hung().contains(&name) { Priority::FailedBefore } else { Priority::Normal };
-    // A plugin may start an agent that is meant to stay.
-    let capture = Capture::Separate { max_bytes: MAX_OUTPUT };
-    let options = RunOptions { timeout: PLUGIN_DEADLINE, capture, leftovers: Leftovers::Keep };
-    let result = PLUGINS.acquire(lane).await.run(exec::run(command, options)).await;
-    if let Err(RunError::TimedOut(timeout)) = result {
-        hung().insert(name);
-        return Err(format!("the exec plugin {program} gave no answer within {} s", timeout.as_secs()));
+fn timed_out_plugins() -> MutexGuard<'static, HashSet<String>> {
+    TIMED_OUT_PLUGINS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs the plugin, and parses its credentials. `authority` is the cluster's CA, in PEM.
+pub async fn fetch_credentials(
+    plugin: &KubeconfigExec,
+    cluster: &KubeconfigCluster,
+    authority: Option<&[u8]>,
+) -> Result<PluginCredentials, ExecPluginError> {
+    validate(plugin)?;
+    let program = plugin.command.clone();
+    let settings = json!(plugin);
+    let settings_hash = short_hash(&settings.to_string());
+    let priority = if timed_out_plugins().contains(&settings_hash) { Priority::FailedBefore } else { Priority::Normal };
+    let options = RunOptions {
+        timeout: PLUGIN_TIMEOUT,
+        capture: Capture::Separate { max_bytes: MAX_OUTPUT_BYTES },
+        // A plugin may start an agent that is meant to keep running.
+        leftovers: Leftovers::Keep,
+    };
+    let permit = PLUGIN_LIMITER.acquire(priority).await;
+    let result = permit.run(exec::run(plugin_command(plugin, cluster, authority), options)).await;
+    if let Err(RunError::TimedOut(_)) = result {
+        timed_out_plugins().insert(settings_hash);
+        return Err(ExecPluginError::TimedOut { program });
     }
-    hung().remove(&name);
-    let output =
-        result.map_err(|error| format!("cannot run the exec plugin {program}: {error} {}", plugin.install_hint))?;
+    timed_out_plugins().remove(&settings_hash);
+    let output = match result {
+        Ok(output) => output,
+        Err(source) => return Err(ExecPluginError::Run { program, source, install_hint: plugin.install_hint.clone() }),
+    };
     if !output.status.success() {
-        // Credentials go to stdout, which is never quoted.
-        let known = json!([call, serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()]);
-        let stderr = redact::hide_secrets(&String::from_utf8_lossy(&output.stderr), redact::secrets_in(&known));
-        let complaint = stderr.trim().lines().last().unwrap_or_default();
-        return Err(format!("the exec plugin {program} failed ({}): {complaint}", output.status));
+        // Credentials go to stdout, which is never quoted. Any that stderr repeats are hidden.
+        let with_secrets = json!([settings, serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()]);
+        let stderr = redact::hide_secrets(&String::from_utf8_lossy(&output.stderr), redact::secrets_in(&with_secrets));
+        let last_stderr_line = stderr.trim().lines().last().unwrap_or_default().to_owned();
+        return Err(ExecPluginError::Failed { program, status: output.status, last_stderr_line });
     }
-    issued(plugin, &output.stdout).map_err(|why| format!("the exec plugin {program} {why}"))
+    parse_credentials(plugin, &output.stdout).map_err(|source| ExecPluginError::Output { program, source })
+}
+
+// HANDOVER: make it `#[error(transparent)] ConnectError::ExecPlugin(#[from] ExecPluginError)`, and call
+// `fetch_credentials(..).await?` in credentials.rs.
+pub async fn run(
+    plugin: &KubeconfigExec,
+    cluster: &KubeconfigCluster,
+    authority: Option<&[u8]>,
+) -> Result<PluginCredentials, String> {
+    fetch_credentials(plugin, cluster, authority).await.map_err(|error| error.to_string())
 }

@@ -1,0 +1,40 @@
+//! Tests whether the API server would let an attempt write: its permissions, and an admission webhook that was down.
+
+use crate::{
+    config::job::AttemptSpec,
+    domain::types::{names::TargetName, wait::Wait},
+    k8s::{
+        client::Client,
+        error::{ApiError, ErrorKind},
+        rbac::{self, Permission},
+        read::Reader,
+    },
+};
+
+/// The permissions that are missing in the cluster, or else in its management cluster.
+pub async fn missing_permissions(
+    spec: &AttemptSpec,
+    discovered: Option<Vec<Permission>>,
+    reader: &mut Reader,
+) -> Result<Option<Wait>, ApiError> {
+    if let Some(missing) = rbac::missing(reader.client(), &spec.permissions(discovered)).await? {
+        return Ok(Some(missing));
+    }
+    let (Some(endpoint), Some(management)) = (&spec.management, spec.driver.driver().management()) else {
+        return Ok(None);
+    };
+    let missing = rbac::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
+    Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
+}
+
+/// `Some` while the admission webhook that failed this target's last start is still down.
+pub async fn webhook_outage(target: &TargetName, client: &Client) -> Option<Wait> {
+    let write = client.blocked_writes().get(target).cloned()?;
+    match Box::pin(write.dry_run(client)).await {
+        Err(error) if matches!(error.kind, ErrorKind::WebhookDown | ErrorKind::Unavailable) => Some(error.wait()),
+        Ok(_) | Err(_) => {
+            client.blocked_writes().remove(target);
+            None
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Goes through a cluster's targets, and shares one reader, the Leases and the selectors' matches between them.
+
+use futures::{StreamExt, stream};
+use tracing::Instrument;
+
+use super::{
+    Leases, PreflightReport, PreflightRequest, check_results::TargetChecks, target::TargetPreflight, upgrade_span,
+};
+use crate::{
+    config::{
+        fleet::{Cluster, Rollout},
+        job::render_driver,
+    },
+    domain::{
+        reconcile::preflight_result::PreflightResult,
+        spec::selector_matches::{MatchesByRollout, SelectorMatches},
+        types::wait::{Reason, Wait},
+        upgrade::Upgrade,
+    },
+    k8s::read::Reader,
+};
+
+const MAX_CONCURRENT_TARGETS: usize = 16;
+
+/// Probes the targets of one cluster, and collects their results.
+pub struct TargetProber<'a> {
+    pub request: &'a PreflightRequest,
+    /// All rollouts share the reader, so that a list that two of them need is read once.
+    pub reader: Result<Reader, Wait>,
+    pub report: PreflightReport,
+    /// The checks are read last, once every target's status is known.
+    pub target_checks: Vec<TargetChecks>,
+}
+
+impl<'a> TargetProber<'a> {
+    pub fn new(request: &'a PreflightRequest, leases: Leases, matches: MatchesByRollout) -> Self {
+        Self {
+            request,
+            reader: request.client.clone().map(Reader::new),
+            report: PreflightReport { leases, matches, ..PreflightReport::default() },
+            target_checks: Vec::new(),
+        }
+    }
+
+    /// The reader, or the reason why the cluster cannot be reached.
+    pub fn reader(&mut self) -> Result<&mut Reader, Wait> {
+        self.reader.as_mut().map_err(|unreachable| unreachable.clone())
+    }
+
+    /// Probes one target, and adds its result to the report.
+    pub async fn probe(&mut self, rollout: &Rollout, upgrade: &Upgrade) {
+        if let Some(result) = self.result_for(rollout, upgrade).instrument(upgrade_span(&upgrade.id)).await {
+            self.report.results.insert(upgrade.id.clone(), result);
+        }
+    }
+
+    /// Probes several targets at a time, each with its own reader.
+    pub async fn probe_concurrently(&mut self, targets: Vec<(&Rollout, &Upgrade)>) {
+        let mut probes = Vec::new();
+        for (rollout, upgrade) in targets {
+            let lease = self.report.leases.remove_entry(&upgrade.id);
+            let mut prober = Self::new(self.request, lease.into_iter().collect(), self.report.matches.clone());
+            probes.push(Box::pin(async move {
+                prober.probe(rollout, upgrade).await;
+                (prober.report, prober.target_checks)
+            }));
+        }
+        let mut probes = stream::iter(probes).buffered(MAX_CONCURRENT_TARGETS);
+        while let Some((report, target_checks)) = probes.next().await {
+            self.report.results.extend(report.results);
+            self.report.leases.extend(report.leases);
+            self.report.matches.extend(report.matches);
+            self.target_checks.extend(target_checks);
+        }
+    }
+
+    async fn result_for(&mut self, rollout: &Rollout, upgrade: &Upgrade) -> Option<PreflightResult> {
+        let mut result = PreflightResult { remaining_hops: upgrade.path.remaining.clone(), ..Default::default() };
+        if rollout.spec.has_target_selector {
+            let has_match = self.read_selector(rollout).await;
+            if upgrade.id.target.is_selector_placeholder() {
+                match has_match {
+                    // Each match becomes an upgrade of its own, which the next probe reads.
+                    Ok(true) => {}
+                    Ok(false) => {
+                        let message = "nothing in this cluster matches the driver's selector";
+                        result.no_match = Some(Wait::new(Reason::NoMatch, message));
+                    }
+                    Err(wait) => result.blockers.push(wait),
+                }
+                return Some(result);
+            }
+        }
+        TargetPreflight::new(self, rollout, upgrade, result).run().await
+    }
+
+    /// Reads the rollout's selector, once in each probe. Returns whether the selector matches any target.
+    async fn read_selector(&mut self, rollout: &Rollout) -> Result<bool, Wait> {
+        let name = &rollout.spec.name;
+        if !self.report.matches.contains_key(name) {
+            let matches = selector_matches(rollout, &self.request.cluster, self.reader()?).await?;
+            self.report.matches.insert(name.clone(), matches);
+        }
+        Ok(self.report.matches.get(name).is_some_and(|matches| !matches.targets.is_empty()))
+    }
+}
+
+/// The targets that the selector of a rollout's driver matches in this cluster.
+pub async fn selector_matches(
+    rollout: &Rollout,
+    cluster: &Cluster,
+    reader: &mut Reader,
+) -> Result<SelectorMatches, Wait> {
+    let method = rollout.method(cluster);
+    let spec = render_driver(&method.driver, cluster.template_values(None, &method.spec.version))?;
+    Ok(SelectorMatches { settings: rollout.spec.settings_hash.clone(), targets: spec.matching_targets(reader).await? })
+}
