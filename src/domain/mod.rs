@@ -1,4 +1,4 @@
-//! The rules: plain functions of state, observation and time. No kube, no actix, no I/O.
+//! The rules of fleetup, as plain functions of state, observations and time. The domain does no I/O, and uses neither kube nor actix.
 
 pub mod admission;
 pub mod events;

@@ -1,31 +1,31 @@
-//! A component's conditions, from what its check read.
+//! The Available, Progressing and Degraded conditions of a component, derived from the readings of its checks.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::types::wait::{Reason, Wait, one_line};
 
-/// One look at a component. With nothing listed, it is healthy.
+/// The result of running a component's check once. A reading that lists no problem is healthy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CheckReading {
     pub progressing: Vec<String>,
     pub failing: Vec<String>,
-    /// Those of `progressing` whose status is older than their spec, and so says nothing.
+    /// The entries of `progressing` whose workload has a status older than its spec. Such a status proves nothing.
     pub stale: Vec<String>,
-    /// Why it could not be read.
+    /// Why the check could not be read.
     pub unknown: Option<Wait>,
 }
 
 impl CheckReading {
-    pub fn unknown(why: Wait) -> Self {
-        Self { unknown: Some(why), ..Self::default() }
+    pub fn unknown(cause: Wait) -> Self {
+        Self { unknown: Some(cause), ..Self::default() }
     }
 
-    pub fn failing_if(fails: bool, why: String) -> Self {
-        Self { failing: fails.then_some(why).into_iter().collect(), ..Self::default() }
+    pub fn failing_if(is_failing: bool, message: String) -> Self {
+        if is_failing { Self { failing: vec![message], ..Self::default() } } else { Self::default() }
     }
 
-    /// Several rollouts may name one component; it is as bad as their worst reading.
+    /// Keeps the worst of both readings, because several rollouts may check the same component.
     pub fn merge(&mut self, other: Self) {
         self.progressing.extend(other.progressing);
         self.failing.extend(other.failing);
@@ -33,18 +33,22 @@ impl CheckReading {
         self.unknown = self.unknown.take().or(other.unknown);
     }
 
-    /// What a gate on this component waits for.
+    /// The wait that this reading causes for an upgrade. `None` if the component is healthy.
     pub fn wait_for_component(&self, component: &str) -> Option<Wait> {
-        if let Some(why) = &self.unknown {
-            return Some(Wait::new(why.reason, format!("check {component}: {}", why.message)));
+        if let Some(wait) = &self.unknown {
+            return Some(Wait::new(wait.reason, format!("check {component}: {}", wait.message)));
         }
         let problems = if self.failing.is_empty() { &self.progressing } else { &self.failing };
+        if problems.is_empty() {
+            return None;
+        }
         let is_only_stale = self.failing.is_empty() && problems.iter().all(|problem| self.stale.contains(problem));
         let reason = if is_only_stale { Reason::StaleStatus } else { Reason::Unhealthy };
-        (!problems.is_empty()).then(|| Wait::new(reason, format!("check {component}: {}", lines(problems))))
+        Some(Wait::new(reason, format!("check {component}: {}", join_problems(problems))))
     }
 }
 
+/// The three conditions that every component has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum ConditionType {
     Available,
@@ -52,6 +56,7 @@ pub enum ConditionType {
     Degraded,
 }
 
+/// The status of a condition, as in Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum ConditionStatus {
     True,
@@ -59,6 +64,7 @@ pub enum ConditionStatus {
     Unknown,
 }
 
+/// One condition of a component, in the form that Kubernetes uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
@@ -70,41 +76,43 @@ pub struct Condition {
     pub last_transition_time: Timestamp,
 }
 
-/// Sorted, so that the same problems always give the same text.
-fn lines(problems: &[String]) -> String {
+/// Joins the problems in sorted order, so that the same problems always give the same text.
+fn join_problems(problems: &[String]) -> String {
     let mut sorted = problems.to_vec();
     sorted.sort();
     sorted.dedup();
     one_line(&sorted.join("; "))
 }
 
-/// The three conditions. One keeps its transition time for as long as it keeps its status.
+/// A component's three conditions. A condition keeps its transition time for as long as its status stays the same.
 pub fn component_conditions(
     reading: &CheckReading,
     failed_upgrades: &[String],
-    before: &[Condition],
+    previous: &[Condition],
     now: Timestamp,
 ) -> Vec<Condition> {
     use ConditionType::{Available, Degraded, Progressing};
 
     let cause = if !reading.failing.is_empty() {
-        Some((Degraded, "Failing", lines(&reading.failing)))
+        Some((Degraded, "Failing", join_problems(&reading.failing)))
     } else if !failed_upgrades.is_empty() {
-        Some((Degraded, "UpgradeFailed", lines(failed_upgrades)))
+        Some((Degraded, "UpgradeFailed", join_problems(failed_upgrades)))
     } else if !reading.progressing.is_empty() {
-        Some((Progressing, "NotReady", lines(&reading.progressing)))
+        Some((Progressing, "NotReady", join_problems(&reading.progressing)))
     } else {
         None
     };
-    let (holds, reason, message) = cause.unwrap_or((Available, "Passing", "the check passes".into()));
+    let (true_condition, reason, message) = cause.unwrap_or((Available, "Passing", "the check passes".into()));
     let condition = |kind| {
         let (status, reason, message) = match &reading.unknown {
-            _ if kind == holds && kind == Degraded => (ConditionStatus::True, reason.to_owned(), message.clone()),
-            Some(why) => (ConditionStatus::Unknown, why.reason.to_string(), why.message.clone()),
-            None if kind == holds => (ConditionStatus::True, reason.to_owned(), message.clone()),
+            _ if kind == true_condition && kind == Degraded => {
+                (ConditionStatus::True, reason.to_owned(), message.clone())
+            }
+            Some(wait) => (ConditionStatus::Unknown, wait.reason.to_string(), wait.message.clone()),
+            None if kind == true_condition => (ConditionStatus::True, reason.to_owned(), message.clone()),
             None => (ConditionStatus::False, reason.to_owned(), String::new()),
         };
-        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        let unchanged = previous.iter().find(|old| old.kind == kind && old.status == status);
         Condition {
             kind,
             status,
@@ -126,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_read_is_neither_available_nor_degraded() {
+    fn a_failed_read_makes_every_condition_unknown() {
         let reading = CheckReading::unknown(Wait::new(Reason::Unreachable, "refused"));
         assert_eq!(statuses(&reading, &[]), [Unknown, Unknown, Unknown]);
         assert!(reading.wait_for_component("calico").is_some());
@@ -141,7 +149,7 @@ mod tests {
     #[test]
     fn only_a_new_status_moves_the_transition_time() {
         let progressing = |problems: &[&str]| CheckReading {
-            progressing: problems.iter().map(|p| p.to_string()).collect(),
+            progressing: problems.iter().map(|problem| problem.to_string()).collect(),
             ..CheckReading::default()
         };
         let first = component_conditions(&progressing(&["a", "b"]), &[], &[], at(0));
@@ -149,7 +157,7 @@ mod tests {
         assert_eq!(component_conditions(&progressing(&["c"]), &[], &first, at(5))[1].last_transition_time, at(0));
         let times: Vec<_> = component_conditions(&CheckReading::default(), &[], &first, at(9))
             .iter()
-            .map(|c| c.last_transition_time)
+            .map(|condition| condition.last_transition_time)
             .collect();
         assert_eq!(times, [at(9), at(9), at(0)]);
     }

@@ -1,4 +1,4 @@
-//! Bringing a cluster's records in line with what the fleet file asks of it.
+//! Creates, updates and unlists a cluster's upgrades to match the fleet spec.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -13,33 +13,35 @@ use crate::domain::{
 };
 
 impl ClusterReconciler {
-    pub fn apply_spec(&mut self, asked: Arc<[UpgradeSpec]>, now: Timestamp) -> Vec<Change> {
-        self.asked = Some(asked);
+    /// Takes the upgrades that the fleet file asks for in this cluster.
+    pub fn apply_spec(&mut self, requested: Arc<[UpgradeSpec]>, now: Timestamp) -> Vec<Change> {
+        self.requested = Some(requested);
         self.sync_upgrades(now)
     }
 
-    /// Takes what selectors have found. One that could not be read keeps its last matches, and a run keeps the targets
-    /// that it has touched for as long as they exist: an upgrade may change the very label that found them.
+    /// Records the targets that selectors have found. A selector that could not be read keeps its last matches. A run
+    /// keeps the targets that it has touched for as long as they exist, because an upgrade may change the very label
+    /// that matched.
     pub fn apply_selector_matches(
         &mut self,
         mut found: MatchesByRollout,
         is_gone: impl Fn(&UpgradeId) -> bool,
         now: Timestamp,
     ) -> Vec<Change> {
-        let entries = self.specs.clone();
-        for entry in entries
-            .iter()
-            .filter(|entry| entry.rollout.has_target_selector && !entry.id.target.is_selector_placeholder())
+        let specs = self.specs.clone();
+        for spec in
+            specs.iter().filter(|spec| spec.rollout.has_target_selector && !spec.id.target.is_selector_placeholder())
         {
-            let is_touched = |it: &Arc<Upgrade>| {
-                it.in_flight().is_some() || (it.run == entry.run && (it.has_changed_version() || it.has_failure()))
+            let is_touched = |upgrade: &Arc<Upgrade>| {
+                upgrade.in_flight().is_some()
+                    || (upgrade.run == spec.run && (upgrade.has_changed_version() || upgrade.has_failure()))
             };
-            let is_kept = self.get(&entry.id).is_some_and(is_touched) && !is_gone(&entry.id);
-            if let Some(matches) = found.get_mut(&entry.id.rollout)
+            let is_kept = self.get(&spec.id).is_some_and(is_touched) && !is_gone(&spec.id);
+            if let Some(matches) = found.get_mut(&spec.id.rollout)
                 && is_kept
-                && !matches.targets.contains(&entry.id.target)
+                && !matches.targets.contains(&spec.id.target)
             {
-                matches.targets.push(entry.id.target.clone());
+                matches.targets.push(spec.id.target.clone());
             }
         }
         for matches in found.values_mut() {
@@ -47,7 +49,7 @@ impl ClusterReconciler {
         }
         let mut changes = self.edit_cluster(now, |state| {
             state.matches.retain(|name, _| {
-                entries.iter().any(|entry| entry.rollout.has_target_selector && entry.id.rollout == *name)
+                specs.iter().any(|spec| spec.rollout.has_target_selector && spec.id.rollout == *name)
             });
             state.matches.extend(found);
         });
@@ -55,45 +57,49 @@ impl ClusterReconciler {
         changes
     }
 
-    /// An attempt in flight keeps its run, and the next run waits for its end.
+    /// Makes the upgrades match the specs. An attempt in flight keeps its run, and the next run waits for that attempt
+    /// to end.
     pub(super) fn sync_upgrades(&mut self, now: Timestamp) -> Vec<Change> {
-        let Some(asked) = &self.asked else { return Vec::new() };
-        let has_selector = asked.iter().any(|entry| entry.rollout.has_target_selector);
-        self.specs = if has_selector { self.cluster.expand_selectors(asked).into() } else { asked.clone() };
-        let entries = self.specs.clone();
-        let wanted: HashSet<_> = entries.iter().map(|entry| &entry.id).collect();
+        let Some(requested) = &self.requested else { return Vec::new() };
+        let has_selector = requested.iter().any(|spec| spec.rollout.has_target_selector);
+        self.specs = if has_selector { self.cluster.expand_selectors(requested).into() } else { requested.clone() };
+        let specs = self.specs.clone();
+        let wanted: HashSet<_> = specs.iter().map(|spec| &spec.id).collect();
         let dropped: Vec<_> = self.upgrades.keys().filter(|id| !wanted.contains(id)).cloned().collect();
         let mut changes = Vec::new();
         for id in dropped {
-            self.timers.remove(&id);
+            self.observed_times.remove(&id);
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
                 upgrade.unlisted_at.get_or_insert(now);
-                // A rollback, and the halt that goes with it, outlast a gap in the file.
+                // A rollback, and the halt that it causes, must survive a fleet file that leaves the target out for a
+                // while.
                 if upgrade.is_waiting() && upgrade.rollback().is_none() && !id.target.is_selector_placeholder() {
                     upgrade.transition(UpgradeEvent::Omitted(Omission::Removed, vec![Wait::removed()]), now);
                 }
             }));
         }
-        for entry in entries.iter() {
-            changes.extend(self.enter(entry, now));
+        for spec in specs.iter() {
+            changes.extend(self.sync_upgrade(spec, now));
         }
         changes
     }
 
-    fn enter(&mut self, entry: &UpgradeSpec, now: Timestamp) -> Vec<Change> {
-        let (UpgradeSpec { id, run, wave, .. }, to) = (entry, &entry.rollout.version);
-        let fresh = |earlier: Option<&Upgrade>| {
+    /// Updates the upgrade of this spec, or replaces it with a new upgrade if a new run has begun.
+    fn sync_upgrade(&mut self, spec: &UpgradeSpec, now: Timestamp) -> Vec<Change> {
+        let UpgradeSpec { id, run, wave, .. } = spec;
+        let to = &spec.rollout.version;
+        let new_upgrade = |earlier: Option<&Upgrade>| {
             let mut upgrade = Upgrade::new(id.clone(), *run, wave.clone(), to.clone(), earlier);
-            upgrade.path.remaining.clone_from(&entry.rollout.via);
+            upgrade.path.remaining.clone_from(&spec.rollout.via);
             upgrade
         };
         if self.get(id).is_some_and(|upgrade| upgrade.run == *run || upgrade.in_flight().is_some()) {
             return self.edit(id, now, |upgrade| {
-                // Its labels have changed, and with them the override that selects it.
-                let is_settled = upgrade.has_failure() || upgrade.omission() == Some(Omission::Skipped);
-                if upgrade.run == *run && upgrade.to != *to && upgrade.in_flight().is_none() && !is_settled {
-                    *upgrade = fresh(Some(upgrade));
+                // Within a run, the wanted version changes when new labels put the cluster under another override.
+                let is_final = upgrade.has_failure() || upgrade.omission() == Some(Omission::Skipped);
+                if upgrade.run == *run && upgrade.to != *to && upgrade.in_flight().is_none() && !is_final {
+                    *upgrade = new_upgrade(Some(upgrade));
                 }
                 upgrade.listed = true;
                 upgrade.unlisted_at = None;
@@ -106,7 +112,8 @@ impl ClusterReconciler {
                 upgrade.transition(UpgradeEvent::Omitted(Omission::Cancelled, vec![Wait::superseded(*run, to)]), now);
             }
         });
-        self.insert_stored(Arc::new(fresh(self.get(id).map(Arc::as_ref))));
+        self.insert_stored(Arc::new(new_upgrade(self.get(id).map(Arc::as_ref))));
+        // The empty edit yields the changes that store the new upgrade.
         changes.extend(self.edit(id, now, |_| {}));
         changes
     }

@@ -1,8 +1,8 @@
-//! What a probe of a target means for an upgrade that has no attempt in flight.
+//! Decides what a probe of a target means for an upgrade that has no attempt in flight.
 
 use jiff::Timestamp;
 
-use super::pending::pending;
+use super::{orphan, start::decide_start};
 use crate::domain::{
     admission::GateStatus,
     reconcile::{
@@ -20,11 +20,11 @@ use crate::domain::{
     upgrade::{
         FailureKind, FollowUp, Omission, RollbackRequest, Upgrade, UpgradeEvent, UpgradeFailure, UpgradeState,
         attempt::{AttemptOutcome, AttemptStage},
-        orphan::{self, OrphanState},
+        orphan::OrphanState,
     },
 };
 
-/// All that a decision about one upgrade rests on.
+/// The inputs to the decision about one upgrade.
 #[derive(Clone, Copy)]
 pub struct DecisionContext<'a> {
     pub rollout: &'a RolloutSpec,
@@ -35,52 +35,56 @@ pub struct DecisionContext<'a> {
     pub now: Timestamp,
 }
 
-/// Whether an attempt should follow. The upgrade in it has that attempt in flight.
+/// Whether an attempt should begin. The upgrade in a variant is a copy that has the new attempt in flight.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NextAction {
     None,
-    /// It needs admission.
+    /// The attempt changes the target, so Admission has to allow it.
     Start(Box<Upgrade>),
-    /// It sets nothing moving, so it needs none.
+    /// The attempt only watches or cleans up, so it needs no admission.
     Follow(Box<Upgrade>),
 }
 
-/// Brings `upgrade` up to date with what was found, and says whether an attempt should follow.
-pub fn decide(upgrade: &mut Upgrade, situation: DecisionContext<'_>, new_id: impl FnOnce() -> AttemptId) -> NextAction {
-    let DecisionContext { rollout: rules, preflight: finding, timing, admission: answer, now, .. } = situation;
-    let survey = finding.status.as_ref();
-    let has_same_settings = survey.is_none() || upgrade.fingerprint == finding.fingerprint;
-    if let Some(survey) = survey {
-        record(upgrade, survey, situation);
+/// Updates `upgrade` from its preflight result, and returns whether an attempt should begin.
+pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl FnOnce() -> AttemptId) -> NextAction {
+    let DecisionContext { rollout, preflight, timing, admission, now, .. } = context;
+    let status = preflight.status.as_ref();
+    let has_same_settings = status.is_none() || upgrade.fingerprint == preflight.fingerprint;
+    if let Some(status) = status {
+        record_status(upgrade, status, context);
     }
-    if let Some(skip) = answer.inherited_skip.clone().filter(|_| !survey.is_some_and(TargetStatus::has_arrived)) {
-        upgrade.transition(UpgradeEvent::Omitted(Omission::Skipped, vec![skip]), now);
+    if let Some(skip) = &admission.inherited_skip
+        && !status.is_some_and(TargetStatus::has_arrived)
+    {
+        upgrade.transition(UpgradeEvent::Omitted(Omission::Skipped, vec![skip.clone()]), now);
         return NextAction::None;
     }
-    if follow_course(upgrade, &answer.direction, now) || finding.is_unchanged {
+    if follow_run_direction(upgrade, &admission.direction, now) || preflight.is_unchanged {
         return NextAction::None;
     }
-    if survey.is_some() {
-        upgrade.fingerprint.clone_from(&finding.fingerprint);
+    if status.is_some() {
+        upgrade.fingerprint.clone_from(&preflight.fingerprint);
     }
-    if let Some(wait) = &finding.no_match {
-        upgrade.settings_hash.clone_from(&rules.settings_hash);
+    if let Some(wait) = &preflight.no_match {
+        upgrade.settings_hash.clone_from(&rollout.settings_hash);
         upgrade.transition(UpgradeEvent::Omitted(Omission::NoMatch, vec![wait.clone()]), now);
         return NextAction::None;
     }
 
     match upgrade.state() {
-        UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } => return pending(upgrade, situation, new_id),
-        UpgradeState::Arrived(arrived) if arrived.is_at_hop => at_stop(upgrade, situation),
-        UpgradeState::Arrived(_) => on_version(upgrade, has_same_settings, situation),
-        UpgradeState::Failed(failure) => return after_failure(upgrade, UpgradeFailure::clone(failure), situation),
-        UpgradeState::Omitted { reason: why, .. } => {
-            let has_new_selector = *why == Omission::NoMatch && !rules.has_identity(&upgrade.settings_hash);
-            if why.is_out_of_scope() && (survey.is_some() || has_new_selector) {
-                return pending(upgrade, situation, new_id);
+        UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } => {
+            return decide_start(upgrade, context, new_id);
+        }
+        UpgradeState::Arrived(arrived) if arrived.is_at_hop => decide_at_hop(upgrade, context),
+        UpgradeState::Arrived(_) => decide_on_version(upgrade, has_same_settings, context),
+        UpgradeState::Failed(failure) => return decide_after_failure(upgrade, UpgradeFailure::clone(failure), context),
+        UpgradeState::Omitted { reason, .. } => {
+            let has_new_selector = *reason == Omission::NoMatch && !rollout.has_identity(&upgrade.settings_hash);
+            if reason.is_out_of_scope() && (status.is_some() || has_new_selector) {
+                return decide_start(upgrade, context, new_id);
             }
-            if *why == Omission::MissedWindow && timing.missed_deadline.is_none() {
-                reopen(upgrade, "it is no longer too late to start", now);
+            if *reason == Omission::MissedWindow && timing.missed_deadline.is_none() {
+                reopen(upgrade, "startWithin allows the upgrade to start again", now);
             }
         }
         UpgradeState::InFlight(_) => {}
@@ -88,117 +92,127 @@ pub fn decide(upgrade: &mut Upgrade, situation: DecisionContext<'_>, new_id: imp
     NextAction::None
 }
 
-fn record(upgrade: &mut Upgrade, survey: &TargetStatus, situation: DecisionContext<'_>) {
-    let DecisionContext { rollout: rules, preflight: finding, .. } = situation;
-    if upgrade.running.is_none() && orphan::foreign(survey, situation).is_some() {
+/// Copies the facts about the target into the upgrade.
+fn record_status(upgrade: &mut Upgrade, status: &TargetStatus, context: DecisionContext<'_>) {
+    let DecisionContext { rollout, preflight, .. } = context;
+    if upgrade.running.is_none() && orphan::find(status, context).is_some() {
         upgrade.orphan = Some(OrphanState::Met);
     }
-    if let Some(earlier) = upgrade.running.replace(survey.running.clone())
-        && earlier != survey.running
+    if let Some(earlier) = upgrade.running.replace(status.running.clone())
+        && earlier != status.running
     {
         upgrade.remember_version(&earlier);
     }
-    upgrade.settings_hash.clone_from(&rules.settings_hash);
-    if finding.target_uid.is_some() {
-        upgrade.target_uid.clone_from(&finding.target_uid);
-        upgrade.management_cluster.clone_from(&finding.management_cluster);
+    upgrade.settings_hash.clone_from(&rollout.settings_hash);
+    if preflight.target_uid.is_some() {
+        upgrade.target_uid.clone_from(&preflight.target_uid);
+        upgrade.management_cluster.clone_from(&preflight.management_cluster);
     }
-    upgrade.driver_state.clone_from(&finding.driver_state);
-    upgrade.warnings.clone_from(&finding.warnings);
-    upgrade.held = survey.held.as_ref().map(|held| held.message.clone());
+    upgrade.driver_state.clone_from(&preflight.driver_state);
+    upgrade.warnings.clone_from(&preflight.warnings);
+    upgrade.held = status.held.as_ref().map(|held| held.message.clone());
     if let Some(last) = upgrade.last_result.as_mut().filter(|last| last.alerts.is_none()) {
-        last.alerts.clone_from(&finding.alerts);
+        last.alerts.clone_from(&preflight.alerts);
     }
 }
 
-fn reopen(upgrade: &mut Upgrade, why: &str, now: Timestamp) {
-    upgrade.transition(UpgradeEvent::Reopened(vec![Wait::new(Reason::InProgress, why)]), now);
+fn reopen(upgrade: &mut Upgrade, message: &str, now: Timestamp) {
+    upgrade.transition(UpgradeEvent::Reopened(vec![Wait::new(Reason::InProgress, message)]), now);
 }
 
-/// Follows a run that was aborted or rolled back. True if that is all that this probe can do.
-fn follow_course(upgrade: &mut Upgrade, course: &Direction, now: Timestamp) -> bool {
-    if let Direction::RollingBack(order) = course
-        && upgrade.needs_rollback(order.to.as_ref())
+/// Applies an abort or a rollback of the whole run. Returns true if this probe has nothing more to decide.
+fn follow_run_direction(upgrade: &mut Upgrade, direction: &Direction, now: Timestamp) -> bool {
+    if let Direction::RollingBack(requested) = direction
+        && upgrade.needs_rollback(requested.to.as_ref())
         && upgrade
             .rollback()
-            .is_none_or(|own| own.note.at < order.note.at && (order.ignores_schedule || order.to.is_some()))
-        && let Some(rollback) = upgrade.rollback_request(order.note.clone(), order.to.as_ref(), order.ignores_schedule)
+            .is_none_or(|own| own.note.at < requested.note.at && (requested.ignores_schedule || requested.to.is_some()))
+        && let Some(rollback) =
+            upgrade.rollback_request(requested.note.clone(), requested.to.as_ref(), requested.ignores_schedule)
     {
         upgrade.transition(UpgradeEvent::RollbackRequested(rollback), now);
         return true;
     }
-    let Some(stop) = course.stop_reason_for(upgrade) else { return false };
+    let Some(stop_reason) = direction.stop_reason_for(upgrade) else { return false };
     if upgrade.is_waiting() {
-        upgrade.transition(UpgradeEvent::Omitted(Omission::Cancelled, vec![stop]), now);
+        upgrade.transition(UpgradeEvent::Omitted(Omission::Cancelled, vec![stop_reason]), now);
         return true;
     }
     upgrade.is_out_of_scope()
 }
 
-/// At a stop it soaks as it would at the end, until its wave goes on.
-fn at_stop(upgrade: &mut Upgrade, situation: DecisionContext<'_>) {
-    let DecisionContext { rollout: rules, preflight: finding, admission: answer, now, .. } = situation;
-    let survey = finding.status.as_ref();
-    let is_dropped = !rules.via.contains(upgrade.hop_version());
-    if answer.may_leave_hop || is_dropped || survey.is_some_and(|survey| has_moved_on(upgrade, survey)) {
-        let stop = upgrade.hop_version().clone();
+/// A target soaks at a hop as it does on the final version, until its wave continues.
+fn decide_at_hop(upgrade: &mut Upgrade, context: DecisionContext<'_>) {
+    let DecisionContext { rollout, preflight, admission, now, .. } = context;
+    let status = preflight.status.as_ref();
+    let is_dropped = !rollout.via.contains(upgrade.hop_version());
+    if admission.may_leave_hop || is_dropped || status.is_some_and(|status| is_set_to_later_version(upgrade, status)) {
+        let hop = upgrade.hop_version().clone();
         upgrade.path.pass_hop();
-        reopen(upgrade, &format!("it goes on from the stop {stop}"), now);
-        upgrade.from = Some(stop);
-    } else if survey.is_some_and(|survey| matches!(survey.position, VersionPosition::Partway { .. })) {
-        reopen(upgrade, "a part of it has yet to reach the stop", now);
-    } else if let Some(survey) = survey {
-        notice_revert(upgrade, survey, now);
+        reopen(upgrade, &format!("the upgrade continues from the hop {hop}"), now);
+        upgrade.from = Some(hop);
+    } else if status.is_some_and(|status| matches!(status.position, VersionPosition::Partway { .. })) {
+        reopen(upgrade, "some of the target's pods or nodes have not reached the hop yet", now);
+    } else if let Some(status) = status {
+        fail_if_reverted(upgrade, status, now);
     }
 }
 
-fn on_version(upgrade: &mut Upgrade, has_same_settings: bool, situation: DecisionContext<'_>) {
-    let DecisionContext { preflight: finding, admission: answer, now, .. } = situation;
-    let Some(survey) = &finding.status else {
-        if finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid) && !upgrade.counts_as_failure() {
-            upgrade.transition(UpgradeEvent::Reopened(finding.blockers.clone()), now);
+/// Checks that an upgraded target is still on the run's version.
+fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: DecisionContext<'_>) {
+    let DecisionContext { preflight, admission, now, .. } = context;
+    let Some(status) = &preflight.status else {
+        if preflight.blockers.iter().any(|wait| wait.reason == Reason::Invalid) && !upgrade.counts_as_failure() {
+            upgrade.transition(UpgradeEvent::Reopened(preflight.blockers.clone()), now);
         }
         return;
     };
-    if !has_same_settings && !survey.has_arrived() {
-        reopen(upgrade, "its settings have changed", now);
-    } else if answer.probation == Probation::All && has_moved_on(upgrade, survey) && !upgrade.counts_as_failure() {
-        let message = "it was set to a later version during the soak, and so proves nothing about this one";
+    if !has_same_settings && !status.has_arrived() {
+        reopen(upgrade, "the driver's settings or the cluster's connection have changed", now);
+    } else if admission.probation == Probation::All
+        && is_set_to_later_version(upgrade, status)
+        && !upgrade.counts_as_failure()
+    {
+        let message =
+            "the target was set to a later version during the soak, so it proves nothing about this run's version";
         upgrade.transition(
             UpgradeEvent::Omitted(Omission::AheadOfTarget, vec![Wait::new(Reason::AheadOfTarget, message)]),
             now,
         );
     } else {
-        notice_revert(upgrade, survey, now);
+        fail_if_reverted(upgrade, status, now);
     }
 }
 
-pub(super) fn is_well(survey: &TargetStatus, finding: &PreflightResult) -> bool {
-    survey.has_arrived()
-        && survey.unhealthy.is_none()
-        && finding.unhealthy.is_empty()
-        && finding.awaited_check.is_none()
-        && finding.locked.is_none()
+/// Whether the target is on the wanted version, is healthy, passes its checks, and is not locked by another attempt.
+pub(super) fn is_healthy_on_version(status: &TargetStatus, preflight: &PreflightResult) -> bool {
+    status.has_arrived()
+        && status.unhealthy.is_none()
+        && preflight.unhealthy.is_empty()
+        && preflight.awaited_check.is_none()
+        && preflight.locked.is_none()
 }
 
-pub(super) fn has_moved_on(upgrade: &Upgrade, survey: &TargetStatus) -> bool {
-    survey.set_to.is_after(upgrade.hop_version())
-        && upgrade.attempt().is_none_or(|attempt| attempt.from != survey.set_to)
+/// Whether someone has set the target to a version after the current hop, other than the version that the attempt
+/// started from.
+pub(super) fn is_set_to_later_version(upgrade: &Upgrade, status: &TargetStatus) -> bool {
+    status.set_to.is_after(upgrade.hop_version())
+        && upgrade.attempt().is_none_or(|attempt| attempt.from != status.set_to)
 }
 
-/// A success that someone has taken back is no longer one. Moving on to a later version takes nothing back.
-fn notice_revert(upgrade: &mut Upgrade, survey: &TargetStatus, now: Timestamp) {
-    if survey.position == VersionPosition::OtherVersion && !has_moved_on(upgrade, survey) {
-        let who = survey.set_by.as_deref().unwrap_or("someone else");
-        let message = format!("{who} set {} to {}; change the version at its source", upgrade.id.target, survey.set_to);
+/// Fails an upgrade whose version someone has reverted. A change to a later version is not a revert.
+fn fail_if_reverted(upgrade: &mut Upgrade, status: &TargetStatus, now: Timestamp) {
+    if status.position == VersionPosition::OtherVersion && !is_set_to_later_version(upgrade, status) {
+        let who = status.set_by.as_deref().unwrap_or("someone else");
+        let message = format!("{who} set {} to {}; change the version at its source", upgrade.id.target, status.set_to);
         upgrade.transition(UpgradeEvent::FailedAfterSuccess(Wait::new(Reason::Reverted, message), None), now);
     }
 }
 
-/// Something may still have to be done about a failure. Only a missed deadline can turn into a success by itself.
-fn after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, situation: DecisionContext<'_>) -> NextAction {
-    let DecisionContext { preflight: finding, now, .. } = situation;
-    let Some(survey) = &finding.status else { return NextAction::None };
+/// Starts the rollback or cleanup that a failure still needs. Only a missed deadline can turn into a success by itself.
+fn decide_after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, context: DecisionContext<'_>) -> NextAction {
+    let DecisionContext { preflight, now, .. } = context;
+    let Some(status) = &preflight.status else { return NextAction::None };
     if failure.follow_up == Some(FollowUp::RollBack)
         && let Some((from, to)) = upgrade.rollback_versions(None)
     {
@@ -208,16 +222,16 @@ fn after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, situation: Deci
         upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), now);
         return NextAction::None;
     }
-    if upgrade.attempt().is_none_or(|attempt| attempt.target_uid != survey.uid) {
+    if upgrade.attempt().is_none_or(|attempt| attempt.target_uid != status.uid) {
         upgrade.transition(UpgradeEvent::FollowedUp(None), now);
         return NextAction::None;
     }
 
     let is_late = failure.kind == FailureKind::Failed && failure.cause.reason == Reason::ProgressDeadlineExceeded;
-    let can_release = survey.held.as_ref().is_some_and(|held| held.releasable) && finding.locked.is_none();
+    let can_release = status.held.as_ref().is_some_and(|held| held.releasable) && preflight.locked.is_none();
     let stage = if failure.follow_up.is_some() {
         AttemptStage::Tidying(AttemptOutcome::Failed)
-    } else if is_late && is_well(survey, finding) {
+    } else if is_late && is_healthy_on_version(status, preflight) {
         AttemptStage::Recheck
     } else if can_release {
         AttemptStage::Tidying(failure.kind.outcome())

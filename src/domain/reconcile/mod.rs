@@ -1,17 +1,21 @@
-//! One cluster's part of the state, and the one function that acts on a probe of it. The daemon, `plan`, the forecast
-//! and the seeded model all call it. Every method returns the changes that bring the store up to date.
+//! One cluster's share of the state, and [`ClusterReconciler::reconcile`], which acts on a probe of that cluster. The
+//! daemon, `plan`, the forecast and the seeded model all call that one function. Every method that changes state
+//! returns the changes that have to be stored.
 
 mod apply_spec;
 mod decide;
+mod identity;
 mod observed_time;
-mod pending;
+mod orphan;
 pub mod preflight_result;
+mod probe_timing;
+mod start;
 mod steer;
 pub mod target_status;
 #[cfg(test)]
 mod tests;
 mod unlisted;
-mod upgraded;
+mod upgraded_health;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -38,64 +42,65 @@ use super::{
     upgrade::{SlotState, Upgrade, UpgradeEvent},
 };
 
-/// What the clock and Admission say to one upgrade.
+/// Whether the schedule and Admission allow one upgrade to start.
 #[derive(Clone, Debug, Default)]
 pub struct StartDecision {
     pub timing: ScheduleStatus,
     pub admission: GateStatus,
 }
 
-/// All that one probe of a cluster has brought.
+/// The results of one probe of a cluster.
 pub struct ReconcileInput<'a> {
-    /// An upgrade that has none is left as it is.
+    /// An upgrade without a preflight result is left unchanged.
     pub preflights: &'a HashMap<UpgradeId, PreflightResult>,
-    /// One for each entry.
+    /// One decision for each of [`ClusterReconciler::specs`], in the same order.
     pub decisions: Vec<StartDecision>,
-    /// From when the probe was due until now.
+    /// The time from when the probe was due until now.
     pub took: Duration,
-    /// The longest pause between two probes. `None` probes only when something is due.
+    /// The longest delay between two probes. With `None`, the cluster is probed only when something is due.
     pub interval: Option<Duration>,
     pub store: &'a StoreId,
     pub now: Timestamp,
 }
 
-/// What follows from a probe.
+/// The changes and the follow-up work that result from one probe.
 #[derive(Debug, Default)]
 pub struct ReconcileOutput {
     pub changes: Vec<Change>,
-    /// One target of a cluster moves at a time.
+    /// At most one attempt, because only one target of a cluster is upgraded at a time.
     pub next: Option<NextAttempt>,
-    /// For Admission's soak clocks.
+    /// Samples for Admission's soak clocks.
     pub samples: Vec<(UpgradeId, SoakSample)>,
-    /// An upgraded target has to be read whole within this time.
+    /// An upgraded target has to be read in full within this time.
     pub read_within: Option<Duration>,
     /// A routine probe is due within this time, which is shorter than usual.
     pub probe_within: Option<Duration>,
-    /// When a window, a freeze or `upgradeAt` next changes the answer to an upgrade that waits.
+    /// When a window, a freeze or `upgradeAt` next changes the decision for a waiting upgrade.
     pub schedule_changes_at: Option<Timestamp>,
 }
 
 /// The attempt that a probe leads to.
 #[derive(Debug)]
 pub enum NextAttempt {
-    /// Admission has to allow and store these changes. Then [`ClusterReconciler::insert_stored`] the upgrade.
+    /// Admission has to allow and store these changes. Then pass the upgrade to [`ClusterReconciler::insert_stored`].
     Start(Arc<Upgrade>, Vec<Change>),
-    /// It sets nothing moving, so it needs no admission, and is among the changes already.
+    /// The attempt starts no change in the cluster, so it needs no admission and is among the changes already.
     Follow(Arc<Upgrade>),
 }
 
-/// Keeps one cluster's upgrades in line with the fleet file and with what probes find.
+/// Keeps one cluster's upgrades in line with the fleet file and with the results of probes.
 #[derive(Debug)]
 pub struct ClusterReconciler {
     cluster: ClusterState,
+    /// Whether the store has a row for `cluster`.
     is_stored: bool,
     upgrades: BTreeMap<UpgradeId, Arc<Upgrade>>,
-    /// What the fleet file asks of this cluster. `None` until a file is in force.
-    asked: Option<Arc<[UpgradeSpec]>>,
-    /// The same, with a selector's entry replaced by one for each match.
+    /// The upgrades that the fleet file asks for in this cluster. `None` until a fleet file is in force.
+    requested: Option<Arc<[UpgradeSpec]>>,
+    /// The requested upgrades, with each selector placeholder replaced by one spec for each match.
     specs: Arc<[UpgradeSpec]>,
-    timers: HashMap<UpgradeId, ObservedTime>,
-    /// It goes to the back of the line, so that one which keeps being withdrawn holds no other up.
+    observed_times: HashMap<UpgradeId, ObservedTime>,
+    /// This upgrade is considered last, so that an attempt which keeps being withdrawn does not block the others.
     last_started: Option<UpgradeId>,
 }
 
@@ -110,9 +115,9 @@ impl ClusterReconciler {
             is_stored: cluster.is_some(),
             cluster: cluster.unwrap_or_else(|| ClusterState::new(name)),
             upgrades: stored.upgrades,
-            asked: None,
+            requested: None,
             specs: Arc::default(),
-            timers: HashMap::new(),
+            observed_times: HashMap::new(),
             last_started: None,
         }
     }
@@ -129,97 +134,105 @@ impl ClusterReconciler {
         self.upgrades.get(id)
     }
 
-    /// The upgrade of each entry.
+    /// The upgrade of each spec.
     pub fn listed(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
-        self.specs.iter().filter_map(|entry| self.get(&entry.id))
+        self.specs.iter().filter_map(|spec| self.get(&spec.id))
     }
 
     pub fn in_flight(&self) -> impl Iterator<Item = &Arc<Upgrade>> {
         self.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some())
     }
 
-    pub fn reconcile(&mut self, probe: ReconcileInput<'_>, mut new_id: impl FnMut() -> AttemptId) -> ReconcileOutput {
-        let ReconcileInput { preflights: findings, decisions: clearances, took, interval, store, now } = probe;
-        let moving = self.in_flight().find(|upgrade| !upgrade.is_parked());
-        let is_draining =
-            moving.and_then(|upgrade| upgrade.in_flight()).is_some_and(|it| it.policy.nature.whole_cluster);
-        let mut busy_with = moving.map(|upgrade| upgrade.id.clone());
-        let mut reconciled = ReconcileOutput::default();
-        let mut has_bad_news = false;
+    /// Updates every upgrade from the results of one probe, and picks at most one attempt to begin.
+    pub fn reconcile(&mut self, input: ReconcileInput<'_>, mut new_id: impl FnMut() -> AttemptId) -> ReconcileOutput {
+        let ReconcileInput { preflights, decisions, took, interval, store, now } = input;
+        let active_upgrade = self.in_flight().find(|upgrade| !upgrade.is_parked());
+        let is_draining = active_upgrade
+            .and_then(|upgrade| upgrade.in_flight())
+            .is_some_and(|attempt| attempt.policy.nature.whole_cluster);
+        let mut busy_with = active_upgrade.map(|upgrade| upgrade.id.clone());
+        let mut output = ReconcileOutput::default();
+        let mut has_new_problem = false;
 
-        let entries = self.specs.clone();
-        let mut cases: Vec<_> = entries.iter().zip(clearances).collect();
-        cases.sort_by_key(|(entry, _)| Some(&entry.id) == self.last_started.as_ref());
-        for (entry, StartDecision { timing, admission: mut answer }) in cases {
-            let Some(before) = self.get(&entry.id).cloned() else { continue };
+        let specs = self.specs.clone();
+        let mut cases: Vec<_> = specs.iter().zip(decisions).collect();
+        cases.sort_by_key(|(spec, _)| Some(&spec.id) == self.last_started.as_ref());
+        for (spec, StartDecision { timing, mut admission }) in cases {
+            let Some(before) = self.get(&spec.id).cloned() else { continue };
+
+            // While one target of the cluster is being upgraded, the others wait for that upgrade instead of for a
+            // slot.
             let busy = busy_with.as_ref().map(|UpgradeId { rollout, target, .. }| {
-                Wait::new(Reason::ClusterBusy, format!("rollout {rollout} is moving {target} in this cluster"))
+                Wait::new(Reason::ClusterBusy, format!("rollout {rollout} is upgrading {target} in this cluster"))
             });
             if let Some(busy) = &busy {
-                answer.gates.retain(|gate| !gate.reason.is_queued());
-                answer.gates.push(busy.clone());
+                admission.gates.retain(|gate| !gate.reason.is_queued());
+                admission.gates.push(busy.clone());
             }
             if before.is_waiting() {
-                reconciled.schedule_changes_at = earliest(reconciled.schedule_changes_at, timing.changes_at);
+                output.schedule_changes_at = earliest(output.schedule_changes_at, timing.changes_at);
             }
 
-            let mut timer = self.timers.remove(&entry.id).unwrap_or_default();
-            let elapsed = timer.lap(took, now);
+            let mut observed_time = self.observed_times.remove(&spec.id).unwrap_or_default();
+            let elapsed = observed_time.since_last_probe(took, now);
             let mut upgrade = Upgrade::clone(&before);
-            timer.count_stuck_time(&mut upgrade, elapsed, entry.rollout.defer_after);
+            observed_time.count_stuck_time(&mut upgrade, elapsed, spec.rollout.defer_after);
             let mut action = NextAction::None;
             if upgrade.in_flight().is_some() {
-                if answer.defer && upgrade.is_stuck() {
+                if admission.defer && upgrade.is_stuck() {
                     upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Deferred), now);
                 }
-            } else if let Some(finding) = findings.get(&entry.id) {
-                let situation = DecisionContext {
-                    rollout: &entry.rollout,
-                    preflight: finding,
+            } else if let Some(preflight) = preflights.get(&spec.id) {
+                let context = DecisionContext {
+                    rollout: &spec.rollout,
+                    preflight,
                     timing: &timing,
-                    admission: &answer,
+                    admission: &admission,
                     store,
                     now,
                 };
-                action = decide(&mut upgrade, situation, &mut new_id);
+                action = decide(&mut upgrade, context, &mut new_id);
                 if before.arrived().is_some() && upgrade.arrived().is_some() {
-                    let observed = upgraded::observe(&mut upgrade, &mut timer, situation, elapsed, is_draining);
-                    reconciled.samples.extend(observed.sample.map(|sample| (entry.id.clone(), sample)));
+                    let sample =
+                        upgraded_health::observe(&mut upgrade, &mut observed_time, context, elapsed, is_draining);
+                    if let Some(sample) = sample {
+                        output.samples.push((spec.id.clone(), sample));
+                    }
                 }
                 if upgrade.arrived().is_some() {
-                    let pace = upgraded::pace(&upgrade, &timer, situation, interval);
-                    reconciled.read_within = earliest(reconciled.read_within, pace.read_within);
-                    reconciled.probe_within = earliest(reconciled.probe_within, pace.probe_within);
+                    let next_probe = probe_timing::next_probe(&upgrade, &observed_time, context, interval);
+                    output.read_within = earliest(output.read_within, next_probe.read_within);
+                    output.probe_within = earliest(output.probe_within, next_probe.probe_within);
                 }
             }
             if upgrade.arrived().is_some() || upgrade.is_stuck() {
-                self.timers.insert(entry.id.clone(), timer);
+                self.observed_times.insert(spec.id.clone(), observed_time);
             }
             if let (NextAction::Follow(_), Some(busy)) = (&action, &busy) {
                 upgrade.transition(UpgradeEvent::Blocked { waits: vec![busy.clone()], defer: false }, now);
             }
-            has_bad_news |= (upgrade.counts_as_failure() && !before.counts_as_failure())
+            has_new_problem |= (upgrade.counts_as_failure() && !before.counts_as_failure())
                 || (upgrade.incident().is_some() && before.incident().is_none());
-            reconciled.changes.extend(self.replace(upgrade, now));
+            output.changes.extend(self.replace(upgrade, now));
 
             if busy.is_none() && action != NextAction::None {
-                reconciled.next = self.begin(&entry.id, action, &mut reconciled.changes, now);
-                busy_with = Some(entry.id.clone());
+                output.next = self.begin_attempt(&spec.id, action, &mut output.changes, now);
+                busy_with = Some(spec.id.clone());
             }
         }
-        // The clearances are older than what this probe has found, so a start needs new ones.
-        if has_bad_news && matches!(reconciled.next, Some(NextAttempt::Start(..))) {
-            reconciled.next = None;
-            reconciled.probe_within = Some(Duration::ZERO);
+        // The decisions were made before this probe found the new problem, so a start needs new decisions.
+        if has_new_problem && matches!(output.next, Some(NextAttempt::Start(..))) {
+            output.next = None;
+            output.probe_within = Some(Duration::ZERO);
         }
-        let pause = earliest(earliest(reconciled.read_within, reconciled.probe_within), interval);
-        for timer in self.timers.values_mut() {
-            timer.expect_next_within(pause);
+        let delay = earliest(earliest(output.read_within, output.probe_within), interval);
+        for observed_time in self.observed_times.values_mut() {
+            observed_time.expect_next_within(delay);
         }
-        reconciled
+        output
     }
 
-    fn begin(
+    fn begin_attempt(
         &mut self,
         id: &UpgradeId,
         action: NextAction,
@@ -240,12 +253,13 @@ impl ClusterReconciler {
         }
     }
 
-    /// Takes an upgrade that Admission has stored.
+    /// Inserts an upgrade that Admission has stored.
     pub fn insert_stored(&mut self, upgrade: Arc<Upgrade>) {
         self.upgrades.insert(upgrade.id.clone(), upgrade);
     }
 
-    /// If the event ends an attempt, the target joins the run that has been waiting for that.
+    /// Applies an event to an upgrade. If the event ends an attempt, the target joins any newer run that was waiting
+    /// for that end.
     pub fn transition(&mut self, id: &UpgradeId, event: UpgradeEvent, now: Timestamp) -> Vec<Change> {
         let mut changes = self.edit(id, now, |upgrade| upgrade.transition(event, now));
         if self.get(id).is_some_and(|upgrade| upgrade.in_flight().is_none()) {
@@ -257,7 +271,9 @@ impl ClusterReconciler {
     pub fn edit_cluster(&mut self, now: Timestamp, edit: impl FnOnce(&mut ClusterState)) -> Vec<Change> {
         let before = self.cluster.clone();
         edit(&mut self.cluster);
-        cluster_changes(std::mem::replace(&mut self.is_stored, true).then_some(&before), &self.cluster, now)
+        let stored = self.is_stored.then_some(&before);
+        self.is_stored = true;
+        cluster_changes(stored, &self.cluster, now)
     }
 
     fn edit(&mut self, id: &UpgradeId, now: Timestamp, edit: impl FnOnce(&mut Upgrade)) -> Vec<Change> {
@@ -265,11 +281,12 @@ impl ClusterReconciler {
         let mut after = Upgrade::clone(before);
         edit(&mut after);
         if after.arrived().is_none() && !after.is_stuck() {
-            self.timers.remove(id);
+            self.observed_times.remove(id);
         }
         self.replace(after, now)
     }
 
+    /// Replaces an upgrade with its new value, and returns the changes to store.
     fn replace(&mut self, mut after: Upgrade, now: Timestamp) -> Vec<Change> {
         let Some(before) = self.upgrades.get_mut(&after.id) else { return Vec::new() };
         let changes = upgrade_changes(before, &mut after, now);

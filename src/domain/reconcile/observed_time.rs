@@ -1,4 +1,5 @@
-//! How much of the time between two probes was observed. None of this is stored: a restart observes nothing.
+//! Measures how much of the time between two probes was observed. Nothing here is stored, because no time is observed
+//! across a restart.
 
 use std::time::Duration;
 
@@ -6,68 +7,70 @@ use jiff::Timestamp;
 
 use crate::domain::{health::TargetHealth, upgrade::Upgrade};
 
-/// Probes are spread by a twentieth of their interval, and timers ring a little late.
-const SLACK: Duration = Duration::from_secs(2);
+/// Timers fire slightly late. This slack is allowed on top of the jitter of probes, which is a twentieth of their
+/// delay.
+const TIMER_SLACK: Duration = Duration::from_secs(2);
 
-/// A probe that comes this much later than planned follows a daemon that stood still, or a clock that was set.
-const TOO_LATE: Duration = Duration::from_secs(30);
+/// If a probe is later than this, the daemon was frozen or the clock was changed, and none of the gap counts.
+const MAX_PROBE_LATENESS: Duration = Duration::from_secs(30);
 
-/// Clocks that run at every probe are stored in about this many steps, and not each time.
-const STEPS: u32 = 20;
+/// A duration that grows at every probe is stored in about this many increments, to save writes.
+const STORED_INCREMENTS: u32 = 20;
 
 /// The clocks of one target that is upgraded or stuck.
 #[derive(Debug, Default)]
 pub(super) struct ObservedTime {
     probed_at: Option<Timestamp>,
-    /// The pause that was planned after that probe. `None` has no limit.
-    planned: Option<Duration>,
-    /// What the last probe of an upgraded target found.
-    pub last: LastSeen,
-    /// Whether the soak clock was credited at the last probe, and by how much.
-    pub credited: Duration,
-    unstored_health: Duration,
-    unstored_stuck: Duration,
+    /// The delay that was planned after the last probe. With `None`, a gap of any length counts.
+    planned_delay: Option<Duration>,
+    /// The health of an upgraded target at the last probe.
+    pub last_health: LastHealth,
+    /// The time that the last probe added to the soak clock.
+    pub soak_credit: Duration,
+    unstored_healthy_time: Duration,
+    unstored_stuck_time: Duration,
 }
 
 /// An upgraded target's health at one probe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum LastSeen {
+pub(super) enum LastHealth {
     #[default]
     Unknown,
-    Well,
+    Healthy,
     InIncident,
 }
 
 impl ObservedTime {
-    /// The observed time since the last probe. This one has taken `took`.
-    pub fn lap(&mut self, took: Duration, now: Timestamp) -> Duration {
+    /// Records a probe, and returns the observed time since the previous probe. `took` is the duration of this probe.
+    pub fn since_last_probe(&mut self, took: Duration, now: Timestamp) -> Duration {
         let gap = self.probed_at.replace(now).and_then(|then| Duration::try_from(now.duration_since(then)).ok());
         let Some(gap) = gap else { return Duration::ZERO };
-        let Some(planned) = self.planned else { return gap };
-        let explained = planned + planned / 20 + took + SLACK;
-        if gap > explained + TOO_LATE { Duration::ZERO } else { gap.min(explained) }
+        let Some(planned_delay) = self.planned_delay else { return gap };
+        let expected = planned_delay + planned_delay / 20 + took + TIMER_SLACK;
+        if gap > expected + MAX_PROBE_LATENESS { Duration::ZERO } else { gap.min(expected) }
     }
 
-    pub fn expect_next_within(&mut self, pause: Option<Duration>) {
-        self.planned = pause;
+    pub fn expect_next_within(&mut self, delay: Option<Duration>) {
+        self.planned_delay = delay;
     }
 
+    /// Counts `elapsed` towards `deferAfter` if the upgrade is stuck or unreachable.
     pub fn count_stuck_time(&mut self, upgrade: &mut Upgrade, elapsed: Duration, defer_after: Duration) {
         if !upgrade.is_stuck() && !upgrade.is_upgraded_and_unreachable() {
-            self.unstored_stuck = Duration::ZERO;
+            self.unstored_stuck_time = Duration::ZERO;
             return;
         }
-        self.unstored_stuck += elapsed;
-        if self.unstored_stuck >= defer_after / STEPS {
-            upgrade.stuck_for = (upgrade.stuck_for + std::mem::take(&mut self.unstored_stuck)).min(defer_after);
+        self.unstored_stuck_time += elapsed;
+        if self.unstored_stuck_time >= defer_after / STORED_INCREMENTS {
+            upgrade.stuck_for = (upgrade.stuck_for + std::mem::take(&mut self.unstored_stuck_time)).min(defer_after);
         }
     }
 
-    /// Counts towards the end of probation. `None` is an incident, which takes the unstored time back.
+    /// Counts `elapsed` towards the end of probation. `None` stands for an incident, which discards the unstored time.
     pub fn count_healthy_time(&mut self, health: &mut TargetHealth, elapsed: Option<Duration>, probation: Duration) {
-        self.unstored_health = elapsed.map_or(Duration::ZERO, |elapsed| self.unstored_health + elapsed);
-        if self.unstored_health >= probation / STEPS {
-            health.healthy_for = (health.healthy_for + std::mem::take(&mut self.unstored_health)).min(probation);
+        self.unstored_healthy_time = elapsed.map_or(Duration::ZERO, |elapsed| self.unstored_healthy_time + elapsed);
+        if self.unstored_healthy_time >= probation / STORED_INCREMENTS {
+            health.healthy_for = (health.healthy_for + std::mem::take(&mut self.unstored_healthy_time)).min(probation);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! All that the Validator found out about one target.
+//! The result of preflight for one target, and the request to start that follows from the result.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -17,26 +17,28 @@ use crate::domain::{
     upgrade::{Upgrade, orphan::OrphanEvidence},
 };
 
+/// Everything that one probe has found out about one target.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PreflightResult {
     /// `None` if the target could not be read; `blockers` then says why.
     pub status: Option<TargetStatus>,
-    /// The stops that it has yet to leave. The survey is towards the first, if there is one.
+    /// The hops that the target has yet to leave. `status` is relative to the first hop, if there is one.
     pub remaining_hops: Vec<Version>,
     /// See [`Upgrade::driver_state`] and [`Upgrade::warnings`].
     pub driver_state: Option<String>,
     pub warnings: Vec<String>,
-    /// The upgrade stands for a selector, which matches nothing here.
+    /// Set if the upgrade is the placeholder of a selector that matches nothing in this cluster.
     pub no_match: Option<Wait>,
-    /// Reachability, permissions and settings.
+    /// Problems with reachability, permissions and settings.
     pub blockers: Vec<Wait>,
     /// Checks that do not pass.
     pub unhealthy: Vec<Wait>,
-    /// For an upgraded target: checks whose workloads lack pods or are rolling out, with nothing failing. That is churn.
+    /// For an upgraded target: checks whose workloads lack pods or are rolling out, with nothing failing. That is
+    /// churn, not a fault.
     pub progressing: Vec<Wait>,
-    /// A check is running, and has no result yet that is recent enough for a start or a verdict.
+    /// Set while a check is running and has no result that is recent enough to start an upgrade or to judge health.
     pub awaited_check: Option<Wait>,
-    /// A routine probe found the upgraded target as it last was, so there is no `survey`, and only the checks are news.
+    /// A routine probe found the upgraded target unchanged, so `status` is `None` and only the check results are new.
     pub is_unchanged: bool,
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
@@ -48,22 +50,24 @@ pub struct PreflightResult {
     pub job: Value,
     /// Changes when the driver's settings or the connection do.
     pub fingerprint: String,
-    /// Those that fired during the last attempt, if they could not be read at its end and now could.
+    /// The alerts that fired during the last attempt, if they could not be read when the attempt ended and can be read
+    /// now.
     pub alerts: Option<Vec<String>>,
 }
 
-/// What is put to the clock and to Admission about one upgrade, after a look at it.
+/// The request that asks the schedule and Admission whether one upgrade may start, made after its preflight.
 #[derive(Clone, Debug)]
 pub struct StartRequest {
     pub spec: UpgradeSpec,
     pub query: GateQuery,
     stream: Stream,
-    /// A person who asks for another try means now, however late that is.
+    /// `startWithin` does not apply to a retry: a person who retries wants the upgrade now, however late that is.
     may_be_late: bool,
 }
 
 impl PreflightResult {
-    /// Takes the review of permissions, which names all that is missing, in place of the first read that was refused.
+    /// Replaces the first forbidden read with the result of the permission review, which names every missing
+    /// permission.
     pub fn apply_permission_review(&mut self, review: Option<Wait>) {
         if let Some(wait) = review {
             self.blockers.retain(|blocker| blocker.reason != wait.reason);
@@ -73,32 +77,33 @@ impl PreflightResult {
 }
 
 impl StartRequest {
-    /// `upgrades` has one for each entry.
+    /// `upgrades` has one upgrade for each spec, in the same order.
     pub fn for_all(
-        entries: &[UpgradeSpec],
+        specs: &[UpgradeSpec],
         upgrades: &[Arc<Upgrade>],
-        findings: &HashMap<UpgradeId, PreflightResult>,
+        preflights: &HashMap<UpgradeId, PreflightResult>,
     ) -> Vec<Self> {
-        entries
-            .iter()
-            .zip(upgrades)
-            .map(|(entry, upgrade)| Self::new(entry, upgrade, findings.get(&entry.id)))
-            .collect()
+        specs.iter().zip(upgrades).map(|(spec, upgrade)| Self::new(spec, upgrade, preflights.get(&spec.id))).collect()
     }
 
-    pub fn new(entry: &UpgradeSpec, upgrade: &Upgrade, finding: Option<&PreflightResult>) -> Self {
-        let survey = finding.and_then(|finding| finding.status.as_ref()).filter(|_| upgrade.rollback().is_none());
-        let hop = finding.and_then(|finding| finding.remaining_hops.first()).unwrap_or(&upgrade.to);
+    pub fn new(spec: &UpgradeSpec, upgrade: &Upgrade, preflight: Option<&PreflightResult>) -> Self {
+        let status = preflight.and_then(|preflight| preflight.status.as_ref());
+        let hop = preflight.and_then(|preflight| preflight.remaining_hops.first()).unwrap_or(&upgrade.to);
+        let stream = match status {
+            Some(status) if upgrade.rollback().is_none() => status.from.stream_to(hop),
+            Some(_) | None => upgrade.stream(),
+        };
         Self {
-            query: GateQuery { id: entry.id.clone(), run: entry.run, operation: upgrade.operation() },
-            stream: survey.map_or_else(|| upgrade.stream(), |survey| survey.from.stream_to(hop)),
+            query: GateQuery { id: spec.id.clone(), run: spec.run, operation: upgrade.operation() },
+            stream,
             may_be_late: upgrade.retry().is_some(),
-            spec: entry.clone(),
+            spec: spec.clone(),
         }
     }
 
-    pub fn decision(&self, answer: GateStatus, now: jiff::Timestamp) -> StartDecision {
-        let opened_at = answer.opened_at.filter(|_| !self.may_be_late);
-        StartDecision { timing: self.spec.timing(self.query.operation, self.stream, opened_at, now), admission: answer }
+    /// Combines Admission's answer to [`Self::query`] with the schedule.
+    pub fn decision(&self, admission: GateStatus, now: jiff::Timestamp) -> StartDecision {
+        let opened_at = if self.may_be_late { None } else { admission.opened_at };
+        StartDecision { timing: self.spec.timing(self.query.operation, self.stream, opened_at, now), admission }
     }
 }

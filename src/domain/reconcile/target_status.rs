@@ -1,4 +1,4 @@
-//! What a driver says about a target before an attempt, and between attempts.
+//! The status of a target as its driver reports it before an attempt and between attempts.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,39 +13,40 @@ use crate::domain::{
     },
 };
 
+/// A target's versions and health, relative to the version that fleetup wants.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TargetStatus {
     pub uid: String,
     pub position: VersionPosition,
-    /// The version that a move would leave: the true previous one, if the move has begun.
+    /// The version that an upgrade would start from. If the upgrade has begun, this is the version before that upgrade.
     pub from: Version,
-    /// What runs now; the older version while two do.
+    /// The running version. While two versions run, this is the older version.
     pub running: Version,
-    /// Every version that a part of it runs.
+    /// Every version that an instance of the target runs.
     pub versions: Vec<Version>,
-    /// Its pods or nodes. Once it is upgraded they alone say how it is, and `unhealthy` only holds a start.
-    /// `None` if the driver sees no parts: `unhealthy` then says both.
+    /// The target's pods or nodes. Once the target is upgraded, they alone decide its health, and `unhealthy` only
+    /// blocks a start. `None` if the driver cannot read instances; `unhealthy` then does both.
     pub instances: Option<Vec<Instance>>,
-    /// What its spec asks for.
+    /// The version in the target's spec.
     pub set_to: Version,
     /// Who last set the version.
     pub set_by: Option<String>,
-    /// The wanted version is the one that a mark in the cluster records as the previous one.
+    /// Whether an annotation in the cluster records the wanted version as the target's previous version.
     pub is_previous_version: bool,
-    /// What stands in the way of any move.
+    /// Problems that block every attempt.
     pub blockers: Vec<Wait>,
-    /// What stands in the way of a move that is not a repair.
+    /// A problem that blocks every attempt except a repair.
     pub unhealthy: Option<Wait>,
     pub failure_annotation: Option<FailureAnnotation>,
     pub held: Option<HeldChange>,
-    /// The driver's plan and its undo, stored with the attempt before the first write.
+    /// The driver's plan, including how to undo it. The plan is stored with the attempt before the first write.
     pub saved_plan: Value,
-    /// The plan for a person's rollback, where the driver's settings would not lead back to just what ran before.
+    /// The plan for a manual rollback, for cases where the driver's settings would not restore exactly what ran before.
     pub rollback_plan: Option<Value>,
 }
 
 impl TargetStatus {
-    /// A healthy target on this version, with no marks.
+    /// A healthy target on this version, without annotations.
     pub fn healthy(position: VersionPosition, version: &Version) -> Self {
         Self {
             uid: String::new(),
@@ -75,34 +76,35 @@ impl TargetStatus {
     }
 }
 
+/// Where a target is relative to the wanted version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VersionPosition {
-    /// Set to another version.
+    /// The target is set to another version.
     OtherVersion,
-    /// Set to the wanted version, but it will not get there by itself.
+    /// The target is set to the wanted version, but will not reach that version without further writes.
     Partway {
         since: Option<Timestamp>,
     },
-    /// On its way to the wanted version, with no help.
+    /// The target is set to the wanted version, and is upgrading by itself.
     Moving {
         since: Option<Timestamp>,
     },
     Arrived,
 }
 
-/// A change of fleetup's that is still in place, because it holds pods or nodes back.
+/// A temporary change by fleetup that is still in place, because the change keeps pods or nodes from being upgraded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldChange {
     pub message: String,
-    /// Undoing it now would move nothing.
+    /// Whether undoing the change now would upgrade no pod or node.
     pub releasable: bool,
 }
 
-/// The last failed version, kept in the cluster so that it outlives the store.
+/// The last version that failed on a target. The annotation is kept in the cluster, so that it outlives the store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FailureAnnotation {
     pub version: Version,
-    /// The way back.
+    /// The version to roll back to.
     pub from: Version,
     pub store: StoreId,
     pub rollout: RolloutName,

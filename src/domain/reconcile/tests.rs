@@ -1,3 +1,5 @@
+//! Tests of the decisions that follow a probe, and of applying the fleet spec.
+
 use super::*;
 use crate::{
     domain::{
@@ -16,8 +18,8 @@ use crate::{
     },
 };
 
-fn open(upgrade: &mut Upgrade, survey: TargetStatus) -> NextAction {
-    decide_with(upgrade, &rollout_spec(upgrade.to.as_str()), survey, &ScheduleStatus::default(), &[])
+fn decide_without_gates(upgrade: &mut Upgrade, status: TargetStatus) -> NextAction {
+    decide_with(upgrade, &rollout_spec(upgrade.to.as_str()), status, &ScheduleStatus::default(), &[])
 }
 
 fn arrived() -> TargetStatus {
@@ -33,22 +35,25 @@ fn second_run(version: &str, earlier: &Upgrade) -> Upgrade {
 }
 
 #[test]
-fn being_on_the_version_is_not_enough_without_health() {
+fn an_unhealthy_target_on_the_version_is_not_up_to_date() {
     let mut upgrade = new_upgrade("a");
-    assert_eq!(open(&mut upgrade, TargetStatus { unhealthy: unready(), ..arrived() }), NextAction::None);
+    assert_eq!(
+        decide_without_gates(&mut upgrade, TargetStatus { unhealthy: unready(), ..arrived() }),
+        NextAction::None
+    );
     assert_eq!(upgrade.reason(), Some(Reason::Unhealthy));
-    open(&mut upgrade, arrived());
+    decide_without_gates(&mut upgrade, arrived());
     assert_eq!(upgrade.phase(), Phase::UpToDate);
 }
 
 #[test]
-fn a_downgrade_needs_leave() {
+fn a_downgrade_needs_allow_downgrade() {
     let mut upgrade = new_upgrade("a");
-    assert_eq!(open(&mut upgrade, status_on("1.2")), NextAction::None);
+    assert_eq!(decide_without_gates(&mut upgrade, status_on("1.2")), NextAction::None);
     assert!(upgrade.is_out_of_scope());
-    let rules = RolloutSpec { allow_downgrade: true, ..rollout_spec("1.1") };
+    let rollout = RolloutSpec { allow_downgrade: true, ..rollout_spec("1.1") };
     assert!(matches!(
-        decide_with(&mut upgrade, &rules, status_on("1.2"), &ScheduleStatus::default(), &[]),
+        decide_with(&mut upgrade, &rollout, status_on("1.2"), &ScheduleStatus::default(), &[]),
         NextAction::Start(_)
     ));
 }
@@ -56,30 +61,30 @@ fn a_downgrade_needs_leave() {
 #[test]
 fn going_back_to_the_recorded_version_is_a_rollback_even_when_broken() {
     let mut upgrade = second_run("1.0", &finished("a", AttemptReport::Fault(fault())));
-    let next = open(&mut upgrade, TargetStatus { unhealthy: unready(), ..status_on("1.1") });
+    let next = decide_without_gates(&mut upgrade, TargetStatus { unhealthy: unready(), ..status_on("1.1") });
     assert!(matches!(next, NextAction::Start(started) if started.phase() == Phase::RollingBack));
 }
 
 #[test]
-fn a_mark_from_another_store_fails_the_upgrade_and_spends_budget() {
-    let marked = |store: &str| {
-        let mark = FailureAnnotation {
+fn a_failure_annotation_from_another_store_counts_as_a_failure() {
+    let annotated = |store: &str| {
+        let annotation = FailureAnnotation {
             version: "1.1".into(),
             from: "1.0".into(),
             store: store.into(),
             rollout: "shop".into(),
             run: RunNumber(1),
         };
-        TargetStatus { failure_annotation: Some(mark), ..status_on("1.0") }
+        TargetStatus { failure_annotation: Some(annotation), ..status_on("1.0") }
     };
     let mut upgrade = second_run("1.1", &new_upgrade("a"));
-    assert!(matches!(open(&mut upgrade.clone(), marked("ours")), NextAction::Start(_)));
-    assert_eq!(open(&mut upgrade, marked("lost")), NextAction::None);
+    assert!(matches!(decide_without_gates(&mut upgrade.clone(), annotated("ours")), NextAction::Start(_)));
+    assert_eq!(decide_without_gates(&mut upgrade, annotated("lost")), NextAction::None);
     assert!(upgrade.counts_as_failure());
 }
 
 #[test]
-fn only_a_target_that_moves_by_itself_passes_a_closed_gate() {
+fn only_a_target_that_upgrades_by_itself_is_adopted_past_a_closed_gate() {
     let gates = [Wait::new(Reason::Halted, "")];
     let since = Some(at(-50));
     let next = |position| {
@@ -98,22 +103,22 @@ fn only_a_target_that_moves_by_itself_passes_a_closed_gate() {
 }
 
 #[test]
-fn a_breach_fails_only_what_still_had_to_move() {
+fn a_missed_start_deadline_fails_only_targets_that_need_an_upgrade() {
     let timing =
         ScheduleStatus { missed_deadline: Some(Wait::new(Reason::WindowBreached, "")), ..ScheduleStatus::default() };
-    for (survey, phase) in [(status_on("1.0"), Phase::Failed), (arrived(), Phase::UpToDate)] {
+    for (status, phase) in [(status_on("1.0"), Phase::Failed), (arrived(), Phase::UpToDate)] {
         let mut upgrade = new_upgrade("a");
-        assert_eq!(decide_with(&mut upgrade, &rollout_spec("1.1"), survey, &timing, &[]), NextAction::None);
+        assert_eq!(decide_with(&mut upgrade, &rollout_spec("1.1"), status, &timing, &[]), NextAction::None);
         assert_eq!(upgrade.phase(), phase);
     }
 }
 
 #[test]
-fn a_success_that_was_taken_back_fails_and_is_not_redone() {
+fn a_reverted_upgrade_fails_and_is_not_repeated() {
     let mut upgrade = finished("a", AttemptReport::Succeeded);
     for _ in 0..2 {
         assert_eq!(
-            open(&mut upgrade, TargetStatus { set_by: Some("argocd".into()), ..status_on("1.0") }),
+            decide_without_gates(&mut upgrade, TargetStatus { set_by: Some("argocd".into()), ..status_on("1.0") }),
             NextAction::None
         );
         assert_eq!((upgrade.phase(), upgrade.reason()), (Phase::Failed, Some(Reason::Reverted)));
@@ -122,22 +127,22 @@ fn a_success_that_was_taken_back_fails_and_is_not_redone() {
 }
 
 #[test]
-fn a_late_finish_is_watched_before_it_is_believed() {
+fn a_late_finish_is_rechecked_before_it_succeeds() {
     assert_eq!(
-        open(&mut finished("a", AttemptReport::Fault(fault())), arrived()),
+        decide_without_gates(&mut finished("a", AttemptReport::Fault(fault())), arrived()),
         NextAction::None,
         "a crash is not forgotten"
     );
     let mut upgrade = finished("a", AttemptReport::Fault(Wait::new(Reason::ProgressDeadlineExceeded, "")));
-    let NextAction::Follow(reopened) = open(&mut upgrade, arrived()) else { panic!("not followed") };
+    let NextAction::Follow(reopened) = decide_without_gates(&mut upgrade, arrived()) else { panic!("not followed") };
     assert_eq!((reopened.phase(), reopened.attempt().unwrap().stage), (Phase::Failed, AttemptStage::Recheck));
 }
 
 #[test]
-fn a_success_lasts_only_while_the_target_is_there_or_beyond() {
+fn a_success_lasts_only_while_the_target_is_on_the_version_or_a_later_version() {
     for (set_to, phase) in [("1.2", Phase::Upgraded), ("fff999", Phase::Failed), ("0.9", Phase::Failed)] {
         let mut upgrade = finished("a", AttemptReport::Succeeded);
-        open(&mut upgrade, status_on(set_to));
+        decide_without_gates(&mut upgrade, status_on(set_to));
         assert_eq!(upgrade.phase(), phase, "{set_to}");
     }
 }
@@ -147,7 +152,7 @@ fn a_target_that_is_partly_ahead_is_neither_skipped_nor_downgraded() {
     for (set_to, running) in [("1.0", "3.0"), ("3.0", "1.0")] {
         let mut upgrade = new_upgrade("a");
         assert_eq!(
-            open(&mut upgrade, TargetStatus { versions: vec![running.into()], ..status_on(set_to) }),
+            decide_without_gates(&mut upgrade, TargetStatus { versions: vec![running.into()], ..status_on(set_to) }),
             NextAction::None
         );
         assert_eq!((upgrade.phase(), upgrade.reason()), (Phase::Pending, Some(Reason::Invalid)));
@@ -155,43 +160,50 @@ fn a_target_that_is_partly_ahead_is_neither_skipped_nor_downgraded() {
 }
 
 #[test]
-fn what_was_adopted_past_a_gate_is_not_rolled_back() {
-    let mut rules = rollout_spec("1.1");
-    rules.policy.auto_rollback = true;
+fn an_attempt_adopted_past_a_gate_has_no_automatic_rollback() {
+    let mut rollout = rollout_spec("1.1");
+    rollout.policy.auto_rollback = true;
     for (gate, rolls_back) in [(Reason::WaitingForSlot, true), (Reason::Halted, false)] {
         let moving = TargetStatus { position: VersionPosition::Moving { since: None }, ..status_on("1.0") };
         let next =
-            decide_with(&mut new_upgrade("a"), &rules, moving, &ScheduleStatus::default(), &[Wait::new(gate, "")]);
-        assert!(matches!(next, NextAction::Follow(it) if it.attempt().unwrap().policy.auto_rollback == rolls_back));
+            decide_with(&mut new_upgrade("a"), &rollout, moving, &ScheduleStatus::default(), &[Wait::new(gate, "")]);
+        assert!(
+            matches!(next, NextAction::Follow(adopted) if adopted.attempt().unwrap().policy.auto_rollback == rolls_back)
+        );
     }
 }
 
 #[test]
-fn a_retry_on_the_version_goes_through_stable_for_and_keeps_the_way_back() {
+fn a_retry_on_the_version_waits_for_stable_for_and_keeps_the_rollback_version() {
     let mut upgrade = finished("a", AttemptReport::Fault(fault()));
     upgrade.transition(UpgradeEvent::Retried { repair: false, note: note() }, at(20));
-    let NextAction::Follow(verifying) = open(&mut upgrade, arrived()) else { panic!("{upgrade:?}") };
+    let NextAction::Follow(verifying) = decide_without_gates(&mut upgrade, arrived()) else { panic!("{upgrade:?}") };
     assert_eq!(verifying.phase(), Phase::Upgrading);
     assert_eq!(verifying.rollback_versions(None), Some((&"1.1".into(), &"1.0".into())));
 }
 
 #[test]
-fn a_broken_target_takes_a_lower_fix_but_none_below_where_it_came_from() {
+fn a_broken_target_accepts_a_lower_fix_but_not_below_its_previous_version() {
     let broken = || TargetStatus { unhealthy: unready(), ..status_on("1.1") };
     let failed = finished("a", AttemptReport::Fault(fault()));
-    let NextAction::Start(fixing) = open(&mut second_run("1.0.5", &failed), broken()) else { panic!("refused") };
+    let NextAction::Start(fixing) = decide_without_gates(&mut second_run("1.0.5", &failed), broken()) else {
+        panic!("refused")
+    };
     assert!(fixing.attempt().unwrap().repair);
-    assert_eq!(open(&mut second_run("0.9", &failed), broken()), NextAction::None);
-    assert_eq!(open(&mut second_run("1.0.5", &finished("a", AttemptReport::Succeeded)), broken()), NextAction::None);
+    assert_eq!(decide_without_gates(&mut second_run("0.9", &failed), broken()), NextAction::None);
+    assert_eq!(
+        decide_without_gates(&mut second_run("1.0.5", &finished("a", AttemptReport::Succeeded)), broken()),
+        NextAction::None
+    );
 }
 
-fn run(number: u32) -> Arc<[UpgradeSpec]> {
+fn specs_of_run(number: u32) -> Arc<[UpgradeSpec]> {
     let mut run = Run::new(&rollout_spec("3.0"), None, at(0));
     run.number = RunNumber(number);
     fleet_spec(rollout_spec("3.0"), &["a"]).upgrade_specs(&[(run.rollout.clone(), run)].into()).collect()
 }
 
-fn standing(reconciler: &ClusterReconciler) -> (u32, Phase, bool) {
+fn summarize(reconciler: &ClusterReconciler) -> (u32, Phase, bool) {
     let upgrade = reconciler.get(&upgrade_id("a")).unwrap();
     (upgrade.run.0, upgrade.phase(), upgrade.listed)
 }
@@ -199,22 +211,22 @@ fn standing(reconciler: &ClusterReconciler) -> (u32, Phase, bool) {
 #[test]
 fn a_new_run_waits_for_the_attempt_in_flight() {
     let mut reconciler = ClusterReconciler::new("a".into(), state_of(vec![upgrading("a")]));
-    reconciler.apply_spec(run(2), at(0));
-    assert_eq!(standing(&reconciler), (1, Phase::Upgrading, true));
+    reconciler.apply_spec(specs_of_run(2), at(0));
+    assert_eq!(summarize(&reconciler), (1, Phase::Upgrading, true));
     for report in [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended()] {
         reconciler.transition(&upgrade_id("a"), UpgradeEvent::Reported(report), at(1));
     }
-    assert_eq!(standing(&reconciler), (2, Phase::New, true));
+    assert_eq!(summarize(&reconciler), (2, Phase::New, true));
     assert!(reconciler.get(&upgrade_id("a")).unwrap().last_change.is_some());
 }
 
 #[test]
 fn an_upgrade_that_is_listed_again_starts_over() {
     let mut reconciler = ClusterReconciler::new("a".into(), State::default());
-    reconciler.apply_spec(run(1), at(0));
-    assert_eq!(reconciler.apply_spec(run(1), at(1)), []);
+    reconciler.apply_spec(specs_of_run(1), at(0));
+    assert_eq!(reconciler.apply_spec(specs_of_run(1), at(1)), []);
     reconciler.apply_spec(Arc::default(), at(2));
-    assert_eq!(standing(&reconciler), (1, Phase::Cancelled, false));
-    reconciler.apply_spec(run(1), at(3));
-    assert_eq!(standing(&reconciler), (1, Phase::New, true));
+    assert_eq!(summarize(&reconciler), (1, Phase::Cancelled, false));
+    reconciler.apply_spec(specs_of_run(1), at(3));
+    assert_eq!(summarize(&reconciler), (1, Phase::New, true));
 }

@@ -1,4 +1,5 @@
-//! Upgrades that the fleet file no longer asks for: those whose targets fleetup still holds, and those to forget.
+//! Upgrades that the fleet file no longer asks for: targets that still have a temporary change by fleetup, and records
+//! that can be dropped.
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ impl ClusterReconciler {
         self.upgrades.values().filter(|upgrade| upgrade.is_held_unlisted())
     }
 
-    /// Takes what a read of the target has shown, unless the upgrade has changed since `seen`.
+    /// Records whether a read of the target found a temporary change, unless the upgrade has changed since `seen`.
     pub fn record_held(&mut self, seen: &Upgrade, held: Option<String>, now: Timestamp) -> Vec<Change> {
         self.edit(&seen.id, now, |upgrade| {
             if (upgrade.run, upgrade.revision) == (seen.run, seen.revision) {
@@ -25,8 +26,9 @@ impl ClusterReconciler {
         })
     }
 
-    /// A rollback that waits, with its attempt in flight. There is no rollout to survey it by, so the attempt that made
-    /// the change is taken up again, as for an automatic rollback.
+    /// Starts the waiting rollback of an unlisted target, and returns the upgrade with its attempt in flight. There is
+    /// no rollout spec to read the target with, so the attempt that made the change is resumed, as for an automatic
+    /// rollback.
     pub fn next_unlisted_rollback(&self, now: Timestamp) -> Option<(Arc<Upgrade>, Vec<Change>)> {
         let waiting = self.held_unlisted().find(|upgrade| upgrade.rollback().is_some())?;
         let mut attempt = waiting.holding_attempt()?.clone();
@@ -37,7 +39,7 @@ impl ClusterReconciler {
         Some((Arc::new(started), changes))
     }
 
-    /// Drops those of these records that are still not shown.
+    /// Drops the records with these ids, except those that are shown again.
     pub fn forget(&mut self, mut ids: Vec<UpgradeId>) -> Vec<Change> {
         ids.retain(|id| self.upgrades.get(id).is_some_and(|upgrade| !upgrade.is_shown()));
         for id in &ids {

@@ -1,4 +1,4 @@
-//! Which of two fleet files is the later, for daemons that share a store and each have their own copy.
+//! Decides which of two fleet files is newer, for daemons that share a store and each have their own copy of the file.
 
 use std::{cmp::Ordering, time::Duration};
 
@@ -7,46 +7,50 @@ use serde::{Deserialize, Serialize};
 
 use crate::domain::schedule::time_after;
 
-/// How many of the files that were in force are remembered.
-const REMEMBERED: usize = 500;
-/// A file that is dated further ahead has no date to go by.
-const CLOCK_SKEW: Duration = Duration::from_secs(60);
+/// How many of the revisions that were in force are kept.
+const MAX_REVISIONS: usize = 500;
+/// A modification time further in the future than this is not trusted.
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 /// One daemon's copy of the fleet file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConfigRevision {
-    /// Of the text.
+    /// The digest of the file's text.
     pub digest: String,
     pub modified: Timestamp,
     pub history: GitHistory,
 }
 
+/// The Git history of a copy of the fleet file.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GitHistory {
-    /// The copy is in no checkout.
+    /// The file is not in a Git checkout.
     None,
-    /// It is in one, and Git cannot be run or fails.
+    /// The file is in a Git checkout, but Git cannot be run or fails.
     Unreadable,
-    /// With `is_whole`, `ancestors` lacks none.
+    /// `is_complete` is set if `ancestors` lists every ancestor of `head`.
     Git { head: GitCommit, ancestors: Vec<String>, is_complete: bool },
 }
 
+/// The commit that a checkout is on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GitCommit {
     pub id: String,
     pub at: Timestamp,
-    /// The fleet's files are as it has them.
+    /// Whether the fleet's files are unchanged since this commit.
     pub is_clean: bool,
 }
 
-/// Why a copy must not be put in force.
+/// Why a copy of the fleet file must not be put in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StaleRevision {
+    /// The copy is older than the file last in force.
     Older,
-    /// It may be a revert, or a stale copy.
+    /// The copy may be a deliberate revert or a stale copy.
     Ambiguous,
 }
 
+/// A revision of the fleet file that was put in force.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct RevisionRecord {
     digest: String,
@@ -57,7 +61,7 @@ struct RevisionRecord {
     commit: Option<GitCommit>,
 }
 
-/// The files that were in force, the present one last.
+/// The revisions of the fleet file that were in force, ending with the current revision.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ConfigRevisionHistory(Vec<RevisionRecord>);
 
@@ -66,11 +70,11 @@ impl StaleRevision {
         let cause = match self {
             Self::Older => "the fleet file is older than the one last in force",
             Self::Ambiguous => {
-                "neither Git's history nor its date tells whether the fleet file is a revert, or older than the one last in force"
+                "neither Git's history nor the modification time tells whether the fleet file is a revert, or older than the one last in force"
             }
         };
         format!(
-            "{cause}, so nothing starts; give this daemon that file, or edit this one (a comment will do) to put it in force"
+            "{cause}, so no upgrade starts; give this daemon the file last in force, or edit this daemon's file (a comment is enough) to put it in force"
         )
     }
 }
@@ -80,10 +84,10 @@ impl ConfigRevision {
         if let GitHistory::Git { head, .. } = &self.history { Some(head) } else { None }
     }
 
-    /// Whether its commit comes after the other, if Git can tell.
+    /// The order of this revision's commit relative to `other`. `None` if Git cannot tell.
     fn order_in_history(&self, other: &GitCommit) -> Option<Ordering> {
-        let GitHistory::Git { head, ancestors, is_complete: is_whole } = &self.history else { return None };
-        if ancestors.contains(&other.id) || (!is_whole && head.at > other.at) {
+        let GitHistory::Git { head, ancestors, is_complete } = &self.history else { return None };
+        if ancestors.contains(&other.id) || (!is_complete && head.at > other.at) {
             Some(Ordering::Greater)
         } else {
             (head.at < other.at && head.is_clean).then_some(Ordering::Less)
@@ -92,57 +96,62 @@ impl ConfigRevision {
 }
 
 impl ConfigRevisionHistory {
-    pub fn is_current(&self, edition: &ConfigRevision) -> bool {
-        self.0.last().is_some_and(|last| last.digest == edition.digest)
+    pub fn is_current(&self, revision: &ConfigRevision) -> bool {
+        self.0.last().is_some_and(|last| last.digest == revision.digest)
     }
 
-    /// `None` if the copy is the file in force, or a later one. A revert is a later one.
-    pub fn staleness(&self, edition: &ConfigRevision, now: Timestamp) -> Option<StaleRevision> {
-        let last = self.0.last().filter(|last| last.digest != edition.digest)?;
-        match last.commit.as_ref().and_then(|commit| edition.order_in_history(commit)) {
+    /// `None` if the revision is the one in force, or is newer. A deliberate revert counts as newer.
+    pub fn staleness(&self, revision: &ConfigRevision, now: Timestamp) -> Option<StaleRevision> {
+        let last = self.0.last().filter(|last| last.digest != revision.digest)?;
+        match last.commit.as_ref().and_then(|commit| revision.order_in_history(commit)) {
             Some(Ordering::Greater) => return None,
             Some(Ordering::Less) => return Some(StaleRevision::Older),
             Some(Ordering::Equal) | None => {}
         }
-        if edition.modified < last.modified {
+        if revision.modified < last.modified {
             return Some(StaleRevision::Older);
         }
-        if self.0.iter().all(|known| known.digest != edition.digest) {
+        if self.0.iter().all(|known| known.digest != revision.digest) {
             return None;
         }
-        // It has the text of an earlier file. A fresh clone of an old commit has a new date, and so has a copy that came late.
-        let written_at = match (&edition.history, &last.commit) {
+        // The revision has the text of an earlier one. A new modification time does not prove a revert: a fresh clone
+        // of an old commit has a new time too, and so has a copy that was delivered late.
+        let written_at = match (&revision.history, &last.commit) {
             (GitHistory::Git { head, .. }, None) if head.is_clean => head.at,
             (GitHistory::Git { head, .. }, Some(_)) if head.is_clean => return Some(StaleRevision::Ambiguous),
             (GitHistory::Unreadable, _) => return Some(StaleRevision::Ambiguous),
-            (GitHistory::Git { .. } | GitHistory::None, _) => edition.modified,
+            (GitHistory::Git { .. } | GitHistory::None, _) => revision.modified,
         };
         let is_revert =
-            written_at > last.in_force_at.unwrap_or(last.modified) && written_at <= time_after(now, CLOCK_SKEW);
+            written_at > last.in_force_at.unwrap_or(last.modified) && written_at <= time_after(now, MAX_CLOCK_SKEW);
         (!is_revert).then_some(StaleRevision::Ambiguous)
     }
 
-    /// `None` if that changes nothing.
-    pub fn with_revision(&self, edition: &ConfigRevision, now: Timestamp) -> Option<Self> {
-        let commit = edition.head().cloned();
-        let latest = match self.0.last().filter(|last| last.digest == edition.digest) {
-            // The same text in a later commit makes every commit in between an older one.
+    /// The history after this revision is put in force. `None` if the history does not change.
+    pub fn with_revision(&self, revision: &ConfigRevision, now: Timestamp) -> Option<Self> {
+        let commit = revision.head().cloned();
+        let latest = match self.0.last().filter(|last| last.digest == revision.digest) {
+            // Record the same text under its later commit, so that every commit in between counts as older.
             Some(last) => {
-                let is_later = |known| edition.order_in_history(known) == Some(Ordering::Greater);
+                let is_later = |known| revision.order_in_history(known) == Some(Ordering::Greater);
                 if commit.is_none() || !last.commit.as_ref().is_none_or(is_later) {
                     return None;
                 }
                 RevisionRecord { commit, ..last.clone() }
             }
-            // A date in the future would make every later file look older.
+            // A modification time in the future would make every later file look older.
             None => RevisionRecord {
-                digest: edition.digest.clone(),
-                modified: edition.modified.min(now),
+                digest: revision.digest.clone(),
+                modified: revision.modified.min(now),
                 in_force_at: Some(now),
                 commit,
             },
         };
-        let kept = self.0.iter().skip(self.0.len().saturating_sub(REMEMBERED)).filter(|it| it.digest != edition.digest);
+        let kept = self
+            .0
+            .iter()
+            .skip(self.0.len().saturating_sub(MAX_REVISIONS))
+            .filter(|record| record.digest != revision.digest);
         Some(Self(kept.cloned().chain([latest]).collect()))
     }
 }
@@ -157,9 +166,9 @@ mod tests {
     }
 
     /// Commit `n` is dated `10 * n`.
-    fn checkout(head: i64, ancestors: &[i64], is_whole: bool) -> GitHistory {
+    fn checkout(head: i64, ancestors: &[i64], is_complete: bool) -> GitHistory {
         let head = GitCommit { id: head.to_string(), at: at(10 * head), is_clean: true };
-        GitHistory::Git { head, ancestors: ancestors.iter().map(i64::to_string).collect(), is_complete: is_whole }
+        GitHistory::Git { head, ancestors: ancestors.iter().map(i64::to_string).collect(), is_complete }
     }
 
     fn in_force(first: GitHistory, second: GitHistory) -> ConfigRevisionHistory {
@@ -168,8 +177,8 @@ mod tests {
     }
 
     #[test]
-    fn with_no_checkout_a_copy_is_a_revert_if_it_was_written_after_the_present_file_came_in_force() {
-        let editions = in_force(GitHistory::None, GitHistory::None);
+    fn without_git_a_copy_is_a_revert_if_written_after_the_current_file_came_in_force() {
+        let revisions = in_force(GitHistory::None, GitHistory::None);
         for (digest, second, expected) in [
             ("a", 10, Some(StaleRevision::Older)),
             ("a", 20, Some(StaleRevision::Ambiguous)),
@@ -181,17 +190,17 @@ mod tests {
             ("c", 21, None),
         ] {
             assert_eq!(
-                editions.staleness(&copy(digest, second, GitHistory::None), at(99)),
+                revisions.staleness(&copy(digest, second, GitHistory::None), at(99)),
                 expected,
                 "{digest} {second}"
             );
         }
-        assert_eq!(editions.with_revision(&copy("b", 30, GitHistory::None), at(99)), None);
+        assert_eq!(revisions.with_revision(&copy("b", 30, GitHistory::None), at(99)), None);
     }
 
     #[test]
-    fn in_a_checkout_the_history_decides_whatever_the_files_date_is() {
-        let editions = in_force(checkout(1, &[], true), checkout(2, &[1], true));
+    fn in_a_checkout_git_history_takes_precedence_over_the_modification_time() {
+        let revisions = in_force(checkout(1, &[], true), checkout(2, &[1], true));
         for (second, history, expected) in [
             (0, checkout(3, &[2, 1], true), None),
             (90, checkout(1, &[], true), Some(StaleRevision::Older)),
@@ -200,15 +209,15 @@ mod tests {
             (90, checkout(3, &[1], true), Some(StaleRevision::Ambiguous)),
             (90, GitHistory::Unreadable, Some(StaleRevision::Ambiguous)),
         ] {
-            assert_eq!(editions.staleness(&copy("a", second, history.clone()), at(99)), expected, "{history:?}");
+            assert_eq!(revisions.staleness(&copy("a", second, history.clone()), at(99)), expected, "{history:?}");
         }
     }
 
     #[test]
     fn a_commit_that_was_reverted_before_the_leader_saw_it_is_older() {
-        let editions =
+        let revisions =
             ConfigRevisionHistory::default().with_revision(&copy("a", 10, checkout(1, &[], true)), at(12)).unwrap();
-        let editions = editions.with_revision(&copy("a", 30, checkout(3, &[2, 1], true)), at(32)).unwrap();
-        assert_eq!(editions.staleness(&copy("b", 90, checkout(2, &[1], true)), at(99)), Some(StaleRevision::Older));
+        let revisions = revisions.with_revision(&copy("a", 30, checkout(3, &[2, 1], true)), at(32)).unwrap();
+        assert_eq!(revisions.staleness(&copy("b", 90, checkout(2, &[1], true)), at(99)), Some(StaleRevision::Older));
     }
 }

@@ -1,4 +1,4 @@
-//! All that the fleet file says about who moves when, with no word of how.
+//! The fleet spec: which targets are upgraded and when. How a driver upgrades a target is not part of the spec.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,24 +23,26 @@ use crate::domain::{
     },
 };
 
+/// The rollouts and limits of the fleet file, resolved against the fleet's clusters.
 #[derive(Debug, Default, PartialEq)]
 pub struct FleetSpec {
-    /// In the order in which they get slots.
+    /// In the order in which the rollouts get slots.
     pub rollouts: Vec<RolloutMembers>,
     pub limits: Vec<Limit>,
-    /// Filled only when there are limits.
+    /// The labels of each cluster. Empty if there are no limits, because only limits use them.
     pub labels: BTreeMap<ClusterName, Labels>,
-    /// What the next edit is compared with.
+    /// The summary that the next edit is compared with.
     pub summary: Option<Arc<FleetSpecSummary>>,
 }
 
+/// A rollout and the targets that it selects.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RolloutMembers {
     pub spec: Arc<RolloutSpec>,
     pub members: Arc<[Member]>,
 }
 
-/// What a window, a freeze or a limit applies to. An empty list means all.
+/// The clusters, rollouts and streams that a window, a freeze or a limit applies to. An empty list means all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GuardScope {
     pub selector: Selector,
@@ -48,13 +50,14 @@ pub struct GuardScope {
     pub streams: Vec<Stream>,
 }
 
+/// A cap on concurrent upgrades across rollouts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {
     pub name: String,
     pub scope: GuardScope,
-    /// The upgrades that count against it, and that it does not hold.
+    /// The upgrades that count against the limit, but never wait for it.
     pub exempt: BTreeSet<(RolloutName, ClusterName)>,
-    /// Each value of this label has the limit to itself. Clusters without the label share one.
+    /// The limit applies separately to each value of this label. Clusters without the label form one group.
     pub per: Option<String>,
     pub max_concurrent: IntOrPercent,
 }
@@ -78,22 +81,24 @@ impl GuardScope {
         self.streams.is_empty() || self.streams.contains(&stream)
     }
 
-    /// For what forbids: an unknown stream could be any.
+    /// Like [`Self::covers`], for guards that forbid upgrades. An unknown stream could be any stream, so it is covered.
     pub fn may_cover(&self, stream: Stream) -> bool {
         stream == Stream::Unknown || self.covers(stream)
     }
 }
 
 impl FleetSpec {
+    /// The spec of each member of each rollout that has a run.
     pub fn upgrade_specs<'a>(&'a self, runs: &'a BTreeMap<RolloutName, Run>) -> impl Iterator<Item = UpgradeSpec> + 'a {
-        let rosters = self.rollouts.iter().filter_map(|roster| Some((roster, runs.get(&roster.spec.name)?.number)));
-        rosters.flat_map(|(RolloutMembers { spec: rules, members }, run)| {
+        let with_runs =
+            self.rollouts.iter().filter_map(|rollout| Some((rollout, runs.get(&rollout.spec.name)?.number)));
+        with_runs.flat_map(|(RolloutMembers { spec, members }, run)| {
             members.iter().map(move |member| UpgradeSpec {
                 id: member.id.clone(),
                 run,
-                wave: member.wave.map_or("".into(), |wave| rules.waves[wave].name.clone()),
-                rollout: rules.for_member(member).clone(),
-                schedule: rules.schedules[member.schedule].clone(),
+                wave: member.wave.map_or("".into(), |wave| spec.waves[wave].name.clone()),
+                rollout: spec.for_member(member).clone(),
+                schedule: spec.schedules[member.schedule].clone(),
             })
         })
     }
@@ -104,13 +109,14 @@ impl UpgradeSpec {
         Self { id, ..self.clone() }
     }
 
+    /// Whether the schedule allows this upgrade to start at `now`.
     pub fn timing(
         &self,
-        errand: Operation,
+        operation: Operation,
         stream: Stream,
         opened_at: Option<Timestamp>,
         now: Timestamp,
     ) -> ScheduleStatus {
-        check_schedule(&self.rollout, &self.schedule, errand, stream, opened_at, now)
+        check_schedule(&self.rollout, &self.schedule, operation, stream, opened_at, now)
     }
 }

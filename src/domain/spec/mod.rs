@@ -1,4 +1,4 @@
-//! The desired state: the fleet file after it has been resolved, and the differences between two such files.
+//! The desired state: the resolved fleet file, and the differences between two revisions of that file.
 
 pub mod config_revision;
 pub mod edit;

@@ -1,4 +1,4 @@
-//! What the fleet file asks of a rollout, with every default filled in.
+//! The spec of a rollout, with every default filled in.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,16 +17,17 @@ use crate::domain::{
 
 pub const DEFAULT_DEFER_AFTER: Duration = Duration::from_mins(30);
 
-/// The wave of a rollout that lists none.
+/// The name of the single wave of a rollout that lists no waves.
 pub const DEFAULT_WAVE_NAME: &str = "all";
 
+/// One rollout of the fleet file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RolloutSpec {
     pub name: RolloutName,
     pub version: Version,
-    /// The stops on the way, in rising order.
+    /// The hops before `version`, in ascending order.
     pub via: Vec<Version>,
-    /// Only targets on this version or minor are moved.
+    /// Only targets on this version or minor version are upgraded.
     pub from: Option<Version>,
     pub after: Vec<RolloutName>,
     pub upgrade_at: Option<Timestamp>,
@@ -37,42 +38,44 @@ pub struct RolloutSpec {
     /// How many incidents a target on probation may have.
     pub failure_limit: u32,
     pub policy: AttemptPolicy,
-    /// A hash of the driver's identity: the settings that say which target is upgraded, and what it gets.
+    /// A hash of the driver's identity: the settings that say which target is upgraded, and what is installed on it.
     pub settings_hash: String,
-    /// A hash of all the driver's settings. Stores of earlier releases have this in place of the identity.
+    /// A hash of all the driver's settings. Stores of earlier releases have this hash in place of `settings_hash`.
     pub all_settings_hash: Option<String>,
-    /// Like the version, a change of it starts a new run.
+    /// A change of this key starts a new run, as a change of the version does.
     pub run_key: String,
-    /// Its driver has a selector, so each member stands for the targets that match in its cluster.
+    /// Whether the driver has a selector. Each member is then a placeholder for the matching targets in its cluster.
     pub has_target_selector: bool,
     pub waves: Vec<WaveSpec>,
-    /// Each distinct set of windows and freezes among its members.
+    /// Each distinct set of windows and freezes among the rollout's members.
     pub schedules: Vec<Arc<Schedule>>,
-    /// What `hours` leaves out, and why.
+    /// Describes the guards that are left out of `schedules` because the rollout is exempt, and the reason.
     pub exempt: Option<String>,
-    /// Why it may lack clusters: a discovery that could bring some has never been listed.
+    /// Set while the rollout may lack clusters, because a discovery that could add some has never been listed.
     pub pending_discovery: Option<Wait>,
-    /// With `overrides`: the rules of each, and then the rollout's own. `via` above then has the stops of them all.
+    /// Empty without `overrides`. Otherwise the spec of each override, followed by the rollout's own spec; `via` above
+    /// then has the hops of all variants.
     pub variants: Vec<Arc<RolloutSpec>>,
 }
 
 impl RolloutSpec {
-    /// Whether a stored hash stands for the same target, so that what was proven and approved under it still counts.
+    /// Whether a stored hash identifies the same target, so that the soak and approvals recorded under that hash still
+    /// count.
     pub fn has_identity(&self, stored: &str) -> bool {
         stored == self.settings_hash || self.all_settings_hash.as_deref() == Some(stored)
     }
 
-    /// Those that this member moves by.
+    /// The spec that applies to this member: that of its override, or the rollout's own.
     pub fn for_member(self: &Arc<Self>, member: &Member) -> &Arc<Self> {
         self.variants.get(member.variant).unwrap_or(self)
     }
 }
 
-/// The rules that an attempt keeps from its start.
+/// The deadlines and rollback settings of an attempt. An attempt keeps the policy that it started with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AttemptPolicy {
     pub driver: String,
-    #[serde(default)]
+    #[serde(default, rename = "nature")]
     pub nature: Capabilities,
     pub progress_deadline: Duration,
     pub stable_for: Duration,
@@ -87,7 +90,7 @@ pub struct AttemptPolicy {
 
 pub const DEFAULT_RESTART_TOLERANCE: IntOrPercent = IntOrPercent::Percent(10);
 pub const DEFAULT_FAILURE_LIMIT: u32 = 2;
-const LONGEST_DEFAULT_FAIL_AFTER: Duration = Duration::from_mins(10);
+const MAX_DEFAULT_FAIL_AFTER: Duration = Duration::from_mins(10);
 
 fn default_restart_tolerance() -> IntOrPercent {
     DEFAULT_RESTART_TOLERANCE
@@ -96,23 +99,27 @@ fn default_restart_tolerance() -> IntOrPercent {
 impl AttemptPolicy {
     /// How long an incident may last on probation, and how long a pod or node may take to start.
     pub fn fail_after(&self) -> Duration {
-        self.fail_after.unwrap_or(self.progress_deadline.min(LONGEST_DEFAULT_FAIL_AFTER))
+        self.fail_after.unwrap_or(self.progress_deadline.min(MAX_DEFAULT_FAIL_AFTER))
     }
 
-    /// The pause before the next probe of a target that succeeded `age` ago. Pauses double, so that a version which
-    /// goes bad at once is seen before the next cluster is through. `stableFor: 0s` asks for no such care.
+    /// The delay before the next probe of a target that succeeded `age` ago. The delays double, so that a version which
+    /// fails at once is noticed before the next cluster has been upgraded. `stableFor: 0s` turns these probes off.
     pub fn probe_delay_after_success(&self, age: Duration) -> Option<Duration> {
-        (!self.stable_for.is_zero()).then(|| age.max(self.stable_for / 2).max(Duration::from_millis(500)))
+        if self.stable_for.is_zero() {
+            return None;
+        }
+        Some(age.max(self.stable_for / 2).max(Duration::from_millis(500)))
     }
 }
 
-/// What a driver can do.
+/// The capabilities of a driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capabilities {
+    /// The driver can roll a target back.
     pub reversible: bool,
-    /// fleetup moves each part itself, so a pause stops the target. Any other goes on by itself.
+    /// fleetup upgrades each instance itself, so a pause stops the upgrade. Other targets continue by themselves.
     pub pausable: bool,
-    /// It upgrades the cluster itself, which cannot leave out a minor.
+    /// The driver upgrades the cluster itself, and such an upgrade cannot skip a minor version.
     pub whole_cluster: bool,
 }
 
@@ -122,6 +129,7 @@ impl Default for Capabilities {
     }
 }
 
+/// One wave of a rollout.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WaveSpec {
     pub name: WaveName,
@@ -136,10 +144,10 @@ pub struct WaveSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
     pub id: UpgradeId,
-    /// An index into [`RolloutSpec::waves`], unless no wave selects it.
+    /// An index into [`RolloutSpec::waves`]. `None` if no wave selects the member.
     pub wave: Option<usize>,
     /// An index into [`RolloutSpec::schedules`].
     pub schedule: usize,
-    /// An index into [`RolloutSpec::variants`], if there are any.
+    /// An index into [`RolloutSpec::variants`], if the rollout has variants.
     pub variant: usize,
 }

@@ -1,7 +1,8 @@
 //! The targets that a driver's selector finds in a cluster.
 //!
-//! The fleet file gives such a rollout one member for each cluster. It stands for the selector while nothing is known
-//! to match, and gives way to one member for each match. The matches are stored, so everyone works out the same.
+//! The fleet file gives a rollout with a target selector one member for each cluster. That member is a placeholder
+//! while no match is known, and is then replaced by one member for each match. The matches are stored, so that every
+//! actor derives the same members.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -16,26 +17,31 @@ use crate::domain::{
     types::names::{ClusterName, RolloutName, TargetName, UpgradeId},
 };
 
+/// The targets that one rollout's selector has found in one cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SelectorMatches {
-    /// The [`RolloutSpec::settings_hash`] that found them.
+    /// The [`RolloutSpec::settings_hash`] under which the targets were found.
     pub settings: String,
     pub targets: Vec<TargetName>,
 }
 
+/// The selector matches of one cluster.
 pub type MatchesByRollout = BTreeMap<RolloutName, SelectorMatches>;
 
-fn expand(id: &UpgradeId, rules: &RolloutSpec, cluster: Option<&ClusterState>) -> Vec<UpgradeId> {
-    let matches = cluster.and_then(|cluster| cluster.matches.get(&rules.name));
-    match matches.filter(|it| rules.has_target_selector && rules.has_identity(&it.settings) && !it.targets.is_empty()) {
-        Some(matches) => {
-            matches.targets.iter().map(|target| UpgradeId { target: target.clone(), ..id.clone() }).collect()
-        }
-        None => vec![id.clone()],
+/// One id for each target that the rollout's selector has matched in the cluster, or else `id` itself.
+fn expand(id: &UpgradeId, rollout: &RolloutSpec, cluster: Option<&ClusterState>) -> Vec<UpgradeId> {
+    if rollout.has_target_selector
+        && let Some(matches) = cluster.and_then(|cluster| cluster.matches.get(&rollout.name))
+        && rollout.has_identity(&matches.settings)
+        && !matches.targets.is_empty()
+    {
+        return matches.targets.iter().map(|target| UpgradeId { target: target.clone(), ..id.clone() }).collect();
     }
+    vec![id.clone()]
 }
 
 impl RolloutMembers {
+    /// This rollout with each placeholder member replaced by one member for each match.
     pub fn expand_selectors(&self, clusters: &BTreeMap<ClusterName, Arc<ClusterState>>) -> Self {
         if !self.spec.has_target_selector {
             return self.clone();
@@ -49,10 +55,14 @@ impl RolloutMembers {
 }
 
 impl ClusterState {
-    pub fn expand_selectors(&self, entries: &[UpgradeSpec]) -> Vec<UpgradeSpec> {
-        let each = |entry: &UpgradeSpec| {
-            expand(&entry.id, &entry.rollout, Some(self)).into_iter().map(|id| entry.with_id(id)).collect::<Vec<_>>()
-        };
-        entries.iter().flat_map(each).collect()
+    /// These specs with each placeholder replaced by one spec for each match in this cluster.
+    pub fn expand_selectors(&self, specs: &[UpgradeSpec]) -> Vec<UpgradeSpec> {
+        let mut expanded = Vec::new();
+        for spec in specs {
+            for id in expand(&spec.id, &spec.rollout, Some(self)) {
+                expanded.push(spec.with_id(id));
+            }
+        }
+        expanded
     }
 }

@@ -1,4 +1,4 @@
-//! Which cluster a context leads to, and whether that is still the cluster that it led to before.
+//! The identity of the cluster that a kubeconfig context points to, and whether that identity has changed.
 
 use std::fmt;
 
@@ -6,34 +6,35 @@ use serde::{Deserialize, Serialize};
 
 use super::wait::{Reason, Wait};
 
-/// How many of the clusters that an entry has led to before are remembered.
-const REMEMBERED: usize = 10;
+/// How many earlier identities are kept for each cluster of the fleet.
+const MAX_EARLIER_IDENTITIES: usize = 10;
 
+/// The values that tell one Kubernetes cluster from another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterIdentity {
-    /// That of the namespace `kube-system`, if it may be read.
+    /// The UID of the namespace `kube-system`. `None` without the permission to read that namespace.
     pub uid: Option<String>,
     pub server: String,
     /// A hash of the certificate authority.
     pub authority: String,
 }
 
-/// The clusters that one entry of the fleet has led to.
+/// The identities that one cluster entry of the fleet has had.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct IdentityHistory {
     pub known: Option<ClusterIdentity>,
-    /// Set while the entry leads to another cluster than `known`.
+    /// Set while the entry's context points to a cluster other than `known`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Box<ClusterIdentity>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     earlier: Vec<ClusterIdentity>,
-    /// The UID of the hub's object for which `known` was seen.
+    /// The UID of the cluster's object in its hub at the time when `known` was observed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hub_object: Option<String>,
 }
 
-/// The management cluster through which a target was last seen.
+/// The management cluster through which a target was last read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ManagementCluster {
     pub name: String,
@@ -57,37 +58,37 @@ impl ClusterIdentity {
         }
     }
 
-    /// Fails if `found` is another cluster. `title` names the entry, such as `cluster prod-1`.
+    /// Fails if `found` is another cluster. `title` names the cluster entry in the message, such as `cluster prod-1`.
     pub fn ensure_same(&self, found: &Self, title: &str) -> Result<(), Wait> {
         if self.is_same(found) {
             return Ok(());
         }
         let message = format!(
-            "the context of {title} now leads to {found}, and not to {self}; point it back, or accept the new cluster with `fleetup retry ROLLOUT --cluster NAME`"
+            "the context of {title} now points to {found} instead of {self}; point the context back, or accept the new cluster with `fleetup retry ROLLOUT --cluster NAME`"
         );
         Err(Wait::new(Reason::IdentityChanged, message))
     }
 }
 
 impl IdentityHistory {
-    /// Takes what a probe has found.
+    /// Records the identity that a probe has found.
     pub fn observe(&mut self, found: ClusterIdentity, hub_object: Option<&String>) {
         if self.known.as_ref().is_some_and(|known| !known.is_same(&found)) {
             self.replacement = Some(Box::new(found));
             return;
         }
-        // A permission that is taken away does not make the cluster another one.
+        // Keep the known UID: losing the permission to read `kube-system` does not make this another cluster.
         let uid = found.uid.or(self.known.take().and_then(|known| known.uid));
         self.known = Some(ClusterIdentity { uid, ..found });
         self.replacement = None;
         self.hub_object = hub_object.cloned();
     }
 
-    /// From now on the entry stands for its replacement. False if there is none.
+    /// Makes the replacement the known identity. Returns false if there is no replacement.
     pub fn accept_replacement(&mut self) -> bool {
         let Some(replacement) = self.replacement.take() else { return false };
         self.earlier.extend(self.known.replace(*replacement));
-        self.earlier.drain(..self.earlier.len().saturating_sub(REMEMBERED));
+        self.earlier.drain(..self.earlier.len().saturating_sub(MAX_EARLIER_IDENTITIES));
         true
     }
 
@@ -101,7 +102,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cluster_is_known_by_its_uid_and_else_by_its_server_and_authority() {
+    fn a_cluster_is_identified_by_its_uid_or_else_by_its_server_and_ca() {
         let identity = |uid: Option<&str>, server: &str, authority: &str| ClusterIdentity {
             uid: uid.map(Into::into),
             server: server.into(),

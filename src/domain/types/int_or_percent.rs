@@ -1,7 +1,8 @@
-//! A count of clusters, or a share of them.
+//! A count, or a percentage of a total.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, num::ParseIntError, str::FromStr};
 
+/// A count such as `3` or a percentage such as `25%`, like `maxUnavailable` in Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum IntOrPercent {
     Count(usize),
@@ -9,7 +10,7 @@ pub enum IntOrPercent {
 }
 
 impl IntOrPercent {
-    /// Percentages round down.
+    /// The count for this total. Percentages round down.
     pub fn resolve(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,
@@ -27,15 +28,35 @@ impl fmt::Display for IntOrPercent {
     }
 }
 
+/// Why a text is not an [`IntOrPercent`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IntOrPercentError {
+    #[error("{text:?} is not a count or a percentage; write a whole number such as 3, or 25%")]
+    NotANumber { text: String, source: ParseIntError },
+    #[error("{percent}% is more than 100%; write a percentage up to 100%, or a whole number such as 3")]
+    PercentTooLarge { percent: usize },
+}
+
+impl IntOrPercent {
+    pub fn parse(text: &str) -> Result<Self, IntOrPercentError> {
+        let not_a_number = |source| IntOrPercentError::NotANumber { text: text.to_owned(), source };
+        let Some(digits) = text.trim().strip_suffix('%') else {
+            return text.trim().parse().map(Self::Count).map_err(not_a_number);
+        };
+        let percent = digits.trim().parse().map_err(not_a_number)?;
+        if percent > 100 {
+            return Err(IntOrPercentError::PercentTooLarge { percent });
+        }
+        Ok(Self::Percent(percent))
+    }
+}
+
+// HANDOVER: once schema/scalars.rs accepts IntOrPercentError, make that the `Err` type and drop the `map_err`.
 impl FromStr for IntOrPercent {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let quota = match text.trim().strip_suffix('%') {
-            Some(percent) => percent.trim().parse().ok().filter(|percent| *percent <= 100).map(Self::Percent),
-            None => text.trim().parse().ok().map(Self::Count),
-        };
-        quota.ok_or_else(|| format!("{text:?} is not a count or a percentage; write a whole number such as 3, or 25%"))
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::parse(text).map_err(|error| error.to_string())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Small value types: names, versions, selectors, templates and wait reasons.
+//! Small value types: names, versions, selectors, templates, steps, cluster identities and wait reasons.
 
 pub mod cluster_identity;
 pub mod int_or_percent;

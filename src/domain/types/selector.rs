@@ -7,17 +7,32 @@ use serde::{Deserialize, Serialize};
 
 use super::names::{Labels, is_label_key, is_label_value};
 
-/// Matches when all its requirements do; the default matches everything.
+/// A label selector, which matches if all its requirements match. The default selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Selector(Vec<LabelRequirement>);
 
+/// One of the comma-separated terms of a selector.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct LabelRequirement {
     key: String,
-    /// `None` asks only whether the key is there.
+    /// With `None`, the requirement tests only whether the key exists.
     values: Option<Vec<String>>,
     negated: bool,
+}
+
+const SYNTAX_HINT: &str =
+    "write `env=prod`, `env!=dev`, `env in (a, b)`, `env notin (a)`, `env` or `!env`, joined by commas";
+
+/// Why a text is not a [`Selector`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SelectorError {
+    #[error("bad selector: cannot read {requirement:?}; {SYNTAX_HINT}")]
+    Syntax { requirement: String },
+    #[error("bad selector: {key:?} is not a label key; {SYNTAX_HINT}")]
+    InvalidKey { key: String },
+    #[error("bad selector: {value:?} is not a label value; {SYNTAX_HINT}")]
+    InvalidValue { value: String },
 }
 
 impl LabelRequirement {
@@ -28,24 +43,35 @@ impl LabelRequirement {
 }
 
 impl Selector {
+    pub fn parse(text: &str) -> Result<Self, SelectorError> {
+        // A comma inside `in (a, b)` does not end a requirement.
+        let mut in_list = false;
+        let is_outer_comma = |c| {
+            in_list = (in_list || c == '(') && c != ')';
+            c == ',' && !in_list
+        };
+        text.split(is_outer_comma).map(|requirement| requirement.trim().parse()).collect::<Result<_, _>>().map(Self)
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.matches(labels))
     }
 
-    /// For a cluster that has these labels, and others that are not known.
+    /// Whether the selector could match a cluster that has the `known` labels, and further labels that are unknown.
     pub fn may_match(&self, known: &Labels) -> bool {
         self.0.iter().all(|requirement| !known.contains_key(&requirement.key) || requirement.matches(known))
     }
 
-    /// Whether it is `old` with some requirements left out, or cut short or mistyped so that they narrow no more.
-    /// `clusters` has the labels of every cluster.
+    /// Whether this selector looks like a damaged `old`: some requirements are missing, or are cut short or mistyped so
+    /// that they no longer exclude anything. `clusters` yields the labels of every cluster.
     pub fn is_truncation_of<'a>(&self, old: &Self, clusters: impl Iterator<Item = &'a Labels> + Clone) -> bool {
-        let narrows_no_more = |new: &LabelRequirement| match (&new.values, new.negated) {
+        let no_longer_narrows = |new: &LabelRequirement| match (&new.values, new.negated) {
             (_, true) => clusters.clone().all(|labels| new.matches(labels)),
-            (None, false) => old.0.iter().any(|it| it.key == new.key && it.values.is_some()),
+            (None, false) => old.0.iter().any(|earlier| earlier.key == new.key && earlier.values.is_some()),
             (Some(_), false) => false,
         };
-        old.0.iter().any(|it| !self.0.contains(it)) && self.0.iter().all(|it| old.0.contains(it) || narrows_no_more(it))
+        let has_lost_requirement = old.0.iter().any(|earlier| !self.0.contains(earlier));
+        has_lost_requirement && self.0.iter().all(|new| old.0.contains(new) || no_longer_narrows(new))
     }
 }
 
@@ -56,27 +82,23 @@ impl From<Selector> for String {
 }
 
 impl TryFrom<String> for Selector {
-    type Error = String;
+    type Error = SelectorError;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        if text.is_empty() { Ok(Self::default()) } else { text.parse() }
+    fn try_from(text: String) -> Result<Self, SelectorError> {
+        if text.is_empty() { Ok(Self::default()) } else { Self::parse(&text) }
     }
 }
 
+// HANDOVER: once schema/text.rs accepts SelectorError, make that the `Err` type and drop the `map_err`.
 impl FromStr for Selector {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut in_list = false;
-        let outer_comma = |c| {
-            in_list = (in_list || c == '(') && c != ')';
-            c == ',' && !in_list
-        };
-        text.split(outer_comma).map(|part| part.trim().parse()).collect::<Result<_, _>>().map(Self)
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::parse(text).map_err(|error| error.to_string())
     }
 }
 
-static REQUIREMENT: LazyLock<Regex> = LazyLock::new(|| {
+static REQUIREMENT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
         r"(?x)^(?: !\s*(?<absent>[^\s=!()]+) | (?<key>[^\s=!()]+)
           (?: \s*(?<op>==?|!=)\s*(?<value>[^\s=!()]*) | \s+(?<set>in|notin)\s*\((?<list>[^()]+)\) )? )$",
@@ -85,24 +107,20 @@ static REQUIREMENT: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 impl FromStr for LabelRequirement {
-    type Err = String;
+    type Err = SelectorError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let bad = |why: String| {
-            format!(
-                "bad selector: {why}; write `env=prod`, `env!=dev`, `env in (a, b)`, `env notin (a)`, `env` or `!env`, joined by commas"
-            )
-        };
-        let found = REQUIREMENT.captures(text).ok_or_else(|| bad(format!("cannot read {text:?}")))?;
+    fn from_str(text: &str) -> Result<Self, SelectorError> {
+        let found =
+            REQUIREMENT_PATTERN.captures(text).ok_or_else(|| SelectorError::Syntax { requirement: text.to_owned() })?;
         let group = |name| found.name(name).map(|group| group.as_str());
         let key = group("key").or(group("absent")).unwrap_or_default();
         if !is_label_key(key) {
-            return Err(bad(format!("{key:?} is not a label key")));
+            return Err(SelectorError::InvalidKey { key: key.to_owned() });
         }
         let values: Option<Vec<String>> =
             group("value").or(group("list")).map(|list| list.split(',').map(|value| value.trim().to_owned()).collect());
         if let Some(value) = values.iter().flatten().find(|value| !is_label_value(value)) {
-            return Err(bad(format!("{value:?} is not a label value")));
+            return Err(SelectorError::InvalidValue { value: value.clone() });
         }
         let negated = group("absent").is_some() || group("op") == Some("!=") || group("set") == Some("notin");
         Ok(Self { key: key.to_owned(), values, negated })
@@ -147,9 +165,9 @@ mod tests {
     }
 
     #[test]
-    fn a_requirement_that_is_cut_short_or_excludes_nothing_is_lost() {
+    fn a_selector_that_is_cut_short_or_excludes_nothing_is_a_truncation() {
         let clusters = ["dev", "staging", "prod"].map(|env| Labels::from([("env".into(), env.into())]));
-        for (old, new, is_lost) in [
+        for (old, new, is_truncation) in [
             ("env=dev,region=eu", "env=dev", true),
             ("env=dev", "env", true),
             ("env!=prod", "env!=pr", true),
@@ -161,13 +179,13 @@ mod tests {
             ("env=dev", "env in (dev, staging, prod)", false),
             ("env=dev", "env=dev,region!=eu", false),
         ] {
-            let [was, is] = [old, new].map(|text| text.parse::<Selector>().unwrap());
-            assert_eq!(is.is_truncation_of(&was, clusters.iter()), is_lost, "{old} to {new}");
+            let [old_selector, new_selector] = [old, new].map(|text| text.parse::<Selector>().unwrap());
+            assert_eq!(new_selector.is_truncation_of(&old_selector, clusters.iter()), is_truncation, "{old} to {new}");
         }
     }
 
     #[test]
-    fn a_slip_never_selects_everything() {
+    fn a_malformed_selector_is_rejected_instead_of_selecting_everything() {
         for text in ["", "env in (a", "env in ()", "env=a b", "env=a,", "env: prod", "=a", "env=pr*d", "!env=a"] {
             assert!(text.parse::<Selector>().is_err(), "{text}");
         }

@@ -1,9 +1,10 @@
-//! The parts of an attempt. Each has a deadline of its own; users know them as steps.
+//! The steps of an attempt. Each step has its own deadline.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+/// A step of an attempt. The variants are in the order in which steps run.
 #[derive(
     Clone,
     Copy,
@@ -23,38 +24,41 @@ use serde::{Deserialize, Serialize};
 pub enum Step {
     Preparation,
     Request,
-    /// The whole of the work, where it has no parts.
+    /// All the work of a driver that does not divide its work into steps.
     Rollout,
     ControlPlane,
     Workers,
     Verification,
-    /// All that comes after a success. No attempt is ever at it; it counts the successes that failed later.
+    /// The time after a success. No attempt is ever at this step; it labels the successes that failed later.
     AfterSuccess,
 }
 
 impl Step {
-    /// The cluster records when these begin and end.
+    /// The steps whose start and end the cluster records.
     pub const MEASURED: [Self; 2] = [Self::ControlPlane, Self::Workers];
+    /// The steps of an upgrade of a whole cluster.
     pub const CLUSTER_STEPS: [Self; 5] =
         [Self::Preparation, Self::Request, Self::ControlPlane, Self::Workers, Self::Verification];
 }
 
-/// How far an attempt has come, beyond its count of parts.
+/// The step that an attempt is at, and the durations of its earlier steps.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepProgress {
+    #[serde(rename = "segment")]
     pub segment: Option<Step>,
-    /// How long those took that have ended.
+    /// The duration of each step that has ended.
     pub durations: BTreeMap<Step, Duration>,
+    /// The nodes whose drain makes no progress.
     pub stalled_drains: Vec<String>,
 }
 
 impl StepProgress {
-    /// Nothing goes back, so a flapping cluster neither restarts a deadline nor is measured twice.
-    pub fn advance(&mut self, seen: Self) {
-        self.segment = self.segment.max(seen.segment);
-        self.stalled_drains = seen.stalled_drains;
-        for (segment, duration) in seen.durations {
-            self.durations.entry(segment).or_insert(duration);
+    /// The step never moves back, so that a flapping cluster neither restarts a deadline nor is measured twice.
+    pub fn advance(&mut self, observed: Self) {
+        self.segment = self.segment.max(observed.segment);
+        self.stalled_drains = observed.stalled_drains;
+        for (step, duration) in observed.durations {
+            self.durations.entry(step).or_insert(duration);
         }
     }
 }

@@ -1,19 +1,49 @@
-//! `{{ … }}` in the strings of drivers and checks. Values are put in once and never read again.
+//! Renders `{{ … }}` in the strings of drivers and checks. An inserted value is never expanded again.
 
 use super::{
     names::{ClusterName, Labels, short_list},
     version::Version,
 };
 
+/// The values of the template variables for one target.
 #[derive(Clone, Copy)]
 pub struct TemplateValues<'a> {
     pub cluster: &'a ClusterName,
     pub labels: &'a Labels,
-    /// Unknown until the target has been read.
+    /// `None` until the target has been read.
     pub from: Option<&'a Version>,
     pub to: &'a Version,
 }
 
+/// Why a template cannot be rendered.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TemplateError {
+    #[error("{template:?} opens `{{{{` and has no `}}}}`")]
+    Unclosed { template: String },
+    #[error("unknown variable {name:?}; use cluster.name, cluster.labels.KEY, from or to")]
+    UnknownVariable { name: String },
+    #[error(
+        "the target's version {:?} cannot be inserted into {template:?}: a version must start with a letter or a digit, and have at most 128 letters, digits, `.`, `_`, `-` and `+`",
+        .version.as_str()
+    )]
+    UnsafeVersion { version: Version, template: String },
+    #[error("`from` is not known yet, because the target has not been read")]
+    FromUnknown,
+    #[error(
+        "{template:?} needs the label {key:?}, but cluster {cluster} has only: {}; add the label in the fleet file",
+        short_list(.existing_keys)
+    )]
+    MissingLabel { template: String, key: String, cluster: ClusterName, existing_keys: Vec<String> },
+}
+
+// HANDOVER: drivers/cluster/command.rs must keep the TemplateError of `render_versions`, or convert it itself.
+impl From<TemplateError> for String {
+    fn from(error: TemplateError) -> Self {
+        error.to_string()
+    }
+}
+
+/// A variable between `{{` and `}}`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TemplateVariable<'a> {
     Cluster,
@@ -22,50 +52,66 @@ enum TemplateVariable<'a> {
     To,
 }
 
-fn expand(text: &str, mut value: impl FnMut(TemplateVariable<'_>) -> Result<String, String>) -> Result<String, String> {
-    let mut out = String::new();
-    let mut rest = text;
-    while let Some((before, open)) = rest.split_once("{{") {
-        let (name, after) = open.split_once("}}").ok_or_else(|| format!("{text:?} opens `{{{{` and has no `}}}}`"))?;
-        let variable = match name.trim() {
-            "cluster.name" => TemplateVariable::Cluster,
-            "from" => TemplateVariable::From,
-            "to" => TemplateVariable::To,
-            name => name.strip_prefix("cluster.labels.").map(TemplateVariable::Label).ok_or_else(|| {
-                format!("unknown variable {name:?}; use cluster.name, cluster.labels.KEY, from or to")
-            })?,
-        };
-        out.push_str(before);
-        out.push_str(&value(variable)?);
-        rest = after;
+impl<'a> TemplateVariable<'a> {
+    fn parse(name: &'a str) -> Result<Self, TemplateError> {
+        match name {
+            "cluster.name" => Ok(Self::Cluster),
+            "from" => Ok(Self::From),
+            "to" => Ok(Self::To),
+            _ => match name.strip_prefix("cluster.labels.") {
+                Some(key) => Ok(Self::Label(key)),
+                None => Err(TemplateError::UnknownVariable { name: name.to_owned() }),
+            },
+        }
     }
-    Ok(out + rest)
 }
 
-/// Names and labels are label values, and versions are plain, so none can break out of a URL, a query or an argument.
-/// `plus` is how to write the one character that is left to escape. A version is put in without its digest.
-pub fn render(text: &str, values: TemplateValues<'_>, plus: &str) -> Result<String, String> {
-    let version = |version: &Version| match version.without_digest() {
-        tag if tag.is_safe_to_interpolate() => Ok(tag.as_str().replace('+', plus)),
-        _ => Err(format!("the target's version {:?} is not fit to be put into {text:?}", version.as_str())),
+/// Replaces each variable with the result of `value_of`.
+fn expand(
+    template: &str,
+    mut value_of: impl FnMut(TemplateVariable<'_>) -> Result<String, TemplateError>,
+) -> Result<String, TemplateError> {
+    let mut output = String::new();
+    let mut rest = template;
+    while let Some((literal, after_open)) = rest.split_once("{{") {
+        let Some((name, after_close)) = after_open.split_once("}}") else {
+            return Err(TemplateError::Unclosed { template: template.to_owned() });
+        };
+        output.push_str(literal);
+        output.push_str(&value_of(TemplateVariable::parse(name.trim())?)?);
+        rest = after_close;
+    }
+    Ok(output + rest)
+}
+
+/// Fills in every variable. A version is inserted without its digest.
+///
+/// No value can break out of a URL, a query or an argument, because cluster names and labels are valid label values and
+/// versions are checked here. Only `+` may need escaping, and is written as `escaped_plus`.
+pub fn render(template: &str, values: TemplateValues<'_>, escaped_plus: &str) -> Result<String, TemplateError> {
+    let render_version = |version: &Version| {
+        let tag = version.without_digest();
+        if !tag.is_safe_to_interpolate() {
+            return Err(TemplateError::UnsafeVersion { version: version.clone(), template: template.to_owned() });
+        }
+        Ok(tag.as_str().replace('+', escaped_plus))
     };
-    expand(text, |variable| match variable {
+    expand(template, |variable| match variable {
         TemplateVariable::Cluster => Ok(values.cluster.to_string()),
-        TemplateVariable::To => version(values.to),
-        TemplateVariable::From => version(values.from.ok_or("`from` is not known yet")?),
-        TemplateVariable::Label(key) => values.labels.get(key).cloned().ok_or_else(|| {
-            format!(
-                "{text:?} needs the label {key:?}, but cluster {} has only: {}; add it in the fleet file",
-                values.cluster,
-                short_list(values.labels.keys())
-            )
+        TemplateVariable::To => render_version(values.to),
+        TemplateVariable::From => render_version(values.from.ok_or(TemplateError::FromUnknown)?),
+        TemplateVariable::Label(key) => values.labels.get(key).cloned().ok_or_else(|| TemplateError::MissingLabel {
+            template: template.to_owned(),
+            key: key.to_owned(),
+            cluster: values.cluster.clone(),
+            existing_keys: values.labels.keys().cloned().collect(),
         }),
     })
 }
 
-/// Fills in all but the versions, for text that is used in both directions.
-pub fn render_cluster(text: &str, values: TemplateValues<'_>) -> Result<String, String> {
-    expand(text, |variable| match variable {
+/// Fills in everything except the versions, for a template that is used both to upgrade and to roll back.
+pub fn render_cluster(template: &str, values: TemplateValues<'_>) -> Result<String, TemplateError> {
+    expand(template, |variable| match variable {
         TemplateVariable::From => Ok("{{ from }}".into()),
         TemplateVariable::To => Ok("{{ to }}".into()),
         TemplateVariable::Cluster => Ok(values.cluster.to_string()),
@@ -73,19 +119,25 @@ pub fn render_cluster(text: &str, values: TemplateValues<'_>) -> Result<String, 
     })
 }
 
-/// Fills in what [`render_cluster`] has left.
-pub fn render_versions(text: &str, from: &Version, to: &Version) -> Result<String, String> {
-    render(text, TemplateValues { cluster: &"".into(), labels: &Labels::new(), from: Some(from), to }, "+")
+/// Fills in the versions that [`render_cluster`] has left in a template.
+pub fn render_versions(template: &str, from: &Version, to: &Version) -> Result<String, TemplateError> {
+    render(template, TemplateValues { cluster: &"".into(), labels: &Labels::new(), from: Some(from), to }, "+")
 }
 
-/// The text with a harmless value for each variable, so that it can be checked without a cluster.
-pub fn render_sample(text: &str, value: &str) -> Result<String, String> {
-    expand(text, |_| Ok(value.to_owned()))
+/// Fills in the same harmless value for every variable, so that the result can be validated without a cluster.
+pub fn render_with_placeholder(template: &str, placeholder: &str) -> Result<String, TemplateError> {
+    expand(template, |_| Ok(placeholder.to_owned()))
 }
 
-pub fn uses_from(text: &str) -> bool {
+// HANDOVER: schema/text.rs must call `render_with_placeholder`, which returns a TemplateError.
+pub fn render_sample(template: &str, placeholder: &str) -> Result<String, String> {
+    render_with_placeholder(template, placeholder).map_err(|error| error.to_string())
+}
+
+/// Whether the template is valid and uses `{{ from }}`.
+pub fn uses_from(template: &str) -> bool {
     let mut found = false;
-    let expanded = expand(text, |variable| {
+    let expanded = expand(template, |variable| {
         found |= variable == TemplateVariable::From;
         Ok(String::new())
     });
@@ -96,7 +148,7 @@ pub fn uses_from(text: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn rendered_from(text: &str, from: &str) -> Result<String, String> {
+    fn rendered_from(text: &str, from: &str) -> Result<String, TemplateError> {
         let labels = Labels::from([("a.io/team".into(), "shop".into())]);
         render(
             text,
@@ -105,23 +157,23 @@ mod tests {
         )
     }
 
-    fn rendered(text: &str) -> Result<String, String> {
+    fn rendered(text: &str) -> Result<String, TemplateError> {
         rendered_from(text, "1+k3s1")
     }
 
     #[test]
-    fn values_stay_text() {
+    fn inserted_values_cannot_inject_syntax() {
         let text = "{{cluster.name}}/{{ cluster.labels.a.io/team }}/{{ from }}/{{ to }}";
         assert_eq!(rendered(text).unwrap(), "eu-1/shop/1%2Bk3s1/2");
         for from in ["{{ to }}", "1\"} or vector(1)", "../admin", "--force"] {
-            assert!(rendered_from(text, from).unwrap_err().contains("not fit"));
+            assert!(rendered_from(text, from).unwrap_err().to_string().contains("cannot be inserted"));
         }
     }
 
     #[test]
-    fn mistakes_are_named() {
-        assert!(rendered("{{ cluster.labels.env }}").unwrap_err().contains("needs the label \"env\""));
-        assert!(rendered("{{ name }}").unwrap_err().contains("unknown variable"));
-        assert!(rendered("{{ to").unwrap_err().contains("has no `}}`"));
+    fn errors_name_their_cause() {
+        assert!(rendered("{{ cluster.labels.env }}").unwrap_err().to_string().contains("needs the label \"env\""));
+        assert!(rendered("{{ name }}").unwrap_err().to_string().contains("unknown variable"));
+        assert!(rendered("{{ to").unwrap_err().to_string().contains("has no `}}`"));
     }
 }

@@ -1,4 +1,4 @@
-//! Why something waits or failed: the one value behind the CLI, the API, logs and metrics.
+//! Why an upgrade, a wave or a run waits or has failed. The CLI, the API, logs and metrics all show this value.
 
 use std::fmt;
 
@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{names::RunNumber, version::Version};
 use crate::util::redact::scrub;
 
+/// The machine-readable part of a wait or a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 pub enum Reason {
-    // Not this upgrade's turn.
+    // The upgrade is not allowed to start yet.
     NotBefore,
     OutsideWindow,
     NoWindow,
@@ -30,11 +31,11 @@ pub enum Reason {
     FleetFileBehind,
     Stopping,
     CheckRunning,
-    // What a wave or a run waits for.
+    // A wave or a run waits.
     NoCanary,
     Soaking,
     Deferred,
-    // The cluster or the target is not fit.
+    // The cluster or the target is not ready for an upgrade.
     Unreachable,
     IdentityChanged,
     Unhealthy,
@@ -45,13 +46,13 @@ pub enum Reason {
     DisruptionBudget,
     Locked,
     RollbackFailed,
-    // Under way.
+    // The upgrade is in flight.
     InProgress,
     Stabilizing,
     StaleStatus,
     ClusterFailing,
     PoolPaused,
-    // How it ended.
+    // The upgrade has ended.
     PodFaulty,
     OperatorFailed,
     CommandFailed,
@@ -73,7 +74,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Preflight found a mistake that time will not clear.
+    /// Whether preflight has found a problem that waiting will not fix.
     pub fn is_misconfiguration(self) -> bool {
         use Reason::*;
         let is_misdirected = matches!(self, Conflict | IdentityChanged);
@@ -84,62 +85,64 @@ impl Reason {
         matches!(self, Self::Paused | Self::GuardRemoved)
     }
 
-    /// Preflight did not pass.
+    /// Whether this reason means that preflight did not pass.
     pub fn fails_validation(self) -> bool {
         self.is_misconfiguration() || matches!(self, Self::Unhealthy | Self::FailedBefore)
     }
 
-    /// It waits only for another upgrade to end.
+    /// Whether the upgrade waits only for another upgrade to end.
     pub fn is_queued(self) -> bool {
         matches!(self, Self::WaitingForSlot | Self::ClusterBusy)
     }
 
-    /// It comes from the clock, and the clock will end it.
+    /// Whether the wait comes from the schedule, and so ends at a known time.
     pub fn is_schedule(self) -> bool {
         matches!(self, Self::NotBefore | Self::OutsideWindow | Self::Frozen)
     }
 
-    /// It comes from how the run stands.
+    /// Whether the wait comes from the state of the run.
     pub fn is_run_hold(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
         waits || self.is_pause() || matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
     }
 
-    /// It comes from Admission or the Scheduler, and says nothing against the target.
+    /// Whether the wait comes from Admission or the Scheduler, and so does not indicate a problem with the target.
     pub fn is_gate(self) -> bool {
-        let is_ours = matches!(
+        let is_other_gate = matches!(
             self,
             Self::NoWindow | Self::FleetFileStale | Self::FleetFileBehind | Self::Stopping | Self::Soaking
         );
-        self.is_queued() || self.is_schedule() || self.is_run_hold() || is_ours || self == Self::CheckRunning
+        self.is_queued() || self.is_schedule() || self.is_run_hold() || is_other_gate || self == Self::CheckRunning
     }
 
-    /// Something could not be read, which is neither good nor bad.
+    /// Whether something could not be read. That counts neither as healthy nor as unhealthy.
     pub fn is_unknown(self) -> bool {
         matches!(self, Self::Unreachable | Self::CheckUnknown | Self::NotInstalled | Self::StaleStatus)
     }
 
-    /// The cluster may get well by itself, or not: `deferAfter` applies.
+    /// Whether `deferAfter` applies, because the cluster may or may not recover by itself.
     pub fn is_deferrable(self) -> bool {
         self.is_unknown() || self == Self::Unhealthy
     }
 
-    /// Nothing tells the daemon when this wait is over, so it has to keep looking.
+    /// Whether the daemon has to keep probing, because no event tells it when this wait ends.
     pub fn needs_polling(self) -> bool {
         !self.is_gate() || self == Self::FleetFileStale
     }
 }
 
+/// Why something waits or has failed: a reason for programs, and a message for people.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wait {
     pub reason: Reason,
-    /// Names the object and what to try. It holds no clock, or every look would be a change to store.
+    /// Names the object and what to try. The message must not contain a running clock, or every probe would cause a
+    /// write to the store.
     pub message: String,
 }
 
-/// Messages quote clusters, and go into rows, logs and terminals.
-const MAX_MESSAGE: usize = 900;
+/// Messages quote text from clusters and go into rows, logs and terminals, so their length is limited.
+const MAX_MESSAGE_BYTES: usize = 900;
 
 impl Wait {
     pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
@@ -151,7 +154,7 @@ impl Wait {
     }
 
     pub fn removed() -> Self {
-        Self::new(Reason::Removed, "the fleet file no longer asks for it")
+        Self::new(Reason::Removed, "the fleet file no longer asks for this upgrade")
     }
 
     pub fn superseded(run: RunNumber, to: &Version) -> Self {
@@ -165,10 +168,10 @@ impl fmt::Display for Wait {
     }
 }
 
-/// Bounds outside text, and takes out credentials and what a terminal would obey.
+/// Makes outside text safe to show: limits its length, and removes credentials and control characters.
 pub fn one_line(text: &str) -> String {
     let text = scrub(text);
-    let kept = &text[..text.floor_char_boundary(MAX_MESSAGE)];
+    let kept = &text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)];
     let mut line = kept.trim().replace(char::is_control, " ");
     if kept.len() < text.len() {
         line.push('…');
@@ -181,7 +184,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_from_a_cluster_cannot_steer_a_terminal() {
+    fn one_line_removes_control_characters_and_limits_the_length() {
         assert_eq!(one_line("a\u{1b}[2Jb\nc"), "a [2Jb c");
         assert!(one_line(&"é".repeat(5000)).len() < 1000);
     }

@@ -1,4 +1,4 @@
-//! An attempt: one try at moving one target. It carries all that it needs to be resumed.
+//! An attempt is one try at upgrading or rolling back one target. It holds all the data that is needed to resume it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -27,98 +27,111 @@ pub struct Attempt {
     pub to: Version,
     pub target_uid: String,
     pub policy: AttemptPolicy,
-    /// The connection, driver settings and checks that it began with.
+    /// The connection, driver settings and checks that the attempt started with.
     pub job: Arc<Value>,
-    /// The driver's plan and its undo.
+    /// The driver's plan, including how to undo it.
     pub saved_plan: Arc<Value>,
-    /// Unready parts may be replaced, rather than waited for.
+    /// Unready instances may be replaced instead of waited for.
     pub repair: bool,
-    /// The driver's program runs again, whatever the versions say.
+    /// The driver's program runs again, even if the target reports the wanted version.
     pub rerun: bool,
     pub started_at: Timestamp,
     pub stage: AttemptStage,
     pub opening_write: OpeningWrite,
-    /// Something was written ahead of the opening write, and has to be put back if that never comes.
+    /// A write was sent ahead of the opening write, and has to be undone if the opening write is never sent.
     pub prepared: bool,
-    /// Someone else set the target moving.
+    /// Someone other than fleetup started the change, and this attempt only follows it.
     pub adopted: bool,
     pub steps: StepProgress,
     pub progress: Progress,
-    /// Of its present stage.
+    /// The checkpoint of the current stage.
     pub checkpoint: Option<Arc<Checkpoint>>,
-    /// Of the driver's program, in the present direction.
+    /// The launch of the driver's program for the current direction, upgrade or rollback.
     pub launch: Option<ProgramLaunch>,
     pub results: EffectResults,
-    /// The write last intended, in words.
+    /// The description of the last write that the attempt intended to send.
     pub last_write: Option<String>,
     pub fault: Option<Wait>,
-    /// Its final outcome so far: a success that goes bad on probation is a failure.
+    /// The latest outcome. A success that fails on probation becomes a failure.
     pub result: Option<AttemptOutcome>,
     pub completed_at: Option<Timestamp>,
 }
 
-/// What a driver's effects have returned, such as a revision or a pull request's number, under keys of the driver's.
+/// The values that a driver's effects have returned, such as a revision or a pull request's number. The driver chooses
+/// the keys.
 pub type EffectResults = BTreeMap<String, Value>;
 
-/// The time that an attempt's clocks have counted, so that a restart or a failover loses little of it.
+/// A stored copy of an attempt's clocks, so that a restart or a failover loses little counted time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// When the target was last seen.
+    /// When the target was last observed.
     pub at: Timestamp,
     pub clocks: ProgressClocks,
-    /// For how long each of the conditions has lasted that the driver times.
+    /// For how long each condition that the driver times has lasted.
     pub timed: BTreeMap<String, Duration>,
 }
 
-/// It is stored before the program starts, which therefore never does twice.
+/// A launch of the driver's program. The launch is stored before the program starts, so the program never starts twice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgramLaunch {
     pub at: Timestamp,
-    /// `None` while it runs, and for good if its machine or container ended meanwhile.
+    /// `None` while the program runs, and permanently if its machine or container stopped meanwhile.
     pub exit: Option<ProgramExit>,
 }
 
+/// How the driver's program ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgramExit {
+    /// Why the program failed. `None` if it succeeded.
     pub failure: Option<String>,
-    /// The end of it.
+    /// The last part of the program's output.
     pub output: String,
 }
 
+/// The direction of an attempt, and who asked for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AttemptKind {
     Upgrade,
-    /// Back to the recorded previous version, because the fleet file asks for it again.
+    /// A rollback to the recorded previous version, because the fleet file asks for that version again.
     Revert,
-    /// Back to it because a person asks.
+    /// A rollback that a person has asked for.
+    #[serde(rename = "Recall")]
     Recall,
 }
 
+/// How far an attempt has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AttemptStage {
+    /// The target is being changed from `from` to `to`.
     Forward,
-    /// The automatic rollback.
+    /// The automatic rollback is changing the target back to `from`.
+    #[serde(rename = "Back")]
     Back,
-    /// It has failed, and the target still moves: keep its slot and its Lease, and write nothing.
+    /// The attempt has failed, but the target is still changing. The attempt keeps its slot and Lease, and sends no
+    /// writes.
     Overdue,
-    /// It failed, and then seemed to finish by itself: watch that hold, and write nothing.
+    /// The attempt failed, and the target then seemed to finish by itself. The attempt verifies that, and sends no
+    /// writes.
     Recheck,
-    /// The outcome is known; what was changed along the way is being put back.
+    /// The outcome is known, and temporary changes are being undone.
+    #[serde(rename = "Tidying")]
     Tidying(AttemptOutcome),
-    /// It will not open after all; what was prepared is being put back.
+    /// The attempt will not send its opening write after all, and its preparations are being undone.
     Withdrawing,
     Ended,
 }
 
-/// How far the write that opens a stage has come.
+/// The state of the opening write, which is the write that starts an upgrade or a rollback.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OpeningWrite {
     Unsent,
-    /// It may or may not have landed; only a read can tell.
+    /// The write may or may not have been applied. Only a read can tell.
     Sent,
+    /// The write is known to have been applied.
     Landed,
 }
 
+/// The result of an attempt.
 #[derive(
     Clone,
     Copy,
@@ -142,6 +155,7 @@ pub enum AttemptOutcome {
     RollbackFailed,
 }
 
+/// How many of a target's instances have been upgraded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u32,
@@ -154,17 +168,17 @@ impl Progress {
     }
 }
 
-/// What the Upgrader tells its Cluster.
+/// A report from the Upgrader to the Cluster actor about the attempt in flight.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AttemptReport {
     Waiting(Wait),
-    /// A target that has failed by its deadline has been seen to move on.
+    /// A target that has missed its deadline has made further progress.
     StillMoving(Wait),
     Progressed(Progress),
     Checkpointed(Arc<Checkpoint>),
     StepsProgressed(StepProgress),
     DriverState(Option<String>),
-    /// The next write comes ahead of the opening one.
+    /// The next write is a preparation, which comes before the opening write.
     Preparing,
     /// A write is about to be sent.
     WriteIntended(String),
@@ -173,30 +187,36 @@ pub enum AttemptReport {
         key: String,
         value: Value,
     },
+    /// The opening write has been applied.
     WriteLanded,
+    /// The driver's program is about to start.
     Launched,
     Exited(ProgramExit),
-    /// The stage's goal was observed, and has held.
+    /// The target has reached the version of the current stage, and has stayed healthy for `stableFor`.
     Succeeded,
     /// A fault or a missed deadline, confirmed by a fresh read.
     Fault(Wait),
-    /// The target is no longer as this attempt left it, so nothing is rolled back.
+    /// Someone else has changed the target, so the attempt fails without a rollback.
     ChangedExternally(Wait),
+    /// The cleanup is done.
     Ended(AttemptEnd),
+    /// The attempt will not start after all, and has begun to undo its preparations.
     Withdrawing(Wait),
-    /// The opening write never landed, so this was no attempt.
+    /// The opening write was never applied, so the attempt does not count.
     Withdrawn(Wait),
 }
 
-/// How an attempt leaves its target.
+/// The state in which an attempt leaves its target.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AttemptEnd {
     pub running: Option<Version>,
+    /// Describes a temporary change that could not be undone.
     pub held: Option<String>,
+    /// The alerts that fired during the attempt. `None` if they could not be read.
     pub alerts: Option<Vec<String>>,
-    /// It failed, and nothing can stop the target.
+    /// The attempt has failed, but the target is still changing and cannot be stopped.
     pub is_moving: bool,
-    /// With the restarts so far, which are no news to the next probe.
+    /// Has the restart counts so far, so that the next probe does not take them for new restarts.
     pub instances: InstanceTracker,
 }
 
@@ -205,17 +225,18 @@ impl Attempt {
         self.from.stream_to(&self.to)
     }
 
-    /// The move that its result is a verdict on: for a recall, the one that it takes back.
+    /// The upgrade, as `(from, to)`, that the result is recorded for. For a manual rollback that is the upgrade being
+    /// undone.
     pub fn judged_versions(&self) -> (&Version, &Version) {
         if self.kind == AttemptKind::Recall { (&self.to, &self.from) } else { (&self.from, &self.to) }
     }
 
     pub fn duration(&self) -> Option<Duration> {
-        // An adopted attempt starts on the cluster's clock, which may be ahead of ours.
+        // An adopted attempt has a start time from the cluster's clock, which may be ahead of the daemon's clock.
         Some(self.completed_at?.duration_since(self.started_at).try_into().unwrap_or_default())
     }
 
-    /// Nothing in the cluster is known to have changed yet.
+    /// Whether nothing in the cluster is known to have changed yet.
     pub fn is_starting(&self) -> bool {
         self.stage == AttemptStage::Forward && self.opening_write != OpeningWrite::Landed
     }
@@ -228,7 +249,8 @@ impl Attempt {
         self.launch = None;
     }
 
-    pub(super) fn reach(&mut self) {
+    /// Moves to the stage that follows a success of the current stage.
+    pub(super) fn succeed(&mut self) {
         if self.stage == AttemptStage::Overdue {
             self.stage = AttemptStage::Recheck;
             return;
@@ -239,12 +261,13 @@ impl Attempt {
         });
     }
 
+    /// Moves to the stage that follows a fault: the automatic rollback if that is allowed, or else the cleanup.
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
         let landed = self.opening_write == OpeningWrite::Landed;
         if matches!(self.stage, AttemptStage::Recheck | AttemptStage::Overdue) {
             self.stage = AttemptStage::Tidying(AttemptOutcome::Failed);
-        } else if let (AttemptStage::Back, Some(first)) = (self.stage, &self.fault) {
-            let message = format!("{}; the rollback began after {first}", fault.message);
+        } else if let (AttemptStage::Back, Some(first_fault)) = (self.stage, &self.fault) {
+            let message = format!("{}; the rollback began after {first_fault}", fault.message);
             self.fault = Some(Wait::new(fault.reason, message));
             self.stage = AttemptStage::Tidying(AttemptOutcome::RollbackFailed);
         } else {

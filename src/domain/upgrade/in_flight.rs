@@ -1,4 +1,4 @@
-//! The transitions of an upgrade in flight: the Upgrader's reports, and the end of the attempt.
+//! The transitions of an upgrade in flight: the reports of the Upgrader, and the end of the attempt.
 
 use jiff::Timestamp;
 
@@ -7,33 +7,34 @@ use super::{
     attempt::{
         Attempt, AttemptEnd, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, OpeningWrite, ProgramLaunch,
     },
+    enter,
     state::{ActiveAttempt, Arrival, AttemptOrigin, FailureKind, Omission, SlotState, UpgradeState},
-    transition::{arrived, failed, pending, rollback_waiting, rolled_back},
 };
 use crate::domain::{
     health::TargetHealth,
     types::wait::{Reason, Wait},
 };
 
-pub(super) fn reported(
+/// Updates the attempt in flight. Only `Withdrawn` and `Ended` can lead to another state.
+pub(super) fn apply_report(
     upgrade: &mut Upgrade,
-    mut flight: Box<ActiveAttempt>,
+    mut active: Box<ActiveAttempt>,
     report: AttemptReport,
     now: Timestamp,
 ) -> UpgradeState {
-    let attempt = &mut flight.attempt;
+    let attempt = &mut active.attempt;
     let stage = attempt.stage;
     match report {
-        AttemptReport::Waiting(wait) => flight.wait = Some(wait),
+        AttemptReport::Waiting(wait) => active.wait = Some(wait),
         AttemptReport::StillMoving(wait) => {
-            flight.wait = Some(wait);
-            if let AttemptOrigin::Failure { is_seen_moving, .. } = &mut flight.origin {
+            active.wait = Some(wait);
+            if let AttemptOrigin::Failure { is_seen_moving, .. } = &mut active.origin {
                 *is_seen_moving = true;
             }
         }
         AttemptReport::Progressed(progress) => attempt.progress = progress,
         AttemptReport::Checkpointed(checkpoint) => attempt.checkpoint = Some(checkpoint),
-        AttemptReport::StepsProgressed(detail) => attempt.steps.advance(detail),
+        AttemptReport::StepsProgressed(steps) => attempt.steps.advance(steps),
         AttemptReport::Preparing => attempt.prepared = true,
         AttemptReport::DriverState(state) => upgrade.driver_state = state,
         AttemptReport::WriteIntended(write) => {
@@ -47,15 +48,18 @@ pub(super) fn reported(
         }
         AttemptReport::WriteLanded => {
             attempt.opening_write = OpeningWrite::Landed;
-            if let AttemptOrigin::Upgrade(retry) = &mut flight.origin {
+            if let AttemptOrigin::Upgrade(retry) = &mut active.origin {
                 *retry = None;
             }
-            // An attempt that only verifies a version must not replace the way back.
+            // An attempt that only verifies a version must not overwrite the version to roll back to.
             if attempt.kind == AttemptKind::Upgrade && attempt.from != attempt.to {
-                let (from, to) = (attempt.from.clone(), attempt.to.clone());
-                upgrade.remember_version(&from);
-                upgrade.last_change =
-                    Some(VersionChange { run: upgrade.run, from, to, saved_plan: attempt.saved_plan.clone() });
+                upgrade.remember_version(&attempt.from);
+                upgrade.last_change = Some(VersionChange {
+                    run: upgrade.run,
+                    from: attempt.from.clone(),
+                    to: attempt.to.clone(),
+                    saved_plan: attempt.saved_plan.clone(),
+                });
             }
         }
         AttemptReport::Launched => attempt.launch = Some(ProgramLaunch { at: now, exit: None }),
@@ -65,79 +69,83 @@ pub(super) fn reported(
             }
         }
         AttemptReport::Succeeded => {
-            attempt.reach();
-            flight.slot = SlotState::Held;
+            attempt.succeed();
+            active.slot = SlotState::Held;
         }
         AttemptReport::Fault(fault) => {
             attempt.fail(fault, true);
-            flight.slot = SlotState::Held;
-            flight.wait = None;
+            active.slot = SlotState::Held;
+            active.wait = None;
         }
         AttemptReport::ChangedExternally(fault) => {
             attempt.fail(fault, false);
-            flight.slot = SlotState::Held;
-            flight.wait = None;
+            active.slot = SlotState::Held;
+            active.wait = None;
         }
         AttemptReport::Withdrawing(wait) => {
             attempt.stage = AttemptStage::Withdrawing;
             if attempt.opening_write == OpeningWrite::Landed {
                 upgrade.last_change = None;
             }
-            flight.slot = SlotState::Held;
-            flight.wait = Some(wait);
+            active.slot = SlotState::Held;
+            active.wait = Some(wait);
         }
-        AttemptReport::Withdrawn(wait) => return withdrawn(upgrade, flight.origin, wait),
-        AttemptReport::Ended(ending) => {
+        AttemptReport::Withdrawn(wait) => return withdraw(upgrade, active.origin, wait),
+        AttemptReport::Ended(end) => {
             if let AttemptStage::Tidying(outcome) = attempt.stage {
-                return ended(upgrade, *flight, outcome, ending, now);
+                return end_attempt(upgrade, *active, outcome, end, now);
             }
         }
     }
-    if flight.attempt.stage != stage {
-        flight.attempt.checkpoint = None;
+    if active.attempt.stage != stage {
+        active.attempt.checkpoint = None;
     }
-    UpgradeState::InFlight(flight)
+    UpgradeState::InFlight(active)
 }
 
-fn withdrawn(upgrade: &mut Upgrade, origin: AttemptOrigin, wait: Wait) -> UpgradeState {
+/// Returns to the state that the attempt came from.
+fn withdraw(upgrade: &mut Upgrade, origin: AttemptOrigin, wait: Wait) -> UpgradeState {
     match origin {
-        AttemptOrigin::Upgrade(retry) => pending(upgrade, vec![wait], retry),
+        AttemptOrigin::Upgrade(retry) => enter::pending(upgrade, vec![wait], retry),
         AttemptOrigin::Rollback(rollback) => {
             UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![wait] }
         }
-        AttemptOrigin::Failure { kind, .. } => failed(kind, wait),
+        AttemptOrigin::Failure { kind, .. } => enter::failed(kind, wait),
     }
 }
 
-pub(super) fn abandoned(upgrade: &mut Upgrade, flight: ActiveAttempt, why: Wait, now: Timestamp) -> UpgradeState {
-    let mut attempt = flight.attempt;
-    attempt.fault = Some(why.clone());
-    // A probe says it more exactly, if the fleet file still asks for one.
+/// Ends the attempt as failed, without a cleanup.
+pub(super) fn abandon(upgrade: &mut Upgrade, active: ActiveAttempt, cause: Wait, now: Timestamp) -> UpgradeState {
+    let mut attempt = active.attempt;
+    attempt.fault = Some(cause.clone());
+    // If the fleet file still selects the target, the next probe replaces this message with a more exact one.
     if attempt.policy.nature.pausable && attempt.opening_write == OpeningWrite::Landed {
         upgrade.held.get_or_insert_with(|| format!("the upgrade to {} was stopped half-way", attempt.to));
     }
     record_result(upgrade, &mut attempt, AttemptOutcome::Failed, Some(Vec::new()), now);
+    let state = match active.next_rollback {
+        Some(rollback) => enter::rollback_waiting(upgrade, rollback),
+        None => {
+            let reason = if cause.reason == Reason::Removed { Omission::Removed } else { Omission::Cancelled };
+            UpgradeState::Omitted { reason, waits: vec![cause] }
+        }
+    };
+    // Keep the attempt even if a rollback follows, so that its result is stored.
     upgrade.last_attempt = Some(Box::new(attempt));
-    if let Some(rollback) = flight.next_rollback {
-        // The attempt stays until the rollback starts, so that its result is stored.
-        let stopped = upgrade.last_attempt.take();
-        let state = rollback_waiting(upgrade, rollback);
-        upgrade.last_attempt = stopped;
-        return state;
-    }
-    let omission = if why.reason == Reason::Removed { Omission::Removed } else { Omission::Cancelled };
-    UpgradeState::Omitted { reason: omission, waits: vec![why] }
+    state
 }
 
-fn ended(
+/// Records the outcome of an attempt whose cleanup is done. The attempt stays in flight if its target is still
+/// changing.
+fn end_attempt(
     upgrade: &mut Upgrade,
-    flight: ActiveAttempt,
+    active: ActiveAttempt,
     outcome: AttemptOutcome,
-    ending: AttemptEnd,
+    end: AttemptEnd,
     now: Timestamp,
 ) -> UpgradeState {
-    let ActiveAttempt { mut attempt, origin, next_rollback, .. } = flight;
-    let AttemptEnd { running, held, alerts, is_moving, instances: parts } = ending;
+    let ActiveAttempt { mut attempt, origin, next_rollback, .. } = active;
+    let AttemptEnd { running, held, alerts, is_moving, instances } = end;
     if let Some(running) = running {
         upgrade.running = Some(running);
     }
@@ -155,32 +163,32 @@ fn ended(
         }));
     }
 
-    let cause = attempt.fault.clone().unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back"));
+    let cause = attempt.fault.clone().unwrap_or_else(|| Wait::new(Reason::Recalled, "the target was rolled back"));
     if outcome == AttemptOutcome::RolledBack {
         upgrade.last_change = None;
     }
     let state = match (outcome, origin) {
         (AttemptOutcome::Succeeded, AttemptOrigin::Failure { .. }) => {
-            arrived(upgrade, Arrival::Late, TargetHealth::new(parts))
+            enter::arrived(upgrade, Arrival::Late, TargetHealth::new(instances))
         }
         (AttemptOutcome::Succeeded, AttemptOrigin::Upgrade(_) | AttemptOrigin::Rollback(_)) => {
-            arrived(upgrade, Arrival::Upgraded, TargetHealth::new(parts))
+            enter::arrived(upgrade, Arrival::Upgraded, TargetHealth::new(instances))
         }
-        (AttemptOutcome::RolledBack, AttemptOrigin::Rollback(rollback)) => rolled_back(upgrade, rollback),
-        // This run asked for the older version, and has it.
+        (AttemptOutcome::RolledBack, AttemptOrigin::Rollback(rollback)) => enter::rolled_back(upgrade, rollback),
+        // This run asked for the older version, so for this run the rollback is a success.
         (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_)) if attempt.kind == AttemptKind::Revert => {
-            arrived(upgrade, Arrival::UpToDate, TargetHealth::new(parts))
+            enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::new(instances))
         }
         (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_) | AttemptOrigin::Failure { .. }) => {
-            failed(FailureKind::RolledBack, cause)
+            enter::failed(FailureKind::RolledBack, cause)
         }
-        (AttemptOutcome::Failed, _) => failed(FailureKind::Failed, cause),
-        (AttemptOutcome::RollbackFailed, _) => failed(FailureKind::RollbackFailed, cause),
+        (AttemptOutcome::Failed, _) => enter::failed(FailureKind::Failed, cause),
+        (AttemptOutcome::RollbackFailed, _) => enter::failed(FailureKind::RollbackFailed, cause),
     };
     let state = match next_rollback {
         Some(mut rollback) if matches!(outcome, AttemptOutcome::Succeeded | AttemptOutcome::Failed) => {
             rollback.is_urgent |= outcome == AttemptOutcome::Failed;
-            rollback_waiting(upgrade, rollback)
+            enter::rollback_waiting(upgrade, rollback)
         }
         Some(_) | None => state,
     };
@@ -195,7 +203,7 @@ fn record_result(
     alerts: Option<Vec<String>>,
     now: Timestamp,
 ) {
-    // An attempt that is taken up again keeps the alerts and the end that were recorded first.
+    // A resumed attempt keeps the alerts and the completion time that were recorded first.
     let recorded = attempt.result.and(upgrade.last_result.as_ref()).and_then(|last| last.alerts.clone());
     if outcome == AttemptOutcome::RollbackFailed && attempt.result != Some(outcome) {
         upgrade.is_failure_accepted = false;

@@ -1,49 +1,53 @@
-//! Another store's unfinished work. A new store that finds some has probably replaced a lost one, with its pauses,
-//! failures and soaks; so it finishes that work, and waits for a person before it starts any other.
+//! Orphans: unfinished attempts that another store has left in a cluster.
+//!
+//! A new store that finds an orphan has probably replaced a lost store, whose pauses, failures and soaks are gone too.
+//! The new store therefore finishes the orphans, and waits for a person before it starts any other upgrade.
+//! `reconcile/orphan.rs` decides whether an orphan is finished.
 
 use serde::{Deserialize, Serialize};
 
-use super::{RollbackRequest, Upgrade, UpgradeEvent};
 use crate::domain::{
-    reconcile::{
-        DecisionContext,
-        target_status::{TargetStatus, VersionPosition},
-    },
     steering::Note,
     types::names::{ClusterName, StoreId},
 };
 
-/// What an attempt leaves in a cluster while it lasts.
+/// The Lease or annotation that an attempt keeps in a cluster for as long as the attempt lasts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OrphanEvidence {
     pub store: StoreId,
     pub kind: OrphanEvidenceKind,
-    /// Its Lease is still there. Without, the attempt was given up, perhaps by a person.
+    /// Whether the attempt's Lease still exists. Without a Lease the attempt was given up, perhaps by a person.
     pub is_leased: bool,
 }
 
+/// The kind of object that shows an unfinished attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OrphanEvidenceKind {
     Lease,
     Annotation,
-    /// The mark of an automatic rollback.
+    /// The annotation of an automatic rollback.
     RollbackAnnotation,
 }
 
-/// Set on an upgrade whose target had another store's trace when this store first saw it.
+/// Set on an upgrade whose target had an orphan when this store first read the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OrphanState {
+    /// The orphan was found, and the upgrade does not continue its work.
+    #[serde(rename = "Met")]
     Met,
-    /// Its next attempt goes on with that work.
+    /// The next attempt finishes the orphan's work.
     Finishing,
 }
 
+/// Whether this store may start upgrades, given that it may have replaced a lost store.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum StoreTrust {
+    /// No orphan has been found.
     #[default]
     Untested,
+    /// An orphan has been found, so the fleet is paused.
     Withheld(Note),
-    /// By `resume --all`.
+    /// A person has run `fleetup resume --all`.
     Given,
 }
 
@@ -52,43 +56,4 @@ impl StoreTrust {
         let reason = format!("this store is new, and cluster {cluster} has another store's unfinished work");
         Note { by: "fleetup".into(), at, reason: Some(reason) }
     }
-}
-
-/// The trace of an attempt that is not ours, and has not ended. One that has failed keeps its mark, for the undo.
-pub(in crate::domain) fn foreign(survey: &TargetStatus, situation: DecisionContext<'_>) -> Option<OrphanEvidenceKind> {
-    let has_failed = survey.failure_annotation.as_ref().is_some_and(|mark| mark.version == survey.set_to);
-    let trace = situation.preflight.orphan_evidence.as_ref().filter(|trace| trace.store != *situation.store)?;
-    (trace.kind != OrphanEvidenceKind::Annotation || !has_failed).then_some(trace.kind)
-}
-
-/// Works out whether a waiting upgrade goes on with such work. True if that has changed, and with it its gates.
-pub(in crate::domain) fn take_up(upgrade: &mut Upgrade, survey: &TargetStatus, situation: DecisionContext<'_>) -> bool {
-    let Some(before) = upgrade.orphan else { return false };
-    let (trace, nature) = (foreign(survey, situation), situation.rollout.policy.nature);
-    let failed =
-        survey.failure_annotation.as_ref().filter(|mark| mark.version == upgrade.to && mark.from == survey.set_to);
-    // To go on with half a cluster could put a second program, or a drain, beside one that nobody has seen end.
-    let may_write =
-        !nature.whole_cluster && situation.preflight.orphan_evidence.as_ref().is_some_and(|it| it.is_leased);
-    if let Some(failed) = failed
-        .filter(|_| trace == Some(OrphanEvidenceKind::RollbackAnnotation) && may_write && upgrade.rollback().is_none())
-    {
-        let note =
-            Note { by: "fleetup".into(), at: situation.now, reason: Some("another store began this rollback".into()) };
-        let rollback =
-            RollbackRequest { note, from: upgrade.to.clone(), to: failed.from.clone(), is_urgent: true, cause: None };
-        upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), situation.now);
-        upgrade.from = Some(failed.from.clone());
-        upgrade.orphan = Some(OrphanState::Finishing);
-        return true;
-    }
-    let goes_on = match survey.position {
-        VersionPosition::OtherVersion => false,
-        VersionPosition::Partway { .. } => may_write,
-        VersionPosition::Moving { .. } => true,
-        VersionPosition::Arrived => trace != Some(OrphanEvidenceKind::Lease) || survey.held.is_some(),
-    };
-    let after = if trace.is_some() && goes_on { OrphanState::Finishing } else { OrphanState::Met };
-    upgrade.orphan = Some(after);
-    after != before
 }

@@ -1,4 +1,5 @@
-//! The states of an upgrade. Each holds only the data that is valid in it, and the public phase is derived from it.
+//! The states of an upgrade. Each state holds only the data that is valid in that state, and the public phase is
+//! derived from the state. `transition.rs` has the transitions.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,30 +28,27 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// Unless an attempt is in flight, one is still to come.
+    /// Whether an attempt is still to come, unless an attempt is in flight already.
     pub fn is_waiting(self) -> bool {
         matches!(self, Self::New | Self::Pending | Self::Deferred | Self::RollingBack)
     }
 }
 
-/// Where an upgrade stands. Only [`super::Upgrade::transition`] changes it.
+/// The state of an upgrade. Only [`super::Upgrade::transition`] changes the state.
 #[derive(Clone, Debug, PartialEq)]
 pub enum UpgradeState {
+    /// The next attempt has not started.
     Waiting(Waiting),
+    /// An attempt is in flight.
     InFlight(Box<ActiveAttempt>),
-    /// The target is on the version, or at a stop of `via`, and its health is watched.
+    /// The target is on the run's version or on a hop of `via`, and its health is monitored.
     Arrived(Box<Arrived>),
-    /// A rollback waits for its slot and its gates.
-    RollbackWaiting {
-        rollback: Box<RollbackRequest>,
-        waits: Vec<Wait>,
-    },
+    /// A rollback waits for a slot and for its gates.
+    RollbackWaiting { rollback: Box<RollbackRequest>, waits: Vec<Wait> },
+    /// The upgrade has failed, and is not tried again unless a person asks.
     Failed(Box<UpgradeFailure>),
-    /// The run ended for this target, with neither a success nor a fault of the version.
-    Omitted {
-        reason: Omission,
-        waits: Vec<Wait>,
-    },
+    /// The run has ended for this target, with neither a success nor a fault of the version.
+    Omitted { reason: Omission, waits: Vec<Wait> },
 }
 
 /// An upgrade that has yet to start its next hop.
@@ -68,71 +66,73 @@ pub enum WaitingStage {
     #[default]
     New,
     Pending,
-    /// Its wave goes on without it.
+    /// The wave continues without this upgrade.
     Deferred,
 }
 
-/// A person's request for another attempt. It lasts until that attempt's first write has landed.
+/// A person's request for another attempt. The request lasts until that attempt's opening write has been applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retry {
-    /// Health is no condition of the start, and unready pods are replaced first.
+    /// The attempt starts even if the target is unhealthy, and replaces unready pods first.
     pub repair: bool,
-    /// The driver's program runs again, whatever the versions say.
+    /// The driver's program runs again, even if the target reports the wanted version.
     pub rerun: bool,
 }
 
-/// An attempt in flight.
+/// An attempt in flight, with its origin and its slots.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ActiveAttempt {
     pub attempt: Attempt,
     pub origin: AttemptOrigin,
     pub slot: SlotState,
-    /// What the attempt waits for now.
+    /// The attempt's current wait.
     pub wait: Option<Wait>,
-    /// A person's rollback, which begins once this attempt has stopped.
+    /// A manual rollback that starts once this attempt has stopped.
     pub next_rollback: Option<RollbackRequest>,
 }
 
 /// The state that an attempt in flight came from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AttemptOrigin {
+    /// The attempt came from `Waiting`.
     Upgrade(Option<Retry>),
+    /// The attempt came from `RollbackWaiting`.
     Rollback(RollbackRequest),
-    /// The attempt has failed already. It cleans up, or watches a target that may finish late.
-    Failure {
-        kind: FailureKind,
-        is_seen_moving: bool,
-    },
+    /// The attempt has failed already, and is cleaning up or watching a target that may finish late.
+    Failure { kind: FailureKind, is_seen_moving: bool },
 }
 
 /// Which slots an attempt in flight holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotState {
+    /// The attempt holds all its slots.
     Held,
-    /// It keeps its place in its wave, and needs its other slots back before it goes on.
+    /// The attempt keeps its slot in its wave, and has to get its other slots back before it continues.
     Parked,
-    /// Its cluster is unreachable, and its wave goes on without it.
+    /// The cluster is unreachable, and the wave continues without this attempt.
     Deferred,
 }
 
-/// A target that is on the version of its present hop.
+/// A target that is on the version of its current hop.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Arrived {
     pub how: Arrival,
-    /// It is at a stop of `via`, and waits there for its wave.
+    /// The target is on a hop of `via`, and waits there for its wave.
     pub is_at_hop: bool,
     pub health: TargetHealth,
     pub soak_role: SoakRole,
-    /// Its incident, or why its health is unknown.
+    /// The target's incident, or the reason why its health is unknown.
     pub waits: Vec<Wait>,
 }
 
 /// How a target came to be on the version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Arrival {
+    /// An attempt has upgraded the target.
     Upgraded,
+    /// The target was on the version already, or was returned to the previous version as the fleet file asked.
     UpToDate,
-    /// It finished by itself after its deadline, which still counts as a failure.
+    /// The target finished by itself after its deadline, which still counts as a failure.
     Late,
 }
 
@@ -141,34 +141,34 @@ pub enum Arrival {
 pub enum SoakRole {
     #[default]
     Counted,
-    /// It was unreachable for `deferAfter`, so its wave's soak goes on without it.
+    /// The target was unreachable for `deferAfter`, so its wave's soak continues without it.
     Deferred,
-    /// By `skip`. It is left out of the soak, holds nothing, and is never failed.
+    /// Excused by `skip`. The target is left out of the soak, blocks no other upgrade, and is never failed.
     Excused,
 }
 
-/// A request to take a target back to an earlier version.
+/// A request to roll a target back to an earlier version.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RollbackRequest {
     pub note: Note,
     pub from: Version,
     pub to: Version,
-    /// It waits for no window or freeze.
+    /// An urgent rollback ignores windows and freezes.
     pub is_urgent: bool,
-    /// The failure that an automatic rollback answers. `None` if a person asked.
+    /// The failure that caused an automatic rollback. `None` for a manual rollback.
     pub cause: Option<Wait>,
 }
 
-/// An upgrade that has failed, whether or not its target was taken back.
+/// An upgrade that has failed, whether or not its target was rolled back.
 #[derive(Clone, Debug, PartialEq)]
 pub struct UpgradeFailure {
     pub kind: FailureKind,
     pub cause: Wait,
-    /// Set when a target has failed after its attempt had ended well.
+    /// Set when a target has failed after its attempt had succeeded.
     pub follow_up: Option<FollowUp>,
 }
 
-/// Where a failure has left the target.
+/// Whether a failed upgrade was rolled back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     Failed,
@@ -176,10 +176,12 @@ pub enum FailureKind {
     RollbackFailed,
 }
 
-/// What is still to be done about a failure.
+/// The action that a failure on probation still requires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FollowUp {
+    /// Annotate the target with the failed version.
     MarkFailed,
+    /// Start the automatic rollback.
     RollBack,
 }
 
@@ -188,21 +190,22 @@ pub enum FollowUp {
 pub enum Omission {
     /// The target runs a later version.
     AheadOfTarget,
+    /// The target is not on the rollout's `from` version.
     NotFrom,
     /// The driver's selector matches nothing in this cluster.
     NoMatch,
-    /// By a person.
+    /// A person has skipped the target.
     Skipped,
     /// `startWithin` ran out.
     MissedWindow,
     /// The run was aborted, rolled back or superseded.
     Cancelled,
-    /// The fleet file no longer asks for it.
+    /// The fleet file no longer selects the target.
     Removed,
 }
 
 impl Omission {
-    /// The run does not apply to the target as it is now, and may once the target changes.
+    /// Whether the run does not apply to the target in its current state, but may apply once the target changes.
     pub fn is_out_of_scope(self) -> bool {
         matches!(self, Self::AheadOfTarget | Self::NotFrom | Self::NoMatch)
     }
@@ -246,7 +249,7 @@ impl UpgradeState {
                 WaitingStage::Pending => Phase::Pending,
                 WaitingStage::Deferred => Phase::Deferred,
             },
-            Self::InFlight(flight) => flight.phase(),
+            Self::InFlight(active) => active.phase(),
             Self::Arrived(arrived) if arrived.is_at_hop => Phase::Pending,
             Self::Arrived(arrived) => match arrived.how {
                 Arrival::Upgraded | Arrival::Late => Phase::Upgraded,
@@ -254,7 +257,7 @@ impl UpgradeState {
             },
             Self::RollbackWaiting { .. } => Phase::RollingBack,
             Self::Failed(failure) => failure.kind.phase(),
-            Self::Omitted { reason: why, .. } => match why {
+            Self::Omitted { reason, .. } => match reason {
                 Omission::AheadOfTarget | Omission::NotFrom | Omission::NoMatch | Omission::Skipped => Phase::Skipped,
                 Omission::MissedWindow => Phase::Failed,
                 Omission::Cancelled | Omission::Removed => Phase::Cancelled,
@@ -262,23 +265,23 @@ impl UpgradeState {
         }
     }
 
-    /// The fault that has brought it into this state.
+    /// The fault that led to this state.
     pub fn cause(&self) -> Option<&Wait> {
         match self {
-            Self::InFlight(flight) => flight.attempt.fault.as_ref(),
+            Self::InFlight(active) => active.attempt.fault.as_ref(),
             Self::RollbackWaiting { rollback, .. } => rollback.cause.as_ref(),
             Self::Failed(failure) => Some(&failure.cause),
             Self::Waiting(_) | Self::Arrived(_) | Self::Omitted { .. } => None,
         }
     }
 
-    /// What it waits for now, or why it was left out.
+    /// The current waits of the upgrade, or the reason why the run leaves the target out.
     pub fn current_waits(&self) -> &[Wait] {
         match self {
             Self::Waiting(Waiting { waits, .. })
             | Self::RollbackWaiting { waits, .. }
             | Self::Omitted { waits, .. } => waits,
-            Self::InFlight(flight) => flight.wait.as_slice(),
+            Self::InFlight(active) => active.wait.as_slice(),
             Self::Arrived(arrived) => &arrived.waits,
             Self::Failed(_) => &[],
         }
@@ -290,19 +293,20 @@ impl ActiveAttempt {
         if let AttemptOrigin::Failure { kind, .. } = self.origin {
             return kind.phase();
         }
-        let has_turned_back = matches!(
+        let is_rolling_back = matches!(
             self.attempt.stage,
             AttemptStage::Back | AttemptStage::Tidying(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
         );
         if self.slot == SlotState::Deferred {
             Phase::Deferred
-        } else if has_turned_back || self.attempt.kind != AttemptKind::Upgrade {
+        } else if is_rolling_back || self.attempt.kind != AttemptKind::Upgrade {
             Phase::RollingBack
         } else {
             Phase::Upgrading
         }
     }
 
+    /// Whether the attempt has given up some or all of its slots.
     pub fn is_parked(&self) -> bool {
         self.slot != SlotState::Held
     }

@@ -1,11 +1,13 @@
+//! Tests of sequences of transitions.
+
 use super::{
     attempt::{AttemptOutcome, AttemptReport, AttemptStage},
     *,
 };
 use crate::testing::fixtures::{at, ended, fault, finished, note, upgrading, upgrading_with};
 
-fn after(auto_rollback: bool, reports: impl IntoIterator<Item = AttemptReport>) -> Upgrade {
-    let mut upgrade = upgrading_with("a", |terms| terms.auto_rollback = auto_rollback);
+fn upgrade_after(auto_rollback: bool, reports: impl IntoIterator<Item = AttemptReport>) -> Upgrade {
+    let mut upgrade = upgrading_with("a", |policy| policy.auto_rollback = auto_rollback);
     for report in reports {
         upgrade.report(report, at(9));
     }
@@ -13,16 +15,17 @@ fn after(auto_rollback: bool, reports: impl IntoIterator<Item = AttemptReport>) 
 }
 
 #[test]
-fn a_fault_spends_budget_before_the_rollback_ends() {
-    let upgrade = after(true, [AttemptReport::WriteLanded, AttemptReport::Fault(fault())]);
+fn a_fault_counts_as_a_failure_before_the_rollback_ends() {
+    let upgrade = upgrade_after(true, [AttemptReport::WriteLanded, AttemptReport::Fault(fault())]);
     assert_eq!(upgrade.phase(), Phase::RollingBack);
     assert!(upgrade.counts_as_failure() && upgrade.in_flight().is_some());
 }
 
 #[test]
-fn each_path_ends_in_its_phase() {
-    let (landed, failed) = (|| AttemptReport::WriteLanded, || AttemptReport::Fault(fault()));
-    for (auto, reports, phase) in [
+fn each_sequence_of_reports_ends_in_the_expected_phase() {
+    let landed = || AttemptReport::WriteLanded;
+    let failed = || AttemptReport::Fault(fault());
+    for (auto_rollback, reports, phase) in [
         (true, vec![landed(), AttemptReport::Succeeded], Phase::Upgraded),
         (false, vec![landed(), failed()], Phase::Failed),
         (true, vec![failed()], Phase::Failed),
@@ -30,7 +33,7 @@ fn each_path_ends_in_its_phase() {
         (true, vec![landed(), failed(), AttemptReport::Succeeded], Phase::RolledBack),
         (true, vec![landed(), failed(), failed()], Phase::RollbackFailed),
     ] {
-        let upgrade = after(auto, reports.into_iter().chain([ended()]));
+        let upgrade = upgrade_after(auto_rollback, reports.into_iter().chain([ended()]));
         assert_eq!(upgrade.phase(), phase);
         assert_eq!(upgrade.rollback_failed, phase == Phase::RollbackFailed);
         assert!(upgrade.in_flight().is_none());
@@ -38,8 +41,8 @@ fn each_path_ends_in_its_phase() {
 }
 
 #[test]
-fn a_late_finish_is_a_success_that_spends_budget_until_a_person_acts() {
-    let mut upgrade = after(false, [AttemptReport::WriteLanded, AttemptReport::Fault(fault()), ended()]);
+fn a_late_finish_is_upgraded_but_counts_as_a_failure_until_skipped() {
+    let mut upgrade = upgrade_after(false, [AttemptReport::WriteLanded, AttemptReport::Fault(fault()), ended()]);
     upgrade.transition(UpgradeEvent::FollowedUp(Some(AttemptStage::Recheck)), at(15));
     upgrade.report(AttemptReport::Succeeded, at(20));
     upgrade.report(ended(), at(20));
@@ -68,7 +71,7 @@ fn no_observation_leads_out_of_a_failure() {
 }
 
 #[test]
-fn an_accepted_failure_does_not_excuse_the_next_one() {
+fn accepting_a_failure_does_not_accept_the_next_failure() {
     let mut upgrade = finished("a", AttemptReport::Fault(fault()));
     upgrade.transition(UpgradeEvent::FailureAccepted, at(20));
     assert!(upgrade.has_failure() && !upgrade.counts_as_failure());

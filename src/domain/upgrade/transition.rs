@@ -1,4 +1,7 @@
-//! The state machine of an upgrade. Every arm names its states, so a new state or event does not compile unnoticed.
+//! The state machine of an upgrade: its events, and [`transition`], which maps a state and an event to the next state.
+//!
+//! No arm is a catch-all, so the compiler points to every place that a new state or event affects. docs/architecture.md
+//! has the transitions as a table, and `transition_table.rs` tests that table against this file.
 
 use std::time::Duration;
 
@@ -6,11 +9,11 @@ use jiff::Timestamp;
 
 use super::{
     Upgrade,
-    attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, OpeningWrite},
-    in_flight,
+    attempt::{Attempt, AttemptReport, AttemptStage},
+    enter, in_flight,
     state::{
-        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, Omission, Retry, RollbackRequest,
-        SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
+        ActiveAttempt, Arrival, AttemptOrigin, FailureKind, FollowUp, Omission, Retry, RollbackRequest, SlotState,
+        SoakRole, UpgradeState,
     },
 };
 use crate::domain::{
@@ -19,56 +22,56 @@ use crate::domain::{
     types::wait::{Reason, Wait},
 };
 
-/// Something that has happened to an upgrade. An event that does not fit the present state changes nothing.
+/// Something that has happened to an upgrade. An event that does not apply to the current state changes nothing.
 #[derive(Clone, Debug)]
 pub enum UpgradeEvent {
-    /// It cannot start yet. With `defer`, its wave goes on without it if it is stuck.
-    Blocked {
-        waits: Vec<Wait>,
-        defer: bool,
-    },
-    /// It had ended with no failure, and has to start again.
+    /// The upgrade cannot start yet. With `defer`, its wave continues without it if it is stuck.
+    Blocked { waits: Vec<Wait>, defer: bool },
+    /// The upgrade had ended without a failure, and has to start again.
     Reopened(Vec<Wait>),
-    /// The target needs no attempt: it is healthy on the version that it should have.
+    /// The target needs no attempt, because it is already healthy on the wanted version.
     FoundOnVersion,
-    /// The target is marked with an earlier failure of this version.
+    /// An annotation on the target records an earlier failure of this version.
     FoundFailedBefore(Wait),
+    /// The run leaves the target out.
     Omitted(Omission, Vec<Wait>),
-    /// The fleet file asks for it again.
+    /// The fleet file selects the target again.
     Relisted,
+    /// An attempt has started.
     Started(Box<Attempt>),
+    /// The Upgrader has reported on the attempt in flight.
     Reported(AttemptReport),
+    /// The attempt in flight has given up slots, or has got them back.
     SlotChanged(SlotState),
-    /// The attempt ends where it stands, with no further write.
+    /// The attempt ends at once, without any further write.
     Abandoned(Wait),
-    HealthObserved {
-        health: TargetHealth,
-        soak_role: SoakRole,
-        waits: Vec<Wait>,
-    },
-    /// A success has turned out not to be one.
+    /// A probe has read the health of an upgraded target.
+    HealthObserved { health: TargetHealth, soak_role: SoakRole, waits: Vec<Wait> },
+    /// An upgraded target has failed on probation, or someone has reverted its version.
     FailedAfterSuccess(Wait, Option<FollowUp>),
-    /// The failed attempt is taken up again at this stage. `None` drops the follow-up that was due.
+    /// The failed attempt is resumed at this stage. `None` drops the follow-up that was due.
     FollowedUp(Option<AttemptStage>),
-    Retried {
-        repair: bool,
-        note: Note,
-    },
+    /// A person has run `fleetup retry`.
+    Retried { repair: bool, note: Note },
+    /// A person has run `fleetup skip`.
     Skipped(Note),
+    /// A person or a failure on probation asks for a rollback.
     RollbackRequested(Box<RollbackRequest>),
+    /// A person has let the run continue in spite of this upgrade's failure.
     FailureAccepted,
-    /// Another cluster has taken the place of the one that all this was about.
+    /// The cluster entry points to a different cluster, and that change has been accepted.
     ClusterReplaced,
 }
 
 impl Upgrade {
+    /// Applies an event, and resets the fields that are not valid in the new state.
     pub fn transition(&mut self, event: UpgradeEvent, now: Timestamp) {
-        let holding = self.holding_attempt().cloned();
+        let holding_attempt = self.holding_attempt().cloned();
         let state = std::mem::take(&mut self.state);
         self.state = transition(self, state, event, now);
         self.held_by = None;
         if self.held.is_some() && self.holding_attempt().is_none() {
-            self.held_by = holding.map(Box::new);
+            self.held_by = holding_attempt.map(Box::new);
         }
         if !self.has_failure() {
             self.is_failure_accepted = false;
@@ -79,36 +82,37 @@ impl Upgrade {
     }
 }
 
-/// `upgrade` has been relieved of its state. Its record of the target is brought up to date with the transition.
+/// Returns the next state, and updates what `upgrade` records about the target. The caller has moved `state` out of
+/// `upgrade`, so `upgrade.state` must not be read here.
 fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, now: Timestamp) -> UpgradeState {
     use UpgradeState::{Arrived, Failed, InFlight, Omitted, RollbackWaiting, Waiting};
 
     match event {
         UpgradeEvent::Blocked { waits, defer } => match state {
-            Waiting(waiting) => blocked(upgrade, waits, waiting.retry, defer),
-            Omitted { reason: why, .. } if why.is_out_of_scope() => blocked(upgrade, waits, None, defer),
+            Waiting(waiting) => enter::blocked(upgrade, waits, waiting.retry, defer),
+            Omitted { reason, .. } if reason.is_out_of_scope() => enter::blocked(upgrade, waits, None, defer),
             RollbackWaiting { rollback, .. } => RollbackWaiting { rollback, waits },
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reopened(waits) => match state {
-            Arrived(_) | Omitted { reason: Omission::MissedWindow, .. } => pending(upgrade, waits, None),
+            Arrived(_) | Omitted { reason: Omission::MissedWindow, .. } => enter::pending(upgrade, waits, None),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundOnVersion => match state {
-            Waiting(_) => arrived(upgrade, Arrival::UpToDate, TargetHealth::default()),
-            Omitted { reason: why, .. } if why.is_out_of_scope() => {
-                arrived(upgrade, Arrival::UpToDate, TargetHealth::default())
+            Waiting(_) => enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::default()),
+            Omitted { reason, .. } if reason.is_out_of_scope() => {
+                enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::default())
             }
-            RollbackWaiting { rollback, .. } => rolled_back(upgrade, *rollback),
+            RollbackWaiting { rollback, .. } => enter::rolled_back(upgrade, *rollback),
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundFailedBefore(cause) => match state {
-            Waiting(_) => failed(FailureKind::Failed, cause),
-            Omitted { reason: why, .. } if why.is_out_of_scope() => failed(FailureKind::Failed, cause),
+            Waiting(_) => enter::failed(FailureKind::Failed, cause),
+            Omitted { reason, .. } if reason.is_out_of_scope() => enter::failed(FailureKind::Failed, cause),
             InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::Omitted(why, waits) => match state {
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason: why, waits },
+        UpgradeEvent::Omitted(reason, waits) => match state {
+            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason, waits },
             InFlight(_) | Failed(_) => state,
         },
         UpgradeEvent::Relisted => match state {
@@ -116,228 +120,90 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Started(attempt) => match state {
-            Waiting(waiting) => started(upgrade, *attempt, AttemptOrigin::Upgrade(waiting.retry)),
-            Omitted { reason: why, .. } if why.is_out_of_scope() => {
-                started(upgrade, *attempt, AttemptOrigin::Upgrade(None))
+            Waiting(waiting) => enter::in_flight(upgrade, *attempt, AttemptOrigin::Upgrade(waiting.retry)),
+            Omitted { reason, .. } if reason.is_out_of_scope() => {
+                enter::in_flight(upgrade, *attempt, AttemptOrigin::Upgrade(None))
             }
-            RollbackWaiting { rollback, .. } => started(upgrade, *attempt, AttemptOrigin::Rollback(*rollback)),
+            RollbackWaiting { rollback, .. } => enter::in_flight(upgrade, *attempt, AttemptOrigin::Rollback(*rollback)),
             InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reported(report) => match state {
-            InFlight(flight) => in_flight::reported(upgrade, flight, report, now),
+            InFlight(active) => in_flight::apply_report(upgrade, active, report, now),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::SlotChanged(slot) => match state {
-            InFlight(flight) => InFlight(Box::new(ActiveAttempt { slot, ..*flight })),
+            InFlight(active) => InFlight(Box::new(ActiveAttempt { slot, ..*active })),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::Abandoned(why) => match state {
-            InFlight(flight) => in_flight::abandoned(upgrade, *flight, why, now),
+        UpgradeEvent::Abandoned(cause) => match state {
+            InFlight(active) => in_flight::abandon(upgrade, *active, cause, now),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::HealthObserved { health, soak_role: weight, waits } => match state {
+        UpgradeEvent::HealthObserved { health, soak_role, waits } => match state {
             Arrived(mut arrived) => {
                 arrived.health = health;
-                arrived.soak_role = weight;
+                arrived.soak_role = soak_role;
                 arrived.waits = waits;
-                arrived.waits.extend(arrived.is_at_hop.then(|| upgrade.stop_wait()));
+                if arrived.is_at_hop {
+                    arrived.waits.push(upgrade.hop_wait());
+                }
                 Arrived(arrived)
             }
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
-        UpgradeEvent::FailedAfterSuccess(cause, todo) => match state {
-            Arrived(_) => went_bad(upgrade, cause, todo),
+        UpgradeEvent::FailedAfterSuccess(cause, follow_up) => match state {
+            Arrived(_) => enter::failed_after_success(upgrade, cause, follow_up),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FollowedUp(stage) => match state {
-            Failed(failure) => followed_up(upgrade, *failure, stage),
+            Failed(failure) => enter::follow_up(upgrade, *failure, stage),
             Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => state,
         },
         UpgradeEvent::Retried { repair, note } => match state {
-            Waiting(waiting) => retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
+            Waiting(waiting) => enter::retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
             Arrived(mut arrived) if arrived.soak_role != SoakRole::Counted => {
                 arrived.soak_role = SoakRole::Counted;
                 Arrived(arrived)
             }
             Arrived(ref arrived) if arrived.how == Arrival::Late => {
-                retried(upgrade, Retry { repair, rerun: false }, &note)
+                enter::retried(upgrade, Retry { repair, rerun: false }, &note)
             }
-            InFlight(ref flight) if flight.attempt.stage == AttemptStage::Overdue => {
-                retried(upgrade, Retry { repair, rerun: false }, &note)
+            InFlight(ref active) if active.attempt.stage == AttemptStage::Overdue => {
+                enter::retried(upgrade, Retry { repair, rerun: false }, &note)
             }
-            Failed(_) | Omitted { .. } => retried(upgrade, Retry { repair, rerun: has_lost_program(upgrade) }, &note),
+            Failed(_) | Omitted { .. } => {
+                enter::retried(upgrade, Retry { repair, rerun: must_rerun_program(upgrade) }, &note)
+            }
             InFlight(_) | Arrived(_) | RollbackWaiting { .. } => state,
         },
         UpgradeEvent::Skipped(note) => match state {
-            Arrived(_) if !upgrade.listed && upgrade.held.is_some() => skipped(&note),
-            Arrived(arrived) => excused(upgrade, arrived, &note),
-            InFlight(flight) if flight.attempt.stage == AttemptStage::Overdue => {
-                upgrade.last_attempt = Some(Box::new(Attempt { stage: AttemptStage::Ended, ..flight.attempt }));
-                skipped(&note)
+            Arrived(_) if !upgrade.listed && upgrade.held.is_some() => enter::skipped(&note),
+            Arrived(arrived) => enter::excused_or_skipped(upgrade, arrived, &note),
+            InFlight(active) if active.attempt.stage == AttemptStage::Overdue => {
+                upgrade.last_attempt = Some(Box::new(Attempt { stage: AttemptStage::Ended, ..active.attempt }));
+                enter::skipped(&note)
             }
-            Waiting(_) | RollbackWaiting { .. } | Failed(_) => skipped(&note),
-            Omitted { .. } if !upgrade.listed => skipped(&note),
+            Waiting(_) | RollbackWaiting { .. } | Failed(_) => enter::skipped(&note),
+            Omitted { .. } if !upgrade.listed => enter::skipped(&note),
             InFlight(_) | Omitted { .. } => state,
         },
         UpgradeEvent::RollbackRequested(rollback) => match state {
-            InFlight(flight) => InFlight(Box::new(ActiveAttempt { next_rollback: Some(*rollback), ..*flight })),
+            InFlight(active) => InFlight(Box::new(ActiveAttempt { next_rollback: Some(*rollback), ..*active })),
             Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
-                rollback_waiting(upgrade, *rollback)
+                enter::rollback_waiting(upgrade, *rollback)
             }
         },
         UpgradeEvent::FailureAccepted => {
             upgrade.is_failure_accepted = true;
             state
         }
-        UpgradeEvent::ClusterReplaced => replaced(upgrade, state, now),
+        UpgradeEvent::ClusterReplaced => enter::cluster_replaced(upgrade, state, now),
     }
 }
 
-/// Nothing that was known of the target holds for the new one. A failure still counts, and a skip stays.
-fn replaced(upgrade: &mut Upgrade, state: UpgradeState, now: Timestamp) -> UpgradeState {
-    let why = Wait::new(Reason::Removed, "another cluster has taken the place of the one that it was in");
-    upgrade.last_attempt = None;
-    let state = match state {
-        UpgradeState::InFlight(flight) => {
-            let is_rollback = matches!(flight.origin, AttemptOrigin::Rollback(_)) || flight.next_rollback.is_some();
-            let cause = flight.attempt.fault.clone().or(is_rollback.then(|| why.clone()));
-            let stopped = in_flight::abandoned(upgrade, *flight, why, now);
-            cause.map_or(stopped, |cause| failed(FailureKind::Failed, cause))
-        }
-        UpgradeState::Failed(failure) => failed(failure.kind, failure.cause),
-        UpgradeState::RollbackWaiting { rollback, .. } => failed(FailureKind::Failed, rollback.cause.unwrap_or(why)),
-        UpgradeState::Arrived(arrived) if arrived.how == Arrival::Late => failed(FailureKind::Failed, why),
-        UpgradeState::Omitted { reason: why, .. } if !why.is_out_of_scope() => state,
-        UpgradeState::Waiting(_) | UpgradeState::Arrived(_) | UpgradeState::Omitted { .. } => UpgradeState::default(),
-    };
-    upgrade.from = None;
-    upgrade.path.origin = None;
-    upgrade.path.passed.clear();
-    upgrade.running = None;
-    upgrade.held = None;
-    upgrade.driver_state = None;
-    upgrade.last_change = None;
-    upgrade.rollback_failed = false;
-    upgrade.earlier_versions.clear();
-    upgrade.target_uid = None;
-    upgrade.management_cluster = None;
-    state
-}
-
-/// The last attempt stays in the history only.
-pub(super) fn pending(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Retry>) -> UpgradeState {
-    blocked(upgrade, waits, retry, false)
-}
-
-fn blocked(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Retry>, defer: bool) -> UpgradeState {
-    upgrade.last_attempt = None;
-    let is_stuck = waits.first().is_some_and(|wait| wait.reason.is_deferrable());
-    let stage = if defer && is_stuck { WaitingStage::Deferred } else { WaitingStage::Pending };
-    UpgradeState::Waiting(Waiting { stage, waits, retry })
-}
-
-fn retried(upgrade: &mut Upgrade, retry: Retry, note: &Note) -> UpgradeState {
-    pending(upgrade, vec![Wait::new(Reason::InProgress, format!("retried {note}"))], Some(retry))
-}
-
-/// The versions may be in place, and yet the program's work may not be done.
-fn has_lost_program(upgrade: &Upgrade) -> bool {
+/// Whether the driver's program failed or its result was lost. Its work may then be unfinished, even if the target
+/// reports the wanted version.
+fn must_rerun_program(upgrade: &Upgrade) -> bool {
     let fault = upgrade.last_attempt.as_ref().and_then(|attempt| attempt.fault.as_ref());
     fault.is_some_and(|fault| matches!(fault.reason, Reason::OutcomeUnknown | Reason::CommandFailed))
-}
-
-fn skipped(note: &Note) -> UpgradeState {
-    UpgradeState::Omitted {
-        reason: Omission::Skipped,
-        waits: vec![Wait::new(Reason::Skipped, format!("skipped {note}"))],
-    }
-}
-
-/// A target at a stop has hops left, so it is skipped whole. Any other stays upgraded.
-fn excused(upgrade: &mut Upgrade, mut arrived: Box<Arrived>, note: &Note) -> UpgradeState {
-    if arrived.is_at_hop {
-        return skipped(note);
-    }
-    if arrived.how == Arrival::Late && !upgrade.is_failure_accepted {
-        upgrade.is_failure_accepted = true;
-    } else {
-        arrived.soak_role = SoakRole::Excused;
-    }
-    UpgradeState::Arrived(arrived)
-}
-
-fn started(upgrade: &mut Upgrade, attempt: Attempt, origin: AttemptOrigin) -> UpgradeState {
-    let (from, to) =
-        if attempt.stage == AttemptStage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
-    let wait = Wait::new(Reason::InProgress, format!("moving from {from} to {to}"));
-    if attempt.kind != AttemptKind::Recall {
-        upgrade.from = Some(attempt.from.clone());
-    }
-    upgrade.last_attempt = None;
-    UpgradeState::InFlight(Box::new(ActiveAttempt {
-        attempt,
-        origin,
-        slot: SlotState::Held,
-        wait: Some(wait),
-        next_rollback: None,
-    }))
-}
-
-pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: TargetHealth) -> UpgradeState {
-    let is_at_stop = !upgrade.path.remaining.is_empty();
-    let mut waits = Vec::new();
-    if is_at_stop {
-        upgrade.path.origin = upgrade.path.origin.take().or(upgrade.from.clone());
-        waits.push(upgrade.stop_wait());
-    }
-    upgrade.rollback_failed = false;
-    UpgradeState::Arrived(Box::new(Arrived { how, is_at_hop: is_at_stop, health, soak_role: SoakRole::Counted, waits }))
-}
-
-pub(super) fn failed(kind: FailureKind, cause: Wait) -> UpgradeState {
-    UpgradeState::Failed(Box::new(UpgradeFailure { kind, cause, follow_up: None }))
-}
-
-/// The history shows the attempt's final outcome. A counter cannot go down, so another one counts these.
-fn went_bad(upgrade: &mut Upgrade, cause: Wait, todo: Option<FollowUp>) -> UpgradeState {
-    if let Some(attempt) = &mut upgrade.last_attempt {
-        attempt.result = Some(AttemptOutcome::Failed);
-        attempt.fault = Some(cause.clone());
-        if let Some(last) = &mut upgrade.last_result {
-            last.succeeded = false;
-        }
-    }
-    UpgradeState::Failed(Box::new(UpgradeFailure { kind: FailureKind::Failed, cause, follow_up: todo }))
-}
-
-fn followed_up(upgrade: &mut Upgrade, failure: UpgradeFailure, stage: Option<AttemptStage>) -> UpgradeState {
-    let Some(stage) = stage else { return failed(failure.kind, failure.cause) };
-    let Some(attempt) = upgrade.last_attempt.take() else { return failed(failure.kind, failure.cause) };
-    UpgradeState::InFlight(Box::new(ActiveAttempt {
-        attempt: Attempt { stage, opening_write: OpeningWrite::Landed, fault: Some(failure.cause), ..*attempt },
-        origin: AttemptOrigin::Failure { kind: failure.kind, is_seen_moving: false },
-        slot: SlotState::Held,
-        wait: None,
-        next_rollback: None,
-    }))
-}
-
-/// An automatic rollback takes the failed attempt up again, so that attempt is kept.
-pub(super) fn rollback_waiting(upgrade: &mut Upgrade, rollback: RollbackRequest) -> UpgradeState {
-    let mut message = format!("to be rolled back to {}", rollback.to);
-    if !rollback.is_automatic() {
-        upgrade.last_attempt = None;
-        message = format!("{message}, as asked {}", rollback.note);
-    }
-    UpgradeState::RollbackWaiting { rollback: Box::new(rollback), waits: vec![Wait::new(Reason::InProgress, message)] }
-}
-
-pub(super) fn rolled_back(
-    upgrade: &mut Upgrade,
-    RollbackRequest { note, to, cause, .. }: RollbackRequest,
-) -> UpgradeState {
-    upgrade.last_change = None;
-    upgrade.rollback_failed = false;
-    let asked = || Wait::new(Reason::Recalled, format!("rolled back to {to}, as asked {note}"));
-    failed(FailureKind::RolledBack, cause.unwrap_or_else(asked))
 }

@@ -1,5 +1,5 @@
-//! The earlier fleets that an edit is compared with. A removed guard stays removed, however many edits follow, until it
-//! is back, the file says that it is meant to go, or a person resumes the rollout.
+//! The earlier fleets that an edit is compared with. A removed guard pauses its rollout, however many edits follow,
+//! until the guard is restored, the fleet file confirms the removal, or a person resumes the rollout.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,40 +13,43 @@ use serde::{Deserialize, Serialize};
 use super::{Consent, FleetDiff, FleetSpecSummary, WeakenedGuard, compare};
 use crate::domain::{schedule::time_after, types::names::RolloutName};
 
-/// A file that was cut short retires rollouts and clusters. One that comes back within this time must bring its guards.
-const RETIRED_FOR: Duration = Duration::from_hours(7 * 24);
-const MAX_RETIRED: usize = 16;
-/// A message names this many guards.
-const NAMED: usize = 4;
+/// A truncated fleet file retires rollouts and clusters. A rollout or cluster that returns within this time must still
+/// have its guards.
+const RETIRED_RETENTION: Duration = Duration::from_hours(7 * 24);
+/// How many baselines that pause no rollout are kept.
+const MAX_RETIRED_BASELINES: usize = 16;
+/// A pause message names at most this many guards.
+const MAX_NAMED_GUARDS: usize = 4;
 
+/// The fleet in force, and the earlier fleets that still have to be compared with each edit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GuardBaselines {
     pub in_force: Option<Arc<FleetSpecSummary>>,
     earlier: Vec<Baseline>,
 }
 
-/// An earlier fleet that has guards which the one in force lacks, or rollouts or clusters that have been retired.
+/// An earlier fleet that has guards which the fleet in force lacks, or has rollouts or clusters that were retired
+/// since.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Baseline {
     fleet: Arc<FleetSpecSummary>,
-    /// When it was replaced, or last paused a rollout.
+    /// When this fleet was replaced, or when it last paused a rollout.
     needed_at: Timestamp,
-    /// The rollouts that have lost nothing of it, or that a person has resumed.
+    /// The rollouts that still have all guards of this fleet, or that a person has resumed.
     settled: BTreeSet<RolloutName>,
-    /// What later files have said outright. Such a line need not stay in the file.
+    /// The removals that later files have confirmed. They are kept here so that the line need not stay in the file.
     removed: BTreeSet<String>,
-    /// The rollouts that it pauses.
+    /// The rollouts that are paused because they lack a guard of this fleet.
     paused: BTreeSet<RolloutName>,
 }
 
 impl Baseline {
     fn new(fleet: Arc<FleetSpecSummary>, needed_at: Timestamp) -> Self {
-        let (settled, removed, paused) = Default::default();
-        Self { fleet, needed_at, settled, removed, paused }
+        Self { fleet, needed_at, settled: BTreeSet::new(), removed: BTreeSet::new(), paused: BTreeSet::new() }
     }
 
     /// Returns the guards that `new` lacks without consent, and whether this baseline is still needed.
-    fn follow(&mut self, new: &FleetSpecSummary, now: Timestamp) -> (Vec<WeakenedGuard>, bool) {
+    fn compare_with(&mut self, new: &FleetSpecSummary, now: Timestamp) -> (Vec<WeakenedGuard>, bool) {
         if !self.fleet.removed.is_subset(&new.removed) {
             Arc::make_mut(&mut self.fleet).removed.retain(|item| new.removed.contains(item));
         }
@@ -71,11 +74,12 @@ impl Baseline {
         } else {
             self.fleet.rollouts.keys().any(|name| !self.settled.contains(name) && !kept_rollouts.contains_key(name))
         };
-        (weakened, !self.paused.is_empty() || (awaits_return && now < time_after(self.needed_at, RETIRED_FOR)))
+        let is_retained = awaits_return && now < time_after(self.needed_at, RETIRED_RETENTION);
+        (weakened, !self.paused.is_empty() || is_retained)
     }
 }
 
-/// The clusters that an edit has dropped, with the freezes, windows and limits that they had.
+/// The clusters that an edit has dropped, with the freezes, windows and limits that applied to them.
 fn retired_clusters(old: &FleetSpecSummary, new: &FleetSpecSummary) -> Option<FleetSpecSummary> {
     let mut retired = FleetSpecSummary { rollouts: BTreeMap::new(), discovery: Vec::new(), ..old.clone() };
     retired.clusters.retain(|name, _| !new.clusters.contains_key(name));
@@ -84,15 +88,18 @@ fn retired_clusters(old: &FleetSpecSummary, new: &FleetSpecSummary) -> Option<Fl
 }
 
 impl GuardBaselines {
-    /// Puts a fleet in force. Returns why each rollout that has lost a guard is paused.
+    /// Puts a fleet in force. Returns the pause message of each rollout that has lost a guard.
     pub fn apply_edit(&mut self, new: &Arc<FleetSpecSummary>, now: Timestamp) -> BTreeMap<RolloutName, String> {
         if let Some(old) = self.in_force.replace(new.clone()) {
-            let retired = retired_clusters(&old, new).map(Arc::new);
-            self.earlier.extend([old].into_iter().chain(retired).map(|fleet| Baseline::new(fleet, now)));
+            let retired = retired_clusters(&old, new);
+            self.earlier.push(Baseline::new(old, now));
+            if let Some(retired) = retired {
+                self.earlier.push(Baseline::new(Arc::new(retired), now));
+            }
         }
         let mut removed = BTreeMap::<_, Vec<_>>::new();
         self.earlier.retain_mut(|baseline| {
-            let (guards, is_needed) = baseline.follow(new, now);
+            let (guards, is_needed) = baseline.compare_with(new, now);
             for guard in guards {
                 let known = removed.entry(guard.rollout.clone()).or_default();
                 if known.iter().all(|other: &WeakenedGuard| other.id != guard.id) {
@@ -101,14 +108,14 @@ impl GuardBaselines {
             }
             is_needed
         });
-        while self.earlier.iter().filter(|baseline| baseline.paused.is_empty()).count() > MAX_RETIRED {
+        while self.earlier.iter().filter(|baseline| baseline.paused.is_empty()).count() > MAX_RETIRED_BASELINES {
             let oldest = self.earlier.iter().position(|baseline| baseline.paused.is_empty()).unwrap_or_default();
             self.earlier.remove(oldest);
         }
-        removed.into_iter().map(|(rollout, guards)| (rollout.clone(), message(&rollout, &guards))).collect()
+        removed.into_iter().map(|(rollout, guards)| (rollout.clone(), pause_message(&rollout, &guards))).collect()
     }
 
-    /// A person has accepted that the rollout's guards are gone.
+    /// Records that a person has accepted the loss of the rollout's guards.
     pub fn accept_removed_guards(&mut self, rollout: &RolloutName) {
         for baseline in &mut self.earlier {
             baseline.paused.remove(rollout);
@@ -117,12 +124,14 @@ impl GuardBaselines {
     }
 }
 
-fn message(rollout: &RolloutName, guards: &[WeakenedGuard]) -> String {
-    let mut named: Vec<_> = guards.iter().take(NAMED).map(|guard| guard.text.clone()).collect();
-    if guards.len() > NAMED {
-        named.push(format!("and {} more, which `fleetup history` lists", guards.len() - NAMED));
+/// Names the guards that a rollout has lost, and says how to restore them or confirm their removal.
+fn pause_message(rollout: &RolloutName, guards: &[WeakenedGuard]) -> String {
+    let mut named: Vec<_> = guards.iter().take(MAX_NAMED_GUARDS).map(|guard| guard.text.clone()).collect();
+    if guards.len() > MAX_NAMED_GUARDS {
+        named.push(format!("and {} more, which `fleetup history` lists", guards.len() - MAX_NAMED_GUARDS));
     }
-    let (mut lines, mut ids) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut ids = Vec::new();
     for guard in guards {
         match &guard.consent {
             Consent::NeedsLine(line) => lines.push(format!("`{line}` in its place")),
@@ -133,10 +142,10 @@ fn message(rollout: &RolloutName, guards: &[WeakenedGuard]) -> String {
     if !ids.is_empty() {
         lines.push(format!("`removed: [{}]`", ids.join(", ")));
     }
-    let way_out = if guards.iter().any(|guard| guard.consent == Consent::LeftOver) {
-        format!("give `fleetup resume {rollout}`, since the file's `removed` is left over from an earlier edit")
+    let how_to_confirm = if guards.iter().any(|guard| guard.consent == Consent::LeftOver) {
+        format!("run `fleetup resume {rollout}`, since the file's `removed` is left over from an earlier edit")
     } else {
-        format!("give `fleetup resume {rollout}`, or add {} to the fleet file", lines.join(" and "))
+        format!("run `fleetup resume {rollout}`, or add {} to the fleet file", lines.join(" and "))
     };
-    format!("{}. Put that back; or if it is meant, {way_out}", named.join("; "))
+    format!("{}. Undo that change; or if it is intended, {how_to_confirm}", named.join("; "))
 }

@@ -1,15 +1,16 @@
-//! An edit's changes in words. Those that weaken a guard have words of their own.
+//! Describes the changes of an edit. Changes that weaken a guard are described where they are found.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
     FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard,
     pairs::{ClusterPairs, RolloutPair},
-    rollout::{check_counterparts, wave_counterparts},
+    rollout_guards::{check_counterparts, wave_counterparts},
 };
 use crate::domain::types::names::{Labels, short_list};
 
-pub(super) fn changes(
+/// One line for each change that is not among the `weakened` guards.
+pub(super) fn describe_changes(
     old: &FleetSpecSummary,
     new: &FleetSpecSummary,
     rollouts: &[RolloutPair<'_>],
@@ -23,15 +24,16 @@ pub(super) fn changes(
             None => lines.push(format!("rollout {} is added, with version {}", rollout.name, rollout.new.own.version)),
         }
     }
-    for name in old.rollouts.keys().filter(|name| rollouts.iter().all(|it| it.old_name != *name)) {
+    for name in old.rollouts.keys().filter(|name| rollouts.iter().all(|pair| pair.old_name != *name)) {
         lines.push(format!("rollout {name} is retired"));
     }
     describe_clusters(old, new, clusters, &mut lines);
-    describe_list("freeze", &old.freezes, &new.freezes, |it| &it.name, weakened, &mut lines);
-    describe_list("window", &old.windows, &new.windows, |it| &it.name, weakened, &mut lines);
-    describe_list("limit", &old.limits, &new.limits, |it| &it.name, weakened, &mut lines);
-    let [before, after] = [old, new].map(|fleet| Vec::from_iter(fleet.receivers.clone()));
-    describe_list("receiver", &before, &after, |(name, _)| name, weakened, &mut lines);
+    describe_list("freeze", &old.freezes, &new.freezes, |guard| &guard.name, weakened, &mut lines);
+    describe_list("window", &old.windows, &new.windows, |guard| &guard.name, weakened, &mut lines);
+    describe_list("limit", &old.limits, &new.limits, |guard| &guard.name, weakened, &mut lines);
+    let old_receivers = Vec::from_iter(old.receivers.clone());
+    let new_receivers = Vec::from_iter(new.receivers.clone());
+    describe_list("receiver", &old_receivers, &new_receivers, |(name, _)| name, weakened, &mut lines);
     if old.discovery != new.discovery {
         lines.push("the discovery has changed".into());
     }
@@ -66,18 +68,21 @@ fn describe_clusters(
 ) {
     let kept: HashSet<_> = clusters.all.iter().flat_map(|cluster| [cluster.old_name, cluster.name]).collect();
     let own_labels = |labels: &Labels| Labels::from_iter(labels.clone().into_iter().filter(|(key, _)| key != "name"));
-    let relabelled = clusters.relabelled().filter(|it| own_labels(it.old) != own_labels(it.new));
-    let moved = clusters.all.iter().filter(|it| old.clusters[it.old_name].address != new.clusters[it.name].address);
-    let renamed = clusters.all.iter().filter(|it| it.old_name != it.name);
+    let relabelled = clusters.relabelled().filter(|cluster| own_labels(cluster.old) != own_labels(cluster.new));
+    let moved = clusters
+        .all
+        .iter()
+        .filter(|cluster| old.clusters[cluster.old_name].address != new.clusters[cluster.name].address);
+    let renamed = clusters.all.iter().filter(|cluster| cluster.old_name != cluster.name);
     let groups: [(&str, Vec<_>); 5] = [
         ("added", new.clusters.keys().filter(|name| !kept.contains(name)).map(ToString::to_string).collect()),
         ("retired", old.clusters.keys().filter(|name| !kept.contains(name)).map(ToString::to_string).collect()),
-        ("renamed", renamed.map(|it| format!("{} to {}", it.old_name, it.name)).collect()),
-        ("with other labels", relabelled.map(|it| it.name.to_string()).collect()),
-        ("with another context or kubeconfig", moved.map(|it| it.name.to_string()).collect()),
+        ("renamed", renamed.map(|cluster| format!("{} to {}", cluster.old_name, cluster.name)).collect()),
+        ("with other labels", relabelled.map(|cluster| cluster.name.to_string()).collect()),
+        ("with another context or kubeconfig", moved.map(|cluster| cluster.name.to_string()).collect()),
     ];
-    for (what, names) in groups.into_iter().filter(|(_, names)| !names.is_empty()) {
-        lines.push(format!("clusters {what}: {}", short_list(names)));
+    for (change, names) in groups.into_iter().filter(|(_, names)| !names.is_empty()) {
+        lines.push(format!("clusters {change}: {}", short_list(names)));
     }
 }
 
@@ -87,12 +92,13 @@ fn describe_rollout(
     clusters: &ClusterPairs<'_>,
     lines: &mut Vec<String>,
 ) {
-    let (new, title) = (pair.new, format!("rollout {}", pair.name));
+    let new = pair.new;
+    let title = format!("rollout {}", pair.name);
     if pair.old_name != pair.name {
         lines.push(format!("rollout {} is renamed to {}", pair.old_name, pair.name));
     }
     describe_method(&old.own, &new.own, &title, lines);
-    let [before, after] = [old, new].map(|rollout| {
+    let [old_values, new_values] = [old, new].map(|rollout| {
         [
             ("selector", rollout.selector.to_string()),
             ("from", rollout.from.as_ref().map(ToString::to_string).unwrap_or_default()),
@@ -100,9 +106,9 @@ fn describe_rollout(
             ("after", short_list(&rollout.after)),
         ]
     });
-    for ((key, was), (_, is)) in before.iter().zip(&after).filter(|(was, is)| was != is) {
-        let [was, is] = [was, is].map(|text| if text.is_empty() { "none" } else { text });
-        lines.push(format!("{title}: {key} changes from {was} to {is}"));
+    for ((key, before), (_, after)) in old_values.iter().zip(&new_values).filter(|(before, after)| before != after) {
+        let [before, after] = [before, after].map(|text| if text.is_empty() { "none" } else { text });
+        lines.push(format!("{title}: {key} changes from {before} to {after}"));
     }
     describe_settings(&old.settings, &new.settings, &title, lines);
     if old.exempt.is_some() && new.exempt.is_none() {
@@ -130,9 +136,11 @@ fn describe_settings(
     title: &str,
     lines: &mut Vec<String>,
 ) {
-    for (key, is) in new {
-        if let Some(was) = old.get(key).filter(|was| was.text != is.text && was.strictness <= is.strictness) {
-            lines.push(is.change_from(was, key, title));
+    for (key, after) in new {
+        if let Some(before) =
+            old.get(key).filter(|before| before.text != after.text && before.strictness <= after.strictness)
+        {
+            lines.push(after.change_from(before, key, title));
         }
     }
 }
@@ -150,10 +158,12 @@ fn describe_method(old: &MethodSpecSummary, new: &MethodSpecSummary, title: &str
     let counterparts = check_counterparts(old, new);
     for (index, check) in new.checks.iter().enumerate() {
         let name = &check.name;
-        match counterparts.iter().position(|it| *it == Some(index)).map(|index| &old.checks[index]) {
+        match counterparts.iter().position(|counterpart| *counterpart == Some(index)).map(|index| &old.checks[index]) {
             None => lines.push(format!("{title}: check {name} is added")),
-            Some(was) if was.name != *name => lines.push(format!("{title}: check {} is renamed to {name}", was.name)),
-            Some(was) if was != check => lines.push(format!("{title}: check {name} has changed")),
+            Some(before) if before.name != *name => {
+                lines.push(format!("{title}: check {} is renamed to {name}", before.name))
+            }
+            Some(before) if before != check => lines.push(format!("{title}: check {name} has changed")),
             Some(_) => {}
         }
     }
@@ -165,32 +175,35 @@ fn describe_waves(
     clusters: &ClusterPairs<'_>,
     lines: &mut Vec<String>,
 ) {
-    let (new, name) = (pair.new, pair.name);
+    let RolloutPair { new, name, .. } = *pair;
     let counterparts = wave_counterparts(old, new);
     for (index, wave) in new.waves.iter().enumerate() {
         let title = format!("wave {} of rollout {name}", wave.name);
-        let Some(was) = counterparts.iter().position(|it| *it == Some(index)).map(|index| &old.waves[index]) else {
+        let Some(before) =
+            counterparts.iter().position(|counterpart| *counterpart == Some(index)).map(|index| &old.waves[index])
+        else {
             lines.push(format!("{title} is added"));
             continue;
         };
-        if was.name != wave.name {
-            lines.push(format!("wave {} of rollout {name} is renamed to {}", was.name, wave.name));
+        if before.name != wave.name {
+            lines.push(format!("wave {} of rollout {name} is renamed to {}", before.name, wave.name));
         }
-        describe_settings(&was.settings, &wave.settings, &title, lines);
+        describe_settings(&before.settings, &wave.settings, &title, lines);
     }
     if !counterparts.iter().flatten().is_sorted() {
         lines.push(format!("the waves of rollout {name} are in another order"));
     }
     let mut moves = BTreeMap::<_, BTreeSet<_>>::new();
-    for cluster in clusters.affected(pair, false).into_iter().filter(|it| old.selector.matches(it.old)) {
-        if let (Some(was), Some(is)) = (old.wave_of(cluster.old), new.wave_of(cluster.new))
-            && counterparts[was] != Some(is)
+    for cluster in clusters.affected(pair, false).into_iter().filter(|cluster| old.selector.matches(cluster.old)) {
+        if let (Some(before), Some(after)) = (old.wave_of(cluster.old), new.wave_of(cluster.new))
+            && counterparts[before] != Some(after)
         {
-            moves.entry((was, is)).or_default().insert(cluster.name);
+            moves.entry((before, after)).or_default().insert(cluster.name);
         }
     }
-    for ((was, is), moved) in moves {
-        let (was, is) = (&old.waves[was].name, &new.waves[is].name);
-        lines.push(format!("rollout {name}: from wave {was} to wave {is}: {}", short_list(moved)));
+    for ((before, after), moved) in moves {
+        let before = &old.waves[before].name;
+        let after = &new.waves[after].name;
+        lines.push(format!("rollout {name}: from wave {before} to wave {after}: {}", short_list(moved)));
     }
 }

@@ -1,10 +1,10 @@
-//! Edits of the fleet file: what an edit changes, and which guards it removes.
+//! Edits of the fleet file: the changes that an edit makes, and the guards that it weakens.
 
 mod baselines;
-mod calendar;
 mod describe;
+mod fleet_guards;
 mod pairs;
-mod rollout;
+mod rollout_guards;
 mod summary;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +21,7 @@ pub use self::{
 };
 use crate::domain::types::{names::RolloutName, selector::Selector, wait::one_line};
 
-/// What may stand before the `/` of an item of `removed`.
+/// The kinds that may come before the `/` in an item of `removed`.
 pub const GUARD_KINDS: [&str; 27] = [
     "freeze",
     "limit",
@@ -52,52 +52,52 @@ pub const GUARD_KINDS: [&str; 27] = [
     "maxDeferred",
 ];
 
-/// An event names this many changes.
-const DESCRIBED: usize = 40;
+/// An event lists at most this many changes.
+const MAX_LISTED_CHANGES: usize = 40;
 
-/// What differs between two fleets.
+/// The differences between two fleets.
 #[derive(Debug, Default, PartialEq)]
 pub struct FleetDiff {
     pub weakened: Vec<WeakenedGuard>,
-    /// Every other change, in words.
+    /// A description of each change that weakens no guard.
     pub changes: Vec<String>,
-    /// The new name of each rollout of the old fleet that is still there.
+    /// Maps the old name of each rollout that both fleets have to its new name.
     pub kept_rollouts: BTreeMap<RolloutName, RolloutName>,
 }
 
-/// A guard that holds one rollout back less than it did.
+/// A guard that restricts one rollout less than it did before the edit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WeakenedGuard {
     pub rollout: RolloutName,
-    /// As `removed` names it, such as `freeze/sale`.
+    /// The guard's name in `removed`, such as `freeze/sale`.
     pub id: String,
     pub text: String,
     pub consent: Consent,
 }
 
-/// Whether the new file says that a guard is meant to be weaker.
+/// Whether the new fleet file confirms that a guard is meant to be weaker.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Consent {
-    /// By a value or by `removed`, which a file that was cut short cannot have.
+    /// Confirmed by an explicit value or by `removed`. A truncated file cannot produce either.
     Given,
-    /// `removed` would give it.
+    /// Listing the guard in `removed` would confirm the change.
     NeedsRemoved,
-    /// This key and value would give it.
+    /// Writing this key and value would confirm the change.
     NeedsLine(String),
-    /// `removed` had the guard while it was still in force, so that line is left over from an earlier edit.
+    /// `removed` listed the guard while the guard was still in force, so that item is left over from an earlier edit.
     LeftOver,
 }
 
 /// Collects the weakened guards of one rollout.
 struct GuardCollector<'a> {
     rollout: &'a RolloutName,
-    /// After the edit.
+    /// The fleet after the edit.
     fleet: &'a FleetSpecSummary,
     weakened: &'a mut Vec<WeakenedGuard>,
 }
 
 impl GuardCollector<'_> {
-    fn has_lost_part(&self, old: &Selector, new: &Selector) -> bool {
+    fn is_truncated_selector(&self, old: &Selector, new: &Selector) -> bool {
         new.is_truncation_of(old, self.fleet.clusters.values().map(|cluster| &cluster.labels))
     }
 
@@ -107,22 +107,22 @@ impl GuardCollector<'_> {
 }
 
 impl WeakenedGuard {
-    /// Whether one of these [`FleetSpecSummary::removed`] covers it.
+    /// Whether these items of [`FleetSpecSummary::removed`] cover this guard.
     fn is_among(&self, removed: &BTreeSet<String>) -> bool {
         let kind = self.id.split('/').next().unwrap_or_default();
         [kind, &self.id].iter().any(|id| removed.contains(*id) || removed.contains(&format!("{}:{id}", self.rollout)))
     }
 }
 
-/// Compares two fleets. `now` tells which freezes have ended.
+/// Compares two fleets. Freezes that have ended by `now` are ignored.
 pub fn compare(old: &FleetSpecSummary, new: &FleetSpecSummary, now: Timestamp) -> FleetDiff {
     let clusters = ClusterPairs::of(old, new);
     let rollouts = RolloutPair::all(old, new);
     let mut weakened = Vec::new();
     for pair in &rollouts {
-        let mut report = GuardCollector { rollout: pair.name, fleet: new, weakened: &mut weakened };
-        calendar::compare(old, new, pair, &clusters, now, &mut report);
-        rollout::compare(old, new, pair, &clusters, now, &mut report);
+        let mut guards = GuardCollector { rollout: pair.name, fleet: new, weakened: &mut weakened };
+        fleet_guards::compare(old, new, pair, &clusters, now, &mut guards);
+        rollout_guards::compare(old, new, pair, &clusters, now, &mut guards);
     }
     let newly_removed = &new.removed - &old.removed;
     for guard in weakened.iter_mut().filter(|guard| guard.consent != Consent::Given) {
@@ -134,28 +134,28 @@ pub fn compare(old: &FleetSpecSummary, new: &FleetSpecSummary, now: Timestamp) -
     }
     let kept = rollouts.iter().filter(|pair| pair.old.is_some());
     FleetDiff {
-        changes: describe::changes(old, new, &rollouts, &clusters, &weakened),
+        changes: describe::describe_changes(old, new, &rollouts, &clusters, &weakened),
         weakened,
         kept_rollouts: kept.map(|pair| (pair.old_name.clone(), pair.name.clone())).collect(),
     }
 }
 
 impl FleetDiff {
-    /// Each change once, weakened guards first.
+    /// Each change once, starting with the weakened guards.
     pub fn lines(&self) -> Vec<&str> {
         let mut seen = BTreeSet::new();
         let all = self.weakened.iter().map(|guard| &guard.text).chain(&self.changes);
         all.map(String::as_str).filter(|line| seen.insert(*line)).collect()
     }
 
-    /// The message of an event.
+    /// The message of the event that records the edit.
     pub fn message(&self) -> String {
         let lines = self.lines();
-        let mut shown: Vec<_> = lines.iter().take(DESCRIBED).map(|line| one_line(line)).collect();
+        let mut shown: Vec<_> = lines.iter().take(MAX_LISTED_CHANGES).map(|line| one_line(line)).collect();
         match lines.len() {
             0 => shown.push("the text of the fleet file has changed, and its meaning has not".into()),
-            1..=DESCRIBED => {}
-            count => shown.push(format!("and {} more changes", count - DESCRIBED)),
+            1..=MAX_LISTED_CHANGES => {}
+            count => shown.push(format!("and {} more changes", count - MAX_LISTED_CHANGES)),
         }
         shown.join("; ")
     }

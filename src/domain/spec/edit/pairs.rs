@@ -1,11 +1,11 @@
-//! Which clusters, rollouts, waves and checks of two fleets are the same ones, whatever they are called.
+//! Pairs the clusters, rollouts, waves and checks of two fleets, even if they have been renamed.
 
 use std::collections::HashMap;
 
 use super::{FleetSpecSummary, RolloutSpecSummary};
 use crate::domain::types::names::{ClusterName, Labels, RolloutName};
 
-/// A cluster that both fleets have.
+/// A cluster that both fleets have, with its old and new labels.
 pub(super) struct ClusterPair<'a> {
     pub old_name: &'a ClusterName,
     pub name: &'a ClusterName,
@@ -13,9 +13,10 @@ pub(super) struct ClusterPair<'a> {
     pub new: &'a Labels,
 }
 
+/// All clusters that both fleets have.
 pub(super) struct ClusterPairs<'a> {
     pub all: Vec<ClusterPair<'a>>,
-    /// Indexes into `all`.
+    /// The indexes into `all` of the clusters whose labels have changed.
     relabelled: Vec<usize>,
 }
 
@@ -38,7 +39,8 @@ impl<'a> ClusterPairs<'a> {
         self.relabelled.iter().map(|index| &self.all[*index])
     }
 
-    /// The rollout's clusters for which a guard can have changed: all, or with `is_unchanged` those with other labels.
+    /// The rollout's clusters for which the effect of a guard may have changed. If the guard itself is unchanged, those
+    /// are only the clusters whose labels have changed.
     pub fn affected(&self, rollout: &RolloutPair<'_>, is_unchanged: bool) -> Vec<&ClusterPair<'a>> {
         let is_member = |cluster: &&ClusterPair<'a>| rollout.new.selector.matches(cluster.new);
         if is_unchanged && rollout.name == rollout.old_name {
@@ -49,7 +51,7 @@ impl<'a> ClusterPairs<'a> {
     }
 }
 
-/// A rollout of the new fleet, with what it was in the old one.
+/// A rollout of the new fleet, paired with its counterpart in the old fleet.
 pub(super) struct RolloutPair<'a> {
     /// The same as `name` for a rollout that is new.
     pub old_name: &'a RolloutName,
@@ -63,14 +65,15 @@ impl<'a> RolloutPair<'a> {
         let dropped: Vec<_> = old.rollouts.iter().filter(|(name, _)| !new.rollouts.contains_key(*name)).collect();
         let mut pairs = Vec::new();
         for (name, rollout) in &new.rollouts {
-            let same_target = dropped.iter().filter(|(_, it)| it.own.target == rollout.own.target);
-            let likeness = |it: &RolloutSpecSummary| (it.selector == rollout.selector, it.own == rollout.own);
-            let renamed = same_target.max_by_key(|(_, it)| likeness(it)).copied();
+            let same_target = dropped.iter().filter(|(_, candidate)| candidate.own.target == rollout.own.target);
+            let likeness =
+                |candidate: &RolloutSpecSummary| (candidate.selector == rollout.selector, candidate.own == rollout.own);
+            let renamed = same_target.max_by_key(|(_, candidate)| likeness(candidate)).copied();
             let earlier = old.rollouts.get_key_value(name).or(renamed);
             pairs.push(Self {
                 old_name: earlier.map_or(name, |(name, _)| name),
                 name,
-                old: earlier.map(|(_, it)| it),
+                old: earlier.map(|(_, candidate)| candidate),
                 new: rollout,
             });
         }
@@ -78,7 +81,8 @@ impl<'a> RolloutPair<'a> {
     }
 }
 
-/// For each of `old`, the index of its counterpart in `new`. Each test pairs what the earlier ones have left over.
+/// For each item of `old`, the index of its counterpart in `new`. Each test pairs the items that the earlier tests have
+/// left unpaired.
 pub(super) fn counterparts<T>(old: &[T], new: &[T], tests: &[fn(&T, &T) -> bool]) -> Vec<Option<usize>> {
     let mut found = vec![None; old.len()];
     for is_same in tests {

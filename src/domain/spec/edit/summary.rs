@@ -1,4 +1,5 @@
-//! A resolved fleet, reduced to what two fleets are compared by. The store keeps that of the fleet in force.
+//! A resolved fleet, reduced to the values by which two fleets are compared. The store keeps the summary of the fleet
+//! in force.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,12 +17,13 @@ use crate::domain::{
     },
 };
 
+/// The values of a fleet that an edit is compared with.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FleetSpecSummary {
-    /// Of the files' text. Discovery changes a fleet, and not this.
+    /// The digest of the fleet files' text. Discovery can change the fleet without changing this digest.
     pub digest: String,
     pub clusters: BTreeMap<ClusterName, ClusterSpecSummary>,
-    /// Each entry's kind, with the keys that narrow it.
+    /// The kind of each discovery entry, with the keys that narrow its search.
     pub discovery: Vec<(String, Value)>,
     pub windows: Vec<WindowSpecSummary>,
     pub freezes: Vec<FreezeSpecSummary>,
@@ -29,10 +31,12 @@ pub struct FleetSpecSummary {
     pub rollouts: BTreeMap<RolloutName, RolloutSpecSummary>,
     /// A hash of each receiver's settings.
     pub receivers: BTreeMap<String, String>,
-    /// The items of `removed`, and the kind of each list that is written as `[]`. A rollout's own start with `NAME:`.
+    /// The items of `removed`, and the kind of each list that is written as `[]`. The items of a single rollout start
+    /// with `NAME:`.
     pub removed: BTreeSet<String>,
 }
 
+/// The compared values of a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterSpecSummary {
     /// Equal for two entries with the same kubeconfig and context.
@@ -40,14 +44,16 @@ pub struct ClusterSpecSummary {
     pub labels: Labels,
 }
 
+/// The compared values of a window.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WindowSpecSummary {
     pub name: String,
     pub scope: GuardScope,
-    /// The keys that say when it is open, as text.
+    /// The keys that say when the window is open, as text.
     pub keys: BTreeMap<String, String>,
 }
 
+/// The compared values of a freeze.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FreezeSpecSummary {
     pub name: String,
@@ -57,6 +63,7 @@ pub struct FreezeSpecSummary {
     pub has_timezone: bool,
 }
 
+/// The compared values of a limit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LimitSpecSummary {
     pub name: String,
@@ -65,6 +72,7 @@ pub struct LimitSpecSummary {
     pub max_concurrent: IntOrPercent,
 }
 
+/// The compared values of a rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolloutSpecSummary {
     pub selector: Selector,
@@ -74,12 +82,13 @@ pub struct RolloutSpecSummary {
     pub exempt: Option<String>,
     pub waivers: Vec<Value>,
     pub settings: BTreeMap<String, SettingSummary>,
-    /// Empty if the file lists none.
+    /// Empty if the fleet file lists no waves.
     pub waves: Vec<WaveSpecSummary>,
     pub own: MethodSpecSummary,
     pub overrides: Vec<(Selector, MethodSpecSummary)>,
 }
 
+/// The compared values of a wave.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WaveSpecSummary {
     pub name: WaveName,
@@ -87,34 +96,35 @@ pub struct WaveSpecSummary {
     pub settings: BTreeMap<String, SettingSummary>,
 }
 
-/// How some of a rollout's clusters are moved.
+/// How some of a rollout's clusters are upgraded: by the rollout's own version, driver and checks, or by an override's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MethodSpecSummary {
     pub version: Version,
     pub via: Vec<Version>,
-    /// With its templates.
+    /// The target's name, with its templates unrendered.
     pub target: String,
     pub driver: Value,
     pub checks: Vec<CheckSpecSummary>,
-    /// Its checks are written as `[]`.
+    /// Whether `checks` is written as `[]`.
     pub says_no_checks: bool,
-    /// For an override: which of `version` and `driver` it has itself.
+    /// For an override: which of the keys `version` and `driver` the override sets itself.
     pub own_keys: BTreeSet<String>,
 }
 
+/// The compared values of a check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CheckSpecSummary {
     pub name: String,
-    /// Those that say what it requires, and when.
+    /// The settings that say what the check requires, and when the check runs.
     pub settings: Value,
 }
 
-/// A key with a single value, written or by default.
+/// The value of a scalar key, whether written in the fleet file or a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SettingSummary {
-    /// As it would be written. Empty if only leaving the key out gives this value.
+    /// The value as it would be written. Empty if the only way to get this value is to leave the key out.
     pub text: String,
-    /// Of two values of one key, the higher holds a rollout back more.
+    /// Of two values of the same key, the value with the higher strictness restricts a rollout more.
     pub strictness: i64,
     pub is_written: bool,
 }
@@ -130,8 +140,8 @@ impl RolloutSpecSummary {
         self.overrides.iter().position(|(selector, _)| selector.matches(labels))
     }
 
-    pub(super) fn method(&self, of_override: Option<usize>) -> &MethodSpecSummary {
-        of_override.map_or(&self.own, |index| &self.overrides[index].1)
+    pub(super) fn method(&self, override_index: Option<usize>) -> &MethodSpecSummary {
+        override_index.map_or(&self.own, |index| &self.overrides[index].1)
     }
 }
 
@@ -142,8 +152,8 @@ impl LimitSpecSummary {
     }
 }
 
-/// Whether `new` is `old` with some keys or items left out, and nothing else changed.
-pub(super) fn has_lost_part(old: &Value, new: &Value) -> bool {
+/// Whether `new` equals `old` except that some keys or items are missing.
+pub(super) fn is_truncated(old: &Value, new: &Value) -> bool {
     old != new && is_part_of(new, old)
 }
 
@@ -154,7 +164,7 @@ fn is_part_of(part: &Value, whole: &Value) -> bool {
             let other = whole.get(key).unwrap_or(&Value::Null);
             match (key.as_str(), value.as_str(), other.as_str()) {
                 ("selector", Some(part), Some(whole)) => {
-                    part.split(',').all(|it| whole.split(',').any(|own| own == it))
+                    part.split(',').all(|requirement| whole.split(',').any(|other| other == requirement))
                 }
                 _ => is_part_of(value, other),
             }

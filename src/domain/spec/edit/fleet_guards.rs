@@ -1,4 +1,4 @@
-//! What an edit does to the guards of the whole fleet: freezes, limits, windows and discovery.
+//! Finds the fleet-wide guards that an edit weakens: freezes, limits, windows and discovery.
 
 use std::collections::BTreeSet;
 
@@ -7,54 +7,55 @@ use jiff::Timestamp;
 use super::{
     Consent, FleetSpecSummary, FreezeSpecSummary, GuardCollector, LimitSpecSummary, WindowSpecSummary,
     pairs::{ClusterPair, ClusterPairs, RolloutPair},
-    summary::has_lost_part,
+    summary::is_truncated,
 };
 use crate::domain::{
     spec::fleet::GuardScope,
     types::{int_or_percent::IntOrPercent, names::short_list},
 };
 
-/// Without one of these a window is open for longer, or at other times.
+/// A window that loses any of these keys is open for longer, or at other times.
 const NARROWING_KEYS: [&str; 3] = ["days", "timezone", "minRemaining"];
 
+/// Adds to `guards` each fleet-wide guard that restricts this rollout less than before.
 pub(super) fn compare(
     old: &FleetSpecSummary,
     new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     clusters: &ClusterPairs<'_>,
     now: Timestamp,
-    report: &mut GuardCollector<'_>,
+    guards: &mut GuardCollector<'_>,
 ) {
-    // Whoever labels a cluster in its hub has not edited the file.
+    // The file is unchanged, so the difference comes from discovery. Relabelling a cluster in its hub is not an edit.
     if old.digest == new.digest {
         return;
     }
     for freeze in old.freezes.iter().filter(|freeze| freeze.end > now) {
-        let covered = covered(&freeze.scope, rollout, clusters, new.freezes.contains(freeze));
-        compare_freeze(freeze, new, rollout, covered, now, report);
+        let covered = covered_clusters(&freeze.scope, rollout, clusters, new.freezes.contains(freeze));
+        compare_freeze(freeze, new, rollout, covered, now, guards);
     }
     for limit in &old.limits {
-        let covered = covered(&limit.scope, rollout, clusters, new.limits.contains(limit));
-        compare_limit(limit, old, new, rollout, covered, report);
+        let covered = covered_clusters(&limit.scope, rollout, clusters, new.limits.contains(limit));
+        compare_limit(limit, old, new, rollout, covered, guards);
     }
     let members = clusters.affected(rollout, old.windows == new.windows);
-    find_lost_windows(old, new, rollout, &members, report);
+    find_lost_windows(old, new, rollout, &members, guards);
     for window in &new.windows {
         if let Some(earlier) = old.windows.iter().find(|earlier| earlier.name == window.name) {
-            compare_window(earlier, window, rollout, &members, report);
+            compare_window(earlier, window, rollout, &members, guards);
         }
     }
     for (kind, keys) in new.discovery.iter().filter(|entry| !old.discovery.contains(entry)) {
         let mut dropped = old.discovery.iter().filter(|entry| !new.discovery.contains(entry));
-        if dropped.any(|(old_kind, old_keys)| old_kind == kind && has_lost_part(old_keys, keys)) {
+        if dropped.any(|(old_kind, old_keys)| old_kind == kind && is_truncated(old_keys, keys)) {
             let text = format!("the discovery by {kind} has lost a key, and may find more clusters");
-            report.add(format!("discovery/{kind}"), text, Consent::NeedsRemoved);
+            guards.add(format!("discovery/{kind}"), text, Consent::NeedsRemoved);
         }
     }
 }
 
-/// Those of the rollout's clusters that a guard applied to, and for which it can have changed.
-fn covered<'a>(
+/// The rollout's clusters that a guard applied to, and for which the edit may have changed that guard.
+fn covered_clusters<'a>(
     scope: &GuardScope,
     rollout: &RolloutPair<'_>,
     clusters: &'a ClusterPairs<'a>,
@@ -65,38 +66,40 @@ fn covered<'a>(
     covered
 }
 
-/// Whether `new` holds the cluster in every stream in which `old` did.
+/// Whether the scope `new` covers the cluster in every stream that the scope `old` covered.
 fn still_covers(old: &GuardScope, new: &GuardScope, rollout: &RolloutPair<'_>, cluster: &ClusterPair<'_>) -> bool {
     let has_streams =
-        new.streams.is_empty() || (!old.streams.is_empty() && old.streams.iter().all(|it| new.covers(*it)));
+        new.streams.is_empty() || (!old.streams.is_empty() && old.streams.iter().all(|stream| new.covers(*stream)));
     has_streams && new.selects(rollout.name, cluster.new)
 }
 
-fn names(clusters: &[&ClusterPair<'_>]) -> String {
+fn cluster_names(clusters: &[&ClusterPair<'_>]) -> String {
     short_list(clusters.iter().map(|cluster| cluster.name))
 }
 
+/// `uncovered` starts as the clusters that the old freeze covered, and loses each cluster that a new freeze covers.
 fn compare_freeze(
     freeze: &FreezeSpecSummary,
     new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
-    mut freed: Vec<&ClusterPair<'_>>,
+    mut uncovered: Vec<&ClusterPair<'_>>,
     now: Timestamp,
-    report: &mut GuardCollector<'_>,
+    guards: &mut GuardCollector<'_>,
 ) {
     for other in new.freezes.iter().filter(|other| other.start <= freeze.start.max(now) && other.end >= freeze.end) {
-        freed.retain(|cluster| !still_covers(&freeze.scope, &other.scope, rollout, cluster));
+        uncovered.retain(|cluster| !still_covers(&freeze.scope, &other.scope, rollout, cluster));
     }
-    if freed.is_empty() {
+    if uncovered.is_empty() {
         return;
     }
     let name = &freeze.name;
     let (text, consent) = match new.freezes.iter().find(|other| other.name == *name) {
         None => (format!("freeze {name} is gone, and was to last until {:.0}", freeze.end), Consent::NeedsRemoved),
-        Some(same) if freed.iter().any(|cluster| !still_covers(&freeze.scope, &same.scope, rollout, cluster)) => {
-            (format!("freeze {name} no longer holds all upgrades of {}", names(&freed)), Consent::NeedsRemoved)
-        }
-        // An entry that is used again for next year, while this year's freeze still lasts.
+        Some(same) if uncovered.iter().any(|cluster| !still_covers(&freeze.scope, &same.scope, rollout, cluster)) => (
+            format!("freeze {name} no longer holds all upgrades of {}", cluster_names(&uncovered)),
+            Consent::NeedsRemoved,
+        ),
+        // The entry has been reused for next year's freeze while this year's freeze still lasts.
         Some(same) if freeze.start <= now && same.start > now => {
             (format!("freeze {name} had begun, and now begins only at {:.0}", same.start), Consent::NeedsRemoved)
         }
@@ -107,7 +110,7 @@ fn compare_freeze(
             (format!("freeze {name} now lasts only from {:.0} to {:.0}", same.start, same.end), Consent::Given)
         }
     };
-    report.add(format!("freeze/{name}"), text, consent);
+    guards.add(format!("freeze/{name}"), text, consent);
 }
 
 fn is_as_strict(new: &LimitSpecSummary, old: &LimitSpecSummary) -> bool {
@@ -120,40 +123,48 @@ fn is_as_strict(new: &LimitSpecSummary, old: &LimitSpecSummary) -> bool {
     }
 }
 
+/// `uncovered` starts as the clusters that the old limit covered, and loses each cluster that an equally strict new
+/// limit covers.
 fn compare_limit(
     limit: &LimitSpecSummary,
     old: &FleetSpecSummary,
     new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
-    mut freed: Vec<&ClusterPair<'_>>,
-    report: &mut GuardCollector<'_>,
+    mut uncovered: Vec<&ClusterPair<'_>>,
+    guards: &mut GuardCollector<'_>,
 ) {
     for other in new.limits.iter().filter(|other| is_as_strict(other, limit)) {
-        freed.retain(|cluster| !still_covers(&limit.scope, &other.scope, rollout, cluster));
+        uncovered.retain(|cluster| !still_covers(&limit.scope, &other.scope, rollout, cluster));
     }
-    if freed.is_empty() {
+    if uncovered.is_empty() {
         return;
     }
     let mut edited = new.limits.iter().filter(|other| !old.limits.contains(other));
     let successor = edited.find(|other| {
         let has_lost_per = limit.per.is_some() && other.per.is_none();
         let is_alike = other.name == limit.name || other.scope == limit.scope;
-        is_alike && !has_lost_per && freed.iter().all(|it| still_covers(&limit.scope, &other.scope, rollout, it))
+        is_alike
+            && !has_lost_per
+            && uncovered.iter().all(|cluster| still_covers(&limit.scope, &other.scope, rollout, cluster))
     });
-    let (name, was) = (&limit.name, limit.text());
+    let name = &limit.name;
+    let old_limit = limit.text();
     let (text, consent) = match successor {
-        Some(successor) => (format!("limit {name} changes from {was} to {}", successor.text()), Consent::Given),
-        None => (format!("limit {name} ({was}) no longer holds {}", names(&freed)), Consent::NeedsRemoved),
+        Some(successor) => (format!("limit {name} changes from {old_limit} to {}", successor.text()), Consent::Given),
+        None => {
+            (format!("limit {name} ({old_limit}) no longer holds {}", cluster_names(&uncovered)), Consent::NeedsRemoved)
+        }
     };
-    report.add(format!("limit/{name}"), text, consent);
+    guards.add(format!("limit/{name}"), text, consent);
 }
 
+/// Finds the windows whose loss leaves some of `members` without any window.
 fn find_lost_windows(
     old: &FleetSpecSummary,
     new: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     members: &[&ClusterPair<'_>],
-    report: &mut GuardCollector<'_>,
+    guards: &mut GuardCollector<'_>,
 ) {
     let mut lost = BTreeSet::new();
     let mut left_without = Vec::new();
@@ -161,13 +172,14 @@ fn find_lost_windows(
         if new.windows.iter().any(|window| window.scope.selects(rollout.name, cluster.new)) {
             continue;
         }
-        let mut own: Vec<_> = old.windows.iter().filter(|it| it.scope.selects(rollout.old_name, cluster.old)).collect();
-        // It waited for a window of its own, and now needs none.
-        if own.is_empty() && new.windows.is_empty() {
-            own.extend(&old.windows);
+        let mut old_windows: Vec<_> =
+            old.windows.iter().filter(|window| window.scope.selects(rollout.old_name, cluster.old)).collect();
+        // The cluster had no window, which blocked its upgrades. In a fleet without windows nothing blocks them.
+        if old_windows.is_empty() && new.windows.is_empty() {
+            old_windows.extend(&old.windows);
         }
-        if !own.is_empty() {
-            lost.extend(own.iter().map(|window| &window.name));
+        if !old_windows.is_empty() {
+            lost.extend(old_windows.iter().map(|window| &window.name));
             left_without.push(*cluster);
         }
     }
@@ -175,9 +187,9 @@ fn find_lost_windows(
         let text = if new.windows.is_empty() {
             format!("window {name} is gone, and with no windows upgrades start at any time")
         } else {
-            format!("without window {name}, there is no window for {}", names(&left_without))
+            format!("without window {name}, there is no window for {}", cluster_names(&left_without))
         };
-        report.add(format!("window/{name}"), text, Consent::NeedsRemoved);
+        guards.add(format!("window/{name}"), text, Consent::NeedsRemoved);
     }
 }
 
@@ -186,13 +198,13 @@ fn compare_window(
     new: &WindowSpecSummary,
     rollout: &RolloutPair<'_>,
     members: &[&ClusterPair<'_>],
-    report: &mut GuardCollector<'_>,
+    guards: &mut GuardCollector<'_>,
 ) {
     let members: Vec<_> = members.iter().filter(|cluster| new.scope.selects(rollout.name, cluster.new)).collect();
     if members.is_empty() {
         return;
     }
-    // A window that is now written in another form has no use for `days`.
+    // A window that is rewritten in another form does not use `days`, so a missing key is no loss.
     let is_same_form = old.keys.contains_key("from") == new.keys.contains_key("from");
     let is_lost = |key: &&str| is_same_form && old.keys.contains_key(*key) && !new.keys.contains_key(*key);
     let mut lost: Vec<_> = NARROWING_KEYS.into_iter().filter(is_lost).collect();
@@ -200,7 +212,7 @@ fn compare_window(
         lost.push("streams");
     }
     if members.iter().any(|cluster| !old.scope.selects(rollout.old_name, cluster.old)) {
-        if report.has_lost_part(&old.scope.selector, &new.scope.selector) {
+        if guards.is_truncated_selector(&old.scope.selector, &new.scope.selector) {
             lost.push("selector");
         }
         if !old.scope.rollouts.is_empty() && new.scope.rollouts.is_empty() {
@@ -209,6 +221,6 @@ fn compare_window(
     }
     if !lost.is_empty() {
         let text = format!("window {} has lost its {}", new.name, lost.join(" and "));
-        report.add(format!("window/{}", new.name), text, Consent::NeedsRemoved);
+        guards.add(format!("window/{}", new.name), text, Consent::NeedsRemoved);
     }
 }

@@ -1,16 +1,17 @@
-//! Takes a version's text apart, to put two in order.
+//! Parses the text of a version, so that two versions can be ordered.
 
 use std::{cmp::Ordering, sync::LazyLock};
 
 use regex::Regex;
 
+/// Words that mark a version as coming before its release.
 const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
-/// Words after a version that name no variant.
+/// Words in a suffix that describe a build, and are not variants.
 const BUILD_WORDS: [&str; 9] = ["build", "patch", "fix", "hotfix", "final", "ga", "release", "rev", "dirty"];
-/// What follows one of these is a commit hash, whatever it looks like.
-const BEFORE_HASH: [&str; 4] = ["eks", "git", "sha", "commit"];
+/// The word after any of these words is a commit hash, whatever it looks like.
+const HASH_PREFIXES: [&str; 4] = ["eks", "git", "sha", "commit"];
 
-/// In a tag with no version, any other word may be a branch or a channel.
+/// The only variants in a tag without a version number. Any other word there may be a branch or a channel.
 const BASE_IMAGES: [&str; 14] = [
     "alpine",
     "bookworm",
@@ -31,12 +32,14 @@ const BASE_IMAGES: [&str; 14] = [
 /// Git abbreviates a commit to seven characters, which are sometimes all digits.
 const HASH_LENGTH: usize = 7;
 
+/// A version, split into its numbers and its suffix.
 pub struct ParsedVersion {
     pub numbers: [u64; 4],
     pre_release: bool,
     suffix: Vec<SuffixToken>,
 }
 
+/// One piece of the text after a version's numbers.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum SuffixToken {
     Number(u64),
@@ -77,7 +80,8 @@ impl ParsedVersion {
         if release.is_ne() || self.suffix == other.suffix {
             return Some(release);
         }
-        let (own, other) = (&self.suffix[..], &other.suffix[..]);
+        let own = &self.suffix[..];
+        let other = &other.suffix[..];
         let common = own.iter().zip(other).take_while(|(a, b)| a == b).count();
         let is_alike = |pair| match pair {
             (&SuffixToken::Number(_), &SuffixToken::Number(_)) | (&SuffixToken::Hash(_), &SuffixToken::Hash(_)) => true,
@@ -100,7 +104,9 @@ impl ParsedVersion {
 }
 
 fn variants_among(tokens: &[SuffixToken]) -> Vec<String> {
-    let is_known = |word: &str| [&PRE_RELEASES[..], &BUILD_WORDS, &BEFORE_HASH].iter().any(|it| it.contains(&word));
+    let is_known = |word: &str| {
+        [&PRE_RELEASES[..], &BUILD_WORDS, &HASH_PREFIXES].iter().any(|known_words| known_words.contains(&word))
+    };
     let variant = |token: &SuffixToken| match token {
         SuffixToken::Word(word) if word.len() > 1 && !is_known(word) => Some(word.clone()),
         _ => None,
@@ -108,14 +114,14 @@ fn variants_among(tokens: &[SuffixToken]) -> Vec<String> {
     tokens.iter().filter_map(variant).collect()
 }
 
-/// For the name in front of a version, such as `distroless-`.
+/// The variants in the name in front of a version, such as `distroless-`.
 pub fn variants_in_name(name: &str) -> Vec<String> {
     variants_among(&tokens(name))
 }
 
-/// For a tag with no version number: the words after its date, or else those that name a base image.
+/// The variants of a tag without a version number: the words after its date, or else the names of base images.
 pub fn variants_in_other_tag(tag: &str) -> Vec<String> {
-    if let Some((name, _)) = date(tag) {
+    if let Some((name, _)) = find_date(tag) {
         return variants_among(&tokens(&tag[name.len()..]));
     }
     variants_in_name(tag).into_iter().filter(|word| BASE_IMAGES.contains(&word.as_str())).collect()
@@ -125,7 +131,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
 }
 
-/// It has a letter, if only the `g` that `git describe` puts in front.
+/// Whether the word is a commit hash with at least one letter. The `g` that `git describe` puts in front counts.
 fn is_mixed_hash(word: &str) -> bool {
     let hash = word.strip_prefix('g').unwrap_or(word);
     hash.len() >= HASH_LENGTH - 1 && hash.chars().all(|c| c.is_ascii_hexdigit()) && word.parse::<u128>().is_err()
@@ -135,10 +141,10 @@ fn tokens(text: &str) -> Vec<SuffixToken> {
     let mut tokens = Vec::new();
     for word in words(&text.to_ascii_lowercase()) {
         let is_hash = match tokens.last() {
-            Some(SuffixToken::Word(before)) if BEFORE_HASH.contains(&before.as_str()) => true,
-            // As in `gke.1234000`, the word says that it is a number.
+            Some(SuffixToken::Word(before)) if HASH_PREFIXES.contains(&before.as_str()) => true,
+            // After these words a run of digits is a build number, as in `gke.1234000`.
             Some(SuffixToken::Word(before)) if ["gke", "build"].contains(&before.as_str()) => is_mixed_hash(word),
-            _ if word.parse::<u64>().is_ok() => [7, 8].contains(&word.len()) && date(word).is_none(),
+            _ if word.parse::<u64>().is_ok() => [7, 8].contains(&word.len()) && find_date(word).is_none(),
             _ => is_mixed_hash(word),
         };
         if is_hash {
@@ -153,8 +159,9 @@ fn tokens(text: &str) -> Vec<SuffixToken> {
     tokens
 }
 
-/// What comes before a date, which has no digit, and the digits of the date and of any time after it.
-fn date(text: &str) -> Option<(&str, String)> {
+/// Finds a date in a tag. Returns the prefix before the date, which has no digit, and the digits of the date and of any
+/// time after it.
+fn find_date(text: &str) -> Option<(&str, String)> {
     static DATE: LazyLock<Regex> = LazyLock::new(|| {
         let day = r"20\d\d[-.]?(?:0[1-9]|1[0-2])[-.]?(?:0[1-9]|[12]\d|3[01])";
         let time = r"[Tt_.-]?[0-2]\d[-.]?[0-5]\d(?:[-.]?[0-5]\d)?";
@@ -165,9 +172,12 @@ fn date(text: &str) -> Option<(&str, String)> {
     Some((name, date.chars().filter(char::is_ascii_digit).collect()))
 }
 
-/// For tags such as `RELEASE.2026-06-01T10-00-00Z` and `main-20260601-fe12ab3`. `None` unless their dates differ.
+/// Orders tags such as `RELEASE.2026-06-01T10-00-00Z` and `main-20260601-fe12ab3` by date. `None` unless the prefixes
+/// are equal and the dates differ.
 pub fn date_order(own: &str, other: &str) -> Option<Ordering> {
-    let ((name, own), (other_name, other)) = (date(own)?, date(other)?);
-    let length = own.len().min(other.len());
-    Some(own[..length].cmp(&other[..length])).filter(|order| order.is_ne() && name == other_name)
+    let (prefix, digits) = find_date(own)?;
+    let (other_prefix, other_digits) = find_date(other)?;
+    let length = digits.len().min(other_digits.len());
+    let order = digits[..length].cmp(&other_digits[..length]);
+    (order.is_ne() && prefix == other_prefix).then_some(order)
 }

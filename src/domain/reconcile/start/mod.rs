@@ -1,0 +1,116 @@
+//! Decides whether a waiting upgrade or rollback needs an attempt, and whether that attempt may start.
+
+mod rollback;
+mod upgrade;
+
+use self::{rollback::decide_rollback, upgrade::decide_upgrade};
+use super::{DecisionContext, NextAction, orphan, target_status::TargetStatus};
+use crate::domain::{
+    spec::rollout::AttemptPolicy,
+    types::{
+        names::AttemptId,
+        step::StepProgress,
+        version::Version,
+        wait::{Reason, Wait},
+    },
+    upgrade::{
+        Omission, Upgrade, UpgradeEvent,
+        attempt::{Attempt, AttemptKind, AttemptReport, AttemptStage, EffectResults, OpeningWrite, Progress},
+    },
+};
+
+pub(super) fn decide_start(
+    upgrade: &mut Upgrade,
+    context: DecisionContext<'_>,
+    new_id: impl FnOnce() -> AttemptId,
+) -> NextAction {
+    let DecisionContext { preflight, now, .. } = context;
+    let Some(status) = &preflight.status else {
+        return keep_waiting(upgrade, preflight.blockers.clone(), context);
+    };
+    // Admission decided about the stored hop. If the next hop has changed, a start needs a new decision.
+    let mut has_new_hop = false;
+    if upgrade.rollback().is_none() {
+        has_new_hop = upgrade.path.remaining.first() != preflight.remaining_hops.first();
+        upgrade.path.remaining.clone_from(&preflight.remaining_hops);
+    }
+    if orphan::update_state(upgrade, status, context) {
+        let waits = vec![Wait::new(Reason::InProgress, "the target has another store's unfinished work")];
+        upgrade.transition(UpgradeEvent::Blocked { waits, defer: false }, now);
+        return NextAction::None;
+    }
+    match upgrade.rollback().cloned() {
+        Some(rollback) => decide_rollback(upgrade, rollback, status, context, new_id),
+        None => decide_upgrade(upgrade, has_new_hop, status, context, new_id),
+    }
+}
+
+fn is_paused(context: DecisionContext<'_>) -> bool {
+    context.admission.gates.iter().any(|gate| gate.reason.is_pause())
+}
+
+fn new_attempt(
+    id: AttemptId,
+    kind: AttemptKind,
+    from: &Version,
+    to: &Version,
+    status: &TargetStatus,
+    context: DecisionContext<'_>,
+) -> Attempt {
+    Attempt {
+        id,
+        kind,
+        from: from.clone(),
+        to: to.clone(),
+        target_uid: status.uid.clone(),
+        policy: AttemptPolicy::clone(&context.rollout.policy),
+        job: context.preflight.job.clone().into(),
+        saved_plan: status.saved_plan.clone().into(),
+        repair: false,
+        rerun: false,
+        started_at: context.now,
+        stage: AttemptStage::Forward,
+        opening_write: OpeningWrite::Unsent,
+        prepared: false,
+        adopted: false,
+        steps: StepProgress::default(),
+        progress: Progress::default(),
+        checkpoint: None,
+        launch: None,
+        results: EffectResults::new(),
+        last_write: None,
+        fault: None,
+        result: None,
+        completed_at: None,
+    }
+}
+
+/// Puts the attempt in flight on a copy of the upgrade. An adopted attempt has no opening write to send.
+fn start_attempt(upgrade: &Upgrade, attempt: Attempt, context: DecisionContext<'_>) -> NextAction {
+    let mut started = Box::new(upgrade.clone());
+    let is_adopted = attempt.adopted && attempt.stage == AttemptStage::Forward;
+    started.transition(UpgradeEvent::Started(Box::new(attempt)), context.now);
+    if !is_adopted {
+        return NextAction::Start(started);
+    }
+    started.report(AttemptReport::WriteLanded, context.now);
+    NextAction::Follow(started)
+}
+
+/// Records why the upgrade cannot start, or ends it if `startWithin` has run out.
+fn keep_waiting(upgrade: &mut Upgrade, blockers: Vec<Wait>, context: DecisionContext<'_>) -> NextAction {
+    let DecisionContext { timing, admission, now, .. } = context;
+    if let Some(missed_deadline) = &timing.missed_deadline {
+        let waits = [missed_deadline.clone()].into_iter().chain(blockers).collect();
+        upgrade.transition(UpgradeEvent::Omitted(Omission::MissedWindow, waits), now);
+        return NextAction::None;
+    }
+    // Show the wait for a slot only if nothing else blocks the upgrade.
+    let mut waits = blockers;
+    waits.extend(admission.gates.iter().filter(|gate| !gate.reason.is_queued()).chain(&timing.waits).cloned());
+    if waits.is_empty() {
+        waits.clone_from(&admission.gates);
+    }
+    upgrade.transition(UpgradeEvent::Blocked { waits, defer: admission.defer }, now);
+    NextAction::None
+}
