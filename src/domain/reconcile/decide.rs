@@ -41,7 +41,7 @@ pub enum NextAction {
     None,
     /// The attempt changes the target, so Admission has to allow it.
     Start(Box<Upgrade>),
-    /// The attempt only watches or cleans up, so it needs no admission.
+    /// The attempt starts no version change, so it needs no admission.
     Follow(Box<Upgrade>),
 }
 

@@ -84,7 +84,7 @@ pub struct ReconcileOutput {
 pub enum NextAttempt {
     /// Admission has to allow and store these changes. Then pass the upgrade to [`ClusterReconciler::insert_stored`].
     Start(Arc<Upgrade>, Vec<Change>),
-    /// The attempt starts no change in the cluster, so it needs no admission and is among the changes already.
+    /// The attempt starts no version change, so it needs no admission and is among the changes already.
     Follow(Arc<Upgrade>),
 }
 
@@ -163,7 +163,10 @@ impl ClusterReconciler {
             // While one target of the cluster is being upgraded, the others wait for that upgrade instead of for a
             // slot.
             let busy = busy_with.as_ref().map(|UpgradeId { rollout, target, .. }| {
-                Wait::new(Reason::ClusterBusy, format!("rollout {rollout} is upgrading {target} in this cluster"))
+                Wait::new(
+                    Reason::ClusterBusy,
+                    format!("rollout {rollout} is changing the version of {target} in this cluster"),
+                )
             });
             if let Some(busy) = &busy {
                 admission.gates.retain(|gate| !gate.reason.is_queued());

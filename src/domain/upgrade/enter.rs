@@ -48,6 +48,7 @@ pub(super) fn excused_or_skipped(upgrade: &mut Upgrade, mut arrived: Box<Arrived
     if arrived.is_at_hop {
         return skipped(note);
     }
+    // For a target that finished late, the first `skip` only accepts that failure.
     if arrived.how == Arrival::Late && !upgrade.is_failure_accepted {
         upgrade.is_failure_accepted = true;
     } else {

@@ -87,6 +87,7 @@ impl Upgrade {
 fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, now: Timestamp) -> UpgradeState {
     use UpgradeState::{Arrived, Failed, InFlight, Omitted, RollbackWaiting, Waiting};
 
+    // An arm that returns `state` ignores the event.
     match event {
         UpgradeEvent::Blocked { waits, defer } => match state {
             Waiting(waiting) => enter::blocked(upgrade, waits, waiting.retry, defer),

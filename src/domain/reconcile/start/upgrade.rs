@@ -57,7 +57,7 @@ pub(super) fn decide_upgrade(
     let is_fix = kind == AttemptKind::Upgrade && is_lower_fix(upgrade, status, rollout.policy.nature);
     let repair = kind == AttemptKind::Revert || is_fix || retry.is_some_and(|retry| retry.repair);
 
-    // An adopted attempt only watches the target, so it waits for no gate and for fewer blockers.
+    // An adopted attempt starts no version change, so it waits for no gate and for fewer blockers.
     let mut blockers: Vec<_> = preflight.blockers.iter().chain(&preflight.locked).cloned().collect();
     if !adopted {
         if rollout.policy.nature.whole_cluster {
@@ -81,6 +81,7 @@ pub(super) fn decide_upgrade(
             format!("the fleet file now asks for {} in this cluster", rollout.version),
         ));
     }
+    // The upgrade is due if it lacks nothing but a slot.
     let is_due = timing.blocker().is_none() && admission.gates.iter().all(|gate| gate.reason.is_queued());
     let may_start = is_due && admission.gates.is_empty();
     if blockers.is_empty() && may_start && !adopted && !repair {
@@ -219,12 +220,10 @@ fn health_blockers(upgrade: &Upgrade, status: &TargetStatus, context: DecisionCo
 
 /// Adds what to do to the wait of a target that a version has broken, because such a target does not recover by itself.
 fn with_recovery_hint(wait: &Wait, status: &TargetStatus, context: DecisionContext<'_>) -> Wait {
-    let can_go_back = context.rollout.policy.nature.reversible;
-    let Some(annotation) =
-        status.failure_annotation.as_ref().filter(|annotation| can_go_back && annotation.version == status.set_to)
-    else {
+    let Some(annotation) = &status.failure_annotation else { return wait.clone() };
+    if !context.rollout.policy.nature.reversible || annotation.version != status.set_to {
         return wait.clone();
-    };
+    }
     let cause = &wait.message;
     let FailureAnnotation { version: failed, from, .. } = annotation;
     Wait::new(

@@ -1,4 +1,7 @@
 //! Edits of the fleet file: the changes that an edit makes, and the guards that it weakens.
+//!
+//! A guard is anything in the fleet file that restricts a rollout, such as a window, a freeze, a limit, a wave or a
+//! check. A truncated or mistyped file can lose a guard by accident, so an unconfirmed loss pauses the rollout.
 
 mod baselines;
 mod describe;
