@@ -1,6 +1,8 @@
+//! The `fleetup` binary.
+
 use std::process::ExitCode;
 
-/// With the system's, a third of a probe's time goes into allocating.
+/// With the system allocator, a third of a probe's time goes into allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,4 +1,4 @@
-//! What the fleet file in force asks of each cluster.
+//! Splits the loaded fleet file into one assignment for each cluster.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,30 +14,31 @@ use crate::{
     },
 };
 
+/// The part of the loaded fleet file that applies to one cluster.
 #[derive(Debug, Default)]
 pub struct Assignment {
-    /// `None` once the file no longer lists the cluster.
+    /// `None` once the fleet file no longer lists the cluster.
     pub cluster: Option<Arc<Cluster>>,
-    pub entries: Arc<[UpgradeSpec]>,
-    /// The rollouts of the entries.
+    pub specs: Arc<[UpgradeSpec]>,
+    /// The rollout of each item of `specs`.
     pub rollouts: Vec<Arc<Rollout>>,
 }
 
 impl Assignment {
     pub fn for_all_clusters(fleet: &Fleet, runs: &BTreeMap<RolloutName, Run>) -> HashMap<ClusterName, Arc<Self>> {
-        let mut parts: HashMap<_, _> =
+        let mut by_cluster: HashMap<_, _> =
             fleet.clusters.iter().map(|cluster| (&cluster.name, (cluster, Vec::new(), Vec::new()))).collect();
-        for entry in fleet.spec.upgrade_specs(runs) {
-            if let Some(((_, entries, rollouts), rollout)) =
-                parts.get_mut(&entry.id.cluster).zip(fleet.rollout(&entry.id.rollout))
+        for spec in fleet.spec.upgrade_specs(runs) {
+            if let Some((_, specs, rollouts)) = by_cluster.get_mut(&spec.id.cluster)
+                && let Some(rollout) = fleet.rollout(&spec.id.rollout)
             {
                 rollouts.push(rollout.clone());
-                entries.push(entry);
+                specs.push(spec);
             }
         }
-        let orders = parts.into_values().map(|(cluster, entries, rollouts)| {
-            (cluster.name.clone(), Arc::new(Self { cluster: Some(cluster.clone()), entries: entries.into(), rollouts }))
+        let assignments = by_cluster.into_values().map(|(cluster, specs, rollouts)| {
+            (cluster.name.clone(), Arc::new(Self { cluster: Some(cluster.clone()), specs: specs.into(), rollouts }))
         });
-        orders.collect()
+        assignments.collect()
     }
 }

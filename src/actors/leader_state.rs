@@ -1,4 +1,4 @@
-//! What this daemon is to its store at the moment.
+//! Whether this replica is the leader. `daemon/election.rs` publishes this state, and the HTTP server reads it.
 
 use std::sync::Arc;
 
@@ -13,26 +13,30 @@ use crate::{
     store::{StoreError, writer::StoreWriter},
 };
 
+/// This replica's role in leader election, and its copy of the fleet file.
 #[derive(Clone)]
 pub struct LeaderState {
     pub role: ReplicaRole,
-    /// Its own copy of the fleet file, for while it does not lead.
+    /// The fleet file as this replica has loaded it, for use while the replica is not the leader.
     pub fleet: Arc<Fleet>,
 }
 
+/// This replica's role in leader election.
 #[derive(Clone)]
 pub enum ReplicaRole {
+    /// The first attempt to become the leader has not finished.
     Starting,
     Leader(LeaderTerm),
-    /// Another daemon leads.
+    /// Another replica is the leader.
     Standby {
+        /// This replica's fleet file is older than the one that was last in force.
         is_behind: bool,
     },
-    /// No actor runs, and the store is tried again from time to time.
+    /// The store has failed. No actor runs, and the store is opened again with backoff.
     StoreUnavailable(StoreError),
 }
 
-/// One spell as the leader. Its actors begin and end with it.
+/// One period as the leader. The actors start and end with the term.
 #[derive(Clone)]
 pub struct LeaderTerm {
     pub supervisor: ActorRef<Supervisor>,
@@ -41,11 +45,11 @@ pub struct LeaderTerm {
 }
 
 impl LeaderState {
+    /// The current term, or `None` if this replica is not the leader or its lease has expired.
     pub fn term(&self) -> Option<&LeaderTerm> {
-        if let ReplicaRole::Leader(term) = &self.role {
-            Some(term).filter(|term| term.writer.is_leader())
-        } else {
-            None
+        match &self.role {
+            ReplicaRole::Leader(term) if term.writer.is_leader() => Some(term),
+            _ => None,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The metrics actors. Each follows the journal, so a scrape shows what is stored and never waits for a cluster.
+//! The metrics actors. Each follows the store's commits, so a scrape shows stored state and never waits for a cluster.
 
 use actix::{Actor, Addr, Context, Handler, Message, MessageResult};
 
@@ -11,20 +11,24 @@ use crate::{
     },
 };
 
-/// Counts results, and their durations, by stream.
+/// The actor that counts the results of attempts, and their durations, by stream.
 pub struct ResultMetrics(ResultTotals);
 
+/// Asks for a copy of the result counters.
 #[derive(Message)]
 #[rtype("ResultTotals")]
 pub struct GetResults;
 
 impl ResultMetrics {
-    pub async fn restore(journal: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
-        let (state, totals) = journal.subscribe_with_totals(address.recipient()).await?;
+    pub async fn restore(writer: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
+        let (state, totals) = writer.subscribe_with_totals(address.recipient()).await?;
         let mut results = ResultTotals::default();
-        let changes =
-            state.runs.into_values().map(Box::new).map(Change::Run).chain(totals.into_iter().map(Change::Count));
-        changes.for_each(|change| results.apply(&change));
+        for run in state.runs.into_values() {
+            results.apply(&Change::Run(Box::new(run)));
+        }
+        for count in totals {
+            results.apply(&Change::Count(count));
+        }
         Ok(Self(results))
     }
 }
@@ -38,7 +42,9 @@ impl Handler<Committed> for ResultMetrics {
 
     fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
         fail::fail_point!("result_metrics");
-        changes.iter().for_each(|change| self.0.apply(change));
+        for change in changes.iter() {
+            self.0.apply(change);
+        }
     }
 }
 
@@ -50,17 +56,17 @@ impl Handler<GetResults> for ResultMetrics {
     }
 }
 
-/// Keeps the fleet's present, from which gauges and the status are drawn.
+/// The actor that keeps the fleet's current state, from which the gauges and the status are computed.
 pub struct FleetMetrics(State);
 
-/// The records are shared, so the copy is cheap, and the asker does the formatting on its own thread.
+/// Asks for a copy of the state. Records are shared, so the copy is cheap; the caller formats it on its own thread.
 #[derive(Message)]
 #[rtype("State")]
 pub struct GetState;
 
 impl FleetMetrics {
-    pub async fn restore(journal: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
-        Ok(Self(journal.subscribe(address.recipient()).await?))
+    pub async fn restore(writer: &StoreWriter, address: Addr<Self>) -> Result<Self, StoreError> {
+        Ok(Self(writer.subscribe(address.recipient()).await?))
     }
 }
 
@@ -73,7 +79,9 @@ impl Handler<Committed> for FleetMetrics {
 
     fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
         fail::fail_point!("fleet_metrics");
-        changes.iter().for_each(|change| self.0.apply(change));
+        for change in changes.iter() {
+            self.0.apply(change);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The Notifier: a courier for each receiver. No upgrade ever waits for it.
+//! The Notifier runs one notification sender for each receiver. No upgrade ever waits for a notification.
 
 use std::{rc::Rc, time::Duration};
 
@@ -18,22 +18,30 @@ use crate::{
     store::{StoreError, writer::Committed},
 };
 
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The actor that delivers the notifications in the store's outbox.
 pub struct Notifier {
     services: Rc<Services>,
-    enlisted: SetReceivers,
-    news: watch::Sender<()>,
-    hurry: watch::Sender<bool>,
-    work: Option<SpawnHandle>,
+    config: SetReceivers,
+    /// Wakes the senders when a notification has been stored.
+    outbox_changed: watch::Sender<()>,
+    /// Set once the senders should stop batching.
+    flush: watch::Sender<bool>,
+    /// The task that runs all senders.
+    delivery: Option<SpawnHandle>,
 }
 
-/// The receivers of the fleet file, and since when it has been in force.
+/// Gives the Notifier the receivers of the fleet file.
 #[derive(Clone, Message)]
 #[rtype("()")]
-pub struct SetReceivers(pub Vec<Receiver>, pub Timestamp);
+pub struct SetReceivers {
+    pub receivers: Vec<Receiver>,
+    /// When that fleet file came into force.
+    pub since: Timestamp,
+}
 
-/// Sends at once what waits for company, and answers whether all is delivered.
+/// Sends batched notifications now. The reply is true if all notifications are delivered.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct FlushOutbox;
@@ -41,51 +49,56 @@ pub struct FlushOutbox;
 impl Notifier {
     pub async fn restore(
         services: Rc<Services>,
-        enlisted: SetReceivers,
+        config: SetReceivers,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
         services.writer.subscribe(address.recipient()).await?;
-        Ok(Self { services, enlisted, news: Default::default(), hurry: Default::default(), work: None })
+        Ok(Self { services, config, outbox_changed: Default::default(), flush: Default::default(), delivery: None })
     }
 
-    fn start_work(&mut self, ctx: &mut Context<Self>) {
-        let (SetReceivers(receivers, since), services) = (self.enlisted.clone(), self.services.clone());
+    fn restart_delivery(&mut self, ctx: &mut Context<Self>) {
+        let SetReceivers { receivers, since } = self.config.clone();
+        let services = self.services.clone();
         let names: Vec<_> = receivers.iter().map(|receiver| receiver.name.clone()).collect();
         services.metrics.add_receivers(&names);
-        let courier = |receiver| {
-            let (journal, metrics) = (services.writer.clone(), services.metrics.clone());
+        let sender = |receiver| {
             NotificationSender {
                 receiver,
-                writer: journal,
-                metrics,
-                outbox_changed: self.news.subscribe(),
-                flush: self.hurry.subscribe(),
+                writer: services.writer.clone(),
+                metrics: services.metrics.clone(),
+                outbox_changed: self.outbox_changed.subscribe(),
+                flush: self.flush.subscribe(),
             }
             .run()
             .boxed_local()
         };
-        let couriers: Vec<_> = receivers.into_iter().map(courier).collect();
-        let work = async move {
+        let senders: Vec<_> = receivers.into_iter().map(sender).collect();
+        let delivery = async move {
             match services.writer.with_store(move |store| store.set_receivers(names, since).boxed()).await {
-                Ok(()) => select_all(couriers.into_iter().chain([sweep(services).boxed_local()])).await.0,
+                Ok(()) => {
+                    select_all(senders.into_iter().chain([prune_outbox_periodically(services).boxed_local()])).await.0
+                }
                 Err(error) => error,
             }
         };
-        let work = ctx.spawn(work.into_actor(self).map(|error, _, ctx| {
-            tracing::error!(%error, "the outbox cannot be read");
+        let delivery = ctx.spawn(delivery.into_actor(self).map(|error, _, ctx| {
+            tracing::error!(%error, "cannot read the outbox of notifications; restarting the Notifier");
             ctx.stop();
         }));
-        self.work.replace(work).into_iter().for_each(|earlier| _ = ctx.cancel_future(earlier));
+        if let Some(previous) = self.delivery.replace(delivery) {
+            ctx.cancel_future(previous);
+        }
     }
 }
 
-async fn sweep(services: Rc<Services>) -> StoreError {
+/// Also updates the gauge of pending notifications. Returns only when the store fails.
+async fn prune_outbox_periodically(services: Rc<Services>) -> StoreError {
     loop {
         match services.writer.with_store(|store| store.prune_outbox().boxed()).await {
             Ok(pending) => services.metrics.notifications_pending(pending),
             Err(error) => return error,
         }
-        tokio::time::sleep(SWEEP_EVERY).await;
+        tokio::time::sleep(PRUNE_INTERVAL).await;
     }
 }
 
@@ -93,17 +106,17 @@ impl Actor for Notifier {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.start_work(ctx);
+        self.restart_delivery(ctx);
     }
 }
 
 impl Handler<SetReceivers> for Notifier {
     type Result = ();
 
-    fn handle(&mut self, enlisted: SetReceivers, ctx: &mut Context<Self>) {
-        if enlisted.0 != self.enlisted.0 {
-            self.enlisted = enlisted;
-            self.start_work(ctx);
+    fn handle(&mut self, config: SetReceivers, ctx: &mut Context<Self>) {
+        if config.receivers != self.config.receivers {
+            self.config = config;
+            self.restart_delivery(ctx);
         }
     }
 }
@@ -114,7 +127,7 @@ impl Handler<Committed> for Notifier {
     fn handle(&mut self, Committed(changes): Committed, _: &mut Context<Self>) {
         fail::fail_point!("notifier");
         if changes.iter().any(|change| matches!(change, Change::Notification(_))) {
-            self.news.send_replace(());
+            self.outbox_changed.send_replace(());
         }
     }
 }
@@ -123,10 +136,10 @@ impl Handler<FlushOutbox> for Notifier {
     type Result = ResponseFuture<bool>;
 
     fn handle(&mut self, _: FlushOutbox, _: &mut Context<Self>) -> Self::Result {
-        self.hurry.send_replace(true);
-        let journal = self.services.writer.clone();
+        self.flush.send_replace(true);
+        let writer = self.services.writer.clone();
         Box::pin(async move {
-            journal.with_store(|store| store.prune_outbox().boxed()).await.is_ok_and(|pending| pending == 0)
+            writer.with_store(|store| store.prune_outbox().boxed()).await.is_ok_and(|pending| pending == 0)
         })
     }
 }

@@ -1,4 +1,6 @@
-//! The Scheduler: when. It owns its cluster's timer, backoff and place in the queue of probes, and reads the calendar.
+//! The Scheduler decides when its cluster is probed, and whether windows and freezes allow a start.
+//!
+//! It owns the cluster's probe timer, backoff and position in the probe queue.
 
 use std::{rc::Rc, time::Duration};
 
@@ -23,24 +25,27 @@ use crate::{
     util::{backoff::Backoff, limiter::Priority},
 };
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 
+/// The actor that schedules one cluster's probes and starts.
 pub struct Scheduler {
     services: Rc<Services>,
     cluster: Addr<ClusterActor>,
     admission: ActorRef<Admission>,
-    next: NextProbe,
-    /// Counts the changes of `next`. A future that is ready may still run after it was cancelled.
-    epoch: u64,
-    retries: Backoff,
-    /// It takes the place of one that died with its timer.
+    next_probe: NextProbe,
+    /// Incremented whenever `next_probe` is cancelled, because a ready future may still run after its cancellation.
+    generation: u64,
+    backoff: Backoff,
+    /// This Scheduler replaces one that died. The timer died too, so a probe is queued at the start.
     is_replacement: bool,
 }
 
+/// The state of the cluster's next probe.
 enum NextProbe {
-    /// The Cluster is probing, and will say when the next is due.
-    Unplanned,
+    /// The cluster actor is probing, and will schedule the next probe afterwards.
+    Unscheduled,
     Timer(SpawnHandle),
+    /// The probe is due, and waits for a permit from the probe limiter.
     Queued(SpawnHandle, Priority),
 }
 
@@ -49,31 +54,33 @@ enum NextProbe {
 #[rtype("()")]
 pub struct RequestProbe(pub Priority);
 
-/// Sets the timer for the next probe, unless one is queued. The answer is the pause until then.
+/// Sets the timer for the next probe, unless a probe is already queued. The reply is the delay until the probe.
 #[derive(Message)]
 #[rtype("Duration")]
 pub struct ScheduleProbe {
-    /// Something is in the way whose end nobody announces, so probes back off from a short pause.
+    /// An upgrade is blocked by a cause that only polling can see end, so probes back off from a short delay.
     pub is_blocked: bool,
+    /// The longest acceptable delay.
     pub within: Option<Duration>,
-    pub lane: Priority,
+    pub priority: Priority,
 }
 
-/// Something has changed, so the next pause is a short one again.
+/// Resets the backoff after the cluster's state has changed, so that the next delay is short again.
 #[derive(Message)]
 #[rtype("()")]
 pub struct ResetBackoff;
 
-/// Answers each inquiry, by Admission and the calendar.
+/// Decides each start request from Admission's gates and the upgrade's schedule.
 #[derive(Message)]
 #[rtype("Result<Vec<StartDecision>, MailboxError>")]
 pub struct DecideStarts(pub Vec<StartRequest>);
 
+/// Checks the schedule once more and, if it allows the start, forwards [`Admit`] to Admission.
 #[derive(Message)]
 #[rtype("Result<AdmitResult, MailboxError>")]
 pub struct RequestStart(pub UpgradeSpec, pub Admit);
 
-/// The last question before the write that sets a target moving.
+/// Checks gates and schedule a last time, just before the write that starts changing the target.
 #[derive(Message)]
 #[rtype("Result<Decision, MailboxError>")]
 pub struct DecideFirstWrite(pub StartRequest);
@@ -85,37 +92,49 @@ impl Scheduler {
         admission: ActorRef<Admission>,
         is_replacement: bool,
     ) -> Self {
-        let retries = Backoff::new(FIRST_RETRY, services.probe_interval);
-        Self { services, cluster, admission, next: NextProbe::Unplanned, epoch: 0, retries, is_replacement }
+        let backoff = Backoff::new(FIRST_RETRY_DELAY, services.probe_interval);
+        Self {
+            services,
+            cluster,
+            admission,
+            next_probe: NextProbe::Unscheduled,
+            generation: 0,
+            backoff,
+            is_replacement,
+        }
     }
 
     fn cancel(&mut self, ctx: &mut Context<Self>) {
-        if let NextProbe::Timer(handle) | NextProbe::Queued(handle, _) = self.next {
+        if let NextProbe::Timer(handle) | NextProbe::Queued(handle, _) = self.next_probe {
             ctx.cancel_future(handle);
         }
-        self.next = NextProbe::Unplanned;
-        self.epoch += 1;
+        self.next_probe = NextProbe::Unscheduled;
+        self.generation += 1;
     }
 
-    fn enqueue(&mut self, lane: Priority, ctx: &mut Context<Self>) {
-        if matches!(self.next, NextProbe::Queued(_, queued) if queued == Priority::Urgent || lane != Priority::Urgent) {
+    fn enqueue(&mut self, priority: Priority, ctx: &mut Context<Self>) {
+        // A queued probe keeps its position, unless the new request makes the probe urgent.
+        if let NextProbe::Queued(_, queued) = self.next_probe
+            && (queued == Priority::Urgent || priority != Priority::Urgent)
+        {
             return;
         }
         self.cancel(ctx);
-        let (epoch, due_at) = (self.epoch, Instant::now());
-        let queued = self.services.probe_limiter.acquire(lane).into_actor(self).map(move |ticket, this, _| {
-            if this.epoch == epoch {
-                this.next = NextProbe::Unplanned;
-                this.cluster.do_send(RunProbe { ticket, lane, due_at });
+        let generation = self.generation;
+        let due_at = Instant::now();
+        let queued = self.services.probe_limiter.acquire(priority).into_actor(self).map(move |permit, this, _| {
+            if this.generation == generation {
+                this.next_probe = NextProbe::Unscheduled;
+                this.cluster.do_send(RunProbe { permit, priority, due_at });
             }
         });
-        self.next = NextProbe::Queued(ctx.spawn(queued), lane);
+        self.next_probe = NextProbe::Queued(ctx.spawn(queued), priority);
     }
 
-    fn clearance(&self, inquiry: StartRequest) -> impl Future<Output = Result<StartDecision, MailboxError>> + use<> {
-        let answer = self.admission.ask(QueryGates(inquiry.query.clone()));
-        // The clock is read last, so that the answer is no older than it has to be.
-        async move { Ok(inquiry.decision(answer.await?, Timestamp::now())) }
+    fn decide_start(&self, request: StartRequest) -> impl Future<Output = Result<StartDecision, MailboxError>> + use<> {
+        let gates = self.admission.ask(QueryGates(request.query.clone()));
+        // The clock is read after Admission replies, so that the decision is as fresh as possible.
+        async move { Ok(request.decision(gates.await?, Timestamp::now())) }
     }
 }
 
@@ -132,8 +151,8 @@ impl Actor for Scheduler {
 impl Handler<RequestProbe> for Scheduler {
     type Result = ();
 
-    fn handle(&mut self, RequestProbe(lane): RequestProbe, ctx: &mut Context<Self>) {
-        self.enqueue(lane, ctx);
+    fn handle(&mut self, RequestProbe(priority): RequestProbe, ctx: &mut Context<Self>) {
+        self.enqueue(priority, ctx);
     }
 }
 
@@ -142,27 +161,27 @@ impl Handler<ScheduleProbe> for Scheduler {
 
     fn handle(
         &mut self,
-        ScheduleProbe { is_blocked, within, lane }: ScheduleProbe,
+        ScheduleProbe { is_blocked, within, priority }: ScheduleProbe,
         ctx: &mut Context<Self>,
     ) -> Self::Result {
-        if matches!(self.next, NextProbe::Queued(..)) {
+        if matches!(self.next_probe, NextProbe::Queued(..)) {
             return MessageResult(Duration::ZERO);
         }
-        let usual = if is_blocked {
-            self.retries.next(fastrand::f64())
+        let default_delay = if is_blocked {
+            self.backoff.next(fastrand::f64())
         } else {
             self.services.probe_interval.mul_f64(0.95 + fastrand::f64() / 10.0)
         };
         // A sleeping machine makes the timer late, never early.
-        let pause = within.map_or(usual, |within| within.min(usual));
+        let delay = within.map_or(default_delay, |within| within.min(default_delay));
         self.cancel(ctx);
-        let epoch = self.epoch;
-        self.next = NextProbe::Timer(ctx.run_later(pause, move |this, ctx| {
-            if this.epoch == epoch {
-                this.enqueue(lane, ctx);
+        let generation = self.generation;
+        self.next_probe = NextProbe::Timer(ctx.run_later(delay, move |this, ctx| {
+            if this.generation == generation {
+                this.enqueue(priority, ctx);
             }
         }));
-        MessageResult(pause)
+        MessageResult(delay)
     }
 }
 
@@ -170,25 +189,25 @@ impl Handler<ResetBackoff> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, _: ResetBackoff, _: &mut Context<Self>) {
-        self.retries.reset();
+        self.backoff.reset();
     }
 }
 
 impl Handler<DecideStarts> for Scheduler {
     type Result = ResponseActFuture<Self, <DecideStarts as Message>::Result>;
 
-    fn handle(&mut self, DecideStarts(inquiries): DecideStarts, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, DecideStarts(requests): DecideStarts, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("scheduler");
-        let answers = futures::future::try_join_all(inquiries.into_iter().map(|inquiry| self.clearance(inquiry)));
-        Box::pin(answers.into_actor(self))
+        let decisions = futures::future::try_join_all(requests.into_iter().map(|request| self.decide_start(request)));
+        Box::pin(decisions.into_actor(self))
     }
 }
 
 impl Handler<RequestStart> for Scheduler {
     type Result = ResponseActFuture<Self, <RequestStart as Message>::Result>;
 
-    fn handle(&mut self, RequestStart(entry, admit): RequestStart, _: &mut Context<Self>) -> Self::Result {
-        match entry.timing(admit.upgrade.operation(), admit.upgrade.stream(), None, Timestamp::now()).blocker() {
+    fn handle(&mut self, RequestStart(spec, admit): RequestStart, _: &mut Context<Self>) -> Self::Result {
+        match spec.timing(admit.upgrade.operation(), admit.upgrade.stream(), None, Timestamp::now()).blocker() {
             Some(wait) => Box::pin(fut::ready(Ok(AdmitResult::Refused(vec![wait.clone()])))),
             None => Box::pin(self.admission.ask(admit).into_actor(self)),
         }
@@ -198,10 +217,13 @@ impl Handler<RequestStart> for Scheduler {
 impl Handler<DecideFirstWrite> for Scheduler {
     type Result = ResponseActFuture<Self, <DecideFirstWrite as Message>::Result>;
 
-    fn handle(&mut self, DecideFirstWrite(inquiry): DecideFirstWrite, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(self.clearance(inquiry).into_actor(self).map(|clearance, _, _| {
-            let StartDecision { timing, admission: answer } = clearance?;
-            Ok(answer.gates.first().or(timing.blocker()).cloned().map_or(Decision::Proceed, Decision::Hold))
+    fn handle(&mut self, DecideFirstWrite(request): DecideFirstWrite, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(self.decide_start(request).into_actor(self).map(|decision, _, _| {
+            let StartDecision { timing, admission } = decision?;
+            Ok(match admission.gates.first().or(timing.blocker()) {
+                Some(wait) => Decision::Hold(wait.clone()),
+                None => Decision::Proceed,
+            })
         }))
     }
 }

@@ -1,4 +1,4 @@
-//! The JSON of `history` and of the event log. Fields may be added, and never renamed or taken away.
+//! The JSON of `history` and of the event log. Fields may be added, but never renamed or removed.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,10 +13,12 @@ use crate::domain::{
     upgrade::{Upgrade, attempt::AttemptOutcome},
 };
 
+/// The number of entries on a page: 50 by default, and at most 10,000.
 pub fn page_size(limit: Option<u32>) -> u16 {
     limit.map_or(50, |limit| u16::try_from(limit).unwrap_or(u16::MAX).clamp(1, 10_000))
 }
 
+/// One of the three lists of the history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -27,53 +29,57 @@ pub enum HistoryList {
     Events,
 }
 
-/// The latest entries of each kind, oldest first.
+/// The latest attempts, versions and events, each oldest first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct History {
     pub attempts: Vec<AttemptSummary>,
     pub versions: Vec<VersionSeen>,
     pub events: Vec<Event>,
-    /// With `only`: the `before` of the next page, if there is one.
+    /// When `only` is given: the value of `before` for the next page, if there is one.
     pub next: Option<i64>,
 }
 
+/// The filters and the page of a history request.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct HistoryQuery {
     pub cluster: Option<String>,
     pub rollout: Option<String>,
-    /// Of each kind: up to 10,000, and 50 by default.
+    /// The most entries in each list: up to 10,000, and 50 by default.
     pub limit: Option<u32>,
-    /// Leaves the other two lists empty.
+    /// Returns only this list, and leaves the other two empty.
     #[param(inline)]
     pub only: Option<HistoryList>,
-    /// The `next` of the last page. It needs `only`.
+    /// The `next` of the previous page. Requires `only`.
     pub before: Option<i64>,
 }
 
+/// The filters and the page of an events request.
 #[derive(Clone, Debug, Default, Deserialize, utoipa::IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct EventQuery {
     pub cluster: Option<String>,
     pub rollout: Option<String>,
-    /// Such as `Failed` or `Write`.
+    /// Only events of this kind, such as `Failed` or `Write`.
     pub kind: Option<String>,
-    /// Up to 10,000, and 50 by default.
+    /// The most events to return: up to 10,000, and 50 by default.
     pub limit: Option<u32>,
-    /// The `next` of the last page.
+    /// The `next` of the previous page.
     pub before: Option<i64>,
 }
 
+/// One page of the event log.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct EventPage {
-    /// The newest first.
+    /// The events, newest first.
     pub events: Vec<NumberedEvent>,
-    /// The `before` of the next page, if there is one.
+    /// The value of `before` for the next page, if there is one.
     pub next: Option<i64>,
 }
 
+/// An event with its sequence number.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct NumberedEvent {
     pub seq: i64,
@@ -81,6 +87,7 @@ pub struct NumberedEvent {
     pub event: Event,
 }
 
+/// One attempt to upgrade or roll back a target.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AttemptSummary {
@@ -100,6 +107,7 @@ pub struct AttemptSummary {
 }
 
 impl AttemptSummary {
+    /// Summarizes the upgrade's latest attempt, if there is one.
     pub fn of(upgrade: &Upgrade) -> Option<Self> {
         let attempt = upgrade.attempt()?;
         let (reason, message) = reason_and_message(attempt.fault.as_ref());

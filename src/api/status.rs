@@ -1,4 +1,4 @@
-//! The JSON of `status`. Fields may be added, and never renamed or taken away.
+//! The JSON of `status`. Fields may be added, but never renamed or removed.
 
 use std::sync::Arc;
 
@@ -20,6 +20,7 @@ use crate::domain::{
     upgrade::{Phase, SoakRole, Upgrade, attempt::Progress},
 };
 
+/// The state of all clusters and rollouts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
@@ -27,10 +28,11 @@ pub struct Status {
     pub rollouts: Vec<RolloutStatus>,
     /// Why the fleet file on disk is not the one in force.
     pub fleet_error: Option<String>,
-    /// Set by `pause --all`, or by a new store that has found another's unfinished work.
+    /// Set by `pause --all`, or automatically when a new store finds upgrades that another store left unfinished.
     pub paused: Option<Note>,
 }
 
+/// The state of one cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterStatus {
@@ -43,6 +45,7 @@ pub struct ClusterStatus {
     pub components: Vec<ComponentStatus>,
 }
 
+/// The conditions of one checked component of a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[schema(as = Component)]
 pub struct ComponentStatus {
@@ -50,6 +53,7 @@ pub struct ComponentStatus {
     pub conditions: Vec<Condition>,
 }
 
+/// The state of a rollout's current run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStatus {
@@ -57,23 +61,24 @@ pub struct RolloutStatus {
     pub run: RunNumber,
     pub version: Version,
     pub driver: String,
-    /// Whether its driver can roll back.
+    /// Whether the rollout's driver can roll back.
     pub reversible: bool,
     pub phase: RunPhase,
     pub reason: String,
     pub message: String,
-    /// What the fleet file exempts it from, and why.
+    /// The guards that the fleet file exempts the rollout from, and the reason given.
     pub exempt: Option<String>,
     pub waves: Vec<WaveStatus>,
     pub upgrades: Vec<UpgradeStatus>,
 }
 
+/// The state of one target's upgrade.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UpgradeStatus {
     pub cluster: ClusterName,
     pub target: TargetName,
-    /// Lower than the rollout's while an attempt of an earlier run is followed to its end.
+    /// Lower than the rollout's `run` while an attempt of an earlier run is still in flight.
     pub run: RunNumber,
     pub wave: WaveName,
     pub phase: Phase,
@@ -86,22 +91,23 @@ pub struct UpgradeStatus {
     pub path: Vec<Version>,
     pub stream: Stream,
     pub progress: Option<Progress>,
-    /// Of an attempt in flight, if its driver has steps.
+    /// The step of the attempt in flight, if its driver has steps.
     pub step: Option<Step>,
     pub held: Option<String>,
-    /// The target's own word for how it stands, if it has one.
+    /// The state that the target reports for itself, if it reports one.
     pub state: Option<String>,
-    /// Set while an upgraded target is unhealthy, in whichever phase its run is.
+    /// Set while an upgraded target is unhealthy, whatever the phase of its run.
     #[serde(default)]
     pub incident: Option<IncidentStatus>,
-    /// It is upgraded, and left out of its wave's soak: by `skip`, or because it was unreachable for `deferAfter`.
+    /// The target is upgraded, but left out of its wave's soak: by `skip`, or because it was unreachable for
+    /// `deferAfter`.
     #[serde(default)]
     pub excused: bool,
-    /// Whether it counts against `maxFailures`.
+    /// Whether the upgrade counts against `maxFailures`.
     #[serde(default)]
     pub counts_as_failure: bool,
     pub warnings: Vec<String>,
-    /// Those that fired during its attempt, once they have been read.
+    /// The alerts that fired during the attempt. Null until they have been read.
     pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
     pub completed_at: Option<Timestamp>,
@@ -109,14 +115,15 @@ pub struct UpgradeStatus {
     pub expected_end: Option<Timestamp>,
 }
 
-/// A spell in which an upgraded target is unhealthy.
+/// A period during which an upgraded target is unhealthy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct IncidentStatus {
     pub since: Timestamp,
-    /// What was last seen to be wrong.
+    /// The problem that was last observed.
     pub message: String,
 }
 
+/// The state of one wave of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct WaveStatus {
@@ -124,7 +131,7 @@ pub struct WaveStatus {
     pub phase: WavePhase,
     pub reason: String,
     pub message: String,
-    /// Whether it has yet to be approved.
+    /// Whether the wave still needs an approval.
     pub needs_approval: bool,
     pub soak_remaining_seconds: f64,
 }
@@ -132,8 +139,8 @@ pub struct WaveStatus {
 impl WaveStatus {
     fn of(wave: &WaveState) -> Self {
         let (reason, message) = reason_and_message(wave.wait.as_ref());
-        let (needs_approval, soak_remaining_seconds) =
-            (wave.needs_approval && !wave.approved, wave.soak_remaining().as_secs_f64());
+        let needs_approval = wave.needs_approval && !wave.approved;
+        let soak_remaining_seconds = wave.soak_remaining().as_secs_f64();
         Self { name: wave.name.clone(), phase: wave.phase, reason, message, needs_approval, soak_remaining_seconds }
     }
 }
@@ -142,24 +149,28 @@ pub(super) fn reason_and_message(wait: Option<&Wait>) -> (String, String) {
     wait.map(|wait| (wait.reason.to_string(), wait.message.clone())).unwrap_or_default()
 }
 
-/// A status whose long lists are still records, so that a large one can be written piece by piece.
+/// A status whose long lists are still unconverted records, so that a large status can be serialized in chunks.
 pub struct StatusOutline {
-    /// With no clusters, and no upgrades in its rollouts.
-    pub frame: Status,
+    /// The status without its clusters, and without the upgrades of its rollouts.
+    pub status: Status,
     pub clusters: Vec<Arc<ClusterState>>,
-    /// For each of the frame's rollouts.
+    /// The upgrades of each rollout in `status`.
     pub upgrades: Vec<Vec<Arc<Upgrade>>>,
 }
 
 impl StatusOutline {
     pub fn of(state: &State) -> Self {
-        let rollout = |run: &Run| {
-            let upgrades: Vec<_> = state.upgrades_of(&run.rollout).filter(|it| it.is_shown()).cloned().collect();
-            (run.listed || !upgrades.is_empty()).then(|| (RolloutStatus::without_upgrades(run), upgrades))
-        };
-        let (rollouts, upgrades) = state.runs.values().filter_map(rollout).unzip();
+        let mut rollouts = Vec::new();
+        let mut upgrades = Vec::new();
+        for run in state.runs.values() {
+            let shown: Vec<_> = state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()).cloned().collect();
+            if run.listed || !shown.is_empty() {
+                rollouts.push(RolloutStatus::without_upgrades(run));
+                upgrades.push(shown);
+            }
+        }
         Self {
-            frame: Status {
+            status: Status {
                 clusters: Vec::new(),
                 rollouts,
                 fleet_error: None,
@@ -177,7 +188,7 @@ impl Status {
     }
 
     pub fn with_forecast(state: &State, forecast: &Forecast) -> Self {
-        let StatusOutline { frame: mut status, clusters, upgrades } = StatusOutline::of(state);
+        let StatusOutline { mut status, clusters, upgrades } = StatusOutline::of(state);
         status.clusters = clusters.iter().map(|cluster| ClusterStatus::of(cluster)).collect();
         for (rollout, upgrades) in status.rollouts.iter_mut().zip(upgrades) {
             rollout.upgrades = upgrades.iter().map(|upgrade| UpgradeStatus::with_forecast(upgrade, forecast)).collect();
@@ -229,17 +240,20 @@ impl ClusterStatus {
 impl UpgradeStatus {
     pub fn with_forecast(upgrade: &Upgrade, forecast: &Forecast) -> Self {
         let mut status = Self::of(upgrade);
-        if status.progress.is_some() || status.completed_at.is_none() {
-            (status.expected_start, status.expected_end) =
-                forecast.get(&upgrade.id).map(|it| (it.start, it.end)).unzip();
+        let is_unfinished = status.progress.is_some() || status.completed_at.is_none();
+        if is_unfinished && let Some(expected) = forecast.get(&upgrade.id) {
+            status.expected_start = Some(expected.start);
+            status.expected_end = Some(expected.end);
         }
         status
     }
 
     pub fn of(upgrade: &Upgrade) -> Self {
         let (reason, message) = reason_and_message(upgrade.waits().next());
-        let (attempt, ladder) = (upgrade.attempt(), &upgrade.path);
-        let from = ladder.origin.as_ref().or(upgrade.from.as_ref());
+        let attempt = upgrade.attempt();
+        let path = &upgrade.path;
+        let has_ended = attempt.is_some_and(|attempt| attempt.result.is_some());
+        let from = path.origin.as_ref().or(upgrade.from.as_ref());
         Self {
             cluster: upgrade.id.cluster.clone(),
             target: upgrade.id.target.clone(),
@@ -252,22 +266,25 @@ impl UpgradeStatus {
             from: from.map(Version::to_string).unwrap_or_default(),
             to: upgrade.to.clone(),
             running: upgrade.running.clone(),
-            path: ladder.passed.iter().chain(&ladder.remaining).chain([&upgrade.to]).cloned().collect(),
+            path: path.passed.iter().chain(&path.remaining).chain([&upgrade.to]).cloned().collect(),
             stream: from.map_or(Stream::Unknown, |from| from.stream_to(&upgrade.to)),
             step: upgrade.in_flight().and_then(|attempt| attempt.steps.segment),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
             state: upgrade.driver_state.clone(),
-            incident: upgrade.incident().map(|it| IncidentStatus { since: it.since, message: it.cause.clone() }),
+            incident: upgrade
+                .incident()
+                .map(|incident| IncidentStatus { since: incident.since, message: incident.cause.clone() }),
             excused: upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),
             warnings: upgrade.warnings.clone(),
-            alerts: attempt
-                .and_then(|it| it.result)
-                .and(upgrade.last_result.as_ref())
-                .and_then(|last| last.alerts.clone()),
+            alerts: if has_ended { upgrade.last_result.as_ref().and_then(|last| last.alerts.clone()) } else { None },
             started_at: attempt.map(|attempt| attempt.started_at),
-            completed_at: attempt.filter(|_| !upgrade.is_waiting_at_hop()).and_then(|attempt| attempt.completed_at),
+            completed_at: if upgrade.is_waiting_at_hop() {
+                None
+            } else {
+                attempt.and_then(|attempt| attempt.completed_at)
+            },
             expected_start: None,
             expected_end: None,
         }

@@ -1,6 +1,6 @@
-//! `fleetup check`.
+//! `fleetup check`: validates the fleet file, and prints how it was understood.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -22,9 +22,9 @@ use crate::{
     },
 };
 
-/// The file as it was understood.
+/// The JSON output: the fleet file as it was understood.
 #[derive(Serialize)]
-struct Summary<'a> {
+struct CheckOutput<'a> {
     clusters: Vec<ClusterSummary<'a>>,
     rollouts: Vec<RolloutSummary<'a>>,
     windows: Vec<WindowSummary<'a>>,
@@ -68,7 +68,7 @@ struct LimitSummary<'a> {
     max_concurrent: String,
 }
 
-/// Its counts are worked out for its size.
+/// A wave, with its percentages resolved against its number of clusters.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct WaveSummary<'a> {
@@ -110,7 +110,7 @@ struct OverrideSummary<'a> {
     clusters: Vec<&'a ClusterName>,
 }
 
-fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a GuardScope) -> ScopeSummary<'a> {
+fn scope_summary<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a GuardScope) -> ScopeSummary<'a> {
     let clusters = fleet.clusters.iter().filter(|cluster| scope.selector.matches(&cluster.labels));
     ScopeSummary {
         name,
@@ -121,7 +121,7 @@ fn scope<'a>(fleet: &'a Fleet, name: &'a str, scope: &'a GuardScope) -> ScopeSum
     }
 }
 
-fn waves(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
+fn wave_summaries(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
     let waves = rollout.spec.waves.iter().enumerate().map(|(index, wave)| {
         let members = rollout.members.iter().filter(|member| member.wave == Some(index));
         let clusters: Vec<_> = members.map(|member| &member.id.cluster).collect();
@@ -138,79 +138,87 @@ fn waves(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
     waves.collect()
 }
 
-pub async fn check(settings: &Settings, format: OutputFormat) -> CliResult {
-    // A store on this machine knows which guards had clusters before discovery lost them.
-    let state = settings.state();
-    let in_force = if state.is_shared() { None } else { LoadContext::from_store(&state).await.in_force };
-    let fleet =
-        settings.loader().check(&LoadContext { in_force, ..LoadContext::default() }).map_err(CliError::usage)?;
-    fleet.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
-    let clusters = fleet.clusters.iter().map(|cluster| ClusterSummary {
-        name: &cluster.name,
-        context: &cluster.endpoint.context,
-        labels: &cluster.labels,
+fn rollout_summary(rollout: &Rollout) -> RolloutSummary<'_> {
+    let overrides = rollout.overrides.iter().enumerate().map(|(index, (_, method))| {
+        let members = rollout.members.iter().filter(|member| member.variant == index);
+        OverrideSummary {
+            version: &method.spec.version,
+            driver: &method.spec.policy.driver,
+            clusters: members.map(|member| &member.id.cluster).collect(),
+        }
     });
-    let rollouts = fleet.rollouts.iter().map(|rollout| RolloutSummary {
+    RolloutSummary {
         name: &rollout.spec.name,
         version: &rollout.spec.version,
         driver: &rollout.spec.policy.driver,
-        overrides: rollout
-            .overrides
-            .iter()
-            .enumerate()
-            .map(|(index, (_, method))| OverrideSummary {
-                version: &method.spec.version,
-                driver: &method.spec.policy.driver,
-                clusters: rollout.members.iter().filter(|it| it.variant == index).map(|it| &it.id.cluster).collect(),
-            })
-            .collect(),
-        waves: waves(rollout),
+        overrides: overrides.collect(),
+        waves: wave_summaries(rollout),
         checks: rollout.default_method.checks.iter().map(|spec| spec.check().name()).collect(),
         after: &rollout.spec.after,
         exempt: rollout.spec.exempt.as_deref(),
         paused: rollout.spec.paused,
         rollback: if rollout.spec.policy.auto_rollback { "auto" } else { "manual" },
         clusters: rollout.members.iter().map(|member| &member.id.cluster).collect(),
+    }
+}
+
+fn summarize(fleet: &Fleet) -> CheckOutput<'_> {
+    let clusters = fleet.clusters.iter().map(|cluster| ClusterSummary {
+        name: &cluster.name,
+        context: &cluster.endpoint.context,
+        labels: &cluster.labels,
     });
     let windows = fleet
         .summary
         .windows
         .iter()
-        .map(|it| WindowSummary { scope: scope(&fleet, &it.name, &it.scope), keys: &it.keys });
-    let freezes = fleet.summary.freezes.iter().map(|it| FreezeSummary {
-        scope: scope(&fleet, &it.name, &it.scope),
-        from: it.start,
-        to: it.end,
+        .map(|window| WindowSummary { scope: scope_summary(fleet, &window.name, &window.scope), keys: &window.keys });
+    let freezes = fleet.summary.freezes.iter().map(|freeze| FreezeSummary {
+        scope: scope_summary(fleet, &freeze.name, &freeze.scope),
+        from: freeze.start,
+        to: freeze.end,
     });
-    let limits = fleet.summary.limits.iter().map(|it| LimitSummary {
-        scope: scope(&fleet, &it.name, &it.scope),
-        per: it.per.as_deref(),
-        max_concurrent: it.max_concurrent.to_string(),
+    let limits = fleet.summary.limits.iter().map(|limit| LimitSummary {
+        scope: scope_summary(fleet, &limit.name, &limit.scope),
+        per: limit.per.as_deref(),
+        max_concurrent: limit.max_concurrent.to_string(),
     });
-    let summary = Summary {
+    CheckOutput {
         clusters: clusters.collect(),
-        rollouts: rollouts.collect(),
+        rollouts: fleet.rollouts.iter().map(|rollout| rollout_summary(rollout)).collect(),
         windows: windows.collect(),
         freezes: freezes.collect(),
         limits: limits.collect(),
         warnings: &fleet.warnings,
-    };
-    output::result(format, &summary, |Summary { clusters, rollouts, .. }| {
-        let (file, sizes) =
-            (settings.fleet.display(), [count(clusters.len(), "cluster"), count(rollouts.len(), "rollout")]);
-        let lines =
-            rollouts.iter().map(|RolloutSummary { name, version, driver, paused, clusters, overrides, .. }| {
-                let others = overrides
-                    .iter()
-                    .map(|it| format!("\n    but {} to {} on {}", it.driver, it.version, short_list(&it.clusters)));
-                let paused = if *paused { " (paused)" } else { "" };
-                format!(
-                    "\n  {name}{paused}: {driver} to {version} on {}{}",
-                    short_list(clusters),
-                    others.collect::<String>()
-                )
-            });
-        format!("{file} is valid: {}{}", sizes.join(", "), lines.collect::<String>())
-    })?;
+    }
+}
+
+fn to_text(fleet_path: &Path, CheckOutput { clusters, rollouts, .. }: &CheckOutput) -> String {
+    let mut lines = vec![format!(
+        "{} is valid: {}, {}",
+        fleet_path.display(),
+        count(clusters.len(), "cluster"),
+        count(rollouts.len(), "rollout")
+    )];
+    for RolloutSummary { name, version, driver, paused, clusters, overrides, .. } in rollouts {
+        let paused = if *paused { " (paused)" } else { "" };
+        lines.push(format!("  {name}{paused}: {driver} to {version} on {}", short_list(clusters)));
+        for OverrideSummary { version, driver, clusters } in overrides {
+            lines.push(format!("    but {driver} to {version} on {}", short_list(clusters)));
+        }
+    }
+    lines.join("\n")
+}
+
+pub async fn check(settings: &Settings, format: OutputFormat) -> CliResult {
+    // A local store knows which guards selected clusters before discovery lost those clusters.
+    let state = settings.state();
+    let in_force = if state.is_shared() { None } else { LoadContext::from_store(&state).await.in_force };
+    let fleet =
+        settings.loader().check(&LoadContext { in_force, ..LoadContext::default() }).map_err(CliError::usage)?;
+    for warning in &fleet.warnings {
+        output::note(format_args!("warning: {warning}"));
+    }
+    output::result(format, &summarize(&fleet), |summary| to_text(&settings.fleet, summary))?;
     Ok(Completion::Done)
 }

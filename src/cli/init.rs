@@ -1,4 +1,4 @@
-//! `fleetup init` and `fleetup schema`.
+//! `fleetup init`, which writes a first fleet file from a kubeconfig, and `fleetup schema`.
 
 use std::{
     collections::HashSet,
@@ -24,33 +24,44 @@ use crate::{
     k8s::connect::kubeconfig::{Kubeconfigs, default_paths},
 };
 
-/// Hidden, so that a folder of fleet files does not count it among them.
+/// The name starts with a dot, so that the file is not loaded as part of a folder of fleet files.
 const SCHEMA_FILE: &str = ".fleet.schema.json";
 
-/// Draft 7 is what editors understand.
+/// The fleet file's JSON Schema, in draft 7 because editors support that draft.
 pub fn schema() -> String {
     format!("{:#}", SchemaSettings::draft07().into_generator().into_root_schema_for::<FleetFile>().as_value())
 }
 
 pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
     let path = if settings.fleet.is_dir() { settings.fleet.join("fleet.yaml") } else { settings.fleet.clone() };
-    let exists =
+    let exists_error =
         || CliError::usage(anyhow!("{} exists, and is never overwritten; name another with -f", path.display()));
     if path.symlink_metadata().is_ok() {
-        return Err(exists());
+        return Err(exists_error());
     }
-    let files = kubeconfig.map_or(Ok(default_paths()), |file| std::path::absolute(file).map(|file| vec![file]))?;
+    let files = match kubeconfig {
+        Some(file) => vec![std::path::absolute(file)?],
+        None => default_paths(),
+    };
     let hint = if kubeconfig.is_some() { "" } else { "; give --kubeconfig, or try `fleetup demo`, which needs none" };
-    let no_clusters = |why| CliError::usage(anyhow!("{why}{hint}"));
-    if let Some(odd) = files.iter().find(|file| file.starts_with("/dev") || (file.exists() && !file.is_file())) {
-        return Err(no_clusters(format!("{} is not a plain file, which the daemon could read again", odd.display())));
+    let no_clusters = |error| CliError::usage(anyhow!("{error}{hint}"));
+    if let Some(special_file) = files.iter().find(|file| file.starts_with("/dev") || (file.exists() && !file.is_file()))
+    {
+        return Err(no_clusters(format!(
+            "{} is not a plain file, so the daemon could not read it again later",
+            special_file.display()
+        )));
     }
     let kubeconfigs = Kubeconfigs::read(&files).map_err(|error| no_clusters(error.to_string()))?;
-    // The daemon may not have this shell's KUBECONFIG. A list of files cannot be named, and the default need not be.
-    let chosen = kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
-    let named = files.first().filter(|_| chosen && files.len() == 1).map(|file| portable(file, &path));
-    let (mut entries, usable) = clusters(&kubeconfigs, named.as_deref());
-    if usable == 0 {
+    // The daemon may not have this shell's KUBECONFIG, so the fleet file names the kubeconfig. That is not possible for
+    // a list of files, and not needed for the default.
+    let is_explicit = kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
+    let named_kubeconfig = match files.as_slice() {
+        [file] if is_explicit => Some(portable_path(file, &path)),
+        _ => None,
+    };
+    let (mut entries, usable_count) = cluster_entries(&kubeconfigs, named_kubeconfig.as_deref());
+    if usable_count == 0 {
         let files: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
         return Err(no_clusters(format!(
             "there is no usable context in {}{}",
@@ -65,11 +76,11 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
         output::note(&caveat);
         entries = format!("  # {caveat}\n{entries}");
     }
-    match create(&path, &format!(include_str!("init.yaml"), schema = SCHEMA_FILE, clusters = entries)) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(exists()),
+    match create_new_file(&path, &format!(include_str!("init.yaml"), schema = SCHEMA_FILE, clusters = entries)) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(exists_error()),
         other => other.with_context(|| format!("cannot write {}", path.display()))?,
     }
-    match create(&path.with_file_name(SCHEMA_FILE), &schema()) {
+    match create_new_file(&path.with_file_name(SCHEMA_FILE), &schema()) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
             output::note(format_args!("warning: cannot write {SCHEMA_FILE}, which is for editors: {error}"));
         }
@@ -79,46 +90,52 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
         "Wrote {file} with {}. Its example rollout is paused: point it at a StatefulSet of yours, then\n  \
          fleetup check -f {file}\n  \
          fleetup plan -f {file}   # reads the clusters, and writes nothing",
-        count(usable, "cluster"),
+        count(usable_count, "cluster"),
         file = shlex::try_quote(&path.to_string_lossy())?,
     ))?;
     Ok(Completion::Done)
 }
 
-fn create(path: &Path, text: &str) -> io::Result<()> {
+fn create_new_file(path: &Path, text: &str) -> io::Result<()> {
     writeln!(File::create_new(path)?, "{}", text.trim_end())
 }
 
-/// From the fleet file's folder, or from home, where it can be.
-fn portable(file: &Path, fleet: &Path) -> PathBuf {
-    let beside =
+/// The path relative to the fleet file's folder if possible, or else relative to `~`, or else unchanged.
+fn portable_path(file: &Path, fleet: &Path) -> PathBuf {
+    let next_to_fleet =
         std::path::absolute(fleet).ok().and_then(|fleet| Some(file.strip_prefix(fleet.parent()?).ok()?.to_owned()));
-    let at_home = || Some(Path::new("~").join(file.strip_prefix(std::env::home_dir()?).ok()?));
-    beside.or_else(at_home).unwrap_or_else(|| file.to_owned())
+    let under_home = || Some(Path::new("~").join(file.strip_prefix(std::env::home_dir()?).ok()?));
+    next_to_fleet.or_else(under_home).unwrap_or_else(|| file.to_owned())
 }
 
-/// Quoted, unless it is a word that YAML leaves alone.
-fn scalar(text: &str) -> String {
-    let special = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text.to_lowercase().as_str());
-    let plain = text.starts_with(|c: char| c.is_ascii_alphabetic()) && is_label_value(text) && !special;
-    if plain { text.to_owned() } else { json!(text).to_string() }
+/// Quotes the text, unless it is a word that YAML reads as a string.
+fn yaml_scalar(text: &str) -> String {
+    let is_keyword =
+        ["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text.to_lowercase().as_str());
+    let is_plain = text.starts_with(|c: char| c.is_ascii_alphabetic()) && is_label_value(text) && !is_keyword;
+    if is_plain { text.to_owned() } else { json!(text).to_string() }
 }
 
-/// The entries under `clusters`, and how many are not commented out.
-fn clusters(kubeconfigs: &Kubeconfigs, file: Option<&Path>) -> (String, usize) {
-    let (mut lines, mut names) = (Vec::new(), HashSet::new());
+/// Returns the YAML entries for `clusters`, and how many of them are not commented out.
+fn cluster_entries(kubeconfigs: &Kubeconfigs, file: Option<&Path>) -> (String, usize) {
+    let mut lines = Vec::new();
+    let mut names = HashSet::new();
     for context in kubeconfigs.context_names() {
-        if let Err(why) = kubeconfigs.select(context) {
-            lines.push(format!("  # Left out: {}", one_line(&why.to_string())));
+        if let Err(error) = kubeconfigs.select(context) {
+            lines.push(format!("  # Left out: {}", one_line(&error.to_string())));
             continue;
         }
         let mut name = to_label_value(context);
         if name.is_empty() || names.contains(&name) || (name != context && kubeconfigs.has_context(&name)) {
             name = to_label_value(&format!("{name}-{}", short_hash(context)));
         }
-        lines.push(format!("  - name: {}", scalar(&name)));
-        lines.extend((name != context).then(|| format!("    context: {}", scalar(context))));
-        lines.extend(file.map(|file| format!("    kubeconfig: {}", scalar(&file.to_string_lossy()))));
+        lines.push(format!("  - name: {}", yaml_scalar(&name)));
+        if name != context {
+            lines.push(format!("    context: {}", yaml_scalar(context)));
+        }
+        if let Some(file) = file {
+            lines.push(format!("    kubeconfig: {}", yaml_scalar(&file.to_string_lossy())));
+        }
         lines.push("    labels: {}".into());
         names.insert(name);
     }

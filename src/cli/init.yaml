@@ -1,12 +1,12 @@
 # yaml-language-server: $schema=./{schema}
 apiVersion: fleetup/v1
 
-# One for each context of your kubeconfig. Delete those that fleetup should leave alone, and label the rest,
+# One entry for each context of your kubeconfig. Delete those that fleetup should leave alone, and label the rest,
 # as in `labels: {{env: prod, region: eu}}`. Upgrades start in this order.
 clusters:
 {clusters}
 
-# windows:                     # with none, upgrades may start at any time
+# windows:                     # without windows, upgrades may start at any time
 #   - {{name: nights, days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin}}
 
 rollouts:
@@ -18,11 +18,11 @@ rollouts:
       statefulSet:
         namespace: shop
         name: cart
-        # container: cart      # needed only when there are several
+        # container: cart      # needed only if the pod has several containers
     maxConcurrent: 1           # clusters at once; a count or a percentage
     maxFailures: 0             # one failure more than this halts the rollout
     rollback: manual           # `auto` if the old version can read the new one's data
-    # failAfter: 10m           # a target that is unhealthy for this long soon after its upgrade has failed too
-    # waves:                   # a cluster joins the first that selects it
+    # failAfter: 10m           # a target that is unhealthy for this long soon after its upgrade counts as failed
+    # waves:                   # a cluster joins the first wave that selects it
     #   - {{name: canary, selector: env=dev, soak: 1h}}
     #   - {{name: prod, approval: true, maxConcurrent: 25%}}

@@ -1,7 +1,8 @@
-//! The commands. Results go to stdout; progress, notes and logs go to stderr.
+//! The command line. Results go to stdout; progress, notes and logs go to stderr.
 
 mod args;
 mod check;
+mod client;
 mod demo;
 mod init;
 mod logging;
@@ -23,7 +24,7 @@ use std::{io, process::ExitCode};
 use clap::{CommandFactory, Parser};
 use config::ConfigError;
 
-use self::args::{Cli, Command, ScopeArgs, SettingFlags, StateCommand};
+use self::args::{Cli, CliCommand, SettingFlags, StateCommand, UpgradeScopeArgs};
 use crate::{
     config::settings::Settings,
     domain::{
@@ -32,9 +33,11 @@ use crate::{
     },
 };
 
+/// Why a command failed, which decides the exit code.
 enum CliError {
-    /// Bad usage or a bad file.
+    /// Bad usage or an invalid file: exit code 2.
     Usage(anyhow::Error),
+    /// Any other failure: exit code 1.
     Other(anyhow::Error),
 }
 
@@ -52,18 +55,19 @@ impl<E: Into<anyhow::Error>> From<E> for CliError {
 
 type CliResult = Result<Completion, CliError>;
 
+/// Parses the command line, runs the command, and returns its exit code.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // Only test builds have fail points.
     let _scenario = fail::has_failpoints().then(fail::FailScenario::setup);
     crate::util::tls::install_crypto_provider();
     let system = actix::System::new();
-    let outcome = system.block_on(dispatch(cli));
-    // Dropping the runtime would wait for any read that hangs on a dead mount.
+    let result = system.block_on(dispatch(cli));
+    // The runtime is leaked, because dropping it would wait for a file read that may hang on a dead mount.
     std::mem::forget(system);
 
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-    let (code, error) = match outcome {
+    let (code, error) = match result {
         Ok(Completion::Done) => (0, None),
         Ok(Completion::Failed) => (1, None),
         Ok(Completion::Waiting) => (3, None),
@@ -72,12 +76,14 @@ pub fn main() -> ExitCode {
         Err(CliError::Usage(error)) => (2, Some(error)),
     };
     if let Some(error) = error {
-        format!("{error:#}").lines().for_each(|line| output::note(format_args!("error: {line}")));
+        for line in format!("{error:#}").lines() {
+            output::note(format_args!("error: {line}"));
+        }
     }
     ExitCode::from(code)
 }
 
-fn settings(flags: &SettingFlags) -> Result<Settings, CliError> {
+fn load_settings(flags: &SettingFlags) -> Result<Settings, CliError> {
     let settings = flags.load().map_err(|error| match error {
         ConfigError::At { error, origin, key: Some(key) } => {
             let origin = origin.map(|origin| format!(" in {origin}")).unwrap_or_default();
@@ -90,56 +96,64 @@ fn settings(flags: &SettingFlags) -> Result<Settings, CliError> {
 }
 
 async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
-    let settings = || settings(&flags);
-    let scoped = async |verb, ScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, options| {
-        let flags = Flags { cluster, target, wave, all_clusters, ..options };
-        steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await
-    };
+    let settings = || load_settings(&flags);
+    let steer_upgrades =
+        async |verb, UpgradeScopeArgs { rollout, cluster, target, wave, all_clusters, steer }, options| {
+            let flags = Flags { cluster, target, wave, all_clusters, ..options };
+            steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await
+        };
     match command {
-        Command::Plan(args) => plan::plan(&settings()?, &args).await,
-        Command::Pause(args) => {
+        CliCommand::Plan(args) => plan::plan(&settings()?, &args).await,
+        CliCommand::Pause(args) => {
             steer::steer(&settings()?, Verb::Pause, args.rollout.as_deref(), Flags::default(), args.steer).await
         }
-        Command::Resume { scope, accept_failures } => {
+        CliCommand::Resume { scope, accept_failures } => {
             let flags = Flags { accept_failures, ..Flags::default() };
             steer::steer(&settings()?, Verb::Resume, scope.rollout.as_deref(), flags, scope.steer).await
         }
-        Command::Abort { rollout, steer } => {
+        CliCommand::Abort { rollout, steer } => {
             steer::steer(&settings()?, Verb::Abort, Some(&rollout), Flags::default(), steer).await
         }
-        Command::Approve { rollout, wave, without_canary, steer } => {
+        CliCommand::Approve { rollout, wave, without_canary, steer } => {
             let flags = Flags { wave: Some(wave), without_canary, ..Flags::default() };
             steer::steer(&settings()?, Verb::Approve, Some(&rollout), flags, steer).await
         }
-        Command::Retry { scope, allow_unhealthy } => {
-            scoped(Verb::Retry, scope, Flags { allow_unhealthy, ..Flags::default() }).await
+        CliCommand::Retry { scope, allow_unhealthy } => {
+            steer_upgrades(Verb::Retry, scope, Flags { allow_unhealthy, ..Flags::default() }).await
         }
-        Command::Skip(scope) => scoped(Verb::Skip, scope, Flags::default()).await,
-        Command::Rollback { scope, now, to } => {
-            scoped(Verb::Rollback, scope, Flags { now, to, ..Flags::default() }).await
+        CliCommand::Skip(scope) => steer_upgrades(Verb::Skip, scope, Flags::default()).await,
+        CliCommand::Rollback { scope, now, to } => {
+            steer_upgrades(Verb::Rollback, scope, Flags { now, to, ..Flags::default() }).await
         }
-        Command::Run(args) => run::run(&settings()?, &args).await,
-        Command::Demo(_) if flags.name_files() => {
+        CliCommand::Run(args) => run::run(&settings()?, &args).await,
+        CliCommand::Demo(_) if flags.has_fleet_or_state() => {
             Err(CliError::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))
         }
-        Command::Demo(args) => demo::demo(settings()?, &args).await,
-        Command::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
-        Command::Rbac(args) => rbac::rbac(&settings()?, &args).await,
-        Command::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
-        Command::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
-        Command::Attend { order } => crate::exec::shim::attend(&order).map(|()| Ok(Completion::Done))?,
-        Command::Health => read::health(&settings()?).await,
-        Command::Schema => output::print(init::schema()).map(|()| Ok(Completion::Done))?,
-        Command::Completions { shell } => {
-            // clap panics when it cannot write, so it gets a buffer.
+        CliCommand::Demo(args) => demo::demo(settings()?, &args).await,
+        CliCommand::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
+        CliCommand::Rbac(args) => rbac::rbac(&settings()?, &args).await,
+        CliCommand::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
+        CliCommand::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
+        CliCommand::Attend { order } => {
+            crate::exec::shim::attend(&order)?;
+            Ok(Completion::Done)
+        }
+        CliCommand::Health => read::health(&settings()?).await,
+        CliCommand::Schema => {
+            output::print(init::schema())?;
+            Ok(Completion::Done)
+        }
+        CliCommand::Completions { shell } => {
+            // clap panics when a write fails, so the script is written to a buffer first.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fleetup", &mut script);
-            output::print(String::from_utf8_lossy(&script)).map(|()| Ok(Completion::Done))?
+            output::print(String::from_utf8_lossy(&script))?;
+            Ok(Completion::Done)
         }
-        Command::Simulate(args) => simulate::simulate(args).await,
-        Command::Check(format) => check::check(&settings()?, format.output).await,
-        Command::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
-        Command::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,
-        Command::History(args) => read::history(&settings()?, args).await,
+        CliCommand::Simulate(args) => simulate::simulate(args).await,
+        CliCommand::Check(format) => check::check(&settings()?, format.output).await,
+        CliCommand::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
+        CliCommand::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,
+        CliCommand::History(args) => read::history(&settings()?, args).await,
     }
 }

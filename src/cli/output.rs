@@ -1,4 +1,4 @@
-//! Writing to a terminal or a pipe. Unlike `println!`, nothing here panics when the reader has gone.
+//! Writes to a terminal or a pipe. Unlike `println!`, these functions do not panic when the pipe is closed.
 
 use std::{
     fmt::Display,
@@ -11,20 +11,23 @@ use serde::Serialize;
 
 use super::args::OutputFormat;
 
-/// Whatever goes to stderr steps around these.
-pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+/// The progress bars on stderr. Every other write to stderr suspends them first.
+pub static PROGRESS_BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+/// Writes a line to stderr.
 pub fn note(line: impl Display) {
-    BARS.suspend(|| writeln!(io::stderr(), "{line}").ok());
+    PROGRESS_BARS.suspend(|| writeln!(io::stderr(), "{line}").ok());
 }
 
+/// Writes a line to stdout.
 pub fn print(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-pub fn result<T: Serialize>(output: OutputFormat, value: &T, text: impl FnOnce(&T) -> String) -> io::Result<()> {
+/// Writes a command's result to stdout, as JSON or through `to_text`.
+pub fn result<T: Serialize>(output: OutputFormat, value: &T, to_text: impl FnOnce(&T) -> String) -> io::Result<()> {
     match output {
-        OutputFormat::Text => print(text(value)),
+        OutputFormat::Text => print(to_text(value)),
         OutputFormat::Json => print(serde_json::to_string_pretty(value)?),
     }
 }

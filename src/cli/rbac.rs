@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use serde_json::{Value, json};
 
 use super::{CliError, CliResult, args::RbacArgs, output};
@@ -24,16 +24,16 @@ use crate::{
     schema::diagnostic::suggest,
 };
 
-const GROUP: &str = "rbac.authorization.k8s.io";
+const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
-/// By cluster. A management cluster also needs what is done there for others.
-fn needs(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> {
+/// The permissions needed in each cluster. A management cluster also needs those for the clusters that it manages.
+fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> {
     let mut needed = BTreeMap::<_, BTreeSet<_>>::new();
     let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
     for rollout in &fleet.rollouts {
         for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
-            let UpgradeMethod { spec: rules, driver, checks, .. } = rollout.method(cluster);
-            let values = cluster.template_values(Some(&rules.version), &rules.version);
+            let UpgradeMethod { spec: rollout_spec, driver, checks, .. } = rollout.method(cluster);
+            let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
             let driver = render_driver(driver, values)?;
             if let Some(ManagementAccess { cluster, permissions }) = driver.driver().management() {
@@ -42,88 +42,102 @@ fn needs(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> 
                     .or_default()
                     .extend(permissions.into_iter().chain(Permission::identity()));
             }
-            let job =
+            let spec =
                 AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
-            needed.entry(cluster.name.to_string()).or_default().extend(job.permissions(None));
+            needed.entry(cluster.name.to_string()).or_default().extend(spec.permissions(None));
         }
     }
     Ok(needed)
 }
 
-fn choose(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
-    let (mut kinds, mut needs) = (BTreeMap::<_, Vec<_>>::new(), needs(fleet).map_err(|wait| anyhow!(wait.message))?);
+/// The permissions of the named cluster, or, without a name, of all clusters if they need the same.
+fn select_permissions(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
+    let mut by_cluster = permissions_by_cluster(fleet).map_err(|wait| anyhow!(wait.message))?;
+    let mut clusters_by_permissions = BTreeMap::<_, Vec<_>>::new();
     for cluster in fleet.clusters.iter().filter(|cluster| name.is_none_or(|name| cluster.name.as_str() == name)) {
-        kinds.entry(needs.remove(cluster.name.as_str()).unwrap_or_default()).or_default().push(&cluster.name);
+        let permissions = by_cluster.remove(cluster.name.as_str()).unwrap_or_default();
+        clusters_by_permissions.entry(permissions).or_default().push(&cluster.name);
     }
-    let known: Vec<_> = fleet.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
-    ensure!(
-        !kinds.is_empty(),
-        "there is no cluster {:?}; {}",
-        name.unwrap_or_default(),
-        suggest(name.unwrap_or_default(), &known)
-    );
-    kinds.retain(|needed, _| !needed.is_empty());
-    let examples = short_list(kinds.values().filter_map(|clusters| clusters.first()));
-    ensure!(kinds.len() <= 1, "the clusters do not all need the same, so give --cluster; these differ: {examples}");
-    kinds.into_keys().next().context("no rollout selects it, so it needs nothing")
+    if clusters_by_permissions.is_empty() {
+        let name = name.unwrap_or_default();
+        let known: Vec<_> = fleet.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
+        bail!("there is no cluster {name:?}; {}", suggest(name, &known));
+    }
+    clusters_by_permissions.retain(|permissions, _| !permissions.is_empty());
+    if clusters_by_permissions.len() > 1 {
+        let examples = short_list(clusters_by_permissions.values().filter_map(|clusters| clusters.first()));
+        bail!("the clusters need different permissions, so give --cluster; these differ: {examples}");
+    }
+    clusters_by_permissions.into_keys().next().context("no rollout selects the cluster, so it needs no permissions")
 }
 
-/// By namespace, where the empty one is the whole cluster.
-fn rules(needed: &BTreeSet<Permission>) -> BTreeMap<&str, Vec<Value>> {
+/// The RBAC rules for each namespace. The empty namespace stands for cluster-wide rules.
+fn rules_by_namespace(needed: &BTreeSet<Permission>) -> BTreeMap<&str, Vec<Value>> {
     let mut verbs = BTreeMap::<_, BTreeSet<_>>::new();
-    for it in needed.iter().filter(|it| !needed.iter().any(|other| other.is_wider_than(it))) {
-        verbs.entry((it.namespace.as_str(), &it.group, &it.resource, &it.name)).or_default().insert(it.verb);
+    for permission in needed.iter().filter(|permission| !needed.iter().any(|other| other.is_wider_than(permission))) {
+        verbs
+            .entry((permission.namespace.as_str(), &permission.group, &permission.resource, &permission.name))
+            .or_default()
+            .insert(permission.verb);
     }
     let mut rules = BTreeMap::<_, Vec<_>>::new();
     for ((namespace, group, resource, name), verbs) in verbs {
-        let mut rule = match resource.starts_with('/') {
-            true => json!({"nonResourceURLs": [resource], "verbs": verbs}),
-            false => json!({"apiGroups": [group], "resources": [resource], "verbs": verbs}),
+        let mut rule = if resource.starts_with('/') {
+            json!({"nonResourceURLs": [resource], "verbs": verbs})
+        } else {
+            json!({"apiGroups": [group], "resources": [resource], "verbs": verbs})
         };
-        json_patch::merge(&mut rule, &json!({"resourceNames": name.as_ref().map(|name| [name])}));
+        if let Some(name) = name {
+            rule["resourceNames"] = json!([name]);
+        }
         rules.entry(namespace).or_default().push(rule);
     }
     rules
 }
 
 fn manifest(api_version: &str, kind: &str, namespace: &str, name: &str, mut body: Value) -> Value {
-    let metadata = json!({"name": name, "namespace": Some(namespace).filter(|it| !it.is_empty())});
+    // The merge patch leaves out a namespace that is null.
+    let namespace = if namespace.is_empty() { None } else { Some(namespace) };
+    let metadata = json!({"name": name, "namespace": namespace});
     json_patch::merge(&mut body, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
     body
 }
 
-fn manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<Vec<Value>> {
+fn build_manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Result<Vec<Value>> {
     let account = args
         .service_account
         .split_once(':')
         .filter(|(namespace, name)| is_object_name(namespace) && is_object_name(name));
-    let (home, name) = account.context("--service-account is NAMESPACE:NAME, such as kube-system:fleetup")?;
-    let (subject, mut all) = match &args.user {
-        Some(user) => (json!({"apiGroup": GROUP, "kind": "User", "name": user}), Vec::new()),
+    let (account_namespace, name) =
+        account.context("--service-account must be NAMESPACE:NAME, such as kube-system:fleetup")?;
+    let (subject, mut manifests) = match &args.user {
+        Some(user) => (json!({"apiGroup": RBAC_GROUP, "kind": "User", "name": user}), Vec::new()),
         None => (
-            json!({"kind": "ServiceAccount", "namespace": home, "name": name}),
-            vec![manifest("v1", "ServiceAccount", home, name, json!({}))],
+            json!({"kind": "ServiceAccount", "namespace": account_namespace, "name": name}),
+            vec![manifest("v1", "ServiceAccount", account_namespace, name, json!({}))],
         ),
     };
-    // Each identity has Roles of its own, so that applying those of one takes nothing from another.
+    // Each identity has its own Roles, so that applying one identity's manifests does not remove another's permissions.
     let name = &match &args.user {
         Some(user) => format!("fleetup-user-{}", short_hash(user)),
-        None if home == SYSTEM_NAMESPACE => name.to_owned(),
-        None => format!("{home}.{name}"),
+        None if account_namespace == SYSTEM_NAMESPACE => name.to_owned(),
+        None => format!("{account_namespace}.{name}"),
     };
-    for (namespace, rules) in rules(needed) {
-        let (kind, version) = (if namespace.is_empty() { "ClusterRole" } else { "Role" }, format!("{GROUP}/v1"));
-        let binding = json!({"roleRef": {"apiGroup": GROUP, "kind": kind, "name": name}, "subjects": [subject]});
-        all.push(manifest(&version, kind, namespace, name, json!({"rules": rules})));
-        all.push(manifest(&version, &format!("{kind}Binding"), namespace, name, binding));
+    for (namespace, rules) in rules_by_namespace(needed) {
+        let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
+        let version = format!("{RBAC_GROUP}/v1");
+        let binding = json!({"roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": name}, "subjects": [subject]});
+        manifests.push(manifest(&version, kind, namespace, name, json!({"rules": rules})));
+        manifests.push(manifest(&version, &format!("{kind}Binding"), namespace, name, binding));
     }
-    Ok(all)
+    Ok(manifests)
 }
 
 pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
     let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
-    let all =
-        choose(&fleet, args.cluster.as_deref()).and_then(|needed| manifests(&needed, args)).map_err(CliError::usage)?;
-    output::print(serde_saphyr::to_string_multiple(&all)?.trim_end())?;
+    let manifests = select_permissions(&fleet, args.cluster.as_deref())
+        .and_then(|needed| build_manifests(&needed, args))
+        .map_err(CliError::usage)?;
+    output::print(serde_saphyr::to_string_multiple(&manifests)?.trim_end())?;
     Ok(Completion::Done)
 }

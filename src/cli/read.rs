@@ -1,4 +1,4 @@
-//! `fleetup status`, `why`, `history` and `health`.
+//! The commands that only read: `fleetup status`, `why`, `history` and `health`.
 
 use std::{
     io::{self, IsTerminal},
@@ -10,16 +10,41 @@ use anyhow::anyhow;
 use super::{
     CliError, CliResult,
     args::{HistoryArgs, OutputFormat},
+    client::DaemonClient,
     output, render,
-    source::{DaemonClient, DataSource},
+    source::DataSource,
 };
 use crate::{
-    api::history::HistoryQuery, config::settings::Settings, domain::forecast::completion::Completion,
+    api::{history::HistoryQuery, status::Status},
+    config::settings::Settings,
+    domain::forecast::completion::Completion,
     schema::diagnostic::suggest,
 };
 
-const WATCH_EVERY: Duration = Duration::from_millis(500);
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// One screen of `status --watch`.
+#[derive(PartialEq)]
+struct WatchFrame {
+    /// Where the status comes from, or why it cannot be read.
+    note: String,
+    status: Option<Status>,
+}
+
+impl WatchFrame {
+    fn print(&self, format: OutputFormat) -> io::Result<()> {
+        if format == OutputFormat::Text && io::stdout().is_terminal() {
+            output::print(CLEAR_SCREEN)?;
+        }
+        output::note(&self.note);
+        let Some(status) = &self.status else { return Ok(()) };
+        match format {
+            OutputFormat::Text => output::print(render::status(status)),
+            OutputFormat::Json => output::print(serde_json::to_string(status)?),
+        }
+    }
+}
 
 pub async fn status(settings: &Settings, watch: bool, format: OutputFormat) -> CliResult {
     let source = DataSource::find(settings)?;
@@ -29,26 +54,19 @@ pub async fn status(settings: &Settings, watch: bool, format: OutputFormat) -> C
         output::result(format, &first, render::status)?;
         return Ok(Completion::Done);
     }
-    let (mut shown, mut next) = (None, (source.to_string(), Some(first)));
+    let mut shown = None;
+    let mut next = WatchFrame { note: source.to_string(), status: Some(first) };
     loop {
         if shown.as_ref() != Some(&next) {
-            if format == OutputFormat::Text && io::stdout().is_terminal() {
-                output::print(CLEAR_SCREEN)?;
-            }
-            output::note(&next.0);
-            match (&next.1, format) {
-                (Some(status), OutputFormat::Text) => output::print(render::status(status))?,
-                (Some(status), OutputFormat::Json) => output::print(serde_json::to_string(status)?)?,
-                (None, _) => {}
-            }
+            next.print(format)?;
             shown = Some(next);
         }
-        tokio::time::sleep(WATCH_EVERY).await;
-        // The daemon may stop, or start again somewhere else.
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        // The source is looked up each time, because the daemon may stop, or restart at another address.
         let source = DataSource::find(settings)?;
         next = match source.status().await {
-            Ok(status) => (source.to_string(), Some(status)),
-            Err(error) => (format!("{error:#}; still trying"), None),
+            Ok(status) => WatchFrame { note: source.to_string(), status: Some(status) },
+            Err(error) => WatchFrame { note: format!("{error:#}; still trying"), status: None },
         };
     }
 }
@@ -60,7 +78,7 @@ pub async fn why(settings: &Settings, cluster: &str, format: OutputFormat) -> Cl
     if !known.contains(&cluster) {
         return Err(CliError::usage(anyhow!("there is no cluster {cluster:?}; {}", suggest(cluster, &known))));
     }
-    status.clusters.retain(|it| it.name.as_str() == cluster);
+    status.clusters.retain(|candidate| candidate.name.as_str() == cluster);
     status.rollouts.retain_mut(|rollout| {
         rollout.upgrades.retain(|upgrade| upgrade.cluster.as_str() == cluster);
         !rollout.upgrades.is_empty()
@@ -79,7 +97,7 @@ pub async fn history(settings: &Settings, HistoryArgs { cluster, rollout, limit,
 }
 
 pub async fn health(settings: &Settings) -> CliResult {
-    DaemonClient::to_probe(settings).map_err(CliError::usage)?.readiness().await?;
+    DaemonClient::for_health_check(settings).map_err(CliError::usage)?.check_ready().await?;
     output::print("ready")?;
     Ok(Completion::Done)
 }

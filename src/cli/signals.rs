@@ -1,10 +1,10 @@
-//! The signals that long-running commands obey.
+//! The signals that long-running commands handle.
 
 use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// SIGTERM or Ctrl-C. From the moment it is made, neither kills the process.
+/// Listens for SIGTERM and Ctrl-C. Once this value has been created, neither signal kills the process.
 pub struct StopSignals(Vec<Signal>);
 
 impl StopSignals {
@@ -12,10 +12,10 @@ impl StopSignals {
         Ok(Self(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }
 
-    /// For commands that clean up after themselves, also when their terminal is closed.
-    pub fn listen_also_for_hangups() -> io::Result<Self> {
+    /// Also treats SIGHUP as a stop, for commands that must clean up when their terminal is closed.
+    pub fn listen_including_hangup() -> io::Result<Self> {
         let mut stop = Self::listen()?;
-        stop.0.push(hangups()?);
+        stop.0.push(listen_for_hangups()?);
         Ok(stop)
     }
 
@@ -24,11 +24,11 @@ impl StopSignals {
     }
 }
 
-pub fn hangups() -> io::Result<Signal> {
+pub fn listen_for_hangups() -> io::Result<Signal> {
     signal(SignalKind::hangup())
 }
 
-/// A write beyond the limit on file size then fails as on a full disk, and does not kill the process.
-pub fn survive_full_files() -> io::Result<()> {
+/// Handles SIGXFSZ, so that a write beyond the file size limit fails like a full disk and does not kill the process.
+pub fn ignore_file_size_signal() -> io::Result<()> {
     signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw())).map(drop)
 }

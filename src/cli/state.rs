@@ -1,4 +1,4 @@
-//! `fleetup state export` and `import`.
+//! `fleetup state export` and `fleetup state import`: back up and restore the store.
 
 use std::{
     fs::File,
@@ -19,40 +19,43 @@ use crate::{
     },
 };
 
-fn is_stream(file: &Path) -> bool {
+fn is_stdio(file: &Path) -> bool {
     file == Path::new("-")
 }
 
-fn store_of(settings: &Settings) -> Result<Location, CliError> {
+fn store_location(settings: &Settings) -> Result<Location, CliError> {
     if settings.server.is_some() && !settings.has_explicit_state() {
-        return Err(CliError::usage(anyhow!("this works on the store itself, and not through --server; give --state")));
+        return Err(CliError::usage(anyhow!(
+            "`fleetup state` works on the store itself, and not through --server; give --state"
+        )));
     }
     Ok(settings.state())
 }
 
 pub async fn export(settings: &Settings, file: &Path) -> CliResult {
-    if is_stream(file) && io::stdout().is_terminal() {
+    if is_stdio(file) && io::stdout().is_terminal() {
         return Err(CliError::usage(anyhow!("name a file to write, or redirect the output")));
     }
-    if !is_stream(file) && file.exists() {
+    if !is_stdio(file) && file.exists() {
         return Err(CliError::usage(anyhow!("{} exists, and is never overwritten; name a new file", file.display())));
     }
-    let location = store_of(settings)?;
-    let mut store = source::read(&location).await?;
-    let rows = if is_stream(file) {
-        // Unlike other output, a backup whose reader has gone is a failure.
+    let location = store_location(settings)?;
+    let mut store = source::open_to_read(&location).await?;
+    let rows = if is_stdio(file) {
+        // Unlike with other output, a closed pipe is a failure here, because the backup would be incomplete.
         store
             .export(&mut BufWriter::new(io::stdout()))
             .await
-            .map_err(|error| anyhow!("the export is not whole: {error}"))?
+            .map_err(|error| anyhow!("the export is incomplete: {error}"))?
     } else {
         let write = async {
             let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            let draft = tempfile::NamedTempFile::new_in(folder)?;
-            let rows = store.export(&mut BufWriter::new(draft.as_file())).await?;
-            draft.as_file().sync_all()?;
-            draft.persist_noclobber(file)?;
-            anyhow::Ok(File::open(folder)?.sync_all().map(|()| rows)?)
+            let temporary = tempfile::NamedTempFile::new_in(folder)?;
+            let rows = store.export(&mut BufWriter::new(temporary.as_file())).await?;
+            temporary.as_file().sync_all()?;
+            temporary.persist_noclobber(file)?;
+            File::open(folder)?.sync_all()?;
+            anyhow::Ok(rows)
         };
         write.await.with_context(|| format!("cannot export to {}", file.display()))?
     };
@@ -61,13 +64,13 @@ pub async fn export(settings: &Settings, file: &Path) -> CliResult {
 }
 
 pub async fn import(settings: &Settings, file: &Path) -> CliResult {
-    let input: Box<dyn BufRead> = if is_stream(file) {
+    let input: Box<dyn BufRead> = if is_stdio(file) {
         Box::new(io::stdin().lock())
     } else {
         let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()));
         Box::new(BufReader::new(opened.map_err(CliError::usage)?))
     };
-    let location = store_of(settings)?;
+    let location = store_location(settings)?;
     let _lock = location.lock().await?;
     let mut store = Store::verify_and_open(&location).await.with_context(|| format!("cannot open {location}"))?;
     if !store.try_acquire_leadership(CandidateKind::Cli).await? {
@@ -82,11 +85,11 @@ pub async fn import(settings: &Settings, file: &Path) -> CliResult {
         .map_err(|error| if error.is::<InvalidImport>() { CliError::Usage(error) } else { CliError::Other(error) })?;
     closed?;
     output::note(format_args!(
-        "Imported {rows} rows into {location}. Start no daemon on the store that they came from."
+        "Imported {rows} rows into {location}. Do not start a daemon on the store that they came from."
     ));
     if is_paused {
         output::note(
-            "The export is not recent, so everything is paused. Look at `fleetup status`, then `fleetup resume --all`.",
+            "The export is not recent, so everything is paused. Check `fleetup status`, then run `fleetup resume --all`.",
         );
     }
     Ok(Completion::Done)

@@ -1,4 +1,6 @@
-//! The steering commands: through the daemon, or through the store.
+//! Sends a steering command to the daemon, or writes it to the store if no daemon runs.
+//!
+//! The verbs and their rules are in `domain/steering/mod.rs`, and the route is in `http/routes/steer.rs`.
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -24,17 +26,18 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
         ["USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()));
     let flags = Flags { reason: args.reason, version: args.version, by: user, ..flags };
     let receipt = match DataSource::find_to_steer(settings)? {
-        DataSource::Daemon(remote) => {
-            let receipt = remote.steer(verb, rollout, &flags).await?;
-            output::note(format_args!("Sent to the daemon at {}", remote.url));
+        DataSource::Daemon(client) => {
+            let receipt = client.steer(verb, rollout, &flags).await?;
+            output::note(format_args!("Sent to the daemon at {}", client.url));
             receipt
         }
-        DataSource::Store(file) => {
+        DataSource::Store(location) => {
             let by = flags.by.clone().unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
-            let receipt = through_store(&file, &Command::new(verb, rollout, flags, &by, Timestamp::now())).await?;
+            let receipt =
+                steer_through_store(&location, &Command::new(verb, rollout, flags, &by, Timestamp::now())).await?;
             if receipt.is_ok() {
-                let alone = if file.is_shared() { "" } else { ": no daemon runs on it" };
-                output::note(format_args!("Written to the store {file}{alone}"));
+                let remark = if location.is_shared() { "" } else { ": no daemon runs on it" };
+                output::note(format_args!("Written to the store {location}{remark}"));
             }
             receipt
         }
@@ -47,12 +50,12 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
     Ok(Completion::Done)
 }
 
-async fn through_store(location: &Location, command: &Command) -> anyhow::Result<Result<Receipt, Refusal>> {
-    let _lock = location.lock().await.context("a daemon is starting; give the command again")?;
-    // A slip in the address must not create a store.
-    source::read(location).await?.close().await?;
+async fn steer_through_store(location: &Location, command: &Command) -> anyhow::Result<Result<Receipt, Refusal>> {
+    let _lock = location.lock().await.context("a daemon is starting; repeat the command in a moment")?;
+    // Opening read-only fails if the store does not exist, so a mistyped address does not create a store.
+    source::open_to_read(location).await?.close().await?;
     let mut store = Store::verify_and_open(location).await.with_context(|| format!("cannot open {location}"))?;
-    let answer = store.steer(command).await?;
+    let reply = store.steer(command).await?;
     store.close().await?;
-    answer.context("the command may not have been stored; look at the status, and give it again")
+    reply.context("the command may not have been stored; check the status, and repeat the command")
 }

@@ -1,4 +1,4 @@
-//! What a leader does for the store, beside its actors. Each ends only when the journal does.
+//! Tasks that the leader runs beside its actors. Each task returns only when the store writer has ended.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -15,42 +15,43 @@ use crate::{
     store::{StoreError, commands},
 };
 
-/// Obeys what other daemons and the CLI have left in the store.
-pub async fn relay_commands(
-    LeaderTerm { supervisor, writer: journal, .. }: &LeaderTerm,
-) -> Result<Infallible, StoreError> {
+/// Applies the steering commands that standbys and the CLI have left in the shared store.
+pub async fn relay_commands(LeaderTerm { supervisor, writer, .. }: &LeaderTerm) -> Result<Infallible, StoreError> {
     loop {
-        match journal.with_store(|store| store.take_command().boxed()).await? {
-            Some((slip, command)) => {
-                let answer = supervisor.ask(Steer(command)).await.ok().flatten();
-                journal.with_store(|store| store.write_command_reply(slip, answer).boxed()).await?;
+        match writer.with_store(|store| store.take_command().boxed()).await? {
+            Some((id, command)) => {
+                let reply = supervisor.ask(Steer(command)).await.ok().flatten();
+                writer.with_store(|store| store.write_command_reply(id, reply).boxed()).await?;
             }
             None => sleep(commands::POLL_INTERVAL).await,
         }
     }
 }
 
+/// Periodically deletes history that is older than `retention`.
 pub async fn prune(
-    LeaderTerm { supervisor, writer: journal, .. }: &LeaderTerm,
+    LeaderTerm { supervisor, writer, .. }: &LeaderTerm,
     retention: Duration,
 ) -> Result<Infallible, StoreError> {
-    let began = (Timestamp::now(), Instant::now());
-    let every = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
-    // A daemon that is only ever run for a short while has to prune too, but not before it has resumed its work.
-    sleep(every.min(Duration::from_secs(10))).await;
+    let wall_start = Timestamp::now();
+    let monotonic_start = Instant::now();
+    let interval = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
+    // The first pass comes early, because a daemon that only runs briefly must prune too, but after work has resumed.
+    sleep(interval.min(Duration::from_secs(10))).await;
     loop {
-        // A clock that jumps ahead must not take the history with it.
-        let now = Timestamp::now().min(time_after(began.0, began.1.elapsed()));
+        // The monotonic clock caps the time, so that a wall clock that jumps ahead does not delete the history.
+        let now = Timestamp::now().min(time_after(wall_start, monotonic_start.elapsed()));
         let cutoff = now.checked_sub(retention).unwrap_or(Timestamp::MIN);
-        while journal.with_store(move |store| store.prune(cutoff).boxed()).await? {
+        while writer.with_store(move |store| store.prune(cutoff).boxed()).await? {
             sleep(Duration::from_millis(20)).await;
         }
-        journal.with_store(|store| store.prune_earlier_runs().boxed()).await?;
-        let state = journal.state(None).await?;
-        let (upgrades, departed) = (state.removable_upgrades(cutoff), state.removable_clusters());
+        writer.with_store(|store| store.prune_earlier_runs().boxed()).await?;
+        let state = writer.state(None).await?;
+        let upgrades = state.removable_upgrades(cutoff);
+        let removable_clusters = state.removable_clusters();
         drop(state);
-        let clusters = journal.with_store(|store| store.clusters_without_events(departed).boxed()).await?;
+        let clusters = writer.with_store(|store| store.clusters_without_events(removable_clusters).boxed()).await?;
         supervisor.tell(Prune { upgrades, clusters });
-        sleep(every).await;
+        sleep(interval).await;
     }
 }

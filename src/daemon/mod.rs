@@ -1,4 +1,4 @@
-//! Starts and stops the whole: the state folder, the HTTP server, and the bid for the lead that brings the actors to life.
+//! Starts and stops the daemon: the store, the HTTP server, and the leader election that starts the actors.
 
 mod election;
 mod leader_tasks;
@@ -17,38 +17,39 @@ use crate::{
     config::{fleet::Fleet, settings::Settings},
     domain::events::state::State,
     http::{
-        self, Backend,
-        auth::{Access, Token},
+        self, Backend, Monitoring,
+        auth::{AccessControl, ApiToken},
     },
     metrics::daemon::DaemonMetrics,
     store::{Location, Store, StoreError, folder::FolderLock, writer::Committed},
 };
 
-/// With the time to get there, a stop stays within 5 s.
-const STOP_DEADLINE: Duration = Duration::from_secs(4);
+/// Leaves one second for the rest of the shutdown, so that the daemon stops within 5 s.
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// It holds the state folder and the port, and has not yet touched a cluster.
+/// A daemon that holds the state folder and the port, and has not contacted any cluster yet.
 pub struct PreparedDaemon {
     pub url: String,
     store: Store,
-    scribe: StoreThread,
+    store_thread: StoreThread,
     tls: Option<rustls::ServerConfig>,
     listener: TcpListener,
-    access: Access,
+    access: AccessControl,
     lock: Option<FolderLock>,
 }
 
+/// A running daemon.
 pub struct Daemon {
-    office: watch::Receiver<LeaderState>,
+    leader_state: watch::Receiver<LeaderState>,
     location: Location,
-    candidacy: JoinHandle<()>,
+    election_task: JoinHandle<()>,
     server: ServerHandle,
     _lock: Option<FolderLock>,
 }
 
-/// What the HTTP side needs from files and variables. A mistake in it is the user's.
+/// The tokens and the certificate of the HTTP server. An error in loading them is a usage error.
 pub struct HttpCredentials {
-    tokens: Vec<Token>,
+    tokens: Vec<ApiToken>,
     tls: Option<rustls::ServerConfig>,
 }
 
@@ -59,7 +60,7 @@ impl HttpCredentials {
             "with PostgreSQL, every daemon has to know the same tokens; list them under `tokens` in the settings file"
         );
         Ok(Self {
-            tokens: Token::read_all(&settings.tokens, is_demo)?,
+            tokens: ApiToken::read_all(&settings.tokens, is_demo)?,
             tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,
         })
     }
@@ -67,50 +68,57 @@ impl HttpCredentials {
 
 impl PreparedDaemon {
     pub async fn new(settings: &Settings, HttpCredentials { tokens, tls }: HttpCredentials) -> anyhow::Result<Self> {
-        // Each watch needs a connection of its own.
+        // Each Kubernetes watch needs a connection, and so a file descriptor.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-            tracing::warn!(%error, "the limit on open files cannot be raised");
+            tracing::warn!(%error, "cannot raise the limit on open files");
         }
         let location = settings.state();
         let lock = location.lock().await?;
         let listener = TcpListener::bind(settings.listen)
             .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
         let url = settings.url(listener.local_addr()?);
-        let scribe = StoreThread::start();
-        let store = scribe.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
-        let access = Access::new(settings, tokens, location.folder())?;
+        let store_thread = StoreThread::start();
+        let store = store_thread.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
+        let access = AccessControl::new(settings, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
             folder.write_daemon_url(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
         }
-        Ok(Self { url, store, scribe, tls, listener, access, lock })
+        Ok(Self { url, store, store_thread, tls, listener, access, lock })
     }
 
-    /// `audience` is shown the state whenever this daemon comes to lead, and then each commit.
+    /// Starts the election and the HTTP server. `subscriber` receives the state at the start of each term, and then
+    /// every commit.
     pub async fn start(
         self,
         settings: &Settings,
         fleet: Fleet,
-        audience: Option<Recipient<Committed>>,
+        subscriber: Option<Recipient<Committed>>,
     ) -> anyhow::Result<Daemon> {
-        let Self { url, store, scribe, tls, listener, access, lock } = self;
-        let (clusters, rollouts, metrics) = (fleet.clusters.len(), fleet.rollouts.len(), DaemonMetrics::new()?);
-        let (publish, mut office) = watch::channel(LeaderState { role: ReplicaRole::Starting, fleet: Arc::new(fleet) });
-        let candidate = Election::new(Rc::new(settings.clone()), metrics.clone(), publish, audience, scribe);
-        let candidacy = actix::spawn(candidate.run(store));
-        // Requests queue meanwhile, so that the first scrape already has every rollout's counters.
-        office.wait_for(|office| !matches!(office.role, ReplicaRole::Starting)).await?;
-        let server = http::serve(listener, tls, Backend::new(office.clone(), settings.state(), metrics, access))?;
+        let Self { url, store, store_thread, tls, listener, access, lock } = self;
+        let clusters = fleet.clusters.len();
+        let rollouts = fleet.rollouts.len();
+        let metrics = DaemonMetrics::new()?;
+        let (state_sender, mut leader_state) =
+            watch::channel(LeaderState { role: ReplicaRole::Starting, fleet: Arc::new(fleet) });
+        let election =
+            Election::new(Rc::new(settings.clone()), metrics.clone(), state_sender, subscriber, store_thread);
+        let election_task = actix::spawn(election.run(store));
+        // Requests queue until the first role is known, so that the first scrape already has every rollout's counters.
+        leader_state.wait_for(|state| !matches!(state.role, ReplicaRole::Starting)).await?;
+        let backend = Backend::new(leader_state.clone(), settings.state());
+        let monitoring = Monitoring::new(leader_state.clone(), metrics);
+        let server = http::serve(listener, tls, backend, access, monitoring)?;
         let handle = server.handle();
         actix::spawn(server);
         tracing::info!(%url, clusters, rollouts, version = env!("CARGO_PKG_VERSION"), "running");
-        Ok(Daemon { office, location: settings.state(), candidacy, server: handle, _lock: lock })
+        Ok(Daemon { leader_state, location: settings.state(), election_task, server: handle, _lock: lock })
     }
 }
 
 impl Daemon {
-    /// `None` while it does not lead.
+    /// The current term, or `None` while this replica is not the leader.
     pub fn term(&self) -> Option<LeaderTerm> {
-        self.office.borrow().term().cloned()
+        self.leader_state.borrow().term().cloned()
     }
 
     pub async fn state(&self) -> Result<State, StoreError> {
@@ -120,26 +128,28 @@ impl Daemon {
         }
     }
 
-    /// Ends if the store turns out to be one that must not be used.
-    pub async fn failure(&self) -> anyhow::Error {
-        let mut office = self.office.clone();
+    /// Waits until the daemon cannot continue, for example because the store is damaged, and returns the cause.
+    pub async fn fatal_error(&self) -> anyhow::Error {
+        let mut leader_state = self.leader_state.clone();
         loop {
-            if let ReplicaRole::StoreUnavailable(error) = &office.borrow_and_update().role
+            if let ReplicaRole::StoreUnavailable(error) = &leader_state.borrow_and_update().role
                 && error.is_lasting()
             {
                 return anyhow::Error::from(error.clone()).context(format!("cannot use {}", self.location));
             }
-            if office.changed().await.is_err() {
-                return anyhow::anyhow!("the daemon has stopped on a bug");
+            if leader_state.changed().await.is_err() {
+                return anyhow::anyhow!(
+                    "the leader election has stopped because of a bug in fleetup; please report it"
+                );
             }
         }
     }
 
-    /// Attempts in flight are left as they are, Leases included: the next leader resumes them.
+    /// Stops the daemon. Attempts in flight keep their Leases, and the next leader resumes them.
     pub async fn stop(self) -> anyhow::Result<()> {
         let term = self.term();
-        self.candidacy.abort();
-        let stopped = tokio::time::timeout(STOP_DEADLINE, async {
+        self.election_task.abort();
+        let stopped = tokio::time::timeout(STOP_TIMEOUT, async {
             self.server.stop(false).await;
             match term {
                 Some(term) => term.writer.close().await,

@@ -1,22 +1,21 @@
-//! Where answers come from: the actors while this daemon leads, and the store while it does not.
+//! The data behind the API: it comes from the actors while this replica is the leader, and from the store otherwise.
 
 use std::{sync::Arc, time::Duration};
 
-use actix_web::Error;
-use futures::future::OptionFuture;
+use actix_web::{HttpResponse, ResponseError, http::StatusCode};
 use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 
-use super::{auth::Access, forecaster::Forecaster, unavailable};
+use super::{auth::Operator, error::ErrorBody, forecaster::Forecaster};
 use crate::{
     actors::{
         leader_state::{LeaderState, LeaderTerm},
-        supervisor::{FleetSnapshot, StatusReader, Steer},
+        supervisor::{FleetSnapshot, Steer},
     },
     domain::{events::change::Change, steering::Command},
-    metrics::{daemon::DaemonMetrics, results::ResultTotals},
+    metrics::results::ResultTotals,
     store::{
         Location, Store, StoreError,
         commands::{self, CommandReply},
@@ -24,83 +23,120 @@ use crate::{
     },
 };
 
-/// Actors answer from memory, so this is only ever reached while one is being rebuilt.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+/// Actors answer from memory, so this timeout is reached only while an actor is being restarted.
+pub const ACTOR_TIMEOUT: Duration = Duration::from_secs(5);
+const ACTOR_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
+/// The most event streams that may be open at once.
 pub const MAX_STREAMS: usize = 64;
 
+/// Serves the API's data. Handlers get it from an extractor in [`super::auth`].
 pub struct Backend {
-    pub office: watch::Receiver<LeaderState>,
-    pub metrics: DaemonMetrics,
-    pub access: Access,
     pub forecaster: Forecaster,
-    pub streams: Arc<Semaphore>,
+    pub stream_permits: Arc<Semaphore>,
+    leader_state: watch::Receiver<LeaderState>,
     readers: ReaderPool,
 }
 
-impl Backend {
-    pub fn new(
-        office: watch::Receiver<LeaderState>,
-        location: Location,
-        metrics: DaemonMetrics,
-        access: Access,
-    ) -> Self {
-        let (readers, streams) = (ReaderPool::new(location), Arc::new(Semaphore::new(MAX_STREAMS)));
-        Self { office, metrics, access, forecaster: Forecaster::default(), streams, readers }
+/// Why the backend cannot serve a request at the moment. The status is always 503, and the client may retry.
+#[derive(Debug, thiserror::Error)]
+pub enum BackendError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("an actor of the daemon is restarting; try again in a few seconds")]
+    ActorRestarting,
+    #[error("the store accepts no writes, so no upgrade is running; repeat the command once the store has recovered")]
+    StoreNotWritable,
+}
+
+impl ResponseError for BackendError {
+    fn status_code(&self) -> StatusCode {
+        StatusCode::SERVICE_UNAVAILABLE
     }
 
-    pub fn term(&self) -> Option<LeaderTerm> {
-        self.office.borrow().term().cloned()
+    fn error_response(&self) -> HttpResponse {
+        HttpResponse::build(self.status_code()).json(ErrorBody::new(self))
     }
+}
 
-    pub async fn read<T>(&self, work: impl AsyncFnOnce(&mut Store) -> Result<T, StoreError>) -> Result<T, Error> {
-        self.readers.with_store(work).await.map_err(unavailable)
-    }
-
-    pub async fn oversee(term: &LeaderTerm) -> Result<FleetSnapshot, Error> {
-        let mut lookout = term.status_reader.clone();
-        let answer = async {
-            loop {
-                let current = lookout.borrow_and_update().clone();
-                match OptionFuture::from(current.map(StatusReader::snapshot)).await {
-                    Some(Ok(overview)) => return overview,
-                    _ => sleep(Duration::from_millis(50)).await,
-                }
+/// Reads the fleet's state from the leader's metrics actors, and retries while they are being restarted.
+pub async fn snapshot_from_actors(term: &LeaderTerm) -> Result<FleetSnapshot, BackendError> {
+    let read = async {
+        loop {
+            let reader = term.status_reader.borrow().clone();
+            if let Some(reader) = reader
+                && let Ok(snapshot) = reader.snapshot().await
+            {
+                return snapshot;
             }
-        };
-        timeout(PATIENCE, answer).await.map_err(|_| unavailable("an actor is being rebuilt"))
+            sleep(ACTOR_RETRY_INTERVAL).await;
+        }
+    };
+    timeout(ACTOR_TIMEOUT, read).await.map_err(|_| BackendError::ActorRestarting)
+}
+
+impl Backend {
+    pub fn new(leader_state: watch::Receiver<LeaderState>, location: Location) -> Self {
+        Self {
+            forecaster: Forecaster::default(),
+            stream_permits: Arc::new(Semaphore::new(MAX_STREAMS)),
+            leader_state,
+            readers: ReaderPool::new(location),
+        }
     }
 
-    pub async fn overview(&self) -> Result<FleetSnapshot, Error> {
+    fn term(&self) -> Option<LeaderTerm> {
+        self.leader_state.borrow().term().cloned()
+    }
+
+    /// Runs `work` on a pooled connection to the store.
+    pub async fn with_store<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Store) -> Result<T, StoreError>,
+    ) -> Result<T, BackendError> {
+        Ok(self.readers.with_store(work).await?)
+    }
+
+    pub async fn snapshot(&self) -> Result<FleetSnapshot, BackendError> {
         if let Some(term) = self.term() {
-            return Self::oversee(&term).await;
+            return snapshot_from_actors(&term).await;
         }
-        let (state, totals) = self.read(async |store| Ok((store.state().await?, store.totals().await?))).await?;
-        let (fleet, mut results) = (self.office.borrow().fleet.clone(), ResultTotals::default());
-        totals.into_iter().for_each(|tally| results.apply(&Change::Count(tally)));
+        let (state, totals) = self.with_store(async |store| Ok((store.state().await?, store.totals().await?))).await?;
+        let mut results = ResultTotals::default();
+        for count in totals {
+            results.apply(&Change::Count(count));
+        }
+        let fleet = self.leader_state.borrow().fleet.clone();
         let is_behind = !state.config_revisions.is_current(&fleet.revision);
         Ok(FleetSnapshot { state, results, fleet, is_behind, fleet_error: None })
     }
 
-    pub async fn steer(&self, command: Command) -> Result<CommandReply, Error> {
-        if let Some(term) = self.term() {
-            let answer = timeout(2 * PATIENCE, term.supervisor.ask(Steer(command))).await;
-            return Ok(answer.ok().and_then(Result::ok).flatten());
-        }
-        if !self.readers.is_shared() {
-            return Err(unavailable(
-                "the store takes no writes, so nothing moves; give the command again when it does",
-            ));
-        }
-        let slip = self.read(async |store| store.submit_command(&command).await).await?;
-        let answer = async {
+    /// A standby leaves the command in the shared store, and waits for the leader's reply.
+    async fn steer_through_store(&self, command: Command) -> Result<CommandReply, BackendError> {
+        let id = self.with_store(async |store| store.submit_command(&command).await).await?;
+        let reply = async {
             loop {
-                match self.read(async |store| store.command_reply(&slip).await).await {
-                    Ok(Some(answer)) => return answer,
+                match self.with_store(async |store| store.command_reply(&id).await).await {
+                    Ok(Some(reply)) => return reply,
                     Ok(None) | Err(_) => sleep(commands::POLL_INTERVAL).await,
                 }
             }
         };
-        Ok(timeout(commands::COMMAND_TIMEOUT, answer).await.ok().flatten())
+        Ok(timeout(commands::COMMAND_TIMEOUT, reply).await.ok().flatten())
+    }
+}
+
+impl Operator {
+    /// Applies a steering command. This is a method of [`Operator`] so that a route with only a viewer cannot call it.
+    pub async fn steer(&self, command: Command) -> Result<CommandReply, BackendError> {
+        let backend = self.backend();
+        match backend.term() {
+            Some(term) => match timeout(2 * ACTOR_TIMEOUT, term.supervisor.ask(Steer(command))).await {
+                Ok(Ok(reply)) => Ok(reply),
+                Ok(Err(_)) | Err(_) => Ok(None),
+            },
+            None if backend.readers.is_shared() => backend.steer_through_store(command).await,
+            None => Err(BackendError::StoreNotWritable),
+        }
     }
 }

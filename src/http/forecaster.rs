@@ -1,4 +1,4 @@
-//! Forecasts for the status. A large fleet's takes seconds, so it is made on the side and kept for a while.
+//! Computes forecasts for the status. A large fleet's forecast takes seconds, so it runs on a thread and is cached.
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
@@ -17,80 +17,93 @@ use crate::{
     },
 };
 
-/// Up to this many upgrades, a request waits for its forecast.
-const SMALL: usize = 500;
-const NEGLIGIBLE: Duration = Duration::from_millis(20);
-/// Polling takes one part in so many of a core, unless that would keep a forecast for too long.
-const THRIFT: u32 = 20;
-/// An older one would mislead.
-const SHOWN_FOR: Duration = Duration::from_mins(3);
+/// With up to this many upgrades, every request waits for a fresh forecast.
+const MAX_UPGRADES_TO_WAIT_FOR: usize = 500;
+/// A forecast that took less time than this is not reused.
+const NEGLIGIBLE_COMPUTE_TIME: Duration = Duration::from_millis(20);
+/// A forecast stays fresh for this many times its compute time, so a client that polls costs at most 5% of a core.
+const FRESH_FOR_FACTOR: u32 = 20;
+/// The longest that a forecast stays fresh, and the longest that it is shown after that. An older forecast would mislead.
+const MAX_AGE: Duration = Duration::from_mins(3);
 
-struct Made {
+struct CachedForecast {
     forecast: Arc<Forecast>,
-    agenda: Arc<FleetSpec>,
-    began: Instant,
-    good_until: Instant,
+    spec: Arc<FleetSpec>,
+    started_at: Instant,
+    fresh_until: Instant,
 }
 
-struct Making {
-    /// Closed when it is made.
-    ended: watch::Receiver<()>,
-    /// If not, it has a low priority, and may take ten times as long on a busy machine.
+/// A thread that computes a forecast.
+struct ForecastThread {
+    /// This channel closes when the thread ends.
+    finished: watch::Receiver<()>,
+    /// A thread that no request waits for has a low priority, and may take ten times as long on a busy machine.
     is_awaited: bool,
 }
 
+/// The cache of the latest forecast.
 #[derive(Default)]
 pub struct Forecaster {
-    last: watch::Sender<Option<Made>>,
-    making: Mutex<Option<Making>>,
+    latest: watch::Sender<Option<CachedForecast>>,
+    thread: Mutex<Option<ForecastThread>>,
 }
 
 impl Forecaster {
-    /// `None` if there is none yet, and the fleet is large, and the asker is not `patient`.
-    pub async fn of(&self, overview: &FleetSnapshot, patient: bool) -> Option<Arc<Forecast>> {
-        let kept = |grace| {
-            let last = self.last.borrow();
-            let is_fit =
-                |it: &&Made| Arc::ptr_eq(&it.agenda, &overview.fleet.spec) && Instant::now() < it.good_until + grace;
-            last.as_ref().filter(is_fit).map(|it| it.forecast.clone())
-        };
-        if let Some(forecast) = kept(Duration::ZERO) {
+    /// Returns a forecast, and starts computing a new one if the cached forecast is not fresh.
+    ///
+    /// For a large fleet without `must_wait`, the result is the previous forecast, or `None` if there is none.
+    pub async fn get(&self, snapshot: &FleetSnapshot, must_wait: bool) -> Option<Arc<Forecast>> {
+        if let Some(forecast) = self.cached(&snapshot.fleet.spec, Duration::ZERO) {
             return Some(forecast);
         }
-        let is_awaited = patient || overview.state.upgrades.len() <= SMALL;
-        let mut making = self.make(overview, is_awaited);
+        let is_awaited = must_wait || snapshot.state.upgrades.len() <= MAX_UPGRADES_TO_WAIT_FOR;
+        let mut finished = self.start_computing(snapshot, is_awaited);
         if is_awaited {
-            making.changed().await.ok();
+            finished.changed().await.ok();
         }
-        kept(SHOWN_FOR)
+        self.cached(&snapshot.fleet.spec, MAX_AGE)
     }
 
-    fn make(&self, overview: &FleetSnapshot, is_awaited: bool) -> watch::Receiver<()> {
-        let mut making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(making) =
-            making.as_ref().filter(|it| it.ended.has_changed().is_ok() && (it.is_awaited || !is_awaited))
-        {
-            return making.ended.clone();
+    /// The cached forecast for `spec`, unless it has been stale for `max_staleness` or longer.
+    fn cached(&self, spec: &Arc<FleetSpec>, max_staleness: Duration) -> Option<Arc<Forecast>> {
+        let latest = self.latest.borrow();
+        let cached = latest.as_ref()?;
+        let is_usable = Arc::ptr_eq(&cached.spec, spec) && Instant::now() < cached.fresh_until + max_staleness;
+        if is_usable { Some(cached.forecast.clone()) } else { None }
+    }
+
+    /// Starts a thread, unless one with enough priority is running. The returned channel closes when the thread ends.
+    fn start_computing(&self, snapshot: &FleetSnapshot, is_awaited: bool) -> watch::Receiver<()> {
+        let mut current = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(thread) = current.as_ref() {
+            let is_running = thread.finished.has_changed().is_ok();
+            if is_running && (thread.is_awaited || !is_awaited) {
+                return thread.finished.clone();
+            }
         }
-        let (state, agenda) = (overview.state.clone(), overview.fleet.spec.clone());
-        let (durations, last, (done, ended)) =
-            (overview.results.durations.clone(), self.last.clone(), watch::channel(()));
-        // Not in a pool, since a thread cannot raise its priority again. If none starts, `done` is dropped.
+        let state = snapshot.state.clone();
+        let spec = snapshot.fleet.spec.clone();
+        let durations = snapshot.results.durations.clone();
+        let latest = self.latest.clone();
+        let (running, finished) = watch::channel(());
+        // A pooled thread would not do, because a thread cannot raise its priority again.
+        // If the thread cannot start, `running` is dropped, so no request waits for ever.
         let _ = thread::Builder::new().name("forecast".into()).spawn(move || {
-            // Upgrades and answers come first. Elsewhere than on Linux, this would apply to the whole process.
+            // Upgrades and responses come first. On systems other than Linux, `nice` would apply to the whole process.
             if !is_awaited && cfg!(target_os = "linux") {
                 rustix::process::nice(10).ok();
             }
-            let began = Instant::now();
-            let forecast = Arc::new(forecast(state, &agenda, &durations, Timestamp::now()).0);
-            let good_until = began + (began.elapsed().saturating_sub(NEGLIGIBLE) * THRIFT).min(SHOWN_FOR);
-            last.send_modify(|last| {
-                if last.as_ref().is_none_or(|it| it.began < began) {
-                    *last = Some(Made { forecast, agenda, began, good_until });
+            let started_at = Instant::now();
+            let forecast = Arc::new(forecast(state, &spec, &durations, Timestamp::now()).0);
+            let fresh_for = started_at.elapsed().saturating_sub(NEGLIGIBLE_COMPUTE_TIME) * FRESH_FOR_FACTOR;
+            let fresh_until = started_at + fresh_for.min(MAX_AGE);
+            latest.send_modify(|latest| {
+                if latest.as_ref().is_none_or(|cached| cached.started_at < started_at) {
+                    *latest = Some(CachedForecast { forecast, spec, started_at, fresh_until });
                 }
             });
-            drop(done);
+            drop(running);
         });
-        making.insert(Making { ended, is_awaited }).ended.clone()
+        current.insert(ForecastThread { finished, is_awaited }).finished.clone()
     }
 }

@@ -1,7 +1,7 @@
-//! What one client can take: bytes, time and connections.
+//! Limits on the bytes, time and connections that HTTP clients can use.
 //!
-//! The server's own timeout covers only a connection's first request head, and past its own limit new connections wait.
-//! So connections are closed here: after a time with no request, and to make room for a new one.
+//! actix's own timeout covers only the head of a connection's first request, and at its connection limit new clients
+//! just wait. So this module closes a connection when it has been idle for too long, or to make room for a new one.
 
 use std::{
     any::Any,
@@ -24,97 +24,110 @@ use actix_web::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::problem;
+use super::error::json_error;
 
-/// Each further one takes the place of the one that has been idle for longest.
-const KEPT_CONNECTIONS: usize = 192;
-/// With those that are being answered, or are in their TLS handshake.
+/// Beyond this many connections, each new connection closes the one that has been idle the longest.
+const MAX_KEPT_CONNECTIONS: usize = 192;
+/// The hard limit, which includes connections that are being answered or are in their TLS handshake.
 pub const MAX_CONNECTIONS: usize = 4096;
-const MAX_BODY: usize = 64 << 10;
-const BODY_DEADLINE: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 64 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Longer than any answer takes, and than a stream is silent.
-const MAX_IDLE: Duration = Duration::from_secs(30);
-const CLOSE_IDLE_EVERY: Duration = Duration::from_secs(1);
+/// Longer than any response takes, and longer than the heartbeat interval of an event stream.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The server's open connections.
 #[derive(Default)]
-pub struct Connections(Mutex<Vec<Weak<Connection>>>);
+pub struct OpenConnections(Mutex<Vec<Weak<ClientConnection>>>);
 
-struct Connection {
+struct ClientConnection {
     socket: TcpStream,
-    active_at: Mutex<Instant>,
-    /// How many of its requests are being answered.
-    requests: AtomicUsize,
+    last_active_at: Mutex<Instant>,
+    /// How many requests on this connection are being answered.
+    active_requests: AtomicUsize,
 }
 
-/// While it lasts, its connection does not have to make room.
-pub struct Answering(Arc<Connection>);
+/// Marks a request as being answered. Its connection is not closed to make room until this guard is dropped.
+pub struct ActiveRequest(Arc<ClientConnection>);
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Connections {
+impl OpenConnections {
+    /// Tracks a new connection, and closes the longest idle connection if there are too many.
     pub fn add(&self, connection: &dyn Any, data: &mut Extensions) {
-        let secure = || Some(connection.downcast_ref::<TlsStream<net::TcpStream>>()?.get_ref().0);
-        let socket = connection.downcast_ref::<net::TcpStream>().or_else(secure);
+        let tls_socket = || Some(connection.downcast_ref::<TlsStream<net::TcpStream>>()?.get_ref().0);
+        let socket = connection.downcast_ref::<net::TcpStream>().or_else(tls_socket);
         let Some(socket) = socket.and_then(|socket| socket.as_fd().try_clone_to_owned().ok()) else { return };
-        let new = Arc::new(Connection {
+        let client = Arc::new(ClientConnection {
             socket: socket.into(),
-            active_at: Mutex::new(Instant::now()),
-            requests: AtomicUsize::new(0),
+            last_active_at: Mutex::new(Instant::now()),
+            active_requests: AtomicUsize::new(0),
         });
-        let mut all = locked(&self.0);
-        all.retain(|connection| connection.strong_count() > 0);
-        if all.len() >= KEPT_CONNECTIONS {
-            let open = all.iter().enumerate().filter_map(|(index, connection)| Some((index, connection.upgrade()?)));
-            let idle = open.filter(|(_, connection)| connection.requests.load(Ordering::Relaxed) == 0);
-            if let Some((index, oldest)) = idle.min_by_key(|(_, connection)| *locked(&connection.active_at)) {
+        let mut open_connections = lock(&self.0);
+        open_connections.retain(|connection| connection.strong_count() > 0);
+        if open_connections.len() >= MAX_KEPT_CONNECTIONS {
+            let open = open_connections
+                .iter()
+                .enumerate()
+                .filter_map(|(index, connection)| Some((index, connection.upgrade()?)));
+            let idle = open.filter(|(_, connection)| connection.active_requests.load(Ordering::Relaxed) == 0);
+            if let Some((index, oldest)) = idle.min_by_key(|(_, connection)| *lock(&connection.last_active_at)) {
                 oldest.socket.shutdown(Shutdown::Both).ok();
-                all.swap_remove(index);
+                open_connections.swap_remove(index);
             }
         }
-        all.push(Arc::downgrade(&new));
-        data.insert(new);
+        open_connections.push(Arc::downgrade(&client));
+        data.insert(client);
     }
 
-    /// Ends when the server has.
+    /// Closes idle connections periodically, until the server has stopped.
     pub async fn close_idle(connections: Weak<Self>) {
         while let Some(connections) = connections.upgrade() {
-            for connection in locked(&connections.0).iter().filter_map(Weak::upgrade) {
-                if locked(&connection.active_at).elapsed() >= MAX_IDLE {
+            for connection in lock(&connections.0).iter().filter_map(Weak::upgrade) {
+                if lock(&connection.last_active_at).elapsed() >= IDLE_TIMEOUT {
                     connection.socket.shutdown(Shutdown::Both).ok();
                 }
             }
             drop(connections);
-            sleep(CLOSE_IDLE_EVERY).await;
+            sleep(IDLE_CHECK_INTERVAL).await;
         }
     }
 }
 
-impl Answering {
-    pub fn of(request: &HttpRequest) -> Option<Self> {
-        let answering = Self(request.conn_data::<Arc<Connection>>()?.clone());
-        answering.0.requests.fetch_add(1, Ordering::Relaxed);
-        answering.note_activity();
-        Some(answering)
+impl ActiveRequest {
+    pub fn begin(request: &HttpRequest) -> Option<Self> {
+        let active = Self(request.conn_data::<Arc<ClientConnection>>()?.clone());
+        active.0.active_requests.fetch_add(1, Ordering::Relaxed);
+        active.record_activity();
+        Some(active)
     }
 
-    pub fn note_activity(&self) {
-        *locked(&self.0.active_at) = Instant::now();
+    pub fn record_activity(&self) {
+        *lock(&self.0.last_active_at) = Instant::now();
     }
 }
 
-impl Drop for Answering {
+impl Drop for ActiveRequest {
     fn drop(&mut self) {
-        self.note_activity();
-        self.0.requests.fetch_sub(1, Ordering::Relaxed);
+        self.record_activity();
+        self.0.active_requests.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-pub async fn body(payload: Payload) -> Result<Bytes, Error> {
-    let read = timeout(BODY_DEADLINE, payload.to_bytes_limited(MAX_BODY)).await;
-    read.map_err(|_| problem(StatusCode::REQUEST_TIMEOUT, format!("the body did not come within {BODY_DEADLINE:?}")))?
-        .map_err(|_| problem(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} KiB", MAX_BODY >> 10)))?
+/// Reads a request's body, within the limits on size and time.
+pub async fn read_body(payload: Payload) -> Result<Bytes, Error> {
+    match timeout(BODY_TIMEOUT, payload.to_bytes_limited(MAX_BODY_BYTES)).await {
+        Ok(Ok(body)) => body,
+        Ok(Err(_)) => Err(json_error(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the request body is over {} KiB", MAX_BODY_BYTES >> 10),
+        )),
+        Err(_) => Err(json_error(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the request body did not arrive within {BODY_TIMEOUT:?}"),
+        )),
+    }
 }

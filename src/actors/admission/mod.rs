@@ -1,4 +1,6 @@
-//! Admission: the one place where a start is allowed, across all clusters and rollouts.
+//! Admission is the only actor that allows an upgrade to start, across all clusters and rollouts.
+//!
+//! The rules are in `domain/admission`. This actor feeds them the clock and the commits, and stores their decisions.
 
 mod subscriptions;
 
@@ -16,7 +18,7 @@ use jiff::Timestamp;
 
 pub use self::subscriptions::Subscribe;
 use super::{
-    Services,
+    SaveFailed, Services,
     supervisor::{AdmissionReady, FleetFileBehind, FleetLoaded, Supervisor, WakeClusters},
 };
 use crate::{
@@ -37,55 +39,59 @@ use crate::{
     store::{StoreError, writer::Committed},
 };
 
-/// Time alone opens windows, ends soaks and passes turns on.
-const REVIEW_EVERY: Duration = Duration::from_millis(200);
+/// How often the gates are evaluated without a commit: time alone opens windows, ends soaks and expires reservations.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 
-/// More than a busy thread or a slewing clock explains.
-const JUMP: Duration = Duration::from_secs(2);
+/// A larger gap between wall clock and monotonic clock is a jump: no busy thread or slewing clock explains it.
+const MAX_CLOCK_DRIFT: Duration = Duration::from_secs(2);
 
+/// The actor that owns the runs, and admits attempts.
 pub struct Admission {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
-    ledger: AdmissionState,
-    mandate: Option<DesiredState>,
-    outlook: CompletionTracker,
-    born: Instant,
-    /// The last reading of both clocks.
+    admission_state: AdmissionState,
+    /// `None` until a fleet file has been accepted.
+    desired_state: Option<DesiredState>,
+    completion: CompletionTracker,
+    started_at: Instant,
+    /// The last reading of the wall clock and the monotonic clock.
     clocks: (Timestamp, Instant),
-    behind: Option<config_revision::StaleRevision>,
-    is_file_refused: bool,
+    /// Set while the fleet file is older than the one that was last in force.
+    stale_revision: Option<config_revision::StaleRevision>,
+    is_fleet_file_invalid: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
 }
 
-/// What the daemon has been told to do.
+/// The fleet that the daemon should work towards.
 #[derive(Clone, Message)]
 #[rtype("()")]
 pub struct DesiredState {
     pub fleet: Arc<Fleet>,
-    /// Nothing more may start.
+    /// `--timeout` has passed, so no new attempt may start.
     pub stopping: bool,
 }
 
-/// Whether the files on disk could not be loaded when they were last read.
+/// Tells Admission whether the last load of the fleet file failed.
 #[derive(Message)]
 #[rtype("()")]
 pub struct SetFleetFileInvalid(pub bool);
 
+/// Asks which gates keep an upgrade from starting.
 #[derive(Message)]
 #[rtype("GateStatus")]
 pub struct QueryGates(pub GateQuery);
 
-/// What a probe has found of upgraded targets whose waves soak.
+/// Reports the health that a probe has observed on upgraded targets whose waves are soaking.
 #[derive(Message)]
 #[rtype("()")]
 pub struct AddSamples(pub Vec<(UpgradeId, SoakSample)>);
 
-/// Whether an attempt that has begun may go on.
+/// Asks whether an attempt in flight may perform an activity.
 #[derive(Message)]
 #[rtype("Decision")]
 pub struct DecideActivity(pub Arc<Upgrade>, pub Activity);
 
-/// Stores a new attempt if its gates are open. The slot is that stored attempt.
+/// Stores a new attempt if its gates are open. The stored attempt is what occupies the concurrency slot.
 #[derive(Message)]
 #[rtype("AdmitResult")]
 pub struct Admit {
@@ -93,26 +99,27 @@ pub struct Admit {
     pub changes: Vec<Change>,
 }
 
+/// The reply to [`Admit`].
 pub enum AdmitResult {
     Admitted,
-    /// With the gates that are closed.
+    /// These gates are closed.
     Refused(Vec<Wait>),
-    /// Only the store can tell whether the attempt is there.
+    /// The commit failed, so only the store can tell whether the attempt exists.
     Unknown,
 }
 
-/// Checks a command, and stores what it changes in its run. `None` if that could not be stored.
+/// Validates a steering command, and stores its changes to the run. The reply is `None` if the commit failed.
 #[derive(Message)]
 #[rtype("Option<Result<CommandPlan, Refusal>>")]
 pub struct ApplyCommand(pub Command);
 
-/// `None` while something can still happen without a person.
+/// Asks for the overall result. The reply is `None` while progress is still possible without a person.
 #[derive(Message)]
 #[rtype("Option<Completion>")]
 pub struct CheckCompletion;
 
-/// Whether this counts as a start, and so needs the fleet file to be in force.
-fn sets_moving(upgrade: &Upgrade, activity: Activity) -> bool {
+/// Whether the activity counts as a start, and so needs the fleet file to be in force.
+fn counts_as_start(upgrade: &Upgrade, activity: Activity) -> bool {
     activity == Activity::Advance || (activity != Activity::Watch && upgrade.is_parked())
 }
 
@@ -122,80 +129,90 @@ impl Admission {
         supervisor: Addr<Supervisor>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
-        let ledger = AdmissionState::new(services.writer.subscribe(address.recipient()).await?);
+        let admission_state = AdmissionState::new(services.writer.subscribe(address.recipient()).await?);
         Ok(Self {
             services,
             supervisor,
-            ledger,
-            mandate: None,
-            outlook: CompletionTracker::default(),
-            born: Instant::now(),
+            admission_state,
+            desired_state: None,
+            completion: CompletionTracker::default(),
+            started_at: Instant::now(),
             clocks: (Timestamp::now(), Instant::now()),
-            behind: None,
-            is_file_refused: false,
+            stale_revision: None,
+            is_fleet_file_invalid: false,
             subscriptions: HashMap::new(),
         })
     }
 
+    /// Reads the wall clock, and handles a jump since the last reading.
     fn now(&mut self) -> Timestamp {
-        let (now, steady) = (Timestamp::now(), Instant::now());
-        let (then, earlier) = std::mem::replace(&mut self.clocks, (now, steady));
-        let jump = now.duration_since(time_after(then, steady - earlier));
-        if jump.unsigned_abs() > JUMP {
+        let now = Timestamp::now();
+        let monotonic = Instant::now();
+        let (last_wall, last_monotonic) = std::mem::replace(&mut self.clocks, (now, monotonic));
+        let jump = now.duration_since(time_after(last_wall, monotonic - last_monotonic));
+        if jump.unsigned_abs() > MAX_CLOCK_DRIFT {
             tracing::warn!(seconds = jump.as_secs(), "the clock has jumped");
-            self.ledger.handle_clock_jump(now);
+            self.admission_state.handle_clock_jump(now);
         }
         now
     }
 
-    /// What keeps anything at all from starting.
-    fn closure(&mut self) -> Option<Wait> {
-        let closure = match &self.mandate {
-            None => Some(match self.behind {
-                Some(behind) => Wait::new(Reason::FleetFileBehind, behind.message()),
+    /// Returns the reason why no upgrade at all may start, and records in the admission state whether there is one.
+    fn update_global_blocker(&mut self) -> Option<Wait> {
+        let blocker = self.global_blocker();
+        self.admission_state.starts_blocked = blocker.is_some();
+        blocker
+    }
+
+    fn global_blocker(&self) -> Option<Wait> {
+        let Some(desired_state) = &self.desired_state else {
+            return Some(match self.stale_revision {
+                Some(stale_revision) => Wait::new(Reason::FleetFileBehind, stale_revision.message()),
                 None => Wait::new(Reason::FleetFileStale, "the fleet file is being loaded"),
-            }),
-            Some(mandate) if mandate.stopping => {
-                Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"))
-            }
-            // The edit that has not been read yet may be the one that pauses this rollout.
-            Some(mandate) => {
-                (self.is_file_refused || self.services.loader.path.stamp() != mandate.fleet.stamp).then(|| {
-                    Wait::new(
-                        Reason::FleetFileStale,
-                        "the fleet file has changed and is not in force yet; try `fleetup check`",
-                    )
-                })
-            }
+            });
         };
-        self.ledger.starts_blocked = closure.is_some();
-        closure
-    }
-
-    /// The answer to an attempt in flight, where the fleet file's freshness decides it and not the ledger.
-    fn without_ledger(&self, upgrade: &Upgrade, activity: Activity, closure: Option<&Wait>) -> Option<Decision> {
-        let (pause, sets_moving) = (self.ledger.pause_for(upgrade), sets_moving(upgrade, activity));
-        if self.behind.is_some() {
-            // With no file there are no windows to go by, so nothing more is set moving.
-            let run = self.ledger.state().runs.get(&upgrade.id.rollout);
-            let stop = run.and_then(|run| run.direction().stop_reason_for(upgrade));
-            let closed = if sets_moving { stop.or(closure.cloned()) } else { None };
-            return Some(pause.or(closed).map_or(Decision::Proceed, Decision::Hold));
+        if desired_state.stopping {
+            return Some(Wait::new(Reason::Stopping, "--timeout has passed, so nothing more starts"));
         }
-        let is_held = self.mandate.is_none() || (sets_moving && pause.is_none());
-        closure.filter(|_| is_held).cloned().map(Decision::Hold)
+        // An edit that has not been loaded yet may pause a rollout, so nothing starts until the edit is in force.
+        if self.is_fleet_file_invalid || self.services.loader.path.stamp() != desired_state.fleet.stamp {
+            let message = "the fleet file has changed and is not in force yet; try `fleetup check`";
+            return Some(Wait::new(Reason::FleetFileStale, message));
+        }
+        None
     }
 
-    fn regroup(&mut self, ctx: &mut Context<Self>) {
+    /// Decides for an attempt in flight when the fleet file is missing or stale. `None` leaves it to the usual rules.
+    fn decide_from_fleet_file(
+        &self,
+        upgrade: &Upgrade,
+        activity: Activity,
+        global_blocker: Option<&Wait>,
+    ) -> Option<Decision> {
+        let pause = self.admission_state.pause_for(upgrade);
+        let is_start = counts_as_start(upgrade, activity);
+        if self.stale_revision.is_some() {
+            // Without a fleet file the windows are unknown, so nothing that counts as a start may proceed.
+            let run = self.admission_state.state().runs.get(&upgrade.id.rollout);
+            let stop = run.and_then(|run| run.direction().stop_reason_for(upgrade));
+            let blocker = if is_start { stop.or(global_blocker.cloned()) } else { None };
+            return Some(pause.or(blocker).map_or(Decision::Proceed, Decision::Hold));
+        }
+        let is_held = self.desired_state.is_none() || (is_start && pause.is_none());
+        if is_held { global_blocker.cloned().map(Decision::Hold) } else { None }
+    }
+
+    fn apply_matches_and_review(&mut self, ctx: &mut Context<Self>) {
         let now = self.now();
-        let changes = self.ledger.apply_selector_matches(now);
+        let changes = self.admission_state.apply_selector_matches(now);
         self.services.save_later(changes, ctx);
         self.review(ctx);
     }
 
+    /// Evaluates the gates, stores the resulting changes, and wakes the clusters that they affect.
     fn review(&mut self, ctx: &mut Context<Self>) {
         let now = self.now();
-        let Review { changes, wake } = self.ledger.review(now);
+        let Review { changes, wake } = self.admission_state.review(now);
         self.services.save_later(changes, ctx);
         if !wake.to_reconcile.is_empty() || !wake.to_refresh.is_empty() {
             self.supervisor.do_send(WakeClusters(wake));
@@ -208,9 +225,9 @@ impl Actor for Admission {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.supervisor.do_send(AdmissionReady);
-        ctx.run_interval(REVIEW_EVERY, |this, ctx| {
-            this.closure();
-            this.regroup(ctx);
+        ctx.run_interval(REVIEW_INTERVAL, |this, ctx| {
+            this.update_global_blocker();
+            this.apply_matches_and_review(ctx);
             this.push_decisions();
         });
     }
@@ -219,39 +236,40 @@ impl Actor for Admission {
 impl Handler<DesiredState> for Admission {
     type Result = ();
 
-    fn handle(&mut self, mandate: DesiredState, ctx: &mut Context<Self>) {
-        let (fleet, now, state) = (mandate.fleet.clone(), self.now(), self.ledger.state());
-        // To load an older file would be to roll the fleet back. A change that this leader sees happen is meant, though.
-        let is_new_leader = self.services.writer.is_shared() && self.mandate.is_none();
-        self.behind = if is_new_leader { state.config_revisions.staleness(&fleet.revision, now) } else { None };
-        if let Some(behind) = self.behind {
-            tracing::error!("{}", behind.message());
-            let busy = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-            return self
-                .supervisor
-                .do_send(FleetFileBehind(behind, busy.map(|upgrade| upgrade.id.cluster.clone()).collect()));
+    fn handle(&mut self, desired_state: DesiredState, ctx: &mut Context<Self>) {
+        let fleet = desired_state.fleet.clone();
+        let now = self.now();
+        let state = self.admission_state.state();
+        // A new leader refuses an older fleet file, which would roll the fleet back. A revert that a running leader
+        // sees happen is deliberate, and is accepted.
+        let is_new_leader = self.services.writer.is_shared() && self.desired_state.is_none();
+        self.stale_revision = if is_new_leader { state.config_revisions.staleness(&fleet.revision, now) } else { None };
+        if let Some(stale_revision) = self.stale_revision {
+            tracing::error!("{}", stale_revision.message());
+            let in_flight = state.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
+            let busy_clusters = in_flight.map(|upgrade| upgrade.id.cluster.clone()).collect();
+            self.supervisor.do_send(FleetFileBehind { stale_revision, busy_clusters });
+            return;
         }
         if is_new_leader {
-            let journal = self.services.writer.clone();
-            // If it fails, so does the journal, and with that the term.
+            let writer = self.services.writer.clone();
+            // The error needs no handling here: a failed write ends the store writer, and with it the leader term.
             ctx.spawn(fut::wrap_future(async move {
-                drop(journal.with_store(|store| Box::pin(store.mark_leader_current())).await)
+                writer.with_store(|store| Box::pin(store.mark_leader_current())).await.ok();
             }));
         }
-        let mut changes: Vec<_> = state
-            .config_revisions
-            .with_revision(&fleet.revision, now)
-            .map(Change::ConfigRevisions)
-            .into_iter()
-            .collect();
-        self.ledger.apply_steering(&changes, now);
-        changes.extend(self.ledger.load_spec(fleet.spec.clone(), now));
-        self.mandate = Some(mandate);
-        self.closure();
-        // A run is stored before any cluster hears of it.
+        let mut changes = Vec::new();
+        if let Some(revisions) = state.config_revisions.with_revision(&fleet.revision, now) {
+            changes.push(Change::ConfigRevisions(revisions));
+        }
+        self.admission_state.apply_steering(&changes, now);
+        changes.extend(self.admission_state.load_spec(fleet.spec.clone(), now));
+        self.desired_state = Some(desired_state);
+        self.update_global_blocker();
+        // The runs must be stored before any cluster receives its assignment.
         ctx.wait(self.services.save(changes).map(move |saved, this: &mut Self, _| {
             if saved.is_ok() {
-                this.supervisor.do_send(FleetLoaded { fleet, runs: this.ledger.state().runs.clone() });
+                this.supervisor.do_send(FleetLoaded { fleet, runs: this.admission_state.state().runs.clone() });
             }
         }));
     }
@@ -260,8 +278,8 @@ impl Handler<DesiredState> for Admission {
 impl Handler<SetFleetFileInvalid> for Admission {
     type Result = ();
 
-    fn handle(&mut self, SetFleetFileInvalid(is_refused): SetFleetFileInvalid, _: &mut Context<Self>) {
-        self.is_file_refused = is_refused;
+    fn handle(&mut self, SetFleetFileInvalid(is_invalid): SetFleetFileInvalid, _: &mut Context<Self>) {
+        self.is_fleet_file_invalid = is_invalid;
     }
 }
 
@@ -270,7 +288,9 @@ impl Handler<Committed> for Admission {
 
     fn handle(&mut self, Committed(changes): Committed, ctx: &mut Context<Self>) {
         let now = self.now();
-        changes.iter().for_each(|change| self.ledger.apply_committed(change, now));
+        for change in changes.iter() {
+            self.admission_state.apply_committed(change, now);
+        }
         self.review(ctx);
     }
 }
@@ -278,11 +298,11 @@ impl Handler<Committed> for Admission {
 impl Handler<QueryGates> for Admission {
     type Result = MessageResult<QueryGates>;
 
-    fn handle(&mut self, QueryGates(question): QueryGates, _: &mut Context<Self>) -> Self::Result {
-        let closure = self.closure();
-        let mut answer = self.ledger.query_gates(question);
-        answer.gates.splice(..0, closure);
-        MessageResult(answer)
+    fn handle(&mut self, QueryGates(query): QueryGates, _: &mut Context<Self>) -> Self::Result {
+        let global_blocker = self.update_global_blocker();
+        let mut status = self.admission_state.query_gates(query);
+        status.gates.splice(..0, global_blocker);
+        MessageResult(status)
     }
 }
 
@@ -291,7 +311,7 @@ impl Handler<AddSamples> for Admission {
 
     fn handle(&mut self, AddSamples(samples): AddSamples, _: &mut Context<Self>) {
         for (id, sample) in samples {
-            self.ledger.add_soak_sample(&id, sample);
+            self.admission_state.add_soak_sample(&id, sample);
         }
     }
 }
@@ -302,10 +322,10 @@ impl Handler<DecideActivity> for Admission {
     fn handle(&mut self, DecideActivity(upgrade, activity): DecideActivity, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("admission");
         let now = self.now();
-        let needs_file = sets_moving(&upgrade, activity) || self.mandate.is_none();
-        let closure = if needs_file { self.closure() } else { None };
-        let outside = self.without_ledger(&upgrade, activity, closure.as_ref());
-        MessageResult(outside.unwrap_or_else(|| self.ledger.decide_activity(&upgrade, activity, now)))
+        let needs_fleet_file = counts_as_start(&upgrade, activity) || self.desired_state.is_none();
+        let global_blocker = if needs_fleet_file { self.update_global_blocker() } else { None };
+        let decision = self.decide_from_fleet_file(&upgrade, activity, global_blocker.as_ref());
+        MessageResult(decision.unwrap_or_else(|| self.admission_state.decide_activity(&upgrade, activity, now)))
     }
 }
 
@@ -313,17 +333,17 @@ impl Handler<Admit> for Admission {
     type Result = ResponseActFuture<Self, AdmitResult>;
 
     fn handle(&mut self, Admit { upgrade, changes }: Admit, _: &mut Context<Self>) -> Self::Result {
-        let gates: Vec<_> = self.closure().into_iter().chain(self.ledger.start_gates(&upgrade)).collect();
+        let gates: Vec<_> =
+            self.update_global_blocker().into_iter().chain(self.admission_state.start_gates(&upgrade)).collect();
         if !gates.is_empty() {
             return Box::pin(fut::ready(AdmitResult::Refused(gates)));
         }
         let now = self.now();
-        self.ledger.record_upgrade(upgrade, now);
-        Box::pin(
-            self.services
-                .save(changes)
-                .map(|saved, _, _| saved.map_or(AdmitResult::Unknown, |()| AdmitResult::Admitted)),
-        )
+        self.admission_state.record_upgrade(upgrade, now);
+        Box::pin(self.services.save(changes).map(|saved, _, _| match saved {
+            Ok(()) => AdmitResult::Admitted,
+            Err(SaveFailed) => AdmitResult::Unknown,
+        }))
     }
 }
 
@@ -331,18 +351,22 @@ impl Handler<ApplyCommand> for Admission {
     type Result = ResponseActFuture<Self, <ApplyCommand as Message>::Result>;
 
     fn handle(&mut self, ApplyCommand(command): ApplyCommand, ctx: &mut Context<Self>) -> Self::Result {
-        let mut steered = match command.plan(self.ledger.state()) {
-            Ok(steered) => steered,
+        let mut plan = match command.plan(self.admission_state.state()) {
+            Ok(plan) => plan,
             Err(refusal) => return Box::pin(fut::ready(Some(Err(refusal)))),
         };
         let now = self.now();
-        self.ledger.apply_steering(&steered.changes, now);
-        let stored = self.services.save(std::mem::take(&mut steered.changes));
-        // The gates close now, not at the next tick, and the answer waits until the status shows it.
+        self.admission_state.apply_steering(&plan.changes, now);
+        let stored = self.services.save(std::mem::take(&mut plan.changes));
+        // Close the gates now, not at the next tick. The empty commit below waits for the review's commit, so that the
+        // status shows the command's effect by the time of the reply.
         self.review(ctx);
         self.push_decisions();
-        let shown = self.services.save(Vec::new());
-        Box::pin(stored.then(|stored, _, _| shown.map(move |shown, _, _| stored.and(shown).ok().map(|()| Ok(steered)))))
+        let reviewed = self.services.save(Vec::new());
+        Box::pin(
+            stored
+                .then(|stored, _, _| reviewed.map(move |reviewed, _, _| stored.and(reviewed).ok().map(|()| Ok(plan)))),
+        )
     }
 }
 
@@ -350,16 +374,17 @@ impl Handler<CheckCompletion> for Admission {
     type Result = Option<Completion>;
 
     fn handle(&mut self, _: CheckCompletion, ctx: &mut Context<Self>) -> Self::Result {
-        self.regroup(ctx);
-        if self.behind.is_some() {
-            let moves = |it: &Arc<Upgrade>| {
-                it.in_flight().is_some() && it.current_waits().iter().all(|wait| !wait.reason.is_gate())
+        self.apply_matches_and_review(ctx);
+        if self.stale_revision.is_some() {
+            let is_progressing = |upgrade: &Arc<Upgrade>| {
+                upgrade.in_flight().is_some() && upgrade.current_waits().iter().all(|wait| !wait.reason.is_gate())
             };
-            return (!self.ledger.state().upgrades.values().any(moves)).then_some(Completion::Waiting);
+            let has_progress = self.admission_state.state().upgrades.values().any(is_progressing);
+            return if has_progress { None } else { Some(Completion::Waiting) };
         }
-        let DesiredState { fleet, stopping } = self.mandate.as_ref()?;
-        let patience =
+        let DesiredState { fleet, stopping } = self.desired_state.as_ref()?;
+        let defer_after =
             |name: &RolloutName| fleet.rollout(name).map_or(DEFAULT_DEFER_AFTER, |rollout| rollout.spec.defer_after);
-        self.outlook.check(&self.ledger, *stopping, patience, self.born.elapsed())
+        self.completion.check(&self.admission_state, *stopping, defer_after, self.started_at.elapsed())
     }
 }

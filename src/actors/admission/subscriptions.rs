@@ -1,4 +1,4 @@
-//! Admission tells attempts in flight when its answer to them has changed, so none has to keep asking.
+//! Admission notifies an attempt in flight when the decision for it changes, so that no attempt has to poll.
 
 use actix::{Context, Handler, Message};
 use tokio::sync::oneshot;
@@ -12,14 +12,16 @@ use crate::{
     },
 };
 
-/// `notify` is called once the answer is no longer `known`. It takes the place of the attempt's last subscription.
+/// Subscribes an attempt to changes of its decision, replacing the attempt's previous subscription.
 #[derive(Message)]
 #[rtype("()")]
 pub struct Subscribe {
     pub upgrade: UpgradeId,
     pub attempt: AttemptId,
     pub activity: Activity,
+    /// The decision that the attempt has last received.
     pub known: AttemptDecision,
+    /// Fires once the decision differs from `known`.
     pub notify: oneshot::Sender<()>,
 }
 
@@ -32,25 +34,27 @@ impl Handler<Subscribe> for Admission {
 }
 
 impl Admission {
+    /// Notifies each subscriber whose decision has changed, and drops the subscriptions that nobody waits on.
     pub(super) fn push_decisions(&mut self) {
         if self.subscriptions.is_empty() {
             return;
         }
-        let (closure, now) = (self.closure(), self.now());
+        let global_blocker = self.update_global_blocker();
+        let now = self.now();
         for (attempt, subscription) in std::mem::take(&mut self.subscriptions) {
             let Subscribe { upgrade, activity, known, .. } = &subscription;
-            let upgrade = self.ledger.state().upgrades.get(upgrade).cloned();
-            let upgrade = upgrade.filter(|upgrade| upgrade.in_flight().is_some_and(|flying| flying.id == attempt));
-            let leave = upgrade.map(|upgrade| {
-                let outside = self.without_ledger(&upgrade, *activity, closure.as_ref());
-                outside.unwrap_or_else(|| self.ledger.preview_decision(&upgrade, *activity, now))
+            let upgrade = self.admission_state.state().upgrades.get(upgrade).cloned();
+            let upgrade = upgrade.filter(|upgrade| upgrade.in_flight().is_some_and(|current| current.id == attempt));
+            let decision = upgrade.map(|upgrade| {
+                self.decide_from_fleet_file(&upgrade, *activity, global_blocker.as_ref())
+                    .unwrap_or_else(|| self.admission_state.preview_decision(&upgrade, *activity, now))
             });
-            let still_holds = match (leave, known) {
+            let is_unchanged = match (decision, known) {
                 (Some(Decision::Proceed), AttemptDecision::Proceed) => true,
                 (Some(Decision::Hold(wait)), AttemptDecision::Hold(known)) => wait == *known,
                 _ => false,
             };
-            if !still_holds {
+            if !is_unchanged {
                 subscription.notify.send(()).ok();
             } else if !subscription.notify.is_closed() {
                 self.subscriptions.insert(attempt, subscription);

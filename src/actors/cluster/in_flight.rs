@@ -1,4 +1,5 @@
-//! The Cluster's side of an attempt in flight: its reports, and its leave to go on.
+//! The cluster actor's side of an attempt in flight: it stores the attempt's reports, and decides whether it may
+//! continue.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,16 +36,17 @@ use crate::{
 #[rtype("Vec<RunAttempt>")]
 pub struct ListInFlight;
 
-/// The answer comes once the report is stored. It is false for an attempt that is no longer in flight.
+/// Stores an attempt's report. The reply comes after the commit, and is false if the attempt is no longer in flight.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct RecordReport(pub AttemptId, pub AttemptReport);
 
-/// Asks whether the attempt may take its next step.
+/// Asks whether an attempt may perform an activity.
 #[derive(Message)]
 #[rtype("Result<AttemptDecision, MailboxError>")]
 pub struct RequestDecision(pub AttemptId, pub Activity);
 
+/// Whether an attempt in flight may continue.
 #[derive(Clone, PartialEq)]
 pub enum AttemptDecision {
     Proceed,
@@ -54,27 +56,36 @@ pub enum AttemptDecision {
 }
 
 impl ClusterActor {
-    fn flying(&self, attempt: &AttemptId) -> Option<Arc<Upgrade>> {
-        self.reconciler.in_flight().find(|upgrade| upgrade.in_flight().is_some_and(|it| it.id == *attempt)).cloned()
+    fn find_in_flight(&self, attempt: &AttemptId) -> Option<Arc<Upgrade>> {
+        self.reconciler
+            .in_flight()
+            .find(|upgrade| upgrade.in_flight().is_some_and(|current| current.id == *attempt))
+            .cloned()
     }
 
-    /// Whether a probe would find no more than the fresh read that has just ended this upgrade well.
-    fn is_at_rest_after(&self, id: &UpgradeId) -> bool {
-        let is_settled = |entry: &UpgradeSpec| {
-            self.reconciler.get(&entry.id).is_some_and(|it| {
-                let has_alerts = it.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
-                let is_plain = !entry.rollout.has_target_selector && !entry.rollout.policy.nature.whole_cluster;
-                is_plain && it.is_on_final_version() && entry.rollout.has_identity(&it.settings_hash) && has_alerts
+    /// Whether a probe would find nothing new after the fresh read that has just ended this upgrade successfully.
+    fn can_skip_probe_after(&self, id: &UpgradeId) -> bool {
+        let is_finished = |spec: &UpgradeSpec| {
+            self.reconciler.get(&spec.id).is_some_and(|upgrade| {
+                let has_read_alerts = upgrade.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
+                let is_single_workload = !spec.rollout.has_target_selector && !spec.rollout.policy.nature.whole_cluster;
+                is_single_workload
+                    && upgrade.is_on_final_version()
+                    && spec.rollout.has_identity(&upgrade.settings_hash)
+                    && has_read_alerts
             })
         };
-        let is_well = self.reconciler.cluster().reachable == Some(true)
-            && self.components.iter().all(|(_, it)| !it.is_pending && it.reading == CheckReading::default());
-        let is_asked = self.probing.is_some() || self.has_timed_probe || self.has_stopped_run;
-        let entries = self.reconciler.specs();
-        is_well && !is_asked && entries.iter().any(|entry| entry.id == *id) && entries.iter().all(is_settled)
+        let is_healthy = self.reconciler.cluster().reachable == Some(true)
+            && self
+                .components
+                .iter()
+                .all(|(_, component)| !component.is_pending && component.reading == CheckReading::default());
+        let needs_probe = self.running_probe.is_some() || self.has_timed_probe || self.has_stopped_run;
+        let specs = self.reconciler.specs();
+        is_healthy && !needs_probe && specs.iter().any(|spec| spec.id == *id) && specs.iter().all(is_finished)
     }
 
-    /// Moves an upgrade in flight on, and does what follows if that ends its attempt.
+    /// Applies an event to an upgrade in flight. If the event ends the attempt, also schedules the next probe.
     fn transition(&mut self, before: &Upgrade, event: UpgradeEvent, ctx: &mut Context<Self>) -> Vec<Change> {
         let now = Timestamp::now();
         let mut changes = self.reconciler.transition(&before.id, event, now);
@@ -84,48 +95,50 @@ impl ClusterActor {
         let Some(after) = self.reconciler.get(&before.id).filter(|after| after.in_flight().is_none()) else {
             return changes;
         };
-        // One that was withdrawn, or only taken up again, may come straight back.
+        // An attempt that was withdrawn, or only resumed after its result, may start again at once, so its probes back
+        // off.
         let is_withdrawn = after.run == before.run && after.attempt().is_none();
         let may_repeat = is_withdrawn || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
-        changes.extend(self.record_listing(now));
-        if self.is_at_rest_after(&before.id) {
-            let first_pause =
+        changes.extend(self.update_listing(now));
+        if self.can_skip_probe_after(&before.id) {
+            let first_delay =
                 before.in_flight().and_then(|attempt| attempt.policy.probe_delay_after_success(Duration::ZERO));
             self.scheduler.actor_ref.tell(ResetBackoff);
-            self.plan_probe(false, first_pause, ctx);
+            self.schedule_probe(false, first_delay, ctx);
         } else if may_repeat {
             self.cancel_probe(ctx);
-            self.plan_probe(true, None, ctx);
+            self.schedule_probe(true, None, ctx);
         } else {
             self.scheduler.actor_ref.tell(ResetBackoff);
-            self.probe_afresh(Priority::Urgent, ctx);
+            self.restart_probe(Priority::Urgent, ctx);
         }
         changes
     }
 
-    fn take_leave(
+    /// Applies Admission's decision to the upgrade. Returns the decision for the attempt, and the changes to store.
+    fn apply_decision(
         &mut self,
         attempt: &AttemptId,
-        leave: Decision,
+        decision: Decision,
         ctx: &mut Context<Self>,
     ) -> (AttemptDecision, Vec<Change>) {
-        let Some(upgrade) = self.flying(attempt) else { return (AttemptDecision::Ended, Vec::new()) };
-        match leave {
+        let Some(upgrade) = self.find_in_flight(attempt) else { return (AttemptDecision::Ended, Vec::new()) };
+        match decision {
             Decision::Proceed => (AttemptDecision::Proceed, Vec::new()),
             Decision::Hold(wait) => (AttemptDecision::Hold(wait), Vec::new()),
             Decision::Resume => {
                 (AttemptDecision::Proceed, self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Held), ctx))
             }
             Decision::Park(wait) => {
-                // Its other targets are free to move now.
+                // A parked attempt no longer keeps the cluster's other targets from starting.
                 self.request_probe(Priority::Urgent);
                 (
                     AttemptDecision::Hold(wait),
                     self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Parked), ctx),
                 )
             }
-            Decision::Abandon(why) => {
-                (AttemptDecision::Ended, self.transition(&upgrade, UpgradeEvent::Abandoned(why), ctx))
+            Decision::Abandon(reason) => {
+                (AttemptDecision::Ended, self.transition(&upgrade, UpgradeEvent::Abandoned(reason), ctx))
             }
         }
     }
@@ -135,13 +148,13 @@ impl Handler<ListInFlight> for ClusterActor {
     type Result = MessageResult<ListInFlight>;
 
     fn handle(&mut self, _: ListInFlight, _: &mut Context<Self>) -> Self::Result {
-        let follow = |upgrade: &Arc<Upgrade>| RunAttempt {
+        let run_attempt = |upgrade: &Arc<Upgrade>| RunAttempt {
             upgrade: upgrade.clone(),
             connection: self.connection.clone(),
             lease: None,
             reader: None,
         };
-        MessageResult(self.reconciler.in_flight().map(follow).collect())
+        MessageResult(self.reconciler.in_flight().map(run_attempt).collect())
     }
 }
 
@@ -150,7 +163,7 @@ impl Handler<RecordReport> for ClusterActor {
 
     fn handle(&mut self, RecordReport(attempt, report): RecordReport, ctx: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("cluster");
-        let Some(before) = self.flying(&attempt) else { return Box::pin(fut::ready(false)) };
+        let Some(before) = self.find_in_flight(&attempt) else { return Box::pin(fut::ready(false)) };
         let changes = self.transition(&before, UpgradeEvent::Reported(report), ctx);
         Box::pin(self.services.save(changes).map(|saved, _, _| saved.is_ok()))
     }
@@ -160,26 +173,25 @@ impl Handler<RequestDecision> for ClusterActor {
     type Result = ResponseActFuture<Self, <RequestDecision as Message>::Result>;
 
     fn handle(&mut self, RequestDecision(attempt, activity): RequestDecision, _: &mut Context<Self>) -> Self::Result {
-        let Some(upgrade) = self.flying(&attempt) else { return Box::pin(fut::ready(Ok(AttemptDecision::Ended))) };
-        let is_opening =
+        let Some(upgrade) = self.find_in_flight(&attempt) else {
+            return Box::pin(fut::ready(Ok(AttemptDecision::Ended)));
+        };
+        let is_first_write =
             activity == Activity::Write && upgrade.in_flight().is_some_and(|attempt| attempt.is_starting());
-        let leave = if is_opening {
-            let mut entries = self.reconciler.specs().iter();
-            let Some(entry) = entries.find(|entry| entry.id == upgrade.id && entry.run == upgrade.run) else {
+        let decision = if is_first_write {
+            let mut specs = self.reconciler.specs().iter();
+            let Some(spec) = specs.find(|spec| spec.id == upgrade.id && spec.run == upgrade.run) else {
                 return Box::pin(fut::ready(Ok(AttemptDecision::Hold(Wait::not_in_fleet_file()))));
             };
-            self.scheduler
-                .actor_ref
-                .ask(DecideFirstWrite(StartRequest::new(entry, &upgrade, None)))
-                .map(Result::flatten)
-                .left_future()
+            let request = DecideFirstWrite(StartRequest::new(spec, &upgrade, None));
+            self.scheduler.actor_ref.ask(request).map(Result::flatten).left_future()
         } else {
             self.admission.ask(DecideActivity(upgrade, activity)).right_future()
         };
-        Box::pin(leave.into_actor(self).map(move |leave, this, ctx| {
-            let (passage, changes) = this.take_leave(&attempt, leave?, ctx);
+        Box::pin(decision.into_actor(self).map(move |decision, this, ctx| {
+            let (attempt_decision, changes) = this.apply_decision(&attempt, decision?, ctx);
             this.services.save_later(changes, ctx);
-            Ok(passage)
+            Ok(attempt_decision)
         }))
     }
 }

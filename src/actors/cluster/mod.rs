@@ -1,8 +1,10 @@
-//! The Cluster actor: one cluster's connection and upgrades, and the three children that work on them.
+//! The cluster actor owns one cluster's connection and upgrades, and the Scheduler, Validator and Upgrader that work on
+//! them.
 
+mod check_results;
 mod in_flight;
 mod probe;
-mod results;
+mod reconcile;
 mod unlisted;
 
 use std::{cell::Cell, rc::Rc, sync::Arc};
@@ -11,7 +13,7 @@ use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActF
 use jiff::Timestamp;
 use tokio::sync::OwnedSemaphorePermit;
 
-use self::results::ResultWatch;
+use self::check_results::CheckResultWatch;
 pub use self::{
     in_flight::{AttemptDecision, ListInFlight, RecordReport, RequestDecision},
     probe::RunProbe,
@@ -41,6 +43,7 @@ use crate::{
     util::limiter::Priority,
 };
 
+/// The actor that probes and reconciles one cluster.
 pub struct ClusterActor {
     services: Rc<Services>,
     supervisor: Addr<Supervisor>,
@@ -49,41 +52,43 @@ pub struct ClusterActor {
     upgrader: SupervisedActor<Upgrader>,
     admission: ActorRef<Admission>,
     reconciler: ClusterReconciler,
-    orders: Option<Arc<Assignment>>,
+    assignment: Option<Arc<Assignment>>,
     connection: Option<Connection>,
-    /// Without one, the connection rests between looks.
-    kept: Option<OwnedSemaphorePermit>,
+    /// Allows the connection to stay open between probes. Without a permit, its sockets are closed after each probe.
+    connection_permit: Option<OwnedSemaphorePermit>,
+    /// The latest check results, by component name.
     components: Box<[(String, ComponentResult)]>,
-    result_watch: Option<Box<ResultWatch>>,
-    probing: Option<SpawnHandle>,
+    check_result_watch: Option<Box<CheckResultWatch>>,
+    running_probe: Option<SpawnHandle>,
     is_probing_unlisted: bool,
-    /// Asked for while a probe was under way.
-    probe_again: Option<Priority>,
-    /// How many more probes may be routine. One that is cut short leaves none.
-    routine_probes: u8,
-    /// The last probe has asked for the next at a time of its own.
+    /// A probe that was requested while another probe was running.
+    pending_probe: Option<Priority>,
+    /// How many more probes may be routine, which means that they skip unchanged targets. A cancelled probe leaves 0.
+    routine_probes_left: u8,
+    /// The last probe scheduled the next one for a specific time.
     has_timed_probe: bool,
-    /// At the last probe, one of its runs was aborted or going back.
+    /// At the last probe, one of the cluster's runs was aborted or rolling back.
     has_stopped_run: bool,
-    /// Counts cancellations. A future that is ready may still run after it was cancelled.
-    epoch: u64,
+    /// Incremented whenever a probe is cancelled, because a ready future may still run after its cancellation.
+    generation: u64,
 }
 
+/// Gives the cluster its part of a newly loaded fleet file.
 #[derive(Message)]
 #[rtype("()")]
 pub struct Assign(pub Arc<Assignment>);
 
-/// Something may have changed: probe, inspect and decide.
+/// Requests a probe, because the cluster's gates may have changed.
 #[derive(Message)]
 #[rtype("()")]
 pub struct TriggerProbe(pub Priority);
 
-/// A person's `retry`, `skip` or `rollback`. The answer is the upgrade's id, if that changed it.
+/// Applies `retry`, `skip` or `rollback` to one upgrade. The reply is the upgrade's id if the command changed it.
 #[derive(Message)]
 #[rtype("Result<Option<UpgradeId>, SaveFailed>")]
 pub struct SteerUpgrade {
     pub id: UpgradeId,
-    pub occasion: CommandStamp,
+    pub stamp: CommandStamp,
     pub command: Command,
 }
 
@@ -99,10 +104,13 @@ impl ClusterActor {
         let metrics = &services.metrics;
         let validator = SupervisedActor::spawn(ActorKind::Validator, metrics, async |_| Ok(Validator::default()));
         let scheduler = {
-            let (services, cluster, admission) = (services.clone(), address.clone(), admission.clone());
-            let has_lived = Cell::new(false);
+            let services = services.clone();
+            let cluster = address.clone();
+            let admission = admission.clone();
+            let has_started = Cell::new(false);
             SupervisedActor::spawn(ActorKind::Scheduler, metrics, async move |_| {
-                Ok(Scheduler::new(services.clone(), cluster.clone(), admission.clone(), has_lived.replace(true)))
+                let is_replacement = has_started.replace(true);
+                Ok(Scheduler::new(services.clone(), cluster.clone(), admission.clone(), is_replacement))
             })
         };
         let upgrader = {
@@ -124,57 +132,58 @@ impl ClusterActor {
             upgrader,
             admission,
             reconciler,
-            orders: None,
+            assignment: None,
             connection: None,
-            kept: None,
+            connection_permit: None,
             components: Box::default(),
-            result_watch: None,
-            probing: None,
+            check_result_watch: None,
+            running_probe: None,
             is_probing_unlisted: false,
-            probe_again: None,
-            routine_probes: 0,
+            pending_probe: None,
+            routine_probes_left: 0,
             has_timed_probe: false,
             has_stopped_run: false,
-            epoch: 0,
+            generation: 0,
         })
     }
 
-    /// An attempt is in flight, or a target that the fleet file no longer has is still held.
+    /// Whether an attempt is in flight, or a target that has left the fleet file is still held.
     fn has_work(&self) -> bool {
         self.reconciler.in_flight().chain(self.reconciler.held_unlisted()).next().is_some()
     }
 
-    /// A cluster that has left the fleet file stays listed for as long as it has work.
-    fn record_listing(&mut self, now: Timestamp) -> Vec<Change> {
-        let Some(orders) = &self.orders else { return Vec::new() };
+    /// Updates the cluster's record from its assignment. A cluster that has left the fleet file stays listed while it
+    /// has work.
+    fn update_listing(&mut self, now: Timestamp) -> Vec<Change> {
+        let Some(assignment) = &self.assignment else { return Vec::new() };
         let is_busy = self.has_work();
         self.reconciler.edit_cluster(now, |state| {
-            state.listed = orders.cluster.is_some() || is_busy;
-            if let Some(cluster) = &orders.cluster {
+            state.listed = assignment.cluster.is_some() || is_busy;
+            if let Some(cluster) = &assignment.cluster {
                 state.labels.clone_from(&cluster.labels);
                 state.address = cluster.endpoint.address();
             }
         })
     }
 
-    /// A component's conditions follow from its last reading, and from the upgrades that it guards.
+    /// Recomputes each component's conditions from its last check result and from the upgrades that use the component.
     fn update_health(&mut self, now: Timestamp) -> Vec<Change> {
-        let health = self.components.iter().map(|(name, component)| {
-            let failed = component
+        let conditions = self.components.iter().map(|(name, component)| {
+            let previous = self.reconciler.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
+            if component.is_pending {
+                return (name.clone(), previous.to_vec());
+            }
+            let failures: Vec<_> = component
                 .used_by
                 .iter()
                 .filter_map(|id| self.reconciler.get(id))
-                .filter(|it| it.has_failure() && !it.is_on_final_version());
-            let failed: Vec<_> =
-                failed.map(|it| format!("the upgrade of {} to {} failed", it.id.target, it.to)).collect();
-            let before = self.reconciler.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
-            if component.is_pending {
-                return (name.clone(), before.to_vec());
-            }
-            (name.clone(), component_conditions(&component.reading, &failed, before, now))
+                .filter(|upgrade| upgrade.has_failure() && !upgrade.is_on_final_version())
+                .map(|upgrade| format!("the upgrade of {} to {} failed", upgrade.id.target, upgrade.to))
+                .collect();
+            (name.clone(), component_conditions(&component.reading, &failures, previous, now))
         });
-        let health = health.filter(|(_, conditions)| !conditions.is_empty()).collect();
-        self.reconciler.edit_cluster(now, |state| state.components = health)
+        let components = conditions.filter(|(_, conditions)| !conditions.is_empty()).collect();
+        self.reconciler.edit_cluster(now, |state| state.components = components)
     }
 }
 
@@ -189,41 +198,37 @@ impl Actor for ClusterActor {
 impl Handler<Assign> for ClusterActor {
     type Result = ();
 
-    fn handle(&mut self, Assign(orders): Assign, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Assign(assignment): Assign, ctx: &mut Context<Self>) {
         let now = Timestamp::now();
-        let mut changes = self.reconciler.apply_spec(orders.entries.clone(), now);
-        self.orders = Some(orders);
-        self.routine_probes = 0;
-        changes.extend(self.record_listing(now));
+        let mut changes = self.reconciler.apply_spec(assignment.specs.clone(), now);
+        self.assignment = Some(assignment);
+        self.routine_probes_left = 0;
+        changes.extend(self.update_listing(now));
         self.services.save_later(changes, ctx);
         self.scheduler.actor_ref.tell(ResetBackoff);
-        self.probe_afresh(Priority::Normal, ctx);
+        self.restart_probe(Priority::Normal, ctx);
     }
 }
 
 impl Handler<TriggerProbe> for ClusterActor {
     type Result = ();
 
-    fn handle(&mut self, TriggerProbe(lane): TriggerProbe, _: &mut Context<Self>) {
-        self.request_probe(lane);
+    fn handle(&mut self, TriggerProbe(priority): TriggerProbe, _: &mut Context<Self>) {
+        self.request_probe(priority);
     }
 }
 
 impl Handler<SteerUpgrade> for ClusterActor {
     type Result = ResponseActFuture<Self, <SteerUpgrade as Message>::Result>;
 
-    fn handle(
-        &mut self,
-        SteerUpgrade { id, occasion, command }: SteerUpgrade,
-        ctx: &mut Context<Self>,
-    ) -> Self::Result {
+    fn handle(&mut self, SteerUpgrade { id, stamp, command }: SteerUpgrade, ctx: &mut Context<Self>) -> Self::Result {
         let now = Timestamp::now();
-        let Some(mut changes) = self.reconciler.steer(&command, &id, occasion, now) else {
+        let Some(mut changes) = self.reconciler.steer(&command, &id, stamp, now) else {
             return Box::pin(fut::ready(Ok(None)));
         };
-        changes.extend(self.record_listing(now));
+        changes.extend(self.update_listing(now));
         self.scheduler.actor_ref.tell(ResetBackoff);
-        self.probe_afresh(Priority::Urgent, ctx);
+        self.restart_probe(Priority::Urgent, ctx);
         Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| Some(id))))
     }
 }

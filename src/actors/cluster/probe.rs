@@ -1,28 +1,22 @@
-//! One probe of a cluster: reach it, have it inspected, ask the Scheduler, and reconcile.
+//! One probe of a cluster: connect, run preflight in the Validator, and ask the Scheduler which upgrades may start.
+//!
+//! `reconcile.rs` applies the result.
 
 use std::{sync::Arc, time::Duration};
 
-use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, Handler, MailboxError, Message, WrapFuture};
-use jiff::Timestamp;
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, MailboxError, Message, WrapFuture};
 use tokio::time::Instant;
 
-use super::ClusterActor;
+use super::{ClusterActor, reconcile::NextProbeNeeds};
 use crate::{
     actors::{
-        admission::{AddSamples, Admit, AdmitResult},
-        assignments::Assignment,
-        scheduler::{DecideStarts, RequestProbe, RequestStart, ResetBackoff, ScheduleProbe},
-        supervisor::ProbeFinished,
-        upgrader::RunAttempt,
+        scheduler::{DecideStarts, RequestProbe, ScheduleProbe},
         validator::RunPreflight,
     },
     domain::{
-        events::change::Change,
-        reconcile::{NextAttempt, ReconcileInput, ReconcileOutput, StartDecision, preflight_result::StartRequest},
-        run::Direction,
+        reconcile::{StartDecision, preflight_result::StartRequest},
         types::{
             cluster_identity::{ClusterIdentity, IdentityHistory},
-            names::UpgradeId,
             wait::{Reason, Wait},
         },
         upgrade::Upgrade,
@@ -35,41 +29,42 @@ use crate::{
     util::limiter::{Permit, Priority},
 };
 
-/// Between two probes that read everything.
-const ROUTINE_PROBES: u8 = 9;
-/// A Lease is taken only after it has been seen to stand still.
-const LOCKED_POLL: Duration = Duration::from_secs(5);
-/// A connection is kept for a probe that is due sooner than this.
-const SOON: Duration = Duration::from_secs(15);
+/// How many routine probes may run between two probes that read every target in full.
+const MAX_ROUTINE_PROBES: u8 = 9;
+/// The probe interval while another holder has a target's Lease, which is taken over only after it is seen unchanged.
+const LOCKED_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// A connection stays open if the next probe is due within this time.
+const KEEP_CONNECTION_FOR: Duration = Duration::from_secs(15);
 
-/// The Scheduler has found the probe a place.
+/// Runs a probe, for which the Scheduler has obtained a permit.
 #[derive(Message)]
 #[rtype("()")]
 pub struct RunProbe {
-    pub ticket: Permit,
-    pub lane: Priority,
+    pub permit: Permit,
+    pub priority: Priority,
     pub due_at: Instant,
 }
 
-struct ProbeResult {
-    connection: Connection,
-    server_version: Result<String, Wait>,
-    identity: Option<ClusterIdentity>,
-    /// For a new entry: what was known of its context under another name.
-    inherited: Option<IdentityHistory>,
-    /// It is another cluster than before, and may take that one's place with no person's word.
-    is_new_cluster: bool,
-    inspection: PreflightReport,
-    /// One for each entry.
-    clearances: Vec<StartDecision>,
+/// Everything that one probe has found.
+pub(super) struct ProbeResult {
+    pub connection: Connection,
+    pub server_version: Result<String, Wait>,
+    pub identity: Option<ClusterIdentity>,
+    /// For a cluster that is new in the fleet file: the identities stored for its address under another name.
+    pub inherited_identities: Option<IdentityHistory>,
+    /// The address leads to a different cluster than before, which may replace the old one without a `retry`.
+    pub is_new_cluster: bool,
+    pub preflight: PreflightReport,
+    /// One decision for each upgrade spec.
+    pub decisions: Vec<StartDecision>,
 }
 
 impl Handler<RunProbe> for ClusterActor {
     type Result = ();
 
     fn handle(&mut self, probe: RunProbe, ctx: &mut Context<Self>) {
-        if self.probing.is_some() {
-            self.request_probe(probe.lane);
+        if self.running_probe.is_some() {
+            self.request_probe(probe.priority);
         } else {
             self.run_probe(probe, ctx);
         }
@@ -78,262 +73,173 @@ impl Handler<RunProbe> for ClusterActor {
 
 impl ClusterActor {
     pub(super) fn cancel_probe(&mut self, ctx: &mut Context<Self>) {
-        if let Some(probing) = self.probing.take() {
-            ctx.cancel_future(probing);
+        if let Some(running_probe) = self.running_probe.take() {
+            ctx.cancel_future(running_probe);
         }
-        self.probe_again = None;
-        self.epoch += 1;
+        self.pending_probe = None;
+        self.generation += 1;
     }
 
-    /// What a probe under way would find is out of date.
-    pub(super) fn probe_afresh(&mut self, lane: Priority, ctx: &mut Context<Self>) {
+    /// Cancels a running probe, whose results would be out of date, and requests a new probe.
+    pub(super) fn restart_probe(&mut self, priority: Priority, ctx: &mut Context<Self>) {
         self.cancel_probe(ctx);
-        self.request_probe(lane);
+        self.request_probe(priority);
     }
 
-    fn usual_lane(&self) -> Priority {
+    fn default_priority(&self) -> Priority {
         if self.reconciler.cluster().reachable == Some(false) { Priority::FailedBefore } else { Priority::Normal }
     }
 
-    pub(super) fn request_probe(&mut self, lane: Priority) {
-        if self.probing.is_some() {
-            if self.probe_again != Some(Priority::Urgent) {
-                self.probe_again = Some(lane);
+    /// Queues a probe now, or as soon as the running probe has ended.
+    pub(super) fn request_probe(&mut self, priority: Priority) {
+        if self.running_probe.is_some() {
+            if self.pending_probe != Some(Priority::Urgent) {
+                self.pending_probe = Some(priority);
             }
             return;
         }
-        self.scheduler.actor_ref.tell(RequestProbe(if lane == Priority::Urgent { lane } else { self.usual_lane() }));
-        if self.kept.is_none() && lane != Priority::Urgent {
-            self.rest_connection();
+        let is_urgent = priority == Priority::Urgent;
+        self.scheduler.actor_ref.tell(RequestProbe(if is_urgent { priority } else { self.default_priority() }));
+        if self.connection_permit.is_none() && !is_urgent {
+            self.close_idle_connection();
         }
     }
 
-    pub(super) fn plan_probe(&mut self, is_blocked: bool, within: Option<Duration>, ctx: &mut Context<Self>) {
-        let planned = self.scheduler.actor_ref.ask(ScheduleProbe { is_blocked, within, lane: self.usual_lane() });
-        ctx.spawn(planned.into_actor(self).map(|pause, this, _| {
-            let is_soon = pause.is_ok_and(|pause| pause < SOON) || this.reconciler.in_flight().next().is_some();
-            let place = this.kept.take().or_else(|| this.services.kept_connections.clone().try_acquire_owned().ok());
-            this.kept = place.filter(|_| is_soon);
-            if this.kept.is_none() {
-                this.rest_connection();
+    /// Sets the timer for the next probe, and closes the connection unless it is needed again soon.
+    pub(super) fn schedule_probe(&mut self, is_blocked: bool, within: Option<Duration>, ctx: &mut Context<Self>) {
+        let scheduled =
+            self.scheduler.actor_ref.ask(ScheduleProbe { is_blocked, within, priority: self.default_priority() });
+        ctx.spawn(scheduled.into_actor(self).map(|delay, this, _| {
+            let is_needed_soon =
+                delay.is_ok_and(|delay| delay < KEEP_CONNECTION_FOR) || this.reconciler.in_flight().next().is_some();
+            if !is_needed_soon {
+                this.connection_permit = None;
+            } else if this.connection_permit.is_none() {
+                this.connection_permit = this.services.kept_connections.clone().try_acquire_owned().ok();
+            }
+            if this.connection_permit.is_none() {
+                this.close_idle_connection();
             }
         }));
     }
 
-    fn rest_connection(&mut self) {
+    fn close_idle_connection(&mut self) {
         if let Some(connection) = &mut self.connection {
             connection.close_sockets();
         }
     }
 
-    /// The server's version, if this probe need not ask for it.
-    fn known_version(&self, upgrades: &[Arc<Upgrade>], lane: Priority) -> Option<String> {
-        // An Upgrader that reaches the cluster renews its Lease, which is as good as a probe.
-        let is_followed = |it: &Arc<Upgrade>| it.in_flight().is_some() && !it.waits_for(Reason::Unreachable);
-        // So are the reads of a probe that comes before a start, where the server's version does not matter.
-        let is_called = lane == Priority::Urgent
-            && upgrades.iter().any(|it| it.is_ready())
-            && self.reconciler.specs().iter().all(|entry| !entry.rollout.policy.nature.whole_cluster);
+    /// The stored version of the API server, if this probe can skip the request for the version.
+    fn known_server_version(&self, upgrades: &[Arc<Upgrade>], priority: Priority) -> Option<String> {
+        // An Upgrader that reaches the cluster renews its Lease, which already shows that the cluster is reachable.
+        let is_followed =
+            |upgrade: &Arc<Upgrade>| upgrade.in_flight().is_some() && !upgrade.waits_for(Reason::Unreachable);
+        // The reads of a probe just before a start show that too, and only a whole-cluster upgrade needs the version.
+        let is_about_to_start = priority == Priority::Urgent
+            && upgrades.iter().any(|upgrade| upgrade.is_ready())
+            && self.reconciler.specs().iter().all(|spec| !spec.rollout.policy.nature.whole_cluster);
         let state = self.reconciler.cluster();
-        let is_known = is_called || (!upgrades.is_empty() && upgrades.iter().all(is_followed));
+        let is_known = is_about_to_start || (!upgrades.is_empty() && upgrades.iter().all(is_followed));
         if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
     }
 
-    fn run_probe(&mut self, RunProbe { ticket, lane, due_at }: RunProbe, ctx: &mut Context<Self>) {
-        let Some(orders) = self.orders.clone() else { return };
+    fn run_probe(&mut self, RunProbe { permit, priority, due_at }: RunProbe, ctx: &mut Context<Self>) {
+        let Some(assignment) = self.assignment.clone() else { return };
         self.probe_unlisted(ctx);
-        let Some(cluster) = orders.cluster.clone() else { return self.report_probe(orders, Vec::new(), ctx) };
+        let Some(cluster) = assignment.cluster.clone() else { return self.report_probe(assignment, Vec::new(), ctx) };
         let upgrades: Vec<_> = self.reconciler.listed().cloned().collect();
-        let kept = self.connection.clone().filter(|connection| *connection.endpoint() == cluster.endpoint);
-        let known = kept.as_ref().and_then(|_| self.known_version(&upgrades, lane));
-        let mut connection =
-            kept.unwrap_or_else(|| Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()));
-        let (validator, scheduler) = (self.validator.actor_ref.clone(), self.scheduler.actor_ref.clone());
-        let (rollouts, entries) = (orders.rollouts.clone(), self.reconciler.specs().clone());
+        let (mut connection, known_version) = match &self.connection {
+            Some(connection) if *connection.endpoint() == cluster.endpoint => {
+                (connection.clone(), self.known_server_version(&upgrades, priority))
+            }
+            _ => (Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()), None),
+        };
+        let validator = self.validator.actor_ref.clone();
+        let scheduler = self.scheduler.actor_ref.clone();
+        let rollouts = assignment.rollouts.clone();
+        let specs = self.reconciler.specs().clone();
 
-        let routine_probes =
-            std::mem::take(&mut self.routine_probes).checked_sub(1).filter(|_| lane == Priority::Normal);
-        let occasion = self.take_occasion(ctx);
-        let is_routine = routine_probes.is_some();
+        // The count stays at 0 unless this probe completes and reads every target.
+        let routine_probes_left = std::mem::take(&mut self.routine_probes_left);
+        let is_routine = routine_probes_left > 0 && priority == Priority::Normal;
+        let context = self.take_probe_context(ctx);
         let may_start = upgrades.iter().any(|upgrade| upgrade.is_waiting());
         let is_followed = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
-        let max_age = if may_start || !(is_routine || is_followed) { MAX_IDENTITY_AGE } else { Duration::MAX };
-        let (identities, journal) = (self.reconciler.cluster().identities.clone(), self.services.writer.clone());
-        let work = async move {
-            let inherited = match identities.known {
+        let max_identity_age = if may_start || !(is_routine || is_followed) { MAX_IDENTITY_AGE } else { Duration::MAX };
+        let identities = self.reconciler.cluster().identities.clone();
+        let writer = self.services.writer.clone();
+        let probe = async move {
+            let inherited_identities = match identities.known {
                 Some(_) => None,
-                // Without the store, nothing starts anyway.
-                None => journal.identities_at(cluster.endpoint.address()).await.ok().flatten(),
+                // A store error can be ignored here, because no upgrade starts without the store.
+                None => writer.identities_at(cluster.endpoint.address()).await.ok().flatten(),
             };
-            let identities = inherited.clone().unwrap_or(identities);
+            let identities = inherited_identities.clone().unwrap_or(identities);
             let ConnectResult { client, server_version, identity } =
-                connect(&mut connection, &cluster, &identities, known, max_age).await;
-            let is_new_cluster =
-                match identity.as_ref().filter(|_| client.is_err() && cluster.may_be_replaced(&identities)) {
-                    Some(identity) => journal.state(None).await.is_ok_and(|state| !state.has_seen(identity)),
-                    None => false,
-                };
-            let brief =
-                PreflightRequest { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, occasion };
-            let inspection = validator.ask(RunPreflight(brief)).await?;
-            let inquiries = StartRequest::for_all(&entries, &upgrades, &inspection.results);
-            let clearances = scheduler.ask(DecideStarts(inquiries)).await??;
+                connect(&mut connection, &cluster, &identities, known_version, max_identity_age).await;
+            let is_new_cluster = match &identity {
+                Some(identity) if client.is_err() && cluster.may_be_replaced(&identities) => {
+                    writer.state(None).await.is_ok_and(|state| !state.has_seen(identity))
+                }
+                _ => false,
+            };
+            let request = PreflightRequest {
+                cluster,
+                client,
+                rollouts,
+                upgrades: upgrades.clone(),
+                is_routine,
+                occasion: context,
+            };
+            let preflight = validator.ask(RunPreflight(request)).await?;
+            let requests = StartRequest::for_all(&specs, &upgrades, &preflight.results);
+            let decisions = scheduler.ask(DecideStarts(requests)).await??;
             Ok::<_, MailboxError>(ProbeResult {
                 connection,
                 server_version,
                 identity,
-                inherited,
+                inherited_identities,
                 is_new_cluster,
-                inspection,
-                clearances,
+                preflight,
+                decisions,
             })
         };
-        let epoch = self.epoch;
-        self.probing = Some(ctx.spawn(ticket.run(Box::pin(work)).into_actor(self).map(move |result, this, ctx| {
-            if this.epoch != epoch {
+        let generation = self.generation;
+        let probe = permit.run(Box::pin(probe)).into_actor(self).map(move |result, this, ctx| {
+            if this.generation != generation {
                 return;
             }
-            this.probing = None;
-            let Ok(result) = result else { return this.plan_probe(true, None, ctx) };
-            let has_read_all = result.inspection.results.values().all(|it| it.status.is_some() || it.is_unchanged);
-            let (must_read, within) = this.reconcile(orders, result, due_at, ctx);
+            this.running_probe = None;
+            let Ok(result) = result else { return this.schedule_probe(true, None, ctx) };
+            let has_read_all =
+                result.preflight.results.values().all(|target| target.status.is_some() || target.is_unchanged);
+            let NextProbeNeeds { is_full_read, within } = this.reconcile(assignment, result, due_at, ctx);
             this.has_timed_probe = within.is_some();
-            if has_read_all && !must_read {
-                this.routine_probes = routine_probes.unwrap_or(ROUTINE_PROBES);
+            if has_read_all && !is_full_read {
+                this.routine_probes_left = if is_routine { routine_probes_left - 1 } else { MAX_ROUTINE_PROBES };
             }
-            match this.probe_again.take() {
-                Some(lane) => this.request_probe(lane),
-                None => this.plan_after_probe(within, ctx),
+            match this.pending_probe.take() {
+                Some(priority) => this.request_probe(priority),
+                None => this.schedule_after_probe(within, ctx),
             }
-        })));
+        });
+        self.running_probe = Some(ctx.spawn(probe));
     }
 
-    fn plan_after_probe(&mut self, within: Option<Duration>, ctx: &mut Context<Self>) {
-        let is_blocked = |it: &Arc<Upgrade>| {
-            let has_follow_up = it.failure().is_some_and(|failure| failure.follow_up.is_some());
-            has_follow_up || (it.is_waiting() && it.current_waits().iter().any(|wait| wait.reason.needs_polling()))
+    fn schedule_after_probe(&mut self, within: Option<Duration>, ctx: &mut Context<Self>) {
+        let needs_polling = |upgrade: &Arc<Upgrade>| {
+            let has_follow_up = upgrade.failure().is_some_and(|failure| failure.follow_up.is_some());
+            has_follow_up
+                || (upgrade.is_waiting() && upgrade.current_waits().iter().any(|wait| wait.reason.needs_polling()))
         };
-        let is_blocked = self.reconciler.listed().any(is_blocked) || self.reconciler.cluster().reachable != Some(true);
+        let is_blocked =
+            self.reconciler.listed().any(needs_polling) || self.reconciler.cluster().reachable != Some(true);
         let is_locked = self.reconciler.listed().any(|upgrade| upgrade.waits_for(Reason::Locked));
-        self.plan_probe(is_blocked, within.into_iter().chain(is_locked.then_some(LOCKED_POLL)).min(), ctx);
-    }
-
-    /// Returns whether the next probe has to read every target whole, and when it is due if that is sooner than usual.
-    fn reconcile(
-        &mut self,
-        orders: Arc<Assignment>,
-        result: ProbeResult,
-        due_at: Instant,
-        ctx: &mut Context<Self>,
-    ) -> (bool, Option<Duration>) {
-        let ProbeResult { connection, server_version, identity, inherited, is_new_cluster, inspection, clearances } =
-            result;
-        let PreflightReport { results: findings, mut leases, components, matches, reader, signal } = inspection;
-        let now = Timestamp::now();
-        self.connection = Some(connection);
-        self.components = components.into_iter().collect();
-        self.has_stopped_run = clearances.iter().any(|it| it.admission.direction != Direction::Forward);
-        if self.reconciler.cluster().reachable != Some(server_version.is_ok()) {
-            self.scheduler.actor_ref.tell(ResetBackoff);
-        }
-        let hub_object = orders.cluster.as_ref().and_then(|cluster| cluster.hub_object_uid());
-        let mut changes =
-            inherited.map(|identities| self.reconciler.inherit_identities(identities, now)).unwrap_or_default();
-        changes.extend(self.reconciler.record_probe(server_version, identity, hub_object, is_new_cluster, now));
-        if is_new_cluster {
-            self.probe_again.get_or_insert(Priority::Normal);
-            self.services.save_later(changes, ctx);
-            return (true, None);
-        }
-        let asked_about = self.reconciler.specs().clone();
-        let is_gone = |id: &UpgradeId| {
-            let finding = findings.get(id).filter(|finding| finding.status.is_none());
-            finding.is_some_and(|finding| finding.blockers.iter().any(|wait| wait.reason == Reason::Invalid))
+        let within = if is_locked {
+            Some(within.map_or(LOCKED_POLL_INTERVAL, |within| within.min(LOCKED_POLL_INTERVAL)))
+        } else {
+            within
         };
-        changes.extend(self.reconciler.apply_selector_matches(matches, is_gone, now));
-        changes.extend(self.record_listing(now));
-        if !self.reconciler.specs().iter().map(|entry| &entry.id).eq(asked_about.iter().map(|entry| &entry.id)) {
-            self.probe_again.get_or_insert(Priority::Normal);
-            self.services.save_later(changes, ctx);
-            return (true, None);
-        }
-
-        let (interval, store) = (Some(self.services.probe_interval), self.services.writer.id());
-        let probe = ReconcileInput {
-            preflights: &findings,
-            decisions: clearances,
-            took: due_at.elapsed(),
-            interval,
-            store,
-            now,
-        };
-        let reconciled = self.reconciler.reconcile(probe, || uuid::Uuid::new_v4().to_string().as_str().into());
-        let ReconcileOutput {
-            changes: decided,
-            next,
-            samples,
-            read_within,
-            probe_within,
-            schedule_changes_at: clock_changes_at,
-        } = reconciled;
-        if !samples.is_empty() {
-            self.admission.tell(AddSamples(samples));
-        }
-        if decided.iter().any(|change| matches!(change, Change::Upgrade(it) if it.needs_prompt_probe())) {
-            self.scheduler.actor_ref.tell(ResetBackoff);
-        }
-        changes.extend(decided);
-        changes.extend(self.update_health(now));
-        self.watch_results(signal, &findings, ctx);
-        let connection = self.connection.clone();
-        match next {
-            Some(NextAttempt::Start(upgrade, start)) => {
-                self.services.save_later(changes, ctx);
-                self.start(
-                    orders,
-                    RunAttempt { lease: leases.remove(&upgrade.id), upgrade, connection, reader },
-                    start,
-                    ctx,
-                );
-            }
-            Some(NextAttempt::Follow(upgrade)) => {
-                self.upgrader.actor_ref.tell(RunAttempt {
-                    lease: leases.remove(&upgrade.id),
-                    upgrade,
-                    connection,
-                    reader,
-                });
-                self.report_probe(orders, changes, ctx);
-            }
-            None => self.report_probe(orders, changes, ctx),
-        }
-        let until_change = clock_changes_at.map(|at| at.duration_since(now).try_into().unwrap_or_default());
-        (read_within.is_some(), [read_within, probe_within, until_change].into_iter().flatten().min())
-    }
-
-    /// No other message is taken until Admission has answered, so the upgrade cannot change meanwhile.
-    fn start(&mut self, orders: Arc<Assignment>, follow: RunAttempt, changes: Vec<Change>, ctx: &mut Context<Self>) {
-        let upgrade = follow.upgrade.clone();
-        let Some(entry) = self.reconciler.specs().iter().find(|entry| entry.id == upgrade.id) else { return };
-        let verdict = self.scheduler.actor_ref.ask(RequestStart(entry.clone(), Admit { upgrade, changes }));
-        ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict.flatten() {
-            Ok(AdmitResult::Admitted) => {
-                this.reconciler.insert_stored(follow.upgrade.clone());
-                this.upgrader.actor_ref.tell(follow);
-                this.report_probe(orders, Vec::new(), ctx);
-            }
-            Ok(AdmitResult::Refused(_)) => this.probe_afresh(Priority::Urgent, ctx),
-            Ok(AdmitResult::Unknown) | Err(_) => ctx.stop(),
-        }));
-    }
-
-    /// Tells the Supervisor, once all that the probe found is stored.
-    fn report_probe(&mut self, orders: Arc<Assignment>, changes: Vec<Change>, ctx: &mut Context<Self>) {
-        ctx.spawn(self.services.save(changes).map(|saved, this: &mut Self, _| {
-            if saved.is_ok() {
-                let (cluster, idle) = (this.reconciler.cluster().name.clone(), !this.has_work());
-                this.supervisor.do_send(ProbeFinished { cluster, orders, idle });
-            }
-        }));
+        self.schedule_probe(is_blocked, within, ctx);
     }
 }

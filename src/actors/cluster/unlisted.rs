@@ -1,4 +1,4 @@
-//! Targets that fleetup still holds after their rollout, or their cluster, has left the fleet file.
+//! Handles targets that fleetup still holds after their rollout, or their cluster, has left the fleet file.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,14 +28,24 @@ use crate::{
 #[rtype("()")]
 pub struct ForgetUpgrades(pub Vec<UpgradeId>);
 
-/// What is still held, read through the settings that the attempt has kept. The outer `None` is for a failed read.
-async fn read_held(upgrade: &Upgrade, own: Option<Connection>, metrics: &DaemonMetrics) -> Option<Option<String>> {
+/// Reads which change the target still holds, using the settings stored with the attempt.
+///
+/// Returns `None` if the read failed, and `Some(None)` if nothing is held.
+async fn read_held(
+    upgrade: &Upgrade,
+    cluster_connection: Option<Connection>,
+    metrics: &DaemonMetrics,
+) -> Option<Option<String>> {
     let attempt = upgrade.holding_attempt()?;
-    let job = AttemptSpec::deserialize(&*attempt.job).ok()?;
-    let own = own.filter(|connection| *connection.endpoint() == job.endpoint);
-    let client = own.unwrap_or_else(|| Connection::new(job.endpoint.clone(), metrics.clone())).client().await.ok()?;
-    let found = client.identity(Duration::MAX).await.ok()?;
-    if job.identity.as_ref().is_some_and(|identity| !identity.is_same(&found)) {
+    let spec = AttemptSpec::deserialize(&*attempt.job).ok()?;
+    let mut connection = match cluster_connection {
+        Some(connection) if *connection.endpoint() == spec.endpoint => connection,
+        _ => Connection::new(spec.endpoint.clone(), metrics.clone()),
+    };
+    let client = connection.client().await.ok()?;
+    drop(connection);
+    let current_identity = client.identity(Duration::MAX).await.ok()?;
+    if spec.identity.as_ref().is_some_and(|identity| !identity.is_same(&current_identity)) {
         return None;
     }
     let mut context = ObserveContext {
@@ -44,52 +54,58 @@ async fn read_held(upgrade: &Upgrade, own: Option<Connection>, metrics: &DaemonM
         to: &attempt.to,
         final_version: &upgrade.to,
         timers: None,
-        management: job.management.as_ref(),
+        management: spec.management.as_ref(),
     };
-    let observation = job.driver.driver().observe(&mut context).await.ok()?;
+    let observation = spec.driver.driver().observe(&mut context).await.ok()?;
     // A target that is gone, or that someone has set to a third version, is not held for this attempt.
-    let survey = observation.status(&attempt.to, upgrade.last_change.as_ref()).ok();
-    let survey = survey.filter(|it| it.uid == attempt.target_uid && [&attempt.from, &attempt.to].contains(&&it.set_to));
-    Some(survey.and_then(|survey| survey.held).map(|held| held.message))
+    let Ok(status) = observation.status(&attempt.to, upgrade.last_change.as_ref()) else { return Some(None) };
+    if status.uid != attempt.target_uid || (status.set_to != attempt.from && status.set_to != attempt.to) {
+        return Some(None);
+    }
+    Some(status.held.map(|held| held.message))
 }
 
 impl ClusterActor {
-    /// Reads each such target again, and then starts a rollback that waits.
+    /// Reads each held, unlisted target again, and then starts a pending rollback if there is one.
     pub(super) fn probe_unlisted(&mut self, ctx: &mut Context<Self>) {
         let upgrades: Vec<_> = self.reconciler.held_unlisted().cloned().collect();
-        if upgrades.is_empty() || std::mem::replace(&mut self.is_probing_unlisted, true) {
+        if upgrades.is_empty() || self.is_probing_unlisted {
             return;
         }
-        let (connection, metrics) = (self.connection.clone(), self.services.metrics.clone());
+        self.is_probing_unlisted = true;
+        let connection = self.connection.clone();
+        let metrics = self.services.metrics.clone();
         let reads = async move {
-            let mut seen = Vec::new();
+            let mut results = Vec::new();
             for upgrade in upgrades {
-                seen.extend(read_held(&upgrade, connection.clone(), &metrics).await.map(|held| (upgrade, held)));
+                if let Some(held) = read_held(&upgrade, connection.clone(), &metrics).await {
+                    results.push((upgrade, held));
+                }
             }
-            seen
+            results
         };
-        ctx.spawn(Box::pin(reads).into_actor(self).map(|seen: Vec<(Arc<Upgrade>, _)>, this, ctx| {
+        ctx.spawn(Box::pin(reads).into_actor(self).map(|results: Vec<(Arc<Upgrade>, _)>, this, ctx| {
             this.is_probing_unlisted = false;
             let now = Timestamp::now();
             let mut changes = Vec::new();
-            for (upgrade, held) in seen {
+            for (upgrade, held) in results {
                 changes.extend(this.reconciler.record_held(&upgrade, held, now));
             }
-            changes.extend(this.record_listing(now));
+            changes.extend(this.update_listing(now));
             this.services.save_later(changes, ctx);
             this.start_unlisted_rollback(ctx);
             let has_rollback = this.reconciler.held_unlisted().any(|upgrade| upgrade.rollback().is_some());
-            if has_rollback || this.orders.as_ref().is_some_and(|orders| orders.cluster.is_none()) {
-                this.plan_probe(has_rollback, None, ctx);
+            if has_rollback || this.assignment.as_ref().is_some_and(|assignment| assignment.cluster.is_none()) {
+                this.schedule_probe(has_rollback, None, ctx);
             }
         }));
     }
 
-    /// No other message is taken until Admission has answered, so the upgrade cannot change meanwhile.
+    /// The actor takes no other message until Admission has replied, so the upgrade cannot change meanwhile.
     fn start_unlisted_rollback(&mut self, ctx: &mut Context<Self>) {
         let Some((upgrade, changes)) = self.reconciler.next_unlisted_rollback(Timestamp::now()) else { return };
-        let verdict = self.admission.ask(Admit { upgrade: upgrade.clone(), changes });
-        ctx.wait(verdict.into_actor(self).map(move |verdict, this, ctx| match verdict {
+        let result = self.admission.ask(Admit { upgrade: upgrade.clone(), changes });
+        ctx.wait(result.into_actor(self).map(move |result, this, ctx| match result {
             Ok(AdmitResult::Admitted) => {
                 this.reconciler.insert_stored(upgrade.clone());
                 let connection = this.connection.clone();
@@ -110,7 +126,7 @@ impl Handler<ForgetUpgrades> for ClusterActor {
 
     fn handle(&mut self, ForgetUpgrades(ids): ForgetUpgrades, ctx: &mut Context<Self>) {
         let changes = self.reconciler.forget(ids);
-        // The connection keeps a little for each target that it has read.
+        // Dropping the connection frees what it has cached for the forgotten targets.
         if !changes.is_empty() {
             self.connection = None;
         }

@@ -1,4 +1,4 @@
-//! The Supervisor: it keeps the fleet file in force, and an actor alive for each cluster.
+//! The Supervisor loads and reloads the fleet file, and keeps an actor running for each cluster.
 
 mod prune;
 mod reload;
@@ -16,7 +16,7 @@ use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
-use self::reload::Hubs;
+use self::reload::HubPolling;
 pub use self::{
     prune::Prune,
     reload::Reload,
@@ -49,30 +49,41 @@ use crate::{
     util::limiter::Priority,
 };
 
+/// The root actor, which owns all other actors.
 pub struct Supervisor {
     services: Rc<Services>,
-    mandate: Rc<RefCell<DesiredState>>,
-    watch: FleetWatcher,
-    is_reading: bool,
-    hubs: Hubs,
-    stored_listings: Option<Arc<DiscoveryCache>>,
+    desired_state: Rc<RefCell<DesiredState>>,
+    watcher: FleetWatcher,
+    /// The fleet file is being loaded.
+    is_loading: bool,
+    hubs: HubPolling,
+    stored_discovery_cache: Option<Arc<DiscoveryCache>>,
     admission: SupervisedActor<Admission>,
-    results: SupervisedActor<ResultMetrics>,
-    gauges: SupervisedActor<FleetMetrics>,
-    /// It starts once a file is in force, and is told of that file's receivers.
+    result_metrics: SupervisedActor<ResultMetrics>,
+    fleet_metrics: SupervisedActor<FleetMetrics>,
+    /// Started once a fleet file is in force. The cell holds the receivers that a restarted Notifier begins with.
     notifier: Option<(SupervisedActor<Notifier>, Rc<RefCell<SetReceivers>>)>,
-    handed_down_at: Timestamp,
-    /// One with no orders follows its attempts in flight, and does nothing else.
-    clusters: HashMap<ClusterName, (SupervisedActor<ClusterActor>, Option<Arc<Assignment>>)>,
-    /// Stored clusters, which have to be wound up if the file no longer lists them.
-    inherited: Vec<ClusterName>,
-    /// Whether the clusters' orders come from the present mandate.
-    in_force: bool,
-    behind: Option<config_revision::StaleRevision>,
-    /// Clusters that have not been looked at under their present orders.
-    unseen: HashSet<ClusterName>,
+    desired_state_sent_at: Timestamp,
+    clusters: HashMap<ClusterName, ManagedCluster>,
+    /// The clusters that the store listed at the start. Those that have left the fleet file need an actor to unlist
+    /// them.
+    stored_clusters: Vec<ClusterName>,
+    /// Whether the clusters' assignments come from the current desired state.
+    is_in_force: bool,
+    /// Set while the fleet file is older than the one that was last in force.
+    stale_revision: Option<config_revision::StaleRevision>,
+    /// Clusters that have not been probed under their current assignment.
+    unprobed: HashSet<ClusterName>,
 }
 
+/// A cluster's actor and its assignment.
+struct ManagedCluster {
+    actor: SupervisedActor<ClusterActor>,
+    /// With `None`, the actor only follows its attempts in flight.
+    assignment: Option<Arc<Assignment>>,
+}
+
+/// Admission has started or restarted, and needs the desired state.
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct AdmissionReady;
@@ -85,135 +96,181 @@ pub(super) struct FleetLoaded {
     pub runs: BTreeMap<RolloutName, Run>,
 }
 
-/// Admission has refused the fleet file, as older than the one that was last in force. These clusters have work in flight.
+/// Admission has refused the fleet file, because it is older than the one that was last in force.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct FleetFileBehind(pub config_revision::StaleRevision, pub Vec<ClusterName>);
+pub(super) struct FleetFileBehind {
+    pub stale_revision: config_revision::StaleRevision,
+    /// The clusters that have attempts in flight.
+    pub busy_clusters: Vec<ClusterName>,
+}
 
+/// Admission asks for probes of the clusters whose gates have changed.
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct WakeClusters(pub admission::ClustersToWake);
 
+/// A cluster's actor has started or restarted, and needs its assignment.
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct ClusterReady(pub ClusterName);
 
+/// A cluster has been probed under `assignment`, and the results are stored.
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct ProbeFinished {
     pub cluster: ClusterName,
-    pub orders: Arc<Assignment>,
-    pub idle: bool,
+    pub assignment: Arc<Assignment>,
+    /// The cluster has no attempt in flight and no held target.
+    pub is_idle: bool,
 }
 
-/// Lets attempts in flight finish, and nothing more start.
+/// Lets attempts in flight finish, and starts no new attempt.
 #[derive(Message)]
 #[rtype("()")]
 pub struct StopStarting;
 
-/// True once the fleet file's runs are stored.
+/// Asks whether the fleet file's runs are stored.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct IsReady;
 
-/// How things ended, or `None` while something can still happen without a person.
+/// Asks for the overall result. The reply is `None` while progress is still possible without a person.
 #[derive(Message)]
 #[rtype("Option<Completion>")]
 pub struct GetCompletion;
 
-/// Sends notifications without further delay. True once none is left.
+/// Sends batched notifications now. The reply is true once all notifications are delivered.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct FlushNotifications;
 
 impl Supervisor {
-    pub fn spawn(services: Services, mandate: Rc<RefCell<DesiredState>>) -> SupervisedActor<Self> {
-        let (metrics, services) = (services.metrics.clone(), Rc::new(services));
+    pub fn spawn(services: Services, desired_state: Rc<RefCell<DesiredState>>) -> SupervisedActor<Self> {
+        let metrics = services.metrics.clone();
+        let services = Rc::new(services);
         SupervisedActor::spawn(ActorKind::Supervisor, &metrics, async move |address| {
-            Self::restore(services.clone(), mandate.clone(), address).await
+            Self::restore(services.clone(), desired_state.clone(), address).await
         })
     }
 
     async fn restore(
         services: Rc<Services>,
-        mandate: Rc<RefCell<DesiredState>>,
+        desired_state: Rc<RefCell<DesiredState>>,
         address: Addr<Self>,
     ) -> Result<Self, StoreError> {
         let stored = services.writer.state(None).await?.clusters;
-        let (metrics, shared) = (&services.metrics, services.clone());
-        let (journal, counted) = (services.writer.clone(), metrics.clone());
-        let (spawned, children) = oneshot::channel();
-        services.metrics_thread.spawn_fn(move || {
-            let other = journal.clone();
-            let results = async move |own| ResultMetrics::restore(&journal, own).await;
-            let gauges = async move |own| FleetMetrics::restore(&other, own).await;
-            let results = SupervisedActor::spawn(ActorKind::ResultMetrics, &counted, results);
-            spawned.send((results, SupervisedActor::spawn(ActorKind::FleetMetrics, &counted, gauges))).ok();
-        });
-        let (results, gauges) = children.await.map_err(|_| StoreError::Unavailable)?;
-        let watch = FleetWatcher::new(&services.loader.path, &mandate.borrow().fleet, services.probe_interval);
+        let (result_metrics, fleet_metrics) = spawn_metrics_actors(&services).await?;
+        let watcher = FleetWatcher::new(&services.loader.path, &desired_state.borrow().fleet, services.probe_interval);
+        let admission_services = services.clone();
+        let admission =
+            SupervisedActor::spawn(ActorKind::Admission, &services.metrics, async move |admission_address| {
+                Admission::restore(admission_services.clone(), address.clone(), admission_address).await
+            });
         Ok(Self {
-            admission: SupervisedActor::spawn(ActorKind::Admission, metrics, async move |own| {
-                Admission::restore(shared.clone(), address.clone(), own).await
-            }),
-            results,
-            gauges,
+            admission,
+            result_metrics,
+            fleet_metrics,
             notifier: None,
-            inherited: stored.into_values().filter(|it| it.listed).map(|it| it.name.clone()).collect(),
+            stored_clusters: stored
+                .into_values()
+                .filter(|cluster| cluster.listed)
+                .map(|cluster| cluster.name.clone())
+                .collect(),
             services,
-            mandate,
-            watch,
+            desired_state,
+            watcher,
             clusters: HashMap::new(),
-            in_force: false,
-            behind: None,
-            hubs: Hubs::default(),
-            stored_listings: None,
-            is_reading: false,
-            handed_down_at: Timestamp::now(),
-            unseen: HashSet::new(),
+            is_in_force: false,
+            stale_revision: None,
+            hubs: HubPolling::default(),
+            stored_discovery_cache: None,
+            is_loading: false,
+            desired_state_sent_at: Timestamp::now(),
+            unprobed: HashSet::new(),
         })
     }
 
-    fn hand_down(&mut self) {
-        (self.in_force, self.handed_down_at) = (false, Timestamp::now());
-        self.admission.actor_ref.tell(self.mandate.borrow().clone());
+    /// Sends the desired state to Admission, which answers with [`FleetLoaded`] or [`FleetFileBehind`].
+    fn send_desired_state(&mut self) {
+        self.is_in_force = false;
+        self.desired_state_sent_at = Timestamp::now();
+        self.admission.actor_ref.tell(self.desired_state.borrow().clone());
     }
 
-    fn enlist(&mut self, fleet: &Fleet) {
-        let enlist = SetReceivers(fleet.receivers.clone(), self.handed_down_at);
-        if let Some((notifier, latest)) = &self.notifier {
-            latest.replace(enlist.clone());
-            return notifier.actor_ref.tell(enlist);
+    /// Gives the Notifier the fleet's receivers, and starts the Notifier if it is not running.
+    fn update_notifier(&mut self, fleet: &Fleet) {
+        let config = SetReceivers { receivers: fleet.receivers.clone(), since: self.desired_state_sent_at };
+        if let Some((notifier, latest_config)) = &self.notifier {
+            latest_config.replace(config.clone());
+            notifier.actor_ref.tell(config);
+            return;
         }
-        let latest = Rc::new(RefCell::new(enlist));
-        let (services, shared) = (self.services.clone(), latest.clone());
-        let notifier = SupervisedActor::spawn(ActorKind::Notifier, &self.services.metrics, async move |own| {
-            let enlist = shared.borrow().clone();
-            Notifier::restore(services.clone(), enlist, own).await
+        let latest_config = Rc::new(RefCell::new(config));
+        let services = self.services.clone();
+        let shared_config = latest_config.clone();
+        let notifier = SupervisedActor::spawn(ActorKind::Notifier, &self.services.metrics, async move |address| {
+            let config = shared_config.borrow().clone();
+            Notifier::restore(services.clone(), config, address).await
         });
-        self.notifier = Some((notifier, latest));
+        self.notifier = Some((notifier, latest_config));
     }
 
-    fn assign(&mut self, name: ClusterName, orders: Option<Arc<Assignment>>, ctx: &Context<Self>) {
-        self.unseen.extend(orders.is_some().then(|| name.clone()));
-        if let Some((child, current)) = self.clusters.get_mut(&name) {
-            current.clone_from(&orders);
-            return orders.into_iter().for_each(|orders| child.actor_ref.tell(Assign(orders)));
+    /// Gives a cluster its assignment, and starts the cluster's actor if there is none.
+    fn assign(&mut self, name: ClusterName, assignment: Option<Arc<Assignment>>, ctx: &Context<Self>) {
+        if assignment.is_some() {
+            self.unprobed.insert(name.clone());
         }
-        let (own, services) = (name.clone(), self.services.clone());
-        let (supervisor, admission) = (ctx.address(), self.admission.actor_ref.clone());
-        let child = SupervisedActor::spawn(ActorKind::Cluster, &self.services.metrics, async move |address| {
-            ClusterActor::restore(own.clone(), services.clone(), supervisor.clone(), admission.clone(), address).await
+        if let Some(cluster) = self.clusters.get_mut(&name) {
+            cluster.assignment.clone_from(&assignment);
+            if let Some(assignment) = assignment {
+                cluster.actor.actor_ref.tell(Assign(assignment));
+            }
+            return;
+        }
+        let actor_name = name.clone();
+        let services = self.services.clone();
+        let supervisor = ctx.address();
+        let admission = self.admission.actor_ref.clone();
+        let actor = SupervisedActor::spawn(ActorKind::Cluster, &self.services.metrics, async move |address| {
+            ClusterActor::restore(actor_name.clone(), services.clone(), supervisor.clone(), admission.clone(), address)
+                .await
         });
-        self.clusters.insert(name, (child, orders));
+        self.clusters.insert(name, ManagedCluster { actor, assignment });
     }
+
+    fn trigger_probe(&self, name: &ClusterName, priority: Priority) {
+        if let Some(cluster) = self.clusters.get(name) {
+            cluster.actor.actor_ref.tell(TriggerProbe(priority));
+        }
+    }
+}
+
+/// Starts both metrics actors on the metrics thread.
+async fn spawn_metrics_actors(
+    services: &Services,
+) -> Result<(SupervisedActor<ResultMetrics>, SupervisedActor<FleetMetrics>), StoreError> {
+    let results_writer = services.writer.clone();
+    let fleet_writer = services.writer.clone();
+    let metrics = services.metrics.clone();
+    let (sender, receiver) = oneshot::channel();
+    services.metrics_thread.spawn_fn(move || {
+        let result_metrics = SupervisedActor::spawn(ActorKind::ResultMetrics, &metrics, async move |address| {
+            ResultMetrics::restore(&results_writer, address).await
+        });
+        let fleet_metrics = SupervisedActor::spawn(ActorKind::FleetMetrics, &metrics, async move |address| {
+            FleetMetrics::restore(&fleet_writer, address).await
+        });
+        sender.send((result_metrics, fleet_metrics)).ok();
+    });
+    receiver.await.map_err(|_| StoreError::Unavailable)
 }
 
 impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.publish();
+        self.publish_status();
         self.poll_files(ctx);
         ctx.run_interval(watch::POLL_INTERVAL, Self::poll_files);
     }
@@ -223,8 +280,8 @@ impl Handler<AdmissionReady> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, _: AdmissionReady, _: &mut Context<Self>) {
-        self.publish();
-        self.hand_down();
+        self.publish_status();
+        self.send_desired_state();
     }
 }
 
@@ -232,26 +289,31 @@ impl Handler<FleetLoaded> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, FleetLoaded { fleet, runs }: FleetLoaded, ctx: &mut Context<Self>) {
-        let mut orders = Assignment::for_all_clusters(&fleet, &runs);
-        for name in self.clusters.keys().cloned().chain(self.inherited.drain(..)) {
-            orders.entry(name).or_default();
+        let mut assignments = Assignment::for_all_clusters(&fleet, &runs);
+        for name in self.clusters.keys().cloned().chain(self.stored_clusters.drain(..)) {
+            // A cluster that has left the fleet file gets an empty assignment.
+            assignments.entry(name).or_default();
         }
-        orders.into_iter().for_each(|(name, orders)| self.assign(name, Some(orders), ctx));
-        self.enlist(&fleet);
-        self.store_listings(&fleet, ctx);
-        self.in_force = Arc::ptr_eq(&fleet, &self.mandate.borrow().fleet);
-        self.behind = None;
-        self.publish();
+        for (name, assignment) in assignments {
+            self.assign(name, Some(assignment), ctx);
+        }
+        self.update_notifier(&fleet);
+        self.store_discovery_cache(&fleet, ctx);
+        self.is_in_force = Arc::ptr_eq(&fleet, &self.desired_state.borrow().fleet);
+        self.stale_revision = None;
+        self.publish_status();
     }
 }
 
 impl Handler<FleetFileBehind> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, FleetFileBehind(behind, busy): FleetFileBehind, ctx: &mut Context<Self>) {
-        self.behind = Some(behind);
-        self.publish();
-        busy.into_iter().for_each(|name| self.assign(name, None, ctx));
+    fn handle(&mut self, FleetFileBehind { stale_revision, busy_clusters }: FleetFileBehind, ctx: &mut Context<Self>) {
+        self.stale_revision = Some(stale_revision);
+        self.publish_status();
+        for name in busy_clusters {
+            self.assign(name, None, ctx);
+        }
     }
 }
 
@@ -259,9 +321,9 @@ impl Handler<ClusterReady> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, ClusterReady(name): ClusterReady, _: &mut Context<Self>) {
-        if let Some((child, Some(orders))) = self.clusters.get(&name) {
-            child.actor_ref.tell(Assign(orders.clone()));
-            self.unseen.insert(name);
+        if let Some(ManagedCluster { actor, assignment: Some(assignment) }) = self.clusters.get(&name) {
+            actor.actor_ref.tell(Assign(assignment.clone()));
+            self.unprobed.insert(name);
         }
     }
 }
@@ -271,11 +333,11 @@ impl Handler<WakeClusters> for Supervisor {
 
     fn handle(&mut self, WakeClusters(wake): WakeClusters, _: &mut Context<Self>) {
         fail::fail_point!("supervisor");
-        let called = wake.to_reconcile.iter().map(|name| (name, Priority::Urgent));
-        for (name, lane) in
-            called.chain(wake.to_refresh.difference(&wake.to_reconcile).map(|name| (name, Priority::Normal)))
-        {
-            self.clusters.get(name).into_iter().for_each(|(child, _)| child.actor_ref.tell(TriggerProbe(lane)));
+        for name in &wake.to_reconcile {
+            self.trigger_probe(name, Priority::Urgent);
+        }
+        for name in wake.to_refresh.difference(&wake.to_reconcile) {
+            self.trigger_probe(name, Priority::Normal);
         }
     }
 }
@@ -283,14 +345,11 @@ impl Handler<WakeClusters> for Supervisor {
 impl Handler<ProbeFinished> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, ProbeFinished { cluster, orders, idle }: ProbeFinished, _: &mut Context<Self>) {
-        if self
-            .clusters
-            .get(&cluster)
-            .is_some_and(|(_, current)| current.as_ref().is_some_and(|it| Arc::ptr_eq(it, &orders)))
-        {
-            self.unseen.remove(&cluster);
-            if idle && orders.cluster.is_none() {
+    fn handle(&mut self, ProbeFinished { cluster, assignment, is_idle }: ProbeFinished, _: &mut Context<Self>) {
+        let current = self.clusters.get(&cluster).and_then(|managed| managed.assignment.as_ref());
+        if current.is_some_and(|current| Arc::ptr_eq(current, &assignment)) {
+            self.unprobed.remove(&cluster);
+            if is_idle && assignment.cluster.is_none() {
                 self.clusters.remove(&cluster);
             }
         }
@@ -301,10 +360,10 @@ impl Handler<StopStarting> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, _: StopStarting, _: &mut Context<Self>) {
-        let was_stopping = std::mem::replace(&mut self.mandate.borrow_mut().stopping, true);
+        let was_stopping = std::mem::replace(&mut self.desired_state.borrow_mut().stopping, true);
         if !was_stopping {
-            tracing::info!("--timeout has passed: finishing what is in flight");
-            self.hand_down();
+            tracing::info!("--timeout has passed: finishing the attempts in flight, and starting no more");
+            self.send_desired_state();
         }
     }
 }
@@ -313,7 +372,7 @@ impl Handler<IsReady> for Supervisor {
     type Result = bool;
 
     fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
-        self.in_force || self.behind.is_some() || !self.clusters.is_empty()
+        self.is_in_force || self.stale_revision.is_some() || !self.clusters.is_empty()
     }
 }
 
@@ -321,11 +380,13 @@ impl Handler<GetCompletion> for Supervisor {
     type Result = ResponseActFuture<Self, Option<Completion>>;
 
     fn handle(&mut self, _: GetCompletion, _: &mut Context<Self>) -> Self::Result {
-        // What the store says about a cluster is hearsay until it has been looked at.
-        if !(self.in_force || self.behind.is_some()) || !self.unseen.is_empty() || self.is_discovering() {
+        // The stored state of a cluster may be out of date until the cluster has been probed.
+        if !(self.is_in_force || self.stale_revision.is_some()) || !self.unprobed.is_empty() || self.is_discovering() {
             return Box::pin(fut::ready(None));
         }
-        Box::pin(self.admission.actor_ref.ask(CheckCompletion).into_actor(self).map(|ending, _, _| ending.ok()?))
+        Box::pin(
+            self.admission.actor_ref.ask(CheckCompletion).into_actor(self).map(|completion, _, _| completion.ok()?),
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-//! Takes the records to drop to the actors that own them.
+//! Drops the records of removed targets and clusters, through the actors that own them.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// Targets and clusters that have been gone for the whole of `retention`.
+/// Drops the records of targets and clusters that have been gone for the whole of `retention`.
 #[derive(Message)]
 #[rtype("()")]
 pub struct Prune {
@@ -25,8 +25,8 @@ impl Handler<Prune> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Prune { upgrades, clusters }: Prune, ctx: &mut Context<Self>) {
-        // A cluster that is about to come back has no actor yet.
-        if !self.in_force {
+        // While a fleet file is being applied, a cluster that it adds back has no actor yet, and must not be dropped.
+        if !self.is_in_force {
             return;
         }
         let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
@@ -36,7 +36,7 @@ impl Handler<Prune> for Supervisor {
         let mut changes = Vec::new();
         for (name, ids) in by_cluster {
             match self.clusters.get(&name) {
-                Some((child, _)) => child.actor_ref.tell(ForgetUpgrades(ids)),
+                Some(cluster) => cluster.actor.actor_ref.tell(ForgetUpgrades(ids)),
                 None => changes.extend(ids.into_iter().map(Change::ForgetUpgrade)),
             }
         }

@@ -1,4 +1,4 @@
-//! Putting the fleet file in force again: when its watch says so, when a hub has news, and on SIGHUP.
+//! Reloads the fleet file: when the file changes, when a hub lists different clusters, and on SIGHUP.
 
 use std::{
     collections::HashMap,
@@ -16,79 +16,80 @@ use crate::config::{
     path::FleetStamp,
 };
 
-/// A hub that is down holds its clusters, so it is asked again sooner.
-const RETRY_HUB_AFTER: Duration = Duration::from_secs(10);
+/// The clusters of an unreachable hub cannot start upgrades, so that hub is queried again sooner.
+const HUB_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Reloads the fleet file and queries all hubs now.
 #[derive(Message)]
 #[rtype("()")]
 pub struct Reload;
 
-/// The hubs of the fleet in force, by their keys.
+/// The state of polling the fleet's discovery hubs, by query key.
 #[derive(Default)]
-pub(super) struct Hubs {
-    answers: HashMap<String, HubResult>,
-    /// When each is to be asked next. `None` while it is being asked.
-    due: HashMap<String, Option<Instant>>,
+pub(super) struct HubPolling {
+    results: HashMap<String, HubResult>,
+    /// When each hub is queried next. `None` while a query is running.
+    next_query_at: HashMap<String, Option<Instant>>,
 }
 
 impl Supervisor {
     pub(super) fn poll_files(&mut self, ctx: &mut Context<Self>) {
-        self.ask_hubs(ctx);
-        if !self.is_reading
-            && let Some(stamp) = self.watch.reload_due()
+        self.query_due_hubs(ctx);
+        if !self.is_loading
+            && let Some(stamp) = self.watcher.reload_due()
         {
             self.reload(stamp, ctx);
         }
     }
 
     pub(super) fn is_reloading(&self) -> bool {
-        !self.in_force || self.watch.has_unread_changes()
+        !self.is_in_force || self.watcher.has_unread_changes()
     }
 
-    /// Whether the fleet in force lacks the first answer of a hub, or its latest.
+    /// Whether a hub has not answered yet, or its latest answer is not yet part of the fleet in force.
     pub(super) fn is_discovering(&self) -> bool {
-        let fleet = &self.mandate.borrow().fleet;
-        let is_awaited = fleet.hub_queries.iter().any(|query| !self.hubs.answers.contains_key(&query.key()));
-        is_awaited || (!fleet.hub_queries.is_empty() && (self.is_reading || self.watch.is_outdated))
+        let fleet = &self.desired_state.borrow().fleet;
+        let lacks_first_result = fleet.hub_queries.iter().any(|query| !self.hubs.results.contains_key(&query.key()));
+        lacks_first_result || (!fleet.hub_queries.is_empty() && (self.is_loading || self.watcher.is_outdated))
     }
 
-    fn ask_hubs(&mut self, ctx: &mut Context<Self>) {
-        let queries = self.mandate.borrow().fleet.hub_queries.clone();
+    fn query_due_hubs(&mut self, ctx: &mut Context<Self>) {
+        let queries = self.desired_state.borrow().fleet.hub_queries.clone();
         let is_listed = |key: &String| queries.iter().any(|query| query.key() == *key);
-        self.hubs.answers.retain(|key, _| is_listed(key));
-        self.hubs.due.retain(|key, due| due.is_none() || is_listed(key));
+        self.hubs.results.retain(|key, _| is_listed(key));
+        self.hubs.next_query_at.retain(|key, due| due.is_none() || is_listed(key));
         for query in queries {
             let key = query.key();
-            let due = self.hubs.due.entry(key.clone()).or_insert(Some(Instant::now()));
+            let due = self.hubs.next_query_at.entry(key.clone()).or_insert(Some(Instant::now()));
             if due.take_if(|due| *due <= Instant::now()).is_none() {
                 continue;
             }
             let metrics = self.services.metrics.clone();
-            let answer = async move { query.list_clusters(&metrics).await };
-            ctx.spawn(answer.into_actor(self).map(move |answer, this, ctx| {
+            let result = async move { query.list_clusters(&metrics).await };
+            ctx.spawn(result.into_actor(self).map(move |result, this, ctx| {
                 let interval = this.services.probe_interval;
-                let pause = if answer.is_ok() { interval } else { interval.min(RETRY_HUB_AFTER) };
-                this.hubs.due.insert(key.clone(), Some(Instant::now() + pause));
-                this.watch.is_outdated |= this.hubs.answers.get(&key) != Some(&answer);
-                this.hubs.answers.insert(key, answer);
+                let delay = if result.is_ok() { interval } else { interval.min(HUB_RETRY_INTERVAL) };
+                this.hubs.next_query_at.insert(key.clone(), Some(Instant::now() + delay));
+                this.watcher.is_outdated |= this.hubs.results.get(&key) != Some(&result);
+                this.hubs.results.insert(key, result);
                 this.poll_files(ctx);
             }));
         }
     }
 
     fn reload(&mut self, stamp: FleetStamp, ctx: &mut Context<Self>) {
-        self.is_reading = true;
-        let known = LoadContext {
-            hub_results: self.hubs.answers.clone(),
-            ..LoadContext::from_fleet(&self.mandate.borrow().fleet)
+        self.is_loading = true;
+        let context = LoadContext {
+            hub_results: self.hubs.results.clone(),
+            ..LoadContext::from_fleet(&self.desired_state.borrow().fleet)
         };
-        let load = self.services.loader.clone().load(known);
+        let load = self.services.loader.clone().load(context);
         ctx.spawn(load.into_actor(self).map(move |loaded, this, _| {
-            this.is_reading = false;
-            let loaded = this.watch.finish_reload(stamp, loaded, &this.services.metrics);
-            let earlier = this.mandate.borrow().fleet.clone();
-            if let Some(fleet) = loaded.filter(|fleet| *fleet != *earlier) {
-                for warning in fleet.warnings.iter().filter(|warning| !earlier.warnings.contains(warning)) {
+            this.is_loading = false;
+            let loaded = this.watcher.finish_reload(stamp, loaded, &this.services.metrics);
+            let previous = this.desired_state.borrow().fleet.clone();
+            if let Some(fleet) = loaded.filter(|fleet| *fleet != *previous) {
+                for warning in fleet.warnings.iter().filter(|warning| !previous.warnings.contains(warning)) {
                     tracing::warn!("{warning}");
                 }
                 tracing::info!(
@@ -96,24 +97,24 @@ impl Supervisor {
                     rollouts = fleet.rollouts.len(),
                     "the fleet has changed"
                 );
-                this.mandate.borrow_mut().fleet = Arc::new(fleet);
-                this.hand_down();
+                this.desired_state.borrow_mut().fleet = Arc::new(fleet);
+                this.send_desired_state();
             }
-            this.publish();
+            this.publish_status();
         }));
     }
 
-    /// Stores what discovery has found, if that is news.
-    pub(super) fn store_listings(&mut self, fleet: &Fleet, ctx: &mut Context<Self>) {
-        if self.stored_listings.replace(fleet.discovery_cache.clone()).as_ref() == Some(&fleet.discovery_cache)
-            || !fleet.has_discovery
-        {
+    /// Stores the clusters that discovery has found, if they have changed.
+    pub(super) fn store_discovery_cache(&mut self, fleet: &Fleet, ctx: &mut Context<Self>) {
+        let previous = self.stored_discovery_cache.replace(fleet.discovery_cache.clone());
+        if previous.as_ref() == Some(&fleet.discovery_cache) || !fleet.has_discovery {
             return;
         }
-        let (journal, listings) = (self.services.writer.clone(), fleet.discovery_cache.clone());
-        // If it fails, so does the journal, and with that the term.
+        let writer = self.services.writer.clone();
+        let cache = fleet.discovery_cache.clone();
+        // The error needs no handling here: a failed write ends the store writer, and with it the leader term.
         let write = async move {
-            drop(journal.with_store(|store| async move { store.write_discovery_cache(&*listings).await }.boxed()).await)
+            writer.with_store(|store| async move { store.write_discovery_cache(&*cache).await }.boxed()).await.ok();
         };
         ctx.wait(write.into_actor(self));
     }
@@ -123,10 +124,10 @@ impl Handler<Reload> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, _: Reload, ctx: &mut Context<Self>) {
-        for due in self.hubs.due.values_mut().flatten() {
+        for due in self.hubs.next_query_at.values_mut().flatten() {
             *due = Instant::now();
         }
-        if !self.is_reading {
+        if !self.is_loading {
             self.reload(self.services.loader.path.stamp(), ctx);
         }
     }

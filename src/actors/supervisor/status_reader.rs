@@ -1,4 +1,5 @@
-//! The way from HTTP to the metrics actors. It passes by the Supervisor's thread, which may be busy with thousands of clusters.
+//! Lets HTTP handlers read the metrics actors without the Supervisor, whose thread may be busy with thousands of
+//! clusters.
 
 use std::sync::Arc;
 
@@ -16,19 +17,22 @@ use crate::{
     metrics::results::ResultTotals,
 };
 
+/// Everything that the status and the metrics are computed from.
 pub struct FleetSnapshot {
     pub state: State,
     pub results: ResultTotals,
     pub fleet: Arc<Fleet>,
+    /// This replica's fleet file is older than the one that was last in force.
     pub is_behind: bool,
+    /// Why the fleet file on disk is not in force.
     pub fleet_error: Option<String>,
 }
 
-/// What the Supervisor has last published.
+/// A handle for taking a [`FleetSnapshot`]. The Supervisor publishes a new handle whenever its fields change.
 #[derive(Clone)]
 pub struct StatusReader {
-    gauges: ActorRef<FleetMetrics>,
-    results: ActorRef<ResultMetrics>,
+    fleet_metrics: ActorRef<FleetMetrics>,
+    result_metrics: ActorRef<ResultMetrics>,
     fleet: Arc<Fleet>,
     is_behind: bool,
     fleet_error: Option<String>,
@@ -36,21 +40,27 @@ pub struct StatusReader {
 
 impl StatusReader {
     pub async fn snapshot(self) -> Result<FleetSnapshot, MailboxError> {
-        let Self { gauges, results, fleet, is_behind, fleet_error } = self;
-        let (state, results) = (gauges.ask(GetState), results.ask(GetResults));
+        let Self { fleet_metrics, result_metrics, fleet, is_behind, fleet_error } = self;
+        let state = fleet_metrics.ask(GetState);
+        let results = result_metrics.ask(GetResults);
         Ok(FleetSnapshot { state: state.await?, results: results.await?, fleet, is_behind, fleet_error })
     }
 }
 
 impl Supervisor {
-    pub(super) fn publish(&self) {
-        self.admission.actor_ref.tell(SetFleetFileInvalid(self.watch.error.is_some()));
+    /// Publishes a new [`StatusReader`], and tells Admission whether the fleet file on disk is invalid.
+    pub(super) fn publish_status(&self) {
+        self.admission.actor_ref.tell(SetFleetFileInvalid(self.watcher.error.is_some()));
         self.services.status_reader.send_replace(Some(StatusReader {
-            gauges: self.gauges.actor_ref.clone(),
-            results: self.results.actor_ref.clone(),
-            fleet: self.mandate.borrow().fleet.clone(),
-            is_behind: self.behind.is_some(),
-            fleet_error: self.watch.error.clone().or_else(|| self.behind.map(|behind| behind.message())),
+            fleet_metrics: self.fleet_metrics.actor_ref.clone(),
+            result_metrics: self.result_metrics.actor_ref.clone(),
+            fleet: self.desired_state.borrow().fleet.clone(),
+            is_behind: self.stale_revision.is_some(),
+            fleet_error: self
+                .watcher
+                .error
+                .clone()
+                .or_else(|| self.stale_revision.map(|stale_revision| stale_revision.message())),
         }));
     }
 }

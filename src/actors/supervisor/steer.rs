@@ -1,6 +1,6 @@
-//! Takes a steering command to Admission, which owns runs, and on to the Clusters, which own upgrades.
+//! Applies a steering command: first in Admission, which owns runs, then in the cluster actors, which own upgrades.
 
-use actix::{ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
+use actix::{ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture, fut};
 use futures::future::join_all;
 
 use super::Supervisor;
@@ -10,10 +10,11 @@ use crate::{
     domain::steering::{Command, CommandPlan, Receipt, Refusal, Verb},
 };
 
-/// Time enough for a file to come to rest, and for its clusters to be looked at.
-const RELOAD_POLLS: u32 = 16;
+/// How many poll intervals a command waits for an edited fleet file to be loaded and its clusters to be probed.
+const MAX_RELOAD_POLLS: u32 = 16;
 
-/// `None` if it is not known to be stored, or not all of it. Any command can be given again.
+/// Applies a steering command. The reply is `None` if some of the command may not be stored; a command is safe to
+/// repeat.
 #[derive(Message)]
 #[rtype("Option<Result<Receipt, Refusal>>")]
 pub struct Steer(pub Command);
@@ -22,44 +23,56 @@ impl Handler<Steer> for Supervisor {
     type Result = ResponseActFuture<Self, <Steer as Message>::Result>;
 
     fn handle(&mut self, Steer(command): Steer, _: &mut Context<Self>) -> Self::Result {
-        // After an edit, a person means the run that the edit begins.
-        let waits = matches!(command.verb, Verb::Retry | Verb::Skip) && self.is_reloading();
-        self.steer(command, if waits { RELOAD_POLLS } else { 0 })
+        // After an edit of the fleet file, the user means the new run that the edit begins.
+        let waits_for_reload = matches!(command.verb, Verb::Retry | Verb::Skip) && self.is_reloading();
+        self.steer(command, if waits_for_reload { MAX_RELOAD_POLLS } else { 0 })
     }
 }
 
 impl Supervisor {
-    fn steer(&mut self, command: Command, polls: u32) -> ResponseActFuture<Self, <Steer as Message>::Result> {
-        if polls > 0 && (self.is_reloading() || !self.unseen.is_empty()) {
-            return Box::pin(
-                tokio::time::sleep(POLL_INTERVAL)
-                    .into_actor(self)
-                    .then(move |(), this, _| this.steer(command, polls - 1)),
-            );
+    fn steer(&mut self, command: Command, polls_left: u32) -> ResponseActFuture<Self, <Steer as Message>::Result> {
+        if polls_left > 0 && (self.is_reloading() || !self.unprobed.is_empty()) {
+            let delay = tokio::time::sleep(POLL_INTERVAL).into_actor(self);
+            return Box::pin(delay.then(move |(), this, _| this.steer(command, polls_left - 1)));
         }
-        Box::pin(self.admission.actor_ref.ask(ApplyCommand(command.clone())).into_actor(self).then(
-            |obeyed, this, ctx| {
-                let obeyed = obeyed.ok().flatten();
-                let upgrades = obeyed.iter().flatten().flat_map(|steered| &steered.upgrades);
-                let directed = upgrades.filter_map(|(id, occasion)| {
-                    // A cluster that has left the file gets its actor back for this.
-                    if !this.clusters.contains_key(&id.cluster) {
-                        this.assign(id.cluster.clone(), this.behind.is_none().then(Default::default), ctx);
-                    }
-                    Some(this.clusters.get(&id.cluster)?.0.actor_ref.ask(SteerUpgrade {
-                        id: id.clone(),
-                        occasion: *occasion,
-                        command: command.clone(),
-                    }))
-                });
-                let directed = join_all(directed.collect::<Vec<_>>());
-                let receipt = async move {
-                    let changed = directed.await.into_iter().map(|it| it.ok()?.ok()).collect::<Option<Vec<_>>>()?;
-                    let changed = changed.into_iter().flatten().collect();
-                    Some(obeyed?.and_then(|CommandPlan { message, .. }| command.receipt(message, changed)))
-                };
-                receipt.into_actor(this)
-            },
-        ))
+        let applied = self.admission.actor_ref.ask(ApplyCommand(command.clone())).into_actor(self);
+        Box::pin(applied.then(|applied, this, ctx| match applied {
+            Ok(Some(Ok(plan))) => this.steer_upgrades(command, plan, ctx),
+            Ok(Some(Err(refusal))) => Box::pin(fut::ready(Some(Err(refusal)))),
+            Ok(None) | Err(_) => Box::pin(fut::ready(None)),
+        }))
+    }
+
+    /// Sends the command to the cluster of each upgrade in `plan`, and builds the receipt from their replies.
+    fn steer_upgrades(
+        &mut self,
+        command: Command,
+        plan: CommandPlan,
+        ctx: &Context<Self>,
+    ) -> ResponseActFuture<Self, <Steer as Message>::Result> {
+        let mut replies = Vec::new();
+        for (id, stamp) in &plan.upgrades {
+            // A cluster that has left the fleet file gets an actor again for this command.
+            if !self.clusters.contains_key(&id.cluster) {
+                let assignment = if self.stale_revision.is_none() { Some(Default::default()) } else { None };
+                self.assign(id.cluster.clone(), assignment, ctx);
+            }
+            if let Some(cluster) = self.clusters.get(&id.cluster) {
+                replies.push(cluster.actor.actor_ref.ask(SteerUpgrade {
+                    id: id.clone(),
+                    stamp: *stamp,
+                    command: command.clone(),
+                }));
+            }
+        }
+        let receipt = async move {
+            let mut changed = Vec::new();
+            for reply in join_all(replies).await {
+                let Ok(Ok(changed_id)) = reply else { return None };
+                changed.extend(changed_id);
+            }
+            Some(command.receipt(plan.message, changed))
+        };
+        Box::pin(receipt.into_actor(self))
     }
 }

@@ -13,7 +13,7 @@ rollouts:
     rollback: auto
     checks:
       - workloads: {{namespace: shop, statefulSets: [cart]}}
-    # These times are short, so that the story fits into a minute.
+    # These times are short, so that the demo fits into a minute.
     stableFor: 2s
     faultyFor: 3s
     deferAfter: 5s
@@ -21,7 +21,7 @@ rollouts:
       - {{name: canary, selector: env=canary, maxConcurrent: 100%, soak: 6s}}
       - {{name: prod, approval: true, maxConcurrent: {max_concurrent}, maxFailures: 1, maxDeferred: 1{allow_empty}}}
 
-  # This version looks well at first, and crashes later. Nothing but the soak keeps it from production.
+  # This version looks healthy at first, and crashes later. Only the soak keeps it out of production.
   - name: dns
     version: "{bad_dns}"
     selector: "name in ({dns_clusters})"

@@ -1,47 +1,51 @@
-//! A plan as a table with a timeline, and as Markdown.
+//! Renders a plan as a table with a timeline, or as Markdown.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
 
 use crate::{
     api::status::{RolloutStatus, Status, UpgradeStatus},
-    cli::render::{count, heading, in_order, qualified_phase, table, warnings, waves, way},
+    cli::render::{count, heading, qualified_phase, table, upgrade_path, upgrades_in_order, warnings, waves},
     domain::{
         forecast::{DEFAULT_DURATION, UpgradeDurations},
-        types::wait::{Wait, one_line},
+        types::{
+            names::short_list,
+            wait::{Wait, one_line},
+        },
     },
 };
 
 const HEADER: [&str; 9] = ["CLUSTER", "WAVE", "TARGET", "FROM", "TO", "STREAM", "START", "END", "NOW"];
 const TIMELINE_WIDTH: usize = 32;
 
-pub struct Plan<'a> {
+/// A forecast status, with the assumptions that the forecast was made under.
+pub struct PlanReport<'a> {
     pub status: &'a Status,
     pub durations: &'a UpgradeDurations,
     pub now: Timestamp,
 }
 
-fn short(at: Option<Timestamp>) -> String {
+fn short_time(at: Option<Timestamp>) -> String {
     at.map_or("-".into(), |at| at.strftime("%a %Y-%m-%d %H:%M").to_string())
 }
 
-fn roughly(duration: Duration) -> humantime::FormattedDuration {
+fn whole_seconds(duration: Duration) -> humantime::FormattedDuration {
     humantime::format_duration(Duration::from_secs(duration.as_secs().max(1)))
 }
 
 fn cells(upgrade: &UpgradeStatus) -> [String; 9] {
     let reasons: Vec<_> = upgrade.blockers.iter().map(|wait| wait.reason.to_string()).collect();
-    let moves = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
+    let changes_version = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
     [
         upgrade.cluster.to_string(),
         upgrade.wave.to_string(),
         upgrade.target.to_string(),
         upgrade.from.clone(),
-        way(upgrade),
-        if moves { upgrade.stream.to_string() } else { String::new() },
-        short(upgrade.expected_start),
-        short(upgrade.expected_end),
+        upgrade_path(upgrade),
+        if changes_version { upgrade.stream.to_string() } else { String::new() },
+        short_time(upgrade.expected_start),
+        short_time(upgrade.expected_end),
         if reasons.is_empty() {
             qualified_phase(upgrade)
         } else {
@@ -50,22 +54,24 @@ fn cells(upgrade: &UpgradeStatus) -> [String; 9] {
     ]
 }
 
-/// Each distinct blocker once, with the clusters that have it. A queue needs no explaining.
+/// Each distinct blocker, with the clusters that it applies to. Waits in a queue need no explanation, and are left out.
 fn blockers(rollout: &RolloutStatus) -> Vec<(String, &Wait)> {
-    let mut found: Vec<(Vec<&str>, &Wait)> = Vec::new();
-    let mut index = std::collections::HashMap::new();
-    for upgrade in in_order(rollout) {
+    let mut groups: Vec<(Vec<&str>, &Wait)> = Vec::new();
+    let mut index_by_message = HashMap::new();
+    for upgrade in upgrades_in_order(rollout) {
         for wait in upgrade.blockers.iter().filter(|wait| !wait.reason.is_queued()) {
-            let at = *index.entry(&wait.message).or_insert(found.len());
-            found.extend((at == found.len()).then(|| (Vec::new(), wait)));
-            found[at].0.push(upgrade.cluster.as_str());
+            let index = *index_by_message.entry(&wait.message).or_insert(groups.len());
+            if index == groups.len() {
+                groups.push((Vec::new(), wait));
+            }
+            groups[index].0.push(upgrade.cluster.as_str());
         }
     }
-    found.into_iter().map(|(clusters, wait)| (crate::domain::types::names::short_list(clusters), wait)).collect()
+    groups.into_iter().map(|(clusters, wait)| (short_list(clusters), wait)).collect()
 }
 
-/// Nothing in it can be a link, a tag, a mention or the end of a cell.
-fn escaped(text: &str) -> String {
+/// Escapes text so that it cannot become a link, an HTML tag, a mention or the end of a table cell.
+fn escape_markdown(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' => format!("\\{c}"),
         '@' | '#' => format!("{c}\u{200b}"),
@@ -74,37 +80,45 @@ fn escaped(text: &str) -> String {
     one_line(text).chars().map(escape).collect::<String>().replace("://", ":\u{200b}//")
 }
 
-impl Plan<'_> {
+impl PlanReport<'_> {
     fn summary(&self, rollout: &RolloutStatus) -> String {
-        let takes = match (self.durations.assumed, self.durations.measured(&rollout.name, None)) {
-            (Some(assumed), _) => format!("{} each, as given", roughly(assumed)),
-            (None, Some(mean)) => format!("about {} each, going by the history", roughly(mean)),
-            (None, None) => format!("{} each, a default that --assume-duration changes", roughly(DEFAULT_DURATION)),
+        let duration_basis = match (self.durations.assumed, self.durations.measured(&rollout.name, None)) {
+            (Some(assumed), _) => format!("{} each, as given", whole_seconds(assumed)),
+            (None, Some(mean)) => format!("about {} each, based on the history", whole_seconds(mean)),
+            (None, None) => {
+                format!("{} each, a default that --assume-duration changes", whole_seconds(DEFAULT_DURATION))
+            }
         };
         let expected = rollout.upgrades.iter().filter_map(|upgrade| upgrade.expected_end);
-        let undated = rollout.upgrades.iter().filter(|it| it.expected_end.is_none() && it.phase.is_waiting()).count();
+        let undated = rollout
+            .upgrades
+            .iter()
+            .filter(|upgrade| upgrade.expected_end.is_none() && upgrade.phase.is_waiting())
+            .count();
         let undated = if undated == 0 {
             String::new()
         } else {
-            format!(" {} cannot be given a date as things stand.", count(undated, "upgrade"))
+            format!(" {} cannot be forecast because of current blockers.", count(undated, "upgrade"))
         };
         match expected.clone().max() {
-            Some(end) => format!("{}, ending by {end:.0}, at {takes}.{undated}", count(expected.count(), "upgrade")),
-            None => format!("Nothing is expected to move.{undated}"),
+            Some(end) => {
+                format!("{}, ending by {end:.0}, at {duration_basis}.{undated}", count(expected.count(), "upgrade"))
+            }
+            None => format!("No upgrade is expected to start.{undated}"),
         }
     }
 
     fn footer(&self) -> String {
         format!(
-            "Times are UTC, from {:.0}. Approvals are taken to come at once, and present blockers to last.",
+            "Times are UTC, from {:.0}. The forecast assumes that approvals come at once, and that current blockers stay.",
             self.now
         )
     }
 
     fn timeline(&self, upgrade: &UpgradeStatus, last: Timestamp) -> String {
         let Some((start, end)) = upgrade.expected_start.zip(upgrade.expected_end) else { return String::new() };
-        let whole = last.duration_since(self.now).as_secs_f64().max(1.0);
-        let column = |at: Timestamp| at.duration_since(self.now).as_secs_f64() / whole * TIMELINE_WIDTH as f64;
+        let total_seconds = last.duration_since(self.now).as_secs_f64().max(1.0);
+        let column = |at: Timestamp| at.duration_since(self.now).as_secs_f64() / total_seconds * TIMELINE_WIDTH as f64;
         let first = (column(start) as usize).min(TIMELINE_WIDTH - 1);
         let bar = first..(column(end).ceil() as usize).max(first + 1);
         (0..TIMELINE_WIDTH).map(|column| if bar.contains(&column) { '█' } else { '·' }).collect()
@@ -113,7 +127,7 @@ impl Plan<'_> {
     pub fn text(&self) -> String {
         let last = self.status.upgrades().filter_map(|(_, upgrade)| upgrade.expected_end).max().unwrap_or(self.now);
         let block = |rollout: &RolloutStatus| {
-            let rows = in_order(rollout).into_iter().map(|upgrade| {
+            let rows = upgrades_in_order(rollout).into_iter().map(|upgrade| {
                 let [cluster, wave, target, from, to, stream, start, end, now] = cells(upgrade);
                 [cluster, wave, target, from, to, stream, start, end, self.timeline(upgrade, last), now]
             });
@@ -130,22 +144,24 @@ impl Plan<'_> {
     }
 
     pub fn markdown(&self) -> String {
-        let row = |cells: [String; 9]| format!("| {} |", cells.map(|cell| escaped(&cell)).join(" | "));
+        let row = |cells: [String; 9]| format!("| {} |", cells.map(|cell| escape_markdown(&cell)).join(" | "));
         let block = |rollout: &RolloutStatus| {
             let mut lines = vec![
-                format!("### {}", escaped(&heading(rollout))),
+                format!("### {}", escape_markdown(&heading(rollout))),
                 String::new(),
                 self.summary(rollout),
                 String::new(),
             ];
-            lines.extend(waves(rollout).into_iter().map(|line| escaped(&line) + "\n"));
+            lines.extend(waves(rollout).into_iter().map(|line| escape_markdown(&line) + "\n"));
             lines.extend([row(HEADER.map(String::from)), "|---".repeat(HEADER.len()) + "|"]);
-            lines.extend(in_order(rollout).into_iter().map(|upgrade| row(cells(upgrade))).chain([String::new()]));
+            lines.extend(
+                upgrades_in_order(rollout).into_iter().map(|upgrade| row(cells(upgrade))).chain([String::new()]),
+            );
             let item = |(clusters, wait): (String, &Wait)| {
-                format!("- **{}** on {}: {}", wait.reason, escaped(&clusters), escaped(&wait.message))
+                format!("- **{}** on {}: {}", wait.reason, escape_markdown(&clusters), escape_markdown(&wait.message))
             };
             lines.extend(blockers(rollout).into_iter().map(item));
-            lines.extend(warnings(rollout).map(|warning| format!("- {}", escaped(&warning))));
+            lines.extend(warnings(rollout).map(|warning| format!("- {}", escape_markdown(&warning))));
             lines.join("\n").trim_end().to_owned()
         };
         self.status.rollouts.iter().map(block).chain([self.footer()]).collect::<Vec<_>>().join("\n\n")

@@ -1,9 +1,10 @@
 // The daemon's API. Every URL is relative, so that the page works under a path prefix.
 
-const TOKEN = `fleetup.token:${location.pathname}`;
-const PATIENCE_MS = 20_000;
+const TOKEN_STORAGE_KEY = `fleetup.token:${location.pathname}`;
+const REQUEST_TIMEOUT_MS = 20_000;
 
-export class Refusal extends Error {
+/** The daemon answered with an error status. */
+export class ApiError extends Error {
   /**
    * @param {number} status
    * @param {string} message
@@ -15,30 +16,30 @@ export class Refusal extends Error {
 }
 
 export const token = {
-  get: () => sessionStorage.getItem(TOKEN) ?? "",
-  set: (/** @type {string} */ value) => sessionStorage.setItem(TOKEN, value),
-  forget: () => sessionStorage.removeItem(TOKEN),
+  get: () => sessionStorage.getItem(TOKEN_STORAGE_KEY) ?? "",
+  set: (/** @type {string} */ value) => sessionStorage.setItem(TOKEN_STORAGE_KEY, value),
+  forget: () => sessionStorage.removeItem(TOKEN_STORAGE_KEY),
 };
 
 /** @param {unknown} error */
-export const isUnauthorized = (error) => error instanceof Refusal && error.status === 401;
+export const isUnauthorized = (error) => error instanceof ApiError && error.status === 401;
 
 /** @param {unknown} error */
-export function explain(error) {
+export function errorMessage(error) {
   if (isUnauthorized(error)) return "That token was refused.";
-  return error instanceof Refusal ? error.message : "The daemon does not answer.";
+  return error instanceof ApiError ? error.message : "The daemon does not answer.";
 }
 
 /** @type {(path: string, init: RequestInit, bearer: string) => Promise<Response>} */
 async function request(path, init, bearer) {
-  // fetch would throw on these, which would read as a daemon that is down.
-  if (/[^ -~]/.test(bearer)) throw new Refusal(401, "not a token");
+  // fetch throws on characters outside printable ASCII, and that error would look like a daemon that is down.
+  if (/[^ -~]/.test(bearer)) throw new ApiError(401, "not a token");
   const headers = { ...init.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) };
-  const signal = init.signal ?? AbortSignal.timeout(PATIENCE_MS);
+  const signal = init.signal ?? AbortSignal.timeout(REQUEST_TIMEOUT_MS);
   const response = await fetch(`api/v1/${path}`, { ...init, headers, signal, cache: "no-store" });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error ?? `The server answered ${response.status}.`);
+  throw new ApiError(response.status, body?.error ?? `The server answered ${response.status}.`);
 }
 
 /**
@@ -48,8 +49,8 @@ async function request(path, init, bearer) {
  * @returns {Promise<T>}
  */
 export async function get(path, query = {}, bearer = token.get()) {
-  const given = Object.entries(query).flatMap(([name, value]) => (value === "" ? [] : [[name, String(value)]]));
-  return (await request(given.length ? `${path}?${new URLSearchParams(given)}` : path, {}, bearer)).json();
+  const parameters = Object.entries(query).flatMap(([name, value]) => (value === "" ? [] : [[name, String(value)]]));
+  return (await request(parameters.length ? `${path}?${new URLSearchParams(parameters)}` : path, {}, bearer)).json();
 }
 
 /** @type {(path: string, flags: object, bearer: string) => Promise<{message: string}>} */
@@ -59,20 +60,20 @@ export async function post(path, flags, bearer) {
 }
 
 /**
- * Calls `cue` whenever events arrive, until the stream ends. EventSource cannot send a token.
- * @param {() => void} cue
+ * Calls `onEvents` whenever events arrive, until the stream ends. This uses fetch, because EventSource cannot send a token.
+ * @param {() => void} onEvents
  */
-export async function follow(cue) {
-  const silence = new AbortController();
-  // The daemon speaks every 15 s, so a longer silence is a dead connection.
-  const watch = () => setTimeout(() => silence.abort(), 45_000);
-  let timer = watch();
+export async function followEvents(onEvents) {
+  const idleAbort = new AbortController();
+  // The daemon sends a heartbeat every 15 s, so a much longer silence means a dead connection.
+  const startIdleTimer = () => setTimeout(() => idleAbort.abort(), 45_000);
+  let timer = startIdleTimer();
   try {
-    const reader = (await request("events/stream", { signal: silence.signal }, token.get())).body?.getReader();
+    const reader = (await request("events/stream", { signal: idleAbort.signal }, token.get())).body?.getReader();
     for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
       clearTimeout(timer);
-      timer = watch();
-      if (new TextDecoder().decode(chunk.value).includes("data:")) cue();
+      timer = startIdleTimer();
+      if (new TextDecoder().decode(chunk.value).includes("data:")) onEvents();
     }
   } finally {
     clearTimeout(timer);

@@ -1,120 +1,146 @@
-// The top of the page: what is stuck and why, worst first. No filter hides it.
+// The list of problems at the top of the page, worst first. Filters do not apply to this list.
 
+import { approveButton, liftHaltButton } from "./commands.js";
 import { h } from "./dom.js";
-import { approvalDue, groupBy, isUnreachable, needsAttention, STANDINGS } from "./fleet.js";
+import { approvalDue, CATEGORIES, groupBy, isUnreachable, needsAttention } from "./fleet.js";
 import { count, number } from "./format.js";
-import { approve, liftHalt } from "./offers.js";
-import { badge, button, clusterLink, mark, prose, when } from "./parts.js";
-import { go, redraw } from "./state.js";
-import { steer } from "./steer.js";
+import { navigate, redraw } from "./state.js";
+import { steerButton } from "./steer.js";
+import { badge, button, clusterLink, icon, timeElement, withCode } from "./widgets.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
 /** @import { Rollout, Wait } from "./types.js" */
 
-const ROWS = 5;
-const NAMES = 2;
+const MAX_ROWS = 5;
+const MAX_NAMES = 2;
 let showsAll = false;
 
-/** @type {(key: string, standing: View, who: Child, why: Child, action?: Child) => View} */
-const row = (key, standing, who, why, action) =>
-  h("li", { key }, standing, h("div", { class: "who" }, who), h("p", { class: "why" }, why), h("div", {}, action));
+/** @type {(key: string, status: View, subject: Child, message: Child, action?: Child) => View} */
+const row = (key, status, subject, message, action) =>
+  h(
+    "li",
+    { key },
+    status,
+    h("div", { class: "subject" }, subject),
+    h("p", { class: "message" }, message),
+    h("div", {}, action),
+  );
 
 /** @type {(clusters: string[], showRest: () => void) => Child} */
-function names(clusters, showRest) {
-  const rest = clusters.length - NAMES;
+function clusterNames(clusters, showRest) {
+  const rest = clusters.length - MAX_NAMES;
   return [
-    clusters.slice(0, NAMES).map(clusterLink),
+    clusters.slice(0, MAX_NAMES).map(clusterLink),
     rest > 0 && button(`+${number(rest)} more`, showRest, { class: "link muted" }),
   ];
 }
 
 /** @param {Wait} wait */
-const said = ({ reason, message }) => [reason && h("strong", {}, `${reason}: `), prose(message), " "];
+const waitText = ({ reason, message }) => [reason && h("strong", {}, `${reason}: `), withCode(message), " "];
 
 /**
- * Clusters with the same trouble share a row, so that 500 of them do not bury the one that differs.
+ * Clusters with the same problem share a row, so that 500 of them do not hide the one cluster with another problem.
  * @param {[string, Item[]]} group
  */
-function troubled([key, items]) {
-  const [{ rollout, upgrade, standing, why }] = items;
+function groupRow([key, items]) {
+  const [{ rollout, upgrade, category, mainWait }] = items;
   const clusters = [...new Set(items.map((it) => it.upgrade.cluster))];
-  const differ = items.some((it) => it.why.message !== why.message);
-  const isOne = items.length === 1;
-  // The first of a waiting rollback's reasons may be the failure that it answers.
-  const reasons = standing === "unreverted" ? upgrade.blockers : [why];
-  const hidesPhase = ["stuck", "unhealthy", "unreverted"].includes(standing);
+  const messagesDiffer = items.some((it) => it.mainWait.message !== mainWait.message);
+  const isSingle = items.length === 1;
+  // All blockers of a waiting rollback are shown, because the first may be the failure that caused the rollback.
+  const reasons = category === "unreverted" ? upgrade.blockers : [mainWait];
+  const hidesPhase = ["stuck", "unhealthy", "unreverted"].includes(category);
   return row(
     key,
-    badge(hidesPhase ? STANDINGS[standing] : upgrade.phase, standing),
-    names(clusters, () => go({ tab: "fleet", rollout: rollout.name, show: standing, q: why.reason })),
-    [differ && `On ${upgrade.cluster}, `, reasons.map(said), upgrade.excused && h("em", {}, "Excused.")],
+    badge(hidesPhase ? CATEGORIES[category] : upgrade.phase, category),
+    clusterNames(clusters, () => navigate({ tab: "fleet", rollout: rollout.name, show: category, q: mainWait.reason })),
+    [messagesDiffer && `On ${upgrade.cluster}, `, reasons.map(waitText), upgrade.excused && h("em", {}, "Excused.")],
     h(
       "span",
       { class: "muted" },
       `${rollout.name} ${rollout.version}`,
-      isOne && upgrade.incident && [" · began ", when(upgrade.incident.since)],
-      isOne && !upgrade.incident && upgrade.completedAt && [" · ", when(upgrade.completedAt)],
+      isSingle && upgrade.incident && [" · began ", timeElement(upgrade.incident.since)],
+      isSingle && !upgrade.incident && upgrade.completedAt && [" · ", timeElement(upgrade.completedAt)],
     ),
   );
 }
 
 /** @param {Rollout} rollout */
 const rolloutLink = ({ name, version }) =>
-  button(`${name} ${version}`, () => go({ tab: "fleet", rollout: name, show: "", q: "" }), { class: "link" });
+  button(`${name} ${version}`, () => navigate({ tab: "fleet", rollout: name, show: "", q: "" }), { class: "link" });
 
 /** @param {Rollout} rollout */
 const approvals = (rollout) =>
   rollout.waves.flatMap((wave) => {
     const wait = approvalDue(rollout, wave);
     if (!wait) return [];
-    const action = approve(rollout, wave.name, wait, { class: "button primary" });
-    const why = wait.reason === "NoCanary" ? prose(wait.message) : `Wave ${wave.name} waits for a person's approval.`;
-    return [row(`approve ${rollout.name} ${wave.name}`, badge("Approval", "held"), rolloutLink(rollout), why, action)];
+    const action = approveButton(rollout, wave.name, wait, { class: "button primary" });
+    const message = wait.reason === "NoCanary" ? withCode(wait.message) : `Wave ${wave.name} waits for approval.`;
+    return [
+      row(`approve ${rollout.name} ${wave.name}`, badge("Approval", "held"), rolloutLink(rollout), message, action),
+    ];
   });
 
 /** @param {Fleet} fleet */
-export function troubles({ status, items }) {
+export function findProblems({ status, items }) {
   const stuck = items.filter(needsAttention);
-  const named = new Set(stuck.map((it) => it.upgrade.cluster));
-  const silent = status.clusters.filter((it) => isUnreachable(it) && !named.has(it.name));
+  const listedClusters = new Set(stuck.map((it) => it.upgrade.cluster));
+  const unreachable = status.clusters.filter((it) => isUnreachable(it) && !listedClusters.has(it.name));
   const halted = status.rollouts.filter((it) => it.phase === "Halted");
-  return { stuck, silent, halted, clusters: named.size + silent.length };
+  return { stuck, unreachable, halted, clusters: listedClusters.size + unreachable.length };
 }
 
 /** @param {Fleet} fleet */
 export function attention(fleet) {
   const { rollouts, clusters: all, paused } = fleet.status;
-  const { stuck, silent, halted, clusters } = troubles(fleet);
+  const { stuck, unreachable, halted, clusters } = findProblems(fleet);
   const held = rollouts.filter((it) => it.reason === "UpgradedUnhealthy");
   const unguarded = rollouts.filter((it) => it.reason === "GuardRemoved");
-  const groups = groupBy(stuck, (it) => `${it.rollout.name} ${it.standing} ${it.why.reason} ${it.upgrade.excused}`);
+  const groups = groupBy(
+    stuck,
+    (it) => `${it.rollout.name} ${it.category} ${it.mainWait.reason} ${it.upgrade.excused}`,
+  );
   const problems = [
-    ...halted.map((it) => row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), prose(it.message), liftHalt(it))),
-    ...held.map((it) => row(`held ${it.name}`, badge("Held", "unhealthy"), rolloutLink(it), said(it))),
-    ...unguarded.map((it) =>
-      row(`guard ${it.name}`, badge("Paused"), rolloutLink(it), said(it), steer({ verb: "resume", rollout: it }, {})),
+    ...halted.map((it) =>
+      row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), withCode(it.message), liftHaltButton(it)),
     ),
-    ...[...groups].map(troubled),
+    ...held.map((it) => row(`held ${it.name}`, badge("Held", "unhealthy"), rolloutLink(it), waitText(it))),
+    ...unguarded.map((it) =>
+      row(
+        `guard ${it.name}`,
+        badge("Paused"),
+        rolloutLink(it),
+        waitText(it),
+        steerButton({ verb: "resume", rollout: it }, {}),
+      ),
+    ),
+    ...[...groups].map(groupRow),
   ];
-  if (silent.length) {
-    const who = names(
-      silent.map((it) => it.name),
-      () => go({ tab: "fleet", rollout: "", show: "", q: "unreachable" }),
+  if (unreachable.length) {
+    const subject = clusterNames(
+      unreachable.map((it) => it.name),
+      () => navigate({ tab: "fleet", rollout: "", show: "", q: "unreachable" }),
     );
-    problems.push(row("silent", badge("Unreachable"), who, silent[0].message));
+    problems.push(row("unreachable", badge("Unreachable"), subject, unreachable[0].message));
   }
   const due = rollouts.flatMap(approvals);
-  const moving = fleet.items.filter((it) => it.standing === "moving").length;
+  const moving = fleet.items.filter((it) => it.category === "moving").length;
 
-  let [standing, headline] = ["done", "Nothing is stuck"];
-  if (paused || rollouts.some((it) => it.phase === "Paused"))
-    [standing, headline] = ["held", "Paused, and nothing is stuck"];
-  if (due.length) [standing, headline] = ["held", `${count(due.length, "wave")} to approve`];
+  let category = "done";
+  let headline = "Nothing is stuck";
+  if (paused || rollouts.some((it) => it.phase === "Paused")) {
+    category = "held";
+    headline = "Paused, and nothing is stuck";
+  }
+  if (due.length) {
+    category = "held";
+    headline = `${count(due.length, "wave")} to approve`;
+  }
   if (clusters) headline = `${count(clusters, "cluster")} ${clusters === 1 ? "needs" : "need"} attention`;
   else if (halted.length) headline = `${count(halted.length, "rollout")} halted`;
   else if (unguarded.length) headline = "A guard is gone from the fleet file";
-  if (problems.length) standing = halted.length || stuck.some((it) => it.standing !== "stuck") ? "failed" : "stuck";
+  if (problems.length) category = halted.length || stuck.some((it) => it.category !== "stuck") ? "failed" : "stuck";
 
   const toggle = () => {
     showsAll = !showsAll;
@@ -123,16 +149,16 @@ export function attention(fleet) {
   const totals = `${count(all.length, "cluster")} · ${count(rollouts.length, "rollout")} · ${number(moving)} upgrading`;
   return h(
     "section",
-    { class: `card attention ${standing}`, "data-test": "attention" },
+    { class: `card attention ${category}`, "data-test": "attention" },
     h(
       "header",
       {},
-      mark(standing),
+      icon(category),
       h("h1", { "aria-live": "polite" }, headline),
       h("span", { class: "muted" }, totals),
     ),
-    h("ul", {}, showsAll ? problems : problems.slice(0, ROWS), due),
-    problems.length > ROWS &&
-      button(showsAll ? "Show fewer" : `Show ${problems.length - ROWS} more`, toggle, { class: "link more" }),
+    h("ul", {}, showsAll ? problems : problems.slice(0, MAX_ROWS), due),
+    problems.length > MAX_ROWS &&
+      button(showsAll ? "Show fewer" : `Show ${problems.length - MAX_ROWS} more`, toggle, { class: "link more" }),
   );
 }

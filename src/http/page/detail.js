@@ -1,33 +1,35 @@
-// One cluster: why it waits, how far it has come, its conditions and its history.
+// The side panel for one cluster: why its upgrades wait, their progress, its conditions and its history.
 
+import { canExcuse, canRepair, canRetry, canRollBack, canSkip } from "./commands.js";
 import { h } from "./dom.js";
 import { eventRow } from "./events.js";
-import { isLate, isRollbackWaiting, isTrouble, isUnreachable, STANDINGS } from "./fleet.js";
-import { duration, stamp, words } from "./format.js";
+import { CATEGORIES, isLate, isProblem, isRollbackWaiting, isUnreachable } from "./fleet.js";
+import { duration, humanize, shortTime } from "./format.js";
 import { resource } from "./live.js";
-import { canExcuse, canRepair, canRetry, canRollBack, canSkip } from "./offers.js";
-import { badge, button, empty, mark, prose, when } from "./parts.js";
-import { go } from "./state.js";
-import { steer } from "./steer.js";
+import { navigate } from "./state.js";
+import { steerButton } from "./steer.js";
+import { badge, button, empty, icon, timeElement, withCode } from "./widgets.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
 /** @import { Attempt, Cluster, Condition, EventPage, Wait } from "./types.js" */
 
-/** The gist of "What to do" in docs/phases.md. */
+/** Short advice for each reason. The documentation of reasons has the full text. */
 const ADVICE = new Map(
   Object.entries({
-    Unreachable: "It is tried again by itself. Check the network and the credentials.",
-    Unhealthy: "It starts by itself once the target and its checks are well.",
-    DisruptionBudget: "Loosen the budget, or mend the pod that uses it up.",
+    Unreachable: "fleetup keeps trying to connect. Check the network and the credentials.",
+    Unhealthy: "The upgrade starts automatically once the target and its checks are healthy.",
+    DisruptionBudget: "Loosen the PodDisruptionBudget, or fix the unready pod that uses it up.",
     Locked: "Look for a second daemon, or a cluster that is listed twice.",
-    StaleStatus: "Look at the controller.",
+    StaleStatus: "Check the target's controller, which has not updated the status.",
     PodFaulty: "Look at the pod's logs and events before you retry.",
-    RollbackFailed: "Roll back again, or retry and let it start while unhealthy.",
-    FailedBefore: "Retry, if you mean it.",
-    SoakFailed: "It went bad after its upgrade. Unless it is rolled back already, roll back, or mend it and retry.",
-    OutcomeUnknown: "See how far the program came. A retry runs it again.",
-    UpgradedUnhealthy: "It goes on by itself once those targets are well. Mend them, roll them back, or excuse them.",
+    RollbackFailed: "Roll back again, or retry and allow the upgrade to start while the target is unhealthy.",
+    FailedBefore: "This version failed in an earlier run. Retry to start it anyway.",
+    SoakFailed:
+      "The target became unhealthy after its upgrade. Unless it is rolled back already, roll it back, or fix it and retry.",
+    OutcomeUnknown: "Check how far the program got. A retry runs the program again.",
+    UpgradedUnhealthy:
+      "The run continues automatically once those targets are healthy. Fix them, roll them back, or excuse them.",
     WindowBreached: "Retry, or move `upgradeAt`.",
     NoWindow: "Add a window that selects this cluster.",
     NoWave: "Add a wave that selects this cluster.",
@@ -35,7 +37,7 @@ const ADVICE = new Map(
     FleetFileStale: "If this lasts, run `fleetup check`.",
   }),
 );
-const INCIDENT_ADVICE = "The incident ends after `stableFor` of health. Mend it, roll it back, or excuse it.";
+const INCIDENT_ADVICE = "The incident ends after `stableFor` of health. Fix the target, roll it back, or excuse it.";
 const STEPS = ["preparation", "request", "control_plane", "workers", "verification"];
 
 /** @type {ReturnType<typeof resource<{attempts: Attempt[]}>>} */
@@ -43,39 +45,39 @@ const readAttempts = resource("history", 0);
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);
 
-/** @type {(wait: Wait, standing: string) => View} */
-function blocker(wait, standing) {
-  const isIncident = standing === "unhealthy" && wait.reason === "Unhealthy";
+/** @type {(wait: Wait, category: string) => View} */
+function blocker(wait, category) {
+  const isIncident = category === "unhealthy" && wait.reason === "Unhealthy";
   const advice = isIncident ? INCIDENT_ADVICE : ADVICE.get(wait.reason);
   return h(
     "div",
-    { class: `callout ${isTrouble(wait) ? standing : "waiting"}` },
-    h("p", {}, h("strong", {}, `${wait.reason}: `), prose(wait.message)),
-    advice && h("p", { class: "muted" }, prose(advice)),
+    { class: `callout ${isProblem(wait) ? category : "waiting"}` },
+    h("p", {}, h("strong", {}, `${wait.reason}: `), withCode(wait.message)),
+    advice && h("p", { class: "muted" }, withCode(advice)),
   );
 }
 
-/** @type {(label: string, names: string[], reached: number, present: string) => View} */
-function stepper(label, names, reached, present) {
+/** @type {(label: string, names: string[], reached: number, currentCategory: string) => View} */
+function stepper(label, names, reached, currentCategory) {
   const step = (/** @type {string} */ name, /** @type {number} */ index) => {
-    const standing = index < reached ? "done" : index === reached ? present : "waiting";
-    return h("li", { "aria-current": index === reached && "step" }, mark(standing), name);
+    const category = index < reached ? "done" : index === reached ? currentCategory : "waiting";
+    return h("li", { "aria-current": index === reached && "step" }, icon(category), name);
   };
   return h("ol", { class: "steps", "aria-label": label }, names.map(step));
 }
 
 /** @param {Item} item */
-function steps({ upgrade, standing }) {
+function steps({ upgrade, category }) {
   const { step, path, running, progress } = upgrade;
   const hasSteps = upgrade.target.startsWith("clusterversion/") || STEPS.includes(step ?? "");
   const [names, at] = hasSteps
-    ? [STEPS.map(words), STEPS.indexOf(step ?? "")]
+    ? [STEPS.map(humanize), STEPS.indexOf(step ?? "")]
     : [["Preflight", "Rollout", "Stabilizing"], progress ? (upgrade.reason === "Stabilizing" ? 2 : 1) : 0];
   // The status does not say at which step an attempt ended badly.
   const isKnown = upgrade.phase === "Upgraded" || ["New", "Pending", "Deferred", "Upgrading"].includes(upgrade.phase);
   return [
-    path.length > 1 && stepper("Versions on the way", path, path.indexOf(running ?? "") + 1, standing),
-    isKnown && stepper("Steps", names, upgrade.phase === "Upgraded" ? names.length : at, standing),
+    path.length > 1 && stepper("Versions on the way", path, path.indexOf(running ?? "") + 1, category),
+    isKnown && stepper("Steps", names, upgrade.phase === "Upgraded" ? names.length : at, category),
     progress &&
       progress.total > 0 &&
       h(
@@ -88,46 +90,48 @@ function steps({ upgrade, standing }) {
 }
 
 /** @param {Item} item */
-function verbs({ rollout, upgrade }) {
+function commandButtons({ rollout, upgrade }) {
   const skip = canExcuse(upgrade) && !isLate(upgrade) ? "excuse" : undefined;
   const rollback = isRollbackWaiting(upgrade) ? "now" : undefined;
   return [
-    (canRetry(upgrade) || canRepair(upgrade)) && steer({ verb: "retry", rollout, upgrade }, { "data-test": "retry" }),
-    canSkip(upgrade) && steer({ verb: "skip", variant: skip, rollout, upgrade }, { "data-test": "skip" }),
+    (canRetry(upgrade) || canRepair(upgrade)) &&
+      steerButton({ verb: "retry", rollout, upgrade }, { "data-test": "retry" }),
+    canSkip(upgrade) && steerButton({ verb: "skip", variant: skip, rollout, upgrade }, { "data-test": "skip" }),
     canRollBack(rollout, upgrade) &&
-      steer({ verb: "rollback", variant: rollback, rollout, upgrade }, { "data-test": "rollback" }),
+      steerButton({ verb: "rollback", variant: rollback, rollout, upgrade }, { "data-test": "rollback" }),
   ];
 }
 
 /** @param {Item} item */
 function upgradeSection(item) {
-  const { rollout, upgrade, standing } = item;
+  const { rollout, upgrade, category } = item;
   const { from, to, stream, startedAt, completedAt, expectedStart, expectedEnd } = upgrade;
-  const both = (/** @type {string | null} */ at) => at && [stamp(at), h("span", { class: "muted" }, " · ", when(at))];
-  const label = standing === "unhealthy" || standing === "unreverted" ? STANDINGS[standing] : upgrade.phase;
+  const timeWithAge = (/** @type {string | null} */ at) =>
+    at && [shortTime(at), h("span", { class: "muted" }, " · ", timeElement(at))];
+  const label = category === "unhealthy" || category === "unreverted" ? CATEGORIES[category] : upgrade.phase;
   /** @type {Record<string, Child>} */
   const facts = {
     Target: upgrade.target,
     Version: `${from && from !== to ? `${from} → ` : ""}${to}${stream === "unknown" ? "" : ` (${stream})`}`,
     Running: upgrade.running,
     Wave: upgrade.wave,
-    "Its own state": upgrade.state,
-    "Unhealthy since": both(upgrade.incident?.since ?? null),
-    Excused: upgrade.excused && "Its wave's soak goes on without it",
+    "Reported state": upgrade.state,
+    "Unhealthy since": timeWithAge(upgrade.incident?.since ?? null),
+    Excused: upgrade.excused && "The wave's soak continues without this target",
     "Failure budget":
-      upgrade.countsAsFailure && `It counts against maxFailures${isLate(upgrade) ? ", since it finished late" : ""}`,
+      upgrade.countsAsFailure && `Counts against maxFailures${isLate(upgrade) ? ", since it finished late" : ""}`,
     Held: upgrade.held,
-    Started: both(startedAt),
-    Ended: both(completedAt),
-    "Expected start": !upgrade.progress && both(expectedStart),
-    "Expected end": both(expectedEnd),
+    Started: timeWithAge(startedAt),
+    Ended: timeWithAge(completedAt),
+    "Expected start": !upgrade.progress && timeWithAge(expectedStart),
+    "Expected end": timeWithAge(expectedEnd),
     "Alerts fired": upgrade.alerts?.join(", "),
   };
   return h(
     "section",
     { key: item.key },
-    h("header", {}, h("h3", { class: "grow" }, `${rollout.name} ${to}`), badge(label, standing)),
-    upgrade.blockers.map((wait) => blocker(wait, standing)),
+    h("header", {}, h("h3", { class: "grow" }, `${rollout.name} ${to}`), badge(label, category)),
+    upgrade.blockers.map((wait) => blocker(wait, category)),
     upgrade.warnings.map((message) => blocker({ reason: "Warning", message }, "stuck")),
     steps(item),
     h(
@@ -135,7 +139,7 @@ function upgradeSection(item) {
       {},
       Object.entries(facts).map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]),
     ),
-    h("div", { class: "actions" }, verbs(item)),
+    h("div", { class: "actions" }, commandButtons(item)),
   );
 }
 
@@ -143,14 +147,14 @@ function upgradeSection(item) {
 function conditionRow({ type, status, reason, message, lastTransitionTime }) {
   const isBad =
     status === "Unknown" || (type === "Degraded" ? status === "True" : type === "Available" && status === "False");
-  const standing = isBad ? "stuck" : type !== "Progressing" ? "done" : status === "True" ? "moving" : "waiting";
+  const category = isBad ? "stuck" : type !== "Progressing" ? "done" : status === "True" ? "moving" : "waiting";
   const label = { True: type, False: `Not ${type.toLowerCase()}` }[status] ?? `${type}: unknown`;
   return h(
     "li",
     {},
-    mark(standing),
+    icon(category),
     h("span", { class: "grow", title: reason }, label),
-    h("span", { class: "muted" }, when(lastTransitionTime)),
+    h("span", { class: "muted" }, timeElement(lastTransitionTime)),
     message && h("p", { class: "muted" }, message),
   );
 }
@@ -159,7 +163,7 @@ function conditionRow({ type, status, reason, message, lastTransitionTime }) {
 const conditions = ({ components }) =>
   components.length
     ? components.map((it) => [h("h4", {}, it.name), h("ul", { class: "rows" }, it.conditions.map(conditionRow))])
-    : h("p", { class: "muted" }, "None has been read.");
+    : h("p", { class: "muted" }, "No conditions have been read.");
 
 /** @param {Attempt} attempt */
 function attemptRow({ id, rollout, from, to, result, message, startedAt, completedAt }) {
@@ -169,14 +173,14 @@ function attemptRow({ id, rollout, from, to, result, message, startedAt, complet
     { key: id },
     badge(result ?? "Upgrading"),
     h("span", { class: "grow" }, `${rollout} ${from} → ${to}`),
-    h("p", { class: "muted" }, stamp(startedAt), took, message && ` · ${message}`),
+    h("p", { class: "muted" }, shortTime(startedAt), took, message && ` · ${message}`),
   );
 }
 
 /** @type {(title: string, rows: View[] | undefined, error: string | undefined) => View} */
 function listing(title, rows, error) {
-  const instead = h("p", { class: "muted" }, error ?? (rows ? "None yet." : "Loading…"));
-  return h("section", {}, h("h3", {}, title), rows?.length ? h("ol", { class: "rows" }, rows) : instead);
+  const placeholder = h("p", { class: "muted" }, error ?? (rows ? "None yet." : "Loading…"));
+  return h("section", {}, h("h3", {}, title), rows?.length ? h("ol", { class: "rows" }, rows) : placeholder);
 }
 
 /** @type {(fleet: Fleet, name: string) => View} */
@@ -187,8 +191,10 @@ export function detail(fleet, name) {
   const events = readEvents({ cluster: name, limit: 30 });
   const labels = Object.entries(cluster?.labels ?? {})
     .filter(([label]) => label !== "name")
-    .map(([label, value]) => button(`${label}=${value}`, () => go({ q: `${label}=${value}` }), { class: "label" }));
-  const isSaid = items.some((it) => it.why.reason === "Unreachable");
+    .map(([label, value]) =>
+      button(`${label}=${value}`, () => navigate({ q: `${label}=${value}` }), { class: "label" }),
+    );
+  const isUnreachableShown = items.some((it) => it.mainWait.reason === "Unreachable");
   return h(
     "aside",
     { key: name, id: "detail", tabindex: -1, "aria-label": `Cluster ${name}`, "data-test": "detail" },
@@ -199,17 +205,17 @@ export function detail(fleet, name) {
       cluster &&
         (cluster.reachable || isUnreachable(cluster)) &&
         badge(cluster.reachable ? "Reachable" : "Unreachable"),
-      button("Close", () => go({ cluster: "" }), { "data-test": "close-detail" }),
+      button("Close", () => navigate({ cluster: "" }), { "data-test": "close-detail" }),
     ),
     cluster
       ? h(
           "section",
           {},
-          !cluster.reachable && !isSaid && h("p", { class: "callout stuck" }, cluster.message),
+          !cluster.reachable && !isUnreachableShown && h("p", { class: "callout stuck" }, cluster.message),
           cluster.kubernetesVersion && h("p", { class: "muted" }, `Kubernetes ${cluster.kubernetesVersion}`),
           h("div", { class: "chips" }, labels),
         )
-      : empty("It is not in the fleet file."),
+      : empty("This cluster is not in the fleet file."),
     items.map(upgradeSection),
     cluster && h("section", {}, h("h3", {}, "Conditions"), conditions(cluster)),
     listing("Attempts", attempts.value?.attempts.map(attemptRow).reverse(), attempts.error),

@@ -10,38 +10,38 @@
  */
 
 /** @type {WeakMap<Node, {key: string, props: Props}>} */
-const shown = new WeakMap();
+const rendered = new WeakMap();
 
 /** @type {(tag: string, props?: Props, ...children: Child[]) => View} */
 export const h = (tag, props = {}, ...children) => ({ tag, props, children });
 
 /** @type {(parent: Element, children: Child[]) => void} */
 export function patch(parent, children) {
-  const old = new Map([...parent.childNodes].map((node) => [shown.get(node)?.key, node]));
-  const nodes = keyed(children, "").map(([key, view]) => {
+  const old = new Map([...parent.childNodes].map((node) => [rendered.get(node)?.key, node]));
+  const nodes = withKeys(children, "").map(([key, view]) => {
     const node = old.get(key) ?? (typeof view === "string" ? new Text() : document.createElement(view.tag));
     old.delete(key);
     if (typeof view !== "string") update(/** @type {HTMLElement} */ (node), view);
     else if (node.nodeValue !== view) node.nodeValue = view;
-    shown.set(node, { key, props: typeof view === "string" ? {} : view.props });
+    rendered.set(node, { key, props: typeof view === "string" ? {} : view.props });
     return node;
   });
   for (const node of old.values()) node.remove();
   let next = parent.firstChild;
   for (const node of nodes) {
-    // Moving an element would take its focus, so the others move around it.
+    // Moving the focused element would lose its focus, so the other elements are moved around it.
     if (node === next || (node.parentNode && node.contains(document.activeElement))) next = node.nextSibling;
     else parent.insertBefore(node, next);
   }
 }
 
 /**
- * A child with no key is known by its place, which a `false` before it keeps.
+ * A child without a key is identified by its position. A `false` placeholder keeps later positions stable.
  * @type {(children: Child[], path: string) => [string, View | string][]}
  */
-function keyed(children, path) {
+function withKeys(children, path) {
   return children.flatMap((child, index) => {
-    if (Array.isArray(child)) return keyed(child, `${path}${index}.`);
+    if (Array.isArray(child)) return withKeys(child, `${path}${index}.`);
     if (!child) return [];
     const key = typeof child === "string" ? `${path}${index}` : `${path}${child.tag}:${child.props.key ?? index}`;
     return [[key, child]];
@@ -50,14 +50,15 @@ function keyed(children, path) {
 
 /** @type {(element: HTMLElement, view: View) => void} */
 function update(element, { props, children }) {
-  const before = shown.get(element)?.props ?? {};
+  const before = rendered.get(element)?.props ?? {};
   patch(element, children);
   for (const name of Object.keys({ ...before, ...props })) {
     const value = props[name];
     if (name === "key" || (value === before[name] && name !== "value")) continue;
     if (name === "vars") {
       // The content security policy allows the CSSOM, and no style attribute.
-      for (const [key, it] of Object.entries(props.vars ?? {})) element.style.setProperty(`--${key}`, String(it));
+      for (const [key, variable] of Object.entries(props.vars ?? {}))
+        element.style.setProperty(`--${key}`, String(variable));
     } else if (name.startsWith("on") || name === "value") {
       if (Reflect.get(element, name) !== value) Reflect.set(element, name, value ?? null);
     } else if (value === false || value === undefined || value === null) element.removeAttribute(name);
@@ -69,13 +70,13 @@ function update(element, { props, children }) {
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
 /** @param {Event} event from an input or a select */
-export const typed = (event) => /** @type {HTMLInputElement} */ (event.target).value;
+export const inputValue = (event) => /** @type {HTMLInputElement} */ (event.target).value;
 
 /**
- * Keeps the browser from sending the form, and gives a reader of its fields.
+ * Keeps the browser from submitting the form, and returns a function that reads the form's fields.
  * @param {Event} event
  */
-export function submitted(event) {
+export function readForm(event) {
   event.preventDefault();
   const fields = new FormData(/** @type {HTMLFormElement} */ (event.target));
   return (/** @type {string} */ name) => String(fields.get(name) ?? "").trim();

@@ -1,12 +1,12 @@
-// What has happened, newest first.
+// The Events tab: the event log, newest first.
 
 import { h } from "./dom.js";
-import { choice, filters } from "./filters.js";
+import { filters, selectFilter } from "./filters.js";
 import { matcher } from "./fleet.js";
-import { moment, stamp } from "./format.js";
+import { fullTime, shortTime } from "./format.js";
 import { resource } from "./live.js";
-import { badge, button, clusterLink, empty, prose, standingOf } from "./parts.js";
 import { redraw, route } from "./state.js";
+import { badge, button, categoryOfName, clusterLink, empty, withCode } from "./widgets.js";
 
 /** @import { View } from "./dom.js" */
 /** @import { Fleet } from "./fleet.js" */
@@ -18,19 +18,19 @@ const KINDS = `Failed RollbackFailed RollingBack RolledBack Halted Deferred Unre
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);
 
-/** Where each page after the first begins. */
-let trail = { filter: "", before: /** @type {number[]} */ ([]) };
+/** The current filter, and the `before` value of each page after the first. */
+let paging = { filter: "", before: /** @type {number[]} */ ([]) };
 
 /** @type {(event: FleetEvent, withCluster: boolean) => View} */
 export function eventRow({ seq, at, kind, reason, message, cluster, rollout }, withCluster) {
   return h(
     "li",
     { key: String(seq) },
-    h("time", { class: "muted", datetime: at, title: moment(at) }, stamp(at)),
-    badge(kind, standingOf(reason === "Degraded" ? reason : kind)),
+    h("time", { class: "muted", datetime: at, title: fullTime(at) }, shortTime(at)),
+    badge(kind, categoryOfName(reason === "Degraded" ? reason : kind)),
     withCluster && h("span", {}, cluster && clusterLink(cluster)),
     h("span", { class: "muted" }, rollout),
-    h("p", {}, reason && h("strong", {}, `${reason}: `), prose(message)),
+    h("p", {}, reason && h("strong", {}, `${reason}: `), withCode(message)),
   );
 }
 
@@ -39,18 +39,18 @@ export function events(fleet) {
   const { rollout, kind } = route;
   const cluster = fleet.clusters.has(route.q.trim()) ? route.q.trim() : "";
   const filter = `${cluster} ${rollout} ${kind}`;
-  if (trail.filter !== filter) trail = { filter, before: [] };
-  const { value, error } = readEvents({ cluster, rollout, kind, limit: 100, before: trail.before.at(-1) ?? "" });
+  if (paging.filter !== filter) paging = { filter, before: [] };
+  const { value, error } = readEvents({ cluster, rollout, kind, limit: 100, before: paging.before.at(-1) ?? "" });
   const matches = matcher(route.q);
   const rows = (value?.events ?? [])
     .filter((it) => matches([it.cluster, it.rollout, it.kind, it.reason, it.message].join(" ").toLowerCase()))
     .map((it) => eventRow(it, true));
-  const turn = (/** @type {number[]} */ before) => () => {
-    trail.before = before;
+  const showPage = (/** @type {number[]} */ before) => () => {
+    paging.before = before;
     redraw();
   };
   return [
-    filters(fleet, choice("kind", "All kinds", KINDS)),
+    filters(fleet, selectFilter("kind", "All kinds", KINDS)),
     h(
       "section",
       { class: "card" },
@@ -58,10 +58,10 @@ export function events(fleet) {
         "header",
         {},
         h("h2", { class: "grow" }, "Events"),
-        button("Newer", turn(trail.before.slice(0, -1)), { disabled: !trail.before.length }),
-        button("Older", turn([...trail.before, value?.next ?? 0]), { disabled: !value?.next }),
+        button("Newer", showPage(paging.before.slice(0, -1)), { disabled: !paging.before.length }),
+        button("Older", showPage([...paging.before, value?.next ?? 0]), { disabled: !value?.next }),
       ),
-      rows.length ? h("ol", { class: "events" }, rows) : empty(error ?? (value ? "No events here." : "Loading…")),
+      rows.length ? h("ol", { class: "events" }, rows) : empty(error ?? (value ? "No events match." : "Loading…")),
     ),
   ];
 }

@@ -1,16 +1,16 @@
-// The search and the filters. The chips are also the legend.
+// The search box and the filters. The filter chips also serve as the legend.
 
-import { h, typed } from "./dom.js";
-import { groupBy, isUnreachable, matcher, ORDER, STANDINGS } from "./fleet.js";
+import { h, inputValue } from "./dom.js";
+import { CATEGORIES, CATEGORY_ORDER, groupBy, isUnreachable, matcher } from "./fleet.js";
 import { number } from "./format.js";
-import { button, mark } from "./parts.js";
-import { go, route } from "./state.js";
+import { navigate, route } from "./state.js";
+import { button, icon } from "./widgets.js";
 
 /** @import { View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
 
-/** These have a chip only while they apply, so that the rest fit on one line. */
-const RARE = ["unhealthy", "unreverted", "reverting"];
+/** These categories have a chip only while an upgrade is in them, so that the other chips fit on one line. */
+const RARE_CATEGORIES = ["unhealthy", "unreverted", "reverting"];
 
 export const isFiltered = () => Boolean(route.q || route.rollout || route.show);
 
@@ -19,18 +19,18 @@ function searched({ items, clusters }) {
   const matches = matcher(route.q);
   return items.filter(({ rollout, upgrade, text }) => {
     const cluster = clusters.get(upgrade.cluster);
-    const more = cluster && isUnreachable(cluster) ? " unreachable" : "";
-    return (!route.rollout || rollout.name === route.rollout) && matches(text + more);
+    const extraText = cluster && isUnreachable(cluster) ? " unreachable" : "";
+    return (!route.rollout || rollout.name === route.rollout) && matches(text + extraText);
   });
 }
 
 /** @type {(fleet: Fleet) => Item[]} */
-export const filtered = (fleet) => searched(fleet).filter((it) => !route.show || it.standing === route.show);
+export const filtered = (fleet) => searched(fleet).filter((it) => !route.show || it.category === route.show);
 
 /** @type {(name: "rollout" | "kind", all: string, choices: string[]) => View} */
-export function choice(name, all, choices) {
-  const onchange = (/** @type {Event} */ event) => go({ [name]: typed(event) });
-  // A link may name one that is gone. It stays in the list, or the filter could not be seen.
+export function selectFilter(name, all, choices) {
+  const onchange = (/** @type {Event} */ event) => navigate({ [name]: inputValue(event) });
+  // A URL may name a value that no longer exists. The value stays in the list, so that the active filter is visible.
   const options = [...new Set(["", ...choices, route[name]])];
   return h(
     "select",
@@ -41,13 +41,14 @@ export function choice(name, all, choices) {
 
 /** @type {(fleet: Fleet, extra?: View) => View} */
 export function filters(fleet, extra) {
-  const groups = groupBy(searched(fleet), (it) => it.standing);
-  const chips = ORDER.map((standing) => {
-    const [amount, isOn] = [groups.get(standing)?.length ?? 0, route.show === standing];
-    if (!amount && !isOn && RARE.includes(standing)) return false;
+  const groups = groupBy(searched(fleet), (it) => it.category);
+  const chips = CATEGORY_ORDER.map((category) => {
+    const amount = groups.get(category)?.length ?? 0;
+    const isOn = route.show === category;
+    if (!amount && !isOn && RARE_CATEGORIES.includes(category)) return false;
     return button(
-      [mark(standing), STANDINGS[standing], h("b", {}, number(amount))],
-      () => go({ show: isOn ? "" : standing }),
+      [icon(category), CATEGORIES[category], h("b", {}, number(amount))],
+      () => navigate({ show: isOn ? "" : category }),
       { class: amount ? "chip" : "chip none", "aria-pressed": String(isOn) },
     );
   });
@@ -63,10 +64,10 @@ export function filters(fleet, extra) {
       "aria-keyshortcuts": "/",
       "data-test": "search",
       value: route.q,
-      oninput: (/** @type {Event} */ event) => go({ q: typed(event) }),
+      oninput: (/** @type {Event} */ event) => navigate({ q: inputValue(event) }),
     }),
-    choice("rollout", "All rollouts", rollouts),
+    selectFilter("rollout", "All rollouts", rollouts),
     extra ?? h("div", { class: "chips" }, chips),
-    isFiltered() && button("Clear", () => go({ q: "", rollout: "", show: "" }), { class: "link" }),
+    isFiltered() && button("Clear", () => navigate({ q: "", rollout: "", show: "" }), { class: "link" }),
   );
 }

@@ -1,14 +1,17 @@
-// What a status means: how each upgrade stands, and which ones a search finds.
+// Interprets the status: the category of each upgrade, and which upgrades a search matches.
 
 /** @import { Cluster, Rollout, Status, Upgrade, Wait, Wave } from "./types.js" */
 /**
- * @typedef {keyof typeof STANDINGS} Standing
- * @typedef {{key: string, rollout: Rollout, upgrade: Upgrade, standing: Standing, why: Wait, text: string}} Item
+ * An `Item` is one upgrade. Its `mainWait` is the wait to show first, and `text` is what a search looks through.
+ * @typedef {keyof typeof CATEGORIES} Category
+ * @typedef {{key: string, rollout: Rollout, upgrade: Upgrade, category: Category, mainWait: Wait, text: string}} Item
  * @typedef {{status: Status, items: Item[], clusters: Map<string, Cluster>}} Fleet
  */
 
-/** How upgrades stand, as marks that can be told apart at a glance. The worst comes first. */
-export const STANDINGS = {
+/**
+ * The categories of upgrades and their labels, worst first. A key is also a CSS class and a value of `show` in URLs.
+ */
+export const CATEGORIES = {
   failed: "Failed",
   unhealthy: "Unhealthy",
   unreverted: "Waiting to roll back",
@@ -20,10 +23,10 @@ export const STANDINGS = {
   done: "Done",
   out: "Left out",
 };
-export const ORDER = /** @type {Standing[]} */ (Object.keys(STANDINGS));
+export const CATEGORY_ORDER = /** @type {Category[]} */ (Object.keys(CATEGORIES));
 
-/** @type {Record<string, Standing>} */
-const OF_PHASE = {
+/** @type {Record<string, Category>} */
+const CATEGORY_BY_PHASE = {
   Failed: "failed",
   RollbackFailed: "failed",
   RollingBack: "reverting",
@@ -36,62 +39,62 @@ const OF_PHASE = {
   Cancelled: "out",
 };
 
-/** The reasons that are part of a rollout going to plan. Any other, even one unknown here, is trouble. */
-const ORDINARY = new Set(
+/** The reasons that occur in a rollout that goes to plan. Any other reason, even an unknown one, is a problem. */
+const EXPECTED_REASONS = new Set(
   `NotBefore OutsideWindow Frozen WaitingForWave WaitingForRollout WaitingForRecovery WaitingForApproval WaitingForSlot
   ClusterBusy Paused Halted Stopping NoCanary Soaking Deferred InProgress Stabilizing AheadOfTarget NotFrom NoMatch
   Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning GuardRemoved`.split(/\s+/),
 );
 
 /** @param {Wait} wait */
-export const isTrouble = (wait) => !ORDINARY.has(wait.reason);
+export const isProblem = (wait) => !EXPECTED_REASONS.has(wait.reason);
 
 /** @param {Upgrade} upgrade */
 export const isRollbackWaiting = ({ phase, progress }) => phase === "RollingBack" && !progress;
 
 /**
- * It is well on the version, but missed its deadline on the way there.
+ * Whether the target is healthy on the new version, but missed its deadline on the way.
  * @param {Upgrade} upgrade
  */
 export const isLate = ({ phase, countsAsFailure }) => phase === "Upgraded" && countsAsFailure;
 
 /** @param {Item} item */
-export function needsAttention({ standing, upgrade, why }) {
-  // A rollback that a person asked for is no news to them, unless it may wait for days.
+export function needsAttention({ category, upgrade, mainWait }) {
+  // A manual rollback is no news to the person who asked for it, unless it may wait for days.
   const mayWaitLong = upgrade.blockers.some((it) => ["OutsideWindow", "Frozen", "Paused"].includes(it.reason));
-  if (standing === "unreverted" && mayWaitLong) return true;
-  if (["unreverted", "reverting", "back"].includes(standing)) return isTrouble(why);
-  return ["failed", "unhealthy", "stuck"].includes(standing);
+  if (category === "unreverted" && mayWaitLong) return true;
+  if (["unreverted", "reverting", "back"].includes(category)) return isProblem(mainWait);
+  return ["failed", "unhealthy", "stuck"].includes(category);
 }
 
 /** @param {Cluster} cluster */
 export const isUnreachable = (cluster) => !cluster.reachable && cluster.message !== "not probed yet";
 
 /** @param {Rollout} rollout */
-export const isUnderWay = (rollout) => ["Progressing", "Paused", "Halted"].includes(rollout.phase);
+export const isActive = (rollout) => ["Progressing", "Paused", "Halted"].includes(rollout.phase);
 
 /**
- * What only an approval will end, if the wave waits for that now.
+ * The wait that only an approval can end, if the wave has such a wait now.
  * @type {(rollout: Rollout, wave: Wave) => Wait | undefined}
  */
 export function approvalDue(rollout, wave) {
-  if (!isUnderWay(rollout)) return undefined;
+  if (!isActive(rollout)) return undefined;
   if (wave.phase === "WaitingForApproval" || wave.reason === "NoCanary") return wave;
   return rollout.upgrades.find((it) => it.wave === wave.name && it.reason === "NoCanary");
 }
 
-/** @type {(upgrade: Upgrade, hasTrouble: boolean) => Standing} */
-function standingOf(upgrade, hasTrouble) {
+/** @type {(upgrade: Upgrade, hasProblem: boolean) => Category} */
+function categoryOf(upgrade, hasProblem) {
   if (upgrade.incident) return "unhealthy";
   if (isRollbackWaiting(upgrade)) return "unreverted";
-  const plain = OF_PHASE[upgrade.phase] ?? "waiting";
-  return hasTrouble && ["moving", "waiting", "done"].includes(plain) ? "stuck" : plain;
+  const byPhase = CATEGORY_BY_PHASE[upgrade.phase] ?? "waiting";
+  return hasProblem && ["moving", "waiting", "done"].includes(byPhase) ? "stuck" : byPhase;
 }
 
 /** @type {(rollout: Rollout, upgrade: Upgrade, cluster: Cluster | undefined) => Item} */
 function itemOf(rollout, upgrade, cluster) {
-  const trouble = upgrade.blockers.find(isTrouble);
-  const standing = standingOf(upgrade, Boolean(trouble));
+  const problem = upgrade.blockers.find(isProblem);
+  const category = categoryOf(upgrade, Boolean(problem));
   const labels = Object.entries(cluster?.labels ?? {}).map(([name, value]) => `${name}=${value}`);
   const waits = upgrade.blockers.map((it) => `${it.reason} ${it.message}`);
   const { cluster: name, target, wave, phase, running } = upgrade;
@@ -99,21 +102,21 @@ function itemOf(rollout, upgrade, cluster) {
   const text = [name, target, wave, phase, running, rollout.name, ...labels, ...waits, ...remarks]
     .join(" ")
     .toLowerCase();
-  return { key: `${rollout.name} ${name} ${target}`, rollout, upgrade, standing, why: trouble ?? upgrade, text };
+  return { key: `${rollout.name} ${name} ${target}`, rollout, upgrade, category, mainWait: problem ?? upgrade, text };
 }
 
 /** @type {(status: Status) => Fleet} */
-export function fleetOf(status) {
+export function buildFleet(status) {
   const clusters = new Map(status.clusters.map((it) => [it.name, it]));
   const items = status.rollouts.flatMap((rollout) =>
     rollout.upgrades.map((upgrade) => itemOf(rollout, upgrade, clusters.get(upgrade.cluster))),
   );
-  items.sort((a, b) => ORDER.indexOf(a.standing) - ORDER.indexOf(b.standing));
+  items.sort((a, b) => CATEGORY_ORDER.indexOf(a.category) - CATEGORY_ORDER.indexOf(b.category));
   return { status, items, clusters };
 }
 
 /**
- * Every word must be found. A `label=value` must be found whole, so that `env=prod` leaves out `env=prod-eu`.
+ * Every word of the query must match. A `label=value` must match in full, so that `env=prod` leaves out `env=prod-eu`.
  * @type {(query: string) => (text: string) => boolean}
  */
 export function matcher(query) {

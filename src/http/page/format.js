@@ -1,11 +1,11 @@
-// Numbers, times and names, as people read them.
+// Formats numbers, times and names for display.
 
 export const MINUTE = 60_000;
 export const HOUR = 60 * MINUTE;
 export const DAY = 24 * HOUR;
 
 const NUMBER = new Intl.NumberFormat("en");
-const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "long" });
+const FULL_TIME = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "long" });
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 const DATE = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" });
 
@@ -16,7 +16,7 @@ export const number = (value) => NUMBER.format(value);
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
 /** @param {string} name such as `WaitingForSlot` or `control_plane` */
-export function words(name) {
+export function humanize(name) {
   const spaced = name.replace(/(?<=[a-z])(?=[A-Z])|_/g, " ");
   return spaced.charAt(0).toUpperCase() + spaced.slice(1).toLowerCase();
 }
@@ -38,7 +38,7 @@ export function relative(at) {
 }
 
 /** @param {string | number} at */
-export const moment = (at) => MOMENT.format(new Date(at));
+export const fullTime = (at) => FULL_TIME.format(new Date(at));
 
 /** @param {string | number} at */
 export const clock = (at) => CLOCK.format(new Date(at));
@@ -47,5 +47,5 @@ export const clock = (at) => CLOCK.format(new Date(at));
 export const date = (at) => DATE.format(new Date(at));
 
 /** @param {string | number} at */
-export const stamp = (at) =>
+export const shortTime = (at) =>
   new Date(at).toDateString() === new Date().toDateString() ? clock(at) : `${date(at)} ${clock(at).slice(0, 5)}`;

@@ -1,69 +1,70 @@
-// The fleet: a card for each rollout, a row for each wave, and a cell for each upgrade, sorted by how it stands.
+// The Fleet tab: a card for each rollout, a row for each wave, and a cell for each upgrade, sorted by category.
 
+import { approveButton, canRetry, canRollBack, canSkip, liftHaltButton } from "./commands.js";
 import { h } from "./dom.js";
 import { filtered, filters, isFiltered } from "./filters.js";
-import { approvalDue, groupBy, isLate, isUnderWay, isUnreachable, matcher, STANDINGS } from "./fleet.js";
-import { count, duration, number, relative, words } from "./format.js";
-import { approve, canRetry, canRollBack, canSkip, liftHalt } from "./offers.js";
-import { badge, button, empty, mark, menu, prose } from "./parts.js";
-import { go, route } from "./state.js";
-import { steer } from "./steer.js";
+import { approvalDue, CATEGORIES, groupBy, isActive, isLate, isUnreachable, matcher } from "./fleet.js";
+import { count, duration, humanize, number, relative } from "./format.js";
+import { navigate, route } from "./state.js";
+import { steerButton } from "./steer.js";
+import { badge, button, empty, icon, menu, withCode } from "./widgets.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
 /** @import { Rollout, Wave } from "./types.js" */
 
-/** A wave with more upgrades than this has marks in place of named tiles. */
-const MOST_TILES = 48;
+/** A wave with more upgrades than this shows icons in place of named tiles. */
+const MAX_TILES = 48;
 
 /** @param {Item} item */
-function caption({ upgrade, standing, why }) {
+function caption({ upgrade, category, mainWait }) {
   const { phase, progress, expectedStart, from, to } = upgrade;
-  if (standing === "moving" && progress?.total && why.reason === "InProgress") {
-    return `${progress.done} of ${progress.total} · ${upgrade.step && upgrade.step !== "rollout" ? words(upgrade.step) : to}`;
+  if (category === "moving" && progress?.total && mainWait.reason === "InProgress") {
+    return `${progress.done} of ${progress.total} · ${upgrade.step && upgrade.step !== "rollout" ? humanize(upgrade.step) : to}`;
   }
   if (upgrade.incident)
     return upgrade.excused ? "Unhealthy · excused" : `Unhealthy · ${relative(upgrade.incident.since)}`;
-  if (upgrade.excused) return `${words(why.reason || phase)} · excused`;
-  if (standing === "unreverted")
-    return `Rollback: ${words(upgrade.blockers.at(-1)?.reason ?? "Waiting").toLowerCase()}`;
-  if (standing === "done" && isLate(upgrade)) return "Upgraded late";
-  if (standing === "done") return phase === "Upgraded" && from ? `${from} → ${to}` : words(phase);
-  if (["reverting", "back", "failed"].includes(standing)) return words(phase);
-  if (expectedStart && ["OutsideWindow", "NotBefore"].includes(why.reason)) return `Starts ${relative(expectedStart)}`;
-  return words(why.reason || phase);
+  if (upgrade.excused) return `${humanize(mainWait.reason || phase)} · excused`;
+  if (category === "unreverted")
+    return `Rollback: ${humanize(upgrade.blockers.at(-1)?.reason ?? "Waiting").toLowerCase()}`;
+  if (category === "done" && isLate(upgrade)) return "Upgraded late";
+  if (category === "done") return phase === "Upgraded" && from ? `${from} → ${to}` : humanize(phase);
+  if (["reverting", "back", "failed"].includes(category)) return humanize(phase);
+  if (expectedStart && ["OutsideWindow", "NotBefore"].includes(mainWait.reason))
+    return `Starts ${relative(expectedStart)}`;
+  return humanize(mainWait.reason || phase);
 }
 
 /** @type {(item: Item, isDense: boolean, isFirst: boolean) => View} */
 function cell(item, isDense, isFirst) {
-  const { key, rollout, upgrade, standing, why } = item;
+  const { key, rollout, upgrade, category, mainWait } = item;
   const { cluster, phase, progress, target } = upgrade;
   const props = {
     key,
     type: "button",
-    class: `${isDense ? "mark" : "tile"} ${standing}`,
-    title: `${cluster}: ${words(phase)}\n${target}${why.message && `\n${why.reason}: ${why.message}`}`,
-    // One stop for Tab in each wave; the arrow keys do the rest.
+    class: `${isDense ? "icon" : "tile"} ${category}`,
+    title: `${cluster}: ${humanize(phase)}\n${target}${mainWait.message && `\n${mainWait.reason}: ${mainWait.message}`}`,
+    // Tab stops once in each wave; the arrow keys move between the wave's cells.
     tabindex: isFirst ? 0 : -1,
     "aria-current": cluster === route.cluster && "true",
     "data-test": "upgrade",
     "data-cluster": cluster,
     "data-rollout": rollout.name,
     "data-phase": phase,
-    "data-standing": standing,
+    "data-category": category,
   };
   if (isDense) return h("button", props);
   const bar = progress && h("i", { vars: { done: progress.done / Math.max(1, progress.total) } });
-  return h("button", props, mark(standing), h("b", {}, cluster), h("small", {}, caption(item)), bar);
+  return h("button", props, icon(category), h("b", {}, cluster), h("small", {}, caption(item)), bar);
 }
 
 /**
- * One listener for a wave, and not 5,000.
+ * Handles clicks for a whole wave, so that 5,000 cells do not need 5,000 listeners.
  * @param {Event} event
  */
 function openCell(event) {
   const cluster = /** @type {Element} */ (event.target).closest("button")?.dataset.cluster;
-  if (cluster) go({ cluster });
+  if (cluster) navigate({ cluster });
 }
 
 /** @type {(label: string, cells: View[], isDense: boolean) => View} */
@@ -71,41 +72,41 @@ const cellsOf = (label, cells, isDense) =>
   h("div", { class: isDense ? "cells dense" : "cells", role: "group", "aria-label": label, onclick: openCell }, cells);
 
 /** @param {Item[]} items */
-const tally = (items) =>
-  [...groupBy(items, (it) => it.standing).values()].map((group) => ({
-    standing: group[0].standing,
+const countByCategory = (items) =>
+  [...groupBy(items, (it) => it.category).values()].map((group) => ({
+    category: group[0].category,
     amount: group.length,
-    label: `${number(group.length)} ${STANDINGS[group[0].standing].toLowerCase()}`,
+    label: `${number(group.length)} ${CATEGORIES[group[0].category].toLowerCase()}`,
   }));
 
 /** @type {(rollout: Rollout, items: Item[], wave?: string) => Child[]} */
-function bulk(rollout, items, wave) {
+function bulkCommands(rollout, items, wave) {
   const upgrades = items.map((it) => it.upgrade);
-  // A whole run can be turned round while all its upgrades are in flight.
-  const hasWayBack = upgrades.some((it) => canRollBack(rollout, it) || (rollout.reversible && it.startedAt));
+  // A whole run can be rolled back even while all its upgrades are in flight.
+  const canRollBackAny = upgrades.some((it) => canRollBack(rollout, it) || (rollout.reversible && it.startedAt));
   return [
-    upgrades.some(canRetry) && steer({ verb: "retry", rollout, wave }, {}, "Retry what failed"),
-    upgrades.some(canSkip) && steer({ verb: "skip", rollout, wave }, {}, "Skip what waits or failed"),
-    hasWayBack && steer({ verb: "rollback", rollout, wave }),
+    upgrades.some(canRetry) && steerButton({ verb: "retry", rollout, wave }, {}, "Retry failed upgrades"),
+    upgrades.some(canSkip) && steerButton({ verb: "skip", rollout, wave }, {}, "Skip waiting or failed upgrades"),
+    canRollBackAny && steerButton({ verb: "rollback", rollout, wave }),
   ];
 }
 
 /**
- * A phase such as `Completed` says nothing of how the targets are now.
+ * Counts unhealthy targets, because a phase such as `Completed` says nothing about their current health.
  * @param {Item[]} items
  */
 function unhealthyBadge(items) {
-  const amount = items.filter((it) => it.standing === "unhealthy").length;
+  const amount = items.filter((it) => it.category === "unhealthy").length;
   return amount > 0 && badge(`${number(amount)} unhealthy`, "unhealthy");
 }
 
 /** @type {(rollout: Rollout, wave: Wave, items: Item[], all: Item[]) => View} */
 function waveRow(rollout, wave, items, all) {
-  const isDense = items.length > MOST_TILES;
+  const isDense = items.length > MAX_TILES;
   const due = approvalDue(rollout, wave);
   const soak = wave.phase === "Soaking" && `${duration(wave.soakRemainingSeconds * 1000)} of soak left`;
   const approval = { class: due ? "button primary" : "button", "data-test": "approve", "data-wave": wave.name };
-  const counts = tally(items).map((it) => h("span", { key: it.standing }, mark(it.standing), it.label));
+  const counts = countByCategory(items).map((it) => h("span", { key: it.category }, icon(it.category), it.label));
   const cells = items.map((item, index) => cell(item, isDense, index === 0));
   return h(
     "section",
@@ -114,10 +115,10 @@ function waveRow(rollout, wave, items, all) {
       "header",
       {},
       h("h3", {}, wave.name, h("span", { class: "muted" }, ` ${number(all.length)}`)),
-      rollout.waves.length > 1 && menu(`Steer wave ${wave.name}`, bulk(rollout, all, wave.name)),
+      rollout.waves.length > 1 && menu(`Steer wave ${wave.name}`, bulkCommands(rollout, all, wave.name)),
       h("div", {}, wave.phase && badge(wave.phase), " ", unhealthyBadge(all)),
-      h("p", { class: "muted" }, soak || (wave.message !== rollout.message && prose(wave.message))),
-      (due || (wave.needsApproval && isUnderWay(rollout))) && approve(rollout, wave.name, due, approval),
+      h("p", { class: "muted" }, soak || (wave.message !== rollout.message && withCode(wave.message))),
+      (due || (wave.needsApproval && isActive(rollout))) && approveButton(rollout, wave.name, due, approval),
     ),
     h(
       "div",
@@ -130,18 +131,18 @@ function waveRow(rollout, wave, items, all) {
 
 /** @type {(rollout: Rollout, items: Item[], all: Item[]) => View} */
 function card(rollout, items, all) {
-  const [shown, whole] = [items, all].map((it) => groupBy(it, (item) => item.upgrade.wave));
+  const [shown, unfiltered] = [items, all].map((it) => groupBy(it, (item) => item.upgrade.wave));
   // An upgrade that no wave selects, or one of an earlier run, must still be seen.
-  const strays = [...whole.keys()]
+  const unlistedWaves = [...unfiltered.keys()]
     .filter((name) => rollout.waves.every((wave) => wave.name !== name))
     .map((name) => ({ name, phase: "", reason: "", message: "", needsApproval: false, soakRemainingSeconds: 0 }));
-  const waves = [...rollout.waves, ...strays].filter((wave) => shown.has(wave.name) || !isFiltered());
-  const isLive = isUnderWay(rollout) || rollout.phase === "RollingBack";
+  const waves = [...rollout.waves, ...unlistedWaves].filter((wave) => shown.has(wave.name) || !isFiltered());
+  const isLive = isActive(rollout) || rollout.phase === "RollingBack";
   /** @type {("pause" | "resume")[]} */
   const [verb, other] = ["Paused", "GuardRemoved"].includes(rollout.reason) ? ["resume", "pause"] : ["pause", "resume"];
-  const done = all.filter((it) => it.standing === "done").length;
-  const parts = tally(all).map(({ standing, amount, label }) =>
-    h("i", { key: standing, class: standing, title: label, vars: { amount } }),
+  const done = all.filter((it) => it.category === "done").length;
+  const meterSegments = countByCategory(all).map(({ category, amount, label }) =>
+    h("i", { key: category, class: category, title: label, vars: { amount } }),
   );
   return h(
     "section",
@@ -153,40 +154,42 @@ function card(rollout, items, all) {
       badge(rollout.phase),
       unhealthyBadge(all),
       h("span", { class: "muted grow" }, `${rollout.driver} · run ${rollout.run}`),
-      h("span", { class: "meter", "aria-hidden": "true" }, parts),
+      h("span", { class: "meter", "aria-hidden": "true" }, meterSegments),
       h("span", { class: "muted", "data-test": "done" }, `${number(done)} of ${number(all.length)} done`),
       h(
         "div",
         { class: "actions" },
-        steer({ verb, rollout }, { "data-test": verb, "data-rollout": rollout.name }),
-        // The status tells of a pause only while it is what holds the run, so both verbs are always at hand.
+        steerButton({ verb, rollout }, { "data-test": verb, "data-rollout": rollout.name }),
+        // The status shows a pause only while the pause is what holds the run, so both verbs are always offered.
         menu(`Steer ${rollout.name}`, [
-          steer({ verb: other, rollout }),
-          liftHalt(rollout),
-          ...bulk(rollout, all),
-          isLive && steer({ verb: "abort", rollout }),
+          steerButton({ verb: other, rollout }),
+          liftHaltButton(rollout),
+          ...bulkCommands(rollout, all),
+          isLive && steerButton({ verb: "abort", rollout }),
         ]),
       ),
-      rollout.message && h("p", {}, h("strong", {}, `${words(rollout.reason)}: `), prose(rollout.message)),
+      rollout.message && h("p", {}, h("strong", {}, `${humanize(rollout.reason)}: `), withCode(rollout.message)),
       rollout.exempt && h("p", {}, h("strong", {}, "Exempt: "), rollout.exempt),
     ),
-    waves.map((wave) => waveRow(rollout, wave, shown.get(wave.name) ?? [], whole.get(wave.name) ?? [])),
+    waves.map((wave) => waveRow(rollout, wave, shown.get(wave.name) ?? [], unfiltered.get(wave.name) ?? [])),
   );
 }
 
 /** @param {Fleet} fleet */
-function idle({ status, items }) {
+function clustersWithoutRollout({ status, items }) {
   if (route.rollout || route.show) return false;
-  const [busy, matches] = [new Set(items.map((it) => it.upgrade.cluster)), matcher(route.q)];
+  const busy = new Set(items.map((it) => it.upgrade.cluster));
+  const matches = matcher(route.q);
   const cells = status.clusters.flatMap((cluster) => {
     if (busy.has(cluster.name)) return [];
     const labels = Object.entries(cluster.labels).map(([name, value]) => `${name}=${value}`);
     const note = isUnreachable(cluster) ? "Unreachable" : (cluster.kubernetesVersion ?? cluster.message);
     return matches([cluster.name, note, ...labels].join(" ").toLowerCase()) ? [{ cluster, note }] : [];
   });
-  const isDense = cells.length > MOST_TILES;
+  const isDense = cells.length > MAX_TILES;
   const views = cells.map(({ cluster, note }, index) => {
-    const [{ name }, standing] = [cluster, isUnreachable(cluster) ? "stuck" : "out"];
+    const { name } = cluster;
+    const category = isUnreachable(cluster) ? "stuck" : "out";
     const props = {
       key: name,
       type: "button",
@@ -194,8 +197,8 @@ function idle({ status, items }) {
       tabindex: index ? -1 : 0,
       "data-cluster": name,
     };
-    const label = !isDense && [mark(standing), h("b", {}, name), h("small", {}, note)];
-    return h("button", { ...props, class: `${isDense ? "mark" : "tile"} ${standing}` }, label);
+    const label = !isDense && [icon(category), h("b", {}, name), h("small", {}, note)];
+    return h("button", { ...props, class: `${isDense ? "icon" : "tile"} ${category}` }, label);
   });
   const heading = h(
     "header",
@@ -208,12 +211,12 @@ function idle({ status, items }) {
 
 /** @param {Fleet} fleet */
 export function grid(fleet) {
-  const [shown, whole] = [filtered(fleet), fleet.items].map((it) => groupBy(it, (item) => item.rollout.name));
+  const [shown, unfiltered] = [filtered(fleet), fleet.items].map((it) => groupBy(it, (item) => item.rollout.name));
   const cards = fleet.status.rollouts
     .filter((it) => shown.has(it.name) || !isFiltered())
-    .map((it) => card(it, shown.get(it.name) ?? [], whole.get(it.name) ?? []));
-  const rest = idle(fleet);
-  const clear = button("Clear the filters", () => go({ q: "", rollout: "", show: "" }), { class: "link" });
+    .map((it) => card(it, shown.get(it.name) ?? [], unfiltered.get(it.name) ?? []));
+  const rest = clustersWithoutRollout(fleet);
+  const clear = button("Clear the filters", () => navigate({ q: "", rollout: "", show: "" }), { class: "link" });
   const nothing = isFiltered() ? empty("Nothing matches. ", clear) : empty("The fleet file has no rollouts.");
   return [filters(fleet), cards, rest, !cards.length && !rest && nothing];
 }

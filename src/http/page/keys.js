@@ -1,17 +1,17 @@
-// The keyboard, and where the focus goes.
+// Keyboard shortcuts and focus handling.
 
-import { go, route } from "./state.js";
+import { navigate, route } from "./state.js";
 
 /** @type {EventTarget | null} */
 let opener = null;
-let opened = "";
+let openCluster = "";
 
-/** Takes the focus into a cluster's panel when it opens, and back when it closes. */
-export function followDetail() {
+/** Moves the focus into a cluster's panel when the panel opens, and back when it closes. */
+export function syncDetailFocus() {
   const panel = document.getElementById("detail");
   const cluster = panel ? route.cluster : "";
-  if (cluster === opened) return;
-  opened = cluster;
+  if (cluster === openCluster) return;
+  openCluster = cluster;
   if (panel) panel.focus({ preventScroll: true });
   else if (opener instanceof HTMLElement) opener.focus();
 }
@@ -20,9 +20,9 @@ export function followDetail() {
 function neighbour(cell, key) {
   const cells = /** @type {HTMLElement[]} */ ([...(cell.parentElement?.children ?? [])]);
   const index = cells.indexOf(cell);
-  const columns = cells.findIndex((it) => it.offsetTop > cells[0].offsetTop);
+  const columns = cells.findIndex((other) => other.offsetTop > cells[0].offsetTop);
   const width = columns < 0 ? cells.length : columns;
-  const moves = {
+  const offsets = {
     ArrowLeft: -1,
     ArrowRight: 1,
     ArrowUp: -width,
@@ -30,7 +30,7 @@ function neighbour(cell, key) {
     Home: -index,
     End: cells.length - 1 - index,
   };
-  return cells[index + Reflect.get(moves, key)];
+  return cells[index + Reflect.get(offsets, key)];
 }
 
 /** @param {Element | null} keep */
@@ -50,7 +50,7 @@ function onKey(event) {
   if (next instanceof HTMLElement) next.focus();
   else if (event.key === "/" && !target.matches("input")) document.getElementById("search")?.focus();
   else if (event.key === "Escape" && document.querySelector("details.menu[open]")) closeMenus(null);
-  else if (event.key === "Escape" && route.cluster) go({ cluster: "" });
+  else if (event.key === "Escape" && route.cluster) navigate({ cluster: "" });
   else return;
   event.preventDefault();
 }
@@ -60,7 +60,7 @@ export function listenToKeys() {
   document.getElementById("main")?.addEventListener("focusin", ({ target }) => {
     opener = target;
   });
-  // Before the entry's own listener, so that a dialog hands the focus back to the menu's button.
+  // This runs before the menu entry's own listener, so that a dialog returns the focus to the menu's button.
   const onClick = (/** @type {Event} */ { target }) =>
     closeMenus(/** @type {Element} */ (target).closest("summary")?.parentElement ?? null);
   document.addEventListener("click", onClick, { capture: true });

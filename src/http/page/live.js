@@ -1,18 +1,18 @@
-// Keeps the status fresh, and with it whatever else a view reads.
+// Keeps the status up to date, together with the other resources that views read.
 
-import { explain, follow, get, isUnauthorized, token } from "./api.js";
-import { fleetOf } from "./fleet.js";
+import { errorMessage, followEvents, get, isUnauthorized, token } from "./api.js";
+import { buildFleet } from "./fleet.js";
 import { redraw, state } from "./state.js";
 
-/** Progress makes no event, so the stream alone is not enough. */
-const POLL_MS = { moving: 2000, still: 10_000, hidden: 60_000 };
-const LEAST_GAP_MS = 400;
+/** The status is also polled, because an upgrade's progress produces no event. */
+const POLL_MS = { active: 2000, idle: 10_000, hidden: 60_000 };
+const MIN_POLL_GAP_MS = 400;
 
-let cued = false;
+let isRefreshRequested = false;
 
 /** Asks for the status to be read again soon. */
-export function cue() {
-  cued = true;
+export function requestRefresh() {
+  isRefreshRequested = true;
 }
 
 /** @param {number} ms */
@@ -21,10 +21,10 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 async function refresh() {
   const bearer = token.get();
   try {
-    Object.assign(state, { fleet: fleetOf(await get("status")), outage: "", readAt: Date.now() });
+    Object.assign(state, { fleet: buildFleet(await get("status")), outage: "", readAt: Date.now() });
     if (bearer && !state.identity) identify(bearer);
   } catch (error) {
-    if (!isUnauthorized(error)) state.outage = explain(error);
+    if (!isUnauthorized(error)) state.outage = errorMessage(error);
     else if (bearer === token.get()) {
       token.forget();
       Object.assign(state, { needsLogin: true, fleet: null, identity: null, outage: "" });
@@ -46,54 +46,54 @@ async function identify(bearer) {
 
 function pollInterval() {
   if (document.hidden) return POLL_MS.hidden;
-  return state.outage || state.fleet?.items.some((it) => it.upgrade.progress) ? POLL_MS.moving : POLL_MS.still;
+  return state.outage || state.fleet?.items.some((it) => it.upgrade.progress) ? POLL_MS.active : POLL_MS.idle;
 }
 
 async function poll() {
   for (;;) {
-    cued = false;
-    const began = Date.now();
+    isRefreshRequested = false;
+    const startedAt = Date.now();
     if (!state.needsLogin) await refresh();
     // A large fleet is read less often, so that the page stays idle most of the time.
-    await sleep(Math.max(LEAST_GAP_MS, Math.min(5000, (Date.now() - began) * 4)));
-    while (!(cued && !document.hidden) && Date.now() - began < pollInterval()) await sleep(100);
+    await sleep(Math.max(MIN_POLL_GAP_MS, Math.min(5000, (Date.now() - startedAt) * 4)));
+    while (!(isRefreshRequested && !document.hidden) && Date.now() - startedAt < pollInterval()) await sleep(100);
   }
 }
 
 async function listen() {
   for (;;) {
-    // A broken stream is no outage in itself: the next read of the status decides that.
-    if (!state.needsLogin) await follow(cue).then(cue, cue);
+    // A broken stream does not count as an outage: only a failed read of the status does.
+    if (!state.needsLogin) await followEvents(requestRefresh).then(requestRefresh, requestRefresh);
     await sleep(3000);
   }
 }
 
-export function keepFresh() {
-  document.addEventListener("visibilitychange", cue);
+export function startPolling() {
+  document.addEventListener("visibilitychange", requestRefresh);
   poll();
   listen();
 }
 
 /**
- * Something that a view reads beside the status. It is fetched when first asked for, and again after a new status.
+ * A resource that a view reads beside the status. It is fetched on first use, and again after each new status.
  * @template T
  * @param {string} path
- * @param {number} leastAgeMs
+ * @param {number} minAgeMs
  * @returns {(query: Record<string, string | number>) => {value?: T, error?: string}}
  */
-export function resource(path, leastAgeMs) {
-  /** @type {{key: string, askedAt: number, busy: boolean, value?: T, error?: string}} */
-  let latest = { key: "", askedAt: 0, busy: false };
+export function resource(path, minAgeMs) {
+  /** @type {{key: string, requestedAt: number, busy: boolean, value?: T, error?: string}} */
+  let latest = { key: "", requestedAt: 0, busy: false };
   return (query) => {
     const key = JSON.stringify(query);
-    if (latest.key !== key) latest = { key, askedAt: 0, busy: false };
+    if (latest.key !== key) latest = { key, requestedAt: 0, busy: false };
     const entry = latest;
-    if (!entry.busy && state.readAt > entry.askedAt + leastAgeMs) {
-      Object.assign(entry, { busy: true, askedAt: Date.now() });
+    if (!entry.busy && state.readAt > entry.requestedAt + minAgeMs) {
+      Object.assign(entry, { busy: true, requestedAt: Date.now() });
       get(path, query)
         .then(
           (value) => Object.assign(entry, { value, error: undefined, busy: false }),
-          (error) => Object.assign(entry, { error: explain(error), busy: false }),
+          (error) => Object.assign(entry, { error: errorMessage(error), busy: false }),
         )
         .then(redraw);
     }

@@ -1,4 +1,4 @@
-// What the page knows, and where the reader is. The latter lives in the URL, so that a view can be shared.
+// The page's data, and the current route. The route is kept in the URL, so that a view can be shared.
 
 /** @import { Fleet } from "./fleet.js" */
 /** @import { Identity } from "./types.js" */
@@ -9,14 +9,14 @@ export const state = {
   /** @type {Identity | null} */
   identity: null,
   needsLogin: false,
-  /** Why the status could not be read last time. */
+  /** Why the last read of the status failed, or empty if it succeeded. */
   outage: "",
-  /** When it last could. */
+  /** When the status was last read successfully. */
   readAt: 0,
 };
 
-const HOME = { tab: "fleet", q: "", rollout: "", show: "", cluster: "", range: "fit", kind: "" };
-export const route = { ...HOME };
+const DEFAULT_ROUTE = { tab: "fleet", q: "", rollout: "", show: "", cluster: "", range: "fit", kind: "" };
+export const route = { ...DEFAULT_ROUTE };
 
 let draw = () => {};
 
@@ -26,20 +26,21 @@ export const redraw = () => draw();
 export function start(view) {
   draw = view;
   const read = () => {
-    const given = new URLSearchParams(location.hash.slice(1));
-    for (const [name, usual] of Object.entries(HOME)) Reflect.set(route, name, given.get(name) ?? usual);
+    const parameters = new URLSearchParams(location.hash.slice(1));
+    for (const [name, fallback] of Object.entries(DEFAULT_ROUTE))
+      Reflect.set(route, name, parameters.get(name) ?? fallback);
     draw();
   };
   addEventListener("hashchange", read);
   read();
 }
 
-/** @param {Partial<typeof HOME>} change */
-export function go(change) {
+/** @param {Partial<typeof DEFAULT_ROUTE>} change */
+export function navigate(change) {
   Object.assign(route, change);
-  const unusual = Object.entries(route).filter(([name, value]) => value !== Reflect.get(HOME, name));
-  const url = `#${new URLSearchParams(unusual)}`;
-  // Back undoes a change of tab or cluster, and not each letter of a search.
+  const changed = Object.entries(route).filter(([name, value]) => value !== Reflect.get(DEFAULT_ROUTE, name));
+  const url = `#${new URLSearchParams(changed)}`;
+  // The Back button undoes a change of tab or cluster, but not each letter of a search.
   if (url !== location.hash && ("tab" in change || "cluster" in change)) history.pushState(null, "", url);
   else history.replaceState(null, "", url);
   draw();

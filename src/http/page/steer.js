@@ -1,15 +1,15 @@
-// The steering verbs. Each says what it will do, and asks before it does it.
+// The steering buttons and their dialog, which explains a command's effect and asks for confirmation.
 
-import { explain, isUnauthorized, post, Refusal, token } from "./api.js";
-import { byId, h, patch, submitted } from "./dom.js";
-import { cue } from "./live.js";
-import { button, prose } from "./parts.js";
+import { ApiError, errorMessage, isUnauthorized, post, token } from "./api.js";
+import { byId, h, patch, readForm } from "./dom.js";
+import { requestRefresh } from "./live.js";
 import { state } from "./state.js";
+import { button, withCode } from "./widgets.js";
 
 /** @import { Props, View } from "./dom.js" */
 /** @import { Rollout, Upgrade } from "./types.js" */
 /**
- * With no rollout it is for the whole fleet.
+ * A command without a rollout applies to the whole fleet.
  * @typedef {object} Command
  * @property {keyof typeof VERBS} verb
  * @property {keyof typeof VARIANTS} [variant]
@@ -18,31 +18,35 @@ import { state } from "./state.js";
  * @property {Upgrade} [upgrade]
  */
 
+/** The label of each verb, and a description of its effect. */
 const VERBS = {
-  pause: ["Pause", "Nothing more starts, and upgrades stop before their next pod. A fault is still rolled back."],
+  pause: [
+    "Pause",
+    "No more upgrades start, and running upgrades stop before their next pod. Automatic rollbacks still run.",
+  ],
   resume: [
     "Resume",
-    "Upgrades go on, within their windows and limits. It lifts neither a halt nor `paused: true` in the file.",
+    "Upgrades continue, within their windows and limits. This lifts neither a halt nor `paused: true` in the fleet file.",
   ],
   approve: ["Approve", "The wave may go ahead, within its windows and limits."],
   abort: [
     "Abort",
-    "A StatefulSet stops before its next pod, anything else that moves is followed to its end, and the rest is cancelled. Only a new version starts again.",
+    "A StatefulSet stops before its next pod, any other running upgrade is followed to its end, and pending upgrades are cancelled. Only a new version starts a new run.",
   ],
   retry: [
     "Retry",
-    "Makes a new attempt at what has failed, was rolled back or was skipped. An excused target counts again.",
+    "Makes a new attempt at upgrades that failed, were rolled back or were skipped. An excused target counts for its wave again.",
   ],
   skip: [
     "Skip",
-    "Leaves out what has not started or has failed, and the run then ends as incomplete. An upgraded target that is unhealthy or out of reach is excused.",
+    "Skips upgrades that have not started or have failed, and the run then ends as incomplete. An upgraded target that is unhealthy or unreachable is excused.",
   ],
   rollback: [
     "Roll back",
-    "Takes what this run has moved back to the version that it had. Each waits for a slot, and one that is healthy for its window and any freeze too.",
+    "Rolls the targets that this run has changed back to their previous version. Each rollback waits for a slot. A healthy target also waits for its window and for any freeze to end.",
   ],
 };
-/** Commands that need other words than their verb has. */
+/** The label and the description of commands whose flags change what their verb does. */
 const VARIANTS = {
   withoutCanary: [
     "Approve without canary",
@@ -56,24 +60,27 @@ const VARIANTS = {
     "Retry version",
     "This version was halted or rolled back in an earlier run. It starts again from the first wave.",
   ],
-  excuse: ["Excuse", "It stays upgraded. Its health no longer holds the run or the soak, and it is never failed."],
-  now: ["Roll back now", "The rollback waits for no window or freeze any more, only for a slot."],
+  excuse: [
+    "Excuse",
+    "The target stays upgraded. Its health no longer holds up the run or the soak, and it is never marked as failed.",
+  ],
+  now: ["Roll back now", "The rollback ignores windows and freezes, and waits only for a slot."],
 };
-const FOR_THE_FLEET = {
-  pause: "The kill switch: nothing more starts in any rollout, and automatic rollbacks are held too.",
-  resume: "Lifts the kill switch. A rollout that was paused by itself stays paused.",
+const FLEET_EFFECTS = {
+  pause: "The kill switch: no more upgrades start in any rollout, and automatic rollbacks are held too.",
+  resume: "Lifts the kill switch. A rollout that was paused separately stays paused.",
 };
-const GRAVE = ["abort", "rollback", "skip"];
+const DANGEROUS_VERBS = ["abort", "rollback", "skip"];
 
 /** @param {Command} command */
-const wording = ({ verb, variant }) => (variant ? VARIANTS[variant] : VERBS[verb]);
+const textsOf = ({ verb, variant }) => (variant ? VARIANTS[variant] : VERBS[verb]);
 
 const dialog = /** @type {HTMLDialogElement} */ (byId("dialog"));
 let toastTimer = 0;
 
 /** @type {(command: Command, props?: Props, label?: string) => View} */
-export const steer = (command, props = {}, label = wording(command)[0]) =>
-  button(label, () => ask(command), {
+export const steerButton = (command, props = {}, label = textsOf(command)[0]) =>
+  button(label, () => openDialog(command), {
     "aria-haspopup": "dialog",
     "aria-label": title(command),
     ...props,
@@ -83,7 +90,7 @@ export const steer = (command, props = {}, label = wording(command)[0]) =>
 function title(command) {
   const { rollout, wave, upgrade, variant } = command;
   const name = rollout?.name ?? "all rollouts";
-  return `${wording(command)[0]}${variant ? ":" : ""} ${wave ? `wave ${wave} of ` : ""}${name}${upgrade ? ` on ${upgrade.cluster}` : ""}`;
+  return `${textsOf(command)[0]}${variant ? ":" : ""} ${wave ? `wave ${wave} of ` : ""}${name}${upgrade ? ` on ${upgrade.cluster}` : ""}`;
 }
 
 /** @param {Command} command */
@@ -112,14 +119,14 @@ function send(command, field, bearer) {
 }
 
 /** @param {Command} command */
-function ask(command) {
+function openDialog(command) {
   const form = { needsToken: !token.get() || state.identity?.role === "viewer", busy: false, error: "" };
   const isOpen = () => dialog.open && dialog.firstChild === element;
   const draw = () => patch(dialog, [view(command, form, confirm)]);
 
   /** @param {Event} event */
   async function confirm(event) {
-    const field = submitted(event);
+    const field = readForm(event);
     if (form.busy) return;
     const bearer = form.needsToken ? field("token") : token.get();
     Object.assign(form, { busy: true, error: "" });
@@ -131,13 +138,13 @@ function ask(command) {
       if (isOpen()) dialog.close();
       toast(message);
     } catch (error) {
-      form.needsToken ||= isUnauthorized(error) || (error instanceof Refusal && error.status === 403);
-      const doubt = error instanceof Refusal ? "" : " The command may have been stored all the same.";
-      Object.assign(form, { busy: false, error: explain(error) + doubt });
+      form.needsToken ||= isUnauthorized(error) || (error instanceof ApiError && error.status === 403);
+      const caveat = error instanceof ApiError ? "" : " The command may have been stored anyway.";
+      Object.assign(form, { busy: false, error: errorMessage(error) + caveat });
       if (isOpen()) draw();
       else toast(`${title(command)}: ${form.error}`);
     }
-    cue();
+    requestRefresh();
   }
 
   dialog.replaceChildren();
@@ -158,26 +165,26 @@ function options({ verb, variant }) {
   return [
     verb === "retry" &&
       !variant &&
-      checkbox("allowUnhealthy", "Start even if it is unhealthy, and delete unready pods first"),
-    verb === "rollback" && h("label", {}, "To another version that it ran before (optional)", to),
-    verb === "rollback" && !variant && checkbox("now", "Now: healthy targets wait for no window or freeze either"),
+      checkbox("allowUnhealthy", "Start even if the target is unhealthy, and delete unready pods first"),
+    verb === "rollback" && h("label", {}, "To another version that the target ran before (optional)", to),
+    verb === "rollback" && !variant && checkbox("now", "Now: healthy targets also ignore windows and freezes"),
   ];
 }
 
 /** @type {(command: Command, form: {needsToken: boolean, busy: boolean, error: string}, onsubmit: unknown) => View} */
 function view(command, { needsToken, busy, error }, onsubmit) {
   const { verb, variant, rollout, upgrade } = command;
-  const [label, effect] = wording(command);
-  const scope = upgrade?.target ?? (coversAll(command) && "every cluster that it fits");
-  const secret = { name: "token", type: "password", required: true, autocomplete: "off", "data-test": "token" };
-  const kind = variant || GRAVE.includes(verb) || (verb === "pause" && !rollout) ? "danger" : "primary";
+  const [label, effect] = textsOf(command);
+  const scope = upgrade?.target ?? (coversAll(command) && "every cluster that the command applies to");
+  const tokenInput = { name: "token", type: "password", required: true, autocomplete: "off", "data-test": "token" };
+  const kind = variant || DANGEROUS_VERBS.includes(verb) || (verb === "pause" && !rollout) ? "danger" : "primary";
   return h(
     "form",
     { class: "form", onsubmit },
     h("h2", { id: "dialog-title" }, `${title(command)}?`),
     rollout && h("p", { class: "muted" }, `Version ${rollout.version} · run ${rollout.run}`, scope && ` · ${scope}`),
-    h("p", {}, prose(rollout ? effect : Reflect.get(FOR_THE_FLEET, verb))),
-    needsToken && h("label", {}, "An operator's token", h("input", secret)),
+    h("p", {}, withCode(rollout ? effect : Reflect.get(FLEET_EFFECTS, verb))),
+    needsToken && h("label", {}, "An operator's token", h("input", tokenInput)),
     h(
       "label",
       {},
@@ -185,7 +192,7 @@ function view(command, { needsToken, busy, error }, onsubmit) {
       h("input", { name: "reason", autocomplete: "off", "data-test": "reason" }),
     ),
     options(command),
-    error && h("p", { class: "error", role: "alert", "data-test": "error" }, prose(error)),
+    error && h("p", { class: "error", role: "alert", "data-test": "error" }, withCode(error)),
     h(
       "div",
       { class: "actions" },
@@ -197,7 +204,7 @@ function view(command, { needsToken, busy, error }, onsubmit) {
 
 /** @param {string} message */
 function toast(message) {
-  patch(byId("toast"), [h("p", {}, prose(message))]);
+  patch(byId("toast"), [h("p", {}, withCode(message))]);
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => patch(byId("toast"), []), 8000);
 }

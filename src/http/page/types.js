@@ -1,4 +1,4 @@
-// The API's JSON, as far as the page reads it. Only the type checker loads this file.
+// The parts of the API's JSON that the page reads. Only the type checker loads this file.
 
 /**
  * @typedef {{reason: string, message: string}} Wait

@@ -1,11 +1,11 @@
-//! The event log: in pages, and as it grows.
+//! The routes of the event log: paged, and as a live stream.
 
 use std::time::Duration;
 
 use actix_web::{
     Error, HttpRequest, HttpResponse,
     http::StatusCode,
-    web::{Bytes, Data, Json, Query},
+    web::{Bytes, Json, Query},
 };
 use serde::Deserialize;
 use tokio::{
@@ -15,29 +15,30 @@ use tokio::{
 
 use crate::{
     api::history::{EventPage, EventQuery},
-    http::{Backend, Problem, backend::MAX_STREAMS, limits::Answering, problem},
+    http::{
+        auth::Viewer,
+        backend::MAX_STREAMS,
+        error::{ErrorBody, json_error},
+        limits::ActiveRequest,
+    },
 };
 
-const POLL_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Keeps proxies from closing a quiet stream.
-const HEARTBEAT: Duration = Duration::from_secs(15);
-const MAX_BURST: i64 = 1000;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
+const MAX_EVENTS_PER_READ: i64 = 1000;
 
-/// Events, the newest first.
+/// Lists events, newest first.
 #[utoipa::path(
     get, path = "/events", operation_id = "events",
     params(EventQuery),
-    responses((status = OK, body = EventPage), (status = "default", body = Problem))
+    responses((status = OK, body = EventPage), (status = "default", body = ErrorBody))
 )]
-pub async fn page(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    Query(query): Query<EventQuery>,
-) -> Result<Json<EventPage>, Error> {
-    backend.access.viewer(&request)?;
-    backend.read(async |store| store.events(&query).await).await.map(Json)
+pub async fn page(Query(query): Query<EventQuery>, viewer: Viewer) -> Result<Json<EventPage>, Error> {
+    Ok(Json(viewer.with_store(async |store| store.events(&query).await).await?))
 }
 
+/// The filters and the starting point of an event stream.
 #[derive(Deserialize, utoipa::IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -45,79 +46,88 @@ pub struct StreamQuery {
     cluster: Option<String>,
     rollout: Option<String>,
     kind: Option<String>,
-    /// The `seq` to go on from; the header `Last-Event-ID` wins. Default: only what is new.
+    /// Sends the events after this `seq`. The header `Last-Event-ID` takes precedence. Default: only new events.
     after: Option<i64>,
 }
 
-/// Server-sent events. Each has its `seq` as the id, and an event as JSON.
+/// Streams events as server-sent events. Each message has the event's `seq` as its id, and the event as JSON.
 #[utoipa::path(
     get, path = "/events/stream", operation_id = "event_stream",
     params(StreamQuery),
-    responses((status = OK, content_type = "text/event-stream", body = String), (status = "default", body = Problem))
+    responses((status = OK, content_type = "text/event-stream", body = String), (status = "default", body = ErrorBody))
 )]
 pub async fn stream(
-    backend: Data<Backend>,
     request: HttpRequest,
     Query(query): Query<StreamQuery>,
+    viewer: Viewer,
 ) -> Result<HttpResponse, Error> {
-    backend.access.viewer(&request)?;
     let StreamQuery { cluster, rollout, kind, after } = query;
-    let resumed = request.headers().get("last-event-id").map(|id| id.to_str().ok().and_then(|id| id.parse().ok()));
-    let resumed = resumed
-        .map(|seq| seq.ok_or_else(|| problem(StatusCode::BAD_REQUEST, "Last-Event-ID is not a number")))
-        .transpose()?;
-    let crowded = |_| {
-        problem(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_STREAMS} streams are open already; poll /api/v1/events"))
+    let last_event_id = last_event_id(&request)?;
+    let Ok(permit) = viewer.stream_permits.clone().try_acquire_owned() else {
+        let message = format!("{MAX_STREAMS} streams are open already; poll /api/v1/events");
+        return Err(json_error(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    let place = backend.streams.clone().try_acquire_owned().map_err(crowded)?;
-    let last = backend.read(async |store| store.last_event_seq().await).await?;
+    let last_seq = viewer.with_store(async |store| store.last_event_seq().await).await?;
     let filter = EventQuery { cluster, rollout, kind, ..EventQuery::default() };
-    let tail = Tail {
-        backend,
-        answering: Answering::of(&request),
-        _place: place,
+    let tail = EventTail {
+        viewer,
+        active_request: ActiveRequest::begin(&request),
+        _permit: permit,
         filter,
-        after: resumed.or(after).unwrap_or(last).clamp(0, last),
-        speak_at: Instant::now(),
+        after: last_event_id.or(after).unwrap_or(last_seq).clamp(0, last_seq),
+        heartbeat_at: Instant::now(),
     };
-    let chunks = futures::stream::try_unfold(tail, async |mut tail| Ok::<_, Error>(Some((tail.next().await?, tail))));
+    let chunks =
+        futures::stream::try_unfold(tail, async |mut tail| Ok::<_, Error>(Some((tail.next_chunk().await?, tail))));
     Ok(HttpResponse::Ok()
         .content_type("text/event-stream")
         .insert_header(("X-Accel-Buffering", "no"))
         .streaming(chunks))
 }
 
-/// It reads the store, so a slow client misses nothing and costs no memory.
-struct Tail {
-    backend: Data<Backend>,
-    answering: Option<Answering>,
-    _place: OwnedSemaphorePermit,
-    filter: EventQuery,
-    after: i64,
-    speak_at: Instant,
+/// The `seq` in the header that a client sends when it reconnects.
+fn last_event_id(request: &HttpRequest) -> Result<Option<i64>, Error> {
+    let Some(header) = request.headers().get("last-event-id") else { return Ok(None) };
+    match header.to_str().ok().and_then(|id| id.parse().ok()) {
+        Some(seq) => Ok(Some(seq)),
+        None => Err(json_error(StatusCode::BAD_REQUEST, "Last-Event-ID is not a number")),
+    }
 }
 
-impl Tail {
-    async fn next(&mut self) -> Result<Bytes, Error> {
-        if let Some(answering) = &self.answering {
-            answering.note_activity();
+/// One open event stream. It polls the store, so a slow client misses no event and needs no buffer.
+struct EventTail {
+    viewer: Viewer,
+    active_request: Option<ActiveRequest>,
+    _permit: OwnedSemaphorePermit,
+    filter: EventQuery,
+    after: i64,
+    heartbeat_at: Instant,
+}
+
+impl EventTail {
+    /// Waits for new events, or until a heartbeat is due.
+    async fn next_chunk(&mut self) -> Result<Bytes, Error> {
+        if let Some(active_request) = &self.active_request {
+            active_request.record_activity();
         }
         loop {
-            let read = self.backend.read(async |store| {
-                let until = store.last_event_seq().await?.clamp(self.after, self.after + MAX_BURST);
+            let read = self.viewer.with_store(async |store| {
+                let until = store.last_event_seq().await?.clamp(self.after, self.after + MAX_EVENTS_PER_READ);
                 Ok((until, store.events_between(&self.filter, self.after, until).await?))
             });
-            let ((until, events), mut text) = (read.await?, String::new());
+            let (until, events) = read.await?;
+            let mut text = String::new();
             for numbered in events {
                 text += &format!("id: {}\ndata: {}\n\n", numbered.seq, serde_json::to_string(&numbered)?);
             }
-            let is_idle = std::mem::replace(&mut self.after, until) == until;
-            if !text.is_empty() || Instant::now() >= self.speak_at {
-                self.speak_at = Instant::now() + HEARTBEAT;
+            let is_idle = until == self.after;
+            self.after = until;
+            if !text.is_empty() || Instant::now() >= self.heartbeat_at {
+                self.heartbeat_at = Instant::now() + HEARTBEAT_INTERVAL;
                 return Ok(if text.is_empty() { ":\n\n".into() } else { text.into() });
             }
             if is_idle {
-                sleep(POLL_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
     }

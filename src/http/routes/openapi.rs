@@ -1,4 +1,4 @@
-//! The API's description, made from its handlers and its types.
+//! The OpenAPI document, generated from the handlers and their types.
 
 use actix_web::web::Json;
 use utoipa::{
@@ -10,7 +10,7 @@ use super::{events, read, steer};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(description = "Reading needs a token too, unless the daemon listens on loopback and the Host is local."),
+    info(description = "Steering needs an operator token. Reading needs a token too, unless the daemon listens on loopback and the Host header is local."),
     servers((url = "/api/v1")),
     security(("token" = []), ()),
     paths(
@@ -18,10 +18,10 @@ use super::{events, read, steer};
         steer::rollout, steer::pause, steer::resume,
     )
 )]
-struct Api;
+struct ApiDocument;
 
 pub async fn document() -> Json<utoipa::openapi::OpenApi> {
-    let mut document = Api::openapi();
+    let mut document = ApiDocument::openapi();
     document
         .components
         .get_or_insert_default()

@@ -3,7 +3,7 @@
 use actix_web::{
     Error, HttpRequest, HttpResponse,
     http::{StatusCode, Version, header::ContentType},
-    web::{self, Bytes, Data, Json, Query},
+    web::{self, Bytes, Json, Query},
 };
 use futures::{TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
@@ -16,102 +16,96 @@ use crate::{
         history::{History, HistoryQuery},
         status::{Status, StatusOutline},
     },
-    http::{Backend, Problem, auth::Identity, problem, unavailable},
+    http::{
+        auth::{TokenInfo, Viewer},
+        error::{ErrorBody, json_error, unavailable},
+    },
 };
 
-const LONGEST_CALENDAR: SignedDuration = SignedDuration::from_hours(62 * 24);
+const MAX_CALENDAR_RANGE: SignedDuration = SignedDuration::from_hours(62 * 24);
 
+/// The options of a status request.
 #[derive(Deserialize, utoipa::IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
 pub struct StatusQuery {
-    /// With over 500 upgrades the forecast is the last one made, or none, unless this is set.
+    /// Waits for a fresh forecast. Otherwise a fleet with over 500 upgrades gets the last forecast computed, or none.
     #[serde(default)]
     await_forecast: bool,
 }
 
-/// Every cluster, rollout and upgrade, with the forecast.
+/// Returns every cluster, rollout and upgrade, with the forecast.
 ///
 /// An upgrade with an `incident` is unhealthy, although its phase stays `Upgraded` or `UpToDate` and its run may be
-/// `Completed`. One in the phase `RollingBack` with no `progress` has not started back; `blockers` says why.
+/// `Completed`. An upgrade in the phase `RollingBack` with no `progress` has not started its rollback; `blockers` says
+/// why.
 #[utoipa::path(
     get, path = "/status",
     params(StatusQuery),
-    responses((status = OK, body = Status), (status = "default", body = Problem))
+    responses((status = OK, body = Status), (status = "default", body = ErrorBody))
 )]
-pub async fn status(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    query: Query<StatusQuery>,
-) -> Result<HttpResponse, Error> {
-    backend.access.viewer(&request)?;
-    let overview = backend.overview().await?;
-    // A file that is not the one in force foretells nothing.
-    let forecast = if overview.is_behind { None } else { backend.forecaster.of(&overview, query.await_forecast).await };
-    let mut outline = StatusOutline::of(&overview.state);
-    outline.frame.fleet_error = overview.fleet_error;
-    let pieces = status_body::pieces(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
-    let mut answer = HttpResponse::Ok();
-    answer.content_type(ContentType::json());
-    // actix would send chunks even to a client that does not know them.
+pub async fn status(request: HttpRequest, query: Query<StatusQuery>, viewer: Viewer) -> Result<HttpResponse, Error> {
+    let snapshot = viewer.snapshot().await?;
+    // A forecast from a fleet file that is not in force would be wrong.
+    let forecast = if snapshot.is_behind { None } else { viewer.forecaster.get(&snapshot, query.await_forecast).await };
+    let mut outline = StatusOutline::of(&snapshot.state);
+    outline.status.fleet_error = snapshot.fleet_error;
+    let chunks = status_body::chunks(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
+    let mut response = HttpResponse::Ok();
+    response.content_type(ContentType::json());
+    // actix would use chunked encoding even for an HTTP/1.0 client, which does not support it.
     if request.version() < Version::HTTP_11 {
-        return Ok(answer.body(pieces.collect::<Result<Vec<_>, _>>().map_err(unavailable)?.concat()));
+        return Ok(response.body(chunks.collect::<Result<Vec<_>, _>>().map_err(unavailable)?.concat()));
     }
-    Ok(answer.streaming(stream::iter(pieces).map_ok(Bytes::from)))
+    Ok(response.streaming(stream::iter(chunks).map_ok(Bytes::from)))
 }
 
-/// Attempts, versions seen and events.
+/// Lists attempts, the versions that targets were seen to run, and events.
 #[utoipa::path(
     get, path = "/history",
     params(HistoryQuery),
-    responses((status = OK, body = History), (status = "default", body = Problem))
+    responses((status = OK, body = History), (status = "default", body = ErrorBody))
 )]
-pub async fn history(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    Query(query): Query<HistoryQuery>,
-) -> Result<Json<History>, Error> {
-    backend.access.viewer(&request)?;
+pub async fn history(Query(query): Query<HistoryQuery>, viewer: Viewer) -> Result<Json<History>, Error> {
     if query.before.is_some() && query.only.is_none() {
-        return Err(problem(StatusCode::BAD_REQUEST, "each list has pages of its own, so `before` needs `only`"));
+        return Err(json_error(StatusCode::BAD_REQUEST, "each list is paged separately, so `before` needs `only`"));
     }
-    backend.read(async |store| store.history(&query).await).await.map(Json)
+    Ok(Json(viewer.with_store(async |store| store.history(&query).await).await?))
 }
 
+/// The time range of a calendar request.
 #[derive(Deserialize, utoipa::IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Stretch {
+pub struct CalendarQuery {
     from: Timestamp,
-    /// At most 62 days later.
+    /// At most 62 days after `from`.
     to: Timestamp,
 }
 
-/// The windows and freezes between two times, and whom each applies to.
+/// Returns the windows and freezes between two times, and the clusters that each applies to.
 #[utoipa::path(
     get, path = "/calendar",
-    params(Stretch),
-    responses((status = OK, body = Calendar), (status = "default", body = Problem))
+    params(CalendarQuery),
+    responses((status = OK, body = Calendar), (status = "default", body = ErrorBody))
 )]
 pub async fn calendar(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    Query(Stretch { from, to }): Query<Stretch>,
+    Query(CalendarQuery { from, to }): Query<CalendarQuery>,
+    viewer: Viewer,
 ) -> Result<Json<Calendar>, Error> {
-    backend.access.viewer(&request)?;
-    if to <= from || to.duration_since(from) > LONGEST_CALENDAR {
-        return Err(problem(StatusCode::BAD_REQUEST, "`to` has to be after `from`, by at most 62 days"));
+    if to <= from || to.duration_since(from) > MAX_CALENDAR_RANGE {
+        return Err(json_error(StatusCode::BAD_REQUEST, "`to` has to be after `from`, by at most 62 days"));
     }
-    let agenda = backend.overview().await?.fleet.spec.clone();
-    Ok(Json(web::block(move || Calendar::of(&agenda, from, to)).await?))
+    let spec = viewer.snapshot().await?.fleet.spec.clone();
+    Ok(Json(web::block(move || Calendar::of(&spec, from, to)).await?))
 }
 
-/// The name and the role of the request's token.
+/// Returns the name and the role of the request's token.
 #[utoipa::path(
     get, path = "/whoami",
     security(("token" = [])),
-    responses((status = OK, body = Identity), (status = "default", body = Problem))
+    responses((status = OK, body = TokenInfo), (status = "default", body = ErrorBody))
 )]
-pub async fn whoami(backend: Data<Backend>, request: HttpRequest) -> Result<Json<Identity>, Error> {
-    backend.access.identity(&request).map(Json)
+pub async fn whoami(token: TokenInfo) -> Json<TokenInfo> {
+    Json(token)
 }

@@ -1,4 +1,4 @@
-//! The status as JSON, made in pieces as the client takes them. A large fleet's is over 10 MB.
+//! Serializes the status in chunks, as the client reads them. A large fleet's status is over 10 MB.
 
 use std::{iter, sync::Arc};
 
@@ -9,39 +9,44 @@ use crate::{
     domain::forecast::Forecast,
 };
 
-/// Small enough to stay in the processor's cache until it is sent.
-const PIECE: usize = 48 << 10;
+/// A chunk is small enough to stay in the processor's cache until it is sent.
+const CHUNK_BYTES: usize = 48 << 10;
 
-type Piece = serde_json::Result<Vec<u8>>;
+type JsonChunk = serde_json::Result<Vec<u8>>;
 
-/// Together they are what serde makes of the whole status.
-pub fn pieces(outline: StatusOutline, forecast: Arc<Forecast>) -> serde_json::Result<impl Iterator<Item = Piece>> {
-    // Quotes in a string are escaped, so no text can pass for one of these keys.
-    let frame = serde_json::to_string(&outline.frame)?;
-    let between = frame.split_inclusive(r#""clusters":["#).flat_map(|it| it.split_inclusive(r#""upgrades":["#));
-    let mut between = between.map(|text| Ok(Vec::from(text))).collect::<Vec<_>>().into_iter();
-    let clusters = between.next().into_iter().chain(list(outline.clusters, ClusterStatus::of));
-    let mut lists = outline.upgrades.into_iter();
-    Ok(clusters.chain(between.flat_map(move |text| {
-        let (upgrades, forecast) = (lists.next().unwrap_or_default(), forecast.clone());
-        iter::once(text).chain(list(upgrades, move |upgrade| UpgradeStatus::with_forecast(upgrade, &forecast)))
+/// The chunks concatenate to exactly what serde would write for the whole status.
+pub fn chunks(outline: StatusOutline, forecast: Arc<Forecast>) -> serde_json::Result<impl Iterator<Item = JsonChunk>> {
+    // The skeleton has empty lists, and is split where their items belong. Quotes inside strings are escaped, so no
+    // string value can match one of these keys.
+    let skeleton = serde_json::to_string(&outline.status)?;
+    let separators =
+        skeleton.split_inclusive(r#""clusters":["#).flat_map(|text| text.split_inclusive(r#""upgrades":["#));
+    let mut separators = separators.map(|text| Ok(Vec::from(text))).collect::<Vec<_>>().into_iter();
+    let clusters = separators.next().into_iter().chain(list_items(outline.clusters, ClusterStatus::of));
+    let mut upgrade_lists = outline.upgrades.into_iter();
+    Ok(clusters.chain(separators.flat_map(move |text| {
+        let upgrades = upgrade_lists.next().unwrap_or_default();
+        let forecast = forecast.clone();
+        iter::once(text).chain(list_items(upgrades, move |upgrade| UpgradeStatus::with_forecast(upgrade, &forecast)))
     })))
 }
 
-/// What stands between a list's brackets.
-fn list<T, S: Serialize>(records: Vec<Arc<T>>, show: impl Fn(&T) -> S) -> impl Iterator<Item = Piece> {
+/// Serializes the items of a JSON list, without the brackets.
+fn list_items<T, S: Serialize>(records: Vec<Arc<T>>, to_json: impl Fn(&T) -> S) -> impl Iterator<Item = JsonChunk> {
     let mut records = records.into_iter().enumerate();
     iter::from_fn(move || {
-        let mut piece = Vec::with_capacity(PIECE + PIECE / 4);
-        while piece.len() < PIECE
-            && let Some((place, record)) = records.next()
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES + CHUNK_BYTES / 4);
+        while chunk.len() < CHUNK_BYTES
+            && let Some((index, record)) = records.next()
         {
-            piece.extend((place > 0).then_some(b','));
-            if let Err(error) = serde_json::to_writer(&mut piece, &show(&record)) {
+            if index > 0 {
+                chunk.push(b',');
+            }
+            if let Err(error) = serde_json::to_writer(&mut chunk, &to_json(&record)) {
                 return Some(Err(error));
             }
         }
-        (!piece.is_empty()).then_some(Ok(piece))
+        if chunk.is_empty() { None } else { Some(Ok(chunk)) }
     })
 }
 
@@ -61,20 +66,22 @@ mod tests {
         testing::fixtures::{at, new_upgrade, state_of, upgrade_id},
     };
 
-    fn assert_same(state: &State, forecast: Forecast) -> usize {
+    fn assert_chunks_match_whole(state: &State, forecast: Forecast) -> usize {
         let whole = serde_json::to_string(&Status::with_forecast(state, &forecast)).unwrap();
-        let pieces: Vec<_> = pieces(StatusOutline::of(state), forecast.into()).unwrap().map(Result::unwrap).collect();
-        assert_eq!(String::from_utf8(pieces.concat()).unwrap(), whole);
-        pieces.len()
+        let chunks: Vec<_> = chunks(StatusOutline::of(state), forecast.into()).unwrap().map(Result::unwrap).collect();
+        assert_eq!(String::from_utf8(chunks.concat()).unwrap(), whole);
+        chunks.len()
     }
 
     #[test]
-    fn the_pieces_make_the_whole_status() {
-        assert_same(&State::default(), Forecast::new());
+    fn the_chunks_concatenate_to_the_whole_status() {
+        assert_chunks_match_whole(&State::default(), Forecast::new());
 
         let names: Vec<_> = (0..500).map(|number| format!("c{number}")).collect();
         let mut state = state_of(names.iter().map(|name| new_upgrade(name)).collect());
-        names.iter().for_each(|name| state.apply(&Change::Cluster(ClusterState::new(name.as_str().into()).into())));
+        for name in &names {
+            state.apply(&Change::Cluster(ClusterState::new(name.as_str().into()).into()));
+        }
         let run = state.runs.values().next().unwrap().clone();
         for empty in ["a", "z"] {
             let mut other: Run = run.clone();
@@ -82,7 +89,7 @@ mod tests {
             other.exempt = Some(r#""upgrades":[ "clusters":[ \"#.into());
             state.apply(&Change::Run(other.into()));
         }
-        let count = assert_same(&state, [(upgrade_id("c7"), Span { start: at(1), end: at(2) })].into());
-        assert!(count > 10, "the lists should be long enough to be cut");
+        let count = assert_chunks_match_whole(&state, [(upgrade_id("c7"), Span { start: at(1), end: at(2) })].into());
+        assert!(count > 10, "the upgrade_lists should be long enough to need several chunks");
     }
 }

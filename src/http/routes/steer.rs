@@ -1,88 +1,96 @@
 //! The steering routes.
+//!
+//! A new verb needs no new route: `{verb}` is parsed as a [`Verb`]. Add the verb and its rules in
+//! `domain/steering/mod.rs`, its subcommand in `cli/args/mod.rs`, and its description to the text of [`rollout`] below.
+//! The web page lists its buttons in `http/page/steer.js`.
 
 use actix_web::{
-    Error, HttpRequest,
+    Error,
     http::StatusCode,
-    web::{Data, Json, Path, Payload},
+    web::{Json, Path, Payload},
 };
 use jiff::Timestamp;
 
 use crate::{
     domain::steering::{Command, Flags, Receipt, Refusal, Verb},
-    http::{Backend, Problem, limits, problem, unavailable},
+    http::{
+        auth::Operator,
+        error::{ErrorBody, json_error, unavailable},
+        limits,
+    },
 };
 
-/// Steers one rollout. It needs an operator's token, and is answered once it is stored.
+/// Steers one rollout. Needs an operator token. The response is sent once the command is stored.
 ///
-/// `retry`, `skip` and `rollback` take one of `cluster`, `wave` and `allClusters`, and `approve` takes `wave`.
-/// A plain `resume` lifts only a pause: a halt needs `acceptFailures`. A plain `approve` does not pass `NoCanary`: that
-/// needs `withoutCanary`. `skip` of an upgraded target excuses it, and `retry` also starts a run that is `FailedBefore`.
-/// A `rollback` that is stored may still wait for its slot, window or freeze; `now` lifts the last two.
+/// - `retry`, `skip` and `rollback` take one of `cluster`, `wave` and `allClusters`. `approve` takes `wave`.
+/// - `resume` lifts only a pause. To lift a halt, add `acceptFailures`.
+/// - `approve` does not let a wave pass `NoCanary`, unless you add `withoutCanary`.
+/// - `skip` of an upgraded target excuses that target from its wave's soak.
+/// - `retry` also starts a run that is halted with `FailedBefore`.
+/// - A stored `rollback` may still wait for a slot, a window or the end of a freeze. `now` ignores windows and freezes.
 #[utoipa::path(
     post, path = "/rollouts/{name}/{verb}", operation_id = "steer",
     params(("name" = String, Path), ("verb" = inline(Verb), Path)),
     request_body = Option<Flags>,
     security(("token" = [])),
-    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+    responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn rollout(
-    backend: Data<Backend>,
-    request: HttpRequest,
-    path: Path<(String, Verb)>,
-    body: Payload,
-) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, path.1, Some(&path.0), body).await
+pub async fn rollout(path: Path<(String, Verb)>, operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+    let (name, verb) = path.into_inner();
+    steer(&operator, verb, Some(&name), body).await
 }
 
-/// The kill switch.
+/// Pauses every rollout, and automatic rollbacks too (the kill switch).
 #[utoipa::path(
     post, path = "/pause",
     request_body = Option<Flags>,
     security(("token" = [])),
-    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+    responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn pause(backend: Data<Backend>, request: HttpRequest, body: Payload) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, Verb::Pause, None, body).await
+pub async fn pause(operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+    steer(&operator, Verb::Pause, None, body).await
 }
 
-/// Lifts the kill switch.
+/// Lifts the pause of the whole fleet. A rollout that was paused separately stays paused.
 #[utoipa::path(
     post, path = "/resume",
     request_body = Option<Flags>,
     security(("token" = [])),
-    responses((status = OK, body = Receipt), (status = "default", body = Problem))
+    responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn resume(backend: Data<Backend>, request: HttpRequest, body: Payload) -> Result<Json<Receipt>, Error> {
-    steer(&backend, &request, Verb::Resume, None, body).await
+pub async fn resume(operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+    steer(&operator, Verb::Resume, None, body).await
 }
 
-async fn steer(
-    backend: &Backend,
-    request: &HttpRequest,
-    verb: Verb,
-    rollout: Option<&str>,
-    body: Payload,
-) -> Result<Json<Receipt>, Error> {
-    let token = backend.access.operator(request)?;
-    let body = limits::body(body).await?;
-    let flags = if body.trim_ascii().is_empty() { Ok(Flags::default()) } else { serde_json::from_slice(&body) };
-    let flags = flags.map_err(|error| {
-        problem(StatusCode::BAD_REQUEST, format!("the body is not the command's flags in JSON: {error}"))
-    })?;
-    // The token comes first, so that no claim can push it out of the record.
-    let by = flags.by.as_ref().map_or_else(|| format!("token {token}"), |by| format!("token {token} for {by}"));
+async fn steer(operator: &Operator, verb: Verb, rollout: Option<&str>, body: Payload) -> Result<Json<Receipt>, Error> {
+    let flags = parse_flags(&limits::read_body(body).await?)?;
+    // The token's name comes first, so that a long `by` from the client cannot push the name out of the stored note.
+    let by = match &flags.by {
+        Some(user) => format!("token {} for {user}", operator.token_name()),
+        None => format!("token {}", operator.token_name()),
+    };
     let command = Command::new(verb, rollout, flags, &by, Timestamp::now());
-    backend
-        .steer(command)
-        .await?
-        .ok_or_else(|| unavailable("the command may not have been stored; look at the status, and give it again"))?
-        .map(Json)
-        .map_err(|refusal| {
-            let status = match refusal {
-                Refusal::Usage(_) => StatusCode::BAD_REQUEST,
-                Refusal::Unknown(_) => StatusCode::NOT_FOUND,
-                Refusal::Conflict(_) => StatusCode::CONFLICT,
-            };
-            problem(status, refusal)
-        })
+    match operator.steer(command).await? {
+        Some(Ok(receipt)) => Ok(Json(receipt)),
+        Some(Err(refusal)) => Err(json_error(refusal_status(&refusal), refusal)),
+        None => Err(unavailable("the command may not have been stored; check the status, and repeat the command")),
+    }
+}
+
+/// An empty body means no flags.
+fn parse_flags(body: &[u8]) -> Result<Flags, Error> {
+    if body.trim_ascii().is_empty() {
+        return Ok(Flags::default());
+    }
+    serde_json::from_slice(body).map_err(|error| {
+        json_error(StatusCode::BAD_REQUEST, format!("the request body must be the command's flags as JSON: {error}"))
+    })
+}
+
+fn refusal_status(refusal: &Refusal) -> StatusCode {
+    match refusal {
+        Refusal::Usage(_) => StatusCode::BAD_REQUEST,
+        Refusal::Unknown(_) => StatusCode::NOT_FOUND,
+        Refusal::Conflict(_) => StatusCode::CONFLICT,
+    }
 }

@@ -1,13 +1,13 @@
-// Small pieces that several views share.
+// Small widgets that several views share.
 
 import { h } from "./dom.js";
-import { moment, relative, words } from "./format.js";
-import { go } from "./state.js";
+import { fullTime, humanize, relative } from "./format.js";
+import { navigate } from "./state.js";
 
 /** @import { Child, Props, View } from "./dom.js" */
 
-/** For phases of runs and waves, results of attempts, and kinds of events. */
-const MARKS = new Map(
+/** The category of each phase of a run or wave, result of an attempt, and kind of event. */
+const CATEGORY_BY_NAME = new Map(
   Object.entries({
     failed: "Halted Failed RollbackFailed failed rollback_failed",
     unhealthy: "Incident Unhealthy",
@@ -18,34 +18,35 @@ const MARKS = new Map(
     done: "Completed Upgraded UpToDate Reachable succeeded",
     out: "Aborted Superseded Skipped Cancelled",
     held: "Paused WaitingForApproval Pause",
-  }).flatMap(([standing, names]) => names.split(" ").map((name) => [name, standing])),
+  }).flatMap(([category, names]) => names.split(" ").map((name) => [name, category])),
 );
 
 /** @param {string} name */
-export const standingOf = (name) => MARKS.get(name) ?? "waiting";
+export const categoryOfName = (name) => CATEGORY_BY_NAME.get(name) ?? "waiting";
 
-/** @param {string} standing */
-export const mark = (standing) => h("span", { class: `mark ${standing}`, "aria-hidden": "true" });
+/** @param {string} category */
+export const icon = (category) => h("span", { class: `icon ${category}`, "aria-hidden": "true" });
 
 /** @param {string} phase */
-export const badge = (phase, standing = standingOf(phase)) =>
-  h("span", { class: `badge ${standing}` }, mark(standing), words(phase));
+export const badge = (phase, category = categoryOfName(phase)) =>
+  h("span", { class: `badge ${category}` }, icon(category), humanize(phase));
 
 /** @type {(label: Child, onclick: (event: Event) => void, props?: Props) => View} */
 export const button = (label, onclick, props = {}) =>
   h("button", { type: "button", class: "button", onclick, ...props }, label);
 
 /** @param {string} cluster */
-export const clusterLink = (cluster) => button(cluster, () => go({ cluster }), { class: "link", key: cluster });
+export const clusterLink = (cluster) => button(cluster, () => navigate({ cluster }), { class: "link", key: cluster });
 
 /** @param {string} at */
-export const when = (at) => h("time", { datetime: at, title: moment(at) }, relative(at));
+export const timeElement = (at) => h("time", { datetime: at, title: fullTime(at) }, relative(at));
 
 /**
- * The daemon quotes commands in backticks.
+ * Renders text in backticks as code, because the daemon quotes commands that way.
  * @param {string} message
  */
-export const prose = (message) => message.split(/`([^`]+)`/).map((it, index) => (index % 2 ? h("code", {}, it) : it));
+export const withCode = (message) =>
+  message.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
 
 /** @param {Child[]} message */
 export const empty = (...message) => h("p", { class: "empty" }, message);

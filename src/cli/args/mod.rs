@@ -1,12 +1,21 @@
-//! The command line.
+//! The command line's subcommands and flags. The doc comments on variants and fields are the `--help` texts.
+//!
+//! To add a steering verb: add the `Verb` and its rules in `domain/steering/mod.rs`, a subcommand here, and an arm in
+//! `dispatch` in `cli/mod.rs`. The route in `http/routes/steer.rs` accepts every `Verb`.
+
+mod settings;
+mod steer;
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use config::ConfigError;
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 
-use crate::{config::settings::Settings, schema::scalars::FromText, sim::Faults};
+pub use self::{
+    settings::SettingFlags,
+    steer::{PauseArgs, SteerArgs, UpgradeScopeArgs},
+};
+use crate::{schema::scalars::FromText, sim::Faults};
 
 /// Upgrades fleets of Kubernetes clusters, and the workloads on them, safely and unattended.
 #[derive(Debug, Parser)]
@@ -15,57 +24,59 @@ use crate::{config::settings::Settings, schema::scalars::FromText, sim::Faults};
     Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.")]
 pub struct Cli {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
     #[command(flatten)]
     pub flags: SettingFlags,
 }
 
+/// The subcommands.
 #[derive(Debug, Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Run the daemon
     #[command(after_help = "Examples:\n  fleetup run -f fleet.yaml\n  fleetup run --once --timeout 2h -o json")]
     Run(RunArgs),
-    /// Watch the daemon upgrade a simulated fleet; it needs no cluster
+    /// Watch the daemon upgrade a simulated fleet; no real cluster is needed
     #[command(after_help = "Examples:\n  fleetup demo\n  fleetup demo --once --clusters 200")]
     Demo(DemoArgs),
     /// Write a fleet file for the clusters in your kubeconfig
     #[command(after_help = "Example:\n  fleetup init --kubeconfig ~/.kube/work -f fleet.yaml")]
     Init {
-        /// [default: the files that kubectl reads]
+        /// The kubeconfig to read [default: the files that kubectl reads]
         #[arg(long, value_name = "FILE")]
         kubeconfig: Option<PathBuf>,
     },
-    /// Check a fleet file, without touching a cluster
+    /// Validate a fleet file, without contacting any cluster
     #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
     Check(OutputArgs),
-    /// Run preflight on every cluster, and forecast when each will start; it writes nothing
+    /// Run preflight on every cluster and forecast the upgrades, without changing anything
     #[command(
         after_help = "Examples:\n  fleetup plan\n  fleetup plan --now 2027-01-11T09:00:00Z --assume-duration 20m -o markdown"
     )]
     Plan(PlanArgs),
-    /// Show where every upgrade stands
+    /// Show the phase of every upgrade
     #[command(after_help = "Example:\n  fleetup status --watch")]
     Status {
-        /// Keep showing it as it changes
+        /// Print the status again whenever it changes
         #[arg(long, short)]
         watch: bool,
         #[command(flatten)]
         format: OutputArgs,
     },
-    /// Say all that one cluster waits for
+    /// Explain everything that one cluster is waiting for
     #[command(after_help = "Example:\n  fleetup why prod-eu-1")]
     Why {
+        /// The cluster's name in the fleet file
         cluster: String,
         #[command(flatten)]
         format: OutputArgs,
     },
-    /// List attempts, versions seen and events
+    /// List attempts, observed versions and events
     #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
     History(HistoryArgs),
-    /// Let nothing more start, and stop upgrades before their next pod
+    /// Start no more upgrades, and stop running upgrades before their next pod
     #[command(after_help = "Examples:\n  fleetup pause bookies --reason 'incident 4711'\n  fleetup pause --all")]
     Pause(PauseArgs),
-    /// Lift a pause, or go on in spite of failures
+    /// Lift a pause, or continue a run that failures have halted
     #[command(after_help = "Examples:\n  fleetup resume bookies\n  fleetup resume bookies --accept-failures")]
     Resume {
         #[command(flatten)]
@@ -74,52 +85,55 @@ pub enum Command {
         #[arg(long, conflicts_with = "all")]
         accept_failures: bool,
     },
-    /// Let a wave start, or pass with no canary
+    /// Approve a wave, or let it start without a canary
     #[command(after_help = "Example:\n  fleetup approve bookies --wave prod --version 4.17.1")]
     Approve {
+        /// The rollout's name in the fleet file
         rollout: String,
+        /// The wave to approve
         #[arg(long)]
         wave: String,
-        /// Let the wave past NoCanary, though no cluster has proven the version
+        /// Let the wave start despite NoCanary, although no cluster has run the version yet
         #[arg(long)]
         without_canary: bool,
         #[command(flatten)]
         steer: SteerArgs,
     },
-    /// End a run for good, and stop its upgrades before their next pod
+    /// End a run permanently, and stop its upgrades before their next pod
     #[command(after_help = "Example:\n  fleetup abort bookies --reason 'withdrawn upstream'")]
     Abort {
+        /// The rollout's name in the fleet file
         rollout: String,
         #[command(flatten)]
         steer: SteerArgs,
     },
-    /// Try failed or skipped upgrades again, or a version that failed in an earlier run
+    /// Retry failed or skipped upgrades, or a version that failed in an earlier run
     #[command(after_help = "Example:\n  fleetup retry bookies --cluster dev-1 --allow-unhealthy")]
     Retry {
         #[command(flatten)]
-        scope: ScopeArgs,
-        /// For one attempt, health is no condition, and unready pods are replaced first
+        scope: UpgradeScopeArgs,
+        /// For one attempt, start even if the target is unhealthy, and replace unready pods first
         #[arg(long)]
         allow_unhealthy: bool,
     },
-    /// Leave out upgrades that have not started, have failed, or are unhealthy or unreachable since
+    /// Skip pending or failed upgrades, or excuse unhealthy or unreachable upgraded targets
     #[command(after_help = "Example:\n  fleetup skip bookies --cluster lab-3 --reason 'being rebuilt'")]
-    Skip(ScopeArgs),
-    /// Take clusters back to the version that they had
+    Skip(UpgradeScopeArgs),
+    /// Roll clusters back to their previous version
     #[command(
         after_help = "Examples:\n  fleetup rollback bookies --all-clusters\n  fleetup rollback bookies --cluster dev-1 --to 4.16.0 --now"
     )]
     Rollback {
         #[command(flatten)]
-        scope: ScopeArgs,
-        /// Healthy clusters wait for no window or freeze either
+        scope: UpgradeScopeArgs,
+        /// Also roll healthy clusters back at once, outside windows and during freezes
         #[arg(long)]
         now: bool,
-        /// Go to this version, which the target must have run before [default: the one before this run]
+        /// Roll back to this version, which the target must have run before [default: the version before this run]
         #[arg(long, value_name = "VERSION")]
         to: Option<String>,
     },
-    /// Print the least permissions that the fleet file needs in a cluster
+    /// Print the minimal RBAC manifests that the fleet file needs in a cluster
     #[command(after_help = "Example:\n  fleetup rbac --cluster prod-1 | kubectl --context prod-1 apply -f -")]
     Rbac(RbacArgs),
     /// Back up the store, restore it, or move it to PostgreSQL
@@ -128,10 +142,10 @@ pub enum Command {
         after_help = "Examples:\n  fleetup state export backup.jsonl\n  fleetup state import backup.jsonl --state restored"
     )]
     State(StateCommand),
-    /// How the daemon runs a `command` driver's program
+    /// Internal: the shim through which the daemon runs a `command` driver's program
     #[command(hide = true)]
     Attend { order: String },
-    /// Exit with 0 if the daemon is ready; for a container's health check
+    /// Exit with 0 if the daemon is ready; meant for a container's health check
     #[command(after_help = "Example:\n  fleetup health --listen 0.0.0.0:9480")]
     Health,
     /// Print the fleet file's JSON Schema
@@ -145,73 +159,32 @@ pub enum Command {
     Simulate(SimulateArgs),
 }
 
+/// The subcommands of `fleetup state`.
 #[derive(Debug, Subcommand)]
 pub enum StateCommand {
-    /// Write all of the store; a daemon may be running
+    /// Export the whole store; this is safe while a daemon is running
     #[command(after_help = "Example:\n  fleetup state export | gzip > backup.jsonl.gz")]
     Export {
-        /// A new file, or - for stdout
+        /// The file to create, or - for stdout
         #[arg(default_value = "-")]
         file: PathBuf,
     },
-    /// Fill a new store from an export
+    /// Import an export into a new, empty store
     #[command(after_help = "Example:\n  fleetup state import backup.jsonl --state postgres://fleetup@db/fleetup")]
     Import {
-        /// The export, or - for stdin
+        /// The file to import, or - for stdin
         #[arg(default_value = "-")]
         file: PathBuf,
     },
 }
 
-#[derive(Debug, Args)]
-pub struct SteerArgs {
-    /// Why, for the history
-    #[arg(long)]
-    pub reason: Option<String>,
-    /// Refuse unless the rollout is at this version
-    #[arg(long)]
-    pub version: Option<String>,
-    #[command(flatten)]
-    pub format: OutputArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct PauseArgs {
-    #[arg(required_unless_present = "all")]
-    pub rollout: Option<String>,
-    /// The kill switch: every rollout, and automatic rollbacks too
-    #[arg(long, conflicts_with = "rollout")]
-    all: bool,
-    #[command(flatten)]
-    pub steer: SteerArgs,
-}
-
-#[derive(Debug, Args)]
-#[command(group = clap::ArgGroup::new("which").required(true))]
-pub struct ScopeArgs {
-    pub rollout: String,
-    /// One cluster
-    #[arg(long, group = "which")]
-    pub cluster: Option<String>,
-    /// One target of that cluster
-    #[arg(long, requires = "cluster")]
-    pub target: Option<String>,
-    /// Every cluster of one wave
-    #[arg(long, group = "which")]
-    pub wave: Option<String>,
-    /// Every cluster
-    #[arg(long, group = "which")]
-    pub all_clusters: bool,
-    #[command(flatten)]
-    pub steer: SteerArgs,
-}
-
+/// The arguments of `fleetup plan`.
 #[derive(Debug, Args)]
 pub struct PlanArgs {
     /// Forecast from this time, such as 2027-01-12T22:00:00Z
     #[arg(long, value_name = "TIME", value_parser = Timestamp::from_text)]
     pub now: Option<Timestamp>,
-    /// How long one upgrade takes [default: as in the history, else 10m]
+    /// How long one upgrade takes [default: the mean in the history, or else 10m]
     #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub assume_duration: Option<Duration>,
     /// How to print the plan
@@ -219,6 +192,7 @@ pub struct PlanArgs {
     pub output: PlanOutput,
 }
 
+/// The output formats of `fleetup plan`.
 #[derive(Clone, Copy, Debug, Default, ValueEnum)]
 pub enum PlanOutput {
     #[default]
@@ -228,77 +202,83 @@ pub enum PlanOutput {
     Markdown,
 }
 
+/// The arguments of `fleetup rbac`.
 #[derive(Debug, Args)]
 pub struct RbacArgs {
-    /// The cluster to print them for; needed if not all need the same
+    /// The cluster to print the manifests for; required if clusters need different permissions
     #[arg(long)]
     pub cluster: Option<String>,
-    /// The ServiceAccount to create and grant them to
+    /// The ServiceAccount to create and grant the permissions to
     #[arg(long, value_name = "NAMESPACE:NAME", default_value = "kube-system:fleetup")]
     pub service_account: String,
-    /// Grant them to this user instead
+    /// Grant the permissions to this user instead of a ServiceAccount
     #[arg(long, conflicts_with = "service_account")]
     pub user: Option<String>,
 }
 
+/// The arguments of `fleetup demo`.
 #[derive(Debug, Args)]
 pub struct DemoArgs {
     /// How many clusters to simulate
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub clusters: u16,
-    /// After the story, release one version after another
+    /// After the scenario has ended, keep releasing new versions
     #[arg(long, conflicts_with = "once")]
     pub keep_releasing: bool,
-    /// End with the story: exit 0 if it went as told
+    /// Exit when the scenario has ended, with 0 if it ended as expected
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
     pub format: OutputArgs,
 }
 
+/// The arguments of `fleetup simulate`.
 #[derive(Debug, Args)]
 pub struct SimulateArgs {
-    /// The kubeconfig to write. It must not exist, and is removed at the end
+    /// The kubeconfig to write; the file must not exist, and is removed on exit
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: PathBuf,
     /// How many clusters to simulate
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub clusters: u16,
-    /// What is wrong with every cluster at the start
+    /// The faults that every cluster starts with
     #[arg(long, value_name = "JSON", default_value = "{}")]
     pub faults: Faults,
-    /// Makes each an OpenShift cluster on 4.18.10, too
+    /// Also make each cluster an OpenShift cluster on 4.18.10
     #[arg(long)]
     pub openshift: bool,
 }
 
+/// The arguments of `fleetup run`.
 #[derive(Debug, Args)]
 pub struct RunArgs {
-    /// Show progress, and end when nothing more can happen without a person
+    /// Show progress, and exit when no more progress is possible without a person
     #[arg(long)]
     pub once: bool,
-    /// After this long start nothing more, finish what is in flight, and end
+    /// After this long, start no more upgrades, finish those in flight, and exit
     #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub format: OutputArgs,
 }
 
+/// The arguments of `fleetup history`.
 #[derive(Debug, Args)]
 pub struct HistoryArgs {
-    /// Only this cluster
+    /// Show only this cluster
     #[arg(long)]
     pub cluster: Option<String>,
-    /// Only this rollout
+    /// Show only this rollout
     #[arg(long)]
     pub rollout: Option<String>,
-    /// The latest so many of each kind [default: 50]
+    /// How many of the latest attempts, versions and events to show [default: 50]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub limit: Option<u32>,
     #[command(flatten)]
     pub format: OutputArgs,
 }
 
+/// The `--output` flag.
 #[derive(Clone, Copy, Debug, Args)]
 pub struct OutputArgs {
     /// How to print the result
@@ -306,77 +286,11 @@ pub struct OutputArgs {
     pub output: OutputFormat,
 }
 
+/// The output formats of most commands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum OutputFormat {
     #[default]
     #[value(alias = "table")]
     Text,
     Json,
-}
-
-/// Each is also a key of the settings file, and a `FLEETUP_*` variable.
-#[derive(Debug, Default, Args)]
-#[command(next_help_heading = "Settings (also FLEETUP_* variables)")]
-pub struct SettingFlags {
-    /// A TOML file of settings
-    #[arg(long, global = true, value_name = "FILE")]
-    settings: Option<PathBuf>,
-    /// The fleet file, or a folder of them [default: fleet.yaml]
-    #[arg(long, short, global = true, value_name = "PATH", value_hint = ValueHint::AnyPath)]
-    fleet: Option<String>,
-    /// Also read the subfolders of that folder, except those that start with . or _
-    #[arg(long, global = true)]
-    recursive: bool,
-    /// The store: a folder, or a postgres:// URL [default: .fleetup]
-    #[arg(long, global = true, value_name = "FOLDER|URL", value_hint = ValueHint::DirPath)]
-    state: Option<String>,
-    /// How long history is kept [default: 90d]
-    #[arg(long, global = true, value_name = "DURATION")]
-    retention: Option<String>,
-    /// Where the daemon serves metrics and its API [default: 127.0.0.1:9480]
-    #[arg(long, global = true, value_name = "ADDRESS")]
-    listen: Option<String>,
-    /// Take tokens over plain HTTP from any address, since a proxy in front ends TLS
-    #[arg(long, global = true)]
-    behind_tls_proxy: bool,
-    /// How often an idle cluster is looked at [default: 60s]
-    #[arg(long, global = true, value_name = "DURATION")]
-    probe_interval: Option<String>,
-    /// How to write logs [default: text]
-    #[arg(long, global = true, value_parser = ["text", "json"], value_name = "FORMAT")]
-    log_format: Option<String>,
-    /// The daemon to ask, and no other
-    #[arg(long, global = true, value_name = "URL")]
-    server: Option<String>,
-    /// A file with the token to ask it with
-    #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    token_file: Option<String>,
-    /// The only authorities to trust for --server, in PEM
-    #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    ca_file: Option<String>,
-}
-
-impl SettingFlags {
-    pub fn name_files(&self) -> bool {
-        self.fleet.is_some() || self.state.is_some()
-    }
-
-    pub fn load(&self) -> Result<Settings, ConfigError> {
-        let [recursive, behind_tls_proxy] =
-            [self.recursive, self.behind_tls_proxy].map(|is_given| is_given.then(|| "true".to_owned()));
-        let flags = [
-            ("fleet", &self.fleet),
-            ("recursive", &recursive),
-            ("behind_tls_proxy", &behind_tls_proxy),
-            ("state", &self.state),
-            ("retention", &self.retention),
-            ("listen", &self.listen),
-            ("probe_interval", &self.probe_interval),
-            ("log_format", &self.log_format),
-            ("server", &self.server),
-            ("token_file", &self.token_file),
-            ("ca_file", &self.ca_file),
-        ];
-        Settings::load(self.settings.as_deref(), &flags.map(|(key, value)| (key, value.as_deref())))
-    }
 }

@@ -1,4 +1,4 @@
-//! Keeps a child actor alive. actix's own Supervisor does not restart an actor that panics.
+//! Restarts an actor that has panicked or stopped. actix's own supervisor does not restart an actor that panics.
 
 use std::{
     panic::AssertUnwindSafe,
@@ -16,12 +16,12 @@ use crate::{
     util::backoff::Backoff,
 };
 
-const RESTARTS: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 
-/// After living this long, an actor's earlier deaths are forgotten.
-const SETTLED: Duration = Duration::from_secs(60);
+/// An actor that has run for this long is restarted with the shortest delay again.
+const RESET_BACKOFF_AFTER: Duration = Duration::from_secs(60);
 
-/// The address of whichever incarnation is current. Messages sent between two wait for the next.
+/// The address of a supervised actor, valid across restarts. Messages sent during a restart wait for the new actor.
 pub struct ActorRef<A: Actor>(watch::Receiver<Addr<A>>);
 
 impl<A: Actor> Clone for ActorRef<A> {
@@ -31,6 +31,7 @@ impl<A: Actor> Clone for ActorRef<A> {
 }
 
 impl<A: Actor<Context = Context<A>>> ActorRef<A> {
+    /// Sends a message without waiting for a reply.
     pub fn tell<M>(&self, message: M)
     where
         A: Handler<M>,
@@ -39,7 +40,7 @@ impl<A: Actor<Context = Context<A>>> ActorRef<A> {
         self.0.borrow().do_send(message);
     }
 
-    /// An error means that the actor died, before or after it took the message.
+    /// Sends a message and returns the reply. An error means that the actor died, before or after it took the message.
     pub fn ask<M>(&self, message: M) -> impl Future<Output = Result<M::Result, MailboxError>> + use<A, M>
     where
         A: Handler<M>,
@@ -49,23 +50,23 @@ impl<A: Actor<Context = Context<A>>> ActorRef<A> {
     }
 }
 
-/// Counts for as long as its task lives.
-struct Alive(IntGauge);
+/// Counts one actor in the gauge of running actors until the guard is dropped.
+struct ActorCountGuard(IntGauge);
 
-impl Alive {
+impl ActorCountGuard {
     fn new(gauge: IntGauge) -> Self {
         gauge.inc();
         Self(gauge)
     }
 }
 
-impl Drop for Alive {
+impl Drop for ActorCountGuard {
     fn drop(&mut self) {
         self.0.dec();
     }
 }
 
-/// Dropping it ends the actor, with all its futures and children.
+/// The owner of a supervised actor. Dropping this handle ends the actor, with all its futures and children.
 pub struct SupervisedActor<A: Actor> {
     pub actor_ref: ActorRef<A>,
     task: JoinHandle<()>,
@@ -78,7 +79,7 @@ impl<A: Actor> Drop for SupervisedActor<A> {
 }
 
 impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
-    /// `build` makes the actor for an address, and does so again whenever it has panicked or stopped.
+    /// Starts an actor. `build` creates the actor for a given address, and is called again after each panic or stop.
     pub fn spawn(
         kind: ActorKind,
         metrics: &DaemonMetrics,
@@ -86,31 +87,32 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
     ) -> Self {
         let metrics = metrics.clone();
         let mut context = Context::new();
-        let (publish, link) = watch::channel(actix::AsyncContext::address(&context));
+        let (address_sender, receiver) = watch::channel(actix::AsyncContext::address(&context));
         let task = actix::spawn(async move {
-            let _alive = Alive::new(metrics.actors());
-            let mut backoff = RESTARTS;
+            let _counted = ActorCountGuard::new(metrics.actors());
+            let mut backoff = RESTART_BACKOFF;
             loop {
-                let (born, address) = (Instant::now(), publish.borrow().clone());
-                let life = async {
+                let started_at = Instant::now();
+                let address = address_sender.borrow().clone();
+                let run = async {
                     match Box::pin(build(address)).await {
                         Ok(actor) => context.into_future(actor).await,
-                        Err(error) => tracing::error!(actor = %kind, %error, "an actor cannot be built"),
+                        Err(error) => tracing::error!(actor = %kind, %error, "cannot restore an actor from the store"),
                     }
                 };
                 // Nothing of the old actor is used again, so no broken state can be seen.
-                let panicked = AssertUnwindSafe(life).catch_unwind().await.is_err();
+                let panicked = AssertUnwindSafe(run).catch_unwind().await.is_err();
                 context = Context::new();
-                publish.send_replace(actix::AsyncContext::address(&context));
-                if born.elapsed() > SETTLED {
+                address_sender.send_replace(actix::AsyncContext::address(&context));
+                if started_at.elapsed() > RESET_BACKOFF_AFTER {
                     backoff.reset();
                 }
-                let pause = backoff.next(fastrand::f64());
+                let delay = backoff.next(fastrand::f64());
                 metrics.actor_restarted(kind);
-                tracing::warn!(actor = %kind, panicked, ?pause, "rebuilding an actor from the store");
-                tokio::time::sleep(pause).await;
+                tracing::warn!(actor = %kind, panicked, pause = ?delay, "rebuilding an actor from the store");
+                tokio::time::sleep(delay).await;
             }
         });
-        Self { actor_ref: ActorRef(link), task }
+        Self { actor_ref: ActorRef(receiver), task }
     }
 }

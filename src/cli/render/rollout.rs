@@ -1,0 +1,110 @@
+//! The text for rollouts and upgrades that `status`, `why` and `plan` share.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use strum::IntoEnumIterator;
+
+use super::{count, join_nonempty, or_empty};
+use crate::{
+    api::status::{RolloutStatus, UpgradeStatus, WaveStatus},
+    domain::{
+        run::WavePhase,
+        spec::rollout::DEFAULT_WAVE_NAME,
+        types::wait::one_line,
+        upgrade::{Phase, attempt::Progress},
+    },
+};
+
+/// The rollout's heading. It counts unhealthy targets, because the phase alone would make such a run look fine.
+pub fn heading(rollout: &RolloutStatus) -> String {
+    match rollout.upgrades.iter().filter(|upgrade| upgrade.incident.is_some()).count() {
+        0 => heading_with(rollout, ""),
+        unhealthy => heading_with(rollout, &format!(", with {} unhealthy", count(unhealthy, "upgraded target"))),
+    }
+}
+
+pub fn heading_with(rollout: &RolloutStatus, remark: &str) -> String {
+    let RolloutStatus { name, run, version, phase, message, .. } = rollout;
+    join_nonempty([&format!("Rollout {name} to {version} (run {run}): {phase}{remark}"), message], ": ")
+}
+
+/// One line for the waves and one for the exemption, each only if the rollout has any.
+pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
+    let wave = |wave: &WaveStatus| {
+        let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
+        let soak = (wave.soak_remaining_seconds > 0.0).then(|| format!("{soak} to soak"));
+        let approval = (wave.needs_approval && wave.phase == WavePhase::Pending).then_some("needs approval");
+        format!(
+            "{} ({})",
+            wave.name,
+            join_nonempty([&wave.phase.to_string(), &or_empty(approval), &or_empty(soak)], ", ")
+        )
+    };
+    let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != DEFAULT_WAVE_NAME);
+    let mut lines = Vec::new();
+    if has_waves {
+        let waves: Vec<_> = rollout.waves.iter().map(wave).collect();
+        lines.push(one_line(&format!("Waves: {}", waves.join(" > "))));
+    }
+    if let Some(exempt) = &rollout.exempt {
+        lines.push(one_line(&format!("The rollout is {exempt}")));
+    }
+    lines
+}
+
+pub fn warnings(rollout: &RolloutStatus) -> impl Iterator<Item = String> {
+    rollout.upgrades.iter().flat_map(|upgrade| {
+        upgrade.warnings.iter().map(|warning| one_line(&format!("Warning for {}: {warning}", upgrade.cluster)))
+    })
+}
+
+/// The upgrades by wave, and within a wave by their actual or expected start.
+pub fn upgrades_in_order(rollout: &RolloutStatus) -> Vec<&UpgradeStatus> {
+    let mut upgrades: Vec<_> = rollout.upgrades.iter().collect();
+    let wave =
+        |upgrade: &UpgradeStatus| rollout.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap_or(usize::MAX);
+    upgrades.sort_by_cached_key(|upgrade| {
+        (wave(upgrade), upgrade.started_at.or(upgrade.expected_start).unwrap_or(Timestamp::MAX))
+    });
+    upgrades
+}
+
+/// The hops and the final version, such as `1.33 > 1.34`.
+pub fn upgrade_path(upgrade: &UpgradeStatus) -> String {
+    upgrade.path.iter().map(|version| version.as_str()).collect::<Vec<_>>().join(" > ")
+}
+
+pub fn is_rollback_waiting(upgrade: &UpgradeStatus) -> bool {
+    upgrade.phase == Phase::RollingBack && upgrade.progress.is_none()
+}
+
+/// The phase, with qualifiers for what the phase alone would hide, such as `Upgraded (unhealthy)`.
+pub fn qualified_phase(upgrade: &UpgradeStatus) -> String {
+    let remarks = [
+        (upgrade.incident.is_some(), "unhealthy"),
+        (upgrade.excused, "excused"),
+        (upgrade.phase == Phase::Upgraded && upgrade.counts_as_failure, "late"),
+        (is_rollback_waiting(upgrade), "waiting"),
+    ];
+    let remarks: Vec<_> = remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark).collect();
+    if remarks.is_empty() { upgrade.phase.to_string() } else { format!("{} ({})", upgrade.phase, remarks.join(", ")) }
+}
+
+pub fn phase_with_progress(upgrade: &UpgradeStatus) -> String {
+    let progress = upgrade.progress.filter(|progress| progress.total > 0);
+    join_nonempty(
+        [&qualified_phase(upgrade), &or_empty(progress.map(|Progress { done, total }| format!("{done}/{total}")))],
+        " ",
+    )
+}
+
+/// How many upgrades are in each phase.
+pub fn totals(rollout: &RolloutStatus) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for upgrade in &rollout.upgrades {
+        let position = Phase::iter().position(|phase| phase == upgrade.phase);
+        *counts.entry((position, qualified_phase(upgrade))).or_default() += 1;
+    }
+    counts.iter().map(|((_, phase), count)| format!("{count} {phase}")).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,77 @@
+//! The text of `fleetup status`.
+
+use super::{
+    count, format_time, join_nonempty, or_empty,
+    rollout::{
+        heading, is_rollback_waiting, phase_with_progress, totals, upgrade_path, upgrades_in_order, warnings, waves,
+    },
+    table,
+};
+use crate::{
+    api::status::{RolloutStatus, Status, UpgradeStatus},
+    domain::types::wait::one_line,
+};
+
+pub fn fleet_error(status: &Status) -> Option<String> {
+    let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
+    Some(format!("The fleet file on disk is not in force:{}", lines.collect::<String>()))
+}
+
+fn reason(upgrade: &UpgradeStatus) -> String {
+    if let Some(incident) = &upgrade.incident {
+        return format!("{} since {}: {}", upgrade.reason, format_time(incident.since), upgrade.message);
+    }
+    // All blockers are shown, because the first may be the failure that caused the rollback, and not what it waits for.
+    if is_rollback_waiting(upgrade) {
+        return upgrade.blockers.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
+    }
+    join_nonempty([&upgrade.reason, &upgrade.message], ": ")
+}
+
+fn rollout(rollout: &RolloutStatus) -> String {
+    let upgrades = &rollout.upgrades;
+    let rows = upgrades_in_order(rollout).into_iter().map(|upgrade| {
+        let changes_version = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
+        [
+            upgrade.cluster.to_string(),
+            upgrade.wave.to_string(),
+            upgrade.target.to_string(),
+            phase_with_progress(upgrade),
+            upgrade.from.clone(),
+            upgrade_path(upgrade),
+            or_empty(changes_version.then_some(upgrade.stream)),
+            if upgrade.progress.is_none() { or_empty(upgrade.expected_start.map(format_time)) } else { String::new() },
+            reason(upgrade),
+        ]
+    });
+    let mut lines = [vec![heading(rollout)], waves(rollout)].concat();
+    if !upgrades.is_empty() {
+        lines.extend([
+            table(["CLUSTER", "WAVE", "TARGET", "PHASE", "FROM", "TO", "STREAM", "EXPECTED", "REASON"], rows),
+            totals(rollout),
+        ]);
+    }
+    for upgrade in upgrades {
+        if let Some(held) = &upgrade.held {
+            lines.push(one_line(&format!("Held in {}: {held}", upgrade.cluster)));
+        }
+    }
+    lines.extend(warnings(rollout));
+    lines.join("\n")
+}
+
+/// The output of `fleetup status`.
+pub fn status(status: &Status) -> String {
+    let unreachable: Vec<_> = status.clusters.iter().filter(|cluster| !cluster.reachable).collect();
+    let total = count(status.clusters.len(), "cluster");
+    let mut clusters = format!("{total}, {} reachable", status.clusters.len() - unreachable.len());
+    for cluster in &unreachable {
+        clusters += &format!("\n  {}", join_nonempty([cluster.name.as_str(), &cluster.message], ": "));
+    }
+    let blocks = fleet_error(status)
+        .into_iter()
+        .chain(status.paused.as_ref().map(|note| one_line(&format!("Everything is paused {note}"))))
+        .chain(status.rollouts.iter().map(rollout))
+        .chain([clusters]);
+    blocks.collect::<Vec<_>>().join("\n\n")
+}
