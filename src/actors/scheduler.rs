@@ -58,7 +58,7 @@ pub struct RequestProbe(pub Priority);
 #[derive(Message)]
 #[rtype("Duration")]
 pub struct ScheduleProbe {
-    /// An upgrade is blocked by a cause that only polling can see end, so probes back off from a short delay.
+    /// An upgrade waits for something that only polling can detect, so probes back off from a short delay.
     pub is_blocked: bool,
     /// The longest acceptable delay.
     pub within: Option<Duration>,
@@ -170,6 +170,7 @@ impl Handler<ScheduleProbe> for Scheduler {
         let default_delay = if is_blocked {
             self.backoff.next(fastrand::f64())
         } else {
+            // The jitter of 5% keeps the clusters' probes from falling into step.
             self.services.probe_interval.mul_f64(0.95 + fastrand::f64() / 10.0)
         };
         // A sleeping machine makes the timer late, never early.

@@ -100,7 +100,8 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
                         Err(error) => tracing::error!(actor = %kind, %error, "cannot restore an actor from the store"),
                     }
                 };
-                // Nothing of the old actor is used again, so no broken state can be seen.
+                // Catching the panic is safe: no part of the old actor is used again, so broken state cannot be
+                // observed.
                 let panicked = AssertUnwindSafe(run).catch_unwind().await.is_err();
                 context = Context::new();
                 address_sender.send_replace(actix::AsyncContext::address(&context));

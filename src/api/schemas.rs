@@ -190,7 +190,8 @@ object_schema! {
         run: Option<RunNumber>,
         cluster: Option<ClusterName>,
         target: Option<TargetName>,
-        /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`, `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+        /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`,
+        /// `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
         kind: String,
         reason: String,
         message: String,

@@ -53,6 +53,7 @@ impl<E: Into<anyhow::Error>> From<E> for CliError {
     }
 }
 
+/// How a command ended. Each variant of `Completion` and of [`CliError`] has its exit code in [`main`].
 type CliResult = Result<Completion, CliError>;
 
 /// Parses the command line, runs the command, and returns its exit code.

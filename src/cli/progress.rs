@@ -72,8 +72,7 @@ fn update_bar(bar: &ProgressBar, done: u64, total: u64, message: &str) {
 fn is_worth_printing(event: &Event) -> bool {
     let routine_reasons =
         ["InProgress", "Stabilizing", "WaitingForSlot", "WaitingForWave", "ClusterBusy", "CheckRunning", "Available"];
-    let is_shown_on_bar =
-        ["Write", "Reachable", "Progressing"].contains(&event.kind.as_str()) || event.kind == "Upgrading";
+    let is_shown_on_bar = ["Write", "Reachable", "Progressing", "Upgrading"].contains(&event.kind.as_str());
     let repeats_run_event = event.cluster.is_some()
         && ["WaitingForApproval", "Halted", "Paused", "GuardRemoved", "UpgradedUnhealthy"]
             .contains(&event.reason.as_str());

@@ -55,10 +55,12 @@ fn prefers_listen_address(settings: &Settings, folder_daemon: Option<&str>, is_s
 }
 
 impl DataSource {
+    /// The source for a command that only reads.
     pub fn find(settings: &Settings) -> Result<Self, CliError> {
         Self::choose(settings, false)
     }
 
+    /// The destination for a steering command.
     pub fn find_to_steer(settings: &Settings) -> Result<Self, CliError> {
         Self::choose(settings, true)
     }

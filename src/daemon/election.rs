@@ -140,8 +140,11 @@ impl Election {
             if store.try_acquire_leadership(kind).await? {
                 break;
             }
-            if !matches!(self.leader_state.borrow().role, ReplicaRole::Standby { is_behind: known } if known == is_behind)
-            {
+            let is_published = match self.leader_state.borrow().role {
+                ReplicaRole::Standby { is_behind: published } => published == is_behind,
+                _ => false,
+            };
+            if !is_published {
                 tracing::info!(fleet_file_behind = is_behind, "standby: another replica is the leader");
                 self.set_role(ReplicaRole::Standby { is_behind });
             }

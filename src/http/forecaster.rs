@@ -23,7 +23,7 @@ const MAX_UPGRADES_TO_WAIT_FOR: usize = 500;
 const NEGLIGIBLE_COMPUTE_TIME: Duration = Duration::from_millis(20);
 /// A forecast stays fresh for this many times its compute time, so a client that polls costs at most 5% of a core.
 const FRESH_FOR_FACTOR: u32 = 20;
-/// The longest that a forecast stays fresh, and the longest that it is shown after that. An older forecast would mislead.
+/// How long a forecast may stay fresh, and how long it is shown after that. An older forecast would mislead.
 const MAX_AGE: Duration = Duration::from_mins(3);
 
 struct CachedForecast {

@@ -363,10 +363,9 @@ impl Handler<ApplyCommand> for Admission {
         self.review(ctx);
         self.push_decisions();
         let reviewed = self.services.save(Vec::new());
-        Box::pin(
-            stored
-                .then(|stored, _, _| reviewed.map(move |reviewed, _, _| stored.and(reviewed).ok().map(|()| Ok(plan)))),
-        )
+        Box::pin(stored.then(|stored, _, _| {
+            reviewed.map(move |reviewed, _, _| if stored.is_ok() && reviewed.is_ok() { Some(Ok(plan)) } else { None })
+        }))
     }
 }
 

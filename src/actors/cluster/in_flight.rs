@@ -1,5 +1,4 @@
-//! The cluster actor's side of an attempt in flight: it stores the attempt's reports, and decides whether it may
-//! continue.
+//! Stores the reports of attempts in flight, and decides whether each attempt may continue.
 
 use std::{sync::Arc, time::Duration};
 
@@ -95,8 +94,7 @@ impl ClusterActor {
         let Some(after) = self.reconciler.get(&before.id).filter(|after| after.in_flight().is_none()) else {
             return changes;
         };
-        // An attempt that was withdrawn, or only resumed after its result, may start again at once, so its probes back
-        // off.
+        // An attempt that was withdrawn, or only resumed after its result, may restart at once, so probes back off.
         let is_withdrawn = after.run == before.run && after.attempt().is_none();
         let may_repeat = is_withdrawn || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
         changes.extend(self.update_listing(now));

@@ -132,14 +132,14 @@ impl ClusterActor {
     /// The stored version of the API server, if this probe can skip the request for the version.
     fn known_server_version(&self, upgrades: &[Arc<Upgrade>], priority: Priority) -> Option<String> {
         // An Upgrader that reaches the cluster renews its Lease, which already shows that the cluster is reachable.
-        let is_followed =
+        let is_being_reached =
             |upgrade: &Arc<Upgrade>| upgrade.in_flight().is_some() && !upgrade.waits_for(Reason::Unreachable);
         // The reads of a probe just before a start show that too, and only a whole-cluster upgrade needs the version.
         let is_about_to_start = priority == Priority::Urgent
             && upgrades.iter().any(|upgrade| upgrade.is_ready())
             && self.reconciler.specs().iter().all(|spec| !spec.rollout.policy.nature.whole_cluster);
         let state = self.reconciler.cluster();
-        let is_known = is_about_to_start || (!upgrades.is_empty() && upgrades.iter().all(is_followed));
+        let is_known = is_about_to_start || (!upgrades.is_empty() && upgrades.iter().all(is_being_reached));
         if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
     }
 
@@ -164,8 +164,10 @@ impl ClusterActor {
         let is_routine = routine_probes_left > 0 && priority == Priority::Normal;
         let context = self.take_probe_context(ctx);
         let may_start = upgrades.iter().any(|upgrade| upgrade.is_waiting());
-        let is_followed = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
-        let max_identity_age = if may_start || !(is_routine || is_followed) { MAX_IDENTITY_AGE } else { Duration::MAX };
+        let are_all_in_flight = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
+        // The cluster's identity is read again before a start, and by a full probe of targets that are not in flight.
+        let max_identity_age =
+            if may_start || !(is_routine || are_all_in_flight) { MAX_IDENTITY_AGE } else { Duration::MAX };
         let identities = self.reconciler.cluster().identities.clone();
         let writer = self.services.writer.clone();
         let probe = async move {

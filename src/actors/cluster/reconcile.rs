@@ -94,15 +94,24 @@ impl ClusterActor {
             now,
         };
         let output = self.reconciler.reconcile(input, || uuid::Uuid::new_v4().to_string().as_str().into());
-        let ReconcileOutput { changes: decided, next, samples, read_within, probe_within, schedule_changes_at } =
-            output;
+        let ReconcileOutput {
+            changes: reconciled_changes,
+            next,
+            samples,
+            read_within,
+            probe_within,
+            schedule_changes_at,
+        } = output;
         if !samples.is_empty() {
             self.admission.tell(AddSamples(samples));
         }
-        if decided.iter().any(|change| matches!(change, Change::Upgrade(upgrade) if upgrade.needs_prompt_probe())) {
+        if reconciled_changes
+            .iter()
+            .any(|change| matches!(change, Change::Upgrade(upgrade) if upgrade.needs_prompt_probe()))
+        {
             self.scheduler.actor_ref.tell(ResetBackoff);
         }
-        changes.extend(decided);
+        changes.extend(reconciled_changes);
         changes.extend(self.update_health(now));
         self.watch_check_results(signal, &preflights, ctx);
         let connection = self.connection.clone();

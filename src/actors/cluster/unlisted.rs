@@ -43,7 +43,7 @@ async fn read_held(
         _ => Connection::new(spec.endpoint.clone(), metrics.clone()),
     };
     let client = connection.client().await.ok()?;
-    drop(connection);
+
     let current_identity = client.identity(Duration::MAX).await.ok()?;
     if spec.identity.as_ref().is_some_and(|identity| !identity.is_same(&current_identity)) {
         return None;

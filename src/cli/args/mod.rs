@@ -17,11 +17,12 @@ pub use self::{
 };
 use crate::{schema::scalars::FromText, sim::Faults};
 
+const AFTER_HELP: &str = "Examples:\n  fleetup demo\n  fleetup init\n  fleetup run -f fleet.yaml\n\n\
+    Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.";
+
 /// Upgrades fleets of Kubernetes clusters, and the workloads on them, safely and unattended.
 #[derive(Debug, Parser)]
-#[command(name = "fleetup", version)]
-#[command(after_help = "Examples:\n  fleetup demo\n  fleetup init\n  fleetup run -f fleet.yaml\n\n\
-    Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.")]
+#[command(name = "fleetup", version, after_help = AFTER_HELP)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: CliCommand,

@@ -1,5 +1,4 @@
-//! `fleetup plan`: runs preflight on every cluster, and then forecasts the upgrades. It writes to no cluster and no
-//! store.
+//! `fleetup plan`: runs preflight on every cluster, and then forecasts the upgrades, without writing anything.
 
 mod render;
 
@@ -131,8 +130,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     Ok(if has_fatal_problem { Completion::Failed } else { Completion::Done })
 }
 
-/// Adds the blockers that an upgrade will meet later. The daemon reports a blocker only once the upgrade is waiting for
-/// it.
+/// Adds the blockers that an upgrade will meet later. The daemon reports only the blockers that apply now.
 fn add_future_blockers(state: &mut State, final_state: &State, now: Timestamp) {
     for upgrade in state.upgrades.values_mut().filter(|upgrade| upgrade.is_waiting() && upgrade.rollback().is_none()) {
         let mut future_blockers = Vec::new();

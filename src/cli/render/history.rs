@@ -15,7 +15,7 @@ pub fn event(event: &Event) -> String {
     format!("{} {text}", format_time(event.at))
 }
 
-fn attempt(attempt: &AttemptSummary) -> [String; 9] {
+fn attempt_row(attempt: &AttemptSummary) -> [String; 9] {
     let took = attempt.completed_at.map(|end| end.duration_since(attempt.started_at).as_secs().max(0).unsigned_abs());
     [
         format_time(attempt.started_at),
@@ -35,7 +35,7 @@ pub fn history(History { attempts, versions, events, .. }: &History) -> String {
     let mut blocks = Vec::new();
     if !attempts.is_empty() {
         let header = ["STARTED", "CLUSTER", "ROLLOUT", "FROM", "TO", "STREAM", "RESULT", "TOOK", "REASON"];
-        blocks.push(format!("Attempts\n{}", table(header, attempts.iter().map(attempt))));
+        blocks.push(format!("Attempts\n{}", table(header, attempts.iter().map(attempt_row))));
     }
     if !versions.is_empty() {
         let rows = versions.iter().map(|seen| {

@@ -31,7 +31,7 @@ pub fn heading_with(rollout: &RolloutStatus, remark: &str) -> String {
 
 /// One line for the waves and one for the exemption, each only if the rollout has any.
 pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
-    let wave = |wave: &WaveStatus| {
+    let describe_wave = |wave: &WaveStatus| {
         let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
         let soak = (wave.soak_remaining_seconds > 0.0).then(|| format!("{soak} to soak"));
         let approval = (wave.needs_approval && wave.phase == WavePhase::Pending).then_some("needs approval");
@@ -44,7 +44,7 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != DEFAULT_WAVE_NAME);
     let mut lines = Vec::new();
     if has_waves {
-        let waves: Vec<_> = rollout.waves.iter().map(wave).collect();
+        let waves: Vec<_> = rollout.waves.iter().map(describe_wave).collect();
         lines.push(one_line(&format!("Waves: {}", waves.join(" > "))));
     }
     if let Some(exempt) = &rollout.exempt {
@@ -62,10 +62,10 @@ pub fn warnings(rollout: &RolloutStatus) -> impl Iterator<Item = String> {
 /// The upgrades by wave, and within a wave by their actual or expected start.
 pub fn upgrades_in_order(rollout: &RolloutStatus) -> Vec<&UpgradeStatus> {
     let mut upgrades: Vec<_> = rollout.upgrades.iter().collect();
-    let wave =
+    let wave_index =
         |upgrade: &UpgradeStatus| rollout.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap_or(usize::MAX);
     upgrades.sort_by_cached_key(|upgrade| {
-        (wave(upgrade), upgrade.started_at.or(upgrade.expected_start).unwrap_or(Timestamp::MAX))
+        (wave_index(upgrade), upgrade.started_at.or(upgrade.expected_start).unwrap_or(Timestamp::MAX))
     });
     upgrades
 }

@@ -12,12 +12,13 @@ use crate::{
     domain::types::wait::one_line,
 };
 
+/// The reason why the fleet file on disk is not in force, if there is one.
 pub fn fleet_error(status: &Status) -> Option<String> {
     let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
     Some(format!("The fleet file on disk is not in force:{}", lines.collect::<String>()))
 }
 
-fn reason(upgrade: &UpgradeStatus) -> String {
+fn reason_cell(upgrade: &UpgradeStatus) -> String {
     if let Some(incident) = &upgrade.incident {
         return format!("{} since {}: {}", upgrade.reason, format_time(incident.since), upgrade.message);
     }
@@ -28,7 +29,7 @@ fn reason(upgrade: &UpgradeStatus) -> String {
     join_nonempty([&upgrade.reason, &upgrade.message], ": ")
 }
 
-fn rollout(rollout: &RolloutStatus) -> String {
+fn rollout_block(rollout: &RolloutStatus) -> String {
     let upgrades = &rollout.upgrades;
     let rows = upgrades_in_order(rollout).into_iter().map(|upgrade| {
         let changes_version = !upgrade.from.is_empty() && upgrade.from != upgrade.to.as_str();
@@ -41,7 +42,7 @@ fn rollout(rollout: &RolloutStatus) -> String {
             upgrade_path(upgrade),
             or_empty(changes_version.then_some(upgrade.stream)),
             if upgrade.progress.is_none() { or_empty(upgrade.expected_start.map(format_time)) } else { String::new() },
-            reason(upgrade),
+            reason_cell(upgrade),
         ]
     });
     let mut lines = [vec![heading(rollout)], waves(rollout)].concat();
@@ -71,7 +72,7 @@ pub fn status(status: &Status) -> String {
     let blocks = fleet_error(status)
         .into_iter()
         .chain(status.paused.as_ref().map(|note| one_line(&format!("Everything is paused {note}"))))
-        .chain(status.rollouts.iter().map(rollout))
+        .chain(status.rollouts.iter().map(rollout_block))
         .chain([clusters]);
     blocks.collect::<Vec<_>>().join("\n\n")
 }

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-fn cluster(cluster: &ClusterStatus) -> Vec<String> {
+fn cluster_blocks(cluster: &ClusterStatus) -> Vec<String> {
     let state = if cluster.reachable {
         format!("is reachable, on Kubernetes {}", cluster.kubernetes_version.as_deref().unwrap_or_default())
     } else {
@@ -106,7 +106,7 @@ fn upgrade_details(rollout: &RolloutStatus, upgrade: &UpgradeStatus) -> String {
 
 /// The output of `fleetup why`, for a status that has been narrowed to one cluster.
 pub fn why(status: &Status) -> String {
-    let mut blocks: Vec<_> = status.clusters.iter().flat_map(cluster).collect();
+    let mut blocks: Vec<_> = status.clusters.iter().flat_map(cluster_blocks).collect();
     blocks.extend(status.upgrades().map(|(rollout, upgrade)| upgrade_details(rollout, upgrade)));
     blocks.extend(fleet_error(status));
     if status.rollouts.is_empty() {

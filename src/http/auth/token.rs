@@ -49,7 +49,7 @@ impl ApiToken {
         Self { info: TokenInfo { name: name.to_owned(), role }, digest: Sha256::digest(secret).into() }
     }
 
-    /// Reads the tokens that the settings list. The demo has only simulated clusters, so it also accepts the token `demo`.
+    /// Reads the tokens in the settings. The demo has only simulated clusters, so it also accepts the token `demo`.
     pub fn read_all(settings: &[TokenSetting], is_demo: bool) -> Result<Vec<Self>, TokenError> {
         let mut tokens = Vec::new();
         for setting in settings {

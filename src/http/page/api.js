@@ -60,7 +60,8 @@ export async function post(path, flags, bearer) {
 }
 
 /**
- * Calls `onEvents` whenever events arrive, until the stream ends. This uses fetch, because EventSource cannot send a token.
+ * Calls `onEvents` whenever events arrive, until the stream ends.
+ * This uses fetch, because EventSource cannot send a token.
  * @param {() => void} onEvents
  */
 export async function followEvents(onEvents) {

@@ -45,8 +45,8 @@ const waitText = ({ reason, message }) => [reason && h("strong", {}, `${reason}:
  */
 function groupRow([key, items]) {
   const [{ rollout, upgrade, category, mainWait }] = items;
-  const clusters = [...new Set(items.map((it) => it.upgrade.cluster))];
-  const messagesDiffer = items.some((it) => it.mainWait.message !== mainWait.message);
+  const clusters = [...new Set(items.map((item) => item.upgrade.cluster))];
+  const messagesDiffer = items.some((item) => item.mainWait.message !== mainWait.message);
   const isSingle = items.length === 1;
   // All blockers of a waiting rollback are shown, because the first may be the failure that caused the rollback.
   const reasons = category === "unreverted" ? upgrade.blockers : [mainWait];
@@ -85,9 +85,9 @@ const approvals = (rollout) =>
 /** @param {Fleet} fleet */
 export function findProblems({ status, items }) {
   const stuck = items.filter(needsAttention);
-  const listedClusters = new Set(stuck.map((it) => it.upgrade.cluster));
-  const unreachable = status.clusters.filter((it) => isUnreachable(it) && !listedClusters.has(it.name));
-  const halted = status.rollouts.filter((it) => it.phase === "Halted");
+  const listedClusters = new Set(stuck.map((item) => item.upgrade.cluster));
+  const unreachable = status.clusters.filter((cluster) => isUnreachable(cluster) && !listedClusters.has(cluster.name));
+  const halted = status.rollouts.filter((rollout) => rollout.phase === "Halted");
   return { stuck, unreachable, halted, clusters: listedClusters.size + unreachable.length };
 }
 
@@ -95,41 +95,49 @@ export function findProblems({ status, items }) {
 export function attention(fleet) {
   const { rollouts, clusters: all, paused } = fleet.status;
   const { stuck, unreachable, halted, clusters } = findProblems(fleet);
-  const held = rollouts.filter((it) => it.reason === "UpgradedUnhealthy");
-  const unguarded = rollouts.filter((it) => it.reason === "GuardRemoved");
+  const held = rollouts.filter((rollout) => rollout.reason === "UpgradedUnhealthy");
+  const unguarded = rollouts.filter((rollout) => rollout.reason === "GuardRemoved");
   const groups = groupBy(
     stuck,
-    (it) => `${it.rollout.name} ${it.category} ${it.mainWait.reason} ${it.upgrade.excused}`,
+    (item) => `${item.rollout.name} ${item.category} ${item.mainWait.reason} ${item.upgrade.excused}`,
   );
   const problems = [
-    ...halted.map((it) =>
-      row(`halted ${it.name}`, badge("Halted"), rolloutLink(it), withCode(it.message), liftHaltButton(it)),
-    ),
-    ...held.map((it) => row(`held ${it.name}`, badge("Held", "unhealthy"), rolloutLink(it), waitText(it))),
-    ...unguarded.map((it) =>
+    ...halted.map((rollout) =>
       row(
-        `guard ${it.name}`,
+        `halted ${rollout.name}`,
+        badge("Halted"),
+        rolloutLink(rollout),
+        withCode(rollout.message),
+        liftHaltButton(rollout),
+      ),
+    ),
+    ...held.map((rollout) =>
+      row(`held ${rollout.name}`, badge("Held", "unhealthy"), rolloutLink(rollout), waitText(rollout)),
+    ),
+    ...unguarded.map((rollout) =>
+      row(
+        `guard ${rollout.name}`,
         badge("Paused"),
-        rolloutLink(it),
-        waitText(it),
-        steerButton({ verb: "resume", rollout: it }, {}),
+        rolloutLink(rollout),
+        waitText(rollout),
+        steerButton({ verb: "resume", rollout }, {}),
       ),
     ),
     ...[...groups].map(groupRow),
   ];
   if (unreachable.length) {
     const subject = clusterNames(
-      unreachable.map((it) => it.name),
+      unreachable.map((cluster) => cluster.name),
       () => navigate({ tab: "fleet", rollout: "", show: "", q: "unreachable" }),
     );
     problems.push(row("unreachable", badge("Unreachable"), subject, unreachable[0].message));
   }
   const due = rollouts.flatMap(approvals);
-  const moving = fleet.items.filter((it) => it.category === "moving").length;
+  const moving = fleet.items.filter((item) => item.category === "moving").length;
 
   let category = "done";
   let headline = "Nothing is stuck";
-  if (paused || rollouts.some((it) => it.phase === "Paused")) {
+  if (paused || rollouts.some((rollout) => rollout.phase === "Paused")) {
     category = "held";
     headline = "Paused, and nothing is stuck";
   }
@@ -140,7 +148,7 @@ export function attention(fleet) {
   if (clusters) headline = `${count(clusters, "cluster")} ${clusters === 1 ? "needs" : "need"} attention`;
   else if (halted.length) headline = `${count(halted.length, "rollout")} halted`;
   else if (unguarded.length) headline = "A guard is gone from the fleet file";
-  if (problems.length) category = halted.length || stuck.some((it) => it.category !== "stuck") ? "failed" : "stuck";
+  if (problems.length) category = halted.length || stuck.some((item) => item.category !== "stuck") ? "failed" : "stuck";
 
   const toggle = () => {
     showsAll = !showsAll;

@@ -25,7 +25,7 @@ export const canRetry = (upgrade) =>
 export const canRepair = (upgrade) =>
   hasNotStarted(upgrade) &&
   !upgrade.incident &&
-  upgrade.blockers.some((it) => ["Unhealthy", "RollbackFailed"].includes(it.reason));
+  upgrade.blockers.some((wait) => ["Unhealthy", "RollbackFailed"].includes(wait.reason));
 
 /**
  * Whether `skip` would excuse the target, which leaves the target upgraded.
@@ -59,7 +59,7 @@ export function liftHaltButton(rollout) {
   if (rollout.reason === "FailedBefore") {
     return steerButton({ verb: "retry", rollout, variant: "badVersion" }, { "data-test": "retry-version" });
   }
-  const hasFailures = rollout.upgrades.some((it) => it.countsAsFailure);
+  const hasFailures = rollout.upgrades.some((upgrade) => upgrade.countsAsFailure);
   return (
     hasFailures &&
     steerButton({ verb: "resume", rollout, variant: "acceptFailures" }, { "data-test": "accept-failures" })

@@ -162,7 +162,10 @@ function conditionRow({ type, status, reason, message, lastTransitionTime }) {
 /** @param {Cluster} cluster */
 const conditions = ({ components }) =>
   components.length
-    ? components.map((it) => [h("h4", {}, it.name), h("ul", { class: "rows" }, it.conditions.map(conditionRow))])
+    ? components.map((component) => [
+        h("h4", {}, component.name),
+        h("ul", { class: "rows" }, component.conditions.map(conditionRow)),
+      ])
     : h("p", { class: "muted" }, "No conditions have been read.");
 
 /** @param {Attempt} attempt */
@@ -186,7 +189,7 @@ function listing(title, rows, error) {
 /** @type {(fleet: Fleet, name: string) => View} */
 export function detail(fleet, name) {
   const cluster = fleet.clusters.get(name);
-  const items = fleet.items.filter((it) => it.upgrade.cluster === name);
+  const items = fleet.items.filter((item) => item.upgrade.cluster === name);
   const attempts = readAttempts({ only: "attempts", cluster: name, limit: 20 });
   const events = readEvents({ cluster: name, limit: 30 });
   const labels = Object.entries(cluster?.labels ?? {})
@@ -194,7 +197,7 @@ export function detail(fleet, name) {
     .map(([label, value]) =>
       button(`${label}=${value}`, () => navigate({ q: `${label}=${value}` }), { class: "label" }),
     );
-  const isUnreachableShown = items.some((it) => it.mainWait.reason === "Unreachable");
+  const isUnreachableShown = items.some((item) => item.mainWait.reason === "Unreachable");
   return h(
     "aside",
     { key: name, id: "detail", tabindex: -1, "aria-label": `Cluster ${name}`, "data-test": "detail" },
@@ -221,7 +224,7 @@ export function detail(fleet, name) {
     listing("Attempts", attempts.value?.attempts.map(attemptRow).reverse(), attempts.error),
     listing(
       "Latest events",
-      events.value?.events.map((it) => eventRow(it, false)),
+      events.value?.events.map((event) => eventRow(event, false)),
       events.error,
     ),
   );

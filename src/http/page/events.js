@@ -43,8 +43,10 @@ export function events(fleet) {
   const { value, error } = readEvents({ cluster, rollout, kind, limit: 100, before: paging.before.at(-1) ?? "" });
   const matches = matcher(route.q);
   const rows = (value?.events ?? [])
-    .filter((it) => matches([it.cluster, it.rollout, it.kind, it.reason, it.message].join(" ").toLowerCase()))
-    .map((it) => eventRow(it, true));
+    .filter((event) =>
+      matches([event.cluster, event.rollout, event.kind, event.reason, event.message].join(" ").toLowerCase()),
+    )
+    .map((event) => eventRow(event, true));
   const showPage = (/** @type {number[]} */ before) => () => {
     paging.before = before;
     redraw();

@@ -25,7 +25,7 @@ function searched({ items, clusters }) {
 }
 
 /** @type {(fleet: Fleet) => Item[]} */
-export const filtered = (fleet) => searched(fleet).filter((it) => !route.show || it.category === route.show);
+export const filtered = (fleet) => searched(fleet).filter((item) => !route.show || item.category === route.show);
 
 /** @type {(name: "rollout" | "kind", all: string, choices: string[]) => View} */
 export function selectFilter(name, all, choices) {
@@ -41,7 +41,7 @@ export function selectFilter(name, all, choices) {
 
 /** @type {(fleet: Fleet, extra?: View) => View} */
 export function filters(fleet, extra) {
-  const groups = groupBy(searched(fleet), (it) => it.category);
+  const groups = groupBy(searched(fleet), (item) => item.category);
   const chips = CATEGORY_ORDER.map((category) => {
     const amount = groups.get(category)?.length ?? 0;
     const isOn = route.show === category;
@@ -52,7 +52,7 @@ export function filters(fleet, extra) {
       { class: amount ? "chip" : "chip none", "aria-pressed": String(isOn) },
     );
   });
-  const rollouts = fleet.status.rollouts.map((it) => it.name);
+  const rollouts = fleet.status.rollouts.map((rollout) => rollout.name);
   return h(
     "search",
     { class: "filters" },

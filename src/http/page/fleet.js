@@ -61,7 +61,7 @@ export const isLate = ({ phase, countsAsFailure }) => phase === "Upgraded" && co
 /** @param {Item} item */
 export function needsAttention({ category, upgrade, mainWait }) {
   // A manual rollback is no news to the person who asked for it, unless it may wait for days.
-  const mayWaitLong = upgrade.blockers.some((it) => ["OutsideWindow", "Frozen", "Paused"].includes(it.reason));
+  const mayWaitLong = upgrade.blockers.some((wait) => ["OutsideWindow", "Frozen", "Paused"].includes(wait.reason));
   if (category === "unreverted" && mayWaitLong) return true;
   if (["unreverted", "reverting", "back"].includes(category)) return isProblem(mainWait);
   return ["failed", "unhealthy", "stuck"].includes(category);
@@ -80,7 +80,7 @@ export const isActive = (rollout) => ["Progressing", "Paused", "Halted"].include
 export function approvalDue(rollout, wave) {
   if (!isActive(rollout)) return undefined;
   if (wave.phase === "WaitingForApproval" || wave.reason === "NoCanary") return wave;
-  return rollout.upgrades.find((it) => it.wave === wave.name && it.reason === "NoCanary");
+  return rollout.upgrades.find((upgrade) => upgrade.wave === wave.name && upgrade.reason === "NoCanary");
 }
 
 /** @type {(upgrade: Upgrade, hasProblem: boolean) => Category} */
@@ -96,7 +96,7 @@ function itemOf(rollout, upgrade, cluster) {
   const problem = upgrade.blockers.find(isProblem);
   const category = categoryOf(upgrade, Boolean(problem));
   const labels = Object.entries(cluster?.labels ?? {}).map(([name, value]) => `${name}=${value}`);
-  const waits = upgrade.blockers.map((it) => `${it.reason} ${it.message}`);
+  const waits = upgrade.blockers.map((wait) => `${wait.reason} ${wait.message}`);
   const { cluster: name, target, wave, phase, running } = upgrade;
   const remarks = [upgrade.incident ? "incident" : "", upgrade.excused ? "excused" : ""];
   const text = [name, target, wave, phase, running, rollout.name, ...labels, ...waits, ...remarks]
@@ -107,7 +107,7 @@ function itemOf(rollout, upgrade, cluster) {
 
 /** @type {(status: Status) => Fleet} */
 export function buildFleet(status) {
-  const clusters = new Map(status.clusters.map((it) => [it.name, it]));
+  const clusters = new Map(status.clusters.map((cluster) => [cluster.name, cluster]));
   const items = status.rollouts.flatMap((rollout) =>
     rollout.upgrades.map((upgrade) => itemOf(rollout, upgrade, clusters.get(upgrade.cluster))),
   );

@@ -73,7 +73,7 @@ const cellsOf = (label, cells, isDense) =>
 
 /** @param {Item[]} items */
 const countByCategory = (items) =>
-  [...groupBy(items, (it) => it.category).values()].map((group) => ({
+  [...groupBy(items, (item) => item.category).values()].map((group) => ({
     category: group[0].category,
     amount: group.length,
     label: `${number(group.length)} ${CATEGORIES[group[0].category].toLowerCase()}`,
@@ -81,9 +81,11 @@ const countByCategory = (items) =>
 
 /** @type {(rollout: Rollout, items: Item[], wave?: string) => Child[]} */
 function bulkCommands(rollout, items, wave) {
-  const upgrades = items.map((it) => it.upgrade);
+  const upgrades = items.map((item) => item.upgrade);
   // A whole run can be rolled back even while all its upgrades are in flight.
-  const canRollBackAny = upgrades.some((it) => canRollBack(rollout, it) || (rollout.reversible && it.startedAt));
+  const canRollBackAny = upgrades.some(
+    (upgrade) => canRollBack(rollout, upgrade) || (rollout.reversible && upgrade.startedAt),
+  );
   return [
     upgrades.some(canRetry) && steerButton({ verb: "retry", rollout, wave }, {}, "Retry failed upgrades"),
     upgrades.some(canSkip) && steerButton({ verb: "skip", rollout, wave }, {}, "Skip waiting or failed upgrades"),
@@ -96,7 +98,7 @@ function bulkCommands(rollout, items, wave) {
  * @param {Item[]} items
  */
 function unhealthyBadge(items) {
-  const amount = items.filter((it) => it.category === "unhealthy").length;
+  const amount = items.filter((item) => item.category === "unhealthy").length;
   return amount > 0 && badge(`${number(amount)} unhealthy`, "unhealthy");
 }
 
@@ -106,7 +108,9 @@ function waveRow(rollout, wave, items, all) {
   const due = approvalDue(rollout, wave);
   const soak = wave.phase === "Soaking" && `${duration(wave.soakRemainingSeconds * 1000)} of soak left`;
   const approval = { class: due ? "button primary" : "button", "data-test": "approve", "data-wave": wave.name };
-  const counts = countByCategory(items).map((it) => h("span", { key: it.category }, icon(it.category), it.label));
+  const counts = countByCategory(items).map((group) =>
+    h("span", { key: group.category }, icon(group.category), group.label),
+  );
   const cells = items.map((item, index) => cell(item, isDense, index === 0));
   return h(
     "section",
@@ -131,7 +135,7 @@ function waveRow(rollout, wave, items, all) {
 
 /** @type {(rollout: Rollout, items: Item[], all: Item[]) => View} */
 function card(rollout, items, all) {
-  const [shown, unfiltered] = [items, all].map((it) => groupBy(it, (item) => item.upgrade.wave));
+  const [shown, unfiltered] = [items, all].map((list) => groupBy(list, (item) => item.upgrade.wave));
   // An upgrade that no wave selects, or one of an earlier run, must still be seen.
   const unlistedWaves = [...unfiltered.keys()]
     .filter((name) => rollout.waves.every((wave) => wave.name !== name))
@@ -140,7 +144,7 @@ function card(rollout, items, all) {
   const isLive = isActive(rollout) || rollout.phase === "RollingBack";
   /** @type {("pause" | "resume")[]} */
   const [verb, other] = ["Paused", "GuardRemoved"].includes(rollout.reason) ? ["resume", "pause"] : ["pause", "resume"];
-  const done = all.filter((it) => it.category === "done").length;
+  const done = all.filter((item) => item.category === "done").length;
   const meterSegments = countByCategory(all).map(({ category, amount, label }) =>
     h("i", { key: category, class: category, title: label, vars: { amount } }),
   );
@@ -178,7 +182,7 @@ function card(rollout, items, all) {
 /** @param {Fleet} fleet */
 function clustersWithoutRollout({ status, items }) {
   if (route.rollout || route.show) return false;
-  const busy = new Set(items.map((it) => it.upgrade.cluster));
+  const busy = new Set(items.map((item) => item.upgrade.cluster));
   const matches = matcher(route.q);
   const cells = status.clusters.flatMap((cluster) => {
     if (busy.has(cluster.name)) return [];
@@ -211,10 +215,10 @@ function clustersWithoutRollout({ status, items }) {
 
 /** @param {Fleet} fleet */
 export function grid(fleet) {
-  const [shown, unfiltered] = [filtered(fleet), fleet.items].map((it) => groupBy(it, (item) => item.rollout.name));
+  const [shown, unfiltered] = [filtered(fleet), fleet.items].map((list) => groupBy(list, (item) => item.rollout.name));
   const cards = fleet.status.rollouts
-    .filter((it) => shown.has(it.name) || !isFiltered())
-    .map((it) => card(it, shown.get(it.name) ?? [], unfiltered.get(it.name) ?? []));
+    .filter((rollout) => shown.has(rollout.name) || !isFiltered())
+    .map((rollout) => card(rollout, shown.get(rollout.name) ?? [], unfiltered.get(rollout.name) ?? []));
   const rest = clustersWithoutRollout(fleet);
   const clear = button("Clear the filters", () => navigate({ q: "", rollout: "", show: "" }), { class: "link" });
   const nothing = isFiltered() ? empty("Nothing matches. ", clear) : empty("The fleet file has no rollouts.");

@@ -46,7 +46,7 @@ async function identify(bearer) {
 
 function pollInterval() {
   if (document.hidden) return POLL_MS.hidden;
-  return state.outage || state.fleet?.items.some((it) => it.upgrade.progress) ? POLL_MS.active : POLL_MS.idle;
+  return state.outage || state.fleet?.items.some((item) => item.upgrade.progress) ? POLL_MS.active : POLL_MS.idle;
 }
 
 async function poll() {

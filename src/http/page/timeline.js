@@ -81,7 +81,7 @@ function positionedSpan(range, part, props, ...children) {
 
 /** @param {Range} range */
 function ticks(range) {
-  const step = TICK_INTERVALS.find((it) => (range.end - range.start) / it <= 9) ?? 14 * DAY;
+  const step = TICK_INTERVALS.find((interval) => (range.end - range.start) / interval <= 9) ?? 14 * DAY;
   /** @type {Child[]} */
   const views = [];
   // Ticks are counted on the wall clock, so that they fall on local hours and midnights.
@@ -111,18 +111,22 @@ function gaps(range, open) {
 
 /** @type {(range: Range, calendar: Calendar, item: Item) => Child} */
 function backdrop(range, calendar, { rollout, upgrade }) {
-  const scope = calendar.scopes.find((it) => it.rollout === rollout.name && it.clusters.includes(upgrade.cluster));
+  const scope = calendar.scopes.find(
+    (candidate) => candidate.rollout === rollout.name && candidate.clusters.includes(upgrade.cluster),
+  );
   const covers = (/** @type {string[]} */ streams) => !streams.length || streams.includes(upgrade.stream);
   const open = calendar.windows
-    .filter((it) => scope?.windows?.includes(it.name) && covers(it.streams))
-    .flatMap((it) => it.spans.map(rangeOf));
+    .filter((entry) => scope?.windows?.includes(entry.name) && covers(entry.streams))
+    .flatMap((entry) => entry.spans.map(rangeOf));
   const freezes = calendar.freezes.filter(
     ({ name, streams }) => scope?.freezes.includes(name) && (covers(streams) || upgrade.stream === "unknown"),
   );
   const title = `Outside its windows: ${scope?.windows?.join(", ") || "it has none"}`;
   return [
     scope?.windows && gaps(range, open).map((gap) => positionedSpan(range, gap, { class: "closed", title })),
-    freezes.map((it) => positionedSpan(range, rangeOf(it), { class: "freeze", title: `Freeze ${it.name}` })),
+    freezes.map((freeze) =>
+      positionedSpan(range, rangeOf(freeze), { class: "freeze", title: `Freeze ${freeze.name}` }),
+    ),
   ];
 }
 
@@ -134,14 +138,16 @@ const lane = (key, label, ...track) =>
 function calendarLanes(range, { windows, freezes }) {
   /** @type {(kind: string, name: string, spans: Span[]) => Child} */
   const laneOf = (kind, name, spans) => {
-    const title = (/** @type {Span} */ it) => `${name}\n${fullTime(it.start)} to ${fullTime(it.end)}`;
-    const parts = spans.map((it) => positionedSpan(range, rangeOf(it), { class: `${kind} band`, title: title(it) }));
+    const title = (/** @type {Span} */ span) => `${name}\n${fullTime(span.start)} to ${fullTime(span.end)}`;
+    const parts = spans.map((span) =>
+      positionedSpan(range, rangeOf(span), { class: `${kind} band`, title: title(span) }),
+    );
     const label = [h("span", { class: "muted" }, humanize(kind)), ` ${name}`];
     return parts.some(Boolean) && lane(`${kind} ${name}`, label, parts);
   };
   return [
-    windows.map((it) => laneOf("window", it.name, it.spans)),
-    [...groupBy(freezes, (it) => it.name)].map(([name, spans]) => laneOf("freeze", name, spans)),
+    windows.map((entry) => laneOf("window", entry.name, entry.spans)),
+    [...groupBy(freezes, (freeze) => freeze.name)].map(([name, spans]) => laneOf("freeze", name, spans)),
   ];
 }
 
@@ -224,9 +230,9 @@ function pageOf({ status }, items) {
   const rows = items
     .map((item) => ({ item, rank: status.rollouts.indexOf(item.rollout), startTime: startTime(item) }))
     .sort((a, b) => a.rank - b.rank || a.startTime - b.startTime)
-    .map((it) => it.item);
+    .map((row) => row.item);
   const filter = `${route.q} ${route.rollout} ${route.show}`;
-  const wanted = filter === view.filter ? view.first : rows.findIndex((it) => it.upgrade.expectedEnd);
+  const wanted = filter === view.filter ? view.first : rows.findIndex((item) => item.upgrade.expectedEnd);
   const first = Math.max(0, Math.min(wanted, rows.length - ROWS_PER_PAGE));
   Object.assign(view, { filter, first });
   return rows.slice(first, first + ROWS_PER_PAGE);
@@ -241,7 +247,10 @@ export function timeline(fleet) {
   const day = (/** @type {number} */ days) => new Date(days * DAY).toISOString();
   const calendar = readCalendar({ from: day(Math.floor(range.start / DAY)), to: day(Math.ceil(range.end / DAY)) });
   const pastAttempts = readAttempts({ only: "attempts", limit: MAX_ATTEMPTS, rollout: route.rollout });
-  const attempts = groupBy(pastAttempts.value?.attempts ?? [], (it) => `${it.rollout} ${it.cluster} ${it.target}`);
+  const attempts = groupBy(
+    pastAttempts.value?.attempts ?? [],
+    (attempt) => `${attempt.rollout} ${attempt.cluster} ${attempt.target}`,
+  );
 
   const rows = pageOf(fleet, items);
   const row = (/** @type {Item} */ item) => {
@@ -251,7 +260,7 @@ export function timeline(fleet) {
     const background = calendar.value && backdrop(range, calendar.value, item);
     return lane(item.key, [icon(item.category), clusterLink(cluster)], background, bars, note);
   };
-  const groups = [...groupBy(rows, (it) => it.rollout.name)].map(([name, group]) =>
+  const groups = [...groupBy(rows, (item) => item.rollout.name)].map(([name, group]) =>
     h("section", { key: name }, h("h3", {}, `${name} ${group[0].rollout.version}`), group.map(row)),
   );
   const axis = h(

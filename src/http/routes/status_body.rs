@@ -90,6 +90,6 @@ mod tests {
             state.apply(&Change::Run(other.into()));
         }
         let count = assert_chunks_match_whole(&state, [(upgrade_id("c7"), Span { start: at(1), end: at(2) })].into());
-        assert!(count > 10, "the upgrade_lists should be long enough to need several chunks");
+        assert!(count > 10, "the lists should be long enough to need several chunks");
     }
 }
