@@ -1,4 +1,4 @@
-//! What PodDisruptionBudgets say about evicting a pod.
+//! Whether PodDisruptionBudgets allow a pod to be evicted.
 
 use std::sync::Arc;
 
@@ -16,39 +16,41 @@ use crate::domain::types::{
     wait::{Reason, Wait},
 };
 
+/// The PodDisruptionBudgets that were listed, from one namespace or from all.
 pub struct DisruptionBudgets(pub Vec<Arc<PodDisruptionBudget>>);
 
-/// What the disruption controller says if it cannot count a budget's pods. Such a budget allows no eviction.
+/// The disruption controller's message if it cannot count a budget's pods. Such a budget allows no eviction.
 pub fn sync_failure(budget: &PodDisruptionBudget) -> Option<&str> {
     let mut conditions = budget.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.find(|it| it.type_ == "DisruptionAllowed" && it.reason == "SyncFailed").map(|it| it.message.as_str())
+    let failure =
+        conditions.find(|condition| condition.type_ == "DisruptionAllowed" && condition.reason == "SyncFailed")?;
+    Some(&failure.message)
+}
+
+/// An empty selector covers every pod, and an absent selector covers none.
+fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
+    let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
+    selector
+        .and_then(|selector| Selector::try_from(selector).ok())
+        .is_some_and(|selector| selector.matches(pod.labels()) && budget.namespace() == pod.namespace())
 }
 
 impl DisruptionBudgets {
-    /// An error if there are several.
+    /// The budget that covers the pod. Several budgets are an error, because Kubernetes then refuses every eviction.
     pub fn covering(&self, pod: &Pod) -> Result<Option<&PodDisruptionBudget>, Wait> {
-        // An empty selector covers every pod, and an absent one covers none.
-        let covers = |budget: &&PodDisruptionBudget| {
-            let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
-            selector
-                .and_then(|selector| Selector::try_from(selector).ok())
-                .is_some_and(|selector| selector.matches(pod.labels()) && budget.namespace() == pod.namespace())
-        };
-        match self.0.iter().map(Arc::as_ref).filter(covers).collect::<Vec<_>>()[..] {
-            [] => Ok(None),
-            [budget] => Ok(Some(budget)),
-            ref several => Err(Wait::new(
-                Reason::DisruptionBudget,
-                format!(
-                    "pod {} is covered by several PodDisruptionBudgets ({}), so Kubernetes refuses to evict it; keep one",
-                    pod.name_any(),
-                    short_list(several.iter().map(|budget| budget.name_any()))
-                ),
-            )),
+        let covering: Vec<_> = self.0.iter().map(Arc::as_ref).filter(|budget| covers(budget, pod)).collect();
+        if covering.len() > 1 {
+            let message = format!(
+                "pod {} is covered by several PodDisruptionBudgets ({}), so Kubernetes refuses to evict it; keep only one budget",
+                pod.name_any(),
+                short_list(covering.iter().map(|budget| budget.name_any()))
+            );
+            return Err(Wait::new(Reason::DisruptionBudget, message));
         }
+        Ok(covering.first().copied())
     }
 
-    /// A budget that refuses this pod even when all `replicas`, and whatever else it covers, are healthy.
+    /// Why a budget would refuse to evict the pod even if all `replicas`, and all its other pods, were healthy.
     pub fn permanent_blocker(&self, pod: &Pod, replicas: i32) -> Option<Wait> {
         let budget = match self.covering(pod) {
             Ok(budget) => budget?,
@@ -60,7 +62,8 @@ impl DisruptionBudgets {
             return Some(Wait::new(Reason::DisruptionBudget, message));
         }
         let expected = i64::from(budget.status.as_ref().map_or(0, |status| status.expected_pods).max(replicas));
-        let count = |amount: &IntOrString| match amount {
+        // Gives the number of pods, and the amount as the budget writes it.
+        let resolve = |amount: &IntOrString| match amount {
             IntOrString::Int(count) => Some((i64::from(*count), count.to_string())),
             // Kubernetes rounds these percentages up.
             IntOrString::String(text) => {
@@ -69,9 +72,11 @@ impl DisruptionBudgets {
             }
         };
         let spec = budget.spec.as_ref()?;
-        let rule = match (spec.max_unavailable.as_ref().and_then(count), spec.min_available.as_ref().and_then(count)) {
+        let max_unavailable = spec.max_unavailable.as_ref().and_then(resolve);
+        let min_available = spec.min_available.as_ref().and_then(resolve);
+        let rule = match (max_unavailable, min_available) {
             (Some((0, written)), _) => format!("maxUnavailable: {written}"),
-            (_, Some((least, written))) if least >= expected => format!("minAvailable: {written}"),
+            (_, Some((minimum, written))) if minimum >= expected => format!("minAvailable: {written}"),
             _ => return None,
         };
         let message = format!(
@@ -81,25 +86,26 @@ impl DisruptionBudgets {
         Some(Wait::new(Reason::DisruptionBudget, message))
     }
 
-    /// Saves asking for an eviction that would be refused. The API server has the last word.
+    /// Why a budget would refuse to evict the pod now. This only saves a request: the API server still decides.
     pub fn current_blocker(&self, pod: &Pod) -> Option<Wait> {
         let budget = match self.covering(pod) {
             Ok(budget) => budget?,
             Err(wait) => return Some(wait),
         };
-        let current = budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
-        let cause = match (sync_failure(budget), current) {
-            (Some(cause), _) => format!("it is in SyncFailed: {cause}"),
-            (None, None) => "the disruption controller has not seen it yet".into(),
+        let status = budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
+        let cause = match (sync_failure(budget), status) {
+            (Some(cause), _) => format!("the budget is in SyncFailed: {cause}"),
+            (None, None) => "the disruption controller has not seen the budget yet".into(),
             (None, Some(status)) if status.disruptions_allowed > 0 => return None,
             (None, Some(status)) => {
-                format!("it needs {} healthy pods, and has {}", status.desired_healthy, status.current_healthy)
+                format!("the budget needs {} healthy pods, and has {}", status.desired_healthy, status.current_healthy)
             }
         };
-        let (budget, pod) = (budget.name_any(), pod.name_any());
-        Some(Wait::new(
-            Reason::DisruptionBudget,
-            format!("PodDisruptionBudget {budget} does not allow evicting pod {pod} now: {cause}"),
-        ))
+        let message = format!(
+            "PodDisruptionBudget {} does not allow evicting pod {} now: {cause}",
+            budget.name_any(),
+            pod.name_any()
+        );
+        Some(Wait::new(Reason::DisruptionBudget, message))
     }
 }

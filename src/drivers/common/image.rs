@@ -6,6 +6,7 @@ use regex::Regex;
 
 use crate::domain::types::version::Version;
 
+/// Splits an image into its repository, its tag and its digest.
 fn split(image: &str) -> (&str, Option<&str>, Option<&str>) {
     let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
     // A colon before the last slash belongs to the registry's port.
@@ -19,7 +20,7 @@ pub fn repository(image: &str) -> &str {
     split(image).0
 }
 
-/// Its repository without what a container runtime would add by itself.
+/// The repository without the `docker.io/` and `library/` that a container runtime adds by default.
 pub fn short_repository(image: &str) -> &str {
     let name = repository(image);
     let name = name.strip_prefix("docker.io/").or(name.strip_prefix("index.docker.io/")).unwrap_or(name);
@@ -34,12 +35,15 @@ pub fn tag(image: &str) -> Option<&str> {
     split(image).1
 }
 
-/// Whether `found` is `written`, or is that with a digest added or from another registry.
+/// Whether `found` is the image `written`, allowing for an added digest or another registry.
 pub fn is_equivalent(found: &str, written: &str) -> bool {
-    let is_same_digest = digest(written).map(|wanted| digest(found) == Some(wanted));
-    is_same_digest.unwrap_or_else(|| version(found) == version(written))
+    match digest(written) {
+        Some(wanted) => digest(found) == Some(wanted),
+        None => version(found) == version(written),
+    }
 }
 
+/// The image's tag, or else its digest, or else `latest`.
 pub fn version(image: &str) -> Version {
     let (_, tag, digest) = split(image);
     tag.or(digest).unwrap_or("latest").into()
@@ -65,7 +69,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_port_is_no_tag_and_a_digest_is_no_repository() {
+    fn repository_and_version_are_parsed_around_ports_and_digests() {
         for (image, expected) in [
             ("cart", ("cart", "latest")),
             ("registry.test:5000/cart", ("registry.test:5000/cart", "latest")),

@@ -1,4 +1,4 @@
-//! What the drivers of Kubernetes itself share: nodes have the last word.
+//! Shared by the drivers that upgrade Kubernetes itself: the versions that the nodes report decide whether it worked.
 
 use std::sync::Arc;
 
@@ -30,7 +30,10 @@ pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub const OS_LABEL: &str = "kubernetes.io/os";
 pub const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [("type", "virtual-kubelet"), ("liqo.io/type", "virtual-node")];
 
-custom_resource!(Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus });
+custom_resource!(
+    /// A Node with only the fields that the drivers read.
+    Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus }
+);
 
 parts! {
     NodeSpec { unschedulable: bool, taints: Vec<Taint> }
@@ -40,6 +43,7 @@ parts! {
 }
 
 impl Node {
+    /// The kubelet's version. Empty until the kubelet has reported.
     pub fn version(&self) -> Version {
         self.status.node_info.kubelet_version.as_str().into()
     }
@@ -52,25 +56,25 @@ impl Node {
         self.labels().contains_key(CONTROL_PLANE_LABEL)
     }
 
-    /// It stands for a service such as Azure Container Instances, and its version is that of its own program.
+    /// A virtual node stands for a service such as Azure Container Instances, and reports its own program's version.
     fn is_virtual(&self) -> bool {
-        let has = |(key, value): (&str, &str)| self.labels().get(key).is_some_and(|found| found == value);
+        let has_label = |(key, value): (&str, &str)| self.labels().get(key).is_some_and(|found| found == value);
         let is_tainted = self.spec.taints.iter().any(|taint| taint.key == "virtual-kubelet.io/provider");
-        is_tainted || VIRTUAL_NODE_LABELS.into_iter().any(has)
+        is_tainted || VIRTUAL_NODE_LABELS.into_iter().any(has_label)
     }
 
     pub fn is_windows(&self) -> bool {
         self.labels().get(OS_LABEL).is_some_and(|os| os == "windows")
     }
 
-    /// Its version as `to` would spell it. RKE2's Windows kubelets leave the `+rke2r1` out.
+    /// The kubelet's version, spelled as `to` is. RKE2's Windows kubelets omit the `+rke2r1` suffix.
     fn version_spelled_like(&self, to: &Version) -> Version {
-        let is_bare =
+        let omits_suffix =
             self.is_windows() && to.as_str().split_once('+').is_some_and(|(bare, _)| self.version().is_same(bare));
-        if is_bare { to.clone() } else { self.version() }
+        if omits_suffix { to.clone() } else { self.version() }
     }
 
-    /// A node that is not Ready may be joining or leaving, so only time makes that a fault.
+    /// A node that is not Ready may be joining or leaving, so it counts as starting and becomes a fault only over time.
     fn instance(&self) -> Instance {
         let name = format!("node {}", self.name_any());
         let state = match self.status.conditions.get("Ready") {
@@ -84,7 +88,7 @@ impl Node {
         Instance::named(name, state)
     }
 
-    /// What it lacks to count as upgraded.
+    /// Why the node does not count as upgraded to `to`.
     pub fn not_upgraded_reason(&self, to: &Version) -> Option<String> {
         let name = self.name_any();
         match self.version_spelled_like(to) {
@@ -95,7 +99,7 @@ impl Node {
     }
 }
 
-/// One name for it, so that two drivers cannot move it at once.
+/// The target that stands for Kubernetes itself. Drivers share its name, so two of them cannot upgrade a cluster at once.
 pub fn target() -> TargetObject {
     TargetObject {
         api_version: "v1".into(),
@@ -109,7 +113,7 @@ pub fn permissions() -> Vec<Permission> {
     Permission::for_verbs(&["list", "watch"], "", "nodes", "")
 }
 
-/// The plan of a driver with no marks: the object that the opening write goes to.
+/// The plan of a driver that writes no annotations: the object that the attempt's starting write goes to.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct FirstObject {
     kind: String,
@@ -122,42 +126,49 @@ impl FirstObject {
         Some(Self { kind: kind.into(), name: name.into() })
     }
 
-    fn stored(saved: &Value) -> Option<Self> {
-        let Some(sentence) = saved.as_str() else { return Self::deserialize(saved).ok() };
-        // An older store has `set KIND NAME to VERSION` or `create KIND NAME for VERSION`.
-        let mut words = sentence.split(' ').skip(1);
+    fn from_saved_plan(plan: &Value) -> Option<Self> {
+        let Some(description) = plan.as_str() else { return Self::deserialize(plan).ok() };
+        // An older store holds the write's description: `set KIND NAME to VERSION` or `create KIND NAME for VERSION`.
+        let mut words = description.split(' ').skip(1);
         Some(Self { kind: words.next()?.into(), name: words.next()?.into() })
     }
 }
 
-/// What to store as the plan, if `step` is the first.
-pub fn saved_plan(step: Option<&Action>) -> Value {
-    if let Some(Action::Start(write)) = step { json!(FirstObject::of(write.as_ref())) } else { Value::Null }
+/// The plan to store for an attempt that would begin with `first_action`.
+pub fn saved_plan(first_action: Option<&Action>) -> Value {
+    if let Some(Action::Start(write)) = first_action { json!(FirstObject::of(write.as_ref())) } else { Value::Null }
 }
 
-/// A write to any other object than the planned one shows that the planned write has landed.
-pub fn start_or_advance(write: Box<dyn Effect>, goal: &AttemptContext<'_>) -> Action {
-    if goal.has_started || FirstObject::stored(goal.saved_plan) != FirstObject::of(write.as_ref()) {
+/// Classifies a write as the attempt's starting write or a later one.
+/// A write to another object than the planned object shows that the starting write was already applied.
+pub fn start_or_advance(write: Box<dyn Effect>, context: &AttemptContext<'_>) -> Action {
+    if context.has_started || FirstObject::from_saved_plan(context.saved_plan) != FirstObject::of(write.as_ref()) {
         Action::Advance(write)
     } else {
         Action::Start(write)
     }
 }
 
+/// The lowest version. Versions without a major and a minor number are ignored.
 pub fn oldest(versions: impl IntoIterator<Item = Version>) -> Option<Version> {
-    versions.into_iter().filter(|it| it.major_minor().is_some()).reduce(|a, b| if a.is_after(&b) { b } else { a })
+    versions
+        .into_iter()
+        .filter(|version| version.major_minor().is_some())
+        .reduce(|oldest, version| if oldest.is_after(&version) { version } else { oldest })
 }
 
-/// A version that a cluster reports, in the words of the fleet file where those fit it.
-pub fn version_as_written(found: &Version, to: &Version, last_move: Option<&VersionChange>) -> Version {
-    let mut known = [to].into_iter().chain(last_move.map(|last| &last.to));
-    known.find(|it| it.is_met_by(found)).cloned().unwrap_or_else(|| found.with_precision_of(to))
+/// A version that a cluster reports, spelled as the fleet file spells it: `1.33` for `v1.33.4-eks-1`, for example.
+pub fn version_as_written(reported: &Version, to: &Version, last_change: Option<&VersionChange>) -> Version {
+    let mut known = [to].into_iter().chain(last_change.map(|last| &last.to));
+    known.find(|version| version.is_met_by(reported)).cloned().unwrap_or_else(|| reported.with_precision_of(to))
 }
+
+/// The nodes of a cluster that an upgrade applies to.
 
 #[derive(Default)]
 pub struct Nodes {
     pub all: Vec<Arc<Node>>,
-    /// A sentence for each kind of node that is not among them.
+    /// One warning for each kind of node that was excluded from `all`.
     pub exclusion_warnings: Vec<String>,
 }
 
@@ -167,11 +178,12 @@ impl Nodes {
         Ok(nodes.excluding(Node::is_virtual, "virtual nodes have no kubelet to upgrade, and are left out"))
     }
 
-    pub fn excluding(mut self, is_left_out: impl Fn(&Node) -> bool, why: &str) -> Self {
-        let gone: Vec<_> = self.all.extract_if(.., |node| is_left_out(node)).collect();
-        if !gone.is_empty() {
-            let names = short_list(gone.iter().map(|node| format!("{} ({})", node.name_any(), node.version())));
-            self.exclusion_warnings.push(one_line(&format!("{why}: {names}")));
+    /// Removes the matching nodes, and adds a warning that gives `reason` and names them.
+    pub fn excluding(mut self, is_excluded: impl Fn(&Node) -> bool, reason: &str) -> Self {
+        let excluded: Vec<_> = self.all.extract_if(.., |node| is_excluded(node)).collect();
+        if !excluded.is_empty() {
+            let names = short_list(excluded.iter().map(|node| format!("{} ({})", node.name_any(), node.version())));
+            self.exclusion_warnings.push(one_line(&format!("{reason}: {names}")));
         }
         self
     }
@@ -188,17 +200,18 @@ impl Nodes {
         self.all.iter().map(|node| node.version()).filter(|version| !version.as_str().is_empty())
     }
 
-    /// Whether every kubelet that has reported is on this version, well or not.
+    /// Whether every kubelet that has reported is on this version, whether or not its node is Ready.
     pub fn all_run_version(&self, to: &Version) -> bool {
         self.versions_spelled_like(to).all(|version| to.is_met_by(&version))
     }
 
     pub fn not_upgraded_reason(&self, to: &Version) -> Option<String> {
-        let lacks: Vec<_> = self.all.iter().filter_map(|node| node.not_upgraded_reason(to)).collect();
-        (!lacks.is_empty()).then(|| short_list(lacks))
+        let reasons: Vec<_> = self.all.iter().filter_map(|node| node.not_upgraded_reason(to)).collect();
+        (!reasons.is_empty()).then(|| short_list(reasons))
     }
 
-    /// The same, but only while a kubelet is on another version, or none has reported. The rest is up to [`Self::instances`].
+    /// Like [`Self::not_upgraded_reason`], but only while a kubelet is on another version or no kubelet has reported.
+    /// After that, [`Self::instances`] reports the nodes that are not Ready.
     pub fn outdated_reason(&self, to: &Version) -> Option<String> {
         if self.all_run_version(to) && self.versions().next().is_some() { None } else { self.not_upgraded_reason(to) }
     }
@@ -215,30 +228,28 @@ impl Nodes {
         }
     }
 
-    /// `control_plane` is the version that a move would leave, unless it is `to` already.
+    /// The cluster's status. An upgrade starts from the version `control_plane`, or from the oldest node's version if
+    /// the control plane is already on `to`.
     pub fn target_status(
         &self,
         position: VersionPosition,
         control_plane: &Version,
         to: &Version,
-        last_move: Option<&VersionChange>,
+        last_change: Option<&VersionChange>,
     ) -> TargetStatus {
-        let written = |found: &Version| version_as_written(found, to, last_move);
+        let as_written = |reported: &Version| version_as_written(reported, to, last_change);
         let versions: Vec<_> =
-            self.versions_spelled_like(to).chain([control_plane.clone()]).map(|it| written(&it)).collect();
-        let behind = oldest(versions.iter().filter(|version| *version != to).cloned());
-        let set_to = written(control_plane);
-        let from = if set_to == *to { behind.unwrap_or(to.clone()) } else { set_to.clone() };
-        let has_arrived = position == VersionPosition::Arrived;
+            self.versions_spelled_like(to).chain([control_plane.clone()]).map(|version| as_written(&version)).collect();
+        let oldest_outdated = oldest(versions.iter().filter(|version| *version != to).cloned());
+        let set_to = as_written(control_plane);
+        let from = if set_to == *to { oldest_outdated.unwrap_or(to.clone()) } else { set_to.clone() };
+        let problem = if position == VersionPosition::Arrived { self.not_upgraded_reason(to) } else { None };
         TargetStatus {
             running: oldest(versions.clone()).unwrap_or(from.clone()),
             versions,
             instances: (!self.all.is_empty()).then(|| self.instances()),
             set_to,
-            unhealthy: self
-                .not_upgraded_reason(to)
-                .filter(|_| has_arrived)
-                .map(|lack| Wait::new(Reason::Unhealthy, lack)),
+            unhealthy: problem.map(|message| Wait::new(Reason::Unhealthy, message)),
             ..TargetStatus::healthy(position, &from)
         }
     }
@@ -250,12 +261,12 @@ mod tests {
     use crate::k8s::write::{ObjectAddress, Write};
 
     #[test]
-    fn a_plan_names_its_object_whatever_the_write_is_called_and_a_stored_sentence_does_too() {
+    fn the_first_object_is_read_from_a_saved_plan_or_from_an_older_stores_description() {
         let write = Write::create(ObjectAddress::new::<Node>("", "a"), json!({}), "any words".into());
         let object = FirstObject::of(&write);
-        assert_eq!(FirstObject::stored(&saved_plan(Some(&Action::start(write)))), object);
-        assert_eq!(FirstObject::stored(&json!("set Node a to v1.34.3")), object);
-        assert_ne!(FirstObject::stored(&json!("create Node b for v1.34.3")), object);
-        assert_eq!(FirstObject::stored(&Value::Null), None);
+        assert_eq!(FirstObject::from_saved_plan(&saved_plan(Some(&Action::start(write)))), object);
+        assert_eq!(FirstObject::from_saved_plan(&json!("set Node a to v1.34.3")), object);
+        assert_ne!(FirstObject::from_saved_plan(&json!("create Node b for v1.34.3")), object);
+        assert_eq!(FirstObject::from_saved_plan(&Value::Null), None);
     }
 }

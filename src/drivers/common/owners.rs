@@ -1,49 +1,65 @@
-//! Who else manages an object, and is likely to undo a change to it.
+//! The other managers of an object: who last set a field, and who is likely to revert fleetup's change.
 
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
 use crate::k8s::MANAGER;
 
-/// The body of a patch that makes fleetup the manager of no field, and what it does.
+/// The field manager that last set the field at `path`. The path is in the notation of `managedFields`.
+pub fn field_manager(metadata: &ObjectMeta, path: &[&str]) -> Option<String> {
+    let owners = metadata.managed_fields.iter().flatten().filter(|entry| {
+        entry.fields_v1.as_ref().and_then(|fields| path.iter().try_fold(&fields.0, |node, key| node.get(key))).is_some()
+    });
+    owners.max_by_key(|entry| entry.time.as_ref().map(|time| time.0))?.manager.clone()
+}
+
+/// The body and the description of a patch that removes fleetup from `managedFields`. `None` if fleetup manages no
+/// field, or nobody uses server-side apply on the object.
 ///
 /// Helm 4 and `kubectl apply --server-side` refuse to change a field that another manager has set.
 pub fn release_fields_patch(metadata: &ObjectMeta) -> Option<(Value, String)> {
     let entries = metadata.managed_fields.iter().flatten();
     let (ours, others): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.manager.as_deref() == Some(MANAGER));
+    if ours.is_empty() {
+        return None;
+    }
     let applier =
         others.iter().find(|entry| entry.operation.as_deref() == Some("Apply") && entry.subresource.is_none())?;
-    let description = format!("leave the fields that fleetup has set to {}", applier.manager.as_deref()?);
-    (!ours.is_empty()).then(|| (json!({"metadata": {"managedFields": others}}), description))
+    let description = format!("hand the fields that fleetup has set back to {}", applier.manager.as_deref()?);
+    Some((json!({"metadata": {"managedFields": others}}), description))
 }
 
+/// A warning if an operator, a GitOps tool or Helm manages the object, and so may revert the upgrade.
 pub fn warnings(metadata: &ObjectMeta, title: &str) -> Vec<String> {
-    let has =
-        |key: &str| [&metadata.labels, &metadata.annotations].into_iter().flatten().any(|map| map.contains_key(key));
-    let by_argo =
-        metadata.managed_fields.iter().flatten().any(|entry| entry.manager.as_deref() == Some("argocd-controller"));
-    let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
-    let by_owner = owner.map(|owner| {
+    match other_manager(metadata) {
+        Some((manager, advice)) => vec![format!("{manager} manages {title}, and may put the version back; {advice}")],
+        None => Vec::new(),
+    }
+}
+
+/// The name of the tool that manages the object, and advice for the user.
+fn other_manager(metadata: &ObjectMeta) -> Option<(String, &'static str)> {
+    if let Some(owner) = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true)) {
         let advice = match owner.kind.as_str() {
             "BookkeeperCluster" => "use the driver `bookkeeper`",
             _ if owner.api_version.contains(".kubeblocks.io/") => "use the driver `kubeblocks`",
-            _ => "use the driver `resource` on that",
+            _ => "use the driver `resource` on the owner",
         };
-        (format!("its owner, {} {},", owner.kind, owner.name), advice)
-    });
-    let by_gitops = if by_argo || has("argocd.argoproj.io/tracking-id") || has("argocd.argoproj.io/instance") {
-        Some(("Argo CD", "use the driver `resource` on its Application"))
-    } else if has("helm.toolkit.fluxcd.io/name") {
-        Some(("Flux", "use the driver `resource` on its HelmRelease"))
-    } else {
-        has("kustomize.toolkit.fluxcd.io/name")
-            .then_some(("Flux", "take the version out of Git, or use the driver `resource` on its source"))
-    };
-    let release = metadata.annotations.as_ref().and_then(|annotations| annotations.get("meta.helm.sh/release-name"));
-    let by_helm = release.map(|name| (format!("Helm, as release {name},"), "set the version in its values too"));
-    let manager = by_owner.or(by_gitops.map(|(who, advice)| (who.to_owned(), advice))).or(by_helm);
-    manager
-        .map(|(who, advice)| format!("{who} manages {title}, and may put the version back; {advice}"))
-        .into_iter()
-        .collect()
+        return Some((format!("its owner, {} {},", owner.kind, owner.name), advice));
+    }
+    let has_key =
+        |key: &str| [&metadata.labels, &metadata.annotations].into_iter().flatten().any(|map| map.contains_key(key));
+    let has_argo_fields =
+        metadata.managed_fields.iter().flatten().any(|entry| entry.manager.as_deref() == Some("argocd-controller"));
+    if has_argo_fields || has_key("argocd.argoproj.io/tracking-id") || has_key("argocd.argoproj.io/instance") {
+        return Some(("Argo CD".to_owned(), "use the driver `resource` on its Application"));
+    }
+    if has_key("helm.toolkit.fluxcd.io/name") {
+        return Some(("Flux".to_owned(), "use the driver `resource` on its HelmRelease"));
+    }
+    if has_key("kustomize.toolkit.fluxcd.io/name") {
+        return Some(("Flux".to_owned(), "take the version out of Git, or use the driver `resource` on its source"));
+    }
+    let release = metadata.annotations.as_ref()?.get("meta.helm.sh/release-name")?;
+    Some((format!("Helm, as release {release},"), "set the version in the release's values too"))
 }

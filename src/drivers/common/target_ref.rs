@@ -1,16 +1,16 @@
-//! Where a driver's target is: one object by name, or each that a selector matches.
+//! The keys `namespace`, `name` and `selector` of a driver's settings, and reading the object that they name.
 
 use std::sync::Arc;
 
-use kube::{ResourceExt, api::ApiResource};
-use serde_json::json;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
 
+use super::error::{ObserveError, TargetError};
 use crate::{
-    domain::types::{
-        names::{TargetName, short_list},
-        wait::{Reason, Wait},
-    },
-    drivers::{DriverSpec, TargetObject},
+    domain::types::names::short_list,
+    drivers::TargetObject,
     k8s::{
         error::ApiError,
         rbac::Permission,
@@ -19,7 +19,8 @@ use crate::{
     schema::text::{FieldError, SelectorText, Text},
 };
 
-const ANY: &str = "*";
+/// Stands for all namespaces, or for the name of a target that a selector has yet to find.
+const WILDCARD: &str = "*";
 
 /// Declares the settings of a driver whose target is in a namespace.
 macro_rules! namespaced_driver {
@@ -28,8 +29,9 @@ macro_rules! namespaced_driver {
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(deny_unknown_fields, rename_all = "camelCase")]
         pub struct $name {
-            /// With a selector, `"*"` stands for all.
+            /// The target's namespace. With a selector, `"*"` stands for all namespaces.
             namespace: $crate::schema::text::Text,
+            /// The target's name.
             name: Option<$crate::schema::text::Text>,
             /// In place of `name`: each object with these labels is a target.
             #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::schema::scalars::not_blank")]
@@ -38,18 +40,22 @@ macro_rules! namespaced_driver {
         }
 
         impl $name {
-            fn here(&self) -> $crate::drivers::common::target_ref::TargetRef<'_> {
-                let (namespace, name, selector) = (Some(&self.namespace), self.name.as_ref(), self.selector.as_ref());
-                $crate::drivers::common::target_ref::TargetRef { namespace, name, selector }
+            fn object_ref(&self) -> $crate::drivers::common::target_ref::TargetRef<'_> {
+                $crate::drivers::common::target_ref::TargetRef {
+                    namespace: Some(&self.namespace),
+                    name: self.name.as_ref(),
+                    selector: self.selector.as_ref(),
+                }
             }
         }
     };
 }
 pub(in crate::drivers) use namespaced_driver;
 
+/// Which objects a driver upgrades: one object by name, or each object that a selector matches.
 #[derive(Clone, Copy)]
 pub struct TargetRef<'a> {
-    /// `None` for an object of the whole cluster.
+    /// `None` for a cluster-scoped object.
     pub namespace: Option<&'a Text>,
     pub name: Option<&'a Text>,
     pub selector: Option<&'a SelectorText>,
@@ -64,21 +70,30 @@ impl<'a> TargetRef<'a> {
             (None, Some(_)) => {}
         }
         match self.namespace {
-            Some(any) if &**any == ANY && self.selector.is_none() => {
-                Err(FieldError::at("namespace", "all namespaces need a `selector` in place of `name`"))
+            Some(namespace) if &**namespace != WILDCARD => namespace.validate_name("namespace"),
+            Some(_) if self.selector.is_none() => {
+                Err(FieldError::at("namespace", "`namespace: \"*\"` needs a `selector` in place of `name`"))
             }
-            Some(namespace) if &**namespace != ANY => namespace.validate_name("namespace"),
             _ => Ok(()),
         }
     }
 
-    /// Empty for all, or for none.
+    /// Checks that `namespace` is given if, and only if, the kind is namespaced.
+    pub fn check_scope(self, kind: &str, is_namespaced: bool) -> Result<(), TargetError> {
+        match (is_namespaced, self.namespace) {
+            (true, None) => Err(TargetError::NamespaceRequired { kind: kind.to_owned() }),
+            (false, Some(_)) => Err(TargetError::NamespaceNotAllowed { kind: kind.to_owned() }),
+            (true, Some(_)) | (false, None) => Ok(()),
+        }
+    }
+
+    /// The namespace to read from. Empty for all namespaces, and for a cluster-scoped object.
     pub fn namespace(self) -> &'a str {
-        self.namespace.map(|text| &**text).filter(|namespace| *namespace != ANY).unwrap_or_default()
+        self.namespace.map(|text| &**text).filter(|namespace| *namespace != WILDCARD).unwrap_or_default()
     }
 
     pub fn name(self) -> &'a str {
-        self.name.map_or(ANY, |name| name)
+        self.name.map_or(WILDCARD, |name| name)
     }
 
     pub fn target(self, api_version: &str, kind: &str) -> TargetObject {
@@ -86,126 +101,60 @@ impl<'a> TargetRef<'a> {
         TargetObject { api_version: api_version.into(), kind: kind.into(), namespace, name: self.name().into() }
     }
 
-    /// `Deployment shop/cart`, for messages.
+    /// The target as messages name it, such as `Deployment shop/cart`.
     pub fn title(self, kind: &str) -> String {
         let slash = if self.namespace().is_empty() { "" } else { "/" };
         format!("{kind} {}{slash}{}", self.namespace(), self.name())
     }
 
-    /// On the target itself.
+    /// Permissions on the target, limited to its name unless a selector is used.
     pub fn permissions(self, verbs: &[&'static str], group: &str, resource: &str) -> Vec<Permission> {
-        let each = Permission::for_verbs(verbs, group, resource, self.namespace());
+        let permissions = Permission::for_verbs(verbs, group, resource, self.namespace());
         match self.name {
-            Some(name) => Permission::on_object(name, each).collect(),
-            None => each,
+            Some(name) => Permission::on_object(name, permissions).collect(),
+            None => permissions,
         }
     }
 
-    /// The inner error lists what there is instead.
-    pub async fn find<K: Object>(self, reader: &mut Reader) -> Result<Result<Arc<K>, String>, ApiError> {
+    /// Reads the named object. If the object is missing, the error lists the other objects of its kind.
+    pub async fn find<K: Object>(self, reader: &mut Reader) -> Result<Arc<K>, ObserveError> {
         let kind = K::kind(&());
-        Ok(match if_served(reader.get::<K>(self.namespace(), self.name()).await)? {
-            None => Err(not_served(&kind, &K::api_version(&()))),
-            Some(None) => Err(self.lack(&kind, reader.list::<K>(self.namespace(), Filter::All).await)),
-            Some(Some(object)) => self.alive(&kind, object),
-        })
+        match if_served(reader.get::<K>(self.namespace(), self.name()).await)? {
+            None => Err(TargetError::kind_not_served(&kind, &K::api_version(&())).into()),
+            Some(None) => {
+                let others = reader.list::<K>(self.namespace(), Filter::All).await;
+                Err(self.not_found(&kind, others).into())
+            }
+            Some(Some(object)) => self.reject_if_deleted(&kind, object),
+        }
     }
 
+    /// Like [`Self::find`], for a kind that is known only at run time.
     pub async fn find_dynamic(
         self,
         resource: &ApiResource,
         reader: &mut Reader,
-    ) -> Result<Result<Arc<kube::api::DynamicObject>, String>, ApiError> {
-        Ok(match reader.list_any(resource, self.namespace(), Filter::Name(self.name().into())).await?.pop() {
-            None => Err(self.lack(&resource.kind, reader.list_any(resource, self.namespace(), Filter::All).await)),
-            Some(object) => self.alive(&resource.kind, object),
-        })
-    }
-
-    fn lack(self, kind: &str, others: Result<Vec<Arc<impl ResourceExt>>, ApiError>) -> String {
-        let has = if self.namespace().is_empty() { "cluster" } else { "namespace" };
-        let hint =
-            others.map(|all| format!("; the {has} has: {}", short_list(all.iter().map(|other| other.name_any()))));
-        format!("there is no {}{}", self.title(kind), hint.unwrap_or_default())
-    }
-
-    fn alive<K: ResourceExt>(self, kind: &str, object: Arc<K>) -> Result<Arc<K>, String> {
-        if object.meta().deletion_timestamp.is_some() {
-            Err(format!("{} is being deleted", self.title(kind)))
-        } else {
-            Ok(object)
-        }
-    }
-}
-
-pub fn not_served(kind: &str, api_version: &str) -> String {
-    format!("the cluster has no kind {kind} in {api_version}; install its CRD, or select other clusters")
-}
-
-impl DriverSpec {
-    pub fn selector(&self) -> Option<&SelectorText> {
-        self.driver().target_ref()?.selector
-    }
-
-    /// The targets that its selector finds. A cluster that lacks their kind has none.
-    pub async fn matching_targets(&self, reader: &mut Reader) -> Result<Vec<TargetName>, Wait> {
-        let (driver, mut found) = (self.driver(), Vec::new());
-        let (Some(place), Some(selector), target) = (driver.target_ref(), self.selector(), driver.target()) else {
-            return Ok(found);
-        };
-        for api_version in driver.api_versions() {
-            let kinds = reader.discover(&api_version).await.map_err(|error| error.wait())?;
-            let Some((resource, is_namespaced)) = kinds.iter().find(|(resource, _)| resource.kind == target.kind)
-            else {
-                if kinds.is_empty() {
-                    continue;
-                }
-                let known = short_list(kinds.iter().map(|(resource, _)| &resource.kind));
-                return Err(Wait::new(
-                    Reason::Invalid,
-                    format!("{api_version} has no kind {}, but: {known}", target.kind),
-                ));
-            };
-            if *is_namespaced != place.namespace.is_some() {
-                return Err(Wait::new(Reason::Invalid, scope_mistake(&target.kind, *is_namespaced)));
+    ) -> Result<Arc<DynamicObject>, ObserveError> {
+        match reader.list_any(resource, self.namespace(), Filter::Name(self.name().into())).await?.pop() {
+            None => {
+                let others = reader.list_any(resource, self.namespace(), Filter::All).await;
+                Err(self.not_found(&resource.kind, others).into())
             }
-            let objects = reader.list_any(resource, place.namespace(), Filter::Labels(selector.to_string())).await;
-            let alive = objects
-                .map_err(|error| error.wait())?
-                .into_iter()
-                .filter(|it| it.metadata.deletion_timestamp.is_none());
-            found.extend(alive.map(|it| {
-                TargetObject { namespace: it.namespace().unwrap_or_default(), name: it.name_any(), ..target.clone() }
-                    .id()
-            }));
-            return Ok(found);
+            Some(object) => self.reject_if_deleted(&resource.kind, object),
         }
-        let group = target.api_version.split_once('/').map_or("", |(group, _)| group);
-        let served = reader.versions_of(group).await.map_err(|error| error.wait())?;
-        let message = format!("the cluster does not serve {}, but: {}", target.api_version, short_list(&served));
-        if served.is_empty() { Ok(found) } else { Err(Wait::new(Reason::Invalid, message)) }
     }
 
-    /// The same settings, naming one of the selector's matches.
-    pub fn for_target(self, target: &TargetName) -> Result<Self, Wait> {
-        if self.selector().is_none() {
-            return Ok(self);
-        }
-        let (mut parts, mut settings) = (target.as_str().split('/').skip(1), json!(self));
-        let (name, namespace) = (parts.clone().last(), parts.next().filter(|_| parts.next().is_some()));
-        json_patch::merge(
-            &mut settings[<&str>::from(&self)],
-            &json!({"namespace": namespace, "name": name, "selector": null}),
-        );
-        serde_json::from_value(settings)
-            .map_err(|error| Wait::new(Reason::Invalid, format!("{target} cannot be named: {error}")))
+    fn not_found(self, kind: &str, others: Result<Vec<Arc<impl ResourceExt>>, ApiError>) -> TargetError {
+        let title = self.title(kind);
+        let Ok(others) = others else { return TargetError::NotFound { title } };
+        let scope = if self.namespace().is_empty() { "cluster" } else { "namespace" };
+        TargetError::NotFoundAmong { title, scope, existing: short_list(others.iter().map(|other| other.name_any())) }
     }
-}
 
-pub fn scope_mistake(kind: &str, is_namespaced: bool) -> String {
-    if is_namespaced {
-        format!("a {kind} is in a namespace; set `namespace`")
-    } else {
-        format!("a {kind} is in no namespace; take `namespace` out")
+    fn reject_if_deleted<K: ResourceExt>(self, kind: &str, object: Arc<K>) -> Result<Arc<K>, ObserveError> {
+        if object.meta().deletion_timestamp.is_some() {
+            return Err(TargetError::BeingDeleted { title: self.title(kind) }.into());
+        }
+        Ok(object)
     }
 }

@@ -1,124 +1,48 @@
-//! Driver `clusterApi`. It writes to the management cluster, and believes the member's own nodes.
+//! The driver `clusterApi`. It writes to the management cluster, and verifies the result on the workload cluster's nodes.
 
+mod next;
 mod object;
 mod observation;
+mod read;
+mod status;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
-use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::{object::ClusterApiObject, observation::ClusterApiObservation};
+use self::observation::ClusterApiObservation;
 use crate::{
-    discovery::hub::CLUSTER_API_VERSIONS,
     domain::{
+        reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
-        types::{names::short_list, version::Version},
+        types::{step::StepProgress, version::Version, wait::Wait},
+        upgrade::{VersionChange, attempt::Progress},
     },
     drivers::{
-        Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
-        common::{
-            nodes::{self, Nodes},
-            target_ref::not_served,
-        },
-        or_invalid,
+        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
+        common::{error::into_observation, nodes, owners},
     },
-    k8s::{
-        connect::kubeconfig::Endpoint,
-        error::ApiError,
-        rbac::Permission,
-        read::{Filter, Reader},
-    },
+    k8s::{error::ApiError, rbac::Permission},
     schema::text::{FieldError, Text},
 };
 
 const GROUP: &str = "cluster.x-k8s.io";
 const CONTROL_PLANE_GROUP: &str = "controlplane.cluster.x-k8s.io";
-const KUBEADM: &str = "KubeadmControlPlane";
+const KUBEADM_CONTROL_PLANE: &str = "KubeadmControlPlane";
 
+/// The settings of the driver `clusterApi`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ClusterApiDriver {
     /// The management cluster, by its name in the fleet.
     management: Text,
-    /// Of the Cluster object there.
+    /// The namespace of the Cluster object in the management cluster.
     namespace: Text,
+    /// The name of the Cluster object.
     name: Text,
-}
-
-impl ClusterApiDriver {
-    async fn parts(
-        &self,
-        hub: &mut Reader,
-        version: &str,
-        kind: &str,
-        filter: Filter,
-    ) -> Result<Option<Vec<ClusterApiObject>>, ApiError> {
-        let Some(resource) = hub.kind(version, kind).await? else { return Ok(None) };
-        let all = hub.list_any(&resource, &self.namespace, filter).await?;
-        Ok(Some(all.into_iter().map(|object| ClusterApiObject { resource: resource.clone(), object }).collect()))
-    }
-
-    async fn read(
-        &self,
-        reader: &mut Reader,
-        management: &Endpoint,
-    ) -> Result<Result<ClusterApiObservation, String>, ApiError> {
-        let nodes = Nodes::read(reader).await?;
-        let hub = reader.peer(management).await?;
-        let version = if hub.kind(CLUSTER_API_VERSIONS[0], "Cluster").await?.is_some() {
-            CLUSTER_API_VERSIONS[0]
-        } else {
-            CLUSTER_API_VERSIONS[1]
-        };
-        let Some(mut found) = self.parts(hub, version, "Cluster", Filter::Name(self.name.to_string())).await? else {
-            return Ok(Err(format!("{}: {}", self.management, not_served("Cluster", GROUP))));
-        };
-        let Some(cluster) = found.pop() else {
-            let all = self.parts(hub, version, "Cluster", Filter::All).await?.unwrap_or_default();
-            let known = short_list(all.iter().map(|it| it.object.name_any()));
-            return Ok(Err(format!(
-                "{} has no Cluster {}/{}; there are: {known}",
-                self.management, self.namespace, self.name
-            )));
-        };
-        let reference = &cluster.spec()["controlPlaneRef"];
-        let control_plane = match reference["name"].as_str().filter(|_| reference["kind"] == KUBEADM) {
-            Some(name) => {
-                let version = version.replace(GROUP, CONTROL_PLANE_GROUP);
-                let found = self.parts(hub, &version, KUBEADM, Filter::Name(name.into())).await?;
-                let Some(found) = found.unwrap_or_default().pop() else {
-                    return Ok(Err(format!("{} has no {KUBEADM} {}/{name}", self.management, self.namespace)));
-                };
-                Some(found)
-            }
-            None if cluster.version().is_some() => None,
-            None => {
-                let kind = &reference["kind"];
-                return Ok(Err(format!(
-                    "its control plane is a {kind}, and with no topology only a {KUBEADM} can be driven"
-                )));
-            }
-        };
-        let mut children = async |kind| {
-            let filter = Filter::Labels(format!("{GROUP}/cluster-name={}", self.name));
-            self.parts(hub, version, kind, filter).await.map(Option::unwrap_or_default)
-        };
-        let mut workers = children("MachineDeployment").await?;
-        workers.extend(children("MachinePool").await?);
-        let machines = children("Machine").await?;
-        Ok(Ok(ClusterApiObservation {
-            management: management.clone(),
-            cluster,
-            control_plane,
-            workers,
-            machines,
-            nodes,
-        }))
-    }
 }
 
 #[async_trait(?Send)]
@@ -126,9 +50,12 @@ impl Driver for ClusterApiDriver {
     fn validate(&self, to: &Version) -> Result<(), FieldError> {
         self.namespace.validate_name("namespace")?;
         self.name.validate_name("name")?;
-        to.has_patch_number().then_some(()).ok_or_else(|| {
-            FieldError::in_version(format!("Cluster API needs a whole version, such as 1.33.4, and not {to}"))
-        })
+        if !to.has_patch_number() {
+            return Err(FieldError::in_version(format!(
+                "Cluster API needs a whole version, such as 1.33.4, and not {to}"
+            )));
+        }
+        Ok(())
     }
 
     fn target(&self) -> TargetObject {
@@ -145,19 +72,21 @@ impl Driver for ClusterApiDriver {
     }
 
     fn management(&self) -> Option<ManagementAccess<'_>> {
-        let driven = [
+        let patched = [
             (GROUP, "clusters"),
             (GROUP, "machinedeployments"),
             (GROUP, "machinepools"),
             (CONTROL_PLANE_GROUP, "kubeadmcontrolplanes"),
         ];
-        let driven = driven
-            .map(|(group, plural)| Permission::for_verbs(&["list", "watch", "patch"], group, plural, &self.namespace));
-        let read = Permission::for_verbs(&["list", "watch"], GROUP, "machines", &self.namespace);
-        Some(ManagementAccess { cluster: &self.management, permissions: [driven.concat(), read].concat() })
+        let mut permissions = Vec::new();
+        for (group, plural) in patched {
+            permissions.extend(Permission::for_verbs(&["list", "watch", "patch"], group, plural, &self.namespace));
+        }
+        permissions.extend(Permission::for_verbs(&["list", "watch"], GROUP, "machines", &self.namespace));
+        Some(ManagementAccess { cluster: &self.management, permissions })
     }
 
-    /// One machine has to come up, and another be drained.
+    /// Between two signs of progress, one machine has to boot and another has to be drained.
     fn default_deadline(&self) -> Duration {
         Duration::from_mins(45)
     }
@@ -167,10 +96,32 @@ impl Driver for ClusterApiDriver {
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        let reader = &mut *context.clients.kubernetes;
-        Ok(or_invalid(match context.management {
-            Some(management) => self.read(reader, management).await?,
-            None => Err(format!("the fleet has no cluster {}", self.management)),
-        }))
+        into_observation(self.read(context).await)
+    }
+}
+
+impl Observation for ClusterApiObservation {
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        self.target_status(to, last_change)
+    }
+
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        (self.next_action(context), self.nodes.progress(context.to))
+    }
+
+    fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
+        let stalled = self.drains().filter(|drain| drain.message.contains("disruption budget"));
+        StepProgress { stalled_drains: stalled.map(|drain| drain.node).collect(), ..StepProgress::default() }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = owners::warnings(&self.cluster.object.metadata, &self.cluster.title());
+        warnings.extend(self.paused_reason());
+        warnings.extend(self.nodes.exclusion_warnings.clone());
+        warnings
+    }
+
+    fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
+        None
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{api::Release, observation::OpenShiftObservation};
+use super::{api::OpenShiftRelease, observation::OpenShiftObservation};
 use crate::{
     domain::types::{
         names::short_list,
@@ -13,100 +13,126 @@ use crate::{
     k8s::write::Write,
 };
 
-/// Nothing says which channel a list is from, or when it was fetched. So this is how long a new one is waited for.
-pub const REFETCH: Duration = Duration::from_secs(30);
-/// Its stopwatch. No node has such a name.
-pub const UNLISTED: &str = "not listed";
+/// How long to wait for the cluster to fetch the updates of a new channel. The status does not say which channel a
+/// list of updates is from, or when the list was fetched.
+pub const UPDATE_LIST_WAIT: Duration = Duration::from_secs(30);
+/// The name of the timer for that wait. The other timers are named after nodes, and no node has such a name.
+pub const UNLISTED_TIMER: &str = "not listed";
 
 impl OpenShiftObservation {
-    /// The channel that the cluster has to move to first, if any.
+    /// The channel that the cluster has to switch to before the upgrade, if any.
     fn new_channel(&self) -> Result<Option<String>, Wait> {
         let Some(channel) = self.settings.channel.as_deref() else { return Ok(None) };
-        let (now, known) = (&self.cluster.spec.channel, &self.cluster.status.desired.channels);
-        // A release is only in channels near its own minor, so a stop may need one of the same kind.
-        let of_stop = channel.rsplit_once('-').zip(self.to.major_minor()).filter(|_| self.to != self.final_version);
-        let of_stop = of_stop.map(|((kind, _), (major, minor))| format!("{kind}-{major}.{minor}"));
-        let mut choices = [channel.to_owned()].into_iter().chain(of_stop);
-        match choices.find(|choice| choice == now || known.is_empty() || known.contains(choice)) {
-            Some(choice) => Ok(Some(choice).filter(|choice| choice != now)),
-            None => {
-                let message = format!(
-                    "its release {} is not in the channel {channel}, but in: {}",
-                    self.current_version(),
-                    known.join(", ")
-                );
-                Err(Wait::new(Reason::Invalid, message))
+        let current = &self.cluster.spec.channel;
+        let release_channels = &self.cluster.status.desired.channels;
+        let mut candidates = vec![channel.to_owned()];
+        // A release is only in the channels near its own minor version. So an intermediate hop may need its own
+        // channel of the same kind, such as `stable-4.18` on the way to `stable-4.20`.
+        if self.to != self.final_version
+            && let Some((kind, _)) = channel.rsplit_once('-')
+            && let Some((major, minor)) = self.to.major_minor()
+        {
+            candidates.push(format!("{kind}-{major}.{minor}"));
+        }
+        for candidate in candidates {
+            if candidate == *current {
+                return Ok(None);
+            }
+            if release_channels.is_empty() || release_channels.contains(&candidate) {
+                return Ok(Some(candidate));
             }
         }
+        let message = format!(
+            "the cluster's release {} is not in the channel {channel}, but in: {}",
+            self.current_version(),
+            release_channels.join(", ")
+        );
+        Err(Wait::new(Reason::Invalid, message))
     }
 
     pub fn change_channel(&self) -> Option<Write> {
         let channel = self.new_channel().ok()??;
-        Some(Write::merge(
-            self.cluster.as_ref(),
-            json!({"spec": {"channel": channel}}),
-            format!("set the channel to {channel}"),
-        ))
+        let body = json!({"spec": {"channel": channel}});
+        Some(Write::merge(self.cluster.as_ref(), body, format!("set the channel to {channel}")))
     }
 
-    fn offers(&self) -> impl Iterator<Item = &Release> {
+    /// The recommended and the conditional updates in the cluster's channel.
+    fn offered_releases(&self) -> impl Iterator<Item = &OpenShiftRelease> {
         let status = &self.cluster.status;
         let all =
             status.available_updates.iter().chain(status.conditional_updates.iter().map(|update| &update.release));
-        // Just after a change of channel, the lists are still the old one's.
+        // Just after a change of channel, the lists are still those of the old channel.
         all.filter(|release| release.channels.is_empty() || release.channels.contains(&self.cluster.spec.channel))
     }
 
-    /// A pinned release that the wanted channel, which the cluster is on, has not listed.
+    /// Whether the cluster is on the configured channel, and that channel does not list the pinned release.
     pub fn is_unlisted(&self) -> bool {
         let is_on_channel = self.settings.channel.is_some() && self.new_channel() == Ok(None);
-        let is_listed = self.offers().any(|release| release.version == self.to.as_str());
+        let is_listed = self.offered_releases().any(|release| release.version == self.to.as_str());
         self.pinned_image().is_some() && is_on_channel && !is_listed && !self.is_accepted() && !self.is_requested()
     }
 
-    /// The image to ask for. After a failed fetch the cluster keeps its old lists, which may offer what was withdrawn.
-    pub fn image(&self) -> Result<&str, Wait> {
-        let status = &self.cluster.status;
-        let offered = self.offers().find(|release| release.version == self.to.as_str() && !release.image.is_empty());
-        match (self.pinned_image(), status.conditions.get("RetrievedUpdates"), offered) {
-            (Some(image), ..) => Ok(image),
-            (_, Some(retrieved), Some(release)) if retrieved.status == "True" => Ok(&release.image),
-            (_, Some(retrieved), None) if retrieved.status == "True" => {
-                let (to, channel, offers) =
-                    (&self.to, &self.cluster.spec.channel, short_list(self.offers().map(Release::name)));
-                let message = format!(
-                    "{to} is not offered in the channel {channel}, which has: {offers}; set `channel` or `via`, or pin `image`"
-                );
-                Err(Wait::new(Reason::Invalid, message))
-            }
-            (_, retrieved, _) => {
-                let is_mistake =
-                    retrieved.is_some_and(|it| ["NoChannel", "VersionNotFound"].contains(&it.reason.as_str()));
-                let why = retrieved.map_or("no RetrievedUpdates condition".into(), ToString::to_string);
-                let message =
-                    format!("its list of updates is not fresh, so set `channel` or pin `image`; it has {why}");
-                Err(Wait::new(if is_mistake { Reason::Invalid } else { Reason::Unhealthy }, message))
-            }
+    /// The release image to request: the pinned image, or else the image that the cluster offers for `to`.
+    pub fn release_image(&self) -> Result<&str, Wait> {
+        if let Some(image) = self.pinned_image() {
+            return Ok(image);
         }
+        // After a failed fetch the cluster keeps its old lists, which may offer a release that was withdrawn.
+        let retrieved = self.cluster.status.conditions.get("RetrievedUpdates");
+        if retrieved.is_none_or(|condition| condition.status != "True") {
+            let is_misconfigured =
+                retrieved.is_some_and(|condition| matches!(condition.reason.as_str(), "NoChannel" | "VersionNotFound"));
+            let condition = retrieved.map_or("no RetrievedUpdates condition".into(), ToString::to_string);
+            let message = format!(
+                "the cluster's list of updates is not fresh, so set `channel` or pin `image`; the ClusterVersion has {condition}"
+            );
+            return Err(Wait::new(if is_misconfigured { Reason::Invalid } else { Reason::Unhealthy }, message));
+        }
+        let mut offered = self.offered_releases();
+        if let Some(release) = offered.find(|release| release.version == self.to.as_str() && !release.image.is_empty())
+        {
+            return Ok(&release.image);
+        }
+        let message = format!(
+            "{} is not offered in the channel {}, which has: {}; set `channel` or `via`, or pin `image`",
+            self.to,
+            self.cluster.spec.channel,
+            short_list(self.offered_releases().map(OpenShiftRelease::name))
+        );
+        Err(Wait::new(Reason::Invalid, message))
     }
 
-    /// The cluster itself only warns of a risk, so this is the one guard.
-    fn risks(&self) -> Option<Wait> {
-        let (status, to) = (&self.cluster.status, self.to.as_str());
+    /// Blocks a conditional update whose risks are not accepted. The cluster only warns about risks, so nothing else
+    /// would stop the upgrade.
+    fn risk_blocker(&self) -> Option<Wait> {
+        let status = &self.cluster.status;
+        let to = self.to.as_str();
         let update = status.conditional_updates.iter().find(|update| update.release.version == to)?;
-        let open =
-            update.risks.iter().filter(|risk| self.settings.accept_risks.iter().all(|name| **name != *risk.name));
-        let open: Vec<_> = open.map(|risk| format!("{} ({})", risk.name, risk.url)).collect();
+        let unaccepted: Vec<_> = update
+            .risks
+            .iter()
+            .filter(|risk| self.settings.accept_risks.iter().all(|name| **name != *risk.name))
+            .map(|risk| format!("{} ({})", risk.name, risk.url))
+            .collect();
         let is_recommended = status.available_updates.iter().any(|release| release.version == to);
-        let message =
-            format!("{to} is a conditional update; to take it, list its risks in `acceptRisks`: {}", open.join(", "));
-        (!open.is_empty() && !is_recommended).then(|| Wait::new(Reason::Invalid, message))
+        if unaccepted.is_empty() || is_recommended {
+            return None;
+        }
+        let message = format!(
+            "{to} is a conditional update; to take it, list its risks in `acceptRisks`: {}",
+            unaccepted.join(", ")
+        );
+        Some(Wait::new(Reason::Invalid, message))
     }
 
-    /// What another channel offers shows only once the cluster is on it.
-    pub fn offer_blockers(&self) -> impl Iterator<Item = Wait> {
-        let unoffered =
-            self.new_channel().and_then(|change| if change.is_some() { Ok(()) } else { self.image().map(drop) });
-        unoffered.err().into_iter().chain(self.risks())
+    /// Blockers about the channel, the offered releases and their risks.
+    pub fn update_blockers(&self) -> impl Iterator<Item = Wait> {
+        let not_offered = match self.new_channel() {
+            Err(blocker) => Some(blocker),
+            // The releases of another channel are known only once the cluster is on that channel.
+            Ok(Some(_)) => None,
+            Ok(None) => self.release_image().err(),
+        };
+        not_offered.into_iter().chain(self.risk_blocker())
     }
 }

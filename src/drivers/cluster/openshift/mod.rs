@@ -1,7 +1,7 @@
-//! Driver `openshift`.
+//! The driver `openshift`.
 //!
-//! The cluster upgrades itself once its ClusterVersion asks for a release. So this checks first, asks, and follows the
-//! control plane and every pool of nodes. It never forces an upgrade, and there is no way back.
+//! The cluster upgrades itself once its ClusterVersion requests a release. So the driver checks the cluster, makes the
+//! request, and follows the control plane and every pool of nodes. It never forces an upgrade, and cannot roll back.
 
 mod acks;
 mod api;
@@ -12,6 +12,7 @@ mod drains;
 mod next;
 mod observation;
 mod pools;
+mod progress;
 mod request;
 mod silences;
 mod status;
@@ -37,8 +38,8 @@ use crate::{
         upgrade::{VersionChange, attempt::Progress},
     },
     drivers::{
-        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject, common::image,
-        or_invalid,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
+        common::{error::into_observation, image},
     },
     k8s::{error::ApiError, rbac::Permission},
     schema::{
@@ -47,17 +48,20 @@ use crate::{
     },
 };
 
-const CONFIG: &str = "config.openshift.io";
-const MACHINE_CONFIG: &str = "machineconfiguration.openshift.io";
-/// The one ClusterVersion of a cluster.
-const NAME: &str = "version";
+const CONFIG_GROUP: &str = "config.openshift.io";
+const MACHINE_CONFIG_GROUP: &str = "machineconfiguration.openshift.io";
+/// The name of a cluster's only ClusterVersion.
+const CLUSTER_VERSION_NAME: &str = "version";
+/// The key under which the annotation `fleetup.io/failed` records a failed version.
+const FAILURE_KEY: &str = "release";
 
+/// The settings of the driver `openshift`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct OpenShiftDriver {
-    /// The update channel to move to first. Default: the cluster's own.
+    /// The update channel to switch to before the upgrade. Default: the cluster's current channel.
     channel: Option<Text>,
-    /// The release image, by digest. With it, the version need not be offered.
+    /// The release image, by digest. With an image, the channel does not have to offer the version.
     image: Option<Text>,
     /// The admin gates to acknowledge, by key.
     #[serde(deserialize_with = "or_empty")]
@@ -65,27 +69,27 @@ pub struct OpenShiftDriver {
     /// The risks of a conditional update to accept, by name.
     #[serde(deserialize_with = "or_empty")]
     accept_risks: Vec<Text>,
-    /// Keeps the worker pools paused through the stops of `via`, so that workers reboot once.
+    /// Keeps the worker pools paused through the hops of `via`, so that workers reboot only once.
     #[serde(deserialize_with = "or_empty")]
     control_plane_only: bool,
     /// The longest time without progress in the control plane. Default: progressDeadline.
     control_plane_deadline: Option<Parsed<Duration>>,
-    /// The longest time without one more worker done. Default: progressDeadline.
+    /// The longest time without another worker being upgraded. Default: progressDeadline.
     workers_deadline: Option<Parsed<Duration>>,
     /// Silences the platform's warnings in the cluster's Alertmanager during the upgrade.
     #[serde(deserialize_with = "or_empty")]
     silences: bool,
-    /// Alerts, by name, that are also silenced while the control plane moves.
+    /// Alerts, by name, that are also silenced while the control plane is upgraded.
     #[serde(deserialize_with = "or_empty")]
     silence_alerts: Vec<Text>,
     /// Adds a spare worker for each MachineSet of workers, and removes it afterwards.
     #[serde(deserialize_with = "or_empty")]
     capacity_reservation: bool,
-    /// When a node's drain is reported as stalled. Default: 45m.
+    /// How long a node's drain may last before it is reported as stalled. Default: 45m.
     drain_stalled_after: Option<Parsed<Duration>>,
-    /// Deletes the pods that block a worker's drain for this long, past their disruption budgets. Default: never.
+    /// Deletes the pods that block a worker's drain for this long, ignoring their disruption budgets. Default: never.
     force_drain_after: Option<Parsed<Duration>>,
-    /// Namespaces whose pods are never deleted. `*` matches any text.
+    /// Namespaces whose pods `forceDrainAfter` never deletes. `*` matches any text.
     #[serde(deserialize_with = "or_empty")]
     force_drain_except: Vec<Text>,
 }
@@ -99,36 +103,39 @@ impl Driver for OpenShiftDriver {
                 "{to} is not an OpenShift release; write it in full, as in 4.19.5"
             )));
         }
-        self.channel.iter().try_for_each(|channel| channel.validate_name("channel"))?;
+        if let Some(channel) = &self.channel {
+            channel.validate_name("channel")?;
+        }
         let is_hash = |hash: &str| hash.len() == 64 && hash.chars().all(|c| c.is_ascii_hexdigit());
         let is_pinned = |text: &str| {
             image::is_repository(image::repository(text))
-                && image::digest(text).and_then(|it| it.strip_prefix("sha256:")).is_some_and(is_hash)
+                && image::digest(text).and_then(|digest| digest.strip_prefix("sha256:")).is_some_and(is_hash)
         };
         if self.image.as_ref().is_some_and(|text| !is_pinned(&text.sample())) {
             return Err(FieldError::at(
                 "image",
-                "signatures are checked by digest, so write it as REPOSITORY@sha256:…",
+                "signatures are checked by digest, so write the image as REPOSITORY@sha256:…",
             ));
         }
-        let times = [
+        let durations = [
             ("controlPlaneDeadline", self.control_plane_deadline),
             ("workersDeadline", self.workers_deadline),
             ("drainStalledAfter", self.drain_stalled_after),
             ("forceDrainAfter", self.force_drain_after),
         ];
-        if let Some((key, _)) = times.into_iter().find(|(_, time)| *time == Some(Parsed(Duration::ZERO))) {
-            return Err(FieldError::at(key, "0 leaves no time at all; give a longer one, or take the key out"));
+        if let Some((key, _)) = durations.into_iter().find(|(_, duration)| *duration == Some(Parsed(Duration::ZERO))) {
+            return Err(FieldError::at(key, "the duration must be longer than 0; raise it, or remove the key"));
         }
         if !self.silences && !self.silence_alerts.is_empty() {
-            return Err(FieldError::at("silenceAlerts", "this needs `silences: true`"));
+            return Err(FieldError::at("silenceAlerts", "`silenceAlerts` needs `silences: true`"));
         }
         if self.force_drain_after.is_none() && !self.force_drain_except.is_empty() {
-            return Err(FieldError::at("forceDrainExcept", "this needs `forceDrainAfter`"));
+            return Err(FieldError::at("forceDrainExcept", "`forceDrainExcept` needs `forceDrainAfter`"));
         }
-        self.force_drain_except
-            .iter()
-            .try_for_each(|pattern| Text::from(pattern.replace('*', "x")).validate_name("forceDrainExcept"))
+        for pattern in &self.force_drain_except {
+            Text::from(pattern.replace('*', "x")).validate_name("forceDrainExcept")?;
+        }
+        Ok(())
     }
 
     fn target(&self) -> TargetObject {
@@ -136,7 +143,7 @@ impl Driver for OpenShiftDriver {
             api_version: "config.openshift.io/v1".into(),
             kind: "ClusterVersion".into(),
             namespace: String::new(),
-            name: NAME.into(),
+            name: CLUSTER_VERSION_NAME.into(),
         }
     }
 
@@ -160,27 +167,30 @@ impl Driver for OpenShiftDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let follow = |group, resource| Permission::for_verbs(&["list", "watch"], group, resource, "");
-        let always = [
-            Permission::for_verbs(&["list", "watch", "patch"], CONFIG, "clusterversions", ""),
-            Permission::for_verbs(&["get"], CONFIG, "infrastructures", ""),
-            follow(CONFIG, "clusteroperators"),
-            follow(MACHINE_CONFIG, "machineconfigpools"),
-            follow(MACHINE_CONFIG, "machineconfigs"),
-            follow("", "nodes"),
+        let watch = |group, resource| Permission::for_verbs(&["list", "watch"], group, resource, "");
+        let mut permissions = [
+            Permission::for_verbs(&["list", "watch", "patch"], CONFIG_GROUP, "clusterversions", ""),
+            Permission::for_verbs(&["get"], CONFIG_GROUP, "infrastructures", ""),
+            watch(CONFIG_GROUP, "clusteroperators"),
+            watch(MACHINE_CONFIG_GROUP, "machineconfigpools"),
+            watch(MACHINE_CONFIG_GROUP, "machineconfigs"),
+            watch("", "nodes"),
             acks::permissions(!self.acks.is_empty()),
-        ];
-        let optional = [
-            (self.control_plane_only, Permission::for_verbs(&["patch"], MACHINE_CONFIG, "machineconfigpools", "")),
-            (self.silences, openshift_route::permissions(openshift_route::ALERTMANAGER)),
-            (self.capacity_reservation, capacity::permissions()),
-            (self.force_drain_after.is_some(), drains::permissions()),
-        ];
-        always
-            .into_iter()
-            .chain(optional.into_iter().filter_map(|(is_on, needed)| is_on.then_some(needed)))
-            .flatten()
-            .collect()
+        ]
+        .concat();
+        if self.control_plane_only {
+            permissions.extend(Permission::for_verbs(&["patch"], MACHINE_CONFIG_GROUP, "machineconfigpools", ""));
+        }
+        if self.silences {
+            permissions.extend(openshift_route::permissions(openshift_route::ALERTMANAGER));
+        }
+        if self.capacity_reservation {
+            permissions.extend(capacity::permissions());
+        }
+        if self.force_drain_after.is_some() {
+            permissions.extend(drains::permissions());
+        }
+        permissions
     }
 
     /// The cluster itself gives its slowest operator this long.
@@ -188,14 +198,14 @@ impl Driver for OpenShiftDriver {
         Duration::from_mins(90)
     }
 
-    fn step_deadline(&self, segment: Step, usual: Duration) -> Duration {
-        match segment {
-            Step::Preparation => usual.min(Duration::from_mins(30)),
-            // The longer a request stands, the further from its window it may start.
-            Step::Request => usual.min(Duration::from_mins(15)),
-            Step::ControlPlane => self.control_plane_deadline.map_or(usual, |Parsed(own)| own),
-            Step::Workers => self.workers_deadline.map_or(usual, |Parsed(own)| own),
-            Step::Rollout | Step::Verification | Step::AfterSuccess => usual,
+    fn step_deadline(&self, step: Step, rollout_deadline: Duration) -> Duration {
+        match step {
+            Step::Preparation => rollout_deadline.min(Duration::from_mins(30)),
+            // The longer a request stays pending, the further outside its window the upgrade may start.
+            Step::Request => rollout_deadline.min(Duration::from_mins(15)),
+            Step::ControlPlane => self.control_plane_deadline.map_or(rollout_deadline, |Parsed(deadline)| deadline),
+            Step::Workers => self.workers_deadline.map_or(rollout_deadline, |Parsed(deadline)| deadline),
+            Step::Rollout | Step::Verification | Step::AfterSuccess => rollout_deadline,
         }
     }
 
@@ -208,35 +218,39 @@ impl Driver for OpenShiftDriver {
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        Ok(or_invalid(OpenShiftObservation::read(self, context).await?))
+        into_observation(OpenShiftObservation::read(self, context).await)
     }
 }
 
 impl Observation for OpenShiftObservation {
     fn status(&self, _: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
-        Ok(status::survey(self))
+        Ok(self.target_status())
     }
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        (next::next(self, goal), next::progress(self))
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        (self.next_action(context), self.progress())
     }
 
     fn step_progress(&self, _: &AttemptContext<'_>) -> StepProgress {
-        next::detail(self)
+        self.step_with_durations()
     }
 
     fn timed_conditions(&self) -> Vec<String> {
-        let is_unanswered = matches!(self.request_state(), Some(RequestState::Unanswered | RequestState::Overdue));
-        let waits =
-            [self.is_unlisted().then_some(available_updates::UNLISTED), is_unanswered.then_some(request::UNANSWERED)];
-        self.drains.nodes.iter().cloned().chain(waits.into_iter().flatten().map(String::from)).collect()
+        let mut timers = self.drains.nodes.clone();
+        if self.is_unlisted() {
+            timers.push(available_updates::UNLISTED_TIMER.to_owned());
+        }
+        if matches!(self.request_state(), Some(RequestState::Unanswered | RequestState::Overdue)) {
+            timers.push(request::UNANSWERED_TIMER.to_owned());
+        }
+        timers
     }
 
     fn warnings(&self) -> Vec<String> {
         self.reverted_upgrade_warning().into_iter().collect()
     }
 
-    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
-        cleanup::tidy(self, goal, failed)
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        self.next_cleanup(context, failed)
     }
 }

@@ -1,18 +1,18 @@
-//! One read of an OpenShift cluster, and what it says about the hop in hand.
+//! Reads an OpenShift cluster, and tells how far the current hop has got.
 
 use std::{sync::Arc, time::Duration};
 
 use kube::ResourceExt;
 
 use super::{
-    NAME, OpenShiftDriver,
+    CLUSTER_VERSION_NAME, OpenShiftDriver,
     acks::AdminGates,
-    api::{ClusterOperator, ClusterVersion, Entry, Infrastructure, MachineConfigPool, Release},
-    available_updates::{REFETCH, UNLISTED},
+    api::{ClusterOperator, ClusterVersion, Infrastructure, MachineConfigPool, OpenShiftRelease, UpdateHistory},
+    available_updates::{UNLISTED_TIMER, UPDATE_LIST_WAIT},
     capacity::SpareCapacity,
     drains::Drains,
     pools::Pools,
-    request::UNANSWERED,
+    request::UNANSWERED_TIMER,
     silences::Silences,
 };
 use crate::{
@@ -25,18 +25,26 @@ use crate::{
     },
     drivers::{
         ObserveContext,
-        common::{annotations::Annotations, image},
+        common::{annotations::Annotations, error::ObserveError, image, owners::field_manager},
     },
-    k8s::{
-        error::ApiError,
-        read::{Filter, if_served},
-    },
+    k8s::read::{Filter, if_served},
 };
 
+/// Why the driver cannot upgrade a cluster.
+#[derive(Debug, thiserror::Error)]
+enum OpenShiftError {
+    #[error("this is not an OpenShift cluster: it has no ClusterVersion named `version`")]
+    NoClusterVersion,
+    #[error("the cluster's control plane is hosted; upgrade the control plane from its management cluster")]
+    HostedControlPlane,
+}
+
+/// One read of an OpenShift cluster, for one hop of an upgrade.
 pub struct OpenShiftObservation {
     pub settings: OpenShiftDriver,
+    /// The version of this hop.
     pub to: Version,
-    /// Where the last hop ends.
+    /// The version of the last hop.
     pub final_version: Version,
     pub cluster: Arc<ClusterVersion>,
     pub annotations: Annotations<()>,
@@ -44,190 +52,195 @@ pub struct OpenShiftObservation {
     pub pools: Pools,
     pub gates: AdminGates,
     pub drains: Drains,
+    /// `None` without the setting `capacityReservation`.
     pub capacity: Option<SpareCapacity>,
+    /// `None` without the setting `silences`.
     pub silences: Option<Silences>,
-    /// A pinned release is not listed, and the channel is too new for that to mean anything.
-    pub may_list_late: bool,
+    /// Whether the pinned release is not listed, but the cluster may not have fetched the new channel's updates yet.
+    pub is_awaiting_update_list: bool,
+    /// How long the cluster-version operator has not answered the request.
     pub unanswered_for: Duration,
 }
 
 impl OpenShiftObservation {
-    /// The inner error says why this cluster cannot be driven.
-    pub async fn read(
-        settings: &OpenShiftDriver,
-        context: &mut ObserveContext<'_>,
-    ) -> Result<Result<Self, String>, ApiError> {
+    pub async fn read(settings: &OpenShiftDriver, context: &mut ObserveContext<'_>) -> Result<Self, ObserveError> {
         let reader = &mut *context.clients.kubernetes;
-        // It may be slow to answer, so it comes before what a write rests on.
+        // Alertmanager may answer slowly, so it is read before the objects that a write is decided on.
         let silences = if settings.silences { Some(Silences::read(reader).await) } else { None };
-        let Some(cluster) = if_served(reader.get::<ClusterVersion>("", NAME).await)?.flatten() else {
-            return Ok(Err("this is not an OpenShift cluster: it has no ClusterVersion named `version`".into()));
+        let Some(cluster) = if_served(reader.get::<ClusterVersion>("", CLUSTER_VERSION_NAME).await)?.flatten() else {
+            return Err(ObserveError::invalid(OpenShiftError::NoClusterVersion));
         };
-        let marks = match Annotations::read(&cluster.metadata) {
-            Ok(marks) => marks,
-            Err(why) => return Ok(Err(why)),
-        };
-        let (settings, to, end) = (settings.clone(), context.to.clone(), context.final_version.clone());
-        let (operators, pools, gates, drains) = Default::default();
-        let mut view = Self {
-            settings,
-            to,
-            final_version: end,
+        let mut observation = Self {
+            settings: settings.clone(),
+            to: context.to.clone(),
+            final_version: context.final_version.clone(),
+            annotations: Annotations::parse(&cluster.metadata).map_err(ObserveError::invalid)?,
             cluster,
-            annotations: marks,
-            operators,
-            pools,
-            gates,
-            drains,
+            operators: Vec::new(),
+            pools: Pools::default(),
+            gates: AdminGates::default(),
+            drains: Drains::default(),
             capacity: None,
             silences,
-            may_list_late: false,
-            unanswered_for: context.timers.map(|stopwatches| stopwatches.duration_of(UNANSWERED)).unwrap_or_default(),
+            is_awaiting_update_list: false,
+            unanswered_for: context.timers.map(|timers| timers.duration_of(UNANSWERED_TIMER)).unwrap_or_default(),
         };
-        // An attempt begins only after this has been asked, and the answer never changes.
+        // The topology never changes, and was checked before an attempt began, so an attempt does not read it again.
         if context.timers.is_none() {
             let infrastructure = reader.fetch_fixed::<Infrastructure>("cluster").await?;
-            if infrastructure.is_some_and(|it| it.status.control_plane_topology == "External") {
-                return Ok(Err("its control plane is hosted; upgrade that from its management cluster".into()));
+            if infrastructure.is_some_and(|infrastructure| infrastructure.status.control_plane_topology == "External") {
+                return Err(ObserveError::invalid(OpenShiftError::HostedControlPlane));
             }
         }
-        view.may_list_late =
-            view.is_unlisted() && context.timers.is_some_and(|stopwatches| stopwatches.duration_of(UNLISTED) < REFETCH);
-        view.operators = reader.list("", Filter::All).await?;
-        view.pools = Pools::read(reader, view.is_accepted()).await?;
-        let is_gated =
-            view.cluster.status.conditions.if_false("Upgradeable").is_some() || !view.settings.acks.is_empty();
-        if is_gated && !view.is_accepted() && view.stream() != Stream::Z {
-            view.gates = AdminGates::read(reader, &view.current_version(), &view.settings.acks).await?;
+        observation.is_awaiting_update_list = observation.is_unlisted()
+            && context.timers.is_some_and(|timers| timers.duration_of(UNLISTED_TIMER) < UPDATE_LIST_WAIT);
+        observation.operators = reader.list("", Filter::All).await?;
+        observation.pools = Pools::read(reader, observation.is_accepted()).await?;
+        let may_have_gates =
+            observation.cluster.status.conditions.if_false("Upgradeable").is_some() || !settings.acks.is_empty();
+        if may_have_gates && !observation.is_accepted() && !observation.is_patch_upgrade() {
+            observation.gates = AdminGates::read(reader, &observation.current_version(), &settings.acks).await?;
         }
-        if view.settings.capacity_reservation {
-            view.capacity = Some(SpareCapacity::read(reader).await?);
+        if settings.capacity_reservation {
+            observation.capacity = Some(SpareCapacity::read(reader).await?);
         }
-        if let Some(stopwatches) = context.timers.filter(|_| view.is_accepted() && view.pools.any_rolling()) {
-            view.drains = Drains::read(reader, &view.settings, stopwatches).await?;
+        if let Some(timers) = context.timers
+            && observation.is_accepted()
+            && observation.pools.is_any_rolling()
+        {
+            observation.drains = Drains::read(reader, settings, timers).await?;
         }
-        Ok(Ok(view))
+        Ok(observation)
     }
 
-    /// The pinned image is the last hop's.
+    /// The setting `image`, which applies only to the last hop.
     pub fn pinned_image(&self) -> Option<&str> {
-        self.settings.image.as_deref().filter(|_| self.to == self.final_version)
+        if self.to == self.final_version { self.settings.image.as_deref() } else { None }
     }
 
-    /// Images are compared by digest, since a mirror has another name.
-    fn is_wanted(&self, version: &str, found: &str) -> bool {
-        match self.pinned_image().and_then(image::digest).zip(image::digest(found)) {
+    /// Whether a release is this hop's release. Images are compared by digest, because a mirror has another name.
+    fn is_wanted_release(&self, version: &str, release_image: &str) -> bool {
+        match self.pinned_image().and_then(image::digest).zip(image::digest(release_image)) {
             Some((wanted, found)) => wanted == found && (version.is_empty() || version == self.to.as_str()),
             None => version == self.to.as_str(),
         }
     }
 
-    /// What the spec asks for, if the operator has not accepted it.
-    pub fn pending_request(&self) -> Option<&Release> {
+    /// The release that the spec requests, if the cluster-version operator has not accepted it.
+    pub fn pending_request(&self) -> Option<&OpenShiftRelease> {
         let accepted = &self.cluster.status.desired;
-        self.cluster.spec.desired_update.as_ref().filter(|asked| {
-            let differs = |asked: &str, accepted: &str| !asked.is_empty() && asked != accepted;
-            differs(&asked.version, &accepted.version) || differs(&asked.image, &accepted.image)
+        self.cluster.spec.desired_update.as_ref().filter(|requested| {
+            let differs = |requested: &str, accepted: &str| !requested.is_empty() && requested != accepted;
+            differs(&requested.version, &accepted.version) || differs(&requested.image, &accepted.image)
         })
     }
 
-    pub fn is_requested(&self) -> bool {
-        self.pending_request().is_some_and(|asked| self.is_wanted(&asked.version, &asked.image))
+    /// The field manager that last set the request.
+    pub fn request_manager(&self) -> Option<String> {
+        field_manager(&self.cluster.metadata, &["f:spec", "f:desiredUpdate"])
     }
 
+    /// Whether the pending request is for this hop's release.
+    pub fn is_requested(&self) -> bool {
+        self.pending_request().is_some_and(|requested| self.is_wanted_release(&requested.version, &requested.image))
+    }
+
+    /// Whether the cluster-version operator has accepted this hop's release.
     pub fn is_accepted(&self) -> bool {
         let desired = &self.cluster.status.desired;
-        desired.version == self.to.as_str() && self.is_wanted(&desired.version, &desired.image)
+        desired.version == self.to.as_str() && self.is_wanted_release(&desired.version, &desired.image)
     }
 
-    /// This hop's entry. An older one of the same version is another upgrade's.
-    pub fn history_entry(&self) -> Option<&Entry> {
-        self.cluster
-            .status
-            .history
-            .first()
-            .filter(|entry| self.is_accepted() && self.is_wanted(&entry.version, &entry.image))
+    /// This hop's entry in the history. Only the newest entry counts: an older entry belongs to another upgrade.
+    pub fn history_entry(&self) -> Option<&UpdateHistory> {
+        let newest = self.cluster.status.history.first()?;
+        (self.is_accepted() && self.is_wanted_release(&newest.version, &newest.image)).then_some(newest)
     }
 
     pub fn is_control_plane_done(&self) -> bool {
-        self.history_entry().is_some_and(Entry::is_completed)
+        self.history_entry().is_some_and(UpdateHistory::is_completed)
     }
 
-    /// No release is asked for or on its way.
+    /// Whether no release is requested or being applied.
     pub fn is_steady(&self) -> bool {
-        self.pending_request().is_none() && self.cluster.status.history.first().is_some_and(Entry::is_completed)
+        self.pending_request().is_none() && self.cluster.status.history.first().is_some_and(UpdateHistory::is_completed)
     }
 
-    fn completed(&self) -> impl Iterator<Item = Version> {
+    /// The versions of the completed upgrades, newest first.
+    fn completed_versions(&self) -> impl Iterator<Item = Version> {
         let entries =
             self.cluster.status.history.iter().filter(|entry| entry.is_completed() && !entry.version.is_empty());
         entries.map(|entry| entry.version.as_str().into())
     }
 
-    /// The last release that the control plane had in full.
+    /// The last release that the control plane completed.
     pub fn current_version(&self) -> Version {
-        self.completed().next().unwrap_or_else(|| self.cluster.status.desired.version.as_str().into())
+        self.completed_versions().next().unwrap_or_else(|| self.cluster.status.desired.version.as_str().into())
     }
 
-    /// The release that this hop leaves.
+    /// The release that this hop starts from.
     pub fn previous_version(&self) -> Version {
-        self.completed()
+        self.completed_versions()
             .find(|version| !self.is_accepted() || *version != self.to)
             .unwrap_or_else(|| self.current_version())
     }
 
-    pub fn stream(&self) -> Stream {
-        self.current_version().stream_to(&self.to)
+    /// Whether this hop stays within the current minor version (a z-stream upgrade).
+    pub fn is_patch_upgrade(&self) -> bool {
+        self.current_version().stream_to(&self.to) == Stream::Z
     }
 
-    /// Whether the workers sit this hop out.
+    /// Whether `controlPlaneOnly` makes the workers skip this hop.
     pub fn keeps_pools_paused(&self) -> bool {
         self.settings.control_plane_only && self.to != self.final_version
     }
 
-    /// Those that this hop has to move.
+    /// The pools that this hop has to upgrade.
     pub fn pools_to_upgrade(&self) -> impl Iterator<Item = &MachineConfigPool> {
         self.pools.iter().filter(|pool| !(self.keeps_pools_paused() && pool.spec.paused && !pool.is_control_plane()))
     }
 
+    /// The pools that this hop has to upgrade, and whose nodes do not all have the release yet.
     pub fn outdated_pools(&self) -> impl Iterator<Item = &MachineConfigPool> {
         self.pools_to_upgrade().filter(|pool| !self.pools.has_release(pool, &self.to))
     }
 
-    /// What the cluster reports to be wrong with it.
+    /// The unhealthy operators, the condition `Failing` and the first degraded pool, as one message.
     pub fn reported_problem(&self) -> Option<String> {
-        let ailment = |operator: &Arc<ClusterOperator>| {
-            let conditions = &operator.status.conditions;
-            let state = if conditions.is_true("Degraded") { "degraded" } else { "not available" };
-            (conditions.is_true("Degraded") || !conditions.is_true("Available"))
-                .then(|| format!("{} is {state}", operator.name_any()))
-        };
-        let operators: Vec<_> = self.operators.iter().filter_map(ailment).collect();
-        let operators = (!operators.is_empty()).then(|| format!("of its operators, {}", short_list(operators)));
-        let failing = self
-            .cluster
-            .status
-            .conditions
-            .if_true("Failing")
-            .map(|failing| format!("the ClusterVersion has {failing}"));
-        let all: Vec<_> = operators
-            .into_iter()
-            .chain(failing)
-            .chain(self.pools.iter().find_map(MachineConfigPool::degradation))
-            .collect();
-        (!all.is_empty()).then(|| all.join("; "))
+        let mut unhealthy_operators = Vec::new();
+        for operator in &self.operators {
+            if operator.status.conditions.is_true("Degraded") {
+                unhealthy_operators.push(format!("{} is degraded", operator.name_any()));
+            } else if !operator.status.conditions.is_true("Available") {
+                unhealthy_operators.push(format!("{} is not available", operator.name_any()));
+            }
+        }
+        let mut problems = Vec::new();
+        if !unhealthy_operators.is_empty() {
+            problems.push(format!("unhealthy operators: {}", short_list(unhealthy_operators)));
+        }
+        if let Some(failing) = self.cluster.status.conditions.if_true("Failing") {
+            problems.push(format!("the ClusterVersion has {failing}"));
+        }
+        problems.extend(self.pools.iter().find_map(MachineConfigPool::degraded_reason));
+        (!problems.is_empty()).then(|| problems.join("; "))
     }
 
-    /// The cluster's own report, and each pool. A pool is unsettled while a node joins, leaves or reboots.
+    /// A reported problem, or else the ClusterVersion's condition `Invalid`.
+    pub fn unhealthy_reason(&self) -> Option<String> {
+        let invalid = self.cluster.status.conditions.if_true("Invalid");
+        self.reported_problem().or(invalid.map(|condition| format!("the ClusterVersion has {condition}")))
+    }
+
+    /// One instance for the ClusterVersion, and one for each pool. A pool counts as starting while a node joins,
+    /// leaves or reboots.
     pub fn instances(&self) -> Vec<Instance> {
-        let invalid =
-            self.cluster.status.conditions.if_true("Invalid").map(|it| format!("the ClusterVersion has {it}"));
-        let own = self.reported_problem().or(invalid).map_or(InstanceState::Ready, InstanceState::Failing);
-        let mut parts = vec![Instance::named("the ClusterVersion", own)];
+        let cluster_state = self.unhealthy_reason().map_or(InstanceState::Ready, InstanceState::Failing);
+        let mut instances = vec![Instance::named("the ClusterVersion", cluster_state)];
         for pool in self.pools_to_upgrade().filter(|pool| !pool.spec.paused) {
             let state = if pool.is_settled() { InstanceState::Ready } else { InstanceState::Starting(pool.summary()) };
-            parts.push(Instance::named(format!("pool {}", pool.name_any()), state));
+            instances.push(Instance::named(format!("pool {}", pool.name_any()), state));
         }
-        parts
+        instances
     }
 }

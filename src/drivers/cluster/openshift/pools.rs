@@ -15,15 +15,16 @@ use crate::{
     },
 };
 
-/// On a pool that fleetup has paused: the release that its nodes were left on.
-const PAUSED: &str = "fleetup.io/paused";
-const RELEASE: &str = "machineconfiguration.openshift.io/release-image-version";
-const REQUIRED: &str = "operator.machineconfiguration.openshift.io/required-for-upgrade";
+/// On a pool that fleetup has paused: the release that the pool's nodes were left on.
+const PAUSED_ANNOTATION: &str = "fleetup.io/paused";
+const RELEASE_ANNOTATION: &str = "machineconfiguration.openshift.io/release-image-version";
+const REQUIRED_LABEL: &str = "operator.machineconfiguration.openshift.io/required-for-upgrade";
 
+/// The cluster's MachineConfigPools.
 #[derive(Default)]
 pub struct Pools {
     all: Vec<Arc<MachineConfigPool>>,
-    /// By the name of a rendered config. `None` if they were not read, or the cluster has no such kind.
+    /// The release of each rendered MachineConfig, by name. `None` if the configs were not read, or are not served.
     releases: Option<HashMap<String, Version>>,
 }
 
@@ -34,7 +35,7 @@ impl Pools {
             // A rendered config holds every file of a node, so only the metadata is read.
             let configs = if_served(reader.list::<PartialObjectMeta<MachineConfig>>("", Filter::All).await)?;
             let release = |config: Arc<PartialObjectMeta<_>>| {
-                Some((config.name_any(), config.annotations().get(RELEASE)?.as_str().into()))
+                Some((config.name_any(), config.annotations().get(RELEASE_ANNOTATION)?.as_str().into()))
             };
             pools.releases = configs.map(|all| all.into_iter().filter_map(release).collect());
         }
@@ -45,49 +46,60 @@ impl Pools {
         self.all.iter().map(Arc::as_ref)
     }
 
-    pub fn any_rolling(&self) -> bool {
+    /// Whether any pool is rolling out a new config.
+    pub fn is_any_rolling(&self) -> bool {
         self.iter().any(|pool| pool.is_outdated() && !pool.spec.paused)
     }
 
-    /// Until its new config is rendered, a pool calls itself updated; so the config's release counts.
+    /// Whether all the pool's nodes run `to`. A pool reports itself as updated until its new config is rendered, so
+    /// the release of the pool's config decides.
     pub fn has_release(&self, pool: &MachineConfigPool, to: &Version) -> bool {
         let is_empty = pool.status.machine_count == 0 && !pool.is_stale();
-        // A new pool has no config until its first rollout ends. That is no upgrade, though it is not settled either.
+        // A new pool has no config until its first rollout ends. That rollout is not an upgrade, though the pool is
+        // not settled either.
         let is_new = pool.status.configuration.name.is_empty() && !pool.spec.paused;
-        is_empty || is_new || self.is_of(&pool.status.configuration.name, to).unwrap_or(!pool.is_outdated())
+        is_empty
+            || is_new
+            || self.config_has_release(&pool.status.configuration.name, to).unwrap_or(!pool.is_outdated())
     }
 
-    fn is_of(&self, config: &str, release: &Version) -> Option<bool> {
+    /// `None` if the releases of the configs are not known.
+    fn config_has_release(&self, config: &str, release: &Version) -> Option<bool> {
         self.releases.as_ref().map(|releases| releases.get(config) == Some(release))
     }
 
-    pub fn nodes_done(&self, pool: &MachineConfigPool, to: &Version) -> u32 {
-        let is_rendered = self.is_of(&pool.spec.configuration.name, to).unwrap_or(pool.is_outdated());
+    pub fn updated_node_count(&self, pool: &MachineConfigPool, to: &Version) -> u32 {
+        let is_rendered = self.config_has_release(&pool.spec.configuration.name, to).unwrap_or(pool.is_outdated());
         if is_rendered && !pool.is_stale() { pool.status.updated_machine_count } else { 0 }
     }
 }
 
 impl MachineConfigPool {
     pub fn is_control_plane(&self) -> bool {
-        self.labels().contains_key(REQUIRED) || self.name_any() == "master"
+        self.labels().contains_key(REQUIRED_LABEL) || self.name_any() == "master"
     }
 
+    /// Whether the pool's status is older than its spec.
     pub fn is_stale(&self) -> bool {
         self.status.observed_generation < self.metadata.generation.unwrap_or_default()
     }
 
-    /// Its nodes have a config to move to.
+    /// Whether the pool has a new config that some of its nodes lack.
     pub fn is_outdated(&self) -> bool {
         self.spec.configuration.name != self.status.configuration.name
     }
 
+    /// Whether every node of the pool is updated and ready.
     pub fn is_settled(&self) -> bool {
         let status = &self.status;
-        let is_whole = [status.updated_machine_count, status.ready_machine_count] == [status.machine_count; 2];
-        is_whole && status.conditions.is_true("Updated") && !self.is_outdated() && !self.is_stale()
+        status.updated_machine_count == status.machine_count
+            && status.ready_machine_count == status.machine_count
+            && status.conditions.is_true("Updated")
+            && !self.is_outdated()
+            && !self.is_stale()
     }
 
-    pub fn degradation(&self) -> Option<String> {
+    pub fn degraded_reason(&self) -> Option<String> {
         let condition = ["NodeDegraded", "RenderDegraded", "Degraded"]
             .into_iter()
             .find_map(|kind| self.status.conditions.if_true(kind))?;
@@ -95,27 +107,31 @@ impl MachineConfigPool {
     }
 
     pub fn summary(&self) -> String {
-        let (name, status) = (self.name_any(), &self.status);
+        let name = self.name_any();
+        let status = &self.status;
         format!("pool {name} has {} of {} nodes updated and ready", status.ready_machine_count, status.machine_count)
     }
 
     pub fn has_pause_annotation(&self) -> bool {
-        self.annotations().contains_key(PAUSED)
+        self.annotations().contains_key(PAUSED_ANNOTATION)
     }
 
-    /// The release that its nodes were left on, if it is fleetup that holds them there.
+    /// The release that the pool's nodes were left on, if fleetup has paused the pool.
     pub fn held_version(&self) -> Option<Version> {
-        self.annotations().get(PAUSED).filter(|_| self.spec.paused).map(|version| version.as_str().into())
+        if !self.spec.paused {
+            return None;
+        }
+        self.annotations().get(PAUSED_ANNOTATION).map(|version| version.as_str().into())
     }
 
-    /// One patch pauses and marks, so no crash can leave a pause that is not known as ours.
-    pub fn pause(&self, on: &Version) -> Write {
-        let body = json!({"metadata": {"annotations": {PAUSED: on}}, "spec": {"paused": true}});
+    /// One patch pauses and annotates the pool, so a crash cannot leave a pause that fleetup would take for a user's.
+    pub fn pause(&self, current: &Version) -> Write {
+        let body = json!({"metadata": {"annotations": {PAUSED_ANNOTATION: current}}, "spec": {"paused": true}});
         Write::merge(self, body, format!("pause pool {}", self.name_any()))
     }
 
     pub fn unpause(&self) -> Write {
-        let body = json!({"metadata": {"annotations": {PAUSED: null}}, "spec": {"paused": false}});
+        let body = json!({"metadata": {"annotations": {PAUSED_ANNOTATION: null}}, "spec": {"paused": false}});
         Write::merge(self, body, format!("unpause pool {}", self.name_any()))
     }
 }

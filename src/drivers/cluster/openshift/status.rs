@@ -1,129 +1,131 @@
-//! Where an OpenShift cluster stands before an attempt, and what is against one.
+//! The status of an OpenShift cluster outside an attempt, and what blocks an upgrade.
 
 use kube::ResourceExt;
 
-use super::{cleanup, observation::OpenShiftObservation};
-use crate::{
-    domain::{
-        reconcile::target_status::{TargetStatus, VersionPosition},
-        types::{
-            version::Stream,
-            wait::{Reason, Wait},
-        },
-    },
-    drivers::common::annotations::field_manager,
+use super::{FAILURE_KEY, capacity::SpareCapacity, observation::OpenShiftObservation, silences::Silences};
+use crate::domain::{
+    reconcile::target_status::{TargetStatus, VersionPosition},
+    types::wait::{Reason, Wait},
 };
 
-/// How many minor versions a kubelet may lag, and only from one even minor to the next.
-const MAX_SKEW: u64 = 2;
+/// How many minor versions the kubelets may lag behind, and that only from one even minor version to the next.
+const MAX_KUBELET_SKEW: u64 = 2;
 
-pub fn survey(view: &OpenShiftObservation) -> TargetStatus {
-    let position = position(view);
-    let from = if position == VersionPosition::Arrived { view.to.clone() } else { view.previous_version() };
-    let held_on = view.pools.iter().find_map(|pool| pool.held_version());
-    TargetStatus {
-        uid: view.cluster.uid().unwrap_or_default(),
-        running: held_on.unwrap_or(from.clone()),
-        instances: (!view.pools_to_upgrade().any(|pool| pool.is_stale())).then(|| view.instances()),
-        set_to: view.cluster.status.desired.version.as_str().into(),
-        set_by: field_manager(&view.cluster.metadata, &["f:spec", "f:desiredUpdate"]),
-        blockers: if position == VersionPosition::OtherVersion { blockers(view) } else { Vec::new() },
-        unhealthy: unhealthy(view, position),
-        failure_annotation: view.annotations.failed.get(cleanup::PART).cloned(),
-        held: cleanup::held(view),
-        ..TargetStatus::healthy(position, &from)
+impl OpenShiftObservation {
+    pub fn target_status(&self) -> TargetStatus {
+        let position = self.position();
+        let from = if position == VersionPosition::Arrived { self.to.clone() } else { self.previous_version() };
+        let held_version = self.pools.iter().find_map(|pool| pool.held_version());
+        let is_stale = self.pools_to_upgrade().any(|pool| pool.is_stale());
+        TargetStatus {
+            uid: self.cluster.uid().unwrap_or_default(),
+            running: held_version.unwrap_or(from.clone()),
+            instances: (!is_stale).then(|| self.instances()),
+            set_to: self.cluster.status.desired.version.as_str().into(),
+            set_by: self.request_manager(),
+            blockers: if position == VersionPosition::OtherVersion { self.blockers() } else { Vec::new() },
+            unhealthy: self.unhealthy(position),
+            failure_annotation: self.annotations.failed.get(FAILURE_KEY).cloned(),
+            held: self.held_change(),
+            ..TargetStatus::healthy(position, &from)
+        }
     }
-}
 
-fn position(view: &OpenShiftObservation) -> VersionPosition {
-    let since = view.history_entry().and_then(|entry| entry.started_time.0);
-    if !view.is_accepted() {
-        return if view.is_requested() && view.refusal().is_none() {
+    fn position(&self) -> VersionPosition {
+        let since = self.history_entry().and_then(|entry| entry.started_time.0);
+        if !self.is_accepted() {
+            let is_pending = self.is_requested() && self.refusal().is_none();
+            return if is_pending { VersionPosition::Moving { since } } else { VersionPosition::OtherVersion };
+        }
+        if !self.is_control_plane_done() || self.outdated_pools().any(|pool| pool.held_version().is_none()) {
             VersionPosition::Moving { since }
+        } else if self.outdated_pools().next().is_some() {
+            VersionPosition::Partway { since: None }
         } else {
-            VersionPosition::OtherVersion
+            VersionPosition::Arrived
+        }
+    }
+
+    fn unhealthy(&self, position: VersionPosition) -> Option<Wait> {
+        if let Some(message) = self.unhealthy_reason() {
+            return Some(Wait::new(Reason::Unhealthy, message));
+        }
+        // A node that is down uses up its pool's maxUnavailable, and would stall the upgrade.
+        // fleetup's own spare workers also unsettle their pool, but they are only joining.
+        let has_spares = self.capacity.as_ref().is_some_and(SpareCapacity::has_spares);
+        let unsettled = self.pools_to_upgrade().filter(|pool| !pool.spec.paused).find(|pool| match position {
+            VersionPosition::OtherVersion if has_spares && !pool.is_control_plane() => pool.is_outdated(),
+            VersionPosition::OtherVersion | VersionPosition::Arrived => !pool.is_settled(),
+            VersionPosition::Moving { .. } | VersionPosition::Partway { .. } => false,
+        })?;
+        let reason = if unsettled.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy };
+        Some(Wait::new(reason, unsettled.summary()))
+    }
+
+    fn blockers(&self) -> Vec<Wait> {
+        let status = &self.cluster.status;
+        if let Some(requested) = self.pending_request() {
+            let refusal =
+                self.refusal().map(|refusal| format!(", which the cluster refuses ({refusal})")).unwrap_or_default();
+            let message =
+                format!("someone has requested {}{refusal}; wait, or run `oc adm upgrade --clear`", requested.name());
+            return vec![Wait::new(Reason::Unhealthy, message)];
+        }
+        if !status.history.first().is_some_and(|entry| entry.is_completed()) || status.conditions.is_true("Progressing")
+        {
+            return vec![Wait::new(
+                Reason::Unhealthy,
+                format!("an upgrade to {} is in progress", status.desired.name()),
+            )];
+        }
+        if self.current_version() == self.to {
+            let message = format!("the cluster runs {} from another image: {}", self.to, status.desired.image);
+            return vec![Wait::new(Reason::Invalid, message)];
+        }
+        let mut blockers: Vec<_> = self.update_blockers().chain(self.gates.blockers()).collect();
+        blockers.extend(self.upgradeable_blocker());
+        blockers.extend(self.skew_blocker());
+        if let Some(pool) = self.pools.iter().find(|pool| pool.is_control_plane() && pool.spec.paused) {
+            let message = format!("pool {} is paused, so no upgrade could finish; unpause it", pool.name_any());
+            blockers.push(Wait::new(Reason::Unhealthy, message));
+        }
+        blockers.extend(self.capacity.as_ref().and_then(SpareCapacity::blocker));
+        blockers.extend(self.silences.as_ref().and_then(Silences::read_failure));
+        blockers
+    }
+
+    /// `Upgradeable=False` forbids leaving the minor version. An absent or `Unknown` condition allows that.
+    pub fn not_upgradeable(&self) -> Option<Wait> {
+        if self.is_patch_upgrade() {
+            return None;
+        }
+        let condition = self.cluster.status.conditions.if_false("Upgradeable")?;
+        Some(Wait::new(Reason::Unhealthy, format!("the cluster takes only patch upgrades while it has {condition}")))
+    }
+
+    /// `Upgradeable=False` is no blocker if its only known cause is an admin gate that the attempt will acknowledge.
+    fn upgradeable_blocker(&self) -> Option<Wait> {
+        let has_other_cause = self.cluster.spec.overrides.iter().any(|component| component.unmanaged)
+            || self.operators.iter().any(|operator| operator.status.conditions.if_false("Upgradeable").is_some());
+        if has_other_cause || self.gates.acknowledge().is_none() { self.not_upgradeable() } else { None }
+    }
+
+    /// Blocks a `controlPlaneOnly` upgrade that would leave the workers too many minor versions behind.
+    fn skew_blocker(&self) -> Option<Wait> {
+        let worker_version = match self.pools.iter().find_map(|pool| pool.held_version()) {
+            Some(held) => held,
+            None if self.keeps_pools_paused() => self.current_version(),
+            None => return None,
         };
+        let (major, minor) = worker_version.major_minor()?;
+        let furthest = (major, minor.saturating_add(MAX_KUBELET_SKEW - minor % 2));
+        if self.final_version.major_minor()? <= furthest || !worker_version.skips_minor_to(&self.final_version) {
+            return None;
+        }
+        let message = format!(
+            "controlPlaneOnly cannot keep workers on {worker_version} until {}: it reaches only as far as the next even minor",
+            self.final_version
+        );
+        Some(Wait::new(Reason::Invalid, message))
     }
-    if !view.is_control_plane_done() || view.outdated_pools().any(|pool| pool.held_version().is_none()) {
-        VersionPosition::Moving { since }
-    } else if view.outdated_pools().next().is_some() {
-        VersionPosition::Partway { since: None }
-    } else {
-        VersionPosition::Arrived
-    }
-}
-
-fn unhealthy(view: &OpenShiftObservation, position: VersionPosition) -> Option<Wait> {
-    let invalid =
-        view.cluster.status.conditions.if_true("Invalid").map(|invalid| format!("the ClusterVersion has {invalid}"));
-    // A node that is down uses up its pool's maxUnavailable, and would stall the upgrade. Our spares only join.
-    let has_spares = view.capacity.as_ref().is_some_and(|capacity| capacity.release().is_some());
-    let unsettled = view.pools_to_upgrade().filter(|pool| !pool.spec.paused).find(|pool| match position {
-        VersionPosition::OtherVersion if has_spares && !pool.is_control_plane() => pool.is_outdated(),
-        VersionPosition::OtherVersion | VersionPosition::Arrived => !pool.is_settled(),
-        VersionPosition::Moving { .. } | VersionPosition::Partway { .. } => false,
-    });
-    match (view.reported_problem().or(invalid), unsettled) {
-        (Some(trouble), _) => Some(Wait::new(Reason::Unhealthy, trouble)),
-        (None, pool) => pool.map(|pool| {
-            Wait::new(if pool.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy }, pool.summary())
-        }),
-    }
-}
-
-fn blockers(view: &OpenShiftObservation) -> Vec<Wait> {
-    let status = &view.cluster.status;
-    let busy = |message: String| vec![Wait::new(Reason::Unhealthy, message)];
-    if let Some(asked) = view.pending_request() {
-        let refusal = view.refusal().map(|refusal| format!(", which it refuses ({refusal})")).unwrap_or_default();
-        return busy(format!(
-            "someone has asked it for {}{refusal}; wait, or run `oc adm upgrade --clear`",
-            asked.name()
-        ));
-    }
-    if !status.history.first().is_some_and(|entry| entry.is_completed()) || status.conditions.is_true("Progressing") {
-        return busy(format!("an upgrade to {} is in progress", status.desired.name()));
-    }
-    if view.current_version() == view.to {
-        return vec![Wait::new(
-            Reason::Invalid,
-            format!("it runs {} from another image: {}", view.to, status.desired.image),
-        )];
-    }
-    let paused = view.pools.iter().find(|pool| pool.is_control_plane() && pool.spec.paused);
-    let paused = paused.map(|pool| {
-        Wait::new(Reason::Unhealthy, format!("pool {} is paused, so no upgrade could end", pool.name_any()))
-    });
-    let capacity = view.capacity.as_ref().and_then(|capacity| capacity.blocker());
-    let silences = view.silences.as_ref().and_then(|silences| silences.unreadable());
-    let others = [upgradeable(view), skew(view), paused, capacity, silences].into_iter().flatten();
-    view.offer_blockers().chain(view.gates.blockers()).chain(others).collect()
-}
-
-/// `Upgradeable=False` is about leaving the minor version. Absent and Unknown both allow that.
-pub fn not_upgradeable(view: &OpenShiftObservation) -> Option<Wait> {
-    let condition = view.cluster.status.conditions.if_false("Upgradeable").filter(|_| view.stream() != Stream::Z)?;
-    Some(Wait::new(Reason::Unhealthy, format!("it takes only patch upgrades while it has {condition}")))
-}
-
-/// The condition is passed over while the only cause in sight is a gate that the attempt will acknowledge.
-fn upgradeable(view: &OpenShiftObservation) -> Option<Wait> {
-    let has_other_cause = view.cluster.spec.overrides.iter().any(|it| it.unmanaged)
-        || view.operators.iter().any(|operator| operator.status.conditions.if_false("Upgradeable").is_some());
-    not_upgradeable(view).filter(|_| has_other_cause || view.gates.acknowledge().is_none())
-}
-
-fn skew(view: &OpenShiftObservation) -> Option<Wait> {
-    let workers = view
-        .pools
-        .iter()
-        .find_map(|pool| pool.held_version())
-        .or(view.keeps_pools_paused().then(|| view.current_version()))?;
-    let ((major, minor), end) = workers.major_minor().zip(view.final_version.major_minor())?;
-    let furthest = (major, minor.saturating_add(MAX_SKEW - minor % 2));
-    let message = format!(
-        "controlPlaneOnly cannot keep workers on {workers} until {}: it reaches only as far as the next even minor",
-        view.final_version
-    );
-    (end > furthest && workers.skips_minor_to(&view.final_version)).then(|| Wait::new(Reason::Invalid, message))
 }

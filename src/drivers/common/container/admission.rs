@@ -5,9 +5,9 @@ use std::{cmp::Ordering, collections::BTreeMap};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{ContainerGroup, ImageChange, ImagePlan, TemplateContainer, containers};
+use super::{ContainerGroup, ImageChange, ImagePlan, PlanDirection, TemplateContainer, all_containers};
 use crate::{
     domain::types::{
         version::Version,
@@ -23,74 +23,77 @@ use crate::{
     },
 };
 
-/// Says what was written, where the image that admission has made of it no longer shows the version.
-const ADMITTED: &str = "fleetup.io/admitted";
+/// Records the image that fleetup wrote, for containers whose admitted image no longer shows the version.
+const ADMITTED_ANNOTATION: &str = "fleetup.io/admitted";
 
+/// One container's entry in the annotation `fleetup.io/admitted`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdmittedImage {
+    /// The image that fleetup wrote.
     written: String,
+    /// The image that admission stored instead.
     image: String,
 }
 
-/// By container. An annotation that cannot be read explains no image, and the next attempt replaces it.
-pub fn recorded(metadata: &ObjectMeta) -> BTreeMap<String, AdmittedImage> {
-    let text = metadata.annotations.as_ref().and_then(|annotations| annotations.get(ADMITTED));
+/// The annotation's entries, by container. An unreadable annotation counts as empty, and the next attempt replaces it.
+pub fn recorded_images(metadata: &ObjectMeta) -> BTreeMap<String, AdmittedImage> {
+    let text = metadata.annotations.as_ref().and_then(|annotations| annotations.get(ADMITTED_ANNOTATION));
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 impl TemplateContainer {
-    /// Reads its image as what was written, if an earlier attempt has recorded that.
-    pub(super) fn read_record(&mut self, recorded: &BTreeMap<String, AdmittedImage>) {
-        let Some(AdmittedImage { written, .. }) = recorded.get(&self.name).filter(|it| it.image == self.admitted_image)
-        else {
-            return;
-        };
+    /// Sets `image` to the image that an earlier attempt wrote, if that attempt recorded the current admitted image.
+    pub(super) fn restore_image_from_record(&mut self, recorded: &BTreeMap<String, AdmittedImage>) {
+        let Some(entry) = recorded.get(&self.name).filter(|entry| entry.image == self.admitted_image) else { return };
+        let written = &entry.written;
         self.image = match (image::digest(written), image::digest(&self.admitted_image)) {
             (None, Some(digest)) => format!("{written}@{digest}"),
             _ => written.clone(),
         };
     }
 
-    /// The same for the write of an attempt that has not ended. Admission leaves a field to the manager that set it.
-    pub(super) fn read_as_written(&mut self, change: &ImageChange, back: bool) {
-        let (leaving, written) = change.direction(back);
-        let shows_version = match image::tag(&self.admitted_image) {
+    /// Sets `image` to the image that an unfinished attempt wrote, if the admitted image can have come from that write.
+    pub(super) fn restore_image_from_plan(&mut self, change: &ImageChange, direction: PlanDirection) {
+        let written = change.written(direction);
+        let replaced = change.replaced(direction);
+        let admitted = &self.admitted_image;
+        let fits_version = match image::tag(admitted) {
             Some(tag) => image::version(written).is_prefix_of(&tag.into()),
-            None => image::digest(&self.admitted_image).is_some_and(|digest| image::digest(leaving) != Some(digest)),
+            None => image::digest(admitted).is_some_and(|digest| image::digest(replaced) != Some(digest)),
         };
-        let has_digest =
-            image::digest(written).is_none_or(|digest| image::digest(&self.admitted_image) == Some(digest));
-        if shows_version
-            && has_digest
-            && self.admitted_image != leaving
-            && self.manager.as_deref().is_none_or(|it| it == MANAGER)
-        {
+        let fits_digest = image::digest(written).is_none_or(|digest| image::digest(admitted) == Some(digest));
+        // Admission does not change a field's manager, so another manager means that someone else set the image.
+        let is_set_by_fleetup = self.manager.as_deref().is_none_or(|manager| manager == MANAGER);
+        if fits_version && fits_digest && admitted != replaced && is_set_by_fleetup {
             written.clone_into(&mut self.image);
         }
     }
 }
 
-/// Whether `found` shows that it is not the image `written`. `leaving` is the one that this has replaced.
-fn contradicts(found: &str, written: &str, leaving: Option<&str>) -> bool {
+/// Whether `found` is provably another image than `written`. `replaced` is the image that `written` replaced.
+fn is_other_image(found: &str, written: &str, replaced: Option<&str>) -> bool {
     if let (Some(found), Some(written)) = (image::digest(found), image::digest(written)) {
         return found != written;
     }
-    let (Some(tag), Some(wanted)) = (image::tag(found), image::tag(written)) else { return false };
-    if tag != wanted && leaving.and_then(image::tag) == Some(tag) {
+    let (Some(found_tag), Some(written_tag)) = (image::tag(found), image::tag(written)) else { return false };
+    if found_tag != written_tag && replaced.and_then(image::tag) == Some(found_tag) {
         return true;
     }
-    let (tag, wanted) = (Version::from(tag), Version::from(wanted));
-    !wanted.is_prefix_of(&tag) && wanted.order(&tag).is_some_and(Ordering::is_ne)
+    let found_version = Version::from(found_tag);
+    let written_version = Version::from(written_tag);
+    !written_version.is_prefix_of(&found_version) && written_version.order(&found_version).is_some_and(Ordering::is_ne)
 }
 
 impl ContainerGroup {
-    /// For a pod of the present revision: how admission has given it another version or another digest.
-    /// `written` is the attempt's plan, and whether it goes back.
-    pub fn swapped_image(&self, pod: &Pod, written: Option<(&ImagePlan, bool)>) -> Option<String> {
+    /// A message if admission gave a pod of the current revision another version or another digest than the template's.
+    /// `last_write` is the running attempt's plan and direction.
+    pub fn swapped_image(&self, pod: &Pod, last_write: Option<(&ImagePlan, PlanDirection)>) -> Option<String> {
         self.containers().find_map(|container| {
-            let (found, wanted) = (container.image_in(pod.spec.as_ref())?, &container.image);
-            let leaving = written.and_then(|(plan, back)| Some(plan.change_for(&container.name)?.direction(back).0));
-            let is_swapped = found != container.admitted_image && contradicts(found, wanted, leaving);
+            let found = container.image_in(pod.spec.as_ref())?;
+            let wanted = &container.image;
+            let replaced =
+                last_write.and_then(|(plan, direction)| Some(plan.change_for(&container.name)?.replaced(direction)));
+            let is_swapped = found != container.admitted_image && is_other_image(found, wanted, replaced);
             is_swapped.then(|| {
                 format!(
                     "admission has given pod {} of {} the image {found} in place of {wanted}",
@@ -101,58 +104,70 @@ impl ContainerGroup {
         })
     }
 
-    /// The write that brings the record up to date. It has to come before the attempt's mark is removed.
+    /// The write that updates `fleetup.io/admitted`. It must be sent before the upgrade annotation is removed.
     pub fn record_admission<K: Object>(&self, workload: &K) -> Option<Write> {
-        let before = recorded(workload.meta());
+        let before = recorded_images(workload.meta());
         let mut after = before.clone();
-        for container in self.containers().filter(|it| !it.is_held_back) {
-            let TemplateContainer { name, image: written, admitted_image: stored, .. } = container;
-            if self.is_wanted_in(container, stored, &self.tag_version(written)) || written == stored {
+        for container in self.containers().filter(|container| !container.is_held_back) {
+            let TemplateContainer { name, image: written, admitted_image, .. } = container;
+            if self.is_wanted_for(container, admitted_image, &self.tag_version(written)) || written == admitted_image {
                 after.remove(name);
-            } else if after.get(name).is_none_or(|known| known.image != *stored) {
-                after.insert(name.clone(), AdmittedImage { written: written.clone(), image: stored.clone() });
+            } else if after.get(name).is_none_or(|entry| entry.image != *admitted_image) {
+                after.insert(name.clone(), AdmittedImage { written: written.clone(), image: admitted_image.clone() });
             }
         }
-        let body =
-            json!({"metadata": {"annotations": {ADMITTED: (!after.is_empty()).then(|| json!(after).to_string())}}});
-        (after != before).then(|| Write::patch(workload, body, "record what admission has made of the image".into()))
+        if after == before {
+            return None;
+        }
+        let annotation = (!after.is_empty()).then(|| json!(after).to_string());
+        let body = json!({"metadata": {"annotations": {ADMITTED_ANNOTATION: annotation}}});
+        Some(Write::patch(workload, body, "record how admission changed the image".into()))
     }
 
-    /// Finds out by a dry run whether admission would pin the images again that a move to `to` takes the digest from.
+    /// If an upgrade to `to` would drop an image's digest, uses a dry run to find out whether admission adds a digest
+    /// again. If admission does not, [`Self::blockers`] blocks the upgrade.
     pub async fn check_digest_pinning<K: Object>(
         &mut self,
         workload: &K,
         to: &Version,
         client: &Client,
     ) -> Result<(), ApiError> {
-        let is_unpinned = |it: &&TemplateContainer| it.is_pinned && !self.is_wanted_in(it, &it.image, to);
-        let names: Vec<_> = self.containers().filter(is_unpinned).map(|it| it.name.clone()).collect();
-        if names.is_empty() || self.may_unpin || to.digest().is_some() {
+        let losing_digest: Vec<_> = self
+            .containers()
+            .filter(|container| container.is_pinned && !self.is_wanted_for(container, &container.image, to))
+            .map(|container| container.name.clone())
+            .collect();
+        if losing_digest.is_empty() || self.may_unpin || to.digest().is_some() {
             return Ok(());
         }
-        let template = self.template_patch(&self.plan(to, &self.main.image, None), false);
+        let template = self.template_patch(&self.plan(to, &self.main.image, None), PlanDirection::Forward);
         let write = Write::patch(workload, json!({"spec": {"template": template}}), String::new());
-        let unpinned = |more: String| {
+        let blocker = |detail: &str| {
             let message = format!(
-                "{} runs {}, and {to} has no digest{more}; write the version as {to}@sha256:…, or set `unpin: true`",
+                "{} runs {}, and {to} has no digest{detail}; write the version as {to}@sha256:…, or set `unpin: true`",
                 self.title, self.main.admitted_image
             );
-            Some(Wait::new(Reason::Invalid, message))
+            Wait::new(Reason::Invalid, message)
         };
         self.lost_digest_blocker = match Box::pin(write.dry_run(client)).await {
-            Ok(admitted) => {
-                let spec = PodSpec::deserialize(&admitted["spec"]["template"]["spec"]).ok();
-                let mut moved = containers(spec.as_ref()).filter(|(_, _, it)| names.contains(&it.name)).peekable();
-                let is_pinned = moved.peek().is_some()
-                    && moved.all(|(_, _, it)| it.image.as_deref().and_then(image::digest).is_some());
-                if is_pinned { None } else { unpinned(String::new()) }
-            }
+            Ok(admitted) if has_digests(&admitted, &losing_digest) => None,
+            Ok(_) => Some(blocker("")),
             Err(error) => match error.kind {
                 ErrorKind::Unavailable | ErrorKind::Unauthorized => return Err(error),
-                ErrorKind::Refused => unpinned(format!(" (a dry run says: {error})")),
+                ErrorKind::Refused => Some(blocker(&format!(" (a dry run says: {error})"))),
                 _ => Some(error.wait()),
             },
         };
         Ok(())
     }
+}
+
+/// Whether the named containers have images with digests in the workload's template.
+fn has_digests(workload: &Value, names: &[String]) -> bool {
+    let spec = PodSpec::deserialize(&workload["spec"]["template"]["spec"]).ok();
+    let named: Vec<_> = all_containers(spec.as_ref())
+        .map(|(_, _, container)| container)
+        .filter(|container| names.contains(&container.name))
+        .collect();
+    !named.is_empty() && named.iter().all(|container| container.image.as_deref().and_then(image::digest).is_some())
 }

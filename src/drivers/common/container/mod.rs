@@ -1,51 +1,55 @@
-//! The containers of a pod template whose images a driver sets.
+//! The containers of a pod template whose images a workload driver sets.
 
 mod admission;
-mod losses;
+mod blockers;
+mod patches;
 mod plan;
 mod settings;
-
-use k8s_openapi::api::core::v1::{self as core, PodSpec, PodTemplateSpec};
-use kube::api::ObjectMeta;
-use serde_json::{Value, json};
+mod versions;
 
 pub(in crate::drivers) use self::settings::workload_driver;
 pub use self::{
-    plan::{ImageChange, ImagePlan},
+    plan::{ImageChange, ImagePlan, PlanDirection},
     settings::ImageSettings,
 };
-use super::{annotations::field_manager, image};
-use crate::{
-    domain::{
-        types::{
-            names::short_list,
-            version::Version,
-            wait::{Reason, Wait},
-        },
-        upgrade::progress::TargetState,
-    },
-    drivers::Action,
-    k8s::MANAGER,
-};
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec};
+use kube::api::ObjectMeta;
+use serde_json::json;
 
-const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+use super::{image, owners::field_manager};
+use crate::domain::types::{names::short_list, version::Version, wait::Wait};
 
-/// Each with the name of its list, and its position there.
-fn containers(spec: Option<&PodSpec>) -> impl Iterator<Item = (&'static str, usize, &core::Container)> {
-    let main = spec.into_iter().flat_map(|spec| &spec.containers).enumerate();
-    let init = spec.into_iter().flat_map(|spec| spec.init_containers.iter().flatten()).enumerate();
-    main.map(|(index, it)| ("containers", index, it)).chain(init.map(|(index, it)| ("initContainers", index, it)))
+const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
+
+/// The driver's settings do not select a main container in the workload's template.
+#[derive(Debug, thiserror::Error)]
+pub enum ContainerError {
+    #[error("{title} has no container {name}; set `container` to one of: {existing}")]
+    NotFound { title: String, name: String, existing: String },
+    #[error("{title} has several containers; set `container` to one of: {existing}")]
+    Ambiguous { title: String, existing: String },
 }
 
+/// Every container and init container, with the name of its list in the pod spec and its index in that list.
+fn all_containers(spec: Option<&PodSpec>) -> impl Iterator<Item = (&'static str, usize, &Container)> {
+    let regular = spec.into_iter().flat_map(|spec| &spec.containers).enumerate();
+    let init = spec.into_iter().flat_map(|spec| spec.init_containers.iter().flatten()).enumerate();
+    let regular = regular.map(|(index, container)| ("containers", index, container));
+    regular.chain(init.map(|(index, container)| ("initContainers", index, container)))
+}
+
+/// One container of a workload's pod template.
 pub struct TemplateContainer {
     pub name: String,
-    /// Its image as it was written. Under a hold that has put the old template back, it is the failed one.
+    /// The image as it was written, before admission. While a hold keeps the old template, this is the failed image.
     pub image: String,
-    /// What the template has, after admission.
+    /// The image in the template, after admission.
     admitted_image: String,
+    /// Whether the image in the template has a digest.
     is_pinned: bool,
+    /// Whether a hold has put the previous image back into the template.
     is_held_back: bool,
-    /// The field manager of its image.
+    /// The field manager of the image.
     pub manager: Option<String>,
     /// `containers` or `initContainers`.
     list: &'static str,
@@ -53,8 +57,26 @@ pub struct TemplateContainer {
 }
 
 impl TemplateContainer {
+    fn new(workload: &ObjectMeta, list: &'static str, index: usize, container: &Container) -> Self {
+        let image = container.image.clone().unwrap_or_default();
+        let list_key = format!("f:{list}");
+        let item_key = format!("k:{}", json!({"name": container.name}));
+        Self {
+            name: container.name.clone(),
+            admitted_image: image.clone(),
+            is_pinned: image::digest(&image).is_some(),
+            image,
+            is_held_back: false,
+            manager: field_manager(workload, &["f:spec", "f:template", "f:spec", &list_key, &item_key, "f:image"]),
+            list,
+            index,
+        }
+    }
+
+    /// The image of the container with the same name in another pod spec.
     fn image_in<'a>(&self, spec: Option<&'a PodSpec>) -> Option<&'a str> {
-        containers(spec).find(|(_, _, it)| it.name == self.name)?.2.image.as_deref()
+        let (_, _, container) = all_containers(spec).find(|(_, _, container)| container.name == self.name)?;
+        container.image.as_deref()
     }
 
     fn runs_same_image_as(&self, other: &Self) -> bool {
@@ -65,96 +87,88 @@ impl TemplateContainer {
         image::short_repository(&self.image) == image::short_repository(&other.image)
     }
 
-    /// Whether it has the image that this change writes, or what admission makes of that.
-    fn has(&self, change: &ImageChange, back: bool) -> bool {
-        let (leaving, wanted) = change.direction(back);
-        let [own, old, new] = [&self.image, leaving, wanted].map(image::repository);
-        self.image == wanted
-            || (self.image != leaving && image::is_equivalent(&self.image, wanted) && (own != old || old == new))
+    /// Whether the container has the image that `change` writes, or a form of that image which admission produced.
+    fn has_written_image(&self, change: &ImageChange, direction: PlanDirection) -> bool {
+        let written = change.written(direction);
+        let replaced = change.replaced(direction);
+        let keeps_replaced_repository = image::repository(&self.image) == image::repository(replaced)
+            && image::repository(replaced) != image::repository(written);
+        self.image == written
+            || (self.image != replaced && image::is_equivalent(&self.image, written) && !keeps_replaced_repository)
     }
 }
 
-/// The containers that move together. The main one's image says which version the workload has.
+/// The containers that are upgraded together. The main container's image gives the workload's version.
 pub struct ContainerGroup {
     pub main: TemplateContainer,
     others: Vec<TemplateContainer>,
-    /// Those that the fleet file says nothing about, and that run another version from the main one's repository.
+    /// Containers that the fleet file does not mention, and that run another version from the main repository.
     left_behind: Vec<TemplateContainer>,
+    /// The workload as messages name it.
     title: String,
+    /// The setting `repository`.
     repository: Option<String>,
-    /// What `tag` has before and after the version.
+    /// The text that the setting `tag` has before and after the version.
     tag_affixes: Option<(String, String)>,
+    /// The setting `unpin`.
     may_unpin: bool,
-    /// See [`Self::try_pinning`].
+    /// Set by [`Self::check_digest_pinning`].
     lost_digest_blocker: Option<Wait>,
 }
 
 impl ContainerGroup {
-    /// `settings` have been filled in for `to`. `written` is the plan in the workload's mark, and whether the last
-    /// write of that attempt went back.
+    /// Selects the containers to upgrade. The templates in `settings` must have been filled in for `to`.
+    /// `last_write` is the plan in the workload's upgrade annotation, with the direction in which it was last written.
     pub fn find(
         metadata: &ObjectMeta,
         template: &PodTemplateSpec,
         settings: ImageSettings<'_>,
         to: &Version,
-        written: Option<(&ImagePlan, bool)>,
+        last_write: Option<(&ImagePlan, PlanDirection)>,
         title: &str,
-    ) -> Result<Self, String> {
-        let (recorded, mut all) = (admission::recorded(metadata), Vec::new());
-        for (list, index, found) in containers(template.spec.as_ref()) {
-            let (name, stored) = (found.name.clone(), found.image.clone().unwrap_or_default());
-            let (field, item) = (format!("f:{list}"), format!("k:{}", json!({"name": name})));
-            let manager = field_manager(metadata, &["f:spec", "f:template", "f:spec", &field, &item, "f:image"]);
-            let (image, is_pinned) = (stored.clone(), image::digest(&stored).is_some());
-            let mut container = TemplateContainer {
-                name,
-                image,
-                admitted_image: stored,
-                is_pinned,
-                is_held_back: false,
-                manager,
-                list,
-                index,
-            };
-            container.read_record(&recorded);
-            if let Some((change, back)) =
-                written.and_then(|(plan, back)| Some((plan.change_for(&container.name)?, back)))
+    ) -> Result<Self, ContainerError> {
+        let admitted = admission::recorded_images(metadata);
+        let mut all = Vec::new();
+        for (list, index, container) in all_containers(template.spec.as_ref()) {
+            let mut container = TemplateContainer::new(metadata, list, index, container);
+            container.restore_image_from_record(&admitted);
+            if let Some((plan, direction)) = last_write
+                && let Some(change) = plan.change_for(&container.name)
             {
-                container.read_as_written(change, back);
+                container.restore_image_from_plan(change, direction);
             }
             all.push(container);
         }
-        let known = short_list(all.iter().map(|it| &it.name));
-        let advise = |problem: String| format!("{title} {problem}; set `container` to one of: {known}");
+
+        let title = title.to_owned();
+        let existing = short_list(all.iter().map(|container| &container.name));
         let names = settings.names();
-        if let Some(name) = names.iter().find(|name| all.iter().all(|it| it.name != **name)) {
-            return Err(advise(format!("has no container {name}")));
+        if let Some(name) = names.iter().find(|name| all.iter().all(|container| container.name != **name)) {
+            return Err(ContainerError::NotFound { title, name: (*name).to_owned(), existing });
         }
-        let position = match names.first() {
-            Some(name) => all.iter().position(|it| it.name == *name),
-            None => main_position(&all, template),
+        let main_index = match names.first() {
+            Some(name) => all.iter().position(|container| container.name == *name),
+            None => default_main_index(&all, template),
         };
-        let main = all.remove(position.ok_or_else(|| advise("has several containers".into()))?);
-        let moves = |it: &TemplateContainer| {
-            if names.is_empty() { it.runs_same_image_as(&main) } else { names.contains(&it.name.as_str()) }
-        };
-        let (others, mut left_behind): (Vec<_>, Vec<_>) = all.into_iter().partition(moves);
-        left_behind.retain(|it| names.is_empty() && it.has_same_repository_as(&main));
-        let version = to.without_digest();
-        let affixes = match settings.tag.map(|tag| tag.split_once(version.as_str()).unwrap_or_default()) {
-            // Nobody means `1.1.0-alpine-alpine`.
-            Some((before, after)) if version.as_str().starts_with(before) && version.as_str().ends_with(after) => {
-                Some(("", ""))
+        let Some(main_index) = main_index else { return Err(ContainerError::Ambiguous { title, existing }) };
+        let main = all.remove(main_index);
+
+        let is_upgraded = |container: &TemplateContainer| {
+            if names.is_empty() {
+                container.runs_same_image_as(&main)
+            } else {
+                names.contains(&container.name.as_str())
             }
-            affixes => affixes,
         };
+        let (others, mut left_behind): (Vec<_>, Vec<_>) = all.into_iter().partition(is_upgraded);
+        left_behind.retain(|container| names.is_empty() && container.has_same_repository_as(&main));
         Ok(Self {
             main,
             others,
             left_behind,
-            title: title.to_owned(),
+            title,
             repository: settings.repository.map(String::from),
-            tag_affixes: affixes.map(|(before, after)| (before.to_owned(), after.to_owned())),
+            tag_affixes: settings.tag_affixes(to),
             may_unpin: settings.unpin,
             lost_digest_blocker: None,
         })
@@ -164,11 +178,12 @@ impl ContainerGroup {
         [&self.main].into_iter().chain(&self.others)
     }
 
-    /// For a hold that has put the old images back into the template: reads the failed ones in their place.
+    /// Treats the containers as having the failed images, after a hold has put the old images back into the template.
     pub fn use_failed_images(&mut self, plan: &ImagePlan) {
         for container in [&mut self.main].into_iter().chain(&mut self.others) {
             if let Some(change) = plan.change_for(&container.name) {
-                (container.image, container.admitted_image) = (change.image.clone(), change.image.clone());
+                container.image.clone_from(&change.image);
+                container.admitted_image.clone_from(&change.image);
                 container.is_held_back = true;
             }
         }
@@ -179,184 +194,46 @@ impl ContainerGroup {
         self.main.image_in(spec)
     }
 
-    /// Whether a pod with this spec runs what the template has, as far as its images show.
+    /// Whether a pod with this spec runs the template's images.
     pub fn matches_template(&self, spec: Option<&PodSpec>) -> bool {
-        let runs = |it: &TemplateContainer| {
-            it.image_in(spec)
-                .map(|found| image::is_equivalent(found, &it.admitted_image) || image::is_equivalent(found, &it.image))
+        // `None` if the pod has no such container.
+        let matches = |container: &TemplateContainer| {
+            let found = container.image_in(spec)?;
+            Some(
+                image::is_equivalent(found, &container.admitted_image) || image::is_equivalent(found, &container.image),
+            )
         };
-        runs(&self.main) == Some(true) && self.others.iter().all(|it| runs(it) != Some(false))
+        matches(&self.main) == Some(true) && self.others.iter().all(|container| matches(container) != Some(false))
     }
 
-    /// Whether it is letter for letter the main image of the template, or one of this plan's.
-    pub fn is_known_image(&self, found: &str, plan: Option<&ImagePlan>) -> bool {
-        found == self.main.admitted_image
-            || plan.is_some_and(|it| it.main.image == found || it.main.previous_image == found)
+    /// Whether `image` is exactly the main container's image in the template, or its old or new image in `plan`.
+    pub fn is_known_image(&self, image: &str, plan: Option<&ImagePlan>) -> bool {
+        image == self.main.admitted_image
+            || plan.is_some_and(|plan| plan.main.image == image || plan.main.previous_image == image)
     }
 
-    /// The version in an image's tag.
-    fn tag_version(&self, found: &str) -> Version {
-        let tag = image::version(found);
-        let bare = self
-            .tag_affixes
-            .as_ref()
-            .and_then(|(before, after)| tag.as_str().strip_prefix(before)?.strip_suffix(after));
-        bare.filter(|bare| !bare.is_empty()).map_or_else(|| tag.clone(), Version::from)
-    }
-
-    pub fn has_version(&self, found: &str, version: &Version) -> bool {
-        match version.digest() {
-            Some(digest) => image::digest(found) == Some(digest) && self.tag_version(found) == version.without_digest(),
-            None => self.tag_version(found) == *version,
-        }
-    }
-
-    /// An image's version, with or without its digest as `known` have it. The first of those is the one to move to.
-    pub fn version(&self, found: &str, known: &[&Version]) -> Version {
-        if let Some(version) = known.iter().find(|version| self.has_version(found, version)) {
-            return Version::clone(version);
-        }
-        let wants_digest = known.first().is_some_and(|to| to.digest().is_some()) && image::tag(found).is_some();
-        match image::digest(found).filter(|_| wants_digest) {
-            Some(digest) => format!("{}@{digest}", self.tag_version(found)).as_str().into(),
-            None => self.tag_version(found),
-        }
-    }
-
-    /// `repository` is for the containers that run the main one's.
-    fn repository_for(&self, container: &TemplateContainer) -> Option<&str> {
-        if container.has_same_repository_as(&self.main) { self.repository.as_deref() } else { None }
-    }
-
-    fn is_wanted_in(&self, container: &TemplateContainer, found: &str, to: &Version) -> bool {
-        let has_tag = self.tag_affixes.is_none() || image::tag(found).is_none_or(|tag| tag == self.tag_for(to));
-        let has_repository = self.repository_for(container).is_none_or(|it| image::repository(found) == it);
-        self.has_version(found, to) && has_tag && has_repository
-    }
-
-    fn tag_for(&self, to: &Version) -> String {
-        let (before, after) = self.tag_affixes.clone().unwrap_or_default();
-        format!("{before}{}{after}", to.without_digest())
-    }
-
-    pub fn is_wanted(&self, found: &str, to: &Version) -> bool {
-        self.is_wanted_in(&self.main, found, to)
-    }
-
-    /// The first image in the template that a move to `to` has to change.
-    pub fn first_outdated_image(&self, to: &Version) -> Option<&str> {
-        self.containers().find(|it| !self.is_wanted_in(it, &it.image, to)).map(|it| it.image.as_str())
-    }
-
-    /// Whether the template has what `plan` writes in this direction.
-    pub fn has_planned_images(&self, plan: &ImagePlan, back: bool) -> bool {
-        let has = |it: &TemplateContainer| plan.change_for(&it.name).map(|change| it.has(change, back));
-        has(&self.main) == Some(true) && self.others.iter().all(|it| has(it) != Some(false))
-    }
-
-    /// The image that needs no new name: the present one, or the one from before `earlier`, digest and all.
-    fn known_image<'a>(
-        &self,
-        it: &'a TemplateContainer,
-        to: &Version,
-        earlier: Option<&'a ImagePlan>,
-    ) -> Option<&'a str> {
-        let before = earlier.and_then(|plan| plan.change_for(&it.name)).map(|change| change.previous_image.as_str());
-        [Some(it.image.as_str()), before].into_iter().flatten().find(|image| self.is_wanted_in(it, image, to))
-    }
-
-    fn image_for(&self, container: &TemplateContainer, to: &Version, earlier: Option<&ImagePlan>) -> String {
-        if let Some(known) = self.known_image(container, to, earlier) {
-            return known.to_owned();
-        }
-        let repository = self.repository_for(container).unwrap_or(image::repository(&container.image));
-        if image::is_digest(to.as_str()) {
-            return format!("{repository}@{to}");
-        }
-        let digest = to.digest().map(|digest| format!("@{digest}")).unwrap_or_default();
-        format!("{repository}:{}{digest}", self.tag_for(to))
-    }
-
-    /// `previous_image` is the main container's way back. `earlier` is the move that has led to the present images.
-    pub fn plan(&self, to: &Version, previous_image: &str, earlier: Option<&ImagePlan>) -> ImagePlan {
-        let change = |it: &TemplateContainer, previous_image: &str| ImageChange {
-            container: it.name.clone(),
-            previous_image: previous_image.to_owned(),
-            image: self.image_for(it, to, earlier),
+    /// Whether the template has the images that `plan` writes in this direction.
+    pub fn has_planned_images(&self, plan: &ImagePlan, direction: PlanDirection) -> bool {
+        // `None` if the plan does not change the container.
+        let has_image = |container: &TemplateContainer| {
+            plan.change_for(&container.name).map(|change| container.has_written_image(change, direction))
         };
-        let other = |it: &TemplateContainer| match earlier.and_then(|plan| plan.change_for(&it.name)) {
-            _ if previous_image == self.main.image => change(it, &it.image),
-            Some(before) => change(it, &before.previous_image),
-            None if it.runs_same_image_as(&self.main) => change(it, previous_image),
-            None => change(it, &it.image),
-        };
-        ImagePlan { main: change(&self.main, previous_image), others: self.others.iter().map(other).collect() }
+        has_image(&self.main) == Some(true) && self.others.iter().all(|container| has_image(container) != Some(false))
     }
 
-    /// The plan that puts back the very images from before `earlier`, if `to` is the version that it has left.
-    pub fn rollback_plan(&self, to: &Version, earlier: Option<&ImagePlan>) -> Option<ImagePlan> {
-        let earlier = earlier?;
-        let left = &earlier.changes().find(|change| change.previous_image != change.image)?.previous_image;
-        if !self.has_version(left, to) || self.has_version(&earlier.main.image, to) {
-            return None;
-        }
-        let change = |it: &TemplateContainer| ImageChange {
-            container: it.name.clone(),
-            previous_image: it.image.clone(),
-            image: earlier.change_for(&it.name).map_or(&it.image, |change| &change.previous_image).clone(),
-        };
-        Some(ImagePlan { main: change(&self.main), others: self.others.iter().map(change).collect() })
-    }
-
-    /// The versions in its template that differ from the main container's.
-    pub fn other_versions(&self, known: &[&Version]) -> Vec<Version> {
-        let own = self.version(&self.main.image, known);
-        self.others.iter().map(|it| self.version(&it.image, known)).filter(|version| *version != own).collect()
-    }
-
-    fn changes<'a>(
-        &'a self,
-        plan: &'a ImagePlan,
-        back: bool,
-    ) -> impl Iterator<Item = (&'a TemplateContainer, &'a str)> {
-        self.containers().filter_map(move |it| Some((it, plan.change_for(&it.name)?.direction(back).1)))
-    }
-
-    /// The template of a strategic merge patch.
-    pub fn template_patch(&self, plan: &ImagePlan, back: bool) -> Value {
-        let mut spec = serde_json::Map::new();
-        for (TemplateContainer { list, name, .. }, image) in self.changes(plan, back) {
-            if let Value::Array(items) = spec.entry(*list).or_insert(json!([])) {
-                items.push(json!({"name": name, "image": image}));
-            }
-        }
-        json!({"spec": spec})
-    }
-
-    /// The JSON pointers of the images in the workload, each with what `plan` would put back.
-    pub fn previous_image_fields(&self, plan: &ImagePlan) -> Vec<(String, Value)> {
-        let pointer = |it: &TemplateContainer| format!("/spec/template/spec/{}/{}/image", it.list, it.index);
-        self.changes(plan, true).map(|(it, image)| (pointer(it), json!(image))).collect()
-    }
-
-    /// For a template that no longer has what was written in this direction.
-    pub fn reverted(&self, plan: &ImagePlan, back: bool) -> Action {
-        let is_changed =
-            |it: &&TemplateContainer| plan.change_for(&it.name).is_some_and(|change| !it.has(change, back));
-        let TemplateContainer { admitted_image: stored, manager, .. } =
-            self.containers().find(is_changed).unwrap_or(&self.main);
-        if manager.as_deref() != Some(MANAGER) {
-            return Action::reverted(manager.clone(), &format!("the image to {stored}"), &self.title);
-        }
-        let message = format!("admission has changed the image that fleetup wrote to {} into {stored}", self.title);
-        Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
+    /// Whether `plan` is the upgrade of the main container that led to the template's images.
+    pub fn is_result_of(&self, plan: &ImagePlan) -> bool {
+        plan.main.container == self.main.name && self.has_planned_images(plan, PlanDirection::Forward)
     }
 }
 
-/// The default container, or else the first, if no other runs another image.
-fn main_position(all: &[TemplateContainer], template: &PodTemplateSpec) -> Option<usize> {
-    let default = template.metadata.as_ref().and_then(|it| it.annotations.as_ref()?.get(DEFAULT_CONTAINER));
+/// The main container when the settings name none: the first container, if the others in its list run the same image.
+/// Otherwise it is kubectl's default container.
+fn default_main_index(all: &[TemplateContainer], template: &PodTemplateSpec) -> Option<usize> {
     let first = all.first()?;
-    let is_alone = all.iter().all(|it| it.list != first.list || it.runs_same_image_as(first));
-    if is_alone { Some(0) } else { all.iter().position(|it| Some(&it.name) == default) }
+    if all.iter().all(|container| container.list != first.list || container.runs_same_image_as(first)) {
+        return Some(0);
+    }
+    let default_name = template.metadata.as_ref()?.annotations.as_ref()?.get(DEFAULT_CONTAINER_ANNOTATION)?;
+    all.iter().position(|container| container.name == *default_name)
 }

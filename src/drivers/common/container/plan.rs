@@ -1,7 +1,28 @@
-//! The images that an attempt writes, and those that it puts back.
+//! The images that an attempt writes, and the images that a rollback restores.
 
 use serde::{Deserialize, Serialize};
 
+use crate::drivers::{AttemptContext, common::annotations::UpgradeAnnotation};
+
+/// Whether a write sets a plan's new images or its previous images.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlanDirection {
+    Forward,
+    Rollback,
+}
+
+impl PlanDirection {
+    pub fn of(context: &AttemptContext<'_>) -> Self {
+        if context.is_rollback { Self::Rollback } else { Self::Forward }
+    }
+
+    /// The direction of the last write of the annotation's attempt, if that is known.
+    pub fn last_written<P>(upgrade: &UpgradeAnnotation<P>) -> Option<Self> {
+        Some(if upgrade.wrote_previous_images()? { Self::Rollback } else { Self::Forward })
+    }
+}
+
+/// The image of one container before and after an upgrade.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ImageChange {
@@ -11,12 +32,24 @@ pub struct ImageChange {
 }
 
 impl ImageChange {
-    /// The image that a move in this direction leaves, and the one that it writes.
-    pub fn direction(&self, back: bool) -> (&str, &str) {
-        if back { (&self.image, &self.previous_image) } else { (&self.previous_image, &self.image) }
+    /// The image that a write in this direction sets.
+    pub fn written(&self, direction: PlanDirection) -> &str {
+        match direction {
+            PlanDirection::Forward => &self.image,
+            PlanDirection::Rollback => &self.previous_image,
+        }
+    }
+
+    /// The image that a write in this direction replaces.
+    pub fn replaced(&self, direction: PlanDirection) -> &str {
+        match direction {
+            PlanDirection::Forward => &self.previous_image,
+            PlanDirection::Rollback => &self.image,
+        }
     }
 }
 
+/// The image changes of one upgrade: the main container's, and those of the containers that are upgraded with it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImagePlan {
     #[serde(flatten)]
@@ -34,9 +67,10 @@ impl ImagePlan {
         self.changes().find(|change| change.container == container)
     }
 
-    /// `set container cart to shop/cart:1.1.0`, for the event log.
-    pub fn describe(&self, back: bool) -> String {
-        let each = self.changes().map(|it| format!("container {} to {}", it.container, it.direction(back).1));
-        format!("set {}", each.collect::<Vec<_>>().join(", and "))
+    /// The write's description, such as `set container cart to shop/cart:1.1.0`.
+    pub fn describe(&self, direction: PlanDirection) -> String {
+        let changes =
+            self.changes().map(|change| format!("container {} to {}", change.container, change.written(direction)));
+        format!("set {}", changes.collect::<Vec<_>>().join(", and "))
     }
 }

@@ -1,201 +1,80 @@
-//! A cluster's Installations, and what follows from them.
+//! Reads a cluster's Installations, and finds the current Installation and the Installation of an attempt.
 
 use std::sync::Arc;
 
-use kube::{ResourceExt, api::ApiResource};
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    EmbeddedClusterDriver,
-    installation::{Installation, STAGES, kubernetes, name_after, without_empties},
+    API_VERSION, EmbeddedClusterDriver,
+    installation::{Installation, name_after},
 };
 use crate::{
-    domain::{
-        reconcile::target_status::{TargetStatus, VersionPosition},
-        types::{
-            step::{Step, StepProgress},
-            version::Version,
-            wait::{Reason, Wait},
-        },
-        upgrade::{VersionChange, attempt::Progress, progress::TargetState},
+    domain::types::version::Version,
+    drivers::{
+        AttemptContext,
+        common::error::{ObserveError, TargetError},
     },
-    drivers::{Action, AttemptContext, CleanupAction, Driver, Observation},
-    k8s::write::{ObjectAddress, Write},
+    k8s::read::{Filter, Reader, if_served},
 };
 
-/// On an Installation of ours: which `config` it was made from. The server may have added defaults to that.
-const EDITION: &str = "fleetup.io/config";
-/// From this release on, creating an Installation starts nothing, and stops the operator.
-const FIRST_HARMED: (u64, u64) = (1, 8);
+/// On an Installation that fleetup created: a hash of the setting `config`. The Installation's own config cannot show
+/// which setting it was made from, because the API server may have added defaults.
+pub const CONFIG_ANNOTATION: &str = "fleetup.io/config";
 
+/// One read of a cluster's Installations.
 pub struct EmbeddedClusterObservation {
     pub settings: EmbeddedClusterDriver,
-    /// In the order of their names.
+    /// Sorted by name.
     pub installations: Vec<Arc<Installation>>,
 }
 
+/// The stored plan of an attempt, which determines the name of the attempt's Installation.
 #[derive(Serialize, Deserialize)]
-enum InstallationPlan {
-    /// Someone else's, by name.
+pub enum InstallationPlan {
+    /// Follow the Installation with this name, which someone else created.
     Follow(String),
-    /// The attempt's start gives it a name that sorts after this one.
+    /// Create an Installation whose name sorts after this name. The attempt's start time gives the new name.
     CreateAfter(String),
 }
 
+/// The name of the Installation that the attempt creates or follows.
+pub fn planned_name(context: &AttemptContext<'_>) -> Option<String> {
+    Some(match InstallationPlan::deserialize(context.saved_plan).ok()? {
+        InstallationPlan::Follow(name) => name,
+        InstallationPlan::CreateAfter(greatest) => name_after(&greatest, context.started_at),
+    })
+}
+
 impl EmbeddedClusterObservation {
-    fn current(&self) -> Option<&Installation> {
-        self.installations.iter().rev().map(Arc::as_ref).find(|it| !it.is("Obsolete"))
+    pub async fn read(settings: &EmbeddedClusterDriver, reader: &mut Reader) -> Result<Self, ObserveError> {
+        let installations = if_served(reader.list("", Filter::All).await)?
+            .ok_or_else(|| TargetError::kind_not_served("Installation", API_VERSION))?;
+        Ok(Self { settings: settings.clone(), installations })
     }
 
-    fn config(&self, current: &Installation, to: &Version) -> Value {
+    /// The newest Installation that is not obsolete.
+    pub fn current(&self) -> Option<&Installation> {
+        self.installations.iter().rev().map(Arc::as_ref).find(|installation| !installation.is_obsolete())
+    }
+
+    /// The attempt's Installation. It is found by name, because someone else may have created a newer Installation.
+    pub fn installation_of(&self, context: &AttemptContext<'_>) -> Option<&Installation> {
+        let name = planned_name(context)?;
+        self.installations
+            .iter()
+            .map(Arc::as_ref)
+            .find(|installation| installation.name_any() == name && context.to.is_same(installation.version().as_str()))
+    }
+
+    /// The current Installation's config, with the setting `config` and the version `to` merged over it.
+    pub fn config_for(&self, current: &Installation, to: &Version) -> Value {
         let mut config = current.spec["config"].clone();
         json_patch::merge(&mut config, &json!(self.settings.config));
         if !to.is_same(current.version().as_str()) {
             json_patch::merge(&mut config, &json!({"version": to}));
         }
         config
-    }
-
-    fn is_wanted(&self, current: &Installation, to: &Version) -> bool {
-        let is_made_so = current.annotations().get(EDITION) == Some(&self.settings.run_key())
-            && to.is_same(current.version().as_str());
-        is_made_so || without_empties(&self.config(current, to)) == without_empties(&current.spec["config"])
-    }
-
-    fn name(goal: &AttemptContext<'_>) -> Option<String> {
-        Some(match InstallationPlan::deserialize(goal.saved_plan).ok()? {
-            InstallationPlan::Follow(name) => name,
-            InstallationPlan::CreateAfter(greatest) => name_after(&greatest, goal.started_at),
-        })
-    }
-
-    /// By name: whichever is the newest may be someone else's.
-    fn ours(&self, goal: &AttemptContext<'_>) -> Option<&Installation> {
-        let name = Self::name(goal)?;
-        self.installations
-            .iter()
-            .map(Arc::as_ref)
-            .find(|it| it.name_any() == name && goal.to.is_same(it.version().as_str()))
-    }
-
-    fn create(&self, current: &Installation, goal: &AttemptContext<'_>, name: &str) -> Write {
-        let mut spec = current.spec.clone();
-        spec["config"] = self.config(current, goal.to);
-        let metadata = json!({"labels": current.labels(), "annotations": {EDITION: self.settings.run_key()}});
-        Write::create(
-            ObjectAddress::new::<Installation>("", name),
-            json!({"metadata": metadata, "spec": spec}),
-            format!("create Installation {name}"),
-        )
-    }
-}
-
-fn blocker(current: &Installation, running: &Version, to: &Version) -> Option<Wait> {
-    let minors = kubernetes(running).zip(kubernetes(to));
-    // One that was picked up may have replaced the operator, however it ended.
-    let running =
-        if current.is("") || running.is_after(&current.version()) { running.clone() } else { current.version() };
-    let mistake = if kubernetes(&running).is_some() && kubernetes(to).is_none() {
-        format!("{to} names no Kubernetes minor; write the release in full, like {running}")
-    } else if running.major_minor().is_none_or(|minor| minor >= FIRST_HARMED) {
-        format!(
-            "it runs {running}, where a new Installation would do harm; upgrade it in its admin console, and fleetup will follow"
-        )
-    } else if !current.spec["configSecret"].is_null() {
-        "its config is in a Secret, which overrides that of an Installation".into()
-    } else if current.spec["clusterID"].as_str().is_none_or(str::is_empty) {
-        "its Installation has no clusterID, so the operator would do nothing".into()
-    } else if let Some((from, to)) = minors.filter(|(from, to)| from.is_after(to) || from.skips_minor_to(to)) {
-        format!("Kubernetes cannot go from {from} to {to}; it goes up one minor at a time, so use `via`")
-    } else {
-        return (!current.is("Installed") && !current.has_failed())
-            .then(|| Wait::new(Reason::Unhealthy, format!("another upgrade is under way: {}", current.summary())));
-    };
-    Some(Wait::new(Reason::Invalid, mistake))
-}
-
-impl Observation for EmbeddedClusterObservation {
-    fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
-        let current = self.current().ok_or_else(|| Wait::new(Reason::NotInstalled, "it has no Installation yet"))?;
-        // A failed one may have moved nothing, and counts as running only if there is no other.
-        let earlier = self
-            .installations
-            .iter()
-            .rev()
-            .filter(|it| it.name_any() < current.name_any())
-            .find(|it| it.version() != current.version());
-        let running =
-            earlier.filter(|_| !current.is("Installed")).map_or(current.version(), |earlier| earlier.version());
-        let position = match self.is_wanted(current, to) {
-            true if current.is("Installed") => VersionPosition::Arrived,
-            true if !current.has_failed() => {
-                VersionPosition::Moving { since: current.creation_timestamp().map(|time| time.0) }
-            }
-            true => VersionPosition::Partway { since: None },
-            false => VersionPosition::OtherVersion,
-        };
-        let saved = match position {
-            VersionPosition::Moving { .. } | VersionPosition::Arrived => InstallationPlan::Follow(current.name_any()),
-            _ => InstallationPlan::CreateAfter(self.installations.last().map(|it| it.name_any()).unwrap_or_default()),
-        };
-        let as_written = |version: Version| if to.is_same(version.as_str()) { to.clone() } else { version };
-        Ok(TargetStatus {
-            uid: current.spec["clusterID"].as_str().unwrap_or_default().into(),
-            set_to: as_written(current.version()),
-            blockers: blocker(current, &running, to)
-                .filter(|_| position != VersionPosition::Arrived)
-                .into_iter()
-                .collect(),
-            unhealthy: current.has_failed().then(|| Wait::new(Reason::Unhealthy, current.explanation())),
-            saved_plan: json!(saved),
-            ..TargetStatus::healthy(position, &as_written(running))
-        })
-    }
-
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        let ours = self.ours(goal);
-        let lost = |why: String| Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, why)));
-        let step = match (ours, self.current().zip(Self::name(goal))) {
-            (None, Some((current, name))) if !goal.has_started => Action::start(self.create(current, goal, &name)),
-            (None, _) if !goal.has_started => Action::gone("it has no Installation any more"),
-            (None, _) => lost("someone has deleted the Installation".into()),
-            (Some(ours), newest) if newest.as_ref().is_none_or(|(current, name)| current.name_any() != *name) => {
-                lost(format!("someone has replaced Installation {} with a newer one", ours.name_any()))
-            }
-            // Left standing, it could do harm; so this wait has a deadline.
-            (Some(ours), _) if ours.is("") => Action::AwaitPickup(TargetState::Working(Wait::new(
-                Reason::StaleStatus,
-                format!("the operator has not picked up Installation {}", ours.name_any()),
-            ))),
-            (Some(ours), _) if ours.is("Installed") => Action::done(Vec::new()),
-            (Some(ours), _) if ours.has_failed() => Action::faulty(Reason::OperatorFailed, ours.explanation()),
-            (Some(ours), _) => Action::working(ours.explanation()),
-        };
-        (step, Progress { done: ours.map_or(0, Installation::stage), total: STAGES })
-    }
-
-    fn step_progress(&self, goal: &AttemptContext<'_>) -> StepProgress {
-        let is_followed = matches!(InstallationPlan::deserialize(goal.saved_plan), Ok(InstallationPlan::Follow(_)));
-        let is_taken = is_followed || self.ours(goal).is_some_and(|ours| !ours.is(""));
-        StepProgress { segment: Some(if is_taken { Step::Rollout } else { Step::Request }), ..StepProgress::default() }
-    }
-
-    fn driver_state(&self) -> Option<String> {
-        self.current().map(Installation::summary)
-    }
-
-    /// Once the older ones are `Obsolete`, deleting ours would leave the cluster with none.
-    fn cleanup(&self, goal: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
-        let ours = self.ours(goal).filter(|it| it.is("") && it.annotations().contains_key(EDITION))?;
-        let description = format!("delete Installation {}, which was not picked up", ours.name_any());
-        let has_other = self.installations.iter().any(|it| it.name_any() < ours.name_any() && !it.is("Obsolete"));
-        has_other.then(|| {
-            CleanupAction::write(Write::delete_if_unchanged(
-                &ApiResource::erase::<Installation>(&()),
-                ours,
-                description,
-            ))
-        })
     }
 }

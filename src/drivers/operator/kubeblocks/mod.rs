@@ -1,9 +1,11 @@
-//! Driver `kubeblocks`. It asks for an upgrade with an OpsRequest, in whichever generation of the API is there.
+//! The driver `kubeblocks`. It upgrades a database with an OpsRequest, in the API generation that the cluster serves.
 
 mod api;
 mod catalogue;
+mod cleanup;
 mod next;
 mod observation;
+mod plan;
 mod status;
 
 use std::time::Duration;
@@ -22,16 +24,20 @@ use crate::{
     drivers::{
         Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
         common::{
+            error::into_observation,
             owners,
             target_ref::{TargetRef, namespaced_driver},
         },
-        or_invalid,
     },
     k8s::{error::ApiError, rbac::Permission},
     schema::text::{FieldError, Text},
 };
 
+/// The key under which the annotation `fleetup.io/failed` records a failed version.
+const FAILURE_KEY: &str = "version";
+
 namespaced_driver! {
+    /// The settings of the driver `kubeblocks`.
     pub struct KubeBlocksDriver {
         /// The components and shardings to upgrade, by name. Default: all.
         #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::schema::scalars::not_blank")]
@@ -41,44 +47,49 @@ namespaced_driver! {
 
 impl KubeBlocksDriver {
     fn permissions_in(&self, generation: ApiGeneration) -> Vec<Permission> {
-        let (namespace, follow) = (self.here().namespace(), &["list", "watch"][..]);
-        let patch = if generation == ApiGeneration::V07 { &["patch"][..] } else { &[] };
-        let own = self.here().permissions(&[follow, patch].concat(), api::APPS, "clusters");
-        let requests = Permission::for_verbs(
+        const READ: &[&str] = &["list", "watch"];
+        let target = self.object_ref();
+        let cluster_verbs = if generation == ApiGeneration::V07 { &["list", "watch", "patch"] } else { READ };
+        let mut permissions = target.permissions(cluster_verbs, api::APPS_GROUP, "clusters");
+        permissions.extend(Permission::for_verbs(
             &["list", "watch", "create", "patch", "delete"],
-            &generation.requests().group,
+            &generation.ops_requests().group,
             "opsrequests",
-            namespace,
-        );
-        let others = [
-            ("clusterversions", "", generation != ApiGeneration::V1),
-            ("componentversions", "", generation != ApiGeneration::V07),
-            ("components", namespace, generation != ApiGeneration::V07),
-        ];
-        let others = others
-            .into_iter()
-            .filter(|(.., is_read)| *is_read)
-            .flat_map(|(resource, namespace, _)| Permission::for_verbs(follow, api::APPS, resource, namespace));
-        own.into_iter().chain(requests).chain(others).collect()
+            target.namespace(),
+        ));
+        if generation != ApiGeneration::V1 {
+            permissions.extend(Permission::for_verbs(READ, api::APPS_GROUP, "clusterversions", ""));
+        }
+        if generation != ApiGeneration::V07 {
+            permissions.extend(Permission::for_verbs(READ, api::APPS_GROUP, "componentversions", ""));
+            permissions.extend(Permission::for_verbs(READ, api::APPS_GROUP, "components", target.namespace()));
+        }
+        permissions
     }
 }
 
 #[async_trait(?Send)]
 impl Driver for KubeBlocksDriver {
     fn validate(&self, _: &Version) -> Result<(), FieldError> {
-        self.here().validate()?;
+        self.object_ref().validate()?;
         if self.components.as_ref().is_some_and(Vec::is_empty) {
-            return Err(FieldError::at("components", "this list is empty; fill it, or take the key out for all"));
+            return Err(FieldError::at(
+                "components",
+                "the list is empty; name components, or remove `components` to upgrade all",
+            ));
         }
-        self.components.iter().flatten().try_for_each(|name| name.validate_name("components"))
+        for name in self.components.iter().flatten() {
+            name.validate_name("components")?;
+        }
+        Ok(())
     }
 
     fn target(&self) -> TargetObject {
-        self.here().target(&ApiGeneration::V1.apps("Cluster").api_version, "Cluster")
+        self.object_ref().target(&ApiGeneration::V1.apps("Cluster").api_version, "Cluster")
     }
 
     fn target_ref(&self) -> Option<TargetRef<'_>> {
-        Some(self.here())
+        Some(self.object_ref())
     }
 
     fn api_versions(&self) -> Vec<String> {
@@ -106,18 +117,17 @@ impl Driver for KubeBlocksDriver {
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        let reader = &mut *context.clients.kubernetes;
-        Ok(or_invalid(KubeBlocksObservation::read(self, reader).await?))
+        into_observation(KubeBlocksObservation::read(self, context.clients.kubernetes).await)
     }
 }
 
 impl Observation for KubeBlocksObservation {
-    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
-        status::survey(self, to, last_move)
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        self.target_status(to, last_change)
     }
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        next::next(self, goal)
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        self.next_action(context)
     }
 
     fn driver_state(&self) -> Option<String> {
@@ -132,7 +142,9 @@ impl Observation for KubeBlocksObservation {
         Some(self.settings.permissions_in(self.generation))
     }
 
-    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
-        next::retract(self, goal).or_else(|| next::mark(self, goal, failed)).map(CleanupAction::write)
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        self.delete_waiting_request(context)
+            .or_else(|| self.update_failure_annotation(context, failed))
+            .map(CleanupAction::write)
     }
 }

@@ -1,10 +1,12 @@
-//! The next step of an attempt on a KubeBlocks Cluster.
+//! The next action of an attempt on a KubeBlocks Cluster: create an OpsRequest, then follow it.
 
 use serde_json::json;
 
 use super::{
-    api::{ApiGeneration, OpsRequest, ProgressDetail},
-    observation::{KubeBlocksObservation, KubeBlocksPlan, VersionConfig},
+    FAILURE_KEY,
+    api::{ApiGeneration, OpsRequest, ProgressDetail, metadata_only},
+    observation::KubeBlocksObservation,
+    plan::{KubeBlocksPlan, VersionConfig},
 };
 use crate::{
     domain::{
@@ -18,192 +20,178 @@ use crate::{
     k8s::write::{ObjectAddress, Write},
 };
 
-/// What a failed version is recorded under.
-pub const PART: &str = "version";
-
-/// It follows from the stored attempt, so a restart finds the same request and makes no second one.
-fn name(view: &KubeBlocksObservation, goal: &AttemptContext<'_>, back: bool) -> String {
-    let cluster = view.settings.here().name();
-    let stem = cluster[..cluster.floor_char_boundary(40)].trim_end_matches(['.', '-']);
-    format!("{stem}-{}-{}", if back { "rollback" } else { "upgrade" }, short_hash(goal.attempt.as_str()))
-}
-
-fn find<'a>(view: &'a KubeBlocksObservation, name: &str) -> Option<&'a OpsRequest> {
-    view.requests.iter().find(|request| request.name() == name)
-}
-
-/// The resource as a write needs it.
-fn handle(metadata: &kube::api::ObjectMeta) -> kube::api::DynamicObject {
-    kube::api::DynamicObject { types: None, metadata: metadata.clone(), data: json!({}) }
-}
-
-pub fn next(view: &KubeBlocksObservation, goal: &AttemptContext<'_>) -> (Action, Progress) {
-    let saved: KubeBlocksPlan = match goal.plan(view.cluster.metadata.uid.as_deref(), &view.title) {
-        Ok(saved) => saved,
-        Err(why) => return (Action::gone(why), Progress::default()),
-    };
-    let (leaving, wanted) =
-        if goal.is_rollback { (&saved.wanted, &saved.previous) } else { (&saved.previous, &saved.wanted) };
-    let adopted = saved.adopted.clone().filter(|_| !goal.is_rollback);
-    let request =
-        find(view, &name(view, goal, goal.is_rollback)).or_else(|| find(view, &adopted.filter(|_| goal.has_started)?));
-    let (now, is_busy) = (view.configuration(), view.requests.iter().any(|request| !request.has_ended()));
-    let step = match request {
-        Some(request) if !request.has_ended() => follow(view, goal, request, &saved.changed),
-        // A failed request leaves its version in the spec, and the pods may yet come up on it.
-        Some(request) if request.status.phase != "Succeed" && !(goal.is_watch_only && now == *wanted) => {
-            failure(request)
-        }
-        None if !goal.has_started
-            && (now == *leaving || now == *wanted)
-            && (now != *wanted || is_busy || !goal.is_rollback) =>
-        {
-            open(view, goal, leaving, wanted)
-        }
-        None if !goal.has_started && !goal.is_rollback => open(view, goal, leaving, wanted),
-        _ if now == *wanted => confirm(view),
-        _ => Action::reverted(None, "another version", &view.title),
-    };
-    let parts = parts(view, request, &saved.changed);
-    let total = parts.iter().map(|(_, part)| part.total).sum();
-    let done = if matches!(step, Action::Report(TargetState::Done { .. })) {
-        total
-    } else {
-        parts.iter().map(|(_, part)| part.done).sum()
-    };
-    (step, Progress { done, total })
-}
-
-fn open(
-    view: &KubeBlocksObservation,
-    goal: &AttemptContext<'_>,
-    leaving: &VersionConfig,
-    wanted: &VersionConfig,
-) -> Action {
-    if let Some(write) = retract(view, goal).filter(|_| goal.is_rollback) {
-        return Action::prepare(write);
+impl KubeBlocksObservation {
+    /// The name of the attempt's request. It is derived from the stored attempt, so that after a restart the driver
+    /// finds the same request and does not create a second request.
+    pub fn request_name(&self, context: &AttemptContext<'_>, is_rollback: bool) -> String {
+        let cluster = self.settings.object_ref().name();
+        let prefix = cluster[..cluster.floor_char_boundary(40)].trim_end_matches(['.', '-']);
+        format!(
+            "{prefix}-{}-{}",
+            if is_rollback { "rollback" } else { "upgrade" },
+            short_hash(context.attempt.as_str())
+        )
     }
-    let is_busy = view.requests.iter().any(|request| !request.has_ended()) || view.cluster.status.phase == "Updating";
-    let forces = is_busy && (goal.is_rollback || goal.is_repair);
-    let upgrade = match (leaving, wanted) {
-        // These releases cannot force a request past a stuck one, so this makes the change that the request would.
-        (_, VersionConfig::ClusterVersion(name)) if forces && view.generation == ApiGeneration::V07 => {
-            let (body, description) =
-                (json!({"spec": {"clusterVersionRef": name}}), format!("set clusterVersionRef to {name}"));
-            return Action::start(Write::merge_dynamic(
-                &view.generation.apps("Cluster"),
-                &handle(&view.cluster.metadata),
-                body,
-                description,
-            ));
+
+    /// The request that the attempt has created in its current direction, or else the request that it has adopted.
+    fn request_of(&self, context: &AttemptContext<'_>, plan: &KubeBlocksPlan) -> Option<&OpsRequest> {
+        let created = self.request_named(&self.request_name(context, context.is_rollback));
+        if created.is_some() || context.is_rollback || !context.has_started {
+            return created;
         }
-        (_, VersionConfig::ClusterVersion(name)) => json!({"clusterVersionRef": name}),
-        (leaving, VersionConfig::ServiceVersions(all)) => {
-            let changed = view.changes(leaving, wanted);
-            let moving = all.iter().filter(|(name, _)| changed.is_empty() || changed.contains(name));
-            json!({"components": moving.map(|(name, version)| json!({"componentName": name, "serviceVersion": version})).collect::<Vec<_>>()})
+        self.request_named(plan.adopted.as_deref()?)
+    }
+
+    pub fn next_action(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        let plan: KubeBlocksPlan = match context.plan(self.cluster.metadata.uid.as_deref(), &self.title) {
+            Ok(plan) => plan,
+            Err(error) => return (Action::gone(error), Progress::default()),
+        };
+        let replaced = if context.is_rollback { &plan.wanted } else { &plan.previous };
+        let wanted = if context.is_rollback { &plan.previous } else { &plan.wanted };
+        let request = self.request_of(context, &plan);
+        let current = self.current_config();
+        let is_set = current == *wanted;
+        // A rollback must not overwrite someone else's versions. If the spec already has the previous versions, a
+        // rollback needs a request only to get past an active request.
+        let may_start =
+            !context.is_rollback || if is_set { self.active_request().is_some() } else { current == *replaced };
+        let action = match request {
+            Some(request) if !request.has_ended() => self.follow(context, request, &plan.changed),
+            // A failed request leaves its versions in the spec, and the pods may still come up on those versions.
+            Some(request) if request.status.phase != "Succeed" && !(context.is_watch_only && is_set) => {
+                report_failure(request)
+            }
+            None if !context.has_started && may_start => self.start(context, replaced, wanted),
+            _ if is_set => self.confirm(),
+            _ => Action::reverted(None, "another version", &self.title),
+        };
+        let components = self.component_progress(request, &plan.changed);
+        let total = components.iter().map(|(_, progress)| progress.total).sum();
+        let done = if matches!(action, Action::Report(TargetState::Done { .. })) {
+            total
+        } else {
+            components.iter().map(|(_, progress)| progress.done).sum()
+        };
+        (action, Progress { done, total })
+    }
+
+    fn start(&self, context: &AttemptContext<'_>, replaced: &VersionConfig, wanted: &VersionConfig) -> Action {
+        if context.is_rollback
+            && let Some(write) = self.delete_waiting_request(context)
+        {
+            return Action::prepare(write);
         }
-    };
-    let (place, name) = (view.settings.here(), name(view, goal, goal.is_rollback));
-    let key = if view.generation == ApiGeneration::V07 { "clusterRef" } else { "clusterName" };
-    let mut body = json!({"spec": {key: place.name(), "type": "Upgrade", "upgrade": upgrade}});
-    let mut marks = Annotations::<()> { upgrade: None, failed: Default::default() };
-    marks.set_failed(PART, goal, goal.is_rollback);
-    json_patch::merge(
-        &mut body,
-        &json!({"metadata": {"annotations": marks.merge_patch()}, "spec": {"force": forces.then_some(true)}}),
-    );
-    let description = format!("create OpsRequest {name}");
-    Action::start(Write::create(
-        ObjectAddress { resource: view.generation.requests(), namespace: place.namespace().into(), name },
-        body,
-        description,
-    ))
+        let is_busy = self.active_request().is_some() || self.cluster.status.phase == "Updating";
+        let must_force = is_busy && (context.is_rollback || context.is_repair);
+        let upgrade = match wanted {
+            // 0.7 and 0.8 cannot force a request past a stuck request, so the driver edits the Cluster as a request would.
+            VersionConfig::ClusterVersion(name) if must_force && self.generation == ApiGeneration::V07 => {
+                return Action::start(Write::merge_dynamic(
+                    &self.generation.apps("Cluster"),
+                    &metadata_only(&self.cluster.metadata),
+                    json!({"spec": {"clusterVersionRef": name}}),
+                    format!("set clusterVersionRef to {name}"),
+                ));
+            }
+            VersionConfig::ClusterVersion(name) => json!({"clusterVersionRef": name}),
+            VersionConfig::ServiceVersions(versions) => {
+                let changed = self.changed_components(replaced, wanted);
+                let components: Vec<_> = versions
+                    .iter()
+                    .filter(|(name, _)| changed.is_empty() || changed.contains(name))
+                    .map(|(name, version)| json!({"componentName": name, "serviceVersion": version}))
+                    .collect();
+                json!({"components": components})
+            }
+        };
+        let target = self.settings.object_ref();
+        let cluster_key = if self.generation == ApiGeneration::V07 { "clusterRef" } else { "clusterName" };
+        let mut body = json!({"spec": {cluster_key: target.name(), "type": "Upgrade", "upgrade": upgrade}});
+        let mut annotations = Annotations::<()> { upgrade: None, failed: Default::default() };
+        annotations.set_failed(FAILURE_KEY, context, context.is_rollback);
+        // The merge drops the fields that are null.
+        json_patch::merge(
+            &mut body,
+            &json!({"metadata": {"annotations": annotations.merge_patch()}, "spec": {"force": must_force.then_some(true)}}),
+        );
+        let name = self.request_name(context, context.is_rollback);
+        let description = format!("create OpsRequest {name}");
+        let address =
+            ObjectAddress { resource: self.generation.ops_requests(), namespace: target.namespace().into(), name };
+        Action::start(Write::create(address, body, description))
+    }
+
+    /// Reports the state of a request that has not ended.
+    fn follow(&self, context: &AttemptContext<'_>, request: &OpsRequest, changed: &[String]) -> Action {
+        let title = format!("OpsRequest {}", request.name());
+        if request.status.phase.is_empty() {
+            return Action::AwaitPickup(TargetState::Stale(format!("the controller has not seen {title}")));
+        }
+        if request.status.phase == "Pending" {
+            return Action::AwaitPickup(TargetState::Working(Wait::new(
+                Reason::InProgress,
+                format!("{title} is queued"),
+            )));
+        }
+        // With one pod failed and the others pending, a request never ends. But in a rollback or a repair, the failed
+        // pod is left over from the earlier failure.
+        if !context.is_rollback
+            && !context.is_repair
+            && let Some(failure) = failed_pod(request)
+        {
+            return Action::faulty(Reason::PodFaulty, format!("{title}: {failure}"));
+        }
+        let components = self.component_progress(Some(request), changed);
+        let counts: Vec<_> =
+            components.iter().map(|(name, progress)| format!("{name} {}/{}", progress.done, progress.total)).collect();
+        Action::working(format!("{title} is running: {}", counts.join(", ")))
+    }
+
+    /// Reports the state of a Cluster whose spec has the wanted versions.
+    fn confirm(&self) -> Action {
+        if self.is_stale() {
+            let message = format!("{}: its controller has not yet seen the latest change", self.title);
+            return Action::Report(TargetState::Stale(message));
+        }
+        match self.cluster.status.phase.as_str() {
+            // The Cluster's instance counts as starting until the Cluster and its Components are running.
+            "Running" | "Updating" => Action::done(self.instances()),
+            phase => Action::working(format!("{} is {phase}", self.title)),
+        }
+    }
+
+    /// The progress of each changed component, or of all components if none changes.
+    fn component_progress(&self, request: Option<&OpsRequest>, changed: &[String]) -> Vec<(&str, Progress)> {
+        let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
+        let mut progress = Vec::new();
+        for component in
+            self.components.iter().filter(|component| changed.is_empty() || changed.contains(&component.name))
+        {
+            let reported = request.and_then(|request| request.status.components.get(&component.name));
+            let pods = reported.map(|reported| reported.progress_details.as_slice()).unwrap_or_default();
+            let done = count(pods.iter().filter(|pod| pod.status == "Succeed").count());
+            progress
+                .push((component.name.as_str(), Progress { done, total: component.replicas.max(count(pods.len())) }));
+        }
+        progress
+    }
 }
 
-/// A request that waits could start at any hour. One that runs cannot be stopped, and is left alone.
-pub fn retract(view: &KubeBlocksObservation, goal: &AttemptContext<'_>) -> Option<Write> {
-    let mut ours = [false, true].into_iter().filter_map(|back| find(view, &name(view, goal, back)));
-    let request = ours.find(|request| request.is_waiting() && request.metadata.deletion_timestamp.is_none())?;
-    let description = format!("delete OpsRequest {}, which has not started", request.name());
-    Some(Write::delete_if_unchanged(&view.generation.requests(), &handle(&request.metadata), description))
-}
-
-/// A failed version is recorded on the requests, which stay.
-pub fn mark(view: &KubeBlocksObservation, goal: &AttemptContext<'_>, failed: bool) -> Option<Write> {
-    let skipped = if failed { view.requests.len().saturating_sub(1) } else { 0 };
-    view.requests[skipped..].iter().find_map(|request| {
-        let (body, description) = Annotations::<()>::read(&request.metadata).ok()?.cleanup_patch(PART, goal, failed)?;
-        Some(Write::merge_dynamic(&view.generation.requests(), &handle(&request.metadata), body, description))
-    })
-}
-
+/// A message about the first pod that the request reports as failed.
 fn failed_pod(request: &OpsRequest) -> Option<String> {
     let mut details = request.status.components.values().flat_map(|component| &component.progress_details);
-    details
-        .find(|detail| detail.status == "Failed")
-        .map(|ProgressDetail { object_key, message, .. }| format!("{object_key} has failed: {message}"))
+    let ProgressDetail { object_key, message, .. } = details.find(|detail| detail.status == "Failed")?;
+    Some(format!("{object_key} has failed: {message}"))
 }
 
-fn follow(view: &KubeBlocksObservation, goal: &AttemptContext<'_>, request: &OpsRequest, changed: &[String]) -> Action {
-    let title = format!("OpsRequest {}", request.name());
-    // With one pod failed and the rest pending, a request runs for ever. On the way back, that pod is the old failure.
-    match (request.status.phase.as_str(), failed_pod(request).filter(|_| !goal.is_rollback && !goal.is_repair)) {
-        ("", _) => Action::AwaitPickup(TargetState::Stale(format!("the controller has not seen {title}"))),
-        ("Pending", _) => {
-            Action::AwaitPickup(TargetState::Working(Wait::new(Reason::InProgress, format!("{title} is queued"))))
-        }
-        (_, Some(why)) => Action::faulty(Reason::PodFaulty, format!("{title}: {why}")),
-        _ => {
-            let each = parts(view, Some(request), changed)
-                .into_iter()
-                .map(|(name, part)| format!("{name} {}/{}", part.done, part.total));
-            Action::working(format!("{title} is running: {}", each.collect::<Vec<_>>().join(", ")))
-        }
-    }
-}
-
-fn failure(request: &OpsRequest) -> Action {
+/// Reports a request that has ended without success.
+fn report_failure(request: &OpsRequest) -> Action {
     let conditions = &request.status.conditions;
-    let said = conditions
-        .if_false("Validated")
-        .or(conditions.get("Failed"))
-        .or(conditions.get("Aborted"))
-        .map(ToString::to_string);
-    let reason = if conditions.if_false("Validated").is_some() { Reason::Refused } else { Reason::OperatorFailed };
-    let why = failed_pod(request).or(said).unwrap_or("it gives no reason".into());
-    Action::faulty(reason, format!("OpsRequest {} is {}: {why}", request.name(), request.status.phase))
-}
-
-fn confirm(view: &KubeBlocksObservation) -> Action {
-    match view.cluster.status.phase.as_str() {
-        _ if view.is_stale() => Action::Report(TargetState::Stale(format!(
-            "{}: its controller has not yet seen the latest change",
-            view.title
-        ))),
-        // Its one part is starting until the Cluster and its Components are at rest.
-        "Running" | "Updating" => Action::done(view.instances()),
-        phase => Action::working(format!("{} is {phase}", view.title)),
-    }
-}
-
-/// The progress of each component that changes; of all, if none does.
-fn parts<'a>(
-    view: &'a KubeBlocksObservation,
-    request: Option<&OpsRequest>,
-    changed: &[String],
-) -> Vec<(&'a str, Progress)> {
-    let tracked = view.components.iter().filter(|component| changed.is_empty() || changed.contains(&component.name));
-    let part = |name: &str, replicas: u32| {
-        let details = request
-            .and_then(|it| it.status.components.get(name))
-            .map(|it| it.progress_details.as_slice())
-            .unwrap_or_default();
-        let count = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
-        Progress {
-            done: count(details.iter().filter(|detail| detail.status == "Succeed").count()),
-            total: replicas.max(count(details.len())),
-        }
-    };
-    tracked.map(|component| (component.name.as_str(), part(&component.name, component.replicas))).collect()
+    let rejection = conditions.if_false("Validated");
+    let condition = rejection.or(conditions.get("Failed")).or(conditions.get("Aborted"));
+    let reason = if rejection.is_some() { Reason::Refused } else { Reason::OperatorFailed };
+    let cause =
+        failed_pod(request).or(condition.map(ToString::to_string)).unwrap_or("its status gives no reason".into());
+    Action::faulty(reason, format!("OpsRequest {} is {}: {cause}", request.name(), request.status.phase))
 }

@@ -1,60 +1,55 @@
-//! One read of a KubeBlocks Cluster, with its requests and the catalogue.
+//! Reads a KubeBlocks Cluster, with its OpsRequests and the catalogue of versions.
 
 use std::collections::BTreeMap;
 
 use kube::api::ApiResource;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use super::{
     KubeBlocksDriver,
-    api::{APPS, ApiGeneration, Cluster, ClusterVersion, Component, ComponentSpec, ComponentVersion, OpsRequest},
+    api::{
+        APPS_GROUP, ApiGeneration, ClusterComponentSpec, ComponentVersion, KubeBlocksCluster, KubeBlocksClusterVersion,
+        KubeBlocksComponent, OpsRequest,
+    },
+    plan::VersionConfig,
 };
 use crate::{
     domain::{
         health::{Instance, InstanceState},
         types::names::short_list,
     },
-    drivers::common::target_ref::not_served,
+    drivers::common::error::{ObserveError, TargetError},
     k8s::{
         error::ApiError,
         read::{Filter, Reader, if_served},
     },
 };
 
+/// The setting `components` names a component that the Cluster does not have.
+#[derive(Debug, thiserror::Error)]
+#[error("{title} has no component {name}; its components are: {existing}")]
+struct UnknownComponentError {
+    title: String,
+    name: String,
+    existing: String,
+}
+
+/// One read of a KubeBlocks Cluster, its OpsRequests and the catalogue.
 pub struct KubeBlocksObservation {
     pub settings: KubeBlocksDriver,
+    /// The Cluster as messages name it.
     pub title: String,
     pub generation: ApiGeneration,
-    pub cluster: Cluster,
-    /// The Cluster's components and shardings, with what the controller has resolved their blanks to.
-    pub components: Vec<ComponentSpec>,
-    /// For each component that has a Component: whether that runs what the Cluster asks for.
-    settled: BTreeMap<String, bool>,
-    /// Its upgrades, the oldest first.
+    pub cluster: KubeBlocksCluster,
+    /// The Cluster's components and shardings, with the definitions and versions that the controller has resolved.
+    pub components: Vec<ClusterComponentSpec>,
+    /// For each component that has a Component object: whether it is running the version that the Cluster asks for.
+    runs_wanted_version: BTreeMap<String, bool>,
+    /// The Cluster's upgrade requests, oldest first.
     pub requests: Vec<OpsRequest>,
-    pub cluster_versions: Vec<ClusterVersion>,
+    pub cluster_versions: Vec<KubeBlocksClusterVersion>,
     pub component_versions: Vec<ComponentVersion>,
-}
-
-/// What an upgrade sets.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum VersionConfig {
-    ClusterVersion(String),
-    /// By component.
-    ServiceVersions(BTreeMap<String, String>),
-}
-
-/// The plan and its undo.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct KubeBlocksPlan {
-    pub previous: VersionConfig,
-    pub wanted: VersionConfig,
-    /// The components that really change.
-    pub changed: Vec<String>,
-    /// Someone else's request, which is under way.
-    pub adopted: Option<String>,
 }
 
 fn parse<T: DeserializeOwned>(object: &impl Serialize, resource: &ApiResource) -> Result<T, ApiError> {
@@ -62,182 +57,157 @@ fn parse<T: DeserializeOwned>(object: &impl Serialize, resource: &ApiResource) -
         .map_err(|error| ApiError::unavailable(&format!("read a {}", resource.kind), error))
 }
 
+/// A kind that the cluster does not serve gives an empty list.
 async fn list<T: DeserializeOwned>(
     reader: &mut Reader,
     resource: &ApiResource,
     namespace: &str,
 ) -> Result<Vec<T>, ApiError> {
-    let all = if_served(reader.list_any(resource, namespace, Filter::All).await)?.unwrap_or_default();
-    all.iter().map(|object| parse(object, resource)).collect()
+    let objects = if_served(reader.list_any(resource, namespace, Filter::All).await)?.unwrap_or_default();
+    objects.iter().map(|object| parse(object, resource)).collect()
 }
 
 impl KubeBlocksObservation {
-    pub async fn read(settings: &KubeBlocksDriver, reader: &mut Reader) -> Result<Result<Self, String>, ApiError> {
-        let Some(generation) = ApiGeneration::discover(reader).await? else {
-            return Ok(Err(not_served("Cluster", APPS)));
-        };
-        let (place, clusters) = (settings.here(), generation.apps("Cluster"));
-        // Before the Cluster, so that one which a finished request has changed is never seen as it was.
-        let mut requests: Vec<OpsRequest> = list(reader, &generation.requests(), place.namespace()).await?;
-        requests.retain(|it| {
-            it.spec.r#type == "Upgrade"
-                && [&it.spec.cluster_name, &it.spec.cluster_ref].iter().any(|name| *name == place.name())
+    pub async fn read(settings: &KubeBlocksDriver, reader: &mut Reader) -> Result<Self, ObserveError> {
+        let generation = ApiGeneration::discover(reader)
+            .await?
+            .ok_or_else(|| TargetError::kind_not_served("Cluster", APPS_GROUP))?;
+        let target = settings.object_ref();
+        // The requests are read before the Cluster, so that a finished request is never paired with the Cluster as it
+        // was before that request.
+        let mut requests: Vec<OpsRequest> = list(reader, &generation.ops_requests(), target.namespace()).await?;
+        requests.retain(|OpsRequest { spec, .. }| {
+            spec.r#type == "Upgrade" && (spec.cluster_name == target.name() || spec.cluster_ref == target.name())
         });
-        requests.sort_by_key(|it| it.metadata.creation_timestamp.as_ref().map(|time| time.0));
-        let cluster: Cluster = match place.find_dynamic(&clusters, reader).await? {
-            Ok(object) => parse(&object, &clusters)?,
-            Err(why) => return Ok(Err(why)),
-        };
-        let shardings =
-            cluster.spec.shardings.iter().map(|it| ComponentSpec { name: it.name.clone(), ..it.template.clone() });
-        let components = cluster.spec.component_specs.iter().cloned().chain(shardings).collect();
-        let (settings, title, cluster_versions, component_versions) =
-            (settings.clone(), place.title("Cluster"), Vec::new(), Vec::new());
-        let mut view = Self {
-            settings,
-            title,
+        requests.sort_by_key(|request| request.metadata.creation_timestamp.as_ref().map(|time| time.0));
+        let cluster_kind = generation.apps("Cluster");
+        let cluster: KubeBlocksCluster = parse(&target.find_dynamic(&cluster_kind, reader).await?, &cluster_kind)?;
+        let mut components = cluster.spec.component_specs.clone();
+        for sharding in &cluster.spec.shardings {
+            components.push(ClusterComponentSpec { name: sharding.name.clone(), ..sharding.template.clone() });
+        }
+        let mut observation = Self {
+            settings: settings.clone(),
+            title: target.title("Cluster"),
             generation,
             cluster,
             components,
-            settled: BTreeMap::new(),
+            runs_wanted_version: BTreeMap::new(),
             requests,
-            cluster_versions,
-            component_versions,
+            cluster_versions: Vec::new(),
+            component_versions: Vec::new(),
         };
-        if view.has_cluster_version() {
-            view.cluster_versions = list(reader, &generation.apps("ClusterVersion"), "").await?;
+        if observation.uses_cluster_version() {
+            observation.cluster_versions = list(reader, &generation.apps("ClusterVersion"), "").await?;
         } else {
-            view.component_versions = list(reader, &generation.apps("ComponentVersion"), "").await?;
-            view.resolve(&list(reader, &generation.apps("Component"), place.namespace()).await?);
+            observation.component_versions = list(reader, &generation.apps("ComponentVersion"), "").await?;
+            observation.resolve_components(&list(reader, &generation.apps("Component"), target.namespace()).await?);
         }
-        let unknown =
-            view.settings.components.iter().flatten().find(|name| view.components.iter().all(|it| it.name != ***name));
-        Ok(match unknown {
-            Some(name) => Err(format!(
-                "{} has no component {name}, but: {}",
-                view.title,
-                short_list(view.components.iter().map(|it| &it.name))
-            )),
-            None => Ok(view),
-        })
+        observation.check_component_names().map_err(ObserveError::invalid)?;
+        Ok(observation)
     }
 
-    /// A blank version means the newest, and a definition may be a pattern; neither would do as an undo.
-    fn resolve(&mut self, resolved: &[Component]) {
+    fn check_component_names(&self) -> Result<(), UnknownComponentError> {
+        for name in self.settings.components.iter().flatten() {
+            if self.components.iter().all(|component| component.name != **name) {
+                let existing = short_list(self.components.iter().map(|component| &component.name));
+                return Err(UnknownComponentError { title: self.title.clone(), name: name.to_string(), existing });
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the exact versions and definitions from the Component objects. In the Cluster's spec an empty version
+    /// means the newest, and a definition may be a pattern, but a rollback needs exact values.
+    fn resolve_components(&mut self, objects: &[KubeBlocksComponent]) {
         for component in &mut self.components {
-            let name = format!("{}-{}", self.settings.here().name(), component.name);
-            let Some(found) = resolved.iter().find(|it| it.metadata.name.as_ref() == Some(&name)) else { continue };
+            let name = format!("{}-{}", self.settings.object_ref().name(), component.name);
+            let Some(object) = objects.iter().find(|object| object.metadata.name.as_ref() == Some(&name)) else {
+                continue;
+            };
             if component.service_version.is_empty() {
-                component.service_version.clone_from(&found.spec.service_version);
+                component.service_version.clone_from(&object.spec.service_version);
             }
-            let is_running = found.status.phase == "Running" && !found.status.is_stale(&found.metadata);
-            self.settled
-                .insert(component.name.clone(), is_running && found.spec.service_version == component.service_version);
-            if !found.spec.comp_def.is_empty() {
-                component.component_def.clone_from(&found.spec.comp_def);
+            let is_running = object.status.phase == "Running" && !object.status.is_stale(&object.metadata);
+            let has_version = object.spec.service_version == component.service_version;
+            self.runs_wanted_version.insert(component.name.clone(), is_running && has_version);
+            if !object.spec.comp_def.is_empty() {
+                component.component_def.clone_from(&object.spec.comp_def);
             }
         }
     }
 
-    /// On 0.9 it may have either, and this wins.
-    pub fn has_cluster_version(&self) -> bool {
+    /// On 0.9 a Cluster may have a ClusterVersion, service versions or both, and the ClusterVersion takes precedence.
+    pub fn uses_cluster_version(&self) -> bool {
         self.generation == ApiGeneration::V07
             || (self.generation == ApiGeneration::V09 && !self.cluster.spec.cluster_version_ref.is_empty())
     }
 
+    /// Whether the setting `components` includes this component.
     pub fn is_selected(&self, component: &str) -> bool {
         self.settings.components.as_ref().is_none_or(|names| names.iter().any(|name| **name == *component))
     }
 
-    pub fn selected(&self) -> impl Iterator<Item = &ComponentSpec> {
+    pub fn selected_components(&self) -> impl Iterator<Item = &ClusterComponentSpec> {
         self.components.iter().filter(|component| self.is_selected(&component.name))
     }
 
-    /// What the Cluster's spec has now.
-    pub fn configuration(&self) -> VersionConfig {
-        match self.has_cluster_version() {
-            true => VersionConfig::ClusterVersion(self.cluster.spec.cluster_version_ref.clone()),
-            false => VersionConfig::ServiceVersions(
-                self.selected().map(|it| (it.name.clone(), it.service_version.clone())).collect(),
-            ),
+    /// The versions in the Cluster's spec.
+    pub fn current_config(&self) -> VersionConfig {
+        if self.uses_cluster_version() {
+            return VersionConfig::ClusterVersion(self.cluster.spec.cluster_version_ref.clone());
         }
+        let versions =
+            self.selected_components().map(|component| (component.name.clone(), component.service_version.clone()));
+        VersionConfig::ServiceVersions(versions.collect())
     }
 
-    /// The request that last asked for what the spec has, if it ended badly.
+    /// The oldest request that has not ended.
+    pub fn active_request(&self) -> Option<&OpsRequest> {
+        self.requests.iter().find(|request| !request.has_ended())
+    }
+
+    pub fn request_named(&self, name: &str) -> Option<&OpsRequest> {
+        self.requests.iter().find(|request| request.name() == name)
+    }
+
+    /// The last request that asked for the spec's versions, if that request ended without success.
     pub fn failed_request(&self) -> Option<&OpsRequest> {
-        let now = self.configuration();
-        let last = self
-            .requests
-            .iter()
-            .rev()
-            .find(|request| now.after(request) == now && now.blank().after(request) != now.blank())?;
+        let current = self.current_config();
+        let last = self.requests.iter().rev().find(|request| current.is_requested_by(request))?;
         (last.has_ended() && last.status.phase != "Succeed").then_some(last)
     }
 
-    /// Why a spec that has the version does not prove it. A failed request leaves its version there too.
+    /// Why the versions in the spec may not be running. A failed request also leaves its versions in the spec.
     pub fn unconfirmed_reason(&self) -> Option<String> {
-        let settled = |component: &ComponentSpec| self.settled.get(&component.name).copied();
-        if let Some(component) = self.selected().find(|component| settled(component) == Some(false)) {
+        let runs_version = |component: &ClusterComponentSpec| self.runs_wanted_version.get(&component.name).copied();
+        if let Some(component) = self.selected_components().find(|component| runs_version(component) == Some(false)) {
             return Some(format!("component {} does not run its version yet", component.name));
         }
-        let request =
-            self.failed_request().filter(|_| self.selected().any(|component| settled(component).is_none()))?;
+        if self.selected_components().all(|component| runs_version(component).is_some()) {
+            return None;
+        }
+        let request = self.failed_request()?;
         Some(format!("OpsRequest {} is {}", request.name(), request.status.phase))
     }
 
+    /// Whether the Cluster's status is older than its spec.
     pub fn is_stale(&self) -> bool {
         self.cluster.status.is_stale(&self.cluster.metadata)
     }
 
-    /// By the Cluster's phase. One that is stopped has none, like a workload that is scaled to 0.
+    /// One instance for the whole Cluster, by its phase. A stopped Cluster has none, like a workload scaled to 0.
     pub fn instances(&self) -> Vec<Instance> {
         let phase = self.cluster.status.phase.as_str();
         let state = match phase {
             "Stopping" | "Stopped" => return Vec::new(),
-            "Running" => self
-                .unconfirmed_reason()
-                .map_or(InstanceState::Ready, |why| InstanceState::Starting(format!("{}: {why}", self.title))),
+            "Running" => match self.unconfirmed_reason() {
+                Some(reason) => InstanceState::Starting(format!("{}: {reason}", self.title)),
+                None => InstanceState::Ready,
+            },
             "Abnormal" | "Failed" => InstanceState::Failing(format!("{} is {phase}", self.title)),
             _ => InstanceState::Starting(format!("{} is {phase}", self.title)),
         };
         vec![Instance::named(&self.title, state)]
-    }
-}
-
-impl VersionConfig {
-    fn blank(&self) -> Self {
-        match self {
-            Self::ClusterVersion(_) => Self::ClusterVersion(String::new()),
-            Self::ServiceVersions(all) => {
-                Self::ServiceVersions(all.keys().map(|name| (name.clone(), String::new())).collect())
-            }
-        }
-    }
-
-    /// With what a request has changed it to.
-    pub fn after(&self, request: &OpsRequest) -> Self {
-        let upgrade = &request.spec.upgrade;
-        self.with(&upgrade.cluster_version_ref, |name| {
-            upgrade.components.iter().find(|it| it.component_name == name).map(|it| &it.service_version)
-        })
-    }
-
-    /// With what a request has found there.
-    pub fn before(&self, request: &OpsRequest) -> Self {
-        let last = &request.status.last_configuration;
-        self.with(&last.cluster_version_ref, |name| last.components.get(name).map(|it| &it.service_version))
-    }
-
-    fn with<'a>(&'a self, cluster_version: &str, service_version: impl Fn(&str) -> Option<&'a String>) -> Self {
-        match self {
-            Self::ClusterVersion(_) if cluster_version.is_empty() => self.clone(),
-            Self::ClusterVersion(_) => Self::ClusterVersion(cluster_version.into()),
-            Self::ServiceVersions(all) => {
-                let each = |(name, own): (&String, &'a String)| {
-                    (name.clone(), service_version(name).filter(|it| !it.is_empty()).unwrap_or(own).clone())
-                };
-                Self::ServiceVersions(all.iter().map(each).collect())
-            }
-        }
     }
 }

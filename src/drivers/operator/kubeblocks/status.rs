@@ -1,11 +1,12 @@
-//! Where a KubeBlocks Cluster stands before an attempt, and the plan for moving it.
+//! The status of a KubeBlocks Cluster outside an attempt, and the plan for upgrading it.
 
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    next::PART,
-    observation::{KubeBlocksObservation, KubeBlocksPlan, VersionConfig},
+    FAILURE_KEY,
+    observation::KubeBlocksObservation,
+    plan::{KubeBlocksPlan, VersionConfig},
 };
 use crate::{
     domain::{
@@ -19,106 +20,114 @@ use crate::{
     drivers::common::annotations::Annotations,
 };
 
-/// KubeBlocks' own list of the requests that run or are queued.
-const QUEUE: &str = "kubeblocks.io/ops-request";
+/// KubeBlocks' own list of the requests on a Cluster that are running or queued.
+const QUEUE_ANNOTATION: &str = "kubeblocks.io/ops-request";
 
-/// The oldest first. A ClusterVersion is written as `to` is: with its name, or by its number.
-fn versions(configuration: &VersionConfig, to: &Version, wanted: &VersionConfig) -> Vec<Version> {
-    let mut all: Vec<Version> = match configuration {
+/// The versions in `config`, starting with the oldest version other than `to`.
+/// A ClusterVersion is written the way `to` is: as its full name, or as the number in its name.
+fn versions_in(config: &VersionConfig, to: &Version, wanted: &VersionConfig) -> Vec<Version> {
+    let mut versions: Vec<Version> = match config {
         VersionConfig::ClusterVersion(name) if *wanted == VersionConfig::ClusterVersion(to.to_string()) => {
             vec![name.as_str().into()]
         }
         VersionConfig::ClusterVersion(name) => vec![Version::from(name.as_str()).split_name().1.into()],
-        VersionConfig::ServiceVersions(all) => all.values().map(|version| version.as_str().into()).collect(),
+        VersionConfig::ServiceVersions(by_component) => {
+            by_component.values().map(|version| version.as_str().into()).collect()
+        }
     };
-    let oldest = (0..all.len())
-        .find(|index| all[*index] != *to && !all.iter().any(|other| other != to && all[*index].is_after(other)));
-    all.rotate_left(oldest.unwrap_or(0));
-    all
+    let is_oldest =
+        |version: &Version| version != to && !versions.iter().any(|other| other != to && version.is_after(other));
+    let oldest = versions.iter().position(is_oldest);
+    versions.rotate_left(oldest.unwrap_or(0));
+    versions
 }
 
-pub fn survey(
-    view: &KubeBlocksObservation,
-    to: &Version,
-    last_move: Option<&VersionChange>,
-) -> Result<TargetStatus, Wait> {
-    let now = view.configuration();
-    let recorded = last_move
-        .and_then(|last| Some((last, KubeBlocksPlan::deserialize(&*last.saved_plan).ok()?)))
-        .filter(|(_, saved)| saved.wanted == now);
-    // Going back restores each component as it was.
-    let way_back = recorded.as_ref().filter(|(last, _)| last.from == *to).map(|(_, saved)| saved.previous.clone());
-    let wanted = way_back.unwrap_or_else(|| view.configuration_for(to));
-    let running = view.requests.iter().rev().find(|request| !request.has_ended());
-    let under_way = running.filter(|request| now.after(request) == wanted);
-    let unfinished = under_way.or(view.failed_request().filter(|_| now == wanted));
-    let previous = match (recorded.filter(|_| now == wanted && unfinished.is_some()), unfinished) {
-        (Some((_, saved)), _) => saved.previous,
-        (None, Some(request)) => now.before(request),
-        (None, None) => now.clone(),
-    };
-    let position = match under_way {
-        Some(request) => {
+impl KubeBlocksObservation {
+    pub fn target_status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        let current = self.current_config();
+        let last_plan = last_change
+            .and_then(|last| KubeBlocksPlan::deserialize(&*last.saved_plan).ok())
+            .filter(|plan| plan.wanted == current);
+        let wanted = match &last_plan {
+            // A rollback restores each component's own previous version.
+            Some(plan) if last_change.is_some_and(|last| last.from == *to) => plan.previous.clone(),
+            _ => self.config_for(to),
+        };
+        let is_set = current == wanted;
+        let newest_active = self.requests.iter().rev().find(|request| !request.has_ended());
+        let in_progress = newest_active.filter(|request| current.after(request) == wanted);
+        let unfinished = if is_set { in_progress.or(self.failed_request()) } else { in_progress };
+        let previous = match (unfinished, last_plan) {
+            (Some(_), Some(plan)) if is_set => plan.previous,
+            (Some(request), _) => current.before(request),
+            (None, _) => current.clone(),
+        };
+        let position = if let Some(request) = in_progress {
             VersionPosition::Moving { since: request.metadata.creation_timestamp.as_ref().map(|time| time.0) }
-        }
-        None if now == wanted && unfinished.is_some() && view.unconfirmed_reason().is_some() => {
+        } else if !is_set {
+            VersionPosition::OtherVersion
+        } else if unfinished.is_some() && self.unconfirmed_reason().is_some() {
             VersionPosition::Partway { since: None }
-        }
-        None if now == wanted => VersionPosition::Arrived,
-        None => VersionPosition::OtherVersion,
-    };
-    let first = |configuration| versions(configuration, to, &wanted).into_iter().next();
-    let (from, set_to) = first(&previous)
-        .zip(first(&now))
-        .ok_or_else(|| Wait::new(Reason::Invalid, format!("{} has no component", view.title)))?;
-    let objection =
-        view.objection(&previous, &wanted).map(|why| Wait::new(Reason::Invalid, format!("{}: {why}", view.title)));
-    let is_off = ["Creating", "Stopping", "Stopped", "Deleting"].contains(&view.cluster.status.phase.as_str());
-    let failed = view
-        .requests
-        .iter()
-        .rev()
-        .find_map(|request| Annotations::<()>::read(&request.metadata).ok()?.failed.remove(PART));
-    let saved = KubeBlocksPlan {
-        changed: view.changes(&previous, &wanted),
-        adopted: under_way.map(|it| it.name().into()),
-        previous,
-        wanted: wanted.clone(),
-    };
-    Ok(TargetStatus {
-        uid: view.cluster.metadata.uid.clone().unwrap_or_default(),
-        versions: versions(&saved.previous, to, &wanted),
-        instances: (!view.is_stale()).then(|| view.instances()),
-        set_to,
-        blockers: objection.into_iter().chain(unfit(view, position).filter(|_| is_off)).collect(),
-        unhealthy: unfit(view, position).filter(|_| !is_off || position == VersionPosition::Arrived),
-        failure_annotation: failed,
-        saved_plan: json!(saved),
-        ..TargetStatus::healthy(position, &from)
-    })
-}
+        } else {
+            VersionPosition::Arrived
+        };
+        let oldest_in = |config| {
+            let oldest = versions_in(config, to, &wanted).into_iter().next();
+            oldest.ok_or_else(|| Wait::new(Reason::Invalid, format!("{} has no component", self.title)))
+        };
+        let from = oldest_in(&previous)?;
+        let set_to = oldest_in(&current)?;
 
-/// An upgrade may be the repair, so it starts from `Abnormal` and `Failed` too. But only `Running` is a success.
-fn unfit(view: &KubeBlocksObservation, position: VersionPosition) -> Option<Wait> {
-    let phase = view.cluster.status.phase.as_str();
-    let queue = view
-        .cluster
-        .metadata
-        .annotations
-        .as_ref()
-        .and_then(|all| all.get(QUEUE))
-        .filter(|list| !["", "[]", "null"].contains(&list.as_str()));
-    let other = view.requests.iter().find(|request| !request.has_ended()).map(|request| request.name());
-    let (reason, why) = match other.or(queue.map(String::as_str)) {
-        _ if view.is_stale() => (Reason::StaleStatus, "its controller has not yet seen the latest change".into()),
-        _ if position == VersionPosition::Arrived && phase == "Running" => {
-            (Reason::Unhealthy, view.unconfirmed_reason()?)
+        let mut blockers = Vec::new();
+        if let Some(reason) = self.invalid_change_reason(&previous, &wanted) {
+            blockers.push(Wait::new(Reason::Invalid, format!("{}: {reason}", self.title)));
         }
-        _ if position == VersionPosition::Arrived || !["Running", "Abnormal", "Failed"].contains(&phase) => {
-            (Reason::Unhealthy, format!("it is {phase}"))
+        // Not even a repair can start on a Cluster that is not up.
+        let is_offline = matches!(self.cluster.status.phase.as_str(), "Creating" | "Stopping" | "Stopped" | "Deleting");
+        let not_ready = self.not_ready_wait(position);
+        if is_offline {
+            blockers.extend(not_ready.clone());
         }
-        Some(request) => (Reason::Unhealthy, format!("another request has to end first: {request}")),
-        None => return None,
-    };
-    Some(Wait::new(reason, format!("{}: {why}", view.title)))
+        let mut newest_first = self.requests.iter().rev();
+        let failure = newest_first
+            .find_map(|request| Annotations::<()>::parse(&request.metadata).ok()?.failed.remove(FAILURE_KEY));
+        let plan = KubeBlocksPlan {
+            changed: self.changed_components(&previous, &wanted),
+            adopted: in_progress.map(|request| request.name().into()),
+            previous,
+            wanted,
+        };
+        Ok(TargetStatus {
+            uid: self.cluster.metadata.uid.clone().unwrap_or_default(),
+            versions: versions_in(&plan.previous, to, &plan.wanted),
+            instances: (!self.is_stale()).then(|| self.instances()),
+            set_to,
+            blockers,
+            unhealthy: if !is_offline || position == VersionPosition::Arrived { not_ready } else { None },
+            failure_annotation: failure,
+            saved_plan: json!(plan),
+            ..TargetStatus::healthy(position, &from)
+        })
+    }
+
+    /// An upgrade may be what repairs the Cluster, so it can start from the phases `Abnormal` and `Failed` too.
+    /// After the upgrade, only `Running` is healthy.
+    fn not_ready_wait(&self, position: VersionPosition) -> Option<Wait> {
+        let wait = |reason, message: &str| Some(Wait::new(reason, format!("{}: {message}", self.title)));
+        let phase = self.cluster.status.phase.as_str();
+        if self.is_stale() {
+            return wait(Reason::StaleStatus, "its controller has not yet seen the latest change");
+        }
+        if position == VersionPosition::Arrived && phase == "Running" {
+            return wait(Reason::Unhealthy, &self.unconfirmed_reason()?);
+        }
+        if position == VersionPosition::Arrived || !matches!(phase, "Running" | "Abnormal" | "Failed") {
+            return wait(Reason::Unhealthy, &format!("it is {phase}"));
+        }
+        let queue =
+            self.cluster.metadata.annotations.as_ref().and_then(|annotations| annotations.get(QUEUE_ANNOTATION));
+        let queue = queue.map(String::as_str).filter(|queue| !matches!(*queue, "" | "[]" | "null"));
+        let other = self.active_request().map(|request| request.name()).or(queue)?;
+        wait(Reason::Unhealthy, &format!("another request has to end first: {other}"))
+    }
 }

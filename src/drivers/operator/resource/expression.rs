@@ -1,10 +1,12 @@
-//! The user's CEL expressions.
+//! Checks and evaluates the CEL expressions in the settings of the driver `resource`.
 
 use std::collections::HashMap;
 
 use cel::{Context, Program};
 use regex::Regex;
 use serde_json::Value;
+
+use crate::domain::types::version::Version;
 
 const TYPES: [&str; 9] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"];
 const FUNCTIONS: [&str; 12] = [
@@ -22,72 +24,97 @@ const FUNCTIONS: [&str; 12] = [
     "uint",
 ];
 
-fn compile(source: &str) -> Result<Program, String> {
-    Program::compile(source)
-        .map_err(|errors| format!("this is not CEL: {}", errors.to_string().lines().next().unwrap_or_default()))
+/// Why an expression is invalid, or cannot be evaluated. `key` is the setting that holds the expression.
+#[derive(Debug, thiserror::Error)]
+pub enum ExpressionError {
+    #[error("the expression is not CEL: {}", source.to_string().lines().next().unwrap_or_default())]
+    Syntax { source: cel::ParseErrors },
+    #[error("there is no function {name}; beside CEL's macros, there are: {}", FUNCTIONS.join(", "))]
+    UnknownFunction { name: String },
+    #[error("there is no variable {name}; there are `self`, `to` and, with podLabel, `pods`")]
+    UnknownVariable { name: String },
+    #[error("`{key}` cannot be evaluated: {source}")]
+    Evaluation { key: &'static str, source: Box<cel::ExecutionError> },
+    #[error("`{key}` is neither true nor false")]
+    NotABoolean { key: &'static str },
+    #[error("`{key}` must evaluate to a string that is not empty")]
+    NotAString { key: &'static str },
 }
 
-pub fn check(source: &str, has_pods: bool) -> Result<(), String> {
+fn compile(source: &str) -> Result<Program, ExpressionError> {
+    Program::compile(source).map_err(|source| ExpressionError::Syntax { source })
+}
+
+/// Checks an expression's syntax, functions and variables, without a cluster.
+pub fn check(source: &str, has_pods: bool) -> Result<(), ExpressionError> {
     let program = compile(source)?;
     let references = program.references();
     let is_operator = |name: &str| !name.starts_with(|c: char| c.is_ascii_alphabetic());
     if let Some(name) =
         references.functions().into_iter().filter(|name| !is_operator(name) && !FUNCTIONS.contains(name)).min()
     {
-        return Err(format!("there is no function {name}; beside CEL's macros, there are: {}", FUNCTIONS.join(", ")));
+        return Err(ExpressionError::UnknownFunction { name: name.to_owned() });
     }
-    // The list of names includes those that a macro such as `exists(c, …)` binds.
+    // The referenced variables include those that a macro such as `exists(c, …)` binds.
     let is_bound = |name: &str| Regex::new(&format!(r"\(\s*{name}\s*,")).is_ok_and(|binding| binding.is_match(source));
     let is_known = |name: &str| {
         ["self", "to"].contains(&name) || (name == "pods" && has_pods) || TYPES.contains(&name) || is_bound(name)
     };
     match references.variables().into_iter().filter(|name| !is_known(name)).min() {
-        Some(name) => Err(format!("there is no variable {name}; there are `self`, `to` and, with podLabel, `pods`")),
+        Some(name) => Err(ExpressionError::UnknownVariable { name: name.to_owned() }),
         None => Ok(()),
     }
 }
 
-/// Whole numbers become `int`, as in Kubernetes' own CEL.
-fn convert(value: &Value) -> cel::Value {
+/// Converts JSON to a CEL value. Whole numbers become `int`, as in Kubernetes' own CEL.
+fn to_cel(value: &Value) -> cel::Value {
     match value {
         Value::Null => cel::Value::Null,
-        Value::Bool(truth) => (*truth).into(),
+        Value::Bool(boolean) => (*boolean).into(),
         Value::Number(number) => number.as_i64().map_or_else(|| number.as_f64().unwrap_or(f64::NAN).into(), Into::into),
         Value::String(text) => text.as_str().into(),
-        Value::Array(items) => items.iter().map(convert).collect::<Vec<_>>().into(),
+        Value::Array(items) => items.iter().map(to_cel).collect::<Vec<_>>().into(),
         Value::Object(fields) => {
-            fields.iter().map(|(key, field)| (key.clone(), convert(field))).collect::<HashMap<_, _>>().into()
+            fields.iter().map(|(key, field)| (key.clone(), to_cel(field))).collect::<HashMap<_, _>>().into()
         }
     }
 }
 
+/// The variables `self` and `pods`, for evaluating expressions against one read of the object.
 pub struct CelScope(Context<'static, 'static>);
 
 impl CelScope {
     pub fn new(object: &Value, pods: &Value) -> Self {
         let mut context = Context::default();
-        context.add_variable_from_value("self", convert(object));
-        context.add_variable_from_value("pods", convert(pods));
+        context.add_variable_from_value("self", to_cel(object));
+        context.add_variable_from_value("pods", to_cel(pods));
         Self(context)
     }
 
-    fn evaluate(&self, key: &str, source: &str, to: &str) -> Result<cel::Value, String> {
+    fn evaluate(&self, key: &'static str, expression: &str, to: &Version) -> Result<cel::Value, ExpressionError> {
         let mut context = self.0.new_inner_scope();
-        context.add_variable_from_value("to", to);
-        compile(source)?.execute(&context).map_err(|error| format!("`{key}` cannot be evaluated: {error}"))
+        context.add_variable_from_value("to", to.as_str());
+        compile(expression)?
+            .execute(&context)
+            .map_err(|error| ExpressionError::Evaluation { key, source: Box::new(error) })
     }
 
-    pub fn truth(&self, key: &str, source: &str, to: &str) -> Result<bool, String> {
-        match self.evaluate(key, source, to)? {
-            cel::Value::Bool(truth) => Ok(truth),
-            _ => Err(format!("`{key}` is neither true nor false")),
+    pub fn evaluate_bool(&self, key: &'static str, expression: &str, to: &Version) -> Result<bool, ExpressionError> {
+        match self.evaluate(key, expression, to)? {
+            cel::Value::Bool(boolean) => Ok(boolean),
+            _ => Err(ExpressionError::NotABoolean { key }),
         }
     }
 
-    pub fn text(&self, key: &str, source: &str, to: &str) -> Result<String, String> {
-        match self.evaluate(key, source, to)? {
+    pub fn evaluate_string(
+        &self,
+        key: &'static str,
+        expression: &str,
+        to: &Version,
+    ) -> Result<String, ExpressionError> {
+        match self.evaluate(key, expression, to)? {
             cel::Value::String(text) if !text.is_empty() => Ok(text.to_string()),
-            _ => Err(format!("`{key}` gives no text")),
+            _ => Err(ExpressionError::NotAString { key }),
         }
     }
 }

@@ -1,33 +1,54 @@
-//! Holding the old pods of a failed Deployment or DaemonSet, and lifting that hold.
+//! Keeps the old pods of a Deployment or a DaemonSet running after a failed upgrade, and lifts that hold.
 
 use serde_json::{Value, json};
 
 use super::{kinds::Rolling, observation::RollingObservation};
 use crate::{
-    domain::reconcile::target_status::HeldChange,
+    domain::{
+        reconcile::target_status::HeldChange,
+        types::wait::{Reason, Wait},
+    },
     drivers::{
         AttemptContext,
         common::{
             annotations::{Hold, UPGRADE_ANNOTATION},
-            container::ImagePlan,
+            container::{ImagePlan, PlanDirection},
         },
     },
     k8s::write::Write,
 };
 
 impl<K: Rolling> RollingObservation<K> {
-    /// The hold that our mark records, whether or not someone has lifted it.
+    /// The hold in the upgrade annotation. A user may have resumed the workload since the hold was recorded.
     fn recorded_hold(&self) -> Option<&Hold> {
         self.annotations.upgrade.as_ref()?.hold.as_ref().filter(|hold| **hold != Hold::Lifted)
     }
 
-    /// Whether it is our hold that keeps its controller from replacing pods.
+    /// Whether fleetup's hold is what keeps the controller from replacing pods.
     pub(super) fn is_held(&self) -> bool {
         self.recorded_hold().is_some() && self.state.halt_reason.is_some()
     }
 
-    /// The part of a patch's spec that lifts our hold. It is empty if there is none.
-    pub(super) fn lifting(&self) -> Value {
+    /// Why the controller would replace no pod, unless the cause is a hold that the starting write lifts.
+    pub(super) fn halt_blocker(&self) -> Option<Wait> {
+        let halt_reason = self.state.halt_reason?;
+        if !self.is_held() {
+            return Some(Wait::new(Reason::Invalid, format!("{} {halt_reason}", self.title)));
+        }
+        // Lifting the hold for this container would roll out another container's failed image.
+        let held_container = &self.annotations.upgrade.as_ref()?.plan.main.container;
+        if *held_container == self.containers.main.name {
+            return None;
+        }
+        let message = format!(
+            "{} is held after a failed upgrade of container {held_container}; retry that upgrade or roll it back first",
+            self.title
+        );
+        Some(Wait::new(Reason::Unhealthy, message))
+    }
+
+    /// The `spec` of a patch that lifts fleetup's hold. Empty if there is no hold.
+    pub(super) fn lift_hold_patch(&self) -> Value {
         match self.recorded_hold() {
             Some(Hold::Paused) if self.is_held() => json!({"paused": null}),
             Some(Hold::OldTemplate { strategy }) if self.is_held() => json!({"updateStrategy": strategy}),
@@ -35,13 +56,15 @@ impl<K: Rolling> RollingObservation<K> {
         }
     }
 
+    /// Whether lifting the hold would replace no pod.
     fn is_releasable(&self) -> bool {
         !self.is_held() || (!self.has_old_template && !self.has_old_pods())
     }
 
-    pub(super) fn held(&self) -> Option<HeldChange> {
-        let saved = &self.annotations.upgrade.as_ref()?.saved.main;
-        if saved.container != self.containers.main.name {
+    /// Describes the hold for the target's status.
+    pub(super) fn held_change(&self) -> Option<HeldChange> {
+        let change = &self.annotations.upgrade.as_ref()?.plan.main;
+        if change.container != self.containers.main.name {
             return None;
         }
         let title = &self.title;
@@ -49,11 +72,11 @@ impl<K: Rolling> RollingObservation<K> {
             _ if !self.is_held() => format!("{title} still has the annotation {UPGRADE_ANNOTATION}"),
             Hold::Paused => format!(
                 "{title} is paused, so that its old pods stay; its controller may still scale the ReplicaSet of {}",
-                saved.image
+                change.image
             ),
             _ if self.has_old_template => format!(
                 "{title} is held on OnDelete with its old template; a pod that is deleted comes back on {}",
-                saved.previous_image
+                change.previous_image
             ),
             _ => format!(
                 "{title} is left on OnDelete; a pod that is deleted comes back on {}",
@@ -63,38 +86,42 @@ impl<K: Rolling> RollingObservation<K> {
         Some(HeldChange { message, releasable: self.is_releasable() })
     }
 
-    /// The write that marks the failure and stops its controller, if there is an old pod to keep.
-    pub(super) fn hold(&self, goal: &AttemptContext<'_>, saved: ImagePlan) -> Option<Write> {
-        let slot = &self.containers;
+    /// The write that records the failure and stops the controller, if there is an old pod to keep.
+    pub(super) fn apply_hold(&self, context: &AttemptContext<'_>, plan: ImagePlan) -> Option<Write> {
+        let containers = &self.containers;
         if self.state.halt_reason.is_some() || self.pods.iter().all(|pod| self.is_updated(pod)) {
             return None;
         }
-        let mut marks = self.annotations.for_hold(&slot.main.name, goal, saved)?;
-        let mark = marks.upgrade.as_mut()?;
-        if !slot.has_planned_images(&mark.saved, false) || !slot.has_version(&slot.main.image, goal.to) {
+        let mut annotations = self.annotations.for_hold(&containers.main.name, context, plan)?;
+        let upgrade = annotations.upgrade.as_mut()?;
+        if !containers.has_planned_images(&upgrade.plan, PlanDirection::Forward)
+            || !containers.has_version(&containers.main.image, context.to)
+        {
             return None;
         }
+        // Only a DaemonSet has an update strategy here. It cannot be paused as a Deployment can.
         let (mut fields, description) = if let Some(strategy) = &self.state.update_strategy {
-            mark.hold = Some(Hold::OldTemplate { strategy: Some(strategy.clone()) });
-            let on_delete = ("/spec/updateStrategy".to_owned(), json!({"type": "OnDelete"}));
-            let fields = [vec![on_delete], slot.previous_image_fields(&mark.saved)].concat();
-            (fields, "hold its old pods with OnDelete and the old template")
+            upgrade.hold = Some(Hold::OldTemplate { strategy: Some(strategy.clone()) });
+            let mut fields = vec![("/spec/updateStrategy".to_owned(), json!({"type": "OnDelete"}))];
+            fields.extend(containers.previous_image_fields(&upgrade.plan));
+            (fields, "hold the old pods with OnDelete and the old template")
         } else {
-            mark.hold = Some(Hold::Paused);
-            (vec![("/spec/paused".to_owned(), json!(true))], "pause it, to hold its old pods")
+            upgrade.hold = Some(Hold::Paused);
+            (vec![("/spec/paused".to_owned(), json!(true))], "pause the Deployment, to hold the old pods")
         };
-        fields.extend(marks.json_patch_fields(self.object.meta()));
+        fields.extend(annotations.json_patch_fields(self.object.meta()));
         Some(Write::set_fields(self.object.as_ref(), fields, description.to_owned()))
     }
 
-    /// The write that ends a hold which someone has lifted, or which no longer keeps any pod.
-    pub(super) fn release(&self, goal: &AttemptContext<'_>) -> Option<Write> {
+    /// The write that ends a hold which a user has lifted, or which no longer keeps any pod.
+    pub(super) fn release_hold(&self, context: &AttemptContext<'_>) -> Option<Write> {
         if self.recorded_hold().is_none() || !self.is_releasable() {
             return None;
         }
-        let mut marks = self.annotations.clone();
-        marks.upgrade.as_mut().filter(|mark| mark.is_owned_by(goal))?.hold = Some(Hold::Lifted);
-        let body = json!({"metadata": {"annotations": marks.merge_patch()}, "spec": self.lifting()});
+        let mut annotations = self.annotations.clone();
+        let upgrade = annotations.upgrade.as_mut().filter(|upgrade| upgrade.is_owned_by(context))?;
+        upgrade.hold = Some(Hold::Lifted);
+        let body = json!({"metadata": {"annotations": annotations.merge_patch()}, "spec": self.lift_hold_patch()});
         Some(Write::patch(self.object.as_ref(), body, "lift fleetup's hold".into()))
     }
 }

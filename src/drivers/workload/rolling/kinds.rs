@@ -1,4 +1,4 @@
-//! Deployments and DaemonSets, in one shape.
+//! One interface to Deployments and DaemonSets.
 
 use k8s_openapi::{
     api::{
@@ -11,10 +11,14 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
-    drivers::common::refused_pods,
+    drivers::common::{
+        pod_creation,
+        workload_pods::{self, TEMPLATE_HASH_LABEL},
+    },
     k8s::{rbac::Permission, read::Object},
 };
 
+/// The fields of a Deployment's or a DaemonSet's spec and status that the driver uses.
 pub struct RollingState {
     pub selector: LabelSelector,
     pub template: PodTemplateSpec,
@@ -22,27 +26,28 @@ pub struct RollingState {
     pub desired: i32,
     pub updated: i32,
     pub available: i32,
-    /// With those of earlier templates.
+    /// The number of pods, including the pods of earlier templates.
     pub existing: i32,
-    /// Why its controller would replace no pod.
+    /// Why the controller would replace no pod. In a message, the text follows the workload's name.
     pub halt_reason: Option<&'static str>,
-    /// A DaemonSet's, as a patch that restores it.
+    /// A DaemonSet's update strategy, as a patch that restores it. `None` for a Deployment.
     pub update_strategy: Option<Value>,
-    /// Its controller's word that the rollout has stalled.
+    /// The message of a Deployment's `ProgressDeadlineExceeded` condition.
     pub progress_timeout: Option<String>,
-    /// Why its controller cannot create a pod.
+    /// Why the controller cannot create a pod.
     pub pod_creation_error: Option<String>,
 }
 
+/// A workload kind whose own controller replaces the pods: Deployment or DaemonSet.
 pub trait Rolling: Object {
-    /// If not, its pods are its own, and it has no condition for one that it cannot create.
+    /// False for a kind that owns its pods directly, and has no condition for a pod that cannot be created.
     const HAS_REPLICA_SETS: bool;
 
     fn optional_permissions(namespace: &str) -> Vec<Permission>;
 
-    fn shape(&self) -> RollingState;
+    fn rolling_state(&self) -> RollingState;
 
-    /// Selectors may overlap, as a canary's does.
+    /// The selector alone does not prove ownership: it may also match the pods of a canary, for example.
     fn owns(&self, pod: &Pod) -> bool;
 }
 
@@ -53,11 +58,14 @@ impl Rolling for Deployment {
         Permission::optional(Permission::for_verbs(&["list"], "apps", "replicasets", namespace))
     }
 
-    fn shape(&self) -> RollingState {
-        let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
+    fn rolling_state(&self) -> RollingState {
+        let spec = self.spec.clone().unwrap_or_default();
+        let status = self.status.clone().unwrap_or_default();
         let conditions = status.conditions.unwrap_or_default();
-        let timeout = conditions.iter().find(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded"));
-        let refusal = conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True");
+        let timeout =
+            conditions.iter().find(|condition| condition.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+        let replica_failure =
+            conditions.iter().find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
         RollingState {
             selector: spec.selector,
             template: spec.template,
@@ -66,20 +74,21 @@ impl Rolling for Deployment {
             updated: status.updated_replicas.unwrap_or(0),
             available: status.available_replicas.unwrap_or(0),
             existing: status.replicas.unwrap_or(0),
-            halt_reason: (spec.paused == Some(true)).then_some("it is paused; run `kubectl rollout resume`"),
+            halt_reason: (spec.paused == Some(true)).then_some("is paused; run `kubectl rollout resume`"),
             update_strategy: None,
             progress_timeout: timeout.map(|condition| condition.message.clone().unwrap_or_default()),
-            pod_creation_error: refusal.and_then(|condition| condition.message.clone()),
+            pod_creation_error: replica_failure.and_then(|condition| condition.message.clone()),
         }
     }
 
     fn owns(&self, pod: &Pod) -> bool {
-        // A ReplicaSet is named for its Deployment and its template, though a long name is cut.
-        let hash = pod.labels().get("pod-template-hash").map(|hash| format!("-{hash}")).unwrap_or_default();
-        let is_ours = |stem: &str| stem == self.name_any() || (stem.len() > 200 && self.name_any().starts_with(stem));
+        // A ReplicaSet is named `DEPLOYMENT-HASH`, where a very long Deployment name is truncated.
+        let suffix = pod.labels().get(TEMPLATE_HASH_LABEL).map(|hash| format!("-{hash}")).unwrap_or_default();
+        let is_own_name =
+            |prefix: &str| prefix == self.name_any() || (prefix.len() > 200 && self.name_any().starts_with(prefix));
         pod.owner_references()
             .iter()
-            .any(|owner| owner.kind == "ReplicaSet" && owner.name.strip_suffix(&hash).is_some_and(is_ours))
+            .any(|owner| owner.kind == "ReplicaSet" && owner.name.strip_suffix(&suffix).is_some_and(is_own_name))
     }
 }
 
@@ -87,11 +96,12 @@ impl Rolling for DaemonSet {
     const HAS_REPLICA_SETS: bool = false;
 
     fn optional_permissions(namespace: &str) -> Vec<Permission> {
-        refused_pods::permissions(namespace)
+        pod_creation::permissions(namespace)
     }
 
-    fn shape(&self) -> RollingState {
-        let (spec, status) = (self.spec.clone().unwrap_or_default(), self.status.clone().unwrap_or_default());
+    fn rolling_state(&self) -> RollingState {
+        let spec = self.spec.clone().unwrap_or_default();
+        let status = self.status.clone().unwrap_or_default();
         let strategy = spec.update_strategy.unwrap_or_default();
         let is_on_delete = strategy.type_.as_deref() == Some("OnDelete");
         RollingState {
@@ -103,7 +113,7 @@ impl Rolling for DaemonSet {
             available: status.number_available.unwrap_or(0),
             existing: status.current_number_scheduled,
             halt_reason: is_on_delete
-                .then_some("its strategy is OnDelete, so its controller replaces no pod; use RollingUpdate"),
+                .then_some("has the update strategy OnDelete, so its controller replaces no pod; use RollingUpdate"),
             update_strategy: Some(json!({"type": "RollingUpdate", "rollingUpdate": strategy.rolling_update})),
             progress_timeout: None,
             pod_creation_error: None,
@@ -111,6 +121,6 @@ impl Rolling for DaemonSet {
     }
 
     fn owns(&self, pod: &Pod) -> bool {
-        pod.owner_references().iter().any(|owner| Some(&owner.uid) == self.metadata.uid.as_ref())
+        workload_pods::is_owned_by(pod, &self.metadata)
     }
 }

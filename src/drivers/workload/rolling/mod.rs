@@ -1,9 +1,12 @@
-//! Drivers `deployment` and `daemonSet`. One patch sets the image, and their own controllers replace the pods.
+//! The drivers `deployment` and `daemonSet`. One patch sets the image, and the workload's controller replaces the pods.
 
+mod cleanup;
 mod hold;
 mod kinds;
+mod next;
 mod observation;
 mod revisions;
+mod status;
 
 use std::time::Duration;
 
@@ -14,25 +17,30 @@ use serde_json::Value;
 
 use self::{kinds::Rolling, observation::RollingObservation};
 use crate::{
-    domain::{spec::rollout::Capabilities, types::version::Version},
+    domain::{
+        reconcile::target_status::TargetStatus,
+        spec::rollout::Capabilities,
+        types::{version::Version, wait::Wait},
+        upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
+    },
     drivers::{
-        Driver, Observation, ObserveContext, TargetObject,
-        common::{container::workload_driver, target_ref::TargetRef},
-        or_invalid,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
+        common::{container::workload_driver, error::into_observation, owners, target_ref::TargetRef, workload_pods},
     },
     k8s::{error::ApiError, rbac::Permission},
     schema::text::FieldError,
 };
 
+/// Declares the settings of the driver for one workload kind, and implements `Driver` for them.
 macro_rules! rolling_driver {
-    ($name:ident, $kind:ty) => {
-        workload_driver!($name);
+    ($(#[$doc:meta])* $name:ident, $kind:ty) => {
+        workload_driver!($(#[$doc])* $name);
 
         #[async_trait(?Send)]
         impl Driver for $name {
             fn validate(&self, to: &Version) -> Result<(), FieldError> {
-                self.here().validate()?;
-                self.images().validate(to)
+                self.object_ref().validate()?;
+                self.image_settings().validate(to)
             }
 
             fn accepts_digest(&self) -> bool {
@@ -40,11 +48,11 @@ macro_rules! rolling_driver {
             }
 
             fn target(&self) -> TargetObject {
-                self.here().target("apps/v1", &<$kind>::kind(&()))
+                self.object_ref().target("apps/v1", &<$kind>::kind(&()))
             }
 
             fn target_ref(&self) -> Option<TargetRef<'_>> {
-                Some(self.here())
+                Some(self.object_ref())
             }
 
             fn identity(&self) -> Value {
@@ -52,10 +60,10 @@ macro_rules! rolling_driver {
             }
 
             fn permissions(&self) -> Vec<Permission> {
-                let own = self.here().permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
-                let namespace = self.here().namespace();
-                let pods = Permission::for_verbs(&["list", "watch"], "", "pods", namespace);
-                [own, pods, <$kind>::optional_permissions(namespace)].concat()
+                let target = self.object_ref();
+                let workload = target.permissions(&["list", "watch", "patch"], "apps", &<$kind>::plural(&()));
+                let pods = Permission::for_verbs(&["list", "watch"], "", "pods", target.namespace());
+                [workload, pods, <$kind>::optional_permissions(target.namespace())].concat()
             }
 
             fn default_deadline(&self) -> Duration {
@@ -67,11 +75,46 @@ macro_rules! rolling_driver {
             }
 
             async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-                Ok(or_invalid(RollingObservation::<$kind>::read(self.here(), self.images(), context).await?))
+                let result = RollingObservation::<$kind>::read(self.object_ref(), self.image_settings(), context).await;
+                into_observation(result)
             }
         }
     };
 }
 
-rolling_driver!(DeploymentDriver, Deployment);
-rolling_driver!(DaemonSetDriver, DaemonSet);
+rolling_driver!(
+    /// The settings of the driver `deployment`.
+    DeploymentDriver,
+    Deployment
+);
+rolling_driver!(
+    /// The settings of the driver `daemonSet`.
+    DaemonSetDriver,
+    DaemonSet
+);
+
+impl<K: Rolling> Observation for RollingObservation<K> {
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        Ok(self.target_status(to, last_change))
+    }
+
+    fn orphan_evidence(&self) -> Option<OrphanEvidence> {
+        self.annotations.orphan()
+    }
+
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        self.next_action(context)
+    }
+
+    fn pods(&self) -> Option<PodsByRevision> {
+        Some(workload_pods::by_revision(&self.pods, |pod| self.is_updated(pod)))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        owners::warnings(self.object.meta(), &self.title).into_iter().chain(self.containers.warnings()).collect()
+    }
+
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        self.next_cleanup(context, failed).map(CleanupAction::write)
+    }
+}

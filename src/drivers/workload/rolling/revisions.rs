@@ -1,4 +1,7 @@
-//! The templates that pods were made from. Admission rewrites the images in pods, and leaves their revision alone.
+//! The templates that a workload's pods were created from.
+//!
+//! Admission may rewrite the images in a pod, but leaves the pod's revision alone. So the template of that revision
+//! shows the pod's version more reliably than the pod does.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -9,71 +12,79 @@ use k8s_openapi::api::{
 use kube::{Api, ResourceExt, api::ListParams, core::Selector};
 
 use super::kinds::{Rolling, RollingState};
-use crate::k8s::{
-    error::{ApiError, ErrorKind},
-    read::Reader,
+use crate::{
+    drivers::common::workload_pods::{self, REVISION_LABEL, TEMPLATE_HASH_LABEL},
+    k8s::{
+        error::{ApiError, ErrorKind},
+        read::Reader,
+    },
 };
 
-/// By the hash of their template. `None` where that could not be read.
+/// The pod templates of one workload's revisions.
 #[derive(Clone, Default)]
 pub struct Revisions {
-    owner: Option<String>,
+    workload_uid: Option<String>,
+    /// By revision hash. `None` for a template that could not be read.
     templates: BTreeMap<String, Option<Arc<PodSpec>>>,
 }
 
-fn hash(labels: &BTreeMap<String, String>) -> Option<&String> {
-    labels.get("pod-template-hash").or(labels.get("controller-revision-hash"))
+fn revision_hash(labels: &BTreeMap<String, String>) -> Option<&String> {
+    labels.get(TEMPLATE_HASH_LABEL).or(labels.get(REVISION_LABEL))
 }
 
 impl Revisions {
     pub async fn read<K: Rolling>(
         workload: &K,
-        shape: &RollingState,
+        state: &RollingState,
         pods: &[Arc<Pod>],
         reader: &mut Reader,
     ) -> Result<Self, ApiError> {
         if !K::HAS_REPLICA_SETS {
-            return Ok(Self::of_daemon_set(workload, shape, pods));
+            return Ok(Self::of_daemon_set(workload, state, pods));
         }
-        let hashes = || pods.iter().filter_map(|pod| hash(pod.labels()));
-        // A ReplicaSet's template never changes, so only a new hash is worth a request.
-        let known = reader.cached_external::<Self>().filter(|known| known.owner == workload.uid());
-        if let Some(known) = known.filter(|known| hashes().all(|hash| known.templates.contains_key(hash))) {
-            return Ok(known);
+        let hashes = || pods.iter().filter_map(|pod| revision_hash(pod.labels()));
+        // A ReplicaSet's template never changes, so only a new hash needs a request.
+        if let Some(cached) = reader.cached_external::<Self>()
+            && cached.workload_uid == workload.uid()
+            && hashes().all(|hash| cached.templates.contains_key(hash))
+        {
+            return Ok(cached);
         }
         let mut templates: BTreeMap<_, _> = hashes().map(|hash| (hash.clone(), None)).collect();
         let api = Api::<ReplicaSet>::namespaced(reader.client().kube(), &workload.namespace().unwrap_or_default());
-        let query = ListParams::default().labels_from(&Selector::try_from(shape.selector.clone()).unwrap_or_default());
-        let sets = match reader.client().call("list", "replicasets", api.list(&query)).await {
-            Ok(sets) => sets.items,
+        let query = ListParams::default().labels_from(&Selector::try_from(state.selector.clone()).unwrap_or_default());
+        let replica_sets = match reader.client().call("list", "replicasets", api.list(&query)).await {
+            Ok(list) => list.items,
             Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => Vec::new(),
             Err(error) => return Err(error),
         };
-        for set in sets {
-            let is_own = set.owner_references().iter().any(|owner| Some(&owner.uid) == workload.meta().uid.as_ref());
-            if let Some(slot) = hash(set.labels()).and_then(|hash| templates.get_mut(hash)).filter(|_| is_own) {
-                *slot = set.spec.and_then(|spec| spec.template?.spec).map(Arc::new);
+        for replica_set in replica_sets {
+            if workload_pods::is_owned_by(&replica_set, workload.meta())
+                && let Some(template) = revision_hash(replica_set.labels()).and_then(|hash| templates.get_mut(hash))
+            {
+                *template = replica_set.spec.and_then(|spec| spec.template?.spec).map(Arc::new);
             }
         }
-        let revisions = Self { owner: workload.uid(), templates };
+        let revisions = Self { workload_uid: workload.uid(), templates };
         reader.cache_external(revisions.clone());
         Ok(revisions)
     }
 
-    /// Only the present template is known: a pod has the number that the DaemonSet had when it was made.
-    fn of_daemon_set(workload: &impl Rolling, shape: &RollingState, pods: &[Arc<Pod>]) -> Self {
+    /// Only a DaemonSet's current template is known. Its pods are labelled with the template's current generation.
+    fn of_daemon_set(workload: &impl Rolling, state: &RollingState, pods: &[Arc<Pod>]) -> Self {
         let generation = workload.annotations().get("deprecated.daemonset.template.generation");
-        let current =
+        let current_pod =
             pods.iter().find(|pod| generation.is_some() && pod.labels().get("pod-template-generation") == generation);
-        let template = current
-            .and_then(|pod| hash(pod.labels()))
-            .map(|hash| (hash.clone(), shape.template.spec.clone().map(Arc::new)));
-        Self { owner: workload.uid(), templates: template.into_iter().collect() }
+        let mut templates = BTreeMap::new();
+        if let Some(hash) = current_pod.and_then(|pod| revision_hash(pod.labels())) {
+            templates.insert(hash.clone(), state.template.spec.clone().map(Arc::new));
+        }
+        Self { workload_uid: workload.uid(), templates }
     }
 
-    /// The template's spec where that is known, or else the pod's own.
+    /// The spec in the pod's template if that is known, or else the pod's own spec.
     pub fn spec_of<'a>(&'a self, pod: &'a Pod) -> Option<&'a PodSpec> {
-        let template = hash(pod.labels()).and_then(|hash| self.templates.get(hash)?.as_deref());
+        let template = revision_hash(pod.labels()).and_then(|hash| self.templates.get(hash)?.as_deref());
         template.or(pod.spec.as_ref())
     }
 }

@@ -1,8 +1,9 @@
-//! Driver `statefulSet`.
+//! The driver `statefulSet`.
 //!
-//! The controller's own rolling update deletes pods past their disruption budget. So the set is switched to
-//! `OnDelete` together with the new image, and its pods are evicted one at a time.
+//! The StatefulSet controller's own rolling update deletes pods and ignores their disruption budget. So the driver
+//! sets `OnDelete` together with the new image, and then evicts the pods one at a time.
 
+mod cleanup;
 mod hold;
 mod next;
 mod observation;
@@ -25,32 +26,31 @@ use crate::{
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
     },
     drivers::{
-        Action, AttemptContext, CleanupAction, Driver, InvalidTarget, Observation, ObserveContext, TargetObject,
+        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
         common::{
             container::{ImagePlan, workload_driver},
-            disruption_budgets::DisruptionBudgets,
-            owners, refused_pods,
+            error::into_observation,
+            owners, pod_creation,
             target_ref::TargetRef,
+            workload_pods,
         },
     },
-    k8s::{
-        error::ApiError,
-        rbac::Permission,
-        read::{Filter, Reader},
-        resources::pods,
-        write::Write,
-    },
+    k8s::{error::ApiError, rbac::Permission, read::Reader, write::Write},
     schema::text::FieldError,
 };
 
-workload_driver!(StatefulSetDriver);
+workload_driver!(
+    /// The settings of the driver `statefulSet`.
+    StatefulSetDriver
+);
 
-/// The plan and its undo.
+/// The stored plan of an attempt on a StatefulSet, with what a rollback needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StatefulSetPlan {
     #[serde(flatten)]
     images: ImagePlan,
+    /// The user's update strategy, which cleanup restores.
     strategy: StatefulSetUpdateStrategy,
     /// The revisions of the pods from before the upgrade, which a rollback leaves alone.
     revisions: Vec<String>,
@@ -62,8 +62,8 @@ struct StatefulSetPlan {
 #[async_trait(?Send)]
 impl Driver for StatefulSetDriver {
     fn validate(&self, to: &Version) -> Result<(), FieldError> {
-        self.here().validate()?;
-        self.images().validate(to)
+        self.object_ref().validate()?;
+        self.image_settings().validate(to)
     }
 
     fn accepts_digest(&self) -> bool {
@@ -71,11 +71,11 @@ impl Driver for StatefulSetDriver {
     }
 
     fn target(&self) -> TargetObject {
-        self.here().target("apps/v1", "StatefulSet")
+        self.object_ref().target("apps/v1", "StatefulSet")
     }
 
     fn target_ref(&self) -> Option<TargetRef<'_>> {
-        Some(self.here())
+        Some(self.object_ref())
     }
 
     fn identity(&self) -> Value {
@@ -83,12 +83,12 @@ impl Driver for StatefulSetDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let namespace = self.here().namespace();
-        let mut needed = self.here().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
+        let namespace = self.object_ref().namespace();
+        let mut needed = self.object_ref().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
         needed.extend(Permission::for_verbs(&["list", "watch", "delete"], "", "pods", namespace));
         needed.extend(Permission::for_verbs(&["create"], "", "pods/eviction", namespace));
         needed.extend(Permission::for_verbs(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
-        needed.extend(refused_pods::permissions(namespace));
+        needed.extend(pod_creation::permissions(namespace));
         needed
     }
 
@@ -96,10 +96,10 @@ impl Driver for StatefulSetDriver {
         Duration::from_mins(10)
     }
 
-    /// Its status counts its pods, so one that turns unready or is replaced shows there.
-    /// What becomes of a pod that is unready already does not.
+    /// The StatefulSet's resourceVersion, while all pods are ready. The status counts the pods, so the version changes
+    /// when a pod turns unready or is replaced. It does not change when something happens to a pod that is already unready.
     async fn fingerprint(&self, reader: &mut Reader) -> Option<String> {
-        let set = self.here().find::<StatefulSet>(reader).await.ok()?.ok()?;
+        let set = self.object_ref().find::<StatefulSet>(reader).await.ok()?;
         let ready = set.status.as_ref()?.ready_replicas.unwrap_or(0);
         if ready < set.spec.as_ref()?.replicas.unwrap_or(1) {
             return None;
@@ -108,46 +108,21 @@ impl Driver for StatefulSetDriver {
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        let reader = &mut *context.clients.kubernetes;
-        let namespace = &self.namespace;
-        let set = match self.here().find::<StatefulSet>(reader).await? {
-            Ok(set) => set,
-            Err(why) => return Ok(Box::new(InvalidTarget(why))),
-        };
-        let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let mut view = match StatefulSetObservation::new(self, set, context.to) {
-            Ok(view) => view,
-            Err(why) => return Ok(Box::new(InvalidTarget(why))),
-        };
-        // Most reads are of a set that has arrived, and has no pod to evict.
-        if !view.claims_to_run(context.to) {
-            view.budgets = DisruptionBudgets(reader.list(namespace, Filter::All).await?);
-        }
-        if context.timers.is_none() {
-            view.containers.check_digest_pinning(view.set.as_ref(), context.to, reader.client()).await?;
-        }
-        // After those, so that what an eviction rests on is the freshest.
-        let pods = pods::selected(reader, namespace, &selector).await?;
-        view.set_pods(&pods);
-        if view.missing_ordinal().is_some() {
-            let cause = refused_pods::cause(view.set.as_ref(), &pods, context.timers.is_some(), reader.client());
-            view.pod_creation_error = Box::pin(cause).await;
-        }
-        Ok(Box::new(view))
+        into_observation(StatefulSetObservation::read(self, context).await)
     }
 }
 
 impl Observation for StatefulSetObservation {
-    fn status(&self, to: &Version, last_move: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
-        status::survey(self, to, last_move)
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        self.target_status(to, last_change)
     }
 
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {
         self.annotations.orphan()
     }
 
-    fn next(&self, goal: &AttemptContext<'_>) -> (Action, Progress) {
-        next::next(self, goal)
+    fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
+        self.next_action(context)
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -155,7 +130,7 @@ impl Observation for StatefulSetObservation {
     }
 
     fn evictions(&self, to: &Version) -> Vec<Write> {
-        status::evictions(self, to)
+        self.sample_evictions(to)
     }
 
     fn lap(&self) -> Option<&str> {
@@ -164,11 +139,10 @@ impl Observation for StatefulSetObservation {
 
     fn pods(&self) -> Option<PodsByRevision> {
         self.update_revision()?;
-        let (updated, old): (Vec<_>, Vec<_>) = self.pods.values().partition(|pod| self.is_updated(pod));
-        Some(PodsByRevision { updated: pods::instances(updated, 0), old: old.len() })
+        Some(workload_pods::by_revision(self.pods.values(), |pod| self.is_updated(pod)))
     }
 
-    fn cleanup(&self, goal: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
-        hold::tidy(self, goal, failed).map(CleanupAction::write)
+    fn cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<CleanupAction> {
+        self.next_cleanup(context, failed).map(CleanupAction::write)
     }
 }

@@ -1,13 +1,16 @@
+//! Unit tests of the StatefulSet driver, on objects written as JSON.
+
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::*;
-use crate::domain::{
-    reconcile::target_status::VersionPosition, types::names::RunNumber, upgrade::progress::TargetState,
+use crate::{
+    domain::{reconcile::target_status::VersionPosition, types::names::RunNumber, upgrade::progress::TargetState},
+    drivers::common::disruption_budgets::DisruptionBudgets,
 };
 
-/// A set whose template is on 2.0, the revision `new`, under `OnDelete`.
+/// A StatefulSet whose template has version 2.0 and the revision `new`, under `OnDelete`.
 fn set(replicas: u32) -> Value {
     json!({
         "metadata": {"name": "cart", "namespace": "shop", "uid": "set", "generation": 2},
@@ -36,18 +39,18 @@ fn unready(pod: Value) -> Value {
     with(pod, json!({"status": {"conditions": null}}))
 }
 
-fn view(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> StatefulSetObservation {
+fn observation(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> StatefulSetObservation {
     fn typed<K: serde::de::DeserializeOwned>(object: Value) -> Arc<K> {
         serde_json::from_value(object).unwrap()
     }
     let driver = typed::<StatefulSetDriver>(json!({"namespace": "shop", "name": "cart"}));
-    let mut view = StatefulSetObservation::new(&driver, typed(set), &"2.0".into()).unwrap();
-    view.set_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
-    view.budgets = DisruptionBudgets(budgets.into_iter().map(typed).collect());
-    view
+    let mut observation = StatefulSetObservation::new(&driver, typed(set), &"2.0".into()).unwrap();
+    observation.set_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
+    observation.budgets = DisruptionBudgets(budgets.into_iter().map(typed).collect());
+    observation
 }
 
-fn in_goal<T>(landed: bool, decide: impl FnOnce(&AttemptContext<'_>) -> T) -> T {
+fn with_context<T>(has_started: bool, decide: impl FnOnce(&AttemptContext<'_>) -> T) -> T {
     decide(&AttemptContext {
         store: &"store".into(),
         rollout: &"shop".into(),
@@ -60,7 +63,7 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&AttemptContext<'_>) -> T) -> T 
         saved_plan: &json!({"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
                        "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}),
         is_rollback: false,
-        has_started: landed,
+        has_started,
         is_repair: false,
         is_watch_only: false,
         is_adopted: false,
@@ -71,11 +74,12 @@ fn in_goal<T>(landed: bool, decide: impl FnOnce(&AttemptContext<'_>) -> T) -> T 
     })
 }
 
-fn step(set: Value, pods: Vec<Value>) -> String {
-    match in_goal(true, |goal| view(set, pods, vec![]).next(goal).0) {
+/// The next action of a started attempt, as text.
+fn next_action(set: Value, pods: Vec<Value>) -> String {
+    match with_context(true, |context| observation(set, pods, vec![]).next(context).0) {
         Action::Write(write) | Action::Start(write) => write.description().to_owned(),
-        Action::Report(TargetState::Done { instances: parts }) => {
-            parts.iter().find_map(|it| it.unready_reason()).unwrap_or("done").into()
+        Action::Report(TargetState::Done { instances }) => {
+            instances.iter().find_map(|instance| instance.unready_reason()).unwrap_or("done").into()
         }
         Action::Report(TargetState::Stale(message)) => message,
         Action::Report(
@@ -90,45 +94,47 @@ fn step(set: Value, pods: Vec<Value>) -> String {
 #[test]
 fn ordinals_are_numbers_and_may_start_anywhere() {
     let set = with(set(3), json!({"spec": {"ordinals": {"start": 8}}}));
-    assert_eq!(step(set, vec![pod(8, "old"), pod(9, "old"), pod(10, "old")]), "evict pod cart-10");
+    assert_eq!(next_action(set, vec![pod(8, "old"), pod(9, "old"), pod(10, "old")]), "evict pod cart-10");
 }
 
 #[test]
 fn stale_status_a_missing_pod_or_no_pod_is_not_success() {
-    assert_eq!(step(set(1), vec![pod(0, "new")]), "done");
+    assert_eq!(next_action(set(1), vec![pod(0, "new")]), "done");
     let stale = with(set(1), json!({"status": {"observedGeneration": 1, "updateRevision": "old"}}));
-    assert!(step(stale, vec![pod(0, "old")]).contains("has not yet seen"));
-    assert!(step(set(2), vec![pod(0, "new")]).contains("only 1 of 2 pods exist"));
-    assert!(step(set(0), vec![]).contains("scaled to 0"));
-    let stranger = with(pod(0, "new"), json!({"metadata": {"ownerReferences": null}}));
-    assert!(step(set(1), vec![stranger]).contains("only 0 of 1 pods exist"));
+    assert!(next_action(stale, vec![pod(0, "old")]).contains("has not yet seen"));
+    assert!(next_action(set(2), vec![pod(0, "new")]).contains("only 1 of 2 pods exist"));
+    assert!(next_action(set(0), vec![]).contains("scaled to 0"));
+    let unowned = with(pod(0, "new"), json!({"metadata": {"ownerReferences": null}}));
+    assert!(next_action(set(1), vec![unowned]).contains("only 0 of 1 pods exist"));
 }
 
 #[test]
-fn no_pod_goes_while_any_other_is_down() {
-    assert!(step(set(2), vec![unready(pod(0, "old")), pod(1, "old")]).contains("cart-0 is not ready"));
+fn no_pod_is_evicted_while_another_pod_is_down() {
+    assert!(next_action(set(2), vec![unready(pod(0, "old")), pod(1, "old")]).contains("cart-0 is not ready"));
     let terminating = with(pod(1, "old"), json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}}));
-    assert!(step(set(2), vec![pod(0, "old"), terminating]).contains("cart-1 is terminating"));
+    assert!(next_action(set(2), vec![pod(0, "old"), terminating]).contains("cart-1 is terminating"));
 }
 
 #[test]
-fn min_ready_seconds_holds_the_next_eviction() {
+fn min_ready_seconds_delays_the_next_eviction() {
     let pods = || vec![pod(0, "old"), pod(1, "new")];
     let set = |status| with(set(2), json!({"spec": {"minReadySeconds": 9}, "status": status}));
-    assert!(step(set(json!({"availableReplicas": 1, "updatedReplicas": 1})), pods()).contains("minReadySeconds"));
     assert!(
-        step(set(json!({"availableReplicas": 2})), pods()).contains("minReadySeconds"),
+        next_action(set(json!({"availableReplicas": 1, "updatedReplicas": 1})), pods()).contains("minReadySeconds")
+    );
+    assert!(
+        next_action(set(json!({"availableReplicas": 2})), pods()).contains("minReadySeconds"),
         "status from before the eviction"
     );
-    assert_eq!(step(set(json!({"availableReplicas": 2, "updatedReplicas": 1})), pods()), "evict pod cart-0");
+    assert_eq!(next_action(set(json!({"availableReplicas": 2, "updatedReplicas": 1})), pods()), "evict pod cart-0");
 }
 
 #[test]
 fn a_faulty_init_container_is_a_fault_only_in_a_new_pod() {
     let status = json!({"status": {"initContainerStatuses": [{"name": "init", "state": {"waiting": {"reason": "ErrImagePull"}}}]}});
     let broken = |revision| vec![with(unready(pod(0, revision)), status.clone())];
-    assert!(step(set(1), broken("new")).starts_with("PodFaulty"));
-    assert!(step(set(1), broken("old")).starts_with("InProgress"));
+    assert!(next_action(set(1), broken("new")).starts_with("PodFaulty"));
+    assert!(next_action(set(1), broken("old")).starts_with("InProgress"));
 }
 
 #[test]
@@ -140,66 +146,69 @@ fn a_controller_that_rolls_by_itself_is_only_followed() {
         )
     };
     let pods = || vec![pod(0, "old"), pod(1, "new")];
-    assert!(step(rolling(0), pods()).contains("its controller is about to"));
-    assert!(step(rolling(1), pods()).starts_with("Reverted"));
-    let survey = |partition| view(rolling(partition), pods(), vec![]).status(&"2.0".into(), None).unwrap();
-    assert_eq!((survey(0).position, survey(0).from), (VersionPosition::Moving { since: None }, "1.0".into()));
-    assert_eq!(survey(1).position, VersionPosition::Partway { since: None });
+    assert!(next_action(rolling(0), pods()).contains("its controller is about to"));
+    assert!(next_action(rolling(1), pods()).starts_with("Reverted"));
+    let status = |partition| observation(rolling(partition), pods(), vec![]).status(&"2.0".into(), None).unwrap();
+    assert_eq!((status(0).position, status(0).from), (VersionPosition::Moving { since: None }, "1.0".into()));
+    assert_eq!(status(1).position, VersionPosition::Partway { since: None });
 }
 
-/// The set after the opening write, with this `currentRevision`.
-fn opened(current: &str) -> Value {
-    let Action::Start(open) = in_goal(false, |goal| view(set(2), vec![], vec![]).next(goal).0) else {
-        panic!("not opened")
+/// The StatefulSet after the starting write, with this `currentRevision`.
+fn started(current: &str) -> Value {
+    let Action::Start(write) = with_context(false, |context| observation(set(2), vec![], vec![]).next(context).0)
+    else {
+        panic!("the first action is not a starting write")
     };
     with(
-        with(set(2), open.as_kubernetes_write().unwrap().body().unwrap().clone()),
+        with(set(2), write.as_kubernetes_write().unwrap().body().unwrap().clone()),
         json!({"status": {"currentRevision": current}}),
     )
 }
 
-fn after_failure(set: Value, pods: Vec<Value>) -> Option<Value> {
-    in_goal(true, |goal| hold::tidy(&view(set, pods, vec![]), goal, true)).map(|write| write.body().unwrap().clone())
+fn cleanup_after_failure(set: Value, pods: Vec<Value>) -> Option<Value> {
+    with_context(true, |context| observation(set, pods, vec![]).next_cleanup(context, true))
+        .map(|write| write.body().unwrap().clone())
 }
 
 #[test]
-fn with_no_old_pod_left_the_strategy_returns() {
-    let patch = after_failure(opened("old"), vec![pod(0, "new"), pod(1, "new")]).unwrap();
+fn the_strategy_is_restored_when_no_old_pod_is_left() {
+    let patch = cleanup_after_failure(started("old"), vec![pod(0, "new"), pod(1, "new")]).unwrap();
     assert_eq!(patch["spec"], json!({"updateStrategy": {"type": "RollingUpdate"}}));
 }
 
 #[test]
-fn a_held_set_reads_as_partway_to_the_failed_version() {
+fn a_held_stateful_set_is_partway_to_the_failed_version() {
     let pods = || vec![pod(0, "old"), pod(1, "new")];
     for (current, strategy, image) in [("old", "RollingUpdate", "cart:2.0"), ("older", "OnDelete", "cart:1.0")] {
-        let mut set = opened(current);
-        let patch: json_patch::Patch = serde_json::from_value(after_failure(set.clone(), pods()).unwrap()).unwrap();
+        let mut set = started(current);
+        let patch: json_patch::Patch =
+            serde_json::from_value(cleanup_after_failure(set.clone(), pods()).unwrap()).unwrap();
         json_patch::patch(&mut set, &patch).unwrap();
         assert_eq!(set["spec"]["updateStrategy"]["type"], strategy);
         assert_eq!(set["spec"]["template"]["spec"]["containers"][0]["image"], image);
-        assert_eq!(after_failure(set.clone(), pods()), None);
+        assert_eq!(cleanup_after_failure(set.clone(), pods()), None);
 
-        let survey = |to: &str| view(set.clone(), pods(), vec![]).status(&to.into(), None).unwrap();
-        let failed = survey("2.0");
+        let status = |to: &str| observation(set.clone(), pods(), vec![]).status(&to.into(), None).unwrap();
+        let failed = status("2.0");
         assert!(matches!(failed.position, VersionPosition::Partway { .. }) && !failed.held.unwrap().releasable);
         assert_eq!([failed.from, failed.running, failed.set_to], ["1.0", "1.0", "2.0"].map(Version::from));
         assert_eq!(failed.saved_plan["strategy"], json!({"type": "RollingUpdate"}));
-        assert!(survey("1.0").is_previous_version);
+        assert!(status("1.0").is_previous_version);
     }
 }
 
 #[test]
-fn a_failed_set_on_on_delete_with_the_new_template_and_no_recorded_hold_is_understood() {
-    let mark = json!({"store": "store", "attempt": "attempt", "startedAt": "2027-01-01T00:00:00Z", "back": false,
+fn a_failed_upgrade_left_on_on_delete_without_a_hold_is_reported_as_held() {
+    let annotation = json!({"store": "store", "attempt": "attempt", "startedAt": "2027-01-01T00:00:00Z", "back": false,
                       "saved": {"container": "app", "previousImage": "cart:1.0", "image": "cart:2.0",
                                 "strategy": {"type": "RollingUpdate"}, "revisions": ["old"]}});
-    let set = with(set(2), json!({"metadata": {"annotations": {"fleetup.io/upgrade": mark.to_string()}}}));
-    let survey = view(set, vec![pod(0, "old"), pod(1, "new")], vec![]).status(&"1.0".into(), None).unwrap();
+    let set = with(set(2), json!({"metadata": {"annotations": {"fleetup.io/upgrade": annotation.to_string()}}}));
+    let status = observation(set, vec![pod(0, "old"), pod(1, "new")], vec![]).status(&"1.0".into(), None).unwrap();
     assert!(
-        survey.is_previous_version
-            && survey.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable)
+        status.is_previous_version
+            && status.held.is_some_and(|held| held.message.contains("OnDelete") && !held.releasable)
     );
-    assert_eq!(survey.saved_plan["strategy"], json!({"type": "RollingUpdate"}));
+    assert_eq!(status.saved_plan["strategy"], json!({"type": "RollingUpdate"}));
 }
 
 #[test]
@@ -208,7 +217,11 @@ fn a_budget_that_can_never_allow_an_eviction_is_a_blocker() {
         let budgets = specs
             .iter()
             .map(|spec| json!({"metadata": {"name": "pdb"}, "spec": with(json!({"selector": {}}), spec.clone())}));
-        !view(set(3), vec![pod(0, "old")], budgets.collect()).status(&"2.0".into(), None).unwrap().blockers.is_empty()
+        !observation(set(3), vec![pod(0, "old")], budgets.collect())
+            .status(&"2.0".into(), None)
+            .unwrap()
+            .blockers
+            .is_empty()
     };
     for spec in [
         json!({"maxUnavailable": 0}),
