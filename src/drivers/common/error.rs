@@ -3,8 +3,10 @@
 use std::error::Error;
 
 use super::annotations::AnnotationError;
-use crate::{drivers::{Observation, InvalidTarget}, k8s::error::ApiError};
-
+use crate::{
+    drivers::{InvalidTarget, Observation},
+    k8s::error::ApiError,
+};
 
 /// Why a driver could not observe its target.
 #[derive(Debug, thiserror::Error)]

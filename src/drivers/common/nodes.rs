@@ -99,7 +99,8 @@ impl Node {
     }
 }
 
-/// The target that stands for Kubernetes itself. Drivers share its name, so two of them cannot upgrade a cluster at once.
+/// The target that stands for Kubernetes itself.
+/// Drivers share its name, so two of them cannot upgrade a cluster at once.
 pub fn target() -> TargetObject {
     TargetObject {
         api_version: "v1".into(),

@@ -19,8 +19,8 @@ pub fn field_manager(metadata: &ObjectMeta, path: &[&str]) -> Option<String> {
 /// Helm 4 and `kubectl apply --server-side` refuse to change a field that another manager has set.
 pub fn release_fields_patch(metadata: &ObjectMeta) -> Option<(Value, String)> {
     let entries = metadata.managed_fields.iter().flatten();
-    let (ours, others): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.manager.as_deref() == Some(MANAGER));
-    if ours.is_empty() {
+    let (own, others): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.manager.as_deref() == Some(MANAGER));
+    if own.is_empty() {
         return None;
     }
     let applier =

@@ -1,4 +1,5 @@
-//! The driver `clusterApi`. It writes to the management cluster, and verifies the result on the workload cluster's nodes.
+//! The driver `clusterApi`.
+//! It writes to the management cluster, and verifies the result on the workload cluster's nodes.
 
 mod next;
 mod object;

@@ -1,4 +1,5 @@
-//! The next action of an attempt on a Cluster API Cluster: the control plane first, then one group of workers at a time.
+//! The next action of an attempt on a Cluster API Cluster: the control plane first, then one group of
+//! workers at a time.
 
 use super::{object::ClusterApiObject, observation::ClusterApiObservation};
 use crate::{

@@ -87,7 +87,8 @@ impl ClusterApiObservation {
         Some(format!("{} is paused", paused.title()))
     }
 
-    /// The objects whose status is older than their spec. A paused object's status stays stale, so it is not waited for.
+    /// The objects whose status is older than their spec.
+    /// A paused object's status stays stale, so it is not waited for.
     pub fn stale_objects(&self) -> impl Iterator<Item = &ClusterApiObject> {
         self.cluster_and_children().filter(|object| object.stale_reason().is_some() && !self.is_paused(object))
     }

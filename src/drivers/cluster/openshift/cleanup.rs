@@ -57,7 +57,8 @@ impl OpenShiftObservation {
     fn clean_cluster_version(&self, context: &AttemptContext<'_>, failed: bool) -> Option<Write> {
         let is_pending = self.is_requested() && !self.is_accepted();
         let mut annotations = self.annotations.clone();
-        // An accepted release is not marked as failed: it is in the cluster's own history, and is never requested twice.
+        // An accepted release is not marked as failed: it is in the cluster's own history, and is never
+        // requested twice.
         if (failed && is_pending) || (!failed && self.is_accepted()) {
             annotations.set_failed(FAILURE_KEY, context, failed);
         }

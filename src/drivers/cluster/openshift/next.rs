@@ -43,7 +43,8 @@ impl OpenShiftObservation {
         Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 
-    /// The next preparation, or the request once all is prepared. Cheap steps that may still stop the upgrade come first.
+    /// The next preparation, or the request once all is prepared.
+    /// Cheap steps that may still stop the upgrade come first.
     fn prepare_or_start(&self) -> Action {
         let await_preparation = |message: String| Action::AwaitPreparation(Wait::new(Reason::InProgress, message));
         if let Some(write) = self.change_channel() {

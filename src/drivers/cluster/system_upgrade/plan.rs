@@ -51,7 +51,8 @@ impl Plan {
         Write::merge(self, body, format!("keep Plan {} from starting on another node", self.name_any()))
     }
 
-    /// Whether the controller has seen the Plan's version. Until then, the conditions are empty or about another version.
+    /// Whether the controller has seen the Plan's version.
+    /// Until then, the conditions are empty or about another version.
     pub fn is_observed(&self) -> bool {
         self.status.latest_version == version_label(&self.spec.version)
     }

@@ -69,7 +69,8 @@ impl Driver for BookkeeperDriver {
         self.object_ref().permissions(&["list", "watch", "patch"], "bookkeeper.pravega.io", "bookkeeperclusters")
     }
 
-    /// Longer than the operator's own deadline, because the operator accepts a rollback only after it reports a failure.
+    /// Longer than the operator's own deadline, because the operator accepts a rollback only after it
+    /// reports a failure.
     fn default_deadline(&self) -> Duration {
         Duration::from_mins(15)
     }

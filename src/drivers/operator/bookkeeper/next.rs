@@ -101,7 +101,8 @@ impl BookkeeperObservation {
             }
             return Some(self.set_version(&self.cluster.status.current_version, &self.annotations));
         }
-        // In any other state the operator's webhook refuses edits, and the operator's own condition records the failure.
+        // In any other state the operator's webhook refuses edits, and the operator's own condition records
+        // the failure.
         if !matches!(self.operator_state(), OperatorState::Idle) {
             return None;
         }

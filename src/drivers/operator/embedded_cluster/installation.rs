@@ -61,7 +61,8 @@ impl Installation {
         }
     }
 
-    /// The state's number, from 1 to `STAGE_COUNT`, or 0. States can repeat, so this is only a rough measure of progress.
+    /// The state's number, from 1 to `STAGE_COUNT`, or 0.
+    /// States can repeat, so this is only a rough measure of progress.
     pub fn stage(&self) -> u32 {
         (1..).zip(STAGES).find(|(_, state)| self.status.state == *state).map_or(0, |(stage, _)| stage)
     }

@@ -67,7 +67,8 @@ impl Driver for EmbeddedClusterDriver {
         Ok(())
     }
 
-    /// Each upgrade creates a new Installation, so the target has a fixed name that stands for the current Installation.
+    /// Each upgrade creates a new Installation, so the target has a fixed name that stands for the current
+    /// Installation.
     fn target(&self) -> TargetObject {
         TargetObject {
             api_version: API_VERSION.into(),

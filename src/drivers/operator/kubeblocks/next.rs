@@ -85,7 +85,8 @@ impl KubeBlocksObservation {
         let is_busy = self.active_request().is_some() || self.cluster.status.phase == "Updating";
         let must_force = is_busy && (context.is_rollback || context.is_repair);
         let upgrade = match wanted {
-            // 0.7 and 0.8 cannot force a request past a stuck request, so the driver edits the Cluster as a request would.
+            // 0.7 and 0.8 cannot force a request past a stuck request, so the driver edits the Cluster as a
+            // request would.
             VersionConfig::ClusterVersion(name) if must_force && self.generation == ApiGeneration::V07 => {
                 return Action::start(Write::merge_dynamic(
                     &self.generation.apps("Cluster"),

@@ -6,7 +6,7 @@ use crate::domain::types::names::short_list;
 
 /// Why a field path is invalid, or leads to no string in an object.
 #[derive(Debug, thiserror::Error)]
-pub enum FieldPathError {
+pub enum VersionFieldError {
     #[error("{path:?} is not a path to a field; write it as in spec.sources[0].targetRevision")]
     Syntax { path: String },
     #[error("a version is not set in the {root}; name a field of the spec")]
@@ -20,16 +20,16 @@ pub enum FieldPathError {
 }
 
 /// A parsed path such as `spec.sources[0].targetRevision`.
-pub struct FieldPath(Vec<PathSegment>);
+pub struct VersionField(Vec<PathSegment>);
 
 enum PathSegment {
     Key(String),
     Index(usize),
 }
 
-impl FieldPath {
-    pub fn parse(text: &str) -> Result<Self, FieldPathError> {
-        let syntax_error = || FieldPathError::Syntax { path: text.to_owned() };
+impl VersionField {
+    pub fn parse(text: &str) -> Result<Self, VersionFieldError> {
+        let syntax_error = || VersionFieldError::Syntax { path: text.to_owned() };
         let mut segments = Vec::new();
         for key_with_indexes in text.trim_start_matches('.').split('.') {
             let mut pieces = key_with_indexes.split('[');
@@ -43,28 +43,29 @@ impl FieldPath {
         }
         match segments.first() {
             Some(PathSegment::Key(root)) if root == "status" || root == "metadata" => {
-                Err(FieldPathError::OutsideSpec { root: root.clone() })
+                Err(VersionFieldError::OutsideSpec { root: root.clone() })
             }
             _ => Ok(Self(segments)),
         }
     }
 
     /// The field's value. A missing field is an error, because it is more likely a typo than a field to add.
-    pub fn read<'a>(&self, object: &'a Value) -> Result<&'a str, FieldPathError> {
+    pub fn read<'a>(&self, object: &'a Value) -> Result<&'a str, VersionFieldError> {
         let mut node = object;
         for segment in &self.0 {
             node = match segment {
-                PathSegment::Key(key) => node.get(key).ok_or_else(|| FieldPathError::MissingKey {
+                PathSegment::Key(key) => node.get(key).ok_or_else(|| VersionFieldError::MissingKey {
                     key: key.clone(),
                     existing: short_list(node.as_object().into_iter().flat_map(|fields| fields.keys())),
                 })?,
-                PathSegment::Index(index) => node.get(index).ok_or(FieldPathError::MissingItem { index: *index })?,
+                PathSegment::Index(index) => node.get(index).ok_or(VersionFieldError::MissingItem { index: *index })?,
             };
         }
-        node.as_str().ok_or(FieldPathError::NotAString)
+        node.as_str().ok_or(VersionFieldError::NotAString)
     }
 
-    /// The merge patch that sets the field. Such a patch replaces a whole list, so the rest of a list comes from `object`.
+    /// The merge patch that sets the field.
+    /// Such a patch replaces a whole list, so the rest of a list comes from `object`.
     pub fn merge_patch(&self, object: &Value, value: &str) -> Value {
         build_patch(&self.0, object, value, false)
     }
@@ -106,8 +107,8 @@ mod tests {
     #[test]
     fn a_patch_has_only_the_field_but_keeps_the_rest_of_a_list() {
         let object = json!({"spec": {"other": 1, "sources": [{"chart": "a", "at": "1"}, {"chart": "b", "at": "1"}]}});
-        let patch = FieldPath::parse("spec.sources[1].at").unwrap().merge_patch(&object, "2");
+        let patch = VersionField::parse("spec.sources[1].at").unwrap().merge_patch(&object, "2");
         assert_eq!(patch, json!({"spec": {"sources": [{"chart": "a", "at": "1"}, {"chart": "b", "at": "2"}]}}));
-        assert!(["", "spec..a", "spec.a[x]", "status.version"].iter().all(|path| FieldPath::parse(path).is_err()));
+        assert!(["", "spec..a", "spec.a[x]", "status.version"].iter().all(|path| VersionField::parse(path).is_err()));
     }
 }

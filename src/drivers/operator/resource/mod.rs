@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use self::{field::FieldPath, observation::ResourceObservation};
+use self::{field::VersionField, observation::ResourceObservation};
 use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
@@ -126,7 +126,7 @@ impl Driver for ResourceDriver {
         if self.kind.is_empty() || !self.kind.sample().chars().all(|c| c.is_ascii_alphanumeric()) {
             return Err(FieldError::at("kind", "write the kind as in a manifest, such as HelmRelease"));
         }
-        FieldPath::parse(&self.field.sample()).map_err(|error| FieldError::at("field", error.to_string()))?;
+        VersionField::parse(&self.field.sample()).map_err(|error| FieldError::at("field", error.to_string()))?;
         if self.value.as_ref().is_some_and(|value| !value.sample_with(to.as_str()).contains(to.as_str())) {
             return Err(FieldError::at("value", "the value would be the same for every version; put `{{ to }}` in it"));
         }

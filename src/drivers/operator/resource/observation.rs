@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{
     ResourceDriver,
     expression::{CelScope, ExpressionError},
-    field::{FieldPath, FieldPathError},
+    field::{VersionField, VersionFieldError},
 };
 use crate::{
     domain::{
@@ -34,7 +34,7 @@ enum ResourceError {
     #[error("{source}. That API version has: {served}")]
     UnknownKind { source: TargetError, served: String },
     #[error("{title} has no field {path}: {source}")]
-    UnreadableField { title: String, path: String, source: FieldPathError },
+    UnreadableField { title: String, path: String, source: VersionFieldError },
 }
 
 /// The stored plan of an attempt: the field's text before and after the upgrade.
@@ -54,7 +54,7 @@ pub struct ResourceObservation {
     pub object: Arc<DynamicObject>,
     /// The object as messages name it.
     pub title: String,
-    pub field: FieldPath,
+    pub field: VersionField,
     /// The field's text in the object.
     pub current_value: String,
     /// The field's text for the version of this hop.
@@ -125,7 +125,7 @@ impl ResourceObservation {
         let pods = read_pods(settings, reader).await?;
         let object = found?;
         let title = target.title(&settings.kind);
-        let field = FieldPath::parse(&settings.field).map_err(ObserveError::invalid)?;
+        let field = VersionField::parse(&settings.field).map_err(ObserveError::invalid)?;
         let current_value = field.read(&object.data).map_err(|source| {
             let path = settings.field.to_string();
             ObserveError::invalid(ResourceError::UnreadableField { title: title.clone(), path, source })

@@ -97,7 +97,8 @@ impl Driver for StatefulSetDriver {
     }
 
     /// The StatefulSet's resourceVersion, while all pods are ready. The status counts the pods, so the version changes
-    /// when a pod turns unready or is replaced. It does not change when something happens to a pod that is already unready.
+    /// when a pod turns unready or is replaced.
+    /// It does not change when something happens to a pod that is already unready.
     async fn fingerprint(&self, reader: &mut Reader) -> Option<String> {
         let set = self.object_ref().find::<StatefulSet>(reader).await.ok()?;
         let ready = set.status.as_ref()?.ready_replicas.unwrap_or(0);

@@ -117,7 +117,8 @@ impl StatefulSetObservation {
         let blockers =
             budget_blocker.into_iter().chain(self.other_container_blocker()).chain(containers.blockers(to, last_plan));
 
-        // A rollback keeps the pods on these revisions, so the revision of an unfinished upgrade must not be among them.
+        // A rollback keeps the pods on these revisions, so the revision of an unfinished upgrade must not
+        // be among them.
         let old_revisions: BTreeSet<_> = outdated_pods
             .iter()
             .filter(|(_, pod)| unfinished.is_none() || !self.is_updated(pod))
@@ -149,7 +150,8 @@ impl StatefulSetObservation {
         })
     }
 
-    /// The main container's image in a pod that is not updated. `is_cleaned_up` says that `last_plan`'s attempt has ended.
+    /// The main container's image in a pod that is not updated.
+    /// `is_cleaned_up` says that `last_plan`'s attempt has ended.
     fn old_image_of<'a>(&self, pod: &'a Pod, last_plan: Option<&'a ImagePlan>, is_cleaned_up: bool) -> Option<&'a str> {
         // The cleanup patch leaves the status stale for a moment. It does not change the template, so the stale
         // `updateRevision` still holds.
