@@ -1,4 +1,4 @@
-# Both must be Debian, and the runtime's release no older than the builder's. See docs/deploy.md.
+# Both must be Debian, and the runtime's release no older than the builder's. See docs/how-to/deploy.md.
 ARG BUILD_IMAGE=rust:1.95.0-slim-bookworm
 ARG RUNTIME_IMAGE=debian:12.12-slim
 

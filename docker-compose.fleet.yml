@@ -1,4 +1,4 @@
-# Swaps the demo for your own clusters. See docs/deploy.md.
+# Swaps the demo for your own clusters. See docs/how-to/deploy.md.
 #
 #   export COMPOSE_FILE=docker-compose.yml:docker-compose.fleet.yml
 #   export FLEET_DIR=~/fleet FLEET_KUBECONFIG=~/.kube/config FLEET_UID=$(id -u)

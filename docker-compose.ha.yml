@@ -1,4 +1,4 @@
-# The profile `ha`: two daemons on PostgreSQL and your own clusters, in place of the demo. See docs/deploy.md.
+# The profile `ha`: two daemons on PostgreSQL and your own clusters, in place of the demo. See docs/how-to/deploy.md.
 # It is a file of its own because Compose asks for required variables even in a profile that is off.
 #
 #   export COMPOSE_FILE=docker-compose.yml:docker-compose.ha.yml COMPOSE_PROFILES=ha

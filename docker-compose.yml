@@ -4,7 +4,7 @@
 #   Grafana     http://127.0.0.1:3000
 #   Prometheus  http://127.0.0.1:9090
 #
-# For your own clusters, add docker-compose.fleet.yml, or docker-compose.ha.yml for two daemons. See docs/deploy.md.
+# For your own clusters, add docker-compose.fleet.yml, or docker-compose.ha.yml for two daemons. See docs/how-to/deploy.md.
 
 x-confined: &confined
   read_only: true

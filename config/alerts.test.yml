@@ -19,7 +19,7 @@ tests:
           - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db, reason: PodFaulty}
             exp_annotations:
               summary: "cart failed on a: PodFaulty"
-              description: "db was not rolled back, and is not tried again. Run `fleetup why a`."
+              description: "db was not rolled back, and is not retried automatically. Run `fleetup why a`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetupupgradefailed"
       - {eval_time: 7m, alertname: FleetupUpgradeFailed, exp_alerts: []}
@@ -38,7 +38,7 @@ tests:
           - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
             exp_annotations:
               summary: "The outcome of cart on a is unknown"
-              description: "The exit code of its program is lost, so db may be half upgraded. Run `fleetup why a`."
+              description: "The exit code of the upgrade program was lost, so db may be partly upgraded. Run `fleetup why a`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetupoutcomeunknown"
       - {eval_time: 7m, alertname: FleetupOutcomeUnknown, exp_alerts: []}
@@ -82,7 +82,7 @@ tests:
           - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
             exp_annotations:
               summary: "cart could not be rolled back on a"
-              description: "db may be down, and needs a person. Run `fleetup why a`."
+              description: "db may be down, and needs manual repair. Run `fleetup why a`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetuprollbackfailed"
 
@@ -107,7 +107,7 @@ tests:
           - exp_labels: {severity: critical, rollout: cart}
             exp_annotations:
               summary: "1 failed target(s) of cart wait for their rollback"
-              description: "They are still on the version that failed. Run `fleetup status`."
+              description: "The targets are still on the version that failed. Run `fleetup status`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetuprollbackwaiting"
       - {eval_time: 19m, alertname: FleetupRollbackWaiting, exp_alerts: []}
@@ -128,8 +128,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, cluster: a, rollout: cart, target: db}
             exp_annotations:
-              summary: "cart has not moved on a for over an hour"
-              description: "db is part of the way through. Run `fleetup why a`."
+              summary: "cart has made no progress on a for over an hour"
+              description: "db is partly upgraded. Run `fleetup why a`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetupupgradestalled"
       - {eval_time: 82m, alertname: FleetupUpgradeStalled, exp_alerts: []}
@@ -178,8 +178,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, cluster: stuck, rollout: cart, target: db}
             exp_annotations:
-              summary: "cart has not moved on stuck for over an hour"
-              description: "db is part of the way through. Run `fleetup why stuck`."
+              summary: "cart has made no progress on stuck for over an hour"
+              description: "db is partly upgraded. Run `fleetup why stuck`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=stuck"
               runbook: "docs/runbook.md#fleetupupgradestalled"
 
@@ -196,7 +196,7 @@ tests:
           - exp_labels: {severity: warning, cluster: a, rollout: cart}
             exp_annotations:
               summary: "2 node(s) of a will not drain"
-              description: "The drain has outlasted drainStalledAfter, and holds up cart."
+              description: "The drain has taken longer than drainStalledAfter, and blocks cart."
               dashboard: "/d/fleetup-rollout?var-rollout=cart&var-cluster=a"
               runbook: "docs/runbook.md#fleetupnodedrainstalled"
       - {eval_time: 9m, alertname: FleetupNodeDrainStalled, exp_alerts: []}
@@ -216,7 +216,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart, reason: PodFaulty}
             exp_annotations:
               summary: "cart was rolled back on 1 target(s): PodFaulty"
-              description: "They run their previous version again, and are not tried again."
+              description: "The targets run their previous version again, and are not retried automatically."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetupupgraderolledback"
 
@@ -234,7 +234,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
               summary: "cart has halted"
-              description: "Its failures are over maxFailures, or a rollback has failed. Nothing more starts until a person decides."
+              description: "A wave has exceeded maxFailures, or a rollback has failed. Nothing more starts until a person lifts the halt."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetuprollouthalted"
 
@@ -254,7 +254,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
               summary: "cart asks for a version that has failed before"
-              description: "An earlier run of it was halted or rolled back. Nothing starts until `fleetup retry`."
+              description: "An earlier run of this version was halted or rolled back. Nothing starts until `fleetup retry`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetupversionfailedbefore"
 
@@ -273,7 +273,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
               summary: "cart is held by unhealthy targets"
-              description: "Too many of its upgraded targets are in an incident. Nothing more starts until they are well, or excused."
+              description: "Too many upgraded targets have an open incident. Nothing more starts until they recover or are skipped."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
       - {eval_time: 19m, alertname: FleetupRolloutHeldByIncidents, exp_alerts: []}
@@ -293,8 +293,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
-              summary: "cart is paused, because a guard is gone from the fleet file"
-              description: "`fleetup status` names the guard. Put it back, or accept the edit with `fleetup resume`."
+              summary: "cart is paused, because a guard was removed from the fleet file"
+              description: "`fleetup status` names the guard. Restore the guard, or accept the edit with `fleetup resume`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetupguardremoved"
       - eval_time: 3m
@@ -303,7 +303,7 @@ tests:
           - exp_labels: {severity: warning, cluster: a, reason: IdentityChanged}
             exp_annotations:
               summary: "a is held as IdentityChanged"
-              description: "Its context leads to another cluster, or two upgrades share a target. Run `fleetup why a`."
+              description: "The context points at a different cluster than before, or two upgrades share a target. Run `fleetup why a`."
               dashboard: "/d/fleetup-fleet?var-cluster=a"
               runbook: "docs/runbook.md#fleetupwrongtarget"
 
@@ -324,7 +324,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart}
             exp_annotations:
               summary: "2 upgrade(s) of cart did not start in time"
-              description: "startWithin ran out. They are not tried again."
+              description: "The upgrades did not start within startWithin, and are not retried automatically."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetupwindowbreached"
 
@@ -345,7 +345,7 @@ tests:
           - exp_labels: {severity: warning, rollout: cart, reason: Forbidden}
             exp_annotations:
               summary: "1 upgrade(s) of cart cannot start: Forbidden"
-              description: "They have been blocked for over an hour. Run `fleetup plan`."
+              description: "The upgrades have been blocked for over an hour. Run `fleetup plan`."
               dashboard: "/d/fleetup-rollout?var-rollout=cart"
               runbook: "docs/runbook.md#fleetupupgradesblocked"
 
@@ -362,7 +362,7 @@ tests:
           - exp_labels: {severity: warning, cluster: c0}
             exp_annotations:
               summary: "fleetup cannot reach c0"
-              description: "It gives no answer, or rejects the credentials. Run `fleetup why c0`."
+              description: "The cluster does not respond, or rejects the credentials. Run `fleetup why c0`."
               dashboard: "/d/fleetup-fleet?var-cluster=c0"
               runbook: "docs/runbook.md#fleetupclusterunreachable"
       - {eval_time: 22m, alertname: FleetupClusterUnreachable, exp_alerts: []}
@@ -390,7 +390,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "fleetup cannot reach 11 clusters"
-              description: "Look first at what they share: the network of the daemon, or its credentials."
+              description: "Look for a common cause first, such as the network or the credentials of the daemon."
               dashboard: "/d/fleetup-fleet"
               runbook: "docs/runbook.md#fleetupmanyclustersunreachable"
       - {eval_time: 22m, alertname: FleetupManyClustersUnreachable, exp_alerts: []}
@@ -409,7 +409,7 @@ tests:
           - exp_labels: {severity: critical, job: fleetup}
             exp_annotations:
               summary: "fleetup is down, or cannot be scraped"
-              description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+              description: "Upgrades in flight may be unmonitored, and no other fleetup alert can fire."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupdown"
 
@@ -425,7 +425,7 @@ tests:
           - exp_labels: {severity: critical, job: fleetup}
             exp_annotations:
               summary: "fleetup is down, or cannot be scraped"
-              description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+              description: "Upgrades in flight may be unmonitored, and no other fleetup alert can fire."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupdown"
 
@@ -442,7 +442,7 @@ tests:
           - exp_labels: {severity: warning, job: fleetup, instance: b}
             exp_annotations:
               summary: "The replica b of fleetup is down, or cannot be scraped"
-              description: "Another is up, but there may be none left to take over from it."
+              description: "Another replica is up, but there may be no standby left."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupreplicadown"
       - {eval_time: 16m, alertname: FleetupDown, exp_alerts: []}
@@ -462,8 +462,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: fleetup}
             exp_annotations:
-              summary: "No fleetup daemon leads"
-              description: "Upgrades in flight are unwatched, and no alert about the fleet can fire. Look at the store."
+              summary: "No fleetup daemon is the leader"
+              description: "Upgrades in flight are unmonitored, and no alert about the fleet can fire. Check the store."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupnoleader"
       - {eval_time: 16m, alertname: FleetupNoLeader, exp_alerts: []}
@@ -481,7 +481,7 @@ tests:
           - exp_labels: {severity: warning, job: fleetup, instance: a}
             exp_annotations:
               summary: "fleetup cannot use its store on a"
-              description: "That daemon cannot lead until it can reach and write the store. Its log has the error."
+              description: "The daemon cannot be the leader until it can reach and write to the store. Its log has the error."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupstoredown"
       - {eval_time: 7m, alertname: FleetupStoreDown, exp_alerts: []}
@@ -498,8 +498,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: fleetup, instance: a}
             exp_annotations:
-              summary: "fleetup on a has an old fleet file"
-              description: "While it leads, nothing new starts until it has the file that was last in force, or a newly edited one."
+              summary: "fleetup on a has an outdated fleet file"
+              description: "While this daemon is the leader, nothing new starts. Give it the latest fleet file, or edit its copy."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupfleetfilebehind"
       - {eval_time: 15m, alertname: FleetupFleetFileBehind, exp_alerts: []}
@@ -516,7 +516,7 @@ tests:
           - exp_labels: {severity: warning, job: fleetup}
             exp_annotations:
               summary: "fleetup has rejected its fleet file"
-              description: "Nothing new starts until it is mended. Run `fleetup check`."
+              description: "Nothing new starts until the fleet file is fixed. Run `fleetup check`."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupreloadfailed"
       - {eval_time: 10m, alertname: FleetupReloadFailed, exp_alerts: []}
@@ -534,7 +534,7 @@ tests:
           - exp_labels: {severity: warning, actor: upgrader}
             exp_annotations:
               summary: "The upgrader actor of fleetup keeps restarting"
-              description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
+              description: "The actor panics, or cannot commit to the store. Check the log, and the disk of the state directory."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupactorrestarting"
 
@@ -551,6 +551,6 @@ tests:
           - exp_labels: {severity: warning, receiver: chat}
             exp_annotations:
               summary: "fleetup cannot notify chat"
-              description: "Its messages have been refused or lost for 15 minutes, and are dropped after three days."
+              description: "Deliveries have been failing for 15 minutes. Undelivered notifications are dropped after three days."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupnotificationsfailing"

@@ -1,6 +1,6 @@
 # Prometheus alert rules for daemons scraped as the job `fleetup`. Each has an entry in docs/runbook.md.
-# `critical` means that a target may be broken, or unwatched, now. `warning` can wait for the morning.
-# The fleet's series come from whichever daemon leads, so rules about the fleet keep no `instance`.
+# `critical` means that a target may be broken or unmonitored right now. A `warning` can wait until working hours.
+# The fleet's series come from the current leader, so rules about the fleet drop the `instance` label.
 groups:
   - name: fleetup-upgrades
     rules:
@@ -13,7 +13,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.rollout }} failed on {{ $labels.cluster }}: {{ $labels.reason }}"
-          description: "{{ $labels.target }} was not rolled back, and is not tried again. Run `fleetup why {{ $labels.cluster }}`."
+          description: "{{ $labels.target }} was not rolled back, and is not retried automatically. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupupgradefailed"
 
@@ -23,11 +23,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The outcome of {{ $labels.rollout }} on {{ $labels.cluster }} is unknown"
-          description: "The exit code of its program is lost, so {{ $labels.target }} may be half upgraded. Run `fleetup why {{ $labels.cluster }}`."
+          description: "The exit code of the upgrade program was lost, so {{ $labels.target }} may be partly upgraded. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupoutcomeunknown"
 
-      # In whichever phase its run is. A restart that mends itself ends its incident after stableFor.
+      # Fires in any phase of the run. After a harmless pod restart, the incident ends once stableFor has passed.
       - alert: FleetupUpgradedTargetUnhealthy
         expr: count by (cluster, rollout, target) (fleetup_upgrade_incident_start_timestamp_seconds{excused="false"})
         for: 5m
@@ -44,11 +44,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.rollout }} could not be rolled back on {{ $labels.cluster }}"
-          description: "{{ $labels.target }} may be down, and needs a person. Run `fleetup why {{ $labels.cluster }}`."
+          description: "{{ $labels.target }} may be down, and needs manual repair. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetuprollbackfailed"
 
-      # Such a target is neither Failed nor in flight, so no other rule sees it.
+      # A target that waits for its rollback is neither Failed nor in flight, so no other rule covers it.
       - alert: FleetupRollbackWaiting
         expr: |
           count by (rollout) (
@@ -59,12 +59,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} failed target(s) of {{ $labels.rollout }} wait for their rollback"
-          description: "They are still on the version that failed. Run `fleetup status`."
+          description: "The targets are still on the version that failed. Run `fleetup status`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetuprollbackwaiting"
 
-      # The reason is no label: one that comes and goes would start the alert afresh. Time spent held on purpose is no
-      # stall. `changes` would miss a step that was made between two leaders.
+      # The alert has no `reason` label, because a changing reason would restart it. Time spent waiting on purpose is not
+      # a stall. `changes` would miss progress that was made during a failover.
       - alert: FleetupUpgradeStalled
         expr: |
           max by (cluster, rollout, target) (max_over_time(fleetup_upgrade_progress_ratio[1h]))
@@ -77,8 +77,8 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.rollout }} has not moved on {{ $labels.cluster }} for over an hour"
-          description: "{{ $labels.target }} is part of the way through. Run `fleetup why {{ $labels.cluster }}`."
+          summary: "{{ $labels.rollout }} has made no progress on {{ $labels.cluster }} for over an hour"
+          description: "{{ $labels.target }} is partly upgraded. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupupgradestalled"
 
@@ -88,7 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} node(s) of {{ $labels.cluster }} will not drain"
-          description: "The drain has outlasted drainStalledAfter, and holds up {{ $labels.rollout }}."
+          description: "The drain has taken longer than drainStalledAfter, and blocks {{ $labels.rollout }}."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}&var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupnodedrainstalled"
 
@@ -98,7 +98,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} was rolled back on {{ $value }} target(s): {{ $labels.reason }}"
-          description: "They run their previous version again, and are not tried again."
+          description: "The targets run their previous version again, and are not retried automatically."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetupupgraderolledback"
 
@@ -110,7 +110,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} has halted"
-          description: "Its failures are over maxFailures, or a rollback has failed. Nothing more starts until a person decides."
+          description: "A wave has exceeded maxFailures, or a rollback has failed. Nothing more starts until a person lifts the halt."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetuprollouthalted"
 
@@ -120,7 +120,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} asks for a version that has failed before"
-          description: "An earlier run of it was halted or rolled back. Nothing starts until `fleetup retry`."
+          description: "An earlier run of this version was halted or rolled back. Nothing starts until `fleetup retry`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetupversionfailedbefore"
 
@@ -130,7 +130,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} is held by unhealthy targets"
-          description: "Too many of its upgraded targets are in an incident. Nothing more starts until they are well, or excused."
+          description: "Too many upgraded targets have an open incident. Nothing more starts until they recover or are skipped."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetuprolloutheldbyincidents"
 
@@ -139,8 +139,8 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.rollout }} is paused, because a guard is gone from the fleet file"
-          description: "`fleetup status` names the guard. Put it back, or accept the edit with `fleetup resume`."
+          summary: "{{ $labels.rollout }} is paused, because a guard was removed from the fleet file"
+          description: "`fleetup status` names the guard. Restore the guard, or accept the edit with `fleetup resume`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetupguardremoved"
 
@@ -150,7 +150,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.cluster }} is held as {{ $labels.reason }}"
-          description: "Its context leads to another cluster, or two upgrades share a target. Run `fleetup why {{ $labels.cluster }}`."
+          description: "The context points at a different cluster than before, or two upgrades share a target. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-fleet?var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupwrongtarget"
 
@@ -160,7 +160,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} upgrade(s) of {{ $labels.rollout }} did not start in time"
-          description: "startWithin ran out. They are not tried again."
+          description: "The upgrades did not start within startWithin, and are not retried automatically."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetupwindowbreached"
 
@@ -174,13 +174,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} upgrade(s) of {{ $labels.rollout }} cannot start: {{ $labels.reason }}"
-          description: "They have been blocked for over an hour. Run `fleetup plan`."
+          description: "The upgrades have been blocked for over an hour. Run `fleetup plan`."
           dashboard: "/d/fleetup-rollout?var-rollout={{ $labels.rollout | urlquery }}"
           runbook: "docs/runbook.md#fleetupupgradesblocked"
 
   - name: fleetup-clusters
     rules:
-      # Above 10 clusters, FleetupManyClustersUnreachable speaks for them all.
+      # Above 10 clusters, FleetupManyClustersUnreachable fires instead of this alert.
       - alert: FleetupClusterUnreachable
         expr: |
           max by (cluster) (fleetup_cluster_up) == 0
@@ -189,7 +189,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "fleetup cannot reach {{ $labels.cluster }}"
-          description: "It gives no answer, or rejects the credentials. Run `fleetup why {{ $labels.cluster }}`."
+          description: "The cluster does not respond, or rejects the credentials. Run `fleetup why {{ $labels.cluster }}`."
           dashboard: "/d/fleetup-fleet?var-cluster={{ $labels.cluster | urlquery }}"
           runbook: "docs/runbook.md#fleetupclusterunreachable"
 
@@ -199,7 +199,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "fleetup cannot reach {{ $value }} clusters"
-          description: "Look first at what they share: the network of the daemon, or its credentials."
+          description: "Look for a common cause first, such as the network or the credentials of the daemon."
           dashboard: "/d/fleetup-fleet"
           runbook: "docs/runbook.md#fleetupmanyclustersunreachable"
 
@@ -211,7 +211,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "fleetup is down, or cannot be scraped"
-          description: "Upgrades in flight may be unwatched, and no other fleetup alert can fire."
+          description: "Upgrades in flight may be unmonitored, and no other fleetup alert can fire."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupdown"
 
@@ -221,7 +221,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The replica {{ $labels.instance }} of fleetup is down, or cannot be scraped"
-          description: "Another is up, but there may be none left to take over from it."
+          description: "Another replica is up, but there may be no standby left."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupreplicadown"
 
@@ -230,19 +230,19 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No fleetup daemon leads"
-          description: "Upgrades in flight are unwatched, and no alert about the fleet can fire. Look at the store."
+          summary: "No fleetup daemon is the leader"
+          description: "Upgrades in flight are unmonitored, and no alert about the fleet can fire. Check the store."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupnoleader"
 
-      # FleetupNoLeader pages if this leaves nobody to lead.
+      # FleetupNoLeader pages if no daemon can become the leader as a result.
       - alert: FleetupStoreDown
         expr: fleetup_store_up == 0
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: "fleetup cannot use its store on {{ $labels.instance }}"
-          description: "That daemon cannot lead until it can reach and write the store. Its log has the error."
+          description: "The daemon cannot be the leader until it can reach and write to the store. Its log has the error."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupstoredown"
 
@@ -251,8 +251,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "fleetup on {{ $labels.instance }} has an old fleet file"
-          description: "While it leads, nothing new starts until it has the file that was last in force, or a newly edited one."
+          summary: "fleetup on {{ $labels.instance }} has an outdated fleet file"
+          description: "While this daemon is the leader, nothing new starts. Give it the latest fleet file, or edit its copy."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupfleetfilebehind"
 
@@ -262,7 +262,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "fleetup has rejected its fleet file"
-          description: "Nothing new starts until it is mended. Run `fleetup check`."
+          description: "Nothing new starts until the fleet file is fixed. Run `fleetup check`."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupreloadfailed"
 
@@ -272,7 +272,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.actor }} actor of fleetup keeps restarting"
-          description: "It panics, or cannot commit to the store. Look at the log, and at the disk of the state folder."
+          description: "The actor panics, or cannot commit to the store. Check the log, and the disk of the state directory."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupactorrestarting"
 
@@ -282,6 +282,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "fleetup cannot notify {{ $labels.receiver }}"
-          description: "Its messages have been refused or lost for 15 minutes, and are dropped after three days."
+          description: "Deliveries have been failing for 15 minutes. Undelivered notifications are dropped after three days."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupnotificationsfailing"

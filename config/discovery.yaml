@@ -1,4 +1,4 @@
-# A fleet that is whatever the kubeconfigs hold. New contexts join without a restart.
+# A fleet of all matching contexts in the kubeconfig files. New contexts join without a restart.
 discovery:
   - kubeconfig:
       path: kubeconfig*.yaml      # a file or a glob; default: the files that kubectl reads

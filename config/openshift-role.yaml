@@ -1,4 +1,4 @@
-# What the driver `openshift` needs. Bind it to the kubeconfig's user, and leave out the opt-ins that you do not use.
+# The permissions of the `openshift` driver. Bind them to the kubeconfig's user, and omit optional features that you do not use.
 # For `alerts` with no url, also bind OpenShift's ClusterRole cluster-monitoring-view.
 # For `silences`, also bind its Role monitoring-alertmanager-edit in openshift-monitoring.
 apiVersion: rbac.authorization.k8s.io/v1

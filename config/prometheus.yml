@@ -6,7 +6,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  # The alert rules know the daemon by this name.
+  # The alert rules expect this job name.
   - job_name: fleetup
     static_configs:
       - targets: ["fleetup:9480"]

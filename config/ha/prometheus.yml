@@ -6,7 +6,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  # The alert rules know the daemons by this name. Only the leader has the fleet's series, so both are scraped.
+  # The alert rules expect this job name. Only the leader exports the fleet's series, so both daemons are scraped.
   - job_name: fleetup
     static_configs:
       - targets: ["fleetup:9480", "fleetup-2:9480"]

@@ -1,4 +1,4 @@
-# Azure AKS: one command moves the control plane and every node pool. Repeating it resumes a failed upgrade.
+# Azure AKS: one command upgrades the control plane and every node pool. Repeating it resumes a failed upgrade.
 # Labels: distribution=aks, subscription (its ID), and resource-group. The cluster has the same name in AKS.
 # Credentials: an `az login` of the daemon's user, with the role Azure Kubernetes Service Contributor Role.
 # Limits: one minor at a time, to a version that `az aks get-upgrades` lists. Surge nodes need spare quota. If only the

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Upgrades an EKS control plane and its managed node groups. A second run skips what has the version.
+# Upgrades an EKS control plane and its managed node groups. A second run skips those that are already on the version.
 set -euo pipefail
 
 (($# == 4)) || { echo "usage: eks.sh CLUSTER REGION PROFILE MINOR" >&2; exit 2; }
@@ -8,7 +8,7 @@ cluster=$1 region=$2 profile=$3 to=${4#v}
 
 eks() { AWS_PAGER='' aws eks "$@" --region "$region" --profile "$profile" --output text; }
 
-# An update outlives the run that began it, and EKS refuses a second one meanwhile.
+# An update continues after the script that started it has ended, and EKS rejects a second update meanwhile.
 settle() {
   local status
   while true; do
@@ -18,7 +18,7 @@ settle() {
   done
 }
 
-# A cluster is ACTIVE again after a failure too, so only the update tells how it went.
+# A cluster is ACTIVE again after a failure too, so only the update's own status shows the result.
 follow() {
   local status errors
   while true; do
@@ -50,7 +50,7 @@ refuse() {
   exit 1
 }
 
-# A control plane does not go back by itself, so every group is looked at before it moves.
+# This script cannot roll the control plane back, so it validates every node group before it upgrades the control plane.
 groups=$(eks list-nodegroups --cluster-name "$cluster" --query nodegroups)
 for group in $groups; do
   facts=$(eks describe-nodegroup --cluster-name "$cluster" --nodegroup-name "$group" \
@@ -65,7 +65,7 @@ done
 settle describe-cluster --name "$cluster" --query cluster.status
 current=$(eks describe-cluster --name "$cluster" --query cluster.version)
 if [[ $current != "$to" ]]; then
-  # EKS wants the groups level with the control plane before that moves on.
+  # EKS requires the node groups to be on the control plane's version before the control plane is upgraded.
   for group in $groups; do
     upgrade_group "$group" "$current"
   done

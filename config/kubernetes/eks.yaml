@@ -2,9 +2,10 @@
 # Labels: distribution=eks, region, and profile (a profile of the AWS CLI). The cluster has the same name in EKS.
 # Credentials: that profile, with eks:DescribeCluster, UpdateClusterVersion, DescribeUpdate, ListNodegroups,
 #   DescribeNodegroup and UpdateNodegroupVersion.
-# Limits: give a minor, one above the cluster's. Add-ons, Fargate, Karpenter and self-managed nodes are not moved; with
-#   such nodes, set `verify: controlPlane`. Groups that lag are first brought level with the control plane. A group that
-#   could not follow (a custom AMI, Amazon Linux 2 past 1.32, or not ACTIVE) fails it before any change. No rollback.
+# Limits: give a minor version, one above the cluster's. Add-ons, Fargate, Karpenter and self-managed nodes are not
+#   upgraded; with such nodes, set `verify: controlPlane`. Node groups on an older version are first upgraded to the
+#   control plane's version. If a group cannot be upgraded (a custom AMI, Amazon Linux 2 past 1.32, or not ACTIVE), the
+#   script fails before it changes anything. No rollback.
 # Tested with the real AWS CLI against a stand-in for EKS. Not run against a live cluster.
 rollouts:
   - name: eks

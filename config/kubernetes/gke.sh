@@ -7,7 +7,7 @@ cluster=$1 project=$2 location=$3 to=${4#v}
 
 gke() { gcloud container "$@" --project "$project" --location "$location" --quiet; }
 
-# gcloud would give up after an hour, while GKE goes on. The rollout's `timeout` is the limit instead.
+# gcloud would stop waiting after an hour, while GKE continues. The rollout's `timeout` is the limit instead.
 upgrade() { gke clusters upgrade "$cluster" --timeout 604800 "$@"; }
 
 version=$(gke clusters describe "$cluster" --format 'value(currentMasterVersion)')
@@ -16,9 +16,9 @@ case $version in
   *) upgrade --master --cluster-version "$to" ;;
 esac
 
-# No pool is skipped, since its version does not prove that all of its nodes have moved.
+# No pool is skipped, since its version does not prove that all of its nodes are upgraded.
 pools=$(gke node-pools list --cluster "$cluster" --format 'value(name)')
 for pool in $pools; do
-  # With no version it takes the control plane's, whereas a minor could mean a newer patch.
+  # Without a version, the pool gets the control plane's version. A minor version alone could select a newer patch.
   upgrade --node-pool "$pool"
 done

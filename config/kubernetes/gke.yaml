@@ -2,7 +2,7 @@
 # Labels: distribution=gke, project, and location (a region or a zone). The cluster has the same name in GKE.
 # Credentials: gcloud's active account, with roles/container.clusterAdmin in the project.
 # Limits: one minor at a time, to a version that the cluster's release channel offers. Not for Autopilot. GKE also
-#   upgrades by itself, outside the waves, unless a maintenance exclusion holds it. Give large pools a longer `timeout`.
+#   upgrades by itself, outside the waves, unless a maintenance exclusion applies. Give large pools a longer `timeout`.
 #   No rollback.
 # Tested with a stand-in for gcloud. Not run against a live cluster.
 rollouts:

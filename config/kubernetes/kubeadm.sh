@@ -11,7 +11,7 @@ nodes() { kubectl get nodes --selector "$1" --output 'jsonpath={.items[*].metada
 field() { kubectl get node "$1" --output "jsonpath=$2"; }
 
 package() {
-  # Each minor has a repository of its own.
+  # Each minor version has its own package repository.
   on "$1" "sed -i -E 's,/v[0-9]+[.][0-9]+/deb,/v${to%.*}/deb,' /etc/apt/sources.list.d/kubernetes.list"
   on "$1" "apt-get update"
   on "$1" "env DEBIAN_FRONTEND=noninteractive apt-get install -y --allow-change-held-packages \
@@ -19,7 +19,7 @@ package() {
   on "$1" "apt-mark hold $2"
 }
 
-# Polled, since a lone API server may be away while its kubelet restarts.
+# Polls, because a single API server may be down while its kubelet restarts.
 await() {
   local ready='{.status.nodeInfo.kubeletVersion} {.status.conditions[?(@.type=="Ready")].status}'
   for _ in {1..60}; do
@@ -35,7 +35,7 @@ planes=$(nodes "$role")
 workers=$(nodes "!$role")
 [[ $planes ]] || { echo "no node has the label $role" >&2; exit 1; }
 
-# Every API server goes first, since no kubelet may be newer than any of them.
+# All API servers are upgraded first, because no kubelet may be newer than any API server.
 step="apply -y v$to"
 for node in $planes; do
   package "$node" kubeadm

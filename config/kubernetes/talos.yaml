@@ -1,4 +1,4 @@
-# Talos Linux: one command moves the control plane and every kubelet. It can be repeated after a failure.
+# Talos Linux: one command upgrades the control plane and every kubelet. It can be repeated after a failure.
 # Labels: distribution=talos, and control-plane (the IPv4 address or host name of one control plane node).
 # Credentials: a talosconfig (TALOSCONFIG, or ~/.talos/config) with an os:admin context named after each cluster.
 # Limits: give a full version, at most one minor up, that both talosctl and the nodes' Talos support. Talos itself is not
@@ -11,7 +11,7 @@ rollouts:
     paused: true
     driver:
       command:
-        # No --from: talosctl finds the lowest version itself, which stays right on a retry.
+        # No --from: talosctl finds the lowest version itself, which is still correct on a retry.
         upgrade:
           - talosctl
           - upgrade-k8s

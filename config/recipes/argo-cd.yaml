@@ -12,12 +12,12 @@ rollouts:
         field: spec.source.targetRevision
         # An Application has no observedGeneration.
         observed: self.status.sync.comparedTo.source.targetRevision == self.spec.source.targetRevision
-        # sync.revision is what was compared, which runs only once it is synced.
+        # sync.revision is the revision that Argo CD compared. That revision runs only once the Application is synced.
         running: >-
           self.status.sync.status == 'Synced' ? self.status.sync.revision
           : self.status.history[size(self.status.history) - 1].revision
         ready: self.status.sync.status == 'Synced' && self.status.health.status == 'Healthy'
-        # Until the comparison after the sync, the health is the old version's.
+        # Until Argo CD compares again after the sync, the health status describes the old version.
         done: >-
           !has(self.operation)
           && (!has(self.status.operationState) || (

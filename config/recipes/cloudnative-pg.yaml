@@ -11,9 +11,9 @@ rollouts:
         selector: upgrades=fleetup
         field: spec.imageName
         # Write the whole tag that your clusters have: a bare 17.6 is an older Debian, whose glibc sorts text differently.
-        # A cluster with another image or variant is held as Invalid.
+        # A cluster with another image or variant waits as Invalid.
         value: "ghcr.io/cloudnative-pg/postgresql:{{ to }}-standard-trixie"
-        # The status names the new image, and is healthy, before any pod has restarted. So the pods have to show it.
+        # The status names the new image, and is healthy, before any pod has restarted. So the version is read from the pods.
         podLabel: cnpg.io/cluster
         running: >-
           (pods.filter(p, p.spec.containers.exists(c, c.name == 'postgres' && c.image != self.spec.imageName))
@@ -24,6 +24,6 @@ rollouts:
         done: >-
           pods.filter(p, p.spec.containers.exists(c, c.name == 'postgres' && c.image == self.spec.imageName)).size()
           >= self.spec.instances
-        # A bad image has no phase of its own, and ends at progressDeadline.
+        # No phase indicates a bad image, so such an upgrade fails at progressDeadline.
         failed: >-
           self.status.phase in ['Cluster is unrecoverable and needs manual intervention', 'Invalid cluster definition']

@@ -18,7 +18,7 @@ rollouts:
         done: "!self.status.conditions.exists(c, c.type == 'Reconciling' && c.status == 'True')"
         # Flux has used up its own retries.
         failed: self.status.conditions.exists(c, c.type == 'Stalled' && c.status == 'True')
-        # It stays so until its failure counts are reset, as `flux reconcile helmrelease --reset` does.
+        # A HelmRelease stays failed until its failure counts are reset, as `flux reconcile helmrelease --reset` does.
         onRetry:
           annotations: [reconcile.fluxcd.io/requestedAt, reconcile.fluxcd.io/resetAt]
         observed: >-

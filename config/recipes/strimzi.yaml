@@ -22,7 +22,7 @@ rollouts:
             message: >-
               Strimzi would raise the metadata version, and then there is no way back;
               set spec.kafka.metadataVersion to status.kafkaMetadataVersion, and raise it yourself afterwards
-        # Other reasons, such as a time-out, can clear on a later pass.
+        # Other reasons, such as a time-out, can clear on a later reconcile.
         failed: >-
           self.status.conditions.exists(c, c.type == 'NotReady' && c.status == 'True' && has(c.reason)
           && c.reason in ['KafkaUpgradeException', 'UnsupportedKafkaVersionException', 'InvalidResourceException'])

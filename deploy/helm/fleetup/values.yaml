@@ -2,42 +2,42 @@
 image:
   repository: fleetup
   tag: ""                  # default: the chart's appVersion
-  digest: ""               # wins over the tag
+  digest: ""               # takes precedence over the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 # The fleet file: --set-file fleet=fleet.yaml. A change needs no restart.
-# It is text, because Helm would read `version: 1.30` as 1.3, and the stream `y` as true.
+# The value is a string, because Helm would read `version: 1.30` as 1.3, and the stream `y` as true.
 fleet: |
   clusters:
     - {name: local, kubeconfig: in-cluster.kubeconfig}
-# In place of `fleet`: a ConfigMap of your own, with the key fleet.yaml.
+# Instead of `fleet`: your own ConfigMap, with the key fleet.yaml.
 existingFleetConfigMap: ""
 
-# Secrets with kubeconfigs. The fleet file finds each at kubeconfigs/NAME.
-# The one named `default` serves the clusters that name no kubeconfig.
+# Secrets with kubeconfigs. The fleet file refers to each as kubeconfigs/NAME.
+# The entry `default` is used by clusters that do not name a kubeconfig.
 kubeconfigs: {}
 #  default: {secret: fleet-kubeconfig}      # the key is `kubeconfig`, unless given
 #  prod: {secret: prod-kubeconfig, key: value}
 
-# Gives the pod its service account's token, and the fleet file in-cluster.kubeconfig, whose context is `local`.
+# Mounts the service account's token, and in-cluster.kubeconfig for the fleet file to use. Its context is `local`.
 # The chart grants the account nothing: `fleetup rbac` prints what your fleet file needs.
 inCluster: true
 
 # The API's tokens, by name, from Secrets. They are read at start.
-# With none, the daemon makes an operator's; with PostgreSQL, at least one is needed.
+# Without tokens, the daemon generates an operator token. With PostgreSQL, at least one token is required.
 tokens: {}
 #  on-call: {role: operator, secret: fleetup-tokens, key: on-call}   # the key is `token`, unless given
 
 tls:
-  secret: ""               # of type kubernetes.io/tls; with it, the daemon speaks HTTPS only
+  secret: ""               # of type kubernetes.io/tls; if set, the daemon serves HTTPS only
 
 probeInterval: 60s
 logFormat: json
 retention: 90d             # how long history is kept
-execPlugins: []            # those that a hub's Secrets may name, such as "aws eks get-token"
+execPlugins: []            # the plugins that a hub's Secrets may run, such as "aws eks get-token"
 
-# More than 1 needs PostgreSQL. One leads, and the others stand by.
+# More than 1 needs PostgreSQL. One replica is the leader, and the others are standbys.
 replicas: 1
 
 # With url.secret, the store is in PostgreSQL and there is no claim. The URL and the password are read at start.
@@ -46,7 +46,7 @@ postgres:
   password: {secret: "", key: password}   # if the URL has none
   ca: {secret: "", key: ca.crt}           # with it, sslmode is verify-full; `require` in the URL checks only the authority
 
-# The SQLite store. Its claim outlives the release. Kubernetes refuses later changes here; to grow it, edit the claim.
+# The SQLite store. Its claim outlives the release. These values are immutable; to grow the volume, edit the claim.
 persistence:
   existingClaim: ""
   storageClass: ""         # default: the cluster's. SQLite needs a block device or a local disk, not NFS
@@ -71,11 +71,11 @@ ingress:
   host: ""
   tlsSecret: ""
 
-# Without `tls` or `ingress.tlsSecret`, tokens are taken only through a port-forward. Set this if something else in
-# front of the daemon ends TLS, such as a load balancer or a service mesh.
+# Without `tls` or `ingress.tlsSecret`, tokens are accepted only through a port-forward. Set this if something else in
+# front of the daemon terminates TLS, such as a load balancer or a service mesh.
 behindTlsProxy: false
 
-# Lets only the peers in `from` reach the daemon; with none, nobody. Traffic to the clusters is left alone.
+# Lets only the peers in `from` reach the daemon. An empty list blocks all ingress. Egress is not restricted.
 networkPolicy:
   enabled: false
   from: []
@@ -97,12 +97,12 @@ dashboards:
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
-# Memory grows with the fleet. There is no CPU limit, since throttling would eat into requests' deadlines.
+# Memory grows with the fleet. There is no CPU limit, because throttling would make requests time out.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 1Gi}
 
-# These meet the Pod Security Standard `restricted`. On OpenShift the three ids are left out, for it to assign.
+# These meet the Pod Security Standard `restricted`. On OpenShift the three IDs are omitted, so that OpenShift assigns them.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -1,10 +1,10 @@
-# Everything on, with the store in SQLite.
+# Enables every feature, with the store in SQLite.
 image:
   repository: registry.example.com/fleetup
   digest: sha256:0000000000000000000000000000000000000000000000000000000000000000
 imagePullSecrets: [{name: registry}]
 
-# It names only the kubeconfig that the ConfigMap holds, so that `fleetup check` needs no Secret.
+# This fleet file names only the kubeconfig in the ConfigMap, so that `fleetup check` needs no Secret.
 fleet: |
   clusters:
     - {name: local, kubeconfig: in-cluster.kubeconfig, labels: {env: dev}}

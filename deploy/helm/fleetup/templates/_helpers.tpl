@@ -62,7 +62,7 @@ annotations:
 {{- toYaml $affinity -}}
 {{- end }}
 
-{{/* Paths start at /etc/fleetup, where this file is. */}}
+{{/* Paths are relative to /etc/fleetup, where the settings file is mounted. */}}
 {{- define "fleetup.settings" -}}
 fleet = "fleet.yaml"
 {{- if not .Values.postgres.url.secret }}

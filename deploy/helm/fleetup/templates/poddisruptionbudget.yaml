@@ -5,7 +5,7 @@ metadata:
   {{- include "fleetup.metadata" (dict "root" .) | nindent 2 }}
 spec:
   maxUnavailable: 1
-  # While the database is away no pod is ready, which must not block the drain of a node.
+  # While the database is unavailable, no pod is ready. That must not block the drain of a node.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

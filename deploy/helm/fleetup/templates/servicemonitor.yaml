@@ -19,13 +19,13 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       relabelings:
-        # The alert rules know the daemon by this name, whatever the release is called.
+        # The alert rules expect this job name, regardless of the release's name.
         - {action: replace, targetLabel: job, replacement: fleetup}
         {{- if .Values.postgres.url.secret }}
-        # Each replica is an instance of its own.
+        # Each replica is a separate instance.
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name], separator: /}
         {{- else }}
-        # In place of the pod's address, so that series and alerts carry on across a restart.
+        # Replaces the pod's address, so that series and alerts continue across a restart.
         - {action: replace, targetLabel: instance, replacement: {{ printf "%s/%s" .Release.Namespace (include "fleetup.fullname" .) | quote }}}
         {{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- $scheme := include "fleetup.scheme" . | upper -}}
 {{- $postgres := .Values.postgres.url.secret -}}
 {{- if and (gt (int .Values.replicas) 1) (not $postgres) -}}
-{{- fail "more than one replica needs PostgreSQL, since daemons cannot share SQLite: set postgres.url.secret" -}}
+{{- fail "more than one replica needs PostgreSQL, because daemons cannot share SQLite: set postgres.url.secret" -}}
 {{- end -}}
 {{- if and $postgres (not .Values.tokens) -}}
 {{- fail "with PostgreSQL the daemon makes no token of its own: name at least one in tokens" -}}
@@ -17,13 +17,13 @@ metadata:
 spec:
   replicas: {{ int .Values.replicas }}
   {{- if $postgres }}
-  # A new pod stands by before an old one stops, so there is always one to take the lead.
+  # A new pod is ready as a standby before an old pod stops, so a replica can always become the leader.
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- else }}
-  # One daemon owns a SQLite store. A StatefulSet, unlike a Deployment, starts no pod while the last may still run.
-  # With OrderedReady, a pod that never turned ready would hold up the update that mends it.
+  # One daemon owns a SQLite store. A StatefulSet, unlike a Deployment, starts no pod while the previous pod may still run.
+  # With OrderedReady, a pod that never turned ready would block the update that fixes it.
   podManagementPolicy: Parallel
   serviceName: {{ $name | quote }}
   {{- end }}
@@ -35,7 +35,7 @@ spec:
       labels:
         {{- merge (include "fleetup.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        # Settings are read at start. The fleet file is followed, so it has no checksum here.
+        # Settings are read only at startup. The daemon reloads the fleet file itself, so that needs no checksum here.
         checksum/settings: {{ include "fleetup.settings" . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
@@ -61,7 +61,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run, --settings, /etc/fleetup/settings.toml]
           {{- if $postgres }}
-          # Read-only, so that a Secret that holds no URL stops the daemon, and does not give each pod its own store.
+          # Read-only, so that a Secret without a URL stops the daemon, instead of giving each pod its own SQLite store.
           workingDir: /etc/fleetup
           {{- end }}
           env:
@@ -101,7 +101,7 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: {{ lower $scheme }}, scheme: {{ $scheme }}}
             timeoutSeconds: 5
-          # So that `kubectl describe pod` shows a mistake in the fleet file.
+          # So that `kubectl describe pod` shows an error in the fleet file.
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -148,7 +148,7 @@ spec:
                   name: {{ quote . }}
                   items: [{key: {{ quote $.Values.postgres.ca.key }}, path: postgres/ca.crt}]
               {{- end }}
-        # Credential plugins cache tokens here, so it stays off the node's disk.
+        # Credential plugins cache tokens in this volume, so it is kept in memory.
         - name: home
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         - name: tmp
@@ -163,7 +163,7 @@ spec:
         {{- end }}
   {{- if not (or $postgres .Values.persistence.existingClaim) }}
   volumeClaimTemplates:
-    # This cannot be changed later, so it has no label with a version.
+    # The claim template is immutable, so it has no label with a version.
     - apiVersion: v1
       kind: PersistentVolumeClaim
       metadata:
