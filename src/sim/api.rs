@@ -1,4 +1,4 @@
-//! From an HTTP request to the object store, and back.
+//! The simulated API server's routes: turns an HTTP request into an operation on the cluster's objects.
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -19,21 +19,25 @@ use super::{
 };
 use crate::domain::types::{names::Labels, version::Version};
 
+/// An HTTP response of the simulated API server.
 pub type SimResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 pub fn reply(result: Result<Value, StatusError>) -> SimResponse {
-    let (code, body) = result.map_or_else(|refusal| (refusal.code, refusal.status()), |body| (200, body));
-    let mut reply = whole(&body);
+    let (code, body) = match result {
+        Ok(body) => (200, body),
+        Err(error) => (error.code, error.status()),
+    };
+    let mut reply = json_response(&body);
     *reply.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     reply
 }
 
-fn whole(body: &impl Serialize) -> SimResponse {
+fn json_response(body: &impl Serialize) -> SimResponse {
     as_json(Full::from(serde_json::to_vec(body).unwrap_or_default()).boxed_unsync())
 }
 
 #[derive(Serialize)]
-struct List<'a> {
+struct ObjectList<'a> {
     #[serde(flatten)]
     head: Value,
     items: Vec<&'a Arc<Value>>,
@@ -53,7 +57,7 @@ pub fn bad_request(message: impl ToString) -> StatusError {
     StatusError { code: 400, reason: "BadRequest", message: message.to_string() }
 }
 
-fn unknown(head: &Parts) -> StatusError {
+fn unknown_route(head: &Parts) -> StatusError {
     StatusError {
         code: 404,
         reason: "NotFound",
@@ -61,7 +65,7 @@ fn unknown(head: &Parts) -> StatusError {
     }
 }
 
-/// That of the node which stands for the control plane, if there is one.
+/// Returns the body of `/version`: the kubelet version of the control plane node, if the cluster has that node.
 fn version(cluster: &SimCluster) -> Value {
     let node =
         cluster.objects().get(&Key { kind: kinds::NODE, namespace: String::new(), name: nodes::SERVER.into() }).ok();
@@ -71,12 +75,12 @@ fn version(cluster: &SimCluster) -> Value {
 }
 
 pub fn handle_request(cluster: &SimCluster, head: &Parts, body: &[u8]) -> SimResponse {
-    route(cluster, head, body).unwrap_or_else(|refusal| reply(Err(refusal)))
+    route(cluster, head, body).unwrap_or_else(|error| reply(Err(error)))
 }
 
 fn route(cluster: &SimCluster, head: &Parts, body: &[u8]) -> Result<SimResponse, StatusError> {
     let found = |value| Ok(reply(Ok(value)));
-    let path: Vec<_> = head.uri.path().split('/').filter(|step| !step.is_empty()).collect();
+    let path: Vec<_> = head.uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
     let (api_version, rest) = match path[..] {
         ["version"] => return found(version(cluster)),
         ["metrics"] => return Ok(Response::new(Full::from("apiserver_current_inflight_requests 0\n").boxed_unsync())),
@@ -88,25 +92,26 @@ fn route(cluster: &SimCluster, head: &Parts, body: &[u8]) -> Result<SimResponse,
         }
         ["api", version, ref rest @ ..] => (version.to_owned(), rest),
         ["apis", group, version, ref rest @ ..] => (format!("{group}/{version}"), rest),
-        _ => return Err(unknown(head)),
+        _ => return Err(unknown_route(head)),
     };
     let (namespace, plural, rest) = match *rest {
         [] => return found(kinds::resources(&api_version)),
         ["namespaces", namespace, plural, ref rest @ ..] => (namespace, plural, rest),
         [plural, ref rest @ ..] => ("", plural, rest),
     };
-    let kind = kinds::find(&api_version, plural).ok_or_else(|| unknown(head))?;
+    let kind = kinds::find(&api_version, plural).ok_or_else(|| unknown_route(head))?;
     let key = Key { kind, namespace: namespace.to_owned(), name: rest.first().copied().unwrap_or_default().to_owned() };
     let parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let parameters: HashMap<_, _> = parameters.into_owned().filter(|(_, value)| !value.is_empty()).collect();
     let body = if body.is_empty() {
         Value::Null
     } else {
-        serde_json::from_slice(body).map_err(|error| bad_request(format!("the simulator takes only JSON: {error}")))?
+        serde_json::from_slice(body)
+            .map_err(|error| bad_request(format!("the simulator accepts only JSON bodies: {error}")))?
     };
     let is_dry_run = parameters.contains_key("dryRun") || !body["dryRun"].is_null();
     if is_dry_run && head.method != "PATCH" && rest.last() != Some(&"eviction") {
-        return Err(bad_request("the simulator has dry runs only of patches and evictions"));
+        return Err(bad_request("the simulator supports dry runs only for patches and evictions"));
     }
 
     let mut objects = cluster.objects();
@@ -129,9 +134,9 @@ fn route(cluster: &SimCluster, head: &Parts, body: &[u8]) -> Result<SimResponse,
             evict(&mut objects, key, &body["deleteOptions"], is_dry_run)?;
             return found(json!({"apiVersion": "v1", "kind": "Status", "status": "Success", "code": 201}));
         }
-        _ => return Err(unknown(head)),
+        _ => return Err(unknown_route(head)),
     };
-    Ok(whole(&object))
+    Ok(json_response(&object))
 }
 
 fn list(
@@ -140,26 +145,32 @@ fn list(
     parameters: &HashMap<String, String>,
 ) -> Result<SimResponse, StatusError> {
     let mut node = None;
-    match parameters.get("fieldSelector").map(|fields| fields.split_once('=').filter(|_| !fields.contains(','))) {
-        None => {}
-        Some(Some(("metadata.name", name))) => key.name = name.trim_start_matches('=').into(),
-        Some(Some(("spec.nodeName", name))) => node = Some(name.trim_start_matches('=').into()),
-        Some(_) => return Err(bad_request("the simulator selects by no field but metadata.name and spec.nodeName")),
+    if let Some(fields) = parameters.get("fieldSelector") {
+        let is_single = !fields.contains(',');
+        match fields.split_once('=') {
+            Some(("metadata.name", name)) if is_single => key.name = name.trim_start_matches('=').into(),
+            Some(("spec.nodeName", name)) if is_single => node = Some(name.trim_start_matches('=').into()),
+            _ => {
+                return Err(bad_request(
+                    "the simulator supports only the field selectors metadata.name and spec.nodeName",
+                ));
+            }
+        }
     }
     let labels = parameters.get("labelSelector").map(|text| text.parse()).transpose().map_err(bad_request)?;
     let number = |name| parameters.get(name).map(|text| text.parse::<u64>()).transpose().map_err(bad_request);
-    let query = ObjectFilter { key, labels, node };
+    let filter = ObjectFilter { key, labels, node };
     if parameters.get("watch").is_some_and(|watch| watch == "true" || watch == "1") {
         let timeout = Duration::from_secs(number("timeoutSeconds")?.unwrap_or(1800));
-        let events = objects.watch(query, number("resourceVersion")?.filter(|version| *version > 0));
+        let events = objects.watch(filter, number("resourceVersion")?.filter(|version| *version > 0));
         return Ok(stream(events.take_until(tokio::time::sleep(timeout))));
     }
     let head = json!({
-        "apiVersion": query.key.kind.api_version,
-        "kind": format!("{}List", query.key.kind.name),
+        "apiVersion": filter.key.kind.api_version,
+        "kind": format!("{}List", filter.key.kind.name),
         "metadata": {"resourceVersion": objects.version.to_string()},
     });
-    Ok(whole(&List { head, items: objects.list(&query).map(|(_, object)| object).collect() }))
+    Ok(json_response(&ObjectList { head, items: objects.list(&filter).map(|(_, object)| object).collect() }))
 }
 
 fn evict(objects: &mut ObjectStorage, key: Key, options: &Value, is_dry_run: bool) -> Result<(), StatusError> {
@@ -168,7 +179,8 @@ fn evict(objects: &mut ObjectStorage, key: Key, options: &Value, is_dry_run: boo
     let labels = Labels::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
     let covers = |budget: &Value| {
         let selector = LabelSelector::deserialize(&budget["spec"]["selector"]).ok();
-        selector.and_then(|it| kube::core::Selector::try_from(it).ok()).is_some_and(|it| it.matches(&labels))
+        let selector = selector.and_then(|selector| kube::core::Selector::try_from(selector).ok());
+        selector.is_some_and(|selector| selector.matches(&labels))
     };
     let budgets = ObjectFilter {
         key: Key { kind: kinds::POD_DISRUPTION_BUDGET, name: String::new(), ..key.clone() },
@@ -176,10 +188,9 @@ fn evict(objects: &mut ObjectStorage, key: Key, options: &Value, is_dry_run: boo
         node: None,
     };
     let budget = objects.list(&budgets).find(|(_, budget)| covers(budget));
+    let budget = budget.map(|(key, budget)| (key.clone(), Value::clone(budget)));
     let is_running = pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
-    if let Some((budget_key, mut budget)) =
-        budget.filter(|_| is_running).map(|(key, it)| (key.clone(), Value::clone(it)))
-    {
+    if is_running && let Some((budget_key, mut budget)) = budget {
         let allowed = budget["status"]["disruptionsAllowed"].as_u64().and_then(|allowed| allowed.checked_sub(1));
         let left = allowed.ok_or_else(|| key.error(429, "DisruptionBudget", "is needed by its disruption budget"))?;
         budget["status"]["disruptionsAllowed"] = json!(left);

@@ -1,4 +1,4 @@
-//! A simulated fleet on a thread of its own, so that it takes no turns from a daemon in the same process.
+//! A simulated fleet on its own thread, so that the simulation does not delay a daemon in the same process.
 
 use std::{
     io::{self, Write},
@@ -18,46 +18,50 @@ use super::{
     workload,
 };
 
-/// A cluster that runs the StatefulSet `shop/cart`, three pods under a disruption budget, and `kube-system/dns`, one pod.
+/// Describes a cluster to simulate. Each cluster runs the StatefulSets `shop/cart` (three pods under a disruption
+/// budget) and `kube-system/dns` (one pod).
 pub struct SimClusterSpec {
     pub name: String,
+    /// The image tag of `shop/cart`.
     pub version: &'static str,
-    /// Gives it nodes, and operators that upgrade them, on this release.
+    /// Gives the cluster nodes on this release, and the operators that upgrade them.
     pub distribution: Option<(Distribution, &'static str)>,
-    /// They apply once the pods are up.
+    /// The faults take effect once the pods are ready.
     pub faults: Faults,
 }
 
+/// The Kubernetes distribution that a simulated cluster imitates.
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Distribution {
     Openshift,
-    /// It is its own management cluster, with the Cluster `shop/main`.
+    /// The cluster is its own management cluster, with the Cluster `shop/main`.
     ClusterApi,
     K3s,
 }
 
-/// Dropping it ends the simulation.
+/// A running simulated fleet. Dropping this value ends the simulation.
 pub struct SimFleet {
     kubeconfig: Value,
     _stop: oneshot::Sender<()>,
 }
 
 impl SimFleet {
-    pub async fn start(blueprints: Vec<SimClusterSpec>) -> anyhow::Result<Self> {
-        // Both ends of each connection may be in this process. Too low a limit shows as errors later.
+    pub async fn start(specs: Vec<SimClusterSpec>) -> anyhow::Result<Self> {
+        // Both ends of each connection may be in this process. If the limit cannot be raised, connections fail later.
         rlimit::increase_nofile_limit(u64::MAX).ok();
-        let ((ready, started), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
+        let (ready, started) = oneshot::channel();
+        let (stop, stopped) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let simulate = async {
-            ready.send(build(blueprints).await).ok();
+            ready.send(build(specs).await).ok();
             stopped.await.ok();
         };
         std::thread::Builder::new().name("simulator".into()).spawn(move || runtime.block_on(simulate))?;
-        Ok(Self { kubeconfig: started.await.context("the simulator has died")??, _stop: stop })
+        Ok(Self { kubeconfig: started.await.context("the simulator's thread ended during startup")??, _stop: stop })
     }
 
-    /// Whole or not at all, with mode 0600, and never over another file.
+    /// Writes the fleet's kubeconfig atomically, with mode 0600. Fails if the file exists.
     pub fn write_kubeconfig(&self, path: &Path) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         writeln!(file, "{:#}", self.kubeconfig)?;
@@ -66,8 +70,8 @@ impl SimFleet {
     }
 }
 
-async fn build(blueprints: Vec<SimClusterSpec>) -> anyhow::Result<Value> {
-    let clusters: Vec<_> = stream::iter(blueprints).map(populate).buffered(32).try_collect().await?;
+async fn build(specs: Vec<SimClusterSpec>) -> anyhow::Result<Value> {
+    let clusters: Vec<_> = stream::iter(specs).map(populate).buffered(32).try_collect().await?;
     let server = Server::bind(&clusters).await?;
     let kubeconfig = server.kubeconfig.clone();
     tokio::spawn(server.run());
@@ -86,23 +90,23 @@ async fn populate(
     }
     workload::create::<PodDisruptionBudget>(&client, "shop", workload::disruption_budget("cart", 1)).await?;
     workload::deploy(&client, "shop", workload::stateful_set("cart", &format!("shop/cart:{version}"), 3)).await?;
-    let changes = cluster.faults.subscribe();
+    let fault_updates = cluster.faults.subscribe();
     match distribution {
         Some((Distribution::Openshift, release)) => {
             let operators = OpenShift::new(&client);
             operators.install(release).await?;
-            tokio::spawn(operators.run(changes));
+            tokio::spawn(operators.run(fault_updates));
         }
         Some((Distribution::ClusterApi, release)) => {
             let operator = ClusterApi::new(&client, "shop", kinds::CLUSTER_API, &client);
             operator.install(release, true).await?;
-            tokio::spawn(async move { run_operator(operator.clone(), &operator.watched(), changes).await });
+            tokio::spawn(async move { run_operator(operator.clone(), &operator.watched(), fault_updates).await });
         }
         Some((Distribution::K3s, release)) => {
             let operator = SystemUpgrade::new(&client, "system-upgrade");
             workload::namespace(&client, "system-upgrade").await?;
             nodes::install(&operator.nodes, release, serde_json::json!({})).await?;
-            tokio::spawn(async move { run_operator(operator.clone(), &[operator.plans], changes).await });
+            tokio::spawn(async move { run_operator(operator.clone(), &[operator.plans], fault_updates).await });
         }
         None => {}
     }

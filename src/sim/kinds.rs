@@ -1,7 +1,8 @@
-//! The kinds that the simulator stores, and the discovery documents that tell kubectl of them.
+//! The kinds that the simulator stores, and the discovery documents that list those kinds.
 
 use serde_json::{Value, json};
 
+/// A kind of Kubernetes object, and where the API serves it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResourceKind {
     pub api_version: &'static str,
@@ -48,7 +49,7 @@ pub const COMPONENT_VERSION: &ResourceKind =
 pub const OPS_REQUEST: &ResourceKind = &namespaced("operations.kubeblocks.io/v1alpha1", "opsrequests", "OpsRequest");
 pub const JOB: &ResourceKind = &namespaced("batch/v1", "jobs", "Job");
 pub const PLAN: &ResourceKind = &namespaced("upgrade.cattle.io/v1", "plans", "Plan");
-/// A Cluster, its control plane, its MachineDeployments, its MachinePools and its Machines.
+/// The kinds of Cluster API, in this order: Cluster, control plane, MachineDeployment, MachinePool and Machine.
 pub const CLUSTER_API: [&ResourceKind; 5] = [
     &namespaced("cluster.x-k8s.io/v1beta2", "clusters", "Cluster"),
     &namespaced("controlplane.cluster.x-k8s.io/v1beta2", "kubeadmcontrolplanes", "KubeadmControlPlane"),
@@ -72,7 +73,7 @@ const BUILT_IN: &[&ResourceKind] = &[
     &namespaced("events.k8s.io/v1", "events", "Event"),
 ];
 
-/// Those for which a real API server needs a CRD.
+/// The kinds for which a real API server needs a CRD.
 pub const CUSTOM: &[&ResourceKind] = &[
     CLUSTER_VERSION,
     CLUSTER_OPERATOR,

@@ -1,4 +1,4 @@
-//! Simulated clusters that speak the Kubernetes HTTP API. The daemon cannot tell them from real ones.
+//! Simulated clusters that speak the Kubernetes HTTP API. The daemon treats them like real clusters.
 
 mod api;
 mod faults;
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 pub use self::{faults::Faults, server::Server};
 use self::{objects::ObjectStorage, standins::StandIns};
 
-/// One cluster: its objects, and what is wrong with it.
+/// One simulated cluster: its objects, and the faults that are injected into it.
 #[derive(Clone, Default)]
 pub struct SimCluster {
     objects: Arc<Mutex<ObjectStorage>>,
@@ -30,7 +30,7 @@ impl SimCluster {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A client from inside the cluster: it needs no socket, and faults of the network do not touch it.
+    /// Returns an in-process client, which needs no socket and is not affected by network faults.
     pub fn client(&self) -> kube::Client {
         let cluster = self.clone();
         let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
@@ -43,7 +43,7 @@ impl SimCluster {
         kube::Client::new(service, "default")
     }
 
-    /// Runs the kubelet and the controllers. It never returns.
+    /// Runs the stand-in kubelet and controllers forever.
     pub async fn run_controllers(self) {
         StandIns { client: self.client(), namespace: None, controllers: true, faults: self.faults.subscribe() }
             .run()

@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 use super::kinds::ResourceKind;
 use crate::domain::types::{names::Labels, selector::Selector};
 
-/// A watch that starts further back than this is told to list again, as after a compaction.
-const HISTORY: usize = 48;
+/// A watch that starts more revisions back than this must list again, as after an etcd compaction.
+const MAX_REVISIONS: usize = 48;
 
+/// Identifies one object in a cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub kind: &'static ResourceKind,
@@ -23,14 +24,14 @@ pub struct Key {
     pub name: String,
 }
 
-/// An empty namespace or name matches any.
+/// Selects the objects of a list or a watch. An empty namespace or name in `key` matches every object.
 pub struct ObjectFilter {
     pub key: Key,
     pub labels: Option<Selector>,
     pub node: Option<String>,
 }
 
-/// What becomes a `Status` with that code.
+/// A failed request, which the client receives as a Kubernetes `Status`.
 #[derive(Debug)]
 pub struct StatusError {
     pub code: u16,
@@ -38,6 +39,7 @@ pub struct StatusError {
     pub message: String,
 }
 
+/// One change to one object.
 struct Revision {
     number: u64,
     key: Key,
@@ -45,6 +47,7 @@ struct Revision {
     after: Option<Arc<Value>>,
 }
 
+/// The objects of one cluster, with their recent changes and the open watches.
 #[derive(Default)]
 pub struct ObjectStorage {
     stored: BTreeMap<Key, Arc<Value>>,
@@ -54,13 +57,13 @@ pub struct ObjectStorage {
 }
 
 impl Key {
-    pub fn error(&self, code: u16, reason: &'static str, what: &str) -> StatusError {
-        StatusError { code, reason, message: format!("{} {:?} {what}", self.kind.plural, self.name) }
+    pub fn error(&self, code: u16, reason: &'static str, problem: &str) -> StatusError {
+        StatusError { code, reason, message: format!("{} {:?} {problem}", self.kind.plural, self.name) }
     }
 }
 
-/// One event of a watch.
-fn line(kind: &str, object: &Value) -> Vec<u8> {
+/// Encodes one watch event as a line of JSON.
+fn watch_event(kind: &str, object: &Value) -> Vec<u8> {
     let mut line = format!(r#"{{"type":"{kind}","object":"#).into_bytes();
     serde_json::to_writer(&mut line, object).ok();
     line.extend(b"}\n");
@@ -69,23 +72,24 @@ fn line(kind: &str, object: &Value) -> Vec<u8> {
 
 impl ObjectFilter {
     fn matches(&self, key: &Key, object: &Value) -> bool {
-        let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
+        let is_match = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         let labels = || Labels::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
         self.key.kind == key.kind
-            && fits(&self.key.namespace, &key.namespace)
-            && fits(&self.key.name, &key.name)
+            && is_match(&self.key.namespace, &key.namespace)
+            && is_match(&self.key.name, &key.name)
             && self.node.as_ref().is_none_or(|node| object["spec"]["nodeName"] == **node)
             && self.labels.as_ref().is_none_or(|selector| selector.matches(&labels()))
     }
 
     fn event(&self, revision: &Revision) -> Option<Vec<u8>> {
-        let seen = |object: &Option<Arc<Value>>| object.clone().filter(|object| self.matches(&revision.key, object));
-        Some(match (seen(&revision.before), seen(&revision.after)) {
-            (None, Some(object)) => line("ADDED", &object),
-            (Some(_), Some(object)) => line("MODIFIED", &object),
+        let if_selected =
+            |object: &Option<Arc<Value>>| object.clone().filter(|object| self.matches(&revision.key, object));
+        Some(match (if_selected(&revision.before), if_selected(&revision.after)) {
+            (None, Some(object)) => watch_event("ADDED", &object),
+            (Some(_), Some(object)) => watch_event("MODIFIED", &object),
             (Some(mut object), None) => {
                 Arc::make_mut(&mut object)["metadata"]["resourceVersion"] = json!(revision.number.to_string());
-                line("DELETED", &object)
+                watch_event("DELETED", &object)
             }
             (None, None) => return None,
         })
@@ -97,27 +101,34 @@ impl ObjectStorage {
         self.stored.get(key).cloned().ok_or_else(|| key.error(404, "NotFound", "not found"))
     }
 
-    pub fn list<'a>(&'a self, query: &'a ObjectFilter) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
-        self.stored.iter().filter(|(key, object)| query.matches(key, object))
+    pub fn list<'a>(&'a self, filter: &'a ObjectFilter) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
+        self.stored.iter().filter(|(key, object)| filter.matches(key, object))
     }
 
-    /// Without a version to start from, it begins with what there is.
-    pub fn watch(&mut self, query: ObjectFilter, since: Option<u64>) -> UnboundedReceiver<Vec<u8>> {
+    /// Starts a watch. Without a resource version in `since`, the watch begins with an event for each existing object.
+    pub fn watch(&mut self, filter: ObjectFilter, since: Option<u64>) -> UnboundedReceiver<Vec<u8>> {
         let (sender, receiver) = unbounded();
         let send = |event| drop(sender.unbounded_send(event));
         match since {
-            None => self.list(&query).for_each(|(_, object)| send(line("ADDED", object))),
+            None => {
+                for (_, object) in self.list(&filter) {
+                    send(watch_event("ADDED", object));
+                }
+            }
             Some(since) if self.history.front().is_some_and(|oldest| oldest.number - 1 > since) => {
                 let expired = StatusError { code: 410, reason: "Expired", message: "too old resource version".into() };
-                send(line("ERROR", &expired.status()));
+                send(watch_event("ERROR", &expired.status()));
                 return receiver;
             }
             Some(since) => {
-                self.history.iter().filter(|it| it.number > since).filter_map(|it| query.event(it)).for_each(send)
+                let missed = self.history.iter().filter(|revision| revision.number > since);
+                for event in missed.filter_map(|revision| filter.event(revision)) {
+                    send(event);
+                }
             }
         }
         self.watches.retain(|(_, sender)| !sender.is_closed());
-        self.watches.push((query, sender));
+        self.watches.push((filter, sender));
         receiver
     }
 
@@ -126,21 +137,23 @@ impl ObjectStorage {
             return Err(key.error(409, "AlreadyExists", "already exists"));
         }
         let namespace = Some(&key.namespace).filter(|namespace| !namespace.is_empty());
-        let (uid, now) = (uuid::Uuid::new_v4(), format!("{:.0}", Timestamp::now()));
+        let uid = uuid::Uuid::new_v4();
+        let now = format!("{:.0}", Timestamp::now());
         let metadata = json!({"namespace": namespace, "uid": uid, "creationTimestamp": now, "generation": 1});
-        let given =
+        let server_fields =
             json!({"apiVersion": key.kind.api_version, "kind": key.kind.name, "metadata": metadata, "status": null});
-        json_patch::merge(&mut object, &given);
+        json_patch::merge(&mut object, &server_fields);
         Ok(self.put(key, object))
     }
 
-    /// Writes either the status or all the rest, as the two routes of a real server do.
+    /// Updates either the status or the rest of the object, as a real API server's two routes do.
     pub fn update(&mut self, key: Key, mut wanted: Value, status_only: bool) -> Result<Arc<Value>, StatusError> {
         let stored = self.get(&key)?;
         check_preconditions(&key, &stored, &wanted["metadata"])?;
-        let (mut object, status) = match status_only {
-            true => (Value::clone(&stored), wanted.get_mut("status").map(Value::take)),
-            false => (wanted, stored.get("status").cloned()),
+        let (mut object, status) = if status_only {
+            (Value::clone(&stored), wanted.get_mut("status").map(Value::take))
+        } else {
+            (wanted, stored.get("status").cloned())
         };
         let generation =
             stored["metadata"]["generation"].as_u64().unwrap_or(0) + u64::from(object["spec"] != stored["spec"]);
@@ -153,7 +166,7 @@ impl ObjectStorage {
         Ok(if object == *stored { stored } else { self.put(key, object) })
     }
 
-    /// A pod on a node is only marked, until its kubelet deletes it with no grace.
+    /// Deletes an object. A pod on a node is only marked as terminating, until a request has a grace period of 0.
     pub fn delete(&mut self, key: Key, options: &Value) -> Result<Arc<Value>, StatusError> {
         let stored = self.get(&key)?;
         check_preconditions(&key, &stored, &options["preconditions"])?;
@@ -179,9 +192,10 @@ impl ObjectStorage {
     fn publish(&mut self, key: Key, before: Option<Arc<Value>>, after: Option<Arc<Value>>) {
         self.version += 1;
         let revision = Revision { number: self.version, key, before, after };
-        self.watches
-            .retain(|(query, sender)| query.event(&revision).is_none_or(|it| sender.unbounded_send(it).is_ok()));
-        if self.history.len() == HISTORY {
+        self.watches.retain(|(filter, sender)| {
+            filter.event(&revision).is_none_or(|event| sender.unbounded_send(event).is_ok())
+        });
+        if self.history.len() == MAX_REVISIONS {
             self.history.pop_front();
         }
         self.history.push_back(revision);
@@ -191,7 +205,7 @@ impl ObjectStorage {
 pub fn check_preconditions(key: &Key, stored: &Value, preconditions: &Value) -> Result<(), StatusError> {
     let differs = |field: &&str| !preconditions[field].is_null() && preconditions[field] != stored["metadata"][field];
     match ["uid", "resourceVersion"].into_iter().find(differs) {
-        Some(field) => Err(key.error(409, "Conflict", &format!("has another {field} by now"))),
+        Some(field) => Err(key.error(409, "Conflict", &format!("has a different {field} than the precondition"))),
         None => Ok(()),
     }
 }

@@ -1,4 +1,4 @@
-//! Objects of any kind as plain JSON, for stand-in operators and for tests.
+//! Reads and writes objects of any kind as plain JSON, for stand-in operators and for tests.
 
 use std::time::Duration;
 
@@ -14,9 +14,9 @@ use tokio::sync::watch;
 
 use super::{Faults, kinds::ResourceKind};
 
-const AFTER_ERROR: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// The objects of one kind, in one namespace or in all.
+/// A client for the objects of one kind, in one namespace or in all namespaces.
 #[derive(Clone)]
 pub struct JsonApi {
     api: Api<DynamicObject>,
@@ -35,7 +35,7 @@ impl JsonApi {
         Self { api, kind }
     }
 
-    /// Null if there is none.
+    /// Returns the object, or `Value::Null` if it does not exist.
     pub async fn get(&self, name: &str) -> kube::Result<Value> {
         Ok(json!(self.api.get_opt(name).await?))
     }
@@ -44,11 +44,11 @@ impl JsonApi {
         Ok(self.api.list(&ListParams::default()).await?.into_iter().map(|object| json!(object)).collect())
     }
 
-    /// With its status, if it has one.
+    /// Creates the object, and then writes its status if it has a status.
     pub async fn create(&self, name: &str, mut object: Value) -> kube::Result<()> {
         let status = object["status"].take();
-        let given = json!({"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": {"name": name}, "status": null});
-        json_patch::merge(&mut object, &given);
+        let identity = json!({"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": {"name": name}, "status": null});
+        json_patch::merge(&mut object, &identity);
         let object = serde_json::from_value(object).map_err(kube::Error::SerdeError)?;
         self.api.create(&PostParams::default(), &object).await?;
         if status.is_null() { Ok(()) } else { self.patch_status(name, status).await }
@@ -62,7 +62,8 @@ impl JsonApi {
         self.api.patch_status(name, &PatchParams::default(), &Patch::Merge(json!({"status": status}))).await.map(drop)
     }
 
-    /// Writes it if it differs, unless the object has changed since it was read. True if it did.
+    /// Merges `status` into the object's status, and returns whether that needed a write. Fails if the object has
+    /// changed since it was read.
     pub async fn set_status(&self, object: &Value, status: Value) -> kube::Result<bool> {
         let mut merged = object["status"].clone();
         json_patch::merge(&mut merged, &status);
@@ -70,9 +71,9 @@ impl JsonApi {
             return Ok(false);
         }
         // A merge patch would drop the nulls in lists, some of which a schema requires.
-        let mut whole: DynamicObject = serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)?;
-        whole.data["status"] = merged;
-        self.api.replace_status(name(object), &PostParams::default(), &whole).await.map(|_| true)
+        let mut updated: DynamicObject = serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)?;
+        updated.data["status"] = merged;
+        self.api.replace_status(name(object), &PostParams::default(), &updated).await.map(|_| true)
     }
 
     pub async fn delete(&self, name: &str) -> kube::Result<()> {
@@ -100,37 +101,39 @@ pub fn is_true(status: &Value, kind: &str) -> bool {
     items(&status["conditions"]).any(|condition| condition["type"] == kind && condition["status"] == "True")
 }
 
-/// Sets one of a status's conditions. Its time moves only when it turns.
-pub fn set_condition(status: &mut Value, kind: &str, holds: bool, reason: &str, message: &str) {
-    let (mut all, truth): (Vec<_>, _) =
-        (items(&status["conditions"]).cloned().collect(), if holds { "True" } else { "False" });
-    let kept =
-        all.iter().find(|it| it["type"] == kind && it["status"] == truth).map(|it| it["lastTransitionTime"].clone());
-    let since = kept.unwrap_or_else(|| now().into());
-    all.retain(|it| it["type"] != kind);
-    all.push(json!({"type": kind, "status": truth, "reason": reason, "message": message, "lastTransitionTime": since}));
-    all.sort_by(|a, b| text(&a["type"]).cmp(text(&b["type"])));
-    status["conditions"] = all.into();
+/// Sets one of a status's conditions. The transition time changes only when the condition's status does.
+pub fn set_condition(status: &mut Value, kind: &str, is_met: bool, reason: &str, message: &str) {
+    let mut conditions: Vec<_> = items(&status["conditions"]).cloned().collect();
+    let value = if is_met { "True" } else { "False" };
+    let unchanged = conditions.iter().find(|condition| condition["type"] == kind && condition["status"] == value);
+    let since = unchanged.map_or_else(|| now().into(), |condition| condition["lastTransitionTime"].clone());
+    conditions.retain(|condition| condition["type"] != kind);
+    conditions.push(
+        json!({"type": kind, "status": value, "reason": reason, "message": message, "lastTransitionTime": since}),
+    );
+    conditions.sort_by(|a, b| text(&a["type"]).cmp(text(&b["type"])));
+    status["conditions"] = conditions.into();
 }
 
 /// A stand-in operator.
 pub trait Reconcile {
-    /// Takes one step. True if there may be another.
+    /// Takes one step. Returns whether there may be more to do.
     fn reconcile(&self, faults: &Faults) -> impl Future<Output = kube::Result<bool>> + Send;
 }
 
-/// Reconciles whenever one of `watched` or the faults change, and pauses between steps. It never returns.
+/// Runs an operator forever: reconciles whenever a watched object or the faults change, and pauses between steps.
 pub async fn run_operator(operator: impl Reconcile, watched: &[JsonApi], mut faults: watch::Receiver<Faults>) {
     let changes =
         |remote: &JsonApi| watcher(remote.api.clone(), watcher::Config::default()).default_backoff().map(drop).boxed();
     let mut changes = stream::select_all(watched.iter().map(changes)).ready_chunks(1024);
     loop {
-        let now = faults.borrow_and_update().clone();
-        match if now.stalled { Ok(false) } else { operator.reconcile(&now).await } {
-            Ok(true) => tokio::time::sleep(Duration::from_millis(now.pod_start_ms.into()) / 4).await,
+        let current = faults.borrow_and_update().clone();
+        let result = if current.stalled { Ok(false) } else { operator.reconcile(&current).await };
+        match result {
+            Ok(true) => tokio::time::sleep(Duration::from_millis(current.pod_start_ms.into()) / 4).await,
             Err(error) => {
-                tracing::debug!(%error, "a stand-in tries again");
-                tokio::time::sleep(AFTER_ERROR).await
+                tracing::debug!(%error, "a stand-in operator failed to reconcile, and will retry");
+                tokio::time::sleep(RETRY_DELAY).await
             }
             Ok(false) => tokio::select! {
                 _ = changes.next() => {}

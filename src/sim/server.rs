@@ -1,4 +1,4 @@
-//! Serves simulated clusters over TLS. Each has a loopback address, a certificate and a token of its own.
+//! Serves simulated clusters over TLS. Each cluster has its own loopback address, certificate and token.
 
 use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
@@ -20,12 +20,13 @@ use super::{
     objects::StatusError,
 };
 
-/// What a real server takes.
-const MAX_BODY: usize = 3 << 20;
+/// The largest request body that a real API server accepts.
+const MAX_BODY_BYTES: usize = 3 << 20;
 
+/// The HTTPS listeners of a set of simulated clusters.
 pub struct Server {
     endpoints: Vec<(TcpListener, Arc<ClusterEndpoint>)>,
-    /// It has a context for each cluster.
+    /// A kubeconfig with a context for each cluster.
     pub kubeconfig: Value,
 }
 
@@ -37,30 +38,38 @@ struct ClusterEndpoint {
 
 impl Server {
     pub async fn bind(clusters: &[(String, SimCluster)]) -> anyhow::Result<Self> {
-        let (mut endpoints, mut servers, mut users, mut contexts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut endpoints = Vec::new();
+        let mut servers = Vec::new();
+        let mut users = Vec::new();
+        let mut contexts = Vec::new();
         let mut provider = crate::util::tls::crypto_provider();
-        // A real API server takes the client's first choice, where rustls would insist on the slowest.
+        // A real API server accepts the client's first key exchange group, but rustls would insist on the slowest group.
         provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
-        let (provider, mut port) = (Arc::new(provider), 0);
+        let provider = Arc::new(provider);
+        let mut port = 0;
         for (address, (name, cluster)) in (Ipv4Addr::LOCALHOST.to_bits()..).map(Ipv4Addr::from_bits).zip(clusters) {
-            // They share a port number where they can, or too few would be left to connect from.
+            // The listeners share one port number where possible, so that enough ports remain for outgoing connections.
             let listener = match TcpListener::bind((address, port)).await {
                 Ok(listener) => listener,
-                Err(_) => TcpListener::bind((address, 0)).await.with_context(|| format!("cannot listen for {name}"))?,
+                Err(_) => TcpListener::bind((address, 0))
+                    .await
+                    .with_context(|| format!("cannot listen on loopback for simulated cluster {name}"))?,
             };
             port = listener.local_addr()?.port();
-            // The kind of key that k3s has.
+            // k3s uses the same kind of key.
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new([address.to_string()])?.self_signed(&key)?;
             let key = PrivatePkcs8KeyDer::from(key.serialize_der());
             let tls = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
             let tls = tls.with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key.into())?;
-            let (token, ca) = (uuid::Uuid::new_v4().simple().to_string(), STANDARD.encode(certificate.pem()));
+            let token = uuid::Uuid::new_v4().simple().to_string();
+            let ca = STANDARD.encode(certificate.pem());
             let server = json!({"server": format!("https://{address}:{port}"), "certificate-authority-data": ca});
             servers.push(json!({"name": name, "cluster": server}));
             users.push(json!({"name": name, "user": {"token": token}}));
             contexts.push(json!({"name": name, "context": {"cluster": name, "user": name}}));
-            let (tls, authorization) = (Arc::new(tls).into(), format!("Bearer {token}"));
+            let tls = Arc::new(tls).into();
+            let authorization = format!("Bearer {token}");
             endpoints.push((listener, Arc::new(ClusterEndpoint { tls, authorization, cluster: cluster.clone() })));
         }
         let kubeconfig = json!({
@@ -74,7 +83,7 @@ impl Server {
         Ok(Self { endpoints, kubeconfig })
     }
 
-    /// It never returns. Dropping it closes every connection.
+    /// Serves requests forever. Dropping the future closes every connection.
     pub async fn run(self) {
         self.endpoints
             .into_iter()
@@ -93,7 +102,7 @@ async fn accept(listener: TcpListener, endpoint: Arc<ClusterEndpoint>) {
             accepted = listener.accept() => accepted,
         };
         let Ok((socket, _)) = socket else {
-            // Out of file descriptors, most likely.
+            // The most likely cause is that the process is out of file descriptors.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -106,7 +115,7 @@ async fn accept(listener: TcpListener, endpoint: Arc<ClusterEndpoint>) {
     }
 }
 
-/// An error closes the connection with no answer.
+/// Handles one request, with the cluster's network faults. An error closes the connection without a response.
 async fn serve(
     ClusterEndpoint { authorization, cluster, .. }: &ClusterEndpoint,
     request: Request<Incoming>,
@@ -115,22 +124,22 @@ async fn serve(
     if head.headers.get(AUTHORIZATION).is_none_or(|offered| offered != authorization) {
         return Ok(reply(Err(StatusError { code: 401, reason: "Unauthorized", message: "Unauthorized".into() })));
     }
-    let body = Limited::new(body, MAX_BODY).collect().await.map_err(io::Error::other)?.to_bytes();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
     if head.uri.path() == "/faults" {
-        return Ok(reply(faults(cluster, &head.method, &body)));
+        return Ok(reply(handle_faults(cluster, &head.method, &body)));
     }
 
     let mut faults = cluster.faults.subscribe();
     let Faults { down, hung, proxy_not_found, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
-    let cut = || io::Error::from(io::ErrorKind::ConnectionAborted);
+    let disconnect = || io::Error::from(io::ErrorKind::ConnectionAborted);
     if down || hung {
         faults.wait_for(|faults| !faults.hung).await.ok();
-        return Err(cut());
+        return Err(disconnect());
     }
     if proxy_not_found {
-        let mut answer = SimResponse::new(Full::from("404 page not found\n").boxed_unsync());
-        *answer.status_mut() = StatusCode::NOT_FOUND;
-        return Ok(answer);
+        let mut response = SimResponse::new(Full::from("404 page not found\n").boxed_unsync());
+        *response.status_mut() = StatusCode::NOT_FOUND;
+        return Ok(response);
     }
     if latency_ms > 0 {
         tokio::time::sleep(Duration::from_millis(latency_ms.into())).await;
@@ -142,16 +151,16 @@ async fn serve(
             message: "a simulated error".into(),
         })));
     }
-    let answer = api::handle_request(cluster, &head, &body);
+    let response = api::handle_request(cluster, &head, &body);
     if fastrand::f64() < lost_reply_rate {
-        return Err(cut());
+        return Err(disconnect());
     }
     let goes_down = async move { drop(faults.wait_for(|faults| faults.down || faults.proxy_not_found).await) };
-    Ok(answer.map(|body| StreamBody::new(BodyStream::new(body).take_until(goes_down)).boxed_unsync()))
+    Ok(response.map(|body| StreamBody::new(BodyStream::new(body).take_until(goes_down)).boxed_unsync()))
 }
 
-/// A `PUT` changes the keys that it gives.
-fn faults(cluster: &SimCluster, method: &Method, body: &[u8]) -> Result<Value, StatusError> {
+/// Handles `/faults`. A `GET` returns the faults, and a `PUT` changes the keys in its body.
+fn handle_faults(cluster: &SimCluster, method: &Method, body: &[u8]) -> Result<Value, StatusError> {
     let mut faults = json!(*cluster.faults.borrow());
     if method != Method::GET {
         json_patch::merge(&mut faults, &serde_json::from_slice(body).map_err(bad_request)?);

@@ -10,7 +10,7 @@ use kube::{Api, Client, Resource, api::PostParams, runtime::wait::await_conditio
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-/// Its one container has the set's name. Its pods are bound to a node, so they terminate gracefully.
+/// Returns a StatefulSet whose only container has the set's name. The pods are bound to a node, so they terminate gracefully.
 pub fn stateful_set(name: &str, image: &str, replicas: u32) -> Value {
     json!({
         "metadata": {"name": name, "labels": {"app": name}},

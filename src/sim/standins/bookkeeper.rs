@@ -9,31 +9,31 @@ use crate::sim::{
 
 const REPLICAS: u32 = 3;
 
-/// Works on these BookkeeperClusters.
+/// The stand-in for the BookKeeper operator, which reconciles the given BookkeeperClusters.
 pub struct Bookkeeper(pub JsonApi);
 
 impl Reconcile for Bookkeeper {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let mut moved = false;
+        let mut changed = false;
         for cluster in self.0.list().await? {
-            moved |= self
-                .0
-                .set_status(&cluster, next(text(&cluster["spec"]["version"]), cluster["status"].clone(), faults))
-                .await?;
+            let status = next_status(text(&cluster["spec"]["version"]), cluster["status"].clone(), faults);
+            changed |= self.0.set_status(&cluster, status).await?;
         }
-        Ok(moved)
+        Ok(changed)
     }
 }
 
-fn next(wanted: &str, mut status: Value, faults: &Faults) -> Value {
+fn next_status(wanted: &str, mut status: Value, faults: &Faults) -> Value {
     let condition = |kind: &str, key: &str| {
-        items(&status["conditions"]).find(|it| it["type"] == kind).map(|it| text(&it[key]).to_owned())
+        items(&status["conditions"])
+            .find(|condition| condition["type"] == kind)
+            .map(|condition| text(&condition[key]).to_owned())
     };
-    let moving = ["Upgrading", "RollbackInProgress"].into_iter().find(|kind| is_true(&status, kind));
-    let updated: u32 = moving.and_then(|kind| condition(kind, "message")?.parse().ok()).unwrap_or(0);
-    let may_go_back = condition("Error", "reason").is_some_and(|reason| reason == "UpgradeFailed")
+    let in_progress = ["Upgrading", "RollbackInProgress"].into_iter().find(|kind| is_true(&status, kind));
+    let updated: u32 = in_progress.and_then(|kind| condition(kind, "message")?.parse().ok()).unwrap_or(0);
+    let may_roll_back = condition("Error", "reason").is_some_and(|reason| reason == "UpgradeFailed")
         && status["currentVersion"] == wanted;
-    match moving {
+    match in_progress {
         _ if status["currentVersion"].is_null() => {
             status = json!({"currentVersion": wanted, "versionHistory": [wanted], "replicas": REPLICAS, "readyReplicas": REPLICAS});
         }
@@ -46,13 +46,16 @@ fn next(wanted: &str, mut status: Value, faults: &Faults) -> Value {
         Some(kind) if updated < REPLICAS => {
             set_condition(&mut status, kind, true, "Updating Bookkeeper", &(updated + 1).to_string())
         }
-        // A later pass than the one that sets the version clears the condition.
+        // One reconcile sets the version, and a later reconcile clears the condition.
         Some(_) if status["currentVersion"] != wanted => {
             status["currentVersion"] = wanted.into();
             status["versionHistory"] = items(&status["versionHistory"]).cloned().chain([wanted.into()]).collect();
         }
-        Some(kind) => [kind, "Error"].into_iter().for_each(|kind| set_condition(&mut status, kind, false, "", "")),
-        None if may_go_back => set_condition(&mut status, "RollbackInProgress", true, "Updating Bookkeeper", "0"),
+        Some(kind) => {
+            set_condition(&mut status, kind, false, "", "");
+            set_condition(&mut status, "Error", false, "", "");
+        }
+        None if may_roll_back => set_condition(&mut status, "RollbackInProgress", true, "Updating Bookkeeper", "0"),
         None if !is_true(&status, "Error") && is_true(&status, "PodsReady") && status["currentVersion"] != wanted => {
             set_condition(&mut status, "Upgrading", true, "Updating Bookkeeper", "0");
         }

@@ -17,18 +17,19 @@ use crate::{
     sim::{Faults, kinds, remote::JsonApi},
 };
 
-/// How many pods or nodes there are beyond the usual, step by step.
-const EXTRA: [i64; 4] = [0, 1, 2, 1];
+/// The number of extra pods or nodes at each step of the cycle.
+const EXTRA_COUNTS: [i64; 4] = [0, 1, 2, 1];
 
+/// Scales workloads, and adds and removes nodes, at the intervals that the faults set.
 pub struct Churn {
     pub client: Client,
-    /// Empty for all.
+    /// An empty string means all namespaces.
     pub namespace: String,
     pub faults: watch::Receiver<Faults>,
 }
 
 impl Churn {
-    /// Waits for one period, which is off while it is 0.
+    /// Waits for one period. While the period is 0, keeps waiting.
     async fn tick(&self, period_ms: impl Fn(&Faults) -> u32) {
         let mut faults = self.faults.clone();
         loop {
@@ -41,24 +42,25 @@ impl Churn {
         }
     }
 
-    /// It never returns.
+    /// Scales every Deployment and StatefulSet up and down, forever.
     pub async fn autoscale(&self) {
         let mut steps = BTreeMap::new();
         loop {
             self.tick(|faults| faults.autoscale_every_ms).await;
             let result = self.scale::<Deployment>(&mut steps).await.and(self.scale::<StatefulSet>(&mut steps).await);
             if let Err(error) = result {
-                tracing::debug!(%error, "the stand-in autoscaler skips a step");
+                tracing::debug!(%error, "the stand-in autoscaler failed to scale a workload");
             }
         }
     }
 
-    /// `steps` has each workload's position in [`EXTRA`], by UID.
+    /// `steps` has each workload's position in [`EXTRA_COUNTS`], by UID.
     async fn scale<K: Object + Serialize>(&self, steps: &mut BTreeMap<Option<String>, usize>) -> kube::Result<()> {
         for workload in api::<K>(self.client.clone(), &self.namespace).list(&ListParams::default()).await? {
             let step = steps.entry(workload.uid()).or_default();
-            let next = (*step + 1) % EXTRA.len();
-            let replicas = json!(workload)["spec"]["replicas"].as_i64().unwrap_or(1) + EXTRA[next] - EXTRA[*step];
+            let next = (*step + 1) % EXTRA_COUNTS.len();
+            let replicas =
+                json!(workload)["spec"]["replicas"].as_i64().unwrap_or(1) + EXTRA_COUNTS[next] - EXTRA_COUNTS[*step];
             let patch = Patch::Merge(json!({"spec": {"replicas": replicas.max(0)}}));
             api_of(&self.client, &workload).patch(&workload.name_any(), &PatchParams::default(), &patch).await?;
             *step = next;
@@ -66,13 +68,13 @@ impl Churn {
         Ok(())
     }
 
-    /// The stand-in controller is told the number of extra nodes, and a real one needs Node objects. It never returns.
+    /// Adds and removes nodes forever. The stand-in controller reads `extra_nodes`. A real controller needs Node objects.
     pub async fn cycle_nodes(&self, extra_nodes: watch::Sender<u64>, needs_objects: bool) {
-        for extra in EXTRA.into_iter().map(i64::unsigned_abs).cycle().skip(1) {
+        for extra in EXTRA_COUNTS.into_iter().map(i64::unsigned_abs).cycle().skip(1) {
             self.tick(|faults| faults.node_churn_every_ms).await;
             let before = extra_nodes.send_replace(extra);
             if needs_objects && let Err(error) = self.add_or_remove_node(before, extra).await {
-                tracing::debug!(%error, "a stand-in node neither joins nor leaves");
+                tracing::debug!(%error, "failed to add or remove a stand-in node");
             }
         }
     }

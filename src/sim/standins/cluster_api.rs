@@ -13,9 +13,10 @@ use crate::{
     },
 };
 
-/// Of the Cluster. Each child is named after its node.
+/// The name of the Cluster object. The control plane and each MachineDeployment are named after their node.
 pub const NAME: &str = "main";
 
+/// The stand-in for Cluster API's controllers.
 #[derive(Clone)]
 pub struct ClusterApi {
     pub clusters: JsonApi,
@@ -28,16 +29,17 @@ pub struct ClusterApi {
     is_v1beta1: bool,
 }
 
-fn wanted(child: &Value) -> &str {
+fn desired_version(child: &Value) -> &str {
     child["spec"]["version"].as_str().unwrap_or(text(&child["spec"]["template"]["spec"]["version"]))
 }
 
 impl ClusterApi {
-    /// `kinds` are as in [`kinds::CLUSTER_API`].
+    /// `kinds` must be in the order of [`kinds::CLUSTER_API`].
     pub fn new(management: &Client, namespace: &str, kinds: [&'static ResourceKind; 5], member: &Client) -> Self {
         let [clusters, control_planes, deployments, pools, machines] =
             kinds.map(|kind| JsonApi::new(management, kind, namespace));
-        let (nodes, is_v1beta1) = (JsonApi::new(member, kinds::NODE, ""), kinds[0].api_version.ends_with("v1beta1"));
+        let nodes = JsonApi::new(member, kinds::NODE, "");
+        let is_v1beta1 = kinds[0].api_version.ends_with("v1beta1");
         Self {
             clusters,
             control_planes,
@@ -56,13 +58,14 @@ impl ClusterApi {
 
     fn reference(&self, group: &str, kind: &str, name: &str) -> Value {
         let group = format!("{group}.cluster.x-k8s.io");
-        match self.is_v1beta1 {
-            true => json!({"apiVersion": format!("{group}/v1beta1"), "kind": kind, "name": name}),
-            false => json!({"apiGroup": group, "kind": kind, "name": name}),
+        if self.is_v1beta1 {
+            json!({"apiVersion": format!("{group}/v1beta1"), "kind": kind, "name": name})
+        } else {
+            json!({"apiGroup": group, "kind": kind, "name": name})
         }
     }
 
-    /// `version` has its leading `v`.
+    /// Creates the nodes and the Cluster API objects. `version` must include its leading `v`.
     pub async fn install(&self, version: &str, has_topology: bool) -> kube::Result<()> {
         let owner =
             json!({"cluster.x-k8s.io/cluster-name": NAME, "cluster.x-k8s.io/cluster-namespace": self.namespace});
@@ -72,7 +75,8 @@ impl ClusterApi {
         let mut control_plane = json!({"replicas": 1, "version": version, "machineTemplate": {"spec": template}});
         let mut topology = json!({"version": version, "classRef": {"name": "stock"}});
         if self.is_v1beta1 {
-            (control_plane["machineTemplate"], control_plane["kubeadmConfigSpec"]) = (template.clone(), json!({}));
+            control_plane["machineTemplate"] = template.clone();
+            control_plane["kubeadmConfigSpec"] = json!({});
             topology = json!({"version": version, "class": "stock"});
         }
         self.control_planes.create(nodes::SERVER, json!({"metadata": metadata, "spec": control_plane})).await?;
@@ -103,16 +107,17 @@ impl ClusterApi {
         json!({"replicas": all, "readyReplicas": 1, current: 1})
     }
 
-    /// With an unsigned version, the machine's image is pinned and its kubelet stays. True if it has moved.
-    async fn move_kubelet(&self, node: &str, version: &str, faults: &Faults) -> kube::Result<bool> {
-        let moves = !faults.unsigned.contains(version) && nodes::version(&self.nodes.get(node).await?) != version;
-        if moves {
+    /// Sets the node's kubelet version, and returns whether it changed. An unsigned version imitates a pinned machine
+    /// image, so the kubelet keeps its version.
+    async fn upgrade_kubelet(&self, node: &str, version: &str, faults: &Faults) -> kube::Result<bool> {
+        let changes = !faults.unsigned.contains(version) && nodes::version(&self.nodes.get(node).await?) != version;
+        if changes {
             nodes::set_version(&self.nodes, node, version).await?;
         }
-        Ok(moves)
+        Ok(changes)
     }
 
-    /// A pool calls all its replicas up to date, whatever they run.
+    /// Takes one step in upgrading a MachinePool, which reports all its replicas as up to date regardless of their version.
     async fn roll_pool(&self, pool: &Value, faults: &Faults) -> kube::Result<bool> {
         let mut status = self.counts(1);
         status["observedGeneration"] = pool["metadata"]["generation"].clone();
@@ -120,19 +125,21 @@ impl ClusterApi {
         if self.pools.set_status(pool, status).await? {
             return Ok(true);
         }
-        Ok(!faults.hanging.contains(name(pool)) && self.move_kubelet(name(pool), wanted(pool), faults).await?)
+        Ok(!faults.hanging.contains(name(pool))
+            && self.upgrade_kubelet(name(pool), desired_version(pool), faults).await?)
     }
 
-    /// One step in replacing the child's Machine. True if it took one.
-    async fn roll(&self, remote: &JsonApi, child: &Value, faults: &Faults) -> kube::Result<bool> {
-        // The first status about a new spec still has the counts of the old one.
-        if remote.set_status(child, json!({"observedGeneration": child["metadata"]["generation"]})).await? {
+    /// Takes one step in replacing the Machine of a control plane or MachineDeployment. Returns whether anything changed.
+    async fn roll(&self, api: &JsonApi, child: &Value, faults: &Faults) -> kube::Result<bool> {
+        // The first status about a new spec still has the replica counts of the old spec.
+        if api.set_status(child, json!({"observedGeneration": child["metadata"]["generation"]})).await? {
             return Ok(true);
         }
-        let (node, version) = (name(child), wanted(child));
-        let mut own = self.machines.list().await?;
-        own.retain(|machine| name(machine).starts_with(node));
-        let Some(new) = own.iter().find(|machine| wanted(machine) == version) else {
+        let node = name(child);
+        let version = desired_version(child);
+        let mut owned = self.machines.list().await?;
+        owned.retain(|machine| name(machine).starts_with(node));
+        let Some(new) = owned.iter().find(|machine| desired_version(machine) == version) else {
             let role = if node == nodes::SERVER { "control-plane" } else { "deployment-name" };
             let labels = json!({"cluster.x-k8s.io/cluster-name": NAME, format!("cluster.x-k8s.io/{role}"): node});
             let infrastructure = self.reference("infrastructure", "DockerMachine", node);
@@ -143,10 +150,10 @@ impl ClusterApi {
                     json!({"metadata": {"labels": labels}, "spec": spec}),
                 )
                 .await?;
-            remote.set_status(child, self.counts(own.len() + 1)).await?;
+            api.set_status(child, self.counts(owned.len() + 1)).await?;
             return Ok(true);
         };
-        // Only the Machine tells of its failure.
+        // Only the Machine reports the failure. Its owner does not.
         if faults.crashing.contains(version) {
             let failure = json!({"failureMessage": "no image for this version"});
             let status = if self.is_v1beta1 { failure } else { json!({"deprecated": {"v1beta1": failure}}) };
@@ -155,22 +162,23 @@ impl ClusterApi {
         if faults.hanging.contains(version) || faults.hanging.contains(node) {
             return Ok(false);
         }
-        let mut moved = self.move_kubelet(node, version, faults).await?;
-        moved |= self.machines.set_status(new, json!({"nodeRef": {"name": node}})).await?;
-        for old in own.iter().filter(|machine| wanted(machine) != version) {
+        let mut changed = self.upgrade_kubelet(node, version, faults).await?;
+        changed |= self.machines.set_status(new, json!({"nodeRef": {"name": node}})).await?;
+        for old in owned.iter().filter(|machine| desired_version(machine) != version) {
             self.machines.delete(name(old)).await?;
         }
         let mut status = self.counts(1);
         if node == nodes::SERVER {
             status["version"] = version.into();
         }
-        Ok(remote.set_status(child, status).await? || moved)
+        Ok(api.set_status(child, status).await? || changed)
     }
 }
 
 impl Reconcile for ClusterApi {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let (cluster, control_plane) = (self.clusters.get(NAME).await?, self.control_planes.get(nodes::SERVER).await?);
+        let cluster = self.clusters.get(NAME).await?;
+        let control_plane = self.control_planes.get(nodes::SERVER).await?;
         if cluster.is_null() {
             return Ok(false);
         }
@@ -180,31 +188,34 @@ impl Reconcile for ClusterApi {
             set_condition(&mut status, "TopologyReconciled", false, "Paused", "the Cluster is paused");
             return self.clusters.set_status(&cluster, status).await;
         }
-        let mut moved = self.roll(&self.control_planes, &control_plane, faults).await?;
+        let mut changed = self.roll(&self.control_planes, &control_plane, faults).await?;
         let deployments = self.deployments.list().await?;
         for deployment in &deployments {
-            moved |= self.roll(&self.deployments, deployment, faults).await?;
+            changed |= self.roll(&self.deployments, deployment, faults).await?;
         }
         for pool in self.pools.list().await? {
-            moved |= self.roll_pool(&pool, faults).await?;
+            changed |= self.roll_pool(&pool, faults).await?;
         }
         let mut status = json!({"observedGeneration": cluster["metadata"]["generation"]});
         if let Some(version) = cluster["spec"]["topology"]["version"].as_str() {
-            let behind = deployments.iter().find(|it| wanted(it) != version);
-            if wanted(&control_plane) != version {
-                moved |= self.control_planes.patch(nodes::SERVER, json!({"spec": {"version": version}})).await.is_ok();
-            } else if let Some(next) = behind.filter(|_| control_plane["status"]["version"] == version) {
-                moved |= self
+            let behind = deployments.iter().find(|deployment| desired_version(deployment) != version);
+            if desired_version(&control_plane) != version {
+                changed |=
+                    self.control_planes.patch(nodes::SERVER, json!({"spec": {"version": version}})).await.is_ok();
+            } else if let Some(next) = behind
+                && control_plane["status"]["version"] == version
+            {
+                changed |= self
                     .deployments
                     .patch(name(next), json!({"spec": {"template": {"spec": {"version": version}}}}))
                     .await
                     .is_ok();
             }
-            // As upstream's can, this turns true while machines still roll.
+            // As in real Cluster API, this condition can become true while Machines are still being replaced.
             status["conditions"] = cluster["status"]["conditions"].clone();
             let reason = if behind.is_none() { "ReconcileSucceeded" } else { "ClusterUpgrading" };
             set_condition(&mut status, "TopologyReconciled", behind.is_none(), reason, reason);
         }
-        Ok(self.clusters.set_status(&cluster, status).await? || moved)
+        Ok(self.clusters.set_status(&cluster, status).await? || changed)
     }
 }

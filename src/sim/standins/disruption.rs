@@ -19,11 +19,12 @@ pub fn reconcile(
     client: &Client,
     budget: &PodDisruptionBudget,
     sets: &[Arc<StatefulSet>],
-    all: &[Arc<Pod>],
+    all_pods: &[Arc<Pod>],
 ) -> Option<PendingRequest> {
     let spec = budget.spec.as_ref()?;
     let selector = Selector::try_from(spec.selector.clone()?).ok()?;
-    let covered = || all.iter().filter(|pod| pod.namespace() == budget.namespace() && selector.matches(pod.labels()));
+    let covered =
+        || all_pods.iter().filter(|pod| pod.namespace() == budget.namespace() && selector.matches(pod.labels()));
     let owners = sets.iter().filter(|set| covered().any(|pod| is_owned_by(pod, set)));
     let expected: i64 = owners.filter_map(|set| set.spec.as_ref()?.replicas).map(i64::from).sum();
     let healthy = i64::try_from(covered().filter(|pod| pods::is_ready(pod)).count()).ok()?;
@@ -34,7 +35,7 @@ pub fn reconcile(
         }
     };
     let desired = match &spec.max_unavailable {
-        Some(most) => (expected - count(most)?).max(0),
+        Some(max_unavailable) => (expected - count(max_unavailable)?).max(0),
         None => count(spec.min_available.as_ref()?)?,
     };
     let status = json!({

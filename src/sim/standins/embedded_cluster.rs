@@ -7,13 +7,13 @@ use crate::sim::{
     remote::{JsonApi, Reconcile, text},
 };
 
-/// Works on these Installations.
+/// The stand-in for the Embedded Cluster operator, which reconciles the given Installations.
 pub struct EmbeddedCluster(pub JsonApi);
 
 impl Reconcile for EmbeddedCluster {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let all = self.0.list().await?;
-        let Some((newest, older)) = all.split_last() else { return Ok(false) };
+        let installations = self.0.list().await?;
+        let Some((newest, older)) = installations.split_last() else { return Ok(false) };
         for old in older {
             self.0.set_status(old, json!({"state": "Obsolete"})).await?;
         }

@@ -7,24 +7,26 @@ use crate::sim::{
     remote::{JsonApi, Reconcile, is_true, set_condition, text},
 };
 
-/// Works on these HelmReleases.
+/// The stand-in for Flux's helm-controller, which reconciles the given HelmReleases.
 pub struct Flux(pub JsonApi);
 
 impl Reconcile for Flux {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let mut moved = false;
+        let mut changed = false;
         for release in self.0.list().await? {
-            let (chart, mut status) = (&release["spec"]["chart"]["spec"], release["status"].clone());
-            let (wanted, generation) = (text(&chart["version"]), &release["metadata"]["generation"]);
-            let [asked_at, reset_at] = ["requestedAt", "resetAt"]
+            let chart = &release["spec"]["chart"]["spec"];
+            let mut status = release["status"].clone();
+            let wanted = text(&chart["version"]);
+            let generation = &release["metadata"]["generation"];
+            let [requested_at, reset_at] = ["requestedAt", "resetAt"]
                 .map(|key| &release["metadata"]["annotations"][format!("reconcile.fluxcd.io/{key}")]);
-            let is_reset = reset_at == asked_at && *reset_at != status["lastHandledResetAt"];
-            let is_seen = status["observedGeneration"] == *generation && !is_reset;
-            // Once it has used up its retries, only a new spec or a reset makes it try again.
-            if is_seen && is_true(&status, "Stalled") {
+            let is_reset = reset_at == requested_at && *reset_at != status["lastHandledResetAt"];
+            let is_observed = status["observedGeneration"] == *generation && !is_reset;
+            // Once Flux has used up its retries, only a new spec or a reset makes Flux try again.
+            if is_observed && is_true(&status, "Stalled") {
                 continue;
             }
-            let is_working = !is_seen || (faults.hanging.contains(wanted) && !is_true(&status, "Ready"));
+            let is_working = !is_observed || (faults.hanging.contains(wanted) && !is_true(&status, "Ready"));
             let has_failed = !is_working && faults.crashing.contains(wanted);
             json_patch::merge(&mut status, &json!({"observedGeneration": generation, "lastHandledResetAt": reset_at}));
             if !is_working && !has_failed {
@@ -36,8 +38,8 @@ impl Reconcile for Flux {
             set_condition(&mut status, "Stalled", has_failed, "RetriesExceeded", "");
             let message = if has_failed { "the upgrade timed out" } else { "" };
             set_condition(&mut status, "Ready", !is_working && !has_failed, "Checked", message);
-            moved |= self.0.set_status(&release, status).await?;
+            changed |= self.0.set_status(&release, status).await?;
         }
-        Ok(moved)
+        Ok(changed)
     }
 }

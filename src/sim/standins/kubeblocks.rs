@@ -1,4 +1,4 @@
-//! KubeBlocks' controllers of Clusters and OpsRequests, in any generation, with no pods.
+//! KubeBlocks' controllers of Clusters and OpsRequests, for every supported KubeBlocks version. No pods are created.
 
 use serde_json::{Value, json};
 
@@ -10,6 +10,7 @@ use crate::{
     },
 };
 
+/// The stand-in for the KubeBlocks controllers.
 pub struct KubeBlocks {
     pub clusters: JsonApi,
     pub requests: JsonApi,
@@ -19,7 +20,7 @@ fn has_ended(request: &Value) -> bool {
     ["Succeed", "Failed", "Aborted"].contains(&text(&request["status"]["phase"]))
 }
 
-/// The version of its first component.
+/// Returns the version of the Cluster's first component.
 pub fn version(cluster: &Value) -> String {
     let named = cluster["spec"]["clusterVersionRef"].as_str().map(|name| Version::from(name).split_name().1.to_owned());
     named.unwrap_or(text(&cluster["spec"]["componentSpecs"][0]["serviceVersion"]).into())
@@ -27,18 +28,19 @@ pub fn version(cluster: &Value) -> String {
 
 impl Reconcile for KubeBlocks {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let (mut requests, mut moved) = (self.requests.list().await?, false);
+        let mut requests = self.requests.list().await?;
+        let mut changed = false;
         requests.retain(|request| !has_ended(request));
         requests.sort_by_key(|request| (request["spec"]["force"] != true, request["status"]["phase"] != "Running"));
         for cluster in self.clusters.list().await? {
-            let mut own = requests.iter().filter(|it| {
-                [&it["spec"]["clusterName"], &it["spec"]["clusterRef"]].iter().any(|it| **it == name(&cluster))
+            let mut cluster_requests = requests.iter().filter(|request| {
+                request["spec"]["clusterName"] == name(&cluster) || request["spec"]["clusterRef"] == name(&cluster)
             });
-            let first = own.next();
+            let first = cluster_requests.next();
             if let Some(request) = first {
-                moved |= self.advance(request, &cluster, faults).await?;
-                for other in own {
-                    moved |= self
+                changed |= self.advance(request, &cluster, faults).await?;
+                for other in cluster_requests {
+                    changed |= self
                         .set_phase(
                             other,
                             json!({"phase": if request["spec"]["force"] == true { "Aborted" } else { "Pending" }}),
@@ -46,22 +48,22 @@ impl Reconcile for KubeBlocks {
                         .await?;
                 }
             }
-            let is_held =
+            let is_stuck =
                 [&faults.crashing, &faults.hanging].iter().any(|versions| versions.contains(&version(&cluster)));
-            let is_moving = is_held || first.is_some_and(|request| request["status"]["phase"] == "Running");
-            let phase = if is_moving {
+            let is_updating = is_stuck || first.is_some_and(|request| request["status"]["phase"] == "Running");
+            let phase = if is_updating {
                 "Updating"
             } else if faults.broken_pods.is_empty() {
                 "Running"
             } else {
                 "Abnormal"
             };
-            moved |= self
+            changed |= self
                 .clusters
                 .set_status(&cluster, json!({"phase": phase, "observedGeneration": cluster["metadata"]["generation"]}))
                 .await?;
         }
-        Ok(moved)
+        Ok(changed)
     }
 }
 
@@ -72,7 +74,8 @@ impl KubeBlocks {
     }
 
     async fn advance(&self, request: &Value, cluster: &Value, faults: &Faults) -> kube::Result<bool> {
-        let (upgrade, mut spec) = (&request["spec"]["upgrade"], cluster["spec"].clone());
+        let upgrade = &request["spec"]["upgrade"];
+        let mut spec = cluster["spec"].clone();
         let status = match text(&request["status"]["phase"]) {
             "" if faults.unsigned.contains(name(cluster)) => {
                 let mut status = json!({"phase": "Failed"});
@@ -80,22 +83,24 @@ impl KubeBlocks {
                 status
             }
             "" | "Pending" => {
-                let last = items(&spec["componentSpecs"]).filter(|it| it["serviceVersion"].is_string());
+                let last = items(&spec["componentSpecs"]).filter(|component| component["serviceVersion"].is_string());
                 let last: serde_json::Map<_, _> = last
-                    .map(|it| (text(&it["name"]).into(), json!({"serviceVersion": it["serviceVersion"]})))
+                    .map(|component| {
+                        (text(&component["name"]).into(), json!({"serviceVersion": component["serviceVersion"]}))
+                    })
                     .collect();
                 let mut status = json!({"phase": "Creating", "lastConfiguration": {"clusterVersionRef": spec["clusterVersionRef"], "components": last}});
-                // The slip of older releases.
+                // Older KubeBlocks releases set this wrong condition type on an upgrade.
                 set_condition(&mut status, "HorizontalScaling", true, "Started", "it has started");
                 status
             }
             "Creating" => {
                 json_patch::merge(&mut spec, &json!({"clusterVersionRef": upgrade["clusterVersionRef"]}));
                 for component in spec["componentSpecs"].as_array_mut().into_iter().flatten() {
-                    if let Some(asked) =
-                        items(&upgrade["components"]).find(|it| it["componentName"] == component["name"])
+                    if let Some(requested) =
+                        items(&upgrade["components"]).find(|entry| entry["componentName"] == component["name"])
                     {
-                        component["serviceVersion"] = asked["serviceVersion"].clone();
+                        component["serviceVersion"] = requested["serviceVersion"].clone();
                     }
                 }
                 self.clusters.patch(name(cluster), json!({"spec": spec})).await?;
@@ -107,12 +112,14 @@ impl KubeBlocks {
     }
 }
 
-/// One more pod of the first component. With a bad image, one fails and the rest wait for ever.
+/// Returns the request's status after one more pod of the first component is upgraded. With a bad image, one pod fails
+/// and the other pods wait forever.
 fn progress(request: &Value, cluster: &Value, faults: &Faults) -> Value {
-    let (component, version) = (&cluster["spec"]["componentSpecs"][0], version(cluster));
+    let component = &cluster["spec"]["componentSpecs"][0];
+    let version = version(cluster);
     let details = &request["status"]["components"][text(&component["name"])]["progressDetails"];
-    let (done, replicas) =
-        (items(details).filter(|it| it["status"] == "Succeed").count(), component["replicas"].as_u64().unwrap_or(1));
+    let done = items(details).filter(|detail| detail["status"] == "Succeed").count();
+    let replicas = component["replicas"].as_u64().unwrap_or(1);
     let next = if faults.crashing.contains(&version) {
         "Failed"
     } else if faults.hanging.contains(&version) {

@@ -15,21 +15,22 @@ use tokio::time::Instant;
 use super::{PendingRequest, delete, set_status};
 use crate::{k8s::resources::pods, sim::Faults};
 
-/// From a container's exit to its restart, outside a crash loop.
+/// The time from a container's exit to its restart, outside a crash loop.
 const RESTART_DELAY: Duration = Duration::from_millis(200);
 /// A readiness probe has to pass and then fail, so a container that loses readiness has run for at least this long.
 const PROBE_TIME: SignedDuration = SignedDuration::from_secs(10);
 
+/// The stand-in kubelet.
 #[derive(Default)]
 pub struct Kubelet {
-    /// By UID.
-    seen: HashMap<Option<String>, TrackedPod>,
+    /// The pods of the last reconcile, by UID.
+    tracked: HashMap<Option<String>, TrackedPod>,
 }
 
 #[derive(Clone, Copy)]
 struct TrackedPod {
     created: Instant,
-    /// With the restart count.
+    /// The pod's state and its restart count.
     state: (SimPodState, i32),
     changed: Instant,
 }
@@ -46,43 +47,44 @@ enum SimPodState {
 }
 
 impl Kubelet {
-    /// What to do now, and when something will next be due.
+    /// Returns the writes to send now, and the time at which the next pod is due to change.
     pub fn reconcile(
         &mut self,
         client: &Client,
-        all: &[Arc<Pod>],
+        all_pods: &[Arc<Pod>],
         faults: &Faults,
     ) -> (Vec<PendingRequest>, Option<Instant>) {
         let now = Instant::now();
-        let known = std::mem::take(&mut self.seen);
-        let mut actions = Vec::new();
-        let mut dues = Vec::new();
-        for pod in all {
+        let known = std::mem::take(&mut self.tracked);
+        let mut requests = Vec::new();
+        let mut due_times = Vec::new();
+        for pod in all_pods {
             let state = (state(pod), restart_count(pod));
-            let mut seen = known.get(&pod.uid()).copied().unwrap_or(TrackedPod { created: now, state, changed: now });
-            if seen.state != state {
-                seen.state = state;
-                seen.changed = now;
+            let mut tracked =
+                known.get(&pod.uid()).copied().unwrap_or(TrackedPod { created: now, state, changed: now });
+            if tracked.state != state {
+                tracked.state = state;
+                tracked.changed = now;
             }
-            self.seen.insert(pod.uid(), seen);
+            self.tracked.insert(pod.uid(), tracked);
             let mut has_passed = |due: Instant| {
                 if now < due {
-                    dues.push(due);
+                    due_times.push(due);
                 }
                 now >= due
             };
             if state.0 == SimPodState::Terminating {
-                if has_passed(seen.changed + millis(faults.pod_stop_ms)) {
-                    actions.push(delete(client, pod, Some(0)));
+                if has_passed(tracked.changed + millis(faults.pod_stop_ms)) {
+                    requests.push(delete(client, pod, Some(0)));
                 }
                 continue;
             }
-            let next = next_state(pod, seen, faults, has_passed);
+            let next = next_state(pod, tracked, faults, has_passed);
             if next != state.0 {
-                actions.push(set_status(client, pod.as_ref(), status(pod, state.0, next)));
+                requests.push(set_status(client, pod.as_ref(), status(pod, state.0, next)));
             }
         }
-        (actions, dues.into_iter().min())
+        (requests, due_times.into_iter().min())
     }
 }
 
@@ -104,8 +106,8 @@ fn restart_count(pod: &Pod) -> i32 {
 }
 
 fn state(pod: &Pod) -> SimPodState {
-    let has_exited =
-        pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|state| state.terminated.is_some()));
+    let has_exited = pods::container_statuses(pod)
+        .any(|container| container.state.as_ref().is_some_and(|state| state.terminated.is_some()));
     match pods::condition(pod, "Ready") {
         _ if pods::is_terminating(pod) => SimPodState::Terminating,
         None => SimPodState::Pending,
@@ -118,29 +120,29 @@ fn state(pod: &Pod) -> SimPodState {
 
 fn next_state(
     pod: &Pod,
-    seen: TrackedPod,
+    tracked: TrackedPod,
     faults: &Faults,
     mut has_passed: impl FnMut(Instant) -> bool,
 ) -> SimPodState {
-    let (state, restarts) = seen.state;
+    let (state, restarts) = tracked.state;
     let name = pod.name_any();
     let tags = || containers(pod).filter_map(|container| container.image.as_deref()).flat_map(tag_and_digest);
     let time_in = |by_tag: &BTreeMap<String, u32>| tags().find_map(|tag| by_tag.get(tag)).copied().map(millis);
-    if state == SimPodState::Pending && !has_passed(seen.created + millis(faults.pod_start_ms)) {
+    if state == SimPodState::Pending && !has_passed(tracked.created + millis(faults.pod_start_ms)) {
         return state;
     }
-    let is_due_to_crash = time_in(&faults.crashing_after_ms).is_some_and(|delay| has_passed(seen.created + delay));
+    let is_due_to_crash = time_in(&faults.crashing_after_ms).is_some_and(|delay| has_passed(tracked.created + delay));
     if is_due_to_crash || faults.broken_pods.contains(&name) {
         return SimPodState::CrashLoop;
     }
     if state == SimPodState::Ready {
-        let owes_restart = faults.pod_restarts.get(&name).is_some_and(|count| i64::from(*count) > restarts.into());
-        if owes_restart || time_in(&faults.crash_every_ms).is_some_and(|period| has_passed(seen.changed + period)) {
+        let needs_restart = faults.pod_restarts.get(&name).is_some_and(|count| i64::from(*count) > restarts.into());
+        if needs_restart || time_in(&faults.crash_every_ms).is_some_and(|period| has_passed(tracked.changed + period)) {
             return SimPodState::Exited;
         }
         return if faults.unready_pods.contains(&name) { SimPodState::Unready } else { SimPodState::Ready };
     }
-    if state == SimPodState::Exited && !has_passed(seen.changed + RESTART_DELAY) {
+    if state == SimPodState::Exited && !has_passed(tracked.changed + RESTART_DELAY) {
         state
     } else if tags().any(|tag| faults.crashing.contains(tag)) {
         SimPodState::CrashLoop
@@ -169,12 +171,15 @@ fn status(pod: &Pod, from: SimPodState, to: SimPodState) -> Value {
         (SimPodState::Exited, _) => before["state"].clone(),
         _ => before["lastState"].clone(),
     };
-    // The first restart is immediate, so a container in a crash loop has had one.
+    // The first restart is immediate, so a container in a crash loop has restarted.
     let has_restarted = to == SimPodState::CrashLoop || matches!(from, SimPodState::Exited | SimPodState::CrashLoop);
     let restarts = restart_count(pod) + i32::from(has_restarted);
     let ready = to == SimPodState::Ready;
-    let kept_time = pods::condition(pod, "Ready").filter(|_| !ready && from != SimPodState::Ready);
-    let since = kept_time.and_then(|it| it.last_transition_time.as_ref()).map_or(now, |time| time.0);
+    let stays_unready = !ready && from != SimPodState::Ready;
+    let since = match pods::condition(pod, "Ready").and_then(|condition| condition.last_transition_time.as_ref()) {
+        Some(time) if stays_unready => time.0,
+        _ => now,
+    };
     let condition =
         |kind| json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": text(since)});
     let container = |Container { name, image, .. }: &Container| {

@@ -38,23 +38,24 @@ use tokio::{sync::watch, time::Instant};
 use super::Faults;
 use crate::k8s::read::Object;
 
-const AFTER_ERROR: Duration = Duration::from_millis(200);
-const IDLE: Duration = Duration::from_secs(3600);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(3600);
 
-/// Each has a precondition, so one that rests on a stale view does no harm.
+/// A write that a stand-in wants to send. Each write has a precondition, so a write based on a stale cache is harmless.
 type PendingRequest = BoxFuture<'static, kube::Result<()>>;
 
+/// The stand-in kubelet and workload controllers of one cluster or namespace.
 pub struct StandIns {
     pub client: Client,
-    /// `None` for all.
+    /// `None` means all namespaces.
     pub namespace: Option<String>,
-    /// False where a real controller manager runs, and only the kubelet is missing.
+    /// Whether to run the workload controllers. False if a real controller manager runs, and only the kubelet is missing.
     pub controllers: bool,
     pub faults: watch::Receiver<Faults>,
 }
 
 impl StandIns {
-    /// It never returns.
+    /// Runs the stand-ins forever.
     pub async fn run(self) {
         let namespace = self.namespace.clone().unwrap_or_default();
         let churn = churn::Churn { client: self.client.clone(), namespace, faults: self.faults.clone() };
@@ -64,17 +65,19 @@ impl StandIns {
     }
 
     async fn reconcile(mut self, mut extra_nodes: watch::Receiver<u64>) {
-        let (pods, pod_changes) = self.follow::<Pod>();
-        let (sets, set_changes) = self.follow::<StatefulSet>();
-        let (budgets, budget_changes) = self.follow::<PodDisruptionBudget>();
-        let (deployments, deployment_changes) = self.follow::<Deployment>();
-        let (daemon_sets, daemon_set_changes) = self.follow::<DaemonSet>();
-        let others = [set_changes, budget_changes, deployment_changes, daemon_set_changes]
-            .into_iter()
-            .filter(|_| self.controllers);
-        let mut changes = stream::select_all(others.chain([pod_changes])).ready_chunks(1024);
-        let (mut kubelet, mut controller) =
-            (kubelet::Kubelet::default(), stateful_set::StatefulSetController::default());
+        let (pods, pod_changes) = self.watch_kind::<Pod>();
+        let (sets, set_changes) = self.watch_kind::<StatefulSet>();
+        let (budgets, budget_changes) = self.watch_kind::<PodDisruptionBudget>();
+        let (deployments, deployment_changes) = self.watch_kind::<Deployment>();
+        let (daemon_sets, daemon_set_changes) = self.watch_kind::<DaemonSet>();
+        let mut watches = Vec::new();
+        if self.controllers {
+            watches.extend([set_changes, budget_changes, deployment_changes, daemon_set_changes]);
+        }
+        watches.push(pod_changes);
+        let mut changes = stream::select_all(watches).ready_chunks(1024);
+        let mut kubelet = kubelet::Kubelet::default();
+        let mut controller = stateful_set::StatefulSetController::default();
         let mut rolling = rolling::RollingController::default();
         let mut wake_at = Instant::now();
         loop {
@@ -85,30 +88,29 @@ impl StandIns {
                 () = tokio::time::sleep_until(wake_at) => {}
             }
             let faults = self.faults.borrow_and_update().clone();
-            let (mut actions, due) = kubelet.reconcile(&self.client, &pods.state(), &faults);
+            let (mut requests, due) = kubelet.reconcile(&self.client, &pods.state(), &faults);
             if self.controllers && !faults.stalled && pods.wait_until_ready().now_or_never().is_some() {
-                let (pods, sets) = (pods.state(), sets.state());
+                let pods = pods.state();
+                let sets = sets.state();
                 let extra = *extra_nodes.borrow();
-                actions.extend(sets.iter().flat_map(|set| controller.reconcile(&self.client, set, &pods)));
-                actions.extend(
-                    deployments.state().iter().flat_map(|it| rolling.reconcile(&self.client, it.as_ref(), &pods, 0)),
-                );
-                actions.extend(
-                    daemon_sets
-                        .state()
-                        .iter()
-                        .flat_map(|it| rolling.reconcile(&self.client, it.as_ref(), &pods, extra)),
-                );
+                requests.extend(sets.iter().flat_map(|set| controller.reconcile(&self.client, set, &pods)));
+                for deployment in deployments.state() {
+                    requests.extend(rolling.reconcile(&self.client, deployment.as_ref(), &pods, 0));
+                }
+                for daemon_set in daemon_sets.state() {
+                    requests.extend(rolling.reconcile(&self.client, daemon_set.as_ref(), &pods, extra));
+                }
                 let budgets = budgets.state().into_iter();
-                actions.extend(budgets.filter_map(|budget| disruption::reconcile(&self.client, &budget, &sets, &pods)));
+                requests
+                    .extend(budgets.filter_map(|budget| disruption::reconcile(&self.client, &budget, &sets, &pods)));
             }
-            let failed = join_all(actions).await.iter().any(Result::is_err);
-            let pause = Instant::now() + if failed { AFTER_ERROR } else { IDLE };
+            let failed = join_all(requests).await.iter().any(Result::is_err);
+            let pause = Instant::now() + if failed { RETRY_DELAY } else { RESYNC_INTERVAL };
             wake_at = due.map_or(pause, |due| due.min(pause));
         }
     }
 
-    fn follow<K: Object>(&self) -> (reflector::Store<K>, BoxStream<'static, ()>) {
+    fn watch_kind<K: Object>(&self) -> (reflector::Store<K>, BoxStream<'static, ()>) {
         let client = self.client.clone();
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
@@ -124,19 +126,21 @@ fn api_of<K: Object>(client: &Client, object: &K) -> Api<K> {
 }
 
 fn set_status<K: Object>(client: &Client, object: &K, status: Value) -> PendingRequest {
-    let (api, name) = (api_of(client, object), object.name_any());
+    let api = api_of(client, object);
+    let name = object.name_any();
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version()}, "status": status}));
     async move { api.patch_status(&name, &PatchParams::default(), &patch).await.map(drop) }.boxed()
 }
 
-/// Writes only when one of the fields given differs. Servers leave zeroes out.
+/// Returns a write only if a field of `status` differs from `found`. API servers omit zeroes, so null equals 0.
 fn update_status<K: Object>(client: &Client, object: &K, found: &Value, status: Value) -> Option<PendingRequest> {
     let differs = |(name, value): (&String, &Value)| found[name] != *value && !(found[name].is_null() && *value == 0);
     status.as_object()?.iter().any(differs).then(|| set_status(client, object, status))
 }
 
 fn delete(client: &Client, pod: &Pod, grace_period_seconds: Option<u32>) -> PendingRequest {
-    let (api, name) = (api_of(client, pod), pod.name_any());
+    let api = api_of(client, pod);
+    let name = pod.name_any();
     let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
     let params = DeleteParams { grace_period_seconds, preconditions, ..DeleteParams::default() };
     async move { api.delete(&name, &params).await.map(drop) }.boxed()

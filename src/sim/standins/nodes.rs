@@ -1,4 +1,4 @@
-//! The nodes of a cluster whose Kubernetes is upgraded. They run nothing.
+//! The nodes of a cluster whose Kubernetes is upgraded. No pods run on these nodes.
 
 use serde_json::{Value, json};
 

@@ -14,14 +14,15 @@ use crate::{
     k8s::{read::Object, resources::pods},
 };
 
-const HASH: &str = "pod-template-hash";
-/// As if there were this many nodes.
-const DAEMONS: u64 = 3;
+const TEMPLATE_HASH_LABEL: &str = "pod-template-hash";
+/// A DaemonSet has this many pods, as if the cluster had this many nodes.
+const DAEMON_SET_PODS: u64 = 3;
 
+/// The stand-in controller of Deployments and DaemonSets.
 #[derive(Default)]
 pub struct RollingController {
     /// The template that each pod was last made from, by its owner's UID and its name. While a Deployment is paused,
-    /// a lost pod comes back as it was.
+    /// a lost pod is recreated from that template.
     templates: HashMap<(Option<String>, String), Value>,
 }
 
@@ -30,31 +31,31 @@ impl RollingController {
         &mut self,
         client: &Client,
         workload: &K,
-        all: &[Arc<Pod>],
+        all_pods: &[Arc<Pod>],
         extra_nodes: u64,
     ) -> Vec<PendingRequest> {
-        // That is how a test gets one workload with a stale status.
+        // With this label, a test gives a single workload a stale status.
         if workload.labels().contains_key("simulated/stalled") {
             return Vec::new();
         }
         let object = json!(workload);
         let spec = &object["spec"];
         let hash = short_hash(&spec["template"].to_string());
-        let desired = spec["replicas"].as_u64().unwrap_or(DAEMONS + extra_nodes);
+        let desired = spec["replicas"].as_u64().unwrap_or(DAEMON_SET_PODS + extra_nodes);
         let is_paused = spec["paused"] == true;
-        let rolls = !is_paused && spec["updateStrategy"]["type"] != "OnDelete";
-        let own: Vec<_> = all
+        let is_rolling = !is_paused && spec["updateStrategy"]["type"] != "OnDelete";
+        let owned: Vec<_> = all_pods
             .iter()
-            .filter(|pod| pod.owner_references().iter().any(|it| Some(&it.uid) == workload.meta().uid.as_ref()))
+            .filter(|pod| pod.owner_references().iter().any(|owner| Some(&owner.uid) == workload.meta().uid.as_ref()))
             .collect();
-        let is_updated = |pod: &Pod| pod.labels().get(HASH) == Some(&hash);
-        let ready = own.iter().filter(|pod| pods::is_ready(pod)).count();
-        let updated = own.iter().filter(|pod| is_updated(pod)).count();
+        let is_updated = |pod: &Pod| pod.labels().get(TEMPLATE_HASH_LABEL) == Some(&hash);
+        let ready = owned.iter().filter(|pod| pods::is_ready(pod)).count();
+        let updated = owned.iter().filter(|pod| is_updated(pod)).count();
 
-        // Names follow from the place, so a view that lags makes no pod twice.
-        let names: Vec<_> = (0..desired).map(|place| format!("{}-{place}", workload.name_any())).collect();
-        let running = || own.iter().filter(|pod| !pods::is_terminating(pod));
-        let step = if let Some(name) = names.iter().find(|name| own.iter().all(|pod| pod.name_any() != **name)) {
+        // Pod names are derived from an index, so a stale cache cannot create a pod twice.
+        let names: Vec<_> = (0..desired).map(|index| format!("{}-{index}", workload.name_any())).collect();
+        let running = || owned.iter().filter(|pod| !pods::is_terminating(pod));
+        let step = if let Some(name) = names.iter().find(|name| owned.iter().all(|pod| pod.name_any() != **name)) {
             let template = self.templates.entry((workload.uid(), name.clone())).or_default();
             if !is_paused || template.is_null() {
                 template.clone_from(&spec["template"]);
@@ -63,16 +64,17 @@ impl RollingController {
         } else if let Some(surplus) = running().find(|pod| !names.contains(&pod.name_any())) {
             Some(delete(client, surplus, None))
         } else {
-            let may_go = |pod: &Pod| rolls && !is_updated(pod) && (ready == own.len() || !pods::is_ready(pod));
-            running().find(|pod| may_go(pod)).map(|pod| delete(client, pod, None))
+            let may_replace =
+                |pod: &Pod| is_rolling && !is_updated(pod) && (ready == owned.len() || !pods::is_ready(pod));
+            running().find(|pod| may_replace(pod)).map(|pod| delete(client, pod, None))
         };
         let mut status = if K::kind(&()) == "DaemonSet" {
             json!({
-                "desiredNumberScheduled": desired, "currentNumberScheduled": own.len(), "updatedNumberScheduled": updated,
+                "desiredNumberScheduled": desired, "currentNumberScheduled": owned.len(), "updatedNumberScheduled": updated,
                 "numberReady": ready, "numberAvailable": ready,
             })
         } else {
-            json!({"replicas": own.len(), "updatedReplicas": updated, "readyReplicas": ready, "availableReplicas": ready})
+            json!({"replicas": owned.len(), "updatedReplicas": updated, "readyReplicas": ready, "availableReplicas": ready})
         };
         status["observedGeneration"] = json!(workload.meta().generation);
         step.into_iter().chain(update_status(client, workload, &object["status"], status)).collect()
@@ -90,7 +92,7 @@ fn create<K: Object>(client: &Client, workload: &K, name: &str, template: &Value
     let mut pod = template.clone();
     json_patch::merge(
         &mut pod,
-        &json!({"metadata": {"name": name, "labels": {HASH: hash}, "ownerReferences": owners}}),
+        &json!({"metadata": {"name": name, "labels": {TEMPLATE_HASH_LABEL: hash}, "ownerReferences": owners}}),
     );
     let pod = serde_json::from_value(pod).ok()?;
     let api = Api::<Pod>::namespaced(client.clone(), &workload.namespace().unwrap_or_default());

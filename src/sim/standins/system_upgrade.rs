@@ -17,6 +17,7 @@ use crate::{
     },
 };
 
+/// The stand-in for system-upgrade-controller.
 #[derive(Clone)]
 pub struct SystemUpgrade {
     pub plans: JsonApi,
@@ -24,16 +25,18 @@ pub struct SystemUpgrade {
     pub nodes: JsonApi,
 }
 
-/// A node that is done has it in this label. It does not depend on which Plan of that name it was.
-fn hash(plan: &Value) -> (String, String) {
+/// Returns the label that marks a node as done. A recreated Plan with the same name and version has the same label.
+fn done_label(plan: &Value) -> (String, String) {
     (format!("plan.upgrade.cattle.io/{}", name(plan)), short_hash(text(&plan["spec"]["version"])))
 }
 
 fn selects(plan: &Value, node: &Value) -> bool {
-    let selector =
-        LabelSelector::deserialize(&plan["spec"]["nodeSelector"]).ok().and_then(|it| Selector::try_from(it).ok());
-    let (labels, (key, hash)) = (Labels::deserialize(&node["metadata"]["labels"]).unwrap_or_default(), hash(plan));
-    selector.is_some_and(|it| it.matches(&labels))
+    let selector = LabelSelector::deserialize(&plan["spec"]["nodeSelector"])
+        .ok()
+        .and_then(|selector| Selector::try_from(selector).ok());
+    let labels = Labels::deserialize(&node["metadata"]["labels"]).unwrap_or_default();
+    let (key, hash) = done_label(plan);
+    selector.is_some_and(|selector| selector.matches(&labels))
         && labels.get(&key).is_none_or(|done| *done != hash && done != "disabled")
 }
 
@@ -43,13 +46,14 @@ impl SystemUpgrade {
         Self { plans, jobs, nodes: JsonApi::new(client, kinds::NODE, "") }
     }
 
-    /// One step of the Job for this node. True if it took one.
-    async fn work(&self, plan: &Value, node: &str, faults: &Faults) -> kube::Result<bool> {
-        let (wanted, (key, hash)) = (text(&plan["spec"]["version"]), hash(plan));
-        // A Job has no owner, so it outlives its Plan, and the next one finds it by this name.
-        let id = format!("apply-{}-on-{node}-with-{hash}", name(plan));
-        let job = self.jobs.get(&id).await?;
-        let notes = &plan["metadata"]["annotations"];
+    /// Takes one step of the Plan's Job for this node. Returns whether anything changed.
+    async fn advance_job(&self, plan: &Value, node: &str, faults: &Faults) -> kube::Result<bool> {
+        let wanted = text(&plan["spec"]["version"]);
+        let (key, hash) = done_label(plan);
+        // A Job has no owner, so it outlives its Plan, and the next Plan finds the Job by this name.
+        let job_name = format!("apply-{}-on-{node}-with-{hash}", name(plan));
+        let job = self.jobs.get(&job_name).await?;
+        let annotations = &plan["metadata"]["annotations"];
         if job.is_null() {
             let labels = json!({
                 "upgrade.cattle.io/plan": name(plan), "upgrade.cattle.io/node": node,
@@ -57,13 +61,13 @@ impl SystemUpgrade {
             });
             let pod = json!({"restartPolicy": "Never", "containers": [{"name": "upgrade", "image": plan["spec"]["upgrade"]["image"]}]});
             self.nodes.patch(node, json!({"spec": {"unschedulable": true}})).await?;
-            let template = json!({"metadata": {"annotations": notes}, "spec": pod});
+            let template = json!({"metadata": {"annotations": annotations}, "spec": pod});
             let job = json!({"metadata": {"labels": labels}, "spec": {"template": template}});
-            return self.jobs.create(&id, job).await.map(|()| true);
+            return self.jobs.create(&job_name, job).await.map(|()| true);
         }
         // A Job's template cannot change, so a Plan's new annotation replaces the Job.
-        if job["spec"]["template"]["metadata"]["annotations"] != *notes {
-            return self.jobs.delete(&id).await.map(|()| true);
+        if job["spec"]["template"]["metadata"]["annotations"] != *annotations {
+            return self.jobs.delete(&job_name).await.map(|()| true);
         }
         if faults.hanging.contains(wanted) || faults.hanging.contains(node) || is_true(&job["status"], "Failed") {
             return Ok(false);
@@ -73,7 +77,7 @@ impl SystemUpgrade {
             for kind in ["FailureTarget", "Failed"] {
                 set_condition(&mut status, kind, true, "BackoffLimitExceeded", "it has reached its backoff limit");
             }
-            return self.jobs.patch_status(&id, status).await.map(|()| true);
+            return self.jobs.patch_status(&job_name, status).await.map(|()| true);
         }
         nodes::set_version(&self.nodes, node, wanted).await?;
         if !is_true(&job["status"], "Complete") {
@@ -81,7 +85,7 @@ impl SystemUpgrade {
             for kind in ["SuccessCriteriaMet", "Complete"] {
                 set_condition(&mut status, kind, true, "CompletionsReached", "");
             }
-            self.jobs.patch_status(&id, status).await?;
+            self.jobs.patch_status(&job_name, status).await?;
         }
         self.nodes
             .patch(node, json!({"metadata": {"labels": {key: hash}}, "spec": {"unschedulable": null}}))
@@ -92,30 +96,33 @@ impl SystemUpgrade {
 
 impl Reconcile for SystemUpgrade {
     async fn reconcile(&self, faults: &Faults) -> kube::Result<bool> {
-        let mut moved = false;
+        let mut changed = false;
         for plan in self.plans.list().await? {
-            let (spec, all) = (&plan["spec"], self.nodes.list().await?);
-            // An unsigned release makes a Plan complete with no node moved.
+            let spec = &plan["spec"];
+            let all_nodes = self.nodes.list().await?;
+            // An unsigned release makes a Plan complete without upgrading any node.
             let is_unsigned = faults.unsigned.contains(text(&spec["version"]));
-            let mut next: Vec<_> = all.iter().filter(|node| selects(&plan, node) && !is_unsigned).map(name).collect();
-            next.sort_by_key(|node| !items(&plan["status"]["applying"]).any(|it| it == node));
+            let mut next: Vec<_> =
+                all_nodes.iter().filter(|node| selects(&plan, node) && !is_unsigned).map(name).collect();
+            next.sort_by_key(|node| !items(&plan["status"]["applying"]).any(|applying| applying == node));
             next.truncate(spec["concurrency"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0));
             let applying = (!next.is_empty()).then_some(&next);
             let mut status = json!({"latestVersion": text(&spec["version"]).replace('+', "-"), "applying": applying});
             status["conditions"] = plan["status"]["conditions"].clone();
-            let (mut reason, jobs) = (if next.is_empty() { "Complete" } else { "SyncJob" }, self.jobs.list().await?);
+            let mut reason = if next.is_empty() { "Complete" } else { "SyncJob" };
+            let jobs = self.jobs.list().await?;
             let is_own = |job: &&Value| {
-                name(job).starts_with(&format!("apply-{}-", name(&plan))) && name(job).ends_with(&hash(&plan).1)
+                name(job).starts_with(&format!("apply-{}-", name(&plan))) && name(job).ends_with(&done_label(&plan).1)
             };
             if jobs.iter().filter(is_own).any(|job| is_true(&job["status"], "Failed")) {
                 reason = "JobFailed";
             }
             set_condition(&mut status, "Complete", reason == "Complete", reason, "");
-            moved |= self.plans.set_status(&plan, status).await?;
+            changed |= self.plans.set_status(&plan, status).await?;
             for node in next {
-                moved |= self.work(&plan, node, faults).await?;
+                changed |= self.advance_job(&plan, node, faults).await?;
             }
         }
-        Ok(moved)
+        Ok(changed)
     }
 }

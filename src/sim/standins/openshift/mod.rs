@@ -19,10 +19,11 @@ use crate::sim::{
 pub const MACHINE_API: &str = "openshift-machine-api";
 const NAMESPACES: [&str; 4] = ["openshift-config", "openshift-config-managed", "openshift-monitoring", MACHINE_API];
 const OPERATORS: [&str; 3] = ["etcd", "ingress", "machine-config"];
-/// Each with its pool.
+/// The name of each node, and the name of its pool.
 const NODES: [(&str, &str); 4] =
     [("master-1", "master"), ("node-1", "worker"), ("node-2", "worker"), ("infra-1", "infra")];
 
+/// The stand-in for OpenShift's operators.
 #[derive(Clone)]
 pub struct OpenShift {
     client: Client,
@@ -33,32 +34,33 @@ pub struct OpenShift {
     pub nodes: JsonApi,
     pub machine_sets: JsonApi,
     pub machines: JsonApi,
-    /// The ConfigMaps of `openshift-config` and `openshift-config-managed`.
+    /// The ConfigMaps in `openshift-config`.
     pub settings: JsonApi,
+    /// The ConfigMaps in `openshift-config-managed`.
     pub managed: JsonApi,
 }
 
 impl OpenShift {
     pub fn new(client: &Client) -> Self {
-        let remote = |kind, namespace| JsonApi::new(client, kind, namespace);
+        let api = |kind, namespace| JsonApi::new(client, kind, namespace);
         Self {
             client: client.clone(),
-            versions: remote(kinds::CLUSTER_VERSION, ""),
-            operators: remote(kinds::CLUSTER_OPERATOR, ""),
-            pools: remote(kinds::POOL, ""),
-            configs: remote(kinds::MACHINE_CONFIG, ""),
-            nodes: remote(kinds::NODE, ""),
-            machine_sets: remote(kinds::MACHINE_SET, MACHINE_API),
-            machines: remote(kinds::MACHINE, MACHINE_API),
-            settings: remote(kinds::CONFIG_MAP, NAMESPACES[0]),
-            managed: remote(kinds::CONFIG_MAP, NAMESPACES[1]),
+            versions: api(kinds::CLUSTER_VERSION, ""),
+            operators: api(kinds::CLUSTER_OPERATOR, ""),
+            pools: api(kinds::POOL, ""),
+            configs: api(kinds::MACHINE_CONFIG, ""),
+            nodes: api(kinds::NODE, ""),
+            machine_sets: api(kinds::MACHINE_SET, MACHINE_API),
+            machines: api(kinds::MACHINE, MACHINE_API),
+            settings: api(kinds::CONFIG_MAP, NAMESPACES[0]),
+            managed: api(kinds::CONFIG_MAP, NAMESPACES[1]),
         }
     }
 
-    /// Makes the cluster a healthy one on `release`, in the stable channel of its minor.
+    /// Creates the objects of a healthy OpenShift cluster on `release`, in the stable channel of that minor version.
     pub async fn install(&self, release: &str) -> anyhow::Result<()> {
         for namespace in NAMESPACES {
-            // A server that is used again has them already.
+            // An API server that is reused already has these namespaces.
             workload::namespace(&self.client, namespace).await.ok();
         }
         self.settings.create("admin-acks", json!({})).await?;
@@ -78,7 +80,7 @@ impl OpenShift {
         Ok(())
     }
 
-    /// It never returns.
+    /// Runs the operators forever.
     pub async fn run(self, faults: watch::Receiver<Faults>) {
         let watched = [&self.versions, &self.operators, &self.pools, &self.machine_sets, &self.settings, &self.managed]
             .map(JsonApi::clone);

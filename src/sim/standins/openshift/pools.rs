@@ -1,4 +1,4 @@
-//! The machine-config operator: it renders a config for each pool, and drains and reboots one node of each at a time.
+//! The machine-config operator: it renders a config for each pool, and drains and reboots one node per pool at a time.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ const CURRENT: &str = "machineconfiguration.openshift.io/currentConfig";
 const DESIRED: &str = "machineconfiguration.openshift.io/desiredConfig";
 const STATE: &str = "machineconfiguration.openshift.io/state";
 const REBOOTS: &str = "simulated/reboots";
-const BETWEEN_EVICTIONS: Duration = Duration::from_millis(200);
+const EVICTION_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn config(pool: &str, release: &str) -> String {
     format!("rendered-{pool}-{release}")
 }
 
-fn note<'a>(node: &'a Value, key: &str) -> &'a str {
+fn annotation<'a>(node: &'a Value, key: &str) -> &'a str {
     text(&node["metadata"]["annotations"][key])
 }
 
@@ -31,8 +31,8 @@ impl OpenShift {
         for (node, pool) in NODES {
             let config = config(pool, release);
             let labels = json!({format!("node-role.kubernetes.io/{pool}"): ""});
-            let notes = json!({CURRENT: config, DESIRED: config, STATE: "Done", REBOOTS: "0"});
-            self.nodes.create(node, json!({"metadata": {"labels": labels, "annotations": notes}, "status": crate::sim::standins::nodes::status("v1.34.0")})).await?;
+            let annotations = json!({CURRENT: config, DESIRED: config, STATE: "Done", REBOOTS: "0"});
+            self.nodes.create(node, json!({"metadata": {"labels": labels, "annotations": annotations}, "status": crate::sim::standins::nodes::status("v1.34.0")})).await?;
             if self.pools.get(pool).await?.is_null() {
                 self.pools.create(pool, json!({"spec": {}})).await?;
             }
@@ -42,45 +42,52 @@ impl OpenShift {
 
     pub(super) async fn reconcile_pools(&self) -> kube::Result<bool> {
         let operator = self.operators.get("machine-config").await?;
-        let (release, nodes) = (text(&operator["status"]["versions"][0]["version"]), self.nodes.list().await?);
-        let (pools, mut moved) = (self.pools.list().await?, false);
+        let release = text(&operator["status"]["versions"][0]["version"]);
+        let nodes = self.nodes.list().await?;
+        let pools = self.pools.list().await?;
+        let mut changed = false;
         let is_master_done =
             pools.iter().any(|pool| pool["status"]["configuration"]["name"] == config("master", release));
         for pool in &pools {
-            let (wanted, role) = (config(name(pool), release), format!("node-role.kubernetes.io/{}", name(pool)));
+            let wanted = config(name(pool), release);
+            let role = format!("node-role.kubernetes.io/{}", name(pool));
             if pool["spec"]["configuration"]["name"] != wanted {
                 if self.configs.get(&wanted).await?.is_null() {
-                    let notes = json!({"machineconfiguration.openshift.io/release-image-version": release});
-                    self.configs.create(&wanted, json!({"metadata": {"annotations": notes}, "spec": {}})).await?;
+                    let annotations = json!({"machineconfiguration.openshift.io/release-image-version": release});
+                    self.configs.create(&wanted, json!({"metadata": {"annotations": annotations}, "spec": {}})).await?;
                 }
                 self.pools.patch(name(pool), json!({"spec": {"configuration": {"name": wanted}}})).await?;
-                moved = true;
+                changed = true;
                 continue;
             }
-            let own: Vec<_> = nodes.iter().filter(|node| node["metadata"]["labels"][&role].is_string()).collect();
-            let behind: Vec<_> = own.iter().filter(|node| note(node, CURRENT) != wanted).collect();
-            let (mut status, is_paused, done) =
-                (pool["status"].clone(), pool["spec"]["paused"] == true, own.len() - behind.len());
-            let counts = json!({"machineCount": own.len(), "updatedMachineCount": done, "readyMachineCount": done});
+            let pool_nodes: Vec<_> =
+                nodes.iter().filter(|node| node["metadata"]["labels"][&role].is_string()).collect();
+            let outdated: Vec<_> = pool_nodes.iter().filter(|node| annotation(node, CURRENT) != wanted).collect();
+            let mut status = pool["status"].clone();
+            let is_paused = pool["spec"]["paused"] == true;
+            let done = pool_nodes.len() - outdated.len();
+            let counts =
+                json!({"machineCount": pool_nodes.len(), "updatedMachineCount": done, "readyMachineCount": done});
             json_patch::merge(&mut status, &counts);
             status["observedGeneration"] = pool["metadata"]["generation"].clone();
-            set_condition(&mut status, "Updated", behind.is_empty(), "Checked", "");
-            set_condition(&mut status, "Updating", !behind.is_empty() && !is_paused, "Checked", "");
-            if behind.is_empty() {
+            set_condition(&mut status, "Updated", outdated.is_empty(), "Checked", "");
+            set_condition(&mut status, "Updating", !outdated.is_empty() && !is_paused, "Checked", "");
+            if outdated.is_empty() {
                 status["configuration"] = json!({"name": wanted});
             }
-            moved |= self.pools.set_status(pool, status).await?;
-            // Real pools start together. Here the others wait, so that they always outlast the control plane.
-            if let Some(node) = behind.first().filter(|_| !is_paused && (is_master_done || name(pool) == "master")) {
+            changed |= self.pools.set_status(pool, status).await?;
+            // Real pools start together. Here the other pools wait, so that they always finish after the control plane.
+            let may_update = !is_paused && (is_master_done || name(pool) == "master");
+            if may_update && let Some(node) = outdated.first() {
                 self.update_node(node, &wanted).await?;
-                moved = true;
+                changed = true;
             }
         }
-        Ok(moved)
+        Ok(changed)
     }
 
     async fn update_node(&self, node: &Value, config: &str) -> kube::Result<()> {
-        if note(node, DESIRED) != config {
+        if annotation(node, DESIRED) != config {
             let cordon = json!({"metadata": {"annotations": {DESIRED: config, STATE: "Working"}}, "spec": {"unschedulable": true}});
             return self.nodes.patch(name(node), cordon).await;
         }
@@ -93,11 +100,13 @@ impl OpenShift {
             api.evict(&pod.name_any(), &EvictParams::default()).await.ok();
         }
         if !pods.is_empty() {
-            tokio::time::sleep(BETWEEN_EVICTIONS).await;
+            tokio::time::sleep(EVICTION_RETRY_INTERVAL).await;
             return Ok(());
         }
-        let reboots = note(node, REBOOTS).parse::<u32>().unwrap_or_default() + 1;
-        let notes = json!({CURRENT: config, STATE: "Done", REBOOTS: reboots.to_string()});
-        self.nodes.patch(name(node), json!({"metadata": {"annotations": notes}, "spec": {"unschedulable": null}})).await
+        let reboots = annotation(node, REBOOTS).parse::<u32>().unwrap_or_default() + 1;
+        let annotations = json!({CURRENT: config, STATE: "Done", REBOOTS: reboots.to_string()});
+        self.nodes
+            .patch(name(node), json!({"metadata": {"annotations": annotations}, "spec": {"unschedulable": null}}))
+            .await
     }
 }
