@@ -1,11 +1,13 @@
-//! A wave's way through the stops of `via`. It soaks at each, and enters none that no earlier wave has tried.
+//! A wave's way through the hops of `via`. A wave soaks at each hop, and enters no hop that no earlier wave has tried.
+//!
+//! A hop is known by its index in `via`. The index `via.len()` stands for the run's final version.
 
 use jiff::Timestamp;
 
 use super::{
-    run_index::{Book, Members},
-    soak::Clocks,
-    waves::ClustersToWake,
+    AdmissionState, ClustersToWake,
+    run_index::{MemberSet, RunIndex},
+    soak::SoakClocks,
 };
 use crate::domain::{
     run::WaveState,
@@ -13,104 +15,123 @@ use crate::domain::{
         version::Version,
         wait::{Reason, Wait},
     },
+    upgrade::Upgrade,
 };
 
-/// A wave's members at one stop, and on their way there.
+/// The members of a wave that are at one hop, or on their way there.
 #[derive(Debug, Default)]
-pub struct Rung {
-    /// Those for which it is the next stop to reach.
-    pub climbing: Members,
-    /// Those of them that have been read, and wait to start.
-    pub waiting: Members,
-    pub resting: Clocks,
+pub struct HopMembers {
+    /// The members whose next hop is this hop.
+    pub approaching: MemberSet,
+    /// The members of `approaching` that have been probed, and wait to start.
+    pub waiting: MemberSet,
+    /// The soak clocks of the members that have reached this hop.
+    pub clocks: SoakClocks,
 }
 
-impl WaveState {
-    /// The index of the stop that it is at or on its way to. Past the last, it is on its way to the end.
-    pub(super) fn leg(&self, via: &[Version]) -> usize {
-        via.iter().position(|stop| self.hops.current.as_ref() == Some(stop)).unwrap_or(via.len())
-    }
-
-    pub(super) fn has_passed(&self, stop: &Version) -> bool {
-        self.passed || self.hops.passed.contains(stop)
+impl AdmissionState {
+    /// Whether the upgrade's wave has passed the hop that the upgrade is at.
+    pub fn may_leave_hop(&self, upgrade: &Upgrade) -> bool {
+        let Some((index, position)) = self.find_member(&upgrade.id, upgrade.run) else { return false };
+        let wave = self.state.runs[&upgrade.id.rollout].waves.get(index.wave_of(position));
+        wave.is_some_and(|wave| wave.has_passed_hop(upgrade.hop_version()))
     }
 }
 
-impl Book {
-    /// Whether no member is still on its way to the wave's present stop, or to the end.
-    pub(super) fn has_gathered(&self, index: usize, leg: usize) -> bool {
-        let tally = &self.tallies[index];
-        !self.is_incomplete
-            && tally
-                .rungs
-                .get(..=leg)
-                .map_or(tally.open.is_empty(), |rungs| rungs.iter().all(|rung| rung.climbing.is_empty()))
+impl RunIndex {
+    /// Whether no member of the wave is still on its way to this hop.
+    pub(super) fn have_all_reached(&self, wave: usize, hop: usize) -> bool {
+        if self.may_lack_members {
+            return false;
+        }
+        let wave = &self.waves[wave];
+        match wave.hops.get(..=hop) {
+            Some(hops) => hops.iter().all(|members| members.approaching.is_empty()),
+            None => wave.unfinished.is_empty(),
+        }
     }
 
-    /// Finds the first stop that a member needs and the wave has not soaked at. Only a soak passes one for good, so a
-    /// canary that has failed or was away still has to soak when it comes back.
-    pub(super) fn climb(&self, index: usize, state: &mut WaveState, is_open: bool, now: Timestamp) {
-        let tally = &self.tallies[index];
+    /// Moves the wave to the first hop that a member needs and that the wave has not soaked at. Only a soak passes a hop
+    /// for good, so a canary that had failed or was unreachable still has to soak when it comes back.
+    pub(super) fn advance_hops(&self, wave: usize, state: &mut WaveState, is_open: bool, now: Timestamp) {
+        let wave_index = &self.waves[wave];
         state.hops.current = None;
-        for (leg, (stop, rung)) in self.rules.via.iter().zip(&tally.rungs).enumerate() {
-            let has_guests = rung.resting.ids().next().is_some();
-            if state.has_passed(stop) || (rung.climbing.is_empty() && !has_guests) {
+        for (hop, (version, members)) in self.spec.via.iter().zip(&wave_index.hops).enumerate() {
+            let is_needed = !members.approaching.is_empty() || !members.clocks.is_empty();
+            if state.has_passed_hop(version) || !is_needed {
                 continue;
             }
-            if !is_open || !self.has_gathered(index, leg) || !rung.resting.are_done(state.soak) {
-                state.hops.current = Some(stop.clone());
+            if !is_open || !self.have_all_reached(wave, hop) || !members.clocks.are_done(state.soak) {
+                state.hops.current = Some(version.clone());
                 return;
             }
-            state.hops.passed.push(stop.clone());
-            state.hops.left_at = (!tally.moved.is_empty()).then_some(now);
+            state.hops.passed.push(version.clone());
+            let has_moved_a_member = !wave_index.to_roll_back.is_empty();
+            state.hops.left_at = has_moved_a_member.then_some(now);
         }
     }
 
-    pub(super) fn untried_wait(&self, state: &WaveState, stop: &Version) -> Wait {
-        let (rollout, wave) = (&self.rules.name, &state.name);
-        let approve = format!("`fleetup approve {rollout} --wave {wave} --without-canary`");
-        Wait::new(
-            Reason::NoCanary,
-            format!("no earlier wave has soaked at the stop {stop}; to enter it all the same: {approve}"),
-        )
+    pub(super) fn untried_hop_wait(&self, state: &WaveState, version: &Version) -> Wait {
+        let approve = format!("`fleetup approve {} --wave {} --without-canary`", self.spec.name, state.name);
+        let message = format!("no earlier wave has soaked at the hop {version}; to enter the hop anyway: {approve}");
+        Wait::new(Reason::NoCanary, message)
     }
 
-    /// Says what keeps members from each stop and from the end, and returns the first untried stop that one waits for.
-    pub(super) fn guard_stops(
+    /// Sets the gate of each hop of the wave. Returns the first untried hop that a member waits for.
+    pub(super) fn update_hop_gates(
         &mut self,
-        index: usize,
-        waves: &[WaveState],
+        wave: usize,
+        states: &[WaveState],
         wake: &mut ClustersToWake,
     ) -> Option<Version> {
-        let (state, via) = (&waves[index], &self.rules.via);
-        let (leg, is_open) = (state.leg(via), state.opened_at.is_some());
-        let is_tried = |stop: &Version| {
-            index == 0
-                || waves[..index].iter().any(|wave| wave.waived)
-                || waves[..=index].iter().any(|wave| wave.hops.passed.contains(stop) || wave.hops.waived.contains(stop))
-        };
-        let gate = |place: usize| match via.get(place) {
-            _ if !is_open => None,
-            _ if place > leg => Some(Wait::new(
-                Reason::WaitingForWave,
-                format!("wave {} has to pass the stop {} first", state.name, via[leg]),
-            )),
-            stop => stop.filter(|stop| !is_tried(stop)).map(|stop| self.untried_wait(state, stop)),
-        };
-        let gates: Vec<_> = (0..=via.len()).map(gate).collect();
-        let tally = &self.tallies[index];
-        let mut reachable = via.iter().zip(&tally.rungs).take(leg + 1).filter(|_| is_open);
-        let untried =
-            reachable.find(|(stop, rung)| !rung.waiting.is_empty() && !is_tried(stop)).map(|(stop, _)| stop.clone());
-        if !via.is_empty()
-            && (tally.leg, tally.stops_passed, &tally.stop_gates) != (leg, state.hops.passed.len(), &gates)
-        {
-            wake.to_reconcile.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
+        let state = &states[wave];
+        let via = &self.spec.via;
+        let current_hop = state.hop_index(via);
+        let gates: Vec<_> = (0..=via.len()).map(|hop| self.gate_for_hop(wave, states, hop)).collect();
+
+        let wave_index = &self.waves[wave];
+        let mut untried = None;
+        if state.opened_at.is_some() {
+            let mut reachable = via.iter().zip(&wave_index.hops).take(current_hop + 1);
+            untried = reachable
+                .find(|(version, members)| !members.waiting.is_empty() && !may_enter_hop(wave, states, version))
+                .map(|(version, _)| version.clone());
         }
-        let tally = &mut self.tallies[index];
-        // The soak at the next stop is another one.
-        tally.is_soaking &= tally.leg == leg;
-        (tally.leg, tally.stops_passed, tally.stop_gates) = (leg, state.hops.passed.len(), gates);
+        let has_changed = wave_index.current_hop != current_hop
+            || wave_index.passed_hop_count != state.hops.passed.len()
+            || wave_index.hop_gates != gates;
+        if has_changed && !via.is_empty() {
+            wake.to_reconcile.extend(self.cluster_names(wave_index.unfinished.iter().chain(&wave_index.left_behind)));
+        }
+
+        let wave_index = &mut self.waves[wave];
+        if wave_index.current_hop != current_hop {
+            // Each hop has a soak of its own.
+            wave_index.is_soaking = false;
+        }
+        wave_index.current_hop = current_hop;
+        wave_index.passed_hop_count = state.hops.passed.len();
+        wave_index.hop_gates = gates;
         untried
     }
+
+    fn gate_for_hop(&self, wave: usize, states: &[WaveState], hop: usize) -> Option<Wait> {
+        let state = &states[wave];
+        let via = &self.spec.via;
+        // A wave that has not opened is blocked by its own gates.
+        state.opened_at?;
+        let current_hop = state.hop_index(via);
+        if hop > current_hop {
+            let message = format!("wave {} has to pass the hop {} first", state.name, via[current_hop]);
+            return Some(Wait::new(Reason::WaitingForWave, message));
+        }
+        let version = via.get(hop)?;
+        if may_enter_hop(wave, states, version) { None } else { Some(self.untried_hop_wait(state, version)) }
+    }
+}
+
+/// The first wave may enter any hop. A later wave needs a wave that has soaked there, or `approve --without-canary`.
+fn may_enter_hop(wave: usize, states: &[WaveState], version: &Version) -> bool {
+    let has_tried = |state: &WaveState| state.hops.passed.contains(version) || state.hops.waived.contains(version);
+    wave == 0 || states[..wave].iter().any(|earlier| earlier.waived) || states[..=wave].iter().any(has_tried)
 }

@@ -1,6 +1,9 @@
-//! When the incidents of upgraded targets hold a run.
+//! When the incidents of upgraded targets hold a run, so that a version that looks bad spreads no further.
 
-use super::{AdmissionState, run_index::Book};
+use super::{
+    AdmissionState,
+    run_index::{MemberSet, RunIndex},
+};
 use crate::domain::{
     run::{Probation, WaveState},
     types::{
@@ -10,66 +13,84 @@ use crate::domain::{
     upgrade::{SoakRole, Upgrade},
 };
 
-/// Of a wave's upgraded targets that are no longer on probation, this many in a hundred may be in an incident.
-const TOLERATED_PERCENT: usize = 10;
+/// Of a wave's upgraded targets that are no longer on probation, this percentage may be in an incident.
+const TOLERATED_INCIDENT_PERCENT: usize = 10;
 
-impl Book {
-    fn is_on_probation(&self, index: usize, wave: &WaveState, position: usize) -> bool {
-        match wave.probation() {
-            Probation::None => false,
-            Probation::Recent => self.tallies[index].incidents.recent.contains(&position),
-            Probation::All => true,
-        }
-    }
+/// The upgraded members of one wave whose health counts, at a hop or at the final version.
+#[derive(Debug, Default)]
+pub struct WaveIncidents {
+    pub watched: MemberSet,
+    /// The members of `watched` that have not been healthy for an hour yet.
+    pub recent: MemberSet,
+    /// The members of `watched` that are in an incident.
+    pub open: MemberSet,
+}
 
-    fn hold_for(&self, wave: &WaveState, positions: &[&usize], limit: &str) -> Wait {
-        let clusters = short_list(self.clusters(positions.iter().copied()));
-        let message = format!(
-            "nothing more starts while upgraded targets of wave {} are unhealthy, beyond {limit}: {clusters}; see `fleetup why CLUSTER`, and `fleetup skip` excuses one",
-            wave.name
-        );
-        Wait::new(Reason::UpgradedUnhealthy, message)
-    }
-
-    /// Set while more targets on probation are in an incident than could still fail without a halt.
-    pub(super) fn incidents_on_probation(&self, index: usize, wave: &WaveState) -> Option<Wait> {
-        let tally = &self.tallies[index];
-        let open: Vec<_> = tally.incidents.open.iter().filter(|it| self.is_on_probation(index, wave, **it)).collect();
-        let budget_left = self.rules.waves[index].max_failures.resolve(tally.size).saturating_sub(tally.failed.len());
-        (open.len() > budget_left).then(|| self.hold_for(wave, &open, "what maxFailures has left"))
-    }
-
-    pub(super) fn held_by_incidents(&self, index: usize, wave: &WaveState) -> Option<Wait> {
-        let incidents = &self.tallies[index].incidents;
+impl RunIndex {
+    /// The gate for the whole run, if too many upgraded targets of this wave are in an incident.
+    pub(super) fn incident_gate(&self, wave: usize, state: &WaveState) -> Option<Wait> {
+        let incidents = &self.waves[wave].incidents;
         if incidents.open.is_empty() {
             return None;
         }
-        if let Some(wait) = self.incidents_on_probation(index, wave) {
-            return Some(wait);
+        if let Some(gate) = self.probation_incident_gate(wave, state) {
+            return Some(gate);
         }
-        let others = match wave.probation() {
+        let past_probation = match state.probation() {
             Probation::None => incidents.watched.len(),
             Probation::Recent => incidents.watched.len() - incidents.recent.len(),
             Probation::All => 0,
         };
-        let open: Vec<_> = incidents.open.iter().filter(|it| !self.is_on_probation(index, wave, **it)).collect();
-        let is_over = open.len() > others * TOLERATED_PERCENT / 100;
-        is_over.then(|| self.hold_for(wave, &open, &format!("{TOLERATED_PERCENT}% of them")))
+        let unhealthy: Vec<_> =
+            incidents.open.iter().filter(|position| !self.is_on_probation(wave, state, **position)).collect();
+        if unhealthy.len() <= past_probation * TOLERATED_INCIDENT_PERCENT / 100 {
+            return None;
+        }
+        Some(self.incident_wait(state, &unhealthy, &format!("{TOLERATED_INCIDENT_PERCENT}% of them")))
+    }
+
+    /// Set while more targets on probation are in an incident than could still fail without a halt.
+    pub(super) fn probation_incident_gate(&self, wave: usize, state: &WaveState) -> Option<Wait> {
+        let wave_index = &self.waves[wave];
+        let unhealthy: Vec<_> =
+            wave_index.incidents.open.iter().filter(|position| self.is_on_probation(wave, state, **position)).collect();
+        let failures_left = self.max_failures(wave).saturating_sub(wave_index.failed.len());
+        if unhealthy.len() <= failures_left {
+            return None;
+        }
+        Some(self.incident_wait(state, &unhealthy, "what maxFailures has left"))
+    }
+
+    fn is_on_probation(&self, wave: usize, state: &WaveState, position: usize) -> bool {
+        match state.probation() {
+            Probation::None => false,
+            Probation::Recent => self.waves[wave].incidents.recent.contains(&position),
+            Probation::All => true,
+        }
+    }
+
+    fn incident_wait(&self, state: &WaveState, positions: &[&usize], limit: &str) -> Wait {
+        let clusters = short_list(self.cluster_names(positions.iter().copied()));
+        let message = format!(
+            "nothing more starts while upgraded targets of wave {} are unhealthy, beyond {limit}: {clusters}; see `fleetup why CLUSTER`, or excuse a target with `fleetup skip`",
+            state.name
+        );
+        Wait::new(Reason::UpgradedUnhealthy, message)
     }
 }
 
 impl AdmissionState {
     pub fn is_held_by_incidents(&self, rollout: &RolloutName) -> bool {
-        self.book(rollout).is_some_and(|index| self.books[index].incident_hold.is_some())
+        self.run_index(rollout).is_some_and(|index| index.incident_hold.is_some())
     }
 
     /// Whether an incident can still fail this upgrade.
     pub fn is_on_probation(&self, upgrade: &Upgrade) -> bool {
-        let Some(book) = self.book(&upgrade.id.rollout).map(|index| &self.books[index]) else { return false };
-        let Some(position) = book.positions.get(&upgrade.id).copied() else { return false };
-        let index = book.wave_of(position);
-        let Some(wave) = self.state.runs[&upgrade.id.rollout].waves.get(index) else { return false };
+        let Some(index) = self.run_index(&upgrade.id.rollout) else { return false };
+        let Some(&position) = index.positions.get(&upgrade.id) else { return false };
+        let wave = index.wave_of(position);
+        let Some(state) = self.state.runs[&upgrade.id.rollout].waves.get(wave) else { return false };
         upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Excused)
-            && book.is_on_probation(index, wave, position)
+            && index.is_on_probation(wave, state, position)
     }
 }

@@ -1,4 +1,4 @@
-//! Whose turn it is to start, and who is left behind.
+//! The queues of upgrades that are ready to start, and the order in which they get slots.
 
 use std::time::Duration;
 
@@ -6,142 +6,186 @@ use jiff::Timestamp;
 
 use super::{
     AdmissionState,
-    run_index::{Lane, Tally},
-    slots::Seat,
+    record::SoakStart,
+    run_index::{MemberSet, RunIndex},
+    slots::{SlotPool, Slots},
 };
 use crate::domain::{
-    schedule::{Operation, check_schedule, time_after},
-    types::{names::UpgradeId, wait::Reason},
+    schedule::{Operation, check_schedule},
+    spec::rollout::RolloutSpec,
+    types::{names::UpgradeId, version::Stream},
+    upgrade::Upgrade,
 };
 
-/// A slot is kept for as long as its cluster's preflight takes. This often, it is checked that it can still be used.
-const RECHECK_CALL: Duration = Duration::from_secs(1);
+/// A reservation lasts for as long as its cluster's preflight takes. This often, admission checks that the upgrade can
+/// still use its reservation.
+const RESERVATION_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Identifies a queue within a wave. Schedules and limits treat all members of a queue alike, so one check serves them
+/// all.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct QueueKey {
+    operation: Operation,
+    /// An index into [`RolloutSpec::schedules`].
+    schedule: usize,
+    hop: usize,
+    stream: Stream,
+    /// The limits that the members have to wait for.
+    limits: Vec<SlotPool>,
+}
+
+/// The members of a wave that are ready to start and have the same [`QueueKey`].
+#[derive(Debug, Default)]
+pub struct StartQueue {
+    members: MemberSet,
+    cached_schedule: Option<CachedSchedule>,
+}
+
+/// Whether the schedule allows starts, and the period for which that result is valid.
+#[derive(Clone, Copy, Debug)]
+struct CachedSchedule {
+    is_open: bool,
+    valid_from: Timestamp,
+    valid_until: Option<Timestamp>,
+}
+
+impl QueueKey {
+    pub fn new(upgrade: &Upgrade, index: &RunIndex, position: usize, slots: &Slots) -> Self {
+        let mut limits = slots.limit_pools(&upgrade.id, upgrade.stream(), None);
+        limits.retain(|pool| !slots.is_exempt(&upgrade.id, pool));
+        Self {
+            operation: upgrade.operation(),
+            schedule: index.members[position].schedule,
+            hop: upgrade.path.hop_index(&index.spec.via),
+            stream: upgrade.stream(),
+            limits,
+        }
+    }
+}
+
+impl StartQueue {
+    fn is_schedule_open(&mut self, key: &QueueKey, spec: &RolloutSpec, now: Timestamp) -> bool {
+        if let Some(cached) = self.cached_schedule
+            && cached.valid_from <= now
+            && cached.valid_until.is_none_or(|until| now < until)
+        {
+            return cached.is_open;
+        }
+        let status = check_schedule(spec, &spec.schedules[key.schedule], key.operation, key.stream, None, now);
+        let is_open = status.waits.is_empty();
+        self.cached_schedule = Some(CachedSchedule { is_open, valid_from: now, valid_until: status.changes_at });
+        is_open
+    }
+}
+
+impl RunIndex {
+    /// Moves a member to the queue `key`. With `None`, the member leaves its queue.
+    pub(super) fn set_queue(&mut self, position: usize, key: Option<QueueKey>) {
+        let wave = self.wave_of(position);
+        let queues = &mut self.waves[wave].queues;
+        if let Some(old_key) = self.queue_keys.remove(&position)
+            && let Some(queue) = queues.get_mut(&old_key)
+        {
+            queue.members.remove(&position);
+        }
+        if let Some(key) = key {
+            queues.entry(key.clone()).or_default().members.insert(position);
+            self.queue_keys.insert(position, key);
+        }
+    }
+
+    /// The queues of a wave that have members, and that neither a gate nor the schedule blocks.
+    fn open_queues(&mut self, wave: usize, now: Timestamp) -> Vec<QueueKey> {
+        let wave = &mut self.waves[wave];
+        let mut open = Vec::new();
+        for (key, queue) in wave.queues.iter_mut().filter(|(_, queue)| !queue.members.is_empty()) {
+            let has_gate = match key.operation {
+                Operation::Upgrade => {
+                    !wave.gates.is_empty() || wave.hop_gates.get(key.hop).is_some_and(Option::is_some)
+                }
+                Operation::ManualRollback => wave.rollback_gate.is_some(),
+                Operation::UrgentRollback => false,
+            };
+            if has_gate {
+                queue.cached_schedule = None;
+            } else if queue.is_schedule_open(key, &self.spec, now) {
+                open.push(key.clone());
+            }
+        }
+        open
+    }
+}
 
 impl AdmissionState {
-    /// Gives every free slot to the first member that can use it.
-    pub(super) fn call(&mut self, now: Timestamp) {
-        for id in self.slots.called_before(now.checked_sub(RECHECK_CALL).unwrap_or(now)) {
-            if self.can_use_slot(&id, now) {
-                self.slots.keep_call(&id, now);
-                continue;
-            }
-            self.slots.release(&id);
-            if let Some(upgrade) = self.state.upgrades.get(&id).cloned() {
-                self.enter(&upgrade, false, now);
-            }
+    /// Reserves every free slot for the first member that can use the slot, and wakes that member's cluster.
+    pub(super) fn reserve_slots(&mut self, now: Timestamp) {
+        self.release_unusable_reservations(now);
+        if let Some(deadline) = self.initial_sync_deadline
+            && (deadline <= now || self.indexes.iter().all(|index| index.unprobed.is_empty()))
+        {
+            self.initial_sync_deadline = None;
         }
-        self.census_ends =
-            self.census_ends.filter(|end| now < *end && self.books.iter().any(|book| !book.unseen.is_empty()));
-        if self.census_ends.is_some() || self.starts_blocked {
+        if self.initial_sync_deadline.is_some() || self.starts_blocked {
             return;
         }
-        for book in 0..self.books.len() {
-            for wave in 0..self.books[book].tallies.len() {
-                let lanes = self.open_lanes(book, wave, now);
-                while let Some(id) = self.next_in(book, wave, &lanes) {
-                    self.slots.claim(&id, self.seats(&self.state.upgrades[&id]), Some(now));
+        for rollout in 0..self.indexes.len() {
+            for wave in 0..self.indexes[rollout].waves.len() {
+                let queues = self.indexes[rollout].open_queues(wave, now);
+                while let Some(id) = self.next_to_start(&self.indexes[rollout], wave, &queues) {
+                    self.slots.reserve(&id, self.slot_pools(&self.state.upgrades[&id]), now);
                     self.wake.to_reconcile.insert(id.cluster);
                 }
             }
         }
     }
 
-    fn can_use_slot(&self, id: &UpgradeId, now: Timestamp) -> bool {
-        let Some(upgrade) = self.state.upgrades.get(id).filter(|upgrade| upgrade.is_ready()) else { return false };
-        let Some(book) = self.book(&id.rollout).map(|index| &self.books[index]) else { return false };
-        let Some(position) = book.positions.get(id) else { return false };
-        let hours = &book.rules.schedules[book.members[*position].schedule];
-        let is_open =
-            check_schedule(&book.rules, hours, upgrade.operation(), upgrade.stream(), None, now).waits.is_empty();
-        is_open && !self.starts_blocked && self.start_gates(upgrade).is_empty()
-    }
-
-    fn open_lanes(&mut self, book: usize, wave: usize, now: Timestamp) -> Vec<Lane> {
-        let book = &mut self.books[book];
-        let (rules, tally) = (&book.rules, &mut book.tallies[wave]);
-        let (forward, recall) = (tally.gates.is_empty(), tally.recall_gate.is_none());
-        let mut lanes = Vec::new();
-        for (lane, queue) in tally.queues.iter_mut().filter(|(_, queue)| !queue.members.is_empty()) {
-            let forward = forward && tally.stop_gates.get(lane.leg).is_none_or(Option::is_none);
-            if (lane.errand == Operation::Upgrade && !forward) || (lane.errand == Operation::ManualRollback && !recall)
-            {
-                queue.is_open = None;
+    fn release_unusable_reservations(&mut self, now: Timestamp) {
+        for id in self.slots.reserved_before(now.checked_sub(RESERVATION_CHECK_INTERVAL).unwrap_or(now)) {
+            if self.can_use_reservation(&id, now) {
+                self.slots.renew_reservation(&id, now);
                 continue;
             }
-            queue.is_open.take_if(|(_, from, until)| now < *from || until.is_some_and(|until| now >= until));
-            let (is_open, ..) = queue.is_open.get_or_insert_with(|| {
-                let timing = check_schedule(rules, &rules.schedules[lane.hours], lane.errand, lane.stream, None, now);
-                (timing.waits.is_empty(), now, timing.changes_at)
-            });
-            lanes.extend(is_open.then(|| lane.clone()));
-        }
-        lanes
-    }
-
-    fn next_in(&self, book: usize, wave: usize, lanes: &[Lane]) -> Option<UpgradeId> {
-        let book = &self.books[book];
-        let seat = Seat::Wave(book.rules.name.clone(), (wave < book.rules.waves.len()).then_some(wave));
-        let is_free = |position: &&usize| {
-            let id = &book.members[**position].id;
-            !self.slots.is_full(&Seat::Cluster(id.cluster.clone()), None, Operation::Upgrade)
-                && self.own_gate(book, &self.state.upgrades[id]).is_none()
-        };
-        let has_room =
-            |lane: &&Lane| lane.limits.iter().chain([&seat]).all(|it| !self.slots.is_full(it, None, lane.errand));
-        let first_of = |lane: &Lane| {
-            let position = book.tallies[wave].queues.get(lane)?.members.iter().find(is_free)?;
-            // Rollbacks go first.
-            Some((lane.errand == Operation::Upgrade, *position))
-        };
-        let (_, first) = lanes.iter().filter(has_room).filter_map(first_of).min()?;
-        Some(book.members[first].id.clone())
-    }
-
-    /// Each stuck member that may be left behind: its book, its wave, its position, and when that is due.
-    fn deferrals(&self) -> Vec<(usize, usize, usize, Timestamp)> {
-        let mut deferrals = Vec::new();
-        for (index, book) in self.books.iter().enumerate() {
-            for (wave, state) in self.state.runs[&book.rules.name].waves.iter().enumerate() {
-                let tally = &book.tallies[wave];
-                let is_open = tally.gates.iter().all(|gate| gate.reason == Reason::UpgradedUnhealthy);
-                if !is_open || tally.deferred.len() >= book.rules.waves[wave].max_deferred.resolve(tally.size) {
-                    continue;
-                }
-                for (position, since) in tally.stuck.iter().filter(|(position, _)| tally.may_defer(**position)) {
-                    let since = state.opened_at.map_or(*since, |opened_at| opened_at.max(*since));
-                    deferrals.push((index, wave, *position, time_after(since, book.rules.defer_after)));
-                }
-            }
-        }
-        deferrals
-    }
-
-    pub(super) fn leave_behind(&mut self, now: Timestamp) {
-        for (book, wave, position, due) in self.deferrals() {
-            let book = &mut self.books[book];
-            let tally = &mut book.tallies[wave];
-            let has_room = tally.deferred.len() < book.rules.waves[wave].max_deferred.resolve(tally.size);
-            if due <= now && has_room && tally.may_defer(position) {
-                tally.deferred.insert(position);
-                self.wake.to_reconcile.insert(book.members[position].id.cluster.clone());
+            self.slots.release(&id);
+            if let Some(upgrade) = self.state.upgrades.get(&id).cloned() {
+                self.index_upgrade(&upgrade, SoakStart::Zero, now);
             }
         }
     }
 
-    /// Whether some cluster is yet to be left behind, which may let its wave pass.
-    pub fn will_defer(&self) -> bool {
-        let mut tallies = self.books.iter().flat_map(|book| &book.tallies);
-        let has_yet_to_hear = |tally: &Tally| tally.deferred.len() > tally.left_behind.len() + tally.out_of_soak.len();
-        !self.deferrals().is_empty() || tallies.any(has_yet_to_hear)
+    fn can_use_reservation(&self, id: &UpgradeId, now: Timestamp) -> bool {
+        let Some(upgrade) = self.state.upgrades.get(id).filter(|upgrade| upgrade.is_ready()) else { return false };
+        let Some(index) = self.run_index(&id.rollout) else { return false };
+        let Some(&position) = index.positions.get(id) else { return false };
+        let schedule = index.schedule_of(position);
+        let status = check_schedule(&index.spec, schedule, upgrade.operation(), upgrade.stream(), None, now);
+        status.waits.is_empty() && !self.starts_blocked && self.start_gates(upgrade).is_empty()
     }
 
-    /// The next time at which a review will find something new, if nothing else happens.
-    pub fn next_change(&self) -> Option<Timestamp> {
-        let queues = self.books.iter().flat_map(|book| &book.tallies).flat_map(|tally| tally.queues.values());
-        let openings = queues.filter(|queue| !queue.members.is_empty()).filter_map(|queue| match queue.is_open? {
-            (false, _, until) => until,
-            (true, ..) => None,
-        });
-        openings.chain(self.deferrals().into_iter().map(|(.., due)| due)).chain(self.census_ends).min()
+    /// The first member of these queues that can get all its slots. Rollbacks go first, then the fleet file's order.
+    fn next_to_start(&self, index: &RunIndex, wave: usize, queues: &[QueueKey]) -> Option<UpgradeId> {
+        let is_real_wave = wave < index.spec.waves.len();
+        let wave_pool = SlotPool::Wave(index.spec.name.clone(), is_real_wave.then_some(wave));
+        let has_free_slots = |key: &&QueueKey| {
+            key.limits.iter().chain([&wave_pool]).all(|pool| !self.slots.is_full(pool, None, key.operation))
+        };
+        let can_start = |position: &&usize| {
+            let id = &index.members[**position].id;
+            !self.slots.is_full(&SlotPool::Cluster(id.cluster.clone()), None, Operation::Upgrade)
+                && self.member_gate(index, &self.state.upgrades[id]).is_none()
+        };
+        let first_in_queue = |key: &QueueKey| {
+            let position = index.waves[wave].queues.get(key)?.members.iter().find(can_start)?;
+            let goes_after_rollbacks = key.operation == Operation::Upgrade;
+            Some((goes_after_rollbacks, *position))
+        };
+        let (_, position) = queues.iter().filter(has_free_slots).filter_map(first_in_queue).min()?;
+        Some(index.members[position].id.clone())
+    }
+
+    /// The next time at which the schedule changes for a queue that the schedule blocks.
+    pub(super) fn next_queue_opening(&self) -> Option<Timestamp> {
+        let queues = self.indexes.iter().flat_map(|index| &index.waves).flat_map(|wave| wave.queues.values());
+        let schedules = queues.filter(|queue| !queue.members.is_empty()).filter_map(|queue| queue.cached_schedule);
+        schedules.filter(|cached| !cached.is_open).filter_map(|cached| cached.valid_until).min()
     }
 }

@@ -1,4 +1,4 @@
-//! Running totals for one run, wave by wave, so that no event needs a pass over the fleet.
+//! An index of one run's members by wave and by state, so that no event needs a pass over the fleet.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -8,271 +8,329 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{hops::Rung, slots::Seat, soak::Clocks};
+use super::{
+    hops::HopMembers,
+    incidents::WaveIncidents,
+    queue::{QueueKey, StartQueue},
+    soak::SoakClocks,
+};
 use crate::domain::{
     run::{Direction, Run},
-    schedule::Operation,
+    schedule::Schedule,
     spec::{
         fleet::RolloutMembers,
         rollout::{Member, RolloutSpec},
     },
     types::{
-        names::{RunNumber, UpgradeId},
-        version::Stream,
+        names::{ClusterName, RunNumber, UpgradeId},
+        version::Version,
         wait::{Reason, Wait},
     },
     upgrade::{Omission, Phase, SoakRole, Upgrade},
 };
 
-/// Members are known by their position in the roster.
-pub type Members = BTreeSet<usize>;
+/// A set of members, each known by its position in [`RunIndex::members`].
+pub type MemberSet = BTreeSet<usize>;
 
-/// Members of a wave that the clock and the limits treat alike, so that one answer serves them all.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
-    pub errand: Operation,
-    pub hours: usize,
-    pub leg: usize,
-    pub stream: Stream,
-    pub limits: Vec<Seat>,
-}
-
-#[derive(Debug, Default)]
-pub struct Queue {
-    pub members: Members,
-    /// Whether the lane's hours are open, from when, and until when.
-    pub is_open: Option<(bool, Timestamp, Option<Timestamp>)>,
-}
-
-#[derive(Debug, Default)]
-pub struct Tally {
-    pub size: usize,
-    /// Those that have not reached an end, and are not left behind.
-    pub open: Members,
-    pub left_behind: Members,
-    /// Those that count against `maxDeferred`, whether or not they have heard yet.
-    pub deferred: Members,
-    /// Those of them that are upgraded, and that the soak goes on without.
-    pub out_of_soak: Members,
-    /// Since when each has been unreachable, or unhealthy before its start.
-    pub stuck: BTreeMap<usize, Timestamp>,
-    /// Those that ended on some other version, with no excuse.
-    pub missed: Members,
-    /// Those that a rollback of the run has yet to bring back.
-    pub moved: Members,
-    /// Those that it will leave on the version.
-    pub kept: Members,
-    pub going_back: Members,
-    /// It also holds targets that the file no longer lists.
-    pub failed: BTreeSet<UpgradeId>,
-    /// Those on the version, whether or not their health counts.
-    pub on_version: Members,
-    /// Those of them whose health counts.
-    pub proven: Clocks,
-    pub incidents: Incidents,
-    /// Those in flight whose cluster reports trouble, which may yet clear.
-    pub troubled: Members,
-    /// One for each stop of `via`.
-    pub rungs: Vec<Rung>,
-    /// See [`crate::domain::run::WaveState::leg`].
-    pub leg: usize,
-    pub stops_passed: usize,
-    /// What holds the hop to each stop, and the last one.
-    pub stop_gates: Vec<Option<Wait>>,
-    /// Those that wait only for Admission and the clock.
-    pub queues: BTreeMap<Lane, Queue>,
-    /// The gates of a forward start, as of the last review.
-    pub gates: Vec<Wait>,
-    /// The same for a person's rollback.
-    pub recall_gate: Option<Wait>,
-    pub is_soaking: bool,
-}
-
-/// The upgraded targets of a wave, at a stop or at the end, and those of them that are in an incident.
-#[derive(Debug, Default)]
-pub struct Incidents {
-    pub watched: Members,
-    /// Those of `watched` that have not been well for an hour yet.
-    pub recent: Members,
-    pub open: Members,
-}
-
+/// The members of a rollout's current run.
 #[derive(Debug)]
-pub struct Book {
-    pub rules: Arc<RolloutSpec>,
+pub struct RunIndex {
+    pub spec: Arc<RolloutSpec>,
     pub run: RunNumber,
     pub members: Arc<[Member]>,
+    /// The position of each member in `members`.
     pub positions: HashMap<UpgradeId, usize>,
-    /// One for each wave, and a last one for members that are in none.
-    pub tallies: Vec<Tally>,
-    pub lanes: HashMap<usize, Lane>,
-    pub unseen: Members,
+    /// One entry for each wave, and a last entry for the members that are in no wave.
+    pub waves: Vec<WaveIndex>,
+    /// The queue of each member that is ready to start.
+    pub queue_keys: HashMap<usize, QueueKey>,
+    /// The members that have not been probed in this run.
+    pub unprobed: MemberSet,
     pub rollback_failed: BTreeSet<UpgradeId>,
-    pub is_incomplete: bool,
+    /// See [`super::waves::ReviewContext::may_lack_members`].
+    pub may_lack_members: bool,
     /// Set while incidents of upgraded targets hold the run.
     pub incident_hold: Option<Wait>,
 }
 
-fn put<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, present: bool) {
-    if present {
+/// The members of one wave by their state, and the wave's gates as of the last review.
+#[derive(Debug, Default)]
+pub struct WaveIndex {
+    pub size: usize,
+    /// The members whose upgrade has not ended and is not deferred.
+    pub unfinished: MemberSet,
+    /// The members that are on the final version, whether or not their health counts.
+    pub on_version: MemberSet,
+    /// The members that have ended on another version, although the run applies to them.
+    pub missed: MemberSet,
+    /// The upgrades that count against `maxFailures`, including those that the fleet file no longer lists.
+    pub failed: BTreeSet<UpgradeId>,
+    /// The members with a problem that may yet clear: the cluster reports a failure during the attempt, or the target
+    /// waits for another attempt and is unhealthy on the version.
+    pub troubled: MemberSet,
+    pub incidents: WaveIncidents,
+
+    /// Since when each stuck member has been unreachable, or unhealthy before its start.
+    pub stuck_since: BTreeMap<usize, Timestamp>,
+    /// The members that count against `maxDeferred`, whether or not their clusters have stored the deferral yet.
+    pub deferred: MemberSet,
+    /// The members of `deferred` that are not upgraded, and whose phase is `Deferred`.
+    pub left_behind: MemberSet,
+    /// The members of `deferred` that are upgraded, and that the soak goes on without.
+    pub out_of_soak: MemberSet,
+
+    /// The members that a rollback of the run would still have to bring back.
+    pub to_roll_back: MemberSet,
+    /// The members that fleetup has upgraded, and that a rollback of the run would leave on the version.
+    pub kept_by_rollback: MemberSet,
+    /// The members whose rollback waits or is in flight.
+    pub rolling_back: MemberSet,
+
+    /// One entry for each hop of `via`.
+    pub hops: Vec<HopMembers>,
+    /// See [`crate::domain::run::WaveState::hop_index`].
+    pub current_hop: usize,
+    pub passed_hop_count: usize,
+    /// The soak clocks of the members of `on_version` whose health counts.
+    pub final_clocks: SoakClocks,
+    pub is_soaking: bool,
+
+    /// The members that wait only for admission and the schedule.
+    pub queues: BTreeMap<QueueKey, StartQueue>,
+    /// The gates that block the start of every upgrade in the wave.
+    pub gates: Vec<Wait>,
+    /// The gate of each hop of `via`, and then the gate of the final version.
+    pub hop_gates: Vec<Option<Wait>>,
+    /// The gate that blocks the start of every manual rollback in the wave.
+    pub rollback_gate: Option<Wait>,
+}
+
+/// A member's upgrade, as [`RunIndex::record`] files it.
+struct MemberUpdate<'a> {
+    upgrade: &'a Upgrade,
+    position: usize,
+    /// The upgrade is listed, and was seen in this run with the driver's current identity. A member whose upgrade is
+    /// not up to date counts as not probed.
+    is_up_to_date: bool,
+    has_ended: bool,
+    is_left_behind: bool,
+    /// Set if the upgrade is up to date, and its target has reached a hop or the final version.
+    soak_role: Option<SoakRole>,
+}
+
+fn set_membership<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, is_member: bool) {
+    if is_member {
         set.insert(item.clone());
     } else {
         set.remove(item);
     }
 }
 
-impl Tally {
-    /// Those of the present soak: at a stop, or at the end.
-    pub fn clocks(&self) -> &Clocks {
-        self.rungs.get(self.leg).map_or(&self.proven, |rung| &rung.resting)
-    }
-
-    pub fn clocks_mut(&mut self) -> &mut Clocks {
-        self.rungs.get_mut(self.leg).map_or(&mut self.proven, |rung| &mut rung.resting)
-    }
-
-    /// An upgraded member is left out only where its health is awaited, and only if another remains.
-    pub fn may_defer(&self, position: usize) -> bool {
-        if self.deferred.contains(&position) {
-            return false;
-        }
-        if !self.incidents.watched.contains(&position) {
-            return true;
-        }
-        let is_awaited = self.is_soaking || self.incidents.open.contains(&position);
-        is_awaited && self.incidents.watched.iter().any(|other| *other != position && !self.deferred.contains(other))
-    }
-
-    pub fn stop_gate(&self, leg: usize) -> Option<&Wait> {
-        self.stop_gates.get(leg)?.as_ref()
-    }
-}
-
-impl Book {
-    pub fn new(RolloutMembers { spec: rules, members }: RolloutMembers, run: RunNumber) -> Self {
-        let mut book = Self {
+impl RunIndex {
+    pub fn new(rollout: RolloutMembers, run: RunNumber) -> Self {
+        let RolloutMembers { spec, members } = rollout;
+        let mut index = Self {
             positions: members.iter().enumerate().map(|(position, member)| (member.id.clone(), position)).collect(),
-            tallies: std::iter::repeat_with(Tally::default).take(rules.waves.len() + 1).collect(),
-            unseen: (0..members.len()).collect(),
-            lanes: HashMap::new(),
+            waves: std::iter::repeat_with(WaveIndex::default).take(spec.waves.len() + 1).collect(),
+            queue_keys: HashMap::new(),
+            unprobed: (0..members.len()).collect(),
             rollback_failed: BTreeSet::new(),
-            is_incomplete: false,
+            may_lack_members: false,
             incident_hold: None,
-            rules,
+            spec,
             run,
             members,
         };
-        for tally in &mut book.tallies {
-            tally.rungs.resize_with(book.rules.via.len(), Rung::default);
+        for wave in &mut index.waves {
+            wave.hops.resize_with(index.spec.via.len(), HopMembers::default);
         }
-        for position in 0..book.members.len() {
-            let wave = book.wave_of(position);
-            book.tallies[wave].size += 1;
-            book.tallies[wave].open.insert(position);
-            book.tallies[wave].rungs.first_mut().into_iter().for_each(|rung| _ = rung.climbing.insert(position));
+        for position in 0..index.members.len() {
+            let wave = index.wave_of(position);
+            let wave = &mut index.waves[wave];
+            wave.size += 1;
+            wave.unfinished.insert(position);
+            if let Some(first_hop) = wave.hops.first_mut() {
+                first_hop.approaching.insert(position);
+            }
         }
-        book
+        index
     }
 
+    /// The member's entry in [`Self::waves`].
     pub fn wave_of(&self, position: usize) -> usize {
-        self.members[position].wave.unwrap_or(self.rules.waves.len())
+        self.members[position].wave.unwrap_or(self.spec.waves.len())
     }
 
-    /// `lane` is given for an upgrade that is ready. `soaked` is what a clock starts from, if it needs one.
-    pub fn record(&mut self, upgrade: &Upgrade, run: &Run, lane: Option<Lane>, soaked: Duration, now: Timestamp) {
-        let (id, position) = (&upgrade.id, self.positions.get(&upgrade.id).copied());
-        let is_current = upgrade.run == self.run;
-        // A failure is not forgiven because its cluster, or its wave, has left the file.
-        let stored_wave = || self.rules.waves.iter().position(|wave| wave.name == upgrade.wave);
-        let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
-        put(&mut self.tallies[wave].failed, id, is_current && upgrade.counts_as_failure());
-        put(&mut self.rollback_failed, id, is_current && upgrade.phase() == Phase::RollbackFailed);
+    pub fn schedule_of(&self, position: usize) -> &Schedule {
+        &self.spec.schedules[self.members[position].schedule]
+    }
+
+    pub fn max_failures(&self, wave: usize) -> usize {
+        self.spec.waves[wave].max_failures.resolve(self.waves[wave].size)
+    }
+
+    pub fn cluster_names<'a>(
+        &'a self,
+        positions: impl Iterator<Item = &'a usize>,
+    ) -> impl Iterator<Item = ClusterName> {
+        positions.map(|position| self.members[*position].id.cluster.clone())
+    }
+
+    /// Files an upgrade under its new state. `queue_key` is given for an upgrade that is ready to start. `soaked` is the
+    /// time that the target's soak clock starts from, if the target needs a new clock.
+    pub fn record(
+        &mut self,
+        upgrade: &Upgrade,
+        run: &Run,
+        queue_key: Option<QueueKey>,
+        soaked: Duration,
+        now: Timestamp,
+    ) {
+        let position = self.positions.get(&upgrade.id).copied();
+        let is_current_run = upgrade.run == self.run;
+        self.record_failure(upgrade, position, is_current_run);
         let Some(position) = position else { return };
 
-        let wave = self.wave_of(position);
-        let (tally, is_flying) = (&mut self.tallies[wave], upgrade.in_flight().is_some());
-        // What was proven through other settings proves nothing until it has been seen through these.
+        // A result that was seen with another driver identity may be about another target, so it has to be seen again.
         let is_outdated = (upgrade.is_on_final_version() || upgrade.omission() == Some(Omission::NoMatch))
-            && !self.rules.has_identity(&upgrade.settings_hash);
-        let counts = is_current && upgrade.listed && !is_outdated;
-        let has_ended = counts && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_flying));
-        let is_left = counts && upgrade.phase() == Phase::Deferred;
-        // A run that never completed has not earned its version a place in the fleet.
-        let is_left_ahead = upgrade.omission() == Some(Omission::AheadOfTarget)
+            && !self.spec.has_identity(&upgrade.settings_hash);
+        let is_up_to_date = is_current_run && upgrade.listed && !is_outdated;
+        let is_in_flight = upgrade.in_flight().is_some();
+        let update = MemberUpdate {
+            upgrade,
+            position,
+            is_up_to_date,
+            has_ended: is_up_to_date && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_in_flight)),
+            is_left_behind: is_up_to_date && upgrade.phase() == Phase::Deferred,
+            soak_role: if is_up_to_date { upgrade.arrived().map(|arrived| arrived.soak_role) } else { None },
+        };
+        let is_unprobed = !is_in_flight && (!is_up_to_date || upgrade.phase() == Phase::New);
+        set_membership(&mut self.unprobed, &position, is_unprobed);
+
+        let wave = self.wave_of(position);
+        let wave = &mut self.waves[wave];
+        wave.record_progress(&update, run);
+        wave.record_rollback(&update, run, is_current_run);
+        wave.record_health(&update);
+        wave.record_hop_and_soak(&update, &self.spec.via, soaked);
+        wave.record_deferral(&update, now);
+        self.set_queue(position, if is_up_to_date { queue_key } else { None });
+    }
+
+    /// A failure still counts after its cluster, or its wave, has left the fleet file.
+    fn record_failure(&mut self, upgrade: &Upgrade, position: Option<usize>, is_current_run: bool) {
+        let id = &upgrade.id;
+        let stored_wave = || self.spec.waves.iter().position(|wave| wave.name == upgrade.wave);
+        let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
+        set_membership(&mut self.waves[wave].failed, id, is_current_run && upgrade.counts_as_failure());
+        set_membership(&mut self.rollback_failed, id, is_current_run && upgrade.phase() == Phase::RollbackFailed);
+    }
+}
+
+impl WaveIndex {
+    /// The clocks of the wave's current soak: at a hop, or at the final version.
+    pub fn clocks(&self) -> &SoakClocks {
+        self.clocks_at(self.current_hop)
+    }
+
+    pub fn clocks_at(&self, hop: usize) -> &SoakClocks {
+        self.hops.get(hop).map_or(&self.final_clocks, |members| &members.clocks)
+    }
+
+    pub fn clocks_mut(&mut self) -> &mut SoakClocks {
+        self.hops.get_mut(self.current_hop).map_or(&mut self.final_clocks, |members| &mut members.clocks)
+    }
+
+    pub fn hop_gate(&self, hop: usize) -> Option<&Wait> {
+        self.hop_gates.get(hop)?.as_ref()
+    }
+
+    /// Whether some member has yet to be upgraded.
+    pub fn has_work(&self) -> bool {
+        !self.unfinished.is_empty() || !self.left_behind.is_empty()
+    }
+
+    fn record_progress(&mut self, update: &MemberUpdate<'_>, run: &Run) {
+        let &MemberUpdate { upgrade, position, is_up_to_date, has_ended, is_left_behind, .. } = update;
+        // A later version is no excuse if fleetup put it there in a run that never completed.
+        let is_ahead_from_unfinished_run = upgrade.omission() == Some(Omission::AheadOfTarget)
             && upgrade.last_change.as_ref().is_some_and(|last| {
                 upgrade.running.as_ref() == Some(&last.to) && run.earlier.unfinished.contains(&last.run)
             });
-        let wanted = if let Direction::RollingBack(order) = run.direction() { order.to } else { None };
-        let is_to_go_back = counts && upgrade.needs_rollback(wanted.as_ref());
-        put(&mut self.unseen, &position, !is_flying && (!counts || upgrade.phase() == Phase::New));
-        put(&mut tally.open, &position, !has_ended && !is_left);
-        put(&mut tally.left_behind, &position, is_left);
-        put(&mut tally.on_version, &position, counts && upgrade.is_on_final_version());
-        put(
-            &mut tally.missed,
-            &position,
-            has_ended && !upgrade.is_on_final_version() && (!upgrade.is_out_of_scope() || is_left_ahead),
-        );
-        put(&mut tally.moved, &position, is_to_go_back || (is_current && is_flying));
-        put(&mut tally.kept, &position, counts && upgrade.has_changed_version() && !is_to_go_back);
-        put(&mut tally.going_back, &position, counts && upgrade.rollback().is_some());
-        let is_failing = is_flying && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
-        let is_unwell = counts && upgrade.is_unhealthy_on_version();
-        put(&mut tally.troubled, &position, is_failing || is_unwell);
-
-        let arrived = upgrade.arrived().filter(|_| counts);
-        let weight = arrived.map(|arrived| arrived.soak_role);
-        let is_out_of_soak = weight == Some(SoakRole::Deferred);
-        let is_watched =
-            weight == Some(SoakRole::Counted) || (is_out_of_soak && !upgrade.is_upgraded_and_unreachable());
-        let incident = upgrade.incident().map(|incident| incident.since);
-        put(&mut tally.out_of_soak, &position, is_out_of_soak);
-        put(&mut tally.incidents.watched, &position, is_watched);
-        put(
-            &mut tally.incidents.recent,
-            &position,
-            is_watched && arrived.is_some_and(|it| !it.health.has_passed_probation()),
-        );
-        put(&mut tally.incidents.open, &position, is_watched && incident.is_some());
-
-        let leg = if counts { upgrade.path.hop_index(&self.rules.via) } else { 0 };
-        let is_resting =
-            counts && upgrade.is_waiting_at_hop() && self.rules.via.get(leg) == Some(upgrade.hop_version());
-        let is_aimed = counts && !is_resting && upgrade.is_waiting() && upgrade.from.is_some();
-        for (place, rung) in tally.rungs.iter_mut().enumerate() {
-            put(&mut rung.climbing, &position, !has_ended && !is_left && place == leg + usize::from(is_resting));
-            put(&mut rung.waiting, &position, is_aimed && place == leg);
-            if is_resting && place == leg && weight == Some(SoakRole::Counted) {
-                rung.resting.keep(id, soaked, incident);
-            } else {
-                rung.resting.remove(id);
-            }
-        }
-        if upgrade.is_on_final_version() && weight == Some(SoakRole::Counted) {
-            tally.proven.keep(id, soaked, incident);
-        } else {
-            tally.proven.remove(id);
-        }
-
-        let is_out_of_reach = weight == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();
-        if (counts && upgrade.is_stuck() && !is_left && !is_unwell) || is_out_of_reach {
-            tally.stuck.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
-        } else {
-            tally.stuck.remove(&position);
-            put(&mut tally.deferred, &position, is_left || is_out_of_soak);
-        }
-        self.queue(position, lane.filter(|_| counts));
+        let is_excused = upgrade.is_out_of_scope() && !is_ahead_from_unfinished_run;
+        set_membership(&mut self.unfinished, &position, !has_ended && !is_left_behind);
+        set_membership(&mut self.on_version, &position, is_up_to_date && upgrade.is_on_final_version());
+        set_membership(&mut self.missed, &position, has_ended && !upgrade.is_on_final_version() && !is_excused);
     }
 
-    pub fn queue(&mut self, position: usize, lane: Option<Lane>) {
-        let wave = self.wave_of(position);
-        let queues = &mut self.tallies[wave].queues;
-        if let Some(queue) = self.lanes.remove(&position).and_then(|old| queues.get_mut(&old)) {
-            queue.members.remove(&position);
+    fn record_rollback(&mut self, update: &MemberUpdate<'_>, run: &Run, is_current_run: bool) {
+        let &MemberUpdate { upgrade, position, is_up_to_date, .. } = update;
+        let rollback_to = if let Direction::RollingBack(rollback) = run.direction() { rollback.to } else { None };
+        let needs_rollback = is_up_to_date && upgrade.needs_rollback(rollback_to.as_ref());
+        let is_moving = is_current_run && upgrade.in_flight().is_some();
+        let is_kept = is_up_to_date && upgrade.has_changed_version() && !needs_rollback;
+        set_membership(&mut self.to_roll_back, &position, needs_rollback || is_moving);
+        set_membership(&mut self.kept_by_rollback, &position, is_kept);
+        set_membership(&mut self.rolling_back, &position, is_up_to_date && upgrade.rollback().is_some());
+    }
+
+    fn record_health(&mut self, update: &MemberUpdate<'_>) {
+        let &MemberUpdate { upgrade, position, is_up_to_date, soak_role, .. } = update;
+        let is_failing =
+            upgrade.in_flight().is_some() && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
+        let is_unhealthy = is_up_to_date && upgrade.is_unhealthy_on_version();
+        set_membership(&mut self.troubled, &position, is_failing || is_unhealthy);
+
+        let is_watched = match soak_role {
+            Some(SoakRole::Counted) => true,
+            Some(SoakRole::Deferred) => !upgrade.is_upgraded_and_unreachable(),
+            Some(SoakRole::Excused) | None => false,
+        };
+        let is_recent = upgrade.arrived().is_some_and(|arrived| !arrived.health.has_passed_probation());
+        set_membership(&mut self.incidents.watched, &position, is_watched);
+        set_membership(&mut self.incidents.recent, &position, is_watched && is_recent);
+        set_membership(&mut self.incidents.open, &position, is_watched && upgrade.incident().is_some());
+    }
+
+    /// A member has a soak clock only at the version that it is on, and only while its health counts.
+    fn record_hop_and_soak(&mut self, update: &MemberUpdate<'_>, via: &[Version], soaked: Duration) {
+        let &MemberUpdate { upgrade, position, is_up_to_date, has_ended, is_left_behind, soak_role } = update;
+        let id = &upgrade.id;
+        let incident = upgrade.incident().map(|incident| incident.since);
+        let counts_in_soak = soak_role == Some(SoakRole::Counted);
+        let own_hop = if is_up_to_date { upgrade.path.hop_index(via) } else { 0 };
+        let is_at_hop = is_up_to_date && upgrade.is_waiting_at_hop() && via.get(own_hop) == Some(upgrade.hop_version());
+        let next_hop = if is_at_hop { own_hop + 1 } else { own_hop };
+        let waits_to_start = is_up_to_date && !is_at_hop && upgrade.is_waiting() && upgrade.from.is_some();
+        for (hop, members) in self.hops.iter_mut().enumerate() {
+            set_membership(&mut members.approaching, &position, !has_ended && !is_left_behind && hop == next_hop);
+            set_membership(&mut members.waiting, &position, waits_to_start && hop == own_hop);
+            if is_at_hop && hop == own_hop && counts_in_soak {
+                members.clocks.track(id, soaked, incident);
+            } else {
+                members.clocks.remove(id);
+            }
         }
-        if let Some(lane) = lane {
-            queues.entry(lane.clone()).or_default().members.insert(position);
-            self.lanes.insert(position, lane);
+        if upgrade.is_on_final_version() && counts_in_soak {
+            self.final_clocks.track(id, soaked, incident);
+        } else {
+            self.final_clocks.remove(id);
+        }
+    }
+
+    fn record_deferral(&mut self, update: &MemberUpdate<'_>, now: Timestamp) {
+        let &MemberUpdate { upgrade, position, is_up_to_date, is_left_behind, soak_role, .. } = update;
+        let is_out_of_soak = soak_role == Some(SoakRole::Deferred);
+        set_membership(&mut self.left_behind, &position, is_left_behind);
+        set_membership(&mut self.out_of_soak, &position, is_out_of_soak);
+
+        let is_stuck = is_up_to_date && upgrade.is_stuck() && !is_left_behind && !upgrade.is_unhealthy_on_version();
+        let is_unreachable_in_soak = soak_role == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();
+        if is_stuck || is_unreachable_in_soak {
+            self.stuck_since.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
+        } else {
+            self.stuck_since.remove(&position);
+            set_membership(&mut self.deferred, &position, is_left_behind || is_out_of_soak);
         }
     }
 }

@@ -1,9 +1,10 @@
-//! Who holds which slot: in a wave, in a cluster and under the fleet's limits.
+//! Concurrency slots: an attempt needs one slot in its wave, one in its cluster, and one in each limit that covers it.
 
 use std::{collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 
+use super::AdmissionState;
 use crate::domain::{
     schedule::Operation,
     spec::fleet::FleetSpec,
@@ -12,153 +13,207 @@ use crate::domain::{
         version::Stream,
         wait::{Reason, Wait},
     },
+    upgrade::Upgrade,
 };
 
-/// Something of which there are only so many.
+/// The message of an upgrade that lacks nothing but a slot.
+pub(super) const WAITING_FOR_SLOT: &str = "the upgrade is ready, and waits its turn";
+
+/// A set of slots with a fixed size.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Seat {
-    /// With no wave, it is held by an earlier run or by a cluster that has left, and counts against every wave.
+pub enum SlotPool {
+    /// A wave's `maxConcurrent`. An attempt of an earlier run, or in a cluster that has left the fleet file, has no
+    /// wave, and counts against every wave.
     Wave(RolloutName, Option<usize>),
-    /// The same for a parked attempt. It keeps new upgrades out, and no rollback.
+    /// The parked attempts of a wave. They count against the wave's slots for new upgrades, but not for rollbacks.
     Parked(RolloutName, Option<usize>),
+    /// One target moves at a time in a cluster.
     Cluster(ClusterName),
-    /// An index into the limits, and the value of its label.
+    /// An index into the fleet's limits, and the value of that limit's `per` label.
     Limit(usize, Option<String>),
 }
 
+/// The slots of one upgrade.
 #[derive(Debug)]
-struct Claim {
-    seats: Vec<Seat>,
-    /// Set while the seats are only kept for an upgrade that has been called.
-    called_at: Option<Timestamp>,
+struct SlotClaim {
+    pools: Vec<SlotPool>,
+    /// Set while the slots are only reserved, for an upgrade that has yet to start or to resume.
+    reserved_at: Option<Timestamp>,
 }
 
+/// The size of each pool, and the upgrades that hold or have reserved its slots.
 #[derive(Debug, Default)]
 pub struct Slots {
-    agenda: Arc<FleetSpec>,
-    sizes: HashMap<Seat, usize>,
-    used: HashMap<Seat, usize>,
-    claims: HashMap<UpgradeId, Claim>,
+    fleet: Arc<FleetSpec>,
+    sizes: HashMap<SlotPool, usize>,
+    used: HashMap<SlotPool, usize>,
+    claims: HashMap<UpgradeId, SlotClaim>,
 }
 
 impl Slots {
-    pub fn new(agenda: Arc<FleetSpec>) -> Self {
+    pub fn new(fleet: Arc<FleetSpec>) -> Self {
         let mut sizes = HashMap::new();
-        for (index, limit) in agenda.limits.iter().enumerate() {
-            let mut groups = HashMap::<_, usize>::new();
-            for labels in agenda.labels.values().filter(|labels| limit.scope.selector.matches(labels)) {
-                *groups.entry(limit.per.as_ref().and_then(|key| labels.get(key))).or_default() += 1;
+        for (limit_index, limit) in fleet.limits.iter().enumerate() {
+            let mut cluster_counts = HashMap::<_, usize>::new();
+            for labels in fleet.labels.values().filter(|labels| limit.scope.selector.matches(labels)) {
+                let value = limit.per.as_ref().and_then(|key| labels.get(key));
+                *cluster_counts.entry(value).or_default() += 1;
             }
-            sizes.extend(
-                groups
-                    .into_iter()
-                    .map(|(value, total)| (Seat::Limit(index, value.cloned()), limit.max_concurrent.resolve(total))),
-            );
+            for (value, count) in cluster_counts {
+                sizes.insert(SlotPool::Limit(limit_index, value.cloned()), limit.max_concurrent.resolve(count));
+            }
         }
-        Self { agenda, sizes, ..Self::default() }
+        Self { fleet, sizes, ..Self::default() }
     }
 
-    pub fn resize(&mut self, seat: Seat, size: usize) {
-        self.sizes.insert(seat, size);
+    pub fn resize(&mut self, pool: SlotPool, size: usize) {
+        self.sizes.insert(pool, size);
     }
 
-    /// `stored` are the labels of a cluster that the file no longer has.
-    pub fn limits(&self, id: &UpgradeId, stream: Stream, stored: Option<&Labels>) -> Vec<Seat> {
-        let Some(labels) = self.agenda.labels.get(&id.cluster).or(stored) else { return Vec::new() };
-        let limits = self.agenda.limits.iter().enumerate();
-        let binding =
-            limits.filter(|(_, limit)| limit.scope.may_cover(stream) && limit.scope.selects(&id.rollout, labels));
-        binding
-            .map(|(index, limit)| Seat::Limit(index, limit.per.as_ref().and_then(|key| labels.get(key).cloned())))
-            .collect()
+    /// The pools of the limits that cover an upgrade. `stored_labels` serve for a cluster that has left the fleet file.
+    pub fn limit_pools(&self, id: &UpgradeId, stream: Stream, stored_labels: Option<&Labels>) -> Vec<SlotPool> {
+        let Some(labels) = self.fleet.labels.get(&id.cluster).or(stored_labels) else { return Vec::new() };
+        let mut pools = Vec::new();
+        for (limit_index, limit) in self.fleet.limits.iter().enumerate() {
+            if limit.scope.may_cover(stream) && limit.scope.selects(&id.rollout, labels) {
+                let value = limit.per.as_ref().and_then(|key| labels.get(key).cloned());
+                pools.push(SlotPool::Limit(limit_index, value));
+            }
+        }
+        pools
     }
 
-    /// Whether the upgrade takes this seat without waiting for it.
-    pub fn is_exempt(&self, id: &UpgradeId, seat: &Seat) -> bool {
-        let Seat::Limit(index, _) = seat else { return false };
-        self.agenda.limits[*index].exempt.contains(&(id.rollout.clone(), id.cluster.clone()))
+    /// Whether the upgrade takes a slot of this pool even when the pool is full.
+    pub fn is_exempt(&self, id: &UpgradeId, pool: &SlotPool) -> bool {
+        let SlotPool::Limit(limit_index, _) = pool else { return false };
+        self.fleet.limits[*limit_index].exempt.contains(&(id.rollout.clone(), id.cluster.clone()))
+    }
+
+    /// Gives an attempt in flight one slot of each pool, in place of the slots that the attempt had.
+    pub fn hold(&mut self, id: &UpgradeId, pools: Vec<SlotPool>) {
+        self.claim(id, SlotClaim { pools, reserved_at: None });
+    }
+
+    /// Keeps one slot of each pool for an upgrade that may start or resume, in place of the slots that it had.
+    pub fn reserve(&mut self, id: &UpgradeId, pools: Vec<SlotPool>, now: Timestamp) {
+        self.claim(id, SlotClaim { pools, reserved_at: Some(now) });
+    }
+
+    fn claim(&mut self, id: &UpgradeId, claim: SlotClaim) {
+        self.release(id);
+        for pool in &claim.pools {
+            *self.used.entry(pool.clone()).or_default() += 1;
+        }
+        self.claims.insert(id.clone(), claim);
     }
 
     pub fn release(&mut self, id: &UpgradeId) {
-        for seat in self.claims.remove(id).into_iter().flat_map(|claim| claim.seats) {
-            self.used.entry(seat).and_modify(|used| *used -= 1);
+        let Some(claim) = self.claims.remove(id) else { return };
+        for pool in claim.pools {
+            self.used.entry(pool).and_modify(|used| *used -= 1);
         }
     }
 
-    pub fn claim(&mut self, id: &UpgradeId, seats: Vec<Seat>, called_at: Option<Timestamp>) {
-        self.release(id);
-        seats.iter().for_each(|seat| *self.used.entry(seat.clone()).or_default() += 1);
-        self.claims.insert(id.clone(), Claim { seats, called_at });
+    /// Frees the upgrade's slot in its cluster. The upgrade keeps its other slots.
+    pub fn release_cluster_slot(&mut self, id: &UpgradeId) {
+        let Some(claim) = self.claims.get(id) else { return };
+        let pools = claim.pools.iter().filter(|pool| !matches!(pool, SlotPool::Cluster(_))).cloned().collect();
+        self.claim(id, SlotClaim { pools, reserved_at: claim.reserved_at });
     }
 
-    /// Keeps the upgrade's other seats.
-    pub fn give_up_cluster(&mut self, id: &UpgradeId) {
-        let Some(Claim { seats, called_at }) = self.claims.get(id) else { return };
-        let others = seats.iter().filter(|seat| !matches!(seat, Seat::Cluster(_))).cloned().collect();
-        self.claim(id, others, *called_at);
+    pub fn is_reserved(&self, id: &UpgradeId) -> bool {
+        self.claims.get(id).is_some_and(|claim| claim.reserved_at.is_some())
     }
 
-    pub fn is_called(&self, id: &UpgradeId) -> bool {
-        self.claims.get(id).is_some_and(|claim| claim.called_at.is_some())
-    }
-
-    pub fn call_again(&mut self, now: Timestamp) {
-        self.claims.values_mut().filter_map(|claim| claim.called_at.as_mut()).for_each(|at| *at = now);
-    }
-
-    /// The seats are kept for this upgrade for another while.
-    pub fn keep_call(&mut self, id: &UpgradeId, now: Timestamp) {
+    pub fn renew_reservation(&mut self, id: &UpgradeId, now: Timestamp) {
         if let Some(claim) = self.claims.get_mut(id) {
-            claim.called_at = Some(now);
+            claim.reserved_at = Some(now);
         }
     }
 
-    pub fn called_before(&self, time: Timestamp) -> Vec<UpgradeId> {
-        let late = self.claims.iter().filter(|(_, claim)| claim.called_at.is_some_and(|at| at <= time));
-        late.map(|(id, _)| id.clone()).collect()
+    pub fn renew_all_reservations(&mut self, now: Timestamp) {
+        for reserved_at in self.claims.values_mut().filter_map(|claim| claim.reserved_at.as_mut()) {
+            *reserved_at = now;
+        }
     }
 
-    fn size(&self, seat: &Seat) -> usize {
-        self.sizes.get(seat).map_or(1, |size| (*size).max(1))
+    /// The upgrades whose reservation was made or last renewed at `time` or earlier.
+    pub fn reserved_before(&self, time: Timestamp) -> Vec<UpgradeId> {
+        let old = self.claims.iter().filter(|(_, claim)| claim.reserved_at.is_some_and(|at| at <= time));
+        old.map(|(id, _)| id.clone()).collect()
     }
 
-    /// What `own` holds does not count.
-    pub fn is_full(&self, seat: &Seat, own: Option<&UpgradeId>, errand: Operation) -> bool {
-        let own = own.and_then(|id| self.claims.get(id));
-        let used = |seat: &Seat| {
-            self.used.get(seat).copied().unwrap_or(0) - usize::from(own.is_some_and(|it| it.seats.contains(seat)))
+    fn size(&self, pool: &SlotPool) -> usize {
+        self.sizes.get(pool).map_or(1, |size| (*size).max(1))
+    }
+
+    /// Whether the pool has no slot left for this operation. The slots of the upgrade `except` count as free.
+    pub fn is_full(&self, pool: &SlotPool, except: Option<&UpgradeId>, operation: Operation) -> bool {
+        let own_claim = except.and_then(|id| self.claims.get(id));
+        let used_by_others = |pool: &SlotPool| {
+            let has_own_slot = own_claim.is_some_and(|claim| claim.pools.contains(pool));
+            self.used.get(pool).copied().unwrap_or(0) - usize::from(has_own_slot)
         };
-        let mut taken = used(seat);
-        if let Seat::Wave(rollout, wave) = seat {
+        let mut used = used_by_others(pool);
+        if let SlotPool::Wave(rollout, wave) = pool {
             if wave.is_some() {
-                taken += used(&Seat::Wave(rollout.clone(), None));
+                used += used_by_others(&SlotPool::Wave(rollout.clone(), None));
             }
-            if errand == Operation::Upgrade {
-                taken += used(&Seat::Parked(rollout.clone(), *wave));
+            if operation == Operation::Upgrade {
+                used += used_by_others(&SlotPool::Parked(rollout.clone(), *wave));
             }
-            if errand == Operation::Upgrade && wave.is_some() {
-                taken += used(&Seat::Parked(rollout.clone(), None));
+            if operation == Operation::Upgrade && wave.is_some() {
+                used += used_by_others(&SlotPool::Parked(rollout.clone(), None));
             }
         }
-        taken >= self.size(seat)
+        used >= self.size(pool)
     }
 
-    pub fn obstacle(&self, seats: &[Seat], own: &UpgradeId, errand: Operation) -> Option<Wait> {
-        let seat = seats.iter().find(|seat| self.is_full(seat, Some(own), errand) && !self.is_exempt(own, seat))?;
-        let cause = match seat {
-            Seat::Cluster(_) => {
+    /// The gate for the first of `pools` that has no slot for the upgrade.
+    fn wait_for_full_pool(&self, pools: &[SlotPool], id: &UpgradeId, operation: Operation) -> Option<Wait> {
+        let pool = pools.iter().find(|pool| self.is_full(pool, Some(id), operation) && !self.is_exempt(id, pool))?;
+        let which_limit = match pool {
+            SlotPool::Cluster(_) => {
                 return Some(Wait::new(Reason::ClusterBusy, "another target is moving in this cluster"));
             }
-            Seat::Wave(..) | Seat::Parked(..) => String::new(),
-            Seat::Limit(index, value) => match (&self.agenda.limits[*index].per, value) {
+            SlotPool::Wave(..) | SlotPool::Parked(..) => String::new(),
+            SlotPool::Limit(limit_index, value) => match (&self.fleet.limits[*limit_index].per, value) {
                 (Some(key), Some(value)) => format!(", the limit for {key}={value}"),
                 (Some(key), None) => format!(", the limit for clusters with no label {key}"),
                 (None, _) => ", a limit of the fleet".into(),
             },
         };
-        Some(Wait::new(
-            Reason::WaitingForSlot,
-            format!("it is ready, and waits its turn (maxConcurrent: {}{cause})", self.size(seat)),
-        ))
+        let message = format!("{WAITING_FOR_SLOT} (maxConcurrent: {}{which_limit})", self.size(pool));
+        Some(Wait::new(Reason::WaitingForSlot, message))
+    }
+}
+
+impl AdmissionState {
+    /// Whether slots are reserved for this upgrade.
+    pub fn has_reservation(&self, id: &UpgradeId) -> bool {
+        self.slots.is_reserved(id)
+    }
+
+    /// The upgrade's wave. `None` if the upgrade belongs to an earlier run, is not listed, or is in no wave.
+    pub(super) fn current_wave_of(&self, upgrade: &Upgrade) -> Option<usize> {
+        let (index, position) = self.find_member(&upgrade.id, upgrade.run)?;
+        index.members[position].wave
+    }
+
+    /// The pools in which the upgrade needs a slot.
+    pub(super) fn slot_pools(&self, upgrade: &Upgrade) -> Vec<SlotPool> {
+        let id = &upgrade.id;
+        let stored_labels = self.state.clusters.get(&id.cluster).map(|cluster| &cluster.labels);
+        let mut pools = vec![
+            SlotPool::Wave(id.rollout.clone(), self.current_wave_of(upgrade)),
+            SlotPool::Cluster(id.cluster.clone()),
+        ];
+        pools.extend(self.slots.limit_pools(id, upgrade.stream(), stored_labels));
+        pools
+    }
+
+    /// The gate of an upgrade that needs a slot in a pool that is full.
+    pub(super) fn slot_gate(&self, upgrade: &Upgrade) -> Option<Wait> {
+        self.slots.wait_for_full_pool(&self.slot_pools(upgrade), &upgrade.id, upgrade.operation())
     }
 }

@@ -1,4 +1,21 @@
-//! A wave's soak. Each upgraded target has a clock, which runs only between two probes that both found it well.
+//! A wave's soak: how long its upgraded targets have been seen healthy.
+//!
+//! Each upgraded target has a clock, which runs only between two probes that both found the target healthy. The wave
+//! has soaked for as long as its slowest clock, and that time is stored as the checkpoint [`WaveState::soaked`].
+//!
+//! A soak **restarts**, or loses time, when:
+//! - an incident begins, which takes up to 24 hours off that target's clock ([`SoakClocks::track`]);
+//! - the wave goes on to the next hop of `via`, because each hop has a soak of its own (`hops.rs`);
+//! - a target joins a wave that has not passed, or has to be upgraded again, because its new clock starts at zero
+//!   (`RunIndex::record`);
+//! - the version changes, which starts a new run, or the driver's identity changes ([`Run::apply_spec`]);
+//! - the daemon restarts, after which every clock goes on from the checkpoint (`record.rs`).
+//!
+//! A soak **pauses**, and keeps its time, while a target's health is unknown, while the run is paused or halted, and
+//! across a jump of the wall clock.
+//!
+//! [`WaveState::soaked`]: crate::domain::run::WaveState::soaked
+//! [`Run::apply_spec`]: crate::domain::run::Run::apply_spec
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -7,83 +24,108 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::AdmissionState;
 use crate::domain::types::names::UpgradeId;
 
-/// The most credit that one incident takes back, so that a soak of a week can end in spite of one.
-const TAKEN_BACK: Duration = Duration::from_hours(24);
+/// The most soak time that one incident takes back, so that a soak of a week can end in spite of an incident.
+const MAX_LOSS_PER_INCIDENT: Duration = Duration::from_hours(24);
 
-/// What a probe of an upgraded target found.
+/// The health of an upgraded target at one probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SoakSample {
-    /// With the time for which it has been well since the last probe.
+    /// With the time for which the target has been healthy since the last probe.
     Healthy(Duration),
     InIncident,
     Unknown,
 }
 
-/// One target's soak, while its wave's is running.
+/// A reading of one target's soak clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SoakClock {
+    /// The whole soak that the wave asks for.
     pub soak: Duration,
     pub remaining: Duration,
-    /// The time since the last probe counts, if this one finds the target well too.
+    /// The last probe found the target healthy, so the time since then counts if the next probe does too.
     pub is_running: bool,
 }
 
-#[derive(Debug, Default)]
-struct Clock {
+/// The soak of one target.
+#[derive(Debug)]
+struct TargetSoak {
     soaked: Duration,
-    last: Option<SoakSample>,
-    /// When the incident began that has last taken credit back.
-    charged_for: Option<Timestamp>,
+    last_sample: Option<SoakSample>,
+    /// The start of the last incident that has taken time off this clock.
+    charged_incident: Option<Timestamp>,
 }
 
-/// The clocks of one wave, at one stop or at the end.
+/// The soak clocks of one wave, at one hop or at the final version.
 #[derive(Debug, Default)]
-pub struct Clocks {
-    each: HashMap<UpgradeId, Clock>,
-    /// These three sum the clocks up, so that a review needs no pass over the wave.
-    by_soaked: BTreeMap<Duration, usize>,
-    well: usize,
-    unknown: BTreeSet<UpgradeId>,
+pub struct SoakClocks {
+    targets: HashMap<UpgradeId, TargetSoak>,
+    // The fields below sum `targets` up, so that a review needs no pass over the wave.
+    count_by_soaked: BTreeMap<Duration, usize>,
+    healthy_count: usize,
+    health_unknown: BTreeSet<UpgradeId>,
 }
 
-impl Clock {
-    fn is_well(&self) -> bool {
-        matches!(self.last, Some(SoakSample::Healthy(_)))
+impl TargetSoak {
+    fn is_healthy(&self) -> bool {
+        matches!(self.last_sample, Some(SoakSample::Healthy(_)))
     }
 }
 
-impl Clocks {
-    fn put(&mut self, id: UpgradeId, clock: Clock) {
-        *self.by_soaked.entry(clock.soaked).or_default() += 1;
-        self.well += usize::from(clock.is_well());
-        if clock.last == Some(SoakSample::Unknown) {
-            self.unknown.insert(id.clone());
+impl SoakClocks {
+    fn insert(&mut self, id: UpgradeId, target: TargetSoak) {
+        *self.count_by_soaked.entry(target.soaked).or_default() += 1;
+        self.healthy_count += usize::from(target.is_healthy());
+        if target.last_sample == Some(SoakSample::Unknown) {
+            self.health_unknown.insert(id.clone());
         }
-        self.each.insert(id, clock);
+        self.targets.insert(id, target);
     }
 
-    fn take(&mut self, id: &UpgradeId) -> Option<Clock> {
-        let clock = self.each.remove(id)?;
-        let others = self.by_soaked.remove(&clock.soaked).map_or(0, |count| count - 1);
+    fn take(&mut self, id: &UpgradeId) -> Option<TargetSoak> {
+        let target = self.targets.remove(id)?;
+        let others = self.count_by_soaked.remove(&target.soaked).map_or(0, |count| count - 1);
         if others > 0 {
-            self.by_soaked.insert(clock.soaked, others);
+            self.count_by_soaked.insert(target.soaked, others);
         }
-        self.well -= usize::from(clock.is_well());
-        self.unknown.remove(id);
-        Some(clock)
+        self.healthy_count -= usize::from(target.is_healthy());
+        self.health_unknown.remove(id);
+        Some(target)
     }
 
-    /// `soaked` is what a new clock starts from. `incident` is when the target's present incident began.
-    pub fn keep(&mut self, id: &UpgradeId, soaked: Duration, incident: Option<Timestamp>) {
-        let mut clock = self.take(id).unwrap_or(Clock { soaked, last: None, charged_for: incident });
-        if incident.is_some() && clock.charged_for != incident {
-            clock.soaked = clock.soaked.saturating_sub(TAKEN_BACK);
-            clock.charged_for = incident;
-            clock.last = Some(SoakSample::InIncident);
+    /// Gives the target a clock that starts at `initial`, unless the target has a clock. `incident` is the start of the
+    /// target's current incident. Each new incident restarts the target's soak, up to [`MAX_LOSS_PER_INCIDENT`].
+    pub fn track(&mut self, id: &UpgradeId, initial: Duration, incident: Option<Timestamp>) {
+        let mut target =
+            self.take(id).unwrap_or(TargetSoak { soaked: initial, last_sample: None, charged_incident: incident });
+        if incident.is_some() && target.charged_incident != incident {
+            target.soaked = target.soaked.saturating_sub(MAX_LOSS_PER_INCIDENT);
+            target.charged_incident = incident;
+            target.last_sample = Some(SoakSample::InIncident);
         }
-        self.put(id.clone(), clock);
+        self.insert(id.clone(), target);
+    }
+
+    pub fn add_sample(&mut self, id: &UpgradeId, sample: SoakSample, soak: Duration) {
+        let Some(mut target) = self.take(id) else { return };
+        if let SoakSample::Healthy(elapsed) = sample
+            && target.is_healthy()
+        {
+            target.soaked = (target.soaked + elapsed).min(soak.max(target.soaked));
+        }
+        target.last_sample = Some(sample);
+        self.insert(id.clone(), target);
+    }
+
+    /// Pauses every clock: the time until each target's next probe will not count.
+    pub fn pause(&mut self) {
+        for target in self.targets.values_mut() {
+            target.last_sample = None;
+        }
+        self.healthy_count = 0;
+        self.health_unknown.clear();
     }
 
     pub fn remove(&mut self, id: &UpgradeId) {
@@ -91,52 +133,66 @@ impl Clocks {
     }
 
     pub fn retain(&mut self, keep: impl Fn(&UpgradeId) -> bool) {
-        for (id, clock) in std::mem::take(self).each {
+        for (id, target) in std::mem::take(self).targets {
             if keep(&id) {
-                self.put(id, clock);
+                self.insert(id, target);
             }
         }
     }
 
-    pub fn ids(&self) -> impl ExactSizeIterator<Item = &UpgradeId> {
-        self.each.keys()
+    pub fn is_empty(&self) -> bool {
+        self.targets.is_empty()
     }
 
-    /// The time until each target's next probe will not count.
-    pub fn stop(&mut self) {
-        for clock in self.each.values_mut() {
-            clock.last = None;
-        }
-        self.well = 0;
-        self.unknown.clear();
+    pub fn ids(&self) -> impl Iterator<Item = &UpgradeId> {
+        self.targets.keys()
     }
 
-    pub fn least(&self) -> Duration {
-        self.by_soaked.keys().next().copied().unwrap_or_default()
+    /// The time on the slowest clock.
+    pub fn min_soaked(&self) -> Duration {
+        self.count_by_soaked.keys().next().copied().unwrap_or_default()
     }
 
-    /// Every target has soaked, and was well when last seen.
+    /// Whether every target has soaked for `soak`, and was healthy at its last probe.
     pub fn are_done(&self, soak: Duration) -> bool {
-        soak.is_zero() || self.each.is_empty() || (self.well == self.each.len() && self.least() >= soak)
+        soak.is_zero() || self.is_empty() || (self.healthy_count == self.targets.len() && self.min_soaked() >= soak)
     }
 
     pub fn read(&self, id: &UpgradeId, soak: Duration) -> Option<SoakClock> {
-        let clock = self.each.get(id)?;
-        Some(SoakClock { soak, remaining: soak.saturating_sub(clock.soaked), is_running: clock.is_well() })
+        let target = self.targets.get(id)?;
+        Some(SoakClock { soak, remaining: soak.saturating_sub(target.soaked), is_running: target.is_healthy() })
     }
 
     /// The targets whose health was unknown at their last probe.
-    pub fn unknown(&self) -> impl Iterator<Item = &UpgradeId> {
-        self.unknown.iter()
+    pub fn health_unknown(&self) -> impl Iterator<Item = &UpgradeId> {
+        self.health_unknown.iter()
+    }
+}
+
+impl AdmissionState {
+    /// Counts a probe of an upgraded target towards the soak of the target's wave.
+    pub fn add_soak_sample(&mut self, id: &UpgradeId, sample: SoakSample) {
+        let Some(index) = self.run_index_mut(&id.rollout) else { return };
+        let Some(wave) = index.positions.get(id).and_then(|position| index.members[*position].wave) else { return };
+        if index.waves[wave].is_soaking {
+            index.waves[wave].clocks_mut().add_sample(id, sample, index.spec.waves[wave].soak);
+        }
     }
 
-    pub fn add(&mut self, id: &UpgradeId, sample: SoakSample, soak: Duration) {
-        let Some(mut clock) = self.take(id) else { return };
-        if let (true, SoakSample::Healthy(elapsed)) = (clock.is_well(), sample) {
-            clock.soaked = (clock.soaked + elapsed).min(soak.max(clock.soaked));
-        }
-        clock.last = Some(sample);
-        self.put(id.clone(), clock);
+    /// Whether the target was healthy at its last probe, and has some of its soak left.
+    pub fn is_soak_clock_running(&self, id: &UpgradeId) -> bool {
+        let Some(index) = self.run_index(&id.rollout) else { return false };
+        let Some(wave) = index.positions.get(id).and_then(|position| index.members[*position].wave) else {
+            return false;
+        };
+        let clock = index.waves[wave].clocks().read(id, index.spec.waves[wave].soak);
+        clock.is_some_and(|clock| clock.is_running && !clock.remaining.is_zero())
+    }
+
+    /// For each wave that is soaking, the targets whose health is unknown.
+    pub fn unknown_targets_by_soaking_wave(&self) -> impl Iterator<Item = Vec<&UpgradeId>> {
+        let waves = self.indexes.iter().flat_map(|index| &index.waves);
+        waves.filter(|wave| wave.is_soaking).map(|wave| wave.clocks().health_unknown().collect())
     }
 }
 
@@ -147,55 +203,58 @@ mod tests {
 
     const WEEK: Duration = Duration::from_hours(7 * 24);
 
-    fn well(hours: u64) -> SoakSample {
+    fn healthy(hours: u64) -> SoakSample {
         SoakSample::Healthy(Duration::from_hours(hours))
     }
 
-    fn after(samples: &[SoakSample]) -> Clocks {
-        let mut clocks = Clocks::default();
-        clocks.keep(&upgrade_id("a"), Duration::ZERO, None);
+    fn clocks_after(samples: &[SoakSample]) -> SoakClocks {
+        let mut clocks = SoakClocks::default();
+        clocks.track(&upgrade_id("a"), Duration::ZERO, None);
         for sample in samples {
-            clocks.add(&upgrade_id("a"), *sample, WEEK);
+            clocks.add_sample(&upgrade_id("a"), *sample, WEEK);
         }
         clocks
     }
 
     #[test]
-    fn only_time_between_two_good_probes_counts() {
-        assert_eq!(after(&[well(5), well(1), well(1)]).least(), Duration::from_hours(2));
+    fn only_time_between_two_healthy_probes_counts() {
+        assert_eq!(clocks_after(&[healthy(5), healthy(1), healthy(1)]).min_soaked(), Duration::from_hours(2));
         for other in [SoakSample::Unknown, SoakSample::InIncident] {
-            assert_eq!(after(&[well(0), other, well(1)]).least(), Duration::ZERO);
+            assert_eq!(clocks_after(&[healthy(0), other, healthy(1)]).min_soaked(), Duration::ZERO);
         }
     }
 
     #[test]
-    fn each_incident_takes_back_a_day_at_most() {
-        let mut clocks = after(&[well(0), well(30)]);
-        let left = [Some(at(1)), Some(at(1)), None, Some(at(2))].map(|incident| {
-            clocks.keep(&upgrade_id("a"), Duration::ZERO, incident);
-            clocks.least().as_secs() / 3600
+    fn each_incident_takes_back_a_day_of_soak_at_most() {
+        let mut clocks = clocks_after(&[healthy(0), healthy(30)]);
+        let soaked_hours = [Some(at(1)), Some(at(1)), None, Some(at(2))].map(|incident| {
+            clocks.track(&upgrade_id("a"), Duration::ZERO, incident);
+            clocks.min_soaked().as_secs() / 3600
         });
-        assert_eq!(left, [6, 6, 6, 0]);
+        assert_eq!(soaked_hours, [6, 6, 6, 0]);
     }
 
     #[test]
-    fn the_sums_agree_with_the_clocks() {
-        let (mut clocks, mut rng) = (Clocks::default(), fastrand::Rng::with_seed(1));
+    fn the_running_totals_agree_with_the_clocks() {
+        let mut clocks = SoakClocks::default();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let soak = Duration::from_hours(3);
         for second in 0..5000 {
-            let one = upgrade_id(["a", "b", "c"][rng.usize(..3)]);
+            let id = upgrade_id(["a", "b", "c"][rng.usize(..3)]);
             match rng.u8(..40) {
-                0 => clocks.remove(&one),
-                1 => clocks.retain(|id| *id != one),
-                2 => clocks.stop(),
-                3..8 => clocks.keep(&one, Duration::ZERO, None),
-                8..11 => clocks.add(&one, SoakSample::Unknown, WEEK),
-                11..13 => clocks.keep(&one, Duration::ZERO, Some(at(second))),
-                _ => clocks.add(&one, well(1), WEEK),
+                0 => clocks.remove(&id),
+                1 => clocks.retain(|other| *other != id),
+                2 => clocks.pause(),
+                3..8 => clocks.track(&id, Duration::ZERO, None),
+                8..11 => clocks.add_sample(&id, SoakSample::Unknown, WEEK),
+                11..13 => clocks.track(&id, Duration::ZERO, Some(at(second))),
+                _ => clocks.add_sample(&id, healthy(1), WEEK),
             }
-            let (each, soak) = (|| clocks.each.values(), Duration::from_hours(3));
-            assert_eq!(clocks.least(), each().map(|it| it.soaked).min().unwrap_or_default());
-            assert_eq!(clocks.are_done(soak), each().all(|it| it.soaked >= soak && it.is_well()));
-            assert_eq!(clocks.unknown().count(), each().filter(|it| it.last == Some(SoakSample::Unknown)).count());
+            let targets = || clocks.targets.values();
+            assert_eq!(clocks.min_soaked(), targets().map(|target| target.soaked).min().unwrap_or_default());
+            assert_eq!(clocks.are_done(soak), targets().all(|target| target.soaked >= soak && target.is_healthy()));
+            let unknown = targets().filter(|target| target.last_sample == Some(SoakSample::Unknown));
+            assert_eq!(clocks.health_unknown().count(), unknown.count());
         }
     }
 }

@@ -1,39 +1,48 @@
+//! Tests of admission as a whole, with the fixtures' rollout `shop`.
+
 use super::*;
 use crate::{
     domain::{
+        run::{Direction, RunPhase},
         schedule::Operation,
-        spec::rollout::WaveSpec,
+        spec::{
+            fleet::RolloutMembers,
+            rollout::{RolloutSpec, WaveSpec},
+        },
         steering::{Command, Flags, Note, Verb},
-        types::{int_or_percent::IntOrPercent, names::RunNumber},
-        upgrade::{Omission, UpgradeEvent, attempt::AttemptReport},
+        types::{int_or_percent::IntOrPercent, names::RunNumber, wait::Wait},
+        upgrade::{Omission, SlotState, Upgrade, UpgradeEvent, attempt::AttemptReport},
     },
     testing::fixtures::{at, fault, finished, fleet_spec, rollout_spec, upgrade_id, upgrading, waiting, wave},
 };
 
-fn ledger_with(rules: RolloutSpec, clusters: &[&str]) -> AdmissionState {
-    let mut ledger = AdmissionState::new(State::default());
-    ledger.load_spec(fleet_spec(rules, clusters), at(0));
-    clusters.iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::WaitingForSlot)));
-    ledger
+/// Every cluster is ready to start.
+fn admission_with(spec: RolloutSpec, clusters: &[&str]) -> AdmissionState {
+    let mut admission = AdmissionState::new(State::default());
+    admission.load_spec(fleet_spec(spec, clusters), at(0));
+    for cluster in clusters {
+        store(&mut admission, waiting(cluster, Reason::WaitingForSlot));
+    }
+    admission
 }
 
-fn ledger(clusters: &[&str]) -> AdmissionState {
-    ledger_with(rollout_spec("1.1"), clusters)
+fn admission_for(clusters: &[&str]) -> AdmissionState {
+    admission_with(rollout_spec("1.1"), clusters)
 }
 
-/// Clusters whose names begin with `c` and `p`.
+/// The wave `canary` takes the clusters whose names begin with `c`. The wave `prod` takes `p`, and needs approval.
 fn two_waves() -> RolloutSpec {
     RolloutSpec { waves: vec![wave("canary"), WaveSpec { approval: true, ..wave("prod") }], ..rollout_spec("1.1") }
 }
 
-fn store(ledger: &mut AdmissionState, mut upgrade: Upgrade) {
-    upgrade.revision = ledger.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
-    ledger.record_upgrade(Arc::new(upgrade), at(0));
+fn store(admission: &mut AdmissionState, mut upgrade: Upgrade) {
+    upgrade.revision = admission.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
+    admission.record_upgrade(Arc::new(upgrade), at(0));
 }
 
-fn omitted(cluster: &str, why: Omission, reason: Reason) -> Upgrade {
+fn omitted(cluster: &str, omission: Omission, reason: Reason) -> Upgrade {
     let mut upgrade = waiting(cluster, reason);
-    upgrade.transition(UpgradeEvent::Omitted(why, vec![Wait::new(reason, "")]), at(0));
+    upgrade.transition(UpgradeEvent::Omitted(omission, vec![Wait::new(reason, "")]), at(0));
     upgrade
 }
 
@@ -41,140 +50,147 @@ fn roll_back(upgrade: &mut Upgrade, note: Note) {
     upgrade.transition(UpgradeEvent::RollbackRequested(upgrade.rollback_request(note, None, false).unwrap()), at(0));
 }
 
-fn gates(ledger: &AdmissionState, cluster: &str) -> Vec<Reason> {
-    let question =
-        GateQuery { id: upgrade_id(cluster), run: ledger.state.runs["shop"].number, operation: Operation::Upgrade };
-    ledger.query_gates(question).gates.iter().map(|wait| wait.reason).collect()
+fn gates(admission: &AdmissionState, cluster: &str) -> Vec<Reason> {
+    let query =
+        GateQuery { id: upgrade_id(cluster), run: admission.state.runs["shop"].number, operation: Operation::Upgrade };
+    admission.query_gates(query).gates.iter().map(|wait| wait.reason).collect()
 }
 
-fn called(ledger: &mut AdmissionState, second: i64) -> Vec<String> {
-    ledger.review(at(second)).wake.to_reconcile.iter().map(ToString::to_string).collect()
+/// Reviews at this time, and returns the clusters that are woken to reconcile.
+fn woken(admission: &mut AdmissionState, second: i64) -> Vec<String> {
+    admission.review(at(second)).wake.to_reconcile.iter().map(ToString::to_string).collect()
 }
 
-fn standing(ledger: &mut AdmissionState) -> (RunPhase, Option<Reason>) {
-    ledger.review(at(0));
-    let run = &ledger.state.runs["shop"];
+/// Reviews, and returns the run's phase and the reason for which the run waits.
+fn run_status(admission: &mut AdmissionState) -> (RunPhase, Option<Reason>) {
+    admission.review(at(0));
+    let run = &admission.state.runs["shop"];
     (run.phase(), run.wait().map(|wait| wait.reason))
 }
 
-fn steer(ledger: &mut AdmissionState, verb: Verb, wave: Option<&str>) {
+fn steer(admission: &mut AdmissionState, verb: Verb, wave: Option<&str>) {
     let command =
         Command::new(verb, Some("shop"), Flags { wave: wave.map(String::from), ..Flags::default() }, "test", at(0));
-    ledger.apply_steering(&command.plan(ledger.state()).unwrap().changes, at(0));
+    admission.apply_steering(&command.plan(admission.state()).unwrap().changes, at(0));
 }
 
 #[test]
-fn an_incident_within_the_budget_holds_the_next_wave_from_the_moment_its_own_has_passed() {
+fn an_incident_within_max_failures_holds_the_next_wave_as_soon_as_its_own_wave_has_passed() {
     let waves = vec![WaveSpec { max_failures: IntOrPercent::Count(1), ..wave("canary") }, wave("prod")];
-    let mut ledger = ledger_with(RolloutSpec { waves, ..rollout_spec("1.1") }, &["c", "p"]);
+    let mut admission = admission_with(RolloutSpec { waves, ..rollout_spec("1.1") }, &["c", "p"]);
     let mut canary = finished("c", AttemptReport::Succeeded);
     let mut arrived = canary.arrived().unwrap().clone();
     arrived.health.observe_fault("its check fails", Duration::ZERO, true, &rollout_spec("1.1").policy, at(0));
     let event =
         UpgradeEvent::HealthObserved { health: arrived.health, soak_role: arrived.soak_role, waits: Vec::new() };
     canary.transition(event, at(0));
-    store(&mut ledger, canary);
-    assert_eq!(called(&mut ledger, 0), [""; 0]);
-    assert_eq!(gates(&ledger, "p")[0], Reason::UpgradedUnhealthy);
+    store(&mut admission, canary);
+    assert_eq!(woken(&mut admission, 0), [""; 0]);
+    assert_eq!(gates(&admission, "p")[0], Reason::UpgradedUnhealthy);
 }
 
 #[test]
-fn members_take_the_slot_in_order_also_after_a_pause() {
-    let mut ledger = ledger_with(RolloutSpec { paused: true, ..rollout_spec("1.1") }, &["b", "a"]);
-    ["a", "b"].into_iter().for_each(|cluster| store(&mut ledger, waiting(cluster, Reason::Paused)));
-    assert_eq!(called(&mut ledger, 0), [""; 0]);
-    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &["b", "a"]), at(0));
-    assert_eq!(called(&mut ledger, 0), ["b"]);
-    store(&mut ledger, upgrading("b"));
-    assert_eq!((gates(&ledger, "b"), gates(&ledger, "a")), (vec![], vec![Reason::WaitingForSlot]));
-    store(&mut ledger, finished("b", AttemptReport::Succeeded));
-    assert_eq!(called(&mut ledger, 1), ["a"]);
-    store(&mut ledger, finished("a", AttemptReport::Succeeded));
-    assert_eq!(standing(&mut ledger).0, RunPhase::Completed);
+fn members_get_slots_in_fleet_file_order_also_after_a_pause() {
+    let mut admission = admission_with(RolloutSpec { paused: true, ..rollout_spec("1.1") }, &["b", "a"]);
+    for cluster in ["a", "b"] {
+        store(&mut admission, waiting(cluster, Reason::Paused));
+    }
+    assert_eq!(woken(&mut admission, 0), [""; 0]);
+    admission.load_spec(fleet_spec(rollout_spec("1.1"), &["b", "a"]), at(0));
+    assert_eq!(woken(&mut admission, 0), ["b"]);
+    store(&mut admission, upgrading("b"));
+    assert_eq!((gates(&admission, "b"), gates(&admission, "a")), (vec![], vec![Reason::WaitingForSlot]));
+    store(&mut admission, finished("b", AttemptReport::Succeeded));
+    assert_eq!(woken(&mut admission, 1), ["a"]);
+    store(&mut admission, finished("a", AttemptReport::Succeeded));
+    assert_eq!(run_status(&mut admission).0, RunPhase::Completed);
 }
 
 #[test]
-fn a_slot_is_kept_for_as_long_as_preflight_takes_and_can_be_used() {
-    let mut ledger = ledger(&["a", "b"]);
-    assert_eq!((called(&mut ledger, 0), called(&mut ledger, 3600)), (vec!["a".into()], vec![]));
-    steer(&mut ledger, Verb::Pause, None);
-    ledger.review(at(3602));
-    assert!(!ledger.has_reservation(&upgrade_id("a")));
-    steer(&mut ledger, Verb::Resume, None);
-    assert_eq!(called(&mut ledger, 3603), ["a"]);
-    store(&mut ledger, waiting("a", Reason::Unreachable));
-    assert_eq!(called(&mut ledger, 3604), ["b"]);
+fn a_reservation_lasts_through_a_slow_preflight_until_the_upgrade_cannot_use_it() {
+    let mut admission = admission_for(&["a", "b"]);
+    assert_eq!((woken(&mut admission, 0), woken(&mut admission, 3600)), (vec!["a".into()], vec![]));
+    steer(&mut admission, Verb::Pause, None);
+    admission.review(at(3602));
+    assert!(!admission.has_reservation(&upgrade_id("a")));
+    steer(&mut admission, Verb::Resume, None);
+    assert_eq!(woken(&mut admission, 3603), ["a"]);
+    store(&mut admission, waiting("a", Reason::Unreachable));
+    assert_eq!(woken(&mut admission, 3604), ["b"]);
 }
 
 #[test]
-fn first_starts_wait_briefly_for_a_look_at_every_member() {
-    let mut ledger = ledger(&["a"]);
-    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &["a", "silent"]), at(0));
-    assert_eq!((called(&mut ledger, 4), called(&mut ledger, 5)), (vec![], vec!["a".into()]));
+fn first_starts_wait_briefly_for_a_probe_of_every_member() {
+    let mut admission = admission_for(&["a"]);
+    admission.load_spec(fleet_spec(rollout_spec("1.1"), &["a", "silent"]), at(0));
+    assert_eq!((woken(&mut admission, 4), woken(&mut admission, 5)), (vec![], vec!["a".into()]));
 }
 
 #[test]
 fn a_failure_halts_the_run_even_when_its_cluster_leaves_the_file() {
-    let mut ledger = ledger(&["a", "b"]);
-    store(&mut ledger, finished("a", AttemptReport::Fault(fault())));
-    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &["b"]), at(0));
-    assert_eq!((gates(&ledger, "b")[0], standing(&mut ledger).0), (Reason::Halted, RunPhase::Halted));
+    let mut admission = admission_for(&["a", "b"]);
+    store(&mut admission, finished("a", AttemptReport::Fault(fault())));
+    admission.load_spec(fleet_spec(rollout_spec("1.1"), &["b"]), at(0));
+    assert_eq!((gates(&admission, "b")[0], run_status(&mut admission).0), (Reason::Halted, RunPhase::Halted));
 }
 
 #[test]
 fn a_new_run_keeps_a_pause_and_attempts_in_flight_but_no_failure_or_approval() {
-    let mut ledger = ledger_with(two_waves(), &["c1", "c2", "p1"]);
-    store(&mut ledger, finished("c2", AttemptReport::Fault(fault())));
-    store(&mut ledger, upgrading("p1"));
-    steer(&mut ledger, Verb::Approve, Some("prod"));
-    steer(&mut ledger, Verb::Pause, None);
-    ledger.load_spec(fleet_spec(RolloutSpec { version: "1.2".into(), ..two_waves() }, &["c1", "c2", "p1"]), at(0));
-    let mut second = waiting("c1", Reason::Paused);
-    second.run = RunNumber(2);
-    store(&mut ledger, second);
-    assert_eq!((standing(&mut ledger).0, ledger.state.runs["shop"].waves[1].approved), (RunPhase::Paused, false));
-    steer(&mut ledger, Verb::Resume, None);
-    assert_eq!((called(&mut ledger, 60), gates(&ledger, "c1")), (vec![], vec![Reason::WaitingForSlot]));
+    let mut admission = admission_with(two_waves(), &["c1", "c2", "p1"]);
+    store(&mut admission, finished("c2", AttemptReport::Fault(fault())));
+    store(&mut admission, upgrading("p1"));
+    steer(&mut admission, Verb::Approve, Some("prod"));
+    steer(&mut admission, Verb::Pause, None);
+    admission.load_spec(fleet_spec(RolloutSpec { version: "1.2".into(), ..two_waves() }, &["c1", "c2", "p1"]), at(0));
+    let mut in_second_run = waiting("c1", Reason::Paused);
+    in_second_run.run = RunNumber(2);
+    store(&mut admission, in_second_run);
+    assert_eq!(
+        (run_status(&mut admission).0, admission.state.runs["shop"].waves[1].approved),
+        (RunPhase::Paused, false)
+    );
+    steer(&mut admission, Verb::Resume, None);
+    assert_eq!((woken(&mut admission, 60), gates(&admission, "c1")), (vec![], vec![Reason::WaitingForSlot]));
 }
 
 #[test]
-fn a_wave_with_nobody_proven_waits_for_a_person() {
-    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
-    store(&mut ledger, omitted("c1", Omission::AheadOfTarget, Reason::AheadOfTarget));
-    assert_eq!(standing(&mut ledger).1, Some(Reason::NoCanary));
+fn a_wave_with_no_target_on_the_version_waits_for_approve_without_canary() {
+    let mut admission = admission_with(two_waves(), &["c1", "p1"]);
+    store(&mut admission, omitted("c1", Omission::AheadOfTarget, Reason::AheadOfTarget));
+    assert_eq!(run_status(&mut admission).1, Some(Reason::NoCanary));
     let flags = Flags { wave: Some("canary".into()), ..Flags::default() };
-    let approve = |flags| Command::new(Verb::Approve, Some("shop"), flags, "test", at(0)).plan(ledger.state());
+    let approve = |flags| Command::new(Verb::Approve, Some("shop"), flags, "test", at(0)).plan(admission.state());
     assert!(approve(flags.clone()).is_err());
     let waived = approve(Flags { without_canary: true, ..flags }).unwrap();
-    ledger.apply_steering(&waived.changes, at(0));
-    assert_eq!(standing(&mut ledger).1, Some(Reason::WaitingForApproval));
-    steer(&mut ledger, Verb::Approve, Some("prod"));
-    assert_eq!(called(&mut ledger, 0), ["p1"]);
+    admission.apply_steering(&waived.changes, at(0));
+    assert_eq!(run_status(&mut admission).1, Some(Reason::WaitingForApproval));
+    steer(&mut admission, Verb::Approve, Some("prod"));
+    assert_eq!(woken(&mut admission, 0), ["p1"]);
 }
 
 #[test]
-fn a_late_joiner_reopens_the_run_and_holds_no_later_wave() {
-    let rules = || RolloutSpec { waves: vec![wave("canary"), wave("prod")], ..rollout_spec("1.1") };
-    let mut ledger = ledger_with(rules(), &["c1", "p1"]);
-    store(&mut ledger, finished("c1", AttemptReport::Succeeded));
-    ledger.review(at(0));
-    ledger.load_spec(fleet_spec(rules(), &["c1", "c2", "p1"]), at(0));
-    store(&mut ledger, waiting("c2", Reason::Unreachable));
-    assert_eq!(called(&mut ledger, 0), ["p1"]);
-    store(&mut ledger, finished("p1", AttemptReport::Succeeded));
-    assert_eq!(standing(&mut ledger).0, RunPhase::Progressing);
+fn a_cluster_that_joins_a_passed_wave_keeps_the_run_open_and_holds_no_later_wave() {
+    let spec = || RolloutSpec { waves: vec![wave("canary"), wave("prod")], ..rollout_spec("1.1") };
+    let mut admission = admission_with(spec(), &["c1", "p1"]);
+    store(&mut admission, finished("c1", AttemptReport::Succeeded));
+    admission.review(at(0));
+    admission.load_spec(fleet_spec(spec(), &["c1", "c2", "p1"]), at(0));
+    store(&mut admission, waiting("c2", Reason::Unreachable));
+    assert_eq!(woken(&mut admission, 0), ["p1"]);
+    store(&mut admission, finished("p1", AttemptReport::Succeeded));
+    assert_eq!(run_status(&mut admission).0, RunPhase::Progressing);
 }
 
 #[test]
-fn a_breached_window_spends_no_budget() {
-    let mut ledger = ledger(&["a"]);
-    store(&mut ledger, omitted("a", Omission::MissedWindow, Reason::WindowBreached));
-    assert_eq!(standing(&mut ledger).0, RunPhase::Incomplete);
+fn a_missed_start_within_does_not_count_against_max_failures() {
+    let mut admission = admission_for(&["a"]);
+    store(&mut admission, omitted("a", Omission::MissedWindow, Reason::WindowBreached));
+    assert_eq!(run_status(&mut admission).0, RunPhase::Incomplete);
 }
 
 #[test]
 fn a_rollout_of_no_cluster_is_not_completed() {
-    assert_eq!(standing(&mut ledger(&[])), (RunPhase::Progressing, Some(Reason::NoCanary)));
+    assert_eq!(run_status(&mut admission_for(&[])), (RunPhase::Progressing, Some(Reason::NoCanary)));
 }
 
 fn parked(cluster: &str) -> Upgrade {
@@ -185,7 +201,7 @@ fn parked(cluster: &str) -> Upgrade {
 }
 
 #[test]
-fn a_rollout_that_is_proven_nowhere_lets_none_come_after_it() {
+fn a_rollout_with_no_target_on_its_version_blocks_the_rollouts_after_it() {
     let tolerant = RolloutSpec {
         waves: vec![WaveSpec { max_failures: IntOrPercent::Count(1), ..wave("all") }],
         ..rollout_spec("1.1")
@@ -194,110 +210,118 @@ fn a_rollout_that_is_proven_nowhere_lets_none_come_after_it() {
         spec: Arc::new(RolloutSpec { name: "next".into(), after: vec!["shop".into()], ..rollout_spec("7") }),
         members: [].into(),
     };
-    let mut ledger = AdmissionState::new(State::default());
-    ledger.load_spec(
+    let mut admission = AdmissionState::new(State::default());
+    admission.load_spec(
         Arc::new(FleetSpec {
             rollouts: vec![fleet_spec(tolerant, &["a"]).rollouts[0].clone(), next],
             ..FleetSpec::default()
         }),
         at(0),
     );
-    store(&mut ledger, finished("a", AttemptReport::Fault(fault())));
-    assert_eq!(standing(&mut ledger).1, Some(Reason::NoCanary));
-    assert!(ledger.unfinished(&["shop".into()]).is_some());
+    store(&mut admission, finished("a", AttemptReport::Fault(fault())));
+    assert_eq!(run_status(&mut admission).1, Some(Reason::NoCanary));
+    assert!(admission.wait_for_rollouts(&["shop".into()]).is_some());
 }
 
 #[test]
 fn an_approval_is_needed_even_where_its_own_wave_has_nothing_to_do() {
-    let mut waves = two_waves();
-    waves.waves.push(wave("rest"));
-    let mut ledger = ledger_with(waves, &["c1", "p1", "r1"]);
-    ["c1", "p1"].into_iter().for_each(|cluster| store(&mut ledger, finished(cluster, AttemptReport::Succeeded)));
-    assert_eq!((standing(&mut ledger).1, called(&mut ledger, 0)), (Some(Reason::WaitingForApproval), vec![]));
+    let mut spec = two_waves();
+    spec.waves.push(wave("rest"));
+    let mut admission = admission_with(spec, &["c1", "p1", "r1"]);
+    for cluster in ["c1", "p1"] {
+        store(&mut admission, finished(cluster, AttemptReport::Succeeded));
+    }
+    assert_eq!((run_status(&mut admission).1, woken(&mut admission, 0)), (Some(Reason::WaitingForApproval), vec![]));
 }
 
 #[test]
-fn other_driver_settings_go_through_the_waves_again() {
-    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
-    store(&mut ledger, finished("c1", AttemptReport::Succeeded));
-    steer(&mut ledger, Verb::Approve, Some("prod"));
-    assert_eq!(called(&mut ledger, 0), ["p1"]);
-    ledger.load_spec(fleet_spec(RolloutSpec { settings_hash: "other".into(), ..two_waves() }, &["c1", "p1"]), at(0));
-    assert_eq!((called(&mut ledger, 60), gates(&ledger, "p1")[0]), (vec![], Reason::WaitingForWave));
-    assert!(!ledger.state.runs["shop"].waves[1].approved);
+fn a_changed_driver_identity_restarts_the_waves_and_drops_approvals() {
+    let mut admission = admission_with(two_waves(), &["c1", "p1"]);
+    store(&mut admission, finished("c1", AttemptReport::Succeeded));
+    steer(&mut admission, Verb::Approve, Some("prod"));
+    assert_eq!(woken(&mut admission, 0), ["p1"]);
+    admission.load_spec(fleet_spec(RolloutSpec { settings_hash: "other".into(), ..two_waves() }, &["c1", "p1"]), at(0));
+    assert_eq!((woken(&mut admission, 60), gates(&admission, "p1")[0]), (vec![], Reason::WaitingForWave));
+    assert!(!admission.state.runs["shop"].waves[1].approved);
 }
 
 #[test]
-fn a_stored_hash_of_all_driver_settings_keeps_proof_and_approval() {
-    let mut ledger = ledger_with(two_waves(), &["c1", "p1"]);
-    store(&mut ledger, finished("c1", AttemptReport::Succeeded));
-    steer(&mut ledger, Verb::Approve, Some("prod"));
-    let all_settings_hash = Some(ledger.state.runs["shop"].settings_hash.clone());
-    ledger.load_spec(
+fn a_stored_hash_of_all_driver_settings_keeps_passed_waves_and_approvals() {
+    let mut admission = admission_with(two_waves(), &["c1", "p1"]);
+    store(&mut admission, finished("c1", AttemptReport::Succeeded));
+    steer(&mut admission, Verb::Approve, Some("prod"));
+    let all_settings_hash = Some(admission.state.runs["shop"].settings_hash.clone());
+    admission.load_spec(
         fleet_spec(RolloutSpec { settings_hash: "identity".into(), all_settings_hash, ..two_waves() }, &["c1", "p1"]),
         at(0),
     );
-    assert_eq!(called(&mut ledger, 0), ["p1"]);
-    assert!(ledger.state.runs["shop"].waves[1].approved);
-    assert_eq!(ledger.state.runs["shop"].settings_hash, "identity");
+    assert_eq!(woken(&mut admission, 0), ["p1"]);
+    assert!(admission.state.runs["shop"].waves[1].approved);
+    assert_eq!(admission.state.runs["shop"].settings_hash, "identity");
 }
 
 #[test]
-fn a_parked_attempt_goes_on_neither_past_a_halt_nor_by_leaving_the_file() {
-    let mut ledger = ledger(&["a", "b"]);
-    store(&mut ledger, parked("a"));
-    store(&mut ledger, finished("b", AttemptReport::Fault(fault())));
-    ledger.review(at(0));
-    assert!(
-        matches!(ledger.decide_activity(&parked("a"), Activity::Write, at(0)), Decision::Hold(wait) if wait.reason == Reason::Halted)
-    );
-    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &["b"]), at(0));
-    assert_eq!(ledger.decide_activity(&parked("a"), Activity::Write, at(0)), Decision::Abandon(Wait::removed()));
+fn a_parked_attempt_is_held_by_a_halt_and_abandoned_when_its_cluster_leaves_the_file() {
+    let mut admission = admission_for(&["a", "b"]);
+    store(&mut admission, parked("a"));
+    store(&mut admission, finished("b", AttemptReport::Fault(fault())));
+    admission.review(at(0));
+    let decision = admission.decide_activity(&parked("a"), Activity::Write, at(0));
+    assert!(matches!(decision, Decision::Hold(wait) if wait.reason == Reason::Halted));
+    admission.load_spec(fleet_spec(rollout_spec("1.1"), &["b"]), at(0));
+    assert_eq!(admission.decide_activity(&parked("a"), Activity::Write, at(0)), Decision::Abandon(Wait::removed()));
 }
 
 #[test]
-fn an_attempt_on_a_dead_cluster_that_has_left_the_file_is_given_up_in_time() {
-    let (mut ledger, mut lost) = (ledger(&["b"]), upgrading("a"));
-    lost.report(AttemptReport::Waiting(Wait::new(Reason::Unreachable, "")), at(0));
-    let leaves = [0, 1799, 1800].map(|second| ledger.decide_activity(&lost, Activity::Watch, at(second)));
-    assert_eq!(leaves, [Decision::Proceed, Decision::Proceed, Decision::Abandon(Wait::removed())]);
+fn an_attempt_in_an_unreachable_unlisted_cluster_is_abandoned_after_defer_after() {
+    let mut admission = admission_for(&["b"]);
+    let mut unreachable = upgrading("a");
+    unreachable.report(AttemptReport::Waiting(Wait::new(Reason::Unreachable, "")), at(0));
+    let decisions = [0, 1799, 1800].map(|second| admission.decide_activity(&unreachable, Activity::Watch, at(second)));
+    assert_eq!(decisions, [Decision::Proceed, Decision::Proceed, Decision::Abandon(Wait::removed())]);
 }
 
 #[test]
-fn a_rollback_is_stopped_by_what_comes_after_it_whatever_the_clocks_say() {
+fn a_later_pause_or_abort_holds_a_rollback_in_spite_of_clock_skew() {
     let held_by = |stop: &dyn Fn(&mut AdmissionState)| {
-        let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", AttemptReport::Succeeded));
+        let mut admission = admission_for(&["a"]);
+        let mut upgrade = finished("a", AttemptReport::Succeeded);
         roll_back(&mut upgrade, Note { by: "a clock that is ahead".into(), at: at(3600), reason: None });
-        store(&mut ledger, upgrade);
-        stop(&mut ledger);
-        ledger.holds(&upgrade_id("a"), RunNumber(1), Operation::ManualRollback).unwrap().first().map(|wait| wait.reason)
+        store(&mut admission, upgrade);
+        stop(&mut admission);
+        admission
+            .holds(&upgrade_id("a"), RunNumber(1), Operation::ManualRollback)
+            .unwrap()
+            .first()
+            .map(|wait| wait.reason)
     };
     assert_eq!(held_by(&|_| {}), None);
-    assert_eq!(held_by(&|ledger| steer(ledger, Verb::Pause, None)), Some(Reason::Paused));
-    assert_eq!(held_by(&|ledger| steer(ledger, Verb::Abort, None)), Some(Reason::Aborted));
+    assert_eq!(held_by(&|admission| steer(admission, Verb::Pause, None)), Some(Reason::Paused));
+    assert_eq!(held_by(&|admission| steer(admission, Verb::Abort, None)), Some(Reason::Aborted));
     let paused = fleet_spec(RolloutSpec { paused: true, ..rollout_spec("1.1") }, &["a"]);
-    assert_eq!(held_by(&|ledger| drop(ledger.load_spec(paused.clone(), at(0)))), Some(Reason::Paused));
+    assert_eq!(held_by(&|admission| drop(admission.load_spec(paused.clone(), at(0)))), Some(Reason::Paused));
 }
 
 #[test]
-fn a_rollback_passes_what_came_before_it_whatever_the_clocks_say() {
-    let one = Flags { cluster: Some("a".into()), ..Flags::default() };
-    let all = Flags { all_clusters: true, ..Flags::default() };
-    for (stop, flags) in [(Verb::Pause, one.clone()), (Verb::Abort, one), (Verb::Pause, all)] {
-        let (mut ledger, mut upgrade) = (ledger(&["a"]), finished("a", AttemptReport::Succeeded));
-        store(&mut ledger, upgrade.clone());
+fn an_earlier_pause_or_abort_does_not_hold_a_rollback_in_spite_of_clock_skew() {
+    let one_cluster = Flags { cluster: Some("a".into()), ..Flags::default() };
+    let all_clusters = Flags { all_clusters: true, ..Flags::default() };
+    for (stop, flags) in [(Verb::Pause, one_cluster.clone()), (Verb::Abort, one_cluster), (Verb::Pause, all_clusters)] {
+        let mut admission = admission_for(&["a"]);
+        let mut upgrade = finished("a", AttemptReport::Succeeded);
+        store(&mut admission, upgrade.clone());
         let ahead = Command::new(stop, Some("shop"), Flags::default(), "a clock that is ahead", at(3600));
-        ledger.apply_steering(&ahead.plan(ledger.state()).unwrap().changes, at(0));
+        admission.apply_steering(&ahead.plan(admission.state()).unwrap().changes, at(0));
         let rollback = Command::new(Verb::Rollback, Some("shop"), flags, "test", at(0));
-        let steered = rollback.plan(ledger.state()).unwrap();
-        ledger.apply_steering(&steered.changes, at(0));
-        match ledger.state.runs["shop"].direction() {
-            Direction::RollingBack(order) => roll_back(&mut upgrade, order.note),
-            _ => upgrade.transition(rollback.event_for(&upgrade, steered.upgrades[0].1).unwrap(), at(0)),
+        let plan = rollback.plan(admission.state()).unwrap();
+        admission.apply_steering(&plan.changes, at(0));
+        match admission.state.runs["shop"].direction() {
+            Direction::RollingBack(run_rollback) => roll_back(&mut upgrade, run_rollback.note),
+            _ => upgrade.transition(rollback.event_for(&upgrade, plan.upgrades[0].1).unwrap(), at(0)),
         }
-        store(&mut ledger, upgrade);
+        store(&mut admission, upgrade);
         assert_eq!(
-            ledger.holds(&upgrade_id("a"), RunNumber(1), Operation::ManualRollback).unwrap(),
+            admission.holds(&upgrade_id("a"), RunNumber(1), Operation::ManualRollback).unwrap(),
             [],
             "after {stop}"
         );
@@ -307,10 +331,10 @@ fn a_rollback_passes_what_came_before_it_whatever_the_clocks_say() {
 #[test]
 fn a_large_wave_is_woken_for_a_halt_and_not_for_each_further_failure() {
     let names: Vec<_> = (0..200).map(|number| format!("c{number}")).collect();
-    let mut ledger = ledger(&names.iter().map(String::as_str).collect::<Vec<_>>());
-    let told = ["c0", "c1"].map(|cluster| {
-        store(&mut ledger, finished(cluster, AttemptReport::Fault(fault())));
-        ledger.review(at(0)).wake.to_refresh.len()
+    let mut admission = admission_for(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    let refreshed = ["c0", "c1"].map(|cluster| {
+        store(&mut admission, finished(cluster, AttemptReport::Fault(fault())));
+        admission.review(at(0)).wake.to_refresh.len()
     });
-    assert_eq!(told, [199, 0]);
+    assert_eq!(refreshed, [199, 0]);
 }

@@ -1,299 +1,211 @@
-//! How a run and its waves stand: which are open, which soak, which have passed, and what the rest wait for.
+//! The phases of a run's waves: when a wave opens, soaks and passes, and which gates its members have.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 
-use super::run_index::{Book, Tally};
+use super::{
+    ClustersToWake,
+    run_index::{RunIndex, WaveIndex},
+    soak::SoakClocks,
+};
 use crate::domain::{
-    run::{Direction, ForwardStatus, RollbackStatus, Run, RunEvent, RunState, WavePhase, WaveState},
+    run::{Direction, Run, RunEvent, WavePhase, WaveState},
     types::{
-        names::{ClusterName, UpgradeId, short_list},
+        names::short_list,
+        version::Version,
         wait::{Reason, Wait},
     },
 };
 
-/// A gate's words can change with every failure. A wave with more waiting than this hears of that at its next probes.
-const FEW: usize = 100;
+/// A gate's message can change with every failure. A wave with more unfinished members than this is not woken for a
+/// new message: its members get the message at their next probes.
+const MAX_MEMBERS_WOKEN_FOR_MESSAGE: usize = 100;
 
-/// What holds a run from outside.
-pub struct Outside {
+/// The facts from outside a run that its review needs.
+pub struct ReviewContext {
+    /// Set while the whole fleet is paused.
     pub fleet_hold: Option<Wait>,
+    /// Set while a rollout in `after` is not done.
     pub earlier_rollout: Option<Wait>,
-    /// Another rollout comes `after` this one.
+    /// Another rollout comes `after` this rollout.
     pub is_awaited: bool,
-    /// A selector has found targets that the books do not have yet, or a hub is being asked for the first time, so no
-    /// wave can be known to be done.
-    pub is_incomplete: bool,
+    /// A selector has matched targets that the index does not have yet, or a discovery is being listed for the first
+    /// time. No wave can be known to be done until then.
+    pub may_lack_members: bool,
 }
 
-/// Clusters to wake. Those that are `told` only have a reason to bring up to date.
-#[derive(Debug, Default)]
-pub struct ClustersToWake {
-    pub to_reconcile: BTreeSet<ClusterName>,
-    pub to_refresh: BTreeSet<ClusterName>,
-}
-
-impl Book {
-    pub(super) fn clusters<'a>(
-        &'a self,
-        positions: impl Iterator<Item = &'a usize>,
-    ) -> impl Iterator<Item = ClusterName> {
-        positions.map(|position| self.members[*position].id.cluster.clone())
-    }
-
-    fn overspent(&self, index: usize) -> Option<Wait> {
-        let (wave, Tally { failed, size, .. }) = (&self.rules.waves[index], &self.tallies[index]);
-        let budget = wave.max_failures.resolve(*size);
-        (failed.len() > budget).then(|| {
-            let name = |id: &UpgradeId| {
-                if self.rules.has_target_selector { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }
-            };
-            let failed = short_list(failed.iter().map(name));
-            let message = format!(
-                "failures in wave {} are over maxFailures ({budget}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
-                wave.name
-            );
-            Wait::new(Reason::Halted, message)
-        })
-    }
-
-    /// Trouble that would halt the run if it lasted holds new starts meanwhile.
-    fn troubled(&self, index: usize) -> Option<Wait> {
-        let Tally { failed, troubled, size, .. } = &self.tallies[index];
-        (!troubled.is_empty() && failed.len() + troubled.len() > self.rules.waves[index].max_failures.resolve(*size))
-            .then(|| {
-                let clusters = short_list(self.clusters(troubled.iter()));
-                Wait::new(
-                    Reason::WaitingForRecovery,
-                    format!("nothing more starts while these report trouble: {clusters}"),
-                )
-            })
-    }
-
-    /// Moves the waves on, and writes how things stand into `run`.
-    pub fn review(&mut self, run: &mut Run, outside: Outside, now: Timestamp, wake: &mut ClustersToWake) {
-        let pause = outside.fleet_hold.or_else(|| run.pause_since(Timestamp::MIN));
-        let halt = match run.state() {
-            RunState::FailedBefore(wait) => Some(Wait::new(Reason::Halted, &wait.message)),
-            _ => (0..run.waves.len()).find_map(|index| self.overspent(index)),
-        };
-        let trouble = (0..run.waves.len()).find_map(|index| self.troubled(index));
-        let mut holds: Vec<_> =
-            [run.direction().stop_reason(), pause.clone(), halt.clone().or(trouble)].into_iter().flatten().collect();
-        // An incident stops its own target's soak, and no other's.
-        let may_soak = holds.is_empty();
-        self.incident_hold = run.waves.iter().enumerate().find_map(|(index, wave)| self.held_by_incidents(index, wave));
+impl RunIndex {
+    /// Advances the waves, updates their gates, and writes the phases of the waves and of the run into `run`.
+    pub fn review(&mut self, run: &mut Run, context: ReviewContext, now: Timestamp, wake: &mut ClustersToWake) {
+        let pause = context.fleet_hold.or_else(|| run.current_pause());
+        let halt = self.halt(run);
+        let halt_or_trouble = halt.clone().or_else(|| (0..run.waves.len()).find_map(|wave| self.trouble_gate(wave)));
+        let mut run_gates: Vec<_> =
+            [run.direction().stop_reason(), pause.clone(), halt_or_trouble].into_iter().flatten().collect();
+        // The incident gate is not among these gates yet, because an incident stops only its own target's soak.
+        let may_soak = run_gates.is_empty();
+        self.incident_hold = run.waves.iter().enumerate().find_map(|(wave, state)| self.incident_gate(wave, state));
         if halt.is_none() {
-            holds.extend(self.incident_hold.clone());
+            run_gates.extend(self.incident_hold.clone());
         }
-        let mut closed = outside.earlier_rollout;
-        self.is_incomplete = outside.is_incomplete;
-        for index in 0..run.waves.len() {
-            let gate = self.advance(index, &mut run.waves[index], closed.clone(), outside.is_awaited, now);
-            let untried = self.guard_stops(index, &run.waves, wake).filter(|_| gate.is_none());
-            let state = &mut run.waves[index];
-            if let Some(stop) = untried.as_ref().filter(|_| state.phase != WavePhase::Halted) {
-                (state.phase, state.wait) = (WavePhase::WaitingForApproval, Some(self.untried_wait(state, stop)));
+        self.may_lack_members = context.may_lack_members;
+
+        let mut earlier_work = context.earlier_rollout;
+        for wave in 0..run.waves.len() {
+            let wave_gate = earlier_work.clone().or_else(|| self.approval_gate(wave, &run.waves[wave]));
+            self.advance_wave(wave, &mut run.waves[wave], wave_gate.as_ref(), context.is_awaited, now);
+            let untried_hop = self.update_hop_gates(wave, &run.waves, wake);
+            let state = &mut run.waves[wave];
+            state.hops.untried = if wave_gate.is_none() { untried_hop } else { None };
+            if let Some(version) = &state.hops.untried
+                && state.phase != WavePhase::Halted
+            {
+                let wait = self.untried_hop_wait(state, version);
+                state.set_phase(WavePhase::WaitingForApproval, Some(wait));
             }
-            state.hops.untried = untried;
-            let is_through = state.passed || state.phase == WavePhase::Completed;
-            if !is_through && closed.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
-                closed = Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
+
+            // Later waves name the last wave before them that is not done, unless they wait for another rollout.
+            let is_done = state.passed || state.phase == WavePhase::Completed;
+            if !is_done && earlier_work.as_ref().is_none_or(|wait| wait.reason == Reason::WaitingForWave) {
+                earlier_work =
+                    Some(Wait::new(Reason::WaitingForWave, format!("wave {} has to pass first", state.name)));
             }
-            let is_soaking = state.phase == WavePhase::Soaking && may_soak;
-            self.publish(index, holds.iter().cloned().chain(gate).collect(), is_soaking, wake);
+            self.set_gates(wave, run_gates.iter().cloned().chain(wave_gate).collect(), wake);
+            self.set_soaking(wave, state.phase == WavePhase::Soaking && may_soak, wake);
         }
-        let no_wave = Wait::new(
+        run_gates.push(Wait::new(
             Reason::NoWave,
             "the rollout selects this cluster, but none of its waves does; add a wave with no selector",
-        );
-        self.publish(run.waves.len(), holds.into_iter().chain([no_wave]).collect(), false, wake);
-        self.order_recalls(run, wake);
+        ));
+        self.set_gates(run.waves.len(), run_gates, wake);
+        self.update_rollback_gates(run, wake);
         run.transition(RunEvent::Reviewed(self.forward_status(run, pause, halt), self.rollback_status()));
     }
 
-    /// Returns what keeps the wave's members from starting.
-    fn advance(
-        &self,
-        index: usize,
-        state: &mut WaveState,
-        closed: Option<Wait>,
-        is_awaited: bool,
-        now: Timestamp,
-    ) -> Option<Wait> {
-        let (tally, name) = (&self.tallies[index], &self.rules.name);
-        let approve = format!("fleetup approve {name} --wave {}", state.name);
-        let has_work = |tally: &Tally| !tally.open.is_empty() || !tally.left_behind.is_empty();
-        let has_followers = self.tallies[index + 1..].iter().any(has_work);
-        let unapproved = state.needs_approval && !state.approved && (has_work(tally) || has_followers);
-        let gate = closed.or_else(|| {
-            unapproved
-                .then(|| Wait::new(Reason::WaitingForApproval, format!("wave {} waits for `{approve}`", state.name)))
-        });
-        let needs_canary = has_followers || (is_awaited && !(tally.missed.is_empty() && tally.left_behind.is_empty()));
-        if gate.is_none() {
+    fn has_work_after(&self, wave: usize) -> bool {
+        self.waves[wave + 1..].iter().any(WaveIndex::has_work)
+    }
+
+    fn approval_gate(&self, wave: usize, state: &WaveState) -> Option<Wait> {
+        let is_unapproved = state.needs_approval && !state.approved;
+        if !is_unapproved || !(self.waves[wave].has_work() || self.has_work_after(wave)) {
+            return None;
+        }
+        let message = format!("wave {0} waits for `fleetup approve {1} --wave {0}`", state.name, self.spec.name);
+        Some(Wait::new(Reason::WaitingForApproval, message))
+    }
+
+    /// Updates the wave's state. `gate` is set while the wave waits for an earlier wave or rollout, or for approval.
+    fn advance_wave(&self, wave: usize, state: &mut WaveState, gate: Option<&Wait>, is_awaited: bool, now: Timestamp) {
+        let wave_index = &self.waves[wave];
+        let is_open = gate.is_none();
+        if is_open {
             state.opened_at.get_or_insert(now);
         }
-        self.climb(index, state, gate.is_none(), now);
-        let leg = state.leg(&self.rules.via);
-        let (stop, has_gathered) = (self.rules.via.get(leg), self.has_gathered(index, leg));
-        let clocks = tally.rungs.get(leg).map_or(&tally.proven, |rung| &rung.resting);
-        if !state.passed && !self.is_incomplete {
-            state.soaked =
-                if has_gathered && !state.soak.is_zero() { clocks.least().min(state.soak) } else { Default::default() };
+        self.advance_hops(wave, state, is_open, now);
+        let hop = state.hop_index(&self.spec.via);
+        let hop_version = self.spec.via.get(hop);
+        let have_all_reached = self.have_all_reached(wave, hop);
+        let clocks = wave_index.clocks_at(hop);
+        if !state.passed && !self.may_lack_members {
+            state.soaked = if have_all_reached { clocks.min_soaked().min(state.soak) } else { Duration::ZERO };
         }
-        let is_proven = tally.proven.ids().next().is_some();
-        let incidents = if state.passed { None } else { self.incidents_on_probation(index, state) };
-        state.lacks_canary = gate.is_none() && has_gathered && stop.is_none() && !is_proven && !state.passed;
-        (state.phase, state.wait) = match (self.overspent(index), &gate) {
-            (Some(halt), _) => (WavePhase::Halted, Some(halt)),
-            (_, Some(gate)) if gate.reason == Reason::WaitingForApproval => {
-                (WavePhase::WaitingForApproval, Some(gate.clone()))
-            }
-            _ if state.passed && tally.open.is_empty() => (WavePhase::Completed, None),
-            (_, Some(gate)) => (WavePhase::Pending, Some(gate.clone())),
-            // It stays as it is, so that a soak is not interrupted.
-            _ if self.is_incomplete && state.phase == WavePhase::Soaking => (state.phase, state.wait.clone()),
-            _ if !has_gathered => (WavePhase::Progressing, None),
-            _ if state.lacks_canary && !state.waived && needs_canary => {
-                let message = format!(
-                    "no cluster in wave {} is proven on the version; to go on without one: `{approve} --without-canary`",
-                    state.name
-                );
-                (WavePhase::WaitingForApproval, Some(Wait::new(Reason::NoCanary, message)))
-            }
-            _ if !clocks.are_done(state.soak) => {
-                state.has_begun_soak = true;
-                let soak = humantime::format_duration(state.soak);
-                let at = stop.map(|stop| format!(" at the stop {stop}")).unwrap_or_default();
-                let blind: BTreeSet<_> = clocks.unknown().map(|id| &id.cluster).collect();
-                let unseen =
-                    if blind.is_empty() { String::new() } else { format!("; health unknown: {}", short_list(blind)) };
-                (
-                    WavePhase::Soaking,
-                    Some(Wait::new(
-                        Reason::Soaking,
-                        format!("wave {} must be seen healthy{at} for {soak}{unseen}", state.name),
-                    )),
-                )
-            }
-            // To pass would end their probation, and with it the hold.
-            _ if incidents.is_some() => (WavePhase::Progressing, incidents),
-            _ => {
-                // With no canary it is not passed for good: a cluster may yet join a later wave.
-                state.passed = is_proven || state.waived;
-                (WavePhase::Completed, None)
-            }
-        };
-        gate
-    }
 
-    fn publish(&mut self, index: usize, gates: Vec<Wait>, is_soaking: bool, wake: &mut ClustersToWake) {
-        let tally = &self.tallies[index];
-        let is_news = !tally.gates.iter().map(|it| it.reason).eq(gates.iter().map(|it| it.reason));
-        if is_news || (tally.open.len() <= FEW && tally.gates != gates) {
-            wake.to_refresh.extend(self.clusters(tally.open.iter().chain(&tally.left_behind)));
-        }
-        if tally.is_soaking != is_soaking {
-            let woken = if is_soaking { &mut wake.to_reconcile } else { &mut wake.to_refresh };
-            woken.extend(tally.clocks().ids().map(|id| id.cluster.clone()));
-            self.tallies[index].clocks_mut().stop();
-        }
-        (self.tallies[index].gates, self.tallies[index].is_soaking) = (gates, is_soaking);
-    }
+        let has_canary = !wave_index.final_clocks.is_empty();
+        let is_any_not_upgraded = !wave_index.missed.is_empty() || !wave_index.left_behind.is_empty();
+        let needs_canary = self.has_work_after(wave) || (is_awaited && is_any_not_upgraded);
+        state.lacks_canary = is_open && have_all_reached && hop_version.is_none() && !has_canary && !state.passed;
 
-    /// A run goes back through its waves in reverse, and no further once a rollback has failed.
-    fn order_recalls(&mut self, run: &Run, wake: &mut ClustersToWake) {
-        let mut gate = self.rollback_halt();
-        for index in (0..self.tallies.len()).rev() {
-            let own = gate.clone().filter(|_| matches!(run.direction(), Direction::RollingBack(_)));
-            let tally = &self.tallies[index];
-            if tally.recall_gate != own {
-                wake.to_refresh.extend(self.clusters(tally.going_back.iter()));
-            }
-            if let Some(wave) = run.waves.get(index).filter(|_| gate.is_none() && !tally.moved.is_empty()) {
-                gate = Some(Wait::new(
-                    Reason::WaitingForWave,
-                    format!("wave {} has to go back first; `fleetup skip` leaves a cluster as it is", wave.name),
-                ));
-            }
-            self.tallies[index].recall_gate = own;
-        }
-    }
-
-    fn any(&self, members: fn(&Tally) -> &BTreeSet<usize>) -> bool {
-        self.tallies.iter().any(|tally| !members(tally).is_empty())
-    }
-
-    fn rollback_status(&self) -> RollbackStatus {
-        if let Some(halt) = self.rollback_halt() {
-            RollbackStatus::Halted(halt)
-        } else if self.any(|tally| &tally.moved) {
-            RollbackStatus::Running
-        } else if self.any(|tally| &tally.kept) {
-            RollbackStatus::Partial
+        if let Some(halt) = self.max_failures_halt(wave) {
+            state.set_phase(WavePhase::Halted, Some(halt));
+        } else if gate.is_some_and(|gate| gate.reason == Reason::WaitingForApproval) {
+            state.set_phase(WavePhase::WaitingForApproval, gate.cloned());
+        } else if state.passed && wave_index.unfinished.is_empty() {
+            state.set_phase(WavePhase::Completed, None);
+        } else if !is_open {
+            state.set_phase(WavePhase::Pending, gate.cloned());
+        } else if self.may_lack_members && state.phase == WavePhase::Soaking {
+            // The wave keeps its phase, so that its soak is not interrupted.
+        } else if !have_all_reached {
+            state.set_phase(WavePhase::Progressing, None);
+        } else if state.lacks_canary && !state.waived && needs_canary {
+            state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
+        } else if !clocks.are_done(state.soak) {
+            state.has_begun_soak = true;
+            state.set_phase(WavePhase::Soaking, Some(soak_wait(state, hop_version, clocks)));
+        } else if !state.passed
+            && let Some(gate) = self.probation_incident_gate(wave, state)
+        {
+            // If the wave passed, the probation of the unhealthy targets would end, and their incidents would hold less.
+            state.set_phase(WavePhase::Progressing, Some(gate));
         } else {
-            RollbackStatus::Done
+            // With no canary the wave does not pass for good, because a cluster may yet join a later wave.
+            state.passed = has_canary || state.waived;
+            state.set_phase(WavePhase::Completed, None);
         }
     }
 
-    fn rollback_halt(&self) -> Option<Wait> {
-        self.rollback_failed.first()?;
-        let failed = short_list(self.rollback_failed.iter().map(|id| &id.cluster));
-        Some(Wait::new(Reason::Halted, format!("the rollback has failed on {failed}")))
+    fn no_canary_wait(&self, state: &WaveState) -> Wait {
+        let message = format!(
+            "no cluster in wave {0} is proven on the version; to go on without one: `fleetup approve {1} --wave {0} --without-canary`",
+            state.name, self.spec.name
+        );
+        Wait::new(Reason::NoCanary, message)
     }
 
-    fn forward_status(&self, run: &Run, pause: Option<Wait>, halt: Option<Wait>) -> ForwardStatus {
-        if let Some(halt) = halt {
-            return ForwardStatus::Halted(halt);
+    /// Sets the gates of a wave, and wakes its waiting members if the gates have changed.
+    fn set_gates(&mut self, wave: usize, gates: Vec<Wait>, wake: &mut ClustersToWake) {
+        let WaveIndex { gates: old_gates, unfinished, left_behind, .. } = &self.waves[wave];
+        let has_new_reasons = old_gates.iter().map(|gate| gate.reason).ne(gates.iter().map(|gate| gate.reason));
+        if has_new_reasons || (unfinished.len() <= MAX_MEMBERS_WOKEN_FOR_MESSAGE && *old_gates != gates) {
+            wake.to_refresh.extend(self.cluster_names(unfinished.iter().chain(left_behind)));
         }
-        let removed_guards = run.pause_since(Timestamp::MIN).filter(|pause| pause.reason == Reason::GuardRemoved);
-        if self.members.is_empty() {
-            let wait = Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector");
-            return ForwardStatus::Progressing(removed_guards.or(self.rules.pending_discovery.clone()).or(Some(wait)));
-        }
-        let unfinished = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
-        if unfinished.is_none() && !self.any(|tally| &tally.open) && !self.any(|tally| &tally.left_behind) {
-            return self.final_status(removed_guards);
-        }
-        if let Some(pause) = pause {
-            return ForwardStatus::Paused(pause);
-        }
-        let of_wave = || unfinished.and_then(|wave| wave.wait.clone());
-        ForwardStatus::Progressing(self.incident_hold.clone().or_else(of_wave).or_else(|| self.stragglers()))
+        self.waves[wave].gates = gates;
     }
 
-    fn final_status(&self, removed_guards: Option<Wait>) -> ForwardStatus {
-        if let Some(wait) = &self.rules.pending_discovery {
-            return ForwardStatus::Progressing(removed_guards.or(Some(wait.clone())));
+    /// Starts or pauses the soak of a wave, and wakes the members that soak.
+    fn set_soaking(&mut self, wave: usize, is_soaking: bool, wake: &mut ClustersToWake) {
+        let wave = &mut self.waves[wave];
+        if wave.is_soaking == is_soaking {
+            return;
         }
-        let hold = removed_guards.or(self.incident_hold.clone());
-        if self.any(|tally| &tally.missed) {
-            return ForwardStatus::Incomplete(hold);
-        }
-        if self.any(|tally| &tally.on_version) {
-            return ForwardStatus::Completed(hold);
-        }
-        let wait = if self.members.iter().all(|member| member.id.target.is_selector_placeholder()) {
-            Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")
-        } else {
-            Wait::new(Reason::NoCanary, "no target is on the version: each is ahead of it, not on `from`, or unmatched")
-        };
-        ForwardStatus::Incomplete(Some(wait))
+        let clusters = if is_soaking { &mut wake.to_reconcile } else { &mut wake.to_refresh };
+        clusters.extend(wave.clocks().ids().map(|id| id.cluster.clone()));
+        wave.clocks_mut().pause();
+        wave.is_soaking = is_soaking;
     }
 
-    fn stragglers(&self) -> Option<Wait> {
-        let strays = &self.tallies.last()?.open;
-        let left: Vec<_> = self.clusters(self.tallies.iter().flat_map(|tally| &tally.left_behind)).collect();
-        if strays.is_empty() {
-            (!left.is_empty())
-                .then(|| Wait::new(Reason::Deferred, format!("left behind, to catch up later: {}", short_list(left))))
-        } else {
-            Some(Wait::new(
-                Reason::NoWave,
-                format!("selected, but in no wave: {}", short_list(self.clusters(strays.iter()))),
-            ))
+    /// A run rolls back through its waves in reverse order, and goes no further once a rollback has failed.
+    fn update_rollback_gates(&mut self, run: &Run, wake: &mut ClustersToWake) {
+        let is_rolling_back = matches!(run.direction(), Direction::RollingBack(_));
+        let mut later_work = self.rollback_halt();
+        for wave in (0..self.waves.len()).rev() {
+            let gate = if is_rolling_back { later_work.clone() } else { None };
+            let wave_index = &self.waves[wave];
+            if wave_index.rollback_gate != gate {
+                wake.to_refresh.extend(self.cluster_names(wave_index.rolling_back.iter()));
+            }
+            if later_work.is_none()
+                && !wave_index.to_roll_back.is_empty()
+                && let Some(state) = run.waves.get(wave)
+            {
+                let message =
+                    format!("wave {} has to roll back first; `fleetup skip` leaves a cluster as it is", state.name);
+                later_work = Some(Wait::new(Reason::WaitingForWave, message));
+            }
+            self.waves[wave].rollback_gate = gate;
         }
     }
+}
+
+fn soak_wait(state: &WaveState, hop_version: Option<&Version>, clocks: &SoakClocks) -> Wait {
+    let soak = humantime::format_duration(state.soak);
+    let at_hop = hop_version.map(|version| format!(" at the hop {version}")).unwrap_or_default();
+    let mut message = format!("wave {} must be seen healthy{at_hop} for {soak}", state.name);
+    let unknown: BTreeSet<_> = clocks.health_unknown().map(|id| &id.cluster).collect();
+    if !unknown.is_empty() {
+        message.push_str(&format!("; health unknown: {}", short_list(unknown)));
+    }
+    Wait::new(Reason::Soaking, message)
 }

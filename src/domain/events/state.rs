@@ -1,4 +1,5 @@
-//! The present as the store has it. Readers keep a copy current by applying each committed change.
+//! The current state of the fleet, as the store has it. A reader keeps its copy up to date by applying each committed
+//! change.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -20,37 +21,31 @@ use crate::domain::{
     upgrade::{Omission, Upgrade, orphan::StoreTrust},
 };
 
+/// The stored facts about one cluster, apart from its upgrades.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterState {
     pub name: ClusterName,
-    /// In the fleet file, or gone from it with an attempt still in flight or a target still held.
+    /// The cluster is in the fleet file, or has left the file with an attempt still in flight or a target still held.
     pub listed: bool,
     pub labels: Labels,
     /// `None` until the first probe.
     pub reachable: Option<bool>,
-    /// Why it is unreachable.
+    /// Why the cluster is unreachable.
     pub message: String,
     pub kubernetes_version: Option<String>,
+    /// The health conditions of each of the cluster's components.
     pub components: BTreeMap<String, Vec<Condition>>,
+    /// The targets that each rollout's selector has matched in the cluster.
     #[serde(default)]
     pub matches: MatchesByRollout,
     #[serde(default)]
     pub identities: IdentityHistory,
-    /// Equal for two entries with the same kubeconfig and context.
+    /// Equal for two cluster entries with the same kubeconfig and context.
     #[serde(default)]
     pub address: String,
 }
 
 impl ClusterState {
-    /// Takes the server's version, or why there is none.
-    pub fn record_probe(&mut self, probe: Result<String, Wait>) {
-        self.reachable = Some(probe.is_ok());
-        match probe {
-            Ok(version) => (self.kubernetes_version, self.message) = (Some(version), String::new()),
-            Err(wait) => self.message = wait.message,
-        }
-    }
-
     pub fn new(name: ClusterName) -> Self {
         Self {
             name,
@@ -65,11 +60,24 @@ impl ClusterState {
             address: String::new(),
         }
     }
+
+    /// Records the API server's version, or why the probe could not read the version.
+    pub fn record_probe(&mut self, server_version: Result<String, Wait>) {
+        self.reachable = Some(server_version.is_ok());
+        match server_version {
+            Ok(version) => {
+                self.kubernetes_version = Some(version);
+                self.message = String::new();
+            }
+            Err(wait) => self.message = wait.message,
+        }
+    }
 }
 
+/// Everything in the store except the history, the counters and the outbox.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
-    /// Set by `pause --all`.
+    /// The kill switch, which `pause --all` sets.
     pub paused: Option<Note>,
     pub trust: StoreTrust,
     pub config_revisions: ConfigRevisionHistory,
@@ -84,14 +92,22 @@ pub struct State {
 impl State {
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Run(run) => drop(self.runs.insert(run.rollout.clone(), Run::clone(run))),
-            Change::Cluster(cluster) => drop(self.clusters.insert(cluster.name.clone(), cluster.clone())),
-            Change::Upgrade(upgrade) => drop(self.upgrades.insert(upgrade.id.clone(), upgrade.clone())),
+            Change::Run(run) => {
+                self.runs.insert(run.rollout.clone(), Run::clone(run));
+            }
+            Change::Cluster(cluster) => {
+                self.clusters.insert(cluster.name.clone(), cluster.clone());
+            }
+            Change::Upgrade(upgrade) => {
+                self.upgrades.insert(upgrade.id.clone(), upgrade.clone());
+            }
             Change::PauseAll(note) => self.paused.clone_from(note),
             Change::Trust(trust) => self.trust.clone_from(trust),
-            Change::ConfigRevisions(editions) => self.config_revisions.clone_from(editions),
+            Change::ConfigRevisions(revisions) => self.config_revisions.clone_from(revisions),
             Change::Baselines(baselines) => self.baselines.clone_from(baselines),
-            Change::ForgetUpgrade(id) => drop(self.upgrades.remove(id)),
+            Change::ForgetUpgrade(id) => {
+                self.upgrades.remove(id);
+            }
             Change::ForgetCluster(name) => {
                 for id in self.for_cluster(name).upgrades.keys() {
                     self.upgrades.remove(id);
@@ -106,18 +122,18 @@ impl State {
         }
     }
 
-    /// One cluster's record and its upgrades.
+    /// A state that holds only one cluster's record and that cluster's upgrades.
     pub fn for_cluster(&self, cluster: &ClusterName) -> Self {
         let upgrades = self.runs.keys().flat_map(|rollout| self.upgrades_in(rollout, cluster));
         Self {
-            clusters: self.clusters.get(cluster).map(|it| (cluster.clone(), it.clone())).into_iter().collect(),
+            clusters: self.clusters.get(cluster).map(|state| (cluster.clone(), state.clone())).into_iter().collect(),
             upgrades: upgrades.map(|upgrade| (upgrade.id.clone(), upgrade.clone())).collect(),
             ..Self::default()
         }
     }
 
-    /// Whether the status shows the upgrade, or a present run still goes by its failure or its skip.
-    fn needs(&self, upgrade: &Upgrade) -> bool {
+    /// Whether the status shows the upgrade, or a current run still depends on the upgrade's failure or skip.
+    fn is_needed(&self, upgrade: &Upgrade) -> bool {
         let is_current = self.runs.get(&upgrade.id.rollout).is_some_and(|run| run.listed && run.number == upgrade.run);
         let is_skipped = upgrade.omission() == Some(Omission::Skipped);
         upgrade.is_shown() || (is_current && (upgrade.counts_as_failure() || is_skipped))
@@ -125,68 +141,80 @@ impl State {
 
     /// The clusters that have left the fleet file, and none of whose upgrades is needed.
     pub fn removable_clusters(&self) -> Vec<ClusterName> {
-        let unlisted = self.clusters.values().filter(|cluster| !cluster.listed);
-        let gone =
-            unlisted.filter(|cluster| !self.for_cluster(&cluster.name).upgrades.values().any(|it| self.needs(it)));
-        gone.map(|cluster| cluster.name.clone()).collect()
+        let has_needed_upgrade = |name| self.for_cluster(name).upgrades.values().any(|upgrade| self.is_needed(upgrade));
+        let removable = self.clusters.values().filter(|cluster| !cluster.listed && !has_needed_upgrade(&cluster.name));
+        removable.map(|cluster| cluster.name.clone()).collect()
     }
 
     /// The upgrades that the fleet file has not asked for since before `cutoff`, and that are not needed.
     pub fn removable_upgrades(&self, cutoff: Timestamp) -> Vec<UpgradeId> {
         let old = self.upgrades.values().filter(|upgrade| upgrade.unlisted_at.is_some_and(|at| at < cutoff));
-        old.filter(|upgrade| !self.needs(upgrade)).map(|upgrade| upgrade.id.clone()).collect()
+        old.filter(|upgrade| !self.is_needed(upgrade)).map(|upgrade| upgrade.id.clone()).collect()
     }
 
-    /// Whether any entry leads to this cluster, or has before.
+    /// Whether any cluster entry leads to the cluster with this identity, or has led there before.
     pub fn has_seen(&self, identity: &ClusterIdentity) -> bool {
         self.clusters.values().any(|cluster| cluster.identities.has_seen(identity))
     }
 
-    /// What is known of a kubeconfig and context under any entry's name, so that a rename accepts no other cluster.
+    /// The identities known for a kubeconfig and context under any cluster name. A renamed entry inherits these, so that
+    /// a rename cannot make fleetup accept another cluster.
     pub fn identities_at(&self, address: &str) -> Option<IdentityHistory> {
-        let same = self.clusters.values().filter(|it| it.address == address && it.identities.known.is_some());
+        let same =
+            self.clusters.values().filter(|cluster| cluster.address == address && cluster.identities.known.is_some());
         same.max_by_key(|cluster| cluster.listed).map(|cluster| cluster.identities.clone())
     }
 
-    /// It has seen no more than a first run of anything, and nobody has vouched for it.
+    /// Whether the store has seen only first runs, and its trust has been neither withheld nor given by `resume --all`.
     pub fn is_new(&self) -> bool {
         self.trust == StoreTrust::Untested && self.runs.values().all(|run| run.number.0 == 1)
     }
 
-    /// Why nothing starts: the kill switch, or another store's unfinished work.
+    /// Why the whole fleet is paused: by the kill switch, or because of another store's unfinished work.
     pub fn fleet_pause_note(&self) -> Option<&Note> {
-        self.paused.as_ref().or(if let StoreTrust::Withheld(note) = &self.trust { Some(note) } else { None })
+        match (&self.paused, &self.trust) {
+            (Some(note), _) | (None, StoreTrust::Withheld(note)) => Some(note),
+            (None, StoreTrust::Untested | StoreTrust::Given) => None,
+        }
     }
 
-    /// `at`, or just after the rollout's last pause, abort or rollback if that was dated by a clock that is ahead. The
-    /// later of a stop and a rollback wins, so their dates have to keep their order.
+    /// The time to record for a command given at `at`. If a clock that is ahead has dated the rollout's last pause, abort
+    /// or rollback, this is just after that time. The later of two commands wins, so their times must keep their order.
     pub fn next_steering_time(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
-        let whole = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
-        let recalls = self
-            .upgrades_of(rollout)
-            .filter_map(|it| Some(it.rollback().or_else(|| it.active_attempt()?.next_rollback.as_ref())?.note.at));
-        whole.chain(recalls).map(|it| time_after(it, Duration::from_nanos(1))).fold(at, Timestamp::max)
+        let run_commands = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
+        let rollback_requests = self.upgrades_of(rollout).filter_map(|upgrade| {
+            let request = upgrade.rollback().or_else(|| upgrade.active_attempt()?.next_rollback.as_ref())?;
+            Some(request.note.at)
+        });
+        match run_commands.chain(rollback_requests).max() {
+            Some(latest) => at.max(time_after(latest, Duration::from_nanos(1))),
+            None => at,
+        }
     }
 
+    /// Like [`Self::fleet_hold`], but only for `pause --all`, which also holds attempts in flight and rollbacks.
     pub fn kill_switch(&self) -> Option<Wait> {
-        self.paused.as_ref().and_then(|_| self.fleet_hold())
+        if self.paused.is_some() { self.fleet_hold() } else { None }
     }
 
+    /// The gate that blocks new upgrades while the whole fleet is paused.
     pub fn fleet_hold(&self) -> Option<Wait> {
-        let message = |note| format!("everything was paused {note}; go on with `fleetup resume --all`");
-        self.fleet_pause_note().map(|note| Wait::new(Reason::Paused, message(note)))
+        let note = self.fleet_pause_note()?;
+        Some(Wait::new(Reason::Paused, format!("everything was paused {note}; go on with `fleetup resume --all`")))
     }
 
+    /// The upgrades of one rollout in one cluster.
     pub fn upgrades_in<'a>(
         &'a self,
         rollout: &'a RolloutName,
         cluster: &'a ClusterName,
     ) -> impl Iterator<Item = &'a Arc<Upgrade>> {
         let first = UpgradeId { rollout: rollout.clone(), cluster: cluster.clone(), target: "".into() };
-        let is_there = move |id: &UpgradeId| id.rollout == *rollout && id.cluster == *cluster;
-        self.upgrades.range(first..).take_while(move |(id, _)| is_there(id)).map(|(_, upgrade)| upgrade)
+        let is_in_range = move |id: &UpgradeId| id.rollout == *rollout && id.cluster == *cluster;
+        self.upgrades.range(first..).take_while(move |(id, _)| is_in_range(id)).map(|(_, upgrade)| upgrade)
     }
 
+    /// The upgrades of one rollout in all clusters.
     pub fn upgrades_of<'a>(&'a self, rollout: &'a RolloutName) -> impl Iterator<Item = &'a Arc<Upgrade>> {
         let first = UpgradeId { rollout: rollout.clone(), cluster: "".into(), target: "".into() };
         self.upgrades.range(first..).take_while(move |(id, _)| id.rollout == *rollout).map(|(_, upgrade)| upgrade)

@@ -1,22 +1,24 @@
-//! When each upgrade will start and end: a rehearsal in which nothing new goes wrong.
+//! When each upgrade will start and end, from a simulation in which nothing new goes wrong.
 //!
-//! Approvals are taken to come at once. A pause, a halt and whatever blocks a cluster now are taken to last.
+//! The forecast assumes that approvals come at once, and that a pause, a halt or a cluster's current blocker lasts.
 
 pub mod completion;
+mod durations;
 pub mod simulation;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
 
+pub use self::durations::{DEFAULT_DURATION, UpgradeDurations};
 use self::simulation::Simulation;
 use super::{
     admission::{Activity, Decision},
-    events::{change::ResultCount, state::State},
+    events::state::State,
     reconcile::{
         preflight_result::PreflightResult,
         target_status::{TargetStatus, VersionPosition},
@@ -24,184 +26,206 @@ use super::{
     schedule::{time_after, window::Span},
     spec::fleet::FleetSpec,
     types::{
-        names::{ClusterName, RolloutName, UpgradeId},
-        version::Stream,
+        names::{ClusterName, UpgradeId},
         wait::Reason,
     },
     upgrade::{
         SlotState, Upgrade, UpgradeEvent,
-        attempt::{AttemptEnd, AttemptOutcome, AttemptReport, AttemptStage},
+        attempt::{AttemptEnd, AttemptReport, AttemptStage},
     },
 };
 
+/// The expected start and end of each upgrade that is expected to end.
 pub type Forecast = HashMap<UpgradeId, Span>;
 
-pub const DEFAULT_DURATION: Duration = Duration::from_mins(10);
+/// The forecast ends after this time, because a later date would mean nothing.
+const MAX_FORECAST_PERIOD: Duration = Duration::from_hours(24 * 366 * 2);
 
-/// Further than this, a date says nothing.
-const HORIZON: Duration = Duration::from_hours(24 * 366 * 2);
-
-/// How long one upgrade takes.
-#[derive(Clone, Debug, Default)]
-pub struct UpgradeDurations {
-    pub assumed: Option<Duration>,
-    /// The count and the sum of successes.
-    seen: BTreeMap<(RolloutName, Stream), (u64, Duration)>,
-}
-
-impl UpgradeDurations {
-    pub fn add(&mut self, ResultCount { kind, count, total, .. }: &ResultCount) {
-        if kind.result == AttemptOutcome::Succeeded && kind.step.is_none() {
-            let seen = self.seen.entry((kind.rollout.clone(), kind.stream)).or_default();
-            *seen = (seen.0 + count, seen.1 + *total);
-        }
-    }
-
-    /// The mean of the rollout's successes: in this stream if there were any, else in all.
-    pub fn measured(&self, rollout: &RolloutName, stream: Option<Stream>) -> Option<Duration> {
-        let fitting =
-            self.seen.iter().filter(|((name, of), _)| name == rollout && stream.is_none_or(|stream| stream == *of));
-        let (count, total) = fitting.fold((0, Duration::ZERO), |sum, (_, seen)| (sum.0 + seen.0, sum.1 + seen.1));
-        total.checked_div(count.try_into().ok()?).or_else(|| stream.and_then(|_| self.measured(rollout, None)))
-    }
-
-    fn of(&self, upgrade: &Upgrade) -> Duration {
-        self.assumed.or_else(|| self.measured(&upgrade.id.rollout, Some(upgrade.stream()))).unwrap_or(DEFAULT_DURATION)
-    }
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Happening {
-    End(UpgradeId),
-    Look(ClusterName),
-}
-
-/// What a look would find if the target stayed as it was last seen.
-fn as_stored(upgrade: &Upgrade) -> Option<PreflightResult> {
-    let blockers: Vec<_> = upgrade
-        .current_waits()
-        .iter()
-        .filter(|it| !it.reason.is_gate() && it.reason != Reason::InProgress)
-        .cloned()
-        .collect();
-    let (position, version) = match &upgrade.from {
-        _ if !upgrade.is_waiting() && !upgrade.is_on_final_version() => {
-            return upgrade.has_changed_version().then(PreflightResult::default);
-        }
-        _ if !blockers.is_empty() => {
-            return upgrade.is_waiting().then(|| PreflightResult { blockers, ..PreflightResult::default() });
-        }
-        _ if upgrade.is_on_final_version() || upgrade.is_waiting_at_hop() => {
-            (VersionPosition::Arrived, upgrade.hop_version())
-        }
-        _ if upgrade.rollback().is_some() => (VersionPosition::OtherVersion, &upgrade.rollback()?.from),
-        from => (VersionPosition::OtherVersion, from.as_ref()?),
-    };
-    // Preflight has passed, so a move to an earlier version is one that is allowed.
-    let survey = TargetStatus { is_previous_version: true, ..TargetStatus::healthy(position, version) };
-    let (stops, fingerprint) = (upgrade.path.remaining.clone(), upgrade.fingerprint.clone());
-    Some(PreflightResult {
-        status: Some(survey),
-        remaining_hops: stops,
-        fingerprint,
-        driver_state: upgrade.driver_state.clone(),
-        ..PreflightResult::default()
-    })
-}
-
-/// Also returns how things will stand at the end.
+/// Returns the forecast, and the state that the fleet will be in at the end of the forecast.
 pub fn forecast(
     state: State,
-    agenda: &Arc<FleetSpec>,
+    fleet: &Arc<FleetSpec>,
     durations: &UpgradeDurations,
     start: Timestamp,
 ) -> (Forecast, State) {
-    let mut fleet = Simulation::new(state, agenda, "".into(), None, start);
-    fleet.admission.assume_approvals();
-    let (mut spans, mut diary, mut now) = (Forecast::new(), BTreeSet::new(), start);
-    // One entry for each cluster, so that looks which are no longer wanted do not multiply.
-    let mut watches = HashMap::<ClusterName, Timestamp>::new();
+    let mut run = ForecastRun::new(state, fleet, durations, start);
+    run.run_until(time_after(start, MAX_FORECAST_PERIOD));
+    let state = run.simulation.admission.into_state();
+    let mut spans = run.spans;
+    // An upgrade that will be held at a hop has no end to expect.
+    spans.retain(|id, _| state.upgrades.get(id).is_none_or(|upgrade| !upgrade.is_waiting()));
+    (spans, state)
+}
 
-    let flying = fleet.admission.state().upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
-    let mut waiting_to_go_on: Vec<_> =
-        flying.filter(|upgrade| !upgrade.is_stuck() && !upgrade.is_overdue()).cloned().collect();
-    // Only `startWithin` changes an upgrade that has not been called, so only then are all told.
-    let has_deadlines = agenda.rollouts.iter().any(|roster| roster.spec.start_within.is_some());
-    let members = agenda.rollouts.iter().flat_map(|roster| roster.members.iter()).filter(|_| has_deadlines);
-    diary.extend(members.map(|member| (now, Happening::Look(member.id.cluster.clone()))));
-    while now < time_after(start, HORIZON) {
-        waiting_to_go_on.retain(|upgrade| {
-            let leave = fleet.admission.decide_activity(upgrade, Activity::Write, now);
-            let Some(attempt) = upgrade.in_flight().filter(|_| matches!(leave, Decision::Proceed | Decision::Resume))
-            else {
-                return true;
-            };
-            let left = durations.of(upgrade).mul_f64(1.0 - attempt.progress.ratio().min(1.0));
-            let end = time_after(attempt.started_at, durations.of(upgrade)).max(time_after(now, left));
-            fleet.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::Held), now);
-            spans.insert(upgrade.id.clone(), Span { start: attempt.started_at, end });
-            diary.insert((end, Happening::End(upgrade.id.clone())));
-            false
-        });
-        let mut looks = BTreeSet::new();
-        while diary.first().is_some_and(|(at, _)| *at <= now) {
-            match diary.pop_first() {
-                Some((_, Happening::End(id))) => {
-                    succeed(&mut fleet, &id, now);
-                    looks.insert(id.cluster);
+/// Something that is scheduled to happen in the simulation.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum ForecastEvent {
+    AttemptEnds(UpgradeId),
+    Probe(ClusterName),
+}
+
+/// One computation of a forecast: a loop over scheduled events, on a virtual clock.
+struct ForecastRun<'a> {
+    simulation: Simulation,
+    durations: &'a UpgradeDurations,
+    now: Timestamp,
+    events: BTreeSet<(Timestamp, ForecastEvent)>,
+    /// The next probe of each cluster. A new probe replaces this entry, so that unwanted probes do not multiply.
+    next_probes: HashMap<ClusterName, Timestamp>,
+    /// The attempts that were in flight at the start, and that admission has not allowed to continue yet.
+    held_attempts: Vec<Arc<Upgrade>>,
+    /// Some rollout has `startWithin`. Nothing else changes an upgrade that has no slot, so only then do the clusters
+    /// without a slot need probes.
+    has_deadlines: bool,
+    spans: Forecast,
+}
+
+impl<'a> ForecastRun<'a> {
+    fn new(state: State, fleet: &Arc<FleetSpec>, durations: &'a UpgradeDurations, now: Timestamp) -> Self {
+        let mut simulation = Simulation::new(state, fleet, "".into(), None, now);
+        simulation.admission.assume_approvals();
+        let in_flight = simulation.admission.state().upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
+        let held_attempts = in_flight.filter(|upgrade| !upgrade.is_stuck() && !upgrade.is_overdue()).cloned().collect();
+        let has_deadlines = fleet.rollouts.iter().any(|rollout| rollout.spec.start_within.is_some());
+        let mut events = BTreeSet::new();
+        if has_deadlines {
+            for member in fleet.rollouts.iter().flat_map(|rollout| rollout.members.iter()) {
+                events.insert((now, ForecastEvent::Probe(member.id.cluster.clone())));
+            }
+        }
+        Self {
+            simulation,
+            durations,
+            now,
+            events,
+            next_probes: HashMap::new(),
+            held_attempts,
+            has_deadlines,
+            spans: Forecast::new(),
+        }
+    }
+
+    fn run_until(&mut self, end: Timestamp) {
+        while self.now < end {
+            for upgrade in std::mem::take(&mut self.held_attempts) {
+                if !self.try_continue(&upgrade) {
+                    self.held_attempts.push(upgrade);
                 }
-                Some((_, Happening::Look(cluster))) => drop(looks.insert(cluster)),
-                None => {}
             }
-        }
-        let wake = fleet.admission.review(now).wake;
-        looks.extend(wake.to_reconcile.into_iter().chain(wake.to_refresh.into_iter().filter(|_| has_deadlines)));
-        for cluster in &looks {
-            let looked = fleet.probe(cluster, now, as_stored);
-            if let Some(earlier) = watches.remove(cluster) {
-                diary.remove(&(earlier, Happening::Look(cluster.clone())));
+            let mut to_probe = self.process_due_events();
+            let wake = self.simulation.admission.review(self.now).wake;
+            to_probe.extend(wake.to_reconcile);
+            if self.has_deadlines {
+                to_probe.extend(wake.to_refresh);
             }
-            let is_due = |upgrade: &Arc<Upgrade>| {
-                upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some()
-            };
-            let again = fleet.upgrades_in(cluster).any(is_due).then_some(now);
-            if let Some(at) = [again, looked.deadline, looked.next_probe_at.filter(|_| is_ripening(&fleet, cluster))]
-                .into_iter()
-                .flatten()
-                .min()
-            {
-                diary.insert((at, Happening::Look(cluster.clone())));
-                watches.insert(cluster.clone(), at);
+            for cluster in &to_probe {
+                self.probe(cluster);
             }
-            if let Some(upgrade) = looked.started {
-                let end = time_after(now, durations.of(&upgrade));
-                spans.entry(upgrade.id.clone()).or_insert(Span { start: now, end }).end = end;
-                diary.insert((end, Happening::End(upgrade.id.clone())));
+            if to_probe.is_empty() {
+                let next_event = self.events.first().map(|(at, _)| *at);
+                let Some(next) = next_event.into_iter().chain(self.simulation.admission.next_change()).min() else {
+                    return;
+                };
+                self.now = next;
             }
-        }
-        if looks.is_empty() {
-            let Some(next) = diary.first().map(|(at, _)| *at).into_iter().chain(fleet.admission.next_change()).min()
-            else {
-                break;
-            };
-            now = next;
         }
     }
-    // One that will be held at a stop has no end to expect.
-    spans.retain(|id, _| fleet.admission.state().upgrades.get(id).is_none_or(|it| !it.is_waiting()));
-    (spans, fleet.admission.into_state())
-}
 
-/// Whether more looks can bring a soak of this cluster any further.
-fn is_ripening(fleet: &Simulation, cluster: &ClusterName) -> bool {
-    fleet.upgrades_in(cluster).any(|upgrade| fleet.admission.is_ripening(&upgrade.id))
-}
-
-fn succeed(fleet: &mut Simulation, id: &UpgradeId, now: Timestamp) {
-    let attempt = fleet.admission.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
-    if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::Tidying(_))) {
-        fleet.report(id, AttemptReport::WriteLanded, now);
-        fleet.report(id, AttemptReport::Succeeded, now);
+    /// Schedules the end of an attempt in flight. Returns false if admission holds the attempt.
+    fn try_continue(&mut self, upgrade: &Upgrade) -> bool {
+        let decision = self.simulation.admission.decide_activity(upgrade, Activity::Write, self.now);
+        if !matches!(decision, Decision::Proceed | Decision::Resume) {
+            return false;
+        }
+        let Some(attempt) = upgrade.in_flight() else { return false };
+        let duration = self.durations.expected(upgrade);
+        let remaining = duration.mul_f64(1.0 - attempt.progress.ratio().min(1.0));
+        let end = time_after(attempt.started_at, duration).max(time_after(self.now, remaining));
+        self.simulation.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::Held), self.now);
+        self.spans.insert(upgrade.id.clone(), Span { start: attempt.started_at, end });
+        self.events.insert((end, ForecastEvent::AttemptEnds(upgrade.id.clone())));
+        true
     }
-    fleet.report(id, AttemptReport::Ended(AttemptEnd::default()), now);
+
+    /// Returns the clusters that have to be probed now.
+    fn process_due_events(&mut self) -> BTreeSet<ClusterName> {
+        let mut to_probe = BTreeSet::new();
+        while self.events.first().is_some_and(|(at, _)| *at <= self.now)
+            && let Some((_, event)) = self.events.pop_first()
+        {
+            let cluster = match event {
+                ForecastEvent::AttemptEnds(id) => {
+                    self.succeed(&id);
+                    id.cluster
+                }
+                ForecastEvent::Probe(cluster) => cluster,
+            };
+            to_probe.insert(cluster);
+        }
+        to_probe
+    }
+
+    fn succeed(&mut self, id: &UpgradeId) {
+        let attempt = self.simulation.admission.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
+        if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::Tidying(_))) {
+            self.simulation.report(id, AttemptReport::WriteLanded, self.now);
+            self.simulation.report(id, AttemptReport::Succeeded, self.now);
+        }
+        self.simulation.report(id, AttemptReport::Ended(AttemptEnd::default()), self.now);
+    }
+
+    /// Probes a cluster, and schedules its next probe and the end of the attempt that the probe starts.
+    fn probe(&mut self, cluster: &ClusterName) {
+        let now = self.now;
+        let probe = self.simulation.probe(cluster, now, unchanged_preflight);
+        if let Some(planned) = self.next_probes.remove(cluster) {
+            self.events.remove(&(planned, ForecastEvent::Probe(cluster.clone())));
+        }
+
+        let upgrades = || self.simulation.upgrades_in(cluster);
+        let needs_probe_now = upgrades()
+            .any(|upgrade| upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some());
+        // A probe of an upgraded target is of use only if it brings a soak further.
+        let is_soaking = upgrades().any(|upgrade| self.simulation.admission.is_soak_clock_running(&upgrade.id));
+        let soak_probe_at = if is_soaking { probe.next_probe_at } else { None };
+        if let Some(at) = [needs_probe_now.then_some(now), probe.deadline, soak_probe_at].into_iter().flatten().min() {
+            self.events.insert((at, ForecastEvent::Probe(cluster.clone())));
+            self.next_probes.insert(cluster.clone(), at);
+        }
+
+        if let Some(upgrade) = probe.started {
+            let end = time_after(now, self.durations.expected(&upgrade));
+            // An upgrade with several hops keeps the start of its first hop.
+            self.spans.entry(upgrade.id.clone()).or_insert(Span { start: now, end }).end = end;
+            self.events.insert((end, ForecastEvent::AttemptEnds(upgrade.id.clone())));
+        }
+    }
+}
+
+/// The result that a preflight would have if the target stayed as it was last seen.
+fn unchanged_preflight(upgrade: &Upgrade) -> Option<PreflightResult> {
+    if !upgrade.is_waiting() && !upgrade.is_on_final_version() {
+        return upgrade.has_changed_version().then(PreflightResult::default);
+    }
+    let waits = upgrade.current_waits().iter();
+    let blockers: Vec<_> =
+        waits.filter(|wait| !wait.reason.is_gate() && wait.reason != Reason::InProgress).cloned().collect();
+    if !blockers.is_empty() {
+        return upgrade.is_waiting().then(|| PreflightResult { blockers, ..PreflightResult::default() });
+    }
+    let status = if upgrade.is_on_final_version() || upgrade.is_waiting_at_hop() {
+        TargetStatus::healthy(VersionPosition::Arrived, upgrade.hop_version())
+    } else if let Some(rollback) = upgrade.rollback() {
+        TargetStatus::healthy(VersionPosition::OtherVersion, &rollback.from)
+    } else {
+        TargetStatus::healthy(VersionPosition::OtherVersion, upgrade.from.as_ref()?)
+    };
+    Some(PreflightResult {
+        // The real preflight has passed, so if the upgrade goes to an earlier version, that is allowed.
+        status: Some(TargetStatus { is_previous_version: true, ..status }),
+        remaining_hops: upgrade.path.remaining.clone(),
+        fingerprint: upgrade.fingerprint.clone(),
+        driver_state: upgrade.driver_state.clone(),
+        ..PreflightResult::default()
+    })
 }

@@ -1,4 +1,5 @@
-//! The actors' decisions with no actors: the same functions, in the same order, on a clock that the caller sets.
+//! A fleet without actors or I/O, on a clock that the caller sets. It calls the same functions as the daemon, in the
+//! same order. The forecast, `plan` and the property tests run on it.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -21,56 +22,61 @@ use crate::domain::{
     upgrade::{Upgrade, UpgradeEvent, attempt::AttemptReport},
 };
 
+/// Admission, and a reconciler for each cluster.
 pub struct Simulation {
     pub admission: AdmissionState,
     clusters: BTreeMap<ClusterName, ClusterReconciler>,
     store: StoreId,
     probe_interval: Option<Duration>,
-    attempts: u64,
-    /// What the counters would have been given.
-    pub results: u64,
+    attempt_count: u64,
+    /// How many results of attempts the metrics would have counted.
+    pub result_count: u64,
 }
 
-/// What came of a probe of a cluster.
+/// The outcome of one simulated probe of a cluster.
 #[derive(Debug, Default)]
 pub struct SimulatedProbe {
-    /// It has an attempt in flight now.
+    /// The upgrade whose attempt this probe has started.
     pub started: Option<Arc<Upgrade>>,
-    /// When an upgraded target wants another probe.
+    /// When an upgraded target needs another probe.
     pub next_probe_at: Option<Timestamp>,
-    /// When the calendar next changes the answer to an upgrade that waits.
-    pub clock_changes_at: Option<Timestamp>,
-    /// When it will be too late for one of them to start.
+    /// When a window, a freeze or `upgradeAt` next changes for a waiting upgrade.
+    pub schedule_changes_at: Option<Timestamp>,
+    /// The earliest `startWithin` deadline of a waiting upgrade.
     pub deadline: Option<Timestamp>,
 }
 
 impl Simulation {
     pub fn new(
         state: State,
-        agenda: &Arc<FleetSpec>,
+        fleet: &Arc<FleetSpec>,
         store: StoreId,
         probe_interval: Option<Duration>,
         now: Timestamp,
     ) -> Self {
-        let mut parts = BTreeMap::<ClusterName, (State, Vec<UpgradeSpec>)>::new();
+        let mut by_cluster = BTreeMap::<ClusterName, (State, Vec<UpgradeSpec>)>::new();
         for (id, upgrade) in &state.upgrades {
-            parts.entry(id.cluster.clone()).or_default().0.upgrades.insert(id.clone(), upgrade.clone());
+            let (stored, _) = by_cluster.entry(id.cluster.clone()).or_default();
+            stored.upgrades.insert(id.clone(), upgrade.clone());
         }
-        let mut ledger = AdmissionState::new(state);
-        ledger.load_spec(agenda.clone(), now);
-        for entry in agenda.upgrade_specs(&ledger.state().runs) {
-            parts.entry(entry.id.cluster.clone()).or_default().1.push(entry);
+        let mut admission = AdmissionState::new(state);
+        admission.load_spec(fleet.clone(), now);
+        for spec in fleet.upgrade_specs(&admission.state().runs) {
+            let (_, specs) = by_cluster.entry(spec.id.cluster.clone()).or_default();
+            specs.push(spec);
         }
         let mut clusters = BTreeMap::new();
-        for (name, (mut stored, entries)) in parts {
-            stored.clusters.extend(ledger.state().clusters.get(&name).map(|cluster| (name.clone(), cluster.clone())));
+        for (name, (mut stored, specs)) in by_cluster {
+            if let Some(cluster) = admission.state().clusters.get(&name) {
+                stored.clusters.insert(name.clone(), cluster.clone());
+            }
             let mut reconciler = ClusterReconciler::new(name.clone(), stored);
-            for change in reconciler.apply_spec(entries.into(), now) {
-                ledger.apply_committed(&change, now);
+            for change in reconciler.apply_spec(specs.into(), now) {
+                admission.apply_committed(&change, now);
             }
             clusters.insert(name, reconciler);
         }
-        Self { admission: ledger, clusters, store, probe_interval, attempts: 0, results: 0 }
+        Self { admission, clusters, store, probe_interval, attempt_count: 0, result_count: 0 }
     }
 
     pub fn upgrades_in(&self, cluster: &ClusterName) -> impl Iterator<Item = &Arc<Upgrade>> {
@@ -80,10 +86,10 @@ impl Simulation {
     fn commit(&mut self, changes: &[Change], now: Timestamp) {
         for change in changes {
             self.admission.apply_committed(change, now);
-            if let Change::Count(tally) = change
-                && tally.kind.step.is_none()
+            if let Change::Count(counted) = change
+                && counted.kind.step.is_none()
             {
-                self.results += tally.count;
+                self.result_count += counted.count;
             }
         }
     }
@@ -98,52 +104,54 @@ impl Simulation {
         self.transition(id, UpgradeEvent::Reported(report), now);
     }
 
-    /// `find` stands for the Validator. An upgrade for which it has nothing is left as it is.
+    /// Probes a cluster. `preflight` stands in for the Validator, and an upgrade with no result is left unchanged.
     pub fn probe(
         &mut self,
         cluster: &ClusterName,
         now: Timestamp,
-        find: impl FnMut(&Upgrade) -> Option<PreflightResult>,
+        preflight: impl FnMut(&Upgrade) -> Option<PreflightResult>,
     ) -> SimulatedProbe {
-        self.slow_probe(cluster, Duration::ZERO, now, find)
+        self.slow_probe(cluster, Duration::ZERO, now, preflight)
     }
 
-    /// The same for a probe that began `took` before `now`.
+    /// Like [`Self::probe`], for a probe that began `took` before `now`.
     pub fn slow_probe(
         &mut self,
         cluster: &ClusterName,
         took: Duration,
         now: Timestamp,
-        mut find: impl FnMut(&Upgrade) -> Option<PreflightResult>,
+        mut preflight: impl FnMut(&Upgrade) -> Option<PreflightResult>,
     ) -> SimulatedProbe {
         let Some(reconciler) = self.clusters.get_mut(cluster) else { return SimulatedProbe::default() };
         let upgrades: Vec<_> = reconciler.listed().cloned().collect();
-        let at_rest = upgrades.iter().filter(|upgrade| upgrade.in_flight().is_none());
-        let findings: HashMap<_, _> =
-            at_rest.filter_map(|upgrade| Some((upgrade.id.clone(), find(upgrade)?))).collect();
-        let inquiries = StartRequest::for_all(reconciler.specs(), &upgrades, &findings).into_iter();
-        let clearances: Vec<_> =
-            inquiries.map(|it| it.decision(self.admission.query_gates(it.query.clone()), now)).collect();
-        let waiting = reconciler.listed().zip(&clearances).filter(|(upgrade, _)| upgrade.is_waiting());
-        let deadline = waiting.filter_map(|(_, clearance)| clearance.timing.deadline).min();
+        let not_in_flight = upgrades.iter().filter(|upgrade| upgrade.in_flight().is_none());
+        let preflights: HashMap<_, _> =
+            not_in_flight.filter_map(|upgrade| Some((upgrade.id.clone(), preflight(upgrade)?))).collect();
+        let requests = StartRequest::for_all(reconciler.specs(), &upgrades, &preflights);
+        let decisions: Vec<_> = requests
+            .iter()
+            .map(|request| request.decision(self.admission.query_gates(request.query.clone()), now))
+            .collect();
+        let waiting = reconciler.listed().zip(&decisions).filter(|(upgrade, _)| upgrade.is_waiting());
+        let deadline = waiting.filter_map(|(_, decision)| decision.timing.deadline).min();
 
-        let probe = ReconcileInput {
-            preflights: &findings,
-            decisions: clearances,
+        let input = ReconcileInput {
+            preflights: &preflights,
+            decisions,
             took,
             interval: self.probe_interval,
             store: &self.store,
             now,
         };
-        let reconciled = reconciler.reconcile(probe, || {
-            self.attempts += 1;
-            format!("rehearsed-{}", self.attempts).as_str().into()
+        let output = reconciler.reconcile(input, || {
+            self.attempt_count += 1;
+            format!("simulated-{}", self.attempt_count).as_str().into()
         });
-        for (id, sample) in &reconciled.samples {
+        for (id, sample) in &output.samples {
             self.admission.add_soak_sample(id, *sample);
         }
-        self.commit(&reconciled.changes, now);
-        let began = match reconciled.next {
+        self.commit(&output.changes, now);
+        let started = match output.next {
             Some(NextAttempt::Start(upgrade, changes)) if self.admission.start_gates(&upgrade).is_empty() => {
                 if let Some(reconciler) = self.clusters.get_mut(cluster) {
                     reconciler.insert_stored(upgrade.clone());
@@ -154,13 +162,8 @@ impl Simulation {
             Some(NextAttempt::Follow(upgrade)) => Some(upgrade),
             Some(NextAttempt::Start(..)) | None => None,
         };
-        let watch =
-            reconciled.read_within.into_iter().chain(reconciled.probe_within).min().map(|pause| time_after(now, pause));
-        SimulatedProbe {
-            started: began,
-            next_probe_at: watch,
-            clock_changes_at: reconciled.schedule_changes_at,
-            deadline,
-        }
+        let next_probe_at =
+            output.read_within.into_iter().chain(output.probe_within).min().map(|delay| time_after(now, delay));
+        SimulatedProbe { started, next_probe_at, schedule_changes_at: output.schedule_changes_at, deadline }
     }
 }

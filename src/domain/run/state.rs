@@ -1,4 +1,5 @@
-//! The state machine of a run. Every arm names its states, so a new state or event does not compile unnoticed.
+//! The state machine of a run. No arm is a catch-all, so the compiler points at every place that a new state or event
+//! has to be handled in.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,13 +25,13 @@ pub enum RunPhase {
     Incomplete,
 }
 
-/// Where a run stands. Only [`transition`] changes it.
+/// The state of a run, which [`transition`] changes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RunState {
-    /// The version went wrong in an earlier run, so nothing starts until `retry`.
+    /// The version was halted or rolled back in an earlier run, so nothing starts until `retry`.
     FailedBefore(Wait),
     Forward(ForwardStatus),
-    /// With `is_bad`, the run was halted or rolling back at the time.
+    /// `is_bad` is set if the run was halted or rolling back when it was aborted.
     Aborted {
         note: Note,
         is_bad: bool,
@@ -39,7 +40,7 @@ pub enum RunState {
     Superseded,
 }
 
-/// How the upgrades of a run that goes forward stand.
+/// The progress of a run that has been neither aborted nor rolled back.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ForwardStatus {
     Progressing(Option<Wait>),
@@ -49,7 +50,7 @@ pub enum ForwardStatus {
     Incomplete(Option<Wait>),
 }
 
-/// How the upgrades of a run that goes back stand.
+/// The progress of a run's rollback.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RollbackStatus {
     Running,
@@ -59,20 +60,20 @@ pub enum RollbackStatus {
     Done,
 }
 
-/// A person's rollback of a whole run. The last wave goes first.
+/// A manual rollback of a whole run. The last wave goes first.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunRollback {
     pub note: Note,
-    /// By default each target goes to the version that the run found it on.
+    /// Without this, each target goes back to the version that it had before the run.
     pub to: Option<Version>,
-    /// Healthy targets wait for no window or freeze either.
+    /// Set by `--now`: even healthy targets wait for no window or freeze.
     pub ignores_schedule: bool,
 }
 
-/// Something that has happened to a run. An event that does not fit the present state changes nothing.
+/// Something that has happened to a run. An event that does not apply to the current state changes nothing.
 #[derive(Clone, Debug)]
 pub enum RunEvent {
-    /// Admission has counted the run's upgrades, in both directions.
+    /// Admission has worked out both statuses. The state takes the status of its own direction.
     Reviewed(ForwardStatus, RollbackStatus),
     Paused(Wait),
     Resumed,
@@ -86,9 +87,9 @@ pub(super) fn transition(state: RunState, event: RunEvent) -> RunState {
     use RunState::{Aborted, FailedBefore, Forward, RollingBack, Superseded};
 
     match event {
-        RunEvent::Reviewed(forward, back) => match state {
+        RunEvent::Reviewed(forward, rollback_status) => match state {
             Forward(_) => Forward(forward),
-            RollingBack(rollback, _) => RollingBack(rollback, back),
+            RollingBack(rollback, _) => RollingBack(rollback, rollback_status),
             FailedBefore(_) | Aborted { .. } | Superseded => state,
         },
         RunEvent::Paused(wait) => match state {
@@ -119,7 +120,7 @@ pub(super) fn transition(state: RunState, event: RunEvent) -> RunState {
     }
 }
 
-/// Which way a run's upgrades may move.
+/// The direction in which a run's upgrades may move.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Direction {
     #[default]
@@ -147,6 +148,7 @@ impl RunState {
         }
     }
 
+    /// Why the run is in its phase, if that needs explaining.
     pub fn wait(&self) -> Option<Wait> {
         use ForwardStatus::{Completed, Halted, Incomplete, Paused, Progressing};
 
@@ -179,7 +181,7 @@ impl RunState {
 }
 
 impl Direction {
-    /// Why nothing more moves forward.
+    /// Why no more upgrades of the run move forward.
     pub fn stop_reason(&self) -> Option<Wait> {
         match self {
             Self::Forward => None,

@@ -1,4 +1,4 @@
-//! What a run records of each of its waves.
+//! The stored state of each wave of a run. `admission/waves.rs` changes that state.
 
 use std::time::Duration;
 
@@ -26,33 +26,33 @@ pub struct WaveState {
     pub wait: Option<Wait>,
     pub needs_approval: bool,
     pub approved: bool,
-    /// All its upgrades have ended, and none is on the version.
+    /// All upgrades of the wave have ended, and no target is on the version.
     pub lacks_canary: bool,
-    /// A person has let it pass with no cluster proven on the version.
+    /// By `approve --without-canary`, the wave may pass with no target on the version.
     pub waived: bool,
     pub opened_at: Option<Timestamp>,
-    /// For good: a cluster that joins later holds no other wave back.
+    /// A wave that has passed stays passed: a cluster that joins the wave later holds no other wave back.
     pub passed: bool,
     pub soak: Duration,
-    /// From then until it passes, all its upgraded targets are on probation.
+    /// From the start of the soak until the wave passes, all upgraded targets of the wave are on probation.
     pub has_begun_soak: bool,
-    /// The checkpoint: the least that any of its clusters has soaked.
+    /// The checkpoint of the soak: the least time that any target of the wave has soaked.
     pub soaked: Duration,
     pub hops: WaveHops,
 }
 
-/// A wave's way through `via`. It goes all of it before the next wave opens.
+/// A wave's progress through the hops of `via`. A wave takes all its hops before the next wave opens.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct WaveHops {
-    /// The one that it is at, or on its way to.
+    /// The hop that the wave is at, or on its way to.
     pub current: Option<Version>,
-    /// Those that it has soaked at.
+    /// The hops that the wave has soaked at.
     pub passed: Vec<Version>,
-    /// Those that a person has let it enter untried.
+    /// The untried hops that `approve --without-canary` has let the wave enter.
     pub waived: Vec<Version>,
-    /// The one that it needs, and that no earlier wave has tried.
+    /// A hop that the wave waits to enter, and that no earlier wave has tried.
     pub untried: Option<Version>,
-    /// When it last went on from a stop that fleetup had moved it to.
+    /// When the wave last left a hop that fleetup had upgraded it to.
     pub left_at: Option<Timestamp>,
 }
 
@@ -61,7 +61,7 @@ pub struct WaveHops {
 pub enum Probation {
     #[default]
     None,
-    /// Those that have not been well for an hour yet.
+    /// The targets that have not been healthy for an hour yet.
     Recent,
     All,
 }
@@ -85,11 +85,25 @@ impl WaveState {
         }
     }
 
+    pub fn set_phase(&mut self, phase: WavePhase, wait: Option<Wait>) {
+        self.phase = phase;
+        self.wait = wait;
+    }
+
+    /// The index in `via` of the hop that the wave is at or on its way to. `via.len()` stands for the final version.
+    pub fn hop_index(&self, via: &[Version]) -> usize {
+        via.iter().position(|hop| self.hops.current.as_ref() == Some(hop)).unwrap_or(via.len())
+    }
+
+    pub fn has_passed_hop(&self, hop: &Version) -> bool {
+        self.passed || self.hops.passed.contains(hop)
+    }
+
     pub fn soak_remaining(&self) -> Duration {
         if self.passed { Duration::ZERO } else { self.soak.saturating_sub(self.soaked) }
     }
 
-    /// A wave that has not opened has moved nothing, so what its targets do is not this run's doing.
+    /// A wave that has not opened has upgraded nothing, so this run is not the cause of its targets' incidents.
     pub fn probation(&self) -> Probation {
         if self.passed || self.opened_at.is_none() {
             Probation::None

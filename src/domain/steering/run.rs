@@ -1,57 +1,97 @@
-//! The commands that change a run.
+//! The verbs that change a whole run. Each returns the answer for the person who gave the command.
+//!
+//! The phase that a verb sets here matters only in a store with no daemon, because admission works the phase out anew.
 
-use jiff::Timestamp;
-
-use super::{Command, Note};
+use super::{Command, Note, Refusal};
 use crate::domain::{
     events::state::State,
     run::{Direction, Run, RunEvent, RunPhase, RunRollback, RunState},
-    types::{names::short_list, version::Version},
+    types::{
+        names::{RolloutName, WaveName, short_list},
+        version::Version,
+        wait::Wait,
+    },
 };
 
-/// Each returns what to tell the person, or why it does not fit the run. The phase that it sets is for a store with no
-/// daemon; Admission works out its own.
+/// Why a command does not apply to a run.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RunConflict {
+    #[error("no command has paused rollout {rollout}: {}", .wait.message)]
+    NotPaused { rollout: RolloutName, wait: Wait },
+    #[error(
+        "no cluster in the fleet file has taken {0} in this run, so there is nothing to roll back; `--to VERSION` goes to an earlier version"
+    )]
+    NothingUpgraded(Version),
+    #[error("no target of {rollout} can roll back to {to}; the targets ran these versions before: {}", short_list(.earlier))]
+    NoTargetForVersion { rollout: RolloutName, to: Version, earlier: Vec<String> },
+    /// The run has been aborted or rolled back.
+    #[error("{}", .0.message)]
+    Stopped(Wait),
+    #[error("there is no such wave")]
+    UnknownWave,
+    #[error("wave {wave} needs no approval{}", .run_wait.as_ref().map(|wait| format!("; {}", wait.message)).unwrap_or_default())]
+    NeedsNoApproval { wave: WaveName, run_wait: Option<Wait> },
+    #[error("wave {0} does not wait as NoCanary, so --without-canary has nothing to lift")]
+    HasCanary(WaveName),
+}
+
+impl From<RunConflict> for Refusal {
+    fn from(conflict: RunConflict) -> Self {
+        Self::Conflict(conflict.to_string())
+    }
+}
+
 impl Command {
-    /// The command's note, dated after the rollout's other commands.
-    fn dated_note(&self, run: &Run, state: &State) -> Note {
+    /// The command's note, with a time that is after the rollout's other commands.
+    fn ordered_note(&self, run: &Run, state: &State) -> Note {
         Note { at: state.next_steering_time(&run.rollout, self.note.at), ..self.note.clone() }
     }
 
-    pub(super) fn pause(&self, run: &mut Run, state: &State) -> Result<String, String> {
-        run.paused = Some(self.dated_note(run, state));
-        if let Some(wait) = run.pause_since(Timestamp::MIN) {
-            run.transition(RunEvent::Paused(wait));
+    pub(super) fn pause(&self, run: &mut Run, state: &State) -> String {
+        run.paused = Some(self.ordered_note(run, state));
+        if let Some(pause) = run.current_pause() {
+            run.transition(RunEvent::Paused(pause));
         }
-        Ok(format!("Rollout {} is paused.", run.rollout))
+        format!("Rollout {} is paused.", run.rollout)
     }
 
-    pub(super) fn resume(&self, run: &mut Run, state: &State) -> Result<String, String> {
-        let name = run.rollout.clone();
+    pub(super) fn resume(&self, run: &mut Run, state: &State) -> Result<String, RunConflict> {
         let lacked_guards = run.removed_guards.take().is_some();
         let was_paused = run.paused.take().is_some() || lacked_guards;
-        let other_pause = state.fleet_hold().or(run.pause_since(Timestamp::MIN));
+        let other_pause = state.fleet_hold().or_else(|| run.current_pause());
         if other_pause.is_none() {
             run.transition(RunEvent::Resumed);
         }
-        let is_lifted = self.flags.accept_failures && matches!(run.state(), RunState::Forward(_));
-        let halt = run.wait().filter(|_| run.phase() == RunPhase::Halted && !is_lifted);
+        let lifts_halt = self.flags.accept_failures && matches!(run.state(), RunState::Forward(_));
+        let halt = if run.phase() == RunPhase::Halted && !lifts_halt { run.wait() } else { None };
+        let name = &run.rollout;
         match other_pause.or(halt) {
             None if lacked_guards => Ok(format!("Rollout {name} goes on, without the guards that were removed.")),
             None => Ok(format!("Rollout {name} is not paused any more.")),
-            Some(wait) if was_paused || is_lifted => Ok(format!("That is done, but: {}", wait.message)),
-            Some(wait) => Err(format!("no command has paused rollout {name}: {}", wait.message)),
+            Some(wait) if was_paused || lifts_halt => {
+                Ok(format!("Rollout {name} is resumed, but is still held: {}", wait.message))
+            }
+            Some(wait) => Err(RunConflict::NotPaused { rollout: name.clone(), wait }),
         }
     }
 
-    pub(super) fn abort(&self, run: &mut Run, state: &State) -> Result<String, String> {
-        run.transition(RunEvent::Aborted(self.dated_note(run, state)));
-        let (number, name) = (run.number, &run.rollout);
-        Ok(format!("Run {number} of {name} is aborted. Nothing more starts, and fleetup moves no further pod."))
+    pub(super) fn abort(&self, run: &mut Run, state: &State) -> String {
+        run.transition(RunEvent::Aborted(self.ordered_note(run, state)));
+        format!(
+            "Run {} of {} is aborted. Nothing more starts, and fleetup moves no further pod.",
+            run.number, run.rollout
+        )
     }
 
-    pub(super) fn roll_back_run(&self, run: &mut Run, state: &State) -> Result<String, String> {
+    /// Lets a run start although its version was halted or rolled back in an earlier run.
+    pub(super) fn retry_run(&self, run: &mut Run) -> String {
+        run.transition(RunEvent::Retried);
+        format!("Version {} of {} is tried again, from the first wave.", run.version, run.rollout)
+    }
+
+    pub(super) fn roll_back_run(&self, run: &mut Run, state: &State) -> Result<String, RunConflict> {
         let name = run.rollout.clone();
-        // Giving it again, as with `--now`, keeps the version that the run goes back to.
+        // A repeated `rollback`, for example with `--now`, keeps the version that the first one named.
         let earlier_to = match run.direction() {
             Direction::RollingBack(earlier) => earlier.to,
             Direction::Forward | Direction::Aborted(_) => None,
@@ -59,57 +99,46 @@ impl Command {
         let to = self.flags.to.as_deref().map(Version::from).or(earlier_to);
         let upgrades = || state.upgrades_of(&name).filter(|upgrade| upgrade.run == run.number);
         if !run.listed || upgrades().all(|upgrade| upgrade.rollback_versions(to.as_ref()).is_none()) {
-            return Err(match to {
-                None => format!(
-                    "no cluster in the fleet file has taken {} in this run, so none can go back; `--to VERSION` goes to an earlier one",
-                    run.version
-                ),
-                Some(to) => {
-                    let mut known: Vec<_> =
-                        upgrades().flat_map(|it| &it.earlier_versions).map(Version::as_str).collect();
-                    known.sort_unstable();
-                    known.dedup();
-                    format!("no target of {name} has to go back to {to}; they ran before: {}", short_list(known))
-                }
-            });
+            let Some(to) = to else { return Err(RunConflict::NothingUpgraded(run.version.clone())) };
+            let versions = upgrades().flat_map(|upgrade| &upgrade.earlier_versions);
+            let mut earlier: Vec<_> = versions.map(|version| version.as_str().to_owned()).collect();
+            earlier.sort_unstable();
+            earlier.dedup();
+            return Err(RunConflict::NoTargetForVersion { rollout: name, to, earlier });
         }
-        let note = self.dated_note(run, state);
+        let note = self.ordered_note(run, state);
         run.transition(RunEvent::RollbackRequested(RunRollback { note, to, ignores_schedule: self.flags.now }));
-        let hours = if self.flags.now {
-            ""
-        } else {
-            " Healthy clusters wait for their windows and freezes; `--now` lifts those."
-        };
-        Ok(format!("Rollout {name} is rolling back, the last wave first.{hours}"))
+        let mut message = format!("Rollout {name} is rolling back, the last wave first.");
+        if !self.flags.now {
+            message.push_str(" Healthy clusters wait for their windows and freezes; `--now` lifts those.");
+        }
+        Ok(message)
     }
 
-    pub(super) fn approve(&self, run: &mut Run) -> Result<String, String> {
+    pub(super) fn approve(&self, run: &mut Run) -> Result<String, RunConflict> {
         if let Some(stop) = run.direction().stop_reason() {
-            return Err(stop.message);
+            return Err(RunConflict::Stopped(stop));
         }
-        let (name, version) = (run.rollout.clone(), run.version.clone());
-        let waiting = run.wait().map(|wait| format!("; {}", wait.message)).unwrap_or_default();
-        let wave = run.waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
-        let wave = wave.ok_or("there is no such wave")?;
+        let run_wait = run.wait();
+        let Run { rollout: name, version, waves, .. } = run;
+        let wave = waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
+        let wave = wave.ok_or(RunConflict::UnknownWave)?;
         if !self.flags.without_canary {
             let lacks_canary = wave.hops.untried.is_some() || (wave.lacks_canary && !wave.waived);
             if !wave.needs_approval || (wave.approved && lacks_canary) {
-                return Err(format!("wave {} needs no approval{waiting}", wave.name));
+                return Err(RunConflict::NeedsNoApproval { wave: wave.name.clone(), run_wait });
             }
             wave.approved = true;
             return Ok(format!("Wave {} of {name} is approved for {version}.", wave.name));
         }
-        if let Some(stop) = wave.hops.untried.take() {
+        if let Some(hop) = wave.hops.untried.take() {
             let message =
-                format!("Wave {} of {name} may enter the stop {stop}, which no earlier wave has tried.", wave.name);
-            wave.hops.waived.push(stop);
+                format!("Wave {} of {name} may enter the hop {hop}, which no earlier wave has tried.", wave.name);
+            wave.hops.waived.push(hop);
             return Ok(message);
         }
         if !wave.lacks_canary && !wave.waived {
-            return Err(format!(
-                "wave {} does not wait as NoCanary, so --without-canary has nothing to lift",
-                wave.name
-            ));
+            return Err(RunConflict::HasCanary(wave.name.clone()));
         }
         wave.waived = true;
         Ok(format!("Wave {} of {name} may pass with no cluster on {version}.", wave.name))

@@ -1,0 +1,58 @@
+//! The order between rollouts: a rollout waits for the rollouts in its `after`.
+
+use super::AdmissionState;
+use crate::domain::{
+    run::{Direction, Run, RunPhase, WavePhase},
+    types::{
+        names::{ClusterName, RolloutName},
+        wait::{Reason, Wait},
+    },
+    upgrade::Upgrade,
+};
+
+/// Whether the rollouts that come `after` this run may begin.
+pub(super) fn has_passed_all_waves(run: &Run) -> bool {
+    let are_waves_done = run.waves.iter().all(|wave| wave.passed || wave.phase == WavePhase::Completed);
+    // A wave is `passed` only with a target on the version, or after `approve --without-canary`.
+    let has_canary = run.waves.iter().any(|wave| wave.passed);
+    are_waves_done && has_canary && run.direction() == Direction::Forward && run.phase() != RunPhase::Halted
+}
+
+impl AdmissionState {
+    /// Whether another rollout comes `after` this rollout.
+    pub fn is_awaited(&self, rollout: &RolloutName) -> bool {
+        self.indexes.iter().any(|index| index.spec.after.contains(rollout))
+    }
+
+    /// Whether `later` comes after `earlier`, directly or through other rollouts.
+    pub(super) fn comes_after(&self, later: &RolloutName, earlier: &RolloutName) -> bool {
+        let Some(index) = self.run_index(later) else { return false };
+        index.spec.after.iter().any(|name| name == earlier || self.comes_after(name, earlier))
+    }
+
+    /// The gate for the first of `rollouts` that is unfinished, or whose upgraded targets are unhealthy.
+    pub(super) fn wait_for_rollouts(&self, rollouts: &[RolloutName]) -> Option<Wait> {
+        for name in rollouts {
+            let message = if !self.state.runs.get(name).is_some_and(|run| run.listed && has_passed_all_waves(run)) {
+                format!("rollout {name} has to pass its last wave first, with a target on its version")
+            } else if self.is_held_by_incidents(name) {
+                format!("upgraded targets of rollout {name} are unhealthy")
+            } else {
+                continue;
+            };
+            return Some(Wait::new(Reason::WaitingForRollout, message));
+        }
+        None
+    }
+
+    /// The gate for the first of `rollouts` that has a target in `cluster` which is not both upgraded and healthy.
+    pub(super) fn wait_for_rollouts_in(&self, cluster: &ClusterName, rollouts: &[RolloutName]) -> Option<Wait> {
+        let is_done = |upgrade: &Upgrade| {
+            upgrade.is_out_of_scope() || (upgrade.is_on_final_version() && !upgrade.has_counted_incident())
+        };
+        let mut upgrades = rollouts.iter().flat_map(|name| self.state.upgrades_in(name, cluster));
+        let unfinished = upgrades.find(|upgrade| upgrade.listed && !is_done(upgrade))?;
+        let message = format!("rollout {} is not done in this cluster", unfinished.id.rollout);
+        Some(Wait::new(Reason::WaitingForRollout, message))
+    }
+}

@@ -1,0 +1,95 @@
+//! Conflicts: two upgrades that would write to the same Kubernetes object, through two rollouts or two cluster entries.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::AdmissionState;
+use crate::domain::{
+    types::{
+        names::{RolloutName, UpgradeId},
+        wait::{Reason, Wait},
+    },
+    upgrade::{Phase, Upgrade},
+};
+
+/// The writers of each target, by the target's UID.
+pub(super) type TargetWriters = HashMap<Arc<str>, Vec<TargetWriter>>;
+
+/// An upgrade that has yet to write to its target, or is writing.
+#[derive(Debug, PartialEq)]
+pub(super) struct TargetWriter {
+    id: UpgradeId,
+    /// The target has not been probed in this run, and may turn out to be on the version already.
+    is_unprobed: bool,
+}
+
+impl AdmissionState {
+    /// Call this before `self.state` gets the new upgrade: the old upgrade says which UID the target had.
+    pub(super) fn index_writer(&mut self, upgrade: &Upgrade) {
+        let id = &upgrade.id;
+        if let Some(old_uid) = self.state.upgrades.get(id).and_then(|known| known.target_uid.as_ref())
+            && Some(old_uid) != upgrade.target_uid.as_ref()
+        {
+            self.set_writer(old_uid.clone(), id, None);
+        }
+        if let Some(uid) = &upgrade.target_uid {
+            self.set_writer(uid.clone(), id, self.as_writer(upgrade));
+        }
+    }
+
+    /// `None` if the upgrade will not write the run's version to its target.
+    fn as_writer(&self, upgrade: &Upgrade) -> Option<TargetWriter> {
+        let id = &upgrade.id;
+        let index = self.run_index(&id.rollout).filter(|index| index.positions.contains_key(id))?;
+        let is_unprobed = index.run != upgrade.run || upgrade.phase() == Phase::New;
+        let needs_upgrade = upgrade.is_waiting() && upgrade.running.as_ref() != Some(&upgrade.to);
+        let writes = upgrade.rollback().is_none() && (is_unprobed || needs_upgrade || upgrade.in_flight().is_some());
+        writes.then(|| TargetWriter { id: id.clone(), is_unprobed })
+    }
+
+    fn set_writer(&mut self, uid: Arc<str>, id: &UpgradeId, writer: Option<TargetWriter>) {
+        let mut writers = self.writers.remove(&uid).unwrap_or_default();
+        let old_writer = writers.iter().position(|known| known.id == *id).map(|position| writers.remove(position));
+        if old_writer != writer && !writers.is_empty() {
+            self.wake.to_refresh.extend(writers.iter().map(|other| other.id.cluster.clone()));
+            self.wake.to_refresh.insert(id.cluster.clone());
+        }
+        if let Some(writer) = writer {
+            // Nearly every target has one writer, and `push` alone would allocate room for four.
+            writers.reserve_exact(1);
+            writers.push(writer);
+        }
+        if !writers.is_empty() {
+            self.writers.insert(uid, writers);
+        }
+    }
+
+    /// Set while another cluster entry or rollout would write to the same target, and no `after` orders the two.
+    /// `from` needs no rule here, because an upgrade that `from` leaves out is not a writer.
+    pub(super) fn conflict(&self, upgrade: &Upgrade) -> Option<Wait> {
+        let id = &upgrade.id;
+        let writers = self.writers.get(upgrade.target_uid.as_ref()?)?;
+        if writers.iter().all(|writer| writer.id != *id) {
+            return None;
+        }
+        let is_ordered =
+            |other: &RolloutName| self.comes_after(&id.rollout, other) || self.comes_after(other, &id.rollout);
+        let others = writers.iter().filter(|other| other.id != *id && !is_ordered(&other.id.rollout));
+        let other = others.min_by_key(|other| (other.is_unprobed, &other.id))?;
+        let UpgradeId { rollout, cluster, target } = &other.id;
+        if other.is_unprobed {
+            let message =
+                format!("rollout {rollout} has the same target in cluster {cluster}, and has not read the target yet");
+            return Some(Wait::new(Reason::WaitingForSlot, message));
+        }
+        let message = if *cluster == id.cluster {
+            format!(
+                "rollout {rollout} would also upgrade {target}; narrow a selector, or order the two with `after` or `from`"
+            )
+        } else {
+            format!(
+                "cluster {cluster} leads to the same {target}, which rollout {rollout} would upgrade there; correct a context, or take one entry out"
+            )
+        };
+        Some(Wait::new(Reason::Conflict, message))
+    }
+}

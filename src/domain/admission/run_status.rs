@@ -1,0 +1,134 @@
+//! The status of a whole run, derived from its waves: halted, paused, progressing, complete or rolled back.
+
+use super::run_index::{MemberSet, RunIndex, WaveIndex};
+use crate::domain::{
+    run::{ForwardStatus, RollbackStatus, Run, RunState, WavePhase},
+    types::{
+        names::{UpgradeId, short_list},
+        wait::{Reason, Wait},
+    },
+};
+
+impl RunIndex {
+    /// Set if the version has failed in an earlier run, or if a wave is over its `maxFailures`.
+    pub(super) fn halt(&self, run: &Run) -> Option<Wait> {
+        if let RunState::FailedBefore(wait) = run.state() {
+            return Some(Wait::new(Reason::Halted, &wait.message));
+        }
+        (0..run.waves.len()).find_map(|wave| self.max_failures_halt(wave))
+    }
+
+    pub(super) fn max_failures_halt(&self, wave: usize) -> Option<Wait> {
+        let failed = &self.waves[wave].failed;
+        let max_failures = self.max_failures(wave);
+        if failed.len() <= max_failures {
+            return None;
+        }
+        let name = |id: &UpgradeId| {
+            if self.spec.has_target_selector {
+                format!("{} ({})", id.cluster, id.target)
+            } else {
+                id.cluster.to_string()
+            }
+        };
+        let failed = short_list(failed.iter().map(name));
+        let message = format!(
+            "failures in wave {} are over maxFailures ({max_failures}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
+            self.spec.waves[wave].name
+        );
+        Some(Wait::new(Reason::Halted, message))
+    }
+
+    /// Blocks new starts while the wave has problems that would halt the run if they turned into failures.
+    pub(super) fn trouble_gate(&self, wave: usize) -> Option<Wait> {
+        let WaveIndex { failed, troubled, .. } = &self.waves[wave];
+        if troubled.is_empty() || failed.len() + troubled.len() <= self.max_failures(wave) {
+            return None;
+        }
+        let clusters = short_list(self.cluster_names(troubled.iter()));
+        let message = format!("nothing more starts while these clusters report trouble: {clusters}");
+        Some(Wait::new(Reason::WaitingForRecovery, message))
+    }
+
+    pub(super) fn forward_status(&self, run: &Run, pause: Option<Wait>, halt: Option<Wait>) -> ForwardStatus {
+        if let Some(halt) = halt {
+            return ForwardStatus::Halted(halt);
+        }
+        let guard_pause = run.current_pause().filter(|pause| pause.reason == Reason::GuardRemoved);
+        if self.members.is_empty() {
+            let wait = guard_pause
+                .or_else(|| self.spec.pending_discovery.clone())
+                .unwrap_or_else(|| Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector"));
+            return ForwardStatus::Progressing(Some(wait));
+        }
+        let current_wave = run.waves.iter().find(|wave| wave.phase != WavePhase::Completed);
+        if current_wave.is_none() && !self.waves.iter().any(WaveIndex::has_work) {
+            return self.final_status(guard_pause);
+        }
+        if let Some(pause) = pause {
+            return ForwardStatus::Paused(pause);
+        }
+        let wait =
+            self.incident_hold.clone().or_else(|| current_wave?.wait.clone()).or_else(|| self.remaining_members_wait());
+        ForwardStatus::Progressing(wait)
+    }
+
+    /// The status of a run whose waves are all complete, and whose members have all ended.
+    fn final_status(&self, guard_pause: Option<Wait>) -> ForwardStatus {
+        if let Some(discovery) = &self.spec.pending_discovery {
+            return ForwardStatus::Progressing(Some(guard_pause.unwrap_or_else(|| discovery.clone())));
+        }
+        let hold = guard_pause.or_else(|| self.incident_hold.clone());
+        if self.has_any(|wave| &wave.missed) {
+            return ForwardStatus::Incomplete(hold);
+        }
+        if self.has_any(|wave| &wave.on_version) {
+            return ForwardStatus::Completed(hold);
+        }
+        let wait = if self.members.iter().all(|member| member.id.target.is_selector_placeholder()) {
+            Wait::new(Reason::NoMatch, "the driver's selector matches nothing in any cluster")
+        } else {
+            Wait::new(Reason::NoCanary, "no target is on the version: each is ahead of it, not on `from`, or unmatched")
+        };
+        ForwardStatus::Incomplete(Some(wait))
+    }
+
+    /// Names the members that keep the run open although they hold no wave back: those in no wave, or else the deferred.
+    fn remaining_members_wait(&self) -> Option<Wait> {
+        let in_no_wave = &self.waves.last()?.unfinished;
+        if !in_no_wave.is_empty() {
+            let clusters = short_list(self.cluster_names(in_no_wave.iter()));
+            return Some(Wait::new(Reason::NoWave, format!("these clusters are selected, but in no wave: {clusters}")));
+        }
+        if !self.has_any(|wave| &wave.left_behind) {
+            return None;
+        }
+        let clusters = short_list(self.cluster_names(self.waves.iter().flat_map(|wave| &wave.left_behind)));
+        Some(Wait::new(Reason::Deferred, format!("these clusters are left behind, to catch up later: {clusters}")))
+    }
+
+    pub(super) fn rollback_status(&self) -> RollbackStatus {
+        if let Some(halt) = self.rollback_halt() {
+            RollbackStatus::Halted(halt)
+        } else if self.has_any(|wave| &wave.to_roll_back) {
+            RollbackStatus::Running
+        } else if self.has_any(|wave| &wave.kept_by_rollback) {
+            RollbackStatus::Partial
+        } else {
+            RollbackStatus::Done
+        }
+    }
+
+    pub(super) fn rollback_halt(&self) -> Option<Wait> {
+        if self.rollback_failed.is_empty() {
+            return None;
+        }
+        let clusters = short_list(self.rollback_failed.iter().map(|id| &id.cluster));
+        Some(Wait::new(Reason::Halted, format!("the rollback has failed on {clusters}")))
+    }
+
+    /// Whether any wave has a member in the set that `members` picks.
+    fn has_any(&self, members: fn(&WaveIndex) -> &MemberSet) -> bool {
+        self.waves.iter().any(|wave| !members(wave).is_empty())
+    }
+}

@@ -1,0 +1,85 @@
+//! What a run inherits from earlier runs, so that a version that has failed once is not tried again unasked.
+
+use super::{Run, RunEvent, RunState};
+use crate::domain::types::{
+    names::RunNumber,
+    version::Version,
+    wait::{Reason, Wait},
+};
+
+/// How many bad runs, and how many unfinished runs, a rollout remembers.
+const MAX_REMEMBERED_RUNS: usize = 100;
+
+/// A rollout's record of its earlier runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EarlierRuns {
+    /// The runs that ended while halted, or were rolled back.
+    pub bad: Vec<BadRun>,
+    /// The runs that never completed.
+    pub unfinished: Vec<RunNumber>,
+}
+
+/// A run that ended while halted, or was rolled back. A later run of the same version starts halted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BadRun {
+    pub number: RunNumber,
+    pub version: Version,
+    pub run_key: String,
+}
+
+impl Run {
+    /// Takes over the pause, the abort and the bad versions of a rollout that had the same targets, and has left the
+    /// fleet file.
+    pub fn inherit(&mut self, predecessor: &Self) {
+        if self.paused.is_none() {
+            self.paused.clone_from(&predecessor.paused);
+        }
+        self.earlier.bad.extend(predecessor.earlier_runs_for_next().bad);
+        if !matches!(self.state, RunState::Forward(_)) {
+            return;
+        }
+        self.halt_if_version_is_bad();
+        if let RunState::Aborted { note, .. } = &predecessor.state
+            && predecessor.version == self.version
+        {
+            self.transition(RunEvent::Aborted(note.clone()));
+        }
+    }
+
+    /// The record that the next run gets, if this run ends now.
+    pub(super) fn earlier_runs_for_next(&self) -> EarlierRuns {
+        let mut earlier = self.earlier.clone();
+        if self.state.shows_bad_version() && !earlier.bad.iter().any(|bad| self.is_repeat_of(bad)) {
+            earlier.bad.push(BadRun {
+                number: self.number,
+                version: self.version.clone(),
+                run_key: self.run_key.clone(),
+            });
+        }
+        if !self.has_completed {
+            earlier.unfinished.push(self.number);
+        }
+        earlier.bad.drain(..earlier.bad.len().saturating_sub(MAX_REMEMBERED_RUNS));
+        earlier.unfinished.drain(..earlier.unfinished.len().saturating_sub(MAX_REMEMBERED_RUNS));
+        earlier
+    }
+
+    pub(super) fn halt_if_version_is_bad(&mut self) {
+        let Some(bad) = self.earlier.bad.iter().find(|bad| self.is_repeat_of(bad)) else { return };
+        let message = format!(
+            "version {} was halted or rolled back in run {}; to try it again: `fleetup retry {} --all-clusters`",
+            self.version, bad.number, self.rollout
+        );
+        self.state = RunState::FailedBefore(Wait::new(Reason::FailedBefore, message));
+    }
+
+    pub(super) fn forget_that_version_is_bad(&mut self) {
+        let mut bad_runs = std::mem::take(&mut self.earlier.bad);
+        bad_runs.retain(|bad| !self.is_repeat_of(bad));
+        self.earlier.bad = bad_runs;
+    }
+
+    fn is_repeat_of(&self, bad: &BadRun) -> bool {
+        bad.version.is_same(self.version.as_str()) && bad.run_key == self.run_key
+    }
+}
