@@ -1,4 +1,4 @@
-//! Short constructors for the rules' tests.
+//! Short constructors for unit tests. They describe the rollout `shop`, which upgrades a StatefulSet from 1.0 to 1.1.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,34 +32,37 @@ use crate::domain::{
     },
 };
 
+/// A window that opens every day, in UTC.
 pub fn daily_window(from: &str, to: &str) -> Window {
     let days = Weekday::Monday.cycle_forward().take(7).collect();
-    let pattern = Recurrence::Weekly { days, from: from.parse().unwrap(), to: to.parse().unwrap() };
+    let recurrence = Recurrence::Weekly { days, from: from.parse().unwrap(), to: to.parse().unwrap() };
     Window {
         name: "nightly".into(),
         scope: GuardScope::default(),
-        recurrence: pattern,
+        recurrence,
         zone: TimeZone::UTC,
         min_remaining: Duration::ZERO,
     }
 }
 
+/// A wave that upgrades one target at a time, tolerates no failure, and has no soak.
 pub fn wave(name: &str) -> WaveSpec {
-    let (one, none) = (IntOrPercent::Count(1), IntOrPercent::Count(0));
     WaveSpec {
         name: name.into(),
-        max_concurrent: one,
-        max_failures: none,
-        max_deferred: none,
+        max_concurrent: IntOrPercent::Count(1),
+        max_failures: IntOrPercent::Count(0),
+        max_deferred: IntOrPercent::Count(0),
         approval: false,
         soak: Duration::ZERO,
     }
 }
 
+/// The time `second` seconds after the start of a test.
 pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + second).unwrap()
 }
 
+/// The rollout `shop`, with one wave and no windows.
 pub fn rollout_spec(version: &str) -> RolloutSpec {
     RolloutSpec {
         variants: Vec::new(),
@@ -111,37 +114,40 @@ pub fn note() -> Note {
     Note { by: "test".into(), at: at(0), reason: None }
 }
 
+/// The status of a healthy target that has yet to be upgraded from this version.
 pub fn status_on(from: &str) -> TargetStatus {
     TargetStatus::healthy(VersionPosition::OtherVersion, &from.into())
 }
 
-/// A first run's upgrade to 1.1.
+/// An upgrade to 1.1 in run 1, whose target has not been probed.
 pub fn new_upgrade(cluster: &str) -> Upgrade {
     Upgrade::new(upgrade_id(cluster), RunNumber(1), "all".into(), "1.1".into(), None)
 }
 
+/// An upgrade that waits for this reason.
 pub fn waiting(cluster: &str, reason: Reason) -> Upgrade {
     let mut upgrade = new_upgrade(cluster);
     upgrade.transition(UpgradeEvent::Blocked { waits: vec![Wait::new(reason, "")], defer: false }, at(0));
     upgrade
 }
 
+/// Runs the reconciler's decision for one upgrade, with this status, schedule and gates.
 pub fn decide_with(
     upgrade: &mut Upgrade,
-    rules: &RolloutSpec,
-    survey: TargetStatus,
-    timing: &ScheduleStatus,
+    spec: &RolloutSpec,
+    status: TargetStatus,
+    schedule: &ScheduleStatus,
     gates: &[Wait],
 ) -> NextAction {
-    let finding = PreflightResult { status: Some(survey), ..PreflightResult::default() };
-    let answer = &GateStatus { gates: gates.into(), ..GateStatus::default() };
+    let preflight = PreflightResult { status: Some(status), ..PreflightResult::default() };
+    let admission = &GateStatus { gates: gates.into(), ..GateStatus::default() };
     decide(
         upgrade,
         DecisionContext {
-            rollout: rules,
-            preflight: &finding,
-            timing,
-            admission: answer,
+            rollout: spec,
+            preflight: &preflight,
+            timing: schedule,
+            admission,
             store: &"ours".into(),
             now: at(0),
         },
@@ -149,46 +155,51 @@ pub fn decide_with(
     )
 }
 
-/// Admitted, from 1.0 to 1.1.
+/// An upgrade whose attempt from 1.0 to 1.1 has been admitted.
 pub fn upgrading(cluster: &str) -> Upgrade {
     upgrading_with(cluster, |_| {})
 }
 
+/// Like [`upgrading`], with an edited attempt policy.
 pub fn upgrading_with(cluster: &str, edit: impl FnOnce(&mut AttemptPolicy)) -> Upgrade {
-    let mut rules = rollout_spec("1.1");
-    edit(&mut rules.policy);
-    match decide_with(&mut new_upgrade(cluster), &rules, status_on("1.0"), &ScheduleStatus::default(), &[]) {
+    let mut spec = rollout_spec("1.1");
+    edit(&mut spec.policy);
+    match decide_with(&mut new_upgrade(cluster), &spec, status_on("1.0"), &ScheduleStatus::default(), &[]) {
         NextAction::Start(upgrade) => *upgrade,
-        other => panic!("{other:?}"),
+        other => panic!("the upgrade did not start: {other:?}"),
     }
 }
 
-pub fn finished(cluster: &str, verdict: AttemptReport) -> Upgrade {
+/// An upgrade whose attempt has ended after this report of success or of a fault.
+pub fn finished(cluster: &str, outcome: AttemptReport) -> Upgrade {
     let mut upgrade = upgrading(cluster);
-    for report in [AttemptReport::WriteLanded, verdict, ended()] {
+    for report in [AttemptReport::WriteLanded, outcome, ended()] {
         upgrade.report(report, at(10));
     }
     upgrade
 }
 
-/// A cluster is in the wave whose name begins with its first letter, or else in the first.
-pub fn fleet_spec(rules: RolloutSpec, clusters: &[&str]) -> Arc<FleetSpec> {
+/// A fleet with one rollout. Each cluster joins the wave whose name has the same first letter, or else the first wave.
+pub fn fleet_spec(spec: RolloutSpec, clusters: &[&str]) -> Arc<FleetSpec> {
     let wave =
-        |cluster: &str| rules.waves.iter().position(|wave| wave.name.as_str().starts_with(&cluster[..1])).or(Some(0));
+        |cluster: &str| spec.waves.iter().position(|wave| wave.name.as_str().starts_with(&cluster[..1])).or(Some(0));
     let members = clusters
         .iter()
         .map(|cluster| Member { id: upgrade_id(cluster), wave: wave(cluster), schedule: 0, variant: 0 })
         .collect();
-    Arc::new(FleetSpec { rollouts: vec![RolloutMembers { spec: Arc::new(rules), members }], ..FleetSpec::default() })
+    Arc::new(FleetSpec { rollouts: vec![RolloutMembers { spec: Arc::new(spec), members }], ..FleetSpec::default() })
 }
 
+/// Admission for a fleet of these upgrades, after one review.
 pub fn admission_of(upgrades: Vec<Upgrade>) -> AdmissionState {
     let clusters: Vec<_> = upgrades.iter().map(|upgrade| upgrade.id.cluster.as_str()).collect();
-    let mut ledger = AdmissionState::new(State::default());
-    ledger.load_spec(fleet_spec(rollout_spec("1.1"), &clusters), at(0));
-    upgrades.into_iter().for_each(|upgrade| ledger.record_upgrade(Arc::new(upgrade), at(0)));
-    ledger.review(at(0));
-    ledger
+    let mut admission = AdmissionState::new(State::default());
+    admission.load_spec(fleet_spec(rollout_spec("1.1"), &clusters), at(0));
+    for upgrade in upgrades {
+        admission.record_upgrade(Arc::new(upgrade), at(0));
+    }
+    admission.review(at(0));
+    admission
 }
 
 pub fn state_of(upgrades: Vec<Upgrade>) -> State {

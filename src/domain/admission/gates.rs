@@ -102,8 +102,8 @@ impl AdmissionState {
         }
     }
 
-    /// Every gate of the upgrade, slots included. Empty only if slots are reserved for the upgrade, or if its attempt is
-    /// already stored.
+    /// Every gate of the upgrade, slots included. A listed upgrade has no gate only if slots are reserved for it,
+    /// or if its attempt is already stored.
     pub fn start_gates(&self, upgrade: &Upgrade) -> Vec<Wait> {
         let id = &upgrade.id;
         let Some(mut gates) = self.holds(id, upgrade.run, upgrade.operation()) else {

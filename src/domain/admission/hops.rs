@@ -51,8 +51,8 @@ impl RunIndex {
         }
     }
 
-    /// Moves the wave to the first hop that a member needs and that the wave has not soaked at. Only a soak passes a hop
-    /// for good, so a canary that had failed or was unreachable still has to soak when it comes back.
+    /// Moves the wave to the first hop that a member needs and that the wave has not soaked at. Only a soak passes a
+    /// hop for good, so a canary that had failed or was unreachable still has to soak when it comes back.
     pub(super) fn advance_hops(&self, wave: usize, state: &mut WaveState, is_open: bool, now: Timestamp) {
         let wave_index = &self.waves[wave];
         state.hops.current = None;

@@ -105,7 +105,7 @@ pub struct WaveIndex {
     pub rollback_gate: Option<Wait>,
 }
 
-/// A member's upgrade, as [`RunIndex::record`] files it.
+/// A member's upgrade, with the facts that several steps of [`RunIndex::record`] need.
 struct MemberUpdate<'a> {
     upgrade: &'a Upgrade,
     position: usize,
@@ -176,8 +176,8 @@ impl RunIndex {
         positions.map(|position| self.members[*position].id.cluster.clone())
     }
 
-    /// Files an upgrade under its new state. `queue_key` is given for an upgrade that is ready to start. `soaked` is the
-    /// time that the target's soak clock starts from, if the target needs a new clock.
+    /// Updates every set for an upgrade's new state. `queue_key` is given for an upgrade that is ready to start.
+    /// `soaked` is the time that the target's soak clock starts from, if the target needs a new clock.
     pub fn record(
         &mut self,
         upgrade: &Upgrade,

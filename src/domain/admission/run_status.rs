@@ -93,7 +93,8 @@ impl RunIndex {
         ForwardStatus::Incomplete(Some(wait))
     }
 
-    /// Names the members that keep the run open although they hold no wave back: those in no wave, or else the deferred.
+    /// Names the members that keep the run open although they hold no wave back: the members that are in no wave, or
+    /// else the deferred members.
     fn remaining_members_wait(&self) -> Option<Wait> {
         let in_no_wave = &self.waves.last()?.unfinished;
         if !in_no_wave.is_empty() {

@@ -7,7 +7,7 @@
 //! - an incident begins, which takes up to 24 hours off that target's clock ([`SoakClocks::track`]);
 //! - the wave goes on to the next hop of `via`, because each hop has a soak of its own (`hops.rs`);
 //! - a target joins a wave that has not passed, or has to be upgraded again, because its new clock starts at zero
-//!   (`RunIndex::record`);
+//!   (`run_index.rs`);
 //! - the version changes, which starts a new run, or the driver's identity changes ([`Run::apply_spec`]);
 //! - the daemon restarts, after which every clock goes on from the checkpoint (`record.rs`).
 //!

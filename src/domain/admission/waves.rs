@@ -137,7 +137,7 @@ impl RunIndex {
         } else if !state.passed
             && let Some(gate) = self.probation_incident_gate(wave, state)
         {
-            // If the wave passed, the probation of the unhealthy targets would end, and their incidents would hold less.
+            // Passing the wave would end the probation of the unhealthy targets, and with that lift their hold.
             state.set_phase(WavePhase::Progressing, Some(gate));
         } else {
             // With no canary the wave does not pass for good, because a cluster may yet join a later wave.

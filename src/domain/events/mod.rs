@@ -1,4 +1,4 @@
-//! The output of the rules: changes to store, history events and notifications, and the state that the changes add up to.
+//! The changes to store, with their history events and notifications, and the state that the changes add up to.
 
 pub mod change;
 pub mod notification;

@@ -157,8 +157,8 @@ impl State {
         self.clusters.values().any(|cluster| cluster.identities.has_seen(identity))
     }
 
-    /// The identities known for a kubeconfig and context under any cluster name. A renamed entry inherits these, so that
-    /// a rename cannot make fleetup accept another cluster.
+    /// The identities known for a kubeconfig and context under any cluster name. A renamed entry inherits these, so
+    /// that a rename cannot make fleetup accept another cluster.
     pub fn identities_at(&self, address: &str) -> Option<IdentityHistory> {
         let same =
             self.clusters.values().filter(|cluster| cluster.address == address && cluster.identities.known.is_some());
@@ -178,8 +178,9 @@ impl State {
         }
     }
 
-    /// The time to record for a command given at `at`. If a clock that is ahead has dated the rollout's last pause, abort
-    /// or rollback, this is just after that time. The later of two commands wins, so their times must keep their order.
+    /// The time to record for a command given at `at`. If a clock that is ahead has dated the rollout's last pause,
+    /// abort or rollback, this is just after that time. The later of two commands wins, so their times must keep their
+    /// order.
     pub fn next_steering_time(&self, rollout: &RolloutName, at: Timestamp) -> Timestamp {
         let run_commands = self.runs.get(rollout).into_iter().flat_map(Run::steered_at);
         let rollback_requests = self.upgrades_of(rollout).filter_map(|upgrade| {

@@ -65,8 +65,8 @@ impl Run {
 }
 
 impl Direction {
-    /// Why this upgrade may neither start nor continue. Only a later abort stops a manual rollback, and nothing stops an
-    /// automatic rollback.
+    /// Why this upgrade may neither start nor continue. Only a later abort stops a manual rollback, and nothing stops
+    /// an automatic rollback.
     pub fn stop_reason_for(&self, upgrade: &Upgrade) -> Option<Wait> {
         let Some(rollback) = upgrade.rollback() else { return self.stop_reason() };
         let is_aborted_later = matches!(self, Self::Aborted(note) if note.at > rollback.note.at);

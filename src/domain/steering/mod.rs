@@ -5,7 +5,7 @@
 //!
 //! # Adding a verb
 //! 1. Add the verb to [`Verb`]. The compiler then points at each `match` that has to handle the verb: its flags in
-//!    `flags.rs`, and its dispatch in `plan.rs` and `upgrade.rs`.
+//!    `flags.rs`, its dispatch in `plan.rs` and `upgrade.rs`, and its answer in [`Command::receipt`].
 //! 2. Write its effect in `run.rs` if the verb changes a run, or in `upgrade.rs` if it changes single upgrades.
 //! 3. Add a subcommand in `src/cli`, and a button in `src/http/page` if the page should offer the verb. The HTTP route
 //!    `/rollouts/{name}/{verb}` accepts every [`Verb`].

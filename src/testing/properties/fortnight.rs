@@ -1,4 +1,4 @@
-//! Two weeks of a large fleet with the default timers, in which something is always restarting, scaling or away.
+//! Two weeks of a large fleet with the default timers, in which something is always restarting, scaling or unreachable.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -7,9 +7,9 @@ use jiff::{Timestamp, tz::TimeZone};
 
 use super::{
     FaultCounts,
-    runner::Play,
-    workload::{Event, Workload},
-    world::{Cluster, Kind, VERSION, World, ZONES, beginning, seconds},
+    runner::WorldRunner,
+    workload::{ModelWorkload, WorkloadEvent},
+    world::{ModelCluster, VERSION, World, WorldKind, ZONES, seconds, start_time},
 };
 use crate::{
     domain::{
@@ -33,10 +33,10 @@ use crate::{
 const DAY: Duration = Duration::from_hours(24);
 const FORTNIGHT: Duration = Duration::from_hours(14 * 24);
 
-/// Each wave's name, the percentage of the fleet that is upgraded once it is done, and its soak in hours.
+/// Each wave's name, the percentage of the fleet that is upgraded once the wave is done, and its soak in hours.
 const WAVES: [(&str, usize, u64); 4] = [("canary", 2, 6), ("early", 12, 4), ("half", 50, 4), ("rest", 100, 2)];
 
-/// How a fortnight has ended.
+/// How a simulated fortnight has ended.
 #[derive(Debug)]
 pub struct FortnightResult {
     /// How long the run took, if it completed.
@@ -44,27 +44,27 @@ pub struct FortnightResult {
     pub is_halted: bool,
     /// How many waves have had a start.
     pub waves_started: usize,
-    /// What the run waits for, and the cause of each failure.
+    /// The reason for which the run waits, and the cause of each failure.
     pub reasons: Vec<String>,
 }
 
-/// Random moments of the fortnight, with this mean time between them.
-fn moments(rng: &mut Rng, mean: Duration) -> Vec<Timestamp> {
-    let mut moments = Vec::new();
+/// Random times in the fortnight, with this mean time between them.
+fn random_times(rng: &mut Rng, mean: Duration) -> Vec<Timestamp> {
+    let mut random_times = Vec::new();
     let mut passed = Duration::ZERO;
     loop {
         passed += Duration::from_secs(mean.mul_f64(-(1.0 - rng.f64()).ln()).as_secs());
         if passed >= FORTNIGHT {
-            return moments;
+            return random_times;
         }
-        moments.push(time_after(beginning(), passed));
+        random_times.push(time_after(start_time(), passed));
     }
 }
 
-/// Out of reach every five days, for 2 minutes to 8 hours.
-fn noisy_cluster(rng: &mut Rng, region: usize) -> Cluster {
-    let mut cluster = Cluster { region, ..Cluster::with_random_speed(rng, 1) };
-    for start in moments(rng, 5 * DAY) {
+/// A cluster that is unreachable about every five days, for 2 minutes to 8 hours.
+fn noisy_cluster(rng: &mut Rng, region: usize) -> ModelCluster {
+    let mut cluster = ModelCluster { region, ..ModelCluster::with_random_speed(rng, 1) };
+    for start in random_times(rng, 5 * DAY) {
         let length = Duration::from_secs((120.0 * 240_f64.powf(rng.f64())) as u64);
         cluster.outages.push(Span { start, end: time_after(start, length) });
     }
@@ -72,38 +72,38 @@ fn noisy_cluster(rng: &mut Rng, region: usize) -> Cluster {
 }
 
 /// Each pod restarts every 30 days, a node is lost every 3 days, and a third of the targets scale twice an hour.
-fn noisy_workload(rng: &mut Rng) -> Workload {
+fn noisy_workload(rng: &mut Rng) -> ModelWorkload {
     let pods = rng.u32(3..=12);
-    let mut workload = Workload::new("1.1.0", VERSION, pods, seconds(rng, 5, 60));
-    for at in moments(rng, 30 * DAY / pods) {
-        workload.schedule(at, Event::Restart { place: rng.usize(..1000) });
+    let mut workload = ModelWorkload::new("1.1.0", VERSION, pods, seconds(rng, 5, 60));
+    for at in random_times(rng, 30 * DAY / pods) {
+        workload.schedule(at, WorkloadEvent::Restart { pod_index: rng.usize(..1000) });
     }
-    for at in moments(rng, 3 * DAY) {
+    for at in random_times(rng, 3 * DAY) {
         // Now and then the replacement has to wait for a new node.
         let starts_in = if rng.u8(..10) == 0 { seconds(rng, 180, 900) } else { seconds(rng, 10, 120) };
-        workload.schedule(at, Event::LoseNode { place: rng.usize(..1000), starts_in });
+        workload.schedule(at, WorkloadEvent::LoseNode { pod_index: rng.usize(..1000), starts_in });
     }
     if rng.u8(..3) == 0 {
-        for at in moments(rng, Duration::from_hours(1)) {
-            workload.schedule(at, Event::ScaleUp { starts_in: seconds(rng, 10, 240) });
-            workload.schedule(time_after(at, seconds(rng, 300, 7200)), Event::ScaleDown);
+        for at in random_times(rng, Duration::from_hours(1)) {
+            workload.schedule(at, WorkloadEvent::ScaleUp { starts_in: seconds(rng, 10, 240) });
+            workload.schedule(time_after(at, seconds(rng, 300, 7200)), WorkloadEvent::ScaleDown);
         }
     }
     workload
 }
 
 /// Each pod of the new version crashes every 20 to 90 minutes.
-fn add_crashes(rng: &mut Rng, workload: &mut Workload) {
-    for place in 0..workload.pods.len() {
-        let mut at = beginning();
-        while at < time_after(beginning(), FORTNIGHT) {
+fn add_crashes(rng: &mut Rng, workload: &mut ModelWorkload) {
+    for pod_index in 0..workload.pods.len() {
+        let mut at = start_time();
+        while at < time_after(start_time(), FORTNIGHT) {
             at = time_after(at, seconds(rng, 20 * 60, 90 * 60));
-            workload.schedule(at, Event::Crash { place });
+            workload.schedule(at, WorkloadEvent::Crash { pod_index });
         }
     }
 }
 
-fn rules() -> RolloutSpec {
+fn fortnight_rollout() -> RolloutSpec {
     let nightly = |zone: &&str| {
         let window = Window { zone: TimeZone::get(zone).unwrap(), ..fixtures::daily_window("01:00", "05:00") };
         Arc::new(Schedule { windows: Some(vec![Arc::new(window)]), freezes: Vec::new() })
@@ -115,25 +115,25 @@ fn rules() -> RolloutSpec {
         ..fixtures::wave(name)
     };
     let waves = WAVES.iter().map(wave).collect();
-    let mut rules =
+    let mut spec =
         RolloutSpec { waves, schedules: ZONES.iter().map(nightly).collect(), ..fixtures::rollout_spec(VERSION) };
-    rules.policy.progress_deadline = Duration::from_mins(10);
-    rules
+    spec.policy.progress_deadline = Duration::from_mins(10);
+    spec
 }
 
-fn world(seed: u64, size: usize, crashes: bool) -> World {
+fn fortnight_world(seed: u64, size: usize, crashes: bool) -> World {
     let mut rng = Rng::with_seed(seed);
-    let rules = rules();
+    let spec = fortnight_rollout();
     let mut clusters = BTreeMap::new();
     let mut targets = BTreeMap::new();
     let mut members = Vec::new();
     for index in 0..size {
         let name = ClusterName::from(format!("c{index:03}").as_str());
-        let id = UpgradeId { rollout: rules.name.clone(), cluster: name.clone(), target: "cart".into() };
+        let id = UpgradeId { rollout: spec.name.clone(), cluster: name.clone(), target: "cart".into() };
         let wave = WAVES.iter().position(|(_, percent, _)| index * 100 < size * percent);
         let region = index % ZONES.len();
         let mut workload = noisy_workload(&mut rng);
-        // A start in any later wave is a miss already.
+        // Only the first wave needs crashes, because a start in any later wave already fails the test.
         if crashes && wave == Some(0) {
             add_crashes(&mut rng, &mut workload);
         }
@@ -141,32 +141,37 @@ fn world(seed: u64, size: usize, crashes: bool) -> World {
         targets.insert(id.clone(), workload);
         members.push(Member { id, wave, schedule: region, variant: 0 });
     }
-    let hours = rules.schedules.clone();
-    let rosters = vec![RolloutMembers { spec: Arc::new(rules), members: members.into() }];
+    let schedules = spec.schedules.clone();
+    let rollouts = vec![RolloutMembers { spec: Arc::new(spec), members: members.into() }];
     World {
-        kind: Kind::Fortnight,
+        kind: WorldKind::Fortnight,
         clusters,
         targets,
-        agenda: Arc::new(FleetSpec { rollouts: rosters, ..FleetSpec::default() }),
-        hours,
-        restarts: moments(&mut rng, DAY),
+        spec: Arc::new(FleetSpec { rollouts, ..FleetSpec::default() }),
+        schedules,
+        restarts: random_times(&mut rng, DAY),
         probe_interval: Duration::from_secs(60),
-        end: time_after(beginning(), FORTNIGHT),
+        end: time_after(start_time(), FORTNIGHT),
         rng,
     }
 }
 
-/// Rolls a version out to `size` clusters with nobody's help, and panics if a promise is broken.
-pub fn simulate_fortnight(seed: u64, size: usize, crashes: bool, fired: &mut FaultCounts) -> FortnightResult {
-    let play = Play::through(world(seed, size, crashes), fired);
-    let state = play.state();
+/// Rolls a version out to `size` clusters unattended, and panics if an invariant is violated. With `crashes`, the new
+/// version crashes now and then.
+pub fn simulate_fortnight(seed: u64, size: usize, crashes: bool, fault_counts: &mut FaultCounts) -> FortnightResult {
+    let runner = WorldRunner::run(fortnight_world(seed, size, crashes), None, fault_counts);
+    let state = runner.state();
     let run = state.runs.values().next().unwrap();
-    let has_start = |wave: &&WaveSpec| play.starts.keys().any(|id| state.upgrades[id].wave == wave.name);
-    let failures = state.upgrades.values().filter_map(|it| Some(format!("{}: {}", it.id.cluster, it.failure()?.cause)));
+    let has_start = |wave: &&WaveSpec| runner.starts.keys().any(|id| state.upgrades[id].wave == wave.name);
+    let failures = state
+        .upgrades
+        .values()
+        .filter_map(|upgrade| Some(format!("{}: {}", upgrade.id.cluster, upgrade.failure()?.cause)));
     FortnightResult {
-        completed_in: (run.phase() == RunPhase::Completed).then(|| play.now.duration_since(beginning()).unsigned_abs()),
+        completed_in: (run.phase() == RunPhase::Completed)
+            .then(|| runner.now.duration_since(start_time()).unsigned_abs()),
         is_halted: run.phase() == RunPhase::Halted,
-        waves_started: play.world.agenda.rollouts[0].spec.waves.iter().filter(has_start).count(),
+        waves_started: runner.world.spec.rollouts[0].spec.waves.iter().filter(has_start).count(),
         reasons: run.wait().map(|wait| wait.to_string()).into_iter().chain(failures).collect(),
     }
 }

@@ -1,7 +1,14 @@
-//! Random fleets, churn, faults and restarts on a virtual clock. Only tests and benchmarks call it.
+//! Property tests of the rules: seeded fleets with churn, faults and restarts, on a virtual clock.
+//!
+//! A `world` is the true state of a fleet. The `runner` runs the daemon's rules against a world, and the `checker`
+//! panics when they violate an invariant. Only tests and benchmarks call this module.
 
+mod checker;
+#[cfg_attr(not(test), allow(dead_code, reason = "only the tests of the checker choose a defect"))]
+mod defects;
+mod faults;
 mod fortnight;
-mod judge;
+mod random_world;
 mod runner;
 #[cfg(test)]
 mod tests;
@@ -16,10 +23,9 @@ use std::{
 };
 
 pub use self::fortnight::simulate_fortnight;
-use self::{runner::Play, world::World};
-use crate::domain::{events::state::State, run::RunPhase, types::wait::Reason};
+use self::{defects::Defect, runner::WorldRunner, world::World};
 
-/// How often each fault has hit something.
+/// How often each kind of fault has had an effect, by its description.
 #[derive(Debug, Default)]
 pub struct FaultCounts(pub BTreeMap<&'static str, u64>);
 
@@ -28,41 +34,25 @@ impl FaultCounts {
         *self.0.entry(fault).or_default() += 1;
     }
 
-    fn add_if(&mut self, fault: &'static str, has_fired: bool) {
-        if has_fired {
+    fn add_if(&mut self, fault: &'static str, has_occurred: bool) {
+        if has_occurred {
             self.add(fault);
         }
     }
 }
 
-/// Every fault is over by now, so only a person can be awaited.
-fn check_end(state: &State) {
-    for run in state.runs.values() {
-        let awaited = run.wait().map(|wait| wait.reason);
-        let mut waits = state.upgrades_of(&run.rollout).flat_map(|it| it.waits());
-        let is_named = waits.any(|wait| wait.reason == Reason::WaitingForRollout)
-            || matches!(awaited, Some(Reason::Halted | Reason::NoCanary | Reason::WaitingForRollout));
-        assert!(
-            is_named || matches!(run.phase(), RunPhase::Completed | RunPhase::Incomplete),
-            "it is stalled: {run:#?}"
-        );
-    }
-    for upgrade in state.upgrades.values() {
-        let id = &upgrade.id;
-        assert!(!upgrade.phase().is_waiting() || upgrade.reason().is_some(), "{id:?} waits with no reason");
-        assert!(upgrade.rollback().is_none() && !upgrade.needs_prompt_probe(), "{id:?} is stalled after its failure");
-    }
+/// Simulates a faulty world for each seed. Returns the seeds that violated an invariant, each with the checker's
+/// message.
+pub fn simulate_faults(seeds: Range<u64>, fault_counts: &mut FaultCounts) -> Vec<(u64, String)> {
+    seeds.filter_map(|seed| Some((seed, find_violation(seed, None, fault_counts)?))).collect()
 }
 
-/// Plays an untidy fleet for each seed. Returns the seeds that broke a promise, each with the judge's complaint.
-pub fn simulate_faults(seeds: Range<u64>, fired: &mut FaultCounts) -> Vec<(u64, String)> {
-    let mut broken = Vec::new();
-    for seed in seeds {
-        let play = AssertUnwindSafe(|| check_end(Play::through(World::untidy(seed), fired).state()));
-        if let Err(panic) = catch_unwind(play) {
-            let text = panic.downcast_ref::<&str>().map(|text| text.to_string());
-            broken.push((seed, text.or_else(|| panic.downcast_ref::<String>().cloned()).unwrap_or_default()));
-        }
+/// The checker's message for the first invariant that is violated in the faulty world of this seed.
+fn find_violation(seed: u64, defect: Option<Defect>, fault_counts: &mut FaultCounts) -> Option<String> {
+    let simulate = || checker::check_final_state(WorldRunner::run(World::faulty(seed), defect, fault_counts).state());
+    let panic = catch_unwind(AssertUnwindSafe(simulate)).err()?;
+    match panic.downcast_ref::<&str>() {
+        Some(message) => Some(message.to_string()),
+        None => Some(panic.downcast_ref::<String>().cloned().unwrap_or_default()),
     }
-    broken
 }

@@ -24,7 +24,7 @@ pub struct ResultKind {
     pub driver: String,
     pub stream: Stream,
     pub result: AttemptOutcome,
-    /// Set if the result is of one step, and not of a whole attempt. A step succeeds by ending, and fails by timing out.
+    /// Set for the result of one step, and not of a whole attempt. A step succeeds by ending, and fails by timing out.
     pub step: Option<Step>,
 }
 

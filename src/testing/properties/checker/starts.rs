@@ -1,6 +1,4 @@
-//! The rules of a start, written apart from the ledger's.
-
-use std::sync::Arc;
+//! The invariants of a start, written independently of admission's rules.
 
 use jiff::Timestamp;
 
@@ -11,93 +9,113 @@ use crate::{
             time_after,
             window::{Recurrence, Window},
         },
+        spec::rollout::WaveSpec,
         types::wait::Reason,
         upgrade::{Phase, Upgrade, attempt::AttemptStage},
     },
-    testing::properties::world::{World, beginning, covers},
+    testing::properties::world::{World, covers, start_time},
 };
 
 fn is_open(window: &Window, at: Timestamp) -> bool {
-    let Recurrence::Weekly { days, from, to } = &window.recurrence else { unreachable!() };
+    let Recurrence::Weekly { days, from, to } = &window.recurrence else {
+        unreachable!("every world has only weekly windows")
+    };
     let local = at.to_zoned(window.zone.clone());
-    let (today, yesterday) = (days.contains(&local.weekday()), days.contains(&local.weekday().previous()));
+    let opens_today = days.contains(&local.weekday());
+    let opened_yesterday = days.contains(&local.weekday().previous());
     let time = local.time();
-    if from < to { today && *from <= time && time < *to } else { (today && time >= *from) || (yesterday && time < *to) }
+    if from < to {
+        opens_today && *from <= time && time < *to
+    } else {
+        (opens_today && time >= *from) || (opened_yesterday && time < *to)
+    }
 }
 
-/// Panics if this upgrade, which is in flight in `state`, should not have been set moving now.
-pub fn judge_start(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
-    let (id, stream) = (&upgrade.id, upgrade.stream());
-    let (cluster, roster) =
-        (&world.clusters[&id.cluster], world.agenda.rollouts.iter().find(|it| it.spec.name == id.rollout).unwrap());
-    let hours = &world.hours[cluster.region];
-    for window in hours.windows.iter().flatten() {
+/// Panics if this upgrade, which is in flight in `state`, should not have started now.
+pub fn check_start(world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
+    let id = &upgrade.id;
+    let spec = world.rollout(&id.rollout);
+    check_schedule(world, upgrade, now);
+    check_slots(world, state, upgrade);
+
+    let own_wave = spec.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap();
+    for (index, wave) in spec.waves.iter().enumerate() {
+        let members = members_of(state, upgrade, wave);
+        let count_in = |phases: &[Phase]| {
+            let in_phase = members.iter().filter(|member| phases.contains(&member.phase()));
+            in_phase.filter(|member| member.reason() != Some(Reason::WindowBreached)).count()
+        };
+        let failures = count_in(&[Phase::Failed, Phase::RolledBack, Phase::RollingBack]);
+        assert!(
+            failures <= wave.max_failures.resolve(members.len()),
+            "{id:?} has started while a wave is over its maxFailures"
+        );
+        let max_deferred = wave.max_deferred.resolve(members.len());
+        assert!(count_in(&[Phase::Deferred]) <= max_deferred, "wave {} is over its maxDeferred", wave.name);
+        if index < own_wave {
+            // Every member of an earlier wave, except the deferred members, must have ended and soaked by now.
+            let done = members.iter().filter(|member| has_ended_and_soaked(member, wave, now)).count();
+            assert!(done + max_deferred >= members.len(), "{id:?} is ahead of its wave");
+            assert!(members.iter().any(|member| member.is_on_final_version()), "{id:?} had no canary");
+        }
+    }
+    for earlier in &spec.after {
+        let mut in_same_cluster = state.upgrades_in(earlier, &id.cluster);
+        assert!(in_same_cluster.all(|other| other.is_on_final_version()), "{id:?} is ahead of rollout {earlier}");
+    }
+}
+
+/// The upgrades in one wave of the rollout that `upgrade` belongs to.
+fn members_of<'a>(state: &'a State, upgrade: &'a Upgrade, wave: &WaveSpec) -> Vec<&'a Upgrade> {
+    state.upgrades_of(&upgrade.id.rollout).filter(|member| member.wave == wave.name).map(AsRef::as_ref).collect()
+}
+
+fn has_ended_and_soaked(upgrade: &Upgrade, wave: &WaveSpec, now: Timestamp) -> bool {
+    let has_ended = !upgrade.phase().is_waiting() && upgrade.phase() != Phase::Upgrading;
+    let completed_at = upgrade.attempt().and_then(|attempt| attempt.completed_at).unwrap_or(start_time());
+    has_ended && (!upgrade.is_on_final_version() || time_after(completed_at, wave.soak) <= now)
+}
+
+fn check_schedule(world: &World, upgrade: &Upgrade, now: Timestamp) {
+    let id = &upgrade.id;
+    let schedule = &world.schedules[world.clusters[&id.cluster].region];
+    for window in schedule.windows.iter().flatten() {
         assert!(
             is_open(window, now) && is_open(window, time_after(now, window.min_remaining)),
             "{id:?} is outside its window at {now}"
         );
     }
-    assert!(!hours.freezes.iter().any(|it| covers(it.span, now) && it.scope.covers(stream)), "{id:?} is frozen");
-    assert!(roster.spec.upgrade_at.is_none_or(|at| at <= now), "{id:?} is early");
-
-    judge_slots(world, state, upgrade);
-
-    let own = roster.spec.waves.iter().position(|wave| wave.name == upgrade.wave).unwrap();
-    for (index, wave) in roster.spec.waves.iter().enumerate() {
-        let members: Vec<_> = state.upgrades_of(&id.rollout).filter(|it| it.wave == wave.name).collect();
-        let count = |phases: &[Phase]| {
-            members
-                .iter()
-                .filter(|it| phases.contains(&it.phase()) && it.reason() != Some(Reason::WindowBreached))
-                .count()
-        };
-        assert!(
-            count(&[Phase::Failed, Phase::RolledBack, Phase::RollingBack]) <= wave.max_failures.resolve(members.len()),
-            "{id:?} is past a spent budget"
-        );
-        assert!(count(&[Phase::Deferred]) <= wave.max_deferred.resolve(members.len()), "too many are left behind");
-        if index < own {
-            // All but those that were left behind had ended, and soaked, by now.
-            let is_done = |it: &&&Arc<Upgrade>| !it.phase().is_waiting() && it.phase() != Phase::Upgrading;
-            let has_soaked = |it: &&&Arc<Upgrade>| {
-                !it.is_on_final_version()
-                    || time_after(it.attempt().and_then(|it| it.completed_at).unwrap_or(beginning()), wave.soak) <= now
-            };
-            assert!(
-                members.iter().filter(is_done).filter(has_soaked).count() + wave.max_deferred.resolve(members.len())
-                    >= members.len(),
-                "{id:?} is ahead of its wave"
-            );
-            assert!(members.iter().any(|it| it.is_on_final_version()), "{id:?} had no canary");
-        }
-    }
-    for earlier in &roster.spec.after {
-        assert!(
-            state.upgrades_in(earlier, &id.cluster).all(|it| it.is_on_final_version()),
-            "{id:?} is ahead of rollout {earlier}"
-        );
-    }
+    let is_frozen =
+        schedule.freezes.iter().any(|freeze| covers(freeze.span, now) && freeze.scope.covers(upgrade.stream()));
+    assert!(!is_frozen, "{id:?} has started during a freeze");
+    assert!(world.rollout(&id.rollout).upgrade_at.is_none_or(|at| at <= now), "{id:?} has started before upgradeAt");
 }
 
-/// Panics if there is no room for this upgrade or rollback, which is in flight in `state`.
-pub fn judge_slots(world: &World, state: &State, upgrade: &Upgrade) {
+fn is_moving(upgrade: &Upgrade) -> bool {
+    let stage = upgrade.in_flight().map(|attempt| attempt.stage);
+    !upgrade.is_parked() && matches!(stage, Some(AttemptStage::Forward | AttemptStage::Back))
+}
+
+/// Panics if there is no slot for this upgrade or rollback, which is in flight in `state`.
+pub fn check_slots(world: &World, state: &State, upgrade: &Upgrade) {
     let id = &upgrade.id;
-    let is_moving = |it: &&Arc<Upgrade>| {
-        !it.is_parked()
-            && it.in_flight().is_some_and(|attempt| matches!(attempt.stage, AttemptStage::Forward | AttemptStage::Back))
-    };
-    let moving: Vec<_> = state.upgrades.values().filter(is_moving).collect();
-    assert_eq!(moving.iter().filter(|it| it.id.cluster == id.cluster).count(), 1, "{id:?} is not alone in its cluster");
-    let region = world.clusters[&id.cluster].region;
-    for limit in world.agenda.limits.iter().filter(|limit| limit.scope.covers(upgrade.stream())) {
-        let shares = |it: &&&Arc<Upgrade>| limit.per.is_none() || world.clusters[&it.id.cluster].region == region;
-        let count = moving.iter().filter(shares).filter(|it| limit.scope.covers(it.stream())).count();
-        assert!(count <= limit.max_concurrent.resolve(0), "{id:?} has no slot under {limit:?}");
+    let operation = if upgrade.rollback().is_some() { "rollback" } else { "upgrade" };
+    let moving: Vec<_> = state.upgrades.values().filter(|other| is_moving(other)).collect();
+    let in_cluster = moving.iter().filter(|other| other.id.cluster == id.cluster).count();
+    assert_eq!(in_cluster, 1, "{id:?} is not alone in its cluster");
+
+    let region_of = |upgrade: &Upgrade| world.clusters[&upgrade.id.cluster].region;
+    for limit in world.spec.limits.iter().filter(|limit| limit.scope.covers(upgrade.stream())) {
+        let same_group = moving.iter().filter(|other| limit.per.is_none() || region_of(other) == region_of(upgrade));
+        let count = same_group.filter(|other| limit.scope.covers(other.stream())).count();
+        assert!(count <= limit.max_concurrent.resolve(0), "{id:?}: the {operation} has no slot under {limit:?}");
     }
 
-    let roster = world.agenda.rollouts.iter().find(|it| it.spec.name == id.rollout).unwrap();
-    let wave = roster.spec.waves.iter().find(|wave| wave.name == upgrade.wave).unwrap();
-    let size = state.upgrades_of(&id.rollout).filter(|it| it.wave == wave.name).count();
-    let count = moving.iter().filter(|it| it.id.rollout == id.rollout && it.wave == wave.name).count();
-    assert!(count <= wave.max_concurrent.resolve(size).max(1), "{id:?} has no slot in its wave");
+    let wave = world.rollout(&id.rollout).waves.iter().find(|wave| wave.name == upgrade.wave).unwrap();
+    let members = members_of(state, upgrade, wave);
+    let count = members.iter().filter(|member| is_moving(member)).count();
+    assert!(
+        count <= wave.max_concurrent.resolve(members.len()).max(1),
+        "{id:?}: the {operation} has no slot in its wave"
+    );
 }

@@ -1,4 +1,4 @@
-//! What one target has shown of its true health, by the rules as the documentation gives them.
+//! The true health of one target as probes could see it, by the rules that the documentation gives.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,15 +6,15 @@ use jiff::Timestamp;
 
 use crate::{
     domain::{schedule::time_after, spec::rollout::RolloutSpec},
-    testing::properties::workload::Workload,
+    testing::properties::workload::ModelWorkload,
 };
 
 const DAY: Duration = Duration::from_hours(24);
 const HOUR: Duration = Duration::from_hours(1);
 
-/// What a probe could find out beside the pods.
+/// The outcome of a probe, apart from the state of the pods.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shown {
+pub enum ProbeOutcome {
     Unreachable,
     CheckRunning,
     CheckFails,
@@ -22,40 +22,41 @@ pub enum Shown {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Health {
-    Well,
+enum ObservedHealth {
+    Healthy,
     Faulty,
     Unknown,
 }
 
-/// Where the rules leave room, each figure takes the side on which the daemon is right.
+/// The checker's record of one target. Where the documentation leaves room, each field gives the daemon the benefit of
+/// the doubt.
 #[derive(Default)]
-pub struct Record {
+pub struct TargetHistory {
     pub is_upgraded: bool,
-    /// Anything at all that could be held against it, in its attempt or else since its success.
+    /// The target has shown anything that could count as a fault: during its attempt or, once upgraded, since then.
     pub has_shown_fault: bool,
-    /// The most that it can have soaked.
-    pub credit: Duration,
-    has_been_well_for_an_hour: bool,
-    /// Every probe since then has found it well, and the daemon has run throughout.
-    pub well_since: Option<Timestamp>,
-    /// The same for a fault.
+    /// The longest time that the target can have soaked.
+    pub max_soaked: Duration,
+    has_been_healthy_for_an_hour: bool,
+    /// Every probe since this time has found the target healthy, and the daemon has run throughout.
+    pub healthy_since: Option<Timestamp>,
+    /// Every probe since this time has found the target faulty, and the daemon has run throughout.
     pub faulty_since: Option<Timestamp>,
-    /// It is in an incident for certain, and was last seen at fault then.
+    /// Set while the target is certainly in an incident: the last time at which a probe found a fault.
     pub last_fault: Option<Timestamp>,
     unreachable_since: Option<Timestamp>,
-    /// It has been unreachable for `deferAfter`.
+    /// The target has been unreachable for `deferAfter`, so the soak may go on without it.
     pub may_be_left_out: bool,
-    last: Option<(Timestamp, Health)>,
-    /// By pod. `None` until it is first seen.
+    last_probe: Option<(Timestamp, ObservedHealth)>,
+    /// The restart count of each pod. `None` until the target is first seen.
     restart_counts: Option<BTreeMap<u32, u32>>,
-    /// The pod of each restart within 24 h, and when that was seen.
+    /// The pod of each restart within 24 h, and when the restart was seen.
     restarts: Vec<(u32, Timestamp)>,
 }
 
-impl Record {
-    /// The restarts so far are not held against it.
-    pub fn starting_from(workload: &Workload) -> Self {
+impl TargetHistory {
+    /// A record that does not count the workload's restarts so far.
+    pub fn starting_from(workload: &ModelWorkload) -> Self {
         let counts = workload.pods.iter().map(|pod| (pod.id, pod.restarts)).collect();
         Self { restart_counts: Some(counts), ..Self::default() }
     }
@@ -68,90 +69,90 @@ impl Record {
         self.last_fault.is_some() && !(self.may_be_left_out && self.unreachable_since.is_some())
     }
 
-    /// So long as its wave is open and has not passed.
+    /// Valid only while the target's wave is open and has not passed.
     pub fn is_on_probation(&self, has_wave_begun_soak: bool) -> bool {
-        has_wave_begun_soak || !self.has_been_well_for_an_hour
+        has_wave_begun_soak || !self.has_been_healthy_for_an_hour
     }
 
     pub fn daemon_restarted(&mut self) {
-        self.last = None;
-        self.well_since = None;
+        self.last_probe = None;
+        self.healthy_since = None;
         self.faulty_since = None;
     }
 
-    pub fn observe(&mut self, workload: &Workload, shown: Shown, rules: &RolloutSpec, now: Timestamp) {
-        if shown == Shown::Unreachable {
+    pub fn observe(&mut self, workload: &ModelWorkload, outcome: ProbeOutcome, spec: &RolloutSpec, now: Timestamp) {
+        if outcome == ProbeOutcome::Unreachable {
             let since = *self.unreachable_since.get_or_insert(now);
-            self.may_be_left_out |= time_after(since, rules.defer_after) <= now;
-            return self.take(Health::Unknown, rules, now);
+            self.may_be_left_out |= time_after(since, spec.defer_after) <= now;
+            return self.record_health(ObservedHealth::Unknown, spec, now);
         }
         self.unreachable_since = None;
         let pods = &workload.pods;
         let is_faulty = self.has_too_many_restarts(workload, now)
-            || shown == Shown::CheckFails
+            || outcome == ProbeOutcome::CheckFails
             || pods.iter().any(|pod| workload.is_crash_looping(pod, now))
             || pods.iter().all(|pod| !workload.is_ready(pod, now));
-        let health = match shown {
-            _ if is_faulty => Health::Faulty,
-            Shown::CheckRunning => Health::Unknown,
-            _ => Health::Well,
+        let health = match outcome {
+            _ if is_faulty => ObservedHealth::Faulty,
+            ProbeOutcome::CheckRunning => ObservedHealth::Unknown,
+            _ => ObservedHealth::Healthy,
         };
-        self.take(health, rules, now);
+        self.record_health(health, spec, now);
 
-        // The daemon may have seen less of that time, so this allows an incident and demands none.
-        let fail_after = rules.policy.progress_deadline.min(Duration::from_mins(10));
+        // The daemon may have seen the pod unready for less time, so an incident is allowed here but not required.
+        let fail_after = spec.policy.progress_deadline.min(Duration::from_mins(10));
         if pods.iter().any(|pod| now < pod.unready.end && time_after(pod.unready.start, fail_after) <= now) {
             self.has_shown_fault = true;
-            self.well_since = None;
+            self.healthy_since = None;
         }
     }
 
-    fn take(&mut self, health: Health, rules: &RolloutSpec, now: Timestamp) {
-        let earlier = self.last.replace((now, health));
-        if health != Health::Well {
-            self.well_since = None;
+    fn record_health(&mut self, health: ObservedHealth, spec: &RolloutSpec, now: Timestamp) {
+        let earlier = self.last_probe.replace((now, health));
+        if health != ObservedHealth::Healthy {
+            self.healthy_since = None;
         }
-        if health != Health::Faulty {
+        if health != ObservedHealth::Faulty {
             self.faulty_since = None;
         }
         match health {
-            Health::Faulty => {
+            ObservedHealth::Faulty => {
                 self.has_shown_fault = true;
                 self.last_fault = Some(now);
                 self.faulty_since.get_or_insert(now);
                 // No soak here is as long as the 24 h that an incident can take back.
-                self.credit = Duration::ZERO;
+                self.max_soaked = Duration::ZERO;
             }
-            Health::Well => {
-                self.well_since.get_or_insert(now);
-                self.last_fault.take_if(|at| time_after(*at, rules.policy.stable_for) <= now);
-                if let Some((then, Health::Well)) = earlier {
-                    self.credit += now.duration_since(then).unsigned_abs();
+            ObservedHealth::Healthy => {
+                self.healthy_since.get_or_insert(now);
+                self.last_fault.take_if(|at| time_after(*at, spec.policy.stable_for) <= now);
+                if let Some((then, ObservedHealth::Healthy)) = earlier {
+                    self.max_soaked += now.duration_since(then).unsigned_abs();
                 }
-                self.has_been_well_for_an_hour |= self.credit >= HOUR;
+                self.has_been_healthy_for_an_hour |= self.max_soaked >= HOUR;
             }
-            Health::Unknown => {}
+            ObservedHealth::Unknown => {}
         }
     }
 
-    /// New restarts are none while, within 24 h, no pod has restarted twice and they touch at most a tenth of the
-    /// pods, or one.
-    fn has_too_many_restarts(&mut self, workload: &Workload, now: Timestamp) -> bool {
+    /// New restarts are tolerated while, within 24 h, no pod has restarted twice, and at most one pod or a tenth of the
+    /// pods has restarted.
+    fn has_too_many_restarts(&mut self, workload: &ModelWorkload, now: Timestamp) -> bool {
         let restarted = workload.pods.iter().filter(|pod| pod.restarts > 0);
         let counts = restarted.clone().map(|pod| (pod.id, pod.restarts)).collect();
         let Some(earlier) = self.restart_counts.replace(counts) else { return false };
         self.restarts.retain(|(_, at)| now < time_after(*at, DAY));
-        let mut has_news = false;
+        let mut has_new_restart = false;
         let mut has_repeated = false;
         for pod in restarted {
             let added = pod.restarts - earlier.get(&pod.id).copied().unwrap_or(0);
             if added > 0 {
-                has_news = true;
+                has_new_restart = true;
                 has_repeated |= added > 1 || self.restarts.iter().any(|(id, _)| *id == pod.id);
                 self.restarts.retain(|(id, _)| *id != pod.id);
                 self.restarts.push((pod.id, now));
             }
         }
-        has_repeated || (has_news && self.restarts.len() > (workload.pods.len() / 10).max(1))
+        has_repeated || (has_new_restart && self.restarts.len() > (workload.pods.len() / 10).max(1))
     }
 }
