@@ -1,274 +1,357 @@
-//! The whole store as lines of JSON: a header, a line for each row, and a checksum of them all.
+//! Export and import of the whole store as lines of JSON: a header, a line for each row, and a checksum.
 
 use std::{
     io::{self, BufRead, Write},
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    FORMAT, Location, OLDEST_FORMAT, Store,
+    CURRENT_FORMAT, Location, OLDEST_FORMAT, Store, StoreError,
+    database::OpenMode,
     folder::StateFolder,
-    sql::{Cell, Mode, Sql},
+    statement::{SqlRow, SqlValue, Statement},
+    upsert_meta,
 };
 use crate::domain::{schedule::time_after, steering::Note};
 
-pub(super) struct Table {
+/// A table and its columns. In an exported row, the integers come first.
+pub(super) struct ExportedTable {
     pub name: &'static str,
-    numbers: &'static [&'static str],
+    integers: &'static [&'static str],
     texts: &'static [&'static str],
 }
 
-/// Who leads, and commands on their way, are of one moment and are left out.
-pub(super) const TABLES: [Table; 10] = [
-    Table { name: "meta", numbers: &[], texts: &["name", "value"] },
-    Table { name: "clusters", numbers: &[], texts: &["name", "body"] },
-    Table { name: "runs", numbers: &["run"], texts: &["rollout", "body"] },
-    Table { name: "upgrades", numbers: &["run", "revision"], texts: &["cluster", "rollout", "target", "body"] },
-    Table { name: "attempts", numbers: &["seq"], texts: &["id", "cluster", "rollout", "body"] },
-    Table { name: "versions", numbers: &["seq"], texts: &["cluster", "rollout", "body"] },
-    Table { name: "events", numbers: &["seq"], texts: &["cluster", "rollout", "kind", "body"] },
-    Table {
+/// The tables `leader` and `commands` are left out, because their rows expire within seconds.
+pub(super) const TABLES: [ExportedTable; 10] = [
+    ExportedTable { name: "meta", integers: &[], texts: &["name", "value"] },
+    ExportedTable { name: "clusters", integers: &[], texts: &["name", "body"] },
+    ExportedTable { name: "runs", integers: &["run"], texts: &["rollout", "body"] },
+    ExportedTable {
+        name: "upgrades",
+        integers: &["run", "revision"],
+        texts: &["cluster", "rollout", "target", "body"],
+    },
+    ExportedTable { name: "attempts", integers: &["seq"], texts: &["id", "cluster", "rollout", "body"] },
+    ExportedTable { name: "versions", integers: &["seq"], texts: &["cluster", "rollout", "body"] },
+    ExportedTable { name: "events", integers: &["seq"], texts: &["cluster", "rollout", "kind", "body"] },
+    ExportedTable {
         name: "totals",
-        numbers: &["bucket", "count", "milliseconds"],
+        integers: &["bucket", "count", "milliseconds"],
         texts: &["rollout", "driver", "stream", "result", "step"],
     },
-    Table { name: "outbox", numbers: &["seq"], texts: &["body"] },
-    Table { name: "receivers", numbers: &["seq"], texts: &["name"] },
+    ExportedTable { name: "outbox", integers: &["seq"], texts: &["body"] },
+    ExportedTable { name: "receivers", integers: &["seq"], texts: &["name"] },
 ];
 
-/// The tables in an export of this format. A migration that changes a table or a column keeps the earlier list here.
-fn tables_of(format: i64) -> Option<&'static [Table]> {
-    (OLDEST_FORMAT..=FORMAT).contains(&format).then_some(&TABLES)
+/// The tables in an export of `format`. A migration that changes a table or a column must keep the earlier list here.
+fn tables_in_format(format: i64) -> Option<&'static [ExportedTable]> {
+    (OLDEST_FORMAT..=CURRENT_FORMAT).contains(&format).then_some(&TABLES)
 }
 
-const ROWS_AT_ONCE: usize = 512;
+/// How many rows an import holds in memory at a time.
+const BATCH_ROWS: usize = 512;
 
-/// An older export is a backup and no move: someone may have paused or aborted since.
-const FRESH_FOR: Duration = Duration::from_mins(10);
+/// Importing an older export pauses the fleet, because a user may have paused or aborted a rollout since the export.
+const MAX_AGE_WITHOUT_PAUSE: Duration = Duration::from_mins(10);
 
+/// The result of a successful import.
 #[derive(Debug)]
 pub struct ImportSummary {
     pub rows: u64,
+    /// Whether the fleet was paused because of the export's age.
     pub is_paused: bool,
 }
 
+/// One line of an export.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Line {
-    FleetupState { format: i64, at: Timestamp },
-    Row(String, Vec<Cell>),
+enum ExportLine {
+    #[serde(rename = "fleetupState")]
+    Header { format: i64, at: Timestamp },
+    /// The name of a table, and one of its rows.
+    Row(String, SqlRow),
+    /// The checksum of all earlier lines, without their line ends.
     Sha256(String),
 }
 
-/// The file is no whole export, or the store is not one to import into. Nothing has been imported.
+/// Why an export failed.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct InvalidImport(String);
+pub enum ExportError {
+    #[error("the store has the earlier format {0}; run the daemon on it once first")]
+    OldFormat(i64),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Write(#[from] io::Error),
+}
 
-impl Table {
+/// Why an import failed. Nothing has been imported.
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error(transparent)]
+    Invalid(#[from] InvalidImport),
+    #[error("cannot make a temporary folder to migrate the export in: {0}")]
+    TemporaryFolder(io::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// An import that cannot succeed with this file and this store, however often it is retried.
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidImport {
+    #[error("the store is in use, and is never overwritten; import into a new store")]
+    StoreInUse,
+    #[error("the export is empty, or cut short")]
+    Truncated,
+    #[error("line {0} is not what `fleetup state export` writes; is the file still compressed?")]
+    MalformedLine(u64),
+    #[error("line {line} is not what `fleetup state export` writes ({cause}); is the file still compressed?")]
+    UnreadableLine { line: u64, cause: io::Error },
+    #[error(
+        "the export has format {0}, and this fleetup reads formats {OLDEST_FORMAT} to {CURRENT_FORMAT}; \
+         use the fleetup that wrote the export"
+    )]
+    UnsupportedFormat(i64),
+    #[error("the export does not match its checksum")]
+    ChecksumMismatch,
+    #[error("the export has a record that cannot be read")]
+    UnreadableRecord,
+}
+
+impl ExportedTable {
+    /// The column names, separated by commas.
     pub fn columns(&self) -> String {
-        [self.numbers, self.texts].concat().join(", ")
+        [self.integers, self.texts].concat().join(", ")
     }
 
-    fn takes(&self, row: &[Cell]) -> bool {
-        row.len() == self.numbers.len() + self.texts.len()
-            && row.iter().enumerate().all(|(at, cell)| matches!(cell, Cell::Number(_)) == (at < self.numbers.len()))
+    /// Whether `row` has a value of the right type for each column.
+    fn accepts(&self, row: &[SqlValue]) -> bool {
+        let has_right_type =
+            |(index, value): (usize, &SqlValue)| matches!(value, SqlValue::Integer(_)) == (index < self.integers.len());
+        row.len() == self.integers.len() + self.texts.len() && row.iter().enumerate().all(has_right_type)
     }
 }
 
-fn hex(digest: &Sha256) -> String {
+/// Writes one line of an export, and adds it to the checksum.
+fn write_line(output: &mut impl Write, digest: &mut Sha256, line: &ExportLine) -> io::Result<()> {
+    let json = serde_json::to_string(line)?;
+    digest.update(&json);
+    writeln!(output, "{json}")
+}
+
+fn checksum(digest: &Sha256) -> String {
     hex::encode(digest.clone().finalize())
 }
 
-fn damaged(line: u64) -> InvalidImport {
-    InvalidImport(format!("line {line} is not what `fleetup state export` writes; is it still compressed?"))
-}
-
-fn cut_short() -> InvalidImport {
-    InvalidImport("the export is empty, or cut short".into())
-}
-
 /// An export whose header has been read.
-struct Export<R> {
+struct ExportReader<R> {
     format: i64,
-    tables: &'static [Table],
-    made_at: Timestamp,
+    tables: &'static [ExportedTable],
+    exported_at: Timestamp,
     digest: Sha256,
     lines: io::Lines<R>,
 }
 
-impl<R: BufRead> Export<R> {
-    fn open(input: R) -> anyhow::Result<Self> {
+impl<R: BufRead> ExportReader<R> {
+    fn open(input: R) -> Result<Self, InvalidImport> {
         let mut lines = input.lines();
-        let header = lines.next().ok_or_else(cut_short)?.with_context(|| damaged(1))?;
-        let Ok(Line::FleetupState { format, at }) = serde_json::from_str(&header) else { bail!(damaged(1)) };
-        let Some(tables) = tables_of(format) else {
-            bail!(InvalidImport(format!(
-                "it has format {format}, and this fleetup reads {OLDEST_FORMAT} to {FORMAT}; use the one that wrote it"
-            )))
+        let header = lines.next().ok_or(InvalidImport::Truncated)?;
+        let header = header.map_err(|cause| InvalidImport::UnreadableLine { line: 1, cause })?;
+        let Ok(ExportLine::Header { format, at }) = serde_json::from_str(&header) else {
+            return Err(InvalidImport::MalformedLine(1));
         };
-        Ok(Self { format, tables, made_at: at, digest: Sha256::new_with_prefix(&header), lines })
+        let tables = tables_in_format(format).ok_or(InvalidImport::UnsupportedFormat(format))?;
+        Ok(Self { format, tables, exported_at: at, digest: Sha256::new_with_prefix(&header), lines })
     }
 }
 
 impl Store {
-    /// One moment of it, also while a daemon writes. Returns how many rows that is.
+    /// Exports one snapshot, which is safe while a daemon writes. Returns the number of rows.
     ///
     /// The export has the store's own format, so the version that wrote the store can import it.
-    pub async fn export(&mut self, out: &mut impl Write) -> anyhow::Result<u64> {
+    pub async fn export(&mut self, output: &mut impl Write) -> Result<u64, ExportError> {
         self.begin_snapshot().await?;
         let format = self.format().await?;
-        let Some(tables) = tables_of(format) else {
-            bail!("the store has the earlier format {format}; run the daemon on it once first")
-        };
-        let (mut digest, mut rows) = (Sha256::new(), 0);
-        let mut put = |line: Line, digest: &mut Sha256| {
-            let text = serde_json::to_string(&line)?;
-            digest.update(&text);
-            anyhow::Ok(writeln!(out, "{text}")?)
-        };
-        put(Line::FleetupState { format, at: Timestamp::now() }, &mut digest)?;
+        let tables = tables_in_format(format).ok_or(ExportError::OldFormat(format))?;
+        let mut digest = Sha256::new();
+        let mut row_count = 0;
+        write_line(output, &mut digest, &ExportLine::Header { format, at: Timestamp::now() })?;
         for table in tables {
-            let select = Sql::new(format!("SELECT {} FROM {}", table.columns(), table.name));
-            let take = |row| put(Line::Row(table.name.into(), row), &mut digest).map(|()| rows += 1);
-            self.database.scan(select, table.numbers.len(), take).await?;
+            let select = Statement::new(format!("SELECT {} FROM {}", table.columns(), table.name));
+            let write_row = |row| {
+                row_count += 1;
+                write_line(output, &mut digest, &ExportLine::Row(table.name.into(), row)).map_err(ExportError::Write)
+            };
+            self.database.for_each_row(select, table.integers.len(), write_row).await?;
         }
-        put(Line::Sha256(hex(&digest)), &mut digest)?;
+        let last_line = ExportLine::Sha256(checksum(&digest));
+        write_line(output, &mut digest, &last_line)?;
         self.database.commit().await?;
-        Ok(out.flush().map(|()| rows)?)
+        output.flush()?;
+        Ok(row_count)
     }
 
-    async fn is_unused(&mut self) -> anyhow::Result<bool> {
-        let any =
-            "SELECT name FROM clusters UNION ALL SELECT rollout FROM runs UNION ALL SELECT id FROM attempts LIMIT 1";
-        Ok(self.database.value::<String>(Sql::new(any)).await?.is_none())
-    }
-
-    /// All of it or nothing, into a store that leads and has nothing yet. It takes on the id of the one exported.
+    // HANDOVER: src/cli/state.rs calls `import_from`, and gives `Failure::Usage` for `ImportError::Invalid`.
     pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<ImportSummary> {
-        self.begin().await?;
-        match self.import_within(input, now).await {
-            Ok(imported) => Ok(self.end().await.map(|()| imported)?),
-            Err(error) => {
-                self.database.roll_back().await.ok();
-                Err(error)
-            }
-        }
+        self.import_from(input, now).await.map_err(|error| match error {
+            ImportError::Invalid(invalid) => invalid.into(),
+            other => other.into(),
+        })
     }
 
-    async fn import_within(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<ImportSummary> {
-        ensure!(
-            self.is_unused().await?,
-            InvalidImport("the store is in use, and is never overwritten; name a new one".into())
-        );
-        if self.database.is_shared() {
-            self.database.script("SET LOCAL idle_in_transaction_session_timeout = '5min'").await?;
-        }
-        let export = Export::open(input)?;
-        let made_at = export.made_at;
-        self.clear(&TABLES).await?;
-        let count = if export.format == FORMAT {
-            self.read_rows(export).await?
+    /// Imports the whole export or nothing. This connection must be the leader of an unused store.
+    ///
+    /// The store takes the id of the exported store.
+    pub async fn import_from(&mut self, input: impl BufRead, now: Timestamp) -> Result<ImportSummary, ImportError> {
+        self.begin_write().await?;
+        let result = self.import_in_transaction(input, now).await;
+        if result.is_ok() {
+            self.commit_write().await?;
         } else {
-            self.read_earlier_rows(export).await?
-        };
-        let readable = async { self.state_within().await.and(self.totals().await).and(self.id().await) }.await;
-        readable.map_err(|_| InvalidImport("it is of a store with a record that cannot be read".into()))?;
-        let is_paused = time_after(made_at, FRESH_FOR) < now;
-        if is_paused {
-            let reason = format!("restored from a backup of {made_at:.0}, which lacks any later command");
-            let note = serde_json::to_string(&Note { by: "fleetup".into(), at: now, reason: Some(reason) })?;
-            let pause =
-                "INSERT INTO meta VALUES ('paused', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
-            self.database.execute(Sql::new(pause).bind(note)).await?;
+            _ = self.database.roll_back().await;
         }
-        Ok(ImportSummary { rows: count, is_paused })
+        result
     }
 
-    async fn clear(&mut self, tables: &[Table]) -> anyhow::Result<()> {
+    async fn import_in_transaction(
+        &mut self,
+        input: impl BufRead,
+        now: Timestamp,
+    ) -> Result<ImportSummary, ImportError> {
+        if !self.is_unused().await? {
+            return Err(InvalidImport::StoreInUse.into());
+        }
+        if self.database.is_shared() {
+            // The transaction is idle while it waits for input, or for an earlier format to be migrated.
+            self.database.execute_script("SET LOCAL idle_in_transaction_session_timeout = '5min'").await?;
+        }
+        let export = ExportReader::open(input)?;
+        let exported_at = export.exported_at;
+        self.clear_tables(&TABLES).await?;
+        let rows = if export.format == CURRENT_FORMAT {
+            self.import_rows(export).await?
+        } else {
+            self.migrate_and_import_rows(export).await?
+        };
+        if self.check_records().await.is_err() {
+            return Err(InvalidImport::UnreadableRecord.into());
+        }
+        let is_paused = time_after(exported_at, MAX_AGE_WITHOUT_PAUSE) < now;
+        if is_paused {
+            let reason = format!("restored from a backup of {exported_at:.0}, which lacks any later command");
+            let note = Note { by: "fleetup".into(), at: now, reason: Some(reason) };
+            let note = serde_json::to_string(&note).map_err(StoreError::from)?;
+            self.database.execute(upsert_meta("paused", note)).await?;
+        }
+        Ok(ImportSummary { rows, is_paused })
+    }
+
+    async fn is_unused(&mut self) -> Result<bool, StoreError> {
+        let any_row =
+            "SELECT name FROM clusters UNION ALL SELECT rollout FROM runs UNION ALL SELECT id FROM attempts LIMIT 1";
+        Ok(self.database.fetch_scalar::<String>(Statement::new(any_row)).await?.is_none())
+    }
+
+    /// Reads everything that a daemon reads when it starts.
+    async fn check_records(&mut self) -> Result<(), StoreError> {
+        self.state_in_transaction().await?;
+        self.totals().await?;
+        self.id().await?;
+        Ok(())
+    }
+
+    async fn clear_tables(&mut self, tables: &[ExportedTable]) -> Result<(), StoreError> {
         for table in tables {
-            self.database.script(format!("DELETE FROM {}", table.name)).await?;
+            self.database.execute_script(format!("DELETE FROM {}", table.name)).await?;
         }
         Ok(())
     }
 
-    /// Into a store of the export's format. Returns how many rows there were.
-    async fn read_rows(&mut self, export: Export<impl BufRead>) -> anyhow::Result<u64> {
-        let Export { tables, mut digest, lines, .. } = export;
-        let mut count = 0;
-        let mut is_whole = false;
-        let mut filling = &tables[0];
-        let mut rows = Vec::new();
-        for (number, text) in (2..).zip(lines) {
-            let text = text.with_context(|| damaged(number))?;
-            match serde_json::from_str(&text).ok().filter(|_| !is_whole) {
-                Some(Line::Row(name, row)) => {
-                    let table = tables.iter().find(|it| it.name == name && it.takes(&row));
-                    let table = table.ok_or_else(|| damaged(number))?;
-                    if table.name != filling.name || rows.len() == ROWS_AT_ONCE {
-                        self.fill(std::mem::replace(&mut filling, table), std::mem::take(&mut rows)).await?;
+    /// Inserts the export's rows into this store, which has the export's format. Returns the number of rows.
+    async fn import_rows(&mut self, export: ExportReader<impl BufRead>) -> Result<u64, ImportError> {
+        let ExportReader { tables, mut digest, lines, .. } = export;
+        let mut row_count = 0;
+        let mut has_checksum = false;
+        let mut batch_table = &tables[0];
+        let mut batch = Vec::new();
+        for (line, text) in (2..).zip(lines) {
+            let text = text.map_err(|cause| InvalidImport::UnreadableLine { line, cause })?;
+            // The checksum must be the last line.
+            if has_checksum {
+                return Err(InvalidImport::MalformedLine(line).into());
+            }
+            match serde_json::from_str(&text) {
+                Ok(ExportLine::Row(name, row)) => {
+                    let table = tables.iter().find(|table| table.name == name && table.accepts(&row));
+                    let table = table.ok_or(InvalidImport::MalformedLine(line))?;
+                    if table.name != batch_table.name || batch.len() == BATCH_ROWS {
+                        self.insert_rows(batch_table, std::mem::take(&mut batch)).await?;
+                        batch_table = table;
                     }
-                    rows.push(row);
-                    count += 1;
+                    batch.push(row);
+                    row_count += 1;
                 }
-                Some(Line::Sha256(sum)) => {
-                    ensure!(sum == hex(&digest), InvalidImport("the export does not match its checksum".into()));
-                    is_whole = true;
-                }
-                _ => bail!(damaged(number)),
+                Ok(ExportLine::Sha256(expected)) if expected == checksum(&digest) => has_checksum = true,
+                Ok(ExportLine::Sha256(_)) => return Err(InvalidImport::ChecksumMismatch.into()),
+                Ok(ExportLine::Header { .. }) | Err(_) => return Err(InvalidImport::MalformedLine(line).into()),
             }
             digest.update(&text);
         }
-        ensure!(is_whole, cut_short());
-        self.fill(filling, rows).await?;
-        Ok(count)
-    }
-
-    /// The rows go into a temporary store of their own format, so that they are migrated as those of any store are.
-    async fn read_earlier_rows(&mut self, export: Export<impl BufRead>) -> anyhow::Result<u64> {
-        let folder = tempfile::tempdir().context("cannot make a temporary folder to migrate the export in")?;
-        let mut earlier = Self::connect(&Location::Folder(StateFolder::new(folder.path())), Mode::Write).await?;
-        earlier.migrate_to(export.format).await?;
-        earlier.begin().await?;
-        earlier.clear(export.tables).await?;
-        let count = earlier.read_rows(export).await?;
-        earlier.end().await?;
-        earlier.migrate().await?;
-        for table in &TABLES {
-            self.copy_table(&mut earlier, table).await?;
+        if !has_checksum {
+            return Err(InvalidImport::Truncated.into());
         }
-        earlier.close().await?;
-        Ok(count)
+        self.insert_rows(batch_table, batch).await?;
+        Ok(row_count)
     }
 
-    /// From a SQLite store, a batch at a time, since history may not fit into memory.
-    async fn copy_table(&mut self, source: &mut Self, table: &Table) -> anyhow::Result<()> {
-        let (columns, name) = (table.columns(), table.name);
-        let select = format!("SELECT rowid, {columns} FROM {name} WHERE rowid > $1 ORDER BY 1 LIMIT {ROWS_AT_ONCE}");
-        let mut last = Cell::Number(i64::MIN);
+    /// Imports an export of an earlier format through a temporary store, so that the usual migrations convert its rows.
+    async fn migrate_and_import_rows(&mut self, export: ExportReader<impl BufRead>) -> Result<u64, ImportError> {
+        let folder = tempfile::tempdir().map_err(ImportError::TemporaryFolder)?;
+        let mut temporary = Self::connect(&Location::Folder(StateFolder::new(folder.path())), OpenMode::Write).await?;
+        temporary.migrate_to(export.format).await?;
+        temporary.begin_write().await?;
+        temporary.clear_tables(export.tables).await?;
+        let row_count = temporary.import_rows(export).await?;
+        temporary.commit_write().await?;
+        temporary.migrate().await?;
+        for table in &TABLES {
+            self.copy_table(&mut temporary, table).await?;
+        }
+        temporary.close().await?;
+        Ok(row_count)
+    }
+
+    /// Copies a table from a SQLite store, a batch at a time, because the history may not fit into memory.
+    async fn copy_table(&mut self, source: &mut Self, table: &ExportedTable) -> Result<(), StoreError> {
+        let select = format!(
+            "SELECT rowid, {} FROM {} WHERE rowid > $1 ORDER BY 1 LIMIT {BATCH_ROWS}",
+            table.columns(),
+            table.name
+        );
+        let mut last_rowid = SqlValue::Integer(i64::MIN);
         loop {
-            let mut rows = Vec::new();
-            let batch = Sql::new(&select).bind(last.clone());
-            let take = |mut row: Vec<Cell>| {
-                last = row.remove(0);
-                rows.push(row);
-                anyhow::Ok(())
+            let mut batch = Vec::new();
+            let next_batch = Statement::new(&select).bind(last_rowid.clone());
+            let collect_row = |mut row: SqlRow| {
+                last_rowid = row.remove(0);
+                batch.push(row);
+                Ok::<_, StoreError>(())
             };
-            source.database.scan(batch, table.numbers.len() + 1, take).await?;
-            if rows.is_empty() {
+            source.database.for_each_row(next_batch, table.integers.len() + 1, collect_row).await?;
+            if batch.is_empty() {
                 return Ok(());
             }
-            self.fill(table, rows).await?;
+            self.insert_rows(table, batch).await?;
         }
     }
 
-    async fn fill(&mut self, table: &Table, rows: Vec<Vec<Cell>>) -> anyhow::Result<()> {
-        for insert in Sql::for_rows(&format!("INSERT INTO {} ({}) {{rows}}", table.name, table.columns()), rows) {
+    async fn insert_rows(&mut self, table: &ExportedTable, rows: Vec<SqlRow>) -> Result<(), StoreError> {
+        let template = format!("INSERT INTO {} ({}) {{rows}}", table.name, table.columns());
+        for insert in Statement::for_rows(&template, rows) {
             self.database.execute(insert).await?;
         }
         Ok(())

@@ -1,4 +1,7 @@
-//! Steering that does not come through the actors: rows for a shared store's leader, and commands with no daemon.
+//! Steering commands that do not reach the actors directly.
+//!
+//! A standby replica or the CLI queues a command in the table `commands`, and the leader applies it and writes a reply.
+//! When no daemon runs, the CLI applies the command to the store itself.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -6,19 +9,24 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Store, StoreError,
-    election::{CandidateKind, NOW},
-    sql::Sql,
+    election::{CandidateKind, NOW_MILLIS},
+    statement::Statement,
 };
 use crate::domain::{
     reconcile::ClusterReconciler,
     steering::{Command, CommandPlan, Receipt, Refusal},
 };
 
-/// Longer than a failover. A command that nobody has taken by then is never obeyed.
+/// Longer than a failover. A command that no leader has taken by then is never applied.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How often the leader checks for commands, and a sender for its reply.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// `None` if it is not known to be stored. Any command can be given again.
+/// How long a command's row is kept after it expires.
+const EXPIRED_COMMAND_RETENTION: Duration = Duration::from_secs(60);
+
+/// The result of a command, or `None` if it is unknown whether the command was stored. Any command is safe to repeat.
 pub type CommandReply = Option<Result<Receipt, Refusal>>;
 
 /// The id of a command's row.
@@ -26,90 +34,99 @@ pub type CommandReply = Option<Result<Receipt, Refusal>>;
 pub struct CommandId(String);
 
 impl Store {
-    /// Leaves a command for the leader. Anyone may.
+    /// Queues a command for the leader. This connection need not be the leader.
     pub async fn submit_command(&mut self, command: &Command) -> Result<CommandId, StoreError> {
-        let insert =
-            Sql::new(format!("INSERT INTO commands VALUES ($1, {NOW} + {}, 0, $2, NULL)", COMMAND_TIMEOUT.as_millis()));
         let id = uuid::Uuid::new_v4().to_string();
-        self.database.execute(insert.bind(&*id).bind(serde_json::to_string(command)?)).await.map(|_| CommandId(id))
+        let timeout = COMMAND_TIMEOUT.as_millis();
+        let insert = Statement::new(format!("INSERT INTO commands VALUES ($1, {NOW_MILLIS} + {timeout}, 0, $2, NULL)"));
+        self.database.execute(insert.bind(id.as_str()).bind(serde_json::to_string(command)?)).await?;
+        Ok(CommandId(id))
     }
 
-    /// `None` until the leader has answered.
-    pub async fn command_reply(&mut self, CommandId(id): &CommandId) -> Result<Option<CommandReply>, StoreError> {
-        let select = Sql::new("SELECT answer FROM commands WHERE id = $1").bind(&**id);
-        Ok(self.database.value::<String>(select).await?.map(|answer| serde_json::from_str(&answer)).transpose()?)
+    /// Returns `None` until the leader has replied to the command.
+    pub async fn command_reply(&mut self, id: &CommandId) -> Result<Option<CommandReply>, StoreError> {
+        let select = Statement::new("SELECT answer FROM commands WHERE id = $1").bind(id.0.as_str());
+        let Some(reply) = self.database.fetch_scalar::<String>(select).await? else { return Ok(None) };
+        Ok(Some(serde_json::from_str(&reply)?))
     }
 
-    /// The oldest command that waits. It is marked first, so that no later leader obeys it again.
+    /// Returns the oldest pending command. It is marked as taken first, so that no later leader applies it again.
     pub async fn take_command(&mut self) -> Result<Option<(CommandId, Command)>, StoreError> {
-        let select =
-            format!("SELECT id, body FROM commands WHERE taken = 0 AND expires > {NOW} ORDER BY expires LIMIT 1");
-        let Some((id, body)) = self.database.rows::<(String, String)>(Sql::new(select)).await?.pop() else {
+        let select = format!(
+            "SELECT id, body FROM commands WHERE taken = 0 AND expires > {NOW_MILLIS} ORDER BY expires LIMIT 1"
+        );
+        let Some((id, body)) = self.database.fetch_all::<(String, String)>(Statement::new(select)).await?.pop() else {
             return Ok(None);
         };
-        let take = Sql::new("UPDATE commands SET taken = 1 WHERE id = $1").bind(&*id);
-        self.write(vec![take, Sql::new(format!("DELETE FROM commands WHERE expires < {NOW} - 60000"))]).await?;
+        let mark_taken = Statement::new("UPDATE commands SET taken = 1 WHERE id = $1").bind(id.as_str());
+        let retention = EXPIRED_COMMAND_RETENTION.as_millis();
+        let delete_expired = Statement::new(format!("DELETE FROM commands WHERE expires < {NOW_MILLIS} - {retention}"));
+        self.write(vec![mark_taken, delete_expired]).await?;
         match serde_json::from_str(&body) {
             Ok(command) => Ok(Some((CommandId(id), command))),
             Err(error) => {
-                let refusal = Refusal::Usage(format!("the leader does not know this command; is it older? ({error})"));
-                self.write_command_reply(CommandId(id), Some(Err(refusal))).await.map(|()| None)
+                let message = format!("the leader does not know this command, and may be an older fleetup ({error})");
+                self.write_command_reply(CommandId(id), Some(Err(Refusal::Usage(message)))).await?;
+                Ok(None)
             }
         }
     }
 
-    pub async fn write_command_reply(
-        &mut self,
-        CommandId(id): CommandId,
-        answer: CommandReply,
-    ) -> Result<(), StoreError> {
-        let update = Sql::new("UPDATE commands SET answer = $1 WHERE id = $2");
-        self.write(vec![update.bind(serde_json::to_string(&answer)?).bind(id)]).await.map(drop)
+    pub async fn write_command_reply(&mut self, id: CommandId, reply: CommandReply) -> Result<(), StoreError> {
+        let update = Statement::new("UPDATE commands SET answer = $1 WHERE id = $2");
+        self.write(vec![update.bind(serde_json::to_string(&reply)?).bind(id.0)]).await?;
+        Ok(())
     }
 
-    /// For a leader whose actors do not run.
+    /// Applies a command directly to the store. This is for a leader whose actors are not running.
     pub async fn apply_command(&mut self, command: &Command) -> Result<Result<Receipt, Refusal>, StoreError> {
         let state = self.state().await?;
         let CommandPlan { mut changes, upgrades, message } = match command.plan(&state) {
-            Ok(steered) => steered,
+            Ok(plan) => plan,
             Err(refusal) => return Ok(Err(refusal)),
         };
         let mut reconcilers = HashMap::new();
-        for (id, occasion) in &upgrades {
+        for (id, stamp) in &upgrades {
             let restore = || ClusterReconciler::new(id.cluster.clone(), state.for_cluster(&id.cluster));
             let reconciler = reconcilers.entry(&id.cluster).or_insert_with(restore);
-            changes.extend(reconciler.steer(command, id, *occasion, command.note.at).unwrap_or_default());
+            changes.extend(reconciler.steer(command, id, *stamp, command.note.at).unwrap_or_default());
         }
-        self.commit(&[&changes]).await?.into_iter().collect::<Result<(), _>>()?;
+        for result in self.commit(&[&changes]).await? {
+            result?;
+        }
         Ok(command.receipt(message, upgrades.into_iter().map(|(id, _)| id).collect()))
     }
 
-    /// What was asked while nobody led, such as a pause, comes before anything is resumed.
+    /// Applies the commands that were queued while there was no leader.
+    ///
+    /// A new leader calls this first, so that a pause takes effect before any upgrade resumes.
     pub async fn apply_pending_commands(&mut self) -> Result<(), StoreError> {
-        while self.database.is_shared()
-            && let Some((slip, command)) = self.take_command().await?
-        {
-            let answer = self.apply_command(&command).await?;
-            self.write_command_reply(slip, Some(answer)).await?;
+        if !self.database.is_shared() {
+            return Ok(());
+        }
+        while let Some((id, command)) = self.take_command().await? {
+            let result = self.apply_command(&command).await?;
+            self.write_command_reply(id, Some(result)).await?;
         }
         Ok(())
     }
 
-    /// For the CLI: the leader obeys it, and with no leader this store does.
+    /// Runs a command for the CLI. The leader applies it, and if there is no leader, this connection does.
     pub async fn steer(&mut self, command: &Command) -> Result<CommandReply, StoreError> {
         if !self.database.is_shared() {
             return self.apply_command(command).await.map(Some);
         }
-        let (slip, began) = (self.submit_command(command).await?, Instant::now());
-        while began.elapsed() < COMMAND_TIMEOUT {
+        let id = self.submit_command(command).await?;
+        let submitted_at = Instant::now();
+        while submitted_at.elapsed() < COMMAND_TIMEOUT {
             if self.try_acquire_leadership(CandidateKind::Cli).await? {
                 self.apply_pending_commands().await?;
                 self.resign().await?;
             }
-            match self.command_reply(&slip).await? {
-                Some(answer) => return Ok(answer),
-                None => sleep(POLL_INTERVAL).await,
+            if let Some(reply) = self.command_reply(&id).await? {
+                return Ok(reply);
             }
+            sleep(POLL_INTERVAL).await;
         }
         Ok(None)
     }

@@ -1,130 +1,159 @@
-//! Who may write. For a folder, its lock decides. For a shared store, one row does, which expires on the database's clock.
+//! Leader election, and the write transactions that it fences.
 //!
-//! A lock in the database would not do: a frozen process keeps its connection, and so would keep the lock.
+//! In a state folder, the process that holds the folder's lock is the leader. In a shared store, the one row of the
+//! table `leader` decides, and expires by the database's clock. A lock in the database would not work: a frozen process
+//! keeps its connection, and so would keep the lock.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{
-    FORMAT, Store, StoreError,
-    sql::{BEGIN_SHARED, Sql},
-};
+use super::{CURRENT_FORMAT, Store, StoreError, database::BEGIN_POSTGRES, statement::Statement, upsert_meta};
 
-/// The format that brought the row.
-pub(super) const SINCE_FORMAT: i64 = 4;
+/// The format that added the table `leader`.
+pub(super) const FIRST_FORMAT_WITH_LEADER: i64 = 4;
 
-const TERM: Duration = Duration::from_secs(10);
-const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// How long the leader row stays valid after a renewal.
+const LEADERSHIP_DURATION: Duration = Duration::from_secs(10);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A leader stops this long before its row expires, in case its clock runs slow.
-const MARGIN: Duration = Duration::from_secs(1);
+const EXPIRY_MARGIN: Duration = Duration::from_secs(1);
 
-/// In milliseconds. Only a shared store is asked.
-pub(super) const NOW: &str = "(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::BIGINT";
+/// How long a replica with an older fleet file leaves an expired row to the other replicas.
+const BEHIND_DELAY: Duration = Duration::from_secs(2);
 
-/// Who asks for the lead.
+/// The size of the test write in [`Store::check_free_space`].
+const FREE_SPACE_BYTES: usize = 256 << 10;
+
+/// SQL for the database's clock, in milliseconds since the epoch. It works only on PostgreSQL.
+pub(super) const NOW_MILLIS: &str = "(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::BIGINT";
+
+/// The kind of process that asks to become the leader.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CandidateKind {
-    /// A daemon. It also takes the lead from one that is behind.
+    /// A daemon whose fleet file is current. It also takes over from a leader that is `Behind`.
     Current,
-    /// A daemon with an older fleet file. It lets the others go first.
+    /// A daemon with an older fleet file. It lets the other candidates go first.
     Behind,
-    /// The CLI, for a moment.
+    /// The CLI, which is the leader for one command.
     Cli,
 }
 
+/// This connection's claim on the leader row.
 #[derive(Clone, Copy)]
-pub(super) struct Tenure {
+pub(super) struct Leadership {
+    /// The fencing token. Each change of leader increments it.
     epoch: i64,
-    /// When the last renewal that landed was sent.
-    renewed: Instant,
-    /// When the open transaction was, whose renewal lands with it.
-    begun: Instant,
+    /// When the last committed renewal was sent.
+    renewed_at: Instant,
+    /// When the open transaction began. Its renewal counts once the transaction commits.
+    transaction_began_at: Instant,
 }
 
 impl Store {
-    /// True if this store may write now.
-    pub async fn try_acquire_leadership(&mut self, bid: CandidateKind) -> Result<bool, StoreError> {
+    /// Tries once to become the leader, and returns whether this connection may write now.
+    pub async fn try_acquire_leadership(&mut self, candidate: CandidateKind) -> Result<bool, StoreError> {
         if !self.database.is_shared() {
             return Ok(true);
         }
-        let (format, sent) = (self.format().await?, Instant::now());
-        let is_free = match bid {
-            CandidateKind::Current => format!("expires <= {NOW} OR behind = 1"),
-            CandidateKind::Behind => format!("expires + 2000 <= {NOW}"),
-            CandidateKind::Cli => format!("expires <= {NOW}"),
+        let format_before = self.format().await?;
+        let sent_at = Instant::now();
+        let is_available = match candidate {
+            CandidateKind::Current => format!("expires <= {NOW_MILLIS} OR behind = 1"),
+            CandidateKind::Behind => format!("expires + {} <= {NOW_MILLIS}", BEHIND_DELAY.as_millis()),
+            CandidateKind::Cli => format!("expires <= {NOW_MILLIS}"),
         };
-        let (term, behind) = (TERM.as_millis(), u8::from(bid == CandidateKind::Behind));
+        let duration = LEADERSHIP_DURATION.as_millis();
+        let behind = u8::from(candidate == CandidateKind::Behind);
         let claim = format!(
-            "UPDATE leader SET epoch = epoch + 1, expires = {NOW} + {term}, behind = {behind} WHERE {is_free} RETURNING epoch"
+            "UPDATE leader SET epoch = epoch + 1, expires = {NOW_MILLIS} + {duration}, behind = {behind}
+             WHERE {is_available} RETURNING epoch"
         );
-        let Some(epoch) = self.database.value(Sql::new(claim)).await? else { return Ok(false) };
-        self.tenure = Some(Tenure { epoch, renewed: sent, begun: sent });
-        if format.max(self.format().await?) < FORMAT {
+        let Some(epoch) = self.database.fetch_scalar(Statement::new(claim)).await? else { return Ok(false) };
+        self.leadership = Some(Leadership { epoch, renewed_at: sent_at, transaction_began_at: sent_at });
+        // The previous leader may have migrated the store since the format was first read.
+        if format_before.max(self.format().await?) < CURRENT_FORMAT {
             self.migrate().await?;
         }
         Ok(true)
     }
 
-    /// The leader's fleet file is in force, so nobody may take the lead from it any more.
+    /// Records that the leader's fleet file is in force, so that no other replica takes over for having a newer file.
     pub async fn mark_leader_current(&mut self) -> Result<(), StoreError> {
-        self.write(vec![Sql::new("UPDATE leader SET behind = 0")]).await.map(drop)
+        self.write(vec![Statement::new("UPDATE leader SET behind = 0")]).await?;
+        Ok(())
     }
 
-    /// Until when nobody else can lead. `None` is for ever.
-    pub(super) fn leads_until(&self) -> Option<Instant> {
-        self.tenure.map(|tenure| tenure.renewed + TERM - MARGIN)
+    /// The time until which no other replica can become the leader. `None` in a state folder, where there is no limit.
+    pub(super) fn leadership_deadline(&self) -> Option<Instant> {
+        self.leadership.map(|leadership| leadership.renewed_at + LEADERSHIP_DURATION - EXPIRY_MARGIN)
     }
 
-    pub(super) fn renewal_due(&self) -> Option<Instant> {
-        self.tenure.map(|tenure| tenure.renewed + RENEW_EVERY)
+    pub(super) fn next_renewal_at(&self) -> Option<Instant> {
+        self.leadership.map(|leadership| leadership.renewed_at + RENEW_INTERVAL)
+    }
+
+    /// Every write transaction renews the leader row, so an empty transaction is a renewal.
+    pub(super) async fn renew_leadership(&mut self) -> Result<(), StoreError> {
+        self.write(Vec::new()).await?;
+        Ok(())
     }
 
     pub(super) async fn resign(&mut self) -> Result<(), StoreError> {
-        let Some(Tenure { epoch, .. }) = self.tenure.take() else { return Ok(()) };
-        let resign = Sql::new(format!("UPDATE leader SET expires = LEAST(expires, {NOW}) WHERE epoch = $1"));
-        self.database.execute(resign.bind(epoch)).await.map(drop)
+        let Some(Leadership { epoch, .. }) = self.leadership.take() else { return Ok(()) };
+        let expire = format!("UPDATE leader SET expires = LEAST(expires, {NOW_MILLIS}) WHERE epoch = $1");
+        self.database.execute(Statement::new(expire).bind(epoch)).await?;
+        Ok(())
     }
 
-    /// Every write begins here. Renewing the row also locks it, so no other epoch can begin before the commit.
-    pub(super) async fn begin(&mut self) -> Result<(), StoreError> {
+    /// Begins a transaction as the leader. Renewing the leader row also locks it, so the leader cannot change before
+    /// the commit.
+    pub(super) async fn begin_write(&mut self) -> Result<(), StoreError> {
         if !self.database.is_shared() {
-            return self.database.begin("BEGIN IMMEDIATE").await.map(drop);
+            self.database.begin("BEGIN IMMEDIATE").await?;
+            return Ok(());
         }
-        let tenure = self.tenure.as_mut().ok_or(StoreError::NotLeader)?;
-        let (epoch, term) = (tenure.epoch, TERM.as_millis());
-        tenure.begun = Instant::now();
-        let renew = format!("UPDATE leader SET expires = {NOW} + {term} WHERE epoch = {epoch} AND expires > {NOW}");
-        if self.database.begin(format!("{BEGIN_SHARED}; {renew}")).await? == 0 {
-            self.tenure = None;
+        let leadership = self.leadership.as_mut().ok_or(StoreError::NotLeader)?;
+        leadership.transaction_began_at = Instant::now();
+        let epoch = leadership.epoch;
+        let duration = LEADERSHIP_DURATION.as_millis();
+        let renew = format!(
+            "UPDATE leader SET expires = {NOW_MILLIS} + {duration} WHERE epoch = {epoch} AND expires > {NOW_MILLIS}"
+        );
+        let renewed_rows = self.database.begin(format!("{BEGIN_POSTGRES}; {renew}")).await?;
+        if renewed_rows == 0 {
+            self.leadership = None;
             self.database.roll_back().await?;
             return Err(StoreError::NotLeader);
         }
         Ok(())
     }
 
-    pub(super) async fn end(&mut self) -> Result<(), StoreError> {
+    pub(super) async fn commit_write(&mut self) -> Result<(), StoreError> {
         self.database.commit().await?;
-        self.tenure.iter_mut().for_each(|tenure| tenure.renewed = tenure.begun);
+        if let Some(leadership) = &mut self.leadership {
+            leadership.renewed_at = leadership.transaction_began_at;
+        }
         Ok(())
     }
 
-    /// Runs the statements as one transaction, and returns how many rows they changed.
-    pub(super) async fn write(&mut self, statements: Vec<Sql>) -> Result<u64, StoreError> {
-        self.begin().await?;
+    /// Runs the statements as one transaction of the leader, and returns how many rows they changed.
+    pub(super) async fn write(&mut self, statements: Vec<Statement>) -> Result<u64, StoreError> {
+        self.begin_write().await?;
         let mut changed = 0;
         for statement in statements {
             changed += self.database.execute(statement).await?;
         }
-        self.end().await.map(|()| changed)
+        self.commit_write().await?;
+        Ok(changed)
     }
 
-    /// After a failure: a disk with room for one more page is still full.
+    /// Writes and deletes a large row. After a failure, a small write could succeed on a disk that is still full.
     pub async fn check_free_space(&mut self) -> Result<(), StoreError> {
-        let filler: String = std::iter::repeat_with(fastrand::alphanumeric).take(256 << 10).collect();
-        let fill = "INSERT INTO meta VALUES ('room', $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
-        self.write(vec![Sql::new(fill).bind(filler)]).await?;
-        self.write(vec![Sql::new("DELETE FROM meta WHERE name = 'room'")]).await.map(drop)
+        let filler: String = std::iter::repeat_with(fastrand::alphanumeric).take(FREE_SPACE_BYTES).collect();
+        self.write(vec![upsert_meta("room", filler)]).await?;
+        self.write(vec![Statement::new("DELETE FROM meta WHERE name = 'room'")]).await?;
+        Ok(())
     }
 }

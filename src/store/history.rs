@@ -1,81 +1,98 @@
-//! Reading the past: attempts, versions seen and events.
+//! Reads the history: attempts, observed versions and events. Each is a log table whose rows are numbered by `seq`.
 
 use serde::de::DeserializeOwned;
 
-use super::{Store, StoreError, sql::Sql};
+use super::{Store, StoreError, statement::Statement};
 use crate::api::history::{EventPage, EventQuery, History, HistoryList, HistoryQuery, NumberedEvent, page_size};
 
-fn select(log: HistoryList, filter: &EventQuery) -> Sql {
-    let columns = [("cluster", &filter.cluster), ("rollout", &filter.rollout), ("kind", &filter.kind)];
-    let given = columns.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?)));
-    let all = Sql::new(format!("SELECT seq, body FROM {log} WHERE TRUE"));
-    given.fold(all, |sql, (column, value)| sql.then(&format!(" AND {column} = "), value))
+/// Selects the rows of `table` that have the cluster, rollout and kind in `filter`. More conditions can be appended.
+fn select_matching(table: HistoryList, filter: &EventQuery) -> Statement {
+    let mut select = Statement::new(format!("SELECT seq, body FROM {table} WHERE TRUE"));
+    for (column, value) in [("cluster", &filter.cluster), ("rollout", &filter.rollout), ("kind", &filter.kind)] {
+        if let Some(value) = value {
+            select = select.push_bind(&format!(" AND {column} = "), value.as_str());
+        }
+    }
+    select
 }
 
 impl Store {
-    pub(super) async fn rows<T: DeserializeOwned>(&mut self, sql: Sql) -> Result<Vec<(i64, T)>, StoreError> {
-        let rows: Vec<(i64, String)> = self.database.rows(sql).await?;
+    /// Runs a statement that selects `seq` and `body`, and parses each body.
+    pub(super) async fn fetch_log_rows<T: DeserializeOwned>(
+        &mut self,
+        select: Statement,
+    ) -> Result<Vec<(i64, T)>, StoreError> {
+        let rows: Vec<(i64, String)> = self.database.fetch_all(select).await?;
         rows.into_iter().map(|(seq, body)| Ok((seq, serde_json::from_str(&body)?))).collect()
     }
 
-    /// The newest first, and the `before` of the next page if there is one.
-    async fn page<T: DeserializeOwned>(
+    /// One page of rows, newest first, and the `before` of the next page if there are more rows.
+    async fn fetch_page<T: DeserializeOwned>(
         &mut self,
-        log: HistoryList,
+        table: HistoryList,
         filter: &EventQuery,
     ) -> Result<(Vec<(i64, T)>, Option<i64>), StoreError> {
-        let (before, size) = (filter.before.unwrap_or(i64::MAX), page_size(filter.limit));
-        let query = select(log, filter).then(" AND seq < ", before);
-        let mut rows = self.rows(query.then(" ORDER BY seq DESC LIMIT ", i64::from(size) + 1)).await?;
+        let size = page_size(filter.limit);
+        let select = select_matching(table, filter)
+            .push_bind(" AND seq < ", filter.before.unwrap_or(i64::MAX))
+            .push_bind(" ORDER BY seq DESC LIMIT ", i64::from(size) + 1);
+        let mut rows = self.fetch_log_rows(select).await?;
         let has_more = rows.len() > usize::from(size);
         rows.truncate(size.into());
-        let next = rows.last().map(|(seq, _)| *seq).filter(|_| has_more);
+        let next = if has_more { rows.last().map(|(seq, _)| *seq) } else { None };
         Ok((rows, next))
     }
 
-    async fn part<T: DeserializeOwned>(
+    /// The latest entries of one list, oldest first. Sets `next` if the query asks for only this list.
+    async fn fetch_history_list<T: DeserializeOwned>(
         &mut self,
-        log: HistoryList,
+        list: HistoryList,
         query: &HistoryQuery,
         next: &mut Option<i64>,
     ) -> Result<Vec<T>, StoreError> {
-        if query.only.is_some_and(|only| only != log) {
+        if query.only.is_some_and(|only| only != list) {
             return Ok(Vec::new());
         }
         let HistoryQuery { cluster, rollout, limit, before, only } = query.clone();
-        let (rows, following) = self.page(log, &EventQuery { cluster, rollout, kind: None, limit, before }).await?;
-        *next = only.and(following);
-        Ok(rows.into_iter().rev().map(|(_, row)| row).collect())
+        let filter = EventQuery { cluster, rollout, kind: None, limit, before };
+        let (rows, next_page) = self.fetch_page(list, &filter).await?;
+        if only.is_some() {
+            *next = next_page;
+        }
+        Ok(rows.into_iter().rev().map(|(_, entry)| entry).collect())
     }
 
     pub async fn history(&mut self, query: &HistoryQuery) -> Result<History, StoreError> {
         let mut next = None;
-        Ok(History {
-            attempts: self.part(HistoryList::Attempts, query, &mut next).await?,
-            versions: self.part(HistoryList::Versions, query, &mut next).await?,
-            events: self.part(HistoryList::Events, query, &mut next).await?,
-            next,
-        })
+        let attempts = self.fetch_history_list(HistoryList::Attempts, query, &mut next).await?;
+        let versions = self.fetch_history_list(HistoryList::Versions, query, &mut next).await?;
+        let events = self.fetch_history_list(HistoryList::Events, query, &mut next).await?;
+        Ok(History { attempts, versions, events, next })
     }
 
+    /// One page of events, newest first.
     pub async fn events(&mut self, filter: &EventQuery) -> Result<EventPage, StoreError> {
-        let (rows, next) = self.page(HistoryList::Events, filter).await?;
+        let (rows, next) = self.fetch_page(HistoryList::Events, filter).await?;
         Ok(EventPage { events: rows.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect(), next })
     }
 
+    /// The `seq` of the newest event, or 0 if there are no events.
     pub async fn last_event_seq(&mut self) -> Result<i64, StoreError> {
-        Ok(self.database.value(Sql::new("SELECT MAX(seq) FROM events")).await?.unwrap_or(0))
+        Ok(self.database.fetch_scalar(Statement::new("SELECT MAX(seq) FROM events")).await?.unwrap_or(0))
     }
 
-    /// The oldest first, from `after` up to and with `until`.
+    /// The events with `after < seq <= until`, oldest first.
     pub async fn events_between(
         &mut self,
         filter: &EventQuery,
         after: i64,
         until: i64,
     ) -> Result<Vec<NumberedEvent>, StoreError> {
-        let query = select(HistoryList::Events, filter).then(" AND seq > ", after).then(" AND seq <= ", until);
-        let query = query.then(" ORDER BY seq LIMIT ", until - after);
-        Ok(self.rows(query).await?.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect())
+        let select = select_matching(HistoryList::Events, filter)
+            .push_bind(" AND seq > ", after)
+            .push_bind(" AND seq <= ", until)
+            .push_bind(" ORDER BY seq LIMIT ", until - after);
+        let rows = self.fetch_log_rows(select).await?;
+        Ok(rows.into_iter().map(|(seq, event)| NumberedEvent { seq, event }).collect())
     }
 }

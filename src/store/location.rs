@@ -1,4 +1,4 @@
-//! Where the store is: in a folder on this machine, or in a database that daemons share.
+//! Where the store is: in a folder on this machine, or in a PostgreSQL database that replicas share.
 
 use std::{fmt, path::Path, str::FromStr, sync::Arc};
 
@@ -12,8 +12,9 @@ use sqlx::{
 use super::folder::{FolderLock, LockError, StateFolder};
 use crate::domain::types::names::is_loopback_host;
 
-/// The driver would log any other with its value, and carry on: a slip in `sslmode` would mean no verification.
-const PARAMETERS: [&str; 12] = [
+/// The parameters that a URL may have. sqlx would log any other with its value and continue, so a misspelled `sslmode`
+/// would turn off certificate verification.
+const URL_PARAMETERS: [&str; 12] = [
     "sslmode",
     "sslrootcert",
     "sslcert",
@@ -28,75 +29,107 @@ const PARAMETERS: [&str; 12] = [
     "options",
 ];
 
+/// The value of `--state`. It is displayed without credentials.
 #[derive(Clone)]
 pub enum Location {
     Folder(StateFolder),
     Postgres(Arc<PgConnectOptions>),
 }
 
+/// Why a text is not a store's location. No message quotes the text, which may hold a password.
+#[derive(Debug, thiserror::Error)]
+pub enum LocationError {
+    #[error("give a folder, or a URL such as postgres://user:password@host/database with the password percent-encoded")]
+    NotFolderOrUrl,
+    #[error("the database URL has an unknown parameter; use only {}", URL_PARAMETERS.join(", "))]
+    UnknownParameter,
+    #[error(
+        "the database URL has an invalid port, hostaddr or sslmode; \
+         sslmode must be disable, allow, prefer, require, verify-ca or verify-full"
+    )]
+    InvalidParameter,
+}
+
 impl Location {
-    fn is_url(text: &str) -> bool {
-        text.contains("://") || text.starts_with("postgres:") || text.starts_with("postgresql:")
-    }
-
     pub fn folder(&self) -> Option<&StateFolder> {
-        if let Self::Folder(folder) = self { Some(folder) } else { None }
+        match self {
+            Self::Folder(folder) => Some(folder),
+            Self::Postgres(_) => None,
+        }
     }
 
-    /// What a writer takes before it opens a folder's store.
+    /// Locks a state folder, as a writer must before it opens the store. A shared store has no such lock.
     pub async fn lock(&self) -> Result<Option<FolderLock>, LockError> {
-        futures::future::OptionFuture::from(self.folder().map(StateFolder::lock)).await.transpose()
+        match self.folder() {
+            Some(folder) => folder.lock().await.map(Some),
+            None => Ok(None),
+        }
     }
 
+    /// Whether the store is in PostgreSQL, where several replicas can share it.
     pub fn is_shared(&self) -> bool {
         self.folder().is_none()
     }
 }
 
-impl FromStr for Location {
-    /// It never quotes the text, which may hold a password.
-    type Err = String;
+/// Whether `text` is a folder's path, rather than a database's address in any notation, right or wrong.
+fn is_folder_path(text: &str) -> bool {
+    let is_url = text.contains("://") || text.starts_with("postgres:") || text.starts_with("postgresql:");
+    // libpq's keyword notation would become a folder with the password in its name.
+    let has_libpq_keywords = ["host=", "dbname=", "password="].iter().any(|keyword| text.contains(keyword));
+    // A URL without its scheme, or an unset variable, must not create a store in an unintended folder.
+    let is_url_without_scheme = text.split('/').next().is_some_and(|first| first.contains([':', '@']));
+    !is_url && !has_libpq_keywords && !is_url_without_scheme && !text.trim().is_empty()
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        // libpq's other notation would become a folder with the password in its name.
-        let is_keywords = ["host=", "dbname=", "password="].iter().any(|key| text.contains(key));
-        // An unset variable, or a URL without its scheme, must not make a store somewhere else.
-        let is_address = text.split('/').next().is_some_and(|first| first.contains([':', '@']));
-        if !Self::is_url(text) && !is_keywords && !is_address && !text.trim().is_empty() {
+/// An unescaped `/`, `?` or `#` in a password would move the rest of the password into a part that is printed.
+fn is_valid_postgres_url(url: &Url) -> bool {
+    matches!(url.scheme(), "postgres" | "postgresql")
+        && url.has_authority()
+        && url.fragment().is_none()
+        && !url.path().contains('@')
+        && url.query_pairs().all(|(key, _)| !key.contains('@'))
+}
+
+/// The `sslmode` to use. A database on another machine is verified unless the user has chosen a mode.
+fn ssl_mode(url: &Url, options: &PgConnectOptions) -> PgSslMode {
+    let has_parameter = |name: &str| url.query_pairs().any(|(key, _)| key == name);
+    let has_mode =
+        has_parameter("sslmode") || std::env::var("PGSSLMODE").is_ok_and(|mode| mode.parse::<PgSslMode>().is_ok());
+    let has_root_certificate = has_parameter("sslrootcert") || std::env::var_os("PGSSLROOTCERT").is_some();
+    let host = options.get_host();
+    let is_on_this_machine = options.get_socket().is_some() || host.starts_with('/') || is_loopback_host(host);
+    if !has_mode && !is_on_this_machine {
+        return PgSslMode::VerifyFull;
+    }
+    match options.get_ssl_mode() {
+        // libpq does the same. sqlx would leave the root certificate unused.
+        PgSslMode::Require if has_root_certificate => PgSslMode::VerifyCa,
+        mode => mode,
+    }
+}
+
+impl FromStr for Location {
+    type Err = LocationError;
+
+    fn from_str(text: &str) -> Result<Self, LocationError> {
+        if is_folder_path(text) {
             return Ok(Self::Folder(StateFolder::new(Path::new(text))));
         }
-        // With a bare `/`, `?` or `#` in a password, the rest of it would be taken for something that we print.
-        let is_sound = |url: &Url| {
-            matches!(url.scheme(), "postgres" | "postgresql")
-                && url.has_authority()
-                && url.fragment().is_none()
-                && !url.path().contains('@')
-                && url.query_pairs().all(|(key, _)| !key.contains('@'))
-        };
-        let url = Url::parse(text.trim()).ok().filter(is_sound).ok_or(
-            "give a folder, or a URL such as postgres://user:password@host/database with the password percent-encoded",
-        )?;
-        if url.query_pairs().any(|(key, _)| !PARAMETERS.contains(&&*key)) {
-            return Err(format!("the URL has a parameter that is none of {}", PARAMETERS.join(", ")));
+        let url = Url::parse(text.trim()).ok().filter(is_valid_postgres_url).ok_or(LocationError::NotFolderOrUrl)?;
+        if url.query_pairs().any(|(key, _)| !URL_PARAMETERS.contains(&&*key)) {
+            return Err(LocationError::UnknownParameter);
         }
-        let options =
-            PgConnectOptions::from_url(&url).map_err(|_| "the URL's port or hostaddr is not valid, or its sslmode is none of disable, allow, prefer, require, verify-ca and verify-full")?;
-        let has_mode = url.query_pairs().any(|(key, _)| key == "sslmode")
-            || std::env::var("PGSSLMODE").is_ok_and(|mode| mode.parse::<PgSslMode>().is_ok());
-        let is_here = options.get_socket().is_some()
-            || options.get_host().starts_with('/')
-            || is_loopback_host(options.get_host());
-        let has_authority =
-            url.query_pairs().any(|(key, _)| key == "sslrootcert") || std::env::var_os("PGSSLROOTCERT").is_some();
-        let options = match options.get_ssl_mode() {
-            _ if !has_mode && !is_here => options.ssl_mode(PgSslMode::VerifyFull),
-            // As libpq does. sqlx would leave the authority unused.
-            PgSslMode::Require if has_authority => options.ssl_mode(PgSslMode::VerifyCa),
-            _ => options,
-        };
-        let name = options.get_application_name().unwrap_or("fleetup").to_owned();
-        // PgBouncer refuses a connection that sets extra_float_digits.
-        let options = options.application_name(&name).extra_float_digits(None).disable_statement_logging();
+        // sqlx's error is dropped, because it quotes the value.
+        let options = PgConnectOptions::from_url(&url).map_err(|_| LocationError::InvalidParameter)?;
+        let ssl_mode = ssl_mode(&url, &options);
+        let application_name = options.get_application_name().unwrap_or("fleetup").to_owned();
+        let options = options
+            .ssl_mode(ssl_mode)
+            .application_name(&application_name)
+            // PgBouncer refuses a connection that sets extra_float_digits.
+            .extra_float_digits(None)
+            .disable_statement_logging();
         Ok(Self::Postgres(Arc::new(options)))
     }
 }
@@ -130,7 +163,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_database_on_another_machine_is_verified_unless_the_url_says_otherwise() {
+    fn a_database_on_another_machine_is_verified_unless_the_url_sets_sslmode() {
         for (text, expected) in [
             ("postgres://db.example.com/fleet", "VerifyFull"),
             ("postgres://localhost/fleet?host=10.0.0.5", "VerifyFull"),
@@ -161,7 +194,7 @@ mod tests {
             "me:s3cret@db/fleet",
             "",
         ] {
-            assert!(!shown(text).unwrap_err().contains("s3cret"), "{text}");
+            assert!(!shown(text).unwrap_err().to_string().contains("s3cret"), "{text}");
         }
     }
 }

@@ -1,7 +1,7 @@
-//! A leader's one way to the store. It keeps order, shares syncs, and tells followers of each commit.
+//! The leader's only access to the store. It keeps commits in order, batches them, and notifies subscribers.
 //!
-//! Followers hear from the journal rather than from whoever committed, so an actor's death cannot hide a commit.
-//! It ends with the first error: whether that commit landed is unknown, so all that rests on it has to start anew.
+//! Subscribers are notified by the writer, not by the actor that committed, so an actor's crash cannot hide a commit.
+//! The writer stops at its first error: whether that commit was stored is unknown, so the actors must be rebuilt.
 
 use std::sync::Arc;
 
@@ -24,51 +24,57 @@ use crate::domain::{
     },
 };
 
-/// Bounds how long one commit can keep another waiting.
-const MAX_BATCH: usize = 256;
+/// The most requests in one batch. This bounds how long one commit can delay another.
+const MAX_BATCH_SIZE: usize = 256;
 
+/// The changes of one batch, sent to each subscriber after they are stored.
 #[derive(Clone, Message)]
 #[rtype("()")]
 pub struct Committed(pub Arc<[Change]>);
 
-type Reply<T> = oneshot::Sender<Result<T, StoreError>>;
+type ReplySender<T> = oneshot::Sender<Result<T, StoreError>>;
 
-type Errand = Box<dyn for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<(), StoreError>> + Send>;
+type StoreFn = Box<dyn for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<(), StoreError>> + Send>;
 
-/// Until when it leads, where `None` is for ever; or why it has ended.
-type Standing = Result<Option<Instant>, StoreError>;
+/// The deadline of the leadership, which is `None` if it never expires; or the error that stopped the writer.
+type WriterStatus = Result<Option<Instant>, StoreError>;
 
-enum Job {
-    Commit(Vec<Change>, Reply<()>),
-    Follow(Recipient<Committed>, Reply<State>),
-    FollowTotals(Recipient<Committed>, Reply<(State, Vec<ResultCount>)>),
-    State(Option<ClusterName>, Reply<State>),
-    IdentitiesAt(String, Reply<Option<IdentityHistory>>),
-    Other(Errand),
-    Close(Reply<()>),
+enum WriterRequest {
+    Commit(Vec<Change>, ReplySender<()>),
+    Subscribe(Recipient<Committed>, ReplySender<State>),
+    SubscribeWithTotals(Recipient<Committed>, ReplySender<(State, Vec<ResultCount>)>),
+    State(Option<ClusterName>, ReplySender<State>),
+    IdentitiesAt(String, ReplySender<Option<IdentityHistory>>),
+    WithStore(StoreFn),
+    Close(ReplySender<()>),
 }
 
+/// A handle to the task that owns the leader's connection.
 #[derive(Clone)]
 pub struct StoreWriter {
     id: StoreId,
     is_shared: bool,
-    /// Unbounded, so that a commit has its place in the order at once. Writers wait for their commits, which bounds it.
-    jobs: mpsc::UnboundedSender<Job>,
-    standing: watch::Receiver<Standing>,
+    /// Unbounded, so that a commit takes its position in the order at once. Callers await their commits, which limits
+    /// the length of the queue.
+    requests: mpsc::UnboundedSender<WriterRequest>,
+    status: watch::Receiver<WriterStatus>,
 }
 
 impl StoreWriter {
-    /// Takes a store that leads. The future does the work.
+    /// Takes a connection that is the leader. Returns the handle, and the task for the caller to spawn.
     pub async fn new(mut store: Store) -> Result<(Self, impl Future<Output = ()>), StoreError> {
-        let (id, state, is_shared) = (store.id().await?, store.state().await?, store.database.is_shared());
-        store.write(Vec::new()).await?;
-        let ((jobs, queue), (publish, standing)) = (mpsc::unbounded_channel(), watch::channel(Ok(store.leads_until())));
-        let work = async move {
-            let writer = Writer { store, state, followers: Vec::new(), publish: &publish };
-            let ended = writer.serve(queue).await;
-            publish.send_replace(ended.and(Err(StoreError::Unavailable))).ok();
+        let id = store.id().await?;
+        let state = store.state().await?;
+        let is_shared = store.database.is_shared();
+        store.renew_leadership().await?;
+        let (requests, queue) = mpsc::unbounded_channel();
+        let (status_sender, status) = watch::channel(Ok(store.leadership_deadline()));
+        let task = async move {
+            let task = WriterTask { store, state, subscribers: Vec::new(), status: &status_sender };
+            let reason = task.run(queue).await.err().unwrap_or(StoreError::Unavailable);
+            _ = status_sender.send_replace(Err(reason));
         };
-        Ok((Self { id, is_shared, jobs, standing }, work))
+        Ok((Self { id, is_shared, requests, status }, task))
     }
 
     pub fn id(&self) -> &StoreId {
@@ -79,146 +85,189 @@ impl StoreWriter {
         self.is_shared
     }
 
-    /// Whether clusters may be written to. It reads the clock, so it is right at once in a process that was frozen.
+    /// Whether this replica may write to clusters. It reads the clock, so it is correct right after a process freeze.
     pub fn is_leader(&self) -> bool {
-        !self.jobs.is_closed()
-            && self.standing.borrow().as_ref().is_ok_and(|until| until.is_none_or(|until| Instant::now() < until))
+        if self.requests.is_closed() {
+            return false;
+        }
+        match *self.status.borrow() {
+            Ok(deadline) => deadline.is_none_or(|deadline| Instant::now() < deadline),
+            Err(_) => false,
+        }
     }
 
-    /// Waits until it leads no more, and says why.
+    /// Waits until this replica is no longer the leader, and returns the reason.
     pub async fn leadership_lost(&self) -> StoreError {
-        let mut standing = self.standing.clone();
+        let mut status = self.status.clone();
         loop {
-            let until = match standing.borrow_and_update().clone() {
-                Ok(until) => until,
+            let deadline = match status.borrow_and_update().clone() {
+                Ok(deadline) => deadline,
                 Err(error) => return error,
             };
             tokio::select! {
                 biased;
-                changed = standing.changed() => if changed.is_err() { return StoreError::Unavailable },
-                Some(()) = OptionFuture::from(until.map(sleep_until)) => {
-                    return StoreError::Database("the lead could not be renewed in time".into());
-                }
+                changed = status.changed() => if changed.is_err() { return StoreError::Unavailable },
+                Some(()) = OptionFuture::from(deadline.map(sleep_until)) => return StoreError::LeadershipExpired,
             }
         }
     }
 
-    fn ask<T, F: FnOnce(Reply<T>) -> Job>(&self, job: F) -> impl Future<Output = Result<T, StoreError>> + use<T, F> {
-        let (reply, answer) = oneshot::channel();
-        self.jobs.send(job(reply)).ok();
-        async { answer.await.unwrap_or(Err(StoreError::Unavailable)) }
+    /// Queues a request at once, and returns a future of its reply.
+    fn request<T, F: FnOnce(ReplySender<T>) -> WriterRequest>(
+        &self,
+        build: F,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T, F> {
+        let (sender, reply) = oneshot::channel();
+        _ = self.requests.send(build(sender));
+        async { reply.await.unwrap_or(Err(StoreError::Unavailable)) }
     }
 
-    /// Queues a transition now, whether or not the future is awaited. With no changes, it waits for earlier ones.
+    /// Queues a transition now, whether or not the future is awaited. An empty transition waits for earlier commits.
     pub fn commit(&self, changes: Vec<Change>) -> impl Future<Output = Result<(), StoreError>> + use<> {
-        self.ask(|reply| Job::Commit(changes, reply))
+        self.request(|reply| WriterRequest::Commit(changes, reply))
     }
 
-    /// The present; `follower` then gets every later commit.
-    pub fn subscribe(&self, follower: Recipient<Committed>) -> impl Future<Output = Result<State, StoreError>> + use<> {
-        self.ask(|reply| Job::Follow(follower, reply))
+    /// Returns the current state. `subscriber` then receives every later commit.
+    pub fn subscribe(
+        &self,
+        subscriber: Recipient<Committed>,
+    ) -> impl Future<Output = Result<State, StoreError>> + use<> {
+        self.request(|reply| WriterRequest::Subscribe(subscriber, reply))
     }
 
-    /// The whole present, or one cluster's part of it.
+    /// Like [`Self::subscribe`], but also returns the totals as of the same commit.
+    pub async fn subscribe_with_totals(
+        &self,
+        subscriber: Recipient<Committed>,
+    ) -> Result<(State, Vec<ResultCount>), StoreError> {
+        self.request(|reply| WriterRequest::SubscribeWithTotals(subscriber, reply)).await
+    }
+
+    /// The current state of the whole fleet, or of one cluster.
     pub async fn state(&self, cluster: Option<ClusterName>) -> Result<State, StoreError> {
-        self.ask(|reply| Job::State(cluster, reply)).await
+        self.request(|reply| WriterRequest::State(cluster, reply)).await
     }
 
     /// See [`State::identities_at`].
     pub async fn identities_at(&self, address: String) -> Result<Option<IdentityHistory>, StoreError> {
-        self.ask(|reply| Job::IdentitiesAt(address, reply)).await
+        self.request(|reply| WriterRequest::IdentitiesAt(address, reply)).await
     }
 
-    /// Runs short work on the store, between two commits.
+    /// Runs short `work` on the leader's connection, between two commits. An error in `work` stops the writer.
     pub async fn with_store<T: Send + 'static>(
         &self,
         work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.ask(|reply| {
-            Job::Other(Box::new(|store| Box::pin(async { work(store).await.map(|it| drop(reply.send(Ok(it)))) })))
+        self.request(|reply| {
+            WriterRequest::WithStore(Box::new(|store| {
+                Box::pin(async {
+                    let output = work(store).await?;
+                    _ = reply.send(Ok(output));
+                    Ok(())
+                })
+            }))
         })
         .await
     }
 
-    /// As [`Self::subscribe`], with the totals of that same moment.
-    pub async fn subscribe_with_totals(
-        &self,
-        follower: Recipient<Committed>,
-    ) -> Result<(State, Vec<ResultCount>), StoreError> {
-        self.ask(|reply| Job::FollowTotals(follower, reply)).await
-    }
-
-    /// Finishes what is queued, and closes the store.
+    /// Finishes the queued requests, and closes the store.
     pub async fn close(&self) -> Result<(), StoreError> {
-        self.ask(Job::Close).await
+        self.request(WriterRequest::Close).await
     }
 }
 
-struct Writer<'a> {
+/// The task behind a [`StoreWriter`].
+struct WriterTask<'a> {
     store: Store,
-    /// As stored. Its records are shared with every actor that asks for them.
+    /// A copy of the stored state. Its records are shared with every actor that asks for them.
     state: State,
-    followers: Vec<Recipient<Committed>>,
-    publish: &'a watch::Sender<Standing>,
+    subscribers: Vec<Recipient<Committed>>,
+    status: &'a watch::Sender<WriterStatus>,
 }
 
-impl Writer<'_> {
-    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Job>) -> Result<(), StoreError> {
-        let (mut jobs, mut commits) = (Vec::new(), Vec::new());
+impl WriterTask<'_> {
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<WriterRequest>) -> Result<(), StoreError> {
+        let mut requests = Vec::new();
+        let mut commits = Vec::new();
         loop {
             tokio::select! {
                 biased;
-                Some(()) = OptionFuture::from(self.store.renewal_due().map(sleep_until)) => {
-                    self.store.write(Vec::new()).await?;
+                Some(()) = OptionFuture::from(self.store.next_renewal_at().map(sleep_until)) => {
+                    self.store.renew_leadership().await?;
                 }
-                count = queue.recv_many(&mut jobs, MAX_BATCH) => if count == 0 { return self.store.close().await },
+                count = queue.recv_many(&mut requests, MAX_BATCH_SIZE) => {
+                    if count == 0 {
+                        return self.store.close().await;
+                    }
+                }
             }
-            for job in jobs.drain(..) {
-                if !matches!(job, Job::Commit(..)) {
-                    self.commit(std::mem::take(&mut commits)).await?;
+            for request in requests.drain(..) {
+                // Consecutive commits form one batch. Any other request must see the commits that came before it.
+                if !matches!(request, WriterRequest::Commit(..)) {
+                    self.commit_batch(std::mem::take(&mut commits)).await?;
                 }
-                match job {
-                    Job::Commit(changes, reply) => commits.push((changes, reply)),
-                    Job::Follow(follower, reply) => {
-                        self.followers.push(follower);
-                        reply.send(Ok(self.state.clone())).ok();
+                match request {
+                    WriterRequest::Commit(changes, reply) => commits.push((changes, reply)),
+                    WriterRequest::Subscribe(subscriber, reply) => {
+                        self.subscribers.push(subscriber);
+                        _ = reply.send(Ok(self.state.clone()));
                     }
-                    Job::FollowTotals(follower, reply) => {
-                        self.followers.push(follower);
-                        reply.send(Ok((self.state.clone(), self.store.totals().await?))).ok();
+                    WriterRequest::SubscribeWithTotals(subscriber, reply) => {
+                        self.subscribers.push(subscriber);
+                        let totals = self.store.totals().await?;
+                        _ = reply.send(Ok((self.state.clone(), totals)));
                     }
-                    Job::State(None, reply) => drop(reply.send(Ok(self.state.clone()))),
-                    Job::State(Some(cluster), reply) => drop(reply.send(Ok(self.state.for_cluster(&cluster)))),
-                    Job::IdentitiesAt(address, reply) => drop(reply.send(Ok(self.state.identities_at(&address)))),
-                    Job::Other(errand) => errand(&mut self.store).await?,
-                    Job::Close(reply) => {
-                        reply.send(self.store.close().await).ok();
+                    WriterRequest::State(None, reply) => _ = reply.send(Ok(self.state.clone())),
+                    WriterRequest::State(Some(cluster), reply) => _ = reply.send(Ok(self.state.for_cluster(&cluster))),
+                    WriterRequest::IdentitiesAt(address, reply) => {
+                        _ = reply.send(Ok(self.state.identities_at(&address)))
+                    }
+                    WriterRequest::WithStore(work) => work(&mut self.store).await?,
+                    WriterRequest::Close(reply) => {
+                        _ = reply.send(self.store.close().await);
                         return Ok(());
                     }
                 }
             }
-            self.commit(std::mem::take(&mut commits)).await?;
+            self.commit_batch(std::mem::take(&mut commits)).await?;
         }
     }
 
-    async fn commit(&mut self, commits: Vec<(Vec<Change>, Reply<()>)>) -> Result<(), StoreError> {
+    /// Stores the commits, publishes the leadership's new deadline, notifies the subscribers, and then replies.
+    async fn commit_batch(&mut self, commits: Vec<(Vec<Change>, ReplySender<()>)>) -> Result<(), StoreError> {
         let transitions: Vec<_> = commits.iter().map(|(changes, _)| changes.as_slice()).collect();
         let is_empty = transitions.iter().all(|changes| changes.is_empty());
         let results = if is_empty { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
-        let until = self.store.leads_until();
-        self.publish.send_if_modified(|standing| std::mem::replace(standing, Ok(until)).ok() != Some(until));
-        let (mut landed, mut replies) = (Vec::new(), Vec::new());
+        self.publish_deadline();
+        let mut stored = Vec::new();
+        let mut replies = Vec::new();
         for ((changes, reply), result) in commits.into_iter().zip(results) {
-            landed.extend(changes.into_iter().filter(|_| result.is_ok()));
+            if result.is_ok() {
+                stored.extend(changes);
+            }
             replies.push((reply, result));
         }
-        if !landed.is_empty() {
-            landed.iter().for_each(|change| self.state.apply(change));
-            let committed = Committed(landed.into());
-            self.followers.retain(Recipient::connected);
-            self.followers.iter().for_each(|follower| follower.do_send(committed.clone()));
+        if !stored.is_empty() {
+            for change in &stored {
+                self.state.apply(change);
+            }
+            let committed = Committed(stored.into());
+            self.subscribers.retain(Recipient::connected);
+            for subscriber in &self.subscribers {
+                subscriber.do_send(committed.clone());
+            }
         }
-        replies.into_iter().for_each(|(reply, result)| drop(reply.send(result)));
+        for (reply, result) in replies {
+            _ = reply.send(result);
+        }
         Ok(())
+    }
+
+    fn publish_deadline(&self) {
+        let deadline = self.store.leadership_deadline();
+        self.status.send_if_modified(|status| {
+            let previous = std::mem::replace(status, Ok(deadline));
+            previous.ok() != Some(deadline)
+        });
     }
 }

@@ -1,5 +1,6 @@
-//! Upgrades and runs as they are stored. The names here are the format: add fields, each with a default, and never
-//! rename one. The domain's own types can then change freely.
+//! Upgrades and runs as they are stored. These types are separate so that the domain's types can change freely.
+//!
+//! The serialized names are the store's format. Give each new field a default, and never change a serialized name.
 
 mod attempt;
 mod run;
@@ -7,7 +8,7 @@ mod upgrade;
 
 pub(super) use self::{run::RunRecord, upgrade::UpgradeRecord};
 
-/// Keeps rows short.
+/// For `skip_serializing_if`, which keeps rows short.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -20,6 +20,7 @@ use crate::domain::{
     },
 };
 
+/// The `body` of a row in the table `runs`.
 #[derive(Serialize, Deserialize)]
 pub struct RunRecord {
     rollout: RolloutName,
@@ -28,11 +29,12 @@ pub struct RunRecord {
     driver: String,
     #[serde(default)]
     other_drivers: Vec<String>,
-    #[serde(default)]
-    nature: Capabilities,
-    settings: String,
-    #[serde(default)]
-    edition: String,
+    #[serde(rename = "nature", default)]
+    capabilities: Capabilities,
+    #[serde(rename = "settings")]
+    settings_hash: String,
+    #[serde(rename = "edition", default)]
+    run_key: String,
     created_at: Timestamp,
     listed: bool,
     paused_in_file: Option<Timestamp>,
@@ -41,12 +43,13 @@ pub struct RunRecord {
     removed_guards: Option<RemovedGuardsRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     renamed_to: Option<RolloutName>,
-    course: CourseRecord,
+    #[serde(rename = "course")]
+    direction: DirectionRecord,
     #[serde(default, skip_serializing_if = "is_default")]
     rollback_to: Option<Version>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    rollback_now: bool,
-    /// It was halted or rolling back when it was aborted.
+    #[serde(rename = "rollback_now", default, skip_serializing_if = "is_default")]
+    rollback_ignores_schedule: bool,
+    /// Whether the run was halted or rolling back when it was aborted.
     #[serde(default, skip_serializing_if = "is_default")]
     aborted_as_bad: bool,
     exempt: Option<String>,
@@ -68,17 +71,19 @@ struct RemovedGuardsRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-enum CourseRecord {
+enum DirectionRecord {
     Forward,
     Aborted(Note),
-    Back(Note),
+    #[serde(rename = "Back")]
+    RollingBack(Note),
 }
 
 #[derive(Serialize, Deserialize)]
 struct BadRunRecord {
     number: RunNumber,
     version: Version,
-    edition: String,
+    #[serde(rename = "edition")]
+    run_key: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,13 +102,14 @@ struct WaveRecord {
     #[serde(default)]
     has_begun_soak: bool,
     soaked: Duration,
-    #[serde(default)]
-    stops: StopsRecord,
+    #[serde(rename = "stops", default)]
+    hops: HopsRecord,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct StopsRecord {
-    at: Option<Version>,
+struct HopsRecord {
+    #[serde(rename = "at")]
+    current: Option<Version>,
     passed: Vec<Version>,
     waived: Vec<Version>,
     untried: Option<Version>,
@@ -125,11 +131,11 @@ impl From<WaveState> for WaveRecord {
             soak,
             has_begun_soak,
             soaked,
-            hops: stops,
+            hops,
         } = wave;
-        let stops = {
-            let WaveHops { current: at, passed, waived, untried, left_at } = stops;
-            StopsRecord { at, passed, waived, untried, left_at }
+        let hops = {
+            let WaveHops { current, passed, waived, untried, left_at } = hops;
+            HopsRecord { current, passed, waived, untried, left_at }
         };
         let lacks_canary = Some(lacks_canary);
         Self {
@@ -145,7 +151,7 @@ impl From<WaveState> for WaveRecord {
             soak,
             has_begun_soak,
             soaked,
-            stops,
+            hops,
         }
     }
 }
@@ -165,15 +171,15 @@ impl From<WaveRecord> for WaveState {
             soak,
             has_begun_soak,
             soaked,
-            stops,
+            hops,
         } = record;
-        let stops = {
-            let StopsRecord { at, passed, waived, untried, left_at } = stops;
-            WaveHops { current: at, passed, waived, untried, left_at }
+        let hops = {
+            let HopsRecord { current, passed, waived, untried, left_at } = hops;
+            WaveHops { current, passed, waived, untried, left_at }
         };
-        // A record of format 4 has these two only in its phase and its wait.
+        // A record of format 4 lacks `lacks_canary` and `has_begun_soak`, so they are derived from its wait and phase.
         let waits_for_canary = wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
-        let lacks_canary = lacks_canary.unwrap_or(waits_for_canary && stops.untried.is_none());
+        let lacks_canary = lacks_canary.unwrap_or(waits_for_canary && hops.untried.is_none());
         let has_begun_soak = has_begun_soak || phase == WavePhase::Soaking;
         Self {
             name,
@@ -188,18 +194,18 @@ impl From<WaveRecord> for WaveState {
             soak,
             has_begun_soak,
             soaked,
-            hops: stops,
+            hops,
         }
     }
 }
 
 impl From<&Run> for RunRecord {
     fn from(run: &Run) -> Self {
-        let (course, rollback_to, rollback_now) = match run.direction() {
-            Direction::Forward => (CourseRecord::Forward, None, false),
-            Direction::Aborted(note) => (CourseRecord::Aborted(note), None, false),
-            Direction::RollingBack(RunRollback { note, to, ignores_schedule: is_now }) => {
-                (CourseRecord::Back(note), to, is_now)
+        let (direction, rollback_to, rollback_ignores_schedule) = match run.direction() {
+            Direction::Forward => (DirectionRecord::Forward, None, false),
+            Direction::Aborted(note) => (DirectionRecord::Aborted(note), None, false),
+            Direction::RollingBack(RunRollback { note, to, ignores_schedule }) => {
+                (DirectionRecord::RollingBack(note), to, ignores_schedule)
             }
         };
         let EarlierRuns { bad, unfinished } = run.earlier.clone();
@@ -209,9 +215,9 @@ impl From<&Run> for RunRecord {
             version: run.version.clone(),
             driver: run.driver.clone(),
             other_drivers: run.other_drivers.clone(),
-            nature: run.capabilities,
-            settings: run.settings_hash.clone(),
-            edition: run.run_key.clone(),
+            capabilities: run.capabilities,
+            settings_hash: run.settings_hash.clone(),
+            run_key: run.run_key.clone(),
             created_at: run.created_at,
             listed: run.listed,
             paused_in_file: run.paused_in_file,
@@ -221,9 +227,9 @@ impl From<&Run> for RunRecord {
                 .clone()
                 .map(|RemovedGuards { since, message }| RemovedGuardsRecord { since, message }),
             renamed_to: run.renamed_to.clone(),
-            course,
+            direction,
             rollback_to,
-            rollback_now,
+            rollback_ignores_schedule,
             aborted_as_bad: matches!(run.state(), RunState::Aborted { is_bad: true, .. }),
             exempt: run.exempt.clone(),
             phase: run.phase(),
@@ -232,7 +238,7 @@ impl From<&Run> for RunRecord {
             waves: run.waves.iter().cloned().map(WaveRecord::from).collect(),
             bad_runs: bad
                 .into_iter()
-                .map(|BadRun { number, version, run_key: edition }| BadRunRecord { number, version, edition })
+                .map(|BadRun { number, version, run_key }| BadRunRecord { number, version, run_key })
                 .collect(),
             unfinished_runs: unfinished,
         }
@@ -240,15 +246,15 @@ impl From<&Run> for RunRecord {
 }
 
 fn forward_state(phase: RunPhase, wait: Option<Wait>) -> RunState {
-    RunState::Forward(match (phase, wait) {
-        (RunPhase::Superseded, _) => return RunState::Superseded,
-        (RunPhase::Halted, Some(wait)) if wait.reason == Reason::FailedBefore => return RunState::FailedBefore(wait),
-        (RunPhase::Halted, Some(wait)) => ForwardStatus::Halted(wait),
-        (RunPhase::Paused, Some(wait)) => ForwardStatus::Paused(wait),
-        (RunPhase::Completed, wait) => ForwardStatus::Completed(wait),
-        (RunPhase::Incomplete, wait) => ForwardStatus::Incomplete(wait),
-        (_, wait) => ForwardStatus::Progressing(wait),
-    })
+    match (phase, wait) {
+        (RunPhase::Superseded, _) => RunState::Superseded,
+        (RunPhase::Halted, Some(wait)) if wait.reason == Reason::FailedBefore => RunState::FailedBefore(wait),
+        (RunPhase::Halted, Some(wait)) => RunState::Forward(ForwardStatus::Halted(wait)),
+        (RunPhase::Paused, Some(wait)) => RunState::Forward(ForwardStatus::Paused(wait)),
+        (RunPhase::Completed, wait) => RunState::Forward(ForwardStatus::Completed(wait)),
+        (RunPhase::Incomplete, wait) => RunState::Forward(ForwardStatus::Incomplete(wait)),
+        (_, wait) => RunState::Forward(ForwardStatus::Progressing(wait)),
+    }
 }
 
 fn rollback_status(phase: RunPhase, wait: Option<Wait>) -> RollbackStatus {
@@ -262,11 +268,11 @@ fn rollback_status(phase: RunPhase, wait: Option<Wait>) -> RollbackStatus {
 
 impl From<RunRecord> for Run {
     fn from(record: RunRecord) -> Self {
-        let state = match record.course {
-            CourseRecord::Forward => forward_state(record.phase, record.wait),
-            CourseRecord::Aborted(note) => RunState::Aborted { note, is_bad: record.aborted_as_bad },
-            CourseRecord::Back(note) => RunState::RollingBack(
-                RunRollback { note, to: record.rollback_to, ignores_schedule: record.rollback_now },
+        let state = match record.direction {
+            DirectionRecord::Forward => forward_state(record.phase, record.wait),
+            DirectionRecord::Aborted(note) => RunState::Aborted { note, is_bad: record.aborted_as_bad },
+            DirectionRecord::RollingBack(note) => RunState::RollingBack(
+                RunRollback { note, to: record.rollback_to, ignores_schedule: record.rollback_ignores_schedule },
                 rollback_status(record.phase, record.wait),
             ),
         };
@@ -274,9 +280,9 @@ impl From<RunRecord> for Run {
         run.number = record.number;
         run.driver = record.driver;
         run.other_drivers = record.other_drivers;
-        run.capabilities = record.nature;
-        run.settings_hash = record.settings;
-        run.run_key = record.edition;
+        run.capabilities = record.capabilities;
+        run.settings_hash = record.settings_hash;
+        run.run_key = record.run_key;
         run.listed = record.listed;
         run.paused_in_file = record.paused_in_file;
         run.paused = record.paused;
@@ -286,10 +292,10 @@ impl From<RunRecord> for Run {
         run.exempt = record.exempt;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
-        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, edition }| BadRun {
+        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key }| BadRun {
             number,
             version,
-            run_key: edition,
+            run_key,
         });
         run.earlier = EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs };
         run.restored(state)

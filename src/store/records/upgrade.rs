@@ -26,6 +26,7 @@ use crate::domain::{
     },
 };
 
+/// The `body` of a row in the table `upgrades`.
 #[derive(Serialize, Deserialize)]
 pub struct UpgradeRecord {
     id: UpgradeId,
@@ -34,61 +35,67 @@ pub struct UpgradeRecord {
     listed: bool,
     wave: WaveName,
     phase: Phase,
-    /// The fault, if there is one, comes first.
+    /// If the attempt has a fault or the rollback has a cause, that wait comes first.
     waits: Vec<Wait>,
     from: Option<Version>,
     to: Version,
-    #[serde(default)]
-    ladder: LadderRecord,
+    #[serde(rename = "ladder", default)]
+    path: UpgradePathRecord,
     running: Option<Version>,
     held: Option<String>,
-    #[serde(default)]
-    state: Option<String>,
+    #[serde(rename = "state", default)]
+    driver_state: Option<String>,
     #[serde(default)]
     warnings: Vec<String>,
     #[serde(default)]
     was_delayed: bool,
     fingerprint: String,
-    settings: String,
+    #[serde(rename = "settings")]
+    settings_hash: String,
     retry: Option<RetryRecord>,
     #[serde(default, skip_serializing_if = "is_default")]
     rerun: bool,
-    recalled: Option<RollbackRecord>,
+    #[serde(rename = "recalled")]
+    rollback: Option<RollbackRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     next_rollback: Option<RollbackRecord>,
-    /// The stage at which a failed attempt is to be taken up again.
-    owed: Option<AttemptStage>,
+    /// The stage at which a failed attempt resumes, to mark its target as failed or to roll the target back.
+    #[serde(rename = "owed")]
+    follow_up_stage: Option<AttemptStage>,
     #[serde(default, skip_serializing_if = "is_default")]
     failure_accepted: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     stuck_for: Duration,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     health: Option<HealthRecord>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    legacy: Option<OrphanState>,
+    #[serde(rename = "legacy", default, skip_serializing_if = "Option::is_none")]
+    orphan: Option<OrphanState>,
     attempt: Option<AttemptRecord>,
-    last_move: Option<MoveRecord>,
-    last_result: Option<ResultRecord>,
+    #[serde(rename = "last_move")]
+    last_change: Option<VersionChangeRecord>,
+    last_result: Option<LastResultRecord>,
     rollback_failed: bool,
-    /// A record of format 4 has none.
+    /// Missing in a record of format 4.
     #[serde(default)]
     earlier_versions: Option<Vec<Version>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     unlisted_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     target_uid: Option<Arc<str>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    manager: Option<Box<ManagementCluster>>,
+    #[serde(rename = "manager", default, skip_serializing_if = "Option::is_none")]
+    management_cluster: Option<Box<ManagementCluster>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     held_by: Option<AttemptRecord>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct LadderRecord {
+struct UpgradePathRecord {
     origin: Option<Version>,
     passed: Vec<Version>,
-    ahead: Vec<Version>,
-    is_at_stop: bool,
+    #[serde(rename = "ahead")]
+    remaining: Vec<Version>,
+    #[serde(rename = "is_at_stop")]
+    is_at_hop: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -100,11 +107,12 @@ enum RetryRecord {
 #[derive(Serialize, Deserialize)]
 struct RollbackRecord {
     note: Note,
-    /// A record of format 4 has none: it takes back the last move.
+    /// Missing in a record of format 4, whose rollback undoes the last version change.
     #[serde(default)]
     from: Option<Version>,
     to: Version,
-    is_rescue: bool,
+    #[serde(rename = "is_rescue")]
+    is_urgent: bool,
     #[serde(default)]
     cause: Option<Wait>,
 }
@@ -112,15 +120,16 @@ struct RollbackRecord {
 #[derive(Serialize, Deserialize)]
 struct HealthRecord {
     how: Arrival,
-    #[serde(default, skip_serializing_if = "is_default")]
-    weight: SoakRole,
-    parts: InstanceTracker,
+    #[serde(rename = "weight", default, skip_serializing_if = "is_default")]
+    soak_role: SoakRole,
+    #[serde(rename = "parts")]
+    instances: InstanceTracker,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     incident: Option<IncidentRecord>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    incidents: u32,
-    #[serde(default, skip_serializing_if = "is_default")]
-    well_for: Duration,
+    #[serde(rename = "incidents", default, skip_serializing_if = "is_default")]
+    incident_count: u32,
+    #[serde(rename = "well_for", default, skip_serializing_if = "is_default")]
+    healthy_for: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -132,15 +141,16 @@ struct IncidentRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-struct MoveRecord {
+struct VersionChangeRecord {
     run: RunNumber,
     from: Version,
     to: Version,
-    saved: Arc<Value>,
+    #[serde(rename = "saved")]
+    saved_plan: Arc<Value>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct ResultRecord {
+struct LastResultRecord {
     from: Version,
     to: Version,
     succeeded: bool,
@@ -152,27 +162,26 @@ struct ResultRecord {
 impl From<&RollbackRequest> for RollbackRecord {
     fn from(rollback: &RollbackRequest) -> Self {
         let RollbackRequest { note, from, to, is_urgent, cause } = rollback.clone();
-        Self { note, from: Some(from), to, is_rescue: is_urgent, cause }
+        Self { note, from: Some(from), to, is_urgent: is_urgent, cause }
     }
 }
 
 impl From<&Arrived> for HealthRecord {
     fn from(arrived: &Arrived) -> Self {
-        let TargetHealth { instances: parts, incident, incident_count: incidents, healthy_for: well_for } =
-            arrived.health.clone();
+        let TargetHealth { instances, incident, incident_count, healthy_for } = arrived.health.clone();
         let incident = incident.map(|Incident { since, cause, lasted, recovering_for }| IncidentRecord {
             since,
             cause,
             lasted,
             recovering_for,
         });
-        Self { how: arrived.how, weight: arrived.soak_role, parts, incident, incidents, well_for }
+        Self { how: arrived.how, soak_role: arrived.soak_role, instances, incident, incident_count, healthy_for }
     }
 }
 
 impl From<&Upgrade> for UpgradeRecord {
     fn from(upgrade: &Upgrade) -> Self {
-        let UpgradePath { origin, passed, remaining: ahead } = upgrade.path.clone();
+        let UpgradePath { origin, passed, remaining } = upgrade.path.clone();
         let retry = upgrade.retry();
         Self {
             id: upgrade.id.clone(),
@@ -184,43 +193,43 @@ impl From<&Upgrade> for UpgradeRecord {
             waits: upgrade.waits().cloned().collect(),
             from: upgrade.from.clone(),
             to: upgrade.to.clone(),
-            ladder: LadderRecord { origin, passed, ahead, is_at_stop: upgrade.is_waiting_at_hop() },
+            path: UpgradePathRecord { origin, passed, remaining, is_at_hop: upgrade.is_waiting_at_hop() },
             running: upgrade.running.clone(),
             held: upgrade.held.clone(),
-            state: upgrade.driver_state.clone(),
+            driver_state: upgrade.driver_state.clone(),
             warnings: upgrade.warnings.clone(),
             was_delayed: upgrade.was_delayed,
             fingerprint: upgrade.fingerprint.clone(),
-            settings: upgrade.settings_hash.clone(),
+            settings_hash: upgrade.settings_hash.clone(),
             retry: retry.map(|retry| if retry.repair { RetryRecord::Repair } else { RetryRecord::Plain }),
             rerun: retry.is_some_and(|retry| retry.rerun),
-            recalled: upgrade.rollback().map(RollbackRecord::from),
+            rollback: upgrade.rollback().map(RollbackRecord::from),
             next_rollback: upgrade
                 .active_attempt()
-                .and_then(|flight| flight.next_rollback.as_ref())
+                .and_then(|active| active.next_rollback.as_ref())
                 .map(RollbackRecord::from),
-            owed: upgrade.failure().and_then(|failure| failure.follow_up).map(|todo| match todo {
+            follow_up_stage: upgrade.failure().and_then(|failure| failure.follow_up).map(|follow_up| match follow_up {
                 FollowUp::MarkFailed => AttemptStage::Tidying(AttemptOutcome::Failed),
                 FollowUp::RollBack => AttemptStage::Back,
             }),
             failure_accepted: upgrade.is_failure_accepted(),
             stuck_for: upgrade.stuck_for,
             health: upgrade.arrived().map(HealthRecord::from),
-            legacy: upgrade.orphan,
+            orphan: upgrade.orphan,
             attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.is_parked())),
-            last_move: upgrade
+            last_change: upgrade
                 .last_change
                 .clone()
-                .map(|VersionChange { run, from, to, saved_plan: saved }| MoveRecord { run, from, to, saved }),
+                .map(|VersionChange { run, from, to, saved_plan }| VersionChangeRecord { run, from, to, saved_plan }),
             last_result: upgrade.last_result.clone().map(|result| {
                 let LastResult { from, to, succeeded, alerts, started_at, completed_at } = result;
-                ResultRecord { from, to, succeeded, alerts, started_at, completed_at }
+                LastResultRecord { from, to, succeeded, alerts, started_at, completed_at }
             }),
             rollback_failed: upgrade.rollback_failed,
             earlier_versions: Some(upgrade.earlier_versions.clone()),
             unlisted_at: upgrade.unlisted_at,
             target_uid: upgrade.target_uid.clone(),
-            manager: upgrade.management_cluster.clone(),
+            management_cluster: upgrade.management_cluster.clone(),
             held_by: upgrade.held_by.clone().map(|attempt| AttemptRecord::new(*attempt, false)),
         }
     }
@@ -228,10 +237,10 @@ impl From<&Upgrade> for UpgradeRecord {
 
 impl From<UpgradeRecord> for Upgrade {
     fn from(mut record: UpgradeRecord) -> Self {
-        let flying = record.attempt.take_if(|attempt| attempt.stage != AttemptStage::Ended);
-        let state = match flying {
-            Some(attempt) => record.take_flight(attempt),
-            None => record.take_state(),
+        let active = record.attempt.take_if(|attempt| attempt.stage != AttemptStage::Ended);
+        let state = match active {
+            Some(attempt) => record.take_in_flight_state(attempt),
+            None => record.take_idle_state(),
         };
         let mut upgrade = Self::new(record.id, record.run, record.wave, record.to, None);
         upgrade.revision = record.revision;
@@ -239,32 +248,29 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.stuck_for = record.stuck_for;
         upgrade.from = record.from;
         upgrade.path =
-            UpgradePath { origin: record.ladder.origin, passed: record.ladder.passed, remaining: record.ladder.ahead };
+            UpgradePath { origin: record.path.origin, passed: record.path.passed, remaining: record.path.remaining };
         upgrade.running = record.running;
         upgrade.held = record.held;
-        upgrade.driver_state = record.state;
+        upgrade.driver_state = record.driver_state;
         upgrade.warnings = record.warnings;
         upgrade.was_delayed = record.was_delayed;
         upgrade.fingerprint = record.fingerprint;
-        upgrade.settings_hash = record.settings;
-        upgrade.orphan = record.legacy;
-        upgrade.last_change = record.last_move.map(|MoveRecord { run, from, to, saved }| VersionChange {
-            run,
-            from,
-            to,
-            saved_plan: saved,
-        });
+        upgrade.settings_hash = record.settings_hash;
+        upgrade.orphan = record.orphan;
+        upgrade.last_change = record
+            .last_change
+            .map(|VersionChangeRecord { run, from, to, saved_plan }| VersionChange { run, from, to, saved_plan });
         upgrade.last_result = record.last_result.map(|result| {
-            let ResultRecord { from, to, succeeded, alerts, started_at, completed_at } = result;
+            let LastResultRecord { from, to, succeeded, alerts, started_at, completed_at } = result;
             LastResult { from, to, succeeded, alerts, started_at, completed_at }
         });
         upgrade.rollback_failed = record.rollback_failed;
         upgrade.unlisted_at = record.unlisted_at;
         upgrade.target_uid = record.target_uid;
-        upgrade.management_cluster = record.manager;
+        upgrade.management_cluster = record.management_cluster;
         upgrade.held_by = record.held_by.map(|attempt| Box::new(attempt.into()));
-        let came_from = upgrade.last_change.iter().map(|last| last.from.clone());
-        upgrade.earlier_versions = record.earlier_versions.unwrap_or_else(|| came_from.collect());
+        let last_from = upgrade.last_change.iter().map(|last| last.from.clone());
+        upgrade.earlier_versions = record.earlier_versions.unwrap_or_else(|| last_from.collect());
         upgrade.restored(state, record.attempt.map(Attempt::from), record.failure_accepted)
     }
 }
@@ -274,10 +280,10 @@ impl UpgradeRecord {
         self.retry.map(|retry| Retry { repair: retry == RetryRecord::Repair, rerun: self.rerun })
     }
 
-    fn rollback(&self, record: RollbackRecord) -> RollbackRequest {
-        let taken = || self.last_move.as_ref().map_or(&self.to, |last| &last.to).clone();
-        let RollbackRecord { note, from, to, is_rescue, cause } = record;
-        RollbackRequest { note, from: from.unwrap_or_else(taken), to, is_urgent: is_rescue, cause }
+    fn rollback_request(&self, record: RollbackRecord) -> RollbackRequest {
+        let last_to = || self.last_change.as_ref().map_or(&self.to, |last| &last.to).clone();
+        let RollbackRecord { note, from, to, is_urgent, cause } = record;
+        RollbackRequest { note, from: from.unwrap_or_else(last_to), to, is_urgent, cause }
     }
 
     fn failure_kind(&self) -> Option<FailureKind> {
@@ -289,7 +295,7 @@ impl UpgradeRecord {
         }
     }
 
-    /// The waits, less the fault that the state holds elsewhere.
+    /// Takes the record's waits, without `fault`, which the state holds in a field of its own.
     fn take_waits(&mut self, fault: Option<&Wait>) -> Vec<Wait> {
         let mut waits = std::mem::take(&mut self.waits);
         if fault.is_some() && waits.first() == fault {
@@ -298,38 +304,41 @@ impl UpgradeRecord {
         waits
     }
 
-    fn take_flight(&mut self, attempt: AttemptRecord) -> UpgradeState {
+    fn take_in_flight_state(&mut self, attempt: AttemptRecord) -> UpgradeState {
         let slot = match (self.phase, attempt.parked) {
             (Phase::Deferred, _) => SlotState::Deferred,
             (_, true) => SlotState::Parked,
             (_, false) => SlotState::Held,
         };
-        let origin = match (self.failure_kind(), self.recalled.take()) {
+        let origin = match (self.failure_kind(), self.rollback.take()) {
             (Some(kind), _) => AttemptOrigin::Failure { kind, is_seen_moving: false },
-            (None, Some(rollback)) => AttemptOrigin::Rollback(self.rollback(rollback)),
+            (None, Some(rollback)) => AttemptOrigin::Rollback(self.rollback_request(rollback)),
             (None, None) => AttemptOrigin::Upgrade(self.retry()),
         };
         let attempt = Attempt::from(attempt);
         let wait = self.take_waits(attempt.fault.as_ref()).pop();
-        let next_rollback = self.next_rollback.take().map(|rollback| self.rollback(rollback));
+        let next_rollback = self.next_rollback.take().map(|rollback| self.rollback_request(rollback));
         UpgradeState::InFlight(Box::new(ActiveAttempt { attempt, origin, slot, wait, next_rollback }))
     }
 
-    fn take_state(&mut self) -> UpgradeState {
-        if let Some(rollback) = self.recalled.take().filter(|_| self.phase == Phase::RollingBack) {
-            let rollback = Box::new(self.rollback(rollback));
+    /// The state of an upgrade that has no attempt in flight.
+    fn take_idle_state(&mut self) -> UpgradeState {
+        if self.phase == Phase::RollingBack
+            && let Some(rollback) = self.rollback.take()
+        {
+            let rollback = Box::new(self.rollback_request(rollback));
             return UpgradeState::RollbackWaiting { waits: self.take_waits(rollback.cause.as_ref()), rollback };
         }
         let waits = self.take_waits(None);
-        let omission = |why, waits| UpgradeState::Omitted { reason: why, waits };
+        let omission = |reason, waits| UpgradeState::Omitted { reason, waits };
         let waiting = |stage, waits| UpgradeState::Waiting(Waiting { stage, waits, retry: self.retry() });
         match (self.phase, waits.first().map(|wait| wait.reason)) {
-            (Phase::Pending, _) if self.ladder.is_at_stop => self.take_arrived(Arrival::Upgraded, waits),
+            (Phase::Pending, _) if self.path.is_at_hop => self.take_arrived_state(Arrival::Upgraded, waits),
             (Phase::New, _) => waiting(WaitingStage::New, waits),
             (Phase::Pending | Phase::Upgrading | Phase::RollingBack, _) => waiting(WaitingStage::Pending, waits),
             (Phase::Deferred, _) => waiting(WaitingStage::Deferred, waits),
-            (Phase::Upgraded, _) => self.take_arrived(Arrival::Upgraded, waits),
-            (Phase::UpToDate, _) => self.take_arrived(Arrival::UpToDate, waits),
+            (Phase::Upgraded, _) => self.take_arrived_state(Arrival::Upgraded, waits),
+            (Phase::UpToDate, _) => self.take_arrived_state(Arrival::UpToDate, waits),
             (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::AheadOfTarget, waits),
             (Phase::Skipped, Some(Reason::NotFrom)) => omission(Omission::NotFrom, waits),
             (Phase::Skipped, Some(Reason::NoMatch)) => omission(Omission::NoMatch, waits),
@@ -343,8 +352,8 @@ impl UpgradeRecord {
                     cause: waits
                         .into_iter()
                         .next()
-                        .unwrap_or_else(|| Wait::new(Reason::Recalled, "it was rolled back")),
-                    follow_up: self.owed.map(|stage| {
+                        .unwrap_or_else(|| Wait::new(Reason::Recalled, "the target was rolled back")),
+                    follow_up: self.follow_up_stage.map(|stage| {
                         if stage == AttemptStage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }
                     }),
                 }))
@@ -352,17 +361,18 @@ impl UpgradeRecord {
         }
     }
 
-    /// `how` is for a record of format 4, which has no health.
-    fn take_arrived(&mut self, how: Arrival, waits: Vec<Wait>) -> UpgradeState {
-        let is_at_stop = self.phase == Phase::Pending;
+    /// `how` is used only for a record of format 4, which has no `health`.
+    fn take_arrived_state(&mut self, how: Arrival, waits: Vec<Wait>) -> UpgradeState {
         let mut arrived = Arrived {
             how,
-            is_at_hop: is_at_stop,
+            is_at_hop: self.phase == Phase::Pending,
             health: TargetHealth::default(),
             soak_role: SoakRole::Counted,
             waits,
         };
-        if let Some(HealthRecord { how, weight, parts, incident, incidents, well_for }) = self.health.take() {
+        if let Some(HealthRecord { how, soak_role, instances, incident, incident_count, healthy_for }) =
+            self.health.take()
+        {
             let incident = incident.map(|IncidentRecord { since, cause, lasted, recovering_for }| Incident {
                 since,
                 cause,
@@ -370,9 +380,8 @@ impl UpgradeRecord {
                 recovering_for,
             });
             arrived.how = how;
-            arrived.soak_role = weight;
-            arrived.health =
-                TargetHealth { instances: parts, incident, incident_count: incidents, healthy_for: well_for };
+            arrived.soak_role = soak_role;
+            arrived.health = TargetHealth { instances, incident, incident_count, healthy_for };
         }
         UpgradeState::Arrived(Box::new(arrived))
     }
