@@ -1,12 +1,12 @@
-//! The fleet file, checked and with its discoveries made.
+//! The resolved fleet: the fleet file after validation, with its defaults and its discovered clusters.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use super::{file::notifications::Receiver, job::render_driver, known::DiscoveryCache, path::FleetStamp};
+use super::{file::notifications::Receiver, job::render_driver, path::FleetStamp};
 use crate::{
     checks::CheckSpec,
     config::waiver::Waiver,
-    discovery::hub::HubQuery,
+    discovery::{cache::DiscoveryCache, hub::HubQuery},
     domain::{
         spec::{
             config_revision::ConfigRevision,
@@ -27,48 +27,56 @@ use crate::{
     k8s::connect::kubeconfig::Endpoint,
 };
 
+/// A loaded fleet. A reload builds a new `Fleet`.
 #[derive(Debug, PartialEq)]
 pub struct Fleet {
     pub clusters: Vec<Arc<Cluster>>,
+    /// In the order in which the rollouts get slots.
     pub rollouts: Vec<Arc<Rollout>>,
     pub receivers: Vec<Receiver>,
+    /// The part of the fleet that admission decides by.
     pub spec: Arc<FleetSpec>,
-    /// The files as they were just before they were read.
+    /// The stamp of the files, taken just before they were read.
     pub stamp: FleetStamp,
     /// See [`super::path::FleetPath::nested_files`].
     pub nested_files: Vec<PathBuf>,
     pub revision: ConfigRevision,
+    /// The summary that an edit is compared with, to find removed guards.
     pub summary: Arc<FleetSpecSummary>,
     pub discovery_cache: Arc<DiscoveryCache>,
     /// Whether reading the same files again may find other clusters.
     pub has_discovery: bool,
-    /// What hubs have to be asked for more clusters.
+    /// The queries to send to hubs. The next load takes their results.
     pub hub_queries: Vec<HubQuery>,
-    /// What is legal, and probably not meant.
+    /// Messages about settings that are valid, but probably not intended.
     pub warnings: Vec<String>,
 }
 
+/// A listed or discovered cluster of the fleet.
 #[derive(Debug, PartialEq)]
 pub struct Cluster {
     pub name: ClusterName,
     pub endpoint: Endpoint,
     pub labels: Labels,
-    /// A cluster that was never seen may take its place.
+    /// Whether the cluster is rebuilt from time to time, so that a new cluster under its name is accepted.
     pub is_ephemeral: bool,
-    /// Why no upgrade starts in it: its hub has not confirmed that it is still there, with these labels.
+    /// Set while the cluster's hub has not confirmed that the cluster still exists with these labels. No upgrade starts
+    /// in the cluster until then.
     pub hold: Option<Box<Wait>>,
 }
 
+/// A rollout of the fleet file, with the clusters that it selects.
 #[derive(Debug, PartialEq)]
 pub struct Rollout {
     pub spec: Arc<RolloutSpec>,
+    /// The method for the clusters that no override selects.
     pub default_method: UpgradeMethod,
     pub overrides: Vec<(Selector, UpgradeMethod)>,
     pub waivers: Vec<Waiver>,
     pub members: Arc<[Member]>,
 }
 
-/// How some of a rollout's clusters are moved.
+/// The version, driver and checks with which some of a rollout's clusters are upgraded.
 #[derive(Debug, PartialEq)]
 pub struct UpgradeMethod {
     pub spec: Arc<RolloutSpec>,
@@ -79,30 +87,33 @@ pub struct UpgradeMethod {
 }
 
 impl Rollout {
+    /// The method of the first override that selects `cluster`, or else the default method.
     pub fn method(&self, cluster: &Cluster) -> &UpgradeMethod {
-        let chosen = self.overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
-        chosen.map_or(&self.default_method, |(_, method)| method)
+        let matching = self.overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
+        matching.map_or(&self.default_method, |(_, method)| method)
     }
 }
 
 impl UpgradeMethod {
-    /// The management cluster of a driver whose templates are filled in, if it has one.
+    /// The endpoint of the driver's management cluster, if the driver names one. Its templates must be filled in.
     pub fn management_cluster(&self, driver: &DriverSpec) -> Result<Option<&Endpoint>, Wait> {
-        let find = |name| {
+        let Some(management) = driver.driver().management() else { return Ok(None) };
+        let name = management.cluster;
+        let Some(endpoint) = self.management_clusters.get(name) else {
             let message = format!("management: the fleet has no cluster {name:?}; list it under `clusters`");
-            self.management_clusters.get(name).ok_or_else(|| Wait::new(Reason::Invalid, message))
+            return Err(Wait::new(Reason::Invalid, message));
         };
-        driver.driver().management().map(|management| find(management.cluster)).transpose()
+        Ok(Some(endpoint))
     }
 }
 
 impl Cluster {
-    /// The UID of its object in a hub.
+    /// The UID of the object that registers this cluster in a hub.
     pub fn hub_object_uid(&self) -> Option<&String> {
         self.endpoint.secret.as_ref()?.object.as_ref()
     }
 
-    /// Whether a cluster that was never seen may take the place of the known one.
+    /// Whether a cluster with a new identity is accepted under this name: it is ephemeral, or was registered anew.
     pub fn may_be_replaced(&self, identities: &IdentityHistory) -> bool {
         let is_new_object =
             self.hub_object_uid().zip(identities.hub_object.as_ref()).is_some_and(|(new, old)| new != old);
@@ -120,9 +131,9 @@ impl Fleet {
     }
 }
 
-/// The upgrade that a rollout asks for in `cluster`. If a label is missing, its target keeps the template.
-pub fn upgrade_id(rules: &RolloutSpec, driver: &DriverSpec, cluster: &Cluster) -> UpgradeId {
-    let rendered = render_driver(driver, cluster.template_values(None, &rules.version));
+/// The id of a rollout's upgrade in `cluster`. If the cluster lacks a label, the target's name keeps its template.
+pub fn upgrade_id(spec: &RolloutSpec, driver: &DriverSpec, cluster: &Cluster) -> UpgradeId {
+    let rendered = render_driver(driver, cluster.template_values(None, &spec.version));
     let target = rendered.as_ref().unwrap_or(driver).driver().target().id();
-    UpgradeId { rollout: rules.name.clone(), cluster: cluster.name.clone(), target }
+    UpgradeId { rollout: spec.name.clone(), cluster: cluster.name.clone(), target }
 }

@@ -1,12 +1,12 @@
 //! The fleet file and the daemon's settings.
+//!
+//! [`Loader`] parses the files into the types of [`mod@file`], and resolves those into a [`fleet::Fleet`].
 
-#[cfg(test)]
-mod edit_tests;
 pub mod file;
 pub mod fleet;
 mod git;
 pub mod job;
-pub mod known;
+pub mod load_context;
 pub mod path;
 mod resolve;
 pub mod settings;
@@ -16,3 +16,9 @@ pub mod waiver;
 pub mod watch;
 
 pub use resolve::Loader;
+
+// HANDOVER: import `config::load_context::LoadContext`, `discovery::cache::DiscoveryCache` and `discovery::hub::HubResult`.
+pub mod known {
+    pub use super::load_context::LoadContext;
+    pub use crate::discovery::{cache::DiscoveryCache, hub::HubResult};
+}

@@ -1,4 +1,5 @@
-//! The daemon's and the CLI's settings: defaults, then a TOML file, then `FLEETUP_*`, then flags.
+//! The settings of the daemon and the CLI. Flags override `FLEETUP_*` variables, which override a TOML file, which
+//! overrides the defaults.
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
@@ -9,16 +10,21 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Loader, fleet::Fleet, known::LoadContext, path::FleetPath};
+use super::{Loader, fleet::Fleet, load_context::LoadContext, path::FleetPath};
 use crate::{
-    discovery::kubeconfig_files::resolve,
     metrics::daemon::DaemonMetrics,
-    schema::{diagnostic::Diagnostics, scalars::FromText},
+    schema::{
+        diagnostic::Diagnostics,
+        paths::resolve_path,
+        scalars::FromText,
+        secret::{self, SecretError},
+    },
     store::{Location, folder::StateFolder},
 };
 
-/// Other variables with our prefix are not ours: Kubernetes sets `FLEETUP_PORT` for a Service of that name.
-const KEYS: [&str; 12] = [
+/// The keys that a `FLEETUP_*` variable can set. Other variables with that prefix are ignored, because Kubernetes sets
+/// `FLEETUP_PORT` for a Service named fleetup.
+const ENV_KEYS: [&str; 12] = [
     "fleet",
     "recursive",
     "behind_tls_proxy",
@@ -35,40 +41,51 @@ const KEYS: [&str; 12] = [
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:9480";
 
+/// The keys whose relative paths, in a settings file, start at that file's folder.
 const PATH_KEYS: [&str; 6] = ["fleet", "state", "token_file", "ca_file", "tls.cert_file", "tls.key_file"];
 
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The settings of one process, merged from all sources.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// The fleet file, or a folder of fleet files.
     pub fleet: PathBuf,
     /// Whether the subfolders of `fleet` are read too.
     #[serde(default)]
     pub recursive: bool,
-    #[serde(deserialize_with = "address")]
+    #[serde(deserialize_with = "deserialize_address")]
     pub listen: SocketAddr,
     state: Option<Location>,
-    #[serde(deserialize_with = "retention")]
+    /// How long history is kept.
+    #[serde(deserialize_with = "deserialize_retention")]
     pub retention: Duration,
-    #[serde(deserialize_with = "interval")]
+    #[serde(deserialize_with = "deserialize_probe_interval")]
     pub probe_interval: Duration,
+    #[serde(deserialize_with = "deserialize_log_format")]
     pub log_format: LogFormat,
     #[serde(default)]
     pub tokens: Vec<TokenSetting>,
+    /// The URL of the daemon that the CLI talks to.
     pub server: Option<String>,
+    /// The file with the API token that the CLI sends.
     pub token_file: Option<PathBuf>,
+    /// The certificate authorities with which the CLI verifies the daemon.
     pub ca_file: Option<PathBuf>,
     pub tls: Option<TlsSetting>,
-    /// Whether tokens are taken over plain HTTP from any address.
+    /// Whether tokens are accepted over plain HTTP from any address.
     #[serde(default)]
     pub behind_tls_proxy: bool,
     /// Whether the command line has `--listen`.
     #[serde(skip)]
     pub has_listen_flag: bool,
-    /// Those that a Secret in a hub may name.
+    /// The exec plugins that a Secret in a hub may name.
     #[serde(default)]
     pub exec_plugins: Vec<String>,
 }
 
+/// The format of log lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
@@ -76,7 +93,7 @@ pub enum LogFormat {
     Json,
 }
 
-/// Both are in PEM.
+/// The certificate and the key with which the daemon serves HTTPS. Both files are in PEM.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TlsSetting {
@@ -89,11 +106,13 @@ pub struct TlsSetting {
 #[serde(deny_unknown_fields)]
 pub struct TokenSetting {
     pub name: String,
+    #[serde(deserialize_with = "deserialize_role")]
     pub role: Role,
     pub file: Option<PathBuf>,
     pub env: Option<String>,
 }
 
+/// The permissions of an API token: a viewer may read, and an operator may also steer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -102,33 +121,83 @@ pub enum Role {
     Operator,
 }
 
-fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+/// Why the secret of an API token in the settings could not be read.
+#[derive(Debug, thiserror::Error)]
+pub enum TokenSettingError {
+    #[error("token {0:?} needs either `file` or `env`")]
+    NoSingleSource(String),
+    #[error("{role} token {name:?}: {cause}")]
+    Read { role: Role, name: String, cause: SecretError },
+}
+
+impl TokenSetting {
+    /// Reads the token's secret. Blocks.
+    pub fn secret(&self) -> Result<String, TokenSettingError> {
+        let secret = match (&self.file, &self.env) {
+            (Some(file), None) => secret::token_from_file(file),
+            (None, Some(name)) => secret::token_from_env(name),
+            _ => return Err(TokenSettingError::NoSingleSource(self.name.clone())),
+        };
+        secret.map_err(|cause| TokenSettingError::Read { role: self.role, name: self.name.clone(), cause })
+    }
+}
+
+fn deserialize_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    found.ok_or_else(|| D::Error::custom(format!("{text:?} is not an address such as 127.0.0.1:9480")))
+    let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    address.ok_or_else(|| D::Error::custom(format!("{text:?} is not an address such as 127.0.0.1:9480")))
 }
 
-fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+fn deserialize_probe_interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let interval = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
-    if interval < Duration::from_millis(100) {
-        Err(D::Error::custom("the shortest interval is 100ms"))
-    } else {
-        Ok(interval)
+    if interval < MIN_PROBE_INTERVAL {
+        return Err(D::Error::custom("probe_interval must be at least 100ms"));
     }
+    Ok(interval)
 }
 
-fn retention<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let kept = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
-    if kept.as_secs() == 0 {
-        Err(D::Error::custom("history is kept for at least 1s, and at most 10y"))
-    } else {
-        Ok(kept)
+fn deserialize_retention<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let retention = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
+    if retention.as_secs() == 0 {
+        return Err(D::Error::custom("retention must be at least 1s, and at most 10y"));
     }
+    Ok(retention)
+}
+
+/// The `config` crate's own message for an unknown variant names the Rust type, and not the valid values.
+fn deserialize_log_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LogFormat, D::Error> {
+    LogFormat::deserialize(deserializer).map_err(|_| D::Error::custom("log_format must be text or json"))
+}
+
+fn deserialize_role<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
+    Role::deserialize(deserializer).map_err(|_| D::Error::custom("a token's role must be viewer or operator"))
+}
+
+/// Reads a settings file, and joins its relative paths to `folder`.
+fn read_settings_file(file: &Path, folder: &Path) -> Result<Config, ConfigError> {
+    let mut builder = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
+    let written = builder.build_cloned()?;
+    for key in PATH_KEYS {
+        let Ok(path) = written.get_string(key) else { continue };
+        // A database URL must stay as it is. Joined to a folder, even a URL without its scheme would pass for a folder.
+        let is_database = key == "state" && !matches!(path.parse(), Ok(Location::Folder(_)));
+        if !path.is_empty() && !is_database {
+            builder = builder.set_override(key, resolve_path(folder, Path::new(&path)).to_string_lossy().as_ref())?;
+        }
+    }
+    builder.build()
+}
+
+fn environment_source() -> Environment {
+    let names = ENV_KEYS.map(|key| format!("FLEETUP_{}", key.to_uppercase()));
+    let variables = names.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
+    Environment::with_prefix("FLEETUP").ignore_empty(true).source(Some(variables))
 }
 
 impl Settings {
+    /// `flags` has the key of each setting that has a flag, and the flag's value if it was given.
     pub fn load(file: Option<&Path>, flags: &[(&str, Option<&str>)]) -> Result<Self, ConfigError> {
-        let mut layers = Config::builder()
+        let mut builder = Config::builder()
             .set_default("fleet", "fleet.yaml")?
             .set_default("listen", DEFAULT_LISTEN)?
             .set_default("probe_interval", "60s")?
@@ -136,34 +205,23 @@ impl Settings {
             .set_default("log_format", "text")?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
         if let Some(file) = file {
-            let mut from_file = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
-            let written = from_file.build_cloned()?;
-            let given = PATH_KEYS.into_iter().filter_map(|key| Some((key, written.get_string(key).ok()?)));
-            // Joined to a folder, a URL that lacks its scheme would pass for one.
-            let is_folder = |text: &str| matches!(text.parse(), Ok(Location::Folder(_)));
-            for (key, path) in given.filter(|(key, path)| !path.is_empty() && (*key != "state" || is_folder(path))) {
-                from_file =
-                    from_file.set_override(key, resolve(folder, Path::new(&path)).to_string_lossy().as_ref())?;
-            }
-            layers = layers.add_source(from_file.build()?);
+            builder = builder.add_source(read_settings_file(file, folder)?);
         }
-        let names = KEYS.map(|key| format!("FLEETUP_{}", key.to_uppercase()));
-        let variables = names.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
-        layers = layers.add_source(Environment::with_prefix("FLEETUP").ignore_empty(true).source(Some(variables)));
+        builder = builder.add_source(environment_source());
         for (key, name) in [("tls.cert_file", "FLEETUP_TLS_CERT_FILE"), ("tls.key_file", "FLEETUP_TLS_KEY_FILE")] {
-            layers = layers.set_override_option(key, std::env::var(name).ok().filter(|path| !path.is_empty()))?;
+            builder = builder.set_override_option(key, std::env::var(name).ok().filter(|path| !path.is_empty()))?;
         }
         for (key, value) in flags {
-            layers = layers.set_override_option(key, *value)?;
+            builder = builder.set_override_option(key, *value)?;
         }
 
-        let mut settings: Self = layers.build()?.try_deserialize()?;
+        let mut settings: Self = builder.build()?.try_deserialize()?;
         settings.has_listen_flag = flags.iter().any(|(key, value)| *key == "listen" && value.is_some());
-        settings
-            .tokens
-            .iter_mut()
-            .filter_map(|token| token.file.as_mut())
-            .for_each(|path| *path = resolve(folder, path));
+        for token in &mut settings.tokens {
+            if let Some(path) = &mut token.file {
+                *path = resolve_path(folder, path);
+            }
+        }
         Ok(settings)
     }
 
@@ -175,24 +233,25 @@ impl Settings {
         }
     }
 
-    /// The fleet file, with the clusters that hubs have listed before. It asks no hub.
+    /// Loads the fleet with the hubs' clusters from the store's cache. It queries no hub.
     pub async fn load_fleet(&self) -> Result<Fleet, Diagnostics> {
         self.loader().load(LoadContext::from_store(&self.state()).await).await
     }
 
-    /// For a command: the fleet file, with the clusters that hubs list now if they answer.
+    /// Loads the fleet for a CLI command, and queries the hubs. A hub that does not answer keeps its cached clusters.
     pub async fn discover_fleet(&self) -> anyhow::Result<Fleet> {
-        let mut known = LoadContext::from_store(&self.state()).await;
-        let fleet = self.loader().load(known.clone()).await?;
+        let mut context = LoadContext::from_store(&self.state()).await;
+        let fleet = self.loader().load(context.clone()).await?;
         if fleet.hub_queries.is_empty() {
             return Ok(fleet);
         }
-        known.query_hubs(&fleet.hub_queries, &DaemonMetrics::new()?).await;
-        // As in the daemon, which has put the file in force by the time that a hub answers.
-        known.in_force = Some(fleet.summary);
-        Ok(self.loader().load(known).await?)
+        context.query_hubs(&fleet.hub_queries, &DaemonMetrics::new()?).await;
+        // The daemon has put the file in force by the time that a hub answers, so the CLI does the same.
+        context.in_force = Some(fleet.summary);
+        Ok(self.loader().load(context).await?)
     }
 
+    /// The store's location. The default is the folder `.fleetup` in the working directory.
     pub fn state(&self) -> Location {
         self.state.clone().unwrap_or_else(|| Location::Folder(StateFolder::new(Path::new(".fleetup"))))
     }
@@ -201,7 +260,7 @@ impl Settings {
         self.state = Some(Location::Folder(StateFolder::new(folder)));
     }
 
-    /// Where a client on this machine reaches a daemon that listens on `address`.
+    /// The address at which a client on this machine reaches a daemon that listens on `address`.
     pub fn local_address(mut address: SocketAddr) -> SocketAddr {
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
@@ -209,13 +268,26 @@ impl Settings {
         address
     }
 
-    /// The same as a URL, for a daemon with these settings.
+    /// [`Self::local_address`] as a URL, for a daemon with these settings.
     pub fn url(&self, address: SocketAddr) -> String {
         format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, Self::local_address(address))
     }
 
-    /// Whether the user chose the store.
+    /// Whether the user has set `state`, rather than left the default.
     pub fn has_explicit_state(&self) -> bool {
         self.state.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_log_format_is_refused_with_the_valid_formats() {
+        let load = |format| Settings::load(None, &[("log_format", Some(format))]);
+        assert_eq!(load("json").unwrap().log_format, LogFormat::Json);
+        let message = load("xml").unwrap_err().to_string();
+        assert!(message.contains("log_format must be text or json"), "{message}");
     }
 }

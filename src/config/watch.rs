@@ -1,4 +1,4 @@
-//! When to read the fleet file again: after a change, and from time to time for its discoveries.
+//! Decides when to reload the fleet file: after a change, and at each probe interval if it has `discovery`.
 
 use std::{
     path::PathBuf,
@@ -11,84 +11,110 @@ use super::{
 };
 use crate::{metrics::daemon::DaemonMetrics, schema::diagnostic::Diagnostics};
 
+/// How often to call [`FleetWatcher::reload_due`].
 pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// A half-written file is often valid, so a change counts only once it has been still for this long.
-const STILLNESS: Duration = Duration::from_secs(2);
+/// A half-written file is often valid, so a changed file is loaded only once it has been unchanged for this long.
+const DEBOUNCE_PERIOD: Duration = Duration::from_secs(2);
 
+/// Polls the fleet's files for changes. The caller does the loading.
 pub struct FleetWatcher {
     path: FleetPath,
-    /// The files as last seen, and since when they have been so.
-    seen: (FleetStamp, Instant),
-    /// The files as last read, well or not, and when.
-    read: (FleetStamp, Instant),
-    /// The files in subfolders, and when they were listed. There may be many, so they are not part of the stamp.
-    nested: (Vec<PathBuf>, Instant),
-    discovers: bool,
-    interval: Duration,
-    /// The same files would now give another fleet.
+    /// The files at the last poll.
+    polled_stamp: FleetStamp,
+    unchanged_since: Instant,
+    /// The files at the last load, whether or not it succeeded.
+    loaded_stamp: FleetStamp,
+    loaded_at: Instant,
+    /// The unread files in subfolders. There may be many, so they are listed less often, and are not in the stamp.
+    nested_files: Vec<PathBuf>,
+    nested_files_listed_at: Instant,
+    has_discovery: bool,
+    /// How often to reload unchanged files that have discovery or an error.
+    reload_interval: Duration,
+    /// Set when loading the same files again would give a different fleet, for example after a hub's new result.
     pub is_outdated: bool,
-    /// Why the file on disk is not the one in force.
+    /// Why the file on disk is not in force.
     pub error: Option<String>,
 }
 
 impl FleetWatcher {
-    pub fn new(path: &FleetPath, fleet: &Fleet, interval: Duration) -> Self {
-        let read = (fleet.stamp.clone(), Instant::now());
+    pub fn new(path: &FleetPath, fleet: &Fleet, reload_interval: Duration) -> Self {
+        let now = Instant::now();
         Self {
             path: path.clone(),
-            seen: read.clone(),
-            read,
-            nested: (fleet.nested_files.clone(), Instant::now()),
-            discovers: fleet.has_discovery,
-            interval,
+            polled_stamp: fleet.stamp.clone(),
+            unchanged_since: now,
+            loaded_stamp: fleet.stamp.clone(),
+            loaded_at: now,
+            nested_files: fleet.nested_files.clone(),
+            nested_files_listed_at: now,
+            has_discovery: fleet.has_discovery,
+            reload_interval,
             is_outdated: false,
             error: None,
         }
     }
 
     pub fn has_unread_changes(&self) -> bool {
-        self.path.stamp() != self.read.0
+        self.path.stamp() != self.loaded_stamp
     }
 
-    /// The files as they are, if it is time to read them.
+    /// Polls the files. If it is time to reload them, returns their stamp, to be passed to [`Self::finish_reload`].
     pub fn reload_due(&mut self) -> Option<FleetStamp> {
         let stamp = self.path.stamp();
-        if stamp != self.seen.0 {
-            self.seen = (stamp.clone(), Instant::now());
+        if stamp != self.polled_stamp {
+            self.polled_stamp = stamp.clone();
+            self.unchanged_since = Instant::now();
         }
-        if self.nested.1.elapsed() >= STILLNESS {
-            let nested = self.path.nested_files();
-            self.is_outdated |= nested != self.nested.0;
-            self.nested = (nested, Instant::now());
+        if self.nested_files_listed_at.elapsed() >= DEBOUNCE_PERIOD {
+            let nested_files = self.path.nested_files();
+            self.is_outdated |= nested_files != self.nested_files;
+            self.nested_files = nested_files;
+            self.nested_files_listed_at = Instant::now();
         }
-        let is_due = if stamp == self.read.0 {
-            // A kubeconfig may have gained a context.
-            self.is_outdated || ((self.error.is_some() || self.discovers) && self.read.1.elapsed() >= self.interval)
+        let is_due = if stamp == self.loaded_stamp {
+            // Unchanged files can load differently, for example when a kubeconfig has gained a context.
+            let may_differ = self.error.is_some() || self.has_discovery;
+            self.is_outdated || (may_differ && self.loaded_at.elapsed() >= self.reload_interval)
         } else {
-            self.seen.1.elapsed() >= STILLNESS
+            self.unchanged_since.elapsed() >= DEBOUNCE_PERIOD
         };
-        self.is_outdated &= !is_due;
-        is_due.then_some(stamp)
+        if !is_due {
+            return None;
+        }
+        self.is_outdated = false;
+        Some(stamp)
     }
 
-    /// Takes what was read of the files at `stamp`, and returns it if it is good.
+    /// Records the result of loading the files at `stamp`. Returns the fleet if it should be put in force.
     pub fn finish_reload(
         &mut self,
         stamp: FleetStamp,
         loaded: Result<Fleet, Diagnostics>,
         metrics: &DaemonMetrics,
     ) -> Option<Fleet> {
-        // It changed under the reader, and has to come to rest again.
+        // The files changed while they were being read, so the debounce period starts again.
         if self.path.stamp() != stamp {
             return None;
         }
-        self.read = (stamp, Instant::now());
+        self.loaded_stamp = stamp;
+        self.loaded_at = Instant::now();
         metrics.reloaded(loaded.is_ok());
-        let earlier = std::mem::replace(&mut self.error, loaded.as_ref().err().map(Diagnostics::to_string));
-        if let Some(error) = self.error.as_ref().filter(|_| earlier != self.error) {
-            tracing::error!(%error, "the fleet file cannot be loaded; the last good one stays in force");
+        match loaded {
+            Ok(fleet) => {
+                self.error = None;
+                self.has_discovery = fleet.has_discovery;
+                Some(fleet)
+            }
+            Err(diagnostics) => {
+                let error = diagnostics.to_string();
+                if self.error.as_ref() != Some(&error) {
+                    tracing::error!(%error, "the fleet file cannot be loaded; the last good one stays in force");
+                }
+                self.error = Some(error);
+                None
+            }
         }
-        loaded.ok().inspect(|fleet| self.discovers = fleet.has_discovery)
     }
 }

@@ -1,6 +1,6 @@
-//! The fleet file's values that are written as text. YAML's own typing is bypassed, so `1.30` keeps its zero.
+//! Values of the fleet file that are parsed from text. YAML's own typing is bypassed, so `1.30` keeps its zero.
 
-use std::{borrow::Cow, fmt, marker::PhantomData, time::Duration};
+use std::{borrow::Cow, fmt, marker::PhantomData, str::FromStr, time::Duration};
 
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -9,25 +9,51 @@ use serde::{
     de::{self, Visitor},
 };
 
+use super::diagnostic::suggest;
 use crate::domain::types::{int_or_percent::IntOrPercent, version::Version};
 
+/// The longest accepted duration. A longer duration is a typo, and could overflow a clock.
+const MAX_DURATION: Duration = Duration::from_hours(10 * 366 * 24);
+
+/// A value that is written as one YAML scalar.
 pub trait FromText: Sized {
+    /// The value's kind as messages name it, such as "duration".
     const NAME: &'static str;
 
-    fn from_text(text: &str) -> Result<Self, String>;
+    type Error: fmt::Display;
 
+    fn from_text(text: &str) -> Result<Self, Self::Error>;
+
+    /// The JSON Schema of the written form.
     fn schema() -> Schema;
 }
 
-/// A `T` that is parsed while the parser still knows its line.
+/// A text that is not a valid duration, time, version or choice. Each variant holds the text.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ScalarError {
+    #[error("unknown {kind} `{text}`; {}", suggest(text, choices))]
+    UnknownChoice { kind: &'static str, text: String, choices: &'static [&'static str] },
+    #[error("{0:?} is not a duration of up to ten years; write it with a unit, as in 90s, 10m, 1h30m or 2d")]
+    Duration(String),
+    #[error("{0:?} is not a time with a zone; write 2027-01-12T22:00:00Z or 2027-01-12T23:00:00+01:00")]
+    Timestamp(String),
+    #[error("{0:?} is not a version; write it alone, as in 4.17.1, with letters, digits, `.`, `_`, `-` and `+`")]
+    Version(String),
+    #[error("{0:?} stands for several versions; write the exact version to install")]
+    WildcardVersion(String),
+    #[error("{0:?} does not end in a digest, which is `@sha256:` and 64 hexadecimal digits")]
+    Digest(String),
+}
+
+/// A `T` that is parsed during deserialization, so that an error has the value's line.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Parsed<T>(pub T);
 
 impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Parser<T>(PhantomData<T>);
+        struct ScalarVisitor<T>(PhantomData<T>);
 
-        impl<T: FromText> Visitor<'_> for Parser<T> {
+        impl<T: FromText> Visitor<'_> for ScalarVisitor<T> {
             type Value = T;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -39,7 +65,7 @@ impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
             }
         }
 
-        deserializer.deserialize_string(Parser(PhantomData)).map(Self)
+        deserializer.deserialize_string(ScalarVisitor(PhantomData)).map(Self)
     }
 }
 
@@ -63,16 +89,20 @@ impl<T: FromText> JsonSchema for Parsed<T> {
     }
 }
 
-/// Reads an enum from the name of a variant, in any letter case.
+/// Implements [`FromText`] for a strum enum, which is written as the name of a variant in any letter case.
 macro_rules! choice {
     ($choice:ident, $name:literal) => {
         impl $crate::schema::scalars::FromText for $choice {
             const NAME: &'static str = $name;
 
-            fn from_text(text: &str) -> Result<Self, String> {
-                let names = <Self as strum::VariantNames>::VARIANTS;
-                let fix = || $crate::schema::diagnostic::suggest(text, names);
-                text.trim().parse().map_err(|_| format!("`{text}` is not known here; {}", fix()))
+            type Error = $crate::schema::scalars::ScalarError;
+
+            fn from_text(text: &str) -> Result<Self, Self::Error> {
+                text.trim().parse().map_err(|_| $crate::schema::scalars::ScalarError::UnknownChoice {
+                    kind: $name,
+                    text: text.to_owned(),
+                    choices: <Self as strum::VariantNames>::VARIANTS,
+                })
             }
 
             fn schema() -> schemars::Schema {
@@ -89,27 +119,26 @@ macro_rules! choice {
 }
 pub(crate) use choice;
 
-/// For lists and maps, which are left blank when their last item is commented out.
+/// Reads a blank value as the default. A list or a map is left blank when its last item is commented out.
 pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// For keys where a value that was lost, say by a template, must not read as "everywhere" or "now".
+/// Refuses a blank value, for keys where a value that a template lost must not mean "everywhere" or "now".
 pub fn not_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 
-/// Longer is a slip, and could overflow a clock.
-const LONGEST: Duration = Duration::from_hours(10 * 366 * 24);
-
 impl FromText for Duration {
     const NAME: &'static str = "duration";
+    type Error = ScalarError;
 
-    fn from_text(text: &str) -> Result<Self, String> {
-        // In lower case, or `10M` would be ten months.
-        humantime::parse_duration(&text.to_lowercase()).ok().filter(|duration| *duration <= LONGEST).ok_or_else(|| {
-            format!("{text:?} is not a duration of up to ten years; write it with a unit, as in 90s, 10m, 1h30m or 2d")
-        })
+    fn from_text(text: &str) -> Result<Self, ScalarError> {
+        // The text is lower-cased, because humantime would read `10M` as ten months.
+        match humantime::parse_duration(&text.to_lowercase()) {
+            Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+            _ => Err(ScalarError::Duration(text.to_owned())),
+        }
     }
 
     fn schema() -> Schema {
@@ -119,11 +148,10 @@ impl FromText for Duration {
 
 impl FromText for Timestamp {
     const NAME: &'static str = "time";
+    type Error = ScalarError;
 
-    fn from_text(text: &str) -> Result<Self, String> {
-        text.trim().parse().map_err(|_| {
-            format!("{text:?} is not a time with a zone; write 2027-01-12T22:00:00Z or 2027-01-12T23:00:00+01:00")
-        })
+    fn from_text(text: &str) -> Result<Self, ScalarError> {
+        text.trim().parse().map_err(|_| ScalarError::Timestamp(text.to_owned()))
     }
 
     fn schema() -> Schema {
@@ -133,8 +161,9 @@ impl FromText for Timestamp {
 
 impl FromText for IntOrPercent {
     const NAME: &'static str = "count or percentage";
+    type Error = <Self as FromStr>::Err;
 
-    fn from_text(text: &str) -> Result<Self, String> {
+    fn from_text(text: &str) -> Result<Self, Self::Error> {
         text.parse()
     }
 
@@ -145,20 +174,18 @@ impl FromText for IntOrPercent {
 
 impl FromText for Version {
     const NAME: &'static str = "version";
+    type Error = ScalarError;
 
-    fn from_text(text: &str) -> Result<Self, String> {
+    fn from_text(text: &str) -> Result<Self, ScalarError> {
         let version = Version::from(text);
-        let is_sha256 = |hash: &str| hash.len() == 64 && hash.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
         if !version.without_digest().is_safe_to_interpolate() {
-            return Err(format!(
-                "{text:?} is not a version; write it alone, as in 4.17.1, with letters, digits, `.`, `_`, `-` and `+`"
-            ));
+            return Err(ScalarError::Version(text.to_owned()));
         }
         if version.is_wildcard() {
-            return Err(format!("{text:?} stands for several versions; write the one to install"));
+            return Err(ScalarError::WildcardVersion(text.to_owned()));
         }
-        if version.digest().is_some_and(|digest| !digest.strip_prefix("sha256:").is_some_and(is_sha256)) {
-            return Err(format!("{text:?} does not end in a digest, which is `@sha256:` and 64 hexadecimal digits"));
+        if version.digest().is_some_and(|digest| !is_sha256_digest(digest)) {
+            return Err(ScalarError::Digest(text.to_owned()));
         }
         Ok(version)
     }
@@ -166,4 +193,9 @@ impl FromText for Version {
     fn schema() -> Schema {
         json_schema!({"type": ["string", "number"]})
     }
+}
+
+fn is_sha256_digest(digest: &str) -> bool {
+    let Some(hash) = digest.strip_prefix("sha256:") else { return false };
+    hash.len() == 64 && hash.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'))
 }

@@ -1,52 +1,103 @@
-//! Tokens and passwords, from files and variables. Errors never quote them.
+//! Reads tokens and passwords from files and environment variables. No error quotes a secret.
 
-use std::{fs, path::Path};
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, bail, ensure};
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
-use crate::config::settings::TokenSetting;
-
-fn checked(token: &str) -> anyhow::Result<String> {
-    let token = token.trim_start_matches('\u{feff}').trim();
-    ensure!(!token.is_empty(), "it is empty");
-    ensure!(token.chars().all(|c| c.is_ascii_graphic()), "it must be one word of printable ASCII");
-    Ok(token.to_owned())
+/// Where a secret is read from.
+#[derive(Debug)]
+pub enum SecretSource {
+    File(PathBuf),
+    /// The name of an environment variable. An unset variable counts as empty.
+    Env(String),
 }
 
-pub fn token_from_file(file: &Path) -> anyhow::Result<String> {
-    let token = fs::read_to_string(file).map_err(Into::into).and_then(|text| checked(&text));
-    token.with_context(|| format!("cannot use the token in {}", file.display()))
+/// A secret that cannot be read, or cannot be sent in an HTTP header.
+#[derive(Debug, thiserror::Error)]
+pub enum SecretError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{0} is empty")]
+    Empty(SecretSource),
+    #[error("the token in {0} must be one word of printable ASCII")]
+    InvalidToken(SecretSource),
+    #[error("{0} has more than one line, or a control character")]
+    InvalidLine(SecretSource),
 }
 
-pub fn token_from_env(name: &str) -> anyhow::Result<String> {
-    checked(&std::env::var(name).unwrap_or_default()).with_context(|| format!("cannot use the variable {name}"))
-}
-
-/// Blocks. `None` if neither is given.
-pub fn token_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
-    file.map(|file| token_from_file(Path::new(file))).or_else(|| variable.map(token_from_env)).transpose()
-}
-
-/// The same for a password or a header's value, which may have spaces and any letters.
-pub fn line_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
-    let (source, text) = match (file, variable) {
-        (Some(file), _) => (file, fs::read_to_string(file).with_context(|| format!("cannot read {file}"))?),
-        (None, Some(name)) => (name, std::env::var(name).unwrap_or_default()),
-        (None, None) => return Ok(None),
-    };
-    let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-    ensure!(!line.is_empty(), "{source} is empty");
-    ensure!(!line.contains(char::is_control), "{source} has more than one line, or a control character");
-    Ok(Some(line.to_owned()))
-}
-
-impl TokenSetting {
-    pub fn secret(&self) -> anyhow::Result<String> {
-        let secret = match (&self.file, &self.env) {
-            (Some(file), None) => token_from_file(file),
-            (None, Some(name)) => token_from_env(name),
-            _ => bail!("token {:?} needs either `file` or `env`", self.name),
-        };
-        secret.with_context(|| format!("{} token {:?}", self.role, self.name))
+impl fmt::Display for SecretSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(f, "the file {}", path.display()),
+            Self::Env(name) => write!(f, "the variable {name}"),
+        }
     }
+}
+
+impl SecretSource {
+    /// The file wins if both are given.
+    fn file_or_env(file: Option<&str>, variable: Option<&str>) -> Option<Self> {
+        match (file, variable) {
+            (Some(file), _) => Some(Self::File(file.into())),
+            (None, Some(name)) => Some(Self::Env(name.to_owned())),
+            (None, None) => None,
+        }
+    }
+
+    fn read(&self) -> Result<String, SecretError> {
+        match self {
+            Self::File(path) => {
+                fs::read_to_string(path).map_err(|cause| SecretError::Read { path: path.clone(), cause })
+            }
+            Self::Env(name) => Ok(std::env::var(name).unwrap_or_default()),
+        }
+    }
+
+    fn read_token(self) -> Result<String, SecretError> {
+        let text = self.read()?;
+        let token = text.trim_start_matches(BYTE_ORDER_MARK).trim();
+        if token.is_empty() {
+            return Err(SecretError::Empty(self));
+        }
+        if !token.chars().all(|c| c.is_ascii_graphic()) {
+            return Err(SecretError::InvalidToken(self));
+        }
+        Ok(token.to_owned())
+    }
+
+    fn read_line(self) -> Result<String, SecretError> {
+        let text = self.read()?;
+        let line = text.trim_start_matches(BYTE_ORDER_MARK).trim_end_matches(['\r', '\n']);
+        if line.is_empty() {
+            return Err(SecretError::Empty(self));
+        }
+        if line.contains(char::is_control) {
+            return Err(SecretError::InvalidLine(self));
+        }
+        Ok(line.to_owned())
+    }
+}
+
+/// Reads a token from a file. Blocks.
+pub fn token_from_file(file: &Path) -> Result<String, SecretError> {
+    SecretSource::File(file.to_owned()).read_token()
+}
+
+pub fn token_from_env(name: &str) -> Result<String, SecretError> {
+    SecretSource::Env(name.to_owned()).read_token()
+}
+
+/// Reads a token, or returns `None` if neither a file nor a variable is given. Blocks.
+// HANDOVER: return `Result<_, SecretError>` once `DeliveryError::ReadSecret` and `HttpErrorCause::Secret` hold one.
+pub fn token_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+    Ok(SecretSource::file_or_env(file, variable).map(SecretSource::read_token).transpose()?)
+}
+
+/// Like [`token_from_file_or_env`], for a password or a header's value, which may have spaces and any letters.
+// HANDOVER: as above.
+pub fn line_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
+    Ok(SecretSource::file_or_env(file, variable).map(SecretSource::read_line).transpose()?)
 }

@@ -1,6 +1,6 @@
-//! Strings of drivers and checks, which may hold templates.
+//! Templated text and selectors in the settings of drivers and checks, and errors in those settings.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Deref};
+use std::{borrow::Cow, collections::BTreeMap, error::Error, fmt, ops::Deref, str::FromStr};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{
@@ -14,10 +14,10 @@ use super::{
 };
 use crate::domain::types::{names::is_object_name, selector::Selector, template};
 
-/// What is wrong with a driver's or a check's settings.
+/// An invalid value in the settings of a driver, a check or another entry of the fleet file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FieldError {
-    /// `None` if it is the rollout's version that does not fit.
+    /// The key with the invalid value. `None` if the rollout's version is invalid for these settings.
     pub key: Option<&'static str>,
     pub message: String,
 }
@@ -27,6 +27,7 @@ impl FieldError {
         Self { key: Some(key), message: message.into() }
     }
 
+    /// An error in the rollout's `version`.
     pub fn in_version(message: String) -> Self {
         Self { key: None, message }
     }
@@ -35,6 +36,7 @@ impl FieldError {
 /// How the templates under one key of a driver's or a check's settings are filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TemplateMode {
+    /// Every variable is filled in as it is.
     Text,
     /// The `+` of a version is percent-encoded.
     Url,
@@ -49,19 +51,22 @@ pub enum TemplateMode {
 pub struct Text(String);
 
 impl Text {
+    /// The text with a placeholder for each variable, so that it can be validated without a cluster.
     pub fn sample(&self) -> String {
         self.sample_with("x")
     }
 
+    /// Like [`Self::sample`], with `value` as the placeholder.
     pub fn sample_with(&self, value: &str) -> String {
         template::render_sample(&self.0, value).unwrap_or_default()
     }
 
-    /// For text that is a path.
+    /// Treats the text as a path, and makes that path absolute.
     pub fn resolve_path(&mut self, resolve: &PathResolver<'_>) {
         self.0 = resolve(self.0.as_ref()).to_string_lossy().into_owned();
     }
 
+    /// Checks that the text, which is the value of `key`, is the name of a Kubernetes object.
     pub fn validate_name(&self, key: &'static str) -> Result<(), FieldError> {
         if is_object_name(&self.sample()) {
             return Ok(());
@@ -76,8 +81,11 @@ impl Text {
 impl FromText for Text {
     const NAME: &'static str = "text";
 
-    fn from_text(text: &str) -> Result<Self, String> {
-        template::render_sample(text, "x").map(|_| Self(text.to_owned()))
+    type Error = Box<dyn Error + Send + Sync>;
+
+    fn from_text(text: &str) -> Result<Self, Self::Error> {
+        template::render_sample(text, "x")?;
+        Ok(Self(text.to_owned()))
     }
 
     fn schema() -> Schema {
@@ -117,13 +125,13 @@ impl fmt::Debug for Text {
     }
 }
 
-/// A label selector, written as a string or a map. It is known to parse once its templates are filled in.
+/// A label selector, written as a string or a map. Deserializing checks its syntax, with placeholders for templates.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct SelectorText(String);
 
 impl SelectorText {
-    /// For selectors of clusters, where templates mean nothing.
-    pub fn selector(&self) -> Result<Selector, String> {
+    /// Parses the text as it is. This is for selectors of clusters, which have no templates.
+    pub fn selector(&self) -> Result<Selector, <Selector as FromStr>::Err> {
         self.0.parse()
     }
 }
@@ -150,14 +158,15 @@ impl<'de> Visitor<'de> for SelectorVisitor {
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<SelectorText, E> {
-        Err(E::custom("the selector is blank; give one, or take the key out to select everything"))
+        Err(E::custom("the selector is blank; write a selector, or remove the key to select everything"))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<SelectorText, E> {
         if text.trim().is_empty() {
             return self.visit_unit();
         }
-        template::render_sample(text, "x").and_then(|sample| sample.parse::<Selector>()).map_err(E::custom)?;
+        let sample = template::render_sample(text, "x").map_err(E::custom)?;
+        sample.parse::<Selector>().map_err(E::custom)?;
         Ok(SelectorText(text.to_owned()))
     }
 
@@ -168,7 +177,8 @@ impl<'de> Visitor<'de> for SelectorVisitor {
                 "bad selector: for several values, write `{key} in ({value})` as a string"
             )));
         }
-        self.visit_str(&labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+        let requirements: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        self.visit_str(&requirements.join(","))
     }
 }
 

@@ -1,26 +1,25 @@
-//! Reads one YAML or JSON file within stated limits, and finds the line of a key.
+//! Reads one YAML or JSON file within size limits, and turns parser errors into diagnostics with a line and a key.
 
 use std::{
     cell::OnceCell,
-    fmt,
     fs::File,
     io::Read,
     path::{Path, PathBuf},
 };
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor},
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_saphyr::{Error, UserMessageFormatter};
+
+use super::{
+    diagnostic::{Diagnostic, suggest},
+    key_index::KeyIndex,
 };
-use serde_saphyr::{Error, Spanned, UserMessageFormatter};
 
-use super::diagnostic::{Diagnostic, suggest};
-
-/// Room for more than 50,000 clusters with ten labels each, written out or through aliases.
+/// These limits leave room for more than 50,000 clusters with ten labels each, written out or through aliases.
 const MAX_BYTES: u64 = 32 << 20;
 const MAX_NODES: usize = 2_000_000;
 
-const BLANK: &str = "this is blank; give it a value, or take it out";
+const BLANK_VALUE: &str = "the value is blank; give a value, or remove the line";
 
 fn options() -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
@@ -29,7 +28,7 @@ fn options() -> serde_saphyr::Options {
     budget.max_aliases = MAX_NODES;
     budget.max_anchors = MAX_NODES;
     budget.max_merge_keys = MAX_NODES;
-    // One anchor for all clusters is what a large fleet file looks like.
+    // A large fleet file typically has one anchor, and an alias of it in every cluster.
     budget.enforce_alias_anchor_ratio = false;
     let mut options = serde_saphyr::Options::default();
     options.budget = Some(budget);
@@ -38,18 +37,28 @@ fn options() -> serde_saphyr::Options {
     options
 }
 
-/// For reading with no types at hand, where a hash such as `11e4567` would be refused as too large a number.
+/// Options for parsing without a target type, where a hash such as `11e4567` would be refused as too large a number.
 pub fn untyped_options() -> serde_saphyr::Options {
     let mut options = options();
     options.non_finite_float_policy = serde_saphyr::NonFiniteFloatPolicy::AsString;
     options
 }
 
+/// The text of one file, which may have several YAML documents.
 pub struct YamlFile {
     pub path: PathBuf,
     text: String,
-    /// Built only when there is a mistake to locate.
-    outline: OnceCell<Vec<Outline>>,
+    /// The key index of each document. It is built only when a diagnostic needs a line or a key.
+    key_indexes: OnceCell<Vec<KeyIndex>>,
+}
+
+/// The pass of [`YamlFile::parse`] that failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ParsePass {
+    /// The file is not well-formed YAML, or is over a limit.
+    Syntax,
+    /// The YAML does not fit the target type.
+    Types,
 }
 
 impl YamlFile {
@@ -57,42 +66,54 @@ impl YamlFile {
         &self.text
     }
 
+    /// Reads a file in UTF-8, or in UTF-16 with a byte order mark. Blocks.
     pub fn read(path: &Path) -> Result<Self, Diagnostic> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| Diagnostic::in_file(path, format!("cannot read the fleet file: {error}")))?;
         if bytes.len() as u64 > MAX_BYTES {
-            return Err(Diagnostic::in_file(
-                path,
-                format!("it is over the limit of {} MiB; split it into a folder of files", MAX_BYTES >> 20),
-            ));
+            let message =
+                format!("the file is over the limit of {} MiB; split it into a folder of files", MAX_BYTES >> 20);
+            return Err(Diagnostic::in_file(path, message));
         }
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        if let Some(at) = text.find(['\0', char::REPLACEMENT_CHARACTER]).filter(|_| malformed || text.contains('\0')) {
-            let line = Some(text[..at].matches('\n').count() as u64 + 1);
-            return Err(Diagnostic {
-                line,
-                ..Diagnostic::in_file(path, "this is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8")
-            });
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        // UTF-16 without a byte order mark decodes as UTF-8 with NUL characters.
+        if (is_malformed || text.contains('\0'))
+            && let Some(offset) = text.find(['\0', char::REPLACEMENT_CHARACTER])
+        {
+            let line = text[..offset].matches('\n').count() as u64 + 1;
+            let message = "the file is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8";
+            return Err(Diagnostic { line: Some(line), ..Diagnostic::in_file(path, message) });
         }
-        Ok(Self { path: path.to_owned(), text: text.into_owned(), outline: OnceCell::new() })
+        Ok(Self { path: path.to_owned(), text: text.into_owned(), key_indexes: OnceCell::new() })
     }
 
-    /// One value for each document that is not empty.
+    /// Returns one value for each document that is not empty.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Diagnostic> {
-        // First the syntax and the limits alone, so that an alias bomb is called by its name.
+        // The first pass checks only syntax and limits, so that an alias bomb is not reported as a type error.
         serde_saphyr::from_multiple_with_options::<IgnoredAny>(&self.text, untyped_options())
-            .map_err(|error| self.explain(&error, false))?;
-        serde_saphyr::from_multiple_with_options(&self.text, options()).map_err(|error| self.explain(&error, true))
+            .map_err(|error| self.explain(&error, ParsePass::Syntax))?;
+        serde_saphyr::from_multiple_with_options(&self.text, options())
+            .map_err(|error| self.explain(&error, ParsePass::Types))
     }
 
-    fn explain(&self, error: &Error, well_formed: bool) -> Diagnostic {
-        let place = error
-            .locations()
-            .map(|places| places.defined_location)
-            .or(error.location())
-            .filter(|place| place.line() > 0);
+    /// A diagnostic for `key`, such as `clusters[2].name`. If the key is missing, the line is that of its parent.
+    pub fn diagnostic(&self, document: usize, key: &str, message: impl ToString) -> Diagnostic {
+        let line = self.key_indexes().get(document).and_then(|index| index.line_of(key));
+        Diagnostic { file: self.path.clone(), line, key: key.to_owned(), message: message.to_string() }
+    }
+
+    fn key_indexes(&self) -> &[KeyIndex] {
+        self.key_indexes
+            .get_or_init(|| serde_saphyr::from_multiple_with_options(&self.text, untyped_options()).unwrap_or_default())
+    }
+
+    /// Rewords a parser's error for users, and adds its line and key.
+    fn explain(&self, error: &Error, pass: ParsePass) -> Diagnostic {
+        // An error inside an alias is reported where the anchor is defined.
+        let location = error.locations().map(|locations| locations.defined_location).or(error.location());
+        let position = location.map(|location| (location.line(), location.column())).filter(|(line, _)| *line > 0);
         let mut cause = error.without_snippet();
         while let Error::AliasError { error, .. } = cause {
             cause = error.without_snippet();
@@ -102,10 +123,10 @@ impl YamlFile {
                 format!("unknown key `{field}`; {}", suggest(field, expected))
             }
             Error::SerdeUnknownVariant { variant, expected, .. } => {
-                format!("`{variant}` is not known here; {}", suggest(variant, expected))
+                format!("unknown value `{variant}`; {}", suggest(variant, expected))
             }
             Error::SerdeMissingField { field, .. } => format!("the key `{field}` is missing; add it"),
-            Error::NullIntoString { .. } => BLANK.to_owned(),
+            Error::NullIntoString { .. } => BLANK_VALUE.to_owned(),
             Error::Budget { .. }
             | Error::AliasReplayLimitExceeded { .. }
             | Error::AliasReplayStackDepthExceeded { .. } => {
@@ -114,150 +135,77 @@ impl YamlFile {
                 )
             }
             other => {
-                let text = other.render_with_formatter(&UserMessageFormatter);
-                let text = text.rsplit_once(" at line ").map_or(text.as_str(), |(text, _)| text);
-                let first = place.map_or(0, |place| place.line() as usize - 1);
-                let line = self.text.lines().nth(first).unwrap_or_default();
-                // The parser may blame the line before the tab.
-                let tabbed =
-                    self.text.lines().skip(first).take(2).position(|it| it.trim_start_matches(' ').starts_with('\t'));
-                if let Some(offset) = tabbed.filter(|_| !well_formed) {
-                    let problem = Diagnostic::in_file(&self.path, "YAML cannot be indented with tabs; use spaces");
-                    return Diagnostic { line: Some((first + offset) as u64 + 1), ..problem };
+                let line_index = position.map_or(0, |(line, _)| line as usize - 1);
+                if pass == ParsePass::Syntax
+                    && let Some(diagnostic) = self.find_invalid_whitespace(line_index)
+                {
+                    return diagnostic;
                 }
-                let pasted = self
-                    .text
-                    .lines()
-                    .take(first + 2)
-                    .position(|it| it.split('#').next().is_some_and(|it| it.contains('\u{a0}')));
-                if let Some(index) = pasted.filter(|_| !well_formed) {
-                    let problem =
-                        Diagnostic::in_file(&self.path, "this line has a no-break space (U+00A0); use a plain one");
-                    return Diagnostic { line: Some(index as u64 + 1), ..problem };
-                }
-                match () {
-                    () if well_formed
-                        && line.trim_end().ends_with(':')
-                        && ["bool", "sequence"].iter().any(|kind| text.contains(kind)) =>
-                    {
-                        BLANK.to_owned()
-                    }
-                    () if well_formed && line.trim() == "-" => BLANK.to_owned(),
-                    () if text.contains("expected sequence") => {
-                        "this has to be a list; write it in brackets, as in [a, b]".to_owned()
-                    }
-                    () if text.contains("expected ':'") => format!("{text}; a colon needs a space after it"),
-                    () if line.starts_with("```") => "this is a Markdown fence; take it out".to_owned(),
-                    () if line.contains(": {{") => format!("{text}; a value that starts with `{{{{` needs quotes"),
-                    () => text.to_owned(),
-                }
+                let message = other.render_with_formatter(&UserMessageFormatter);
+                let message = message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message);
+                add_hint(message, self.text.lines().nth(line_index).unwrap_or_default(), pass)
             }
         };
-        let position = place.filter(|_| well_formed).map(|place| (place.line(), place.column()));
-        let key =
-            position.and_then(|position| self.outline().iter().rev().find_map(|outline| outline.key_at(position)));
-        let mut key = key.unwrap_or_default();
+        let mut key = match position {
+            Some(position) if pass == ParsePass::Types => self.key_at(position),
+            _ => String::new(),
+        };
         if let Error::SerdeMissingField { field, .. } = cause {
-            // The place is that of a key beside the missing one.
-            key = format!(
-                "{}.{field}",
-                key.rsplit_once('.').filter(|_| !key.ends_with(']')).map_or(key.as_str(), |(parent, _)| parent)
-            );
+            key = missing_key_path(&key, field);
         }
         Diagnostic {
             file: self.path.clone(),
-            line: place.map(|place| place.line()),
+            line: position.map(|(line, _)| line),
             key: key.trim_start_matches('.').to_owned(),
             message,
         }
     }
 
-    fn outline(&self) -> &[Outline] {
-        self.outline
-            .get_or_init(|| serde_saphyr::from_multiple_with_options(&self.text, untyped_options()).unwrap_or_default())
+    fn key_at(&self, position: (u64, u64)) -> String {
+        self.key_indexes().iter().rev().find_map(|index| index.key_at(position)).unwrap_or_default()
     }
 
-    /// A problem at `key`, such as `clusters[2].name`, or at as much of it as the document has.
-    pub fn diagnostic(&self, document: usize, key: &str, message: impl ToString) -> Diagnostic {
-        let mut steps =
-            key.split_inclusive(']').flat_map(|part| part.split(['.', '['])).filter(|step| !step.is_empty());
-        let (mut outline, mut line) = (self.outline().get(document), None);
-        while let Some(entry) = steps.next().and_then(|step| outline?.0.iter().find(|entry| entry.step[1..] == *step)) {
-            (outline, line) = (Some(&entry.inner), Some(entry.position.0));
+    /// Finds a tab or a no-break space that may have caused the syntax error on the line with `line_index`.
+    fn find_invalid_whitespace(&self, line_index: usize) -> Option<Diagnostic> {
+        let on_line = |index: usize, message: &str| Diagnostic {
+            line: Some(index as u64 + 1),
+            ..Diagnostic::in_file(&self.path, message)
+        };
+        // The parser may blame the line before the tab.
+        let has_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
+        if let Some(offset) = self.text.lines().skip(line_index).take(2).position(has_tab) {
+            return Some(on_line(line_index + offset, "YAML cannot be indented with tabs; use spaces"));
         }
-        Diagnostic { file: self.path.clone(), line, key: key.to_owned(), message: message.to_string() }
+        let has_no_break_space = |line: &str| line.split('#').next().is_some_and(|code| code.contains('\u{a0}'));
+        let index = self.text.lines().take(line_index + 2).position(has_no_break_space)?;
+        Some(on_line(index, "this line has a no-break space (U+00A0); use a plain space"))
     }
 }
 
-/// A document's keys and items, each with its line and column.
-#[derive(Default)]
-struct Outline(Vec<Entry>);
-
-struct Entry {
-    /// `.key` or `[index]`.
-    step: String,
-    position: (u64, u64),
-    inner: Outline,
-}
-
-impl Outline {
-    fn key_at(&self, position: (u64, u64)) -> Option<String> {
-        let entry = self.0.iter().filter(|entry| entry.position <= position).max_by_key(|entry| entry.position)?;
-        Some(format!("{}{}", entry.step, entry.inner.key_at(position).unwrap_or_default()))
+/// Replaces or extends the parser's `message` if `line` shows a common error.
+fn add_hint(message: &str, line: &str, pass: ParsePass) -> String {
+    let is_blank_key = line.trim_end().ends_with(':') && (message.contains("bool") || message.contains("sequence"));
+    let is_blank_item = line.trim() == "-";
+    if pass == ParsePass::Types && (is_blank_key || is_blank_item) {
+        BLANK_VALUE.to_owned()
+    } else if message.contains("expected sequence") {
+        "the value has to be a list; write it in brackets, as in [a, b]".to_owned()
+    } else if message.contains("expected ':'") {
+        format!("{message}; a colon needs a space after it")
+    } else if line.starts_with("```") {
+        "this line is a Markdown code fence; remove it".to_owned()
+    } else if line.contains(": {{") {
+        format!("{message}; a value that starts with `{{{{` needs quotes")
+    } else {
+        message.to_owned()
     }
 }
 
-impl<'de> Deserialize<'de> for Outline {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(OutlineVisitor)
-    }
-}
-
-struct OutlineVisitor;
-
-macro_rules! leaves {
-    ($($method:ident($($kind:ty)?)),*) => {
-        $(fn $method<E>(self $(, _: $kind)?) -> Result<Outline, E> {
-            Ok(Outline::default())
-        })*
+/// The path of a missing `field`. The parser reports it at a sibling key, or at the list item that lacks it.
+fn missing_key_path(reported_key: &str, field: &str) -> String {
+    let parent = match reported_key.rsplit_once('.') {
+        Some((parent, _)) if !reported_key.ends_with(']') => parent,
+        _ => reported_key,
     };
-}
-
-impl<'de> Visitor<'de> for OutlineVisitor {
-    type Value = Outline;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("any value")
-    }
-
-    leaves!(
-        visit_unit(),
-        visit_none(),
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Outline, A::Error> {
-        let mut entries = Vec::new();
-        while let Some(item) = items.next_element::<Spanned<Outline>>()? {
-            let position = (item.referenced.line(), item.referenced.column());
-            entries.push(Entry { step: format!("[{}]", entries.len()), position, inner: item.value });
-        }
-        Ok(Outline(entries))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Outline, A::Error> {
-        let mut entries = Vec::new();
-        while let Some((key, inner)) = map.next_entry::<Spanned<String>, Outline>()? {
-            entries.push(Entry {
-                step: format!(".{}", key.value),
-                position: (key.defined.line(), key.defined.column()),
-                inner,
-            });
-        }
-        Ok(Outline(entries))
-    }
+    format!("{parent}.{field}")
 }

@@ -207,7 +207,7 @@ async fn an_export_moves_between_sqlite_and_postgres_whole_or_not_at_all() {
     commit(&mut original, &[successful_upgrade("a"), transitions("b", vec![]).1].concat()).await;
     let mut bytes = export_bytes(&mut original).await;
     for location in locations.iter().rev() {
-        let mut store = leader(location).await;
+        let mut store = open_as_leader(location).await;
         let text = String::from_utf8(bytes.clone()).unwrap();
         let truncated = &text[..=text.trim_end().rfind('\n').unwrap()];
         for (invalid, expected) in

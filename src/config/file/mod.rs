@@ -1,224 +1,84 @@
-//! The fleet file as it is written. The comments on keys become the descriptions in its JSON Schema.
+//! The fleet file as it is written. Doc comments on keys become the descriptions in its JSON Schema, which users read
+//! in their editors.
 
 pub mod calendar;
-pub mod mixed;
+pub mod discovery;
 pub mod notifications;
+pub mod rollout;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf};
 
-use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::calendar::{FreezeEntry, LimitEntry, Names, WindowEntry};
-use crate::{
-    checks::CheckSpec,
-    domain::types::{int_or_percent::IntOrPercent, version::Version},
-    drivers::DriverSpec,
-    schema::{
-        scalars::{Parsed, choice, not_blank, or_empty},
-        text::SelectorText,
-    },
+use self::{
+    calendar::{FreezeEntry, LimitEntry, WindowEntry},
+    discovery::DiscoveryEntry,
+    rollout::RolloutEntry,
 };
+use crate::schema::scalars::{not_blank, or_empty};
 
 /// A fleet of Kubernetes clusters, and the versions that it should run.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct FleetFile {
-    #[expect(dead_code, reason = "there is one version, and reading it refuses any other")]
+    /// The version of this file's format.
+    #[expect(dead_code, reason = "there is only one version, and parsing refuses any other")]
     pub api_version: Option<ApiVersion>,
+    /// The clusters of the fleet, each with a name and a kubeconfig context.
     #[serde(default, deserialize_with = "or_empty")]
     pub clusters: Vec<ClusterEntry>,
-    /// More clusters, looked up again at each probe interval.
+    /// Where to find more clusters. Discovery runs again at each probe interval.
     #[serde(default, deserialize_with = "or_empty")]
     pub discovery: Vec<DiscoveryEntry>,
-    /// With none, it is always open. With any, a cluster that none selects waits.
+    /// When upgrades may start. With no windows, they may start at any time.
+    /// Once there is a window, a cluster that no window selects waits.
     #[serde(default, deserialize_with = "not_blank")]
     pub windows: Option<Vec<WindowEntry>>,
+    /// Periods in which no upgrade may start, even in an open window.
     pub freezes: Option<Vec<FreezeEntry>>,
+    /// Limits on how many upgrades may be in flight at once, across all rollouts.
     pub limits: Option<Vec<LimitEntry>>,
-    /// Guards that this edit is meant to take out, such as `freeze/sale`. Without that, their rollouts are paused.
+    /// The guards that this edit removes on purpose, such as `freeze/sale`.
+    /// Removing a guard without listing it here pauses the rollouts that it guarded.
     #[serde(default, deserialize_with = "or_empty")]
     pub removed: Vec<String>,
+    /// What to upgrade, to which version, and in which order of clusters.
     #[serde(default, deserialize_with = "or_empty")]
     pub rollouts: Vec<RolloutEntry>,
+    /// The webhooks and Slack channels that are sent notifications.
     #[serde(default, deserialize_with = "or_empty")]
     pub notifications: Vec<notifications::Receiver>,
 }
 
+/// The version of the fleet file's format.
 #[derive(Debug, Deserialize, JsonSchema)]
 pub enum ApiVersion {
     #[serde(rename = "fleetup/v1")]
     V1,
 }
 
-/// YAML would make a number of `1` and a boolean of `true`; they are read as text.
+/// Kubernetes-style labels. A value such as `1` or `true` is read as text.
 #[derive(JsonSchema)]
 #[schemars(inline, extend("additionalProperties" = {"type": ["string", "number", "boolean"]}))]
 struct LabelsSchema {}
 
+/// A cluster that is listed by name.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ClusterEntry {
-    /// Unique in the fleet; also the value of the label `name`.
+    /// The cluster's name, which must be unique in the fleet. It is also the value of the label `name`.
     pub name: String,
-    /// Default: the files that kubectl would read.
+    /// The kubeconfig file that has the cluster's context. Default: the files that kubectl would read.
     pub kubeconfig: Option<PathBuf>,
-    /// Default: the name.
+    /// The cluster's context in the kubeconfig. Default: the cluster's name.
     pub context: Option<String>,
-    /// Whether it is rebuilt from time to time, so that a cluster which was never seen may take its place.
+    /// Whether the cluster is rebuilt from time to time, so that a new cluster behind its context is accepted.
+    /// Default: false.
     #[serde(default, deserialize_with = "or_empty")]
     pub ephemeral: bool,
+    /// Labels for selectors and templates. A value such as `1` or `true` is read as text.
     #[serde(default, deserialize_with = "or_empty")]
     #[schemars(with = "Option<LabelsSchema>")]
     pub labels: BTreeMap<String, String>,
 }
-
-#[derive(Debug, Deserialize, JsonSchema, strum::IntoStaticStr)]
-#[serde(rename_all = "camelCase")]
-#[strum(serialize_all = "camelCase")]
-pub enum DiscoveryEntry {
-    /// A cluster for each context.
-    Kubeconfig(KubeconfigDiscovery),
-    /// The Clusters of a Cluster API management cluster.
-    ClusterApi(mixed::HubDiscovery),
-    /// The clusters that Argo CD has Secrets for.
-    ArgoCd(mixed::HubDiscovery),
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct KubeconfigDiscovery {
-    /// A file or a glob. Default: the files that kubectl would read.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub path: Option<String>,
-    /// A regular expression for the whole name of a context. Named groups become labels.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub contexts: Option<String>,
-    /// Whether they are rebuilt from time to time, so that a cluster which was never seen may take the place of one.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub ephemeral: bool,
-    /// Labels for every cluster found.
-    #[serde(default, deserialize_with = "or_empty")]
-    #[schemars(with = "Option<LabelsSchema>")]
-    pub labels: BTreeMap<String, String>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct RolloutEntry {
-    pub name: String,
-    /// Any change starts a new run.
-    pub version: Parsed<Version>,
-    /// Versions to stop at on the way, in rising order. Each cluster takes those that it has not passed.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub via: Option<Vec<Parsed<Version>>>,
-    /// Which clusters. Default: all.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub selector: Option<SelectorText>,
-    /// Only targets that are now on this version or minor.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub from: Option<Parsed<Version>>,
-    /// Rollouts that have to pass their last wave first.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub after: Option<Vec<String>>,
-    /// The higher gets a contested slot first. Default: 0.
-    pub priority: Option<i32>,
-    pub exempt: Option<Exempt>,
-    pub driver: DriverSpec,
-    /// Nothing starts before this time.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub upgrade_at: Option<Parsed<Timestamp>>,
-    /// An upgrade that has not started this long after `upgradeAt` fails with WindowBreached.
-    pub start_within: Option<Parsed<Duration>>,
-    /// Lets nothing start, and stops an upgrade before its next pod.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub paused: Option<bool>,
-    /// Also moves targets that are on a later version. Default: false.
-    pub allow_downgrade: Option<bool>,
-    /// The longest time without progress. Default: the driver's.
-    pub progress_deadline: Option<Parsed<Duration>>,
-    /// How long success must hold before it counts. Default: 30s.
-    pub stable_for: Option<Parsed<Duration>>,
-    /// How long a new pod must look broken before the upgrade fails. Default: 20s.
-    pub faulty_for: Option<Parsed<Duration>>,
-    /// How long one incident may last before it fails a target on probation. Default: `progressDeadline`, at most 10m.
-    pub fail_after: Option<Parsed<Duration>>,
-    /// How many incidents a target on probation may have. One more fails it. Default: 2.
-    pub failure_limit: Option<u32>,
-    /// How many of an upgraded target's pods may restart once within 24 hours without an incident. Default: 10%.
-    pub restart_tolerance: Option<Parsed<IntOrPercent>>,
-    /// Default: manual, since an old version may not read the new one's data.
-    pub rollback: Option<Rollback>,
-    /// Upgrades in flight at once. Default: 1.
-    pub max_concurrent: Option<Parsed<IntOrPercent>>,
-    /// Failures that do not yet halt the run. Default: 0.
-    pub max_failures: Option<Parsed<IntOrPercent>>,
-    /// Clusters that may be left behind, to catch up later. Default: 0.
-    pub max_deferred: Option<Parsed<IntOrPercent>>,
-    /// How long an unreachable or unhealthy cluster is waited for. Default: 30m.
-    pub defer_after: Option<Parsed<Duration>>,
-    pub checks: Option<Vec<CheckSpec>>,
-    /// A cluster joins the first that selects it. Default: one wave of all.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub waves: Option<Vec<WaveEntry>>,
-    /// For a mixed fleet. The first that selects a cluster wins, and replaces whole keys.
-    pub overrides: Option<Vec<mixed::Override>>,
-    /// Findings of the preflight for Kubernetes that are not to hold a start.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub waive: Vec<mixed::WaiverEntry>,
-    /// As the fleet's `removed`, for this rollout alone.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub removed: Vec<String>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct WaveEntry {
-    pub name: String,
-    /// Default: all that are left.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub selector: Option<SelectorText>,
-    /// Whether it waits for `fleetup approve` before it starts. Default: false.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub approval: Option<bool>,
-    /// How long its clusters must be seen healthy before the next wave starts.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub soak: Option<Parsed<Duration>>,
-    /// Default: the rollout's.
-    pub max_concurrent: Option<Parsed<IntOrPercent>>,
-    /// Default: the rollout's.
-    pub max_failures: Option<Parsed<IntOrPercent>>,
-    /// Default: the rollout's.
-    pub max_deferred: Option<Parsed<IntOrPercent>>,
-    /// Whether earlier waves may take all its clusters. Default: false.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub allow_empty: bool,
-}
-
-/// Lets one version of this rollout through windows, freezes, limits and soaks.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Exempt {
-    /// These count as always open.
-    pub windows: Option<Names>,
-    pub freezes: Option<Names>,
-    pub limits: Option<Names>,
-    /// No wave soaks for longer than this.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub soak: Option<Parsed<Duration>>,
-    /// The version that it is for. It is required, so that the exemption does not pass on to the next.
-    #[serde(default, deserialize_with = "not_blank")]
-    pub version: Option<Parsed<Version>>,
-    /// For the history.
-    pub reason: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema, strum::EnumString, strum::VariantNames)]
-#[serde(from = "Parsed<Rollback>")]
-#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
-pub enum Rollback {
-    Auto,
-    Manual,
-}
-choice!(Rollback, "rollback mode");

@@ -1,4 +1,4 @@
-//! The fleet's windows, freezes and limits, and which of them bind each member of a rollout.
+//! Resolves the fleet's windows, freezes and limits, and builds the schedule of each cluster in a rollout.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -8,10 +8,17 @@ use jiff::{
     tz::TimeZone,
 };
 
-use super::{Document, Findings, Place, Unique, empty::EmptyGuards, entries, exempt::Exemption, selector};
+use super::{
+    FleetDocument,
+    diagnostics::{DiagnosticCollector, FieldPath, UniqueNames},
+    empty_guards::EmptyGuardCheck,
+    entries,
+    exempt::Exemption,
+    parse_selector, reject_empty_list, rollout_names, validate_max_concurrent, validate_rollout_names,
+};
 use crate::{
     config::{
-        file::calendar::{END_OF_DAY, Moment, ScopeEntry, WindowEntry},
+        file::calendar::{END_OF_DAY, FreezeTime, ScopeEntry, WindowEntry},
         fleet::Cluster,
     },
     domain::{
@@ -22,112 +29,121 @@ use crate::{
         spec::fleet::{GuardScope, Limit},
         types::names::RolloutName,
     },
-    schema::{diagnostic::suggest, scalars::Parsed},
+    schema::{scalars::Parsed, text::FieldError},
 };
 
-pub(super) struct Calendar {
+/// The fleet's windows, freezes and limits, each in the order of the files.
+pub(super) struct ResolvedCalendar {
     pub windows: Vec<Arc<Window>>,
     pub freezes: Vec<Arc<Freeze>>,
     pub limits: Vec<Limit>,
 }
 
-struct Resolver<'a> {
+pub(super) fn resolve<'a>(
+    documents: &'a [FleetDocument<'a>],
+    empty_guards: &'a EmptyGuardCheck<'a>,
+    diagnostics: &'a mut DiagnosticCollector,
+) -> ResolvedCalendar {
+    let mut resolver = CalendarResolver { documents, empty_guards, rollouts: rollout_names(documents), diagnostics };
+    ResolvedCalendar { windows: resolver.windows(), freezes: resolver.freezes(), limits: resolver.limits() }
+}
+
+struct CalendarResolver<'a> {
+    documents: &'a [FleetDocument<'a>],
+    empty_guards: &'a EmptyGuardCheck<'a>,
     rollouts: Vec<&'a str>,
-    findings: &'a mut Findings,
+    diagnostics: &'a mut DiagnosticCollector,
 }
 
-pub(super) fn resolve(documents: &[Document<'_>], empty: &EmptyGuards<'_>, findings: &mut Findings) -> Calendar {
-    let clusters = empty.clusters;
-    let rollouts =
-        entries(documents, "rollouts", |file| &file.rollouts).map(|(_, entry)| entry.name.as_str()).collect();
-    let mut resolver = Resolver { rollouts, findings };
-    let (mut windows, mut names) = (Vec::new(), Unique::new("window"));
-    for (place, entry) in entries(documents, "windows", |file| file.windows.as_deref().unwrap_or_default()) {
-        names.claim(&entry.name, &place, resolver.findings);
-        let scope = resolver.scope(&place, &entry.scope());
-        if !empty.is_undiscovered && clusters.iter().all(|cluster| !scope.selector.matches(&cluster.labels)) {
-            resolver.findings.warn(&place.at("selector"), "this selects no cluster");
+impl CalendarResolver<'_> {
+    fn windows(&mut self) -> Vec<Arc<Window>> {
+        let mut windows = Vec::new();
+        let mut names = UniqueNames::new("window");
+        for (field, entry) in entries(self.documents, "windows", |file| file.windows.as_deref().unwrap_or_default()) {
+            names.insert(&entry.name, &field, self.diagnostics);
+            let scope = self.scope(&field, &entry.scope());
+            let has_clusters = self.empty_guards.clusters.iter().any(|cluster| scope.selector.matches(&cluster.labels));
+            if !has_clusters && !self.empty_guards.is_discovery_pending {
+                self.diagnostics.warn(&field.child("selector"), "this window selects no cluster");
+            }
+            match recurrence(entry) {
+                Ok(recurrence) => windows.push(Arc::new(Window {
+                    name: entry.name.clone(),
+                    scope,
+                    recurrence,
+                    zone: zone_or_utc(&entry.timezone),
+                    min_remaining: entry.min_remaining.map_or(Duration::ZERO, |Parsed(duration)| duration),
+                })),
+                Err(error) => self.diagnostics.error(&field.child(error.key.unwrap_or_default()), error.message),
+            }
         }
-        let pattern = pattern(entry).map_err(|(key, message)| resolver.findings.refuse(&place.at(key), message));
-        let min_remaining = entry.min_remaining.map_or(Duration::ZERO, |Parsed(it)| it);
-        let window = |pattern| Window {
-            name: entry.name.clone(),
-            scope,
-            recurrence: pattern,
-            zone: zone(&entry.timezone),
-            min_remaining,
-        };
-        windows.extend(pattern.ok().map(window).map(Arc::new));
+        for document in self.documents {
+            if windows.is_empty() && document.content.windows.as_ref().is_some_and(Vec::is_empty) {
+                let field = FieldPath { document, path: "windows".into() };
+                self.diagnostics.warn(&field, "with no windows, upgrades may start at any time");
+            }
+        }
+        windows
     }
-    for document in documents
-        .iter()
-        .filter(|document| windows.is_empty() && document.content.windows.as_ref().is_some_and(Vec::is_empty))
-    {
-        resolver
-            .findings
-            .warn(&Place { document, key: "windows".into() }, "with no windows, upgrades may start at any time");
-    }
-    let (mut freezes, mut names) = (Vec::new(), Unique::new("freeze"));
-    for (place, entry) in entries(documents, "freezes", |file| file.freezes.as_deref().unwrap_or_default()) {
-        names.claim(&entry.name, &place, resolver.findings);
-        let (scope, zone) = (resolver.scope(&place, &entry.scope()), zone(&entry.timezone));
-        match instant(entry.from.0, &zone, false)
-            .zip(instant(entry.to.0, &zone, true))
-            .filter(|(start, end)| start < end)
-        {
-            Some((start, end)) => {
-                if end > Timestamp::now() && !entry.allow_empty {
-                    empty.check_selector(&place, "freeze", &scope.selector, resolver.findings);
+
+    fn freezes(&mut self) -> Vec<Arc<Freeze>> {
+        let mut freezes = Vec::new();
+        let mut names = UniqueNames::new("freeze");
+        for (field, entry) in entries(self.documents, "freezes", |file| file.freezes.as_deref().unwrap_or_default()) {
+            names.insert(&entry.name, &field, self.diagnostics);
+            let scope = self.scope(&field, &entry.scope());
+            let zone = zone_or_utc(&entry.timezone);
+            match (freeze_start(entry.from.0, &zone), freeze_end(entry.to.0, &zone)) {
+                (Some(start), Some(end)) if start < end => {
+                    if end > Timestamp::now() && !entry.allow_empty {
+                        self.empty_guards.check_selector(&field, "freeze", &scope.selector, self.diagnostics);
+                    }
+                    freezes.push(Arc::new(Freeze { name: entry.name.clone(), scope, span: Span { start, end } }));
                 }
-                freezes.push(Arc::new(Freeze { name: entry.name.clone(), scope, span: Span { start, end } }))
+                _ => {
+                    self.diagnostics.error(&field.child("to"), "the freeze has to end after it begins; check the year")
+                }
             }
-            None => resolver.findings.refuse(&place.at("to"), "the freeze has to end after it begins; check the year"),
         }
+        freezes
     }
-    let (mut limits, mut names) = (Vec::new(), Unique::new("limit"));
-    for (place, entry) in entries(documents, "limits", |file| file.limits.as_deref().unwrap_or_default()) {
-        let scope = resolver.scope(&place, &entry.scope());
-        if let Some(key) = entry.per.as_ref().filter(|key| clusters.iter().all(|it| !it.labels.contains_key(*key))) {
-            resolver
-                .findings
-                .warn(&place.at("per"), format!("no cluster has the label {key:?}, so all share one limit"));
-        }
-        super::require_a_slot(&place, Some(entry.max_concurrent), resolver.findings);
-        if !entry.allow_empty {
-            empty.check_selector(&place, "limit", &scope.selector, resolver.findings);
-        }
-        if let Some(name) = &entry.name {
-            names.claim(name, &place, resolver.findings);
-        }
-        let name = entry.name.clone().or(entry.per.clone()).unwrap_or("fleet".into());
-        limits.push(Limit {
-            name,
-            exempt: Default::default(),
-            scope,
-            per: entry.per.clone(),
-            max_concurrent: entry.max_concurrent.0,
-        });
-    }
-    Calendar { windows, freezes, limits }
-}
 
-impl Resolver<'_> {
-    fn scope(&mut self, place: &Place<'_>, entry: &ScopeEntry<'_>) -> GuardScope {
-        let selector = selector(place, entry.selector, self.findings);
-        for (key, length) in [("rollouts", entry.rollouts.map(<[_]>::len)), ("streams", entry.streams.map(<[_]>::len))]
-        {
-            if length == Some(0) {
-                self.findings.refuse(&place.at(key), "this list is empty; fill it, or take the key out to mean all");
+    fn limits(&mut self) -> Vec<Limit> {
+        let mut limits = Vec::new();
+        let mut names = UniqueNames::new("limit");
+        for (field, entry) in entries(self.documents, "limits", |file| file.limits.as_deref().unwrap_or_default()) {
+            let scope = self.scope(&field, &entry.scope());
+            if let Some(label) = &entry.per
+                && !self.empty_guards.clusters.iter().any(|cluster| cluster.labels.contains_key(label))
+            {
+                let message = format!("no cluster has the label {label:?}, so all clusters share one limit");
+                self.diagnostics.warn(&field.child("per"), message);
             }
+            validate_max_concurrent(&field, Some(entry.max_concurrent), self.diagnostics);
+            if !entry.allow_empty {
+                self.empty_guards.check_selector(&field, "limit", &scope.selector, self.diagnostics);
+            }
+            if let Some(name) = &entry.name {
+                names.insert(name, &field, self.diagnostics);
+            }
+            limits.push(Limit {
+                name: entry.name.clone().or(entry.per.clone()).unwrap_or("fleet".into()),
+                exempt: Default::default(),
+                scope,
+                per: entry.per.clone(),
+                max_concurrent: entry.max_concurrent.0,
+            });
         }
+        limits
+    }
+
+    fn scope(&mut self, field: &FieldPath<'_>, entry: &ScopeEntry<'_>) -> GuardScope {
+        let selector = parse_selector(field, entry.selector, self.diagnostics);
+        reject_empty_list(field, "rollouts", entry.rollouts, self.diagnostics);
+        reject_empty_list(field, "streams", entry.streams, self.diagnostics);
         let rollouts = entry.rollouts.unwrap_or_default();
-        // A freeze with a misspelt rollout would hold nothing.
-        for name in rollouts.iter().filter(|name| !self.rollouts.contains(&name.as_str())) {
-            self.findings.refuse(
-                &place.at("rollouts"),
-                format!("there is no rollout {name:?}; {}", suggest(name, &self.rollouts)),
-            );
-        }
+        // A freeze with a misspelled rollout would have no effect.
+        validate_rollout_names(&field.child("rollouts"), rollouts, &self.rollouts, self.diagnostics);
         GuardScope {
             selector,
             rollouts: rollouts.iter().map(|name| name.as_str().into()).collect(),
@@ -136,90 +152,115 @@ impl Resolver<'_> {
     }
 }
 
-fn zone(written: &Option<Parsed<TimeZone>>) -> TimeZone {
+fn zone_or_utc(written: &Option<Parsed<TimeZone>>) -> TimeZone {
     written.as_ref().map_or(TimeZone::UTC, |Parsed(zone)| zone.clone())
 }
 
-fn instant(written: Moment, zone: &TimeZone, is_end: bool) -> Option<Timestamp> {
+fn freeze_start(written: FreezeTime, zone: &TimeZone) -> Option<Timestamp> {
     match written {
-        Moment::Exact(at) => Some(at),
-        Moment::Local(time) => resolve_local_time(zone, time),
-        Moment::Day(day) => {
-            resolve_local_time(zone, if is_end { day.tomorrow().ok()? } else { day }.to_datetime(Time::midnight()))
-        }
+        FreezeTime::Exact(timestamp) => Some(timestamp),
+        FreezeTime::Local(time) => resolve_local_time(zone, time),
+        FreezeTime::Day(day) => resolve_local_time(zone, day.to_datetime(Time::midnight())),
     }
 }
 
-fn pattern(entry: &WindowEntry) -> Result<Recurrence, (&'static str, &'static str)> {
-    let WindowEntry { always, days, from, to, cron, duration, .. } = entry;
-    let is_weekly = days.is_some() || from.is_some() || to.is_some();
-    match (*always == Some(true), is_weekly, cron.is_some() || duration.is_some()) {
+/// A date without a time includes that day, so the freeze ends when the next day starts.
+fn freeze_end(written: FreezeTime, zone: &TimeZone) -> Option<Timestamp> {
+    match written {
+        FreezeTime::Day(day) => freeze_start(FreezeTime::Day(day.tomorrow().ok()?), zone),
+        FreezeTime::Exact(_) | FreezeTime::Local(_) => freeze_start(written, zone),
+    }
+}
+
+fn recurrence(entry: &WindowEntry) -> Result<Recurrence, FieldError> {
+    let is_always = entry.always == Some(true);
+    let is_weekly = entry.days.is_some() || entry.from.is_some() || entry.to.is_some();
+    let is_cron = entry.cron.is_some() || entry.duration.is_some();
+    match (is_always, is_weekly, is_cron) {
         (true, false, false) => Ok(Recurrence::Always),
-        (false, true, false) => {
-            let (from, to) = match (from, to) {
-                (Some(Parsed(END_OF_DAY)), _) => {
-                    return Err(("from", "write \"00:00\", and list the days that begin then"));
-                }
-                (Some(Parsed(from)), Some(Parsed(END_OF_DAY))) => (*from, Time::midnight()),
-                (Some(Parsed(from)), Some(Parsed(to))) if from != to || *from == Time::midnight() => (*from, *to),
-                (Some(_), Some(_)) => {
-                    return Err(("to", "it is the same as `from`; for whole days write \"00:00\" and \"24:00\""));
-                }
-                _ => return Err(("from", "give both `from` and `to`; for whole days, \"00:00\" and \"24:00\"")),
-            };
-            let days: Vec<_> = match days {
-                Some(days) => days.iter().map(|Parsed(day)| *day).collect(),
-                None => Weekday::Monday.cycle_forward().take(7).collect(),
-            };
-            if days.is_empty() {
-                Err(("days", "it would never open; list days, or take the key out"))
-            } else {
-                Ok(Recurrence::Weekly { days, from, to })
-            }
-        }
-        (false, false, true) => match (cron, duration.filter(|Parsed(duration)| !duration.is_zero())) {
-            (Some(Parsed(cron)), Some(Parsed(duration))) => {
+        (false, true, false) => weekly_recurrence(entry),
+        (false, false, true) => match (&entry.cron, entry.duration) {
+            (Some(Parsed(cron)), Some(Parsed(duration))) if !duration.is_zero() => {
                 Ok(Recurrence::Cron { cron: Box::new(cron.clone()), duration })
             }
-            _ => Err(("cron", "give both `cron`, for when it opens, and a `duration` above 0")),
+            _ => Err(FieldError::at("cron", "give both `cron`, for when the window opens, and a `duration` above 0")),
         },
-        _ => Err((
+        _ => Err(FieldError::at(
             "name",
-            "a window has one of: `always: true`; `from` and `to`, perhaps with `days`; `cron` and `duration`",
+            "a window needs exactly one of: `always: true`; `from` and `to`, with optional `days`; `cron` and `duration`",
         )),
     }
 }
 
-impl Calendar {
-    /// The distinct hours of these clusters, each with its exemption, and each cluster's index into them.
-    pub fn hours<'a>(
+fn weekly_recurrence(entry: &WindowEntry) -> Result<Recurrence, FieldError> {
+    const WHOLE_DAYS: &str = "for whole days, write \"00:00\" and \"24:00\"";
+    let (from, to) = match (entry.from, entry.to) {
+        (Some(Parsed(END_OF_DAY)), _) => {
+            let message = "a window cannot open at \"24:00\"; write \"00:00\", and list the days that begin then";
+            return Err(FieldError::at("from", message));
+        }
+        (Some(Parsed(from)), Some(Parsed(END_OF_DAY))) => (from, Time::midnight()),
+        (Some(Parsed(from)), Some(Parsed(to))) if from != to || from == Time::midnight() => (from, to),
+        (Some(_), Some(_)) => return Err(FieldError::at("to", format!("`to` is the same as `from`; {WHOLE_DAYS}"))),
+        _ => return Err(FieldError::at("from", format!("give both `from` and `to`; {WHOLE_DAYS}"))),
+    };
+    let days: Vec<_> = match &entry.days {
+        Some(days) => days.iter().map(|Parsed(day)| *day).collect(),
+        None => Weekday::Monday.cycle_forward().take(7).collect(),
+    };
+    if days.is_empty() {
+        let message = "`days` is empty, so the window would never open; add days, or remove the key to mean all";
+        return Err(FieldError::at("days", message));
+    }
+    Ok(Recurrence::Weekly { days, from, to })
+}
+
+impl ResolvedCalendar {
+    /// Builds the schedules of a rollout's clusters, without the windows and freezes that their exemption lifts.
+    ///
+    /// Most clusters share a schedule, so this returns the distinct schedules, and each cluster's index into them.
+    pub fn schedules<'a>(
         &self,
         rollout: &RolloutName,
         clusters: impl Iterator<Item = (&'a Cluster, Option<&'a Exemption>)>,
     ) -> (Vec<Arc<Schedule>>, Vec<usize>) {
-        let (mut all, mut known) = (Vec::new(), HashMap::new());
-        let indexes = clusters.map(|(cluster, exemption)| {
-            let windows = || self.windows.iter().filter(|it| it.scope.selects(rollout, &cluster.labels));
-            let is_lifted = |freeze: &Freeze| exemption.is_some_and(|it| it.freezes.contains(&freeze.name));
-            let freezes =
-                || self.freezes.iter().filter(|it| it.scope.selects(rollout, &cluster.labels) && !is_lifted(it));
-            let lift = |window: &Arc<Window>| match exemption.is_some_and(|it| it.windows.contains(&window.name)) {
-                true => Arc::new(Window { recurrence: Recurrence::Always, ..Window::clone(window) }),
-                false => window.clone(),
-            };
-            let key = (
-                windows().map(Arc::as_ptr).collect::<Vec<_>>(),
-                freezes().map(Arc::as_ptr).collect::<Vec<_>>(),
+        let mut schedules = Vec::new();
+        let mut indexes = Vec::new();
+        let mut index_by_guards = HashMap::new();
+        for (cluster, exemption) in clusters {
+            let is_lifted =
+                |freeze: &Freeze| exemption.is_some_and(|exemption| exemption.freezes.contains(&freeze.name));
+            let windows = self.windows.iter().filter(|window| window.scope.selects(rollout, &cluster.labels));
+            let freezes = self
+                .freezes
+                .iter()
+                .filter(|freeze| freeze.scope.selects(rollout, &cluster.labels) && !is_lifted(freeze));
+            let guards = (
+                windows.clone().map(Arc::as_ptr).collect::<Vec<_>>(),
+                freezes.clone().map(Arc::as_ptr).collect::<Vec<_>>(),
                 exemption.is_some(),
             );
-            *known.entry(key).or_insert_with(|| {
-                let is_open = self.windows.is_empty() || exemption.is_some_and(|it| it.has_all_windows);
-                let windows = (!is_open).then(|| windows().map(lift).collect());
-                all.push(Arc::new(Schedule { windows, freezes: freezes().cloned().collect() }));
-                all.len() - 1
-            })
-        });
-        let indexes = indexes.collect();
-        (all, indexes)
+            let index = *index_by_guards.entry(guards).or_insert_with(|| {
+                let is_always_open =
+                    self.windows.is_empty() || exemption.is_some_and(|exemption| exemption.has_all_windows);
+                let windows = if is_always_open {
+                    None
+                } else {
+                    Some(windows.map(|window| open_if_exempt(window, exemption)).collect())
+                };
+                schedules.push(Arc::new(Schedule { windows, freezes: freezes.cloned().collect() }));
+                schedules.len() - 1
+            });
+            indexes.push(index);
+        }
+        (schedules, indexes)
+    }
+}
+
+fn open_if_exempt(window: &Arc<Window>, exemption: Option<&Exemption>) -> Arc<Window> {
+    if exemption.is_some_and(|exemption| exemption.windows.contains(&window.name)) {
+        Arc::new(Window { recurrence: Recurrence::Always, ..Window::clone(window) })
+    } else {
+        window.clone()
     }
 }

@@ -1,50 +1,63 @@
-//! A rollout's checks: their files, and their names as components.
+//! Resolves a rollout's checks: validates them, makes their paths absolute, and gives them unique names.
 
 use std::collections::HashMap;
 
-use super::{Findings, Place};
-use crate::{checks::CheckSpec, discovery::kubeconfig_files};
+use super::diagnostics::{DiagnosticCollector, FieldPath};
+use crate::{checks::CheckSpec, schema::paths::resolve_path};
 
-/// A component has one set of conditions per cluster, so its name must mean one thing.
+/// Resolves the checks of all rollouts, and remembers them by name.
+///
+/// A cluster has one set of conditions for each check name, so different checks must not share a name.
 #[derive(Default)]
-pub(super) struct Components<'a>(HashMap<String, (CheckSpec, Place<'a>)>);
+pub(super) struct CheckResolver<'a> {
+    by_name: HashMap<String, (CheckSpec, FieldPath<'a>)>,
+}
 
-impl<'a> Components<'a> {
-    pub fn resolve(&mut self, rollout: &Place<'a>, checks: &[CheckSpec], findings: &mut Findings) -> Vec<CheckSpec> {
-        let resolve = |(index, spec): (usize, &CheckSpec)| {
-            let place = rollout.at(format_args!("checks[{index}]")).at(<&str>::from(spec));
+impl<'a> CheckResolver<'a> {
+    /// `parent` is the rollout or the override that has the `checks`.
+    pub fn resolve(
+        &mut self,
+        parent: &FieldPath<'a>,
+        checks: &[CheckSpec],
+        diagnostics: &mut DiagnosticCollector,
+    ) -> Vec<CheckSpec> {
+        let mut resolved = Vec::new();
+        for (index, spec) in checks.iter().enumerate() {
+            let field = parent.item("checks", index).child(<&str>::from(spec));
             let mut spec = spec.clone();
-            spec.check_mut().resolve_paths(&|path| kubeconfig_files::resolve(&place.document.folder, path));
-            if let Err(mistake) = spec.check().validate() {
-                findings.refuse(&place.at(mistake.key.unwrap_or_default()), mistake.message);
+            spec.check_mut().resolve_paths(&|path| resolve_path(&field.document.folder, path));
+            if let Err(error) = spec.check().validate() {
+                diagnostics.error(&field.child(error.key.unwrap_or_default()), error.message);
             }
             if spec.check().when().is_some_and(<[_]>::is_empty) {
-                findings
-                    .refuse(&place.at("when"), "this check would never apply; list when it does, or take the key out");
+                let message = "`when` is empty, so this check would never apply; add items, or remove the key";
+                diagnostics.error(&field.child("when"), message);
             }
-            self.name(spec, place, findings)
-        };
-        checks.iter().enumerate().map(resolve).collect()
+            self.make_name_unique(&mut spec, &field, diagnostics);
+            resolved.push(spec);
+        }
+        resolved
     }
 
-    fn name(&mut self, mut spec: CheckSpec, place: Place<'a>, findings: &mut Findings) -> CheckSpec {
-        let (plain, is_named) = (spec.check().name().to_owned(), spec.check_mut().name_mut().is_some());
+    /// If a different check has the same name, a default name gets a number, and a name that the user chose is an error.
+    fn make_name_unique(&mut self, spec: &mut CheckSpec, field: &FieldPath<'a>, diagnostics: &mut DiagnosticCollector) {
+        let base_name = spec.check().name().to_owned();
+        let has_explicit_name = spec.check_mut().name_mut().is_some();
         for number in 2.. {
-            let (first, first_place) =
-                self.0.entry(spec.check().name().to_owned()).or_insert((spec.clone(), place.clone()));
-            if *first == spec {
-                break;
+            let (other, other_field) =
+                self.by_name.entry(spec.check().name().to_owned()).or_insert((spec.clone(), field.clone()));
+            if other == spec {
+                return;
             }
-            if is_named {
+            if has_explicit_name {
                 let message = format!(
-                    "duplicate name: a different check at {} is also called {plain}; set another `name`",
-                    first_place.address()
+                    "duplicate check name {base_name:?}, also used by a different check at {}; set another `name`",
+                    other_field.file_and_line()
                 );
-                findings.refuse(&place.at("name"), message);
-                break;
+                diagnostics.error(&field.child("name"), message);
+                return;
             }
-            *spec.check_mut().name_mut() = Some(format!("{plain}-{number}").into());
+            *spec.check_mut().name_mut() = Some(format!("{base_name}-{number}").into());
         }
-        spec
     }
 }

@@ -1,77 +1,88 @@
-//! A rollout's `exempt`: what it lifts, and for which version.
+//! Resolves a rollout's `exempt`: the guards that it lifts, and the version that it applies to.
 
 use std::time::Duration;
 
-use super::{Findings, Place, calendar::Calendar};
+use super::{
+    calendar::ResolvedCalendar,
+    diagnostics::{DiagnosticCollector, FieldPath},
+};
 use crate::{
-    config::file::{Exempt, RolloutEntry, calendar::Names},
+    config::file::{
+        calendar::NamesOrAll,
+        rollout::{Exempt, RolloutEntry},
+    },
     domain::types::{version::Version, wait::one_line},
     schema::diagnostic::suggest,
 };
 
-/// An exemption that applies, with `all` written out.
+/// An exemption for one of the rollout's current versions, with `all` expanded into names.
 pub(super) struct Exemption {
     pub version: Version,
     pub windows: Vec<String>,
-    /// It also opens the clusters that no window selects.
+    /// `windows: all` also lets upgrades start in the clusters that no window selects.
     pub has_all_windows: bool,
     pub freezes: Vec<String>,
     pub limits: Vec<String>,
     pub soak: Option<Duration>,
-    /// For the status and the history.
-    pub text: String,
+    /// The line that the status and the history show.
+    pub description: String,
 }
 
-/// Whether the rollout or one of its overrides has this version.
+/// Whether the rollout or one of its overrides upgrades to `wanted`.
 pub(super) fn has_version(entry: &RolloutEntry, wanted: &Version) -> bool {
-    let of_overrides = entry.overrides.iter().flatten().filter_map(|it| it.version.as_ref());
-    [&entry.version].into_iter().chain(of_overrides).any(|version| wanted.matches_build(&version.0))
+    let mut override_versions = entry.overrides.iter().flatten().filter_map(|written| written.version.as_ref());
+    wanted.matches_build(&entry.version.0) || override_versions.any(|version| wanted.matches_build(&version.0))
 }
 
+/// Returns `None` if the rollout has no exemption that applies.
 pub(super) fn resolve(
-    rollout: &Place<'_>,
+    rollout: &FieldPath<'_>,
     entry: &RolloutEntry,
-    calendar: &Calendar,
-    findings: &mut Findings,
+    calendar: &ResolvedCalendar,
+    diagnostics: &mut DiagnosticCollector,
 ) -> Option<Exemption> {
-    let (place, exempt) = (rollout.at("exempt"), entry.exempt.as_ref()?);
-    let Exempt { windows, freezes, limits, soak, version, reason } = exempt;
+    let Exempt { windows, freezes, limits, soak, version, reason } = entry.exempt.as_ref()?;
+    let field = rollout.child("exempt");
     let Some(version) = version else {
-        let message = format!("it would pass on to every later release; add `version: {}`", entry.version.0);
-        findings.refuse(&place, message);
+        let message = format!("the exemption would apply to every later release; add `version: {}`", entry.version.0);
+        diagnostics.error(&field, message);
         return None;
     };
     if !has_version(entry, &version.0) {
-        findings.warn(&place, "this is for another version, and does not apply; take it out");
+        diagnostics.warn(&field, "the exemption is for another version, and does not apply; remove it");
         return None;
     }
+    // The lifted guards, worded for the description.
     let mut lifted = Vec::new();
-    let mut written_out = |noun: &str, names: &Option<Names>, known: Vec<&str>| match names {
+    let mut expand = |kind: &str, names: &Option<NamesOrAll>, known: Vec<&str>| match names {
         None => Vec::new(),
-        Some(Names::All) => {
-            lifted.push(format!("all {noun}s"));
+        Some(NamesOrAll::All) => {
+            lifted.push(format!("all {kind}s"));
             known.into_iter().map(str::to_owned).collect()
         }
-        Some(Names::Listed(names)) => {
+        Some(NamesOrAll::Listed(names)) => {
             for name in names {
-                lifted.push(format!("{noun} {name}"));
+                lifted.push(format!("{kind} {name}"));
                 if !known.contains(&name.as_str()) {
-                    let message = format!("there is no {noun} {name:?}; {}", suggest(name, &known));
-                    findings.refuse(&place.at(format_args!("{noun}s")), message);
+                    let message = format!("there is no {kind} {name:?}; {}", suggest(name, &known));
+                    diagnostics.error(&field.child(format_args!("{kind}s")), message);
                 }
             }
             names.clone()
         }
     };
-    let has_all_windows = matches!(windows, Some(Names::All));
-    let windows = written_out("window", windows, calendar.windows.iter().map(|it| it.name.as_str()).collect());
-    let freezes = written_out("freeze", freezes, calendar.freezes.iter().map(|it| it.name.as_str()).collect());
-    let limits = written_out("limit", limits, calendar.limits.iter().map(|it| it.name.as_str()).collect());
+    let has_all_windows = matches!(windows, Some(NamesOrAll::All));
+    let windows = expand("window", windows, calendar.windows.iter().map(|window| window.name.as_str()).collect());
+    let freezes = expand("freeze", freezes, calendar.freezes.iter().map(|freeze| freeze.name.as_str()).collect());
+    let limits = expand("limit", limits, calendar.limits.iter().map(|limit| limit.name.as_str()).collect());
     let soak = soak.map(|soak| soak.0);
-    lifted.extend(soak.map(|soak| format!("soaks over {}", humantime::format_duration(soak))));
-    if lifted.is_empty() || reason.trim().is_empty() {
-        findings.refuse(&place, "give `windows`, `freezes`, `limits` or a shorter `soak`, and a `reason`");
+    if let Some(soak) = soak {
+        lifted.push(format!("soaks over {}", humantime::format_duration(soak)));
     }
-    let text = one_line(&format!("exempt from {}: {reason}", lifted.join(", ")));
-    Some(Exemption { version: version.0.clone(), windows, has_all_windows, freezes, limits, soak, text })
+    if lifted.is_empty() || reason.trim().is_empty() {
+        let message = "an exemption needs a `reason`, and one of `windows`, `freezes`, `limits` or a shorter `soak`";
+        diagnostics.error(&field, message);
+    }
+    let description = one_line(&format!("exempt from {}: {reason}", lifted.join(", ")));
+    Some(Exemption { version: version.0.clone(), windows, has_all_windows, freezes, limits, soak, description })
 }

@@ -1,204 +1,243 @@
-//! How a rollout moves its clusters: its driver and its stops, what `overrides` put in their place, and its waivers.
+//! Resolves how a rollout upgrades its clusters: its driver, hops and checks, and the `overrides` that replace them.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use serde_json::json;
 
-use super::{Findings, Place, checks::Components, exempt, selector};
+use super::{
+    checks::CheckResolver,
+    diagnostics::{DiagnosticCollector, FieldPath},
+    parse_selector,
+    rollouts::value_or,
+};
 use crate::{
     config::{
-        file::{RolloutEntry, mixed::Override},
+        file::rollout::{Override, RolloutEntry},
         fleet::{Cluster, UpgradeMethod},
         job::render_driver,
-        waiver::Waiver,
     },
-    discovery::kubeconfig_files,
     domain::{
         spec::rollout::{Capabilities, RolloutSpec},
         types::{names::short_hash, selector::Selector, template, version::Version},
     },
     drivers::DriverSpec,
-    schema::{scalars::Parsed, text::FieldError},
+    k8s::connect::kubeconfig::Endpoint,
+    schema::{paths::resolve_path, scalars::Parsed, text::FieldError},
 };
 
-pub(super) struct Resolver<'a, 'b> {
-    pub place: &'b Place<'a>,
+/// Resolves the upgrade methods of one rollout.
+pub(super) struct MethodResolver<'a, 'b> {
+    /// The rollout's field.
+    pub field: &'b FieldPath<'a>,
     pub entry: &'b RolloutEntry,
+    /// All clusters of the fleet.
     pub clusters: &'b [Arc<Cluster>],
-    pub components: &'b mut Components<'a>,
-    pub findings: &'b mut Findings,
+    /// The clusters that the rollout selects.
+    pub selected: &'b [&'b Arc<Cluster>],
+    pub checks: &'b mut CheckResolver<'a>,
+    pub diagnostics: &'b mut DiagnosticCollector,
 }
 
-impl<'a> Resolver<'a, '_> {
-    /// The rules for the rollout as a whole, its own method, and those of its overrides.
-    pub fn methods(
-        &mut self,
-        mut rules: RolloutSpec,
-        selected: &[&Arc<Cluster>],
+impl<'a> MethodResolver<'a, '_> {
+    /// Returns the spec of the rollout as a whole, its default method, and the method of each override.
+    pub fn resolve(
+        mut self,
+        mut spec: RolloutSpec,
     ) -> (Arc<RolloutSpec>, UpgradeMethod, Vec<(Selector, UpgradeMethod)>) {
-        let (place, entry) = (self.place, self.entry);
-        let written = entry.overrides.as_deref().unwrap_or_default();
-        if !written.is_empty() {
-            let drivers: Vec<_> = written.iter().map(|it| json!([it.selector, it.driver])).collect();
-            let edition = |it: &Override| {
-                (
-                    it.version.as_ref().map(|it| it.0.clone()),
-                    it.driver.as_ref().map(|it| it.driver().run_key()).filter(|it| !it.is_empty()),
-                )
-            };
-            let editions: Vec<_> = written.iter().map(edition).filter(|it| *it != (None, None)).collect();
-            let identities: Vec<_> =
-                written.iter().map(|it| json!([it.selector, it.driver.as_ref().map(DriverSpec::identity)])).collect();
-            rules.settings_hash = short_hash(&json!([rules.settings_hash, identities]).to_string());
-            rules.all_settings_hash = Some(short_hash(&json!([rules.all_settings_hash, drivers]).to_string()));
-            rules.run_key.extend((!editions.is_empty()).then(|| short_hash(&json!(editions).to_string())));
+        let entry = self.entry;
+        let written_overrides = entry.overrides.as_deref().unwrap_or_default();
+        if !written_overrides.is_empty() {
+            add_overrides_to_hashes(&mut spec, written_overrides);
         }
-        let checks = self.components.resolve(place, entry.checks.as_deref().unwrap_or_default(), self.findings);
-        let own = UpgradeMethod { checks, ..self.method(place, &entry.driver, rules.clone(), selected) };
+        let checks = self.checks.resolve(self.field, entry.checks.as_deref().unwrap_or_default(), self.diagnostics);
+        let default_method =
+            UpgradeMethod { checks, ..self.method_without_checks(self.field, &entry.driver, spec.clone()) };
+
         let mut overrides = Vec::new();
-        for (index, it) in written.iter().enumerate() {
-            let place = place.at(format_args!("overrides[{index}]"));
-            let method =
-                self.method(&place, it.driver.as_ref().unwrap_or(&entry.driver), self.overridden(&rules, it), selected);
-            if method.driver.selector().is_some() != rules.has_target_selector {
-                let message = "a rollout's drivers all have a `selector`, or none has; use a second rollout";
-                self.findings.refuse(&place.at("driver"), message);
+        for (index, written) in written_overrides.iter().enumerate() {
+            let field = self.field.item("overrides", index);
+            let driver = written.driver.as_ref().unwrap_or(&entry.driver);
+            let mut method = self.method_without_checks(&field, driver, apply_override(&spec, entry, written));
+            if method.driver.selector().is_some() != spec.has_target_selector {
+                let message = "either all drivers of a rollout have a `selector`, or none has; use a second rollout";
+                self.diagnostics.error(&field.child("driver"), message);
             }
-            let checks = it.checks.as_ref().map(|checks| self.components.resolve(&place, checks, self.findings));
-            let method = UpgradeMethod { checks: checks.unwrap_or_else(|| own.checks.clone()), ..method };
-            overrides.push((selector(&place, Some(&it.selector), self.findings), method));
+            method.checks = match &written.checks {
+                Some(checks) => self.checks.resolve(&field, checks, self.diagnostics),
+                None => default_method.checks.clone(),
+            };
+            overrides.push((parse_selector(&field, Some(&written.selector), self.diagnostics), method));
         }
         if overrides.is_empty() {
-            return (own.spec.clone(), own, overrides);
+            return (default_method.spec.clone(), default_method, overrides);
         }
-        let variants = overrides.iter().map(|(_, method)| method).chain([&own]).map(|it| it.spec.clone());
-        (Arc::new(merged(rules, variants.collect())), own, overrides)
+        let methods = overrides.iter().map(|(_, method)| method).chain([&default_method]);
+        let variants = methods.map(|method| method.spec.clone()).collect();
+        (Arc::new(merge_variants(spec, variants)), default_method, overrides)
     }
 
-    fn overridden(&self, rules: &RolloutSpec, it: &Override) -> RolloutSpec {
-        let mut rules = rules.clone();
-        rules.version = it.version.as_ref().map_or(rules.version, |Parsed(version)| version.clone());
-        rules.via = it.via.as_ref().map_or(rules.via, |via| via.iter().map(|Parsed(stop)| stop.clone()).collect());
-        if let Some(spec) = &it.driver {
-            (rules.policy.driver, rules.policy.nature) = (<&str>::from(spec).to_owned(), spec.driver().capabilities());
-            rules.policy.progress_deadline =
-                self.entry.progress_deadline.map_or(spec.driver().default_deadline(), |Parsed(own)| own);
-        }
-        rules
-    }
-
-    /// It has no checks yet.
-    fn method(
+    /// `field` is the rollout or the override that the method is for.
+    fn method_without_checks(
         &mut self,
-        place: &Place<'a>,
+        field: &FieldPath<'a>,
         driver: &DriverSpec,
-        rules: RolloutSpec,
-        selected: &[&Arc<Cluster>],
+        spec: RolloutSpec,
     ) -> UpgradeMethod {
-        self.check_driver(place, driver, &rules);
-        check_stops(place, driver, &rules, self.findings);
+        self.validate_driver(field, driver, &spec);
+        validate_hops(field, driver, &spec, self.diagnostics);
         let mut driver = driver.clone();
-        driver.driver_mut().resolve_paths(&|path| kubeconfig_files::resolve(&place.document.folder, path));
-        let manager = |cluster: &&Arc<Cluster>| {
-            let rendered = render_driver(&driver, cluster.template_values(None, &rules.version)).ok()?;
-            Some(rendered.driver().management()?.cluster.to_owned())
-        };
-        let named: HashSet<_> =
-            selected.iter().take_while(|_| driver.driver().management().is_some()).filter_map(manager).collect();
-        let managers = self.clusters.iter().filter(|cluster| named.contains(cluster.name.as_str()));
-        let managers = managers.map(|cluster| (cluster.name.to_string(), cluster.endpoint.clone())).collect();
-        UpgradeMethod { spec: Arc::new(rules), driver, checks: Vec::new(), management_clusters: managers }
+        driver.driver_mut().resolve_paths(&|path| resolve_path(&field.document.folder, path));
+        let management_clusters = self.management_clusters(&driver, &spec.version);
+        UpgradeMethod { spec: Arc::new(spec), driver, checks: Vec::new(), management_clusters }
     }
 
-    fn check_driver(&mut self, place: &Place<'_>, spec: &DriverSpec, rules: &RolloutSpec) {
-        let kind: &str = spec.into();
-        let settings = place.at("driver").at(kind);
-        if let Err(mistake) = spec.validate(&rules.version) {
-            self.findings.refuse(&mistake.key.map_or(place.at("version"), |key| settings.at(key)), mistake.message);
+    /// The endpoints that the driver's `management` names. It may be a template, so it is rendered for each cluster.
+    fn management_clusters(&self, driver: &DriverSpec, version: &Version) -> BTreeMap<String, Endpoint> {
+        if driver.driver().management().is_none() {
+            return BTreeMap::new();
         }
-        let ways_back = [("rollback", rules.policy.auto_rollback), ("allowDowngrade", rules.allow_downgrade)];
-        for (key, _) in ways_back.into_iter().filter(|(_, is_asked)| *is_asked && !rules.policy.nature.reversible) {
-            let lack =
-                spec.driver().rollback_key().map(|key| format!(" without a `{key}` of its own")).unwrap_or_default();
-            let message = format!("the driver {kind} cannot go back to an earlier version{lack}; take the key out");
-            self.findings.refuse(&self.place.at(key), message);
+        let mut names = HashSet::new();
+        for cluster in self.selected {
+            if let Ok(rendered) = render_driver(driver, cluster.template_values(None, version))
+                && let Some(management) = rendered.driver().management()
+            {
+                names.insert(management.cluster.to_owned());
+            }
         }
-        for (key, value) in json!(spec)[kind].as_object().into_iter().flatten() {
+        let named = self.clusters.iter().filter(|cluster| names.contains(cluster.name.as_str()));
+        named.map(|cluster| (cluster.name.to_string(), cluster.endpoint.clone())).collect()
+    }
+
+    fn validate_driver(&mut self, field: &FieldPath<'_>, driver: &DriverSpec, spec: &RolloutSpec) {
+        let kind: &str = driver.into();
+        let settings_field = field.child("driver").child(kind);
+        if let Err(error) = driver.validate(&spec.version) {
+            let invalid_field = error.key.map_or(field.child("version"), |key| settings_field.child(key));
+            self.diagnostics.error(&invalid_field, error.message);
+        }
+        for (key, is_set) in [("rollback", spec.policy.auto_rollback), ("allowDowngrade", spec.allow_downgrade)] {
+            if is_set && !spec.policy.nature.reversible {
+                let condition = match driver.driver().rollback_key() {
+                    Some(driver_key) => format!(" without a `{driver_key}` of its own"),
+                    None => String::new(),
+                };
+                let message = format!(
+                    "the driver {kind} cannot go back to an earlier version{condition}; remove the rollout's `{key}`"
+                );
+                self.diagnostics.error(&self.field.child(key), message);
+            }
+        }
+        for (key, value) in json!(driver)[kind].as_object().into_iter().flatten() {
             if value.as_str().is_some_and(template::uses_from) {
-                let message = "`{{ from }}` cannot be used here, since it is read through these settings";
-                self.findings.refuse(&settings.at(key), message);
+                let message =
+                    "`{{ from }}` cannot be used here, because the driver needs this setting to read that version";
+                self.diagnostics.error(&settings_field.child(key), message);
             }
         }
     }
 }
 
-/// A wave goes through the stops of all its members, so each variant's keep their order among the others'.
-fn merged(mut rules: RolloutSpec, variants: Vec<Arc<RolloutSpec>>) -> RolloutSpec {
-    let mut ways: Vec<_> = variants.iter().map(|variant| variant.via.as_slice()).collect();
-    rules.via.clear();
-    while let Some(next) = ways.iter().filter_map(|way| way.first()).reduce(|a, b| if a.is_after(b) { b } else { a }) {
-        ways.iter_mut().filter(|way| way.first() == Some(next)).for_each(|way| *way = &way[1..]);
-        rules.via.push(next.clone());
+/// Makes a change to an override count like a change to the rollout's own driver or version.
+///
+/// The hashes are stored, so their input must not change.
+fn add_overrides_to_hashes(spec: &mut RolloutSpec, overrides: &[Override]) {
+    let mut identities = Vec::new();
+    let mut drivers = Vec::new();
+    let mut run_keys = Vec::new();
+    for Override { selector, driver, version, .. } in overrides {
+        identities.push(json!([selector, driver.as_ref().map(DriverSpec::identity)]));
+        drivers.push(json!([selector, driver]));
+        let version = version.as_ref().map(|Parsed(version)| version);
+        let run_key = driver.as_ref().map(|driver| driver.driver().run_key()).filter(|key| !key.is_empty());
+        if version.is_some() || run_key.is_some() {
+            run_keys.push((version, run_key));
+        }
     }
-    let natures = || variants.iter().map(|variant| variant.policy.nature);
-    rules.policy.nature = Capabilities {
-        reversible: natures().all(|it| it.reversible),
-        pausable: natures().all(|it| it.pausable),
-        whole_cluster: natures().any(|it| it.whole_cluster),
+    spec.settings_hash = short_hash(&json!([spec.settings_hash, identities]).to_string());
+    spec.all_settings_hash = Some(short_hash(&json!([spec.all_settings_hash, drivers]).to_string()));
+    if !run_keys.is_empty() {
+        spec.run_key.push_str(&short_hash(&json!(run_keys).to_string()));
+    }
+}
+
+fn apply_override(spec: &RolloutSpec, entry: &RolloutEntry, written: &Override) -> RolloutSpec {
+    let mut spec = spec.clone();
+    if let Some(Parsed(version)) = &written.version {
+        spec.version = version.clone();
+    }
+    if let Some(via) = &written.via {
+        spec.via = via.iter().map(|Parsed(hop)| hop.clone()).collect();
+    }
+    if let Some(driver) = &written.driver {
+        spec.policy.driver = <&str>::from(driver).to_owned();
+        spec.policy.nature = driver.driver().capabilities();
+        spec.policy.progress_deadline = value_or(entry.progress_deadline, driver.driver().default_deadline());
+    }
+    spec
+}
+
+/// Combines the specs of all methods into the spec of the rollout as a whole.
+fn merge_variants(mut spec: RolloutSpec, variants: Vec<Arc<RolloutSpec>>) -> RolloutSpec {
+    spec.via = merge_hops(variants.iter().map(|variant| variant.via.as_slice()).collect());
+    spec.policy.nature = Capabilities {
+        reversible: variants.iter().all(|variant| variant.policy.nature.reversible),
+        pausable: variants.iter().all(|variant| variant.policy.nature.pausable),
+        whole_cluster: variants.iter().any(|variant| variant.policy.nature.whole_cluster),
     };
-    RolloutSpec { variants, ..rules }
+    RolloutSpec { variants, ..spec }
 }
 
-fn check_stops(place: &Place<'_>, spec: &DriverSpec, rules: &RolloutSpec, findings: &mut Findings) {
-    let way: Vec<&Version> = rules.via.iter().chain([&rules.version]).collect();
-    for (index, hop) in way.windows(2).enumerate() {
-        let (place, stop, next) = (place.at(format_args!("via[{index}]")), hop[0], hop[1]);
-        if !next.is_after(stop) {
-            let fix = "list versions in rising order, and leave the rollout's own out";
-            findings.refuse(&place, format!("{stop} does not come before {next}; {fix}"));
-        } else if rules.policy.nature.whole_cluster && stop.skips_minor_to(next) {
-            findings.refuse(&place, format!("from {stop} to {next} leaves out a minor version; add a stop on it"));
-        } else if let Err(FieldError { key: None, message }) = spec.validate(stop) {
-            findings.refuse(&place, message);
+/// A wave goes through the hops of all its members, so the paths are merged into one that keeps the order of each.
+fn merge_hops(mut paths: Vec<&[Version]>) -> Vec<Version> {
+    let mut merged = Vec::new();
+    while let Some(lowest) =
+        paths.iter().filter_map(|path| path.first()).reduce(|a, b| if a.is_after(b) { b } else { a })
+    {
+        for path in &mut paths {
+            if path.first() == Some(lowest) {
+                *path = &path[1..];
+            }
+        }
+        merged.push(lowest.clone());
+    }
+    merged
+}
+
+fn validate_hops(
+    parent: &FieldPath<'_>,
+    driver: &DriverSpec,
+    spec: &RolloutSpec,
+    diagnostics: &mut DiagnosticCollector,
+) {
+    for (index, hop) in spec.via.iter().enumerate() {
+        let field = parent.item("via", index);
+        let next = spec.via.get(index + 1).unwrap_or(&spec.version);
+        if !next.is_after(hop) {
+            let fix = "list `via` in ascending order, without the rollout's own version";
+            diagnostics.error(&field, format!("{hop} does not come before {next}; {fix}"));
+        } else if spec.policy.nature.whole_cluster
+            && let Some(minor) = skipped_minor(hop, next)
+        {
+            diagnostics.error(&field, format!("{hop} to {next} skips {minor}; add a {minor} release to `via`"));
+        } else if let Err(FieldError { key: None, message }) = driver.validate(hop) {
+            diagnostics.error(&field, message);
         }
     }
 }
 
-pub(super) fn waivers(
-    place: &Place<'_>,
-    entry: &RolloutEntry,
-    selected: &[&Arc<Cluster>],
-    findings: &mut Findings,
-) -> Vec<Waiver> {
-    let mut drivers = entry.overrides.iter().flatten().filter_map(|it| it.driver.as_ref()).chain([&entry.driver]);
-    if !entry.waive.is_empty() && !drivers.any(|spec| spec.driver().capabilities().whole_cluster) {
-        findings
-            .refuse(&place.at("waive"), "only an upgrade of Kubernetes itself has these findings; take the key out");
+/// A minor version, such as `1.33`, that an upgrade from `from` to `to` would skip.
+fn skipped_minor(from: &Version, to: &Version) -> Option<String> {
+    if !from.skips_minor_to(to) {
+        return None;
     }
-    let waivers = entry.waive.iter().enumerate().map(|(index, it)| {
-        let place = place.at(format_args!("waive[{index}]"));
-        let selector = selector(&place, it.selector.as_ref(), findings);
-        if it.reason.trim().is_empty() {
-            findings.refuse(&place.at("reason"), "say why, for the history");
-        }
-        if it.only.as_ref().is_some_and(Vec::is_empty) {
-            findings.refuse(&place.at("only"), "this list is empty; fill it, or take the key out for any");
-        }
-        if !selected.iter().any(|cluster| selector.matches(&cluster.labels)) {
-            findings.warn(&place.at("selector"), "this selects none of the rollout's clusters");
-        }
-        let version = it.version.as_ref().map(|Parsed(version)| version.clone());
-        if version.is_none() && it.only.is_none() {
-            let line = format!("version: {}", entry.version.0);
-            findings.refuse(
-                &place,
-                format!("it would waive every such finding in every later release; add `{line}`, or `only`"),
-            );
-        }
-        if version.as_ref().is_some_and(|version| !exempt::has_version(entry, version)) {
-            findings.warn(&place, "this is for another version, and does not apply; take it out");
-        }
-        Waiver { concern: it.finding.0, selector, only: it.only.clone(), version, reason: it.reason.clone() }
-    });
-    waivers.collect()
+    let (major, minor) = from.major_minor()?;
+    let (to_major, _) = to.major_minor()?;
+    if to_major == major {
+        Some(format!("{major}.{}", minor.saturating_add(1)))
+    } else {
+        Some(format!("{}.0", major.saturating_add(1)))
+    }
 }

@@ -1,275 +1,263 @@
-//! From files to a [`Fleet`]. It needs no network, and reports every mistake that it can.
+//! Turns the fleet's files into a [`Fleet`]: validates them, fills in defaults, and adds discovered clusters.
+//!
+//! Resolving uses no network. It continues after an error, so that one run reports as many errors as it can.
 
 mod calendar;
 mod checks;
 mod clusters;
-mod discovered;
-mod empty;
+mod diagnostics;
+mod discovery;
+mod empty_guards;
 mod exempt;
 mod methods;
 mod notifications;
 mod rollouts;
 mod summary;
+mod waivers;
+mod warnings;
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
 use sha2::{Digest, Sha256};
 
-use self::{discovered::Discovered, empty::EmptyGuards};
+use self::{
+    diagnostics::{DiagnosticCollector, FieldPath},
+    discovery::DiscoveryOutcome,
+    empty_guards::EmptyGuardCheck,
+};
 use super::{
     file::FleetFile,
-    fleet::{Cluster, Fleet},
+    fleet::{Cluster, Fleet, Rollout},
     git,
-    known::LoadContext,
+    load_context::LoadContext,
     path::FleetPath,
 };
 use crate::{
     domain::{
         spec::{
             config_revision::{ConfigRevision, GitHistory},
-            fleet::{FleetSpec, RolloutMembers},
+            edit::FleetSpecSummary,
+            fleet::{FleetSpec, Limit, RolloutMembers},
         },
-        types::{int_or_percent::IntOrPercent, names::is_label_value, selector::Selector},
+        types::{int_or_percent::IntOrPercent, selector::Selector},
     },
     schema::{
-        diagnostic::{Diagnostic, Diagnostics, MAX_DIAGNOSTICS},
+        diagnostic::{Diagnostic, Diagnostics, MAX_DIAGNOSTICS, suggest},
         scalars::Parsed,
         text::SelectorText,
         yaml::YamlFile,
     },
 };
 
-/// The settings by which a fleet is loaded.
+/// Loads a fleet from its files.
 #[derive(Clone, Debug)]
 pub struct Loader {
     pub path: FleetPath,
     /// The exec plugins that a hub's Secret may name.
     pub exec_plugins: Vec<String>,
-    /// Only daemons that share a store have copies of the file to put in order.
+    /// Set for replicas that share a store, which use Git history to tell whose copy of the files is newer.
     pub reads_git_history: bool,
 }
 
-/// One YAML document of one file.
-struct Document<'a> {
-    source: &'a YamlFile,
+/// One YAML document of one of the fleet's files.
+struct FleetDocument<'a> {
+    file: &'a YamlFile,
+    /// The document's position in the file.
     index: usize,
-    /// Where relative paths start.
+    /// The folder at which the document's relative paths start.
     folder: PathBuf,
     content: FleetFile,
 }
 
-/// A key in a document.
-#[derive(Clone)]
-struct Place<'a> {
-    document: &'a Document<'a>,
-    key: String,
-}
-
-impl<'a> Place<'a> {
-    fn at(&self, key: impl std::fmt::Display) -> Self {
-        Self { document: self.document, key: format!("{}.{key}", self.key) }
-    }
-
-    fn problem(&self, message: impl ToString) -> Diagnostic {
-        self.document.source.diagnostic(self.document.index, &self.key, message)
-    }
-
-    /// `file:line`, to point at from another place.
-    fn address(&self) -> String {
-        let problem = self.problem("");
-        format!("{}:{}", problem.file.display(), problem.line.unwrap_or(1))
-    }
-}
-
-/// Every item of one top-level list, across all documents.
-fn entries<'a, T: 'a>(
-    documents: &'a [Document<'a>],
-    key: &'static str,
-    list: impl Fn(&FleetFile) -> &[T] + Copy,
-) -> impl Iterator<Item = (Place<'a>, &'a T)> {
-    documents.iter().flat_map(move |document| {
-        list(&document.content)
-            .iter()
-            .enumerate()
-            .map(move |(index, entry)| (Place { document, key: format!("{key}[{index}]") }, entry))
-    })
-}
-
-#[derive(Default)]
-struct Findings {
-    is_check: bool,
-    problems: Vec<Diagnostic>,
-    warnings: Vec<String>,
-}
-
-impl Findings {
-    fn is_full(&self) -> bool {
-        self.problems.len() >= MAX_DIAGNOSTICS
-    }
-
-    fn refuse(&mut self, place: &Place<'_>, message: impl ToString) {
-        if !self.is_full() {
-            self.problems.push(place.problem(message));
-        }
-    }
-
-    /// For a kubeconfig or a context that is missing. Outside `check`, that holds only its own clusters.
-    fn refuse_in_check(&mut self, place: &Place<'_>, message: impl ToString) {
-        if self.is_check {
-            self.refuse(place, message);
-        } else if self.warnings.len() < MAX_DIAGNOSTICS {
-            self.warn(place, message);
-        }
-    }
-
-    fn warn(&mut self, place: &Place<'_>, message: impl ToString) {
-        self.warnings.push(place.problem(message).to_string());
-    }
-}
-
-/// The names of one kind of thing.
-struct Unique<'a> {
-    noun: &'static str,
-    seen: HashMap<String, Place<'a>>,
-}
-
-impl<'a> Unique<'a> {
-    fn new(noun: &'static str) -> Self {
-        Self { noun, seen: HashMap::new() }
-    }
-
-    fn claim(&mut self, name: &str, entry: &Place<'a>, findings: &mut Findings) {
-        let (noun, place) = (self.noun, entry.at("name"));
-        if name.is_empty() || !is_label_value(name) {
-            findings.refuse(&place, format!("a {noun}'s name has {}", clusters::LABEL_RULE));
-        }
-        if let Some(first) = self.seen.insert(name.to_owned(), place.clone()) {
-            findings.refuse(
-                &place,
-                format!("duplicate name: {noun} {name} is also at {}; rename one of them", first.address()),
-            );
-        }
-    }
-}
-
-fn selector(place: &Place<'_>, text: Option<&SelectorText>, findings: &mut Findings) -> Selector {
-    let parsed = text.map_or(Ok(Selector::default()), SelectorText::selector);
-    parsed.inspect_err(|why| findings.refuse(&place.at("selector"), why)).unwrap_or_default()
-}
-
-fn require_a_slot(place: &Place<'_>, max_concurrent: Option<Parsed<IntOrPercent>>, findings: &mut Findings) {
-    if matches!(max_concurrent, Some(Parsed(IntOrPercent::Count(0) | IntOrPercent::Percent(0)))) {
-        findings.refuse(&place.at("maxConcurrent"), "it is at least 1; to let nothing start, set `paused: true`");
-    }
-}
-
 impl Loader {
-    pub async fn load(self, known: LoadContext) -> Result<Fleet, Diagnostics> {
+    /// Loads the fleet on a blocking thread. A missing kubeconfig or context is only a warning.
+    pub async fn load(self, context: LoadContext) -> Result<Fleet, Diagnostics> {
         let path = self.path.path.clone();
-        let loaded = tokio::task::spawn_blocking(move || self.resolve(&known, false)).await;
+        let loaded = tokio::task::spawn_blocking(move || self.resolve(&context, DiagnosticCollector::default())).await;
         loaded.map_err(|error| Diagnostic::in_file(&path, error))?
     }
 
-    /// Blocks. It also refuses a kubeconfig or a context that is missing.
-    pub fn check(&self, known: &LoadContext) -> Result<Fleet, Diagnostics> {
-        self.resolve(known, true)
+    /// Loads the fleet for `fleetup check`, where a missing kubeconfig or context is an error. Blocks.
+    pub fn check(&self, context: &LoadContext) -> Result<Fleet, Diagnostics> {
+        self.resolve(context, DiagnosticCollector { is_strict: true, ..DiagnosticCollector::default() })
     }
 
-    fn resolve(&self, known: &LoadContext, is_check: bool) -> Result<Fleet, Diagnostics> {
-        let (path, stamp, nested_files) = (&self.path.path, self.path.stamp(), self.path.nested_files());
-        let files = self.path.files().map_err(|error| Diagnostic::in_file(path, error))?;
-        let sources = files.iter().map(|file| YamlFile::read(file)).collect::<Result<Vec<_>, _>>()?;
-        let documents = documents(&sources)?;
-        let discovers = documents.iter().any(|document| !document.content.discovery.is_empty());
+    fn resolve(&self, context: &LoadContext, mut diagnostics: DiagnosticCollector) -> Result<Fleet, Diagnostics> {
+        let path = &self.path.path;
+        let stamp = self.path.stamp();
+        let nested_files = self.path.nested_files();
+        let paths = self.path.files().map_err(|error| Diagnostic::in_file(path, error))?;
+        let files = paths.iter().map(|path| YamlFile::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let documents = parse_documents(&files)?;
+        let has_discovery = documents.iter().any(|document| !document.content.discovery.is_empty());
 
-        let mut findings = Findings { is_check, ..Findings::default() };
-        let (clusters, discovered) = clusters::resolve(&documents, known, &self.exec_plugins, &mut findings);
-        refuse_nested_files(&nested_files, &clusters, &discovered)?;
-        if !discovers && clusters.is_empty() {
+        let (clusters, discovery) = clusters::resolve(&documents, context, &self.exec_plugins, &mut diagnostics);
+        reject_nested_files(&nested_files, &clusters, &discovery)?;
+        if !has_discovery && clusters.is_empty() {
             let message = "there are no clusters; list some under `clusters`, or add `discovery`";
             return Err(Diagnostic::in_file(path, message).into());
         }
-        let Discovered { queries, listings, unlisted } = discovered;
-        let empty = EmptyGuards {
+        let empty_guards = EmptyGuardCheck {
             clusters: &clusters,
-            in_force: if discovers { known.in_force.as_deref() } else { None },
-            is_undiscovered: clusters.is_empty() || !unlisted.is_empty(),
+            in_force: if has_discovery { context.in_force.as_deref() } else { None },
+            is_discovery_pending: clusters.is_empty() || !discovery.pending.is_empty(),
         };
-        let mut calendar = calendar::resolve(&documents, &empty, &mut findings);
-        let rollouts = rollouts::resolve(&documents, &empty, &unlisted, &mut calendar, &mut findings);
-        let receivers = notifications::resolve(&documents, &mut findings);
-        summary::check_removed(&documents, &mut findings);
-        if !findings.problems.is_empty() {
-            return Err(Diagnostics(findings.problems));
+        let mut calendar = calendar::resolve(&documents, &empty_guards, &mut diagnostics);
+        let rollouts =
+            rollouts::resolve(&documents, &empty_guards, &discovery.pending, &mut calendar, &mut diagnostics);
+        let receivers = notifications::resolve(&documents, &mut diagnostics);
+        summary::validate_removed(&documents, &mut diagnostics);
+        if !diagnostics.errors.is_empty() {
+            return Err(Diagnostics(diagnostics.errors));
         }
 
-        let history = if self.reads_git_history { git::history_of(path, &files) } else { GitHistory::None };
-        let edition = edition(&sources, history);
-        let summary = Arc::new(summary::of(&documents, &edition.digest, &clusters, &calendar, &rollouts, &receivers));
-        let labelled = clusters.iter().filter(|_| !calendar.limits.is_empty());
-        let agenda = Arc::new(FleetSpec {
-            rollouts: rollouts
-                .iter()
-                .map(|it| RolloutMembers { spec: it.spec.clone(), members: it.members.clone() })
-                .collect(),
-            labels: labelled.map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
-            limits: calendar.limits,
-            summary: Some(summary.clone()),
-        });
+        let history = if self.reads_git_history { git::history_of(path, &paths) } else { GitHistory::None };
+        let revision = config_revision(&files, history);
+        let summary = summary::summarize(&documents, &revision.digest, &clusters, &calendar, &rollouts, &receivers);
+        let summary = Arc::new(summary);
+        let spec = Arc::new(fleet_spec(&clusters, &rollouts, calendar.limits, summary.clone()));
         Ok(Fleet {
             clusters,
             rollouts,
             receivers,
-            spec: agenda,
+            spec,
             stamp,
             nested_files,
-            revision: edition,
+            revision,
             summary,
-            discovery_cache: Arc::new(listings),
-            has_discovery: discovers,
-            hub_queries: queries,
-            warnings: findings.warnings,
+            discovery_cache: Arc::new(discovery.cache),
+            has_discovery,
+            hub_queries: discovery.hub_queries,
+            warnings: diagnostics.warnings,
         })
     }
 }
 
-fn documents(sources: &[YamlFile]) -> Result<Vec<Document<'_>>, Diagnostic> {
+fn parse_documents(files: &[YamlFile]) -> Result<Vec<FleetDocument<'_>>, Diagnostic> {
     let mut documents = Vec::new();
-    for source in sources {
-        let absolute = std::path::absolute(&source.path).map_err(|error| Diagnostic::in_file(&source.path, error))?;
+    for file in files {
+        let absolute = std::path::absolute(&file.path).map_err(|error| Diagnostic::in_file(&file.path, error))?;
         let folder = absolute.parent().unwrap_or(&absolute);
-        for (index, content) in source.parse()?.into_iter().enumerate() {
-            documents.push(Document { source, index, folder: folder.to_owned(), content });
+        for (index, content) in file.parse()?.into_iter().enumerate() {
+            documents.push(FleetDocument { file, index, folder: folder.to_owned(), content });
         }
     }
     Ok(documents)
 }
 
-/// A freeze in a subfolder must not be left out in silence. The fleet's own kubeconfigs may be there.
-fn refuse_nested_files(
-    nested: &[PathBuf],
+/// An unread file in a subfolder is an error, because it might hold a freeze. The fleet's own kubeconfigs may be there.
+fn reject_nested_files(
+    nested_files: &[PathBuf],
     clusters: &[Arc<Cluster>],
-    discovered: &Discovered,
+    discovery: &DiscoveryOutcome,
 ) -> Result<(), Diagnostics> {
-    if nested.is_empty() {
+    if nested_files.is_empty() {
         return Ok(());
     }
-    let endpoints = clusters.iter().map(|it| &it.endpoint).chain(discovered.queries.iter().map(|it| &it.hub));
-    let searched = discovered.listings.kubeconfigs.values().flatten().flat_map(|it| &it.files);
-    let named: HashSet<_> = endpoints.flat_map(|it| &it.kubeconfigs).chain(searched).collect();
-    let kubeconfigs: HashSet<_> = named.into_iter().filter_map(|file| file.canonicalize().ok()).collect();
-    let unread = nested.iter().filter(|file| !file.canonicalize().is_ok_and(|file| kubeconfigs.contains(&file)));
+    let mut kubeconfigs: HashSet<&PathBuf> = HashSet::new();
+    kubeconfigs.extend(clusters.iter().flat_map(|cluster| &cluster.endpoint.kubeconfigs));
+    kubeconfigs.extend(discovery.hub_queries.iter().flat_map(|query| &query.hub.kubeconfigs));
+    kubeconfigs.extend(discovery.cache.kubeconfigs.values().flatten().flat_map(|contexts| &contexts.files));
+    let kubeconfigs: HashSet<_> = kubeconfigs.into_iter().filter_map(|file| file.canonicalize().ok()).collect();
+
+    let unread = nested_files.iter().filter(|file| !file.canonicalize().is_ok_and(|file| kubeconfigs.contains(&file)));
     let message = "this file is in a subfolder, and is not read; give --recursive, or start the folder's name with `_`";
-    let problems: Vec<_> = unread.take(MAX_DIAGNOSTICS).map(|file| Diagnostic::in_file(file, message)).collect();
-    if problems.is_empty() { Ok(()) } else { Err(Diagnostics(problems)) }
+    let errors: Vec<_> = unread.take(MAX_DIAGNOSTICS).map(|file| Diagnostic::in_file(file, message)).collect();
+    if errors.is_empty() { Ok(()) } else { Err(Diagnostics(errors)) }
 }
 
-fn edition(sources: &[YamlFile], history: GitHistory) -> ConfigRevision {
-    let digest = sources.iter().fold(Sha256::new(), |digest, source| digest.chain_update(source.text())).finalize();
-    let dates = sources.iter().filter_map(|source| source.path.metadata().ok()?.modified().ok()?.try_into().ok());
-    ConfigRevision { digest: hex::encode(&digest[..16]), modified: dates.max().unwrap_or_default(), history }
+fn config_revision(files: &[YamlFile], history: GitHistory) -> ConfigRevision {
+    let mut hasher = Sha256::new();
+    for file in files {
+        hasher.update(file.text());
+    }
+    let digest = hex::encode(&hasher.finalize()[..16]);
+    let modified = files.iter().filter_map(|file| file.path.metadata().ok()?.modified().ok()?.try_into().ok());
+    ConfigRevision { digest, modified: modified.max().unwrap_or_default(), history }
+}
+
+/// The part of the fleet that admission decides by.
+fn fleet_spec(
+    clusters: &[Arc<Cluster>],
+    rollouts: &[Arc<Rollout>],
+    limits: Vec<Limit>,
+    summary: Arc<FleetSpecSummary>,
+) -> FleetSpec {
+    // Only limits need the clusters' labels.
+    let labelled_clusters = if limits.is_empty() { &[] } else { clusters };
+    FleetSpec {
+        rollouts: rollouts
+            .iter()
+            .map(|rollout| RolloutMembers { spec: rollout.spec.clone(), members: rollout.members.clone() })
+            .collect(),
+        labels: labelled_clusters.iter().map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
+        limits,
+        summary: Some(summary),
+    }
+}
+
+/// Every item of the top-level list `key`, across all documents, with its field.
+fn entries<'a, T: 'a>(
+    documents: &'a [FleetDocument<'a>],
+    key: &'static str,
+    list: impl Fn(&FleetFile) -> &[T] + Copy,
+) -> impl Iterator<Item = (FieldPath<'a>, &'a T)> {
+    documents.iter().flat_map(move |document| {
+        list(&document.content)
+            .iter()
+            .enumerate()
+            .map(move |(index, entry)| (FieldPath { document, path: format!("{key}[{index}]") }, entry))
+    })
+}
+
+fn rollout_names<'a>(documents: &'a [FleetDocument<'a>]) -> Vec<&'a str> {
+    entries(documents, "rollouts", |file| &file.rollouts).map(|(_, entry)| entry.name.as_str()).collect()
+}
+
+/// Reports each of `names` that is not the name of a rollout.
+fn validate_rollout_names(
+    field: &FieldPath<'_>,
+    names: &[String],
+    known: &[&str],
+    diagnostics: &mut DiagnosticCollector,
+) {
+    for name in names {
+        if !known.contains(&name.as_str()) {
+            diagnostics.error(field, format!("there is no rollout {name:?}; {}", suggest(name, known)));
+        }
+    }
+}
+
+/// Reports an empty list under a key whose absence means "all", because the list would match nothing.
+fn reject_empty_list<T>(entry: &FieldPath<'_>, key: &str, list: Option<&[T]>, diagnostics: &mut DiagnosticCollector) {
+    if list.is_some_and(<[T]>::is_empty) {
+        diagnostics.error(&entry.child(key), format!("`{key}` is empty; add items, or remove the key to mean all"));
+    }
+}
+
+/// Parses the `selector` of an entry. A missing selector selects every cluster.
+fn parse_selector(
+    entry: &FieldPath<'_>,
+    text: Option<&SelectorText>,
+    diagnostics: &mut DiagnosticCollector,
+) -> Selector {
+    match text.map(SelectorText::selector) {
+        Some(Ok(selector)) => selector,
+        Some(Err(error)) => {
+            diagnostics.error(&entry.child("selector"), error);
+            Selector::default()
+        }
+        None => Selector::default(),
+    }
+}
+
+fn validate_max_concurrent(
+    entry: &FieldPath<'_>,
+    max_concurrent: Option<Parsed<IntOrPercent>>,
+    diagnostics: &mut DiagnosticCollector,
+) {
+    if matches!(max_concurrent, Some(Parsed(IntOrPercent::Count(0) | IntOrPercent::Percent(0)))) {
+        let message = "`maxConcurrent` must be at least 1; to keep upgrades from starting, set `paused: true`";
+        diagnostics.error(&entry.child("maxConcurrent"), message);
+    }
 }

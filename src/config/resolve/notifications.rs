@@ -1,72 +1,82 @@
-//! Who is told of what.
+//! Resolves the receivers in `notifications`: validates them, and makes their paths absolute.
 
 use std::path::Path;
 
-use super::{Document, Findings, Place, Unique, entries};
+use super::{
+    FleetDocument,
+    diagnostics::{DiagnosticCollector, FieldPath, UniqueNames},
+    entries, reject_empty_list, rollout_names, validate_rollout_names,
+};
 use crate::{
     clients::HttpEndpoint,
     config::file::notifications::Receiver,
-    discovery::kubeconfig_files,
-    schema::{diagnostic::suggest, secret},
+    schema::{paths::resolve_path, secret},
 };
 
-fn require_one(place: &Place<'_>, keys: [&str; 2], given: [bool; 2], findings: &mut Findings) {
-    if given[0] == given[1] {
-        findings.refuse(place, format!("give one of `{}` and `{}`", keys[0], keys[1]));
-    }
-}
+pub(super) fn resolve(documents: &[FleetDocument<'_>], diagnostics: &mut DiagnosticCollector) -> Vec<Receiver> {
+    let rollouts = rollout_names(documents);
+    let mut names = UniqueNames::new("receiver");
+    let mut receivers = Vec::new();
+    for (field, entry) in entries(documents, "notifications", |file| &file.notifications) {
+        names.insert(&entry.name, &field, diagnostics);
+        require_one_of(&field, ("webhook", &entry.webhook), ("slack", &entry.slack), diagnostics);
+        let wanted_rollouts = entry.rollouts.as_deref();
+        validate_rollout_names(&field.child("rollouts"), wanted_rollouts.unwrap_or_default(), &rollouts, diagnostics);
+        reject_empty_list(&field, "rollouts", wanted_rollouts, diagnostics);
+        reject_empty_list(&field, "events", entry.events.as_deref(), diagnostics);
 
-pub(super) fn resolve(documents: &[Document<'_>], findings: &mut Findings) -> Vec<Receiver> {
-    let rollouts: Vec<_> =
-        entries(documents, "rollouts", |file| &file.rollouts).map(|(_, entry)| entry.name.as_str()).collect();
-    let (mut names, mut receivers) = (Unique::new("receiver"), Vec::new());
-    for (place, entry) in entries(documents, "notifications", |file| &file.notifications) {
-        names.claim(&entry.name, &place, findings);
-        require_one(&place, ["webhook", "slack"], [entry.webhook.is_some(), entry.slack.is_some()], findings);
-        for name in entry.rollouts.iter().flatten().filter(|name| !rollouts.contains(&name.as_str())) {
-            findings
-                .refuse(&place.at("rollouts"), format!("there is no rollout {name:?}; {}", suggest(name, &rollouts)));
-        }
-        for (key, _) in [("rollouts", entry.rollouts == Some(vec![])), ("events", entry.events == Some(vec![]))]
-            .iter()
-            .filter(|it| it.1)
-        {
-            findings.refuse(&place.at(key), "this list is empty; fill it, or take the key out for all");
-        }
         let mut receiver = entry.clone();
-        let anchor = |file: &mut String| {
-            *file = kubeconfig_files::resolve(&place.document.folder, Path::new(file)).to_string_lossy().into()
-        };
-        if let Some(hook) = &mut receiver.webhook {
-            let place = place.at("webhook");
-            require_one(
-                &place,
-                ["secretFile", "secretEnv"],
-                [hook.secret_file.is_some(), hook.secret_env.is_some()],
-                findings,
-            );
-            if let Err(mistake) = HttpEndpoint::new(&hook.url).validate() {
-                findings.refuse(&place.at("url"), mistake.message);
+        if let Some(webhook) = &mut receiver.webhook {
+            let webhook_field = field.child("webhook");
+            let secret_file = ("secretFile", &webhook.secret_file);
+            require_one_of(&webhook_field, secret_file, ("secretEnv", &webhook.secret_env), diagnostics);
+            if let Err(error) = HttpEndpoint::new(&webhook.url).validate() {
+                diagnostics.error(&webhook_field.child("url"), error.message);
             }
-            hook.secret_file.iter_mut().chain(&mut hook.ca_file).for_each(anchor);
+            make_absolute(&field, &mut webhook.secret_file);
+            make_absolute(&field, &mut webhook.ca_file);
+            warn_if_unreadable(&field, webhook.secret_file.as_deref(), webhook.secret_env.as_deref(), diagnostics);
         }
         if let Some(slack) = &mut receiver.slack {
-            require_one(
-                &place.at("slack"),
-                ["urlFile", "urlEnv"],
-                [slack.url_file.is_some(), slack.url_env.is_some()],
-                findings,
+            require_one_of(
+                &field.child("slack"),
+                ("urlFile", &slack.url_file),
+                ("urlEnv", &slack.url_env),
+                diagnostics,
             );
-            slack.url_file.iter_mut().for_each(anchor);
-        }
-        let of_hook = receiver.webhook.iter().map(|it| (&it.secret_file, &it.secret_env));
-        for (file, variable) in of_hook.chain(receiver.slack.iter().map(|it| (&it.url_file, &it.url_env))) {
-            // Not an error: it may be there by the time that it is needed, or only where the daemon runs.
-            if let Err(error) = secret::token_from_file_or_env(file.as_deref(), variable.as_deref()) {
-                findings.warn(&place, format!("nothing can be sent to it: {error:#}"));
-            }
+            make_absolute(&field, &mut slack.url_file);
+            warn_if_unreadable(&field, slack.url_file.as_deref(), slack.url_env.as_deref(), diagnostics);
         }
         receivers.push(receiver);
     }
     receivers
+}
+
+fn require_one_of<A, B>(
+    field: &FieldPath<'_>,
+    (first_key, first): (&str, &Option<A>),
+    (second_key, second): (&str, &Option<B>),
+    diagnostics: &mut DiagnosticCollector,
+) {
+    if first.is_some() == second.is_some() {
+        diagnostics.error(field, format!("give exactly one of `{first_key}` and `{second_key}`"));
+    }
+}
+
+fn make_absolute(field: &FieldPath<'_>, file: &mut Option<String>) {
+    if let Some(file) = file {
+        *file = resolve_path(&field.document.folder, Path::new(file)).to_string_lossy().into_owned();
+    }
+}
+
+/// An unreadable secret is not an error: it may exist by the time it is needed, or only where the daemon runs.
+fn warn_if_unreadable(
+    field: &FieldPath<'_>,
+    file: Option<&str>,
+    variable: Option<&str>,
+    diagnostics: &mut DiagnosticCollector,
+) {
+    if let Err(error) = secret::token_from_file_or_env(file, variable) {
+        diagnostics.warn(field, format!("nothing can be sent to this receiver: {error}"));
+    }
 }

@@ -1,4 +1,4 @@
-//! The fleet's rollouts, with their defaults and their members.
+//! Resolves the fleet's rollouts: fills in defaults, and assigns each selected cluster to a wave and a schedule.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,87 +9,85 @@ use std::{
 use serde_json::json;
 
 use super::{
-    Document, Findings, Place, Unique,
-    calendar::Calendar,
-    checks::Components,
-    empty::EmptyGuards,
+    FleetDocument,
+    calendar::ResolvedCalendar,
+    checks::CheckResolver,
+    diagnostics::{DiagnosticCollector, FieldPath, UniqueNames},
+    discovery::PendingDiscovery,
+    empty_guards::EmptyGuardCheck,
     entries,
     exempt::{self, Exemption},
-    methods::{Resolver, waivers},
-    require_a_slot, selector,
+    methods::MethodResolver,
+    parse_selector, validate_max_concurrent, validate_rollout_names, waivers, warnings,
 };
 use crate::{
     config::{
-        file::{Rollback, RolloutEntry},
-        fleet::{Cluster, Rollout, UpgradeMethod, upgrade_id},
-        job::{render_check, render_driver},
+        file::rollout::{RollbackMode, RolloutEntry},
+        fleet::{Cluster, Rollout, upgrade_id},
     },
     domain::{
         spec::rollout::{
             AttemptPolicy, DEFAULT_DEFER_AFTER, DEFAULT_FAILURE_LIMIT, DEFAULT_RESTART_TOLERANCE, DEFAULT_WAVE_NAME,
             Member, RolloutSpec, WaveSpec,
         },
-        types::{
-            int_or_percent::IntOrPercent,
-            names::{ClusterName, Labels, TargetName, short_hash, short_list},
-            selector::Selector,
-            wait::Wait,
-        },
+        types::{int_or_percent::IntOrPercent, names::short_hash, selector::Selector},
     },
-    schema::{diagnostic::suggest, scalars::Parsed},
+    schema::scalars::Parsed,
 };
 
-const STABLE_FOR: Duration = Duration::from_secs(30);
-/// The kubelet tries a pull or a start again after 10 s, so this sees it fail twice.
-const FAULTY_FOR: Duration = Duration::from_secs(20);
+const DEFAULT_STABLE_FOR: Duration = Duration::from_secs(30);
+/// The kubelet retries an image pull or a container start after 10 s, so this is long enough to see two failures.
+const DEFAULT_FAULTY_FOR: Duration = Duration::from_secs(20);
+pub(super) const DEFAULT_MAX_CONCURRENT: IntOrPercent = IntOrPercent::Count(1);
+pub(super) const DEFAULT_MAX_FAILURES: IntOrPercent = IntOrPercent::Count(0);
+pub(super) const DEFAULT_MAX_DEFERRED: IntOrPercent = IntOrPercent::Count(0);
 
-fn or<T>(value: Option<Parsed<T>>, default: T) -> T {
-    value.map_or(default, |Parsed(value)| value)
+pub(super) fn value_or<T>(written: Option<Parsed<T>>, default: T) -> T {
+    written.map_or(default, |Parsed(value)| value)
 }
 
-/// In the order in which they get slots.
+/// Returns the rollouts in the order in which they get slots: by priority, and then as in the files.
 pub(super) fn resolve(
-    documents: &[Document<'_>],
-    empty: &EmptyGuards<'_>,
-    unlisted: &[(Labels, Wait)],
-    calendar: &mut Calendar,
-    findings: &mut Findings,
+    documents: &[FleetDocument<'_>],
+    empty_guards: &EmptyGuardCheck<'_>,
+    pending_discovery: &[PendingDiscovery],
+    calendar: &mut ResolvedCalendar,
+    diagnostics: &mut DiagnosticCollector,
 ) -> Vec<Arc<Rollout>> {
-    let clusters = empty.clusters;
-    let all: Vec<_> = entries(documents, "rollouts", |file| &file.rollouts).collect();
-    let (mut names, mut components, mut targets) = (Unique::new("rollout"), Components::default(), HashMap::new());
+    let clusters = empty_guards.clusters;
+    let all_entries: Vec<_> = entries(documents, "rollouts", |file| &file.rollouts).collect();
+    let mut names = UniqueNames::new("rollout");
+    let mut checks = CheckResolver::default();
+    let mut rollout_by_target = HashMap::new();
     let mut rollouts = Vec::new();
-    for (place, entry) in &all {
-        names.claim(&entry.name, place, findings);
-        check_order(place, entry, &all, findings);
-        let own = selector(place, entry.selector.as_ref(), findings);
-        let selected: Vec<_> = clusters.iter().filter(|cluster| own.matches(&cluster.labels)).collect();
-        let (waves, selectors): (Vec<_>, Vec<_>) = waves(place, entry, findings).into_iter().unzip();
-        let mut rules = rules(place, entry, waves, findings);
-        rules.pending_discovery =
-            unlisted.iter().find(|(labels, _)| own.may_match(labels)).map(|(_, wait)| wait.clone());
-        for (index, _) in entry.waves.iter().flatten().enumerate().filter(|(_, wave)| !wave.allow_empty) {
-            empty.check_wave(&place.at(format_args!("waves[{index}]")), &selectors[..=index], &selected, findings);
+    for (field, entry) in &all_entries {
+        names.insert(&entry.name, field, diagnostics);
+        validate_after(field, entry, &all_entries, diagnostics);
+        let selector = parse_selector(field, entry.selector.as_ref(), diagnostics);
+        let selected: Vec<_> = clusters.iter().filter(|cluster| selector.matches(&cluster.labels)).collect();
+
+        let (waves, wave_selectors): (Vec<_>, Vec<_>) = resolve_waves(field, entry, diagnostics).into_iter().unzip();
+        validate_deadlines(field, entry, diagnostics);
+        let mut spec = rollout_spec(entry, waves);
+        if let Some(pending) = pending_discovery.iter().find(|pending| selector.may_match(&pending.labels)) {
+            spec.pending_discovery = Some(pending.wait.clone());
         }
-        let exemption = exempt::resolve(place, entry, calendar, findings);
-        let indexes = apply_calendar(&mut rules, entry, exemption.as_ref(), &selected, calendar);
-        let mut resolver = Resolver { place, entry, clusters, components: &mut components, findings };
-        let (rules, own, overrides) = resolver.methods(rules, &selected);
-        let waivers = waivers(place, entry, &selected, findings);
-        let mut rollout = Rollout { spec: rules, default_method: own, overrides, waivers, members: [].into() };
-        let members = selected.iter().zip(indexes).map(|(cluster, hours)| {
-            let UpgradeMethod { spec: rules, driver, .. } = rollout.method(cluster);
-            Member {
-                id: upgrade_id(rules, driver, cluster),
-                wave: selectors.iter().position(|selector| selector.matches(&cluster.labels)),
-                schedule: hours,
-                variant: rollout.spec.variants.iter().position(|it| Arc::ptr_eq(it, rules)).unwrap_or(0),
+        for (index, wave) in entry.waves.iter().flatten().enumerate() {
+            if !wave.allow_empty {
+                empty_guards.check_wave(&field.item("waves", index), &wave_selectors[..=index], &selected, diagnostics);
             }
-        });
-        rollout.members = members.collect();
-        if findings.problems.is_empty() {
-            warn_of_slips(place, &rollout, &selected, findings);
-            warn_of_rivals(place, &rollout, &mut targets, findings);
+        }
+        let exemption = exempt::resolve(field, entry, calendar, diagnostics);
+        let schedule_indexes = apply_calendar(&mut spec, entry, exemption.as_ref(), &selected, calendar);
+
+        let resolver = MethodResolver { field, entry, clusters, selected: &selected, checks: &mut checks, diagnostics };
+        let (spec, default_method, overrides) = resolver.resolve(spec);
+        let waivers = waivers::resolve(field, entry, &selected, diagnostics);
+        let mut rollout = Rollout { spec, default_method, overrides, waivers, members: [].into() };
+        rollout.members = members(&rollout, &selected, &wave_selectors, schedule_indexes);
+        if diagnostics.errors.is_empty() {
+            warnings::warn_of_unused_or_blocked(field, &rollout, &selected, diagnostics);
+            warnings::warn_of_shared_targets(field, &rollout, &mut rollout_by_target, diagnostics);
         }
         rollouts.push((entry.priority.unwrap_or(0), Arc::new(rollout)));
     }
@@ -97,72 +95,102 @@ pub(super) fn resolve(
     rollouts.into_iter().map(|(_, rollout)| rollout).collect()
 }
 
-/// Gives the rules their hours, less what the exemption lifts, and returns each cluster's index into those.
+fn members(
+    rollout: &Rollout,
+    selected: &[&Arc<Cluster>],
+    wave_selectors: &[Selector],
+    schedule_indexes: Vec<usize>,
+) -> Arc<[Member]> {
+    let members = selected.iter().zip(schedule_indexes).map(|(cluster, schedule)| {
+        let method = rollout.method(cluster);
+        Member {
+            id: upgrade_id(&method.spec, &method.driver, cluster),
+            wave: wave_selectors.iter().position(|selector| selector.matches(&cluster.labels)),
+            schedule,
+            variant: rollout.spec.variants.iter().position(|variant| Arc::ptr_eq(variant, &method.spec)).unwrap_or(0),
+        }
+    });
+    members.collect()
+}
+
+/// Sets the spec's schedules, and applies the exemption to windows, freezes, limits and soaks.
+///
+/// Returns the index of each selected cluster's schedule.
 fn apply_calendar(
-    rules: &mut RolloutSpec,
+    spec: &mut RolloutSpec,
     entry: &RolloutEntry,
     exemption: Option<&Exemption>,
     selected: &[&Arc<Cluster>],
-    calendar: &mut Calendar,
+    calendar: &mut ResolvedCalendar,
 ) -> Vec<usize> {
     let overrides = entry.overrides.iter().flatten();
-    let overrides: Vec<_> = overrides.filter_map(|it| Some((it.selector.selector().ok()?, &it.version))).collect();
-    // An override may have gone on to a version that the exemption is not for.
+    let override_versions: Vec<_> =
+        overrides.filter_map(|written| Some((written.selector.selector().ok()?, &written.version))).collect();
+    // An override may give a cluster a version that the exemption is not for.
     let exemption_of = |cluster: &Cluster| {
-        let own = overrides.iter().find(|(selector, _)| selector.matches(&cluster.labels));
-        let version = own.and_then(|(_, version)| version.as_ref()).unwrap_or(&entry.version);
-        exemption.filter(|it| it.version.matches_build(&version.0))
+        let matching = override_versions.iter().find(|(selector, _)| selector.matches(&cluster.labels));
+        let version = matching.and_then(|(_, version)| version.as_ref()).unwrap_or(&entry.version);
+        exemption.filter(|exemption| exemption.version.matches_build(&version.0))
     };
     let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster)));
-    let (hours, indexes) = calendar.hours(&rules.name, clusters);
-    rules.schedules = hours;
-    let Some(exemption) = exemption else { return indexes };
-    rules.exempt = Some(exemption.text.clone());
-    let exempt: Vec<_> = selected.iter().filter(|cluster| exemption_of(cluster).is_some()).collect();
+    let (schedules, schedule_indexes) = calendar.schedules(&spec.name, clusters);
+    spec.schedules = schedules;
+
+    let Some(exemption) = exemption else { return schedule_indexes };
+    spec.exempt = Some(exemption.description.clone());
+    let exempt_clusters: Vec<_> = selected.iter().filter(|cluster| exemption_of(cluster).is_some()).collect();
     for limit in calendar.limits.iter_mut().filter(|limit| exemption.limits.contains(&limit.name)) {
-        limit.exempt.extend(exempt.iter().map(|cluster| (rules.name.clone(), cluster.name.clone())));
+        limit.exempt.extend(exempt_clusters.iter().map(|cluster| (spec.name.clone(), cluster.name.clone())));
     }
-    // A wave soaks as one, so all of the rollout's versions have to be exempt.
-    if let Some(soak) = exemption.soak.filter(|_| exempt.len() == selected.len()) {
-        for wave in &mut rules.waves {
-            wave.soak = wave.soak.min(soak);
+    // All clusters of a wave soak together, so soaks are shortened only if every cluster is exempt.
+    if let Some(max_soak) = exemption.soak
+        && exempt_clusters.len() == selected.len()
+    {
+        for wave in &mut spec.waves {
+            wave.soak = wave.soak.min(max_soak);
         }
     }
-    indexes
+    schedule_indexes
 }
 
-fn waves(place: &Place<'_>, entry: &RolloutEntry, findings: &mut Findings) -> Vec<(WaveSpec, Selector)> {
-    require_a_slot(place, entry.max_concurrent, findings);
-    let usual = WaveSpec {
+/// A rollout without `waves` has one wave with all its clusters.
+fn resolve_waves(
+    rollout: &FieldPath<'_>,
+    entry: &RolloutEntry,
+    diagnostics: &mut DiagnosticCollector,
+) -> Vec<(WaveSpec, Selector)> {
+    validate_max_concurrent(rollout, entry.max_concurrent, diagnostics);
+    let default = WaveSpec {
         name: DEFAULT_WAVE_NAME.into(),
-        max_concurrent: or(entry.max_concurrent, IntOrPercent::Count(1)),
-        max_failures: or(entry.max_failures, IntOrPercent::Count(0)),
-        max_deferred: or(entry.max_deferred, IntOrPercent::Count(0)),
+        max_concurrent: value_or(entry.max_concurrent, DEFAULT_MAX_CONCURRENT),
+        max_failures: value_or(entry.max_failures, DEFAULT_MAX_FAILURES),
+        max_deferred: value_or(entry.max_deferred, DEFAULT_MAX_DEFERRED),
         approval: false,
         soak: Duration::ZERO,
     };
-    let Some(waves) = entry.waves.as_ref().filter(|waves| !waves.is_empty()) else {
-        return vec![(usual, Selector::default())];
-    };
-    let mut names = Unique::new("wave");
-    let waves = waves.iter().enumerate().map(|(index, wave)| {
-        let place = place.at(format_args!("waves[{index}]"));
-        names.claim(&wave.name, &place, findings);
-        require_a_slot(&place, wave.max_concurrent, findings);
-        let resolved = WaveSpec {
+    let mut names = UniqueNames::new("wave");
+    let mut waves = Vec::new();
+    for (index, wave) in entry.waves.iter().flatten().enumerate() {
+        let field = rollout.item("waves", index);
+        names.insert(&wave.name, &field, diagnostics);
+        validate_max_concurrent(&field, wave.max_concurrent, diagnostics);
+        let spec = WaveSpec {
             name: wave.name.as_str().into(),
-            max_concurrent: or(wave.max_concurrent, usual.max_concurrent),
-            max_failures: or(wave.max_failures, usual.max_failures),
-            max_deferred: or(wave.max_deferred, usual.max_deferred),
-            approval: wave.approval.unwrap_or(false),
-            soak: or(wave.soak, Duration::ZERO),
+            max_concurrent: value_or(wave.max_concurrent, default.max_concurrent),
+            max_failures: value_or(wave.max_failures, default.max_failures),
+            max_deferred: value_or(wave.max_deferred, default.max_deferred),
+            approval: wave.approval.unwrap_or(default.approval),
+            soak: value_or(wave.soak, default.soak),
         };
-        (resolved, selector(&place, wave.selector.as_ref(), findings))
-    });
-    waves.collect()
+        waves.push((spec, parse_selector(&field, wave.selector.as_ref(), diagnostics)));
+    }
+    if waves.is_empty() {
+        waves.push((default, Selector::default()));
+    }
+    waves
 }
 
-fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<WaveSpec>, findings: &mut Findings) -> RolloutSpec {
+fn validate_deadlines(field: &FieldPath<'_>, entry: &RolloutEntry, diagnostics: &mut DiagnosticCollector) {
     let deadlines = [
         ("progressDeadline", entry.progress_deadline),
         ("startWithin", entry.start_within),
@@ -170,34 +198,40 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<WaveSpec>, findings
     ];
     for (key, duration) in deadlines {
         if duration == Some(Parsed(Duration::ZERO)) {
-            findings.refuse(&place.at(key), "0 would fail every upgrade; give a longer time, or take the key out");
+            let message = format!("a `{key}` of 0 would fail every upgrade; give a longer time, or remove the key");
+            diagnostics.error(&field.child(key), message);
         }
     }
+}
+
+/// The rollout's spec, before the calendar, its exemption and its overrides are applied.
+fn rollout_spec(entry: &RolloutEntry, waves: Vec<WaveSpec>) -> RolloutSpec {
+    let driver = entry.driver.driver();
     RolloutSpec {
         name: entry.name.as_str().into(),
         version: entry.version.0.clone(),
-        via: entry.via.iter().flatten().map(|Parsed(stop)| stop.clone()).collect(),
+        via: entry.via.iter().flatten().map(|Parsed(hop)| hop.clone()).collect(),
         from: entry.from.clone().map(|Parsed(from)| from),
         after: entry.after.iter().flatten().map(|name| name.as_str().into()).collect(),
         upgrade_at: entry.upgrade_at.map(|Parsed(at)| at),
         start_within: entry.start_within.map(|Parsed(within)| within),
         paused: entry.paused.unwrap_or(false),
         allow_downgrade: entry.allow_downgrade.unwrap_or(false),
-        defer_after: or(entry.defer_after, DEFAULT_DEFER_AFTER),
+        defer_after: value_or(entry.defer_after, DEFAULT_DEFER_AFTER),
         failure_limit: entry.failure_limit.unwrap_or(DEFAULT_FAILURE_LIMIT),
         policy: AttemptPolicy {
             driver: <&str>::from(&entry.driver).to_owned(),
-            nature: entry.driver.driver().capabilities(),
-            progress_deadline: or(entry.progress_deadline, entry.driver.driver().default_deadline()),
-            stable_for: or(entry.stable_for, STABLE_FOR),
-            faulty_for: or(entry.faulty_for, FAULTY_FOR),
-            auto_rollback: entry.rollback == Some(Rollback::Auto),
+            nature: driver.capabilities(),
+            progress_deadline: value_or(entry.progress_deadline, driver.default_deadline()),
+            stable_for: value_or(entry.stable_for, DEFAULT_STABLE_FOR),
+            faulty_for: value_or(entry.faulty_for, DEFAULT_FAULTY_FOR),
+            auto_rollback: entry.rollback == Some(RollbackMode::Auto),
             fail_after: entry.fail_after.map(|Parsed(after)| after),
-            restart_tolerance: or(entry.restart_tolerance, DEFAULT_RESTART_TOLERANCE),
+            restart_tolerance: value_or(entry.restart_tolerance, DEFAULT_RESTART_TOLERANCE),
         },
         settings_hash: short_hash(&entry.driver.identity().to_string()),
         all_settings_hash: Some(short_hash(&json!(entry.driver).to_string())),
-        run_key: entry.driver.driver().run_key(),
+        run_key: driver.run_key(),
         has_target_selector: entry.driver.selector().is_some(),
         waves,
         schedules: Vec::new(),
@@ -207,87 +241,30 @@ fn rules(place: &Place<'_>, entry: &RolloutEntry, waves: Vec<WaveSpec>, findings
     }
 }
 
-fn check_order(place: &Place<'_>, entry: &RolloutEntry, all: &[(Place<'_>, &RolloutEntry)], findings: &mut Findings) {
-    let known: Vec<_> = all.iter().map(|(_, entry)| entry.name.as_str()).collect();
-    let mut earlier: Vec<_> = entry.after.iter().flatten().collect();
-    for name in earlier.iter().filter(|name| !known.contains(&name.as_str())) {
-        findings.refuse(&place.at("after"), format!("there is no rollout {name:?}; {}", suggest(name, &known)));
-    }
-    let mut seen = HashSet::new();
-    while let Some(name) = earlier.pop() {
-        if seen.insert(name) {
-            earlier.extend(
-                all.iter().filter(|(_, other)| other.name == *name).flat_map(|(_, other)| other.after.iter().flatten()),
-            );
-        }
-    }
-    if seen.contains(&entry.name) {
-        findings
-            .refuse(&place.at("after"), format!("rollout {} would come after itself; break the circle", entry.name));
-    }
-}
-
-fn warn_of_slips(place: &Place<'_>, rollout: &Rollout, selected: &[&Arc<Cluster>], findings: &mut Findings) {
-    let Rollout { spec: rules, members, .. } = rollout;
-    if rules.pending_discovery.is_some() {
-        return;
-    }
-    if selected.is_empty() {
-        return findings.warn(&place.at("selector"), "this selects no cluster");
-    }
-    for index in 0..rollout.overrides.len() {
-        let first_wave = members.iter().filter(|member| member.variant == index).map(|member| member.wave).min();
-        let slip = match first_wave {
-            None => "no cluster takes this override",
-            Some(Some(1..)) => "no cluster of the first wave takes this override, so no canary tries it",
-            Some(_) => continue,
-        };
-        findings.warn(&place.at(format_args!("overrides[{index}]")), slip);
-    }
-    let has_no_window = |member: &Member| rules.schedules[member.schedule].windows.as_ref().is_some_and(Vec::is_empty);
-    for (lack, lacks) in
-        [("wave", (&|member: &Member| member.wave.is_none()) as &dyn Fn(&Member) -> bool), ("window", &has_no_window)]
-    {
-        let clusters: Vec<_> = members.iter().filter(|member| lacks(member)).map(|member| &member.id.cluster).collect();
-        if !clusters.is_empty() {
-            findings.warn(
-                place,
-                format!("these clusters are in no {lack}, and will never start: {}", short_list(clusters)),
-            );
-        }
-    }
-    let invalid = selected.iter().find_map(|cluster| {
-        let method = rollout.method(cluster);
-        let values = cluster.template_values(Some(&method.spec.version), &method.spec.version);
-        let of_checks = || method.checks.iter().find_map(|check| render_check(check, values).err());
-        let driver =
-            render_driver(&method.driver, values).and_then(|driver| method.management_cluster(&driver).map(drop));
-        driver.err().or_else(of_checks).map(|wait| (&cluster.name, wait))
-    });
-    if let Some((cluster, wait)) = invalid {
-        findings.warn(place, format!("cluster {cluster} will wait as {wait}"));
-    }
-}
-
-/// Two rollouts on one target, with nothing to say which comes first or which is for whom.
-fn warn_of_rivals(
-    place: &Place<'_>,
-    rollout: &Rollout,
-    targets: &mut HashMap<(ClusterName, TargetName), Arc<RolloutSpec>>,
-    findings: &mut Findings,
+/// Checks that `after` names existing rollouts, and does not lead back to this rollout.
+fn validate_after(
+    field: &FieldPath<'_>,
+    entry: &RolloutEntry,
+    all_entries: &[(FieldPath<'_>, &RolloutEntry)],
+    diagnostics: &mut DiagnosticCollector,
 ) {
-    let is_ordered = |rules: &RolloutSpec| rules.from.is_some() || !rules.after.is_empty();
-    let mut first = None;
-    for Member { id, .. } in rollout.members.iter().filter(|_| !rollout.spec.has_target_selector) {
-        let other = targets.insert((id.cluster.clone(), id.target.clone()), rollout.spec.clone());
-        first =
-            first.or(other.filter(|other| !is_ordered(other) && !is_ordered(&rollout.spec)).map(|other| (other, id)));
+    let field = field.child("after");
+    let after = entry.after.as_deref().unwrap_or_default();
+    let known: Vec<_> = all_entries.iter().map(|(_, entry)| entry.name.as_str()).collect();
+    validate_rollout_names(&field, after, &known, diagnostics);
+
+    let mut predecessors = HashSet::new();
+    let mut to_visit: Vec<_> = after.iter().collect();
+    while let Some(name) = to_visit.pop() {
+        if !predecessors.insert(name) {
+            continue;
+        }
+        for (_, other) in all_entries.iter().filter(|(_, other)| other.name == *name) {
+            to_visit.extend(other.after.iter().flatten());
+        }
     }
-    if let Some((other, id)) = first {
-        let message = format!(
-            "rollout {} also moves {} in cluster {}, so both will wait as Conflict; order them with `after`",
-            other.name, id.target, id.cluster
-        );
-        findings.warn(&place.at("driver"), message);
+    if predecessors.contains(&entry.name) {
+        diagnostics
+            .error(&field, format!("rollout {} would come after itself; break the cycle in `after`", entry.name));
     }
 }

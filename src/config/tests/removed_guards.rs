@@ -1,13 +1,9 @@
-//! What edits of a real fleet file pause, and what they do not.
-
-mod cuts;
+//! Which edits of a fleet file pause its rollouts, because they remove a guard, and which edits do not.
 
 use jiff::Timestamp;
 
-use super::{
-    fleet::Fleet,
-    tests::{KUBECONFIG, load},
-};
+use super::{KUBECONFIG, load};
+use crate::config::fleet::Fleet;
 use crate::domain::spec::edit::{GuardBaselines, compare};
 
 const FLEET: &str = "\
@@ -35,29 +31,29 @@ rollouts:
       - {name: prod, approval: true, maxConcurrent: 1}
 ";
 
-const SALE: &str = "  - {name: sale, from: 2020-01-01, to: 2099-01-01}\n";
+const SALE_FREEZE: &str = "  - {name: sale, from: 2020-01-01, to: 2099-01-01}\n";
 
-/// One folder, and the daemon's memory of the files that were in it.
-struct Edits {
+/// A fleet folder, and the baselines that a daemon would keep of its earlier contents.
+struct EditedFleet {
     folder: tempfile::TempDir,
     baselines: GuardBaselines,
 }
 
-impl Edits {
+impl EditedFleet {
     fn new(text: &str) -> Self {
         let mut edits = Self { folder: tempfile::tempdir().unwrap(), baselines: GuardBaselines::default() };
         std::fs::write(edits.folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
-        assert_eq!(edits.pause_after(text), "");
+        assert_eq!(edits.pauses_after(text), "");
         edits
     }
 
     fn load(&self, text: &str) -> Fleet {
         std::fs::write(self.folder.path().join("fleet.yaml"), text).unwrap();
-        load(self.folder.path()).unwrap_or_else(|problems| panic!("{problems}\n{text}"))
+        load(self.folder.path()).unwrap_or_else(|errors| panic!("{errors}\n{text}"))
     }
 
-    /// Why rollouts are paused once this text is in force. The baselines pass through their stored form.
-    fn pause_after(&mut self, text: &str) -> String {
+    /// Puts `text` in force, and returns the messages of the paused rollouts. The baselines go through their stored form.
+    fn pauses_after(&mut self, text: &str) -> String {
         let fleet = self.load(text);
         self.baselines = serde_json::from_str(&serde_json::to_string(&self.baselines).unwrap()).unwrap();
         self.baselines.apply_edit(&fleet.summary, Timestamp::now()).into_values().collect()
@@ -70,10 +66,10 @@ fn edited(old: &str, new: &str) -> String {
 }
 
 #[test]
-fn a_guard_that_vanishes_pauses_until_the_line_in_the_message_is_added() {
+fn removing_a_guard_pauses_the_rollout_until_the_suggested_line_is_added() {
     let waves = &FLEET[FLEET.find("    waves:").unwrap()..];
     for (old, new, line) in [
-        (SALE, "", "removed: [freeze/sale]"),
+        (SALE_FREEZE, "", "removed: [freeze/sale]"),
         ("to: 2099-01-01}", "to: 2099-01-01, selector: env=dev}", "removed: [freeze/sale]"),
         ("to: 2099-01-01}", "to: 2099-01-01, streams: [x]}", "removed: [freeze/sale]"),
         ("from: 2020-01-01, to: 2099-01-01}", "from: 2098-01-01, to: 2099-06-01}", "removed: [freeze/sale]"),
@@ -87,11 +83,12 @@ fn a_guard_that_vanishes_pauses_until_the_line_in_the_message_is_added() {
         ("    upgradeAt: 2099-01-01T00:00:00Z\n", "", "removed: [upgradeAt/cart]"),
         (", region: eu", "", "removed: [label/region]"),
     ] {
-        let (mut edits, text) = (Edits::new(FLEET), edited(old, new));
-        assert!(edits.pause_after(&text).contains(&format!("`{line}`")), "{old}: {}", edits.pause_after(&text));
-        assert_ne!(edits.pause_after(&text.replace("1.1.0", "1.2.0")), "", "a later edit lifts nothing");
-        assert_eq!(edits.pause_after(&format!("{line}\n{text}")), "", "{old}");
-        assert_eq!(edits.pause_after(&text), "", "the line need not stay");
+        let mut edits = EditedFleet::new(FLEET);
+        let text = edited(old, new);
+        assert!(edits.pauses_after(&text).contains(&format!("`{line}`")), "{old}: {}", edits.pauses_after(&text));
+        assert_ne!(edits.pauses_after(&text.replace("1.1.0", "1.2.0")), "", "a later edit lifts nothing");
+        assert_eq!(edits.pauses_after(&format!("{line}\n{text}")), "", "{old}");
+        assert_eq!(edits.pauses_after(&text), "", "the line need not stay");
     }
     for (old, line) in [
         ("paused: true", "paused: false"),
@@ -99,17 +96,17 @@ fn a_guard_that_vanishes_pauses_until_the_line_in_the_message_is_added() {
         ("approval: true,", "approval: false,"),
         ("true, maxConcurrent: 1", "true, maxConcurrent: 5"),
     ] {
-        let mut edits = Edits::new(FLEET);
-        let pause = edits.pause_after(&edited(old, if old.starts_with("true") { "true" } else { "" }));
+        let mut edits = EditedFleet::new(FLEET);
+        let pause = edits.pauses_after(&edited(old, if old.starts_with("true") { "true" } else { "" }));
         assert!(pause.contains(line.trim_start_matches("true, ").trim_end_matches(',')), "{old}: {pause}");
-        assert_eq!(edits.pause_after(&edited(old, line)), "");
+        assert_eq!(edits.pauses_after(&edited(old, line)), "");
     }
 }
 
 #[test]
-fn daily_edits_renames_and_what_is_said_outright_pause_nothing() {
+fn routine_edits_renames_and_explicit_changes_pause_no_rollout() {
     let section = |start: &str, end: &str| &FLEET[FLEET.find(start).unwrap()..FLEET.find(end).unwrap()];
-    for (old, new, said) in [
+    for (old, new, expected) in [
         ("1.1.0", "1.2.0", "rollout cart: version changes from 1.1.0 to 1.2.0"),
         ("windows:", "  - {name: new, kubeconfig: kubeconfig, context: dev-1}\nwindows:", "clusters added: new"),
         (
@@ -133,49 +130,52 @@ fn daily_edits_renames_and_what_is_said_outright_pause_nothing() {
         ("soak: 1h", "soak: 5m", "soak changes from 1h to 5m"),
         ("clusters:", "# a comment\nclusters:", "its meaning has not"),
     ] {
-        let (mut edits, text) = (Edits::new(FLEET), edited(old, new));
+        let mut edits = EditedFleet::new(FLEET);
+        let text = edited(old, new);
         let message = compare(&edits.load(FLEET).summary, &edits.load(&text).summary, Timestamp::now()).message();
-        assert!(message.contains(said), "{said}: {message}");
-        assert_eq!(edits.pause_after(&text), "", "{said}");
+        assert!(message.contains(expected), "{expected}: {message}");
+        assert_eq!(edits.pauses_after(&text), "", "{expected}");
     }
 }
 
 #[test]
-fn weakened_guards_are_named_first() {
-    let edits = Edits::new(FLEET);
-    let text = edited(SALE, "").replace("1.1.0", "1.2.0");
-    let comparison = compare(&edits.load(FLEET).summary, &edits.load(&text).summary, Timestamp::now());
-    assert!(comparison.lines()[0].starts_with("freeze sale is gone") && comparison.lines()[1].contains("1.2.0"));
+fn a_diff_lists_weakened_guards_first() {
+    let edits = EditedFleet::new(FLEET);
+    let text = edited(SALE_FREEZE, "").replace("1.1.0", "1.2.0");
+    let diff = compare(&edits.load(FLEET).summary, &edits.load(&text).summary, Timestamp::now());
+    assert!(diff.lines()[0].starts_with("freeze sale is gone") && diff.lines()[1].contains("1.2.0"));
 }
 
 #[test]
-fn a_removed_line_that_is_left_over_lets_no_later_guard_go() {
+fn a_leftover_removed_line_does_not_cover_a_later_removal() {
     let line = "removed: [freeze/sale]\n";
-    let mut edits = Edits::new(&format!("{line}{FLEET}"));
-    let text = format!("{line}{}", edited(SALE, ""));
-    assert!(edits.pause_after(&text).contains("left over"));
+    let mut edits = EditedFleet::new(&format!("{line}{FLEET}"));
+    let text = format!("{line}{}", edited(SALE_FREEZE, ""));
+    assert!(edits.pauses_after(&text).contains("left over"));
     edits.baselines.accept_removed_guards(&"cart".into());
-    assert_eq!(edits.pause_after(&text.replace("1.1.0", "1.2.0")), "");
+    assert_eq!(edits.pauses_after(&text.replace("1.1.0", "1.2.0")), "");
 }
 
 #[test]
-fn what_was_retired_by_a_cut_has_to_come_back_with_its_guards() {
+fn a_rollout_or_cluster_that_was_retired_by_truncation_must_return_with_its_guards() {
     let clusters = &FLEET[..FLEET.find("windows:").unwrap()];
-    for (back, is_paused) in [(FLEET.to_owned(), false), (edited(SALE, ""), true), (edited(", soak: 1h", ""), true)] {
-        let mut edits = Edits::new(FLEET);
-        assert_eq!(edits.pause_after(clusters), "");
-        assert_eq!(!edits.pause_after(&back).is_empty(), is_paused, "{back}");
+    for (restored, is_paused) in
+        [(FLEET.to_owned(), false), (edited(SALE_FREEZE, ""), true), (edited(", soak: 1h", ""), true)]
+    {
+        let mut edits = EditedFleet::new(FLEET);
+        assert_eq!(edits.pauses_after(clusters), "");
+        assert_eq!(!edits.pauses_after(&restored).is_empty(), is_paused, "{restored}");
     }
     let frozen = edited("to: 2099-01-01}", "to: 2099-01-01, selector: env=prod}");
-    let mut edits = Edits::new(&frozen);
-    let without_prod =
-        edited(SALE, "").replace("prod-1, kubeconfig: kubeconfig", "other, kubeconfig: kubeconfig, context: dev-1");
-    assert_eq!(edits.pause_after(&without_prod), "");
-    assert!(edits.pause_after(&edited(SALE, "")).contains("freeze sale"));
+    let mut edits = EditedFleet::new(&frozen);
+    let without_prod = edited(SALE_FREEZE, "")
+        .replace("prod-1, kubeconfig: kubeconfig", "other, kubeconfig: kubeconfig, context: dev-1");
+    assert_eq!(edits.pauses_after(&without_prod), "");
+    assert!(edits.pauses_after(&edited(SALE_FREEZE, "")).contains("freeze sale"));
 }
 
 #[test]
-fn a_rollout_that_is_added_as_a_freeze_vanishes_is_paused_too() {
-    let mut edits = Edits::new(&FLEET[..FLEET.find("rollouts:").unwrap()]);
-    assert!(edits.pause_after(&edited(SALE, "")).contains("freeze sale"));
+fn a_rollout_added_in_the_edit_that_removes_a_freeze_is_paused_too() {
+    let mut edits = EditedFleet::new(&FLEET[..FLEET.find("rollouts:").unwrap()]);
+    assert!(edits.pauses_after(&edited(SALE_FREEZE, "")).contains("freeze sale"));
 }

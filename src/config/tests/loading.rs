@@ -1,16 +1,9 @@
+//! How fleet files are parsed, and the diagnostics for invalid files.
+
 use std::{fs, time::Duration};
 
-use super::{Loader, fleet::Fleet, known::LoadContext, path::FleetPath};
-use crate::schema::diagnostic::Diagnostics;
-
-pub(super) const KUBECONFIG: &str = r#"
-clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
-users: [{name: u, user: {token: s3cret}}]
-contexts:
-  - {name: dev-1, context: {cluster: c, user: u}}
-  - {name: prod-1, context: {cluster: c, user: u}}
-  - {name: "arn:aws:eks:eu-west-1:1:cluster/shop", context: {cluster: c, user: u}}
-"#;
+use super::{KUBECONFIG, load};
+use crate::{config::fleet::Fleet, schema::diagnostic::Diagnostics};
 
 const FLEET: &str = "\
 clusters:
@@ -27,26 +20,22 @@ rollouts:
       statefulSet: {namespace: \"{{ cluster.labels.env }}\", name: cart}
 ";
 
-pub(super) fn load(path: &std::path::Path) -> Result<Fleet, Diagnostics> {
-    let path = FleetPath { path: path.to_owned(), is_recursive: false };
-    Loader { path, exec_plugins: Vec::new(), reads_git_history: false }.check(&LoadContext::default())
-}
-
-pub(super) fn loaded(text: impl AsRef<[u8]>) -> Result<Fleet, Diagnostics> {
+fn load_text(text: impl AsRef<[u8]>) -> Result<Fleet, Diagnostics> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("kubeconfig"), KUBECONFIG).unwrap();
     fs::write(folder.path().join("fleet.yaml"), text).unwrap();
     load(&folder.path().join("fleet.yaml"))
 }
 
-fn refusal(text: impl AsRef<[u8]>) -> String {
-    let message = loaded(text).unwrap_err().to_string();
+/// The diagnostic for an invalid file, without the file's path.
+fn load_error(text: impl AsRef<[u8]>) -> String {
+    let message = load_text(text).unwrap_err().to_string();
     message.split_once("fleet.yaml").unwrap().1.to_owned()
 }
 
 #[test]
 fn values_are_read_as_they_were_written() {
-    let fleet = loaded(FLEET).unwrap();
+    let fleet = load_text(FLEET).unwrap();
     let rollout = &fleet.rollouts[0];
     assert_eq!(rollout.spec.version.as_str(), "1.30");
     assert_eq!(rollout.spec.policy.stable_for, Duration::from_mins(90));
@@ -58,7 +47,7 @@ fn values_are_read_as_they_were_written() {
 fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
     let identity = |driver: &str| {
         let (head, _) = FLEET.split_once("    rollback: auto").unwrap();
-        loaded(format!("{head}    driver: {{{driver}}}\n")).unwrap().rollouts[0].spec.settings_hash.clone()
+        load_text(format!("{head}    driver: {{{driver}}}\n")).unwrap().rollouts[0].spec.settings_hash.clone()
     };
     assert_eq!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], timeout: 3h}"));
     assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./other]}"));
@@ -81,33 +70,34 @@ fn other_spellings_of_a_file_mean_the_same() {
         )
         .replace("selector: {canary: true, tier: 1, k8s: 1.30}", "selector: *shared");
     let documents = format!("---\n# nothing\n---\n{}---\n", FLEET.replace("rollouts:", "---\nrollouts:"));
-    let powershell: Vec<_> =
+    let utf_16: Vec<_> =
         format!("\u{feff}{FLEET}").replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(loaded(powershell).unwrap().rollouts, loaded(FLEET).unwrap().rollouts);
+    assert_eq!(load_text(utf_16).unwrap().rollouts, load_text(FLEET).unwrap().rollouts);
     let blanks = format!("discovery:\n{FLEET}    checks:\n    startWithin:\n");
-    let (marked, shouted) = (format!("\u{feff}{FLEET}"), FLEET.replace("auto", "AUTO"));
+    let with_byte_order_mark = format!("\u{feff}{FLEET}");
+    let upper_case = FLEET.replace("auto", "AUTO");
     for text in [
-        marked,
+        with_byte_order_mark,
         FLEET.replace('\n', "\r\n"),
         FLEET.replace("version: ", "version:\t"),
-        shouted,
+        upper_case,
         blanks,
         json.into(),
         merged,
         documents,
     ] {
-        assert_eq!(loaded(&text).unwrap().rollouts, loaded(FLEET).unwrap().rollouts, "{text}");
+        assert_eq!(load_text(&text).unwrap().rollouts, load_text(FLEET).unwrap().rollouts, "{text}");
     }
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
-    for (right, wrong, place, fix) in [
+fn an_error_is_reported_with_its_line_its_key_and_a_fix() {
+    for (valid, invalid, location, fix) in [
         ("stableFor", "stabelFor", ":9: rollouts[0].stabelFor:", "did you mean `stableFor`?"),
         ("1h30m", "90", ":9: rollouts[0].stableFor:", "write it with a unit"),
         ("statefulSet", "statefulset", ":12: rollouts[0].driver.statefulset:", "did you mean `statefulSet`?"),
         ("{canary: true, tier: 1, k8s: 1.30}", "env in (dev", ":8: rollouts[0].selector:", "`env in (a, b)`"),
-        ("{canary: true, tier: 1, k8s: 1.30}", "", ":8: rollouts[0].selector:", "take the key out"),
+        ("{canary: true, tier: 1, k8s: 1.30}", "", ":8: rollouts[0].selector:", "remove the key"),
         ("name: dev-1", "name: dev-2", ":2: clusters[0].name:", "did you mean `dev-1`?"),
         ("kubeconfig: kubeconfig", "kubeconfig: gone", ":3: clusters[0].kubeconfig:", "cannot read"),
         (
@@ -129,13 +119,13 @@ fn a_mistake_is_named_with_its_line_its_key_and_a_fix() {
         ("rollback: auto", "paused:", ":10: rollouts[0].paused:", "blank"),
         ("rollback: auto", "version: 2", ":10:", "duplicate"),
     ] {
-        let message = refusal(FLEET.replace(right, wrong));
-        assert!(message.contains(place) && message.contains(fix), "{wrong}: {message}");
+        let message = load_error(FLEET.replace(valid, invalid));
+        assert!(message.contains(location) && message.contains(fix), "{invalid}: {message}");
     }
 }
 
 #[test]
-fn a_mistake_in_the_calendar_or_the_waves_is_named() {
+fn an_error_in_the_calendar_or_the_waves_is_reported_with_its_key_and_a_fix() {
     let calendar = "windows:
   - {name: night, days: [mon, TUESDAY], from: 22:00, to: 4:00, timezone: europe/berlin}
   - {name: month, cron: '0 2 * * SAT#2', duration: 4h}
@@ -147,18 +137,18 @@ limits:
     let fleet = format!(
         "{FLEET}    after: []\n    exempt: {{windows: [month], reason: CVE, version: 1.30}}\n    waves: [{{name: one, soak: 1h}}]\n{calendar}"
     );
-    let hours = loaded(&fleet).unwrap().rollouts[0].spec.schedules[0].clone();
-    assert_eq!(hours.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
-    let exempt = |version: &str| {
-        loaded(fleet.replace("reason: CVE, version: 1.30", &format!("reason: CVE, version: {version}")))
+    let schedule = load_text(&fleet).unwrap().rollouts[0].spec.schedules[0].clone();
+    assert_eq!(schedule.freezes[0].span.end.to_string(), "2027-01-04T00:00:00Z", "a bare date includes its day");
+    let is_exempt = |version: &str| {
+        load_text(fleet.replace("reason: CVE, version: 1.30", &format!("reason: CVE, version: {version}")))
             .unwrap()
             .rollouts[0]
             .spec
             .exempt
             .is_some()
     };
-    assert_eq!([exempt("1.30"), exempt("1.29")], [true, false]);
-    for (right, wrong, place, fix) in [
+    assert_eq!([is_exempt("1.30"), is_exempt("1.29")], [true, false]);
+    for (valid, invalid, location, fix) in [
         ("TUESDAY", "Tue-Fri", "windows[0].days[1]:", "list each"),
         ("europe/berlin", "CEST", "windows[0].timezone:", "IANA"),
         ("from: 22:00", "from: 24:00", "windows[0].from:", "00:00"),
@@ -180,19 +170,27 @@ limits:
         ("per: env,", "selector: env=prd,", "limits[0].selector:", "selects no cluster"),
         ("soak: 1h}", "selector: env!=prd}, {name: prod}", "rollouts[0].waves[1]:", "earlier waves take all"),
         ("limits:", "removed: [frezee/sale]\nlimits:", "removed[0]:", "did you mean `freeze`?"),
-        ("after: []", "after: [cart]", "rollouts[0].after:", "circle"),
+        ("after: []", "after: [cart]", "rollouts[0].after:", "cycle"),
         ("[{name: one, soak: 1h}]", "", "rollouts[0].waves:", "blank"),
         ("soak: 1h}", "soak: 1h}, {name: one}", "rollouts[0].waves[1].name:", "duplicate"),
     ] {
-        let message = refusal(fleet.replace(right, wrong));
-        assert!(message.contains(place) && message.contains(fix), "{wrong}: {message}");
+        let message = load_error(fleet.replace(valid, invalid));
+        assert!(message.contains(location) && message.contains(fix), "{invalid}: {message}");
     }
 }
 
 #[test]
-fn discovery_makes_labels_and_safe_names_and_yields_to_listed_clusters() {
+fn a_via_path_that_skips_a_minor_version_of_kubernetes_names_that_version() {
+    let clusters = &FLEET[..FLEET.find("rollouts:").unwrap()];
+    let rollout = "rollouts: [{name: ocp, version: 4.20.1, via: [4.18.3], driver: {openshift: {}}}]";
+    let message = load_error(format!("{clusters}{rollout}"));
+    assert!(message.contains("via[0]: 4.18.3 to 4.20.1 skips 4.19; add a 4.19 release to `via`"), "{message}");
+}
+
+#[test]
+fn discovery_makes_labels_and_safe_names_and_listed_clusters_take_precedence() {
     let discovery = "discovery:\n  - kubeconfig: {path: 'kube*', contexts: '(?<env>[a-z]+)-1|arn.*'}\n";
-    let fleet = loaded(format!("{FLEET}{discovery}")).unwrap();
+    let fleet = load_text(format!("{FLEET}{discovery}")).unwrap();
     let found: Vec<_> = fleet
         .clusters
         .iter()
@@ -205,7 +203,7 @@ fn discovery_makes_labels_and_safe_names_and_yields_to_listed_clusters() {
 }
 
 #[test]
-fn a_broken_kubeconfig_is_not_quoted() {
+fn the_error_for_a_broken_kubeconfig_does_not_quote_its_token() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("kubeconfig"), "users: [{name: u, user: {token: s3cret]").unwrap();
     fs::write(folder.path().join("fleet.yaml"), FLEET).unwrap();
@@ -218,14 +216,14 @@ fn files_past_the_limits_are_refused() {
     let levels =
         (1..12).map(|level| format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(",")));
     assert!(
-        refusal(format!("a0: &a0 [x]\n{}", levels.collect::<String>())).contains("over the limit of 2000000 values")
+        load_error(format!("a0: &a0 [x]\n{}", levels.collect::<String>())).contains("over the limit of 2000000 values")
     );
-    assert!(refusal(vec![b'#'; 33 << 20]).contains("over the limit of 32 MiB"));
+    assert!(load_error(vec![b'#'; 33 << 20]).contains("over the limit of 32 MiB"));
 }
 
 #[test]
 fn fifty_thousand_clusters_are_within_the_limits() {
     let mut text = "clusters:\n- &first {name: c, kubeconfig: kubeconfig, context: dev-1, labels: {a: a, b: b, c: c, d: d, e: e, f: f, g: g, h: h, i: i, j: j}}\n".to_owned();
     text.extend((0..50_000).map(|index| format!("- {{<<: *first, name: c{index}}}\n")));
-    assert_eq!(loaded(text).unwrap().clusters.len(), 50_001);
+    assert_eq!(load_text(text).unwrap().clusters.len(), 50_001);
 }
