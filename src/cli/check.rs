@@ -9,7 +9,7 @@ use super::{CliError, CliResult, args::OutputFormat, output, render::count};
 use crate::{
     config::{
         fleet::{Fleet, Rollout},
-        known::LoadContext,
+        load_context::LoadContext,
         settings::Settings,
     },
     domain::{

@@ -14,7 +14,7 @@ use crate::{
     domain::forecast::completion::Completion,
     store::{
         Location, Store,
-        backup::{ImportSummary, InvalidImport},
+        backup::{ImportError, ImportSummary},
         election::CandidateKind,
     },
 };
@@ -80,9 +80,11 @@ pub async fn import(settings: &Settings, file: &Path) -> CliResult {
     }
     let imported = store.import(input, jiff::Timestamp::now()).await;
     let closed = store.close().await;
-    let imported = imported.with_context(|| format!("nothing was imported into {location}"));
-    let ImportSummary { rows, is_paused } = imported
-        .map_err(|error| if error.is::<InvalidImport>() { CliError::Usage(error) } else { CliError::Other(error) })?;
+    let ImportSummary { rows, is_paused } = imported.map_err(|error| {
+        let is_invalid_file = matches!(error, ImportError::Invalid(_));
+        let error = anyhow!(error).context(format!("nothing was imported into {location}"));
+        if is_invalid_file { CliError::Usage(error) } else { CliError::Other(error) }
+    })?;
     closed?;
     output::note(format_args!(
         "Imported {rows} rows into {location}. Do not start a daemon on the store that they came from."

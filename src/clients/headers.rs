@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use reqwest::header::{HeaderMap, HeaderName};
+use reqwest::header::{HeaderMap, HeaderName, InvalidHeaderName, InvalidHeaderValue, MaxSizeReached};
 use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer, Serialize,
@@ -82,8 +82,21 @@ pub fn validate(headers: &[(String, HeaderValue)]) -> Result<(), FieldError> {
     Ok(())
 }
 
+/// Why a header cannot be sent.
+#[derive(Debug, thiserror::Error)]
+pub enum HeaderError {
+    #[error(transparent)]
+    Secret(#[from] secret::SecretError),
+    #[error(transparent)]
+    Name(#[from] InvalidHeaderName),
+    #[error(transparent)]
+    Value(#[from] InvalidHeaderValue),
+    #[error(transparent)]
+    TooMany(#[from] MaxSizeReached),
+}
+
 /// Builds the headers. Blocks while it reads the secret ones.
-pub fn read(headers: &[(String, HeaderValue)]) -> anyhow::Result<HeaderMap> {
+pub fn read(headers: &[(String, HeaderValue)]) -> Result<HeaderMap, HeaderError> {
     let mut map = HeaderMap::new();
     for (name, value) in headers {
         let text = match value {

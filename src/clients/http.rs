@@ -68,8 +68,10 @@ enum HttpErrorCause {
     ClientCertificate { certificate: String, key: String },
     #[error("{0} has no certificate in PEM")]
     Authority(String),
-    #[error("{0:#}")]
-    Secret(#[from] anyhow::Error),
+    #[error(transparent)]
+    Secret(#[from] secret::SecretError),
+    #[error(transparent)]
+    Header(#[from] headers::HeaderError),
     #[error(transparent)]
     Task(#[from] tokio::task::JoinError),
 }

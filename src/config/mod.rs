@@ -16,9 +16,3 @@ pub mod waiver;
 pub mod watch;
 
 pub use resolve::Loader;
-
-// HANDOVER: import `config::load_context::LoadContext`, `discovery::cache::DiscoveryCache` and `discovery::hub::HubResult`.
-pub mod known {
-    pub use super::load_context::LoadContext;
-    pub use crate::discovery::{cache::DiscoveryCache, hub::HubResult};
-}

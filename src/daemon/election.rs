@@ -29,7 +29,7 @@ use crate::{
         leader_state::{LeaderState, LeaderTerm, ReplicaRole},
         supervisor::{IsReady, Supervisor},
     },
-    config::{self, known::LoadContext, settings::Settings, watch::FleetWatcher},
+    config::{self, load_context::LoadContext, settings::Settings, watch::FleetWatcher},
     domain::events::change::Change,
     metrics::daemon::DaemonMetrics,
     store::{
@@ -85,9 +85,9 @@ impl Election {
                 }
                 Err(error) => error,
             };
-            let is_lasting = error.is_lasting();
+            let is_retryable = error.is_retryable();
             self.step_down(error);
-            if is_lasting {
+            if !is_retryable {
                 return;
             }
         }
@@ -119,7 +119,7 @@ impl Election {
                 sleep(backoff.next(fastrand::f64())).await;
             }
             match self.poll_for_leadership(opened.take()).await {
-                Err(error) if !error.is_lasting() => self.step_down(error),
+                Err(error) if error.is_retryable() => self.step_down(error),
                 result => return result,
             }
         }

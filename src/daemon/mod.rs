@@ -133,7 +133,7 @@ impl Daemon {
         let mut leader_state = self.leader_state.clone();
         loop {
             if let ReplicaRole::StoreUnavailable(error) = &leader_state.borrow_and_update().role
-                && error.is_lasting()
+                && !error.is_retryable()
             {
                 return anyhow::Error::from(error.clone()).context(format!("cannot use {}", self.location));
             }

@@ -293,11 +293,6 @@ impl<'a> AttemptContext<'a> {
         }
         S::deserialize(self.saved_plan).map_err(SavedPlanError::Unreadable)
     }
-
-    // HANDOVER: drivers must call `parse_saved_plan`, and pass its error to `Action::gone`.
-    pub(super) fn plan<S: DeserializeOwned>(&self, uid: Option<&str>, title: &str) -> Result<S, String> {
-        self.parse_saved_plan(uid, title).map_err(|error| error.to_string())
-    }
 }
 
 /// Why the plan that an attempt has saved cannot be used.

@@ -113,7 +113,7 @@ impl ClientState {
 
 impl Client {
     pub(super) fn new(kube: kube::Client, state: Arc<ClientState>) -> Self {
-        Self { kube, state: state }
+        Self { kube, state }
     }
 
     pub fn endpoint(&self) -> &Endpoint {

@@ -53,8 +53,8 @@ enum DeliveryError {
     Http(#[from] HttpError),
     #[error("{receiver} answers {status}")]
     Status { receiver: String, status: StatusCode, retry_after: Option<Duration> },
-    #[error("{0:#}")]
-    ReadSecret(anyhow::Error),
+    #[error(transparent)]
+    ReadSecret(#[from] secret::SecretError),
     #[error("no secret is set")]
     NoSecret,
     #[error("the secret starts with whsec_, and the rest is not base64")]
@@ -180,7 +180,7 @@ async fn read_secret(file: Option<String>, variable: Option<String>) -> Result<S
     let read =
         tokio::task::spawn_blocking(move || secret::token_from_file_or_env(file.as_deref(), variable.as_deref()))
             .await?;
-    read.map_err(DeliveryError::ReadSecret)?.ok_or(DeliveryError::NoSecret)
+    read?.ok_or(DeliveryError::NoSecret)
 }
 
 async fn post(endpoint: &HttpEndpoint<'_>, body: &Value) -> Result<(), DeliveryError> {

@@ -1,6 +1,6 @@
 //! Values of the fleet file that are parsed from text. YAML's own typing is bypassed, so `1.30` keeps its zero.
 
-use std::{borrow::Cow, fmt, marker::PhantomData, str::FromStr, time::Duration};
+use std::{borrow::Cow, fmt, marker::PhantomData, time::Duration};
 
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -10,7 +10,10 @@ use serde::{
 };
 
 use super::diagnostic::suggest;
-use crate::domain::types::{int_or_percent::IntOrPercent, version::Version};
+use crate::domain::types::{
+    int_or_percent::{IntOrPercent, IntOrPercentError},
+    version::Version,
+};
 
 /// The longest accepted duration. A longer duration is a typo, and could overflow a clock.
 const MAX_DURATION: Duration = Duration::from_hours(10 * 366 * 24);
@@ -161,7 +164,7 @@ impl FromText for Timestamp {
 
 impl FromText for IntOrPercent {
     const NAME: &'static str = "count or percentage";
-    type Error = <Self as FromStr>::Err;
+    type Error = IntOrPercentError;
 
     fn from_text(text: &str) -> Result<Self, Self::Error> {
         text.parse()

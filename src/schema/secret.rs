@@ -91,13 +91,11 @@ pub fn token_from_env(name: &str) -> Result<String, SecretError> {
 }
 
 /// Reads a token, or returns `None` if neither a file nor a variable is given. Blocks.
-// HANDOVER: return `Result<_, SecretError>` once `DeliveryError::ReadSecret` and `HttpErrorCause::Secret` hold one.
-pub fn token_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
-    Ok(SecretSource::file_or_env(file, variable).map(SecretSource::read_token).transpose()?)
+pub fn token_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> Result<Option<String>, SecretError> {
+    SecretSource::file_or_env(file, variable).map(SecretSource::read_token).transpose()
 }
 
 /// Like [`token_from_file_or_env`], for a password or a header's value, which may have spaces and any letters.
-// HANDOVER: as above.
-pub fn line_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> anyhow::Result<Option<String>> {
-    Ok(SecretSource::file_or_env(file, variable).map(SecretSource::read_line).transpose()?)
+pub fn line_from_file_or_env(file: Option<&str>, variable: Option<&str>) -> Result<Option<String>, SecretError> {
+    SecretSource::file_or_env(file, variable).map(SecretSource::read_line).transpose()
 }

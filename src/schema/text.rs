@@ -1,6 +1,6 @@
 //! Templated text and selectors in the settings of drivers and checks, and errors in those settings.
 
-use std::{borrow::Cow, collections::BTreeMap, error::Error, fmt, ops::Deref, str::FromStr};
+use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Deref};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{
@@ -12,7 +12,11 @@ use super::{
     paths::PathResolver,
     scalars::{FromText, Parsed},
 };
-use crate::domain::types::{names::is_object_name, selector::Selector, template};
+use crate::domain::types::{
+    names::is_object_name,
+    selector::{Selector, SelectorError},
+    template::{self, TemplateError},
+};
 
 /// An invalid value in the settings of a driver, a check or another entry of the fleet file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +62,7 @@ impl Text {
 
     /// Like [`Self::sample`], with `value` as the placeholder.
     pub fn sample_with(&self, value: &str) -> String {
-        template::render_sample(&self.0, value).unwrap_or_default()
+        template::render_with_placeholder(&self.0, value).unwrap_or_default()
     }
 
     /// Treats the text as a path, and makes that path absolute.
@@ -81,10 +85,10 @@ impl Text {
 impl FromText for Text {
     const NAME: &'static str = "text";
 
-    type Error = Box<dyn Error + Send + Sync>;
+    type Error = TemplateError;
 
     fn from_text(text: &str) -> Result<Self, Self::Error> {
-        template::render_sample(text, "x")?;
+        template::render_with_placeholder(text, "x")?;
         Ok(Self(text.to_owned()))
     }
 
@@ -131,7 +135,7 @@ pub struct SelectorText(String);
 
 impl SelectorText {
     /// Parses the text as it is. This is for selectors of clusters, which have no templates.
-    pub fn selector(&self) -> Result<Selector, <Selector as FromStr>::Err> {
+    pub fn selector(&self) -> Result<Selector, SelectorError> {
         self.0.parse()
     }
 }
@@ -165,7 +169,7 @@ impl<'de> Visitor<'de> for SelectorVisitor {
         if text.trim().is_empty() {
             return self.visit_unit();
         }
-        let sample = template::render_sample(text, "x").map_err(E::custom)?;
+        let sample = template::render_with_placeholder(text, "x").map_err(E::custom)?;
         sample.parse::<Selector>().map_err(E::custom)?;
         Ok(SelectorText(text.to_owned()))
     }

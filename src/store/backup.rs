@@ -195,18 +195,10 @@ impl Store {
         Ok(row_count)
     }
 
-    // HANDOVER: src/cli/state.rs calls `import_from`, and gives `Failure::Usage` for `ImportError::Invalid`.
-    pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> anyhow::Result<ImportSummary> {
-        self.import_from(input, now).await.map_err(|error| match error {
-            ImportError::Invalid(invalid) => invalid.into(),
-            other => other.into(),
-        })
-    }
-
     /// Imports the whole export or nothing. This connection must be the leader of an unused store.
     ///
     /// The store takes the id of the exported store.
-    pub async fn import_from(&mut self, input: impl BufRead, now: Timestamp) -> Result<ImportSummary, ImportError> {
+    pub async fn import(&mut self, input: impl BufRead, now: Timestamp) -> Result<ImportSummary, ImportError> {
         self.begin_write().await?;
         let result = self.import_in_transaction(input, now).await;
         if result.is_ok() {

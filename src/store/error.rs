@@ -59,11 +59,6 @@ impl StoreError {
     pub fn is_retryable(&self) -> bool {
         !matches!(self, Self::NewerFormat(_) | Self::Corrupt(_))
     }
-
-    // HANDOVER: callers in src/daemon use `!error.is_retryable()`.
-    pub fn is_lasting(&self) -> bool {
-        !self.is_retryable()
-    }
 }
 
 /// The database's own message, without the prefix that sqlx adds.

@@ -214,24 +214,17 @@ async fn an_export_moves_between_sqlite_and_postgres_whole_or_not_at_all() {
             [(truncated, "cut short"), (&text.replacen("Upgraded", "UpToDate", 1), "checksum"), ("{}", "line 1")]
         {
             assert!(
-                store
-                    .import_from(invalid.as_bytes(), Timestamp::now())
-                    .await
-                    .unwrap_err()
-                    .to_string()
-                    .contains(expected),
+                store.import(invalid.as_bytes(), Timestamp::now()).await.unwrap_err().to_string().contains(expected),
                 "{expected}"
             );
             assert!(store.state().await.unwrap().upgrades.is_empty());
         }
-        store.import_from(&*bytes, Timestamp::now()).await.unwrap();
+        store.import(&*bytes, Timestamp::now()).await.unwrap();
         assert_eq!(store.id().await.unwrap(), original.id().await.unwrap());
         assert_eq!(store.state().await.unwrap(), original.state().await.unwrap());
         assert_eq!(store.history(&ALL_HISTORY).await.unwrap(), original.history(&ALL_HISTORY).await.unwrap());
         assert_eq!(total_count(&mut store).await, 1);
-        assert!(
-            store.import_from(&*bytes, Timestamp::now()).await.unwrap_err().to_string().contains("never overwritten")
-        );
+        assert!(store.import(&*bytes, Timestamp::now()).await.unwrap_err().to_string().contains("never overwritten"));
         bytes = export_bytes(&mut store).await;
     }
 }
@@ -265,14 +258,14 @@ async fn an_earlier_store_is_exported_as_it_is_and_migrated_on_import() {
             (text.replacen("cart-0", "cart-1", 1), "checksum"),
             (String::new(), "empty"),
         ] {
-            let error = store.import_from(invalid.as_bytes(), Timestamp::now()).await.unwrap_err();
+            let error = store.import(invalid.as_bytes(), Timestamp::now()).await.unwrap_err();
             assert!(
                 matches!(error, backup::ImportError::Invalid(_)) && error.to_string().contains(expected),
                 "{error}"
             );
             assert_eq!(store.last_event_seq().await.unwrap(), 0);
         }
-        assert_eq!(store.import_from(text.as_bytes(), Timestamp::now()).await.unwrap().rows, 601);
+        assert_eq!(store.import(text.as_bytes(), Timestamp::now()).await.unwrap().rows, 601);
         assert_eq!(store.format().await.unwrap(), CURRENT_FORMAT);
         assert_eq!(store.id().await.unwrap().as_str(), "earlier");
         assert_eq!(store.export(&mut Vec::new()).await.unwrap(), 601);
@@ -305,7 +298,7 @@ async fn importing_an_old_export_pauses_the_fleet() {
     let (_folder, [local, shared]) = both_locations().await;
     let bytes = export_bytes(&mut open_as_leader(&local).await).await;
     let mut store = open_as_leader(&shared).await;
-    assert!(store.import_from(&*bytes, Timestamp::now() + Duration::from_mins(11)).await.unwrap().is_paused);
+    assert!(store.import(&*bytes, Timestamp::now() + Duration::from_mins(11)).await.unwrap().is_paused);
     assert!(store.state().await.unwrap().kill_switch().unwrap().message.contains("restored from a backup"));
 }
 

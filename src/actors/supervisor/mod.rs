@@ -34,9 +34,9 @@ use super::{
 use crate::{
     config::{
         fleet::Fleet,
-        known::DiscoveryCache,
         watch::{self, FleetWatcher},
     },
+    discovery::cache::DiscoveryCache,
     domain::{
         admission,
         forecast::completion::Completion,

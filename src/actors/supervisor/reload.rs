@@ -10,11 +10,8 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture}
 use futures::FutureExt;
 
 use super::Supervisor;
-use crate::config::{
-    fleet::Fleet,
-    known::{HubResult, LoadContext},
-    path::FleetStamp,
-};
+use crate::config::{fleet::Fleet, load_context::LoadContext, path::FleetStamp};
+use crate::discovery::hub::HubResult;
 
 /// The clusters of an unreachable hub cannot start upgrades, so that hub is queried again sooner.
 const HUB_RETRY_INTERVAL: Duration = Duration::from_secs(10);

@@ -7,8 +7,8 @@
 //! 1. Add the verb to [`Verb`]. The compiler then points at each `match` that has to handle the verb: its flags in
 //!    `flags.rs`, its dispatch in `plan.rs` and `upgrade.rs`, and its answer in [`Command::receipt`].
 //! 2. Write its effect in `run.rs` if the verb changes a run, or in `upgrade.rs` if it changes single upgrades.
-//! 3. Add a subcommand in `src/cli`, and a button in `src/http/page` if the page should offer the verb. The HTTP route
-//!    `/rollouts/{name}/{verb}` accepts every [`Verb`].
+//! 3. Add a subcommand in `src/cli/args/mod.rs`, and perhaps a button in `src/http/page/steer.js`. The HTTP route
+//!    `/rollouts/{name}/{verb}` (`src/http/routes/steer.rs`) accepts every [`Verb`].
 
 mod flags;
 mod plan;

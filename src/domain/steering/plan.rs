@@ -38,7 +38,7 @@ impl Command {
     /// Works out the effects of the command, or why the command is refused. Nothing is changed yet.
     pub fn plan(&self, state: &State) -> Result<CommandPlan, Refusal> {
         self.check_flags()?;
-        let Some(name) = &self.rollout else { return Ok(self.plan_for_fleet(state)) };
+        let Some(name) = &self.rollout else { return self.plan_for_fleet(state) };
         let before = self.find_run(name, state)?;
         if self.verb == Verb::Rollback && !before.capabilities.reversible {
             let driver = before.drivers().join(" or ");
@@ -82,15 +82,26 @@ impl Command {
         Ok(CommandPlan { changes, upgrades, message })
     }
 
-    /// Plans `pause --all` or `resume --all`.
-    fn plan_for_fleet(&self, state: &State) -> CommandPlan {
-        if self.verb == Verb::Pause {
-            return CommandPlan {
-                changes: vec![Change::PauseAll(Some(self.note.clone())), self.event(None, None)],
-                upgrades: Vec::new(),
-                message: "Everything is paused, automatic rollbacks too.".to_owned(),
-            };
+    /// Plans a command that names no rollout.
+    fn plan_for_fleet(&self, state: &State) -> Result<CommandPlan, Refusal> {
+        match self.verb {
+            Verb::Pause => Ok(self.pause_all()),
+            Verb::Resume => Ok(self.resume_all(state)),
+            Verb::Approve | Verb::Abort | Verb::Retry | Verb::Skip | Verb::Rollback => {
+                Err(Refusal::Usage(format!("`{}` needs the name of a rollout", self.verb.to_string().to_lowercase())))
+            }
         }
+    }
+
+    fn pause_all(&self) -> CommandPlan {
+        CommandPlan {
+            changes: vec![Change::PauseAll(Some(self.note.clone())), self.event(None, None)],
+            upgrades: Vec::new(),
+            message: "Everything is paused, automatic rollbacks too.".to_owned(),
+        }
+    }
+
+    fn resume_all(&self, state: &State) -> CommandPlan {
         let mut changes = vec![Change::PauseAll(None), self.event(None, None)];
         if matches!(state.trust, StoreTrust::Withheld(_)) {
             changes.push(Change::Trust(StoreTrust::Given));
@@ -176,5 +187,23 @@ impl Command {
         matches(wave, upgrade.wave.as_str())
             && matches(cluster, upgrade.id.cluster.as_str())
             && matches(target, upgrade.id.target.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+    use crate::testing::fixtures::note;
+
+    #[test]
+    fn only_resume_lifts_the_pause_of_the_whole_fleet() {
+        for verb in Verb::iter() {
+            let command = Command { verb, rollout: None, flags: Flags::default(), note: note() };
+            let changes = command.plan(&State::default()).map(|plan| plan.changes).unwrap_or_default();
+            let lifts_pause = changes.iter().any(|change| matches!(change, Change::PauseAll(None)));
+            assert_eq!(lifts_pause, verb == Verb::Resume, "{verb}");
+        }
     }
 }

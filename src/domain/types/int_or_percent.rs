@@ -37,8 +37,10 @@ pub enum IntOrPercentError {
     PercentTooLarge { percent: usize },
 }
 
-impl IntOrPercent {
-    pub fn parse(text: &str) -> Result<Self, IntOrPercentError> {
+impl FromStr for IntOrPercent {
+    type Err = IntOrPercentError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         let not_a_number = |source| IntOrPercentError::NotANumber { text: text.to_owned(), source };
         let Some(digits) = text.trim().strip_suffix('%') else {
             return text.trim().parse().map(Self::Count).map_err(not_a_number);
@@ -48,15 +50,6 @@ impl IntOrPercent {
             return Err(IntOrPercentError::PercentTooLarge { percent });
         }
         Ok(Self::Percent(percent))
-    }
-}
-
-// HANDOVER: once schema/scalars.rs accepts IntOrPercentError, make that the `Err` type and drop the `map_err`.
-impl FromStr for IntOrPercent {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::parse(text).map_err(|error| error.to_string())
     }
 }
 

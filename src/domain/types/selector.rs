@@ -43,16 +43,6 @@ impl LabelRequirement {
 }
 
 impl Selector {
-    pub fn parse(text: &str) -> Result<Self, SelectorError> {
-        // A comma inside `in (a, b)` does not end a requirement.
-        let mut in_list = false;
-        let is_outer_comma = |c| {
-            in_list = (in_list || c == '(') && c != ')';
-            c == ',' && !in_list
-        };
-        text.split(is_outer_comma).map(|requirement| requirement.trim().parse()).collect::<Result<_, _>>().map(Self)
-    }
-
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.matches(labels))
     }
@@ -85,16 +75,21 @@ impl TryFrom<String> for Selector {
     type Error = SelectorError;
 
     fn try_from(text: String) -> Result<Self, SelectorError> {
-        if text.is_empty() { Ok(Self::default()) } else { Self::parse(&text) }
+        if text.is_empty() { Ok(Self::default()) } else { text.parse() }
     }
 }
 
-// HANDOVER: once schema/text.rs accepts SelectorError, make that the `Err` type and drop the `map_err`.
 impl FromStr for Selector {
-    type Err = String;
+    type Err = SelectorError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::parse(text).map_err(|error| error.to_string())
+        // A comma inside `in (a, b)` does not end a requirement.
+        let mut in_list = false;
+        let is_outer_comma = |c| {
+            in_list = (in_list || c == '(') && c != ')';
+            c == ',' && !in_list
+        };
+        text.split(is_outer_comma).map(|requirement| requirement.trim().parse()).collect::<Result<_, _>>().map(Self)
     }
 }
 

@@ -36,13 +36,6 @@ pub enum TemplateError {
     MissingLabel { template: String, key: String, cluster: ClusterName, existing_keys: Vec<String> },
 }
 
-// HANDOVER: drivers/cluster/command.rs must keep the TemplateError of `render_versions`, or convert it itself.
-impl From<TemplateError> for String {
-    fn from(error: TemplateError) -> Self {
-        error.to_string()
-    }
-}
-
 /// A variable between `{{` and `}}`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TemplateVariable<'a> {
@@ -127,11 +120,6 @@ pub fn render_versions(template: &str, from: &Version, to: &Version) -> Result<S
 /// Fills in the same harmless value for every variable, so that the result can be validated without a cluster.
 pub fn render_with_placeholder(template: &str, placeholder: &str) -> Result<String, TemplateError> {
     expand(template, |_| Ok(placeholder.to_owned()))
-}
-
-// HANDOVER: schema/text.rs must call `render_with_placeholder`, which returns a TemplateError.
-pub fn render_sample(template: &str, placeholder: &str) -> Result<String, String> {
-    render_with_placeholder(template, placeholder).map_err(|error| error.to_string())
 }
 
 /// Whether the template is valid and uses `{{ from }}`.

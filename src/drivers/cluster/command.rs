@@ -163,7 +163,7 @@ impl Driver for CommandDriver {
         let config_map = reader.get::<ConfigMap>(SYSTEM_NAMESPACE, CONFIG_MAP_NAME).await?;
         let server_version = reader.client().server_version().await?.as_str().into();
         let annotations =
-            Annotations::read(config_map.as_ref().map_or(&ObjectMeta::default(), |found| &found.metadata));
+            Annotations::parse(config_map.as_ref().map_or(&ObjectMeta::default(), |found| &found.metadata));
         Ok(or_invalid(annotations.map(|annotations| CommandObservation {
             settings: self.clone(),
             server_version,

@@ -115,11 +115,6 @@ impl<P: Clone + PartialEq + Serialize + DeserializeOwned> Annotations<P> {
         Self::parse(metadata).map_err(|source| TargetError::InvalidAnnotation { title: title.to_owned(), source })
     }
 
-    // HANDOVER: cluster/command.rs must call `Annotations::parse`, and pass its error to `or_invalid` as text.
-    pub fn read(metadata: &ObjectMeta) -> Result<Self, String> {
-        Self::parse(metadata).map_err(|error| error.to_string())
-    }
-
     /// The evidence of an attempt that has not been cleaned up.
     pub fn orphan(&self) -> Option<OrphanEvidence> {
         let upgrade = self.upgrade.as_ref()?;

@@ -69,8 +69,12 @@ mod tests {
         let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/http/page")).unwrap();
         let on_disk: BTreeSet<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         // Only the type checker reads types.js.
-        let served =
-            super::ASSETS.iter().map(|(name, _)| *name).chain(["index.html", "types.js"]).map(String::from).collect();
+        let served = super::ASSETS
+            .iter()
+            .map(|(name, _)| *name)
+            .chain(["index.html", "types.js", "mod.rs"])
+            .map(String::from)
+            .collect();
         assert_eq!(on_disk, served);
     }
 }

@@ -45,7 +45,7 @@ impl Credentials {
         match (&user.exec, &user.auth_provider) {
             (Some(_), Some(_)) => return Err(CredentialError::ExecAndAuthProvider.into()),
             (Some(plugin), None) if !has_header && credentials.certificate.is_none() => {
-                let issued = exec_plugin::run(plugin, cluster, authority).await.map_err(ConnectError::ExecPlugin)?;
+                let issued = exec_plugin::fetch_credentials(plugin, cluster, authority).await?;
                 credentials.token = issued.token;
                 credentials.certificate = issued.certificate;
                 credentials.expire_before(issued.expires_at);

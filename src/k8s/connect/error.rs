@@ -7,7 +7,7 @@ use std::{io, path::PathBuf};
 use reqwest::StatusCode;
 use tokio::task::JoinError;
 
-use super::hub_secret::HubSecretError;
+use super::{exec_plugin::ExecPluginError, hub_secret::HubSecretError};
 use crate::{k8s::error::ApiError, util::http::RequestError};
 
 /// The step of connecting that failed.
@@ -21,8 +21,8 @@ pub enum ConnectError {
     Tls(#[from] TlsError),
     #[error(transparent)]
     Oidc(#[from] OidcError),
-    #[error("{0}")]
-    ExecPlugin(String),
+    #[error(transparent)]
+    ExecPlugin(#[from] ExecPluginError),
     #[error("the Secret {namespace}/{name} in the hub {cause}")]
     HubSecret { namespace: String, name: String, cause: HubSecretError },
     #[error(transparent)]

@@ -198,13 +198,3 @@ pub async fn fetch_credentials(
     }
     parse_credentials(plugin, &output.stdout).map_err(|source| ExecPluginError::Output { program, source })
 }
-
-// HANDOVER: make it `#[error(transparent)] ConnectError::ExecPlugin(#[from] ExecPluginError)`, and call
-// `fetch_credentials(..).await?` in credentials.rs.
-pub async fn run(
-    plugin: &KubeconfigExec,
-    cluster: &KubeconfigCluster,
-    authority: Option<&[u8]>,
-) -> Result<PluginCredentials, String> {
-    fetch_credentials(plugin, cluster, authority).await.map_err(|error| error.to_string())
-}

@@ -38,7 +38,7 @@ async fn a_multi_hop_upgrade_works_with_and_without_topology_using_only_the_prin
         let (hub, member, _) = managed(has_topology).await;
         let env = create_env(&hub, &member, "1.34.3");
         env.use_least_permissions(&hub).await;
-        assert_contains_all(env.plan_blockers().await, &["leaves out a minor"]);
+        assert_contains_all(env.plan_blockers().await, &["skips a minor"]);
         env.patch_rollout(json!({"via": ["1.33.4"]}));
         assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "Upgraded");
         assert_eq!(env.attempts().await, ["1.32.3 1.33.4 succeeded", "1.33.4 1.34.3 succeeded"]);
@@ -84,7 +84,7 @@ async fn invalid_settings_are_reported_before_any_write() {
     let other = json!({"spec": {"topology": {"class": "stock", "version": "v1.32.3"}}});
     operator.clusters.create("other", other).await.unwrap();
     for (settings, expected) in [
-        (json!({"name": "other"}), "its nodes belong to Cluster"),
+        (json!({"name": "other"}), "the nodes belong to Cluster"),
         (json!({"name": "mian"}), "there are: main, other"),
         (json!({"management": "one"}), "one has no Cluster"),
         (json!({"management": "hbu"}), "the fleet has no cluster \"hbu\""),

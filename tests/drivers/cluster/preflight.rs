@@ -112,7 +112,7 @@ async fn preflight_reports_a_webhook_or_overlapping_budgets_that_would_block_a_d
     for name in ["first", "second"] {
         member.remote(kinds::POD_DISRUPTION_BUDGET).create(name, workload::disruption_budget("cart", 1)).await.unwrap();
     }
-    assert_contains_all(env.plan_blockers().await, &["cannot go", "first", "second"]);
+    assert_contains_all(env.plan_blockers().await, &["cannot be evicted", "first", "second"]);
     assert_eq!(member.versions().await, ["1.0.0"; 2]);
 }
 

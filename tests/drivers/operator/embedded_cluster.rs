@@ -103,7 +103,10 @@ async fn for_later_releases_the_driver_creates_nothing_and_follows_an_external_u
     add_installation(&member, "20240101000000", Installations::spec("1.8.0+k8s-1.29"), "Installed").await;
     let env = env_for(&member, "2.1.0+k8s-1.30", json!({}));
     let daemon = env.start_daemon(&["--probe-interval", "500ms"]).await;
-    assert_contains_all(&daemon.wait_for_upgrade("one", "Pending Invalid").await["message"], &["would do harm"]);
+    assert_contains_all(
+        &daemon.wait_for_upgrade("one", "Pending Invalid").await["message"],
+        &["would stop the operator"],
+    );
     add_installation(&member, "20250101000000", Installations::spec("2.1.0+k8s-1.30"), "Installing").await;
     assert_eq!(daemon.wait_for_upgrade("one", "Upgrading").await["from"], "1.8.0+k8s-1.29");
     start_operator(&member);
@@ -164,6 +167,6 @@ async fn a_failed_upgrade_to_a_later_release_is_not_retried_with_an_installation
     add_installation(&member, "20250101000000", Installations::spec("1.9.0+k8s-1.29"), "HelmChartUpdateFailure").await;
     assert_contains_all(
         env_for(&member, "1.9.0+k8s-1.29", json!({})).plan_blockers().await,
-        &["Invalid", "would do harm"],
+        &["Invalid", "would stop the operator"],
     );
 }

@@ -50,7 +50,7 @@ async fn an_unknown_version_or_component_is_invalid_and_the_known_ones_are_liste
         let (_member, _proxy, env) = prepare::<Database>(backend, Database::FROM, json!({"version": "14.9.9"})).await;
         assert_contains_all(env.plan_blockers().await, &["Invalid", "14.9.9", "14.8.0"]);
         env.patch_rollout(json!({"version": Database::TO, "driver": {"kubeblocks": {"components": ["db"]}}}));
-        assert_contains_all(env.plan_blockers().await, &["Invalid", "no component db, but: pg, proxy"]);
+        assert_contains_all(env.plan_blockers().await, &["Invalid", "no component db; its components are: pg, proxy"]);
         env.patch_rollout(json!({"driver": {"kubeblocks": {"components": null}}}));
         assert_eq!(env.plan_blockers().await.contains("for component proxy"), backend != Backend::OldestCrds);
     }
@@ -63,7 +63,7 @@ async fn a_cluster_version_has_to_be_available_for_the_definition_and_drop_no_co
     for (name, definition, components, phase, expected) in [
         ("pg-15.0.1", "pg", &both[..], "Unavailable", "no ClusterVersion pg-15.0.1 is available"),
         ("pg-15.0.2", "other", &both[..], "Available", "no ClusterVersion pg-15.0.2 is available"),
-        ("pg-15.0.3", "pg", &both[..1], "Available", "has nothing for component proxy"),
+        ("pg-15.0.3", "pg", &both[..1], "Available", "has no entry for component proxy"),
     ] {
         Database::publish(
             &member,
@@ -145,7 +145,7 @@ async fn a_request_that_has_not_started_is_withdrawn_in_a_freeze() {
 #[tokio::test]
 async fn a_blank_service_version_is_resolved_before_it_is_saved_for_rollback() {
     let (member, _proxy, env) = prepare::<Database>(Backend::Operators, "", json!({"rollback": "auto"})).await;
-    assert_contains_all(env.plan_blockers().await, &["Invalid", "no way back"]);
+    assert_contains_all(env.plan_blockers().await, &["Invalid", "a rollback would be impossible"]);
     let resolved = json!({"spec": {"compDef": "postgresql-14", "serviceVersion": Database::FROM}, "status": {"phase": "Running", "observedGeneration": 1}});
     member.remote(kinds::COMPONENT).create("cart-pg", resolved).await.unwrap();
     Database::make_faulty(&member);

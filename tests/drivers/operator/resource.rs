@@ -19,8 +19,8 @@ async fn check_compiles_the_expressions_and_preflight_lists_the_existing_fields_
         ("failed", "self.status.phaze == 'x'", false, "`failed` cannot be evaluated"),
         ("field", "status.version", true, "field of the spec"),
         ("value", "latest", true, "{{ to }}"),
-        ("field", "spec.chart.spec.verison", false, "there is no verison, but: chart, version"),
-        ("kind", "Helmrelease", false, "That version has: HelmRelease"),
+        ("field", "spec.chart.spec.verison", false, "there is no verison; the keys at that level are: chart, version"),
+        ("kind", "Helmrelease", false, "That API version has: HelmRelease"),
         ("running", "self.status.nothing", false, "CheckUnknown"),
         ("ready", "self.kind", false, "neither true nor false"),
     ] {

@@ -21,7 +21,7 @@ const CART: &str = "apis/apps/v1/deployments/cart";
 async fn a_paused_deployment_an_unknown_container_or_an_on_delete_daemon_set_blocks_the_start() {
     let (member, _proxy, env) = prepare::<Deployment>(Backend::RealA, "1.0.0", json!({})).await;
     member.patch(CART, json!({"spec": {"paused": true}})).await;
-    assert_contains_all(env.plan_blockers().await, &["Invalid", "it is paused"]);
+    assert_contains_all(env.plan_blockers().await, &["Invalid", "is paused; run `kubectl rollout resume`"]);
     env.patch_rollout(json!({"driver": {"deployment": {"container": "kart"}}}));
     assert_contains_all(env.plan_blockers().await, &["Invalid", "set `container` to one of: cart"]);
     let (member, _proxy, env) = prepare::<DaemonSet>(Backend::RealB, "1.0.0", json!({})).await;

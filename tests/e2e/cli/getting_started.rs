@@ -33,7 +33,7 @@ async fn the_demo_plays_its_scenario_and_leaves_no_files_behind() {
     env.variables.push(("HTTPS_PROXY", format!("http://{}", proxy.local_addr().unwrap())));
     let output = env.run(&["demo", "--once", "-o", "json"]).await;
     assert_eq!(output.code, 0, "{}", output.stderr);
-    assert_contains_all(&output.stderr, &["This is a simulation", "fleetup why", "/metrics", "went as told"]);
+    assert_contains_all(&output.stderr, &["This is a simulation", "fleetup why", "/metrics", "ended as expected"]);
     assert_contains_all(&output.stderr, &["dns on shop-01-eu: Upgraded", "dns on shop-01-eu: Incident: Unhealthy"]);
 
     let status: Value = serde_json::from_str(&output.stdout).unwrap();

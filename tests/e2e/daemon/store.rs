@@ -31,7 +31,7 @@ async fn a_full_disk_stops_writes_and_the_daemon_recovers_by_itself() {
     wait_until(async || daemon.text("/readyz").await, |text| text.contains("store cannot be used")).await;
     assert_eq!(daemon.text("/healthz").await, "ok\n");
     daemon.wait_for_upgrade("one", "Upgrading").await;
-    assert_contains_all(env.run(&["pause", "--all"]).await.stderr, &["503", "takes no writes"]);
+    assert_contains_all(env.run(&["pause", "--all"]).await.stderr, &["503", "accepts no writes"]);
     assert_eq!(pods.history().await.taken_down, ["cart-2@1.0.0"]);
 
     limit(INFINITY);

@@ -79,7 +79,7 @@ async fn an_incident_restarts_the_soak_and_is_recorded_with_its_cause() {
     fs::remove_file(env.path("bad-canary")).unwrap();
     let started_at = parse_time(&daemon.wait_for_upgrade("prod", "Upgraded").await["startedAt"]);
     assert!(started_at >= recovered_at + jiff::SignedDuration::from_secs(15));
-    assert_contains_all(env.events("IncidentEnded").await.concat(), &["well again after", "checkout is down"]);
+    assert_contains_all(env.events("IncidentEnded").await.concat(), &["healthy again after", "checkout is down"]);
 }
 
 #[tokio::test]

@@ -107,7 +107,7 @@ async fn the_page_counts_no_unhealthy_cluster_as_done_and_shows_a_frozen_rollbac
 
     unhealthy.break_pod("cart-1").await;
     browser
-        .wait_for_text("upgrade[data-cluster=sick][data-phase=Upgraded][data-standing=unhealthy]", "Unhealthy")
+        .wait_for_text("upgrade[data-cluster=sick][data-phase=Upgraded][data-category=unhealthy]", "Unhealthy")
         .await;
     browser.wait_for_text("done", "1 of 2 done").await;
     for part in ["1 cluster needs attention", "UpgradedUnhealthy", "CrashLoopBackOff"] {
@@ -118,7 +118,7 @@ async fn the_page_counts_no_unhealthy_cluster_as_done_and_shows_a_frozen_rollbac
     browser.click("skip").await;
     browser.fill("token", env.read(".fleetup/token").trim()).await;
     confirm(&browser).await;
-    browser.wait_for_text("upgrade[data-cluster=sick][data-standing=unhealthy]", "excused").await;
+    browser.wait_for_text("upgrade[data-cluster=sick][data-category=unhealthy]", "excused").await;
     browser.click("close-detail").await;
 
     env.freeze();
@@ -128,7 +128,7 @@ async fn the_page_counts_no_unhealthy_cluster_as_done_and_shows_a_frozen_rollbac
     browser.click("rollback").await;
     browser.fill("to", "1.0.0").await;
     confirm(&browser).await;
-    browser.wait_for_text("upgrade[data-cluster=well][data-standing=unreverted]", "frozen").await;
+    browser.wait_for_text("upgrade[data-cluster=well][data-category=unreverted]", "frozen").await;
     browser.wait_for_text("attention", "Waiting to roll back").await;
     browser.wait_for_text("done", "0 of 2 done").await;
     assert_eq!(healthy.versions().await, ["1.1.0"; 3]);
@@ -136,7 +136,7 @@ async fn the_page_counts_no_unhealthy_cluster_as_done_and_shows_a_frozen_rollbac
     browser.wait_for_text("rollback", "Roll back now").await;
     browser.click("rollback").await;
     confirm(&browser).await;
-    browser.wait_for_text("upgrade[data-cluster=well][data-standing=back]", "Rolled back").await;
+    browser.wait_for_text("upgrade[data-cluster=well][data-category=back]", "Rolled back").await;
     assert_eq!(healthy.versions().await, ["1.0.0"; 3]);
 }
 
@@ -165,5 +165,5 @@ async fn a_halt_a_missing_canary_and_a_bad_version_are_each_lifted_by_their_own_
     assert_eq!(prod.versions().await, ["1.0.0"; 3]);
     browser.click("approve[data-wave=canary]").await;
     confirm(&browser).await;
-    browser.wait_for_text("upgrade[data-cluster=prod][data-standing=done]", "1.0.0 → 1.1.0").await;
+    browser.wait_for_text("upgrade[data-cluster=prod][data-category=done]", "1.0.0 → 1.1.0").await;
 }

@@ -79,7 +79,7 @@ async fn retry_starts_a_new_attempt_and_skip_leaves_a_cluster_out() {
     daemon.wait_for_upgrade("flaky", "RolledBack").await;
     flaky.inject(|faults| faults.crashing.clear());
     for (command, code, words) in [
-        ("retry cart --cluster skipped", 1, "only what has failed"),
+        ("retry cart --cluster skipped", 1, "only an upgrade that has failed"),
         ("retry cart --cluster nobody", 2, "flaky"),
         ("retry kart --all-clusters", 2, "there are: cart"),
         ("retry cart", 2, "--all-clusters"),

@@ -136,7 +136,7 @@ async fn a_target_needs_either_a_name_or_a_selector() {
     for (target, expected) in [
         (json!({"namespace": "a"}), "give `name`"),
         (json!({"namespace": "a", "name": "b", "selector": "c=d"}), "not both"),
-        (json!({"namespace": "*", "name": "b"}), "need a `selector`"),
+        (json!({"namespace": "*", "name": "b"}), "needs a `selector`"),
         (json!({"namespace": "a", "selector": ""}), "blank"),
     ] {
         env.write_fleet(&[json!({"name": "cart", "version": "1", "driver": {"deployment": target}})]);

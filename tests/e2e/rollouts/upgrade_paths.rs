@@ -121,7 +121,7 @@ async fn a_canary_that_fails_and_is_retried_still_soaks_at_every_hop() {
     daemon.wait_for_upgrade("canary", "RolledBack").await;
     member.inject(|faults| faults.crashing.clear());
     env.run_ok("retry cart --cluster canary").await;
-    assert_contains_all(&daemon.wait_for_run("Progressing Soaking").await["message"], &["at the stop 1.1.0"]);
+    assert_contains_all(&daemon.wait_for_run("Progressing Soaking").await["message"], &["at the hop 1.1.0"]);
 }
 
 #[tokio::test]
@@ -133,6 +133,6 @@ async fn a_hop_that_is_added_during_a_run_is_soaked() {
     env.write_fleet(&[rollout("2.0.0", json!({"waves": waves, "via": ["1.1.0"], "paused": false}))]);
     assert_contains_all(
         &env.start_daemon(&[]).await.wait_for_run("Progressing Soaking").await["message"],
-        &["at the stop 1.1.0"],
+        &["at the hop 1.1.0"],
     );
 }

@@ -17,7 +17,7 @@ use crate::{
 
 impl BookkeeperObservation {
     pub fn next_action(&self, context: &AttemptContext<'_>) -> Action {
-        if let Err(error) = context.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title) {
+        if let Err(error) = context.parse_saved_plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title) {
             return Action::gone(error);
         }
         let set_to = self.cluster.spec.version.as_str();
@@ -94,7 +94,7 @@ impl BookkeeperObservation {
 
     /// Takes back a version that the operator has not started on, and then updates the annotations.
     pub fn next_cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<Write> {
-        context.plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title).ok()?;
+        context.parse_saved_plan::<()>(self.cluster.metadata.uid.as_deref(), &self.title).ok()?;
         if self.is_pending() && self.cluster.spec.version == context.to.as_str() {
             if context.is_adopted {
                 return None;

@@ -43,7 +43,7 @@ impl KubeBlocksObservation {
     }
 
     pub fn next_action(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
-        let plan: KubeBlocksPlan = match context.plan(self.cluster.metadata.uid.as_deref(), &self.title) {
+        let plan: KubeBlocksPlan = match context.parse_saved_plan(self.cluster.metadata.uid.as_deref(), &self.title) {
             Ok(plan) => plan,
             Err(error) => return (Action::gone(error), Progress::default()),
         };

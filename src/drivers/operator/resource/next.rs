@@ -22,7 +22,7 @@ fn destination<'a>(context: &AttemptContext<'a>) -> &'a Version {
 
 impl ResourceObservation {
     pub fn next_action(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
-        let plan: ResourcePlan = match context.plan(self.object.metadata.uid.as_deref(), &self.title) {
+        let plan: ResourcePlan = match context.parse_saved_plan(self.object.metadata.uid.as_deref(), &self.title) {
             Ok(plan) => plan,
             Err(error) => return (Action::gone(error), Progress::default()),
         };
@@ -110,7 +110,7 @@ impl ResourceObservation {
 
     /// The next cleanup write, or `None` when cleanup is complete.
     pub fn next_cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<Write> {
-        context.plan::<ResourcePlan>(self.object.metadata.uid.as_deref(), &self.title).ok()?;
+        context.parse_saved_plan::<ResourcePlan>(self.object.metadata.uid.as_deref(), &self.title).ok()?;
         let (body, description) = self
             .annotations
             .cleanup_patch(&self.settings.field, context, failed)

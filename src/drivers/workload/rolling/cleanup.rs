@@ -14,7 +14,7 @@ use crate::{
 impl<K: Rolling> RollingObservation<K> {
     /// The next cleanup write, or `None` when cleanup is complete.
     pub(super) fn next_cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<Write> {
-        let plan = context.plan::<ImagePlan>(self.object.meta().uid.as_deref(), &self.title).ok()?;
+        let plan = context.parse_saved_plan::<ImagePlan>(self.object.meta().uid.as_deref(), &self.title).ok()?;
         if failed && let Some(write) = self.apply_hold(context, plan) {
             return Some(write);
         }

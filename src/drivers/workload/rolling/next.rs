@@ -20,7 +20,7 @@ use crate::{
 
 impl<K: Rolling> RollingObservation<K> {
     pub(super) fn next_action(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
-        let plan: ImagePlan = match context.plan(self.object.meta().uid.as_deref(), &self.title) {
+        let plan: ImagePlan = match context.parse_saved_plan(self.object.meta().uid.as_deref(), &self.title) {
             Ok(plan) => plan,
             Err(error) => return (Action::gone(error), Progress::default()),
         };

@@ -15,7 +15,7 @@ use crate::{
 impl StatefulSetObservation {
     /// The next cleanup write, or `None` when cleanup is complete.
     pub fn next_cleanup(&self, context: &AttemptContext<'_>, failed: bool) -> Option<Write> {
-        let plan = context.plan::<StatefulSetPlan>(self.set.metadata.uid.as_deref(), &self.title).ok()?;
+        let plan = context.parse_saved_plan::<StatefulSetPlan>(self.set.metadata.uid.as_deref(), &self.title).ok()?;
         if failed && let Some(write) = self.apply_hold(context, plan) {
             return Some(write);
         }

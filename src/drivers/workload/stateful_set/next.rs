@@ -25,7 +25,7 @@ impl StatefulSetObservation {
     pub fn next_action(&self, context: &AttemptContext<'_>) -> (Action, Progress) {
         let total = self.replicas().unsigned_abs();
         let no_progress = Progress { done: 0, total };
-        let plan = match context.plan::<StatefulSetPlan>(self.set.metadata.uid.as_deref(), &self.title) {
+        let plan = match context.parse_saved_plan::<StatefulSetPlan>(self.set.metadata.uid.as_deref(), &self.title) {
             Ok(plan) => plan,
             Err(error) => return (Action::gone(error), no_progress),
         };

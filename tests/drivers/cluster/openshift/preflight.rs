@@ -25,7 +25,7 @@ async fn a_release_has_to_be_offered_or_pinned() {
     );
     assert_contains_all(
         openshift.plan_blockers("4.20.2", json!({"image": image("4.20.2")})).await,
-        &["Invalid", "leaves out a minor"],
+        &["Invalid", "skips a minor"],
     );
     openshift.patch_spec(json!({"channel": null})).await;
     openshift.wait_for_condition("RetrievedUpdates", false).await;
@@ -165,7 +165,7 @@ async fn an_upgrade_in_progress_to_another_version_blocks_the_start() {
     let settings = json!({"channel": "stable-4.19"});
     assert_contains_all(
         openshift.plan_blockers("4.19.5", settings.clone()).await,
-        &["Unhealthy", "someone has asked it for 4.18.30"],
+        &["Unhealthy", "someone has requested 4.18.30"],
     );
     openshift.member.set_stalled(false);
     openshift.wait_for_condition("Progressing", true).await;

@@ -311,7 +311,7 @@ async fn workers_stay_paused_while_the_control_plane_is_degraded() {
     openshift.member.unhang_pods();
     wait_until(
         async || upgrade(&daemon.status().await, "one"),
-        |upgrade| text(&upgrade["message"]).ends_with("its workers stay paused"),
+        |upgrade| text(&upgrade["message"]).ends_with("the workers stay paused"),
     )
     .await;
     assert_eq!(openshift.paused_pools().await, ["infra", "worker"]);

@@ -49,7 +49,7 @@ async fn a_request_that_is_being_pulled_and_loaded_is_followed_through_a_pause()
     wait_for_message(&daemon, "may be pulling 4.19.5").await;
     openshift.env.run_ok("pause --all").await;
     set_release_accepted(&openshift, true, "PayloadLoaded", "").await;
-    wait_for_message(&daemon, "is taking 4.19.5 up").await;
+    wait_for_message(&daemon, "is loading 4.19.5").await;
     openshift.member.set_stalled(false);
     daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_eq!(history(&openshift).await, ["4.19.5", "4.19.1"]);
@@ -62,7 +62,7 @@ async fn a_refusal_that_only_starts_the_etcd_backup_is_no_failure() {
     daemon.wait_for_upgrade("one", "Upgrading StaleStatus").await;
     let backup = "Precondition \"EtcdRecentBackup\" failed because of \"ControllerStarted\"";
     set_release_accepted(&openshift, false, "PreconditionChecks", backup).await;
-    wait_for_message(&daemon, "backs etcd up").await;
+    wait_for_message(&daemon, "is backing up etcd").await;
     set_release_accepted(
         &openshift,
         false,
