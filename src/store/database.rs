@@ -90,7 +90,7 @@ impl Database {
         Ok(Self::Sqlite(options.connect().await?))
     }
 
-    /// Whether this is PostgreSQL, which several replicas can share.
+    /// Whether the database is PostgreSQL, which several replicas can share.
     pub fn is_shared(&self) -> bool {
         matches!(self, Self::Postgres { .. })
     }

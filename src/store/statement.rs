@@ -1,7 +1,7 @@
 //! SQL statements that run on both SQLite and PostgreSQL.
 //!
 //! sqlx's `QueryBuilder` is typed for one kind of database, and the kind is known only at run time. So a [`Statement`]
-//! holds SQL and values until a connection runs it, and `QueryBuilder` then writes the placeholders and binds the values.
+//! holds SQL and values until a connection runs it. `QueryBuilder` then writes the placeholders and binds the values.
 
 use serde::{Deserialize, Serialize};
 use sqlx::{Arguments, Database, Encode, IntoArguments, QueryBuilder, Type, encode::IsNull, error::BoxDynError};

@@ -187,7 +187,7 @@ fn recurrence(entry: &WindowEntry) -> Result<Recurrence, FieldError> {
         },
         _ => Err(FieldError::at(
             "name",
-            "a window needs exactly one of: `always: true`; `from` and `to`, with optional `days`; `cron` and `duration`",
+            "a window needs exactly one of: `always: true`; `from`, `to` and optional `days`; `cron` and `duration`",
         )),
     }
 }

@@ -39,7 +39,7 @@ impl<'a> CheckResolver<'a> {
         resolved
     }
 
-    /// If a different check has the same name, a default name gets a number, and a name that the user chose is an error.
+    /// If a different check has the same name, numbers a default name, and reports a name that the user chose.
     fn make_name_unique(&mut self, spec: &mut CheckSpec, field: &FieldPath<'a>, diagnostics: &mut DiagnosticCollector) {
         let base_name = spec.check().name().to_owned();
         let has_explicit_name = spec.check_mut().name_mut().is_some();

@@ -52,7 +52,9 @@ impl EditedFleet {
         load(self.folder.path()).unwrap_or_else(|errors| panic!("{errors}\n{text}"))
     }
 
-    /// Puts `text` in force, and returns the messages of the paused rollouts. The baselines go through their stored form.
+    /// Puts `text` in force, and returns the messages of the paused rollouts.
+    ///
+    /// The baselines go through their stored form first.
     fn pauses_after(&mut self, text: &str) -> String {
         let fleet = self.load(text);
         self.baselines = serde_json::from_str(&serde_json::to_string(&self.baselines).unwrap()).unwrap();
