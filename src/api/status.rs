@@ -268,7 +268,7 @@ impl UpgradeStatus {
             running: upgrade.running.clone(),
             path: path.passed.iter().chain(&path.remaining).chain([&upgrade.to]).cloned().collect(),
             stream: from.map_or(Stream::Unknown, |from| from.stream_to(&upgrade.to)),
-            step: upgrade.in_flight().and_then(|attempt| attempt.steps.segment),
+            step: upgrade.in_flight().and_then(|attempt| attempt.steps.step),
             progress: upgrade.in_flight().map(|attempt| attempt.progress),
             held: upgrade.held.clone(),
             state: upgrade.driver_state.clone(),

@@ -129,7 +129,7 @@ pub trait Check: CheckSettings {
 }
 
 impl CheckSpec {
-    pub fn applies(&self, when: When) -> bool {
+    pub fn applies_at(&self, when: When) -> bool {
         self.check().when().is_none_or(|moments| moments.contains(&when))
     }
 }

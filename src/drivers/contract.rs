@@ -270,7 +270,7 @@ impl<'a> AttemptContext<'a> {
             from: &attempt.from,
             to: &attempt.to,
             saved_plan: &attempt.saved_plan,
-            is_rollback: attempt.stage == AttemptStage::Back,
+            is_rollback: attempt.stage == AttemptStage::RollingBack,
             has_started: attempt.opening_write == OpeningWrite::Landed,
             is_repair: attempt.repair,
             is_adopted: attempt.adopted,

@@ -145,7 +145,7 @@ impl ClusterChecks {
         began_at: Instant,
         report: &mut PreflightReport,
     ) {
-        let context = &request.occasion;
+        let context = &request.context;
         let is_listed = |spec: &CheckSpec| targets.iter().any(|target| target.specs.contains(spec));
         self.runner.retain(&request.cluster.endpoint, is_listed, request.has_attempt());
         let client = match &request.client {
@@ -172,7 +172,7 @@ impl ClusterChecks {
         for target in targets {
             for spec in &target.specs {
                 let state = self.runner.state(spec, client);
-                let period = periods.get(&target.id).filter(|period| spec.applies(period.phase.when));
+                let period = periods.get(&target.id).filter(|period| spec.applies_at(period.phase.when));
                 if let (Some(period), Some(result)) = (period, report.results.get_mut(&target.id)) {
                     period.add_to_result(spec, &state, context, result);
                 }
@@ -198,7 +198,7 @@ impl ClusterChecks {
             let is_before_start = target.phase.as_ref().is_some_and(|phase| phase.when == When::Before);
             for spec in &target.specs {
                 let state = self.runner.state(spec, client);
-                let period = periods.get(&target.id).filter(|period| spec.applies(period.phase.when));
+                let period = periods.get(&target.id).filter(|period| spec.applies_at(period.phase.when));
                 let is_needed = period.is_some_and(|period| period.usable_result(&state, context).is_none());
                 let is_old = state.latest.is_none_or(|last| {
                     let age = last.ended_at.elapsed();

@@ -29,7 +29,7 @@ pub struct PreflightRequest {
     /// Nothing waits for this probe, so an upgraded target that has not changed since the last probe is not read in
     /// full.
     pub is_routine: bool,
-    pub occasion: ProbeContext,
+    pub context: ProbeContext,
 }
 
 impl PreflightRequest {

@@ -77,7 +77,7 @@ pub fn rollout_spec(version: &str) -> RolloutSpec {
         failure_limit: DEFAULT_FAILURE_LIMIT,
         policy: AttemptPolicy {
             driver: "statefulSet".into(),
-            nature: Default::default(),
+            capabilities: Default::default(),
             progress_deadline: Duration::from_secs(60),
             stable_for: Duration::from_secs(30),
             faulty_for: Duration::from_secs(20),

@@ -67,7 +67,8 @@ impl ClusterActor {
         let is_finished = |spec: &UpgradeSpec| {
             self.reconciler.get(&spec.id).is_some_and(|upgrade| {
                 let has_read_alerts = upgrade.last_result.as_ref().is_none_or(|last| last.alerts.is_some());
-                let is_single_workload = !spec.rollout.has_target_selector && !spec.rollout.policy.nature.whole_cluster;
+                let is_single_workload =
+                    !spec.rollout.has_target_selector && !spec.rollout.policy.capabilities.whole_cluster;
                 is_single_workload
                     && upgrade.is_on_final_version()
                     && spec.rollout.has_identity(&upgrade.settings_hash)

@@ -137,7 +137,7 @@ impl ClusterActor {
         // The reads of a probe just before a start show that too, and only a whole-cluster upgrade needs the version.
         let is_about_to_start = priority == Priority::Urgent
             && upgrades.iter().any(|upgrade| upgrade.is_ready())
-            && self.reconciler.specs().iter().all(|spec| !spec.rollout.policy.nature.whole_cluster);
+            && self.reconciler.specs().iter().all(|spec| !spec.rollout.policy.capabilities.whole_cluster);
         let state = self.reconciler.cluster();
         let is_known = is_about_to_start || (!upgrades.is_empty() && upgrades.iter().all(is_being_reached));
         if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
@@ -191,7 +191,7 @@ impl ClusterActor {
                 rollouts,
                 upgrades: upgrades.clone(),
                 is_routine,
-                occasion: context,
+                context: context,
             };
             let preflight = validator.ask(RunPreflight(request)).await?;
             let requests = StartRequest::for_all(&specs, &upgrades, &preflight.results);

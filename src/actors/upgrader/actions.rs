@@ -54,7 +54,7 @@ impl AttemptTask<'_> {
         let mut context = AttemptContext::new(self.store, &rollout, self.reporter.upgrade.run, &attempt);
         context.presence = self.presence();
         context.is_watch_only |= is_cancelled;
-        if matches!(attempt.stage, AttemptStage::Tidying(_) | AttemptStage::Withdrawing) {
+        if matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Withdrawing) {
             return self.run_cleanup(observation, &context, session).await;
         }
         let (action, progress) = observation.next(&context);
@@ -130,7 +130,7 @@ impl AttemptTask<'_> {
         self.reporter.note(AttemptReport::DriverState(observation.driver_state()));
         self.reporter.note(AttemptReport::StepsProgressed(observation.step_progress(context)));
         let attempt = &self.reporter.attempt;
-        if let Some(step) = attempt.steps.segment
+        if let Some(step) = attempt.steps.step
             && self.tracked_step != Some(step)
         {
             self.tracked_step = Some(step);

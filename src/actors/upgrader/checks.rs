@@ -115,7 +115,7 @@ impl AttemptTask<'_> {
         subject: &str,
         session: &WatchSession,
     ) -> Result<CheckProblems, Interruption> {
-        let specs: Vec<_> = self.spec.checks.iter().filter(|spec| spec.applies(when)).cloned().collect();
+        let specs: Vec<_> = self.spec.checks.iter().filter(|spec| spec.applies_at(when)).cloned().collect();
         let mut problems = CheckProblems::default();
         if specs.is_empty() {
             return Ok(problems);

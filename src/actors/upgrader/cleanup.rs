@@ -37,7 +37,7 @@ impl AttemptTask<'_> {
     ) -> Result<Flow, Interruption> {
         let attempt = self.reporter.attempt.clone();
         // A withdrawn attempt has no outcome.
-        let outcome = if let AttemptStage::Tidying(outcome) = attempt.stage { Some(outcome) } else { None };
+        let outcome = if let AttemptStage::CleaningUp(outcome) = attempt.stage { Some(outcome) } else { None };
         let has_failed = match outcome {
             None | Some(AttemptOutcome::Succeeded) => false,
             Some(AttemptOutcome::RolledBack) => attempt.kind != AttemptKind::Revert,
@@ -93,7 +93,7 @@ impl AttemptTask<'_> {
         let mut end = AttemptEnd::default();
         if let Some(status) = self.target_status(observation) {
             end.is_moving =
-                outcome == AttemptOutcome::Failed && !attempt.policy.nature.reversible && status.is_moving();
+                outcome == AttemptOutcome::Failed && !attempt.policy.capabilities.reversible && status.is_moving();
             if let Some(instances) = &status.instances {
                 end.instances.observe_restarts(instances, 0, Timestamp::now());
             }

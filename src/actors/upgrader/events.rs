@@ -36,8 +36,8 @@ fn milestones_reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
             vec![(Milestone::UpgradeStarted, format!("Upgrading from {from} to {to}"))]
         }
         (AttemptStage::Forward, _) if has_started => vec![rolling_back],
-        (AttemptStage::Back, _) => vec![failed, rolling_back],
-        (AttemptStage::Tidying(outcome), _) => vec![match outcome {
+        (AttemptStage::RollingBack, _) => vec![failed, rolling_back],
+        (AttemptStage::CleaningUp(outcome), _) => vec![match outcome {
             AttemptOutcome::Succeeded => (Milestone::UpgradeSucceeded, format!("Upgraded from {from} to {to}")),
             AttemptOutcome::Failed => failed,
             AttemptOutcome::RolledBack => (Milestone::RolledBack, format!("Rolled back to {back_to}")),

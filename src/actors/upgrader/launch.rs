@@ -34,7 +34,7 @@ impl AttemptTask<'_> {
                 "the program of an earlier attempt is still running; end that program, or wait for it to exit";
             return Ok(self.await_program(Wait::new(Reason::Locked, message)));
         }
-        let is_rollback = self.reporter.attempt.stage == AttemptStage::Back;
+        let is_rollback = self.reporter.attempt.stage == AttemptStage::RollingBack;
         // After a restart or a hold, the results of preflight's checks may be old.
         if !is_rollback
             && !self.is_preflight_recent
@@ -77,7 +77,7 @@ impl AttemptTask<'_> {
 
     /// Tells this launch apart from every other launch for the target.
     fn tag(&self) -> String {
-        format!("{} {}", self.reporter.attempt.id, self.reporter.attempt.stage == AttemptStage::Back)
+        format!("{} {}", self.reporter.attempt.id, self.reporter.attempt.stage == AttemptStage::RollingBack)
     }
 
     /// Removes the files of a program that an earlier daemon launched.

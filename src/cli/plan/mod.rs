@@ -230,6 +230,6 @@ async fn probe_cluster(
     let context = ProbeContext { is_only_probe: true, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
     let request =
-        PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, occasion: context };
+        PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context: context };
     (Arc::new(state), preflight::run(request, HashMap::new(), Some(&ClusterChecks::default())).await.results)
 }

@@ -119,7 +119,7 @@ impl<'a> MethodResolver<'a, '_> {
             self.diagnostics.error(&invalid_field, error.message);
         }
         for (key, is_set) in [("rollback", spec.policy.auto_rollback), ("allowDowngrade", spec.allow_downgrade)] {
-            if is_set && !spec.policy.nature.reversible {
+            if is_set && !spec.policy.capabilities.reversible {
                 let condition = match driver.driver().rollback_key() {
                     Some(driver_key) => format!(" without a `{driver_key}` of its own"),
                     None => String::new(),
@@ -173,7 +173,7 @@ fn apply_override(spec: &RolloutSpec, entry: &RolloutEntry, written: &Override) 
     }
     if let Some(driver) = &written.driver {
         spec.policy.driver = <&str>::from(driver).to_owned();
-        spec.policy.nature = driver.driver().capabilities();
+        spec.policy.capabilities = driver.driver().capabilities();
         spec.policy.progress_deadline = value_or(entry.progress_deadline, driver.driver().default_deadline());
     }
     spec
@@ -182,10 +182,10 @@ fn apply_override(spec: &RolloutSpec, entry: &RolloutEntry, written: &Override) 
 /// Combines the specs of all methods into the spec of the rollout as a whole.
 fn merge_variants(mut spec: RolloutSpec, variants: Vec<Arc<RolloutSpec>>) -> RolloutSpec {
     spec.via = merge_hops(variants.iter().map(|variant| variant.via.as_slice()).collect());
-    spec.policy.nature = Capabilities {
-        reversible: variants.iter().all(|variant| variant.policy.nature.reversible),
-        pausable: variants.iter().all(|variant| variant.policy.nature.pausable),
-        whole_cluster: variants.iter().any(|variant| variant.policy.nature.whole_cluster),
+    spec.policy.capabilities = Capabilities {
+        reversible: variants.iter().all(|variant| variant.policy.capabilities.reversible),
+        pausable: variants.iter().all(|variant| variant.policy.capabilities.pausable),
+        whole_cluster: variants.iter().any(|variant| variant.policy.capabilities.whole_cluster),
     };
     RolloutSpec { variants, ..spec }
 }
@@ -218,7 +218,7 @@ fn validate_hops(
         if !next.is_after(hop) {
             let fix = "list `via` in ascending order, without the rollout's own version";
             diagnostics.error(&field, format!("{hop} does not come before {next}; {fix}"));
-        } else if spec.policy.nature.whole_cluster
+        } else if spec.policy.capabilities.whole_cluster
             && let Some(minor) = skipped_minor(hop, next)
         {
             diagnostics.error(&field, format!("{hop} to {next} skips {minor}; add a {minor} release to `via`"));

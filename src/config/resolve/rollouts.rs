@@ -221,7 +221,7 @@ fn rollout_spec(entry: &RolloutEntry, waves: Vec<WaveSpec>) -> RolloutSpec {
         failure_limit: entry.failure_limit.unwrap_or(DEFAULT_FAILURE_LIMIT),
         policy: AttemptPolicy {
             driver: <&str>::from(&entry.driver).to_owned(),
-            nature: driver.capabilities(),
+            capabilities: driver.capabilities(),
             progress_deadline: value_or(entry.progress_deadline, driver.default_deadline()),
             stable_for: value_or(entry.stable_for, DEFAULT_STABLE_FOR),
             faulty_for: value_or(entry.faulty_for, DEFAULT_FAULTY_FOR),

@@ -184,7 +184,7 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
         for item in items {
             let moments = [crate::checks::When::Before, crate::checks::When::Soak]
                 .into_iter()
-                .filter(|when| check.applies(*when));
+                .filter(|when| check.applies_at(*when));
             guards.extend(moments.map(|when| format!("check of {item} at {when:?}")));
         }
     }

@@ -59,7 +59,7 @@ impl AdmissionState {
             return Decision::Abandon(reason);
         }
 
-        let is_pausable = attempt.policy.nature.pausable;
+        let is_pausable = attempt.policy.capabilities.pausable;
         let can_park =
             is_pausable && !upgrade.is_parked() && attempt.stage == AttemptStage::Forward && !attempt.is_starting();
         if let Some(pause) = self.pause_for(upgrade) {
@@ -88,10 +88,10 @@ impl AdmissionState {
         let run_pause = || self.state.runs.get(&upgrade.id.rollout)?.pause_for(upgrade);
         match upgrade.in_flight()?.stage {
             AttemptStage::Forward => self.state.kill_switch().or_else(run_pause),
-            AttemptStage::Back => self.state.kill_switch(),
+            AttemptStage::RollingBack => self.state.kill_switch(),
             AttemptStage::Overdue
             | AttemptStage::Recheck
-            | AttemptStage::Tidying(_)
+            | AttemptStage::CleaningUp(_)
             | AttemptStage::Withdrawing
             | AttemptStage::Ended => None,
         }
@@ -141,7 +141,7 @@ impl AdmissionState {
     fn reason_to_stop_between_pods(&self, upgrade: &Upgrade, activity: Activity) -> Option<Wait> {
         let active = upgrade.active_attempt()?;
         let attempt = &active.attempt;
-        if !attempt.policy.nature.pausable || attempt.stage != AttemptStage::Forward || attempt.is_starting() {
+        if !attempt.policy.capabilities.pausable || attempt.stage != AttemptStage::Forward || attempt.is_starting() {
             return None;
         }
         if let Some(rollback) = &active.next_rollback {
@@ -152,7 +152,7 @@ impl AdmissionState {
         // A pod that has been replaced is still watched until it succeeds or fails, unless it is about to roll back.
         let is_between_pods = activity != Activity::Watch || active.is_parked();
         if run.number != upgrade.run {
-            let has_to_stop = is_between_pods && (attempt.kind != AttemptKind::Recall || active.is_parked());
+            let has_to_stop = is_between_pods && (attempt.kind != AttemptKind::ManualRollback || active.is_parked());
             return has_to_stop.then(|| Wait::superseded(run.number, &run.version));
         }
         let direction = run.direction();

@@ -126,7 +126,7 @@ pub(super) fn is_delayed(upgrade: &Upgrade) -> bool {
 fn started_attempt(upgrade: &Upgrade) -> Option<&AttemptId> {
     let attempt = upgrade.in_flight()?;
     let has_started = attempt.stage == AttemptStage::Forward && attempt.opening_write == OpeningWrite::Landed;
-    (has_started && attempt.kind != AttemptKind::Recall).then_some(&attempt.id)
+    (has_started && attempt.kind != AttemptKind::ManualRollback).then_some(&attempt.id)
 }
 
 /// The notifications for the change of an upgrade from `before` to `after`.
@@ -135,7 +135,7 @@ pub fn of_upgrade(before: &Upgrade, after: &Upgrade, at: Timestamp) -> impl Iter
         |upgrade: &Upgrade| upgrade.last_result.as_ref().filter(|last| last.succeeded).map(|last| last.completed_at);
     let has_entered = |phases: &[Phase]| before.phase() != after.phase() && phases.contains(&after.phase());
     let is_rolling_back =
-        |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == AttemptStage::Back);
+        |upgrade: &Upgrade| upgrade.in_flight().is_some_and(|attempt| attempt.stage == AttemptStage::RollingBack);
     // A rollback may take long or be held, so the failure is reported when the rollback begins.
     let begins_rollback = is_rolling_back(after) && !is_rolling_back(before) && !before.has_failure();
     let topics = [

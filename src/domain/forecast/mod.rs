@@ -167,7 +167,7 @@ impl<'a> ForecastRun<'a> {
 
     fn succeed(&mut self, id: &UpgradeId) {
         let attempt = self.simulation.admission.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
-        if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::Tidying(_))) {
+        if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::CleaningUp(_))) {
             self.simulation.report(id, AttemptReport::WriteLanded, self.now);
             self.simulation.report(id, AttemptReport::Succeeded, self.now);
         }

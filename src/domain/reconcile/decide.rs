@@ -96,7 +96,7 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
 fn record_status(upgrade: &mut Upgrade, status: &TargetStatus, context: DecisionContext<'_>) {
     let DecisionContext { rollout, preflight, .. } = context;
     if upgrade.running.is_none() && orphan::find(status, context).is_some() {
-        upgrade.orphan = Some(OrphanState::Met);
+        upgrade.orphan = Some(OrphanState::Found);
     }
     if let Some(earlier) = upgrade.running.replace(status.running.clone())
         && earlier != status.running
@@ -230,11 +230,11 @@ fn decide_after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, context:
     let is_late = failure.kind == FailureKind::Failed && failure.cause.reason == Reason::ProgressDeadlineExceeded;
     let can_release = status.held.as_ref().is_some_and(|held| held.releasable) && preflight.locked.is_none();
     let stage = if failure.follow_up.is_some() {
-        AttemptStage::Tidying(AttemptOutcome::Failed)
+        AttemptStage::CleaningUp(AttemptOutcome::Failed)
     } else if is_late && is_healthy_on_version(status, preflight) {
         AttemptStage::Recheck
     } else if can_release {
-        AttemptStage::Tidying(failure.kind.outcome())
+        AttemptStage::CleaningUp(failure.kind.outcome())
     } else {
         return NextAction::None;
     };

@@ -149,7 +149,7 @@ impl ClusterReconciler {
         let active_upgrade = self.in_flight().find(|upgrade| !upgrade.is_parked());
         let is_draining = active_upgrade
             .and_then(|upgrade| upgrade.in_flight())
-            .is_some_and(|attempt| attempt.policy.nature.whole_cluster);
+            .is_some_and(|attempt| attempt.policy.capabilities.whole_cluster);
         let mut busy_with = active_upgrade.map(|upgrade| upgrade.id.clone());
         let mut output = ReconcileOutput::default();
         let mut has_new_problem = false;

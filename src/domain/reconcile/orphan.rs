@@ -27,7 +27,7 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
     let evidence = find(status, context);
     let is_leased = context.preflight.orphan_evidence.as_ref().is_some_and(|evidence| evidence.is_leased);
     // Continuing a half-upgraded cluster could start a second program or drain while the first is still running.
-    let may_write = is_leased && !context.rollout.policy.nature.whole_cluster;
+    let may_write = is_leased && !context.rollout.policy.capabilities.whole_cluster;
 
     if evidence == Some(OrphanEvidenceKind::RollbackAnnotation)
         && may_write
@@ -52,7 +52,7 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
         VersionPosition::Moving { .. } => true,
         VersionPosition::Arrived => evidence != Some(OrphanEvidenceKind::Lease) || status.held.is_some(),
     };
-    let after = if evidence.is_some() && can_finish { OrphanState::Finishing } else { OrphanState::Met };
+    let after = if evidence.is_some() && can_finish { OrphanState::Finishing } else { OrphanState::Found };
     upgrade.orphan = Some(after);
     after != before
 }

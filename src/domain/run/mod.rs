@@ -64,7 +64,7 @@ impl Run {
     pub fn new(spec: &RolloutSpec, earlier: Option<&Self>, now: Timestamp) -> Self {
         let mut run = Self::first(spec.name.clone(), spec.version.clone(), now);
         run.driver.clone_from(&spec.policy.driver);
-        run.capabilities = spec.policy.nature;
+        run.capabilities = spec.policy.capabilities;
         run.settings_hash.clone_from(&spec.settings_hash);
         run.run_key.clone_from(&spec.run_key);
         let Some(earlier) = earlier else { return run };
@@ -138,7 +138,7 @@ impl Run {
         self.renamed_to = None;
         self.driver.clone_from(&spec.policy.driver);
         self.exempt.clone_from(&spec.exempt);
-        self.capabilities = spec.policy.nature;
+        self.capabilities = spec.policy.capabilities;
         let drivers: BTreeSet<_> = spec.variants.iter().map(|variant| &variant.policy.driver).collect();
         self.other_drivers = drivers.into_iter().filter(|driver| **driver != self.driver).cloned().collect();
         self.paused_in_file = spec.paused.then(|| self.paused_in_file.unwrap_or(now));

@@ -76,7 +76,7 @@ impl RolloutSpec {
 pub struct AttemptPolicy {
     pub driver: String,
     #[serde(default, rename = "nature")]
-    pub nature: Capabilities,
+    pub capabilities: Capabilities,
     pub progress_deadline: Duration,
     pub stable_for: Duration,
     pub faulty_for: Duration,

@@ -60,7 +60,7 @@ enum ConflictCause {
 
 impl ConflictCause {
     fn in_flight(upgrade: &Upgrade) -> Self {
-        if upgrade.in_flight().is_some_and(|attempt| attempt.policy.nature.pausable) {
+        if upgrade.in_flight().is_some_and(|attempt| attempt.policy.capabilities.pausable) {
             Self::InFlightAndPausable
         } else {
             Self::InFlight
@@ -147,8 +147,8 @@ impl Command {
     fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, ConflictCause> {
         if let Some(attempt) = upgrade.in_flight() {
             // An attempt that only cleans up ends in a moment, and an attempt that goes pod by pod can be stopped.
-            let is_ending = matches!(attempt.stage, AttemptStage::Tidying(_) | AttemptStage::Recheck);
-            let can_stop = attempt.policy.nature.pausable && attempt.stage == AttemptStage::Forward;
+            let is_ending = matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Recheck);
+            let can_stop = attempt.policy.capabilities.pausable && attempt.stage == AttemptStage::Forward;
             if upgrade.rollback().is_some() || !(is_ending || can_stop) {
                 return Err(ConflictCause::in_flight(upgrade));
             }

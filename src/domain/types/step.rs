@@ -45,7 +45,7 @@ impl Step {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepProgress {
     #[serde(rename = "segment")]
-    pub segment: Option<Step>,
+    pub step: Option<Step>,
     /// The duration of each step that has ended.
     pub durations: BTreeMap<Step, Duration>,
     /// The nodes whose drain makes no progress.
@@ -55,7 +55,7 @@ pub struct StepProgress {
 impl StepProgress {
     /// The step never moves back, so that a flapping cluster neither restarts a deadline nor is measured twice.
     pub fn advance(&mut self, observed: Self) {
-        self.segment = self.segment.max(observed.segment);
+        self.step = self.step.max(observed.step);
         self.stalled_drains = observed.stalled_drains;
         for (step, duration) in observed.durations {
             self.durations.entry(step).or_insert(duration);

@@ -96,7 +96,7 @@ pub enum AttemptKind {
     Revert,
     /// A rollback that a person has asked for.
     #[serde(rename = "Recall")]
-    Recall,
+    ManualRollback,
 }
 
 /// How far an attempt has come.
@@ -106,7 +106,7 @@ pub enum AttemptStage {
     Forward,
     /// The automatic rollback is changing the target back to `from`.
     #[serde(rename = "Back")]
-    Back,
+    RollingBack,
     /// The attempt has failed, but the target is still changing. The attempt keeps its slot and Lease, and sends no
     /// writes.
     Overdue,
@@ -115,7 +115,7 @@ pub enum AttemptStage {
     Recheck,
     /// The outcome is known, and temporary changes are being undone.
     #[serde(rename = "Tidying")]
-    Tidying(AttemptOutcome),
+    CleaningUp(AttemptOutcome),
     /// The attempt will not send its opening write after all, and its preparations are being undone.
     Withdrawing,
     Ended,
@@ -228,7 +228,7 @@ impl Attempt {
     /// The upgrade, as `(from, to)`, that the result is recorded for. For a manual rollback that is the upgrade being
     /// undone.
     pub fn judged_versions(&self) -> (&Version, &Version) {
-        if self.kind == AttemptKind::Recall { (&self.to, &self.from) } else { (&self.from, &self.to) }
+        if self.kind == AttemptKind::ManualRollback { (&self.to, &self.from) } else { (&self.from, &self.to) }
     }
 
     pub fn duration(&self) -> Option<Duration> {
@@ -243,7 +243,7 @@ impl Attempt {
 
     /// Begins the automatic rollback.
     pub fn begin_rollback(&mut self) {
-        self.stage = AttemptStage::Back;
+        self.stage = AttemptStage::RollingBack;
         self.opening_write = OpeningWrite::Unsent;
         self.progress = Progress::default();
         self.launch = None;
@@ -255,8 +255,10 @@ impl Attempt {
             self.stage = AttemptStage::Recheck;
             return;
         }
-        self.stage = AttemptStage::Tidying(match (self.stage, self.kind) {
-            (AttemptStage::Back, _) | (_, AttemptKind::Revert | AttemptKind::Recall) => AttemptOutcome::RolledBack,
+        self.stage = AttemptStage::CleaningUp(match (self.stage, self.kind) {
+            (AttemptStage::RollingBack, _) | (_, AttemptKind::Revert | AttemptKind::ManualRollback) => {
+                AttemptOutcome::RolledBack
+            }
             _ => AttemptOutcome::Succeeded,
         });
     }
@@ -265,19 +267,19 @@ impl Attempt {
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
         let landed = self.opening_write == OpeningWrite::Landed;
         if matches!(self.stage, AttemptStage::Recheck | AttemptStage::Overdue) {
-            self.stage = AttemptStage::Tidying(AttemptOutcome::Failed);
-        } else if let (AttemptStage::Back, Some(first_fault)) = (self.stage, &self.fault) {
+            self.stage = AttemptStage::CleaningUp(AttemptOutcome::Failed);
+        } else if let (AttemptStage::RollingBack, Some(first_fault)) = (self.stage, &self.fault) {
             let message = format!("{}; the rollback began after {first_fault}", fault.message);
             self.fault = Some(Wait::new(fault.reason, message));
-            self.stage = AttemptStage::Tidying(AttemptOutcome::RollbackFailed);
+            self.stage = AttemptStage::CleaningUp(AttemptOutcome::RollbackFailed);
         } else {
             self.fault = Some(fault);
             if self.kind != AttemptKind::Upgrade {
-                self.stage = AttemptStage::Tidying(AttemptOutcome::RollbackFailed);
+                self.stage = AttemptStage::CleaningUp(AttemptOutcome::RollbackFailed);
             } else if may_roll_back && landed && self.policy.auto_rollback {
                 self.begin_rollback();
             } else {
-                self.stage = AttemptStage::Tidying(AttemptOutcome::Failed);
+                self.stage = AttemptStage::CleaningUp(AttemptOutcome::Failed);
             }
         }
     }

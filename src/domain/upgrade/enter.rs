@@ -58,10 +58,13 @@ pub(super) fn excused_or_skipped(upgrade: &mut Upgrade, mut arrived: Box<Arrived
 }
 
 pub(super) fn in_flight(upgrade: &mut Upgrade, attempt: Attempt, origin: AttemptOrigin) -> UpgradeState {
-    let (from, to) =
-        if attempt.stage == AttemptStage::Back { (&attempt.to, &attempt.from) } else { (&attempt.from, &attempt.to) };
+    let (from, to) = if attempt.stage == AttemptStage::RollingBack {
+        (&attempt.to, &attempt.from)
+    } else {
+        (&attempt.from, &attempt.to)
+    };
     let wait = Wait::new(Reason::InProgress, format!("changing the version from {from} to {to}"));
-    if attempt.kind != AttemptKind::Recall {
+    if attempt.kind != AttemptKind::ManualRollback {
         upgrade.from = Some(attempt.from.clone());
     }
     upgrade.last_attempt = None;

@@ -92,7 +92,7 @@ pub(super) fn apply_report(
         }
         AttemptReport::Withdrawn(wait) => return withdraw(upgrade, active.origin, wait),
         AttemptReport::Ended(end) => {
-            if let AttemptStage::Tidying(outcome) = attempt.stage {
+            if let AttemptStage::CleaningUp(outcome) = attempt.stage {
                 return end_attempt(upgrade, *active, outcome, end, now);
             }
         }
@@ -119,7 +119,7 @@ pub(super) fn abandon(upgrade: &mut Upgrade, active: ActiveAttempt, cause: Wait,
     let mut attempt = active.attempt;
     attempt.fault = Some(cause.clone());
     // If the fleet file still selects the target, the next probe replaces this message with a more exact one.
-    if attempt.policy.nature.pausable && attempt.opening_write == OpeningWrite::Landed {
+    if attempt.policy.capabilities.pausable && attempt.opening_write == OpeningWrite::Landed {
         upgrade.held.get_or_insert_with(|| format!("the upgrade to {} was stopped half-way", attempt.to));
     }
     record_result(upgrade, &mut attempt, AttemptOutcome::Failed, Some(Vec::new()), now);

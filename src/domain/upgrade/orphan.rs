@@ -34,7 +34,7 @@ pub enum OrphanEvidenceKind {
 pub enum OrphanState {
     /// The orphan was found, and the upgrade does not continue its work.
     #[serde(rename = "Met")]
-    Met,
+    Found,
     /// The next attempt finishes the orphan's work.
     Finishing,
 }

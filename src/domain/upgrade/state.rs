@@ -295,7 +295,8 @@ impl ActiveAttempt {
         }
         let is_rolling_back = matches!(
             self.attempt.stage,
-            AttemptStage::Back | AttemptStage::Tidying(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
+            AttemptStage::RollingBack
+                | AttemptStage::CleaningUp(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
         );
         if self.slot == SlotState::Deferred {
             Phase::Deferred

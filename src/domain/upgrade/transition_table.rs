@@ -135,7 +135,7 @@ fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
         StateName::Waiting => vec![after(upgraded(), [UpgradeEvent::Reopened(Vec::new())])],
         StateName::InFlight => vec![
             upgrading("a"),
-            after(upgraded(), [rollback_to("1.0"), started(AttemptKind::Recall)]),
+            after(upgraded(), [rollback_to("1.0"), started(AttemptKind::ManualRollback)]),
             cleaning_up(AttemptReport::Succeeded),
             cleaning_up(AttemptReport::Fault(fault())),
             after(cleaning_up(AttemptReport::Succeeded), [rollback_to("1.0")]),
@@ -223,7 +223,7 @@ const QUALIFIERS: [Qualifier; 9] = [
     ("not in the fleet file", |upgrade| !upgrade.listed),
     ("overdue", Upgrade::is_overdue),
     ("cleaning up", |upgrade| {
-        upgrade.in_flight().is_some_and(|attempt| matches!(attempt.stage, AttemptStage::Tidying(_)))
+        upgrade.in_flight().is_some_and(|attempt| matches!(attempt.stage, AttemptStage::CleaningUp(_)))
     }),
     ("finished late", |upgrade| upgrade.arrived().is_some_and(|arrived| arrived.how == Arrival::Late)),
     ("left out of the soak", |upgrade| upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Counted)),

@@ -209,8 +209,8 @@ impl From<&Upgrade> for UpgradeRecord {
                 .and_then(|active| active.next_rollback.as_ref())
                 .map(RollbackRecord::from),
             follow_up_stage: upgrade.failure().and_then(|failure| failure.follow_up).map(|follow_up| match follow_up {
-                FollowUp::MarkFailed => AttemptStage::Tidying(AttemptOutcome::Failed),
-                FollowUp::RollBack => AttemptStage::Back,
+                FollowUp::MarkFailed => AttemptStage::CleaningUp(AttemptOutcome::Failed),
+                FollowUp::RollBack => AttemptStage::RollingBack,
             }),
             failure_accepted: upgrade.is_failure_accepted(),
             stuck_for: upgrade.stuck_for,
@@ -354,7 +354,7 @@ impl UpgradeRecord {
                         .next()
                         .unwrap_or_else(|| Wait::new(Reason::Recalled, "the target was rolled back")),
                     follow_up: self.follow_up_stage.map(|stage| {
-                        if stage == AttemptStage::Back { FollowUp::RollBack } else { FollowUp::MarkFailed }
+                        if stage == AttemptStage::RollingBack { FollowUp::RollBack } else { FollowUp::MarkFailed }
                     }),
                 }))
             }

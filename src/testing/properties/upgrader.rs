@@ -158,7 +158,7 @@ impl WorldRunner<'_> {
         let is_faultless = self.world.is_faultless();
         let workload = self.world.targets.get_mut(id).unwrap();
         workload.advance(now, self.fault_counts);
-        if matches!(stage, AttemptStage::Tidying(_)) {
+        if matches!(stage, AttemptStage::CleaningUp(_)) {
             return self.end(id);
         }
         if is_faultless {
@@ -167,7 +167,8 @@ impl WorldRunner<'_> {
             return self.end(id);
         }
 
-        let fails_check = stage != AttemptStage::Back && (cluster.fails_checks(now) || workload.fails_check(now));
+        let fails_check =
+            stage != AttemptStage::RollingBack && (cluster.fails_checks(now) || workload.fails_check(now));
         let decision = self.upgraders.get_mut(id).unwrap().observe(workload, fails_check, now);
         self.checker.read_in_flight(
             &self.world,
@@ -191,7 +192,7 @@ impl WorldRunner<'_> {
                 let failed = self.state().upgrades[id].clone();
                 self.checker.check_failure(&self.world, &failed, self.fault_counts);
                 let attempt = failed.in_flight().unwrap();
-                if attempt.stage == AttemptStage::Back {
+                if attempt.stage == AttemptStage::RollingBack {
                     self.fault_counts.add("rollbacks after a failure in flight");
                     self.upgraders.insert(id.clone(), ModelUpgrader::new(&attempt.policy));
                     self.set_version(id, false);

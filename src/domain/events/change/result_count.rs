@@ -68,8 +68,8 @@ pub(super) fn new_results(rollout: &RolloutName, old: &Attempt, new: &Attempt) -
     let has_timed_out =
         old.fault.is_none() && new.fault.as_ref().is_some_and(|fault| fault.reason == Reason::ProgressDeadlineExceeded);
     if has_timed_out
-        && new.policy.nature.whole_cluster
-        && let Some(step) = new.steps.segment
+        && new.policy.capabilities.whole_cluster
+        && let Some(step) = new.steps.step
     {
         count(Some(step), AttemptOutcome::Failed, Duration::ZERO);
     }

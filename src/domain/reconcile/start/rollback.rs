@@ -61,7 +61,7 @@ pub(super) fn decide_rollback(
         return start_attempt(upgrade, attempt, context);
     }
     // A rollback is how a broken target recovers, so the attempt is a repair and does not require health.
-    let mut attempt = new_attempt(new_id(), AttemptKind::Recall, &rollback.from, &rollback.to, status, context);
+    let mut attempt = new_attempt(new_id(), AttemptKind::ManualRollback, &rollback.from, &rollback.to, status, context);
     if !is_adopted && let Some(rollback_plan) = &status.rollback_plan {
         attempt.saved_plan = rollback_plan.clone().into();
     }

@@ -24,7 +24,7 @@ pub(super) fn decide_upgrade(
     new_id: impl FnOnce() -> AttemptId,
 ) -> NextAction {
     let DecisionContext { rollout, preflight, timing, admission, now, .. } = context;
-    let kind = attempt_kind(upgrade, status, rollout.policy.nature);
+    let kind = attempt_kind(upgrade, status, rollout.policy.capabilities);
     let retry = upgrade.retry();
     let is_finishing = upgrade.orphan == Some(OrphanState::Finishing);
     upgrade.from = Some(status.from.clone());
@@ -54,13 +54,13 @@ pub(super) fn decide_upgrade(
         VersionPosition::OtherVersion => (false, None),
     };
     let adopted = (only_verifies || (moves_by_itself && retry.is_none())) && !is_paused(context);
-    let is_fix = kind == AttemptKind::Upgrade && is_lower_fix(upgrade, status, rollout.policy.nature);
+    let is_fix = kind == AttemptKind::Upgrade && is_lower_fix(upgrade, status, rollout.policy.capabilities);
     let repair = kind == AttemptKind::Revert || is_fix || retry.is_some_and(|retry| retry.repair);
 
     // An adopted attempt starts no version change, so it waits for no gate and for fewer blockers.
     let mut blockers: Vec<_> = preflight.blockers.iter().chain(&preflight.locked).cloned().collect();
     if !adopted {
-        if rollout.policy.nature.whole_cluster {
+        if rollout.policy.capabilities.whole_cluster {
             blockers.extend(skipped_minor(upgrade, status));
         }
         blockers.extend(status.blockers.iter().cloned());
@@ -115,7 +115,7 @@ pub(super) fn decide_upgrade(
     // There is no automatic rollback of a change that someone else started when fleetup would not have, of a control
     // plane that this attempt does not upgrade, or to the version that broke the target.
     let is_half_done =
-        rollout.policy.nature.whole_cluster && matches!(status.position, VersionPosition::Partway { .. });
+        rollout.policy.capabilities.whole_cluster && matches!(status.position, VersionPosition::Partway { .. });
     attempt.policy.auto_rollback &= (is_due || only_verifies) && !is_half_done && !is_fix && attempt.from != attempt.to;
     start_attempt(upgrade, attempt, context)
 }
@@ -157,8 +157,9 @@ fn end_without_attempt(
     let is_ahead = status.from.is_after(to) && status.versions.iter().all(|version| version.is_after(to));
     let is_broken = status.unhealthy.is_some()
         && status.failure_annotation.as_ref().is_some_and(|annotation| annotation.version == status.from);
-    if is_ahead && !is_broken && !rollout.allow_downgrade && !is_lower_fix(upgrade, status, rollout.policy.nature) {
-        let hint = if rollout.policy.nature.reversible { "; set allowDowngrade to go back" } else { "" };
+    if is_ahead && !is_broken && !rollout.allow_downgrade && !is_lower_fix(upgrade, status, rollout.policy.capabilities)
+    {
+        let hint = if rollout.policy.capabilities.reversible { "; set allowDowngrade to go back" } else { "" };
         let message = format!("the target runs {}, which is later than {to}{hint}", status.from);
         return Some(UpgradeEvent::Omitted(Omission::AheadOfTarget, vec![Wait::new(Reason::AheadOfTarget, message)]));
     }
@@ -221,7 +222,7 @@ fn health_blockers(upgrade: &Upgrade, status: &TargetStatus, context: DecisionCo
 /// Adds what to do to the wait of a target that a version has broken, because such a target does not recover by itself.
 fn with_recovery_hint(wait: &Wait, status: &TargetStatus, context: DecisionContext<'_>) -> Wait {
     let Some(annotation) = &status.failure_annotation else { return wait.clone() };
-    if !context.rollout.policy.nature.reversible || annotation.version != status.set_to {
+    if !context.rollout.policy.capabilities.reversible || annotation.version != status.set_to {
         return wait.clone();
     }
     let cause = &wait.message;

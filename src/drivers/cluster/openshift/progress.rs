@@ -64,7 +64,7 @@ impl OpenShiftObservation {
             durations.push((Step::Workers, duration));
         }
         StepProgress {
-            segment: Some(step),
+            step: Some(step),
             durations: durations.into_iter().collect(),
             stalled_drains: self.drains.stalled.clone(),
         }

@@ -133,7 +133,7 @@ impl Observation for EmbeddedClusterObservation {
     }
 
     fn step_progress(&self, context: &AttemptContext<'_>) -> StepProgress {
-        StepProgress { segment: Some(self.current_step(context)), ..StepProgress::default() }
+        StepProgress { step: Some(self.current_step(context)), ..StepProgress::default() }
     }
 
     fn driver_state(&self) -> Option<String> {
