@@ -70,7 +70,8 @@ pub struct CheckState {
 impl CheckState {
     /// The latest result, if watches show that it still holds.
     pub fn watched_result(&self) -> Option<&CheckResult> {
-        self.latest.as_ref().filter(|_| self.watched_in.as_ref().is_some_and(ScopeHandle::is_open))
+        let is_watched = self.watched_in.as_ref().is_some_and(ScopeHandle::is_open);
+        if is_watched { self.latest.as_ref() } else { None }
     }
 
     /// The latest result, if its run started no earlier than `since`.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 custom_resource!(TigeraStatus("operator.tigera.io", "v1", "tigerastatuses") { status: TigeraConditions });
-custom_resource!(Installation("operator.tigera.io", "v1", "installations") {});
+custom_resource!(TigeraInstallation("operator.tigera.io", "v1", "installations", kind = "Installation") {});
 
 parts! {
     TigeraConditions { conditions: Conditions }
@@ -82,7 +82,7 @@ impl TigeraCheck {
 /// A TigeraStatus has no heartbeat, so the Installation's generation is the only sign that the status is out of date.
 /// The permission to read the Installation is optional.
 async fn is_status_stale(observed_generation: Option<i64>, reader: &mut Reader) -> Result<bool, ApiError> {
-    match reader.get::<Installation>("", "default").await {
+    match reader.get::<TigeraInstallation>("", "default").await {
         Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => Ok(false),
         read => Ok(read?.is_some_and(|installation| {
             observed_generation.is_some() && observed_generation < installation.metadata.generation

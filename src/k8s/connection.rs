@@ -77,7 +77,8 @@ impl Connection {
         let stamps = stamps(&self.endpoint).await;
         let context = context(&self.endpoint, &self.metrics).await?;
         let settings = ClientSettings::resolve(&context).await?;
-        let (endpoint, metrics) = (self.endpoint.clone(), self.metrics.clone());
+        let endpoint = self.endpoint.clone();
+        let metrics = self.metrics.clone();
         let state = ClientState::new(settings, endpoint, context.destination(), self.server.clone(), metrics);
         *state.stamps() = stamps;
         Ok(state)

@@ -37,7 +37,7 @@ impl ResultTotals {
                     kinds.extend(Step::MEASURED.map(|step| (Some(step), AttemptOutcome::Succeeded)));
                     kinds.extend(Step::CLUSTER_STEPS.map(|step| (Some(step), AttemptOutcome::Failed)));
                 }
-                for (segment, result) in kinds {
+                for (step, result) in kinds {
                     for stream in Stream::iter() {
                         for driver in run.drivers() {
                             let kind = ResultKind {
@@ -45,7 +45,7 @@ impl ResultTotals {
                                 driver: driver.to_owned(),
                                 stream,
                                 result,
-                                step: segment,
+                                step,
                             };
                             self.times.entry(kind).or_default();
                         }

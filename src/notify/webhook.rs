@@ -53,14 +53,16 @@ pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notification) 
 mod tests {
     #[test]
     fn the_signature_matches_the_standards_test_vector() {
-        let (secret, id) = ("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
+        let secret = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw";
+        let id = "msg_p5jXN8AQM9LWM0D4loKWxJek";
         let signature = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#);
         assert_eq!(signature.unwrap(), "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
     }
 
     #[test]
     fn a_secret_with_no_prefix_verifies_with_the_standards_libraries_too() {
-        let (secret, id) = ("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "msg_p5jXN8AQM9LWM0D4loKWxJek");
+        let secret = "MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw";
+        let id = "msg_p5jXN8AQM9LWM0D4loKWxJek";
         let signatures = super::signature(secret, id, 1_614_265_330, r#"{"test": 2432232314}"#).unwrap();
         assert!(signatures.split(' ').any(|signature| signature == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="));
     }

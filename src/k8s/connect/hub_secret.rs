@@ -79,7 +79,8 @@ struct ArgoConfig {
 
 impl ArgoConfig {
     fn plugin(&self) -> Value {
-        let (aws, mut plugin) = (&self.aws_auth_config, self.exec_provider_config.clone());
+        let aws = &self.aws_auth_config;
+        let mut plugin = self.exec_provider_config.clone();
         if aws.is_object() {
             let flags = [("--cluster-name", "clusterName"), ("--role-arn", "roleARN"), ("--profile", "profile")];
             let flags = flags

@@ -70,7 +70,8 @@ impl Throttle {
 
 /// Builds a kube client that sends its requests with these settings.
 pub fn client(settings: Arc<ClientSettings>, throttle: Arc<Throttle>) -> kube::Client {
-    let (proxy, tls) = (settings.proxy.clone(), settings.tls.clone());
+    let proxy = settings.proxy.clone();
+    let tls = settings.tls.clone();
     let tcp = service_fn(move |server: Uri| proxy::dial(server, proxy.clone(), tls.clone()).boxed());
     let mut secure = settings.tls.wrap(tcp, true);
     let connector = service_fn(move |server: Uri| {

@@ -92,12 +92,14 @@ impl Verifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), Error> {
-        let (root, server) = (parse_peer(authority)?, parse_peer(leaf)?);
+        let root = parse_peer(authority)?;
+        let server = parse_peer(leaf)?;
         let path_length = path_length(&root).ok_or(CertificateError::UnknownIssuer)?;
         if server.is_ca() {
             // rustls refuses such a server, so only its simplest chain is checked here.
             let is_plain = matches!(root.name_constraints(), Ok(None)) && server.issuer() == root.subject();
-            let (signed, signature) = (server.tbs_certificate.as_ref(), &server.signature_value.data);
+            let signed = server.tbs_certificate.as_ref();
+            let signature = &server.signature_value.data;
             if !is_plain || !is_signed(&root, self.algorithms.all, signed, signature) {
                 return Err(CertificateError::UnknownIssuer.into());
             }

@@ -5,9 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::schema::scalars::or_empty;
 
-/// Declares a resource. A cluster-scoped resource is read with an empty namespace.
+/// Declares a resource. Its kind is the name of the type, unless `kind` is given.
+/// A cluster-scoped resource is read with an empty namespace.
 macro_rules! custom_resource {
-    ($(#[$doc:meta])* $name:ident($group:literal, $version:literal, $plural:literal) { $($field:ident: $type:ty),* $(,)? }) => {
+    ($(#[$doc:meta])* $name:ident($group:literal, $version:literal, $plural:literal $(, kind = $kind:literal)?) { $($field:ident: $type:ty),* $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
         #[serde(default)]
@@ -21,7 +22,7 @@ macro_rules! custom_resource {
             type Scope = k8s_openapi::NamespaceResourceScope;
 
             fn kind((): &()) -> std::borrow::Cow<'_, str> {
-                stringify!($name).into()
+                [$($kind,)? stringify!($name)][0].into()
             }
 
             fn group((): &()) -> std::borrow::Cow<'_, str> {
@@ -63,7 +64,7 @@ pub(crate) use parts;
 
 parts! {
     /// One entry of `status.conditions`.
-    Condition { r#type: String, status: String, reason: String, message: String, last_transition_time: LenientTime, observed_generation: Option<i64> }
+    ResourceCondition { r#type: String, status: String, reason: String, message: String, last_transition_time: LenientTime, observed_generation: Option<i64> }
 }
 
 /// A time that may be missing: some operators write an empty string where they have no time.
@@ -79,18 +80,18 @@ impl From<String> for LenientTime {
 
 /// A resource's `status.conditions`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Conditions(#[serde(deserialize_with = "or_empty")] Vec<Condition>);
+pub struct Conditions(#[serde(deserialize_with = "or_empty")] Vec<ResourceCondition>);
 
 impl Conditions {
-    pub fn get(&self, kind: &str) -> Option<&Condition> {
+    pub fn get(&self, kind: &str) -> Option<&ResourceCondition> {
         self.0.iter().find(|condition| condition.r#type == kind)
     }
 
-    pub fn if_true(&self, kind: &str) -> Option<&Condition> {
+    pub fn if_true(&self, kind: &str) -> Option<&ResourceCondition> {
         self.get(kind).filter(|condition| condition.status == "True")
     }
 
-    pub fn if_false(&self, kind: &str) -> Option<&Condition> {
+    pub fn if_false(&self, kind: &str) -> Option<&ResourceCondition> {
         self.get(kind).filter(|condition| condition.status == "False")
     }
 
@@ -103,7 +104,7 @@ impl Conditions {
     }
 }
 
-impl std::fmt::Display for Condition {
+impl std::fmt::Display for ResourceCondition {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}={}", self.r#type, self.status)?;
         for text in [&self.reason, &self.message] {

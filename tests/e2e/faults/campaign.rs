@@ -7,7 +7,7 @@ use strum::IntoEnumIterator;
 use crate::support::{
     campaign::{
         run_campaign,
-        scenario::{Fault, Scenario},
+        scenario::{Fault, Guard, Scenario},
     },
     member::{Backend, Member},
     test_env::{TestEnv, rollout},
@@ -29,16 +29,16 @@ async fn killing_the_daemon_on_a_real_api_server_violates_no_invariant() {
 
 #[tokio::test]
 async fn the_invariant_checker_reports_each_disabled_guard() {
-    for (disabled_guards, expected) in [
-        (&["calendar"], "written to under a freeze"),
-        (&["waves"], "ahead of the canary"),
-        (&["one_pod_at_a_time"], "pods were down at once"),
+    for (guard, expected) in [
+        (Guard::Freeze, "written to under a freeze"),
+        (Guard::WaveOrder, "ahead of the canary"),
+        (Guard::OnePodAtATime, "pods were down at once"),
     ] {
         let scenario = Scenario {
             faults: Vec::new(),
             crashing_cluster: None,
             has_budgets: false,
-            disabled_guards,
+            disabled_guard: Some(guard),
             ..Scenario::kills_only(1)
         };
         let report = run_campaign(Backend::Simulated, [scenario], 1).await;

@@ -184,7 +184,7 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
         (0..CLUSTERS.len()).map(|index| FaultInjector::start(index, checker.clone(), requests.clone(), rng.fork())),
     )
     .await;
-    let env = runner::create_env(&checker, &injectors);
+    let env = runner::create_env(&checker, &injectors, scenario.disabled_guard);
     let mut stores = vec![("ours".to_owned(), None)];
     if scenario.uses_postgres {
         let database = Database::create().await;

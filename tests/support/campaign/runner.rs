@@ -9,7 +9,7 @@ use tokio::time::{Duration, sleep};
 use super::{
     fault_injector::FaultInjector,
     invariants::InvariantChecker,
-    scenario::{CLUSTERS, Fault, MAX_CONCURRENT, NEW, Scenario, ScheduledFault},
+    scenario::{CLUSTERS, Fault, Guard, MAX_CONCURRENT, NEW, Scenario, ScheduledFault},
 };
 use crate::support::{
     control_plane,
@@ -50,7 +50,7 @@ pub async fn send_command(daemon: &Daemon<'_>, verb: &str) {
     wait_until(send, |response| response.as_ref().is_ok_and(|response| response.status().is_success())).await.unwrap();
 }
 
-pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector]) -> TestEnv {
+pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], disabled_guard: Option<Guard>) -> TestEnv {
     let mut env = TestEnv::empty();
     env.write("plugin", PLUGIN);
     fs::set_permissions(env.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
@@ -66,8 +66,14 @@ pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector]) -> Te
         env.write(&format!("{name}.token"), "0");
     }
     env.write("clock", "+0");
-    env.extra_keys = json!({"freezes": [freeze("always", "env=frozen")]});
-    let waves = json!([{"name": "canary", "selector": "env=canary", "soak": "1s"}, {"name": "prod"}]);
+    if disabled_guard != Some(Guard::Freeze) {
+        env.extra_keys = json!({"freezes": [freeze("always", "env=frozen")]});
+    }
+    let waves = if disabled_guard == Some(Guard::WaveOrder) {
+        json!([{"name": "prod", "selector": "env!=canary"}, {"name": "canary"}])
+    } else {
+        json!([{"name": "canary", "selector": "env=canary", "soak": "1s"}, {"name": "prod"}])
+    };
     let settings =
         json!({"waves": waves, "maxConcurrent": MAX_CONCURRENT, "rollback": "auto", "progressDeadline": "20s"});
     env.write_fleet(&[rollout(NEW, settings)]);

@@ -77,8 +77,18 @@ pub struct Scenario {
     /// The cluster in which the new version crashes.
     pub crashing_cluster: Option<&'static str>,
     pub faults: Vec<ScheduledFault>,
-    /// The fail points that switch safety guards off.
-    pub disabled_guards: &'static [&'static str],
+    pub disabled_guard: Option<Guard>,
+}
+
+/// A safeguard that a scenario takes from the daemon, while the invariant checker still requires it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    /// The fleet file has no freeze.
+    Freeze,
+    /// The fleet file has the canary in its last wave.
+    WaveOrder,
+    /// A fail point lets the StatefulSet driver evict a pod before the previous pod is ready.
+    OnePodAtATime,
 }
 
 impl Scenario {
@@ -99,7 +109,7 @@ impl Scenario {
             faults.push(ScheduledFault { fault, after_requests, duration });
         }
         let crashing_cluster = if rng.u8(..4) == 0 { Some(CLUSTERS[rng.usize(..4)]) } else { None };
-        Self { seed, uses_postgres, has_budgets: rng.bool(), crashing_cluster, faults, disabled_guards: &[] }
+        Self { seed, uses_postgres, has_budgets: rng.bool(), crashing_cluster, faults, disabled_guard: None }
     }
 
     /// The seed's scenario on SQLite, with every fault replaced by a kill.
@@ -114,7 +124,11 @@ impl Scenario {
     /// The fail points for a daemon that is about to start. In each daemon process, one actor will panic.
     pub fn fail_points(&self, rng: &mut Rng) -> String {
         let (actor, passes) = ACTORS[rng.usize(..ACTORS.len())];
-        let guards = self.disabled_guards.iter().map(|guard| format!("{guard}=return;"));
-        guards.chain([format!("{actor}={}*off->1*panic", rng.u32(..passes))]).collect()
+        let panic = format!("{actor}={}*off->1*panic", rng.u32(..passes));
+        if self.disabled_guard == Some(Guard::OnePodAtATime) {
+            format!("one_pod_at_a_time=return;{panic}")
+        } else {
+            panic
+        }
     }
 }

@@ -13,7 +13,7 @@ use super::KUBEADM_CONTROL_PLANE;
 use crate::{
     domain::types::version::Version,
     k8s::{
-        resources::custom::{Condition, Conditions},
+        resources::custom::{Conditions, ResourceCondition},
         write::Write,
     },
 };
@@ -75,7 +75,7 @@ impl ClusterApiObject {
         [&self.status()["v1beta2"]["conditions"], &self.status()["conditions"]]
     }
 
-    pub fn condition(&self, kind: &str) -> Option<Condition> {
+    pub fn condition(&self, kind: &str) -> Option<ResourceCondition> {
         self.condition_lists().into_iter().find_map(|list| Conditions::deserialize(list).ok()?.get(kind).cloned())
     }
 
@@ -88,8 +88,11 @@ impl ClusterApiObject {
     /// For an object with a stale status: a message if Cluster API has seen the spec, but its reconcile failed.
     /// Such a reconcile writes conditions about the current spec, and does not advance `observedGeneration`.
     pub fn incomplete_reconcile(&self) -> Option<String> {
-        let all =
-            self.condition_lists().into_iter().filter_map(|list| Vec::<Condition>::deserialize(list).ok()).flatten();
+        let all = self
+            .condition_lists()
+            .into_iter()
+            .filter_map(|list| Vec::<ResourceCondition>::deserialize(list).ok())
+            .flatten();
         let current: Vec<_> =
             all.filter(|condition| condition.observed_generation >= self.object.metadata.generation).collect();
         if current.is_empty() {

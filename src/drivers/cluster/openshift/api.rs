@@ -34,7 +34,7 @@ custom_resource!(
 );
 custom_resource!(
     /// A Node without its status, which is most of a Node's size.
-    Node("", "v1", "nodes") { spec: NodeScheduling }
+    DrainingNode("", "v1", "nodes", kind = "Node") { spec: NodeScheduling }
 );
 
 parts! {

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{OpenShiftDriver, api::Node};
+use super::{OpenShiftDriver, api::DrainingNode};
 use crate::{
     domain::types::stopwatch::ConditionTimers,
     drivers::common::disruption_budgets::DisruptionBudgets,
@@ -41,7 +41,7 @@ pub struct Drains {
     pub forced_removal: Option<Write>,
 }
 
-impl Node {
+impl DrainingNode {
     /// A node that a user cordoned does not count, because it has no new config. A node whose drain has failed is
     /// `Degraded`, and does count.
     fn is_draining(&self) -> bool {
@@ -66,7 +66,7 @@ impl Drains {
         settings: &OpenShiftDriver,
         timers: &ConditionTimers,
     ) -> Result<Self, ApiError> {
-        let mut draining = reader.list::<Node>("", Filter::All).await?;
+        let mut draining = reader.list::<DrainingNode>("", Filter::All).await?;
         draining.retain(|node| node.is_draining());
         let stalled_after = settings.drain_stalled_after.map_or(DEFAULT_STALLED_AFTER, |Parsed(after)| after);
         let mut drains = Self::default();

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::observation::OpenShiftObservation;
-use crate::k8s::resources::custom::Condition;
+use crate::k8s::resources::custom::ResourceCondition;
 
 /// The name of the timer for a request that has no answer.
 pub const UNANSWERED_TIMER: &str = "the request has no answer";
@@ -20,13 +20,13 @@ pub enum RequestState<'a> {
     /// There has been no answer for longer than any pull takes, so the operator is down.
     Overdue,
     /// The operator is loading the release, or has begun to apply it.
-    Loading(&'a Condition),
+    Loading(&'a ResourceCondition),
     /// The operator refuses only for lack of an etcd backup. Up to OpenShift 4.14, that refusal starts the backup.
-    BackingUp(&'a Condition),
-    Refused(&'a Condition),
+    BackingUp(&'a ResourceCondition),
+    Refused(&'a ResourceCondition),
 }
 
-fn is_only_waiting_for_backup(refusal: &Condition) -> bool {
+fn is_only_waiting_for_backup(refusal: &ResourceCondition) -> bool {
     let mut causes = refusal.message.split("Precondition \"").skip(1).peekable();
     causes.peek().is_some()
         && causes.all(|cause| cause.starts_with("EtcdRecentBackup") && !cause.contains("UpgradeBackupFailed"))
@@ -57,7 +57,7 @@ impl OpenShiftObservation {
         })
     }
 
-    pub fn refusal(&self) -> Option<&Condition> {
+    pub fn refusal(&self) -> Option<&ResourceCondition> {
         if let RequestState::Refused(refusal) = self.request_state()? { Some(refusal) } else { None }
     }
 

@@ -8,7 +8,7 @@ use crate::{
     drivers::common::{annotations::Annotations, error::ObserveError, owners::field_manager, target_ref::TargetRef},
     k8s::{
         read::Reader,
-        resources::custom::{Condition, Conditions, custom_resource, parts},
+        resources::custom::{Conditions, ResourceCondition, custom_resource, parts},
     },
 };
 
@@ -37,9 +37,9 @@ pub struct BookkeeperObservation {
 pub enum OperatorState<'a> {
     Idle,
     Upgrading,
-    UpgradeFailed(&'a Condition),
+    UpgradeFailed(&'a ResourceCondition),
     RollingBack,
-    RollbackFailed(&'a Condition),
+    RollbackFailed(&'a ResourceCondition),
 }
 
 impl BookkeeperObservation {
