@@ -16,7 +16,7 @@ use crate::{
 #[derive(Debug, thiserror::Error)]
 pub enum PrometheusError {
     #[error("the check has no `url`, and {0}")]
-    FindRoute(#[source] RouteError),
+    FindRoute(RouteError),
     #[error(transparent)]
     UseRoute(RouteError),
     #[error(transparent)]

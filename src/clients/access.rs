@@ -37,9 +37,9 @@ pub enum ProgramError {
     #[error(transparent)]
     ReadKubeconfig(#[from] ConnectError),
     #[error("cannot write a temporary kubeconfig: {0}")]
-    WriteKubeconfig(#[source] io::Error),
+    WriteKubeconfig(io::Error),
     #[error("cannot list the kubeconfig files in KUBECONFIG: {0}")]
-    JoinPaths(#[from] JoinPathsError),
+    JoinPaths(JoinPathsError),
     #[error(transparent)]
     Run(#[from] RunError),
 }
@@ -75,7 +75,7 @@ impl Clients<'_> {
             paths.extend(endpoint.kubeconfigs.iter().cloned());
         }
         file.write_all(kubeconfig.to_string().as_bytes()).map_err(ProgramError::WriteKubeconfig)?;
-        let command = program.to_command(std::env::join_paths(paths)?);
+        let command = program.to_command(std::env::join_paths(paths).map_err(ProgramError::JoinPaths)?);
         Ok(exec::run(command, RunOptions { timeout: program.timeout, capture, leftovers: Leftovers::Kill }).await?)
     }
 

@@ -185,14 +185,8 @@ impl ClusterActor {
                 }
                 _ => false,
             };
-            let request = PreflightRequest {
-                cluster,
-                client,
-                rollouts,
-                upgrades: upgrades.clone(),
-                is_routine,
-                context: context,
-            };
+            let request =
+                PreflightRequest { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, context };
             let preflight = validator.ask(RunPreflight(request)).await?;
             let requests = StartRequest::for_all(&specs, &upgrades, &preflight.results);
             let decisions = scheduler.ask(DecideStarts(requests)).await??;

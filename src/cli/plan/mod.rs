@@ -229,7 +229,6 @@ async fn probe_cluster(
     let upgrades = simulation.upgrades_in(&cluster.name).cloned().collect();
     let context = ProbeContext { is_only_probe: true, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
-    let request =
-        PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context: context };
+    let request = PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context };
     (Arc::new(state), preflight::run(request, HashMap::new(), Some(&ClusterChecks::default())).await.results)
 }

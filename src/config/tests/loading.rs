@@ -2,7 +2,10 @@
 
 use std::{fs, time::Duration};
 
+use serde_json::json;
+
 use super::{KUBECONFIG, load};
+use crate::drivers::DriverSpec;
 use crate::{config::fleet::Fleet, schema::diagnostic::Diagnostics};
 
 const FLEET: &str = "\
@@ -56,6 +59,27 @@ fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
     assert_ne!(cart, identity("statefulSet: {namespace: shop, name: cart, container: proxy}"));
     assert_ne!(cart, identity("statefulSet: {namespace: shop, name: search}"));
     assert_ne!(cart, identity("deployment: {namespace: shop, name: cart}"));
+
+    // Each of these changes what is done to a production cluster, so a canary has to try it first.
+    assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], rollback: [./down]}"));
+    let field = "resource: {apiVersion: example.com/v1, kind: App, namespace: shop, name: cart, field: spec.version, \
+                 running: self.status.version, failed: self.status.failed";
+    let without_patch = identity(&format!("{field}}}"));
+    assert_eq!(without_patch, identity(&format!("{field}, onRetry: {{annotations: [example.com/retry]}}}}")));
+    assert_ne!(without_patch, identity(&format!("{field}, onRetry: {{patch: {{spec: {{force: true}}}}}}}}")));
+}
+
+#[test]
+fn turning_on_a_forced_drain_changes_a_drivers_identity() {
+    let identity = |driver| serde_json::from_value::<DriverSpec>(driver).unwrap().identity();
+    let forced = identity(json!({"openshift": {"forceDrainAfter": "1h"}}));
+    assert_eq!(forced, identity(json!({"openshift": {"forceDrainAfter": "2h"}})));
+    assert_ne!(forced, identity(json!({"openshift": {}})));
+    assert_ne!(forced, identity(json!({"openshift": {"forceDrainAfter": "1h", "forceDrainExcept": ["shop"]}})));
+    assert_ne!(
+        identity(json!({"systemUpgrade": {"drain": true}})),
+        identity(json!({"systemUpgrade": {"drain": false}}))
+    );
 }
 
 #[test]

@@ -106,10 +106,11 @@ impl Command {
         if matches!(state.trust, StoreTrust::Withheld(_)) {
             changes.push(Change::Trust(StoreTrust::Given));
         }
-        let mut message = "The pause of everything is lifted.".to_owned();
-        let paused_runs = state.runs.values().filter(|run| run.listed && run.current_pause().is_some());
-        let still_paused = short_list(paused_runs.map(|run| &run.rollout));
-        if !still_paused.is_empty() {
+        let mut message = "The fleet-wide pause is lifted.".to_owned();
+        let paused_runs: Vec<_> =
+            state.runs.values().filter(|run| run.listed && run.current_pause().is_some()).collect();
+        if !paused_runs.is_empty() {
+            let still_paused = short_list(paused_runs.iter().map(|run| &run.rollout));
             message.push_str(&format!(" These rollouts have a pause of their own: {still_paused}."));
         }
         CommandPlan { changes, upgrades: Vec::new(), message }
@@ -205,5 +206,11 @@ mod tests {
             let lifts_pause = changes.iter().any(|change| matches!(change, Change::PauseAll(None)));
             assert_eq!(lifts_pause, verb == Verb::Resume, "{verb}");
         }
+    }
+
+    #[test]
+    fn resuming_the_fleet_lists_no_rollouts_if_none_is_paused() {
+        let command = Command { verb: Verb::Resume, rollout: None, flags: Flags::default(), note: note() };
+        assert_eq!(command.plan(&State::default()).unwrap().message, "The fleet-wide pause is lifted.");
     }
 }

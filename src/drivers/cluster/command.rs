@@ -120,8 +120,9 @@ impl Driver for CommandDriver {
     }
 
     fn identity(&self) -> Value {
-        let Self { upgrade, verify, folder, rollback: _, timeout: _ } = self;
-        json!({"upgrade": upgrade, "verify": verify, "folder": folder})
+        let Self { upgrade, verify, folder, rollback, timeout: _ } = self;
+        // A rollout to an older version runs `rollback` in its waves.
+        json!({"upgrade": upgrade, "rollback": rollback, "verify": verify, "folder": folder})
     }
 
     fn resolve_paths(&mut self, resolve: &PathResolver<'_>) {

@@ -132,6 +132,8 @@ pub enum TlsError {
 pub enum OidcError {
     #[error("the id-token has expired; a new one needs idp-issuer-url, client-id and refresh-token")]
     CannotRefresh,
+    #[error("the OIDC issuer's URL {url} is not valid: {cause}")]
+    Url { url: String, cause: url::ParseError },
     #[error("the OIDC issuer {url}: {cause}")]
     Request { url: String, cause: RequestError },
     #[error("the OIDC issuer {url} answers {status}, with no token_endpoint")]

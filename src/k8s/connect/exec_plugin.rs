@@ -52,12 +52,12 @@ pub enum ExecPluginError {
     NeedsTerminal,
     #[error("the exec plugin {program} gave no answer within {} s", PLUGIN_TIMEOUT.as_secs())]
     TimedOut { program: String },
-    #[error("cannot run the exec plugin {program}: {source} {install_hint}")]
-    Run { program: String, source: RunError, install_hint: String },
+    #[error("cannot run the exec plugin {program}: {cause} {install_hint}")]
+    Run { program: String, cause: RunError, install_hint: String },
     #[error("the exec plugin {program} failed ({status}): {last_stderr_line}")]
     Failed { program: String, status: ExitStatus, last_stderr_line: String },
-    #[error("the exec plugin {program} {source}")]
-    Output { program: String, source: ExecOutputError },
+    #[error("the exec plugin {program} {cause}")]
+    Output { program: String, cause: ExecOutputError },
 }
 
 /// What is wrong with an exec plugin's stdout. The parser's error is not kept, because it could quote a credential.
@@ -187,7 +187,7 @@ pub async fn fetch_credentials(
     timed_out_plugins().remove(&settings_hash);
     let output = match result {
         Ok(output) => output,
-        Err(source) => return Err(ExecPluginError::Run { program, source, install_hint: plugin.install_hint.clone() }),
+        Err(cause) => return Err(ExecPluginError::Run { program, cause, install_hint: plugin.install_hint.clone() }),
     };
     if !output.status.success() {
         // Credentials go to stdout, which is never quoted. Any that stderr repeats are hidden.
@@ -196,5 +196,5 @@ pub async fn fetch_credentials(
         let last_stderr_line = stderr.trim().lines().last().unwrap_or_default().to_owned();
         return Err(ExecPluginError::Failed { program, status: output.status, last_stderr_line });
     }
-    parse_credentials(plugin, &output.stdout).map_err(|source| ExecPluginError::Output { program, source })
+    parse_credentials(plugin, &output.stdout).map_err(|cause| ExecPluginError::Output { program, cause })
 }

@@ -8,7 +8,7 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::{SignedDuration, Timestamp};
-use reqwest::{Certificate, RequestBuilder, Url};
+use reqwest::{Certificate, Client, RequestBuilder, Url};
 use serde_json::Value;
 
 use super::{
@@ -81,24 +81,31 @@ fn without_query(url: &str) -> String {
     url.split('?').next().unwrap_or_default().to_owned()
 }
 
-/// Sends the request that `build` makes for `url`. `authority` is the issuer's CA, in PEM.
-async fn send(
-    url: &str,
-    authority: Option<&[u8]>,
-    build: impl FnOnce(reqwest::Client) -> RequestBuilder,
-) -> Result<HttpResponse, ConnectError> {
-    let failed = |cause| OidcError::Request { url: without_query(url), cause };
-    let mut builder =
-        http::client_builder(Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_loopback_host)));
+fn request_failed(url: &str, cause: impl Into<RequestError>) -> OidcError {
+    OidcError::Request { url: without_query(url), cause: cause.into() }
+}
+
+/// A client for requests to `url`. `authority` is the issuer's CA, in PEM.
+async fn client_for(url: &Url, authority: Option<&[u8]>) -> Result<Client, ConnectError> {
+    let mut builder = http::client_builder(url.host_str().is_some_and(is_loopback_host));
     if let Some(pem) = authority {
-        builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem).map_err(|error| failed(error.into()))?);
-    } else if url.starts_with("http://") {
+        let certificates = Certificate::from_pem_bundle(pem).map_err(|error| request_failed(url.as_str(), error))?;
+        builder = builder.tls_certs_only(certificates);
+    } else if url.scheme() == "http" {
         builder = builder.tls_certs_only([]);
     }
     // Building a client may load the system's CAs from disk.
-    let client = blocking(move || Ok(builder.build())).await?.map_err(|error| failed(error.into()))?;
-    let response = tokio::time::timeout(REQUEST_TIMEOUT, http::send(build(client))).await;
-    Ok(response.unwrap_or(Err(RequestError::Timeout(REQUEST_TIMEOUT))).map_err(failed)?)
+    let client = blocking(move || Ok(builder.build())).await?;
+    Ok(client.map_err(|error| request_failed(url.as_str(), error))?)
+}
+
+async fn send(url: &Url, request: RequestBuilder) -> Result<HttpResponse, OidcError> {
+    let response = tokio::time::timeout(REQUEST_TIMEOUT, http::send(request)).await;
+    response.unwrap_or(Err(RequestError::Timeout(REQUEST_TIMEOUT))).map_err(|error| request_failed(url.as_str(), error))
+}
+
+fn parse_url(url: &str) -> Result<Url, OidcError> {
+    Url::parse(url).map_err(|cause| OidcError::Url { url: without_query(url), cause })
 }
 
 async fn refresh(config: OidcConfig, tokens: &mut Tokens) -> Result<(), ConnectError> {
@@ -109,12 +116,16 @@ async fn refresh(config: OidcConfig, tokens: &mut Tokens) -> Result<(), ConnectE
     let authority = authority.as_deref();
 
     let issuer = setting(&config, "idp-issuer-url");
-    let discovery_url = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
-    let discovery = send(issuer, authority, |http| http.get(discovery_url)).await?;
+    let mut discovery_url = parse_url(issuer)?;
+    discovery_url.set_path(&format!("{}/.well-known/openid-configuration", discovery_url.path().trim_end_matches('/')));
+    let request = client_for(&discovery_url, authority).await?.get(discovery_url.clone());
+    let discovery = send(&discovery_url, request).await?;
     let metadata: Value = serde_json::from_slice(&discovery.body).unwrap_or_default();
     let Some(endpoint) = metadata["token_endpoint"].as_str() else {
         return Err(OidcError::NoTokenEndpoint { url: without_query(issuer), status: discovery.status }.into());
     };
+    let endpoint = parse_url(endpoint)?;
+    let http = client_for(&endpoint, authority).await?;
     if tokens.refresh.is_empty() {
         setting(&config, "refresh-token").clone_into(&mut tokens.refresh);
     }
@@ -124,14 +135,14 @@ async fn refresh(config: OidcConfig, tokens: &mut Tokens) -> Result<(), ConnectE
     let [user, password] =
         [client, secret].map(|text| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>());
     let mut response =
-        send(endpoint, authority, |http| http.post(endpoint).basic_auth(user, Some(password)).form(&form)).await?;
+        send(&endpoint, http.post(endpoint.clone()).basic_auth(user, Some(password)).form(&form)).await?;
     // Issuers take the client's name in the header or in the form, and kubectl tries both too.
     if !response.status.is_success() {
         form.push(("client_id", client));
         if !secret.is_empty() {
             form.push(("client_secret", secret));
         }
-        response = send(endpoint, authority, |http| http.post(endpoint).form(&form)).await?;
+        response = send(&endpoint, http.post(endpoint.clone()).form(&form)).await?;
     }
     let issued: Value = serde_json::from_slice(&response.body).unwrap_or_default();
     if !response.status.is_success() {

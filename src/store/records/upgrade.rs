@@ -162,7 +162,7 @@ struct LastResultRecord {
 impl From<&RollbackRequest> for RollbackRecord {
     fn from(rollback: &RollbackRequest) -> Self {
         let RollbackRequest { note, from, to, is_urgent, cause } = rollback.clone();
-        Self { note, from: Some(from), to, is_urgent: is_urgent, cause }
+        Self { note, from: Some(from), to, is_urgent, cause }
     }
 }
 

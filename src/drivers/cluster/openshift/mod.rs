@@ -160,10 +160,13 @@ impl Driver for OpenShiftDriver {
             silence_alerts: _,
             capacity_reservation: _,
             drain_stalled_after: _,
-            force_drain_after: _,
-            force_drain_except: _,
+            force_drain_after,
+            force_drain_except,
         } = self;
-        json!({"channel": channel, "image": image, "controlPlaneOnly": control_plane_only})
+        json!({
+            "channel": channel, "image": image, "controlPlaneOnly": control_plane_only,
+            "forceDrain": force_drain_after.is_some(), "forceDrainExcept": force_drain_except,
+        })
     }
 
     fn permissions(&self) -> Vec<Permission> {

@@ -113,8 +113,8 @@ impl Driver for SystemUpgradeDriver {
     }
 
     fn identity(&self) -> Value {
-        let Self { namespace, image, service_account_name: _, concurrency: _, drain: _ } = self;
-        json!({"namespace": namespace, "image": image})
+        let Self { namespace, image, service_account_name: _, concurrency: _, drain } = self;
+        json!({"namespace": namespace, "image": image, "drain": drain})
     }
 
     fn permissions(&self) -> Vec<Permission> {

@@ -177,12 +177,13 @@ impl Driver for ResourceDriver {
             observed,
             pod_label,
             requires: _,
-            on_retry: _,
+            on_retry,
         } = self;
+        let retry_patch = on_retry.as_ref().map(|retry| &retry.patch).filter(|patch| !patch.is_empty());
         json!({
             "apiVersion": api_version, "kind": kind, "namespace": namespace, "name": name, "selector": selector,
             "field": field, "value": value, "running": running, "ready": ready, "done": done, "failed": failed,
-            "observed": observed, "podLabel": pod_label,
+            "observed": observed, "podLabel": pod_label, "onRetryPatch": retry_patch,
         })
     }
 
