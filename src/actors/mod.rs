@@ -12,8 +12,8 @@ mod cluster;
 pub mod leader_state;
 mod metrics;
 mod notifier;
+mod restart;
 mod scheduler;
-mod supervised;
 pub mod supervisor;
 mod upgrader;
 mod validator;
@@ -26,7 +26,7 @@ use tokio::sync::{Semaphore, watch};
 use self::supervisor::StatusReader;
 pub use self::{
     admission::DesiredState,
-    supervised::{ActorRef, SupervisedActor},
+    restart::{ActorRef, SupervisedActor},
 };
 use crate::{
     config::{Loader, settings::Settings},

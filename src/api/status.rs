@@ -275,7 +275,7 @@ impl UpgradeStatus {
             incident: upgrade
                 .incident()
                 .map(|incident| IncidentStatus { since: incident.since, message: incident.cause.clone() }),
-            excused: upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Counted),
+            excused: upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),
             warnings: upgrade.warnings.clone(),
             alerts: if has_ended { upgrade.last_result.as_ref().and_then(|last| last.alerts.clone()) } else { None },

@@ -12,7 +12,7 @@ use crate::{
         error::{ApiError, ErrorKind},
         rbac::Permission,
         read::{Filter, Reader, if_served},
-        resources::custom::{Conditions, custom_resource, parts},
+        resources::custom::{Conditions, custom_resource, nested_objects},
     },
     schema::{
         scalars::or_empty,
@@ -23,7 +23,7 @@ use crate::{
 custom_resource!(TigeraStatus("operator.tigera.io", "v1", "tigerastatuses") { status: TigeraConditions });
 custom_resource!(TigeraInstallation("operator.tigera.io", "v1", "installations", kind = "Installation") {});
 
-parts! {
+nested_objects! {
     TigeraConditions { conditions: Conditions }
 }
 

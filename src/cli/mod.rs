@@ -135,8 +135,8 @@ async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
         CliCommand::Rbac(args) => rbac::rbac(&settings()?, &args).await,
         CliCommand::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
         CliCommand::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,
-        CliCommand::Attend { order } => {
-            crate::exec::shim::attend(&order)?;
+        CliCommand::Shim { request } => {
+            crate::exec::shim::attend(&request)?;
             Ok(Completion::Done)
         }
         CliCommand::Health => read::health(&settings()?).await,

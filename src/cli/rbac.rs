@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::{CliError, CliResult, args::RbacArgs, output};
 use crate::{
     config::{
+        attempt_spec::{AttemptSpec, render_check, render_driver},
         fleet::{Fleet, UpgradeMethod},
-        job::{AttemptSpec, render_check, render_driver},
         settings::Settings,
     },
     domain::{

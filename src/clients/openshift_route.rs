@@ -8,7 +8,7 @@ use crate::k8s::{
     error::ApiError,
     rbac::Permission,
     read::Reader,
-    resources::custom::{custom_resource, parts},
+    resources::custom::{custom_resource, nested_objects},
 };
 
 const MONITORING: &str = "openshift-monitoring";
@@ -18,7 +18,7 @@ pub const ALERTMANAGER: &[&str] = &["alertmanager-main"];
 
 custom_resource!(Route("route.openshift.io", "v1", "routes") { spec: Host, status: RouteStatus });
 
-parts! {
+nested_objects! {
     Host { host: String }
     RouteStatus { ingress: Vec<Host> }
 }

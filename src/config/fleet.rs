@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use super::{file::notifications::Receiver, job::render_driver, path::FleetStamp};
+use super::{attempt_spec::render_driver, file::notifications::Receiver, fleet_files::FleetStamp};
 use crate::{
     checks::CheckSpec,
     config::waiver::Waiver,
@@ -38,7 +38,7 @@ pub struct Fleet {
     pub spec: Arc<FleetSpec>,
     /// The stamp of the files, taken just before they were read.
     pub stamp: FleetStamp,
-    /// See [`super::path::FleetPath::nested_files`].
+    /// See [`super::fleet_files::FleetPath::nested_files`].
     pub nested_files: Vec<PathBuf>,
     pub revision: ConfigRevision,
     /// The summary that an edit is compared with, to find removed guards.

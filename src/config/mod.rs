@@ -2,12 +2,12 @@
 //!
 //! [`Loader`] parses the files into the types of [`mod@file`], and resolves those into a [`fleet::Fleet`].
 
+pub mod attempt_spec;
 pub mod file;
 pub mod fleet;
+pub mod fleet_files;
 mod git;
-pub mod job;
 pub mod load_context;
-pub mod path;
 mod resolve;
 pub mod settings;
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::{
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Loader, fleet::Fleet, load_context::LoadContext, path::FleetPath};
+use super::{Loader, fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext};
 use crate::{
     metrics::daemon::DaemonMetrics,
     schema::{

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     fleet::Fleet,
-    path::{FleetPath, FleetStamp},
+    fleet_files::{FleetPath, FleetStamp},
 };
 use crate::{metrics::daemon::DaemonMetrics, schema::diagnostic::Diagnostics};
 

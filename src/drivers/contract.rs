@@ -14,15 +14,15 @@ use crate::{
         reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
         types::{
+            condition_timers::ConditionTimers,
             names::{AttemptId, RolloutName, RunNumber, StoreId},
             step::{Step, StepProgress},
-            stopwatch::ConditionTimers,
             version::Version,
             wait::{Reason, Wait},
         },
         upgrade::{
             VersionChange,
-            attempt::{Attempt, AttemptStage, EffectResults, OpeningWrite, ProgramLaunch, Progress},
+            attempt::{Attempt, AttemptStage, EffectResults, ProgramLaunch, Progress, StartWrite},
             orphan::OrphanEvidence,
             progress::{PodsByRevision, TargetState},
         },
@@ -107,9 +107,9 @@ pub trait Driver {
     }
 
     /// Whether the driver can roll back, can pause half-way, and upgrades the whole cluster.
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
-    }
+    ///
+    /// There is no default, because fleetup promises a rollback or a pause to users on the strength of this answer.
+    fn capabilities(&self) -> Capabilities;
 
     /// The optional key without which the driver cannot roll back, for the message that refuses `rollback: auto`.
     fn rollback_key(&self) -> Option<&'static str> {
@@ -156,7 +156,7 @@ pub trait Observation {
     }
 
     /// Changes when the work starts over, as after an unrelated edit of a pod template. Progress then counts from zero.
-    fn lap(&self) -> Option<&str> {
+    fn progress_epoch(&self) -> Option<&str> {
         None
     }
 
@@ -271,7 +271,7 @@ impl<'a> AttemptContext<'a> {
             to: &attempt.to,
             saved_plan: &attempt.saved_plan,
             is_rollback: attempt.stage == AttemptStage::RollingBack,
-            has_started: attempt.opening_write == OpeningWrite::Landed,
+            has_started: attempt.start_write == StartWrite::Applied,
             is_repair: attempt.repair,
             is_adopted: attempt.adopted,
             is_watch_only: matches!(attempt.stage, AttemptStage::Overdue | AttemptStage::Recheck),
@@ -307,13 +307,13 @@ pub enum SavedPlanError {
 /// What a driver wants next. The Upgrader puts the guards around it.
 #[derive(Debug)]
 pub enum Action {
-    /// A write before the starting write. Cleanup undoes it if the attempt never starts.
+    /// A write before the start write. Cleanup undoes it if the attempt never starts.
     Prepare(Box<dyn Effect>),
     /// Waits for the `Prepare` writes to take effect.
     AwaitPreparation(Wait),
     /// The write that starts the target's upgrade or rollback.
     Start(Box<dyn Effect>),
-    /// The target's controller has not picked up the starting write. Cleanup withdraws the write if the window closes
+    /// The target's controller has not picked up the start write. Cleanup withdraws the write if the window closes
     /// first.
     AwaitPickup(TargetState),
     /// A later write that starts the upgrade of more of the target, and so waits for the window again.
@@ -329,12 +329,12 @@ pub enum Action {
     AwaitProgram(Wait),
     /// There is nothing to write, and the target is in this state.
     Report(TargetState),
-    /// The target is gone, so there is no telling whether the starting write has landed.
+    /// The target is gone, so there is no telling whether the start write has landed.
     TargetGone(Wait),
 }
 
 impl Action {
-    /// Whether a driver asks for this action only after the starting write has landed.
+    /// Whether a driver asks for this action only after the start write has landed.
     pub fn implies_started(&self) -> bool {
         !matches!(self, Self::Prepare(_) | Self::AwaitPreparation(_) | Self::Start(_) | Self::TargetGone(_))
     }
@@ -371,7 +371,7 @@ impl Action {
     pub(super) fn reverted(manager: Option<String>, value: &str, title: &str) -> Self {
         let who = manager.map_or("someone else".into(), |manager| format!("field manager {manager}"));
         let message =
-            format!("{who} set {value} on {title}; fleetup does not fight over it, so change it at its source");
+            format!("{who} set {value} on {title}; fleetup will not overwrite it, so change it at its source");
         Self::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 

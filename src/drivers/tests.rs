@@ -1,4 +1,6 @@
 //! Shows that the contract is open, with a driver that observes through a program and writes to no cluster.
+//!
+//! The driver is incomplete: a real driver would close its open pull request in `cleanup`.
 
 use std::{fs, path::PathBuf, time::Duration};
 
@@ -9,7 +11,8 @@ use crate::{
     clients::Clients,
     domain::{
         reconcile::target_status::{TargetStatus, VersionPosition},
-        types::wait::Wait,
+        spec::rollout::Capabilities,
+        types::wait::{Reason, Wait},
         upgrade::{
             Upgrade, VersionChange,
             attempt::{AttemptReport, Progress},
@@ -61,6 +64,10 @@ impl Driver for ForgeDriver {
         Duration::from_hours(1)
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: false, pausable: false, whole_cluster: false }
+    }
+
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         let mut is_merged = false;
         if let Some(number) = context.results.and_then(|results| results.get(PULL_REQUEST)) {
@@ -79,7 +86,7 @@ struct ForgeObservation {
 impl Observation for ForgeObservation {
     fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         Ok(TargetStatus::healthy(
-            if self.is_merged { VersionPosition::Arrived } else { VersionPosition::OtherVersion },
+            if self.is_merged { VersionPosition::OnVersion } else { VersionPosition::OtherVersion },
             to,
         ))
     }
@@ -88,7 +95,11 @@ impl Observation for ForgeObservation {
         let action = match context.results.get(PULL_REQUEST) {
             None => Action::start(OpenPullRequest { forge: self.forge.clone(), branch: context.attempt.to_string() }),
             Some(_) if self.is_merged => Action::done(Vec::new()),
-            Some(number) => Action::working(format!("pull request {number} is not merged yet")),
+            // Until the merge, nothing has started, so the window still applies.
+            Some(number) => {
+                let message = format!("pull request {number} is not merged yet");
+                Action::AwaitPickup(TargetState::Working(Wait::new(Reason::InProgress, message)))
+            }
         };
         (action, Progress::default())
     }
@@ -165,7 +176,7 @@ async fn the_result_of_an_effect_outside_kubernetes_comes_back_to_its_driver() {
     let value = effect.send(&Clients { kubernetes: &mut reader }).await.unwrap();
     upgrade.report(AttemptReport::EffectResult { key: effect.result_key().unwrap().into(), value }, at(1));
 
-    let Action::Report(TargetState::Working(wait)) = next_action(&driver, &upgrade, &mut reader).await else {
+    let Action::AwaitPickup(TargetState::Working(wait)) = next_action(&driver, &upgrade, &mut reader).await else {
         panic!("the driver does not wait")
     };
     assert_eq!(wait.message, "pull request 7 is not merged yet");

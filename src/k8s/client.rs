@@ -49,7 +49,7 @@ pub struct Client {
 #[derive(Default)]
 pub(super) struct ServerState {
     pub throttle: Arc<Throttle>,
-    /// For each target, the opening write that failed because an admission webhook was down.
+    /// For each target, the start write that failed because an admission webhook was down.
     blocked_writes: Mutex<HashMap<TargetName, Write>>,
 }
 

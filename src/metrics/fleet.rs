@@ -53,7 +53,7 @@ fn upgrades(state: &State) -> [Family; 8] {
         let reason = upgrade.reason().map(|reason| reason.to_string()).unwrap_or_default();
         phase.set(&[&id[..], &[&upgrade.phase().to_string(), &reason]].concat(), 1);
         // A target that was found on the version has no attempt either, but its incident is not a failed preflight.
-        let has_not_started = upgrade.attempt().is_none() && upgrade.arrived().is_none();
+        let has_not_started = upgrade.attempt().is_none() && upgrade.on_version().is_none();
         invalid.set(&id, has_not_started && upgrade.waits().any(|wait| wait.reason.fails_validation()));
         if let Some(since) = upgrade.incident().map(|incident| incident.since) {
             let excused = if upgrade.has_counted_incident() { "false" } else { "true" };

@@ -1,7 +1,7 @@
 //! Tests whether the API server would let an attempt write: its permissions, and an admission webhook that was down.
 
 use crate::{
-    config::job::AttemptSpec,
+    config::attempt_spec::AttemptSpec,
     domain::types::{names::TargetName, wait::Wait},
     k8s::{
         client::Client,

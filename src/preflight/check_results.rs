@@ -90,8 +90,8 @@ impl CheckPhase {
                 .and_then(|status| status.failure_annotation.as_ref())
                 .is_none_or(|annotation| annotation.version != *hop);
         let when = match &result.status {
-            _ if upgrade.arrived().is_some() || upgrade.rollback().is_some() => When::Soak,
-            Some(status) if status.has_arrived() && !is_found_at_hop => When::After,
+            _ if upgrade.on_version().is_some() || upgrade.rollback().is_some() => When::Soak,
+            Some(status) if status.is_on_version() && !is_found_at_hop => When::After,
             _ => When::Before,
         };
         Some(Self { when, run: upgrade.run, hop: hop.clone() })

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     config::{
+        attempt_spec::render_driver,
         fleet::{Cluster, Rollout},
-        job::render_driver,
     },
     domain::{
         reconcile::preflight_result::PreflightResult,

@@ -14,8 +14,8 @@ use crate::{
     checks::{self, CheckSpec},
     clients::Clients,
     config::{
+        attempt_spec::{AttemptSpec, render_check, render_driver},
         fleet::{Cluster, Rollout, UpgradeMethod},
-        job::{AttemptSpec, render_check, render_driver},
         waiver::Waiver,
     },
     domain::{
@@ -228,7 +228,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             let is_leased = self.result.orphan_evidence.is_some();
             self.result.orphan_evidence = Some(OrphanEvidence { is_leased, ..annotation });
         }
-        if status.has_arrived() {
+        if status.is_on_version() {
             self.refresh_fingerprint().await;
         }
         let mut needs = AttemptNeeds { permissions: observation.permissions(), evictions: Vec::new() };

@@ -173,7 +173,7 @@ pub fn upgrading_with(cluster: &str, edit: impl FnOnce(&mut AttemptPolicy)) -> U
 /// An upgrade whose attempt has ended after this report of success or of a fault.
 pub fn finished(cluster: &str, outcome: AttemptReport) -> Upgrade {
     let mut upgrade = upgrading(cluster);
-    for report in [AttemptReport::WriteLanded, outcome, ended()] {
+    for report in [AttemptReport::WriteApplied, outcome, ended()] {
         upgrade.report(report, at(10));
     }
     upgrade

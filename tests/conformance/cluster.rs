@@ -49,9 +49,9 @@ impl Fixture for K3s {
 }
 
 /// A cluster that manages itself with Cluster API.
-pub struct Managed<const HAS_TOPOLOGY: bool>;
+pub struct ClusterApiFixture<const HAS_TOPOLOGY: bool>;
 
-impl<const HAS_TOPOLOGY: bool> Fixture for Managed<HAS_TOPOLOGY> {
+impl<const HAS_TOPOLOGY: bool> Fixture for ClusterApiFixture<HAS_TOPOLOGY> {
     const FROM: &str = "v1.33.4";
     const TO: &str = "v1.34.3";
     const OPENING_WRITE: (&str, &str) = ("PATCH", if HAS_TOPOLOGY { "/clusters/" } else { "/kubeadmcontrolplanes/" });
@@ -75,7 +75,7 @@ impl<const HAS_TOPOLOGY: bool> Fixture for Managed<HAS_TOPOLOGY> {
 }
 
 /// A cloud provider that takes upgrade requests from a node annotation, and a CLI that writes the annotation.
-pub struct Cloud;
+pub struct CommandFixture;
 
 const CLI: &str = r#"
 echo "$1" >>launches
@@ -115,7 +115,7 @@ impl Reconcile for Provider {
     }
 }
 
-impl Fixture for Cloud {
+impl Fixture for CommandFixture {
     const FROM: &str = "v1.33.4";
     const TO: &str = "v1.34.3";
     const OPENING_WRITE: (&str, &str) = ("POST", "/configmaps");

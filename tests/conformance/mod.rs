@@ -77,18 +77,18 @@ conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet,
 conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Dedicated, Dedicated);
 conformance!(driver_deployment, crate::conformance::rolling::Deployment, RealA, StandIn);
 conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, StandIn);
-conformance!(driver_bookkeeper, crate::conformance::operator::Bookies, Operators, Operators);
+conformance!(driver_bookkeeper, crate::conformance::operator::BookkeeperFixture, Operators, Operators);
 conformance!(driver_embedded_cluster, crate::conformance::operator::Installations, Dedicated, Dedicated);
 conformance!(driver_resource, crate::conformance::operator::HelmRelease, Operators, Operators);
-conformance!(driver_kubeblocks_1, crate::conformance::operator::Database, Operators, Operators);
-conformance!(driver_kubeblocks_0_9, crate::conformance::operator::Database, only on OlderCrds);
-conformance!(driver_kubeblocks_0_7, crate::conformance::operator::Database, only on OldestCrds);
+conformance!(driver_kubeblocks_1, crate::conformance::operator::KubeBlocksFixture, Operators, Operators);
+conformance!(driver_kubeblocks_0_9, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks09AndCapiV1Beta1);
+conformance!(driver_kubeblocks_0_7, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks07AndEarlyEmbeddedCluster);
 conformance!(driver_system_upgrade, crate::conformance::cluster::K3s, Dedicated, Dedicated);
-conformance!(driver_cluster_api, crate::conformance::cluster::Managed<false>, Dedicated, Dedicated);
-conformance!(driver_cluster_api_topology, crate::conformance::cluster::Managed<true>, only on Dedicated);
+conformance!(driver_cluster_api, crate::conformance::cluster::ClusterApiFixture<false>, Dedicated, Dedicated);
+conformance!(driver_cluster_api_topology, crate::conformance::cluster::ClusterApiFixture<true>, only on Dedicated);
 // The permissions of the driver `command` are tested in `drivers::cluster::control_planes`, where the version really
 // changes.
 mod driver_command {
-    conformance!(@on real, crate::conformance::cluster::Cloud, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::conformance::cluster::Cloud, Simulated, Simulated);
+    conformance!(@on real, crate::conformance::cluster::CommandFixture, Dedicated, Dedicated);
+    conformance!(@on simulated, crate::conformance::cluster::CommandFixture, Simulated, Simulated);
 }

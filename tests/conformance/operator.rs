@@ -21,9 +21,9 @@ async fn wait_for_version<F: Fixture>(member: &Member, version: &str) {
 }
 
 /// A BookkeeperCluster with three bookies.
-pub struct Bookies;
+pub struct BookkeeperFixture;
 
-impl Fixture for Bookies {
+impl Fixture for BookkeeperFixture {
     const FROM: &str = "0.13.0";
     const TO: &str = "0.14.0";
     const OPENING_WRITE: (&str, &str) = ("PATCH", "/bookkeeperclusters/cart");
@@ -126,13 +126,15 @@ impl Fixture for HelmRelease {
 }
 
 /// A KubeBlocks Cluster with the components `pg` and `proxy`, in the KubeBlocks version that the member has.
-pub struct Database;
+pub struct KubeBlocksFixture;
 
-impl Database {
+impl KubeBlocksFixture {
     /// The resource kinds of Clusters and of OpsRequests in the member's KubeBlocks version.
     pub fn kinds(member: &Member) -> [&'static ResourceKind; 2] {
         match member.backend {
-            Backend::OldestCrds | Backend::OlderCrds => [crds::OLD_DATABASE, crds::OLD_REQUEST],
+            Backend::KubeBlocks07AndEarlyEmbeddedCluster | Backend::KubeBlocks09AndCapiV1Beta1 => {
+                [crds::OLD_DATABASE, crds::OLD_REQUEST]
+            }
             _ => [kinds::DATABASE, kinds::OPS_REQUEST],
         }
     }
@@ -153,7 +155,7 @@ impl Database {
             {"name": "pg", "componentDef": "postgresql-14", "serviceVersion": version, "replicas": 2},
             {"name": "proxy", "componentDef": "proxy-1", "serviceVersion": "1.0.0", "replicas": 3},
         ]});
-        if member.backend == Backend::OldestCrds {
+        if member.backend == Backend::KubeBlocks07AndEarlyEmbeddedCluster {
             let components = [("pg", 2), ("proxy", 3)]
                 .map(|(name, replicas)| json!({"name": name, "componentDefRef": name, "replicas": replicas}));
             json_patch::merge(
@@ -170,7 +172,7 @@ impl Database {
     }
 }
 
-impl Fixture for Database {
+impl Fixture for KubeBlocksFixture {
     const FROM: &str = "14.7.2";
     const TO: &str = "14.8.0";
     const OPENING_WRITE: (&str, &str) = ("POST", "/opsrequests");
@@ -182,7 +184,7 @@ impl Fixture for Database {
 
     async fn install(member: &Member, version: &str) {
         let versions = [Self::FROM, Self::TO];
-        if member.backend == Backend::OldestCrds {
+        if member.backend == Backend::KubeBlocks07AndEarlyEmbeddedCluster {
             for version in versions {
                 let spec = Self::cluster_version("pg", &[("pg", version), ("proxy", "1")]);
                 Self::publish(member, crds::CLUSTER_VERSION, &format!("pg-{version}"), spec, "Available").await;
@@ -191,7 +193,7 @@ impl Fixture for Database {
             let releases =
                 versions.map(|version| json!({"name": version, "serviceVersion": version, "images": {"pg": format!("pg:{version}")}}));
             let spec = json!({"releases": releases, "compatibilityRules": [{"compDefs": [r"^postgresql-\d+$"], "releases": versions}]});
-            let kind = if member.backend == Backend::OlderCrds {
+            let kind = if member.backend == Backend::KubeBlocks09AndCapiV1Beta1 {
                 crds::OLD_COMPONENT_VERSION
             } else {
                 kinds::COMPONENT_VERSION

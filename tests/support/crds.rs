@@ -60,11 +60,11 @@ pub async fn install_for(backend: Backend, client: &Client) {
             ];
             install(client, &kinds, &["bookkeeper", "kubeblocks/v1.0"]).await;
         }
-        Backend::OldestCrds => {
+        Backend::KubeBlocks07AndEarlyEmbeddedCluster => {
             let kinds = [OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, INSTALLATION];
             install(client, &kinds, &["kubeblocks/v0.7", "embedded-cluster/early"]).await;
         }
-        Backend::OlderCrds => {
+        Backend::KubeBlocks09AndCapiV1Beta1 => {
             install(client, &OLD_CLUSTER_API, &["cluster-api"]).await;
             install(client, &[OLD_DATABASE, OLD_REQUEST, CLUSTER_VERSION, OLD_COMPONENT_VERSION], &["kubeblocks/v0.9"])
                 .await

@@ -37,9 +37,9 @@ pub enum Backend {
     /// Like `StandIn`, with the CRDs of operators. KubeBlocks is 1.x.
     Operators,
     /// Like `StandIn`, with the CRDs of KubeBlocks 0.9 and Cluster API v1beta1.
-    OlderCrds,
+    KubeBlocks09AndCapiV1Beta1,
     /// Like `StandIn`, with the CRDs of KubeBlocks 0.7 and an early Embedded Cluster.
-    OldestCrds,
+    KubeBlocks07AndEarlyEmbeddedCluster,
     /// Like `StandIn`, but for this test alone, and with the CRDs of cluster-wide singletons such as ClusterVersion.
     Dedicated,
     /// The simulator, in the test's own process.

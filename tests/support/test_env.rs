@@ -223,7 +223,7 @@ impl TestEnv {
             let CommandOutput { code, stderr, .. } = self.run(&command.split(' ').collect::<Vec<_>>()).await;
             (code, stderr)
         };
-        let is_busy = |stderr: &str| stderr.contains("moved on meanwhile") || stderr.contains("has to end first");
+        let is_busy = |stderr: &str| stderr.contains("changed phase first") || stderr.contains("has to end first");
         let (code, stderr) = wait_until(try_command, |(_, stderr)| !is_busy(stderr)).await;
         assert_eq!(code, 0, "{command}: {stderr}");
     }

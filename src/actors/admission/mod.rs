@@ -120,7 +120,7 @@ pub struct CheckCompletion;
 
 /// Whether the activity counts as a start, and so needs the fleet file to be in force.
 fn counts_as_start(upgrade: &Upgrade, activity: Activity) -> bool {
-    activity == Activity::Advance || (activity != Activity::Watch && upgrade.is_parked())
+    activity == Activity::Advance || (activity != Activity::Watch && upgrade.has_released_slots())
 }
 
 impl Admission {

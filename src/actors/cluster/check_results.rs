@@ -56,7 +56,7 @@ impl ClusterActor {
             return false;
         }
         let is_on_version =
-            upgrade.arrived().is_some() || preflight.status.as_ref().is_some_and(|status| status.has_arrived());
+            upgrade.on_version().is_some() || preflight.status.as_ref().is_some_and(|status| status.is_on_version());
         is_on_version || upgrade.rollback().is_some() || upgrade.waits_for(Reason::CheckRunning)
     }
 

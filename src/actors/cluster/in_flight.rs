@@ -125,15 +125,16 @@ impl ClusterActor {
         match decision {
             Decision::Proceed => (AttemptDecision::Proceed, Vec::new()),
             Decision::Hold(wait) => (AttemptDecision::Hold(wait), Vec::new()),
-            Decision::Resume => {
-                (AttemptDecision::Proceed, self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Held), ctx))
-            }
+            Decision::Resume => (
+                AttemptDecision::Proceed,
+                self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::AllSlots), ctx),
+            ),
             Decision::Park(wait) => {
-                // A parked attempt no longer keeps the cluster's other targets from starting.
+                // An attempt that has released its slots no longer keeps the cluster's other targets from starting.
                 self.request_probe(Priority::Urgent);
                 (
                     AttemptDecision::Hold(wait),
-                    self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::Parked), ctx),
+                    self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::WaveSlotOnly), ctx),
                 )
             }
             Decision::Abandon(reason) => {

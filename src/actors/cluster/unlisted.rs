@@ -13,7 +13,7 @@ use crate::{
         upgrader::RunAttempt,
     },
     clients::Clients,
-    config::job::AttemptSpec,
+    config::attempt_spec::AttemptSpec,
     domain::{
         types::names::UpgradeId,
         upgrade::{Upgrade, UpgradeEvent},

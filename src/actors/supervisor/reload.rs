@@ -10,7 +10,7 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture}
 use futures::FutureExt;
 
 use super::Supervisor;
-use crate::config::{fleet::Fleet, load_context::LoadContext, path::FleetStamp};
+use crate::config::{fleet::Fleet, fleet_files::FleetStamp, load_context::LoadContext};
 use crate::discovery::hub::HubResult;
 
 /// The clusters of an unreachable hub cannot start upgrades, so that hub is queried again sooner.

@@ -7,7 +7,7 @@ use super::Supervisor;
 use crate::{
     actors::{admission::ApplyCommand, cluster::SteerUpgrade},
     config::watch::POLL_INTERVAL,
-    domain::steering::{Command, CommandPlan, Receipt, Refusal, Verb},
+    domain::steering::{Command, CommandPlan, Receipt, Refusal},
 };
 
 /// How many poll intervals a command waits for an edited fleet file to be loaded and its clusters to be probed.
@@ -23,8 +23,7 @@ impl Handler<Steer> for Supervisor {
     type Result = ResponseActFuture<Self, <Steer as Message>::Result>;
 
     fn handle(&mut self, Steer(command): Steer, _: &mut Context<Self>) -> Self::Result {
-        // After an edit of the fleet file, the user means the new run that the edit begins.
-        let waits_for_reload = matches!(command.verb, Verb::Retry | Verb::Skip) && self.is_reloading();
+        let waits_for_reload = command.verb.waits_for_reload() && self.is_reloading();
         self.steer(command, if waits_for_reload { MAX_RELOAD_POLLS } else { 0 })
     }
 }

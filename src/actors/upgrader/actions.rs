@@ -1,4 +1,4 @@
-//! One iteration of the attempt loop: get the driver's next action, pass the guards, perform the action, and decide
+//! One iteration of the attempt loop: get the driver's next action, pass the gates, perform the action, and decide
 //! whether the attempt has succeeded or failed.
 
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::{
 
 /// How long the status of a disruption budget may lag behind the pods.
 const BUDGET_LAG: Duration = Duration::from_secs(1);
-/// How often the gates are checked while the controller has not picked up the starting write. The cluster is not read.
+/// How often the gates are checked while the controller has not picked up the start write. The cluster is not read.
 const PICKUP_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The activity that Admission has to allow for this action. `None` if the action needs no decision.
@@ -58,14 +58,14 @@ impl AttemptTask<'_> {
             return self.run_cleanup(observation, &context, session).await;
         }
         let (action, progress) = observation.next(&context);
-        self.reporter.note(AttemptReport::Progressed(progress));
+        self.reporter.report_later(AttemptReport::Progressed(progress));
         self.track_progress(observation, &context);
         if attempt.stage == AttemptStage::Overdue {
             return self.follow_overdue(observation, action).await;
         }
-        // The response to the starting write may have been lost, but the observation shows that the write landed.
+        // The response to the start write may have been lost, but the observation shows that the write landed.
         if !context.has_started && action.implies_started() {
-            self.reporter.record(AttemptReport::WriteLanded).await?;
+            self.reporter.report_and_commit(AttemptReport::WriteApplied).await?;
             return Ok(Flow::Proceed);
         }
         if let Some(flow) = self.withdraw_if_blocked(observation, &action, session).await? {
@@ -97,12 +97,12 @@ impl AttemptTask<'_> {
         if matches!(decision, ProgressDecision::Confirm | ProgressDecision::Succeeded)
             && let Some(wait) = self.checks.awaited.take()
         {
-            self.reporter.note(AttemptReport::Waiting(wait));
+            self.reporter.report_later(AttemptReport::Waiting(wait));
             return Ok(Flow::Await(Duration::MAX));
         }
         let report = match decision {
             ProgressDecision::Continue { wait, within: until_due } => {
-                self.reporter.note(AttemptReport::Waiting(wait));
+                self.reporter.report_later(AttemptReport::Waiting(wait));
                 return Ok(Flow::Await(recheck_after.min(until_due)));
             }
             ProgressDecision::Confirm => return Ok(Flow::Reread),
@@ -118,17 +118,17 @@ impl AttemptTask<'_> {
             }
             ProgressDecision::ChangedExternally(wait) => AttemptReport::ChangedExternally(wait),
         };
-        self.reporter.record(report).await?;
+        self.reporter.report_and_commit(report).await?;
         self.reset_clocks();
         Ok(Flow::Proceed)
     }
 
     /// Passes the observation's details on to the progress tracker and to the stored attempt.
     fn track_progress(&mut self, observation: &dyn Observation, context: &AttemptContext<'_>) {
-        self.tracker.track_lap(observation.lap());
+        self.tracker.track_progress_epoch(observation.progress_epoch());
         self.tracker.track_pods(if context.has_started { observation.pods() } else { None });
-        self.reporter.note(AttemptReport::DriverState(observation.driver_state()));
-        self.reporter.note(AttemptReport::StepsProgressed(observation.step_progress(context)));
+        self.reporter.report_later(AttemptReport::DriverState(observation.driver_state()));
+        self.reporter.report_later(AttemptReport::StepsProgressed(observation.step_progress(context)));
         let attempt = &self.reporter.attempt;
         if let Some(step) = attempt.steps.step
             && self.tracked_step != Some(step)

@@ -8,24 +8,24 @@ use tokio::time::{Instant, sleep};
 use super::{
     RunAttempt, UpgraderPeers,
     checks::{self, AttemptChecks},
+    continuity::Continuity,
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
-    resume::Continuity,
     send::MAX_OBSERVATION_AGE,
     task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
     actors::{Services, cluster::AttemptDecision},
     clients::Clients,
-    config::job::AttemptSpec,
+    config::attempt_spec::AttemptSpec,
     domain::{
         admission::Activity,
         types::{
-            stopwatch::ConditionTimers,
+            condition_timers::ConditionTimers,
             wait::{Reason, Wait},
         },
         upgrade::{
-            attempt::{AttemptEnd, AttemptReport, OpeningWrite},
+            attempt::{AttemptEnd, AttemptReport, StartWrite},
             progress::ProgressTracker,
         },
     },
@@ -54,8 +54,8 @@ pub async fn run_attempt(
         Ok(spec) => spec,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
-            reporter.record(AttemptReport::ChangedExternally(wait)).await?;
-            return reporter.record(AttemptReport::Ended(AttemptEnd::default())).await;
+            reporter.report_and_commit(AttemptReport::ChangedExternally(wait)).await?;
+            return reporter.report_and_commit(AttemptReport::Ended(AttemptEnd::default())).await;
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == spec.endpoint);
@@ -98,7 +98,7 @@ impl AttemptTask<'_> {
                 Ok(Some(
                     report @ (AttemptReport::Ended(AttemptEnd { is_moving: true, .. }) | AttemptReport::Withdrawing(_)),
                 )) => {
-                    self.reporter.record(report).await?;
+                    self.reporter.report_and_commit(report).await?;
                     self.reset_clocks();
                 }
                 Ok(Some(report)) => break Some(report),
@@ -112,7 +112,7 @@ impl AttemptTask<'_> {
                 Err(Interruption::Unobservable(wait)) => {
                     let attempt = &self.reporter.attempt;
                     // An attempt that has sent nothing yet gives its slot back.
-                    if attempt.is_starting() && attempt.opening_write == OpeningWrite::Unsent {
+                    if attempt.is_starting() && attempt.start_write == StartWrite::Unsent {
                         break Some(AttemptReport::Withdrawn(wait));
                     }
                     is_observable = false;
@@ -121,7 +121,7 @@ impl AttemptTask<'_> {
                     self.timers.suspend();
                     self.checks.suspend();
                     self.continuity.interrupt(&wait);
-                    self.reporter.note(AttemptReport::Waiting(wait));
+                    self.reporter.report_later(AttemptReport::Waiting(wait));
                     sleep(self.backoff.next(fastrand::f64())).await;
                 }
             }
@@ -133,7 +133,7 @@ impl AttemptTask<'_> {
             self.lease.release(&client).await;
         }
         match last_report {
-            Some(report) => self.reporter.record(report).await,
+            Some(report) => self.reporter.report_and_commit(report).await,
             None => Ok(()),
         }
     }
@@ -158,7 +158,7 @@ impl AttemptTask<'_> {
             // The watches outlive a client whose credentials have to be fetched again.
             let client = self.client().await?;
             session.reader.use_client(client.clone());
-            self.lease.hold(&client).await?;
+            self.lease.acquire_or_renew(&client).await?;
             self.collect_program_exit().await?;
             let observation = self.observe(&mut session).await?;
             if is_first_list {

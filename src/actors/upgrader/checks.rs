@@ -19,7 +19,7 @@ use crate::{
     },
     domain::{
         types::{
-            stopwatch::ConditionTimers,
+            condition_timers::ConditionTimers,
             wait::{Reason, Wait},
         },
         upgrade::{
@@ -171,7 +171,7 @@ impl AttemptTask<'_> {
     /// Waits for the next result, with the clocks stopped.
     fn await_result(&mut self, wait: Wait) -> Flow {
         self.tracker.suspend();
-        self.reporter.note(AttemptReport::Waiting(wait));
+        self.reporter.report_later(AttemptReport::Waiting(wait));
         Flow::Await(Duration::MAX)
     }
 
@@ -186,7 +186,7 @@ impl AttemptTask<'_> {
         Ok(problems.awaited.map(|wait| ActionOutcome::Instead(self.await_result(wait))))
     }
 
-    /// The `before` checks, for a starting write that follows preparations. Any problem withdraws the attempt.
+    /// The `before` checks, for a start write that follows preparations. Any problem withdraws the attempt.
     pub async fn check_before_start(&mut self, session: &WatchSession) -> Result<Option<Flow>, Interruption> {
         if self.reporter.attempt.repair {
             return Ok(None);
@@ -252,7 +252,9 @@ impl AttemptTask<'_> {
             return Ok(ActionOutcome::Instead(Flow::Reread));
         }
         let message = format!("no progress for {}: {}", humantime::format_duration(deadline), wait.message);
-        self.reporter.record(AttemptReport::Fault(Wait::new(Reason::ProgressDeadlineExceeded, message))).await?;
+        self.reporter
+            .report_and_commit(AttemptReport::Fault(Wait::new(Reason::ProgressDeadlineExceeded, message)))
+            .await?;
         self.reset_clocks();
         Ok(ActionOutcome::Instead(Flow::Proceed))
     }

@@ -78,7 +78,7 @@ impl AttemptTask<'_> {
         };
         let decision = self.tracker.observe(state, Progress::default(), true, self.began_at.elapsed());
         let ProgressDecision::Continue { wait, within: until_due } = decision else { return Ok(None) };
-        self.reporter.note(AttemptReport::Waiting(wait));
+        self.reporter.report_later(AttemptReport::Waiting(wait));
         Ok(Some(if recheck_after.is_zero() { Flow::Proceed } else { Flow::Await(recheck_after.min(until_due)) }))
     }
 
@@ -113,10 +113,10 @@ impl AttemptTask<'_> {
         action: Action,
     ) -> Result<Flow, Interruption> {
         if !self.target_status(observation).is_some_and(|status| status.is_moving()) {
-            self.reporter.record(AttemptReport::Succeeded).await?;
+            self.reporter.report_and_commit(AttemptReport::Succeeded).await?;
             return Ok(Flow::Proceed);
         }
-        self.reporter.note(AttemptReport::StillMoving(match action {
+        self.reporter.report_later(AttemptReport::StillMoving(match action {
             Action::Report(TargetState::Working(wait)) => wait,
             _ => Wait::new(Reason::InProgress, "the target is still being upgraded"),
         }));

@@ -2,7 +2,7 @@
 
 use super::task::AttemptTask;
 use crate::{
-    domain::upgrade::attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage, OpeningWrite},
+    domain::upgrade::attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage, StartWrite},
     k8s::{
         client::Client,
         events::{Milestone, publish},
@@ -27,7 +27,7 @@ impl AttemptTask<'_> {
 fn milestones_reached(attempt: &Attempt) -> Vec<(Milestone, String)> {
     let Attempt { from, to, stage, fault, .. } = attempt;
     let fault = fault.as_ref().map(ToString::to_string).unwrap_or_default();
-    let has_started = attempt.opening_write == OpeningWrite::Landed;
+    let has_started = attempt.start_write == StartWrite::Applied;
     let back_to = if attempt.kind == AttemptKind::Upgrade { from } else { to };
     let failed = (Milestone::UpgradeFailed, format!("The upgrade from {from} to {to} failed. {fault}"));
     let rolling_back = (Milestone::RollbackStarted, format!("Rolling back to {back_to}"));

@@ -22,7 +22,7 @@ use crate::{
 const PROGRAM_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 impl AttemptTask<'_> {
-    /// Launches the program behind the same guards as an effect. The launch is stored first, so it never happens twice.
+    /// Launches the program behind the same gates as an effect. The launch is stored first, so it never happens twice.
     pub async fn launch(
         &mut self,
         program: Program,
@@ -48,15 +48,15 @@ impl AttemptTask<'_> {
             .await
             .map_err(|error| Interruption::Unobservable(Wait::new(Reason::Unreachable, error.to_string())))?;
         let description = one_line(&format!("run {}", program.argv.join(" ")));
-        self.reporter.record(AttemptReport::WriteIntended(description)).await?;
-        self.hold_lease(&client).await?;
+        self.reporter.report_and_commit(AttemptReport::WriteIntended(description)).await?;
+        self.ensure_lease(&client).await?;
         if let Some(flow) = self.gate(if is_rollback { Activity::Write } else { Activity::Advance }).await? {
             return Ok(ActionOutcome::Instead(flow));
         }
         if !self.lease.is_safe_to_write() {
             return Ok(ActionOutcome::Instead(Flow::Reread));
         }
-        self.reporter.record(AttemptReport::Launched).await?;
+        self.reporter.report_and_commit(AttemptReport::Launched).await?;
         self.ensure_leader()?;
         self.program = Some(program.launch(self.files(), self.tag(), kubeconfig.to_string()));
         Ok(ActionOutcome::Instead(Flow::Proceed))
@@ -65,7 +65,7 @@ impl AttemptTask<'_> {
     /// Waits for a running program. The program has its own timeout, so the progress deadline is suspended.
     pub fn await_program(&mut self, wait: Wait) -> ActionOutcome {
         self.tracker.suspend();
-        self.reporter.note(AttemptReport::Waiting(wait));
+        self.reporter.report_later(AttemptReport::Waiting(wait));
         ActionOutcome::Instead(Flow::Await(PROGRAM_POLL_INTERVAL))
     }
 
@@ -127,7 +127,7 @@ impl AttemptTask<'_> {
         };
         if let Some(exit) = exit {
             self.program = None;
-            self.reporter.record(AttemptReport::Exited(exit)).await?;
+            self.reporter.report_and_commit(AttemptReport::Exited(exit)).await?;
             self.files().remove();
         }
         Ok(())

@@ -1,8 +1,9 @@
 //! Holds an attempt's Lease, and renews it in a separate task, however long a read or a write takes.
 //!
 //! After a failed renewal, no write is sent: [`LeaseHolder::is_safe_to_write`] turns false, and the next
-//! [`LeaseHolder::hold`] returns [`Interruption::Unobservable`]. The attempt loop then stops the clocks, and tries for
-//! the Lease again with backoff. The attempt does not fail.
+//! [`LeaseHolder::acquire_or_renew`] returns [`Interruption::Unobservable`]. The attempt loop then stops the clocks,
+//! and tries for the Lease again with backoff. The attempt does not fail. An attempt that has sent nothing yet is
+//! withdrawn instead, and gives its slot back.
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
@@ -39,7 +40,7 @@ struct LeaseState {
     client: Cell<Option<Client>>,
     /// When the last renewal was sent. `None` if that renewal failed.
     renewed_at: Cell<Option<Instant>>,
-    /// Why the renewal task failed. The attempt takes this at its next `hold`.
+    /// Why the renewal task failed. The attempt takes this at its next `acquire_or_renew`.
     failure: Cell<Option<Wait>>,
 }
 
@@ -78,8 +79,9 @@ impl LeaseHolder {
         Self { shared: Rc::new(shared), task: None }
     }
 
-    /// Acquires the Lease, or waits for a renewal that is due. Success shows that the cluster has answered recently.
-    pub async fn hold(&mut self, client: &Client) -> Result<(), Interruption> {
+    /// Acquires the Lease, or renews it if a renewal is due, and starts the renewal task. If that task has failed since
+    /// the last call, returns its failure instead. Success shows that the cluster has answered recently.
+    pub async fn acquire_or_renew(&mut self, client: &Client) -> Result<(), Interruption> {
         self.shared.client.set(Some(client.clone()));
         let mut lease = self.shared.lease.lock().await;
         if let Some(failure) = self.shared.failure.take() {

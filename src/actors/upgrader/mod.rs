@@ -1,19 +1,19 @@
 //! The Upgrader actor runs one cluster's attempts to their end, whichever driver they use.
 //!
 //! Each attempt is one task. `attempt_loop` observes the target, and `actions` asks the driver for the next action.
-//! `guards` and `checks` may hold the action back, and otherwise `send` or `launch` performs it. `reporter` sends the
+//! `gates` and `checks` may hold the action back, and otherwise `send` or `launch` performs it. `reporter` sends the
 //! progress to the cluster's actor to be stored, and `lease` keeps the target's Lease.
 
 mod actions;
 mod attempt_loop;
 mod checks;
 mod cleanup;
+mod continuity;
 mod events;
-mod guards;
+mod gates;
 mod launch;
 mod lease;
 mod reporter;
-mod resume;
 mod send;
 mod task;
 

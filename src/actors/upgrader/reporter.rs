@@ -72,7 +72,7 @@ impl Reporter {
         self.upgrade.report(report, Timestamp::now());
         if let Some(attempt) = self.upgrade.attempt() {
             // Admission's decision depends on how far the attempt has come.
-            if attempt.stage != self.attempt.stage || attempt.opening_write != self.attempt.opening_write {
+            if attempt.stage != self.attempt.stage || attempt.start_write != self.attempt.start_write {
                 self.subscription = None;
             }
             self.attempt = Arc::new(attempt.clone());
@@ -80,7 +80,7 @@ impl Reporter {
     }
 
     /// Sends a report that no write depends on, without waiting for it to be stored.
-    pub fn note(&mut self, report: AttemptReport) {
+    pub fn report_later(&mut self, report: AttemptReport) {
         let is_known = match &report {
             AttemptReport::Progressed(progress) => self.attempt.progress == *progress,
             AttemptReport::DriverState(state) => self.upgrade.driver_state == *state,
@@ -113,7 +113,7 @@ impl Reporter {
         self.unsent.is_some()
     }
 
-    /// Sends the routine wait that [`Self::note`] has held back.
+    /// Sends the routine wait that [`Self::report_later`] has held back.
     pub fn flush(&mut self) {
         if let Some(wait) = self.unsent.take() {
             self.cluster.do_send(RecordReport(self.attempt.id.clone(), AttemptReport::Waiting(wait)));
@@ -121,8 +121,8 @@ impl Reporter {
     }
 
     /// Sends a report, and returns once this report and every earlier report are stored.
-    pub async fn record(&mut self, report: AttemptReport) -> Result<(), AttemptStopped> {
-        if !matches!(report, AttemptReport::WriteIntended(_) | AttemptReport::WriteLanded) {
+    pub async fn report_and_commit(&mut self, report: AttemptReport) -> Result<(), AttemptStopped> {
+        if !matches!(report, AttemptReport::WriteIntended(_) | AttemptReport::WriteApplied) {
             self.flush();
         }
         let is_stored = self.cluster.send(RecordReport(self.attempt.id.clone(), report.clone())).await?;

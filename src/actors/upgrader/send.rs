@@ -1,4 +1,4 @@
-//! Sends one effect: stores the intent, checks the guards once more, sends, and handles the response.
+//! Sends one effect: stores the intent, checks the gates once more, sends, and handles the response.
 
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ pub enum ActionOutcome {
 }
 
 impl AttemptTask<'_> {
-    /// Sends an effect, unless it was just sent or a guard holds it back.
+    /// Sends an effect, unless it was just sent or a gate holds it back.
     pub async fn send(
         &mut self,
         effect: Box<dyn Effect>,
@@ -69,11 +69,11 @@ impl AttemptTask<'_> {
             });
         }
         if purpose == EffectPurpose::Prepare {
-            self.reporter.note(AttemptReport::Preparing);
+            self.reporter.report_later(AttemptReport::Preparing);
         }
-        self.reporter.record(AttemptReport::WriteIntended(effect.description().to_owned())).await?;
+        self.reporter.report_and_commit(AttemptReport::WriteIntended(effect.description().to_owned())).await?;
         fail::fail_point!("upgrader");
-        if let Some(flow) = self.recheck_guards(purpose, session).await? {
+        if let Some(flow) = self.recheck_gates(purpose, session).await? {
             return Ok(ActionOutcome::Instead(flow));
         }
 
@@ -115,12 +115,12 @@ impl AttemptTask<'_> {
 
     /// Storing the intent took time, so the Lease, the gates, the observation's age and the leadership are checked
     /// again. Returns what to do instead of sending.
-    async fn recheck_guards(
+    async fn recheck_gates(
         &mut self,
         purpose: EffectPurpose,
         session: &WatchSession,
     ) -> Result<Option<Flow>, Interruption> {
-        self.hold_lease(session.reader.client()).await?;
+        self.ensure_lease(session.reader.client()).await?;
         let activity = if purpose == EffectPurpose::Advance { Activity::Advance } else { Activity::Write };
         if let Some(flow) = self.gate(activity).await? {
             return Ok(Some(flow));
@@ -142,10 +142,12 @@ impl AttemptTask<'_> {
     ) -> Result<(), AttemptStopped> {
         // The result comes first, so that an attempt that is stored as started also has the result.
         if let Some(key) = effect.result_key() {
-            self.reporter.record(AttemptReport::EffectResult { key: key.to_owned(), value: value.clone() }).await?;
+            self.reporter
+                .report_and_commit(AttemptReport::EffectResult { key: key.to_owned(), value: value.clone() })
+                .await?;
         }
         if purpose == EffectPurpose::Start {
-            self.reporter.record(AttemptReport::WriteLanded).await?;
+            self.reporter.report_and_commit(AttemptReport::WriteApplied).await?;
         }
         Ok(())
     }

@@ -6,16 +6,16 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     checks::AttemptChecks,
+    continuity::Continuity,
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
-    resume::Continuity,
 };
 use crate::{
     checks::runner::WatchScope,
-    config::job::AttemptSpec,
+    config::attempt_spec::AttemptSpec,
     domain::{
         admission::Activity,
-        types::{names::StoreId, step::Step, stopwatch::ConditionTimers, wait::Wait},
+        types::{condition_timers::ConditionTimers, names::StoreId, step::Step, wait::Wait},
         upgrade::{
             attempt::{AttemptReport, ProgramExit},
             progress::{ProgressTracker, TargetState},
@@ -46,7 +46,7 @@ pub struct AttemptTask<'a> {
     pub tracked_step: Option<Step>,
     /// When this task began. `tracker` and `timers` count from here.
     pub began_at: Instant,
-    /// Whether preflight is recent enough for the starting write to rely on it.
+    /// Whether preflight is recent enough for the start write to rely on it.
     pub is_preflight_recent: bool,
     pub checks: AttemptChecks,
     pub continuity: Continuity,
@@ -161,11 +161,11 @@ impl AttemptTask<'_> {
     }
 
     /// Holds the Lease for a write. This waits for no renewal while the last renewal is recent enough.
-    pub async fn hold_lease(&mut self, client: &Client) -> Result<(), Interruption> {
-        if self.lease.is_safe_to_write() { Ok(()) } else { self.lease.hold(client).await }
+    pub async fn ensure_lease(&mut self, client: &Client) -> Result<(), Interruption> {
+        if self.lease.is_safe_to_write() { Ok(()) } else { self.lease.acquire_or_renew(client).await }
     }
 
-    /// The last guard before a write. The loss of leadership takes a moment to reach every actor.
+    /// The last gate before a write. The loss of leadership takes a moment to reach every actor.
     pub fn ensure_leader(&self) -> Result<(), AttemptStopped> {
         if self.writer.is_leader() { Ok(()) } else { Err(AttemptStopped) }
     }

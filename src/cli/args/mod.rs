@@ -1,7 +1,6 @@
 //! The command line's subcommands and flags. The doc comments on variants and fields are the `--help` texts.
 //!
-//! To add a steering verb: add the `Verb` and its rules in `domain/steering/mod.rs`, a subcommand here, and an arm in
-//! `dispatch` in `cli/mod.rs`. The route in `http/routes/steer.rs` accepts every `Verb`.
+//! To add a steering verb, follow the list in `src/domain/steering/mod.rs`.
 
 mod settings;
 mod steer;
@@ -144,8 +143,11 @@ pub enum CliCommand {
     )]
     State(StateCommand),
     /// Internal: the shim through which the daemon runs a `command` driver's program
-    #[command(hide = true)]
-    Attend { order: String },
+    #[command(name = "attend", hide = true)]
+    Shim {
+        #[arg(value_name = "ORDER")]
+        request: String,
+    },
     /// Exit with 0 if the daemon is ready; meant for a container's health check
     #[command(after_help = "Example:\n  fleetup health --listen 0.0.0.0:9480")]
     Health,

@@ -128,7 +128,7 @@ impl DemoScenario {
             lines.push(format!("On {name} the new version crashes, and is rolled back."));
         }
         if let Some(name) = self.cluster_with(ExpectedResult::Unreachable) {
-            lines.push(format!("{name} is unreachable, and is left behind to catch up later."));
+            lines.push(format!("{name} is unreachable, so it is deferred, and will be upgraded later."));
         }
         if let Some(name) = self.dns_clusters().next() {
             lines.push(format!(

@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     config::{
+        attempt_spec::render_driver,
         file::rollout::{Override, RolloutEntry},
         fleet::{Cluster, UpgradeMethod},
-        job::render_driver,
     },
     domain::{
         spec::rollout::{Capabilities, RolloutSpec},

@@ -28,9 +28,9 @@ use self::{
 use super::{
     file::FleetFile,
     fleet::{Cluster, Fleet, Rollout},
+    fleet_files::FleetPath,
     git,
     load_context::LoadContext,
-    path::FleetPath,
 };
 use crate::{
     domain::{

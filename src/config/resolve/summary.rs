@@ -1,4 +1,4 @@
-//! Builds the fleet's summary. The rollout_summaries before and after an edit are compared to find removed guards.
+//! Builds the fleet's summary. The summaries before and after an edit are compared to find removed guards.
 //!
 //! The summary is stored, so a change to its keys or texts would look like an edit of the fleet file.
 

@@ -5,8 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use super::diagnostics::{DiagnosticCollector, FieldPath};
 use crate::{
     config::{
+        attempt_spec::{render_check, render_driver},
         fleet::{Cluster, Rollout},
-        job::{render_check, render_driver},
     },
     domain::{
         spec::rollout::{Member, RolloutSpec},

@@ -6,7 +6,7 @@ mod truncated_files;
 
 use std::path::Path;
 
-use super::{Loader, fleet::Fleet, load_context::LoadContext, path::FleetPath};
+use super::{Loader, fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext};
 use crate::schema::diagnostic::Diagnostics;
 
 const KUBECONFIG: &str = r#"

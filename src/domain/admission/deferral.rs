@@ -33,7 +33,7 @@ impl WaveIndex {
 
     /// Whether admission has deferred a member whose cluster has not stored the deferral yet.
     fn has_unconfirmed_deferral(&self) -> bool {
-        self.deferred.len() > self.left_behind.len() + self.out_of_soak.len()
+        self.deferred.len() > self.to_catch_up.len() + self.out_of_soak.len()
     }
 }
 

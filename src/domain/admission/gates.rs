@@ -12,7 +12,7 @@ use crate::domain::{
     },
     upgrade::{
         Upgrade,
-        orphan::{OrphanState, StoreTrust},
+        orphan::{OrphanPause, OrphanState},
     },
 };
 
@@ -177,7 +177,7 @@ impl AdmissionState {
     /// The gates of an upgrade that finishes another store's work, and `None` for any other upgrade. That work has been
     /// admitted once already, so only a person's command holds it.
     fn orphan_holds(&self, upgrade: &Upgrade) -> Option<Vec<Wait>> {
-        if upgrade.orphan != Some(OrphanState::Finishing) || !matches!(self.state.trust, StoreTrust::Withheld(_)) {
+        if upgrade.orphan != Some(OrphanState::Finishing) || !matches!(self.state.trust, OrphanPause::Paused(_)) {
             return None;
         }
         let run = self.state.runs.get(&upgrade.id.rollout)?;

@@ -101,7 +101,7 @@ impl RunIndex {
             || wave_index.passed_hop_count != state.hops.passed.len()
             || wave_index.hop_gates != gates;
         if has_changed && !via.is_empty() {
-            wake.to_reconcile.extend(self.cluster_names(wave_index.unfinished.iter().chain(&wave_index.left_behind)));
+            wake.to_reconcile.extend(self.cluster_names(wave_index.unfinished.iter().chain(&wave_index.to_catch_up)));
         }
 
         let wave_index = &mut self.waves[wave];
@@ -132,6 +132,9 @@ impl RunIndex {
 
 /// The first wave may enter any hop. A later wave needs a wave that has soaked there, or `approve --without-canary`.
 fn may_enter_hop(wave: usize, states: &[WaveState], version: &Version) -> bool {
-    let has_tried = |state: &WaveState| state.hops.passed.contains(version) || state.hops.waived.contains(version);
-    wave == 0 || states[..wave].iter().any(|earlier| earlier.waived) || states[..=wave].iter().any(has_tried)
+    let has_tried =
+        |state: &WaveState| state.hops.passed.contains(version) || state.hops.approved_without_canary.contains(version);
+    wave == 0
+        || states[..wave].iter().any(|earlier| earlier.approved_without_canary)
+        || states[..=wave].iter().any(has_tried)
 }

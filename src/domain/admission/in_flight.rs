@@ -31,7 +31,7 @@ pub enum Activity {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     Proceed,
-    /// A parked attempt has its slots again, and may proceed.
+    /// An attempt that had released its slots has them again, and may proceed.
     Resume,
     /// The attempt has to wait.
     Hold(Wait),
@@ -60,8 +60,10 @@ impl AdmissionState {
         }
 
         let is_pausable = attempt.policy.capabilities.pausable;
-        let can_park =
-            is_pausable && !upgrade.is_parked() && attempt.stage == AttemptStage::Forward && !attempt.is_starting();
+        let can_park = is_pausable
+            && !upgrade.has_released_slots()
+            && attempt.stage == AttemptStage::Forward
+            && !attempt.is_starting();
         if let Some(pause) = self.pause_for(upgrade) {
             // A target that goes on by itself keeps its slots, and is watched until its attempt ends.
             if !is_pausable && activity == Activity::Watch && !attempt.is_starting() {
@@ -71,8 +73,10 @@ impl AdmissionState {
         }
         match activity {
             Activity::Watch => Decision::Proceed,
-            _ if upgrade.is_parked() && !is_member => Decision::Abandon(Wait::removed()),
-            _ if upgrade.is_parked() => self.resume_gate(upgrade, now).map_or(Decision::Resume, Decision::Hold),
+            _ if upgrade.has_released_slots() && !is_member => Decision::Abandon(Wait::removed()),
+            _ if upgrade.has_released_slots() => {
+                self.resume_gate(upgrade, now).map_or(Decision::Resume, Decision::Hold)
+            }
             Activity::Advance => self.advance_gate(upgrade, now).map_or(Decision::Proceed, Decision::Hold),
             Activity::Continue { after_long_gap } if can_park => {
                 let waits = self.schedule_waits(upgrade, now).unwrap_or_default();
@@ -122,7 +126,7 @@ impl AdmissionState {
         if let Some(reason) = self.reason_to_stop_between_pods(upgrade, activity) {
             return Some(reason);
         }
-        if upgrade.is_parked() { run_ended } else { None }
+        if upgrade.has_released_slots() { run_ended } else { None }
     }
 
     /// Set if the upgrade's run has been superseded, aborted or rolled back, or if its rollout has been renamed.
@@ -150,9 +154,10 @@ impl AdmissionState {
         }
         let run = self.state.runs.get(&upgrade.id.rollout)?;
         // A pod that has been replaced is still watched until it succeeds or fails, unless it is about to roll back.
-        let is_between_pods = activity != Activity::Watch || active.is_parked();
+        let is_between_pods = activity != Activity::Watch || active.has_released_slots();
         if run.number != upgrade.run {
-            let has_to_stop = is_between_pods && (attempt.kind != AttemptKind::ManualRollback || active.is_parked());
+            let has_to_stop =
+                is_between_pods && (attempt.kind != AttemptKind::ManualRollback || active.has_released_slots());
             return has_to_stop.then(|| Wait::superseded(run.number, &run.version));
         }
         let direction = run.direction();
@@ -190,7 +195,8 @@ impl AdmissionState {
         self.state.runs[&id.rollout].direction().stop_reason_for(upgrade).or(gates.into_iter().next())
     }
 
-    /// Why a parked attempt may not resume. Resuming sets the target moving again, so it has the gates of a start.
+    /// Why an attempt that has released its slots may not resume.
+    /// Resuming sets the target moving again, so it has the gates of a start.
     fn resume_gate(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Wait> {
         let holds = self.holds(&upgrade.id, upgrade.run, upgrade.operation()).unwrap_or_default();
         holds.into_iter().next().or_else(|| self.advance_gate(upgrade, now)).or_else(|| self.slot_gate(upgrade))

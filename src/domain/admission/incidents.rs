@@ -58,7 +58,7 @@ impl RunIndex {
         if unhealthy.len() <= failures_left {
             return None;
         }
-        Some(self.incident_wait(state, &unhealthy, "what maxFailures has left"))
+        Some(self.incident_wait(state, &unhealthy, &format!("the {failures_left} that maxFailures still allows")))
     }
 
     fn is_on_probation(&self, wave: usize, state: &WaveState, position: usize) -> bool {
@@ -71,8 +71,9 @@ impl RunIndex {
 
     fn incident_wait(&self, state: &WaveState, positions: &[&usize], limit: &str) -> Wait {
         let clusters = short_list(self.cluster_names(positions.iter().copied()));
+        let count = positions.len();
         let message = format!(
-            "nothing more starts while upgraded targets of wave {} are unhealthy, beyond {limit}: {clusters}; see `fleetup why CLUSTER`, or excuse a target with `fleetup skip`",
+            "nothing more starts while upgraded targets of wave {} are unhealthy ({count}, which is more than {limit}): {clusters}; see `fleetup why CLUSTER`, or excuse a target with `fleetup skip`",
             state.name
         );
         Wait::new(Reason::UpgradedUnhealthy, message)
@@ -80,8 +81,8 @@ impl RunIndex {
 }
 
 impl AdmissionState {
-    pub fn is_held_by_incidents(&self, rollout: &RolloutName) -> bool {
-        self.run_index(rollout).is_some_and(|index| index.incident_hold.is_some())
+    pub fn is_blocked_by_incidents(&self, rollout: &RolloutName) -> bool {
+        self.run_index(rollout).is_some_and(|index| index.incident_block.is_some())
     }
 
     /// Whether an incident can still fail this upgrade.
@@ -90,7 +91,7 @@ impl AdmissionState {
         let Some(&position) = index.positions.get(&upgrade.id) else { return false };
         let wave = index.wave_of(position);
         let Some(state) = self.state.runs[&upgrade.id.rollout].waves.get(wave) else { return false };
-        upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Excused)
+        upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Excused)
             && index.is_on_probation(wave, state, position)
     }
 }

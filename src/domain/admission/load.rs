@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::{
     AdmissionState, INITIAL_SYNC_TIMEOUT,
+    apply_changes::SoakStart,
     conflicts::TargetWriters,
-    record::SoakStart,
     run_index::RunIndex,
     slots::{SlotPool, Slots},
 };

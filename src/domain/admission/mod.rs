@@ -11,11 +11,11 @@
 //! | When does a wave open and pass? | `waves`, and `hops` for a rollout with `via` |
 //! | Why has a soak paused or restarted? | `soak` |
 //! | When does a wave go on without a cluster? | `deferral` |
-//! | Why is a run held, halted or complete? | `run_status`, `incidents`, `after`, `conflicts` |
+//! | Why is a run held, halted or complete? | `run_status`, `incidents`, `rollout_order`, `conflicts` |
 //! | What does an edit of the fleet file do? | `load`, `removed_guards`, `renames` |
-//! | How do stored upgrades get here? | `record`, `run_index` |
+//! | How do stored upgrades get here? | `apply_changes`, `run_index` |
 
-mod after;
+mod apply_changes;
 mod conflicts;
 mod deferral;
 mod gates;
@@ -24,9 +24,9 @@ mod in_flight;
 mod incidents;
 mod load;
 mod queue;
-mod record;
 mod removed_guards;
 mod renames;
+mod rollout_order;
 mod run_index;
 mod run_status;
 mod slots;
@@ -44,7 +44,8 @@ use std::{
 use jiff::Timestamp;
 
 use self::{
-    after::has_passed_all_waves, conflicts::TargetWriters, run_index::RunIndex, slots::Slots, waves::ReviewContext,
+    conflicts::TargetWriters, rollout_order::has_passed_all_waves, run_index::RunIndex, slots::Slots,
+    waves::ReviewContext,
 };
 pub use self::{
     gates::{GateQuery, GateStatus},
@@ -168,7 +169,7 @@ impl AdmissionState {
         let spec = &self.indexes[rollout].spec;
         let is_discovering = spec.pending_discovery.as_ref().is_some_and(|wait| wait.reason == Reason::InProgress);
         let context = ReviewContext {
-            fleet_hold: self.state.fleet_hold(),
+            fleet_pause: self.state.fleet_pause(),
             earlier_rollout: self.wait_for_rollouts(&spec.after),
             is_awaited: self.is_awaited(&spec.name),
             may_lack_members: (self.has_new_matches && spec.has_target_selector) || is_discovering,
@@ -178,7 +179,7 @@ impl AdmissionState {
         let progress = |run: &Run, index: &RunIndex| {
             // A wave that passes ends its probation, and its incidents then count by another rule.
             let passed_waves = run.waves.iter().filter(|wave| wave.passed).count();
-            (has_passed_all_waves(run), passed_waves, index.incident_hold.is_some())
+            (has_passed_all_waves(run), passed_waves, index.incident_block.is_some())
         };
         let before = progress(run, index);
         index.review(run, context, now, &mut self.wake);

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     AdmissionState,
-    record::SoakStart,
+    apply_changes::SoakStart,
     run_index::{MemberSet, RunIndex},
     slots::{SlotPool, Slots},
 };

@@ -50,7 +50,7 @@ pub struct RunIndex {
     /// See [`super::waves::ReviewContext::may_lack_members`].
     pub may_lack_members: bool,
     /// Set while incidents of upgraded targets hold the run.
-    pub incident_hold: Option<Wait>,
+    pub incident_block: Option<Wait>,
 }
 
 /// The members of one wave by their state, and the wave's gates as of the last review.
@@ -67,7 +67,7 @@ pub struct WaveIndex {
     pub failed: BTreeSet<UpgradeId>,
     /// The members with a problem that may yet clear: the cluster reports a failure during the attempt, or the target
     /// waits for another attempt and is unhealthy on the version.
-    pub troubled: MemberSet,
+    pub failing_or_unhealthy: MemberSet,
     pub incidents: WaveIncidents,
 
     /// Since when each stuck member has been unreachable, or unhealthy before its start.
@@ -75,7 +75,7 @@ pub struct WaveIndex {
     /// The members that count against `maxDeferred`, whether or not their clusters have stored the deferral yet.
     pub deferred: MemberSet,
     /// The members of `deferred` that are not upgraded, and whose phase is `Deferred`.
-    pub left_behind: MemberSet,
+    pub to_catch_up: MemberSet,
     /// The members of `deferred` that are upgraded, and that the soak goes on without.
     pub out_of_soak: MemberSet,
 
@@ -111,9 +111,9 @@ struct MemberUpdate<'a> {
     position: usize,
     /// The upgrade is listed, and was seen in this run with the driver's current identity. A member whose upgrade is
     /// not up to date counts as not probed.
-    is_up_to_date: bool,
+    is_record_current: bool,
     has_ended: bool,
-    is_left_behind: bool,
+    must_catch_up: bool,
     /// Set if the upgrade is up to date, and its target has reached a hop or the final version.
     soak_role: Option<SoakRole>,
 }
@@ -136,7 +136,7 @@ impl RunIndex {
             unprobed: (0..members.len()).collect(),
             rollback_failed: BTreeSet::new(),
             may_lack_members: false,
-            incident_hold: None,
+            incident_block: None,
             spec,
             run,
             members,
@@ -194,17 +194,21 @@ impl RunIndex {
         // A result that was seen with another driver identity may be about another target, so it has to be seen again.
         let is_outdated = (upgrade.is_on_final_version() || upgrade.omission() == Some(Omission::NoMatch))
             && !self.spec.has_identity(&upgrade.settings_hash);
-        let is_up_to_date = is_current_run && upgrade.listed && !is_outdated;
+        let is_record_current = is_current_run && upgrade.listed && !is_outdated;
         let is_in_flight = upgrade.in_flight().is_some();
         let update = MemberUpdate {
             upgrade,
             position,
-            is_up_to_date,
-            has_ended: is_up_to_date && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_in_flight)),
-            is_left_behind: is_up_to_date && upgrade.phase() == Phase::Deferred,
-            soak_role: if is_up_to_date { upgrade.arrived().map(|arrived| arrived.soak_role) } else { None },
+            is_record_current,
+            has_ended: is_record_current && (upgrade.is_overdue() || (!upgrade.is_waiting() && !is_in_flight)),
+            must_catch_up: is_record_current && upgrade.phase() == Phase::Deferred,
+            soak_role: if is_record_current {
+                upgrade.on_version().map(|on_version| on_version.soak_role)
+            } else {
+                None
+            },
         };
-        let is_unprobed = !is_in_flight && (!is_up_to_date || upgrade.phase() == Phase::New);
+        let is_unprobed = !is_in_flight && (!is_record_current || upgrade.phase() == Phase::New);
         set_membership(&mut self.unprobed, &position, is_unprobed);
 
         let wave = self.wave_of(position);
@@ -214,7 +218,7 @@ impl RunIndex {
         wave.record_health(&update);
         wave.record_hop_and_soak(&update, &self.spec.via, soaked);
         wave.record_deferral(&update, now);
-        self.set_queue(position, if is_up_to_date { queue_key } else { None });
+        self.set_queue(position, if is_record_current { queue_key } else { None });
     }
 
     /// A failure still counts after its cluster, or its wave, has left the fleet file.
@@ -247,46 +251,46 @@ impl WaveIndex {
 
     /// Whether some member has yet to be upgraded.
     pub fn has_work(&self) -> bool {
-        !self.unfinished.is_empty() || !self.left_behind.is_empty()
+        !self.unfinished.is_empty() || !self.to_catch_up.is_empty()
     }
 
     fn record_progress(&mut self, update: &MemberUpdate<'_>, run: &Run) {
-        let &MemberUpdate { upgrade, position, is_up_to_date, has_ended, is_left_behind, .. } = update;
+        let &MemberUpdate { upgrade, position, is_record_current, has_ended, must_catch_up, .. } = update;
         // A later version is no excuse if fleetup put it there in a run that never completed.
-        let is_ahead_from_unfinished_run = upgrade.omission() == Some(Omission::AheadOfTarget)
+        let is_ahead_from_unfinished_run = upgrade.omission() == Some(Omission::OnLaterVersion)
             && upgrade.last_change.as_ref().is_some_and(|last| {
                 upgrade.running.as_ref() == Some(&last.to) && run.earlier.unfinished.contains(&last.run)
             });
-        let is_excused = upgrade.is_out_of_scope() && !is_ahead_from_unfinished_run;
-        set_membership(&mut self.unfinished, &position, !has_ended && !is_left_behind);
-        set_membership(&mut self.on_version, &position, is_up_to_date && upgrade.is_on_final_version());
-        set_membership(&mut self.missed, &position, has_ended && !upgrade.is_on_final_version() && !is_excused);
+        let is_out_of_scope = upgrade.is_out_of_scope() && !is_ahead_from_unfinished_run;
+        set_membership(&mut self.unfinished, &position, !has_ended && !must_catch_up);
+        set_membership(&mut self.on_version, &position, is_record_current && upgrade.is_on_final_version());
+        set_membership(&mut self.missed, &position, has_ended && !upgrade.is_on_final_version() && !is_out_of_scope);
     }
 
     fn record_rollback(&mut self, update: &MemberUpdate<'_>, run: &Run, is_current_run: bool) {
-        let &MemberUpdate { upgrade, position, is_up_to_date, .. } = update;
+        let &MemberUpdate { upgrade, position, is_record_current, .. } = update;
         let rollback_to = if let Direction::RollingBack(rollback) = run.direction() { rollback.to } else { None };
-        let needs_rollback = is_up_to_date && upgrade.needs_rollback(rollback_to.as_ref());
+        let needs_rollback = is_record_current && upgrade.needs_rollback(rollback_to.as_ref());
         let is_moving = is_current_run && upgrade.in_flight().is_some();
-        let is_kept = is_up_to_date && upgrade.has_changed_version() && !needs_rollback;
+        let is_kept = is_record_current && upgrade.has_changed_version() && !needs_rollback;
         set_membership(&mut self.to_roll_back, &position, needs_rollback || is_moving);
         set_membership(&mut self.kept_by_rollback, &position, is_kept);
-        set_membership(&mut self.rolling_back, &position, is_up_to_date && upgrade.rollback().is_some());
+        set_membership(&mut self.rolling_back, &position, is_record_current && upgrade.rollback().is_some());
     }
 
     fn record_health(&mut self, update: &MemberUpdate<'_>) {
-        let &MemberUpdate { upgrade, position, is_up_to_date, soak_role, .. } = update;
+        let &MemberUpdate { upgrade, position, is_record_current, soak_role, .. } = update;
         let is_failing =
             upgrade.in_flight().is_some() && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
-        let is_unhealthy = is_up_to_date && upgrade.is_unhealthy_on_version();
-        set_membership(&mut self.troubled, &position, is_failing || is_unhealthy);
+        let is_unhealthy = is_record_current && upgrade.is_unhealthy_on_version();
+        set_membership(&mut self.failing_or_unhealthy, &position, is_failing || is_unhealthy);
 
         let is_watched = match soak_role {
             Some(SoakRole::Counted) => true,
             Some(SoakRole::Deferred) => !upgrade.is_upgraded_and_unreachable(),
             Some(SoakRole::Excused) | None => false,
         };
-        let is_recent = upgrade.arrived().is_some_and(|arrived| !arrived.health.has_passed_probation());
+        let is_recent = upgrade.on_version().is_some_and(|on_version| !on_version.health.has_passed_probation());
         set_membership(&mut self.incidents.watched, &position, is_watched);
         set_membership(&mut self.incidents.recent, &position, is_watched && is_recent);
         set_membership(&mut self.incidents.open, &position, is_watched && upgrade.incident().is_some());
@@ -294,16 +298,17 @@ impl WaveIndex {
 
     /// A member has a soak clock only at the version that it is on, and only while its health counts.
     fn record_hop_and_soak(&mut self, update: &MemberUpdate<'_>, via: &[Version], soaked: Duration) {
-        let &MemberUpdate { upgrade, position, is_up_to_date, has_ended, is_left_behind, soak_role } = update;
+        let &MemberUpdate { upgrade, position, is_record_current, has_ended, must_catch_up, soak_role } = update;
         let id = &upgrade.id;
         let incident = upgrade.incident().map(|incident| incident.since);
         let counts_in_soak = soak_role == Some(SoakRole::Counted);
-        let own_hop = if is_up_to_date { upgrade.path.hop_index(via) } else { 0 };
-        let is_at_hop = is_up_to_date && upgrade.is_waiting_at_hop() && via.get(own_hop) == Some(upgrade.hop_version());
+        let own_hop = if is_record_current { upgrade.path.hop_index(via) } else { 0 };
+        let is_at_hop =
+            is_record_current && upgrade.is_waiting_at_hop() && via.get(own_hop) == Some(upgrade.hop_version());
         let next_hop = if is_at_hop { own_hop + 1 } else { own_hop };
-        let waits_to_start = is_up_to_date && !is_at_hop && upgrade.is_waiting() && upgrade.from.is_some();
+        let waits_to_start = is_record_current && !is_at_hop && upgrade.is_waiting() && upgrade.from.is_some();
         for (hop, members) in self.hops.iter_mut().enumerate() {
-            set_membership(&mut members.approaching, &position, !has_ended && !is_left_behind && hop == next_hop);
+            set_membership(&mut members.approaching, &position, !has_ended && !must_catch_up && hop == next_hop);
             set_membership(&mut members.waiting, &position, waits_to_start && hop == own_hop);
             if is_at_hop && hop == own_hop && counts_in_soak {
                 members.clocks.track(id, soaked, incident);
@@ -319,18 +324,18 @@ impl WaveIndex {
     }
 
     fn record_deferral(&mut self, update: &MemberUpdate<'_>, now: Timestamp) {
-        let &MemberUpdate { upgrade, position, is_up_to_date, is_left_behind, soak_role, .. } = update;
+        let &MemberUpdate { upgrade, position, is_record_current, must_catch_up, soak_role, .. } = update;
         let is_out_of_soak = soak_role == Some(SoakRole::Deferred);
-        set_membership(&mut self.left_behind, &position, is_left_behind);
+        set_membership(&mut self.to_catch_up, &position, must_catch_up);
         set_membership(&mut self.out_of_soak, &position, is_out_of_soak);
 
-        let is_stuck = is_up_to_date && upgrade.is_stuck() && !is_left_behind && !upgrade.is_unhealthy_on_version();
+        let is_stuck = is_record_current && upgrade.is_stuck() && !must_catch_up && !upgrade.is_unhealthy_on_version();
         let is_unreachable_in_soak = soak_role == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();
         if is_stuck || is_unreachable_in_soak {
             self.stuck_since.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
         } else {
             self.stuck_since.remove(&position);
-            set_membership(&mut self.deferred, &position, is_left_behind || is_out_of_soak);
+            set_membership(&mut self.deferred, &position, must_catch_up || is_out_of_soak);
         }
     }
 }

@@ -40,13 +40,15 @@ impl RunIndex {
     }
 
     /// Blocks new starts while the wave has problems that would halt the run if they turned into failures.
-    pub(super) fn trouble_gate(&self, wave: usize) -> Option<Wait> {
-        let WaveIndex { failed, troubled, .. } = &self.waves[wave];
-        if troubled.is_empty() || failed.len() + troubled.len() <= self.max_failures(wave) {
+    pub(super) fn failing_or_unhealthy_gate(&self, wave: usize) -> Option<Wait> {
+        let WaveIndex { failed, failing_or_unhealthy, .. } = &self.waves[wave];
+        if failing_or_unhealthy.is_empty() || failed.len() + failing_or_unhealthy.len() <= self.max_failures(wave) {
             return None;
         }
-        let clusters = short_list(self.cluster_names(troubled.iter()));
-        let message = format!("nothing more starts while these clusters report trouble: {clusters}");
+        let clusters = short_list(self.cluster_names(failing_or_unhealthy.iter()));
+        let message = format!(
+            "nothing more starts while these clusters are failing, or unhealthy on the new version: {clusters}"
+        );
         Some(Wait::new(Reason::WaitingForRecovery, message))
     }
 
@@ -68,8 +70,11 @@ impl RunIndex {
         if let Some(pause) = pause {
             return ForwardStatus::Paused(pause);
         }
-        let wait =
-            self.incident_hold.clone().or_else(|| current_wave?.wait.clone()).or_else(|| self.remaining_members_wait());
+        let wait = self
+            .incident_block
+            .clone()
+            .or_else(|| current_wave?.wait.clone())
+            .or_else(|| self.remaining_members_wait());
         ForwardStatus::Progressing(wait)
     }
 
@@ -78,7 +83,7 @@ impl RunIndex {
         if let Some(discovery) = &self.spec.pending_discovery {
             return ForwardStatus::Progressing(Some(guard_pause.unwrap_or_else(|| discovery.clone())));
         }
-        let hold = guard_pause.or_else(|| self.incident_hold.clone());
+        let hold = guard_pause.or_else(|| self.incident_block.clone());
         if self.has_any(|wave| &wave.missed) {
             return ForwardStatus::Incomplete(hold);
         }
@@ -101,10 +106,10 @@ impl RunIndex {
             let clusters = short_list(self.cluster_names(in_no_wave.iter()));
             return Some(Wait::new(Reason::NoWave, format!("these clusters are selected, but in no wave: {clusters}")));
         }
-        if !self.has_any(|wave| &wave.left_behind) {
+        if !self.has_any(|wave| &wave.to_catch_up) {
             return None;
         }
-        let clusters = short_list(self.cluster_names(self.waves.iter().flat_map(|wave| &wave.left_behind)));
+        let clusters = short_list(self.cluster_names(self.waves.iter().flat_map(|wave| &wave.to_catch_up)));
         Some(Wait::new(Reason::Deferred, format!("these clusters are left behind, to catch up later: {clusters}")))
     }
 

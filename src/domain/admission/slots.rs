@@ -25,8 +25,9 @@ pub enum SlotPool {
     /// A wave's `maxConcurrent`. An attempt of an earlier run, or in a cluster that has left the fleet file, has no
     /// wave, and counts against every wave.
     Wave(RolloutName, Option<usize>),
-    /// The parked attempts of a wave. They count against the wave's slots for new upgrades, but not for rollbacks.
-    Parked(RolloutName, Option<usize>),
+    /// A wave's attempts that have released their other slots.
+    /// They count against the wave's slots for new upgrades, but not for rollbacks.
+    WaveSlotOnly(RolloutName, Option<usize>),
     /// One target moves at a time in a cluster.
     Cluster(ClusterName),
     /// An index into the fleet's limits, and the value of that limit's `per` label.
@@ -41,7 +42,7 @@ struct SlotClaim {
     reserved_at: Option<Timestamp>,
 }
 
-/// The size of each pool, and the upgrades that hold or have reserved its slots.
+/// The size of each pool, and the upgrades that occupy or have reserved its slots.
 #[derive(Debug, Default)]
 pub struct Slots {
     fleet: Arc<FleetSpec>,
@@ -90,7 +91,7 @@ impl Slots {
     }
 
     /// Gives an attempt in flight one slot of each pool, in place of the slots that the attempt had.
-    pub fn hold(&mut self, id: &UpgradeId, pools: Vec<SlotPool>) {
+    pub fn occupy(&mut self, id: &UpgradeId, pools: Vec<SlotPool>) {
         self.claim(id, SlotClaim { pools, reserved_at: None });
     }
 
@@ -160,10 +161,10 @@ impl Slots {
                 used += used_by_others(&SlotPool::Wave(rollout.clone(), None));
             }
             if operation == Operation::Upgrade {
-                used += used_by_others(&SlotPool::Parked(rollout.clone(), *wave));
+                used += used_by_others(&SlotPool::WaveSlotOnly(rollout.clone(), *wave));
             }
             if operation == Operation::Upgrade && wave.is_some() {
-                used += used_by_others(&SlotPool::Parked(rollout.clone(), None));
+                used += used_by_others(&SlotPool::WaveSlotOnly(rollout.clone(), None));
             }
         }
         used >= self.size(pool)
@@ -176,7 +177,7 @@ impl Slots {
             SlotPool::Cluster(_) => {
                 return Some(Wait::new(Reason::ClusterBusy, "another target is moving in this cluster"));
             }
-            SlotPool::Wave(..) | SlotPool::Parked(..) => String::new(),
+            SlotPool::Wave(..) | SlotPool::WaveSlotOnly(..) => String::new(),
             SlotPool::Limit(limit_index, value) => match (&self.fleet.limits[*limit_index].per, value) {
                 (Some(key), Some(value)) => format!(", the limit for {key}={value}"),
                 (Some(key), None) => format!(", the limit for clusters with no label {key}"),

@@ -9,7 +9,7 @@
 //! - a target joins a wave that has not passed, or has to be upgraded again, because its new clock starts at zero
 //!   (`run_index.rs`);
 //! - the version changes, which starts a new run, or the driver's identity changes ([`Run::apply_spec`]);
-//! - the daemon restarts, after which every clock goes on from the checkpoint (`record.rs`).
+//! - the daemon restarts, after which every clock goes on from the checkpoint (`apply_changes.rs`).
 //!
 //! A soak **pauses**, and keeps its time, while a target's health is unknown, while the run is paused or halted, and
 //! across a jump of the wall clock.

@@ -79,10 +79,10 @@ fn an_incident_within_max_failures_holds_the_next_wave_as_soon_as_its_own_wave_h
     let waves = vec![WaveSpec { max_failures: IntOrPercent::Count(1), ..wave("canary") }, wave("prod")];
     let mut admission = admission_with(RolloutSpec { waves, ..rollout_spec("1.1") }, &["c", "p"]);
     let mut canary = finished("c", AttemptReport::Succeeded);
-    let mut arrived = canary.arrived().unwrap().clone();
-    arrived.health.observe_fault("its check fails", Duration::ZERO, true, &rollout_spec("1.1").policy, at(0));
+    let mut on_version = canary.on_version().unwrap().clone();
+    on_version.health.observe_fault("its check fails", Duration::ZERO, true, &rollout_spec("1.1").policy, at(0));
     let event =
-        UpgradeEvent::HealthObserved { health: arrived.health, soak_role: arrived.soak_role, waits: Vec::new() };
+        UpgradeEvent::HealthObserved { health: on_version.health, soak_role: on_version.soak_role, waits: Vec::new() };
     canary.transition(event, at(0));
     store(&mut admission, canary);
     assert_eq!(woken(&mut admission, 0), [""; 0]);
@@ -156,13 +156,13 @@ fn a_new_run_keeps_a_pause_and_attempts_in_flight_but_no_failure_or_approval() {
 #[test]
 fn a_wave_with_no_target_on_the_version_waits_for_approve_without_canary() {
     let mut admission = admission_with(two_waves(), &["c1", "p1"]);
-    store(&mut admission, omitted("c1", Omission::AheadOfTarget, Reason::AheadOfTarget));
+    store(&mut admission, omitted("c1", Omission::OnLaterVersion, Reason::AheadOfTarget));
     assert_eq!(run_status(&mut admission).1, Some(Reason::NoCanary));
     let flags = Flags { wave: Some("canary".into()), ..Flags::default() };
     let approve = |flags| Command::new(Verb::Approve, Some("shop"), flags, "test", at(0)).plan(admission.state());
     assert!(approve(flags.clone()).is_err());
-    let waived = approve(Flags { without_canary: true, ..flags }).unwrap();
-    admission.apply_steering(&waived.changes, at(0));
+    let approval = approve(Flags { without_canary: true, ..flags }).unwrap();
+    admission.apply_steering(&approval.changes, at(0));
     assert_eq!(run_status(&mut admission).1, Some(Reason::WaitingForApproval));
     steer(&mut admission, Verb::Approve, Some("prod"));
     assert_eq!(woken(&mut admission, 0), ["p1"]);
@@ -193,10 +193,10 @@ fn a_rollout_of_no_cluster_is_not_completed() {
     assert_eq!(run_status(&mut admission_for(&[])), (RunPhase::Progressing, Some(Reason::NoCanary)));
 }
 
-fn parked(cluster: &str) -> Upgrade {
+fn with_released_slots(cluster: &str) -> Upgrade {
     let mut upgrade = upgrading(cluster);
-    upgrade.report(AttemptReport::WriteLanded, at(0));
-    upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Parked), at(0));
+    upgrade.report(AttemptReport::WriteApplied, at(0));
+    upgrade.transition(UpgradeEvent::SlotChanged(SlotState::WaveSlotOnly), at(0));
     upgrade
 }
 
@@ -261,15 +261,18 @@ fn a_stored_hash_of_all_driver_settings_keeps_passed_waves_and_approvals() {
 }
 
 #[test]
-fn a_parked_attempt_is_held_by_a_halt_and_abandoned_when_its_cluster_leaves_the_file() {
+fn an_attempt_with_released_slots_is_blocked_by_a_halt_and_abandoned_when_its_cluster_leaves_the_file() {
     let mut admission = admission_for(&["a", "b"]);
-    store(&mut admission, parked("a"));
+    store(&mut admission, with_released_slots("a"));
     store(&mut admission, finished("b", AttemptReport::Fault(fault())));
     admission.review(at(0));
-    let decision = admission.decide_activity(&parked("a"), Activity::Write, at(0));
+    let decision = admission.decide_activity(&with_released_slots("a"), Activity::Write, at(0));
     assert!(matches!(decision, Decision::Hold(wait) if wait.reason == Reason::Halted));
     admission.load_spec(fleet_spec(rollout_spec("1.1"), &["b"]), at(0));
-    assert_eq!(admission.decide_activity(&parked("a"), Activity::Write, at(0)), Decision::Abandon(Wait::removed()));
+    assert_eq!(
+        admission.decide_activity(&with_released_slots("a"), Activity::Write, at(0)),
+        Decision::Abandon(Wait::removed())
+    );
 }
 
 #[test]

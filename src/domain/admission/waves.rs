@@ -25,7 +25,7 @@ const MAX_MEMBERS_WOKEN_FOR_MESSAGE: usize = 100;
 /// The facts from outside a run that its review needs.
 pub struct ReviewContext {
     /// Set while the whole fleet is paused.
-    pub fleet_hold: Option<Wait>,
+    pub fleet_pause: Option<Wait>,
     /// Set while a rollout in `after` is not done.
     pub earlier_rollout: Option<Wait>,
     /// Another rollout comes `after` this rollout.
@@ -38,16 +38,17 @@ pub struct ReviewContext {
 impl RunIndex {
     /// Advances the waves, updates their gates, and writes the phases of the waves and of the run into `run`.
     pub fn review(&mut self, run: &mut Run, context: ReviewContext, now: Timestamp, wake: &mut ClustersToWake) {
-        let pause = context.fleet_hold.or_else(|| run.current_pause());
+        let pause = context.fleet_pause.or_else(|| run.current_pause());
         let halt = self.halt(run);
-        let halt_or_trouble = halt.clone().or_else(|| (0..run.waves.len()).find_map(|wave| self.trouble_gate(wave)));
+        let failure_gate =
+            halt.clone().or_else(|| (0..run.waves.len()).find_map(|wave| self.failing_or_unhealthy_gate(wave)));
         let mut run_gates: Vec<_> =
-            [run.direction().stop_reason(), pause.clone(), halt_or_trouble].into_iter().flatten().collect();
+            [run.direction().stop_reason(), pause.clone(), failure_gate].into_iter().flatten().collect();
         // The incident gate is not among these gates yet, because an incident stops only its own target's soak.
         let may_soak = run_gates.is_empty();
-        self.incident_hold = run.waves.iter().enumerate().find_map(|(wave, state)| self.incident_gate(wave, state));
+        self.incident_block = run.waves.iter().enumerate().find_map(|(wave, state)| self.incident_gate(wave, state));
         if halt.is_none() {
-            run_gates.extend(self.incident_hold.clone());
+            run_gates.extend(self.incident_block.clone());
         }
         self.may_lack_members = context.may_lack_members;
 
@@ -113,7 +114,7 @@ impl RunIndex {
         }
 
         let has_canary = !wave_index.final_clocks.is_empty();
-        let is_any_not_upgraded = !wave_index.missed.is_empty() || !wave_index.left_behind.is_empty();
+        let is_any_not_upgraded = !wave_index.missed.is_empty() || !wave_index.to_catch_up.is_empty();
         let needs_canary = self.has_work_after(wave) || (is_awaited && is_any_not_upgraded);
         state.lacks_canary = is_open && have_all_reached && hop_version.is_none() && !has_canary && !state.passed;
 
@@ -129,7 +130,7 @@ impl RunIndex {
             // The wave keeps its phase, so that its soak is not interrupted.
         } else if !have_all_reached {
             state.set_phase(WavePhase::Progressing, None);
-        } else if state.lacks_canary && !state.waived && needs_canary {
+        } else if state.lacks_canary && !state.approved_without_canary && needs_canary {
             state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
         } else if !clocks.are_done(state.soak) {
             state.has_begun_soak = true;
@@ -137,11 +138,11 @@ impl RunIndex {
         } else if !state.passed
             && let Some(gate) = self.probation_incident_gate(wave, state)
         {
-            // Passing the wave would end the probation of the unhealthy targets, and with that lift their hold.
+            // Passing the wave would end the probation of the unhealthy targets, and with that open their gate.
             state.set_phase(WavePhase::Progressing, Some(gate));
         } else {
             // With no canary the wave does not pass for good, because a cluster may yet join a later wave.
-            state.passed = has_canary || state.waived;
+            state.passed = has_canary || state.approved_without_canary;
             state.set_phase(WavePhase::Completed, None);
         }
     }
@@ -156,10 +157,10 @@ impl RunIndex {
 
     /// Sets the gates of a wave, and wakes its waiting members if the gates have changed.
     fn set_gates(&mut self, wave: usize, gates: Vec<Wait>, wake: &mut ClustersToWake) {
-        let WaveIndex { gates: old_gates, unfinished, left_behind, .. } = &self.waves[wave];
+        let WaveIndex { gates: old_gates, unfinished, to_catch_up, .. } = &self.waves[wave];
         let has_new_reasons = old_gates.iter().map(|gate| gate.reason).ne(gates.iter().map(|gate| gate.reason));
         if has_new_reasons || (unfinished.len() <= MAX_MEMBERS_WOKEN_FOR_MESSAGE && *old_gates != gates) {
-            wake.to_refresh.extend(self.cluster_names(unfinished.iter().chain(left_behind)));
+            wake.to_refresh.extend(self.cluster_names(unfinished.iter().chain(to_catch_up)));
         }
         self.waves[wave].gates = gates;
     }

@@ -12,7 +12,7 @@ use crate::domain::{
     },
     upgrade::{
         Phase, Upgrade,
-        attempt::{AttemptKind, AttemptStage, OpeningWrite},
+        attempt::{AttemptKind, AttemptStage, StartWrite},
     },
 };
 
@@ -125,7 +125,7 @@ pub(super) fn is_delayed(upgrade: &Upgrade) -> bool {
 /// The attempt that is moving the target forward, once its first write has landed.
 fn started_attempt(upgrade: &Upgrade) -> Option<&AttemptId> {
     let attempt = upgrade.in_flight()?;
-    let has_started = attempt.stage == AttemptStage::Forward && attempt.opening_write == OpeningWrite::Landed;
+    let has_started = attempt.stage == AttemptStage::Forward && attempt.start_write == StartWrite::Applied;
     (has_started && attempt.kind != AttemptKind::ManualRollback).then_some(&attempt.id)
 }
 

@@ -18,7 +18,7 @@ use crate::domain::{
         names::{ClusterName, Labels, RolloutName, UpgradeId},
         wait::{Reason, Wait},
     },
-    upgrade::{Omission, Upgrade, orphan::StoreTrust},
+    upgrade::{Omission, Upgrade, orphan::OrphanPause},
 };
 
 /// The stored facts about one cluster, apart from its upgrades.
@@ -79,7 +79,7 @@ impl ClusterState {
 pub struct State {
     /// The kill switch, which `pause --all` sets.
     pub paused: Option<Note>,
-    pub trust: StoreTrust,
+    pub trust: OrphanPause,
     pub config_revisions: ConfigRevisionHistory,
     pub baselines: Arc<GuardBaselines>,
     /// The latest run of each rollout.
@@ -167,14 +167,14 @@ impl State {
 
     /// Whether the store has seen only first runs, and its trust has been neither withheld nor given by `resume --all`.
     pub fn is_new(&self) -> bool {
-        self.trust == StoreTrust::Untested && self.runs.values().all(|run| run.number.0 == 1)
+        self.trust == OrphanPause::None && self.runs.values().all(|run| run.number.0 == 1)
     }
 
     /// Why the whole fleet is paused: by the kill switch, or because of another store's unfinished work.
     pub fn fleet_pause_note(&self) -> Option<&Note> {
         match (&self.paused, &self.trust) {
-            (Some(note), _) | (None, StoreTrust::Withheld(note)) => Some(note),
-            (None, StoreTrust::Untested | StoreTrust::Given) => None,
+            (Some(note), _) | (None, OrphanPause::Paused(note)) => Some(note),
+            (None, OrphanPause::None | OrphanPause::Resumed) => None,
         }
     }
 
@@ -193,13 +193,13 @@ impl State {
         }
     }
 
-    /// Like [`Self::fleet_hold`], but only for `pause --all`, which also holds attempts in flight and rollbacks.
+    /// Like [`Self::fleet_pause`], but only for `pause --all`, which also holds attempts in flight and rollbacks.
     pub fn kill_switch(&self) -> Option<Wait> {
-        if self.paused.is_some() { self.fleet_hold() } else { None }
+        if self.paused.is_some() { self.fleet_pause() } else { None }
     }
 
     /// The gate that blocks new upgrades while the whole fleet is paused.
-    pub fn fleet_hold(&self) -> Option<Wait> {
+    pub fn fleet_pause(&self) -> Option<Wait> {
         let note = self.fleet_pause_note()?;
         Some(Wait::new(Reason::Paused, format!("everything was paused {note}; go on with `fleetup resume --all`")))
     }

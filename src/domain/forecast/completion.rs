@@ -67,7 +67,7 @@ impl CompletionTracker {
         }
         let is_any_in_flight = relevant_upgrades(admission).any(|upgrade| upgrade.in_flight().is_some());
         for upgrade in relevant_upgrades(admission) {
-            if is_stopping && (upgrade.in_flight().is_none() || upgrade.is_parked()) {
+            if is_stopping && (upgrade.in_flight().is_none() || upgrade.has_released_slots()) {
                 continue;
             }
             keeps_running |= match liveness(upgrade, admission, is_any_in_flight) {
@@ -96,7 +96,7 @@ fn relevant_upgrades(admission: &AdmissionState) -> impl Iterator<Item = &Upgrad
 fn run_completion(run: &Run, admission: &AdmissionState) -> Completion {
     match run.phase() {
         RunPhase::Completed if run.removed_guards.is_some() => Completion::Waiting,
-        RunPhase::Completed if admission.is_held_by_incidents(&run.rollout) => Completion::Waiting,
+        RunPhase::Completed if admission.is_blocked_by_incidents(&run.rollout) => Completion::Waiting,
         RunPhase::Completed => Completion::Done,
         RunPhase::Progressing | RunPhase::Paused | RunPhase::RollingBack => Completion::Waiting,
         RunPhase::Halted | RunPhase::RolledBack | RunPhase::Aborted | RunPhase::Superseded | RunPhase::Incomplete => {
@@ -136,7 +136,7 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
         if admission.is_on_probation(upgrade) && !has_wait(Reason::is_unknown) {
             return Liveness::Active;
         }
-        if admission.is_held_by_incidents(&run.rollout) && (run.is_active() || admission.is_awaited(&run.rollout)) {
+        if admission.is_blocked_by_incidents(&run.rollout) && (run.is_active() || admission.is_awaited(&run.rollout)) {
             return Liveness::Stuck;
         }
     }
@@ -162,8 +162,9 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
 
 /// Whether the run has changed in a way that the upgrade has not acted on yet, and that may set the upgrade moving.
 fn lags_behind_run(upgrade: &Upgrade, run: &Run, holds: &[Wait]) -> bool {
-    let run_holds =
-        |waits: &[Wait]| waits.iter().map(|wait| wait.reason).filter(|reason| reason.is_run_hold()).collect::<Vec<_>>();
+    let run_holds = |waits: &[Wait]| {
+        waits.iter().map(|wait| wait.reason).filter(|reason| reason.blocks_whole_run()).collect::<Vec<_>>()
+    };
     let needs_rollback =
         matches!(run.direction(), Direction::RollingBack(rollback) if upgrade.needs_rollback(rollback.to.as_ref()));
     run.number != upgrade.run
@@ -182,7 +183,7 @@ fn attempt_liveness(
         return Liveness::Idle;
     }
     let will_be_abandoned = run.number != upgrade.run || run.direction().stop_reason_for(upgrade).is_some();
-    if active.is_parked() && will_be_abandoned {
+    if active.has_released_slots() && will_be_abandoned {
         return Liveness::Active;
     }
     let Some(wait) = &active.wait else { return Liveness::Active };

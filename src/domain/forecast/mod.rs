@@ -141,7 +141,7 @@ impl<'a> ForecastRun<'a> {
         let duration = self.durations.expected(upgrade);
         let remaining = duration.mul_f64(1.0 - attempt.progress.ratio().min(1.0));
         let end = time_after(attempt.started_at, duration).max(time_after(self.now, remaining));
-        self.simulation.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::Held), self.now);
+        self.simulation.transition(&upgrade.id, UpgradeEvent::SlotChanged(SlotState::AllSlots), self.now);
         self.spans.insert(upgrade.id.clone(), Span { start: attempt.started_at, end });
         self.events.insert((end, ForecastEvent::AttemptEnds(upgrade.id.clone())));
         true
@@ -168,7 +168,7 @@ impl<'a> ForecastRun<'a> {
     fn succeed(&mut self, id: &UpgradeId) {
         let attempt = self.simulation.admission.state().upgrades.get(id).and_then(|upgrade| upgrade.in_flight());
         if attempt.is_some_and(|attempt| !matches!(attempt.stage, AttemptStage::CleaningUp(_))) {
-            self.simulation.report(id, AttemptReport::WriteLanded, self.now);
+            self.simulation.report(id, AttemptReport::WriteApplied, self.now);
             self.simulation.report(id, AttemptReport::Succeeded, self.now);
         }
         self.simulation.report(id, AttemptReport::Ended(AttemptEnd::default()), self.now);
@@ -214,7 +214,7 @@ fn unchanged_preflight(upgrade: &Upgrade) -> Option<PreflightResult> {
         return upgrade.is_waiting().then(|| PreflightResult { blockers, ..PreflightResult::default() });
     }
     let status = if upgrade.is_on_final_version() || upgrade.is_waiting_at_hop() {
-        TargetStatus::healthy(VersionPosition::Arrived, upgrade.hop_version())
+        TargetStatus::healthy(VersionPosition::OnVersion, upgrade.hop_version())
     } else if let Some(rollback) = upgrade.rollback() {
         TargetStatus::healthy(VersionPosition::OtherVersion, &rollback.from)
     } else {

@@ -13,7 +13,8 @@ use crate::domain::{
     },
 };
 
-/// An upgraded target is on probation until it has been healthy for this long, or until its wave has passed.
+/// An upgraded target is on probation until it has been healthy for this long, or until its wave has passed. During
+/// its wave's soak, a target is always on probation.
 pub const PROBATION_PERIOD: Duration = Duration::from_hours(1);
 
 /// The health of an upgraded target. All durations count observed time only.

@@ -54,7 +54,7 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
         record_status(upgrade, status, context);
     }
     if let Some(skip) = &admission.inherited_skip
-        && !status.is_some_and(TargetStatus::has_arrived)
+        && !status.is_some_and(TargetStatus::is_on_version)
     {
         upgrade.transition(UpgradeEvent::Omitted(Omission::Skipped, vec![skip.clone()]), now);
         return NextAction::None;
@@ -75,8 +75,8 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
         UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } => {
             return decide_start(upgrade, context, new_id);
         }
-        UpgradeState::Arrived(arrived) if arrived.is_at_hop => decide_at_hop(upgrade, context),
-        UpgradeState::Arrived(_) => decide_on_version(upgrade, has_same_settings, context),
+        UpgradeState::OnVersion(on_version) if on_version.is_at_hop => decide_at_hop(upgrade, context),
+        UpgradeState::OnVersion(_) => decide_on_version(upgrade, has_same_settings, context),
         UpgradeState::Failed(failure) => return decide_after_failure(upgrade, UpgradeFailure::clone(failure), context),
         UpgradeState::Omitted { reason, .. } => {
             let has_new_selector = *reason == Omission::NoMatch && !rollout.has_identity(&upgrade.settings_hash);
@@ -167,7 +167,7 @@ fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: De
         }
         return;
     };
-    if !has_same_settings && !status.has_arrived() {
+    if !has_same_settings && !status.is_on_version() {
         reopen(upgrade, "the driver's settings or the cluster's connection have changed", now);
     } else if admission.probation == Probation::All
         && is_set_to_later_version(upgrade, status)
@@ -176,7 +176,7 @@ fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: De
         let message =
             "the target was set to a later version during the soak, so it proves nothing about this run's version";
         upgrade.transition(
-            UpgradeEvent::Omitted(Omission::AheadOfTarget, vec![Wait::new(Reason::AheadOfTarget, message)]),
+            UpgradeEvent::Omitted(Omission::OnLaterVersion, vec![Wait::new(Reason::AheadOfTarget, message)]),
             now,
         );
     } else {
@@ -186,7 +186,7 @@ fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: De
 
 /// Whether the target is on the wanted version, is healthy, passes its checks, and is not locked by another attempt.
 pub(super) fn is_healthy_on_version(status: &TargetStatus, preflight: &PreflightResult) -> bool {
-    status.has_arrived()
+    status.is_on_version()
         && status.unhealthy.is_none()
         && preflight.unhealthy.is_empty()
         && preflight.awaited_check.is_none()
@@ -217,8 +217,13 @@ fn decide_after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, context:
         && let Some((from, to)) = upgrade.rollback_versions(None)
     {
         let note = Note { by: "fleetup".into(), at: now, reason: Some(failure.cause.message.clone()) };
-        let rollback =
-            RollbackRequest { note, from: from.clone(), to: to.clone(), is_urgent: true, cause: Some(failure.cause) };
+        let rollback = RollbackRequest {
+            note,
+            from: from.clone(),
+            to: to.clone(),
+            ignores_schedule: true,
+            cause: Some(failure.cause),
+        };
         upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), now);
         return NextAction::None;
     }

@@ -146,7 +146,7 @@ impl ClusterReconciler {
     /// Updates every upgrade from the results of one probe, and picks at most one attempt to begin.
     pub fn reconcile(&mut self, input: ReconcileInput<'_>, mut new_id: impl FnMut() -> AttemptId) -> ReconcileOutput {
         let ReconcileInput { preflights, decisions, took, interval, store, now } = input;
-        let active_upgrade = self.in_flight().find(|upgrade| !upgrade.is_parked());
+        let active_upgrade = self.in_flight().find(|upgrade| !upgrade.has_released_slots());
         let is_draining = active_upgrade
             .and_then(|upgrade| upgrade.in_flight())
             .is_some_and(|attempt| attempt.policy.capabilities.whole_cluster);
@@ -195,20 +195,20 @@ impl ClusterReconciler {
                     now,
                 };
                 action = decide(&mut upgrade, context, &mut new_id);
-                if before.arrived().is_some() && upgrade.arrived().is_some() {
+                if before.on_version().is_some() && upgrade.on_version().is_some() {
                     let sample =
                         upgraded_health::observe(&mut upgrade, &mut observed_time, context, elapsed, is_draining);
                     if let Some(sample) = sample {
                         output.samples.push((spec.id.clone(), sample));
                     }
                 }
-                if upgrade.arrived().is_some() {
+                if upgrade.on_version().is_some() {
                     let next_probe = probe_timing::next_probe(&upgrade, &observed_time, context, interval);
                     output.read_within = earliest(output.read_within, next_probe.read_within);
                     output.probe_within = earliest(output.probe_within, next_probe.probe_within);
                 }
             }
-            if upgrade.arrived().is_some() || upgrade.is_stuck() {
+            if upgrade.on_version().is_some() || upgrade.is_stuck() {
                 self.observed_times.insert(spec.id.clone(), observed_time);
             }
             if let (NextAction::Follow(_), Some(busy)) = (&action, &busy) {
@@ -283,7 +283,7 @@ impl ClusterReconciler {
         let Some(before) = self.upgrades.get(id) else { return Vec::new() };
         let mut after = Upgrade::clone(before);
         edit(&mut after);
-        if after.arrived().is_none() && !after.is_stuck() {
+        if after.on_version().is_none() && !after.is_stuck() {
             self.observed_times.remove(id);
         }
         self.replace(after, now)

@@ -38,8 +38,13 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
     {
         let note =
             Note { by: "fleetup".into(), at: context.now, reason: Some("another store began this rollback".into()) };
-        let rollback =
-            RollbackRequest { note, from: upgrade.to.clone(), to: failed.from.clone(), is_urgent: true, cause: None };
+        let rollback = RollbackRequest {
+            note,
+            from: upgrade.to.clone(),
+            to: failed.from.clone(),
+            ignores_schedule: true,
+            cause: None,
+        };
         upgrade.transition(UpgradeEvent::RollbackRequested(Box::new(rollback)), context.now);
         upgrade.from = Some(failed.from.clone());
         upgrade.orphan = Some(OrphanState::Finishing);
@@ -50,7 +55,7 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
         VersionPosition::OtherVersion => false,
         VersionPosition::Partway { .. } => may_write,
         VersionPosition::Moving { .. } => true,
-        VersionPosition::Arrived => evidence != Some(OrphanEvidenceKind::Lease) || status.held.is_some(),
+        VersionPosition::OnVersion => evidence != Some(OrphanEvidenceKind::Lease) || status.held.is_some(),
     };
     let after = if evidence.is_some() && can_finish { OrphanState::Finishing } else { OrphanState::Found };
     upgrade.orphan = Some(after);

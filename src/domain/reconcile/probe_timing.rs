@@ -33,10 +33,10 @@ pub(super) fn next_probe(
     context: DecisionContext<'_>,
     interval: Option<Duration>,
 ) -> ProbeTiming {
-    let Some(arrived) = upgrade.arrived() else { return ProbeTiming::default() };
+    let Some(on_version) = upgrade.on_version() else { return ProbeTiming::default() };
     let for_soak = soak_delay(observed_time, context, interval);
     let Some(interval) = interval else { return ProbeTiming { read_within: for_soak, probe_within: None } };
-    let for_health = health_delay(&arrived.health, observed_time.last_health, context, interval);
+    let for_health = health_delay(&on_version.health, observed_time.last_health, context, interval);
     ProbeTiming {
         read_within: for_soak.into_iter().chain(for_health).min(),
         probe_within: delay_after_success(upgrade, context).filter(|delay| *delay < interval),

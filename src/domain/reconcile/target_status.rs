@@ -71,8 +71,8 @@ impl TargetStatus {
         matches!(self.position, VersionPosition::Moving { .. })
     }
 
-    pub fn has_arrived(&self) -> bool {
-        self.position == VersionPosition::Arrived
+    pub fn is_on_version(&self) -> bool {
+        self.position == VersionPosition::OnVersion
     }
 }
 
@@ -89,7 +89,7 @@ pub enum VersionPosition {
     Moving {
         since: Option<Timestamp>,
     },
-    Arrived,
+    OnVersion,
 }
 
 /// A temporary change by fleetup that is still in place, because the change keeps pods or nodes from being upgraded.

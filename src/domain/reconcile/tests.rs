@@ -22,8 +22,8 @@ fn decide_without_gates(upgrade: &mut Upgrade, status: TargetStatus) -> NextActi
     decide_with(upgrade, &rollout_spec(upgrade.to.as_str()), status, &ScheduleStatus::default(), &[])
 }
 
-fn arrived() -> TargetStatus {
-    TargetStatus { position: VersionPosition::Arrived, ..status_on("1.1") }
+fn on_version() -> TargetStatus {
+    TargetStatus { position: VersionPosition::OnVersion, ..status_on("1.1") }
 }
 
 fn unready() -> Option<Wait> {
@@ -38,11 +38,11 @@ fn second_run(version: &str, earlier: &Upgrade) -> Upgrade {
 fn an_unhealthy_target_on_the_version_is_not_up_to_date() {
     let mut upgrade = new_upgrade("a");
     assert_eq!(
-        decide_without_gates(&mut upgrade, TargetStatus { unhealthy: unready(), ..arrived() }),
+        decide_without_gates(&mut upgrade, TargetStatus { unhealthy: unready(), ..on_version() }),
         NextAction::None
     );
     assert_eq!(upgrade.reason(), Some(Reason::Unhealthy));
-    decide_without_gates(&mut upgrade, arrived());
+    decide_without_gates(&mut upgrade, on_version());
     assert_eq!(upgrade.phase(), Phase::UpToDate);
 }
 
@@ -106,7 +106,7 @@ fn only_a_target_that_upgrades_by_itself_is_adopted_past_a_closed_gate() {
 fn a_missed_start_deadline_fails_only_targets_that_need_an_upgrade() {
     let timing =
         ScheduleStatus { missed_deadline: Some(Wait::new(Reason::WindowBreached, "")), ..ScheduleStatus::default() };
-    for (status, phase) in [(status_on("1.0"), Phase::Failed), (arrived(), Phase::UpToDate)] {
+    for (status, phase) in [(status_on("1.0"), Phase::Failed), (on_version(), Phase::UpToDate)] {
         let mut upgrade = new_upgrade("a");
         assert_eq!(decide_with(&mut upgrade, &rollout_spec("1.1"), status, &timing, &[]), NextAction::None);
         assert_eq!(upgrade.phase(), phase);
@@ -129,12 +129,12 @@ fn a_reverted_upgrade_fails_and_is_not_repeated() {
 #[test]
 fn a_late_finish_is_rechecked_before_it_succeeds() {
     assert_eq!(
-        decide_without_gates(&mut finished("a", AttemptReport::Fault(fault())), arrived()),
+        decide_without_gates(&mut finished("a", AttemptReport::Fault(fault())), on_version()),
         NextAction::None,
         "a crash is not forgotten"
     );
     let mut upgrade = finished("a", AttemptReport::Fault(Wait::new(Reason::ProgressDeadlineExceeded, "")));
-    let NextAction::Follow(reopened) = decide_without_gates(&mut upgrade, arrived()) else { panic!("not followed") };
+    let NextAction::Follow(reopened) = decide_without_gates(&mut upgrade, on_version()) else { panic!("not followed") };
     assert_eq!((reopened.phase(), reopened.attempt().unwrap().stage), (Phase::Failed, AttemptStage::Recheck));
 }
 
@@ -177,7 +177,7 @@ fn an_attempt_adopted_past_a_gate_has_no_automatic_rollback() {
 fn a_retry_on_the_version_waits_for_stable_for_and_keeps_the_rollback_version() {
     let mut upgrade = finished("a", AttemptReport::Fault(fault()));
     upgrade.transition(UpgradeEvent::Retried { repair: false, note: note() }, at(20));
-    let NextAction::Follow(verifying) = decide_without_gates(&mut upgrade, arrived()) else { panic!("{upgrade:?}") };
+    let NextAction::Follow(verifying) = decide_without_gates(&mut upgrade, on_version()) else { panic!("{upgrade:?}") };
     assert_eq!(verifying.phase(), Phase::Upgrading);
     assert_eq!(verifying.rollback_versions(None), Some((&"1.1".into(), &"1.0".into())));
 }
@@ -213,7 +213,7 @@ fn a_new_run_waits_for_the_attempt_in_flight() {
     let mut reconciler = ClusterReconciler::new("a".into(), state_of(vec![upgrading("a")]));
     reconciler.apply_spec(specs_of_run(2), at(0));
     assert_eq!(summarize(&reconciler), (1, Phase::Upgrading, true));
-    for report in [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended()] {
+    for report in [AttemptReport::WriteApplied, AttemptReport::Succeeded, ended()] {
         reconciler.transition(&upgrade_id("a"), UpgradeEvent::Reported(report), at(1));
     }
     assert_eq!(summarize(&reconciler), (2, Phase::New, true));

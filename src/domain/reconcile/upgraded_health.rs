@@ -13,7 +13,7 @@ use crate::domain::{
     health::{Instance, InstanceState, PROBATION_PERIOD, TargetHealth},
     run::Probation,
     types::wait::{Reason, Wait},
-    upgrade::{Arrived, FollowUp, SoakRole, Upgrade, UpgradeEvent, attempt::AttemptKind},
+    upgrade::{FollowUp, OnVersion, SoakRole, Upgrade, UpgradeEvent, attempt::AttemptKind},
 };
 
 /// The health of an upgraded target at one probe.
@@ -24,11 +24,11 @@ enum HealthObservation {
     Unknown(Option<Wait>),
 }
 
-fn is_on_probation(arrived: &Arrived, probation: Probation) -> bool {
-    arrived.soak_role != SoakRole::Excused
+fn is_on_probation(on_version: &OnVersion, probation: Probation) -> bool {
+    on_version.soak_role != SoakRole::Excused
         && match probation {
             Probation::None => false,
-            Probation::Recent => !arrived.health.has_passed_probation(),
+            Probation::Recent => !on_version.health.has_passed_probation(),
             Probation::All => true,
         }
 }
@@ -87,7 +87,7 @@ fn read_health(
         )));
     }
     match status {
-        Some(status) if !status.has_arrived() => {
+        Some(status) if !status.is_on_version() => {
             let message =
                 format!("the target's health is unknown while some of its pods or nodes run {}", status.running);
             HealthObservation::Unknown(Some(Wait::new(Reason::InProgress, message)))
@@ -107,10 +107,10 @@ pub(super) fn observe(
     is_draining: bool,
 ) -> Option<SoakSample> {
     let DecisionContext { rollout, admission, now, .. } = context;
-    let arrived = upgrade.arrived()?;
-    let is_on_probation = is_on_probation(arrived, admission.probation);
-    let mut health = arrived.health.clone();
-    let mut soak_role = arrived.soak_role;
+    let on_version = upgrade.on_version()?;
+    let is_on_probation = is_on_probation(on_version, admission.probation);
+    let mut health = on_version.health.clone();
+    let mut soak_role = on_version.soak_role;
     let previous = std::mem::take(&mut observed_time.last_health);
     let elapsed = if previous == LastHealth::Unknown { Duration::ZERO } else { elapsed };
 

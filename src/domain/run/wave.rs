@@ -29,7 +29,7 @@ pub struct WaveState {
     /// All upgrades of the wave have ended, and no target is on the version.
     pub lacks_canary: bool,
     /// By `approve --without-canary`, the wave may pass with no target on the version.
-    pub waived: bool,
+    pub approved_without_canary: bool,
     pub opened_at: Option<Timestamp>,
     /// A wave that has passed stays passed: a cluster that joins the wave later holds no other wave back.
     pub passed: bool,
@@ -49,7 +49,7 @@ pub struct WaveHops {
     /// The hops that the wave has soaked at.
     pub passed: Vec<Version>,
     /// The untried hops that `approve --without-canary` has let the wave enter.
-    pub waived: Vec<Version>,
+    pub approved_without_canary: Vec<Version>,
     /// A hop that the wave waits to enter, and that no earlier wave has tried.
     pub untried: Option<Version>,
     /// When the wave last left a hop that fleetup had upgraded it to.
@@ -75,7 +75,7 @@ impl WaveState {
             needs_approval: false,
             approved: false,
             lacks_canary: false,
-            waived: false,
+            approved_without_canary: false,
             opened_at: None,
             passed: false,
             soak: Duration::ZERO,

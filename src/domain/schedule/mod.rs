@@ -1,4 +1,4 @@
-//! When an upgrade may start, by the clock one_window: `upgradeAt`, `startWithin`, maintenance windows and freezes.
+//! When an upgrade may start, by the clock alone: `upgradeAt`, `startWithin`, maintenance windows and freezes.
 //!
 //! [`check_schedule`] applies all four. [`window::check_windows`] decides whether a window is open, and
 //! [`freeze::check_freezes`] whether a freeze is in force.

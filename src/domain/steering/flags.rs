@@ -57,15 +57,30 @@ impl From<FlagError> for Refusal {
 impl Flags {
     /// The given flags that widen the effect of a command, as they are typed. The history records them.
     pub(super) fn widening_flags(&self) -> Vec<String> {
+        // No `..`, so that a new flag does not compile until it is listed here.
+        let Self {
+            allow_unhealthy,
+            accept_failures,
+            without_canary,
+            now,
+            to,
+            version: _,
+            wave: _,
+            cluster: _,
+            target: _,
+            all_clusters: _,
+            reason: _,
+            by: _,
+        } = self;
         let switches = [
-            (self.allow_unhealthy, "--allow-unhealthy"),
-            (self.accept_failures, "--accept-failures"),
-            (self.without_canary, "--without-canary"),
-            (self.now, "--now"),
+            (*allow_unhealthy, "--allow-unhealthy"),
+            (*accept_failures, "--accept-failures"),
+            (*without_canary, "--without-canary"),
+            (*now, "--now"),
         ];
         let mut given: Vec<_> =
             switches.into_iter().filter(|(is_given, _)| *is_given).map(|(_, flag)| flag.to_owned()).collect();
-        if let Some(to) = &self.to {
+        if let Some(to) = to {
             given.push(format!("--to {to}"));
         }
         given
@@ -75,22 +90,37 @@ impl Flags {
 impl Command {
     pub(super) fn check_flags(&self) -> Result<(), FlagError> {
         let flags = &self.flags;
-        if self.rollout.is_none() && flags.version.is_some() {
+        // No `..`, so that a new flag does not compile until it is listed here.
+        let Flags {
+            version,
+            allow_unhealthy,
+            accept_failures,
+            without_canary,
+            now,
+            to,
+            wave: _,
+            cluster: _,
+            target: _,
+            all_clusters: _,
+            reason: _,
+            by: _,
+        } = flags;
+        if self.rollout.is_none() && version.is_some() {
             return Err(FlagError::NeedsRollout("--version"));
         }
-        if self.rollout.is_none() && flags.accept_failures {
+        if self.rollout.is_none() && *accept_failures {
             return Err(FlagError::NeedsRollout("--accept-failures"));
         }
-        if flags.allow_unhealthy && self.verb != Verb::Retry {
+        if *allow_unhealthy && self.verb != Verb::Retry {
             return Err(FlagError::WrongVerb { flag: "--allow-unhealthy", verb: "retry" });
         }
-        if flags.accept_failures && self.verb != Verb::Resume {
+        if *accept_failures && self.verb != Verb::Resume {
             return Err(FlagError::WrongVerb { flag: "--accept-failures", verb: "resume" });
         }
-        if flags.without_canary && self.verb != Verb::Approve {
+        if *without_canary && self.verb != Verb::Approve {
             return Err(FlagError::WrongVerb { flag: "--without-canary", verb: "approve" });
         }
-        if (flags.now || flags.to.is_some()) && self.verb != Verb::Rollback {
+        if (*now || to.is_some()) && self.verb != Verb::Rollback {
             return Err(FlagError::RollbackOnly);
         }
         if flags.target.is_some() && flags.cluster.is_none() {

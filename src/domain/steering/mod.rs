@@ -4,11 +4,20 @@
 //! so steering also works with no daemon.
 //!
 //! # Adding a verb
-//! 1. Add the verb to [`Verb`]. The compiler then points at each `match` that has to handle the verb: its flags in
-//!    `flags.rs`, its dispatch in `plan.rs` and `upgrade.rs`, and its answer in [`Command::receipt`].
-//! 2. Write its effect in `run.rs` if the verb changes a run, or in `upgrade.rs` if it changes single upgrades.
-//! 3. Add a subcommand in `src/cli/args/mod.rs`, and perhaps a button in `src/http/page/steer.js`. The HTTP route
-//!    `/rollouts/{name}/{verb}` (`src/http/routes/steer.rs`) accepts every [`Verb`].
+//! 1. Add the verb to [`Verb`]. The compiler then points at each `match` that has to handle the verb: its scope in
+//!    `flags.rs`, its dispatch in `plan.rs` and `upgrade.rs`, [`Verb::waits_for_reload`] and [`Command::receipt`].
+//! 2. Write its effect in `run.rs` if the verb changes a run, or in `upgrade.rs` if it changes single upgrades. A new
+//!    kind of state change needs a `RunEvent` or an `UpgradeEvent`, and an arm in its `transition` function.
+//! 3. Add any new flag to [`Flags`]. The compiler then points at `check_flags` and `widening_flags`.
+//!
+//! The compiler does not find the remaining places:
+//!
+//! 4. The subcommand in `src/cli/args/mod.rs`, and its arm in `dispatch` in `src/cli/mod.rs`.
+//! 5. The OpenAPI text in `src/http/routes/steer.rs`, and any new flag in `src/api/schemas.rs`. The route itself
+//!    accepts every [`Verb`].
+//! 6. In `src/http/page`: `VERBS`, `DANGEROUS_VERBS`, `coversAll` and `send` in `steer.js`; `commands.js`; a call of
+//!    `steerButton` in `grid.js` or `detail.js`; and `KINDS` in `events.js`.
+//! 7. `docs/reference/steering.md`, and the table of transitions in `docs/architecture.md`.
 
 mod flags;
 mod plan;
@@ -43,6 +52,17 @@ pub enum Verb {
     Retry,
     Skip,
     Rollback,
+}
+
+impl Verb {
+    /// Whether the verb waits for a reload in progress, because after an edit of the fleet file the user means the new
+    /// run that the edit begins.
+    pub fn waits_for_reload(self) -> bool {
+        match self {
+            Self::Retry | Self::Skip => true,
+            Self::Pause | Self::Resume | Self::Approve | Self::Abort | Self::Rollback => false,
+        }
+    }
 }
 
 /// One steering command, from the CLI, the API or the web page.
@@ -102,7 +122,7 @@ impl Command {
         Self { verb, rollout: rollout.map(Into::into), flags, note: Note { by: one_line(by), at, reason } }
     }
 
-    /// Whether the command accepts that a context leads to another cluster than before. Only `retry --cluster` does,
+    /// Whether the command accepts that a context now points to a different cluster. Only `retry --cluster` does,
     /// because people retry many clusters at once for other reasons.
     pub fn accepts_identity(&self) -> bool {
         self.verb == Verb::Retry && self.flags.cluster.is_some()
@@ -141,7 +161,9 @@ impl Command {
             return Ok(Receipt { message, upgrades });
         }
         if upgrades.is_empty() {
-            return Err(Refusal::Conflict("nothing was changed: the upgrade moved on meanwhile".into()));
+            return Err(Refusal::Conflict(
+                "nothing was changed: the upgrade changed phase first; check `fleetup status`".into(),
+            ));
         }
         let effect = match self.verb {
             Verb::Retry => "To be tried again",

@@ -13,7 +13,7 @@ use crate::domain::{
     run::{Run, RunState},
     spec::edit::GuardBaselines,
     types::names::{RolloutName, RunNumber, UpgradeId, short_list},
-    upgrade::{Upgrade, orphan::StoreTrust},
+    upgrade::{Upgrade, orphan::OrphanPause},
 };
 
 /// The effects of a command that has been checked.
@@ -103,8 +103,8 @@ impl Command {
 
     fn resume_all(&self, state: &State) -> CommandPlan {
         let mut changes = vec![Change::PauseAll(None), self.event(None, None)];
-        if matches!(state.trust, StoreTrust::Withheld(_)) {
-            changes.push(Change::Trust(StoreTrust::Given));
+        if matches!(state.trust, OrphanPause::Paused(_)) {
+            changes.push(Change::Trust(OrphanPause::Resumed));
         }
         let mut message = "The fleet-wide pause is lifted.".to_owned();
         let paused_runs: Vec<_> =

@@ -16,10 +16,10 @@ use crate::domain::{
 /// Why a command does not apply to a run.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum RunConflict {
-    #[error("no command has paused rollout {rollout}: {}", .wait.message)]
+    #[error("rollout {rollout} is not paused by `fleetup pause`: {}", .wait.message)]
     NotPaused { rollout: RolloutName, wait: Wait },
     #[error(
-        "no cluster in the fleet file has taken {0} in this run, so there is nothing to roll back; `--to VERSION` goes to an earlier version"
+        "no cluster in the fleet file has been upgraded to {0} in this run, so there is nothing to roll back; `--to VERSION` goes to an earlier version"
     )]
     NothingUpgraded(Version),
     #[error("no target of {rollout} can roll back to {to}; the targets ran these versions before: {}", short_list(.earlier))]
@@ -31,7 +31,7 @@ pub(super) enum RunConflict {
     UnknownWave,
     #[error("wave {wave} needs no approval{}", .run_wait.as_ref().map(|wait| format!("; {}", wait.message)).unwrap_or_default())]
     NeedsNoApproval { wave: WaveName, run_wait: Option<Wait> },
-    #[error("wave {0} does not wait as NoCanary, so --without-canary has nothing to lift")]
+    #[error("wave {0} is not blocked by NoCanary; leave out --without-canary")]
     HasCanary(WaveName),
 }
 
@@ -58,7 +58,7 @@ impl Command {
     pub(super) fn resume(&self, run: &mut Run, state: &State) -> Result<String, RunConflict> {
         let lacked_guards = run.removed_guards.take().is_some();
         let was_paused = run.paused.take().is_some() || lacked_guards;
-        let other_pause = state.fleet_hold().or_else(|| run.current_pause());
+        let other_pause = state.fleet_pause().or_else(|| run.current_pause());
         if other_pause.is_none() {
             run.transition(RunEvent::Resumed);
         }
@@ -78,7 +78,7 @@ impl Command {
     pub(super) fn abort(&self, run: &mut Run, state: &State) -> String {
         run.transition(RunEvent::Aborted(self.ordered_note(run, state)));
         format!(
-            "Run {} of {} is aborted. Nothing more starts, and fleetup moves no further pod.",
+            "Run {} of {} is aborted. Nothing more starts, and fleetup replaces no more pods.",
             run.number, run.rollout
         )
     }
@@ -124,7 +124,7 @@ impl Command {
         let wave = waves.iter_mut().find(|wave| Some(wave.name.as_str()) == self.flags.wave.as_deref());
         let wave = wave.ok_or(RunConflict::UnknownWave)?;
         if !self.flags.without_canary {
-            let lacks_canary = wave.hops.untried.is_some() || (wave.lacks_canary && !wave.waived);
+            let lacks_canary = wave.hops.untried.is_some() || (wave.lacks_canary && !wave.approved_without_canary);
             if !wave.needs_approval || (wave.approved && lacks_canary) {
                 return Err(RunConflict::NeedsNoApproval { wave: wave.name.clone(), run_wait });
             }
@@ -134,13 +134,13 @@ impl Command {
         if let Some(hop) = wave.hops.untried.take() {
             let message =
                 format!("Wave {} of {name} may enter the hop {hop}, which no earlier wave has tried.", wave.name);
-            wave.hops.waived.push(hop);
+            wave.hops.approved_without_canary.push(hop);
             return Ok(message);
         }
-        if !wave.lacks_canary && !wave.waived {
+        if !wave.lacks_canary && !wave.approved_without_canary {
             return Err(RunConflict::HasCanary(wave.name.clone()));
         }
-        wave.waived = true;
+        wave.approved_without_canary = true;
         Ok(format!("Wave {} of {name} may pass with no cluster on {version}.", wave.name))
     }
 }

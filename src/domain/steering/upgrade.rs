@@ -8,7 +8,8 @@ use crate::domain::{
         wait::Reason,
     },
     upgrade::{
-        Arrival, Omission, Phase, RollbackRequest, SoakRole, Upgrade, UpgradeEvent, UpgradeState, attempt::AttemptStage,
+        Omission, OnVersionCause, Phase, RollbackRequest, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
+        attempt::AttemptStage,
     },
 };
 
@@ -24,7 +25,7 @@ pub struct UpgradeConflict {
 /// The second half of the message of an [`UpgradeConflict`].
 #[derive(Debug, thiserror::Error)]
 enum ConflictCause {
-    #[error("leads to another cluster than before, which only `--cluster` accepts")]
+    #[error("its context now points to a different cluster, which only `--cluster` accepts")]
     IdentityChanged,
     #[error("its attempt has to end first")]
     InFlight,
@@ -101,8 +102,8 @@ impl Command {
         let can_skip = match upgrade.state() {
             UpgradeState::InFlight(_) => return Err(ConflictCause::in_flight(upgrade)),
             UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } | UpgradeState::Failed(_) => true,
-            UpgradeState::Arrived(arrived) => {
-                let has_unexcused_wait = !arrived.waits.is_empty() && arrived.soak_role != SoakRole::Excused;
+            UpgradeState::OnVersion(on_version) => {
+                let has_unexcused_wait = !on_version.waits.is_empty() && on_version.soak_role != SoakRole::Excused;
                 has_unexcused_wait || upgrade.counts_as_failure()
             }
             UpgradeState::Omitted { .. } => false,
@@ -124,7 +125,9 @@ impl Command {
             UpgradeState::Failed(_) => true,
             UpgradeState::Omitted { reason, .. } => !matches!(reason, Omission::Cancelled | Omission::Removed),
             UpgradeState::Waiting(_) => allow_unhealthy,
-            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late || arrived.soak_role != SoakRole::Counted,
+            UpgradeState::OnVersion(on_version) => {
+                on_version.how == OnVersionCause::Late || on_version.soak_role != SoakRole::Counted
+            }
             UpgradeState::RollbackWaiting { .. } => false,
         };
         if !can_retry {
@@ -141,7 +144,13 @@ impl Command {
         if self.flags.to.as_ref().is_some_and(|wanted| wanted != to.as_str()) {
             return Err(ConflictCause::UnlistedTarget(to));
         }
-        Ok(UpgradeEvent::RollbackRequested(Box::new(RollbackRequest { note, from, to, is_urgent: true, cause: None })))
+        Ok(UpgradeEvent::RollbackRequested(Box::new(RollbackRequest {
+            note,
+            from,
+            to,
+            ignores_schedule: true,
+            cause: None,
+        })))
     }
 
     fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, ConflictCause> {

@@ -1,11 +1,11 @@
 //! Small value types: names, versions, selectors, templates, steps, cluster identities and wait reasons.
 
 pub mod cluster_identity;
+pub mod condition_timers;
 pub mod int_or_percent;
 pub mod names;
 pub mod selector;
 pub mod step;
-pub mod stopwatch;
 pub mod template;
 pub mod version;
 pub mod wait;

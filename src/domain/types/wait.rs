@@ -101,7 +101,7 @@ impl Reason {
     }
 
     /// Whether the wait comes from the state of the run.
-    pub fn is_run_hold(self) -> bool {
+    pub fn blocks_whole_run(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
         waits || self.is_pause() || matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
@@ -113,7 +113,7 @@ impl Reason {
             self,
             Self::NoWindow | Self::FleetFileStale | Self::FleetFileBehind | Self::Stopping | Self::Soaking
         );
-        self.is_queued() || self.is_schedule() || self.is_run_hold() || is_other_gate || self == Self::CheckRunning
+        self.is_queued() || self.is_schedule() || self.blocks_whole_run() || is_other_gate || self == Self::CheckRunning
     }
 
     /// Whether something could not be read. That counts neither as healthy nor as unhealthy.

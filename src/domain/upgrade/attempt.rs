@@ -37,8 +37,8 @@ pub struct Attempt {
     pub rerun: bool,
     pub started_at: Timestamp,
     pub stage: AttemptStage,
-    pub opening_write: OpeningWrite,
-    /// A write was sent ahead of the opening write, and has to be undone if the opening write is never sent.
+    pub start_write: StartWrite,
+    /// A write was sent ahead of the start write, and has to be undone if the start write is never sent.
     pub prepared: bool,
     /// Someone other than fleetup started the change, and this attempt only follows it.
     pub adopted: bool,
@@ -116,19 +116,20 @@ pub enum AttemptStage {
     /// The outcome is known, and temporary changes are being undone.
     #[serde(rename = "Tidying")]
     CleaningUp(AttemptOutcome),
-    /// The attempt will not send its opening write after all, and its preparations are being undone.
+    /// The attempt will not send its start write after all, and its preparations are being undone.
     Withdrawing,
     Ended,
 }
 
-/// The state of the opening write, which is the write that starts an upgrade or a rollback.
+/// The state of the start write, which is the write that starts an upgrade or a rollback.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum OpeningWrite {
+pub enum StartWrite {
     Unsent,
     /// The write may or may not have been applied. Only a read can tell.
     Sent,
     /// The write is known to have been applied.
-    Landed,
+    #[serde(rename = "Landed")]
+    Applied,
 }
 
 /// The result of an attempt.
@@ -178,7 +179,7 @@ pub enum AttemptReport {
     Checkpointed(Arc<Checkpoint>),
     StepsProgressed(StepProgress),
     DriverState(Option<String>),
-    /// The next write is a preparation, which comes before the opening write.
+    /// The next write is a preparation, which comes before the start write.
     Preparing,
     /// A write is about to be sent.
     WriteIntended(String),
@@ -187,8 +188,8 @@ pub enum AttemptReport {
         key: String,
         value: Value,
     },
-    /// The opening write has been applied.
-    WriteLanded,
+    /// The start write has been applied.
+    WriteApplied,
     /// The driver's program is about to start.
     Launched,
     Exited(ProgramExit),
@@ -202,7 +203,7 @@ pub enum AttemptReport {
     Ended(AttemptEnd),
     /// The attempt will not start after all, and has begun to undo its preparations.
     Withdrawing(Wait),
-    /// The opening write was never applied, so the attempt does not count.
+    /// The start write was never applied, so the attempt does not count.
     Withdrawn(Wait),
 }
 
@@ -238,13 +239,13 @@ impl Attempt {
 
     /// Whether nothing in the cluster is known to have changed yet.
     pub fn is_starting(&self) -> bool {
-        self.stage == AttemptStage::Forward && self.opening_write != OpeningWrite::Landed
+        self.stage == AttemptStage::Forward && self.start_write != StartWrite::Applied
     }
 
     /// Begins the automatic rollback.
     pub fn begin_rollback(&mut self) {
         self.stage = AttemptStage::RollingBack;
-        self.opening_write = OpeningWrite::Unsent;
+        self.start_write = StartWrite::Unsent;
         self.progress = Progress::default();
         self.launch = None;
     }
@@ -265,7 +266,7 @@ impl Attempt {
 
     /// Moves to the stage that follows a fault: the automatic rollback if that is allowed, or else the cleanup.
     pub(super) fn fail(&mut self, fault: Wait, may_roll_back: bool) {
-        let landed = self.opening_write == OpeningWrite::Landed;
+        let is_applied = self.start_write == StartWrite::Applied;
         if matches!(self.stage, AttemptStage::Recheck | AttemptStage::Overdue) {
             self.stage = AttemptStage::CleaningUp(AttemptOutcome::Failed);
         } else if let (AttemptStage::RollingBack, Some(first_fault)) = (self.stage, &self.fault) {
@@ -276,7 +277,7 @@ impl Attempt {
             self.fault = Some(fault);
             if self.kind != AttemptKind::Upgrade {
                 self.stage = AttemptStage::CleaningUp(AttemptOutcome::RollbackFailed);
-            } else if may_roll_back && landed && self.policy.auto_rollback {
+            } else if may_roll_back && is_applied && self.policy.auto_rollback {
                 self.begin_rollback();
             } else {
                 self.stage = AttemptStage::CleaningUp(AttemptOutcome::Failed);

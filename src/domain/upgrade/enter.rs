@@ -5,11 +5,11 @@ use jiff::Timestamp;
 
 use super::{
     Upgrade,
-    attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage, OpeningWrite},
+    attempt::{Attempt, AttemptKind, AttemptOutcome, AttemptStage, StartWrite},
     in_flight,
     state::{
-        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, Omission, Retry, RollbackRequest,
-        SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
+        ActiveAttempt, AttemptOrigin, FailureKind, FollowUp, Omission, OnVersion, OnVersionCause, Retry,
+        RollbackRequest, SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
     },
 };
 use crate::domain::{
@@ -42,19 +42,19 @@ pub(super) fn skipped(note: &Note) -> UpgradeState {
     }
 }
 
-/// Applies `skip` to an arrived target. A target at a hop has further hops to go, so its whole upgrade is skipped. Any
-/// other target stays upgraded.
-pub(super) fn excused_or_skipped(upgrade: &mut Upgrade, mut arrived: Box<Arrived>, note: &Note) -> UpgradeState {
-    if arrived.is_at_hop {
+/// Applies `skip` to a target that is on the version. A target at a hop has further hops to go, so its whole upgrade is
+/// skipped. Any other target stays upgraded.
+pub(super) fn excused_or_skipped(upgrade: &mut Upgrade, mut on_version: Box<OnVersion>, note: &Note) -> UpgradeState {
+    if on_version.is_at_hop {
         return skipped(note);
     }
     // For a target that finished late, the first `skip` only accepts that failure.
-    if arrived.how == Arrival::Late && !upgrade.is_failure_accepted {
+    if on_version.how == OnVersionCause::Late && !upgrade.is_failure_accepted {
         upgrade.is_failure_accepted = true;
     } else {
-        arrived.soak_role = SoakRole::Excused;
+        on_version.soak_role = SoakRole::Excused;
     }
-    UpgradeState::Arrived(arrived)
+    UpgradeState::OnVersion(on_version)
 }
 
 pub(super) fn in_flight(upgrade: &mut Upgrade, attempt: Attempt, origin: AttemptOrigin) -> UpgradeState {
@@ -71,13 +71,13 @@ pub(super) fn in_flight(upgrade: &mut Upgrade, attempt: Attempt, origin: Attempt
     UpgradeState::InFlight(Box::new(ActiveAttempt {
         attempt,
         origin,
-        slot: SlotState::Held,
+        slot: SlotState::AllSlots,
         wait: Some(wait),
         next_rollback: None,
     }))
 }
 
-pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: TargetHealth) -> UpgradeState {
+pub(super) fn on_version(upgrade: &mut Upgrade, how: OnVersionCause, health: TargetHealth) -> UpgradeState {
     let is_at_hop = !upgrade.path.remaining.is_empty();
     let mut waits = Vec::new();
     if is_at_hop {
@@ -85,7 +85,7 @@ pub(super) fn arrived(upgrade: &mut Upgrade, how: Arrival, health: TargetHealth)
         waits.push(upgrade.hop_wait());
     }
     upgrade.rollback_failed = false;
-    UpgradeState::Arrived(Box::new(Arrived { how, is_at_hop, health, soak_role: SoakRole::Counted, waits }))
+    UpgradeState::OnVersion(Box::new(OnVersion { how, is_at_hop, health, soak_role: SoakRole::Counted, waits }))
 }
 
 pub(super) fn failed(kind: FailureKind, cause: Wait) -> UpgradeState {
@@ -110,9 +110,9 @@ pub(super) fn follow_up(upgrade: &mut Upgrade, failure: UpgradeFailure, stage: O
     let Some(stage) = stage else { return failed(failure.kind, failure.cause) };
     let Some(attempt) = upgrade.last_attempt.take() else { return failed(failure.kind, failure.cause) };
     UpgradeState::InFlight(Box::new(ActiveAttempt {
-        attempt: Attempt { stage, opening_write: OpeningWrite::Landed, fault: Some(failure.cause), ..*attempt },
+        attempt: Attempt { stage, start_write: StartWrite::Applied, fault: Some(failure.cause), ..*attempt },
         origin: AttemptOrigin::Failure { kind: failure.kind, is_seen_moving: false },
-        slot: SlotState::Held,
+        slot: SlotState::AllSlots,
         wait: None,
         next_rollback: None,
     }))
@@ -152,9 +152,11 @@ pub(super) fn cluster_replaced(upgrade: &mut Upgrade, state: UpgradeState, now: 
         UpgradeState::RollbackWaiting { rollback, .. } => {
             failed(FailureKind::Failed, rollback.cause.unwrap_or(replaced))
         }
-        UpgradeState::Arrived(arrived) if arrived.how == Arrival::Late => failed(FailureKind::Failed, replaced),
+        UpgradeState::OnVersion(on_version) if on_version.how == OnVersionCause::Late => {
+            failed(FailureKind::Failed, replaced)
+        }
         UpgradeState::Omitted { reason, .. } if !reason.is_out_of_scope() => state,
-        UpgradeState::Waiting(_) | UpgradeState::Arrived(_) | UpgradeState::Omitted { .. } => UpgradeState::default(),
+        UpgradeState::Waiting(_) | UpgradeState::OnVersion(_) | UpgradeState::Omitted { .. } => UpgradeState::default(),
     };
     upgrade.from = None;
     upgrade.path.origin = None;

@@ -5,10 +5,10 @@ use jiff::Timestamp;
 use super::{
     LastResult, Upgrade, VersionChange,
     attempt::{
-        Attempt, AttemptEnd, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, OpeningWrite, ProgramLaunch,
+        Attempt, AttemptEnd, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, ProgramLaunch, StartWrite,
     },
     enter,
-    state::{ActiveAttempt, Arrival, AttemptOrigin, FailureKind, Omission, SlotState, UpgradeState},
+    state::{ActiveAttempt, AttemptOrigin, FailureKind, Omission, OnVersionCause, SlotState, UpgradeState},
 };
 use crate::domain::{
     health::TargetHealth,
@@ -39,15 +39,15 @@ pub(super) fn apply_report(
         AttemptReport::DriverState(state) => upgrade.driver_state = state,
         AttemptReport::WriteIntended(write) => {
             attempt.last_write = Some(write);
-            if attempt.opening_write == OpeningWrite::Unsent {
-                attempt.opening_write = OpeningWrite::Sent;
+            if attempt.start_write == StartWrite::Unsent {
+                attempt.start_write = StartWrite::Sent;
             }
         }
         AttemptReport::EffectResult { key, value } => {
             attempt.results.insert(key, value);
         }
-        AttemptReport::WriteLanded => {
-            attempt.opening_write = OpeningWrite::Landed;
+        AttemptReport::WriteApplied => {
+            attempt.start_write = StartWrite::Applied;
             if let AttemptOrigin::Upgrade(retry) = &mut active.origin {
                 *retry = None;
             }
@@ -70,24 +70,24 @@ pub(super) fn apply_report(
         }
         AttemptReport::Succeeded => {
             attempt.succeed();
-            active.slot = SlotState::Held;
+            active.slot = SlotState::AllSlots;
         }
         AttemptReport::Fault(fault) => {
             attempt.fail(fault, true);
-            active.slot = SlotState::Held;
+            active.slot = SlotState::AllSlots;
             active.wait = None;
         }
         AttemptReport::ChangedExternally(fault) => {
             attempt.fail(fault, false);
-            active.slot = SlotState::Held;
+            active.slot = SlotState::AllSlots;
             active.wait = None;
         }
         AttemptReport::Withdrawing(wait) => {
             attempt.stage = AttemptStage::Withdrawing;
-            if attempt.opening_write == OpeningWrite::Landed {
+            if attempt.start_write == StartWrite::Applied {
                 upgrade.last_change = None;
             }
-            active.slot = SlotState::Held;
+            active.slot = SlotState::AllSlots;
             active.wait = Some(wait);
         }
         AttemptReport::Withdrawn(wait) => return withdraw(upgrade, active.origin, wait),
@@ -119,7 +119,7 @@ pub(super) fn abandon(upgrade: &mut Upgrade, active: ActiveAttempt, cause: Wait,
     let mut attempt = active.attempt;
     attempt.fault = Some(cause.clone());
     // If the fleet file still selects the target, the next probe replaces this message with a more exact one.
-    if attempt.policy.capabilities.pausable && attempt.opening_write == OpeningWrite::Landed {
+    if attempt.policy.capabilities.pausable && attempt.start_write == StartWrite::Applied {
         upgrade.held.get_or_insert_with(|| format!("the upgrade to {} was stopped half-way", attempt.to));
     }
     record_result(upgrade, &mut attempt, AttemptOutcome::Failed, Some(Vec::new()), now);
@@ -157,7 +157,7 @@ fn end_attempt(
         return UpgradeState::InFlight(Box::new(ActiveAttempt {
             attempt,
             origin,
-            slot: SlotState::Held,
+            slot: SlotState::AllSlots,
             wait: None,
             next_rollback,
         }));
@@ -169,15 +169,15 @@ fn end_attempt(
     }
     let state = match (outcome, origin) {
         (AttemptOutcome::Succeeded, AttemptOrigin::Failure { .. }) => {
-            enter::arrived(upgrade, Arrival::Late, TargetHealth::new(instances))
+            enter::on_version(upgrade, OnVersionCause::Late, TargetHealth::new(instances))
         }
         (AttemptOutcome::Succeeded, AttemptOrigin::Upgrade(_) | AttemptOrigin::Rollback(_)) => {
-            enter::arrived(upgrade, Arrival::Upgraded, TargetHealth::new(instances))
+            enter::on_version(upgrade, OnVersionCause::Upgraded, TargetHealth::new(instances))
         }
         (AttemptOutcome::RolledBack, AttemptOrigin::Rollback(rollback)) => enter::rolled_back(upgrade, rollback),
         // This run asked for the older version, so for this run the rollback is a success.
         (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_)) if attempt.kind == AttemptKind::Revert => {
-            enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::new(instances))
+            enter::on_version(upgrade, OnVersionCause::UpToDate, TargetHealth::new(instances))
         }
         (AttemptOutcome::RolledBack, AttemptOrigin::Upgrade(_) | AttemptOrigin::Failure { .. }) => {
             enter::failed(FailureKind::RolledBack, cause)
@@ -187,7 +187,7 @@ fn end_attempt(
     };
     let state = match next_rollback {
         Some(mut rollback) if matches!(outcome, AttemptOutcome::Succeeded | AttemptOutcome::Failed) => {
-            rollback.is_urgent |= outcome == AttemptOutcome::Failed;
+            rollback.ignores_schedule |= outcome == AttemptOutcome::Failed;
             enter::rollback_waiting(upgrade, rollback)
         }
         Some(_) | None => state,

@@ -12,7 +12,7 @@ mod state;
 mod tests;
 mod transition;
 #[cfg(test)]
-mod transition_table;
+mod transition_table_test;
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,8 +25,8 @@ use self::{
 };
 pub use self::{
     state::{
-        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, Omission, Phase, Retry, RollbackRequest,
-        SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
+        ActiveAttempt, AttemptOrigin, FailureKind, FollowUp, Omission, OnVersion, OnVersionCause, Phase, Retry,
+        RollbackRequest, SlotState, SoakRole, UpgradeFailure, UpgradeState, Waiting, WaitingStage,
     },
     transition::UpgradeEvent,
 };
@@ -199,8 +199,8 @@ impl Upgrade {
         if let UpgradeState::InFlight(active) = &self.state { Some(active) } else { None }
     }
 
-    pub fn arrived(&self) -> Option<&Arrived> {
-        if let UpgradeState::Arrived(arrived) = &self.state { Some(arrived) } else { None }
+    pub fn on_version(&self) -> Option<&OnVersion> {
+        if let UpgradeState::OnVersion(on_version) = &self.state { Some(on_version) } else { None }
     }
 
     pub fn failure(&self) -> Option<&UpgradeFailure> {
@@ -235,7 +235,7 @@ impl Upgrade {
     }
 
     pub fn incident(&self) -> Option<&Incident> {
-        self.arrived()?.health.incident.as_ref()
+        self.on_version()?.health.incident.as_ref()
     }
 
     /// The attempt in flight.
@@ -268,7 +268,7 @@ impl Upgrade {
     pub fn operation(&self) -> Operation {
         match self.rollback() {
             None => Operation::Upgrade,
-            Some(rollback) if rollback.is_urgent => Operation::UrgentRollback,
+            Some(rollback) if rollback.ignores_schedule => Operation::UrgentRollback,
             Some(_) => Operation::ManualRollback,
         }
     }

@@ -41,18 +41,21 @@ pub enum OrphanState {
 
 /// Whether this store may start upgrades, given that it may have replaced a lost store.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum StoreTrust {
+pub enum OrphanPause {
     /// No orphan has been found.
     #[default]
-    Untested,
+    #[serde(rename = "Untested")]
+    None,
     /// An orphan has been found, so the fleet is paused.
-    Withheld(Note),
+    #[serde(rename = "Withheld")]
+    Paused(Note),
     /// A person has run `fleetup resume --all`.
-    Given,
+    #[serde(rename = "Given")]
+    Resumed,
 }
 
-impl StoreTrust {
-    pub fn withheld_note(cluster: &ClusterName, at: jiff::Timestamp) -> Note {
+impl OrphanPause {
+    pub fn pause_note(cluster: &ClusterName, at: jiff::Timestamp) -> Note {
         let reason = format!("this store is new, and cluster {cluster} has another store's unfinished work");
         Note { by: "fleetup".into(), at, reason: Some(reason) }
     }

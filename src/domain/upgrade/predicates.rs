@@ -1,13 +1,15 @@
 //! Yes-or-no questions about an upgrade, which Admission, the reconciler and the status ask.
 
-use super::{ActiveAttempt, Arrival, AttemptOrigin, Omission, SoakRole, Upgrade, UpgradeState, attempt::AttemptStage};
+use super::{
+    ActiveAttempt, AttemptOrigin, Omission, OnVersionCause, SoakRole, Upgrade, UpgradeState, attempt::AttemptStage,
+};
 use crate::domain::types::wait::Reason;
 
 impl Upgrade {
     /// Whether the target is in an incident that no person has excused.
     pub fn has_counted_incident(&self) -> bool {
-        self.arrived()
-            .is_some_and(|arrived| arrived.health.incident.is_some() && arrived.soak_role != SoakRole::Excused)
+        self.on_version()
+            .is_some_and(|on_version| on_version.health.incident.is_some() && on_version.soak_role != SoakRole::Excused)
     }
 
     /// Whether the upgrade appears in the status.
@@ -25,18 +27,18 @@ impl Upgrade {
     }
 
     /// Whether an attempt is in flight and has given up some or all of its slots.
-    pub fn is_parked(&self) -> bool {
-        self.active_attempt().is_some_and(ActiveAttempt::is_parked)
+    pub fn has_released_slots(&self) -> bool {
+        self.active_attempt().is_some_and(ActiveAttempt::has_released_slots)
     }
 
     /// Whether the target has reached a hop of `via`, and waits there for its wave.
     pub fn is_waiting_at_hop(&self) -> bool {
-        self.arrived().is_some_and(|arrived| arrived.is_at_hop)
+        self.on_version().is_some_and(|on_version| on_version.is_at_hop)
     }
 
     /// Whether the target is on the run's version.
     pub fn is_on_final_version(&self) -> bool {
-        self.arrived().is_some_and(|arrived| !arrived.is_at_hop)
+        self.on_version().is_some_and(|on_version| !on_version.is_at_hop)
     }
 
     /// Whether the attempt has failed while the target is still changing.
@@ -84,7 +86,7 @@ impl Upgrade {
 
     /// Whether the target is upgraded, its run needs to know its health, and its cluster does not answer.
     pub fn is_upgraded_and_unreachable(&self) -> bool {
-        self.arrived().is_some() && self.waits_for(Reason::Unreachable)
+        self.on_version().is_some() && self.waits_for(Reason::Unreachable)
     }
 
     /// Whether the next step depends only on fleetup, and needs nothing but another probe.
@@ -110,7 +112,7 @@ impl Upgrade {
             UpgradeState::InFlight(active) => {
                 active.attempt.fault.is_some() || active.next_rollback.is_some() || self.rollback().is_some()
             }
-            UpgradeState::Arrived(arrived) => arrived.how == Arrival::Late,
+            UpgradeState::OnVersion(on_version) => on_version.how == OnVersionCause::Late,
             UpgradeState::Waiting(_) | UpgradeState::Omitted { .. } => false,
         }
     }

@@ -29,9 +29,10 @@ impl Upgrade {
             (Some(waiting), None) => (&waiting.from, &waiting.to),
             (None, _) | (_, Some(_)) => self.rollback_versions(wanted)?,
         };
-        let was_urgent = waiting.is_some_and(|rollback| rollback.is_urgent);
-        let is_urgent = ignores_schedule || was_urgent || self.failure().is_some() || self.incident().is_some();
-        Some(Box::new(RollbackRequest { note, from: from.clone(), to: to.clone(), is_urgent, cause: None }))
+        let already_ignores_schedule = waiting.is_some_and(|rollback| rollback.ignores_schedule);
+        let ignores_schedule =
+            ignores_schedule || already_ignores_schedule || self.failure().is_some() || self.incident().is_some();
+        Some(Box::new(RollbackRequest { note, from: from.clone(), to: to.clone(), ignores_schedule, cause: None }))
     }
 
     /// Whether a rollback of the whole run has yet to roll back this target.

@@ -42,7 +42,7 @@ pub enum UpgradeState {
     /// An attempt is in flight.
     InFlight(Box<ActiveAttempt>),
     /// The target is on the run's version or on a hop of `via`, and its health is monitored.
-    Arrived(Box<Arrived>),
+    OnVersion(Box<OnVersion>),
     /// A rollback waits for a slot and for its gates.
     RollbackWaiting { rollback: Box<RollbackRequest>, waits: Vec<Wait> },
     /// The upgrade has failed, and is not tried again unless a person asks.
@@ -70,7 +70,7 @@ pub enum WaitingStage {
     Deferred,
 }
 
-/// A person's request for another attempt. The request lasts until that attempt's opening write has been applied.
+/// A person's request for another attempt. The request lasts until that attempt's start write has been applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retry {
     /// The attempt starts even if the target is unhealthy, and replaces unready pods first.
@@ -102,21 +102,21 @@ pub enum AttemptOrigin {
     Failure { kind: FailureKind, is_seen_moving: bool },
 }
 
-/// Which slots an attempt in flight holds.
+/// Which slots an attempt in flight occupies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotState {
-    /// The attempt holds all its slots.
-    Held,
+    /// The attempt occupies all its slots.
+    AllSlots,
     /// The attempt keeps its slot in its wave, and has to get its other slots back before it continues.
-    Parked,
+    WaveSlotOnly,
     /// The cluster is unreachable, and the wave continues without this attempt.
     Deferred,
 }
 
 /// A target that is on the version of its current hop.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Arrived {
-    pub how: Arrival,
+pub struct OnVersion {
+    pub how: OnVersionCause,
     /// The target is on a hop of `via`, and waits there for its wave.
     pub is_at_hop: bool,
     pub health: TargetHealth,
@@ -127,7 +127,7 @@ pub struct Arrived {
 
 /// How a target came to be on the version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Arrival {
+pub enum OnVersionCause {
     /// An attempt has upgraded the target.
     Upgraded,
     /// The target was on the version already, or was returned to the previous version as the fleet file asked.
@@ -154,7 +154,7 @@ pub struct RollbackRequest {
     pub from: Version,
     pub to: Version,
     /// An urgent rollback ignores windows and freezes.
-    pub is_urgent: bool,
+    pub ignores_schedule: bool,
     /// The failure that caused an automatic rollback. `None` for a manual rollback.
     pub cause: Option<Wait>,
 }
@@ -189,7 +189,7 @@ pub enum FollowUp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Omission {
     /// The target runs a later version.
-    AheadOfTarget,
+    OnLaterVersion,
     /// The target is not on the rollout's `from` version.
     NotFrom,
     /// The driver's selector matches nothing in this cluster.
@@ -207,7 +207,7 @@ pub enum Omission {
 impl Omission {
     /// Whether the run does not apply to the target in its current state, but may apply once the target changes.
     pub fn is_out_of_scope(self) -> bool {
-        matches!(self, Self::AheadOfTarget | Self::NotFrom | Self::NoMatch)
+        matches!(self, Self::OnLaterVersion | Self::NotFrom | Self::NoMatch)
     }
 }
 
@@ -250,15 +250,15 @@ impl UpgradeState {
                 WaitingStage::Deferred => Phase::Deferred,
             },
             Self::InFlight(active) => active.phase(),
-            Self::Arrived(arrived) if arrived.is_at_hop => Phase::Pending,
-            Self::Arrived(arrived) => match arrived.how {
-                Arrival::Upgraded | Arrival::Late => Phase::Upgraded,
-                Arrival::UpToDate => Phase::UpToDate,
+            Self::OnVersion(on_version) if on_version.is_at_hop => Phase::Pending,
+            Self::OnVersion(on_version) => match on_version.how {
+                OnVersionCause::Upgraded | OnVersionCause::Late => Phase::Upgraded,
+                OnVersionCause::UpToDate => Phase::UpToDate,
             },
             Self::RollbackWaiting { .. } => Phase::RollingBack,
             Self::Failed(failure) => failure.kind.phase(),
             Self::Omitted { reason, .. } => match reason {
-                Omission::AheadOfTarget | Omission::NotFrom | Omission::NoMatch | Omission::Skipped => Phase::Skipped,
+                Omission::OnLaterVersion | Omission::NotFrom | Omission::NoMatch | Omission::Skipped => Phase::Skipped,
                 Omission::MissedWindow => Phase::Failed,
                 Omission::Cancelled | Omission::Removed => Phase::Cancelled,
             },
@@ -271,7 +271,7 @@ impl UpgradeState {
             Self::InFlight(active) => active.attempt.fault.as_ref(),
             Self::RollbackWaiting { rollback, .. } => rollback.cause.as_ref(),
             Self::Failed(failure) => Some(&failure.cause),
-            Self::Waiting(_) | Self::Arrived(_) | Self::Omitted { .. } => None,
+            Self::Waiting(_) | Self::OnVersion(_) | Self::Omitted { .. } => None,
         }
     }
 
@@ -282,7 +282,7 @@ impl UpgradeState {
             | Self::RollbackWaiting { waits, .. }
             | Self::Omitted { waits, .. } => waits,
             Self::InFlight(active) => active.wait.as_slice(),
-            Self::Arrived(arrived) => &arrived.waits,
+            Self::OnVersion(on_version) => &on_version.waits,
             Self::Failed(_) => &[],
         }
     }
@@ -308,7 +308,7 @@ impl ActiveAttempt {
     }
 
     /// Whether the attempt has given up some or all of its slots.
-    pub fn is_parked(&self) -> bool {
-        self.slot != SlotState::Held
+    pub fn has_released_slots(&self) -> bool {
+        self.slot != SlotState::AllSlots
     }
 }

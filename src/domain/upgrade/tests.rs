@@ -16,14 +16,14 @@ fn upgrade_after(auto_rollback: bool, reports: impl IntoIterator<Item = AttemptR
 
 #[test]
 fn a_fault_counts_as_a_failure_before_the_rollback_ends() {
-    let upgrade = upgrade_after(true, [AttemptReport::WriteLanded, AttemptReport::Fault(fault())]);
+    let upgrade = upgrade_after(true, [AttemptReport::WriteApplied, AttemptReport::Fault(fault())]);
     assert_eq!(upgrade.phase(), Phase::RollingBack);
     assert!(upgrade.counts_as_failure() && upgrade.in_flight().is_some());
 }
 
 #[test]
 fn each_sequence_of_reports_ends_in_the_expected_phase() {
-    let landed = || AttemptReport::WriteLanded;
+    let landed = || AttemptReport::WriteApplied;
     let failed = || AttemptReport::Fault(fault());
     for (auto_rollback, reports, phase) in [
         (true, vec![landed(), AttemptReport::Succeeded], Phase::Upgraded),
@@ -42,7 +42,7 @@ fn each_sequence_of_reports_ends_in_the_expected_phase() {
 
 #[test]
 fn a_late_finish_is_upgraded_but_counts_as_a_failure_until_skipped() {
-    let mut upgrade = upgrade_after(false, [AttemptReport::WriteLanded, AttemptReport::Fault(fault()), ended()]);
+    let mut upgrade = upgrade_after(false, [AttemptReport::WriteApplied, AttemptReport::Fault(fault()), ended()]);
     upgrade.transition(UpgradeEvent::FollowedUp(Some(AttemptStage::Recheck)), at(15));
     upgrade.report(AttemptReport::Succeeded, at(20));
     upgrade.report(ended(), at(20));
@@ -59,7 +59,7 @@ fn no_observation_leads_out_of_a_failure() {
         UpgradeEvent::FoundOnVersion,
         UpgradeEvent::Reopened(Vec::new()),
         UpgradeEvent::Blocked { waits: Vec::new(), defer: false },
-        UpgradeEvent::Omitted(Omission::AheadOfTarget, Vec::new()),
+        UpgradeEvent::Omitted(Omission::OnLaterVersion, Vec::new()),
         UpgradeEvent::Relisted,
         UpgradeEvent::Reported(AttemptReport::Succeeded),
         UpgradeEvent::Started(Box::new(upgrading("a").attempt().unwrap().clone())),

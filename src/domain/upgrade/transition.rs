@@ -1,7 +1,7 @@
 //! The state machine of an upgrade: its events, and [`transition`], which maps a state and an event to the next state.
 //!
 //! No arm is a catch-all, so the compiler points to every place that a new state or event affects. docs/architecture.md
-//! has the transitions as a table, and `transition_table.rs` tests that table against this file.
+//! has the transitions as a table, and `transition_table_test.rs` tests that table against this file.
 
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use super::{
     attempt::{Attempt, AttemptReport, AttemptStage},
     enter, in_flight,
     state::{
-        ActiveAttempt, Arrival, AttemptOrigin, FailureKind, FollowUp, Omission, Retry, RollbackRequest, SlotState,
-        SoakRole, UpgradeState,
+        ActiveAttempt, AttemptOrigin, FailureKind, FollowUp, Omission, OnVersionCause, Retry, RollbackRequest,
+        SlotState, SoakRole, UpgradeState,
     },
 };
 use crate::domain::{
@@ -85,7 +85,7 @@ impl Upgrade {
 /// Returns the next state, and updates what `upgrade` records about the target. The caller has moved `state` out of
 /// `upgrade`, so `upgrade.state` must not be read here.
 fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, now: Timestamp) -> UpgradeState {
-    use UpgradeState::{Arrived, Failed, InFlight, Omitted, RollbackWaiting, Waiting};
+    use UpgradeState::{Failed, InFlight, Omitted, OnVersion, RollbackWaiting, Waiting};
 
     // An arm that returns `state` ignores the event.
     match event {
@@ -93,32 +93,32 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Waiting(waiting) => enter::blocked(upgrade, waits, waiting.retry, defer),
             Omitted { reason, .. } if reason.is_out_of_scope() => enter::blocked(upgrade, waits, None, defer),
             RollbackWaiting { rollback, .. } => RollbackWaiting { rollback, waits },
-            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+            InFlight(_) | OnVersion(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reopened(waits) => match state {
-            Arrived(_) | Omitted { reason: Omission::MissedWindow, .. } => enter::pending(upgrade, waits, None),
+            OnVersion(_) | Omitted { reason: Omission::MissedWindow, .. } => enter::pending(upgrade, waits, None),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundOnVersion => match state {
-            Waiting(_) => enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::default()),
+            Waiting(_) => enter::on_version(upgrade, OnVersionCause::UpToDate, TargetHealth::default()),
             Omitted { reason, .. } if reason.is_out_of_scope() => {
-                enter::arrived(upgrade, Arrival::UpToDate, TargetHealth::default())
+                enter::on_version(upgrade, OnVersionCause::UpToDate, TargetHealth::default())
             }
             RollbackWaiting { rollback, .. } => enter::rolled_back(upgrade, *rollback),
-            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+            InFlight(_) | OnVersion(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundFailedBefore(cause) => match state {
             Waiting(_) => enter::failed(FailureKind::Failed, cause),
             Omitted { reason, .. } if reason.is_out_of_scope() => enter::failed(FailureKind::Failed, cause),
-            InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            InFlight(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Omitted(reason, waits) => match state {
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason, waits },
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason, waits },
             InFlight(_) | Failed(_) => state,
         },
         UpgradeEvent::Relisted => match state {
             Omitted { reason: Omission::Removed, .. } => UpgradeState::default(),
-            Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            Waiting(_) | InFlight(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Started(attempt) => match state {
             Waiting(waiting) => enter::in_flight(upgrade, *attempt, AttemptOrigin::Upgrade(waiting.retry)),
@@ -126,47 +126,47 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
                 enter::in_flight(upgrade, *attempt, AttemptOrigin::Upgrade(None))
             }
             RollbackWaiting { rollback, .. } => enter::in_flight(upgrade, *attempt, AttemptOrigin::Rollback(*rollback)),
-            InFlight(_) | Arrived(_) | Failed(_) | Omitted { .. } => state,
+            InFlight(_) | OnVersion(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Reported(report) => match state {
             InFlight(active) => in_flight::apply_report(upgrade, active, report, now),
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::SlotChanged(slot) => match state {
             InFlight(active) => InFlight(Box::new(ActiveAttempt { slot, ..*active })),
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Abandoned(cause) => match state {
             InFlight(active) => in_flight::abandon(upgrade, *active, cause, now),
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::HealthObserved { health, soak_role, waits } => match state {
-            Arrived(mut arrived) => {
-                arrived.health = health;
-                arrived.soak_role = soak_role;
-                arrived.waits = waits;
-                if arrived.is_at_hop {
-                    arrived.waits.push(upgrade.hop_wait());
+            OnVersion(mut on_version) => {
+                on_version.health = health;
+                on_version.soak_role = soak_role;
+                on_version.waits = waits;
+                if on_version.is_at_hop {
+                    on_version.waits.push(upgrade.hop_wait());
                 }
-                Arrived(arrived)
+                OnVersion(on_version)
             }
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FailedAfterSuccess(cause, follow_up) => match state {
-            Arrived(_) => enter::failed_after_success(upgrade, cause, follow_up),
+            OnVersion(_) => enter::failed_after_success(upgrade, cause, follow_up),
             Waiting(_) | InFlight(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FollowedUp(stage) => match state {
             Failed(failure) => enter::follow_up(upgrade, *failure, stage),
-            Waiting(_) | InFlight(_) | Arrived(_) | RollbackWaiting { .. } | Omitted { .. } => state,
+            Waiting(_) | InFlight(_) | OnVersion(_) | RollbackWaiting { .. } | Omitted { .. } => state,
         },
         UpgradeEvent::Retried { repair, note } => match state {
             Waiting(waiting) => enter::retried(upgrade, Retry { repair, ..waiting.retry.unwrap_or_default() }, &note),
-            Arrived(mut arrived) if arrived.soak_role != SoakRole::Counted => {
-                arrived.soak_role = SoakRole::Counted;
-                Arrived(arrived)
+            OnVersion(mut on_version) if on_version.soak_role != SoakRole::Counted => {
+                on_version.soak_role = SoakRole::Counted;
+                OnVersion(on_version)
             }
-            Arrived(ref arrived) if arrived.how == Arrival::Late => {
+            OnVersion(ref on_version) if on_version.how == OnVersionCause::Late => {
                 enter::retried(upgrade, Retry { repair, rerun: false }, &note)
             }
             InFlight(ref active) if active.attempt.stage == AttemptStage::Overdue => {
@@ -175,11 +175,11 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Failed(_) | Omitted { .. } => {
                 enter::retried(upgrade, Retry { repair, rerun: must_rerun_program(upgrade) }, &note)
             }
-            InFlight(_) | Arrived(_) | RollbackWaiting { .. } => state,
+            InFlight(_) | OnVersion(_) | RollbackWaiting { .. } => state,
         },
         UpgradeEvent::Skipped(note) => match state {
-            Arrived(_) if !upgrade.listed && upgrade.held.is_some() => enter::skipped(&note),
-            Arrived(arrived) => enter::excused_or_skipped(upgrade, arrived, &note),
+            OnVersion(_) if !upgrade.listed && upgrade.held.is_some() => enter::skipped(&note),
+            OnVersion(on_version) => enter::excused_or_skipped(upgrade, on_version, &note),
             InFlight(active) if active.attempt.stage == AttemptStage::Overdue => {
                 upgrade.last_attempt = Some(Box::new(Attempt { stage: AttemptStage::Ended, ..active.attempt }));
                 enter::skipped(&note)
@@ -190,7 +190,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
         },
         UpgradeEvent::RollbackRequested(rollback) => match state {
             InFlight(active) => InFlight(Box::new(ActiveAttempt { next_rollback: Some(*rollback), ..*active })),
-            Waiting(_) | Arrived(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
                 enter::rollback_waiting(upgrade, *rollback)
             }
         },

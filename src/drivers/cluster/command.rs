@@ -190,7 +190,7 @@ impl CommandObservation {
     }
 
     /// Why the cluster does not count as being on `to` yet.
-    fn shortfall(&self, to: &Version) -> Option<String> {
+    fn why_not_on_version(&self, to: &Version) -> Option<String> {
         if !to.is_met_by(&self.server_version) {
             return Some(format!("the API server reports {}", self.server_version));
         }
@@ -222,16 +222,17 @@ impl CommandObservation {
             Some(launch) => context.is_watch_only && launch.exit.is_some(),
             None => context.is_watch_only || (context.is_adopted && !must_launch),
         };
-        let shortfall = self.shortfall(to);
+        let why_not_on_version = self.why_not_on_version(to);
         if only_watches {
-            return shortfall.map_or_else(|| self.done(), Action::working);
+            return why_not_on_version.map_or_else(|| self.done(), Action::working);
         }
         let program = match self.settings.program(from, to, context.is_rollback || from.is_after(to)) {
             Ok(program) => program,
             Err(invalid) => return Action::TargetGone(invalid),
         };
         if let Some(launch) = context.launch {
-            return program::follow(&program, launch, context.presence, to, shortfall).unwrap_or_else(|| self.done());
+            return program::follow(&program, launch, context.presence, to, why_not_on_version)
+                .unwrap_or_else(|| self.done());
         }
         if !context.has_started && !self.annotations.records_start_of(context) {
             let annotations = self.annotations.start_patch(ANNOTATION_KEY, context, Value::Null);
@@ -240,7 +241,7 @@ impl CommandObservation {
                 self.write_config_map(json!({"metadata": {"annotations": annotations}}), description),
             );
         }
-        if shortfall.is_none() && !must_launch {
+        if why_not_on_version.is_none() && !must_launch {
             return self.done();
         }
         let is_upgrade = !context.is_rollback && to.is_after(from);
@@ -257,7 +258,7 @@ impl Observation for CommandObservation {
             return Err(Wait::new(Reason::Invalid, "no node reports a version; set `verify: controlPlane`"));
         }
         let position = match (to.is_met_by(&self.server_version), self.nodes.all_run_version(to)) {
-            (true, true) => VersionPosition::Arrived,
+            (true, true) => VersionPosition::OnVersion,
             (true, false) => VersionPosition::Partway { since: None },
             (false, _) => VersionPosition::OtherVersion,
         };

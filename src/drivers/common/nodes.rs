@@ -22,7 +22,7 @@ use crate::{
         error::ApiError,
         rbac::Permission,
         read::{Filter, Reader},
-        resources::custom::{Conditions, custom_resource, parts},
+        resources::custom::{Conditions, custom_resource, nested_objects},
     },
 };
 
@@ -35,7 +35,7 @@ custom_resource!(
     Node("", "v1", "nodes") { spec: NodeSpec, status: NodeStatus }
 );
 
-parts! {
+nested_objects! {
     NodeSpec { unschedulable: bool, taints: Vec<Taint> }
     Taint { key: String }
     NodeStatus { conditions: Conditions, node_info: NodeInfo }
@@ -114,7 +114,7 @@ pub fn permissions() -> Vec<Permission> {
     Permission::for_verbs(&["list", "watch"], "", "nodes", "")
 }
 
-/// The plan of a driver that writes no annotations: the object that the attempt's starting write goes to.
+/// The plan of a driver that writes no annotations: the object that the attempt's start write goes to.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct FirstObject {
     kind: String,
@@ -140,8 +140,8 @@ pub fn saved_plan(first_action: Option<&Action>) -> Value {
     if let Some(Action::Start(write)) = first_action { json!(FirstObject::of(write.as_ref())) } else { Value::Null }
 }
 
-/// Classifies a write as the attempt's starting write or a later one.
-/// A write to another object than the planned object shows that the starting write was already applied.
+/// Classifies a write as the attempt's start write or a later one.
+/// A write to another object than the planned object shows that the start write was already applied.
 pub fn start_or_advance(write: Box<dyn Effect>, context: &AttemptContext<'_>) -> Action {
     if context.has_started || FirstObject::from_saved_plan(context.saved_plan) != FirstObject::of(write.as_ref()) {
         Action::Advance(write)
@@ -244,7 +244,7 @@ impl Nodes {
         let oldest_outdated = oldest(versions.iter().filter(|version| *version != to).cloned());
         let set_to = as_written(control_plane);
         let from = if set_to == *to { oldest_outdated.unwrap_or(to.clone()) } else { set_to.clone() };
-        let problem = if position == VersionPosition::Arrived { self.not_upgraded_reason(to) } else { None };
+        let problem = if position == VersionPosition::OnVersion { self.not_upgraded_reason(to) } else { None };
         TargetStatus {
             running: oldest(versions.clone()).unwrap_or(from.clone()),
             versions,

@@ -1,4 +1,4 @@
-//! Following a program that a driver has launched with [`Action::ProgramLaunch`], across restarts and failovers.
+//! Following a program that a driver has launched with [`Action::Launch`], across restarts and failovers.
 
 use std::time::Duration;
 
@@ -23,15 +23,16 @@ use crate::{
 /// The time that the shim gets, after a program's timeout, to kill the program and record that.
 const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
-/// The action for a launched program. `None` once the program has exited with 0 and the target has arrived.
+/// The action for a launched program. `None` once the program has exited with 0 and the target is on the version.
 ///
-/// `shortfall` says why the target does not count as being on `to` yet, since an exit code alone proves nothing.
+/// `why_not_on_version` says why the target does not count as being on `to` yet, since an exit code alone proves
+/// nothing.
 pub fn follow(
     program: &Program,
     launch: &ProgramLaunch,
     presence: ProgramPresence,
     to: &Version,
-    shortfall: Option<String>,
+    why_not_on_version: Option<String>,
 ) -> Option<Action> {
     let name = program.name();
     match &launch.exit {
@@ -40,7 +41,7 @@ pub fn follow(
             return Some(Action::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last_line}")));
         }
         Some(ProgramExit { failure: None, .. }) => {
-            return shortfall.map(|shortfall| Action::working(format!("{name} has exited with 0, but {shortfall}")));
+            return why_not_on_version.map(|reason| Action::working(format!("{name} has exited with 0, but {reason}")));
         }
         None => {}
     }
@@ -49,7 +50,7 @@ pub fn follow(
     Some(match presence {
         ProgramPresence::Supervised => running(format!("{name} is running")),
         ProgramPresence::Orphaned if !is_overdue => {
-            let state = shortfall.unwrap_or("is still running".into());
+            let state = why_not_on_version.unwrap_or("is still running".into());
             running(format!("{name} was launched before a restart, and {state}"))
         }
         ProgramPresence::Unknown if !is_overdue => {
@@ -57,7 +58,7 @@ pub fn follow(
         }
         // The program may have stopped half-way, or may still be running, so no rollback is launched.
         ProgramPresence::Orphaned | ProgramPresence::Unknown | ProgramPresence::Absent => {
-            let state = shortfall.unwrap_or(format!("the cluster reports {to}"));
+            let state = why_not_on_version.unwrap_or(format!("the cluster reports {to}"));
             let message = format!("the exit code of {name} is lost, and {state}; `fleetup retry` runs it again");
             Action::Report(TargetState::ChangedExternally(Wait::new(Reason::OutcomeUnknown, message)))
         }

@@ -1,8 +1,6 @@
 //! The steering routes.
 //!
-//! A new verb needs no new route: `{verb}` is parsed as a [`Verb`]. Add the verb and its rules in
-//! `domain/steering/mod.rs`, its subcommand in `cli/args/mod.rs`, and its description to the text of [`rollout`] below.
-//! The web page lists its buttons in `http/page/steer.js`.
+//! `{verb}` is parsed as a [`Verb`]. To add a verb, follow the list in `src/domain/steering/mod.rs`.
 
 use actix_web::{
     Error,

@@ -50,7 +50,7 @@ macro_rules! custom_resource {
 pub(crate) use custom_resource;
 
 /// Declares nested objects of resources, whose fields may each be absent or null.
-macro_rules! parts {
+macro_rules! nested_objects {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -60,9 +60,9 @@ macro_rules! parts {
         }
     )*};
 }
-pub(crate) use parts;
+pub(crate) use nested_objects;
 
-parts! {
+nested_objects! {
     /// One entry of `status.conditions`.
     ResourceCondition { r#type: String, status: String, reason: String, message: String, last_transition_time: LenientTime, observed_generation: Option<i64> }
 }

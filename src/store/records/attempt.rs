@@ -11,8 +11,8 @@ use crate::domain::{
     spec::rollout::AttemptPolicy,
     types::{names::AttemptId, step::StepProgress, version::Version, wait::Wait},
     upgrade::attempt::{
-        Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, OpeningWrite, ProgramLaunch,
-        Progress,
+        Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, ProgramLaunch, Progress,
+        StartWrite,
     },
 };
 
@@ -34,10 +34,10 @@ pub(super) struct AttemptRecord {
     rerun: bool,
     started_at: Timestamp,
     pub stage: AttemptStage,
-    /// Whether the attempt's slot is [`crate::domain::upgrade::SlotState::Parked`].
+    /// Whether the attempt's slot is [`crate::domain::upgrade::SlotState::WaveSlotOnly`].
     pub parked: bool,
     #[serde(rename = "opening")]
-    opening_write: OpeningWrite,
+    start_write: StartWrite,
     #[serde(default)]
     prepared: bool,
     #[serde(default)]
@@ -72,7 +72,7 @@ impl AttemptRecord {
             rerun,
             started_at,
             stage,
-            opening_write,
+            start_write,
             prepared,
             adopted,
             steps,
@@ -99,7 +99,7 @@ impl AttemptRecord {
             started_at,
             stage,
             parked,
-            opening_write,
+            start_write,
             prepared,
             adopted,
             steps,
@@ -131,7 +131,7 @@ impl From<AttemptRecord> for Attempt {
             started_at,
             stage,
             parked: _,
-            opening_write,
+            start_write,
             prepared,
             adopted,
             steps,
@@ -157,7 +157,7 @@ impl From<AttemptRecord> for Attempt {
             rerun,
             started_at,
             stage,
-            opening_write,
+            start_write,
             prepared,
             adopted,
             steps,

@@ -1,4 +1,7 @@
-//! Upgrades and runs as they are stored. These types are separate so that the domain's types can change freely.
+//! Upgrades and runs as they are stored. These types are separate so that the domain's states can be restructured.
+//!
+//! The records embed some domain types, such as `AttemptKind`, `AttemptStage`, `StartWrite`, `Phase`,
+//! `OnVersionCause` and `SoakRole`, so the rule below applies to those types too.
 //!
 //! The serialized names are the store's format. Give each new field a default, and never change a serialized name.
 

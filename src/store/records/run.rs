@@ -95,7 +95,8 @@ struct WaveRecord {
     approved: bool,
     #[serde(default)]
     lacks_canary: Option<bool>,
-    waived: bool,
+    #[serde(rename = "waived")]
+    approved_without_canary: bool,
     opened_at: Option<Timestamp>,
     passed: bool,
     soak: Duration,
@@ -111,7 +112,8 @@ struct HopsRecord {
     #[serde(rename = "at")]
     current: Option<Version>,
     passed: Vec<Version>,
-    waived: Vec<Version>,
+    #[serde(rename = "waived")]
+    approved_without_canary: Vec<Version>,
     untried: Option<Version>,
     left_at: Option<Timestamp>,
 }
@@ -125,7 +127,7 @@ impl From<WaveState> for WaveRecord {
             needs_approval,
             approved,
             lacks_canary,
-            waived,
+            approved_without_canary,
             opened_at,
             passed,
             soak,
@@ -134,8 +136,8 @@ impl From<WaveState> for WaveRecord {
             hops,
         } = wave;
         let hops = {
-            let WaveHops { current, passed, waived, untried, left_at } = hops;
-            HopsRecord { current, passed, waived, untried, left_at }
+            let WaveHops { current, passed, approved_without_canary, untried, left_at } = hops;
+            HopsRecord { current, passed, approved_without_canary, untried, left_at }
         };
         let lacks_canary = Some(lacks_canary);
         Self {
@@ -145,7 +147,7 @@ impl From<WaveState> for WaveRecord {
             needs_approval,
             approved,
             lacks_canary,
-            waived,
+            approved_without_canary,
             opened_at,
             passed,
             soak,
@@ -165,7 +167,7 @@ impl From<WaveRecord> for WaveState {
             needs_approval,
             approved,
             lacks_canary,
-            waived,
+            approved_without_canary,
             opened_at,
             passed,
             soak,
@@ -174,8 +176,8 @@ impl From<WaveRecord> for WaveState {
             hops,
         } = record;
         let hops = {
-            let HopsRecord { current, passed, waived, untried, left_at } = hops;
-            WaveHops { current, passed, waived, untried, left_at }
+            let HopsRecord { current, passed, approved_without_canary, untried, left_at } = hops;
+            WaveHops { current, passed, approved_without_canary, untried, left_at }
         };
         // A record of format 4 lacks `lacks_canary` and `has_begun_soak`, so they are derived from its wait and phase.
         let waits_for_canary = wait.as_ref().is_some_and(|wait| wait.reason == Reason::NoCanary);
@@ -188,7 +190,7 @@ impl From<WaveRecord> for WaveState {
             needs_approval,
             approved,
             lacks_canary,
-            waived,
+            approved_without_canary,
             opened_at,
             passed,
             soak,

@@ -18,8 +18,8 @@ use crate::domain::{
         wait::{Reason, Wait},
     },
     upgrade::{
-        ActiveAttempt, Arrival, Arrived, AttemptOrigin, FailureKind, FollowUp, LastResult, Omission, Phase, Retry,
-        RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeFailure, UpgradeState, VersionChange, Waiting,
+        ActiveAttempt, AttemptOrigin, FailureKind, FollowUp, LastResult, Omission, OnVersion, OnVersionCause, Phase,
+        Retry, RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeFailure, UpgradeState, VersionChange, Waiting,
         WaitingStage,
         attempt::{Attempt, AttemptOutcome, AttemptStage},
         orphan::OrphanState,
@@ -112,14 +112,14 @@ struct RollbackRecord {
     from: Option<Version>,
     to: Version,
     #[serde(rename = "is_rescue")]
-    is_urgent: bool,
+    ignores_schedule: bool,
     #[serde(default)]
     cause: Option<Wait>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct HealthRecord {
-    how: Arrival,
+    how: OnVersionCause,
     #[serde(rename = "weight", default, skip_serializing_if = "is_default")]
     soak_role: SoakRole,
     #[serde(rename = "parts")]
@@ -161,21 +161,21 @@ struct LastResultRecord {
 
 impl From<&RollbackRequest> for RollbackRecord {
     fn from(rollback: &RollbackRequest) -> Self {
-        let RollbackRequest { note, from, to, is_urgent, cause } = rollback.clone();
-        Self { note, from: Some(from), to, is_urgent, cause }
+        let RollbackRequest { note, from, to, ignores_schedule, cause } = rollback.clone();
+        Self { note, from: Some(from), to, ignores_schedule, cause }
     }
 }
 
-impl From<&Arrived> for HealthRecord {
-    fn from(arrived: &Arrived) -> Self {
-        let TargetHealth { instances, incident, incident_count, healthy_for } = arrived.health.clone();
+impl From<&OnVersion> for HealthRecord {
+    fn from(on_version: &OnVersion) -> Self {
+        let TargetHealth { instances, incident, incident_count, healthy_for } = on_version.health.clone();
         let incident = incident.map(|Incident { since, cause, lasted, recovering_for }| IncidentRecord {
             since,
             cause,
             lasted,
             recovering_for,
         });
-        Self { how: arrived.how, soak_role: arrived.soak_role, instances, incident, incident_count, healthy_for }
+        Self { how: on_version.how, soak_role: on_version.soak_role, instances, incident, incident_count, healthy_for }
     }
 }
 
@@ -214,9 +214,9 @@ impl From<&Upgrade> for UpgradeRecord {
             }),
             failure_accepted: upgrade.is_failure_accepted(),
             stuck_for: upgrade.stuck_for,
-            health: upgrade.arrived().map(HealthRecord::from),
+            health: upgrade.on_version().map(HealthRecord::from),
             orphan: upgrade.orphan,
-            attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.is_parked())),
+            attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.has_released_slots())),
             last_change: upgrade
                 .last_change
                 .clone()
@@ -282,8 +282,8 @@ impl UpgradeRecord {
 
     fn rollback_request(&self, record: RollbackRecord) -> RollbackRequest {
         let last_to = || self.last_change.as_ref().map_or(&self.to, |last| &last.to).clone();
-        let RollbackRecord { note, from, to, is_urgent, cause } = record;
-        RollbackRequest { note, from: from.unwrap_or_else(last_to), to, is_urgent, cause }
+        let RollbackRecord { note, from, to, ignores_schedule, cause } = record;
+        RollbackRequest { note, from: from.unwrap_or_else(last_to), to, ignores_schedule, cause }
     }
 
     fn failure_kind(&self) -> Option<FailureKind> {
@@ -307,8 +307,8 @@ impl UpgradeRecord {
     fn take_in_flight_state(&mut self, attempt: AttemptRecord) -> UpgradeState {
         let slot = match (self.phase, attempt.parked) {
             (Phase::Deferred, _) => SlotState::Deferred,
-            (_, true) => SlotState::Parked,
-            (_, false) => SlotState::Held,
+            (_, true) => SlotState::WaveSlotOnly,
+            (_, false) => SlotState::AllSlots,
         };
         let origin = match (self.failure_kind(), self.rollback.take()) {
             (Some(kind), _) => AttemptOrigin::Failure { kind, is_seen_moving: false },
@@ -333,13 +333,13 @@ impl UpgradeRecord {
         let omission = |reason, waits| UpgradeState::Omitted { reason, waits };
         let waiting = |stage, waits| UpgradeState::Waiting(Waiting { stage, waits, retry: self.retry() });
         match (self.phase, waits.first().map(|wait| wait.reason)) {
-            (Phase::Pending, _) if self.path.is_at_hop => self.take_arrived_state(Arrival::Upgraded, waits),
+            (Phase::Pending, _) if self.path.is_at_hop => self.take_on_version_state(OnVersionCause::Upgraded, waits),
             (Phase::New, _) => waiting(WaitingStage::New, waits),
             (Phase::Pending | Phase::Upgrading | Phase::RollingBack, _) => waiting(WaitingStage::Pending, waits),
             (Phase::Deferred, _) => waiting(WaitingStage::Deferred, waits),
-            (Phase::Upgraded, _) => self.take_arrived_state(Arrival::Upgraded, waits),
-            (Phase::UpToDate, _) => self.take_arrived_state(Arrival::UpToDate, waits),
-            (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::AheadOfTarget, waits),
+            (Phase::Upgraded, _) => self.take_on_version_state(OnVersionCause::Upgraded, waits),
+            (Phase::UpToDate, _) => self.take_on_version_state(OnVersionCause::UpToDate, waits),
+            (Phase::Skipped, Some(Reason::AheadOfTarget)) => omission(Omission::OnLaterVersion, waits),
             (Phase::Skipped, Some(Reason::NotFrom)) => omission(Omission::NotFrom, waits),
             (Phase::Skipped, Some(Reason::NoMatch)) => omission(Omission::NoMatch, waits),
             (Phase::Skipped, _) => omission(Omission::Skipped, waits),
@@ -362,8 +362,8 @@ impl UpgradeRecord {
     }
 
     /// `how` is used only for a record of format 4, which has no `health`.
-    fn take_arrived_state(&mut self, how: Arrival, waits: Vec<Wait>) -> UpgradeState {
-        let mut arrived = Arrived {
+    fn take_on_version_state(&mut self, how: OnVersionCause, waits: Vec<Wait>) -> UpgradeState {
+        let mut on_version = OnVersion {
             how,
             is_at_hop: self.phase == Phase::Pending,
             health: TargetHealth::default(),
@@ -379,10 +379,10 @@ impl UpgradeRecord {
                 lasted,
                 recovering_for,
             });
-            arrived.how = how;
-            arrived.soak_role = soak_role;
-            arrived.health = TargetHealth { instances, incident, incident_count, healthy_for };
+            on_version.how = how;
+            on_version.soak_role = soak_role;
+            on_version.health = TargetHealth { instances, incident, incident_count, healthy_for };
         }
-        UpgradeState::Arrived(Box::new(arrived))
+        UpgradeState::OnVersion(Box::new(on_version))
     }
 }

@@ -18,7 +18,7 @@ use crate::domain::{
         rollout::RolloutSpec,
     },
     types::{int_or_percent::IntOrPercent, names::ClusterName},
-    upgrade::{Arrival, Upgrade, UpgradeEvent},
+    upgrade::{OnVersionCause, Upgrade, UpgradeEvent},
 };
 
 const UNLIMITED: IntOrPercent = IntOrPercent::Percent(100);
@@ -110,7 +110,7 @@ impl Defect {
     }
 
     pub fn alter_preflight(self, upgrade: &Upgrade, preflight: &mut PreflightResult) {
-        if upgrade.arrived().is_none() {
+        if upgrade.on_version().is_none() {
             return;
         }
         if self == Self::ChecksAfterSuccessAreIgnored {
@@ -143,7 +143,7 @@ impl Defect {
         for BeforeProbe { upgrade: old, soaked } in before {
             let id = &old.id;
             let new = daemon.admission.state().upgrades[id].clone();
-            let has_finished_late = new.arrived().is_some_and(|arrived| arrived.how == Arrival::Late);
+            let has_finished_late = new.on_version().is_some_and(|on_version| on_version.how == OnVersionCause::Late);
             match self {
                 Self::RollbackNeedsNoSlot if old.rollback().is_none() && new.rollback().is_some() => {
                     let unlimited = Self::NoLimits.daemon_spec(&Self::NoMaxConcurrent.daemon_spec(spec));

@@ -284,12 +284,12 @@ impl<'a> WorldRunner<'a> {
         for upgrade in self.daemon.upgrades_in(name) {
             has_running_clock |= self.has_running_clock(upgrade, down_until.is_some());
             // Only a person or Admission lifts a hold of the run, and Admission then wakes the cluster.
-            if upgrade.is_waiting() && !upgrade.current_waits().iter().any(|wait| wait.reason.is_run_hold()) {
+            if upgrade.is_waiting() && !upgrade.current_waits().iter().any(|wait| wait.reason.blocks_whole_run()) {
                 probe_times.push(probe.schedule_changes_at);
             }
             let may_finish_late =
                 upgrade.failure().is_some_and(|failure| failure.cause.reason == Reason::ProgressDeadlineExceeded);
-            if down_until.is_some() || !(upgrade.is_waiting() || upgrade.arrived().is_some() || may_finish_late) {
+            if down_until.is_some() || !(upgrade.is_waiting() || upgrade.on_version().is_some() || may_finish_late) {
                 continue;
             }
             changes.push(self.world.targets[&upgrade.id].next_change(now));
@@ -315,7 +315,7 @@ impl<'a> WorldRunner<'a> {
         if upgrade.is_stuck() || upgrade.is_upgraded_and_unreachable() {
             return upgrade.stuck_for < DEFAULT_DEFER_AFTER;
         }
-        let is_recent = upgrade.arrived().is_some_and(|arrived| !arrived.health.has_passed_probation());
+        let is_recent = upgrade.on_version().is_some_and(|on_version| !on_version.health.has_passed_probation());
         let waves = &self.state().runs[&upgrade.id.rollout].waves;
         let counts_probation_time =
             waves.iter().any(|wave| wave.name == upgrade.wave && wave.probation() == Probation::Recent);

@@ -104,7 +104,7 @@ impl WorldRunner<'_> {
 
     fn set_version(&mut self, id: &UpgradeId, is_new: bool) {
         self.world.targets.get_mut(id).unwrap().set_version(is_new);
-        self.report(id, AttemptReport::WriteLanded);
+        self.report(id, AttemptReport::WriteApplied);
     }
 
     /// Takes one step of an attempt. Returns whether Admission has anything new to review.
@@ -138,7 +138,7 @@ impl WorldRunner<'_> {
             }
             Decision::Resume => {
                 self.fault_counts.add("attempts that go on after being left behind");
-                self.daemon.transition(id, UpgradeEvent::SlotChanged(SlotState::Held), now);
+                self.daemon.transition(id, UpgradeEvent::SlotChanged(SlotState::AllSlots), now);
                 self.checker.started(&self.world, self.daemon.admission.state(), upgrade, now);
             }
             other => assert_eq!(other, Decision::Proceed),
@@ -210,7 +210,7 @@ impl WorldRunner<'_> {
         instances.observe_restarts(&self.world.targets[id].instances(self.now), 0, self.now);
         self.report(id, AttemptReport::Ended(AttemptEnd { instances, ..AttemptEnd::default() }));
         let upgrade = &self.daemon.admission.state().upgrades[id];
-        if upgrade.arrived().is_some() {
+        if upgrade.on_version().is_some() {
             self.fault_counts.add_if(
                 "late finishes after a missed deadline",
                 upgrade.attempt().is_some_and(|attempt| attempt.fault.is_some()),

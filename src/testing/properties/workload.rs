@@ -298,7 +298,7 @@ impl ModelWorkload {
         } else if self.old_pods() > 0 {
             VersionPosition::Partway { since: None }
         } else {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         };
         // A driver lets an upgrade start while an autoscaler's pods are starting.
         let is_unhealthy =

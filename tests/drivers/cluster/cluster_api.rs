@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub async fn managed(has_topology: bool) -> (Member, Member, ClusterApi) {
-    let hub = Member::empty(Backend::OlderCrds, "hub").await;
+    let hub = Member::empty(Backend::KubeBlocks09AndCapiV1Beta1, "hub").await;
     let member = Member::empty(Backend::Simulated, "one").await;
     let operator = ClusterApi::new(&hub.client, &hub.namespace, crds::OLD_CLUSTER_API, &member.client);
     operator.install("v1.32.3", has_topology).await.unwrap();

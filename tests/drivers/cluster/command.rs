@@ -4,7 +4,7 @@ use fleetup::sim::{kinds, standins::nodes};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, cluster::Cloud, scenarios::prepare},
+    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
     support::{
         assert_contains_all,
         member::{Backend, Member},
@@ -29,9 +29,9 @@ async fn move_nodes(member: &Member, names: &[&str], version: &str) {
 #[tokio::test]
 async fn exit_code_0_alone_is_not_success_and_the_program_gets_one_kubeconfig_and_no_settings() {
     let (member, _proxy, mut env) =
-        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"progressDeadline": "1s"})).await;
     env.variables.push(("FLEETUP_PROBE_INTERVAL", "1s".into()));
-    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0]], Cloud::TO).await;
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0]], CommandFixture::TO).await;
     use_script(
         &env,
         r#"echo "got $1"; echo "settings: $(env | grep -c FLEETUP)"; echo "$KUBECONFIG" >path; kubectl config get-contexts -o name"#,
@@ -46,7 +46,7 @@ async fn exit_code_0_alone_is_not_success_and_the_program_gets_one_kubeconfig_an
 #[tokio::test]
 async fn a_timeout_kills_the_whole_process_group_and_the_stored_output_is_bounded() {
     let (_member, _proxy, env) =
-        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"progressDeadline": "1s"})).await;
     use_script(&env, "seq 100000; sleep 600 & echo $! >pid; wait", json!({"timeout": "3s"}));
     let failed = upgrade(&env.run_once(1).await, "one");
     assert_eq!(phase_and_reason(&failed), "Failed CommandFailed");
@@ -65,7 +65,8 @@ async fn after_a_daemon_crash_the_program_is_not_launched_again_and_its_exit_cod
         ("20s", "kill -9 $PPID; while test -e launches -a ! -e free; do sleep 0.2; done", "Failed OutcomeUnknown"),
     ] {
         let (member, _proxy, env) =
-            prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+            prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"progressDeadline": "1s"}))
+                .await;
         use_script(
             &env,
             &format!(
@@ -83,7 +84,7 @@ async fn after_a_daemon_crash_the_program_is_not_launched_again_and_its_exit_cod
         )
         .await;
         if timeout == "10m" {
-            move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+            move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], CommandFixture::TO).await;
             wait_until(
                 async || upgrade(&daemon.status().await, "one"),
                 |upgrade| upgrade.to_string().contains("still running"),
@@ -105,7 +106,8 @@ async fn after_a_daemon_crash_the_program_is_not_launched_again_and_its_exit_cod
 
 #[tokio::test]
 async fn a_leader_on_another_machine_waits_for_the_timeout_and_reports_an_unknown_outcome() {
-    let (member, _proxy, mut env) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    let (member, _proxy, mut env) =
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({})).await;
     use_script(
         &env,
         r#"basename "$KUBECONFIG" .kubeconfig >>launches; while test -e launches; do sleep 0.2; done"#,
@@ -116,7 +118,7 @@ async fn a_leader_on_another_machine_waits_for_the_timeout_and_reports_an_unknow
     wait_until(async || env.read("launches"), |launches| !launches.is_empty()).await;
     first.signal("TERM").await;
     first.exit_code().await;
-    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], CommandFixture::TO).await;
     // fleetup tells machines apart only by their temporary folders, so a new folder imitates another machine.
     env.variables.push(("TMPDIR", env.path("").display().to_string()));
     for end in ["in", "out", "tag"] {
@@ -130,14 +132,14 @@ async fn a_leader_on_another_machine_waits_for_the_timeout_and_reports_an_unknow
 
 #[tokio::test]
 async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_whatever_the_versions_say() {
-    let (member, _proxy, env) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    let (member, _proxy, env) = prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({})).await;
     // The script kills itself and its shim, so no exit code is recorded.
     let script = "echo run >>launches; while test -e launches -a ! -e go; do sleep 0.2; done; kill -9 $PPID $$";
     use_script(&env, script, json!({}));
     let daemon = env.start_daemon(&[]).await;
     wait_until(async || env.read("launches"), |launches| !launches.is_empty()).await;
     daemon.kill().await;
-    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], Cloud::TO).await;
+    move_nodes(&member, &[nodes::SERVER, nodes::AGENTS[0], nodes::AGENTS[1]], CommandFixture::TO).await;
     env.write("go", "");
     for _ in 0..2 {
         assert_eq!(phase_and_reason(&upgrade(&env.run_once(1).await, "one")), "Failed OutcomeUnknown");
@@ -147,16 +149,16 @@ async fn a_program_that_is_killed_with_its_container_has_an_unknown_outcome_what
     use_script(&env, r#"echo "$1" >again"#, json!({}));
     env.run_ok("retry cart --cluster one").await;
     assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "Upgraded");
-    assert_contains_all(env.read("again"), &[Cloud::FROM, Cloud::TO]);
+    assert_contains_all(env.read("again"), &[CommandFixture::FROM, CommandFixture::TO]);
 }
 
 #[tokio::test]
 async fn a_failed_program_stays_failed_although_the_cluster_reaches_the_version() {
     let (member, _proxy, env) =
-        prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.34"})).await;
+        prepare::<CommandFixture>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.34"})).await;
     use_script(&env, r#"echo "$1"; exit 3"#, json!({"verify": "controlPlane"}));
     env.run_once(1).await;
-    move_nodes(&member, &[nodes::SERVER], Cloud::TO).await;
+    move_nodes(&member, &[nodes::SERVER], CommandFixture::TO).await;
     assert_eq!(phase_and_reason(&upgrade(&env.run_once(1).await, "one")), "Failed CommandFailed");
     assert_eq!(env.events("Output").await, ["1.33 $HOME;1.34"]);
 }
@@ -164,9 +166,9 @@ async fn a_failed_program_stays_failed_although_the_cluster_reaches_the_version(
 #[tokio::test]
 async fn a_provider_build_satisfies_a_minor_version_and_a_missing_program_is_reported() {
     let (member, _proxy, env) =
-        prepare::<Cloud>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.33"})).await;
+        prepare::<CommandFixture>(Backend::Simulated, "v1.33.4-eks-49a6c0", json!({"version": "1.33"})).await;
     assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "UpToDate");
     env.patch_rollout(json!({"version": "1.34", "driver": {"command": {"upgrade": ["./absent"]}}}));
     assert_contains_all(&upgrade(&env.run_once(1).await, "one")["message"], &["./absent", "cannot be run"]);
-    assert_eq!(Cloud::running(&member).await.unwrap(), "v1.33.4-eks-49a6c0");
+    assert_eq!(CommandFixture::running(&member).await.unwrap(), "v1.33.4-eks-49a6c0");
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     conformance::{
         Fixture,
-        cluster::{Cloud, K3s, Managed, kubelet_version},
+        cluster::{ClusterApiFixture, CommandFixture, K3s, kubelet_version},
         scenarios::prepare,
     },
     support::{
@@ -24,7 +24,7 @@ async fn member<F: Fixture>(name: &str, version: &str) -> Member {
 fn mixed() -> Value {
     let overrides = json!([
         {"selector": "env=k3s", "driver": K3s::driver(), "version": K3s::TO, "via": ["v1.33.4+k3s1"]},
-        {"selector": "env in (k3s, cloud)", "driver": Cloud::driver(), "checks": []},
+        {"selector": "env in (k3s, cloud)", "driver": CommandFixture::driver(), "checks": []},
     ]);
     let checks = json!([{"command": {"run": ["touch", "checked-{{ cluster.name }}"]}}]);
     let waves = json!([{"name": "canary", "selector": "name!=k3s-2"}, {"name": "prod"}]);
@@ -32,14 +32,14 @@ fn mixed() -> Value {
         "v1.34.3",
         json!({"via": ["v1.33.4"], "overrides": overrides, "checks": checks, "waves": waves, "maxConcurrent": 3}),
     );
-    rollout["driver"] = Managed::<true>::driver();
+    rollout["driver"] = ClusterApiFixture::<true>::driver();
     rollout
 }
 
 #[tokio::test]
 async fn one_rollout_takes_each_distribution_along_its_own_upgrade_path() {
-    let capi = member::<Managed<true>>("capi", "v1.32.3").await;
-    let cloud = member::<Cloud>("cloud", "v1.32.3").await;
+    let capi = member::<ClusterApiFixture<true>>("capi", "v1.32.3").await;
+    let cloud = member::<CommandFixture>("cloud", "v1.32.3").await;
     let first = member::<K3s>("k3s-1", "v1.32.3+k3s1").await;
     let second = member::<K3s>("k3s-2", "v1.32.3+k3s1").await;
     let env = TestEnv::new(&[&capi, &cloud, &first, &second], mixed());
@@ -66,12 +66,13 @@ async fn one_rollout_takes_each_distribution_along_its_own_upgrade_path() {
 #[tokio::test]
 async fn a_new_label_or_a_new_version_in_an_override_upgrades_a_cluster() {
     let (_member, _proxy, env) =
-        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"version": Cloud::FROM})).await;
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"version": CommandFixture::FROM}))
+            .await;
     env.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": "v1.33.5"}]}));
     assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "UpToDate");
     env.edit_fleet(|fleet| fleet["clusters"][0]["labels"]["track"] = "fast".into());
     env.run_once(0).await;
-    env.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": Cloud::TO}]}));
+    env.patch_rollout(json!({"overrides": [{"selector": "track=fast", "version": CommandFixture::TO}]}));
     assert_eq!(env.run_once(0).await["rollouts"][0]["run"], 2);
     assert_eq!(env.read("launches"), "v1.33.5\nv1.34.3\n");
 }

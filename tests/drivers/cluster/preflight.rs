@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     conformance::{
         Fixture,
-        cluster::{Cloud, K3s},
+        cluster::{CommandFixture, K3s},
         scenarios::prepare,
     },
     support::{
@@ -20,7 +20,7 @@ use crate::{
 
 #[tokio::test]
 async fn each_preflight_result_has_its_evidence_and_a_waiver_lifts_only_the_result_that_it_names() {
-    let (member, proxy, env) = prepare::<Cloud>(Backend::Dedicated, Cloud::FROM, json!({})).await;
+    let (member, proxy, env) = prepare::<CommandFixture>(Backend::Dedicated, CommandFixture::FROM, json!({})).await;
     let node_api = member.remote(kinds::NODE);
     // v1.30 is within the allowed skew of the running version, but not of the target version.
     nodes::set_version(&node_api, "agent-1", "v1.30.9").await.unwrap();
@@ -42,9 +42,9 @@ async fn each_preflight_result_has_its_evidence_and_a_waiver_lifts_only_the_resu
         ],
     );
     env.patch_rollout(json!({"waive": [
-        {"finding": "kubeletSkew", "selector": "name=another", "version": Cloud::TO, "reason": "not here"},
+        {"finding": "kubeletSkew", "selector": "name=another", "version": CommandFixture::TO, "reason": "not here"},
         {"finding": "nodeHealth", "only": ["agent-1", "server-1"], "reason": "being replaced"},
-        {"finding": "disruptionBudgets", "version": Cloud::TO, "reason": "the provider forces drains"},
+        {"finding": "disruptionBudgets", "version": CommandFixture::TO, "reason": "the provider forces drains"},
     ]}));
     let blockers = env.plan_blockers().await;
     assert_contains_all(&blockers, &["kubeletSkew", "nodeHealth: agent-2 has DiskPressure\n"]);
@@ -82,22 +82,22 @@ async fn the_kubelet_skew_preflight_applies_to_openshift_too() {
 
 #[tokio::test]
 async fn a_virtual_node_is_ignored_and_reported() {
-    let (member, _proxy, env) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    let (member, _proxy, env) = prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({})).await;
     let taint = json!({"key": "virtual-kubelet.io/provider", "value": "azure", "effect": "NoSchedule"});
     let node = json!({"spec": {"taints": [taint]}, "status": nodes::status("v1.20.4-vk-azure-aci")});
     member.remote(kinds::NODE).create("virtual-1", node).await.unwrap();
     assert_contains_all(env.run(&["plan"]).await.stdout, &["virtual nodes", "virtual-1 (v1.20.4-vk-azure-aci)"]);
     let ended = upgrade(&env.run_once(0).await, "one");
-    assert_eq!((phase_and_reason(&ended), &ended["from"]), ("Upgraded".into(), &json!(Cloud::FROM)));
+    assert_eq!((phase_and_reason(&ended), &ended["from"]), ("Upgraded".into(), &json!(CommandFixture::FROM)));
 }
 
 /// A cluster with two pods of `cart`, where the daemon has only the permissions that `rbac` prints.
 async fn cluster_with_pods() -> (Member, TestEnv) {
     let member = Member::empty(Backend::Dedicated, "one").await;
-    Cloud::install(&member, Cloud::FROM).await;
+    CommandFixture::install(&member, CommandFixture::FROM).await;
     member.deploy(workload::stateful_set("cart", "shop/cart:1.0.0", 2)).await;
-    let mut rollout = rollout(Cloud::TO, json!({}));
-    rollout["driver"] = Cloud::driver();
+    let mut rollout = rollout(CommandFixture::TO, json!({}));
+    rollout["driver"] = CommandFixture::driver();
     let env = TestEnv::new(&[&member], rollout);
     env.use_least_permissions(&member).await;
     wait_until(async || env.plan_blockers().await, String::is_empty).await;

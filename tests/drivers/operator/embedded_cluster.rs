@@ -57,7 +57,7 @@ async fn the_driver_waits_for_a_first_installation_and_copies_its_spec_under_a_l
 
 #[tokio::test]
 async fn an_upgrade_works_with_the_early_crd() {
-    let member = Member::empty(Backend::OldestCrds, "one").await;
+    let member = Member::empty(Backend::KubeBlocks07AndEarlyEmbeddedCluster, "one").await;
     Installations::install(&member, Installations::FROM).await;
     assert_eq!(
         phase_and_reason(&upgrade(&env_for(&member, Installations::TO, json!({})).run_once(0).await, "one")),

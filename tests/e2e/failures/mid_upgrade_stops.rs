@@ -1,4 +1,4 @@
-//! A half-done upgrade moves no further pod once it is stopped, and its timers survive a restart of the daemon.
+//! A half-done upgrade replaces no more pods once it is stopped, and its timers survive a restart of the daemon.
 
 use std::time::Duration;
 

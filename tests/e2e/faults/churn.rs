@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::{
     conformance::{
         Fixture,
-        operator::Bookies,
+        operator::BookkeeperFixture,
         rolling::{DaemonSet, Deployment},
         scenarios::prepare,
     },
@@ -120,5 +120,5 @@ async fn assert_survives_a_proxy_404<F: Fixture>() {
 #[tokio::test]
 async fn a_404_from_a_proxy_delays_an_upgrade_without_failing_it() {
     assert_survives_a_proxy_404::<Deployment>().await;
-    assert_survives_a_proxy_404::<Bookies>().await;
+    assert_survives_a_proxy_404::<BookkeeperFixture>().await;
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    conformance::{Fixture, cluster::Cloud, scenarios::prepare},
+    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
     support::{
         control_plane::kubeconfig,
         member::{Backend, Member},
@@ -85,8 +85,9 @@ async fn an_attempt_in_flight_writes_nothing_to_another_cluster_after_a_restart(
 #[tokio::test]
 async fn a_command_does_not_run_on_a_different_cluster_than_preflight_has_read() {
     let paused = json!({"paused": true, "driver": {"command": {"upgrade": ["touch", "ran"], "rollback": null}}});
-    let (_member, _proxy, env) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
-    let (other, _other_proxy, _other_env) = prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({})).await;
+    let (_member, _proxy, env) = prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({})).await;
+    let (other, _other_proxy, _other_env) =
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({})).await;
     env.patch_rollout(paused);
     let daemon = env.start_daemon(&[]).await;
     daemon.wait_for_upgrade("one", "Pending Paused").await;

@@ -7,7 +7,7 @@ use tokio::{
 };
 
 use crate::{
-    conformance::{Fixture, cluster::Cloud, scenarios::prepare},
+    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
     support::{
         Task, assert_contains_all,
         control_plane::kubeconfig,
@@ -134,7 +134,7 @@ async fn a_check_with_endless_output_is_unknown() {
 #[tokio::test]
 async fn an_upgrade_command_with_endless_output_is_killed() {
     let (_member, _proxy, env) =
-        prepare::<Cloud>(Backend::Simulated, Cloud::FROM, json!({"progressDeadline": "1s"})).await;
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"progressDeadline": "1s"})).await;
     env.patch_rollout(json!({"driver": {"command": {"upgrade": ["yes"], "rollback": null}}}));
     let failed = upgrade(&env.run_once(1).await, "one");
     assert_eq!(phase_and_reason(&failed), "Failed CommandFailed");

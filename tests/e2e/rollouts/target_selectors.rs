@@ -4,7 +4,7 @@ use fleetup::sim::{kinds, remote::items, workload};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, operator::Database},
+    conformance::{Fixture, operator::KubeBlocksFixture},
     support::{
         assert_contains_all,
         member::{Backend, Member},
@@ -106,16 +106,16 @@ async fn targets_follow_the_selector_and_none_is_lost_in_an_outage() {
 #[tokio::test]
 async fn one_rollout_upgrades_every_database_on_any_kubeblocks_version() {
     let members = [
-        Member::empty(Backend::OldestCrds, "one").await,
+        Member::empty(Backend::KubeBlocks07AndEarlyEmbeddedCluster, "one").await,
         Member::empty(Backend::Operators, "two").await,
         Member::empty(Backend::RealA, "zero").await,
     ];
     for member in &members[..2] {
-        Database::install(member, Database::FROM).await;
-        Database::add(member, "orders", Database::FROM).await;
+        KubeBlocksFixture::install(member, KubeBlocksFixture::FROM).await;
+        KubeBlocksFixture::add(member, "orders", KubeBlocksFixture::FROM).await;
     }
-    let mut rollout = rollout(Database::TO, json!({}));
-    rollout["driver"] = Database::driver();
+    let mut rollout = rollout(KubeBlocksFixture::TO, json!({}));
+    rollout["driver"] = KubeBlocksFixture::driver();
     json_patch::merge(&mut rollout["driver"]["kubeblocks"], &json!({"name": null, "selector": "engine=postgresql"}));
     let status = TestEnv::new(&members.each_ref(), rollout).run_once(0).await;
     assert_eq!(

@@ -67,7 +67,7 @@ fn incident_event(before: &Upgrade, after: &Upgrade, now: Timestamp) -> Option<E
         (Some(old), None) => {
             let seconds = now.duration_since(old.since).as_secs().max(0).unsigned_abs();
             let duration = humantime::format_duration(Duration::from_secs(seconds));
-            let outcome = if after.arrived().is_some() {
+            let outcome = if after.on_version().is_some() {
                 "the target is healthy again"
             } else {
                 "the target is no longer upgraded"
@@ -171,7 +171,7 @@ mod tests {
         let mut upgrade = upgrading("a");
         upgrade.revision = 1;
         let mut counts = Vec::new();
-        for report in [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended(), ended()] {
+        for report in [AttemptReport::WriteApplied, AttemptReport::Succeeded, ended(), ended()] {
             let before = upgrade.clone();
             upgrade.report(report, at(40));
             for change in upgrade_changes(&before, &mut upgrade, at(40)) {

@@ -23,7 +23,7 @@ use crate::domain::{
         names::{AttemptId, ClusterName, UpgradeId},
         version::Version,
     },
-    upgrade::{Upgrade, orphan::StoreTrust},
+    upgrade::{Upgrade, orphan::OrphanPause},
 };
 
 /// One write to the store.
@@ -32,7 +32,7 @@ pub enum Change {
     Run(Box<Run>),
     /// Sets the kill switch, or with `None` lifts it.
     PauseAll(Option<Note>),
-    Trust(StoreTrust),
+    Trust(OrphanPause),
     ConfigRevisions(ConfigRevisionHistory),
     Baselines(Arc<GuardBaselines>),
     Cluster(Arc<ClusterState>),

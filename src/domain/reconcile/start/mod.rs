@@ -15,7 +15,7 @@ use crate::domain::{
     },
     upgrade::{
         Omission, Upgrade, UpgradeEvent,
-        attempt::{Attempt, AttemptKind, AttemptReport, AttemptStage, EffectResults, OpeningWrite, Progress},
+        attempt::{Attempt, AttemptKind, AttemptReport, AttemptStage, EffectResults, Progress, StartWrite},
     },
 };
 
@@ -70,7 +70,7 @@ fn new_attempt(
         rerun: false,
         started_at: context.now,
         stage: AttemptStage::Forward,
-        opening_write: OpeningWrite::Unsent,
+        start_write: StartWrite::Unsent,
         prepared: false,
         adopted: false,
         steps: StepProgress::default(),
@@ -85,7 +85,7 @@ fn new_attempt(
     }
 }
 
-/// Puts the attempt in flight on a copy of the upgrade. An adopted attempt has no opening write to send.
+/// Puts the attempt in flight on a copy of the upgrade. An adopted attempt has no start write to send.
 fn start_attempt(upgrade: &Upgrade, attempt: Attempt, context: DecisionContext<'_>) -> NextAction {
     let mut started = Box::new(upgrade.clone());
     let is_adopted = attempt.adopted && attempt.stage == AttemptStage::Forward;
@@ -93,7 +93,7 @@ fn start_attempt(upgrade: &Upgrade, attempt: Attempt, context: DecisionContext<'
     if !is_adopted {
         return NextAction::Start(started);
     }
-    started.report(AttemptReport::WriteLanded, context.now);
+    started.report(AttemptReport::WriteApplied, context.now);
     NextAction::Follow(started)
 }
 

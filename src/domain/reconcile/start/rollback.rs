@@ -24,15 +24,15 @@ pub(super) fn decide_rollback(
     new_id: impl FnOnce() -> AttemptId,
 ) -> NextAction {
     let DecisionContext { preflight, timing, admission, now, .. } = context;
-    // An orphan needs an attempt even if the target has arrived, to remove its annotation and count its result.
+    // An orphan needs an attempt even if the target is on the version, to remove its annotation and count its result.
     let is_finishing = upgrade.orphan == Some(OrphanState::Finishing);
-    if status.has_arrived() && status.unhealthy.is_none() && status.held.is_none() && !is_finishing {
+    if status.is_on_version() && status.unhealthy.is_none() && status.held.is_none() && !is_finishing {
         upgrade.transition(UpgradeEvent::FoundOnVersion, now);
         return NextAction::None;
     }
-    if !rollback.is_urgent && is_failing(status, context) {
+    if !rollback.ignores_schedule && is_failing(status, context) {
         upgrade.transition(
-            UpgradeEvent::RollbackRequested(Box::new(RollbackRequest { is_urgent: true, ..rollback })),
+            UpgradeEvent::RollbackRequested(Box::new(RollbackRequest { ignores_schedule: true, ..rollback })),
             now,
         );
         return NextAction::None;

@@ -40,7 +40,7 @@ pub(super) fn decide_upgrade(
     }
     // A target that needs no attempt must not be queued for a slot while its check runs.
     if let Some(wait) = &preflight.awaited_check
-        && status.has_arrived()
+        && status.is_on_version()
         && preflight.unhealthy.is_empty()
     {
         return keep_waiting(upgrade, vec![Wait::new(Reason::InProgress, &wait.message)], context);
@@ -50,7 +50,7 @@ pub(super) fn decide_upgrade(
     let (moves_by_itself, since) = match status.position {
         VersionPosition::Moving { since } => (true, since),
         VersionPosition::Partway { since } => (false, since),
-        VersionPosition::Arrived => (is_finishing, None),
+        VersionPosition::OnVersion => (is_finishing, None),
         VersionPosition::OtherVersion => (false, None),
     };
     let adopted = (only_verifies || (moves_by_itself && retry.is_none())) && !is_paused(context);
@@ -102,7 +102,7 @@ pub(super) fn decide_upgrade(
     }
     // If the target is on the version already, only the recorded change knows the version to roll back to.
     if retry.is_some()
-        && status.has_arrived()
+        && status.is_on_version()
         && let Some(last) = &upgrade.last_change
         && last.to == attempt.to
     {
@@ -146,7 +146,7 @@ fn end_without_attempt(
     if kind != AttemptKind::Upgrade {
         return None;
     }
-    let has_started = upgrade.path.origin.is_some() || (status.has_arrived() && upgrade.path.remaining.is_empty());
+    let has_started = upgrade.path.origin.is_some() || (status.is_on_version() && upgrade.path.remaining.is_empty());
     if let Some(from) = &rollout.from
         && !has_started
         && !from.is_prefix_of(&status.from)
@@ -161,7 +161,7 @@ fn end_without_attempt(
     {
         let hint = if rollout.policy.capabilities.reversible { "; set allowDowngrade to go back" } else { "" };
         let message = format!("the target runs {}, which is later than {to}{hint}", status.from);
-        return Some(UpgradeEvent::Omitted(Omission::AheadOfTarget, vec![Wait::new(Reason::AheadOfTarget, message)]));
+        return Some(UpgradeEvent::Omitted(Omission::OnLaterVersion, vec![Wait::new(Reason::AheadOfTarget, message)]));
     }
     None
 }

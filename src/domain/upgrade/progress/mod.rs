@@ -19,7 +19,7 @@ use crate::domain::{
     health::{Instance, InstanceState},
     spec::rollout::AttemptPolicy,
     types::{
-        stopwatch::MAX_OBSERVATION_GAP,
+        condition_timers::MAX_OBSERVATION_GAP,
         wait::{Reason, Wait},
     },
 };
@@ -98,7 +98,7 @@ pub struct ProgressClocks {
     /// The state of the instances that crashed earlier, and for how long that state has stayed the same.
     #[serde(rename = "probation")]
     unchanged_instances: Option<(String, Duration)>,
-    /// See [`ProgressTracker::track_lap`].
+    /// See [`ProgressTracker::track_progress_epoch`].
     lap: Option<String>,
     /// The deadline of the current step.
     #[serde(rename = "segment_deadline")]
@@ -137,11 +137,11 @@ impl ProgressTracker {
         self.answered_at = None;
     }
 
-    /// A driver's `lap` changes when its work starts over, as after an edit of the pod template. Progress then counts
-    /// from zero again.
-    pub fn track_lap(&mut self, lap: Option<&str>) {
-        if lap.is_some() && self.clocks.lap.as_deref() != lap {
-            self.clocks.lap = lap.map(String::from);
+    /// A driver's `progress_epoch` changes when its work starts over, as after an edit of the pod template. Progress
+    /// then counts from zero again.
+    pub fn track_progress_epoch(&mut self, epoch: Option<&str>) {
+        if epoch.is_some() && self.clocks.lap.as_deref() != epoch {
+            self.clocks.lap = epoch.map(String::from);
             self.clocks.most_done = 0;
         }
     }

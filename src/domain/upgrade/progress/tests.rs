@@ -159,8 +159,8 @@ fn progress_counts_after_scaling_down_and_added_pods_are_no_progress() {
 #[test]
 fn progress_counts_from_zero_on_a_new_lap() {
     let mut tracker = tracker();
-    for (lap, done, second) in [("a", 2, 0), ("b", 0, 25), ("b", 1, 50), ("b", 2, 75)] {
-        tracker.track_lap(Some(lap));
+    for (epoch, done, second) in [("a", 2, 0), ("b", 0, 25), ("b", 1, 50), ("b", 2, 75)] {
+        tracker.track_progress_epoch(Some(epoch));
         assert!(matches!(
             observe(&mut tracker, TargetState::Working(fault()), done, second),
             ProgressDecision::Continue { .. }

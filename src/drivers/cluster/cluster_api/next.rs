@@ -19,7 +19,7 @@ impl ClusterApiObservation {
             return Action::gone(format!("{} was deleted and created again", self.cluster.title()));
         }
         match self.action_towards(context.to) {
-            // The watch may lag behind the starting write. The Upgrader accepts this state only after a fresh read.
+            // The watch may lag behind the start write. The Upgrader accepts this state only after a fresh read.
             Action::Start(_) if context.has_started && !self.first_object().is_set_to(context.to) => {
                 Action::reverted(None, "another version", &self.first_object().title())
             }

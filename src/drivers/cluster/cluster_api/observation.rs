@@ -29,7 +29,7 @@ impl ClusterApiObservation {
         self.cluster.version().is_some()
     }
 
-    /// The object that the starting write goes to: the Cluster if it has a topology, or else the control plane.
+    /// The object that the start write goes to: the Cluster if it has a topology, or else the control plane.
     pub fn first_object(&self) -> &ClusterApiObject {
         match &self.control_plane {
             Some(control_plane) if !self.has_topology() => control_plane,

@@ -34,11 +34,11 @@ impl ClusterApiObservation {
             .map(|message| Wait::new(Reason::StaleStatus, message));
         let mut problem = self.failure(to);
         // In the middle of an upgrade, children that are not ready are expected.
-        if problem.is_none() && matches!(position, VersionPosition::OtherVersion | VersionPosition::Arrived) {
+        if problem.is_none() && matches!(position, VersionPosition::OtherVersion | VersionPosition::OnVersion) {
             problem = self.children().find_map(ClusterApiObject::not_ready_reason).or_else(|| self.topology_wait());
         }
         let problem = problem.map(|message| Wait::new(Reason::Unhealthy, message));
-        let pause = if position == VersionPosition::Arrived { None } else { self.paused_reason() };
+        let pause = if position == VersionPosition::OnVersion { None } else { self.paused_reason() };
         let node_status = self.nodes.target_status(position, &set_to, to, last_change);
         let version_path: &[&str] =
             if self.has_topology() { &["f:spec", "f:topology", "f:version"] } else { &["f:spec", "f:version"] };
@@ -60,7 +60,7 @@ impl ClusterApiObservation {
         }
         let are_children_set = self.children().all(|child| child.is_set_to(to));
         if are_children_set && self.nodes.all_run_version(to) {
-            return VersionPosition::Arrived;
+            return VersionPosition::OnVersion;
         }
         let is_rolling = self.failure(to).is_none()
             && (self.stale_objects().any(|object| object.is_set_to(to))

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::k8s::resources::custom::{Conditions, LenientTime, custom_resource, parts};
+use crate::k8s::resources::custom::{Conditions, LenientTime, custom_resource, nested_objects};
 
 custom_resource!(
     /// The cluster's release, its upgrade history and its available updates.
@@ -37,7 +37,7 @@ custom_resource!(
     DrainingNode("", "v1", "nodes", kind = "Node") { spec: NodeScheduling }
 );
 
-parts! {
+nested_objects! {
     /// The `spec` of the ClusterVersion.
     VersionSpec { channel: String, desired_update: Option<OpenShiftRelease>, overrides: Vec<ComponentOverride> }
     /// Takes a component out of the cluster-version operator's control.

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{OpenShiftDriver, api::DrainingNode};
 use crate::{
-    domain::types::stopwatch::ConditionTimers,
+    domain::types::condition_timers::ConditionTimers,
     drivers::common::disruption_budgets::DisruptionBudgets,
     k8s::{
         error::ApiError,

@@ -39,7 +39,7 @@ impl OpenShiftObservation {
             }
             None => "someone has withdrawn the request".into(),
         };
-        let message = format!("{change}; fleetup does not fight over it");
+        let message = format!("{change}; fleetup will not overwrite it");
         Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, message)))
     }
 

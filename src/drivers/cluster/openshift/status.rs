@@ -14,7 +14,7 @@ const MAX_KUBELET_SKEW: u64 = 2;
 impl OpenShiftObservation {
     pub fn target_status(&self) -> TargetStatus {
         let position = self.position();
-        let from = if position == VersionPosition::Arrived { self.to.clone() } else { self.previous_version() };
+        let from = if position == VersionPosition::OnVersion { self.to.clone() } else { self.previous_version() };
         let held_version = self.pools.iter().find_map(|pool| pool.held_version());
         let is_stale = self.pools_to_upgrade().any(|pool| pool.is_stale());
         TargetStatus {
@@ -42,7 +42,7 @@ impl OpenShiftObservation {
         } else if self.outdated_pools().next().is_some() {
             VersionPosition::Partway { since: None }
         } else {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         }
     }
 
@@ -55,7 +55,7 @@ impl OpenShiftObservation {
         let has_spares = self.capacity.as_ref().is_some_and(SpareCapacity::has_spares);
         let unsettled = self.pools_to_upgrade().filter(|pool| !pool.spec.paused).find(|pool| match position {
             VersionPosition::OtherVersion if has_spares && !pool.is_control_plane() => pool.is_outdated(),
-            VersionPosition::OtherVersion | VersionPosition::Arrived => !pool.is_settled(),
+            VersionPosition::OtherVersion | VersionPosition::OnVersion => !pool.is_settled(),
             VersionPosition::Moving { .. } | VersionPosition::Partway { .. } => false,
         })?;
         let reason = if unsettled.is_stale() { Reason::StaleStatus } else { Reason::Unhealthy };

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     drivers::common::nodes::{CONTROL_PLANE_LABEL, Node, OS_LABEL, VIRTUAL_NODE_LABELS},
     k8s::{
-        resources::custom::{Conditions, custom_resource, parts},
+        resources::custom::{Conditions, custom_resource, nested_objects},
         write::Write,
     },
 };
@@ -22,7 +22,7 @@ custom_resource!(
     Plan("upgrade.cattle.io", "v1", "plans") { spec: PlanSpec, status: PlanStatus }
 );
 
-parts! {
+nested_objects! {
     /// The `spec` of a Plan.
     PlanSpec { version: String, upgrade: UpgradeContainer, node_selector: LabelSelector }
     /// The container that a Plan runs on each node.

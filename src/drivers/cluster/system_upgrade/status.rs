@@ -30,7 +30,7 @@ impl SystemUpgradeObservation {
         let position = if has_plan && self.has_running_job() {
             VersionPosition::Moving { since }
         } else if self.nodes.all_run_version(to) {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         } else if has_plan || servers.all_run_version(to) {
             VersionPosition::Partway { since }
         } else {
@@ -38,7 +38,7 @@ impl SystemUpgradeObservation {
         };
         let mut status = self.nodes.target_status(position, &control_plane, to, last_change);
         status.saved_plan = nodes::saved_plan(self.action_towards(to).as_ref());
-        if position != VersionPosition::Arrived {
+        if position != VersionPosition::OnVersion {
             status.blockers.extend(self.blocker(to));
         } else if status.unhealthy.is_none() {
             // A Job that fails after it has upgraded its node leaves the node cordoned.

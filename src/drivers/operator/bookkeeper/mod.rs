@@ -76,7 +76,7 @@ impl Driver for BookkeeperDriver {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pausable: false, ..Capabilities::default() }
+        Capabilities { reversible: true, pausable: false, whole_cluster: false }
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {

@@ -8,7 +8,7 @@ use crate::{
     drivers::common::{annotations::Annotations, error::ObserveError, owners::field_manager, target_ref::TargetRef},
     k8s::{
         read::Reader,
-        resources::custom::{Conditions, ResourceCondition, custom_resource, parts},
+        resources::custom::{Conditions, ResourceCondition, custom_resource, nested_objects},
     },
 };
 
@@ -17,7 +17,7 @@ custom_resource!(
     BookkeeperCluster("bookkeeper.pravega.io", "v1alpha1", "bookkeeperclusters") { spec: BookkeeperSpec, status: BookkeeperStatus }
 );
 
-parts! {
+nested_objects! {
     /// The `spec` of a BookkeeperCluster.
     BookkeeperSpec { version: String }
     /// The `status` of a BookkeeperCluster.

@@ -28,7 +28,7 @@ impl BookkeeperObservation {
             && to.as_str() == self.rollback_version();
         let position = match state {
             _ if set_to != *to => VersionPosition::OtherVersion,
-            OperatorState::Idle if current == *to => VersionPosition::Arrived,
+            OperatorState::Idle if current == *to => VersionPosition::OnVersion,
             OperatorState::Idle | OperatorState::Upgrading => {
                 let since = if self.is_pending() { None } else { status.conditions.since("Upgrading") };
                 VersionPosition::Moving { since }
@@ -50,7 +50,7 @@ impl BookkeeperObservation {
             // The operator would postpone an edit made now, and then start the upgrade outside any window.
             _ => not_ready.clone(),
         };
-        let is_already_a_blocker = blocker == not_ready && position != VersionPosition::Arrived;
+        let is_already_a_blocker = blocker == not_ready && position != VersionPosition::OnVersion;
         Ok(TargetStatus {
             uid: self.cluster.uid().unwrap_or_default(),
             from: if is_rollback { set_to.clone() } else { current.clone() },

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     domain::types::version::Version,
-    k8s::resources::custom::{custom_resource, parts},
+    k8s::resources::custom::{custom_resource, nested_objects},
 };
 
 const NAME_FORMAT: &str = "%Y%m%d%H%M%S";
@@ -19,7 +19,7 @@ custom_resource!(
     Installation("embeddedcluster.replicated.com", "v1beta1", "installations") { spec: Value, status: InstallationStatus }
 );
 
-parts! {
+nested_objects! {
     /// The `status` of an Installation.
     InstallationStatus { state: String, reason: String }
 }

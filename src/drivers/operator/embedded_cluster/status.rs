@@ -29,19 +29,19 @@ impl EmbeddedClusterObservation {
         let position = if !self.has_wanted_config(current, to) {
             VersionPosition::OtherVersion
         } else if current.is_installed() {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         } else if current.has_failed() {
             VersionPosition::Partway { since: None }
         } else {
             VersionPosition::Moving { since: current.creation_timestamp().map(|time| time.0) }
         };
         let plan = match position {
-            VersionPosition::Moving { .. } | VersionPosition::Arrived => InstallationPlan::Follow(current.name_any()),
+            VersionPosition::Moving { .. } | VersionPosition::OnVersion => InstallationPlan::Follow(current.name_any()),
             _ => {
                 InstallationPlan::CreateAfter(self.installations.last().map(|last| last.name_any()).unwrap_or_default())
             }
         };
-        let blocker = if position == VersionPosition::Arrived { None } else { blocker(current, &running, to) };
+        let blocker = if position == VersionPosition::OnVersion { None } else { blocker(current, &running, to) };
         let as_written = |version: Version| if to.is_same(version.as_str()) { to.clone() } else { version };
         Ok(TargetStatus {
             uid: current.spec["clusterID"].as_str().unwrap_or_default().into(),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::k8s::{
     error::ApiError,
     read::Reader,
-    resources::custom::{Conditions, parts},
+    resources::custom::{Conditions, nested_objects},
 };
 
 pub const APPS_GROUP: &str = "apps.kubeblocks.io";
@@ -63,7 +63,7 @@ pub fn metadata_only(metadata: &ObjectMeta) -> DynamicObject {
     DynamicObject { types: None, metadata: metadata.clone(), data: json!({}) }
 }
 
-parts! {
+nested_objects! {
     /// A KubeBlocks Cluster, which is one database.
     KubeBlocksCluster { metadata: ObjectMeta, spec: KubeBlocksClusterSpec, status: KubeBlocksStatus }
     /// The `spec` of a Cluster.

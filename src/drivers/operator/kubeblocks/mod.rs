@@ -113,7 +113,7 @@ impl Driver for KubeBlocksDriver {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pausable: false, ..Capabilities::default() }
+        Capabilities { reversible: true, pausable: false, whole_cluster: false }
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {

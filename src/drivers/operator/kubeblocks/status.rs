@@ -69,7 +69,7 @@ impl KubeBlocksObservation {
         } else if unfinished.is_some() && self.unconfirmed_reason().is_some() {
             VersionPosition::Partway { since: None }
         } else {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         };
         let oldest_in = |config| {
             let oldest = versions_in(config, to, &wanted).into_iter().next();
@@ -103,7 +103,7 @@ impl KubeBlocksObservation {
             instances: (!self.is_stale()).then(|| self.instances()),
             set_to,
             blockers,
-            unhealthy: if !is_offline || position == VersionPosition::Arrived { not_ready } else { None },
+            unhealthy: if !is_offline || position == VersionPosition::OnVersion { not_ready } else { None },
             failure_annotation: failure,
             saved_plan: json!(plan),
             ..TargetStatus::healthy(position, &from)
@@ -118,10 +118,10 @@ impl KubeBlocksObservation {
         if self.is_stale() {
             return wait(Reason::StaleStatus, "its controller has not yet seen the latest change");
         }
-        if position == VersionPosition::Arrived && phase == "Running" {
+        if position == VersionPosition::OnVersion && phase == "Running" {
             return wait(Reason::Unhealthy, &self.unconfirmed_reason()?);
         }
-        if position == VersionPosition::Arrived || !matches!(phase, "Running" | "Abnormal" | "Failed") {
+        if position == VersionPosition::OnVersion || !matches!(phase, "Running" | "Abnormal" | "Failed") {
             return wait(Reason::Unhealthy, &format!("it is {phase}"));
         }
         let queue =

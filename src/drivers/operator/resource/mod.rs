@@ -88,7 +88,7 @@ struct CelRequirement {
     message: Text,
 }
 
-/// Changes that are added to the starting write when the controller has given up on a version.
+/// Changes that are added to the start write when the controller has given up on a version.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct OnRetry {
@@ -204,7 +204,7 @@ impl Driver for ResourceDriver {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pausable: false, ..Capabilities::default() }
+        Capabilities { reversible: true, pausable: false, whole_cluster: false }
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {

@@ -54,7 +54,7 @@ impl ResourceObservation {
         Write::merge_dynamic(&self.resource, self.object.as_ref(), body, format!("set {path} to {wanted}"))
     }
 
-    /// Adds `onRetry` to the starting write, if the controller has given up on the version that the write sets.
+    /// Adds `onRetry` to the start write, if the controller has given up on the version that the write sets.
     fn add_retry_changes(&self, body: &mut Value, context: &AttemptContext<'_>) {
         let to = destination(context);
         let Some(on_retry) = &self.settings.on_retry else { return };

@@ -42,7 +42,7 @@ enum ResourceError {
 pub struct ResourcePlan {
     pub previous: String,
     pub value: String,
-    /// A hash of the object's status at the time of the starting write. Set only in the upgrade annotation.
+    /// A hash of the object's status at the time of the start write. Set only in the upgrade annotation.
     #[serde(rename = "status", default, skip_serializing_if = "Option::is_none")]
     pub status_hash: Option<String>,
 }
@@ -153,7 +153,7 @@ impl ResourceObservation {
     }
 
     /// Why the status does not describe the current spec. The status is fresh only if `observedGeneration` and the
-    /// expression `observed` both agree. Without either, it has to have changed since the starting write.
+    /// expression `observed` both agree. Without either, it has to have changed since the start write.
     pub fn stale_reason(&self, to: &Version) -> Option<String> {
         let generation = self.object.metadata.generation.unwrap_or_default();
         let observed = observed_generation(&self.object.data["status"])

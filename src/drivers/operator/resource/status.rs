@@ -38,7 +38,7 @@ impl ResourceObservation {
         let position = if !is_set {
             VersionPosition::OtherVersion
         } else if running == to {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         } else {
             VersionPosition::Moving { since: unfinished.map(|upgrade| upgrade.started_at) }
         };
@@ -76,7 +76,7 @@ impl ResourceObservation {
     /// `is_new_value` says that the upgrade would write text that the field has not had before.
     fn blockers(&self, to: &Version, is_new_value: bool) -> Vec<Wait> {
         let mut blockers = Vec::new();
-        // An attempt keeps its settings, so a broken `failed` could not be fixed after the starting write.
+        // An attempt keeps its settings, so a broken `failed` could not be fixed after the start write.
         if let Err(error) = self.evaluate_failed(to) {
             blockers.push(self.unknown(&error));
         }

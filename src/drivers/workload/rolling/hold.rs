@@ -29,7 +29,7 @@ impl<K: Rolling> RollingObservation<K> {
         self.recorded_hold().is_some() && self.state.halt_reason.is_some()
     }
 
-    /// Why the controller would replace no pod, unless the cause is a hold that the starting write lifts.
+    /// Why the controller would replace no pod, unless the cause is a hold that the start write lifts.
     pub(super) fn halt_blocker(&self) -> Option<Wait> {
         let halt_reason = self.state.halt_reason?;
         if !self.is_held() {

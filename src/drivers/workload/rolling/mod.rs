@@ -71,7 +71,7 @@ macro_rules! rolling_driver {
             }
 
             fn capabilities(&self) -> Capabilities {
-                Capabilities { pausable: false, ..Capabilities::default() }
+                Capabilities { reversible: true, pausable: false, whole_cluster: false }
             }
 
             async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {

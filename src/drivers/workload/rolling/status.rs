@@ -65,7 +65,7 @@ impl<K: Rolling> RollingObservation<K> {
         } else if self.has_old_template {
             VersionPosition::Partway { since }
         } else if old_image.is_none() {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         } else if self.state.halt_reason.is_some() {
             VersionPosition::Partway { since }
         } else {
@@ -108,7 +108,7 @@ impl<K: Rolling> RollingObservation<K> {
     }
 
     fn unhealthy(&self, position: VersionPosition) -> Option<Wait> {
-        let is_only_scaling_up = self.is_only_scaling_up(position == VersionPosition::Arrived);
+        let is_only_scaling_up = self.is_only_scaling_up(position == VersionPosition::OnVersion);
         let mut message = if is_only_scaling_up { None } else { self.not_ready_reason() };
         if message.is_none() && position != VersionPosition::OtherVersion {
             message = self.swapped_image(None);
@@ -118,7 +118,7 @@ impl<K: Rolling> RollingObservation<K> {
     }
 
     /// Whether the only unready pods are a minority of young pods that are starting, as after scaling up.
-    fn is_only_scaling_up(&self, has_arrived: bool) -> bool {
+    fn is_only_scaling_up(&self, is_on_version: bool) -> bool {
         let is_young = |pod: &Pod| {
             pod.creation_timestamp()
                 .is_some_and(|created| self.read_at.duration_since(created.0) < MAX_STARTING_POD_AGE)
@@ -127,7 +127,7 @@ impl<K: Rolling> RollingObservation<K> {
             return false;
         }
         // The last pods of a rolling update look like a scale-up, but they have not yet shown that the version works.
-        if has_arrived && (self.annotations.upgrade.is_some() || self.pods.iter().all(|pod| is_young(pod))) {
+        if is_on_version && (self.annotations.upgrade.is_some() || self.pods.iter().all(|pod| is_young(pod))) {
             return false;
         }
         let is_starting = |instance: &Instance| {

@@ -22,6 +22,7 @@ use self::observation::StatefulSetObservation;
 use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
+        spec::rollout::Capabilities,
         types::{version::Version, wait::Wait},
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
     },
@@ -108,6 +109,10 @@ impl Driver for StatefulSetDriver {
         set.metadata.resource_version.clone()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { reversible: true, pausable: true, whole_cluster: false }
+    }
+
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
         into_observation(StatefulSetObservation::read(self, context).await)
     }
@@ -134,7 +139,7 @@ impl Observation for StatefulSetObservation {
         self.sample_evictions(to)
     }
 
-    fn lap(&self) -> Option<&str> {
+    fn progress_epoch(&self) -> Option<&str> {
         self.update_revision().map(String::as_str)
     }
 

@@ -91,7 +91,7 @@ impl StatefulSetObservation {
         } else if self.hold.is_some() {
             VersionPosition::Partway { since }
         } else if outdated_pods.is_empty() {
-            VersionPosition::Arrived
+            VersionPosition::OnVersion
         } else if outdated_pods.iter().all(|(ordinal, _)| self.controller_replaces(*ordinal, &self.strategy)) {
             VersionPosition::Moving { since }
         } else {

@@ -153,11 +153,11 @@ fn a_controller_that_rolls_by_itself_is_only_followed() {
     assert_eq!(status(1).position, VersionPosition::Partway { since: None });
 }
 
-/// The StatefulSet after the starting write, with this `currentRevision`.
+/// The StatefulSet after the start write, with this `currentRevision`.
 fn started(current: &str) -> Value {
     let Action::Start(write) = with_context(false, |context| observation(set(2), vec![], vec![]).next(context).0)
     else {
-        panic!("the first action is not a starting write")
+        panic!("the first action is not a start write")
     };
     with(
         with(set(2), write.as_kubernetes_write().unwrap().body().unwrap().clone()),

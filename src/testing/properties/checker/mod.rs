@@ -141,7 +141,7 @@ impl InvariantChecker {
     ) {
         let id = &upgrade.id;
         let Some(history) = self.targets.get_mut(id).filter(|target| target.is_upgraded) else {
-            if upgrade.arrived().is_some() {
+            if upgrade.on_version().is_some() {
                 self.targets.insert(id.clone(), TargetHistory::default().upgraded());
             }
             return self.check_failure(world, upgrade, fault_counts);
@@ -152,7 +152,7 @@ impl InvariantChecker {
         fault_counts.add_if("incidents", !was_in_incident && history.last_fault.is_some());
         let incident = upgrade.incident();
         assert!(history.has_shown_fault || incident.is_none(), "{id:?} is in an incident for mere churn: {incident:?}");
-        if upgrade.arrived().is_none() {
+        if upgrade.on_version().is_none() {
             history.is_upgraded = false;
             return self.check_failure(world, upgrade, fault_counts);
         }
@@ -225,9 +225,12 @@ impl InvariantChecker {
         let is_troubled = |(_, target): &(_, &TargetHistory)| {
             target.is_in_incident() && target.is_on_probation(history.has_begun_soak)
         };
-        let troubled = self.upgraded(history).filter(is_troubled).count();
+        let failing_or_unhealthy = self.upgraded(history).filter(is_troubled).count();
         let max_failures = wave.max_failures.resolve(history.members.len());
-        assert!(troubled + history.failed.len() <= max_failures, "wave {name} has passed with a canary in an incident");
+        assert!(
+            failing_or_unhealthy + history.failed.len() <= max_failures,
+            "wave {name} has passed with a canary in an incident"
+        );
     }
 
     fn check_stall(&self, world: &World, wave: &WaveSpec, history: &WaveHistory, now: Timestamp) {

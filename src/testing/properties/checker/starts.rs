@@ -93,7 +93,7 @@ fn check_schedule(world: &World, upgrade: &Upgrade, now: Timestamp) {
 
 fn is_moving(upgrade: &Upgrade) -> bool {
     let stage = upgrade.in_flight().map(|attempt| attempt.stage);
-    !upgrade.is_parked() && matches!(stage, Some(AttemptStage::Forward | AttemptStage::RollingBack))
+    !upgrade.has_released_slots() && matches!(stage, Some(AttemptStage::Forward | AttemptStage::RollingBack))
 }
 
 /// Panics if there is no slot for this upgrade or rollback, which is in flight in `state`.

@@ -9,7 +9,7 @@ use crate::domain::{
     events::change::{Change, Event},
     run::{Direction, Run},
     types::wait::Reason,
-    upgrade::{SlotState, Upgrade, orphan::StoreTrust},
+    upgrade::{SlotState, Upgrade, orphan::OrphanPause},
 };
 
 /// The time that a target's soak clock starts from, if the target has no clock yet.
@@ -89,10 +89,10 @@ impl AdmissionState {
 
     /// A new store that finds another store's unfinished work has probably lost that store's pauses and failures.
     fn pause_fleet_for_orphan(&mut self, upgrade: &Upgrade, now: Timestamp) {
-        let note = StoreTrust::withheld_note(&upgrade.id.cluster, now);
+        let note = OrphanPause::pause_note(&upgrade.id.cluster, now);
         let message = format!("all rollouts, {note}");
         let event = Event { by: Some(note.by.clone()), message, ..Event::new(now, "Pause", None) };
-        self.state.trust = StoreTrust::Withheld(note);
+        self.state.trust = OrphanPause::Paused(note);
         self.unsaved_changes.push(Change::Trust(self.state.trust.clone()));
         self.unsaved_changes.push(Change::Event(event));
     }
@@ -128,11 +128,11 @@ impl AdmissionState {
     fn update_slots(&mut self, upgrade: &Upgrade, keeps_reservation: bool) {
         let id = &upgrade.id;
         match upgrade.active_attempt().map(|active| active.slot) {
-            Some(SlotState::Held) => self.slots.hold(id, self.slot_pools(upgrade)),
+            Some(SlotState::AllSlots) => self.slots.occupy(id, self.slot_pools(upgrade)),
             // The attempt has been allowed to resume, and is about to report that it has resumed.
-            Some(SlotState::Parked | SlotState::Deferred) if self.slots.is_reserved(id) => {}
-            Some(SlotState::Parked) => {
-                self.slots.hold(id, vec![SlotPool::Parked(id.rollout.clone(), self.current_wave_of(upgrade))])
+            Some(SlotState::WaveSlotOnly | SlotState::Deferred) if self.slots.is_reserved(id) => {}
+            Some(SlotState::WaveSlotOnly) => {
+                self.slots.occupy(id, vec![SlotPool::WaveSlotOnly(id.rollout.clone(), self.current_wave_of(upgrade))])
             }
             // Other rollouts need not wait in this cluster for a check of this rollout.
             None if keeps_reservation && upgrade.waits_for(Reason::CheckRunning) => self.slots.release_cluster_slot(id),

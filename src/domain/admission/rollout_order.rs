@@ -35,7 +35,7 @@ impl AdmissionState {
         for name in rollouts {
             let message = if !self.state.runs.get(name).is_some_and(|run| run.listed && has_passed_all_waves(run)) {
                 format!("rollout {name} has to pass its last wave first, with a target on its version")
-            } else if self.is_held_by_incidents(name) {
+            } else if self.is_blocked_by_incidents(name) {
                 format!("upgraded targets of rollout {name} are unhealthy")
             } else {
                 continue;

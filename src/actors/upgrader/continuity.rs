@@ -108,7 +108,7 @@ impl AttemptTask<'_> {
         };
         let stored = attempt.checkpoint.as_deref();
         if stored.is_none_or(|stored| stored.clocks != checkpoint.clocks || stored.timed != checkpoint.timed) {
-            self.reporter.note(AttemptReport::Checkpointed(Arc::new(checkpoint)));
+            self.reporter.report_later(AttemptReport::Checkpointed(Arc::new(checkpoint)));
         }
         self.continuity.checkpoint_interval
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use strum::IntoEnumIterator;
 
 use super::{
-    Arrival, FollowUp, Omission, RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
+    FollowUp, Omission, OnVersionCause, RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
     attempt::{Attempt, AttemptEnd, AttemptKind, AttemptReport, AttemptStage, Progress},
 };
 use crate::{
@@ -26,7 +26,7 @@ const END_MARKER: &str = "<!-- transitions:end -->";
 enum StateName {
     Waiting,
     InFlight,
-    Arrived,
+    OnVersion,
     RollbackWaiting,
     Failed,
     Omitted,
@@ -65,7 +65,7 @@ fn state_name(upgrade: &Upgrade) -> StateName {
     match upgrade.state() {
         UpgradeState::Waiting(_) => StateName::Waiting,
         UpgradeState::InFlight(_) => StateName::InFlight,
-        UpgradeState::Arrived(_) => StateName::Arrived,
+        UpgradeState::OnVersion(_) => StateName::OnVersion,
         UpgradeState::RollbackWaiting { .. } => StateName::RollbackWaiting,
         UpgradeState::Failed(_) => StateName::Failed,
         UpgradeState::Omitted { .. } => StateName::Omitted,
@@ -111,7 +111,7 @@ fn after_reports(upgrade: Upgrade, reports: impl IntoIterator<Item = AttemptRepo
 
 fn rollback_to(version: &str) -> UpgradeEvent {
     let rollback =
-        RollbackRequest { note: note(), from: "1.1".into(), to: version.into(), is_urgent: false, cause: None };
+        RollbackRequest { note: note(), from: "1.1".into(), to: version.into(), ignores_schedule: false, cause: None };
     UpgradeEvent::RollbackRequested(Box::new(rollback))
 }
 
@@ -127,7 +127,7 @@ fn ended_while_changing() -> AttemptReport {
 /// One upgrade in this state for each case that the state machine tells apart.
 fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
     let upgraded = || finished("a", AttemptReport::Succeeded);
-    let cleaning_up = |result| after_reports(upgrading("a"), [AttemptReport::WriteLanded, result]);
+    let cleaning_up = |result| after_reports(upgrading("a"), [AttemptReport::WriteApplied, result]);
     let overdue = || after_reports(cleaning_up(AttemptReport::Fault(fault())), [ended_while_changing()]);
     let omitted = |reason| after(upgraded(), [UpgradeEvent::Omitted(reason, Vec::new())]);
     let unlisted = |upgrade| Upgrade { listed: false, ..upgrade };
@@ -141,10 +141,10 @@ fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
             after(cleaning_up(AttemptReport::Succeeded), [rollback_to("1.0")]),
             overdue(),
         ],
-        StateName::Arrived => {
+        StateName::OnVersion => {
             let mut before_hop = upgrading("a");
             before_hop.path.remaining = vec!["1.0.5".into()];
-            let at_hop = after_reports(before_hop, [AttemptReport::WriteLanded, AttemptReport::Succeeded, ended()]);
+            let at_hop = after_reports(before_hop, [AttemptReport::WriteApplied, AttemptReport::Succeeded, ended()]);
             let late = after_reports(overdue(), [AttemptReport::Succeeded, AttemptReport::Succeeded, ended()]);
             let deferred = UpgradeEvent::HealthObserved {
                 health: TargetHealth::default(),
@@ -159,7 +159,7 @@ fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
             after(upgraded(), [UpgradeEvent::FailedAfterSuccess(fault(), Some(FollowUp::MarkFailed))]),
         ],
         StateName::Omitted => vec![
-            omitted(Omission::AheadOfTarget),
+            omitted(Omission::OnLaterVersion),
             omitted(Omission::NotFrom),
             omitted(Omission::NoMatch),
             omitted(Omission::Skipped),
@@ -188,7 +188,7 @@ fn sample_events(event: EventName) -> Vec<UpgradeEvent> {
             let progressed = AttemptReport::Progressed(Progress { done: 1, total: 3 });
             let reports = [
                 progressed,
-                AttemptReport::WriteLanded,
+                AttemptReport::WriteApplied,
                 AttemptReport::Succeeded,
                 AttemptReport::Fault(wait()),
                 AttemptReport::ChangedExternally(wait()),
@@ -196,7 +196,7 @@ fn sample_events(event: EventName) -> Vec<UpgradeEvent> {
             ];
             reports.map(UpgradeEvent::Reported).into()
         }
-        EventName::SlotChanged => vec![UpgradeEvent::SlotChanged(SlotState::Parked)],
+        EventName::SlotChanged => vec![UpgradeEvent::SlotChanged(SlotState::WaveSlotOnly)],
         EventName::Abandoned => vec![UpgradeEvent::Abandoned(wait())],
         EventName::HealthObserved => vec![UpgradeEvent::HealthObserved {
             health: TargetHealth::default(),
@@ -225,8 +225,10 @@ const QUALIFIERS: [Qualifier; 9] = [
     ("cleaning up", |upgrade| {
         upgrade.in_flight().is_some_and(|attempt| matches!(attempt.stage, AttemptStage::CleaningUp(_)))
     }),
-    ("finished late", |upgrade| upgrade.arrived().is_some_and(|arrived| arrived.how == Arrival::Late)),
-    ("left out of the soak", |upgrade| upgrade.arrived().is_some_and(|arrived| arrived.soak_role != SoakRole::Counted)),
+    ("finished late", |upgrade| upgrade.on_version().is_some_and(|on_version| on_version.how == OnVersionCause::Late)),
+    ("left out of the soak", |upgrade| {
+        upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted)
+    }),
     ("failed or rolling back", Upgrade::has_failure),
 ];
 

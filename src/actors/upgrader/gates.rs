@@ -1,4 +1,4 @@
-//! The guards between a driver's action and a write: Admission's gates, and the last checks before a start.
+//! The gates between a driver's action and a write: Admission's gates, and the last checks before a start.
 
 use super::task::{AttemptTask, Flow, Interruption, WatchSession};
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
         admission::Activity,
         types::wait::{Reason, Wait},
         upgrade::{
-            attempt::{AttemptReport, AttemptStage, OpeningWrite},
+            attempt::{AttemptReport, AttemptStage, StartWrite},
             orphan::OrphanState,
         },
     },
@@ -15,8 +15,8 @@ use crate::{
 };
 
 impl AttemptTask<'_> {
-    /// Whether the run was aborted or removed. A driver may force a condition that has lasted too long, such as a
-    /// stalled drain, but must not for such a run. So only a driver with timed conditions needs the answer.
+    /// Whether the run was aborted or removed. A driver may force a stalled drain, but not after an abort. Only
+    /// a driver with timed conditions needs the answer.
     pub async fn is_cancelled(&mut self, observation: &dyn Observation) -> Result<bool, Interruption> {
         if self.reporter.attempt.is_starting() || observation.timed_conditions().is_empty() {
             return Ok(false);
@@ -53,7 +53,7 @@ impl AttemptTask<'_> {
         Ok(blocker.map(|wait| if session.is_fresh { self.withdraw(wait) } else { Flow::Reread }))
     }
 
-    /// Why the admitted attempt must not send its starting write after all.
+    /// Why the admitted attempt must not send its start write after all.
     pub fn start_blocker(&self, observation: &dyn Observation) -> Option<Wait> {
         let upgrade = &self.reporter.upgrade;
         let attempt = &self.reporter.attempt;
@@ -63,7 +63,7 @@ impl AttemptTask<'_> {
         };
         // A daemon with another store may have tried this version since preflight, and restored everything but the
         // annotation.
-        let has_failed_elsewhere = !status.has_arrived()
+        let has_failed_elsewhere = !status.is_on_version()
             && status
                 .failure_annotation
                 .as_ref()
@@ -88,7 +88,7 @@ impl AttemptTask<'_> {
     /// Gives up an attempt that has not begun the upgrade. An attempt that has written anything first cleans up.
     pub fn withdraw(&self, reason: Wait) -> Flow {
         let attempt = &self.reporter.attempt;
-        let has_written = attempt.prepared || attempt.opening_write == OpeningWrite::Landed;
+        let has_written = attempt.prepared || attempt.start_write == StartWrite::Applied;
         Flow::End(if has_written { AttemptReport::Withdrawing(reason) } else { AttemptReport::Withdrawn(reason) })
     }
 
@@ -109,13 +109,13 @@ impl AttemptTask<'_> {
         }
         // An aborted or removed run will never allow the next part to be upgraded, so the attempt ends where it is.
         if activity == Activity::Advance && matches!(wait.reason, Reason::Aborted | Reason::Removed) {
-            self.reporter.record(AttemptReport::ChangedExternally(wait)).await?;
+            self.reporter.report_and_commit(AttemptReport::ChangedExternally(wait)).await?;
             return Ok(Some(Flow::Proceed));
         }
         self.is_preflight_recent = false;
         self.tracker.suspend();
         self.timers.suspend();
-        self.reporter.note(AttemptReport::Waiting(wait.clone()));
+        self.reporter.report_later(AttemptReport::Waiting(wait.clone()));
         Ok(Some(Flow::Hold(activity, wait)))
     }
 }
