@@ -176,7 +176,7 @@ impl DemoScenario {
             let env = if *is_canary { "canary" } else { "prod" };
             let distribution = kubernetes.map_or("other".into(), |(distribution, ..)| distribution.to_string());
             let labels = json!({"env": env, "region": region, "distribution": distribution});
-            format!("  - {{name: {name}, kubeconfig, labels: {labels}}}")
+            format!("  - {{name: {name}, kubeconfig: kubeconfig, labels: {labels}}}")
         };
         let opens = time_after(now, WINDOW_OPENS_AFTER);
         format!(

@@ -22,7 +22,7 @@ async fn invalid_settings_are_reported_before_any_write() {
         (json!({}), "Pending DisruptionBudget", ["maxUnavailable: 0", "never"]),
         (json!({"name": "kart"}), "Pending Invalid", ["no StatefulSet", "has: cart"]),
         (json!({"container": "web"}), "Pending Invalid", ["no container web", "one of: cart"]),
-        (json!({"namespace": "{{ cluster.labels.team }}"}), "Pending Invalid", ["\"team\"", "add it"]),
+        (json!({"namespace": "{{ cluster.labels.team }}"}), "Pending Invalid", ["\"team\"", "add the label"]),
     ] {
         let env = TestEnv::new(&[&member], rollout("1.1.0", json!({"driver": {"statefulSet": settings}})));
         let upgrade = upgrade(&env.run_once(1).await, "one");

@@ -74,7 +74,7 @@ async fn a_later_wave_needs_approval_for_a_hop_that_no_canary_has_soaked() {
     let env = TestEnv::new(&[&canary, &prod], rollout("1.2.0", json!({"via": ["1.1.0"], "waves": waves("0s")})));
     let waiting = upgrade(&env.run_once(3).await, "prod");
     assert_eq!(phase_and_reason(&waiting), "Pending NoCanary");
-    assert_contains_all(&waiting["message"], &["stop 1.1.0", "fleetup approve cart --wave prod --without-canary"]);
+    assert_contains_all(&waiting["message"], &["hop 1.1.0", "fleetup approve cart --wave prod --without-canary"]);
     prod.assert_untouched().await;
     env.run_ok("approve cart --wave prod --without-canary").await;
     env.run_once(0).await;
