@@ -110,7 +110,10 @@ impl RunIndex {
             return None;
         }
         let clusters = short_list(self.cluster_names(self.waves.iter().flat_map(|wave| &wave.to_catch_up)));
-        Some(Wait::new(Reason::Deferred, format!("these clusters are deferred, and will be upgraded later: {clusters}")))
+        Some(Wait::new(
+            Reason::Deferred,
+            format!("these clusters are deferred, and will be upgraded later: {clusters}"),
+        ))
     }
 
     pub(super) fn rollback_status(&self) -> RollbackStatus {
