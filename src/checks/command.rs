@@ -42,11 +42,9 @@ pub struct CommandCheck {
 
 impl CommandCheck {
     fn program(&self) -> Program {
-        Program {
-            argv: self.run.iter().map(ToString::to_string).collect(),
-            folder: self.folder.as_deref().unwrap_or(".").into(),
-            timeout: self.timeout.map_or(DEFAULT_TIMEOUT, |Parsed(timeout)| timeout),
-        }
+        let argv = self.run.iter().map(ToString::to_string).collect();
+        let timeout = self.timeout.map_or(DEFAULT_TIMEOUT, |Parsed(timeout)| timeout);
+        Program::new(argv, self.folder.as_deref().unwrap_or("."), timeout)
     }
 }
 

@@ -93,6 +93,7 @@ fn load_settings(flags: &SettingFlags) -> Result<Settings, CliError> {
         other => CliError::usage(anyhow::anyhow!("settings: {other}")),
     })?;
     crate::exec::withhold_variables(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+    crate::exec::limit::set_max_programs(settings.max_programs);
     Ok(settings)
 }
 

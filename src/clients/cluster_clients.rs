@@ -59,6 +59,10 @@ impl Clients<'_> {
     /// Runs a short program with a `KUBECONFIG` for this cluster, and then kills all that the program has started.
     /// Pass its output through [`Self::redact`] before showing or storing it.
     pub async fn run(&self, program: &Program, capture: Capture) -> Result<ProcessOutput, ProgramError> {
+        if program.is_limited {
+            let _permit = exec::limit::acquire_for_preflight().await;
+            return self.run_now(program, capture).await;
+        }
         PROGRAM_LIMITER.acquire(Priority::Normal).await.run(self.run_now(program, capture)).await
     }
 

@@ -3,6 +3,7 @@
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    num::NonZeroU16,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -12,6 +13,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{Loader, fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext};
 use crate::{
+    exec::limit::DEFAULT_MAX_PROGRAMS,
     metrics::daemon::DaemonMetrics,
     schema::{
         diagnostic::Diagnostics,
@@ -24,7 +26,7 @@ use crate::{
 
 /// The keys that a `FLEETUP_*` variable can set. Other variables with that prefix are ignored, because Kubernetes sets
 /// `FLEETUP_PORT` for a Service named fleetup.
-const ENV_KEYS: [&str; 12] = [
+const ENV_KEYS: [&str; 13] = [
     "fleet",
     "recursive",
     "behind_tls_proxy",
@@ -32,6 +34,7 @@ const ENV_KEYS: [&str; 12] = [
     "state",
     "retention",
     "probe_interval",
+    "max_programs",
     "log_format",
     "tokens",
     "server",
@@ -63,6 +66,9 @@ pub struct Settings {
     pub retention: Duration,
     #[serde(deserialize_with = "deserialize_probe_interval")]
     pub probe_interval: Duration,
+    /// See [`crate::exec::limit`].
+    #[serde(deserialize_with = "deserialize_max_programs")]
+    pub max_programs: NonZeroU16,
     #[serde(deserialize_with = "deserialize_log_format")]
     pub log_format: LogFormat,
     #[serde(default)]
@@ -156,6 +162,10 @@ fn deserialize_probe_interval<'de, D: Deserializer<'de>>(deserializer: D) -> Res
     Ok(interval)
 }
 
+fn deserialize_max_programs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<NonZeroU16, D::Error> {
+    NonZeroU16::deserialize(deserializer).map_err(|_| D::Error::custom("max_programs must be a number from 1 to 65535"))
+}
+
 fn deserialize_retention<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let retention = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
     if retention.as_secs() == 0 {
@@ -201,6 +211,7 @@ impl Settings {
             .set_default("fleet", "fleet.yaml")?
             .set_default("listen", DEFAULT_LISTEN)?
             .set_default("probe_interval", "60s")?
+            .set_default("max_programs", DEFAULT_MAX_PROGRAMS)?
             .set_default("retention", "90d")?
             .set_default("log_format", "text")?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));

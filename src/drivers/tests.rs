@@ -33,7 +33,7 @@ struct ForgeDriver {
 }
 
 fn shell(script: String, folder: PathBuf) -> Program {
-    Program { argv: vec!["sh".into(), "-c".into(), script], folder, timeout: Duration::from_secs(10) }
+    Program::new(vec!["sh".into(), "-c".into(), script], folder, Duration::from_secs(10))
 }
 
 async fn stdout_of(program: &Program, clients: &Clients<'_>) -> Result<String, ApiError> {

@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{
     Program, command,
+    limit::ProgramPermit,
     shim::{ShimRequest, ShimResult},
 };
 use crate::domain::{
@@ -39,6 +40,10 @@ pub enum ProgramPresence {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LaunchFiles {
     pub(super) kubeconfig: PathBuf,
+    /// See [`Program::secrets`].
+    pub(super) secrets: PathBuf,
+    /// Used with [`super::StdoutMode::Separate`].
+    pub(super) stdout: PathBuf,
     /// Names the launch that the files belong to. They stay behind when another machine has finished the attempt.
     tag: PathBuf,
     /// The shim writes a [`ShimResult`] here as its last act.
@@ -59,7 +64,14 @@ impl LaunchFiles {
             None => format!("fleetup-{store}-{cluster}"),
         };
         let path = |extension| std::env::temp_dir().join(format!("{stem}.{extension}"));
-        Self { kubeconfig: path("kubeconfig"), tag: path("tag"), result: path("exit"), locks: ["in", "out"].map(path) }
+        Self {
+            kubeconfig: path("kubeconfig"),
+            secrets: path("secrets"),
+            stdout: path("stdout"),
+            tag: path("tag"),
+            result: path("exit"),
+            locks: ["in", "out"].map(path),
+        }
     }
 
     fn input(&self) -> &Path {
@@ -91,13 +103,19 @@ impl LaunchFiles {
     /// Removes the files, except the locks of a running program, which keep a second program from starting beside it.
     pub fn abandon(&self) {
         match self.presence() {
-            ProgramPresence::Orphaned => drop(fs::remove_file(&self.kubeconfig)),
+            ProgramPresence::Orphaned => self.remove_secrets(),
             ProgramPresence::Supervised | ProgramPresence::Unknown | ProgramPresence::Absent => self.remove(),
         }
     }
 
+    pub(super) fn remove_secrets(&self) {
+        fs::remove_file(&self.kubeconfig).ok();
+        fs::remove_file(&self.secrets).ok();
+    }
+
     pub fn remove(&self) {
-        for path in self.locks.iter().chain([&self.kubeconfig, &self.result, &self.tag]) {
+        self.remove_secrets();
+        for path in self.locks.iter().chain([&self.stdout, &self.result, &self.tag]) {
             fs::remove_file(path).ok();
         }
     }
@@ -105,12 +123,19 @@ impl LaunchFiles {
 
 impl Program {
     /// Starts the program under a shim. The program outlives its actor and the daemon, because cutting an upgrade
-    /// short does more harm than losing track of it.
-    pub fn launch(self, files: LaunchFiles, tag: String, kubeconfig: String) -> oneshot::Receiver<ProgramExit> {
+    /// short does more harm than losing track of it. `permit` is kept until the program has exited.
+    pub fn launch(
+        self,
+        files: LaunchFiles,
+        tag: String,
+        kubeconfig: String,
+        permit: Option<ProgramPermit>,
+    ) -> oneshot::Receiver<ProgramExit> {
         let (sender, receiver) = oneshot::channel();
         let request = ShimRequest { program: self, files, tag };
         std::thread::spawn(move || {
             let exit = run_shim(&request, &kubeconfig).unwrap_or_else(|error| Some(failed_to_run(&error)));
+            drop(permit);
             // With no result the sender is dropped: the shim has died, and the program may still be running.
             if let Some(exit) = exit {
                 sender.send(exit).ok();
@@ -121,7 +146,7 @@ impl Program {
 }
 
 pub(super) fn failed_to_run(error: &io::Error) -> ProgramExit {
-    ProgramExit { failure: Some(format!("the program cannot be run: {error}")), output: String::new() }
+    ProgramExit { failure: Some(format!("the program cannot be run: {error}")), output: String::new(), stdout: None }
 }
 
 /// Any user can write to the temporary folder, so another user's file is ignored.
@@ -137,10 +162,11 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
 /// Blocks until the shim has exited. The shim must outlive the daemon, so it is not run by [`super::run`], which could
 /// kill it.
 fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<ProgramExit>> {
-    let ShimRequest { files, tag, .. } = request;
+    let ShimRequest { program, files, tag } = request;
     files.remove();
     create_private(&files.tag)?.write_all(tag.as_bytes())?;
     create_private(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
+    serde_json::to_writer(create_private(&files.secrets)?, &program.secrets)?;
     // Input and output are files, because a pipe would break when the daemon ends.
     let input = create_private(files.input())?;
     let output = create_private(files.output())?;

@@ -2,10 +2,14 @@
 
 mod detached;
 mod environment;
+pub mod limit;
 mod process;
 pub mod shim;
 
-use std::{ffi::OsStr, os::unix::process::CommandExt, path::PathBuf, process::Command, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsStr, fmt, os::unix::process::CommandExt, path::PathBuf, process::Command,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +26,54 @@ pub struct Program {
     /// The working directory. A relative path in `argv[0]` starts here too.
     pub folder: PathBuf,
     pub timeout: Duration,
+    /// Variables to set, or to remove if the value is `None`. The shim's arguments show them, so they hold no secret.
+    pub env: BTreeMap<String, Option<String>>,
+    /// Whether the program counts toward the setting `max_programs`. See [`limit`].
+    pub is_limited: bool,
+    /// For a launched program: what becomes of its stdout.
+    pub stdout: StdoutMode,
+    /// For a launched program: the time between SIGTERM at its timeout, and SIGKILL. With zero there is no SIGTERM.
+    pub grace_period: Duration,
+    /// For a launched program: more text to hide in its output, besides the kubeconfig's secrets.
+    #[serde(skip)]
+    pub secrets: Secrets,
+}
+
+/// What becomes of a launched program's stdout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StdoutMode {
+    /// It is mixed with stderr, in the exit's `output`.
+    Combined,
+    /// It is returned as the exit's `stdout`, and `output` has only stderr.
+    Separate,
+    Discarded,
+}
+
+/// Text that must be neither stored nor shown.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Secrets(pub Vec<String>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} secrets", self.0.len())
+    }
 }
 
 impl Program {
+    /// A program that is not limited, inherits the environment, and whose streams are combined.
+    pub fn new(argv: Vec<String>, folder: impl Into<PathBuf>, timeout: Duration) -> Self {
+        Self {
+            argv,
+            folder: folder.into(),
+            timeout,
+            env: BTreeMap::new(),
+            is_limited: false,
+            stdout: StdoutMode::Combined,
+            grace_period: Duration::ZERO,
+            secrets: Secrets::default(),
+        }
+    }
+
     /// The first word of `argv`.
     pub fn name(&self) -> &str {
         self.argv.first().map_or("", String::as_str)
@@ -35,6 +84,12 @@ impl Program {
         let name = self.name();
         let mut command = command(if name.contains('/') { self.folder.join(name) } else { name.into() });
         command.args(self.argv.iter().skip(1)).current_dir(&self.folder).env("KUBECONFIG", kubeconfig).process_group(0);
+        for (name, value) in &self.env {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
         command
     }
 }

@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// With [`Capture::Combined`] and [`Capture::Inherited`], a program that prints more than this is killed.
+/// With [`Capture::Combined`] and [`Capture::Files`], a program that prints more than this is killed.
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 /// How much of the end of combined output is kept. Less is shown, so that no secret is cut in two before redaction.
 const TAIL_BYTES: usize = 64 << 10;
@@ -38,8 +38,9 @@ pub enum Capture {
     Separate { max_bytes: u64 },
     /// Both streams go to one pipe, and the end of the output is returned as `stdout`.
     Combined,
-    /// The program inherits both streams, which already lead to this file. Only the file's size is watched.
-    Inherited(File),
+    /// The program's streams already lead to these files, and only their sizes are watched. Before the program is
+    /// killed, it gets SIGTERM and `grace_period`, unless that is zero.
+    Files { files: Vec<File>, grace_period: Duration },
 }
 
 /// What happens to the other processes in a program's group after the program has exited by itself.
@@ -74,6 +75,12 @@ struct GroupKiller(Option<Pid>);
 impl GroupKiller {
     fn new(leader: &Child) -> Self {
         Self(leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)))
+    }
+
+    fn terminate(&self) {
+        if let Some(leader) = self.0 {
+            kill_process_group(leader, Signal::TERM).ok();
+        }
     }
 
     fn after_exit(mut self, leftovers: Leftovers) {
@@ -117,15 +124,19 @@ pub async fn run(command: Command, options: RunOptions) -> Result<ProcessOutput,
             within(LATE_OUTPUT_TIMEOUT, tail.read_to_end()).await.ok();
             Ok(ProcessOutput { status, stdout: tail.bytes, stderr: Vec::new() })
         }
-        Capture::Inherited(file) => {
+        Capture::Files { files, grace_period } => {
             let mut child = command.spawn()?;
             let group = GroupKiller::new(&child);
-            match within(timeout, wait_watching_size(&mut child, &file)).await {
+            match within(timeout, wait_watching_size(&mut child, &files)).await {
                 Ok(status) => {
                     group.after_exit(leftovers);
                     Ok(ProcessOutput { status, stdout: Vec::new(), stderr: Vec::new() })
                 }
                 Err(error) => {
+                    if !grace_period.is_zero() {
+                        group.terminate();
+                        tokio::time::timeout(grace_period, child.wait()).await.ok();
+                    }
                     drop(group);
                     // The caller reads the file next, so the program must have stopped writing to it.
                     child.wait().await?;
@@ -189,15 +200,17 @@ async fn wait_reading_tail(child: &mut Child, tail: &mut OutputTail) -> Result<E
     }
 }
 
-async fn wait_watching_size(child: &mut Child, file: &File) -> Result<ExitStatus, RunError> {
+async fn wait_watching_size(child: &mut Child, files: &[File]) -> Result<ExitStatus, RunError> {
     loop {
         tokio::select! {
             biased;
             status = child.wait() => return Ok(status?),
             () = sleep(FILE_SIZE_POLL_INTERVAL) => {}
         }
-        if file.metadata()?.len() > MAX_OUTPUT_BYTES {
-            return Err(RunError::OutputTooLarge { max_bytes: MAX_OUTPUT_BYTES });
+        for file in files {
+            if file.metadata()?.len() > MAX_OUTPUT_BYTES {
+                return Err(RunError::OutputTooLarge { max_bytes: MAX_OUTPUT_BYTES });
+            }
         }
     }
 }
@@ -264,11 +277,21 @@ mod tests {
 
     #[test]
     fn a_program_is_killed_at_its_timeout_however_its_output_is_captured() {
-        let file = tempfile::tempfile().unwrap();
-        for capture in [Capture::Separate { max_bytes: 4 }, Capture::Combined, Capture::Inherited(file)] {
+        let files = Capture::Files { files: vec![tempfile::tempfile().unwrap()], grace_period: Duration::ZERO };
+        for capture in [Capture::Separate { max_bytes: 4 }, Capture::Combined, files] {
             let result = run_script("sleep 600", capture, Duration::from_millis(20));
             assert!(matches!(result, Err(RunError::TimedOut(_))));
         }
+    }
+
+    #[test]
+    fn a_program_with_a_grace_period_can_clean_up_at_its_timeout() {
+        let folder = tempfile::tempdir().unwrap();
+        let marker = folder.path().join("terminated");
+        let script = format!("trap 'touch {}; exit' TERM; sleep 600 & wait", marker.display());
+        let capture = Capture::Files { files: Vec::new(), grace_period: Duration::from_secs(60) };
+        assert!(matches!(run_script(&script, capture, Duration::from_secs(2)), Err(RunError::TimedOut(_))));
+        assert!(marker.exists());
     }
 
     #[test]

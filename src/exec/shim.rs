@@ -8,10 +8,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::{
-    Capture, LaunchFiles, Leftovers, Program, RunError, RunOptions,
+    Capture, LaunchFiles, Leftovers, Program, RunError, RunOptions, Secrets, StdoutMode,
     detached::{create_private, failed_to_run},
     run_blocking,
 };
@@ -42,16 +41,33 @@ pub(super) struct ShimResult {
 pub fn attend(request: &str) -> io::Result<()> {
     let ShimRequest { program, files, tag } = serde_json::from_str(request)?;
     let exit = run_program(&program, &files).unwrap_or_else(|error| failed_to_run(&error));
-    fs::remove_file(&files.kubeconfig).ok();
+    files.remove_secrets();
     Ok(serde_json::to_writer(create_private(&files.result)?, &ShimResult { tag, exit })?)
 }
 
 fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
+    let Secrets(own_secrets) = serde_json::from_slice(&fs::read(&files.secrets)?)?;
+    let mut secrets = redact::secrets_in(&kubeconfig);
+    secrets.extend(own_secrets.iter().map(String::as_str));
     let output = File::open(files.output())?;
     let mut command = program.to_command(&files.kubeconfig);
     command.stdin(Stdio::inherit());
-    let capture = Capture::Inherited(output.try_clone()?);
+    let mut watched = vec![output.try_clone()?];
+    let mut stdout = None;
+    match program.stdout {
+        StdoutMode::Combined => {}
+        StdoutMode::Discarded => {
+            command.stdout(Stdio::null());
+        }
+        StdoutMode::Separate => {
+            let file = create_private(&files.stdout)?;
+            command.stdout(file.try_clone()?);
+            watched.push(file.try_clone()?);
+            stdout = Some(file);
+        }
+    }
+    let capture = Capture::Files { files: watched, grace_period: program.grace_period };
     let options = RunOptions { timeout: program.timeout, capture, leftovers: Leftovers::Keep };
     let failure = match run_blocking(command, options) {
         Ok(exited) if exited.status.success() => None,
@@ -62,14 +78,15 @@ fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit
         Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("{error}, so the program was killed")),
         Err(RunError::Io(error)) => return Err(error),
     };
-    Ok(ProgramExit { failure, output: redacted_tail(output, &kubeconfig)? })
+    let stdout = stdout.map(|file| redacted_tail(file, &secrets)).transpose()?;
+    Ok(ProgramExit { failure, output: redacted_tail(output, &secrets)?, stdout })
 }
 
-fn redacted_tail(mut output: File, kubeconfig: &Value) -> io::Result<String> {
+fn redacted_tail(mut output: File, secrets: &[&str]) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
     output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
-    let text = redact::hide_secrets(&String::from_utf8_lossy(&bytes), redact::secrets_in(kubeconfig));
+    let text = redact::hide_secrets(&String::from_utf8_lossy(&bytes), secrets.iter().copied());
     let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
     let lines: Vec<_> = text[start..].lines().collect();
     Ok(lines[lines.len().saturating_sub(MAX_STORED_LINES)..].join("\n"))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::sync::oneshot::error::TryRecvError;
+use tokio::{sync::oneshot::error::TryRecvError, time::timeout};
 
 use super::{
     reporter::AttemptStopped,
@@ -15,7 +15,10 @@ use crate::{
         types::wait::{Reason, Wait, one_line},
         upgrade::attempt::{AttemptReport, AttemptStage},
     },
-    exec::{LaunchFiles, Program, ProgramPresence},
+    exec::{
+        LaunchFiles, Program, ProgramPresence,
+        limit::{self, ProgramPermit},
+    },
 };
 
 /// How often a running program is polled. Neither its exit nor the API server's version can be watched.
@@ -42,6 +45,13 @@ impl AttemptTask<'_> {
         {
             return Ok(outcome);
         }
+        let mut permit = None;
+        if program.is_limited {
+            permit = self.acquire_program_permit().await;
+            if permit.is_none() {
+                return Ok(ActionOutcome::Instead(Flow::Reread));
+            }
+        }
         let client = session.reader.client().clone();
         let kubeconfig = client
             .kubeconfig()
@@ -58,8 +68,23 @@ impl AttemptTask<'_> {
         }
         self.reporter.report_and_commit(AttemptReport::Launched).await?;
         self.ensure_leader()?;
-        self.program = Some(program.launch(self.files(), self.tag(), kubeconfig.to_string()));
+        self.program = Some(program.launch(self.files(), self.tag(), kubeconfig.to_string(), permit));
         Ok(ActionOutcome::Instead(Flow::Proceed))
+    }
+
+    /// Waits briefly for `max_programs` to allow another program. With `None`, the caller has to read the target and
+    /// pass the gates again before the next try. The wait counts toward no deadline.
+    pub async fn acquire_program_permit(&mut self) -> Option<ProgramPermit> {
+        let permit = timeout(PROGRAM_POLL_INTERVAL, limit::acquire()).await.ok();
+        if permit.is_none() {
+            let max = limit::max_programs();
+            let message = format!("{max} programs are running, which is the limit of the setting max_programs");
+            self.is_preflight_recent = false;
+            self.tracker.suspend();
+            self.reporter.report_later(AttemptReport::Waiting(Wait::new(Reason::InProgress, message)));
+            self.reporter.flush();
+        }
+        permit
     }
 
     /// Waits for a running program. The program has its own timeout, so the progress deadline is suspended.

@@ -35,6 +35,9 @@ pub struct SettingFlags {
     /// How often an idle cluster is probed [default: 60s]
     #[arg(long, global = true, value_name = "DURATION")]
     probe_interval: Option<String>,
+    /// How many Helm processes and hook programs may run at once [default: 16]
+    #[arg(long, global = true, value_name = "NUMBER")]
+    max_programs: Option<String>,
     /// How to write logs [default: text]
     #[arg(long, global = true, value_parser = ["text", "json"], value_name = "FORMAT")]
     log_format: Option<String>,
@@ -66,6 +69,7 @@ impl SettingFlags {
             ("retention", &self.retention),
             ("listen", &self.listen),
             ("probe_interval", &self.probe_interval),
+            ("max_programs", &self.max_programs),
             ("log_format", &self.log_format),
             ("server", &self.server),
             ("token_file", &self.token_file),

@@ -86,6 +86,9 @@ pub struct ProgramExit {
     pub failure: Option<String>,
     /// The last part of the program's output.
     pub output: String,
+    /// The last part of stdout, if it was captured separately. `output` then has only stderr.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stdout: Option<String>,
 }
 
 /// The direction of an attempt, and who asked for it.

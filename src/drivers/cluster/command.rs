@@ -90,11 +90,8 @@ impl CommandDriver {
         let words = if is_rollback { self.rollback.as_ref() } else { Some(&self.upgrade) };
         let words = words.ok_or_else(|| Wait::new(Reason::Invalid, "the driver has no `rollback` program"))?;
         let argv: Result<_, _> = words.iter().map(|word| template::render_versions(word, from, to)).collect();
-        Ok(Program {
-            argv: argv.map_err(|error| Wait::new(Reason::Invalid, error.to_string()))?,
-            folder: self.folder.as_deref().unwrap_or(".").into(),
-            timeout: self.timeout(),
-        })
+        let argv = argv.map_err(|error| Wait::new(Reason::Invalid, error.to_string()))?;
+        Ok(Program::new(argv, self.folder.as_deref().unwrap_or("."), self.timeout()))
     }
 }
 

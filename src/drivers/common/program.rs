@@ -36,7 +36,7 @@ pub fn follow(
 ) -> Option<Action> {
     let name = program.name();
     match &launch.exit {
-        Some(ProgramExit { failure: Some(failure), output }) => {
+        Some(ProgramExit { failure: Some(failure), output, .. }) => {
             let last_line = output.trim().lines().last().unwrap_or("the program printed nothing");
             return Some(Action::faulty(Reason::CommandFailed, format!("{name}: {failure}: {last_line}")));
         }

@@ -1,6 +1,6 @@
 //! Reads that turn into watches.
 //!
-//! The first read of a query lists resource. Awaiting [`Reader::changed`] then keeps every query current, so
+//! The first read of a query lists its objects. Awaiting [`Reader::changed`] then keeps every query current, so
 //! drivers and checks are written once for a single probe and for following an upgrade.
 
 pub mod served;
@@ -181,7 +181,7 @@ impl Reader {
         self.external.clear();
     }
 
-    /// Reads an object once, and does not watch resource. Also returns `None` if the cluster has no such kind.
+    /// Reads an object once, and does not watch it. Also returns `None` if the cluster has no such kind.
     pub async fn fetch<K: Object>(&mut self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, ApiError> {
         let api = api::<K>(self.client.kube(), namespace);
         let path = format!("{}/{name}", api.resource_url());
