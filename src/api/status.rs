@@ -107,6 +107,9 @@ pub struct UpgradeStatus {
     #[serde(default)]
     pub counts_as_failure: bool,
     pub warnings: Vec<String>,
+    /// Only from `fleetup plan`, for a Helm release: the objects that the upgrade would add, change or delete.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<String>,
     /// The alerts that fired during the attempt. Null until they have been read.
     pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
@@ -278,6 +281,7 @@ impl UpgradeStatus {
             excused: upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),
             warnings: upgrade.warnings.clone(),
+            changes: Vec::new(),
             alerts: if has_ended { upgrade.last_result.as_ref().and_then(|last| last.alerts.clone()) } else { None },
             started_at: attempt.map(|attempt| attempt.started_at),
             completed_at: if upgrade.is_waiting_at_hop() {

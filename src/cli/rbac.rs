@@ -3,39 +3,56 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, anyhow, bail};
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{CliError, CliResult, args::RbacArgs, output};
+use super::{CliError, CliResult, args::RbacArgs, logging, output};
 use crate::{
     config::{
         attempt_spec::{AttemptSpec, render_check, render_driver},
-        fleet::{Fleet, UpgradeMethod},
+        fleet::{Cluster, Fleet, UpgradeMethod},
         settings::Settings,
     },
     domain::{
         forecast::completion::Completion,
         types::{
             names::{is_object_name, short_hash, short_list},
+            version::Version,
             wait::Wait,
         },
     },
-    drivers::ManagementAccess,
-    k8s::{SYSTEM_NAMESPACE, rbac::Permission},
+    drivers::{DriverSpec, ManagementAccess},
+    k8s::{SYSTEM_NAMESPACE, connection::Connection, rbac::Permission, read::Reader},
+    metrics::daemon::DaemonMetrics,
     schema::diagnostic::suggest,
 };
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
+/// The most clusters that are read at once.
+const MAX_CONCURRENT_CLUSTERS: usize = 16;
+
 /// The permissions needed in each cluster. A management cluster also needs those for the clusters that it manages.
-fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Permission>>, Wait> {
+/// With `only`, no chart is rendered for any other cluster.
+async fn permissions_by_cluster(
+    fleet: &Fleet,
+    only: Option<&str>,
+) -> anyhow::Result<BTreeMap<String, BTreeSet<Permission>>> {
     let mut needed = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut to_render = Vec::new();
+    let invalid = |wait: Wait| anyhow!(wait.message);
     let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
     for rollout in &fleet.rollouts {
         for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
             let UpgradeMethod { spec: rollout_spec, driver, checks, .. } = rollout.method(cluster);
+            if driver.driver().has_rendered_permissions() && only.is_none_or(|name| cluster.name.as_str() == name) {
+                let versions = rollout_spec.via.iter().chain([&rollout_spec.version]);
+                to_render.extend(versions.map(|version| (cluster.as_ref(), driver, version)));
+            }
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
-            let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
-            let driver = render_driver(driver, values)?;
+            let checks =
+                checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
+            let driver = render_driver(driver, values).map_err(invalid)?;
             if let Some(ManagementAccess { cluster, permissions }) = driver.driver().management() {
                 needed
                     .entry(cluster.to_owned())
@@ -47,12 +64,32 @@ fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Per
             needed.entry(cluster.name.to_string()).or_default().extend(spec.permissions(None));
         }
     }
+
+    let metrics = DaemonMetrics::new()?;
+    let render =
+        async |(cluster, driver, version)| (cluster, rendered_permissions(cluster, driver, version, &metrics).await);
+    let mut rendered = stream::iter(to_render).map(render).buffered(MAX_CONCURRENT_CLUSTERS);
+    while let Some((Cluster { name, .. }, permissions)) = rendered.next().await {
+        let permissions = permissions.map_err(|wait| anyhow!("cluster {name}: {}", wait.message))?;
+        needed.entry(name.to_string()).or_default().extend(permissions);
+    }
     Ok(needed)
 }
 
+async fn rendered_permissions(
+    cluster: &Cluster,
+    driver: &DriverSpec,
+    version: &Version,
+    metrics: &DaemonMetrics,
+) -> Result<Vec<Permission>, Wait> {
+    let driver = render_driver(driver, cluster.template_values(None, version))?;
+    let client = Connection::new(cluster.endpoint.clone(), metrics.clone()).client().await;
+    driver.driver().rendered_permissions(version, client.ok().map(Reader::new).as_mut()).await
+}
+
 /// The permissions of the named cluster, or, without a name, of all clusters if they need the same.
-fn select_permissions(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
-    let mut by_cluster = permissions_by_cluster(fleet).map_err(|wait| anyhow!(wait.message))?;
+async fn select_permissions(fleet: &Fleet, name: Option<&str>) -> anyhow::Result<BTreeSet<Permission>> {
+    let mut by_cluster = permissions_by_cluster(fleet, name).await?;
     let mut clusters_by_permissions = BTreeMap::<_, Vec<_>>::new();
     for cluster in fleet.clusters.iter().filter(|cluster| name.is_none_or(|name| cluster.name.as_str() == name)) {
         let permissions = by_cluster.remove(cluster.name.as_str()).unwrap_or_default();
@@ -135,7 +172,9 @@ fn build_manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Re
 
 pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
     let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
+    logging::init(settings.log_format, true);
     let manifests = select_permissions(&fleet, args.cluster.as_deref())
+        .await
         .and_then(|needed| build_manifests(&needed, args))
         .map_err(CliError::usage)?;
     output::print(serde_saphyr::to_string_multiple(&manifests)?.trim_end())?;

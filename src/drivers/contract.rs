@@ -88,6 +88,17 @@ pub trait Driver {
     /// The permissions that the driver needs, as far as they are known without a cluster.
     fn permissions(&self) -> Vec<Permission>;
 
+    /// Whether `fleetup rbac` has to call [`Self::rendered_permissions`].
+    fn has_rendered_permissions(&self) -> bool {
+        false
+    }
+
+    /// More permissions, which depend on what an upgrade to `to` would install. The reader is `None` if the cluster
+    /// cannot be reached.
+    async fn rendered_permissions(&self, _to: &Version, _: Option<&mut Reader>) -> Result<Vec<Permission>, Wait> {
+        Ok(Vec::new())
+    }
+
     /// `Some` for a driver that works through another cluster of the fleet.
     fn management(&self) -> Option<ManagementAccess<'_>> {
         None
@@ -134,6 +145,10 @@ pub struct ObserveContext<'a> {
     pub to: &'a Version,
     /// The version that the last hop ends on.
     pub final_version: &'a Version,
+    /// Whether this is the preflight of an upgrade or a rollback that waits to start.
+    pub is_waiting: bool,
+    /// The attempt that the Upgrader is running.
+    pub attempt: Option<&'a Attempt>,
     /// How long each of [`Observation::timed_conditions`] has lasted. `Some` only while the Upgrader runs an attempt.
     pub timers: Option<&'a ConditionTimers>,
     /// The endpoint of the cluster that [`Driver::management`] names.
@@ -178,6 +193,11 @@ pub trait Observation {
 
     /// Facts about the target that the user should know, and that block nothing.
     fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// What the upgrade would do, for `fleetup plan`, such as `change Deployment cart`. No line may hold a secret.
+    fn planned_changes(&self) -> Vec<String> {
         Vec::new()
     }
 
@@ -250,7 +270,7 @@ pub struct AttemptContext<'a> {
     pub is_watch_only: bool,
     /// A user has retried a program that failed or was lost, so the program runs again whatever the versions say.
     pub is_rerun: bool,
-    /// The program that was launched in the current direction. See [`super::common::program::follow`].
+    /// The program that was last launched in the current direction. See [`super::common::program::follow`].
     pub launch: Option<&'a ProgramLaunch>,
     pub presence: ProgramPresence,
     /// What the attempt's effects have returned so far, in both directions. See [`Effect::result_key`].
@@ -323,7 +343,8 @@ pub enum Action {
     /// An upgraded instance is ready, but has crashed before. The write waits until `fingerprint` has stayed the same
     /// for `faultyFor`.
     WriteWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
-    /// Runs a program that outlives the daemon. It is guarded like `Advance`, and runs at most once in each direction.
+    /// Runs a program that outlives the daemon. It is guarded like `Advance`, and replaces [`AttemptContext::launch`],
+    /// from which the driver has to tell whether the program has run already.
     Launch(Program),
     /// The launched program is still running.
     AwaitProgram(Wait),

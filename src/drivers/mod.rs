@@ -59,6 +59,8 @@ drivers! {
     Deployment(workload::rolling::DeploymentDriver),
     /// Sets a DaemonSet's image, and follows its controller.
     DaemonSet(workload::rolling::DaemonSetDriver),
+    /// Upgrades a Helm release to a chart version, by running `helm`.
+    Helm(Box<workload::helm::HelmDriver>),
     /// Upgrades a KubeBlocks database, with an OpsRequest.
     Kubeblocks(operator::kubeblocks::KubeBlocksDriver),
     /// Upgrades a Replicated Embedded Cluster, with a new Installation.

@@ -42,6 +42,8 @@ pub struct LaunchFiles {
     pub(super) kubeconfig: PathBuf,
     /// See [`Program::secrets`].
     pub(super) secrets: PathBuf,
+    /// The folder for [`Program::files`].
+    program_files: PathBuf,
     /// Used with [`super::StdoutMode::Separate`].
     pub(super) stdout: PathBuf,
     /// Names the launch that the files belong to. They stay behind when another machine has finished the attempt.
@@ -67,6 +69,7 @@ impl LaunchFiles {
         Self {
             kubeconfig: path("kubeconfig"),
             secrets: path("secrets"),
+            program_files: path("files"),
             stdout: path("stdout"),
             tag: path("tag"),
             result: path("exit"),
@@ -103,7 +106,7 @@ impl LaunchFiles {
     /// Removes the files, except the locks of a running program, which keep a second program from starting beside it.
     pub fn abandon(&self) {
         match self.presence() {
-            ProgramPresence::Orphaned => self.remove_secrets(),
+            ProgramPresence::Orphaned => drop(fs::remove_file(&self.kubeconfig)),
             ProgramPresence::Supervised | ProgramPresence::Unknown | ProgramPresence::Absent => self.remove(),
         }
     }
@@ -111,6 +114,7 @@ impl LaunchFiles {
     pub(super) fn remove_secrets(&self) {
         fs::remove_file(&self.kubeconfig).ok();
         fs::remove_file(&self.secrets).ok();
+        fs::remove_dir_all(&self.program_files).ok();
     }
 
     pub fn remove(&self) {
@@ -167,6 +171,8 @@ fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<Progra
     create_private(&files.tag)?.write_all(tag.as_bytes())?;
     create_private(&files.kubeconfig)?.write_all(kubeconfig.as_bytes())?;
     serde_json::to_writer(create_private(&files.secrets)?, &program.secrets)?;
+    let request =
+        ShimRequest { program: program.write_files(&files.program_files)?, files: files.clone(), tag: tag.clone() };
     // Input and output are files, because a pipe would break when the daemon ends.
     let input = create_private(files.input())?;
     let output = create_private(files.output())?;
@@ -174,7 +180,7 @@ fn run_shim(request: &ShimRequest, kubeconfig: &str) -> io::Result<Option<Progra
     output.lock()?;
     // This path leads to the running binary even after a new binary has been installed.
     let mut shim = command("/proc/self/exe");
-    shim.arg0("fleetup").args(["attend", &serde_json::to_string(request)?]).process_group(0);
+    shim.arg0("fleetup").args(["attend", &serde_json::to_string(&request)?]).process_group(0);
     shim.stdin(input).stdout(output.try_clone()?).stderr(output).status()?;
     Ok(files.exit(tag))
 }

@@ -7,7 +7,13 @@ mod process;
 pub mod shim;
 
 use std::{
-    collections::BTreeMap, ffi::OsStr, fmt, os::unix::process::CommandExt, path::PathBuf, process::Command,
+    collections::BTreeMap,
+    ffi::OsStr,
+    fmt, fs, io,
+    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
     time::Duration,
 };
 
@@ -37,6 +43,25 @@ pub struct Program {
     /// For a launched program: more text to hide in its output, besides the kubeconfig's secrets.
     #[serde(skip)]
     pub secrets: Secrets,
+    /// See [`Self::write_files`].
+    #[serde(skip)]
+    pub files: Vec<ProgramFile>,
+    /// For a driver that launches several programs in one direction: which of them this is.
+    pub step: Option<String>,
+}
+
+/// Data that a program reads from a private, temporary file.
+#[derive(Clone, PartialEq)]
+pub struct ProgramFile {
+    /// The word of `argv` that stands for the file's path, also in the history.
+    pub argument: String,
+    pub content: Arc<[u8]>,
+}
+
+impl fmt::Debug for ProgramFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.argument.fmt(f)
+    }
 }
 
 /// What becomes of a launched program's stdout.
@@ -71,7 +96,26 @@ impl Program {
             stdout: StdoutMode::Combined,
             grace_period: Duration::ZERO,
             secrets: Secrets::default(),
+            files: Vec::new(),
+            step: None,
         }
+    }
+
+    /// Writes the program's files into a new folder, and returns the program with their paths in `argv`.
+    pub fn write_files(&self, folder: &Path) -> io::Result<Self> {
+        let mut program = self.clone();
+        if !self.files.is_empty() {
+            fs::DirBuilder::new().mode(0o700).create(folder)?;
+        }
+        for (index, ProgramFile { argument, content }) in self.files.iter().enumerate() {
+            let extension = Path::new(argument).extension().unwrap_or_default();
+            let path = folder.join(format!("file-{index:03}")).with_extension(extension);
+            fs::write(&path, content)?;
+            for word in program.argv.iter_mut().filter(|word| *word == argument) {
+                *word = path.to_string_lossy().into_owned();
+            }
+        }
+        Ok(program)
     }
 
     /// The first word of `argv`.

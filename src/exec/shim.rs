@@ -48,8 +48,8 @@ pub fn attend(request: &str) -> io::Result<()> {
 fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
     let Secrets(own_secrets) = serde_json::from_slice(&fs::read(&files.secrets)?)?;
-    let mut secrets = redact::secrets_in(&kubeconfig);
-    secrets.extend(own_secrets.iter().map(String::as_str));
+    let hide =
+        |text: &str| redact::hide_secrets(&redact::hide_exactly(text, &own_secrets), redact::secrets_in(&kubeconfig));
     let output = File::open(files.output())?;
     let mut command = program.to_command(&files.kubeconfig);
     command.stdin(Stdio::inherit());
@@ -78,15 +78,15 @@ fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit
         Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("{error}, so the program was killed")),
         Err(RunError::Io(error)) => return Err(error),
     };
-    let stdout = stdout.map(|file| redacted_tail(file, &secrets)).transpose()?;
-    Ok(ProgramExit { failure, output: redacted_tail(output, &secrets)?, stdout })
+    let stdout = stdout.map(|file| redacted_tail(file, hide)).transpose()?;
+    Ok(ProgramExit { failure, output: redacted_tail(output, hide)?, stdout })
 }
 
-fn redacted_tail(mut output: File, secrets: &[&str]) -> io::Result<String> {
+fn redacted_tail(mut output: File, hide: impl Fn(&str) -> String) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
     output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
-    let text = redact::hide_secrets(&String::from_utf8_lossy(&bytes), secrets.iter().copied());
+    let text = hide(&String::from_utf8_lossy(&bytes));
     let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
     let lines: Vec<_> = text[start..].lines().collect();
     Ok(lines[lines.len().saturating_sub(MAX_STORED_LINES)..].join("\n"))

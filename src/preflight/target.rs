@@ -212,6 +212,8 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             clients: Clients { kubernetes: self.prober.reader()? },
             to: &to,
             final_version: &self.upgrade.to,
+            is_waiting: self.upgrade.is_waiting() || self.upgrade.rollback().is_some(),
+            attempt: None,
             timers: None,
             results: None,
         };
@@ -223,6 +225,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
     async fn record_observation(&mut self, ObservedTarget { status, observation }: ObservedTarget) -> AttemptNeeds {
         self.result.driver_state = observation.driver_state();
         self.result.warnings = observation.warnings();
+        self.result.planned_changes = observation.planned_changes();
         if let Some(annotation) = observation.orphan_evidence() {
             // Any evidence so far comes from the Lease.
             let is_leased = self.result.orphan_evidence.is_some();

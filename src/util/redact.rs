@@ -7,7 +7,7 @@ use regex::Regex;
 const HIDDEN: &str = "[hidden]";
 
 /// Hiding a shorter secret would garble the text, and the hidden places would give the secret away.
-const MIN_SECRET_LENGTH: usize = 8;
+pub const MIN_SECRET_LENGTH: usize = 8;
 
 /// Hides text that has the shape of a credential: a URL's password, a bearer token, a JWT.
 pub fn scrub(text: &str) -> Cow<'_, str> {
@@ -18,6 +18,19 @@ pub fn scrub(text: &str) -> Cow<'_, str> {
         .expect("the pattern is a constant")
     });
     SHAPES.replace_all(text, format!("${{1}}${{3}}{HIDDEN}${{2}}"))
+}
+
+/// Hides these secrets, however short, in their order. It also hides an object that an API server quotes as an invalid
+/// value, since that may be a Secret.
+pub fn hide_exactly(text: &str, secrets: &[String]) -> String {
+    static QUOTED_OBJECT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(Invalid value: )"(?:\{|map\[)(?:\\.|[^"\\])*"?"#).expect("the pattern is a constant")
+    });
+    let mut text = QUOTED_OBJECT.replace_all(text, format!("${{1}}{HIDDEN}")).into_owned();
+    for secret in secrets.iter().filter(|secret| !secret.is_empty() && !HIDDEN.contains(secret.as_str())) {
+        text = text.replace(secret, HIDDEN);
+    }
+    text
 }
 
 /// Hides these secrets, and everything that [`scrub`] hides.
@@ -50,6 +63,8 @@ mod tests {
         for plain in ["https://host:6443/a@b", "a valid bearer token", "docker://shop:5000/cart@sha256:ab"] {
             assert_eq!(scrub(plain), plain);
         }
+        let error = r#"patch: Invalid value: "{\"data\":{\"key\":\"abc\"}}": bad; Invalid value: "7": no"#;
+        assert_eq!(hide_exactly(error, &[]), r#"patch: Invalid value: [hidden]: bad; Invalid value: "7": no"#);
         let config = serde_json::json!({"users": [{"name": "somebody", "user": {"token": "0123456789"}}]});
         assert_eq!(hide_secrets("somebody has 0123456789", secrets_in(&config)), "somebody has [hidden]");
     }

@@ -53,6 +53,8 @@ async fn read_held(
         results: Some(&attempt.results),
         to: &attempt.to,
         final_version: &upgrade.to,
+        is_waiting: false,
+        attempt: None,
         timers: None,
         management: spec.management.as_ref(),
     };

@@ -210,6 +210,8 @@ impl AttemptTask<'_> {
             clients: Clients { kubernetes: &mut session.reader },
             to: &attempt.to,
             final_version: &self.reporter.upgrade.to,
+            is_waiting: false,
+            attempt: Some(attempt),
             timers: Some(&self.timers),
             management: self.spec.management.as_ref(),
             results: Some(&attempt.results),

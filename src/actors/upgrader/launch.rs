@@ -1,4 +1,4 @@
-//! Launches a driver's program, at most once in each direction, and collects its exit.
+//! Launches a driver's program, and collects its exit.
 
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ impl AttemptTask<'_> {
         if !self.lease.is_safe_to_write() {
             return Ok(ActionOutcome::Instead(Flow::Reread));
         }
-        self.reporter.report_and_commit(AttemptReport::Launched).await?;
+        self.reporter.report_and_commit(AttemptReport::Launched { step: program.step.clone() }).await?;
         self.ensure_leader()?;
         self.program = Some(program.launch(self.files(), self.tag(), kubeconfig.to_string(), permit));
         Ok(ActionOutcome::Instead(Flow::Proceed))
@@ -102,7 +102,12 @@ impl AttemptTask<'_> {
 
     /// Tells this launch apart from every other launch for the target.
     fn tag(&self) -> String {
-        format!("{} {}", self.reporter.attempt.id, self.reporter.attempt.stage == AttemptStage::RollingBack)
+        let attempt = &self.reporter.attempt;
+        let direction = format!("{} {}", attempt.id, attempt.stage == AttemptStage::RollingBack);
+        match attempt.launch.as_ref().and_then(|launch| launch.step.as_ref()) {
+            Some(step) => format!("{direction} {step}"),
+            None => direction,
+        }
     }
 
     /// Removes the files of a program that an earlier daemon launched.

@@ -120,6 +120,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
             upgrade.message.clear();
         }
     }
+    add_planned_changes(&mut status, probed.into_iter().flat_map(|(_, preflights)| preflights).collect());
     let plan = render::PlanReport { status: &status, durations: &durations, now };
     let text = match args.output {
         PlanOutput::Text => plan.text(),
@@ -128,6 +129,19 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     };
     output::print(text).ok();
     Ok(if has_fatal_problem { Completion::Failed } else { Completion::Done })
+}
+
+fn add_planned_changes(status: &mut Status, mut preflights: HashMap<UpgradeId, PreflightResult>) {
+    for rollout in &mut status.rollouts {
+        for upgrade in rollout.upgrades.iter_mut().filter(|upgrade| upgrade.phase.is_waiting()) {
+            let id = UpgradeId {
+                rollout: rollout.name.clone(),
+                cluster: upgrade.cluster.clone(),
+                target: upgrade.target.clone(),
+            };
+            upgrade.changes = preflights.remove(&id).map(|preflight| preflight.planned_changes).unwrap_or_default();
+        }
+    }
 }
 
 /// Adds the blockers that an upgrade will meet later. The daemon reports only the blockers that apply now.

@@ -70,6 +70,19 @@ fn blockers(rollout: &RolloutStatus) -> Vec<(String, &Wait)> {
     groups.into_iter().map(|(clusters, wait)| (short_list(clusters), wait)).collect()
 }
 
+/// Each distinct list of changes, with a heading that names its clusters.
+fn changes(rollout: &RolloutStatus) -> Vec<(String, &[String])> {
+    let mut groups: Vec<(Vec<&str>, &[String])> = Vec::new();
+    for upgrade in upgrades_in_order(rollout).into_iter().filter(|upgrade| !upgrade.changes.is_empty()) {
+        match groups.iter_mut().find(|(_, changes)| *changes == upgrade.changes) {
+            Some((clusters, _)) => clusters.push(upgrade.cluster.as_str()),
+            None => groups.push((vec![upgrade.cluster.as_str()], &upgrade.changes)),
+        }
+    }
+    let heading = |clusters| format!("As rendered for {}, the upgrade would:", short_list(clusters));
+    groups.into_iter().map(|(clusters, changes)| (heading(clusters), changes)).collect()
+}
+
 /// Escapes text so that it cannot become a link, an HTML tag, a mention or the end of a table cell.
 fn escape_markdown(text: &str) -> String {
     let escape = |c: char| match c {
@@ -137,6 +150,10 @@ impl PlanReport<'_> {
             lines
                 .extend(blockers(rollout).into_iter().map(|(clusters, wait)| one_line(&format!("{clusters}: {wait}"))));
             lines.extend(warnings(rollout));
+            for (heading, changes) in changes(rollout) {
+                lines.push(heading);
+                lines.extend(changes.iter().map(|change| format!("  {}", one_line(change))));
+            }
             lines.push(self.summary(rollout));
             lines.join("\n")
         };
@@ -162,6 +179,10 @@ impl PlanReport<'_> {
             };
             lines.extend(blockers(rollout).into_iter().map(item));
             lines.extend(warnings(rollout).map(|warning| format!("- {}", escape_markdown(&warning))));
+            for (heading, changes) in changes(rollout) {
+                lines.push(format!("- {}", escape_markdown(&heading)));
+                lines.extend(changes.iter().map(|change| format!("  - {}", escape_markdown(change))));
+            }
             lines.join("\n").trim_end().to_owned()
         };
         self.status.rollouts.iter().map(block).chain([self.footer()]).collect::<Vec<_>>().join("\n\n")

@@ -75,6 +75,9 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgramLaunch {
     pub at: Timestamp,
+    /// Which program this is, for a driver that launches several in one direction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
     /// `None` while the program runs, and permanently if its machine or container stopped meanwhile.
     pub exit: Option<ProgramExit>,
 }
@@ -194,7 +197,9 @@ pub enum AttemptReport {
     /// The start write has been applied.
     WriteApplied,
     /// The driver's program is about to start.
-    Launched,
+    Launched {
+        step: Option<String>,
+    },
     Exited(ProgramExit),
     /// The target has reached the version of the current stage, and has stayed healthy for `stableFor`.
     Succeeded,

@@ -62,7 +62,7 @@ pub(super) fn apply_report(
                 });
             }
         }
-        AttemptReport::Launched => attempt.launch = Some(ProgramLaunch { at: now, exit: None }),
+        AttemptReport::Launched { step } => attempt.launch = Some(ProgramLaunch { at: now, step, exit: None }),
         AttemptReport::Exited(exit) => {
             if let Some(launch) = &mut attempt.launch {
                 launch.exit = Some(exit);

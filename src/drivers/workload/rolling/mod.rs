@@ -2,7 +2,7 @@
 
 mod cleanup;
 mod hold;
-mod kinds;
+pub(super) mod kinds;
 mod next;
 mod observation;
 mod revisions;
