@@ -1,6 +1,8 @@
 # Both must be Debian, and the runtime's release no older than the builder's. See docs/how-to/deploy.md.
 ARG BUILD_IMAGE=rust:1.95.0-slim-bookworm
 ARG RUNTIME_IMAGE=debian:12.12-slim
+# An image with /usr/local/bin/helm. From any other, Helm's official release is downloaded.
+ARG HELM_IMAGE=${RUNTIME_IMAGE}
 
 FROM ${BUILD_IMAGE} AS build
 ARG CARGO_PROFILE=release
@@ -19,6 +21,17 @@ RUN mkdir src && touch src/lib.rs && echo 'fn main() {}' >src/main.rs \
 COPY src src
 RUN cargo install --locked --profile "$CARGO_PROFILE" --path . --root /out
 
+FROM ${HELM_IMAGE} AS helm
+ARG HELM_VERSION=4.2.0
+RUN test -x /usr/local/bin/helm || { \
+        apt-get update && apt-get install --yes --no-install-recommends ca-certificates curl \
+        && platform=linux-$(dpkg --print-architecture) && archive=helm-v$HELM_VERSION-$platform.tar.gz \
+        && curl --fail --silent --show-error --location --retry 3 --remote-name-all \
+            "https://get.helm.sh/$archive" "https://get.helm.sh/$archive.sha256sum" \
+        && sha256sum --check "$archive.sha256sum" \
+        && tar -xzf "$archive" -C /usr/local/bin --strip-components 1 "$platform/helm"; \
+    }
+
 # It keeps a shell, which credential plugins and `command` checks need, and has tini to reap what they leave behind.
 # Git tells a revert of the fleet file from a stale checkout.
 FROM ${RUNTIME_IMAGE}
@@ -29,6 +42,7 @@ RUN apt-get update \
     && useradd --uid 65532 --gid fleetup --no-log-init --shell /usr/sbin/nologin fleetup \
     && install --directory --owner fleetup --group fleetup --mode 0770 /home/fleetup /var/lib/fleetup
 COPY LICENSE /usr/share/doc/fleetup/
+COPY --from=helm /usr/local/bin/helm /usr/local/bin/
 COPY --from=build /out/bin/fleetup /usr/local/bin/
 
 LABEL org.opencontainers.image.title="fleetup" \

@@ -8,7 +8,7 @@ pub mod openshift_route;
 pub mod prometheus;
 
 pub use self::{
-    cluster_clients::Clients,
+    cluster_clients::{Clients, ProgramError},
     http::{DEFAULT_TIMEOUT, HttpEndpoint, HttpError},
 };
 pub use crate::util::http::HttpResponse;

@@ -84,7 +84,9 @@ impl DriverSpec {
     pub fn validate(&self, to: &Version) -> Result<(), FieldError> {
         if to.digest().is_some() && !self.driver().accepts_digest() {
             let kind: &str = self.into();
-            return Err(FieldError::in_version(format!("the driver {kind} takes no digest; write the version alone")));
+            return Err(FieldError::in_version(format!(
+                "the driver `{kind}` takes no digest; write the version alone"
+            )));
         }
         self.driver().validate(to)
     }

@@ -140,8 +140,10 @@ pub async fn missing(client: &Client, needed: &[Permission]) -> Result<Option<Wa
             format!("{} {resource}{dot}{group}{}", verbs.join(", "), in_namespace(namespace))
         })
         .collect();
-    let message =
-        format!("the kubeconfig's user may not {}; `fleetup rbac` prints what it needs", phrases.join("; nor "));
+    let message = format!(
+        "the kubeconfig's user may not {}; `fleetup rbac` prints what it needs",
+        phrases.join("; and may not ")
+    );
     Ok(Some(Wait::new(Reason::Forbidden, message)))
 }
 

@@ -116,7 +116,7 @@ pub enum InvalidImport {
          use the fleetup that wrote the export"
     )]
     UnsupportedFormat(i64),
-    #[error("the export does not match its checksum")]
+    #[error("the export does not match its checksum, so it was changed or damaged; import another backup")]
     ChecksumMismatch,
     #[error("the export has a record that cannot be read")]
     UnreadableRecord,

@@ -3,6 +3,7 @@
 //! To add a driver, implement [`Fixture`] and add one `conformance!` line.
 
 pub mod cluster;
+mod helm;
 mod openshift;
 pub mod operator;
 pub mod rolling;
@@ -86,6 +87,11 @@ conformance!(driver_kubeblocks_0_7, crate::conformance::operator::KubeBlocksFixt
 conformance!(driver_system_upgrade, crate::conformance::cluster::K3s, Dedicated, Dedicated);
 conformance!(driver_cluster_api, crate::conformance::cluster::ClusterApiFixture<false>, Dedicated, Dedicated);
 conformance!(driver_cluster_api_topology, crate::conformance::cluster::ClusterApiFixture<true>, only on Dedicated);
+// Helm needs a real API server.
+mod driver_helm {
+    conformance!(@on helm_3, crate::conformance::helm::Release<3>, RealB, StandIn, needs_only_the_permissions_that_rbac_prints);
+    conformance!(@on helm_4, crate::conformance::helm::Release<4>, RealA, StandIn, needs_only_the_permissions_that_rbac_prints);
+}
 // The permissions of the driver `command` are tested in `drivers::cluster::control_planes`, where the version really
 // changes.
 mod driver_command {

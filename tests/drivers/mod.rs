@@ -1,5 +1,6 @@
 //! Behaviour that is specific to one driver. The rules for all drivers are in `conformance`.
 
 pub mod cluster;
+mod helm;
 mod operator;
 mod workload;

@@ -43,9 +43,10 @@ pub struct HttpServer {
 }
 
 impl HttpServer {
-    pub async fn start<F>(has_tls: bool, respond: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Self
+    pub async fn start<F, B>(has_tls: bool, respond: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = Response<String>> + Send + 'static,
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Into<Bytes> + Send + 'static,
     {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("{}://{}", if has_tls { "https" } else { "http" }, listener.local_addr().unwrap());
@@ -62,7 +63,7 @@ impl HttpServer {
                         let (head, body) = request.into_parts();
                         let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
                         let response = respond(Request::from_parts(head, String::from_utf8_lossy(&body).into())).await;
-                        Ok::<_, Infallible>(response.map(|body| Full::new(Bytes::from(body))))
+                        Ok::<_, Infallible>(response.map(|body| Full::new(body.into())))
                     }
                 });
                 connections.spawn(async move {

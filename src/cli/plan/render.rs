@@ -99,7 +99,7 @@ impl PlanReport<'_> {
             (Some(assumed), _) => format!("{} each, as given", whole_seconds(assumed)),
             (None, Some(mean)) => format!("about {} each, based on the history", whole_seconds(mean)),
             (None, None) => {
-                format!("{} each, a default that --assume-duration changes", whole_seconds(DEFAULT_DURATION))
+                format!("{} each (a default; see --assume-duration)", whole_seconds(DEFAULT_DURATION))
             }
         };
         let expected = rollout.upgrades.iter().filter_map(|upgrade| upgrade.expected_end);

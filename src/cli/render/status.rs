@@ -15,7 +15,7 @@ use crate::{
 /// The reason why the fleet file on disk is not in force, if there is one.
 pub fn fleet_error(status: &Status) -> Option<String> {
     let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
-    Some(format!("The fleet file on disk is not in force:{}", lines.collect::<String>()))
+    Some(format!("The fleet file on disk has not been loaded:{}", lines.collect::<String>()))
 }
 
 fn reason_cell(upgrade: &UpgradeStatus) -> String {

@@ -121,11 +121,11 @@ impl<'a> MethodResolver<'a, '_> {
         for (key, is_set) in [("rollback", spec.policy.auto_rollback), ("allowDowngrade", spec.allow_downgrade)] {
             if is_set && !spec.policy.capabilities.reversible {
                 let condition = match driver.driver().rollback_key() {
-                    Some(driver_key) => format!(" without a `{driver_key}` of its own"),
+                    Some(driver_key) => format!(" unless its own key `{driver_key}` is set"),
                     None => String::new(),
                 };
                 let message = format!(
-                    "the driver {kind} cannot go back to an earlier version{condition}; remove the rollout's `{key}`"
+                    "the driver `{kind}` cannot go back to an earlier version{condition}, so remove the rollout's `{key}`"
                 );
                 self.diagnostics.error(&self.field.child(key), message);
             }

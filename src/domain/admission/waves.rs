@@ -52,10 +52,11 @@ impl RunIndex {
         }
         self.may_lack_members = context.may_lack_members;
 
+        let stop = run.direction().stop_reason();
         let mut earlier_work = context.earlier_rollout;
         for wave in 0..run.waves.len() {
             let wave_gate = earlier_work.clone().or_else(|| self.approval_gate(wave, &run.waves[wave]));
-            self.advance_wave(wave, &mut run.waves[wave], wave_gate.as_ref(), context.is_awaited, now);
+            self.advance_wave(wave, &mut run.waves[wave], wave_gate.as_ref(), stop.as_ref(), context.is_awaited, now);
             let untried_hop = self.update_hop_gates(wave, &run.waves, wake);
             let state = &mut run.waves[wave];
             state.hops.untried = if wave_gate.is_none() { untried_hop } else { None };
@@ -98,7 +99,16 @@ impl RunIndex {
     }
 
     /// Updates the wave's state. `gate` is set while the wave waits for an earlier wave or rollout, or for approval.
-    fn advance_wave(&self, wave: usize, state: &mut WaveState, gate: Option<&Wait>, is_awaited: bool, now: Timestamp) {
+    /// `stop` is set if the run has been aborted or rolled back.
+    fn advance_wave(
+        &self,
+        wave: usize,
+        state: &mut WaveState,
+        gate: Option<&Wait>,
+        stop: Option<&Wait>,
+        is_awaited: bool,
+        now: Timestamp,
+    ) {
         let wave_index = &self.waves[wave];
         let is_open = gate.is_none();
         if is_open {
@@ -130,6 +140,9 @@ impl RunIndex {
             // The wave keeps its phase, so that its soak is not interrupted.
         } else if !have_all_reached {
             state.set_phase(WavePhase::Progressing, None);
+        } else if stop.is_some() && !state.passed {
+            // Cancelled upgrades have ended too, but they do not complete a wave.
+            state.set_phase(WavePhase::Pending, stop.cloned());
         } else if state.lacks_canary && !state.approved_without_canary && needs_canary {
             state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
         } else if !clocks.are_done(state.soak) {
@@ -149,7 +162,7 @@ impl RunIndex {
 
     fn no_canary_wait(&self, state: &WaveState) -> Wait {
         let message = format!(
-            "no cluster in wave {0} is proven on the version; to go on without one: `fleetup approve {1} --wave {0} --without-canary`",
+            "no cluster in wave {0} has been upgraded to the version; to go on without one: `fleetup approve {1} --wave {0} --without-canary`",
             state.name, self.spec.name
         );
         Wait::new(Reason::NoCanary, message)

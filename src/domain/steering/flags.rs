@@ -42,7 +42,7 @@ pub(super) enum FlagError {
     TargetWithoutCluster,
     #[error("this command applies to a whole rollout, and takes none of --cluster, --wave and --all-clusters")]
     UnexpectedScope,
-    #[error("give --wave, and no cluster")]
+    #[error("`approve` needs the wave to approve (--wave), and takes no cluster")]
     NeedsWave,
     #[error("give one of --cluster, --wave and --all-clusters")]
     NeedsOneScope,

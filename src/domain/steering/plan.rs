@@ -41,8 +41,10 @@ impl Command {
         let Some(name) = &self.rollout else { return self.plan_for_fleet(state) };
         let before = self.find_run(name, state)?;
         if self.verb == Verb::Rollback && !before.capabilities.reversible {
-            let driver = before.drivers().join(" or ");
-            let message = format!("the driver {driver} cannot roll back; `abort` stops the rest of {name}");
+            let driver = before.drivers().join("` or `");
+            let message = format!(
+                "the driver `{driver}` cannot roll back as rollout {name} sets it up; `abort` stops the rest of the run"
+            );
             return Err(Refusal::Conflict(message));
         }
 

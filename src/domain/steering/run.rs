@@ -25,8 +25,8 @@ pub(super) enum RunConflict {
     #[error("no target of {rollout} can roll back to {to}; the targets ran these versions before: {}", short_list(.earlier))]
     NoTargetForVersion { rollout: RolloutName, to: Version, earlier: Vec<String> },
     /// The run has been aborted or rolled back.
-    #[error("{}", .0.message)]
-    Stopped(Wait),
+    #[error("rollout {rollout} has ended: {}; a change of version starts a new run", .wait.message)]
+    Stopped { rollout: RolloutName, wait: Wait },
     #[error("there is no such wave")]
     UnknownWave,
     #[error("wave {wave} needs no approval{}", .run_wait.as_ref().map(|wait| format!("; {}", wait.message)).unwrap_or_default())]
@@ -65,11 +65,19 @@ impl Command {
         let lifts_halt = self.flags.accept_failures && matches!(run.state(), RunState::Forward(_));
         let halt = if run.phase() == RunPhase::Halted && !lifts_halt { run.wait() } else { None };
         let name = &run.rollout;
+        if let Direction::Aborted(_) = run.direction()
+            && let Some(wait) = run.direction().stop_reason()
+            && !was_paused
+            && !self.flags.accept_failures
+        {
+            return Err(RunConflict::Stopped { rollout: name.clone(), wait });
+        }
         match other_pause.or(halt) {
             None if lacked_guards => Ok(format!("Rollout {name} goes on, without the guards that were removed.")),
-            None => Ok(format!("Rollout {name} is not paused any more.")),
+            None if was_paused => Ok(format!("Rollout {name} is not paused any more.")),
+            None => Ok(format!("Rollout {name} is not paused.")),
             Some(wait) if was_paused || lifts_halt => {
-                Ok(format!("Rollout {name} is resumed, but is still held: {}", wait.message))
+                Ok(format!("Rollout {name} is resumed, but still cannot go on: {}", wait.message))
             }
             Some(wait) => Err(RunConflict::NotPaused { rollout: name.clone(), wait }),
         }
@@ -117,7 +125,7 @@ impl Command {
 
     pub(super) fn approve(&self, run: &mut Run) -> Result<String, RunConflict> {
         if let Some(stop) = run.direction().stop_reason() {
-            return Err(RunConflict::Stopped(stop));
+            return Err(RunConflict::Stopped { rollout: run.rollout.clone(), wait: stop });
         }
         let run_wait = run.wait();
         let Run { rollout: name, version, waves, .. } = run;

@@ -31,7 +31,9 @@ pub enum AuthError {
          if a proxy in front of the daemon terminates TLS"
     )]
     TokenOverPlainHttp,
-    #[error("this request needs a valid bearer token; give the CLI --token-file, or the daemon's --state")]
+    #[error(
+        "this request needs a valid token in the header `Authorization: Bearer`; with the CLI, give --token-file, or the daemon's --state"
+    )]
     InvalidToken,
     #[error("token {0} has the role viewer; steering needs a token with the role operator")]
     NotOperator(String),

@@ -65,7 +65,7 @@ function banners() {
   return [
     outage && banner("failed", outage, [fleet && `This is the status as of ${shortTime(readAt)}. `, "Trying again."]),
     paused && banner("held", "Everything is paused, automatic rollbacks too.", note, resume),
-    fleetError && banner("stuck", "The fleet file on disk is not in force.", withCode(fleetError)),
+    fleetError && banner("stuck", "The fleet file on disk has not been loaded.", withCode(fleetError)),
   ];
 }
 

@@ -8,28 +8,36 @@ mod status_body;
 mod steer;
 
 use actix_web::{
-    HttpResponse,
-    http::StatusCode,
+    HttpResponse, Resource, Route,
+    http::{Method, StatusCode, header::ALLOW},
     web::{self, ServiceConfig},
 };
 
-use super::{error::json_error, page};
+use super::{
+    error::{ErrorBody, json_error},
+    page,
+};
 
 /// Adds every route to an app.
 pub fn register(config: &mut ServiceConfig) {
     let api = web::scope("/api/v1")
-        .app_data(web::QueryConfig::default().error_handler(|error, _| json_error(StatusCode::BAD_REQUEST, error)))
-        .app_data(web::PathConfig::default().error_handler(|error, _| json_error(StatusCode::NOT_FOUND, error)))
-        .service(web::resource("/status").get(read::status))
-        .service(web::resource("/history").get(read::history))
-        .service(web::resource("/calendar").get(read::calendar))
-        .service(web::resource("/whoami").get(read::whoami))
-        .service(web::resource("/events").get(events::page))
-        .service(web::resource("/events/stream").get(events::stream))
-        .service(web::resource("/openapi.json").get(openapi::document))
-        .service(web::resource("/rollouts/{name}/{verb}").post(steer::rollout))
-        .service(web::resource("/pause").post(steer::pause))
-        .service(web::resource("/resume").post(steer::resume));
+        .app_data(web::QueryConfig::default().error_handler(|error, _| {
+            json_error(StatusCode::BAD_REQUEST, format!("the query string is not valid: {error}"))
+        }))
+        .app_data(
+            web::PathConfig::default()
+                .error_handler(|error, _| json_error(StatusCode::NOT_FOUND, format!("no such route: {error}"))),
+        )
+        .service(api_route("/status", Method::GET, web::to(read::status)))
+        .service(api_route("/history", Method::GET, web::to(read::history)))
+        .service(api_route("/calendar", Method::GET, web::to(read::calendar)))
+        .service(api_route("/whoami", Method::GET, web::to(read::whoami)))
+        .service(api_route("/events", Method::GET, web::to(events::page)))
+        .service(api_route("/events/stream", Method::GET, web::to(events::stream)))
+        .service(api_route("/openapi.json", Method::GET, web::to(openapi::document)))
+        .service(api_route("/rollouts/{name}/{verb}", Method::POST, web::to(steer::rollout)))
+        .service(api_route("/pause", Method::POST, web::to(steer::pause)))
+        .service(api_route("/resume", Method::POST, web::to(steer::resume)));
     config
         .service(web::resource("/metrics").get(monitoring::metrics))
         .service(web::resource("/healthz").get(monitoring::healthz))
@@ -37,6 +45,16 @@ pub fn register(config: &mut ServiceConfig) {
         .service(web::resource("/").get(page::index))
         .service(web::resource("/assets/{name}").get(page::asset))
         .service(api);
+}
+
+/// A route of the API, which answers any other method with the API's error body.
+fn api_route(path: &str, method: Method, handler: Route) -> Resource {
+    let route = handler.method(method.clone());
+    let wrong_method = move || {
+        let body = ErrorBody::new(format!("this route takes only the method {method}"));
+        std::future::ready(HttpResponse::MethodNotAllowed().insert_header((ALLOW, method.as_str())).json(body))
+    };
+    web::resource(path).route(route).default_service(web::to(wrong_method))
 }
 
 /// The response to a request that matches no route.

@@ -250,3 +250,16 @@ async fn the_halt_after_a_rollback_stays_when_the_cluster_leaves_the_file_until_
     env.run_ok("skip cart --cluster canary").await;
     daemon.wait_for_upgrade("prod", "Upgraded").await;
 }
+
+#[tokio::test]
+async fn an_aborted_run_completes_no_wave_and_cannot_be_resumed() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let waves = json!([{"name": "prod", "approval": true}]);
+    let env = TestEnv::new(&[&member], rollout("1.1.0", json!({"waves": waves})));
+    env.run_once(3).await;
+    env.run_ok("abort cart").await;
+    assert_eq!(env.run_once(1).await["rollouts"][0]["waves"][0]["phase"], "Pending");
+    let refused = env.run(&["resume", "cart"]).await;
+    assert_eq!(refused.code, 1);
+    assert_contains_all(refused.stderr, &["rollout cart has ended", "a change of version starts a new run"]);
+}

@@ -207,29 +207,32 @@ impl ChartRequest {
         Ok(Arc::new(chart))
     }
 
+    async fn run(&self, folder: &Path, arguments: &[&str]) -> Result<(), Wait> {
+        let program = self.helm.program(arguments.iter().copied(), folder);
+        cli::run(&format!("fetch {self}"), &program).await.map(drop)
+    }
+
     /// Makes Helm write the chart's archive into `folder`.
     async fn download(&self, folder: &Path) -> Result<(), Wait> {
-        let purpose = format!("fetch {self}");
-        let run = async |arguments: &[&str]| {
-            cli::run(&purpose, &self.helm.program(arguments.iter().copied(), folder), None).await.map(drop)
-        };
         let version = self.version.as_str();
         match &self.source {
-            ChartSource::Path(path) => run(&["package", &path.to_string_lossy()]).await,
-            ChartSource::Repository { url, name } => run(&["pull", name, "--repo", url, "--version", version]).await,
+            ChartSource::Path(path) => self.run(folder, &["package", &path.to_string_lossy()]).await,
+            ChartSource::Repository { url, name } => {
+                self.run(folder, &["pull", name, "--repo", url, "--version", version]).await
+            }
             ChartSource::Alias { alias, name } => {
                 // Helm looks a version up in its last copy of the index.
-                run(&["repo", "update", alias]).await?;
-                run(&["pull", &format!("{alias}/{name}"), "--version", version]).await
+                self.run(folder, &["repo", "update", alias]).await?;
+                self.run(folder, &["pull", &format!("{alias}/{name}"), "--version", version]).await
             }
             ChartSource::Url { url, is_plain_http } => {
                 if !is_plain_http {
-                    match run(&["pull", url, "--version", version]).await {
+                    match self.run(folder, &["pull", url, "--version", version]).await {
                         Err(wait) if is_loopback(url) && wait.message.contains("HTTP response to HTTPS client") => {}
                         result => return result,
                     }
                 }
-                run(&["pull", url, "--version", version, "--plain-http"]).await
+                self.run(folder, &["pull", url, "--version", version, "--plain-http"]).await
             }
         }
     }

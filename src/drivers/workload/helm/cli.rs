@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tempfile::TempDir;
+
 use super::HelmDriver;
 use crate::{
     clients::{Clients, ProgramError},
@@ -21,7 +23,7 @@ use crate::{
 
 /// The time for one download or one rendering.
 const READ_TIMEOUT: Duration = Duration::from_mins(1);
-const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const CAPTURE: Capture = Capture::Separate { max_bytes: 64 << 20 };
 const VERSION_CACHE_TTL: Duration = Duration::from_mins(1);
 /// The first release of Helm with `--reset-then-reuse-values`.
 const MIN_VERSION: (u64, u64) = (3, 14);
@@ -94,7 +96,7 @@ impl Helm {
             return Ok(major);
         }
         let program = self.program(["version", "--template", "{{.Version}}"], Path::new("/"));
-        let output = run("ask Helm for its version", &program, None).await?;
+        let output = run("ask Helm for its version", &program).await?;
         let text = String::from_utf8_lossy(&output);
         let version = Version::from(text.trim());
         let Some((major, _)) = version.major_minor().filter(|version| *version >= MIN_VERSION) else {
@@ -111,50 +113,74 @@ impl Helm {
     }
 }
 
-/// Runs Helm and returns its stdout. Without `clients`, Helm has no cluster. `purpose` completes "cannot …".
-pub async fn run(purpose: &str, program: &Program, clients: Option<&Clients<'_>>) -> Result<Vec<u8>, Wait> {
-    let failure = |reason, cause: &str| Wait::new(reason, format!("cannot {purpose}: {cause}"));
-    let cannot_write = |error| failure(Reason::Invalid, &format!("cannot write a temporary file: {error}"));
-    let folder = tempfile::tempdir().map_err(cannot_write)?;
-    let with_files = program.write_files(&folder.path().join("files")).map_err(cannot_write)?;
-    let output = match run_program(&with_files, clients).await {
-        Ok(output) => output,
-        Err(ProgramError::Run(RunError::Io(error))) if error.kind() == io::ErrorKind::NotFound => {
-            let name = program.name();
-            let cause = format!("there is no program {name}; install Helm 3 or 4, or set the driver's `program`");
-            return Err(failure(Reason::Invalid, &cause));
-        }
-        Err(error @ (ProgramError::Run(RunError::TimedOut(_)) | ProgramError::ReadKubeconfig(_))) => {
-            return Err(failure(Reason::Unreachable, &error.to_string()));
-        }
-        Err(error) => return Err(failure(Reason::Invalid, &format!("{}: {error}", program.name()))),
-    };
-    if output.status.success() {
-        return Ok(output.stdout);
-    }
-
-    let raw = String::from_utf8_lossy(&output.stderr);
-    let mut stderr = redact::hide_exactly(&raw, &program.secrets.0);
-    for (temporary, original) in with_files.argv.iter().zip(&program.argv).filter(|(word, original)| word != original) {
-        stderr = stderr.replace(temporary, original);
-    }
-    if let Some(clients) = clients {
-        stderr = clients.redact(&stderr).await.unwrap_or_default();
-    }
-    let Some(cause) = error_in(&stderr) else {
-        return Err(failure(Reason::Invalid, &format!("Helm ended with {}, and printed no error", output.status)));
-    };
-    Err(failure(reason_of(error_in(&raw).unwrap_or_default()), cause))
+/// Runs Helm without a cluster, and returns its stdout. `purpose` completes "cannot …".
+pub async fn run(purpose: &str, program: &Program) -> Result<Vec<u8>, Wait> {
+    let run = HelmRun::new(purpose, program)?;
+    let _permit = exec::limit::acquire_for_preflight().await;
+    let options = RunOptions { timeout: program.timeout, capture: CAPTURE, leftovers: Leftovers::Kill };
+    run.stdout_of(exec::run(run.with_files.to_command("/dev/null"), options).await.map_err(ProgramError::Run))
 }
 
-async fn run_program(program: &Program, clients: Option<&Clients<'_>>) -> Result<ProcessOutput, ProgramError> {
-    let capture = Capture::Separate { max_bytes: MAX_OUTPUT_BYTES };
-    if let Some(clients) = clients {
-        return clients.run(program, capture).await;
+/// Like [`run`], with a kubeconfig for the cluster.
+pub async fn run_in_cluster(purpose: &str, program: &Program, clients: &Clients<'_>) -> Result<Vec<u8>, Wait> {
+    let run = HelmRun::new(purpose, program)?;
+    let mut result = clients.run(&run.with_files, CAPTURE).await;
+    if let Ok(output) = &mut result
+        && !output.status.success()
+    {
+        output.stderr = clients.redact(&String::from_utf8_lossy(&output.stderr)).await.unwrap_or_default().into();
     }
-    let _permit = exec::limit::acquire_for_preflight().await;
-    let options = RunOptions { timeout: program.timeout, capture, leftovers: Leftovers::Kill };
-    Ok(exec::run(program.to_command("/dev/null"), options).await?)
+    run.stdout_of(result)
+}
+
+/// One run of Helm, whose files are on disk for as long as this lasts.
+struct HelmRun<'a> {
+    purpose: &'a str,
+    program: &'a Program,
+    with_files: Program,
+    _folder: TempDir,
+}
+
+impl<'a> HelmRun<'a> {
+    fn new(purpose: &'a str, program: &'a Program) -> Result<Self, Wait> {
+        let cannot_write =
+            |error| Wait::new(Reason::Invalid, format!("cannot {purpose}: cannot write a temporary file: {error}"));
+        let folder = tempfile::tempdir().map_err(cannot_write)?;
+        let with_files = program.write_files(&folder.path().join("files")).map_err(cannot_write)?;
+        Ok(Self { purpose, program, with_files, _folder: folder })
+    }
+
+    fn stdout_of(&self, result: Result<ProcessOutput, ProgramError>) -> Result<Vec<u8>, Wait> {
+        let name = self.program.name();
+        let (reason, cause) = match result {
+            Ok(output) if output.status.success() => return Ok(output.stdout),
+            Ok(output) => self.explain(&output),
+            Err(ProgramError::Run(RunError::Io(error))) if error.kind() == io::ErrorKind::NotFound => (
+                Reason::Invalid,
+                format!("there is no program {name}; install Helm 3 or 4, or set the driver's `program`"),
+            ),
+            Err(error @ (ProgramError::Run(RunError::TimedOut(_)) | ProgramError::ReadKubeconfig(_))) => {
+                (Reason::Unreachable, error.to_string())
+            }
+            Err(error) => (Reason::Invalid, format!("{name}: {error}")),
+        };
+        Err(Wait::new(reason, format!("cannot {}: {cause}", self.purpose)))
+    }
+
+    /// Helm's error, with the values hidden and the files under their own names.
+    fn explain(&self, output: &ProcessOutput) -> (Reason, String) {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let Some(error) = error_in(&stderr) else {
+            return (Reason::Invalid, format!("Helm ended with {}, and printed no error", output.status));
+        };
+        let mut cause = redact::hide_exactly(error, &self.program.secrets.0);
+        for (word, original) in self.with_files.argv.iter().zip(&self.program.argv) {
+            if word != original {
+                cause = cause.replace(word, original);
+            }
+        }
+        (reason_of(error), cause)
+    }
 }
 
 /// The error in Helm's stderr, without the warnings before it and the advice after it.

@@ -45,7 +45,7 @@ pub async fn render(
 ) -> Result<Vec<Arc<ChartCrd>>, Wait> {
     let Some(chart) = inputs.chart.crds_file() else { return Ok(Vec::new()) };
     let program = commands.template(chart, &inputs.values_files, &["--include-crds", "--kube-version", kube_version]);
-    let yaml = cli::run("render the chart's CRDs", &program, None).await?;
+    let yaml = cli::run("render the chart's CRDs", &program).await?;
     let invalid = |cause: String| Wait::new(Reason::Invalid, format!("cannot read the chart's CRDs: {cause}"));
     let parsed = spawn_blocking(move || manifest::parse_objects(&String::from_utf8_lossy(&yaml))).await;
     let objects = parsed.map_err(|error| invalid(error.to_string()))?.map_err(|error| invalid(error.to_string()))?;

@@ -190,7 +190,7 @@ async fn render_without_cluster(
     let render = async |flag| {
         let program =
             commands.template(inputs.chart.file(), &inputs.values_files, &[flag, "--kube-version", kube_version]);
-        let yaml = cli::run(&purpose, &program, None).await?;
+        let yaml = cli::run(&purpose, &program).await?;
         manifest::parse(&String::from_utf8_lossy(&yaml), &driver.namespace)
             .map_err(|error| Wait::new(Reason::Invalid, format!("cannot {purpose}: {error}")))
     };

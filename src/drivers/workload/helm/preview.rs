@@ -68,7 +68,7 @@ impl Rendering {
         clients: &Clients<'_>,
     ) -> Result<Self, Wait> {
         let purpose = format!("render version {} of {}", inputs.chart.metadata.version, driver.title());
-        let json = cli::run(&purpose, &commands.dry_run(inputs), Some(clients)).await?;
+        let json = cli::run_in_cluster(&purpose, &commands.dry_run(inputs), clients).await?;
         let namespace = driver.namespace.to_string();
         let parse = move || -> Result<Self, RecordError> {
             let record = Record::from_json(&json)?;

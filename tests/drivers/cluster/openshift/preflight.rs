@@ -75,7 +75,7 @@ async fn openshift_is_never_rolled_back_or_downgraded() {
     let refused = openshift.env.run(&["rollback", "cart", "--all-clusters"]).await;
     assert_contains_all(
         format!("{} {}", refused.code, refused.stderr),
-        &["1 ", "the driver openshift cannot roll back"],
+        &["1 ", "the driver `openshift` cannot roll back"],
     );
     openshift.write_rollout("4.19.1", json!({}));
     assert_eq!(phase_and_reason(&upgrade(&openshift.env.run_once(1).await, "one")), "Skipped AheadOfTarget");
