@@ -66,6 +66,11 @@ impl ControlPlane {
         Self::start_with(&format!("kube-apiserver-{version}"), false, "").await
     }
 
+    /// Like [`Self::replaceable`], with the real controllers.
+    pub async fn replaceable_with_controllers(version: &str) -> Self {
+        Self::start_with(&format!("kube-apiserver-{version}"), true, "").await
+    }
+
     async fn start_with(program: &str, with_controllers: bool, flags: &str) -> Self {
         fleetup::install_crypto_provider();
         let folder = tempfile::Builder::new().prefix("fleetup-plane-").tempdir().unwrap().keep();

@@ -125,6 +125,30 @@ impl Member {
         }
     }
 
+    /// A member on a test's own control plane, which has the real controllers.
+    pub async fn on_control_plane(control_plane: &ControlPlane, name: &str, namespace: &str) -> Self {
+        let client = control_plane.admin_client();
+        workload::namespace(&client, namespace).await.unwrap();
+        let faults = watch::Sender::default();
+        let stand_ins = StandIns {
+            client: client.clone(),
+            namespace: Some(namespace.into()),
+            controllers: false,
+            faults: faults.subscribe(),
+        };
+        Self {
+            name: name.to_owned(),
+            backend: Backend::Dedicated,
+            namespace: namespace.to_owned(),
+            client,
+            cluster: control_plane.cluster(),
+            user: json!({"token": DAEMON_TOKEN}),
+            faults,
+            tasks: vec![Task::spawn(stand_ins.run())].into(),
+            dedicated: None,
+        }
+    }
+
     /// A member with the StatefulSet `cart`, which has three ready pods on `version`.
     pub async fn running(backend: Backend, name: &str, version: &str) -> Self {
         let member = Self::empty(backend, name).await;

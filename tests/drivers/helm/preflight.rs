@@ -181,19 +181,19 @@ async fn rbac_prints_the_charts_kinds_without_access_to_the_cluster() {
 
 #[tokio::test]
 async fn two_hundred_releases_that_are_up_to_date_start_no_process() {
-    let mut shop = Shop::new(HELM_4, "", json!({})).await;
+    let shop = Shop::new(HELM_4, "", json!({})).await;
     let revision = shop.member.get("api/v1/secrets/sh.helm.release.v1.cart.v1").await;
-    shop.env.remove_cluster("one");
+    let mut rollouts = Vec::new();
     for name in (0..200).map(|index| format!("cart-{index}")) {
         let labels = json!({"owner": "helm", "name": name, "version": "1", "status": "deployed"});
         let metadata = json!({"name": format!("sh.helm.release.v1.{name}.v1"), "labels": labels});
         shop.member.create("api/v1/secrets", json!({"metadata": metadata, "data": revision["data"]})).await;
-        shop.env.add_cluster(&name, &shop.member);
+        let driver = helm::driver("cart", json!({"release": name, "program": "./helm"}));
+        rollouts.push(rollout("1.0.0", json!({"name": name, "driver": driver})));
     }
-    let driver = helm::driver("cart", json!({"release": "{{ cluster.name }}", "program": "./helm"}));
-    shop.env.write_fleet(&[rollout("1.0.0", json!({"driver": driver}))]);
+    shop.env.write_fleet(&rollouts);
     let status = shop.env.run_once(0).await;
-    assert_eq!(items(&status["rollouts"][0]["upgrades"]).filter(|upgrade| upgrade["phase"] == "UpToDate").count(), 200);
+    assert_eq!(items(&status["rollouts"]).filter(|run| run["upgrades"][0]["phase"] == "UpToDate").count(), 200);
     assert_eq!(shop.env.read("helm.log"), "");
 }
 

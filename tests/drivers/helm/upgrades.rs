@@ -112,7 +112,7 @@ async fn a_refused_object_fails_the_upgrade_without_showing_a_value_and_a_correc
     shop.charts.write("1.1.0", &[("templates/extra.yaml", "")]);
     shop.env.run_ok("retry cart --cluster one").await;
     assert_contains_all(shop.run_once(0).await, &["Upgraded"]);
-    assert_eq!(shop.env.attempts().await, ["1.0.0 1.1.0 succeeded", "1.0.0 1.1.0 failed"]);
+    assert_eq!(shop.env.attempts().await, ["1.0.0 1.1.0 failed", "1.0.0 1.1.0 succeeded"]);
 }
 
 #[tokio::test]

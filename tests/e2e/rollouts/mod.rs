@@ -2,6 +2,7 @@
 
 mod completion;
 mod concurrency;
+mod quarter;
 mod readme;
 mod schedule;
 mod steering;

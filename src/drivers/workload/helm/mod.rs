@@ -211,8 +211,8 @@ impl Driver for HelmDriver {
 }
 
 impl Observation for HelmObservation {
-    fn status(&self, to: &Version, _: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
-        Ok(self.target_status(to))
+    fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
+        Ok(self.target_status(to, last_change))
     }
 
     fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress) {

@@ -82,6 +82,10 @@ impl ChartObjects<'_> {
             if object.is_workload() {
                 needed.extend(for_pods_of(object));
             }
+            // To validate an object whose kind may be a custom one, Helm lists the CRDs.
+            if object.group().contains('.') && object.group() != RBAC_GROUP {
+                needed.extend(Permission::optional(on_crds(&["list"])));
+            }
             // Kubernetes lets nobody grant a permission that they lack, unless they have these verbs.
             if object.is_kind(RBAC_GROUP, "Role") || object.is_kind(RBAC_GROUP, "ClusterRole") {
                 needed.extend(Permission::optional(on_kind(&["escalate"])));
@@ -125,9 +129,11 @@ fn for_pods_of(workload: &ManifestObject) -> Vec<Permission> {
     needed
 }
 
+fn on_crds(verbs: &[&'static str]) -> Vec<Permission> {
+    Permission::for_verbs(verbs, "apiextensions.k8s.io", "customresourcedefinitions", "")
+}
+
 fn for_crd(name: &str, policy: Option<CrdPolicy>) -> Vec<Permission> {
-    let on_crds =
-        |verbs: &[&'static str]| Permission::for_verbs(verbs, "apiextensions.k8s.io", "customresourcedefinitions", "");
     match policy {
         None => Permission::on_object(name, on_crds(&["list"])).collect(),
         Some(CrdPolicy::Leave) => Permission::optional(Permission::on_object(name, on_crds(&["list"]))),

@@ -15,6 +15,7 @@ use crate::domain::{
         version::Version,
         wait::{Reason, Wait},
     },
+    upgrade::VersionChange,
 };
 
 impl HelmObservation {
@@ -95,9 +96,16 @@ impl HelmObservation {
         }
     }
 
-    pub fn target_status(&self, to: &Version) -> TargetStatus {
-        let version_of =
-            |revision: &Revision| if revision.has_version(to) { to.clone() } else { revision.version.clone() };
+    pub fn target_status(&self, to: &Version, last_change: Option<&VersionChange>) -> TargetStatus {
+        let failure = self.annotations.failed.get(ANNOTATION_KEY);
+        // The fleet file may differ from the chart by a leading `v`, and fleetup compares versions as they are written.
+        let mut known_versions = vec![to];
+        known_versions.extend(last_change.iter().flat_map(|last| [&last.to, &last.from]));
+        known_versions.extend(failure.map(|failure| &failure.version));
+        let version_of = |revision: &Revision| {
+            let known = known_versions.iter().copied().find(|known| revision.has_version(known));
+            known.unwrap_or(&revision.version).clone()
+        };
         let latest = &self.release.latest;
         let operation = self.operation(to);
         let start = self.start_revision(to);
@@ -118,7 +126,6 @@ impl HelmObservation {
             _ => set_to.clone(),
         };
 
-        let failure = self.annotations.failed.get(ANNOTATION_KEY);
         let undoes_failure =
             self.is_unfinished() || failure.is_some_and(|failure| latest.has_version(&failure.version));
         let can_go_back = start.is_deployed() || self.previous.is_some();
