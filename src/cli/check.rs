@@ -14,7 +14,10 @@ use crate::{
     },
     domain::{
         forecast::completion::Completion,
-        spec::fleet::GuardScope,
+        spec::{
+            after::{AfterScope, names_with_scope},
+            fleet::GuardScope,
+        },
         types::{
             names::{ClusterName, Labels, RolloutName, WaveName, short_list},
             version::{Stream, Version},
@@ -89,6 +92,7 @@ struct ClusterSummary<'a> {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct RolloutSummary<'a> {
     name: &'a RolloutName,
     version: &'a Version,
@@ -98,7 +102,9 @@ struct RolloutSummary<'a> {
     clusters: Vec<&'a ClusterName>,
     waves: Vec<WaveSummary<'a>>,
     checks: Vec<&'a str>,
-    after: &'a [RolloutName],
+    after: Vec<&'a RolloutName>,
+    /// The items of `after` whose scope is `cluster`.
+    after_in_cluster: Vec<&'a RolloutName>,
     exempt: Option<&'a str>,
     overrides: Vec<OverrideSummary<'a>>,
 }
@@ -154,7 +160,8 @@ fn rollout_summary(rollout: &Rollout) -> RolloutSummary<'_> {
         overrides: overrides.collect(),
         waves: wave_summaries(rollout),
         checks: rollout.default_method.checks.iter().map(|spec| spec.check().name()).collect(),
-        after: &rollout.spec.after,
+        after: rollout.spec.after.iter().map(|earlier| &earlier.name).collect(),
+        after_in_cluster: names_with_scope(&rollout.spec.after, AfterScope::Cluster).collect(),
         exempt: rollout.spec.exempt.as_deref(),
         paused: rollout.spec.paused,
         rollback: if rollout.spec.policy.auto_rollback { "auto" } else { "manual" },

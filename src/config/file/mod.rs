@@ -1,6 +1,7 @@
 //! The fleet file as it is written. Doc comments on keys become the descriptions in its JSON Schema, which users read
 //! in their editors.
 
+pub mod after;
 pub mod calendar;
 pub mod discovery;
 pub mod notifications;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::calendar::NamesOrAll;
+use super::{after::AfterEntry, calendar::NamesOrAll};
 use crate::{
     checks::CheckSpec,
     config::waiver::Concern,
@@ -35,9 +35,9 @@ pub struct RolloutEntry {
     /// Upgrades only the targets that now run this version, or this minor version.
     #[serde(default, deserialize_with = "not_blank")]
     pub from: Option<Parsed<Version>>,
-    /// The rollouts that must pass their last wave before this rollout starts.
+    /// The rollouts that must be done before this rollout starts: in the whole fleet, or in each cluster by itself.
     #[serde(default, deserialize_with = "not_blank")]
-    pub after: Option<Vec<String>>,
+    pub after: Option<Vec<AfterEntry>>,
     /// When rollouts wait for the same slot, the rollout with the higher priority gets it. Default: 0.
     pub priority: Option<i32>,
     /// Exempts one version of this rollout from windows, freezes, limits or soaks.

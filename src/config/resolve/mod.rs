@@ -2,6 +2,7 @@
 //!
 //! Resolving uses no network. It continues after an error, so that one run reports as many errors as it can.
 
+mod after;
 mod calendar;
 mod checks;
 mod clusters;

@@ -1,15 +1,11 @@
 //! Resolves the fleet's rollouts: fills in defaults, and assigns each selected cluster to a wave and a schedule.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use serde_json::json;
 
 use super::{
-    FleetDocument,
+    FleetDocument, after,
     calendar::ResolvedCalendar,
     checks::CheckResolver,
     diagnostics::{DiagnosticCollector, FieldPath, UniqueNames},
@@ -18,7 +14,7 @@ use super::{
     entries,
     exempt::{self, Exemption},
     methods::MethodResolver,
-    parse_selector, validate_max_concurrent, validate_rollout_names, waivers, warnings,
+    parse_selector, validate_max_concurrent, waivers, warnings,
 };
 use crate::{
     config::{
@@ -62,7 +58,7 @@ pub(super) fn resolve(
     let mut rollouts = Vec::new();
     for (field, entry) in &all_entries {
         names.insert(&entry.name, field, diagnostics);
-        validate_after(field, entry, &all_entries, diagnostics);
+        after::validate(field, entry, &all_entries, diagnostics);
         let selector = parse_selector(field, entry.selector.as_ref(), diagnostics);
         let selected: Vec<_> = clusters.iter().filter(|cluster| selector.matches(&cluster.labels)).collect();
 
@@ -212,7 +208,7 @@ fn rollout_spec(entry: &RolloutEntry, waves: Vec<WaveSpec>) -> RolloutSpec {
         version: entry.version.0.clone(),
         via: entry.via.iter().flatten().map(|Parsed(hop)| hop.clone()).collect(),
         from: entry.from.clone().map(|Parsed(from)| from),
-        after: entry.after.iter().flatten().map(|name| name.as_str().into()).collect(),
+        after: after::resolve(entry),
         upgrade_at: entry.upgrade_at.map(|Parsed(at)| at),
         start_within: entry.start_within.map(|Parsed(within)| within),
         paused: entry.paused.unwrap_or(false),
@@ -238,33 +234,5 @@ fn rollout_spec(entry: &RolloutEntry, waves: Vec<WaveSpec>) -> RolloutSpec {
         exempt: None,
         pending_discovery: None,
         variants: Vec::new(),
-    }
-}
-
-/// Checks that `after` names existing rollouts, and does not lead back to this rollout.
-fn validate_after(
-    field: &FieldPath<'_>,
-    entry: &RolloutEntry,
-    all_entries: &[(FieldPath<'_>, &RolloutEntry)],
-    diagnostics: &mut DiagnosticCollector,
-) {
-    let field = field.child("after");
-    let after = entry.after.as_deref().unwrap_or_default();
-    let known: Vec<_> = all_entries.iter().map(|(_, entry)| entry.name.as_str()).collect();
-    validate_rollout_names(&field, after, &known, diagnostics);
-
-    let mut predecessors = HashSet::new();
-    let mut to_visit: Vec<_> = after.iter().collect();
-    while let Some(name) = to_visit.pop() {
-        if !predecessors.insert(name) {
-            continue;
-        }
-        for (_, other) in all_entries.iter().filter(|(_, other)| other.name == *name) {
-            to_visit.extend(other.after.iter().flatten());
-        }
-    }
-    if predecessors.contains(&entry.name) {
-        diagnostics
-            .error(&field, format!("rollout {} would come after itself; break the cycle in `after`", entry.name));
     }
 }

@@ -31,6 +31,7 @@ use crate::{
     },
     domain::{
         spec::{
+            after::{AfterScope, names_with_scope},
             edit::{
                 CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, GUARD_KINDS,
                 LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary,
@@ -212,7 +213,8 @@ fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSumm
     RolloutSpecSummary {
         selector: selector_or_default(entry.selector.as_ref()),
         from: spec.from.clone(),
-        after: spec.after.clone(),
+        after: spec.after.iter().map(|earlier| earlier.name.clone()).collect(),
+        after_in_cluster: names_with_scope(&spec.after, AfterScope::Cluster).cloned().collect(),
         upgrade_at: spec.upgrade_at,
         exempt: spec.exempt.clone(),
         waivers: waivers.collect(),

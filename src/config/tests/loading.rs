@@ -195,6 +195,13 @@ limits:
         ("soak: 1h}", "selector: env!=prd}, {name: prod}", "rollouts[0].waves[1]:", "earlier waves take all"),
         ("limits:", "removed: [frezee/sale]\nlimits:", "removed[0]:", "did you mean `freeze`?"),
         ("after: []", "after: [cart]", "rollouts[0].after:", "cycle"),
+        ("after: []", "after: [{rollout: cart, scope: cluster}]", "rollouts[0].after:", "cycle"),
+        ("after: []", "after: [{rollout: crt, scope: cluster}]", "rollouts[0].after:", "did you mean `cart`?"),
+        ("after: []", "after: [{rollout: cart, scope: clustr}]", "rollouts[0].after[0]", "did you mean `cluster`?"),
+        ("after: []", "after: [{rollout: cart, scope: }]", "rollouts[0].after[0]", "blank"),
+        ("after: []", "after: [{scope: cluster}]", "rollouts[0].after", "`rollout` is missing"),
+        ("after: []", "after: [cart, {rollout: cart, scope: cluster}]", "rollouts[0].after:", "two scopes"),
+        ("after: []", "after: [1.34]", "rollouts[0].after:", "no rollout \"1.34\""),
         ("[{name: one, soak: 1h}]", "", "rollouts[0].waves:", "blank"),
         ("soak: 1h}", "soak: 1h}, {name: one}", "rollouts[0].waves[1].name:", "duplicate"),
     ] {

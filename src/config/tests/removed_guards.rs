@@ -181,3 +181,28 @@ fn a_rollout_added_in_the_edit_that_removes_a_freeze_is_paused_too() {
     let mut edits = EditedFleet::new(&FLEET[..FLEET.find("rollouts:").unwrap()]);
     assert!(edits.pauses_after(&edited(SALE_FREEZE, "")).contains("freeze sale"));
 }
+
+#[test]
+fn a_wait_within_each_cluster_is_a_guard_and_an_explicit_narrower_scope_needs_no_resume() {
+    let with_after = |after: &str| {
+        let crds =
+            "  - {name: crds, version: '2', selector: addons, driver: {deployment: {namespace: a, name: crds}}}\n";
+        format!("{}    after: {after}\n{crds}", edited("{env: dev}", "{env: dev, addons: x}"))
+    };
+    let in_fleet = with_after("[crds]");
+    let in_cluster = with_after("[{rollout: crds, scope: cluster}]");
+    let mut edits = EditedFleet::new(&in_fleet);
+    let diff = compare(&edits.load(&in_fleet).summary, &edits.load(&in_cluster).summary, Timestamp::now());
+    assert_eq!(diff.weakened[0].text, "rollout cart now waits for crds in each cluster, and not in the whole fleet");
+    assert_eq!(edits.pauses_after(&in_cluster), "");
+    assert_eq!(edits.pauses_after(&with_after("[{rollout: crds}]")), "", "an item without its scope is stricter");
+
+    for (text, line) in [
+        (in_cluster.replace("    after: [{rollout: crds, scope: cluster}]\n", ""), "removed: [after/crds]"),
+        (in_cluster.replace(", addons: x", ""), "removed: [label/addons]"),
+    ] {
+        let mut edits = EditedFleet::new(&in_cluster);
+        assert!(edits.pauses_after(&text).contains(line), "{line}");
+        assert_eq!(edits.pauses_after(&format!("{line}\n{text}")), "");
+    }
+}

@@ -15,7 +15,11 @@ use crate::{
     config::fleet::{Fleet, Rollout},
     domain::{
         schedule::window::Recurrence,
-        spec::{edit::GuardBaselines, rollout::Member},
+        spec::{
+            after::{AfterScope, EarlierRollout},
+            edit::GuardBaselines,
+            rollout::Member,
+        },
         types::version::Stream,
     },
 };
@@ -76,7 +80,7 @@ fn random_rollout(rng: &mut Rng, name: &str, after: Option<&str>) -> Value {
         "overrides": [{"selector": "region=us", "version": "1.9.0"}],
     });
     if let Some(other) = after {
-        optional["after"] = json!([other]);
+        optional["after"] = if rng.bool() { json!([other]) } else { json!([{"rollout": other, "scope": "cluster"}]) };
     }
     with_random_keys(
         rng,
@@ -172,7 +176,12 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
     guards.extend(spec.upgrade_at.map(|at| format!("not before {at}")));
     guards.extend(spec.start_within.map(|within| format!("within {within:?}")));
     guards.extend(spec.from.iter().map(|from| format!("from {from}")));
-    guards.extend(spec.after.iter().map(|other| format!("after {other}")));
+    for EarlierRollout { name, scope } in &spec.after {
+        guards.insert(format!("after {name}"));
+        let selects_cluster = fleet.rollout(name).unwrap().members.iter().any(|other| other.id.cluster == cluster.name);
+        guards.extend((selects_cluster || *scope == AfterScope::Fleet).then(|| format!("waits for {name}")));
+        guards.extend((*scope == AfterScope::Fleet).then(|| format!("after all of {name}")));
+    }
     guards.extend(spec.via.iter().map(|hop| format!("via {hop}")));
     guards.extend((spec.version.as_str() == "1.9.0").then(|| "no further than 1.9.0".to_owned()));
     for check in &method.checks {

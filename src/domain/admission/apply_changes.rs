@@ -77,6 +77,7 @@ impl AdmissionState {
     pub(super) fn index_upgrade(&mut self, upgrade: &Upgrade, soak_start: SoakStart, now: Timestamp) {
         self.index_unlisted_skip(upgrade);
         self.index_writer(upgrade);
+        self.outdate_cluster_order(upgrade);
         if upgrade.in_flight().is_none() {
             self.unreachable_since.remove(&upgrade.id);
         }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use super::AdmissionState;
 use crate::domain::{
     types::{
-        names::{RolloutName, UpgradeId},
+        names::UpgradeId,
         wait::{Reason, Wait},
     },
     upgrade::{Phase, Upgrade},
@@ -71,9 +71,8 @@ impl AdmissionState {
         if writers.iter().all(|writer| writer.id != *id) {
             return None;
         }
-        let is_ordered =
-            |other: &RolloutName| self.comes_after(&id.rollout, other) || self.comes_after(other, &id.rollout);
-        let others = writers.iter().filter(|other| other.id != *id && !is_ordered(&other.id.rollout));
+        let is_ordered = |other: &UpgradeId| self.comes_after(id, other) || self.comes_after(other, id);
+        let others = writers.iter().filter(|other| other.id != *id && !is_ordered(&other.id));
         let other = others.min_by_key(|other| (other.is_unprobed, &other.id))?;
         let UpgradeId { rollout, cluster, target } = &other.id;
         if other.is_unprobed {

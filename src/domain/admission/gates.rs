@@ -7,7 +7,7 @@ use crate::domain::{
     run::{Direction, Probation, RunPhase, WaveState},
     schedule::Operation,
     types::{
-        names::{RunNumber, UpgradeId},
+        names::{RolloutName, RunNumber, UpgradeId},
         wait::{Reason, Wait},
     },
     upgrade::{
@@ -43,6 +43,10 @@ pub struct GateStatus {
     pub has_queued_upgrades: bool,
     /// Set if a person has skipped this target under an earlier name of its cluster or rollout.
     pub inherited_skip: Option<Wait>,
+    /// The rollouts that this upgrade waits for within its cluster.
+    pub earlier_in_cluster: Vec<RolloutName>,
+    /// A later rollout waits for this upgrade within its cluster, and so needs to know the target's health.
+    pub is_awaited_in_cluster: bool,
 }
 
 impl AdmissionState {
@@ -76,7 +80,10 @@ impl AdmissionState {
         let wave_state = run.waves.get(wave);
         let next_hop = upgrade
             .map_or(0, |upgrade| upgrade.path.hop_index(&index.spec.via) + usize::from(upgrade.is_waiting_at_hop()));
-        let opened_at = if next_hop <= wave_index.current_hop { opened_at(index, wave, wave_state) } else { None };
+        let mut opened_at = if next_hop <= wave_index.current_hop { opened_at(index, wave, wave_state) } else { None };
+        if !index.order.earlier.is_empty() {
+            opened_at = opened_in_cluster_at(opened_at, upgrade, &gates);
+        }
         let soak = match wave_state {
             Some(state) if wave_index.is_soaking => wave_index.clocks().read(&id, state.soak),
             Some(_) | None => None,
@@ -91,6 +98,8 @@ impl AdmissionState {
             soak,
             has_queued_upgrades: run.phase() == RunPhase::Progressing && !index.queue_keys.is_empty(),
             inherited_skip: upgrade.and_then(|upgrade| self.inherited_skip(upgrade)),
+            earlier_in_cluster: index.order.earlier.clone(),
+            is_awaited_in_cluster: upgrade.is_some_and(|upgrade| self.is_awaited_in_cluster(upgrade)),
         }
     }
 
@@ -166,6 +175,9 @@ impl AdmissionState {
         if let Some(wait) = self.wait_for_rollouts_in(&id.cluster, &index.spec.after) {
             return Some(wait);
         }
+        if let Some(wait) = self.cluster_order_gate(index, &id.cluster) {
+            return Some(wait);
+        }
         // The next hop is unknown until the target has been read, and while the target waits at a hop.
         if upgrade.from.is_none() || upgrade.is_waiting_at_hop() {
             return None;
@@ -197,4 +209,15 @@ fn opened_at(index: &RunIndex, wave: usize, state: Option<&WaveState>) -> Option
         return index.spec.upgrade_at;
     }
     state?.opened_at
+}
+
+/// `startWithin` does not count while an earlier rollout holds the cluster, and starts again once the cluster is free.
+fn opened_in_cluster_at(
+    wave_opened_at: Option<Timestamp>,
+    upgrade: Option<&Upgrade>,
+    gates: &[Wait],
+) -> Option<Timestamp> {
+    let upgrade = upgrade?;
+    let is_held = gates.iter().chain(upgrade.current_waits()).any(|wait| wait.reason == Reason::WaitingForRollout);
+    if is_held { None } else { Some(wave_opened_at?).max(upgrade.released_at) }
 }

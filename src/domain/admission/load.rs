@@ -61,6 +61,7 @@ impl AdmissionState {
             }
         }
 
+        self.index_cluster_order();
         self.index_all_upgrades(now);
         self.advance_runs(now);
         for run in self.state.runs.values() {
@@ -99,6 +100,7 @@ impl RunIndex {
     /// Takes the clocks and the gates over from the last index of the same run, so that a reload stops no clock.
     fn carry_over(&mut self, old: &mut RunIndex) {
         let spec = self.spec.clone();
+        self.order.gates = std::mem::take(&mut old.order.gates);
         for (wave, wave_spec) in spec.waves.iter().enumerate() {
             let Some(old_wave) = old.spec.waves.iter().position(|old| old.name == wave_spec.name) else { continue };
             let old_wave = &mut old.waves[old_wave];

@@ -12,10 +12,14 @@
 //! | Why has a soak paused or restarted? | `soak` |
 //! | When does a wave go on without a cluster? | `deferral` |
 //! | Why is a run held, halted or complete? | `run_status`, `incidents`, `rollout_order`, `conflicts` |
+//! | Which earlier rollout does a cluster wait for? | `rollout_order`, and `cluster_order` for the scope `cluster` |
 //! | What does an edit of the fleet file do? | `load`, `removed_guards`, `renames` |
 //! | How do stored upgrades get here? | `apply_changes`, `run_index` |
 
 mod apply_changes;
+mod cluster_order;
+#[cfg(test)]
+mod cluster_order_tests;
 mod conflicts;
 mod deferral;
 mod gates;
@@ -80,6 +84,8 @@ pub struct AdmissionState {
     writers: TargetWriters,
     /// The upgrades that a person has skipped, and that the fleet file no longer lists.
     unlisted_skips: BTreeSet<UpgradeId>,
+    /// The clusters whose gates [`Self::update_cluster_order`] has to update.
+    order_outdated: BTreeSet<ClusterName>,
     /// Set while starts wait for the first probe of every member.
     initial_sync_deadline: Option<Timestamp>,
     /// Some member has never been probed, so its target may turn out to be the target of another member too.
@@ -158,6 +164,7 @@ impl AdmissionState {
             for rollout in 0..self.indexes.len() {
                 has_changed |= self.advance_run(rollout, now);
             }
+            has_changed |= self.update_cluster_order();
             if !has_changed {
                 break;
             }

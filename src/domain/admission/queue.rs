@@ -64,6 +64,11 @@ impl QueueKey {
 }
 
 impl StartQueue {
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
     fn is_schedule_open(&mut self, key: &QueueKey, spec: &RolloutSpec, now: Timestamp) -> bool {
         if let Some(cached) = self.cached_schedule
             && cached.valid_from <= now
@@ -89,7 +94,11 @@ impl RunIndex {
             queue.members.remove(&position);
         }
         if let Some(key) = key {
-            queues.entry(key.clone()).or_default().members.insert(position);
+            // A member that waits for an earlier rollout stays out, so that no search for a start has to pass over it.
+            if key.operation != Operation::Upgrade || !self.order.gates.contains_key(&self.members[position].id.cluster)
+            {
+                queues.entry(key.clone()).or_default().members.insert(position);
+            }
             self.queue_keys.insert(position, key);
         }
     }

@@ -9,6 +9,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
+    cluster_order::ClusterOrder,
     hops::HopMembers,
     incidents::WaveIncidents,
     queue::{QueueKey, StartQueue},
@@ -51,6 +52,7 @@ pub struct RunIndex {
     pub may_lack_members: bool,
     /// Set while incidents of upgraded targets hold the run.
     pub incident_block: Option<Wait>,
+    pub order: ClusterOrder,
 }
 
 /// The members of one wave by their state, and the wave's gates as of the last review.
@@ -59,6 +61,8 @@ pub struct WaveIndex {
     pub size: usize,
     /// The members whose upgrade has not ended and is not deferred.
     pub unfinished: MemberSet,
+    /// The members of `unfinished` that wait for an earlier rollout in their own cluster.
+    pub waiting_for_rollout: MemberSet,
     /// The members that are on the final version, whether or not their health counts.
     pub on_version: MemberSet,
     /// The members that have ended on another version, although the run applies to them.
@@ -118,7 +122,7 @@ struct MemberUpdate<'a> {
     soak_role: Option<SoakRole>,
 }
 
-fn set_membership<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, is_member: bool) {
+pub(super) fn set_membership<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, is_member: bool) {
     if is_member {
         set.insert(item.clone());
     } else {
@@ -137,6 +141,7 @@ impl RunIndex {
             rollback_failed: BTreeSet::new(),
             may_lack_members: false,
             incident_block: None,
+            order: ClusterOrder::default(),
             spec,
             run,
             members,

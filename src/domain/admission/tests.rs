@@ -6,6 +6,7 @@ use crate::{
         run::{Direction, RunPhase},
         schedule::Operation,
         spec::{
+            after::{AfterScope, EarlierRollout},
             fleet::RolloutMembers,
             rollout::{RolloutSpec, WaveSpec},
         },
@@ -35,12 +36,12 @@ fn two_waves() -> RolloutSpec {
     RolloutSpec { waves: vec![wave("canary"), WaveSpec { approval: true, ..wave("prod") }], ..rollout_spec("1.1") }
 }
 
-fn store(admission: &mut AdmissionState, mut upgrade: Upgrade) {
+pub(super) fn store(admission: &mut AdmissionState, mut upgrade: Upgrade) {
     upgrade.revision = admission.state.upgrades.get(&upgrade.id).map_or(1, |known| known.revision + 1);
     admission.record_upgrade(Arc::new(upgrade), at(0));
 }
 
-fn omitted(cluster: &str, omission: Omission, reason: Reason) -> Upgrade {
+pub(super) fn omitted(cluster: &str, omission: Omission, reason: Reason) -> Upgrade {
     let mut upgrade = waiting(cluster, reason);
     upgrade.transition(UpgradeEvent::Omitted(omission, vec![Wait::new(reason, "")]), at(0));
     upgrade
@@ -57,7 +58,7 @@ fn gates(admission: &AdmissionState, cluster: &str) -> Vec<Reason> {
 }
 
 /// Reviews at this time, and returns the clusters that are woken to reconcile.
-fn woken(admission: &mut AdmissionState, second: i64) -> Vec<String> {
+pub(super) fn woken(admission: &mut AdmissionState, second: i64) -> Vec<String> {
     admission.review(at(second)).wake.to_reconcile.iter().map(ToString::to_string).collect()
 }
 
@@ -68,7 +69,7 @@ fn run_status(admission: &mut AdmissionState) -> (RunPhase, Option<Reason>) {
     (run.phase(), run.wait().map(|wait| wait.reason))
 }
 
-fn steer(admission: &mut AdmissionState, verb: Verb, wave: Option<&str>) {
+pub(super) fn steer(admission: &mut AdmissionState, verb: Verb, wave: Option<&str>) {
     let command =
         Command::new(verb, Some("shop"), Flags { wave: wave.map(String::from), ..Flags::default() }, "test", at(0));
     admission.apply_steering(&command.plan(admission.state()).unwrap().changes, at(0));
@@ -206,8 +207,9 @@ fn a_rollout_with_no_target_on_its_version_blocks_the_rollouts_after_it() {
         waves: vec![WaveSpec { max_failures: IntOrPercent::Count(1), ..wave("all") }],
         ..rollout_spec("1.1")
     };
+    let after = vec![EarlierRollout { name: "shop".into(), scope: AfterScope::Fleet }];
     let next = RolloutMembers {
-        spec: Arc::new(RolloutSpec { name: "next".into(), after: vec!["shop".into()], ..rollout_spec("7") }),
+        spec: Arc::new(RolloutSpec { name: "next".into(), after: after.clone(), ..rollout_spec("7") }),
         members: [].into(),
     };
     let mut admission = AdmissionState::new(State::default());
@@ -220,7 +222,7 @@ fn a_rollout_with_no_target_on_its_version_blocks_the_rollouts_after_it() {
     );
     store(&mut admission, finished("a", AttemptReport::Fault(fault())));
     assert_eq!(run_status(&mut admission).1, Some(Reason::NoCanary));
-    assert!(admission.wait_for_rollouts(&["shop".into()]).is_some());
+    assert!(admission.wait_for_rollouts(&after).is_some());
 }
 
 #[test]

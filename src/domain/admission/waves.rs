@@ -26,7 +26,7 @@ const MAX_MEMBERS_WOKEN_FOR_MESSAGE: usize = 100;
 pub struct ReviewContext {
     /// Set while the whole fleet is paused.
     pub fleet_pause: Option<Wait>,
-    /// Set while a rollout in `after` is not done.
+    /// Set while a rollout in `after`, with the scope `fleet`, is not done.
     pub earlier_rollout: Option<Wait>,
     /// Another rollout comes `after` this rollout.
     pub is_awaited: bool,
@@ -129,7 +129,7 @@ impl RunIndex {
         } else if self.may_lack_members && state.phase == WavePhase::Soaking {
             // The wave keeps its phase, so that its soak is not interrupted.
         } else if !have_all_reached {
-            state.set_phase(WavePhase::Progressing, None);
+            state.set_phase(WavePhase::Progressing, self.cluster_order_wait(wave));
         } else if state.lacks_canary && !state.approved_without_canary && needs_canary {
             state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
         } else if !clocks.are_done(state.soak) {

@@ -140,6 +140,11 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
             return Liveness::Stuck;
         }
     }
+    let is_health_in_doubt =
+        upgrade.is_on_final_version() && !upgrade.counts_as_failure() && !upgrade.is_done_for_later_rollouts();
+    if is_health_in_doubt && is_in_forward_run && admission.is_awaited_in_cluster(upgrade) {
+        return Liveness::Stuck;
+    }
     if upgrade.is_waiting_at_hop() && is_in_forward_run {
         return if admission.may_leave_hop(upgrade) { Liveness::Active } else { Liveness::Idle };
     }

@@ -39,7 +39,7 @@ use super::{
         names::{AttemptId, ClusterName, StoreId, UpgradeId},
         wait::{Reason, Wait},
     },
-    upgrade::{SlotState, Upgrade, UpgradeEvent},
+    upgrade::{SlotState, Upgrade, UpgradeEvent, orphan::OrphanState},
 };
 
 /// Whether the schedule and Admission allow one upgrade to start.
@@ -153,6 +153,7 @@ impl ClusterReconciler {
         let mut busy_with = active_upgrade.map(|upgrade| upgrade.id.clone());
         let mut output = ReconcileOutput::default();
         let mut has_new_problem = false;
+        let mut earlier_rollouts = Vec::new();
 
         let specs = self.specs.clone();
         let mut cases: Vec<_> = specs.iter().zip(decisions).collect();
@@ -219,10 +220,21 @@ impl ClusterReconciler {
             output.changes.extend(self.replace(upgrade, now));
 
             if busy.is_none() && action != NextAction::None {
+                // Neither a rollback nor the end of another store's attempt waits for an earlier rollout.
+                if let NextAction::Start(started) = &action
+                    && started.rollback().is_none()
+                    && started.orphan != Some(OrphanState::Finishing)
+                {
+                    earlier_rollouts = admission.earlier_in_cluster;
+                }
                 output.next = self.begin_attempt(&spec.id, action, &mut output.changes, now);
                 busy_with = Some(spec.id.clone());
             }
         }
+        // Admission may not know yet what this probe, or the probe before, has found out about an earlier rollout.
+        has_new_problem |= self
+            .listed()
+            .any(|upgrade| earlier_rollouts.contains(&upgrade.id.rollout) && !upgrade.is_done_for_later_rollouts());
         // The decisions were made before this probe found the new problem, so a start needs new decisions.
         if has_new_problem && matches!(output.next, Some(NextAttempt::Start(..))) {
             output.next = None;

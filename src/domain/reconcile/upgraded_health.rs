@@ -153,7 +153,8 @@ pub(super) fn observe(
 
     // Record an unknown health only while the run needs to know it. At other times the cluster's status shows an
     // outage, and each outage would cause a write for every upgrade.
-    let needs_health = admission.probation == Probation::All || health.incident.is_some();
+    let needs_health =
+        admission.probation == Probation::All || health.incident.is_some() || admission.is_awaited_in_cluster;
     let is_unreachable = unknown.as_ref().is_some_and(|wait| wait.reason == Reason::Unreachable);
     if soak_role == SoakRole::Counted && admission.defer && is_unreachable {
         soak_role = SoakRole::Deferred;

@@ -1,5 +1,6 @@
 //! The desired state: the resolved fleet file, and the differences between two revisions of that file.
 
+pub mod after;
 pub mod config_revision;
 pub mod edit;
 pub mod fleet;

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::after::EarlierRollout;
 use crate::domain::{
     schedule::Schedule,
     types::{
@@ -29,7 +30,7 @@ pub struct RolloutSpec {
     pub via: Vec<Version>,
     /// Only targets on this version or minor version are upgraded.
     pub from: Option<Version>,
-    pub after: Vec<RolloutName>,
+    pub after: Vec<EarlierRollout>,
     pub upgrade_at: Option<Timestamp>,
     pub start_within: Option<Duration>,
     pub paused: bool,

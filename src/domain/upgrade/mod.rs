@@ -64,6 +64,8 @@ pub struct Upgrade {
     is_failure_accepted: bool,
     /// For how long the upgrade has been observed stuck or unreachable. Grows in coarse increments, up to `deferAfter`.
     pub stuck_for: Duration,
+    /// When the earlier rollouts in the cluster last stopped holding the upgrade. `startWithin` counts from this time.
+    pub released_at: Option<Timestamp>,
     /// The version that the current hop starts from.
     pub from: Option<Version>,
     pub to: Version,
@@ -130,6 +132,7 @@ impl Upgrade {
             last_attempt: None,
             is_failure_accepted: false,
             stuck_for: Duration::ZERO,
+            released_at: None,
             from: None,
             path: UpgradePath::default(),
             to,

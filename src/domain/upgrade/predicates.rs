@@ -100,6 +100,14 @@ impl Upgrade {
         self.omission().is_some_and(Omission::is_out_of_scope)
     }
 
+    /// Whether this upgrade lets later rollouts start in its cluster: the run does not apply to the target, or the
+    /// target is on the run's version and is known to be healthy, or a person has excused it.
+    pub fn is_done_for_later_rollouts(&self) -> bool {
+        let Some(on_version) = self.on_version() else { return self.is_out_of_scope() };
+        let is_healthy = on_version.health.incident.is_none() && on_version.waits.is_empty();
+        !on_version.is_at_hop && !self.counts_as_failure() && (is_healthy || on_version.soak_role == SoakRole::Excused)
+    }
+
     /// Whether fleetup has changed the target's version in this run, and has not rolled that change back.
     pub fn has_changed_version(&self) -> bool {
         self.last_change.as_ref().is_some_and(|last| last.run == self.run)

@@ -67,6 +67,8 @@ pub struct UpgradeRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     stuck_for: Duration,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    released_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     health: Option<HealthRecord>,
     #[serde(rename = "legacy", default, skip_serializing_if = "Option::is_none")]
     orphan: Option<OrphanState>,
@@ -214,6 +216,7 @@ impl From<&Upgrade> for UpgradeRecord {
             }),
             failure_accepted: upgrade.is_failure_accepted(),
             stuck_for: upgrade.stuck_for,
+            released_at: upgrade.released_at,
             health: upgrade.on_version().map(HealthRecord::from),
             orphan: upgrade.orphan,
             attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.has_released_slots())),
@@ -246,6 +249,7 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.revision = record.revision;
         upgrade.listed = record.listed;
         upgrade.stuck_for = record.stuck_for;
+        upgrade.released_at = record.released_at;
         upgrade.from = record.from;
         upgrade.path =
             UpgradePath { origin: record.path.origin, passed: record.path.passed, remaining: record.path.remaining };

@@ -23,6 +23,7 @@ use crate::{
             window::{Recurrence, Window},
         },
         spec::{
+            after::{AfterScope, EarlierRollout},
             fleet::{FleetSpec, GuardScope, Limit, RolloutMembers},
             rollout::{Member, RolloutSpec, WaveSpec},
         },
@@ -139,7 +140,9 @@ fn random_rollout(rng: &mut Rng, name: &str, schedules: &[Arc<Schedule>]) -> Rol
     let mut spec =
         RolloutSpec { name: name.into(), waves, schedules: schedules.to_vec(), ..fixtures::rollout_spec(VERSION) };
     if name == "b" && rng.bool() {
-        spec.after.push("a".into());
+        // The scope takes no draw of its own, so that each seed keeps its world.
+        let scope = if spec.waves.len() == 2 { AfterScope::Fleet } else { AfterScope::Cluster };
+        spec.after.push(EarlierRollout { name: "a".into(), scope });
     }
     spec.upgrade_at = (rng.u8(..4) == 0).then(|| time_after(start_time(), minutes(rng, 2000)));
     spec.start_within = (rng.u8(..5) == 0).then(|| minutes(rng, 5000));

@@ -1,5 +1,6 @@
 //! How a rollout moves through a fleet: waves, schedules, concurrency, upgrade paths and steering.
 
+mod cluster_order;
 mod completion;
 mod concurrency;
 mod readme;

@@ -24,7 +24,13 @@ pub(super) fn decide_start(
     context: DecisionContext<'_>,
     new_id: impl FnOnce() -> AttemptId,
 ) -> NextAction {
-    let DecisionContext { preflight, now, .. } = context;
+    let DecisionContext { preflight, admission, now, .. } = context;
+    if !admission.earlier_in_cluster.is_empty()
+        && upgrade.waits_for(Reason::WaitingForRollout)
+        && admission.gates.iter().all(|gate| gate.reason != Reason::WaitingForRollout)
+    {
+        upgrade.released_at = Some(now);
+    }
     let Some(status) = &preflight.status else {
         return keep_waiting(upgrade, preflight.blockers.clone(), context);
     };

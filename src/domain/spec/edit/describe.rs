@@ -103,7 +103,7 @@ fn describe_rollout(
             ("selector", rollout.selector.to_string()),
             ("from", rollout.from.as_ref().map(ToString::to_string).unwrap_or_default()),
             ("upgradeAt", rollout.upgrade_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
-            ("after", short_list(&rollout.after)),
+            ("after", short_list(rollout.earlier_rollouts())),
         ]
     });
     for ((key, before), (_, after)) in old_values.iter().zip(&new_values).filter(|(before, after)| before != after) {

@@ -10,7 +10,10 @@ use super::{
     pairs::{ClusterPair, ClusterPairs, RolloutPair, counterparts},
     summary::is_truncated,
 };
-use crate::domain::types::names::{RolloutName, short_list};
+use crate::domain::{
+    spec::after::earlier_in_cluster,
+    types::names::{RolloutName, short_list},
+};
 
 /// Adds to `guards` each guard of this rollout that is weaker than before.
 pub(super) fn compare(
@@ -119,7 +122,7 @@ fn compare_conditions(
     }
 }
 
-/// Finds the rollouts that are gone from `after`. Renaming such a rollout is no loss.
+/// Finds the rollouts that are gone from `after`, or whose scope is narrower. Renaming such a rollout is no loss.
 fn compare_after(
     old: &RolloutSpecSummary,
     new: &RolloutSpecSummary,
@@ -130,12 +133,21 @@ fn compare_after(
     let target = |fleet: &FleetSpecSummary, name: &RolloutName| {
         fleet.rollouts.get(name).map(|rollout| rollout.own.target.clone())
     };
-    for other in old.after.iter().filter(|other| !new.after.contains(other)) {
-        let is_renamed = !new_fleet.rollouts.contains_key(other)
-            && new.after.iter().any(|name| target(new_fleet, name) == target(old_fleet, other));
-        if !is_renamed {
-            let text = format!("rollout {} no longer comes after {other}", guards.rollout);
-            guards.add(format!("after/{other}"), text, Consent::NeedsRemoved);
+    let rollout = guards.rollout;
+    for other in &old.after {
+        let is_new_name = |name: &&RolloutName| {
+            !new_fleet.rollouts.contains_key(other) && target(new_fleet, name) == target(old_fleet, other)
+        };
+        let id = format!("after/{other}");
+        match new.after.iter().find(|name| *name == other).or_else(|| new.after.iter().find(is_new_name)) {
+            None => guards.add(id, format!("rollout {rollout} no longer comes after {other}"), Consent::NeedsRemoved),
+            // An item that loses its `scope` has the scope `fleet`, so a truncated file cannot make this change.
+            Some(name) if new.after_in_cluster.contains(name) && !old.after_in_cluster.contains(other) => {
+                let text =
+                    format!("rollout {rollout} now waits for {name} in each cluster, and not in the whole fleet");
+                guards.add(id, text, Consent::Given);
+            }
+            Some(_) => {}
         }
     }
 }
@@ -215,13 +227,17 @@ fn find_wider_overrides(old: &RolloutSpecSummary, new: &RolloutSpecSummary, guar
     }
 }
 
-/// Losing a label can move a cluster into a rollout, another wave, a window, or another group of a limit.
+/// Losing a label can move a cluster into a rollout, another wave, a window, or another group of a limit. It can also
+/// move the cluster out of an earlier rollout that the cluster was waiting for.
 fn find_lost_labels(
     fleet: &FleetSpecSummary,
     rollout: &RolloutPair<'_>,
     relabelled: &[&ClusterPair<'_>],
     guards: &mut GuardCollector<'_>,
 ) {
+    let after_of =
+        |name: &RolloutName| fleet.rollouts.get(name).map(RolloutSpecSummary::earlier_rollouts).unwrap_or_default();
+    let earlier_rollouts = earlier_in_cluster(rollout.name, after_of);
     let mut lost = BTreeMap::<_, Vec<_>>::new();
     for cluster in relabelled {
         let mut with_lost_labels = cluster.old.clone();
@@ -229,13 +245,18 @@ fn find_lost_labels(
         let gains_window = fleet.windows.iter().any(|window| {
             window.scope.selects(rollout.name, cluster.new) && !window.scope.selects(rollout.name, &with_lost_labels)
         });
+        let leaves_earlier_rollout = earlier_rollouts
+            .iter()
+            .filter_map(|name| fleet.rollouts.get(name))
+            .any(|earlier| earlier.selector.matches(&with_lost_labels) && !earlier.selector.matches(cluster.new));
         let is_less_guarded = !rollout.new.selector.matches(&with_lost_labels)
             || rollout
                 .new
                 .wave_of(cluster.new)
                 .is_some_and(|wave| Some(wave) != rollout.new.wave_of(&with_lost_labels))
             || rollout.new.override_of(cluster.new) != rollout.new.override_of(&with_lost_labels)
-            || gains_window;
+            || gains_window
+            || leaves_earlier_rollout;
         for key in cluster.old.keys().filter(|key| !cluster.new.contains_key(*key)) {
             if is_less_guarded || fleet.limits.iter().any(|limit| limit.per.as_ref() == Some(key)) {
                 lost.entry(key).or_default().push(cluster.name);

@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::domain::{
-    spec::fleet::GuardScope,
+    spec::{
+        after::{AfterScope, EarlierRollout},
+        fleet::GuardScope,
+    },
     types::{
         int_or_percent::IntOrPercent,
         names::{ClusterName, Labels, RolloutName, WaveName},
@@ -78,6 +81,9 @@ pub struct RolloutSpecSummary {
     pub selector: Selector,
     pub from: Option<Version>,
     pub after: Vec<RolloutName>,
+    /// The items of `after` whose scope is `cluster`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after_in_cluster: Vec<RolloutName>,
     pub upgrade_at: Option<Timestamp>,
     pub exempt: Option<String>,
     pub waivers: Vec<Value>,
@@ -130,6 +136,15 @@ pub struct SettingSummary {
 }
 
 impl RolloutSpecSummary {
+    /// The items of `after`, with their scopes.
+    pub(super) fn earlier_rollouts(&self) -> Vec<EarlierRollout> {
+        let with_scope = |name: &RolloutName| {
+            let scope = if self.after_in_cluster.contains(name) { AfterScope::Cluster } else { AfterScope::Fleet };
+            EarlierRollout { name: name.clone(), scope }
+        };
+        self.after.iter().map(with_scope).collect()
+    }
+
     /// The index of a cluster's wave.
     pub fn wave_of(&self, labels: &Labels) -> Option<usize> {
         self.waves.iter().position(|wave| wave.selector.matches(labels))

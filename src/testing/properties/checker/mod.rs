@@ -79,7 +79,7 @@ impl InvariantChecker {
     pub fn started(&mut self, world: &World, state: &State, upgrade: &Upgrade, now: Timestamp) {
         let id = &upgrade.id;
         check_start(world, state, upgrade, now);
-        for rollout in world.rollout(&id.rollout).after.iter().chain([&id.rollout]) {
+        for rollout in world.rollout(&id.rollout).after.iter().map(|earlier| &earlier.name).chain([&id.rollout]) {
             for (wave, history) in world.rollout(rollout).waves.iter().zip(&self.waves[rollout]) {
                 let max_failures = wave.max_failures.resolve(history.members.len());
                 assert!(

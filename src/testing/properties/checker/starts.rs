@@ -59,7 +59,7 @@ pub fn check_start(world: &World, state: &State, upgrade: &Upgrade, now: Timesta
             assert!(members.iter().any(|member| member.is_on_final_version()), "{id:?} had no canary");
         }
     }
-    for earlier in &spec.after {
+    for earlier in spec.after.iter().map(|earlier| &earlier.name) {
         let mut in_same_cluster = state.upgrades_in(earlier, &id.cluster);
         assert!(in_same_cluster.all(|other| other.is_on_final_version()), "{id:?} is ahead of rollout {earlier}");
     }
