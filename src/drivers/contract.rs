@@ -140,6 +140,8 @@ pub struct ObserveContext<'a> {
     pub management: Option<&'a Endpoint>,
     /// The attempt's [`AttemptContext::results`], such as a pull request to read. `None` in preflight.
     pub results: Option<&'a EffectResults>,
+    /// This daemon has launched the attempt's program, and the program has not exited.
+    pub is_program_running: bool,
 }
 
 /// What a driver has read. Every method is a pure function of that data.
@@ -327,6 +329,8 @@ pub enum Action {
     Launch(Program),
     /// The launched program is still running.
     AwaitProgram(Wait),
+    /// The target's state cannot be read. The time since the last reading counts toward no deadline and no `stableFor`.
+    AwaitReading(Wait),
     /// There is nothing to write, and the target is in this state.
     Report(TargetState),
     /// The target is gone, so there is no telling whether the start write has landed.

@@ -73,7 +73,7 @@ drivers! {
     ClusterApi(cluster::cluster_api::ClusterApiDriver),
     /// Upgrades k3s or RKE2, with Plans for system-upgrade-controller.
     SystemUpgrade(cluster::system_upgrade::SystemUpgradeDriver),
-    /// Upgrades Kubernetes with any program, and verifies the result.
+    /// Upgrades Kubernetes, or anything else, with any program, and verifies the result.
     Command(cluster::command::CommandDriver),
 }
 

@@ -144,6 +144,7 @@ async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader
         final_version: &upgrade.to,
         timers: None,
         management: None,
+        is_program_running: false,
         results: Some(&attempt.results),
     };
     let observation = driver.observe(&mut context).await.unwrap();

@@ -214,6 +214,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             final_version: &self.upgrade.to,
             timers: None,
             results: None,
+            is_program_running: false,
         };
         let observation = driver.driver().observe(&mut context).await.map_err(|error| error.wait())?;
         let status = observation.status(&to, self.upgrade.last_change.as_ref())?;

@@ -140,3 +140,29 @@ impl Fixture for CommandFixture {
             .filter(|version| annotations["answer"].is_null() || text(&annotations["answer"]).ends_with(version))
     }
 }
+
+/// Like [`CommandFixture`], but a program prints the version: that of the node which the provider upgrades last.
+pub struct RunningFixture;
+
+impl Fixture for RunningFixture {
+    const FROM: &str = CommandFixture::FROM;
+    const TO: &str = CommandFixture::TO;
+    const OPENING_WRITE: (&str, &str) = CommandFixture::OPENING_WRITE;
+    const ROLLS_BACK: bool = true;
+    const STALLED: &str = CommandFixture::STALLED;
+
+    fn driver() -> Value {
+        let mut driver = CommandFixture::driver();
+        let path = "jsonpath={.status.nodeInfo.kubeletVersion}";
+        driver["command"]["running"] = json!(["kubectl", "get", "node", nodes::AGENTS[1], "-o", path]);
+        driver
+    }
+
+    async fn install(member: &Member, version: &str) {
+        CommandFixture::install(member, version).await;
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        CommandFixture::running(member).await
+    }
+}

@@ -92,3 +92,8 @@ mod driver_command {
     conformance!(@on real, crate::conformance::cluster::CommandFixture, Dedicated, Dedicated);
     conformance!(@on simulated, crate::conformance::cluster::CommandFixture, Simulated, Simulated);
 }
+// The permissions with `running` are tested in `drivers::cluster::running`, whose programs need none of their own.
+mod driver_command_running {
+    conformance!(@on real, crate::conformance::cluster::RunningFixture, Dedicated, Dedicated);
+    conformance!(@on simulated, crate::conformance::cluster::RunningFixture, Simulated, Simulated);
+}

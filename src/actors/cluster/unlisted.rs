@@ -54,6 +54,7 @@ async fn read_held(
         to: &attempt.to,
         final_version: &upgrade.to,
         timers: None,
+        is_program_running: false,
         management: spec.management.as_ref(),
     };
     let observation = spec.driver.driver().observe(&mut context).await.ok()?;

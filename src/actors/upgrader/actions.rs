@@ -32,6 +32,7 @@ fn activity_of(action: &Action, context: &AttemptContext<'_>) -> Option<Activity
         Action::Report(_) | Action::AwaitPreparation(_) | Action::AwaitPickup(_) | Action::AwaitProgram(_) => {
             Some(Activity::Watch)
         }
+        Action::AwaitReading(_) => Some(Activity::Watch),
         _ if context.is_watch_only => None,
         Action::Launch(_) if context.is_rollback => Some(Activity::Write),
         Action::Advance(_) | Action::Launch(_) => Some(Activity::Advance),
@@ -162,7 +163,7 @@ impl AttemptTask<'_> {
                 }
             }
             Action::Report(state) => state,
-            Action::AwaitProgram(wait) => return Ok(self.await_program(wait)),
+            Action::AwaitProgram(wait) | Action::AwaitReading(wait) => return Ok(self.await_program(wait)),
             // Every action below writes, which an attempt that only watches must not do.
             _ if context.is_watch_only => TargetState::ChangedExternally(Wait::new(
                 Reason::InProgress,

@@ -213,6 +213,7 @@ impl AttemptTask<'_> {
             timers: Some(&self.timers),
             management: self.spec.management.as_ref(),
             results: Some(&attempt.results),
+            is_program_running: self.program.is_some(),
         };
         let observation = self.spec.driver.driver().observe(&mut context).await?;
         self.timers.set_active(observation.timed_conditions());

@@ -112,7 +112,11 @@ impl AdmissionState {
         // An unwanted attempt cannot be deferred, and must not hold its slots for ever in a dead cluster.
         let is_unwanted = run_ended.is_some() || !is_member;
         let is_unreachable = upgrade.waits_for(Reason::Unreachable) || upgrade.waits_for(Reason::IdentityChanged);
-        if is_unwanted && is_unreachable {
+        // Nor must an attempt whose program has ended, and whose target's version stays unknown.
+        let launch = upgrade.in_flight().and_then(|attempt| attempt.launch.as_ref());
+        let is_unreadable =
+            upgrade.waits_for(Reason::CheckUnknown) && launch.is_some_and(|launch| launch.exit.is_some());
+        if is_unwanted && (is_unreachable || is_unreadable) {
             let timeout =
                 self.run_index(&upgrade.id.rollout).map_or(DEFAULT_DEFER_AFTER, |index| index.spec.defer_after);
             let since = *self.unreachable_since.entry(upgrade.id.clone()).or_insert(now);

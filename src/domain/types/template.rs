@@ -124,9 +124,18 @@ pub fn render_with_placeholder(template: &str, placeholder: &str) -> Result<Stri
 
 /// Whether the template is valid and uses `{{ from }}`.
 pub fn uses_from(template: &str) -> bool {
+    uses(template, TemplateVariable::From)
+}
+
+/// Whether the template is valid and uses `{{ from }}` or `{{ to }}`.
+pub fn uses_version(template: &str) -> bool {
+    uses_from(template) || uses(template, TemplateVariable::To)
+}
+
+fn uses(template: &str, wanted: TemplateVariable<'_>) -> bool {
     let mut found = false;
     let expanded = expand(template, |variable| {
-        found |= variable == TemplateVariable::From;
+        found |= variable == wanted;
         Ok(String::new())
     });
     expanded.is_ok() && found

@@ -8,4 +8,5 @@ mod mixed_distributions;
 pub mod openshift;
 mod preflight;
 mod recipes;
+mod running;
 mod system_upgrade;
