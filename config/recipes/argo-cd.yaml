@@ -9,6 +9,12 @@ rollouts:
         kind: Application
         namespace: argocd
         name: shop
+        # If one Argo CD deploys to many clusters, list its cluster in the fleet, leave that cluster out with the
+        # rollout's selector, and write these in place of `name`. Waves, windows and checks then apply to each cluster.
+        #   management: hub
+        #   name: "shop-{{ cluster.name }}"
+        # An ApplicationSet undoes the write, unless its ignoreApplicationDifferences lists the field and its
+        # preservedFields lists the annotations fleetup.io/upgrade and fleetup.io/failed.
         field: spec.source.targetRevision
         # An Application has no observedGeneration.
         observed: self.status.sync.comparedTo.source.targetRevision == self.spec.source.targetRevision

@@ -19,7 +19,6 @@ use crate::{
             wait::Wait,
         },
     },
-    drivers::ManagementAccess,
     k8s::{SYSTEM_NAMESPACE, rbac::Permission},
     schema::diagnostic::suggest,
 };
@@ -36,14 +35,11 @@ fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Per
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
             let driver = render_driver(driver, values)?;
-            if let Some(ManagementAccess { cluster, permissions }) = driver.driver().management() {
-                needed
-                    .entry(cluster.to_owned())
-                    .or_default()
-                    .extend(permissions.into_iter().chain(Permission::identity()));
-            }
             let spec =
                 AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
+            if let Some((management, permissions)) = spec.management_permissions(None) {
+                needed.entry(management.to_owned()).or_default().extend(permissions);
+            }
             needed.entry(cluster.name.to_string()).or_default().extend(spec.permissions(None));
         }
     }

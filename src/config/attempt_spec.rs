@@ -10,7 +10,7 @@ use crate::{
         template::{self, TemplateValues},
         wait::{Reason, Wait},
     },
-    drivers::{Driver, DriverSpec},
+    drivers::{Driver, DriverSpec, ManagementAccess},
     k8s::{connect::kubeconfig::Endpoint, rbac::Permission, resources::admission},
     schema::text::{FieldError, TemplateMode},
 };
@@ -30,12 +30,19 @@ pub struct AttemptSpec {
 }
 
 impl AttemptSpec {
-    /// Every permission that the attempt needs. `discovered` replaces the driver's own list, if an observation gave
-    /// one.
+    /// The name and the endpoint of the management cluster that has the target's object, if there is one.
+    pub fn cluster_of_target(&self) -> Option<(&str, &Endpoint)> {
+        self.driver.cluster_of_target().zip(self.management.as_ref())
+    }
+
+    /// Every permission that the attempt needs in its own cluster. `discovered` replaces the driver's own list, if an
+    /// observation gave one.
     pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();
-        let mut permissions = discovered.unwrap_or_else(|| driver.permissions());
-        permissions.extend(driver.target().permissions());
+        let mut permissions = Vec::new();
+        if self.driver.cluster_of_target().is_none() {
+            permissions.extend(target_permissions(driver, discovered));
+        }
         permissions.extend(self.checks.iter().flat_map(|spec| spec.check().permissions()));
         permissions.extend(Permission::identity());
         if driver.capabilities().whole_cluster {
@@ -43,6 +50,24 @@ impl AttemptSpec {
         }
         permissions
     }
+
+    /// The name of the driver's management cluster, and every permission that the attempt needs there.
+    pub fn management_permissions(&self, discovered: Option<Vec<Permission>>) -> Option<(&str, Vec<Permission>)> {
+        let driver = self.driver.driver();
+        let ManagementAccess { cluster, mut permissions, has_target } = driver.management()?;
+        if has_target {
+            permissions.extend(target_permissions(driver, discovered));
+        }
+        permissions.extend(Permission::identity());
+        Some((cluster, permissions))
+    }
+}
+
+/// The permissions for the target itself, its Lease and its Events.
+fn target_permissions(driver: &dyn Driver, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
+    let mut permissions = discovered.unwrap_or_else(|| driver.permissions());
+    permissions.extend(driver.target().permissions());
+    permissions
 }
 
 /// The permissions that the Kubernetes preflight uses. A concern whose permission is missing is unknown, and can be

@@ -40,6 +40,9 @@ pub struct ManagementAccess<'a> {
     /// The cluster's name in the fleet file.
     pub cluster: &'a str,
     pub permissions: Vec<Permission>,
+    /// The target is an object in the management cluster. So are its Lease and its Events, and the driver's own
+    /// permissions and its selector apply there.
+    pub has_target: bool,
 }
 
 /// One way to upgrade a target. The type that implements this holds the driver's settings from the fleet file.

@@ -87,6 +87,11 @@ impl DriverSpec {
         self.driver().validate(to)
     }
 
+    /// The name of the management cluster that has the target's object. `None` if the upgrade's own cluster has it.
+    pub fn cluster_of_target(&self) -> Option<&str> {
+        self.driver().management().filter(|management| management.has_target).map(|management| management.cluster)
+    }
+
     /// The driver's name and its [`Driver::identity`]. Unset keys are left out, so that a new key changes no identity.
     pub fn identity(&self) -> Value {
         let mut keys = self.driver().identity();

@@ -65,8 +65,8 @@ pub(super) struct ClientState {
     metrics: DaemonMetrics,
     server: Arc<ServerState>,
     rejected: AtomicBool,
-    /// The connection to this cluster's management cluster, if one was needed.
-    peer: Mutex<Option<Connection>>,
+    /// The connections to this cluster's management clusters, as far as they were needed.
+    peers: Mutex<Vec<Connection>>,
     /// Responses that are kept from one probe to the next, by key.
     cache: Mutex<HashMap<String, Box<dyn Any + Send>>>,
 }
@@ -88,7 +88,7 @@ impl ClientState {
             metrics,
             server,
             rejected: AtomicBool::new(false),
-            peer: Mutex::default(),
+            peers: Mutex::default(),
             cache: Mutex::default(),
         }
     }
@@ -106,8 +106,8 @@ impl ClientState {
         !self.rejected.load(Ordering::Relaxed) && self.settings.expires_at.is_none_or(|at| Timestamp::now() < at)
     }
 
-    pub fn peer(&self) -> MutexGuard<'_, Option<Connection>> {
-        self.peer.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn peers(&self) -> MutexGuard<'_, Vec<Connection>> {
+        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -127,16 +127,17 @@ impl Client {
 
     /// A client for another cluster, such as the one that manages this cluster.
     pub async fn peer(&self, endpoint: &Endpoint) -> Result<Self, ApiError> {
-        let known = self.state.peer().clone().filter(|peer| peer.endpoint() == endpoint);
+        let known = self.state.peers().iter().find(|peer| peer.endpoint() == endpoint).cloned();
         let mut peer = known.unwrap_or_else(|| Connection::new(endpoint.clone(), self.state.metrics.clone()));
         let client = peer.client().await?;
-        *self.state.peer() = Some(peer);
+        self.forget_peer(endpoint);
+        self.state.peers().push(peer);
         Ok(client)
     }
 
-    /// The next [`Self::peer`] reads its kubeconfig again.
-    pub fn forget_peer(&self) {
-        *self.state.peer() = None;
+    /// The next [`Self::peer`] for this endpoint reads its kubeconfig again.
+    pub fn forget_peer(&self, endpoint: &Endpoint) {
+        self.state.peers().retain(|peer| peer.endpoint() != endpoint);
     }
 
     /// For a program: a kubeconfig of this cluster alone, with its secrets. Fails if it names another server.

@@ -47,10 +47,8 @@ impl Connection {
     /// Drops the client and its sockets, and keeps the credentials.
     pub fn close_sockets(&mut self) {
         self.kube = None;
-        if let Some(state) = &self.state
-            && let Some(peer) = state.peer().as_mut()
-        {
-            peer.close_sockets();
+        if let Some(state) = &self.state {
+            state.peers().iter_mut().for_each(Self::close_sockets);
         }
     }
 

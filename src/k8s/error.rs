@@ -53,6 +53,11 @@ impl ApiError {
         Self { cause: redact::hide_secrets(&self.cause, secret), ..self }
     }
 
+    /// Says that the call went to a management cluster, and not to the cluster whose upgrade shows the error.
+    pub fn in_management_cluster(self, name: &str) -> Self {
+        Self { operation: format!("{} in management cluster {name}", self.operation), ..self }
+    }
+
     pub fn refused(operation: &str, cause: impl ToString) -> Self {
         Self { kind: ErrorKind::Refused, ..Self::unavailable(operation, cause) }
     }

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     client::Client,
+    connect::kubeconfig::Endpoint,
     error::{ApiError, ErrorKind},
     rbac::Permission,
 };
@@ -36,6 +37,8 @@ pub const MAX_AGE_FOR_WRITES: Duration = Duration::from_secs(15);
 pub struct TargetLease {
     namespace: String,
     name: String,
+    /// The name and the endpoint of the management cluster that has the Lease. `None` for the upgrade's own cluster.
+    management: Option<Box<(String, Endpoint)>>,
     /// The resourceVersion of a Lease that another process holds, and since when it has been unchanged.
     /// The other holder's clock is not trusted.
     other_holder: Option<(Option<String>, Instant)>,
@@ -47,7 +50,20 @@ pub struct TargetLease {
 
 impl TargetLease {
     pub fn new(namespace: &str, name: String) -> Self {
-        Self { namespace: namespace.to_owned(), name, other_holder: None, held: None, is_vacant: false }
+        Self {
+            namespace: namespace.to_owned(),
+            name,
+            management: None,
+            other_holder: None,
+            held: None,
+            is_vacant: false,
+        }
+    }
+
+    /// Says which management cluster has the Lease, if any. The other methods take the client of the upgrade's own
+    /// cluster in either case.
+    pub fn in_cluster(self, management: Option<(&str, &Endpoint)>) -> Self {
+        Self { management: management.map(|(name, endpoint)| Box::new((name.to_owned(), endpoint.clone()))), ..self }
     }
 
     pub fn permissions(&self) -> Vec<Permission> {
@@ -61,16 +77,34 @@ impl TargetLease {
 
     /// A copy that knows for how long the Lease has been seen abandoned.
     pub fn observer(&self) -> Self {
-        Self { other_holder: self.other_holder.clone(), ..Self::new(&self.namespace, self.name.clone()) }
+        Self {
+            management: self.management.clone(),
+            other_holder: self.other_holder.clone(),
+            ..Self::new(&self.namespace, self.name.clone())
+        }
     }
 
-    fn api(&self, client: &Client) -> (Api<Lease>, String) {
-        (Api::namespaced(client.kube(), &self.namespace), format!("Lease {}/{}", self.namespace, self.name))
+    /// The Lease as messages name it.
+    fn title(&self) -> String {
+        let place = self.management.as_deref().map(|(name, _)| format!(" in management cluster {name}"));
+        format!("Lease {}/{}{}", self.namespace, self.name, place.unwrap_or_default())
+    }
+
+    /// The client and the API of the cluster that has the Lease.
+    async fn connect(&self, client: &Client) -> Result<(Client, Api<Lease>), ApiError> {
+        let client = match self.management.as_deref() {
+            Some((name, endpoint)) => {
+                Box::pin(client.peer(endpoint)).await.map_err(|error| error.in_management_cluster(name))?
+            }
+            None => client.clone(),
+        };
+        let api = Api::namespaced(client.kube(), &self.namespace);
+        Ok((client, api))
     }
 
     async fn read(&self, client: &Client) -> Result<Option<Lease>, ApiError> {
-        let (api, object) = self.api(client);
-        super::read::if_served(client.call("get", &object, api.get(&self.name)).await)
+        let (client, api) = self.connect(client).await?;
+        super::read::if_served(client.call("get", &self.title(), api.get(&self.name)).await)
     }
 
     fn wait_for_other_holder(&mut self, lease: Option<&Lease>, identity: &str) -> Option<Wait> {
@@ -85,8 +119,8 @@ impl TargetLease {
             return None;
         }
         let message = format!(
-            "Lease {}/{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
-            self.namespace, self.name
+            "{} is held by {holder}: another fleetup is upgrading this target; if its holder has died, it runs out after {duration} s",
+            self.title()
         );
         Some(Wait::new(Reason::Locked, message))
     }
@@ -95,7 +129,7 @@ impl TargetLease {
     pub async fn inspect(&mut self, client: &Client) -> Result<(Option<Wait>, Option<OrphanEvidence>), ApiError> {
         let lease = self.read(client).await?;
         self.is_vacant = lease.is_none();
-        client.cache(&self.api(client).1, self.is_vacant.then(Instant::now));
+        client.cache(&self.title(), self.is_vacant.then(Instant::now));
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref()?.split_once('/'));
         let store = holder.map(|(store, _)| store).filter(|store| uuid::Uuid::try_parse(store).is_ok());
         Ok((
@@ -106,7 +140,7 @@ impl TargetLease {
 
     /// Saves a read: returns true, once, if [`Self::inspect`] has just found no Lease.
     pub fn assume_vacant(&mut self, client: &Client) -> bool {
-        let (_, object) = self.api(client);
+        let object = self.title();
         self.is_vacant =
             client.cached::<Option<Instant>>(&object).flatten().is_some_and(|at| at.elapsed() < RENEW_INTERVAL);
         client.cache(&object, None::<Instant>);
@@ -143,7 +177,8 @@ impl TargetLease {
             renew_time: now,
             ..LeaseSpec::default()
         });
-        let (api, object) = self.api(client);
+        let (client, api) = self.connect(client).await.map_err(|error| error.wait())?;
+        let object = self.title();
         let params = PostParams::default();
         let sent_at = Instant::now();
         let written = match known {
@@ -166,10 +201,13 @@ impl TargetLease {
     /// Deletes the Lease if it is ours. A Lease that is left behind expires by itself.
     pub async fn release(&mut self, client: &Client) {
         let Some((lease, _)) = self.held.take() else { return };
-        let (api, object) = self.api(client);
         let params = DeleteParams::default()
             .preconditions(Preconditions { uid: lease.uid(), resource_version: lease.resource_version() });
-        if let Err(error) = client.call("delete", &object, api.delete(&self.name, &params)).await {
+        let delete = async {
+            let (client, api) = self.connect(client).await?;
+            client.call("delete", &self.title(), api.delete(&self.name, &params)).await
+        };
+        if let Err(error) = delete.await {
             tracing::warn!(%error, "the Lease is left to run out");
         }
     }

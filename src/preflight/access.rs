@@ -17,14 +17,16 @@ pub async fn missing_permissions(
     discovered: Option<Vec<Permission>>,
     reader: &mut Reader,
 ) -> Result<Option<Wait>, ApiError> {
-    if let Some(missing) = rbac::missing(reader.client(), &spec.permissions(discovered)).await? {
+    if let Some(missing) = rbac::missing(reader.client(), &spec.permissions(discovered.clone())).await? {
         return Ok(Some(missing));
     }
-    let (Some(endpoint), Some(management)) = (&spec.management, spec.driver.driver().management()) else {
+    let (Some(endpoint), Some((name, permissions))) = (&spec.management, spec.management_permissions(discovered))
+    else {
         return Ok(None);
     };
-    let missing = rbac::missing(reader.peer(endpoint).await?.client(), &management.permissions).await?;
-    Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {}, {}", management.cluster, wait.message))))
+    let review = async { rbac::missing(reader.peer(endpoint).await?.client(), &permissions).await };
+    let missing = review.await.map_err(|error| error.in_management_cluster(name))?;
+    Ok(missing.map(|wait| Wait::new(wait.reason, format!("in {name}, {}", wait.message))))
 }
 
 /// `Some` while the admission webhook that failed this target's last start is still down.

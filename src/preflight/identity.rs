@@ -54,19 +54,19 @@ pub async fn connect(
 }
 
 /// Reads the identity of the management cluster `name`. An error if the cluster has been replaced since it was `known`.
-pub(super) async fn verify_management_cluster(
+pub async fn verify_management_cluster(
     client: &Client,
     name: &str,
     endpoint: &Endpoint,
     known: Option<&ManagementCluster>,
 ) -> Result<ManagementCluster, Wait> {
-    let peer = client.peer(endpoint).await.map_err(|error| error.wait())?;
-    let identity = peer.identity(Duration::MAX).await.map_err(|error| error.wait())?;
+    let peer = client.peer(endpoint).await.map_err(|error| error.in_management_cluster(name).wait())?;
+    let identity = peer.identity(Duration::MAX).await.map_err(|error| error.in_management_cluster(name).wait())?;
     if let Some(known) = known.filter(|known| known.name == name) {
         known
             .identity
             .ensure_same(&identity, &format!("management cluster {name}"))
-            .inspect_err(|_| client.forget_peer())?;
+            .inspect_err(|_| client.forget_peer(endpoint))?;
     }
     Ok(ManagementCluster { name: name.to_owned(), identity })
 }

@@ -4,7 +4,8 @@ use futures::{StreamExt, stream};
 use tracing::Instrument;
 
 use super::{
-    Leases, PreflightReport, PreflightRequest, check_results::TargetChecks, target::TargetPreflight, upgrade_span,
+    Leases, PreflightReport, PreflightRequest, check_results::TargetChecks, identity::verify_management_cluster,
+    target::TargetPreflight, upgrade_span,
 };
 use crate::{
     config::{
@@ -14,7 +15,10 @@ use crate::{
     domain::{
         reconcile::preflight_result::PreflightResult,
         spec::selector_matches::{MatchesByRollout, SelectorMatches},
-        types::wait::{Reason, Wait},
+        types::{
+            cluster_identity::ManagementCluster,
+            wait::{Reason, Wait},
+        },
         upgrade::Upgrade,
     },
     k8s::read::Reader,
@@ -98,20 +102,35 @@ impl<'a> TargetProber<'a> {
     async fn read_selector(&mut self, rollout: &Rollout) -> Result<bool, Wait> {
         let name = &rollout.spec.name;
         if !self.report.matches.contains_key(name) {
-            let matches = selector_matches(rollout, &self.request.cluster, self.reader()?).await?;
+            let request = self.request;
+            let mut upgrades = request.upgrades.iter().filter(|upgrade| upgrade.id.rollout == *name);
+            let known = upgrades.find_map(|upgrade| upgrade.management_cluster.as_deref());
+            let matches = selector_matches(rollout, &request.cluster, known, self.reader()?).await?;
             self.report.matches.insert(name.clone(), matches);
         }
         Ok(self.report.matches.get(name).is_some_and(|matches| !matches.targets.is_empty()))
     }
 }
 
-/// The targets that the selector of a rollout's driver matches in this cluster.
+/// The targets that the selector of a rollout's driver matches for this cluster. `known` is the management cluster in
+/// which earlier matches were read.
 pub async fn selector_matches(
     rollout: &Rollout,
     cluster: &Cluster,
+    known: Option<&ManagementCluster>,
     reader: &mut Reader,
 ) -> Result<SelectorMatches, Wait> {
     let method = rollout.method(cluster);
     let spec = render_driver(&method.driver, cluster.template_values(None, &method.spec.version))?;
-    Ok(SelectorMatches { settings: rollout.spec.settings_hash.clone(), targets: spec.matching_targets(reader).await? })
+    let targets = match spec.cluster_of_target().zip(method.management_cluster(&spec)?) {
+        None => spec.matching_targets(reader).await?,
+        Some((name, endpoint)) => {
+            // The objects of another management cluster would be new targets, with no identity to compare.
+            verify_management_cluster(reader.client(), name, endpoint, known).await?;
+            let reader = reader.peer(endpoint).await.map_err(|error| error.in_management_cluster(name).wait())?;
+            let in_management = |wait: Wait| Wait::new(wait.reason, format!("in {name}, {}", wait.message));
+            spec.matching_targets(reader).await.map_err(in_management)?
+        }
+    };
+    Ok(SelectorMatches { settings: rollout.spec.settings_hash.clone(), targets })
 }

@@ -182,7 +182,8 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         }
         let id = &self.upgrade.id;
         let client = self.prober.reader()?.client().clone();
-        let mut lease = self.prober.report.leases.remove(id).unwrap_or_else(|| driver.driver().target().lease());
+        let lease = self.prober.report.leases.remove(id).unwrap_or_else(|| driver.driver().target().lease());
+        let mut lease = lease.in_cluster(driver.cluster_of_target().zip(self.method.management_cluster(driver)?));
         // The probe before a start often follows another probe at once, so the Lease is not read again.
         // Acquiring the Lease fails if it is no longer vacant.
         if self.upgrade.is_ready() && lease.assume_vacant(&client) {

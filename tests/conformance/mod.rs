@@ -80,6 +80,7 @@ conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, S
 conformance!(driver_bookkeeper, crate::conformance::operator::BookkeeperFixture, Operators, Operators);
 conformance!(driver_embedded_cluster, crate::conformance::operator::Installations, Dedicated, Dedicated);
 conformance!(driver_resource, crate::conformance::operator::HelmRelease, Operators, Operators);
+conformance!(driver_resource_management, crate::conformance::operator::ManagedHelmRelease, only on Operators);
 conformance!(driver_kubeblocks_1, crate::conformance::operator::KubeBlocksFixture, Operators, Operators);
 conformance!(driver_kubeblocks_0_9, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks09AndCapiV1Beta1);
 conformance!(driver_kubeblocks_0_7, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks07AndEarlyEmbeddedCluster);

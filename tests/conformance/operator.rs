@@ -125,6 +125,30 @@ impl Fixture for HelmRelease {
     }
 }
 
+/// A [`HelmRelease`] in a cluster that is its own management cluster.
+pub struct ManagedHelmRelease;
+
+impl Fixture for ManagedHelmRelease {
+    const FROM: &str = HelmRelease::FROM;
+    const TO: &str = HelmRelease::TO;
+    const OPENING_WRITE: (&str, &str) = HelmRelease::OPENING_WRITE;
+    const ROLLS_BACK: bool = true;
+
+    fn driver() -> Value {
+        let mut driver = HelmRelease::driver();
+        driver["resource"]["management"] = "{{ cluster.name }}".into();
+        driver
+    }
+
+    async fn install(member: &Member, version: &str) {
+        HelmRelease::install(member, version).await;
+    }
+
+    async fn running(member: &Member) -> Option<String> {
+        HelmRelease::running(member).await
+    }
+}
+
 /// A KubeBlocks Cluster with the components `pg` and `proxy`, in the KubeBlocks version that the member has.
 pub struct KubeBlocksFixture;
 

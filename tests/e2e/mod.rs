@@ -6,7 +6,7 @@ mod connections;
 mod daemon;
 mod failures;
 mod faults;
-mod fixtures;
+pub mod fixtures;
 mod guards;
 mod http;
 mod monitoring;

@@ -61,7 +61,7 @@ pub async fn run_attempt(
     let connection = connection.filter(|connection| *connection.endpoint() == spec.endpoint);
     let lease_holder = format!("{}/{}", services.writer.id(), reporter.attempt.id);
     let is_resumed = lease.is_none();
-    let lease = lease.unwrap_or_else(|| spec.driver.driver().target().lease());
+    let lease = lease.unwrap_or_else(|| spec.driver.driver().target().lease().in_cluster(spec.cluster_of_target()));
     let checkpoint = reporter.attempt.checkpoint.as_deref().cloned();
     let (clocks, timed) = checkpoint.map(|checkpoint| (checkpoint.clocks, checkpoint.timed)).unwrap_or_default();
     let task = AttemptTask {

@@ -17,7 +17,14 @@ impl AttemptTask<'_> {
             if !self.published.contains(&milestone) {
                 self.published.push(milestone);
                 let target = self.spec.driver.driver().target().reference(&attempt.target_uid);
-                publish(client, target, &attempt.id, milestone, &note).await;
+                let client = match self.spec.cluster_of_target() {
+                    Some((_, endpoint)) => Box::pin(client.peer(endpoint)).await,
+                    None => Ok(client.clone()),
+                };
+                match client {
+                    Ok(client) => publish(&client, target, &attempt.id, milestone, &note).await,
+                    Err(error) => tracing::warn!(%error, %milestone, "cannot create a Kubernetes Event"),
+                }
             }
         }
     }

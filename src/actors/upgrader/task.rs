@@ -29,6 +29,7 @@ use crate::{
         events::Milestone,
         read::{Reader, WatchSnapshot},
     },
+    preflight::identity::verify_management_cluster,
     store::writer::StoreWriter,
     util::backoff::Backoff,
 };
@@ -141,10 +142,16 @@ impl From<AttemptStopped> for Interruption {
 }
 
 impl AttemptTask<'_> {
-    /// A client for the cluster that the attempt began in. The identity is checked, since a new connection may lead to
-    /// another cluster.
+    /// A client for the cluster that the attempt began in. Its identity is checked, and that of a management cluster
+    /// that has the target, since a new connection may lead to another cluster.
     pub async fn client(&mut self) -> Result<Client, Interruption> {
         let client = self.connection.client().await?;
+        if let Some((name, endpoint)) = self.spec.cluster_of_target() {
+            let known = self.reporter.upgrade.management_cluster.as_deref();
+            Box::pin(verify_management_cluster(&client, name, endpoint, known))
+                .await
+                .map_err(Interruption::Unobservable)?;
+        }
         let Some(identity) = &self.spec.identity else { return Ok(client) };
         let title = format!("cluster {}", self.reporter.upgrade.id.cluster);
         if let Err(wait) = identity.ensure_same(&client.identity(Duration::MAX).await?, &title) {

@@ -64,8 +64,8 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     durations.assumed = args.assume_duration;
     let metrics = DaemonMetrics::new()?;
     let stored = std::mem::take(&mut state.clusters);
-    let with_targets =
-        stream::iter(&fleet.clusters).map(|cluster| find_targets(&fleet, cluster, stored.get(&cluster.name), &metrics));
+    let with_targets = stream::iter(&fleet.clusters)
+        .map(|cluster| find_targets(&fleet, cluster, stored.get(&cluster.name), &state, &metrics));
     state.clusters = with_targets.buffer_unordered(MAX_CONCURRENT_PROBES).collect().await;
     // Keep the clusters that have left the fleet file: one may only have been renamed, and its identity is still
     // needed.
@@ -177,6 +177,7 @@ async fn find_targets(
     fleet: &Fleet,
     cluster: &Cluster,
     stored: Option<&Arc<ClusterState>>,
+    stored_state: &State,
     metrics: &DaemonMetrics,
 ) -> (ClusterName, Arc<ClusterState>) {
     let mut state = ClusterState {
@@ -194,8 +195,14 @@ async fn find_targets(
     {
         let mut reader = Reader::new(client);
         for rollout in rollouts {
-            if let Ok(matches) = preflight::selector_matches(rollout, cluster, &mut reader).await {
+            let mut upgrades = stored_state.upgrades_in(&rollout.spec.name, &cluster.name);
+            let known = upgrades.find_map(|upgrade| upgrade.management_cluster.as_deref().filter(|_| upgrade.listed));
+            if let Ok(matches) = preflight::selector_matches(rollout, cluster, known, &mut reader).await {
                 state.matches.insert(rollout.spec.name.clone(), matches);
+            } else if known.is_some() {
+                // The stored targets know the management cluster, and so can report that it has been replaced.
+                let earlier = stored.and_then(|stored| stored.matches.get(&rollout.spec.name));
+                state.matches.extend(earlier.map(|matches| (rollout.spec.name.clone(), matches.clone())));
             }
         }
     }

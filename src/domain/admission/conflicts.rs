@@ -84,6 +84,13 @@ impl AdmissionState {
             format!(
                 "rollout {rollout} would also upgrade {target}; narrow a selector, or order the two with `after` or `from`"
             )
+        } else if let Some(management) = &upgrade.management_cluster
+            && !self.run_index(&id.rollout)?.spec.policy.capabilities.whole_cluster
+        {
+            format!(
+                "rollout {rollout} would upgrade the same {target} in management cluster {} for cluster {cluster}; give each cluster its own object, as with `{{{{ cluster.name }}}}` in the driver's `name`",
+                management.name
+            )
         } else {
             format!(
                 "cluster {cluster} leads to the same {target}, which rollout {rollout} would upgrade there; correct a context, or take one entry out"

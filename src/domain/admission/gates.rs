@@ -82,7 +82,7 @@ impl AdmissionState {
             .map_or(0, |upgrade| upgrade.path.hop_index(&index.spec.via) + usize::from(upgrade.is_waiting_at_hop()));
         let mut opened_at = if next_hop <= wave_index.current_hop { opened_at(index, wave, wave_state) } else { None };
         if !index.order.earlier.is_empty() {
-            opened_at = opened_in_cluster_at(opened_at, upgrade, &gates);
+            opened_at = opened_in_cluster_at(opened_at, upgrade.map(AsRef::as_ref), &gates);
         }
         let soak = match wave_state {
             Some(state) if wave_index.is_soaking => wave_index.clocks().read(&id, state.soak),

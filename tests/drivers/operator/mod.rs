@@ -3,6 +3,7 @@
 mod bookkeeper;
 mod embedded_cluster;
 mod kubeblocks;
+mod management;
 mod recipes;
 mod resource;
 mod tigera;

@@ -84,7 +84,7 @@ impl Driver for ClusterApiDriver {
             permissions.extend(Permission::for_verbs(&["list", "watch", "patch"], group, plural, &self.namespace));
         }
         permissions.extend(Permission::for_verbs(&["list", "watch"], GROUP, "machines", &self.namespace));
-        Some(ManagementAccess { cluster: &self.management, permissions })
+        Some(ManagementAccess { cluster: &self.management, permissions, has_target: false })
     }
 
     /// Between two signs of progress, one machine has to boot and another has to be drained.

@@ -27,7 +27,7 @@ use crate::{
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence},
     },
     drivers::{
-        Action, AttemptContext, CleanupAction, Driver, Observation, ObserveContext, TargetObject,
+        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
         common::{error::into_observation, owners, target_ref::TargetRef},
     },
     k8s::{error::ApiError, rbac::Permission},
@@ -42,6 +42,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ResourceDriver {
+    /// The cluster that has the object, by its name in the fleet. Default: the cluster that is being upgraded.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "not_blank")]
+    management: Option<Text>,
     /// The object's apiVersion, as in a manifest.
     api_version: Text,
     /// The object's kind.
@@ -117,6 +120,9 @@ impl ResourceDriver {
 impl Driver for ResourceDriver {
     fn validate(&self, to: &Version) -> Result<(), FieldError> {
         self.object_ref().validate()?;
+        if self.management.as_ref().is_some_and(|name| name.is_empty()) {
+            return Err(FieldError::at("management", "name a cluster of the fleet, or remove the key"));
+        }
         if !self.api_version.sample().splitn(2, '/').all(is_object_name) {
             return Err(FieldError::at(
                 "apiVersion",
@@ -163,6 +169,7 @@ impl Driver for ResourceDriver {
 
     fn identity(&self) -> Value {
         let Self {
+            management,
             api_version,
             kind,
             namespace,
@@ -183,7 +190,7 @@ impl Driver for ResourceDriver {
         json!({
             "apiVersion": api_version, "kind": kind, "namespace": namespace, "name": name, "selector": selector,
             "field": field, "value": value, "running": running, "ready": ready, "done": done, "failed": failed,
-            "observed": observed, "podLabel": pod_label, "onRetryPatch": retry_patch,
+            "observed": observed, "podLabel": pod_label, "onRetryPatch": retry_patch, "management": management,
         })
     }
 
@@ -198,6 +205,10 @@ impl Driver for ResourceDriver {
         self.permissions_on(&ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, &self.kind)))
     }
 
+    fn management(&self) -> Option<ManagementAccess<'_>> {
+        Some(ManagementAccess { cluster: self.management.as_deref()?, permissions: Vec::new(), has_target: true })
+    }
+
     /// The driver sees no progress until the upgrade is done, so the deadline has to cover the whole upgrade.
     fn default_deadline(&self) -> Duration {
         Duration::from_mins(30)
@@ -208,7 +219,7 @@ impl Driver for ResourceDriver {
     }
 
     async fn observe(&self, context: &mut ObserveContext<'_>) -> Result<Box<dyn Observation>, ApiError> {
-        into_observation(ResourceObservation::read(self, context.clients.kubernetes, context.to).await)
+        into_observation(ResourceObservation::read(self, context).await)
     }
 }
 

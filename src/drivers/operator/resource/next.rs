@@ -51,7 +51,16 @@ impl ResourceObservation {
         let mut body = self.field.merge_patch(&self.object.data, wanted);
         body["metadata"] = json!({"annotations": self.annotations.start_patch(path, context, plan)});
         self.add_retry_changes(&mut body, context);
-        Write::merge_dynamic(&self.resource, self.object.as_ref(), body, format!("set {path} to {wanted}"))
+        self.patch(body, format!("set {path} to {wanted}"))
+    }
+
+    /// A merge patch of the object, in the cluster that has the object.
+    fn patch(&self, body: Value, description: String) -> Write {
+        let write = Write::merge_dynamic(&self.resource, self.object.as_ref(), body, description);
+        match &self.management {
+            Some(endpoint) => write.in_cluster(endpoint),
+            None => write,
+        }
     }
 
     /// Adds `onRetry` to the start write, if the controller has given up on the version that the write sets.
@@ -115,6 +124,6 @@ impl ResourceObservation {
             .annotations
             .cleanup_patch(&self.settings.field, context, failed)
             .or_else(|| owners::release_fields_patch(&self.object.metadata))?;
-        Some(Write::merge_dynamic(&self.resource, self.object.as_ref(), body, description))
+        Some(self.patch(body, description))
     }
 }

@@ -1,6 +1,6 @@
 //! Reads an object of any kind, and evaluates the user's expressions against it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, error::Error, sync::Arc};
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::api::{ApiResource, DynamicObject};
@@ -20,12 +20,16 @@ use crate::{
             version::Version,
         },
     },
-    drivers::common::{
-        annotations::Annotations,
-        error::{ObserveError, TargetError},
-        owners::field_manager,
+    drivers::{
+        ObserveContext,
+        common::{
+            annotations::Annotations,
+            error::{ObserveError, TargetError},
+            owners::field_manager,
+        },
     },
-    k8s::{error::ApiError, read::Reader, resources::pods},
+    k8s::{connect::kubeconfig::Endpoint, error::ApiError, read::Reader, resources::pods},
+    schema::text::Text,
 };
 
 /// Why the driver `resource` cannot upgrade the object that its settings name.
@@ -35,6 +39,10 @@ enum ResourceError {
     UnknownKind { source: TargetError, served: String },
     #[error("{title} has no field {path}: {source}")]
     UnreadableField { title: String, path: String, source: VersionFieldError },
+    #[error("the fleet has no cluster {0}; set `management` to a cluster of the fleet")]
+    UnknownManagementCluster(Text),
+    #[error("in {management}, {source}")]
+    InManagementCluster { management: Text, source: Box<dyn Error + Send + Sync> },
 }
 
 /// The stored plan of an attempt: the field's text before and after the upgrade.
@@ -50,6 +58,8 @@ pub struct ResourcePlan {
 /// One read of the object and its pods.
 pub struct ResourceObservation {
     pub settings: ResourceDriver,
+    /// The management cluster that has the object, if there is one.
+    pub management: Option<Endpoint>,
     pub resource: ApiResource,
     pub object: Arc<DynamicObject>,
     /// The object as messages name it.
@@ -114,7 +124,25 @@ async fn read_pods(settings: &ResourceDriver, reader: &mut Reader) -> Result<Vec
 }
 
 impl ResourceObservation {
-    pub async fn read(settings: &ResourceDriver, reader: &mut Reader, to: &Version) -> Result<Self, ObserveError> {
+    /// Reads from the management cluster if the settings name one, and otherwise from the upgrade's own cluster.
+    pub async fn read(settings: &ResourceDriver, context: &mut ObserveContext<'_>) -> Result<Self, ObserveError> {
+        let reader = &mut *context.clients.kubernetes;
+        let to = context.to;
+        let Some(name) = &settings.management else { return Self::read_from(settings, reader, to).await };
+        let Some(endpoint) = context.management else {
+            return Err(ObserveError::invalid(ResourceError::UnknownManagementCluster(name.clone())));
+        };
+        let read = async { Self::read_from(settings, reader.peer(endpoint).await?, to).await };
+        match Box::pin(read).await {
+            Ok(observation) => Ok(Self { management: Some(endpoint.clone()), ..observation }),
+            Err(ObserveError::Api(error)) => Err(error.in_management_cluster(name).into()),
+            Err(ObserveError::InvalidTarget(source)) => {
+                Err(ObserveError::invalid(ResourceError::InManagementCluster { management: name.clone(), source }))
+            }
+        }
+    }
+
+    async fn read_from(settings: &ResourceDriver, reader: &mut Reader, to: &Version) -> Result<Self, ObserveError> {
         let target = settings.object_ref();
         let resource = discover_kind(settings, reader).await?;
         let found = target.find_dynamic(&resource, reader).await;
@@ -137,6 +165,7 @@ impl ResourceObservation {
             pods: pods::instances(&pods, 0),
             annotations: Annotations::of_target(&object.metadata, &title)?,
             settings: settings.clone(),
+            management: None,
             resource,
             object,
             title,
