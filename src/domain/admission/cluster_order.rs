@@ -204,6 +204,13 @@ impl AdmissionState {
         })
     }
 
+    /// Whether one of the upgrade's `holds` is a wait for an earlier rollout that the upgrade does not show yet. Its
+    /// cluster has then been woken.
+    pub fn has_new_cluster_gate(&self, upgrade: &Upgrade, holds: &[Wait]) -> bool {
+        let gate = self.run_index(&upgrade.id.rollout).and_then(|index| index.order.gates.get(&upgrade.id.cluster));
+        upgrade.is_waiting() && gate.is_some_and(|gate| holds.contains(gate) && !upgrade.current_waits().contains(gate))
+    }
+
     /// Updates the kept gates of the clusters in which something has changed. Returns whether there was such a cluster.
     pub(super) fn update_cluster_order(&mut self) -> bool {
         let mut has_new_facts = false;

@@ -150,7 +150,7 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
     }
 
     let is_blocked = upgrade.phase() == Phase::Deferred || !holds.is_empty() || is_misconfigured(upgrade);
-    if lags_behind_run(upgrade, run, &holds) {
+    if lags_behind_run(upgrade, run, &holds) || admission.has_new_cluster_gate(upgrade, &holds) {
         Liveness::Active
     } else if upgrade.failure().is_some_and(|failure| failure.follow_up.is_some()) {
         Liveness::Stuck
