@@ -21,7 +21,7 @@ use crate::{
             wait::Wait,
         },
     },
-    drivers::{DriverSpec, ManagementAccess},
+    drivers::DriverSpec,
     k8s::{SYSTEM_NAMESPACE, connection::Connection, rbac::Permission, read::Reader},
     metrics::daemon::DaemonMetrics,
     schema::diagnostic::suggest,
@@ -50,17 +50,13 @@ async fn permissions_by_cluster(
                 to_render.extend(versions.map(|version| (cluster.as_ref(), driver, version)));
             }
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
-            let checks =
-                checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
+            let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
             let driver = render_driver(driver, values).map_err(invalid)?;
-            if let Some(ManagementAccess { cluster, permissions }) = driver.driver().management() {
-                needed
-                    .entry(cluster.to_owned())
-                    .or_default()
-                    .extend(permissions.into_iter().chain(Permission::identity()));
-            }
             let spec =
                 AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
+            if let Some((management, permissions)) = spec.management_permissions(None) {
+                needed.entry(management.to_owned()).or_default().extend(permissions);
+            }
             needed.entry(cluster.name.to_string()).or_default().extend(spec.permissions(None));
         }
     }

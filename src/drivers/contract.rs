@@ -40,6 +40,9 @@ pub struct ManagementAccess<'a> {
     /// The cluster's name in the fleet file.
     pub cluster: &'a str,
     pub permissions: Vec<Permission>,
+    /// The target is an object in the management cluster. So are its Lease and its Events, and the driver's own
+    /// permissions and its selector apply there.
+    pub has_target: bool,
 }
 
 /// One way to upgrade a target. The type that implements this holds the driver's settings from the fleet file.
@@ -155,6 +158,8 @@ pub struct ObserveContext<'a> {
     pub management: Option<&'a Endpoint>,
     /// The attempt's [`AttemptContext::results`], such as a pull request to read. `None` in preflight.
     pub results: Option<&'a EffectResults>,
+    /// This daemon has launched the attempt's program, and the program has not exited.
+    pub is_program_running: bool,
 }
 
 /// What a driver has read. Every method is a pure function of that data.
@@ -348,6 +353,8 @@ pub enum Action {
     Launch(Program),
     /// The launched program is still running.
     AwaitProgram(Wait),
+    /// The target's state cannot be read. The time since the last reading counts toward no deadline and no `stableFor`.
+    AwaitReading(Wait),
     /// There is nothing to write, and the target is in this state.
     Report(TargetState),
     /// The target is gone, so there is no telling whether the start write has landed.

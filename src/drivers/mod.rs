@@ -75,7 +75,7 @@ drivers! {
     ClusterApi(cluster::cluster_api::ClusterApiDriver),
     /// Upgrades k3s or RKE2, with Plans for system-upgrade-controller.
     SystemUpgrade(cluster::system_upgrade::SystemUpgradeDriver),
-    /// Upgrades Kubernetes with any program, and verifies the result.
+    /// Upgrades Kubernetes, or anything else, with any program, and verifies the result.
     Command(cluster::command::CommandDriver),
 }
 
@@ -89,6 +89,11 @@ impl DriverSpec {
             )));
         }
         self.driver().validate(to)
+    }
+
+    /// The name of the management cluster that has the target's object. `None` if the upgrade's own cluster has it.
+    pub fn cluster_of_target(&self) -> Option<&str> {
+        self.driver().management().filter(|management| management.has_target).map(|management| management.cluster)
     }
 
     /// The driver's name and its [`Driver::identity`]. Unset keys are left out, so that a new key changes no identity.

@@ -56,6 +56,7 @@ async fn read_held(
         is_waiting: false,
         attempt: None,
         timers: None,
+        is_program_running: false,
         management: spec.management.as_ref(),
     };
     let observation = spec.driver.driver().observe(&mut context).await.ok()?;

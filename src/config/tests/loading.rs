@@ -63,7 +63,7 @@ fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
     // Each of these changes what is done to a production cluster, so a canary has to try it first.
     assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], rollback: [./down]}"));
     let field = "resource: {apiVersion: example.com/v1, kind: App, namespace: shop, name: cart, field: spec.version, \
-                 running: self.status.version, ready: self.status.ready, failed: self.status.failed";
+                 running: self.status.version, ready: self.status.ready, done: self.status.done, failed: self.status.failed";
     let without_patch = identity(&format!("{field}}}"));
     assert_eq!(without_patch, identity(&format!("{field}, onRetry: {{annotations: [example.com/retry]}}}}")));
     assert_ne!(without_patch, identity(&format!("{field}, onRetry: {{patch: {{spec: {{force: true}}}}}}}}")));
@@ -195,6 +195,13 @@ limits:
         ("soak: 1h}", "selector: env!=prd}, {name: prod}", "rollouts[0].waves[1]:", "earlier waves take all"),
         ("limits:", "removed: [frezee/sale]\nlimits:", "removed[0]:", "did you mean `freeze`?"),
         ("after: []", "after: [cart]", "rollouts[0].after:", "cycle"),
+        ("after: []", "after: [{rollout: cart, scope: cluster}]", "rollouts[0].after:", "cycle"),
+        ("after: []", "after: [{rollout: crt, scope: cluster}]", "rollouts[0].after:", "did you mean `cart`?"),
+        ("after: []", "after: [{rollout: cart, scope: clustr}]", "rollouts[0].after[0]", "did you mean `cluster`?"),
+        ("after: []", "after: [{rollout: cart, scope: }]", "rollouts[0].after[0]", "blank"),
+        ("after: []", "after: [{scope: cluster}]", "rollouts[0].after", "`rollout` is missing"),
+        ("after: []", "after: [cart, {rollout: cart, scope: cluster}]", "rollouts[0].after:", "two scopes"),
+        ("after: []", "after: [1.34]", "rollouts[0].after:", "no rollout \"1.34\""),
         ("[{name: one, soak: 1h}]", "", "rollouts[0].waves:", "blank"),
         ("soak: 1h}", "soak: 1h}, {name: one}", "rollouts[0].waves[1].name:", "duplicate"),
     ] {

@@ -140,12 +140,17 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
             return Liveness::Stuck;
         }
     }
+    let is_health_in_doubt =
+        upgrade.is_on_final_version() && !upgrade.counts_as_failure() && !upgrade.is_done_for_later_rollouts();
+    if is_health_in_doubt && is_in_forward_run && admission.is_awaited_in_cluster(upgrade) {
+        return Liveness::Stuck;
+    }
     if upgrade.is_waiting_at_hop() && is_in_forward_run {
         return if admission.may_leave_hop(upgrade) { Liveness::Active } else { Liveness::Idle };
     }
 
     let is_blocked = upgrade.phase() == Phase::Deferred || !holds.is_empty() || is_misconfigured(upgrade);
-    if lags_behind_run(upgrade, run, &holds) {
+    if lags_behind_run(upgrade, run, &holds) || admission.has_new_cluster_gate(upgrade, &holds) {
         Liveness::Active
     } else if upgrade.failure().is_some_and(|failure| failure.follow_up.is_some()) {
         Liveness::Stuck
