@@ -134,6 +134,8 @@ pub struct ObserveContext<'a> {
     pub to: &'a Version,
     /// The version that the last hop ends on.
     pub final_version: &'a Version,
+    /// `to` is the version that a requested rollback returns to, and not a version on the upgrade path.
+    pub is_rollback: bool,
     /// How long each of [`Observation::timed_conditions`] has lasted. `Some` only while the Upgrader runs an attempt.
     pub timers: Option<&'a ConditionTimers>,
     /// The endpoint of the cluster that [`Driver::management`] names.
@@ -162,7 +164,7 @@ pub trait Observation {
 
     /// The new and the old pods, for a driver that can tell them apart, so that crashes and progress show in
     /// mid-upgrade.
-    fn pods(&self) -> Option<PodsByRevision> {
+    fn pods(&self, _: &AttemptContext<'_>) -> Option<PodsByRevision> {
         None
     }
 
@@ -323,6 +325,8 @@ pub enum Action {
     /// An upgraded instance is ready, but has crashed before. The write waits until `fingerprint` has stayed the same
     /// for `faultyFor`.
     WriteWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
+    /// Waits like `WriteWhenStable`, and is then guarded like `Advance`.
+    AdvanceWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
     /// Runs a program that outlives the daemon. It is guarded like `Advance`, and runs at most once in each direction.
     Launch(Program),
     /// The launched program is still running.

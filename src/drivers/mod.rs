@@ -59,6 +59,8 @@ drivers! {
     Deployment(workload::rolling::DeploymentDriver),
     /// Sets a DaemonSet's image, and follows its controller.
     DaemonSet(workload::rolling::DaemonSetDriver),
+    /// Sets the images of all workloads of one app, one workload after another.
+    Images(workload::images::ImagesDriver),
     /// Upgrades a KubeBlocks database, with an OpsRequest.
     Kubeblocks(operator::kubeblocks::KubeBlocksDriver),
     /// Upgrades a Replicated Embedded Cluster, with a new Installation.

@@ -142,6 +142,7 @@ async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader
         clients: Clients { kubernetes: reader },
         to: &attempt.to,
         final_version: &upgrade.to,
+        is_rollback: false,
         timers: None,
         management: None,
         results: Some(&attempt.results),

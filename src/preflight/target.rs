@@ -212,6 +212,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             clients: Clients { kubernetes: self.prober.reader()? },
             to: &to,
             final_version: &self.upgrade.to,
+            is_rollback: self.upgrade.rollback().is_some(),
             timers: None,
             results: None,
         };

@@ -69,6 +69,7 @@ const BUILT_IN: &[&ResourceKind] = &[
     &namespaced("apps/v1", "daemonsets", "DaemonSet"),
     POD_DISRUPTION_BUDGET,
     JOB,
+    &namespaced("batch/v1", "cronjobs", "CronJob"),
     LEASE,
     &namespaced("events.k8s.io/v1", "events", "Event"),
 ];

@@ -3,6 +3,7 @@
 //! To add a driver, implement [`Fixture`] and add one `conformance!` line.
 
 pub mod cluster;
+pub mod images;
 mod openshift;
 pub mod operator;
 pub mod rolling;
@@ -77,6 +78,7 @@ conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet,
 conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Dedicated, Dedicated);
 conformance!(driver_deployment, crate::conformance::rolling::Deployment, RealA, StandIn);
 conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, StandIn);
+conformance!(driver_images, crate::conformance::images::App, RealA, StandIn);
 conformance!(driver_bookkeeper, crate::conformance::operator::BookkeeperFixture, Operators, Operators);
 conformance!(driver_embedded_cluster, crate::conformance::operator::Installations, Dedicated, Dedicated);
 conformance!(driver_resource, crate::conformance::operator::HelmRelease, Operators, Operators);

@@ -53,6 +53,7 @@ async fn read_held(
         results: Some(&attempt.results),
         to: &attempt.to,
         final_version: &upgrade.to,
+        is_rollback: false,
         timers: None,
         management: spec.management.as_ref(),
     };

@@ -34,7 +34,7 @@ fn activity_of(action: &Action, context: &AttemptContext<'_>) -> Option<Activity
         }
         _ if context.is_watch_only => None,
         Action::Launch(_) if context.is_rollback => Some(Activity::Write),
-        Action::Advance(_) | Action::Launch(_) => Some(Activity::Advance),
+        Action::Advance(_) | Action::AdvanceWhenStable { .. } | Action::Launch(_) => Some(Activity::Advance),
         Action::Prepare(_) | Action::Start(_) | Action::Write(_) | Action::WriteWhenStable { .. } => {
             Some(Activity::Write)
         }
@@ -126,7 +126,7 @@ impl AttemptTask<'_> {
     /// Passes the observation's details on to the progress tracker and to the stored attempt.
     fn track_progress(&mut self, observation: &dyn Observation, context: &AttemptContext<'_>) {
         self.tracker.track_progress_epoch(observation.progress_epoch());
-        self.tracker.track_pods(if context.has_started { observation.pods() } else { None });
+        self.tracker.track_pods(if context.has_started { observation.pods(context) } else { None });
         self.reporter.report_later(AttemptReport::DriverState(observation.driver_state()));
         self.reporter.report_later(AttemptReport::StepsProgressed(observation.step_progress(context)));
         let attempt = &self.reporter.attempt;
@@ -174,6 +174,12 @@ impl AttemptTask<'_> {
                     remaining => Ok(ActionOutcome::State(TargetState::Working(wait), remaining)),
                 };
             }
+            Action::AdvanceWhenStable { write: effect, fingerprint, wait } => {
+                return match self.tracker.remaining_stable_time(fingerprint, self.began_at.elapsed()) {
+                    Duration::ZERO => self.advance(effect, session).await,
+                    remaining => Ok(ActionOutcome::State(TargetState::Working(wait), remaining)),
+                };
+            }
             Action::Launch(program) => return self.launch(program, session).await,
             Action::Prepare(effect) => return self.send(effect, EffectPurpose::Prepare, session).await,
             Action::Start(effect) => return self.send(effect, EffectPurpose::Start, session).await,
@@ -183,18 +189,24 @@ impl AttemptTask<'_> {
         Ok(ActionOutcome::State(state, Duration::MAX))
     }
 
-    /// Sends an effect that upgrades more of the target, once the `before` checks pass.
+    /// Sends an effect that upgrades more of the target, once the checks pass: the `during` checks for a driver that
+    /// moves its target piece by piece, and the `before` checks for any other.
     async fn advance(
         &mut self,
         effect: Box<dyn Effect>,
         session: &mut WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
-        if !session.has_sent(effect.as_ref())
-            && let Some(outcome) = self.check_before(session).await?
-        {
-            return Ok(outcome);
+        let instead = if session.has_sent(effect.as_ref()) {
+            None
+        } else if self.spec.driver.driver().capabilities().pausable {
+            self.check_during(effect.as_ref(), session).await?
+        } else {
+            self.check_before(session).await?
+        };
+        match instead {
+            Some(outcome) => Ok(outcome),
+            None => self.send(effect, EffectPurpose::Advance, session).await,
         }
-        self.send(effect, EffectPurpose::Advance, session).await
     }
 
     /// Sends any other effect of a started attempt. An eviction first waits for the `during` checks.
@@ -203,9 +215,11 @@ impl AttemptTask<'_> {
         effect: Box<dyn Effect>,
         session: &mut WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
-        match self.check_during(effect.as_ref(), session).await? {
-            Some(outcome) => Ok(outcome),
-            None => self.send(effect, EffectPurpose::Other, session).await,
+        if effect.as_kubernetes_write().is_some_and(|write| write.is_eviction())
+            && let Some(outcome) = self.check_during(effect.as_ref(), session).await?
+        {
+            return Ok(outcome);
         }
+        self.send(effect, EffectPurpose::Other, session).await
     }
 }

@@ -25,7 +25,7 @@ use crate::{
             wait::{Reason, Wait},
         },
         upgrade::{
-            attempt::{AttemptEnd, AttemptReport, StartWrite},
+            attempt::{AttemptEnd, AttemptKind, AttemptReport, StartWrite},
             progress::ProgressTracker,
         },
     },
@@ -210,6 +210,7 @@ impl AttemptTask<'_> {
             clients: Clients { kubernetes: &mut session.reader },
             to: &attempt.to,
             final_version: &self.reporter.upgrade.to,
+            is_rollback: attempt.kind == AttemptKind::ManualRollback,
             timers: Some(&self.timers),
             management: self.spec.management.as_ref(),
             results: Some(&attempt.results),

@@ -209,8 +209,8 @@ impl AttemptTask<'_> {
         self.hold_for(problems)
     }
 
-    /// The `during` checks, for an eviction. A driver asks for an eviction only once the previous pod is ready, so the
-    /// runs that count started after that.
+    /// The `during` checks, for an eviction or for an app's next workload. A driver asks for either only once the
+    /// previous pod is ready, so the runs that count started after that.
     pub async fn check_during(
         &mut self,
         effect: &dyn Effect,
@@ -219,9 +219,7 @@ impl AttemptTask<'_> {
         let attempt = &self.reporter.attempt;
         let is_forward =
             attempt.stage == AttemptStage::Forward && attempt.kind == AttemptKind::Upgrade && !attempt.repair;
-        let is_eviction = effect.as_kubernetes_write().is_some_and(|write| write.is_eviction());
-        if !is_forward || !is_eviction || !self.spec.driver.driver().capabilities().pausable || session.has_sent(effect)
-        {
+        if !is_forward || !self.spec.driver.driver().capabilities().pausable || session.has_sent(effect) {
             return Ok(None);
         }
         let problems = self.read_checks(When::During, effect.description(), session).await?;

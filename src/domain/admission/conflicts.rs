@@ -11,7 +11,7 @@ use crate::domain::{
     upgrade::{Phase, Upgrade},
 };
 
-/// The writers of each target, by the target's UID.
+/// The writers of each object, by the object's UID.
 pub(super) type TargetWriters = HashMap<Arc<str>, Vec<TargetWriter>>;
 
 /// An upgrade that has yet to write to its target, or is writing.
@@ -22,16 +22,24 @@ pub(super) struct TargetWriter {
     is_unprobed: bool,
 }
 
+/// The UIDs of the objects that an upgrade writes to: its target's workloads, or else the target itself.
+fn written_uids(upgrade: &Upgrade) -> impl Iterator<Item = &Arc<str>> {
+    let target = upgrade.target_uid.as_ref().filter(|_| upgrade.workloads.is_empty());
+    upgrade.workloads.values().chain(target)
+}
+
 impl AdmissionState {
-    /// Call this before `self.state` gets the new upgrade: the old upgrade says which UID the target had.
+    /// Call this before `self.state` gets the new upgrade: the old upgrade says which UIDs the target had.
     pub(super) fn index_writer(&mut self, upgrade: &Upgrade) {
         let id = &upgrade.id;
-        if let Some(old_uid) = self.state.upgrades.get(id).and_then(|known| known.target_uid.as_ref())
-            && Some(old_uid) != upgrade.target_uid.as_ref()
-        {
-            self.set_writer(old_uid.clone(), id, None);
+        if let Some(known) = self.state.upgrades.get(id).cloned() {
+            for old_uid in written_uids(&known) {
+                if written_uids(upgrade).all(|uid| uid != old_uid) {
+                    self.set_writer(old_uid.clone(), id, None);
+                }
+            }
         }
-        if let Some(uid) = &upgrade.target_uid {
+        for uid in written_uids(upgrade) {
             self.set_writer(uid.clone(), id, self.as_writer(upgrade));
         }
     }
@@ -67,13 +75,13 @@ impl AdmissionState {
     /// `from` needs no rule here, because an upgrade that `from` leaves out is not a writer.
     pub(super) fn conflict(&self, upgrade: &Upgrade) -> Option<Wait> {
         let id = &upgrade.id;
-        let writers = self.writers.get(upgrade.target_uid.as_ref()?)?;
-        if writers.iter().all(|writer| writer.id != *id) {
-            return None;
-        }
+        let writers = written_uids(upgrade)
+            .filter_map(|uid| self.writers.get(uid))
+            .filter(|writers| writers.iter().any(|writer| writer.id == *id))
+            .flatten();
         let is_ordered =
             |other: &RolloutName| self.comes_after(&id.rollout, other) || self.comes_after(other, &id.rollout);
-        let others = writers.iter().filter(|other| other.id != *id && !is_ordered(&other.id.rollout));
+        let others = writers.filter(|other| other.id != *id && !is_ordered(&other.id.rollout));
         let other = others.min_by_key(|other| (other.is_unprobed, &other.id))?;
         let UpgradeId { rollout, cluster, target } = &other.id;
         if other.is_unprobed {

@@ -50,6 +50,7 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
     let DecisionContext { rollout, preflight, timing, admission, now, .. } = context;
     let status = preflight.status.as_ref();
     let has_same_settings = status.is_none() || upgrade.fingerprint == preflight.fingerprint;
+    let needs_reopening = status.is_some_and(|status| has_gained_outdated_workload(upgrade, status));
     if let Some(status) = status {
         record_status(upgrade, status, context);
     }
@@ -75,6 +76,9 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
         UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } => {
             return decide_start(upgrade, context, new_id);
         }
+        UpgradeState::OnVersion(_) if needs_reopening => {
+            reopen(upgrade, "a workload on another version has joined the target", now);
+        }
         UpgradeState::OnVersion(on_version) if on_version.is_at_hop => decide_at_hop(upgrade, context),
         UpgradeState::OnVersion(_) => decide_on_version(upgrade, has_same_settings, context),
         UpgradeState::Failed(failure) => return decide_after_failure(upgrade, UpgradeFailure::clone(failure), context),
@@ -90,6 +94,16 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
         UpgradeState::InFlight(_) => {}
     }
     NextAction::None
+}
+
+/// Whether the target has left the version since the last probe because it has a new workload. Nobody has reverted
+/// such a target. A workload that is created again under a known name is not new.
+fn has_gained_outdated_workload(upgrade: &Upgrade, status: &TargetStatus) -> bool {
+    status.workloads.keys().any(|name| !upgrade.workloads.contains_key(name))
+        && !status.is_on_version()
+        && !status.is_moving()
+        && !is_set_to_later_version(upgrade, status)
+        && !upgrade.counts_as_failure()
 }
 
 /// Copies the facts about the target into the upgrade.
@@ -108,6 +122,7 @@ fn record_status(upgrade: &mut Upgrade, status: &TargetStatus, context: Decision
         upgrade.target_uid.clone_from(&preflight.target_uid);
         upgrade.management_cluster.clone_from(&preflight.management_cluster);
     }
+    upgrade.workloads.clone_from(&status.workloads);
     upgrade.driver_state.clone_from(&preflight.driver_state);
     upgrade.warnings.clone_from(&preflight.warnings);
     upgrade.held = status.held.as_ref().map(|held| held.message.clone());

@@ -1,5 +1,7 @@
 //! The status of a target as its driver reports it before an attempt and between attempts.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,10 +15,14 @@ use crate::domain::{
     },
 };
 
+/// The UIDs of a target's workloads, by kind and name. Empty for a target that is a single object.
+pub type WorkloadUids = BTreeMap<String, Arc<str>>;
+
 /// A target's versions and health, relative to the version that fleetup wants.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TargetStatus {
     pub uid: String,
+    pub workloads: WorkloadUids,
     pub position: VersionPosition,
     /// The version that an upgrade would start from. If the upgrade has begun, this is the version before that upgrade.
     pub from: Version,
@@ -50,6 +56,7 @@ impl TargetStatus {
     pub fn healthy(position: VersionPosition, version: &Version) -> Self {
         Self {
             uid: String::new(),
+            workloads: WorkloadUids::new(),
             position,
             from: version.clone(),
             running: version.clone(),

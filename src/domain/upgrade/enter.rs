@@ -168,6 +168,7 @@ pub(super) fn cluster_replaced(upgrade: &mut Upgrade, state: UpgradeState, now: 
     upgrade.rollback_failed = false;
     upgrade.earlier_versions.clear();
     upgrade.target_uid = None;
+    upgrade.workloads.clear();
     upgrade.management_cluster = None;
     state
 }

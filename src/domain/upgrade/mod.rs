@@ -32,6 +32,7 @@ pub use self::{
 };
 use super::{
     health::Incident,
+    reconcile::target_status::WorkloadUids,
     schedule::Operation,
     spec::upgrade_path::UpgradePath,
     types::{
@@ -90,6 +91,7 @@ pub struct Upgrade {
     pub earlier_versions: Vec<Version>,
     /// Identifies the target, whichever cluster entry or name leads to it.
     pub target_uid: Option<Arc<str>>,
+    pub workloads: WorkloadUids,
     pub management_cluster: Option<Box<ManagementCluster>>,
     /// The attempt that made the change in `held`. Set only once that attempt is no longer the last attempt.
     pub held_by: Option<Box<Attempt>>,
@@ -146,6 +148,7 @@ impl Upgrade {
             rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),
             earlier_versions: earlier.map(|earlier| earlier.earlier_versions.clone()).unwrap_or_default(),
             target_uid: earlier.and_then(|earlier| earlier.target_uid.clone()),
+            workloads: earlier.map(|earlier| earlier.workloads.clone()).unwrap_or_default(),
             management_cluster: earlier.and_then(|earlier| earlier.management_cluster.clone()),
             held_by: earlier.and_then(Self::holding_attempt).cloned().map(Box::new),
         }

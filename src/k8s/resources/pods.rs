@@ -43,7 +43,8 @@ pub async fn selected(
 ) -> Result<Vec<Arc<Pod>>, ApiError> {
     let selector =
         Selector::try_from(selector.clone()).map_err(|error| ApiError::unavailable("read a pod selector", error))?;
-    reader.list(namespace, Filter::Labels(selector.to_string())).await
+    let filter = if selector.selects_all() { Filter::All } else { Filter::Labels(selector.to_string()) };
+    reader.list(namespace, filter).await
 }
 
 pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{attempt::AttemptRecord, is_default};
 use crate::domain::{
     health::{Incident, InstanceTracker, TargetHealth},
+    reconcile::target_status::WorkloadUids,
     spec::upgrade_path::UpgradePath,
     steering::Note,
     types::{
@@ -82,6 +83,8 @@ pub struct UpgradeRecord {
     unlisted_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     target_uid: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "WorkloadUids::is_empty")]
+    workloads: WorkloadUids,
     #[serde(rename = "manager", default, skip_serializing_if = "Option::is_none")]
     management_cluster: Option<Box<ManagementCluster>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -229,6 +232,7 @@ impl From<&Upgrade> for UpgradeRecord {
             earlier_versions: Some(upgrade.earlier_versions.clone()),
             unlisted_at: upgrade.unlisted_at,
             target_uid: upgrade.target_uid.clone(),
+            workloads: upgrade.workloads.clone(),
             management_cluster: upgrade.management_cluster.clone(),
             held_by: upgrade.held_by.clone().map(|attempt| AttemptRecord::new(*attempt, false)),
         }
@@ -267,6 +271,7 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.rollback_failed = record.rollback_failed;
         upgrade.unlisted_at = record.unlisted_at;
         upgrade.target_uid = record.target_uid;
+        upgrade.workloads = record.workloads;
         upgrade.management_cluster = record.management_cluster;
         upgrade.held_by = record.held_by.map(|attempt| Box::new(attempt.into()));
         let last_from = upgrade.last_change.iter().map(|last| last.from.clone());

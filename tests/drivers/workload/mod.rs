@@ -1,6 +1,7 @@
-//! The drivers `statefulSet`, `deployment` and `daemonSet`.
+//! The drivers `statefulSet`, `deployment`, `daemonSet` and `images`.
 
 mod admission_webhooks;
+mod apps;
 pub mod images;
 mod rolling;
 mod stateful_set;

@@ -23,7 +23,8 @@ use crate::{
     },
 };
 
-/// Records the image that fleetup wrote, for containers whose admitted image no longer shows the version.
+/// Records the image that fleetup wrote, for containers whose admitted image no longer shows the version or the
+/// repository.
 const ADMITTED_ANNOTATION: &str = "fleetup.io/admitted";
 
 /// One container's entry in the annotation `fleetup.io/admitted`.
@@ -110,7 +111,9 @@ impl ContainerGroup {
         let mut after = before.clone();
         for container in self.containers().filter(|container| !container.is_held_back) {
             let TemplateContainer { name, image: written, admitted_image, .. } = container;
-            if self.is_wanted_for(container, admitted_image, &self.tag_version(written)) || written == admitted_image {
+            let is_recognizable = self.is_wanted_for(container, admitted_image, &self.tag_version(written))
+                && image::short_repository(admitted_image) == image::short_repository(written);
+            if is_recognizable || written == admitted_image {
                 after.remove(name);
             } else if after.get(name).is_none_or(|entry| entry.image != *admitted_image) {
                 after.insert(name.clone(), AdmittedImage { written: written.clone(), image: admitted_image.clone() });
@@ -141,7 +144,11 @@ impl ContainerGroup {
             return Ok(());
         }
         let template = self.template_patch(&self.plan(to, &self.main.image, None), PlanDirection::Forward);
-        let write = Write::patch(workload, json!({"spec": {"template": template}}), String::new());
+        let mut body = json!({"spec": {"template": template}});
+        if K::kind(&()) == "CronJob" {
+            body = json!({"spec": {"jobTemplate": body}});
+        }
+        let write = Write::patch(workload, body, String::new());
         let blocker = |detail: &str| {
             let message = format!(
                 "{} runs {}, and {to} has no digest{detail}; write the version as {to}@sha256:…, or set `unpin: true`",
@@ -164,6 +171,7 @@ impl ContainerGroup {
 
 /// Whether the named containers have images with digests in the workload's template.
 fn has_digests(workload: &Value, names: &[String]) -> bool {
+    let workload = workload["spec"].get("jobTemplate").unwrap_or(workload);
     let spec = PodSpec::deserialize(&workload["spec"]["template"]["spec"]).ok();
     let named: Vec<_> = all_containers(spec.as_ref())
         .map(|(_, _, container)| container)

@@ -4,12 +4,14 @@ mod admission;
 mod blockers;
 mod patches;
 mod plan;
+mod repositories;
 mod settings;
 mod versions;
 
 pub(in crate::drivers) use self::settings::workload_driver;
 pub use self::{
     plan::{ImageChange, ImagePlan, PlanDirection},
+    repositories::containers_running,
     settings::ImageSettings,
 };
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec};
@@ -61,13 +63,15 @@ impl TemplateContainer {
         let image = container.image.clone().unwrap_or_default();
         let list_key = format!("f:{list}");
         let item_key = format!("k:{}", json!({"name": container.name}));
+        let path = ["f:spec", "f:template", "f:spec", &list_key, &item_key, "f:image"];
+        let cron_job_path = || [&["f:spec", "f:jobTemplate"], path.as_slice()].concat();
         Self {
             name: container.name.clone(),
             admitted_image: image.clone(),
             is_pinned: image::digest(&image).is_some(),
             image,
             is_held_back: false,
-            manager: field_manager(workload, &["f:spec", "f:template", "f:spec", &list_key, &item_key, "f:image"]),
+            manager: field_manager(workload, &path).or_else(|| field_manager(workload, &cron_job_path())),
             list,
             index,
         }

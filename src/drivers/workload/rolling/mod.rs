@@ -15,7 +15,7 @@ use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::Resource;
 use serde_json::Value;
 
-use self::{kinds::Rolling, observation::RollingObservation};
+pub(super) use self::{kinds::Rolling, observation::RollingObservation};
 use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
@@ -106,7 +106,7 @@ impl<K: Rolling> Observation for RollingObservation<K> {
         self.next_action(context)
     }
 
-    fn pods(&self) -> Option<PodsByRevision> {
+    fn pods(&self, _: &AttemptContext<'_>) -> Option<PodsByRevision> {
         Some(workload_pods::by_revision(&self.pods, |pod| self.is_updated(pod)))
     }
 

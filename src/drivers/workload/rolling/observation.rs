@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use kube::ResourceExt;
 
 use super::{
     kinds::{Rolling, RollingState},
@@ -35,7 +36,7 @@ pub struct RollingObservation<K> {
     pub(super) title: String,
     pub(super) state: RollingState,
     /// While `has_old_template` is true, these have the failed images and not the template's.
-    pub(super) containers: ContainerGroup,
+    pub containers: ContainerGroup,
     /// Whether fleetup's hold has put the previous images back into the template.
     pub(super) has_old_template: bool,
     /// The pods that the workload owns, except pods that have ended or are terminating.
@@ -51,13 +52,25 @@ impl<K: Rolling> RollingObservation<K> {
         settings: ImageSettings<'_>,
         context: &mut ObserveContext<'_>,
     ) -> Result<Self, ObserveError> {
+        let object = target.find::<K>(context.clients.kubernetes).await?;
+        let selector = object.rolling_state().selector;
+        Self::read_pods(object, target.title(&K::kind(&())), settings, &selector, context).await
+    }
+
+    /// Completes the read of `object`. `selector` may also match the pods of other workloads, which then share one list.
+    pub async fn read_pods(
+        object: Arc<K>,
+        title: String,
+        settings: ImageSettings<'_>,
+        selector: &LabelSelector,
+        context: &mut ObserveContext<'_>,
+    ) -> Result<Self, ObserveError> {
         let reader = &mut *context.clients.kubernetes;
         let is_during_attempt = context.timers.is_some();
-        let object = target.find::<K>(reader).await?;
         let state = object.rolling_state();
-        let mut pods = pods::selected(reader, target.namespace(), &state.selector).await?;
+        let mut pods = pods::selected(reader, &object.namespace().unwrap_or_default(), selector).await?;
         pods.retain(|pod| object.owns(pod) && !pods::is_terminating(pod) && !pods::has_ended(pod));
-        let mut observation = Self::new(object, target.title(&K::kind(&())), state, pods, settings, context.to)?;
+        let mut observation = Self::new(object, title, state, pods, settings, context.to)?;
 
         let workload = observation.object.as_ref();
         if observation.needs_revisions() {

@@ -23,10 +23,13 @@ use crate::{
 /// The pod templates of one workload's revisions.
 #[derive(Clone, Default)]
 pub struct Revisions {
-    workload_uid: Option<String>,
     /// By revision hash. `None` for a template that could not be read.
     templates: BTreeMap<String, Option<Arc<PodSpec>>>,
 }
+
+/// The revisions that a reader has read, by the UID of their workload.
+#[derive(Clone, Default)]
+struct RevisionCache(BTreeMap<Option<String>, Revisions>);
 
 fn revision_hash(labels: &BTreeMap<String, String>) -> Option<&String> {
     labels.get(TEMPLATE_HASH_LABEL).or(labels.get(REVISION_LABEL))
@@ -44,8 +47,8 @@ impl Revisions {
         }
         let hashes = || pods.iter().filter_map(|pod| revision_hash(pod.labels()));
         // A ReplicaSet's template never changes, so only a new hash needs a request.
-        if let Some(cached) = reader.cached_external::<Self>()
-            && cached.workload_uid == workload.uid()
+        let mut cache = reader.cached_external::<RevisionCache>().unwrap_or_default();
+        if let Some(cached) = cache.0.remove(&workload.uid())
             && hashes().all(|hash| cached.templates.contains_key(hash))
         {
             return Ok(cached);
@@ -65,8 +68,9 @@ impl Revisions {
                 *template = replica_set.spec.and_then(|spec| spec.template?.spec).map(Arc::new);
             }
         }
-        let revisions = Self { workload_uid: workload.uid(), templates };
-        reader.cache_external(revisions.clone());
+        let revisions = Self { templates };
+        cache.0.insert(workload.uid(), revisions.clone());
+        reader.cache_external(cache);
         Ok(revisions)
     }
 
@@ -79,7 +83,7 @@ impl Revisions {
         if let Some(hash) = current_pod.and_then(|pod| revision_hash(pod.labels())) {
             templates.insert(hash.clone(), state.template.spec.clone().map(Arc::new));
         }
-        Self { workload_uid: workload.uid(), templates }
+        Self { templates }
     }
 
     /// The spec in the pod's template if that is known, or else the pod's own spec.

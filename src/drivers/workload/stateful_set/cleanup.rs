@@ -46,6 +46,14 @@ impl StatefulSetObservation {
         };
         Some(Write::patch(self.set.as_ref(), body, description))
     }
+
+    /// The write that restores the user's strategy before the attempt has ended, unless that could replace a pod.
+    /// The upgrade annotation stays, for a rollback.
+    pub fn restore_strategy(&self) -> Option<Write> {
+        let original = self.original_strategy().filter(|original| !self.would_replace_pods(original))?;
+        let body = json!({"spec": {"updateStrategy": strategy_patch(original, &self.strategy)}});
+        Some(Write::patch(self.set.as_ref(), body, "put the update strategy back".to_owned()))
+    }
 }
 
 /// The patch from the `current` strategy to the `original`. It removes a partition that the original does not have.

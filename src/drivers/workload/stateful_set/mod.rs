@@ -18,7 +18,7 @@ use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetUpdateStrategy};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::observation::StatefulSetObservation;
+pub(super) use self::observation::StatefulSetObservation;
 use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
@@ -48,7 +48,7 @@ workload_driver!(
 /// The stored plan of an attempt on a StatefulSet, with what a rollback needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct StatefulSetPlan {
+pub(super) struct StatefulSetPlan {
     #[serde(flatten)]
     images: ImagePlan,
     /// The user's update strategy, which cleanup restores.
@@ -58,6 +58,15 @@ struct StatefulSetPlan {
     /// The UIDs of the pods that were not ready, which a repair replaces first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     unready: Vec<String>,
+}
+
+/// The permissions to replace the pods of a StatefulSet.
+pub(super) fn pod_permissions(namespace: &str) -> Vec<Permission> {
+    let mut needed = Permission::for_verbs(&["list", "watch", "delete"], "", "pods", namespace);
+    needed.extend(Permission::for_verbs(&["create"], "", "pods/eviction", namespace));
+    needed.extend(Permission::for_verbs(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
+    needed.extend(pod_creation::permissions(namespace));
+    needed
 }
 
 #[async_trait(?Send)]
@@ -84,12 +93,8 @@ impl Driver for StatefulSetDriver {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        let namespace = self.object_ref().namespace();
         let mut needed = self.object_ref().permissions(&["list", "watch", "patch"], "apps", "statefulsets");
-        needed.extend(Permission::for_verbs(&["list", "watch", "delete"], "", "pods", namespace));
-        needed.extend(Permission::for_verbs(&["create"], "", "pods/eviction", namespace));
-        needed.extend(Permission::for_verbs(&["list", "watch"], "policy", "poddisruptionbudgets", namespace));
-        needed.extend(pod_creation::permissions(namespace));
+        needed.extend(pod_permissions(self.object_ref().namespace()));
         needed
     }
 
@@ -143,7 +148,7 @@ impl Observation for StatefulSetObservation {
         self.update_revision().map(String::as_str)
     }
 
-    fn pods(&self) -> Option<PodsByRevision> {
+    fn pods(&self, _: &AttemptContext<'_>) -> Option<PodsByRevision> {
         self.update_revision()?;
         Some(workload_pods::by_revision(self.pods.values(), |pod| self.is_updated(pod)))
     }

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use k8s_openapi::api::{
-    apps::v1::{StatefulSet, StatefulSetUpdateStrategy},
-    core::v1::Pod,
+use k8s_openapi::{
+    api::{
+        apps::v1::{StatefulSet, StatefulSetUpdateStrategy},
+        core::v1::Pod,
+    },
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use kube::ResourceExt;
 
@@ -18,7 +21,7 @@ use crate::{
         ObserveContext,
         common::{
             annotations::{Annotations, Hold},
-            container::{ContainerGroup, ImagePlan, PlanDirection},
+            container::{ContainerGroup, ImagePlan, ImageSettings, PlanDirection},
             disruption_budgets::DisruptionBudgets,
             error::ObserveError,
             image,
@@ -74,22 +77,35 @@ pub fn partition(strategy: &StatefulSetUpdateStrategy) -> Option<i64> {
 
 impl StatefulSetObservation {
     pub async fn read(driver: &StatefulSetDriver, context: &mut ObserveContext<'_>) -> Result<Self, ObserveError> {
+        let set = driver.object_ref().find::<StatefulSet>(context.clients.kubernetes).await?;
+        let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
+        Self::read_pods(set, driver.object_ref().title("StatefulSet"), driver.image_settings(), &selector, context)
+            .await
+    }
+
+    /// Completes the read of `set`. `selector` may also match the pods of other workloads, which then share one list.
+    pub async fn read_pods(
+        set: Arc<StatefulSet>,
+        title: String,
+        settings: ImageSettings<'_>,
+        selector: &LabelSelector,
+        context: &mut ObserveContext<'_>,
+    ) -> Result<Self, ObserveError> {
         let reader = &mut *context.clients.kubernetes;
         let is_during_attempt = context.timers.is_some();
-        let set = driver.object_ref().find::<StatefulSet>(reader).await?;
-        let selector = set.spec.as_ref().map(|spec| spec.selector.clone()).unwrap_or_default();
-        let mut observation = Self::new(driver, set.clone(), context.to)?;
+        let namespace = set.namespace().unwrap_or_default();
+        let mut observation = Self::new(set.clone(), title, settings, context.to)?;
         // Most reads are of an upgraded StatefulSet, which has no pod to evict and so needs no budgets.
         if !observation.reports_version(context.to) {
-            observation.budgets = DisruptionBudgets(reader.list(&driver.namespace, Filter::All).await?);
+            observation.budgets = DisruptionBudgets(reader.list(&namespace, Filter::All).await?);
         }
         if !is_during_attempt {
             observation.containers.check_digest_pinning(set.as_ref(), context.to, reader.client()).await?;
         }
         // The pods are read last, so that an eviction is decided on the freshest data.
-        let pods = pods::selected(reader, &driver.namespace, &selector).await?;
-        observation.set_pods(&pods);
+        observation.set_pods(&pods::selected(reader, &namespace, selector).await?);
         if observation.missing_ordinal().is_some() {
+            let pods: Vec<_> = observation.pods.values().cloned().collect();
             let error = pod_creation::read_error(set.as_ref(), &pods, is_during_attempt, reader.client());
             observation.pod_creation_error = Box::pin(error).await;
         }
@@ -97,8 +113,12 @@ impl StatefulSetObservation {
     }
 
     /// An observation that has no pods and no budgets yet.
-    pub fn new(driver: &StatefulSetDriver, set: Arc<StatefulSet>, to: &Version) -> Result<Self, ObserveError> {
-        let title = driver.object_ref().title("StatefulSet");
+    pub fn new(
+        set: Arc<StatefulSet>,
+        title: String,
+        settings: ImageSettings<'_>,
+        to: &Version,
+    ) -> Result<Self, ObserveError> {
         let Some(spec) = &set.spec else { return Err(ObserveError::invalid(StatefulSetError::NoSpec { title })) };
         let strategy = spec.update_strategy.clone().unwrap_or_default();
         if let Some(other) = strategy.type_.as_deref().filter(|kind| !matches!(*kind, "RollingUpdate" | "OnDelete")) {
@@ -112,9 +132,8 @@ impl StatefulSetObservation {
         let upgrade = annotations.upgrade.as_ref();
         let last_write =
             upgrade.and_then(|upgrade| Some((&upgrade.plan.images, PlanDirection::last_written(upgrade)?)));
-        let mut containers =
-            ContainerGroup::find(&set.metadata, &spec.template, driver.image_settings(), to, last_write, &title)
-                .map_err(ObserveError::invalid)?;
+        let mut containers = ContainerGroup::find(&set.metadata, &spec.template, settings, to, last_write, &title)
+            .map_err(ObserveError::invalid)?;
         let mut hold = None;
         if let Some(upgrade) = upgrade.filter(|upgrade| upgrade.plan.images.main.container == containers.main.name) {
             let images = &upgrade.plan.images;

@@ -44,7 +44,9 @@ fn observation(set: Value, pods: Vec<Value>, budgets: Vec<Value>) -> StatefulSet
         serde_json::from_value(object).unwrap()
     }
     let driver = typed::<StatefulSetDriver>(json!({"namespace": "shop", "name": "cart"}));
-    let mut observation = StatefulSetObservation::new(&driver, typed(set), &"2.0".into()).unwrap();
+    let title = driver.object_ref().title("StatefulSet");
+    let mut observation =
+        StatefulSetObservation::new(typed(set), title, driver.image_settings(), &"2.0".into()).unwrap();
     observation.set_pods(&pods.into_iter().map(typed).collect::<Vec<_>>());
     observation.budgets = DisruptionBudgets(budgets.into_iter().map(typed).collect());
     observation
