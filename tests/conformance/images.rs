@@ -48,7 +48,8 @@ pub async fn add_workload(member: &Member, id: &str, image: &str, extra: Value) 
         let is_ready = |object: &Value| {
             let status = &object["status"];
             let available = status["availableReplicas"].as_u64().or(status["numberAvailable"].as_u64()).unwrap_or(0);
-            status["observedGeneration"] == 1 && available == object["spec"]["replicas"].as_u64().unwrap_or(3)
+            status["observedGeneration"] == object["metadata"]["generation"]
+                && available == object["spec"]["replicas"].as_u64().unwrap_or(3)
         };
         wait_until(async || member.get(&path(id)).await, is_ready).await;
     }

@@ -43,14 +43,14 @@ impl AppObservation {
         if status.unhealthy.is_none() && !self.has_pods() {
             status.unhealthy = Some(Wait::new(Reason::Unhealthy, NO_PODS));
         }
-        if !self.is_rollback {
-            status.blockers.extend(self.unknown_order_entry.clone());
-        }
 
         let is_lower = status.from.is_after(to);
         let was_run_before =
             status.is_previous_version || last_change.is_some_and(|last| last.from == *to && last.to == status.from);
         let returns = self.is_rollback || (was_run_before && !to.is_after(&status.from));
+        if !returns {
+            status.blockers.extend(self.unknown_order_entry.clone().into_iter().chain(lost_variant(&all)));
+        }
         let mut plan = AppPlan {
             purpose: if returns { PlanPurpose::Return } else { PlanPurpose::Upgrade },
             workloads: all.iter().map(|each| each.plan.clone()).collect(),
@@ -111,7 +111,7 @@ fn combine(all: &[WorkloadAssessment<'_>], to: &Version) -> TargetStatus {
         set_to: set_to.clone(),
         set_by: decisive.and_then(|each| each.status.set_by.clone()),
         is_previous_version: statuses().any(|status| status.is_previous_version),
-        blockers: written.flat_map(|each| each.status.blockers.clone()).chain(lost_variant(all)).collect(),
+        blockers: written.flat_map(|each| each.status.blockers.clone()).collect(),
         // Once the app is upgraded, this field only says whether its health is known.
         unhealthy: problems.min_by_key(|wait| !wait.reason.is_unknown()).cloned(),
         failure_annotation: failures
@@ -164,18 +164,18 @@ fn held_change(all: &[WorkloadAssessment<'_>], position: VersionPosition, to: &V
 fn lost_variant(all: &[WorkloadAssessment<'_>]) -> Option<Wait> {
     let variants = |image: &str| image::version(image).variants();
     let mut changes = Vec::new();
-    for each in all.iter().filter(|each| each.is_outdated()) {
-        let changed = each.plan.images.changes().filter(|change| change.previous_image != change.image);
-        changes.extend(changed.map(|change| (each.workload, change, variants(&change.previous_image))));
+    for each in all {
+        changes.extend(each.plan.images.changes().map(|change| (each, change, variants(&change.previous_image))));
     }
     if changes.iter().map(|(_, _, before)| before).collect::<BTreeSet<_>>().len() < 2 {
         return None;
     }
-    let (workload, change, _) =
-        changes.iter().find(|(_, change, before)| !before.is_empty() && *before != variants(&change.image))?;
+    let (each, change, _) = changes.iter().find(|(each, change, before)| {
+        each.is_outdated() && !before.is_empty() && *before != variants(&change.image)
+    })?;
     let message = format!(
         "{} runs {}, and {} would lose its own variant; give the workload its own rollout",
-        workload.title, change.previous_image, change.image
+        each.workload.title, change.previous_image, change.image
     );
     Some(Wait::new(Reason::Invalid, message))
 }

@@ -6,7 +6,12 @@ use serde_json::json;
 use super::{API, DB, REPORT, Shop, WEB, scaled_to_zero, wait_for_message};
 use crate::{
     conformance::{images::images, rolling::add_nodes},
-    support::{api_proxy::Intercept, assert_contains_all, test_env::upgrade, wait_until},
+    support::{
+        api_proxy::Intercept,
+        assert_contains_all,
+        test_env::{TestEnv, upgrade},
+        wait_until,
+    },
 };
 
 #[tokio::test]
@@ -39,7 +44,7 @@ async fn every_kind_moves_as_one_upgrade_with_default_settings_and_other_contain
 }
 
 #[tokio::test]
-async fn listed_workloads_go_first_and_a_stateful_set_keeps_to_its_budget() {
+async fn listed_workloads_go_first_and_a_stateful_set_moves_by_eviction() {
     let shop = Shop::on_one_version(json!({"order": ["statefulSet/db", "web"]}), json!({})).await;
     shop.member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("db", 1)).await;
     let daemon = shop.start_and_hang("db").await;
@@ -118,6 +123,24 @@ async fn a_daemon_that_is_killed_around_each_write_finishes_the_same_attempt() {
     assert_eq!(shop.run(0).await, "Upgraded");
     assert_eq!(shop.env.attempts().await, ["1.0.0 1.1.0 succeeded"]);
     assert_eq!(shop.tags(&[API, WEB, DB, REPORT]).await, ["1.1.0"; 4]);
+    shop.assert_no_upgrade_annotation(&[API, WEB, DB, REPORT]).await;
+}
+
+#[tokio::test]
+async fn a_new_store_finishes_an_app_that_a_lost_store_left_half_upgraded() {
+    let shop = Shop::on_one_version(json!({}), json!({})).await;
+    let intercepted = shop.proxy.intercept(("PATCH", "/statefulsets/db"), Intercept::DropResponse);
+    let daemon = shop.env.start_daemon(&[]).await;
+    intercepted.await;
+    daemon.kill().await;
+
+    let new_store = TestEnv::new(&[&shop.member], json!({}));
+    new_store.write("fleet.yaml", shop.env.read("fleet.yaml"));
+    let daemon = new_store.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(new_store.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert_eq!(shop.tags(&[API, WEB, DB, REPORT]).await, ["1.1.0"; 4]);
+    assert_eq!(shop.get(DB).await["spec"]["updateStrategy"]["type"], "RollingUpdate");
     shop.assert_no_upgrade_annotation(&[API, WEB, DB, REPORT]).await;
 }
 

@@ -1,5 +1,6 @@
 //! What keeps an app's upgrade from starting, and what it costs to read an app.
 
+use fleetup::sim::workload;
 use serde_json::{Value, json};
 
 use super::{API, DB, REPORT, Shop, WEB, scaled_to_zero};
@@ -45,6 +46,8 @@ async fn one_workload_that_must_not_move_blocks_the_whole_app() {
     assert_eq!(shop.env.plan_blockers().await, "");
     shop.member.break_pod("db-0").await;
     assert_contains_all(shop.env.plan_blockers().await, &["Unhealthy", "db-0"]);
+    shop.member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("db", 0)).await;
+    assert_contains_all(shop.env.plan_blockers().await, &["DisruptionBudget", "can never allow an eviction"]);
 }
 
 #[tokio::test]

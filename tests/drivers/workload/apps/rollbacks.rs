@@ -118,6 +118,18 @@ async fn the_previous_version_in_the_fleet_file_takes_a_half_upgraded_app_back()
 }
 
 #[tokio::test]
+async fn a_rollback_to_an_earlier_version_takes_every_workload_there() {
+    let shop = Shop::on_one_version(json!({}), json!({})).await;
+    shop.run(0).await;
+    shop.env.patch_rollout(json!({"version": "1.2.0"}));
+    shop.run(0).await;
+    shop.env.run_ok("rollback cart --cluster one --to 1.0.0").await;
+    assert_eq!(shop.run(1).await, "RolledBack Recalled");
+    assert_eq!(shop.image_writes().await[8..], ["report 1.0.0", "db 1.0.0", "web 1.0.0", "api 1.0.0"]);
+    shop.assert_no_upgrade_annotation(&ALL).await;
+}
+
+#[tokio::test]
 async fn a_daemon_that_is_killed_in_a_rollback_finishes_it_in_a_freeze() {
     let shop = on_mixed_versions(json!({"rollback": "auto"})).await;
     let daemon = shop.start_until_patch("/deployments/api", async || shop.crash_new_pods()).await;
