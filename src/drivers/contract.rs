@@ -152,6 +152,8 @@ pub struct ObserveContext<'a> {
     pub is_waiting: bool,
     /// The attempt that the Upgrader is running.
     pub attempt: Option<&'a Attempt>,
+    /// `to` is the version that a requested rollback returns to, and not a version on the upgrade path.
+    pub is_rollback: bool,
     /// How long each of [`Observation::timed_conditions`] has lasted. `Some` only while the Upgrader runs an attempt.
     pub timers: Option<&'a ConditionTimers>,
     /// The endpoint of the cluster that [`Driver::management`] names.
@@ -182,7 +184,7 @@ pub trait Observation {
 
     /// The new and the old pods, for a driver that can tell them apart, so that crashes and progress show in
     /// mid-upgrade.
-    fn pods(&self) -> Option<PodsByRevision> {
+    fn pods(&self, _: &AttemptContext<'_>) -> Option<PodsByRevision> {
         None
     }
 
@@ -348,6 +350,8 @@ pub enum Action {
     /// An upgraded instance is ready, but has crashed before. The write waits until `fingerprint` has stayed the same
     /// for `faultyFor`.
     WriteWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
+    /// Waits like `WriteWhenStable`, and is then guarded like `Advance`.
+    AdvanceWhenStable { write: Box<dyn Effect>, fingerprint: String, wait: Wait },
     /// Runs a program that outlives the daemon. It is guarded like `Advance`, and replaces [`AttemptContext::launch`],
     /// from which the driver has to tell whether the program has run already.
     Launch(Program),

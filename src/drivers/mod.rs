@@ -61,6 +61,8 @@ drivers! {
     DaemonSet(workload::rolling::DaemonSetDriver),
     /// Upgrades a Helm release to a chart version, by running `helm`.
     Helm(Box<workload::helm::HelmDriver>),
+    /// Sets the images of all workloads of one app, one workload after another.
+    Images(workload::images::ImagesDriver),
     /// Upgrades a KubeBlocks database, with an OpsRequest.
     Kubeblocks(operator::kubeblocks::KubeBlocksDriver),
     /// Upgrades a Replicated Embedded Cluster, with a new Installation.

@@ -144,6 +144,7 @@ async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader
         final_version: &upgrade.to,
         is_waiting: false,
         attempt: Some(attempt),
+        is_rollback: false,
         timers: None,
         management: None,
         is_program_running: false,

@@ -215,6 +215,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             final_version: &self.upgrade.to,
             is_waiting: self.upgrade.is_waiting() || self.upgrade.rollback().is_some(),
             attempt: None,
+            is_rollback: self.upgrade.rollback().is_some(),
             timers: None,
             results: None,
             is_program_running: false,

@@ -55,6 +55,7 @@ async fn read_held(
         final_version: &upgrade.to,
         is_waiting: false,
         attempt: None,
+        is_rollback: false,
         timers: None,
         is_program_running: false,
         management: spec.management.as_ref(),

@@ -25,7 +25,7 @@ use crate::{
             wait::{Reason, Wait},
         },
         upgrade::{
-            attempt::{AttemptEnd, AttemptReport, StartWrite},
+            attempt::{AttemptEnd, AttemptKind, AttemptReport, StartWrite},
             progress::ProgressTracker,
         },
     },
@@ -212,6 +212,7 @@ impl AttemptTask<'_> {
             final_version: &self.reporter.upgrade.to,
             is_waiting: false,
             attempt: Some(attempt),
+            is_rollback: attempt.kind == AttemptKind::ManualRollback,
             timers: Some(&self.timers),
             management: self.spec.management.as_ref(),
             results: Some(&attempt.results),

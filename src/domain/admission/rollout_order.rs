@@ -42,7 +42,10 @@ impl AdmissionState {
     /// The gate for the first of `rollouts` that is unfinished, or whose upgraded targets are unhealthy.
     pub(super) fn wait_for_rollouts(&self, rollouts: &[EarlierRollout]) -> Option<Wait> {
         for name in names_with_scope(rollouts, AfterScope::Fleet) {
-            let message = if !self.state.runs.get(name).is_some_and(|run| run.listed && has_passed_all_waves(run)) {
+            let run = self.state.runs.get(name);
+            let message = if let Some(stop) = run.and_then(|run| run.direction().stop_reason()) {
+                format!("rollout {name} has ended ({}); give it a new version, or remove it from `after`", stop.message)
+            } else if !run.is_some_and(|run| run.listed && has_passed_all_waves(run)) {
                 format!("rollout {name} has to pass its last wave first, with a target on its version")
             } else if self.is_blocked_by_incidents(name) {
                 format!("upgraded targets of rollout {name} are unhealthy")
