@@ -129,7 +129,7 @@ impl ControlPlane {
             fs::write(control_plane.folder.join("kubeconfig"), admin.to_string()).unwrap();
             let args =
                 "--kubeconfig kubeconfig --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 500
-                        --controllers statefulset,deployment,replicaset,daemonset,disruption";
+                        --controllers statefulset,deployment,replicaset,daemonset,disruption,job";
             control_plane.guards.push(ProcessGuard::start(
                 &control_plane.folder,
                 "kube-controller-manager",

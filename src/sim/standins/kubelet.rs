@@ -1,4 +1,6 @@
 //! A kubelet with no containers: it sets pods' statuses, and finishes their deletion.
+//!
+//! A Job's pod succeeds at once. It fails if its image's tag is `crashing`, and runs for as long as the tag is `hanging`.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -43,6 +45,10 @@ enum SimPodState {
     Unready,
     Exited,
     CrashLoop,
+    /// A Job's pod has exited with 0.
+    Succeeded,
+    /// A Job's pod has exited with 1, and is not restarted.
+    Failed,
     Terminating,
 }
 
@@ -105,11 +111,18 @@ fn restart_count(pod: &Pod) -> i32 {
     pods::container_statuses(pod).next().map_or(0, |container| container.restart_count)
 }
 
+fn is_job_pod(pod: &Pod) -> bool {
+    pod.owner_references().iter().any(|owner| owner.kind == "Job")
+}
+
 fn state(pod: &Pod) -> SimPodState {
     let has_exited = pods::container_statuses(pod)
         .any(|container| container.state.as_ref().is_some_and(|state| state.terminated.is_some()));
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     match pods::condition(pod, "Ready") {
         _ if pods::is_terminating(pod) => SimPodState::Terminating,
+        _ if phase == Some("Succeeded") => SimPodState::Succeeded,
+        _ if phase == Some("Failed") && is_job_pod(pod) => SimPodState::Failed,
         None => SimPodState::Pending,
         Some(ready) if ready.status == "True" => SimPodState::Ready,
         Some(_) if has_exited => SimPodState::Exited,
@@ -130,6 +143,16 @@ fn next_state(
     let time_in = |by_tag: &BTreeMap<String, u32>| tags().find_map(|tag| by_tag.get(tag)).copied().map(millis);
     if state == SimPodState::Pending && !has_passed(tracked.created + millis(faults.pod_start_ms)) {
         return state;
+    }
+    if is_job_pod(pod) {
+        let is_restarted = pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("OnFailure"));
+        return match state {
+            SimPodState::Succeeded | SimPodState::Failed => state,
+            _ if tags().any(|tag| faults.hanging.contains(tag)) => SimPodState::Unready,
+            _ if !tags().any(|tag| faults.crashing.contains(tag)) => SimPodState::Succeeded,
+            _ if is_restarted => SimPodState::CrashLoop,
+            _ => SimPodState::Failed,
+        };
     }
     let is_due_to_crash = time_in(&faults.crashing_after_ms).is_some_and(|delay| has_passed(tracked.created + delay));
     if is_due_to_crash || faults.broken_pods.contains(&name) {
@@ -161,7 +184,10 @@ fn status(pod: &Pod, from: SimPodState, to: SimPodState) -> Value {
     let exit = json!({"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": text(now)}});
     let state = match (from, to) {
         (_, SimPodState::CrashLoop) => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
-        (_, SimPodState::Exited) => exit.clone(),
+        (_, SimPodState::Exited | SimPodState::Failed) => exit.clone(),
+        (_, SimPodState::Succeeded) => {
+            json!({"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": text(now)}})
+        }
         (SimPodState::Ready, _) => json!({"running": {"startedAt": text(now - PROBE_TIME)}}),
         (SimPodState::Unready, _) => before["state"].clone(),
         _ => json!({"running": {"startedAt": text(now)}}),
@@ -188,8 +214,13 @@ fn status(pod: &Pod, from: SimPodState, to: SimPodState) -> Value {
             "restartCount": restarts, "state": state, "lastState": last_state,
         })
     };
+    let phase = match to {
+        SimPodState::Succeeded => "Succeeded",
+        SimPodState::Failed => "Failed",
+        _ => "Running",
+    };
     json!({
-        "phase": "Running",
+        "phase": phase,
         "conditions": [condition("ContainersReady"), condition("Ready")],
         "containerStatuses": containers(pod).map(container).collect::<Vec<_>>(),
     })
