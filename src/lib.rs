@@ -12,6 +12,7 @@ mod discovery;
 mod domain;
 mod drivers;
 mod exec;
+mod hooks;
 mod http;
 mod k8s;
 mod metrics;

@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 use crate::support::programs::ROOT;
 
 /// The top-level folders of src/. A folder may import only from the folders before it.
-const LAYERS: [&str; 21] = [
+const LAYERS: [&str; 22] = [
     "util",
     "domain",
     "schema",
@@ -25,6 +25,7 @@ const LAYERS: [&str; 21] = [
     "discovery",
     "checks",
     "drivers",
+    "hooks",
     "config",
     "preflight",
     "notify",

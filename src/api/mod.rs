@@ -2,5 +2,6 @@
 
 pub mod calendar;
 pub mod history;
+pub mod hooks;
 mod schemas;
 pub mod status;

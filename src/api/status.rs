@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::hooks::HookStatus;
 use crate::domain::{
     events::state::{ClusterState, State},
     forecast::Forecast,
@@ -107,6 +108,8 @@ pub struct UpgradeStatus {
     #[serde(default)]
     pub counts_as_failure: bool,
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<HookStatus>,
     /// The alerts that fired during the attempt. Null until they have been read.
     pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
@@ -277,7 +280,8 @@ impl UpgradeStatus {
                 .map(|incident| IncidentStatus { since: incident.since, message: incident.cause.clone() }),
             excused: upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),
-            warnings: upgrade.warnings.clone(),
+            warnings: upgrade.all_warnings().collect(),
+            hooks: attempt.iter().flat_map(|attempt| &attempt.hooks.list).map(HookStatus::of).collect(),
             alerts: if has_ended { upgrade.last_result.as_ref().and_then(|last| last.alerts.clone()) } else { None },
             started_at: attempt.map(|attempt| attempt.started_at),
             completed_at: if upgrade.is_waiting_at_hop() {

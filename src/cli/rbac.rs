@@ -14,12 +14,14 @@ use crate::{
     },
     domain::{
         forecast::completion::Completion,
+        hooks::template::HookValues,
         types::{
             names::{is_object_name, short_hash, short_list},
             wait::Wait,
         },
     },
     drivers::ManagementAccess,
+    hooks::LoadedHooks,
     k8s::{SYSTEM_NAMESPACE, rbac::Permission},
     schema::diagnostic::suggest,
 };
@@ -32,7 +34,7 @@ fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Per
     let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
     for rollout in &fleet.rollouts {
         for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
-            let UpgradeMethod { spec: rollout_spec, driver, checks, .. } = rollout.method(cluster);
+            let UpgradeMethod { spec: rollout_spec, driver, checks, hooks, .. } = rollout.method(cluster);
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>()?;
             let driver = render_driver(driver, values)?;
@@ -42,8 +44,17 @@ fn permissions_by_cluster(fleet: &Fleet) -> Result<BTreeMap<String, BTreeSet<Per
                     .or_default()
                     .extend(permissions.into_iter().chain(Permission::identity()));
             }
-            let spec =
-                AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
+            let hooks = LoadedHooks::load(hooks, &driver.driver().target().namespace, &cluster.labels)?;
+            let for_hooks = hooks.permissions(HookValues::before_start(values))?;
+            needed.entry(cluster.name.to_string()).or_default().extend(for_hooks);
+            let spec = AttemptSpec {
+                endpoint: cluster.endpoint.clone(),
+                identity: None,
+                management: None,
+                driver,
+                checks,
+                hooks,
+            };
             needed.entry(cluster.name.to_string()).or_default().extend(spec.permissions(None));
         }
     }

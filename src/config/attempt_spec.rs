@@ -11,6 +11,7 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{Driver, DriverSpec},
+    hooks::LoadedHooks,
     k8s::{connect::kubeconfig::Endpoint, rbac::Permission, resources::admission},
     schema::text::{FieldError, TemplateMode},
 };
@@ -27,10 +28,12 @@ pub struct AttemptSpec {
     pub management: Option<Endpoint>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
+    #[serde(default, skip_serializing_if = "LoadedHooks::is_empty")]
+    pub hooks: LoadedHooks,
 }
 
 impl AttemptSpec {
-    /// Every permission that the attempt needs. `discovered` replaces the driver's own list, if an observation gave
+    /// Every permission that the attempt needs, except for its hooks. `discovered` replaces the driver's own list, if an observation gave
     /// one.
     pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();

@@ -24,6 +24,7 @@ use crate::{
         },
     },
     drivers::DriverSpec,
+    hooks::HookSpec,
     k8s::connect::kubeconfig::Endpoint,
 };
 
@@ -76,12 +77,14 @@ pub struct Rollout {
     pub members: Arc<[Member]>,
 }
 
-/// The version, driver and checks with which some of a rollout's clusters are upgraded.
+/// The version, driver, checks and hooks with which some of a rollout's clusters are upgraded.
 #[derive(Debug, PartialEq)]
 pub struct UpgradeMethod {
     pub spec: Arc<RolloutSpec>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
+    /// In the order in which they run.
+    pub hooks: Vec<HookSpec<PathBuf>>,
     /// The clusters that the driver names as `management`.
     pub management_clusters: BTreeMap<String, Endpoint>,
 }

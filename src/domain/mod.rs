@@ -4,6 +4,7 @@ pub mod admission;
 pub mod events;
 pub mod forecast;
 pub mod health;
+pub mod hooks;
 pub mod reconcile;
 pub mod run;
 pub mod schedule;

@@ -10,6 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -19,7 +20,7 @@ use super::{
     shim::{ShimRequest, ShimResult},
 };
 use crate::domain::{
-    types::names::{ClusterName, StoreId, TargetName, short_hash},
+    types::names::{ClusterName, StoreId, TargetName, UpgradeId, short_hash},
     upgrade::attempt::ProgramExit,
 };
 
@@ -74,6 +75,12 @@ impl LaunchFiles {
         }
     }
 
+    /// The files of one hook of one upgrade.
+    pub fn for_hook(store: &StoreId, upgrade: &UpgradeId, hook: &str) -> Self {
+        let UpgradeId { rollout, cluster, target } = upgrade;
+        Self::new(store, cluster, Some(&format!("{target} {rollout} {hook}").as_str().into()))
+    }
+
     fn input(&self) -> &Path {
         &self.locks[0]
     }
@@ -98,6 +105,11 @@ impl LaunchFiles {
     pub fn exit(&self, tag: &str) -> Option<ProgramExit> {
         let result: ShimResult = serde_json::from_reader(open_if_owned(&self.result)?).ok()?;
         (result.tag == tag).then_some(result.exit)
+    }
+
+    /// When the shim recorded the exit, which may be long before a daemon reads it.
+    pub fn exited_at(&self) -> Option<Timestamp> {
+        self.result.metadata().ok()?.modified().ok()?.try_into().ok()
     }
 
     /// Removes the files, except the locks of a running program, which keep a second program from starting beside it.

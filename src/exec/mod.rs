@@ -3,6 +3,7 @@
 mod detached;
 mod environment;
 pub mod limit;
+mod locate;
 mod process;
 pub mod shim;
 

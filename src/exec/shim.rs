@@ -14,7 +14,10 @@ use super::{
     detached::{create_private, failed_to_run},
     run_blocking,
 };
-use crate::{domain::upgrade::attempt::ProgramExit, util::redact};
+use crate::{
+    domain::upgrade::attempt::{CapturedOutput, ProgramExit},
+    util::redact,
+};
 
 /// How much of the end of a program's output is stored.
 const MAX_STORED_BYTES: usize = 4096;
@@ -78,14 +81,19 @@ fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit
         Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("{error}, so the program was killed")),
         Err(RunError::Io(error)) => return Err(error),
     };
-    let stdout = stdout.map(|file| redacted_tail(file, &secrets)).transpose()?;
+    let stdout = stdout.map(read_tail).transpose()?.map(|bytes| CapturedOutput::new(&bytes, &secrets));
     Ok(ProgramExit { failure, output: redacted_tail(output, &secrets)?, stdout })
 }
 
-fn redacted_tail(mut output: File, secrets: &[&str]) -> io::Result<String> {
+fn read_tail(mut output: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
     output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn redacted_tail(output: File, secrets: &[&str]) -> io::Result<String> {
+    let bytes = read_tail(output)?;
     let text = redact::hide_secrets(&String::from_utf8_lossy(&bytes), secrets.iter().copied());
     let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
     let lines: Vec<_> = text[start..].lines().collect();

@@ -173,6 +173,12 @@ impl Client {
         Ok(identity)
     }
 
+    /// Whether this client has the address and the CA of that cluster. This needs no request.
+    pub fn has_server_of(&self, identity: &ClusterIdentity) -> bool {
+        let ClientSettings { server, authority, .. } = &*self.state.settings;
+        identity.server == one_line(server) && identity.authority == *authority
+    }
+
     /// The identity that the latest probe read.
     pub fn known_identity(&self) -> Option<ClusterIdentity> {
         self.state.identity().clone().map(|(identity, _)| identity)

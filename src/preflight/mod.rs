@@ -4,6 +4,7 @@
 mod access;
 mod check_results;
 mod evictions;
+mod hooks;
 pub mod identity;
 mod kubernetes;
 mod prober;

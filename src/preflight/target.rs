@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{
     access,
     check_results::{CheckPhase, TargetChecks},
-    evictions, identity, kubernetes,
+    evictions, hooks, identity, kubernetes,
     prober::TargetProber,
 };
 use crate::{
@@ -33,6 +33,7 @@ use crate::{
         upgrade::{Upgrade, orphan::OrphanEvidence},
     },
     drivers::{DriverSpec, Observation, ObserveContext},
+    hooks::{HookSpec, LoadedHooks},
     k8s::{rbac::Permission, read::Reader, write::Write},
 };
 
@@ -95,7 +96,8 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         let checks = self.render_checks();
         self.read_missing_alerts(&checks).await;
         if let Ok(driver) = self.render_driver() {
-            let spec = self.attempt_spec(driver, checks);
+            let hooks = self.prepare_hooks(&driver).await;
+            let spec = AttemptSpec { hooks, ..self.attempt_spec(driver, checks) };
             self.result.target_uid = self.target_uid(spec.identity.as_ref());
             // Where the target or its settings are invalid, the permissions that it would need are beside the point.
             let is_invalid = self.result.blockers.iter().any(|blocker| blocker.reason == Reason::Invalid);
@@ -276,6 +278,29 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         }
     }
 
+    /// Loads the hooks for the next attempt, and tests that they could start.
+    async fn prepare_hooks(&mut self, driver: &DriverSpec) -> LoadedHooks {
+        let may_start = self.upgrade.is_waiting() || self.upgrade.is_out_of_scope();
+        let (Some(status), Ok(reader)) = (&self.result.status, &self.prober.reader) else {
+            return LoadedHooks::default();
+        };
+        if self.method.hooks.is_empty() || !may_start {
+            return LoadedHooks::default();
+        }
+        let loaded = hooks::load(&self.method.hooks, driver.driver().target().namespace, &self.cluster.labels).await;
+        let values = self.cluster.template_values(Some(&status.from), self.next_version());
+        self.result.hook_blocker = match &loaded {
+            // No hook holds a rollback, and a target that is on the version runs hooks only for a retry.
+            Ok(_) if self.upgrade.rollback().is_some() => None,
+            Ok(_) if status.is_on_version() && self.upgrade.retry().is_none() => None,
+            Ok(loaded) => Box::pin(hooks::verify(loaded, values, reader.client())).await.err(),
+            Err(invalid) => Some(invalid.clone()),
+        };
+        let loaded = loaded.unwrap_or_default();
+        self.result.hooks = loaded.specs.iter().map(HookSpec::pending).collect();
+        loaded
+    }
+
     fn attempt_spec(&self, driver: DriverSpec, checks: Vec<CheckSpec>) -> AttemptSpec {
         AttemptSpec {
             endpoint: self.cluster.endpoint.clone(),
@@ -283,6 +308,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             management: self.method.management_cluster(&driver).ok().flatten().cloned(),
             driver,
             checks,
+            hooks: LoadedHooks::default(),
         }
     }
 

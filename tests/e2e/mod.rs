@@ -8,6 +8,7 @@ mod failures;
 mod faults;
 mod fixtures;
 mod guards;
+mod hooks;
 mod http;
 mod monitoring;
 mod rollouts;

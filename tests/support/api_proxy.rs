@@ -6,7 +6,11 @@ use std::{
     time::Duration,
 };
 
-use fleetup::sim::{kinds, remote::JsonApi, standins::nodes};
+use fleetup::sim::{
+    kinds,
+    remote::{JsonApi, items, text},
+    standins::nodes,
+};
 use futures::StreamExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -154,6 +158,13 @@ impl ProxyState {
                 let body = serde_json::json!({"gitVersion": nodes::version(&node)}).to_string();
                 return Ok(Response::new(Body::from(body.into_bytes())));
             }
+        }
+        // No container runs, so a pod's log is what `echo` would print for the arguments of its first container.
+        if let Some(pod) = head.uri.path().strip_suffix("/log") {
+            let request = Request::get(pod).body(Vec::new()).unwrap();
+            let pod: serde_json::Value = upstream.request(request).await.map_err(io::Error::other)?;
+            let args: Vec<_> = items(&pod["spec"]["containers"][0]["args"]).map(text).collect();
+            return Ok(Response::new(Body::from(format!("{}\n", args.join(" ")).into_bytes())));
         }
         head.headers.remove("host");
         let request = Request::from_parts(head, Body::from(body.collect().await.map_err(io::Error::other)?.to_bytes()));

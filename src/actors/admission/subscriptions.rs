@@ -44,7 +44,9 @@ impl Admission {
         for (attempt, subscription) in std::mem::take(&mut self.subscriptions) {
             let Subscribe { upgrade, activity, known, .. } = &subscription;
             let upgrade = self.admission_state.state().upgrades.get(upgrade).cloned();
-            let upgrade = upgrade.filter(|upgrade| upgrade.in_flight().is_some_and(|current| current.id == attempt));
+            let upgrade = upgrade.filter(|upgrade| {
+                upgrade.in_flight().is_some_and(|current| current.id == attempt && !current.is_closing())
+            });
             let decision = upgrade.map(|upgrade| {
                 self.decide_from_fleet_file(&upgrade, *activity, global_blocker.as_ref())
                     .unwrap_or_else(|| self.admission_state.preview_decision(&upgrade, *activity, now))

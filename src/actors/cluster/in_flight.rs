@@ -35,7 +35,12 @@ use crate::{
 #[rtype("Vec<RunAttempt>")]
 pub struct ListInFlight;
 
-/// Stores an attempt's report. The reply comes after the commit, and is false if the attempt is no longer in flight.
+/// Asks for the upgrade that has this attempt in flight.
+#[derive(Message)]
+#[rtype("Option<Arc<Upgrade>>")]
+pub struct FindInFlight(pub AttemptId);
+
+/// Stores an attempt's report. The reply comes after the commit, and is false if the report comes too late.
 #[derive(Message)]
 #[rtype("bool")]
 pub struct RecordReport(pub AttemptId, pub AttemptReport);
@@ -60,6 +65,11 @@ impl ClusterActor {
             .in_flight()
             .find(|upgrade| upgrade.in_flight().is_some_and(|current| current.id == *attempt))
             .cloned()
+    }
+
+    /// A closing attempt is still in flight, but must leave its target alone.
+    fn find_not_closing(&self, attempt: &AttemptId) -> Option<Arc<Upgrade>> {
+        self.find_in_flight(attempt).filter(|upgrade| upgrade.in_flight().is_some_and(|attempt| !attempt.is_closing()))
     }
 
     /// Whether a probe would find nothing new after the fresh read that has just ended this upgrade successfully.
@@ -121,7 +131,7 @@ impl ClusterActor {
         decision: Decision,
         ctx: &mut Context<Self>,
     ) -> (AttemptDecision, Vec<Change>) {
-        let Some(upgrade) = self.find_in_flight(attempt) else { return (AttemptDecision::Ended, Vec::new()) };
+        let Some(upgrade) = self.find_not_closing(attempt) else { return (AttemptDecision::Ended, Vec::new()) };
         match decision {
             Decision::Proceed => (AttemptDecision::Proceed, Vec::new()),
             Decision::Hold(wait) => (AttemptDecision::Hold(wait), Vec::new()),
@@ -158,12 +168,21 @@ impl Handler<ListInFlight> for ClusterActor {
     }
 }
 
+impl Handler<FindInFlight> for ClusterActor {
+    type Result = Option<Arc<Upgrade>>;
+
+    fn handle(&mut self, FindInFlight(attempt): FindInFlight, _: &mut Context<Self>) -> Self::Result {
+        self.find_in_flight(&attempt)
+    }
+}
+
 impl Handler<RecordReport> for ClusterActor {
     type Result = ResponseActFuture<Self, bool>;
 
     fn handle(&mut self, RecordReport(attempt, report): RecordReport, ctx: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("cluster");
-        let Some(before) = self.find_in_flight(&attempt) else { return Box::pin(fut::ready(false)) };
+        let accepts = |upgrade: &Arc<Upgrade>| upgrade.in_flight().is_some_and(|attempt| attempt.accepts(&report));
+        let Some(before) = self.find_in_flight(&attempt).filter(accepts) else { return Box::pin(fut::ready(false)) };
         let changes = self.transition(&before, UpgradeEvent::Reported(report), ctx);
         Box::pin(self.services.save(changes).map(|saved, _, _| saved.is_ok()))
     }
@@ -173,7 +192,7 @@ impl Handler<RequestDecision> for ClusterActor {
     type Result = ResponseActFuture<Self, <RequestDecision as Message>::Result>;
 
     fn handle(&mut self, RequestDecision(attempt, activity): RequestDecision, _: &mut Context<Self>) -> Self::Result {
-        let Some(upgrade) = self.find_in_flight(&attempt) else {
+        let Some(upgrade) = self.find_not_closing(&attempt) else {
             return Box::pin(fut::ready(Ok(AttemptDecision::Ended)));
         };
         let is_first_write =
@@ -181,7 +200,9 @@ impl Handler<RequestDecision> for ClusterActor {
         let decision = if is_first_write {
             let mut specs = self.reconciler.specs().iter();
             let Some(spec) = specs.find(|spec| spec.id == upgrade.id && spec.run == upgrade.run) else {
-                return Box::pin(fut::ready(Ok(AttemptDecision::Hold(Wait::not_in_fleet_file()))));
+                // After a restart there are no specs at first, which says nothing about the fleet file.
+                let wait = if self.assignment.is_some() { Wait::removed() } else { Wait::not_in_fleet_file() };
+                return Box::pin(fut::ready(Ok(AttemptDecision::Hold(wait))));
             };
             let request = DecideFirstWrite(StartRequest::new(spec, &upgrade, None));
             self.scheduler.actor_ref.ask(request).map(Result::flatten).left_future()

@@ -15,7 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use self::check_results::CheckResultWatch;
 pub use self::{
-    in_flight::{AttemptDecision, ListInFlight, RecordReport, RequestDecision},
+    in_flight::{AttemptDecision, FindInFlight, ListInFlight, RecordReport, RequestDecision},
     probe::RunProbe,
     unlisted::ForgetUpgrades,
 };

@@ -57,6 +57,9 @@ impl AttemptTask<'_> {
         if matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Withdrawing) {
             return self.run_cleanup(observation, &context, session).await;
         }
+        if let Some(flow) = Box::pin(self.run_before_hooks(observation, session)).await? {
+            return Ok(flow);
+        }
         let (action, progress) = observation.next(&context);
         self.reporter.report_later(AttemptReport::Progressed(progress));
         self.track_progress(observation, &context);
@@ -67,6 +70,9 @@ impl AttemptTask<'_> {
         if !context.has_started && action.implies_started() {
             self.reporter.report_and_commit(AttemptReport::WriteApplied).await?;
             return Ok(Flow::Proceed);
+        }
+        if let Some(flow) = Box::pin(self.continue_after_hooks(&action)).await? {
+            return Ok(flow);
         }
         if let Some(flow) = self.withdraw_if_blocked(observation, &action, session).await? {
             return Ok(flow);
@@ -106,7 +112,10 @@ impl AttemptTask<'_> {
                 return Ok(Flow::Await(recheck_after.min(until_due)));
             }
             ProgressDecision::Confirm => return Ok(Flow::Reread),
-            ProgressDecision::Succeeded => AttemptReport::Succeeded,
+            ProgressDecision::Succeeded => match Box::pin(self.run_after_hooks()).await? {
+                Some(flow) => return Ok(flow),
+                None => AttemptReport::Succeeded,
+            },
             // A blocker that the preparations did not clear is a matter for preflight, and not a failure.
             ProgressDecision::Fault(wait) => {
                 if self.reporter.attempt.is_starting()

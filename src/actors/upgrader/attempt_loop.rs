@@ -9,6 +9,7 @@ use super::{
     RunAttempt, UpgraderPeers,
     checks::{self, AttemptChecks},
     continuity::Continuity,
+    hooks::HookRunner,
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
     send::MAX_OBSERVATION_AGE,
@@ -54,8 +55,15 @@ pub async fn run_attempt(
         Ok(spec) => spec,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));
-            reporter.report_and_commit(AttemptReport::ChangedExternally(wait)).await?;
-            return reporter.report_and_commit(AttemptReport::Ended(AttemptEnd::default())).await;
+            if !reporter.is_closing() {
+                reporter.report_and_commit(AttemptReport::ChangedExternally(wait)).await?;
+                reporter.report_and_commit(AttemptReport::Ended(AttemptEnd::default())).await?;
+            }
+            return if reporter.is_closing() {
+                reporter.report_and_commit(AttemptReport::Closed).await
+            } else {
+                Ok(())
+            };
         }
     };
     let connection = connection.filter(|connection| *connection.endpoint() == spec.endpoint);
@@ -76,6 +84,7 @@ pub async fn run_attempt(
         timers: ConditionTimers::resume(timed),
         tracked_step: None,
         program: None,
+        hooks: HookRunner::default(),
         reporter,
         began_at: Instant::now(),
         connection: connection.unwrap_or_else(|| Connection::new(spec.endpoint.clone(), services.metrics.clone())),
@@ -88,8 +97,23 @@ pub async fn run_attempt(
 }
 
 impl AttemptTask<'_> {
-    /// Runs one watch session after another, and then releases the Lease.
+    /// Follows the target, and then runs the last hooks. A failed target that still moves is followed after them too.
     async fn run(mut self) -> Result<(), AttemptStopped> {
+        while self.reporter.upgrade.in_flight().is_some() {
+            if !self.reporter.is_closing() {
+                self.follow_target().await?;
+            }
+            if !self.reporter.is_closing() {
+                break;
+            }
+            Box::pin(self.close()).await?;
+            self.reset_clocks();
+        }
+        Ok(())
+    }
+
+    /// Runs one watch session after another, and then releases the Lease.
+    async fn follow_target(&mut self) -> Result<(), AttemptStopped> {
         let mut is_observable = true;
         let last_report = loop {
             match self.follow_watches().await {
@@ -99,20 +123,23 @@ impl AttemptTask<'_> {
                     report @ (AttemptReport::Ended(AttemptEnd { is_moving: true, .. }) | AttemptReport::Withdrawing(_)),
                 )) => {
                     self.reporter.report_and_commit(report).await?;
+                    if self.reporter.is_closing() {
+                        return Ok(());
+                    }
                     self.reset_clocks();
                 }
                 Ok(Some(report)) => break Some(report),
                 // An unreachable cluster gets no write at all once its run is over, so its Lease is left to expire.
                 Err(Interruption::Ended) if !is_observable => {
                     self.remove_stale_program_files();
-                    return Ok(());
+                    return self.reporter.refresh().await;
                 }
                 Err(Interruption::Ended) => break None,
                 Err(Interruption::Stopped) => return Err(AttemptStopped),
                 Err(Interruption::Unobservable(wait)) => {
                     let attempt = &self.reporter.attempt;
                     // An attempt that has sent nothing yet gives its slot back.
-                    if attempt.is_starting() && attempt.start_write == StartWrite::Unsent {
+                    if attempt.is_starting() && attempt.start_write == StartWrite::Unsent && !self.waits_out(&wait) {
                         break Some(AttemptReport::Withdrawn(wait));
                     }
                     is_observable = false;
@@ -134,7 +161,7 @@ impl AttemptTask<'_> {
         }
         match last_report {
             Some(report) => self.reporter.report_and_commit(report).await,
-            None => Ok(()),
+            None => self.reporter.refresh().await,
         }
     }
 
@@ -144,6 +171,10 @@ impl AttemptTask<'_> {
         // This comes before the Lease, because taking the Lease is a write too.
         if let AttemptDecision::Ended = self.reporter.request_decision(Activity::Watch).await? {
             return Err(Interruption::Ended);
+        }
+        self.collect_hook(false).await?;
+        if let Some(report) = self.end_after_failed_before_hook() {
+            return Ok(Some(report));
         }
         let client = self.client().await?;
         let recent_reader =
@@ -160,6 +191,10 @@ impl AttemptTask<'_> {
             session.reader.use_client(client.clone());
             self.lease.acquire_or_renew(&client).await?;
             self.collect_program_exit().await?;
+            Box::pin(self.collect_hook(true)).await?;
+            if let Some(report) = self.end_after_failed_before_hook() {
+                return Ok(Some(report));
+            }
             let observation = self.observe(&mut session).await?;
             if is_first_list {
                 is_first_list = false;
@@ -186,6 +221,7 @@ impl AttemptTask<'_> {
             // nor the attempt's outcome relies on an old read.
             let until_renewal = self.lease.until_renewal();
             let until_checkpoint = self.checkpoint_if_due();
+            let max_wait = max_wait.min(self.until_hook_poll());
             tokio::select! {
                 biased;
                 changed = session.reader.changed() => match changed {

@@ -1,10 +1,14 @@
 //! The gates between a driver's action and a write: Admission's gates, and the last checks before a start.
 
-use super::task::{AttemptTask, Flow, Interruption, WatchSession};
+use super::{
+    hooks::MAX_POLL_INTERVAL,
+    task::{AttemptTask, Flow, Interruption, WatchSession},
+};
 use crate::{
     actors::cluster::AttemptDecision,
     domain::{
         admission::Activity,
+        hooks::HookMoment,
         types::wait::{Reason, Wait},
         upgrade::{
             attempt::{AttemptReport, AttemptStage, StartWrite},
@@ -33,6 +37,12 @@ impl AttemptTask<'_> {
         session: &WatchSession,
     ) -> Result<Option<Flow>, Interruption> {
         let attempt = self.reporter.attempt.clone();
+        // Preparations and hooks take long enough for preflight's checks to be out of date.
+        let needs_checks = match action {
+            Action::Start(_) => attempt.prepared || attempt.hooks.has_begun(HookMoment::Before),
+            Action::Prepare(_) => !attempt.prepared && attempt.hooks.has_begun(HookMoment::Before),
+            _ => false,
+        };
         let blocker = match action {
             // A request that the controller has not picked up could start at any hour, even outside the window.
             Action::AwaitPickup(_) if attempt.stage == AttemptStage::Forward && !attempt.adopted => {
@@ -43,8 +53,7 @@ impl AttemptTask<'_> {
             }
             _ if !attempt.is_starting() => None,
             Action::AwaitPreparation(_) if attempt.prepared => None,
-            // Preparations take long enough for preflight's checks to be out of date.
-            Action::Start(_) if attempt.prepared => match self.start_blocker(observation) {
+            _ if needs_checks => match self.start_blocker(observation) {
                 None => return self.check_before_start(session).await,
                 blocker => blocker,
             },
@@ -80,13 +89,22 @@ impl AttemptTask<'_> {
         if must_be_healthy && status.unhealthy.is_some() {
             return status.unhealthy;
         }
-        let is_preflight_outdated = !self.is_preflight_recent && !attempt.prepared;
+        // After preparations or hooks, the checks are run again instead.
+        let is_preflight_outdated =
+            !self.is_preflight_recent && !attempt.prepared && !attempt.hooks.has_begun(HookMoment::Before);
         (has_target_changed || is_preflight_outdated)
             .then(|| Wait::new(Reason::InProgress, "nothing was written, and preflight has to be run again"))
     }
 
     /// Gives up an attempt that has not begun the upgrade. An attempt that has written anything first cleans up.
-    pub fn withdraw(&self, reason: Wait) -> Flow {
+    ///
+    /// An attempt whose `before` hooks have begun first waits a while for the reason to pass.
+    pub fn withdraw(&mut self, reason: Wait) -> Flow {
+        if self.waits_out(&reason) {
+            self.tracker.suspend();
+            self.reporter.report_later(AttemptReport::Waiting(reason));
+            return Flow::Await(MAX_POLL_INTERVAL);
+        }
         let attempt = &self.reporter.attempt;
         let has_written = attempt.prepared || attempt.start_write == StartWrite::Applied;
         Flow::End(if has_written { AttemptReport::Withdrawing(reason) } else { AttemptReport::Withdrawn(reason) })

@@ -2,7 +2,7 @@
 //!
 //! Each attempt is one task. `attempt_loop` observes the target, and `actions` asks the driver for the next action.
 //! `gates` and `checks` may hold the action back, and otherwise `send` or `launch` performs it. `reporter` sends the
-//! progress to the cluster's actor to be stored, and `lease` keeps the target's Lease.
+//! progress to the cluster's actor to be stored, `lease` keeps the target's Lease, and `hooks` runs the hooks.
 
 mod actions;
 mod attempt_loop;
@@ -11,6 +11,7 @@ mod cleanup;
 mod continuity;
 mod events;
 mod gates;
+mod hooks;
 mod launch;
 mod lease;
 mod reporter;

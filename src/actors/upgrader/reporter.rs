@@ -10,7 +10,7 @@ use crate::{
     actors::{
         ActorRef,
         admission::{Admission, Subscribe},
-        cluster::{AttemptDecision, ClusterActor, RecordReport, RequestDecision},
+        cluster::{AttemptDecision, ClusterActor, FindInFlight, RecordReport, RequestDecision},
     },
     domain::{
         admission::Activity,
@@ -77,6 +77,22 @@ impl Reporter {
             }
             self.attempt = Arc::new(attempt.clone());
         }
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.upgrade.in_flight().is_some_and(Attempt::is_closing)
+    }
+
+    /// Catches up with an attempt that the cluster's actor has ended, and that may still have hooks to run.
+    pub async fn refresh(&mut self) -> Result<(), AttemptStopped> {
+        if let Some(upgrade) = self.cluster.send(FindInFlight(self.attempt.id.clone())).await?
+            && let Some(attempt) = upgrade.in_flight()
+        {
+            self.attempt = Arc::new(attempt.clone());
+            self.upgrade = Upgrade::clone(&upgrade);
+            self.unsent = None;
+        }
+        Ok(())
     }
 
     /// Sends a report that no write depends on, without waiting for it to be stored.

@@ -7,6 +7,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     checks::AttemptChecks,
     continuity::Continuity,
+    hooks::HookRunner,
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
 };
@@ -52,6 +53,7 @@ pub struct AttemptTask<'a> {
     pub continuity: Continuity,
     /// Receives the exit of the driver's program, while a program that this task launched is running.
     pub program: Option<oneshot::Receiver<ProgramExit>>,
+    pub hooks: HookRunner,
     pub connection: Connection,
     /// The delay before the next try while the target is unobservable.
     pub backoff: Backoff,

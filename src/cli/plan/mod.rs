@@ -1,5 +1,6 @@
 //! `fleetup plan`: runs preflight on every cluster, and then forecasts the upgrades, without writing anything.
 
+mod hooks;
 mod render;
 
 use std::{
@@ -120,6 +121,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
             upgrade.message.clear();
         }
     }
+    hooks::add_planned_hooks(&mut status, &state, probed.iter().flat_map(|(_, preflights)| preflights));
     let plan = render::PlanReport { status: &status, durations: &durations, now };
     let text = match args.output {
         PlanOutput::Text => plan.text(),

@@ -4,6 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
 
+use super::hooks::hook_lines;
 use crate::{
     api::status::{RolloutStatus, Status, UpgradeStatus},
     cli::render::{count, heading, qualified_phase, table, upgrade_path, upgrades_in_order, warnings, waves},
@@ -136,6 +137,7 @@ impl PlanReport<'_> {
             lines.push(table([cluster, wave, target, from, to, stream, start, end, "TIMELINE", now], rows));
             lines
                 .extend(blockers(rollout).into_iter().map(|(clusters, wait)| one_line(&format!("{clusters}: {wait}"))));
+            lines.extend(hook_lines(rollout));
             lines.extend(warnings(rollout));
             lines.push(self.summary(rollout));
             lines.join("\n")
@@ -161,6 +163,7 @@ impl PlanReport<'_> {
                 format!("- **{}** on {}: {}", wait.reason, escape_markdown(&clusters), escape_markdown(&wait.message))
             };
             lines.extend(blockers(rollout).into_iter().map(item));
+            lines.extend(hook_lines(rollout).iter().map(|line| format!("- {}", escape_markdown(line))));
             lines.extend(warnings(rollout).map(|warning| format!("- {}", escape_markdown(&warning))));
             lines.join("\n").trim_end().to_owned()
         };

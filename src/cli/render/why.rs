@@ -94,6 +94,11 @@ fn upgrade_details(rollout: &RolloutStatus, upgrade: &UpgradeStatus) -> String {
     }
     lines.extend(remarks(upgrade));
     lines.extend(upgrade.blockers.iter().map(ToString::to_string));
+    if !upgrade.hooks.is_empty() {
+        let hooks: Vec<_> =
+            upgrade.hooks.iter().map(|hook| format!("{} {} ({})", hook.when, hook.name, hook.state)).collect();
+        lines.push(format!("Hooks: {}", hooks.join(", ")));
+    }
     if let Some(held) = &upgrade.held {
         lines.push(format!("Held: {held}"));
     }

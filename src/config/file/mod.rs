@@ -3,6 +3,7 @@
 
 pub mod calendar;
 pub mod discovery;
+pub mod hooks;
 pub mod notifications;
 pub mod rollout;
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::calendar::NamesOrAll;
+use super::{calendar::NamesOrAll, hooks::HookLists};
 use crate::{
     checks::CheckSpec,
     config::waiver::Concern,
@@ -79,11 +79,13 @@ pub struct RolloutEntry {
     pub defer_after: Option<Parsed<Duration>>,
     /// Health checks for each cluster, in addition to the target's own health.
     pub checks: Option<Vec<CheckSpec>>,
+    /// Programs and Jobs that run before and after each attempt.
+    pub hooks: Option<HookLists>,
     /// Groups of clusters that are upgraded in order. A cluster joins the first wave that selects it.
     /// Default: one wave with all clusters.
     #[serde(default, deserialize_with = "not_blank")]
     pub waves: Option<Vec<WaveEntry>>,
-    /// Another driver, version, `via` or checks for some clusters. The first override that selects a cluster applies,
+    /// Another driver, version, `via`, checks or hooks for some clusters. The first override that selects a cluster applies,
     /// and each key that it sets replaces the rollout's key as a whole.
     pub overrides: Option<Vec<Override>>,
     /// Findings of the preflight for a Kubernetes upgrade that should not block its start.
@@ -158,6 +160,8 @@ pub struct Override {
     /// Replaces the rollout's `checks`.
     #[serde(default, deserialize_with = "not_blank")]
     pub checks: Option<Vec<CheckSpec>>,
+    /// Replaces the rollout's `hooks`, with all three lists.
+    pub hooks: Option<HookLists>,
 }
 
 /// A finding of the preflight for a Kubernetes upgrade that should not block its start.

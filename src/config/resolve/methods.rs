@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{
     checks::CheckResolver,
     diagnostics::{DiagnosticCollector, FieldPath},
-    parse_selector,
+    hooks, parse_selector,
     rollouts::value_or,
 };
 use crate::{
@@ -53,8 +53,11 @@ impl<'a> MethodResolver<'a, '_> {
             add_overrides_to_hashes(&mut spec, written_overrides);
         }
         let checks = self.checks.resolve(self.field, entry.checks.as_deref().unwrap_or_default(), self.diagnostics);
+        let inheriting = written_overrides.iter().filter(|written| written.hooks.is_none());
+        let drivers: Vec<_> = inheriting.filter_map(|written| written.driver.as_ref()).chain([&entry.driver]).collect();
+        let hooks = hooks::resolve(self.field, entry.hooks.as_ref(), &drivers, self.diagnostics);
         let default_method =
-            UpgradeMethod { checks, ..self.method_without_checks(self.field, &entry.driver, spec.clone()) };
+            UpgradeMethod { checks, hooks, ..self.method_without_checks(self.field, &entry.driver, spec.clone()) };
 
         let mut overrides = Vec::new();
         for (index, written) in written_overrides.iter().enumerate() {
@@ -68,6 +71,10 @@ impl<'a> MethodResolver<'a, '_> {
             method.checks = match &written.checks {
                 Some(checks) => self.checks.resolve(&field, checks, self.diagnostics),
                 None => default_method.checks.clone(),
+            };
+            method.hooks = match &written.hooks {
+                Some(lists) => hooks::resolve(&field, Some(lists), &[driver], self.diagnostics),
+                None => default_method.hooks.clone(),
             };
             overrides.push((parse_selector(&field, Some(&written.selector), self.diagnostics), method));
         }
@@ -91,7 +98,7 @@ impl<'a> MethodResolver<'a, '_> {
         let mut driver = driver.clone();
         driver.driver_mut().resolve_paths(&|path| resolve_path(&field.document.folder, path));
         let management_clusters = self.management_clusters(&driver, &spec.version);
-        UpgradeMethod { spec: Arc::new(spec), driver, checks: Vec::new(), management_clusters }
+        UpgradeMethod { spec: Arc::new(spec), driver, checks: Vec::new(), hooks: Vec::new(), management_clusters }
     }
 
     /// The endpoints that the driver's `management` names. It may be a template, so it is rendered for each cluster.

@@ -9,6 +9,7 @@ mod diagnostics;
 mod discovery;
 mod empty_guards;
 mod exempt;
+mod hooks;
 mod methods;
 mod notifications;
 mod rollouts;

@@ -24,6 +24,7 @@ use crate::{
         file::{
             calendar::{END_OF_DAY, WindowEntry},
             discovery::DiscoveryEntry,
+            hooks::HookLists,
             notifications::Receiver,
             rollout::{RolloutEntry, WaveEntry},
         },
@@ -33,8 +34,8 @@ use crate::{
         spec::{
             edit::{
                 CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, GUARD_KINDS,
-                LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary,
-                WindowSpecSummary,
+                HookSpecSummary, LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
+                WaveSpecSummary, WindowSpecSummary,
             },
             rollout::{RolloutSpec, WaveSpec},
         },
@@ -202,7 +203,8 @@ fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSumm
         let own_keys =
             names_where([("version", written.version.is_some()), ("driver", written.driver.is_some())]).collect();
         let checks = if written.checks.is_some() { &written.checks } else { &entry.checks };
-        (selector.clone(), MethodSpecSummary { own_keys, ..summarize_method(resolved, checks) })
+        let hooks = written.hooks.as_ref().or(entry.hooks.as_ref());
+        (selector.clone(), MethodSpecSummary { own_keys, ..summarize_method(resolved, checks, hooks) })
     });
     let waivers = entry.waive.iter().map(|waiver| {
         let version = waiver.version.as_ref().map(|version| &version.0);
@@ -218,12 +220,27 @@ fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSumm
         waivers: waivers.collect(),
         settings: rollout_settings(entry, spec, rollout.members.len()),
         waves: waves.collect(),
-        own: summarize_method(&rollout.default_method, &entry.checks),
+        own: summarize_method(&rollout.default_method, &entry.checks, entry.hooks.as_ref()),
         overrides: overrides.collect(),
     }
 }
 
-fn summarize_method(method: &UpgradeMethod, written_checks: &Option<Vec<CheckSpec>>) -> MethodSpecSummary {
+fn summarize_method(
+    method: &UpgradeMethod,
+    written_checks: &Option<Vec<CheckSpec>>,
+    written_hooks: Option<&HookLists>,
+) -> MethodSpecSummary {
+    let mut hooks = Vec::new();
+    let mut says_no_hooks = BTreeSet::new();
+    for (moment, entries) in written_hooks.into_iter().flat_map(HookLists::by_moment) {
+        if entries.is_some_and(<[_]>::is_empty) {
+            says_no_hooks.insert(moment);
+        }
+        for entry in entries.unwrap_or_default() {
+            let settings = json!({"run": entry.run, "job": entry.job});
+            hooks.push(HookSpecSummary { name: entry.name.clone(), moment, settings });
+        }
+    }
     MethodSpecSummary {
         version: method.spec.version.clone(),
         via: method.spec.via.clone(),
@@ -231,6 +248,8 @@ fn summarize_method(method: &UpgradeMethod, written_checks: &Option<Vec<CheckSpe
         driver: json!(method.driver),
         checks: method.checks.iter().map(summarize_check).collect(),
         says_no_checks: is_written_empty(written_checks),
+        hooks,
+        says_no_hooks,
         own_keys: BTreeSet::new(),
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that load real fleet files from a temporary folder.
 
+mod hooks;
 mod loading;
 mod removed_guards;
 mod truncated_files;

@@ -26,6 +26,9 @@ rollouts:
     maxConcurrent: 5
     driver: {statefulSet: {namespace: shop, name: cart}}
     checks: [{command: {name: smoke, run: [./smoke]}}]
+    hooks:
+      before: [{name: backup, run: [./backup, --all]}]
+      finally: [{name: close, run: [./close]}]
     waves:
       - {name: canary, selector: env=dev, soak: 1h}
       - {name: prod, approval: true, maxConcurrent: 1}
@@ -81,6 +84,14 @@ fn removing_a_guard_pauses_the_rollout_until_the_suggested_line_is_added() {
         ("days: [Mon], ", "", "removed: [window/nights]"),
         (waves, "", "removed: [wave/canary, wave/prod]"),
         (" [{command: {name: smoke, run: [./smoke]}}]", "", "removed: [check/smoke]"),
+        (" [{name: backup, run: [./backup, --all]}]", "", "removed: [hook/backup]"),
+        (", --all", "", "removed: [hook/backup]"),
+        ("before: [{name: backup", "after: [{name: backup", "removed: [hook/backup]"),
+        (
+            "    waves:",
+            "    overrides: [{selector: env=dev, hooks: {before: []}}]\n    waves:",
+            "removed: [hook/close]",
+        ),
         ("    selector: env\n", "", "removed: [selector/cart]"),
         ("    upgradeAt: 2099-01-01T00:00:00Z\n", "", "removed: [upgradeAt/cart]"),
         (", region: eu", "", "removed: [label/region]"),
@@ -102,6 +113,13 @@ fn removing_a_guard_pauses_the_rollout_until_the_suggested_line_is_added() {
         let pause = edits.pauses_after(&edited(old, if old.starts_with("true") { "true" } else { "" }));
         assert!(pause.contains(line.trim_start_matches("true, ").trim_end_matches(',')), "{old}: {pause}");
         assert_eq!(edits.pauses_after(&edited(old, line)), "");
+    }
+}
+
+#[test]
+fn a_hook_that_is_renamed_or_explicitly_removed_pauses_no_rollout() {
+    for (old, new) in [("name: backup", "name: dump"), ("[{name: backup, run: [./backup, --all]}]", "[]")] {
+        assert_eq!(EditedFleet::new(FLEET).pauses_after(&edited(old, new)), "", "{new}");
     }
 }
 

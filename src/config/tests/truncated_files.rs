@@ -18,6 +18,7 @@ use crate::{
         spec::{edit::GuardBaselines, rollout::Member},
         types::version::Stream,
     },
+    hooks::HookAction,
 };
 
 const SEEDS: u64 = 24;
@@ -70,10 +71,14 @@ fn random_rollout(rng: &mut Rng, name: &str, after: Option<&str>) -> Value {
         {"workloads": {"namespace": "dns", "daemonSets": ["a", "b"], "when": ["before", "soak"]}},
         {"command": {"name": "smoke", "run": ["./smoke", "--all"]}},
     ]);
+    let hooks = json!({
+        "before": [{"name": "ticket", "run": ["./ticket"]}, {"name": "backup", "run": ["./backup", "--all"]}],
+        "finally": [{"name": "close", "run": ["./close"]}],
+    });
     let mut optional = json!({
         "selector": {"managed": "yes"}, "paused": true, "upgradeAt": "2099-01-01T00:00:00Z", "from": "1.0", "via": ["1.5.0", "1.8.0"],
         "maxConcurrent": 4, "maxFailures": 1, "stableFor": "5m", "failureLimit": 0, "startWithin": "1h", "waves": waves, "checks": checks,
-        "overrides": [{"selector": "region=us", "version": "1.9.0"}],
+        "overrides": [{"selector": "region=us", "version": "1.9.0"}], "hooks": hooks,
     });
     if let Some(other) = after {
         optional["after"] = json!([other]);
@@ -175,6 +180,11 @@ fn guards(fleet: &Fleet, rollout: &Rollout, member: &Member) -> BTreeSet<String>
     guards.extend(spec.after.iter().map(|other| format!("after {other}")));
     guards.extend(spec.via.iter().map(|hop| format!("via {hop}")));
     guards.extend((spec.version.as_str() == "1.9.0").then(|| "no further than 1.9.0".to_owned()));
+    for hook in &method.hooks {
+        if let HookAction::Program { argv, .. } = &hook.action {
+            guards.extend(argv.iter().map(|word| format!("hook with {word} at {}", hook.moment)));
+        }
+    }
     for check in &method.checks {
         let kind = <&str>::from(check);
         let settings = json!(check);

@@ -53,7 +53,9 @@ impl AdmissionState {
 
     /// The decision that [`Self::decide_activity`] would return. No slot is reserved.
     pub fn preview_decision(&mut self, upgrade: &Upgrade, activity: Activity, now: Timestamp) -> Decision {
-        let Some(attempt) = upgrade.in_flight() else { return Decision::Proceed };
+        let Some(attempt) = upgrade.in_flight().filter(|attempt| !attempt.is_closing()) else {
+            return Decision::Proceed;
+        };
         let is_member = self.find_member(&upgrade.id, upgrade.run).is_some();
         if let Some(reason) = self.reason_to_abandon(upgrade, activity, is_member, now) {
             return Decision::Abandon(reason);
@@ -97,6 +99,7 @@ impl AdmissionState {
             | AttemptStage::Recheck
             | AttemptStage::CleaningUp(_)
             | AttemptStage::Withdrawing
+            | AttemptStage::Closing(_)
             | AttemptStage::Ended => None,
         }
     }

@@ -120,6 +120,7 @@ pub(super) fn is_delayed(upgrade: &Upgrade) -> bool {
         || has_stalled_drain
         || upgrade.phase() == Phase::Deferred
         || upgrade.waits_for(Reason::PoolPaused)
+        || upgrade.waits_for(Reason::HookBackOff)
 }
 
 /// The attempt that is moving the target forward, once its first write has landed.

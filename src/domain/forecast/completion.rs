@@ -9,7 +9,7 @@ use crate::domain::{
         names::{RolloutName, UpgradeId},
         wait::{Reason, Wait},
     },
-    upgrade::{ActiveAttempt, AttemptOrigin, Phase, Upgrade},
+    upgrade::{ActiveAttempt, AttemptOrigin, Phase, Upgrade, attempt::Attempt},
 };
 
 /// How `run --once` has ended, ordered from best to worst.
@@ -67,7 +67,8 @@ impl CompletionTracker {
         }
         let is_any_in_flight = relevant_upgrades(admission).any(|upgrade| upgrade.in_flight().is_some());
         for upgrade in relevant_upgrades(admission) {
-            if is_stopping && (upgrade.in_flight().is_none() || upgrade.has_released_slots()) {
+            let is_moving = |attempt: &Attempt| attempt.is_closing() || !upgrade.has_released_slots();
+            if is_stopping && !upgrade.in_flight().is_some_and(is_moving) {
                 continue;
             }
             keeps_running |= match liveness(upgrade, admission, is_any_in_flight) {
@@ -151,7 +152,9 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
         Liveness::Stuck
     } else if !upgrade.is_waiting() || is_blocked {
         Liveness::Idle
-    } else if has_wait(|reason| reason.is_deferrable() || reason == Reason::FleetFileStale) {
+    } else if has_wait(|reason| {
+        reason.is_deferrable() || matches!(reason, Reason::FleetFileStale | Reason::HookBackOff)
+    }) {
         Liveness::Stuck
     } else if has_wait(Reason::is_queued) && is_any_in_flight && !admission.has_reservation(&upgrade.id) {
         Liveness::Idle
@@ -181,6 +184,10 @@ fn attempt_liveness(
 ) -> Liveness {
     if upgrade.is_overdue() && matches!(active.origin, AttemptOrigin::Failure { is_seen_moving: true, .. }) {
         return Liveness::Idle;
+    }
+    // Both end within a limited time, and `finally` hooks must not be left to a daemon that may never come.
+    if active.attempt.is_closing() || active.attempt.is_in_before_hooks() {
+        return Liveness::Active;
     }
     let will_be_abandoned = run.number != upgrade.run || run.direction().stop_reason_for(upgrade).is_some();
     if active.has_released_slots() && will_be_abandoned {

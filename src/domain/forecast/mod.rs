@@ -172,6 +172,7 @@ impl<'a> ForecastRun<'a> {
             self.simulation.report(id, AttemptReport::Succeeded, self.now);
         }
         self.simulation.report(id, AttemptReport::Ended(AttemptEnd::default()), self.now);
+        self.simulation.report(id, AttemptReport::Closed, self.now);
     }
 
     /// Probes a cluster, and schedules its next probe and the end of the attempt that the probe starts.

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use super::{orphan, start::decide_start};
 use crate::domain::{
     admission::GateStatus,
+    hooks::HookMoment,
     reconcile::{
         preflight_result::PreflightResult,
         target_status::{TargetStatus, VersionPosition},
@@ -84,7 +85,7 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
                 return decide_start(upgrade, context, new_id);
             }
             if *reason == Omission::MissedWindow && timing.missed_deadline.is_none() {
-                reopen(upgrade, "startWithin allows the upgrade to start again", now);
+                reopen(upgrade, "the schedule allows the upgrade to start again", now);
             }
         }
         UpgradeState::InFlight(_) => {}
@@ -232,7 +233,10 @@ fn decide_after_failure(upgrade: &mut Upgrade, failure: UpgradeFailure, context:
         return NextAction::None;
     }
 
-    let is_late = failure.kind == FailureKind::Failed && failure.cause.reason == Reason::ProgressDeadlineExceeded;
+    // A target that has missed its `after` hooks is not verified, and only a retry runs them.
+    let is_late = failure.kind == FailureKind::Failed
+        && failure.cause.reason == Reason::ProgressDeadlineExceeded
+        && upgrade.attempt().is_some_and(|attempt| attempt.hooks.has_passed(HookMoment::After));
     let can_release = status.held.as_ref().is_some_and(|held| held.releasable) && preflight.locked.is_none();
     let stage = if failure.follow_up.is_some() {
         AttemptStage::CleaningUp(AttemptOutcome::Failed)

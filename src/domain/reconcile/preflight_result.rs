@@ -1,12 +1,14 @@
 //! The result of preflight for one target, and the request to start that follows from the result.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
 use super::{StartDecision, target_status::TargetStatus};
 use crate::domain::{
     admission::{GateQuery, GateStatus},
+    hooks::{Hook, withdrawal},
+    schedule::Operation,
     spec::fleet::UpgradeSpec,
     types::{
         cluster_identity::ManagementCluster,
@@ -48,6 +50,10 @@ pub struct PreflightResult {
     pub management_cluster: Option<Box<ManagementCluster>>,
     /// See [`crate::domain::upgrade::attempt::Attempt::job`].
     pub job: Value,
+    /// The hooks for the next attempt. Their settings are in `job`.
+    pub hooks: Vec<Hook>,
+    /// Why a hook could not start. That blocks an upgrade, and never a rollback.
+    pub hook_blocker: Option<Wait>,
     /// Changes when the driver's settings or the connection do.
     pub fingerprint: String,
     /// The alerts that fired during the last attempt, if they could not be read when the attempt ended and can be read
@@ -63,6 +69,8 @@ pub struct StartRequest {
     stream: Stream,
     /// `startWithin` does not apply to a retry: a person who retries wants the upgrade now, however late that is.
     may_be_late: bool,
+    /// See [`withdrawal::HookWithdrawal::window_overrun`].
+    window_overrun: Option<Duration>,
 }
 
 impl PreflightResult {
@@ -97,6 +105,7 @@ impl StartRequest {
             query: GateQuery { id: spec.id.clone(), run: spec.run, operation: upgrade.operation() },
             stream,
             may_be_late: upgrade.retry().is_some(),
+            window_overrun: upgrade.hook_withdrawal.as_ref().and_then(|withdrawal| withdrawal.window_overrun()),
             spec: spec.clone(),
         }
     }
@@ -104,6 +113,13 @@ impl StartRequest {
     /// Combines Admission's answer to [`Self::query`] with the schedule.
     pub fn decision(&self, admission: GateStatus, now: jiff::Timestamp) -> StartDecision {
         let opened_at = if self.may_be_late { None } else { admission.opened_at };
-        StartDecision { timing: self.spec.timing(self.query.operation, self.stream, opened_at, now), admission }
+        let mut timing = self.spec.timing(self.query.operation, self.stream, opened_at, now);
+        if let Some(took) = self.window_overrun
+            && self.query.operation == Operation::Upgrade
+            && self.spec.schedule.are_windows_shorter_than(took, self.stream, now)
+        {
+            timing.missed_deadline = Some(withdrawal::window_too_short(took));
+        }
+        StartDecision { timing, admission }
     }
 }

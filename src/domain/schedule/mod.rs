@@ -81,6 +81,20 @@ impl Schedule {
         }
         status
     }
+
+    /// Whether windows will open, and none of them will allow starts for as long as `duration`.
+    pub fn are_windows_shorter_than(&self, duration: Duration, stream: Stream, now: Timestamp) -> bool {
+        let Some(windows) = &self.windows else { return false };
+        let will_open = |windows: &[Arc<Window>]| {
+            let mut status = ScheduleStatus::default();
+            window::check_windows(windows, stream, now, &mut status);
+            status.waits.iter().all(|wait| wait.reason != Reason::NoWindow)
+        };
+        let shorten = |window: &Arc<Window>| {
+            Arc::new(Window { min_remaining: window.min_remaining.saturating_add(duration), ..Window::clone(window) })
+        };
+        will_open(windows) && !will_open(&windows.iter().map(shorten).collect::<Vec<_>>())
+    }
 }
 
 /// Checks the parts of the schedule that apply to `operation`. `opened_at` is when the upgrade's wave opened; without

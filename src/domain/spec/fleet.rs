@@ -69,7 +69,7 @@ pub struct UpgradeSpec {
     pub run: RunNumber,
     pub wave: WaveName,
     pub rollout: Arc<RolloutSpec>,
-    schedule: Arc<Schedule>,
+    pub schedule: Arc<Schedule>,
 }
 
 impl GuardScope {

@@ -124,7 +124,7 @@ impl Command {
             }
             UpgradeState::Failed(_) => true,
             UpgradeState::Omitted { reason, .. } => !matches!(reason, Omission::Cancelled | Omission::Removed),
-            UpgradeState::Waiting(_) => allow_unhealthy,
+            UpgradeState::Waiting(_) => allow_unhealthy || upgrade.waits_for(Reason::HookBackOff),
             UpgradeState::OnVersion(on_version) => {
                 on_version.how == OnVersionCause::Late || on_version.soak_role != SoakRole::Counted
             }
@@ -156,7 +156,8 @@ impl Command {
     fn roll_back(&self, upgrade: &Upgrade, note: Note) -> Result<UpgradeEvent, ConflictCause> {
         if let Some(attempt) = upgrade.in_flight() {
             // An attempt that only cleans up ends in a moment, and an attempt that goes pod by pod can be stopped.
-            let is_ending = matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Recheck);
+            let is_ending =
+                matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Recheck | AttemptStage::Closing(_));
             let can_stop = attempt.policy.capabilities.pausable && attempt.stage == AttemptStage::Forward;
             if upgrade.rollback().is_some() || !(is_ending || can_stop) {
                 return Err(ConflictCause::in_flight(upgrade));

@@ -64,14 +64,22 @@ fn expand(
     template: &str,
     mut value_of: impl FnMut(TemplateVariable<'_>) -> Result<String, TemplateError>,
 ) -> Result<String, TemplateError> {
+    replace_variables(template, |name| value_of(TemplateVariable::parse(name)?))
+}
+
+/// Replaces each `{{ NAME }}` with the result of `value_of`, whatever the name is.
+pub fn replace_variables<'a, E: From<TemplateError>>(
+    template: &'a str,
+    mut value_of: impl FnMut(&'a str) -> Result<String, E>,
+) -> Result<String, E> {
     let mut output = String::new();
     let mut rest = template;
     while let Some((literal, after_open)) = rest.split_once("{{") {
         let Some((name, after_close)) = after_open.split_once("}}") else {
-            return Err(TemplateError::Unclosed { template: template.to_owned() });
+            return Err(TemplateError::Unclosed { template: template.to_owned() }.into());
         };
         output.push_str(literal);
-        output.push_str(&value_of(TemplateVariable::parse(name.trim())?)?);
+        output.push_str(&value_of(name.trim())?);
         rest = after_close;
     }
     Ok(output + rest)

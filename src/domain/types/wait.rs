@@ -46,6 +46,7 @@ pub enum Reason {
     DisruptionBudget,
     Locked,
     RollbackFailed,
+    HookBackOff,
     // The upgrade is in flight.
     InProgress,
     Stabilizing,
@@ -56,6 +57,7 @@ pub enum Reason {
     PodFaulty,
     OperatorFailed,
     CommandFailed,
+    HookFailed,
     OutcomeUnknown,
     ProgressDeadlineExceeded,
     Refused,

@@ -6,16 +6,20 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::domain::{
-    health::InstanceTracker,
-    spec::rollout::AttemptPolicy,
-    types::{
-        names::AttemptId,
-        step::StepProgress,
-        version::{Stream, Version},
-        wait::Wait,
+use crate::{
+    domain::{
+        health::InstanceTracker,
+        hooks::{AttemptHooks, HookMoment, HookState},
+        spec::rollout::AttemptPolicy,
+        types::{
+            names::AttemptId,
+            step::StepProgress,
+            version::{Stream, Version},
+            wait::{Reason, Wait, one_line},
+        },
+        upgrade::progress::ProgressClocks,
     },
-    upgrade::progress::ProgressClocks,
+    util::redact,
 };
 
 /// One try at one hop of an upgrade.
@@ -49,6 +53,7 @@ pub struct Attempt {
     /// The launch of the driver's program for the current direction, upgrade or rollback.
     pub launch: Option<ProgramLaunch>,
     pub results: EffectResults,
+    pub hooks: AttemptHooks,
     /// The description of the last write that the attempt intended to send.
     pub last_write: Option<String>,
     pub fault: Option<Wait>,
@@ -86,9 +91,40 @@ pub struct ProgramExit {
     pub failure: Option<String>,
     /// The last part of the program's output.
     pub output: String,
-    /// The last part of stdout, if it was captured separately. `output` then has only stderr.
+    /// Set if stdout was captured separately. `output` then has only stderr.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stdout: Option<String>,
+    pub stdout: Option<CapturedOutput>,
+}
+
+/// A program's stdout or a pod's log: redacted, limited, and less its last newline.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CapturedOutput {
+    pub text: String,
+    /// Why `text` is not the whole output. `None` if it is.
+    pub gap: Option<String>,
+}
+
+impl CapturedOutput {
+    const MAX_BYTES: usize = 4096;
+
+    /// `bytes` is the output, or more of its end than can be kept.
+    pub fn new(bytes: &[u8], secrets: &[&str]) -> Self {
+        let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+        let text = String::from_utf8_lossy(bytes).replace('\0', " ");
+        let is_text = text.as_bytes() == bytes;
+        let text = redact::hide_secrets(&text, secrets.iter().copied());
+        let gap = if bytes.len().max(text.len()) > Self::MAX_BYTES {
+            Some(format!("the output is over the limit of {} bytes", Self::MAX_BYTES))
+        } else {
+            (!is_text).then(|| "the output is not UTF-8 text".to_owned())
+        };
+        let start = text.ceil_char_boundary(text.len().saturating_sub(Self::MAX_BYTES));
+        Self { text: text[start..].to_owned(), gap }
+    }
+
+    pub fn missing(cause: &str) -> Self {
+        Self { text: String::new(), gap: Some(one_line(cause)) }
+    }
 }
 
 /// The direction of an attempt, and who asked for it.
@@ -121,6 +157,8 @@ pub enum AttemptStage {
     CleaningUp(AttemptOutcome),
     /// The attempt will not send its start write after all, and its preparations are being undone.
     Withdrawing,
+    /// The attempt is over with this result, and waits only for its hooks. See [`super::closing`].
+    Closing(AttemptOutcome),
     Ended,
 }
 
@@ -196,6 +234,8 @@ pub enum AttemptReport {
     /// The driver's program is about to start.
     Launched,
     Exited(ProgramExit),
+    /// The hook with this name is about to start, or has ended.
+    Hook(String, HookState),
     /// The target has reached the version of the current stage, and has stayed healthy for `stableFor`.
     Succeeded,
     /// A fault or a missed deadline, confirmed by a fresh read.
@@ -208,10 +248,12 @@ pub enum AttemptReport {
     Withdrawing(Wait),
     /// The start write was never applied, so the attempt does not count.
     Withdrawn(Wait),
+    /// The hooks of a closing attempt are done.
+    Closed,
 }
 
 /// The state in which an attempt leaves its target.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AttemptEnd {
     pub running: Option<Version>,
     /// Describes a temporary change that could not be undone.
@@ -245,6 +287,11 @@ impl Attempt {
         self.stage == AttemptStage::Forward && self.start_write != StartWrite::Applied
     }
 
+    /// Whether `before` hooks have begun, and no write has. Such an attempt waits only for a limited time.
+    pub fn is_in_before_hooks(&self) -> bool {
+        self.is_starting() && self.start_write == StartWrite::Unsent && self.hooks.has_begun(HookMoment::Before)
+    }
+
     /// Begins the automatic rollback.
     pub fn begin_rollback(&mut self) {
         self.stage = AttemptStage::RollingBack;
@@ -256,7 +303,10 @@ impl Attempt {
     /// Moves to the stage that follows a success of the current stage.
     pub(super) fn succeed(&mut self) {
         if self.stage == AttemptStage::Overdue {
-            self.stage = AttemptStage::Recheck;
+            // A target that finishes late has missed its `after` hooks, and only a retry runs them.
+            let is_verified = self.hooks.has_passed(HookMoment::After);
+            self.stage =
+                if is_verified { AttemptStage::Recheck } else { AttemptStage::CleaningUp(AttemptOutcome::Failed) };
             return;
         }
         self.stage = AttemptStage::CleaningUp(match (self.stage, self.kind) {
@@ -265,6 +315,27 @@ impl Attempt {
             }
             _ => AttemptOutcome::Succeeded,
         });
+    }
+
+    /// Stores a hook's state. A `before` or `after` hook that fails, fails the attempt.
+    pub(super) fn record_hook(&mut self, name: &str, state: HookState) {
+        let Some(hook) = self.hooks.list.iter_mut().find(|hook| hook.name == name) else { return };
+        hook.state = state;
+        let is_after = hook.moment == HookMoment::After;
+        if self.stage != AttemptStage::Forward {
+            return;
+        }
+        if is_after {
+            // `stableFor` begins again after these hooks, also if the daemon restarts.
+            self.checkpoint = None;
+        }
+        if let Some(failure) = hook.failure().cloned()
+            && !self.hooks.is_advisory
+        {
+            // A lost outcome says nothing about the version, so a person decides.
+            let may_roll_back = is_after && failure.reason == Reason::HookFailed;
+            self.fail(failure, may_roll_back);
+        }
     }
 
     /// Moves to the stage that follows a fault: the automatic rollback if that is allowed, or else the cleanup.

@@ -32,6 +32,7 @@ pub(super) fn blocked(upgrade: &mut Upgrade, waits: Vec<Wait>, retry: Option<Ret
 }
 
 pub(super) fn retried(upgrade: &mut Upgrade, retry: Retry, note: &Note) -> UpgradeState {
+    upgrade.hook_withdrawal = None;
     pending(upgrade, vec![Wait::new(Reason::InProgress, format!("retried {note}"))], Some(retry))
 }
 

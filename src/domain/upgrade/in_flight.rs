@@ -7,6 +7,7 @@ use super::{
     attempt::{
         Attempt, AttemptEnd, AttemptKind, AttemptOutcome, AttemptReport, AttemptStage, ProgramLaunch, StartWrite,
     },
+    closing::{self, AttemptEnding},
     enter,
     state::{ActiveAttempt, AttemptOrigin, FailureKind, Omission, OnVersionCause, SlotState, UpgradeState},
 };
@@ -15,7 +16,7 @@ use crate::domain::{
     types::wait::{Reason, Wait},
 };
 
-/// Updates the attempt in flight. Only `Withdrawn` and `Ended` can lead to another state.
+/// Updates the attempt in flight. Only `Withdrawn`, `Ended` and `Closed` can lead to another state.
 pub(super) fn apply_report(
     upgrade: &mut Upgrade,
     mut active: Box<ActiveAttempt>,
@@ -23,6 +24,9 @@ pub(super) fn apply_report(
     now: Timestamp,
 ) -> UpgradeState {
     let attempt = &mut active.attempt;
+    if !attempt.accepts(&report) {
+        return UpgradeState::InFlight(active);
+    }
     let stage = attempt.stage;
     match report {
         AttemptReport::Waiting(wait) => active.wait = Some(wait),
@@ -48,6 +52,7 @@ pub(super) fn apply_report(
         }
         AttemptReport::WriteApplied => {
             attempt.start_write = StartWrite::Applied;
+            upgrade.hook_withdrawal = None;
             if let AttemptOrigin::Upgrade(retry) = &mut active.origin {
                 *retry = None;
             }
@@ -66,6 +71,13 @@ pub(super) fn apply_report(
         AttemptReport::Exited(exit) => {
             if let Some(launch) = &mut attempt.launch {
                 launch.exit = Some(exit);
+            }
+        }
+        AttemptReport::Hook(name, state) => {
+            attempt.record_hook(&name, state);
+            if attempt.stage != stage {
+                active.slot = SlotState::AllSlots;
+                active.wait = None;
             }
         }
         AttemptReport::Succeeded => {
@@ -90,10 +102,11 @@ pub(super) fn apply_report(
             active.slot = SlotState::AllSlots;
             active.wait = Some(wait);
         }
-        AttemptReport::Withdrawn(wait) => return withdraw(upgrade, active.origin, wait),
+        AttemptReport::Withdrawn(wait) => return closing::end(upgrade, active, AttemptEnding::Withdrawn(wait), now),
+        AttemptReport::Closed => return closing::close(upgrade, active, now),
         AttemptReport::Ended(end) => {
             if let AttemptStage::CleaningUp(outcome) = attempt.stage {
-                return end_attempt(upgrade, *active, outcome, end, now);
+                return closing::end(upgrade, active, AttemptEnding::Finished(outcome, end), now);
             }
         }
     }
@@ -104,7 +117,7 @@ pub(super) fn apply_report(
 }
 
 /// Returns to the state that the attempt came from.
-fn withdraw(upgrade: &mut Upgrade, origin: AttemptOrigin, wait: Wait) -> UpgradeState {
+pub(super) fn withdraw(upgrade: &mut Upgrade, origin: AttemptOrigin, wait: Wait) -> UpgradeState {
     match origin {
         AttemptOrigin::Upgrade(retry) => enter::pending(upgrade, vec![wait], retry),
         AttemptOrigin::Rollback(rollback) => {
@@ -137,7 +150,7 @@ pub(super) fn abandon(upgrade: &mut Upgrade, active: ActiveAttempt, cause: Wait,
 
 /// Records the outcome of an attempt whose cleanup is done. The attempt stays in flight if its target is still
 /// changing.
-fn end_attempt(
+pub(super) fn end_attempt(
     upgrade: &mut Upgrade,
     active: ActiveAttempt,
     outcome: AttemptOutcome,

@@ -1,6 +1,7 @@
 //! An upgrade: one run on one target. The states are in `state.rs`, and the state machine is in `transition.rs`.
 
 pub mod attempt;
+pub mod closing;
 mod enter;
 mod in_flight;
 pub mod orphan;
@@ -32,6 +33,7 @@ pub use self::{
 };
 use super::{
     health::Incident,
+    hooks::withdrawal::HookWithdrawal,
     schedule::Operation,
     spec::upgrade_path::UpgradePath,
     types::{
@@ -82,6 +84,7 @@ pub struct Upgrade {
     /// The [`super::spec::rollout::RolloutSpec::settings_hash`] under which the target was last read.
     pub settings_hash: String,
     pub orphan: Option<OrphanState>,
+    pub hook_withdrawal: Option<Box<HookWithdrawal>>,
     /// This field and the fields below describe the target, and pass from run to run.
     pub last_change: Option<VersionChange>,
     pub last_result: Option<LastResult>,
@@ -141,6 +144,7 @@ impl Upgrade {
             fingerprint: String::new(),
             settings_hash: String::new(),
             orphan: None,
+            hook_withdrawal: None,
             last_change: earlier.and_then(|earlier| earlier.last_change.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
             rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),
@@ -277,6 +281,13 @@ impl Upgrade {
     pub fn holding_attempt(&self) -> Option<&Attempt> {
         self.held.as_ref()?;
         self.last_attempt.as_deref().filter(|attempt| attempt.kind == AttemptKind::Upgrade).or(self.held_by.as_deref())
+    }
+
+    /// For display: `warnings`, and the problems with hooks that have not failed the upgrade.
+    pub fn all_warnings(&self) -> impl Iterator<Item = String> {
+        let of_attempt = self.attempt().into_iter().flat_map(|attempt| attempt.hooks.warnings());
+        let of_withdrawal = self.hook_withdrawal.iter().flat_map(|withdrawal| withdrawal.warnings());
+        self.warnings.iter().cloned().chain(of_attempt).chain(of_withdrawal)
     }
 
     fn hop_wait(&self) -> Wait {

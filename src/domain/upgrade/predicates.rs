@@ -67,7 +67,7 @@ impl Upgrade {
             UpgradeState::InFlight(active) => {
                 let is_forward =
                     active.attempt.stage == AttemptStage::Forward && matches!(active.origin, AttemptOrigin::Upgrade(_));
-                is_forward && self.waits_for(Reason::Unreachable)
+                is_forward && !active.attempt.is_in_before_hooks() && self.waits_for(Reason::Unreachable)
             }
             _ => false,
         }

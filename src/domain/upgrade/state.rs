@@ -297,6 +297,7 @@ impl ActiveAttempt {
             self.attempt.stage,
             AttemptStage::RollingBack
                 | AttemptStage::CleaningUp(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
+                | AttemptStage::Closing(AttemptOutcome::RolledBack | AttemptOutcome::RollbackFailed)
         );
         if self.slot == SlotState::Deferred {
             Phase::Deferred

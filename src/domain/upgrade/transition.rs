@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use super::{
     Upgrade,
     attempt::{Attempt, AttemptReport, AttemptStage},
+    closing::{self, AttemptEnding},
     enter, in_flight,
     state::{
         ActiveAttempt, AttemptOrigin, FailureKind, FollowUp, Omission, OnVersionCause, Retry, RollbackRequest,
@@ -137,7 +138,7 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Abandoned(cause) => match state {
-            InFlight(active) => in_flight::abandon(upgrade, *active, cause, now),
+            InFlight(active) => closing::end(upgrade, active, AttemptEnding::Abandoned(cause), now),
             Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::HealthObserved { health, soak_role, waits } => match state {
@@ -198,13 +199,23 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             upgrade.is_failure_accepted = true;
             state
         }
-        UpgradeEvent::ClusterReplaced => enter::cluster_replaced(upgrade, state, now),
+        UpgradeEvent::ClusterReplaced => match state {
+            InFlight(active) => closing::end(upgrade, active, AttemptEnding::ClusterReplaced, now),
+            Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => {
+                enter::cluster_replaced(upgrade, state, now)
+            }
+        },
     }
 }
 
 /// Whether the driver's program failed or its result was lost. Its work may then be unfinished, even if the target
 /// reports the wanted version.
 fn must_rerun_program(upgrade: &Upgrade) -> bool {
-    let fault = upgrade.last_attempt.as_ref().and_then(|attempt| attempt.fault.as_ref());
-    fault.is_some_and(|fault| matches!(fault.reason, Reason::OutcomeUnknown | Reason::CommandFailed))
+    let Some(attempt) = &upgrade.last_attempt else { return false };
+    let Some(fault) = &attempt.fault else { return false };
+    if attempt.hooks.failures().any(|failure| failure == fault) {
+        // A hook may have kept the attempt from running the program again.
+        return attempt.rerun && attempt.launch.is_none();
+    }
+    matches!(fault.reason, Reason::OutcomeUnknown | Reason::CommandFailed)
 }

@@ -27,6 +27,8 @@ const ADVICE = new Map(
     FailedBefore: "This version failed in an earlier run. Retry to start it anyway.",
     SoakFailed:
       "The target became unhealthy after its upgrade. Unless it is rolled back already, roll it back, or fix it and retry.",
+    HookFailed: "Read the hook's output in the events. A retry runs the hooks again.",
+    HookBackOff: "Fix the cause in the message. A retry starts the next attempt now.",
     OutcomeUnknown: "Check how far the program got. A retry runs the program again.",
     UpgradedUnhealthy:
       "The run continues automatically once those targets are healthy. Fix them, roll them back, or excuse them.",

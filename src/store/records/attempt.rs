@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::is_default;
 use crate::domain::{
+    hooks::AttemptHooks,
     spec::rollout::AttemptPolicy,
     types::{names::AttemptId, step::StepProgress, version::Version, wait::Wait},
     upgrade::attempt::{
@@ -51,6 +52,8 @@ pub(super) struct AttemptRecord {
     launch: Option<ProgramLaunch>,
     #[serde(default, skip_serializing_if = "is_default")]
     results: EffectResults,
+    #[serde(default, skip_serializing_if = "is_default")]
+    hooks: AttemptHooks,
     last_write: Option<String>,
     fault: Option<Wait>,
     result: Option<AttemptOutcome>,
@@ -80,6 +83,7 @@ impl AttemptRecord {
             checkpoint,
             launch,
             results,
+            hooks,
             last_write,
             fault,
             result,
@@ -107,6 +111,7 @@ impl AttemptRecord {
             checkpoint,
             launch,
             results,
+            hooks,
             last_write,
             fault,
             result,
@@ -139,6 +144,7 @@ impl From<AttemptRecord> for Attempt {
             checkpoint,
             launch,
             results,
+            hooks,
             last_write,
             fault,
             result,
@@ -165,6 +171,7 @@ impl From<AttemptRecord> for Attempt {
             checkpoint,
             launch,
             results,
+            hooks,
             last_write,
             fault,
             result,

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{attempt::AttemptRecord, is_default};
 use crate::domain::{
     health::{Incident, InstanceTracker, TargetHealth},
+    hooks::withdrawal::HookWithdrawal,
     spec::upgrade_path::UpgradePath,
     steering::Note,
     types::{
@@ -70,6 +71,8 @@ pub struct UpgradeRecord {
     health: Option<HealthRecord>,
     #[serde(rename = "legacy", default, skip_serializing_if = "Option::is_none")]
     orphan: Option<OrphanState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hook_withdrawal: Option<Box<HookWithdrawal>>,
     attempt: Option<AttemptRecord>,
     #[serde(rename = "last_move")]
     last_change: Option<VersionChangeRecord>,
@@ -216,6 +219,7 @@ impl From<&Upgrade> for UpgradeRecord {
             stuck_for: upgrade.stuck_for,
             health: upgrade.on_version().map(HealthRecord::from),
             orphan: upgrade.orphan,
+            hook_withdrawal: upgrade.hook_withdrawal.clone(),
             attempt: upgrade.attempt().map(|attempt| AttemptRecord::new(attempt.clone(), upgrade.has_released_slots())),
             last_change: upgrade
                 .last_change
@@ -257,6 +261,7 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.fingerprint = record.fingerprint;
         upgrade.settings_hash = record.settings_hash;
         upgrade.orphan = record.orphan;
+        upgrade.hook_withdrawal = record.hook_withdrawal;
         upgrade.last_change = record
             .last_change
             .map(|VersionChangeRecord { run, from, to, saved_plan }| VersionChange { run, from, to, saved_plan });

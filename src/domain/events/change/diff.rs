@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Change, Event, VersionSeen, result_count::new_results};
+use super::{Change, Event, VersionSeen, hook_events::hook_events, result_count::new_results};
 use crate::domain::{
     events::{notification, state::ClusterState},
     health::ConditionStatus,
@@ -46,6 +46,11 @@ pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) ->
     }
     for warning in after.warnings.iter().filter(|warning| !before.warnings.contains(warning)) {
         changes.push(message_event(now, "Warning", warning).for_upgrade(after));
+    }
+    if before.hook_withdrawal != after.hook_withdrawal
+        && let Some(warning) = after.hook_withdrawal.as_ref().and_then(|withdrawal| withdrawal.overrun_warning())
+    {
+        changes.push(message_event(now, "Warning", &warning).for_upgrade(after));
     }
     changes.extend(notification::of_upgrade(before, after, now).map(Change::Notification));
     match (before.attempt(), after.attempt()) {
@@ -93,6 +98,7 @@ fn attempt_changes(upgrade: &Upgrade, old: &Attempt, new: &Attempt, now: Timesta
             changes.push(message_event(now, "Output", &line).for_upgrade(upgrade));
         }
     }
+    changes.extend(hook_events(&old.hooks, &new.hooks, now).into_iter().map(|event| event.for_upgrade(upgrade)));
     changes.extend(new_results(&upgrade.id.rollout, old, new).into_iter().map(Change::Count));
     changes
 }

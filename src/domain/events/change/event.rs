@@ -23,7 +23,7 @@ pub struct Event {
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
     /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`, `Write`,
-    /// `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// `Hook`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -61,7 +61,8 @@ impl Event {
             "Incident",
         ];
         kinds.contains(&self.kind.as_str())
-            || ["Degraded", "GuardRemoved", "IdentityChanged"].contains(&self.reason.as_str())
+            || ["Degraded", "GuardRemoved", "HookFailed", "IdentityChanged", "OutcomeUnknown"]
+                .contains(&self.reason.as_str())
     }
 
     /// Names the version in an event that has no message.

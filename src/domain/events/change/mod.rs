@@ -2,6 +2,7 @@
 
 mod diff;
 mod event;
+mod hook_events;
 mod result_count;
 
 use std::sync::Arc;

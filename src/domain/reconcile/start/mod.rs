@@ -6,6 +6,7 @@ mod upgrade;
 use self::{rollback::decide_rollback, upgrade::decide_upgrade};
 use super::{DecisionContext, NextAction, orphan, target_status::TargetStatus};
 use crate::domain::{
+    hooks::{AttemptHooks, HookOccasion},
     spec::rollout::AttemptPolicy,
     types::{
         names::AttemptId,
@@ -49,6 +50,16 @@ fn is_paused(context: DecisionContext<'_>) -> bool {
     context.admission.gates.iter().any(|gate| gate.reason.is_pause())
 }
 
+fn hooks_for(occasion: HookOccasion, context: DecisionContext<'_>) -> AttemptHooks {
+    AttemptHooks::new(&context.preflight.hooks, occasion, context.rollout.defer_after)
+}
+
+/// Keeps an attempt whose hooks have run in vain from running them again at once. An urgent rollback never waits.
+fn hook_backoff(upgrade: &Upgrade, occasion: HookOccasion, context: DecisionContext<'_>) -> Option<Wait> {
+    let is_held = matches!(occasion, HookOccasion::Upgrade | HookOccasion::PlannedRollback);
+    upgrade.hook_withdrawal.as_ref().filter(|_| is_held)?.backoff(context.now)
+}
+
 fn new_attempt(
     id: AttemptId,
     kind: AttemptKind,
@@ -78,6 +89,7 @@ fn new_attempt(
         checkpoint: None,
         launch: None,
         results: EffectResults::new(),
+        hooks: AttemptHooks::default(),
         last_write: None,
         fault: None,
         result: None,

@@ -1,8 +1,9 @@
 //! The conditions under which a waiting rollback starts.
 
-use super::{is_paused, keep_waiting, new_attempt, start_attempt};
+use super::{hook_backoff, hooks_for, is_paused, keep_waiting, new_attempt, start_attempt};
 use crate::domain::{
     health::InstanceState,
+    hooks::HookOccasion,
     reconcile::{DecisionContext, NextAction, target_status::TargetStatus},
     types::{
         names::AttemptId,
@@ -44,6 +45,9 @@ pub(super) fn decide_rollback(
         blockers.extend(status.blockers.iter().cloned());
         blockers.extend(unrelated_version(upgrade, &rollback, status));
     }
+    let is_planned = !rollback.ignores_schedule && !is_adopted;
+    let occasion = if is_planned { HookOccasion::PlannedRollback } else { HookOccasion::UrgentRollback };
+    blockers.extend(hook_backoff(upgrade, occasion, context));
     let is_allowed = timing.blocker().is_none() && admission.gates.is_empty();
     if !blockers.is_empty() || !(is_adopted || is_allowed) {
         return keep_waiting(upgrade, blockers, context);
@@ -65,7 +69,11 @@ pub(super) fn decide_rollback(
     if !is_adopted && let Some(rollback_plan) = &status.rollback_plan {
         attempt.saved_plan = rollback_plan.clone().into();
     }
-    start_attempt(upgrade, Attempt { repair: true, adopted: is_adopted, ..attempt }, context)
+    start_attempt(
+        upgrade,
+        Attempt { repair: true, adopted: is_adopted, hooks: hooks_for(occasion, context), ..attempt },
+        context,
+    )
 }
 
 /// Whether a check fails or the driver finds the target broken. Pods that are only starting do not count.

@@ -1,7 +1,8 @@
 //! The conditions under which a waiting upgrade starts.
 
-use super::{is_paused, keep_waiting, new_attempt, start_attempt};
+use super::{hook_backoff, hooks_for, is_paused, keep_waiting, new_attempt, start_attempt};
 use crate::domain::{
+    hooks::{HookMoment, HookOccasion},
     reconcile::{
         DecisionContext, NextAction,
         decide::is_healthy_on_version,
@@ -75,6 +76,12 @@ pub(super) fn decide_upgrade(
                 .push(Wait::new(Reason::InProgress, format!("the upgrade's next hop is {}", upgrade.hop_version())));
         }
     }
+    let occasion = hook_occasion(upgrade, kind, adopted && !only_verifies, status, context);
+    let hooks = hooks_for(occasion, context);
+    if matches!(occasion, HookOccasion::Upgrade | HookOccasion::AdoptedUpgrade) {
+        blockers.extend(preflight.hook_blocker.clone());
+    }
+    blockers.extend(hook_backoff(upgrade, occasion, context));
     if upgrade.to != rollout.version {
         blockers.push(Wait::new(
             Reason::InProgress,
@@ -87,11 +94,14 @@ pub(super) fn decide_upgrade(
     if blockers.is_empty() && may_start && !adopted && !repair {
         blockers.extend(preflight.awaited_check.clone());
     }
-    if !blockers.is_empty() || !(adopted || may_start) {
+    // `before` hooks may disturb the cluster, so they wait for the gates even if the target is only verified.
+    let needs_gates = !adopted || hooks.next(HookMoment::Before).is_some();
+    if !blockers.is_empty() || (needs_gates && !may_start) {
         return keep_waiting(upgrade, blockers, context);
     }
 
     let mut attempt = new_attempt(new_id(), kind, &status.from, upgrade.hop_version(), status, context);
+    attempt.hooks = hooks;
     attempt.repair = repair;
     attempt.adopted = adopted;
     attempt.rerun = retry.is_some_and(|retry| retry.rerun);
@@ -118,6 +128,21 @@ pub(super) fn decide_upgrade(
         rollout.policy.capabilities.whole_cluster && matches!(status.position, VersionPosition::Partway { .. });
     attempt.policy.auto_rollback &= (is_due || only_verifies) && !is_half_done && !is_fix && attempt.from != attempt.to;
     start_attempt(upgrade, attempt, context)
+}
+
+fn hook_occasion(
+    upgrade: &Upgrade,
+    kind: AttemptKind,
+    is_under_way: bool,
+    status: &TargetStatus,
+    context: DecisionContext<'_>,
+) -> HookOccasion {
+    if kind == AttemptKind::Upgrade {
+        return if is_under_way { HookOccasion::AdoptedUpgrade } else { HookOccasion::Upgrade };
+    }
+    let has_failed = upgrade.last_result.as_ref().is_some_and(|last| !last.succeeded);
+    let is_broken = has_failed || status.unhealthy.is_some() || !context.preflight.unhealthy.is_empty();
+    if is_broken || is_under_way { HookOccasion::UrgentRollback } else { HookOccasion::PlannedRollback }
 }
 
 /// The event that ends the upgrade with neither an attempt nor a success, if there is one.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard,
+    FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard, hook_guards,
     pairs::{ClusterPairs, RolloutPair},
     rollout_guards::{check_counterparts, wave_counterparts},
 };
@@ -155,6 +155,7 @@ fn describe_method(old: &MethodSpecSummary, new: &MethodSpecSummary, title: &str
     if old.driver != new.driver {
         lines.push(format!("{title}: the driver's settings have changed"));
     }
+    hook_guards::describe(old, new, title, lines);
     let counterparts = check_counterparts(old, new);
     for (index, check) in new.checks.iter().enumerate() {
         let name = &check.name;

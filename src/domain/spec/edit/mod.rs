@@ -6,6 +6,7 @@
 mod baselines;
 mod describe;
 mod fleet_guards;
+mod hook_guards;
 mod pairs;
 mod rollout_guards;
 mod summary;
@@ -18,19 +19,20 @@ use self::pairs::{ClusterPairs, RolloutPair};
 pub use self::{
     baselines::GuardBaselines,
     summary::{
-        CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, LimitSpecSummary, MethodSpecSummary,
-        RolloutSpecSummary, SettingSummary, WaveSpecSummary, WindowSpecSummary,
+        CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, HookSpecSummary, LimitSpecSummary,
+        MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary, WindowSpecSummary,
     },
 };
 use crate::domain::types::{names::RolloutName, selector::Selector, wait::one_line};
 
 /// The kinds that may come before the `/` in an item of `removed`.
-pub const GUARD_KINDS: [&str; 27] = [
+pub const GUARD_KINDS: [&str; 28] = [
     "freeze",
     "limit",
     "window",
     "wave",
     "check",
+    "hook",
     "override",
     "label",
     "discovery",

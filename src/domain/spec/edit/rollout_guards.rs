@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     CheckSpecSummary, Consent, FleetSpecSummary, GuardCollector, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
-    WaveSpecSummary,
+    WaveSpecSummary, hook_guards,
     pairs::{ClusterPair, ClusterPairs, RolloutPair, counterparts},
     summary::is_truncated,
 };
@@ -187,6 +187,7 @@ fn compare_methods(old: &MethodSpecSummary, new: &MethodSpecSummary, guards: &mu
             Some(_) => {}
         }
     }
+    hook_guards::compare(old, new, guards);
     let differences = [("version", old.version != new.version), ("driver", old.driver != new.driver)];
     for (key, differs) in differences {
         if differs && old.own_keys.contains(key) && !new.own_keys.contains(key) {

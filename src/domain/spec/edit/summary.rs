@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::domain::{
+    hooks::HookMoment,
     spec::fleet::GuardScope,
     types::{
         int_or_percent::IntOrPercent,
@@ -107,6 +108,11 @@ pub struct MethodSpecSummary {
     pub checks: Vec<CheckSpecSummary>,
     /// Whether `checks` is written as `[]`.
     pub says_no_checks: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<HookSpecSummary>,
+    /// The lists of hooks that are written as `[]`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub says_no_hooks: BTreeSet<HookMoment>,
     /// For an override: which of the keys `version` and `driver` the override sets itself.
     pub own_keys: BTreeSet<String>,
 }
@@ -116,6 +122,15 @@ pub struct MethodSpecSummary {
 pub struct CheckSpecSummary {
     pub name: String,
     /// The settings that say what the check requires, and when the check runs.
+    pub settings: Value,
+}
+
+/// The compared values of a hook.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HookSpecSummary {
+    pub name: String,
+    pub moment: HookMoment,
+    /// What the hook runs, as it is written.
     pub settings: Value,
 }
 

@@ -137,6 +137,13 @@ impl ProgressTracker {
         self.answered_at = None;
     }
 
+    /// Begins `stableFor` and the deadline again. The restarts and crashes that have been seen still count.
+    pub fn restart_stability(&mut self) {
+        self.clocks.stability.reset();
+        self.clocks.stalled = Duration::ZERO;
+        self.suspend();
+    }
+
     /// A driver's `progress_epoch` changes when its work starts over, as after an edit of the pod template. Progress
     /// then counts from zero again.
     pub fn track_progress_epoch(&mut self, epoch: Option<&str>) {

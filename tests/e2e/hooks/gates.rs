@@ -1,0 +1,137 @@
+//! Gates that close while hooks run, and attempts that end early.
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use super::{calls, env_with_hooks, hook, member, remove, shell_hook, wait_for_call};
+use crate::{
+    e2e::fixtures::switched_check,
+    support::{assert_contains_all, test_env::upgrade, wait_until},
+};
+
+const WITHDRAWN: [&str; 2] = ["ticket", "close|ticket-out|failed"];
+
+#[tokio::test]
+async fn a_pause_a_freeze_or_a_vanished_hook_during_before_withdraws_the_attempt_and_closes_its_ticket() {
+    let member = member().await;
+    let env = env_with_hooks(&member, json!({}));
+    env.write("hold-ticket", "");
+    let daemon = env.start_daemon(&[]).await;
+    let end_ticket = async |expected| {
+        remove(&env, "hold-ticket");
+        daemon.wait_for_upgrade("one", expected).await;
+        env.write("hold-ticket", "");
+    };
+    wait_for_call(&env, "ticket").await;
+    env.run_ok("pause cart").await;
+    end_ticket("Pending Paused").await;
+    env.run_ok("resume cart").await;
+
+    wait_for_call(&env, "ticket").await;
+    env.freeze();
+    end_ticket("Pending Frozen").await;
+    env.unfreeze();
+
+    wait_for_call(&env, "ticket").await;
+    env.patch_rollout(json!({"hooks": {"finally": null}}));
+    end_ticket("Pending GuardRemoved").await;
+    assert_eq!(calls(&env), [WITHDRAWN; 3].concat());
+    member.assert_untouched().await;
+
+    remove(&env, "hold-ticket");
+    env.patch_rollout(json!({"removed": ["hook/close"]}));
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(calls(&env)[6..], ["ticket", "smoke"]);
+}
+
+#[tokio::test]
+async fn before_hooks_that_outlast_every_window_end_the_upgrade_until_a_window_is_widened() {
+    let member = member().await;
+    let hooks = json!({"before": [hook("ticket", &[]), shell_hook("backup", "sleep 16")]});
+    let env = env_with_hooks(&member, json!({"hooks": hooks}));
+    let set_window = |from, to| {
+        let time = |seconds| (Timestamp::now() + SignedDuration::from_secs(seconds)).strftime("%H:%M:%S").to_string();
+        env.edit_fleet(|fleet| fleet["windows"] = json!([{"name": "short", "from": time(from), "to": time(to)}]));
+    };
+    set_window(1, 15);
+    let daemon = env.start_daemon(&[]).await;
+    let breached = daemon.wait_for_upgrade("one", "Failed WindowBreached").await;
+    assert_contains_all(&breached["message"], &["the before hooks took 1", "widen a window"]);
+    assert_eq!(calls(&env), WITHDRAWN);
+    member.assert_untouched().await;
+
+    set_window(-60, 3600);
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_target_or_a_check_that_recovers_soon_after_before_repeats_no_hook() {
+    let member = member().await;
+    let env = env_with_hooks(&member, json!({"checks": [switched_check()]}));
+    env.write("hold-ticket", "");
+    let daemon = env.start_daemon(&[]).await;
+    wait_for_call(&env, "ticket").await;
+    env.write("bad", "");
+    member.break_pod("cart-1").await;
+    remove(&env, "hold-ticket");
+    super::wait_for_message(&daemon, "cart-1").await;
+    member.inject(|faults| faults.broken_pods.clear());
+    super::wait_for_message(&daemon, "checkout is down").await;
+    member.assert_untouched().await;
+    remove(&env, "bad");
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(calls(&env), ["ticket", "smoke", "close|ticket-out|succeeded"]);
+}
+
+#[tokio::test]
+async fn hooks_that_break_a_check_each_time_back_off() {
+    let member = member().await;
+    let hooks = json!({
+        "before": [shell_hook("break", "echo break >>calls; test -e mended || touch bad")],
+        "finally": [shell_hook("mend", "rm -f bad")],
+    });
+    let env = env_with_hooks(&member, json!({"deferAfter": "1s", "checks": [switched_check()], "hooks": hooks}));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    let waiting = daemon.wait_for_upgrade("one", "Pending HookBackOff").await;
+    assert_contains_all(&waiting["message"], &["2 attempts", "checkout is down"]);
+    assert_eq!(calls(&env), ["break", "break"]);
+    env.write("mended", "");
+    env.run_ok("retry cart --cluster one").await;
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn finally_runs_for_an_attempt_that_is_superseded_aborted_or_removed() {
+    let member = member().await;
+    let env = env_with_hooks(&member, json!({"hooks": {"finally": [hook("close", &["{{ to }}", "{{ result }}"])]}}));
+    env.write("hold-ticket", "");
+    let daemon = env.start_daemon(&[]).await;
+    let wait_for_calls = async |count| wait_until(async || calls(&env), |calls| calls.len() == count).await;
+    let set_version = async |version| {
+        env.patch_rollout(json!({"version": version}));
+        wait_until(async || daemon.status().await, |status| status["rollouts"][0]["version"] == version).await;
+    };
+    member.hang_pods_on("1.2.0");
+    wait_for_calls(1).await;
+    set_version("1.2.0").await;
+    remove(&env, "hold-ticket");
+
+    member.wait_for_pod_on("1.2.0").await;
+    env.run_ok("pause cart").await;
+    daemon.wait_for_upgrade("one", "Upgrading Paused").await;
+    env.run_ok("abort cart").await;
+    daemon.wait_for_upgrade("one", "Cancelled").await;
+    assert_eq!(calls(&env), ["ticket", "close|1.1.0|failed", "ticket", "close|1.2.0|failed"]);
+    drop(daemon);
+
+    let member = super::member().await;
+    let env = env_with_hooks(&member, json!({}));
+    env.write("hold-ticket", "");
+    let daemon = env.start_daemon(&[]).await;
+    wait_for_call(&env, "ticket").await;
+    env.write_fleet(&[]);
+    remove(&env, "hold-ticket");
+    wait_until(async || upgrade(&daemon.status().await, "one"), |upgrade| upgrade["phase"] != "Upgrading").await;
+    assert_eq!(calls(&env), WITHDRAWN);
+    member.assert_untouched().await;
+}
