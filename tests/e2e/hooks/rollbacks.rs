@@ -49,7 +49,8 @@ async fn success_is_observed_again_after_the_after_hooks() {
 #[tokio::test]
 async fn the_automatic_rollback_after_a_soak_failure_repeats_no_hook() {
     let member = member().await;
-    let env = env_with_hooks(&member, json!({"rollback": "auto", "failAfter": "1s"}));
+    let waves = json!([{"name": "canary", "selector": "env=one", "soak": "1h"}, {"name": "prod", "allowEmpty": true}]);
+    let env = env_with_hooks(&member, json!({"rollback": "auto", "failAfter": "1s", "waves": waves}));
     let daemon = env.start_daemon(&["--probe-interval", "500ms"]).await;
     daemon.wait_for_upgrade("one", "Upgraded").await;
     remove(&env, "hook");
