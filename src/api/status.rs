@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::hooks::HookStatus;
 use crate::domain::{
     events::state::{ClusterState, State},
     forecast::Forecast,
@@ -110,6 +111,8 @@ pub struct UpgradeStatus {
     /// Only from `fleetup plan`, for a Helm release: the objects that the upgrade would add, change or delete.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub changes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<HookStatus>,
     /// The alerts that fired during the attempt. Null until they have been read.
     pub alerts: Option<Vec<String>>,
     pub started_at: Option<Timestamp>,
@@ -280,8 +283,9 @@ impl UpgradeStatus {
                 .map(|incident| IncidentStatus { since: incident.since, message: incident.cause.clone() }),
             excused: upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),
-            warnings: upgrade.warnings.clone(),
+            warnings: upgrade.all_warnings().collect(),
             changes: Vec::new(),
+            hooks: attempt.iter().flat_map(|attempt| &attempt.hooks.list).map(HookStatus::of).collect(),
             alerts: if has_ended { upgrade.last_result.as_ref().and_then(|last| last.alerts.clone()) } else { None },
             started_at: attempt.map(|attempt| attempt.started_at),
             completed_at: if upgrade.is_waiting_at_hop() {

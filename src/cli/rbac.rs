@@ -15,6 +15,7 @@ use crate::{
     },
     domain::{
         forecast::completion::Completion,
+        hooks::template::HookValues,
         types::{
             names::{is_object_name, short_hash, short_list},
             version::Version,
@@ -22,6 +23,7 @@ use crate::{
         },
     },
     drivers::DriverSpec,
+    hooks::LoadedHooks,
     k8s::{SYSTEM_NAMESPACE, connection::Connection, rbac::Permission, read::Reader},
     metrics::daemon::DaemonMetrics,
     schema::diagnostic::suggest,
@@ -44,7 +46,7 @@ async fn permissions_by_cluster(
     let clusters: BTreeMap<_, _> = fleet.clusters.iter().map(|cluster| (&cluster.name, cluster)).collect();
     for rollout in &fleet.rollouts {
         for cluster in rollout.members.iter().filter_map(|member| clusters.get(&member.id.cluster)) {
-            let UpgradeMethod { spec: rollout_spec, driver, checks, .. } = rollout.method(cluster);
+            let UpgradeMethod { spec: rollout_spec, driver, checks, hooks, .. } = rollout.method(cluster);
             if driver.driver().has_rendered_permissions() && only.is_none_or(|name| cluster.name.as_str() == name) {
                 let versions = rollout_spec.via.iter().chain([&rollout_spec.version]);
                 to_render.extend(versions.map(|version| (cluster.as_ref(), driver, version)));
@@ -52,8 +54,11 @@ async fn permissions_by_cluster(
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
             let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
             let driver = render_driver(driver, values).map_err(invalid)?;
+            let hooks = LoadedHooks::load(hooks, &driver.driver().target().namespace, &cluster.labels).map_err(invalid)?;
+            let for_hooks = hooks.permissions(HookValues::before_start(values)).map_err(invalid)?;
+            needed.entry(cluster.name.to_string()).or_default().extend(for_hooks);
             let spec =
-                AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks };
+                AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks, hooks };
             if let Some((management, permissions)) = spec.management_permissions(None) {
                 needed.entry(management.to_owned()).or_default().extend(permissions);
             }

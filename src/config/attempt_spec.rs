@@ -11,6 +11,7 @@ use crate::{
         wait::{Reason, Wait},
     },
     drivers::{Driver, DriverSpec, ManagementAccess},
+    hooks::LoadedHooks,
     k8s::{connect::kubeconfig::Endpoint, rbac::Permission, resources::admission},
     schema::text::{FieldError, TemplateMode},
 };
@@ -27,6 +28,8 @@ pub struct AttemptSpec {
     pub management: Option<Endpoint>,
     pub driver: DriverSpec,
     pub checks: Vec<CheckSpec>,
+    #[serde(default, skip_serializing_if = "LoadedHooks::is_empty")]
+    pub hooks: LoadedHooks,
 }
 
 impl AttemptSpec {
@@ -35,8 +38,8 @@ impl AttemptSpec {
         self.driver.cluster_of_target().zip(self.management.as_ref())
     }
 
-    /// Every permission that the attempt needs in its own cluster. `discovered` replaces the driver's own list, if an
-    /// observation gave one.
+    /// Every permission that the attempt needs in its own cluster, except for its hooks. `discovered` replaces the
+    /// driver's own list, if an observation gave one.
     pub fn permissions(&self, discovered: Option<Vec<Permission>>) -> Vec<Permission> {
         let driver = self.driver.driver();
         let mut permissions = Vec::new();

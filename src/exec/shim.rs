@@ -14,7 +14,10 @@ use super::{
     detached::{create_private, failed_to_run},
     run_blocking,
 };
-use crate::{domain::upgrade::attempt::ProgramExit, util::redact};
+use crate::{
+    domain::upgrade::attempt::{CapturedOutput, ProgramExit},
+    util::redact,
+};
 
 /// How much of the end of a program's output is stored.
 const MAX_STORED_BYTES: usize = 4096;
@@ -48,8 +51,7 @@ pub fn attend(request: &str) -> io::Result<()> {
 fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit> {
     let kubeconfig = serde_json::from_slice(&fs::read(&files.kubeconfig)?)?;
     let Secrets(own_secrets) = serde_json::from_slice(&fs::read(&files.secrets)?)?;
-    let hide =
-        |text: &str| redact::hide_secrets(&redact::hide_exactly(text, &own_secrets), redact::secrets_in(&kubeconfig));
+    let secrets = redact::secrets_in(&kubeconfig);
     let output = File::open(files.output())?;
     let mut command = program.to_command(&files.kubeconfig);
     command.stdin(Stdio::inherit());
@@ -78,15 +80,21 @@ fn run_program(program: &Program, files: &LaunchFiles) -> io::Result<ProgramExit
         Err(error @ RunError::OutputTooLarge { .. }) => Some(format!("{error}, so the program was killed")),
         Err(RunError::Io(error)) => return Err(error),
     };
-    let stdout = stdout.map(|file| redacted_tail(file, hide)).transpose()?;
-    Ok(ProgramExit { failure, output: redacted_tail(output, hide)?, stdout })
+    let stdout = stdout.map(read_tail).transpose()?.map(|bytes| CapturedOutput::new(&bytes, &secrets));
+    Ok(ProgramExit { failure, output: redacted_tail(output, &own_secrets, &secrets)?, stdout })
 }
 
-fn redacted_tail(mut output: File, hide: impl Fn(&str) -> String) -> io::Result<String> {
+fn read_tail(mut output: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
     output.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
-    let text = hide(&String::from_utf8_lossy(&bytes));
+    Ok(bytes)
+}
+
+fn redacted_tail(output: File, own_secrets: &[String], secrets: &[&str]) -> io::Result<String> {
+    let bytes = read_tail(output)?;
+    let text = redact::hide_exactly(&String::from_utf8_lossy(&bytes), own_secrets);
+    let text = redact::hide_secrets(&text, secrets.iter().copied());
     let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_STORED_BYTES));
     let lines: Vec<_> = text[start..].lines().collect();
     Ok(lines[lines.len().saturating_sub(MAX_STORED_LINES)..].join("\n"))

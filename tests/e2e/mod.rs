@@ -8,6 +8,7 @@ mod failures;
 mod faults;
 pub mod fixtures;
 mod guards;
+mod hooks;
 mod http;
 mod monitoring;
 mod rollouts;

@@ -4,6 +4,7 @@
 pub mod after;
 pub mod calendar;
 pub mod discovery;
+pub mod hooks;
 pub mod notifications;
 pub mod rollout;
 
