@@ -168,7 +168,7 @@ groups:
         expr: |
           count by (rollout, reason) (fleetup_upgrade_phase{
             phase=~"Pending|Deferred",
-            reason=~"Invalid|Forbidden|DisruptionBudget|NoWindow|NoWave|NoCanary|Locked|RollbackFailed|Unhealthy|CheckUnknown"
+            reason=~"Invalid|Forbidden|DisruptionBudget|NoWindow|NoWave|NoCanary|Locked|RollbackFailed|Unhealthy|CheckUnknown|DigestUnknown"
           })
         for: 1h
         labels: {severity: warning}

@@ -191,7 +191,7 @@ object_schema! {
         cluster: Option<ClusterName>,
         target: Option<TargetName>,
         /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`,
-        /// `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+        /// `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Reachable`, `Unreachable` or `Health`.
         kind: String,
         reason: String,
         message: String,

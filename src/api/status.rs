@@ -69,6 +69,9 @@ pub struct RolloutStatus {
     pub message: String,
     /// The guards that the fleet file exempts the rollout from, and the reason given.
     pub exempt: Option<String>,
+    /// The images that `pin: true` has looked up for this run, each as `REPOSITORY:TAG@DIGEST`.
+    #[serde(default)]
+    pub pinned_images: Vec<String>,
     pub waves: Vec<WaveStatus>,
     pub upgrades: Vec<UpgradeStatus>,
 }
@@ -220,6 +223,7 @@ impl RolloutStatus {
             reason,
             message,
             exempt: run.exempt.clone(),
+            pinned_images: run.digests.iter().map(ToString::to_string).collect(),
             waves: run.waves.iter().map(WaveStatus::of).collect(),
             upgrades: Vec::new(),
         }

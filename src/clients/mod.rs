@@ -1,4 +1,4 @@
-//! HTTP clients for servers other than API servers: applications, Prometheus and Alertmanager.
+//! HTTP clients for servers other than API servers: applications, Prometheus, Alertmanager and image registries.
 
 pub mod alertmanager;
 mod cluster_clients;
@@ -6,6 +6,7 @@ pub mod headers;
 mod http;
 pub mod openshift_route;
 pub mod prometheus;
+pub mod registry;
 
 pub use self::{
     cluster_clients::{Clients, ProgramError},

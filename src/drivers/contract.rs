@@ -15,6 +15,7 @@ use crate::{
         spec::rollout::Capabilities,
         types::{
             condition_timers::ConditionTimers,
+            image_digests::{DigestPolicy, WantedImage},
             names::{AttemptId, RolloutName, RunNumber, StoreId},
             step::{Step, StepProgress},
             version::Version,
@@ -171,6 +172,16 @@ pub trait Observation {
 
     /// The attempt's next action, and how much of the target is done.
     fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress);
+
+    /// `Some` for a driver with `pin: true`: the images of an upgrade to `to`, from any number of repositories.
+    /// Preflight gets their digests from the run, and passes them to [`Self::use_digests`].
+    fn images_to_pin(&self, _to: &Version) -> Option<Vec<WantedImage>> {
+        None
+    }
+
+    /// Takes the digests with which [`Self::status`] judges the target and makes its plan. An attempt gets none, and
+    /// relies on that plan.
+    fn use_digests(&mut self, _: &DigestPolicy) {}
 
     /// The annotation of an unfinished attempt, for a driver that writes such annotations.
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {

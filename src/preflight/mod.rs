@@ -3,6 +3,7 @@
 
 mod access;
 mod check_results;
+mod digests;
 mod evictions;
 mod hooks;
 pub mod identity;
@@ -18,6 +19,7 @@ use tokio::time::Instant;
 use self::prober::TargetProber;
 pub use self::{
     check_results::{ClusterChecks, ProbeContext},
+    digests::{DigestAnswer, DigestQuery, DigestSource, UnstoredDigests},
     prober::selector_matches,
     request::{ComponentResult, Leases, PreflightReport, PreflightRequest},
 };

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::ProbeContext;
+use super::{DigestSource, ProbeContext};
 use crate::{
     checks::runner::ResultSignal,
     config::fleet::{Cluster, Rollout},
@@ -30,6 +30,7 @@ pub struct PreflightRequest {
     /// full.
     pub is_routine: bool,
     pub context: ProbeContext,
+    pub digests: Arc<dyn DigestSource>,
 }
 
 impl PreflightRequest {

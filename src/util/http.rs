@@ -16,6 +16,7 @@ const MAX_MEBIBYTES: usize = 8;
 /// A response that has been read to its end.
 pub struct HttpResponse {
     pub status: StatusCode,
+    pub headers: HeaderMap,
     pub body: Vec<u8>,
     pub retry_after: Option<Duration>,
 }
@@ -53,7 +54,8 @@ pub async fn send(request: RequestBuilder) -> Result<HttpResponse, RequestError>
         limit.add(&chunk)?;
         body.extend_from_slice(&chunk);
     }
-    Ok(HttpResponse { status: response.status(), body, retry_after: retry_after(response.headers()) })
+    let headers = std::mem::take(response.headers_mut());
+    Ok(HttpResponse { status: response.status(), retry_after: retry_after(&headers), headers, body })
 }
 
 /// The delay that a response asks for with `Retry-After`, in seconds or as a date.

@@ -2,6 +2,7 @@
 //!
 //! The rules are in `domain/admission`. This actor feeds them the clock and the commits, and stores their decisions.
 
+mod digests;
 mod subscriptions;
 
 use std::{
@@ -16,6 +17,7 @@ use actix::{
 };
 use jiff::Timestamp;
 
+use self::digests::DigestLookups;
 pub use self::subscriptions::Subscribe;
 use super::{
     SaveFailed, Services,
@@ -60,6 +62,7 @@ pub struct Admission {
     stale_revision: Option<config_revision::StaleRevision>,
     is_fleet_file_invalid: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
+    digest_lookups: DigestLookups,
 }
 
 /// The fleet that the daemon should work towards.
@@ -141,6 +144,7 @@ impl Admission {
             stale_revision: None,
             is_fleet_file_invalid: false,
             subscriptions: HashMap::new(),
+            digest_lookups: DigestLookups::default(),
         })
     }
 

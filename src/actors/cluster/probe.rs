@@ -170,6 +170,7 @@ impl ClusterActor {
             if may_start || !(is_routine || are_all_in_flight) { MAX_IDENTITY_AGE } else { Duration::MAX };
         let identities = self.reconciler.cluster().identities.clone();
         let writer = self.services.writer.clone();
+        let digests = Arc::new(self.admission.clone());
         let probe = async move {
             let inherited_identities = match identities.known {
                 Some(_) => None,
@@ -185,8 +186,15 @@ impl ClusterActor {
                 }
                 _ => false,
             };
-            let request =
-                PreflightRequest { cluster, client, rollouts, upgrades: upgrades.clone(), is_routine, context };
+            let request = PreflightRequest {
+                cluster,
+                client,
+                rollouts,
+                upgrades: upgrades.clone(),
+                is_routine,
+                context,
+                digests,
+            };
             let preflight = validator.ask(RunPreflight(request)).await?;
             let requests = StartRequest::for_all(&specs, &upgrades, &preflight.results);
             let decisions = scheduler.ask(DecideStarts(requests)).await??;

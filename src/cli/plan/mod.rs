@@ -46,7 +46,7 @@ use crate::{
     k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{
-        self, ClusterChecks, PreflightRequest, ProbeContext,
+        self, ClusterChecks, PreflightRequest, ProbeContext, UnstoredDigests,
         identity::{ConnectResult, connect},
     },
     store::{Store, StoreError},
@@ -80,7 +80,9 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
 
     let mut simulation = Simulation::new(state, &fleet.spec, store, None, now);
     simulation.admission.starts_blocked = true;
-    let probes = stream::iter(&fleet.clusters).map(|cluster| probe_cluster(&fleet, cluster, &simulation, &metrics));
+    let digests = Arc::new(UnstoredDigests::new(simulation.admission.state().runs.clone()));
+    let probes = stream::iter(&fleet.clusters)
+        .map(|cluster| probe_cluster(&fleet, cluster, &simulation, digests.clone(), &metrics));
     let started_at = Instant::now();
     let probed: Vec<_> = probes.buffer_unordered(MAX_CONCURRENT_PROBES).collect().await;
     tracing::debug!(seconds = started_at.elapsed().as_secs_f64(), "the clusters have been read");
@@ -93,6 +95,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
         simulation.admission.review(now);
     }
     let mut state = simulation.admission.into_state();
+    digests.add_to(&mut state.runs);
     let is_in_fleet_file = |id: &UpgradeId| {
         state.clusters.get(&id.cluster).is_some_and(|cluster| cluster.listed) && fleet.rollout(&id.rollout).is_some()
     };
@@ -230,6 +233,7 @@ async fn probe_cluster(
     fleet: &Fleet,
     cluster: &Arc<Cluster>,
     simulation: &Simulation,
+    digests: Arc<UnstoredDigests>,
     metrics: &DaemonMetrics,
 ) -> (Arc<ClusterState>, HashMap<UpgradeId, PreflightResult>) {
     let mut state = ClusterState::clone(&simulation.admission.state().clusters[&cluster.name]);
@@ -252,6 +256,7 @@ async fn probe_cluster(
     let upgrades = simulation.upgrades_in(&cluster.name).cloned().collect();
     let context = ProbeContext { is_only_probe: true, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
-    let request = PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context };
+    let request =
+        PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context, digests };
     (Arc::new(state), preflight::run(request, HashMap::new(), Some(&ClusterChecks::default())).await.results)
 }

@@ -16,6 +16,9 @@ use crate::{
     },
 };
 
+/// A fleet with a mirror for each cluster pins as many images as it has clusters.
+const MAX_SHOWN_IMAGES: usize = 10;
+
 /// The rollout's heading. It counts unhealthy targets, because the phase alone would make such a run look fine.
 pub fn heading(rollout: &RolloutStatus) -> String {
     match rollout.upgrades.iter().filter(|upgrade| upgrade.incident.is_some()).count() {
@@ -29,7 +32,7 @@ pub fn heading_with(rollout: &RolloutStatus, remark: &str) -> String {
     join_nonempty([&format!("Rollout {name} to {version} (run {run}): {phase}{remark}"), message], ": ")
 }
 
-/// One line for the waves and one for the exemption, each only if the rollout has any.
+/// The lines for the waves, the exemption and the pinned images, each only if the rollout has any.
 pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     let describe_wave = |wave: &WaveStatus| {
         let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
@@ -49,6 +52,16 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     }
     if let Some(exempt) = &rollout.exempt {
         lines.push(one_line(&format!("The rollout is {exempt}")));
+    }
+    lines.extend(pinned_images(rollout));
+    lines
+}
+
+pub fn pinned_images(rollout: &RolloutStatus) -> Vec<String> {
+    let shown = rollout.pinned_images.iter().take(MAX_SHOWN_IMAGES);
+    let mut lines: Vec<_> = shown.map(|image| one_line(&format!("Pinned: {image}"))).collect();
+    if rollout.pinned_images.len() > MAX_SHOWN_IMAGES {
+        lines.push(format!("Pinned: {} more, which `-o json` lists", rollout.pinned_images.len() - MAX_SHOWN_IMAGES));
     }
     lines
 }

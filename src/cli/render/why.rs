@@ -2,7 +2,7 @@
 
 use super::{
     format_time, join_nonempty, or_empty,
-    rollout::{heading_with, is_rollback_waiting, phase_with_progress, upgrade_path, waves},
+    rollout::{heading_with, is_rollback_waiting, phase_with_progress, pinned_images, upgrade_path, waves},
     status::fleet_error,
     table,
 };
@@ -92,6 +92,7 @@ fn upgrade_details(rollout: &RolloutStatus, upgrade: &UpgradeStatus) -> String {
     {
         lines.push(format!("The target is in wave {}. {waves}", upgrade.wave));
     }
+    lines.extend(pinned_images(rollout));
     lines.extend(remarks(upgrade));
     lines.extend(upgrade.blockers.iter().map(ToString::to_string));
     if !upgrade.hooks.is_empty() {

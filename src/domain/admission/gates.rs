@@ -150,6 +150,10 @@ impl AdmissionState {
             Operation::ManualRollback => wave.rollback_gate.iter().cloned().collect(),
             Operation::UrgentRollback => Vec::new(),
         };
+        // A member that lacks an image has a blocker of its own, which says more than the gate.
+        if index.awaiting_image.contains(&position) {
+            holds.retain(|hold| hold.reason != Reason::WaitingForImage);
+        }
         match upgrade.and_then(|upgrade| self.member_gate(index, upgrade)) {
             Some(gate) if gate.reason == Reason::Conflict => holds.insert(0, gate),
             Some(gate) if holds.iter().all(|hold| hold.reason != gate.reason) => holds.push(gate),

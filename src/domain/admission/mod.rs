@@ -13,6 +13,7 @@
 //! | When does a wave go on without a cluster? | `deferral` |
 //! | Why is a run held, halted or complete? | `run_status`, `incidents`, `rollout_order`, `conflicts` |
 //! | Which earlier rollout does a cluster wait for? | `rollout_order`, and `cluster_order` for the scope `cluster` |
+//! | Why does a run wait for an image? | `pinned_images` |
 //! | What does an edit of the fleet file do? | `load`, `removed_guards`, `renames` |
 //! | How do stored upgrades get here? | `apply_changes`, `run_index` |
 
@@ -27,6 +28,7 @@ mod hops;
 mod in_flight;
 mod incidents;
 mod load;
+mod pinned_images;
 mod queue;
 mod removed_guards;
 mod renames;

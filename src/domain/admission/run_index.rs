@@ -47,6 +47,10 @@ pub struct RunIndex {
     pub queue_keys: HashMap<usize, QueueKey>,
     /// The members that have not been probed in this run.
     pub unprobed: MemberSet,
+    /// The members that this run has begun to change.
+    pub started: MemberSet,
+    /// See [`Upgrade::awaits_image`].
+    pub awaiting_image: MemberSet,
     pub rollback_failed: BTreeSet<UpgradeId>,
     /// See [`super::waves::ReviewContext::may_lack_members`].
     pub may_lack_members: bool,
@@ -138,6 +142,8 @@ impl RunIndex {
             waves: std::iter::repeat_with(WaveIndex::default).take(spec.waves.len() + 1).collect(),
             queue_keys: HashMap::new(),
             unprobed: (0..members.len()).collect(),
+            started: MemberSet::new(),
+            awaiting_image: MemberSet::new(),
             rollback_failed: BTreeSet::new(),
             may_lack_members: false,
             incident_block: None,
@@ -215,6 +221,9 @@ impl RunIndex {
         };
         let is_unprobed = !is_in_flight && (!is_record_current || upgrade.phase() == Phase::New);
         set_membership(&mut self.unprobed, &position, is_unprobed);
+        let has_started = is_in_flight || upgrade.has_changed_version() || upgrade.has_failure();
+        set_membership(&mut self.started, &position, is_current_run && has_started);
+        set_membership(&mut self.awaiting_image, &position, is_record_current && upgrade.awaits_image());
 
         let wave = self.wave_of(position);
         let wave = &mut self.waves[wave];

@@ -73,6 +73,7 @@ impl RunIndex {
         let wait = self
             .incident_block
             .clone()
+            .or_else(|| self.image_gate())
             .or_else(|| current_wave?.wait.clone())
             .or_else(|| self.remaining_members_wait());
         ForwardStatus::Progressing(wait)

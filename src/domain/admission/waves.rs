@@ -50,6 +50,7 @@ impl RunIndex {
         if halt.is_none() {
             run_gates.extend(self.incident_block.clone());
         }
+        run_gates.extend(self.image_gate());
         self.may_lack_members = context.may_lack_members;
 
         let stop = run.direction().stop_reason();

@@ -116,7 +116,10 @@ pub(super) fn is_delayed(upgrade: &Upgrade) -> bool {
     let has_turn = upgrade.is_waiting() && waits.iter().all(|wait| !wait.reason.is_gate());
     let is_blocked = waits.first().is_some_and(|wait| wait.reason.is_deferrable() || wait.reason.is_misconfiguration());
     let has_stalled_drain = upgrade.in_flight().is_some_and(|attempt| !attempt.steps.stalled_drains.is_empty());
+    // A missing image holds the whole run, so it does not matter whose turn it is.
+    let lacks_image = upgrade.awaits_image() && upgrade.waits_for(Reason::Invalid);
     (has_turn && is_blocked)
+        || lacks_image
         || has_stalled_drain
         || upgrade.phase() == Phase::Deferred
         || upgrade.waits_for(Reason::PoolPaused)

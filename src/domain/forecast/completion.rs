@@ -6,6 +6,7 @@ use crate::domain::{
     admission::AdmissionState,
     run::{Direction, Run, RunPhase},
     types::{
+        image_digests::UnconfirmedImage,
         names::{RolloutName, UpgradeId},
         wait::{Reason, Wait},
     },
@@ -151,7 +152,8 @@ fn liveness(upgrade: &Upgrade, admission: &AdmissionState, is_any_in_flight: boo
     }
 
     let is_blocked = upgrade.phase() == Phase::Deferred || !holds.is_empty() || is_misconfigured(upgrade);
-    if lags_behind_run(upgrade, run, &holds) || admission.has_new_cluster_gate(upgrade, &holds) {
+    let awaits_lookup = upgrade.awaits_image() && upgrade.unconfirmed_image == Some(UnconfirmedImage::LookupRunning);
+    if awaits_lookup || lags_behind_run(upgrade, run, &holds) || admission.has_new_cluster_gate(upgrade, &holds) {
         Liveness::Active
     } else if upgrade.failure().is_some_and(|failure| failure.follow_up.is_some()) {
         Liveness::Stuck

@@ -52,6 +52,7 @@ pub fn decide(upgrade: &mut Upgrade, context: DecisionContext<'_>, new_id: impl 
     let status = preflight.status.as_ref();
     let has_same_settings = status.is_none() || upgrade.fingerprint == preflight.fingerprint;
     let needs_reopening = status.is_some_and(|status| has_gained_outdated_workload(upgrade, status));
+    upgrade.unconfirmed_image = preflight.unconfirmed_image;
     if let Some(status) = status {
         record_status(upgrade, status, context);
     }

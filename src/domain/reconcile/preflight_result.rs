@@ -12,6 +12,7 @@ use crate::domain::{
     spec::fleet::UpgradeSpec,
     types::{
         cluster_identity::ManagementCluster,
+        image_digests::UnconfirmedImage,
         names::UpgradeId,
         version::{Stream, Version},
         wait::Wait,
@@ -35,6 +36,8 @@ pub struct PreflightResult {
     pub no_match: Option<Wait>,
     /// Problems with reachability, permissions and settings.
     pub blockers: Vec<Wait>,
+    /// See [`Upgrade::unconfirmed_image`]. `blockers` has the details.
+    pub unconfirmed_image: Option<UnconfirmedImage>,
     /// Checks that do not pass.
     pub unhealthy: Vec<Wait>,
     /// For an upgraded target: checks whose workloads lack pods or are rolling out, with nothing failing. That is

@@ -2,6 +2,7 @@
 
 use super::{Run, RunEvent, RunState};
 use crate::domain::types::{
+    image_digests::ImageDigests,
     names::RunNumber,
     version::Version,
     wait::{Reason, Wait},
@@ -9,6 +10,8 @@ use crate::domain::types::{
 
 /// How many bad runs, and how many unfinished runs, a rollout remembers.
 const MAX_REMEMBERED_RUNS: usize = 100;
+/// How many digests of earlier runs a rollout remembers.
+const MAX_REMEMBERED_DIGESTS: usize = 200;
 
 /// A rollout's record of its earlier runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,6 +20,8 @@ pub struct EarlierRuns {
     pub bad: Vec<BadRun>,
     /// The runs that never completed.
     pub unfinished: Vec<RunNumber>,
+    /// The digests of the runs that were not bad, so that `rollback --to` needs no registry.
+    pub digests: ImageDigests,
 }
 
 /// A run that ended while halted, or was rolled back. A later run of the same version starts halted.
@@ -28,13 +33,20 @@ pub struct BadRun {
 }
 
 impl Run {
-    /// Takes over the pause, the abort and the bad versions of a rollout that had the same targets, and has left the
-    /// fleet file.
+    /// Takes over the pause, the abort, the bad versions and the digests of a rollout that had the same targets, and has
+    /// left the fleet file.
     pub fn inherit(&mut self, predecessor: &Self) {
         if self.paused.is_none() {
             self.paused.clone_from(&predecessor.paused);
         }
-        self.earlier.bad.extend(predecessor.earlier_runs_for_next().bad);
+        let inherited = predecessor.earlier_runs_for_next();
+        self.earlier.bad.extend(inherited.bad);
+        self.earlier.digests = inherited.digests.followed_by(&self.earlier.digests, MAX_REMEMBERED_DIGESTS);
+        if predecessor.version == self.version {
+            for pinned in predecessor.digests.iter() {
+                self.digests.insert(pinned.clone());
+            }
+        }
         if !matches!(self.state, RunState::Forward(_)) {
             return;
         }
@@ -55,6 +67,9 @@ impl Run {
                 version: self.version.clone(),
                 run_key: self.run_key.clone(),
             });
+        }
+        if !self.state.shows_bad_version() {
+            earlier.digests = earlier.digests.followed_by(&self.digests, MAX_REMEMBERED_DIGESTS);
         }
         if !self.has_completed {
             earlier.unfinished.push(self.number);

@@ -19,6 +19,7 @@ use super::{
     spec::rollout::{Capabilities, RolloutSpec},
     steering::Note,
     types::{
+        image_digests::ImageDigests,
         names::{RolloutName, RunNumber},
         version::Version,
         wait::Wait,
@@ -52,6 +53,8 @@ pub struct Run {
     pub renamed_to: Option<RolloutName>,
     /// The guards that the fleet file exempts this run from, and why, as text for people.
     pub exempt: Option<String>,
+    /// The digests that `pin: true` has looked up for this run.
+    pub digests: ImageDigests,
     state: RunState,
     /// The run has been `Completed` at some time, even if its phase has changed since.
     pub has_completed: bool,
@@ -94,6 +97,7 @@ impl Run {
             removed_guards: None,
             renamed_to: None,
             exempt: None,
+            digests: ImageDigests::default(),
             state: RunState::Forward(ForwardStatus::Progressing(None)),
             has_completed: false,
             waves: Vec::new(),

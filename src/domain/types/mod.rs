@@ -1,7 +1,8 @@
-//! Small value types: names, versions, selectors, templates, steps, cluster identities and wait reasons.
+//! Small value types: names, versions, digests, selectors, templates, steps, cluster identities and wait reasons.
 
 pub mod cluster_identity;
 pub mod condition_timers;
+pub mod image_digests;
 pub mod int_or_percent;
 pub mod names;
 pub mod selector;

@@ -19,6 +19,7 @@ pub enum Reason {
     WaitingForApproval,
     WaitingForRollout,
     WaitingForRecovery,
+    WaitingForImage,
     UpgradedUnhealthy,
     NoWave,
     Paused,
@@ -40,6 +41,7 @@ pub enum Reason {
     IdentityChanged,
     Unhealthy,
     CheckUnknown,
+    DigestUnknown,
     NotInstalled,
     Invalid,
     Forbidden,
@@ -106,7 +108,8 @@ impl Reason {
     pub fn blocks_whole_run(self) -> bool {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
-        waits || self.is_pause() || matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary)
+        let is_stopped = matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary);
+        waits || is_stopped || self.is_pause() || self == WaitingForImage
     }
 
     /// Whether the wait comes from Admission or the Scheduler, and so does not indicate a problem with the target.
@@ -120,7 +123,8 @@ impl Reason {
 
     /// Whether something could not be read. That counts neither as healthy nor as unhealthy.
     pub fn is_unknown(self) -> bool {
-        matches!(self, Self::Unreachable | Self::CheckUnknown | Self::NotInstalled | Self::StaleStatus)
+        use Reason::*;
+        matches!(self, Unreachable | CheckUnknown | DigestUnknown | NotInstalled | StaleStatus)
     }
 
     /// Whether `deferAfter` applies, because the cluster may or may not recover by itself.

@@ -39,6 +39,7 @@ use super::{
     spec::upgrade_path::UpgradePath,
     types::{
         cluster_identity::ManagementCluster,
+        image_digests::UnconfirmedImage,
         names::{RunNumber, UpgradeId, WaveName},
         version::{Stream, Version},
         wait::{Reason, Wait},
@@ -88,6 +89,8 @@ pub struct Upgrade {
     pub settings_hash: String,
     pub orphan: Option<OrphanState>,
     pub hook_withdrawal: Option<Box<HookWithdrawal>>,
+    /// Set if the last probe could not confirm that an image which `pin: true` would write exists.
+    pub unconfirmed_image: Option<UnconfirmedImage>,
     /// This field and the fields below describe the target, and pass from run to run.
     pub last_change: Option<VersionChange>,
     pub last_result: Option<LastResult>,
@@ -150,6 +153,7 @@ impl Upgrade {
             settings_hash: String::new(),
             orphan: None,
             hook_withdrawal: None,
+            unconfirmed_image: None,
             last_change: earlier.and_then(|earlier| earlier.last_change.clone()),
             last_result: earlier.and_then(|earlier| earlier.last_result.clone()),
             rollback_failed: earlier.is_some_and(|earlier| earlier.rollback_failed),

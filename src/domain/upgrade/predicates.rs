@@ -95,6 +95,11 @@ impl Upgrade {
         has_follow_up || (self.rollback().is_some() && self.is_waiting() && self.waits_for(Reason::InProgress))
     }
 
+    /// Whether the upgrade cannot start because its image does not exist, or is still being looked up.
+    pub fn awaits_image(&self) -> bool {
+        self.unconfirmed_image.is_some() && matches!(self.state, UpgradeState::Waiting(_))
+    }
+
     /// Whether the run does not apply to the target in its current state.
     pub fn is_out_of_scope(&self) -> bool {
         self.omission().is_some_and(Omission::is_out_of_scope)

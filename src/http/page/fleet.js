@@ -43,7 +43,8 @@ const CATEGORY_BY_PHASE = {
 const EXPECTED_REASONS = new Set(
   `NotBefore OutsideWindow Frozen WaitingForWave WaitingForRollout WaitingForRecovery WaitingForApproval WaitingForSlot
   ClusterBusy Paused Halted Stopping NoCanary Soaking Deferred InProgress Stabilizing AheadOfTarget NotFrom NoMatch
-  Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning GuardRemoved`.split(/\s+/),
+  Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning GuardRemoved
+  WaitingForImage`.split(/\s+/),
 );
 
 /** @param {Wait} wait */

@@ -174,6 +174,7 @@ function card(rollout, items, all) {
       ),
       rollout.message && h("p", {}, h("strong", {}, `${humanize(rollout.reason)}: `), withCode(rollout.message)),
       rollout.exempt && h("p", {}, h("strong", {}, "Exempt: "), rollout.exempt),
+      rollout.pinnedImages.map((image) => h("p", {}, h("strong", {}, "Pinned: "), h("code", {}, image))),
     ),
     waves.map((wave) => waveRow(rollout, wave, shown.get(wave.name) ?? [], unfiltered.get(wave.name) ?? [])),
   );

@@ -30,6 +30,7 @@
  * @property {string} reason
  * @property {string} message
  * @property {string | null} exempt
+ * @property {string[]} pinnedImages
  * @property {Wave[]} waves
  * @property {Upgrade[]} upgrades
  */

@@ -14,6 +14,7 @@ use crate::domain::{
     spec::rollout::Capabilities,
     steering::Note,
     types::{
+        image_digests::ImageDigests,
         names::{RolloutName, RunNumber, WaveName},
         version::Version,
         wait::{Reason, Wait},
@@ -62,6 +63,10 @@ pub struct RunRecord {
     bad_runs: Vec<BadRunRecord>,
     #[serde(default)]
     unfinished_runs: Vec<RunNumber>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    digests: ImageDigests,
+    #[serde(default, skip_serializing_if = "is_default")]
+    earlier_digests: ImageDigests,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -210,7 +215,7 @@ impl From<&Run> for RunRecord {
                 (DirectionRecord::RollingBack(note), to, ignores_schedule)
             }
         };
-        let EarlierRuns { bad, unfinished } = run.earlier.clone();
+        let EarlierRuns { bad, unfinished, digests: earlier_digests } = run.earlier.clone();
         Self {
             rollout: run.rollout.clone(),
             number: run.number,
@@ -243,6 +248,8 @@ impl From<&Run> for RunRecord {
                 .map(|BadRun { number, version, run_key }| BadRunRecord { number, version, run_key })
                 .collect(),
             unfinished_runs: unfinished,
+            digests: run.digests.clone(),
+            earlier_digests,
         }
     }
 }
@@ -292,6 +299,7 @@ impl From<RunRecord> for Run {
             record.removed_guards.map(|RemovedGuardsRecord { since, message }| RemovedGuards { since, message });
         run.renamed_to = record.renamed_to;
         run.exempt = record.exempt;
+        run.digests = record.digests;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
         let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key }| BadRun {
@@ -299,7 +307,8 @@ impl From<RunRecord> for Run {
             version,
             run_key,
         });
-        run.earlier = EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs };
+        run.earlier =
+            EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs, digests: record.earlier_digests };
         run.restored(state)
     }
 }

@@ -15,6 +15,7 @@ use crate::domain::{
     steering::Note,
     types::{
         cluster_identity::ManagementCluster,
+        image_digests::UnconfirmedImage,
         names::{RunNumber, UpgradeId, WaveName},
         version::Version,
         wait::{Reason, Wait},
@@ -47,6 +48,8 @@ pub struct UpgradeRecord {
     held: Option<String>,
     #[serde(rename = "state", default)]
     driver_state: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unconfirmed_image: Option<UnconfirmedImage>,
     #[serde(default)]
     warnings: Vec<String>,
     #[serde(default)]
@@ -205,6 +208,7 @@ impl From<&Upgrade> for UpgradeRecord {
             running: upgrade.running.clone(),
             held: upgrade.held.clone(),
             driver_state: upgrade.driver_state.clone(),
+            unconfirmed_image: upgrade.unconfirmed_image,
             warnings: upgrade.warnings.clone(),
             was_delayed: upgrade.was_delayed,
             fingerprint: upgrade.fingerprint.clone(),
@@ -264,6 +268,7 @@ impl From<UpgradeRecord> for Upgrade {
         upgrade.running = record.running;
         upgrade.held = record.held;
         upgrade.driver_state = record.driver_state;
+        upgrade.unconfirmed_image = record.unconfirmed_image;
         upgrade.warnings = record.warnings;
         upgrade.was_delayed = record.was_delayed;
         upgrade.fingerprint = record.fingerprint;

@@ -3,5 +3,6 @@
 mod admission_webhooks;
 mod apps;
 pub mod images;
+mod pin;
 mod rolling;
 mod stateful_set;

@@ -115,6 +115,11 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     {
         changes.push(message_event(now, "Exempt", exempt).for_run(after));
     }
+    for pinned in after.digests.iter() {
+        if before.is_none_or(|run| run.digests.get(&pinned.image).is_none()) {
+            changes.push(message_event(now, "Pinned", &pinned.to_string()).for_run(after));
+        }
+    }
     for wave in &after.waves {
         let is_unchanged =
             before.is_some_and(|run| run.waves.iter().any(|old| old.name == wave.name && old.phase == wave.phase));

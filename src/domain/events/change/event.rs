@@ -23,7 +23,7 @@ pub struct Event {
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
     /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`, `Write`,
-    /// `Hook`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Reachable`, `Unreachable` or `Health`.
+    /// `Hook`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,

@@ -85,7 +85,7 @@ impl TargetName {
 }
 
 /// The number of a run within its rollout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunNumber(pub u32);
 
 impl fmt::Display for RunNumber {

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use self::parse::{ParsedVersion, date_order, variants_in_name, variants_in_other_tag};
 
+/// Stands where a version has its digest, to say that the image has none.
+const UNPINNED: &str = "unpinned";
+
 /// A version as written. Equality compares the text, because an image tag must match exactly.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version(String);
@@ -55,6 +58,16 @@ impl Version {
     /// The image digest after the version, as in `1.1.0@sha256:…`.
     pub fn digest(&self) -> Option<&str> {
         self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    /// Like [`Self::digest`], but `None` for `1.1.0@unpinned`.
+    pub fn image_digest(&self) -> Option<&str> {
+        self.digest().filter(|digest| *digest != UNPINNED)
+    }
+
+    /// The version of one build of this tag: `1.1.0@sha256:…`, or `1.1.0@unpinned` for the image with no digest.
+    pub fn with_image_digest(&self, digest: Option<&str>) -> Self {
+        Self(format!("{}@{}", self.without_digest(), digest.unwrap_or(UNPINNED)))
     }
 
     pub fn without_digest(&self) -> Self {

@@ -140,7 +140,7 @@ impl ContainerGroup {
             .filter(|container| container.is_pinned && !self.is_wanted_for(container, &container.image, to))
             .map(|container| container.name.clone())
             .collect();
-        if losing_digest.is_empty() || self.may_unpin || to.digest().is_some() {
+        if losing_digest.is_empty() || self.may_unpin || self.pins_images || to.digest().is_some() {
             return Ok(());
         }
         let template = self.template_patch(&self.plan(to, &self.main.image, None), PlanDirection::Forward);
@@ -151,7 +151,7 @@ impl ContainerGroup {
         let write = Write::patch(workload, body, String::new());
         let blocker = |detail: &str| {
             let message = format!(
-                "{} runs {}, and {to} has no digest{detail}; write the version as {to}@sha256:…, or set `unpin: true`",
+                "{} runs {}, and {to} has no digest{detail}; set `pin: true`, write the version as {to}@sha256:…, or set `unpin: true`",
                 self.title, self.main.admitted_image
             );
             Wait::new(Reason::Invalid, message)

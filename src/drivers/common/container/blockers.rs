@@ -21,7 +21,7 @@ impl ContainerGroup {
         if let Some(message) = changed.iter().find_map(|container| self.lost_variant(container, to)) {
             blockers.push(Wait::new(Reason::Invalid, message));
         }
-        if to.digest().is_some()
+        if to.image_digest().is_some()
             && let Some(other) = self.others.iter().find(|container| !container.has_same_repository_as(&self.main))
         {
             let message = format!(
@@ -33,6 +33,7 @@ impl ContainerGroup {
         if changed.iter().any(|container| container.is_pinned) {
             blockers.extend(self.lost_digest_blocker.clone());
         }
+        blockers.extend(self.unknown_digest_blocker(&changed, to));
         blockers
     }
 

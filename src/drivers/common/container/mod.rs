@@ -3,6 +3,7 @@
 mod admission;
 mod blockers;
 mod patches;
+mod pin;
 mod plan;
 mod repositories;
 mod settings;
@@ -19,7 +20,7 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use super::{image, owners::field_manager};
-use crate::domain::types::{names::short_list, version::Version, wait::Wait};
+use crate::domain::types::{image_digests::DigestPolicy, names::short_list, version::Version, wait::Wait};
 
 const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
 
@@ -49,6 +50,8 @@ pub struct TemplateContainer {
     admitted_image: String,
     /// Whether the image in the template has a digest.
     is_pinned: bool,
+    /// With `pin`: the image that the unfinished attempt has replaced, which may differ only in its digest.
+    replaced_image: Option<String>,
     /// Whether a hold has put the previous image back into the template.
     is_held_back: bool,
     /// The field manager of the image.
@@ -70,6 +73,7 @@ impl TemplateContainer {
             admitted_image: image.clone(),
             is_pinned: image::digest(&image).is_some(),
             image,
+            replaced_image: None,
             is_held_back: false,
             manager: field_manager(workload, &path).or_else(|| field_manager(workload, &cron_job_path())),
             list,
@@ -116,6 +120,10 @@ pub struct ContainerGroup {
     tag_affixes: Option<(String, String)>,
     /// The setting `unpin`.
     may_unpin: bool,
+    /// The setting `pin`.
+    pins_images: bool,
+    /// Set by [`Self::use_digests`].
+    digest_policy: Option<DigestPolicy>,
     /// Set by [`Self::check_digest_pinning`].
     lost_digest_blocker: Option<Wait>,
 }
@@ -140,6 +148,7 @@ impl ContainerGroup {
                 && let Some(change) = plan.change_for(&container.name)
             {
                 container.restore_image_from_plan(change, direction);
+                container.replaced_image = settings.pin.then(|| change.replaced(direction).to_owned());
             }
             all.push(container);
         }
@@ -174,6 +183,8 @@ impl ContainerGroup {
             repository: settings.repository.map(String::from),
             tag_affixes: settings.tag_affixes(to),
             may_unpin: settings.unpin,
+            pins_images: settings.pin,
+            digest_policy: None,
             lost_digest_blocker: None,
         })
     }
@@ -203,6 +214,10 @@ impl ContainerGroup {
         // `None` if the pod has no such container.
         let matches = |container: &TemplateContainer| {
             let found = container.image_in(spec)?;
+            // A template without a digest accepts any digest, but not the one that a rollback has just removed.
+            if found != container.admitted_image && container.replaced_image.as_deref() == Some(found) {
+                return Some(false);
+            }
             Some(
                 image::is_equivalent(found, &container.admitted_image) || image::is_equivalent(found, &container.image),
             )

@@ -25,16 +25,19 @@ macro_rules! workload_driver {
                 /// Allows an image that is pinned by a digest to be replaced by a tag without a digest. Default: false.
                 #[serde(default, skip_serializing_if = "std::ops::Not::not")]
                 unpin: bool,
+                /// Looks up the tag's digest in its registry, once for each run, and writes the image with it. Default: false.
+                #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+                pin: bool,
             }
         }
 
         impl $name {
             /// See [`crate::drivers::Driver::identity`].
             fn workload_identity(&self) -> serde_json::Value {
-                let Self { namespace, name, selector, container, containers, repository, tag, unpin: _ } = self;
+                let Self { namespace, name, selector, container, containers, repository, tag, unpin: _, pin } = self;
                 serde_json::json!({
                     "namespace": namespace, "name": name, "selector": selector,
-                    "container": container, "containers": containers, "repository": repository, "tag": tag,
+                    "container": container, "containers": containers, "repository": repository, "tag": tag, "pin": pin,
                 })
             }
 
@@ -45,6 +48,7 @@ macro_rules! workload_driver {
                     repository: self.repository.as_deref(),
                     tag: self.tag.as_ref(),
                     unpin: self.unpin,
+                    pin: self.pin,
                 }
             }
         }
@@ -60,6 +64,7 @@ pub struct ImageSettings<'a> {
     pub repository: Option<&'a str>,
     pub tag: Option<&'a Text>,
     pub unpin: bool,
+    pub pin: bool,
 }
 
 impl<'a> ImageSettings<'a> {

@@ -1,6 +1,6 @@
 //! Converts between versions and images, following the settings `tag` and `repository`.
 
-use super::{ContainerGroup, ImagePlan, TemplateContainer};
+use super::{ContainerGroup, ImageChange, ImagePlan, TemplateContainer};
 use crate::{domain::types::version::Version, drivers::common::image};
 
 impl ContainerGroup {
@@ -23,7 +23,9 @@ impl ContainerGroup {
     /// Whether the image has this version, including the version's digest if it has one.
     pub fn has_version(&self, image: &str, version: &Version) -> bool {
         match version.digest() {
-            Some(digest) => image::digest(image) == Some(digest) && self.tag_version(image) == version.without_digest(),
+            Some(_) => {
+                image::digest(image) == version.image_digest() && self.tag_version(image) == version.without_digest()
+            }
             None => self.tag_version(image) == *version,
         }
     }
@@ -31,6 +33,9 @@ impl ContainerGroup {
     /// An image's version, with or without its digest as in the matching `known` version.
     /// The first of `known` is the version to upgrade to, whose form is used if none matches.
     pub fn version(&self, image: &str, known: &[&Version]) -> Version {
+        if let Some(version) = known.first().and_then(|to| self.version_of_other_build(image, to)) {
+            return version;
+        }
         if let Some(version) = known.iter().find(|version| self.has_version(image, version)) {
             return Version::clone(version);
         }
@@ -53,8 +58,18 @@ impl ContainerGroup {
         if container.has_same_repository_as(&self.main) { self.repository.as_deref() } else { None }
     }
 
-    /// Whether `image` has the version, the tag and the repository that `container` should have on `to`.
+    /// The repository that `container` should have.
+    pub(super) fn wanted_repository<'a>(&'a self, container: &'a TemplateContainer) -> &'a str {
+        self.repository_for(container).unwrap_or(image::repository(&container.image))
+    }
+
+    /// Whether `image` is right for `container` on `to`, including the digest that `pin` has looked up.
     pub(super) fn is_wanted_for(&self, container: &TemplateContainer, image: &str, to: &Version) -> bool {
+        self.has_wanted_name(container, image, to) && self.has_required_digest(image, to)
+    }
+
+    /// Whether `image` has the version, the tag and the repository that `container` should have on `to`.
+    pub(super) fn has_wanted_name(&self, container: &TemplateContainer, image: &str, to: &Version) -> bool {
         let has_tag = self.tag_affixes.is_none() || image::tag(image).is_none_or(|tag| tag == self.tag_for(to));
         let has_repository = self.repository_for(container).is_none_or(|wanted| image::repository(image) == wanted);
         self.has_version(image, to) && has_tag && has_repository
@@ -63,6 +78,13 @@ impl ContainerGroup {
     /// Whether `image` is right for the main container on `to`.
     pub fn is_wanted(&self, image: &str, to: &Version) -> bool {
         self.is_wanted_for(&self.main, image, to)
+    }
+
+    /// Whether an upgrade to `to` goes back to the main container's image from before `plan`, or at least to its tag.
+    pub fn is_undone_by(&self, plan: &ImagePlan, to: &Version) -> bool {
+        let has_name = |image| self.has_wanted_name(&self.main, image, to);
+        let ImageChange { previous_image, image, .. } = &plan.main;
+        self.is_wanted(previous_image, to) || (has_name(previous_image) && !has_name(image))
     }
 
     /// The first image in the template that an upgrade to `to` has to change.
@@ -93,11 +115,11 @@ impl ContainerGroup {
         if let Some(image) = self.reusable_image(container, to, last_plan) {
             return image.to_owned();
         }
-        let repository = self.repository_for(container).unwrap_or(image::repository(&container.image));
+        let repository = self.wanted_repository(container);
         if image::is_digest(to.as_str()) {
             return format!("{repository}@{to}");
         }
-        let digest = to.digest().map(|digest| format!("@{digest}")).unwrap_or_default();
+        let digest = self.digest_for(container, to).map(|digest| format!("@{digest}")).unwrap_or_default();
         format!("{repository}:{}{digest}", self.tag_for(to))
     }
 }

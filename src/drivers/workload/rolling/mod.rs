@@ -20,7 +20,11 @@ use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
-        types::{version::Version, wait::Wait},
+        types::{
+            image_digests::{DigestPolicy, WantedImage},
+            version::Version,
+            wait::Wait,
+        },
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
     },
     drivers::{
@@ -96,6 +100,14 @@ rolling_driver!(
 impl<K: Rolling> Observation for RollingObservation<K> {
     fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         Ok(self.target_status(to, last_change))
+    }
+
+    fn images_to_pin(&self, to: &Version) -> Option<Vec<WantedImage>> {
+        self.containers.images_to_pin(to)
+    }
+
+    fn use_digests(&mut self, policy: &DigestPolicy) {
+        self.containers.use_digests(policy);
     }
 
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {

@@ -44,8 +44,7 @@ impl<K: Rolling> RollingObservation<K> {
             .filter(|plan| containers.is_result_of(plan));
 
         let old_image = self.pods.iter().find_map(|pod| self.old_image_of(pod, last_plan));
-        let undoes_unfinished =
-            unfinished.is_some_and(|upgrade| containers.is_wanted(&upgrade.plan.main.previous_image, to));
+        let undoes_unfinished = unfinished.is_some_and(|upgrade| containers.is_undone_by(&upgrade.plan, to));
         let undoes_failure = failure.is_some_and(|failure| failure.version == set_to && failure.from == *to);
         let previous_image = match unfinished {
             // A rollback from a later version must return to the image of the held pods, and not to the failed image.

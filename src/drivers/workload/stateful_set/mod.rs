@@ -23,7 +23,11 @@ use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
-        types::{version::Version, wait::Wait},
+        types::{
+            image_digests::{DigestPolicy, WantedImage},
+            version::Version,
+            wait::Wait,
+        },
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence, progress::PodsByRevision},
     },
     drivers::{
@@ -126,6 +130,14 @@ impl Driver for StatefulSetDriver {
 impl Observation for StatefulSetObservation {
     fn status(&self, to: &Version, last_change: Option<&VersionChange>) -> Result<TargetStatus, Wait> {
         self.target_status(to, last_change)
+    }
+
+    fn images_to_pin(&self, to: &Version) -> Option<Vec<WantedImage>> {
+        self.containers.images_to_pin(to)
+    }
+
+    fn use_digests(&mut self, policy: &DigestPolicy) {
+        self.containers.use_digests(policy);
     }
 
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {

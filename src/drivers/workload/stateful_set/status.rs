@@ -73,7 +73,7 @@ impl StatefulSetObservation {
         let stored_plan = last_change.and_then(|last| ImagePlan::deserialize(&*last.saved_plan).ok());
         let last_plan = unfinished_plan.or(stored_plan.as_ref()).filter(|plan| containers.is_result_of(plan));
 
-        let undoes_unfinished = unfinished_plan.is_some_and(|plan| containers.is_wanted(&plan.main.previous_image, to));
+        let undoes_unfinished = unfinished_plan.is_some_and(|plan| containers.is_undone_by(plan, to));
         let undoes_failure = failure.is_some_and(|failure| failure.version == set_to && failure.from == *to);
         let previous_image = match unfinished_plan {
             Some(plan) if !undoes_unfinished => plan.main.previous_image.as_str(),

@@ -1,5 +1,7 @@
 //! The preflight of one target: its Lease, its status, and whatever would block its start.
 
+mod pin;
+
 use std::sync::Arc;
 
 use serde_json::json;
@@ -83,7 +85,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             self.render_checks();
             return None;
         }
-        let needs = match self.observe().await {
+        let needs = match self.observe_with_digests().await {
             Ok(observed) => self.record_observation(observed).await,
             Err(wait) => {
                 self.result.blockers.push(wait);
@@ -125,7 +127,11 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
     }
 
     fn render_driver(&self) -> Result<DriverSpec, Wait> {
-        let values = self.cluster.template_values(None, self.next_version());
+        self.render_driver_for(self.next_version())
+    }
+
+    fn render_driver_for(&self, to: &Version) -> Result<DriverSpec, Wait> {
+        let values = self.cluster.template_values(None, to);
         render_driver(&self.method.driver, values)?.for_target(&self.upgrade.id.target)
     }
 
@@ -209,7 +215,10 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
     }
 
     async fn observe_hop(&mut self, driver: &DriverSpec) -> Result<ObservedTarget, Wait> {
-        let to = self.next_version().clone();
+        self.observe_version(driver, self.next_version().clone()).await
+    }
+
+    async fn observe_version(&mut self, driver: &DriverSpec, to: Version) -> Result<ObservedTarget, Wait> {
         let mut context = ObserveContext {
             management: self.method.management_cluster(driver)?,
             clients: Clients { kubernetes: self.prober.reader()? },
