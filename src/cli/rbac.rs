@@ -52,13 +52,21 @@ async fn permissions_by_cluster(
                 to_render.extend(versions.map(|version| (cluster.as_ref(), driver, version)));
             }
             let values = cluster.template_values(Some(&rollout_spec.version), &rollout_spec.version);
-            let checks = checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
+            let checks =
+                checks.iter().map(|check| render_check(check, values)).collect::<Result<_, _>>().map_err(invalid)?;
             let driver = render_driver(driver, values).map_err(invalid)?;
-            let hooks = LoadedHooks::load(hooks, &driver.driver().target().namespace, &cluster.labels).map_err(invalid)?;
+            let hooks =
+                LoadedHooks::load(hooks, &driver.driver().target().namespace, &cluster.labels).map_err(invalid)?;
             let for_hooks = hooks.permissions(HookValues::before_start(values)).map_err(invalid)?;
             needed.entry(cluster.name.to_string()).or_default().extend(for_hooks);
-            let spec =
-                AttemptSpec { endpoint: cluster.endpoint.clone(), identity: None, management: None, driver, checks, hooks };
+            let spec = AttemptSpec {
+                endpoint: cluster.endpoint.clone(),
+                identity: None,
+                management: None,
+                driver,
+                checks,
+                hooks,
+            };
             if let Some((management, permissions)) = spec.management_permissions(None) {
                 needed.entry(management.to_owned()).or_default().extend(permissions);
             }

@@ -10,7 +10,7 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Helm takes about 65 MiB for a small chart.
-pub const DEFAULT_MAX_PROGRAMS: u16 = 16;
+pub const DEFAULT_MAX_PROGRAMS: u16 = 8;
 
 static LIMIT: OnceLock<ProgramLimit> = OnceLock::new();
 

@@ -35,7 +35,7 @@ pub struct SettingFlags {
     /// How often an idle cluster is probed [default: 60s]
     #[arg(long, global = true, value_name = "DURATION")]
     probe_interval: Option<String>,
-    /// How many Helm processes and hook programs may run at once [default: 16]
+    /// How many Helm processes and hook programs may run at once [default: 8]
     #[arg(long, global = true, value_name = "NUMBER")]
     max_programs: Option<String>,
     /// How to write logs [default: text]

@@ -227,7 +227,7 @@ impl Observation for HelmObservation {
         Some(&self.workloads.templates_hash)
     }
 
-    fn pods(&self) -> Option<PodsByRevision> {
+    fn pods(&self, _: &AttemptContext<'_>) -> Option<PodsByRevision> {
         Some(self.workloads.pods_by_revision())
     }
 

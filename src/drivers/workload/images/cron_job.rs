@@ -11,7 +11,7 @@ use super::kinds::WorkloadObservation;
 use crate::{
     domain::{
         reconcile::target_status::{TargetStatus, VersionPosition},
-        types::{version::Version, wait::Wait},
+        types::{image_digests::DigestPolicy, version::Version, wait::Wait},
         upgrade::{VersionChange, attempt::Progress, orphan::OrphanEvidence},
     },
     drivers::{
@@ -146,6 +146,10 @@ impl Observation for CronJobObservation {
 
     fn orphan_evidence(&self) -> Option<OrphanEvidence> {
         self.annotations.orphan()
+    }
+
+    fn use_digests(&mut self, policy: &DigestPolicy) {
+        self.containers.use_digests(policy);
     }
 
     fn warnings(&self) -> Vec<String> {

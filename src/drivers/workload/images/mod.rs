@@ -63,12 +63,22 @@ pub struct ImagesDriver {
     /// Allows an image that is pinned by a digest to be replaced by a tag without a digest. Default: false.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     unpin: bool,
+    /// Looks up each tag's digest in its registry, once for each run, and writes the images with them. Default: false.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pin: bool,
 }
 
 impl ImagesDriver {
     /// The image settings of one workload. `containers` are those that run one of the repositories.
     fn image_settings<'a>(&'a self, containers: Option<&'a [Text]>) -> ImageSettings<'a> {
-        ImageSettings { container: None, containers, repository: None, tag: self.tag.as_ref(), unpin: self.unpin }
+        ImageSettings {
+            container: None,
+            containers,
+            repository: None,
+            tag: self.tag.as_ref(),
+            unpin: self.unpin,
+            pin: self.pin,
+        }
     }
 
     fn order(&self) -> &[Text] {
@@ -153,8 +163,8 @@ impl Driver for ImagesDriver {
     }
 
     fn identity(&self) -> Value {
-        let Self { namespace, selector, repositories, tag, order: _, unpin: _ } = self;
-        json!({"namespace": namespace, "selector": selector, "repositories": repositories, "tag": tag})
+        let Self { namespace, selector, repositories, tag, pin, order: _, unpin: _ } = self;
+        json!({"namespace": namespace, "selector": selector, "repositories": repositories, "tag": tag, "pin": pin})
     }
 
     fn permissions(&self) -> Vec<Permission> {

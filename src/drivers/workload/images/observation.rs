@@ -15,6 +15,7 @@ use crate::{
     domain::{
         reconcile::target_status::TargetStatus,
         types::{
+            image_digests::{DigestPolicy, WantedImage},
             names::short_list,
             version::Version,
             wait::{Reason, Wait},
@@ -189,6 +190,20 @@ impl Observation for AppObservation {
 
     fn warnings(&self) -> Vec<String> {
         self.workloads.iter().flat_map(|workload| workload.observation.warnings()).collect()
+    }
+
+    fn images_to_pin(&self, to: &Version) -> Option<Vec<WantedImage>> {
+        let mut images = Vec::new();
+        for workload in &self.workloads {
+            images.extend(workload.containers().images_to_pin(to)?);
+        }
+        Some(images)
+    }
+
+    fn use_digests(&mut self, policy: &DigestPolicy) {
+        for workload in &mut self.workloads {
+            workload.observation.use_digests(policy);
+        }
     }
 
     fn evictions(&self, to: &Version) -> Vec<Write> {
