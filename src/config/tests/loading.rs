@@ -63,7 +63,7 @@ fn a_drivers_identity_changes_with_its_target_and_not_with_its_deadlines() {
     // Each of these changes what is done to a production cluster, so a canary has to try it first.
     assert_ne!(identity("command: {upgrade: [./up]}"), identity("command: {upgrade: [./up], rollback: [./down]}"));
     let field = "resource: {apiVersion: example.com/v1, kind: App, namespace: shop, name: cart, field: spec.version, \
-                 running: self.status.version, ready: self.status.ready, failed: self.status.failed";
+                 running: self.status.version, ready: self.status.ready, done: self.status.done, failed: self.status.failed";
     let without_patch = identity(&format!("{field}}}"));
     assert_eq!(without_patch, identity(&format!("{field}, onRetry: {{annotations: [example.com/retry]}}}}")));
     assert_ne!(without_patch, identity(&format!("{field}, onRetry: {{patch: {{spec: {{force: true}}}}}}}}")));
