@@ -66,6 +66,7 @@ async fn permissions_by_cluster(
                 driver,
                 checks,
                 hooks,
+                digests: None,
             };
             if let Some((management, permissions)) = spec.management_permissions(None) {
                 needed.entry(management.to_owned()).or_default().extend(permissions);

@@ -7,6 +7,7 @@ use crate::{
     checks::CheckSpec,
     domain::types::{
         cluster_identity::ClusterIdentity,
+        image_digests::DigestPolicy,
         template::{self, TemplateValues},
         wait::{Reason, Wait},
     },
@@ -30,6 +31,9 @@ pub struct AttemptSpec {
     pub checks: Vec<CheckSpec>,
     #[serde(default, skip_serializing_if = "LoadedHooks::is_empty")]
     pub hooks: LoadedHooks,
+    /// Set for a driver with `pin: true`, so that the attempt needs neither its run nor a registry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digests: Option<DigestPolicy>,
 }
 
 impl AttemptSpec {

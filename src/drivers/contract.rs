@@ -179,8 +179,8 @@ pub trait Observation {
         None
     }
 
-    /// Takes the digests with which [`Self::status`] judges the target and makes its plan. An attempt gets none, and
-    /// relies on that plan.
+    /// Takes the digests with which [`Self::status`] judges the target and makes its plan. An attempt gets the
+    /// digests that its preflight had.
     fn use_digests(&mut self, _: &DigestPolicy) {}
 
     /// The annotation of an unfinished attempt, for a driver that writes such annotations.

@@ -254,7 +254,10 @@ impl AttemptTask<'_> {
             results: Some(&attempt.results),
             is_program_running: self.program.is_some(),
         };
-        let observation = self.spec.driver.driver().observe(&mut context).await?;
+        let mut observation = self.spec.driver.driver().observe(&mut context).await?;
+        if let Some(digests) = &self.spec.digests {
+            observation.use_digests(digests);
+        }
         self.timers.set_active(observation.timed_conditions());
         session.reader.drop_reusable_lists();
         self.continuity.record_read();

@@ -4,6 +4,8 @@ use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::version::Version;
+
 /// The name under which container runtimes know Docker Hub.
 pub const DOCKER_HUB: &str = "docker.io";
 
@@ -95,6 +97,17 @@ impl ImageDigests {
         self.get(image).is_none() && !self.has_digest(&image.tag, current_digest.as_deref())
     }
 
+    /// Only the images that bear on these containers.
+    pub fn narrowed_to(&self, wanted: &[WantedImage]) -> Self {
+        let is_relevant = |pinned: &&PinnedImage| {
+            wanted.iter().any(|WantedImage { image, current_digest }| {
+                *image == pinned.image
+                    || (image.tag == pinned.image.tag && current_digest.as_ref() == Some(&pinned.digest))
+            })
+        };
+        Self(Arc::new(self.iter().filter(is_relevant).cloned().collect()))
+    }
+
     /// These images followed by the `later` images, which win where both have a tag. Only the last `limit` are kept.
     pub fn followed_by(&self, later: &Self, limit: usize) -> Self {
         let kept = self.iter().filter(|pinned| later.get(&pinned.image).is_none());
@@ -105,10 +118,10 @@ impl ImageDigests {
 }
 
 /// The digests that a driver with `pin: true` works with.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DigestPolicy {
-    /// The run's digests. A container is on the version only with one of them.
-    Upgrade(ImageDigests),
+    /// The run's digests. A container is on the version `to` only with one of them.
+    Upgrade { to: Version, digests: ImageDigests },
     /// The digests of this run and of earlier runs. They complete an image that has to be written, and a container that
     /// has the right tag needs none of them.
     Rollback(ImageDigests),

@@ -28,6 +28,7 @@ use crate::{
         schedule::window::Span,
         types::{
             cluster_identity::ClusterIdentity,
+            image_digests::DigestPolicy,
             names::short_hash,
             version::Version,
             wait::{Reason, Wait},
@@ -47,6 +48,8 @@ pub struct TargetPreflight<'a, 'request> {
     method: &'a UpgradeMethod,
     upgrade: &'a Upgrade,
     result: PreflightResult,
+    /// See [`AttemptSpec::digests`].
+    digests: Option<DigestPolicy>,
 }
 
 /// A driver's observation, and the status that follows from it.
@@ -71,7 +74,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         result: PreflightResult,
     ) -> Self {
         let cluster = &prober.request.cluster;
-        Self { prober, cluster, rollout, method: rollout.method(cluster), upgrade, result }
+        Self { prober, cluster, rollout, method: rollout.method(cluster), upgrade, result, digests: None }
     }
 
     /// `None` for an upgrade in flight: the Upgrader watches its target, and only its checks are run here.
@@ -324,6 +327,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             driver,
             checks,
             hooks: LoadedHooks::default(),
+            digests: self.digests.clone(),
         }
     }
 

@@ -22,21 +22,27 @@ impl TargetPreflight<'_, '_> {
     async fn apply_digests(
         &mut self,
         ObservedTarget { mut observation, .. }: ObservedTarget,
-        mut wanted: Vec<WantedImage>,
+        next_images: Vec<WantedImage>,
     ) -> Result<ObservedTarget, Wait> {
         let upgrade = self.upgrade;
+        let mut wanted = Vec::new();
         if self.may_ask_registry() {
-            wanted.extend(self.images_of_later_hops().await?);
-        } else {
-            wanted.clear();
+            wanted = [next_images.clone(), self.images_of_later_hops().await?].concat();
         }
         let query = DigestQuery { id: upgrade.id.clone(), run: upgrade.run, wanted };
-        let DigestAnswer { digests, earlier_digests, blockers } = self.prober.request.digests.digests(query).await?;
-        let policy = match upgrade.rollback() {
-            Some(_) => DigestPolicy::Rollback(earlier_digests.followed_by(&digests, usize::MAX)),
-            None => DigestPolicy::Upgrade(digests),
+        let DigestAnswer { mut digests, earlier_digests, blockers } =
+            self.prober.request.digests.digests(query).await?;
+        let policy = if upgrade.rollback().is_some() {
+            DigestPolicy::Rollback(earlier_digests.followed_by(&digests, usize::MAX).narrowed_to(&next_images))
+        } else {
+            // Each attempt stores its digests, and has no use for those of other clusters' mirrors.
+            if upgrade.is_waiting() {
+                digests = digests.narrowed_to(&next_images);
+            }
+            DigestPolicy::Upgrade { to: self.next_version().clone(), digests }
         };
         observation.use_digests(&policy);
+        self.digests = Some(policy);
         let status = observation.status(self.next_version(), upgrade.last_change.as_ref())?;
         self.result.unconfirmed_image = unconfirmed_image(&blockers);
         self.result.blockers.extend(blockers);

@@ -1,6 +1,4 @@
 //! The setting `pin`: which images need a digest, and how the run's digests change what is wanted and written.
-//!
-//! Only preflight supplies digests. An attempt needs none, because its saved plan has the complete images.
 
 use super::{ContainerGroup, TemplateContainer};
 use crate::{
@@ -46,7 +44,7 @@ impl ContainerGroup {
     /// The digests of which a container needs one to be on `to`. `None` if any digest, or none, will do.
     fn required_digests(&self, to: &Version) -> Option<&ImageDigests> {
         match &self.digest_policy {
-            Some(DigestPolicy::Upgrade(digests)) if is_plain_tag(to) => Some(digests),
+            Some(DigestPolicy::Upgrade { to: version, digests }) if version == to && is_plain_tag(to) => Some(digests),
             Some(_) | None => None,
         }
     }
@@ -60,7 +58,7 @@ impl ContainerGroup {
         if !is_plain_tag(to) {
             return to.image_digest();
         }
-        let (DigestPolicy::Upgrade(digests) | DigestPolicy::Rollback(digests)) = self.digest_policy.as_ref()?;
+        let (DigestPolicy::Upgrade { digests, .. } | DigestPolicy::Rollback(digests)) = self.digest_policy.as_ref()?;
         digests.get(&self.image_tag_for(container, to))
     }
 

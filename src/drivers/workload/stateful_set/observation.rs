@@ -96,8 +96,8 @@ impl StatefulSetObservation {
         let namespace = set.namespace().unwrap_or_default();
         let mut observation = Self::new(set.clone(), title, settings, context.to)?;
         // Most reads are of an upgraded StatefulSet, which has no pod to evict and so needs no budgets.
-        // With `pin`, that also depends on the digests, which preflight supplies later.
-        if !observation.reports_version(context.to) || (settings.pin && !is_during_attempt) {
+        // With `pin`, that also depends on the digests, which are supplied after the read.
+        if !observation.reports_version(context.to) || settings.pin {
             observation.budgets = DisruptionBudgets(reader.list(&namespace, Filter::All).await?);
         }
         if !is_during_attempt {
