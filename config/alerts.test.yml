@@ -554,3 +554,55 @@ tests:
               description: "Deliveries have been failing for 15 minutes. Undelivered notifications are dropped after three days."
               dashboard: "/d/fleetup-daemon"
               runbook: "docs/runbook.md#fleetupnotificationsfailing"
+
+  - name: a blocked version fires once no fix has replaced it for an hour
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_rollout_reason{rollout="cart", reason="Blocked"}', values: 1x70}
+    alert_rule_test:
+      - {eval_time: 50m, alertname: FleetupVersionBlocked, exp_alerts: []}
+      - eval_time: 65m
+        alertname: FleetupVersionBlocked
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart}
+            exp_annotations:
+              summary: "cart is halted on a blocked version"
+              description: "No later version has replaced it. `fleetup status` names the clusters that have it."
+              dashboard: "/d/fleetup-fleet"
+              runbook: "docs/runbook.md#fleetupversionblocked"
+
+  - name: a source that has missed three reads for an hour fires, and one that is read does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_source_last_success_timestamp_seconds{rollout="cart", source="image cart"}', values: 0x100}
+      - {series: 'fleetup_source_interval_seconds{rollout="cart", source="image cart"}', values: 600x100}
+      - {series: 'fleetup_source_last_success_timestamp_seconds{rollout="dns", source="image dns"}', values: 0+60x100}
+      - {series: 'fleetup_source_interval_seconds{rollout="dns", source="image dns"}', values: 600x100}
+    alert_rule_test:
+      - {eval_time: 80m, alertname: FleetupSourceStale, exp_alerts: []}
+      - eval_time: 95m
+        alertname: FleetupSourceStale
+        exp_alerts:
+          - exp_labels: {severity: warning, rollout: cart, source: image cart}
+            exp_annotations:
+              summary: "cart cannot read image cart"
+              description: "No new version is taken until the source can be read. `fleetup status` has the error."
+              dashboard: "/d/fleetup-inventory"
+              runbook: "docs/runbook.md#fleetupsourcestale"
+
+  - name: only a cluster whose support ends within 60 days fires
+    interval: 1m
+    input_series:
+      - {series: 'fleetup_cluster_end_of_life_timestamp_seconds{cluster="old"}', values: 2592000x70}
+      - {series: 'fleetup_cluster_end_of_life_timestamp_seconds{cluster="new"}', values: 25920000x70}
+    alert_rule_test:
+      - {eval_time: 50m, alertname: FleetupEndOfLife, exp_alerts: []}
+      - eval_time: 65m
+        alertname: FleetupEndOfLife
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "1 cluster(s) are out of support, or will be within 60 days"
+              description: "The vendor stops patching their Kubernetes. `fleetup inventory` lists the dates."
+              dashboard: "/d/fleetup-inventory"
+              runbook: "docs/runbook.md#fleetupendoflife"

@@ -72,7 +72,7 @@ groups:
           and on (cluster, rollout, target) time() - fleetup_upgrade_start_timestamp_seconds > 3600
           and on (cluster, rollout, target) fleetup_upgrade_phase{phase=~"Upgrading|RollingBack"}
           unless on (cluster, rollout, target) max_over_time(fleetup_upgrade_phase{
-            reason=~"Paused|GuardRemoved|Halted|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing|UpgradedUnhealthy"
+            reason=~"Paused|GuardRemoved|Halted|Blocked|OutsideWindow|Frozen|WaitingFor.*|ClusterBusy|Stabilizing|UpgradedUnhealthy"
           }[1h])
         for: 10m
         labels: {severity: critical}
@@ -105,7 +105,7 @@ groups:
       - alert: FleetupRolloutHalted
         expr: |
           max by (rollout) (fleetup_rollout_phase{phase="Halted"})
-          unless on (rollout) fleetup_rollout_reason{reason="FailedBefore"}
+          unless on (rollout) fleetup_rollout_reason{reason=~"FailedBefore|Blocked"}
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -285,3 +285,36 @@ groups:
           description: "Deliveries have been failing for 15 minutes. Undelivered notifications are dropped after three days."
           dashboard: "/d/fleetup-daemon"
           runbook: "docs/runbook.md#fleetupnotificationsfailing"
+
+      - alert: FleetupVersionBlocked
+        expr: max by (rollout) (fleetup_rollout_reason{reason="Blocked"})
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} is halted on a blocked version"
+          description: "No later version has replaced it. `fleetup status` names the clusters that have it."
+          dashboard: "/d/fleetup-fleet"
+          runbook: "docs/runbook.md#fleetupversionblocked"
+
+      - alert: FleetupSourceStale
+        expr: |
+          max by (rollout, source) (
+            time() - fleetup_source_last_success_timestamp_seconds > 3 * fleetup_source_interval_seconds
+          )
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} cannot read {{ $labels.source }}"
+          description: "No new version is taken until the source can be read. `fleetup status` has the error."
+          dashboard: "/d/fleetup-inventory"
+          runbook: "docs/runbook.md#fleetupsourcestale"
+
+      - alert: FleetupEndOfLife
+        expr: count(max by (cluster) (fleetup_cluster_end_of_life_timestamp_seconds) - time() < 60 * 86400)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} cluster(s) are out of support, or will be within 60 days"
+          description: "The vendor stops patching their Kubernetes. `fleetup inventory` lists the dates."
+          dashboard: "/d/fleetup-inventory"
+          runbook: "docs/runbook.md#fleetupendoflife"

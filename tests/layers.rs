@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 use crate::support::programs::ROOT;
 
 /// The top-level folders of src/. A folder may import only from the folders before it.
-const LAYERS: [&str; 22] = [
+const LAYERS: [&str; 24] = [
     "util",
     "domain",
     "schema",
@@ -22,11 +22,13 @@ const LAYERS: [&str; 22] = [
     "exec",
     "k8s",
     "clients",
+    "sources",
     "discovery",
     "checks",
     "drivers",
     "hooks",
     "config",
+    "inventory",
     "preflight",
     "notify",
     "actors",

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{
     actors::{
@@ -10,6 +13,7 @@ use crate::{
         supervisor::{StatusReader, Supervisor},
     },
     config::fleet::Fleet,
+    metrics::encoder::Family,
     store::{StoreError, writer::StoreWriter},
 };
 
@@ -42,6 +46,19 @@ pub struct LeaderTerm {
     pub supervisor: ActorRef<Supervisor>,
     pub writer: StoreWriter,
     pub status_reader: watch::Receiver<Option<StatusReader>>,
+    /// Makes the leader read the inventory again.
+    pub inventory_request: Arc<Notify>,
+    pub inventory: watch::Receiver<InventoryProgress>,
+}
+
+/// The leader's latest reading of the inventory. The inventory itself is in the store.
+#[derive(Default)]
+pub struct InventoryProgress {
+    pub is_running: bool,
+    /// `None` until the first reading of this term has ended.
+    pub finished_at: Option<Instant>,
+    pub warnings: Vec<String>,
+    pub metrics: Vec<Family>,
 }
 
 impl LeaderState {

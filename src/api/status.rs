@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::hooks::HookStatus;
+use super::{follow::FollowStatus, hooks::HookStatus};
 use crate::domain::{
     events::state::{ClusterState, State},
     forecast::Forecast,
@@ -59,8 +59,12 @@ pub struct ComponentStatus {
 #[serde(rename_all = "camelCase")]
 pub struct RolloutStatus {
     pub name: RolloutName,
+    /// 0 until the rollout's `follow` has chosen a version.
     pub run: RunNumber,
+    /// Empty until the rollout's `follow` has chosen a version.
     pub version: Version,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub follow: Vec<FollowStatus>,
     pub driver: String,
     /// Whether the rollout's driver can roll back.
     pub reversible: bool,
@@ -174,7 +178,7 @@ impl StatusOutline {
         for run in state.runs.values() {
             let shown: Vec<_> = state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown()).cloned().collect();
             if run.listed || !shown.is_empty() {
-                rollouts.push(RolloutStatus::without_upgrades(run));
+                rollouts.push(RolloutStatus::without_upgrades(run, state));
                 upgrades.push(shown);
             }
         }
@@ -211,12 +215,13 @@ impl Status {
 }
 
 impl RolloutStatus {
-    fn without_upgrades(run: &Run) -> Self {
+    fn without_upgrades(run: &Run, state: &State) -> Self {
         let (reason, message) = reason_and_message(run.wait().as_ref());
         Self {
             name: run.rollout.clone(),
             run: run.number,
             version: run.version.clone(),
+            follow: run.follows.iter().map(|follow| FollowStatus::of(follow, state)).collect(),
             driver: run.drivers().join(", "),
             reversible: run.capabilities.reversible,
             phase: run.phase(),

@@ -20,7 +20,7 @@ use crate::{
         },
         types::{
             names::{ClusterName, Labels, RolloutName, WaveName, short_list},
-            version::{Stream, Version},
+            version::{Stream, Version, VersionRange},
         },
     },
 };
@@ -95,7 +95,11 @@ struct ClusterSummary<'a> {
 #[serde(rename_all = "camelCase")]
 struct RolloutSummary<'a> {
     name: &'a RolloutName,
+    /// Empty with `follow`.
     version: &'a Version,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    follow: Option<String>,
+    blocked: &'a [VersionRange],
     driver: &'a str,
     paused: bool,
     rollback: &'static str,
@@ -112,6 +116,8 @@ struct RolloutSummary<'a> {
 #[derive(Serialize)]
 struct OverrideSummary<'a> {
     version: &'a Version,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    follow: Option<String>,
     driver: &'a str,
     clusters: Vec<&'a ClusterName>,
 }
@@ -145,10 +151,15 @@ fn wave_summaries(rollout: &Rollout) -> Vec<WaveSummary<'_>> {
 }
 
 fn rollout_summary(rollout: &Rollout) -> RolloutSummary<'_> {
+    let follow = |variant: usize| {
+        let follow = rollout.spec.follows.iter().find(|follow| follow.variants.contains(&variant))?;
+        Some(format!("{} of {}", follow.filter.range, follow.source_name))
+    };
     let overrides = rollout.overrides.iter().enumerate().map(|(index, (_, method))| {
         let members = rollout.members.iter().filter(|member| member.variant == index);
         OverrideSummary {
             version: &method.spec.version,
+            follow: follow(index),
             driver: &method.spec.policy.driver,
             clusters: members.map(|member| &member.id.cluster).collect(),
         }
@@ -156,6 +167,8 @@ fn rollout_summary(rollout: &Rollout) -> RolloutSummary<'_> {
     RolloutSummary {
         name: &rollout.spec.name,
         version: &rollout.spec.version,
+        follow: follow(rollout.overrides.len()),
+        blocked: &rollout.spec.blocked,
         driver: &rollout.spec.policy.driver,
         overrides: overrides.collect(),
         waves: wave_summaries(rollout),
@@ -207,10 +220,12 @@ fn to_text(fleet_path: &Path, CheckOutput { clusters, rollouts, .. }: &CheckOutp
         count(clusters.len(), "cluster"),
         count(rollouts.len(), "rollout")
     )];
-    for RolloutSummary { name, version, driver, paused, clusters, overrides, .. } in rollouts {
+    for RolloutSummary { name, version, follow, driver, paused, clusters, overrides, .. } in rollouts {
+        let version = follow.as_deref().unwrap_or(version.as_str());
         let paused = if *paused { " (paused)" } else { "" };
         lines.push(format!("  {name}{paused}: {driver} to {version} on {}", short_list(clusters)));
-        for OverrideSummary { version, driver, clusters } in overrides {
+        for OverrideSummary { version, follow, driver, clusters } in overrides {
+            let version = follow.as_deref().unwrap_or(version.as_str());
             lines.push(format!("    but {driver} to {version} on {}", short_list(clusters)));
         }
     }

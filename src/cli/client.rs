@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     api::{
         history::{History, HistoryQuery},
+        inventory::Inventory,
         status::Status,
     },
     config::settings::{Role, Settings},
@@ -129,6 +130,10 @@ impl DaemonClient {
 
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
         Ok(self.fetch(self.request(Method::GET, &["history"]).query(query)).await??)
+    }
+
+    pub async fn inventory(&self, selector: &str) -> anyhow::Result<Inventory> {
+        Ok(self.fetch(self.request(Method::GET, &["inventory"]).query(&[("selector", selector)])).await??)
     }
 
     fn request(&self, method: Method, route: &[&str]) -> RequestBuilder {

@@ -2,9 +2,11 @@
 
 mod args;
 mod check;
+mod choices;
 mod client;
 mod demo;
 mod init;
+mod inventory;
 mod logging;
 mod output;
 mod plan;
@@ -132,7 +134,10 @@ async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
             Err(CliError::usage(anyhow::anyhow!("the demo has its own fleet file and state; leave out -f and --state")))
         }
         CliCommand::Demo(args) => demo::demo(settings()?, &args).await,
-        CliCommand::Init { kubeconfig } => init::init(&settings()?, kubeconfig.as_deref()),
+        CliCommand::Init { kubeconfig, from_inventory } => {
+            init::init(&settings()?, kubeconfig.as_deref(), from_inventory).await
+        }
+        CliCommand::Inventory(args) => inventory::inventory(&settings()?, &args).await,
         CliCommand::Rbac(args) => rbac::rbac(&settings()?, &args).await,
         CliCommand::State(StateCommand::Export { file }) => state::export(&settings()?, &file).await,
         CliCommand::State(StateCommand::Import { file }) => state::import(&settings()?, &file).await,

@@ -1,12 +1,16 @@
 //! `fleetup rbac`: the Roles and bindings that a fleet file needs in a cluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow, bail};
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{CliError, CliResult, args::RbacArgs, logging, output};
+use super::{CliError, CliResult, args::RbacArgs, choices::SourceReads, logging, output};
 use crate::{
     config::{
         attempt_spec::{AttemptSpec, render_check, render_driver},
@@ -14,8 +18,10 @@ use crate::{
         settings::Settings,
     },
     domain::{
+        events::state::State,
         forecast::completion::Completion,
         hooks::template::HookValues,
+        schedule::time_after,
         types::{
             names::{is_object_name, short_hash, short_list},
             version::Version,
@@ -24,6 +30,7 @@ use crate::{
     },
     drivers::DriverSpec,
     hooks::LoadedHooks,
+    inventory,
     k8s::{SYSTEM_NAMESPACE, connection::Connection, rbac::Permission, read::Reader},
     metrics::daemon::DaemonMetrics,
     schema::diagnostic::suggest,
@@ -170,6 +177,7 @@ fn build_manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Re
         None if account_namespace == SYSTEM_NAMESPACE => name.to_owned(),
         None => format!("{account_namespace}.{name}"),
     };
+    let name = &if args.inventory { format!("{name}-inventory") } else { name.clone() };
     for (namespace, rules) in rules_by_namespace(needed) {
         let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
         let version = format!("{RBAC_GROUP}/v1");
@@ -180,13 +188,33 @@ fn build_manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Re
     Ok(manifests)
 }
 
-pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
-    let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
+/// The permissions may depend on the version, so each `follow` gets the version that it would take next.
+async fn fleet_with_versions(settings: &Settings) -> anyhow::Result<Fleet> {
+    let (fleet, context) = settings.discover_fleet().await?;
     logging::init(settings.log_format, true);
-    let manifests = select_permissions(&fleet, args.cluster.as_deref())
-        .await
-        .and_then(|needed| build_manifests(&needed, args))
-        .map_err(CliError::usage)?;
+    let reads = SourceReads::read(&fleet).await;
+    let min_age = fleet.spec.follows().map(|(_, follow)| follow.min_age).max().unwrap_or_default();
+    let once_old_enough = time_after(Timestamp::now(), min_age + Duration::from_mins(1));
+    let (fleet, state) = reads.choose(settings, &context, fleet, State::default(), once_old_enough).await?;
+    if let Some((rollout, _)) = fleet.spec.follows().find(|(_, follow)| follow.in_force.is_none()) {
+        let wait =
+            state.runs.get(&rollout.name).and_then(|run| run.follows.iter().find(|follow| follow.next.is_none()));
+        bail!("rollout {} has no version: {}", rollout.name, wait.map_or("", |follow| &follow.message));
+    }
+    Ok(fleet)
+}
+
+pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
+    let needed = if args.inventory {
+        if !args.read_all_secrets {
+            output::note("Helm releases are left out, because they are kept in Secrets; see --read-all-secrets.");
+        }
+        inventory::permissions(args.read_all_secrets).into_iter().collect()
+    } else {
+        let fleet = fleet_with_versions(settings).await.map_err(CliError::usage)?;
+        select_permissions(&fleet, args.cluster.as_deref()).await.map_err(CliError::usage)?
+    };
+    let manifests = build_manifests(&needed, args).map_err(CliError::usage)?;
     output::print(serde_saphyr::to_string_multiple(&manifests)?.trim_end())?;
     Ok(Completion::Done)
 }

@@ -21,6 +21,7 @@ use crate::{
     util::{
         file_stamp::FileStamp,
         http::{self, HttpResponse, RequestError},
+        response_limit::ResponseLimit,
     },
 };
 
@@ -44,6 +45,8 @@ pub struct HttpEndpoint<'a> {
     /// The files of the certificate, its key and the authorities.
     pub tls: [Option<&'a str>; 3],
     pub timeout: Duration,
+    /// Replaces the usual limits on a response with one on its size alone.
+    pub max_mebibytes: Option<usize>,
 }
 
 /// A failed request to an endpoint.
@@ -234,6 +237,9 @@ impl HttpEndpoint<'_> {
         {
             request = request.bearer_auth(token.expose_secret());
         }
-        Ok(http::send(finish(request)).await?)
+        Ok(match self.max_mebibytes {
+            Some(limit) => http::send_with_limit(finish(request), ResponseLimit::of_bytes(limit)).await?,
+            None => http::send(finish(request)).await?,
+        })
     }
 }

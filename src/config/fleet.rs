@@ -26,6 +26,7 @@ use crate::{
     drivers::DriverSpec,
     hooks::HookSpec,
     k8s::connect::kubeconfig::Endpoint,
+    sources::FollowedSource,
 };
 
 /// A loaded fleet. A reload builds a new `Fleet`.
@@ -35,6 +36,9 @@ pub struct Fleet {
     /// In the order in which the rollouts get slots.
     pub rollouts: Vec<Arc<Rollout>>,
     pub receivers: Vec<Receiver>,
+    /// Each distinct source that a `follow` names.
+    pub sources: Vec<FollowedSource>,
+    pub end_of_life_url: Option<String>,
     /// The part of the fleet that admission decides by.
     pub spec: Arc<FleetSpec>,
     /// The stamp of the files, taken just before they were read.
@@ -129,6 +133,11 @@ impl Cluster {
 }
 
 impl Fleet {
+    /// Whether the same files can give another fleet, by `discovery` or `follow`.
+    pub fn has_outside_input(&self) -> bool {
+        self.has_discovery || !self.sources.is_empty()
+    }
+
     pub fn rollout(&self, name: &RolloutName) -> Option<&Arc<Rollout>> {
         self.rollouts.iter().find(|rollout| rollout.spec.name == *name)
     }

@@ -10,12 +10,12 @@ use crate::{
         cache::DiscoveryCache,
         hub::{HubQuery, HubResult},
     },
-    domain::spec::edit::FleetSpecSummary,
+    domain::{follow::Choices, spec::edit::FleetSpecSummary},
     metrics::daemon::DaemonMetrics,
     store::{Location, Store, StoreError},
 };
 
-/// The results of discovery, and the fleet in force. They are gathered first, so that loading needs no network.
+/// The results of discovery and of `follow`, and the fleet in force. They are gathered first, so that loading needs no network.
 #[derive(Clone, Default)]
 pub struct LoadContext {
     pub discovery_cache: Arc<DiscoveryCache>,
@@ -23,6 +23,7 @@ pub struct LoadContext {
     pub in_force: Option<Arc<FleetSpecSummary>>,
     /// The latest result that this process has received from each hub, by [`HubQuery::key`].
     pub hub_results: HashMap<String, HubResult>,
+    pub choices: Choices,
 }
 
 impl LoadContext {
@@ -35,8 +36,9 @@ impl LoadContext {
         let mut store = Store::open_to_read(location).await?;
         let discovery_cache = Arc::new(store.discovery_cache().await?);
         let in_force = store.baselines().await?.in_force;
+        let choices = store.choices().await?;
         _ = store.close().await;
-        Ok(Self { discovery_cache, in_force, hub_results: HashMap::new() })
+        Ok(Self { discovery_cache, in_force, hub_results: HashMap::new(), choices })
     }
 
     /// The context for reloading `fleet`, which is in force.
@@ -45,6 +47,7 @@ impl LoadContext {
             discovery_cache: fleet.discovery_cache.clone(),
             in_force: Some(fleet.summary.clone()),
             hub_results: HashMap::new(),
+            choices: fleet.spec.choices(),
         }
     }
 

@@ -26,7 +26,7 @@ use crate::{
 
 /// The keys that a `FLEETUP_*` variable can set. Other variables with that prefix are ignored, because Kubernetes sets
 /// `FLEETUP_PORT` for a Service named fleetup.
-const ENV_KEYS: [&str; 13] = [
+const ENV_KEYS: [&str; 14] = [
     "fleet",
     "recursive",
     "behind_tls_proxy",
@@ -34,6 +34,7 @@ const ENV_KEYS: [&str; 13] = [
     "state",
     "retention",
     "probe_interval",
+    "inventory_interval",
     "max_programs",
     "log_format",
     "tokens",
@@ -66,6 +67,9 @@ pub struct Settings {
     pub retention: Duration,
     #[serde(deserialize_with = "deserialize_probe_interval")]
     pub probe_interval: Duration,
+    /// How often the daemon reads the inventory. With `None`, it does so only when the API is asked for it.
+    #[serde(default, deserialize_with = "deserialize_inventory_interval")]
+    pub inventory_interval: Option<Duration>,
     /// See [`crate::exec::limit`].
     #[serde(deserialize_with = "deserialize_max_programs")]
     pub max_programs: NonZeroU16,
@@ -162,6 +166,14 @@ fn deserialize_probe_interval<'de, D: Deserializer<'de>>(deserializer: D) -> Res
     Ok(interval)
 }
 
+fn deserialize_inventory_interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    let interval = Duration::from_text(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
+    if interval.as_secs() == 0 {
+        return Err(D::Error::custom("inventory_interval must be at least 1s"));
+    }
+    Ok(Some(interval))
+}
+
 fn deserialize_max_programs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<NonZeroU16, D::Error> {
     NonZeroU16::deserialize(deserializer).map_err(|_| D::Error::custom("max_programs must be a number from 1 to 65535"))
 }
@@ -250,16 +262,17 @@ impl Settings {
     }
 
     /// Loads the fleet for a CLI command, and queries the hubs. A hub that does not answer keeps its cached clusters.
-    pub async fn discover_fleet(&self) -> anyhow::Result<Fleet> {
+    /// The context that is returned loads the same fleet again.
+    pub async fn discover_fleet(&self) -> anyhow::Result<(Fleet, LoadContext)> {
         let mut context = LoadContext::from_store(&self.state()).await;
         let fleet = self.loader().load(context.clone()).await?;
         if fleet.hub_queries.is_empty() {
-            return Ok(fleet);
+            return Ok((fleet, context));
         }
         context.query_hubs(&fleet.hub_queries, &DaemonMetrics::new()?).await;
         // The daemon has put the file in force by the time that a hub answers, so the CLI does the same.
         context.in_force = Some(fleet.summary);
-        Ok(self.loader().load(context).await?)
+        Ok((self.loader().load(context.clone()).await?, context))
     }
 
     /// The store's location. The default is the folder `.fleetup` in the working directory.

@@ -1,4 +1,5 @@
-//! Decides when to reload the fleet file: after a change, and at each probe interval if it has `discovery`.
+//! Decides when to reload the fleet file: after a change, and at each probe interval if it has `discovery` or
+//! `follow`.
 
 use std::{
     path::PathBuf,
@@ -29,8 +30,9 @@ pub struct FleetWatcher {
     /// The unread files in subfolders. There may be many, so they are listed less often, and are not in the stamp.
     nested_files: Vec<PathBuf>,
     nested_files_listed_at: Instant,
-    has_discovery: bool,
-    /// How often to reload unchanged files that have discovery or an error.
+    /// The fleet has `discovery` or `follow`, whose results a standby finds only by loading it again.
+    has_outside_input: bool,
+    /// How often to reload unchanged files that have outside input or an error.
     reload_interval: Duration,
     /// Set when loading the same files again would give a different fleet, for example after a hub's new result.
     pub is_outdated: bool,
@@ -49,7 +51,7 @@ impl FleetWatcher {
             loaded_at: now,
             nested_files: fleet.nested_files.clone(),
             nested_files_listed_at: now,
-            has_discovery: fleet.has_discovery,
+            has_outside_input: fleet.has_outside_input(),
             reload_interval,
             is_outdated: false,
             error: None,
@@ -75,7 +77,7 @@ impl FleetWatcher {
         }
         let is_due = if stamp == self.loaded_stamp {
             // Unchanged files can load differently, for example when a kubeconfig has gained a context.
-            let may_differ = self.error.is_some() || self.has_discovery;
+            let may_differ = self.error.is_some() || self.has_outside_input;
             self.is_outdated || (may_differ && self.loaded_at.elapsed() >= self.reload_interval)
         } else {
             self.unchanged_since.elapsed() >= DEBOUNCE_PERIOD
@@ -104,7 +106,7 @@ impl FleetWatcher {
         match loaded {
             Ok(fleet) => {
                 self.error = None;
-                self.has_discovery = fleet.has_discovery;
+                self.has_outside_input = fleet.has_outside_input();
                 Some(fleet)
             }
             Err(diagnostics) => {

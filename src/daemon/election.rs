@@ -22,11 +22,11 @@ use actix::Recipient;
 use jiff::Timestamp;
 use tokio::{sync::watch, time::sleep};
 
-use super::{leader_tasks, store_thread::StoreThread};
+use super::{inventory::keep_inventory, leader_tasks, store_thread::StoreThread};
 use crate::{
     actors::{
         DesiredState, Services,
-        leader_state::{LeaderState, LeaderTerm, ReplicaRole},
+        leader_state::{InventoryProgress, LeaderState, LeaderTerm, ReplicaRole},
         supervisor::{IsReady, Supervisor},
     },
     config::{self, load_context::LoadContext, settings::Settings, watch::FleetWatcher},
@@ -226,11 +226,19 @@ impl Election {
         if writer.is_shared() || !is_first_role {
             tracing::info!("leading");
         }
-        let term = LeaderTerm { supervisor: supervisor.actor_ref.clone(), writer: writer.clone(), status_reader };
+        let (inventory_progress, inventory) = watch::channel(InventoryProgress::default());
+        let term = LeaderTerm {
+            supervisor: supervisor.actor_ref.clone(),
+            writer: writer.clone(),
+            status_reader,
+            inventory_request: Arc::default(),
+            inventory,
+        };
         self.set_role(ReplicaRole::Leader(term.clone()));
         tokio::select! {
             result = leader_tasks::relay_commands(&term), if writer.is_shared() => result,
             result = leader_tasks::prune(&term, self.settings.retention) => result,
+            never = keep_inventory(&term, inventory_progress, &self.settings, &self.metrics) => match never {},
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Starts and stops the daemon: the store, the HTTP server, and the leader election that starts the actors.
 
 mod election;
+mod inventory;
 mod leader_tasks;
 mod store_thread;
 

@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod events;
+pub mod follow;
 pub mod forecast;
 pub mod health;
 pub mod hooks;

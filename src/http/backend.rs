@@ -85,7 +85,7 @@ impl Backend {
         }
     }
 
-    fn term(&self) -> Option<LeaderTerm> {
+    pub fn term(&self) -> Option<LeaderTerm> {
         self.leader_state.borrow().term().cloned()
     }
 
@@ -107,7 +107,8 @@ impl Backend {
             results.apply(&Change::Count(count));
         }
         let fleet = self.leader_state.borrow().fleet.clone();
-        let is_behind = !state.config_revisions.is_current(&fleet.revision);
+        let is_behind = !state.config_revisions.is_current(&fleet.revision)
+            || state.choices_for(&fleet.spec) != fleet.spec.choices();
         Ok(FleetSnapshot { state, results, fleet, is_behind, fleet_error: None })
     }
 

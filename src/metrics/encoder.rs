@@ -44,6 +44,7 @@ impl Exposition {
 }
 
 /// One metric and its series, as text.
+#[derive(Clone)]
 pub struct Family {
     name: String,
     help: String,

@@ -1,6 +1,6 @@
 //! Gauges for the state of clusters, upgrades and runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use strum::IntoEnumIterator;
 
@@ -11,6 +11,7 @@ pub fn write(state: &State, exposition: &mut Exposition) {
     exposition.add(clusters(state));
     exposition.add(upgrades(state));
     exposition.add(runs(state));
+    exposition.add(sources(state));
 }
 
 fn clusters(state: &State) -> [Family; 2] {
@@ -110,4 +111,22 @@ fn runs(state: &State) -> [Family; 4] {
         }
     }
     [phase, reason, upgrades, soak]
+}
+
+fn sources(state: &State) -> [Family; 3] {
+    let gauge = |name, help| Family::gauge(name, &["rollout", "source"], help);
+    let mut up = gauge("source_up", "1 if the latest read of the release source has succeeded.");
+    let mut read_at = gauge("source_last_success_timestamp_seconds", "When the source was last read, or 0 if never.");
+    let mut interval = gauge("source_interval_seconds", "How often the source is to be read.");
+    let mut written = HashSet::new();
+    for run in state.runs.values().filter(|run| run.listed) {
+        for follow in &run.follows {
+            let labels = [run.rollout.as_str(), follow.source_name.as_str()];
+            let Some(source) = state.sources.get(&follow.source).filter(|_| written.insert(labels)) else { continue };
+            up.set(&labels, source.error.is_none());
+            read_at.set(&labels, source.read_at.map_or(0.0, unix_seconds));
+            interval.set(&labels, follow.every.as_secs_f64());
+        }
+    }
+    [up, read_at, interval]
 }

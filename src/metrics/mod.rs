@@ -3,4 +3,5 @@
 pub mod daemon;
 pub mod encoder;
 pub mod fleet;
+pub mod inventory;
 pub mod results;

@@ -12,7 +12,7 @@ use serde::{
 use super::diagnostic::suggest;
 use crate::domain::types::{
     int_or_percent::{IntOrPercent, IntOrPercentError},
-    version::Version,
+    version::{RangeError, Version, VersionRange},
 };
 
 /// The longest accepted duration. A longer duration is a typo, and could overflow a clock.
@@ -195,6 +195,19 @@ impl FromText for Version {
 
     fn schema() -> Schema {
         json_schema!({"type": ["string", "number"]})
+    }
+}
+
+impl FromText for VersionRange {
+    const NAME: &'static str = "version or range";
+    type Error = RangeError;
+
+    fn from_text(text: &str) -> Result<Self, RangeError> {
+        text.parse()
+    }
+
+    fn schema() -> Schema {
+        json_schema!({"type": ["string", "number"], "examples": ["~1.17", ">=1.17.5 <1.18", "*"]})
     }
 }
 

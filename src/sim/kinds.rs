@@ -63,6 +63,7 @@ const BUILT_IN: &[&ResourceKind] = &[
     POD,
     NODE,
     CONFIG_MAP,
+    &namespaced("v1", "secrets", "Secret"),
     &cluster_scoped("v1", "namespaces", "Namespace"),
     &namespaced("apps/v1", "statefulsets", "StatefulSet"),
     &namespaced("apps/v1", "deployments", "Deployment"),

@@ -40,7 +40,7 @@ pub struct StatusError {
 }
 
 /// One change to one object.
-struct Revision {
+struct ObjectRevision {
     number: u64,
     key: Key,
     before: Option<Arc<Value>>,
@@ -52,7 +52,7 @@ struct Revision {
 pub struct ObjectStorage {
     stored: BTreeMap<Key, Arc<Value>>,
     pub version: u64,
-    history: VecDeque<Revision>,
+    history: VecDeque<ObjectRevision>,
     watches: Vec<(ObjectFilter, UnboundedSender<Vec<u8>>)>,
 }
 
@@ -81,7 +81,7 @@ impl ObjectFilter {
             && self.labels.as_ref().is_none_or(|selector| selector.matches(&labels()))
     }
 
-    fn event(&self, revision: &Revision) -> Option<Vec<u8>> {
+    fn event(&self, revision: &ObjectRevision) -> Option<Vec<u8>> {
         let if_selected =
             |object: &Option<Arc<Value>>| object.clone().filter(|object| self.matches(&revision.key, object));
         Some(match (if_selected(&revision.before), if_selected(&revision.after)) {
@@ -191,7 +191,7 @@ impl ObjectStorage {
 
     fn publish(&mut self, key: Key, before: Option<Arc<Value>>, after: Option<Arc<Value>>) {
         self.version += 1;
-        let revision = Revision { number: self.version, key, before, after };
+        let revision = ObjectRevision { number: self.version, key, before, after };
         self.watches.retain(|(filter, sender)| {
             filter.event(&revision).is_none_or(|event| sender.unbounded_send(event).is_ok())
         });

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    CURRENT_FORMAT, Location, OLDEST_FORMAT, Store, StoreError,
+    CURRENT_FORMAT, FIRST_FORMAT_WITH_SOURCES, Location, OLDEST_FORMAT, Store, StoreError,
     database::OpenMode,
     folder::StateFolder,
     statement::{SqlRow, SqlValue, Statement},
@@ -26,7 +26,7 @@ pub(super) struct ExportedTable {
 }
 
 /// The tables `leader` and `commands` are left out, because their rows expire within seconds.
-pub(super) const TABLES: [ExportedTable; 10] = [
+pub(super) const TABLES: [ExportedTable; 12] = [
     ExportedTable { name: "meta", integers: &[], texts: &["name", "value"] },
     ExportedTable { name: "clusters", integers: &[], texts: &["name", "body"] },
     ExportedTable { name: "runs", integers: &["run"], texts: &["rollout", "body"] },
@@ -45,11 +45,17 @@ pub(super) const TABLES: [ExportedTable; 10] = [
     },
     ExportedTable { name: "outbox", integers: &["seq"], texts: &["body"] },
     ExportedTable { name: "receivers", integers: &["seq"], texts: &["name"] },
+    ExportedTable { name: "sources", integers: &[], texts: &["id", "body"] },
+    ExportedTable { name: "inventory", integers: &[], texts: &["cluster", "body"] },
 ];
 
 /// The tables in an export of `format`. A migration that changes a table or a column must keep the earlier list here.
 fn tables_in_format(format: i64) -> Option<&'static [ExportedTable]> {
-    (OLDEST_FORMAT..=CURRENT_FORMAT).contains(&format).then_some(&TABLES)
+    match format {
+        OLDEST_FORMAT..FIRST_FORMAT_WITH_SOURCES => Some(&TABLES[..10]),
+        FIRST_FORMAT_WITH_SOURCES..=CURRENT_FORMAT => Some(&TABLES),
+        _ => None,
+    }
 }
 
 /// How many rows an import holds in memory at a time.

@@ -17,8 +17,9 @@ use crate::{
             change::{Change, ResultKind},
             state::ClusterState,
         },
+        follow::SourceState,
         run::Run,
-        types::names::{AttemptId, ClusterName, RolloutName, RunNumber, UpgradeId},
+        types::names::{AttemptId, ClusterName, RolloutName, RunNumber, SourceId, UpgradeId},
         upgrade::Upgrade,
     },
 };
@@ -110,6 +111,8 @@ fn advance_revisions(latest: &mut LatestRevisions, changes: &[Change]) -> Result
 struct CommitBatch<'a> {
     meta: BTreeMap<&'static str, String>,
     runs: BTreeMap<(&'a RolloutName, RunNumber), &'a Run>,
+    /// `None` for a source to forget.
+    sources: BTreeMap<&'a SourceId, Option<&'a SourceState>>,
     clusters: BTreeMap<&'a ClusterName, &'a ClusterState>,
     upgrades: BTreeMap<(&'a UpgradeId, RunNumber), &'a Upgrade>,
     /// Each attempt has the position at which it first appeared in the batch.
@@ -181,6 +184,8 @@ impl<'a> CommitBatch<'a> {
             Change::ConfigRevisions(revisions) => _ = self.meta.insert("editions", to_json(revisions)?),
             Change::Baselines(baselines) => _ = self.meta.insert("baselines", to_json(baselines)?),
             Change::Run(run) => _ = self.runs.insert((&run.rollout, run.number), run),
+            Change::Source(source) => _ = self.sources.insert(&source.id, Some(source)),
+            Change::ForgetSource(id) => _ = self.sources.insert(id, None),
             Change::Cluster(cluster) => _ = self.clusters.insert(&cluster.name, cluster),
             Change::Upgrade(upgrade) => {
                 self.upgrades.insert((&upgrade.id, upgrade.run), upgrade);
@@ -234,7 +239,20 @@ impl<'a> CommitBatch<'a> {
             .into_iter()
             .map(|((kind, bucket), (count, milliseconds))| totals_row(kind, bucket, count, milliseconds));
         let forgotten_clusters = || self.forgotten_clusters.iter().map(|name| [name.as_str().into()]);
+        let mut sources: Vec<SqlRow> = Vec::new();
+        let mut forgotten_sources: Vec<SqlRow> = Vec::new();
+        for (id, source) in self.sources {
+            match source {
+                Some(source) => sources.push(vec![id.as_str().into(), to_json(source)?.into()]),
+                None => forgotten_sources.push(vec![id.as_str().into()]),
+            }
+        }
         let statements = [
+            Statement::for_rows("DELETE FROM sources WHERE id IN ({rows})", forgotten_sources),
+            Statement::for_rows(
+                "INSERT INTO sources {rows} ON CONFLICT (id) DO UPDATE SET body = excluded.body",
+                sources,
+            ),
             Statement::for_rows(
                 "DELETE FROM upgrades WHERE (cluster, rollout, target) IN ({rows})",
                 self.forgotten_upgrades.into_iter().map(key_columns),

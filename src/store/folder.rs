@@ -45,6 +45,11 @@ impl StateFolder {
         self.0.join("fleetup.db")
     }
 
+    /// Where `fleetup inventory` keeps what it has last seen. Only a daemon may write to the store.
+    pub fn inventory_path(&self) -> PathBuf {
+        self.0.join("inventory.json")
+    }
+
     pub fn token_path(&self) -> PathBuf {
         self.0.join("token")
     }

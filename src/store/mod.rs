@@ -11,6 +11,7 @@ pub mod election;
 mod error;
 pub mod folder;
 mod history;
+mod inventory;
 mod location;
 mod outbox;
 mod prune;
@@ -36,12 +37,13 @@ pub use self::{error::StoreError, location::Location};
 use crate::domain::types::names::StoreId;
 
 /// The number, name and SQL of each migration. Never edit a released migration: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 5] = [
+const MIGRATIONS: [(i64, &str, &str); 6] = [
     (1, "initial", include_str!("migrations/0001_initial.sql")),
     (2, "steps", include_str!("migrations/0002_steps.sql")),
     (3, "outbox", include_str!("migrations/0003_outbox.sql")),
     (4, "replicas", include_str!("migrations/0004_replicas.sql")),
     (5, "verdicts", include_str!("migrations/0005_verdicts.sql")),
+    (6, "sources", include_str!("migrations/0006_sources.sql")),
 ];
 
 /// A store's format is the number of its last migration.
@@ -49,6 +51,9 @@ const CURRENT_FORMAT: i64 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 
 /// The format of the first release. Stores and exports of this and every later format can be read.
 const OLDEST_FORMAT: i64 = 4;
+
+/// The first format with the tables `sources` and `inventory`.
+const FIRST_FORMAT_WITH_SOURCES: i64 = 6;
 
 /// One connection to the store. After an error it may be inside a transaction, so drop it and open another.
 pub struct Store {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde::de::DeserializeOwned;
 
 use super::{
-    Store, StoreError,
+    FIRST_FORMAT_WITH_SOURCES, Store, StoreError,
     error::Corruption,
     records::{RunRecord, UpgradeRecord},
     statement::Statement,
@@ -15,6 +15,7 @@ use crate::domain::{
         change::{Change, ResultCount, ResultKind},
         state::State,
     },
+    follow::Choices,
     spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines},
 };
 
@@ -59,13 +60,33 @@ impl Store {
             baselines: Arc::new(self.baselines().await?),
             ..State::default()
         };
-        let runs = "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)";
-        self.apply_rows(&mut state, runs, |record: RunRecord| Change::Run(Box::new(record.into()))).await?;
+        self.apply_runs(&mut state).await?;
+        if self.format().await? >= FIRST_FORMAT_WITH_SOURCES {
+            self.apply_rows(&mut state, "SELECT body FROM sources", |source| Change::Source(Arc::new(source))).await?;
+        }
         self.apply_rows(&mut state, "SELECT body FROM clusters", |cluster| Change::Cluster(Arc::new(cluster))).await?;
         let upgrades = "SELECT body FROM upgrades u WHERE run =
              (SELECT MAX(run) FROM upgrades WHERE cluster = u.cluster AND rollout = u.rollout AND target = u.target)";
         self.apply_rows(&mut state, upgrades, |record: UpgradeRecord| Change::Upgrade(Arc::new(record.into()))).await?;
         Ok(state)
+    }
+
+    async fn apply_runs(&mut self, state: &mut State) -> Result<(), StoreError> {
+        let runs = "SELECT body FROM runs r WHERE run = (SELECT MAX(run) FROM runs WHERE rollout = r.rollout)";
+        self.apply_rows(state, runs, |record: RunRecord| Change::Run(Box::new(record.into()))).await
+    }
+
+    /// The versions that `follow` has chosen.
+    pub async fn choices(&mut self) -> Result<Choices, StoreError> {
+        let mut state = State::default();
+        self.apply_runs(&mut state).await?;
+        let mut choices = Choices::new();
+        for run in state.runs.into_values() {
+            for follow in run.follows {
+                choices.extend(follow.chosen.map(|choice| ((run.rollout.clone(), follow.selector), choice)));
+            }
+        }
+        Ok(choices)
     }
 
     pub async fn config_revisions(&mut self) -> Result<ConfigRevisionHistory, StoreError> {

@@ -7,6 +7,7 @@ use jiff::{Timestamp, civil::Weekday, tz::TimeZone};
 use crate::domain::{
     admission::{AdmissionState, GateStatus},
     events::state::State,
+    follow::{Listing, Release, ReleaseFilter},
     reconcile::{
         DecisionContext, NextAction, decide,
         preflight_result::PreflightResult,
@@ -68,6 +69,9 @@ pub fn rollout_spec(version: &str) -> RolloutSpec {
         variants: Vec::new(),
         name: "shop".into(),
         version: version.into(),
+        is_followed: false,
+        follows: Vec::new(),
+        blocked: Vec::new(),
         via: Vec::new(),
         upgrade_at: None,
         start_within: None,
@@ -96,6 +100,15 @@ pub fn rollout_spec(version: &str) -> RolloutSpec {
         exempt: None,
         pending_discovery: None,
     }
+}
+
+/// A source's listing of these tags, which are separated by spaces.
+pub fn listing(tags: &str) -> Listing {
+    Listing { releases: tags.split_whitespace().map(Release::new).collect(), ..Listing::default() }
+}
+
+pub fn release_filter(range: &str) -> ReleaseFilter {
+    ReleaseFilter { range: range.parse().unwrap(), prefix: String::new(), suffix: None, allows_prereleases: false }
 }
 
 pub fn upgrade_id(cluster: &str) -> UpgradeId {

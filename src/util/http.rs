@@ -1,11 +1,12 @@
 //! The rules for every HTTP request that does not go to an API server: no redirects, a deadline and a size limit.
 
-use std::{error::Error, io, time::Duration};
+use std::{error::Error, io, sync::LazyLock, time::Duration};
 
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use regex::Regex;
 use reqwest::{
     ClientBuilder, RequestBuilder, StatusCode,
-    header::{HeaderMap, RETRY_AFTER},
+    header::{HeaderMap, LINK, RETRY_AFTER},
     redirect::Policy,
 };
 
@@ -47,9 +48,12 @@ pub fn client_builder(is_local: bool) -> ClientBuilder {
 
 /// Sends a request and reads the whole response. The caller sets the deadline.
 pub async fn send(request: RequestBuilder) -> Result<HttpResponse, RequestError> {
+    send_with_limit(request, ResponseLimit::new(MAX_MEBIBYTES, false)).await
+}
+
+pub async fn send_with_limit(request: RequestBuilder, mut limit: ResponseLimit) -> Result<HttpResponse, RequestError> {
     let mut response = request.send().await?;
     let mut body = Vec::new();
-    let mut limit = ResponseLimit::new(MAX_MEBIBYTES, false);
     while let Some(chunk) = response.chunk().await? {
         limit.add(&chunk)?;
         body.extend_from_slice(&chunk);
@@ -66,6 +70,14 @@ pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     }
     let until = DateTimeParser::new().parse_timestamp(text).ok()?;
     Some(until.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+}
+
+/// The URL of the next page, from a `Link` header. It may be relative.
+pub fn next_page(headers: &HeaderMap) -> Option<&str> {
+    static NEXT: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"<([^>]*)>[^<]*;\s*rel="?next\b"#).expect("the pattern is a constant"));
+    let mut links = headers.get_all(LINK).iter().filter_map(|value| value.to_str().ok());
+    links.find_map(|links| Some(NEXT.captures(links)?.get(1)?.as_str()))
 }
 
 /// The innermost error's message. The outer errors of an HTTP client say only "client error (Connect)".

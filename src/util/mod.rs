@@ -1,6 +1,7 @@
 //! Small helpers that know nothing about fleets or Kubernetes.
 
 pub mod backoff;
+pub mod csv;
 pub mod fail_point;
 pub mod file_stamp;
 pub mod http;

@@ -16,6 +16,7 @@ pub struct ResponseLimit {
     max_mebibytes: usize,
     /// The limits are for each line, as in a watch.
     is_stream: bool,
+    counts_only_bytes: bool,
     bytes: usize,
     /// The objects in a list at the top, such as `items`.
     items: usize,
@@ -35,7 +36,16 @@ impl ResponseLimit {
         Self { max_mebibytes, is_stream, ..Self::default() }
     }
 
+    /// For a response of which only a few fields are kept when it is parsed.
+    pub fn of_bytes(max_mebibytes: usize) -> Self {
+        Self { max_mebibytes, counts_only_bytes: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, chunk: &[u8]) -> Result<(), ResponseTooLarge> {
+        if self.counts_only_bytes {
+            self.bytes += chunk.len();
+            return self.check();
+        }
         for byte in chunk {
             if *byte == b'\n' && self.is_stream {
                 self.check()?;

@@ -100,7 +100,7 @@ impl Charts {
     }
 
     /// Returns the path of the archive.
-    async fn package(&self, version: &str) -> String {
+    pub async fn package(&self, version: &str) -> String {
         output(HELM_4, &["package", &self.path(version), "--destination", self.folder().to_str().unwrap()], "").await;
         format!("{}.tgz", self.path(version))
     }

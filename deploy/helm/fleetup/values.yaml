@@ -33,6 +33,8 @@ tls:
   secret: ""               # of type kubernetes.io/tls; if set, the daemon serves HTTPS only
 
 probeInterval: 60s
+# How often to read the inventory, such as 1h. Its metrics and the end-of-life alert need this.
+inventoryInterval: ""
 logFormat: json
 retention: 90d             # how long history is kept
 execPlugins: []            # the plugins that a hub's Secrets may run, such as "aws eks get-token"

@@ -3,6 +3,7 @@
 //! The rules are in `domain/admission`. This actor feeds them the clock and the commits, and stores their decisions.
 
 mod digests;
+mod sources;
 mod subscriptions;
 
 use std::{
@@ -17,11 +18,11 @@ use actix::{
 };
 use jiff::Timestamp;
 
-use self::digests::DigestLookups;
 pub use self::subscriptions::Subscribe;
+use self::{digests::DigestLookups, sources::SourcePolling};
 use super::{
     SaveFailed, Services,
-    supervisor::{AdmissionReady, FleetFileBehind, FleetLoaded, Supervisor, WakeClusters},
+    supervisor::{AdmissionReady, FleetFileBehind, FleetLoaded, Supervisor, VersionsChosen, WakeClusters},
 };
 use crate::{
     config::fleet::Fleet,
@@ -38,6 +39,7 @@ use crate::{
         },
         upgrade::Upgrade,
     },
+    sources::FollowedSource,
     store::{StoreError, writer::Committed},
 };
 
@@ -63,6 +65,7 @@ pub struct Admission {
     is_fleet_file_invalid: bool,
     subscriptions: HashMap<AttemptId, Subscribe>,
     digest_lookups: DigestLookups,
+    sources: SourcePolling,
 }
 
 /// The fleet that the daemon should work towards.
@@ -145,6 +148,7 @@ impl Admission {
             is_fleet_file_invalid: false,
             subscriptions: HashMap::new(),
             digest_lookups: DigestLookups::default(),
+            sources: SourcePolling::default(),
         })
     }
 
@@ -221,6 +225,7 @@ impl Admission {
         if !wake.to_reconcile.is_empty() || !wake.to_refresh.is_empty() {
             self.supervisor.do_send(WakeClusters(wake));
         }
+        self.announce_choices();
     }
 }
 
@@ -255,6 +260,12 @@ impl Handler<DesiredState> for Admission {
             self.supervisor.do_send(FleetFileBehind { stale_revision, busy_clusters });
             return;
         }
+        // The choices may have changed while the fleet was being built, or this replica may never have known them.
+        let choices = state.choices_for(&fleet.spec);
+        if choices != fleet.spec.choices() {
+            self.supervisor.do_send(VersionsChosen(choices));
+            return;
+        }
         if is_new_leader {
             let writer = self.services.writer.clone();
             // The error needs no handling here: a failed write ends the store writer, and with it the leader term.
@@ -269,6 +280,7 @@ impl Handler<DesiredState> for Admission {
         self.admission_state.apply_steering(&changes, now);
         changes.extend(self.admission_state.load_spec(fleet.spec.clone(), now));
         self.desired_state = Some(desired_state);
+        self.poll_sources(&fleet.sources, ctx);
         self.update_global_blocker();
         // The runs must be stored before any cluster receives its assignment.
         ctx.wait(self.services.save(changes).map(move |saved, this: &mut Self, _| {
@@ -377,6 +389,7 @@ impl Handler<CheckCompletion> for Admission {
     type Result = Option<Completion>;
 
     fn handle(&mut self, _: CheckCompletion, ctx: &mut Context<Self>) -> Self::Result {
+        self.admission_state.outdate_follows();
         self.apply_matches_and_review(ctx);
         if self.stale_revision.is_some() {
             let is_progressing = |upgrade: &Arc<Upgrade>| {
@@ -388,6 +401,15 @@ impl Handler<CheckCompletion> for Admission {
         let DesiredState { fleet, stopping } = self.desired_state.as_ref()?;
         let defer_after =
             |name: &RolloutName| fleet.rollout(name).map_or(DEFAULT_DEFER_AFTER, |rollout| rollout.spec.defer_after);
-        self.completion.check(&self.admission_state, *stopping, defer_after, self.started_at.elapsed())
+        let has_new_choices = self.admission_state.has_new_choices() && !self.is_fleet_file_invalid;
+        if !stopping && (self.sources.has_pending_first_read() || has_new_choices) {
+            return None;
+        }
+        let completion =
+            self.completion.check(&self.admission_state, *stopping, defer_after, self.started_at.elapsed())?;
+        // A fleet whose source cannot be read is not known to be current.
+        let sources = &self.admission_state.state().sources;
+        let is_unread = |source: &FollowedSource| sources.get(&source.id).is_none_or(|read| read.error.is_some());
+        Some(if fleet.sources.iter().any(is_unread) { completion.max(Completion::Waiting) } else { completion })
     }
 }

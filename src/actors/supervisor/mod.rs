@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use self::reload::HubPolling;
 pub use self::{
     prune::Prune,
-    reload::Reload,
+    reload::{Reload, VersionsChosen},
     status_reader::{FleetSnapshot, StatusReader},
     steer::Steer,
 };
@@ -39,6 +39,7 @@ use crate::{
     discovery::cache::DiscoveryCache,
     domain::{
         admission,
+        follow::Choices,
         forecast::completion::Completion,
         run::Run,
         spec::config_revision,
@@ -57,6 +58,8 @@ pub struct Supervisor {
     /// The fleet file is being loaded.
     is_loading: bool,
     hubs: HubPolling,
+    /// Set from Admission's [`VersionsChosen`] until a fleet with those choices has been built.
+    new_choices: Option<Choices>,
     stored_discovery_cache: Option<Arc<DiscoveryCache>>,
     admission: SupervisedActor<Admission>,
     result_metrics: SupervisedActor<ResultMetrics>,
@@ -184,6 +187,7 @@ impl Supervisor {
             is_in_force: false,
             stale_revision: None,
             hubs: HubPolling::default(),
+            new_choices: None,
             stored_discovery_cache: None,
             is_loading: false,
             desired_state_sent_at: Timestamp::now(),
@@ -191,7 +195,8 @@ impl Supervisor {
         })
     }
 
-    /// Sends the desired state to Admission, which answers with [`FleetLoaded`] or [`FleetFileBehind`].
+    /// Sends the desired state to Admission, which answers with [`FleetLoaded`], [`FleetFileBehind`] or
+    /// [`VersionsChosen`].
     fn send_desired_state(&mut self) {
         self.is_in_force = false;
         self.desired_state_sent_at = Timestamp::now();
@@ -372,7 +377,8 @@ impl Handler<IsReady> for Supervisor {
     type Result = bool;
 
     fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
-        self.is_in_force || self.stale_revision.is_some() || !self.clusters.is_empty()
+        let cannot_apply_choices = self.new_choices.is_some() && self.watcher.error.is_some();
+        self.is_in_force || self.stale_revision.is_some() || !self.clusters.is_empty() || cannot_apply_choices
     }
 }
 

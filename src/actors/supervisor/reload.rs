@@ -1,4 +1,5 @@
-//! Reloads the fleet file: when the file changes, when a hub lists different clusters, and on SIGHUP.
+//! Reloads the fleet file: when the file changes, when a hub lists different clusters, when `follow` has chosen a
+//! version, and on SIGHUP.
 
 use std::{
     collections::HashMap,
@@ -10,8 +11,11 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture}
 use futures::FutureExt;
 
 use super::Supervisor;
-use crate::config::{fleet::Fleet, fleet_files::FleetStamp, load_context::LoadContext};
-use crate::discovery::hub::HubResult;
+use crate::{
+    config::{fleet::Fleet, fleet_files::FleetStamp, load_context::LoadContext},
+    discovery::hub::HubResult,
+    domain::follow::Choices,
+};
 
 /// The clusters of an unreachable hub cannot start upgrades, so that hub is queried again sooner.
 const HUB_RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -20,6 +24,11 @@ const HUB_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Message)]
 #[rtype("()")]
 pub struct Reload;
+
+/// Admission needs the fleet to be built with these choices.
+#[derive(Message)]
+#[rtype("()")]
+pub struct VersionsChosen(pub Choices);
 
 /// The state of polling the fleet's discovery hubs, by query key.
 #[derive(Default)]
@@ -76,16 +85,20 @@ impl Supervisor {
 
     fn reload(&mut self, stamp: FleetStamp, ctx: &mut Context<Self>) {
         self.is_loading = true;
-        let context = LoadContext {
-            hub_results: self.hubs.results.clone(),
-            ..LoadContext::from_fleet(&self.desired_state.borrow().fleet)
-        };
+        let mut context = LoadContext::from_fleet(&self.desired_state.borrow().fleet);
+        context.hub_results.clone_from(&self.hubs.results);
+        if let Some(choices) = &self.new_choices {
+            context.choices.clone_from(choices);
+        }
+        let choices = context.choices.clone();
         let load = self.services.loader.clone().load(context);
         ctx.spawn(load.into_actor(self).map(move |loaded, this, _| {
             this.is_loading = false;
             let loaded = this.watcher.finish_reload(stamp, loaded, &this.services.metrics);
             let previous = this.desired_state.borrow().fleet.clone();
-            if let Some(fleet) = loaded.filter(|fleet| *fleet != *previous) {
+            // Admission waits for an answer to its choices, even if they give the same fleet.
+            let is_awaited = loaded.is_some() && this.new_choices.take_if(|new| *new == choices).is_some();
+            if let Some(fleet) = loaded.filter(|fleet| is_awaited || *fleet != *previous) {
                 for warning in fleet.warnings.iter().filter(|warning| !previous.warnings.contains(warning)) {
                     tracing::warn!("{warning}");
                 }
@@ -114,6 +127,16 @@ impl Supervisor {
             writer.with_store(|store| async move { store.write_discovery_cache(&*cache).await }.boxed()).await.ok();
         };
         ctx.wait(write.into_actor(self));
+    }
+}
+
+impl Handler<VersionsChosen> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, VersionsChosen(choices): VersionsChosen, ctx: &mut Context<Self>) {
+        self.new_choices = Some(choices);
+        self.watcher.is_outdated = true;
+        self.poll_files(ctx);
     }
 }
 

@@ -39,6 +39,10 @@ pub struct StatusReader {
 }
 
 impl StatusReader {
+    pub fn fleet(&self) -> Arc<Fleet> {
+        self.fleet.clone()
+    }
+
     pub async fn snapshot(self) -> Result<FleetSnapshot, MailboxError> {
         let Self { fleet_metrics, result_metrics, fleet, is_behind, fleet_error } = self;
         let state = fleet_metrics.ask(GetState);

@@ -43,14 +43,17 @@ impl AttemptTask<'_> {
             Action::Prepare(_) => !attempt.prepared && attempt.hooks.has_begun(HookMoment::Before),
             _ => false,
         };
-        let blocker = match action {
+        let has_not_begun = match action {
             // A request that the controller has not picked up could start at any hour, even outside the window.
-            Action::AwaitPickup(_) if attempt.stage == AttemptStage::Forward && !attempt.adopted => {
-                match self.reporter.request_decision(Activity::Advance).await? {
-                    AttemptDecision::Hold(wait) if wait.reason != Reason::FleetFileStale => Some(wait),
-                    _ => None,
-                }
-            }
+            Action::AwaitPickup(_) => attempt.stage == AttemptStage::Forward && !attempt.adopted,
+            Action::Launch(_) => self.is_first_launch_after_hooks(),
+            _ => false,
+        };
+        let blocker = match action {
+            _ if has_not_begun => match self.reporter.request_decision(Activity::Advance).await? {
+                AttemptDecision::Hold(wait) if wait.reason != Reason::FleetFileStale => Some(wait),
+                _ => None,
+            },
             _ if !attempt.is_starting() => None,
             Action::AwaitPreparation(_) if attempt.prepared => None,
             _ if needs_checks => match self.start_blocker(observation) {
@@ -60,6 +63,14 @@ impl AttemptTask<'_> {
             _ => self.start_blocker(observation),
         };
         Ok(blocker.map(|wait| if session.is_fresh { self.withdraw(wait) } else { Flow::Reread }))
+    }
+
+    /// Such a launch does not wait for a closed gate, because the hooks' work, such as a backup, would grow old.
+    pub fn is_first_launch_after_hooks(&self) -> bool {
+        let attempt = &self.reporter.attempt;
+        attempt.stage == AttemptStage::Forward
+            && attempt.launch.is_none()
+            && attempt.hooks.has_begun(HookMoment::Before)
     }
 
     /// Why the admitted attempt must not send its start write after all.
@@ -126,7 +137,10 @@ impl AttemptTask<'_> {
             return Ok(Some(self.withdraw(wait)));
         }
         // An aborted or removed run will never allow the next part to be upgraded, so the attempt ends where it is.
-        if activity == Activity::Advance && matches!(wait.reason, Reason::Aborted | Reason::Removed) {
+        if matches!(
+            (activity, wait.reason),
+            (Activity::Advance | Activity::Write, Reason::Aborted) | (Activity::Advance, Reason::Removed)
+        ) {
             self.reporter.report_and_commit(AttemptReport::ChangedExternally(wait)).await?;
             return Ok(Some(Flow::Proceed));
         }

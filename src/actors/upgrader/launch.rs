@@ -61,7 +61,8 @@ impl AttemptTask<'_> {
         self.reporter.report_and_commit(AttemptReport::WriteIntended(description)).await?;
         self.ensure_lease(&client).await?;
         if let Some(flow) = self.gate(if is_rollback { Activity::Write } else { Activity::Advance }).await? {
-            return Ok(ActionOutcome::Instead(flow));
+            // The next iteration withdraws the attempt.
+            return Ok(ActionOutcome::Instead(if self.is_first_launch_after_hooks() { Flow::Reread } else { flow }));
         }
         if !self.lease.is_safe_to_write() {
             return Ok(ActionOutcome::Instead(Flow::Reread));

@@ -44,7 +44,13 @@ pub enum CliCommand {
         /// The kubeconfig to read [default: the files that kubectl reads]
         #[arg(long, value_name = "FILE")]
         kubeconfig: Option<PathBuf>,
+        /// Read the clusters, and write a paused rollout for each workload that is found
+        #[arg(long)]
+        from_inventory: bool,
     },
+    /// List what runs in each cluster, and when its Kubernetes goes out of support; this only reads
+    #[command(after_help = "Examples:\n  fleetup inventory\n  fleetup inventory -l env=prod -o csv > fleet.csv")]
+    Inventory(InventoryArgs),
     /// Validate a fleet file, without contacting any cluster
     #[command(after_help = "Example:\n  fleetup check -f fleet.yaml")]
     Check(OutputArgs),
@@ -205,6 +211,27 @@ pub enum PlanOutput {
     Markdown,
 }
 
+/// The arguments of `fleetup inventory`.
+#[derive(Debug, Args)]
+pub struct InventoryArgs {
+    /// List only the clusters with these labels, such as env=prod
+    #[arg(long, short = 'l', value_name = "SELECTOR")]
+    pub selector: Option<String>,
+    /// How to print the inventory
+    #[arg(long, short, value_enum, default_value_t)]
+    pub output: TableOutput,
+}
+
+/// The output formats of commands whose result is a table.
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum TableOutput {
+    #[default]
+    #[value(alias = "table")]
+    Text,
+    Json,
+    Csv,
+}
+
 /// The arguments of `fleetup rbac`.
 #[derive(Debug, Args)]
 pub struct RbacArgs {
@@ -217,6 +244,12 @@ pub struct RbacArgs {
     /// Grant the permissions to this user instead of a ServiceAccount
     #[arg(long, conflicts_with = "service_account")]
     pub user: Option<String>,
+    /// Print the role that `fleetup inventory` needs, in place of the rollouts' roles; this needs no fleet file
+    #[arg(long, conflicts_with = "cluster")]
+    pub inventory: bool,
+    /// Let the inventory list Helm releases. This exposes EVERY Secret in the cluster to these credentials
+    #[arg(long, requires = "inventory")]
+    pub read_all_secrets: bool,
 }
 
 /// The arguments of `fleetup demo`.

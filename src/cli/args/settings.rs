@@ -35,6 +35,9 @@ pub struct SettingFlags {
     /// How often an idle cluster is probed [default: 60s]
     #[arg(long, global = true, value_name = "DURATION")]
     probe_interval: Option<String>,
+    /// How often the daemon reads the inventory, which its metrics need [default: only when the API is asked]
+    #[arg(long, global = true, value_name = "DURATION")]
+    inventory_interval: Option<String>,
     /// How many Helm processes and hook programs may run at once [default: 8]
     #[arg(long, global = true, value_name = "NUMBER")]
     max_programs: Option<String>,
@@ -69,6 +72,7 @@ impl SettingFlags {
             ("retention", &self.retention),
             ("listen", &self.listen),
             ("probe_interval", &self.probe_interval),
+            ("inventory_interval", &self.inventory_interval),
             ("max_programs", &self.max_programs),
             ("log_format", &self.log_format),
             ("server", &self.server),

@@ -1,4 +1,4 @@
-# The demo's fleet. The daemon follows your edits: try another version.
+# The demo's fleet. The daemon follows your edits: try another version, or `blocked: [1.4.2]` on cart.
 windows:
   - {{name: any-time, selector: "region in (eu, us)", always: true}}
   - {{name: ap-night, selector: region=ap, from: "{opens}", to: "{closes}", timezone: UTC}}
@@ -7,7 +7,8 @@ limits:
 
 rollouts:
   - name: cart
-    version: {version}
+    # The demo publishes a release of cart by adding a line to this file.
+    follow: {{command: {{run: [cat, cart-releases.txt]}}, range: "~1", every: 1s}}
     driver:
       statefulSet: {{namespace: shop, name: cart}}
     rollback: auto

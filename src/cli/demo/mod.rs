@@ -33,6 +33,7 @@ use crate::{
 
 /// With more clusters, only totals are printed: the table would push the scenario's events off the screen.
 const MAX_TABLE_ROWS: u16 = 50;
+const INVENTORY_INTERVAL: Duration = Duration::from_secs(30);
 const RELEASE_INTERVAL: Duration = Duration::from_secs(20);
 
 pub async fn demo(mut settings: Settings, args: &DemoArgs) -> CliResult {
@@ -55,7 +56,10 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> CliResult {
     settings.fleet = folder.path().join("fleet.yaml");
     settings.set_state(&folder.path().join("state"));
     let credentials = HttpCredentials::read(&settings, true).map_err(super::CliError::usage)?;
-    fs::write(&settings.fleet, scenario.fleet_file(0, Timestamp::now()))?;
+    fs::write(&settings.fleet, scenario.fleet_file(Timestamp::now()))?;
+    let releases = folder.path().join("cart-releases.txt");
+    fs::write(&releases, scenario::published_versions(0))?;
+    settings.inventory_interval.get_or_insert(INVENTORY_INTERVAL);
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
     }
@@ -67,7 +71,7 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> CliResult {
     let subscriber = progress.as_ref().map(ProgressDisplay::subscriber);
     let daemon = prepared.start(&settings, settings.load_fleet().await?, subscriber).await?;
     let result = tokio::select! {
-        result = run_scenario(&scenario, &daemon, args, &hints, &settings.fleet) => result,
+        result = run_scenario(&scenario, &daemon, args, &hints, &releases) => result,
         () = stop.requested() => Ok(interrupted),
     };
     daemon.stop().await?;
@@ -92,6 +96,7 @@ fn things_to_try(scenario: &DemoScenario, prepared: &PreparedDaemon, settings: &
          fleetup status --watch --state {state}\n  \
          fleetup why {cluster} --state {state}\n  \
          fleetup plan -f {folder}/fleet.yaml --state {state}\n  \
+         fleetup inventory --server {url}\n  \
          curl {url}/metrics\n  \
          kubectl --kubeconfig {folder}/kubeconfig --context {cluster} -n shop describe pod cart-2\n"
     )
@@ -135,13 +140,13 @@ async fn follow_and_approve(daemon: &Daemon) -> anyhow::Result<Status> {
     }
 }
 
-/// Writes one new version of `cart` after another to the fleet file, and follows each rollout.
-async fn keep_releasing(scenario: &DemoScenario, daemon: &Daemon, file: &Path) -> anyhow::Result<()> {
+/// Publishes one new version of `cart` after another in `file`, and follows each rollout.
+async fn keep_releasing(daemon: &Daemon, file: &Path) -> anyhow::Result<()> {
     for release in 1.. {
         tokio::time::sleep(RELEASE_INTERVAL).await;
         let version = scenario::version(release);
         output::note(format_args!("The demo releases cart {version}."));
-        fs::write(file, scenario.fleet_file(release, Timestamp::now()))?;
+        fs::write(file, scenario::published_versions(release))?;
         while daemon.state().await?.runs.get("cart").is_none_or(|run| run.version.as_str() != version) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -178,7 +183,7 @@ async fn run_scenario(
     if !args.once {
         output::note(format_args!("{hints}The daemon keeps running; Ctrl-C stops it and removes its files."));
         if args.keep_releasing {
-            keep_releasing(scenario, daemon, file).await?;
+            keep_releasing(daemon, file).await?;
         }
         std::future::pending::<()>().await;
     }

@@ -69,6 +69,12 @@ pub fn version(release: u32) -> String {
     format!("1.{}.{}", 4 + release.div_ceil(3), (release + 2) % 3)
 }
 
+/// What the source of `cart` lists once `release` has been published. A pre-release and a major release are not taken.
+pub fn published_versions(release: u32) -> String {
+    let releases = (release.saturating_sub(10)..=release).map(version);
+    releases.chain(["1.999.0-rc.1".into(), "2.0.0".into()]).map(|version| version + "\n").collect()
+}
+
 impl DemoScenario {
     pub fn new(clusters: usize) -> Self {
         let cluster = |index: usize| {
@@ -119,7 +125,7 @@ impl DemoScenario {
     pub fn description(&self) -> String {
         let mut lines = vec![
             format!(
-                "The StatefulSet shop/cart moves to {CART_VERSION}: a minor (y) upgrade on some clusters, a patch (z) on others."
+                "The StatefulSet shop/cart follows its releases to {CART_VERSION}: a minor (y) upgrade on some clusters, a patch (z) on others."
             ),
             "The canaries go first and soak. Production then waits for an approval, and region ap for its window."
                 .into(),
@@ -171,7 +177,7 @@ impl DemoScenario {
         self.0.iter().map(cluster_spec).collect()
     }
 
-    pub fn fleet_file(&self, release: u32, now: Timestamp) -> String {
+    pub fn fleet_file(&self, now: Timestamp) -> String {
         let cluster = |DemoCluster { name, region, is_canary, kubernetes, .. }: &DemoCluster| {
             let env = if *is_canary { "canary" } else { "prod" };
             let distribution = kubernetes.map_or("other".into(), |(distribution, ..)| distribution.to_string());
@@ -182,7 +188,6 @@ impl DemoScenario {
         format!(
             include_str!("fleet.yaml"),
             clusters = self.0.iter().map(cluster).collect::<Vec<_>>().join("\n"),
-            version = version(release),
             bad_dns = BAD_DNS,
             // The smallest fleets have nothing but canaries.
             allow_empty = if self.dns_clusters().count() == 1 { ", allowEmpty: true" } else { "" },

@@ -16,6 +16,7 @@ use jiff::Timestamp;
 use super::{
     CliError, CliResult,
     args::{PlanArgs, PlanOutput},
+    choices::{SourceReads, with_choices},
     logging, output,
 };
 use crate::{
@@ -55,18 +56,50 @@ use crate::{
 /// The most clusters that are read at once.
 const MAX_CONCURRENT_PROBES: usize = 64;
 
+/// A cluster's record, and the preflight result of each of its upgrades.
+type ProbedCluster = (Arc<ClusterState>, HashMap<UpgradeId, PreflightResult>);
+
 pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
-    let fleet = settings.discover_fleet().await.map_err(CliError::usage)?;
+    let (fleet, context) = settings.discover_fleet().await.map_err(CliError::usage)?;
     logging::init(settings.log_format, true);
     for warning in &fleet.warnings {
         output::note(format_args!("warning: {warning}"));
     }
-    let (mut state, store, mut durations) = read_store(settings).await?;
+    let (state, store, mut durations) = read_store(settings).await?;
     durations.assumed = args.assume_duration;
+    let reads = SourceReads::read(&fleet).await;
+    let now = args.now.unwrap_or_else(Timestamp::now);
+    let (mut fleet, state) = reads.choose(settings, &context, fleet, state, now).await?;
+    let (mut state, mut probed) = probe_fleet(&fleet, state, &store, &reads, now).await?;
+    // The hops depend on the versions that the probes have found, and other hops need another preflight.
+    let choices = state.choices_for(&fleet.spec);
+    if choices != fleet.spec.choices() {
+        fleet = with_choices(settings, &context, fleet, choices).await?;
+        (state, probed) = probe_fleet(&fleet, state, &store, &reads, now).await?;
+    }
+    let (status, has_fatal_problem) = planned_status(&fleet, state, probed, &durations, now);
+    let plan = render::PlanReport { status: &status, durations: &durations, now };
+    let text = match args.output {
+        PlanOutput::Text => plan.text(),
+        PlanOutput::Markdown => plan.markdown(),
+        PlanOutput::Json => serde_json::to_string_pretty(&status)?,
+    };
+    output::print(text).ok();
+    Ok(if has_fatal_problem { Completion::Failed } else { Completion::Done })
+}
+
+/// Runs preflight on every cluster, and returns the state that a daemon would have afterwards.
+async fn probe_fleet(
+    fleet: &Fleet,
+    mut state: State,
+    store: &StoreId,
+    reads: &SourceReads,
+    now: Timestamp,
+) -> anyhow::Result<(State, Vec<ProbedCluster>)> {
     let metrics = DaemonMetrics::new()?;
     let stored = std::mem::take(&mut state.clusters);
     let with_targets = stream::iter(&fleet.clusters)
-        .map(|cluster| find_targets(&fleet, cluster, stored.get(&cluster.name), &state, &metrics));
+        .map(|cluster| find_targets(fleet, cluster, stored.get(&cluster.name), &state, &metrics));
     state.clusters = with_targets.buffer_unordered(MAX_CONCURRENT_PROBES).collect().await;
     // Keep the clusters that have left the fleet file: one may only have been renamed, and its identity is still
     // needed.
@@ -76,13 +109,12 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
             .entry(name)
             .or_insert_with(|| Arc::new(ClusterState { listed: false, ..Arc::unwrap_or_clone(cluster) }));
     }
-    let now = args.now.unwrap_or_else(Timestamp::now);
 
-    let mut simulation = Simulation::new(state, &fleet.spec, store, None, now);
+    let mut simulation = Simulation::new(state, &fleet.spec, store.clone(), None, now);
     simulation.admission.starts_blocked = true;
     let digests = Arc::new(UnstoredDigests::new(simulation.admission.state().runs.clone()));
     let probes = stream::iter(&fleet.clusters)
-        .map(|cluster| probe_cluster(&fleet, cluster, &simulation, digests.clone(), &metrics));
+        .map(|cluster| probe_cluster(fleet, cluster, &simulation, digests.clone(), &metrics));
     let started_at = Instant::now();
     let probed: Vec<_> = probes.buffer_unordered(MAX_CONCURRENT_PROBES).collect().await;
     tracing::debug!(seconds = started_at.elapsed().as_secs_f64(), "the clusters have been read");
@@ -92,10 +124,21 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
             simulation.admission.apply_committed(&Change::Cluster(cluster.clone()), now);
             simulation.probe(&cluster.name, now, |upgrade| preflights.get(&upgrade.id).cloned());
         }
-        simulation.admission.review(now);
+        reads.apply(&mut simulation.admission, now);
     }
     let mut state = simulation.admission.into_state();
     digests.add_to(&mut state.runs);
+    Ok((state, probed))
+}
+
+/// The status with the forecast, and whether it has a problem that time will not clear.
+fn planned_status(
+    fleet: &Fleet,
+    mut state: State,
+    probed: Vec<ProbedCluster>,
+    durations: &UpgradeDurations,
+    now: Timestamp,
+) -> (Status, bool) {
     let is_in_fleet_file = |id: &UpgradeId| {
         state.clusters.get(&id.cluster).is_some_and(|cluster| cluster.listed) && fleet.rollout(&id.rollout).is_some()
     };
@@ -107,13 +150,14 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
             || upgrade.is_held_unlisted()
             || is_skipped_and_unlisted
     });
-    let (expected, final_state) = forecast(state.clone(), &fleet.spec, &durations, now);
+    let (expected, final_state) = forecast(state.clone(), &fleet.spec, durations, now);
     add_future_blockers(&mut state, &final_state, now);
     let has_fatal_problem = state
         .upgrades
         .values()
         .any(|upgrade| upgrade.listed && (is_misconfigured(upgrade) || upgrade.waits_for(Reason::WindowBreached)))
-        || state.runs.values().any(|run| run.listed && run.phase() == RunPhase::Halted);
+        || state.runs.values().any(|run| run.listed && run.phase() == RunPhase::Halted)
+        || fleet.sources.iter().any(|source| state.sources.get(&source.id).is_some_and(|read| read.error.is_some()));
 
     let mut status = Status::with_forecast(&state, &expected);
     // An upgrade that would start right now is not blocked by the queue that the simulation has put it in.
@@ -126,14 +170,7 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     }
     hooks::add_planned_hooks(&mut status, &state, probed.iter().flat_map(|(_, preflights)| preflights));
     add_planned_changes(&mut status, probed.into_iter().flat_map(|(_, preflights)| preflights).collect());
-    let plan = render::PlanReport { status: &status, durations: &durations, now };
-    let text = match args.output {
-        PlanOutput::Text => plan.text(),
-        PlanOutput::Markdown => plan.markdown(),
-        PlanOutput::Json => serde_json::to_string_pretty(&status)?,
-    };
-    output::print(text).ok();
-    Ok(if has_fatal_problem { Completion::Failed } else { Completion::Done })
+    (status, has_fatal_problem)
 }
 
 fn add_planned_changes(status: &mut Status, mut preflights: HashMap<UpgradeId, PreflightResult>) {
@@ -235,7 +272,7 @@ async fn probe_cluster(
     simulation: &Simulation,
     digests: Arc<UnstoredDigests>,
     metrics: &DaemonMetrics,
-) -> (Arc<ClusterState>, HashMap<UpgradeId, PreflightResult>) {
+) -> ProbedCluster {
     let mut state = ClusterState::clone(&simulation.admission.state().clusters[&cluster.name]);
     let mut connection = Connection::new(cluster.endpoint.clone(), metrics.clone());
     if state.identities.known.is_none() {

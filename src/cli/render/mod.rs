@@ -3,6 +3,7 @@
 //! Clusters wrote some of that text, so every piece passes through `one_line`, which removes control characters.
 
 mod history;
+mod inventory;
 mod rollout;
 mod status;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use jiff::Timestamp;
 
 pub use self::{
     history::{event, history},
+    inventory::inventory,
     rollout::{heading, qualified_phase, totals, upgrade_path, upgrades_in_order, warnings, waves},
     status::status,
     why::why,

@@ -5,13 +5,16 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use strum::IntoEnumIterator;
 
-use super::{count, join_nonempty, or_empty};
+use super::{count, format_time, join_nonempty, or_empty};
 use crate::{
-    api::status::{RolloutStatus, UpgradeStatus, WaveStatus},
+    api::{
+        follow::FollowStatus,
+        status::{RolloutStatus, UpgradeStatus, WaveStatus},
+    },
     domain::{
         run::WavePhase,
         spec::rollout::DEFAULT_WAVE_NAME,
-        types::wait::one_line,
+        types::{names::short_list, wait::one_line},
         upgrade::{Phase, attempt::Progress},
     },
 };
@@ -29,10 +32,31 @@ pub fn heading(rollout: &RolloutStatus) -> String {
 
 pub fn heading_with(rollout: &RolloutStatus, remark: &str) -> String {
     let RolloutStatus { name, run, version, phase, message, .. } = rollout;
-    join_nonempty([&format!("Rollout {name} to {version} (run {run}): {phase}{remark}"), message], ": ")
+    let title = if version.is_unchosen() { name.to_string() } else { format!("{name} to {version} (run {run})") };
+    join_nonempty([&format!("Rollout {title}: {phase}{remark}"), message], ": ")
 }
 
-/// The lines for the waves, the exemption and the pinned images, each only if the rollout has any.
+/// For each `follow`: its source, its choice, the next version, and why newer versions are not taken.
+pub fn follows(rollout: &RolloutStatus) -> Vec<String> {
+    let mut lines = Vec::new();
+    for FollowStatus { selector, source, range, chosen, via, next, message, passed_over, last_read, .. } in
+        &rollout.follow
+    {
+        let scope = if selector.is_empty() { String::new() } else { format!(" for {selector}") };
+        let read = last_read.map_or("never read".to_owned(), |at| format!("last read {}", format_time(at)));
+        lines.push(format!("Follows {range} of {source}{scope}, {read}"));
+        let hops = if via.is_empty() { String::new() } else { format!(", via {}", short_list(via)) };
+        lines.push(format!("  Chosen: {}{hops}", chosen.as_ref().map_or("none yet", |version| version.as_str())));
+        let next_text = next.as_ref().map_or("none", |version| version.as_str());
+        lines.push(join_nonempty([&format!("  Next: {next_text}"), message], ": "));
+        for newer in passed_over.iter().filter(|newer| Some(&newer.version) != next.as_ref()) {
+            lines.push(format!("  Not taken: {} {}", newer.version, newer.reason));
+        }
+    }
+    lines
+}
+
+/// The lines for `follow`, the waves, the exemption and the pinned images, each only if the rollout has any.
 pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     let describe_wave = |wave: &WaveStatus| {
         let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
@@ -45,7 +69,7 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
         )
     };
     let has_waves = rollout.waves.iter().any(|wave| wave.name.as_str() != DEFAULT_WAVE_NAME);
-    let mut lines = Vec::new();
+    let mut lines = follows(rollout);
     if has_waves {
         let waves: Vec<_> = rollout.waves.iter().map(describe_wave).collect();
         lines.push(one_line(&format!("Waves: {}", waves.join(" > "))));

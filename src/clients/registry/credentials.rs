@@ -35,7 +35,7 @@ pub enum LoginSecret {
 
 /// Why a registry's credentials cannot be read.
 #[derive(Debug, thiserror::Error)]
-pub enum CredentialError {
+pub enum RegistryCredentialError {
     #[error("cannot read {}: {source}", file.display())]
     Read { file: PathBuf, source: io::Error },
     /// serde's own message is left out, because it may quote a secret.
@@ -66,13 +66,13 @@ struct DockerAuthEntry {
 }
 
 /// The credentials that Docker would use for the registry. `None` if there are none.
-pub async fn find(registry: &str) -> Result<Option<RegistryLogin>, CredentialError> {
+pub async fn find(registry: &str) -> Result<Option<RegistryLogin>, RegistryCredentialError> {
     let Some(file) = config_file() else { return Ok(None) };
     let config = match tokio::fs::read(&file).await {
         Ok(bytes) if bytes.trim_ascii().is_empty() => return Ok(None),
         Ok(bytes) => DockerConfig::parse(&bytes, &file)?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(source) => return Err(CredentialError::Read { file, source }),
+        Err(source) => return Err(RegistryCredentialError::Read { file, source }),
     };
     if let Some(helper) = config.helper_for(registry) {
         let server = if registry == DOCKER_HUB { DOCKER_HUB_KEY } else { registry };
@@ -93,8 +93,9 @@ fn config_file() -> Option<PathBuf> {
 }
 
 impl DockerConfig {
-    fn parse(bytes: &[u8], file: &Path) -> Result<Self, CredentialError> {
-        serde_json::from_slice(bytes).map_err(|error| CredentialError::Syntax { file: file.into(), line: error.line() })
+    fn parse(bytes: &[u8], file: &Path) -> Result<Self, RegistryCredentialError> {
+        serde_json::from_slice(bytes)
+            .map_err(|error| RegistryCredentialError::Syntax { file: file.into(), line: error.line() })
     }
 
     /// An empty name in `credHelpers` turns `credsStore` off for that registry.
@@ -103,7 +104,7 @@ impl DockerConfig {
         own.or(self.creds_store.as_ref()).map(String::as_str).filter(|helper| !helper.is_empty())
     }
 
-    fn secret_for(&self, registry: &str, file: &Path) -> Result<Option<LoginSecret>, CredentialError> {
+    fn secret_for(&self, registry: &str, file: &Path) -> Result<Option<LoginSecret>, RegistryCredentialError> {
         let Some((key, entry)) = entry_for(self.auths.as_ref(), registry) else { return Ok(None) };
         let password = |username: &str, password: &str| LoginSecret::Password {
             username: username.to_owned(),
@@ -118,7 +119,7 @@ impl DockerConfig {
         let decoded = STANDARD.decode(entry.auth.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         match decoded.as_deref().and_then(|pair| pair.split_once(':')) {
             Some((username, secret)) => Ok(Some(password(username, secret))),
-            None => Err(CredentialError::Auth { file: file.into(), key: key.clone() }),
+            None => Err(RegistryCredentialError::Auth { file: file.into(), key: key.clone() }),
         }
     }
 }
@@ -141,7 +142,7 @@ mod tests {
 
     use super::*;
 
-    fn config(value: Value) -> Result<DockerConfig, CredentialError> {
+    fn config(value: Value) -> Result<DockerConfig, RegistryCredentialError> {
         DockerConfig::parse(value.to_string().as_bytes(), Path::new("config.json"))
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use reqwest::StatusCode;
 
-use super::credentials::CredentialError;
+use super::credentials::RegistryCredentialError;
 use crate::{
     clients::HttpError,
     domain::types::{
@@ -32,7 +32,7 @@ pub enum RegistryError {
     )]
     Refused { server: String, status: StatusCode, credentials: String },
     #[error(transparent)]
-    Credentials(#[from] CredentialError),
+    Credentials(#[from] RegistryCredentialError),
     #[error("{server} asks for a kind of authentication other than Basic and Bearer")]
     UnsupportedChallenge { server: String },
     #[error("the token service {server} sent no token")]
@@ -45,6 +45,17 @@ pub enum RegistryError {
     TooManyRedirects,
     #[error("the registry's answer is not an image manifest or index")]
     NotAManifest,
+    #[error("the registry's answer is not a list of tags")]
+    NotATagList,
+    #[error("the repository has over {0} tags, or its pages do not end")]
+    TooManyTags(usize),
+}
+
+impl RegistryError {
+    /// How long the registry has asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
+    }
 }
 
 /// A failed lookup of a tag's digest.
@@ -69,8 +80,7 @@ impl LookupError {
         }
     }
 
-    /// How long the registry has asked to be left alone.
     pub fn retry_after(&self) -> Option<Duration> {
-        if let RegistryError::Status { retry_after, .. } = self.cause { retry_after } else { None }
+        self.cause.retry_after()
     }
 }

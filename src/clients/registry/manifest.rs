@@ -25,17 +25,17 @@ const MEDIA_TYPES: [&str; 4] = [
 
 /// Asks the image's registry for the tag's digest. For an image with several platforms, this is the index's digest.
 pub async fn look_up_digest(image: &ImageTag) -> Result<String, LookupError> {
-    let result = tokio::time::timeout(LOOKUP_TIMEOUT, request_digest(image)).await;
+    let lookup = async { request_digest(&mut RegistrySession::new(&image.registry, &image.path)?, &image.tag).await };
+    let result = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await;
     let result = result.unwrap_or(Err(RegistryError::Timeout(LOOKUP_TIMEOUT)));
     result.map_err(|cause| LookupError { image: image.clone(), cause })
 }
 
-async fn request_digest(image: &ImageTag) -> Result<String, RegistryError> {
-    let mut session = RegistrySession::new(&image.registry, &image.path)?;
-    let path = ["manifests", image.tag.as_str()];
+pub async fn request_digest(session: &mut RegistrySession, tag: &str) -> Result<String, RegistryError> {
+    let path = ["manifests", tag];
     let accept = MEDIA_TYPES.join(", ");
     // HEAD comes first, because Docker Hub counts only a GET against its rate limit.
-    match session.request(Method::HEAD, &path, &accept).await {
+    match session.request(Method::HEAD, &path, None, &accept).await {
         Ok(response) => {
             if let Some(digest) = announced_digest(&response) {
                 return Ok(digest.to_owned());
@@ -44,7 +44,7 @@ async fn request_digest(image: &ImageTag) -> Result<String, RegistryError> {
         Err(RegistryError::Status { status: StatusCode::METHOD_NOT_ALLOWED | StatusCode::NOT_IMPLEMENTED, .. }) => {}
         Err(error) => return Err(error),
     }
-    hash_manifest(&session.request(Method::GET, &path, &accept).await?.body)
+    hash_manifest(&session.request(Method::GET, &path, None, &accept).await?.body)
 }
 
 /// The digest in the response's headers, if they describe a manifest.

@@ -1,6 +1,6 @@
-//! A client for image registries, which finds the digest that a tag points to.
+//! A client for image registries, which lists a repository's tags and finds the digest that a tag points to.
 //!
-//! `session` sends a request, with whatever redirects and sign-in it takes. `manifest` is the request for a digest.
+//! `session` sends a request, with whatever redirects and sign-in it takes. `tags` and `manifest` are the requests.
 
 mod auth;
 mod challenge;
@@ -9,5 +9,11 @@ mod credentials;
 mod error;
 mod manifest;
 mod session;
+mod tags;
 
-pub use self::{error::LookupError, manifest::look_up_digest};
+pub use self::{
+    error::{LookupError, RegistryError},
+    manifest::{look_up_digest, request_digest},
+    session::RegistrySession,
+    tags::list_tags,
+};

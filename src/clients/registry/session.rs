@@ -1,6 +1,10 @@
 //! Requests about one repository: the choice of HTTPS or HTTP, redirects, and which server gets which authorization.
 
-use std::{collections::HashMap, sync::LazyLock, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::LazyLock,
+    time::Duration,
+};
 
 use regex::Regex;
 use reqwest::{
@@ -64,14 +68,17 @@ impl RegistrySession {
         &mut self,
         method: Method,
         path: &[&str],
+        query: Option<&str>,
         accept: &str,
     ) -> Result<HttpResponse, RegistryError> {
-        let (mut url, mut response) = self.send_first(&method, path, accept).await?;
+        let (mut url, mut response) = self.send_first(&method, path, query, accept).await?;
+        // A token from an earlier request may have expired, so each request may answer one challenge of each server.
+        let mut answered = HashSet::new();
         for _ in 0..MAX_STEPS {
             match response.status {
                 status if status.is_success() => return Ok(response),
                 StatusCode::NOT_FOUND => return Err(RegistryError::NotFound),
-                StatusCode::UNAUTHORIZED if !self.authorizations.contains_key(&url.origin()) => {
+                StatusCode::UNAUTHORIZED if answered.insert(url.origin()) => {
                     let authorization = self.answer_challenge(&url, &response).await?;
                     self.authorizations.insert(url.origin(), authorization);
                 }
@@ -91,11 +98,13 @@ impl RegistrySession {
         &mut self,
         method: &Method,
         path: &[&str],
+        query: Option<&str>,
         accept: &str,
     ) -> Result<(Url, HttpResponse), RegistryError> {
         let may_try_plain_http = std::mem::take(&mut self.may_try_plain_http);
         let mut url = self.base.clone();
         url.path_segments_mut().map_err(|()| RegistryError::InvalidName)?.extend(path);
+        url.set_query(query);
         let https_error = match self.send_to(&url, method, accept).await {
             Ok(response) => return Ok((url, response)),
             Err(error) => error,

@@ -4,6 +4,7 @@
 pub mod after;
 pub mod calendar;
 pub mod discovery;
+pub mod follow;
 pub mod hooks;
 pub mod notifications;
 pub mod rollout;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 use self::{
     calendar::{FreezeEntry, LimitEntry, WindowEntry},
     discovery::DiscoveryEntry,
+    follow::EndOfLifeEntry,
     rollout::RolloutEntry,
 };
 use crate::schema::scalars::{not_blank, or_empty};
@@ -51,6 +53,8 @@ pub struct FleetFile {
     /// The webhooks and Slack channels that are sent notifications.
     #[serde(default, deserialize_with = "or_empty")]
     pub notifications: Vec<notifications::Receiver>,
+    /// Where the inventory gets newer end-of-life dates. Default: the built-in dates, and no request.
+    pub end_of_life: Option<EndOfLifeEntry>,
 }
 
 /// The version of the fleet file's format.

@@ -6,11 +6,14 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{after::AfterEntry, calendar::NamesOrAll, hooks::HookLists};
+use super::{after::AfterEntry, calendar::NamesOrAll, follow::FollowEntry, hooks::HookLists};
 use crate::{
     checks::CheckSpec,
     config::waiver::Concern,
-    domain::types::{int_or_percent::IntOrPercent, version::Version},
+    domain::types::{
+        int_or_percent::IntOrPercent,
+        version::{Version, VersionRange},
+    },
     drivers::DriverSpec,
     schema::{
         scalars::{Parsed, choice, not_blank, or_empty},
@@ -24,8 +27,14 @@ use crate::{
 pub struct RolloutEntry {
     /// The rollout's name, which must be unique in the fleet.
     pub name: String,
-    /// The version to upgrade to. Any change to it starts a new run.
-    pub version: Parsed<Version>,
+    /// The version to upgrade to. Any change to it starts a new run. Either `version` or `follow` is required.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub version: Option<Parsed<Version>>,
+    /// Takes each new version from a source, in place of `version`.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub follow: Option<FollowEntry>,
+    /// Versions and ranges that must not be installed. Blocking the version of a run halts that run at once.
+    pub blocked: Option<Vec<Parsed<VersionRange>>>,
     /// Versions to upgrade through on the way, in ascending order. A cluster skips the versions that it has passed.
     #[serde(default, deserialize_with = "not_blank")]
     pub via: Option<Vec<Parsed<Version>>>,
@@ -85,7 +94,7 @@ pub struct RolloutEntry {
     /// Default: one wave with all clusters.
     #[serde(default, deserialize_with = "not_blank")]
     pub waves: Option<Vec<WaveEntry>>,
-    /// Another driver, version, `via`, checks or hooks for some clusters. The first override that selects a cluster applies,
+    /// Another driver, version, source, `via`, checks or hooks for some clusters. The first override that selects a cluster applies,
     /// and each key that it sets replaces the rollout's key as a whole.
     pub overrides: Option<Vec<Override>>,
     /// Findings of the preflight for a Kubernetes upgrade that should not block its start.
@@ -151,9 +160,12 @@ pub struct Override {
     /// Replaces the rollout's `driver`.
     #[serde(default, deserialize_with = "not_blank")]
     pub driver: Option<DriverSpec>,
-    /// Replaces the rollout's `version`.
+    /// Replaces the rollout's `version` or `follow`.
     #[serde(default, deserialize_with = "not_blank")]
     pub version: Option<Parsed<Version>>,
+    /// Replaces the rollout's `version` or `follow` with a source of its own.
+    #[serde(default, deserialize_with = "not_blank")]
+    pub follow: Option<FollowEntry>,
     /// Replaces the rollout's `via`.
     #[serde(default, deserialize_with = "not_blank")]
     pub via: Option<Vec<Parsed<Version>>>,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     calendar::ResolvedCalendar,
     diagnostics::{DiagnosticCollector, FieldPath},
+    follow::RolloutVersions,
 };
 use crate::{
     config::file::{
@@ -28,27 +29,25 @@ pub(super) struct Exemption {
     pub description: String,
 }
 
-/// Whether the rollout or one of its overrides upgrades to `wanted`.
-pub(super) fn has_version(entry: &RolloutEntry, wanted: &Version) -> bool {
-    let mut override_versions = entry.overrides.iter().flatten().filter_map(|written| written.version.as_ref());
-    wanted.matches_build(&entry.version.0) || override_versions.any(|version| wanted.matches_build(&version.0))
-}
-
 /// Returns `None` if the rollout has no exemption that applies.
 pub(super) fn resolve(
     rollout: &FieldPath<'_>,
     entry: &RolloutEntry,
+    versions: &RolloutVersions,
     calendar: &ResolvedCalendar,
     diagnostics: &mut DiagnosticCollector,
 ) -> Option<Exemption> {
     let Exempt { windows, freezes, limits, soak, version, reason } = entry.exempt.as_ref()?;
     let field = rollout.child("exempt");
     let Some(version) = version else {
-        let message = format!("the exemption would apply to every later release; add `version: {}`", entry.version.0);
+        let example = versions.own.for_validation();
+        let message = format!("the exemption would apply to every later release; add `version: {example}`");
         diagnostics.error(&field, message);
         return None;
     };
-    if !has_version(entry, &version.0) {
+    // With `follow`, the version may yet be chosen, so the exemption is validated now.
+    let applies = versions.has(&version.0);
+    if !applies && versions.follows.is_empty() {
         diagnostics.warn(&field, "the exemption is for another version, and does not apply; remove it");
         return None;
     }
@@ -84,5 +83,13 @@ pub(super) fn resolve(
         diagnostics.error(&field, message);
     }
     let description = one_line(&format!("exempt from {}: {reason}", lifted.join(", ")));
-    Some(Exemption { version: version.0.clone(), windows, has_all_windows, freezes, limits, soak, description })
+    applies.then(|| Exemption {
+        version: version.0.clone(),
+        windows,
+        has_all_windows,
+        freezes,
+        limits,
+        soak,
+        description,
+    })
 }

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::{
     checks::CheckResolver,
     diagnostics::{DiagnosticCollector, FieldPath},
+    follow::{MethodVersion, RolloutVersions},
     hooks, parse_selector,
     rollouts::value_or,
 };
@@ -25,7 +26,7 @@ use crate::{
     },
     drivers::DriverSpec,
     k8s::connect::kubeconfig::Endpoint,
-    schema::{paths::resolve_path, scalars::Parsed, text::FieldError},
+    schema::{paths::resolve_path, text::FieldError},
 };
 
 /// Resolves the upgrade methods of one rollout.
@@ -33,6 +34,7 @@ pub(super) struct MethodResolver<'a, 'b> {
     /// The rollout's field.
     pub field: &'b FieldPath<'a>,
     pub entry: &'b RolloutEntry,
+    pub versions: &'b RolloutVersions,
     /// All clusters of the fleet.
     pub clusters: &'b [Arc<Cluster>],
     /// The clusters that the rollout selects.
@@ -50,20 +52,22 @@ impl<'a> MethodResolver<'a, '_> {
         let entry = self.entry;
         let written_overrides = entry.overrides.as_deref().unwrap_or_default();
         if !written_overrides.is_empty() {
-            add_overrides_to_hashes(&mut spec, written_overrides);
+            add_overrides_to_hashes(&mut spec, written_overrides, &self.versions.overrides);
         }
         let checks = self.checks.resolve(self.field, entry.checks.as_deref().unwrap_or_default(), self.diagnostics);
         let inheriting = written_overrides.iter().filter(|written| written.hooks.is_none());
         let drivers: Vec<_> = inheriting.filter_map(|written| written.driver.as_ref()).chain([&entry.driver]).collect();
         let hooks = hooks::resolve(self.field, entry.hooks.as_ref(), &drivers, self.diagnostics);
-        let default_method =
-            UpgradeMethod { checks, hooks, ..self.method_without_checks(self.field, &entry.driver, spec.clone()) };
+        let versions = self.versions;
+        let own = self.method_without_checks(self.field, &entry.driver, &versions.own, spec.clone());
+        let default_method = UpgradeMethod { checks, hooks, ..own };
 
         let mut overrides = Vec::new();
-        for (index, written) in written_overrides.iter().enumerate() {
+        for (index, (written, version)) in written_overrides.iter().zip(&versions.overrides).enumerate() {
             let field = self.field.item("overrides", index);
             let driver = written.driver.as_ref().unwrap_or(&entry.driver);
-            let mut method = self.method_without_checks(&field, driver, apply_override(&spec, entry, written));
+            let variant = apply_override(&spec, entry, written, version);
+            let mut method = self.method_without_checks(&field, driver, version, variant);
             if method.driver.selector().is_some() != spec.has_target_selector {
                 let message = "either all drivers of a rollout have a `selector`, or none has; use a second rollout";
                 self.diagnostics.error(&field.child("driver"), message);
@@ -91,13 +95,23 @@ impl<'a> MethodResolver<'a, '_> {
         &mut self,
         field: &FieldPath<'a>,
         driver: &DriverSpec,
+        version: &MethodVersion,
         spec: RolloutSpec,
     ) -> UpgradeMethod {
-        self.validate_driver(field, driver, &spec);
-        validate_hops(field, driver, &spec, self.diagnostics);
+        self.validate_driver(field, driver, version.for_validation(), &spec);
+        if !spec.is_followed {
+            validate_hops(field, driver, &spec, self.diagnostics);
+            if spec.is_blocked(&spec.version) {
+                let message = format!("{} is among the versions in `blocked`, so its run is halted", spec.version);
+                self.diagnostics.warn(&field.child("version"), message);
+            }
+        }
         let mut driver = driver.clone();
         driver.driver_mut().resolve_paths(&|path| resolve_path(&field.document.folder, path));
-        let management_clusters = self.management_clusters(&driver, &spec.version);
+        let management_clusters = self.management_clusters(
+            &driver,
+            if spec.version.is_unchosen() { version.for_validation() } else { &spec.version },
+        );
         UpgradeMethod { spec: Arc::new(spec), driver, checks: Vec::new(), hooks: Vec::new(), management_clusters }
     }
 
@@ -118,10 +132,13 @@ impl<'a> MethodResolver<'a, '_> {
         named.map(|cluster| (cluster.name.to_string(), cluster.endpoint.clone())).collect()
     }
 
-    fn validate_driver(&mut self, field: &FieldPath<'_>, driver: &DriverSpec, spec: &RolloutSpec) {
+    fn validate_driver(&mut self, field: &FieldPath<'_>, driver: &DriverSpec, version: &Version, spec: &RolloutSpec) {
         let kind: &str = driver.into();
         let settings_field = field.child("driver").child(kind);
-        if let Err(error) = driver.validate(&spec.version) {
+        // The example that stands for a followed version need not have the form that the driver wants.
+        if let Err(error) = driver.validate(version)
+            && (error.key.is_some() || !spec.is_followed)
+        {
             let invalid_field = error.key.map_or(field.child("version"), |key| settings_field.child(key));
             self.diagnostics.error(&invalid_field, error.message);
         }
@@ -150,14 +167,14 @@ impl<'a> MethodResolver<'a, '_> {
 /// Makes a change to an override count like a change to the rollout's own driver or version.
 ///
 /// The hashes are stored, so their input must not change.
-fn add_overrides_to_hashes(spec: &mut RolloutSpec, overrides: &[Override]) {
+fn add_overrides_to_hashes(spec: &mut RolloutSpec, overrides: &[Override], versions: &[MethodVersion]) {
     let mut identities = Vec::new();
     let mut drivers = Vec::new();
     let mut run_keys = Vec::new();
-    for Override { selector, driver, version, .. } in overrides {
+    for (Override { selector, driver, version, follow, .. }, resolved) in overrides.iter().zip(versions) {
         identities.push(json!([selector, driver.as_ref().map(DriverSpec::identity)]));
         drivers.push(json!([selector, driver]));
-        let version = version.as_ref().map(|Parsed(version)| version);
+        let version = (version.is_some() || follow.is_some()).then_some(&resolved.version);
         let run_key = driver.as_ref().map(|driver| driver.driver().run_key()).filter(|key| !key.is_empty());
         if version.is_some() || run_key.is_some() {
             run_keys.push((version, run_key));
@@ -170,14 +187,14 @@ fn add_overrides_to_hashes(spec: &mut RolloutSpec, overrides: &[Override]) {
     }
 }
 
-fn apply_override(spec: &RolloutSpec, entry: &RolloutEntry, written: &Override) -> RolloutSpec {
+fn apply_override(
+    spec: &RolloutSpec,
+    entry: &RolloutEntry,
+    written: &Override,
+    version: &MethodVersion,
+) -> RolloutSpec {
     let mut spec = spec.clone();
-    if let Some(Parsed(version)) = &written.version {
-        spec.version = version.clone();
-    }
-    if let Some(via) = &written.via {
-        spec.via = via.iter().map(|Parsed(hop)| hop.clone()).collect();
-    }
+    version.apply_to(&mut spec);
     if let Some(driver) = &written.driver {
         spec.policy.driver = <&str>::from(driver).to_owned();
         spec.policy.capabilities = driver.driver().capabilities();

@@ -10,6 +10,7 @@ mod diagnostics;
 mod discovery;
 mod empty_guards;
 mod exempt;
+mod follow;
 mod hooks;
 mod methods;
 mod notifications;
@@ -18,7 +19,11 @@ mod summary;
 mod waivers;
 mod warnings;
 
-use std::{collections::HashSet, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use sha2::{Digest, Sha256};
 
@@ -26,6 +31,7 @@ use self::{
     diagnostics::{DiagnosticCollector, FieldPath},
     discovery::DiscoveryOutcome,
     empty_guards::EmptyGuardCheck,
+    follow::VersionResolver,
 };
 use super::{
     file::FleetFile,
@@ -35,11 +41,13 @@ use super::{
     load_context::LoadContext,
 };
 use crate::{
+    clients::HttpEndpoint,
     domain::{
         spec::{
             config_revision::{ConfigRevision, GitHistory},
             edit::FleetSpecSummary,
             fleet::{FleetSpec, Limit, RolloutMembers},
+            rollout::Member,
         },
         types::{int_or_percent::IntOrPercent, selector::Selector},
     },
@@ -68,6 +76,8 @@ struct FleetDocument<'a> {
     index: usize,
     /// The folder at which the document's relative paths start.
     folder: PathBuf,
+    /// That folder, relative to the fleet's own folder.
+    subfolder: PathBuf,
     content: FleetFile,
 }
 
@@ -90,7 +100,7 @@ impl Loader {
         let nested_files = self.path.nested_files();
         let paths = self.path.files().map_err(|error| Diagnostic::in_file(path, error))?;
         let files = paths.iter().map(|path| YamlFile::read(path)).collect::<Result<Vec<_>, _>>()?;
-        let documents = parse_documents(&files)?;
+        let documents = parse_documents(path, &files)?;
         let has_discovery = documents.iter().any(|document| !document.content.discovery.is_empty());
 
         let (clusters, discovery) = clusters::resolve(&documents, context, &self.exec_plugins, &mut diagnostics);
@@ -105,8 +115,11 @@ impl Loader {
             is_discovery_pending: clusters.is_empty() || !discovery.pending.is_empty(),
         };
         let mut calendar = calendar::resolve(&documents, &empty_guards, &mut diagnostics);
+        let mut versions = VersionResolver { choices: &context.choices, sources: Vec::new() };
+        let pending = &discovery.pending;
         let rollouts =
-            rollouts::resolve(&documents, &empty_guards, &discovery.pending, &mut calendar, &mut diagnostics);
+            rollouts::resolve(&documents, &empty_guards, pending, &mut calendar, &mut versions, &mut diagnostics);
+        let end_of_life_url = end_of_life_url(&documents, &mut diagnostics);
         let receivers = notifications::resolve(&documents, &mut diagnostics);
         summary::validate_removed(&documents, &mut diagnostics);
         if !diagnostics.errors.is_empty() {
@@ -122,6 +135,8 @@ impl Loader {
             clusters,
             rollouts,
             receivers,
+            sources: versions.sources,
+            end_of_life_url,
             spec,
             stamp,
             nested_files,
@@ -135,13 +150,20 @@ impl Loader {
     }
 }
 
-fn parse_documents(files: &[YamlFile]) -> Result<Vec<FleetDocument<'_>>, Diagnostic> {
+fn parse_documents<'a>(fleet: &Path, files: &'a [YamlFile]) -> Result<Vec<FleetDocument<'a>>, Diagnostic> {
     let mut documents = Vec::new();
     for file in files {
         let absolute = std::path::absolute(&file.path).map_err(|error| Diagnostic::in_file(&file.path, error))?;
         let folder = absolute.parent().unwrap_or(&absolute);
+        let subfolder = file.path.strip_prefix(fleet).ok().and_then(Path::parent).unwrap_or(Path::new(""));
         for (index, content) in file.parse()?.into_iter().enumerate() {
-            documents.push(FleetDocument { file, index, folder: folder.to_owned(), content });
+            documents.push(FleetDocument {
+                file,
+                index,
+                folder: folder.to_owned(),
+                subfolder: subfolder.to_owned(),
+                content,
+            });
         }
     }
     Ok(documents)
@@ -188,14 +210,34 @@ fn fleet_spec(
     // Only limits need the clusters' labels.
     let labelled_clusters = if limits.is_empty() { &[] } else { clusters };
     FleetSpec {
-        rollouts: rollouts
-            .iter()
-            .map(|rollout| RolloutMembers { spec: rollout.spec.clone(), members: rollout.members.clone() })
-            .collect(),
+        rollouts: rollouts.iter().map(|rollout| members_with_version(rollout)).collect(),
         labels: labelled_clusters.iter().map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
         limits,
         summary: Some(summary),
     }
+}
+
+/// A cluster whose `follow` has not chosen a version yet has nothing to upgrade to.
+fn members_with_version(Rollout { spec, members, .. }: &Rollout) -> RolloutMembers {
+    let has_version = |member: &&Member| !spec.for_member(member).version.is_unchosen();
+    let is_complete = spec.follows.iter().all(|follow| follow.in_force.is_some());
+    let members = if is_complete { members.clone() } else { members.iter().filter(has_version).cloned().collect() };
+    RolloutMembers { spec: spec.clone(), members }
+}
+
+fn end_of_life_url(documents: &[FleetDocument<'_>], diagnostics: &mut DiagnosticCollector) -> Option<String> {
+    let mut url = None;
+    for document in documents {
+        let Some(entry) = &document.content.end_of_life else { continue };
+        let field = FieldPath { document, path: "endOfLife.url".into() };
+        if let Err(error) = HttpEndpoint::new(&entry.url).validate() {
+            diagnostics.error(&field, error.message);
+        }
+        if url.replace(entry.url.clone()).is_some() {
+            diagnostics.error(&field, "another file or document has `endOfLife` too; remove one of the two");
+        }
+    }
+    url
 }
 
 /// Every item of the top-level list `key`, across all documents, with its field.

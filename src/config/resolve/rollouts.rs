@@ -13,6 +13,7 @@ use super::{
     empty_guards::EmptyGuardCheck,
     entries,
     exempt::{self, Exemption},
+    follow::{RolloutVersions, VersionResolver},
     methods::MethodResolver,
     parse_selector, validate_max_concurrent, waivers, warnings,
 };
@@ -48,6 +49,7 @@ pub(super) fn resolve(
     empty_guards: &EmptyGuardCheck<'_>,
     pending_discovery: &[PendingDiscovery],
     calendar: &mut ResolvedCalendar,
+    version_resolver: &mut VersionResolver<'_>,
     diagnostics: &mut DiagnosticCollector,
 ) -> Vec<Arc<Rollout>> {
     let clusters = empty_guards.clusters;
@@ -64,7 +66,8 @@ pub(super) fn resolve(
 
         let (waves, wave_selectors): (Vec<_>, Vec<_>) = resolve_waves(field, entry, diagnostics).into_iter().unzip();
         validate_deadlines(field, entry, diagnostics);
-        let mut spec = rollout_spec(entry, waves);
+        let versions = version_resolver.resolve(field, entry, diagnostics);
+        let mut spec = rollout_spec(entry, &versions, waves);
         if let Some(pending) = pending_discovery.iter().find(|pending| selector.may_match(&pending.labels)) {
             spec.pending_discovery = Some(pending.wait.clone());
         }
@@ -73,12 +76,20 @@ pub(super) fn resolve(
                 empty_guards.check_wave(&field.item("waves", index), &wave_selectors[..=index], &selected, diagnostics);
             }
         }
-        let exemption = exempt::resolve(field, entry, calendar, diagnostics);
-        let schedule_indexes = apply_calendar(&mut spec, entry, exemption.as_ref(), &selected, calendar);
+        let exemption = exempt::resolve(field, entry, &versions, calendar, diagnostics);
+        let schedule_indexes = apply_calendar(&mut spec, entry, &versions, exemption.as_ref(), &selected, calendar);
 
-        let resolver = MethodResolver { field, entry, clusters, selected: &selected, checks: &mut checks, diagnostics };
+        let resolver = MethodResolver {
+            field,
+            entry,
+            versions: &versions,
+            clusters,
+            selected: &selected,
+            checks: &mut checks,
+            diagnostics,
+        };
         let (spec, default_method, overrides) = resolver.resolve(spec);
-        let waivers = waivers::resolve(field, entry, &selected, diagnostics);
+        let waivers = waivers::resolve(field, entry, &versions, &selected, diagnostics);
         let mut rollout = Rollout { spec, default_method, overrides, waivers, members: [].into() };
         rollout.members = members(&rollout, &selected, &wave_selectors, schedule_indexes);
         if diagnostics.errors.is_empty() {
@@ -115,18 +126,19 @@ fn members(
 fn apply_calendar(
     spec: &mut RolloutSpec,
     entry: &RolloutEntry,
+    versions: &RolloutVersions,
     exemption: Option<&Exemption>,
     selected: &[&Arc<Cluster>],
     calendar: &mut ResolvedCalendar,
 ) -> Vec<usize> {
-    let overrides = entry.overrides.iter().flatten();
+    let overrides = entry.overrides.iter().flatten().zip(&versions.overrides);
     let override_versions: Vec<_> =
-        overrides.filter_map(|written| Some((written.selector.selector().ok()?, &written.version))).collect();
+        overrides.filter_map(|(written, method)| Some((written.selector.selector().ok()?, &method.version))).collect();
     // An override may give a cluster a version that the exemption is not for.
     let exemption_of = |cluster: &Cluster| {
         let matching = override_versions.iter().find(|(selector, _)| selector.matches(&cluster.labels));
-        let version = matching.and_then(|(_, version)| version.as_ref()).unwrap_or(&entry.version);
-        exemption.filter(|exemption| exemption.version.matches_build(&version.0))
+        let version = matching.map_or(&versions.own.version, |(_, version)| version);
+        exemption.filter(|exemption| exemption.version.matches_build(version))
     };
     let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster)));
     let (schedules, schedule_indexes) = calendar.schedules(&spec.name, clusters);
@@ -201,12 +213,15 @@ fn validate_deadlines(field: &FieldPath<'_>, entry: &RolloutEntry, diagnostics: 
 }
 
 /// The rollout's spec, before the calendar, its exemption and its overrides are applied.
-fn rollout_spec(entry: &RolloutEntry, waves: Vec<WaveSpec>) -> RolloutSpec {
+fn rollout_spec(entry: &RolloutEntry, versions: &RolloutVersions, waves: Vec<WaveSpec>) -> RolloutSpec {
     let driver = entry.driver.driver();
     RolloutSpec {
         name: entry.name.as_str().into(),
-        version: entry.version.0.clone(),
-        via: entry.via.iter().flatten().map(|Parsed(hop)| hop.clone()).collect(),
+        version: versions.own.version.clone(),
+        is_followed: versions.own.example.is_some(),
+        follows: versions.follows.clone(),
+        blocked: entry.blocked.iter().flatten().map(|Parsed(range)| range.clone()).collect(),
+        via: versions.own.via.clone(),
         from: entry.from.clone().map(|Parsed(from)| from),
         after: after::resolve(entry),
         upgrade_at: entry.upgrade_at.map(|Parsed(at)| at),

@@ -24,6 +24,7 @@ use crate::{
         file::{
             calendar::{END_OF_DAY, WindowEntry},
             discovery::DiscoveryEntry,
+            follow::FollowEntry,
             hooks::HookLists,
             notifications::Receiver,
             rollout::{RolloutEntry, WaveEntry},
@@ -31,16 +32,17 @@ use crate::{
         fleet::{Cluster, Rollout, UpgradeMethod},
     },
     domain::{
+        follow::FollowSpec,
         spec::{
             after::{AfterScope, names_with_scope},
             edit::{
-                CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, GUARD_KINDS,
-                HookSpecSummary, LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
+                CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FollowSpecSummary, FreezeSpecSummary,
+                GUARD_KINDS, HookSpecSummary, LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
                 WaveSpecSummary, WindowSpecSummary,
             },
             rollout::{RolloutSpec, WaveSpec},
         },
-        types::{int_or_percent::IntOrPercent, names::short_hash, selector::Selector},
+        types::{int_or_percent::IntOrPercent, names::short_hash, selector::Selector, version::Version},
     },
     schema::{diagnostic::suggest, text::SelectorText},
 };
@@ -79,9 +81,9 @@ pub(super) fn summarize(
         per: limit.per.clone(),
         max_concurrent: limit.max_concurrent,
     });
-    let rollout_summaries = entries(documents, "rollouts", |file| &file.rollouts).filter_map(|(_, entry)| {
+    let rollout_summaries = entries(documents, "rollouts", |file| &file.rollouts).filter_map(|(field, entry)| {
         let resolved = rollouts.iter().find(|rollout| rollout.spec.name.as_str() == entry.name)?;
-        Some((resolved.spec.name.clone(), summarize_rollout(entry, resolved)))
+        Some((resolved.spec.name.clone(), summarize_rollout(entry, resolved, field.document.file.text())))
     });
     FleetSpecSummary {
         digest: digest.to_owned(),
@@ -143,6 +145,7 @@ fn declared_removals(documents: &[FleetDocument<'_>]) -> BTreeSet<String> {
                 ("wave", is_written_empty(&rollout.waves)),
                 ("after", is_written_empty(&rollout.after)),
                 ("via", is_written_empty(&rollout.via)),
+                ("blocked", is_written_empty(&rollout.blocked)),
                 ("override", is_written_empty(&rollout.overrides)),
             ]);
             for item in rollout.removed.iter().cloned().chain(emptied_kinds) {
@@ -190,8 +193,19 @@ fn selector_or_default(selector: Option<&SelectorText>) -> Selector {
     selector.and_then(|text| text.selector().ok()).unwrap_or_default()
 }
 
-fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSummary {
+fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout, file_text: &str) -> RolloutSpecSummary {
     let spec = &rollout.default_method.spec;
+    let with_follow = |summary: MethodSpecSummary, variant: usize, written: Option<&FollowEntry>| {
+        let follow = spec.follows.iter().find(|follow| follow.variants.contains(&variant));
+        let Some((follow, written)) = follow.zip(written.or(entry.follow.as_ref())) else { return summary };
+        let follow_summary = Some(summarize_follow(follow, written, file_text));
+        MethodSpecSummary {
+            version: Version::unchosen(),
+            via: follow.written_via.clone(),
+            follow: follow_summary,
+            ..summary
+        }
+    };
     let waves = entry.waves.iter().flatten().zip(&spec.waves).enumerate().map(|(index, (entry, wave))| {
         let size = rollout.members.iter().filter(|member| member.wave == Some(index)).count();
         WaveSpecSummary {
@@ -200,29 +214,33 @@ fn summarize_rollout(entry: &RolloutEntry, rollout: &Rollout) -> RolloutSpecSumm
             settings: wave_settings(entry, wave, size),
         }
     });
-    let overrides = entry.overrides.iter().flatten().zip(&rollout.overrides).map(|(written, (selector, resolved))| {
-        let own_keys =
-            names_where([("version", written.version.is_some()), ("driver", written.driver.is_some())]).collect();
+    let overrides = entry.overrides.iter().flatten().zip(&rollout.overrides).enumerate();
+    let overrides = overrides.map(|(variant, (written, (selector, resolved)))| {
+        let has_version = written.version.is_some() || written.follow.is_some();
+        let own_keys = names_where([("version", has_version), ("driver", written.driver.is_some())]).collect();
         let checks = if written.checks.is_some() { &written.checks } else { &entry.checks };
         let hooks = written.hooks.as_ref().or(entry.hooks.as_ref());
-        (selector.clone(), MethodSpecSummary { own_keys, ..summarize_method(resolved, checks, hooks) })
+        let summary = MethodSpecSummary { own_keys, ..summarize_method(resolved, checks, hooks) };
+        (selector.clone(), with_follow(summary, variant, written.follow.as_ref()))
     });
     let waivers = entry.waive.iter().map(|waiver| {
         let version = waiver.version.as_ref().map(|version| &version.0);
         let only = waiver.only.as_ref().map(|only| only.join(" "));
         json!({"finding": waiver.finding.0.to_string(), "selector": waiver.selector, "only": only, "version": version})
     });
+    let own = summarize_method(&rollout.default_method, &entry.checks, entry.hooks.as_ref());
     RolloutSpecSummary {
         selector: selector_or_default(entry.selector.as_ref()),
         from: spec.from.clone(),
         after: spec.after.iter().map(|earlier| earlier.name.clone()).collect(),
         after_in_cluster: names_with_scope(&spec.after, AfterScope::Cluster).cloned().collect(),
         upgrade_at: spec.upgrade_at,
+        blocked: spec.blocked.clone(),
         exempt: spec.exempt.clone(),
         waivers: waivers.collect(),
         settings: rollout_settings(entry, spec, rollout.members.len()),
         waves: waves.collect(),
-        own: summarize_method(&rollout.default_method, &entry.checks, entry.hooks.as_ref()),
+        own: with_follow(own, rollout.overrides.len(), None),
         overrides: overrides.collect(),
     }
 }
@@ -246,6 +264,7 @@ fn summarize_method(
     MethodSpecSummary {
         version: method.spec.version.clone(),
         via: method.spec.via.clone(),
+        follow: None,
         target: method.driver.driver().target().id().to_string(),
         driver: json!(method.driver),
         checks: method.checks.iter().map(summarize_check).collect(),
@@ -253,6 +272,21 @@ fn summarize_method(
         hooks,
         says_no_hooks,
         own_keys: BTreeSet::new(),
+    }
+}
+
+fn summarize_follow(follow: &FollowSpec, written: &FollowEntry, file_text: &str) -> FollowSpecSummary {
+    let allows_prereleases = follow.filter.allows_prereleases;
+    FollowSpecSummary {
+        source: follow.source_name.clone(),
+        range: follow.filter.range.clone(),
+        ends_file: file_text.ends_with(&follow.filter.range.to_string()),
+        affixes: json!({"prefix": written.prefix, "suffix": written.suffix}),
+        settings: BTreeMap::from([
+            setting("minAge", &written.min_age, format_duration(follow.min_age), milliseconds(follow.min_age)),
+            setting("prereleases", &written.prereleases, allows_prereleases, -i64::from(allows_prereleases)),
+            setting("every", &written.every, format_duration(follow.every), 0),
+        ]),
     }
 }
 

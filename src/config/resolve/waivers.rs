@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     diagnostics::{DiagnosticCollector, FieldPath},
-    exempt::has_version,
+    follow::RolloutVersions,
     parse_selector, reject_empty_list,
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
 pub(super) fn resolve(
     rollout: &FieldPath<'_>,
     entry: &RolloutEntry,
+    versions: &RolloutVersions,
     selected: &[&Arc<Cluster>],
     diagnostics: &mut DiagnosticCollector,
 ) -> Vec<Waiver> {
@@ -41,11 +42,11 @@ pub(super) fn resolve(
         if version.is_none() && written.only.is_none() {
             let message = format!(
                 "the waiver would cover every such finding in every later release; add `version: {}`, or `only`",
-                entry.version.0
+                versions.own.for_validation()
             );
             diagnostics.error(&field, message);
         }
-        if version.as_ref().is_some_and(|version| !has_version(entry, version)) {
+        if version.as_ref().is_some_and(|version| !versions.has(version)) && versions.follows.is_empty() {
             diagnostics.warn(&field, "the waiver is for another version, and does not apply; remove it");
         }
         waivers.push(Waiver {

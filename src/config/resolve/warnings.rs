@@ -70,6 +70,9 @@ fn warn_of_members_without(
 /// Checks that the driver and the checks are valid once their templates are filled in for `cluster`.
 fn validate_templates(rollout: &Rollout, cluster: &Cluster) -> Result<(), Wait> {
     let method = rollout.method(cluster);
+    if method.spec.version.is_unchosen() {
+        return Ok(());
+    }
     let values = cluster.template_values(Some(&method.spec.version), &method.spec.version);
     let driver = render_driver(&method.driver, values)?;
     method.management_cluster(&driver)?;

@@ -39,6 +39,7 @@ impl AdmissionState {
 
     /// Applies the changes of a steering command, or other changes that the Admission actor makes itself.
     pub fn apply_steering(&mut self, changes: &[Change], now: Timestamp) {
+        self.outdate_follows();
         for change in changes {
             self.state.apply(change);
             if let Change::Run(run) = change

@@ -47,6 +47,8 @@ pub struct GateStatus {
     pub earlier_in_cluster: Vec<RolloutName>,
     /// A later rollout waits for this upgrade within its cluster, and so needs to know the target's health.
     pub is_awaited_in_cluster: bool,
+    /// The version that fleetup last gave the target is blocked, or has halted an earlier run.
+    pub has_bad_version: bool,
 }
 
 impl AdmissionState {
@@ -100,6 +102,7 @@ impl AdmissionState {
             inherited_skip: upgrade.and_then(|upgrade| self.inherited_skip(upgrade)),
             earlier_in_cluster: index.order.earlier.clone(),
             is_awaited_in_cluster: upgrade.is_some_and(|upgrade| self.is_awaited_in_cluster(upgrade)),
+            has_bad_version: self.is_set_to_bad_version(index, &id),
         }
     }
 

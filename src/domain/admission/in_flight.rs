@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use super::AdmissionState;
 use crate::domain::{
+    hooks::HookMoment,
     run::Direction,
     schedule::{Operation, time_after},
     spec::rollout::DEFAULT_DEFER_AFTER,
@@ -70,6 +71,16 @@ impl AdmissionState {
             // A target that goes on by itself keeps its slots, and is watched until its attempt ends.
             if !is_pausable && activity == Activity::Watch && !attempt.is_starting() {
                 return Decision::Proceed;
+            }
+            // A pause holds the `after` hooks, and must not keep an abort or a rollback from ending the attempt.
+            if !is_pausable
+                && !attempt.is_starting()
+                && attempt.hooks.next(HookMoment::After).is_some()
+                && let Some(run) =
+                    self.state.runs.get(&upgrade.id.rollout).filter(|_| attempt.stage == AttemptStage::Forward)
+                && let Some(stop) = run.direction().stop_reason_for(upgrade)
+            {
+                return Decision::Hold(stop);
             }
             return if can_park { Decision::Park(pause) } else { Decision::Hold(pause) };
         }

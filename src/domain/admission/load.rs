@@ -31,7 +31,8 @@ impl AdmissionState {
             run.listed = false;
         }
 
-        let mut changes = Vec::new();
+        self.outdate_follows();
+        let mut changes = self.forget_unused_sources(&fleet, now);
         let mut removed_guards = self.record_edit(&fleet, now, &mut changes);
         let mut renames = Vec::new();
         for rollout in &fleet.rollouts {

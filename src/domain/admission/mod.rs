@@ -14,15 +14,18 @@
 //! | Why is a run held, halted or complete? | `run_status`, `incidents`, `rollout_order`, `conflicts` |
 //! | Which earlier rollout does a cluster wait for? | `rollout_order`, and `cluster_order` for the scope `cluster` |
 //! | Why does a run wait for an image? | `pinned_images` |
+//! | When does `follow` start the next run, and what does `blocked` stop? | `follow`, `blocked` |
 //! | What does an edit of the fleet file do? | `load`, `removed_guards`, `renames` |
 //! | How do stored upgrades get here? | `apply_changes`, `run_index` |
 
 mod apply_changes;
+mod blocked;
 mod cluster_order;
 #[cfg(test)]
 mod cluster_order_tests;
 mod conflicts;
 mod deferral;
+mod follow;
 mod gates;
 mod hops;
 mod in_flight;
@@ -63,11 +66,12 @@ use super::{
         change::{Change, run_changes},
         state::State,
     },
+    follow::UpdateGraph,
     run::Run,
     schedule::time_after,
     spec::fleet::FleetSpec,
     types::{
-        names::{ClusterName, RolloutName, UpgradeId},
+        names::{ClusterName, RolloutName, SourceId, UpgradeId},
         wait::Reason,
     },
 };
@@ -98,6 +102,9 @@ pub struct AdmissionState {
     pub starts_blocked: bool,
     /// For each attempt that its run or the fleet file no longer wants: since when its cluster has been unreachable.
     unreachable_since: HashMap<UpgradeId, Timestamp>,
+    /// The sources whose latest read by this process has succeeded, each with its update graph if it has one.
+    current_sources: HashMap<SourceId, Option<Arc<UpdateGraph>>>,
+    follows_reviewed_at: Option<Timestamp>,
     /// The next [`Self::review`] returns these clusters.
     wake: ClustersToWake,
     /// The next [`Self::review`] returns these changes.
@@ -146,6 +153,7 @@ impl AdmissionState {
         let before = self.state.runs.clone();
         self.advance_runs(now);
         self.defer_stuck_members(now);
+        self.review_follows(now);
         self.reserve_slots(now);
         let mut changes = std::mem::take(&mut self.unsaved_changes);
         for run in self.state.runs.values() {
@@ -177,11 +185,13 @@ impl AdmissionState {
     fn advance_run(&mut self, rollout: usize, now: Timestamp) -> bool {
         let spec = &self.indexes[rollout].spec;
         let is_discovering = spec.pending_discovery.as_ref().is_some_and(|wait| wait.reason == Reason::InProgress);
+        let lacks_version = spec.follows.iter().any(|follow| follow.in_force.is_none());
         let context = ReviewContext {
             fleet_pause: self.state.fleet_pause(),
             earlier_rollout: self.wait_for_rollouts(&spec.after),
+            blocked: self.blocked_halt(&self.indexes[rollout]),
             is_awaited: self.is_awaited(&spec.name),
-            may_lack_members: (self.has_new_matches && spec.has_target_selector) || is_discovering,
+            may_lack_members: (self.has_new_matches && spec.has_target_selector) || is_discovering || lacks_version,
         };
         let Some(run) = self.state.runs.get_mut(&spec.name) else { return false };
         let index = &mut self.indexes[rollout];
@@ -193,6 +203,12 @@ impl AdmissionState {
         let before = progress(run, index);
         index.review(run, context, now, &mut self.wake);
         before != progress(run, index)
+    }
+
+    /// Whether every member has been probed by now, or the initial sync has run out of time.
+    fn is_initial_sync_ending(&self, now: Timestamp) -> bool {
+        self.initial_sync_deadline
+            .is_some_and(|deadline| deadline <= now || self.indexes.iter().all(|index| index.unprobed.is_empty()))
     }
 
     /// Restarts the timeout of the initial sync, if the initial sync is still running.

@@ -129,15 +129,16 @@ impl AdmissionState {
     /// Reserves every free slot for the first member that can use the slot, and wakes that member's cluster.
     pub(super) fn reserve_slots(&mut self, now: Timestamp) {
         self.release_unusable_reservations(now);
-        if let Some(deadline) = self.initial_sync_deadline
-            && (deadline <= now || self.indexes.iter().all(|index| index.unprobed.is_empty()))
-        {
+        if self.is_initial_sync_ending(now) {
             self.initial_sync_deadline = None;
         }
         if self.initial_sync_deadline.is_some() || self.starts_blocked {
             return;
         }
         for rollout in 0..self.indexes.len() {
+            if self.indexes[rollout].has_new_choice {
+                continue;
+            }
             for wave in 0..self.indexes[rollout].waves.len() {
                 let queues = self.indexes[rollout].open_queues(wave, now);
                 while let Some(id) = self.next_to_start(&self.indexes[rollout], wave, &queues) {

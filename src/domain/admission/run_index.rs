@@ -57,6 +57,8 @@ pub struct RunIndex {
     /// Set while incidents of upgraded targets hold the run.
     pub incident_block: Option<Wait>,
     pub order: ClusterOrder,
+    /// A `follow` has chosen another version or other hops than `spec` has, so nothing starts until the next load.
+    pub has_new_choice: bool,
 }
 
 /// The members of one wave by their state, and the wave's gates as of the last review.
@@ -148,6 +150,7 @@ impl RunIndex {
             may_lack_members: false,
             incident_block: None,
             order: ClusterOrder::default(),
+            has_new_choice: false,
             spec,
             run,
             members,

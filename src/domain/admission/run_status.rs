@@ -59,6 +59,7 @@ impl RunIndex {
         let guard_pause = run.current_pause().filter(|pause| pause.reason == Reason::GuardRemoved);
         if self.members.is_empty() {
             let wait = guard_pause
+                .or_else(|| self.version_gate(run))
                 .or_else(|| self.spec.pending_discovery.clone())
                 .unwrap_or_else(|| Wait::new(Reason::NoCanary, "the rollout selects no cluster; check its selector"));
             return ForwardStatus::Progressing(Some(wait));
@@ -73,6 +74,7 @@ impl RunIndex {
         let wait = self
             .incident_block
             .clone()
+            .or_else(|| self.version_gate(run))
             .or_else(|| self.image_gate())
             .or_else(|| current_wave?.wait.clone())
             .or_else(|| self.remaining_members_wait());

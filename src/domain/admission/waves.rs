@@ -28,10 +28,12 @@ pub struct ReviewContext {
     pub fleet_pause: Option<Wait>,
     /// Set while a rollout in `after`, with the scope `fleet`, is not done.
     pub earlier_rollout: Option<Wait>,
+    /// Set if the fleet file blocks one of the run's versions.
+    pub blocked: Option<Wait>,
     /// Another rollout comes `after` this rollout.
     pub is_awaited: bool,
-    /// A selector has matched targets that the index does not have yet, or a discovery is being listed for the first
-    /// time. No wave can be known to be done until then.
+    /// A selector has matched targets that the index does not have yet, a discovery is being listed for the first
+    /// time, or a `follow` has no version yet. No wave can be known to be done until then.
     pub may_lack_members: bool,
 }
 
@@ -39,7 +41,8 @@ impl RunIndex {
     /// Advances the waves, updates their gates, and writes the phases of the waves and of the run into `run`.
     pub fn review(&mut self, run: &mut Run, context: ReviewContext, now: Timestamp, wake: &mut ClustersToWake) {
         let pause = context.fleet_pause.or_else(|| run.current_pause());
-        let halt = self.halt(run);
+        run.blocked = context.blocked;
+        let halt = run.blocked.clone().or_else(|| self.halt(run));
         let failure_gate =
             halt.clone().or_else(|| (0..run.waves.len()).find_map(|wave| self.failing_or_unhealthy_gate(wave)));
         let mut run_gates: Vec<_> =
@@ -51,6 +54,7 @@ impl RunIndex {
             run_gates.extend(self.incident_block.clone());
         }
         run_gates.extend(self.image_gate());
+        run_gates.extend(self.version_gate(run));
         self.may_lack_members = context.may_lack_members;
 
         let stop = run.direction().stop_reason();

@@ -164,6 +164,11 @@ pub fn of_run(before: Option<&Run>, after: &Run, at: Timestamp) -> Vec<Notificat
     {
         notifications.push(Notification::about_run(topic, after, after.wait().as_ref(), at));
     }
+    if let Some(blocked) = &after.blocked
+        && before.is_some_and(|run| run.blocked.is_none() && run.phase() == after.phase())
+    {
+        notifications.push(Notification::about_run(Topic::Halted, after, Some(blocked), at));
+    }
     if let Some(guards) = &after.removed_guards
         && before.and_then(|run| run.removed_guards.as_ref()).is_none_or(|old| old.message != guards.message)
     {

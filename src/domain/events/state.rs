@@ -8,14 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use super::change::Change;
 use crate::domain::{
+    follow::{Choice, Choices, FollowSpec, SourceState},
     health::Condition,
     run::Run,
     schedule::time_after,
-    spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines, selector_matches::MatchesByRollout},
+    spec::{
+        config_revision::ConfigRevisionHistory, edit::GuardBaselines, fleet::FleetSpec, rollout::RolloutSpec,
+        selector_matches::MatchesByRollout,
+    },
     steering::Note,
     types::{
         cluster_identity::{ClusterIdentity, IdentityHistory},
-        names::{ClusterName, Labels, RolloutName, UpgradeId},
+        names::{ClusterName, Labels, RolloutName, SourceId, UpgradeId},
         wait::{Reason, Wait},
     },
     upgrade::{Omission, Upgrade, orphan::OrphanPause},
@@ -84,6 +88,7 @@ pub struct State {
     pub baselines: Arc<GuardBaselines>,
     /// The latest run of each rollout.
     pub runs: BTreeMap<RolloutName, Run>,
+    pub sources: BTreeMap<SourceId, Arc<SourceState>>,
     pub clusters: BTreeMap<ClusterName, Arc<ClusterState>>,
     /// The latest upgrade of each target.
     pub upgrades: BTreeMap<UpgradeId, Arc<Upgrade>>,
@@ -100,6 +105,12 @@ impl State {
             }
             Change::Upgrade(upgrade) => {
                 self.upgrades.insert(upgrade.id.clone(), upgrade.clone());
+            }
+            Change::Source(source) => {
+                self.sources.insert(source.id.clone(), source.clone());
+            }
+            Change::ForgetSource(id) => {
+                self.sources.remove(id);
             }
             Change::PauseAll(note) => self.paused.clone_from(note),
             Change::Trust(trust) => self.trust.clone_from(trust),
@@ -130,6 +141,37 @@ impl State {
             upgrades: upgrades.map(|upgrade| (upgrade.id.clone(), upgrade.clone())).collect(),
             ..Self::default()
         }
+    }
+
+    /// The choices that `fleet` has to be built with before it is put in force.
+    pub fn choices_for(&self, fleet: &FleetSpec) -> Choices {
+        let choice = |(rollout, follow): (&RolloutSpec, &FollowSpec)| {
+            Some(((rollout.name.clone(), follow.selector.clone()), self.stored_choice(fleet, rollout, follow)?))
+        };
+        fleet.follows().filter_map(choice).collect()
+    }
+
+    fn stored_choice(&self, fleet: &FleetSpec, rollout: &RolloutSpec, follow: &FollowSpec) -> Option<Choice> {
+        // A renamed rollout keeps its version, and with it any abort.
+        let is_predecessor = |run: &&Run| {
+            run.listed
+                && run.follows.iter().any(|other| other.source == follow.source)
+                && fleet.rollouts.iter().all(|listed| listed.spec.name != run.rollout)
+        };
+        let run = self.runs.get(&rollout.name).or_else(|| self.runs.values().find(is_predecessor))?;
+        if let Some(state) = follow.state_among(&run.follows, &rollout.follows) {
+            return state.chosen.clone();
+        }
+        // A `follow` that replaces `version` goes on from that version.
+        let summary = self.baselines.in_force.as_ref().and_then(|summary| summary.rollouts.get(&run.rollout));
+        let (version, via) = if follow.selector.is_empty() {
+            (&run.version, summary.map(|summary| summary.own.via.clone()).unwrap_or_default())
+        } else {
+            let (_, method) =
+                summary?.overrides.iter().find(|(selector, _)| selector.to_string() == follow.selector)?;
+            (&method.version, method.via.clone())
+        };
+        (!version.is_unchosen()).then(|| Choice { version: version.clone(), via })
     }
 
     /// Whether the status shows the upgrade, or a current run still depends on the upgrade's failure or skip.
@@ -167,7 +209,7 @@ impl State {
 
     /// Whether the store has seen only first runs, and its trust has been neither withheld nor given by `resume --all`.
     pub fn is_new(&self) -> bool {
-        self.trust == OrphanPause::None && self.runs.values().all(|run| run.number.0 == 1)
+        self.trust == OrphanPause::None && self.runs.values().all(|run| run.number.0 <= 1)
     }
 
     /// Why the whole fleet is paused: by the kill switch, or because of another store's unfinished work.

@@ -39,6 +39,10 @@ impl Run {
         if self.paused.is_none() {
             self.paused.clone_from(&predecessor.paused);
         }
+        for follow in &mut self.follows {
+            let same = predecessor.follows.iter().filter(|other| other.source == follow.source);
+            follow.failed.extend(same.flat_map(|other| other.failed.iter().cloned()));
+        }
         let inherited = predecessor.earlier_runs_for_next();
         self.earlier.bad.extend(inherited.bad);
         self.earlier.digests = inherited.digests.followed_by(&self.earlier.digests, MAX_REMEMBERED_DIGESTS);

@@ -16,6 +16,7 @@ pub use self::{
     wave::{Probation, WaveHops, WavePhase, WaveState},
 };
 use super::{
+    follow::FollowState,
     spec::rollout::{Capabilities, RolloutSpec},
     steering::Note,
     types::{
@@ -55,7 +56,15 @@ pub struct Run {
     pub exempt: Option<String>,
     /// The digests that `pin: true` has looked up for this run.
     pub digests: ImageDigests,
+    /// One item for each `follow` of the rollout.
+    pub follows: Vec<FollowState>,
+    /// Set while `blocked` covers one of the run's versions.
+    pub blocked: Option<Wait>,
+    /// After the run's abort or rollback, `resume` has allowed `follow` to start the next run.
+    pub may_follow_on: bool,
     state: RunState,
+    /// The run was halted when a person aborted it or rolled it back.
+    pub was_halted: bool,
     /// The run has been `Completed` at some time, even if its phase has changed since.
     pub has_completed: bool,
     pub waves: Vec<WaveState>,
@@ -70,8 +79,13 @@ impl Run {
         run.capabilities = spec.policy.capabilities;
         run.settings_hash.clone_from(&spec.settings_hash);
         run.run_key.clone_from(&spec.run_key);
-        let Some(earlier) = earlier else { return run };
+        let Some(earlier) = earlier else {
+            // The run 0 carries a rollout's status and pauses until `follow` has chosen a version.
+            run.number = RunNumber(if spec.awaits_first_version() { 0 } else { 1 });
+            return run;
+        };
         run.number = RunNumber(earlier.number.0 + 1);
+        run.follows.clone_from(&earlier.follows);
         run.paused.clone_from(&earlier.paused);
         run.removed_guards.clone_from(&earlier.removed_guards);
         run.earlier = earlier.earlier_runs_for_next();
@@ -98,6 +112,10 @@ impl Run {
             renamed_to: None,
             exempt: None,
             digests: ImageDigests::default(),
+            follows: Vec::new(),
+            blocked: None,
+            may_follow_on: false,
+            was_halted: false,
             state: RunState::Forward(ForwardStatus::Progressing(None)),
             has_completed: false,
             waves: Vec::new(),
@@ -113,6 +131,10 @@ impl Run {
     pub fn transition(&mut self, event: RunEvent) {
         if matches!(event, RunEvent::Retried) {
             self.forget_that_version_is_bad();
+        }
+        if matches!(event, RunEvent::Aborted(_) | RunEvent::RollbackRequested(_)) {
+            self.may_follow_on = false;
+            self.was_halted |= self.phase() == RunPhase::Halted;
         }
         let state = std::mem::replace(&mut self.state, RunState::Superseded);
         self.state = state::transition(state, event);
@@ -145,6 +167,9 @@ impl Run {
         self.capabilities = spec.policy.capabilities;
         let drivers: BTreeSet<_> = spec.variants.iter().map(|variant| &variant.policy.driver).collect();
         self.other_drivers = drivers.into_iter().filter(|driver| **driver != self.driver).cloned().collect();
+        let follows = spec.follows.iter();
+        self.follows =
+            follows.map(|follow| FollowState::new(follow, follow.state_among(&self.follows, &spec.follows))).collect();
         self.paused_in_file = spec.paused.then(|| self.paused_in_file.unwrap_or(now));
         // Another identity may mean another target, which no canary has tried and no person has approved.
         if !spec.has_identity(&self.settings_hash) {

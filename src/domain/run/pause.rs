@@ -46,10 +46,15 @@ impl Run {
     /// rollback. No pause of a run holds an automatic rollback.
     pub fn pause_for(&self, upgrade: &Upgrade) -> Option<Wait> {
         match upgrade.rollback() {
-            None => self.current_pause(),
+            None => self.current_pause().or_else(|| self.block_for(upgrade)),
             Some(rollback) if rollback.is_automatic() => None,
             Some(rollback) => self.pause_since(rollback.note.at),
         }
+    }
+
+    /// A blocked version holds the run's attempts in flight as a pause does.
+    fn block_for(&self, upgrade: &Upgrade) -> Option<Wait> {
+        self.blocked.clone().filter(|_| upgrade.run == self.number)
     }
 
     /// The times of the run's pauses, and of its abort or rollback.

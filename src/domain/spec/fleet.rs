@@ -13,6 +13,7 @@ use super::{
     rollout::{Member, RolloutSpec},
 };
 use crate::domain::{
+    follow::{Choices, FollowSpec},
     run::Run,
     schedule::{Operation, Schedule, ScheduleStatus, check_schedule},
     types::{
@@ -88,6 +89,19 @@ impl GuardScope {
 }
 
 impl FleetSpec {
+    /// Each `follow` in the fleet file, with its rollout.
+    pub fn follows(&self) -> impl Iterator<Item = (&RolloutSpec, &FollowSpec)> {
+        self.rollouts.iter().flat_map(|rollout| rollout.spec.follows.iter().map(|follow| (&*rollout.spec, follow)))
+    }
+
+    /// The choices that this spec was built with.
+    pub fn choices(&self) -> Choices {
+        let choice = |(rollout, follow): (&RolloutSpec, &FollowSpec)| {
+            Some(((rollout.name.clone(), follow.selector.clone()), follow.in_force.clone()?))
+        };
+        self.follows().filter_map(choice).collect()
+    }
+
     /// The spec of each member of each rollout that has a run.
     pub fn upgrade_specs<'a>(&'a self, runs: &'a BTreeMap<RolloutName, Run>) -> impl Iterator<Item = UpgradeSpec> + 'a {
         let with_runs =

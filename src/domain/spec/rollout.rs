@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::after::EarlierRollout;
 use crate::domain::{
+    follow::FollowSpec,
     schedule::Schedule,
     types::{
         int_or_percent::IntOrPercent,
         names::{RolloutName, UpgradeId, WaveName},
-        version::Version,
+        version::{Version, VersionRange},
         wait::Wait,
     },
 };
@@ -25,7 +26,14 @@ pub const DEFAULT_WAVE_NAME: &str = "all";
 #[derive(Clone, Debug, PartialEq)]
 pub struct RolloutSpec {
     pub name: RolloutName,
+    /// [`Version::unchosen`] until a `follow` has made its first choice.
     pub version: Version,
+    /// Whether `version` comes from a `follow`.
+    pub is_followed: bool,
+    /// The `follow` of the rollout, and that of each override which has its own.
+    pub follows: Vec<FollowSpec>,
+    /// The versions that must not be installed.
+    pub blocked: Vec<VersionRange>,
     /// The hops before `version`, in ascending order.
     pub via: Vec<Version>,
     /// Only targets on this version or minor version are upgraded.
@@ -64,6 +72,15 @@ impl RolloutSpec {
     /// count.
     pub fn has_identity(&self, stored: &str) -> bool {
         stored == self.settings_hash || self.all_settings_hash.as_deref() == Some(stored)
+    }
+
+    pub fn is_blocked(&self, version: &Version) -> bool {
+        self.blocked.iter().any(|range| range.contains(version))
+    }
+
+    /// Whether the rollout has had no version at all so far.
+    pub fn awaits_first_version(&self) -> bool {
+        self.version.is_unchosen() && self.follows.iter().all(|follow| follow.in_force.is_none())
     }
 
     /// The spec that applies to this member: that of its override, or the rollout's own.

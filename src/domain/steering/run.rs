@@ -27,6 +27,8 @@ pub(super) enum RunConflict {
     /// The run has been aborted or rolled back.
     #[error("rollout {rollout} has ended: {}; a change of version starts a new run", .wait.message)]
     Stopped { rollout: RolloutName, wait: Wait },
+    #[error("rollout {0} has no version to approve yet; `fleetup status` says what `follow` waits for")]
+    NoVersion(RolloutName),
     #[error("there is no such wave")]
     UnknownWave,
     #[error("wave {wave} needs no approval{}", .run_wait.as_ref().map(|wait| format!("; {}", wait.message)).unwrap_or_default())]
@@ -65,6 +67,15 @@ impl Command {
         let lifts_halt = self.flags.accept_failures && matches!(run.state(), RunState::Forward(_));
         let halt = if run.phase() == RunPhase::Halted && !lifts_halt { run.wait() } else { None };
         let name = &run.rollout;
+        // A person who has both paused and aborted lifts one at a time.
+        if run.direction() != Direction::Forward
+            && !run.follows.is_empty()
+            && !was_paused
+            && !self.flags.accept_failures
+        {
+            run.may_follow_on = true;
+            return Ok(format!("Rollout {name} takes the next later version from its source. This run stays ended."));
+        }
         if let Direction::Aborted(_) = run.direction()
             && let Some(wait) = run.direction().stop_reason()
             && !was_paused
@@ -85,10 +96,13 @@ impl Command {
 
     pub(super) fn abort(&self, run: &mut Run, state: &State) -> String {
         run.transition(RunEvent::Aborted(self.ordered_note(run, state)));
-        format!(
-            "Run {} of {} is aborted. Nothing more starts, and fleetup replaces no more pods.",
-            run.number, run.rollout
-        )
+        let Run { number, rollout, .. } = run;
+        let mut message =
+            format!("Run {number} of {rollout} is aborted. Nothing more starts, and fleetup replaces no more pods.");
+        if !run.follows.is_empty() {
+            message.push_str(&format!(" No later version is taken until `fleetup resume {rollout}`."));
+        }
+        message
     }
 
     /// Lets a run start although its version was halted or rolled back in an earlier run.
@@ -126,6 +140,9 @@ impl Command {
     pub(super) fn approve(&self, run: &mut Run) -> Result<String, RunConflict> {
         if let Some(stop) = run.direction().stop_reason() {
             return Err(RunConflict::Stopped { rollout: run.rollout.clone(), wait: stop });
+        }
+        if run.version.is_unchosen() {
+            return Err(RunConflict::NoVersion(run.rollout.clone()));
         }
         let run_wait = run.wait();
         let Run { rollout: name, version, waves, .. } = run;

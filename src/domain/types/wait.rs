@@ -20,12 +20,14 @@ pub enum Reason {
     WaitingForRollout,
     WaitingForRecovery,
     WaitingForImage,
+    WaitingForVersion,
     UpgradedUnhealthy,
     NoWave,
     Paused,
     GuardRemoved,
     Conflict,
     Halted,
+    Blocked,
     WaitingForSlot,
     ClusterBusy,
     FleetFileStale,
@@ -85,8 +87,9 @@ impl Reason {
         is_misdirected || matches!(self, Invalid | Forbidden | DisruptionBudget | RollbackFailed | NoWindow | NoWave)
     }
 
+    /// Whether the wait also holds attempts in flight, until a person lifts it.
     pub fn is_pause(self) -> bool {
-        matches!(self, Self::Paused | Self::GuardRemoved)
+        matches!(self, Self::Paused | Self::GuardRemoved | Self::Blocked)
     }
 
     /// Whether this reason means that preflight did not pass.
@@ -109,7 +112,7 @@ impl Reason {
         use Reason::*;
         let waits = matches!(self, WaitingForWave | WaitingForApproval | WaitingForRollout | WaitingForRecovery);
         let is_stopped = matches!(self, Conflict | Halted | UpgradedUnhealthy | Aborted | NoWave | NoCanary);
-        waits || is_stopped || self.is_pause() || self == WaitingForImage
+        waits || is_stopped || self.is_pause() || matches!(self, WaitingForImage | WaitingForVersion)
     }
 
     /// Whether the wait comes from Admission or the Scheduler, and so does not indicate a problem with the target.

@@ -13,7 +13,8 @@ import { badge, button, categoryOfName, clusterLink, empty, withCode } from "./w
 /** @import { EventPage, FleetEvent } from "./types.js" */
 
 const KINDS = `Failed RollbackFailed RollingBack RolledBack Halted Deferred Unreachable Warning Incident IncidentEnded
-  Health Upgrading Upgraded Wave Completed Write Hook Output Approve Pause Resume Abort Retry Skip Rollback`.split(/\s+/);
+  Health Upgrading Upgraded Wave Completed Write Hook Output Approve Pause Resume Abort Retry Skip Rollback
+  Chosen Source`.split(/\s+/);
 
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);

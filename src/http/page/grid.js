@@ -7,11 +7,11 @@ import { approvalDue, CATEGORIES, groupBy, isActive, isLate, isUnreachable, matc
 import { count, duration, humanize, number, relative } from "./format.js";
 import { navigate, route } from "./state.js";
 import { steerButton } from "./steer.js";
-import { badge, button, empty, icon, menu, withCode } from "./widgets.js";
+import { badge, button, empty, icon, menu, timeElement, withCode } from "./widgets.js";
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
-/** @import { Rollout, Wave } from "./types.js" */
+/** @import { Follow, Rollout, Wave } from "./types.js" */
 
 /** A wave with more upgrades than this shows icons in place of named tiles. */
 const MAX_TILES = 48;
@@ -133,6 +133,23 @@ function waveRow(rollout, wave, items, all) {
   );
 }
 
+/** @param {Follow} follow */
+function followLine({ selector, source, range, next, message, passedOver, lastRead, error }) {
+  const notTaken = passedOver.filter(({ version }) => version !== next);
+  return h(
+    "p",
+    { "data-test": "follow" },
+    error && icon("stuck"),
+    h("strong", {}, selector ? `Follows, for ${selector}: ` : "Follows: "),
+    `${range} of ${source}, `,
+    lastRead ? ["read ", timeElement(lastRead)] : "never read",
+    `. Next: ${next ?? "none"}; `,
+    withCode(message),
+    notTaken.length > 0 && `. Not taken: ${notTaken.map(({ version, reason }) => `${version} ${reason}`).join("; ")}`,
+    ".",
+  );
+}
+
 /** @type {(rollout: Rollout, items: Item[], all: Item[]) => View} */
 function card(rollout, items, all) {
   const [shown, unfiltered] = [items, all].map((list) => groupBy(list, (item) => item.upgrade.wave));
@@ -157,7 +174,7 @@ function card(rollout, items, all) {
       h("h2", {}, rollout.name, " ", h("span", { class: "version" }, rollout.version)),
       badge(rollout.phase),
       unhealthyBadge(all),
-      h("span", { class: "muted grow" }, `${rollout.driver} · run ${rollout.run}`),
+      h("span", { class: "muted grow" }, rollout.run ? `${rollout.driver} · run ${rollout.run}` : rollout.driver),
       h("span", { class: "meter", "aria-hidden": "true" }, meterSegments),
       h("span", { class: "muted", "data-test": "done" }, `${number(done)} of ${number(all.length)} done`),
       h(
@@ -173,6 +190,7 @@ function card(rollout, items, all) {
         ]),
       ),
       rollout.message && h("p", {}, h("strong", {}, `${humanize(rollout.reason)}: `), withCode(rollout.message)),
+      rollout.follow?.map(followLine),
       rollout.exempt && h("p", {}, h("strong", {}, "Exempt: "), rollout.exempt),
       rollout.pinnedImages.map((image) => h("p", {}, h("strong", {}, "Pinned: "), h("code", {}, image))),
     ),

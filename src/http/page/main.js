@@ -6,6 +6,7 @@ import { byId, h, patch } from "./dom.js";
 import { events } from "./events.js";
 import { humanize, shortTime } from "./format.js";
 import { grid } from "./grid.js";
+import { inventory } from "./inventory.js";
 import { listenToKeys, syncDetailFocus } from "./keys.js";
 import { startPolling } from "./live.js";
 import { login, signOut } from "./login.js";
@@ -16,7 +17,7 @@ import { button, empty, icon, withCode } from "./widgets.js";
 
 /** @import { Child, View } from "./dom.js" */
 
-const TABS = new Map(Object.entries({ fleet: grid, timeline, events }));
+const TABS = new Map(Object.entries({ fleet: grid, timeline, inventory, events }));
 const THEMES = ["auto", "light", "dark"];
 const THEME_STORAGE_KEY = "fleetup.theme";
 

@@ -24,6 +24,7 @@ const ASSETS: &[(&str, &str)] = files![
     "format.js",
     "grid.js",
     "icons.svg",
+    "inventory.js",
     "keys.js",
     "live.js",
     "login.js",

@@ -31,8 +31,44 @@
  * @property {string} message
  * @property {string | null} exempt
  * @property {string[]} pinnedImages
+ * @property {Follow[]} [follow]
  * @property {Wave[]} waves
  * @property {Upgrade[]} upgrades
+ */
+
+/**
+ * @typedef {object} Follow
+ * @property {string} selector
+ * @property {string} source
+ * @property {string} range
+ * @property {string | null} next
+ * @property {string} message
+ * @property {{version: string, reason: string}[]} passedOver
+ * @property {string | null} lastRead
+ * @property {string | null} error
+ */
+
+/**
+ * @typedef {{clusters: ClusterInventory[], refreshing: boolean, warnings: string[]}} Inventory
+ * @typedef {{kind: string, namespace: string, name: string, version: string}} ComponentVersion
+ * @typedef {ComponentVersion & {lagsBehind?: string, images?: string[]}} InventoryComponent
+ */
+
+/**
+ * @typedef {object} ClusterInventory
+ * @property {string} name
+ * @property {Record<string, string>} labels
+ * @property {boolean} reachable
+ * @property {string} message
+ * @property {string | null} lastSeen
+ * @property {string | null} kubernetes
+ * @property {string} distribution
+ * @property {string | null} distributionVersion
+ * @property {Record<string, number>} kubelets
+ * @property {string | null} endOfLife
+ * @property {string | null} endOfLifeKnownOn
+ * @property {InventoryComponent[]} components
+ * @property {{kind: string, message: string}[]} unread
  */
 
 /**

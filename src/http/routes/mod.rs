@@ -1,6 +1,7 @@
 //! The table of routes, and their handlers. A new API route must also be listed in `openapi.rs`.
 
 mod events;
+mod inventory;
 pub mod monitoring;
 mod openapi;
 mod read;
@@ -31,6 +32,7 @@ pub fn register(config: &mut ServiceConfig) {
         .service(api_route("/status", Method::GET, web::to(read::status)))
         .service(api_route("/history", Method::GET, web::to(read::history)))
         .service(api_route("/calendar", Method::GET, web::to(read::calendar)))
+        .service(api_route("/inventory", Method::GET, web::to(inventory::inventory)))
         .service(api_route("/whoami", Method::GET, web::to(read::whoami)))
         .service(api_route("/events", Method::GET, web::to(events::page)))
         .service(api_route("/events/stream", Method::GET, web::to(events::stream)))

@@ -60,6 +60,9 @@ pub async fn metrics(monitoring: Data<Monitoring>) -> Result<HttpResponse, Error
         fleet::write(&state, &mut exposition);
         results.write(&mut exposition);
     }
+    if let Some(term) = monitoring.term() {
+        exposition.add(term.inventory.borrow().metrics.iter().cloned());
+    }
     let size = exposition.size_in_bytes() as u64;
     let body = SizedStream::new(size, stream::iter(exposition.into_chunks()).map(|chunk| Ok::<_, Error>(chunk.into())));
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(body))

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::is_default;
 use crate::domain::{
+    follow::FollowState,
     run::{
         BadRun, Direction, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
         RunState, WaveHops, WavePhase, WaveState,
@@ -67,6 +68,14 @@ pub struct RunRecord {
     digests: ImageDigests,
     #[serde(default, skip_serializing_if = "is_default")]
     earlier_digests: ImageDigests,
+    #[serde(default, skip_serializing_if = "is_default")]
+    follows: Vec<FollowState>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    blocked: Option<Wait>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    may_follow_on: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    was_halted: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -250,6 +259,10 @@ impl From<&Run> for RunRecord {
             unfinished_runs: unfinished,
             digests: run.digests.clone(),
             earlier_digests,
+            follows: run.follows.clone(),
+            blocked: run.blocked.clone(),
+            may_follow_on: run.may_follow_on,
+            was_halted: run.was_halted,
         }
     }
 }
@@ -300,6 +313,10 @@ impl From<RunRecord> for Run {
         run.renamed_to = record.renamed_to;
         run.exempt = record.exempt;
         run.digests = record.digests;
+        run.follows = record.follows;
+        run.blocked = record.blocked;
+        run.may_follow_on = record.may_follow_on;
+        run.was_halted = record.was_halted;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
         let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key }| BadRun {

@@ -3,10 +3,17 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use super::{calls, env_with_hooks, hook, member, remove, shell_hook, wait_for_call};
+use super::{calls, env_with_hooks, hook, member, remove, shell_hook, wait_for_call, wait_for_message};
 use crate::{
+    conformance::{Fixture, cluster::CommandFixture, operator::HelmRelease, scenarios::prepare},
     e2e::fixtures::switched_check,
-    support::{assert_contains_all, test_env::upgrade, wait_until},
+    support::{
+        api_proxy::Intercept,
+        assert_contains_all,
+        member::{Backend, Member},
+        test_env::upgrade,
+        wait_until,
+    },
 };
 
 const WITHDRAWN: [&str; 2] = ["ticket", "close|ticket-out|failed"];
@@ -134,4 +141,53 @@ async fn finally_runs_for_an_attempt_that_is_superseded_aborted_or_removed() {
     wait_until(async || upgrade(&daemon.status().await, "one"), |upgrade| upgrade["phase"] != "Upgrading").await;
     assert_eq!(calls(&env), WITHDRAWN);
     member.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_canary_that_has_failed_its_after_hook_is_verified_again_in_a_later_run() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let env = env_with_hooks(&member, json!({}));
+    env.write("fail-smoke", "");
+    env.run_once(1).await;
+    env.patch_rollout(json!({"version": "1.1.1", "paused": true}));
+    env.run_once(3).await;
+    env.patch_rollout(json!({"version": "1.1.0", "paused": false}));
+    assert_eq!(upgrade(&env.run_once(1).await, "one")["phase"], "Pending");
+
+    env.run_ok("retry cart --all-clusters").await;
+    assert_eq!(upgrade(&env.run_once(1).await, "one")["reason"], "HookFailed");
+    assert_eq!(calls(&env).iter().filter(|call| *call == "smoke").count(), 2);
+}
+
+#[tokio::test]
+async fn an_abort_ends_a_paused_attempt_that_only_its_after_hooks_are_left_of() {
+    let hooks = json!({"after": [shell_hook("smoke", "echo smoke >>calls")], "finally": [shell_hook("close", "echo {{ result }} >>calls")]});
+    let (member, _proxy, env) =
+        prepare::<HelmRelease>(Backend::Simulated, HelmRelease::FROM, json!({"hooks": hooks})).await;
+    member.hang_pods_on(HelmRelease::TO);
+    let daemon = env.start_daemon(&[]).await;
+    wait_for_message(&daemon, "is not done").await;
+    env.run_ok("pause cart").await;
+    member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgrading Paused").await;
+    env.run_ok("abort cart").await;
+    daemon.wait_for_upgrade("one", "Failed Aborted").await;
+    assert_eq!(calls(&env), ["failed"]);
+}
+
+#[tokio::test]
+async fn a_freeze_between_the_before_hooks_and_the_drivers_program_withdraws_the_attempt() {
+    let hooks = json!({"before": [shell_hook("backup", "echo backup >>calls")]});
+    let (_member, proxy, env) =
+        prepare::<CommandFixture>(Backend::Simulated, CommandFixture::FROM, json!({"hooks": hooks})).await;
+    let intercepted = proxy.intercept(CommandFixture::OPENING_WRITE, Intercept::DropResponse);
+    let daemon = env.start_daemon(&[]).await;
+    intercepted.await;
+    daemon.kill().await;
+    env.freeze();
+    let frozen = env.run(&["run", "--once", "--timeout", "3s", "-o", "json"]).await;
+    assert_eq!(upgrade(&serde_json::from_str(&frozen.stdout).unwrap(), "one")["phase"], "Pending");
+    env.unfreeze();
+    env.run_once(0).await;
+    assert_eq!(calls(&env), ["backup", "backup"]);
 }

@@ -36,7 +36,7 @@ async fn every_query_of_every_dashboard_finds_data_in_the_demo() {
     let _demo = demo.env("TMPDIR", env.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
 
     let files: Vec<_> = fs::read_dir(format!("{ROOT}/dashboards")).unwrap().map(|file| file.unwrap().path()).collect();
-    assert_eq!(files.len(), 4);
+    assert_eq!(files.len(), 5);
     for file in files {
         let all = queries(&fs::read_to_string(&file).unwrap().parse().unwrap());
         assert!(all.len() > 10, "{file:?}: {all:?}");

@@ -24,6 +24,7 @@ tokens:
   wallboard: {role: viewer, secret: fleetup-tokens, key: wallboard}
 tls: {secret: fleetup-tls}
 probeInterval: 30s
+inventoryInterval: 1h
 logFormat: text
 retention: 30d
 execPlugins: [aws eks get-token]

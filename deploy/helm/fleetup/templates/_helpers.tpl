@@ -74,6 +74,9 @@ exec_plugins = {{ toJson . }}
 {{- end }}
 listen = "0.0.0.0:9480"
 probe_interval = {{ .Values.probeInterval | quote }}
+{{- with .Values.inventoryInterval }}
+inventory_interval = {{ quote . }}
+{{- end }}
 log_format = {{ .Values.logFormat | quote }}
 {{- if or .Values.behindTlsProxy (and .Values.ingress.enabled .Values.ingress.tlsSecret) }}
 behind_tls_proxy = true

@@ -9,9 +9,12 @@ use super::{Change, Event, VersionSeen, hook_events::hook_events, result_count::
 use crate::domain::{
     events::{notification, state::ClusterState},
     health::ConditionStatus,
-    run::{Run, WavePhase},
+    run::{Run, RunPhase, WavePhase},
     spec::rollout::DEFAULT_WAVE_NAME,
-    types::wait::{Reason, Wait, one_line},
+    types::{
+        names::short_list,
+        wait::{Reason, Wait, one_line},
+    },
     upgrade::{Upgrade, attempt::Attempt},
 };
 
@@ -109,6 +112,7 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
         return Vec::new();
     }
     let mut changes = vec![Change::Run(Box::new(after.clone()))];
+    changes.extend(choice_events(before, after, now));
     let before = before.filter(|before| before.number == after.number);
     if let Some(exempt) = &after.exempt
         && before.and_then(|run| run.exempt.as_ref()) != Some(exempt)
@@ -130,11 +134,28 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     }
     changes.extend(notification::of_run(before, after, now).into_iter().map(Change::Notification));
     let phase_and_reason = |run: &Run| (run.phase(), run.wait().map(|wait| wait.reason));
-    if before.map(phase_and_reason) != Some(phase_and_reason(after)) {
+    let is_first_choice = after.number.0 == 0 && after.phase() == RunPhase::Superseded;
+    if before.map(phase_and_reason) != Some(phase_and_reason(after)) && !is_first_choice {
         let event = Event::new(now, after.phase(), after.wait().as_ref());
         changes.push(event.with_default_message(&after.version).for_run(after));
     }
     changes
+}
+
+/// An event for each version, or list of hops, that a `follow` has newly chosen.
+fn choice_events(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Change> {
+    let mut events = Vec::new();
+    for follow in &after.follows {
+        let earlier = before.and_then(|run| run.follows.iter().find(|earlier| earlier.selector == follow.selector));
+        if let Some(choice) = &follow.chosen
+            && earlier.is_some_and(|earlier| earlier.chosen != follow.chosen)
+        {
+            let via = if choice.via.is_empty() { String::new() } else { format!(" via {}", short_list(&choice.via)) };
+            let message = one_line(&format!("{}{via}, from {}", choice.version, follow.source_name));
+            events.push(message_event(now, "Chosen", &message).for_run(after));
+        }
+    }
+    events
 }
 
 /// The changes to store for a cluster, or none if the cluster is unchanged.

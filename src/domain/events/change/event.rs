@@ -23,7 +23,8 @@ pub struct Event {
     pub cluster: Option<ClusterName>,
     pub target: Option<TargetName>,
     /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`, `Write`,
-    /// `Hook`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Reachable`, `Unreachable` or `Health`.
+    /// `Hook`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Chosen`, `Source`,
+    /// `Reachable`, `Unreachable` or `Health`.
     pub kind: String,
     pub reason: String,
     pub message: String,
@@ -61,7 +62,7 @@ impl Event {
             "Incident",
         ];
         kinds.contains(&self.kind.as_str())
-            || ["Degraded", "GuardRemoved", "HookFailed", "IdentityChanged", "OutcomeUnknown"]
+            || ["Degraded", "GuardRemoved", "HookFailed", "IdentityChanged", "OutcomeUnknown", "SourceFailed"]
                 .contains(&self.reason.as_str())
     }
 

@@ -17,11 +17,12 @@ pub use self::{
 };
 use super::{notification::Notification, state::ClusterState};
 use crate::domain::{
+    follow::SourceState,
     run::Run,
     spec::{config_revision::ConfigRevisionHistory, edit::GuardBaselines},
     steering::Note,
     types::{
-        names::{AttemptId, ClusterName, UpgradeId},
+        names::{AttemptId, ClusterName, SourceId, UpgradeId},
         version::Version,
     },
     upgrade::{Upgrade, orphan::OrphanPause},
@@ -36,6 +37,9 @@ pub enum Change {
     Trust(OrphanPause),
     ConfigRevisions(ConfigRevisionHistory),
     Baselines(Arc<GuardBaselines>),
+    Source(Arc<SourceState>),
+    /// Drops the record of a release source that no rollout follows.
+    ForgetSource(SourceId),
     Cluster(Arc<ClusterState>),
     Upgrade(Arc<Upgrade>),
     /// Drops the record of a target that is gone.

@@ -8,9 +8,10 @@ use crate::domain::{
         decide::is_healthy_on_version,
         target_status::{FailureAnnotation, TargetStatus, VersionPosition},
     },
-    spec::rollout::Capabilities,
+    spec::rollout::{Capabilities, RolloutSpec},
     types::{
         names::AttemptId,
+        version::Stream,
         wait::{Reason, Wait},
     },
     upgrade::{Omission, Upgrade, UpgradeEvent, attempt::AttemptKind, orphan::OrphanState},
@@ -25,7 +26,7 @@ pub(super) fn decide_upgrade(
     new_id: impl FnOnce() -> AttemptId,
 ) -> NextAction {
     let DecisionContext { rollout, preflight, timing, admission, now, .. } = context;
-    let kind = attempt_kind(upgrade, status, rollout.policy.capabilities);
+    let kind = attempt_kind(upgrade, status, rollout);
     let retry = upgrade.retry();
     let is_finishing = upgrade.orphan == Some(OrphanState::Finishing);
     upgrade.from = Some(status.from.clone());
@@ -35,7 +36,9 @@ pub(super) fn decide_upgrade(
     }
 
     let is_in_place = is_healthy_on_version(status, preflight) && needs_no_cleanup(upgrade, status);
-    if is_in_place && retry.is_none() && !is_finishing {
+    // A target that a failed attempt has left on the version proves nothing, however healthy it looks in a later run.
+    let is_unverified = retry.is_none() && !is_finishing && has_failed_on_version(upgrade, status);
+    if is_in_place && retry.is_none() && !is_finishing && !is_unverified {
         upgrade.transition(UpgradeEvent::FoundOnVersion, now);
         return NextAction::None;
     }
@@ -47,7 +50,7 @@ pub(super) fn decide_upgrade(
         return keep_waiting(upgrade, vec![Wait::new(Reason::InProgress, &wait.message)], context);
     }
     // After a retry, a target on the version succeeds only once it has stayed healthy for `stableFor` again.
-    let only_verifies = is_in_place && retry.is_some_and(|retry| !retry.rerun);
+    let only_verifies = is_in_place && (is_unverified || retry.is_some_and(|retry| !retry.rerun));
     let (moves_by_itself, since) = match status.position {
         VersionPosition::Moving { since } => (true, since),
         VersionPosition::Partway { since } => (false, since),
@@ -55,7 +58,8 @@ pub(super) fn decide_upgrade(
         VersionPosition::OtherVersion => (false, None),
     };
     let adopted = (only_verifies || (moves_by_itself && retry.is_none())) && !is_paused(context);
-    let is_fix = kind == AttemptKind::Upgrade && is_lower_fix(upgrade, status, rollout.policy.capabilities);
+    let is_lower_fix = kind == AttemptKind::Upgrade && is_lower_fix(upgrade, status, rollout.policy.capabilities);
+    let is_fix = is_lower_fix || (kind == AttemptKind::Upgrade && is_later_fix(upgrade, status, context));
     let repair = kind == AttemptKind::Revert || is_fix || retry.is_some_and(|retry| retry.repair);
 
     // An adopted attempt starts no version change, so it waits for no gate and for fewer blockers.
@@ -65,7 +69,7 @@ pub(super) fn decide_upgrade(
             blockers.extend(skipped_minor(upgrade, status));
         }
         blockers.extend(status.blockers.iter().cloned());
-        if kind == AttemptKind::Upgrade && !rollout.allow_downgrade && !is_fix {
+        if kind == AttemptKind::Upgrade && !rollout.allow_downgrade && !is_lower_fix {
             blockers.extend(partial_downgrade(upgrade, status));
         }
         if !repair {
@@ -95,7 +99,7 @@ pub(super) fn decide_upgrade(
         blockers.extend(preflight.awaited_check.clone());
     }
     // `before` hooks may disturb the cluster, so they wait for the gates even if the target is only verified.
-    let needs_gates = !adopted || hooks.next(HookMoment::Before).is_some();
+    let needs_gates = !adopted || (only_verifies && is_unverified) || hooks.next(HookMoment::Before).is_some();
     if !blockers.is_empty() || (needs_gates && !may_start) {
         return keep_waiting(upgrade, blockers, context);
     }
@@ -111,7 +115,7 @@ pub(super) fn decide_upgrade(
         attempt.started_at = since.min(now);
     }
     // If the target is on the version already, only the recorded change knows the version to roll back to.
-    if retry.is_some()
+    if (retry.is_some() || only_verifies)
         && status.is_on_version()
         && let Some(last) = &upgrade.last_change
         && last.to == attempt.to
@@ -128,6 +132,12 @@ pub(super) fn decide_upgrade(
         rollout.policy.capabilities.whole_cluster && matches!(status.position, VersionPosition::Partway { .. });
     attempt.policy.auto_rollback &= (is_due || only_verifies) && !is_half_done && !is_fix && attempt.from != attempt.to;
     start_attempt(upgrade, attempt, context)
+}
+
+fn has_failed_on_version(upgrade: &Upgrade, status: &TargetStatus) -> bool {
+    let last_failure = upgrade.last_result.as_ref().filter(|last| !last.succeeded).map(|last| &last.to);
+    let annotated = status.failure_annotation.as_ref().map(|annotation| &annotation.version);
+    last_failure.into_iter().chain(annotated).any(|failed| failed.is_same(upgrade.hop_version().as_str()))
 }
 
 fn hook_occasion(
@@ -192,10 +202,12 @@ fn end_without_attempt(
 }
 
 /// An attempt is a revert if the fleet file asks for the version that the target ran before its last upgrade.
-fn attempt_kind(upgrade: &Upgrade, status: &TargetStatus, capabilities: Capabilities) -> AttemptKind {
+/// A version from a source never takes a target back.
+fn attempt_kind(upgrade: &Upgrade, status: &TargetStatus, rollout: &RolloutSpec) -> AttemptKind {
     let recorded = upgrade.last_change.as_ref().is_some_and(|last| last.from == upgrade.to && last.to == status.from);
     let goes_back = (recorded || status.is_previous_version) && !upgrade.to.is_after(&status.from);
-    if capabilities.reversible && goes_back { AttemptKind::Revert } else { AttemptKind::Upgrade }
+    let may_go_back = rollout.policy.capabilities.reversible && !rollout.is_followed;
+    if may_go_back && goes_back { AttemptKind::Revert } else { AttemptKind::Upgrade }
 }
 
 /// Whether the target has no temporary change left. A change that holds nodes back at a hop is meant to stay.
@@ -226,6 +238,21 @@ fn is_lower_fix(upgrade: &Upgrade, status: &TargetStatus, capabilities: Capabili
         && status.set_to.is_after(upgrade.hop_version())
         && (annotation.is_some() || (has_failed && is_own_change))
         && came_from.is_some_and(|from| !from.is_after(upgrade.hop_version()))
+}
+
+/// Whether the wanted version is later than a bad version that has left the target unhealthy. Such a target would
+/// otherwise wait for ever to be healthy enough for its fix.
+fn is_later_fix(upgrade: &Upgrade, status: &TargetStatus, context: DecisionContext<'_>) -> bool {
+    let DecisionContext { rollout, preflight, admission, .. } = context;
+    let is_broken = status.unhealthy.iter().chain(&preflight.unhealthy).any(|wait| !wait.reason.is_unknown());
+    let has_failed = upgrade.last_result.as_ref().is_some_and(|last| !last.succeeded && last.to == status.set_to)
+        || status.failure_annotation.as_ref().is_some_and(|annotation| annotation.version == status.set_to);
+    let is_known_bad =
+        admission.has_bad_version && upgrade.last_change.as_ref().is_some_and(|last| last.to == status.set_to);
+    // An unhealthy cluster may take a patch, but never the next minor version.
+    let is_small_enough =
+        !rollout.policy.capabilities.whole_cluster || status.set_to.stream_to(upgrade.hop_version()) == Stream::Z;
+    is_broken && (has_failed || is_known_bad) && upgrade.hop_version().is_after(&status.set_to) && is_small_enough
 }
 
 /// The problems of the target and its checks that block every start except a repair.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard, hook_guards,
+    FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard, follow_guards, hook_guards,
     pairs::{ClusterPairs, RolloutPair},
     rollout_guards::{check_counterparts, wave_counterparts},
 };
@@ -21,7 +21,7 @@ pub(super) fn describe_changes(
     for rollout in rollouts {
         match rollout.old {
             Some(earlier) => describe_rollout(earlier, rollout, clusters, &mut lines),
-            None => lines.push(format!("rollout {} is added, with version {}", rollout.name, rollout.new.own.version)),
+            None => lines.push(format!("rollout {} is added, with {}", rollout.name, rollout.new.own.version_text())),
         }
     }
     for name in old.rollouts.keys().filter(|name| rollouts.iter().all(|pair| pair.old_name != *name)) {
@@ -111,6 +111,7 @@ fn describe_rollout(
         lines.push(format!("{title}: {key} changes from {before} to {after}"));
     }
     describe_settings(&old.settings, &new.settings, &title, lines);
+    follow_guards::describe_blocked(old, new, &title, lines);
     if old.exempt.is_some() && new.exempt.is_none() {
         lines.push(format!("{title} is no longer exempt"));
     }
@@ -121,7 +122,7 @@ fn describe_rollout(
         let title = format!("the override for {selector} of {title}");
         match old.overrides.iter().find(|(other, _)| other == selector) {
             Some((_, earlier)) => describe_method(earlier, method, &title, lines),
-            None => lines.push(format!("{title} is added, with version {}", method.version)),
+            None => lines.push(format!("{title} is added, with {}", method.version_text())),
         }
     }
     for (selector, _) in old.overrides.iter().filter(|(own, _)| new.overrides.iter().all(|(other, _)| other != own)) {
@@ -130,7 +131,7 @@ fn describe_rollout(
     describe_waves(old, pair, clusters, lines);
 }
 
-fn describe_settings(
+pub(super) fn describe_settings(
     old: &BTreeMap<String, SettingSummary>,
     new: &BTreeMap<String, SettingSummary>,
     title: &str,
@@ -146,9 +147,7 @@ fn describe_settings(
 }
 
 fn describe_method(old: &MethodSpecSummary, new: &MethodSpecSummary, title: &str, lines: &mut Vec<String>) {
-    if old.version != new.version {
-        lines.push(format!("{title}: version changes from {} to {}", old.version, new.version));
-    }
+    follow_guards::describe(old, new, title, lines);
     if old.via != new.via {
         lines.push(format!("{title}: via changes from {} to {}", short_list(&old.via), short_list(&new.via)));
     }

@@ -6,6 +6,7 @@
 mod baselines;
 mod describe;
 mod fleet_guards;
+mod follow_guards;
 mod hook_guards;
 mod pairs;
 mod rollout_guards;
@@ -19,14 +20,14 @@ use self::pairs::{ClusterPairs, RolloutPair};
 pub use self::{
     baselines::GuardBaselines,
     summary::{
-        CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FreezeSpecSummary, HookSpecSummary, LimitSpecSummary,
-        MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary, WindowSpecSummary,
+        CheckSpecSummary, ClusterSpecSummary, FleetSpecSummary, FollowSpecSummary, FreezeSpecSummary, HookSpecSummary,
+        LimitSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WaveSpecSummary, WindowSpecSummary,
     },
 };
 use crate::domain::types::{names::RolloutName, selector::Selector, wait::one_line};
 
 /// The kinds that may come before the `/` in an item of `removed`.
-pub const GUARD_KINDS: [&str; 28] = [
+pub const GUARD_KINDS: [&str; 31] = [
     "freeze",
     "limit",
     "window",
@@ -55,6 +56,9 @@ pub const GUARD_KINDS: [&str; 28] = [
     "maxConcurrent",
     "maxFailures",
     "maxDeferred",
+    "blocked",
+    "follow",
+    "minAge",
 ];
 
 /// An event lists at most this many changes.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     CheckSpecSummary, Consent, FleetSpecSummary, GuardCollector, MethodSpecSummary, RolloutSpecSummary, SettingSummary,
-    WaveSpecSummary, hook_guards,
+    WaveSpecSummary, follow_guards, hook_guards,
     pairs::{ClusterPair, ClusterPairs, RolloutPair, counterparts},
     summary::is_truncated,
 };
@@ -32,6 +32,7 @@ pub(super) fn compare(
     compare_conditions(old, new, now, guards);
     compare_after(old, new, old_fleet, new_fleet, guards);
     compare_waves(old, new, guards);
+    follow_guards::compare_blocked(old, new, guards);
     let members = clusters.affected(rollout, false);
     let methods: BTreeSet<_> =
         members.iter().map(|cluster| (old.override_of(cluster.old), new.override_of(cluster.new))).collect();
@@ -43,7 +44,7 @@ pub(super) fn compare(
 }
 
 /// `owner` is the name in the guard's id, and `title` names the rollout or the wave in messages.
-fn compare_settings(
+pub(super) fn compare_settings(
     old: &BTreeMap<String, SettingSummary>,
     new: &BTreeMap<String, SettingSummary>,
     owner: &str,
@@ -200,7 +201,8 @@ fn compare_methods(old: &MethodSpecSummary, new: &MethodSpecSummary, guards: &mu
         }
     }
     hook_guards::compare(old, new, guards);
-    let differences = [("version", old.version != new.version), ("driver", old.driver != new.driver)];
+    follow_guards::compare(old, new, guards);
+    let differences = [("version", old.version_text() != new.version_text()), ("driver", old.driver != new.driver)];
     for (key, differs) in differences {
         if differs && old.own_keys.contains(key) && !new.own_keys.contains(key) {
             let text = format!("clusters of rollout {rollout} have lost the {key} that an override gave them");

@@ -17,7 +17,7 @@ use crate::domain::{
         int_or_percent::IntOrPercent,
         names::{ClusterName, Labels, RolloutName, WaveName},
         selector::Selector,
-        version::Version,
+        version::{Version, VersionRange},
     },
 };
 
@@ -86,6 +86,8 @@ pub struct RolloutSpecSummary {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub after_in_cluster: Vec<RolloutName>,
     pub upgrade_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blocked: Vec<VersionRange>,
     pub exempt: Option<String>,
     pub waivers: Vec<Value>,
     pub settings: BTreeMap<String, SettingSummary>,
@@ -106,8 +108,11 @@ pub struct WaveSpecSummary {
 /// How some of a rollout's clusters are upgraded: by the rollout's own version, driver and checks, or by an override's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MethodSpecSummary {
+    /// With `follow` this is [`Version::unchosen`], and `via` is as written, because a choice is not an edit.
     pub version: Version,
     pub via: Vec<Version>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follow: Option<FollowSpecSummary>,
     /// The target's name, with its templates unrendered.
     pub target: String,
     pub driver: Value,
@@ -121,6 +126,29 @@ pub struct MethodSpecSummary {
     pub says_no_hooks: BTreeSet<HookMoment>,
     /// For an override: which of the keys `version` and `driver` the override sets itself.
     pub own_keys: BTreeSet<String>,
+}
+
+/// The compared values of a `follow`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FollowSpecSummary {
+    pub source: String,
+    pub range: VersionRange,
+    /// The file's text ends in the range, with no line break, as it does if it was cut short there.
+    pub ends_file: bool,
+    /// `prefix` and `suffix`.
+    pub affixes: Value,
+    /// `minAge`, `prereleases` and `every`.
+    pub settings: BTreeMap<String, SettingSummary>,
+}
+
+impl MethodSpecSummary {
+    /// Where the version comes from, as in "version 1.2.3".
+    pub fn version_text(&self) -> String {
+        match &self.follow {
+            Some(follow) => format!("the versions {} from {}", follow.range, follow.source),
+            None => format!("version {}", self.version),
+        }
+    }
 }
 
 /// The compared values of a check.

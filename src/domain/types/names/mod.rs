@@ -68,6 +68,10 @@ name!(
     StoreId
 );
 name!(
+    /// A hash of the settings of a release source.
+    SourceId
+);
+name!(
     /// The unique id of an attempt.
     AttemptId
 );

@@ -1,6 +1,7 @@
 //! Versions as vendors write them: their order, and the stream of an upgrade between two versions.
 
 mod parse;
+mod range;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,13 @@ use std::{cmp::Ordering, fmt};
 use serde::{Deserialize, Serialize};
 
 use self::parse::{ParsedVersion, date_order, variants_in_name, variants_in_other_tag};
+pub use self::{
+    parse::PRE_RELEASES,
+    range::{RangeError, VersionRange},
+};
+
+/// The numbers that a version starts with, filled up with zeros.
+pub type VersionNumbers = [u64; 4];
 
 /// Stands where a version has its digest, to say that the image has none.
 const UNPINNED: &str = "unpinned";
@@ -46,6 +54,20 @@ pub enum Stream {
 impl Version {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// Stands for the version of a rollout whose `follow` has not chosen one yet.
+    pub fn unchosen() -> Self {
+        Self(String::new())
+    }
+
+    pub fn is_unchosen(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The numbers after any name: 14, 8 and 0 for `postgresql-14.8.0`.
+    pub fn numbers(&self) -> Option<VersionNumbers> {
+        ParsedVersion::parse(self.split_name().1).map(|parsed| parsed.numbers)
     }
 
     /// Whether the version is free of characters that a URL, a query or a command line could take for syntax. The only

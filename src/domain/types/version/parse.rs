@@ -5,7 +5,7 @@ use std::{cmp::Ordering, sync::LazyLock};
 use regex::Regex;
 
 /// Words that mark a version as coming before its release.
-const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
+pub const PRE_RELEASES: [&str; 10] = ["alpha", "beta", "rc", "pre", "preview", "dev", "snapshot", "nightly", "ec", "m"];
 /// Words in a suffix that describe a build, and are not variants.
 const BUILD_WORDS: [&str; 9] = ["build", "patch", "fix", "hotfix", "final", "ga", "release", "rev", "dirty"];
 /// The word after any of these words is a commit hash, whatever it looks like.

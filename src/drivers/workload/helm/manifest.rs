@@ -15,7 +15,7 @@ const FLUX_NAMESPACE_LABEL: &str = "helm.toolkit.fluxcd.io/namespace";
 /// The parser's message is left out, because it may quote a Secret.
 #[derive(Debug, thiserror::Error)]
 #[error("the rendered chart is not valid YAML, at line {line}")]
-pub struct ManifestError {
+pub struct ChartManifestError {
     line: u64,
 }
 
@@ -40,15 +40,15 @@ pub struct ManifestObject {
 }
 
 /// Parses YAML documents as leniently as Helm does, which accepts a key that occurs twice.
-pub fn parse_documents(yaml: &str) -> Result<Vec<Value>, ManifestError> {
+pub fn parse_documents(yaml: &str) -> Result<Vec<Value>, ChartManifestError> {
     let mut options = untyped_options();
     options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
     serde_saphyr::from_multiple_with_options(yaml, options)
-        .map_err(|error| ManifestError { line: error.location().map_or(0, |location| location.line()) })
+        .map_err(|error| ChartManifestError { line: error.location().map_or(0, |location| location.line()) })
 }
 
 /// The objects in a manifest, with each `List` replaced by its items.
-pub fn parse_objects(yaml: &str) -> Result<Vec<Value>, ManifestError> {
+pub fn parse_objects(yaml: &str) -> Result<Vec<Value>, ChartManifestError> {
     let mut objects = Vec::new();
     for mut document in parse_documents(yaml)? {
         let Some(kind) = document["kind"].as_str() else { continue };
@@ -61,7 +61,7 @@ pub fn parse_objects(yaml: &str) -> Result<Vec<Value>, ManifestError> {
     Ok(objects)
 }
 
-pub fn parse(yaml: &str, release_namespace: &str) -> Result<Vec<ManifestObject>, ManifestError> {
+pub fn parse(yaml: &str, release_namespace: &str) -> Result<Vec<ManifestObject>, ChartManifestError> {
     Ok(parse_objects(yaml)?.iter().map(|object| ManifestObject::new(object, release_namespace)).collect())
 }
 

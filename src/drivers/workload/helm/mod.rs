@@ -28,6 +28,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use self::observation::HelmObservation;
+pub use self::release::chart_in_secret;
 use crate::{
     domain::{
         reconcile::target_status::TargetStatus,

@@ -14,7 +14,7 @@ use super::{
     inputs::max_run_time,
     observation::{ANNOTATION_KEY, HelmObservation, LaunchInputs},
     plan::{HelmOperation, HelmPlan},
-    workloads::JobState,
+    workloads::ChartJobState,
 };
 use crate::{
     domain::{
@@ -271,14 +271,14 @@ impl HelmObservation {
         // A rollback or a repair may meet the Job of an earlier failure.
         let jobs = if context.is_rollback || context.is_repair { &[] } else { self.workloads.jobs.as_slice() };
         for job in jobs {
-            if let JobState::Failed(message) = job {
+            if let ChartJobState::Failed(message) = job {
                 return Action::faulty(Reason::PodFaulty, message);
             }
         }
         if let Some(workload) = workloads.iter().find(|workload| !workload.is_rolled_out()) {
             return Action::working(workload.not_ready_reason().unwrap_or_default());
         }
-        if let Some(JobState::Running(message)) = jobs.first() {
+        if let Some(ChartJobState::Running(message)) = jobs.first() {
             return Action::working(message);
         }
         if self.workloads.have_no_pods() {

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     HelmDriver,
-    manifest::{self, ManifestError, ManifestObject},
+    manifest::{self, ChartManifestError, ManifestObject},
     values,
 };
 use crate::{
@@ -64,7 +64,7 @@ pub enum RecordError {
     #[error("it is not the JSON of a release of Helm 3 or 4")]
     Json,
     #[error(transparent)]
-    Manifest(#[from] ManifestError),
+    Manifest(#[from] ChartManifestError),
     #[error(transparent)]
     Interrupted(#[from] tokio::task::JoinError),
 }
@@ -93,6 +93,13 @@ struct RecordChart {
 pub struct ChartMetadata {
     pub name: String,
     pub version: String,
+    #[serde(rename = "appVersion")]
+    pub app_version: Option<String>,
+}
+
+/// The chart of the revision in one of Helm's Secrets. `None` if the Secret cannot be decoded.
+pub fn chart_in_secret(secret: &Secret) -> Option<ChartMetadata> {
+    Record::from_secret(secret).ok().map(|record| record.chart.metadata)
 }
 
 #[derive(Deserialize)]
@@ -121,12 +128,12 @@ impl Record {
         Self::from_json(json.map_err(|_| RecordError::Encoding)?.as_bytes())
     }
 
-    pub fn objects(&self, namespace: &str) -> Result<Vec<ManifestObject>, ManifestError> {
+    pub fn objects(&self, namespace: &str) -> Result<Vec<ManifestObject>, ChartManifestError> {
         manifest::parse(&self.manifest, namespace)
     }
 
     /// The objects of the chart's hooks that run in an upgrade or a rollback.
-    pub fn hook_objects(&self, namespace: &str) -> Result<Vec<ManifestObject>, ManifestError> {
+    pub fn hook_objects(&self, namespace: &str) -> Result<Vec<ManifestObject>, ChartManifestError> {
         let mut objects = Vec::new();
         for hook in self.hooks.iter().flatten() {
             if hook.events.iter().any(|event| event.ends_with("-upgrade") || event.ends_with("-rollback")) {

@@ -54,10 +54,22 @@ pub fn secrets_in<'a>(documents: impl IntoIterator<Item = &'a Value>) -> Secrets
     }
     let mut forms = Vec::new();
     for text in texts {
-        let escaped = Value::from(text.as_str()).to_string();
-        forms.push(escaped[1..escaped.len() - 1].to_owned());
+        // The API server quotes a value, and Helm's log quotes that message again.
+        let mut escaped = text.clone();
+        for _ in 0..3 {
+            let quoted = Value::from(escaped).to_string();
+            escaped = quoted[1..quoted.len() - 1].to_owned();
+            forms.push(escaped.clone());
+        }
         forms.push(STANDARD.encode(&text));
-        forms.extend(text.lines().map(str::trim).filter(|line| line.len() >= MIN_SECRET_LENGTH).map(String::from));
+        // Within longer text, as in `user:password`, the value starts at any of three offsets of a base64 group.
+        let groups = (0..3).filter_map(|offset| text.as_bytes().get(offset..)).map(|rest| &rest[..rest.len() / 3 * 3]);
+        let pieces = text.split(|c: char| !c.is_ascii_graphic() && c != ' ' || "\\\"<>&'".contains(c)).map(str::trim);
+        let parts = pieces
+            .chain(text.lines().map(str::trim))
+            .map(String::from)
+            .chain(groups.map(|bytes| STANDARD.encode(bytes)));
+        forms.extend(parts.filter(|part| part.len() >= MIN_SECRET_LENGTH));
         forms.push(text);
     }
     // A value that is part of a longer value must not break that one up first.
@@ -101,5 +113,8 @@ mod tests {
             hide_exactly(error, &secrets_in([&values]).0),
             "info: [hidden], [hidden], [hidden], [hidden] and [hidden]"
         );
+        let secrets = secrets_in([&json!({"password": r"abc\def", "token": "correct-horse"})]).0;
+        assert_eq!(hide_exactly(r"abc\\\\def", &secrets), "[hidden]");
+        assert_eq!(hide_exactly(&STANDARD.encode("u:correct-horse"), &secrets), "dTpj[hidden]");
     }
 }

@@ -259,7 +259,7 @@ impl Workload {
 }
 
 /// The state of a Job that is an ordinary object of the chart, and not a hook.
-pub enum JobState {
+pub enum ChartJobState {
     Running(String),
     Failed(String),
 }
@@ -270,7 +270,7 @@ pub struct Workloads {
     /// Changes when a pod template does.
     pub templates_hash: String,
     /// The Jobs that have not succeeded. They are read only during an attempt.
-    pub jobs: Vec<JobState>,
+    pub jobs: Vec<ChartJobState>,
 }
 
 impl Workloads {
@@ -323,12 +323,12 @@ impl Workloads {
     }
 }
 
-fn job_state(job: &Job) -> Option<JobState> {
+fn job_state(job: &Job) -> Option<ChartJobState> {
     let title = format!("Job {}/{}", job.namespace().unwrap_or_default(), job.name_any());
     let conditions = job.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
     let condition = |kind| conditions.iter().find(|condition| condition.type_ == kind && condition.status == "True");
     if let Some(failed) = condition("Failed") {
-        return Some(JobState::Failed(format!(
+        return Some(ChartJobState::Failed(format!(
             "{title} has failed: {}",
             failed.message.as_deref().unwrap_or_default()
         )));
@@ -337,5 +337,5 @@ fn job_state(job: &Job) -> Option<JobState> {
     if is_suspended || condition("Complete").is_some() {
         return None;
     }
-    Some(JobState::Running(format!("{title} has not completed")))
+    Some(ChartJobState::Running(format!("{title} has not completed")))
 }

@@ -9,6 +9,7 @@ use crate::{
     support::{
         api_proxy::Intercept,
         assert_contains_all,
+        registry::Registry,
         test_env::{TestEnv, upgrade},
         wait_until,
         webhook::Webhook,
@@ -170,4 +171,21 @@ async fn a_workload_stays_in_the_app_when_admission_moves_its_image_to_a_mirror(
     shop.env.run_ok("rollback cart --cluster one").await;
     assert_eq!(shop.run(1).await, "RolledBack Recalled");
     assert_eq!(shop.tags(&ALL).await, ["1.1.0"; 4]);
+}
+
+#[tokio::test]
+async fn with_pin_each_repository_gets_its_own_digest_and_a_rollback_removes_both() {
+    let registry = Registry::start().await;
+    let repositories = ["corp/api", "corp/db"].map(|name| format!("{}/{name}", registry.host()));
+    let [api, db] = repositories.clone().map(|repository| format!("{repository}:1.0.0"));
+    let shop =
+        Shop::new(&[(API, &api), (DB, &db)], json!({"repositories": repositories, "pin": true}), json!({})).await;
+    let digests = [registry.push("corp/api", "1.1.0").await, registry.push("corp/db", "1.1.0").await];
+    let running = async || [images(&shop.member, API).await, images(&shop.member, DB).await].concat();
+    assert_eq!(shop.run(0).await, "Upgraded");
+    assert_eq!(running().await, [0, 1].map(|index| format!("{}:1.1.0@{}", repositories[index], digests[index])));
+
+    shop.env.run_ok("rollback cart --cluster one").await;
+    assert_eq!(shop.run(1).await, "RolledBack Recalled");
+    assert_eq!(running().await, [api, db]);
 }

@@ -52,7 +52,7 @@ async fn a_tag_that_is_pushed_again_changes_nothing_across_a_restart() {
     assert_eq!(kinds.find(|kind| *kind == "Pinned" || *kind == "Write").unwrap(), "Pinned");
 
     // A new name for the rollout is no reason to take the new build.
-    env.patch_rollout(json!({"name": "basket", "waves": in_waves()["waves"]}));
+    env.patch_rollout(json!({"name": "basket", "waves": in_waves()["waves"], "removed": ["approval/prod"]}));
     assert_eq!(pinned_images(&env.run_once(0).await), [&pinned]);
     assert_eq!(env.attempts().await.len(), 2);
 }

@@ -53,7 +53,7 @@ async fn a_target_on_the_tag_is_up_to_date_only_with_the_runs_digest() {
     let pinned = format!("{tagged}@{}", registry.push(CART, "1.1.0").await);
     let cart = Cart::on("deployment", &pinned).await;
     let env = cart.create_env("1.1.0", json!({"pin": true}), json!({}));
-    assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "Upgraded");
+    assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "UpToDate");
     assert_eq!(env.attempts().await, [""; 0]);
 
     for (driver, image, from) in [
@@ -109,6 +109,7 @@ async fn adding_pin_restarts_the_waves_and_removing_it_changes_no_target() {
     daemon.kill().await;
 
     env.write_fleet(&[rollout("1.1.0", keys())]);
+    env.patch_rollout(json!({"removed": ["driver/cart"]}));
     assert_eq!(phase_and_reason(&env.run_once(0).await["rollouts"][0]), "Completed");
     assert_eq!(image_in(&member).await, pinned);
 }
@@ -139,6 +140,9 @@ async fn a_rollback_to_an_earlier_version_uses_that_runs_digest_or_needs_unpin()
         images.push(format!("{host}/{CART}:{version}@{}", registry.push(CART, version).await));
         // With `pin`, `unpin` has no say in an upgrade.
         env.write_fleet(&[pinned_rollout(version, json!({"driver": {"statefulSet": {"unpin": version == "1.2.0"}}}))]);
+        if version == "1.3.0" {
+            env.patch_rollout(json!({"removed": ["driver/cart"]}));
+        }
         env.run_once(0).await;
         assert_eq!(Some(&image_in(&member).await), images.last());
     }

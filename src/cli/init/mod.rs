@@ -1,5 +1,7 @@
 //! `fleetup init`, which writes a first fleet file from a kubeconfig, and `fleetup schema`.
 
+mod from_inventory;
+
 use std::{
     collections::HashSet,
     fs::File,
@@ -32,7 +34,7 @@ pub fn schema() -> String {
     format!("{:#}", SchemaSettings::draft07().into_generator().into_root_schema_for::<FleetFile>().as_value())
 }
 
-pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
+pub async fn init(settings: &Settings, kubeconfig: Option<&Path>, reads_inventory: bool) -> CliResult {
     let path = if settings.fleet.is_dir() { settings.fleet.join("fleet.yaml") } else { settings.fleet.clone() };
     let exists_error =
         || CliError::usage(anyhow!("{} exists, and is never overwritten; name another with -f", path.display()));
@@ -76,7 +78,18 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
         output::note(&caveat);
         entries = format!("  # {caveat}\n{entries}");
     }
-    match create_new_file(&path, &format!(include_str!("init.yaml"), schema = SCHEMA_FILE, clusters = entries)) {
+    let with_rollouts =
+        |rollouts| format!(include_str!("fleet.yaml"), schema = SCHEMA_FILE, clusters = entries, rollouts = rollouts);
+    let (rollouts, advice) = if reads_inventory {
+        let inventory = from_inventory::read(settings, &path, &with_rollouts(String::new())).await?;
+        (from_inventory::rollouts(&inventory), "Every rollout in it is paused. Keep those that you want, then")
+    } else {
+        (
+            include_str!("example-rollout.yaml").into(),
+            "Its example rollout is paused: point it at a StatefulSet of yours, then",
+        )
+    };
+    match create_new_file(&path, &with_rollouts(rollouts)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(exists_error()),
         other => other.with_context(|| format!("cannot write {}", path.display()))?,
     }
@@ -87,7 +100,7 @@ pub fn init(settings: &Settings, kubeconfig: Option<&Path>) -> CliResult {
         _ => {}
     }
     output::print(format_args!(
-        "Wrote {file} with {}. Its example rollout is paused: point it at a StatefulSet of yours, then\n  \
+        "Wrote {file} with {}. {advice}\n  \
          fleetup check -f {file}\n  \
          fleetup plan -f {file}   # reads the clusters, and writes nothing",
         count(usable_count, "cluster"),

@@ -1,15 +1,3 @@
-# yaml-language-server: $schema=./{schema}
-apiVersion: fleetup/v1
-
-# One entry for each context of your kubeconfig. Delete those that fleetup should leave alone, and label the rest,
-# as in `labels: {{env: prod, region: eu}}`. Upgrades start in this order.
-clusters:
-{clusters}
-
-# windows:                     # without windows, upgrades may start at any time
-#   - {{name: nights, days: [Mon, Tue, Wed, Thu], from: "22:00", to: "04:00", timezone: Europe/Berlin}}
-
-rollouts:
   - name: example
     paused: true               # nothing is written to any cluster until you set this to false
     version: 1.1.0             # the image tag to move to
@@ -24,5 +12,5 @@ rollouts:
     rollback: manual           # `auto` if the old version can read the new one's data
     # failAfter: 10m           # a target that is unhealthy for this long soon after its upgrade counts as failed
     # waves:                   # a cluster joins the first wave that selects it
-    #   - {{name: canary, selector: env=dev, soak: 1h}}
-    #   - {{name: prod, approval: true, maxConcurrent: 25%}}
+    #   - {name: canary, selector: env=dev, soak: 1h}
+    #   - {name: prod, approval: true, maxConcurrent: 25%}
