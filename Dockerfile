@@ -33,10 +33,10 @@ RUN test -x /usr/local/bin/helm || { \
     }
 
 # It keeps a shell, which credential plugins and `command` checks need, and has tini to reap what they leave behind.
-# Git tells a revert of the fleet file from a stale checkout.
+# Git and SSH serve the driver `git`. Git also tells a revert of the fleet file from a stale checkout.
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates git tini \
+    && apt-get install --yes --no-install-recommends ca-certificates git openssh-client tini \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 65532 fleetup \
     && useradd --uid 65532 --gid fleetup --no-log-init --shell /usr/sbin/nologin fleetup \

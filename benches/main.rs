@@ -4,6 +4,7 @@
 mod endurance;
 mod faults;
 mod gap;
+mod git;
 mod inventory;
 mod large_clusters;
 mod process;
@@ -28,6 +29,7 @@ const USAGE: &str = "Name a benchmark:
   large-clusters          clusters with 5,000 pods and 1,000 nodes
   inventory [CLUSTERS]    `fleetup inventory`; default: 1000
   sources                 a chart index of 30 MB, and a repository of 50,000 tags
+  git                     500 clusters in one repository, 50 at a time
   endurance [MINUTES]     rollouts and reloads without a break
   core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
   campaign [RUNS [SEED]]  faults, on the simulator
@@ -60,6 +62,7 @@ async fn main() -> ExitCode {
         Some("large-clusters") => large_clusters::run().await,
         Some("inventory") => inventory::inventory(number(0, 1000)).await,
         Some("sources") => inventory::sources().await,
+        Some("git") => git::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
         Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
         Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,

@@ -18,6 +18,7 @@ mod inventory;
 mod k8s;
 mod metrics;
 mod notify;
+mod planning;
 mod preflight;
 mod schema;
 pub mod sim;

@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 use crate::support::programs::ROOT;
 
 /// The top-level folders of src/. A folder may import only from the folders before it.
-const LAYERS: [&str; 24] = [
+const LAYERS: [&str; 25] = [
     "util",
     "domain",
     "schema",
@@ -29,6 +29,7 @@ const LAYERS: [&str; 24] = [
     "hooks",
     "config",
     "inventory",
+    "planning",
     "preflight",
     "notify",
     "actors",

@@ -5,5 +5,6 @@ pub mod follow;
 pub mod history;
 pub mod hooks;
 pub mod inventory;
+pub mod plan;
 mod schemas;
 pub mod status;

@@ -65,6 +65,9 @@ pub struct RolloutStatus {
     pub version: Version,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub follow: Vec<FollowStatus>,
+    /// The commit of the fleet file when the run began, if that is known.
+    #[serde(default)]
+    pub commit: Option<String>,
     pub driver: String,
     /// Whether the rollout's driver can roll back.
     pub reversible: bool,
@@ -222,6 +225,7 @@ impl RolloutStatus {
             run: run.number,
             version: run.version.clone(),
             follow: run.follows.iter().map(|follow| FollowStatus::of(follow, state)).collect(),
+            commit: run.commit.clone(),
             driver: run.drivers().join(", "),
             reversible: run.capabilities.reversible,
             phase: run.phase(),

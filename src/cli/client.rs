@@ -13,6 +13,7 @@ use crate::{
     api::{
         history::{History, HistoryQuery},
         inventory::Inventory,
+        plan::{PlanRequest, ProposedPlan},
         status::Status,
     },
     config::settings::{Role, Settings},
@@ -27,6 +28,8 @@ use crate::{
 
 /// Long enough for a command that was sent to a standby to wait out a failover.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
+
+const PLAN_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// A client for the daemon's HTTP API.
 pub struct DaemonClient {
@@ -134,6 +137,10 @@ impl DaemonClient {
 
     pub async fn inventory(&self, selector: &str) -> anyhow::Result<Inventory> {
         Ok(self.fetch(self.request(Method::GET, &["inventory"]).query(&[("selector", selector)])).await??)
+    }
+
+    pub async fn plan(&self, request: &PlanRequest) -> anyhow::Result<Result<ProposedPlan, Refusal>> {
+        self.fetch(self.request(Method::POST, &["plan"]).timeout(PLAN_TIMEOUT).json(request)).await
     }
 
     fn request(&self, method: Method, route: &[&str]) -> RequestBuilder {

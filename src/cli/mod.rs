@@ -5,6 +5,7 @@ mod check;
 mod choices;
 mod client;
 mod demo;
+mod diff;
 mod init;
 mod inventory;
 mod logging;
@@ -68,6 +69,7 @@ pub fn main() -> ExitCode {
     let result = system.block_on(dispatch(cli));
     // The runtime is leaked, because dropping it would wait for a file read that may hang on a dead mount.
     std::mem::forget(system);
+    crate::clients::git::remove_clones();
 
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let (code, error) = match result {
@@ -107,7 +109,12 @@ async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
             steer::steer(&settings()?, verb, Some(&rollout), flags, steer).await
         };
     match command {
-        CliCommand::Plan(args) => plan::plan(&settings()?, &args).await,
+        // Only the flag counts, because a `server` in the settings is there for the steering commands.
+        CliCommand::Plan(args) => match &flags.server {
+            Some(server) => plan::plan_on_server(server, &settings()?, &args).await,
+            None => plan::plan(&settings()?, &args).await,
+        },
+        CliCommand::Diff(args) => diff::diff(&settings()?, &args).await,
         CliCommand::Pause(args) => {
             steer::steer(&settings()?, Verb::Pause, args.rollout.as_deref(), Flags::default(), args.steer).await
         }

@@ -177,7 +177,11 @@ fn build_manifests(needed: &BTreeSet<Permission>, args: &RbacArgs) -> anyhow::Re
         None if account_namespace == SYSTEM_NAMESPACE => name.to_owned(),
         None => format!("{account_namespace}.{name}"),
     };
-    let name = &if args.inventory { format!("{name}-inventory") } else { name.clone() };
+    let name = &match args {
+        RbacArgs { inventory: true, .. } => format!("{name}-inventory"),
+        RbacArgs { read_only: true, .. } if !name.ends_with("-read-only") => format!("{name}-read-only"),
+        _ => name.clone(),
+    };
     for (namespace, rules) in rules_by_namespace(needed) {
         let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
         let version = format!("{RBAC_GROUP}/v1");
@@ -212,7 +216,9 @@ pub async fn rbac(settings: &Settings, args: &RbacArgs) -> CliResult {
         inventory::permissions(args.read_all_secrets).into_iter().collect()
     } else {
         let fleet = fleet_with_versions(settings).await.map_err(CliError::usage)?;
-        select_permissions(&fleet, args.cluster.as_deref()).await.map_err(CliError::usage)?
+        let mut needed = select_permissions(&fleet, args.cluster.as_deref()).await.map_err(CliError::usage)?;
+        needed.retain(|permission| !args.read_only || ["get", "list", "watch"].contains(&permission.verb));
+        needed
     };
     let manifests = build_manifests(&needed, args).map_err(CliError::usage)?;
     output::print(serde_saphyr::to_string_multiple(&manifests)?.trim_end())?;

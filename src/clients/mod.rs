@@ -1,7 +1,9 @@
-//! HTTP clients for servers other than API servers: applications, Prometheus, Alertmanager and image registries.
+//! Clients for servers other than API servers: applications, Prometheus, Alertmanager, registries, Git and forges.
 
 pub mod alertmanager;
 mod cluster_clients;
+pub mod forge;
+pub mod git;
 pub mod headers;
 mod http;
 pub mod openshift_route;

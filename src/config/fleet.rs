@@ -79,6 +79,8 @@ pub struct Rollout {
     pub overrides: Vec<(Selector, UpgradeMethod)>,
     pub waivers: Vec<Waiver>,
     pub members: Arc<[Member]>,
+    /// Why the fleet file keeps some clusters from being upgraded.
+    pub blockers: BTreeMap<ClusterName, Wait>,
 }
 
 /// The version, driver, checks and hooks with which some of a rollout's clusters are upgraded.

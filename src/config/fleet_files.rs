@@ -50,6 +50,11 @@ impl FleetPath {
         Ok(files)
     }
 
+    /// The fleet's own folder, or the folder of its only file.
+    pub fn folder(&self) -> &Path {
+        if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) }
+    }
+
     /// The files to load the fleet from.
     pub fn files(&self) -> io::Result<Vec<PathBuf>> {
         if !self.path.is_dir() {

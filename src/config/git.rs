@@ -17,14 +17,15 @@ use crate::{
 const MAX_COMMITS: usize = 2000;
 
 /// Blocks while Git runs. `path` is the file or the folder that `-f` names, and `files` are the files that were read.
-pub fn history_of(path: &Path, files: &[PathBuf]) -> GitHistory {
+/// Without `needs_ancestors`, only the latest commit is read.
+pub fn history_of(path: &Path, files: &[PathBuf], needs_ancestors: bool) -> GitHistory {
     let Ok(path) = path.canonicalize() else { return GitHistory::None };
     let owner = |path: &Path| path.metadata().map(|metadata| metadata.uid()).ok();
     // A repository's settings can run programs, so a repository further up with a different owner is not read.
     let is_own_repository = |folder: &&Path| owner(&folder.join(".git")).is_some_and(|uid| Some(uid) == owner(&path));
     let Some(root) = path.ancestors().find(is_own_repository) else { return GitHistory::None };
     let files: Vec<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
-    read_history(root, &files).unwrap_or(GitHistory::Unreadable)
+    read_history(root, &files, if needs_ancestors { MAX_COMMITS } else { 1 }).unwrap_or(GitHistory::Unreadable)
 }
 
 /// Git's stdout. `None` if Git cannot be run, or fails.
@@ -40,12 +41,12 @@ fn git(root: &Path, args: &[&str], files: &[PathBuf]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn read_history(root: &Path, files: &[PathBuf]) -> Option<GitHistory> {
+fn read_history(root: &Path, files: &[PathBuf], max_commits: usize) -> Option<GitHistory> {
     let files_in_repository: Vec<_> = files.iter().filter(|file| file.starts_with(root)).cloned().collect();
     if files_in_repository.is_empty() || git(root, &["ls-files"], &files_in_repository)?.is_empty() {
         return Some(GitHistory::None);
     }
-    let log = git(root, &["log", &format!("--max-count={MAX_COMMITS}"), "--format=%H %ct"], &[])?;
+    let log = git(root, &["log", &format!("--max-count={max_commits}"), "--format=%H %ct"], &[])?;
     let commits: Vec<_> = log.lines().filter_map(|line| line.split_once(' ')).collect();
     let (id, seconds) = commits.first()?;
     let is_clean = files_in_repository.len() == files.len()
@@ -54,6 +55,6 @@ fn read_history(root: &Path, files: &[PathBuf]) -> Option<GitHistory> {
     Some(GitHistory::Git {
         head: GitCommit { id: (*id).to_owned(), at: Timestamp::from_second(seconds.parse().ok()?).ok()?, is_clean },
         ancestors: commits.iter().skip(1).map(|(id, _)| (*id).to_owned()).collect(),
-        is_complete: !is_shallow && commits.len() < MAX_COMMITS,
+        is_complete: !is_shallow && commits.len() < max_commits,
     })
 }

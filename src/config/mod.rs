@@ -8,6 +8,7 @@ pub mod fleet;
 pub mod fleet_files;
 mod git;
 pub mod load_context;
+pub mod proposed;
 mod resolve;
 pub mod settings;
 #[cfg(test)]

@@ -106,7 +106,7 @@ impl PreparedDaemon {
         let election_task = actix::spawn(election.run(store));
         // Requests queue until the first role is known, so that the first scrape already has every rollout's counters.
         leader_state.wait_for(|state| !matches!(state.role, ReplicaRole::Starting)).await?;
-        let backend = Backend::new(leader_state.clone(), settings.state());
+        let backend = Backend::new(leader_state.clone(), settings.state(), settings.loader());
         let monitoring = Monitoring::new(leader_state.clone(), metrics);
         let server = http::serve(listener, tls, backend, access, monitoring)?;
         let handle = server.handle();

@@ -10,13 +10,14 @@ use super::{common::target_ref::TargetRef, effect::Effect, target::TargetObject}
 use crate::{
     clients::Clients,
     domain::{
+        admission::{ReviewMember, ReviewStatus},
         health::Instance,
         reconcile::target_status::TargetStatus,
         spec::rollout::Capabilities,
         types::{
             condition_timers::ConditionTimers,
             image_digests::{DigestPolicy, WantedImage},
-            names::{AttemptId, RolloutName, RunNumber, StoreId},
+            names::{AttemptId, ClusterName, RolloutName, RunNumber, StoreId, UpgradeId},
             step::{Step, StepProgress},
             version::Version,
             wait::{Reason, Wait},
@@ -87,6 +88,11 @@ pub trait Driver {
     /// Text that starts a new run when it changes, as a change of the version does.
     fn run_key(&self) -> String {
         String::new()
+    }
+
+    /// `Some` for a driver that writes a value which several clusters may read. It names the value, also in messages.
+    fn shared_value(&self) -> Option<String> {
+        None
     }
 
     /// The permissions that the driver needs, as far as they are known without a cluster.
@@ -172,6 +178,12 @@ pub trait Observation {
 
     /// The attempt's next action, and how much of the target is done.
     fn next(&self, context: &AttemptContext<'_>) -> (Action, Progress);
+
+    /// `Some` while the attempt's change has yet to pass a pull request: the attempts that share it, if it exists.
+    /// [`Self::next`] then gets [`AttemptContext::review`].
+    fn review_members(&self, _: &AttemptContext<'_>) -> Option<Vec<ReviewMember>> {
+        None
+    }
 
     /// `Some` for a driver with `pin: true`: the images of an upgrade to `to`, from any number of repositories.
     /// Preflight gets their digests from the run, and passes them to [`Self::use_digests`].
@@ -267,6 +279,7 @@ impl Observation for InvalidTarget {
 pub struct AttemptContext<'a> {
     pub store: &'a StoreId,
     pub rollout: &'a RolloutName,
+    pub cluster: &'a ClusterName,
     pub run: RunNumber,
     pub attempt: &'a AttemptId,
     pub started_at: jiff::Timestamp,
@@ -293,14 +306,17 @@ pub struct AttemptContext<'a> {
     pub presence: ProgramPresence,
     /// What the attempt's effects have returned so far, in both directions. See [`Effect::result_key`].
     pub results: &'a EffectResults,
+    /// See [`Observation::review_members`].
+    pub review: Option<&'a ReviewStatus>,
 }
 
 impl<'a> AttemptContext<'a> {
     /// The context of an attempt that has no program running.
-    pub fn new(store: &'a StoreId, rollout: &'a RolloutName, run: RunNumber, attempt: &'a Attempt) -> Self {
+    pub fn new(store: &'a StoreId, id: &'a UpgradeId, run: RunNumber, attempt: &'a Attempt) -> Self {
         Self {
             store,
-            rollout,
+            rollout: &id.rollout,
+            cluster: &id.cluster,
             run,
             attempt: &attempt.id,
             started_at: attempt.started_at,
@@ -317,6 +333,7 @@ impl<'a> AttemptContext<'a> {
             launch: attempt.launch.as_ref(),
             presence: ProgramPresence::Absent,
             results: &attempt.results,
+            review: None,
         }
     }
 
@@ -374,12 +391,27 @@ pub enum Action {
     Report(TargetState),
     /// The target is gone, so there is no telling whether the start write has landed.
     TargetGone(Wait),
+    /// The change is in a pull request, whose merge stands for the start write. No clock runs.
+    Review { wait: Wait, effect: Option<ReviewEffect> },
+    /// A person has turned the pull request down, so the attempt fails with its target unchanged.
+    Declined(Wait),
+}
+
+/// A change to a pull request.
+#[derive(Debug)]
+pub enum ReviewEffect {
+    /// A step toward the merge. It is guarded like a start write.
+    Release(Box<dyn Effect>),
+    /// A step that keeps the change from being merged. No gate holds it.
+    Restrict(Box<dyn Effect>),
 }
 
 impl Action {
     /// Whether a driver asks for this action only after the start write has landed.
     pub fn implies_started(&self) -> bool {
-        !matches!(self, Self::Prepare(_) | Self::AwaitPreparation(_) | Self::Start(_) | Self::TargetGone(_))
+        let is_before_start =
+            matches!(self, Self::Prepare(_) | Self::AwaitPreparation(_) | Self::Review { .. } | Self::Start(_));
+        !is_before_start && !matches!(self, Self::TargetGone(_) | Self::Declined(_))
     }
 
     pub(super) fn prepare(effect: impl Effect + 'static) -> Self {

@@ -35,6 +35,11 @@ pub trait Effect: Debug {
         None
     }
 
+    /// Whether the same change has just been refused, and nothing has been read since that could change the answer.
+    fn is_too_soon(&self) -> bool {
+        false
+    }
+
     /// `Some` for a write to an API server, which a watch can show and a dry run can test.
     fn as_kubernetes_write(&self) -> Option<&Write> {
         None

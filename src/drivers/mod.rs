@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod common;
 mod contract;
 mod effect;
+pub mod git;
 pub mod operator;
 mod target;
 #[cfg(test)]
@@ -19,7 +20,9 @@ use serde_json::{Value, json};
 
 use self::contract::{InvalidTarget, or_invalid};
 pub use self::{
-    contract::{Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext},
+    contract::{
+        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, ReviewEffect,
+    },
     effect::Effect,
     target::TargetObject,
 };
@@ -71,6 +74,8 @@ drivers! {
     Bookkeeper(operator::bookkeeper::BookkeeperDriver),
     /// Sets a field of any object, and judges it by CEL expressions.
     Resource(Box<operator::resource::ResourceDriver>),
+    /// Changes a value in a Git repository, and follows Flux or Argo CD as it applies the change.
+    Git(Box<git::GitDriver>),
     /// Upgrades an OpenShift cluster, through its ClusterVersion.
     Openshift(cluster::openshift::OpenShiftDriver),
     /// Upgrades Kubernetes through Cluster API.

@@ -151,7 +151,7 @@ async fn next_action(driver: &dyn Driver, upgrade: &Upgrade, reader: &mut Reader
         results: Some(&attempt.results),
     };
     let observation = driver.observe(&mut context).await.unwrap();
-    observation.next(&AttemptContext::new(&"store".into(), &upgrade.id.rollout, upgrade.run, attempt)).0
+    observation.next(&AttemptContext::new(&"store".into(), &upgrade.id, upgrade.run, attempt)).0
 }
 
 /// A reader of a cluster that is never asked: the programs only get its kubeconfig.

@@ -14,6 +14,7 @@ use crate::{
         leader_state::{LeaderState, LeaderTerm},
         supervisor::{FleetSnapshot, Steer},
     },
+    config::resolve::Loader,
     domain::{events::change::Change, steering::Command},
     metrics::results::ResultTotals,
     store::{
@@ -34,6 +35,8 @@ pub const MAX_STREAMS: usize = 64;
 pub struct Backend {
     pub forecaster: Forecaster,
     pub stream_permits: Arc<Semaphore>,
+    pub plan_permit: Arc<Semaphore>,
+    pub loader: Loader,
     leader_state: watch::Receiver<LeaderState>,
     readers: ReaderPool,
 }
@@ -76,10 +79,12 @@ pub async fn snapshot_from_actors(term: &LeaderTerm) -> Result<FleetSnapshot, Ba
 }
 
 impl Backend {
-    pub fn new(leader_state: watch::Receiver<LeaderState>, location: Location) -> Self {
+    pub fn new(leader_state: watch::Receiver<LeaderState>, location: Location, loader: Loader) -> Self {
         Self {
             forecaster: Forecaster::default(),
             stream_permits: Arc::new(Semaphore::new(MAX_STREAMS)),
+            plan_permit: Arc::new(Semaphore::new(1)),
+            loader,
             leader_state,
             readers: ReaderPool::new(location),
         }

@@ -119,11 +119,15 @@ impl Drop for ActiveRequest {
 
 /// Reads a request's body, within the limits on size and time.
 pub async fn read_body(payload: Payload) -> Result<Bytes, Error> {
-    match timeout(BODY_TIMEOUT, payload.to_bytes_limited(MAX_BODY_BYTES)).await {
+    read_body_up_to(payload, MAX_BODY_BYTES).await
+}
+
+pub async fn read_body_up_to(payload: Payload, max_bytes: usize) -> Result<Bytes, Error> {
+    match timeout(BODY_TIMEOUT, payload.to_bytes_limited(max_bytes)).await {
         Ok(Ok(body)) => body,
         Ok(Err(_)) => Err(json_error(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the request body is over {} KiB", MAX_BODY_BYTES >> 10),
+            format!("the request body is over {} KiB", max_bytes >> 10),
         )),
         Err(_) => Err(json_error(
             StatusCode::REQUEST_TIMEOUT,

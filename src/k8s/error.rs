@@ -62,6 +62,10 @@ impl ApiError {
         Self { kind: ErrorKind::Refused, ..Self::unavailable(operation, cause) }
     }
 
+    pub fn conflict(operation: &str, cause: impl ToString) -> Self {
+        Self { kind: ErrorKind::Conflict, ..Self::unavailable(operation, cause) }
+    }
+
     pub fn new(operation: &str, error: &kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::from_status(operation, status),

@@ -46,6 +46,8 @@ pub struct ProbeContext {
     pub awaiting: Vec<UpgradeId>,
     /// No other probe will follow, so this probe waits for every result.
     pub is_only_probe: bool,
+    /// The credentials cannot write, so no permission is tested, and no refused dry run counts.
+    pub is_read_only: bool,
 }
 
 /// The point of a target's upgrade that its checks are run for. When the phase changes, earlier results no longer

@@ -7,3 +7,4 @@ pub mod scalars;
 pub mod secret;
 pub mod text;
 pub mod yaml;
+pub mod yaml_field;

@@ -47,6 +47,8 @@ pub fn untyped_options() -> serde_saphyr::Options {
 /// The text of one file, which may have several YAML documents.
 pub struct YamlFile {
     pub path: PathBuf,
+    /// The folder in which a relative `path` starts. Empty for the working directory.
+    pub base: PathBuf,
     text: String,
     /// The key index of each document. It is built only when a diagnostic needs a line or a key.
     key_indexes: OnceCell<Vec<KeyIndex>>,
@@ -86,7 +88,11 @@ impl YamlFile {
             let message = "the file is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8";
             return Err(Diagnostic { line: Some(line), ..Diagnostic::in_file(path, message) });
         }
-        Ok(Self { path: path.to_owned(), text: text.into_owned(), key_indexes: OnceCell::new() })
+        Ok(Self::from_text(path.to_owned(), Path::new(""), text.into_owned()))
+    }
+
+    pub fn from_text(path: PathBuf, base: &Path, text: String) -> Self {
+        Self { path, base: base.to_owned(), text, key_indexes: OnceCell::new() }
     }
 
     /// Returns one value for each document that is not empty.

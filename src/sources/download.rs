@@ -2,10 +2,9 @@
 
 use std::{path::Path, time::Duration};
 
-use jiff::Timestamp;
 use reqwest::{
     Method, StatusCode, Url,
-    header::{ACCEPT, ETAG, HeaderMap, IF_NONE_MATCH, LOCATION, USER_AGENT},
+    header::{ACCEPT, ETAG, IF_NONE_MATCH, LOCATION, USER_AGENT},
 };
 use serde::Serialize;
 
@@ -13,6 +12,7 @@ use super::error::SourceError;
 use crate::{
     clients::{HttpEndpoint, HttpResponse},
     schema::paths::PathResolver,
+    util::http::rate_limit_reset,
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
@@ -126,14 +126,4 @@ impl<'a> Download<'a> {
 
 pub(super) fn etag_of(response: &HttpResponse) -> Option<String> {
     Some(response.headers.get(ETAG)?.to_str().ok()?.to_owned())
-}
-
-/// GitHub says with these headers, and not with `Retry-After`, that its hourly limit is used up.
-fn rate_limit_reset(headers: &HeaderMap) -> Option<Duration> {
-    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<i64>().ok();
-    if number("x-ratelimit-remaining")? > 0 {
-        return None;
-    }
-    let reset = Timestamp::from_second(number("x-ratelimit-reset")?).ok()?;
-    reset.duration_since(Timestamp::now()).try_into().ok()
 }

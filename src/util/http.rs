@@ -72,6 +72,16 @@ pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     Some(until.duration_since(Timestamp::now()).try_into().unwrap_or_default())
 }
 
+/// GitHub says with these headers, and not with `Retry-After`, that its hourly limit is used up.
+pub fn rate_limit_reset(headers: &HeaderMap) -> Option<Duration> {
+    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<i64>().ok();
+    if number("x-ratelimit-remaining")? > 0 {
+        return None;
+    }
+    let reset = Timestamp::from_second(number("x-ratelimit-reset")?).ok()?;
+    reset.duration_since(Timestamp::now()).try_into().ok()
+}
+
 /// The URL of the next page, from a `Link` header. It may be relative.
 pub fn next_page(headers: &HeaderMap) -> Option<&str> {
     static NEXT: LazyLock<Regex> =

@@ -13,4 +13,5 @@ mod hooks;
 mod http;
 mod inventory;
 mod monitoring;
+mod review;
 mod rollouts;

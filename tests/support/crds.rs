@@ -25,6 +25,7 @@ pub const OLD_COMPONENT_VERSION: &ResourceKind =
 pub const CLUSTER_VERSION: &ResourceKind =
     &kinds::cluster_scoped("apps.kubeblocks.io/v1alpha1", "clusterversions", "ClusterVersion");
 pub const APPLICATION: &ResourceKind = &kinds::namespaced("argoproj.io/v1alpha1", "applications", "Application");
+pub const KUSTOMIZATION: &ResourceKind = &kinds::namespaced("kustomize.toolkit.fluxcd.io/v1", "kustomizations", "Kustomization");
 pub const POSTGRES: &ResourceKind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
 pub const KAFKA: &ResourceKind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
 
@@ -55,6 +56,7 @@ pub async fn install_for(backend: Backend, client: &Client) {
                 OPS_REQUEST,
                 HELM_RELEASE,
                 APPLICATION,
+                KUSTOMIZATION,
                 POSTGRES,
                 KAFKA,
             ];

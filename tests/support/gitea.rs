@@ -1,6 +1,6 @@
 //! A real Gitea on loopback. Tests share the server, with a user for each test.
 
-use std::{fs, os::unix::fs::chown, path::Path, process::Command, time::Duration};
+use std::{fs, os::unix::fs::chown, path::{Path, PathBuf}, process::Command, time::Duration};
 
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ const NOBODY: u32 = 65534;
 
 struct Server {
     url: String,
+    folder: PathBuf,
     _guards: [ProcessGuard; 2],
 }
 
@@ -24,6 +25,7 @@ struct Server {
 pub struct GiteaUser {
     /// The server's URL.
     pub url: &'static str,
+    folder: &'static Path,
     pub name: String,
     pub token: String,
 }
@@ -71,7 +73,7 @@ impl Server {
         let url = format!("http://127.0.0.1:{port}");
         for _ in 0..1500 {
             if http_client().get(format!("{url}/api/healthz")).send().await.is_ok() {
-                return Self { url, _guards: guards };
+                return Self { url, folder, _guards: guards };
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -91,14 +93,19 @@ pub async fn expect_success(request: RequestBuilder) -> Value {
 impl GiteaUser {
     pub async fn create() -> Self {
         static SERVER: OnceCell<Server> = OnceCell::const_new();
-        let url = &SERVER.get_or_init(Server::start).await.url;
+        let Server { url, folder, .. } = SERVER.get_or_init(Server::start).await;
         let name = format!("team{:08x}", fastrand::u32(..));
         let user = json!({"username": name, "email": format!("{name}@fleetup.test"), "password": PASSWORD, "must_change_password": false});
         let create = http_client().post(format!("{url}/api/v1/admin/users")).basic_auth(ADMINISTRATOR, Some(PASSWORD));
         expect_success(create.json(&user)).await;
         let create = http_client().post(format!("{url}/api/v1/users/{name}/tokens")).basic_auth(&name, Some(PASSWORD));
         let token = expect_success(create.json(&json!({"name": "test", "scopes": ["all"]}))).await;
-        Self { url, name, token: token["sha1"].as_str().unwrap().to_owned() }
+        Self { url, folder, name, token: token["sha1"].as_str().unwrap().to_owned() }
+    }
+
+    /// Where the server keeps one of the user's repositories.
+    pub fn repository_folder(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("data/gitea-repositories/{}/{name}.git", self.name))
     }
 
     /// `path` is below the server's root.

@@ -5,6 +5,7 @@ pub mod browser;
 pub mod campaign;
 pub mod control_plane;
 pub mod crds;
+pub mod git;
 pub mod gitea;
 pub mod helm;
 pub mod http_server;

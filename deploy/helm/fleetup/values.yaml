@@ -13,6 +13,18 @@ fleet: |
     - {name: local, kubeconfig: in-cluster.kubeconfig}
 # Instead of `fleet`: your own ConfigMap, with the key fleet.yaml.
 existingFleetConfigMap: ""
+# Instead of `fleet`: a repository, which a second container fetches. Its fleet file has to name kubeconfigs by their
+# full paths, as in /etc/fleetup/kubeconfigs/NAME.
+fleetRepository:
+  url: ""
+  branch: main
+  path: fleet.yaml         # a file or a folder in the repository
+  intervalSeconds: 30
+  token: {secret: "", key: token}   # for HTTPS
+  sshSecret: ""            # for SSH: a Secret with the keys `identity` and `known_hosts`
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 512Mi}
 
 # Secrets with kubeconfigs. The fleet file refers to each as kubeconfigs/NAME.
 # The entry `default` is used by clusters that do not name a kubeconfig.

@@ -27,7 +27,9 @@ use super::{
 use crate::{
     config::fleet::Fleet,
     domain::{
-        admission::{Activity, AdmissionState, Decision, GateQuery, GateStatus, Review, SoakSample},
+        admission::{
+            Activity, AdmissionState, Decision, GateQuery, GateStatus, Review, ReviewMember, ReviewStatus, SoakSample,
+        },
         events::change::Change,
         forecast::completion::{Completion, CompletionTracker},
         schedule::time_after,
@@ -96,6 +98,11 @@ pub struct AddSamples(pub Vec<(UpgradeId, SoakSample)>);
 #[derive(Message)]
 #[rtype("Decision")]
 pub struct DecideActivity(pub Arc<Upgrade>, pub Activity);
+
+/// Asks about the pull request that an attempt shares with these members.
+#[derive(Message)]
+#[rtype("ReviewStatus")]
+pub struct QueryReview(pub Box<Upgrade>, pub Vec<ReviewMember>);
 
 /// Stores a new attempt if its gates are open. The stored attempt is what occupies the concurrency slot.
 #[derive(Message)]
@@ -319,6 +326,14 @@ impl Handler<QueryGates> for Admission {
         let mut status = self.admission_state.query_gates(query);
         status.gates.splice(..0, global_blocker);
         MessageResult(status)
+    }
+}
+
+impl Handler<QueryReview> for Admission {
+    type Result = MessageResult<QueryReview>;
+
+    fn handle(&mut self, QueryReview(upgrade, members): QueryReview, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.admission_state.review_status(&upgrade, &members))
     }
 }
 

@@ -33,6 +33,7 @@ fn activity_of(action: &Action, context: &AttemptContext<'_>) -> Option<Activity
             Some(Activity::Watch)
         }
         Action::AwaitReading(_) => Some(Activity::Watch),
+        Action::Review { .. } | Action::Declined(_) => None,
         _ if context.is_watch_only => None,
         Action::Launch(_) if context.is_rollback => Some(Activity::Write),
         Action::Advance(_) | Action::AdvanceWhenStable { .. } | Action::Launch(_) => Some(Activity::Advance),
@@ -50,15 +51,22 @@ impl AttemptTask<'_> {
         session: &mut WatchSession,
     ) -> Result<Flow, Interruption> {
         let attempt = self.reporter.attempt.clone();
-        let rollout = self.reporter.upgrade.id.rollout.clone();
+        let id = self.reporter.upgrade.id.clone();
         let is_cancelled = self.is_cancelled(observation).await?;
-        let mut context = AttemptContext::new(self.store, &rollout, self.reporter.upgrade.run, &attempt);
+        let mut context = AttemptContext::new(self.store, &id, self.reporter.upgrade.run, &attempt);
         context.presence = self.presence();
         context.is_watch_only |= is_cancelled;
         if matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Withdrawing) {
             return self.run_cleanup(observation, &context, session).await;
         }
-        if let Some(flow) = Box::pin(self.run_before_hooks(observation, session)).await? {
+        let review = match observation.review_members(&context) {
+            Some(members) => Some(Box::pin(self.review_gates(members, observation, session)).await?),
+            None => None,
+        };
+        context.review = review.as_ref().map(|gates| &gates.status);
+        if (review.is_none() || !self.is_in_review())
+            && let Some(flow) = Box::pin(self.run_before_hooks(observation, session)).await?
+        {
             return Ok(flow);
         }
         let (action, progress) = observation.next(&context);
@@ -69,8 +77,14 @@ impl AttemptTask<'_> {
         }
         // The response to the start write may have been lost, but the observation shows that the write landed.
         if !context.has_started && action.implies_started() {
+            if let Some(gates) = &review {
+                self.report_merge_past_gate(gates).await?;
+            }
             self.reporter.report_and_commit(AttemptReport::WriteApplied).await?;
             return Ok(Flow::Proceed);
+        }
+        if let Action::Review { wait, effect } = action {
+            return Box::pin(self.run_review(wait, effect, review.as_ref(), session)).await;
         }
         if let Some(flow) = Box::pin(self.continue_after_hooks(&action)).await? {
             return Ok(flow);
@@ -156,8 +170,8 @@ impl AttemptTask<'_> {
         session: &mut WatchSession,
     ) -> Result<ActionOutcome, Interruption> {
         let state = match action {
-            Action::TargetGone(wait) => TargetState::ChangedExternally(wait),
-            Action::AwaitPreparation(wait) => TargetState::Working(wait),
+            Action::TargetGone(wait) | Action::Declined(wait) => TargetState::ChangedExternally(wait),
+            Action::AwaitPreparation(wait) | Action::Review { wait, .. } => TargetState::Working(wait),
             Action::AwaitPickup(state) => return Ok(ActionOutcome::State(state, PICKUP_POLL_INTERVAL)),
             Action::Report(done @ TargetState::Done { .. })
                 if !context.is_rollback && self.reporter.attempt.kind == AttemptKind::Upgrade =>

@@ -186,14 +186,23 @@ impl AttemptTask<'_> {
         Ok(problems.awaited.map(|wait| ActionOutcome::Instead(self.await_result(wait))))
     }
 
-    /// The `before` checks, for a start write that follows preparations. Any problem withdraws the attempt.
-    pub async fn check_before_start(&mut self, session: &WatchSession) -> Result<Option<Flow>, Interruption> {
+    /// Returns the first problem of the `before` checks, and the wait for a check that has no result yet.
+    pub async fn read_checks_before_start(
+        &mut self,
+        session: &WatchSession,
+    ) -> Result<(Option<Wait>, Option<Wait>), Interruption> {
         if self.reporter.attempt.repair {
-            return Ok(None);
+            return Ok((None, None));
         }
         let CheckProblems { failing, unknown, progressing, awaited } =
             self.read_checks(When::Before, "", session).await?;
-        Ok(match failing.or(unknown).or(progressing.map(|(wait, _)| wait)) {
+        Ok((failing.or(unknown).or(progressing.map(|(wait, _)| wait)), awaited))
+    }
+
+    /// The `before` checks, for a start write that follows preparations. Any problem withdraws the attempt.
+    pub async fn check_before_start(&mut self, session: &WatchSession) -> Result<Option<Flow>, Interruption> {
+        let (problem, awaited) = self.read_checks_before_start(session).await?;
+        Ok(match problem {
             Some(wait) if session.is_fresh => Some(self.withdraw(wait)),
             Some(_) => Some(Flow::Reread),
             None => awaited.map(|wait| self.await_result(wait)),

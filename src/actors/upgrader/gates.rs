@@ -55,6 +55,8 @@ impl AttemptTask<'_> {
                 _ => None,
             },
             _ if !attempt.is_starting() => None,
+            // A withdrawn attempt would be followed by another, with another pull request.
+            Action::Declined(_) => None,
             Action::AwaitPreparation(_) if attempt.prepared => None,
             _ if needs_checks => match self.start_blocker(observation) {
                 None => return self.check_before_start(session).await,

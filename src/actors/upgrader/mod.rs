@@ -15,6 +15,7 @@ mod hooks;
 mod launch;
 mod lease;
 mod reporter;
+mod review;
 mod send;
 mod task;
 

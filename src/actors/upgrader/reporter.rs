@@ -9,11 +9,11 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 use crate::{
     actors::{
         ActorRef,
-        admission::{Admission, Subscribe},
+        admission::{Admission, QueryReview, Subscribe},
         cluster::{AttemptDecision, ClusterActor, FindInFlight, RecordReport, RequestDecision},
     },
     domain::{
-        admission::Activity,
+        admission::{Activity, ReviewMember, ReviewStatus},
         types::wait::{Reason, Wait},
         upgrade::{
             Upgrade,
@@ -164,6 +164,10 @@ impl Reporter {
         let decision = self.cluster.send(RequestDecision(self.attempt.id.clone(), activity)).await??;
         self.subscribe(activity, decision.clone());
         Ok(decision)
+    }
+
+    pub async fn review_status(&self, members: Vec<ReviewMember>) -> Result<ReviewStatus, AttemptStopped> {
+        Ok(self.admission.ask(QueryReview(Box::new(self.upgrade.clone()), members)).await?)
     }
 
     fn subscribe(&mut self, activity: Activity, decision: AttemptDecision) -> &mut Subscription {

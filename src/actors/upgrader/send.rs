@@ -10,6 +10,7 @@ use super::{
     task::{AttemptTask, Flow, Interruption, SentEffect, WatchSession},
 };
 use crate::{
+    actors::cluster::AttemptDecision,
     clients::Clients,
     domain::{
         admission::Activity,
@@ -37,6 +38,8 @@ pub enum EffectPurpose {
     Prepare,
     Start,
     Advance,
+    Release,
+    Restrict,
     /// One of the attempt's last writes. Its result is read directly, which is cheaper than opening watches.
     Cleanup,
     Other,
@@ -122,8 +125,16 @@ impl AttemptTask<'_> {
     ) -> Result<Option<Flow>, Interruption> {
         self.ensure_lease(session.reader.client()).await?;
         let activity = if purpose == EffectPurpose::Advance { Activity::Advance } else { Activity::Write };
-        if let Some(flow) = self.gate(activity).await? {
-            return Ok(Some(flow));
+        let instead = match purpose {
+            EffectPurpose::Restrict => None,
+            EffectPurpose::Release => {
+                let is_allowed = self.reporter.request_decision(activity).await? == AttemptDecision::Proceed;
+                (!is_allowed).then_some(Flow::Proceed)
+            }
+            _ => self.gate(activity).await?,
+        };
+        if instead.is_some() {
+            return Ok(instead);
         }
         // Where reading is slow, reading again would give nothing newer.
         let max_age = MAX_OBSERVATION_AGE + session.read_took.min(CALL_DEADLINE);

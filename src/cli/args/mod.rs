@@ -59,6 +59,9 @@ pub enum CliCommand {
         after_help = "Examples:\n  fleetup plan\n  fleetup plan --now 2027-01-11T09:00:00Z --assume-duration 20m -o markdown"
     )]
     Plan(PlanArgs),
+    /// Say what an edit of the fleet file changes, with weakened guards first; this contacts nothing
+    #[command(after_help = "Example:\n  fleetup diff main/fleet.yaml fleet.yaml -o markdown")]
+    Diff(DiffArgs),
     /// Show the phase of every upgrade
     #[command(after_help = "Example:\n  fleetup status --watch")]
     Status {
@@ -196,12 +199,27 @@ pub struct PlanArgs {
     /// How long one upgrade takes [default: the mean in the history, or else 10m]
     #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub assume_duration: Option<Duration>,
+    /// Use credentials that cannot write: test neither permissions nor evictions
+    #[arg(long)]
+    pub read_only: bool,
     /// How to print the plan
     #[arg(long, short, value_enum, default_value_t)]
     pub output: PlanOutput,
 }
 
-/// The output formats of `fleetup plan`.
+/// The arguments of `fleetup diff`.
+#[derive(Debug, Args)]
+pub struct DiffArgs {
+    /// The fleet file, or folder, before the edit
+    pub old: PathBuf,
+    /// The fleet file, or folder, after the edit
+    pub new: PathBuf,
+    /// How to print the changes
+    #[arg(long, short, value_enum, default_value_t)]
+    pub output: PlanOutput,
+}
+
+/// The output formats of `fleetup plan` and `fleetup diff`.
 #[derive(Clone, Copy, Debug, Default, ValueEnum)]
 pub enum PlanOutput {
     #[default]
@@ -238,8 +256,9 @@ pub struct RbacArgs {
     /// The cluster to print the manifests for; required if clusters need different permissions
     #[arg(long)]
     pub cluster: Option<String>,
-    /// The ServiceAccount to create and grant the permissions to
+    /// The ServiceAccount to create and grant the permissions to; with --read-only, kube-system:fleetup-read-only
     #[arg(long, value_name = "NAMESPACE:NAME", default_value = "kube-system:fleetup")]
+    #[arg(default_value_if("read_only", "true", "kube-system:fleetup-read-only"))]
     pub service_account: String,
     /// Grant the permissions to this user instead of a ServiceAccount
     #[arg(long, conflicts_with = "service_account")]
@@ -247,6 +266,9 @@ pub struct RbacArgs {
     /// Print the role that `fleetup inventory` needs, in place of the rollouts' roles; this needs no fleet file
     #[arg(long, conflicts_with = "cluster")]
     pub inventory: bool,
+    /// Print only the permissions that `fleetup plan --read-only` needs
+    #[arg(long, conflicts_with = "inventory")]
+    pub read_only: bool,
     /// Let the inventory list Helm releases. This exposes EVERY Secret in the cluster to these credentials
     #[arg(long, requires = "inventory")]
     pub read_all_secrets: bool,

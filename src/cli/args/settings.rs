@@ -46,7 +46,7 @@ pub struct SettingFlags {
     log_format: Option<String>,
     /// Use the daemon at this URL, and never a local store
     #[arg(long, global = true, value_name = "URL")]
-    server: Option<String>,
+    pub server: Option<String>,
     /// A file with the bearer token to send to the daemon
     #[arg(long, global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
     token_file: Option<String>,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
@@ -17,33 +17,19 @@ use super::{
     CliError, CliResult,
     args::{PlanArgs, PlanOutput},
     choices::{SourceReads, with_choices},
+    client::DaemonClient,
     logging, output,
 };
 use crate::{
-    api::status::Status,
-    config::{
-        fleet::{Cluster, Fleet, Rollout},
-        settings::Settings,
-    },
+    api::{plan::{PlanRequest, ProposedPlan}, status::Status},
+    config::{fleet::{Cluster, Fleet, Rollout}, proposed::read_proposed, settings::Settings},
     domain::{
-        events::{
-            change::Change,
-            state::{ClusterState, State},
-        },
-        forecast::{
-            UpgradeDurations,
-            completion::{Completion, is_misconfigured},
-            forecast,
-            simulation::Simulation,
-        },
+        events::{change::Change, state::{ClusterState, State}},
+        forecast::{UpgradeDurations, completion::Completion, simulation::Simulation},
         reconcile::preflight_result::PreflightResult,
-        run::RunPhase,
-        types::{
-            names::{ClusterName, StoreId, UpgradeId},
-            wait::{Reason, Wait},
-        },
-        upgrade::{Omission, Phase, UpgradeEvent},
+        types::{names::{ClusterName, StoreId, UpgradeId}, wait::one_line},
     },
+    planning::planned_status,
     k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
     preflight::{
@@ -70,22 +56,50 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     let reads = SourceReads::read(&fleet).await;
     let now = args.now.unwrap_or_else(Timestamp::now);
     let (mut fleet, state) = reads.choose(settings, &context, fleet, state, now).await?;
-    let (mut state, mut probed) = probe_fleet(&fleet, state, &store, &reads, now).await?;
+    let (mut state, mut probed) = probe_fleet(&fleet, state, &store, &reads, args.read_only, now).await?;
     // The hops depend on the versions that the probes have found, and other hops need another preflight.
     let choices = state.choices_for(&fleet.spec);
     if choices != fleet.spec.choices() {
         fleet = with_choices(settings, &context, fleet, choices).await?;
-        (state, probed) = probe_fleet(&fleet, state, &store, &reads, now).await?;
+        (state, probed) = probe_fleet(&fleet, state, &store, &reads, args.read_only, now).await?;
     }
-    let (status, has_fatal_problem) = planned_status(&fleet, state, probed, &durations, now);
-    let plan = render::PlanReport { status: &status, durations: &durations, now };
+    let (mut status, has_fatal_problem) = planned_status(&fleet, &mut state, &durations, now);
+    hooks::add_planned_hooks(&mut status, &state, probed.iter().flat_map(|(_, preflights)| preflights));
+    add_planned_changes(&mut status, probed.into_iter().flat_map(|(_, preflights)| preflights).collect());
+    let names = fleet.rollouts.iter().map(|rollout| &rollout.spec.name);
+    let mean_seconds = names.filter_map(|name| Some((name.clone(), durations.measured(name, None)?.as_secs()))).collect();
+    let caveat = if args.read_only { " Permissions to write, and evictions, were not tested." } else { "" };
+    print(&ProposedPlan { status, has_fatal_problem, mean_seconds, warnings: Vec::new() }, args, now, caveat)
+}
+
+/// `plan --server`: sends the fleet's files to the daemon, which plans them from what it has last seen.
+pub async fn plan_on_server(server: &str, settings: &Settings, args: &PlanArgs) -> CliResult {
+    if args.read_only {
+        return Err(CliError::usage(anyhow!("give --server or --read-only, not both")));
+    }
+    let now = args.now.unwrap_or_else(Timestamp::now);
+    let request = PlanRequest {
+        files: read_proposed(&settings.loader().path).map_err(CliError::usage)?,
+        now: Some(now),
+        assume_seconds: args.assume_duration.map(|duration| duration.as_secs().try_into().unwrap_or(u32::MAX)),
+    };
+    let client = DaemonClient::with_token(server, settings, String::new()).map_err(CliError::usage)?;
+    let plan = client.plan(&request).await?.map_err(CliError::usage)?;
+    print(&plan, args, now, " This plan is from the daemon's latest observations: no preflight was run for it.")
+}
+
+fn print(plan: &ProposedPlan, args: &PlanArgs, now: Timestamp, caveat: &str) -> CliResult {
+    for warning in &plan.warnings {
+        output::note(format_args!("warning: {}", one_line(warning)));
+    }
+    let report = render::PlanReport { status: &plan.status, assumed: args.assume_duration, mean_seconds: &plan.mean_seconds, now };
     let text = match args.output {
-        PlanOutput::Text => plan.text(),
-        PlanOutput::Markdown => plan.markdown(),
-        PlanOutput::Json => serde_json::to_string_pretty(&status)?,
+        PlanOutput::Text => report.text() + caveat,
+        PlanOutput::Markdown => report.markdown() + caveat,
+        PlanOutput::Json => serde_json::to_string_pretty(&plan.status)?,
     };
     output::print(text).ok();
-    Ok(if has_fatal_problem { Completion::Failed } else { Completion::Done })
+    Ok(if plan.has_fatal_problem { Completion::Failed } else { Completion::Done })
 }
 
 /// Runs preflight on every cluster, and returns the state that a daemon would have afterwards.
@@ -94,6 +108,7 @@ async fn probe_fleet(
     mut state: State,
     store: &StoreId,
     reads: &SourceReads,
+    is_read_only: bool,
     now: Timestamp,
 ) -> anyhow::Result<(State, Vec<ProbedCluster>)> {
     let metrics = DaemonMetrics::new()?;
@@ -114,7 +129,7 @@ async fn probe_fleet(
     simulation.admission.starts_blocked = true;
     let digests = Arc::new(UnstoredDigests::new(simulation.admission.state().runs.clone()));
     let probes = stream::iter(&fleet.clusters)
-        .map(|cluster| probe_cluster(fleet, cluster, &simulation, digests.clone(), &metrics));
+        .map(|cluster| probe_cluster(fleet, cluster, &simulation, digests.clone(), is_read_only, &metrics));
     let started_at = Instant::now();
     let probed: Vec<_> = probes.buffer_unordered(MAX_CONCURRENT_PROBES).collect().await;
     tracing::debug!(seconds = started_at.elapsed().as_secs_f64(), "the clusters have been read");
@@ -131,48 +146,6 @@ async fn probe_fleet(
     Ok((state, probed))
 }
 
-/// The status with the forecast, and whether it has a problem that time will not clear.
-fn planned_status(
-    fleet: &Fleet,
-    mut state: State,
-    probed: Vec<ProbedCluster>,
-    durations: &UpgradeDurations,
-    now: Timestamp,
-) -> (Status, bool) {
-    let is_in_fleet_file = |id: &UpgradeId| {
-        state.clusters.get(&id.cluster).is_some_and(|cluster| cluster.listed) && fleet.rollout(&id.rollout).is_some()
-    };
-    state.upgrades.retain(|id, upgrade| {
-        let is_skipped_and_unlisted = upgrade.omission() == Some(Omission::Skipped) && !upgrade.listed;
-        is_in_fleet_file(id)
-            || upgrade.in_flight().is_some()
-            || upgrade.counts_as_failure()
-            || upgrade.is_held_unlisted()
-            || is_skipped_and_unlisted
-    });
-    let (expected, final_state) = forecast(state.clone(), &fleet.spec, durations, now);
-    add_future_blockers(&mut state, &final_state, now);
-    let has_fatal_problem = state
-        .upgrades
-        .values()
-        .any(|upgrade| upgrade.listed && (is_misconfigured(upgrade) || upgrade.waits_for(Reason::WindowBreached)))
-        || state.runs.values().any(|run| run.listed && run.phase() == RunPhase::Halted)
-        || fleet.sources.iter().any(|source| state.sources.get(&source.id).is_some_and(|read| read.error.is_some()));
-
-    let mut status = Status::with_forecast(&state, &expected);
-    // An upgrade that would start right now is not blocked by the queue that the simulation has put it in.
-    for upgrade in status.rollouts.iter_mut().flat_map(|rollout| &mut rollout.upgrades) {
-        if upgrade.expected_start == Some(now) && upgrade.blockers.iter().all(|wait| wait.reason.is_queued()) {
-            upgrade.blockers.clear();
-            upgrade.reason.clear();
-            upgrade.message.clear();
-        }
-    }
-    hooks::add_planned_hooks(&mut status, &state, probed.iter().flat_map(|(_, preflights)| preflights));
-    add_planned_changes(&mut status, probed.into_iter().flat_map(|(_, preflights)| preflights).collect());
-    (status, has_fatal_problem)
-}
-
 fn add_planned_changes(status: &mut Status, mut preflights: HashMap<UpgradeId, PreflightResult>) {
     for rollout in &mut status.rollouts {
         for upgrade in rollout.upgrades.iter_mut().filter(|upgrade| upgrade.phase.is_waiting()) {
@@ -182,31 +155,6 @@ fn add_planned_changes(status: &mut Status, mut preflights: HashMap<UpgradeId, P
                 target: upgrade.target.clone(),
             };
             upgrade.changes = preflights.remove(&id).map(|preflight| preflight.planned_changes).unwrap_or_default();
-        }
-    }
-}
-
-/// Adds the blockers that an upgrade will meet later. The daemon reports only the blockers that apply now.
-fn add_future_blockers(state: &mut State, final_state: &State, now: Timestamp) {
-    for upgrade in state.upgrades.values_mut().filter(|upgrade| upgrade.is_waiting() && upgrade.rollback().is_none()) {
-        let mut future_blockers = Vec::new();
-        let mut waves = state.runs.get(&upgrade.id.rollout).into_iter().flat_map(|run| &run.waves);
-        if let Some(wave) = waves.find(|wave| wave.name == upgrade.wave && wave.needs_approval && !wave.approved) {
-            future_blockers
-                .push(Wait::new(Reason::WaitingForApproval, format!("wave {} will need an approval", wave.name)));
-        }
-        if let Some(at_end) = final_state.upgrades.get(&upgrade.id) {
-            if upgrade.is_ready() && at_end.reason() == Some(Reason::WindowBreached) {
-                future_blockers
-                    .push(Wait::new(Reason::WindowBreached, "the upgrade will not get a slot within startWithin"));
-            }
-            future_blockers.extend(at_end.current_waits().iter().find(|wait| wait.reason == Reason::NoCanary).cloned());
-        }
-        future_blockers.retain(|wait| !upgrade.waits_for(wait.reason));
-        if !future_blockers.is_empty() {
-            let waits = upgrade.current_waits().iter().cloned().chain(future_blockers).collect();
-            let defer = upgrade.phase() == Phase::Deferred;
-            Arc::make_mut(upgrade).transition(UpgradeEvent::Blocked { waits, defer }, now);
         }
     }
 }
@@ -271,6 +219,7 @@ async fn probe_cluster(
     cluster: &Arc<Cluster>,
     simulation: &Simulation,
     digests: Arc<UnstoredDigests>,
+    is_read_only: bool,
     metrics: &DaemonMetrics,
 ) -> ProbedCluster {
     let mut state = ClusterState::clone(&simulation.admission.state().clusters[&cluster.name]);
@@ -291,7 +240,7 @@ async fn probe_cluster(
         state.identities.observe(identity, cluster.hub_object_uid());
     }
     let upgrades = simulation.upgrades_in(&cluster.name).cloned().collect();
-    let context = ProbeContext { is_only_probe: true, ..ProbeContext::default() };
+    let context = ProbeContext { is_only_probe: true, is_read_only, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
     let request =
         PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context, digests };

@@ -1,6 +1,6 @@
 //! Renders a plan as a table with a timeline, or as Markdown.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::{BTreeMap, HashMap}, time::Duration};
 
 use jiff::Timestamp;
 
@@ -9,9 +9,10 @@ use crate::{
     api::status::{RolloutStatus, Status, UpgradeStatus},
     cli::render::{count, heading, qualified_phase, table, upgrade_path, upgrades_in_order, warnings, waves},
     domain::{
-        forecast::{DEFAULT_DURATION, UpgradeDurations},
+        forecast::DEFAULT_DURATION,
         types::{
-            names::short_list,
+            markdown::escape_markdown,
+            names::{RolloutName, short_list},
             wait::{Wait, one_line},
         },
     },
@@ -23,7 +24,8 @@ const TIMELINE_WIDTH: usize = 32;
 /// A forecast status, with the assumptions that the forecast was made under.
 pub struct PlanReport<'a> {
     pub status: &'a Status,
-    pub durations: &'a UpgradeDurations,
+    pub assumed: Option<Duration>,
+    pub mean_seconds: &'a BTreeMap<RolloutName, u64>,
     pub now: Timestamp,
 }
 
@@ -84,19 +86,9 @@ fn changes(rollout: &RolloutStatus) -> Vec<(String, &[String])> {
     groups.into_iter().map(|(clusters, changes)| (heading(clusters), changes)).collect()
 }
 
-/// Escapes text so that it cannot become a link, an HTML tag, a mention or the end of a table cell.
-fn escape_markdown(text: &str) -> String {
-    let escape = |c: char| match c {
-        '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' => format!("\\{c}"),
-        '@' | '#' => format!("{c}\u{200b}"),
-        _ => c.to_string(),
-    };
-    one_line(text).chars().map(escape).collect::<String>().replace("://", ":\u{200b}//")
-}
-
 impl PlanReport<'_> {
     fn summary(&self, rollout: &RolloutStatus) -> String {
-        let duration_basis = match (self.durations.assumed, self.durations.measured(&rollout.name, None)) {
+        let duration_basis = match (self.assumed, self.mean_seconds.get(&rollout.name).copied().map(Duration::from_secs)) {
             (Some(assumed), _) => format!("{} each, as given", whole_seconds(assumed)),
             (None, Some(mean)) => format!("about {} each, based on the history", whole_seconds(mean)),
             (None, None) => {

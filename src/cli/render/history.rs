@@ -12,7 +12,8 @@ use crate::{
 pub fn event(event: &Event) -> String {
     let subject = join_nonempty([&or_empty(event.rollout.as_ref()), &or_empty(event.cluster.as_ref())], " on ");
     let text = join_nonempty([&subject, &event.kind, &event.reason, &event.message], ": ");
-    format!("{} {text}", format_time(event.at))
+    let commit = event.commit.as_ref().map(|commit| format!(" (commit {commit:.10})")).unwrap_or_default();
+    format!("{} {text}{commit}", format_time(event.at))
 }
 
 fn attempt_row(attempt: &AttemptSummary) -> [String; 9] {

@@ -74,6 +74,7 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
         let waves: Vec<_> = rollout.waves.iter().map(describe_wave).collect();
         lines.push(one_line(&format!("Waves: {}", waves.join(" > "))));
     }
+    lines.extend(rollout.commit.iter().map(|commit| format!("The run began at commit {commit:.10} of the fleet file")));
     if let Some(exempt) = &rollout.exempt {
         lines.push(one_line(&format!("The rollout is {exempt}")));
     }

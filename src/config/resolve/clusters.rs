@@ -144,6 +144,9 @@ pub(super) fn resolve_endpoint(
         None => kubeconfig::default_paths(),
     };
     let endpoint = Endpoint::new(files, context);
+    if diagnostics.is_offline {
+        return endpoint;
+    }
     let context_field = field.child(context_key);
     match Kubeconfigs::read(&endpoint.kubeconfigs) {
         Err(error) => diagnostics.error_if_strict(&field.child("kubeconfig"), error),

@@ -44,6 +44,8 @@ impl FieldPath<'_> {
 pub(super) struct DiagnosticCollector {
     /// Set for `fleetup check`. See [`Self::error_if_strict`].
     pub is_strict: bool,
+    /// Set for files under review, which must not make fleetup read a path or a variable.
+    pub is_offline: bool,
     pub errors: Vec<Diagnostic>,
     pub warnings: Vec<String>,
 }

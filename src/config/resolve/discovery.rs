@@ -26,6 +26,8 @@ use crate::{
     },
 };
 
+const UNDISCOVERED: &str = "no store has the clusters of this entry, so they are left out";
+
 /// The results of all discovery entries, other than their clusters.
 #[derive(Default)]
 pub(super) struct DiscoveryOutcome {
@@ -61,7 +63,16 @@ impl DiscoveryOutcome {
                 }
             };
         let cached = context.discovery_cache.kubeconfigs.get(&search.key());
-        let KubeconfigListing { contexts, errors, is_complete } = search.list_contexts(cached.map(Vec::as_slice));
+        let KubeconfigListing { contexts, errors, is_complete } = if diagnostics.is_offline {
+            KubeconfigListing { contexts: cached.cloned().unwrap_or_default(), errors: Vec::new(), is_complete: true }
+        } else {
+            search.list_contexts(cached.map(Vec::as_slice))
+        };
+        if diagnostics.is_offline && cached.is_none() {
+            diagnostics.warn(field, UNDISCOVERED);
+            self.pending.push(PendingDiscovery { labels: entry.labels.clone(), wait: Wait::new(Reason::CheckUnknown, UNDISCOVERED) });
+            return Vec::new();
+        }
         for error in &errors {
             diagnostics.error_if_strict(&field.child("path"), error);
         }
@@ -111,13 +122,16 @@ impl DiscoveryOutcome {
                 diagnostics.warn(field, &message);
                 (cached, Some(Wait::new(Reason::Unreachable, message)))
             }
+            None if diagnostics.is_offline && cached.is_some() => (cached, None),
             None => {
                 let message = format!("the hub {} is being asked for its clusters", entry.context);
                 (cached, Some(Wait::new(Reason::InProgress, message)))
             }
         };
         let Some(hub_clusters) = hub_clusters else {
-            if diagnostics.is_strict {
+            if diagnostics.is_offline {
+                diagnostics.warn(field, UNDISCOVERED);
+            } else if diagnostics.is_strict {
                 let message =
                     "the hub is not asked by `fleetup check`, so its clusters are left out; `fleetup plan` shows them";
                 diagnostics.warn(field, message);

@@ -35,6 +35,10 @@ pub(super) fn resolve(
             }
             let Some(action) = resolve_action(&field, entry, diagnostics) else { continue };
             let hook = HookSpec { name: entry.name.clone(), moment, timeout, action };
+            if diagnostics.is_offline && matches!(hook.action, HookAction::Job(_)) {
+                hooks.push(hook);
+                continue;
+            }
             match (hook.load(&hooks, &namespace), &hook.action) {
                 (Ok(_), _) => {}
                 (Err(error), HookAction::Program { .. }) => diagnostics.error(&field.child("run"), error),

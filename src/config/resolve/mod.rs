@@ -15,6 +15,7 @@ mod hooks;
 mod methods;
 mod notifications;
 mod rollouts;
+mod shared_values;
 mod summary;
 mod waivers;
 mod warnings;
@@ -36,11 +37,13 @@ use self::{
 use super::{
     file::FleetFile,
     fleet::{Cluster, Fleet, Rollout},
-    fleet_files::FleetPath,
+    fleet_files::{FleetPath, FleetStamp},
+    proposed,
     git,
     load_context::LoadContext,
 };
 use crate::{
+    api::plan::ProposedFile,
     clients::HttpEndpoint,
     domain::{
         spec::{
@@ -94,13 +97,31 @@ impl Loader {
         self.resolve(context, DiagnosticCollector { is_strict: true, ..DiagnosticCollector::default() })
     }
 
-    fn resolve(&self, context: &LoadContext, mut diagnostics: DiagnosticCollector) -> Result<Fleet, Diagnostics> {
-        let path = &self.path.path;
+    /// Resolves files that are under review as if they were in this fleet's place. It reads no path that they name.
+    pub fn load_proposed(&self, files: &[ProposedFile], context: &LoadContext) -> Result<Fleet, Diagnostics> {
+        let files = proposed::place_in(self.path.folder(), files);
+        let diagnostics = DiagnosticCollector { is_offline: true, ..DiagnosticCollector::default() };
+        self.resolve_files(&files, self.path.stamp(), Vec::new(), context, diagnostics)
+    }
+
+    fn resolve(&self, context: &LoadContext, diagnostics: DiagnosticCollector) -> Result<Fleet, Diagnostics> {
         let stamp = self.path.stamp();
         let nested_files = self.path.nested_files();
-        let paths = self.path.files().map_err(|error| Diagnostic::in_file(path, error))?;
+        let paths = self.path.files().map_err(|error| Diagnostic::in_file(&self.path.path, error))?;
         let files = paths.iter().map(|path| YamlFile::read(path)).collect::<Result<Vec<_>, _>>()?;
-        let documents = parse_documents(path, &files)?;
+        self.resolve_files(&files, stamp, nested_files, context, diagnostics)
+    }
+
+    fn resolve_files(
+        &self,
+        files: &[YamlFile],
+        stamp: FleetStamp,
+        nested_files: Vec<PathBuf>,
+        context: &LoadContext,
+        mut diagnostics: DiagnosticCollector,
+    ) -> Result<Fleet, Diagnostics> {
+        let path = &self.path.path;
+        let documents = parse_documents(path, files)?;
         let has_discovery = documents.iter().any(|document| !document.content.discovery.is_empty());
 
         let (clusters, discovery) = clusters::resolve(&documents, context, &self.exec_plugins, &mut diagnostics);
@@ -126,11 +147,14 @@ impl Loader {
             return Err(Diagnostics(diagnostics.errors));
         }
 
-        let history = if self.reads_git_history { git::history_of(path, &paths) } else { GitHistory::None };
-        let revision = config_revision(&files, history);
+        let paths: Vec<_> = files.iter().filter(|_| !diagnostics.is_offline).map(|file| file.path.clone()).collect();
+        let history = if paths.is_empty() { GitHistory::None } else { git::history_of(path, &paths, self.reads_git_history) };
+        // A checkout that has changed since its files were read is at another commit.
+        let commit = history.clean_commit().filter(|_| self.path.stamp() == stamp);
+        let revision = config_revision(files, &paths, if self.reads_git_history { history } else { GitHistory::None });
         let summary = summary::summarize(&documents, &revision.digest, &clusters, &calendar, &rollouts, &receivers);
         let summary = Arc::new(summary);
-        let spec = Arc::new(fleet_spec(&clusters, &rollouts, calendar.limits, summary.clone()));
+        let spec = Arc::new(FleetSpec { commit, ..fleet_spec(&clusters, &rollouts, calendar.limits, summary.clone()) });
         Ok(Fleet {
             clusters,
             rollouts,
@@ -153,9 +177,11 @@ impl Loader {
 fn parse_documents<'a>(fleet: &Path, files: &'a [YamlFile]) -> Result<Vec<FleetDocument<'a>>, Diagnostic> {
     let mut documents = Vec::new();
     for file in files {
-        let absolute = std::path::absolute(&file.path).map_err(|error| Diagnostic::in_file(&file.path, error))?;
+        let absolute = std::path::absolute(file.base.join(&file.path)).map_err(|error| Diagnostic::in_file(&file.path, error))?;
         let folder = absolute.parent().unwrap_or(&absolute);
-        let subfolder = file.path.strip_prefix(fleet).ok().and_then(Path::parent).unwrap_or(Path::new(""));
+        let is_proposed = !file.base.as_os_str().is_empty();
+        let relative = if is_proposed { Some(file.path.as_path()) } else { file.path.strip_prefix(fleet).ok() };
+        let subfolder = relative.and_then(Path::parent).unwrap_or(Path::new(""));
         for (index, content) in file.parse()?.into_iter().enumerate() {
             documents.push(FleetDocument {
                 file,
@@ -190,13 +216,13 @@ fn reject_nested_files(
     if errors.is_empty() { Ok(()) } else { Err(Diagnostics(errors)) }
 }
 
-fn config_revision(files: &[YamlFile], history: GitHistory) -> ConfigRevision {
+fn config_revision(files: &[YamlFile], paths: &[PathBuf], history: GitHistory) -> ConfigRevision {
     let mut hasher = Sha256::new();
     for file in files {
         hasher.update(file.text());
     }
     let digest = hex::encode(&hasher.finalize()[..16]);
-    let modified = files.iter().filter_map(|file| file.path.metadata().ok()?.modified().ok()?.try_into().ok());
+    let modified = paths.iter().filter_map(|path| path.metadata().ok()?.modified().ok()?.try_into().ok());
     ConfigRevision { digest, modified: modified.max().unwrap_or_default(), history }
 }
 
@@ -214,6 +240,7 @@ fn fleet_spec(
         labels: labelled_clusters.iter().map(|cluster| (cluster.name.clone(), cluster.labels.clone())).collect(),
         limits,
         summary: Some(summary),
+        commit: None,
     }
 }
 

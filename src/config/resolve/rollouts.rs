@@ -1,6 +1,10 @@
 //! Resolves the fleet's rollouts: fills in defaults, and assigns each selected cluster to a wave and a schedule.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -15,7 +19,9 @@ use super::{
     exempt::{self, Exemption},
     follow::{RolloutVersions, VersionResolver},
     methods::MethodResolver,
-    parse_selector, validate_max_concurrent, waivers, warnings,
+    parse_selector,
+    shared_values::block_shared_values,
+    validate_max_concurrent, waivers, warnings,
 };
 use crate::{
     config::{
@@ -90,16 +96,21 @@ pub(super) fn resolve(
         };
         let (spec, default_method, overrides) = resolver.resolve(spec);
         let waivers = waivers::resolve(field, entry, &versions, &selected, diagnostics);
-        let mut rollout = Rollout { spec, default_method, overrides, waivers, members: [].into() };
+        let mut rollout =
+            Rollout { spec, default_method, overrides, waivers, members: [].into(), blockers: BTreeMap::new() };
         rollout.members = members(&rollout, &selected, &wave_selectors, schedule_indexes);
         if diagnostics.errors.is_empty() {
             warnings::warn_of_unused_or_blocked(field, &rollout, &selected, diagnostics);
             warnings::warn_of_shared_targets(field, &rollout, &mut rollout_by_target, diagnostics);
         }
-        rollouts.push((entry.priority.unwrap_or(0), Arc::new(rollout)));
+        rollouts.push((field.clone(), rollout));
     }
+    if diagnostics.errors.is_empty() {
+        block_shared_values(&mut rollouts, clusters, &calendar.limits, diagnostics);
+    }
+    let mut rollouts: Vec<_> = all_entries.iter().map(|(_, entry)| entry.priority.unwrap_or(0)).zip(rollouts).collect();
     rollouts.sort_by_key(|(priority, _)| std::cmp::Reverse(*priority));
-    rollouts.into_iter().map(|(_, rollout)| rollout).collect()
+    rollouts.into_iter().map(|(_, (_, rollout))| Arc::new(rollout)).collect()
 }
 
 fn members(

@@ -38,6 +38,9 @@ impl AdmissionState {
         for rollout in &fleet.rollouts {
             let latest = stored_runs.get(&rollout.spec.name);
             let mut run = continue_or_start_run(&rollout.spec, latest, now, &mut changes);
+            if latest.is_none_or(|latest| latest.number != run.number) {
+                run.commit.clone_from(&fleet.commit);
+            }
             if latest.is_none_or(|latest| latest.paused_in_file.is_none()) {
                 run.paused_in_file = run.paused_in_file.map(|at| self.state.next_steering_time(&run.rollout, at));
             }

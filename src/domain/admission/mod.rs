@@ -35,6 +35,7 @@ mod pinned_images;
 mod queue;
 mod removed_guards;
 mod renames;
+mod review;
 mod rollout_order;
 mod run_index;
 mod run_status;
@@ -59,6 +60,7 @@ use self::{
 pub use self::{
     gates::{GateQuery, GateStatus},
     in_flight::{Activity, Decision},
+    review::{ReviewMember, ReviewStatus},
     soak::SoakSample,
 };
 use super::{

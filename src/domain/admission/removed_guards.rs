@@ -39,7 +39,7 @@ impl AdmissionState {
         if let Some(old) = old {
             let kind = if old.digest == new.digest { "Discovery" } else { "Edit" };
             let message = compare(&old, new, now).message();
-            changes.push(Change::Event(Event { message, ..Event::new(now, kind, None) }));
+            changes.push(Change::Event(Event { message, commit: fleet.commit.clone(), ..Event::new(now, kind, None) }));
         }
         let pause_messages = baselines.apply_edit(new, now);
         self.state.baselines = Arc::new(baselines);

@@ -203,6 +203,8 @@ fn attempt_liveness(
     let Some(wait) = &active.wait else { return Liveness::Active };
     match wait.reason {
         Reason::IdentityChanged | Reason::NoWindow => Liveness::Idle,
+        // Its pull request has become a draft.
+        Reason::Stopping if active.attempt.is_starting() => Liveness::Idle,
         reason if reason.is_pause() && admission.pause_for(upgrade).is_some() => Liveness::Idle,
         reason if reason.is_unknown() && upgrade.phase() == Phase::Deferred => Liveness::Idle,
         reason if holds.iter().any(|hold| hold.reason == reason) => Liveness::Idle,

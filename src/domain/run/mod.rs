@@ -42,6 +42,8 @@ pub struct Run {
     /// See [`RolloutSpec::run_key`].
     pub run_key: String,
     pub created_at: Timestamp,
+    /// The commit of the fleet file when the run began.
+    pub commit: Option<String>,
     /// Whether the fleet file has this rollout.
     pub listed: bool,
     /// Since when the fleet file has `paused: true`. A paused rollout that leaves the file stays paused.
@@ -105,6 +107,7 @@ impl Run {
             settings_hash: String::new(),
             run_key: String::new(),
             created_at: now,
+            commit: None,
             listed: true,
             paused_in_file: None,
             paused: None,

@@ -65,6 +65,16 @@ struct RevisionRecord {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ConfigRevisionHistory(Vec<RevisionRecord>);
 
+impl GitHistory {
+    /// The commit, if the files are exactly as they are in it.
+    pub fn clean_commit(&self) -> Option<String> {
+        match self {
+            Self::Git { head, .. } if head.is_clean => Some(head.id.clone()),
+            _ => None,
+        }
+    }
+}
+
 impl StaleRevision {
     pub fn message(self) -> String {
         let cause = match self {

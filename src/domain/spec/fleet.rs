@@ -34,6 +34,8 @@ pub struct FleetSpec {
     pub labels: BTreeMap<ClusterName, Labels>,
     /// The summary that the next edit is compared with.
     pub summary: Option<Arc<FleetSpecSummary>>,
+    /// The commit of the fleet's files, if they are in a checkout and unchanged.
+    pub commit: Option<String>,
 }
 
 /// A rollout and the targets that it selects.

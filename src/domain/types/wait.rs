@@ -53,6 +53,7 @@ pub enum Reason {
     HookBackOff,
     // The upgrade is in flight.
     InProgress,
+    WaitingForReview,
     Stabilizing,
     StaleStatus,
     ClusterFailing,
@@ -65,6 +66,7 @@ pub enum Reason {
     OutcomeUnknown,
     ProgressDeadlineExceeded,
     Refused,
+    PullRequestClosed,
     Reverted,
     FailedBefore,
     WindowBreached,

@@ -223,6 +223,8 @@ pub enum AttemptReport {
     Checkpointed(Arc<Checkpoint>),
     StepsProgressed(StepProgress),
     DriverState(Option<String>),
+    /// Something that people should know, for the history and the status.
+    Warning(String),
     /// The next write is a preparation, which comes before the start write.
     Preparing,
     /// A write is about to be sent.

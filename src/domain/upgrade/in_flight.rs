@@ -41,6 +41,7 @@ pub(super) fn apply_report(
         AttemptReport::StepsProgressed(steps) => attempt.steps.advance(steps),
         AttemptReport::Preparing => attempt.prepared = true,
         AttemptReport::DriverState(state) => upgrade.driver_state = state,
+        AttemptReport::Warning(warning) => upgrade.warnings.push(warning),
         AttemptReport::WriteIntended(write) => {
             attempt.last_write = Some(write);
             if attempt.start_write == StartWrite::Unsent {

@@ -5,6 +5,7 @@ pub mod container;
 pub mod disruption_budgets;
 pub mod error;
 pub mod image;
+pub mod managed_workloads;
 pub mod nodes;
 pub mod owners;
 pub mod pod_creation;

@@ -38,28 +38,40 @@ pub fn warnings(metadata: &ObjectMeta, title: &str) -> Vec<String> {
 }
 
 /// The name of the tool that manages the object, and advice for the user.
-fn other_manager(metadata: &ObjectMeta) -> Option<(String, &'static str)> {
+fn other_manager(metadata: &ObjectMeta) -> Option<(String, String)> {
     if let Some(owner) = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true)) {
         let advice = match owner.kind.as_str() {
             "BookkeeperCluster" => "use the driver `bookkeeper`",
             _ if owner.api_version.contains(".kubeblocks.io/") => "use the driver `kubeblocks`",
             _ => "use the driver `resource` on the owner",
         };
-        return Some((format!("its owner, {} {},", owner.kind, owner.name), advice));
+        return Some((format!("its owner, {} {},", owner.kind, owner.name), advice.to_owned()));
     }
-    let has_key =
-        |key: &str| [&metadata.labels, &metadata.annotations].into_iter().flatten().any(|map| map.contains_key(key));
+    let key = |key: &str| [&metadata.labels, &metadata.annotations].into_iter().flatten().find_map(|map| map.get(key));
     let has_argo_fields =
         metadata.managed_fields.iter().flatten().any(|entry| entry.manager.as_deref() == Some("argocd-controller"));
-    if has_argo_fields || has_key("argocd.argoproj.io/tracking-id") || has_key("argocd.argoproj.io/instance") {
-        return Some(("Argo CD".to_owned(), "use the driver `resource` on its Application"));
+    let application = key("argocd.argoproj.io/tracking-id").or(key("argocd.argoproj.io/instance"));
+    if has_argo_fields || application.is_some() {
+        // A tracking ID is `NAME:…`, or `NAMESPACE_NAME:…` for an Application outside Argo CD's own namespace.
+        let id = application.and_then(|id| id.split(':').next()).unwrap_or("APPLICATION");
+        let (namespace, name) = id.split_once('_').unwrap_or(("argocd", id));
+        return Some(("Argo CD".to_owned(), git_advice("FIELD", "argoCd", namespace, name)));
     }
-    if has_key("helm.toolkit.fluxcd.io/name") {
-        return Some(("Flux".to_owned(), "use the driver `resource` on its HelmRelease"));
-    }
-    if has_key("kustomize.toolkit.fluxcd.io/name") {
-        return Some(("Flux".to_owned(), "take the version out of Git, or use the driver `resource` on its source"));
+    for (group, field, kind) in
+        [("helm", "spec.chart.spec.version", "helmRelease"), ("kustomize", "FIELD", "kustomization")]
+    {
+        if let Some(name) = key(&format!("{group}.toolkit.fluxcd.io/name")) {
+            let namespace = key(&format!("{group}.toolkit.fluxcd.io/namespace")).map_or("NAMESPACE", String::as_str);
+            return Some(("Flux".to_owned(), git_advice(field, kind, namespace, name)));
+        }
     }
     let release = metadata.annotations.as_ref()?.get("meta.helm.sh/release-name")?;
-    Some((format!("Helm, as release {release},"), "set the version in the release's values too"))
+    Some((format!("Helm, as release {release},"), "set the version in the release's values too".to_owned()))
+}
+
+fn git_advice(field: &str, kind: &str, namespace: &str, name: &str) -> String {
+    let verify = format!("verify: {{{kind}: {{namespace: {namespace}, name: {name}}}}}");
+    format!(
+        "change the version in Git instead, with `driver: {{git: {{repo: URL, file: PATH, field: {field}, {verify}}}}}`"
+    )
 }

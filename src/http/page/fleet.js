@@ -44,7 +44,7 @@ const EXPECTED_REASONS = new Set(
   `NotBefore OutsideWindow Frozen WaitingForWave WaitingForRollout WaitingForRecovery WaitingForApproval WaitingForSlot
   ClusterBusy Paused Halted Stopping NoCanary Soaking Deferred InProgress Stabilizing AheadOfTarget NotFrom NoMatch
   Skipped Recalled Aborted Superseded Removed FleetFileStale UpgradedUnhealthy CheckRunning GuardRemoved
-  WaitingForImage WaitingForVersion Blocked`.split(/\s+/),
+  WaitingForImage WaitingForVersion Blocked WaitingForReview`.split(/\s+/),
 );
 
 /** @param {Wait} wait */

@@ -4,6 +4,7 @@ mod events;
 mod inventory;
 pub mod monitoring;
 mod openapi;
+mod plan;
 mod read;
 mod status_body;
 mod steer;
@@ -33,6 +34,7 @@ pub fn register(config: &mut ServiceConfig) {
         .service(api_route("/history", Method::GET, web::to(read::history)))
         .service(api_route("/calendar", Method::GET, web::to(read::calendar)))
         .service(api_route("/inventory", Method::GET, web::to(inventory::inventory)))
+        .service(api_route("/plan", Method::POST, web::to(plan::plan)))
         .service(api_route("/whoami", Method::GET, web::to(read::whoami)))
         .service(api_route("/events", Method::GET, web::to(events::page)))
         .service(api_route("/events/stream", Method::GET, web::to(events::stream)))

@@ -6,7 +6,7 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
-use super::{events, inventory, read, steer};
+use super::{events, inventory, plan, read, steer};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -14,7 +14,7 @@ use super::{events, inventory, read, steer};
     servers((url = "/api/v1")),
     security(("token" = []), ()),
     paths(
-        read::status, read::history, read::calendar, inventory::inventory, read::whoami, events::page, events::stream,
+        read::status, read::history, read::calendar, inventory::inventory, plan::plan, read::whoami, events::page, events::stream,
         steer::rollout, steer::pause, steer::resume,
     )
 )]

@@ -97,6 +97,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         };
         if self.is_waiting_to_start() && self.upgrade.rollback().is_none() {
             self.result.blockers.extend(self.cluster.hold.as_deref().cloned());
+            self.result.blockers.extend(self.rollout.blockers.get(&self.cluster.name).cloned());
         }
         let checks = self.render_checks();
         self.read_missing_alerts(&checks).await;
@@ -235,7 +236,9 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             is_program_running: false,
         };
         let observation = driver.driver().observe(&mut context).await.map_err(|error| error.wait())?;
-        let status = observation.status(&to, self.upgrade.last_change.as_ref())?;
+        let mut status = observation.status(&to, self.upgrade.last_change.as_ref())?;
+        // A driver's dry run says nothing if the credentials cannot write.
+        status.blockers.retain(|wait| wait.reason != Reason::Forbidden || !self.prober.request.context.is_read_only);
         Ok(ObservedTarget { status, observation })
     }
 
@@ -311,6 +314,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
             // No hook holds a rollback, and a target that is on the version runs hooks only for a retry.
             Ok(_) if self.upgrade.rollback().is_some() => None,
             Ok(_) if status.is_on_version() && self.upgrade.retry().is_none() => None,
+            Ok(_) if self.prober.request.context.is_read_only => None,
             Ok(loaded) => Box::pin(hooks::verify(loaded, values, reader.client())).await.err(),
             Err(invalid) => Some(invalid.clone()),
         };
@@ -347,12 +351,16 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         let Self { prober, cluster, rollout, upgrade, result, .. } = self;
         let Ok(reader) = &mut prober.reader else { return };
         let target = &upgrade.id.target;
-        let missing = access::missing_permissions(spec, needs.permissions, reader).await;
-        result.apply_permission_review(missing.unwrap_or_else(|error| Some(error.wait())));
+        let is_read_only = prober.request.context.is_read_only;
+        if !is_read_only {
+            let missing = access::missing_permissions(spec, needs.permissions, reader).await;
+            result.apply_permission_review(missing.unwrap_or_else(|error| Some(error.wait())));
+        }
         result.blockers.extend(access::webhook_outage(target, reader.client()).await);
         if let Some(status) = &mut result.status
             && status.unhealthy.is_none()
             && result.blockers.is_empty()
+            && !is_read_only
         {
             status.unhealthy = Box::pin(evictions::workload_blocker(target, needs.evictions, reader.client())).await;
         }

@@ -75,6 +75,8 @@ pub struct RunRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     may_follow_on: bool,
     #[serde(default, skip_serializing_if = "is_default")]
+    commit: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
     was_halted: bool,
 }
 
@@ -262,6 +264,7 @@ impl From<&Run> for RunRecord {
             follows: run.follows.clone(),
             blocked: run.blocked.clone(),
             may_follow_on: run.may_follow_on,
+            commit: run.commit.clone(),
             was_halted: run.was_halted,
         }
     }
@@ -316,6 +319,7 @@ impl From<RunRecord> for Run {
         run.follows = record.follows;
         run.blocked = record.blocked;
         run.may_follow_on = record.may_follow_on;
+        run.commit = record.commit;
         run.was_halted = record.was_halted;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();

@@ -81,8 +81,14 @@ async fn preflight_warns_about_a_tool_that_manages_the_workload_without_blocking
     let (member, _proxy, env) = prepare::<Deployment>(Backend::RealA, "1.0.0", json!({})).await;
     let owner = |api_version, kind| json!([{"apiVersion": api_version, "kind": kind, "name": "db", "uid": "1", "controller": true}]);
     for (metadata, expected) in [
-        (json!({"labels": {"helm.toolkit.fluxcd.io/name": "cart"}}), ["Flux", "`resource` on its HelmRelease"]),
-        (json!({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}), ["Argo CD", "`resource` on its Application"]),
+        (
+            json!({"labels": {"helm.toolkit.fluxcd.io/name": "cart"}}),
+            ["Flux", "verify: {helmRelease: {namespace: NAMESPACE, name: cart}}"],
+        ),
+        (
+            json!({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}),
+            ["Argo CD", "verify: {argoCd: {namespace: argocd, name: x}}"],
+        ),
         (json!({"ownerReferences": owner("apps.kubeblocks.io/v1alpha1", "Cluster")}), ["Cluster db", "`kubeblocks`"]),
         (
             json!({"ownerReferences": owner("bookkeeper.pravega.io/v1alpha1", "BookkeeperCluster")}),

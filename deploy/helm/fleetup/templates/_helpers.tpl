@@ -64,7 +64,7 @@ annotations:
 
 {{/* Paths are relative to /etc/fleetup, where the settings file is mounted. */}}
 {{- define "fleetup.settings" -}}
-fleet = "fleet.yaml"
+fleet = {{ ternary "fleet.yaml" (print "/var/lib/fleet/current/" .Values.fleetRepository.path) (empty .Values.fleetRepository.url) | quote }}
 {{- if not .Values.postgres.url.secret }}
 state = "/var/lib/fleetup/state"
 {{- end }}

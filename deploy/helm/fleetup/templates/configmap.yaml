@@ -5,7 +5,13 @@ metadata:
 data:
   settings.toml: |
     {{- include "fleetup.settings" . | nindent 4 }}
-  {{- if not .Values.existingFleetConfigMap }}
+  {{- if .Values.fleetRepository.url }}
+  {{- if .Values.existingFleetConfigMap }}
+  {{- fail "set fleetRepository.url or existingFleetConfigMap, not both" }}
+  {{- end }}
+  sync-fleet.sh: |
+    {{- .Files.Get "files/sync-fleet.sh" | trim | nindent 4 }}
+  {{- else if not .Values.existingFleetConfigMap }}
   {{- $fleet := required "set fleet or existingFleetConfigMap" .Values.fleet }}
   {{- if and (not .Values.inCluster) (contains "in-cluster.kubeconfig" $fleet) }}
   {{- fail "the fleet file names in-cluster.kubeconfig, which needs inCluster: true" }}

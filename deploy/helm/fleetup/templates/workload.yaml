@@ -46,10 +46,20 @@ spec:
       enableServiceLinks: false
       securityContext:
         {{- include "fleetup.podSecurityContext" . | nindent 8 }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "initContainers" }}
+      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- $git := .Values.fleetRepository }}
+      {{- if or $git.url .Values.initContainers }}
+      initContainers:
+        {{- with .Values.initContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if $git.url }}
+        - {{ include "fleetup.syncContainer" (dict "root" . "name" "fetch-fleet") | nindent 10 }}
+        {{- end }}
       {{- end }}
       {{- with include "fleetup.affinity" . | fromYaml }}
       affinity:
@@ -114,9 +124,15 @@ spec:
             {{- end }}
             - {name: home, mountPath: /home/fleetup}
             - {name: tmp, mountPath: /tmp}
+            {{- if $git.url }}
+            - {name: fleet, mountPath: /var/lib/fleet, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- if $git.url }}
+        - {{ include "fleetup.syncContainer" (dict "root" . "name" "sync-fleet" "interval" (int $git.intervalSeconds)) | nindent 10 }}
+        {{- end }}
       volumes:
         - name: config
           projected:
@@ -148,6 +164,20 @@ spec:
                   name: {{ quote . }}
                   items: [{key: {{ quote $.Values.postgres.ca.key }}, path: postgres/ca.crt}]
               {{- end }}
+              {{- with $git.token.secret }}
+              - secret:
+                  name: {{ quote . }}
+                  items: [{key: {{ quote $git.token.key }}, path: repository/token}]
+              {{- end }}
+              {{- with $git.sshSecret }}
+              - secret:
+                  name: {{ quote . }}
+                  items: [{key: identity, path: repository/identity}, {key: known_hosts, path: repository/known_hosts}]
+              {{- end }}
+        {{- if $git.url }}
+        - name: fleet
+          emptyDir: {}
+        {{- end }}
         # Credential plugins cache tokens in this volume, so it is kept in memory.
         - name: home
           emptyDir: {medium: Memory, sizeLimit: 64Mi}

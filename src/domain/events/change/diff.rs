@@ -136,7 +136,8 @@ pub fn run_changes(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Cha
     let phase_and_reason = |run: &Run| (run.phase(), run.wait().map(|wait| wait.reason));
     let is_first_choice = after.number.0 == 0 && after.phase() == RunPhase::Superseded;
     if before.map(phase_and_reason) != Some(phase_and_reason(after)) && !is_first_choice {
-        let event = Event::new(now, after.phase(), after.wait().as_ref());
+        let commit = after.commit.clone().filter(|_| before.is_none());
+        let event = Event { commit, ..Event::new(now, after.phase(), after.wait().as_ref()) };
         changes.push(event.with_default_message(&after.version).for_run(after));
     }
     changes

@@ -30,6 +30,9 @@ pub struct Event {
     pub message: String,
     /// The person or token that gave the command, for the event of a steering command.
     pub by: Option<String>,
+    /// The commit of the fleet file: for an edit, and for the first event of a run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
 }
 
 impl Event {
@@ -42,6 +45,7 @@ impl Event {
             cluster: None,
             target: None,
             by: None,
+            commit: None,
             kind: kind.to_string(),
             reason: wait.map(|wait| wait.reason.to_string()).unwrap_or_default(),
             message: wait.map(|wait| wait.message.clone()).unwrap_or_default(),

@@ -255,21 +255,17 @@ impl HelmObservation {
         if let Some(reverted) = self.reverted_image() {
             return Action::Report(TargetState::ChangedExternally(Wait::new(Reason::Reverted, reverted)));
         }
-        // The StatefulSet controller waits for a broken pod to turn ready, and so never replaces it.
-        if (context.is_rollback || context.is_repair) && !context.is_watch_only {
-            let mut old_pods = workloads.iter().filter(|set| set.is_stateful_set).flat_map(|set| &set.old_pods);
-            if let Some(pod) = old_pods.find(|pod| !pods::is_ready(pod) && !pods::is_terminating(pod)) {
-                let description = format!("delete pod {}, which is not ready", pod.name_any());
-                return Action::write(Write::delete(pod.as_ref(), description));
-            }
+        if (context.is_rollback || context.is_repair)
+            && !context.is_watch_only
+            && let Some(deletion) = self.workloads.stuck_pod_deletion()
+        {
+            return Action::write(deletion);
         }
-        for workload in workloads {
-            if let Some(fault) = workload.updated_pods.iter().find_map(|pod| pods::lasting_fault(pod)) {
-                return Action::faulty(Reason::PodFaulty, format!("{}: {fault}", workload.title));
-            }
+        if let Some(fault) = self.workloads.pod_fault() {
+            return Action::faulty(Reason::PodFaulty, fault);
         }
         // A rollback or a repair may meet the Job of an earlier failure.
-        let jobs = if context.is_rollback || context.is_repair { &[] } else { self.workloads.jobs.as_slice() };
+        let jobs = if context.is_rollback || context.is_repair { &[] } else { self.jobs.as_slice() };
         for job in jobs {
             if let ChartJobState::Failed(message) = job {
                 return Action::faulty(Reason::PodFaulty, message);

@@ -14,13 +14,14 @@ use super::{
     plan::{HelmOperation, HelmPlan},
     preview::Preview,
     release::{Release, Revision},
-    workloads::Workloads,
+    workloads::{self, ChartJobState},
 };
 use crate::{
     domain::{
         types::{version::Version, wait::Wait},
         upgrade::attempt::{Attempt, AttemptStage},
     },
+    drivers::common::managed_workloads::Workloads,
     drivers::{
         ObserveContext,
         common::{annotations::Annotations, error::ObserveError},
@@ -43,6 +44,8 @@ pub struct HelmObservation {
     pub previous: Option<Arc<Revision>>,
     /// The workloads of [`Self::running_revision`].
     pub workloads: Workloads,
+    /// The Jobs that have not succeeded. They are read only during an attempt.
+    pub jobs: Vec<ChartJobState>,
     pub config_map: Option<Arc<ConfigMap>>,
     pub annotations: Annotations<HelmPlan>,
     /// Read only while the upgrade waits to start.
@@ -88,7 +91,7 @@ impl HelmObservation {
         };
         // The workloads are read after the release, so that they are never older than a deployed revision.
         let running = running_revision(&release, previous.as_ref());
-        let workloads = Workloads::read(running, context.attempt.is_some(), reader).await?;
+        let (workloads, jobs) = workloads::read(running, context.attempt.is_some(), reader).await?;
 
         let mut observation = Self {
             settings: driver.clone(),
@@ -98,6 +101,7 @@ impl HelmObservation {
             release,
             previous,
             workloads,
+            jobs,
             config_map,
             annotations,
             preview: None,

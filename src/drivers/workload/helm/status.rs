@@ -6,7 +6,7 @@ use super::{
     observation::{ANNOTATION_KEY, HelmObservation},
     plan::{HelmOperation, HelmPlan},
     release::Revision,
-    workloads::Workload,
+    workloads,
 };
 use crate::domain::{
     health::{Instance, InstanceState},
@@ -30,7 +30,7 @@ impl HelmObservation {
         if !latest.is_deployed() {
             return None;
         }
-        self.workloads.reverted_image(latest, self.previous.as_ref()?)
+        workloads::reverted_image(&self.workloads, latest, self.previous.as_ref()?)
     }
 
     /// The revision whose version the release is set to. Someone else's failed or pending revision does not count.
@@ -208,15 +208,7 @@ impl HelmObservation {
                 self.title
             ));
         }
-        // The last pods of a rollout look like a scale-up, but they have not yet shown that the version works.
-        let is_tolerated = |workload: &Workload| {
-            let is_at_rest = workload.is_rolled_out() || workload.halt_reason.is_some();
-            position == VersionPosition::OtherVersion && is_at_rest && workload.is_only_scaling_up()
-        };
-        self.workloads.all.iter().filter(|workload| !is_tolerated(workload)).find_map(|workload| {
-            let reason = if workload.is_stale { Reason::StaleStatus } else { Reason::Unhealthy };
-            Some(Wait::new(reason, workload.not_ready_reason()?))
-        })
+        self.workloads.problem(position == VersionPosition::OtherVersion)
     }
 
     fn held_change(&self) -> Option<HeldChange> {

@@ -56,6 +56,8 @@ fn with_context<T>(has_started: bool, decide: impl FnOnce(&AttemptContext<'_>) -
     decide(&AttemptContext {
         store: &"store".into(),
         rollout: &"shop".into(),
+        cluster: &"one".into(),
+        review: None,
         run: RunNumber(1),
         attempt: &"attempt".into(),
         started_at: jiff::Timestamp::UNIX_EPOCH,
