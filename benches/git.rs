@@ -33,9 +33,14 @@ async fn apply_commits(simulation: &Simulation, repository: &Repository) {
         let changed = git(&repository.path, &["diff", "--name-only", applied.trim(), tip.trim()]);
         let apply = async |file: &str| {
             let index = file.trim_start_matches("sim-").trim_end_matches(".yaml").parse::<usize>().unwrap() - 1;
-            let kubeconfig = control_plane::kubeconfig("it", &config["clusters"][index]["cluster"], &config["users"][index]["user"]);
-            let sets = kube::Api::<k8s_openapi::api::apps::v1::StatefulSet>::namespaced(control_plane::client(&kubeconfig), "shop");
-            let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": "cart", "image": "shop/cart:1.1.0"}]}}}});
+            let kubeconfig =
+                control_plane::kubeconfig("it", &config["clusters"][index]["cluster"], &config["users"][index]["user"]);
+            let sets = kube::Api::<k8s_openapi::api::apps::v1::StatefulSet>::namespaced(
+                control_plane::client(&kubeconfig),
+                "shop",
+            );
+            let patch =
+                json!({"spec": {"template": {"spec": {"containers": [{"name": "cart", "image": "shop/cart:1.1.0"}]}}}});
             sets.patch("cart", &PatchParams::default(), &Patch::Strategic(patch)).await.unwrap();
         };
         join_all(changed.lines().map(apply)).await;
@@ -46,16 +51,25 @@ async fn apply_commits(simulation: &Simulation, repository: &Repository) {
 pub async fn run() {
     fleetup::install_crypto_provider();
     let repository = Repository::create();
-    let files: Vec<_> = (1..=CLUSTERS).map(|number| (format!("sim-{number}.yaml"), "image: {tag: 1.0.0}\n".to_owned())).collect();
+    let files: Vec<_> =
+        (1..=CLUSTERS).map(|number| (format!("sim-{number}.yaml"), "image: {tag: 1.0.0}\n".to_owned())).collect();
     repository.commit_on("main", &files);
     let mut simulation = Simulation::start(CLUSTERS).await;
     simulation.inject(0..CLUSTERS, json!({"podStartMs": 1000})).await;
     let verify = json!({"statefulSet": {"namespace": "shop", "name": "cart"}});
-    let driver = json!({"repo": repository.path, "file": "{{ cluster.name }}.yaml", "field": "image.tag", "verify": verify});
-    simulation.write_fleet(CLUSTERS, "1.1.0", json!({"maxConcurrent": 50, "driver": {"statefulSet": null, "git": driver}}));
+    let driver =
+        json!({"repo": repository.path, "file": "{{ cluster.name }}.yaml", "field": "image.tag", "verify": verify});
+    simulation.write_fleet(
+        CLUSTERS,
+        "1.1.0",
+        json!({"maxConcurrent": 50, "driver": {"statefulSet": null, "git": driver}}),
+    );
     // A wrapper records each command that the daemon runs.
     let (env, path) = (&mut simulation.env, std::env::var("PATH").unwrap());
-    env.write("bin/git", format!("#!/bin/sh\necho \"$2\" >>{}\nPATH='{path}' exec git \"$@\"\n", env.path("git.log").display()));
+    env.write(
+        "bin/git",
+        format!("#!/bin/sh\necho \"$2\" >>{}\nPATH='{path}' exec git \"$@\"\n", env.path("git.log").display()),
+    );
     fs::set_permissions(env.path("bin/git"), fs::Permissions::from_mode(0o755)).unwrap();
     env.variables.push(("PATH", format!("{}:{path}", env.path("bin").display())));
 
@@ -68,6 +82,9 @@ pub async fn run() {
     let count = |command: &str| simulation.env.read("git.log").lines().filter(|line| *line == command).count();
     let (commits, clones) = (repository.own_commits().len(), count("init"));
     let (took, peak) = (began.elapsed(), Process(daemon.pid()).peak());
-    println!("{CLUSTERS} clusters, 50 at a time: {commits} commits, {clones} clone, {} fetches, {took:.0?}, {peak:.0} MiB", count("fetch"));
+    println!(
+        "{CLUSTERS} clusters, 50 at a time: {commits} commits, {clones} clone, {} fetches, {took:.0?}, {peak:.0} MiB",
+        count("fetch")
+    );
     goal(commits <= 30 && clones == 1, "at most 30 commits and one clone");
 }

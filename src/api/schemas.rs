@@ -191,12 +191,16 @@ object_schema! {
         cluster: Option<ClusterName>,
         target: Option<TargetName>,
         /// The phase entered, a steering command, `Edit`, `Discovery`, `Identity`, `Incident`, `IncidentEnded`,
-        /// `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Reachable`, `Unreachable` or `Health`.
+        /// `Write`, `Output`, `State`, `Warning`, `Wave`, `Exempt`, `Pinned`, `Hook`, `Chosen`, `Source`, `Reachable`,
+        /// `Unreachable` or `Health`.
         kind: String,
         reason: String,
         message: String,
         /// Who gave the steering command.
         by: Option<String>,
+        /// The commit of the fleet file, if it is known: for an edit, and for the first event of a run.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        commit: Option<String>,
     }
 }
 

@@ -11,7 +11,9 @@ use super::{
     output,
 };
 use crate::{
-    config::{fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext, proposed::read_proposed, settings::Settings},
+    config::{
+        fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext, proposed::read_proposed, settings::Settings,
+    },
     domain::{
         forecast::completion::Completion,
         spec::edit::{Consent, GuardBaselines, compare},
@@ -54,7 +56,9 @@ pub async fn diff(settings: &Settings, args: &DiffArgs) -> CliResult {
     let report = EditReport::new(&old, &new, Timestamp::now());
     output::print(match args.output {
         PlanOutput::Text => report.render(|title| format!("{title}:"), |line| format!("  {}", one_line(line))),
-        PlanOutput::Markdown => report.render(|title| format!("### {title}\n"), |line| format!("- {}", escape_markdown(line))),
+        PlanOutput::Markdown => {
+            report.render(|title| format!("### {title}\n"), |line| format!("- {}", escape_markdown(line)))
+        }
         PlanOutput::Json => serde_json::to_string_pretty(&report)?,
     })?;
     Ok(Completion::Done)
@@ -96,7 +100,9 @@ impl EditReport {
         ];
         let mut blocks = Vec::new();
         for (title, lines) in sections.into_iter().filter(|(_, lines)| !lines.is_empty()) {
-            blocks.push([heading(title)].into_iter().chain(lines.iter().map(|line| item(line))).collect::<Vec<_>>().join("\n"));
+            blocks.push(
+                [heading(title)].into_iter().chain(lines.iter().map(|line| item(line))).collect::<Vec<_>>().join("\n"),
+            );
         }
         if self.weakened.is_empty() && self.changes.is_empty() {
             blocks.insert(0, "The two fleets mean the same.".to_owned());

@@ -81,7 +81,7 @@ pub async fn why(settings: &Settings, cluster: &str, format: OutputFormat) -> Cl
     status.clusters.retain(|candidate| candidate.name.as_str() == cluster);
     status.rollouts.retain_mut(|rollout| {
         rollout.upgrades.retain(|upgrade| upgrade.cluster.as_str() == cluster);
-        !rollout.upgrades.is_empty()
+        !rollout.upgrades.is_empty() || rollout.version.as_str().is_empty()
     });
     output::note(&source);
     output::result(format, &status, render::why)?;

@@ -5,11 +5,14 @@ use std::path::Path;
 use super::fleet_files::FleetPath;
 use crate::{
     api::plan::ProposedFile,
-    schema::{diagnostic::Diagnostic, yaml::YamlFile},
+    schema::{
+        diagnostic::{Diagnostic, Diagnostics},
+        yaml::YamlFile,
+    },
 };
 
 /// Reads the file at `path`, or the files of that folder. Blocks.
-pub fn read_proposed(path: &FleetPath) -> Result<Vec<ProposedFile>, Diagnostic> {
+pub fn read_proposed(path: &FleetPath) -> Result<Vec<ProposedFile>, Diagnostics> {
     let mut files = Vec::new();
     for file in path.files().map_err(|error| Diagnostic::in_file(&path.path, error))? {
         let name = file.strip_prefix(path.folder()).unwrap_or(&file).to_string_lossy().into_owned();

@@ -14,7 +14,7 @@ use crate::{
         leader_state::{LeaderState, LeaderTerm},
         supervisor::{FleetSnapshot, Steer},
     },
-    config::resolve::Loader,
+    config::Loader,
     domain::{events::change::Change, steering::Command},
     metrics::results::ResultTotals,
     store::{

@@ -125,10 +125,9 @@ pub async fn read_body(payload: Payload) -> Result<Bytes, Error> {
 pub async fn read_body_up_to(payload: Payload, max_bytes: usize) -> Result<Bytes, Error> {
     match timeout(BODY_TIMEOUT, payload.to_bytes_limited(max_bytes)).await {
         Ok(Ok(body)) => body,
-        Ok(Err(_)) => Err(json_error(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the request body is over {} KiB", max_bytes >> 10),
-        )),
+        Ok(Err(_)) => {
+            Err(json_error(StatusCode::PAYLOAD_TOO_LARGE, format!("the request body is over {} KiB", max_bytes >> 10)))
+        }
         Err(_) => Err(json_error(
             StatusCode::REQUEST_TIMEOUT,
             format!("the request body did not arrive within {BODY_TIMEOUT:?}"),

@@ -33,13 +33,23 @@ struct Observations<'a> {
 
 impl Observations<'_> {
     fn preflight(&self, upgrade: &Upgrade) -> PreflightResult {
-        self.try_preflight(upgrade).unwrap_or_else(|wait| PreflightResult { blockers: vec![wait], ..PreflightResult::default() })
+        self.try_preflight(upgrade)
+            .unwrap_or_else(|wait| PreflightResult { blockers: vec![wait], ..PreflightResult::default() })
     }
 
     fn try_preflight(&self, upgrade: &Upgrade) -> Result<PreflightResult, Wait> {
         let id = &upgrade.id;
-        let unseen = |what: &str| Wait::new(Reason::CheckUnknown, format!("the daemon has not read this {what}; `fleetup plan --read-only` does"));
-        let cluster = self.state.clusters.get(&id.cluster).filter(|known| known.listed && Some(&known.address) == self.addresses.get(&id.cluster));
+        let unseen = |what: &str| {
+            Wait::new(
+                Reason::CheckUnknown,
+                format!("the daemon has not read this {what}; `fleetup plan --read-only` does"),
+            )
+        };
+        let cluster = self
+            .state
+            .clusters
+            .get(&id.cluster)
+            .filter(|known| known.listed && Some(&known.address) == self.addresses.get(&id.cluster));
         let cluster = cluster.ok_or_else(|| unseen("cluster"))?;
         if cluster.reachable == Some(false) {
             return Err(Wait::new(Reason::Unreachable, &cluster.message));
@@ -49,20 +59,34 @@ impl Observations<'_> {
         let rollout = self.proposed.rollout(&id.rollout).ok_or_else(|| unseen("rollout"))?;
         // A mistake that the daemon has found stands unless the proposed file changes the version or the driver.
         let is_same_request = seen.to == upgrade.to && rollout.spec.has_identity(&seen.settings_hash);
-        let is_lasting = |wait: &&Wait| wait.reason.is_deferrable() || (wait.reason.is_misconfiguration() && !wait.reason.is_gate() && is_same_request);
+        let is_lasting = |wait: &&Wait| {
+            wait.reason.is_deferrable()
+                || (wait.reason.is_misconfiguration() && !wait.reason.is_gate() && is_same_request)
+        };
         let mut blockers: Vec<_> = seen.current_waits().iter().filter(is_lasting).cloned().collect();
         blockers.extend(rollout.blockers.get(&id.cluster).cloned());
-        let Some(running) = &seen.running else { return Err(blockers.into_iter().next().unwrap_or_else(|| unseen("target"))) };
+        let Some(running) = &seen.running else {
+            return Err(blockers.into_iter().next().unwrap_or_else(|| unseen("target")));
+        };
 
         let member = rollout.members.iter().find(|member| member.id.cluster == id.cluster);
         let via = member.map_or(&rollout.spec.via, |member| &rollout.spec.for_member(member).via);
         let is_free = upgrade.is_waiting() && !upgrade.is_waiting_at_hop() && upgrade.rollback().is_none();
-        let remaining_hops = if is_free { upgrade.path.remaining_hops(via, running) } else { upgrade.path.remaining.clone() };
-        let next = if upgrade.rollback().is_some() { upgrade.next_version() } else { remaining_hops.first().unwrap_or(&upgrade.to) };
-        let position = if next.is_same(running.as_str()) { VersionPosition::OnVersion } else { VersionPosition::OtherVersion };
+        let remaining_hops =
+            if is_free { upgrade.path.remaining_hops(via, running) } else { upgrade.path.remaining.clone() };
+        let next = if upgrade.rollback().is_some() {
+            upgrade.next_version()
+        } else {
+            remaining_hops.first().unwrap_or(&upgrade.to)
+        };
+        let position =
+            if next.is_same(running.as_str()) { VersionPosition::OnVersion } else { VersionPosition::OtherVersion };
         let (unhealthy, blockers) = blockers.into_iter().partition(|wait| wait.reason.is_deferrable());
         Ok(PreflightResult {
-            status: Some(TargetStatus { workloads: seen.workloads.clone(), ..TargetStatus::healthy(position, running) }),
+            status: Some(TargetStatus {
+                workloads: seen.workloads.clone(),
+                ..TargetStatus::healthy(position, running)
+            }),
             remaining_hops,
             blockers,
             unhealthy,
@@ -75,7 +99,12 @@ impl Observations<'_> {
     }
 }
 
-pub fn plan_from_observations(observed: &State, proposed: &Fleet, durations: &UpgradeDurations, now: Timestamp) -> ProposedPlan {
+pub fn plan_from_observations(
+    observed: &State,
+    proposed: &Fleet,
+    durations: &UpgradeDurations,
+    now: Timestamp,
+) -> ProposedPlan {
     let read = observed.upgrades.values().filter(|upgrade| upgrade.listed && upgrade.running.is_some());
     let observations = Observations {
         state: observed,
@@ -88,7 +117,10 @@ pub fn plan_from_observations(observed: &State, proposed: &Fleet, durations: &Up
         Arc::make_mut(cluster).listed = false;
     }
     for cluster in &proposed.clusters {
-        let known = state.clusters.entry(cluster.name.clone()).or_insert_with(|| Arc::new(ClusterState::new(cluster.name.clone())));
+        let known = state
+            .clusters
+            .entry(cluster.name.clone())
+            .or_insert_with(|| Arc::new(ClusterState::new(cluster.name.clone())));
         Arc::make_mut(known).labels.clone_from(&cluster.labels);
         Arc::make_mut(known).listed = true;
     }
@@ -103,6 +135,7 @@ pub fn plan_from_observations(observed: &State, proposed: &Fleet, durations: &Up
     }
     let (status, has_fatal_problem) = planned_status(proposed, &mut simulation.admission.into_state(), durations, now);
     let names = proposed.rollouts.iter().map(|rollout| &rollout.spec.name);
-    let mean_seconds = names.filter_map(|name| Some((name.clone(), durations.measured(name, None)?.as_secs()))).collect();
+    let mean_seconds =
+        names.filter_map(|name| Some((name.clone(), durations.measured(name, None)?.as_secs()))).collect();
     ProposedPlan { status, has_fatal_problem, mean_seconds, warnings: proposed.warnings.clone() }
 }

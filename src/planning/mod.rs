@@ -23,7 +23,12 @@ use crate::{
 };
 
 /// The status with the forecast, and whether it has a problem that time will not clear.
-pub fn planned_status(fleet: &Fleet, state: &mut State, durations: &UpgradeDurations, now: Timestamp) -> (Status, bool) {
+pub fn planned_status(
+    fleet: &Fleet,
+    state: &mut State,
+    durations: &UpgradeDurations,
+    now: Timestamp,
+) -> (Status, bool) {
     let is_in_fleet_file = |id: &UpgradeId| {
         state.clusters.get(&id.cluster).is_some_and(|cluster| cluster.listed) && fleet.rollout(&id.rollout).is_some()
     };
@@ -80,4 +85,3 @@ fn add_future_blockers(state: &mut State, final_state: &State, now: Timestamp) {
         }
     }
 }
-

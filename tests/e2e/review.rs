@@ -36,7 +36,10 @@ async fn diff_puts_weakened_guards_first_and_says_whether_the_daemon_would_pause
     env.write("new/fleet.yaml", edited.replace("prod-2, labels: {env: prod}", "prod-2, labels: {env: dev}"));
     let text = env.run_ok("diff old new").await;
     assert!(text.starts_with("Weakened guards:\n  freeze sale"), "{text}");
-    assert_contains_all(&text, &["would pause", "removed: [freeze/sale", "from 1.0.0 to 1.1.0", "from wave prod to wave canary: prod-2"]);
+    assert_contains_all(
+        &text,
+        &["would pause", "removed: [freeze/sale", "from 1.0.0 to 1.1.0", "from wave prod to wave canary: prod-2"],
+    );
     assert_contains_all(env.run_ok("diff old new -o markdown").await, &["### Weakened guards", "dev\\_2"]);
 
     env.write("new/fleet.yaml", edited + "removed: [freeze/sale]\n");
@@ -58,7 +61,10 @@ async fn a_daemon_plans_a_proposed_file_from_its_observations_and_touches_nothin
     let pipe = env.path("pipe");
     let touch = json!(["touch", env.path("ran")]);
     let mut proposed: Value = serde_json::from_str(&env.read("fleet.yaml")).unwrap();
-    proposed["clusters"].as_array_mut().unwrap().push(json!({"name": "new", "kubeconfig": pipe, "labels": {"namespace": "shop"}}));
+    proposed["clusters"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "new", "kubeconfig": pipe, "labels": {"namespace": "shop"}}));
     proposed["discovery"] = json!([{"kubeconfig": {"path": pipe}}]);
     proposed["notifications"] = json!([{"slack": {"urlFile": pipe}}]);
     let keys = json!({
@@ -66,7 +72,8 @@ async fn a_daemon_plans_a_proposed_file_from_its_observations_and_touches_nothin
         "hooks": {"before": [{"name": "job", "job": pipe}, {"name": "touch", "run": touch}]},
     });
     json_patch::merge(&mut proposed["rollouts"][0], &keys);
-    let mut following = rollout("", json!({"name": "other", "version": null, "follow": {"command": {"run": touch}, "range": "*"}}));
+    let mut following =
+        rollout("", json!({"name": "other", "version": null, "follow": {"command": {"run": touch}, "range": "*"}}));
     following["driver"]["statefulSet"]["name"] = json!("other");
     proposed["rollouts"].as_array_mut().unwrap().push(following);
 
@@ -130,10 +137,14 @@ async fn the_charts_script_keeps_the_fleet_file_in_step_and_each_edit_and_run_ha
 
     env.patch_rollout(json!({"version": "1.1.0"}));
     let second = publish();
-    wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["commit"] == second && run["run"] == 2).await;
+    wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["commit"] == second && run["run"] == 2)
+        .await;
     assert_contains_all(env.run_ok("history").await, &[&format!("from 1.0.0 to 1.1.0 (commit {:.10})", second)]);
 
     // A file that differs from its commit has none.
     env.write("git/current/fleet/fleet.yaml", env.read("fleet.yaml").replace("1.1.0", "1.2.0"));
-    assert!(wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["run"] == 3).await["commit"].is_null());
+    assert!(
+        wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["run"] == 3).await["commit"]
+            .is_null()
+    );
 }

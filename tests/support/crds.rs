@@ -25,7 +25,8 @@ pub const OLD_COMPONENT_VERSION: &ResourceKind =
 pub const CLUSTER_VERSION: &ResourceKind =
     &kinds::cluster_scoped("apps.kubeblocks.io/v1alpha1", "clusterversions", "ClusterVersion");
 pub const APPLICATION: &ResourceKind = &kinds::namespaced("argoproj.io/v1alpha1", "applications", "Application");
-pub const KUSTOMIZATION: &ResourceKind = &kinds::namespaced("kustomize.toolkit.fluxcd.io/v1", "kustomizations", "Kustomization");
+pub const KUSTOMIZATION: &ResourceKind =
+    &kinds::namespaced("kustomize.toolkit.fluxcd.io/v1", "kustomizations", "Kustomization");
 pub const POSTGRES: &ResourceKind = &kinds::namespaced("postgresql.cnpg.io/v1", "clusters", "Cluster");
 pub const KAFKA: &ResourceKind = &kinds::namespaced("kafka.strimzi.io/v1", "kafkas", "Kafka");
 

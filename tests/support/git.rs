@@ -34,7 +34,11 @@ impl Repository {
         let folder = TempDir::new().unwrap();
         git(folder.path(), &["init", "--bare", "--initial-branch=main", "corp/fleet.git"]);
         git(folder.path(), &["clone", "corp/fleet.git", "checkout"]);
-        let repository = Self { path: folder.path().join("corp/fleet.git"), checkout: folder.path().join("checkout"), _folder: folder };
+        let repository = Self {
+            path: folder.path().join("corp/fleet.git"),
+            checkout: folder.path().join("checkout"),
+            _folder: folder,
+        };
         git(&repository.checkout, &["checkout", "-B", "main"]);
         git(&repository.checkout, &["commit", "--allow-empty", "-m", "Begin"]);
         git(&repository.checkout, &["push", "origin", "main"]);
@@ -76,10 +80,16 @@ impl Repository {
 
     /// The subjects of fleetup's commits on `main`, oldest first.
     pub fn own_commits(&self) -> Vec<String> {
-        git(&self.path, &["log", "--reverse", "--author=fleetup <", "--format=%s", "main"]).lines().map(String::from).collect()
+        git(&self.path, &["log", "--reverse", "--author=fleetup <", "--format=%s", "main"])
+            .lines()
+            .map(String::from)
+            .collect()
     }
 
     pub fn branches(&self) -> Vec<String> {
-        git(&self.path, &["for-each-ref", "--format=%(refname:short)", "refs/heads"]).lines().map(String::from).collect()
+        git(&self.path, &["for-each-ref", "--format=%(refname:short)", "refs/heads"])
+            .lines()
+            .map(String::from)
+            .collect()
     }
 }

@@ -1,6 +1,12 @@
 //! A real Gitea on loopback. Tests share the server, with a user for each test.
 
-use std::{fs, os::unix::fs::chown, path::{Path, PathBuf}, process::Command, time::Duration};
+use std::{
+    fs,
+    os::unix::fs::chown,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
 
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};

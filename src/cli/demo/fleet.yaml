@@ -7,8 +7,8 @@ limits:
 
 rollouts:
   - name: cart
-    # The demo publishes a release of cart by adding a line to this file.
-    follow: {{command: {{run: [cat, cart-releases.txt]}}, range: "~1", every: 1s}}
+    # The demo publishes a release of cart by adding a line to this script.
+    follow: {{command: {{run: [/bin/sh, cart-releases.sh]}}, range: "~1", every: 1s}}
     driver:
       statefulSet: {{namespace: shop, name: cart}}
     rollback: auto

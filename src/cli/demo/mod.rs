@@ -57,8 +57,8 @@ pub async fn demo(mut settings: Settings, args: &DemoArgs) -> CliResult {
     settings.set_state(&folder.path().join("state"));
     let credentials = HttpCredentials::read(&settings, true).map_err(super::CliError::usage)?;
     fs::write(&settings.fleet, scenario.fleet_file(Timestamp::now()))?;
-    let releases = folder.path().join("cart-releases.txt");
-    fs::write(&releases, scenario::published_versions(0))?;
+    let releases = folder.path().join("cart-releases.sh");
+    fs::write(&releases, scenario::releases_script(0))?;
     settings.inventory_interval.get_or_insert(INVENTORY_INTERVAL);
     if settings.listen.to_string() == DEFAULT_LISTEN && TcpListener::bind(settings.listen).is_err() {
         settings.listen.set_port(0);
@@ -146,7 +146,10 @@ async fn keep_releasing(daemon: &Daemon, file: &Path) -> anyhow::Result<()> {
         tokio::time::sleep(RELEASE_INTERVAL).await;
         let version = scenario::version(release);
         output::note(format_args!("The demo releases cart {version}."));
-        fs::write(file, scenario::published_versions(release))?;
+        // The daemon may be running the script, so the file is replaced as a whole.
+        let draft = file.with_extension("new");
+        fs::write(&draft, scenario::releases_script(release))?;
+        fs::rename(&draft, file)?;
         while daemon.state().await?.runs.get("cart").is_none_or(|run| run.version.as_str() != version) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }

@@ -69,10 +69,11 @@ pub fn version(release: u32) -> String {
     format!("1.{}.{}", 4 + release.div_ceil(3), (release + 2) % 3)
 }
 
-/// What the source of `cart` lists once `release` has been published. A pre-release and a major release are not taken.
-pub fn published_versions(release: u32) -> String {
+/// The source of `cart` once `release` has been published. A pre-release and a major release are not taken. The script
+/// needs no program but the shell.
+pub fn releases_script(release: u32) -> String {
     let releases = (release.saturating_sub(10)..=release).map(version);
-    releases.chain(["1.999.0-rc.1".into(), "2.0.0".into()]).map(|version| version + "\n").collect()
+    releases.chain(["1.999.0-rc.1".into(), "2.0.0".into()]).map(|version| format!("echo {version}\n")).collect()
 }
 
 impl DemoScenario {

@@ -21,17 +21,30 @@ use super::{
     logging, output,
 };
 use crate::{
-    api::{plan::{PlanRequest, ProposedPlan}, status::Status},
-    config::{fleet::{Cluster, Fleet, Rollout}, proposed::read_proposed, settings::Settings},
+    api::{
+        plan::{PlanRequest, ProposedPlan},
+        status::Status,
+    },
+    config::{
+        fleet::{Cluster, Fleet, Rollout},
+        proposed::read_proposed,
+        settings::Settings,
+    },
     domain::{
-        events::{change::Change, state::{ClusterState, State}},
+        events::{
+            change::Change,
+            state::{ClusterState, State},
+        },
         forecast::{UpgradeDurations, completion::Completion, simulation::Simulation},
         reconcile::preflight_result::PreflightResult,
-        types::{names::{ClusterName, StoreId, UpgradeId}, wait::one_line},
+        types::{
+            names::{ClusterName, StoreId, UpgradeId},
+            wait::one_line,
+        },
     },
-    planning::planned_status,
     k8s::{connection::Connection, read::Reader},
     metrics::daemon::DaemonMetrics,
+    planning::planned_status,
     preflight::{
         self, ClusterChecks, PreflightRequest, ProbeContext, UnstoredDigests,
         identity::{ConnectResult, connect},
@@ -67,7 +80,8 @@ pub async fn plan(settings: &Settings, args: &PlanArgs) -> CliResult {
     hooks::add_planned_hooks(&mut status, &state, probed.iter().flat_map(|(_, preflights)| preflights));
     add_planned_changes(&mut status, probed.into_iter().flat_map(|(_, preflights)| preflights).collect());
     let names = fleet.rollouts.iter().map(|rollout| &rollout.spec.name);
-    let mean_seconds = names.filter_map(|name| Some((name.clone(), durations.measured(name, None)?.as_secs()))).collect();
+    let mean_seconds =
+        names.filter_map(|name| Some((name.clone(), durations.measured(name, None)?.as_secs()))).collect();
     let caveat = if args.read_only { " Permissions to write, and evictions, were not tested." } else { "" };
     print(&ProposedPlan { status, has_fatal_problem, mean_seconds, warnings: Vec::new() }, args, now, caveat)
 }
@@ -92,7 +106,12 @@ fn print(plan: &ProposedPlan, args: &PlanArgs, now: Timestamp, caveat: &str) -> 
     for warning in &plan.warnings {
         output::note(format_args!("warning: {}", one_line(warning)));
     }
-    let report = render::PlanReport { status: &plan.status, assumed: args.assume_duration, mean_seconds: &plan.mean_seconds, now };
+    let report = render::PlanReport {
+        status: &plan.status,
+        assumed: args.assume_duration,
+        mean_seconds: &plan.mean_seconds,
+        now,
+    };
     let text = match args.output {
         PlanOutput::Text => report.text() + caveat,
         PlanOutput::Markdown => report.markdown() + caveat,

@@ -1,6 +1,9 @@
 //! Renders a plan as a table with a timeline, or as Markdown.
 
-use std::{collections::{BTreeMap, HashMap}, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
@@ -88,13 +91,14 @@ fn changes(rollout: &RolloutStatus) -> Vec<(String, &[String])> {
 
 impl PlanReport<'_> {
     fn summary(&self, rollout: &RolloutStatus) -> String {
-        let duration_basis = match (self.assumed, self.mean_seconds.get(&rollout.name).copied().map(Duration::from_secs)) {
-            (Some(assumed), _) => format!("{} each, as given", whole_seconds(assumed)),
-            (None, Some(mean)) => format!("about {} each, based on the history", whole_seconds(mean)),
-            (None, None) => {
-                format!("{} each (a default; see --assume-duration)", whole_seconds(DEFAULT_DURATION))
-            }
-        };
+        let duration_basis =
+            match (self.assumed, self.mean_seconds.get(&rollout.name).copied().map(Duration::from_secs)) {
+                (Some(assumed), _) => format!("{} each, as given", whole_seconds(assumed)),
+                (None, Some(mean)) => format!("about {} each, based on the history", whole_seconds(mean)),
+                (None, None) => {
+                    format!("{} each (a default; see --assume-duration)", whole_seconds(DEFAULT_DURATION))
+                }
+            };
         let expected = rollout.upgrades.iter().filter_map(|upgrade| upgrade.expected_end);
         let undated = rollout
             .upgrades

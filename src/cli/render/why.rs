@@ -114,6 +114,10 @@ fn upgrade_details(rollout: &RolloutStatus, upgrade: &UpgradeStatus) -> String {
 pub fn why(status: &Status) -> String {
     let mut blocks: Vec<_> = status.clusters.iter().flat_map(cluster_blocks).collect();
     blocks.extend(status.upgrades().map(|(rollout, upgrade)| upgrade_details(rollout, upgrade)));
+    for rollout in status.rollouts.iter().filter(|rollout| rollout.upgrades.is_empty()) {
+        let message = one_line(&rollout.message);
+        blocks.push(format!("Rollout {} selects its clusters once it has a version: {message}", rollout.name));
+    }
     blocks.extend(fleet_error(status));
     if status.rollouts.is_empty() {
         blocks.push("No rollout selects this cluster.".into());

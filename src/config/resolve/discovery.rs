@@ -70,7 +70,10 @@ impl DiscoveryOutcome {
         };
         if diagnostics.is_offline && cached.is_none() {
             diagnostics.warn(field, UNDISCOVERED);
-            self.pending.push(PendingDiscovery { labels: entry.labels.clone(), wait: Wait::new(Reason::CheckUnknown, UNDISCOVERED) });
+            self.pending.push(PendingDiscovery {
+                labels: entry.labels.clone(),
+                wait: Wait::new(Reason::CheckUnknown, UNDISCOVERED),
+            });
             return Vec::new();
         }
         for error in &errors {

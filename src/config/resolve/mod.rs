@@ -38,9 +38,9 @@ use super::{
     file::FleetFile,
     fleet::{Cluster, Fleet, Rollout},
     fleet_files::{FleetPath, FleetStamp},
-    proposed,
     git,
     load_context::LoadContext,
+    proposed,
 };
 use crate::{
     api::plan::ProposedFile,
@@ -148,7 +148,8 @@ impl Loader {
         }
 
         let paths: Vec<_> = files.iter().filter(|_| !diagnostics.is_offline).map(|file| file.path.clone()).collect();
-        let history = if paths.is_empty() { GitHistory::None } else { git::history_of(path, &paths, self.reads_git_history) };
+        let history =
+            if paths.is_empty() { GitHistory::None } else { git::history_of(path, &paths, self.reads_git_history) };
         // A checkout that has changed since its files were read is at another commit.
         let commit = history.clean_commit().filter(|_| self.path.stamp() == stamp);
         let revision = config_revision(files, &paths, if self.reads_git_history { history } else { GitHistory::None });
@@ -177,7 +178,8 @@ impl Loader {
 fn parse_documents<'a>(fleet: &Path, files: &'a [YamlFile]) -> Result<Vec<FleetDocument<'a>>, Diagnostic> {
     let mut documents = Vec::new();
     for file in files {
-        let absolute = std::path::absolute(file.base.join(&file.path)).map_err(|error| Diagnostic::in_file(&file.path, error))?;
+        let absolute =
+            std::path::absolute(file.base.join(&file.path)).map_err(|error| Diagnostic::in_file(&file.path, error))?;
         let folder = absolute.parent().unwrap_or(&absolute);
         let is_proposed = !file.base.as_os_str().is_empty();
         let relative = if is_proposed { Some(file.path.as_path()) } else { file.path.strip_prefix(fleet).ok() };

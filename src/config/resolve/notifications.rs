@@ -76,7 +76,9 @@ fn warn_if_unreadable(
     variable: Option<&str>,
     diagnostics: &mut DiagnosticCollector,
 ) {
-    if !diagnostics.is_offline && let Err(error) = secret::token_from_file_or_env(file, variable) {
+    if !diagnostics.is_offline
+        && let Err(error) = secret::token_from_file_or_env(file, variable)
+    {
         diagnostics.warn(field, format!("nothing can be sent to this receiver: {error}"));
     }
 }

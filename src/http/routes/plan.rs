@@ -48,7 +48,12 @@ pub async fn plan(viewer: Viewer, body: Payload) -> Result<Json<ProposedPlan>, E
         let proposed = loader.load_proposed(&files, &context).map_err(|errors| errors.to_string())?;
         let mut durations = snapshot.results.durations;
         durations.assumed = assume_seconds.map(|seconds| Duration::from_secs(seconds.into()));
-        Ok::<_, String>(plan_from_observations(&snapshot.state, &proposed, &durations, now.unwrap_or_else(Timestamp::now)))
+        Ok::<_, String>(plan_from_observations(
+            &snapshot.state,
+            &proposed,
+            &durations,
+            now.unwrap_or_else(Timestamp::now),
+        ))
     };
     web::block(work).await?.map(Json).map_err(|message| json_error(StatusCode::BAD_REQUEST, message))
 }

@@ -67,6 +67,7 @@ impl Defect {
             limits: if self == Self::NoLimits { Vec::new() } else { spec.limits.clone() },
             labels: spec.labels.clone(),
             summary: None,
+            commit: None,
         })
     }
 

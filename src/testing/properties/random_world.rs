@@ -94,6 +94,7 @@ impl World {
                 limits,
                 labels: clusters.iter().map(labels).collect(),
                 summary: None,
+                commit: None,
             }),
             clusters,
             targets,

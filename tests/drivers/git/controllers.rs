@@ -64,14 +64,17 @@ impl Controller {
         let (objects, sets) = (member.remote(self.kind()), member.remote(STATEFUL_SET));
         let spec = match self {
             Self::HelmRelease => json!({"chart": {"spec": {"chart": "cart", "version": "1.0.0"}}}),
-            Self::ArgoCd => json!({"source": {"path": "clusters", "targetRevision": "HEAD"}, "syncPolicy": {"automated": {}}}),
+            Self::ArgoCd => {
+                json!({"source": {"path": "clusters", "targetRevision": "HEAD"}, "syncPolicy": {"automated": {}}})
+            }
             Self::Kustomization | Self::Other => json!({"path": "./clusters"}),
         };
         if self != Self::Other {
             objects.create("cart", json!({"spec": spec})).await.unwrap();
         }
         if self == Self::HelmRelease {
-            let labels = json!({"helm.toolkit.fluxcd.io/name": "cart", "helm.toolkit.fluxcd.io/namespace": member.namespace});
+            let labels =
+                json!({"helm.toolkit.fluxcd.io/name": "cart", "helm.toolkit.fluxcd.io/namespace": member.namespace});
             sets.patch("cart", json!({"metadata": {"labels": labels}})).await.unwrap();
         }
         let mut syncer = Syncer {
@@ -90,7 +93,11 @@ impl Controller {
                 tokio::time::sleep(Duration::from_millis(150)).await;
             }
         });
-        wait_until(async || member.remote(self.kind()).get("cart").await.unwrap(), |object| !object["status"].is_null()).await;
+        wait_until(
+            async || member.remote(self.kind()).get("cart").await.unwrap(),
+            |object| !object["status"].is_null(),
+        )
+        .await;
     }
 }
 
@@ -105,7 +112,9 @@ impl Syncer {
 
     async fn sync(&mut self, faults: &Faults) -> kube::Result<()> {
         let object = self.objects.get("cart").await?;
-        if object["spec"]["suspend"] == true || (self.controller == Controller::ArgoCd && object["spec"]["syncPolicy"].is_null()) {
+        if object["spec"]["suspend"] == true
+            || (self.controller == Controller::ArgoCd && object["spec"]["syncPolicy"].is_null())
+        {
             return Ok(());
         }
         self.fetch();
@@ -121,7 +130,9 @@ impl Syncer {
             return self.sets.patch("cart", json!({"spec": {"template": {"spec": {"containers": containers}}}})).await;
         }
         let status = &set["status"];
-        let is_healthy = status["observedGeneration"] == set["metadata"]["generation"] && status["updatedReplicas"] == 3 && status["readyReplicas"] == 3;
+        let is_healthy = status["observedGeneration"] == set["metadata"]["generation"]
+            && status["updatedReplicas"] == 3
+            && status["readyReplicas"] == 3;
         let status = match self.controller {
             Controller::HelmRelease => self.release_status(&object, is_healthy, faults.unsigned.contains(version)),
             Controller::Kustomization => self.kustomization_status(&object),
@@ -141,12 +152,20 @@ impl Syncer {
         }
         status["lastAttemptedRevision"] = json!(version);
         if !is_healthy {
-            status["conditions"] = json!([condition("Ready", "Unknown", "Progressing"), condition("Reconciling", "True", "Progressing")]);
+            status["conditions"] =
+                json!([condition("Ready", "Unknown", "Progressing"), condition("Reconciling", "True", "Progressing")]);
             return status;
         }
-        let (value, reason, state) = if has_failed_hook { ("False", "UpgradeFailed", "failed") } else { ("True", "UpgradeSucceeded", "deployed") };
+        let (value, reason, state) = if has_failed_hook {
+            ("False", "UpgradeFailed", "failed")
+        } else {
+            ("True", "UpgradeSucceeded", "deployed")
+        };
         let earlier = status["history"].as_array().cloned().unwrap_or_default();
-        status["history"] = [json!({"chartVersion": format!("{version}+0123456789ab"), "status": state})].into_iter().chain(earlier).collect();
+        status["history"] = [json!({"chartVersion": format!("{version}+0123456789ab"), "status": state})]
+            .into_iter()
+            .chain(earlier)
+            .collect();
         status["conditions"] = json!([condition("Ready", value, reason), condition("Released", value, reason)]);
         status["observedGeneration"] = generation.clone();
         status

@@ -45,7 +45,8 @@ pub struct Forge {
 
 impl Forge {
     pub async fn start(kind: &'static str, repository: &Repository) -> Self {
-        let state = ForgeState { is_gitlab: kind == "gitlab", repository: repository.path.clone(), ..ForgeState::default() };
+        let state =
+            ForgeState { is_gitlab: kind == "gitlab", repository: repository.path.clone(), ..ForgeState::default() };
         let state = Arc::new(Mutex::new(state));
         let shared = state.clone();
         let server = HttpServer::start(false, move |request| ready(shared.lock().unwrap().respond(&request))).await;
@@ -64,14 +65,23 @@ impl Forge {
 
 impl ForgeState {
     fn head(&self, pull: &Pull) -> String {
-        String::from_utf8(try_git(&self.repository, &["rev-parse", "--verify", "-q", &pull.branch]).stdout).unwrap().trim().to_owned()
+        String::from_utf8(try_git(&self.repository, &["rev-parse", "--verify", "-q", &pull.branch]).stdout)
+            .unwrap()
+            .trim()
+            .to_owned()
     }
 
     fn show(&self, index: usize) -> Value {
         let (pull, number) = (&self.pulls[index], index + 1);
         let url = format!("https://forge.test/pull/{number}");
         if self.is_gitlab {
-            let state = if pull.merge_commit.is_some() { "merged" } else if pull.is_closed { "closed" } else { "opened" };
+            let state = if pull.merge_commit.is_some() {
+                "merged"
+            } else if pull.is_closed {
+                "closed"
+            } else {
+                "opened"
+            };
             return json!({
                 "id": 9000 + number, "iid": number, "web_url": url, "state": state, "title": pull.title, "draft": pull.is_draft,
                 "sha": self.head(pull), "merge_commit_sha": null, "squash_commit_sha": pull.merge_commit,
@@ -116,21 +126,41 @@ impl ForgeState {
             self.pulls[index].is_draft = text("query").contains("convertPullRequestToDraft");
             return (200, json!({"data": {}}));
         }
-        let (base, edit) = if self.is_gitlab { ("/projects/corp%2Ffleet/merge_requests", "PUT") } else { ("/repos/corp/fleet/pulls", "PATCH") };
+        let (base, edit) = if self.is_gitlab {
+            ("/projects/corp%2Ffleet/merge_requests", "PUT")
+        } else {
+            ("/repos/corp/fleet/pulls", "PATCH")
+        };
         let rest: Vec<_> = request.uri().path().strip_prefix(base).unwrap().split('/').skip(1).collect();
         let index = rest.first().map_or(0, |number| number.parse::<usize>().unwrap() - 1);
         match (request.method().as_str(), rest.len()) {
             ("GET", 0) => {
                 let query: HashMap<_, _> = form_urlencoded::parse(request.uri().query().unwrap().as_bytes()).collect();
-                let branch = if self.is_gitlab { &query["source_branch"] } else { query["head"].strip_prefix("corp:").unwrap() };
-                (200, (0..self.pulls.len()).filter(|index| self.pulls[*index].branch == branch).map(|index| self.show(index)).collect())
+                let branch =
+                    if self.is_gitlab { &query["source_branch"] } else { query["head"].strip_prefix("corp:").unwrap() };
+                (
+                    200,
+                    (0..self.pulls.len())
+                        .filter(|index| self.pulls[*index].branch == branch)
+                        .map(|index| self.show(index))
+                        .collect(),
+                )
             }
             ("POST", 0) => {
-                let [branch, text] = if self.is_gitlab { ["source_branch", "description"] } else { ["head", "body"] }.map(text);
+                let [branch, text] =
+                    if self.is_gitlab { ["source_branch", "description"] } else { ["head", "body"] }.map(text);
                 if self.pulls.iter().any(|pull| pull.branch == branch && !pull.is_closed) {
-                    return (if self.is_gitlab { 409 } else { 422 }, json!({"message": "A pull request already exists"}));
+                    return (
+                        if self.is_gitlab { 409 } else { 422 },
+                        json!({"message": "A pull request already exists"}),
+                    );
                 }
-                self.pulls.push(Pull { branch, text, title: body["title"].as_str().unwrap().to_owned(), ..Pull::default() });
+                self.pulls.push(Pull {
+                    branch,
+                    text,
+                    title: body["title"].as_str().unwrap().to_owned(),
+                    ..Pull::default()
+                });
                 (201, self.show(self.pulls.len() - 1))
             }
             ("GET", 1) => (200, self.show(index)),
@@ -142,8 +172,12 @@ impl ForgeState {
                 (200, self.show(index))
             }
             ("PUT", 2) if self.needs_approval => (405, json!({"message": "At least 1 approving review is required"})),
-            ("PUT", 2) if self.pulls[index].is_draft || self.pulls[index].is_closed => (405, json!({"message": "Not mergeable"})),
-            ("PUT", 2) if text("sha") != self.head(&self.pulls[index]) => (409, json!({"message": "Head branch was modified"})),
+            ("PUT", 2) if self.pulls[index].is_draft || self.pulls[index].is_closed => {
+                (405, json!({"message": "Not mergeable"}))
+            }
+            ("PUT", 2) if text("sha") != self.head(&self.pulls[index]) => {
+                (409, json!({"message": "Head branch was modified"}))
+            }
             ("PUT", 2) => {
                 self.merge(index);
                 (200, json!({"merged": true}))

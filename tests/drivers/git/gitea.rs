@@ -30,32 +30,40 @@ impl ProtectedRepository {
             "enable_push": true, "enable_push_whitelist": true, "push_whitelist_usernames": [owner.name],
         });
         owner.call(Method::POST, &format!("{api}/branch_protections"), protection).await;
-        let url = format!("{}/{}/fleet.git", owner.url.replace("://", &format!("://{}:{PASSWORD}@", owner.name)), owner.name);
+        let url =
+            format!("{}/{}/fleet.git", owner.url.replace("://", &format!("://{}:{PASSWORD}@", owner.name)), owner.name);
         let repository = Repository::on_server(owner.repository_folder("fleet"), &url);
         (Self { owner, bot, api }, repository)
     }
 
     async fn pull(&self, number: usize) -> Value {
-        let response = self.owner.request(Method::GET, &format!("api/v1/{}/pulls/{number}", self.api)).send().await.unwrap();
+        let response =
+            self.owner.request(Method::GET, &format!("api/v1/{}/pulls/{number}", self.api)).send().await.unwrap();
         if response.status().is_success() { response.json().await.unwrap() } else { Value::Null }
     }
 
     async fn approve(&self, number: usize) {
-        self.owner.call(Method::POST, &format!("{}/pulls/{number}/reviews", self.api), json!({"event": "APPROVED"})).await;
+        self.owner
+            .call(Method::POST, &format!("{}/pulls/{number}/reviews", self.api), json!({"event": "APPROVED"}))
+            .await;
     }
 }
 
 #[tokio::test]
 async fn three_waves_pass_a_protected_branch_a_closed_request_a_rival_and_a_kill_at_each_step() {
     let (gitea, repository) = ProtectedRepository::create().await;
-    let clusters = [("one", Backend::RealA), ("stage", Backend::RealB), ("prod-1", Backend::RealA), ("prod-2", Backend::RealB)];
-    let driver = json!({"repo": format!("{}/{}/fleet.git", gitea.owner.url, gitea.owner.name), "tokenEnv": "GIT_TOKEN"});
+    let clusters =
+        [("one", Backend::RealA), ("stage", Backend::RealB), ("prod-1", Backend::RealA), ("prod-2", Backend::RealB)];
+    let driver =
+        json!({"repo": format!("{}/{}/fleet.git", gitea.owner.url, gitea.owner.name), "tokenEnv": "GIT_TOKEN"});
     let waves = json!([{"name": "canary", "selector": "name=one", "soak": "1s"}, {"name": "stage", "selector": "name=stage"}, {"name": "prod", "maxConcurrent": 2}]);
     let mut fleet = GitFleet::new(repository, &clusters, Controller::Other, driver, json!({"waves": waves})).await;
     fleet.env.variables.push(("GIT_TOKEN", gitea.bot.token.clone()));
     let GitFleet { env, repository, members } = &fleet;
     assert_contains_all(fleet.run(1).await, &["Failed Refused", "protected branch"]);
-    env.patch_rollout(json!({"driver": {"git": {"pullRequest": {"forge": "gitea", "merge": true, "method": "squash"}}}}));
+    env.patch_rollout(
+        json!({"driver": {"git": {"pullRequest": {"forge": "gitea", "merge": true, "method": "squash"}}}}),
+    );
     env.run_ok("retry cart --cluster one").await;
 
     // The canary: the daemon is killed whenever it has stored an intent, or a change shows on the server.
@@ -81,7 +89,10 @@ async fn three_waves_pass_a_protected_branch_a_closed_request_a_rival_and_a_kill
     // Staging: a person closes the pull request, and no other is opened until a retry.
     let daemon = env.start_daemon(&[]).await;
     wait_for_message(&daemon, "stage", "/pulls/2 waits").await;
-    assert_contains_all(&gitea.pull(2).await["body"], &["| stage | 1.0.0 | 1.1.0 |", "Wave canary: 1 of 1 on 1.1.0, healthy through a soak of 1s"]);
+    assert_contains_all(
+        &gitea.pull(2).await["body"],
+        &["| stage | 1.0.0 | 1.1.0 |", "Wave canary: 1 of 1 on 1.1.0, healthy through a soak of 1s"],
+    );
     daemon.kill().await;
     gitea.owner.call(Method::PATCH, &format!("{}/pulls/2", gitea.api), json!({"state": "closed"})).await;
     for _ in 0..2 {

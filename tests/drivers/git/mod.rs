@@ -19,7 +19,9 @@ use crate::support::{
 
 /// A cluster's file, as people save it.
 fn manifest(version: &str) -> String {
-    format!("# The shop's cart\r\nspec:\r\n  chart:\r\n    spec:\r\n      version:  '{version}'   # see the changelog\r\n")
+    format!(
+        "# The shop's cart\r\nspec:\r\n  chart:\r\n    spec:\r\n      version:  '{version}'   # see the changelog\r\n"
+    )
 }
 
 fn file_of(cluster: &str) -> String {
@@ -35,7 +37,13 @@ struct GitFleet {
 
 impl GitFleet {
     /// `driver` and `extra` are merged over the driver's settings and the rollout.
-    async fn new(repository: Repository, clusters: &[(&str, Backend)], controller: Controller, driver: Value, extra: Value) -> Self {
+    async fn new(
+        repository: Repository,
+        clusters: &[(&str, Backend)],
+        controller: Controller,
+        driver: Value,
+        extra: Value,
+    ) -> Self {
         let files: Vec<_> = clusters.iter().map(|(name, _)| (file_of(name), manifest("1.0.0"))).collect();
         repository.commit_on("main", &files);
         let mut members = Vec::new();
@@ -69,5 +77,9 @@ impl GitFleet {
 }
 
 async fn wait_for_message(daemon: &Daemon<'_>, cluster: &str, part: &str) -> Value {
-    wait_until(async || upgrade(&daemon.status().await, cluster), |upgrade| upgrade["message"].to_string().contains(part)).await
+    wait_until(
+        async || upgrade(&daemon.status().await, cluster),
+        |upgrade| upgrade["message"].to_string().contains(part),
+    )
+    .await
 }

@@ -13,7 +13,9 @@ async fn fleet_on(kind: &'static str, clusters: &[&str], merge: bool, extra: Val
     let repository = Repository::create();
     let forge = Forge::start(kind, &repository).await;
     let clusters: Vec<_> = clusters.iter().map(|name| (*name, Backend::Simulated)).collect();
-    let mut fleet = GitFleet::new(repository, &clusters, Controller::Other, json!({"pullRequest": forge.settings(merge)}), extra).await;
+    let mut fleet =
+        GitFleet::new(repository, &clusters, Controller::Other, json!({"pullRequest": forge.settings(merge)}), extra)
+            .await;
     fleet.env.variables.push(("FORGE_TOKEN", TOKEN.into()));
     (fleet, forge)
 }
@@ -23,7 +25,8 @@ async fn wait_for_pulls(forge: &Forge, is_done: impl Fn(&[Pull]) -> bool) -> Vec
 }
 
 async fn is_a_draft_while_a_gate_holds_it_and_is_merged_once_approved(kind: &'static str) {
-    let (fleet, forge) = fleet_on(kind, &["one", "two"], true, json!({"maxConcurrent": 2, "progressDeadline": "10s"})).await;
+    let (fleet, forge) =
+        fleet_on(kind, &["one", "two"], true, json!({"maxConcurrent": 2, "progressDeadline": "10s"})).await;
     forge.state.lock().unwrap().needs_approval = true;
     forge.state.lock().unwrap().lost_answers = 2;
     let daemon = fleet.env.start_daemon(&[]).await;

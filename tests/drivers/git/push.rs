@@ -21,7 +21,8 @@ fn write_script(path: &Path, text: &str) {
 #[tokio::test]
 async fn clusters_that_start_together_share_a_commit_and_a_rival_loses_nothing() {
     let clusters = ["one", "two", "three"].map(|name| (name, Backend::Simulated));
-    let fleet = GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({}), json!({"maxConcurrent": 3})).await;
+    let fleet =
+        GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({}), json!({"maxConcurrent": 3})).await;
     // The rival's commit lands between fleetup's fetch and its push.
     let Repository { path, checkout, .. } = &fleet.repository;
     fs::write(checkout.join(file_of("one")), manifest("1.0.0") + "# a rival's line\r\n").unwrap();
@@ -84,12 +85,20 @@ async fn a_refused_push_fails_with_the_servers_words_and_an_outage_only_waits() 
 async fn ssh_gets_the_key_and_trusts_only_known_hosts() {
     let mut fleet = GitFleet::simulated(json!({}), json!({})).await;
     let repo = format!("git@git.test:{}", fleet.repository.path.display());
-    fleet.env.patch_rollout(json!({"driver": {"git": {"repo": repo, "sshKeyFile": "deploy key", "knownHostsFile": "hosts"}}}));
+    fleet.env.patch_rollout(
+        json!({"driver": {"git": {"repo": repo, "sshKeyFile": "deploy key", "knownHostsFile": "hosts"}}}),
+    );
     let log = fleet.env.path("ssh.log");
-    write_script(&fleet.env.path("ssh"), &format!("echo \"$@\" >>{}; for last; do :; done; exec sh -c \"$last\"", log.display()));
+    write_script(
+        &fleet.env.path("ssh"),
+        &format!("echo \"$@\" >>{}; for last; do :; done; exec sh -c \"$last\"", log.display()),
+    );
     fleet.env.variables.push(("PATH", format!("{}:{}", fleet.env.path("").display(), std::env::var("PATH").unwrap())));
     assert_eq!(fleet.run(0).await, "Upgraded: ");
-    assert_contains_all(fleet.env.read("ssh.log"), &["StrictHostKeyChecking=yes", "/deploy key", "/hosts", "git-receive-pack"]);
+    assert_contains_all(
+        fleet.env.read("ssh.log"),
+        &["StrictHostKeyChecking=yes", "/deploy key", "/hosts", "git-receive-pack"],
+    );
 }
 
 #[tokio::test]
@@ -121,8 +130,13 @@ async fn a_value_that_cannot_be_changed_alone_is_an_error_before_any_commit() {
 #[tokio::test]
 async fn a_value_that_feeds_clusters_which_must_not_move_together_is_refused() {
     let clusters = ["one", "two"].map(|name| (name, Backend::Simulated));
-    let fleet = GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({"file": file_of("one")}), json!({})).await;
-    assert_contains_all(&upgrade(&fleet.env.run_once(1).await, "two"), &["Invalid", "feeds the clusters one, two", "only 1 of the 2"]);
+    let fleet =
+        GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({"file": file_of("one")}), json!({}))
+            .await;
+    assert_contains_all(
+        &upgrade(&fleet.env.run_once(1).await, "two"),
+        &["Invalid", "feeds the clusters one, two", "only 1 of the 2"],
+    );
     assert_eq!(fleet.repository.own_commits(), [""; 0]);
 
     let check = async || fleet.env.run(&["check"]).await.stderr;
@@ -130,7 +144,8 @@ async fn a_value_that_feeds_clusters_which_must_not_move_together_is_refused() {
     fleet.env.run_ok("check").await;
     fleet.env.edit_fleet(|fleet| fleet["limits"] = json!([{"name": "few", "maxConcurrent": 1}]));
     assert_contains_all(check().await, &["the limit few"]);
-    let freeze = json!({"name": "sale", "selector": "name=two", "from": "2099-01-01", "to": "2099-02-01", "timezone": "UTC"});
+    let freeze =
+        json!({"name": "sale", "selector": "name=two", "from": "2099-01-01", "to": "2099-02-01", "timezone": "UTC"});
     fleet.env.edit_fleet(|fleet| fleet["freezes"] = json!([freeze]));
     assert_contains_all(check().await, &["different windows or freezes"]);
     fleet.env.patch_rollout(json!({"waves": [{"name": "canary", "selector": "name=one"}, {"name": "rest"}]}));

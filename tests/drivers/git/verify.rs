@@ -32,7 +32,10 @@ async fn pods_that_crash_are_rolled_back_by_a_new_commit_whatever_the_controller
         fleet.members[0].inject(|faults| faults.crashing = ["1.1.0".into()].into());
         assert_contains_all(format!("{controller:?} {}", fleet.run(1).await), &["RolledBack PodFaulty"]);
         assert_eq!(fleet.members[0].versions().await, ["1.0.0"; 3]);
-        assert_eq!(fleet.repository.own_commits(), ["Upgrade cart to 1.1.0 (run 1)", "Roll back cart to 1.0.0 (run 1)"]);
+        assert_eq!(
+            fleet.repository.own_commits(),
+            ["Upgrade cart to 1.1.0 (run 1)", "Roll back cart to 1.0.0 (run 1)"]
+        );
     }
 }
 
@@ -49,10 +52,14 @@ async fn a_failed_hook_fails_the_upgrade_although_the_pods_are_healthy_and_the_n
 
 #[tokio::test]
 async fn a_commit_to_a_file_that_does_not_feed_the_cluster_is_no_success() {
-    let fleet = fleet(Controller::Kustomization, json!({"file": "unused.yaml"}), json!({"progressDeadline": "3s"})).await;
+    let fleet =
+        fleet(Controller::Kustomization, json!({"file": "unused.yaml"}), json!({"progressDeadline": "3s"})).await;
     fleet.repository.commit("unused.yaml", &manifest("1.0.0"));
     for _ in 0..2 {
-        assert_contains_all(fleet.run(1).await, &["Failed ProgressDeadlineExceeded", "check that unused.yaml feeds it"]);
+        assert_contains_all(
+            fleet.run(1).await,
+            &["Failed ProgressDeadlineExceeded", "check that unused.yaml feeds it"],
+        );
     }
 }
 
@@ -72,7 +79,12 @@ async fn a_sync_that_is_switched_off_is_named_before_any_commit() {
 
 #[tokio::test]
 async fn an_application_in_a_management_cluster_is_judged_by_the_pods_in_the_upgraded_cluster() {
-    let mut fleet = fleet(Controller::ArgoCd, json!({"verify": {"argoCd": {"management": "hub"}}}), json!({"selector": "name=one"})).await;
+    let mut fleet = fleet(
+        Controller::ArgoCd,
+        json!({"verify": {"argoCd": {"management": "hub"}}}),
+        json!({"selector": "name=one"}),
+    )
+    .await;
     let GitFleet { env, members, .. } = &mut fleet;
     env.add_cluster("hub", &members[0]);
     let rollouts = serde_json::from_str::<Value>(&env.read("fleet.yaml")).unwrap()["rollouts"].take();

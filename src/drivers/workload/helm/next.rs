@@ -30,10 +30,7 @@ use crate::{
     },
     drivers::{Action, AttemptContext, common::annotations::cleanup_description},
     exec::{Program, ProgramPresence},
-    k8s::{
-        resources::pods,
-        write::{ObjectAddress, Write},
-    },
+    k8s::write::{ObjectAddress, Write},
 };
 
 /// The pause before Helm runs again, after an outage has stopped it before it changed anything.

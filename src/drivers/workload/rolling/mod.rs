@@ -2,7 +2,7 @@
 
 mod cleanup;
 mod hold;
-pub(super) mod kinds;
+pub(in crate::drivers) mod kinds;
 mod next;
 mod observation;
 mod revisions;
