@@ -71,7 +71,7 @@ async fn with_helm_4_each_mistake_is_named_and_nothing_is_written() {
 async fn a_release_that_flux_owns_is_invalid() {
     let labels = r"labels.helm\.toolkit\.fluxcd\.io/name=cart,labels.helm\.toolkit\.fluxcd\.io/namespace=flux";
     let shop = Shop::new(HELM_4, labels, json!({})).await;
-    assert_contains_all(shop.run_once(1).await, &["Invalid", "use the driver `resource` on its HelmRelease flux/cart"]);
+    assert_contains_all(shop.run_once(1).await, &["Invalid", "`git`, or `resource`, on its HelmRelease flux/cart"]);
 }
 
 #[tokio::test]

@@ -71,6 +71,23 @@ async fn the_chart_lints_applies_to_an_api_server_and_has_a_valid_fleet_file() {
 }
 
 #[tokio::test]
+async fn a_fleet_repository_adds_containers_that_meet_the_restricted_standard() {
+    let member = Member::empty(Backend::StandIn, "chart").await;
+    let namespace = member.namespace.as_str();
+    member.kubectl(&["label", "namespace", namespace, "pod-security.kubernetes.io/warn=restricted"], "").await;
+    let values = "fleetRepository.url=https://git.example.com/fleet.git,fleetRepository.token.secret=git";
+    let rendered =
+        programs::output("helm", &["template", "fleetup", CHART, "-n", namespace, "--set", values], "").await;
+    member.kubectl(&["apply", "--server-side", "--warnings-as-errors", "-f", "-"], &rendered).await;
+
+    let pod = member.get("apis/apps/v1/statefulsets/fleetup").await["spec"]["template"]["spec"].take();
+    assert_eq!([&pod["initContainers"][0]["name"], &pod["containers"][1]["name"]], ["fetch-fleet", "sync-fleet"]);
+    let files = member.get("api/v1/configmaps/fleetup").await["data"].take();
+    assert_contains_all(text(&files["settings.toml"]), &["/var/lib/fleet/current/fleet.yaml"]);
+    assert!(files["fleet.yaml"].is_null());
+}
+
+#[tokio::test]
 async fn the_default_is_one_daemon_with_a_volume_claim() {
     let objects = render("retention=30d,execPlugins={aws eks get-token}").await;
     let spec = &objects["StatefulSet"]["spec"];

@@ -50,7 +50,7 @@ pub enum ReleaseError {
     NotFound { title: String, namespace: String },
     #[error("{title} has been uninstalled")]
     Uninstalled { title: String },
-    #[error("Flux manages {title}, and would undo an upgrade; use the driver `resource` on {owner}")]
+    #[error("Flux manages {title}, and would undo an upgrade; use the driver `git`, or `resource`, on {owner}")]
     OwnedByFlux { title: String, owner: String },
     #[error("the Secret {name} cannot be read as a Helm revision: {source}")]
     Unreadable { name: String, source: RecordError },
