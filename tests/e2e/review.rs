@@ -66,7 +66,7 @@ async fn a_daemon_plans_a_proposed_file_from_its_observations_and_touches_nothin
         .unwrap()
         .push(json!({"name": "new", "kubeconfig": pipe, "labels": {"namespace": "shop"}}));
     proposed["discovery"] = json!([{"kubeconfig": {"path": pipe}}]);
-    proposed["notifications"] = json!([{"slack": {"urlFile": pipe}}]);
+    proposed["notifications"] = json!([{"name": "chat", "slack": {"urlFile": pipe}}]);
     let keys = json!({
         "version": "1.1.0", "checks": [{"command": {"name": "touch", "run": touch}}],
         "hooks": {"before": [{"name": "job", "job": pipe}, {"name": "touch", "run": touch}]},

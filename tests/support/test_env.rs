@@ -127,6 +127,7 @@ impl TestEnv {
     /// Replaces the file atomically with a rename, as editors do.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::write(self.path("incoming"), content).unwrap();
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::rename(self.path("incoming"), self.path(name)).unwrap();
     }
 

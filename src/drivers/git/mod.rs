@@ -54,7 +54,7 @@ pub struct GitDriver {
     /// The repository: an https:// or ssh:// URL, an address such as git@example.com:corp/fleet.git, or a folder.
     repo: Text,
     /// The branch that the cluster follows. Default: main.
-    #[serde(default, deserialize_with = "not_blank")]
+    #[serde(default, deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     branch: Option<Text>,
     /// The YAML file's path in the repository.
     file: Text,
@@ -65,7 +65,7 @@ pub struct GitDriver {
     /// The text to write, with `{{ to }}` in it. Default: the version.
     value: Option<Text>,
     /// Opens a pull request. Without this key, the commit is pushed to the branch.
-    #[serde(default, deserialize_with = "not_blank")]
+    #[serde(default, deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     pull_request: Option<PullRequestSettings>,
     /// The object that shows whether the change has reached the cluster, and is healthy.
     verify: VerifySettings,

@@ -57,7 +57,7 @@ pub enum VerifySettings {
 #[serde(deny_unknown_fields)]
 pub struct SyncObjectRef {
     /// The cluster that has the object, by its name in the fleet. Default: the cluster that is being upgraded.
-    #[serde(default, deserialize_with = "not_blank")]
+    #[serde(default, deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     management: Option<Text>,
     namespace: Text,
     name: Text,
