@@ -57,22 +57,24 @@ pub struct ClusterInventory {
     pub unread: Vec<UnreadKind>,
 }
 
-/// A workload, a Helm release, or an object of an operator.
+/// A workload, a Helm release, or an object of an operator. A workload with no main container has one for each image.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct InventoryComponent {
     pub kind: String,
     pub namespace: String,
     pub name: String,
-    /// The tag of a workload's main container, a release's chart version, or an object's version.
+    /// The last part of the image's repository, or the chart's name. Empty for an operator's object.
+    pub software: String,
+    /// The image's tag, a release's chart version, or an object's version.
     pub version: String,
     /// The highest version of this component among the listed clusters. Set only if it is later than `version`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lags_behind: Option<String>,
-    /// A workload's images, starting with that of its main container.
+    /// A workload's images, starting with the one that `version` is from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
-    /// The main container of a workload that has several containers.
+    /// The container that `version` is from, if the workload has several.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<String>,
     /// `Helm`, or the kind of the workload's controller.
@@ -142,13 +144,14 @@ impl ClusterInventory {
 
 impl InventoryComponent {
     /// Equal for the same component in two clusters.
-    pub fn key(&self) -> (&str, &str, &str) {
-        (&self.kind, &self.namespace, &self.name)
+    pub fn key(&self) -> (&str, &str, &str, &str) {
+        (&self.kind, &self.namespace, &self.name, &self.software)
     }
 }
 
 impl Inventory {
-    /// Marks each component of which another of the clusters has a later version.
+    /// Marks each component of which another of the clusters has a later version. No release lags behind a
+    /// pre-release.
     pub fn new(mut clusters: Vec<ClusterInventory>) -> Self {
         let mut versions = HashMap::<_, Vec<Version>>::new();
         for component in clusters.iter().flat_map(|cluster| &cluster.components) {
@@ -160,7 +163,8 @@ impl Inventory {
         let mut highest = HashMap::new();
         for (key, versions) in &versions {
             for version in versions {
-                let later = versions.iter().filter(|other| other.is_after(version));
+                let is_comparable = |other: &&Version| version.is_prerelease() || !other.is_prerelease();
+                let later = versions.iter().filter(is_comparable).filter(|other| other.is_after(version));
                 let newest = later.reduce(|a, b| if b.is_after(a) { b } else { a });
                 highest.insert((*key, version.as_str()), newest.map(ToString::to_string));
             }

@@ -79,6 +79,9 @@ pub struct RolloutStatus {
     /// The images that `pin: true` has looked up for this run, each as `REPOSITORY:TAG@DIGEST`.
     #[serde(default)]
     pub pinned_images: Vec<String>,
+    /// The clusters that run a version in `blocked`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_blocked_version: Vec<ClusterName>,
     pub waves: Vec<WaveStatus>,
     pub upgrades: Vec<UpgradeStatus>,
 }
@@ -220,6 +223,11 @@ impl Status {
 impl RolloutStatus {
     fn without_upgrades(run: &Run, state: &State) -> Self {
         let (reason, message) = reason_and_message(run.wait().as_ref());
+        let is_blocked = |version: &Version| state.is_blocked(&run.rollout, version);
+        let shown = state.upgrades_of(&run.rollout).filter(|upgrade| upgrade.is_shown());
+        let on_blocked = shown.filter(|upgrade| upgrade.running.as_ref().is_some_and(is_blocked));
+        let mut on_blocked_version: Vec<_> = on_blocked.map(|upgrade| upgrade.id.cluster.clone()).collect();
+        on_blocked_version.dedup();
         Self {
             name: run.rollout.clone(),
             run: run.number,
@@ -233,6 +241,7 @@ impl RolloutStatus {
             message,
             exempt: run.exempt.clone(),
             pinned_images: run.digests.iter().map(ToString::to_string).collect(),
+            on_blocked_version,
             waves: run.waves.iter().map(WaveStatus::of).collect(),
             upgrades: Vec::new(),
         }

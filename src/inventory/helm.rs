@@ -47,6 +47,7 @@ fn revision(secret: &Secret) -> Option<ListedRevision> {
     };
     if let Some(chart) = chart_in_secret(secret) {
         component.version = one_line(&chart.version);
+        component.software = one_line(&chart.name);
         component.chart = Some(one_line(&chart.name));
         component.app_version = chart.app_version.as_deref().map(one_line);
     }
@@ -57,6 +58,9 @@ fn revision(secret: &Secret) -> Option<ListedRevision> {
 fn release(mut revisions: Vec<ListedRevision>) -> Option<InventoryComponent> {
     revisions.sort_by_key(|revision| revision.number);
     let latest = revisions.last().filter(|latest| latest.status != "uninstalled")?;
-    let deployed = revisions.iter().rfind(|revision| revision.status == "deployed").unwrap_or(latest);
-    Some(InventoryComponent { status: Some(latest.status.clone()), ..deployed.component.clone() })
+    let component = match revisions.iter().rfind(|revision| revision.status == "deployed") {
+        Some(deployed) => deployed.component.clone(),
+        None => InventoryComponent { version: "none".into(), app_version: None, ..latest.component.clone() },
+    };
+    Some(InventoryComponent { status: Some(latest.status.clone()), ..component })
 }

@@ -42,14 +42,15 @@ pub fn families(inventory: &Inventory) -> Vec<Family> {
         }
     }
 
-    let labels = ["kind", "namespace", "name", "version", "lagging"];
+    let labels = ["kind", "namespace", "name", "software", "version", "lagging"];
     let mut components =
         Family::gauge("inventory_clusters", &labels, "Clusters that have this version of the component.");
     let mut cluster_counts = Vec::from_iter(cluster_counts);
     cluster_counts.sort_by_key(|((.., is_lagging), count)| std::cmp::Reverse((*is_lagging, *count)));
-    for (((kind, namespace, name), version, is_lagging), count) in cluster_counts.into_iter().take(MAX_COMPONENT_SERIES)
+    for (((kind, namespace, name, software), version, is_lagging), count) in
+        cluster_counts.into_iter().take(MAX_COMPONENT_SERIES)
     {
-        components.set(&[kind, namespace, name, version, &is_lagging.to_string()], count);
+        components.set(&[kind, namespace, name, software, version, &is_lagging.to_string()], count);
     }
     vec![info, end_of_life, last_seen, lagging, unread, components]
 }

@@ -1,7 +1,7 @@
 //! `fleetup init --from-inventory`: a paused rollout for each workload that the clusters have.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     io::Write,
     path::Path,
 };
@@ -71,7 +71,8 @@ pub fn rollouts(inventory: &Inventory) -> String {
     let mut found = BTreeMap::<_, Vec<_>>::new();
     for cluster in &inventory.clusters {
         for component in &cluster.components {
-            found.entry(component.key()).or_default().push((&cluster.name, component));
+            let (kind, namespace, name, _) = component.key();
+            found.entry((kind, namespace, name)).or_default().push((&cluster.name, component));
         }
     }
     let mut blocks = vec![
@@ -83,10 +84,17 @@ pub fn rollouts(inventory: &Inventory) -> String {
     let mut left_out = gaps(inventory);
     let mut names = HashSet::new();
     for ((kind, namespace, name), instances) in found {
-        let Some((_, newest)) = instances.iter().find(|(_, component)| component.lags_behind.is_none()) else {
+        let highest = instances.iter().map(|(_, component)| *component).filter(|own| own.lags_behind.is_none());
+        let Some(newest) = highest.min_by_key(|own| Version::from(own.version.as_str()).is_prerelease()) else {
             continue;
         };
         if SYSTEM_NAMESPACES.iter().any(|start| namespace.starts_with(start)) && kind != "HelmRelease" {
+            continue;
+        }
+        let software: BTreeSet<_> = instances.iter().map(|(_, component)| &component.software).collect();
+        if software.len() > 1 {
+            let found = short_list(software);
+            left_out.push(one_line(&format!("{kind} {namespace}/{name}: it runs several things ({found})")));
             continue;
         }
         let driver =

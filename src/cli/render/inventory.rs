@@ -39,19 +39,24 @@ fn components(inventory: &Inventory) -> Option<String> {
     let mut clusters_by_version = BTreeMap::<_, Vec<_>>::new();
     for cluster in &inventory.clusters {
         for component in &cluster.components {
-            let key = (component.key(), &component.lags_behind, &component.version);
+            let version = match component.status.as_ref().filter(|status| *status != "deployed") {
+                Some(status) => format!("{} ({status})", component.version),
+                None => component.version.clone(),
+            };
+            let key = (component.key(), &component.lags_behind, version);
             clusters_by_version.entry(key).or_default().push(&cluster.name);
         }
     }
     if clusters_by_version.is_empty() {
         return None;
     }
-    let rows = clusters_by_version.into_iter().map(|(((kind, namespace, name), lags_behind, version), clusters)| {
+    let rows = clusters_by_version.into_iter().map(|((key, lags_behind, version), clusters)| {
+        let (kind, namespace, name, software) = key;
         let is_everywhere = clusters.len() == inventory.clusters.len() && clusters.len() > 1;
         let clusters = if is_everywhere { format!("all {}", clusters.len()) } else { short_list(clusters) };
-        [kind.into(), namespace.into(), name.into(), version.clone(), or_empty(lags_behind.as_ref()), clusters]
+        [kind.into(), namespace.into(), name.into(), software.into(), version, or_empty(lags_behind.as_ref()), clusters]
     });
-    Some(table(["KIND", "NAMESPACE", "NAME", "VERSION", "LAGS BEHIND", "CLUSTERS"], rows))
+    Some(table(["KIND", "NAMESPACE", "NAME", "IMAGE OR CHART", "VERSION", "LAGS BEHIND", "CLUSTERS"], rows))
 }
 
 fn notes(inventory: &Inventory) -> Option<String> {
@@ -77,7 +82,9 @@ fn notes(inventory: &Inventory) -> Option<String> {
         ));
     }
     if !forbidden.is_empty() {
-        lines.push("`fleetup rbac --inventory` prints the role that the inventory needs.".into());
+        let advice = "`fleetup rbac --inventory` prints the role that the inventory needs. Helm releases also need its \
+                      flag --read-all-secrets.";
+        lines.push(advice.into());
     }
     if let Some(known_on) = inventory.clusters.iter().filter_map(|cluster| cluster.end_of_life_known_on).min() {
         lines.push(format!("End of life is the end of the vendor's standard support, as known on {known_on}."));

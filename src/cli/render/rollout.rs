@@ -56,7 +56,7 @@ pub fn follows(rollout: &RolloutStatus) -> Vec<String> {
     lines
 }
 
-/// The lines for `follow`, the waves, the exemption and the pinned images, each only if the rollout has any.
+/// The lines for `follow`, the waves, the exemption, blocked versions and pinned images, each only if the rollout has any.
 pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     let describe_wave = |wave: &WaveStatus| {
         let soak = humantime::format_duration(Duration::from_secs(wave.soak_remaining_seconds.ceil() as u64));
@@ -77,6 +77,9 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     lines.extend(rollout.commit.iter().map(|commit| format!("The run began at commit {commit:.10} of the fleet file")));
     if let Some(exempt) = &rollout.exempt {
         lines.push(one_line(&format!("The rollout is {exempt}")));
+    }
+    if !rollout.on_blocked_version.is_empty() {
+        lines.push(format!("On a blocked version: {}", short_list(&rollout.on_blocked_version)));
     }
     lines.extend(pinned_images(rollout));
     lines

@@ -58,6 +58,11 @@ pub struct ProposedCommit {
 }
 
 impl CommitMember {
+    /// `round` counts the branches of one direction of an attempt.
+    pub fn step_name(is_rollback: bool, round: u32) -> String {
+        format!("{}-{round}", if is_rollback { "rollback" } else { "upgrade" })
+    }
+
     pub(super) fn trailer(&self) -> String {
         let Self { attempt, step, cluster, from, to } = self;
         format!("{TRAILER}{attempt} {step} {cluster} {from} {to}")
@@ -82,6 +87,19 @@ impl GitRepository {
     pub async fn members_of(&self, commit: &CommitId) -> Result<Vec<CommitMember>, GitError> {
         let content = self.object(commit.as_str().to_owned()).await?.map(|object| object.content).unwrap_or_default();
         Ok(String::from_utf8_lossy(&content).lines().filter_map(CommitMember::parse).collect())
+    }
+
+    /// Whether the history of `tip` has a commit for this step of the attempt, which began at `since`.
+    pub async fn has_commit_for(
+        &self,
+        tip: &CommitId,
+        attempt: &AttemptId,
+        step: &str,
+        since: Timestamp,
+    ) -> Result<bool, GitError> {
+        let commits = self.earlier_commits(tip.as_str(), since).await?;
+        let mut members = commits.keys().filter_map(|trailer| CommitMember::parse(trailer));
+        Ok(members.any(|member| member.attempt == *attempt && member.step == step))
     }
 
     /// fleetup's commits since `since` on the branches that `revisions` names, each by its trailers.

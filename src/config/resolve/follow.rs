@@ -39,6 +39,25 @@ pub(super) struct RolloutVersions {
     pub follows: Vec<FollowSpec>,
 }
 
+impl RolloutVersions {
+    /// Refuses an entry of `blocked` that no followed version can match, such as a tag with its prefix.
+    pub fn validate_blocked(&self, field: &FieldPath<'_>, entry: &RolloutEntry, diagnostics: &mut DiagnosticCollector) {
+        if [&self.own].into_iter().chain(&self.overrides).any(|method| method.example.is_none()) {
+            return;
+        }
+        for (index, Parsed(range)) in entry.blocked.iter().flatten().enumerate() {
+            let build = Version::from(range.to_string().as_str());
+            if range.is_one_build() && !self.follows.iter().any(|follow| follow.filter.has_form_of(&build)) {
+                let message = format!(
+                    "{range} would block nothing, because `follow` takes no version of that form; write it as in 1.17.2, \
+                     with no prefix and no digest"
+                );
+                diagnostics.error(&field.item("blocked", index), message);
+            }
+        }
+    }
+}
+
 impl MethodVersion {
     pub fn apply_to(&self, spec: &mut RolloutSpec) {
         spec.version = self.version.clone();

@@ -73,6 +73,7 @@ pub(super) fn resolve(
         let (waves, wave_selectors): (Vec<_>, Vec<_>) = resolve_waves(field, entry, diagnostics).into_iter().unzip();
         validate_deadlines(field, entry, diagnostics);
         let versions = version_resolver.resolve(field, entry, diagnostics);
+        versions.validate_blocked(field, entry, diagnostics);
         let mut spec = rollout_spec(entry, &versions, waves);
         if let Some(pending) = pending_discovery.iter().find(|pending| selector.may_match(&pending.labels)) {
             spec.pending_discovery = Some(pending.wait.clone());

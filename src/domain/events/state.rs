@@ -20,6 +20,7 @@ use crate::domain::{
     types::{
         cluster_identity::{ClusterIdentity, IdentityHistory},
         names::{ClusterName, Labels, RolloutName, SourceId, UpgradeId},
+        version::Version,
         wait::{Reason, Wait},
     },
     upgrade::{Omission, Upgrade, orphan::OrphanPause},
@@ -238,6 +239,12 @@ impl State {
     /// Like [`Self::fleet_pause`], but only for `pause --all`, which also holds attempts in flight and rollbacks.
     pub fn kill_switch(&self) -> Option<Wait> {
         if self.paused.is_some() { self.fleet_pause() } else { None }
+    }
+
+    /// Whether the fleet file in force blocks this version for the rollout.
+    pub fn is_blocked(&self, rollout: &RolloutName, version: &Version) -> bool {
+        let summary = self.baselines.in_force.as_ref().and_then(|summary| summary.rollouts.get(rollout));
+        summary.is_some_and(|summary| summary.blocked.iter().any(|range| range.contains(version)))
     }
 
     /// The gate that blocks new upgrades while the whole fleet is paused.

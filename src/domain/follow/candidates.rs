@@ -117,7 +117,7 @@ impl Candidates<'_> {
         if let Some(objection) = self.objection_to_version(&tag.version) {
             return Some(objection.to_owned());
         }
-        seen.is_withdrawn.then(|| "is no longer listed by the source".to_owned())
+        seen.is_withdrawn().then(|| "is no longer listed by the source".to_owned())
     }
 
     fn objection_to_version(&self, version: &Version) -> Option<&'static str> {
@@ -161,7 +161,7 @@ impl Candidates<'_> {
         let is_usable = |(tag, seen): &(ParsedTag, &SeenRelease)| {
             filter.has_suffix(tag)
                 && (filter.allows_prereleases || !tag.is_prerelease)
-                && !seen.is_withdrawn
+                && !seen.is_withdrawn()
                 && self.old_enough_at(seen) <= self.now
                 && self.objection_to_version(&tag.version).is_none()
         };

@@ -46,11 +46,14 @@ impl ParsedTag {
             return None;
         }
         let after_label = strip_prerelease_label(rest);
+        // The label may also follow a variant, as in `1.0.3-alpine-rc1`. Build metadata has no label.
+        let mut parts = rest.split('+').next().unwrap_or_default().split('-');
+        let has_label = parts.any(|part| strip_prerelease_label(part) == Some(""));
         Some(Self {
             numbers: version.numbers()?,
             version,
             number_count,
-            is_prerelease: after_label.is_some(),
+            is_prerelease: after_label.is_some() || has_label,
             suffix: after_label.unwrap_or(rest).to_owned(),
         })
     }
@@ -100,6 +103,11 @@ impl ReleaseFilter {
             return Some(format!("is outside the range {}", self.range));
         }
         (tag.is_prerelease && !self.allows_prereleases).then(|| "is a pre-release".to_owned())
+    }
+
+    /// Whether the version has the form that this filter's versions have, whatever its numbers are.
+    pub fn has_form_of(&self, version: &Version) -> bool {
+        ParsedTag::parse(version.as_str()).is_some_and(|tag| self.has_suffix(&tag))
     }
 
     /// Whether the filter would let this version be chosen.
@@ -177,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_suffix_selects_one_variant() {
-        let tags = "1.1.0 1.1.0-alpine 1.2.0-alpine3.20 1.2.0-rc.1-alpine 1.3.0-gke.100 1.3.0-gke.20";
+        let tags = "1.1.0 1.1.0-alpine 1.2.0-alpine3.20 1.2.0-rc.1-alpine 1.2.1-alpine-rc1 1.3.0-gke.100 1.3.0-gke.20";
         assert_wanted(&with_suffix("-alpine"), tags, "1.1.0-alpine");
         assert_wanted(&with_suffix("alpine*"), tags, "1.2.0-alpine3.20 1.1.0-alpine");
         assert_wanted(&with_suffix("-gke.*"), tags, "1.3.0-gke.100 1.3.0-gke.20");

@@ -50,14 +50,14 @@ pub struct ReadFailure {
 pub struct SeenRelease {
     #[serde(flatten)]
     pub release: Release,
-    /// When the tag was first seen with its present digest.
+    /// When the tag was first seen with its present digest, moved on by any time for which it was withdrawn.
     pub first_seen: Timestamp,
     /// The tag has had another digest before.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_moved: bool,
-    /// The source has stopped listing the release.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_withdrawn: bool,
+    /// Since when the source has not listed the release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub withdrawn_at: Option<Timestamp>,
 }
 
 /// The stored facts about one source.
@@ -105,20 +105,26 @@ impl SourceState {
         for seen in kept.take(MAX_UNLISTED_RELEASES) {
             // A channel that goes back withdraws the later releases.
             let is_before_head = head.as_ref().is_some_and(|head| head.is_after(&seen.release.tag.as_str().into()));
-            self.releases.push(SeenRelease { is_withdrawn: seen.is_withdrawn || !is_before_head, ..seen.clone() });
+            let withdrawn_at = seen.withdrawn_at.or((!is_before_head).then_some(now));
+            self.releases.push(SeenRelease { withdrawn_at, ..seen.clone() });
         }
     }
 }
 
 impl SeenRelease {
+    pub fn is_withdrawn(&self) -> bool {
+        self.withdrawn_at.is_some()
+    }
+
     fn after(known: Option<&Self>, release: &Release, now: Timestamp) -> Self {
-        let mut seen = Self { release: release.clone(), first_seen: now, has_moved: false, is_withdrawn: false };
+        let mut seen = Self { release: release.clone(), first_seen: now, has_moved: false, withdrawn_at: None };
         let Some(known) = known else { return seen };
         match (&known.release.digest, &release.digest) {
             (Some(old), Some(new)) if old != new => seen.has_moved = true,
             (old, new) => {
                 seen.release.digest = new.as_ref().or(old.as_ref()).cloned();
-                seen.first_seen = known.first_seen;
+                let absence = known.withdrawn_at.and_then(|since| now.duration_since(since).try_into().ok());
+                seen.first_seen = time_after(known.first_seen, absence.unwrap_or_default());
                 seen.has_moved = known.has_moved;
             }
         }
@@ -134,19 +140,19 @@ mod tests {
     fn summary(source: &SourceState) -> Vec<String> {
         let line = |seen: &SeenRelease| {
             let age = seen.first_seen.duration_since(at(0)).as_secs();
-            format!("{} at {age}{}", seen.release.tag, if seen.is_withdrawn { " withdrawn" } else { "" })
+            format!("{} at {age}{}", seen.release.tag, if seen.is_withdrawn() { " withdrawn" } else { "" })
         };
         source.releases.iter().map(line).collect()
     }
 
     #[test]
-    fn a_release_that_is_lost_and_comes_back_keeps_its_age() {
+    fn a_release_that_is_lost_and_comes_back_has_not_aged_meanwhile() {
         let mut source = SourceState::new("s".into());
         source.record_listing(&listing("1.1.0 1.0.0"), at(1));
         source.record_listing(&listing("1.0.0"), at(2));
         assert_eq!(summary(&source), ["1.0.0 at 1", "1.1.0 at 1 withdrawn"]);
         source.record_listing(&listing("1.2.0 1.1.0 1.0.0"), at(3));
-        assert_eq!(summary(&source), ["1.2.0 at 3", "1.1.0 at 1", "1.0.0 at 1"]);
+        assert_eq!(summary(&source), ["1.2.0 at 3", "1.1.0 at 2", "1.0.0 at 1"]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::domain::{
         change::{Change, run_changes},
         state::State,
     },
-    run::{Run, RunState},
+    run::{Direction, Run, RunState},
     spec::edit::GuardBaselines,
     types::names::{RolloutName, RunNumber, UpgradeId, short_list},
     upgrade::{Upgrade, orphan::OrphanPause},
@@ -48,6 +48,9 @@ impl Command {
             return Err(Refusal::Conflict(message));
         }
 
+        if self.verb == Verb::Rollback {
+            self.refuse_blocked_rollback(state, before)?;
+        }
         let mut run = before.clone();
         let mut message = match self.verb {
             Verb::Pause => self.pause(&mut run, state),
@@ -82,6 +85,25 @@ impl Command {
         }
         changes.extend(run_changes(Some(before), &run, self.note.at));
         Ok(CommandPlan { changes, upgrades, message })
+    }
+
+    /// A rollback goes to a blocked version only if `--to` names it, since that may be the lesser evil.
+    fn refuse_blocked_rollback(&self, state: &State, run: &Run) -> Result<(), Refusal> {
+        let is_named_earlier = matches!(run.direction(), Direction::RollingBack(earlier) if earlier.to.is_some());
+        if self.flags.to.is_some() || is_named_earlier {
+            return Ok(());
+        }
+        let upgrades = state.upgrades_of(&run.rollout).filter(|upgrade| self.names(upgrade));
+        for upgrade in upgrades.filter(|upgrade| upgrade.rollback().is_none()) {
+            if let Some((_, to)) = upgrade.rollback_versions(None).filter(|(_, to)| state.is_blocked(&run.rollout, to))
+            {
+                return Err(Refusal::Conflict(format!(
+                    "{} would go back to {to}, which is blocked; name another version with `--to`, or give `--to {to}`",
+                    upgrade.id.cluster
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Plans a command that names no rollout.

@@ -306,6 +306,6 @@ impl Observation for GitObservation {
     }
 
     fn cleanup(&self, _: &AttemptContext<'_>, _: bool) -> Option<CleanupAction> {
-        self.next_cleanup()
+        self.cleanup_effect().map(CleanupAction::write)
     }
 }

@@ -42,7 +42,8 @@ impl GitObservation {
             return self.withdraw_needless_pull_request(context).unwrap_or_else(|| self.follow(&plan, context));
         }
         // A rollback must not overwrite a value that someone else has set.
-        if context.has_started || (context.is_rollback && !from.is_same(self.in_git.as_str())) {
+        if context.has_started || self.has_landed_unseen || (context.is_rollback && !from.is_same(self.in_git.as_str()))
+        {
             return self.reverted();
         }
         if self.settings.pull_request.is_some() {
@@ -73,7 +74,7 @@ impl GitObservation {
         let to = direction(context).1;
         let member = CommitMember {
             attempt: context.attempt.clone(),
-            step: format!("{}-{round}", if context.is_rollback { "rollback" } else { "upgrade" }),
+            step: CommitMember::step_name(context.is_rollback, round),
             cluster: context.cluster.clone(),
             from: self.in_git.to_string(),
             to: to.to_string(),

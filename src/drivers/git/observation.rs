@@ -100,6 +100,8 @@ pub struct GitObservation {
     pub is_applied_current: bool,
     /// A commit that has been applied, and that the repository should have and does not.
     pub foreign_commit: Option<CommitId>,
+    /// The answer to the attempt's push was lost, and the branch has its commit.
+    pub has_landed_unseen: bool,
     pub proposal: Option<Proposal>,
 }
 
@@ -219,6 +221,13 @@ impl GitObservation {
             proposal = Some(read.proposal(stored, shared, needs_forge).await.map_err(git_error)?);
         }
 
+        let mut has_landed_unseen = false;
+        if let Some(attempt) = context.attempt.filter(|attempt| attempt.start_write == StartWrite::Sent) {
+            let step = CommitMember::step_name(attempt.stage == AttemptStage::RollingBack, 1);
+            let found = repository.has_commit_for(&read.tip, &attempt.id, &step, attempt.started_at).await;
+            has_landed_unseen = found.map_err(git_error)?;
+        }
+
         let delivery = settings.verify.read(&location.field.path, context).await?;
         // With several sources, a commit of another repository is normal, and must not cause a fetch each time.
         let max_age = if delivery.has_single_source { Duration::ZERO } else { max_age };
@@ -256,6 +265,7 @@ impl GitObservation {
             in_git,
             delivery,
             is_applied_current,
+            has_landed_unseen,
             proposal,
         })
     }

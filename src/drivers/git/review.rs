@@ -13,7 +13,7 @@ use crate::{
         admission::ReviewStatus,
         types::wait::{Reason, Wait},
     },
-    drivers::{Action, AttemptContext, CleanupAction, Effect, ReviewEffect},
+    drivers::{Action, AttemptContext, Effect, ReviewEffect},
 };
 
 fn waiting(message: impl AsRef<str>) -> Wait {
@@ -87,7 +87,13 @@ impl GitObservation {
             let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"/_-".contains(c), "-");
             self.commit_effect(context, Destination::NewBranch { name, group: review.group.clone() }, round)
         };
-        let Some(proposal) = self.proposal_for(context) else { return Action::prepare(propose(1)) };
+        let Some(proposal) = self.proposal_for(context) else {
+            // An attempt stores one branch, so the upgrade's branch goes before the rollback's is made.
+            return match self.cleanup_effect() {
+                Some(cleanup) => restrict(waiting("the upgrade's branch is being deleted"), cleanup),
+                None => Action::prepare(propose(1)),
+            };
+        };
         let reading = match &proposal.reading {
             Some(Ok(reading)) => reading,
             Some(Err(error)) => {
@@ -188,13 +194,13 @@ impl GitObservation {
     }
 
     /// Closes a pull request that is still open, and deletes its branch.
-    pub fn next_cleanup(&self) -> Option<CleanupAction> {
+    pub fn cleanup_effect(&self) -> Option<CleanupEffect> {
         let Proposal { stored, shared, .. } = self.proposal.as_ref()?;
-        Some(CleanupAction::write(CleanupEffect {
+        Some(CleanupEffect {
             description: format!("clean up the branch {}", stored.pushed.branch),
             repository: self.repository.clone(),
             shared: shared.clone(),
             stored: stored.clone(),
-        }))
+        })
     }
 }

@@ -19,7 +19,7 @@ const END_OF_LIFE_WARNING_MS = 60 * DAY;
 const readInventory = resource("inventory", 15_000);
 
 /** @param {InventoryComponent} component */
-const keyOf = ({ kind, namespace, name }) => `${kind} ${namespace}/${name}`;
+const keyOf = ({ kind, namespace, name, software }) => `${kind} ${namespace}/${name} ${software}`;
 
 /** @param {ClusterInventory} cluster */
 function clusterText({ name, labels, kubernetes, distribution }) {
@@ -56,10 +56,11 @@ function endOfLifeCell({ endOfLife, endOfLifeKnownOn }) {
 /** @type {(cluster: string, key: string, component: InventoryComponent | undefined) => View} */
 function versionCell(cluster, key, component) {
   if (!component) return h("td", { key });
-  const { version, lagsBehind, images, name } = component;
+  const { version, lagsBehind, images, name, status } = component;
+  const text = status && status !== "deployed" ? `${version} (${status})` : version;
   const title = [lagsBehind && `Lags behind ${lagsBehind}`, ...(images ?? [])].filter(Boolean).join("\n");
   const data = { "data-test": "component", "data-cluster": cluster, "data-name": name };
-  return h("td", { key, title, class: lagsBehind && "lagging", ...data }, lagsBehind && icon("stuck"), version);
+  return h("td", { key, title, class: lagsBehind && "lagging", ...data }, lagsBehind && icon("stuck"), text);
 }
 
 /** @type {(cluster: ClusterInventory, keys: string[]) => View} */
@@ -112,9 +113,10 @@ export function inventory() {
   );
   const shownColumns = columns.slice(0, MAX_COLUMNS);
   const keys = shownColumns.map((column) => column.key);
-  const headings = shownColumns.map(({ key, component: { kind, namespace, name } }) =>
-    h("th", { key, scope: "col" }, name, h("small", {}, namespace ? `${kind} in ${namespace}` : kind)),
-  );
+  const headings = shownColumns.map(({ key, component: { kind, namespace, name, software } }) => {
+    const title = software && software !== name ? `${name} (${software})` : name;
+    return h("th", { key, scope: "col" }, title, h("small", {}, namespace ? `${kind} in ${namespace}` : kind));
+  });
   const fixedHeadings = ["Cluster", "Kubernetes", "Kubelets", "End of life"];
   const table = h(
     "table",

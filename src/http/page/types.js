@@ -50,8 +50,8 @@
 
 /**
  * @typedef {{clusters: ClusterInventory[], refreshing: boolean, warnings: string[]}} Inventory
- * @typedef {{kind: string, namespace: string, name: string, version: string}} ComponentVersion
- * @typedef {ComponentVersion & {lagsBehind?: string, images?: string[]}} InventoryComponent
+ * @typedef {{kind: string, namespace: string, name: string, software: string, version: string}} ComponentVersion
+ * @typedef {ComponentVersion & {lagsBehind?: string, images?: string[], status?: string}} InventoryComponent
  */
 
 /**

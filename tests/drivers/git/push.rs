@@ -25,14 +25,14 @@ async fn clusters_that_start_together_share_a_commit_and_a_rival_loses_nothing()
         GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({}), json!({"maxConcurrent": 3})).await;
     // The rival's commit lands between fleetup's fetch and its push.
     let Repository { path, checkout, .. } = &fleet.repository;
-    fs::write(checkout.join(file_of("one")), manifest("1.0.0") + "# a rival's line\r\n").unwrap();
+    fs::write(checkout.join(file_of("one")), manifest("1.0.0") + "# a line of a rival\r\n").unwrap();
     git(checkout, &["commit", "--all", "-m", "A rival's change"]);
     git(checkout, &["push", "origin", "HEAD:refs/heads/rival"]);
     write_script(&path.join("hooks/pre-receive"), "rm hooks/pre-receive; cp refs/heads/rival refs/heads/main");
 
     fleet.env.run_once(0).await;
     assert_eq!(fleet.repository.own_commits().len(), 1);
-    assert_eq!(fleet.repository.read(&file_of("one")), manifest("1.1.0") + "# a rival's line\r\n");
+    assert_eq!(fleet.repository.read(&file_of("one")), manifest("1.1.0") + "# a line of a rival\r\n");
     assert_contains_all(git(path, &["log", "-1", "main"]), &["one: 1.0.0 to 1.1.0", "three: 1.0.0 to 1.1.0"]);
 
     fleet.env.run_ok("rollback cart --cluster two").await;

@@ -219,3 +219,20 @@ async fn mistakes_in_follow_and_blocked_are_named() {
         assert!(output.code == 2 && output.stderr.contains(expected), "{expected}: {}", output.stderr);
     }
 }
+
+#[tokio::test]
+async fn a_rollback_goes_to_a_blocked_version_only_if_it_is_named_and_the_status_says_so() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let source = json!({"command": {"run": ["echo", "cart-1.1.0"]}, "prefix": "cart-"});
+    let env = TestEnv::new(&[&member], following(source, json!({"blocked": ["1.0.0"]})));
+    env.run_once(0).await;
+    let refused = env.run(&["rollback", "cart", "--all-clusters"]).await;
+    assert_contains_all(refused.stderr, &["one would go back to 1.0.0, which is blocked"]);
+
+    env.run_ok("rollback cart --cluster one --to 1.0.0").await;
+    assert_eq!(env.run_once(1).await["rollouts"][0]["onBlockedVersion"], json!(["one"]));
+    assert_contains_all(env.run_ok("status").await, &["On a blocked version: one"]);
+
+    env.write("fleet.yaml", env.read("fleet.yaml").replace("\"1.0.0\"", "\"cart-1.1.0\""));
+    assert_contains_all(env.run(&["check"]).await.stderr, &["cart-1.1.0 would block nothing"]);
+}

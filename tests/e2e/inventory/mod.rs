@@ -179,6 +179,15 @@ async fn init_writes_a_paused_rollout_for_each_workload_which_changes_nothing() 
         .unwrap()
         .insert(0, json!({"name": "proxy", "image": "envoy:9.9"}));
     old.deploy(mail).await;
+    let mut api = workload::stateful_set("api", "fluent-bit:9.9.0", 1);
+    api["spec"]["template"]["spec"]["containers"] =
+        json!([{"name": "log", "image": "fluent-bit:9.9.0"}, {"name": "server", "image": "corp/api:1.0.0"}]);
+    old.deploy(api).await;
+    for (member, database, queue) in [(&new, "postgres:16.1", "queue:2.0.0-rc.1"), (&old, "mysql:8.0.1", "queue:1.0.0")]
+    {
+        member.deploy(workload::stateful_set("db", database, 1)).await;
+        member.deploy(workload::stateful_set("queue", queue, 1)).await;
+    }
     old.deploy(workload::stateful_set("cache", "redis:latest", 1)).await;
     let mut env = TestEnv::empty();
     for member in [&new, &old] {
@@ -190,6 +199,16 @@ async fn init_writes_a_paused_rollout_for_each_workload_which_changes_nothing() 
         env.read("fleet.yaml"),
         &["# Found 1.0.0 in old.", "StatefulSet shop/cache, on latest: that is not a version"],
     );
+    assert_contains_all(
+        env.read("fleet.yaml"),
+        &["several things (api, fluent-bit)", "several things (mysql, postgres)"],
+    );
+    assert_contains_all(env.run_ok("check").await, &["queue (paused): statefulSet to 1.0.0"]);
+    let inventory = env.run_json(&["inventory"], 0).await;
+    let components = inventory["clusters"][1]["components"].as_array().unwrap();
+    let lagging: Vec<_> =
+        components.iter().filter(|own| own["lagsBehind"].is_string()).map(|own| &own["name"]).collect();
+    assert_eq!(lagging, ["cart"]);
     let expected = ["cart (paused): statefulSet to 1.1.0 on new, old", "mail (paused): statefulSet to 1.30 on old"];
     assert_contains_all(env.run_ok("check").await, &expected);
     env.run_once(3).await;

@@ -15,7 +15,10 @@ use self::succession::FollowOutlook;
 use super::{AdmissionState, run_index::RunIndex};
 use crate::domain::{
     events::change::{Change, Event},
-    follow::{Candidates, Choice, FollowSpec, FollowState, HopRule, Listing, NewestChoice, ReadFailure, SourceState},
+    follow::{
+        Candidates, Choice, FollowSpec, FollowState, HopRule, Listing, NewestChoice, ReadFailure, SeenRelease,
+        SourceState,
+    },
     run::Run,
     schedule::time_after,
     spec::fleet::FleetSpec,
@@ -215,11 +218,9 @@ impl AdmissionState {
         let mut floor = outlook.current.as_ref().map(|choice| choice.version.clone()).filter(|_| !is_disallowed);
         if let Some(Choice { version, via }) = &mut outlook.current {
             let seen = candidates.find(version);
-            if seen.is_some_and(|seen| seen.has_moved && seen.first_seen > run.created_at) {
-                outlook.remark =
-                    Some(format!("{version} has been published again with other content since it was chosen"));
-            }
-            outlook.is_unusable = is_untouched && seen.is_none_or(|seen| seen.is_withdrawn);
+            let change = seen.and_then(|seen| change_since_choice(seen, follow, run));
+            outlook.remark = change.map(|change| format!("{version} {change}; to stop it, add it to `blocked`"));
+            outlook.is_unusable = is_untouched && seen.is_none_or(SeenRelease::is_withdrawn);
             match candidates.hops(version, via) {
                 Some(hops) => *via = hops,
                 None => {
@@ -249,6 +250,18 @@ impl AdmissionState {
         }
         versions.into_values().cloned().collect()
     }
+}
+
+/// What the source has done with the run's release. Completes a sentence that starts with the version.
+fn change_since_choice(seen: &SeenRelease, follow: &FollowSpec, run: &Run) -> Option<&'static str> {
+    if seen.is_withdrawn() {
+        return Some("is no longer listed by the source");
+    }
+    if seen.release.is_prerelease && !follow.filter.allows_prereleases {
+        return Some("is now marked as a pre-release");
+    }
+    (seen.has_moved && seen.first_seen > run.created_at)
+        .then_some("has been published again with other content since it was chosen")
 }
 
 impl RunIndex {

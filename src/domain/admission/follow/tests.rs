@@ -238,6 +238,7 @@ fn a_source_that_is_down_or_has_lost_versions_changes_nothing() {
     fleet.listed = Some("1.0.5".into());
     fleet.pass_hours(48);
     assert_eq!(fleet.follow().passed_over[0].reason, "is no longer listed by the source");
+    assert!(fleet.follow().message.contains("; 1.1.0 is no longer listed by the source; to stop it"));
     fleet.assert_installed("1.1.0", "1.1.0");
 }
 

@@ -70,6 +70,10 @@ impl Version {
         ParsedVersion::parse(self.split_name().1).map(|parsed| parsed.numbers)
     }
 
+    pub fn is_prerelease(&self) -> bool {
+        ParsedVersion::parse(self.split_name().1).is_some_and(|parsed| parsed.pre_release)
+    }
+
     /// Whether the version is free of characters that a URL, a query or a command line could take for syntax. The only
     /// exception is `+`, which the caller has to escape.
     pub fn is_safe_to_interpolate(&self) -> bool {

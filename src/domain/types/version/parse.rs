@@ -35,7 +35,7 @@ const HASH_LENGTH: usize = 7;
 /// A version, split into its numbers and its suffix.
 pub struct ParsedVersion {
     pub numbers: [u64; 4],
-    pre_release: bool,
+    pub(super) pre_release: bool,
     suffix: Vec<SuffixToken>,
 }
 
