@@ -84,7 +84,7 @@ async fn a_daemon_plans_a_proposed_file_from_its_observations_and_touches_nothin
     let one = upgrade(&plan, "one");
     assert_eq!((&one["from"], &one["to"], &plan["rollouts"][0]["run"]), (&json!("1.0.0"), &json!("1.1.0"), &json!(2)));
     assert!(one["expectedStart"].is_string(), "{one}");
-    assert_contains_all(&upgrade(&plan, "new"), &["the daemon has not read this cluster"]);
+    assert_contains_all(upgrade(&plan, "new"), &["the daemon has not read this cluster"]);
 
     proposed["rollouts"][0]["waves"] = json!([{"name": "all"}]);
     reviewer.write("fleet.yaml", proposed.to_string());

@@ -21,8 +21,11 @@ const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(20);
 /// A pull request that no attempt has read for this long is forgotten.
 const RETENTION: Duration = Duration::from_hours(1);
 
+/// Each pull request by its forge and branch, with the time of its last use.
+type PullRequestsByBranch = HashMap<(Forge, String), (Rc<SharedPullRequest>, Instant)>;
+
 thread_local! {
-    static PULL_REQUESTS: RefCell<HashMap<(Forge, String), (Rc<SharedPullRequest>, Instant)>> = RefCell::default();
+    static PULL_REQUESTS: RefCell<PullRequestsByBranch> = RefCell::default();
 }
 
 /// The pull request of one branch, which may not have been opened yet.

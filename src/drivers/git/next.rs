@@ -14,7 +14,7 @@ use crate::{
         },
         upgrade::progress::TargetState,
     },
-    drivers::{Action, AttemptContext},
+    drivers::{Action, AttemptContext, contract::SavedPlanError},
 };
 
 /// The versions that the attempt's current direction leads from and to.
@@ -28,14 +28,14 @@ fn is_recovery(context: &AttemptContext<'_>) -> bool {
 }
 
 impl GitObservation {
-    fn plan(&self, context: &AttemptContext<'_>) -> Result<GitPlan, Action> {
-        context.parse_saved_plan(Some(&self.delivery.uid), &self.delivery.title).map_err(Action::gone)
+    fn plan(&self, context: &AttemptContext<'_>) -> Result<GitPlan, SavedPlanError> {
+        context.parse_saved_plan(Some(&self.delivery.uid), &self.delivery.title)
     }
 
     pub fn next_action(&self, context: &AttemptContext<'_>) -> Action {
         let plan = match self.plan(context) {
             Ok(plan) => plan,
-            Err(action) => return action,
+            Err(error) => return Action::gone(error),
         };
         let (from, to) = direction(context);
         if to.is_same(self.in_git.as_str()) {

@@ -134,7 +134,7 @@ async fn a_value_that_feeds_clusters_which_must_not_move_together_is_refused() {
         GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({"file": file_of("one")}), json!({}))
             .await;
     assert_contains_all(
-        &upgrade(&fleet.env.run_once(1).await, "two"),
+        upgrade(&fleet.env.run_once(1).await, "two"),
         &["Invalid", "feeds the clusters one, two", "only 1 of the 2"],
     );
     assert_eq!(fleet.repository.own_commits(), [""; 0]);

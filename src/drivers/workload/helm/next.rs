@@ -131,15 +131,15 @@ impl HelmObservation {
         if latest.number > plan.base && !is_cleared {
             return self.foreign_revision(context.to);
         }
-        let (commands, chart) = match self.inputs() {
-            Ok(LaunchInputs { commands, chart: Some(chart), .. }) => (commands, chart),
-            Ok(_) => return Action::working(format!("the chart of {} has not been read", self.title)),
-            Err(action) => return action,
-        };
-        if let Some(action) = self.apply_crds(context) {
-            return action;
-        }
-        self.launch(commands.upgrade(chart, latest, plan.previous, context), context)
+        self.with_inputs(|LaunchInputs { commands, chart, .. }| {
+            let Some(chart) = chart else {
+                return Action::working(format!("the chart of {} has not been read", self.title));
+            };
+            if let Some(action) = self.apply_crds(context) {
+                return action;
+            }
+            self.launch(commands.upgrade(chart, latest, plan.previous, context), context)
+        })
     }
 
     fn apply_crds(&self, context: &AttemptContext<'_>) -> Option<Action> {
@@ -162,25 +162,22 @@ impl HelmObservation {
         if latest.number > plan.base && !self.is_latest_own {
             return self.foreign_revision(version);
         }
-        match self.inputs() {
-            Ok(LaunchInputs { commands, rollback_target: Some(target), .. }) => {
-                self.launch(commands.rollback(target), context)
-            }
-            Ok(_) => {
+        self.with_inputs(|inputs| match &inputs.rollback_target {
+            Some(target) => self.launch(inputs.commands.rollback(target), context),
+            None => {
                 Action::faulty(Reason::Invalid, format!("revision {target} has left the history of {}", self.title))
             }
-            Err(action) => action,
-        }
+        })
     }
 
-    /// The inputs for a launch, or what to do while they cannot be had.
-    fn inputs(&self) -> Result<&LaunchInputs, Action> {
+    /// The action that `use_inputs` makes of the inputs for a launch, or what to do while they cannot be had.
+    fn with_inputs(&self, use_inputs: impl FnOnce(&LaunchInputs) -> Action) -> Action {
         match &self.launch_inputs {
-            Some(Ok(inputs)) => Ok(inputs),
+            Some(Ok(inputs)) => use_inputs(inputs),
             // An outage of the repository says nothing about the version, so it stops the clocks.
-            Some(Err(wait)) if wait.reason.is_unknown() => Err(Action::AwaitProgram(wait.clone())),
-            Some(Err(wait)) => Err(Action::Report(TargetState::Working(wait.clone()))),
-            None => Err(Action::working(format!("the inputs for {} have not been read", self.title))),
+            Some(Err(wait)) if wait.reason.is_unknown() => Action::AwaitProgram(wait.clone()),
+            Some(Err(wait)) => Action::Report(TargetState::Working(wait.clone())),
+            None => Action::working(format!("the inputs for {} have not been read", self.title)),
         }
     }
 
