@@ -81,7 +81,11 @@ function row(cluster, keys) {
       notRead && h("small", { title: unread.map((item) => item.message).join("\n") }, `Not read: ${notRead}`),
     ),
     h("td", {}, kubernetes, h("small", {}, `${distribution} ${distributionVersion ?? ""}`)),
-    h("td", {}, kubelets.map((text) => h("div", {}, text))),
+    h(
+      "td",
+      {},
+      kubelets.map((text) => h("div", {}, text)),
+    ),
     endOfLifeCell(cluster),
     keys.map((key) => versionCell(name, key, components.get(key))),
   );
@@ -121,8 +125,21 @@ export function inventory() {
   const table = h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, fixedHeadings.map((text) => h("th", { scope: "col" }, text)), headings)),
-    h("tbody", {}, clusters.slice(0, MAX_ROWS).map((cluster) => row(cluster, keys))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        fixedHeadings.map((text) => h("th", { scope: "col" }, text)),
+        headings,
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      clusters.slice(0, MAX_ROWS).map((cluster) => row(cluster, keys)),
+    ),
   );
   const isCut = clusters.length > MAX_ROWS || columns.length > MAX_COLUMNS;
   const notes = [
@@ -144,7 +161,12 @@ export function inventory() {
     h(
       "section",
       { class: "card" },
-      h("header", {}, h("h2", {}, "Inventory"), value && h("span", { class: "muted" }, notes.filter(Boolean).join(" "))),
+      h(
+        "header",
+        {},
+        h("h2", {}, "Inventory"),
+        value && h("span", { class: "muted" }, notes.filter(Boolean).join(" ")),
+      ),
       clusters.length
         ? h("div", { class: "inventory", tabindex: 0, role: "region", "aria-label": "Inventory" }, table)
         : empty(error ?? (value ? "Nothing matches." : "Reading the clusters…")),

@@ -15,7 +15,17 @@ export const state = {
   readAt: 0,
 };
 
-const DEFAULT_ROUTE = { tab: "fleet", q: "", rollout: "", show: "", cluster: "", range: "fit", kind: "", component: "", lagging: "" };
+const DEFAULT_ROUTE = {
+  tab: "fleet",
+  q: "",
+  rollout: "",
+  show: "",
+  cluster: "",
+  range: "fit",
+  kind: "",
+  component: "",
+  lagging: "",
+};
 export const route = { ...DEFAULT_ROUTE };
 
 let draw = () => {};
