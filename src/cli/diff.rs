@@ -1,6 +1,9 @@
 //! `fleetup diff`: what an edit of the fleet file changes. It reads nothing that the files name.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -64,6 +67,24 @@ pub async fn diff(settings: &Settings, args: &DiffArgs) -> CliResult {
     Ok(Completion::Done)
 }
 
+/// A line for each rollout in which clusters that stay in their wave start in another order.
+fn reordered_rollouts(old: &Fleet, new: &Fleet) -> Vec<String> {
+    let mut lines = Vec::new();
+    for rollout in &new.rollouts {
+        let Some(earlier) = old.rollout(&rollout.spec.name) else { continue };
+        let positions: HashMap<_, _> =
+            earlier.members.iter().zip(0..).map(|(member, position)| ((member.wave, &member.id), position)).collect();
+        let is_in_order = |wave| {
+            let members = rollout.members.iter().filter(|member| member.wave == Some(wave));
+            members.filter_map(|member| positions.get(&(member.wave, &member.id))).is_sorted()
+        };
+        if !(0..rollout.spec.waves.len()).all(is_in_order) {
+            lines.push(format!("rollout {}: the clusters start in another order", rollout.spec.name));
+        }
+    }
+    lines
+}
+
 impl EditReport {
     fn new(old: &Fleet, new: &Fleet, now: Timestamp) -> Self {
         let mut baselines = GuardBaselines::default();
@@ -77,7 +98,7 @@ impl EditReport {
         });
         Self {
             weakened: weakened.collect(),
-            changes: diff.changes,
+            changes: [diff.changes, reordered_rollouts(old, new)].concat(),
             pauses: baselines.apply_edit(&new.summary, now),
             warnings: new.warnings.clone(),
         }

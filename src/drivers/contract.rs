@@ -34,6 +34,7 @@ use crate::{
     schema::{
         paths::PathResolver,
         text::{FieldError, TemplateMode},
+        yaml_field::DocumentChoice,
     },
 };
 
@@ -90,8 +91,8 @@ pub trait Driver {
         String::new()
     }
 
-    /// `Some` for a driver that writes a value which several clusters may read. It names the value, also in messages.
-    fn shared_value(&self) -> Option<String> {
+    /// `Some` for a driver that writes a value which several clusters may read.
+    fn shared_value(&self) -> Option<SharedValue> {
         None
     }
 
@@ -395,6 +396,16 @@ pub enum Action {
     Review { wait: Wait, effect: Option<ReviewEffect> },
     /// A person has turned the pull request down, so the attempt fails with its target unchanged.
     Declined(Wait),
+}
+
+/// A value outside the clusters, which a driver writes.
+#[derive(Debug)]
+pub struct SharedValue {
+    /// Equal for two spellings of one place, apart from `document`.
+    pub key: String,
+    pub document: Option<DocumentChoice>,
+    /// The value as messages name it.
+    pub title: String,
 }
 
 /// A change to a pull request.

@@ -22,6 +22,7 @@ use self::contract::{InvalidTarget, or_invalid};
 pub use self::{
     contract::{
         Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, ReviewEffect,
+        SharedValue,
     },
     effect::Effect,
     target::TargetObject,

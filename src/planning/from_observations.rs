@@ -57,8 +57,12 @@ impl Observations<'_> {
         let own = self.state.upgrades.get(id).map(AsRef::as_ref).filter(|own| own.listed);
         let seen = own.or(self.by_target.get(&(&id.cluster, &id.target)).copied()).ok_or_else(|| unseen("target"))?;
         let rollout = self.proposed.rollout(&id.rollout).ok_or_else(|| unseen("rollout"))?;
-        // A mistake that the daemon has found stands unless the proposed file changes the version or the driver.
-        let is_same_request = seen.to == upgrade.to && rollout.spec.has_identity(&seen.settings_hash);
+        let mut specs = rollout.spec.variants.iter().chain([&rollout.spec]);
+        if !specs.any(|spec| spec.has_identity(&seen.settings_hash)) {
+            return Err(unseen("target with these settings of the driver"));
+        }
+        // A mistake that the daemon has found stands unless the proposed file changes the version.
+        let is_same_request = seen.to == upgrade.to;
         let is_lasting = |wait: &&Wait| {
             wait.reason.is_deferrable()
                 || (wait.reason.is_misconfiguration() && !wait.reason.is_gate() && is_same_request)

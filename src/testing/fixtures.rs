@@ -99,6 +99,7 @@ pub fn rollout_spec(version: &str) -> RolloutSpec {
         schedules: vec![Arc::default()],
         exempt: None,
         pending_discovery: None,
+        value_groups: Vec::new(),
     }
 }
 

@@ -86,6 +86,11 @@ async fn a_daemon_plans_a_proposed_file_from_its_observations_and_touches_nothin
     assert!(one["expectedStart"].is_string(), "{one}");
     assert_contains_all(upgrade(&plan, "new"), &["the daemon has not read this cluster"]);
 
+    proposed["rollouts"][0]["driver"]["statefulSet"]["container"] = json!("other");
+    reviewer.write("fleet.yaml", proposed.to_string());
+    let plan = reviewer.run_json(&["plan", "--server", &server], 0).await;
+    assert_contains_all(upgrade(&plan, "one"), &["has not read this target with these settings"]);
+
     proposed["rollouts"][0]["waves"] = json!([{"name": "all"}]);
     reviewer.write("fleet.yaml", proposed.to_string());
     assert_contains_all(reviewer.run_ok(&format!("plan --server {server} -o markdown")).await, &["GuardRemoved"]);
@@ -147,4 +152,17 @@ async fn the_charts_script_keeps_the_fleet_file_in_step_and_each_edit_and_run_ha
         wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["run"] == 3).await["commit"]
             .is_null()
     );
+}
+
+#[tokio::test]
+async fn diff_names_a_changed_key_of_the_driver_a_window_that_is_always_open_and_a_new_order() {
+    let env = TestEnv::empty();
+    let old = format!("windows: [{{name: night, from: '22:00', to: '23:00', timezone: UTC}}]{OLD}");
+    env.write("old.yaml", &old);
+    let reordered = old.replace("prod-1", "x").replace("prod-2", "prod-1").replace("name: x", "name: prod-2");
+    let edited = reordered.replace("from: '22:00', to: '23:00', timezone: UTC", "always: true");
+    env.write("new.yaml", edited.replace("namespace: shop", "namespace: bank"));
+    let report = env.run_json(&["diff", "old.yaml", "new.yaml"], 0).await;
+    assert_contains_all(&report["weakened"], &["window night lets upgrades start at any time in"]);
+    assert_contains_all(&report["changes"], &["driver.deployment.namespace", "start in another order"]);
 }

@@ -79,36 +79,38 @@ impl GitRepository {
         }
     }
 
-    /// Makes the commit on the latest tip, and makes it again whenever someone else's commit has come first. The
-    /// result is for the changes that remain in `batch`.
+    /// Makes the commit on the latest tip, and pushes it once. The result is for the changes that remain in `batch`.
     async fn push_batch(&self, request: &CommitRequest, batch: &mut Vec<PendingChange>) -> CommitResult {
-        let mut tip = self.fetch().await?;
-        loop {
+        let tip = self.fetch().await?;
+        let commit = loop {
             self.answer_settled(request, &tip, batch).await?;
             let changes: Vec<_> = batch.iter().map(|pending| &pending.change).collect();
             if changes.is_empty() {
                 return Err(GitError::ValueChanged);
             }
             let commit = self.create_commit(&tip, &changes, &request.author, &request.subject).await?;
-            if batch.iter().any(|pending| pending.reply.is_closed()) {
-                continue;
+            if batch.iter().all(|pending| !pending.reply.is_closed()) {
+                break commit;
             }
-            let branch = match &request.destination {
-                Destination::Branch => self.remote.branch.clone(),
-                Destination::NewBranch { name, .. } => format!("{BRANCH_PREFIX}{name}-{commit}"),
-            };
-            let began_at = Instant::now();
-            let pushed = self.push(commit.as_str(), &branch).await;
-            if pushed.is_ok() && request.destination == Destination::Branch {
-                self.record_tip(began_at, Ok(commit.clone()));
-                return Ok(ProposedCommit { branch, commit });
-            }
-            // A failed push may have landed, and a rejection may only mean that the branch has moved.
-            let earlier_tip = std::mem::replace(&mut tip, self.fetch().await?);
-            match pushed {
-                Ok(()) => return Ok(ProposedCommit { branch, commit }),
-                Err(error) if tip == earlier_tip => return Err(error),
-                Err(_) => {}
+        };
+        let branch = match &request.destination {
+            Destination::Branch => self.remote.branch.clone(),
+            Destination::NewBranch { name, .. } => format!("{BRANCH_PREFIX}{name}-{commit}"),
+        };
+        let began_at = Instant::now();
+        let pushed = self.push(commit.as_str(), &branch).await;
+        if pushed.is_ok() && request.destination == Destination::Branch {
+            self.record_tip(began_at, Ok(commit.clone()));
+            return Ok(ProposedCommit { branch, commit });
+        }
+        let new_tip = self.fetch().await?;
+        match pushed {
+            Ok(()) => Ok(ProposedCommit { branch, commit }),
+            Err(error) if new_tip == tip => Err(error),
+            // The push may have landed after all. If not, each attempt asks again, because a gate may have closed.
+            Err(_) => {
+                self.answer_settled(request, &new_tip, batch).await?;
+                Err(GitError::BranchMoved)
             }
         }
     }
@@ -139,10 +141,13 @@ impl GitRepository {
         Ok(())
     }
 
-    /// Tries once to delete a branch that fleetup has created.
-    pub async fn delete_branch(&self, branch: &str) {
+    /// Tries once to delete a branch that fleetup has created, unless someone has added to it.
+    pub async fn delete_branch(&self, ProposedCommit { branch, commit }: &ProposedCommit) {
         let _transfer = self.transfer.lock().await;
-        if matches!(self.head_of(branch).await, Ok(Some(_))) && self.push("", branch).await.is_ok() {
+        let is_unchanged = async || self.head_of(branch).await.is_ok_and(|head| head.as_ref() == Some(commit));
+        // The first test saves a fetch for each further cluster of the pull request.
+        let may_delete = is_unchanged().await && self.fetch().await.is_ok() && is_unchanged().await;
+        if may_delete && self.push("", branch).await.is_ok() {
             self.fetch().await.ok();
         }
     }

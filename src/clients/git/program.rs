@@ -58,6 +58,9 @@ pub enum GitError {
     /// The value is no longer the one that the edit was made for.
     #[error("someone else has changed the value")]
     ValueChanged,
+    /// The push has not landed, because another commit came first.
+    #[error("someone else's commit has reached the branch first")]
+    BranchMoved,
 }
 
 impl GitError {

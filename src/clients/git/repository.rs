@@ -43,7 +43,7 @@ pub struct CommitId(String);
 /// Why a commit has no usable value at a location.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ValueError {
-    #[error("there is no such file")]
+    #[error("there is no such file, or its path has a symbolic link")]
     NoFile,
     #[error(transparent)]
     Yaml(#[from] YamlFieldError),

@@ -260,6 +260,7 @@ fn rollout_spec(entry: &RolloutEntry, versions: &RolloutVersions, waves: Vec<Wav
         schedules: Vec::new(),
         exempt: None,
         pending_discovery: None,
+        value_groups: Vec::new(),
         variants: Vec::new(),
     }
 }

@@ -19,6 +19,8 @@ use crate::{
             wait::{Reason, Wait},
         },
     },
+    drivers::SharedValue,
+    schema::yaml_field::DocumentChoice,
 };
 
 /// One cluster of one rollout, as a reader of a value.
@@ -27,6 +29,7 @@ struct ValueReader<'a> {
     rollout: usize,
     member: &'a Member,
     cluster: &'a Cluster,
+    value: SharedValue,
 }
 
 /// Gives each cluster of such a value a blocker. With discovery, a cluster that joins must not make the file invalid,
@@ -39,8 +42,15 @@ pub(super) fn block_shared_values(
 ) {
     let mut blockers: Vec<(usize, ClusterName, Wait)> = Vec::new();
     let all: Vec<_> = rollouts.iter().map(|(_, rollout)| rollout).collect();
-    for (value, readers) in readers_by_value(&all, clusters) {
-        let Some(problem) = problem_of(&readers, &all, clusters, limits) else { continue };
+    let mut accepted = Vec::new();
+    for readers in readers_by_value(&all, clusters).into_values().flat_map(split_by_document) {
+        let Some(problem) = problem_of(&readers, &all, clusters, limits) else {
+            for own in readers.chunk_by(|a, b| a.rollout == b.rollout).filter(|own| own.len() > 1) {
+                accepted.push((own[0].rollout, own.iter().map(|reader| reader.cluster.name.clone()).collect()));
+            }
+            continue;
+        };
+        let value = &readers[0].value.title;
         let names = short_list(readers.iter().map(|reader| &reader.cluster.name));
         let message = format!(
             "{value} feeds the clusters {names}, but {problem}; give each cluster its own value, as with `{{{{ cluster.name }}}}` in `file`"
@@ -52,6 +62,26 @@ pub(super) fn block_shared_values(
     for (rollout, cluster, wait) in blockers {
         rollouts[rollout].1.blockers.insert(cluster, wait);
     }
+    for (rollout, group) in accepted {
+        Arc::make_mut(&mut rollouts[rollout].1.spec).value_groups.push(group);
+    }
+}
+
+/// Two readers are known to mean different documents only if both choose theirs in the same way.
+fn split_by_document(readers: Vec<ValueReader<'_>>) -> Vec<Vec<ValueReader<'_>>> {
+    let form = |reader: &ValueReader<'_>| match &reader.value.document {
+        None => [false; 3],
+        Some(DocumentChoice::Position(_)) => [true, false, false],
+        Some(DocumentChoice::Manifest { kind, name }) => [false, kind.is_some(), name.is_some()],
+    };
+    if readers.iter().any(|reader| form(reader) != form(&readers[0])) {
+        return vec![readers];
+    }
+    let mut by_document = BTreeMap::<_, Vec<_>>::new();
+    for reader in readers {
+        by_document.entry(format!("{:?}", reader.value.document)).or_default().push(reader);
+    }
+    by_document.into_values().collect()
 }
 
 fn readers_by_value<'a>(
@@ -70,7 +100,12 @@ fn readers_by_value<'a>(
             let cluster = by_name[&member.id.cluster];
             let driver = render_driver(&rollout.method(cluster).driver, cluster.template_values(None, &any_version));
             if let Some(value) = driver.ok().and_then(|driver| driver.driver().shared_value()) {
-                readers.entry(value).or_default().push(ValueReader { rollout: index, member, cluster });
+                readers.entry(value.key.clone()).or_default().push(ValueReader {
+                    rollout: index,
+                    member,
+                    cluster,
+                    value,
+                });
             }
         }
     }

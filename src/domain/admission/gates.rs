@@ -11,7 +11,7 @@ use crate::domain::{
         wait::{Reason, Wait},
     },
     upgrade::{
-        Upgrade,
+        Omission, Upgrade,
         orphan::{OrphanPause, OrphanState},
     },
 };
@@ -179,6 +179,9 @@ impl AdmissionState {
         if let Some(conflict) = self.conflict(upgrade) {
             return Some(conflict);
         }
+        if let Some(wait) = self.shared_value_gate(index, upgrade) {
+            return Some(wait);
+        }
         if let Some(wait) = self.wait_for_rollouts_in(&id.cluster, &index.spec.after) {
             return Some(wait);
         }
@@ -191,6 +194,20 @@ impl AdmissionState {
         }
         let wave = &index.waves[index.wave_of(*index.positions.get(id)?)];
         wave.hop_gate(upgrade.path.hop_index(&index.spec.via)).cloned()
+    }
+
+    /// A commit would also upgrade a cluster that reads the same value, and that a person has skipped.
+    fn shared_value_gate(&self, index: &RunIndex, upgrade: &Upgrade) -> Option<Wait> {
+        let UpgradeId { rollout, cluster, .. } = &upgrade.id;
+        let group = index.spec.value_groups.iter().find(|group| group.contains(cluster))?;
+        let mut others =
+            group.iter().filter(|other| *other != cluster).flat_map(|other| self.state.upgrades_in(rollout, other));
+        let skipped = others.find(|other| other.run == upgrade.run && other.omission() == Some(Omission::Skipped))?;
+        let message = format!(
+            "{} reads the same value in Git, and is skipped; skip this cluster too, or retry that one",
+            skipped.id.cluster
+        );
+        Some(Wait::new(Reason::Conflict, message))
     }
 
     /// The gates of an upgrade that finishes another store's work, and `None` for any other upgrade. That work has been

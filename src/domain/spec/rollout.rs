@@ -1,6 +1,6 @@
 //! The spec of a rollout, with every default filled in.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use crate::domain::{
     schedule::Schedule,
     types::{
         int_or_percent::IntOrPercent,
-        names::{RolloutName, UpgradeId, WaveName},
+        names::{ClusterName, RolloutName, UpgradeId, WaveName},
         version::{Version, VersionRange},
         wait::Wait,
     },
@@ -62,6 +62,8 @@ pub struct RolloutSpec {
     pub exempt: Option<String>,
     /// Set while the rollout may lack clusters, because a discovery that could add some has never been listed.
     pub pending_discovery: Option<Wait>,
+    /// The clusters that read one value in Git, so that an upgrade of one moves all.
+    pub value_groups: Vec<BTreeSet<ClusterName>>,
     /// Empty without `overrides`. Otherwise the spec of each override, followed by the rollout's own spec; `via` above
     /// then has the hops of all variants.
     pub variants: Vec<Arc<RolloutSpec>>,

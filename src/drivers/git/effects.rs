@@ -84,7 +84,7 @@ impl Effect for CommitEffect {
     async fn send(&self, _: &Clients<'_>) -> Result<Value, ApiError> {
         let pushed = self.repository.commit(&self.request, self.change.clone()).await.map_err(|error| match error {
             GitError::Refused(_) => ApiError::refused(&self.description, error),
-            GitError::ValueChanged => ApiError::conflict(&self.description, error),
+            GitError::ValueChanged | GitError::BranchMoved => ApiError::conflict(&self.description, error),
             GitError::Unavailable(_) | GitError::NoBranch(_) => ApiError::unavailable(&self.description, error),
         })?;
         Ok(json!(StoredProposal {
@@ -149,7 +149,7 @@ impl Effect for CleanupEffect {
         // Another cluster may be about to open the pull request, or may need the branch to find one that a person has
         // closed. A branch that stays behind does no harm.
         if reading.pull.is_some_and(|pull| pull.state != PullRequestState::Declined) {
-            self.repository.delete_branch(&self.stored.pushed.branch).await;
+            self.repository.delete_branch(&self.stored.pushed).await;
         }
         Ok(json!(StoredProposal { is_cleaned_up: true, ..self.stored.clone() }))
     }

@@ -30,8 +30,8 @@ use crate::{
         upgrade::{VersionChange, attempt::Progress, progress::PodsByRevision},
     },
     drivers::{
-        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, TargetObject,
-        common::error::into_observation,
+        Action, AttemptContext, CleanupAction, Driver, ManagementAccess, Observation, ObserveContext, SharedValue,
+        TargetObject, common::error::into_observation,
     },
     k8s::{error::ApiError, rbac::Permission},
     schema::{
@@ -91,6 +91,18 @@ fn owned(text: Option<&Text>) -> Option<String> {
 
 fn is_folder(repo: &str) -> bool {
     !repo.contains("://") && repo.split_once(':').is_none_or(|(host, _)| host.contains('/'))
+}
+
+/// Equal for the HTTPS and SSH addresses of one repository, and for a folder and its URL.
+fn repository_key(repo: &str) -> String {
+    let url = if is_folder(repo) || repo.contains("://") {
+        repo.to_owned()
+    } else {
+        format!("ssh://{}", repo.replacen(':', "/", 1))
+    };
+    let url = Url::parse(&url).or_else(|_| Url::parse(&format!("file://{}", url.trim_start_matches("./"))));
+    let place = url.map_or(repo.to_owned(), |url| format!("{}{}", url.host_str().unwrap_or_default(), url.path()));
+    place.replace("//", "/").trim_end_matches('/').trim_end_matches(".git").to_lowercase()
 }
 
 impl GitDriver {
@@ -245,12 +257,13 @@ impl Driver for GitDriver {
         })
     }
 
-    fn shared_value(&self) -> Option<String> {
-        let repo = self.repo.trim_end_matches('/').trim_end_matches(".git");
-        let document =
-            self.document.as_ref().map(|document| format!(" (document {})", json!(document))).unwrap_or_default();
-        let (field, file) = (self.field.trim_start_matches('.'), self.file.trim_start_matches("./"));
-        Some(format!("{field} in {file}{document} on the branch {} of {repo}", self.branch()))
+    fn shared_value(&self) -> Option<SharedValue> {
+        let ValueLocation { file, field } = self.location().ok()?;
+        Some(SharedValue {
+            key: format!("{} {} {file} {:?}", repository_key(&self.repo), self.branch(), field.path),
+            document: field.document,
+            title: format!("{} on the branch {} of {}", self.title(), self.branch(), self.repo),
+        })
     }
 
     fn permissions(&self) -> Vec<Permission> {

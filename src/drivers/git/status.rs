@@ -51,8 +51,8 @@ impl GitObservation {
             reads_pods: self.delivery.unread_workloads.is_none(),
         };
         // Several rollouts may each change their own value, and be verified by one Kustomization.
-        let written =
-            format!("{}/{}", self.delivery.uid, short_hash(&self.settings.shared_value().unwrap_or_default()));
+        let value = self.settings.shared_value().map(|value| format!("{} {:?}", value.key, value.document));
+        let written = format!("{}/{}", self.delivery.uid, short_hash(&value.unwrap_or_default()));
         Ok(TargetStatus {
             uid: self.delivery.uid.clone(),
             workloads: [("value".to_owned(), written.into())].into(),

@@ -151,3 +151,47 @@ async fn a_value_that_feeds_clusters_which_must_not_move_together_is_refused() {
     fleet.env.patch_rollout(json!({"waves": [{"name": "canary", "selector": "name=one"}, {"name": "rest"}]}));
     assert_contains_all(check().await, &["different waves"]);
 }
+
+#[tokio::test]
+async fn a_gate_that_closes_while_a_push_loses_to_a_rival_holds_the_next_push() {
+    let fleet = GitFleet::simulated(json!({}), json!({})).await;
+    let Repository { path, checkout, .. } = &fleet.repository;
+    let hook = path.join("hooks/pre-receive");
+    git(checkout, &["commit", "--allow-empty", "-m", "A rival"]);
+    git(checkout, &["push", "origin", "HEAD:refs/heads/rival"]);
+    let script = "rm hooks/pre-receive; until [ -e paused ]; do sleep 0.1; done; cp refs/heads/rival refs/heads/main";
+    write_script(&hook, script);
+    let daemon = fleet.env.start_daemon(&[]).await;
+    wait_until(async || hook.exists(), |exists| !exists).await;
+    fleet.env.run_ok("pause --all").await;
+    fs::write(path.join("paused"), "").unwrap();
+
+    daemon.wait_for_upgrade("one", "Pending Paused").await;
+    assert_eq!(fleet.repository.read(&file_of("one")), manifest("1.0.0"));
+}
+
+#[tokio::test]
+async fn a_shared_value_is_known_under_any_spelling_and_a_skip_holds_all_its_clusters() {
+    let clusters = ["one", "two"].map(|name| (name, Backend::Simulated));
+    let extra = json!({"maxConcurrent": 2, "paused": true});
+    let fleet =
+        GitFleet::new(Repository::create(), &clusters, Controller::Other, json!({"file": file_of("one")}), extra).await;
+    fleet.env.run_once(3).await;
+    fleet.env.run_ok("skip cart --cluster two").await;
+    fleet.env.patch_rollout(json!({"paused": false}));
+    assert_contains_all(fleet.run(1).await, &["Conflict: two reads the same value in Git, and is skipped"]);
+    assert_eq!(fleet.repository.read(&file_of("one")), manifest("1.0.0"));
+
+    fleet.env.edit_fleet(|file| {
+        let rollout = &mut file["rollouts"][0];
+        let mut driver = rollout["driver"].clone();
+        let repo = format!("file://{}/", fleet.repository.path.display());
+        json_patch::merge(
+            &mut driver["git"],
+            &json!({"repo": repo, "document": 0, "field": "[\"spec\"].chart.spec.version"}),
+        );
+        rollout["overrides"] = json!([{"selector": "name=two", "driver": driver}]);
+        rollout["maxConcurrent"] = json!(1);
+    });
+    assert_contains_all(fleet.env.run(&["check"]).await.stderr, &["feeds the clusters one, two"]);
+}

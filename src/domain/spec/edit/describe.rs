@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use serde_json::Value;
+
 use super::{
     FleetSpecSummary, MethodSpecSummary, RolloutSpecSummary, SettingSummary, WeakenedGuard, follow_guards, hook_guards,
     pairs::{ClusterPairs, RolloutPair},
@@ -30,6 +32,12 @@ pub(super) fn describe_changes(
     describe_clusters(old, new, clusters, &mut lines);
     describe_list("freeze", &old.freezes, &new.freezes, |guard| &guard.name, weakened, &mut lines);
     describe_list("window", &old.windows, &new.windows, |guard| &guard.name, weakened, &mut lines);
+    for window in &new.windows {
+        if !old.windows.iter().any(|earlier| earlier.name == window.name && earlier.keys == window.keys) {
+            let keys: Vec<_> = window.keys.iter().map(|(key, value)| format!("{key}: {value}")).collect();
+            lines.push(format!("window {} now has {}", window.name, keys.join(", ")));
+        }
+    }
     describe_list("limit", &old.limits, &new.limits, |guard| &guard.name, weakened, &mut lines);
     let old_receivers = Vec::from_iter(old.receivers.clone());
     let new_receivers = Vec::from_iter(new.receivers.clone());
@@ -146,13 +154,24 @@ pub(super) fn describe_settings(
     }
 }
 
+/// The paths below `path` at which the two values differ.
+fn changed_keys(path: &str, old: &Value, new: &Value) -> Vec<String> {
+    let Some((old_map, new_map)) = old.as_object().zip(new.as_object()) else {
+        return if old == new { Vec::new() } else { vec![path.to_owned()] };
+    };
+    let keys: BTreeSet<_> = old_map.keys().chain(new_map.keys()).collect();
+    keys.into_iter().flat_map(|key| changed_keys(&format!("{path}.{key}"), &old[key], &new[key])).collect()
+}
+
 fn describe_method(old: &MethodSpecSummary, new: &MethodSpecSummary, title: &str, lines: &mut Vec<String>) {
     follow_guards::describe(old, new, title, lines);
     if old.via != new.via {
         lines.push(format!("{title}: via changes from {} to {}", short_list(&old.via), short_list(&new.via)));
     }
     if old.driver != new.driver {
-        lines.push(format!("{title}: the driver's settings have changed"));
+        // Values are left out, because a program's arguments may hold a secret.
+        let keys = changed_keys("driver", &old.driver, &new.driver).join(", ");
+        lines.push(format!("{title}: the driver's settings have changed: {keys}"));
     }
     hook_guards::describe(old, new, title, lines);
     let counterparts = check_counterparts(old, new);

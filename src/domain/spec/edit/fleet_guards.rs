@@ -166,6 +166,19 @@ fn find_lost_windows(
     members: &[&ClusterPair<'_>],
     guards: &mut GuardCollector<'_>,
 ) {
+    let is_always_open = |window: &WindowSpecSummary| window.keys.get("always").is_some_and(|value| value == "true");
+    for window in new.windows.iter().filter(|window| is_always_open(window) && !old.windows.is_empty()) {
+        let was_always_open = |cluster: &ClusterPair<'_>| {
+            old.windows.iter().any(|old| is_always_open(old) && old.scope.selects(rollout.old_name, cluster.old))
+        };
+        let selected = members.iter().copied().filter(|cluster| window.scope.selects(rollout.name, cluster.new));
+        let opened: Vec<_> = selected.filter(|cluster| !was_always_open(cluster)).collect();
+        if !opened.is_empty() {
+            let text = format!("window {} lets upgrades start at any time in {}", window.name, cluster_names(&opened));
+            guards.add(format!("window/{}", window.name), text, Consent::Given);
+        }
+    }
+
     let mut lost = BTreeSet::new();
     let mut left_without = Vec::new();
     for cluster in members {
