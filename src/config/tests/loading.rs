@@ -131,7 +131,7 @@ fn an_error_is_reported_with_its_line_its_key_and_a_fix() {
             "fleet.yaml:2; rename",
         ),
         ("version: 1.30", "version: 1.30+k3s1", ":7: rollouts[0].version:", "cannot be an image tag"),
-        ("    version: 1.30\n", "", " rollouts[0].version:", "is missing"),
+        ("    version: 1.30\n", "", " rollouts[0]:", "`version` is missing"),
         (", name: cart}", "}", ":12: rollouts[0].driver.statefulSet.name:", "give `name`"),
         ("labels.env", "label.env", ":12: rollouts[0].driver.statefulSet.namespace:", "cluster.labels.KEY"),
         ("name: cart}", "name: ../cart}", ":12: rollouts[0].driver.statefulSet.name:", "not a Kubernetes name"),

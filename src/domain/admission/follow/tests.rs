@@ -190,7 +190,13 @@ fn a_quarter_of_releases_ends_with_production_current_and_no_bad_version_past_th
         };
         assert!(bad_count("c") >= 4, "seed {seed}: {:?}", fleet.installed["c"]);
         for cluster in PRODUCTION {
-            assert_eq!((bad_count(cluster), fleet.installed[cluster].last()), (0, Some(&newest)), "seed {seed}");
+            assert_eq!(
+                (bad_count(cluster), fleet.installed[cluster].last()),
+                (0, Some(&newest)),
+                "seed {seed}: {:?} {:?}",
+                fleet.installed["c"],
+                fleet.daemon.admission.state()
+            );
             assert!(fleet.installed[cluster].len() > 15, "seed {seed}: {:?}", fleet.installed[cluster]);
         }
     }
