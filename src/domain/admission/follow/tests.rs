@@ -127,7 +127,22 @@ impl FollowedFleet {
             for cluster in CLUSTERS {
                 self.probe(cluster);
             }
+            self.watch_canary_in_incident();
         }
+    }
+
+    /// The daemon probes a target in an incident every few seconds, and counts no time in a longer gap.
+    fn watch_canary_in_incident(&mut self) {
+        let tick = self.now;
+        for _ in 0..30 {
+            let upgrades = &self.daemon.admission.state().upgrades;
+            if !upgrades.values().any(|upgrade| upgrade.id.cluster.as_str() == "c" && upgrade.incident().is_some()) {
+                break;
+            }
+            self.now = time_after(self.now, Duration::from_secs(5));
+            self.probe("c");
+        }
+        self.now = tick;
     }
 
     fn probe(&mut self, cluster: &'static str) {
@@ -190,13 +205,7 @@ fn a_quarter_of_releases_ends_with_production_current_and_no_bad_version_past_th
         };
         assert!(bad_count("c") >= 4, "seed {seed}: {:?}", fleet.installed["c"]);
         for cluster in PRODUCTION {
-            assert_eq!(
-                (bad_count(cluster), fleet.installed[cluster].last()),
-                (0, Some(&newest)),
-                "seed {seed}: {:?} {:?}",
-                fleet.installed["c"],
-                fleet.daemon.admission.state()
-            );
+            assert_eq!((bad_count(cluster), fleet.installed[cluster].last()), (0, Some(&newest)), "seed {seed}");
             assert!(fleet.installed[cluster].len() > 15, "seed {seed}: {:?}", fleet.installed[cluster]);
         }
     }
