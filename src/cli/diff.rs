@@ -72,11 +72,15 @@ fn reordered_rollouts(old: &Fleet, new: &Fleet) -> Vec<String> {
     let mut lines = Vec::new();
     for rollout in &new.rollouts {
         let Some(earlier) = old.rollout(&rollout.spec.name) else { continue };
-        let positions: HashMap<_, _> =
-            earlier.members.iter().zip(0..).map(|(member, position)| ((member.wave, &member.id), position)).collect();
+        let positions: HashMap<_, _> = earlier
+            .members
+            .iter()
+            .zip(0..)
+            .map(|(member, position)| ((member.wave, &member.id.cluster), position))
+            .collect();
         let is_in_order = |wave| {
             let members = rollout.members.iter().filter(|member| member.wave == Some(wave));
-            members.filter_map(|member| positions.get(&(member.wave, &member.id))).is_sorted()
+            members.filter_map(|member| positions.get(&(member.wave, &member.id.cluster))).is_sorted()
         };
         if !(0..rollout.spec.waves.len()).all(is_in_order) {
             lines.push(format!("rollout {}: the clusters start in another order", rollout.spec.name));
