@@ -18,6 +18,8 @@ use super::{
 const QUIET_TIME: Duration = Duration::from_millis(700);
 /// The gates were checked before each edit was requested, so no edit waits longer than this for others.
 const MAX_COLLECTION_TIME: Duration = Duration::from_secs(3);
+/// The same two times for a pull request. They are longer, because each further pull request costs a review.
+const PULL_REQUEST_TIMES: (Duration, Duration) = (Duration::from_millis(2500), Duration::from_secs(6));
 const PUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Where a commit goes. Only edits with the same destination, author and subject share a commit.
@@ -64,10 +66,14 @@ impl GitRepository {
     async fn run_batch(self: Rc<Self>, request: CommitRequest) {
         let began_at = Instant::now();
         let size = || self.pending.borrow().get(&request).map(Vec::len);
+        let (quiet_time, max_time) = match request.destination {
+            Destination::Branch => (QUIET_TIME, MAX_COLLECTION_TIME),
+            Destination::NewBranch { .. } => PULL_REQUEST_TIMES,
+        };
         loop {
             let before = size();
-            sleep(QUIET_TIME).await;
-            if size() == before || began_at.elapsed() + QUIET_TIME > MAX_COLLECTION_TIME {
+            sleep(quiet_time).await;
+            if size() == before || began_at.elapsed() + quiet_time > max_time {
                 break;
             }
         }
