@@ -9,6 +9,7 @@ mod inventory;
 mod large_clusters;
 mod process;
 mod race;
+mod report;
 mod scale;
 mod simulation;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -30,6 +31,7 @@ const USAGE: &str = "Name a benchmark:
   inventory [CLUSTERS]    `fleetup inventory`; default: 1000
   sources                 a chart index of 30 MB, and a repository of 50,000 tags
   git                     500 clusters in one repository, 50 at a time
+  report                  a report over 1,000,000 attempts, while upgrades run
   endurance [MINUTES]     rollouts and reloads without a break
   core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
   campaign [RUNS [SEED]]  faults, on the simulator
@@ -63,6 +65,7 @@ async fn main() -> ExitCode {
         Some("inventory") => inventory::inventory(number(0, 1000)).await,
         Some("sources") => inventory::sources().await,
         Some("git") => git::run().await,
+        Some("report") => report::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
         Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
         Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,

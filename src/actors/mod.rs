@@ -45,6 +45,7 @@ pub struct Services {
     pub metrics: DaemonMetrics,
     pub loader: Loader,
     pub probe_interval: Duration,
+    pub page_url: Option<url::Url>,
     /// The metrics actors run here, so that a scrape does not wait for the busy main thread.
     metrics_thread: ArbiterHandle,
     /// Where the Supervisor publishes the handle through which HTTP reads the status.
@@ -71,6 +72,7 @@ impl Services {
             metrics,
             loader: settings.loader(),
             probe_interval: settings.probe_interval,
+            page_url: settings.page_url(),
             metrics_thread,
             status_reader: watch::Sender::new(None),
             probe_limiter: ConcurrencyLimiter::new(MAX_CONCURRENT_PROBES, Duration::from_secs(2)),

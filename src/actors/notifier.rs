@@ -64,6 +64,7 @@ impl Notifier {
         let sender = |receiver| {
             NotificationSender {
                 receiver,
+                page_url: services.page_url.clone(),
                 writer: services.writer.clone(),
                 metrics: services.metrics.clone(),
                 outbox_changed: self.outbox_changed.subscribe(),

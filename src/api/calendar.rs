@@ -71,6 +71,9 @@ impl Calendar {
         let mut scopes = Vec::new();
         for RolloutMembers { spec, members } in &fleet_spec.rollouts {
             for (index, schedule) in spec.schedules.iter().enumerate() {
+                if members.iter().all(|member| member.schedule != index) {
+                    continue;
+                }
                 // An exemption makes a window always open for one rollout, under the same name.
                 let is_always_open = schedule
                     .windows

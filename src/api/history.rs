@@ -3,14 +3,17 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::status::reason_and_message;
+use super::{grounds::AttemptGrounds, hooks::HookStatus, period::optional_bound, status::reason_and_message};
 use crate::domain::{
     events::change::{Event, VersionSeen},
     types::{
         names::{AttemptId, RunNumber, UpgradeId},
         version::{Stream, Version},
     },
-    upgrade::{Upgrade, attempt::AttemptOutcome},
+    upgrade::{
+        Upgrade,
+        attempt::{AttemptKind, AttemptOutcome},
+    },
 };
 
 /// The number of entries on a page: 50 by default, and at most 10,000.
@@ -46,6 +49,11 @@ pub struct History {
 pub struct HistoryQuery {
     pub cluster: Option<String>,
     pub rollout: Option<String>,
+    /// RFC 3339, or a date in UTC. An attempt counts if it was in flight at any time from then on.
+    #[serde(default, deserialize_with = "optional_bound")]
+    pub since: Option<Timestamp>,
+    #[serde(default, deserialize_with = "optional_bound")]
+    pub until: Option<Timestamp>,
     /// The most entries in each list: up to 10,000, and 50 by default.
     pub limit: Option<u32>,
     /// Returns only this list, and leaves the other two empty.
@@ -104,6 +112,14 @@ pub struct AttemptSummary {
     pub message: String,
     pub started_at: Timestamp,
     pub completed_at: Option<Timestamp>,
+    /// The attempt set out to restore an earlier version. An upgrade that was rolled back says so in `result`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rollback: bool,
+    /// Missing for an attempt from before these were recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grounds: Option<AttemptGrounds>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<HookStatus>,
 }
 
 impl AttemptSummary {
@@ -124,6 +140,9 @@ impl AttemptSummary {
             message,
             started_at: attempt.started_at,
             completed_at: attempt.completed_at,
+            is_rollback: attempt.kind != AttemptKind::Upgrade,
+            grounds: attempt.grounds.as_deref().map(AttemptGrounds::of),
+            hooks: attempt.hooks.list.iter().map(HookStatus::of).collect(),
         })
     }
 }

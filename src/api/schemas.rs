@@ -27,6 +27,7 @@ use crate::domain::{
     upgrade::{
         Phase,
         attempt::{AttemptOutcome, Progress},
+        grounds::StartTiming,
     },
 };
 
@@ -110,6 +111,7 @@ scalar_schema!(WavePhase, "WavePhase", variants_of::<Self>("The phase of a wave.
 scalar_schema!(Reason, "Reason", variants_of::<Self>("Why an upgrade waits, or how it ended."));
 scalar_schema!(Step, "Segment", variants_of::<Self>("The step that an attempt is at."));
 scalar_schema!(Stream, "Stream", variants_of::<Self>("The size of an upgrade: major (x), minor (y) or patch (z)."));
+scalar_schema!(StartTiming, "StartTiming", variants_of::<Self>("How a start relates to the windows and freezes."));
 scalar_schema!(Verb, "Verb", variants_of::<Self>("A steering command."));
 
 object_schema! {

@@ -152,15 +152,35 @@ pub struct WaveStatus {
     pub message: String,
     /// Whether the wave still needs an approval.
     pub needs_approval: bool,
+    /// Who has approved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approvals: Vec<Note>,
+    /// While the wave needs approvals from signed-in people: how many more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approvals_missing: Option<u32>,
+    /// Those people have to be in one of these groups.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approver_groups: Vec<String>,
     pub soak_remaining_seconds: f64,
 }
 
 impl WaveStatus {
     fn of(wave: &WaveState) -> Self {
         let (reason, message) = reason_and_message(wave.wait.as_ref());
+        let WaveState { approvers, approvals, .. } = wave;
         let needs_approval = wave.needs_approval && !wave.approved;
         let soak_remaining_seconds = wave.soak_remaining().as_secs_f64();
-        Self { name: wave.name.clone(), phase: wave.phase, reason, message, needs_approval, soak_remaining_seconds }
+        Self {
+            name: wave.name.clone(),
+            phase: wave.phase,
+            reason,
+            message,
+            needs_approval,
+            approvals: approvers.counted(approvals).map(|approval| approval.note.clone()).collect(),
+            approvals_missing: (needs_approval && approvers.needs_people()).then(|| approvers.missing(approvals)),
+            approver_groups: approvers.groups.clone(),
+            soak_remaining_seconds,
+        }
     }
 }
 

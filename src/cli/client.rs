@@ -6,21 +6,26 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
-use reqwest::{Client, Method, RequestBuilder, Url};
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
+use super::saved_sign_in;
 use crate::{
     api::{
+        changes::{ChangesQuery, ClusterChanges},
         history::{History, HistoryQuery},
         inventory::Inventory,
         plan::{PlanRequest, ProposedPlan},
+        report::ReportQuery,
+        sign_in::{RevokeRequest, SignInOffer, SignOutReceipt},
         status::Status,
     },
-    config::settings::{Role, Settings},
+    config::{access::Role, settings::Settings},
     domain::{
         steering::{Flags, Receipt, Refusal, Verb},
         types::{names::is_loopback_host, wait::one_line},
     },
+    http::auth::CallerInfo,
     schema::secret,
     store::folder::StateFolder,
     util::http::root_cause,
@@ -29,13 +34,14 @@ use crate::{
 /// Long enough for a command that was sent to a standby to wait out a failover.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
 
+const REPORT_TIMEOUT: Duration = Duration::from_hours(1);
 const PLAN_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// A client for the daemon's HTTP API.
 pub struct DaemonClient {
     pub url: Url,
     client: Client,
-    token: Option<String>,
+    pub token: Option<String>,
     /// Appended to the error when the daemon does not answer, or refuses the token.
     hint: String,
 }
@@ -80,16 +86,19 @@ impl DaemonClient {
         Ok(client)
     }
 
-    /// Prefers `token_file`, then an operator token from the settings, then any other, then the state folder's token.
+    /// Prefers `token_file`, then a sign-in, then an operator token from the settings, then any other, then the state
+    /// folder's token.
     fn choose_token(&self, settings: &Settings) -> anyhow::Result<Option<String>> {
         let is_local = is_this_machine(&self.url);
+        let sign_in = saved_sign_in::secret_for(&self.url);
         let token = match &settings.token_file {
             Some(file) => Some(secret::token_from_file(file)?),
+            None if sign_in.is_some() => sign_in,
             // This machine's tokens go to a remote daemon only if the user has named both the server and the state
             // folder.
             None if is_local || settings.has_explicit_state() => {
                 let mut tokens: Vec<_> = settings.tokens.iter().collect();
-                tokens.sort_by_key(|token| token.role != Role::Operator);
+                tokens.sort_by_key(|token| (token.role != Role::Operator, !token.grant().covers_whole_fleet()));
                 tokens
                     .iter()
                     .find_map(|token| token.secret().ok())
@@ -97,15 +106,23 @@ impl DaemonClient {
             }
             None => None,
         };
+        if token.is_some() {
+            self.check_safe_for_token(settings)?;
+        }
+        Ok(token)
+    }
+
+    pub fn check_safe_for_token(&self, settings: &Settings) -> anyhow::Result<()> {
+        let is_local = is_this_machine(&self.url);
         let is_loopback =
             self.url.host_str().is_some_and(|host| is_loopback_host(host) || ["0.0.0.0", "[::]"].contains(&host));
         let is_safe = self.url.scheme() == "https" || is_loopback || (is_local && settings.behind_tls_proxy);
         anyhow::ensure!(
-            token.is_none() || is_safe,
+            is_safe,
             "{} is plain HTTP and not on loopback, so no token is sent to it; use https://, or a tunnel such as `kubectl port-forward`",
             self.url
         );
-        Ok(token)
+        Ok(())
     }
 
     /// A client without a token for the daemon at `server`, or else the daemon that holds the state folder, or else at
@@ -133,6 +150,41 @@ impl DaemonClient {
 
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
         Ok(self.fetch(self.request(Method::GET, &["history"]).query(query)).await??)
+    }
+
+    pub async fn changes(&self, query: &ChangesQuery) -> anyhow::Result<ClusterChanges> {
+        Ok(self.fetch(self.request(Method::GET, &["changes"]).query(query)).await??)
+    }
+
+    /// Passes the report to `write` as it arrives.
+    pub async fn report(
+        &self,
+        query: &ReportQuery,
+        mut write: impl FnMut(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut response =
+            self.send(self.request(Method::GET, &["report"]).query(query).timeout(REPORT_TIMEOUT)).await??;
+        while let Some(chunk) = response.chunk().await.context("the report is incomplete")? {
+            write(&chunk)?;
+        }
+        Ok(())
+    }
+
+    pub async fn sign_in_offer(&self) -> anyhow::Result<SignInOffer> {
+        Ok(self.fetch(self.request(Method::GET, &["sign-in"])).await??)
+    }
+
+    pub async fn whoami(&self) -> anyhow::Result<CallerInfo> {
+        Ok(self.fetch(self.request(Method::GET, &["whoami"])).await??)
+    }
+
+    pub async fn sign_out(&self) -> anyhow::Result<SignOutReceipt> {
+        Ok(self.fetch(self.request(Method::POST, &["sign-out"])).await??)
+    }
+
+    pub async fn revoke(&self, person: &str) -> anyhow::Result<SignOutReceipt> {
+        let request = RevokeRequest { person: person.to_owned() };
+        Ok(self.fetch(self.request(Method::POST, &["revoke"]).json(&request)).await??)
     }
 
     pub async fn inventory(&self, selector: &str) -> anyhow::Result<Inventory> {
@@ -172,13 +224,21 @@ impl DaemonClient {
     /// Sends a request and parses the JSON reply. The inner error is the daemon's refusal of a request that it has
     /// understood.
     async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<Result<T, Refusal>> {
+        let url = &self.url;
+        let unexpected = |error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error)));
+        match self.send(request).await? {
+            Ok(response) => response.json().await.map(Ok).map_err(unexpected),
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    async fn send(&self, request: RequestBuilder) -> anyhow::Result<Result<Response, Refusal>> {
         let Self { url, hint, .. } = self;
         let unreachable = |error| anyhow!("no daemon answers at {url} ({}){hint}", root_cause(&error));
         let response = request.send().await.map_err(unreachable)?;
         let status = response.status();
         if status.is_success() {
-            let unexpected = |error| anyhow!("{url} does not answer like fleetup: {}", one_line(&root_cause(&error)));
-            return response.json().await.map(Ok).map_err(unexpected);
+            return Ok(Ok(response));
         }
         let body: serde_json::Value = response.json().await.unwrap_or_default();
         Ok(Err(match (status.as_u16(), body["error"].as_str().map(one_line)) {

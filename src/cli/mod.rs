@@ -9,13 +9,16 @@ mod diff;
 mod init;
 mod inventory;
 mod logging;
+mod login;
 mod output;
 mod plan;
 mod progress;
 mod rbac;
 mod read;
 mod render;
+mod report;
 mod run;
+mod saved_sign_in;
 mod signals;
 mod simulate;
 mod source;
@@ -96,7 +99,10 @@ fn load_settings(flags: &SettingFlags) -> Result<Settings, CliError> {
         }
         other => CliError::usage(anyhow::anyhow!("settings: {other}")),
     })?;
-    crate::exec::withhold_variables(settings.tokens.iter().filter_map(|token| token.env.clone()).collect());
+    let client_secret = settings.oidc.as_ref().and_then(|oidc| oidc.client_secret_env.clone());
+    crate::exec::withhold_variables(
+        settings.tokens.iter().filter_map(|token| token.env.clone()).chain(client_secret).collect(),
+    );
     crate::exec::limit::set_max_programs(settings.max_programs);
     Ok(settings)
 }
@@ -166,8 +172,11 @@ async fn dispatch(Cli { command, flags }: Cli) -> CliResult {
         }
         CliCommand::Simulate(args) => simulate::simulate(args).await,
         CliCommand::Check(format) => check::check(&settings()?, format.output).await,
-        CliCommand::Status { watch, format } => read::status(&settings()?, watch, format.output).await,
-        CliCommand::Why { cluster, format } => read::why(&settings()?, &cluster, format.output).await,
+        CliCommand::Status(args) => read::status(&settings()?, &args).await,
+        CliCommand::Why { cluster, since, format } => read::why(&settings()?, &cluster, since, format.output).await,
+        CliCommand::Report(args) => report::report(&settings()?, args).await,
+        CliCommand::Login { no_browser } => login::login(&settings()?, no_browser).await,
+        CliCommand::Logout { person } => login::logout(&settings()?, person.as_deref()).await,
         CliCommand::History(args) => read::history(&settings()?, args).await,
     }
 }

@@ -1,21 +1,27 @@
 //! The commands that only read: `fleetup status`, `why`, `history` and `health`.
 
 use std::{
+    collections::HashSet,
     io::{self, IsTerminal},
     time::Duration,
 };
 
 use anyhow::anyhow;
+use jiff::Timestamp;
 
 use super::{
     CliError, CliResult,
-    args::{HistoryArgs, OutputFormat},
+    args::{HistoryArgs, OutputFormat, StatusArgs},
     client::DaemonClient,
     output, render,
     source::DataSource,
 };
 use crate::{
-    api::{history::HistoryQuery, status::Status},
+    api::{
+        changes::{ChangesQuery, ClusterChange},
+        history::HistoryQuery,
+        status::Status,
+    },
     config::settings::Settings,
     domain::forecast::completion::Completion,
     schema::diagnostic::suggest,
@@ -46,10 +52,41 @@ impl WatchFrame {
     }
 }
 
-pub async fn status(settings: &Settings, watch: bool, format: OutputFormat) -> CliResult {
+/// Keeps only what the filters of `fleetup status` select.
+fn apply_filters(mut status: Status, StatusArgs { rollout, selector, phase, .. }: &StatusArgs) -> Status {
+    status.rollouts.retain(|own| rollout.as_deref().is_none_or(|wanted| wanted == own.name.as_str()));
+    status.clusters.retain(|cluster| selector.as_ref().is_none_or(|selector| selector.matches(&cluster.labels)));
+    if selector.is_some() || !phase.is_empty() {
+        let selected: HashSet<_> = status.clusters.iter().map(|cluster| &cluster.name).collect();
+        for rollout in &mut status.rollouts {
+            rollout.upgrades.retain(|upgrade| selector.is_none() || selected.contains(&upgrade.cluster));
+            rollout.upgrades.retain(|upgrade| phase.is_empty() || phase.contains(&upgrade.phase));
+        }
+        status.rollouts.retain(|rollout| !rollout.upgrades.is_empty());
+    }
+    if rollout.is_some() || !phase.is_empty() {
+        let shown: HashSet<_> = status.upgrades().map(|(_, upgrade)| upgrade.cluster.clone()).collect();
+        status.clusters.retain(|cluster| shown.contains(&cluster.name));
+    }
+    status
+}
+
+pub async fn status(settings: &Settings, args: &StatusArgs) -> CliResult {
+    let format = args.format.output;
     let source = DataSource::find(settings)?;
     let first = source.status().await?;
-    if !watch {
+    let known: Vec<_> = first.rollouts.iter().map(|rollout| rollout.name.as_str()).collect();
+    if let Some(rollout) = args.rollout.as_deref().filter(|rollout| !known.contains(rollout)) {
+        return Err(CliError::usage(anyhow!("there is no rollout {rollout:?}; {}", suggest(rollout, &known))));
+    }
+    let had_rollouts = !first.rollouts.is_empty();
+    let first = apply_filters(first, args);
+    if had_rollouts && first.rollouts.is_empty() && !args.watch && format == OutputFormat::Text {
+        output::note(&source);
+        output::print("No upgrade matches these filters.")?;
+        return Ok(Completion::Done);
+    }
+    if !args.watch {
         output::note(&source);
         output::result(format, &first, render::status)?;
         return Ok(Completion::Done);
@@ -65,13 +102,21 @@ pub async fn status(settings: &Settings, watch: bool, format: OutputFormat) -> C
         // The source is looked up each time, because the daemon may stop, or restart at another address.
         let source = DataSource::find(settings)?;
         next = match source.status().await {
-            Ok(status) => WatchFrame { note: source.to_string(), status: Some(status) },
+            Ok(status) => WatchFrame { note: source.to_string(), status: Some(apply_filters(status, args)) },
             Err(error) => WatchFrame { note: format!("{error:#}; still trying"), status: None },
         };
     }
 }
 
-pub async fn why(settings: &Settings, cluster: &str, format: OutputFormat) -> CliResult {
+/// The JSON of `fleetup why`.
+#[derive(serde::Serialize)]
+struct WhyReport<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    changes: &'a [ClusterChange],
+}
+
+pub async fn why(settings: &Settings, cluster: &str, since: Option<Timestamp>, format: OutputFormat) -> CliResult {
     let source = DataSource::find(settings)?;
     let mut status = source.status().await?;
     let known: Vec<_> = status.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
@@ -83,14 +128,22 @@ pub async fn why(settings: &Settings, cluster: &str, format: OutputFormat) -> Cl
         rollout.upgrades.retain(|upgrade| upgrade.cluster.as_str() == cluster);
         !rollout.upgrades.is_empty() || rollout.version.as_str().is_empty()
     });
+    let changes = source.changes(&ChangesQuery { cluster: cluster.to_owned(), since }).await?;
     output::note(&source);
-    output::result(format, &status, render::why)?;
+    let report = WhyReport { status: &status, changes: &changes.changes };
+    output::result(format, &report, |_| format!("{}\n\n{}", render::why(&status), render::changes(&changes)))?;
     Ok(Completion::Done)
 }
 
-pub async fn history(settings: &Settings, HistoryArgs { cluster, rollout, limit, format }: HistoryArgs) -> CliResult {
+pub async fn history(settings: &Settings, args: HistoryArgs) -> CliResult {
+    let HistoryArgs { cluster, rollout, since, until, limit, format } = args;
+    if since.zip(until).is_some_and(|(since, until)| since >= until) {
+        return Err(CliError::usage(anyhow!("--since has to be before --until")));
+    }
+    let limit = limit.or(since.map(|_| u32::MAX));
     let source = DataSource::find(settings)?;
-    let history = source.history(&HistoryQuery { cluster, rollout, limit, ..HistoryQuery::default() }).await?;
+    let history =
+        source.history(&HistoryQuery { cluster, rollout, since, until, limit, ..HistoryQuery::default() }).await?;
     output::note(&source);
     output::result(format.output, &history, render::history)?;
     Ok(Completion::Done)

@@ -3,15 +3,17 @@
 use std::{fmt, net::TcpStream, time::Duration};
 
 use anyhow::{Context, anyhow};
+use jiff::Timestamp;
 
 use super::{CliError, client::DaemonClient};
 use crate::{
     api::{
+        changes::{ChangesQuery, ClusterChanges},
         history::{History, HistoryQuery},
         status::Status,
     },
     config::settings::{DEFAULT_LISTEN, Settings},
-    store::{Location, Store},
+    store::{Location, Store, history::EVERYTHING},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -104,8 +106,19 @@ impl DataSource {
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {
         match self {
             Self::Daemon(client) => client.history(query).await,
-            Self::Store(location) => Ok(open_to_read(location).await?.history(query).await?),
+            Self::Store(location) => Ok(open_to_read(location).await?.history(query, EVERYTHING).await?),
         }
+    }
+
+    pub async fn changes(&self, query: &ChangesQuery) -> anyhow::Result<ClusterChanges> {
+        let mut store = match self {
+            Self::Daemon(client) => return client.changes(query).await,
+            Self::Store(location) => open_to_read(location).await?,
+        };
+        let now = Timestamp::now();
+        let query = query.history_query(now);
+        let attempts = store.history(&query, EVERYTHING).await?.attempts;
+        Ok(ClusterChanges::of(&query, attempts, &store.state().await?, now))
     }
 }
 

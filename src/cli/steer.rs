@@ -43,7 +43,7 @@ pub async fn steer(settings: &Settings, verb: Verb, rollout: Option<&str>, flags
         }
     };
     let receipt = receipt.map_err(|refusal| match refusal {
-        Refusal::Conflict(_) => CliError::from(refusal),
+        Refusal::Conflict(_) | Refusal::Forbidden(_) => CliError::from(refusal),
         Refusal::Usage(_) | Refusal::Unknown(_) => CliError::usage(refusal),
     })?;
     output::result(args.format.output, &receipt, |receipt| one_line(&receipt.message))?;

@@ -6,6 +6,7 @@ pub mod forge;
 pub mod git;
 pub mod headers;
 mod http;
+pub mod oidc;
 pub mod openshift_route;
 pub mod prometheus;
 pub mod registry;

@@ -2,6 +2,7 @@
 //!
 //! [`Loader`] parses the files into the types of [`mod@file`], and resolves those into a [`fleet::Fleet`].
 
+pub mod access;
 pub mod attempt_spec;
 pub mod file;
 pub mod fleet;

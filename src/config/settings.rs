@@ -10,9 +10,17 @@ use std::{
 
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use serde::{Deserialize, Deserializer, de::Error};
+use url::Url;
 
-use super::{Loader, fleet::Fleet, fleet_files::FleetPath, load_context::LoadContext};
+use super::{
+    Loader,
+    access::{self, Grant, GrantSetting, IssuerSetting, OidcSetting, Role},
+    fleet::Fleet,
+    fleet_files::FleetPath,
+    load_context::LoadContext,
+};
 use crate::{
+    domain::{steering::Verb, types::selector::Selector},
     exec::limit::DEFAULT_MAX_PROGRAMS,
     metrics::daemon::DaemonMetrics,
     schema::{
@@ -26,13 +34,15 @@ use crate::{
 
 /// The keys that a `FLEETUP_*` variable can set. Other variables with that prefix are ignored, because Kubernetes sets
 /// `FLEETUP_PORT` for a Service named fleetup.
-const ENV_KEYS: [&str; 14] = [
+const ENV_KEYS: [&str; 16] = [
     "fleet",
     "recursive",
     "behind_tls_proxy",
     "listen",
     "state",
     "retention",
+    "audit_retention",
+    "external_url",
     "probe_interval",
     "inventory_interval",
     "max_programs",
@@ -46,7 +56,16 @@ const ENV_KEYS: [&str; 14] = [
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:9480";
 
 /// The keys whose relative paths, in a settings file, start at that file's folder.
-const PATH_KEYS: [&str; 6] = ["fleet", "state", "token_file", "ca_file", "tls.cert_file", "tls.key_file"];
+const PATH_KEYS: [&str; 8] = [
+    "fleet",
+    "state",
+    "token_file",
+    "ca_file",
+    "tls.cert_file",
+    "tls.key_file",
+    "oidc.client_secret_file",
+    "oidc.ca_file",
+];
 
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -65,6 +84,9 @@ pub struct Settings {
     /// How long history is kept.
     #[serde(deserialize_with = "deserialize_retention")]
     pub retention: Duration,
+    /// How long the part of the history is kept that a report has.
+    #[serde(deserialize_with = "deserialize_retention")]
+    pub audit_retention: Duration,
     #[serde(deserialize_with = "deserialize_probe_interval")]
     pub probe_interval: Duration,
     /// How often the daemon reads the inventory. With `None`, it does so only when the API is asked for it.
@@ -77,6 +99,13 @@ pub struct Settings {
     pub log_format: LogFormat,
     #[serde(default)]
     pub tokens: Vec<TokenSetting>,
+    pub oidc: Option<OidcSetting>,
+    #[serde(default)]
+    pub issuers: Vec<IssuerSetting>,
+    #[serde(default)]
+    pub grants: Vec<GrantSetting>,
+    /// The address at which people open the page.
+    external_url: Option<String>,
     /// The URL of the daemon that the CLI talks to.
     pub server: Option<String>,
     /// The file with the API token that the CLI sends.
@@ -116,19 +145,16 @@ pub struct TlsSetting {
 #[serde(deny_unknown_fields)]
 pub struct TokenSetting {
     pub name: String,
-    #[serde(deserialize_with = "deserialize_role")]
+    #[serde(deserialize_with = "access::deserialize_role")]
     pub role: Role,
     pub file: Option<PathBuf>,
     pub env: Option<String>,
-}
-
-/// The permissions of an API token: a viewer may read, and an operator may also steer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Role {
-    Viewer,
-    Operator,
+    #[serde(default, deserialize_with = "access::deserialize_rollouts")]
+    rollouts: Option<Vec<glob::Pattern>>,
+    #[serde(default, deserialize_with = "access::deserialize_clusters")]
+    clusters: Option<Selector>,
+    #[serde(default, deserialize_with = "access::deserialize_verbs")]
+    verbs: Option<Vec<Verb>>,
 }
 
 /// Why the secret of an API token in the settings could not be read.
@@ -141,6 +167,15 @@ pub enum TokenSettingError {
 }
 
 impl TokenSetting {
+    pub fn grant(&self) -> Grant {
+        Grant {
+            role: self.role,
+            rollouts: self.rollouts.clone(),
+            clusters: self.clusters.clone(),
+            verbs: self.verbs.clone(),
+        }
+    }
+
     /// Reads the token's secret. Blocks.
     pub fn secret(&self) -> Result<String, TokenSettingError> {
         let secret = match (&self.file, &self.env) {
@@ -191,10 +226,6 @@ fn deserialize_log_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
     LogFormat::deserialize(deserializer).map_err(|_| D::Error::custom("log_format must be text or json"))
 }
 
-fn deserialize_role<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
-    Role::deserialize(deserializer).map_err(|_| D::Error::custom("a token's role must be viewer or operator"))
-}
-
 /// Reads a settings file, and joins its relative paths to `folder`.
 fn read_settings_file(file: &Path, folder: &Path) -> Result<Config, ConfigError> {
     let mut builder = Config::builder().add_source(File::from(file).format(FileFormat::Toml));
@@ -224,7 +255,6 @@ impl Settings {
             .set_default("listen", DEFAULT_LISTEN)?
             .set_default("probe_interval", "60s")?
             .set_default("max_programs", DEFAULT_MAX_PROGRAMS)?
-            .set_default("retention", "90d")?
             .set_default("log_format", "text")?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
         if let Some(file) = file {
@@ -238,14 +268,53 @@ impl Settings {
             builder = builder.set_override_option(key, *value)?;
         }
 
-        let mut settings: Self = builder.build()?.try_deserialize()?;
+        // A `retention` that someone has set also covers the report's data, unless `audit_retention` says otherwise.
+        let retention = builder.build_cloned()?.get_string("retention").ok();
+        let builder = builder.set_default("audit_retention", retention.unwrap_or("400d".into()))?;
+        let mut settings: Self = builder.set_default("retention", "90d")?.build()?.try_deserialize()?;
         settings.has_listen_flag = flags.iter().any(|(key, value)| *key == "listen" && value.is_some());
-        for token in &mut settings.tokens {
-            if let Some(path) = &mut token.file {
-                *path = resolve_path(folder, path);
-            }
+        let issuer_files = settings.issuers.iter_mut().flat_map(|issuer| [&mut issuer.ca_file, &mut issuer.token_file]);
+        for path in settings.tokens.iter_mut().map(|token| &mut token.file).chain(issuer_files).flatten() {
+            *path = resolve_path(folder, path);
         }
+        settings.validate_access().map_err(ConfigError::Message)?;
         Ok(settings)
+    }
+
+    fn validate_access(&self) -> Result<(), String> {
+        let in_oidc = self.oidc.as_ref().and_then(|oidc| oidc.external_url.as_ref());
+        if in_oidc.zip(self.external_url.as_ref()).is_some_and(|(inner, outer)| inner != outer) {
+            return Err("`external_url` and `oidc.external_url` differ; keep one of them".to_owned());
+        }
+        if self.written_page_url().is_some() && self.page_url().is_none() {
+            return Err("external_url must be a URL such as https://fleetup.example.com, with no query".to_owned());
+        }
+        if let Some(oidc) = &self.oidc {
+            oidc.validate(self.written_page_url()).map_err(|error| format!("oidc: {error}"))?;
+        }
+        for (index, issuer) in self.issuers.iter().enumerate() {
+            if self.issuers[..index].iter().any(|earlier| earlier.name == issuer.name) {
+                return Err(format!("two issuers have the name {:?}", issuer.name));
+            }
+            issuer.validate(self.oidc.as_ref()).map_err(|error| format!("issuer {:?}: {error}", issuer.name))?;
+        }
+        for (index, grant) in self.grants.iter().enumerate() {
+            grant.validate(self.oidc.is_some(), &self.issuers).map_err(|error| format!("grants[{index}]: {error}"))?;
+        }
+        for token in &self.tokens {
+            token.grant().validate().map_err(|error| format!("token {:?}: {error}", token.name))?;
+        }
+        Ok(())
+    }
+
+    fn written_page_url(&self) -> Option<&str> {
+        self.external_url.as_deref().or(self.oidc.as_ref().and_then(|oidc| oidc.external_url.as_deref()))
+    }
+
+    /// `external_url`, with a slash at its end.
+    pub fn page_url(&self) -> Option<Url> {
+        let url = Url::parse(&format!("{}/", self.written_page_url()?.trim_end_matches('/'))).ok()?;
+        (["http", "https"].contains(&url.scheme()) && url.query().is_none() && url.fragment().is_none()).then_some(url)
     }
 
     pub fn loader(&self) -> Loader {

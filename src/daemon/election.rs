@@ -237,7 +237,7 @@ impl Election {
         self.set_role(ReplicaRole::Leader(term.clone()));
         tokio::select! {
             result = leader_tasks::relay_commands(&term), if writer.is_shared() => result,
-            result = leader_tasks::prune(&term, self.settings.retention) => result,
+            result = leader_tasks::prune(&term, self.settings.retention, self.settings.audit_retention) => result,
             never = keep_inventory(&term, inventory_progress, &self.settings, &self.metrics) => match never {},
         }
     }

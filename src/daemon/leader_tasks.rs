@@ -12,7 +12,7 @@ use crate::{
         supervisor::{Prune, Steer},
     },
     domain::schedule::time_after,
-    store::{StoreError, commands},
+    store::{StoreError, commands, prune::Cutoffs},
 };
 
 /// Applies the steering commands that standbys and the CLI have left in the shared store.
@@ -28,21 +28,23 @@ pub async fn relay_commands(LeaderTerm { supervisor, writer, .. }: &LeaderTerm) 
     }
 }
 
-/// Periodically deletes history that is older than `retention`.
+/// Periodically deletes history that is older than its retention.
 pub async fn prune(
     LeaderTerm { supervisor, writer, .. }: &LeaderTerm,
     retention: Duration,
+    audit_retention: Duration,
 ) -> Result<Infallible, StoreError> {
     let wall_start = Timestamp::now();
     let monotonic_start = Instant::now();
-    let interval = (retention / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
+    let interval = (retention.min(audit_retention) / 10).clamp(Duration::from_secs(1), Duration::from_hours(1));
     // The first pass comes early, because a daemon that only runs briefly must prune too, but after work has resumed.
     sleep(interval.min(Duration::from_secs(10))).await;
     loop {
         // The monotonic clock caps the time, so that a wall clock that jumps ahead does not delete the history.
         let now = Timestamp::now().min(time_after(wall_start, monotonic_start.elapsed()));
         let cutoff = now.checked_sub(retention).unwrap_or(Timestamp::MIN);
-        while writer.with_store(move |store| store.prune(cutoff).boxed()).await? {
+        let cutoffs = Cutoffs { routine: cutoff, audit: now.checked_sub(audit_retention).unwrap_or(Timestamp::MIN) };
+        while writer.with_store(move |store| store.prune(cutoffs).boxed()).await? {
             sleep(Duration::from_millis(20)).await;
         }
         writer.with_store(|store| store.prune_earlier_runs().boxed()).await?;

@@ -17,10 +17,7 @@ use crate::{
     actors::leader_state::{LeaderState, LeaderTerm, ReplicaRole},
     config::{fleet::Fleet, settings::Settings},
     domain::events::state::State,
-    http::{
-        self, Backend, Monitoring,
-        auth::{AccessControl, ApiToken},
-    },
+    http::{self, Backend, Monitoring, auth::AccessControl},
     metrics::daemon::DaemonMetrics,
     store::{Location, Store, StoreError, folder::FolderLock, writer::Committed},
 };
@@ -50,7 +47,7 @@ pub struct Daemon {
 
 /// The tokens and the certificate of the HTTP server. An error in loading them is a usage error.
 pub struct HttpCredentials {
-    tokens: Vec<ApiToken>,
+    access: AccessControl,
     tls: Option<rustls::ServerConfig>,
 }
 
@@ -61,14 +58,17 @@ impl HttpCredentials {
             "with PostgreSQL, every daemon has to know the same tokens; list them under `tokens` in the settings file"
         );
         Ok(Self {
-            tokens: ApiToken::read_all(&settings.tokens, is_demo)?,
+            access: AccessControl::new(settings, is_demo)?,
             tls: settings.tls.as_ref().map(http::tls::server_config).transpose()?,
         })
     }
 }
 
 impl PreparedDaemon {
-    pub async fn new(settings: &Settings, HttpCredentials { tokens, tls }: HttpCredentials) -> anyhow::Result<Self> {
+    pub async fn new(
+        settings: &Settings,
+        HttpCredentials { mut access, tls }: HttpCredentials,
+    ) -> anyhow::Result<Self> {
         // Each Kubernetes watch needs a connection, and so a file descriptor.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!(%error, "cannot raise the limit on open files");
@@ -80,8 +80,8 @@ impl PreparedDaemon {
         let url = settings.url(listener.local_addr()?);
         let store_thread = StoreThread::start();
         let store = store_thread.open(location.clone()).await.with_context(|| format!("cannot open {location}"))?;
-        let access = AccessControl::new(settings, tokens, location.folder())?;
         if let Some(folder) = location.folder() {
+            access.add_local_token(folder)?;
             folder.write_daemon_url(&url).with_context(|| format!("cannot write to {}", folder.path().display()))?;
         }
         Ok(Self { url, store, store_thread, tls, listener, access, lock })

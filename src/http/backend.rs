@@ -3,24 +3,31 @@
 use std::{sync::Arc, time::Duration};
 
 use actix_web::{HttpResponse, ResponseError, http::StatusCode};
+use futures::future::BoxFuture;
+use jiff::Timestamp;
 use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 
-use super::{auth::Operator, error::ErrorBody, forecaster::Forecaster};
+use super::{error::ErrorBody, forecaster::Forecaster};
 use crate::{
     actors::{
         leader_state::{LeaderState, LeaderTerm},
         supervisor::{FleetSnapshot, Steer},
     },
-    config::Loader,
-    domain::{events::change::Change, steering::Command},
+    config::{Loader, fleet::Fleet},
+    domain::{
+        events::change::{Change, Event},
+        steering::Command,
+        types::wait::one_line,
+    },
     metrics::results::ResultTotals,
     store::{
         Location, Store, StoreError,
         commands::{self, CommandReply},
         readers::ReaderPool,
+        sign_ins::SignIn,
     },
 };
 
@@ -30,12 +37,15 @@ const ACTOR_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The most event streams that may be open at once.
 pub const MAX_STREAMS: usize = 64;
+/// Each report keeps one of the few connections to the store busy.
+const MAX_REPORTS: usize = 2;
 
 /// Serves the API's data. Handlers get it from an extractor in [`super::auth`].
 pub struct Backend {
     pub forecaster: Forecaster,
     pub stream_permits: Arc<Semaphore>,
     pub plan_permit: Arc<Semaphore>,
+    pub report_permits: Arc<Semaphore>,
     pub loader: Loader,
     leader_state: watch::Receiver<LeaderState>,
     readers: ReaderPool,
@@ -84,6 +94,7 @@ impl Backend {
             forecaster: Forecaster::default(),
             stream_permits: Arc::new(Semaphore::new(MAX_STREAMS)),
             plan_permit: Arc::new(Semaphore::new(1)),
+            report_permits: Arc::new(Semaphore::new(MAX_REPORTS)),
             loader,
             leader_state,
             readers: ReaderPool::new(location),
@@ -100,6 +111,18 @@ impl Backend {
         work: impl AsyncFnOnce(&mut Store) -> Result<T, StoreError>,
     ) -> Result<T, BackendError> {
         Ok(self.readers.with_store(work).await?)
+    }
+
+    pub async fn find_sign_in(&self, id: &str) -> Result<Option<SignIn>, BackendError> {
+        self.with_store(async |store| store.sign_in(id, Timestamp::now()).await).await
+    }
+
+    /// The fleet in force, or on a standby its own copy.
+    pub async fn fleet(&self) -> Result<Arc<Fleet>, BackendError> {
+        match self.term() {
+            Some(term) => Ok(snapshot_from_actors(&term).await?.fleet),
+            None => Ok(self.leader_state.borrow().fleet.clone()),
+        }
     }
 
     pub async fn snapshot(&self) -> Result<FleetSnapshot, BackendError> {
@@ -132,17 +155,55 @@ impl Backend {
     }
 }
 
-impl Operator {
-    /// Applies a steering command. This is a method of [`Operator`] so that a route with only a viewer cannot call it.
-    pub async fn steer(&self, command: Command) -> Result<CommandReply, BackendError> {
-        let backend = self.backend();
-        match backend.term() {
+/// These methods write. Only [`super::auth`] calls them, after it has checked the caller's grants.
+impl Backend {
+    pub(super) async fn steer(&self, command: Command) -> Result<CommandReply, BackendError> {
+        match self.term() {
             Some(term) => match timeout(2 * ACTOR_TIMEOUT, term.supervisor.ask(Steer(command))).await {
                 Ok(Ok(reply)) => Ok(reply),
                 Ok(Err(_)) | Err(_) => Ok(None),
             },
-            None if backend.readers.is_shared() => backend.steer_through_store(command).await,
+            None if self.readers.is_shared() => self.steer_through_store(command).await,
             None => Err(BackendError::StoreNotWritable),
         }
+    }
+
+    /// Adds an event to the history. A standby leaves that to the leader.
+    pub(super) async fn record(&self, event: Event) -> Result<(), BackendError> {
+        match self.term() {
+            Some(term) => Ok(term.writer.commit(vec![Change::Event(event)]).await?),
+            None if self.readers.is_shared() => self.with_store(async |store| store.submit_event(event).await).await,
+            None => Err(BackendError::StoreNotWritable),
+        }
+    }
+
+    /// Runs a write that needs no leadership. Of the connections to SQLite, only the leader's can write.
+    async fn write<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
+    ) -> Result<T, BackendError> {
+        if self.readers.is_shared() {
+            return self.with_store(async |store| work(store).await).await;
+        }
+        Ok(self.term().ok_or(BackendError::StoreNotWritable)?.writer.with_store(work).await?)
+    }
+
+    pub(super) async fn add_sign_in(&self, id: String, sign_in: SignIn) -> Result<(), BackendError> {
+        self.write(|store| Box::pin(async move { store.add_sign_in(&id, &sign_in, Timestamp::now()).await })).await
+    }
+
+    pub(super) async fn delete_sign_in(&self, id: String) -> Result<(), BackendError> {
+        self.write(|store| Box::pin(async move { store.delete_sign_in(&id).await })).await
+    }
+
+    pub(super) async fn revoke_sign_ins(&self, person: &str, by: &str) -> Result<usize, BackendError> {
+        let name = person.to_owned();
+        let ended = self.write(|store| Box::pin(async move { store.delete_sign_ins_of(&name).await })).await?;
+        if ended == 0 {
+            return Ok(0);
+        }
+        let message = one_line(&format!("the sign-ins of {person} ({ended}), by {by}"));
+        self.record(Event { message, by: Some(by.to_owned()), ..Event::new(Timestamp::now(), "Revoke", None) }).await?;
+        Ok(ended)
     }
 }

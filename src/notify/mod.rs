@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
+use url::Url;
 
 use crate::{
     clients::{HttpEndpoint, HttpError, HttpResponse},
@@ -31,6 +32,7 @@ const PAGE: u32 = 100;
 /// Delivers the outbox to one receiver.
 pub struct NotificationSender {
     pub receiver: Receiver,
+    pub page_url: Option<Url>,
     pub writer: StoreWriter,
     pub metrics: DaemonMetrics,
     /// Changes when the outbox has grown.
@@ -114,6 +116,22 @@ impl NotificationSender {
             && events.as_ref().is_none_or(|events| events.contains(&Parsed(notification.event)))
     }
 
+    /// The page, narrowed to the rollout and the cluster that all the notifications are about.
+    fn link_to(&self, notifications: &[&Notification]) -> Option<Url> {
+        let (mut url, first) = self.page_url.clone().zip(notifications.first())?;
+        let mut view = form_urlencoded::Serializer::new(String::new());
+        if notifications.iter().all(|other| other.rollout == first.rollout) {
+            view.append_pair("rollout", first.rollout.as_str());
+        }
+        if let Some(cluster) = &first.cluster
+            && notifications.iter().all(|other| other.cluster == first.cluster)
+        {
+            view.append_pair("cluster", cluster.as_str());
+        }
+        url.set_fragment(Some(view.finish().as_str()).filter(|view| !view.is_empty()));
+        Some(url)
+    }
+
     async fn mark_done(&self, seq: i64, outcome: &str, count: usize) -> Result<DeliveryOutcome, StoreError> {
         let name = self.receiver.name.clone();
         self.writer.with_store(move |store| Box::pin(async move { store.mark_delivered(&name, seq).await })).await?;
@@ -142,7 +160,8 @@ impl NotificationSender {
         }
         let (sent, seq, count) = match (wanted.first(), &self.receiver.webhook, &self.receiver.slack) {
             (Some((seq, notification)), Some(hook), _) => {
-                (webhook::send(hook, &format!("{}-{seq}", self.writer.id()), notification).await, *seq, 1)
+                let id = format!("{}-{seq}", self.writer.id());
+                (webhook::send(hook, &id, notification, self.link_to(&[notification])).await, *seq, 1)
             }
             (Some(_), _, Some(chat)) => {
                 let notifications: Vec<_> = wanted.iter().map(|(_, notification)| notification).collect();
@@ -151,7 +170,7 @@ impl NotificationSender {
                 if !must_send_now && let Some(left) = slack::time_left(chat, &notifications, sent_subjects, now) {
                     return Ok(DeliveryOutcome::Idle(left));
                 }
-                let sent = slack::send(chat, &notifications).await;
+                let sent = slack::send(chat, &notifications, self.link_to(&notifications)).await;
                 if sent.is_ok() {
                     for notification in notifications.iter().filter(|notification| !notification.is_routine()) {
                         sent_subjects.retain(|(_, rollout, run, ..)| {

@@ -7,6 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use serde_json::json;
+use url::Url;
 
 use super::{DeliveryError, post, read_secret};
 use crate::{
@@ -103,9 +104,14 @@ fn digest(notifications: &[&Notification]) -> String {
     lines.chain(rest).collect::<Vec<_>>().join("\n").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-pub(super) async fn send(slack: &Slack, notifications: &[&Notification]) -> Result<(), DeliveryError> {
+pub(super) async fn send(
+    slack: &Slack,
+    notifications: &[&Notification],
+    link: Option<Url>,
+) -> Result<(), DeliveryError> {
     let url = read_secret(slack.url_file.clone(), slack.url_env.clone()).await?;
-    let body = json!({"text": digest(notifications), "mrkdwn": false, "unfurl_links": false});
+    let link = link.map(|link| format!("\n<{}>", link.as_str().replace('&', "&amp;"))).unwrap_or_default();
+    let body = json!({"text": digest(notifications) + &link, "mrkdwn": false, "unfurl_links": false});
     post(&HttpEndpoint { alias: Some("Slack"), ..HttpEndpoint::new(&url) }, &body).await
 }
 

@@ -8,6 +8,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use jiff::Timestamp;
 use serde_json::json;
 use sha2::Sha256;
+use url::Url;
 
 use super::{DeliveryError, post, read_secret};
 use crate::{
@@ -34,11 +35,19 @@ fn signature(secret: &str, id: &str, time: i64, body: &str) -> Result<String, De
     Ok(signatures.join(" "))
 }
 
-pub(super) async fn send(hook: &Webhook, id: &str, notification: &Notification) -> Result<(), DeliveryError> {
+pub(super) async fn send(
+    hook: &Webhook,
+    id: &str,
+    notification: &Notification,
+    link: Option<Url>,
+) -> Result<(), DeliveryError> {
     let secret = read_secret(hook.secret_file.clone(), hook.secret_env.clone()).await?;
     let time = Timestamp::now().as_second();
     let mut body = json!(notification);
     body["id"] = id.into();
+    if let Some(link) = link {
+        body["url"] = link.as_str().into();
+    }
     let headers = [
         ("webhook-id", id.to_owned()),
         ("webhook-timestamp", time.to_string()),

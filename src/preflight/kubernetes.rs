@@ -91,7 +91,9 @@ fn apply_waivers(concern: Concern, mut evidence: Vec<Evidence>, waivers: &[&Waiv
         let is_waived = |item: &mut Evidence| waiver.only.as_ref().is_none_or(|only| only.contains(&item.subject));
         let waived: Vec<_> = evidence.extract_if(.., is_waived).collect();
         if !waived.is_empty() {
-            result.warnings.push(one_line(&format!("{concern} is waived ({}): {}", waiver.reason, describe(&waived))));
+            let warning = one_line(&format!("{concern} is waived ({}): {}", waiver.reason, describe(&waived)));
+            result.waived.push(warning.clone());
+            result.warnings.push(warning);
         }
     }
     let Some(reason) = evidence.iter().map(|item| item.reason).max_by_key(|reason| reason.is_misconfiguration()) else {

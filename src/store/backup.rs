@@ -25,7 +25,8 @@ pub(super) struct ExportedTable {
     texts: &'static [&'static str],
 }
 
-/// The tables `leader` and `commands` are left out, because their rows expire within seconds.
+/// The tables `leader` and `commands` are left out, because their rows expire within seconds. So is `sign_ins`, because
+/// an import must not bring a revoked sign-in back.
 pub(super) const TABLES: [ExportedTable; 12] = [
     ExportedTable { name: "meta", integers: &[], texts: &["name", "value"] },
     ExportedTable { name: "clusters", integers: &[], texts: &["name", "body"] },

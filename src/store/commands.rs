@@ -13,6 +13,7 @@ use super::{
     statement::Statement,
 };
 use crate::domain::{
+    events::change::{Change, Event},
     reconcile::ClusterReconciler,
     steering::{Command, CommandPlan, Receipt, Refusal},
 };
@@ -33,13 +34,28 @@ pub type CommandReply = Option<Result<Receipt, Refusal>>;
 #[derive(Clone)]
 pub struct CommandId(String);
 
+/// A row of the table `commands` that only asks for an event to be recorded.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct QueuedEvent {
+    event: Event,
+}
+
 impl Store {
     /// Queues a command for the leader. This connection need not be the leader.
     pub async fn submit_command(&mut self, command: &Command) -> Result<CommandId, StoreError> {
+        self.enqueue(serde_json::to_string(command)?).await
+    }
+
+    /// Queues an event for the leader to add to the history.
+    pub async fn submit_event(&mut self, event: Event) -> Result<(), StoreError> {
+        self.enqueue(serde_json::to_string(&QueuedEvent { event })?).await.map(drop)
+    }
+
+    async fn enqueue(&mut self, body: String) -> Result<CommandId, StoreError> {
         let id = uuid::Uuid::new_v4().to_string();
         let timeout = COMMAND_TIMEOUT.as_millis();
         let insert = Statement::new(format!("INSERT INTO commands VALUES ($1, {NOW_MILLIS} + {timeout}, 0, $2, NULL)"));
-        self.database.execute(insert.bind(id.as_str()).bind(serde_json::to_string(command)?)).await?;
+        self.database.execute(insert.bind(id.as_str()).bind(body)).await?;
         Ok(CommandId(id))
     }
 
@@ -52,6 +68,24 @@ impl Store {
 
     /// Returns the oldest pending command. It is marked as taken first, so that no later leader applies it again.
     pub async fn take_command(&mut self) -> Result<Option<(CommandId, Command)>, StoreError> {
+        while let Some((id, body)) = self.take_row().await? {
+            if let Ok(QueuedEvent { event }) = serde_json::from_str(&body) {
+                self.commit(&[&[Change::Event(event)]]).await?;
+                continue;
+            }
+            match serde_json::from_str(&body) {
+                Ok(command) => return Ok(Some((id, command))),
+                Err(error) => {
+                    let message =
+                        format!("the leader does not know this command, and may be an older fleetup ({error})");
+                    self.write_command_reply(id, Some(Err(Refusal::Usage(message)))).await?;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    async fn take_row(&mut self) -> Result<Option<(CommandId, String)>, StoreError> {
         let select = format!(
             "SELECT id, body FROM commands WHERE taken = 0 AND expires > {NOW_MILLIS} ORDER BY expires LIMIT 1"
         );
@@ -62,14 +96,7 @@ impl Store {
         let retention = EXPIRED_COMMAND_RETENTION.as_millis();
         let delete_expired = Statement::new(format!("DELETE FROM commands WHERE expires < {NOW_MILLIS} - {retention}"));
         self.write(vec![mark_taken, delete_expired]).await?;
-        match serde_json::from_str(&body) {
-            Ok(command) => Ok(Some((CommandId(id), command))),
-            Err(error) => {
-                let message = format!("the leader does not know this command, and may be an older fleetup ({error})");
-                self.write_command_reply(CommandId(id), Some(Err(Refusal::Usage(message)))).await?;
-                Ok(None)
-            }
-        }
+        Ok(Some((CommandId(id), body)))
     }
 
     pub async fn write_command_reply(&mut self, id: CommandId, reply: CommandReply) -> Result<(), StoreError> {
@@ -83,7 +110,10 @@ impl Store {
         let state = self.state().await?;
         let CommandPlan { mut changes, upgrades, message } = match command.plan(&state) {
             Ok(plan) => plan,
-            Err(refusal) => return Ok(Err(refusal)),
+            Err(refusal) => {
+                self.commit(&[&[Change::Event(command.refusal_event(&refusal))]]).await?;
+                return Ok(Err(refusal));
+            }
         };
         let mut reconcilers = HashMap::new();
         for (id, stamp) in &upgrades {

@@ -10,14 +10,16 @@ mod database;
 pub mod election;
 mod error;
 pub mod folder;
-mod history;
+pub mod history;
 mod inventory;
 mod location;
 mod outbox;
-mod prune;
+pub mod prune;
 mod read;
 pub mod readers;
 mod records;
+pub mod report;
+pub mod sign_ins;
 mod statement;
 #[cfg(test)]
 mod tests;
@@ -37,13 +39,14 @@ pub use self::{error::StoreError, location::Location};
 use crate::domain::types::names::StoreId;
 
 /// The number, name and SQL of each migration. Never edit a released migration: its checksum is in every store.
-const MIGRATIONS: [(i64, &str, &str); 6] = [
+const MIGRATIONS: [(i64, &str, &str); 7] = [
     (1, "initial", include_str!("migrations/0001_initial.sql")),
     (2, "steps", include_str!("migrations/0002_steps.sql")),
     (3, "outbox", include_str!("migrations/0003_outbox.sql")),
     (4, "replicas", include_str!("migrations/0004_replicas.sql")),
     (5, "verdicts", include_str!("migrations/0005_verdicts.sql")),
     (6, "sources", include_str!("migrations/0006_sources.sql")),
+    (7, "sign-ins", include_str!("migrations/0007_sign_ins.sql")),
 ];
 
 /// A store's format is the number of its last migration.

@@ -29,7 +29,8 @@ use crate::{
     testing::fixtures::{at, ended, fault, new_upgrade, upgrading},
 };
 
-const ALL_HISTORY: HistoryQuery = HistoryQuery { cluster: None, rollout: None, limit: None, only: None, before: None };
+const ALL_HISTORY: HistoryQuery =
+    HistoryQuery { since: None, until: None, cluster: None, rollout: None, limit: None, only: None, before: None };
 
 async fn postgres_location() -> Location {
     postgres::Database::create().await.url().parse().unwrap()
@@ -99,7 +100,7 @@ async fn a_transition_that_is_sent_twice_counts_once_and_survives_a_restart() {
         assert_eq!(store.id().await.unwrap(), id);
         assert_eq!(*store.state().await.unwrap().upgrades[&upgrade.id], upgrade);
         assert_eq!(total_count(&mut store).await, 1);
-        assert_eq!(store.history(&ALL_HISTORY).await.unwrap().attempts.len(), 1);
+        assert_eq!(store.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap().attempts.len(), 1);
     }
 }
 
@@ -110,7 +111,8 @@ async fn a_large_batch_keeps_its_order() {
         let mut store = open_as_leader(&location).await;
         let names: Vec<_> = (0..131).rev().map(|number| format!("c{number}")).collect();
         commit(&mut store, &names.iter().flat_map(|name| successful_upgrade(name)).collect::<Vec<_>>()).await;
-        let history = store.history(&HistoryQuery { limit: Some(1000), ..ALL_HISTORY }).await.unwrap();
+        let history =
+            store.history(&HistoryQuery { limit: Some(1000), ..ALL_HISTORY }, history::EVERYTHING).await.unwrap();
         assert_eq!(history.attempts.iter().map(|attempt| attempt.id.as_str()).collect::<Vec<_>>(), names);
         let ended = history.events.iter().filter(|event| event.kind == "Upgraded");
         assert_eq!(ended.map(|event| event.cluster.as_ref().unwrap().as_str()).collect::<Vec<_>>(), names);
@@ -124,7 +126,7 @@ async fn a_withdrawn_attempt_is_left_only_in_the_event_log() {
     for location in locations {
         let mut store = open_as_leader(&location).await;
         commit(&mut store, &transitions("a", vec![AttemptReport::Withdrawn(fault())]).1).await;
-        let history = store.history(&ALL_HISTORY).await.unwrap();
+        let history = store.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap();
         assert_eq!(history.attempts, []);
         assert_eq!(
             history.events.iter().map(|event| event.kind.as_str()).collect::<Vec<_>>(),
@@ -132,7 +134,7 @@ async fn a_withdrawn_attempt_is_left_only_in_the_event_log() {
         );
         for name in ["a' OR '1'='1", "a\0"] {
             let hostile = HistoryQuery { cluster: Some(name.into()), ..ALL_HISTORY };
-            assert_eq!(store.history(&hostile).await.unwrap().events, []);
+            assert_eq!(store.history(&hostile, history::EVERYTHING).await.unwrap().events, []);
         }
     }
 }
@@ -174,15 +176,15 @@ async fn retention_drops_history_and_removed_clusters_but_keeps_totals_and_attem
         )
         .await;
         let last = store.last_event_seq().await.unwrap();
-        while store.prune(at(50)).await.unwrap() {}
+        while store.prune(prune::Cutoffs { routine: at(50), audit: at(50) }).await.unwrap() {}
         let gone = store.clusters_without_events(vec!["a".into(), "c".into()]).await.unwrap();
         commit(&mut store, &[gone.into_iter().map(Change::ForgetCluster).collect()]).await;
 
-        let history = store.history(&ALL_HISTORY).await.unwrap();
+        let history = store.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap();
         assert_eq!(history.attempts.iter().map(|attempt| attempt.id.as_str()).collect::<Vec<_>>(), ["b", "c"]);
         assert_eq!(
             store
-                .events(&EventQuery::default())
+                .events(&EventQuery::default(), history::EVERYTHING)
                 .await
                 .unwrap()
                 .events
@@ -222,7 +224,10 @@ async fn an_export_moves_between_sqlite_and_postgres_whole_or_not_at_all() {
         store.import(&*bytes, Timestamp::now()).await.unwrap();
         assert_eq!(store.id().await.unwrap(), original.id().await.unwrap());
         assert_eq!(store.state().await.unwrap(), original.state().await.unwrap());
-        assert_eq!(store.history(&ALL_HISTORY).await.unwrap(), original.history(&ALL_HISTORY).await.unwrap());
+        assert_eq!(
+            store.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap(),
+            original.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap()
+        );
         assert_eq!(total_count(&mut store).await, 1);
         assert!(store.import(&*bytes, Timestamp::now()).await.unwrap_err().to_string().contains("never overwritten"));
         bytes = export_bytes(&mut store).await;
@@ -289,7 +294,7 @@ async fn an_earlier_shared_store_is_migrated_by_the_first_new_leader_and_not_und
     old_leader.database.execute_script("UPDATE leader SET expires = 0").await.unwrap();
     assert!(standby.try_acquire_leadership(CandidateKind::Current).await.unwrap());
     assert_eq!(standby.format().await.unwrap(), CURRENT_FORMAT);
-    assert_eq!(standby.history(&ALL_HISTORY).await.unwrap().events.len(), 50);
+    assert_eq!(standby.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap().events.len(), 50);
     assert_eq!(commit(&mut standby, &successful_upgrade("a")).await, [true; 3]);
 }
 
@@ -326,7 +331,7 @@ async fn an_export_has_every_table_and_column() {
     let folder = tempfile::tempdir().unwrap();
     let mut store = open_as_leader(&Location::Folder(StateFolder::new(folder.path()))).await;
     let columns = "SELECT t.name || '.' || c.name FROM sqlite_schema t, pragma_table_info(t.name) c
-                   WHERE t.type = 'table' AND t.name NOT IN ('_sqlx_migrations', 'leader', 'commands') ORDER BY 1";
+                   WHERE t.type = 'table' AND t.name NOT IN ('_sqlx_migrations', 'leader', 'commands', 'sign_ins') ORDER BY 1";
     let stored: Vec<(String,)> = store.database.fetch_all(Statement::new(columns)).await.unwrap();
     let columns_of = |table: &backup::ExportedTable| {
         table.columns().split(", ").map(|column| (format!("{}.{column}", table.name),)).collect::<Vec<_>>()
@@ -382,5 +387,5 @@ async fn a_pending_command_is_applied_once_by_the_next_leader() {
     }
     assert!(matches!(standby.command_reply(&command_id).await.unwrap(), Some(Some(Ok(_)))));
     assert!(standby.state().await.unwrap().paused.is_some());
-    assert_eq!(standby.history(&ALL_HISTORY).await.unwrap().events.len(), 1);
+    assert_eq!(standby.history(&ALL_HISTORY, history::EVERYTHING).await.unwrap().events.len(), 1);
 }

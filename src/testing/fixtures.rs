@@ -54,6 +54,7 @@ pub fn wave(name: &str) -> WaveSpec {
         max_failures: IntOrPercent::Count(0),
         max_deferred: IntOrPercent::Count(0),
         approval: false,
+        approvers: Default::default(),
         soak: Duration::ZERO,
     }
 }

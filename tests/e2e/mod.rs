@@ -15,3 +15,4 @@ mod inventory;
 mod monitoring;
 mod review;
 mod rollouts;
+mod teams;

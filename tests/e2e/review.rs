@@ -40,6 +40,7 @@ async fn diff_puts_weakened_guards_first_and_says_whether_the_daemon_would_pause
         &text,
         &["would pause", "removed: [freeze/sale", "from 1.0.0 to 1.1.0", "from wave prod to wave canary: prod-2"],
     );
+    assert_contains_all(&text, &["the approval of wave prod no longer holds prod-2 (confirmed)"]);
     assert_contains_all(env.run_ok("diff old new -o markdown").await, &["### Weakened guards", "dev\\_2"]);
 
     env.write("new/fleet.yaml", edited + "removed: [freeze/sale]\n");

@@ -9,6 +9,7 @@ pub mod git;
 pub mod gitea;
 pub mod helm;
 pub mod http_server;
+pub mod issuer;
 pub mod member;
 pub mod pgbouncer;
 pub mod pod_log;

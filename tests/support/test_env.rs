@@ -259,7 +259,7 @@ impl TestEnv {
         self.spawn_with_log(command.env("FLEETUP_LISTEN", &address), address)
     }
 
-    fn spawn_with_log(&self, command: &mut Command, address: String) -> Daemon<'_> {
+    pub fn spawn_with_log(&self, command: &mut Command, address: String) -> Daemon<'_> {
         let log = File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
         Daemon {
             env: self,

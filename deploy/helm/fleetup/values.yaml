@@ -40,6 +40,25 @@ inCluster: true
 # Without tokens, the daemon generates an operator token. With PostgreSQL, at least one token is required.
 tokens: {}
 #  on-call: {role: operator, secret: fleetup-tokens, key: on-call}   # the key is `token`, unless given
+#  shop-ci: {role: operator, secret: shop-ci, rollouts: [shop-*], clusters: env=dev, verbs: [approve]}
+
+# Where people open the page, for signing in and for links in notifications. Default: the ingress's host, if it has TLS.
+externalUrl: ""
+
+# The provider that people sign in with. The other keys are scopes, nameClaim, groupsClaim, lifetime and caFile.
+oidc: {}
+#  issuer: https://sso.example.com
+#  clientId: fleetup
+#  clientSecret: {secret: fleetup-sso}      # the key is `client-secret`, unless given
+
+# The issuers of machines' tokens, by name. The other keys are keysUrl, caFile and tokenFile.
+issuers: {}
+#  github: {issuer: https://token.actions.githubusercontent.com, audience: fleetup}
+
+# Who may do what. A grant with no `issuer` is for people. Put numbers in quotes.
+grants: []
+#  - {claims: {groups: shop}, role: operator, rollouts: [shop-*]}
+#  - {issuer: github, claims: {repository_id: "123456"}, role: viewer}
 
 tls:
   secret: ""               # of type kubernetes.io/tls; if set, the daemon serves HTTPS only
@@ -48,7 +67,8 @@ probeInterval: 60s
 # How often to read the inventory, such as 1h. Its metrics and the end-of-life alert need this.
 inventoryInterval: ""
 logFormat: json
-retention: 90d             # how long history is kept
+retention: 90d             # how long routine events are kept
+auditRetention: 400d       # how long attempts, steering and edits are kept, for `fleetup report`
 execPlugins: []            # the plugins that a hub's Secrets may run, such as "aws eks get-token"
 
 # More than 1 needs PostgreSQL. One replica is the leader, and the others are standbys.

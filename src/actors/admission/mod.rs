@@ -384,7 +384,10 @@ impl Handler<ApplyCommand> for Admission {
     fn handle(&mut self, ApplyCommand(command): ApplyCommand, ctx: &mut Context<Self>) -> Self::Result {
         let mut plan = match command.plan(self.admission_state.state()) {
             Ok(plan) => plan,
-            Err(refusal) => return Box::pin(fut::ready(Some(Err(refusal)))),
+            Err(refusal) => {
+                let recorded = self.services.save(vec![Change::Event(command.refusal_event(&refusal))]);
+                return Box::pin(recorded.map(|_, _, _| Some(Err(refusal))));
+            }
         };
         let now = self.now();
         self.admission_state.apply_steering(&plan.changes, now);

@@ -2,6 +2,7 @@
 //!
 //! To add a steering verb, follow the list in `src/domain/steering/mod.rs`.
 
+mod read;
 mod settings;
 mod steer;
 
@@ -11,10 +12,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 
 pub use self::{
+    read::{HistoryArgs, ReportArgs, StatusArgs},
     settings::SettingFlags,
     steer::{PauseArgs, SteerArgs, UpgradeScopeArgs},
 };
-use crate::{schema::scalars::FromText, sim::Faults};
+use crate::{api::period::parse_bound, schema::scalars::FromText, sim::Faults};
 
 const AFTER_HELP: &str = "Examples:\n  fleetup demo\n  fleetup init\n  fleetup run -f fleet.yaml\n\n\
     Exit codes: 0 done, 1 something failed, 2 bad usage or a bad file, 3 still waiting.";
@@ -63,25 +65,41 @@ pub enum CliCommand {
     #[command(after_help = "Example:\n  fleetup diff main/fleet.yaml fleet.yaml -o markdown")]
     Diff(DiffArgs),
     /// Show the phase of every upgrade
-    #[command(after_help = "Example:\n  fleetup status --watch")]
-    Status {
-        /// Print the status again whenever it changes
-        #[arg(long, short)]
-        watch: bool,
-        #[command(flatten)]
-        format: OutputArgs,
-    },
-    /// Explain everything that one cluster is waiting for
+    #[command(
+        after_help = "Examples:\n  fleetup status --watch\n  fleetup status --rollout cart -l env=prod --phase Failed"
+    )]
+    Status(StatusArgs),
+    /// Explain what one cluster is waiting for, what was lately changed in it, and how to undo that
     #[command(after_help = "Example:\n  fleetup why prod-eu-1")]
     Why {
         /// The cluster's name in the fleet file
         cluster: String,
+        /// List the changes since this time, date or age, such as 6h [default: 24h]
+        #[arg(long, value_name = "TIME", value_parser = parse_bound)]
+        since: Option<Timestamp>,
         #[command(flatten)]
         format: OutputArgs,
     },
     /// List attempts, observed versions and events
     #[command(after_help = "Example:\n  fleetup history --cluster prod-eu-1 --limit 20")]
     History(HistoryArgs),
+    /// For an auditor: each attempt with its window and approvals, and all steering, edits and refused commands
+    #[command(after_help = "Example:\n  fleetup report --since 2026-10-01 --until 2027-01-01 -o csv > q4.csv")]
+    Report(ReportArgs),
+    /// Sign in to a daemon through the browser
+    #[command(after_help = "Example:\n  fleetup login --server https://fleetup.example.com")]
+    Login {
+        /// Only print the URL to open
+        #[arg(long)]
+        no_browser: bool,
+    },
+    /// End your sign-in, or all sign-ins of another person
+    #[command(after_help = "Examples:\n  fleetup logout\n  fleetup logout --person 00u1abcd")]
+    Logout {
+        /// The name or the subject of the person; this needs the role operator with no scope
+        #[arg(long, value_name = "NAME")]
+        person: Option<String>,
+    },
     /// Start no more upgrades, and stop running upgrades before their next pod
     #[command(after_help = "Examples:\n  fleetup pause bookies --reason 'incident 4711'\n  fleetup pause --all")]
     Pause(PauseArgs),
@@ -316,22 +334,6 @@ pub struct RunArgs {
     /// After this long, start no more upgrades, finish those in flight, and exit
     #[arg(long, value_name = "DURATION", value_parser = Duration::from_text)]
     pub timeout: Option<Duration>,
-    #[command(flatten)]
-    pub format: OutputArgs,
-}
-
-/// The arguments of `fleetup history`.
-#[derive(Debug, Args)]
-pub struct HistoryArgs {
-    /// Show only this cluster
-    #[arg(long)]
-    pub cluster: Option<String>,
-    /// Show only this rollout
-    #[arg(long)]
-    pub rollout: Option<String>,
-    /// How many of the latest attempts, versions and events to show [default: 50]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    pub limit: Option<u32>,
     #[command(flatten)]
     pub format: OutputArgs,
 }

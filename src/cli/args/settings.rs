@@ -26,6 +26,12 @@ pub struct SettingFlags {
     /// How long history is kept [default: 90d]
     #[arg(long, global = true, value_name = "DURATION")]
     retention: Option<String>,
+    /// How long attempts, steering and edits are kept, for `report` [default: --retention if it is set, or else 400d]
+    #[arg(long, global = true, value_name = "DURATION")]
+    audit_retention: Option<String>,
+    /// The address at which people open the page, for signing in and for links in notifications
+    #[arg(long, global = true, value_name = "URL")]
+    external_url: Option<String>,
     /// Where the daemon serves metrics and its API [default: 127.0.0.1:9480]
     #[arg(long, global = true, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -70,6 +76,8 @@ impl SettingFlags {
             ("behind_tls_proxy", &behind_tls_proxy),
             ("state", &self.state),
             ("retention", &self.retention),
+            ("audit_retention", &self.audit_retention),
+            ("external_url", &self.external_url),
             ("listen", &self.listen),
             ("probe_interval", &self.probe_interval),
             ("inventory_interval", &self.inventory_interval),

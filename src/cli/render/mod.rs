@@ -4,6 +4,8 @@
 
 mod history;
 mod inventory;
+mod on_call;
+mod report;
 mod rollout;
 mod status;
 #[cfg(test)]
@@ -16,6 +18,8 @@ use jiff::Timestamp;
 pub use self::{
     history::{event, history},
     inventory::inventory,
+    on_call::changes,
+    report::report,
     rollout::{heading, qualified_phase, totals, upgrade_path, upgrades_in_order, warnings, waves},
     status::status,
     why::why,

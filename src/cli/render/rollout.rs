@@ -78,6 +78,10 @@ pub fn waves(rollout: &RolloutStatus) -> Vec<String> {
     if let Some(exempt) = &rollout.exempt {
         lines.push(one_line(&format!("The rollout is {exempt}")));
     }
+    for wave in rollout.waves.iter().filter(|wave| !wave.approvals.is_empty()) {
+        let approvals: Vec<_> = wave.approvals.iter().map(ToString::to_string).collect();
+        lines.push(one_line(&format!("Approvals of wave {}: {}", wave.name, approvals.join("; "))));
+    }
     if !rollout.on_blocked_version.is_empty() {
         lines.push(format!("On a blocked version: {}", short_list(&rollout.on_blocked_version)));
     }

@@ -1,7 +1,9 @@
 //! The text of `fleetup status`.
 
 use super::{
-    count, format_time, join_nonempty, or_empty,
+    count, format_time, join_nonempty,
+    on_call::needs_person,
+    or_empty,
     rollout::{
         heading, is_rollback_waiting, phase_with_progress, totals, upgrade_path, upgrades_in_order, warnings, waves,
     },
@@ -72,6 +74,7 @@ pub fn status(status: &Status) -> String {
     let blocks = fleet_error(status)
         .into_iter()
         .chain(status.paused.as_ref().map(|note| one_line(&format!("Everything is paused {note}"))))
+        .chain(needs_person(status))
         .chain(status.rollouts.iter().map(rollout_block))
         .chain([clusters]);
     blocks.collect::<Vec<_>>().join("\n\n")

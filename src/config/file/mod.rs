@@ -2,6 +2,7 @@
 //! in their editors.
 
 pub mod after;
+pub mod approval;
 pub mod calendar;
 pub mod discovery;
 pub mod follow;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{after::AfterEntry, calendar::NamesOrAll, follow::FollowEntry, hooks::HookLists};
+use super::{after::AfterEntry, approval::ApprovalEntry, calendar::NamesOrAll, follow::FollowEntry, hooks::HookLists};
 use crate::{
     checks::CheckSpec,
     config::waiver::Concern,
@@ -114,9 +114,9 @@ pub struct WaveEntry {
     /// The clusters of this wave. Default: all clusters that no earlier wave selects.
     #[serde(default, deserialize_with = "not_blank")]
     pub selector: Option<SelectorText>,
-    /// Whether the wave waits for `fleetup approve` before it starts. Default: false.
+    /// Whether the wave waits for `fleetup approve` before it starts, or by whom. Default: false.
     #[serde(default, deserialize_with = "not_blank")]
-    pub approval: Option<bool>,
+    pub approval: Option<ApprovalEntry>,
     /// How long the wave's clusters must be observed healthy before the next wave starts. Default: 0s.
     #[serde(default, deserialize_with = "not_blank")]
     pub soak: Option<Parsed<Duration>>,

@@ -29,6 +29,7 @@ use crate::{
         fleet::{Cluster, Rollout, upgrade_id},
     },
     domain::{
+        run::ApproverRule,
         spec::rollout::{
             AttemptPolicy, DEFAULT_DEFER_AFTER, DEFAULT_FAILURE_LIMIT, DEFAULT_RESTART_TOLERANCE, DEFAULT_WAVE_NAME,
             Member, RolloutSpec, WaveSpec,
@@ -186,6 +187,7 @@ fn resolve_waves(
         max_failures: value_or(entry.max_failures, DEFAULT_MAX_FAILURES),
         max_deferred: value_or(entry.max_deferred, DEFAULT_MAX_DEFERRED),
         approval: false,
+        approvers: ApproverRule::default(),
         soak: Duration::ZERO,
     };
     let mut names = UniqueNames::new("wave");
@@ -194,12 +196,14 @@ fn resolve_waves(
         let field = rollout.item("waves", index);
         names.insert(&wave.name, &field, diagnostics);
         validate_max_concurrent(&field, wave.max_concurrent, diagnostics);
+        let approvers = wave.approval.as_ref().and_then(|approval| approval.0.clone());
         let spec = WaveSpec {
             name: wave.name.as_str().into(),
             max_concurrent: value_or(wave.max_concurrent, default.max_concurrent),
             max_failures: value_or(wave.max_failures, default.max_failures),
             max_deferred: value_or(wave.max_deferred, default.max_deferred),
-            approval: wave.approval.unwrap_or(default.approval),
+            approval: approvers.is_some(),
+            approvers: approvers.unwrap_or_default(),
             soak: value_or(wave.soak, default.soak),
         };
         waves.push((spec, parse_selector(&field, wave.selector.as_ref(), diagnostics)));

@@ -362,8 +362,16 @@ fn rollout_settings(entry: &RolloutEntry, spec: &RolloutSpec, size: usize) -> BT
 fn wave_settings(entry: &WaveEntry, wave: &WaveSpec, size: usize) -> BTreeMap<String, SettingSummary> {
     // The summary has the soak as written, because an exemption shortens it for one version only.
     let soak = entry.soak.map_or(Duration::ZERO, |soak| soak.0);
+    let count = if wave.approval { wave.approvers.count } else { 0 };
+    let approval =
+        if wave.approvers.needs_people() { format!("{{count: {count}}}") } else { wave.approval.to_string() };
+    // Each further group lets more people approve. `approval: false` says that the groups go too.
+    let groups = &wave.approvers.groups;
+    let strictness = if groups.is_empty() { 0 } else { i64::MAX - i64::try_from(groups.len()).unwrap_or(0) };
+    let written_groups = entry.approval.as_ref().filter(|_| !groups.is_empty() || !wave.approval);
     BTreeMap::from([
-        setting("approval", &entry.approval, wave.approval, wave.approval.into()),
+        setting("approval", &entry.approval, approval, count.into()),
+        setting("groups", &written_groups, groups.join(", "), strictness),
         setting("soak", &entry.soak, format_duration(soak), milliseconds(soak)),
         count_setting("maxConcurrent", &entry.max_concurrent, wave.max_concurrent, size),
         count_setting("maxFailures", &entry.max_failures, wave.max_failures, size),

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{AdmissionState, run_index::RunIndex, slots::WAITING_FOR_SLOT, soak::SoakClock};
 use crate::domain::{
-    run::{Direction, Probation, RunPhase, WaveState},
+    run::{Direction, Probation, Run, RunPhase, WaveState},
     schedule::Operation,
     types::{
         names::{RolloutName, RunNumber, UpgradeId},
@@ -12,6 +12,7 @@ use crate::domain::{
     },
     upgrade::{
         Omission, Upgrade,
+        grounds::StartGrounds,
         orphan::{OrphanPause, OrphanState},
     },
 };
@@ -49,6 +50,8 @@ pub struct GateStatus {
     pub is_awaited_in_cluster: bool,
     /// The version that fleetup last gave the target is blocked, or has halted an earlier run.
     pub has_bad_version: bool,
+    /// What admission knows of the grounds for a start.
+    pub grounds: StartGrounds,
 }
 
 impl AdmissionState {
@@ -103,6 +106,22 @@ impl AdmissionState {
             earlier_in_cluster: index.order.earlier.clone(),
             is_awaited_in_cluster: upgrade.is_some_and(|upgrade| self.is_awaited_in_cluster(upgrade)),
             has_bad_version: self.is_set_to_bad_version(index, &id),
+            grounds: self.start_grounds(run, wave),
+        }
+    }
+
+    fn start_grounds(&self, run: &Run, wave: usize) -> StartGrounds {
+        let mut approvals = Vec::new();
+        for state in run.waves.iter().take(wave + 1) {
+            let counted = state.approvers.counted(&state.approvals);
+            approvals.extend(counted.map(|approval| (state.name.clone(), approval.note.clone())));
+        }
+        StartGrounds {
+            wave: run.waves.get(wave).map(|state| state.name.clone()),
+            approvals,
+            exemption: run.exempt.clone(),
+            commit: self.fleet.commit.clone(),
+            ..StartGrounds::default()
         }
     }
 

@@ -99,7 +99,10 @@ impl RunIndex {
         if !is_unapproved || !(self.waves[wave].has_work() || self.has_work_after(wave)) {
             return None;
         }
-        let message = format!("wave {0} waits for `fleetup approve {1} --wave {0}`", state.name, self.spec.name);
+        let mut message = format!("wave {0} waits for `fleetup approve {1} --wave {0}`", state.name, self.spec.name);
+        if state.approvers.needs_people() {
+            message += &format!(" from {}", state.approvers.describe(&state.approvals));
+        }
         Some(Wait::new(Reason::WaitingForApproval, message))
     }
 

@@ -30,6 +30,8 @@ pub struct PreflightResult {
     /// See [`Upgrade::driver_state`] and [`Upgrade::warnings`].
     pub driver_state: Option<String>,
     pub warnings: Vec<String>,
+    /// The warnings that are about findings which a waiver lets pass.
+    pub waived: Vec<String>,
     /// What the upgrade would do, if its driver can tell. Only `fleetup plan` shows this, and it is not stored.
     pub planned_changes: Vec<String>,
     /// Set if the upgrade is the placeholder of a selector that matches nothing in this cluster.

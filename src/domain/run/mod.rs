@@ -1,5 +1,6 @@
 //! A run: one version of a rollout, across the fleet. Its state machine is in `state.rs`.
 
+mod approval;
 mod earlier;
 mod pause;
 mod state;
@@ -10,6 +11,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 pub use self::{
+    approval::{Approval, ApproverRule, Person},
     earlier::{BadRun, EarlierRuns},
     pause::RemovedGuards,
     state::{Direction, ForwardStatus, RollbackStatus, RunEvent, RunPhase, RunRollback, RunState},
@@ -181,7 +183,11 @@ impl Run {
         self.settings_hash.clone_from(&spec.settings_hash);
         let waves = spec.waves.iter().map(|wave| {
             let known = self.waves.iter().find(|known| known.name == wave.name).cloned();
-            let known = known.unwrap_or_else(|| WaveState::new(wave.name.clone()));
+            let mut known = known.unwrap_or_else(|| WaveState::new(wave.name.clone()));
+            if known.approvers != wave.approvers {
+                known.approvers = wave.approvers.clone();
+                known.approved = known.approvers.missing(&known.approvals) == 0;
+            }
             WaveState { needs_approval: wave.approval, soak: wave.soak, ..known }
         });
         self.waves = waves.collect();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{Approval, ApproverRule};
 use crate::domain::types::{names::WaveName, version::Version, wait::Wait};
 
 /// A wave's state as users see it.
@@ -25,6 +26,8 @@ pub struct WaveState {
     pub phase: WavePhase,
     pub wait: Option<Wait>,
     pub needs_approval: bool,
+    pub approvers: ApproverRule,
+    pub approvals: Vec<Approval>,
     pub approved: bool,
     /// All upgrades of the wave have ended, and no target is on the version.
     pub lacks_canary: bool,
@@ -73,6 +76,8 @@ impl WaveState {
             phase: WavePhase::Pending,
             wait: None,
             needs_approval: false,
+            approvers: ApproverRule::default(),
+            approvals: Vec::new(),
             approved: false,
             lacks_canary: false,
             approved_without_canary: false,

@@ -50,6 +50,8 @@ pub struct ScheduleStatus {
     pub deadline: Option<Timestamp>,
     /// This status is valid at least until this time.
     pub changes_at: Option<Timestamp>,
+    /// The name of a window that allows a start, and its opening unless it is always open.
+    pub open_window: Option<(String, Option<window::Span>)>,
 }
 
 /// Adds a duration to a time. The result saturates at [`Timestamp::MAX`].

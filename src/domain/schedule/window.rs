@@ -53,7 +53,7 @@ pub enum Recurrence {
 }
 
 /// The time from `start`, up to but not including `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Span {
     pub start: Timestamp,
     pub end: Timestamp,
@@ -64,7 +64,11 @@ pub(super) fn check_windows(windows: &[Arc<Window>], stream: Stream, now: Timest
     let windows: Vec<_> = windows.iter().map(Arc::as_ref).filter(|window| window.scope.covers(stream)).collect();
     let periods = windows.iter().filter_map(|window| Some((window, window.next_start_period(&windows, now)?)));
     match periods.min_by_key(|(_, period)| period.start) {
-        Some((_, period)) if period.start <= now => status.expire_at(period.end),
+        Some((window, period)) if period.start <= now => {
+            status.expire_at(period.end);
+            let opening = window.next_opening(now).filter(|_| window.recurrence != Recurrence::Always);
+            status.open_window = Some((window.name.clone(), opening));
+        }
         Some((window, period)) => {
             let local = period.start.to_zoned(window.zone.clone()).strftime("%a %H:%M %Z").to_string();
             let message = format!("window {} opens at {:.0} ({local})", window.name, period.start);

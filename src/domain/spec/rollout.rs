@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::after::EarlierRollout;
 use crate::domain::{
     follow::FollowSpec,
+    run::ApproverRule,
     schedule::Schedule,
     types::{
         int_or_percent::IntOrPercent,
@@ -157,6 +158,7 @@ pub struct WaveSpec {
     pub max_failures: IntOrPercent,
     pub max_deferred: IntOrPercent,
     pub approval: bool,
+    pub approvers: ApproverRule,
     pub soak: Duration,
 }
 

@@ -35,6 +35,7 @@ pub use self::{
 };
 use super::{
     events::change::{Change, Event},
+    run::Person,
     types::{
         names::{RolloutName, RunNumber, UpgradeId, short_list},
         wait::one_line,
@@ -73,6 +74,9 @@ pub struct Command {
     pub rollout: Option<RolloutName>,
     pub flags: Flags,
     pub note: Note,
+    /// Set if the command comes from someone who has signed in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub person: Option<Person>,
 }
 
 /// Who gave a command, when, and why.
@@ -104,6 +108,9 @@ pub enum Refusal {
     /// The command does not apply to the current state.
     #[error("{0}")]
     Conflict(String),
+    /// The caller may not give the command.
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 impl fmt::Display for Note {
@@ -119,7 +126,13 @@ impl fmt::Display for Note {
 impl Command {
     pub fn new(verb: Verb, rollout: Option<&str>, flags: Flags, by: &str, at: Timestamp) -> Self {
         let reason = flags.reason.as_deref().map(one_line).filter(|reason| !reason.is_empty());
-        Self { verb, rollout: rollout.map(Into::into), flags, note: Note { by: one_line(by), at, reason } }
+        Self {
+            verb,
+            rollout: rollout.map(Into::into),
+            flags,
+            note: Note { by: one_line(by), at, reason },
+            person: None,
+        }
     }
 
     /// Whether the command accepts that a context now points to a different cluster. Only `retry --cluster` does,
@@ -153,6 +166,20 @@ impl Command {
             message: one_line(&details.join(", ")),
             ..Event::new(self.note.at, self.verb, None)
         })
+    }
+
+    /// The history event that records that the command was refused.
+    pub fn refusal_event(&self, refusal: &Refusal) -> Event {
+        let mut command = vec![self.verb.to_string().to_lowercase()];
+        command.extend(self.flags.wave.as_ref().map(|wave| format!("--wave {wave}")));
+        command.extend(self.flags.widening_flags());
+        Event {
+            rollout: self.rollout.as_ref().map(|name| one_line(name.as_str()).as_str().into()),
+            cluster: self.flags.cluster.as_ref().map(|name| one_line(name).as_str().into()),
+            by: Some(self.note.by.clone()),
+            message: one_line(&format!("`{}` {}: {refusal}", command.join(" "), self.note)),
+            ..Event::new(self.note.at, "Refused", None)
+        }
     }
 
     /// The answer to the command, from [`CommandPlan::message`] and the upgrades that were in fact changed.

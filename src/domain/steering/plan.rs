@@ -225,7 +225,7 @@ mod tests {
     #[test]
     fn only_resume_lifts_the_pause_of_the_whole_fleet() {
         for verb in Verb::iter() {
-            let command = Command { verb, rollout: None, flags: Flags::default(), note: note() };
+            let command = Command { verb, rollout: None, flags: Flags::default(), note: note(), person: None };
             let changes = command.plan(&State::default()).map(|plan| plan.changes).unwrap_or_default();
             let lifts_pause = changes.iter().any(|change| matches!(change, Change::PauseAll(None)));
             assert_eq!(lifts_pause, verb == Verb::Resume, "{verb}");
@@ -234,7 +234,8 @@ mod tests {
 
     #[test]
     fn resuming_the_fleet_lists_no_rollouts_if_none_is_paused() {
-        let command = Command { verb: Verb::Resume, rollout: None, flags: Flags::default(), note: note() };
+        let command =
+            Command { verb: Verb::Resume, rollout: None, flags: Flags::default(), note: note(), person: None };
         assert_eq!(command.plan(&State::default()).unwrap().message, "The fleet-wide pause is lifted.");
     }
 }

@@ -5,7 +5,7 @@
 use super::{Command, Note, Refusal};
 use crate::domain::{
     events::state::State,
-    run::{Direction, Run, RunEvent, RunPhase, RunRollback, RunState},
+    run::{Approval, Direction, Run, RunEvent, RunPhase, RunRollback, RunState, WaveState},
     types::{
         names::{RolloutName, WaveName, short_list},
         version::Version,
@@ -35,11 +35,16 @@ pub(super) enum RunConflict {
     NeedsNoApproval { wave: WaveName, run_wait: Option<Wait> },
     #[error("wave {0} is not blocked by NoCanary; leave out --without-canary")]
     HasCanary(WaveName),
+    #[error("wave {wave} takes approvals only from {approvers}; {advice}")]
+    NotAnApprover { wave: WaveName, approvers: String, advice: &'static str },
 }
 
 impl From<RunConflict> for Refusal {
     fn from(conflict: RunConflict) -> Self {
-        Self::Conflict(conflict.to_string())
+        match conflict {
+            RunConflict::NotAnApprover { .. } => Self::Forbidden(conflict.to_string()),
+            _ => Self::Conflict(conflict.to_string()),
+        }
     }
 }
 
@@ -137,6 +142,36 @@ impl Command {
         Ok(message)
     }
 
+    /// A repeated approval counts once.
+    fn add_approval(&self, wave: &mut WaveState) -> Result<(), RunConflict> {
+        if !wave.approvers.accepts(self.person.as_ref()) {
+            let approvers = wave.approvers.describe(&[]);
+            let advice = if self.person.is_some() {
+                "you were in no such group when you signed in"
+            } else {
+                "to sign in: `fleetup login`"
+            };
+            return Err(RunConflict::NotAnApprover { wave: wave.name.clone(), approvers, advice });
+        }
+        let is_own = |earlier: &Approval| match (&earlier.person, &self.person) {
+            (Some(earlier), Some(own)) => earlier.id == own.id,
+            (None, None) => earlier.note.by == self.note.by,
+            _ => false,
+        };
+        // Of a person's groups, which may be hundreds, only those in the rule are stored.
+        let mut person = self.person.clone();
+        if let Some(person) = &mut person {
+            person.groups.retain(|group| wave.approvers.groups.contains(group));
+        }
+        let approval = Approval { note: self.note.clone(), person };
+        match wave.approvals.iter().position(is_own) {
+            Some(position) => wave.approvals[position] = approval,
+            None => wave.approvals.push(approval),
+        }
+        wave.approved = wave.approvers.missing(&wave.approvals) == 0;
+        Ok(())
+    }
+
     pub(super) fn approve(&self, run: &mut Run) -> Result<String, RunConflict> {
         if let Some(stop) = run.direction().stop_reason() {
             return Err(RunConflict::Stopped { rollout: run.rollout.clone(), wait: stop });
@@ -153,7 +188,14 @@ impl Command {
             if !wave.needs_approval || (wave.approved && lacks_canary) {
                 return Err(RunConflict::NeedsNoApproval { wave: wave.name.clone(), run_wait });
             }
-            wave.approved = true;
+            self.add_approval(wave)?;
+            if !wave.approved {
+                let missing = wave.approvers.describe(&wave.approvals);
+                return Ok(format!(
+                    "Wave {} of {name} has your approval for {version}. It needs {missing}.",
+                    wave.name
+                ));
+            }
             return Ok(format!("Wave {} of {name} is approved for {version}.", wave.name));
         }
         if let Some(hop) = wave.hops.untried.take() {

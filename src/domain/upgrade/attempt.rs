@@ -17,7 +17,7 @@ use crate::{
             version::{Stream, Version},
             wait::{Reason, Wait, one_line},
         },
-        upgrade::progress::ProgressClocks,
+        upgrade::{grounds::StartGrounds, progress::ProgressClocks},
     },
     util::redact,
 };
@@ -40,6 +40,8 @@ pub struct Attempt {
     /// The driver's program runs again, even if the target reports the wanted version.
     pub rerun: bool,
     pub started_at: Timestamp,
+    /// `None` for an attempt that an earlier release has started.
+    pub grounds: Option<Arc<StartGrounds>>,
     pub stage: AttemptStage,
     pub start_write: StartWrite,
     /// A write was sent ahead of the start write, and has to be undone if the start write is never sent.

@@ -3,6 +3,7 @@
 pub mod attempt;
 pub mod closing;
 mod enter;
+pub mod grounds;
 mod in_flight;
 pub mod orphan;
 mod predicates;

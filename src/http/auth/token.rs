@@ -4,8 +4,13 @@ use std::{error::Error, io, path::PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use super::{Caller, CallerCredential};
 use crate::{
-    config::settings::{Role, TokenSetting},
+    clients::oidc::random_secret,
+    config::{
+        access::{Grant, Role},
+        settings::TokenSetting,
+    },
     schema::secret,
     store::folder::StateFolder,
 };
@@ -15,17 +20,10 @@ const MIN_TOKEN_LENGTH: usize = 16;
 
 /// A bearer token that the API accepts.
 pub struct ApiToken {
-    pub(super) info: TokenInfo,
+    name: String,
+    pub(super) grant: Grant,
     /// All digests have the same length, so comparing them does not reveal the token's length.
     pub(super) digest: [u8; 32],
-}
-
-/// The name and the role of a token.
-#[derive(Clone, serde::Serialize, utoipa::ToSchema)]
-#[schema(as = Identity)]
-pub struct TokenInfo {
-    pub(super) name: String,
-    pub(super) role: Role,
 }
 
 /// Why a token cannot be loaded.
@@ -45,8 +43,12 @@ pub enum TokenError {
 }
 
 impl ApiToken {
-    pub(super) fn new(name: &str, role: Role, secret: &str) -> Self {
-        Self { info: TokenInfo { name: name.to_owned(), role }, digest: Sha256::digest(secret).into() }
+    pub(super) fn new(name: &str, grant: Grant, secret: &str) -> Self {
+        Self { name: name.to_owned(), grant, digest: Sha256::digest(secret).into() }
+    }
+
+    pub(super) fn caller(&self) -> Caller {
+        Caller { name: self.name.clone(), credential: CallerCredential::Token, grants: [self.grant.clone()].into() }
     }
 
     /// Reads the tokens in the settings. The demo has only simulated clusters, so it also accepts the token `demo`.
@@ -58,7 +60,7 @@ impl ApiToken {
             if secret.len() < MIN_TOKEN_LENGTH && !is_demo_token {
                 return Err(TokenError::TooShort { role: setting.role, name: setting.name.clone() });
             }
-            tokens.push(Self::new(&setting.name, setting.role, &secret));
+            tokens.push(Self::new(&setting.name, setting.grant(), &secret));
         }
         Ok(tokens)
     }
@@ -67,13 +69,13 @@ impl ApiToken {
     pub(super) fn read_or_generate(folder: &StateFolder) -> Result<Self, TokenError> {
         let path = folder.token_path();
         if !path.exists() {
-            let secret = format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple());
+            let secret = random_secret();
             folder.write_private(&path, &secret).map_err(|source| TokenError::Write { path: path.clone(), source })?;
         }
         let secret = secret::token_from_file(&path).map_err(|error| TokenError::Read(error.into()))?;
         if secret.len() < MIN_TOKEN_LENGTH {
             return Err(TokenError::LocalTooShort(path));
         }
-        Ok(Self::new("local", Role::Operator, &secret))
+        Ok(Self::new("local", Grant::unscoped(Role::Operator), &secret))
     }
 }

@@ -34,7 +34,8 @@ export function errorMessage(error) {
 async function request(path, init, bearer) {
   // fetch throws on characters outside printable ASCII, and that error would look like a daemon that is down.
   if (/[^ -~]/.test(bearer)) throw new ApiError(401, "not a token");
-  const headers = { ...init.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) };
+  // No other site can add this header, so the daemon accepts the cookie for a write only with it.
+  const headers = { ...init.headers, "X-Fleetup-Page": "1", ...(bearer && { Authorization: `Bearer ${bearer}` }) };
   const signal = init.signal ?? AbortSignal.timeout(REQUEST_TIMEOUT_MS);
   const response = await fetch(`api/v1/${path}`, { ...init, headers, signal, cache: "no-store" });
   if (response.ok) return response;

@@ -2,7 +2,7 @@
 
 import { approveButton, liftHaltButton } from "./commands.js";
 import { h } from "./dom.js";
-import { approvalDue, CATEGORIES, groupBy, isUnreachable, needsAttention } from "./fleet.js";
+import { approvalDue, approvalsText, CATEGORIES, groupBy, isUnreachable, needsAttention } from "./fleet.js";
 import { count, number } from "./format.js";
 import { navigate, redraw } from "./state.js";
 import { steerButton } from "./steer.js";
@@ -76,7 +76,10 @@ const approvals = (rollout) =>
     const wait = approvalDue(rollout, wave);
     if (!wait) return [];
     const action = approveButton(rollout, wave.name, wait, { class: "button primary" });
-    const message = wait.reason === "NoCanary" ? withCode(wait.message) : `Wave ${wave.name} waits for approval.`;
+    const message =
+      wait.reason === "NoCanary"
+        ? withCode(wait.message)
+        : `Wave ${wave.name} waits for approval. ${approvalsText(wave)}`.trim();
     return [
       row(`approve ${rollout.name} ${wave.name}`, badge("Approval", "held"), rolloutLink(rollout), message, action),
     ];

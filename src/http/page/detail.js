@@ -12,7 +12,7 @@ import { badge, button, empty, icon, timeElement, withCode } from "./widgets.js"
 
 /** @import { Child, View } from "./dom.js" */
 /** @import { Fleet, Item } from "./fleet.js" */
-/** @import { Attempt, Cluster, Condition, EventPage, Wait } from "./types.js" */
+/** @import { Attempt, Cluster, ClusterChange, Condition, EventPage, Wait } from "./types.js" */
 
 /** Short advice for each reason. The documentation of reasons has the full text. */
 const ADVICE = new Map(
@@ -44,6 +44,8 @@ const STEPS = ["preparation", "request", "control_plane", "workers", "verificati
 
 /** @type {ReturnType<typeof resource<{attempts: Attempt[]}>>} */
 const readAttempts = resource("history", 0);
+/** @type {ReturnType<typeof resource<{changes: ClusterChange[]}>>} */
+const readChanges = resource("changes", 0);
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);
 
@@ -182,6 +184,23 @@ function attemptRow({ id, rollout, from, to, result, message, startedAt, complet
   );
 }
 
+/** @param {ClusterChange} change */
+function changeRow({ id, rollout, target, from, to, result, startedAt, undo, noUndo }) {
+  // Browsers offer the clipboard only over HTTPS and on loopback.
+  const copy = undo && navigator.clipboard && button("Copy", () => navigator.clipboard.writeText(undo));
+  return h(
+    "li",
+    { key: id },
+    badge(result ?? "Upgrading"),
+    h("span", { class: "grow" }, `${rollout} ${from} → ${to}`),
+    copy,
+    h("p", { class: "muted" }, `${shortTime(startedAt)} · ${target}`),
+    undo
+      ? h("p", {}, "To undo: ", h("code", { "data-test": "undo" }, undo))
+      : h("p", { class: "muted" }, "No undo: ", withCode(noUndo ?? "")),
+  );
+}
+
 /** @type {(title: string, rows: View[] | undefined, error: string | undefined) => View} */
 function listing(title, rows, error) {
   const placeholder = h("p", { class: "muted" }, error ?? (rows ? "None yet." : "Loading…"));
@@ -193,6 +212,7 @@ export function detail(fleet, name) {
   const cluster = fleet.clusters.get(name);
   const items = fleet.items.filter((item) => item.upgrade.cluster === name);
   const attempts = readAttempts({ only: "attempts", cluster: name, limit: 20 });
+  const changes = readChanges({ cluster: name });
   const events = readEvents({ cluster: name, limit: 30 });
   const labels = Object.entries(cluster?.labels ?? {})
     .filter(([label]) => label !== "name")
@@ -222,6 +242,7 @@ export function detail(fleet, name) {
         )
       : empty("This cluster is not in the fleet file."),
     items.map(upgradeSection),
+    listing("Changes in the last 24 hours", changes.value?.changes.map(changeRow), changes.error),
     cluster && h("section", {}, h("h3", {}, "Conditions"), conditions(cluster)),
     listing("Attempts", attempts.value?.attempts.map(attemptRow).reverse(), attempts.error),
     listing(

@@ -14,7 +14,7 @@ import { badge, button, categoryOfName, clusterLink, empty, withCode } from "./w
 
 const KINDS = `Failed RollbackFailed RollingBack RolledBack Halted Deferred Unreachable Warning Incident IncidentEnded
   Health Upgrading Upgraded Wave Completed Write Hook Output Approve Pause Resume Abort Retry Skip Rollback
-  Chosen Source`.split(/\s+/);
+  Refused Edit Chosen Source`.split(/\s+/);
 
 /** @type {ReturnType<typeof resource<EventPage>>} */
 const readEvents = resource("events", 0);

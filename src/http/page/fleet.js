@@ -136,3 +136,18 @@ export function groupBy(items, keyOf) {
   }
   return groups;
 }
+
+/**
+ * Who has approved a wave, and who still can. Empty if there is nothing to say.
+ * @param {Wave} wave
+ */
+export function approvalsText({ approvals, approvalsMissing, approverGroups }) {
+  const people = approvalsMissing === 1 ? "person" : "people";
+  const groups = approverGroups ? ` in the group ${approverGroups.join(" or ")}` : "";
+  return [
+    approvals && `Approved by ${approvals.map((approval) => approval.by).join(", ")}.`,
+    approvalsMissing && `Needs ${approvalsMissing}${approvals ? " more" : ""} signed-in ${people}${groups}.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
+}

@@ -3,7 +3,7 @@
 import { approveButton, canRetry, canRollBack, canSkip, liftHaltButton } from "./commands.js";
 import { h } from "./dom.js";
 import { filtered, filters, isFiltered } from "./filters.js";
-import { approvalDue, CATEGORIES, groupBy, isActive, isLate, isUnreachable, matcher } from "./fleet.js";
+import { approvalDue, approvalsText, CATEGORIES, groupBy, isActive, isLate, isUnreachable, matcher } from "./fleet.js";
 import { count, duration, humanize, number, relative } from "./format.js";
 import { navigate, route } from "./state.js";
 import { steerButton } from "./steer.js";
@@ -107,7 +107,12 @@ function waveRow(rollout, wave, items, all) {
   const isDense = items.length > MAX_TILES;
   const due = approvalDue(rollout, wave);
   const soak = wave.phase === "Soaking" && `${duration(wave.soakRemainingSeconds * 1000)} of soak left`;
-  const approval = { class: due ? "button primary" : "button", "data-test": "approve", "data-wave": wave.name };
+  const approval = {
+    class: due ? "button primary" : "button",
+    "data-test": "approve",
+    "data-wave": wave.name,
+    "data-rollout": rollout.name,
+  };
   const counts = countByCategory(items).map((group) =>
     h("span", { key: group.category }, icon(group.category), group.label),
   );
@@ -122,6 +127,7 @@ function waveRow(rollout, wave, items, all) {
       rollout.waves.length > 1 && menu(`Steer wave ${wave.name}`, bulkCommands(rollout, all, wave.name)),
       h("div", {}, wave.phase && badge(wave.phase), " ", unhealthyBadge(all)),
       h("p", { class: "muted" }, soak || (wave.message !== rollout.message && withCode(wave.message))),
+      approvalsText(wave) && h("p", { class: "muted", "data-test": "approvals" }, approvalsText(wave)),
       (due || (wave.needsApproval && isActive(rollout))) && approveButton(rollout, wave.name, due, approval),
     ),
     h(

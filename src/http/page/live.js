@@ -22,7 +22,7 @@ async function refresh() {
   const bearer = token.get();
   try {
     Object.assign(state, { fleet: buildFleet(await get("status")), outage: "", readAt: Date.now() });
-    if (bearer && !state.identity) identify(bearer);
+    if ((bearer || state.signInUrl) && !state.identity) identify(bearer);
   } catch (error) {
     if (!isUnauthorized(error)) state.outage = errorMessage(error);
     else if (bearer === token.get()) {
@@ -68,7 +68,21 @@ async function listen() {
   }
 }
 
+async function findSignInUrl() {
+  for (;;) {
+    /** @type {{url: string | null} | null} */
+    const offer = await get("sign-in").catch(() => null);
+    if (offer) {
+      state.signInUrl = offer.url ?? "";
+      if (offer.url) requestRefresh();
+      return redraw();
+    }
+    await sleep(3000);
+  }
+}
+
 export function startPolling() {
+  findSignInUrl();
   document.addEventListener("visibilitychange", requestRefresh);
   poll();
   listen();

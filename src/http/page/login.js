@@ -1,6 +1,6 @@
-// The sign-in form, shown when the daemon requires a token for reading.
+// The sign-in form, shown when the daemon requires a credential for reading.
 
-import { errorMessage, get, token } from "./api.js";
+import { errorMessage, get, isUnauthorized, post, token } from "./api.js";
 import { h, readForm } from "./dom.js";
 import { requestRefresh } from "./live.js";
 import { redraw, state } from "./state.js";
@@ -23,7 +23,12 @@ async function signIn(event) {
   redraw();
 }
 
-export function signOut() {
+export async function signOut() {
+  try {
+    if (state.identity?.kind === "person") await post("sign-out", {}, "");
+  } catch (error) {
+    if (!isUnauthorized(error)) return alert(`You are still signed in. ${errorMessage(error)}`);
+  }
   token.forget();
   // Reloading also ends the event stream, and drops all data that was read with the token.
   location.reload();
@@ -31,14 +36,19 @@ export function signOut() {
 
 export function login() {
   const input = { name: "token", type: "password", required: true, autofocus: true, autocomplete: "off" };
-  const hint = "Unless the settings list `tokens`, the token is in the file `token` in the daemon's state folder.";
+  const hint = state.signInUrl
+    ? "Or use a token."
+    : "Unless the settings list `tokens`, the token is in the file `token` in the daemon's state folder.";
+  const href = `${state.signInUrl}?${new URLSearchParams({ view: location.hash.slice(1) })}`;
+  const [kind, label] = state.signInUrl ? ["button", "Use the token"] : ["button primary", "Sign in"];
   return h(
     "form",
     { class: "card form login", onsubmit: signIn },
-    h("h1", {}, "This fleet needs a token"),
+    h("h1", {}, state.signInUrl ? "Sign in to this fleet" : "This fleet needs a token"),
+    state.signInUrl && h("a", { class: "button primary", href, "data-test": "sign-in" }, "Sign in"),
     h("p", { class: "muted" }, withCode(hint), " The browser keeps the token until you close this tab."),
     h("label", {}, "Token", h("input", { ...input, "data-test": "login-token" })),
     loginError && h("p", { class: "error", role: "alert", "data-test": "login-error" }, loginError),
-    h("button", { class: "button primary", "data-test": "login" }, "Sign in"),
+    h("button", { class: kind, "data-test": "login" }, label),
   );
 }

@@ -43,7 +43,11 @@ function header() {
     fleet && h("span", { class: outage ? "pulse failed" : "pulse done" }, outage ? "Offline" : "Live"),
     button(`Theme: ${theme()}`, nextTheme, { class: "button quiet" }),
     identity &&
-      button("Sign out", signOut, { class: "button quiet", title: `Token ${identity.name} (${identity.role})` }),
+      button(identity.kind === "person" ? `Sign out ${identity.name}` : "Sign out", signOut, {
+        class: "button quiet",
+        title: `${identity.name}: ${identity.grants.join("; ")}`,
+        "data-test": "sign-out",
+      }),
     fleet && !fleet.status.paused && steerButton({ verb: "pause" }, { "data-test": "pause-all" }, "Pause all"),
   ];
 }

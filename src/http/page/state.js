@@ -9,6 +9,8 @@ export const state = {
   /** @type {Identity | null} */
   identity: null,
   needsLogin: false,
+  /** Where people sign in, or empty if the daemon has no provider. */
+  signInUrl: "",
   /** Why the last read of the status failed, or empty if it succeeded. */
   outage: "",
   /** When the status was last read successfully. */

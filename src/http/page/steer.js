@@ -120,7 +120,12 @@ function send(command, field, bearer) {
 
 /** @param {Command} command */
 function openDialog(command) {
-  const form = { needsToken: !token.get() || state.identity?.role === "viewer", busy: false, error: "" };
+  const isSignedIn = Boolean(state.signInUrl) && !token.get();
+  const form = {
+    needsToken: !isSignedIn && (!token.get() || state.identity?.role === "viewer"),
+    busy: false,
+    error: "",
+  };
   const isOpen = () => dialog.open && dialog.firstChild === element;
   const draw = () => patch(dialog, [view(command, form, confirm)]);
 
@@ -138,7 +143,7 @@ function openDialog(command) {
       if (isOpen()) dialog.close();
       toast(message);
     } catch (error) {
-      form.needsToken ||= isUnauthorized(error) || (error instanceof ApiError && error.status === 403);
+      form.needsToken ||= isUnauthorized(error) || (!isSignedIn && error instanceof ApiError && error.status === 403);
       const caveat = error instanceof ApiError ? "" : " The command may have been stored anyway.";
       Object.assign(form, { busy: false, error: errorMessage(error) + caveat });
       if (isOpen()) draw();

@@ -5,8 +5,9 @@
  * @typedef {{by: string, at: string, reason: string | null}} Note
  * @typedef {{clusters: Cluster[], rollouts: Rollout[], fleetError: string | null, paused: Note | null}} Status
  * @typedef {Wait & {type: string, status: string, lastTransitionTime: string}} Condition
- * @typedef {Wait & {name: string, phase: string, needsApproval: boolean, soakRemainingSeconds: number}} Wave
- * @typedef {{name: string, role: "viewer" | "operator"}} Identity
+ * @typedef {Wait & {name: string, phase: string, needsApproval: boolean, soakRemainingSeconds: number} & Approvals} Wave
+ * @typedef {{approvals?: {by: string}[], approvalsMissing?: number, approverGroups?: string[]}} Approvals
+ * @typedef {{name: string, role: "viewer" | "operator", kind: string, grants: string[]}} Identity
  */
 
 /**
@@ -118,6 +119,7 @@
 /**
  * @typedef {Wait & {seq: number, at: string, kind: string, rollout: string | null, cluster: string | null}} FleetEvent
  * @typedef {{events: FleetEvent[], next: number | null}} EventPage
+ * @typedef {Attempt & {undo: string | null, noUndo: string | null}} ClusterChange
  * @typedef {{start: string, end: string}} Span
  * @typedef {Span & {name: string, streams: string[]}} Freeze
  * @typedef {{rollout: string, clusters: string[], windows: string[] | null, freezes: string[]}} Scope

@@ -21,6 +21,7 @@ use crate::{
         error::{ErrorBody, json_error},
         limits::ActiveRequest,
     },
+    store::history::LogEntry,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -35,7 +36,8 @@ const MAX_EVENTS_PER_READ: i64 = 1000;
     responses((status = OK, body = EventPage), (status = "default", body = ErrorBody))
 )]
 pub async fn page(Query(query): Query<EventQuery>, viewer: Viewer) -> Result<Json<EventPage>, Error> {
-    Ok(Json(viewer.with_store(async |store| store.events(&query).await).await?))
+    let scope = viewer.scope().await?;
+    Ok(Json(viewer.with_store(async |store| store.events(&query, &|entry| scope.sees(entry)).await).await?))
 }
 
 /// The filters and the starting point of an event stream.
@@ -77,8 +79,9 @@ pub async fn stream(
         after: last_event_id.or(after).unwrap_or(last_seq).clamp(0, last_seq),
         heartbeat_at: Instant::now(),
     };
-    let chunks =
-        futures::stream::try_unfold(tail, async |mut tail| Ok::<_, Error>(Some((tail.next_chunk().await?, tail))));
+    let chunks = futures::stream::try_unfold(tail, async |mut tail| {
+        Ok::<_, Error>(tail.next_chunk().await?.map(|chunk| (chunk, tail)))
+    });
     Ok(HttpResponse::Ok()
         .content_type("text/event-stream")
         .insert_header(("X-Accel-Buffering", "no"))
@@ -105,8 +108,8 @@ struct EventTail {
 }
 
 impl EventTail {
-    /// Waits for new events, or until a heartbeat is due.
-    async fn next_chunk(&mut self) -> Result<Bytes, Error> {
+    /// Waits for new events, or until a heartbeat is due. `None` once the credential has expired or been revoked.
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
         if let Some(active_request) = &self.active_request {
             active_request.record_activity();
         }
@@ -115,7 +118,11 @@ impl EventTail {
                 let until = store.last_event_seq().await?.clamp(self.after, self.after + MAX_EVENTS_PER_READ);
                 Ok((until, store.events_between(&self.filter, self.after, until).await?))
             });
-            let (until, events) = read.await?;
+            let (until, mut events) = read.await?;
+            if !events.is_empty() {
+                let scope = self.viewer.scope().await?;
+                events.retain(|numbered| scope.sees(numbered.event.subject()));
+            }
             let mut text = String::new();
             for numbered in events {
                 text += &format!("id: {}\ndata: {}\n\n", numbered.seq, serde_json::to_string(&numbered)?);
@@ -124,7 +131,10 @@ impl EventTail {
             self.after = until;
             if !text.is_empty() || Instant::now() >= self.heartbeat_at {
                 self.heartbeat_at = Instant::now() + HEARTBEAT_INTERVAL;
-                return Ok(if text.is_empty() { ":\n\n".into() } else { text.into() });
+                if self.viewer.has_lost_access().await? {
+                    return Ok(None);
+                }
+                return Ok(Some(if text.is_empty() { ":\n\n".into() } else { text.into() }));
             }
             if is_idle {
                 sleep(POLL_INTERVAL).await;

@@ -60,16 +60,27 @@ enum InventoryFormat {
 pub async fn inventory(Query(query): Query<InventoryQuery>, viewer: Viewer) -> Result<HttpResponse, Error> {
     let selector = if query.selector.trim().is_empty() { Ok(Selector::default()) } else { query.selector.parse() };
     let selector = selector.map_err(|error| json_error(StatusCode::BAD_REQUEST, format!("selector: {error}")))?;
+    // The inventory has every team's workloads.
+    if let Some(caller) =
+        viewer.caller.as_ref().filter(|caller| caller.grants.iter().all(|grant| grant.rollouts.is_some()))
+    {
+        let message = format!("{} has no grant without `rollouts`, which the inventory needs", caller.title());
+        return Err(json_error(StatusCode::FORBIDDEN, message));
+    }
     let (refreshing, warnings) = match viewer.term() {
         Some(term) => refresh_if_old(term).await,
         None => (false, vec!["this replica is a standby, so it shows what the leader has last read".to_owned()]),
     };
-    let fleet = viewer.snapshot().await?.fleet;
+    let fleet = viewer.fleet().await?;
+    let scope = viewer.scope_in(&fleet);
     let records = viewer.with_store(async |store| store.inventory().await).await?;
     let render = move || {
         let mut stored = EarlierInventory::default();
         stored.add(records);
-        let selected = fleet.clusters.iter().filter(|cluster| selector.matches(&cluster.labels));
+        let selected = fleet
+            .clusters
+            .iter()
+            .filter(|cluster| selector.matches(&cluster.labels) && scope.sees_all_of(&cluster.name));
         let clusters = selected.map(|cluster| stored.take(cluster)).collect();
         let inventory = Inventory { refreshing, warnings, ..Inventory::new(clusters) };
         Ok::<_, std::io::Error>(match query.format {

@@ -1,4 +1,5 @@
-//! The table of routes, and their handlers. A new API route must also be listed in `openapi.rs`.
+//! The table of routes, and their handlers. A new API route must also be listed in `openapi.rs`, and
+//! every route in the table of rules in `tests/e2e/teams/routes.rs`.
 
 mod events;
 mod inventory;
@@ -6,6 +7,8 @@ pub mod monitoring;
 mod openapi;
 mod plan;
 mod read;
+mod report;
+mod sign_in;
 mod status_body;
 mod steer;
 
@@ -32,6 +35,11 @@ pub fn register(config: &mut ServiceConfig) {
         )
         .service(api_route("/status", Method::GET, web::to(read::status)))
         .service(api_route("/history", Method::GET, web::to(read::history)))
+        .service(api_route("/changes", Method::GET, web::to(read::changes)))
+        .service(api_route("/report", Method::GET, web::to(report::report)))
+        .service(api_route("/sign-in", Method::GET, web::to(sign_in::offer)))
+        .service(api_route("/sign-out", Method::POST, web::to(sign_in::sign_out)))
+        .service(api_route("/revoke", Method::POST, web::to(sign_in::revoke)))
         .service(api_route("/calendar", Method::GET, web::to(read::calendar)))
         .service(api_route("/inventory", Method::GET, web::to(inventory::inventory)))
         .service(api_route("/plan", Method::POST, web::to(plan::plan)))
@@ -46,6 +54,8 @@ pub fn register(config: &mut ServiceConfig) {
         .service(web::resource("/metrics").get(monitoring::metrics))
         .service(web::resource("/healthz").get(monitoring::healthz))
         .service(web::resource("/readyz").get(monitoring::readyz))
+        .service(web::resource("/auth/login").get(sign_in::login))
+        .service(web::resource("/auth/callback").get(sign_in::callback))
         .service(web::resource("/").get(page::index))
         .service(web::resource("/assets/{name}").get(page::asset))
         .service(api);

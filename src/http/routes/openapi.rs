@@ -6,15 +6,16 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
-use super::{events, inventory, plan, read, steer};
+use super::{events, inventory, plan, read, report, sign_in, steer};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(description = "Steering needs an operator token. Reading needs a token too, unless the daemon listens on loopback and the Host header is local."),
+    info(description = "Steering needs the role operator. Reading needs a credential too, unless the daemon listens on loopback, nobody has a scope, and the Host header is local."),
     servers((url = "/api/v1")),
     security(("token" = []), ()),
     paths(
         read::status, read::history, read::calendar, inventory::inventory, plan::plan, read::whoami, events::page, events::stream,
+        read::changes, report::report, sign_in::offer, sign_in::sign_out, sign_in::revoke,
         steer::rollout, steer::pause, steer::resume,
     )
 )]

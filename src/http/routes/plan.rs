@@ -38,7 +38,10 @@ pub async fn plan(viewer: Viewer, body: Payload) -> Result<Json<ProposedPlan>, E
         return Err(json_error(StatusCode::TOO_MANY_REQUESTS, "the daemon is busy with other plans; try again"));
     };
     let body = limits::read_body_up_to(body, MAX_BODY_BYTES).await?;
-    let snapshot = viewer.snapshot().await?;
+    let mut snapshot = viewer.snapshot().await?;
+    // The proposed file could name another team's target in one of the caller's own rollouts.
+    let scope = viewer.scope_in(&snapshot.fleet);
+    scope.narrow_state(&mut snapshot.state);
     let loader = viewer.loader.clone();
     let work = move || {
         let _permit = permit;
@@ -48,12 +51,14 @@ pub async fn plan(viewer: Viewer, body: Payload) -> Result<Json<ProposedPlan>, E
         let proposed = loader.load_proposed(&files, &context).map_err(|errors| errors.to_string())?;
         let mut durations = snapshot.results.durations;
         durations.assumed = assume_seconds.map(|seconds| Duration::from_secs(seconds.into()));
-        Ok::<_, String>(plan_from_observations(
-            &snapshot.state,
-            &proposed,
-            &durations,
-            now.unwrap_or_else(Timestamp::now),
-        ))
+        let now = now.unwrap_or_else(Timestamp::now);
+        let mut plan = plan_from_observations(&snapshot.state, &proposed, &durations, now);
+        if scope.is_restricted() {
+            scope.narrow_status(&mut plan.status);
+            plan.mean_seconds.retain(|name, _| plan.status.rollouts.iter().any(|rollout| rollout.name == *name));
+            plan.warnings.clear();
+        }
+        Ok::<_, String>(plan)
     };
     web::block(work).await?.map(Json).map_err(|message| json_error(StatusCode::BAD_REQUEST, message))
 }

@@ -13,11 +13,12 @@ use super::status_body;
 use crate::{
     api::{
         calendar::Calendar,
+        changes::{ChangesQuery, ClusterChanges},
         history::{History, HistoryQuery},
         status::{Status, StatusOutline},
     },
     http::{
-        auth::{TokenInfo, Viewer},
+        auth::{Authenticated, CallerInfo, Viewer},
         error::{ErrorBody, json_error, unavailable},
     },
 };
@@ -45,11 +46,16 @@ pub struct StatusQuery {
     responses((status = OK, body = Status), (status = "default", body = ErrorBody))
 )]
 pub async fn status(request: HttpRequest, query: Query<StatusQuery>, viewer: Viewer) -> Result<HttpResponse, Error> {
-    let snapshot = viewer.snapshot().await?;
+    let mut snapshot = viewer.snapshot().await?;
     // A forecast from a fleet file that is not in force would be wrong.
     let forecast = if snapshot.is_behind { None } else { viewer.forecaster.get(&snapshot, query.await_forecast).await };
+    let scope = viewer.scope_in(&snapshot.fleet);
+    scope.narrow_state(&mut snapshot.state);
     let mut outline = StatusOutline::of(&snapshot.state);
-    outline.status.fleet_error = snapshot.fleet_error;
+    // The error may quote any team's part of the file.
+    let hidden = "it has an error, which only a caller with no scope may see";
+    outline.status.fleet_error =
+        snapshot.fleet_error.map(|error| if scope.is_restricted() { hidden.into() } else { error });
     let chunks = status_body::chunks(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
     let mut response = HttpResponse::Ok();
     response.content_type(ContentType::json());
@@ -70,7 +76,24 @@ pub async fn history(Query(query): Query<HistoryQuery>, viewer: Viewer) -> Resul
     if query.before.is_some() && query.only.is_none() {
         return Err(json_error(StatusCode::BAD_REQUEST, "each list is paged separately, so `before` needs `only`"));
     }
-    Ok(Json(viewer.with_store(async |store| store.history(&query).await).await?))
+    let scope = viewer.scope().await?;
+    Ok(Json(viewer.with_store(async |store| store.history(&query, &|entry| scope.sees(entry)).await).await?))
+}
+
+/// Lists what fleetup has lately changed in one cluster, each with the command that undoes it.
+#[utoipa::path(
+    get, path = "/changes",
+    params(ChangesQuery),
+    responses((status = OK, body = ClusterChanges), (status = "default", body = ErrorBody))
+)]
+pub async fn changes(Query(query): Query<ChangesQuery>, viewer: Viewer) -> Result<Json<ClusterChanges>, Error> {
+    let mut snapshot = viewer.snapshot().await?;
+    let scope = viewer.scope_in(&snapshot.fleet);
+    scope.narrow_state(&mut snapshot.state);
+    let now = Timestamp::now();
+    let query = query.history_query(now);
+    let history = viewer.with_store(async |store| store.history(&query, &|entry| scope.sees(entry)).await).await?;
+    Ok(Json(ClusterChanges::of(&query, history.attempts, &snapshot.state, now)))
 }
 
 /// The time range of a calendar request.
@@ -96,16 +119,17 @@ pub async fn calendar(
     if to <= from || to.duration_since(from) > MAX_CALENDAR_RANGE {
         return Err(json_error(StatusCode::BAD_REQUEST, "`to` has to be after `from`, by at most 62 days"));
     }
-    let spec = viewer.snapshot().await?.fleet.spec.clone();
+    let fleet = viewer.fleet().await?;
+    let spec = viewer.scope_in(&fleet).narrow_spec(&fleet.spec);
     Ok(Json(web::block(move || Calendar::of(&spec, from, to)).await?))
 }
 
-/// Returns the name and the role of the request's token.
+/// Returns who the caller is, and the caller's grants.
 #[utoipa::path(
     get, path = "/whoami",
     security(("token" = [])),
-    responses((status = OK, body = TokenInfo), (status = "default", body = ErrorBody))
+    responses((status = OK, body = CallerInfo), (status = "default", body = ErrorBody))
 )]
-pub async fn whoami(token: TokenInfo) -> Json<TokenInfo> {
-    Json(token)
+pub async fn whoami(authenticated: Authenticated) -> Json<CallerInfo> {
+    Json(authenticated.caller.info())
 }

@@ -12,13 +12,13 @@ use jiff::Timestamp;
 use crate::{
     domain::steering::{Command, Flags, Receipt, Refusal, Verb},
     http::{
-        auth::Operator,
+        auth::{Authenticated, CallerCredential},
         error::{ErrorBody, json_error, unavailable},
         limits,
     },
 };
 
-/// Steers one rollout. Needs an operator token. The response is sent once the command is stored.
+/// Steers one rollout. Needs the role operator for that rollout, verb and clusters. The response is sent once the command is stored.
 ///
 /// - `retry`, `skip` and `rollback` take one of `cluster`, `wave` and `allClusters`. `approve` takes `wave`.
 /// - `resume` lifts only a pause. To lift a halt, add `acceptFailures`.
@@ -33,7 +33,11 @@ use crate::{
     security(("token" = [])),
     responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn rollout(path: Path<(String, Verb)>, operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+pub async fn rollout(
+    path: Path<(String, Verb)>,
+    operator: Authenticated,
+    body: Payload,
+) -> Result<Json<Receipt>, Error> {
     let (name, verb) = path.into_inner();
     steer(&operator, verb, Some(&name), body).await
 }
@@ -45,7 +49,7 @@ pub async fn rollout(path: Path<(String, Verb)>, operator: Operator, body: Paylo
     security(("token" = [])),
     responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn pause(operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+pub async fn pause(operator: Authenticated, body: Payload) -> Result<Json<Receipt>, Error> {
     steer(&operator, Verb::Pause, None, body).await
 }
 
@@ -56,18 +60,25 @@ pub async fn pause(operator: Operator, body: Payload) -> Result<Json<Receipt>, E
     security(("token" = [])),
     responses((status = OK, body = Receipt), (status = "default", body = ErrorBody))
 )]
-pub async fn resume(operator: Operator, body: Payload) -> Result<Json<Receipt>, Error> {
+pub async fn resume(operator: Authenticated, body: Payload) -> Result<Json<Receipt>, Error> {
     steer(&operator, Verb::Resume, None, body).await
 }
 
-async fn steer(operator: &Operator, verb: Verb, rollout: Option<&str>, body: Payload) -> Result<Json<Receipt>, Error> {
+async fn steer(
+    operator: &Authenticated,
+    verb: Verb,
+    rollout: Option<&str>,
+    body: Payload,
+) -> Result<Json<Receipt>, Error> {
     let flags = parse_flags(&limits::read_body(body).await?)?;
-    // The token's name comes first, so that a long `by` from the client cannot push the name out of the stored note.
-    let by = match &flags.by {
-        Some(user) => format!("token {} for {user}", operator.token_name()),
-        None => format!("token {}", operator.token_name()),
+    let caller = &operator.caller;
+    // The caller comes first, so that a long `by` from the client cannot push it out of the stored note.
+    let by = match flags.by.as_ref().filter(|_| !matches!(caller.credential, CallerCredential::SignIn { .. })) {
+        Some(user) => format!("{} for {user}", caller.title()),
+        None => caller.title(),
     };
-    let command = Command::new(verb, rollout, flags, &by, Timestamp::now());
+    let command =
+        Command { person: caller.person().cloned(), ..Command::new(verb, rollout, flags, &by, Timestamp::now()) };
     match operator.steer(command).await? {
         Some(Ok(receipt)) => Ok(Json(receipt)),
         Some(Err(refusal)) => Err(json_error(refusal_status(&refusal), refusal)),
@@ -89,6 +100,7 @@ fn refusal_status(refusal: &Refusal) -> StatusCode {
     match refusal {
         Refusal::Usage(_) => StatusCode::BAD_REQUEST,
         Refusal::Unknown(_) => StatusCode::NOT_FOUND,
+        Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
         Refusal::Conflict(_) => StatusCode::CONFLICT,
     }
 }

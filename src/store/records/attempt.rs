@@ -11,9 +11,12 @@ use crate::domain::{
     hooks::AttemptHooks,
     spec::rollout::AttemptPolicy,
     types::{names::AttemptId, step::StepProgress, version::Version, wait::Wait},
-    upgrade::attempt::{
-        Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, ProgramLaunch, Progress,
-        StartWrite,
+    upgrade::{
+        attempt::{
+            Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, ProgramLaunch, Progress,
+            StartWrite,
+        },
+        grounds::StartGrounds,
     },
 };
 
@@ -34,6 +37,8 @@ pub(super) struct AttemptRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     rerun: bool,
     started_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    grounds: Option<Arc<StartGrounds>>,
     pub stage: AttemptStage,
     /// Whether the attempt's slot is [`crate::domain::upgrade::SlotState::WaveSlotOnly`].
     pub parked: bool,
@@ -74,6 +79,7 @@ impl AttemptRecord {
             repair,
             rerun,
             started_at,
+            grounds,
             stage,
             start_write,
             prepared,
@@ -101,6 +107,7 @@ impl AttemptRecord {
             repair,
             rerun,
             started_at,
+            grounds,
             stage,
             parked,
             start_write,
@@ -134,6 +141,7 @@ impl From<AttemptRecord> for Attempt {
             repair,
             rerun,
             started_at,
+            grounds,
             stage,
             parked: _,
             start_write,
@@ -162,6 +170,7 @@ impl From<AttemptRecord> for Attempt {
             repair,
             rerun,
             started_at,
+            grounds,
             stage,
             start_write,
             prepared,

@@ -9,8 +9,8 @@ use super::is_default;
 use crate::domain::{
     follow::FollowState,
     run::{
-        BadRun, Direction, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run, RunPhase, RunRollback,
-        RunState, WaveHops, WavePhase, WaveState,
+        Approval, ApproverRule, BadRun, Direction, EarlierRuns, ForwardStatus, RemovedGuards, RollbackStatus, Run,
+        RunPhase, RunRollback, RunState, WaveHops, WavePhase, WaveState,
     },
     spec::rollout::Capabilities,
     steering::Note,
@@ -108,6 +108,10 @@ struct WaveRecord {
     phase: WavePhase,
     wait: Option<Wait>,
     needs_approval: bool,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    approvers: ApproverRule,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    approvals: Vec<Approval>,
     approved: bool,
     #[serde(default)]
     lacks_canary: Option<bool>,
@@ -141,6 +145,8 @@ impl From<WaveState> for WaveRecord {
             phase,
             wait,
             needs_approval,
+            approvers,
+            approvals,
             approved,
             lacks_canary,
             approved_without_canary,
@@ -161,6 +167,8 @@ impl From<WaveState> for WaveRecord {
             phase,
             wait,
             needs_approval,
+            approvers,
+            approvals,
             approved,
             lacks_canary,
             approved_without_canary,
@@ -181,6 +189,8 @@ impl From<WaveRecord> for WaveState {
             phase,
             wait,
             needs_approval,
+            approvers,
+            approvals,
             approved,
             lacks_canary,
             approved_without_canary,
@@ -204,6 +214,8 @@ impl From<WaveRecord> for WaveState {
             phase,
             wait,
             needs_approval,
+            approvers,
+            approvals,
             approved,
             lacks_canary,
             approved_without_canary,

@@ -66,7 +66,7 @@ async fn the_chart_lints_applies_to_an_api_server_and_has_a_valid_fleet_file() {
         for (name, content) in member.get("api/v1/configmaps/fleetup").await["data"].as_object().unwrap() {
             env.write(name, text(content));
         }
-        env.run_json(&["check"], 0).await;
+        env.run_json(&["check", "--settings", "settings.toml", "--state", "state"], 0).await;
     }
 }
 

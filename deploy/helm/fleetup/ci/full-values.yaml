@@ -91,3 +91,14 @@ affinity:
       - weight: 1
         preference:
           matchExpressions: [{key: pool, operator: In, values: [platform]}]
+externalUrl: https://fleetup.example.com
+oidc:
+  issuer: https://sso.example.com
+  clientId: fleetup
+  clientSecret: {secret: fleetup-sso}
+  groupsClaim: roles
+issuers:
+  github: {issuer: https://token.actions.githubusercontent.com, audience: fleetup}
+grants:
+  - {claims: {roles: [shop, sre], example.com/active: true}, role: operator, rollouts: [shop-*], clusters: env=dev}
+  - {issuer: github, claims: {repository_id: "123456"}, role: operator, verbs: [approve]}

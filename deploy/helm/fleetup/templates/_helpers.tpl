@@ -69,6 +69,10 @@ fleet = {{ ternary "fleet.yaml" (print "/var/lib/fleet/current/" .Values.fleetRe
 state = "/var/lib/fleetup/state"
 {{- end }}
 retention = {{ .Values.retention | quote }}
+audit_retention = {{ .Values.auditRetention | default .Values.retention | quote }}
+{{- with include "fleetup.externalUrl" . }}
+external_url = {{ quote . }}
+{{- end }}
 {{- with .Values.execPlugins }}
 exec_plugins = {{ toJson . }}
 {{- end }}
@@ -93,5 +97,55 @@ key_file = "/etc/fleetup/tls/tls.key"
 name = {{ $name | quote }}
 role = {{ $token.role | quote }}
 file = "tokens/{{ $name }}"
+{{- include "fleetup.scope" $token }}
 {{- end }}
+{{- with .Values.oidc }}
+
+[oidc]
+issuer = {{ quote .issuer }}
+client_id = {{ quote .clientId }}
+{{- if .clientSecret }}
+client_secret_file = "oidc/client-secret"
+{{- end }}
+{{- range $key, $value := omit . "issuer" "clientId" "clientSecret" }}
+{{ snakecase $key }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- range $name, $issuer := .Values.issuers }}
+
+[[issuers]]
+name = {{ quote $name }}
+{{- range $key, $value := $issuer }}
+{{ snakecase $key }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- range .Values.grants }}
+
+[[grants]]
+role = {{ quote .role }}
+{{- with .issuer }}
+issuer = {{ quote . }}
+{{- end }}
+{{- range $claim, $value := .claims }}
+claims.{{ toJson $claim }} = {{ toJson $value }}
+{{- end }}
+{{- include "fleetup.scope" . }}
+{{- end }}
+{{- end }}
+
+{{/* An empty key is kept, so that the daemon refuses it and does not take it for "everything". */}}
+{{- define "fleetup.scope" -}}
+{{- range $key, $value := pick . "rollouts" "clusters" "verbs" }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
+
+{{- define "fleetup.externalUrl" -}}
+{{- if .Values.externalUrl -}}
+{{ .Values.externalUrl }}
+{{- else if and .Values.ingress.enabled .Values.ingress.host .Values.ingress.tlsSecret -}}
+https://{{ .Values.ingress.host }}
+{{- else if .Values.oidc -}}
+{{ fail "oidc needs externalUrl, or an ingress with a host and a tlsSecret" }}
+{{- end -}}
 {{- end }}

@@ -154,6 +154,11 @@ spec:
                   name: {{ quote $source.secret }}
                   items: [{key: {{ $source.key | default "token" | quote }}, path: tokens/{{ $file }}}]
               {{- end }}
+              {{- with (.Values.oidc | default dict).clientSecret }}
+              - secret:
+                  name: {{ quote .secret }}
+                  items: [{key: {{ .key | default "client-secret" | quote }}, path: oidc/client-secret}]
+              {{- end }}
               {{- with .Values.tls.secret }}
               - secret:
                   name: {{ quote . }}

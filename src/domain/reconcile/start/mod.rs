@@ -17,6 +17,7 @@ use crate::domain::{
     upgrade::{
         Omission, Upgrade, UpgradeEvent,
         attempt::{Attempt, AttemptKind, AttemptReport, AttemptStage, EffectResults, Progress, StartWrite},
+        grounds::StartGrounds,
     },
 };
 
@@ -66,6 +67,12 @@ fn hook_backoff(upgrade: &Upgrade, occasion: HookOccasion, context: DecisionCont
     upgrade.hook_withdrawal.as_ref().filter(|_| is_held)?.backoff(context.now)
 }
 
+fn start_grounds(context: DecisionContext<'_>) -> StartGrounds {
+    let mut grounds = StartGrounds { waivers: context.preflight.waived.clone(), ..context.admission.grounds.clone() };
+    grounds.record_schedule(context.timing);
+    grounds
+}
+
 fn new_attempt(
     id: AttemptId,
     kind: AttemptKind,
@@ -86,6 +93,7 @@ fn new_attempt(
         repair: false,
         rerun: false,
         started_at: context.now,
+        grounds: Some(start_grounds(context).into()),
         stage: AttemptStage::Forward,
         start_write: StartWrite::Unsent,
         prepared: false,

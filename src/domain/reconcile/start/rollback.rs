@@ -12,6 +12,7 @@ use crate::domain::{
     upgrade::{
         RollbackRequest, Upgrade, UpgradeEvent,
         attempt::{Attempt, AttemptKind},
+        grounds::{StartGrounds, StartTiming},
         orphan::OrphanState,
     },
 };
@@ -66,6 +67,13 @@ pub(super) fn decide_rollback(
     }
     // A rollback is how a broken target recovers, so the attempt is a repair and does not require health.
     let mut attempt = new_attempt(new_id(), AttemptKind::ManualRollback, &rollback.from, &rollback.to, status, context);
+    // The approvals were for the upgrade.
+    let mut grounds =
+        StartGrounds { approvals: Vec::new(), request: Some(rollback.note.clone()), ..super::start_grounds(context) };
+    if rollback.ignores_schedule {
+        grounds.timing = StartTiming::Urgent;
+    }
+    attempt.grounds = Some(grounds.into());
     if !is_adopted && let Some(rollback_plan) = &status.rollback_plan {
         attempt.saved_plan = rollback_plan.clone().into();
     }

@@ -27,7 +27,7 @@ pub use self::{
 use crate::domain::types::{names::RolloutName, selector::Selector, wait::one_line};
 
 /// The kinds that may come before the `/` in an item of `removed`.
-pub const GUARD_KINDS: [&str; 31] = [
+pub const GUARD_KINDS: [&str; 32] = [
     "freeze",
     "limit",
     "window",
@@ -52,6 +52,7 @@ pub const GUARD_KINDS: [&str; 31] = [
     "failureLimit",
     "restartTolerance",
     "approval",
+    "groups",
     "soak",
     "maxConcurrent",
     "maxFailures",

@@ -34,6 +34,7 @@ pub(super) fn compare(
     compare_waves(old, new, guards);
     follow_guards::compare_blocked(old, new, guards);
     let members = clusters.affected(rollout, false);
+    find_lost_approvers(old, new, &members, guards);
     let methods: BTreeSet<_> =
         members.iter().map(|cluster| (old.override_of(cluster.old), new.override_of(cluster.new))).collect();
     for (before, after) in methods {
@@ -157,6 +158,34 @@ pub(super) fn wave_counterparts(old: &RolloutSpecSummary, new: &RolloutSpecSumma
     let tests: [fn(&WaveSpecSummary, &WaveSpecSummary) -> bool; 2] =
         [|a, b| a.name == b.name, |a, b| a.selector == b.selector];
     counterparts(&old.waves, &new.waves, &tests)
+}
+
+/// Finds the clusters that move to a wave which needs fewer approvers, or other ones.
+fn find_lost_approvers(
+    old: &RolloutSpecSummary,
+    new: &RolloutSpecSummary,
+    members: &[&ClusterPair<'_>],
+    guards: &mut GuardCollector<'_>,
+) {
+    let counterparts = wave_counterparts(old, new);
+    let mut moves = BTreeMap::<_, Vec<_>>::new();
+    for cluster in members.iter().filter(|cluster| old.selector.matches(cluster.old)) {
+        if let Some((before, after)) = old.wave_of(cluster.old).zip(new.wave_of(cluster.new))
+            && counterparts[before].is_some_and(|counterpart| counterpart != after)
+        {
+            moves.entry((before, after)).or_default().push(cluster.name);
+        }
+    }
+    for ((before, after), moved) in moves {
+        let (before, after) = (&old.waves[before], &new.waves[after]);
+        let settings = |key| before.settings.get(key).zip(after.settings.get(key));
+        let needs_fewer = settings("approval").is_some_and(|(old, new)| new.strictness < old.strictness);
+        if needs_fewer || settings("groups").is_some_and(|(old, new)| !old.text.is_empty() && new.text != old.text) {
+            let (rollout, wave) = (guards.rollout, &before.name);
+            let text = format!("rollout {rollout}: the approval of wave {wave} no longer holds {}", short_list(moved));
+            guards.add(format!("clusters/{wave}"), text, Consent::Given);
+        }
+    }
 }
 
 fn compare_waves(old: &RolloutSpecSummary, new: &RolloutSpecSummary, guards: &mut GuardCollector<'_>) {
