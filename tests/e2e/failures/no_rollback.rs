@@ -62,10 +62,8 @@ async fn recover(member: &Member, env: &TestEnv, recovery: &str, path: &str, bef
         _ => env.patch_rollout(json!({"version": version})),
     }
     let daemon = env.start_daemon(&[]).await;
-    if recovery == "fix" {
-        daemon.wait_for_upgrade("one", "Pending Unhealthy").await;
-    }
-    if recovery == "fix" || recovery == "retry" {
+    // A later version starts on the broken target by itself.
+    if recovery == "retry" {
         env.run_ok_when_idle("retry cart --cluster one --allow-unhealthy").await;
     }
     let end = match recovery {
@@ -136,8 +134,6 @@ async fn after_a_failed_fix_replaced_pods_still_get_the_last_good_version() {
     member.inject(|faults| faults.crashing.extend(["1.1.1".into()]));
     env.patch_rollout(json!({"version": "1.1.1"}));
     let daemon = env.start_daemon(&[]).await;
-    daemon.wait_for_upgrade("one", "Pending Unhealthy").await;
-    env.run_ok("retry cart --cluster one --allow-unhealthy").await;
     daemon.wait_for_upgrade("one", "Failed PodFaulty").await;
     assert_eq!(replace_an_old_pod(&member).await, "1.0.0");
 }

@@ -101,17 +101,13 @@ async fn retry_starts_a_new_attempt_and_skip_leaves_a_cluster_out() {
 }
 
 #[tokio::test]
-async fn allow_unhealthy_rolls_a_fix_onto_a_broken_cluster_unready_pods_first() {
+async fn a_fix_goes_onto_a_cluster_that_the_failed_version_broke_unready_pods_first() {
     let member = crashing_member(Backend::RealB, "one").await;
     let log = member.log_pods().await;
     let env = TestEnv::new(&[&member], rollout("1.1.0", json!({})));
     env.run_once(1).await;
     env.write_fleet(&[rollout("1.1.1", json!({}))]);
     let daemon = env.start_daemon(&[]).await;
-    assert_contains_all(&daemon.wait_for_upgrade("one", "Pending Unhealthy").await["message"], &["--allow-unhealthy"]);
-    // The command comes right after the edit, and must apply to the edited version.
-    env.write_fleet(&[rollout("1.1.2", json!({}))]);
-    env.run_ok("retry cart --cluster one --allow-unhealthy --version 1.1.2").await;
     daemon.wait_for_upgrade("one", "Upgraded").await;
     let history = log.history().await;
     assert_eq!(history.taken_down, ["cart-2@1.0.0", "cart-2@1.1.0", "cart-1@1.0.0", "cart-0@1.0.0"]);
