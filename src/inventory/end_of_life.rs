@@ -10,7 +10,7 @@ use super::built_in_dates::{DATES, KNOWN_ON};
 use crate::{
     api::inventory::ClusterInventory,
     domain::types::{version::Version, wait::one_line},
-    sources::{Credentials, Download, SourceError},
+    sources::{Download, SourceCredentials, SourceError},
 };
 
 /// For each product and minor version: its end of life, and the day on which that date was known.
@@ -86,7 +86,7 @@ impl EndOfLifeDates {
 }
 
 async fn read_product(url: &str, product: &str) -> Result<Vec<ProductRelease>, SourceError> {
-    let credentials = Credentials::default();
+    let credentials = SourceCredentials::default();
     let mut download = Download { accept: "application/json", max_mebibytes: 4, ..Download::new(url, &credentials)? };
     download.url.set_path(&format!("{}/{product}", download.url.path().trim_end_matches('/')));
     let body = download.get(&download.url, None).await?.body;

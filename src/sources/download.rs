@@ -20,7 +20,7 @@ const MAX_REDIRECTS: usize = 10;
 
 /// Where a source's credentials are. They are read anew for each request.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Credentials {
+pub struct SourceCredentials {
     pub token_file: Option<String>,
     pub token_env: Option<String>,
     pub username: Option<String>,
@@ -29,7 +29,7 @@ pub struct Credentials {
     pub ca_file: Option<String>,
 }
 
-impl Credentials {
+impl SourceCredentials {
     pub fn resolve_paths(&mut self, resolve: &PathResolver<'_>) {
         for file in [&mut self.token_file, &mut self.password_file, &mut self.ca_file].into_iter().flatten() {
             *file = resolve(Path::new(file)).to_string_lossy().into_owned();
@@ -51,13 +51,13 @@ impl Credentials {
 pub struct Download<'a> {
     /// The URL in the fleet file. Only its server gets the credentials.
     pub url: Url,
-    pub credentials: &'a Credentials,
+    pub credentials: &'a SourceCredentials,
     pub accept: &'static str,
     pub max_mebibytes: usize,
 }
 
 impl<'a> Download<'a> {
-    pub fn new(url: &str, credentials: &'a Credentials) -> Result<Self, SourceError> {
+    pub fn new(url: &str, credentials: &'a SourceCredentials) -> Result<Self, SourceError> {
         let url = Url::parse(url).map_err(|_| SourceError::Malformed("from a valid URL"))?;
         Ok(Self { url, credentials, accept: "*/*", max_mebibytes: 32 })
     }

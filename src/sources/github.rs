@@ -4,7 +4,7 @@ use reqwest::StatusCode;
 use serde::Deserialize;
 
 use super::{
-    Credentials, Download,
+    Download, SourceCredentials,
     download::etag_of,
     error::SourceError,
     reader::{Fetched, Revalidated},
@@ -42,7 +42,11 @@ pub(super) fn releases_url(repository: &str) -> Option<String> {
 }
 
 /// An unchanged first page stands for an unchanged list, which spares the rate limit.
-pub async fn read(repository: &str, credentials: &Credentials, etag: Option<&str>) -> Result<Revalidated, SourceError> {
+pub async fn read(
+    repository: &str,
+    credentials: &SourceCredentials,
+    etag: Option<&str>,
+) -> Result<Revalidated, SourceError> {
     let url = releases_url(repository).unwrap_or_default();
     let download = Download { accept: "application/vnd.github+json", ..Download::new(&url, credentials)? };
     let mut url = download.url.clone();

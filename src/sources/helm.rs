@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{
-    Credentials, Download,
+    Download, SourceCredentials,
     download::etag_of,
     error::SourceError,
     reader::{Fetched, Revalidated},
@@ -34,7 +34,7 @@ struct ChartVersion {
 pub async fn read(
     repo: &str,
     charts: Vec<String>,
-    credentials: &Credentials,
+    credentials: &SourceCredentials,
     etag: Option<&str>,
 ) -> Result<Revalidated, SourceError> {
     let mut download = Download { max_mebibytes: MAX_INDEX_MEBIBYTES, ..Download::new(repo, credentials)? };

@@ -12,7 +12,7 @@ mod settings;
 mod url;
 
 pub use self::{
-    download::{Credentials, Download},
+    download::{Download, SourceCredentials},
     error::SourceError,
     reader::{FollowedSource, SourceReader},
     settings::{CommandSource, HelmSource, OpenShiftSource, SourceKind, SourceSettings},

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use serde::Deserialize;
 
-use super::{Credentials, Download, OpenShiftSource, error::SourceError};
+use super::{Download, OpenShiftSource, SourceCredentials, error::SourceError};
 use crate::domain::follow::{Listing, Release, UpdateGraph};
 
 const DEFAULT_URL: &str = "https://api.openshift.com/api/upgrades_info/graph";
@@ -39,7 +39,7 @@ pub(super) fn graph_url(source: &OpenShiftSource) -> &str {
     source.url.as_deref().unwrap_or(DEFAULT_URL)
 }
 
-pub async fn read(source: &OpenShiftSource, credentials: &Credentials) -> Result<Listing, SourceError> {
+pub async fn read(source: &OpenShiftSource, credentials: &SourceCredentials) -> Result<Listing, SourceError> {
     let mut download = Download { accept: "application/json", ..Download::new(graph_url(source), credentials)? };
     let arch = source.arch.as_deref().unwrap_or("amd64");
     download.url.query_pairs_mut().append_pair("channel", &source.channel).append_pair("arch", arch);

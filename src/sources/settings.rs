@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Credentials, github, openshift};
+use super::{SourceCredentials, github, openshift};
 use crate::{
     clients::registry::RegistrySession,
     domain::types::{image_digests::ImageTag, wait::one_line},
@@ -16,7 +16,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct SourceSettings {
     pub kind: SourceKind,
-    pub credentials: Credentials,
+    pub credentials: SourceCredentials,
     /// The folder in which a `command` runs.
     #[serde(skip)]
     pub folder: PathBuf,
@@ -123,7 +123,7 @@ impl SourceSettings {
             SourceKind::Command(source) if source.timeout == Some(Parsed(Duration::ZERO)) => {
                 return invalid("a timeout of 0 leaves the program no time to run");
             }
-            SourceKind::Command(_) if self.credentials != Credentials::default() => {
+            SourceKind::Command(_) if self.credentials != SourceCredentials::default() => {
                 return invalid("a program finds its own credentials; remove the keys for a token, a password or a CA");
             }
             SourceKind::Command(_) => return Ok(()),
@@ -135,7 +135,7 @@ impl SourceSettings {
     }
 
     fn validate_repository(&self, key: &'static str, repository: &str) -> Result<(), FieldError> {
-        if self.credentials != Credentials::default() {
+        if self.credentials != SourceCredentials::default() {
             let message =
                 "a registry is read with Docker's credentials; remove the keys for a token, a password or a CA";
             return Err(FieldError::at(key, message));

@@ -3,13 +3,13 @@
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 
-use super::{Credentials, Download, error::SourceError};
+use super::{Download, SourceCredentials, error::SourceError};
 use crate::domain::{
     follow::{Listing, Release},
     types::version::Version,
 };
 
-pub async fn read(url: &str, credentials: &Credentials) -> Result<Listing, SourceError> {
+pub async fn read(url: &str, credentials: &SourceCredentials) -> Result<Listing, SourceError> {
     let download = Download { max_mebibytes: 1, ..Download::new(url, credentials)? };
     let (release_url, response) = download.get_until(&download.url, None, |url| version_in(url).is_some()).await?;
     let releases = match release_url.as_ref().and_then(version_in) {

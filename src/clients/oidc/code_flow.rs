@@ -7,7 +7,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use super::{Claims, OidcError, TokenIssuer, secure_url};
+use super::{Claims, IssuerError, TokenIssuer, secure_url};
 use crate::domain::types::wait::one_line;
 
 /// Of these, only those that the provider lists are asked for, because Google and Entra ID refuse `groups`.
@@ -41,7 +41,7 @@ pub fn hash_base64(text: &str) -> String {
 
 impl CodeFlow {
     /// The provider's page to send the browser to.
-    pub async fn begin(&self) -> Result<(Url, CodeFlowSecrets), OidcError> {
+    pub async fn begin(&self) -> Result<(Url, CodeFlowSecrets), IssuerError> {
         let discovery = &self.issuer.facts(None).await?.discovery;
         let is_supported = |scope: &&str| {
             *scope == "openid"
@@ -67,7 +67,7 @@ impl CodeFlow {
     }
 
     /// Trades the code for an ID token, and returns that token's claims. No token is kept.
-    pub async fn finish(&self, code: &str, secrets: &CodeFlowSecrets) -> Result<Claims, OidcError> {
+    pub async fn finish(&self, code: &str, secrets: &CodeFlowSecrets) -> Result<Claims, IssuerError> {
         let discovery = &self.issuer.facts(None).await?.discovery;
         let client_id = self.issuer.address.audience.as_str();
         let mut form = vec![
@@ -94,12 +94,12 @@ impl CodeFlow {
         let Some(id_token) = answer["id_token"].as_str().filter(|_| response.status.is_success()) else {
             let [error, detail] = ["error", "error_description"].map(|key| answer[key].as_str().unwrap_or_default());
             let message = format!("the provider has given no ID token ({}): {error} {detail}", response.status);
-            return Err(OidcError::Invalid(one_line(&message)));
+            return Err(IssuerError::Invalid(one_line(&message)));
         };
         let claims = self.issuer.verify(id_token).await?;
         let is_for_this_client = claims.get("azp").is_none_or(|party| party == client_id);
         if !is_for_this_client || claims.get("nonce").and_then(Value::as_str) != Some(&secrets.nonce) {
-            return Err(OidcError::Invalid("the ID token belongs to another sign-in".into()));
+            return Err(IssuerError::Invalid("the ID token belongs to another sign-in".into()));
         }
         Ok(claims)
     }

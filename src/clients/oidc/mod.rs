@@ -77,7 +77,7 @@ struct KeySet {
 
 /// Why a token or a sign-in is not accepted.
 #[derive(Debug, thiserror::Error)]
-pub enum OidcError {
+pub enum IssuerError {
     /// The issuer cannot be read, so nothing is known about the token.
     #[error("the issuer cannot be used: {0}")]
     Unavailable(String),
@@ -85,7 +85,7 @@ pub enum OidcError {
     Invalid(String),
 }
 
-impl From<HttpError> for OidcError {
+impl From<HttpError> for IssuerError {
     fn from(error: HttpError) -> Self {
         Self::Unavailable(error.to_string())
     }
@@ -98,10 +98,10 @@ pub fn claimed_issuer(token: &str) -> Option<String> {
 }
 
 /// A URL from a discovery document.
-fn secure_url(text: &str, key: &str) -> Result<Url, OidcError> {
+fn secure_url(text: &str, key: &str) -> Result<Url, IssuerError> {
     let is_secure = |url: &Url| url.scheme() == "https" || url.host_str().is_some_and(is_loopback_host);
     let url = Url::parse(text).ok().filter(is_secure);
-    url.ok_or_else(|| OidcError::Unavailable(format!("its discovery document has no https:// URL in `{key}`")))
+    url.ok_or_else(|| IssuerError::Unavailable(format!("its discovery document has no https:// URL in `{key}`")))
 }
 
 fn describe(error: &jsonwebtoken::errors::Error, address: &IssuerAddress) -> String {
@@ -125,25 +125,25 @@ impl TokenIssuer {
         HttpEndpoint { tls: [None, None, self.address.ca_file.as_deref()], timeout: TIMEOUT, ..HttpEndpoint::new(url) }
     }
 
-    async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T, OidcError> {
+    async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T, IssuerError> {
         let endpoint = HttpEndpoint { token: [self.address.token_file.as_deref(), None], ..self.endpoint(url) };
         let HttpResponse { status, body, .. } = endpoint.get(&[], &[]).await?;
         if !status.is_success() {
-            return Err(OidcError::Unavailable(format!("{} answers {status}", endpoint.display_name())));
+            return Err(IssuerError::Unavailable(format!("{} answers {status}", endpoint.display_name())));
         }
         let unexpected =
-            |_| OidcError::Unavailable(format!("{} has not sent the expected JSON", endpoint.display_name()));
+            |_| IssuerError::Unavailable(format!("{} has not sent the expected JSON", endpoint.display_name()));
         serde_json::from_slice(&body).map_err(unexpected)
     }
 
-    async fn read(&self) -> Result<IssuerFacts, OidcError> {
+    async fn read(&self) -> Result<IssuerFacts, IssuerError> {
         let IssuerAddress { issuer, keys_url, .. } = &self.address;
         let mut discovery = DiscoveryDocument::default();
         if keys_url.is_none() {
             discovery = self.get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
             if discovery.issuer != *issuer {
                 let message = format!("it calls itself {:?}, and the setting has to be exactly that", discovery.issuer);
-                return Err(OidcError::Unavailable(one_line(&message)));
+                return Err(IssuerError::Unavailable(one_line(&message)));
             }
             secure_url(&discovery.jwks_uri, "jwks_uri")?;
         }
@@ -157,7 +157,7 @@ impl TokenIssuer {
     }
 
     /// Reads the issuer again if what is known is old, or lacks the key. All who wait share that read.
-    async fn facts(&self, key_id: Option<&str>) -> Result<Arc<IssuerFacts>, OidcError> {
+    async fn facts(&self, key_id: Option<&str>) -> Result<Arc<IssuerFacts>, IssuerError> {
         let mut cache = self.cache.lock().await;
         let has_key =
             |facts: &IssuerFacts| key_id.is_none() || facts.keys.iter().any(|(id, _)| id.as_deref() == key_id);
@@ -168,22 +168,27 @@ impl TokenIssuer {
             cache.tried_at = Some(Instant::now());
             match self.read().await {
                 Ok(facts) => cache.known = Some((Arc::new(facts), Instant::now())),
-                Err(OidcError::Unavailable(cause) | OidcError::Invalid(cause)) => {
+                Err(IssuerError::Unavailable(cause) | IssuerError::Invalid(cause)) => {
                     tracing::warn!(issuer = self.address.issuer, "cannot read the issuer's keys: {cause}");
                     cache.error = cause;
                 }
             }
             cache.tried_at = Some(Instant::now());
         }
-        cache.known.as_ref().map(|(facts, _)| facts.clone()).ok_or_else(|| OidcError::Unavailable(cache.error.clone()))
+        cache
+            .known
+            .as_ref()
+            .map(|(facts, _)| facts.clone())
+            .ok_or_else(|| IssuerError::Unavailable(cache.error.clone()))
     }
 
     /// Checks the signature, the issuer, the audience and the times. Only the issuer's own keys count, and the header
     /// only chooses among them.
-    pub async fn verify(&self, token: &str) -> Result<Claims, OidcError> {
+    pub async fn verify(&self, token: &str) -> Result<Claims, IssuerError> {
         let header =
             jsonwebtoken::decode_header(token).ok().filter(|header| header.alg.family() != AlgorithmFamily::Hmac);
-        let header = header.ok_or(OidcError::Invalid("the token is not signed with a public-key algorithm".into()))?;
+        let header =
+            header.ok_or(IssuerError::Invalid("the token is not signed with a public-key algorithm".into()))?;
         let mut validation = Validation::new(header.alg);
         validation.set_required_spec_claims(&["iss", "aud", "sub", "exp"]);
         validation.set_issuer(&[&self.address.issuer]);
@@ -202,6 +207,6 @@ impl TokenIssuer {
                 Err(error) => problem = describe(&error, &self.address),
             }
         }
-        Err(OidcError::Invalid(problem))
+        Err(IssuerError::Invalid(problem))
     }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::{
     domain::types::version::VersionRange,
     schema::scalars::{Parsed, not_blank},
-    sources::{CommandSource, Credentials, HelmSource, OpenShiftSource, SourceKind},
+    sources::{CommandSource, HelmSource, OpenShiftSource, SourceCredentials, SourceKind},
 };
 
 /// Takes each new version from a source. Exactly one of `image`, `helm`, `github`, `url`, `openshift` and `command` is
@@ -71,8 +71,8 @@ impl FollowEntry {
         sources.into_iter().flatten().collect()
     }
 
-    pub fn credentials(&self) -> Credentials {
-        Credentials {
+    pub fn credentials(&self) -> SourceCredentials {
+        SourceCredentials {
             token_file: self.token_file.clone(),
             token_env: self.token_env.clone(),
             username: self.username.clone(),

@@ -15,7 +15,7 @@ use super::{
     sign_in::{CookieKind, SignInProvider, id_of_secret, path_text},
 };
 use crate::{
-    clients::oidc::{Claims, IssuerAddress, OidcError, TokenIssuer, claimed_issuer},
+    clients::oidc::{Claims, IssuerAddress, IssuerError, TokenIssuer, claimed_issuer},
     config::{
         access::{Grant, GrantSetting, claim_texts},
         settings::Settings,
@@ -59,7 +59,7 @@ pub enum AuthError {
     #[error("the sign-in has expired or been revoked; sign in again, with the CLI by `fleetup login`")]
     SignInEnded,
     #[error(transparent)]
-    Jwt(#[from] OidcError),
+    Jwt(#[from] IssuerError),
     #[error("a request that comes with the cookie may write only from the daemon's own page")]
     CrossSite,
     #[error("{caller} has no access: {cause}")]
@@ -74,10 +74,10 @@ impl ResponseError for AuthError {
     fn status_code(&self) -> StatusCode {
         match self {
             Self::TokenOverPlainHttp | Self::CrossSite | Self::NoGrant { .. } => StatusCode::FORBIDDEN,
-            Self::InvalidToken | Self::NotSignedIn | Self::SignInEnded | Self::Jwt(OidcError::Invalid(_)) => {
+            Self::InvalidToken | Self::NotSignedIn | Self::SignInEnded | Self::Jwt(IssuerError::Invalid(_)) => {
                 StatusCode::UNAUTHORIZED
             }
-            Self::Jwt(OidcError::Unavailable(_)) | Self::Backend(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Jwt(IssuerError::Unavailable(_)) | Self::Backend(_) => StatusCode::SERVICE_UNAVAILABLE,
             Self::NotConfigured => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -201,7 +201,7 @@ impl AccessControl {
 
     async fn machine(&self, token: &str) -> Result<Caller, AuthError> {
         let claimed = claimed_issuer(token).ok_or_else(|| self.unknown_caller())?;
-        let mut error = OidcError::Invalid(one_line(&format!("the settings have no issuer {claimed:?}")));
+        let mut error = IssuerError::Invalid(one_line(&format!("the settings have no issuer {claimed:?}")));
         // Many clusters have the same issuer, and only their keys tell them apart.
         for (name, issuer) in self.issuers.iter().filter(|(_, issuer)| issuer.address.issuer == claimed) {
             let claims = match issuer.verify(token).await {

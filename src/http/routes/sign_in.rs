@@ -14,7 +14,7 @@ use subtle::ConstantTimeEq;
 
 use crate::{
     api::sign_in::{RevokeRequest, SignInOffer, SignOutReceipt},
-    clients::oidc::{CodeFlowSecrets, OidcError, hash_base64, random_secret},
+    clients::oidc::{CodeFlowSecrets, IssuerError, hash_base64, random_secret},
     domain::types::wait::one_line,
     http::{
         auth::{
@@ -117,9 +117,9 @@ async fn finish_sign_in(
     else {
         let message =
             format!("this browser did not begin this sign-in, or took too long; begin at {}", provider.external_url);
-        return Err(OidcError::Invalid(message).into());
+        return Err(IssuerError::Invalid(message).into());
     };
-    let refused = || OidcError::Invalid(one_line(&format!("the provider answers {:.80}", error.unwrap_or_default())));
+    let refused = || IssuerError::Invalid(one_line(&format!("the provider answers {:.80}", error.unwrap_or_default())));
     let claims = provider.flow.finish(&code.ok_or_else(refused)?, &secrets).await?;
 
     let sign_in = protected.access.new_sign_in(provider, claims);

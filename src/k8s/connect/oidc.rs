@@ -28,10 +28,10 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 type OidcConfig = BTreeMap<String, String>;
 /// The issuer, the client and the refresh token, as in the kubeconfig.
-type SignIn = [String; 3];
+type OidcAccount = [String; 3];
 
 /// A refresh token may be good for one use, so all clusters with the same sign-in share the issuer's latest tokens.
-static ISSUED: LazyLock<Mutex<HashMap<SignIn, Arc<tokio::sync::Mutex<Tokens>>>>> = LazyLock::new(Mutex::default);
+static ISSUED: LazyLock<Mutex<HashMap<OidcAccount, Arc<tokio::sync::Mutex<Tokens>>>>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Tokens {

@@ -9,7 +9,7 @@ use super::{
     archive::Chart,
     chart,
     cli::Helm,
-    release::{ATTEMPT_LABEL, PREVIOUS_LABEL, REVISION_LABEL, Release, Revision, STORE_LABEL},
+    release::{ATTEMPT_LABEL, InstalledRelease, PREVIOUS_LABEL, REVISION_LABEL, Revision, STORE_LABEL},
     values,
 };
 use crate::{
@@ -76,7 +76,7 @@ impl HelmCommands {
     pub async fn read(
         driver: &HelmDriver,
         major_version: u64,
-        release: &Release,
+        release: &InstalledRelease,
         rollback_target: Option<u32>,
         client: &Client,
     ) -> Result<Self, ObserveError> {

@@ -13,7 +13,7 @@ use super::{
     inputs::{ChartInputs, HelmCommands},
     plan::{HelmOperation, HelmPlan},
     preview::Preview,
-    release::{Release, Revision},
+    release::{InstalledRelease, Revision},
     workloads::{self, ChartJobState},
 };
 use crate::{
@@ -37,7 +37,7 @@ pub struct HelmObservation {
     pub settings: HelmDriver,
     pub title: String,
     pub is_during_attempt: bool,
-    pub release: Release,
+    pub release: InstalledRelease,
     /// Whether fleetup has made the latest revision, by an upgrade or by a rollback that has not completed.
     pub is_latest_own: bool,
     /// The revision that fleetup's own latest revision goes back to, if the history still has it.
@@ -79,7 +79,7 @@ impl HelmObservation {
         let annotations =
             Annotations::<HelmPlan>::of_target(metadata, &format!("ConfigMap {}", driver.config_map_name()))?;
 
-        let release = Release::read(driver, reader).await?;
+        let release = InstalledRelease::read(driver, reader).await?;
         let latest = &release.latest;
         let own_rollback_target = annotations.upgrade.as_ref().and_then(|upgrade| {
             let is_unfinished = !latest.is_deployed() && latest.number >= upgrade.plan.base;
@@ -207,6 +207,6 @@ impl HelmObservation {
     }
 }
 
-fn running_revision<'a>(release: &'a Release, previous: Option<&'a Arc<Revision>>) -> &'a Revision {
+fn running_revision<'a>(release: &'a InstalledRelease, previous: Option<&'a Arc<Revision>>) -> &'a Revision {
     release.deployed.as_ref().or(previous).unwrap_or(&release.latest)
 }

@@ -11,7 +11,7 @@ use super::{
     inputs::{ChartInputs, HelmCommands},
     manifest::{self, ManifestObject},
     preview::Rendering,
-    release::Release,
+    release::InstalledRelease,
 };
 use crate::{
     clients::Clients,
@@ -158,7 +158,7 @@ pub async fn for_rbac_command(
     let mut rendering = None;
     if let Some(reader) = reader.as_deref_mut() {
         kube_version = reader.client().server_version().await.unwrap_or(kube_version);
-        release = Release::read(driver, reader).await.ok();
+        release = InstalledRelease::read(driver, reader).await.ok();
         if let Some(release) = &release
             && let Ok(with_values) = HelmCommands::read(driver, major_version, release, None, reader.client()).await
         {
@@ -177,7 +177,7 @@ pub async fn for_rbac_command(
         None => render_without_cluster(driver, &commands, &inputs, &kube_version).await?,
     };
     let crds = crds::render(&commands, &inputs, &kube_version).await?;
-    let installed = release.as_ref().map(Release::current);
+    let installed = release.as_ref().map(InstalledRelease::current);
     let chart = ChartObjects {
         objects: installed.iter().flat_map(|revision| &revision.objects).chain(&rendering.objects).collect(),
         hook_objects: installed.iter().flat_map(|old| &old.hook_objects).chain(&rendering.hook_objects).collect(),

@@ -17,7 +17,7 @@ use super::{
     inputs::{ChartInputs, HelmCommands},
     manifest::{self, ManifestObject},
     permissions,
-    release::{Record, RecordError, Release},
+    release::{InstalledRelease, Record, RecordError},
 };
 use crate::{
     clients::Clients,
@@ -87,7 +87,7 @@ impl Preview {
     /// `has_failed` says that this version has failed on the release, so its chart may have been pushed again.
     pub async fn get(
         driver: &HelmDriver,
-        release: &Release,
+        release: &InstalledRelease,
         to: &Version,
         has_failed: bool,
         clients: &mut Clients<'_>,
@@ -128,7 +128,7 @@ impl Preview {
 
 struct Renderer<'a> {
     driver: &'a HelmDriver,
-    release: &'a Release,
+    release: &'a InstalledRelease,
     commands: HelmCommands,
     inputs: ChartInputs,
     server_version: String,

@@ -225,14 +225,14 @@ impl Revision {
 }
 
 /// The revisions of one release. Their Secrets are listed without their data, and only some are then read.
-pub struct Release {
+pub struct InstalledRelease {
     secrets: BTreeMap<u32, Arc<PartialObjectMeta<Secret>>>,
     pub latest: Arc<Revision>,
     /// The highest revision with the status `deployed`.
     pub deployed: Option<Arc<Revision>>,
 }
 
-impl Release {
+impl InstalledRelease {
     pub async fn read(driver: &HelmDriver, reader: &mut Reader) -> Result<Self, ObserveError> {
         let title = driver.title();
         let filter = Filter::Labels(format!("owner=helm,name={}", driver.release));
