@@ -120,6 +120,12 @@ pub trait Driver {
         true
     }
 
+    /// How long after the start write the target may begin to change, where fleetup can no longer prevent that.
+    /// Windows and freezes leave room for it.
+    fn sync_delay(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// The `progressDeadline` of a rollout that sets none.
     fn default_deadline(&self) -> Duration;
 

@@ -333,7 +333,8 @@ impl Handler<QueryReview> for Admission {
     type Result = MessageResult<QueryReview>;
 
     fn handle(&mut self, QueryReview(upgrade, members): QueryReview, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.admission_state.review_status(&upgrade, &members))
+        let now = self.now();
+        MessageResult(self.admission_state.review_status(&upgrade, &members, now))
     }
 }
 

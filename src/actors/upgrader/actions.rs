@@ -78,7 +78,7 @@ impl AttemptTask<'_> {
         // The response to the start write may have been lost, but the observation shows that the write landed.
         if !context.has_started && action.implies_started() {
             if let Some(gates) = &review {
-                self.report_merge_past_gate(gates).await?;
+                self.report_merge(gates).await?;
             }
             self.reporter.report_and_commit(AttemptReport::WriteApplied).await?;
             return Ok(Flow::Proceed);

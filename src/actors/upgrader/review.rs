@@ -77,8 +77,14 @@ impl AttemptTask<'_> {
         !self.reporter.attempt.results.is_empty()
     }
 
-    /// Records that a change has been merged although a gate was closed. The attempt follows it all the same.
-    pub async fn report_merge_past_gate(&mut self, gates: &ReviewGates) -> Result<(), Interruption> {
+    /// Records the window of a merge, and any gate that was closed. The attempt follows the change all the same.
+    pub async fn report_merge(&mut self, gates: &ReviewGates) -> Result<(), Interruption> {
+        if let Some(schedule) = gates.status.schedule.clone()
+            && self.is_in_review()
+            && self.reporter.attempt.is_starting()
+        {
+            self.reporter.report_later(AttemptReport::Merged(schedule));
+        }
         let is_about_fleetup =
             |wait: &&Wait| matches!(wait.reason, Reason::FleetFileStale | Reason::FleetFileBehind | Reason::Stopping);
         if let Some(gate) = gates.closed_gate.as_ref().filter(|wait| !is_about_fleetup(wait)) {

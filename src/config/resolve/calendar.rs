@@ -218,16 +218,17 @@ fn weekly_recurrence(entry: &WindowEntry) -> Result<Recurrence, FieldError> {
 impl ResolvedCalendar {
     /// Builds the schedules of a rollout's clusters, without the windows and freezes that their exemption lifts.
     ///
+    /// Each cluster comes with the sync delay of its driver.
     /// Most clusters share a schedule, so this returns the distinct schedules, and each cluster's index into them.
     pub fn schedules<'a>(
         &self,
         rollout: &RolloutName,
-        clusters: impl Iterator<Item = (&'a Cluster, Option<&'a Exemption>)>,
+        clusters: impl Iterator<Item = (&'a Cluster, Option<&'a Exemption>, Duration)>,
     ) -> (Vec<Arc<Schedule>>, Vec<usize>) {
         let mut schedules = Vec::new();
         let mut indexes = Vec::new();
         let mut index_by_guards = HashMap::new();
-        for (cluster, exemption) in clusters {
+        for (cluster, exemption, sync_delay) in clusters {
             let is_lifted =
                 |freeze: &Freeze| exemption.is_some_and(|exemption| exemption.freezes.contains(&freeze.name));
             let windows = self.windows.iter().filter(|window| window.scope.selects(rollout, &cluster.labels));
@@ -239,6 +240,7 @@ impl ResolvedCalendar {
                 windows.clone().map(Arc::as_ptr).collect::<Vec<_>>(),
                 freezes.clone().map(Arc::as_ptr).collect::<Vec<_>>(),
                 exemption.is_some(),
+                sync_delay,
             );
             let index = *index_by_guards.entry(guards).or_insert_with(|| {
                 let is_always_open =
@@ -248,7 +250,7 @@ impl ResolvedCalendar {
                 } else {
                     Some(windows.map(|window| open_if_exempt(window, exemption)).collect())
                 };
-                schedules.push(Arc::new(Schedule { windows, freezes: freezes.cloned().collect() }));
+                schedules.push(Arc::new(Schedule { windows, freezes: freezes.cloned().collect(), sync_delay }));
                 schedules.len() - 1
             });
             indexes.push(index);

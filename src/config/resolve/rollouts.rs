@@ -145,15 +145,19 @@ fn apply_calendar(
     calendar: &mut ResolvedCalendar,
 ) -> Vec<usize> {
     let overrides = entry.overrides.iter().flatten().zip(&versions.overrides);
-    let override_versions: Vec<_> =
-        overrides.filter_map(|(written, method)| Some((written.selector.selector().ok()?, &method.version))).collect();
+    let overrides: Vec<_> =
+        overrides.filter_map(|(written, method)| Some((written.selector.selector().ok()?, written, method))).collect();
+    let override_of = |cluster: &Cluster| overrides.iter().find(|(selector, ..)| selector.matches(&cluster.labels));
     // An override may give a cluster a version that the exemption is not for.
     let exemption_of = |cluster: &Cluster| {
-        let matching = override_versions.iter().find(|(selector, _)| selector.matches(&cluster.labels));
-        let version = matching.map_or(&versions.own.version, |(_, version)| version);
+        let version = override_of(cluster).map_or(&versions.own.version, |(.., method)| &method.version);
         exemption.filter(|exemption| exemption.version.matches_build(version))
     };
-    let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster)));
+    let sync_delay_of = |cluster: &Cluster| {
+        let driver = override_of(cluster).and_then(|(_, written, _)| written.driver.as_ref());
+        driver.unwrap_or(&entry.driver).driver().sync_delay()
+    };
+    let clusters = selected.iter().map(|cluster| (cluster.as_ref(), exemption_of(cluster), sync_delay_of(cluster)));
     let (schedules, schedule_indexes) = calendar.schedules(&spec.name, clusters);
     spec.schedules = schedules;
 

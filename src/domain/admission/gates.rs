@@ -215,18 +215,13 @@ impl AdmissionState {
         wave.hop_gate(upgrade.path.hop_index(&index.spec.via)).cloned()
     }
 
-    /// A commit would also upgrade a cluster that reads the same value, and that a person has skipped.
+    /// A commit would also upgrade the other clusters that read the same value, so each of them has to be ready.
     fn shared_value_gate(&self, index: &RunIndex, upgrade: &Upgrade) -> Option<Wait> {
         let UpgradeId { rollout, cluster, .. } = &upgrade.id;
         let group = index.spec.value_groups.iter().find(|group| group.contains(cluster))?;
         let mut others =
             group.iter().filter(|other| *other != cluster).flat_map(|other| self.state.upgrades_in(rollout, other));
-        let skipped = others.find(|other| other.run == upgrade.run && other.omission() == Some(Omission::Skipped))?;
-        let message = format!(
-            "{} reads the same value in Git, and is skipped; skip this cluster too, or retry that one",
-            skipped.id.cluster
-        );
-        Some(Wait::new(Reason::Conflict, message))
+        others.find_map(|other| if other.run == upgrade.run { wait_for_other_reader(other) } else { None })
     }
 
     /// The gates of an upgrade that finishes another store's work, and `None` for any other upgrade. That work has been
@@ -239,6 +234,25 @@ impl AdmissionState {
         let holds = [run.direction().stop_reason_for(upgrade), self.state.kill_switch(), run.current_pause()];
         Some(holds.into_iter().flatten().collect())
     }
+}
+
+/// Why a commit must not move this upgrade's cluster now, for the other clusters that read the same value.
+fn wait_for_other_reader(other: &Upgrade) -> Option<Wait> {
+    let (reason, problem) = if other.omission() == Some(Omission::Skipped) {
+        (Reason::Conflict, "is skipped; skip this cluster too, or retry that one".to_owned())
+    } else if !other.is_waiting() || other.is_waiting_at_hop() || other.rollback().is_some() {
+        return None;
+    } else if other.waits_for(Reason::WaitingForRollout) {
+        (Reason::WaitingForWave, "waits for an earlier rollout".to_owned())
+    } else if other.is_ready() {
+        return None;
+    } else {
+        match other.reason().filter(|reason| *reason != Reason::InProgress) {
+            Some(reason) => (Reason::WaitingForRecovery, format!("waits as {reason}")),
+            None => (Reason::WaitingForSlot, "has yet to be read".to_owned()),
+        }
+    };
+    Some(Wait::new(reason, format!("{} reads the same value in Git, and {problem}", other.id.cluster)))
 }
 
 /// The time from which `startWithin` counts for the members of a wave.

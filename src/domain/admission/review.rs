@@ -1,7 +1,12 @@
 //! What an attempt needs to know while its change waits in a pull request, which other clusters' attempts may share.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
+
 use super::AdmissionState;
 use crate::domain::{
+    schedule::{Schedule, ScheduleStatus},
     types::{
         names::{AttemptId, ClusterName, WaveName, short_list},
         wait::{Reason, Wait},
@@ -28,11 +33,13 @@ pub struct ReviewStatus {
     pub hold: Option<Wait>,
     /// The pull request has a change for an attempt that has ended.
     pub has_lost_member: bool,
+    /// The windows and freezes at this moment, with no room left for the sync. It is recorded with the merge.
+    pub schedule: Option<Box<ScheduleStatus>>,
 }
 
 impl AdmissionState {
     /// `hold` is set only for the other members. The attempt adds its own gates.
-    pub fn review_status(&self, upgrade: &Upgrade, members: &[ReviewMember]) -> ReviewStatus {
+    pub fn review_status(&self, upgrade: &Upgrade, members: &[ReviewMember], now: Timestamp) -> ReviewStatus {
         let member = self.find_member(&upgrade.id, upgrade.run);
         let schedule = member.map(|(index, position)| index.members[position].schedule);
         let mut status = ReviewStatus {
@@ -41,6 +48,10 @@ impl AdmissionState {
             earlier_waves: self.earlier_waves(upgrade),
             hold: None,
             has_lost_member: false,
+            schedule: member.map(|(index, position)| {
+                let schedule = Schedule { sync_delay: Duration::ZERO, ..index.schedule_of(position).clone() };
+                Box::new(schedule.check(upgrade.stream(), now))
+            }),
         };
         for ReviewMember { cluster, attempt } in members.iter().filter(|member| member.cluster != upgrade.id.cluster) {
             let mut attempts =

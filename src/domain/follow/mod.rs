@@ -78,6 +78,9 @@ pub struct FollowState {
     pub passed_over: Vec<PassedOver>,
     /// The versions that have failed. They are never chosen again.
     pub failed: Vec<Version>,
+    /// The chosen version, if the source has marked it as a pre-release since. Publishers do that to a bad release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub demoted: Option<Version>,
 }
 
 impl FollowState {
@@ -94,6 +97,7 @@ impl FollowState {
             message: earlier.map(|earlier| earlier.message.clone()).unwrap_or_default(),
             passed_over: earlier.map(|earlier| earlier.passed_over.clone()).unwrap_or_default(),
             failed: earlier.map(|earlier| earlier.failed.clone()).unwrap_or_default(),
+            demoted: earlier.and_then(|earlier| earlier.demoted.clone()),
         }
     }
 }

@@ -26,6 +26,9 @@ pub struct Schedule {
     /// `None` in a fleet with no windows, which is always open.
     pub windows: Option<Vec<Arc<Window>>>,
     pub freezes: Vec<Arc<Freeze>>,
+    /// How long after a start the target may begin to change, as with a commit that a controller has yet to apply.
+    /// No upgrade starts this close to the end of a window, or to the beginning of a freeze.
+    pub sync_delay: Duration,
 }
 
 /// The kind of change to a target, which decides how much of the schedule applies.
@@ -77,9 +80,9 @@ impl Schedule {
     /// Checks the freezes and the windows for an upgrade in this stream.
     pub fn check(&self, stream: Stream, now: Timestamp) -> ScheduleStatus {
         let mut status = ScheduleStatus::default();
-        freeze::check_freezes(&self.freezes, stream, now, &mut status);
+        freeze::check_freezes(&self.freezes, self.sync_delay, stream, now, &mut status);
         if let Some(windows) = &self.windows {
-            window::check_windows(windows, stream, now, &mut status);
+            window::check_windows(windows, self.sync_delay, stream, now, &mut status);
         }
         status
     }
@@ -89,7 +92,7 @@ impl Schedule {
         let Some(windows) = &self.windows else { return false };
         let will_open = |windows: &[Arc<Window>]| {
             let mut status = ScheduleStatus::default();
-            window::check_windows(windows, stream, now, &mut status);
+            window::check_windows(windows, self.sync_delay, stream, now, &mut status);
             status.waits.iter().all(|wait| wait.reason != Reason::NoWindow)
         };
         let shorten = |window: &Arc<Window>| {
@@ -181,14 +184,32 @@ mod tests {
     fn min_remaining_counts_to_the_end_of_windows_that_touch() {
         let needing_an_hour = |window| Arc::new(Window { min_remaining: Duration::from_hours(1), ..window });
         let one_window =
-            Schedule { windows: Some(vec![needing_an_hour(daily_window("01:00", "03:00"))]), freezes: vec![] };
+            Schedule { windows: Some(vec![needing_an_hour(daily_window("01:00", "03:00"))]), ..Schedule::default() };
         assert_eq!(check_at(&one_window, Stream::Y, "01:59"), (vec![], "12 02:00".into()));
         assert_eq!(check_at(&one_window, Stream::Y, "02:00"), (vec![Reason::OutsideWindow], "13 01:00".into()));
         let windows = Some(vec![
             needing_an_hour(daily_window("01:00", "03:00")),
             needing_an_hour(daily_window("03:00", "03:30")),
         ]);
-        assert_eq!(check_at(&Schedule { windows, freezes: vec![] }, Stream::Y, "02:00"), (vec![], "12 02:30".into()));
+        assert_eq!(
+            check_at(&Schedule { windows, ..Schedule::default() }, Stream::Y, "02:00"),
+            (vec![], "12 02:30".into())
+        );
+    }
+
+    #[test]
+    fn a_sync_delay_ends_starts_before_a_window_closes_and_before_a_freeze_begins() {
+        let windows = Some(vec![Arc::new(daily_window("01:00", "03:00"))]);
+        let mut schedule = Schedule { windows, freezes: Vec::new(), sync_delay: Duration::from_mins(5) };
+        assert_eq!(check_at(&schedule, Stream::Y, "02:54"), (vec![], "12 02:55".into()));
+        assert_eq!(check_at(&schedule, Stream::Y, "02:55"), (vec![Reason::OutsideWindow], "13 01:00".into()));
+
+        let [start, end] = ["02:00", "02:30"].map(|time| format!("2027-01-12T{time}:00Z").parse().unwrap());
+        let span = Span { start, end };
+        schedule.freezes.push(Arc::new(Freeze { name: "sale".into(), scope: GuardScope::default(), span }));
+        assert_eq!(check_at(&schedule, Stream::Y, "01:54"), (vec![], "12 01:55".into()));
+        assert_eq!(check_at(&schedule, Stream::Y, "01:55").0, [Reason::Frozen]);
+        assert_eq!(check_at(&schedule, Stream::Y, "02:30").0, []);
     }
 
     #[test]
@@ -196,14 +217,15 @@ mod tests {
         let scope = GuardScope { streams: vec![Stream::Y], ..GuardScope::default() };
         let span = Span { start: Timestamp::UNIX_EPOCH, end: "2027-01-12T02:00:00Z".parse().unwrap() };
         let freezes = vec![Arc::new(Freeze { name: "sale".into(), scope: scope.clone(), span })];
-        let schedule = Schedule { windows: Some(vec![Arc::new(daily_window("01:00", "03:00"))]), freezes };
+        let schedule =
+            Schedule { windows: Some(vec![Arc::new(daily_window("01:00", "03:00"))]), freezes, ..Schedule::default() };
         let reasons = [Stream::Y, Stream::Unknown, Stream::Z].map(|stream| check_at(&schedule, stream, "01:30").0);
         assert_eq!(reasons, [vec![Reason::Frozen], vec![Reason::Frozen], vec![]]);
         assert_eq!(check_at(&schedule, Stream::Y, "02:00").0, []);
 
         let window_for_minors = Schedule {
             windows: Some(vec![Arc::new(Window { scope, ..daily_window("01:00", "03:00") })]),
-            freezes: vec![],
+            ..Schedule::default()
         };
         assert_eq!(check_at(&window_for_minors, Stream::Unknown, "01:30").0, [Reason::NoWindow]);
     }

@@ -60,9 +60,16 @@ pub struct Span {
 }
 
 /// Adds a wait to `status` unless one of the windows allows an upgrade in this stream to start now.
-pub(super) fn check_windows(windows: &[Arc<Window>], stream: Stream, now: Timestamp, status: &mut ScheduleStatus) {
+pub(super) fn check_windows(
+    windows: &[Arc<Window>],
+    sync_delay: Duration,
+    stream: Stream,
+    now: Timestamp,
+    status: &mut ScheduleStatus,
+) {
     let windows: Vec<_> = windows.iter().map(Arc::as_ref).filter(|window| window.scope.covers(stream)).collect();
-    let periods = windows.iter().filter_map(|window| Some((window, window.next_start_period(&windows, now)?)));
+    let periods =
+        windows.iter().filter_map(|window| Some((window, window.next_start_period(&windows, sync_delay, now)?)));
     match periods.min_by_key(|(_, period)| period.start) {
         Some((window, period)) if period.start <= now => {
             status.expire_at(period.end);
@@ -81,7 +88,8 @@ pub(super) fn check_windows(windows: &[Arc<Window>], stream: Stream, now: Timest
         }
         None => {
             let names = short_list(windows.iter().map(|window| &window.name));
-            let message = format!("no future opening of these windows is longer than minRemaining: {names}");
+            let needed = if sync_delay.is_zero() { "minRemaining" } else { "minRemaining and the driver's syncDelay" };
+            let message = format!("no future opening of these windows is longer than {needed}: {names}");
             status.waits.push(Wait::new(Reason::NoWindow, message));
         }
     }
@@ -89,14 +97,16 @@ pub(super) fn check_windows(windows: &[Arc<Window>], stream: Stream, now: Timest
 
 impl Window {
     /// The first period that has not ended by `now`, and in which this window allows a start: an opening, less
-    /// `min_remaining` at its end. Openings of `all_windows` that touch or overlap count as one opening for that.
-    fn next_start_period(&self, all_windows: &[&Self], now: Timestamp) -> Option<Span> {
+    /// `min_remaining` and `sync_delay` at its end. Openings of `all_windows` that touch or overlap count as one
+    /// opening for that.
+    fn next_start_period(&self, all_windows: &[&Self], sync_delay: Duration, now: Timestamp) -> Option<Span> {
+        let min_remaining = self.min_remaining.saturating_add(sync_delay);
         let mut searches_left = MAX_OPENINGS_SEARCHED;
         let mut search_from = now;
         while searches_left > 0 {
             searches_left -= 1;
             let opening = self.next_opening(search_from)?;
-            let needed_until = time_after(opening.end, self.min_remaining);
+            let needed_until = time_after(opening.end, min_remaining);
             let mut all_closed_at = opening.end;
             while all_closed_at < needed_until && searches_left > 0 {
                 searches_left -= 1;
@@ -108,7 +118,7 @@ impl Window {
             let end = if all_closed_at >= needed_until {
                 opening.end
             } else {
-                all_closed_at.checked_sub(self.min_remaining).ok()?
+                all_closed_at.checked_sub(min_remaining).ok()?
             };
             if end > opening.start.max(now) {
                 return Some(Span { start: opening.start, end });

@@ -10,6 +10,7 @@ use crate::{
     domain::{
         health::InstanceTracker,
         hooks::{AttemptHooks, HookMoment, HookState},
+        schedule::ScheduleStatus,
         spec::rollout::AttemptPolicy,
         types::{
             names::AttemptId,
@@ -236,6 +237,8 @@ pub enum AttemptReport {
         key: String,
         value: Value,
     },
+    /// The attempt's pull request has been merged, and the schedule has this status now.
+    Merged(Box<ScheduleStatus>),
     /// The start write has been applied.
     WriteApplied,
     /// The driver's program is about to start.

@@ -1,5 +1,7 @@
 //! The transitions of an upgrade in flight: the reports of the Upgrader, and the end of the attempt.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 
 use super::{
@@ -9,6 +11,7 @@ use super::{
     },
     closing::{self, AttemptEnding},
     enter,
+    grounds::StartTiming,
     state::{ActiveAttempt, AttemptOrigin, FailureKind, Omission, OnVersionCause, SlotState, UpgradeState},
 };
 use crate::domain::{
@@ -50,6 +53,11 @@ pub(super) fn apply_report(
         }
         AttemptReport::EffectResult { key, value } => {
             attempt.results.insert(key, value);
+        }
+        AttemptReport::Merged(schedule) => {
+            if let Some(grounds) = attempt.grounds.as_mut().filter(|grounds| grounds.timing != StartTiming::Urgent) {
+                Arc::make_mut(grounds).record_schedule(&schedule);
+            }
         }
         AttemptReport::WriteApplied => {
             attempt.start_write = StartWrite::Applied;

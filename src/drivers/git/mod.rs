@@ -36,7 +36,7 @@ use crate::{
     k8s::{error::ApiError, rbac::Permission},
     schema::{
         paths::PathResolver,
-        scalars::not_blank,
+        scalars::{Parsed, not_blank},
         text::{FieldError, Text},
         yaml_field::{DocumentChoice, YamlField, YamlPath},
     },
@@ -46,6 +46,8 @@ const DEFAULT_BRANCH: &str = "main";
 /// GitHub, GitLab and Gitea all accept a token as the password of this user.
 const DEFAULT_USERNAME: &str = "x-access-token";
 const DEFAULT_AUTHOR: &str = "fleetup <fleetup@localhost>";
+/// By default Argo CD reads the repository at least every three minutes, and Flux as `flux bootstrap` sets it up every minute.
+const DEFAULT_SYNC_DELAY: Duration = Duration::from_mins(5);
 
 /// The settings of the driver `git`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,6 +71,10 @@ pub struct GitDriver {
     pull_request: Option<PullRequestSettings>,
     /// The object that shows whether the change has reached the cluster, and is healthy.
     verify: VerifySettings,
+    /// The longest time that Flux or Argo CD takes to apply a commit. No commit is made or merged this close to the
+    /// end of a window, or to the beginning of a freeze. Default: 5m.
+    #[serde(default, deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
+    sync_delay: Option<Parsed<Duration>>,
     /// The commits' author, as in `Name <address>`. Default: `fleetup <fleetup@localhost>`.
     author: Option<Text>,
     /// A file that holds a token for HTTPS. Default: that of `pullRequest`.
@@ -243,6 +249,7 @@ impl Driver for GitDriver {
             value,
             verify,
             pull_request: _,
+            sync_delay: _,
             author: _,
             token_file: _,
             token_env: _,
@@ -272,6 +279,10 @@ impl Driver for GitDriver {
 
     fn management(&self) -> Option<ManagementAccess<'_>> {
         self.verify.management()
+    }
+
+    fn sync_delay(&self) -> Duration {
+        self.sync_delay.map_or(DEFAULT_SYNC_DELAY, |Parsed(delay)| delay)
     }
 
     /// This also has to cover the time until Flux or Argo CD next looks at the repository.

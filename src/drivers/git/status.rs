@@ -27,6 +27,15 @@ impl GitObservation {
         if let Some(wait) = self.foreign_commit_wait() {
             return Err(wait);
         }
+        if self.has_only_commit_as_evidence(last_change) && !self.delivery.has_in_source(&self.location.file) {
+            let message = format!(
+                "nothing shows that {} feeds {title}: no chart or container that fleetup can read has the version {}, \
+                 and the file is outside the path that it applies; check `file` and `verify`",
+                self.settings.title(),
+                self.in_git
+            );
+            return Err(Wait::new(Reason::Invalid, message));
+        }
         let not_installed = || Wait::new(Reason::NotInstalled, format!("{title} shows no version yet; check `verify`"));
         let spelled_as_wanted = |version: Version| if to.is_same(version.as_str()) { to.clone() } else { version };
         let running = spelled_as_wanted(self.running(last_change).ok_or_else(not_installed)?);
@@ -74,6 +83,17 @@ impl GitObservation {
             self.settings.repo
         );
         Some(Wait::new(Reason::CheckUnknown, message))
+    }
+
+    /// Whether a commit with the value has been applied, and nothing else in the cluster shows the value, or showed
+    /// the value that fleetup has replaced.
+    fn has_only_commit_as_evidence(&self, last_change: Option<&VersionChange>) -> bool {
+        let is_applied = self.applied.as_ref().is_some_and(|applied| self.in_git.is_same(applied.as_str()));
+        let last_plan = last_change.and_then(|last| GitPlan::deserialize(&*last.saved_plan).ok());
+        is_applied
+            && self.live_version().is_none()
+            && self.places_with(&self.in_git).is_empty()
+            && last_plan.is_none_or(|plan| plan.places.is_empty())
     }
 
     /// The version that has reached the cluster. `None` if nothing there shows a version.
@@ -167,8 +187,7 @@ impl GitObservation {
         if let Some(cause) = &self.delivery.unread_workloads {
             return vec![format!("only the status of {title} is judged, and not its pods: {cause}")];
         }
-        let is_applied = self.applied.as_ref().is_some_and(|applied| self.in_git.is_same(applied.as_str()));
-        if is_applied && self.places_with(&self.in_git).is_empty() {
+        if self.has_only_commit_as_evidence(None) {
             let value = self.settings.title();
             return vec![format!(
                 "no chart or container of {title} has the version of {value}, so only the commit and the health are verified"

@@ -75,7 +75,7 @@ impl Defect {
         let mut spec = RolloutSpec::clone(&rollout.spec);
         let mut members = rollout.members.to_vec();
         for schedule in &mut spec.schedules {
-            let Schedule { windows, freezes } = Arc::make_mut(schedule);
+            let Schedule { windows, freezes, .. } = Arc::make_mut(schedule);
             match self {
                 Self::NoWindows => *windows = None,
                 Self::NoFreezes => freezes.clear(),

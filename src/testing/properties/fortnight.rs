@@ -106,7 +106,7 @@ fn add_crashes(rng: &mut Rng, workload: &mut ModelWorkload) {
 fn fortnight_rollout() -> RolloutSpec {
     let nightly = |zone: &&str| {
         let window = Window { zone: TimeZone::get(zone).unwrap(), ..fixtures::daily_window("01:00", "05:00") };
-        Arc::new(Schedule { windows: Some(vec![Arc::new(window)]), freezes: Vec::new() })
+        Arc::new(Schedule { windows: Some(vec![Arc::new(window)]), ..Schedule::default() })
     };
     let wave = |(name, _, soak): &(&str, usize, u64)| WaveSpec {
         max_concurrent: IntOrPercent::Percent(10),

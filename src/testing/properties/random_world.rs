@@ -168,7 +168,11 @@ fn random_schedule(rng: &mut Rng, zone: &str) -> Schedule {
     let freeze = rng
         .bool()
         .then(|| Arc::new(Freeze { name: "freeze".into(), scope, span: random_span(rng, start_time(), 2000, 4000) }));
-    Schedule { windows: (rng.u8(..3) > 0).then(|| vec![Arc::new(window)]), freezes: freeze.into_iter().collect() }
+    Schedule {
+        windows: (rng.u8(..3) > 0).then(|| vec![Arc::new(window)]),
+        freezes: freeze.into_iter().collect(),
+        ..Schedule::default()
+    }
 }
 
 fn random_wave(rng: &mut Rng, index: usize) -> WaveSpec {

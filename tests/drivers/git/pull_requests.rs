@@ -70,6 +70,8 @@ async fn a_merge_against_a_freeze_is_followed_and_reported() {
     forge.state.lock().unwrap().merge(0);
     daemon.wait_for_upgrade("one", "Upgraded").await;
     assert_contains_all(fleet.env.events("Warning").await.concat(), &["merged against a gate", "Frozen"]);
+    let report = fleet.env.run_json(&["report", "--since", "1h"], 0).await;
+    assert_eq!(report["attempts"][0]["grounds"]["timing"], "outside");
 }
 
 #[tokio::test]
@@ -105,6 +107,12 @@ async fn a_pull_request_is_not_merged_while_one_of_its_clusters_is_unhealthy_or_
     fleet.members[1].pods().delete("cart-0", &Default::default()).await.unwrap();
     wait_for_message(&daemon, "one", "a person has to merge it").await;
     assert!(forge.pulls()[0].merge_commit.is_none());
+
+    fleet.env.run_ok("abort cart").await;
+    for cluster in ["one", "two"] {
+        daemon.wait_for_upgrade(cluster, "Cancelled").await;
+    }
+    assert!(fleet.repository.branches().contains(&forge.pulls()[0].branch), "someone else's commit is kept");
 }
 
 #[tokio::test]

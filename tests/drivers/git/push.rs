@@ -196,3 +196,30 @@ async fn a_shared_value_is_known_under_any_spelling_and_a_skip_holds_all_its_clu
     });
     assert_contains_all(fleet.env.run(&["check"]).await.stderr, &["feeds the clusters one, two"]);
 }
+
+#[tokio::test]
+async fn a_shared_value_is_not_committed_while_one_of_its_clusters_is_unhealthy() {
+    let clusters = ["one", "two"].map(|name| (name, Backend::Simulated));
+    let (driver, extra) = (json!({"file": file_of("one")}), json!({"maxConcurrent": 2}));
+    let fleet = GitFleet::new(Repository::create(), &clusters, Controller::Other, driver, extra).await;
+    fleet.members[1].break_pod("cart-0").await;
+    let daemon = fleet.env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_message(&daemon, "one", "two reads the same value in Git, and waits as Unhealthy").await;
+    assert_eq!(fleet.repository.own_commits(), [""; 0]);
+
+    fleet.members[1].inject(|faults| faults.broken_pods.clear());
+    fleet.members[1].pods().delete("cart-0", &Default::default()).await.unwrap();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn no_commit_is_made_so_close_to_a_freeze_that_it_could_be_applied_in_it() {
+    let fleet = GitFleet::simulated(json!({}), json!({})).await;
+    let from = format!("{:.0}", jiff::Timestamp::now() + jiff::SignedDuration::from_mins(4));
+    fleet.env.edit_fleet(|file| file["freezes"] = json!([{"name": "sale", "from": from, "to": "2100-01-01"}]));
+    assert_contains_all(fleet.run(3).await, &["Pending Frozen", "within syncDelay"]);
+    assert_eq!(fleet.repository.own_commits(), [""; 0]);
+
+    fleet.env.patch_rollout(json!({"driver": {"git": {"syncDelay": "10s"}}}));
+    assert_eq!(fleet.run(0).await, "Upgraded: ");
+}

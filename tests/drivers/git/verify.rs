@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Controller, GitFleet, file_of, manifest};
-use crate::support::{assert_contains_all, git::Repository, member::Backend};
+use crate::support::{assert_contains_all, git::Repository, member::Backend, wait_until};
 
 const CONTROLLERS: [Controller; 3] = [Controller::HelmRelease, Controller::Kustomization, Controller::ArgoCd];
 
@@ -60,6 +60,23 @@ async fn a_commit_to_a_file_that_does_not_feed_the_cluster_is_no_success() {
             fleet.run(1).await,
             &["Failed ProgressDeadlineExceeded", "check that unused.yaml feeds it"],
         );
+    }
+}
+
+#[tokio::test]
+async fn a_value_that_nothing_in_the_cluster_shows_has_to_be_in_the_path_that_is_applied() {
+    for controller in [Controller::Kustomization, Controller::ArgoCd] {
+        let fleet = fleet(controller, json!({"file": "clusters-old/crds.yaml"}), json!({})).await;
+        for file in ["clusters-old/crds.yaml", "clusters/crds.yaml"] {
+            fleet.repository.commit(file, &manifest("0.7.0"));
+        }
+        let refusal = "Invalid: nothing shows that spec.chart.spec.version in clusters-old/crds.yaml feeds";
+        wait_until(async || fleet.env.plan_blockers().await, |blockers| blockers.contains(refusal)).await;
+        assert_contains_all(fleet.run(1).await, &[refusal]);
+        assert_eq!(fleet.repository.own_commits(), [""; 0]);
+
+        fleet.env.patch_rollout(json!({"driver": {"git": {"file": "clusters/crds.yaml"}}}));
+        assert_eq!(fleet.run(0).await, "Upgraded: ", "{controller:?}");
     }
 }
 

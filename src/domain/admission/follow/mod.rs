@@ -148,8 +148,9 @@ impl AdmissionState {
 
         let mut states = Vec::new();
         for (outlook, earlier) in outlooks.into_iter().zip(&run.follows) {
-            let FollowOutlook { follow, current, newest, failed, remark, .. } = outlook;
-            let mut state = FollowState { chosen: current, ..FollowState::new(follow, Some(earlier)) };
+            let FollowOutlook { follow, current, newest, failed, is_demoted, remark, .. } = outlook;
+            let demoted = current.as_ref().filter(|_| is_demoted).map(|choice| choice.version.clone());
+            let mut state = FollowState { chosen: current, demoted, ..FollowState::new(follow, Some(earlier)) };
             let Some(NewestChoice { choice, passed_over, maturing }) = newest else {
                 state.message = self.unread_source_message(follow);
                 states.push(state);
@@ -200,8 +201,17 @@ impl AdmissionState {
         let current = follow.in_force.clone();
         let failed = self.failed_versions(index, run, follow);
         let is_disallowed = current.as_ref().is_some_and(|choice| !follow.filter.allows(&choice.version));
-        let mut outlook =
-            FollowOutlook { follow, current, newest: None, failed, is_disallowed, is_unusable: false, remark: None };
+        let is_demoted = current.as_ref().is_some_and(|choice| state.demoted.as_ref() == Some(&choice.version));
+        let mut outlook = FollowOutlook {
+            follow,
+            current,
+            newest: None,
+            failed,
+            is_disallowed,
+            is_demoted,
+            is_unusable: false,
+            remark: None,
+        };
         let Some((source, graph)) =
             self.state.sources.get(&follow.source).zip(self.current_sources.get(&follow.source))
         else {
@@ -218,7 +228,10 @@ impl AdmissionState {
         let mut floor = outlook.current.as_ref().map(|choice| choice.version.clone()).filter(|_| !is_disallowed);
         if let Some(Choice { version, via }) = &mut outlook.current {
             let seen = candidates.find(version);
-            let change = seen.and_then(|seen| change_since_choice(seen, follow, run));
+            if let Some(seen) = seen {
+                outlook.is_demoted = seen.release.is_prerelease && !follow.filter.allows_prereleases;
+            }
+            let change = seen.and_then(|seen| change_since_choice(seen, run));
             outlook.remark = change.map(|change| format!("{version} {change}; to stop it, add it to `blocked`"));
             outlook.is_unusable = is_untouched && seen.is_none_or(SeenRelease::is_withdrawn);
             match candidates.hops(version, via) {
@@ -253,25 +266,25 @@ impl AdmissionState {
 }
 
 /// What the source has done with the run's release. Completes a sentence that starts with the version.
-fn change_since_choice(seen: &SeenRelease, follow: &FollowSpec, run: &Run) -> Option<&'static str> {
+fn change_since_choice(seen: &SeenRelease, run: &Run) -> Option<&'static str> {
     if seen.is_withdrawn() {
         return Some("is no longer listed by the source");
-    }
-    if seen.release.is_prerelease && !follow.filter.allows_prereleases {
-        return Some("is now marked as a pre-release");
     }
     (seen.has_moved && seen.first_seen > run.created_at)
         .then_some("has been published again with other content since it was chosen")
 }
 
 impl RunIndex {
-    /// Blocks starts while a `follow` has no version, or its keys have been edited so that they exclude the version.
+    /// Blocks starts while a `follow` has no version, or would no longer take the version that it has chosen.
     pub(super) fn version_gate(&self, run: &Run) -> Option<Wait> {
         for (follow, state) in self.spec.follows.iter().zip(&run.follows) {
             let problem = match &follow.in_force {
                 None => format!("no version has been chosen from {} yet", follow.source_name),
                 Some(Choice { version, .. }) if !follow.filter.allows(version) => {
                     format!("the keys of `follow` do not allow {version}, so it goes to no more clusters")
+                }
+                Some(Choice { version, .. }) if state.demoted.as_ref() == Some(version) => {
+                    format!("the source now marks {version} as a pre-release, so it goes to no more clusters")
                 }
                 Some(_) => continue,
             };

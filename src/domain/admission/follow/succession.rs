@@ -23,6 +23,8 @@ pub(super) struct FollowOutlook<'a> {
     pub failed: Vec<Version>,
     /// The keys of `follow` have been edited, and exclude the current version.
     pub is_disallowed: bool,
+    /// The source has marked the current version as a pre-release, which `follow` does not take.
+    pub is_demoted: bool,
     /// The current version cannot be installed: the source has withdrawn it before any start, or no path leads to it.
     pub is_unusable: bool,
     /// Something that people should know about the current version.
@@ -76,8 +78,9 @@ impl AdmissionState {
         if is_bad(run) {
             return self.reason_to_keep_bad_run(index, outlooks);
         }
-        let is_obsolete =
-            outlooks.iter().any(|outlook| outlook.has_candidate() && (outlook.is_disallowed || outlook.is_unusable));
+        let is_obsolete = outlooks.iter().any(|outlook| {
+            outlook.has_candidate() && (outlook.is_disallowed || outlook.is_demoted || outlook.is_unusable)
+        });
         let cannot_start = index.started.is_empty()
             && (run.waves.iter().any(|wave| wave.lacks_canary && wave.phase == WavePhase::WaitingForApproval)
                 || (is_untouched && upgrades().any(|upgrade| is_misconfigured(upgrade))));

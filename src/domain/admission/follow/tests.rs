@@ -50,6 +50,8 @@ struct FollowedFleet {
     now: Timestamp,
     /// `None` while the source is down.
     listed: Option<String>,
+    /// The version that the source marks as a pre-release.
+    prerelease: &'static str,
     flaws: BTreeMap<String, Flaw>,
     /// For each cluster, every version that it was given, starting with its first.
     installed: BTreeMap<&'static str, Vec<String>>,
@@ -86,6 +88,7 @@ impl FollowedFleet {
             spec,
             now: at(0),
             listed: Some(listed.into()),
+            prerelease: "",
             flaws: BTreeMap::new(),
             installed: CLUSTERS.map(|name| (name, vec!["1.0.0".to_owned()])).into(),
         }
@@ -118,7 +121,10 @@ impl FollowedFleet {
         for _ in 0..hours * 3 {
             self.now = time_after(self.now, TICK);
             let down = ReadFailure { message: "503".into(), retry_after: None };
-            let read = self.listed.as_deref().map(listing).ok_or(down);
+            let mut read = self.listed.as_deref().map(listing).ok_or(down);
+            for release in read.iter_mut().flat_map(|listing| &mut listing.releases) {
+                release.is_prerelease = release.tag == self.prerelease;
+            }
             self.daemon.admission.record_source_read(&"source".into(), read, self.now);
             self.daemon.admission.review(self.now);
             if self.daemon.admission.has_new_choices() {
@@ -255,6 +261,23 @@ fn a_source_that_is_down_or_has_lost_versions_changes_nothing() {
     assert_eq!(fleet.follow().passed_over[0].reason, "is no longer listed by the source");
     assert!(fleet.follow().message.contains("; 1.1.0 is no longer listed by the source; to stop it"));
     fleet.assert_installed("1.1.0", "1.1.0");
+}
+
+#[test]
+fn a_version_that_is_marked_as_a_prerelease_in_mid_run_goes_no_further_and_the_next_version_does() {
+    let mut fleet = FollowedFleet::new("1.1.0", |_| {});
+    fleet.pass_hours(2);
+    fleet.prerelease = "1.1.0";
+    fleet.pass_hours(24);
+    let listed = fleet.listed.take();
+    fleet.restart();
+    fleet.pass_hours(24);
+    fleet.assert_installed("1.1.0", "");
+    assert_eq!(fleet.run().wait().unwrap().reason, Reason::WaitingForVersion);
+    fleet.listed = listed;
+    fleet.publish("1.1.1");
+    fleet.pass_hours(24);
+    fleet.assert_installed("1.1.0 1.1.1", "1.1.1");
 }
 
 #[test]

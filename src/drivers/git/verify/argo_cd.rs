@@ -78,6 +78,9 @@ pub fn read_application(application: &DynamicObject, delivery: &mut Delivery) ->
     let title = &delivery.title;
     delivery.state = sync_state(title, spec, status);
     delivery.checks_health = true;
+    // A source with neither a chart nor a path supplies values files from anywhere in its repository.
+    let git_sources = one_or_many(spec, "source", "sources").into_iter().filter(|source| source["chart"].is_null());
+    delivery.source_paths = git_sources.map(|source| text(&source["path"]).to_owned()).collect();
     let automated = &spec["syncPolicy"]["automated"];
     if automated.is_null() || automated["enabled"] == false {
         delivery.switched_off = Some(format!("{title} has no automated sync"));

@@ -105,6 +105,7 @@ pub async fn read_kustomization(
         .extend(commit_in(&status["lastAppliedRevision"]).or(commit_in(&status["lastAppliedOriginRevision"])));
     delivery.attempted.extend(commit_in(&status["lastAttemptedRevision"]));
     delivery.has_single_source = true;
+    delivery.source_paths.push(spec["path"].as_str().unwrap_or_default().to_owned());
     delivery.checks_health = spec["wait"] == true || items(&spec["healthChecks"]).next().is_some();
 
     let mut refs = Vec::new();

@@ -4,7 +4,10 @@ mod argo_cd;
 mod flux;
 mod workloads;
 
-use std::sync::Arc;
+use std::{
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
 
 use kube::{ResourceExt, api::DynamicObject};
 use schemars::JsonSchema;
@@ -106,6 +109,8 @@ pub struct Delivery {
     pub attempted: Vec<CommitId>,
     /// The object has one source, so a commit that the repository lacks shows a mistake in the settings.
     pub has_single_source: bool,
+    /// The directories of the repository that the object applies. An empty text is the whole repository.
+    pub source_paths: Vec<String>,
     /// The field's value in the object itself, if the file in Git is that object's manifest.
     pub live_value: Option<String>,
     /// The chart's version in the latest try.
@@ -119,6 +124,17 @@ pub struct Delivery {
     pub checks_health: bool,
     /// Why no commit would be applied.
     pub switched_off: Option<String>,
+}
+
+impl Delivery {
+    /// Whether the file is in a directory that the object applies.
+    pub fn has_in_source(&self, file: &str) -> bool {
+        let contains = |directory: &String| {
+            let names = Path::new(directory).components().filter(|part| matches!(part, Component::Normal(_)));
+            Path::new(file).starts_with(names.collect::<PathBuf>())
+        };
+        self.source_paths.iter().any(contains)
+    }
 }
 
 impl VerifiedKind {
