@@ -12,6 +12,7 @@ WORKDIR /src
 # Dependencies get a layer of their own, which a change to the sources leaves alone.
 # Cargo reads no manifest whose benchmarks are missing.
 COPY Cargo.toml Cargo.lock ./
+COPY .cargo .cargo
 COPY benches benches
 RUN mkdir src && touch src/lib.rs && echo 'fn main() {}' >src/main.rs \
     && cargo build --locked --profile "$CARGO_PROFILE" \
