@@ -131,7 +131,7 @@ async fn slack_gets_one_message_for_a_whole_rollout_and_its_url_stays_secret() {
     let slack = Receiver::start(Some(500)).await;
     let chat = json!({"name": "chat", "slack": {"urlEnv": "CHAT", "groupFor": "1s"}});
     let mut env = create_env(&[&a, &b], json!({}), json!([chat]));
-    env.variables.push(("CHAT", slack.url.clone()));
+    env.variables.extend([("CHAT", slack.url.clone()), ("FLEETUP_EXTERNAL_URL", "https://example.com/fleetup".into())]);
     let daemon = env.start_daemon(&[]).await;
     slack.wait_for_posts(1).await;
     slack.status.send_replace(Some(200));
@@ -142,6 +142,7 @@ async fn slack_gets_one_message_for_a_whole_rollout_and_its_url_stays_secret() {
     posts.dedup_by_key(|post| post.body.clone());
     assert_eq!(posts.len(), 1, "{posts:?}");
     assert_contains_all(&posts[0].json()["text"], &["cart 1.1.0 is complete", "succeeded on", "started on"]);
+    assert_contains_all(&posts[0].json()["text"], &["<https://example.com/fleetup/#rollout=cart"]);
     assert_contains_all(env.read("daemon.log"), &["Slack answers 500"]);
     assert!(!env.read("daemon.log").contains("secret-path"));
 }

@@ -72,6 +72,8 @@ async fn an_exemption_lets_one_rollout_through_a_freeze_and_is_recorded() {
     daemon.wait_for_upgrade("one", "Pending Frozen").await;
     member.assert_untouched().await;
     assert_contains_all(env.run(&["history"]).await.stdout, &["till: Exempt: exempt from freeze sale: CVE-2027-1"]);
+    let grounds = &env.run_json(&["report", "--since", "1h"], 0).await["attempts"][0]["grounds"];
+    assert_eq!([&grounds["timing"], &grounds["exemption"]], ["exempt", "exempt from freeze sale: CVE-2027-1"]);
 }
 
 #[tokio::test]
