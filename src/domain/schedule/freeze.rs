@@ -42,7 +42,7 @@ pub(super) fn check_freezes(
             let message =
                 format!("freeze {} begins at {start:.0}, within syncDelay, and lasts until {end:.0}", freeze.name);
             status.waits.push(Wait::new(Reason::Frozen, message));
-            status.expire_at(start);
+            status.expire_at(end);
         } else {
             status.expire_at(last_start);
         }

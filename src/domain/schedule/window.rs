@@ -78,7 +78,11 @@ pub(super) fn check_windows(
         }
         Some((window, period)) => {
             let local = period.start.to_zoned(window.zone.clone()).strftime("%a %H:%M %Z").to_string();
-            let message = format!("window {} opens at {:.0} ({local})", window.name, period.start);
+            let mut message = format!("window {} opens at {:.0} ({local})", window.name, period.start);
+            if !sync_delay.is_zero() {
+                let delay = humantime::format_duration(sync_delay);
+                message += &format!(", and takes no commit in its last {delay} (syncDelay)");
+            }
             status.waits.push(Wait::new(Reason::OutsideWindow, message));
             status.expire_at(period.start);
         }

@@ -217,9 +217,10 @@ async fn no_commit_is_made_so_close_to_a_freeze_that_it_could_be_applied_in_it()
     let fleet = GitFleet::simulated(json!({}), json!({})).await;
     let from = format!("{:.0}", jiff::Timestamp::now() + jiff::SignedDuration::from_mins(4));
     fleet.env.edit_fleet(|file| file["freezes"] = json!([{"name": "sale", "from": from, "to": "2100-01-01"}]));
-    assert_contains_all(fleet.run(3).await, &["Pending Frozen", "within syncDelay"]);
+    let daemon = fleet.env.start_daemon(&[]).await;
+    assert_eq!(wait_for_message(&daemon, "one", "within syncDelay").await["reason"], "Frozen");
     assert_eq!(fleet.repository.own_commits(), [""; 0]);
 
     fleet.env.patch_rollout(json!({"driver": {"git": {"syncDelay": "10s"}}}));
-    assert_eq!(fleet.run(0).await, "Upgraded: ");
+    daemon.wait_for_upgrade("one", "Upgraded").await;
 }
